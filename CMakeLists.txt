@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.22)
+project(taper VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Runs models exported by PyTorch, without PyTorch")
+
+option(TAPER_PYTHON "Build the Python module" ${SKBUILD})
+option(TAPER_EXAMPLES "Build the C++ examples" ON)
+option(TAPER_TESTS "Build the C++ tests" OFF)
+option(TAPER_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+# Only the kernels gain from -O3, and they ask for it.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+
+# What every target of this project is compiled with.
+set(TAPER_GENERATED ${PROJECT_BINARY_DIR}/generated)
+add_library(taper_internal INTERFACE)
+target_include_directories(taper_internal INTERFACE include src ${TAPER_GENERATED})
+target_include_directories(taper_internal SYSTEM INTERFACE ${TAPER_DEPENDENCY_INCLUDES})
+target_compile_definitions(taper_internal INTERFACE FMT_HEADER_ONLY)
+# -fwrapv: integer tensors wrap around on overflow, as PyTorch's do.
+target_compile_options(taper_internal INTERFACE -Wall -Wextra -fwrapv -fno-math-errno
+                       -fno-semantic-interposition $<$<BOOL:${TAPER_WERROR}>:-Werror>)
+
+add_subdirectory(src)
+if(TAPER_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(TAPER_PYTHON)
+  add_subdirectory(python)
+endif()
+if(TAPER_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+include(cmake/Install.cmake)
+
+list(JOIN TAPER_ISAS ", " isas)
+message(STATUS "Taper ${PROJECT_VERSION}, ${CMAKE_BUILD_TYPE}")
+message(STATUS "  Compiler:         ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+message(STATUS "  Instruction sets: ${isas} (chosen at run time)")
+message(STATUS "  Python module:    ${TAPER_PYTHON}")
+message(STATUS "  C++ tests:        ${TAPER_TESTS}")

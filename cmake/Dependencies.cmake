@@ -1,0 +1,53 @@
+# Finds what the build needs. All of it is used as headers but minizip, which is linked statically
+# where it can be, and zlib: so the library needs nothing on its host beyond the base system.
+set(missing "")
+set(TAPER_DEPENDENCY_INCLUDES "")
+
+macro(taper_find_header header package)
+  string(MAKE_C_IDENTIFIER "TAPER_INCLUDE_${package}" variable)
+  find_path(${variable} ${header})
+  if(${variable})
+    list(APPEND TAPER_DEPENDENCY_INCLUDES ${${variable}})
+  else()
+    list(APPEND missing ${package})
+  endif()
+endmacro()
+
+taper_find_header(hwy/highway.h libhwy-dev)
+taper_find_header(fmt/format.h libfmt-dev)
+taper_find_header(rapidjson/document.h rapidjson-dev)
+taper_find_header(minizip/unzip.h libminizip-dev)
+taper_find_header(CLI/CLI.hpp libcli11-dev)
+taper_find_header(kissfft/kissfft.hh libkissfft-dev)
+
+find_library(TAPER_MINIZIP NAMES libminizip.a minizip)
+if(NOT TAPER_MINIZIP)
+  list(APPEND missing libminizip-dev)
+endif()
+find_package(ZLIB)
+if(NOT ZLIB_FOUND)
+  list(APPEND missing zlib1g-dev)
+endif()
+find_package(Threads REQUIRED)
+
+if(TAPER_PYTHON)
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python 3.9 COMPONENTS Interpreter)  # Runs the operator generator.
+endif()
+if(NOT Python_FOUND)
+  list(APPEND missing python3-dev)
+endif()
+if(TAPER_TESTS)
+  find_package(GTest)
+  if(NOT GTest_FOUND)
+    list(APPEND missing libgtest-dev)
+  endif()
+endif()
+
+if(missing)
+  list(REMOVE_DUPLICATES missing)
+  list(JOIN missing " " missing)
+  message(FATAL_ERROR "Some dependencies are missing. On Debian or Ubuntu, run:\n"
+                      "  sudo apt-get install ${missing}\n")
+endif()

@@ -1,0 +1,26 @@
+# Installs the library, its headers, the command, and packages for CMake and pkg-config.
+include(CMakePackageConfigHelpers)
+
+file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(taper_cli PROPERTIES INSTALL_RPATH $ORIGIN/${lib_from_bin})
+install(TARGETS taper EXPORT taper)
+install(TARGETS taper_cli)
+install(DIRECTORY include/taper ${TAPER_GENERATED}/taper TYPE INCLUDE)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/taper)
+install(EXPORT taper NAMESPACE taper:: FILE taperConfig.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(taperConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/taperConfigVersion.cmake DESTINATION ${package_dir})
+
+file(RELATIVE_PATH include_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+file(CONFIGURE OUTPUT taper.pc @ONLY CONTENT [[
+libdir=${pcfiledir}/..
+includedir=${libdir}/@include_from_lib@
+
+Name: taper
+Description: @PROJECT_DESCRIPTION@
+Version: @PROJECT_VERSION@
+Cflags: -I${includedir}
+Libs: -L${libdir} -ltaper
+]])
+install(FILES ${PROJECT_BINARY_DIR}/taper.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -1,0 +1,75 @@
+// Loading and running an exported model.
+#pragma once
+
+#include <taper/io.h>
+#include <taper/tensor.h>
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace taper {
+
+namespace detail {
+class Instance;
+}
+
+struct LoadOptions {
+  // Which of an archive's several programs.
+  std::string model = {};
+  // False runs the graph as it was exported, node by node.
+  bool optimize = true;
+  // False reads the file into memory, so that it may be overwritten while the program lives.
+  bool mmap = true;
+  Device device = {};
+};
+
+// Copies of a Program are the same program. Any number of threads may call it at once; if it has
+// state, their calls take turns.
+class Program {
+ public:
+  // Inputs in the order of input_names(), and outputs in that of output_names(), with all nesting
+  // flattened. A number is a tensor of one element, and an output of None an undefined tensor.
+  TensorList operator()(const TensorList& inputs) const;
+  TensorList operator()(std::initializer_list<Tensor> inputs) const { return (*this)(TensorList(inputs)); }
+  // Inputs by name.
+  TensorList operator()(const TensorDict& inputs) const;
+  TensorList operator()(std::initializer_list<TensorDict::value_type> inputs) const {
+    return (*this)(TensorDict(inputs));
+  }
+
+  std::vector<std::string> input_names() const;
+  const std::vector<std::string>& output_names() const;
+  // The archive's extra/ entries.
+  const std::map<std::string, std::string>& extra_files() const;
+  // What looks like an oversight in the export, such as a model left in training mode.
+  const std::vector<std::string>& warnings() const;
+
+  // These share memory with the program: a write to one changes later results. Tied weights appear
+  // once among the parameters, and under each name in the state dict.
+  TensorList parameters() const;
+  TensorDict named_parameters() const;
+  TensorDict named_buffers() const;
+  TensorDict state_dict() const;
+  // Copies the values in, or on any mismatch changes nothing. With `strict` the names must be exactly
+  // those of state_dict().
+  void load_state_dict(const TensorDict& state, bool strict = true) const;
+
+  // A program that shares the weights, and has its own copy of the present state.
+  Program clone() const;
+  // Puts the state back as it was loaded.
+  void reset() const;
+
+  // The members that end in an underscore are for Taper's own use.
+  explicit Program(std::shared_ptr<detail::Instance> instance) : shared_(std::move(instance)) {}
+  detail::Instance& instance_() const { return *shared_; }
+
+ private:
+  std::shared_ptr<detail::Instance> shared_;
+};
+
+// Opens a .pt2 archive from torch.export.save.
+Program load(const std::string& path, const LoadOptions& options = {});
+
+}  // namespace taper

@@ -1,0 +1,131 @@
+// Numbers as operators take them.
+#pragma once
+
+#include <taper/shape.h>
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace taper {
+namespace detail {
+
+// Names a value of a graph. While a graph is captured, a number that depends on the inputs carries
+// one, and reading it as a constant throws. In every other call numbers have none.
+using Symbol = int32_t;
+inline constexpr Symbol kNoSymbol = -1;
+[[noreturn]] void throw_undecided();
+
+}  // namespace detail
+
+// A size, or an index that may be computed from sizes. Any integer converts to it.
+class Size {
+ public:
+  Size() = default;
+  template <std::integral I>
+    requires(!std::same_as<I, bool>)
+  Size(I value) : value_(static_cast<int64_t>(value)) {}
+
+  int64_t value() const {
+    if (symbol_ != detail::kNoSymbol) detail::throw_undecided();
+    return value_;
+  }
+
+  // The members that end in an underscore are for Taper's own use.
+  static Size symbolic_(int64_t example, detail::Symbol symbol) {
+    Size size(example);
+    size.symbol_ = symbol;
+    return size;
+  }
+  int64_t example_() const { return value_; }
+  detail::Symbol id_() const { return symbol_; }
+
+ private:
+  int64_t value_ = 0;
+  detail::Symbol symbol_ = detail::kNoSymbol;
+};
+
+using SizeList = detail::SmallVector<Size>;
+
+// A bool, an integer or a float, which remembers its kind: 2 and 2.0 promote differently.
+class Scalar {
+ public:
+  Scalar() = default;
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  Scalar(T value) {
+    if constexpr (std::is_floating_point_v<T>) {
+      kind_ = Kind::floating;
+      real_ = static_cast<double>(value);
+    } else {
+      kind_ = std::is_same_v<T, bool> ? Kind::boolean : Kind::integer;
+      whole_ = static_cast<int64_t>(value);
+    }
+  }
+  Scalar(Size size) : whole_(size.example_()), symbol_(size.id_()) {}
+
+  bool is_bool() const { return kind_ == Kind::boolean; }
+  bool is_integer() const { return kind_ == Kind::integer; }
+  bool is_floating_point() const { return kind_ == Kind::floating; }
+
+  // A float that no integer can hold is an error.
+  template <class T>
+  T to() const {
+    if (symbol_ != detail::kNoSymbol) detail::throw_undecided();
+    if (kind_ != Kind::floating) return static_cast<T>(whole_);
+    if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>)
+      return static_cast<T>(truncated());
+    else
+      return static_cast<T>(real_);
+  }
+
+  Scalar with_id_(detail::Symbol symbol) const {
+    Scalar copy = *this;
+    copy.symbol_ = symbol;
+    return copy;
+  }
+  Scalar example_() const { return with_id_(detail::kNoSymbol); }
+  detail::Symbol id_() const { return symbol_; }
+
+ private:
+  enum class Kind : uint8_t { boolean, integer, floating };
+
+  int64_t truncated() const;
+
+  union {
+    int64_t whole_ = 0;
+    double real_;
+  };
+  detail::Symbol symbol_ = detail::kNoSymbol;
+  Kind kind_ = Kind::integer;
+};
+
+// As Python prints it.
+std::string to_string(const Scalar& scalar);
+
+namespace detail {
+
+// An optional list that can be written as {1, 2}, or as one number.
+template <class List>
+struct Maybe : std::optional<List> {
+  using std::optional<List>::optional;
+  Maybe(std::initializer_list<typename List::value_type> items) : std::optional<List>(List(items)) {}
+};
+
+// A bool that no number converts to, so that var(x, 1) cannot mean "unbiased".
+struct Flag {
+  template <std::same_as<bool> B>
+  Flag(B on) : value(on) {}
+  operator bool() const { return value; }
+  bool value;
+};
+
+struct MaybeFlag : std::optional<bool> {
+  template <class B>
+    requires std::same_as<B, bool> || std::same_as<B, std::nullopt_t> || std::same_as<B, std::optional<bool>>
+  MaybeFlag(B on) : std::optional<bool>(on) {}
+};
+
+}  // namespace detail
+}  // namespace taper

@@ -1,0 +1,142 @@
+// Lists of sizes, strides or dimensions, held inline so that making a tensor allocates none.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+namespace taper {
+namespace detail {
+
+// The part of std::vector that Taper needs, for trivially copyable elements.
+template <class T>
+class SmallVector {
+ public:
+  using value_type = T;
+
+  SmallVector() = default;
+  SmallVector(std::initializer_list<T> items) { append(items.begin(), items.end()); }
+  // A list of one, so that sum(x, 1) reads as in PyTorch.
+  template <std::integral I>
+    requires(!std::same_as<I, bool>)
+  SmallVector(I item) {
+    push_back(static_cast<int64_t>(item));
+  }
+  template <class Range>
+    requires std::is_convertible_v<typename Range::value_type, T> &&
+             requires(const Range& r) {
+               r.data();
+               r.begin();
+             } && (!std::same_as<typename Range::value_type, char>)
+  SmallVector(const Range& items) {
+    append(items.begin(), items.end());
+  }
+  template <class U>
+  SmallVector(const U* first, const U* last) {
+    append(first, last);
+  }
+  SmallVector(const SmallVector& other) { *this = other; }
+  SmallVector(SmallVector&& other) noexcept { *this = std::move(other); }
+  ~SmallVector() { delete[] heap_; }
+
+  SmallVector& operator=(const SmallVector& other) {
+    if (this == &other) return *this;
+    if (heap_ == nullptr && other.heap_ == nullptr) {
+      inline_ = other.inline_;
+      size_ = other.size_;
+    } else {
+      size_ = 0;
+      append(other.begin(), other.end());
+    }
+    return *this;
+  }
+  SmallVector& operator=(SmallVector&& other) noexcept {
+    std::swap(heap_, other.heap_);
+    std::swap(capacity_, other.capacity_);
+    inline_ = other.inline_;
+    size_ = std::exchange(other.size_, 0);
+    return *this;
+  }
+
+  static SmallVector filled(int64_t count, T item) {
+    SmallVector result;
+    for (int64_t i = 0; i < count; ++i) result.push_back(item);
+    return result;
+  }
+
+  int64_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  T* data() { return heap_ ? heap_ : inline_.items; }
+  const T* data() const { return heap_ ? heap_ : inline_.items; }
+  T* begin() { return data(); }
+  T* end() { return data() + size_; }
+  const T* begin() const { return data(); }
+  const T* end() const { return data() + size_; }
+  T& operator[](int64_t i) { return data()[i]; }
+  const T& operator[](int64_t i) const { return data()[i]; }
+  T& back() { return data()[size_ - 1]; }
+  const T& back() const { return data()[size_ - 1]; }
+
+  void push_back(T item) {
+    if (size_ == capacity_) grow();
+    data()[size_++] = item;
+  }
+  void pop_back() { --size_; }
+  void insert(int64_t index, T item) {
+    push_back(item);
+    std::rotate(begin() + index, end() - 1, end());
+  }
+  void erase(int64_t index) {
+    std::copy(begin() + index + 1, end(), begin() + index);
+    --size_;
+  }
+  template <class Iterator>
+  void append(Iterator first, Iterator last) {
+    for (; first != last; ++first) push_back(*first);
+  }
+  // Elements [first, last).
+  SmallVector slice(int64_t first, int64_t last) const { return {begin() + first, begin() + last}; }
+
+  friend bool operator==(const SmallVector& a, const SmallVector& b) {
+    if (a.size_ != b.size_) return false;
+    for (int64_t i = 0; i < a.size_; ++i) {
+      if (a[i] != b[i]) return false;
+    }
+    return true;
+  }
+  // Concatenation.
+  friend SmallVector operator+(SmallVector a, const SmallVector& b) {
+    a.append(b.begin(), b.end());
+    return a;
+  }
+
+ private:
+  static constexpr int32_t kInline = 6;
+
+  [[gnu::noinline]] void grow() {
+    T* bigger = new T[2 * static_cast<size_t>(capacity_)];
+    std::copy(begin(), end(), bigger);
+    delete[] std::exchange(heap_, bigger);
+    capacity_ *= 2;
+  }
+
+  T* heap_ = nullptr;
+  int32_t size_ = 0, capacity_ = kInline;
+  struct {
+    T items[kInline];
+  } inline_{};
+};
+
+std::string to_string(const SmallVector<int64_t>& shape);
+
+}  // namespace detail
+
+using Shape = detail::SmallVector<int64_t>;
+using detail::to_string;
+
+}  // namespace taper

@@ -1,0 +1,27 @@
+# The extension module. The build folder's python/ is a package that can be imported in place.
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG QUIET)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "The Python module needs nanobind. Run:\n  ${Python_EXECUTABLE} -m pip install nanobind\n")
+endif()
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/taper)
+file(GLOB module_sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources})
+target_link_libraries(_C PRIVATE taper taper_internal)
+set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+
+file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed)
+file(MAKE_DIRECTORY ${package}/bin)
+foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)
+  cmake_path(GET file FILENAME name)
+  file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin/taper ${package}/bin/taper SYMBOLIC)
+
+if(SKBUILD)  # The install prefix is the package's folder.
+  set_target_properties(_C PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
+  install(TARGETS _C DESTINATION .)
+  install(FILES ${TAPER_GENERATED}/_operators.pyi DESTINATION .)
+endif()

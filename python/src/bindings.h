@@ -1,0 +1,63 @@
+// What the files of the extension module share: conversions between Python's objects and Taper's.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <taper/taper.h>
+
+#include "core/op.h"
+
+namespace taper::python {
+
+namespace nb = nanobind;
+using namespace detail;
+
+void bind_tensor(nb::module_& module);
+void bind_operators(nb::module_& module);
+void bind_program(nb::module_& module);
+void bind_testing(nb::module_& module);
+
+// The Tensor inside `object`, or null.
+const Tensor* tensor_in(nb::handle object);
+nb::object to_python(Tensor tensor);
+
+// Shares the memory of a NumPy array or DLPack producer. What cannot be shared, such as negative
+// strides, is copied if `may_copy` and otherwise refused.
+Tensor import_array(nb::handle object, bool may_copy);
+nb::object export_numpy(const Tensor& tensor);
+// An object with __dlpack__.
+nb::object export_dlpack(const Tensor& tensor);
+
+// Nothing for an object that stands for no Value.
+std::optional<Value> try_value(nb::handle object);
+Value to_value(nb::handle object);
+nb::object to_python(const Value& value);
+// None, the one result, or a tuple.
+nb::object to_python(const Values& results);
+
+// Text from a file may not be UTF-8.
+nb::str to_str(std::string_view text);
+std::string class_of(nb::handle object);
+
+// Sets the Python exception for the C++ one that is being handled.
+void set_python_error() noexcept;
+
+// For functions that CPython calls directly.
+template <class Body>
+PyObject* guarded(Body body) noexcept {
+  try {
+    return body().release().ptr();
+  } catch (...) {
+    set_python_error();
+    return nullptr;
+  }
+}
+
+// Lets other Python threads run during work that is large enough to repay it.
+template <class Body>
+auto maybe_unlocked(bool large, Body body) {
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (large) unlocked.emplace();
+  return body();
+}
+
+}  // namespace taper::python

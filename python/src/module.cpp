@@ -1,0 +1,87 @@
+// The extension module: errors, enumerations and settings.
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+
+namespace taper::python {
+namespace {
+
+PyObject* error_type = nullptr;  // taper.Error, which lives as long as the interpreter.
+
+void set_error(const Error& error) {
+  PyObject* type = error.kind() == Error::Kind::index  ? PyExc_IndexError
+                   : error.kind() == Error::Kind::type ? PyExc_TypeError
+                                                       : error_type;
+  PyErr_SetObject(type, to_str(error.what()).ptr());
+}
+
+template <class T>
+nb::enum_<T> bind_enum(nb::module_& module, const char* name, const std::vector<std::string>& members) {
+  nb::enum_<T> type(module, name);
+  for (size_t i = 0; i < members.size(); ++i) type.value(members[i].c_str(), static_cast<T>(i));
+  for (const char* method : {"__repr__", "__str__"}) {
+    type.def(method, [members](T value) { return "taper." + members[static_cast<size_t>(value)]; });
+  }
+  return type;
+}
+
+}  // namespace
+
+void set_python_error() noexcept {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const Error& error) {
+    set_error(error);
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(error_type, error.what());
+  }
+}
+
+}  // namespace taper::python
+
+NB_MODULE(_C, module) {
+  using namespace taper;
+  using namespace taper::python;
+  nb::set_leak_warnings(false);  // Tensors in a program's globals are alive at exit, and that is no fault.
+  error_type =
+      PyErr_NewExceptionWithDoc("taper.Error", "Input that Taper refuses.", PyExc_RuntimeError, nullptr);
+  module.attr("Error") = nb::handle(error_type);
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      set_error(error);
+    }
+  });
+
+  std::vector<std::string> dtypes(kDTypeCount);
+  for (int i = 0; i < kDTypeCount; ++i) dtypes[i] = to_string(static_cast<DType>(i));
+  bind_enum<DType>(module, "dtype", dtypes)
+      .def_prop_ro("itemsize", [](DType t) { return itemsize(t); })
+      .def_prop_ro("is_floating_point", [](DType t) { return is_floating_point(t); })
+      .def_prop_ro("is_complex", [](DType t) { return is_complex(t); });
+  bind_enum<Layout>(module, "layout", {"strided"});
+  bind_enum<MemoryFormat>(module, "memory_format",
+                          {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"});
+
+  const auto seed_bits = [](const nb::int_& seed) { return PyLong_AsUnsignedLongLongMask(seed.ptr()); };
+  nb::class_<Generator>(module, "Generator")
+      .def(nb::init<>())
+      .def("manual_seed", [=](const Generator& self, const nb::int_& seed) {
+        self.manual_seed(seed_bits(seed));
+        return self;
+      });
+  module.def("manual_seed", [=](const nb::int_& seed) { manual_seed(seed_bits(seed)); }, nb::arg("seed"));
+  module.def("get_num_threads", get_num_threads);
+  module.def("set_num_threads", set_num_threads, nb::arg("count"));
+  module.attr("__version__") = version();
+
+  bind_tensor(module);
+  bind_operators(module);
+  bind_program(module);
+  bind_testing(module);
+}

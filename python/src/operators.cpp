@@ -1,0 +1,161 @@
+// The one callable type through which Python reaches every operator in the table.
+#include <structmember.h>
+
+#include "bindings.h"
+#include "core/bind.h"
+
+namespace taper::python {
+namespace {
+
+// One overload, or all those of one name.
+struct Callable {
+  PyObject base;
+  vectorcallfunc call;
+  PyObject* attributes;
+  const Op* const* first;
+  size_t count;
+};
+
+// x.view(2, 3) stands for x.view((2, 3)) where the list is the only positional argument.
+bool gather_sizes(const Op& op, std::vector<Argument>& arguments) {
+  const size_t list = op.parameters[0].name == "self" ? 1 : 0;
+  const auto positional =
+      static_cast<size_t>(std::ranges::count(op.parameters, false, &Parameter::keyword_only));
+  if (positional != list + 1 || arguments.size() <= list ||
+      (op.parameters[list].type != Type::sizes && op.parameters[list].type != Type::ints))
+    return false;
+  SizeList sizes;
+  const auto begin = arguments.begin() + static_cast<ptrdiff_t>(list);
+  auto end = begin;
+  for (; end != arguments.end() && end->name.empty(); ++end) {
+    if (!end->value.is<Scalar>() || !end->value.get<Scalar>().is_integer()) return false;
+    sizes.push_back(end->value.as<Size>());
+  }
+  arguments.insert(arguments.erase(begin, end), {"", sizes});
+  return true;
+}
+
+const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& arguments, Values& bound) {
+  for (const Match match : {Match::exact, Match::convert}) {
+    // Backwards, since an overload on tensors sorts after the one on numbers, and is the commoner.
+    for (size_t i = ops.size(); i-- > 0;) {
+      if (try_bind(*ops[i], arguments, match, bound)) return *ops[i];
+    }
+  }
+  for (const Op* op : ops) {
+    if (gather_sizes(*op, arguments) && try_bind(*op, arguments, Match::convert, bound)) return *op;
+  }
+  if (ops.size() == 1) bind(*ops[0], arguments);
+  std::vector<std::string> given;
+  std::vector<std::string_view> schemas;
+  given.reserve(arguments.size());
+  for (const auto& [name, value] : arguments)
+    given.push_back(name.empty() ? value.kind() : format("{}={}", name, value.kind()));
+  for (const Op* op : ops) schemas.push_back(op->schema);
+  fail_type("no overload takes ({}). There are:\n  {}", join(given), join(schemas, "\n  "));
+}
+
+PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyObject* keywords) {
+  return guarded([&] {
+    const auto& callable = *reinterpret_cast<Callable*>(self);
+    const Py_ssize_t positional = PyVectorcall_NARGS(flags);
+    const Py_ssize_t total = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    std::vector<Argument> arguments;
+    arguments.reserve(total);
+    int64_t elements = 0;
+    for (Py_ssize_t i = 0; i < total; ++i) {
+      const char* name = i < positional ? "" : PyUnicode_AsUTF8(PyTuple_GET_ITEM(keywords, i - positional));
+      if (!name) throw nb::python_error();
+      arguments.push_back({name, to_value(args[i])});
+      for_tensors(arguments.back().value, [&](const Tensor& t) { elements += t.numel(); });
+    }
+    Values bound;
+    Values results;
+    const Op& op = resolve({callable.first, callable.count}, arguments, bound);
+    maybe_unlocked(elements > Context::kGrain && !op.has(Tag::changes_shape),
+                   [&] { call(op, bound, results); });
+    // An operator that returns one of its arguments returns that very object.
+    for (Py_ssize_t i = 0; i < total && results.size() == 1 && results[0].is<Tensor>(); ++i) {
+      if (const Tensor* given = tensor_in(args[i]); given && is_same(*given, results[0].get<Tensor>()))
+        return nb::borrow(args[i]);
+    }
+    return to_python(results);
+  });
+}
+
+PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject* /*type*/) {
+  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
+}
+
+PyObject* describe(PyObject* self) {
+  return guarded([&] {
+    const auto& callable = *reinterpret_cast<Callable*>(self);
+    std::vector<std::string_view> schemas;
+    for (const Op* op : std::span(callable.first, callable.count)) schemas.push_back(op->schema);
+    return to_str(join(schemas, "\n"));
+  });
+}
+
+void deallocate(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  Py_XDECREF(reinterpret_cast<Callable*>(self)->attributes);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+nb::object make_type() {
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, call), READONLY, nullptr},
+      {"__dictoffset__", T_PYSSIZET, offsetof(Callable, attributes), READONLY, nullptr},
+      {}};
+  PyType_Slot slots[] = {{Py_tp_members, members},
+                         {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                         {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
+                         {Py_tp_repr, reinterpret_cast<void*>(describe)},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                         {}};
+  PyType_Spec spec{"taper._C.Operator", sizeof(Callable), 0,
+                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
+                       Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE,
+                   slots};
+  return nb::steal(PyType_FromSpec(&spec));
+}
+
+std::string_view function_of(const Op& op) { return op.name.substr(0, op.name.find('.')); }
+
+}  // namespace
+
+void bind_operators(nb::module_& module) {
+  const nb::object type = make_type();
+  module.attr("Operator") = type;
+  const auto make = [&](const Op* const* first, size_t count) {
+    nb::object object = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
+    auto& callable = *reinterpret_cast<Callable*>(object.ptr());
+    callable.call = call_operator;
+    callable.first = first;
+    callable.count = count;
+    return object;
+  };
+  // "aten::add" to a callable for all its overloads, which holds each one as an attribute.
+  const nb::dict functions;
+  nb::list methods;
+  const std::span<const Op* const> ops = all_ops();
+  for (size_t first = 0, end = 0; first < ops.size(); first = end) {
+    const std::string_view name = function_of(*ops[first]);
+    while (end < ops.size() && function_of(*ops[end]) == name) ++end;
+    const nb::object function = make(&ops[first], end - first);
+    bool is_method = false;
+    for (size_t i = first; i < end; ++i) {
+      nb::setattr(function, to_str(ops[i]->name == name ? "default" : ops[i]->name.substr(name.size() + 1)),
+                  make(&ops[i], 1));
+      is_method =
+          is_method || (ops[i]->parameters[0].name == "self" && ops[i]->parameters[0].type == Type::tensor);
+    }
+    functions[to_str(name)] = function;
+    if (is_method) methods.append(to_str(name));
+  }
+  module.attr("functions") = functions;
+  module.attr("methods") = methods;
+}
+
+}  // namespace taper::python

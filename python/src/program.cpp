@@ -1,0 +1,200 @@
+// Programs and files of tensors.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+#include "runtime/instance.h"
+
+namespace taper::python {
+namespace {
+
+std::string path_of(nb::handle path) {
+  PyObject* bytes = nullptr;
+  if (PyUnicode_FSConverter(path.ptr(), static_cast<void*>(&bytes)) == 0) throw nb::python_error();
+  return nb::steal<nb::bytes>(bytes).c_str();
+}
+
+// Collects the leaves of a call's arguments in the order of the signature.
+class Flattener {
+ public:
+  explicit Flattener(const Signature& signature) : signature_(signature) {
+    leaves_.reserve(signature.inputs.size());
+  }
+
+  Values flatten(const nb::args& args, const nb::kwargs& kwargs) && {
+    const std::vector<std::string>& names = signature_.argument_names;
+    const std::vector<Tree>& positional = signature_.arguments.children[0].children;
+    if (args.size() > positional.size())
+      fail_type("the model takes {} positional arguments, but was given {}. It is called as {}",
+                positional.size(), args.size(), usage());
+    for (const auto [key, value] : kwargs) {
+      const auto place =
+          static_cast<size_t>(std::ranges::find(names, nb::cast<std::string>(key)) - names.begin());
+      if (place == names.size() || place < args.size())
+        fail_type("argument '{}' is unexpected or given twice. The model is called as {}",
+                  nb::cast<std::string>(key), usage());
+    }
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (i >= args.size() && !kwargs.contains(to_str(names[i])))
+        fail_type("argument '{}' is missing. The model is called as {}", names[i], usage());
+      const Tree& tree = i < positional.size()
+                             ? positional[i]
+                             : signature_.arguments.children[1].children[i - positional.size()];
+      visit(tree, i < args.size() ? nb::borrow(args[i]) : nb::object(kwargs[to_str(names[i])]), names[i]);
+    }
+    return std::move(leaves_);
+  }
+
+ private:
+  std::string usage() const {
+    std::vector<std::string> parts = signature_.argument_names;
+    for (size_t i = signature_.arguments.children[0].children.size(); i < parts.size(); ++i)
+      parts[i] += "=...";
+    return "(" + join(parts) + ")";
+  }
+
+  void add_leaf(nb::handle object) {
+    const Signature::Input& input = signature_.inputs[leaves_.size()];
+    about(format("input '{}'", input.name), [&] {
+      const bool is_array =
+          input.example.is<Tensor>() && !tensor_in(object) && nb::hasattr(object, "__array_interface__");
+      leaves_.push_back(is_array ? import_array(object, true) : to_value(object));
+    });
+  }
+
+  void visit(const Tree& tree, nb::handle object, const std::string& argument) {
+    if (tree.kind == Tree::Kind::leaf)
+      return tensor_in(object) ? leaves_.emplace_back(*tensor_in(object)), void() : add_leaf(object);
+    const bool is_dict = tree.kind == Tree::Kind::dict;
+    const bool fits =
+        is_dict ? nb::hasattr(object, "keys") : PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
+    if (!fits || nb::len(object) != tree.children.size()) {
+      fail_type("argument '{}' was exported with a {} of {} items{}, where it now has a {}{}", argument,
+                is_dict ? "dict" : "list or tuple", tree.children.size(),
+                is_dict ? " (" + join(tree.keys) + ")" : "", class_of(object),
+                fits ? format(" of {}", nb::len(object)) : "");
+    }
+    for (size_t i = 0; i < tree.children.size(); ++i) {
+      const nb::object key = is_dict ? to_python(tree.keys[i]) : nb::cast(i);
+      if (is_dict && PySequence_Contains(object.ptr(), key.ptr()) != 1)
+        fail_type("argument '{}' has no key {}", argument, tree.keys[i]);
+      visit(tree.children[i], object[key], argument);
+    }
+  }
+
+  const Signature& signature_;
+  Values leaves_;
+};
+
+nb::object unflatten(const Tree& tree, const Value*& next) {
+  if (tree.kind == Tree::Kind::leaf) return to_python(*next++);
+  nb::list items;
+  nb::list keys;
+  for (const Tree& child : tree.children) items.append(unflatten(child, next));
+  for (const Value& key : tree.keys) keys.append(to_python(key));
+  if (tree.kind == Tree::Kind::named_tuple)
+    return nb::module_::import_("taper._support").attr("named_tuple")(nb::tuple(keys))(*items);
+  if (tree.kind != Tree::Kind::dict)
+    return tree.kind == Tree::Kind::list ? nb::object(items) : nb::tuple(items);
+  const nb::dict result;
+  for (size_t i = 0; i < keys.size(); ++i) result[keys[i]] = items[i];
+  return result;
+}
+
+nb::object call_program(const Program& program, const nb::args& args, const nb::kwargs& kwargs) {
+  Instance& instance = program.instance_();
+  const Signature& signature = instance.model().signature;
+  const Values leaves = about(instance.path(), [&] { return Flattener(signature).flatten(args, kwargs); });
+  const Values results = maybe_unlocked(true, [&] { return instance.run(leaves); });
+  const Value* next = results.data();
+  return unflatten(signature.results, next);
+}
+
+nb::list as_list(const std::vector<std::string>& texts) {
+  nb::list list;
+  for (const std::string& text : texts) list.append(to_str(text));
+  return list;
+}
+
+nb::dict as_dict(const TensorDict& tensors) {
+  nb::dict result;
+  for (const auto& [name, tensor] : tensors) result[to_str(name)] = to_python(tensor);
+  return result;
+}
+
+TensorDict from_mapping(nb::handle mapping) {
+  if (!nb::hasattr(mapping, "items")) fail_type("expected a dict of tensors, not a {}", class_of(mapping));
+  TensorDict tensors;
+  for (const nb::handle item : mapping.attr("items")()) {
+    if (!nb::isinstance<nb::str>(item[0]))
+      fail_type("a tensor's name must be a string, not a {}", class_of(item[0]));
+    const auto name = nb::cast<std::string>(item[0]);
+    tensors[name] = about(format("'{}'", name), [&] { return import_array(item[1], true); });
+  }
+  return tensors;
+}
+
+// Text where it is UTF-8, as PyTorch gives it, and otherwise bytes.
+nb::dict extra_files(const Program& program) {
+  nb::dict files;
+  for (const auto& [name, content] : program.extra_files()) {
+    const nb::object text = nb::steal(PyUnicode_DecodeUTF8(content.data(), std::ssize(content), "strict"));
+    PyErr_Clear();
+    files[to_str(name)] = text.is_valid() ? text : nb::bytes(content.data(), content.size());
+  }
+  return files;
+}
+
+Program load_program(nb::handle path, const std::optional<std::string>& model, bool optimize,
+                     const std::optional<std::string>& precision, const std::string& device, bool mmap) {
+  check(precision.value_or("float32") == "float32",
+        "precision '{}' is not supported: a program runs in the types that it was exported with",
+        precision.value_or(""));
+  const std::string file = path_of(path);
+  Program program =
+      maybe_unlocked(true, [&] { return load(file, {model.value_or(""), optimize, mmap, Device(device)}); });
+  for (const std::string& warning : program.warnings()) {
+    if (PyErr_WarnFormat(PyExc_UserWarning, 1, "%U", to_str(file + ": " + warning).ptr()) != 0)
+      throw nb::python_error();
+  }
+  return program;
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  using namespace nb::literals;
+  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  nb::class_<Program>(module, "Program", "An exported model. Call it as the module was called.",
+                      nb::is_weak_referenceable())
+      .def("__call__", call_program)
+      .def_prop_ro("input_names", [](const Program& p) { return as_list(p.input_names()); })
+      .def_prop_ro("output_names", [](const Program& p) { return as_list(p.output_names()); })
+      .def_prop_ro("extra_files", extra_files)
+      .def("parameters", [](const Program& p) { return nb::iter(as_dict(p.named_parameters()).values()); })
+      .def("named_parameters",
+           [](const Program& p) { return nb::iter(as_dict(p.named_parameters()).items()); })
+      .def("named_buffers", [](const Program& p) { return nb::iter(as_dict(p.named_buffers()).items()); })
+      .def("state_dict", [](const Program& p) { return as_dict(p.state_dict()); })
+      .def(
+          "load_state_dict",
+          [](const Program& p, nb::handle state, bool strict) {
+            p.load_state_dict(from_mapping(state), strict);
+          },
+          "state_dict"_a, "strict"_a = true)
+      .def("clone", &Program::clone, unlocked,
+           "A program that shares the weights, and has its own copy of the state.")
+      .def("reset", &Program::reset, unlocked, "Puts the state back as it was loaded.");
+  module.def("load", load_program, "path"_a, nb::kw_only(), "model"_a = nb::none(), "optimize"_a = true,
+             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = true,
+             "Opens a .pt2 archive from torch.export.save.");
+  module.def(
+      "load_tensors", [](nb::handle path, bool mmap) { return as_dict(load_tensors(path_of(path), mmap)); },
+      "path"_a, nb::kw_only(), "mmap"_a = true, "Reads a PyTorch state dict, .safetensors, .npz or .npy.");
+  module.def(
+      "save_tensors",
+      [](nb::handle tensors, nb::handle path) { save_tensors(from_mapping(tensors), path_of(path)); },
+      "tensors"_a, "path"_a, "Writes .safetensors, .pt, .npz or .npy, by the extension.");
+}
+
+}  // namespace taper::python

@@ -1,0 +1,126 @@
+// The Tensor class. Its operator methods come from the table, and its indexing from _tensor.py.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+
+namespace taper::python {
+namespace {
+
+PyTypeObject* tensor_type = nullptr;  // Set once, on import.
+
+nb::tuple as_tuple(const Shape& shape) {
+  nb::list items;
+  for (const int64_t size : shape) items.append(size);
+  return nb::tuple(items);
+}
+
+// Arithmetic is a type slot that calls the typed function: the shortest way from Python to a kernel.
+template <Tensor (*kFunction)(const Term&, const Term&)>
+PyObject* binary(PyObject* left, PyObject* right) {
+  return guarded([&]() -> nb::object {
+    const auto operand = [](nb::handle object) {
+      if (const Tensor* tensor = tensor_in(object)) return *tensor;
+      const Value value = try_value(object).value_or(Value());
+      return value.is<Scalar>()   ? wrap(value.get<Scalar>())
+             : value.is<Tensor>() ? value.get<Tensor>()
+                                  : Tensor();
+    };
+    const Term a = operand(left);
+    const Term b = operand(right);
+    if (!a.tensor.defined() || !b.tensor.defined()) return nb::not_implemented();
+    return to_python(maybe_unlocked(a.tensor.numel() + b.tensor.numel() > Context::kGrain,
+                                    [&] { return kFunction(a, b); }));
+  });
+}
+
+PyObject* compare(PyObject* left, PyObject* right, int relation) {
+  constexpr std::array kByRelation{binary<(operator<)>,  binary<(operator<=)>, binary<(operator==)>,
+                                   binary<(operator!=)>, binary<(operator>)>,  binary<(operator>=)>};
+  return kByRelation[relation](left, right);
+}
+
+Tensor remainder_of(const Term& a, const Term& b) { return remainder(a.tensor, b.tensor); }
+Tensor floor_quotient(const Term& a, const Term& b) { return floor_divide(a.tensor, b.tensor); }
+Tensor exclusive_or(const Term& a, const Term& b) { return bitwise_xor(a.tensor, b.tensor); }
+Tensor matrix_product(const Term& a, const Term& b) { return matmul(a.tensor, b.tensor); }
+
+template <class Function>
+PyType_Slot slot(int id, Function* function) {
+  return {id, reinterpret_cast<void*>(function)};
+}
+
+}  // namespace
+
+const Tensor* tensor_in(nb::handle object) {
+  return Py_IS_TYPE(object.ptr(), tensor_type) && nb::inst_ready(object) ? nb::inst_ptr<Tensor>(object)
+                                                                         : nullptr;
+}
+
+nb::object to_python(Tensor tensor) {
+  if (!tensor.defined()) return nb::none();
+  nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(tensor_type));
+  new (nb::inst_ptr<Tensor>(object)) Tensor(std::move(tensor));
+  nb::inst_mark_ready(object);
+  return object;
+}
+
+void bind_tensor(nb::module_& module) {
+  const PyType_Slot slots[] = {slot(Py_nb_add, binary<(operator+)>),
+                               slot(Py_nb_subtract, binary<(operator-)>),
+                               slot(Py_nb_multiply, binary<(operator*)>),
+                               slot(Py_nb_true_divide, binary<(operator/)>),
+                               slot(Py_nb_floor_divide, binary<floor_quotient>),
+                               slot(Py_nb_remainder, binary<remainder_of>),
+                               slot(Py_nb_and, binary<(operator&)>),
+                               slot(Py_nb_or, binary<(operator|)>),
+                               slot(Py_nb_xor, binary<exclusive_or>),
+                               slot(Py_nb_matrix_multiply, binary<matrix_product>),
+                               slot(Py_tp_richcompare, compare),
+                               slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
+                               {0, nullptr}};
+  using Dim = std::optional<int64_t>;
+  nb::class_<Tensor> type(module, "Tensor", nb::type_slots(slots), nb::is_final(),
+                          nb::is_weak_referenceable());
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
+  type.def_prop_ro("shape", [](const Tensor& t) { return as_tuple(t.shape()); })
+      .def_prop_ro("dtype", &Tensor::dtype)
+      .def_prop_ro("device", [](const Tensor& t) { return to_string(t.device()); })
+      .def_prop_ro("ndim", &Tensor::dim)
+      .def("dim", &Tensor::dim)
+      .def("numel", &Tensor::numel)
+      .def(
+          "size",
+          [](const Tensor& t, Dim dim) -> nb::object {
+            return dim ? nb::cast(t.size(*dim)) : as_tuple(t.shape());
+          },
+          nb::arg("dim") = nb::none())
+      .def(
+          "stride",
+          [](const Tensor& t, Dim dim) -> nb::object {
+            return dim ? nb::cast(t.stride(*dim)) : as_tuple(t.strides());
+          },
+          nb::arg("dim") = nb::none())
+      .def("storage_offset", &Tensor::storage_offset)
+      .def("is_contiguous", &Tensor::is_contiguous,
+           nb::arg("memory_format") = MemoryFormat::contiguous_format)
+      .def("data_ptr",
+           [](const Tensor& t) { return is_meta(t) ? 0 : reinterpret_cast<uintptr_t>(pointer(t)); })
+      .def("numpy", export_numpy, "An array that shares the tensor's memory.")
+      .def("__dlpack__",
+           [](const Tensor& t, const nb::kwargs& options) {
+             const bool copy = options.contains("copy") && options["copy"].is(Py_True);
+             if (copy) nb::del(options["copy"]);
+             return export_dlpack(copy ? t.clone() : t).attr("__dlpack__")(**options);
+           })
+      .def("__dlpack_device__", [](const Tensor&) { return nb::make_tuple(1, 0); })
+      .def("__repr__", [](const Tensor& t) { return to_string(t); });
+  module.def(
+      "from_numpy", [](nb::handle array) { return import_array(array, false); }, nb::arg("ndarray"),
+      "A tensor that shares the array's memory.");
+  module.def(
+      "from_dlpack", [](nb::handle array) { return import_array(array, false); }, nb::arg("ext_tensor"),
+      "A tensor that shares the memory of any DLPack producer.");
+}
+
+}  // namespace taper::python

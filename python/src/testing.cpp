@@ -1,0 +1,93 @@
+// Private entry points through which the tests reach refs, capture and the optimized graph.
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+#include "core/bind.h"
+#include "graph/capture.h"
+#include "graph/interpreter.h"
+#include "runtime/instance.h"
+
+namespace taper::python {
+namespace {
+
+const Op& op_named(const std::string& name) {
+  const Op* op = find_op(name);
+  if (!op) fail("there is no operator {}", name);
+  return *op;
+}
+
+Values bound(const Op& op, const nb::tuple& args, const nb::dict& kwargs) {
+  std::vector<Argument> arguments;
+  for (const nb::handle arg : args) arguments.push_back({"", to_value(arg)});
+  for (const auto [name, arg] : kwargs) arguments.push_back({PyUnicode_AsUTF8(name.ptr()), to_value(arg)});
+  return bind(op, arguments);
+}
+
+// Makes a graph input of every tensor, and of every size that differs between two calls.
+struct Inputs {
+  void add(Tensor& t, const Tensor& other) {
+    if (!t.defined() || is_wrapped(t)) return;
+    uint64_t dynamic = 0;
+    for (int64_t d = 0; d < t.dim(); ++d) dynamic |= uint64_t{t.size(d) != other.size(d)} << d;
+    graph.inputs.emplace_back(t = graph.add_tensor(t, dynamic));
+    values.emplace_back(other);
+  }
+  Scalar add(const Scalar& number, const Scalar& other) {
+    if (to_string(number) == to_string(other)) return number;
+    values.emplace_back(other);
+    return graph.inputs.emplace_back(graph.add_number(number)).get<Scalar>();
+  }
+  void add(Value& v, const Value& other) {
+    if (v.is<Tensor>()) add(v.get<Tensor>(), other.get<Tensor>());
+    if (v.is<Scalar>()) v = add(v.get<Scalar>(), other.get<Scalar>());
+    for (size_t i = 0; v.is<TensorList>() && i < v.get<TensorList>().size(); ++i)
+      add(v.get<TensorList>()[i], other.get<TensorList>().at(i));
+    for (int64_t i = 0; v.is<SizeList>() && i < v.get<SizeList>().size(); ++i)
+      v.get<SizeList>()[i] = as_size(add(Scalar(v.get<SizeList>()[i]), Scalar(other.get<SizeList>()[i])));
+  }
+
+  Graph graph;
+  Values values;
+};
+
+// Captures the ref, down to primitives, on the first arguments, and runs that graph on the second.
+nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
+                  const nb::tuple& other_args, const nb::dict& other_kwargs) {
+  const Op& op = op_named(name);
+  Values arguments = bound(op, args, kwargs);
+  const Values others = bound(op, other_args, other_kwargs);
+  Inputs inputs;
+  for (size_t i = 0; i < arguments.size(); ++i) inputs.add(arguments[i], others[i]);
+  Graph& graph = inputs.graph;
+  if (!Capture(graph, graph.nodes, [](const Op& inner) {
+         return !inner.rules->has_kernel;
+       }).try_inline(op, arguments, graph.outputs))
+    return nb::not_implemented();
+  return to_python(Interpreter(graph).run(inputs.values));
+}
+
+}  // namespace
+
+void bind_testing(nb::module_& module) {
+  module.def("_replay_ref", replay);
+  module.def("_call_ref", [](const std::string& name, const nb::tuple& args, const nb::dict& kwargs) {
+    Values results;
+    call_ref(op_named(name), bound(op_named(name), args, kwargs), results);
+    return to_python(results);
+  });
+  module.def("_operator_table", [] {
+    nb::dict table;
+    for (const Op* op : all_ops())
+      table[to_str(op->name)] =
+          nb::make_tuple(to_str(op->schema), op->rules->has_kernel, op->rules->has_ref || op->is_derived());
+    return table;
+  });
+  module.def("_operators_run", [](const Program& program) {
+    nb::list names;
+    const Graph graph = program.instance_().graph();
+    for (const Node& node : graph.nodes) names.append(to_str(node.op ? node.op->name : "control"));
+    return names;
+  });
+}
+
+}  // namespace taper::python

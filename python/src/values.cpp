@@ -1,0 +1,102 @@
+// Python's objects as Values, and back.
+#include "bindings.h"
+
+namespace taper::python {
+namespace {
+
+Scalar integer(nb::handle number) {
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
+  if (PyErr_Occurred()) throw nb::python_error();
+  check(overflow == 0, "the integer {} does not fit in 64 bits", nb::str(number).c_str());
+  return value;
+}
+
+// A list is of ints, of floats, or of tensors and Nones.
+std::optional<Value> from_sequence(nb::handle sequence) {
+  TensorList tensors;
+  SizeList sizes;
+  Floats floats;
+  for (const nb::handle item : sequence) {
+    const std::optional<Value> value =
+        PyList_Check(item.ptr()) || PyTuple_Check(item.ptr()) ? std::nullopt : try_value(item);
+    if (value && (value->is_none() || value->is<Tensor>())) {
+      tensors.push_back(value->as<Tensor>());
+    } else if (value && value->is<Scalar>()) {
+      floats.push_back(value->as<double>());
+      if (!value->get<Scalar>().is_floating_point()) sizes.push_back(value->as<Size>());
+    } else {
+      return std::nullopt;
+    }
+  }
+  if (!tensors.empty()) return floats.empty() ? std::optional<Value>(tensors) : std::nullopt;
+  return sizes.size() == std::ssize(floats) ? Value(sizes) : Value(floats);
+}
+
+template <class T>
+bool try_bound(nb::handle object, std::optional<Value>& value) {
+  if (nb::isinstance<T>(object)) value = Value(nb::cast<T>(object));
+  return value.has_value();
+}
+
+}  // namespace
+
+std::optional<Value> try_value(nb::handle object) {
+  PyObject* o = object.ptr();
+  if (const Tensor* tensor = tensor_in(object)) return Value(*tensor);
+  if (o == Py_None) return Value();
+  if (PyBool_Check(o)) return Value(o == Py_True);
+  if (PyLong_Check(o)) return Value(integer(object));
+  if (PyFloat_Check(o)) return Value(PyFloat_AsDouble(o));
+  if (PyList_Check(o) || PyTuple_Check(o)) return from_sequence(object);
+  if (PyUnicode_Check(o)) {
+    Py_ssize_t size = 0;
+    const char* text = PyUnicode_AsUTF8AndSize(o, &size);
+    if (!text) throw nb::python_error();
+    return Value(std::string_view(text, size));
+  }
+  if (nb::hasattr(object, "__dlpack__")) return Value(import_array(object, true));
+  std::optional<Value> value;
+  if (try_bound<DType>(object, value) || try_bound<MemoryFormat>(object, value) ||
+      try_bound<Layout>(object, value) || try_bound<Generator>(object, value))
+    return value;
+  if (!nb::hasattr(object, "__array_interface__") || !nb::hasattr(object, "item")) return std::nullopt;
+  const nb::object number = object.attr("item")();  // Of a NumPy scalar.
+  return PyLong_Check(number.ptr()) || PyFloat_Check(number.ptr()) ? try_value(number) : std::nullopt;
+}
+
+Value to_value(nb::handle object) {
+  std::optional<Value> value = try_value(object);
+  if (!value) fail_type("Taper cannot use this {} as an argument", class_of(object));
+  return std::move(*value);
+}
+
+nb::object to_python(const Value& value) {
+  if (value.is<Tensor>()) return to_python(value.get<Tensor>());
+  if (value.is<std::string>()) return to_str(value.get<std::string>());
+  if (value.is<Scalar>()) {
+    const auto& number = value.get<Scalar>();
+    return number.is_bool()      ? nb::cast(number.to<bool>())
+           : number.is_integer() ? nb::cast(number.to<int64_t>())
+                                 : nb::cast(number.to<double>());
+  }
+  if (!value.is<TensorList>()) return nb::none();
+  nb::list list;
+  for (const Tensor& tensor : value.get<TensorList>()) list.append(to_python(tensor));
+  return list;
+}
+
+nb::object to_python(const Values& results) {
+  if (results.size() <= 1) return results.empty() ? nb::none() : to_python(results[0]);
+  nb::list items;
+  for (const Value& result : results) items.append(to_python(result));
+  return nb::tuple(items);
+}
+
+nb::str to_str(std::string_view text) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+std::string class_of(nb::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+}  // namespace taper::python

@@ -1,0 +1,58 @@
+"""Runs models exported by PyTorch, without PyTorch.
+
+model = taper.load("model.pt2")
+scores = model(numpy_array).numpy()
+"""
+
+# This module's names hide some builtins, such as `bool` and `sum`, so it holds no logic.
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import _support, _tensor
+from . import ops as ops
+from ._C import Error as Error
+from ._C import Generator as Generator
+from ._C import Program as Program
+from ._C import Tensor as Tensor
+from ._C import __version__ as __version__
+from ._C import dtype as dtype
+from ._C import from_dlpack as from_dlpack
+from ._C import from_numpy as from_numpy
+from ._C import get_num_threads as get_num_threads
+from ._C import layout as layout
+from ._C import load as load
+from ._C import load_tensors as load_tensors
+from ._C import manual_seed as manual_seed
+from ._C import memory_format as memory_format
+from ._C import save_tensors as save_tensors
+from ._C import set_num_threads as set_num_threads
+from ._tensor import tensor as tensor
+
+if _TYPE_CHECKING:
+    from . import export as export
+    from ._operators import *  # noqa: F403
+else:
+    globals().update(_support.public_functions())
+    __getattr__ = _support.import_on_first_use
+
+_tensor.add_methods()
+
+bool = dtype.bool
+uint8 = dtype.uint8
+int8 = dtype.int8
+int16 = dtype.int16
+int32 = dtype.int32
+int64 = long = dtype.int64
+uint16 = dtype.uint16
+uint32 = dtype.uint32
+uint64 = dtype.uint64
+float16 = half = dtype.float16
+bfloat16 = dtype.bfloat16
+float32 = dtype.float32
+float64 = double = dtype.float64
+complex64 = dtype.complex64
+complex128 = dtype.complex128
+strided = layout.strided
+contiguous_format = memory_format.contiguous_format
+preserve_format = memory_format.preserve_format
+channels_last = memory_format.channels_last
+channels_last_3d = memory_format.channels_last_3d

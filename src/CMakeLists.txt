@@ -1,0 +1,62 @@
+# The library and the command.
+foreach(layer base cpu core ops graph compiler formats runtime)
+  file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  list(APPEND sources ${${layer}_sources})
+endforeach()
+set_source_files_properties(${cpu_sources} ops/matmul.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+
+# The stamp is the rule's output, so that an edit that changes no schema recompiles one file.
+set(generated_sources ${TAPER_GENERATED}/op_functions.cpp ${TAPER_GENERATED}/op_table.cpp)
+add_custom_command(
+  OUTPUT ${TAPER_GENERATED}/stamp
+  BYPRODUCTS ${generated_sources} ${TAPER_GENERATED}/op_args.h ${TAPER_GENERATED}/taper/ops.h
+             ${TAPER_GENERATED}/taper/tensor_methods.inc ${TAPER_GENERATED}/_operators.pyi
+  COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${TAPER_GENERATED} ${ops_sources}
+  COMMAND ${CMAKE_COMMAND} -E touch ${TAPER_GENERATED}/stamp
+  DEPENDS ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${ops_sources}
+  COMMENT "Generating the operator table")
+add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp)
+
+add_library(taper SHARED ${sources} ${generated_sources})
+add_library(taper::taper ALIAS taper)
+add_dependencies(taper taper_generate)
+target_compile_features(taper PUBLIC cxx_std_20)
+target_include_directories(taper PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<BUILD_INTERFACE:${TAPER_GENERATED}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(taper PRIVATE $<BUILD_INTERFACE:taper_internal> ${TAPER_MINIZIP} ZLIB::ZLIB Threads::Threads)
+# nodelete: the pool's threads run this code until the process ends.
+target_link_options(taper PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
+                    -Wl,-Bsymbolic-functions -Wl,-z,nodelete -Wl,--no-undefined)
+if(NOT SKBUILD)  # A wheel cannot hold symbolic links.
+  set_target_properties(taper PROPERTIES VERSION ${PROJECT_VERSION}
+                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+endif()
+
+# cpu/simd is compiled once for each instruction set.
+file(GLOB simd_sources CONFIGURE_DEPENDS cpu/simd/*.cpp)
+function(taper_add_isa isa)
+  add_library(taper_${isa} OBJECT ${simd_sources})
+  target_link_libraries(taper_${isa} PRIVATE taper_internal)
+  target_compile_definitions(taper_${isa} PRIVATE TAPER_ISA=${isa} HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES)
+  if(ARGN)
+    target_compile_definitions(taper_${isa} PRIVATE HWY_BASELINE_TARGETS=${ARGN})
+  endif()
+  target_sources(taper PRIVATE $<TARGET_OBJECTS:taper_${isa}>)
+  set(TAPER_ISAS ${TAPER_ISAS} ${isa} PARENT_SCOPE)
+endfunction()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  taper_add_isa(baseline HWY_SSE4)
+  taper_add_isa(avx2 HWY_AVX2)
+  taper_add_isa(avx512 HWY_AVX3)
+else()
+  taper_add_isa(baseline HWY_EMU128)
+endif()
+set(TAPER_ISAS ${TAPER_ISAS} PARENT_SCOPE)
+
+set_source_files_properties(runtime/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
+  "TAPER_VERSION=\"${PROJECT_VERSION}\";TAPER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(taper_cli ${cli_sources})
+target_link_libraries(taper_cli PRIVATE taper taper_internal)
+set_target_properties(taper_cli PROPERTIES OUTPUT_NAME taper RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -1,0 +1,125 @@
+#include "base/memory.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <bit>
+#include <cstdlib>
+#include <mutex>
+#include <vector>
+
+namespace taper::detail {
+namespace {
+
+constexpr size_t kLine = 64;
+constexpr size_t kMapFrom = size_t{128} << 10;
+constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kMaxCachedBytes = size_t{256} << 20;
+constexpr size_t kMaxCachedBlocks = 128;
+
+struct Block {
+  std::byte* data;
+  size_t capacity;
+};
+
+// Four classes to a doubling, so that inputs of ever new lengths reuse few blocks. Very large
+// blocks, such as a model's packed weights, are only rounded to a page.
+size_t size_class(size_t bytes) {
+  const size_t step = std::clamp(std::bit_floor(bytes) / 4, kLine, kHugePage);
+  return (bytes + step - 1) / step * step;
+}
+
+std::byte* allocate(size_t capacity) {
+  if (capacity < kMapFrom) return static_cast<std::byte*>(std::aligned_alloc(kLine, capacity));
+  const size_t slack = capacity >= kHugePage ? kHugePage : 0;
+  void* mapped = mmap(nullptr, capacity + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  auto* start = static_cast<std::byte*>(mapped);
+  if (slack == 0) return start;
+  const size_t lead = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+  if (lead != 0) munmap(start, lead);
+  munmap(start + lead + capacity, slack - lead);
+  madvise(start + lead, capacity, MADV_HUGEPAGE);
+  return start + lead;
+}
+
+void deallocate(Block block) {
+  if (block.capacity < kMapFrom) {
+    std::free(block.data);
+  } else {
+    munmap(block.data, block.capacity);
+  }
+}
+
+class Cache {
+ public:
+  // Never destroyed: tensors in static storage may outlive any other object.
+  static Cache& get() {
+    static auto* const cache = new Cache;
+    return *cache;
+  }
+
+  Block take(size_t capacity) {
+    const std::lock_guard lock(mutex_);
+    for (size_t i = blocks_.size(); i-- > 0;) {
+      const Block block = blocks_[i];
+      if (block.capacity < capacity || block.capacity > capacity + capacity / 2) continue;
+      blocks_.erase(blocks_.begin() + static_cast<ptrdiff_t>(i));
+      bytes_ -= block.capacity;
+      return block;
+    }
+    return {nullptr, capacity};
+  }
+
+  void put(Block block) {
+    if (block.capacity > kMaxCachedBytes / 2) return deallocate(block);
+    const std::lock_guard lock(mutex_);
+    while (blocks_.size() == kMaxCachedBlocks || bytes_ + block.capacity > kMaxCachedBytes) drop_oldest();
+    blocks_.push_back(block);
+    bytes_ += block.capacity;
+  }
+
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    while (!blocks_.empty()) drop_oldest();
+  }
+
+ private:
+  Cache() {
+    blocks_.reserve(kMaxCachedBlocks);
+    const auto unlock = [] { get().mutex_.unlock(); };
+    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+  }
+
+  void drop_oldest() {
+    bytes_ -= blocks_.front().capacity;
+    deallocate(blocks_.front());
+    blocks_.erase(blocks_.begin());
+  }
+
+  std::mutex mutex_;
+  std::vector<Block> blocks_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace
+
+Buffer::Buffer(int64_t bytes) {
+  if (bytes == 0) return;
+  check(bytes > 0 && bytes < int64_t{1} << 47, "out of memory: cannot allocate {} bytes", bytes);
+  Block block = Cache::get().take(size_class(static_cast<size_t>(bytes)));
+  if (!block.data) block.data = allocate(block.capacity);
+  if (!block.data) {
+    release_cached_memory();
+    block.data = allocate(block.capacity);
+  }
+  check(block.data != nullptr, "out of memory: cannot allocate {} bytes", bytes);
+  data_ = block.data;
+  capacity_ = block.capacity;
+}
+
+void Buffer::release() noexcept { Cache::get().put({data_, capacity_}); }
+
+void release_cached_memory() { Cache::get().clear(); }
+
+}  // namespace taper::detail

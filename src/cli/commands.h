@@ -1,0 +1,28 @@
+// The subcommands. Each prints its report, as text or as JSON, and returns the exit status.
+#pragma once
+
+#include <taper/program.h>
+
+#include <string>
+#include <vector>
+
+namespace taper::cli {
+
+struct Options {
+  std::string path;
+  std::vector<std::string> paths;  // For `ops`.
+  LoadOptions load;
+  std::vector<std::string> inputs;
+  std::string output;
+  bool json = false;
+  int runs = 0;  // 0 runs for `seconds`.
+  double seconds = 3;
+};
+
+int run(const Options& options);
+int bench(const Options& options);
+int inspect(const Options& options);
+int list_operators(const Options& options);
+int config(const Options& options);
+
+}  // namespace taper::cli

@@ -1,0 +1,122 @@
+// `taper inspect`, `taper ops` and `taper config`.
+#include <taper/settings.h>
+
+#include "base/machine.h"
+#include "cli/commands.h"
+#include "cli/report.h"
+#include "graph/cost.h"
+#include "runtime/build_info.h"
+#include "runtime/instance.h"
+
+namespace taper::cli {
+namespace {
+
+using namespace detail;
+
+// Outputs show a size that may vary as "?", and in JSON as null.
+std::string output_shape(const Tensor& t, const char* varies) {
+  std::vector<std::string> sizes;
+  for (int64_t d = 0; d < t.dim(); ++d)
+    sizes.push_back((t.impl_().dynamic_dims >> d & 1) != 0 ? varies : std::to_string(t.size(d)));
+  return json_list(sizes);
+}
+
+std::string json_entry(const std::string& name, const Value& example, const std::string& description) {
+  Report entry;
+  entry.add("name", name).add("description", description);
+  if (example.is<Tensor>())
+    entry.add("dtype", to_string(example.get<Tensor>().dtype()))
+        .add("shape", output_shape(example.get<Tensor>(), "null"), {});
+  return entry.json();
+}
+
+void add_signature(const Exported& model, Report& report) {
+  std::vector<std::string> json;
+  std::vector<std::string> text;
+  const auto add = [&](const std::string& name, const Value& example, const std::string& description) {
+    json.push_back(json_entry(name, example, description));
+    text.push_back(name + ": " + description);
+  };
+  for (const Signature::Input& input : model.signature.inputs)
+    add(input.name, input.example, model.signature.describe(input));
+  report.add("inputs", json_list(std::exchange(json, {})), std::exchange(text, {}));
+  for (size_t i = 0; i < model.graph.outputs.size(); ++i) {
+    const Value& output = model.graph.outputs[i];
+    const bool is_tensor = output.is<Tensor>();
+    add(model.signature.output_names[i], output,
+        is_tensor ? format("{} {}", output.get<Tensor>().dtype(), output_shape(output.get<Tensor>(), "?"))
+                  : output.kind());
+  }
+  report.add("outputs", json_list(json), text).add("shape_limits", model.signature.describe_conditions());
+}
+
+void add_weights(const Exported& model, Report& report) {
+  std::set<const std::byte*> counted;
+  std::set<const Storage*> stored;
+  double parameters = 0;
+  double bytes = 0;
+  for (const auto& [name, kind, t] : model.weights) {
+    if (kind == Weight::Kind::parameter && counted.insert(pointer(t)).second)
+      parameters += static_cast<double>(t.numel());
+    if (stored.insert(storage_of(t)).second) bytes += static_cast<double>(storage_of(t)->size);
+  }
+  report.add("parameters", parameters).add("weight_bytes", bytes, "MB", 1e-6);
+}
+
+std::vector<std::string> as_list(const std::set<std::string>& names) { return {names.begin(), names.end()}; }
+
+}  // namespace
+
+int inspect(const Options& options) {
+  const Exported model = read_exported(options.path, options.load);
+  const Cost cost = estimate_cost(model.graph);
+  std::vector<std::string> extra_files;
+  for (const auto& [name, content] : model.extra_files) extra_files.push_back(name);
+  Report report;
+  report.add("torch_version", model.torch_version);
+  add_signature(model, report);
+  add_weights(model, report);
+  report.add("flops", cost.flops, "GFLOP at the example's sizes", 1e-9)
+      .add("activation_bytes", static_cast<double>(cost.peak_bytes), "MB at the example's sizes", 1e-6);
+  report.add("nodes", static_cast<double>(model.graph.nodes.size())).add("extra_files", extra_files);
+  report.add("missing_operators", as_list(model.missing_operators))
+      .add("warnings", model.warnings)
+      .print(options.json);
+  return 0;
+}
+
+int list_operators(const Options& options) {
+  std::set<std::string> operators;
+  std::set<std::string> missing;
+  for (const std::string& path : options.paths) {
+    Exported model = read_exported(path, options.load);
+    operators.merge(model.operators);
+    missing.merge(model.missing_operators);
+  }
+  for (const Op* op : all_ops()) {
+    if (options.paths.empty() && op->name.starts_with("aten::")) operators.emplace(op->name);
+  }
+  if (options.json) {
+    Report().add("operators", as_list(operators)).add("missing_operators", as_list(missing)).print(true);
+    return 0;
+  }
+  for (const std::string& name : operators)
+    print_line(stdout, missing.contains(name) ? name + " (missing)" : name);
+  return 0;
+}
+
+int config(const Options& options) {
+  std::vector<std::string> isas;
+  for (const Isa isa : available_isas()) isas.push_back(to_string(isa));
+  Report report;
+  report.add("version", version())
+      .add("compiler", compiler())
+      .add("instruction_sets", isas)
+      .add("instruction_set", to_string(active_isa()));
+  report.add("threads", get_num_threads())
+      .add("optional_parts", std::vector<std::string>())
+      .print(options.json);
+  return 0;
+}
+
+}  // namespace taper::cli

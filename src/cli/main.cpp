@@ -1,0 +1,70 @@
+// The `taper` command's arguments. Exit status: 0 for success, 1 for a refusal, 2 for wrong usage.
+#include <taper/settings.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "cli/commands.h"
+#include "cli/report.h"
+
+namespace {
+
+int parse_and_run(int argc, char** argv) {
+  using namespace taper::cli;
+  CLI::App app("Runs models exported by PyTorch, without PyTorch.", "taper");
+  app.set_version_flag("--version", taper::version());
+  app.require_subcommand(1);
+  Options options;
+  int threads = 0;
+  int (*chosen)(const Options&) = nullptr;
+
+  const auto add = [&](const char* name, const char* description, int (*command)(const Options&)) {
+    CLI::App* sub = app.add_subcommand(name, description)->callback([&chosen, command] { chosen = command; });
+    sub->add_flag("--json", options.json, "Print the report as JSON");
+    if (command != config) sub->add_option("--model", options.load.model, "Which of the archive's programs");
+    if (command != config && command != list_operators)
+      sub->add_option("MODEL", options.path, "A .pt2 archive")->required();
+    if (command != run && command != bench) return sub;
+    sub->add_option("-i,--input", options.inputs,
+                    ".npy by position, or .npz, .safetensors or .pt by name (default: the archive's samples)")
+        ->type_name("FILE")
+        ->allow_extra_args(false);
+    sub->add_option("--threads", threads, "Number of threads")->check(CLI::Range(1, 1024));
+    sub->add_flag_callback(
+        "--no-optimize", [&] { options.load.optimize = false; }, "Run the graph as it was exported");
+    return sub;
+  };
+  add("run", "Run a model once", run)
+      ->add_option("-o,--output", options.output, "Write the outputs to .npz, .safetensors, .pt or .npy")
+      ->type_name("FILE");
+  add("inspect", "Describe a model", inspect);
+  CLI::App* timing = add("bench", "Time a model", bench);
+  timing->add_option("--runs", options.runs, "Number of timed runs")->check(CLI::Range(1, 10'000'000));
+  timing->add_option("--seconds", options.seconds, "How long to run, without --runs (default: 3)")
+      ->check(CLI::Range(0.001, 3600.0));
+  add("ops", "List the operators that models need, or all that this build has", list_operators)
+      ->add_option("MODEL", options.paths, ".pt2 archives");
+  add("config", "Describe this build and machine", config);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  if (threads > 0) taper::set_num_threads(threads);
+  const int status = chosen(options);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw taper::Error("cannot write the report to standard output");
+  return status;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return parse_and_run(argc, argv);
+  } catch (const std::exception& error) {
+    taper::cli::print_line(stderr, error.what());
+    return 1;
+  }
+}

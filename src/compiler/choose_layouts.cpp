@@ -1,0 +1,39 @@
+// Packed convolutions write channels-last, and pointwise operators, pools, pads and joins keep the
+// order that they are given. So once values are free, a whole network runs channels-last.
+#include "compiler/passes.h"
+#include "graph/aliases.h"
+
+namespace taper::detail {
+
+void choose_layouts(Graph& graph) {
+  const Aliases aliases(graph);
+  const auto release = [&](const Values& values) {
+    for (const Value& value : values) {
+      for_tensors(value, [&](const Tensor& t) {
+        graph.pinned[symbol_of(t)] = graph.pinned[symbol_of(t)] && aliases.has_visible_layout(t);
+      });
+    }
+  };
+  release(graph.inputs);
+  for (const Node& node : graph.nodes) release(node.outputs);
+  // The caller gets the strides that PyTorch would give.
+  for (const Value& output : graph.outputs) {
+    if (!output.is<Tensor>() || is_constant(output) || aliases.has_visible_layout(output) ||
+        aliases.reaches_input(output))
+      continue;
+    graph.pinned[symbol_of(output)] = is_dense(output.get<Tensor>());
+  }
+
+  rewrite(graph, [&](Node& node, std::vector<Node>& nodes, Values& replacements) {
+    const bool idle = node.op->has(Tag::identity) && node.outputs.size() == 1 &&
+                      node.outputs[0].is<Tensor>() && !aliases.is_written(node.inputs[0]) &&
+                      !aliases.has_visible_layout(node.outputs[0]) &&
+                      !aliases.reaches_output(node.outputs[0]);
+    if (idle)
+      replacements[symbol_of(node.outputs[0])] = node.inputs[0];
+    else
+      nodes.push_back(std::move(node));
+  });
+}
+
+}  // namespace taper::detail

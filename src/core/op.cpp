@@ -1,0 +1,221 @@
+// Dispatch: from a typed or boxed call, through the modes, to an operator's rules.
+#include "core/op.h"
+
+#include <taper/ops.h>
+
+#include <algorithm>
+
+#include "core/promotion.h"
+
+namespace taper::detail {
+namespace {
+
+// Carries the name of the outermost operator only: that is the one the user called.
+struct OpError : Error {
+  OpError(const Op& op, const Error& cause, const std::string& text)
+      : Error(format("{}: {}", op.name.substr(op.name.find("::") + 2), text), cause.kind()), bare(text) {}
+  std::string bare;
+};
+
+template <class Body>
+auto on_behalf_of(const Op& op, Body body) {
+  try {
+    return body();
+  } catch (const OpError& error) {
+    throw OpError(op, error, error.bare);
+  } catch (const Error& error) {
+    throw OpError(op, error, error.what());
+  }
+}
+
+struct ModeSwitch {
+  explicit ModeSwitch(Mode* mode) : before(std::exchange(Mode::current, mode)) {}
+  ~ModeSwitch() { Mode::current = before; }
+  Mode* before;
+};
+
+template <class Result>
+constexpr bool kIsTuple = !std::is_same_v<typename Rules<Result>::Specs, Spec>;
+
+template <class Result>
+Result run_rules(const Op& op, const AnyArgs& args) {
+  const auto& rules = static_cast<const Rules<Result>&>(*op.rules);
+  check(!args.meta || !op.has(Tag::data_dependent), "the result depends on data, and a meta tensor has none");
+  if (!rules.has_kernel || (rules.accepts && !rules.accepts(args))) return rules.ref(args);
+  if constexpr (std::is_same_v<Result, Tensor>) {
+    if (rules.map) return rules.run_map(rules.map(args), args.meta);
+    if (rules.view) return make_view(rules.view(args));
+  }
+  if constexpr (std::is_same_v<Result, Tensor> || kIsTuple<Result>) {
+    if (rules.meta) {
+      auto specs = rules.meta(args);
+      Result out;
+      bool has_elements = false;
+      if constexpr (kIsTuple<Result>) {
+        for (size_t i = 0; i < out.size(); ++i)
+          has_elements |= (out[i] = allocate(std::move(specs[i]), args.meta)).numel() > 0;
+      } else {
+        has_elements = (out = allocate(std::move(specs), args.meta)).numel() > 0;
+      }
+      if (has_elements && !args.meta && rules.cpu) rules.cpu(Context(), args, out);
+      return out;
+    }
+  }
+  return rules.direct(args);
+}
+
+template <class Result>
+void run_into(const Op& op, const AnyArgs& args, bool use_ref, Values& results) {
+  const auto run = [&] {
+    return use_ref ? static_cast<const Rules<Result>&>(*op.rules).ref(args) : run_rules<Result>(op, args);
+  };
+  if constexpr (std::is_void_v<Result>) {
+    run();
+  } else if constexpr (kIsTuple<Result>) {
+    for (Tensor& tensor : run()) results.emplace_back(std::move(tensor));
+  } else {
+    results.emplace_back(run());
+  }
+}
+
+struct Route {
+  bool use_ref = false, meta = false;
+};
+
+void run_unboxed(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
+  constexpr std::array kRun = {run_into<void>,
+                               run_into<Tensor>,
+                               run_into<std::array<Tensor, 2>>,
+                               run_into<std::array<Tensor, 3>>,
+                               run_into<std::array<Tensor, 4>>,
+                               run_into<std::array<Tensor, 5>>,
+                               run_into<TensorList>,
+                               run_into<Scalar>};
+  op.unbox(arguments.data(), [&](const AnyArgs& args) {
+    const_cast<AnyArgs&>(args).meta |= route.meta;  // The unboxer's own local.
+    kRun[static_cast<int>(op.returns)](op, args, route.use_ref, results);
+  });
+}
+
+// The functional form's results are written to the arguments that the schema marks.
+void run_derived(const Op& op, std::span<const Value> arguments, Values& results) {
+  check(op.functional != nullptr, "internal error: the operator's block is empty");
+  Values computed;
+  call(*op.functional, arguments.first(op.functional->parameters.size()), computed);
+  for (size_t i = 0, next = 0; i < arguments.size(); ++i) {
+    if (!op.parameters[i].written) continue;
+    const auto& target = arguments[i].get<Tensor>();
+    const auto& value = computed[next++].get<Tensor>();
+    check(can_cast(value.dtype(), target.dtype()),
+          "the result is {}, which cannot be written to a tensor of {}", value.dtype(), target.dtype());
+    if (op.parameters[i].keyword_only && target.shape() != value.shape()) target.resize_(sizes_of(value));
+    check(target.shape() == value.shape(), "the result has shape {}, but the tensor to write has {}",
+          value.shape(), target.shape());
+    results.emplace_back(target.copy_(value));
+  }
+}
+
+void run_widened(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
+  SmallVector<const Tensor*> tensors;
+  for (const Value& argument : arguments)
+    for_tensors(argument, [&](const Tensor& t) { tensors.push_back(&t); });
+  const DType dtype = result_type({tensors.begin(), tensors.end()});
+  if (!is_half(dtype)) return run_unboxed(op, arguments, route, results);
+  Values wide(arguments.begin(), arguments.end());
+  for (Value& argument : wide)
+    for_tensors(argument, [](Tensor& t) { t = is_half(t.dtype()) ? t.to(DType::float32) : t; });
+  const size_t first = results.size();
+  run_unboxed(op, wide, route, results);
+  for (Value& result : std::span(results).subspan(first)) {
+    for_tensors(result, [&](Tensor& t) { t = t.dtype() == DType::float32 ? t.to(dtype) : t; });
+  }
+}
+
+void run(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
+  on_behalf_of(op, [&] {
+    if (op.is_derived()) return run_derived(op, arguments, results);
+    op.has(Tag::widen_half) ? run_widened(op, arguments, route, results)
+                            : run_unboxed(op, arguments, route, results);
+  });
+}
+
+}  // namespace
+
+constinit thread_local Mode* Mode::current = nullptr;
+
+void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& results) {
+  const ModeSwitch on(this);
+  call_ref(op, arguments, results);
+}
+
+int Op::find(std::string_view parameter) const {
+  const auto found = std::ranges::find(parameters, parameter, &Parameter::name);
+  return found == parameters.end() ? -1 : static_cast<int>(found - parameters.begin());
+}
+
+const Op* find_op(std::string_view name) {
+  const auto ops = all_ops();
+  const auto found = std::ranges::lower_bound(ops, name, {}, &Op::name);
+  return found != ops.end() && (*found)->name == name ? *found : nullptr;
+}
+
+bool is_meta(const TensorList& tensors) {
+  return std::ranges::any_of(tensors, [](const Tensor& t) { return is_meta(t); });
+}
+
+void call(const Op& op, std::span<const Value> arguments, Values& results) {
+  Mode* mode = Mode::current;
+  if (!mode) return run(op, arguments, {}, results);
+  const ModeSwitch off(mode->outer_);
+  mode->handle(op, arguments, results);
+}
+
+void call_meta(const Op& op, std::span<const Value> arguments, Values& results) {
+  const ModeSwitch off(nullptr);
+  run(op, arguments, {.meta = true}, results);
+}
+
+void call_ref(const Op& op, std::span<const Value> arguments, Values& results) {
+  check(op.rules->has_ref || op.is_derived(), "{} has no ref", op.name);
+  run(op, arguments, {.use_ref = true}, results);
+}
+
+template <class Result>
+Result evaluate(const Op& op, const AnyArgs& args) {
+  return on_behalf_of(op, [&] { return run_rules<Result>(op, args); });
+}
+
+template <class Result>
+Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments) {
+  Values boxed;
+  boxed.reserve(arguments.size());
+  for (const Boxer& argument : arguments) boxed.push_back(argument.box(argument.value));
+  Values results;
+  call(op, boxed, results);
+  if constexpr (kIsTuple<Result>) {
+    Result out;
+    for (size_t i = 0; i < out.size(); ++i) out[i] = results[i].as<Tensor>();
+    return out;
+  } else if constexpr (!std::is_void_v<Result>) {
+    return results[0].as<Result>();
+  }
+}
+
+template void evaluate(const Op&, const AnyArgs&);
+template Tensor evaluate(const Op&, const AnyArgs&);
+template std::array<Tensor, 2> evaluate(const Op&, const AnyArgs&);
+template std::array<Tensor, 3> evaluate(const Op&, const AnyArgs&);
+template std::array<Tensor, 4> evaluate(const Op&, const AnyArgs&);
+template std::array<Tensor, 5> evaluate(const Op&, const AnyArgs&);
+template TensorList evaluate(const Op&, const AnyArgs&);
+template Scalar evaluate(const Op&, const AnyArgs&);
+template void call_boxed(const Op&, std::initializer_list<Boxer>);
+template Tensor call_boxed(const Op&, std::initializer_list<Boxer>);
+template std::array<Tensor, 2> call_boxed(const Op&, std::initializer_list<Boxer>);
+template std::array<Tensor, 3> call_boxed(const Op&, std::initializer_list<Boxer>);
+template std::array<Tensor, 4> call_boxed(const Op&, std::initializer_list<Boxer>);
+template std::array<Tensor, 5> call_boxed(const Op&, std::initializer_list<Boxer>);
+template TensorList call_boxed(const Op&, std::initializer_list<Boxer>);
+template Scalar call_boxed(const Op&, std::initializer_list<Boxer>);
+
+}  // namespace taper::detail

@@ -1,0 +1,188 @@
+// Operators: their schemas, their rules, and the typed and boxed ways to call them.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "base/context.h"
+#include "core/value.h"
+
+namespace taper::detail {
+
+enum class Step : uint8_t;
+
+// What passes and modes ask about an operator, in place of its name.
+enum class Tag : uint16_t {
+  none = 0,
+  thin = 1 << 0,       // Another spelling of a few operators, which the compiler inlines.
+  identity = 1 << 1,   // The result has the first argument's values, shape and type.
+  may_alias = 1 << 2,  // The result may be the first argument or its view, though the schema does not say so.
+  reads_strides = 1 << 3,  // The result depends on how the first argument lies in memory.
+  random = 1 << 4,
+  data_dependent = 1 << 5,      // The result's shape or number cannot be known without data.
+  effect = 1 << 6,              // Kept though nothing reads its result.
+  updates_statistics = 1 << 7,  // Writes `running_mean` and `running_var` when training.
+  autocast_low = 1 << 8,
+  autocast_float = 1 << 9,
+  widen_half = 1 << 10,     // The ref gets float32 for 16-bit floats, and its results are rounded once.
+  changes_shape = 1 << 11,  // Changes the sizes or strides of `self` in place.
+};
+constexpr Tag operator|(Tag a, Tag b) {
+  return static_cast<Tag>(static_cast<uint16_t>(a) | static_cast<uint16_t>(b));
+}
+
+enum class Type : uint8_t {
+  tensor,
+  tensors,
+  scalar,
+  int_,
+  size,
+  float_,
+  bool_,
+  ints,
+  sizes,
+  floats,
+  string,
+  dtype,
+  layout,
+  device,
+  memory_format,
+  generator,
+};
+
+struct Parameter {
+  std::string_view name;
+  Type type;
+  bool optional;  // For a list of tensors, its elements are.
+  bool keyword_only;
+  bool aliased, written;
+  int8_t length;  // Of a list that one number may fill; otherwise 0.
+  Value (*default_value)();
+};
+
+enum class Returns : uint8_t { nothing, tensor, two, three, four, five, tensors, scalar };
+
+// The base of every operator's generated `Args`.
+struct AnyArgs {
+  bool meta;  // Some tensor or device among them is on the meta device.
+};
+
+// How a pointwise primitive types its result.
+enum class Promotion : uint8_t {
+  common,     // The operands' common type.
+  to_float,   // That, or float32 for integers.
+  floats,     // That, which must be a float.
+  integers,   // That, which must be an integer or bool.
+  to_bool,    // Computed in the common type.
+  to_real,    // A complex type's real one.
+  condition,  // The common type of all but the first.
+};
+
+// A pointwise primitive: one step over broadcast operands.
+struct Map {
+  Step step;
+  Promotion promotion;
+  std::array<const Tensor*, 3> operands;
+  Scalar p = 1, q = 0;
+};
+
+struct AnyRules {
+  Tag tags = Tag::none;
+  bool has_kernel = false, has_ref = false;
+  bool (*accepts)(const AnyArgs&) = nullptr;
+  int64_t (*flops)(const AnyArgs&) = nullptr;
+  Map (*map)(const AnyArgs&) = nullptr;
+  Tensor (*run_map)(const Map&, bool meta) = nullptr;
+  Geometry (*view)(const AnyArgs&) = nullptr;
+};
+
+template <class Result>
+struct SpecsFor {
+  using type = Spec;
+};
+template <size_t kCount>
+struct SpecsFor<std::array<Tensor, kCount>> {
+  using type = std::array<Spec, kCount>;
+};
+
+// An operator's block with its argument types erased. ops/define.h explains the fields.
+template <class Result>
+struct Rules : AnyRules {
+  using Specs = typename SpecsFor<Result>::type;
+  using Out = std::conditional_t<std::is_same_v<Specs, Spec>, Tensor, Result>;
+
+  Specs (*meta)(const AnyArgs&) = nullptr;
+  void (*cpu)(const Context&, const AnyArgs&, const Out&) = nullptr;
+  Result (*direct)(const AnyArgs&) = nullptr;
+  Result (*ref)(const AnyArgs&) = nullptr;
+};
+
+struct Op {
+  bool has(Tag tag) const { return (static_cast<uint16_t>(rules->tags) & static_cast<uint16_t>(tag)) != 0; }
+  // An in-place or `out` form with an empty block, which runs as `functional` and a copy.
+  bool is_derived() const { return !rules->has_kernel && !rules->has_ref; }
+  // The index of a parameter, or -1.
+  int find(std::string_view parameter) const;
+
+  std::string_view name;  // Such as "aten::add.Tensor".
+  std::string_view schema;
+  std::span<const Parameter> parameters;
+  Returns returns;
+  const AnyRules* rules;
+  void (*unbox)(const Value* arguments, FunctionRef<void(const AnyArgs&)> body);
+  const Op* functional;  // For an in-place or `out` form, the same operator without the write.
+};
+
+// Sorted by name.
+std::span<const Op* const> all_ops();
+const Op* find_op(std::string_view name);
+
+// Sees every operator call on this thread while it lives. Modes nest; the newest sees a call first.
+class Mode {
+ public:
+  Mode() : outer_(std::exchange(current, this)) {}
+  Mode(const Mode&) = delete;
+  Mode& operator=(const Mode&) = delete;
+  virtual ~Mode() { current = outer_; }
+
+  static constinit thread_local Mode* current;
+
+ protected:
+  // Runs with this mode off, so that call() passes the operator on.
+  virtual void handle(const Op& op, std::span<const Value> arguments, Values& results) = 0;
+  // Runs the operator's ref, or its derived form, with this mode seeing the calls inside.
+  void decompose(const Op& op, std::span<const Value> arguments, Values& results);
+
+ private:
+  friend void call(const Op& op, std::span<const Value> arguments, Values& results);
+  Mode* outer_;
+};
+
+// The boxed call. `arguments` are as bind() leaves them, and `results` are appended to.
+void call(const Op& op, std::span<const Value> arguments, Values& results);
+// The same with no data and no modes: only the results' shapes and types.
+void call_meta(const Op& op, std::span<const Value> arguments, Values& results);
+// Runs the ref even where there is a kernel.
+void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
+
+// What the generated functions are made of.
+template <class Result>
+Result evaluate(const Op& op, const AnyArgs& args);
+
+struct Boxer {
+  template <class T>
+  Boxer(const T& argument)
+      : value(&argument), box([](const void* p) { return Value(*static_cast<const T*>(p)); }) {}
+  const void* value;
+  Value (*box)(const void*);
+};
+template <class Result>
+Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
+
+inline bool needs_boxing(const Op& op) {
+  return Mode::current != nullptr || op.is_derived() || op.has(Tag::widen_half);
+}
+inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }
+bool is_meta(const TensorList& tensors);
+
+}  // namespace taper::detail

@@ -1,0 +1,49 @@
+// A tensor as text.
+#include <taper/ops.h>
+
+#include <charconv>
+#include <ostream>
+
+#include "core/tensor.h"
+
+namespace taper {
+namespace {
+
+constexpr int64_t kShortenAbove = 200;
+constexpr int64_t kEdge = 3;
+
+std::string element(const Tensor& t) {
+  if (is_complex(t.dtype())) return "(" + element(real(t)) + ", " + element(imag(t)) + "j)";
+  if (t.dtype() == DType::uint64) return std::to_string(*detail::pointer<uint64_t>(t));
+  if (!is_floating_point(t.dtype())) return to_string(t.item());
+  char text[32];
+  return {text, std::to_chars(text, text + sizeof text, t.item<double>(), std::chars_format::general, 6).ptr};
+}
+
+std::string nested(const Tensor& t, bool shorten, int64_t indent) {
+  if (t.dim() == 0) return element(t);
+  const std::string separator = t.dim() == 1 ? ", " : ",\n" + std::string(indent + 1, ' ');
+  std::vector<std::string> items;
+  for (int64_t i = 0, size = t.size(0); i < size; ++i) {
+    const int64_t edge = t.dim() > 3 ? 1 : kEdge;
+    const bool skip = shorten && i == edge && size > 2 * edge;
+    items.push_back(skip ? "..." : nested(t[i], shorten, indent + 1));
+    if (skip) i = size - edge - 1;
+  }
+  return "[" + detail::join(items, separator) + "]";
+}
+
+}  // namespace
+
+std::string to_string(const Tensor& tensor) {
+  if (!tensor.defined()) return "None";
+  const bool shown = !detail::is_meta(tensor) && tensor.numel() > 0 &&
+                     (tensor.dim() <= 8 || tensor.numel() <= kShortenAbove);
+  return detail::format("tensor({}, shape={}, dtype={})",
+                        shown ? nested(tensor, tensor.numel() > kShortenAbove, 7) : "...", tensor.shape(),
+                        tensor.dtype());
+}
+
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) { return stream << to_string(tensor); }
+
+}  // namespace taper

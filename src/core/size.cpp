@@ -1,0 +1,251 @@
+#include "core/size.h"
+
+#include <taper/ops.h>
+
+#include <cmath>
+#include <utility>
+
+namespace taper {
+namespace detail {
+namespace {
+
+using enum Arithmetic;
+
+template <class T>
+std::optional<Scalar> compare(Arithmetic function, T a, T b) {
+  switch (function) {
+    case eq:
+      return a == b;
+    case ne:
+      return a != b;
+    case lt:
+      return a < b;
+    case le:
+      return a <= b;
+    case gt:
+      return a > b;
+    case ge:
+      return a >= b;
+    case max:
+      return std::max(a, b);
+    case min:
+      return std::min(a, b);
+    default:
+      return std::nullopt;
+  }
+}
+
+Scalar apply_real(Arithmetic function, double a, double b) {
+  if (const auto result = compare(function, a, b)) return *result;
+  check(b != 0 || function < truediv || function > mod, "division of {} by zero", a);
+  switch (function) {
+    case neg:
+      return -a;
+    case pos:
+    case to_float:
+      return a;
+    case abs:
+      return std::abs(a);
+    case to_int:
+      return Scalar(a).to<int64_t>();
+    case floor:
+      return Scalar(std::floor(a)).to<int64_t>();
+    case ceil:
+      return Scalar(std::ceil(a)).to<int64_t>();
+    case round:
+      return Scalar(std::nearbyint(a)).to<int64_t>();
+    case sqrt:
+      return std::sqrt(a);
+    case add:
+      return a + b;
+    case sub:
+      return a - b;
+    case mul:
+      return a * b;
+    case truediv:
+      return a / b;
+    case floordiv:
+      return std::round((a - apply_real(mod, a, b).to<double>()) / b);
+    case ceildiv:
+      return std::ceil(a / b);
+    case mod: {
+      const double rest = std::fmod(a, b);
+      return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+    }
+    case pow:
+      return std::pow(a, b);
+    default:
+      fail_type("bitwise arithmetic needs integers, not {} and {}", a, b);
+  }
+}
+
+int64_t power(int64_t base, int64_t exponent) {
+  if (exponent == 0) return 1;
+  const int64_t half = power(base, exponent / 2);
+  return checked_mul(checked_mul(half, half), exponent % 2 == 0 ? 1 : base);
+}
+
+Scalar apply_whole(Arithmetic function, int64_t a, int64_t b) {
+  if (const auto result = compare(function, a, b)) return *result;
+  check(b != 0 || function < truediv || function > mod, "division of {} by zero", a);
+  check(b >= 0 || (function != lshift && function != rshift), "cannot shift by {} bits", b);
+  switch (function) {
+    case neg:
+      return checked_mul(a, -1);
+    case abs:
+      return checked_mul(a, a < 0 ? -1 : 1);
+    case pos:
+    case to_int:
+    case floor:
+    case ceil:
+    case round:
+      return a;
+    case add:
+      return checked_add(a, b);
+    case sub:
+      return checked_add(a, checked_mul(b, -1));
+    case mul:
+      return checked_mul(a, b);
+    case floordiv:
+      return b == -1 ? checked_mul(a, b) : floor_div(a, b);
+    case ceildiv:
+      return b == -1 ? checked_mul(a, b) : floor_div(a, b) + (a % b != 0 ? 1 : 0);
+    case mod:
+      return b == -1 ? 0 : floor_mod(a, b);
+    case lshift:
+      return checked_mul(a, power(2, b));
+    case rshift:
+      return a >> std::min<int64_t>(b, 63);
+    case and_:
+      return a & b;
+    case or_:
+      return a | b;
+    case xor_:
+      return a ^ b;
+    default:
+      return function == pow && b >= 0 ? power(a, b)
+                                       : apply_real(function, static_cast<double>(a), static_cast<double>(b));
+  }
+}
+
+Size on_sizes(Arithmetic function, Size a, Size b) {
+  const bool constant = a.id_() == kNoSymbol && b.id_() == kNoSymbol;
+  return as_size(constant ? apply_whole(function, a.value(), b.value())
+                          : arithmetic(static_cast<int64_t>(function), a, b));
+}
+
+}  // namespace
+
+void throw_undecided() { throw Undecided{}; }
+
+std::optional<Arithmetic> find_arithmetic(std::string_view name) {
+  // SymPy's GreaterThan and LessThan include equality.
+  static constexpr std::pair<Arithmetic, std::string_view> kNames[] = {
+      {neg, " neg "},
+      {pos, " pos Integer Identity "},
+      {abs, " abs Abs "},
+      {not_, " not sym_not Not "},
+      {to_int, " int trunc sym_int TruncToInt "},
+      {to_float, " float sym_float ToFloat "},
+      {floor, " floor FloorToInt "},
+      {ceil, " ceil ceiling CeilToInt "},
+      {round, " round RoundToInt "},
+      {sqrt, " sqrt _sym_sqrt OpaqueUnaryFn_sqrt "},
+      {add, " add Add "},
+      {sub, " sub "},
+      {mul, " mul Mul "},
+      {truediv, " truediv IntTrueDiv FloatTrueDiv Rational "},
+      {floordiv, " floordiv FloorDiv CleanDiv "},
+      {ceildiv, " CeilDiv "},
+      {mod, " mod Mod PythonMod "},
+      {pow, " pow Pow FloatPow PowByNatural "},
+      {lshift, " lshift LShift "},
+      {rshift, " rshift RShift "},
+      {and_, " and_ And BitwiseFn_bitwise_and "},
+      {or_, " or_ Or BitwiseFn_bitwise_or "},
+      {xor_, " xor BitwiseFn_bitwise_xor "},
+      {max, " max sym_max Max "},
+      {min, " min sym_min Min "},
+      {eq, " eq Eq Equality "},
+      {ne, " ne Ne Unequality "},
+      {lt, " lt Lt StrictLessThan "},
+      {le, " le Le LessThan "},
+      {gt, " gt Gt StrictGreaterThan "},
+      {ge, " ge Ge GreaterThan "},
+      {if_else, " sym_ite Where "},
+  };
+  const std::string word = " " + std::string(name) + " ";
+  for (const auto& [function, names] : kNames) {
+    if (names.find(word) != std::string_view::npos) return function;
+  }
+  return std::nullopt;
+}
+
+int operand_count(Arithmetic function) { return function < add ? 1 : function < if_else ? 2 : 3; }
+
+Scalar apply(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
+  if (function == not_) return !a.to<bool>();
+  if (function == if_else) return a.to<bool>() ? b : c;
+  if (a.is_floating_point() || b.is_floating_point())
+    return apply_real(function, a.to<double>(), b.to<double>());
+  const Scalar result = apply_whole(function, a.to<int64_t>(), b.to<int64_t>());
+  return a.is_bool() && b.is_bool() && function >= and_ && function <= min ? Scalar(result.to<bool>())
+                                                                           : result;
+}
+
+Size size_of(const Tensor& t, int64_t dim) {
+  const int64_t size = t.size(dim);
+  dim = wrap_dim(dim, t.dim());
+  return (t.impl_().dynamic_dims >> dim & 1) != 0 ? sym_size(t, dim) : size;
+}
+
+SizeList sizes_of(const Tensor& t) {
+  SizeList sizes;
+  for (int64_t d = 0; d < t.dim(); ++d) sizes.push_back(size_of(t, d));
+  return sizes;
+}
+
+Size numel_of(const Tensor& t) { return product(sizes_of(t)); }
+
+Size product(const SizeList& sizes) {
+  Size count = sizes.empty() ? 1 : sizes[0];
+  for (int64_t d = 1; d < sizes.size(); ++d) count = count * sizes[d];
+  return count;
+}
+
+Size max_size(Size a, Size b) { return on_sizes(max, a, b); }
+Size min_size(Size a, Size b) { return on_sizes(min, a, b); }
+
+Shape values(const SizeList& sizes) {
+  Shape shape;
+  for (const Size size : sizes) shape.push_back(size.value());
+  return shape;
+}
+
+Shape examples(const SizeList& sizes) {
+  Shape shape;
+  for (const Size size : sizes) shape.push_back(size.example_());
+  return shape;
+}
+
+}  // namespace detail
+
+Size operator+(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::add, a, b); }
+Size operator-(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::sub, a, b); }
+Size operator*(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::mul, a, b); }
+Size operator/(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::floordiv, a, b); }
+Size operator%(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::mod, a, b); }
+
+int64_t Scalar::truncated() const {
+  detail::check(real_ >= -0x1p63 && real_ < 0x1p63, "{} cannot be converted to an integer", real_);
+  return static_cast<int64_t>(real_);
+}
+
+std::string to_string(const Scalar& scalar) {
+  const Scalar number = scalar.example_();
+  if (number.is_bool()) return number.to<bool>() ? "True" : "False";
+  return number.is_integer() ? std::to_string(number.to<int64_t>())
+                             : detail::show_number(number.to<double>());
+}
+
+}  // namespace taper

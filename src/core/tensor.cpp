@@ -1,0 +1,184 @@
+#include "core/tensor.h"
+
+#include <functional>
+
+namespace taper {
+namespace detail {
+namespace {
+
+// Also checks the product that leaves out zeros, which is what strides are made from.
+int64_t checked_numel(const Shape& shape, DType dtype) {
+  check(shape.size() <= kMaxRank, "a tensor has at most {} dimensions, not {}", kMaxRank, shape.size());
+  int64_t count = 1;
+  int64_t bytes = itemsize(dtype);
+  for (const int64_t size : shape) {
+    check(size >= 0, "shape {} has a negative size", shape);
+    check(!__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes),
+          "shape {} is too large for any memory", shape);
+    count *= size;
+  }
+  return count;
+}
+
+}  // namespace
+
+Storage::Storage(int64_t bytes) : data(small), size(bytes) {
+  if (bytes <= static_cast<int64_t>(sizeof small)) return;
+  buffer = Buffer(bytes);
+  data = buffer.data();
+}
+
+Tensor allocate(Spec spec, bool meta) {
+  Tensor result = Tensor::adopt_(new TensorImpl);
+  TensorImpl& t = result.impl_();
+  t.numel = checked_numel(spec.shape, spec.dtype);
+  t.dtype = spec.dtype;
+  const int64_t elements = spec.strides.empty() ? t.numel : extent(spec.shape, spec.strides);
+  t.strides = spec.strides.empty() ? dense_strides(spec.shape) : std::move(spec.strides);
+  t.shape = std::move(spec.shape);
+  if (!meta) t.storage = std::make_shared<Storage>(checked_mul(elements, itemsize(t.dtype)));
+  return result;
+}
+
+Tensor make_view(const Geometry& geometry) {
+  Tensor result = Tensor::adopt_(new TensorImpl);
+  TensorImpl& t = result.impl_();
+  t.numel = checked_numel(geometry.shape, geometry.dtype);
+  t.dtype = geometry.dtype;
+  t.shape = geometry.shape;
+  t.strides = geometry.strides;
+  t.offset = geometry.offset;
+  t.storage = geometry.base->impl_().storage;
+  return result;
+}
+
+Tensor make_tensor(std::shared_ptr<Storage> storage, const Spec& spec, int64_t offset) {
+  Tensor result = allocate(spec, true);
+  check(offset >= 0, "the storage offset {} is negative", offset);
+  if (storage && result.numel() > 0) {
+    const int64_t needed =
+        checked_mul(checked_add(offset, extent(result.shape(), result.strides())), itemsize(spec.dtype));
+    check(needed <= storage->size,
+          "{} of shape {}, strides {} and offset {} needs {} bytes, but its storage has {}", spec.dtype,
+          spec.shape, result.strides(), offset, needed, storage->size);
+  }
+  result.impl_().offset = offset;
+  result.impl_().storage = std::move(storage);
+  return result;
+}
+
+std::shared_ptr<Storage> storage_over(Bytes bytes, DType dtype) {
+  const int64_t alignment = itemsize(dtype) / (is_complex(dtype) ? 2 : 1);
+  if (bytes.size > 0 && reinterpret_cast<uintptr_t>(bytes.data) % alignment == 0)
+    return std::make_shared<Storage>(std::move(bytes));
+  auto storage = std::make_shared<Storage>(bytes.size);
+  std::copy_n(bytes.data, bytes.size, storage->data);
+  return storage;
+}
+
+Tensor wrap(const Scalar& number) {
+  const DType dtype = number.is_bool() ? DType::bool_ : number.is_integer() ? DType::int64 : DType::float64;
+  Tensor result = allocate({{}, dtype}, number.id_() != kNoSymbol);
+  result.impl_().wrapped_number = true;
+  result.impl_().symbol = number.id_();
+  if (is_meta(result)) return result;
+  if (number.is_bool())
+    *pointer<bool>(result) = number.to<bool>();
+  else if (number.is_integer())
+    *pointer<int64_t>(result) = number.to<int64_t>();
+  else
+    *pointer<double>(result) = number.to<double>();
+  return result;
+}
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  const auto end = [](const Tensor& t) {
+    return pointer(t) + extent(t.shape(), t.strides()) * itemsize(t.dtype());
+  };
+  return std::less()(pointer(a), end(b)) && std::less()(pointer(b), end(a));
+}
+
+void begin_write(const Tensor& t) {
+  for (int64_t d = 0; d < t.dim(); ++d) {
+    check(t.strides()[d] != 0 || t.shape()[d] <= 1 || t.numel() == 0,
+          "cannot write to an expanded tensor, as several elements share one location. Clone it first");
+  }
+  if (is_meta(t)) return;
+  check(!storage_of(t)->read_only, "cannot write to a tensor over read-only memory. Pass a writable copy");
+  storage_of(t)->version.fetch_add(1, std::memory_order_relaxed);
+}
+
+int64_t wrap_dim(int64_t dim, int64_t rank) {
+  rank = std::max<int64_t>(rank, 1);
+  check_index(dim >= -rank && dim < rank, "dimension {} is out of range: expected {} to {}", dim, -rank,
+              rank - 1);
+  return dim < 0 ? dim + rank : dim;
+}
+
+}  // namespace detail
+
+using detail::check;
+using detail::storage_of;
+
+Device::Device(std::string_view name) : meta_(name == "meta") {
+  check(meta_ || name == "cpu" || name == "cpu:0", "device '{}' is not available: this build runs on 'cpu'",
+        name);
+}
+
+std::string to_string(Device device) { return device.is_meta() ? "meta" : "cpu"; }
+
+void Tensor::release() noexcept {
+  // The sole owner need not pay for an atomic write.
+  if (impl_ptr_->references.load(std::memory_order_acquire) == 1 ||
+      impl_ptr_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+    delete impl_ptr_;
+  }
+}
+
+void Tensor::throw_undefined() { detail::fail_type("expected a tensor, but it is undefined (None)"); }
+
+Device Tensor::device() const { return impl_().storage ? Device() : Device("meta"); }
+
+int64_t Tensor::size(int64_t dim) const {
+  detail::check_index(this->dim() > 0, "dimension {} was asked of a tensor that has no dimensions", dim);
+  return shape()[detail::wrap_dim(dim, this->dim())];
+}
+
+int64_t Tensor::stride(int64_t dim) const {
+  size(dim);
+  return strides()[detail::wrap_dim(dim, this->dim())];
+}
+
+bool Tensor::is_contiguous(MemoryFormat memory_format) const {
+  if (memory_format == MemoryFormat::channels_last || memory_format == MemoryFormat::channels_last_3d) {
+    return dim() == (memory_format == MemoryFormat::channels_last ? 4 : 5) &&
+           detail::is_dense(*this, detail::channels_last_order(dim()));
+  }
+  const detail::TensorImpl& t = impl_();
+  for (int64_t d = t.shape.size() - 1, expected = 1; d >= 0; expected *= t.shape[d--]) {
+    if (t.shape[d] != 1 && t.strides[d] != expected) return t.numel == 0;
+  }
+  return true;
+}
+
+void* Tensor::checked_data(DType dtype, bool writable) const {
+  if (dtype != this->dtype()) detail::fail_type("the tensor holds {}, not {}", this->dtype(), dtype);
+  check(!detail::is_meta(*this), "a meta tensor has no data");
+  if (writable) {
+    check(!storage_of(*this)->read_only, "the tensor is over read-only memory. Ask for a const pointer");
+    storage_of(*this)->lend();
+  }
+  return detail::pointer(*this);
+}
+
+Tensor from_blob(void* data, const Shape& shape, DType dtype, const Shape& strides) {
+  const Tensor layout = detail::allocate({shape, dtype, strides}, true);
+  const int64_t bytes = detail::checked_mul(detail::extent(shape, layout.strides()), itemsize(dtype));
+  check(data != nullptr || bytes == 0, "from_blob: the pointer is null");
+  auto storage = detail::storage_over({static_cast<std::byte*>(data), bytes, nullptr}, dtype);
+  check(storage->external || bytes == 0, "from_blob: the pointer is not aligned for {}", dtype);
+  storage->lend();
+  return make_tensor(std::move(storage), {shape, dtype, strides});
+}
+
+}  // namespace taper

@@ -1,0 +1,117 @@
+// Storage, and making and inspecting tensors without going through an operator.
+#pragma once
+
+#include <taper/tensor.h>
+
+#include "base/file.h"
+#include "base/memory.h"
+
+namespace taper::detail {
+
+inline constexpr int64_t kMaxRank = 64;
+
+struct Storage {
+  explicit Storage(int64_t bytes);
+  explicit Storage(Bytes bytes)
+      : data(bytes.data),
+        size(bytes.size),
+        owner(std::move(bytes.owner)),
+        external(true),
+        mapped(bytes.mapped) {}
+
+  // Changes whenever the contents may have, so that what was derived from them can be redone.
+  uint64_t stamp() const { return version.load(std::memory_order_relaxed); }
+  // True while someone outside holds a writable pointer.
+  bool is_lent() const { return loans.load(std::memory_order_relaxed) > 0; }
+  void lend() { ++loans, ++version; }
+  void end_loan() { --loans, ++version; }
+
+  std::byte* data;
+  int64_t size;
+  Buffer buffer;
+  std::shared_ptr<void> owner;
+  std::atomic<uint64_t> version{0};
+  std::atomic<int64_t> loans{0};
+  bool external = false, mapped = false, read_only = false;
+  alignas(16) std::byte small[64];  // Spares tiny tensors an allocation.
+};
+
+// What a shape function says of a result. No strides means row-major.
+struct Spec {
+  Shape shape;
+  DType dtype{};
+  Shape strides = {};
+};
+
+Tensor allocate(Spec spec, bool meta = false);
+
+// A view of some tensor's storage, which starts as that tensor's own.
+struct Geometry {
+  explicit Geometry(const Tensor& tensor)
+      : base(&tensor),
+        shape(tensor.shape()),
+        strides(tensor.strides()),
+        offset(tensor.storage_offset()),
+        dtype(tensor.dtype()) {}
+
+  void erase(int64_t dim) { shape.erase(dim), strides.erase(dim); }
+  void insert(int64_t dim, int64_t size, int64_t stride) {
+    shape.insert(dim, size), strides.insert(dim, stride);
+  }
+
+  const Tensor* base;
+  Shape shape, strides;
+  int64_t offset;
+  DType dtype;
+};
+
+Tensor make_view(const Geometry& geometry);
+// Refuses a view that reaches outside the storage. A null storage gives a meta tensor.
+Tensor make_tensor(std::shared_ptr<Storage> storage, const Spec& spec, int64_t offset = 0);
+// Storage over `bytes`, which are copied only if they are not aligned for `dtype`.
+std::shared_ptr<Storage> storage_over(Bytes bytes, DType dtype);
+
+// A number in a Tensor's place.
+Tensor wrap(const Scalar& number);
+
+inline Storage* storage_of(const Tensor& t) { return t.impl_().storage.get(); }
+inline bool is_meta(const Tensor& t) { return t.defined() && !storage_of(t); }
+inline bool is_wrapped(const Tensor& t) { return t.impl_().wrapped_number; }
+inline bool is_same(const Tensor& a, const Tensor& b) { return &a.impl_() == &b.impl_(); }
+inline int64_t nbytes(const Tensor& t) { return t.numel() * itemsize(t.dtype()); }
+
+// The first element, unchecked. Null for an undefined tensor.
+template <class T = std::byte>
+T* pointer(const Tensor& t) {
+  return t.defined() ? reinterpret_cast<T*>(storage_of(t)->data + t.storage_offset() * itemsize(t.dtype()))
+                     : nullptr;
+}
+
+// Whether any byte lies between the first and last elements of both.
+bool may_overlap(const Tensor& a, const Tensor& b);
+
+// Call before changing a tensor's elements: refuses what cannot be written, and records the change.
+void begin_write(const Tensor& t);
+
+// Counts a negative dimension from the end. As in PyTorch, rank 0 takes 0 and -1.
+int64_t wrap_dim(int64_t dim, int64_t rank);
+
+// A layout is the order of the dimensions in memory, outermost first.
+Shape row_major_order(int64_t rank);
+Shape channels_last_order(int64_t rank);
+Shape order_of(const Shape& shape, const Shape& strides);
+inline Shape order_of(const Tensor& t) { return order_of(t.shape(), t.strides()); }
+Shape order_of(MemoryFormat format, int64_t rank);
+Shape dense_strides(const Shape& shape, const Shape& order);
+Shape dense_strides(const Shape& shape);
+// No gaps and no overlap, in that order or in any.
+bool is_dense(const Tensor& t, const Shape& order);
+inline bool is_dense(const Tensor& t) { return is_dense(t, order_of(t)); }
+// The number of elements from the first to just past the last.
+int64_t extent(const Shape& shape, const Shape& strides);
+
+Shape broadcast_shapes(const Shape& a, const Shape& b);
+// The strides that show `t` at a larger shape.
+Shape broadcast_strides(const Tensor& t, const Shape& shape);
+
+}  // namespace taper::detail

@@ -1,0 +1,47 @@
+#include "core/value.h"
+
+namespace taper::detail {
+
+Value::Value() = default;
+Value::Value(const Value& other) = default;
+Value::Value(Value&& other) noexcept = default;
+Value& Value::operator=(const Value& other) = default;
+Value& Value::operator=(Value&& other) noexcept = default;
+Value::~Value() = default;
+
+Value::Value(Tensor tensor) {
+  if (tensor.defined()) data_.emplace<Tensor>(std::move(tensor));
+}
+Value::Value(TensorList tensors) : data_(std::in_place_type<TensorList>, std::move(tensors)) {}
+Value::Value(Scalar number) : data_(std::in_place_type<Scalar>, number) {}
+Value::Value(SizeList sizes) : data_(std::in_place_type<SizeList>, std::move(sizes)) {}
+Value::Value(Floats floats) : data_(std::in_place_type<Floats>, std::move(floats)) {}
+Value::Value(std::string_view text) : data_(std::in_place_type<std::string>, text) {}
+Value::Value(DType dtype) : data_(std::in_place_type<DType>, dtype) {}
+Value::Value(Device device) : data_(std::in_place_type<Device>, device) {}
+Value::Value(Layout layout) : data_(std::in_place_type<Layout>, layout) {}
+Value::Value(MemoryFormat format) : data_(std::in_place_type<MemoryFormat>, format) {}
+Value::Value(Generator generator) : data_(std::in_place_type<Generator>, std::move(generator)) {}
+
+const Tensor& Value::tensor_or_undefined() const {
+  static const Tensor undefined;
+  return is_none() ? undefined : get<Tensor>();
+}
+
+std::string Value::kind() const {
+  if (is<Scalar>())
+    return get<Scalar>().is_bool() ? "a bool" : get<Scalar>().is_integer() ? "an int" : "a float";
+  constexpr const char* kKinds[] = {"None",           "a tensor",         "a list of tensors", "",
+                                    "a list of ints", "a list of floats", "a string",          "a dtype",
+                                    "a device",       "a layout",         "a memory format",   "a generator"};
+  return kKinds[data_.index()];
+}
+
+void Value::wrong_type() const { fail_type("{} stands where another type is needed", kind()); }
+
+std::string to_string(const Value& value) {
+  if (value.is<Scalar>()) return to_string(value.get<Scalar>());
+  return value.is<std::string>() ? "'" + value.get<std::string>() + "'" : value.kind();
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,33 @@
+// Float32 attention that never holds more than a block of the scores.
+#pragma once
+
+#include <array>
+
+#include "base/context.h"
+#include "cpu/loop.h"
+
+namespace taper::detail::cpu {
+
+// [batch, heads, rows, features], with contiguous features.
+struct Heads {
+  float* data;
+  std::array<int64_t, 3> strides;
+
+  float* row(int64_t batch, int64_t head, int64_t index) const {
+    return data + batch * strides[0] + head * strides[1] + index * strides[2];
+  }
+};
+
+struct Attention {
+  int64_t batch, heads, key_heads, queries, keys, features, value_features;
+  Heads query, key, value, out;
+  // Null, or [batch, heads, queries, keys]: float32 to add, or bool that is true where a key counts.
+  const Operand* mask;
+  bool causal;
+  float scale;
+};
+
+// A query with every key masked gives zeros.
+void attend(const Context& context, const Attention& attention);
+
+}  // namespace taper::detail::cpu

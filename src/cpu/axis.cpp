@@ -1,0 +1,107 @@
+#include "cpu/axis.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "base/numbers.h"
+#include "cpu/kernels.h"
+
+namespace taper::detail::cpu {
+namespace {
+
+constexpr int64_t kColumns = 256;
+
+// Folds `length` rows of `count` values by halves, so that rounding error grows with its logarithm.
+template <class T>
+void fold_rows(StepFunction function, T* out, const T* in, int64_t length, int64_t stride, int64_t count) {
+  if (length <= 64) {
+    std::copy_n(in, count, out);
+    for (int64_t i = 1; i < length; ++i) function({out, {out, in + i * stride}, count});
+    return;
+  }
+  T rest[kColumns];
+  fold_rows(function, out, in, length / 2, stride, count);
+  fold_rows(function, rest, in + length / 2 * stride, length - length / 2, stride, count);
+  function({out, {out, rest}, count});
+}
+
+template <class T>
+T fold_row(Step step, StepFunction function, const T* in, int64_t length) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (step != Step::mul) return kernels().reduce(step, in, length);
+  }
+  T result{};
+  if (length < 2 * kColumns) {
+    fold_rows(function, &result, in, length, 1, 1);
+    return result;
+  }
+  T partial[kColumns];
+  fold_rows(function, partial, in, length / kColumns, kColumns, kColumns);
+  function({partial, {partial, in + length / kColumns * kColumns}, length % kColumns});
+  fold_rows(function, &result, partial, kColumns, 1, 1);
+  return result;
+}
+
+template <class T>
+void reduce_typed(const Context& context, Step step, Axis axis, T* out, const T* in) {
+  const StepFunction function = step_function(step, dtype_of<T>());
+  context.parallel_for(axis.outer * axis.inner, axis.length, [&](int64_t begin, int64_t end) {
+    while (begin < end) {
+      const int64_t column = begin % axis.inner;
+      const int64_t count = std::min({kColumns, axis.inner - column, end - begin});
+      const T* from = in + (begin - column) * axis.length + column;
+      if (axis.inner == 1)
+        out[begin] = fold_row(step, function, from, axis.length);
+      else
+        fold_rows(function, out + begin, from, axis.length, axis.inner, count);
+      begin += count;
+    }
+  });
+}
+
+template <class T>
+void filter_row(Step step, const Taps& taps, int64_t output, T* __restrict out, const T* in, int64_t inner) {
+  using Limits = std::numeric_limits<T>;
+  const bool is_sum = step == Step::add;
+  std::fill_n(out, inner, is_sum ? T{0} : Limits::has_infinity ? -Limits::infinity() : Limits::lowest());
+  for (int64_t tap = taps.first[output]; tap < taps.first[output + 1]; ++tap) {
+    const T* x = in + taps.index[tap] * inner;
+    if (is_sum) {
+      const auto weight = static_cast<T>(taps.weight[tap]);
+      for (int64_t j = 0; j < inner; ++j) out[j] += weight * x[j];
+    } else {
+      for (int64_t j = 0; j < inner; ++j) out[j] = (x[j] > out[j]) | (x[j] != x[j]) ? x[j] : out[j];
+    }
+  }
+}
+
+}  // namespace
+
+void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, const void* in) {
+  const auto run = [&]<class T>(T) {
+    reduce_typed(context, step, axis, static_cast<T*>(out), static_cast<const T*>(in));
+  };
+  is_complex(compute) && step_function(step, compute) ? run(std::complex<double>{})
+                                                      : with_real_type(compute, run);
+}
+
+void filter(const Context& context, Step step, DType compute, Axis axis, const Taps& taps, void* out,
+            const void* in) {
+  const int64_t outputs = taps.outputs();
+  if (outputs == 0) return;
+  const int64_t cost = axis.inner * ceil_div(static_cast<int64_t>(taps.index.size()), outputs);
+  with_real_type(compute, [&]<class T>(T) {
+    context.parallel_for(axis.outer * outputs, cost, [&](int64_t begin, int64_t end) {
+      const T* from = static_cast<const T*>(in) + begin / outputs * axis.length * axis.inner;
+      for (int64_t row = begin, output = begin % outputs; row < end; ++row) {
+        filter_row(step, taps, output, static_cast<T*>(out) + row * axis.inner, from, axis.inner);
+        if (++output < outputs) continue;
+        output = 0;
+        from += axis.length * axis.inner;
+      }
+    });
+  });
+}
+
+}  // namespace taper::detail::cpu

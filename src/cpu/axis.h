@@ -1,0 +1,35 @@
+// Kernels along the middle axis of a contiguous [outer, length, inner] array of a compute type.
+#pragma once
+
+#include <vector>
+
+#include "base/context.h"
+#include "cpu/steps.h"
+
+namespace taper::detail::cpu {
+
+struct Axis {
+  int64_t outer, length, inner;
+};
+
+// Folds the axis, whose length is not 0, with add, mul, maximum or minimum.
+void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, const void* in);
+
+// Output i draws on inputs index[first[i]] to index[first[i + 1] - 1], with those weights.
+struct Taps {
+  std::vector<int64_t> first{0}, index;
+  std::vector<double> weight;
+
+  int64_t outputs() const { return static_cast<int64_t>(first.size()) - 1; }
+  void add(int64_t input, double by) {
+    index.push_back(input);
+    weight.push_back(by);
+  }
+  void end_output() { first.push_back(static_cast<int64_t>(index.size())); }
+};
+
+// Resizing and pooling: the weighted sum of each output's taps with add, or their maximum.
+void filter(const Context& context, Step step, DType compute, Axis axis, const Taps& taps, void* out,
+            const void* in);
+
+}  // namespace taper::detail::cpu

@@ -1,0 +1,62 @@
+// Matrix products in float32.
+#pragma once
+
+#include <span>
+
+#include "base/context.h"
+#include "cpu/kernels.h"
+
+namespace taper::detail::cpu {
+
+// The right-hand matrix, K by N: strided, or packed as [panels, K, width] with zeros past column N.
+struct RightMatrix {
+  static RightMatrix packed(const float* data, int64_t width) { return {data, 0, 0, width}; }
+
+  const float* data;
+  int64_t row_stride, column_stride;
+  int64_t width = 0;  // Not 0 when packed.
+};
+
+// Applied to results while they are in cache: activation(result + bias + residual).
+struct Epilogue {
+  const float* bias = nullptr;      // One for each column.
+  const float* residual = nullptr;  // Laid out as the result.
+  Step activation = Step::identity;
+  Constants constants = {};
+};
+
+struct GemmShape {
+  int64_t m, n, k;
+  int64_t batch = 1;
+  // For a convolution: where each row of A starts, and the runs that make up its K values.
+  const int64_t* row_offsets = nullptr;
+  std::span<const Segment> segments = {};
+};
+
+// Rows of A and of C are contiguous.
+struct GemmOperands {
+  const float* a;
+  int64_t lda;
+  RightMatrix b;
+  float* c;
+  int64_t ldc;
+  Epilogue epilogue = {};
+};
+
+// C = epilogue(A * B) for each item of the batch.
+void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperands(int64_t)> operands);
+
+// The panel width for N columns: a whole number of vectors, as even over the panels as can be.
+int64_t panel_width(int64_t n);
+
+// Writes `k` rows of `width` values: the first `columns` from strided `b`, then zeros.
+void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int64_t columns);
+
+// Packs all of `b` for use as a weight. Subnormal values become 0: they slow a multiplication a
+// hundredfold on some CPUs, and add nothing to a sum of ordinary numbers.
+void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n);
+
+// Applies the residual and the activation to `rows` rows of results that already hold their bias.
+void finish(const Epilogue& epilogue, float* c, int64_t rows, int64_t columns, int64_t ldc);
+
+}  // namespace taper::detail::cpu

@@ -1,0 +1,83 @@
+// The vector type of one instruction set. The build names the set in TAPER_ISA and gives Highway its
+// target; no -m flag is used, so shared inline functions never hold instructions that a CPU may lack.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+
+#include "cpu/kernels.h"
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace taper::detail::cpu::TAPER_ISA {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Floats = hn::ScalableTag<float>;
+using Ints = hn::RebindToSigned<Floats>;
+using V = hn::Vec<Floats>;
+
+inline constexpr Floats kF;
+inline constexpr Ints kI;
+inline constexpr int64_t kLanes = hn::MaxLanes(kF);
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+HWY_INLINE V splat(float x) { return hn::Set(kF, x); }
+HWY_INLINE V load(const float* from) { return hn::LoadU(kF, from); }
+HWY_INLINE void store(V v, float* to) { hn::StoreU(v, kF, to); }
+
+// These touch only the first `count` lanes in memory; the other lanes load as 0.
+HWY_INLINE V load(const float* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  float lanes[kLanes] = {};
+  std::copy_n(from, count, lanes);
+  return load(lanes);
+#else
+  return hn::MaskedLoad(hn::FirstN(kF, count), kF, from);
+#endif
+}
+
+HWY_INLINE void store(V v, float* to, int64_t count) {
+  if (count >= kLanes) return store(v, to);
+#if HWY_MEM_OPS_MIGHT_FAULT
+  float lanes[kLanes];
+  store(v, lanes);
+  std::copy_n(lanes, count, to);
+#else
+  hn::BlendedStore(v, hn::FirstN(kF, count), kF, to);
+#endif
+}
+
+// `v` in the first `count` lanes and `rest` in the others.
+HWY_INLINE V first(V v, int64_t count, float rest) {
+  return count >= kLanes ? v : hn::IfThenElse(hn::FirstN(kF, count), v, splat(rest));
+}
+
+// Calls body(index, lanes) over [0, count). All calls but the last have the constant kLanes.
+template <class Body>
+HWY_INLINE void for_vectors(int64_t count, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  if (i < count) body(i, count - i);
+}
+
+HWY_INLINE float sum_of(V v) { return hn::GetLane(hn::SumOfLanes(kF, v)); }
+
+// Unlike Highway's Min and Max, these keep a NaN in `x`.
+HWY_INLINE V at_least(V x, V low) { return hn::IfThenElse(x < low, low, x); }
+HWY_INLINE V at_most(V x, V high) { return hn::IfThenElse(x > high, high, x); }
+HWY_INLINE V clamp(V x, V low, V high) { return at_most(at_least(x, low), high); }
+// And these a NaN in either.
+HWY_INLINE V maximum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b)); }
+HWY_INLINE V minimum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_most(a, b)); }
+
+// Each file of this folder fills its part of the table.
+void add_tiles(Kernels& table);
+void add_rows(Kernels& table);
+
+}  // namespace taper::detail::cpu::TAPER_ISA
+HWY_AFTER_NAMESPACE();

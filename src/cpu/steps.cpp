@@ -1,0 +1,297 @@
+// Steps one element at a time: all of float64, int64 and complex128, and the float32 ones without SIMD.
+#include "cpu/steps.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "base/numbers.h"
+#include "cpu/kernels.h"
+
+namespace taper::detail::cpu {
+namespace {
+
+using Complex = std::complex<double>;
+
+template <class T>
+struct With {
+  T p, q;
+};
+
+// F takes one to three elements, or the constants and then the elements.
+template <class T, class F>
+void run(const StepArgs& s) {
+  With<T> k{};
+  if constexpr (std::is_integral_v<T>) {
+    k = {s.constants.whole[0], s.constants.whole[1]};
+  } else {
+    k = {static_cast<T>(s.constants.real[0]), static_cast<T>(s.constants.real[1])};
+  }
+  auto* out = static_cast<T*>(s.out);
+  const auto* a = static_cast<const T*>(s.in[0]);
+  const auto* b = static_cast<const T*>(s.in[1]);
+  const auto* c = static_cast<const T*>(s.in[2]);
+  for (int64_t row = 0; row < s.rows; ++row) {
+    for (int64_t i = row * s.stride, end = i + s.count; i < end; ++i) {
+      if constexpr (std::is_invocable_v<F, T>)
+        out[i] = static_cast<T>(F{}(a[i]));
+      else if constexpr (std::is_invocable_v<F, T, T>)
+        out[i] = static_cast<T>(F{}(a[i], b[i]));
+      else if constexpr (std::is_invocable_v<F, With<T>, T>)
+        out[i] = F{}(k, a[i]);
+      else if constexpr (std::is_invocable_v<F, With<T>, T, T>)
+        out[i] = F{}(k, a[i], b[i]);
+      else
+        out[i] = F{}(k, a[i], b[i], c[i]);
+    }
+  }
+}
+
+template <class T, class F>
+StepFunction loop(F /*unused*/) {
+  return &run<T, F>;
+}
+
+// What float32 has no SIMD step for.
+template <class T>
+StepFunction library_step(Step step) {
+  switch (step) {
+    case Step::signbit:
+      return loop<T>([](T x) { return std::signbit(x); });
+    case Step::expm1:
+      return loop<T>([](T x) { return std::expm1(x); });
+    case Step::log1p:
+      return loop<T>([](T x) { return std::log1p(x); });
+    case Step::log2:
+      return loop<T>([](T x) { return std::log2(x); });
+    case Step::log10:
+      return loop<T>([](T x) { return std::log10(x); });
+    case Step::tan:
+      return loop<T>([](T x) { return std::tan(x); });
+    case Step::asin:
+      return loop<T>([](T x) { return std::asin(x); });
+    case Step::acos:
+      return loop<T>([](T x) { return std::acos(x); });
+    case Step::atan:
+      return loop<T>([](T x) { return std::atan(x); });
+    case Step::sinh:
+      return loop<T>([](T x) { return std::sinh(x); });
+    case Step::cosh:
+      return loop<T>([](T x) { return std::cosh(x); });
+    case Step::asinh:
+      return loop<T>([](T x) { return std::asinh(x); });
+    case Step::acosh:
+      return loop<T>([](T x) { return std::acosh(x); });
+    case Step::atanh:
+      return loop<T>([](T x) { return std::atanh(x); });
+    case Step::erfc:
+      return loop<T>([](T x) { return std::erfc(x); });
+    case Step::pow:
+      return loop<T>([](T a, T b) { return std::pow(a, b); });
+    case Step::atan2:
+      return loop<T>([](T a, T b) { return std::atan2(a, b); });
+    case Step::copysign:
+      return loop<T>([](T a, T b) { return std::copysign(a, b); });
+    case Step::fmod:
+      return loop<T>([](T a, T b) { return std::fmod(a, b); });
+    case Step::div_trunc:
+      return loop<T>([](T a, T b) { return std::trunc(a / b); });
+    case Step::remainder:
+      return loop<T>([](T a, T b) {
+        const T rest = std::fmod(a, b);
+        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+      });
+    case Step::div_floor:
+      // Through the exact remainder, as floor(a / b) is one too high where the quotient rounds up.
+      return loop<T>([](T a, T b) {
+        if (b == 0) return a / b;
+        const T rest = std::fmod(a, b);
+        const T whole = std::round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0) ? 1 : 0);
+        return whole == 0 ? std::copysign(T{0}, a / b) : whole;
+      });
+    default:
+      return nullptr;
+  }
+}
+
+template <class T>
+StepFunction ring_step(Step step) {
+  switch (step) {
+    case Step::identity:
+      return loop<T>([](T x) { return x; });
+    case Step::neg:
+      return loop<T>([](T x) { return -x; });
+    case Step::abs:
+      return loop<T>([](T x) { return std::abs(x); });
+    case Step::square:
+      return loop<T>([](T x) { return x * x; });
+    case Step::cube:
+      return loop<T>([](T x) { return x * x * x; });
+    case Step::add:
+      return loop<T>([](With<T> k, T a, T b) { return a + k.p * b; });
+    case Step::mul:
+      return loop<T>([](T a, T b) { return a * b; });
+    case Step::eq:
+      return loop<T>([](T a, T b) { return a == b; });
+    case Step::ne:
+      return loop<T>([](T a, T b) { return a != b; });
+    case Step::mul_add:
+      return loop<T>([](With<T> k, T a, T b, T c) { return a + k.p * b * c; });
+    case Step::where:
+      return loop<T>([](With<T>, T a, T b, T c) { return a != T{0} ? b : c; });
+    default:
+      return nullptr;
+  }
+}
+
+// Written so that a NaN operand is the result.
+template <class T>
+StepFunction ordered_step(Step step) {
+  switch (step) {
+    case Step::sign:
+      return loop<T>([](T x) { return (x > 0 ? 1 : 0) - (x < 0 ? 1 : 0); });
+    case Step::clamp:
+      return loop<T>([](With<T> k, T x) { return std::min(std::max(x, k.p), k.q); });
+    case Step::maximum:
+      return loop<T>([](T a, T b) { return a > b || a != a ? a : b; });
+    case Step::minimum:
+      return loop<T>([](T a, T b) { return a < b || a != a ? a : b; });
+    case Step::lt:
+      return loop<T>([](T a, T b) { return a < b; });
+    case Step::le:
+      return loop<T>([](T a, T b) { return a <= b; });
+    default:
+      return ring_step<T>(step);
+  }
+}
+
+template <class T>
+StepFunction field_step(Step step) {
+  switch (step) {
+    case Step::reciprocal:
+      return loop<T>([](T x) { return 1.0 / x; });
+    case Step::sqrt:
+      return loop<T>([](T x) { return std::sqrt(x); });
+    case Step::exp:
+      return loop<T>([](T x) { return std::exp(x); });
+    case Step::log:
+      return loop<T>([](T x) { return std::log(x); });
+    case Step::sin:
+      return loop<T>([](T x) { return std::sin(x); });
+    case Step::cos:
+      return loop<T>([](T x) { return std::cos(x); });
+    case Step::div:
+      return loop<T>([](T a, T b) { return a / b; });
+    default:
+      return ring_step<T>(step);
+  }
+}
+
+StepFunction double_step(Step step) {
+  using T = double;
+  switch (step) {
+    case Step::ceil:
+      return loop<T>([](T x) { return std::ceil(x); });
+    case Step::floor:
+      return loop<T>([](T x) { return std::floor(x); });
+    case Step::round:
+      return loop<T>([](T x) { return std::nearbyint(x); });
+    case Step::trunc:
+      return loop<T>([](T x) { return std::trunc(x); });
+    case Step::rsqrt:
+      return loop<T>([](T x) { return 1 / std::sqrt(x); });
+    case Step::tanh:
+      return loop<T>([](T x) { return std::tanh(x); });
+    case Step::erf:
+      return loop<T>([](T x) { return std::erf(x); });
+    case Step::sigmoid:
+      return loop<T>([](T x) { return 1 / (1 + std::exp(-x)); });
+    case Step::silu:
+      return loop<T>([](T x) { return x / (1 + std::exp(-x)); });
+    case Step::gelu:
+      return loop<T>([](T x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); });
+    case Step::gelu_tanh:
+      return loop<T>([](T x) {
+        return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+      });
+    case Step::hardsigmoid:
+      return loop<T>([](T x) { return std::clamp(x + 3, 0.0, 6.0) / 6; });
+    case Step::hardswish:
+      return loop<T>([](T x) { return x * std::clamp(x + 3, 0.0, 6.0) / 6; });
+    case Step::leaky_relu:
+      return loop<T>([](With<T> k, T x) { return x > 0 ? x : x * k.p; });
+    default:
+      break;
+  }
+  if (const StepFunction found = library_step<T>(step)) return found;
+  if (const StepFunction found = field_step<T>(step)) return found;
+  return ordered_step<T>(step);
+}
+
+// Dividing the lowest integer by -1 traps, so the steps treat -1 apart.
+bool is_minus_one(int64_t divisor) {
+  check(divisor != 0, "integer division by zero");
+  return divisor == -1;
+}
+
+int64_t integer_power(int64_t base, int64_t exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent % 2 == 0 ? 1 : base) : 0;
+  int64_t result = 1;
+  for (; exponent != 0; exponent /= 2, base *= base) result *= exponent % 2 == 0 ? 1 : base;
+  return result;
+}
+
+StepFunction integer_step(Step step) {
+  using T = int64_t;
+  switch (step) {
+    case Step::ceil:
+    case Step::floor:
+    case Step::round:
+    case Step::trunc:
+      return ring_step<T>(Step::identity);
+    case Step::signbit:
+      return loop<T>([](T x) { return x < 0; });
+    case Step::bitwise_not:
+      return loop<T>([](T x) { return ~x; });
+    case Step::div_trunc:
+      return loop<T>([](T a, T b) { return is_minus_one(b) ? -a : a / b; });
+    case Step::div_floor:
+      return loop<T>([](T a, T b) { return is_minus_one(b) ? -a : floor_div(a, b); });
+    case Step::fmod:
+      return loop<T>([](T a, T b) { return is_minus_one(b) ? 0 : a % b; });
+    case Step::remainder:
+      return loop<T>([](T a, T b) { return is_minus_one(b) ? 0 : floor_mod(a, b); });
+    case Step::pow:
+      return loop<T>([](T a, T b) { return integer_power(a, b); });
+    case Step::bitwise_and:
+      return loop<T>([](T a, T b) { return a & b; });
+    case Step::bitwise_or:
+      return loop<T>([](T a, T b) { return a | b; });
+    case Step::bitwise_xor:
+      return loop<T>([](T a, T b) { return a ^ b; });
+    case Step::shift_left:
+      return loop<T>([](T a, T b) { return b < 0 || b > 63 ? 0 : a << b; });
+    case Step::shift_right:
+      return loop<T>([](T a, T b) { return a >> (b < 0 || b > 63 ? 63 : b); });
+    default:
+      return ordered_step<T>(step);
+  }
+}
+
+}  // namespace
+
+StepFunction step_function(Step step, DType compute) {
+  switch (compute) {
+    case DType::float32: {
+      const StepFunction vectorized = kernels().step(step);
+      return vectorized ? vectorized : library_step<float>(step);
+    }
+    case DType::float64:
+      return double_step(step);
+    case DType::int64:
+      return integer_step(step);
+    default:
+      return field_step<Complex>(step);
+  }
+}
+
+}  // namespace taper::detail::cpu

@@ -1,0 +1,109 @@
+// Steps: the loops from which every pointwise operator and every epilogue is made. A step reads and
+// writes one compute type; a comparison gives 0 or 1 in that type.
+#pragma once
+
+#include <taper/dtype.h>
+
+#include <array>
+#include <cstdint>
+
+namespace taper::detail {
+
+// p and q are the step's constants.
+enum class Step : uint8_t {
+  // One operand.
+  identity,
+  abs,
+  neg,
+  sign,
+  signbit,
+  ceil,
+  floor,
+  round,
+  trunc,
+  bitwise_not,
+  reciprocal,
+  sqrt,
+  rsqrt,
+  square,
+  cube,
+  exp,
+  expm1,
+  log,
+  log1p,
+  log2,
+  log10,
+  sin,
+  cos,
+  tan,
+  asin,
+  acos,
+  atan,
+  sinh,
+  cosh,
+  tanh,
+  asinh,
+  acosh,
+  atanh,
+  erf,
+  erfc,
+  sigmoid,
+  silu,
+  gelu,
+  gelu_tanh,
+  hardsigmoid,
+  hardswish,
+  clamp,       // Into [p, q].
+  leaky_relu,  // Slope p.
+  // Two operands.
+  add,  // a + p * b
+  mul,
+  div,
+  div_trunc,
+  div_floor,
+  fmod,
+  remainder,
+  pow,
+  atan2,
+  copysign,
+  maximum,
+  minimum,
+  eq,
+  ne,
+  lt,
+  le,
+  bitwise_and,
+  bitwise_or,
+  bitwise_xor,
+  shift_left,
+  shift_right,
+  // Three operands.
+  mul_add,  // a + p * b * c
+  where,
+};
+
+namespace cpu {
+
+// Integer steps read `whole`, all others `real`.
+struct Constants {
+  std::array<double, 2> real{};
+  std::array<int64_t, 2> whole{};
+};
+inline constexpr Constants kUnit{{1, 0}, {1, 0}};
+
+// `rows` runs of `count` elements, `stride` elements apart in every operand. `out` may be an input.
+struct StepArgs {
+  void* out;
+  std::array<const void*, 3> in;
+  int64_t count;
+  Constants constants = kUnit;
+  int64_t rows = 1, stride = 0;
+};
+
+using StepFunction = void (*)(const StepArgs&);
+
+// Null where the step has no meaning for the type.
+StepFunction step_function(Step step, DType compute);
+
+}  // namespace cpu
+}  // namespace taper::detail

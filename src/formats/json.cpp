@@ -1,0 +1,114 @@
+#include "formats/json.h"
+
+#include <rapidjson/document.h>
+#include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/stringbuffer.h>
+#include <rapidjson/writer.h>
+
+#include <limits>
+
+#include "base/check.h"
+
+namespace taper::detail {
+namespace {
+
+std::string_view view(const rapidjson::Value& string) {
+  return {string.GetString(), string.GetStringLength()};
+}
+
+}  // namespace
+
+void Json::expect(bool ok, const char* what) const { check(ok, "'{}' must be {}", name_, what); }
+
+bool Json::is_list() const { return value_->IsArray(); }
+bool Json::is_string() const { return value_->IsString(); }
+bool Json::is_object() const { return value_->IsObject(); }
+
+bool Json::boolean() const {
+  expect(value_->IsBool(), "true or false");
+  return value_->GetBool();
+}
+
+int64_t Json::integer() const {
+  expect(value_->IsInt64(), "a 64-bit integer");
+  return value_->GetInt64();
+}
+
+double Json::real() const {
+  if (value_->IsNumber()) return value_->GetDouble();
+  const std::string_view text = is_string() ? string() : "";
+  expect(text == "Infinity" || text == "-Infinity" || text == "NaN", "a number");
+  return text == "NaN" ? std::numeric_limits<double>::quiet_NaN()
+                       : (text[0] == '-' ? -1 : 1) * std::numeric_limits<double>::infinity();
+}
+
+std::string_view Json::string() const {
+  expect(is_string(), "a string");
+  return view(*value_);
+}
+
+std::vector<Json> Json::items() const {
+  expect(value_->IsArray(), "a list");
+  std::vector<Json> result;
+  result.reserve(value_->Size());
+  for (const rapidjson::Value& item : value_->GetArray()) result.emplace_back(item, name_);
+  return result;
+}
+
+std::vector<Json> Json::members() const {
+  expect(is_object(), "an object");
+  std::vector<Json> result;
+  result.reserve(value_->MemberCount());
+  for (const auto& member : value_->GetObject()) result.emplace_back(member.value, view(member.name));
+  return result;
+}
+
+std::optional<Json> Json::find(std::string_view key) const {
+  expect(is_object(), "an object");
+  for (const auto& member : value_->GetObject()) {
+    if (view(member.name) == key && !member.value.IsNull()) return Json(member.value, view(member.name));
+  }
+  return std::nullopt;
+}
+
+Json Json::operator[](std::string_view key) const {
+  const std::optional<Json> member = find(key);
+  if (!member) fail("'{}' has no '{}'", name_, key);
+  return *member;
+}
+
+Json Json::choice() const {
+  expect(is_object() && value_->MemberCount() == 1, "an object with one member");
+  return {value_->MemberBegin()->value, view(value_->MemberBegin()->name)};
+}
+
+JsonDocument::JsonDocument(std::string_view text)
+    : text_(text), document_(std::make_unique<rapidjson::Document>()) {
+  // The iterative parser takes any depth. Older archives hold bare Infinity and NaN.
+  document_->ParseInsitu<rapidjson::kParseIterativeFlag | rapidjson::kParseNanAndInfFlag |
+                         rapidjson::kParseFullPrecisionFlag>(text_.data());
+  check(!document_->HasParseError(), "the JSON is broken at byte {}: {}", document_->GetErrorOffset(),
+        rapidjson::GetParseError_En(document_->GetParseError()));
+}
+
+JsonDocument::~JsonDocument() = default;
+
+Json JsonDocument::root() const { return {*document_, "the document"}; }
+
+std::string json_string(std::string_view text) {
+  std::string valid;
+  while (!text.empty()) {
+    rapidjson::MemoryStream stream(text.data(), text.size());
+    unsigned code_point = 0;
+    const bool ok = rapidjson::UTF8<>::Decode(stream, &code_point);
+    valid += ok ? text.substr(0, stream.Tell()) : "\xEF\xBF\xBD";
+    text.remove_prefix(ok ? stream.Tell() : 1);
+  }
+  rapidjson::StringBuffer buffer;
+  rapidjson::Writer<rapidjson::StringBuffer>(buffer).String(valid.data(),
+                                                            static_cast<rapidjson::SizeType>(valid.size()));
+  return {buffer.GetString(), buffer.GetSize()};
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,27 @@
+// Reading the .pt2 archives of torch.export.save, as PyTorch 2.6 and later write them.
+#pragma once
+
+#include "formats/json.h"
+#include "graph/exported.h"
+
+namespace taper::detail {
+
+// `model` may be empty if the archive holds one program.
+Exported read_pt2(const Bytes& bytes, const std::string& model);
+
+// The parts of the reader.
+
+// Where a weight's tensor comes from, by its name.
+using FindWeight = FunctionRef<Tensor(const std::string&)>;
+void read_program(const Json& root, FindWeight find_weight, Exported& out);
+
+// Fills in the graph, and the operators that it needs. `inputs` replaces the declared example of each
+// graph input where it is defined.
+void read_graph(const Json& graph, const TensorList& inputs, Exported& out);
+
+DType read_dtype(const Json& code);
+// A tensor's recorded dtype, sizes and strides. A symbolic size is its example's.
+Spec read_spec(const Json& meta);
+Value read_literal(const Json& choice);
+
+}  // namespace taper::detail

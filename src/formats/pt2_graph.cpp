@@ -1,0 +1,381 @@
+// The nodes of a .pt2 file's JSON, as a Graph.
+#include <unordered_map>
+
+#include "core/bind.h"
+#include "formats/dtypes.h"
+#include "formats/pt2.h"
+#include "op_args.h"
+
+namespace taper::detail {
+namespace {
+
+constexpr int kMaxGraphDepth = 64;
+// Stands for the example of a size that depends on data.
+constexpr int64_t kUnknownSize = 2;
+
+// A plain number, or the example value of a formula if it has one.
+std::optional<Scalar> read_example(const Json& number) {
+  const Json choice = number.choice();
+  if (choice.name() != "as_expr") return read_literal(choice).get<Scalar>();
+  const std::optional<Json> hint = choice.find("hint");
+  return hint ? std::optional(read_literal(hint->choice()).get<Scalar>()) : std::nullopt;
+}
+
+// Nothing if any of them depends on data.
+std::optional<Shape> read_examples(const Json& list) {
+  Shape shape;
+  for (const Json& item : list.items()) {
+    const std::optional<Scalar> example = read_example(item);
+    if (!example) return std::nullopt;
+    shape.push_back(example->to<int64_t>());
+  }
+  return shape;
+}
+
+// "torch.ops.aten.add.Tensor" as "aten::add.Tensor".
+std::string operator_name(std::string_view target) {
+  if (!target.starts_with("torch.ops.")) return std::string(target);
+  target.remove_prefix(std::string_view("torch.ops.").size());
+  if (target.ends_with(".default")) target.remove_suffix(std::string_view(".default").size());
+  const size_t dot = std::min(target.find('.'), target.size());
+  return format("{}::{}", target.substr(0, dot), target.substr(std::min(dot + 1, target.size())));
+}
+
+// The innermost module of "key,path,class;key,path,class".
+std::string module_path(const Json& node) {
+  const std::optional<Json> metadata = node.find("metadata");
+  const std::optional<Json> stack = metadata ? metadata->find("nn_module_stack") : std::nullopt;
+  std::string_view text = stack ? stack->string() : "";
+  text = text.substr(text.rfind(';') + 1);
+  text = text.substr(text.find(',') + 1);
+  return std::string(text.substr(0, text.find(',')));
+}
+
+// One scope of names. Blocks that only switch autocast or gradients are read into the graph around them.
+class GraphReader {
+ public:
+  GraphReader(const Json& json, Graph& graph, Exported& out, std::optional<DType> autocast, int depth)
+      : json_(json), graph_(graph), out_(out), autocast_(autocast), depth_(depth) {
+    check(depth <= kMaxGraphDepth, "graphs are nested more than {} deep", kMaxGraphDepth);
+    for (const char* table : {"tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values"}) {
+      const std::optional<Json> found = json.find(table);
+      for (const Json& entry : found ? found->members() : std::vector<Json>())
+        recorded_.emplace(entry.name(), entry);
+    }
+  }
+
+  void read_whole(const TensorList& examples) {
+    const std::vector<Json> inputs = json_["inputs"].items();
+    check(depth_ > 0 || examples.size() == inputs.size(), "the signature does not match the graph's inputs");
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Value input = declare(inputs[i], true);
+      if (i < examples.size() && examples[i].defined()) {
+        const auto& declared = input.get<Tensor>();
+        check(declared.shape() == examples[i].shape() && declared.dtype() == examples[i].dtype(),
+              "a weight is {} of shape {}, but the graph expects {} of shape {}", examples[i].dtype(),
+              examples[i].shape(), declared.dtype(), declared.shape());
+        declared.impl_().strides = examples[i].strides();
+      }
+      graph_.inputs.push_back(std::move(input));
+    }
+    graph_.outputs = read_body();
+  }
+
+ private:
+  Values read_body() {
+    for (const Json& node : json_["nodes"].items()) {
+      const std::string target = operator_name(node["target"].string());
+      about(target, [&] { read_node(node, target); });
+    }
+    Values outputs;
+    for (const Json& output : json_["outputs"].items()) outputs.push_back(value(output));
+    return outputs;
+  }
+
+  Tensor declare_tensor(const Json& argument, bool pin) {
+    const std::string_view name = argument["name"].string();
+    const auto meta = recorded_.find(name);
+    if (meta == recorded_.end())
+      return (scope_[name] = graph_.add_tensor(allocate({{0}, DType::float32}, true), 1))
+          .get<Tensor>();  // A token.
+    const Tensor example = allocate(read_spec(meta->second), true);
+    uint64_t dynamic = 0;
+    uint64_t bit = 1;
+    for (const Json& size : meta->second["sizes"].items())
+      dynamic |= std::exchange(bit, bit << 1) * (size.find("as_expr") ? 1 : 0);
+    Tensor result = graph_.add_tensor(example, dynamic);
+    graph_.pinned[symbol_of(result)] = pin && read_examples(meta->second["strides"]).has_value();
+    scope_[name] = result;
+    return result;
+  }
+
+  // A new value for an input or a result.
+  Value declare(const Json& argument, bool pin) {
+    const Json choice = argument.choice();
+    if (choice.name() == "as_tensor") return declare_tensor(choice, pin);
+    if (choice.name() == "as_tensors") {
+      TensorList list;
+      for (const Json& item : choice.items()) list.push_back(declare_tensor(item, pin));
+      return list;
+    }
+    const std::optional<Json> name =
+        choice.name().starts_with("as_sym_") ? choice.find("as_name") : std::nullopt;
+    if (!name) return value(argument);
+    const auto meta = recorded_.find(name->string());
+    const Scalar unknown = choice.name() == "as_sym_int"    ? Scalar(kUnknownSize)
+                           : choice.name() == "as_sym_bool" ? Scalar(true)
+                                                            : Scalar(1.0);
+    return scope_[name->string()] = graph_.add_number(
+               meta == recorded_.end() ? unknown : read_example(meta->second).value_or(unknown));
+  }
+
+  const Value& lookup(const Json& name) const {
+    const auto found = scope_.find(name.string());
+    check(found != scope_.end(), "'{}' is used before it is defined", name.string());
+    return found->second;
+  }
+
+  Value value(const Json& argument) const {
+    const Json choice = argument.choice();
+    const std::string_view tag = choice.name();
+    if (tag == "as_name") return lookup(choice);
+    if (tag == "as_tensor") return lookup(choice["name"]);
+    if (tag == "as_optional_tensor" || tag == "as_sym_int" || tag == "as_sym_bool" || tag == "as_sym_float")
+      return element(choice);
+    if (tag == "as_tensors" || tag == "as_optional_tensors") {
+      TensorList list;
+      for (const Json& item : choice.items())
+        list.push_back(tag == "as_tensors" ? lookup(item["name"]).get<Tensor>() : element(item).as<Tensor>());
+      return list;
+    }
+    if (tag == "as_sym_ints" || tag == "as_sym_bools") {
+      SizeList list;
+      for (const Json& item : choice.items()) list.push_back(element(item).as<Size>());
+      return list;
+    }
+    if (tag != "as_sym_floats") return read_literal(choice);
+    Floats list;
+    for (const Json& item : choice.items()) {
+      check(is_constant(element(item)), "a list of floats that depend on the inputs is not supported");
+      list.push_back(element(item).as<double>());
+    }
+    return list;
+  }
+
+  // A name, a tensor or a literal: what the optional and symbolic unions hold.
+  Value element(const Json& item) const {
+    const Json choice = item.choice();
+    return choice.name() == "as_name"     ? lookup(choice)
+           : choice.name() == "as_tensor" ? lookup(choice["name"])
+                                          : read_literal(choice);
+  }
+
+  // Control flow passes lists of operands, which stand for their elements.
+  Values flattened(std::span<const Json> inputs) const {
+    Values result;
+    for (const Json& input : inputs) {
+      const Value v = value(input["arg"]);
+      if (v.is<TensorList>())
+        result.insert(result.end(), v.get<TensorList>().begin(), v.get<TensorList>().end());
+      else if (v.is<SizeList>())
+        result.insert(result.end(), v.get<SizeList>().begin(), v.get<SizeList>().end());
+      else
+        result.push_back(v);
+    }
+    return result;
+  }
+
+  void add(Node node, const Json& json, std::span<const Json> outputs) {
+    const bool fresh =
+        node.op && !node.op->has(Tag::may_alias) &&
+        std::ranges::none_of(node.op->parameters, [](const Parameter& p) { return p.aliased; });
+    for (const Json& output : outputs) {
+      Value declared = declare(output, fresh);
+      if (!node.op && declared.is<TensorList>())
+        node.outputs.insert(node.outputs.end(), declared.get<TensorList>().begin(),
+                            declared.get<TensorList>().end());
+      else if (!node.op || node.op->returns != Returns::nothing)
+        node.outputs.push_back(std::move(declared));
+    }
+    node.autocast = autocast_;
+    node.module = module_path(json);
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  void add_missing(const std::string& name, std::span<const Json> outputs) {
+    out_.operators.insert(name);
+    out_.missing_operators.insert(name);
+    for (const Json& output : outputs) declare(output, false);
+  }
+
+  void read_call(const Json& json, const std::string& name, std::span<const Json> inputs,
+                 std::span<const Json> outputs) {
+    const Op* op = name.starts_with("aten::") ? find_op(name) : nullptr;
+    if (!op) return add_missing(name, outputs);
+    out_.operators.insert(name);
+    std::vector<Argument> arguments;
+    for (const Json& input : inputs) arguments.push_back({input["name"].string(), value(input["arg"])});
+    add({op, bind(*op, arguments)}, json, outputs);
+  }
+
+  void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
+                   std::optional<DType> autocast) {
+    const Json json = block["arg"]["as_graph"]["graph"];
+    GraphReader inner(json, graph_, out_, autocast, depth_ + 1);
+    inner.name_all(json["inputs"].items(), flattened(operands));
+    name_all(outputs, inner.read_body());
+  }
+
+  // Gives existing values the names that `arguments` declare.
+  void name_all(std::span<const Json> arguments, const Values& values) {
+    size_t next = 0;
+    const auto name = [&](const std::optional<Json>& label) {
+      if (!label) return;
+      check(next < values.size(), "a block's inputs or results do not match its call");
+      scope_[label->string()] = values[next];
+    };
+    for (const Json& argument : arguments) {
+      const Json choice = argument.choice();
+      for (const Json& item : choice.name() == "as_tensors" ? choice.items() : std::vector{choice}) {
+        if (item.is_object()) name(item.find(item.name().starts_with("as_tensor") ? "name" : "as_name"));
+        ++next;
+      }
+    }
+  }
+
+  void read_control(const Json& json, Node node, std::span<const Json> blocks,
+                    std::span<const Json> outputs) {
+    for (const Json& block : blocks) {
+      Graph& graph = node.blocks.emplace_back();
+      GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, autocast_, depth_ + 1).read_whole({});
+    }
+    const auto returned = std::ssize(node.blocks.back().outputs);
+    check(node.control == Control::cond || (returned >= node.carried && !node.blocks[0].outputs.empty() &&
+                                            (node.control != Control::scan || node.scanned > 0)),
+          "a loop's body does not match its operands");
+    add(std::move(node), json, outputs);
+  }
+
+  void read_node(const Json& json, const std::string& target) {
+    const std::vector<Json> input_list = json["inputs"].items();
+    const std::vector<Json> outputs = json["outputs"].items();
+    const std::span<const Json> inputs(input_list);
+    const auto is = [&](std::string_view name, size_t count) {
+      const bool matches = target == format("higher_order::{}", name);
+      check(!matches || inputs.size() >= count, "it needs {} arguments", count);
+      return matches;
+    };
+    const auto count = [&](size_t i) { return std::ssize(flattened(inputs.subspan(i, 1))); };
+    if (!target.starts_with("higher_order::")) {
+      const bool is_python = target.find("::") == std::string::npos;
+      const std::optional<Arithmetic> function =
+          is_python ? find_arithmetic(target.substr(target.rfind('.') + 1)) : std::nullopt;
+      if (!function) return read_call(json, target, inputs, outputs);
+      std::vector<Argument> arguments{{"", static_cast<int64_t>(*function)}};
+      for (const Json& input : inputs) arguments.push_back({"", value(input["arg"])});
+      check(std::ssize(inputs) == operand_count(*function), "it needs {} arguments",
+            operand_count(*function));
+      add({&op_arithmetic::op, bind(op_arithmetic::op, arguments)}, json, outputs);
+    } else if (is("wrap_with_set_grad_enabled", 2)) {
+      read_inline(inputs[1], inputs.subspan(2), outputs, autocast_);
+    } else if (is("wrap_with_autocast", 5)) {
+      const Value dtype = value(inputs[1]["arg"]);
+      const DType by_default =
+          value(inputs[0]["arg"]).get<std::string>() == "cpu" ? DType::bfloat16 : DType::float16;
+      const DType low = dtype.is_none() ? autocast_.value_or(by_default) : dtype.get<DType>();
+      read_inline(inputs[4], inputs.subspan(5), outputs,
+                  value(inputs[2]["arg"]).as<bool>() && is_half(low) ? std::optional(low) : std::nullopt);
+    } else if (is("cond", 4)) {
+      Values operands = flattened(inputs.subspan(3));
+      operands.insert(operands.begin(), value(inputs[0]["arg"]));
+      read_control(json, {.inputs = operands, .control = Control::cond}, inputs.subspan(1, 2), outputs);
+    } else if (is("while_loop", 4)) {
+      read_control(
+          json,
+          {.inputs = flattened(inputs.subspan(2, 2)), .control = Control::while_loop, .carried = count(2)},
+          inputs.first(2), outputs);
+    } else if (is("scan", 4)) {
+      read_control(json,
+                   {.inputs = flattened(inputs.subspan(1, 3)),
+                    .control = Control::scan,
+                    .carried = count(1),
+                    .scanned = count(2)},
+                   inputs.first(1), outputs);
+    } else if (is("map_impl", 3)) {
+      read_control(json,
+                   {.inputs = flattened(inputs.subspan(1, 2)), .control = Control::scan, .scanned = count(1)},
+                   inputs.first(1), outputs);
+    } else if (is("with_effects", 2) && !outputs.empty()) {  // Nodes run in order anyway, so a token is None.
+      name_all(std::span(outputs).first(1), {Value()});
+      read_call(json, operator_name(inputs[1]["arg"]["as_operator"].string()), inputs.subspan(2),
+                std::span(outputs).subspan(1));
+    } else {  // What auto_functionalized wraps is a custom operator.
+      const std::optional<Json> wrapped =
+          inputs.empty() ? std::nullopt : inputs[0]["arg"].find("as_operator");
+      add_missing(wrapped ? operator_name(wrapped->string()) : target, outputs);
+    }
+  }
+
+  Json json_;
+  Graph& graph_;
+  Exported& out_;
+  std::optional<DType> autocast_;
+  int depth_;
+  std::unordered_map<std::string_view, Json> recorded_;
+  std::unordered_map<std::string_view, Value> scope_;
+};
+
+}  // namespace
+
+DType read_dtype(const Json& code) {
+  const auto* row = std::ranges::find(kDTypeNames, code.integer(), &DTypeNames::pt2);
+  check(row != std::end(kDTypeNames), "dtype {} of the archive's numbering is not supported{}",
+        code.integer(), code.integer() >= 29 && code.integer() <= 33 ? ": it is a float8 type" : "");
+  return row->dtype;
+}
+
+Spec read_spec(const Json& meta) {
+  check(meta["layout"].integer() == 7, "sparse and other non-strided tensors are not supported");
+  Spec spec{{}, read_dtype(meta["dtype"]), read_examples(meta["strides"]).value_or(Shape())};
+  for (const Json& size : meta["sizes"].items())
+    spec.shape.push_back(read_example(size).value_or(kUnknownSize).to<int64_t>());
+  return spec;
+}
+
+Value read_literal(const Json& choice) {
+  const std::string_view tag = choice.name();
+  if (tag == "as_none") return {};
+  if (tag == "as_int") return choice.integer();
+  if (tag == "as_float") return choice.real();
+  if (tag == "as_bool") return choice.boolean();
+  if (tag == "as_string") return choice.string();
+  if (tag == "as_scalar_type") return read_dtype(choice);
+  if (tag == "as_device") return Device();  // Whatever was on a GPU runs here.
+  if (tag == "as_layout") {
+    check(choice.integer() == 7, "sparse and other non-strided tensors are not supported");
+    return Layout::strided;
+  }
+  if (tag == "as_memory_format") {
+    using enum MemoryFormat;
+    check(choice.integer() >= 1 && choice.integer() <= 4, "memory format {} is not known", choice.integer());
+    return std::array{contiguous_format, channels_last, channels_last_3d,
+                      preserve_format}[choice.integer() - 1];
+  }
+  if (tag == "as_floats") {
+    Floats list;
+    for (const Json& item : choice.items()) list.push_back(item.real());
+    return list;
+  }
+  check(tag == "as_ints" || tag == "as_bools" || (choice.is_list() && choice.items().empty()),
+        "arguments of kind '{}' are not supported", tag);
+  Shape list;
+  for (const Json& item : choice.items())
+    list.push_back(tag == "as_ints" ? item.integer() : item.boolean() ? 1 : 0);
+  return list;
+}
+
+void read_graph(const Json& graph, const TensorList& inputs, Exported& out) {
+  GraphReader(graph, out.graph, out, std::nullopt, 0).read_whole(inputs);
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,65 @@
+// The pickle machine, up to protocol 5. It builds a graph of inert objects and interprets none of them.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "core/value.h"
+
+namespace taper::detail {
+
+struct Pickled {
+  enum class Kind : uint8_t {
+    plain,       // `value`: None, a number or a string.
+    sequence,    // `items`
+    dict,        // `items` are keys and values in turn.
+    global,      // `value` is its dotted name.
+    call,        // `callee` on the sequence `arguments`. `items` are those that were set on the result.
+    persistent,  // `arguments` is the id.
+  };
+
+  Kind kind = Kind::plain;
+  Value value = {};
+  std::vector<const Pickled*> items = {};
+  const Pickled* callee = nullptr;
+  const Pickled* arguments = nullptr;
+};
+
+// Owns the objects, which may refer to each other in cycles.
+class Unpickler {
+ public:
+  explicit Unpickler(Bytes bytes) : bytes_(std::move(bytes)) {}
+
+  // The next pickle in the bytes.
+  const Pickled& load();
+  int64_t position() const { return position_; }
+
+ private:
+  bool read_literal(uint8_t opcode);
+  void read_structure(uint8_t opcode);
+
+  template <class T>
+  T number() {
+    return bytes_.number<T>(std::exchange(position_, position_ + int64_t{sizeof(T)}));
+  }
+  std::string_view text(int64_t length) {
+    return bytes_.slice(std::exchange(position_, position_ + length), length).text();
+  }
+  std::string_view line();
+  Scalar long_integer(int64_t length);
+
+  void push(Pickled object);
+  Pickled& top();
+  const Pickled* pop();
+  std::vector<const Pickled*> pop_many(size_t count);
+  std::vector<const Pickled*> pop_to_mark();
+
+  Bytes bytes_;
+  int64_t position_ = 0;
+  std::deque<Pickled> objects_;
+  std::vector<Pickled*> stack_;
+  std::vector<size_t> marks_;
+  std::unordered_map<uint32_t, Pickled*> memo_;
+};
+
+}  // namespace taper::detail

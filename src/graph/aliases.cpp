@@ -1,0 +1,111 @@
+#include "graph/aliases.h"
+
+#include <numeric>
+
+namespace taper::detail {
+namespace {
+
+void for_tensor_symbols(const Value& value, FunctionRef<void(Symbol)> body) {
+  for_tensors(value, [&](const Tensor& t) {
+    if (symbol_of(t) != kNoSymbol && !is_wrapped(t)) body(symbol_of(t));
+  });
+}
+
+void mark(std::vector<bool>& flags, const Value& value) {
+  for_tensor_symbols(value, [&](Symbol symbol) { flags[symbol] = true; });
+}
+
+}  // namespace
+
+void for_written(const Node& node, FunctionRef<void(const Value&)> body) {
+  const Op& op = *node.op;
+  for (size_t i = 0; i < op.parameters.size(); ++i) {
+    if (op.parameters[i].written) body(node.inputs[i]);
+  }
+  if (!op.has(Tag::updates_statistics)) return;
+  const Value& training = node.input(op.find("training") >= 0 ? "training" : "use_input_stats");
+  if (is_constant(training) && !training.as<bool>()) return;
+  body(node.input("running_mean"));
+  body(node.input("running_var"));
+}
+
+bool writes(const Node& node) {
+  bool found = false;
+  if (node.op) for_written(node, [&](const Value&) { found = true; });
+  for (const Graph& block : node.blocks) found = found || std::ranges::any_of(block.nodes, writes);
+  return found;
+}
+
+bool may_alias(const Op& op) { return op.has(Tag::may_alias) || op.parameters[0].aliased; }
+
+Aliases::Aliases(const Graph& graph)
+    : parent_(graph.symbol_count()),
+      written_(parent_.size()),
+      strides_read_(parent_.size()),
+      input_(parent_.size()),
+      output_(parent_.size()) {
+  std::iota(parent_.begin(), parent_.end(), 0);
+  for (const Node& node : graph.nodes) {
+    if (!node.op) {
+      add_control(node);
+      continue;
+    }
+    if (may_alias(*node.op)) join(node.outputs, node.inputs[0]);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (node.op->parameters[i].aliased && node.op->parameters[i].keyword_only)
+        join(node.outputs, node.inputs[i]);
+    }
+    for_written(node, [&](const Value& target) { mark(written_, target); });
+    if (node.op->has(Tag::reads_strides)) mark(strides_read_, node.inputs[0]);
+  }
+  for (const Value& input : graph.inputs) mark(input_, input);
+  for (const Value& output : graph.outputs) mark(output_, output);
+  for (Symbol symbol = 0; symbol < std::ssize(parent_); ++symbol) {
+    parent_[symbol] = group(symbol);
+    for (std::vector<bool>* flags : {&written_, &strides_read_, &input_, &output_}) {
+      if ((*flags)[symbol]) (*flags)[parent_[symbol]] = true;
+    }
+  }
+}
+
+// What a block does to any of its inputs is taken as done to all of the node's.
+void Aliases::add_control(const Node& node) {
+  for (const Graph& block : node.blocks) {
+    const Aliases inner(block);
+    const auto some_input = [&](auto has) {
+      return std::ranges::any_of(block.inputs, [&](const Value& v) { return (inner.*has)(v); });
+    };
+    const bool written = some_input(&Aliases::is_written);
+    const bool strides_read = some_input(&Aliases::has_strides_read);
+    const bool returned = some_input(&Aliases::reaches_output);
+    for (int64_t i = 0; i < std::ssize(node.inputs); ++i) {
+      if (written) mark(written_, node.inputs[i]);
+      if (strides_read) mark(strides_read_, node.inputs[i]);
+      if (returned || i < node.carried) join(node.outputs, node.inputs[i]);
+    }
+  }
+}
+
+void Aliases::join(const Values& results, const Value& source) {
+  for_tensor_symbols(source, [&](Symbol from) {
+    for (const Value& result : results) {
+      for_tensor_symbols(result, [&](Symbol to) {
+        const auto [low, high] = std::minmax({group(from), group(to)});
+        parent_[high] = low;
+      });
+    }
+  });
+}
+
+Symbol Aliases::group(Symbol symbol) const {
+  while (parent_[symbol] != symbol) symbol = parent_[symbol];
+  return symbol;
+}
+
+bool Aliases::any(const std::vector<bool>& flags, const Value& value) const {
+  bool found = false;
+  for_tensor_symbols(value, [&](Symbol symbol) { found = found || flags[group(symbol)]; });
+  return found;
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,44 @@
+#include "graph/capture.h"
+
+namespace taper::detail {
+namespace {
+
+bool varies(const Value& value) {
+  bool found = !value.is<Tensor>() && !value.is<TensorList>() && !is_constant(value);
+  for_tensors(value, [&](const Tensor& t) { found = found || t.impl_().dynamic_dims != 0; });
+  return found;
+}
+
+}  // namespace
+
+bool Capture::try_inline(const Op& op, std::span<const Value> arguments, Values& results) {
+  const size_t node_count = nodes_.size();
+  const size_t result_count = results.size();
+  try {
+    decompose(op, arguments, results);
+    return true;
+  } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const Error&) {      // NOLINT(bugprone-empty-catch): a run raises it again, if it is real.
+  }
+  nodes_.resize(node_count);
+  results.resize(result_count);
+  return false;
+}
+
+void Capture::handle(const Op& op, std::span<const Value> arguments, Values& results) {
+  if (op.returns == Returns::scalar && std::ranges::all_of(arguments, is_constant))
+    return call(op, arguments, results);
+  if (inlines_(op) && try_inline(op, arguments, results)) return;
+  Node node{&op, {arguments.begin(), arguments.end()}};
+  call_meta(op, examples_of(arguments), node.outputs);
+  const bool dynamic = std::ranges::any_of(arguments, varies);
+  if (dynamic && op.returns == Returns::tensors) throw_undecided();  // The list's length may vary too.
+  for (Value& output : node.outputs) {
+    if (output.is<Scalar>()) output = graph_.add_number(output.get<Scalar>());
+    for_tensors(output, [&](Tensor& t) { t = graph_.add_tensor(t, dynamic ? ~uint64_t{0} : 0); });
+    results.push_back(output);
+  }
+  nodes_.push_back(std::move(node));
+}
+
+}  // namespace taper::detail

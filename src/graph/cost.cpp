@@ -1,0 +1,71 @@
+#include "graph/cost.h"
+
+#include "graph/aliases.h"
+
+namespace taper::detail {
+namespace {
+
+class FlopCounter : public Mode {
+ public:
+  double total = 0;
+
+ private:
+  void handle(const Op& op, std::span<const Value> arguments, Values& results) override {
+    if (!op.rules->has_kernel) return decompose(op, arguments, results);
+    call(op, arguments, results);
+    if (op.rules->flops)
+      op.unbox(arguments.data(),
+               [&](const AnyArgs& args) { total += static_cast<double>(op.rules->flops(args)); });
+  }
+};
+
+// Calls each node on its examples, which have no data. Only products count, and all of them read a tensor.
+void call_on_examples(const Graph& graph) {
+  for (const Node& node : graph.nodes) {
+    for (const Graph& block : node.blocks) call_on_examples(block);
+    if (!node.op || std::ranges::none_of(node.inputs,
+                                         [](const Value& v) { return v.is<Tensor>() || v.is<TensorList>(); }))
+      continue;
+    Values results;
+    try {
+      call(*node.op, examples_of(node.inputs), results);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its size depends on data.
+    }
+  }
+}
+
+int64_t peak_bytes(const Graph& graph) {
+  const Aliases aliases(graph);
+  std::vector<size_t> last_use(graph.symbol_count());
+  for (size_t i = 0; i < graph.nodes.size(); ++i)
+    for_symbols(graph.nodes[i].inputs, [&](Symbol s) { last_use[aliases.group(s)] = i; });
+  for_symbols(graph.outputs, [&](Symbol s) { last_use[aliases.group(s)] = graph.nodes.size(); });
+  std::vector<int64_t> freed(graph.nodes.size() + 1);
+  int64_t alive = 0;
+  int64_t peak = 0;
+  for (size_t i = 0; i < graph.nodes.size(); alive -= freed[i++]) {
+    for (const Value& output : graph.nodes[i].outputs) {
+      for_tensors(output, [&](const Tensor& t) {
+        if (aliases.group(symbol_of(t)) != symbol_of(t)) return;
+        alive += nbytes(t);
+        freed[std::max(i, last_use[symbol_of(t)])] += nbytes(t);
+      });
+    }
+    peak = std::max(peak, alive);
+  }
+  return peak;
+}
+
+}  // namespace
+
+double count_flops(FunctionRef<void()> work) {
+  FlopCounter counter;
+  work();
+  return counter.total;
+}
+
+Cost estimate_cost(const Graph& graph) {
+  return {count_flops([&] { call_on_examples(graph); }), peak_bytes(graph)};
+}
+
+}  // namespace taper::detail

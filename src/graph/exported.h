@@ -1,0 +1,35 @@
+// An exported model as its file holds it. Nothing changes one after loading.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "graph/graph.h"
+#include "graph/signature.h"
+
+namespace taper::detail {
+
+struct Weight {
+  // The first two make up the state dict.
+  enum class Kind : uint8_t { parameter, buffer, transient_buffer, constant };
+
+  std::string name;
+  Kind kind;
+  Tensor tensor;
+};
+
+struct Exported {
+  // Its inputs are the weights, then the signature's inputs that are not constants.
+  Graph graph;
+  std::vector<Weight> weights;
+  Signature signature;
+
+  // The graph leaves out the nodes of missing operators, and cannot run if there are any.
+  std::set<std::string> operators, missing_operators;
+  std::vector<std::string> warnings;
+  std::map<std::string, std::string> extra_files;
+  Bytes sample_inputs;  // A nested .pt file, or nothing.
+  std::string torch_version;
+};
+
+}  // namespace taper::detail

@@ -1,0 +1,47 @@
+// Conditions and formulas over sizes, as an archive writes them: SymPy's constructor calls or Python's
+// infix text. They are parsed as data; nothing in them can run.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/function_ref.h"
+#include "core/size.h"
+
+namespace taper::detail {
+
+// A symbol is one name, such as {"s69"}. A guard's reference to an input is its whole path:
+// L['x'].size()[0] is {"L", "x", "size", "0"}.
+using VariableName = std::vector<std::string>;
+
+class Expression {
+ public:
+  // `number` gives each variable its index into the values that evaluate() takes.
+  Expression(std::string_view text, FunctionRef<int(const VariableName&)> number);
+
+  Scalar evaluate(std::span<const Scalar> variables) const { return evaluate(terms_.size() - 1, variables); }
+  // Each once.
+  const std::vector<int>& variables() const { return variables_; }
+  bool is_variable() const { return terms_.back().kind == Kind::variable; }
+  // In infix form, with `names` for the variables.
+  std::string show(std::span<const std::string> names) const { return show(terms_.size() - 1, names, false); }
+
+ private:
+  enum class Kind : uint8_t { constant, variable, call };
+  struct Term {
+    Kind kind;
+    Scalar value = {};  // The constant, or the variable's index.
+    Arithmetic function = {};
+    std::array<size_t, 3> operands = {};
+  };
+  class Parser;
+
+  Scalar evaluate(size_t index, std::span<const Scalar> variables) const;
+  std::string show(size_t index, std::span<const std::string> names, bool nested) const;
+
+  std::vector<Term> terms_;  // Operands come before their call.
+  std::vector<int> variables_;
+};
+
+}  // namespace taper::detail

@@ -1,0 +1,100 @@
+#include "graph/graph.h"
+
+namespace taper::detail {
+namespace {
+
+Tensor without_data(const Tensor& t) {
+  Tensor result = make_view(Geometry(t));
+  result.impl_().storage = nullptr;
+  result.impl_().wrapped_number = is_wrapped(t);
+  return result;
+}
+
+const Value* entry(const Values& table, Symbol symbol) {
+  return symbol == kNoSymbol || symbol >= std::ssize(table) || table[symbol].is_none() ? nullptr
+                                                                                       : &table[symbol];
+}
+
+Tensor substitute_tensor(const Tensor& t, const Values& table) {
+  const Value* found = entry(table, symbol_of(t));
+  return !found ? t : found->is<Scalar>() ? wrap(found->get<Scalar>()) : found->get<Tensor>();
+}
+
+}  // namespace
+
+Tensor Graph::add_tensor(const Tensor& example, uint64_t dynamic_dims) {
+  Tensor value = without_data(example);
+  value.impl_().symbol = static_cast<Symbol>(symbol_count());
+  value.impl_().dynamic_dims = dynamic_dims;
+  pinned.push_back(false);
+  return value;
+}
+
+Scalar Graph::add_number(const Scalar& example) {
+  pinned.push_back(false);
+  return example.with_id_(static_cast<Symbol>(symbol_count() - 1));
+}
+
+Symbol symbol_of(const Value& value) {
+  return value.is<Tensor>()   ? symbol_of(value.get<Tensor>())
+         : value.is<Scalar>() ? value.get<Scalar>().id_()
+                              : kNoSymbol;
+}
+
+void for_symbols(const Value& value, FunctionRef<void(Symbol)> body) {
+  const auto visit = [&](Symbol symbol) {
+    if (symbol != kNoSymbol) body(symbol);
+  };
+  for_tensors(value, [&](const Tensor& t) { visit(symbol_of(t)); });
+  if (value.is<Scalar>()) visit(value.get<Scalar>().id_());
+  if (!value.is<SizeList>()) return;
+  for (const Size size : value.get<SizeList>()) visit(size.id_());
+}
+
+void for_symbols(const Values& values, FunctionRef<void(Symbol)> body) {
+  for (const Value& value : values) for_symbols(value, body);
+}
+
+bool is_constant(const Value& value) {
+  bool constant = true;
+  for_symbols(value, [&](Symbol) { constant = false; });
+  return constant;
+}
+
+Value substitute(const Value& value, const Values& table) {
+  if (value.is<Tensor>()) return substitute_tensor(value.get<Tensor>(), table);
+  if (value.is<Scalar>()) {
+    const Value* found = entry(table, value.get<Scalar>().id_());
+    return found ? found->get<Scalar>() : value.get<Scalar>();
+  }
+  Value result = value;
+  for_tensors(result, [&](Tensor& t) { t = substitute_tensor(t, table); });
+  if (!result.is<SizeList>()) return result;
+  for (Size& size : result.get<SizeList>()) {
+    if (const Value* found = entry(table, size.id_())) size = found->as<Size>();
+  }
+  return result;
+}
+
+void substitute_all(Values& values, const Values& table) {
+  for (Value& value : values) {
+    if (!is_constant(value)) value = substitute(value, table);
+  }
+}
+
+Value example_of(const Value& value) {
+  if (value.is<Scalar>()) return value.get<Scalar>().example_();
+  if (value.is<SizeList>()) return examples(value.get<SizeList>());
+  Value result = value;
+  for_tensors(result, [](Tensor& t) { t = without_data(t); });
+  return result;
+}
+
+Values examples_of(std::span<const Value> values) {
+  Values examples;
+  examples.reserve(values.size());
+  for (const Value& value : values) examples.push_back(example_of(value));
+  return examples;
+}
+
+}  // namespace taper::detail

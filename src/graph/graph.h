@@ -1,0 +1,66 @@
+// The graph. Its values are ordinary Values that carry a symbol: a meta tensor with an example's shape
+// and strides, or a number with an example's value. A Value with no symbol is a constant. So shape
+// functions and refs run on a node's arguments as they stand.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/op.h"
+
+namespace taper::detail {
+
+struct Graph;
+
+enum class Control : uint8_t {
+  none,
+  cond,        // Inputs: predicate, operands. Blocks: then, else.
+  while_loop,  // Inputs: carried, extra. Blocks: test, body.
+  scan,        // Inputs: carried, scanned, extra. Block: body. A map is a scan that carries nothing.
+};
+
+struct Node {
+  const Op* op = nullptr;  // Null for control flow.
+  Values inputs = {}, outputs = {};
+  std::optional<DType> autocast = {};  // The low type of the autocast block that it stands in.
+  std::string module = {};             // Where in the model it came from.
+
+  Control control = Control::none;
+  int64_t carried = 0, scanned = 0;
+  std::vector<Graph> blocks = {};
+
+  // An argument by the name in the schema.
+  const Value& input(std::string_view name) const { return inputs[op->find(name)]; }
+  const Tensor& result() const { return outputs[0].get<Tensor>(); }
+};
+
+struct Graph {
+  // A new value like `example`. `dynamic_dims` has a bit for each size that may differ in a run.
+  Tensor add_tensor(const Tensor& example, uint64_t dynamic_dims);
+  Scalar add_number(const Scalar& example);
+  int64_t symbol_count() const { return std::ssize(pinned); }
+
+  Values inputs, outputs;
+  std::vector<Node> nodes;
+  // By symbol: the value must lie in memory in its example's order, as it did in PyTorch. That makes
+  // every later view, reshape and in-place write alias exactly what it aliased there.
+  std::vector<bool> pinned;
+};
+
+inline Symbol symbol_of(const Tensor& t) { return t.impl_().symbol; }
+// Of a tensor or a number; kNoSymbol for anything else.
+Symbol symbol_of(const Value& value);
+
+void for_symbols(const Value& value, FunctionRef<void(Symbol)> body);
+void for_symbols(const Values& values, FunctionRef<void(Symbol)> body);
+bool is_constant(const Value& value);
+
+// `value` with each symbol replaced by table[symbol]. A symbol whose entry is None or absent stays.
+Value substitute(const Value& value, const Values& table);
+void substitute_all(Values& values, const Values& table);
+
+// `value` as a shape function sees it: numbers at their examples' values, and tensors with no data.
+Value example_of(const Value& value);
+Values examples_of(std::span<const Value> values);
+
+}  // namespace taper::detail

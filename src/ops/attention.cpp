@@ -1,0 +1,170 @@
+// Softmax and attention.
+#include "cpu/attention.h"
+#include "ops/define.h"
+#include "ops/products.h"
+
+namespace taper::detail {
+namespace {
+
+bool suits_row_kernel(const Tensor& t, int64_t dim) {
+  return fits_float32(t.dtype()) && t.dim() > 0 && wrap_dim(dim, t.dim()) == t.dim() - 1;
+}
+
+void softmax_rows(const Context& c, const Tensor& t, bool log, const Tensor& out) {
+  const Tensor in = dense(t, DType::float32);
+  const int64_t length = in.size(-1);
+  write_as(c, out, DType::float32, row_major_order(out.dim()), [&](const Tensor& result) {
+    c.parallel_for(in.numel() / length, 4 * length, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin * length; i < end * length; i += length)
+        cpu::kernels().softmax(pointer<float>(result) + i, pointer<float>(in) + i, length, log);
+    });
+  });
+}
+
+template <class Args>
+DType softmax_type(const Args& a) {
+  check_floating(a.self);
+  wrap_dim(a.dim, a.self.dim());
+  return a.half_to_float ? wide_type(a.self.dtype()) : a.self.dtype();
+}
+
+template <class Args>
+Tensor softmax_ref(const Args& a, bool logarithm) {
+  const DType dtype = softmax_type(a);
+  const Tensor x = widened(a.self).contiguous();
+  if (x.numel() == 0) return x.to(dtype, false, true);
+  const Tensor shifted = x - amax(x, {a.dim}, true);
+  const Tensor exponentials = exp(shifted);
+  const Tensor total = sum(exponentials, {a.dim}, true);
+  return (logarithm ? shifted - log(total) : exponentials / total).to(dtype);
+}
+
+template <class Args>
+void check_attention(const Args& a) {
+  const bool ranked = a.query.dim() >= 2 && a.key.dim() >= 2 && a.value.dim() >= 2;
+  check(ranked && a.query.size(-1) == a.key.size(-1) && a.key.size(-2) == a.value.size(-2),
+        "query, key and value of shapes {}, {} and {} do not match", a.query.shape(), a.key.shape(),
+        a.value.shape());
+  check_floating(a.query);
+  same_dtype(a.query, a.key);
+  same_dtype(a.query, a.value);
+  if (!a.attn_mask.defined()) return;
+  const DType mask = a.attn_mask.dtype();
+  check(mask == DType::bool_ || mask == DType::float32 || mask == a.query.dtype(),
+        "the mask must be bool, float32 or {}, not {}", a.query.dtype(), mask);
+}
+
+// The kernel takes [batch, heads, rows, features], or the last two or three of those.
+template <class Args>
+bool suits_attention_kernel(const Args& a) {
+  const int64_t rank = a.query.dim();
+  if (!fits_float32(a.query.dtype()) || a.dropout_p != 0 || rank < 2 || rank > 4 || a.key.dim() != rank ||
+      a.value.dim() != rank)
+    return false;
+  if (a.key.numel() == 0 || a.value.numel() == 0 ||
+      a.key.shape().slice(0, rank - 2) != a.value.shape().slice(0, rank - 2))
+    return false;
+  if (rank == 4 && a.key.size(0) != a.query.size(0)) return false;
+  return rank == 2 || a.key.size(-3) == a.query.size(-3) ||
+         (a.enable_gqa && a.query.size(-3) % a.key.size(-3) == 0);
+}
+
+Shape padded_to_four(const Shape& list, int64_t with) { return Shape::filled(4 - list.size(), with) + list; }
+
+cpu::Heads heads_of(const Tensor& t) {
+  const Shape strides = padded_to_four(t.strides(), 0);
+  return {pointer<float>(t), {strides[0], strides[1], strides[2]}};
+}
+
+Shape with_last(Shape shape, int64_t size) {
+  shape.back() = size;
+  return shape;
+}
+
+}  // namespace
+
+TAPER_OP(_softmax, "aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
+    .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
+    .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
+    .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, false, out); },
+    .ref = [](const Args& a) { return softmax_ref(a, false); }};
+
+TAPER_OP(_log_softmax, "aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
+    .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
+    .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
+    .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, true, out); },
+    .ref = [](const Args& a) { return softmax_ref(a, true); }};
+
+TAPER_OP(softmax_int, "aten::softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
+    .ref = [](const Args& a) { return _softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false); }};
+TAPER_OP(log_softmax_int, "aten::log_softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
+    .ref = [](const Args& a) {
+      return _log_softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false);
+    }};
+TAPER_OP(_safe_softmax, "aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
+    .ref = [](const Args& a) {
+      return masked_fill(softmax(a.self, a.dim, a.dtype), all(isneginf(a.self), a.dim, true), 0);
+    }};
+
+TAPER_OP(scaled_dot_product_attention,
+         "aten::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
+         "float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"){
+    .tags = Tag::autocast_low | Tag::random,
+    .accepts = [](const Args& a) { return suits_attention_kernel(a); },
+    .meta =
+        [](const Args& a) {
+          check_attention(a);
+          if (a.attn_mask.defined())
+            broadcast_strides(a.attn_mask, with_last(a.query.shape(), a.key.size(-2)));
+          // Heads lie where the query's do, so that joining them again is usually a view.
+          const Shape shape = with_last(a.query.shape(), a.value.size(-1));
+          const Shape order = order_of(a.query);
+          return Spec{shape, a.query.dtype(),
+                      order.back() == shape.size() - 1 ? dense_strides(shape, order) : Shape()};
+        },
+    .cpu =
+        [](const Context& c, const Args& a, const Tensor& out) {
+          const auto usable = [](const Tensor& t) {
+            return t.dtype() == DType::float32 && t.stride(-1) == 1 ? t : dense(t, DType::float32);
+          };
+          const std::array inputs{usable(a.query), usable(a.key), usable(a.value)};
+          const Shape q = padded_to_four(a.query.shape(), 1);
+          const Shape v = padded_to_four(a.value.shape(), 1);
+          const Tensor mask = widened(a.attn_mask);
+          const cpu::Operand spread =
+              mask.defined() ? operand(mask, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
+          const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
+          write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
+            cpu::attend(c, {q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(inputs[0]),
+                            heads_of(inputs[1]), heads_of(inputs[2]), heads_of(result),
+                            mask.defined() ? &spread : nullptr, a.is_causal, scale});
+          });
+        },
+    .ref =
+        [](const Args& a) {
+          check_attention(a);
+          const auto shared = [&](const Tensor& t) {
+            if (!a.enable_gqa) return widened(t);
+            check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0,
+                  "{} query heads cannot share {} key or value heads", a.query.size(-3), t.size(-3));
+            return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
+          };
+          const Scalar scale = a.scale ? Scalar(*a.scale)
+                                       : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
+          Tensor scores = matmul(widened(a.query), shared(a.key).mT()) * scale;
+          const auto bias = [](const Tensor& mask) {
+            return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
+          };
+          if (a.attn_mask.defined()) scores = scores + bias(a.attn_mask);
+          if (a.is_causal)
+            scores = scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1));
+          return matmul(dropout(_safe_softmax(scores, -1), a.dropout_p, true), shared(a.value))
+              .to(a.query.dtype());
+        },
+    .flops =
+        [](const Args& a) {
+          return 2 * product(with_last(a.query.shape(), a.key.size(-2))) *
+                 (a.query.size(-1) + a.value.size(-1));
+        }};
+
+}  // namespace taper::detail

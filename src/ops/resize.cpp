@@ -1,0 +1,216 @@
+// Resizing images.
+#include "ops/define.h"
+#include "ops/separable.h"
+
+namespace taper::detail {
+namespace {
+
+enum class Method : uint8_t { nearest, nearest_exact, linear, cubic, linear_antialiased, cubic_antialiased };
+
+// Positions are computed in the image's precision, since that decides which pixel "nearest" picks.
+template <class T>
+struct Resampler {
+  // `given` is the user's scale factor, or 0. It is used as given, not recomputed from the sizes.
+  Resampler(int64_t input, int64_t output, double given, bool align_corners)
+      : last(input - 1),
+        align(align_corners),
+        step(align_corners ? (output > 1 ? static_cast<T>(last) / static_cast<T>(output - 1) : 0)
+             : given > 0   ? static_cast<T>(1 / given)
+                           : static_cast<T>(input) / static_cast<T>(output)) {}
+
+  int64_t pixel(T x) const {
+    return static_cast<int64_t>(std::clamp<double>(std::floor(x), 0, static_cast<double>(last)));
+  }
+
+  void add_taps(Method method, int64_t index, cpu::Taps& taps) const {
+    const auto i = static_cast<T>(index);
+    const T center = step * (i + T{0.5});
+    const T x = align ? step * i : center - T{0.5};
+    if (method == Method::nearest || method == Method::nearest_exact)
+      return taps.add(pixel(method == Method::nearest ? step * i : center), 1);
+    if (method == Method::linear) {
+      const int64_t left = pixel(x);
+      const T fraction = std::clamp<T>(x - static_cast<T>(left), 0, 1);
+      taps.add(left, 1 - fraction);
+      return taps.add(std::min(left + 1, last), fraction);
+    }
+    if (method == Method::cubic) {
+      const T left = std::min(std::floor(x), static_cast<T>(last));
+      for (const T offset : {T{-1}, T{0}, T{1}, T{2}})
+        taps.add(pixel(left + offset), cubic_weight(std::min<T>(x - left, 1) - offset, -0.75));
+      return;
+    }
+    // When shrinking, the kernel widens to cover every input pixel.
+    const T stretch = std::max<T>(step, 1);
+    const T reach = stretch * (method == Method::linear_antialiased ? 1 : 2);
+    const size_t first = taps.weight.size();
+    double total = 0;
+    for (int64_t j = pixel(center - reach + T{0.5}); j <= pixel(center + reach - T{0.5}); ++j) {
+      const double distance = (static_cast<T>(j) - center + 0.5) / stretch;
+      taps.add(j, method == Method::linear_antialiased ? std::max(1 - std::abs(distance), 0.0)
+                                                       : cubic_weight(distance, -0.5));
+      total += taps.weight.back();
+    }
+    for (double& weight : std::span(taps.weight).subspan(first)) weight /= total == 0 ? 1 : total;
+  }
+
+  int64_t last;
+  bool align;
+  T step;
+};
+
+template <class T>
+std::vector<cpu::Taps> resize_taps(const Tensor& in, const Tensor& out, const Floats& scales, Method method,
+                                   bool align_corners) {
+  std::vector<cpu::Taps> all(in.dim() - 2);
+  // PyTorch's kernel for small or channels-last images ignores the scale where the size stays or doubles.
+  const bool by_size =
+      method == Method::nearest && in.dim() > 3 &&
+      ((is_channels_last(in) && in.size(1) > 3) || (in.dim() == 4 && out.size(2) + out.size(3) <= 128));
+  for (size_t d = 0; d < all.size(); ++d) {
+    const int64_t from = in.size(2 + static_cast<int64_t>(d));
+    const int64_t to = out.size(2 + static_cast<int64_t>(d));
+    const bool unchanged = from == to && (method == Method::linear || method >= Method::linear_antialiased);
+    const Resampler<T> resampler(from, to, by_size && (to == from || to == 2 * from) ? 0 : scales[d],
+                                 align_corners);
+    for (int64_t i = 0; i < to; ++i) {
+      unchanged ? all[d].add(i, 1) : resampler.add_taps(method, i, all[d]);
+      all[d].end_output();
+    }
+  }
+  return all;
+}
+
+Tensor resize_to(const Tensor& t, int64_t dims, Method method, bool align_corners, const SizeList& size,
+                 std::initializer_list<std::optional<double>> factors) {
+  check_rank(t, dims + 2, dims + 2);
+  Floats scales;
+  for (const std::optional<double>& factor : factors) scales.push_back(factor.value_or(0));
+  return resize(t, size, scales, static_cast<int64_t>(method), align_corners);
+}
+
+template <class Args>
+Tensor resize_by(const Args& a, int64_t dims, Method method, bool align_corners = false) {
+  check_rank(a.input, dims + 2, dims + 2);
+  check(a.output_size.has_value() != a.scale_factors.has_value(),
+        "exactly one of output_size and scale_factors must be given");
+  const Floats scales = a.scale_factors.value_or(Floats(dims));
+  check(std::ssize(scales) == dims, "there must be {} scale factors, not {}", dims, scales.size());
+  SizeList size = a.output_size.value_or(SizeList());
+  for (int64_t d = 0; a.scale_factors && d < dims; ++d) {
+    size.push_back(as_size(
+        calculate(Arithmetic::to_int, calculate(Arithmetic::mul, size_of(a.input, 2 + d), scales[d]))));
+  }
+  return resize(a.input, size, scales, static_cast<int64_t>(method), align_corners);
+}
+
+}  // namespace
+
+// A scale of 0 is worked out from the sizes.
+
+TAPER_OP(resize,
+         "taper::resize(Tensor self, SymInt[] size, float[] scales, int method, bool align_corners) -> "
+         "Tensor"){
+    .meta =
+        [](const Args& a) {
+          const Shape size = values(a.size);
+          check(a.method >= 0 && a.method <= static_cast<int64_t>(Method::cubic_antialiased),
+                "{} is not a method", a.method);
+          check(!size.empty() && size.size() == a.self.dim() - 2 && size.size() == std::ssize(a.scales) &&
+                    std::ranges::min(size) > 0,
+                "shape {} cannot be resized to {}", a.self.shape(), size);
+          check(std::ranges::all_of(
+                    a.scales, [](double scale) { return scale == 0 || (scale > 1e-30 && scale < 1e30); }),
+                "a scale factor is not a positive number");
+          if (a.method >= static_cast<int64_t>(Method::linear) || a.self.dtype() != DType::uint8)
+            check_floating(a.self);
+          return filtered_spec(a.self, size);
+        },
+    .cpu =
+        [](const Context& c, const Args& a, const Tensor& out) {
+          const auto taps = out.dtype() == DType::float64 ? resize_taps<double> : resize_taps<float>;
+          filter_image(c, Step::add, a.self,
+                       taps(a.self, out, a.scales, static_cast<Method>(a.method), a.align_corners), out);
+        }};
+
+TAPER_OP(upsample_nearest1d_vec,
+         "aten::upsample_nearest1d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> "
+         "Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 1, Method::nearest); }};
+TAPER_OP(upsample_nearest2d_vec,
+         "aten::upsample_nearest2d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> "
+         "Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 2, Method::nearest); }};
+TAPER_OP(upsample_nearest3d_vec,
+         "aten::upsample_nearest3d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> "
+         "Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 3, Method::nearest); }};
+TAPER_OP(_upsample_nearest_exact1d_vec,
+         "aten::_upsample_nearest_exact1d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) "
+         "-> Tensor"){.ref = [](const Args& a) { return resize_by(a, 1, Method::nearest_exact); }};
+TAPER_OP(_upsample_nearest_exact2d_vec,
+         "aten::_upsample_nearest_exact2d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) "
+         "-> Tensor"){.ref = [](const Args& a) { return resize_by(a, 2, Method::nearest_exact); }};
+TAPER_OP(_upsample_nearest_exact3d_vec,
+         "aten::_upsample_nearest_exact3d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) "
+         "-> Tensor"){.ref = [](const Args& a) { return resize_by(a, 3, Method::nearest_exact); }};
+TAPER_OP(upsample_linear1d_vec,
+         "aten::upsample_linear1d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
+         "scale_factors) -> Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 1, Method::linear, a.align_corners); }};
+TAPER_OP(upsample_bilinear2d_vec,
+         "aten::upsample_bilinear2d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
+         "scale_factors) -> Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 2, Method::linear, a.align_corners); }};
+TAPER_OP(upsample_trilinear3d_vec,
+         "aten::upsample_trilinear3d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
+         "scale_factors) -> Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 3, Method::linear, a.align_corners); }};
+TAPER_OP(upsample_bicubic2d_vec,
+         "aten::upsample_bicubic2d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
+         "scale_factors) -> Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 2, Method::cubic, a.align_corners); }};
+TAPER_OP(_upsample_bilinear2d_aa_vec,
+         "aten::_upsample_bilinear2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, "
+         "float[]? scale_factors) -> Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 2, Method::linear_antialiased, a.align_corners); }};
+TAPER_OP(_upsample_bicubic2d_aa_vec,
+         "aten::_upsample_bicubic2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
+         "scale_factors) -> Tensor"){
+    .ref = [](const Args& a) { return resize_by(a, 2, Method::cubic_antialiased, a.align_corners); }};
+TAPER_OP(upsample_nearest1d, "aten::upsample_nearest1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor"){
+    .ref = [](const Args& a) {
+      return resize_to(a.self, 1, Method::nearest, false, a.output_size, {a.scales});
+    }};
+TAPER_OP(upsample_nearest2d, "aten::upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 2, Method::nearest, false, a.output_size, {a.scales_h, a.scales_w});
+}};
+TAPER_OP(upsample_nearest3d, "aten::upsample_nearest3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 3, Method::nearest, false, a.output_size, {a.scales_d, a.scales_h, a.scales_w});
+}};
+TAPER_OP(_upsample_nearest_exact2d, "aten::_upsample_nearest_exact2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 2, Method::nearest_exact, false, a.output_size, {a.scales_h, a.scales_w});
+}};
+TAPER_OP(upsample_linear1d, "aten::upsample_linear1d(Tensor self, SymInt[1] output_size, bool align_corners, float? scales=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 1, Method::linear, a.align_corners, a.output_size, {a.scales});
+}};
+TAPER_OP(upsample_bilinear2d, "aten::upsample_bilinear2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 2, Method::linear, a.align_corners, a.output_size, {a.scales_h, a.scales_w});
+}};
+TAPER_OP(upsample_trilinear3d, "aten::upsample_trilinear3d(Tensor self, SymInt[3] output_size, bool align_corners, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 3, Method::linear, a.align_corners, a.output_size,
+                   {a.scales_d, a.scales_h, a.scales_w});
+}};
+TAPER_OP(upsample_bicubic2d, "aten::upsample_bicubic2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 2, Method::cubic, a.align_corners, a.output_size, {a.scales_h, a.scales_w});
+}};
+TAPER_OP(_upsample_bilinear2d_aa, "aten::_upsample_bilinear2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 2, Method::linear_antialiased, a.align_corners, a.output_size,
+                   {a.scales_h, a.scales_w});
+}};
+TAPER_OP(_upsample_bicubic2d_aa, "aten::_upsample_bicubic2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 2, Method::cubic_antialiased, a.align_corners, a.output_size,
+                   {a.scales_h, a.scales_w});
+}};
+
+}  // namespace taper::detail

@@ -1,0 +1,22 @@
+// Filters that treat each of an image's last dimensions on its own: pooling and resizing.
+#pragma once
+
+#include "cpu/axis.h"
+#include "ops/support.h"
+
+namespace taper::detail {
+
+// Checks that `t` is one image or a batch of them with no empty spatial dimension, and gives it that size.
+Spec filtered_spec(const Tensor& t, const Shape& size);
+
+// Applies taps[i] along the i-th of the last taps.size() dimensions, with Step::add or Step::maximum.
+void filter_image(const Context& context, Step step, const Tensor& in, const std::vector<cpu::Taps>& taps,
+                  const Tensor& out);
+
+// Keys' cubic convolution kernel.
+inline double cubic_weight(double distance, double a) {
+  const double x = std::abs(distance);
+  return x < 1 ? ((a + 2) * x - (a + 3)) * x * x + 1 : x < 2 ? a * (((x - 5) * x + 8) * x - 4) : 0;
+}
+
+}  // namespace taper::detail

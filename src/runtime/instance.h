@@ -1,0 +1,50 @@
+// What a Program is: a loaded model, its optimized graph, and one copy of its state.
+#pragma once
+
+#include <taper/program.h>
+
+#include <mutex>
+
+#include "graph/exported.h"
+
+namespace taper::detail {
+
+// Reads an archive, and leaves the check for missing operators to its caller.
+Exported read_exported(const std::string& path, const LoadOptions& options);
+
+class Instance {
+ public:
+  Instance(Exported model, std::string path, bool optimize);
+  // Shares all but the state, which it copies.
+  Instance(const Instance& other);
+  Instance& operator=(const Instance&) = delete;
+  ~Instance();
+
+  // One value for each of the signature's inputs, constants included.
+  Values run(Values leaves);
+  void reset();
+
+  // The leaves for tensors that stand for the inputs which are not constants.
+  Values leaves_for(const TensorList& inputs) const;
+  Values leaves_for(const TensorDict& inputs) const;
+  // The archive's example.
+  Values sample_leaves() const;
+
+  const std::string& path() const;
+  const Exported& model() const;
+  // The present value of each of model().weights.
+  const TensorList& weights() const { return weights_; }
+  // The graph that runs.
+  Graph graph() const;
+
+ private:
+  struct Shared;
+
+  void copy_state(const TensorList& from);
+
+  std::shared_ptr<Shared> shared_;
+  TensorList weights_;
+  mutable std::mutex turn_;  // Held while the state is in use.
+};
+
+}  // namespace taper::detail

@@ -1,0 +1,76 @@
+"""Moving values between PyTorch and Taper, and comparing results."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+from torch.utils import _pytree as pytree
+
+import taper
+
+COMMAND = Path(taper.__file__).parent / "bin" / "taper"
+ENUMS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def whole_storage(tensor):
+    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())
+
+
+def copy_exactly(value):
+    """A deep copy whose tensors keep their strides and offsets, gaps and overlaps included."""
+    return pytree.tree_map_only(
+        torch.Tensor, lambda t: whole_storage(t).as_strided(t.shape, t.stride(), t.storage_offset()), value
+    )
+
+
+def to_taper(value):
+    """A deep copy in Taper's types."""
+
+    def convert(leaf):
+        if isinstance(leaf, torch.Tensor):
+            storage = taper.from_dlpack(whole_storage(leaf)).clone()
+            return storage.as_strided(list(leaf.shape), leaf.stride(), leaf.storage_offset())
+        return getattr(taper, str(leaf).removeprefix("torch.")) if isinstance(leaf, ENUMS) else leaf
+
+    return pytree.tree_map(convert, value)
+
+
+def to_torch(value):
+    return pytree.tree_map_only(taper.Tensor, lambda t: torch.from_dlpack(t.clone()), value)
+
+
+def assert_close_to_largest(actual, expected, tolerance=1e-4):
+    """The bar for whole models: the largest error is under `tolerance` of the largest value."""
+    actual, expected = pytree.tree_leaves(to_torch(actual)), pytree.tree_leaves(expected)
+    assert len(actual) == len(expected)
+    for got, want in zip(actual, expected):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        largest, error = want.abs().max().item(), (got - want).abs().max().item()
+        assert 0 < largest < float("inf"), "the expected output is degenerate"
+        assert error < tolerance * largest, f"error {error:.3g} against a largest value of {largest:.3g}"
+
+
+def save(path, module, *args, decompose=False, **options):
+    """Exports a module, or a plain function, and returns the path."""
+    if not isinstance(module, torch.nn.Module):
+        module = type("Function", (torch.nn.Module,), {"forward": staticmethod(module)})()
+    program = torch.export.export(module, args, **options)
+    torch.export.save(program.run_decompositions() if decompose else program, path)
+    return path
+
+
+def command(*arguments, status=0, **environment):
+    result = subprocess.run(
+        [COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment, timeout=300
+    )
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def report(*arguments, **environment):
+    return json.loads(command(*arguments, "--json", **environment).stdout)
+
+
+ISAS = report("config")["instruction_sets"]

@@ -1,0 +1,201 @@
+"""Every operator against PyTorch, on each row of the table and each kind of sample.
+
+Where PyTorch refuses a sample (mostly for its dtype), Taper may take it or refuse it, but must not
+crash. test_operator_errors.py has what must be refused.
+"""
+
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from operator_table import ROWS
+from oracle import ISAS, copy_exactly, to_taper, to_torch
+from samples import Sampler, samplers
+from torch.utils import _pytree as pytree
+
+import taper
+from taper import _C
+
+TABLE = _C._operator_table()
+PACKED = {"taper::pack_weight", "taper::packed_linear", "taper::packed_convolution"}
+REFUSALS = (taper.Error, IndexError, TypeError)
+# Relative to each value, and a tenth of this relative to the largest, which covers sums that cancel.
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.6e-1}
+
+# Results that PyTorch itself leaves unspecified: they differ between its own code paths.
+UNSPECIFIED = {name: {1, 2, 3} for name in ROWS if "embedding_bag" in name}
+
+
+def overload(root, name):
+    packet, _, variant = name.split("::")[1].partition(".")
+    return getattr(getattr(root, packet), variant or "default")
+
+
+def taper_operator(name):
+    packet, _, variant = name.partition(".")
+    return getattr(_C.functions[packet], variant or "default")
+
+
+def build(row, sampler):
+    sampler.random.manual_seed(0)
+    arguments = row.arguments(sampler)
+    return (arguments[:-1], arguments[-1]) if isinstance(arguments[-1], dict) else (arguments, {})
+
+
+def ask_pytorch(name, row, sampler):
+    """The arguments, their state after the call and the result, or None if PyTorch refuses."""
+    try:
+        with warnings.catch_warnings(action="ignore") if sys.version_info >= (3, 11) else warnings.catch_warnings():
+            call = build(row, sampler)
+            after = copy_exactly(call)
+            return call, after, (row.oracle or overload(torch.ops.aten, name))(*after[0], **after[1])
+    except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
+        return None
+
+
+def assert_matches(name, row, actual, expected, coarsest):
+    actual, expected = pytree.tree_leaves(to_torch(actual)), pytree.tree_leaves(expected)
+    assert len(actual) == len(expected)
+    for i, (got, want) in enumerate(zip(actual, expected)):
+        if i in UNSPECIFIED.get(name, ()):
+            continue
+        if not isinstance(want, torch.Tensor):
+            assert type(got) is type(want) and (got == want or (got != got and want != want)), f"{got} != {want}"
+            continue
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if not row.values or want.numel() == 0:
+            continue
+        if want.is_complex():
+            got, want = torch.view_as_real(got), torch.view_as_real(want.resolve_conj())
+        rtol = max(TOLERANCE[want.dtype], TOLERANCE.get(coarsest, 0)) if want.is_floating_point() else 0
+        largest = want.double().nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(got, want, rtol=rtol, atol=rtol * max(largest, 1) / 10, equal_nan=True)
+
+
+def sharing(results, arguments, address):
+    """For each result, which arguments' elements it starts among."""
+    kinds = (torch.Tensor, taper.Tensor)
+    inputs = [t for t in pytree.tree_leaves(arguments) if isinstance(t, kinds) and t.numel()]
+    return [[address(t) == address(i) for i in inputs] for t in pytree.tree_leaves(results) if isinstance(t, kinds) and t.numel()]
+
+
+def storage_address(t):
+    return t.data_ptr() - t.storage_offset() * t.dtype.itemsize
+
+
+def check_shape_function(name, call, result):
+    meta = pytree.tree_map_only(taper.Tensor, lambda t: t.to("meta"), to_taper(call))
+    try:
+        shapes = taper_operator(name)(*meta[0], **meta[1])
+    except taper.Error as error:
+        assert "meta tensor has none" in str(error) or "view" in name, error
+        return
+    describe = lambda t: (t.shape, t.dtype) if isinstance(t, taper.Tensor) else None  # noqa: E731
+    assert list(map(describe, pytree.tree_leaves(shapes))) == list(map(describe, pytree.tree_leaves(result)))
+
+
+def check_sample(name, row, sampler):
+    """True if PyTorch takes the sample."""
+    answer = ask_pytorch(name, row, sampler)
+    if answer is None:
+        try:
+            args, kwargs = to_taper(build(row, sampler))
+            taper_operator(name)(*args, **kwargs)
+        except (*REFUSALS, RuntimeError, ValueError):
+            pass
+        return False
+    call, after, expected = answer
+    ours = to_taper(call)
+    result = taper_operator(name)(*ours[0], **ours[1])
+    assert_matches(name, row, result, expected, sampler.dtype)
+    assert_matches("", row, ours, after, sampler.dtype)
+    assert sharing(result, ours, storage_address) == sharing(expected, after, storage_address), "aliasing differs"
+    check_shape_function(name, call, result)
+    _, has_kernel, has_ref = TABLE[name]
+    if has_kernel and has_ref:
+        assert_matches(name, row, _C._call_ref(name, *to_taper(call)), expected, sampler.dtype)
+    return True
+
+
+@pytest.mark.parametrize("name", sorted(ROWS))
+def test_operator(name):
+    failures, accepted = [], 0
+    for index, row in enumerate(ROWS[name]):
+        for sampler in samplers():
+            sample = f"{index}-{sampler.name}"
+            if os.environ.get("SAMPLE", sample) != sample:
+                continue
+            try:
+                accepted += check_sample(name, row, sampler)
+            except (AssertionError, *REFUSALS) as error:
+                failures.append(f"SAMPLE={sample} tools/test -k 'test_operator[{name}]'\n    {' '.join(str(error).split())[:300]}")
+    assert not failures, "\n".join(failures)
+    assert accepted, "PyTorch takes none of the samples"
+
+
+@pytest.mark.parametrize("name", sorted(name for name in ROWS if TABLE[name][2]))
+def test_ref_captured_at_one_shape_and_replayed_at_another(name):
+    replayed = 0
+    for row in ROWS[name]:
+        for dtype in (torch.float32, torch.int64):
+            first = ask_pytorch(name, row, Sampler("first", dtype))
+            second = ask_pytorch(name, row, Sampler("second", dtype, 5, 7, 9))
+            if first and second:
+                result = _C._replay_ref(name, *to_taper(first[0]), *to_taper(second[0]))
+                if result is not NotImplemented:
+                    assert_matches(name, row, result, second[2], dtype)
+                    replayed += 1
+    assert (replayed == 0) == (name in STAYS_WHOLE)
+
+
+# Refs that need data, or a size as a count, and so cannot be captured at all.
+STAYS_WHOLE = {
+    f"aten::{name}"
+    for name in "".split()
+}
+
+
+def test_every_operator_has_a_row():
+    assert set(TABLE) == set(ROWS) | PACKED
+
+
+def test_schemas_are_those_of_aten():
+    for name, (schema, _, _) in TABLE.items():
+        if name.startswith("aten::"):
+            assert schema == str(overload(torch.ops.aten, name)._schema)
+
+
+def test_all_core_operators_are_there():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    core = {name for name in names if torch.Tag.core in overload(torch.ops.aten, name).tags}
+    assert len(core) >= 191
+    assert core <= set(TABLE)
+
+
+@pytest.mark.parametrize("step", [0, 38, 41])  # None, GELU and a clamp.
+@pytest.mark.parametrize(("shape", "groups"), [((70, 600), 1), ((9, 4, 3, 2), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)])
+def test_packed_operators_match_their_refs(shape, groups, step):
+    taper.manual_seed(0)
+    is_linear = len(shape) == 2
+    name = "taper::packed_linear" if is_linear else "taper::packed_convolution"
+    weight, x = taper.randn(shape), taper.randn((2, 9, 600) if is_linear else (2, 4, 7, 8))
+    options = () if is_linear else ([1], [1], [1], groups)
+    plain = taper.linear(x, weight) if is_linear else taper.conv2d(x, weight, None, *options)
+    packed = taper_operator("taper::pack_weight")(weight, groups)
+    assert taper_operator(name)(x, packed, shape, None, None, 0, 0, 0, *options).allclose(plain, 1e-5, 1e-4)
+    args = (x, packed, shape, taper.randn(shape[0]), taper.randn(plain.shape), step, -1.0, 2.0, *options)
+    assert taper_operator(name)(*args).allclose(_C._call_ref(name, args, {}), 1e-5, 1e-4)
+
+
+@pytest.mark.parametrize("isa", ISAS[:-1])
+def test_operators_on_other_instruction_sets(isa):
+    """The rest of this file runs on the best one. These are the operators that reach SIMD kernels."""
+    words = "conv linear mm matmul attention softmax norm sum amax amin clamp max packed exp log sin cos tanh erf gelu sig hard round"
+    selection = f"not instruction_sets and not replayed and ({' or '.join(words.split())})"
+    environment = os.environ | {"TAPER_ISA": isa, "TAPER_NUM_THREADS": "3"}
+    arguments = [sys.executable, "-m", "pytest", __file__, "-k", selection, "-p", "no:cacheprovider"]
+    result = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-5000:]
