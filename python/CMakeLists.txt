@@ -12,7 +12,7 @@ nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources
 target_link_libraries(_C PRIVATE taper taper_internal)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
-file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed)
+file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/export)
 file(MAKE_DIRECTORY ${package}/bin)
 foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)
   cmake_path(GET file FILENAME name)

@@ -105,9 +105,9 @@ void deallocate(PyObject* self) {
 
 nb::object make_type() {
   static PyMemberDef members[] = {
-      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, call), READONLY, nullptr},
-      {"__dictoffset__", T_PYSSIZET, offsetof(Callable, attributes), READONLY, nullptr},
-      {}};
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, call), READONLY, nullptr},
+    {"__dictoffset__", T_PYSSIZET, offsetof(Callable, attributes), READONLY, nullptr},
+    {}};
   PyType_Slot slots[] = {{Py_tp_members, members},
                          {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                          {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},

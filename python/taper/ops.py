@@ -13,7 +13,8 @@ class _Namespace:
 
     if _TYPE_CHECKING:
 
-        def __getattr__(self, name: str) -> _C.Operator: ...
+        def __getattr__(self, name: str) -> _C.Operator:
+            raise AttributeError(name)
 
 
 aten = _Namespace("aten::")

@@ -295,11 +295,16 @@ class GraphReader {
           {.inputs = flattened(inputs.subspan(2, 2)), .control = Control::while_loop, .carried = count(2)},
           inputs.first(2), outputs);
     } else if (is("scan", 4)) {
+      // PyTorch 2.6 puts a dimension and a direction before the extra operands.
+      const bool is_old = inputs.size() == 6;
+      check(!is_old || value(inputs[3]["arg"]).as<int64_t>() == 0,
+            "a scan along another dimension than 0 is not supported");
       read_control(json,
-                   {.inputs = flattened(inputs.subspan(1, 3)),
+                   {.inputs = flattened(std::array{inputs[1], inputs[2], inputs[is_old ? 5 : 3]}),
                     .control = Control::scan,
                     .carried = count(1),
-                    .scanned = count(2)},
+                    .scanned = count(2),
+                    .reversed = is_old && value(inputs[4]["arg"]).as<bool>()},
                    inputs.first(1), outputs);
     } else if (is("map_impl", 3)) {
       read_control(json,

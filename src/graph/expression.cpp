@@ -19,13 +19,13 @@ constexpr int kComparison = 4;
 constexpr int kUnary = 11;
 // A token comes before any that is its prefix.
 constexpr Infix kInfix[] = {
-    {"or", 1, Arithmetic::or_},     {"and", 2, Arithmetic::and_}, {"<<", 8, Arithmetic::lshift},
-    {">>", 8, Arithmetic::rshift},  {"==", 4, Arithmetic::eq},    {"!=", 4, Arithmetic::ne},
-    {"<=", 4, Arithmetic::le},      {">=", 4, Arithmetic::ge},    {"<", 4, Arithmetic::lt},
-    {">", 4, Arithmetic::gt},       {"|", 5, Arithmetic::or_},    {"^", 6, Arithmetic::xor_},
-    {"&", 7, Arithmetic::and_},     {"+", 9, Arithmetic::add},    {"-", 9, Arithmetic::sub},
-    {"**", 12, Arithmetic::pow},    {"*", 10, Arithmetic::mul},   {"//", 10, Arithmetic::floordiv},
-    {"/", 10, Arithmetic::truediv}, {"%", 10, Arithmetic::mod},
+  {"or", 1, Arithmetic::or_},     {"and", 2, Arithmetic::and_}, {"<<", 8, Arithmetic::lshift},
+  {">>", 8, Arithmetic::rshift},  {"==", 4, Arithmetic::eq},    {"!=", 4, Arithmetic::ne},
+  {"<=", 4, Arithmetic::le},      {">=", 4, Arithmetic::ge},    {"<", 4, Arithmetic::lt},
+  {">", 4, Arithmetic::gt},       {"|", 5, Arithmetic::or_},    {"^", 6, Arithmetic::xor_},
+  {"&", 7, Arithmetic::and_},     {"+", 9, Arithmetic::add},    {"-", 9, Arithmetic::sub},
+  {"**", 12, Arithmetic::pow},    {"*", 10, Arithmetic::mul},   {"//", 10, Arithmetic::floordiv},
+  {"/", 10, Arithmetic::truediv}, {"%", 10, Arithmetic::mod},
 };
 
 bool is_word(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }

@@ -27,6 +27,7 @@ struct Node {
 
   Control control = Control::none;
   int64_t carried = 0, scanned = 0;
+  bool reversed = false;  // The scan runs from the last row to the first.
   std::vector<Graph> blocks = {};
 
   // An argument by the name in the schema.

@@ -24,14 +24,16 @@ void run_scan(const Node& node, const Interpreter& body, Values& state, Values& 
   check(length > 0, "cannot scan or map over a dimension of size 0");
   std::vector<TensorList> collected(body.graph().outputs.size() - node.carried);
   for (int64_t step = 0; step < length; ++step) {
-    for (int64_t i = 0; i < node.scanned; ++i) state[node.carried + i] = whole[i].get<Tensor>()[step];
+    for (int64_t i = 0; i < node.scanned; ++i)
+      state[node.carried + i] = whole[i].get<Tensor>()[node.reversed ? length - 1 - step : step];
     const Values next = body.run(state);
     carry(state, next, node.carried);
     for (size_t i = 0; i < collected.size(); ++i)
       collected[i].push_back(next[node.carried + i].get<Tensor>());
   }
   results.assign(state.begin(), state.begin() + node.carried);
-  for (const TensorList& rows : collected) results.emplace_back(stack(rows));
+  for (const TensorList& rows : collected)
+    results.emplace_back(node.reversed ? stack(rows).flip(0) : stack(rows));
 }
 
 }  // namespace

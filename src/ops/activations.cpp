@@ -16,136 +16,166 @@ Tensor wrap_bound(const std::optional<Scalar>& bound) { return bound ? wrap(*bou
 }  // namespace
 
 TAPER_OP(clamp, "aten::clamp(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor"){
-    .accepts =
-        [](const Args& a) {
-          return (a.min || a.max) && is_plain_bound(a.min, a.self.dtype()) &&
-                 is_plain_bound(a.max, a.self.dtype());
-        },
-    .map =
-        [](const Args& a) {
-          const DType dtype = a.self.dtype();
-          return Map{Step::clamp,
-                     Promotion::common,
-                     {&a.self},
-                     check_fits(a.min.value_or(lowest_value(dtype)), dtype),
-                     check_fits(a.max.value_or(highest_value(dtype)), dtype)};
-        },
-    .ref = [](const Args& a) { return clamp(a.self, wrap_bound(a.min), wrap_bound(a.max)); }};
+  .accepts =
+      [](const Args& a) {
+        return (a.min || a.max) && is_plain_bound(a.min, a.self.dtype()) &&
+               is_plain_bound(a.max, a.self.dtype());
+      },
+  .map =
+      [](const Args& a) {
+        const DType dtype = a.self.dtype();
+        return Map{Step::clamp,
+                   Promotion::common,
+                   {&a.self},
+                   check_fits(a.min.value_or(lowest_value(dtype)), dtype),
+                   check_fits(a.max.value_or(highest_value(dtype)), dtype)};
+      },
+  .ref = [](const Args& a) { return clamp(a.self, wrap_bound(a.min), wrap_bound(a.max)); },
+};
 
 TAPER_OP(clamp_Tensor, "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      check(a.min.defined() || a.max.defined(), "at least one of min and max must be given");
-      const Tensor raised = a.min.defined() ? maximum(a.self, a.min) : a.self;
-      return a.max.defined() ? minimum(raised, a.max) : raised;
-    }};
+  .ref =
+      [](const Args& a) {
+        check(a.min.defined() || a.max.defined(), "at least one of min and max must be given");
+        const Tensor raised = a.min.defined() ? maximum(a.self, a.min) : a.self;
+        return a.max.defined() ? minimum(raised, a.max) : raised;
+      },
+};
 
 TAPER_OP(clamp_min, "aten::clamp_min(Tensor self, Scalar min) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, a.min, kNone); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, a.min, kNone); }};
 TAPER_OP(clamp_max, "aten::clamp_max(Tensor self, Scalar max) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, kNone, a.max); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, kNone, a.max); }};
 TAPER_OP(clamp_min_Tensor, "aten::clamp_min.Tensor(Tensor self, Tensor min) -> Tensor"){
-    .ref = [](const Args& a) { return maximum(a.self, a.min); }};
+  .ref = [](const Args& a) { return maximum(a.self, a.min); }};
 TAPER_OP(clamp_max_Tensor, "aten::clamp_max.Tensor(Tensor self, Tensor max) -> Tensor"){
-    .ref = [](const Args& a) { return minimum(a.self, a.max); }};
+  .ref = [](const Args& a) { return minimum(a.self, a.max); }};
 TAPER_OP(clip, "aten::clip(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
 TAPER_OP(clip_Tensor, "aten::clip.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor"){
-    .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
+  .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
 
-TAPER_OP(relu, "aten::relu(Tensor self) -> Tensor"){.tags = Tag::thin, .ref = [](const Args& a) {
-                                                   check(a.self.dtype() != DType::bool_,
-                                                         "bool tensors are not supported");
-                                                   return clamp(a.self, 0, kNone);
-                                                 }};
+TAPER_OP(relu, "aten::relu(Tensor self) -> Tensor"){
+  .tags = Tag::thin,
+  .ref =
+      [](const Args& a) {
+        check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
+        return clamp(a.self, 0, kNone);
+      },
+};
 
 TAPER_OP(hardtanh, "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) {
-      if (!is_integral(a.self.dtype())) return clamp(a.self, a.min_val, a.max_val);
-      check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
-      check(a.self.dtype() != DType::uint8 || a.min_val.to<int64_t>() >= 0,
-            "an unsigned tensor cannot have the negative limit {}", a.min_val);
-      return clamp(a.self, a.min_val.to<int64_t>(), a.max_val.to<int64_t>());
-    }};
+  .tags = Tag::thin,
+  .ref =
+      [](const Args& a) {
+        if (!is_integral(a.self.dtype())) return clamp(a.self, a.min_val, a.max_val);
+        check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
+        check(a.self.dtype() != DType::uint8 || a.min_val.to<int64_t>() >= 0,
+              "an unsigned tensor cannot have the negative limit {}", a.min_val);
+        return clamp(a.self, a.min_val.to<int64_t>(), a.max_val.to<int64_t>());
+      },
+};
 
 TAPER_OP(relu6, "aten::relu6(Tensor self) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return hardtanh(a.self, 0, 6); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return hardtanh(a.self, 0, 6); }};
 TAPER_OP(leaky_relu, "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor"){
-    .map = [](const Args& a) {
-      return Map{Step::leaky_relu, Promotion::floats, {&a.self}, a.negative_slope};
-    }};
-TAPER_OP(silu, "aten::silu(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::silu, Promotion::floats, {&a.self}}; }};
-TAPER_OP(hardsigmoid, "aten::hardsigmoid(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::hardsigmoid, Promotion::floats, {&a.self}}; }};
-TAPER_OP(hardswish, "aten::hardswish(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::hardswish, Promotion::floats, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::leaky_relu, Promotion::floats, {&a.self}, a.negative_slope}; },
+};
 
-TAPER_OP(gelu, "aten::gelu(Tensor self, *, str approximate=\"none\") -> Tensor"){.map = [](const Args& a) {
-  check(a.approximate == "none" || a.approximate == "tanh", "approximate must be 'none' or 'tanh', not '{}'",
-        a.approximate);
-  return Map{a.approximate == "tanh" ? Step::gelu_tanh : Step::gelu, Promotion::floats, {&a.self}};
-}};
+TAPER_OP(silu, "aten::silu(Tensor self) -> Tensor"){
+  .map = [](const Args& a) { return Map{Step::silu, Promotion::floats, {&a.self}}; }};
+TAPER_OP(hardsigmoid, "aten::hardsigmoid(Tensor self) -> Tensor"){
+  .map = [](const Args& a) { return Map{Step::hardsigmoid, Promotion::floats, {&a.self}}; }};
+TAPER_OP(hardswish, "aten::hardswish(Tensor self) -> Tensor"){
+  .map = [](const Args& a) { return Map{Step::hardswish, Promotion::floats, {&a.self}}; }};
+
+TAPER_OP(gelu, "aten::gelu(Tensor self, *, str approximate=\"none\") -> Tensor"){
+  .map =
+      [](const Args& a) {
+        check(a.approximate == "none" || a.approximate == "tanh",
+              "approximate must be 'none' or 'tanh', not '{}'", a.approximate);
+        return Map{a.approximate == "tanh" ? Step::gelu_tanh : Step::gelu, Promotion::floats, {&a.self}};
+      },
+};
 
 // Any step of one operand: what the refs of fused operators end with.
 
 TAPER_OP(activate, "taper::activate(Tensor self, int step, float p, float q) -> Tensor"){
-    .map = [](const Args& a) {
-      check(a.step >= 0 && a.step < static_cast<int64_t>(Step::add), "{} is not a step of one operand",
-            a.step);
-      return Map{static_cast<Step>(a.step), Promotion::floats, {&a.self}, a.p, a.q};
-    }};
+  .map =
+      [](const Args& a) {
+        check(a.step >= 0 && a.step < static_cast<int64_t>(Step::add), "{} is not a step of one operand",
+              a.step);
+        return Map{static_cast<Step>(a.step), Promotion::floats, {&a.self}, a.p, a.q};
+      },
+};
 
 TAPER_OP(elu, "aten::elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      check_floating(a.self);
-      return where(a.self > 0, a.self, expm1(clamp_max(a.self, 0) * a.input_scale) * a.alpha) * a.scale;
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check_floating(a.self);
+        return where(a.self > 0, a.self, expm1(clamp_max(a.self, 0) * a.input_scale) * a.alpha) * a.scale;
+      },
+};
 
 TAPER_OP(selu, "aten::selu(Tensor self) -> Tensor"){
-    .ref = [](const Args& a) { return elu(a.self, 1.6732632423543772, 1.0507009873554805); }};
+  .ref = [](const Args& a) { return elu(a.self, 1.6732632423543772, 1.0507009873554805); }};
 TAPER_OP(celu, "aten::celu(Tensor self, Scalar alpha=1.) -> Tensor"){
-    .ref = [](const Args& a) { return elu(a.self, a.alpha, 1, calculate(Arithmetic::truediv, 1, a.alpha)); }};
+  .ref = [](const Args& a) { return elu(a.self, a.alpha, 1, calculate(Arithmetic::truediv, 1, a.alpha)); },
+};
 
 TAPER_OP(softplus, "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      check_floating(a.self);
-      const Tensor z = a.self * a.beta;
-      // Clamp the branch not taken: an infinite exp would put NaN in a gradient.
-      return where(z > a.threshold, a.self, log1p(exp(clamp_max(z, a.threshold))) / a.beta);
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check_floating(a.self);
+        const Tensor z = a.self * a.beta;
+        // Clamp the branch not taken: an infinite exp would put NaN in a gradient.
+        return where(z > a.threshold, a.self, log1p(exp(clamp_max(z, a.threshold))) / a.beta);
+      },
+};
 
 TAPER_OP(mish, "aten::mish(Tensor self) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) { return a.self * tanh(softplus(a.self)); }};
+  .tags = Tag::widen_half, .ref = [](const Args& a) { return a.self * tanh(softplus(a.self)); }};
 TAPER_OP(log_sigmoid, "aten::log_sigmoid(Tensor self) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) { return -softplus(-a.self, 1, 40); }};
+  .tags = Tag::widen_half, .ref = [](const Args& a) { return -softplus(-a.self, 1, 40); }};
 TAPER_OP(threshold, "aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor"){
-    .ref = [](const Args& a) {
-      return where(a.self <= a.threshold, scalar_tensor(a.value, a.self.dtype()), a.self);
-    }};
+  .ref =
+      [](const Args& a) {
+        return where(a.self <= a.threshold, scalar_tensor(a.value, a.self.dtype()), a.self);
+      },
+};
+
 TAPER_OP(hardshrink, "aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor"){
-    .ref = [](const Args& a) { return where(abs(a.self) <= a.lambd, 0, a.self); }};
+  .ref = [](const Args& a) { return where(abs(a.self) <= a.lambd, 0, a.self); }};
 TAPER_OP(softshrink, "aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      return a.self - clamp(a.self, calculate(Arithmetic::neg, a.lambd), a.lambd);
-    }};
+  .tags = Tag::widen_half,
+  .ref = [](const Args& a) { return a.self - clamp(a.self, calculate(Arithmetic::neg, a.lambd), a.lambd); },
+};
 
 TAPER_OP(prelu, "aten::prelu(Tensor self, Tensor weight) -> Tensor"){
-    .tags = Tag::autocast_low, .ref = [](const Args& a) {
-      const int64_t channels = a.self.dim() > 1 ? a.self.size(1) : 1;
-      check_rank(a.weight, 0, 1, "the weight");
-      check(a.weight.numel() == 1 || a.weight.numel() == channels, "the weight has {} values for {} channels",
-            a.weight.numel(), channels);
-      same_dtype(a.self, a.weight);
-      const Tensor slope = a.self.dim() > 1 ? along(a.weight, 1, a.self.dim()) : a.weight.reshape({});
-      return where(a.self > 0, a.self, a.self * slope);
-    }};
+  .tags = Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        const int64_t channels = a.self.dim() > 1 ? a.self.size(1) : 1;
+        check_rank(a.weight, 0, 1, "the weight");
+        check(a.weight.numel() == 1 || a.weight.numel() == channels,
+              "the weight has {} values for {} channels", a.weight.numel(), channels);
+        same_dtype(a.self, a.weight);
+        const Tensor slope = a.self.dim() > 1 ? along(a.weight, 1, a.self.dim()) : a.weight.reshape({});
+        return where(a.self > 0, a.self, a.self * slope);
+      },
+};
 
 TAPER_OP(glu, "aten::glu(Tensor self, int dim=-1) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      check(a.self.size(a.dim) % 2 == 0, "dimension {} of shape {} must be even", a.dim, a.self.shape());
-      const Size half = size_of(a.self, a.dim) / 2;
-      return a.self.slice(a.dim, 0, half) * sigmoid(a.self.slice(a.dim, half));
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check(a.self.size(a.dim) % 2 == 0, "dimension {} of shape {} must be even", a.dim, a.self.shape());
+        const Size half = size_of(a.self, a.dim) / 2;
+        return a.self.slice(a.dim, 0, half) * sigmoid(a.self.slice(a.dim, half));
+      },
+};
 
 TAPER_OP(clamp_, "aten::clamp_(Tensor(a!) self, Scalar? min=None, Scalar? max=None) -> Tensor(a!)"){};
 TAPER_OP(clamp__Tensor,

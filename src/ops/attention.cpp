@@ -84,87 +84,93 @@ Shape with_last(Shape shape, int64_t size) {
 }  // namespace
 
 TAPER_OP(_softmax, "aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
-    .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
-    .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
-    .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, false, out); },
-    .ref = [](const Args& a) { return softmax_ref(a, false); }};
+  .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
+  .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, false, out); },
+  .ref = [](const Args& a) { return softmax_ref(a, false); },
+};
 
 TAPER_OP(_log_softmax, "aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
-    .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
-    .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
-    .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, true, out); },
-    .ref = [](const Args& a) { return softmax_ref(a, true); }};
+  .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
+  .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, true, out); },
+  .ref = [](const Args& a) { return softmax_ref(a, true); },
+};
 
 TAPER_OP(softmax_int, "aten::softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
-    .ref = [](const Args& a) { return _softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false); }};
+  .ref = [](const Args& a) { return _softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false); },
+};
+
 TAPER_OP(log_softmax_int, "aten::log_softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      return _log_softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false);
-    }};
+  .ref =
+      [](const Args& a) { return _log_softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false); },
+};
+
 TAPER_OP(_safe_softmax, "aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      return masked_fill(softmax(a.self, a.dim, a.dtype), all(isneginf(a.self), a.dim, true), 0);
-    }};
+  .ref =
+      [](const Args& a) {
+        return masked_fill(softmax(a.self, a.dim, a.dtype), all(isneginf(a.self), a.dim, true), 0);
+      },
+};
 
 TAPER_OP(scaled_dot_product_attention,
          "aten::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
          "float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"){
-    .tags = Tag::autocast_low | Tag::random,
-    .accepts = [](const Args& a) { return suits_attention_kernel(a); },
-    .meta =
-        [](const Args& a) {
-          check_attention(a);
-          if (a.attn_mask.defined())
-            broadcast_strides(a.attn_mask, with_last(a.query.shape(), a.key.size(-2)));
-          // Heads lie where the query's do, so that joining them again is usually a view.
-          const Shape shape = with_last(a.query.shape(), a.value.size(-1));
-          const Shape order = order_of(a.query);
-          return Spec{shape, a.query.dtype(),
-                      order.back() == shape.size() - 1 ? dense_strides(shape, order) : Shape()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const auto usable = [](const Tensor& t) {
-            return t.dtype() == DType::float32 && t.stride(-1) == 1 ? t : dense(t, DType::float32);
-          };
-          const std::array inputs{usable(a.query), usable(a.key), usable(a.value)};
-          const Shape q = padded_to_four(a.query.shape(), 1);
-          const Shape v = padded_to_four(a.value.shape(), 1);
-          const Tensor mask = widened(a.attn_mask);
-          const cpu::Operand spread =
-              mask.defined() ? operand(mask, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
-          const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
-          write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
-            cpu::attend(c, {q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(inputs[0]),
-                            heads_of(inputs[1]), heads_of(inputs[2]), heads_of(result),
-                            mask.defined() ? &spread : nullptr, a.is_causal, scale});
-          });
-        },
-    .ref =
-        [](const Args& a) {
-          check_attention(a);
-          const auto shared = [&](const Tensor& t) {
-            if (!a.enable_gqa) return widened(t);
-            check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0,
-                  "{} query heads cannot share {} key or value heads", a.query.size(-3), t.size(-3));
-            return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
-          };
-          const Scalar scale = a.scale ? Scalar(*a.scale)
-                                       : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
-          Tensor scores = matmul(widened(a.query), shared(a.key).mT()) * scale;
-          const auto bias = [](const Tensor& mask) {
-            return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
-          };
-          if (a.attn_mask.defined()) scores = scores + bias(a.attn_mask);
-          if (a.is_causal)
-            scores = scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1));
-          return matmul(dropout(_safe_softmax(scores, -1), a.dropout_p, true), shared(a.value))
-              .to(a.query.dtype());
-        },
-    .flops =
-        [](const Args& a) {
-          return 2 * product(with_last(a.query.shape(), a.key.size(-2))) *
-                 (a.query.size(-1) + a.value.size(-1));
-        }};
+  .tags = Tag::autocast_low | Tag::random,
+  .accepts = [](const Args& a) { return suits_attention_kernel(a); },
+  .meta =
+      [](const Args& a) {
+        check_attention(a);
+        if (a.attn_mask.defined()) broadcast_strides(a.attn_mask, with_last(a.query.shape(), a.key.size(-2)));
+        // Heads lie where the query's do, so that joining them again is usually a view.
+        const Shape shape = with_last(a.query.shape(), a.value.size(-1));
+        const Shape order = order_of(a.query);
+        return Spec{shape, a.query.dtype(),
+                    order.back() == shape.size() - 1 ? dense_strides(shape, order) : Shape()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const auto usable = [](const Tensor& t) {
+          return t.dtype() == DType::float32 && t.stride(-1) == 1 ? t : dense(t, DType::float32);
+        };
+        const std::array inputs{usable(a.query), usable(a.key), usable(a.value)};
+        const Shape q = padded_to_four(a.query.shape(), 1);
+        const Shape v = padded_to_four(a.value.shape(), 1);
+        const Tensor mask = widened(a.attn_mask);
+        const cpu::Operand spread = mask.defined() ? operand(mask, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
+        const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
+        write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
+          cpu::attend(c, {q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(inputs[0]), heads_of(inputs[1]),
+                          heads_of(inputs[2]), heads_of(result), mask.defined() ? &spread : nullptr,
+                          a.is_causal, scale});
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        check_attention(a);
+        const auto shared = [&](const Tensor& t) {
+          if (!a.enable_gqa) return widened(t);
+          check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0,
+                "{} query heads cannot share {} key or value heads", a.query.size(-3), t.size(-3));
+          return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
+        };
+        const Scalar scale =
+            a.scale ? Scalar(*a.scale) : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
+        Tensor scores = matmul(widened(a.query), shared(a.key).mT()) * scale;
+        const auto bias = [](const Tensor& mask) {
+          return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
+        };
+        if (a.attn_mask.defined()) scores = scores + bias(a.attn_mask);
+        if (a.is_causal)
+          scores = scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1));
+        return matmul(dropout(_safe_softmax(scores, -1), a.dropout_p, true), shared(a.value))
+            .to(a.query.dtype());
+      },
+  .flops =
+      [](const Args& a) {
+        return 2 * product(with_last(a.query.shape(), a.key.size(-2))) *
+               (a.query.size(-1) + a.value.size(-1));
+      },
+};
 
 }  // namespace taper::detail

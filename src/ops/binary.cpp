@@ -10,151 +10,174 @@ Map sum_of(const Tensor& a, const Tensor& b, const Scalar& alpha) {
   return {Step::add, Promotion::common, {&a, &b}, alpha};
 }
 
-// The step for the exponents that have one, or else pow.
-Step power_step(const Scalar& exponent) {
-  const auto e = exponent.example_().to<double>();
-  return e == 2      ? Step::square
-         : e == 3    ? Step::cube
-         : e == 0.5  ? Step::sqrt
-         : e == -0.5 ? Step::rsqrt
-                     : Step::pow;
+bool is_constant(const Scalar& number, double value) {
+  return number.id_() == kNoSymbol && number.to<double>() == value;
 }
 
 }  // namespace
 
 TAPER_OP(add_Tensor, "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
-    .map = [](const Args& a) { return sum_of(a.self, a.other, a.alpha); }};
+  .map = [](const Args& a) { return sum_of(a.self, a.other, a.alpha); }};
 
 TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
-    .map = [](const Args& a) {
-      check(a.self.dtype() != DType::bool_ && a.other.dtype() != DType::bool_,
-            "bools cannot be subtracted. Use logical_xor or logical_not");
-      return sum_of(a.self, a.other, apply(Arithmetic::neg, a.alpha));
-    }};
+  .map =
+      [](const Args& a) {
+        check(a.self.dtype() != DType::bool_ && a.other.dtype() != DType::bool_,
+              "bools cannot be subtracted. Use logical_xor or logical_not");
+        return sum_of(a.self, a.other, apply(Arithmetic::neg, a.alpha));
+      },
+};
 
 TAPER_OP(mul_Tensor, "aten::mul.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::mul, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::mul, Promotion::common, {&a.self, &a.other}}; }};
 TAPER_OP(div_Tensor, "aten::div.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::div, Promotion::to_float, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::div, Promotion::to_float, {&a.self, &a.other}}; }};
 TAPER_OP(fmod_Tensor, "aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::fmod, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::fmod, Promotion::common, {&a.self, &a.other}}; }};
 TAPER_OP(remainder_Tensor, "aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::remainder, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::remainder, Promotion::common, {&a.self, &a.other}}; }};
 TAPER_OP(pow_Tensor_Tensor, "aten::pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::pow, Promotion::common, {&a.self, &a.exponent}}; }};
+  .map = [](const Args& a) { return Map{Step::pow, Promotion::common, {&a.self, &a.exponent}}; }};
 TAPER_OP(atan2, "aten::atan2(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::atan2, Promotion::to_float, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::atan2, Promotion::to_float, {&a.self, &a.other}}; }};
 TAPER_OP(copysign_Tensor, "aten::copysign.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::copysign, Promotion::to_float, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::copysign, Promotion::to_float, {&a.self, &a.other}}; }};
 TAPER_OP(maximum, "aten::maximum(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::maximum, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::maximum, Promotion::common, {&a.self, &a.other}}; }};
 TAPER_OP(minimum, "aten::minimum(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::minimum, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::minimum, Promotion::common, {&a.self, &a.other}}; }};
 
 TAPER_OP(addcmul, "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor"){
-    .map = [](const Args& a) {
-      const bool whole = is_integral(result_type(std::array{&a.self, &a.tensor1, &a.tensor2}));
-      return Map{Step::mul_add,
-                 Promotion::common,
-                 {&a.self, &a.tensor1, &a.tensor2},
-                 whole ? Scalar(a.value.to<int64_t>()) : a.value};
-    }};
+  .map =
+      [](const Args& a) {
+        const bool whole = is_integral(result_type(std::array{&a.self, &a.tensor1, &a.tensor2}));
+        return Map{Step::mul_add,
+                   Promotion::common,
+                   {&a.self, &a.tensor1, &a.tensor2},
+                   whole ? Scalar(a.value.to<int64_t>()) : a.value};
+      },
+};
 
-TAPER_OP(div_Tensor_mode, "aten::div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor"){
-    .map = [](const Args& a) {
-      if (!a.rounding_mode) return Map{Step::div, Promotion::to_float, {&a.self, &a.other}};
-      check(a.rounding_mode == "floor" || a.rounding_mode == "trunc",
-            "rounding_mode must be None, 'trunc' or 'floor', not '{}'", *a.rounding_mode);
-      return Map{a.rounding_mode == "floor" ? Step::div_floor : Step::div_trunc,
-                 Promotion::common,
-                 {&a.self, &a.other}};
-    }};
+TAPER_OP(div_Tensor_mode,
+         "aten::div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor"){
+  .map =
+      [](const Args& a) {
+        if (!a.rounding_mode) return Map{Step::div, Promotion::to_float, {&a.self, &a.other}};
+        check(a.rounding_mode == "floor" || a.rounding_mode == "trunc",
+              "rounding_mode must be None, 'trunc' or 'floor', not '{}'", *a.rounding_mode);
+        return Map{a.rounding_mode == "floor" ? Step::div_floor : Step::div_trunc,
+                   Promotion::common,
+                   {&a.self, &a.other}};
+      },
+};
 
 TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor"){
-    .accepts =
-        [](const Args& a) {
-          return is_floating_point(a.self.dtype()) && power_step(a.exponent) != Step::pow;
-        },
-    .map = [](const Args& a) { return Map{power_step(a.exponent), Promotion::common, {&a.self}}; },
-    .ref =
-        [](const Args& a) {
-          const bool negative = a.exponent.is_integer() && a.exponent.example_().to<int64_t>() < 0;
-          check(!negative || !is_integral(a.self.dtype()),
-                "integers cannot be raised to the negative power {}", a.exponent);
-          return pow(a.self, wrap(a.exponent));
-        }};
+  .accepts =
+      [](const Args& a) {
+        return is_floating_point(a.self.dtype()) &&
+               (is_constant(a.exponent, 2) || is_constant(a.exponent, 3));
+      },
+  .map =
+      [](const Args& a) {
+        return Map{is_constant(a.exponent, 2) ? Step::square : Step::cube, Promotion::common, {&a.self}};
+      },
+  .ref =
+      [](const Args& a) {
+        if (is_constant(a.exponent, 0.5)) return sqrt(a.self);
+        if (is_constant(a.exponent, -0.5)) return rsqrt(a.self);
+        const bool negative = a.exponent.is_integer() && a.exponent.example_().to<int64_t>() < 0;
+        check(!negative || !is_integral(a.self.dtype()), "integers cannot be raised to the negative power {}",
+              a.exponent);
+        return pow(a.self, wrap(a.exponent));
+      },
+};
 
 TAPER_OP(add_Scalar, "aten::add.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return add(a.self, wrap(a.other), a.alpha); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return add(a.self, wrap(a.other), a.alpha); }};
 TAPER_OP(sub_Scalar, "aten::sub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return sub(a.self, wrap(a.other), a.alpha); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return sub(a.self, wrap(a.other), a.alpha); }};
 TAPER_OP(mul_Scalar, "aten::mul.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return a.self * a.other; }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self * a.other; }};
 TAPER_OP(div_Scalar, "aten::div.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
 TAPER_OP(div_Scalar_mode,
          "aten::div.Scalar_mode(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor"){
-    .ref = [](const Args& a) { return div(a.self, wrap(a.other), a.rounding_mode); }};
+  .ref = [](const Args& a) { return div(a.self, wrap(a.other), a.rounding_mode); }};
 TAPER_OP(fmod_Scalar, "aten::fmod.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return fmod(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return fmod(a.self, wrap(a.other)); }};
 TAPER_OP(remainder_Scalar, "aten::remainder.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return remainder(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return remainder(a.self, wrap(a.other)); }};
 TAPER_OP(remainder_Scalar_Tensor, "aten::remainder.Scalar_Tensor(Scalar self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return remainder(wrap(a.self), a.other); }};
+  .ref = [](const Args& a) { return remainder(wrap(a.self), a.other); }};
 TAPER_OP(pow_Scalar, "aten::pow.Scalar(Scalar self, Tensor exponent) -> Tensor"){
-    .ref = [](const Args& a) { return pow(wrap(a.self), a.exponent); }};
+  .ref = [](const Args& a) { return pow(wrap(a.self), a.exponent); }};
 TAPER_OP(copysign_Scalar, "aten::copysign.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return copysign(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return copysign(a.self, wrap(a.other)); }};
 TAPER_OP(rsub_Tensor, "aten::rsub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
-    .ref = [](const Args& a) { return sub(a.other, a.self, a.alpha); }};
+  .ref = [](const Args& a) { return sub(a.other, a.self, a.alpha); }};
 TAPER_OP(rsub_Scalar, "aten::rsub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
-    .ref = [](const Args& a) { return sub(wrap(a.other), a.self, a.alpha); }};
+  .ref = [](const Args& a) { return sub(wrap(a.other), a.self, a.alpha); }};
 TAPER_OP(multiply_Tensor, "aten::multiply.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return a.self * a.other; }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self * a.other; }};
 TAPER_OP(multiply_Scalar, "aten::multiply.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return a.self * a.other; }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self * a.other; }};
 TAPER_OP(subtract_Tensor, "aten::subtract.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
 TAPER_OP(divide_Tensor, "aten::divide.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
 TAPER_OP(true_divide_Tensor, "aten::true_divide.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
 TAPER_OP(floor_divide, "aten::floor_divide(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return div(a.self, a.other, "floor"); }};
+  .ref = [](const Args& a) { return div(a.self, a.other, "floor"); }};
 TAPER_OP(floor_divide_Scalar, "aten::floor_divide.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return div(a.self, a.other, "floor"); }};
+  .ref = [](const Args& a) { return div(a.self, a.other, "floor"); }};
 TAPER_OP(arctan2, "aten::arctan2(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return atan2(a.self, a.other); }};
+  .ref = [](const Args& a) { return atan2(a.self, a.other); }};
 TAPER_OP(max_other, "aten::max.other(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return maximum(a.self, a.other); }};
+  .ref = [](const Args& a) { return maximum(a.self, a.other); }};
 TAPER_OP(min_other, "aten::min.other(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return minimum(a.self, a.other); }};
+  .ref = [](const Args& a) { return minimum(a.self, a.other); }};
 TAPER_OP(fmax, "aten::fmax(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return where(isnan(a.other) | (a.self > a.other), a.self, a.other); }};
+  .ref = [](const Args& a) { return where(isnan(a.other) | (a.self > a.other), a.self, a.other); }};
 TAPER_OP(fmin, "aten::fmin(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return where(isnan(a.other) | (a.self < a.other), a.self, a.other); }};
+  .ref = [](const Args& a) { return where(isnan(a.other) | (a.self < a.other), a.self, a.other); }};
 TAPER_OP(addcdiv, "aten::addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor"){
-    .tags = Tag::widen_half,
-    .ref = [](const Args& a) { return add(a.self, a.tensor1 / a.tensor2, a.value); }};
+  .tags = Tag::widen_half,
+  .ref = [](const Args& a) { return add(a.self, a.tensor1 / a.tensor2, a.value); },
+};
+
 TAPER_OP(lerp_Scalar, "aten::lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor"){
-    .ref = [](const Args& a) { return lerp(a.self, a.end, scalar_tensor(a.weight, a.self.dtype())); }};
+  .ref = [](const Args& a) { return lerp(a.self, a.end, scalar_tensor(a.weight, a.self.dtype())); }};
 TAPER_OP(xlogy_Tensor, "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::widen_half,
-    .ref = [](const Args& a) { return where((a.self == 0) & ~isnan(a.other), 0, a.self * log(a.other)); }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        const Tensor y = a.other.to(float_type(result_type(a.self, a.other)));
+        return where((a.self == 0) & ~isnan(y), 0, a.self * log(y));
+      },
+};
 
 // From the nearer end, so that weights 0 and 1 give the ends exactly.
 
 TAPER_OP(lerp_Tensor, "aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      const Tensor span = a.end - a.self;
-      return where(abs(a.weight) < 0.5, addcmul(a.self, a.weight, span), addcmul(a.end, a.weight - 1, span));
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        const Tensor span = a.end - a.self;
+        return where(abs(a.weight) < 0.5, addcmul(a.self, a.weight, span),
+                     addcmul(a.end, a.weight - 1, span));
+      },
+};
 
 TAPER_OP(logaddexp, "aten::logaddexp(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      const Tensor sum = maximum(a.self, a.other) + log1p(exp(-abs(a.self - a.other)));
-      return where(isinf(a.self) & (a.self == a.other), a.self, sum);
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        const Tensor x = a.self.to(float_type(result_type(a.self, a.other)));
+        const Tensor y = a.other.to(x.dtype());
+        return where(isinf(x) & (x == y), x, maximum(x, y) + log1p(exp(-abs(x - y))));
+      },
+};
 
 TAPER_OP(add__Tensor, "aten::add_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)"){};
 TAPER_OP(add__Scalar, "aten::add_.Scalar(Tensor(a!) self, Scalar other, Scalar alpha=1) -> Tensor(a!)"){};

@@ -104,7 +104,7 @@ cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const
         "an input of shape {} does not match a weight of shape {} in {} groups", input, weight, groups);
   const Sliding s(dims, stride, padding, dilation);
   cpu::Window w{
-      input.slice(2, input.size()), weight.slice(2, weight.size()), s.stride, s.padding, s.dilation, {}};
+    input.slice(2, input.size()), weight.slice(2, weight.size()), s.stride, s.padding, s.dilation, {}};
   for (int64_t d = 0; d < dims; ++d) {
     w.output.push_back(s.count(d, w.input[d], w.kernel[d]).value());
     check(w.kernel[d] > 0 && w.output[d] > 0,
@@ -117,197 +117,241 @@ cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const
 TAPER_OP(convolution,
          "aten::convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
          "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor"){
-    .tags = Tag::autocast_low,
-    .accepts =
-        [](const Args& a) { return !a.transposed && fits_float32(a.input.dtype()) && a.weight.numel() > 0; },
-    .meta =
-        [](const Args& a) {
-          const Shape shape = output_shape(plan_of(a));
-          same_dtype(a.input, a.weight);
-          check_bias(a.bias, a.input, shape[1]);
-          return image_spec(shape, is_channels_last(a.weight) ? a.weight : a.input);
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          run_convolution(c, out, a.input, plan_of(a), pack_weight(a.weight, a.groups.value()), {a.bias});
-        },
-    .ref =
-        [](const Args& a) {
-          check_rank(a.input, 3, kMaxRank);
-          check_rank(a.weight, a.input.dim(), a.input.dim(), "the weight");
-          const int64_t dims = a.input.dim() - 2;
-          const int64_t groups = a.groups.value();
-          const Sliding s(dims, values(a.stride), values(a.padding), values(a.dilation));
-          const Shape kernel = values(spatial(a.weight));
-          const DType dtype = same_dtype(a.input, a.weight);
-          SizeList size;
-          Tensor result;
-          if (a.transposed) {
-            check(groups > 0 && a.input.size(1) == a.weight.size(0) && a.input.size(1) % groups == 0,
-                  "an input of shape {} does not match a transposed weight of shape {} in {} groups",
-                  a.input.shape(), a.weight.shape(), groups);
-            const Shape extra = per_dimension(values(a.output_padding), dims, "the output padding", 0);
-            for (int64_t d = 0; d < dims; ++d) {
-              check(extra[d] < std::max(s.stride[d], s.dilation[d]),
-                    "the output padding {} must be less than the stride or the dilation", extra);
-              size.push_back((size_of(a.input, 2 + d) - 1) * s.stride[d] - 2 * s.padding[d] +
-                             s.span(d, kernel[d]) + extra[d]);
-            }
-            result = convolve_transposed(widened(a.input), widened(a.weight), size, s, groups);
-          } else {
-            plan_of(a);
-            for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));
-            result = einsum("gock,ngcpk->ngop", {grouped_weight(widened(a.weight), groups),
-                                                 grouped_windows(widened(a.input), kernel, s, groups)});
-            result = result.reshape(SizeList{size_of(a.input, 0), size_of(a.weight, 0)} + size).contiguous();
+  .tags = Tag::autocast_low,
+  .accepts =
+      [](const Args& a) { return !a.transposed && fits_float32(a.input.dtype()) && a.weight.numel() > 0; },
+  .meta =
+      [](const Args& a) {
+        const Shape shape = output_shape(plan_of(a));
+        same_dtype(a.input, a.weight);
+        check_bias(a.bias, a.input, shape[1]);
+        return image_spec(shape, is_channels_last(a.weight) ? a.weight : a.input);
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        run_convolution(c, out, a.input, plan_of(a), pack_weight(a.weight, a.groups.value()), {a.bias});
+      },
+  .ref =
+      [](const Args& a) {
+        check_rank(a.input, 3, kMaxRank);
+        check_rank(a.weight, a.input.dim(), a.input.dim(), "the weight");
+        const int64_t dims = a.input.dim() - 2;
+        const int64_t groups = a.groups.value();
+        const Sliding s(dims, values(a.stride), values(a.padding), values(a.dilation));
+        const Shape kernel = values(spatial(a.weight));
+        const DType dtype = same_dtype(a.input, a.weight);
+        SizeList size;
+        Tensor result;
+        if (a.transposed) {
+          check(groups > 0 && a.input.size(1) == a.weight.size(0) && a.input.size(1) % groups == 0,
+                "an input of shape {} does not match a transposed weight of shape {} in {} groups",
+                a.input.shape(), a.weight.shape(), groups);
+          const Shape extra = per_dimension(values(a.output_padding), dims, "the output padding", 0);
+          for (int64_t d = 0; d < dims; ++d) {
+            check(extra[d] < std::max(s.stride[d], s.dilation[d]),
+                  "the output padding {} must be less than the stride or the dilation", extra);
+            size.push_back((size_of(a.input, 2 + d) - 1) * s.stride[d] - 2 * s.padding[d] +
+                           s.span(d, kernel[d]) + extra[d]);
           }
-          check_bias(a.bias, a.input, result.size(1));
-          return scale_and_shift(result, Tensor(), along(a.bias, 1, result.dim())).to(dtype);
-        },
-    .flops =
-        [](const Args& a) {
-          const Shape pixels =
-              a.transposed ? a.input.shape().slice(2, a.input.dim()) : plan_of(a).window.output;
-          return 2 * a.input.size(0) * product(pixels) * a.weight.numel();
-        }};
+          result = convolve_transposed(widened(a.input), widened(a.weight), size, s, groups);
+        } else {
+          plan_of(a);
+          for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));
+          result = einsum("gock,ngcpk->ngop", {grouped_weight(widened(a.weight), groups),
+                                               grouped_windows(widened(a.input), kernel, s, groups)});
+          result = result.reshape(SizeList{size_of(a.input, 0), size_of(a.weight, 0)} + size).contiguous();
+        }
+        check_bias(a.bias, a.input, result.size(1));
+        return scale_and_shift(result, Tensor(), along(a.bias, 1, result.dim())).to(dtype);
+      },
+  .flops =
+      [](const Args& a) {
+        const Shape pixels =
+            a.transposed ? a.input.shape().slice(2, a.input.dim()) : plan_of(a).window.output;
+        return 2 * a.input.size(0) * product(pixels) * a.weight.numel();
+      },
+};
 
 TAPER_OP(conv1d,
          "aten::conv1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], SymInt[1] "
          "padding=[0], SymInt[1] dilation=[1], SymInt groups=1) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low,
-    .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding); }};
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding); },
+};
+
 TAPER_OP(conv2d,
          "aten::conv2d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], SymInt[2] "
          "padding=[0, 0], SymInt[2] dilation=[1, 1], SymInt groups=1) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low,
-    .ref = [](const Args& a) { return convolve(a, 2, a.input, a.padding); }};
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 2, a.input, a.padding); },
+};
+
 TAPER_OP(conv3d,
          "aten::conv3d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], SymInt[3] "
          "padding=[0, 0, 0], SymInt[3] dilation=[1, 1, 1], SymInt groups=1) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low,
-    .ref = [](const Args& a) { return convolve(a, 3, a.input, a.padding); }};
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 3, a.input, a.padding); },
+};
+
 TAPER_OP(conv1d_padding,
          "aten::conv1d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], str "
          "padding=\"valid\", SymInt[1] dilation=[1], SymInt groups=1) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 1); }};
+  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 1); }};
 TAPER_OP(conv2d_padding,
          "aten::conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], str "
          "padding=\"valid\", SymInt[2] dilation=[1, 1], SymInt groups=1) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 2); }};
+  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 2); }};
 TAPER_OP(conv3d_padding,
          "aten::conv3d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], "
          "str padding=\"valid\", SymInt[3] dilation=[1, 1, 1], SymInt groups=1) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 3); }};
+  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 3); }};
 TAPER_OP(conv_transpose1d,
          "aten::conv_transpose1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], "
          "SymInt[1] padding=[0], SymInt[1] output_padding=[0], SymInt groups=1, SymInt[1] dilation=[1]) -> "
          "Tensor"){
-    .tags = Tag::thin | Tag::autocast_low,
-    .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding, true, a.output_padding); }};
-TAPER_OP(conv_transpose2d_input, "aten::conv_transpose2d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], SymInt[2] padding=[0, 0], SymInt[2] output_padding=[0, 0], SymInt groups=1, SymInt[2] dilation=[1, 1]) -> Tensor"){.tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) {
-                    return convolve(a, 2, a.input, a.padding, true, a.output_padding);
-                  }};
-TAPER_OP(conv_transpose3d_input, "aten::conv_transpose3d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], SymInt[3] padding=[0, 0, 0], SymInt[3] output_padding=[0, 0, 0], SymInt groups=1, SymInt[3] dilation=[1, 1, 1]) -> Tensor"){.tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) {
-                                        return convolve(a, 3, a.input, a.padding, true, a.output_padding);
-                                      }};
-TAPER_OP(_convolution, "aten::_convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool benchmark, bool deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) {
-      return convolution(a.input, a.weight, a.bias, a.stride, a.padding, a.dilation, a.transposed,
-                         a.output_padding, a.groups);
-    }};
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding, true, a.output_padding); },
+};
 
-TAPER_OP(convolution_backward, "aten::convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      check(a.output_mask.size() == 3, "output_mask must have 3 entries");
-      check_rank(a.grad_output, std::max<int64_t>(a.input.dim(), 3), a.input.dim(), "the gradient");
-      const int64_t groups = a.groups.value();
-      const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
-      // A transposed convolution is the same relation between two images, read the other way.
-      const Tensor& large = a.transposed ? a.grad_output : a.input;
-      const Tensor& small = a.transposed ? a.input : a.grad_output;
-      plan_convolution(large.shape(), a.weight.shape(), s.stride, s.padding, s.dilation, groups);
-      const auto cropped = [&](Tensor t) {
-        for (int64_t d = 2; d < small.dim(); ++d) t = t.slice(d, 0, size_of(small, d));
-        return t;
-      };
-      Result grads;
-      if (a.output_mask[0] != 0) {
-        grads[0] = a.transposed ? cropped(convolution(large, a.weight, Tensor(), s.stride, s.padding,
-                                                      s.dilation, false, {0}, groups))
-                                : convolve_transposed(small, a.weight, spatial(large), s, groups);
-      }
-      if (a.output_mask[1] != 0) {
-        const Tensor patches =
-            cropped(windows(large, values(spatial(a.weight)), s)).flatten(large.dim()).flatten(2, -2);
-        grads[1] = einsum("ngop,ngcpk->gock", {grouped(small, groups),
-                                               patches.unflatten(1, {groups, size_of(large, 1) / groups})})
-                       .reshape_as(a.weight);
-      }
-      if (a.output_mask[2] != 0) grads[2] = sum(a.grad_output.flatten(2), {0, 2});
-      return grads;
-    }};
+TAPER_OP(conv_transpose2d_input,
+         "aten::conv_transpose2d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, "
+         "1], SymInt[2] padding=[0, 0], SymInt[2] output_padding=[0, 0], SymInt groups=1, SymInt[2] "
+         "dilation=[1, 1]) -> Tensor"){
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 2, a.input, a.padding, true, a.output_padding); },
+};
+
+TAPER_OP(conv_transpose3d_input,
+         "aten::conv_transpose3d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, "
+         "1, 1], SymInt[3] padding=[0, 0, 0], SymInt[3] output_padding=[0, 0, 0], SymInt groups=1, SymInt[3] "
+         "dilation=[1, 1, 1]) -> Tensor"){
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 3, a.input, a.padding, true, a.output_padding); },
+};
+
+TAPER_OP(_convolution,
+         "aten::_convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
+         "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool benchmark, bool "
+         "deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor"){
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        return convolution(a.input, a.weight, a.bias, a.stride, a.padding, a.dilation, a.transposed,
+                           a.output_padding, a.groups);
+      },
+};
+
+TAPER_OP(convolution_backward,
+         "aten::convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, "
+         "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, "
+         "SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check(a.output_mask.size() == 3, "output_mask must have 3 entries");
+        check_rank(a.grad_output, std::max<int64_t>(a.input.dim(), 3), a.input.dim(), "the gradient");
+        const int64_t groups = a.groups.value();
+        const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
+        // A transposed convolution is the same relation between two images, read the other way.
+        const Tensor& large = a.transposed ? a.grad_output : a.input;
+        const Tensor& small = a.transposed ? a.input : a.grad_output;
+        plan_convolution(large.shape(), a.weight.shape(), s.stride, s.padding, s.dilation, groups);
+        const auto cropped = [&](Tensor t) {
+          for (int64_t d = 2; d < small.dim(); ++d) t = t.slice(d, 0, size_of(small, d));
+          return t;
+        };
+        Result grads;
+        if (a.output_mask[0] != 0) {
+          grads[0] = a.transposed ? cropped(convolution(large, a.weight, Tensor(), s.stride, s.padding,
+                                                        s.dilation, false, {0}, groups))
+                                  : convolve_transposed(small, a.weight, spatial(large), s, groups);
+        }
+        if (a.output_mask[1] != 0) {
+          const Tensor patches =
+              cropped(windows(large, values(spatial(a.weight)), s)).flatten(large.dim()).flatten(2, -2);
+          grads[1] = einsum("ngop,ngcpk->gock", {grouped(small, groups),
+                                                 patches.unflatten(1, {groups, size_of(large, 1) / groups})})
+                         .reshape_as(a.weight);
+        }
+        if (a.output_mask[2] != 0) grads[2] = sum(a.grad_output.flatten(2), {0, 2});
+        return grads;
+      },
+};
 
 // Adds [batch, channels, kernel..., windows...] into an image of the given size.
 
 TAPER_OP(fold,
          "taper::fold(Tensor self, SymInt[] size, int[] stride, int[] padding, int[] dilation) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          const int64_t dims = a.size.size();
-          check_rank(a.self, 2 + 2 * dims, 2 + 2 * dims);
-          const Sliding s(dims, a.stride, a.padding, a.dilation);
-          for (int64_t d = 0; d < dims; ++d) {
-            check(a.size[d].value() > 0 &&
-                      s.count(d, a.size[d], a.self.size(2 + d)).value() >= a.self.size(2 + dims + d),
-                  "windows of shape {} do not fit an image of size {}", a.self.shape(), values(a.size));
-          }
-          return Spec{a.self.shape().slice(0, 2) + values(a.size), a.self.dtype()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const int64_t dims = a.size.size();
-          const Sliding s(dims, a.stride, a.padding, a.dilation);
-          write_as(c, out, compute_type(out.dtype()), row_major_order(out.dim()), [&](const Tensor& image) {
-            copy_into(c, image, wrap(0));
-            for (int64_t tap = 0; tap < product(a.self.shape().slice(2, 2 + dims)); ++tap) {
-              Tensor from = a.self;
-              Tensor to = image;
-              for (int64_t d = dims - 1, rest = tap; d >= 0; rest /= a.self.size(2 + d--)) {
-                const int64_t k = rest % a.self.size(2 + d);
-                const int64_t start = k * s.dilation[d] - s.padding[d];
-                const int64_t skipped = ceil_div(std::max<int64_t>(-start, 0), s.stride[d]);
-                from = from.select(2 + d, k).slice(d - dims, skipped);
-                to = to.slice(2 + d, start + skipped * s.stride[d], kNone, s.stride[d])
-                         .slice(2 + d, 0, from.size(d - dims));
-                from = from.slice(d - dims, 0, to.size(2 + d));
-              }
-              if (to.numel() > 0)
-                cpu::map(c, Step::add, cpu::kUnit, to.dtype(), to.shape(),
-                         std::array{operand(to), operand(to), operand(from)});
+  .meta =
+      [](const Args& a) {
+        const int64_t dims = a.size.size();
+        check_rank(a.self, 2 + 2 * dims, 2 + 2 * dims);
+        const Sliding s(dims, a.stride, a.padding, a.dilation);
+        for (int64_t d = 0; d < dims; ++d) {
+          check(a.size[d].value() > 0 &&
+                    s.count(d, a.size[d], a.self.size(2 + d)).value() >= a.self.size(2 + dims + d),
+                "windows of shape {} do not fit an image of size {}", a.self.shape(), values(a.size));
+        }
+        return Spec{a.self.shape().slice(0, 2) + values(a.size), a.self.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const int64_t dims = a.size.size();
+        const Sliding s(dims, a.stride, a.padding, a.dilation);
+        write_as(c, out, compute_type(out.dtype()), row_major_order(out.dim()), [&](const Tensor& image) {
+          copy_into(c, image, wrap(0));
+          for (int64_t tap = 0; tap < product(a.self.shape().slice(2, 2 + dims)); ++tap) {
+            Tensor from = a.self;
+            Tensor to = image;
+            for (int64_t d = dims - 1, rest = tap; d >= 0; rest /= a.self.size(2 + d--)) {
+              const int64_t k = rest % a.self.size(2 + d);
+              const int64_t start = k * s.dilation[d] - s.padding[d];
+              const int64_t skipped = ceil_div(std::max<int64_t>(-start, 0), s.stride[d]);
+              from = from.select(2 + d, k).slice(d - dims, skipped);
+              to = to.slice(2 + d, start + skipped * s.stride[d], kNone, s.stride[d])
+                       .slice(2 + d, 0, from.size(d - dims));
+              from = from.slice(d - dims, 0, to.size(2 + d));
             }
-          });
-        }};
+            if (to.numel() > 0)
+              cpu::map(c, Step::add, cpu::kUnit, to.dtype(), to.shape(),
+                       std::array{operand(to), operand(to), operand(from)});
+          }
+        });
+      },
+};
 
-TAPER_OP(im2col, "aten::im2col(Tensor self, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor"){.ref = [](const Args& a) {
-  check_rank(a.self, 3, 4);
-  const Tensor patches =
-      windows(a.self.dim() == 3 ? a.self.unsqueeze(0) : a.self,
-              per_dimension(a.kernel_size, 2, "the kernel size", 1), {2, a.stride, a.padding, a.dilation});
-  const Tensor columns = patches.permute({0, 1, 4, 5, 2, 3}).clone(kContiguous).flatten(4).flatten(1, 3);
-  return a.self.dim() == 3 ? columns.squeeze(0) : columns;
-}};
+TAPER_OP(im2col,
+         "aten::im2col(Tensor self, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> "
+         "Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 3, 4);
+        const Tensor patches = windows(a.self.dim() == 3 ? a.self.unsqueeze(0) : a.self,
+                                       per_dimension(a.kernel_size, 2, "the kernel size", 1),
+                                       {2, a.stride, a.padding, a.dilation});
+        const Tensor columns =
+            patches.permute({0, 1, 4, 5, 2, 3}).clone(kContiguous).flatten(4).flatten(1, 3);
+        return a.self.dim() == 3 ? columns.squeeze(0) : columns;
+      },
+};
 
-TAPER_OP(col2im, "aten::col2im(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor"){.ref = [](const Args& a) {
-  check_rank(a.self, 2, 3);
-  check(a.output_size.size() == 2, "the output size must have 2 entries");
-  const Shape kernel = per_dimension(a.kernel_size, 2, "the kernel size", 1);
-  const Sliding s(2, a.stride, a.padding, a.dilation);
-  const Tensor columns =
-      (a.self.dim() == 2 ? a.self.unsqueeze(0) : a.self)
-          .unflatten(2, {s.count(0, a.output_size[0], kernel[0]), s.count(1, a.output_size[1], kernel[1])})
-          .unflatten(1, {size_of(a.self, -2) / product(kernel), kernel[0], kernel[1]});
-  const Tensor image = fold(columns, a.output_size, s.stride, s.padding, s.dilation);
-  return a.self.dim() == 2 ? image.squeeze(0) : image;
-}};
+TAPER_OP(col2im,
+         "aten::col2im(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation, int[2] "
+         "padding, int[2] stride) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 2, 3);
+        check(a.output_size.size() == 2, "the output size must have 2 entries");
+        const Shape kernel = per_dimension(a.kernel_size, 2, "the kernel size", 1);
+        const Sliding s(2, a.stride, a.padding, a.dilation);
+        const Tensor columns =
+            (a.self.dim() == 2 ? a.self.unsqueeze(0) : a.self)
+                .unflatten(2,
+                           {s.count(0, a.output_size[0], kernel[0]), s.count(1, a.output_size[1], kernel[1])})
+                .unflatten(1, {size_of(a.self, -2) / product(kernel), kernel[0], kernel[1]});
+        const Tensor image = fold(columns, a.output_size, s.stride, s.padding, s.dilation);
+        return a.self.dim() == 2 ? image.squeeze(0) : image;
+      },
+};
 
 }  // namespace taper::detail

@@ -9,8 +9,9 @@ bool is_skipped(const Tensor& t) { return t.dim() == 1 && t.numel() == 0; }
 
 Tensor converted(const Tensor& t, std::optional<DType> dtype, std::optional<Device> device, bool copy,
                  std::optional<MemoryFormat> format) {
-  if (copy || dtype.value_or(t.dtype()) != t.dtype() || (is_meta(device) && !is_meta(t)))
-    return _to_copy(t, dtype, kNone, device, kNone, false, format);
+  const bool moves = device && *device != t.device() && t.impl_().symbol == kNoSymbol;
+  if (copy || moves || dtype.value_or(t.dtype()) != t.dtype())
+    return _to_copy(t, dtype, kNone, moves ? device : kNone, kNone, false, format);
   return format && format != MemoryFormat::preserve_format ? t.contiguous(*format) : t;
 }
 
@@ -35,143 +36,187 @@ TensorList each(const TensorList& tensors, Change change) {
 }  // namespace
 
 TAPER_OP(clone, "aten::clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor"){
-    .tags = Tag::identity,
-    .meta = [](const Args& a) { return like_spec(a.self, a.self.dtype(), a.memory_format); },
-    .cpu = [](const Context& c, const Args& a, const Tensor& out) { copy_into(c, out, a.self); }};
+  .tags = Tag::identity,
+  .meta = [](const Args& a) { return like_spec(a.self, a.self.dtype(), a.memory_format); },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { copy_into(c, out, a.self); },
+};
 
 TAPER_OP(_to_copy,
          "aten::_to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
          "bool? pin_memory=None, bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          check(!is_meta(a.self) || !a.device || a.device->is_meta() || a.self.impl_().symbol != kNoSymbol,
-                "a meta tensor has no data to copy");
-          return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format);
-        },
-    .cpu = [](const Context& c, const Args& a, const Tensor& out) { copy_into(c, out, a.self); }};
+  .meta =
+      [](const Args& a) {
+        check(!is_meta(a.self) || !a.device || a.device->is_meta(),
+              "copying needs data, and a meta tensor has none");
+        return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format);
+      },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { copy_into(c, out, a.self); },
+};
 
 TAPER_OP(contiguous, "aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=0) -> Tensor(a)"){
-    .tags = Tag::identity, .direct = [](const Args& a) {
-      return a.self.is_contiguous(a.memory_format) ? a.self : a.self.clone(a.memory_format);
-    }};
+  .tags = Tag::identity,
+  .direct =
+      [](const Args& a) {
+        return a.self.is_contiguous(a.memory_format) ? a.self : a.self.clone(a.memory_format);
+      },
+};
 
 TAPER_OP(copy_, "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)"){
-    .direct = [](const Args& a) {
-      Tensor source = a.src;
-      broadcast_strides(source, a.self.shape());
-      begin_write(a.self);
-      if (a.meta) return a.self;
-      if (may_overlap(source, a.self)) {
-        if (pointer(source) == pointer(a.self) && source.dtype() == a.self.dtype() &&
-            source.shape() == a.self.shape() && source.strides() == a.self.strides())
-          return a.self;
-        source = source.clone();
-      }
-      copy_into(Context(), a.self, source);
-      return a.self;
-    }};
+  .direct =
+      [](const Args& a) {
+        Tensor source = a.src;
+        broadcast_strides(source, a.self.shape());
+        begin_write(a.self);
+        if (a.meta) return a.self;
+        if (may_overlap(source, a.self)) {
+          if (pointer(source) == pointer(a.self) && source.dtype() == a.self.dtype() &&
+              source.shape() == a.self.shape() && source.strides() == a.self.strides())
+            return a.self;
+          source = source.clone();
+        }
+        copy_into(Context(), a.self, source);
+        return a.self;
+      },
+};
 
 TAPER_OP(copy, "aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor"){
-    .ref = [](const Args& a) { return empty_like(a.self).copy_(a.src); }};
+  .ref = [](const Args& a) { return empty_like(a.self).copy_(a.src); }};
 TAPER_OP(lift_fresh_copy, "aten::lift_fresh_copy(Tensor self) -> Tensor"){
-    .tags = Tag::identity, .ref = [](const Args& a) { return a.self.clone(); }};
+  .tags = Tag::identity, .ref = [](const Args& a) { return a.self.clone(); }};
 TAPER_OP(to_dtype,
          "aten::to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, "
          "MemoryFormat? memory_format=None) -> Tensor(a)"){
-    .tags = Tag::thin,
-    .ref = [](const Args& a) { return converted(a.self, a.dtype, kNone, a.copy, a.memory_format); }};
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return converted(a.self, a.dtype, kNone, a.copy, a.memory_format); },
+};
+
 TAPER_OP(to_device,
          "aten::to.device(Tensor(a) self, Device device, ScalarType dtype, bool non_blocking=False, bool "
          "copy=False, MemoryFormat? memory_format=None) -> Tensor(a)"){
-    .tags = Tag::thin,
-    .ref = [](const Args& a) { return converted(a.self, a.dtype, a.device, a.copy, a.memory_format); }};
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return converted(a.self, a.dtype, a.device, a.copy, a.memory_format); },
+};
+
 TAPER_OP(to_dtype_layout,
          "aten::to.dtype_layout(Tensor(a) self, *, ScalarType? dtype=None, Layout? layout=None, Device? "
          "device=None, bool? pin_memory=None, bool non_blocking=False, bool copy=False, MemoryFormat? "
          "memory_format=None) -> Tensor(a)"){
-    .tags = Tag::thin,
-    .ref = [](const Args& a) { return converted(a.self, a.dtype, a.device, a.copy, a.memory_format); }};
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return converted(a.self, a.dtype, a.device, a.copy, a.memory_format); },
+};
+
 TAPER_OP(to_other,
          "aten::to.other(Tensor(a) self, Tensor other, bool non_blocking=False, bool copy=False, "
          "MemoryFormat? memory_format=None) -> Tensor(a)"){
-    .tags = Tag::thin,
-    .ref = [](const Args& a) { return converted(a.self, a.other.dtype(), kNone, a.copy, a.memory_format); }};
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return converted(a.self, a.other.dtype(), kNone, a.copy, a.memory_format); },
+};
+
 TAPER_OP(type_as, "aten::type_as(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::thin | Tag::may_alias, .ref = [](const Args& a) { return a.self.to(a.other.dtype()); }};
-TAPER_OP(slice_scatter, "aten::slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor"){.ref = [](const Args& a) {
-  return with_part(a.self, a.src, [&](const Tensor& t) { return t.slice(a.dim, a.start, a.end, a.step); });
-}};
+  .tags = Tag::thin | Tag::may_alias, .ref = [](const Args& a) { return a.self.to(a.other.dtype()); }};
+TAPER_OP(slice_scatter,
+         "aten::slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, "
+         "SymInt step=1) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return with_part(a.self, a.src,
+                         [&](const Tensor& t) { return t.slice(a.dim, a.start, a.end, a.step); });
+      },
+};
+
 TAPER_OP(select_scatter, "aten::select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor"){
-    .ref = [](const Args& a) {
-      return with_part(a.self, a.src, [&](const Tensor& t) { return t.select(a.dim, a.index); });
-    }};
-TAPER_OP(diagonal_scatter, "aten::diagonal_scatter(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor"){
-    .ref = [](const Args& a) {
-      return with_part(a.self, a.src, [&](const Tensor& t) { return t.diagonal(a.offset, a.dim1, a.dim2); });
-    }};
+  .ref =
+      [](const Args& a) {
+        return with_part(a.self, a.src, [&](const Tensor& t) { return t.select(a.dim, a.index); });
+      },
+};
+
+TAPER_OP(diagonal_scatter,
+         "aten::diagonal_scatter(Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return with_part(a.self, a.src,
+                         [&](const Tensor& t) { return t.diagonal(a.offset, a.dim1, a.dim2); });
+      },
+};
 
 TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          check(!a.tensors.empty(), "the list of tensors is empty");
-          DType dtype = a.tensors[0].dtype();
-          for (const Tensor& t : a.tensors) dtype = promote_types(dtype, t.dtype());
-          const auto first = std::ranges::find_if_not(a.tensors, is_skipped);
-          if (first == a.tensors.end()) return Spec{{0}, dtype};
-          check_rank(*first, 1, kMaxRank);
-          const int64_t dim = wrap_dim(a.dim, first->dim());
-          Shape shape = first->shape();
-          int64_t total = 0;
-          bool channels_last = first->dim() > 3;
-          bool row_major = true;
-          for (const Tensor& t : a.tensors) {
-            if (is_skipped(t)) continue;
-            shape[dim] = t.dim() == shape.size() ? t.shape()[dim] : 0;
-            check(t.shape() == shape, "shapes {} and {} cannot be joined along dimension {}", first->shape(),
-                  t.shape(), dim);
-            total = checked_add(total, shape[dim]);
-            channels_last = channels_last && is_channels_last(t);
-            row_major = row_major && t.is_contiguous();
-          }
-          shape[dim] = total;
-          return Spec{shape, dtype,
-                      channels_last && !row_major ? dense_strides(shape, channels_last_order(shape.size()))
-                                                  : Shape()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const int64_t dim = wrap_dim(a.dim, out.dim());
-          cpu::Operand place = operand(out);
-          for (const Tensor& t : a.tensors) {
-            if (is_skipped(t)) continue;
-            cpu::copy(c, t.shape(), place, operand(t));
-            place.data = place.at(t.shape()[dim] * place.strides[dim]);
-          }
-        }};
+  .meta =
+      [](const Args& a) {
+        check(!a.tensors.empty(), "the list of tensors is empty");
+        DType dtype = a.tensors[0].dtype();
+        for (const Tensor& t : a.tensors) dtype = promote_types(dtype, t.dtype());
+        const auto first = std::ranges::find_if_not(a.tensors, is_skipped);
+        if (first == a.tensors.end()) return Spec{{0}, dtype};
+        check_rank(*first, 1, kMaxRank);
+        const int64_t dim = wrap_dim(a.dim, first->dim());
+        Shape shape = first->shape();
+        int64_t total = 0;
+        bool channels_last = first->dim() > 3;
+        bool row_major = true;
+        for (const Tensor& t : a.tensors) {
+          if (is_skipped(t)) continue;
+          shape[dim] = t.dim() == shape.size() ? t.shape()[dim] : 0;
+          check(t.shape() == shape, "shapes {} and {} cannot be joined along dimension {}", first->shape(),
+                t.shape(), dim);
+          total = checked_add(total, shape[dim]);
+          channels_last = channels_last && is_channels_last(t);
+          row_major = row_major && t.is_contiguous();
+        }
+        shape[dim] = total;
+        return Spec{
+          shape, dtype,
+          channels_last && !row_major ? dense_strides(shape, channels_last_order(shape.size())) : Shape()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const int64_t dim = wrap_dim(a.dim, out.dim());
+        cpu::Operand place = operand(out);
+        for (const Tensor& t : a.tensors) {
+          if (is_skipped(t)) continue;
+          cpu::copy(c, t.shape(), place, operand(t));
+          place.data = place.at(t.shape()[dim] * place.strides[dim]);
+        }
+      },
+};
 
 TAPER_OP(concat, "aten::concat(Tensor[] tensors, int dim=0) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
 TAPER_OP(concatenate, "aten::concatenate(Tensor[] tensors, int dim=0) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
-TAPER_OP(stack, "aten::stack(Tensor[] tensors, int dim=0) -> Tensor"){.ref = [](const Args& a) {
-  return cat(each(a.tensors, [&](const Tensor& t) { return t.unsqueeze(a.dim); }), a.dim);
-}};
-TAPER_OP(vstack, "aten::vstack(Tensor[] tensors) -> Tensor"){.ref = [](const Args& a) {
-  return cat(each(a.tensors, [](const Tensor& t) { return atleast_2d(t); }), 0);
-}};
-TAPER_OP(hstack, "aten::hstack(Tensor[] tensors) -> Tensor"){.ref = [](const Args& a) {
-  return cat(each(a.tensors, with_a_dimension), !a.tensors.empty() && a.tensors[0].dim() > 1 ? 1 : 0);
-}};
+  .tags = Tag::thin, .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
+TAPER_OP(stack, "aten::stack(Tensor[] tensors, int dim=0) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return cat(each(a.tensors, [&](const Tensor& t) { return t.unsqueeze(a.dim); }), a.dim);
+      },
+};
 
-TAPER_OP(complex, "aten::complex(Tensor real, Tensor imag) -> Tensor"){.ref = [](const Args& a) {
-  same_dtype(a.real, a.imag);
-  return view_as_complex(stack(broadcast_tensors({a.real, a.imag}), -1));
-}};
+TAPER_OP(vstack, "aten::vstack(Tensor[] tensors) -> Tensor"){
+  .ref = [](const Args& a) { return cat(each(a.tensors, [](const Tensor& t) { return atleast_2d(t); }), 0); },
+};
+
+TAPER_OP(hstack, "aten::hstack(Tensor[] tensors) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return cat(each(a.tensors, with_a_dimension), !a.tensors.empty() && a.tensors[0].dim() > 1 ? 1 : 0);
+      },
+};
+
+TAPER_OP(complex, "aten::complex(Tensor real, Tensor imag) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        same_dtype(a.real, a.imag);
+        return view_as_complex(stack(broadcast_tensors({a.real, a.imag}), -1).contiguous());
+      },
+};
 
 TAPER_OP(polar, "aten::polar(Tensor abs, Tensor angle) -> Tensor"){
-    .ref = [](const Args& a) { return complex(a.abs * cos(a.angle), a.abs * sin(a.angle)); }};
-TAPER_OP(angle, "aten::angle(Tensor self) -> Tensor"){.ref = [](const Args& a) {
-  return is_complex(a.self.dtype()) ? atan2(imag(a.self), real(a.self)) : atan2(wrap(0), a.self + 0);
-}};
+  .ref = [](const Args& a) { return complex(a.abs * cos(a.angle), a.abs * sin(a.angle)); }};
+TAPER_OP(angle, "aten::angle(Tensor self) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return is_complex(a.self.dtype()) ? atan2(imag(a.self), real(a.self)) : atan2(wrap(0), a.self + 0);
+      },
+};
 
 }  // namespace taper::detail

@@ -106,41 +106,44 @@ Operand contract(const Operand& a, const Operand& b, const Labels& needed) {
 }  // namespace
 
 TAPER_OP(einsum, "aten::einsum(str equation, Tensor[] tensors, *, int[]? path=None) -> Tensor"){
-    .tags = Tag::thin | Tag::may_alias, .ref = [](const Args& a) {
-      const size_t arrow = a.equation.find("->");
-      std::string_view inputs = a.equation.substr(0, arrow);
-      check(std::ranges::count(inputs, ',') + 1 == std::ssize(a.tensors), "'{}' does not describe {} tensors",
-            a.equation, a.tensors.size());
-      std::vector<Operand> operands;
-      Labels all;
-      int64_t widest = 0;
-      for (const Tensor& t : a.tensors) {
-        const std::string_view text = inputs.substr(0, inputs.find(','));
-        inputs.remove_prefix(std::min(text.size() + 1, inputs.size()));
-        const Labels labels = parse_labels(text, t.dim() - count_letters(text));
-        check(labels.size() == t.dim(), "'{}' does not describe shape {}", text, t.shape());
-        widest = std::max(widest, t.dim() - count_letters(text));
-        all = all + labels;
-        operands.push_back(without_repeats({t, labels}));
-      }
-      Labels output;
-      if (arrow == std::string_view::npos) {
-        output = parse_labels("...", widest) +
-                 filtered(all, [&](int64_t l) { return l > 0 && std::ranges::count(all, l) == 1; });
-        std::ranges::sort(output);
-      } else {
-        output = parse_labels(a.equation.substr(arrow + 2), widest);
-        for (const int64_t l : output)
-          check(contains(all, l) && std::ranges::count(output, l) == 1,
-                "the result of '{}' has a repeated or unknown label", a.equation);
-      }
-      Operand result = operands[0];
-      for (size_t i = 1; i < operands.size(); ++i) {
-        Labels needed = output;
-        for (size_t j = i + 1; j < operands.size(); ++j) needed = needed + operands[j].labels;
-        result = contract(result, operands[i], needed);
-      }
-      return arranged(result, output);
-    }};
+  .tags = Tag::thin | Tag::may_alias,
+  .ref =
+      [](const Args& a) {
+        const size_t arrow = a.equation.find("->");
+        std::string_view inputs = a.equation.substr(0, arrow);
+        check(std::ranges::count(inputs, ',') + 1 == std::ssize(a.tensors),
+              "'{}' does not describe {} tensors", a.equation, a.tensors.size());
+        std::vector<Operand> operands;
+        Labels all;
+        int64_t widest = 0;
+        for (const Tensor& t : a.tensors) {
+          const std::string_view text = inputs.substr(0, inputs.find(','));
+          inputs.remove_prefix(std::min(text.size() + 1, inputs.size()));
+          const Labels labels = parse_labels(text, t.dim() - count_letters(text));
+          check(labels.size() == t.dim(), "'{}' does not describe shape {}", text, t.shape());
+          widest = std::max(widest, t.dim() - count_letters(text));
+          all = all + labels;
+          operands.push_back(without_repeats({t, labels}));
+        }
+        Labels output;
+        if (arrow == std::string_view::npos) {
+          output = parse_labels("...", widest) +
+                   filtered(all, [&](int64_t l) { return l > 0 && std::ranges::count(all, l) == 1; });
+          std::ranges::sort(output);
+        } else {
+          output = parse_labels(a.equation.substr(arrow + 2), widest);
+          for (const int64_t l : output)
+            check(contains(all, l) && std::ranges::count(output, l) == 1,
+                  "the result of '{}' has a repeated or unknown label", a.equation);
+        }
+        Operand result = operands[0];
+        for (size_t i = 1; i < operands.size(); ++i) {
+          Labels needed = output;
+          for (size_t j = i + 1; j < operands.size(); ++j) needed = needed + operands[j].labels;
+          result = contract(result, operands[i], needed);
+        }
+        return arranged(result, output);
+      },
+};
 
 }  // namespace taper::detail

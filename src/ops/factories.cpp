@@ -29,174 +29,231 @@ bool all_whole(const Scalar& a, const Scalar& b, const Scalar& c) {
 
 }  // namespace
 
-TAPER_OP(empty_memory_format, "aten::empty.memory_format(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
-    .meta = [](const Args& a) {
-      const Shape shape = values(a.size);
-      return Spec{shape, a.dtype.value_or(DType::float32),
-                  dense_strides(shape, order_of(a.memory_format.value_or(kContiguous), shape.size()))};
-    }};
+TAPER_OP(empty_memory_format,
+         "aten::empty.memory_format(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? "
+         "device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        const Shape shape = values(a.size);
+        return Spec{shape, a.dtype.value_or(DType::float32),
+                    dense_strides(shape, order_of(a.memory_format.value_or(kContiguous), shape.size()))};
+      },
+};
 
-TAPER_OP(empty_strided, "aten::empty_strided(SymInt[] size, SymInt[] stride, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.meta = [](const Args& a) {
-  extent(values(a.size), values(a.stride));
-  return Spec{values(a.size), a.dtype.value_or(DType::float32), values(a.stride)};
-}};
+TAPER_OP(empty_strided,
+         "aten::empty_strided(SymInt[] size, SymInt[] stride, *, ScalarType? dtype=None, Layout? "
+         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        extent(values(a.size), values(a.stride));
+        return Spec{values(a.size), a.dtype.value_or(DType::float32), values(a.stride)};
+      },
+};
 
-TAPER_OP(empty_like, "aten::empty_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){.meta = [](const Args& a) {
-  return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format);
-}};
+TAPER_OP(empty_like,
+         "aten::empty_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+         "bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .meta = [](const Args& a) { return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format); },
+};
 
 TAPER_OP(new_empty,
          "aten::new_empty(Tensor self, SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(a.self.dtype())}; }};
+  .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(a.self.dtype())}; }};
 
-TAPER_OP(empty_permuted, "aten::empty_permuted(SymInt[] size, int[] physical_layout, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
-  SizeList sizes;
-  for (const int64_t d : a.physical_layout) sizes.push_back(a.size[wrap_dim(d, a.size.size())]);
-  return empty(sizes, a.dtype, a.layout, a.device).movedim(row_major_order(a.size.size()), a.physical_layout);
-}};
+TAPER_OP(empty_permuted,
+         "aten::empty_permuted(SymInt[] size, int[] physical_layout, *, ScalarType? dtype=None, Layout? "
+         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        SizeList sizes;
+        for (const int64_t d : a.physical_layout) sizes.push_back(a.size[wrap_dim(d, a.size.size())]);
+        return empty(sizes, a.dtype, a.layout, a.device)
+            .movedim(row_major_order(a.size.size()), a.physical_layout);
+      },
+};
 
 TAPER_OP(full,
          "aten::full(SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(default_type(a.fill_value))}; },
-    .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); }};
+  .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(default_type(a.fill_value))}; },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); },
+};
 
 TAPER_OP(full_like,
          "aten::full_like(Tensor self, Scalar fill_value, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
-    .meta =
-        [](const Args& a) { return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format); },
-    .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); }};
+  .meta = [](const Args& a) { return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format); },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); },
+};
 
 TAPER_OP(new_full,
          "aten::new_full(Tensor self, SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Layout? "
          "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(a.self.dtype())}; },
-    .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); }};
+  .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(a.self.dtype())}; },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); },
+};
 
 TAPER_OP(zeros,
          "aten::zeros(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
          "bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return full(a.size, 0.0, a.dtype, a.layout, a.device); }};
+  .ref = [](const Args& a) { return full(a.size, 0.0, a.dtype, a.layout, a.device); }};
 TAPER_OP(ones,
          "aten::ones(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
          "bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return full(a.size, 1.0, a.dtype, a.layout, a.device); }};
+  .ref = [](const Args& a) { return full(a.size, 1.0, a.dtype, a.layout, a.device); }};
 TAPER_OP(scalar_tensor,
          "aten::scalar_tensor(Scalar s, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
          "bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return full({}, a.s, a.dtype.value_or(DType::float32), a.layout, a.device); }};
-TAPER_OP(zeros_like, "aten::zeros_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){.ref = [](const Args& a) {
-  return full_like(a.self, 0, a.dtype, a.layout, a.device, kNone, a.memory_format);
-}};
-TAPER_OP(ones_like, "aten::ones_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){.ref = [](const Args& a) {
-  return full_like(a.self, 1, a.dtype, a.layout, a.device, kNone, a.memory_format);
-}};
+  .ref = [](const Args& a) { return full({}, a.s, a.dtype.value_or(DType::float32), a.layout, a.device); },
+};
+
+TAPER_OP(zeros_like,
+         "aten::zeros_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+         "bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .ref =
+      [](const Args& a) { return full_like(a.self, 0, a.dtype, a.layout, a.device, kNone, a.memory_format); },
+};
+
+TAPER_OP(ones_like,
+         "aten::ones_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+         "bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .ref =
+      [](const Args& a) { return full_like(a.self, 1, a.dtype, a.layout, a.device, kNone, a.memory_format); },
+};
+
 TAPER_OP(new_zeros,
          "aten::new_zeros(Tensor self, SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return a.self.new_full(a.size, 0, a.dtype, a.layout, a.device); }};
+  .ref = [](const Args& a) { return a.self.new_full(a.size, 0, a.dtype, a.layout, a.device); }};
 TAPER_OP(new_ones,
          "aten::new_ones(Tensor self, SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? "
          "device=None, bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return a.self.new_full(a.size, 1, a.dtype, a.layout, a.device); }};
+  .ref = [](const Args& a) { return a.self.new_full(a.size, 1, a.dtype, a.layout, a.device); }};
 TAPER_OP(fill_Scalar, "aten::fill.Scalar(Tensor self, Scalar value) -> Tensor"){
-    .ref = [](const Args& a) { return full_like(a.self, a.value); }};
+  .ref = [](const Args& a) { return full_like(a.self, a.value); }};
 TAPER_OP(fill__Scalar, "aten::fill_.Scalar(Tensor(a!) self, Scalar value) -> Tensor(a!)"){
-    .ref = [](const Args& a) { return a.self.copy_(wrap(check_fits(a.value, a.self.dtype()))); }};
+  .ref = [](const Args& a) { return a.self.copy_(wrap(check_fits(a.value, a.self.dtype()))); }};
 TAPER_OP(zero_, "aten::zero_(Tensor(a!) self) -> Tensor(a!)"){
-    .ref = [](const Args& a) { return a.self.fill_(0); }};
+  .ref = [](const Args& a) { return a.self.fill_(0); }};
 
-TAPER_OP(fill_Tensor, "aten::fill.Tensor(Tensor self, Tensor value) -> Tensor"){.ref = [](const Args& a) {
-  check_rank(a.value, 0, 0, "the value");
-  return copy(a.self, a.value);
-}};
+TAPER_OP(fill_Tensor, "aten::fill.Tensor(Tensor self, Tensor value) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.value, 0, 0, "the value");
+        return copy(a.self, a.value);
+      },
+};
 
 TAPER_OP(fill__Tensor, "aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)"){};
 
 TAPER_OP(arange_start_step,
          "aten::arange.start_step(Scalar start, Scalar end, Scalar step=1, *, ScalarType? dtype=None, "
          "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          const bool whole = all_whole(a.start, a.end, a.step);
-          const DType dtype = a.dtype.value_or(whole ? DType::int64 : DType::float32);
-          const double span = a.end.to<double>() - a.start.to<double>();
-          const auto step = a.step.to<double>();
-          check(dtype != DType::bool_ && step != 0 && std::isfinite(span) && span * step >= 0,
-                "steps of {} do not lead from {} to {} in {}", a.step, a.start, a.end, dtype);
-          if (!whole) return Spec{{Scalar(std::ceil(span / step)).to<int64_t>()}, dtype};
-          return Spec{
-              {apply(Arithmetic::ceildiv, apply(Arithmetic::sub, a.end, a.start), a.step).to<int64_t>()},
-              dtype};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          if (is_integral(out.dtype()))
-            return tabulate<int64_t>(c, out,
-                                     [start = a.start.to<int64_t>(), step = a.step.to<int64_t>()](int64_t i) {
-                                       return start + i * step;
-                                     });
-          tabulate<double>(c, out, [start = a.start.to<double>(), step = a.step.to<double>()](int64_t i) {
-            return start + static_cast<double>(i) * step;
-          });
-        }};
+  .meta =
+      [](const Args& a) {
+        const bool whole = all_whole(a.start, a.end, a.step);
+        const DType dtype = a.dtype.value_or(whole ? DType::int64 : DType::float32);
+        const double span = a.end.to<double>() - a.start.to<double>();
+        const auto step = a.step.to<double>();
+        check(dtype != DType::bool_ && step != 0 && std::isfinite(span) && span * step >= 0,
+              "steps of {} do not lead from {} to {} in {}", a.step, a.start, a.end, dtype);
+        if (!whole && dtype != DType::int64)
+          return Spec{{Scalar(std::ceil(span / step)).to<int64_t>()}, dtype};
+        const Scalar length = apply(Arithmetic::sub, a.end.to<int64_t>(), a.start.to<int64_t>());
+        return Spec{{apply(Arithmetic::ceildiv, length, a.step.to<int64_t>()).to<int64_t>()}, dtype};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        if (is_integral(out.dtype()))
+          return tabulate<int64_t>(c, out,
+                                   [start = a.start.to<int64_t>(), step = a.step.to<int64_t>()](int64_t i) {
+                                     return start + i * step;
+                                   });
+        tabulate<double>(c, out, [start = a.start.to<double>(), step = a.step.to<double>()](int64_t i) {
+          return start + static_cast<double>(i) * step;
+        });
+      },
+};
 
 TAPER_OP(arange,
          "aten::arange(Scalar end, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
          "bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return arange(0, a.end, 1, a.dtype, a.layout, a.device); }};
+  .ref = [](const Args& a) { return arange(0, a.end, 1, a.dtype, a.layout, a.device); }};
 TAPER_OP(arange_start,
          "aten::arange.start(Scalar start, Scalar end, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return arange(a.start, a.end, 1, a.dtype, a.layout, a.device); }};
+  .ref = [](const Args& a) { return arange(a.start, a.end, 1, a.dtype, a.layout, a.device); }};
 
 TAPER_OP(linspace,
          "aten::linspace(Scalar start, Scalar end, int steps, *, ScalarType? dtype=None, Layout? "
          "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .meta = [](const Args& a) { return Spec{{a.steps}, a.dtype.value_or(DType::float32)}; },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const double last = std::max(static_cast<double>(a.steps - 1), 1.0);
-          const bool whole = is_integral(out.dtype());
-          const double start = whole ? std::trunc(a.start.to<double>()) : a.start.to<double>();
-          const double end = whole ? std::trunc(a.end.to<double>()) : a.end.to<double>();
-          tabulate<double>(c, out, [&](int64_t index) {  // From the nearer end, so that both are exact.
-            const auto i = static_cast<double>(index);
-            return index == 0 || index < a.steps / 2 ? start + (end - start) / last * i
-                                                     : end - (end - start) / last * (last - i);
-          });
-        }};
+  .meta = [](const Args& a) { return Spec{{a.steps}, a.dtype.value_or(DType::float32)}; },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const double last = std::max(static_cast<double>(a.steps - 1), 1.0);
+        const bool whole = is_integral(out.dtype());
+        const double start = whole ? std::trunc(a.start.to<double>()) : a.start.to<double>();
+        const double end = whole ? std::trunc(a.end.to<double>()) : a.end.to<double>();
+        tabulate<double>(c, out, [&](int64_t index) {  // From the nearer end, so that both are exact.
+          const auto i = static_cast<double>(index);
+          return index == 0 || index < a.steps / 2 ? start + (end - start) / last * i
+                                                   : end - (end - start) / last * (last - i);
+        });
+      },
+};
 
-TAPER_OP(logspace, "aten::logspace(Scalar start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
-  return pow(a.base, linspace(a.start, a.end, a.steps, DType::float64, a.layout, a.device))
-      .to(a.dtype.value_or(DType::float32));
-}};
+TAPER_OP(logspace,
+         "aten::logspace(Scalar start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pow(a.base, linspace(a.start, a.end, a.steps, DType::float64, a.layout, a.device))
+            .to(a.dtype.value_or(DType::float32));
+      },
+};
+
 TAPER_OP(eye,
          "aten::eye(SymInt n, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? "
          "pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return eye(a.n, a.n, a.dtype, a.layout, a.device); }};
-TAPER_OP(eye_m, "aten::eye.m(SymInt n, SymInt m, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
-  return (arange(a.n, kNone, a.layout, a.device).unsqueeze(1) == arange(a.m))
-      .to(a.dtype.value_or(DType::float32));
-}};
+  .ref = [](const Args& a) { return eye(a.n, a.n, a.dtype, a.layout, a.device); }};
+TAPER_OP(eye_m,
+         "aten::eye.m(SymInt n, SymInt m, *, ScalarType? dtype=None, Layout? layout=None, Device? "
+         "device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return (arange(a.n, kNone, a.layout, a.device).unsqueeze(1) == arange(a.m))
+            .to(a.dtype.value_or(DType::float32));
+      },
+};
+
 TAPER_OP(hann_window,
          "aten::hann_window(int window_length, *, ScalarType? dtype=None, Layout? layout=None, Device? "
          "device=None, bool? pin_memory=None) -> Tensor"){
-    .ref = [](const Args& a) { return hann_window(a.window_length, true, a.dtype, a.layout, a.device); }};
+  .ref = [](const Args& a) { return hann_window(a.window_length, true, a.dtype, a.layout, a.device); },
+};
 
-TAPER_OP(hann_window_periodic, "aten::hann_window.periodic(int window_length, bool periodic, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
-  const DType dtype = a.dtype.value_or(DType::float32);
-  if (a.window_length <= 1) return ones({a.window_length}, dtype, a.layout, a.device);
-  const double step = 2 * std::numbers::pi / static_cast<double>(a.window_length - (a.periodic ? 0 : 1));
-  return (0.5 - 0.5 * cos(arange(a.window_length, DType::float64, a.layout, a.device) * step)).to(dtype);
-}};
+TAPER_OP(hann_window_periodic,
+         "aten::hann_window.periodic(int window_length, bool periodic, *, ScalarType? dtype=None, Layout? "
+         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const DType dtype = a.dtype.value_or(DType::float32);
+        if (a.window_length <= 1) return ones({a.window_length}, dtype, a.layout, a.device);
+        const double step =
+            2 * std::numbers::pi / static_cast<double>(a.window_length - (a.periodic ? 0 : 1));
+        return (0.5 - 0.5 * cos(arange(a.window_length, DType::float64, a.layout, a.device) * step))
+            .to(dtype);
+      },
+};
 
-TAPER_OP(one_hot, "aten::one_hot(Tensor self, int num_classes=-1) -> Tensor"){.ref = [](const Args& a) {
-  check(a.self.dtype() == DType::int64, "the classes must be int64, not {}", a.self.dtype());
-  const Size classes = a.num_classes == -1 ? as_size(max(a.self).item()) + 1 : Size(a.num_classes);
-  return a.self.new_zeros(sizes_of(a.self) + SizeList{classes}).scatter_(-1, a.self.unsqueeze(-1), 1);
-}};
+TAPER_OP(one_hot, "aten::one_hot(Tensor self, int num_classes=-1) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.self.dtype() == DType::int64, "the classes must be int64, not {}", a.self.dtype());
+        const Size classes = a.num_classes == -1 ? as_size(max(a.self).item()) + 1 : Size(a.num_classes);
+        return a.self.new_zeros(sizes_of(a.self) + SizeList{classes}).scatter_(-1, a.self.unsqueeze(-1), 1);
+      },
+};
 
 }  // namespace taper::detail

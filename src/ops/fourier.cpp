@@ -38,8 +38,8 @@ struct Signal {
     const int64_t rank = tensor.dim();
     dims = chosen.value_or(
         row_major_order(rank).slice(sizes ? std::max<int64_t>(rank - sizes->size(), 0) : 0, rank));
-    check(!dims.empty() && (!sizes || sizes->size() == dims.size()),
-          "there must be a dimension to transform, and one size for each");
+    check(!sizes || sizes->size() == dims.size(), "there must be one size for each of the dimensions {}",
+          dims);
     for (int64_t i = 0; i < dims.size(); ++i) {
       const bool half = halved && i + 1 == dims.size();
       const bool given = sizes && (*sizes)[i].example_() != -1;
@@ -57,127 +57,174 @@ Maybe<SizeList> one_size(std::optional<Size> n) { return n ? Maybe<SizeList>{*n}
 }  // namespace
 
 TAPER_OP(_fft_c2c, "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization, bool forward) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          check(is_complex(a.self.dtype()), "expected a complex tensor, not {}", a.self.dtype());
-          check(a.normalization >= 0 && a.normalization <= 2, "the normalization must be 0, 1 or 2, not {}",
-                a.normalization);
-          const DimSet distinct(values(a.dim), a.self.dim());
-          for (const int64_t dim : values(a.dim))
-            check(a.self.size(dim) > 0, "dimension {} of shape {} is empty", dim, a.self.shape());
-          return Spec{a.self.shape(), a.self.dtype()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          Tensor x = a.self;
-          for (const int64_t dim : values(a.dim)) {
-            const Shape order = order_with_last(x.dim(), wrap_dim(dim, x.dim()));
-            const Tensor in = dense(x, DType::complex128, order);
-            x = allocate({x.shape(), DType::complex128, dense_strides(x.shape(), order)});
-            const int64_t length = x.size(dim);
-            const double scale =
-                std::pow(static_cast<double>(length), -0.5 * static_cast<double>(a.normalization));
-            c.parallel_for(x.numel() / length, 32 * length, [&](int64_t begin, int64_t end) {
-              const kissfft<double> plan(length, !a.forward);
-              for (int64_t i = begin * length; i < end * length; i += length)
-                plan.transform(pointer<Complex>(in) + i, pointer<Complex>(x) + i);
-              for (int64_t i = begin * length; i < end * length; ++i) pointer<Complex>(x)[i] *= scale;
-            });
-          }
-          copy_into(c, out, x);
-        }};
+  .meta =
+      [](const Args& a) {
+        check(is_complex(a.self.dtype()), "expected a complex tensor, not {}", a.self.dtype());
+        check(a.normalization >= 0 && a.normalization <= 2, "the normalization must be 0, 1 or 2, not {}",
+              a.normalization);
+        const DimSet distinct(values(a.dim), a.self.dim());
+        for (const int64_t dim : values(a.dim))
+          check(a.self.size(dim) > 0, "dimension {} of shape {} is empty", dim, a.self.shape());
+        return Spec{a.self.shape(), a.self.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        Tensor x = a.self;
+        for (const int64_t dim : values(a.dim)) {
+          const Shape order = order_with_last(x.dim(), wrap_dim(dim, x.dim()));
+          const Tensor in = dense(x, DType::complex128, order);
+          x = allocate({x.shape(), DType::complex128, dense_strides(x.shape(), order)});
+          const int64_t length = x.size(dim);
+          const double scale =
+              std::pow(static_cast<double>(length), -0.5 * static_cast<double>(a.normalization));
+          c.parallel_for(x.numel() / length, 32 * length, [&](int64_t begin, int64_t end) {
+            const kissfft<double> plan(length, !a.forward);
+            for (int64_t i = begin * length; i < end * length; i += length)
+              plan.transform(pointer<Complex>(in) + i, pointer<Complex>(x) + i);
+            for (int64_t i = begin * length; i < end * length; ++i) pointer<Complex>(x)[i] *= scale;
+          });
+        }
+        copy_into(c, out, x);
+      },
+};
 
 TAPER_OP(_fft_r2c, "aten::_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided) -> Tensor"){
-    .ref = [](const Args& a) {
-      check_floating(a.self);
-      check(!a.dim.empty(), "there must be a dimension to transform");
-      const Tensor whole = _fft_c2c(as_complex(a.self), a.dim, a.normalization, true);
-      return a.onesided ? whole.slice(a.dim.back(), 0, size_of(whole, a.dim.back()) / 2 + 1).contiguous()
-                        : whole;
-    }};
+  .ref =
+      [](const Args& a) {
+        check_floating(a.self);
+        check(!a.dim.empty(), "there must be a dimension to transform");
+        const Tensor whole = _fft_c2c(as_complex(a.self), a.dim, a.normalization, true);
+        return a.onesided ? whole.slice(a.dim.back(), 0, size_of(whole, a.dim.back()) / 2 + 1).contiguous()
+                          : whole;
+      },
+};
 
-TAPER_OP(_fft_c2r, "aten::_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size) -> Tensor"){
-    .ref = [](const Args& a) {
-      check(!a.dim.empty() && a.last_dim_size.example_() > 0,
-            "there must be a dimension to transform, and a positive length");
-      const int64_t last = a.dim.back();
-      const Size length = a.last_dim_size;
-      const Tensor half = with_length(
-          _fft_c2c(a.self, a.dim.slice(0, a.dim.size() - 1), a.normalization, false), last, length / 2 + 1);
-      const Tensor whole = cat({half, conjugate(half.slice(last, 1, (length + 1) / 2)).flip({last})}, last);
-      return real(_fft_c2c(whole, {last}, a.normalization, false)).contiguous();
-    }};
+TAPER_OP(_fft_c2r,
+         "aten::_fft_c2r(Tensor self, int[] dim, int normalization, SymInt last_dim_size) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(!a.dim.empty() && a.last_dim_size.example_() > 0,
+              "there must be a dimension to transform, and a positive length");
+        const int64_t last = a.dim.back();
+        const Size length = a.last_dim_size;
+        const Tensor half = with_length(
+            _fft_c2c(a.self, a.dim.slice(0, a.dim.size() - 1), a.normalization, false), last, length / 2 + 1);
+        const Tensor whole = cat({half, conjugate(half.slice(last, 1, (length + 1) / 2)).flip({last})}, last);
+        return real(_fft_c2c(whole, {last}, a.normalization, false)).contiguous();
+      },
+};
 
-TAPER_OP(fft_fftn, "aten::fft_fftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) {
-      const Signal x(as_complex(a.self), a.s, a.dim);
-      return _fft_c2c(x.tensor, x.dims, normalization_of(a.norm, true), true);
-    }};
+TAPER_OP(fft_fftn,
+         "aten::fft_fftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        const Signal x(as_complex(a.self), a.s, a.dim);
+        return _fft_c2c(x.tensor, x.dims, normalization_of(a.norm, true), true);
+      },
+};
 
-TAPER_OP(fft_ifftn, "aten::fft_ifftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) {
-      const Signal x(as_complex(a.self), a.s, a.dim);
-      return _fft_c2c(x.tensor, x.dims, normalization_of(a.norm, false), false);
-    }};
+TAPER_OP(fft_ifftn,
+         "aten::fft_ifftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        const Signal x(as_complex(a.self), a.s, a.dim);
+        return _fft_c2c(x.tensor, x.dims, normalization_of(a.norm, false), false);
+      },
+};
 
-TAPER_OP(fft_rfftn, "aten::fft_rfftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) {
-      const Signal x(a.self.to(float_type(a.self.dtype())), a.s, a.dim);
-      return _fft_r2c(x.tensor, x.dims, normalization_of(a.norm, true), true);
-    }};
+TAPER_OP(fft_rfftn,
+         "aten::fft_rfftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        const Signal x(a.self.to(float_type(a.self.dtype())), a.s, a.dim);
+        return _fft_r2c(x.tensor, x.dims, normalization_of(a.norm, true), true);
+      },
+};
 
-TAPER_OP(fft_irfftn, "aten::fft_irfftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) {
-      const Signal x(as_complex(a.self), a.s, a.dim, true);
-      return _fft_c2r(x.tensor, x.dims, normalization_of(a.norm, false), x.last);
-    }};
+TAPER_OP(fft_irfftn,
+         "aten::fft_irfftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        const Signal x(as_complex(a.self), a.s, a.dim, true);
+        return _fft_c2r(x.tensor, x.dims, normalization_of(a.norm, false), x.last);
+      },
+};
 
 TAPER_OP(fft_fft, "aten::fft_fft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return fft_fftn(a.self, one_size(a.n), {a.dim}, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_fftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+};
+
 TAPER_OP(fft_ifft, "aten::fft_ifft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return fft_ifftn(a.self, one_size(a.n), {a.dim}, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_ifftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+};
+
 TAPER_OP(fft_rfft, "aten::fft_rfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return fft_rfftn(a.self, one_size(a.n), {a.dim}, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_rfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+};
+
 TAPER_OP(fft_irfft, "aten::fft_irfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return fft_irfftn(a.self, one_size(a.n), {a.dim}, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_irfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+};
+
 TAPER_OP(fft_fft2,
          "aten::fft_fft2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) { return fft_fftn(a.self, a.s, a.dim, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_fftn(a.self, a.s, a.dim, a.norm); },
+};
+
 TAPER_OP(fft_ifft2,
          "aten::fft_ifft2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) { return fft_ifftn(a.self, a.s, a.dim, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_ifftn(a.self, a.s, a.dim, a.norm); },
+};
+
 TAPER_OP(fft_rfft2,
          "aten::fft_rfft2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) { return fft_rfftn(a.self, a.s, a.dim, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_rfftn(a.self, a.s, a.dim, a.norm); },
+};
+
 TAPER_OP(fft_irfft2,
          "aten::fft_irfft2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) { return fft_irfftn(a.self, a.s, a.dim, a.norm); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_irfftn(a.self, a.s, a.dim, a.norm); },
+};
 
-TAPER_OP(stft, "aten::stft(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? window=None, bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? align_to_window=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) {
-      check_rank(a.self, 1, 2);
-      const int64_t length = a.win_length.value_or(a.n_fft);
-      check(length > 0 && length <= a.n_fft && (!a.window.defined() || a.window.shape() == Shape{length}),
-            "the window must have {} elements, and at most n_fft", length);
-      const int64_t left = (a.n_fft - length) / 2;
-      const SizeList margins{left, a.n_fft - length - left};
-      const Tensor window =
-          constant_pad_nd(a.window.defined() ? a.window : a.self.new_ones({length}), margins);
-      const Tensor signal =
-          a.align_to_window.value_or(false) ? constant_pad_nd(a.self, {left, left}) : a.self;
-      const Tensor frames = signal.unfold(-1, a.n_fft, a.hop_length.value_or(a.n_fft / 4)) * window;
-      const int64_t normalization = a.normalized ? 1 : 0;
-      const bool is_real = !is_complex(frames.dtype());
-      check(is_real ? a.return_complex.has_value() : !a.onesided.value_or(false),
-            "real input needs return_complex, and complex input cannot be one-sided");
-      const Tensor spectrum = (is_real ? _fft_r2c(frames, {-1}, normalization, a.onesided.value_or(true))
-                                       : _fft_c2c(frames, {-1}, normalization, true))
-                                  .mT();
-      return a.return_complex.value_or(true) ? spectrum : view_as_real(spectrum);
-    }};
+TAPER_OP(stft,
+         "aten::stft(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? "
+         "window=None, bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? "
+         "align_to_window=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 1, 2);
+        const int64_t length = a.win_length.value_or(a.n_fft);
+        check(length > 0 && length <= a.n_fft && (!a.window.defined() || a.window.shape() == Shape{length}),
+              "the window must have {} elements, and at most n_fft", length);
+        const int64_t left = (a.n_fft - length) / 2;
+        const SizeList margins{left, a.n_fft - length - left};
+        const Tensor window =
+            constant_pad_nd(a.window.defined() ? a.window : a.self.new_ones({length}), margins);
+        const Tensor signal =
+            a.align_to_window.value_or(false) ? constant_pad_nd(a.self, {left, left}) : a.self;
+        const Tensor frames = signal.unfold(-1, a.n_fft, a.hop_length.value_or(a.n_fft / 4)) * window;
+        const int64_t normalization = a.normalized ? 1 : 0;
+        const bool is_real = !is_complex(frames.dtype());
+        check(is_real ? a.return_complex.has_value() : !a.onesided.value_or(false),
+              "real input needs return_complex, and complex input cannot be one-sided");
+        const Tensor spectrum = (is_real ? _fft_r2c(frames, {-1}, normalization, a.onesided.value_or(true))
+                                         : _fft_c2c(frames, {-1}, normalization, true))
+                                    .mT();
+        return a.return_complex.value_or(true) ? spectrum : view_as_real(spectrum);
+      },
+};
 
 }  // namespace taper::detail

@@ -38,7 +38,7 @@ struct GridAxis {
         emit(left + static_cast<T>(i), 1 - std::abs(distance));
       else
         emit(inside(left + static_cast<T>(i)),
-             distance != distance ? distance : static_cast<T>(cubic_weight(distance, -0.75)));
+             distance != distance ? distance : cubic_weight(distance, -0.75));
     }
   }
 
@@ -91,53 +91,62 @@ Tensor sample_rank(const Args& a, int64_t rank) {
 TAPER_OP(grid_sampler,
          "aten::grid_sampler(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool "
          "align_corners) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .meta =
-        [](const Args& a) {
-          check_rank(a.input, 4, 5);
-          check_floating(a.input);
-          same_dtype(a.input, a.grid);
-          const int64_t dims = a.input.dim() - 2;
-          check(a.grid.dim() == a.input.dim() && a.grid.size(0) == a.input.size(0) && a.grid.size(-1) == dims,
-                "a grid of shape {} does not match an input of shape {}", a.grid.shape(), a.input.shape());
-          check(a.interpolation_mode >= 0 && a.interpolation_mode <= (dims == 2 ? 2 : 1) &&
-                    a.padding_mode >= 0 && a.padding_mode <= 2,
-                "interpolation mode {} or padding mode {} is not supported in {} dimensions",
-                a.interpolation_mode, a.padding_mode, dims);
-          return Spec{filtered_spec(a.input, a.grid.shape().slice(1, dims + 1)).shape, a.input.dtype()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const auto sample =
-              out.dtype() == DType::float64 ? sample_grid<double, Args> : sample_grid<float, Args>;
-          write_as(c, out, compute_type(out.dtype()), row_major_order(out.dim()),
-                   [&](const Tensor& result) { sample(c, a, result); });
-        }};
+  .tags = Tag::autocast_float,
+  .meta =
+      [](const Args& a) {
+        check_rank(a.input, 4, 5);
+        check_floating(a.input);
+        same_dtype(a.input, a.grid);
+        const int64_t dims = a.input.dim() - 2;
+        check(a.grid.dim() == a.input.dim() && a.grid.size(0) == a.input.size(0) && a.grid.size(-1) == dims,
+              "a grid of shape {} does not match an input of shape {}", a.grid.shape(), a.input.shape());
+        check(a.interpolation_mode >= 0 && a.interpolation_mode <= (dims == 2 ? 2 : 1) &&
+                  a.padding_mode >= 0 && a.padding_mode <= 2,
+              "interpolation mode {} or padding mode {} is not supported in {} dimensions",
+              a.interpolation_mode, a.padding_mode, dims);
+        return Spec{filtered_spec(a.input, a.grid.shape().slice(1, dims + 1)).shape, a.input.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const auto sample =
+            out.dtype() == DType::float64 ? sample_grid<double, Args> : sample_grid<float, Args>;
+        write_as(c, out, compute_type(out.dtype()), row_major_order(out.dim()),
+                 [&](const Tensor& result) { sample(c, a, result); });
+      },
+};
 
 TAPER_OP(grid_sampler_2d,
          "aten::grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool "
-         "align_corners) -> Tensor"){.tags = Tag::autocast_float,
-                                 .ref = [](const Args& a) { return sample_rank(a, 4); }};
+         "align_corners) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return sample_rank(a, 4); },
+};
+
 TAPER_OP(grid_sampler_3d,
          "aten::grid_sampler_3d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool "
-         "align_corners) -> Tensor"){.tags = Tag::autocast_float,
-                                 .ref = [](const Args& a) { return sample_rank(a, 5); }};
+         "align_corners) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return sample_rank(a, 5); },
+};
 
-TAPER_OP(affine_grid_generator, "aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor"){
-    .ref = [](const Args& a) {
-      const int64_t dims = a.size.size() - 2;
-      check((dims == 2 || dims == 3) && a.theta.shape() == Shape{a.size[0].example_(), dims, dims + 1},
-            "theta of shape {} does not match the size {}", a.theta.shape(), examples(a.size));
-      const SizeList size = a.size.slice(2, a.size.size());
-      TensorList coordinates;
-      for (int64_t d = dims - 1; d >= 0; --d) {
-        const Tensor doubled = arange(size[d], wide_type(a.theta.dtype())) * 2 - (size[d] - 1);
-        coordinates.push_back(
-            along(doubled / max_size(size[d] - (a.align_corners ? 1 : 0), 1), d, dims).expand(size));
-      }
-      coordinates.push_back(ones_like(coordinates[0]));
-      return matmul(stack(coordinates, -1).flatten(0, -2).to(a.theta.dtype()), a.theta.mT())
-          .unflatten(1, size);
-    }};
+TAPER_OP(affine_grid_generator,
+         "aten::affine_grid_generator(Tensor theta, SymInt[] size, bool align_corners) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const int64_t dims = a.size.size() - 2;
+        check((dims == 2 || dims == 3) && a.theta.shape() == Shape{a.size[0].example_(), dims, dims + 1},
+              "theta of shape {} does not match the size {}", a.theta.shape(), examples(a.size));
+        const SizeList size = a.size.slice(2, a.size.size());
+        TensorList coordinates;
+        for (int64_t d = dims - 1; d >= 0; --d) {
+          const Tensor doubled = arange(size[d], wide_type(a.theta.dtype())) * 2 - (size[d] - 1);
+          coordinates.push_back(
+              along(doubled / max_size(size[d] - (a.align_corners ? 1 : 0), 1), d, dims).expand(size));
+        }
+        coordinates.push_back(ones_like(coordinates[0]));
+        return matmul(stack(coordinates, -1).flatten(0, -2).to(a.theta.dtype()), a.theta.mT())
+            .unflatten(1, size);
+      },
+};
 
 }  // namespace taper::detail

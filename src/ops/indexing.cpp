@@ -140,202 +140,249 @@ Tensor spread(const Tensor& target, int64_t dim, const Tensor& index, const Tens
 }  // namespace
 
 TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          if (a.index.numel() > 0) check_indices(a.index);
-          check_covers(a.self, a.index, wrap_dim(a.dim, a.self.dim()), "the input");
-          return Spec{a.index.shape(), a.self.dtype()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          along_dimension(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), with_a_dimension(a.index))
-              .read(c, a.self, with_a_dimension(out));
-        }};
+  .meta =
+      [](const Args& a) {
+        if (a.index.numel() > 0) check_indices(a.index);
+        check_covers(a.self, a.index, wrap_dim(a.dim, a.self.dim()), "the input");
+        return Spec{a.index.shape(), a.self.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        along_dimension(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), with_a_dimension(a.index))
+            .read(c, a.self, with_a_dimension(out));
+      },
+};
 
 TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          check_indices(a.index);
-          check_rank(a.index, 0, 1, "the index");
-          const int64_t dim = wrap_dim(a.dim, a.self.dim());
-          check_index(a.self.dim() > 0 || a.index.numel() == 1,
-                      "a tensor with no dimensions takes one index, not {}", a.index.numel());
-          Shape shape = a.self.shape();
-          if (a.self.dim() > 0) shape[dim] = a.index.numel();
-          return Spec{shape, a.self.dtype()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const Tensor result = with_a_dimension(out);
-          const int64_t dim = wrap_dim(a.dim, out.dim());
-          along_dimension(with_a_dimension(a.self), dim, along(a.index, dim, result.dim()).expand_as(result))
-              .read(c, a.self, result);
-        }};
+  .meta =
+      [](const Args& a) {
+        check_indices(a.index);
+        check_rank(a.index, 0, 1, "the index");
+        const int64_t dim = wrap_dim(a.dim, a.self.dim());
+        check_index(a.self.dim() > 0 || a.index.numel() == 1,
+                    "a tensor with no dimensions takes one index, not {}", a.index.numel());
+        Shape shape = a.self.shape();
+        if (a.self.dim() > 0) shape[dim] = a.index.numel();
+        return Spec{shape, a.self.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor result = with_a_dimension(out);
+        const int64_t dim = wrap_dim(a.dim, out.dim());
+        along_dimension(with_a_dimension(a.self), dim, along(a.index, dim, result.dim()).expand_as(result))
+            .read(c, a.self, result);
+      },
+};
 
 TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor"){
-    .direct = [](const Args& a) {
-      const Selection selection = by_indices(a.self, without_masks(a.self, a.indices), a.meta);
-      Tensor out = allocate({selection.shape, a.self.dtype()}, a.meta);
-      if (!a.meta && out.numel() > 0) selection.read(Context(), a.self, out);
-      return out;
-    }};
+  .direct =
+      [](const Args& a) {
+        const Selection selection = by_indices(a.self, without_masks(a.self, a.indices), a.meta);
+        Tensor out = allocate({selection.shape, a.self.dtype()}, a.meta);
+        if (!a.meta && out.numel() > 0) selection.read(Context(), a.self, out);
+        return out;
+      },
+};
 
-TAPER_OP(index_put_, "aten::index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor(a!)"){.direct = [](const Args& a) {
-  check(a.values.dim() == 0 || a.values.dtype() == a.self.dtype(),
-        "the values are {}, but the tensor holds {}", a.values.dtype(), a.self.dtype());
-  const TensorList indices = without_masks(a.self, a.indices);
-  const Shape shape = by_indices(a.self, indices, true).shape;
-  Tensor source = a.values.to(a.self.dtype());
-  while (source.dim() > shape.size() && source.size(0) == 1) source = source.squeeze(0);
-  broadcast_strides(source, shape);
-  begin_write(a.self);
-  if (!a.meta)
-    write_selected(a.self, source, a.accumulate ? Step::add : Step::identity,
-                   [&](const Tensor& base) { return by_indices(base, indices, false); });
-  return a.self;
-}};
+TAPER_OP(index_put_,
+         "aten::index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) -> "
+         "Tensor(a!)"){
+  .direct =
+      [](const Args& a) {
+        check(a.values.dim() == 0 || a.values.dtype() == a.self.dtype(),
+              "the values are {}, but the tensor holds {}", a.values.dtype(), a.self.dtype());
+        const TensorList indices = without_masks(a.self, a.indices);
+        const Shape shape = by_indices(a.self, indices, true).shape;
+        Tensor source = a.values.to(a.self.dtype());
+        while (source.dim() > shape.size() && source.size(0) == 1) source = source.squeeze(0);
+        broadcast_strides(source, shape);
+        begin_write(a.self);
+        if (!a.meta)
+          write_selected(a.self, source, a.accumulate ? Step::add : Step::identity,
+                         [&](const Tensor& base) { return by_indices(base, indices, false); });
+        return a.self;
+      },
+};
 
 // Every scatter: `step` merges each source value into the element that it lands on.
 
-TAPER_OP(combine_at_, "taper::combine_at_(Tensor(a!) self, int dim, Tensor index, Tensor src, int step) -> Tensor(a!)"){
-    .direct = [](const Args& a) {
-      const int64_t dim = wrap_dim(a.dim, a.self.dim());
-      const auto step = static_cast<Step>(a.step);
-      check(step == Step::identity || step == Step::add || step == Step::mul || step == Step::maximum ||
-                step == Step::minimum,
-            "step {} cannot combine values", a.step);
-      same_dtype(a.self, a.src);
-      check_covers(a.self, a.index, dim, "the input");
-      check_covers(a.src, a.index, -1, "the source");
-      begin_write(a.self);
-      if (a.index.numel() == 0) return a.self;
-      check_indices(a.index);
-      if (a.meta) return a.self;
-      const Tensor index = with_a_dimension(a.index);
-      const Tensor source = with_a_dimension(a.src);
-      Geometry used(source);
-      used.shape = index.shape();
-      write_selected(with_a_dimension(a.self), make_view(used), step,
-                     [&](const Tensor& base) { return along_dimension(base, dim, index); });
-      return a.self;
-    }};
+TAPER_OP(combine_at_,
+         "taper::combine_at_(Tensor(a!) self, int dim, Tensor index, Tensor src, int step) -> Tensor(a!)"){
+  .direct =
+      [](const Args& a) {
+        const int64_t dim = wrap_dim(a.dim, a.self.dim());
+        const auto step = static_cast<Step>(a.step);
+        check(step == Step::identity || step == Step::add || step == Step::mul || step == Step::maximum ||
+                  step == Step::minimum,
+              "step {} cannot combine values", a.step);
+        same_dtype(a.self, a.src);
+        check_covers(a.self, a.index, dim, "the input");
+        check_covers(a.src, a.index, -1, "the source");
+        begin_write(a.self);
+        if (a.index.numel() == 0) return a.self;
+        check_indices(a.index);
+        if (a.meta) return a.self;
+        const Tensor index = with_a_dimension(a.index);
+        const Tensor source = with_a_dimension(a.src);
+        Geometry used(source);
+        used.shape = index.shape();
+        write_selected(with_a_dimension(a.self), make_view(used), step,
+                       [&](const Tensor& base) { return along_dimension(base, dim, index); });
+        return a.self;
+      },
+};
 
 TAPER_OP(nonzero, "aten::nonzero(Tensor self) -> Tensor"){
-    .tags = Tag::data_dependent, .direct = [](const Args& a) {
-      const Tensor mask = dense(a.self, DType::bool_);
-      const std::span flags(pointer<uint8_t>(mask), mask.numel());
-      const int64_t count = std::ssize(flags) - std::ranges::count(flags, 0);
-      Tensor out = allocate({{count, mask.dim()}, DType::int64, {1, std::max<int64_t>(count, 1)}});
-      auto* next = pointer<int64_t>(out);
-      for (int64_t i = 0; i < mask.numel(); ++i) {
-        if (flags[i] == 0) continue;
-        for (int64_t d = mask.dim() - 1, rest = i; d >= 0; rest /= mask.shape()[d--])
-          next[d * count] = rest % mask.shape()[d];
-        ++next;
-      }
-      return out;
-    }};
+  .tags = Tag::data_dependent,
+  .direct =
+      [](const Args& a) {
+        const Tensor mask = dense(a.self, DType::bool_);
+        const std::span flags(pointer<uint8_t>(mask), mask.numel());
+        const int64_t count = std::ssize(flags) - std::ranges::count(flags, 0);
+        Tensor out = allocate({{count, mask.dim()}, DType::int64, {1, std::max<int64_t>(count, 1)}});
+        auto* next = pointer<int64_t>(out);
+        for (int64_t i = 0; i < mask.numel(); ++i) {
+          if (flags[i] == 0) continue;
+          for (int64_t d = mask.dim() - 1, rest = i; d >= 0; rest /= mask.shape()[d--])
+            next[d * count] = rest % mask.shape()[d];
+          ++next;
+        }
+        return out;
+      },
+};
 
 TAPER_OP(nonzero_numpy, "aten::nonzero_numpy(Tensor self) -> Tensor[]"){
-    .ref = [](const Args& a) { return nonzero(with_a_dimension(a.self)).unbind(1); }};
+  .ref = [](const Args& a) { return nonzero(with_a_dimension(a.self)).unbind(1); }};
 TAPER_OP(where, "aten::where(Tensor condition) -> Tensor[]"){
-    .ref = [](const Args& a) { return nonzero_numpy(a.condition); }};
+  .ref = [](const Args& a) { return nonzero_numpy(a.condition); }};
 TAPER_OP(argwhere, "aten::argwhere(Tensor self) -> Tensor"){
-    .ref = [](const Args& a) { return nonzero(a.self); }};
+  .ref = [](const Args& a) { return nonzero(a.self); }};
 TAPER_OP(_unsafe_index_Tensor, "aten::_unsafe_index.Tensor(Tensor self, Tensor?[] indices) -> Tensor"){
-    .ref = [](const Args& a) { return index(a.self, a.indices); }};
+  .ref = [](const Args& a) { return index(a.self, a.indices); }};
 TAPER_OP(index_put,
          "aten::index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor"){
-    .ref = [](const Args& a) { return index_put_(a.self.clone(), a.indices, a.values, a.accumulate); }};
+  .ref = [](const Args& a) { return index_put_(a.self.clone(), a.indices, a.values, a.accumulate); }};
 TAPER_OP(take, "aten::take(Tensor self, Tensor index) -> Tensor"){
-    .ref = [](const Args& a) { return index(a.self.flatten(), {a.index}); }};
+  .ref = [](const Args& a) { return index(a.self.flatten(), {a.index}); }};
 TAPER_OP(scatter__src,
          "aten::scatter_.src(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)"){
-    .ref = [](const Args& a) { return scatter_with(a.self, a.dim, a.index, a.src, Step::identity); }};
-TAPER_OP(scatter__value, "aten::scatter_.value(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)"){
-    .ref = [](const Args& a) {
-      return a.self.scatter_(a.dim, a.index, filled_like(a.index, a.value, a.self.dtype()));
-    }};
+  .ref = [](const Args& a) { return scatter_with(a.self, a.dim, a.index, a.src, Step::identity); }};
+TAPER_OP(scatter__value,
+         "aten::scatter_.value(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)"){
+  .ref =
+      [](const Args& a) {
+        return a.self.scatter_(a.dim, a.index, filled_like(a.index, a.value, a.self.dtype()));
+      },
+};
+
 TAPER_OP(scatter_add_,
          "aten::scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)"){
-    .ref = [](const Args& a) { return scatter_with(a.self, a.dim, a.index, a.src, Step::add); }};
+  .ref = [](const Args& a) { return scatter_with(a.self, a.dim, a.index, a.src, Step::add); }};
 TAPER_OP(scatter_src, "aten::scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor"){
-    .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.src); }};
+  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.src); }};
 TAPER_OP(scatter_value, "aten::scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
-    .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.value); }};
+  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.value); }};
 TAPER_OP(scatter_add, "aten::scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor"){
-    .ref = [](const Args& a) { return a.self.clone().scatter_add_(a.dim, a.index, a.src); }};
-TAPER_OP(index_copy_, "aten::index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)"){
-    .ref = [](const Args& a) {
-      return a.self.scatter_(a.dim, spread(a.self, a.dim, a.index, a.source), a.source);
-    }};
-TAPER_OP(index_add_, "aten::index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor(a!)"){.ref = [](const Args& a) {
-  return a.self.scatter_add_(
-      a.dim, spread(a.self, a.dim, a.index, a.source),
-      a.alpha.to<double>() == 1 ? a.source : a.source * scalar_tensor(a.alpha, a.source.dtype()));
-}};
+  .ref = [](const Args& a) { return a.self.clone().scatter_add_(a.dim, a.index, a.src); }};
+TAPER_OP(index_copy_,
+         "aten::index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)"){
+  .ref =
+      [](const Args& a) {
+        return a.self.scatter_(a.dim, spread(a.self, a.dim, a.index, a.source), a.source);
+      },
+};
+
+TAPER_OP(index_add_,
+         "aten::index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> "
+         "Tensor(a!)"){
+  .ref =
+      [](const Args& a) {
+        return a.self.scatter_add_(
+            a.dim, spread(a.self, a.dim, a.index, a.source),
+            a.alpha.to<double>() == 1 ? a.source : a.source * scalar_tensor(a.alpha, a.source.dtype()));
+      },
+};
+
 TAPER_OP(index_copy, "aten::index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor"){
-    .ref = [](const Args& a) { return a.self.clone().index_copy_(a.dim, a.index, a.source); }};
+  .ref = [](const Args& a) { return a.self.clone().index_copy_(a.dim, a.index, a.source); }};
 TAPER_OP(index_add,
          "aten::index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor"){
-    .ref = [](const Args& a) { return a.self.clone().index_add_(a.dim, a.index, a.source, a.alpha); }};
+  .ref = [](const Args& a) { return a.self.clone().index_add_(a.dim, a.index, a.source, a.alpha); }};
 
-TAPER_OP(index_fill_int_Scalar, "aten::index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
-    .ref = [](const Args& a) {
-      check_rank(a.index, 0, 1, "the index");
-      Tensor result = a.self.clone();
-      index_put_(with_a_dimension(result).transpose(0, a.dim), {a.index},
-                 scalar_tensor(a.value, result.dtype()));
-      return result;
-    }};
+TAPER_OP(index_fill_int_Scalar,
+         "aten::index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.index, 0, 1, "the index");
+        Tensor result = a.self.clone();
+        index_put_(with_a_dimension(result).transpose(0, a.dim), {a.index},
+                   scalar_tensor(a.value, result.dtype()));
+        return result;
+      },
+};
 
-TAPER_OP(scatter_reduce_two, "aten::scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool include_self=True) -> Tensor"){.ref = [](const Args& a) {
-  const DType dtype = a.self.dtype();
-  const Step step = a.reduce == "prod"   ? Step::mul
-                    : a.reduce == "amax" ? Step::maximum
-                    : a.reduce == "amin" ? Step::minimum
-                                         : Step::add;
-  check(step != Step::add || a.reduce == "sum" || a.reduce == "mean",
-        "reduce must be 'sum', 'prod', 'mean', 'amax' or 'amin', not '{}'", a.reduce);
-  const Scalar neutral = step == Step::add       ? 0
-                         : step == Step::mul     ? 1
-                         : step == Step::maximum ? lowest_value(dtype)
-                                                 : highest_value(dtype);
-  const Tensor result = scatter_with(
-      a.include_self ? a.self.clone() : a.self.scatter(a.dim, a.index, neutral), a.dim, a.index, a.src, step);
-  if (a.reduce != "mean") return result;
-  const Tensor counts = clamp_min(full_like(a.self, a.include_self ? 1 : 0, DType::int64)
-                                      .scatter_add_(a.dim, a.index, filled_like(a.index, 1, DType::int64)),
-                                  1);
-  return (is_integral(dtype) ? floor_divide(result, counts) : result / counts).to(dtype);
-}};
+TAPER_OP(scatter_reduce_two,
+         "aten::scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool "
+         "include_self=True) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const DType dtype = a.self.dtype();
+        const Step step = a.reduce == "prod"   ? Step::mul
+                          : a.reduce == "amax" ? Step::maximum
+                          : a.reduce == "amin" ? Step::minimum
+                                               : Step::add;
+        check(step != Step::add || a.reduce == "sum" || a.reduce == "mean",
+              "reduce must be 'sum', 'prod', 'mean', 'amax' or 'amin', not '{}'", a.reduce);
+        const Scalar neutral = step == Step::add       ? 0
+                               : step == Step::mul     ? 1
+                               : step == Step::maximum ? lowest_value(dtype)
+                                                       : highest_value(dtype);
+        const Tensor result =
+            scatter_with(a.include_self ? a.self.clone() : a.self.scatter(a.dim, a.index, neutral), a.dim,
+                         a.index, a.src, step);
+        if (a.reduce != "mean") return result;
+        const Tensor counts =
+            clamp_min(full_like(a.self, a.include_self ? 1 : 0, DType::int64)
+                          .scatter_add_(a.dim, a.index, filled_like(a.index, 1, DType::int64)),
+                      1);
+        return (is_integral(dtype) ? floor_divide(result, counts) : result / counts).to(dtype);
+      },
+};
 
 TAPER_OP(take_along_dim, "aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      if (!a.dim) return a.self.flatten().gather(0, a.indices.flatten());
-      const int64_t dim = wrap_dim(*a.dim, a.self.dim());
-      check_rank(a.indices, a.self.dim(), a.self.dim(), "the indices");
-      SizeList sizes = sizes_of(broadcast_tensors({a.self.slice(dim, 0, 0), a.indices.slice(dim, 0, 0)})[0]);
-      sizes[dim] = -1;
-      return a.self.expand(sizes).gather(
-          dim, where(a.indices < 0, a.indices + size_of(a.self, dim), a.indices).expand(sizes));
-    }};
+  .ref =
+      [](const Args& a) {
+        if (!a.dim) return a.self.flatten().gather(0, a.indices.flatten());
+        const int64_t dim = wrap_dim(*a.dim, a.self.dim());
+        check_rank(a.indices, a.self.dim(), a.self.dim(), "the indices");
+        SizeList sizes =
+            sizes_of(broadcast_tensors({a.self.slice(dim, 0, 0), a.indices.slice(dim, 0, 0)})[0]);
+        sizes[dim] = -1;
+        return a.self.expand(sizes).gather(
+            dim, where(a.indices < 0, a.indices + size_of(a.self, dim), a.indices).expand(sizes));
+      },
+};
 
-TAPER_OP(masked_select, "aten::masked_select(Tensor self, Tensor mask) -> Tensor"){.ref = [](const Args& a) {
-  check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
-  const TensorList both = broadcast_tensors({with_a_dimension(a.self), a.mask});
-  return index(both[0], {both[1]});
-}};
+TAPER_OP(masked_select, "aten::masked_select(Tensor self, Tensor mask) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
+        const TensorList both = broadcast_tensors({with_a_dimension(a.self), a.mask});
+        return index(both[0], {both[1]});
+      },
+};
 
 TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor"){
-    .ref = [](const Args& a) {
-      check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
-      same_dtype(a.self, a.source);
-      const Tensor mask = broadcast_tensors({a.self, a.mask})[1];
-      // Element 0 of the padded source stands in until the first true element.
-      const Tensor padded = cat({a.source.new_zeros({1}), a.source.flatten()});
-      return where(mask, padded.index_select(0, cumsum(mask.flatten(), 0)).view_as(mask), a.self);
-    }};
+  .ref =
+      [](const Args& a) {
+        check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
+        same_dtype(a.self, a.source);
+        const Tensor mask = broadcast_tensors({a.self, a.mask})[1];
+        // Element 0 of the padded source stands in until the first true element.
+        const Tensor padded = cat({a.source.new_zeros({1}), a.source.flatten()});
+        return where(mask, padded.index_select(0, cumsum(mask.flatten(), 0)).view_as(mask), a.self);
+      },
+};
 
 TAPER_OP(
         index_fill__int_Scalar,

@@ -9,137 +9,163 @@ Tensor truth(const Tensor& t) { return t.to(DType::bool_); }
 }  // namespace
 
 TAPER_OP(eq_Tensor, "aten::eq.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::eq, Promotion::to_bool, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::eq, Promotion::to_bool, {&a.self, &a.other}}; }};
 TAPER_OP(ne_Tensor, "aten::ne.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::ne, Promotion::to_bool, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::ne, Promotion::to_bool, {&a.self, &a.other}}; }};
 TAPER_OP(lt_Tensor, "aten::lt.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::lt, Promotion::to_bool, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::lt, Promotion::to_bool, {&a.self, &a.other}}; }};
 TAPER_OP(le_Tensor, "aten::le.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::le, Promotion::to_bool, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::le, Promotion::to_bool, {&a.self, &a.other}}; }};
 TAPER_OP(gt_Tensor, "aten::gt.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::lt, Promotion::to_bool, {&a.other, &a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::lt, Promotion::to_bool, {&a.other, &a.self}}; }};
 TAPER_OP(ge_Tensor, "aten::ge.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::le, Promotion::to_bool, {&a.other, &a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::le, Promotion::to_bool, {&a.other, &a.self}}; }};
 TAPER_OP(eq_Scalar, "aten::eq.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return eq(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return eq(a.self, wrap(a.other)); }};
 TAPER_OP(ne_Scalar, "aten::ne.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return ne(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return ne(a.self, wrap(a.other)); }};
 TAPER_OP(lt_Scalar, "aten::lt.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return lt(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return lt(a.self, wrap(a.other)); }};
 TAPER_OP(le_Scalar, "aten::le.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return le(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return le(a.self, wrap(a.other)); }};
 TAPER_OP(gt_Scalar, "aten::gt.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return gt(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return gt(a.self, wrap(a.other)); }};
 TAPER_OP(ge_Scalar, "aten::ge.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return ge(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return ge(a.self, wrap(a.other)); }};
 TAPER_OP(greater_Tensor, "aten::greater.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return a.self > a.other; }};
+  .ref = [](const Args& a) { return a.self > a.other; }};
 TAPER_OP(greater_Scalar, "aten::greater.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return a.self > a.other; }};
+  .ref = [](const Args& a) { return a.self > a.other; }};
 TAPER_OP(less_Tensor, "aten::less.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return a.self < a.other; }};
+  .ref = [](const Args& a) { return a.self < a.other; }};
 TAPER_OP(less_Scalar, "aten::less.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return a.self < a.other; }};
+  .ref = [](const Args& a) { return a.self < a.other; }};
 
 TAPER_OP(bitwise_left_shift_Tensor, "aten::bitwise_left_shift.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::shift_left, Promotion::integers, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::shift_left, Promotion::integers, {&a.self, &a.other}}; },
+};
+
 TAPER_OP(bitwise_right_shift_Tensor, "aten::bitwise_right_shift.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::shift_right, Promotion::integers, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::shift_right, Promotion::integers, {&a.self, &a.other}}; },
+};
+
 TAPER_OP(bitwise_left_shift_Tensor_Scalar,
          "aten::bitwise_left_shift.Tensor_Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_left_shift(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_left_shift(a.self, wrap(a.other)); }};
 TAPER_OP(bitwise_right_shift_Tensor_Scalar,
          "aten::bitwise_right_shift.Tensor_Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_right_shift(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_right_shift(a.self, wrap(a.other)); }};
 TAPER_OP(__lshift___Tensor, "aten::__lshift__.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_left_shift(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_left_shift(a.self, a.other); }};
 TAPER_OP(__lshift___Scalar, "aten::__lshift__.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_left_shift(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_left_shift(a.self, a.other); }};
 TAPER_OP(__rshift___Tensor, "aten::__rshift__.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_right_shift(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_right_shift(a.self, a.other); }};
 TAPER_OP(__rshift___Scalar, "aten::__rshift__.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_right_shift(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_right_shift(a.self, a.other); }};
 
 TAPER_OP(bitwise_and_Tensor, "aten::bitwise_and.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::bitwise_and, Promotion::integers, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::bitwise_and, Promotion::integers, {&a.self, &a.other}}; },
+};
+
 TAPER_OP(bitwise_and_Scalar, "aten::bitwise_and.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_and(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_and(a.self, wrap(a.other)); }};
 TAPER_OP(__and___Tensor, "aten::__and__.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_and(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_and(a.self, a.other); }};
 TAPER_OP(__and___Scalar, "aten::__and__.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_and(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_and(a.self, a.other); }};
 TAPER_OP(logical_and, "aten::logical_and(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_and(truth(a.self), truth(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_and(truth(a.self), truth(a.other)); }};
 TAPER_OP(bitwise_and__Tensor, "aten::bitwise_and_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 TAPER_OP(__iand___Tensor, "aten::__iand__.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 TAPER_OP(__iand___Scalar, "aten::__iand__.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
 TAPER_OP(logical_and_, "aten::logical_and_(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 
 TAPER_OP(bitwise_or_Tensor, "aten::bitwise_or.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::bitwise_or, Promotion::integers, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::bitwise_or, Promotion::integers, {&a.self, &a.other}}; },
+};
+
 TAPER_OP(bitwise_or_Scalar, "aten::bitwise_or.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_or(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_or(a.self, wrap(a.other)); }};
 TAPER_OP(__or___Tensor, "aten::__or__.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_or(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_or(a.self, a.other); }};
 TAPER_OP(__or___Scalar, "aten::__or__.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_or(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_or(a.self, a.other); }};
 TAPER_OP(logical_or, "aten::logical_or(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_or(truth(a.self), truth(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_or(truth(a.self), truth(a.other)); }};
 TAPER_OP(bitwise_or__Tensor, "aten::bitwise_or_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 TAPER_OP(__ior___Tensor, "aten::__ior__.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 TAPER_OP(__ior___Scalar, "aten::__ior__.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
 TAPER_OP(logical_or_, "aten::logical_or_(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 
 TAPER_OP(bitwise_xor_Tensor, "aten::bitwise_xor.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::bitwise_xor, Promotion::integers, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::bitwise_xor, Promotion::integers, {&a.self, &a.other}}; },
+};
+
 TAPER_OP(bitwise_xor_Scalar, "aten::bitwise_xor.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_xor(a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_xor(a.self, wrap(a.other)); }};
 TAPER_OP(__xor___Tensor, "aten::__xor__.Tensor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_xor(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_xor(a.self, a.other); }};
 TAPER_OP(__xor___Scalar, "aten::__xor__.Scalar(Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_xor(a.self, a.other); }};
+  .ref = [](const Args& a) { return bitwise_xor(a.self, a.other); }};
 TAPER_OP(logical_xor, "aten::logical_xor(Tensor self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return bitwise_xor(truth(a.self), truth(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_xor(truth(a.self), truth(a.other)); }};
 TAPER_OP(bitwise_xor__Tensor, "aten::bitwise_xor_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 TAPER_OP(__ixor___Tensor, "aten::__ixor__.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 TAPER_OP(__ixor___Scalar, "aten::__ixor__.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
 TAPER_OP(logical_xor_, "aten::logical_xor_(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 
 TAPER_OP(where_self, "aten::where.self(Tensor condition, Tensor self, Tensor other) -> Tensor"){
-    .map = [](const Args& a) {
-      check(a.condition.dtype() == DType::bool_ || a.condition.dtype() == DType::uint8,
-            "the condition must be bool, not {}", a.condition.dtype());
-      return Map{Step::where, Promotion::condition, {&a.condition, &a.self, &a.other}};
-    }};
+  .map =
+      [](const Args& a) {
+        check(a.condition.dtype() == DType::bool_ || a.condition.dtype() == DType::uint8,
+              "the condition must be bool, not {}", a.condition.dtype());
+        return Map{Step::where, Promotion::condition, {&a.condition, &a.self, &a.other}};
+      },
+};
 
 TAPER_OP(where_ScalarSelf, "aten::where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor"){
-    .ref = [](const Args& a) { return where(a.condition, wrap(a.self), a.other); }};
+  .ref = [](const Args& a) { return where(a.condition, wrap(a.self), a.other); }};
 TAPER_OP(where_ScalarOther, "aten::where.ScalarOther(Tensor condition, Tensor self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return where(a.condition, a.self, wrap(a.other)); }};
+  .ref = [](const Args& a) { return where(a.condition, a.self, wrap(a.other)); }};
 TAPER_OP(where_Scalar, "aten::where.Scalar(Tensor condition, Scalar self, Scalar other) -> Tensor"){
-    .ref = [](const Args& a) { return where(a.condition, wrap(a.self), wrap(a.other)); }};
+  .ref = [](const Args& a) { return where(a.condition, wrap(a.self), wrap(a.other)); }};
 TAPER_OP(masked_fill_Scalar, "aten::masked_fill.Scalar(Tensor self, Tensor mask, Scalar value) -> Tensor"){
-    .ref = [](const Args& a) { return masked_fill(a.self, a.mask, scalar_tensor(a.value, a.self.dtype())); }};
+  .ref = [](const Args& a) { return masked_fill(a.self, a.mask, scalar_tensor(a.value, a.self.dtype())); },
+};
 
 TAPER_OP(masked_fill_Tensor, "aten::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor"){
-    .ref = [](const Args& a) {
-      check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
-      check_rank(a.value, 0, 0, "the value");
-      return where(a.mask, a.value.to(a.self.dtype()), a.self);
-    }};
+  .ref =
+      [](const Args& a) {
+        check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
+        check_rank(a.value, 0, 0, "the value");
+        return where(a.mask, a.value.to(a.self.dtype()), a.self);
+      },
+};
 
-TAPER_OP(isclose, "aten::isclose(Tensor self, Tensor other, float rtol=1.0000000000000001e-05, float atol=1e-08, bool equal_nan=False) -> Tensor"){.ref = [](const Args& a) {
-  same_dtype(a.self, a.other);
-  const DType dtype = float_type(a.self.dtype());
-  const Tensor error = abs(a.self.to(dtype) - a.other.to(dtype));
-  const Tensor close = (a.self == a.other) | (isfinite(error) & (error <= a.atol + abs(a.other * a.rtol)));
-  return a.equal_nan ? close | (isnan(a.self) & isnan(a.other)) : close;
-}};
+TAPER_OP(isclose,
+         "aten::isclose(Tensor self, Tensor other, float rtol=1.0000000000000001e-05, float atol=1e-08, bool "
+         "equal_nan=False) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        same_dtype(a.self, a.other);
+        const DType dtype = float_type(a.self.dtype());
+        const Tensor error = abs(a.self.to(dtype) - a.other.to(dtype));
+        const Tensor close =
+            (a.self == a.other) | (isfinite(error) & (error <= a.atol + abs(a.other * a.rtol)));
+        return a.equal_nan ? close | (isnan(a.self) & isnan(a.other)) : close;
+      },
+};
 
-TAPER_OP(isin_Tensor_Tensor, "aten::isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool invert=False) -> Tensor"){.ref = [](const Args& a) {
-  const Tensor found = any(a.elements.unsqueeze(-1) == a.test_elements.flatten(), -1);
-  return a.invert ? ~found : found;
-}};
+TAPER_OP(isin_Tensor_Tensor,
+         "aten::isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool "
+         "invert=False) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const Tensor found = any(a.elements.unsqueeze(-1) == a.test_elements.flatten(), -1);
+        return a.invert ? ~found : found;
+      },
+};
 
 TAPER_OP(masked_fill__Scalar,
          "aten::masked_fill_.Scalar(Tensor(a!) self, Tensor mask, Scalar value) -> Tensor(a!)"){};

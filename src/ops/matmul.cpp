@@ -84,154 +84,197 @@ void check_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_ran
 // Every product with a matrix on the right comes here, so this is what the compiler packs.
 
 TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor"){
-    .tags = Tag::autocast_low,
-    .accepts =
-        [](const Args& a) {
-          return fits_float32(a.input.dtype()) && a.weight.dim() == 2 &&
-                 (!a.bias.defined() || a.bias.shape() == Shape{a.weight.size(0)});
-        },
-    .meta =
-        [](const Args& a) {
-          check(a.input.dim() > 0 && a.input.size(-1) == a.weight.size(1), "inner sizes differ: {} times {}",
-                a.input.shape(), Shape{a.weight.size(1), a.weight.size(0)});
-          if (a.bias.defined()) same_dtype(a.input, a.bias);
-          Shape shape = a.input.shape();
-          shape.back() = a.weight.size(0);
-          return Spec{shape, same_dtype(a.input, a.weight)};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const Tensor weight = a.weight.to(DType::float32);
-          run_linear(c, out, a.input, {pointer<float>(weight), weight.strides()[1], weight.strides()[0]},
-                     {a.bias});
-        },
-    .ref =
-        [](const Args& a) {
-          check_rank(a.input, 1, kMaxRank);
-          check_rank(a.weight, 1, 2, "the weight");
-          Tensor result = batched_matmul(atleast_2d(a.input), atleast_2d(a.weight).t());
-          if (a.input.dim() == 1) result = result.squeeze(0);
-          if (a.weight.dim() == 1) result = result.squeeze(-1);
-          return a.bias.defined() ? scaled_sum(a.bias, result, 1, 1) : result;
-        },
-    .flops =
-        [](const Args& a) { return 2 * a.input.numel() * (a.weight.dim() == 2 ? a.weight.size(0) : 1); }};
+  .tags = Tag::autocast_low,
+  .accepts =
+      [](const Args& a) {
+        return fits_float32(a.input.dtype()) && a.weight.dim() == 2 &&
+               (!a.bias.defined() || a.bias.shape() == Shape{a.weight.size(0)});
+      },
+  .meta =
+      [](const Args& a) {
+        check(a.input.dim() > 0 && a.input.size(-1) == a.weight.size(1), "inner sizes differ: {} times {}",
+              a.input.shape(), Shape{a.weight.size(1), a.weight.size(0)});
+        if (a.bias.defined()) same_dtype(a.input, a.bias);
+        Shape shape = a.input.shape();
+        shape.back() = a.weight.size(0);
+        return Spec{shape, same_dtype(a.input, a.weight)};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor weight = a.weight.to(DType::float32);
+        run_linear(c, out, a.input, {pointer<float>(weight), weight.strides()[1], weight.strides()[0]},
+                   {a.bias});
+      },
+  .ref =
+      [](const Args& a) {
+        check_rank(a.input, 1, kMaxRank);
+        check_rank(a.weight, 1, 2, "the weight");
+        Tensor result = batched_matmul(atleast_2d(a.input), atleast_2d(a.weight).t());
+        if (a.input.dim() == 1) result = result.squeeze(0);
+        if (a.weight.dim() == 1) result = result.squeeze(-1);
+        return a.bias.defined() ? scaled_sum(a.bias, result, 1, 1) : result;
+      },
+  .flops = [](const Args& a) { return 2 * a.input.numel() * (a.weight.dim() == 2 ? a.weight.size(0) : 1); },
+};
 
 TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::autocast_low,
-    .meta =
-        [](const Args& a) {
-          check(a.self.dim() >= 2 && a.other.dim() >= 2 && a.self.size(-1) == a.other.size(-2),
-                "inner sizes differ: {} times {}", a.self.shape(), a.other.shape());
-          check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
-          return Spec{broadcast_shapes(batch_of(a.self), batch_of(a.other)) +
-                          Shape{a.self.size(-2), a.other.size(-1)},
-                      same_dtype(a.self, a.other)};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const DType compute = compute_type(out.dtype());
-          const auto multiply = compute == DType::float32   ? multiply_float32
-                                : compute == DType::float64 ? multiply_plainly<double>
-                                : compute == DType::int64   ? multiply_plainly<int64_t>
-                                                            : multiply_plainly<std::complex<double>>;
-          write_as(c, out, compute, row_major_order(out.dim()),
-                   [&](const Tensor& result) { multiply(c, result, a.self, a.other); });
-        },
-    .flops =
-        [](const Args& a) {
-          return 2 * product(broadcast_shapes(batch_of(a.self), batch_of(a.other))) * a.self.size(-2) *
-                 a.self.size(-1) * a.other.size(-1);
-        }};
+  .tags = Tag::autocast_low,
+  .meta =
+      [](const Args& a) {
+        check(a.self.dim() >= 2 && a.other.dim() >= 2 && a.self.size(-1) == a.other.size(-2),
+              "inner sizes differ: {} times {}", a.self.shape(), a.other.shape());
+        check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
+        return Spec{
+          broadcast_shapes(batch_of(a.self), batch_of(a.other)) + Shape{a.self.size(-2), a.other.size(-1)},
+          same_dtype(a.self, a.other)};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const DType compute = compute_type(out.dtype());
+        const auto multiply = compute == DType::float32   ? multiply_float32
+                              : compute == DType::float64 ? multiply_plainly<double>
+                              : compute == DType::int64   ? multiply_plainly<int64_t>
+                                                          : multiply_plainly<std::complex<double>>;
+        write_as(c, out, compute, row_major_order(out.dim()),
+                 [&](const Tensor& result) { multiply(c, result, a.self, a.other); });
+      },
+  .flops =
+      [](const Args& a) {
+        return 2 * product(broadcast_shapes(batch_of(a.self), batch_of(a.other))) * a.self.size(-2) *
+               a.self.size(-1) * a.other.size(-1);
+      },
+};
 
 TAPER_OP(matmul, "aten::matmul(Tensor self, Tensor other) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) {
-      check(a.self.dim() > 0 && a.other.dim() > 0,
-            "both tensors need a dimension, but the shapes are {} and {}", a.self.shape(), a.other.shape());
-      if (a.other.dim() <= 2) return linear(a.self, a.other.t());
-      return a.self.dim() == 1 ? batched_matmul(a.self.unsqueeze(0), a.other).squeeze(-2)
-                               : batched_matmul(a.self, a.other);
-    }};
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check(a.self.dim() > 0 && a.other.dim() > 0,
+              "both tensors need a dimension, but the shapes are {} and {}", a.self.shape(), a.other.shape());
+        if (a.other.dim() <= 2) return linear(a.self, a.other.t());
+        return a.self.dim() == 1 ? batched_matmul(a.self.unsqueeze(0), a.other).squeeze(-2)
+                                 : batched_matmul(a.self, a.other);
+      },
+};
 
-TAPER_OP(mm, "aten::mm(Tensor self, Tensor mat2) -> Tensor"){.tags = Tag::thin | Tag::autocast_low,
-                                                          .ref = [](const Args& a) {
-                                                            check_ranks(a.self, 2, a.mat2, 2);
-                                                            return linear(a.self, a.mat2.t());
-                                                          }};
+TAPER_OP(mm, "aten::mm(Tensor self, Tensor mat2) -> Tensor"){
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 2, a.mat2, 2);
+        return linear(a.self, a.mat2.t());
+      },
+};
 
 TAPER_OP(bmm, "aten::bmm(Tensor self, Tensor mat2) -> Tensor"){
-    .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) {
-      check_ranks(a.self, 3, a.mat2, 3);
-      check(a.self.size(0) == a.mat2.size(0), "batch sizes differ: {} times {}", a.self.shape(),
-            a.mat2.shape());
-      return batched_matmul(a.self, a.mat2);
-    }};
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 3, a.mat2, 3);
+        check(a.self.size(0) == a.mat2.size(0), "batch sizes differ: {} times {}", a.self.shape(),
+              a.mat2.shape());
+        return batched_matmul(a.self, a.mat2);
+      },
+};
 
-TAPER_OP(mv, "aten::mv(Tensor self, Tensor vec) -> Tensor"){.tags = Tag::thin, .ref = [](const Args& a) {
-                                                           check_ranks(a.self, 2, a.vec, 1);
-                                                           return linear(a.self, a.vec);
-                                                         }};
+TAPER_OP(mv, "aten::mv(Tensor self, Tensor vec) -> Tensor"){
+  .tags = Tag::thin,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 2, a.vec, 1);
+        return linear(a.self, a.vec);
+      },
+};
 
-TAPER_OP(dot, "aten::dot(Tensor self, Tensor tensor) -> Tensor"){.tags = Tag::thin, .ref = [](const Args& a) {
-                                                                check_ranks(a.self, 1, a.tensor, 1);
-                                                                return linear(a.self, a.tensor);
-                                                              }};
+TAPER_OP(dot, "aten::dot(Tensor self, Tensor tensor) -> Tensor"){
+  .tags = Tag::thin,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 1, a.tensor, 1);
+        return linear(a.self, a.tensor);
+      },
+};
 
-TAPER_OP(outer, "aten::outer(Tensor self, Tensor vec2) -> Tensor"){.ref = [](const Args& a) {
-  check_ranks(a.self, 1, a.vec2, 1);
-  return a.self.unsqueeze(1) * a.vec2;
-}};
+TAPER_OP(outer, "aten::outer(Tensor self, Tensor vec2) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 1, a.vec2, 1);
+        return a.self.unsqueeze(1) * a.vec2;
+      },
+};
 
-TAPER_OP(addmm, "aten::addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor")
-    {.tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) {
-       check_ranks(a.mat1, 2, a.mat2, 2);
-       if (a.beta.to<double>() == 1 && a.alpha.to<double>() == 1) return linear(a.mat1, a.mat2.t(), a.self);
-       return scaled_sum(a.self, mm(a.mat1, a.mat2), a.beta, a.alpha);
-     }};
+TAPER_OP(addmm,
+         "aten::addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor") {
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.mat1, 2, a.mat2, 2);
+        if (a.beta.to<double>() == 1 && a.alpha.to<double>() == 1) return linear(a.mat1, a.mat2.t(), a.self);
+        return scaled_sum(a.self, mm(a.mat1, a.mat2), a.beta, a.alpha);
+      },
+};
 
 TAPER_OP(baddbmm,
          "aten::baddbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> "
          "Tensor"){
-    .tags = Tag::thin | Tag::autocast_low,
-    .ref = [](const Args& a) { return scaled_sum(a.self, bmm(a.batch1, a.batch2), a.beta, a.alpha); }};
+  .tags = Tag::thin | Tag::autocast_low,
+  .ref = [](const Args& a) { return scaled_sum(a.self, bmm(a.batch1, a.batch2), a.beta, a.alpha); },
+};
+
 TAPER_OP(addmv,
          "aten::addmv(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1) -> Tensor"){
-    .tags = Tag::thin,
-    .ref = [](const Args& a) { return scaled_sum(a.self, mv(a.mat, a.vec), a.beta, a.alpha); }};
-TAPER_OP(bilinear, "aten::bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      return scale_and_shift(einsum("...i,oij,...j->...o", {a.input1, a.weight, a.input2}), Tensor(), a.bias);
-    }};
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return scaled_sum(a.self, mv(a.mat, a.vec), a.beta, a.alpha); },
+};
 
-TAPER_OP(tensordot, "aten::tensordot(Tensor self, Tensor other, int[] dims_self, int[] dims_other) -> Tensor"){
-    .ref = [](const Args& a) {
-      const int64_t count = a.dims_self.size();
-      check(count == a.dims_other.size(), "dimensions {} and {} differ in number", a.dims_self, a.dims_other);
-      const int64_t kept = a.self.dim() - count;
-      const Tensor left = a.self.movedim(
-          a.dims_self, row_major_order(a.self.dim()).slice(std::max<int64_t>(kept, 0), a.self.dim()));
-      const Tensor right = a.other.movedim(a.dims_other, row_major_order(count));
-      const SizeList rows = sizes_of(left).slice(0, kept);
-      const SizeList inner = sizes_of(right).slice(0, count);
-      const SizeList columns = sizes_of(right).slice(count, right.dim());
-      check(left.shape().slice(kept, left.dim()) == examples(inner),
-            "the contracted sizes of shapes {} and {} differ", a.self.shape(), a.other.shape());
-      return mm(left.reshape({product(rows), product(inner)}),
-                right.reshape({product(inner), product(columns)}))
-          .view(rows + columns);
-    }};
+TAPER_OP(bilinear,
+         "aten::bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return scale_and_shift(einsum("...i,oij,...j->...o", {a.input1, a.weight, a.input2}), Tensor(),
+                               a.bias);
+      },
+};
+
+TAPER_OP(tensordot,
+         "aten::tensordot(Tensor self, Tensor other, int[] dims_self, int[] dims_other) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const int64_t count = a.dims_self.size();
+        check(count == a.dims_other.size(), "dimensions {} and {} differ in number", a.dims_self,
+              a.dims_other);
+        const int64_t kept = a.self.dim() - count;
+        const Tensor left = a.self.movedim(
+            a.dims_self, row_major_order(a.self.dim()).slice(std::max<int64_t>(kept, 0), a.self.dim()));
+        const Tensor right = a.other.movedim(a.dims_other, row_major_order(count));
+        const SizeList rows = sizes_of(left).slice(0, kept);
+        const SizeList inner = sizes_of(right).slice(0, count);
+        const SizeList columns = sizes_of(right).slice(count, right.dim());
+        check(left.shape().slice(kept, left.dim()) == examples(inner),
+              "the contracted sizes of shapes {} and {} differ", a.self.shape(), a.other.shape());
+        return mm(left.reshape({product(rows), product(inner)}),
+                  right.reshape({product(inner), product(columns)}))
+            .view(rows + columns);
+      },
+};
 
 TAPER_OP(linalg_cross, "aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor"){
-    .ref = [](const Args& a) {
-      check(a.self.dim() == a.other.dim() && a.self.size(a.dim) == 3 && a.other.size(a.dim) == 3,
-            "dimension {} of shapes {} and {} must have size 3", a.dim, a.self.shape(), a.other.shape());
-      const auto turned = [&](const Tensor& t, int64_t by) { return roll(t, {-by}, {a.dim}); };
-      return turned(a.self, 1) * turned(a.other, 2) - turned(a.self, 2) * turned(a.other, 1);
-    }};
+  .ref =
+      [](const Args& a) {
+        check(a.self.dim() == a.other.dim() && a.self.size(a.dim) == 3 && a.other.size(a.dim) == 3,
+              "dimension {} of shapes {} and {} must have size 3", a.dim, a.self.shape(), a.other.shape());
+        const auto turned = [&](const Tensor& t, int64_t by) { return roll(t, {-by}, {a.dim}); };
+        return turned(a.self, 1) * turned(a.other, 2) - turned(a.self, 2) * turned(a.other, 1);
+      },
+};
 
-TAPER_OP(trace, "aten::trace(Tensor self) -> Tensor"){.tags = Tag::autocast_float, .ref = [](const Args& a) {
-                                                     check_rank(a.self, 2, 2);
-                                                     return sum(a.self.diagonal());
-                                                   }};
+TAPER_OP(trace, "aten::trace(Tensor self) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 2, 2);
+        return sum(a.self.diagonal());
+      },
+};
 
 }  // namespace taper::detail

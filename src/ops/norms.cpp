@@ -98,185 +98,257 @@ Tensor through_normalization(const Tensor& grad, const Tensor& normalized, const
 TAPER_OP(native_layer_norm,
          "aten::native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, "
          "float eps) -> (Tensor, Tensor, Tensor)"){
-    .accepts = [](const Args& a) { return suits_row_kernel(a.input); },
-    .meta =
-        [](const Args& a) {
-          Shape kept = a.input.shape();
-          for (const int64_t d : last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias})) kept[d] = 1;
-          const Spec statistic{kept, statistics_type(a.input, {&a.weight, &a.bias})};
-          return std::array{Spec{a.input.shape(), a.input.dtype()}, statistic, statistic};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Result& out) {
-          normalize_rows(c, a.input, product(values(a.normalized_shape)), a.weight, a.bias, a.eps, out[0],
-                         &out[1]);
-        },
-    .ref =
-        [](const Args& a) {
-          const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
-          const DType dtype = statistics_type(a.input, {&a.weight, &a.bias});
-          const Tensor x = widened(a.input).contiguous();
-          const auto [variance, center] = var_mean(x, dims, Scalar(0), true);
-          const Tensor rstd = rsqrt(variance + a.eps);
-          return std::array{scale_and_shift((x - center) * rstd, a.weight, a.bias).to(a.input.dtype()),
-                            center.to(dtype), rstd.to(dtype)};
-        }};
+  .accepts = [](const Args& a) { return suits_row_kernel(a.input); },
+  .meta =
+      [](const Args& a) {
+        Shape kept = a.input.shape();
+        for (const int64_t d : last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias})) kept[d] = 1;
+        const Spec statistic{kept, statistics_type(a.input, {&a.weight, &a.bias})};
+        return std::array{Spec{a.input.shape(), a.input.dtype()}, statistic, statistic};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Result& out) {
+        normalize_rows(c, a.input, product(values(a.normalized_shape)), a.weight, a.bias, a.eps, out[0],
+                       &out[1]);
+      },
+  .ref =
+      [](const Args& a) {
+        const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
+        const DType dtype = statistics_type(a.input, {&a.weight, &a.bias});
+        const Tensor x = widened(a.input).contiguous();
+        const auto [variance, center] = var_mean(x, dims, Scalar(0), true);
+        const Tensor rstd = rsqrt(variance + a.eps);
+        return std::array{scale_and_shift((x - center) * rstd, a.weight, a.bias).to(a.input.dtype()),
+                          (x.numel() == 0 ? zeros_like(center) : center).to(dtype), rstd.to(dtype)};
+      },
+};
 
-TAPER_OP(layer_norm, "aten::layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool cudnn_enable=True) -> Tensor"){.ref = [](const Args& a) {
-  return native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, a.eps)[0];
-}};
+TAPER_OP(layer_norm,
+         "aten::layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None, "
+         "float eps=1.0000000000000001e-05, bool cudnn_enable=True) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return native_layer_norm(a.input, a.normalized_shape, a.weight, a.bias, a.eps)[0];
+      },
+};
 
-TAPER_OP(
-        rms_norm,
-        "aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> "
-        "Tensor"){.accepts = [](const Args& a) { return suits_row_kernel(a.input); },
-               .meta =
-                   [](const Args& a) {
-                     last_dims(a.input, a.normalized_shape, {&a.weight});
-                     return Spec{a.input.shape(), a.input.dtype()};
-                   },
-               .cpu =
-                   [](const Context& c, const Args& a, const Tensor& out) {
-                     normalize_rows(c, a.input, product(values(a.normalized_shape)), a.weight, Tensor(),
-                                    rms_epsilon(a.input, a.eps), out, nullptr);
-                   },
-               .ref =
-                   [](const Args& a) {
-                     const Tensor x = widened(a.input);
-                     const Tensor rstd =
-                         rsqrt(mean(square(x), last_dims(a.input, a.normalized_shape, {&a.weight}), true) +
-                               rms_epsilon(a.input, a.eps));
-                     return scale_and_shift(x * rstd, a.weight, Tensor()).to(a.input.dtype());
-                   }};
+TAPER_OP(rms_norm,
+         "aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> "
+         "Tensor"){
+  .accepts = [](const Args& a) { return suits_row_kernel(a.input); },
+  .meta =
+      [](const Args& a) {
+        last_dims(a.input, a.normalized_shape, {&a.weight});
+        return Spec{a.input.shape(), a.input.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        normalize_rows(c, a.input, product(values(a.normalized_shape)), a.weight, Tensor(),
+                       rms_epsilon(a.input, a.eps), out, nullptr);
+      },
+  .ref =
+      [](const Args& a) {
+        const Tensor x = widened(a.input);
+        const Tensor rstd = rsqrt(mean(square(x), last_dims(a.input, a.normalized_shape, {&a.weight}), true) +
+                                  rms_epsilon(a.input, a.eps));
+        return scale_and_shift(x * rstd, a.weight, Tensor()).to(a.input.dtype());
+      },
+};
 
-TAPER_OP(native_layer_norm_backward, "aten::native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      check(a.output_mask.size() == 3, "output_mask must have 3 entries");
-      const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
-      const Tensor normalized = (a.input - a.mean) * a.rstd;
-      const auto over_rows = [&](const Tensor& t) {
-        return sum(t.unsqueeze(0), row_major_order(dims[0] + 1));
-      };
-      return std::array{a.output_mask[0] != 0
-                            ? through_normalization(scale_and_shift(a.grad_out, a.weight, Tensor()),
-                                                    normalized, a.rstd, dims)
-                            : Tensor(),
-                        a.output_mask[1] != 0 ? over_rows(a.grad_out * normalized) : Tensor(),
-                        a.output_mask[2] != 0 ? over_rows(a.grad_out) : Tensor()};
-    }};
+TAPER_OP(native_layer_norm_backward,
+         "aten::native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor "
+         "mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check(a.output_mask.size() == 3, "output_mask must have 3 entries");
+        const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
+        const Tensor normalized = (a.input - a.mean) * a.rstd;
+        const auto over_rows = [&](const Tensor& t) {
+          return sum(t.unsqueeze(0), row_major_order(dims[0] + 1));
+        };
+        return std::array{a.output_mask[0] != 0
+                              ? through_normalization(scale_and_shift(a.grad_out, a.weight, Tensor()),
+                                                      normalized, a.rstd, dims)
+                              : Tensor(),
+                          a.output_mask[1] != 0 ? over_rows(a.grad_out * normalized) : Tensor(),
+                          a.output_mask[2] != 0 ? over_rows(a.grad_out) : Tensor()};
+      },
+};
 
-TAPER_OP(native_group_norm, "aten::native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, float eps) -> (Tensor, Tensor, Tensor)"){.ref = [](const Args& a) {
-  check_channels(a.input, {&a.weight, &a.bias});
-  check(a.group > 0 && a.input.size(1) % a.group == 0, "{} channels cannot form {} groups", a.input.size(1),
-        a.group);
-  const DType dtype = statistics_type(a.input, {&a.weight, &a.bias});
-  const Size length = a.C / a.group * a.HxW;
-  const auto [normalized, center, rstd] = native_layer_norm(widened(a.input).reshape({a.N, a.group, length}),
-                                                            {length}, Tensor(), Tensor(), a.eps);
-  const Tensor result = scale_and_shift(normalized.view_as(a.input), along(a.weight, 1, a.input.dim()),
-                                        along(a.bias, 1, a.input.dim()));
-  return std::array{result.to(a.input.dtype()), center.squeeze(-1).to(dtype), rstd.squeeze(-1).to(dtype)};
-}};
+TAPER_OP(native_group_norm,
+         "aten::native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt "
+         "HxW, int group, float eps) -> (Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        check_channels(a.input, {&a.weight, &a.bias});
+        check(a.group > 0 && a.input.size(1) % a.group == 0, "{} channels cannot form {} groups",
+              a.input.size(1), a.group);
+        const DType dtype = statistics_type(a.input, {&a.weight, &a.bias});
+        const Size length = a.C / a.group * a.HxW;
+        const auto [normalized, center, rstd] = native_layer_norm(
+            widened(a.input).reshape({a.N, a.group, length}), {length}, Tensor(), Tensor(), a.eps);
+        const Tensor result = scale_and_shift(normalized.view_as(a.input), along(a.weight, 1, a.input.dim()),
+                                              along(a.bias, 1, a.input.dim()));
+        return std::array{result.to(a.input.dtype()), center.squeeze(-1).to(dtype),
+                          rstd.squeeze(-1).to(dtype)};
+      },
+};
 
-TAPER_OP(group_norm, "aten::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05, bool cudnn_enabled=True) -> Tensor"){.ref = [](const Args& a) {
-  check_rank(a.input, 2, kMaxRank);
-  const SizeList sizes = sizes_of(a.input);
-  return native_group_norm(a.input, a.weight, a.bias, sizes[0], sizes[1],
-                           product(sizes.slice(2, sizes.size())), a.num_groups, a.eps)[0];
-}};
+TAPER_OP(group_norm,
+         "aten::group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None, float "
+         "eps=1.0000000000000001e-05, bool cudnn_enabled=True) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.input, 2, kMaxRank);
+        const SizeList sizes = sizes_of(a.input);
+        return native_group_norm(a.input, a.weight, a.bias, sizes[0], sizes[1],
+                                 product(sizes.slice(2, sizes.size())), a.num_groups, a.eps)[0];
+      },
+};
 
-TAPER_OP(native_group_norm_backward, "aten::native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      check(a.output_mask.size() == 3 && a.group > 0,
-            "output_mask must have 3 entries, and there must be a group");
-      const SizeList grouped{a.N, a.group, a.C / a.group, a.HxW};
-      const Tensor grad = a.grad_out.reshape(grouped);
-      const Tensor rstd = a.rstd.reshape({a.N, a.group, 1, 1});
-      const Tensor normalized = (a.input.reshape(grouped) - a.mean.reshape_as(rstd)) * rstd;
-      const Tensor weighted = a.weight.defined() ? grad * a.weight.reshape({a.group, grouped[2], 1}) : grad;
-      return std::array{a.output_mask[0] != 0
-                            ? through_normalization(weighted, normalized, rstd, {2, 3}).reshape_as(a.input)
-                            : Tensor(),
-                        a.output_mask[1] != 0 ? sum(grad * normalized, {0, 3}).flatten() : Tensor(),
-                        a.output_mask[2] != 0 ? sum(grad, {0, 3}).flatten() : Tensor()};
-    }};
+TAPER_OP(native_group_norm_backward,
+         "aten::native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? "
+         "weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, "
+         "Tensor)"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check(a.output_mask.size() == 3 && a.group > 0,
+              "output_mask must have 3 entries, and there must be a group");
+        const SizeList grouped{a.N, a.group, a.C / a.group, a.HxW};
+        const Tensor grad = a.grad_out.reshape(grouped);
+        const Tensor rstd = a.rstd.reshape({a.N, a.group, 1, 1});
+        const Tensor normalized = (a.input.reshape(grouped) - a.mean.reshape_as(rstd)) * rstd;
+        const Tensor weighted = a.weight.defined() ? grad * a.weight.reshape({a.group, grouped[2], 1}) : grad;
+        return std::array{a.output_mask[0] != 0
+                              ? through_normalization(weighted, normalized, rstd, {2, 3}).reshape_as(a.input)
+                              : Tensor(),
+                          a.output_mask[1] != 0 ? sum(grad * normalized, {0, 3}).flatten() : Tensor(),
+                          a.output_mask[2] != 0 ? sum(grad, {0, 3}).flatten() : Tensor()};
+      },
+};
 
 // With running statistics this is one scale and one shift, which fold into a convolution before it.
 
-TAPER_OP(native_batch_norm, "aten::native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
-    .tags = Tag::thin | Tag::updates_statistics, .ref = [](const Args& a) {
-      check_channels(a.input, {&a.weight, &a.bias, &a.running_mean, &a.running_var});
-      check(a.training || (a.running_mean.defined() && a.running_var.defined()),
-            "running_mean and running_var are needed outside training");
-      const DType dtype = statistics_type(a.input, {&a.weight, &a.bias, &a.running_mean, &a.running_var});
-      const Tensor x = widened(a.input);
-      const auto [variance, center] = a.training
-                                          ? var_mean(x, all_but_channels(x), Scalar(0), false)
-                                          : std::array{widened(a.running_var), widened(a.running_mean)};
-      const Tensor rstd = rsqrt(variance + a.eps);
-      const Tensor scale = scale_and_shift(rstd, a.weight, Tensor());
-      const Tensor shift = scale_and_shift(-center, scale, a.bias);
-      const Tensor result =
-          scale_and_shift(x, along(scale, 1, x.dim()), along(shift, 1, x.dim())).to(a.input.dtype());
-      if (!a.training) return std::array{result, rstd.new_zeros({0}, dtype), rstd.new_zeros({0}, dtype)};
-      check(x.numel() > 0, "training needs at least one value in each channel, but the shape is {}",
-            x.shape());
-      const Size count = numel_of(x) / size_of(x, 1);
-      update_average(a.running_mean, center, a.momentum);
-      update_average(a.running_var, variance * count / (count - 1), a.momentum);
-      return std::array{result, center.to(dtype), rstd.to(dtype)};
-    }};
+TAPER_OP(native_batch_norm,
+         "aten::native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? "
+         "running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::thin | Tag::updates_statistics,
+  .ref =
+      [](const Args& a) {
+        check_channels(a.input, {&a.weight, &a.bias, &a.running_mean, &a.running_var});
+        check(a.training || (a.running_mean.defined() && a.running_var.defined()),
+              "running_mean and running_var are needed outside training");
+        const DType dtype = statistics_type(a.input, {&a.weight, &a.bias, &a.running_mean, &a.running_var});
+        const Tensor x = widened(a.input);
+        const auto [variance, center] = a.training
+                                            ? var_mean(x, all_but_channels(x), Scalar(0), false)
+                                            : std::array{widened(a.running_var), widened(a.running_mean)};
+        const Tensor rstd = rsqrt(variance + a.eps);
+        const Tensor scale = scale_and_shift(rstd, a.weight, Tensor());
+        const Tensor shift = scale_and_shift(-center, scale, a.bias);
+        const Tensor result =
+            scale_and_shift(x, along(scale, 1, x.dim()), along(shift, 1, x.dim())).to(a.input.dtype());
+        if (!a.training) return std::array{result, rstd.new_zeros({0}, dtype), rstd.new_zeros({0}, dtype)};
+        check(x.numel() > 0, "training needs at least one value in each channel, but the shape is {}",
+              x.shape());
+        const Size count = numel_of(x) / size_of(x, 1);
+        update_average(a.running_mean, center, a.momentum);
+        update_average(a.running_var, variance * count / (count - 1), a.momentum);
+        return std::array{result, center.to(dtype), rstd.to(dtype)};
+      },
+};
 
-TAPER_OP(batch_norm, "aten::batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> Tensor"){
-    .tags = Tag::thin | Tag::updates_statistics, .ref = [](const Args& a) {
-      return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var,
-                               a.training && a.input.numel() > 0, a.momentum, a.eps)[0];
-    }};
-TAPER_OP(_native_batch_norm_legit, "aten::_native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
-    .tags = Tag::thin, .ref = [](const Args& a) {
-      return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, a.training,
-                               a.momentum, a.eps);
-    }};
-TAPER_OP(_native_batch_norm_legit_no_stats, "aten::_native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){.ref = [](const Args& a) {
-  return native_batch_norm(a.input, a.weight, a.bias, Tensor(), Tensor(), a.training, a.momentum, a.eps);
-}};
-TAPER_OP(_native_batch_norm_legit_no_training, "aten::_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
-    .tags = Tag::thin, .ref = [](const Args& a) {
-      return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, false, a.momentum,
-                               a.eps);
-    }};
+TAPER_OP(batch_norm,
+         "aten::batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? "
+         "running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> Tensor"){
+  .tags = Tag::thin | Tag::updates_statistics,
+  .ref =
+      [](const Args& a) {
+        return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var,
+                                 a.training && a.input.numel() > 0, a.momentum, a.eps)[0];
+      },
+};
 
-TAPER_OP(_native_batch_norm_legit_functional, "aten::_native_batch_norm_legit_functional(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor running_mean_out, Tensor running_var_out)"){.ref = [](const Args& a) {
-  const Tensor center = a.running_mean.clone();
-  const Tensor variance = a.running_var.clone();
-  const auto results =
-      native_batch_norm(a.input, a.weight, a.bias, center, variance, a.training, a.momentum, a.eps);
-  return std::array{results[0], results[1], results[2], center, variance};
-}};
+TAPER_OP(
+        _native_batch_norm_legit,
+        "aten::_native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, "
+        "Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::thin,
+  .ref =
+      [](const Args& a) {
+        return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, a.training,
+                                 a.momentum, a.eps);
+      },
+};
 
-TAPER_OP(instance_norm, "aten::instance_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, bool use_input_stats, float momentum, float eps, bool cudnn_enabled) -> Tensor"){
-    .tags = Tag::updates_statistics, .ref = [](const Args& a) {
-      if (!a.use_input_stats)
-        return batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, false, a.momentum, a.eps,
-                          false);
-      check_channels(a.input, {&a.running_mean, &a.running_var});
-      if (a.running_mean.defined() || a.running_var.defined()) {
-        const auto [variance, center] = var_mean(widened(a.input).flatten(2), {2}, Scalar(1), false);
-        update_average(a.running_mean, mean(center, {0}), a.momentum);
-        update_average(a.running_var, mean(variance, {0}), a.momentum);
-      }
-      const SizeList spatial = sizes_of(a.input).slice(2, a.input.dim());
-      const Tensor normalized = layer_norm(widened(a.input), spatial, Tensor(), Tensor(), a.eps);
-      return scale_and_shift(normalized, along(a.weight, 1, a.input.dim()), along(a.bias, 1, a.input.dim()))
-          .to(a.input.dtype());
-    }};
+TAPER_OP(_native_batch_norm_legit_no_stats,
+         "aten::_native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, "
+         "float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        return native_batch_norm(a.input, a.weight, a.bias, Tensor(), Tensor(), a.training, a.momentum,
+                                 a.eps);
+      },
+};
+
+TAPER_OP(_native_batch_norm_legit_no_training,
+         "aten::_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, Tensor "
+         "running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::thin,
+  .ref =
+      [](const Args& a) {
+        return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, false, a.momentum,
+                                 a.eps);
+      },
+};
+
+TAPER_OP(_native_batch_norm_legit_functional,
+         "aten::_native_batch_norm_legit_functional(Tensor input, Tensor? weight, Tensor? bias, Tensor "
+         "running_mean, Tensor running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, "
+         "Tensor, Tensor running_mean_out, Tensor running_var_out)"){
+  .ref =
+      [](const Args& a) {
+        const Tensor center = a.running_mean.clone();
+        const Tensor variance = a.running_var.clone();
+        const auto results =
+            native_batch_norm(a.input, a.weight, a.bias, center, variance, a.training, a.momentum, a.eps);
+        return std::array{results[0], results[1], results[2], center, variance};
+      },
+};
+
+TAPER_OP(instance_norm,
+         "aten::instance_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? "
+         "running_var, bool use_input_stats, float momentum, float eps, bool cudnn_enabled) -> Tensor"){
+  .tags = Tag::updates_statistics,
+  .ref =
+      [](const Args& a) {
+        if (!a.use_input_stats)
+          return batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, false, a.momentum,
+                            a.eps, false);
+        check_channels(a.input, {&a.running_mean, &a.running_var});
+        if (a.running_mean.defined() || a.running_var.defined()) {
+          const auto [variance, center] = var_mean(widened(a.input).flatten(2), {2}, Scalar(1), false);
+          update_average(a.running_mean, mean(center, {0}), a.momentum);
+          update_average(a.running_var, mean(variance, {0}), a.momentum);
+        }
+        const SizeList spatial = sizes_of(a.input).slice(2, a.input.dim());
+        const Tensor normalized = layer_norm(widened(a.input), spatial, Tensor(), Tensor(), a.eps);
+        return scale_and_shift(normalized, along(a.weight, 1, a.input.dim()), along(a.bias, 1, a.input.dim()))
+            .to(a.input.dtype());
+      },
+};
 
 TAPER_OP(_weight_norm, "aten::_weight_norm(Tensor v, Tensor g, int dim=0) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      if (a.dim == -1) return a.v * (a.g / linalg_vector_norm(a.v));
-      Shape others = row_major_order(a.v.dim() + 1);
-      others.erase(wrap_dim(a.dim, a.v.dim()));
-      return a.v * (a.g / linalg_vector_norm(a.v.unsqueeze(-1), 2, others, true).squeeze(-1));
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        if (a.dim == -1) return a.v * (a.g / linalg_vector_norm(a.v));
+        Shape others = row_major_order(a.v.dim() + 1);
+        others.erase(wrap_dim(a.dim, a.v.dim()));
+        return a.v * (a.g / linalg_vector_norm(a.v.unsqueeze(-1), 2, others, true).squeeze(-1));
+      },
+};
 
 }  // namespace taper::detail

@@ -99,138 +99,171 @@ void scan_into(const Context& c, const Tensor& t, int64_t dim, bool multiply, co
 }  // namespace
 
 TAPER_OP(cumsum, "aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
-    .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
-    .cpu = [](const Context& c, const Args& a,
-              const Tensor& out) { scan_into(c, a.self, a.dim, false, out); }};
+  .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { scan_into(c, a.self, a.dim, false, out); },
+};
 
 TAPER_OP(cumprod, "aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
-    .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
-    .cpu = [](const Context& c, const Args& a,
-              const Tensor& out) { scan_into(c, a.self, a.dim, true, out); }};
+  .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { scan_into(c, a.self, a.dim, true, out); },
+};
+
 TAPER_OP(cumsum_, "aten::cumsum_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)"){};
 
-TAPER_OP(diff, "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      check(a.n >= 0, "the order is negative: {}", a.n);
-      TensorList parts{a.prepend, a.self, a.append};
-      std::erase_if(parts, [](const Tensor& t) { return !t.defined(); });
-      if (a.n == 0) return a.self.clone();
-      Tensor x = cat(parts, a.dim);
-      for (int64_t i = 0; i < a.n && (i == 0 || x.size(a.dim) > 0); ++i) {
-        x = x.dtype() == DType::bool_ ? x.slice(a.dim, 1) != x.slice(a.dim, 0, -1)
-                                      : x.slice(a.dim, 1) - x.slice(a.dim, 0, -1);
-      }
-      return x;
-    }};
+TAPER_OP(diff,
+         "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.n >= 0, "the order is negative: {}", a.n);
+        TensorList parts{a.prepend, a.self, a.append};
+        std::erase_if(parts, [](const Tensor& t) { return !t.defined(); });
+        if (a.n == 0) return a.self.clone();
+        Tensor x = cat(parts, a.dim);
+        for (int64_t i = 0; i < a.n && (i == 0 || x.size(a.dim) > 0); ++i) {
+          x = x.dtype() == DType::bool_ ? x.slice(a.dim, 1) != x.slice(a.dim, 0, -1)
+                                        : x.slice(a.dim, 1) - x.slice(a.dim, 0, -1);
+        }
+        return x;
+      },
+};
 
 TAPER_OP(argmax, "aten::argmax(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"){
-    .meta = [](const Args& a) { return extreme_spec(a.self, a.dim, a.keepdim); },
-    .cpu = [](const Context& c, const Args& a,
-              const Tensor& out) { extreme_into(c, a.self, a.dim, true, out); }};
+  .meta = [](const Args& a) { return extreme_spec(a.self, a.dim, a.keepdim); },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { extreme_into(c, a.self, a.dim, true, out); },
+};
 
 TAPER_OP(argmin, "aten::argmin(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"){
-    .meta = [](const Args& a) { return extreme_spec(a.self, a.dim, a.keepdim); },
-    .cpu = [](const Context& c, const Args& a,
-              const Tensor& out) { extreme_into(c, a.self, a.dim, false, out); }};
+  .meta = [](const Args& a) { return extreme_spec(a.self, a.dim, a.keepdim); },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { extreme_into(c, a.self, a.dim, false, out); },
+};
 
 TAPER_OP(max_dim,
          "aten::max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"){
-    .ref = [](const Args& a) { return with_values(a.self, a.dim, argmax(a.self, a.dim, true), a.keepdim); }};
+  .ref = [](const Args& a) { return with_values(a.self, a.dim, argmax(a.self, a.dim, true), a.keepdim); },
+};
+
 TAPER_OP(min_dim,
          "aten::min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"){
-    .ref = [](const Args& a) { return with_values(a.self, a.dim, argmin(a.self, a.dim, true), a.keepdim); }};
+  .ref = [](const Args& a) { return with_values(a.self, a.dim, argmin(a.self, a.dim, true), a.keepdim); },
+};
 
 TAPER_OP(rank, "taper::rank(Tensor self, SymInt count, int dim, bool descending) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          const int64_t length = length_along(a.self, a.dim);
-          check(a.count.value() >= 0 && a.count.value() <= length,
-                "cannot take {} of the {} values along dimension {}", a.count.value(), length, a.dim);
-          Shape shape = a.self.shape();
-          if (a.self.dim() > 0) shape[wrap_dim(a.dim, a.self.dim())] = a.count.value();
-          return Spec{shape, DType::int64};
-        },
-    .cpu = [](const Context& c, const Args& a,
-              const Tensor& out) { rank_into(c, a.self, a.dim, a.descending, out); }};
+  .meta =
+      [](const Args& a) {
+        const int64_t length = length_along(a.self, a.dim);
+        check(a.count.value() >= 0 && a.count.value() <= length,
+              "cannot take {} of the {} values along dimension {}", a.count.value(), length, a.dim);
+        Shape shape = a.self.shape();
+        if (a.self.dim() > 0) shape[wrap_dim(a.dim, a.self.dim())] = a.count.value();
+        return Spec{shape, DType::int64};
+      },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { rank_into(c, a.self, a.dim, a.descending, out); },
+};
 
 TAPER_OP(argsort, "aten::argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor"){
-    .ref = [](const Args& a) {
-      return rank(a.self, size_of(with_a_dimension(a.self), a.dim), a.dim, a.descending);
-    }};
+  .ref =
+      [](const Args& a) {
+        return rank(a.self, size_of(with_a_dimension(a.self), a.dim), a.dim, a.descending);
+      },
+};
+
 TAPER_OP(argsort_stable,
          "aten::argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor"){
-    .ref = [](const Args& a) { return argsort(a.self, a.dim, a.descending); }};
+  .ref = [](const Args& a) { return argsort(a.self, a.dim, a.descending); }};
 TAPER_OP(sort,
          "aten::sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)"){
-    .ref = [](const Args& a) { return with_values(a.self, a.dim, argsort(a.self, a.dim, a.descending)); }};
+  .ref = [](const Args& a) { return with_values(a.self, a.dim, argsort(a.self, a.dim, a.descending)); },
+};
+
 TAPER_OP(sort_stable,
          "aten::sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> (Tensor "
          "values, Tensor indices)"){.ref = [](const Args& a) { return sort(a.self, a.dim, a.descending); }};
 TAPER_OP(topk,
          "aten::topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor "
          "values, Tensor indices)"){
-    .ref = [](const Args& a) { return with_values(a.self, a.dim, rank(a.self, a.k, a.dim, a.largest)); }};
+  .ref = [](const Args& a) { return with_values(a.self, a.dim, rank(a.self, a.k, a.dim, a.largest)); },
+};
 
 TAPER_OP(searchsorted_Tensor,
          "aten::searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool "
          "right=False, str? side=None, Tensor? sorter=None) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          const Tensor& sorted = a.sorted_sequence;
-          check_rank(sorted, 1, kMaxRank, "the sorted sequence");
-          check(sorted.dim() == 1 ||
-                    (a.self.dim() == sorted.dim() &&
-                     a.self.shape().slice(0, a.self.dim() - 1) == sorted.shape().slice(0, sorted.dim() - 1)),
-                "shapes {} and {} must differ only in the last dimension", sorted.shape(), a.self.shape());
-          check(a.side.value_or("right") == "right" || (a.side == "left" && !a.right),
-                "side must be 'left' or 'right', and agree with `right`");
-          return Spec{a.self.shape(), a.out_int32 ? DType::int32 : DType::int64};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const DType compute = compute_type(result_type(a.sorted_sequence, a.self));
-          const Tensor sorted =
-              dense(a.sorter.defined() ? a.sorted_sequence.gather(-1, a.sorter) : a.sorted_sequence, compute);
-          const Tensor wanted = dense(a.self, compute);
-          const int64_t length = sorted.size(-1);
-          const int64_t per_line = sorted.dim() == 1 ? out.numel() : out.size(-1);
-          const bool right = a.right || a.side == "right";
-          write_as(c, out, DType::int64, row_major_order(out.dim()), [&](const Tensor& result) {
-            with_real_type(compute, [&]<class T>(T) {
-              for (int64_t i = 0; i < out.numel(); ++i) {
-                const T* line = pointer<T>(sorted) + i / per_line * length;
-                const T value = pointer<T>(wanted)[i];
-                pointer<int64_t>(result)[i] =
-                    std::partition_point(line, line + length,
-                                         [&](T x) { return !(right ? x > value : x >= value); }) -
-                    line;
-              }
-            });
+  .meta =
+      [](const Args& a) {
+        const Tensor& sorted = a.sorted_sequence;
+        check_rank(sorted, 1, kMaxRank, "the sorted sequence");
+        check(sorted.dim() == 1 ||
+                  (a.self.dim() == sorted.dim() &&
+                   a.self.shape().slice(0, a.self.dim() - 1) == sorted.shape().slice(0, sorted.dim() - 1)),
+              "shapes {} and {} must differ only in the last dimension", sorted.shape(), a.self.shape());
+        check(a.side.value_or("right") == "right" || (a.side == "left" && !a.right),
+              "side must be 'left' or 'right', and agree with `right`");
+        return Spec{a.self.shape(), a.out_int32 ? DType::int32 : DType::int64};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const DType compute = compute_type(result_type(a.sorted_sequence, a.self));
+        const Tensor sorted =
+            dense(a.sorter.defined() ? a.sorted_sequence.gather(-1, a.sorter) : a.sorted_sequence, compute);
+        const Tensor wanted = dense(a.self, compute);
+        const int64_t length = sorted.size(-1);
+        const int64_t per_line = sorted.dim() == 1 ? out.numel() : out.size(-1);
+        const bool right = a.right || a.side == "right";
+        write_as(c, out, DType::int64, row_major_order(out.dim()), [&](const Tensor& result) {
+          with_real_type(compute, [&]<class T>(T) {
+            for (int64_t i = 0; i < out.numel(); ++i) {
+              const T* line = pointer<T>(sorted) + i / per_line * length;
+              const T value = pointer<T>(wanted)[i];
+              pointer<int64_t>(result)[i] =
+                  std::partition_point(line, line + length,
+                                       [&](T x) { return !(right ? x > value : x >= value); }) -
+                  line;
+            }
           });
-        }};
+        });
+      },
+};
 
-TAPER_OP(bucketize_Tensor, "aten::bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) -> Tensor"){.ref = [](const Args& a) {
-  check_rank(a.boundaries, 1, 1, "the boundaries");
-  return searchsorted(a.boundaries, a.self, a.out_int32, a.right);
-}};
+TAPER_OP(bucketize_Tensor,
+         "aten::bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) "
+         "-> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.boundaries, 1, 1, "the boundaries");
+        return searchsorted(a.boundaries, a.self, a.out_int32, a.right);
+      },
+};
 
-TAPER_OP(unique_consecutive, "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? dim=None) -> (Tensor, Tensor, Tensor)"){.ref = [](const Args& a) {
-  check(!a.dim, "unique along a dimension is not supported");
-  const Tensor flat = a.self.flatten();
-  const Tensor is_first =
-      cat({ones_like(flat.slice(0, 0, 1), DType::bool_), flat.slice(0, 1) != flat.slice(0, 0, -1)});
-  const Tensor starts = nonzero(is_first).flatten();
-  const Tensor nothing = starts.new_empty({0});
-  return std::array{
-      flat.index_select(0, starts), a.return_inverse ? (cumsum(is_first, 0) - 1).view_as(a.self) : nothing,
-      a.return_counts ? diff(starts, 1, 0, Tensor(), starts.new_full({1}, numel_of(flat))) : nothing};
-}};
+TAPER_OP(unique_consecutive,
+         "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? "
+         "dim=None) -> (Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        check(!a.dim, "unique along a dimension is not supported");
+        const Tensor flat = a.self.flatten();
+        const Tensor is_first =
+            cat({ones_like(flat.slice(0, 0, 1), DType::bool_), flat.slice(0, 1) != flat.slice(0, 0, -1)});
+        const Tensor starts = nonzero(is_first).flatten();
+        const Tensor nothing = starts.new_empty({0});
+        return std::array{
+          flat.index_select(0, starts),
+          a.return_inverse ? (cumsum(is_first, 0) - 1).view_as(a.self) : nothing,
+          a.return_counts ? diff(starts, 1, 0, Tensor(), starts.new_full({1}, numel_of(flat))) : nothing};
+      },
+};
 
-TAPER_OP(_unique2, "aten::_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool return_counts=False) -> (Tensor, Tensor, Tensor)"){.ref = [](const Args& a) {
-  const auto [sorted, places] = sort(a.self.flatten());
-  std::array result = unique_consecutive(sorted, a.return_inverse, a.return_counts);
-  if (a.return_inverse) result[1] = result[1].scatter(0, places, result[1]).view_as(a.self);
-  return result;
-}};
+TAPER_OP(_unique2,
+         "aten::_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool return_counts=False) "
+         "-> (Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        const auto [sorted, places] = sort(a.self.flatten());
+        std::array result = unique_consecutive(sorted, a.return_inverse, a.return_counts);
+        if (a.return_inverse) result[1] = result[1].scatter(0, places, result[1]).view_as(a.self);
+        return result;
+      },
+};
 
 }  // namespace taper::detail

@@ -75,7 +75,7 @@ void run_linear(const Context& context, const Tensor& out, const Tensor& input,
                 [&](float* result, const cpu::Epilogue& epilogue) {
                   cpu::gemm(context, {out.numel() / n, n, k}, [&](int64_t) {
                     return cpu::GemmOperands{
-                        pointer<float>(x), usable ? x.strides()[0] : k, weight, result, n, epilogue};
+                      pointer<float>(x), usable ? x.strides()[0] : k, weight, result, n, epilogue};
                   });
                 });
 }
@@ -93,49 +93,50 @@ void run_convolution(const Context& context, const Tensor& out, const Tensor& in
 }
 
 TAPER_OP(pack_weight, "taper::pack_weight(Tensor weight, int groups) -> Tensor"){
-    .meta = [](const Args& a) { return Spec{packed_shape(a.weight.shape(), a.groups), DType::float32}; },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const Shape order = channels_last_order(a.weight.dim());
-          if (is_depthwise(a.weight.shape(), a.groups)) {
-            copy_into(c, out, a.weight.flatten(1).t());
-            return cpu::kernels().flush_subnormals(pointer<float>(out), out.numel());
-          }
-          const bool usable = a.weight.dtype() == DType::float32 && a.weight.dim() == 2;
-          const Tensor weight = usable ? a.weight : dense(a.weight, DType::float32, order);
-          const int64_t n = weight.size(0) / a.groups;
-          const int64_t k = out.size(2);
-          const int64_t row = usable ? weight.stride(0) : k;
-          for (int64_t group = 0; group < a.groups; ++group) {
-            const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row,
-                                          usable ? weight.stride(1) : 1, row};
-            cpu::pack_weight(c, pointer<float>(out) + group * out.stride(0), matrix, k, n);
-          }
-        }};
+  .meta = [](const Args& a) { return Spec{packed_shape(a.weight.shape(), a.groups), DType::float32}; },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Shape order = channels_last_order(a.weight.dim());
+        if (is_depthwise(a.weight.shape(), a.groups)) {
+          copy_into(c, out, a.weight.flatten(1).t());
+          return cpu::kernels().flush_subnormals(pointer<float>(out), out.numel());
+        }
+        const bool usable = a.weight.dtype() == DType::float32 && a.weight.dim() == 2;
+        const Tensor weight = usable ? a.weight : dense(a.weight, DType::float32, order);
+        const int64_t n = weight.size(0) / a.groups;
+        const int64_t k = out.size(2);
+        const int64_t row = usable ? weight.stride(0) : k;
+        for (int64_t group = 0; group < a.groups; ++group) {
+          const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row,
+                                        usable ? weight.stride(1) : 1, row};
+          cpu::pack_weight(c, pointer<float>(out) + group * out.stride(0), matrix, k, n);
+        }
+      },
+};
 
 TAPER_OP(packed_linear,
          "taper::packed_linear(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor? "
          "residual, int step, float p, float q) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          check(a.weight_shape.size() == 2 && a.input.size(-1) == a.weight_shape[1],
-                "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight_shape);
-          Shape shape = a.input.shape();
-          shape.back() = a.weight_shape[0];
-          check_packed(a, 1, shape);
-          return Spec{shape, a.input.dtype()};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          run_linear(c, out, a.input,
-                     cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()), tail_of(a));
-        },
-    .ref =
-        [](const Args& a) {
-          return with_tail(a,
-                           linear(widened(a.input), unpacked(a.packed, a.weight_shape, 1), widened(a.bias)));
-        },
-    .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight_shape[0]; }};
+  .meta =
+      [](const Args& a) {
+        check(a.weight_shape.size() == 2 && a.input.size(-1) == a.weight_shape[1],
+              "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight_shape);
+        Shape shape = a.input.shape();
+        shape.back() = a.weight_shape[0];
+        check_packed(a, 1, shape);
+        return Spec{shape, a.input.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        run_linear(c, out, a.input,
+                   cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()), tail_of(a));
+      },
+  .ref =
+      [](const Args& a) {
+        return with_tail(a, linear(widened(a.input), unpacked(a.packed, a.weight_shape, 1), widened(a.bias)));
+      },
+  .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight_shape[0]; },
+};
 
 // The result is channels-last, whatever the input is.
 
@@ -143,31 +144,32 @@ TAPER_OP(packed_convolution,
          "taper::packed_convolution(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor? "
          "residual, int step, float p, float q, int[] stride, int[] padding, int[] dilation, int groups) -> "
          "Tensor"){
-    .meta =
-        [](const Args& a) {
-          const Shape shape = output_shape(
-              plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups));
-          check_packed(a, a.groups, shape);
-          return Spec{shape, a.input.dtype(), dense_strides(shape, channels_last_order(shape.size()))};
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          run_convolution(
-              c, out, a.input,
-              plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups),
-              a.packed, tail_of(a));
-        },
-    .ref =
-        [](const Args& a) {
-          const Tensor weight = unpacked(a.packed, a.weight_shape, a.groups);
-          return with_tail(a, convolution(widened(a.input), weight, widened(a.bias), a.stride, a.padding,
-                                          a.dilation, false, {0}, a.groups));
-        },
-    .flops =
-        [](const Args& a) {
-          const cpu::Convolution plan =
-              plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
-          return 2 * plan.batch * product(plan.window.output) * product(a.weight_shape);
-        }};
+  .meta =
+      [](const Args& a) {
+        const Shape shape = output_shape(
+            plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups));
+        check_packed(a, a.groups, shape);
+        return Spec{shape, a.input.dtype(), dense_strides(shape, channels_last_order(shape.size()))};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        run_convolution(
+            c, out, a.input,
+            plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups),
+            a.packed, tail_of(a));
+      },
+  .ref =
+      [](const Args& a) {
+        const Tensor weight = unpacked(a.packed, a.weight_shape, a.groups);
+        return with_tail(a, convolution(widened(a.input), weight, widened(a.bias), a.stride, a.padding,
+                                        a.dilation, false, {0}, a.groups));
+      },
+  .flops =
+      [](const Args& a) {
+        const cpu::Convolution plan =
+            plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+        return 2 * plan.batch * product(plan.window.output) * product(a.weight_shape);
+      },
+};
 
 }  // namespace taper::detail

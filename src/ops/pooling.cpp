@@ -185,66 +185,76 @@ Spec gradient_spec(const Tensor& grad, const Tensor& input, const Shape& pooled)
 TAPER_OP(max_pool,
          "taper::max_pool(Tensor self, int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool "
          "ceil_mode) -> Tensor"){
-    .meta = [](const Args& a) { return filtered_spec(a.self, max_pooling(a).output); },
-    .cpu = [](const Context& c, const Args& a,
-              const Tensor& out) { filter_image(c, Step::maximum, a.self, max_pooling(a).taps(), out); }};
+  .meta = [](const Args& a) { return filtered_spec(a.self, max_pooling(a).output); },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { filter_image(c, Step::maximum, a.self, max_pooling(a).taps(), out); },
+};
 
 TAPER_OP(max_pool_places,
          "taper::max_pool_places(Tensor self, int[] kernel_size, int[] stride, int[] padding, int[] "
          "dilation, bool ceil_mode) -> Tensor"){
-    .meta = [](const Args& a) { return as_indices(filtered_spec(a.self, max_pooling(a).output)); },
-    .cpu = [](const Context& c, const Args& a,
-              const Tensor& out) { locate_maxima(c, a.self, max_pooling(a).taps(), out); }};
+  .meta = [](const Args& a) { return as_indices(filtered_spec(a.self, max_pooling(a).output)); },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { locate_maxima(c, a.self, max_pooling(a).taps(), out); },
+};
 
 TAPER_OP(avg_pool,
          "taper::avg_pool(Tensor self, int[] kernel_size, int[] stride, int[] padding, bool ceil_mode, bool "
          "count_include_pad, int? divisor_override) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          check_floating(a.self);
-          return filtered_spec(a.self,
-                               Pooling(a.self, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output);
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          filter_image(c, Step::add, a.self, average_taps(a, a.kernel_size), out);
-        }};
+  .accepts = [](const Args& a) { return a.self.dtype() != DType::int64; },
+  .meta =
+      [](const Args& a) {
+        check_floating(a.self);
+        return filtered_spec(a.self,
+                             Pooling(a.self, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output);
+      },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { filter_image(c, Step::add, a.self, average_taps(a, a.kernel_size), out); },
+  .ref =
+      [](const Args& a) {
+        const auto pooled = [&](const Tensor& t, std::optional<int64_t> divisor) {
+          return avg_pool(t, a.kernel_size, a.stride, a.padding, a.ceil_mode, a.count_include_pad, divisor);
+        };
+        const Tensor x = a.self.to(DType::float64);
+        const Tensor divisors = round(pooled(ones_like(x), 1) / pooled(ones_like(x), a.divisor_override));
+        return (pooled(x, 1) / divisors).to(a.self.dtype());
+      },
+};
 
 TAPER_OP(adaptive_avg_pool, "taper::adaptive_avg_pool(Tensor self, SymInt[] size) -> Tensor"){
-    .accepts =
-        [](const Args& a) {
-          return std::ranges::any_of(a.size, [](Size size) { return size.example_() != 1; }) ||
-                 a.size.empty();
-        },
-    .meta =
-        [](const Args& a) {
-          check_floating(a.self);
-          check(!a.size.empty(), "the output size is empty");
-          return filtered_spec(a.self, values(a.size));
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          filter_image(c, Step::add, a.self, adaptive_taps(a.self, out, a.size.size()), out);
-        },
-    .ref =
-        [](const Args& a) {
-          check(values(a.size) == Shape::filled(a.size.size(), 1),
-                "the ref covers only pooling to a single value");
-          filtered_spec(a.self, values(a.size));
-          return mean(a.self, row_major_order(a.self.dim()).slice(a.self.dim() - a.size.size(), a.self.dim()),
-                      true);
-        }};
+  .accepts =
+      [](const Args& a) {
+        return std::ranges::any_of(a.size, [](Size size) { return size.example_() != 1; }) || a.size.empty();
+      },
+  .meta =
+      [](const Args& a) {
+        check_floating(a.self);
+        check(!a.size.empty(), "the output size is empty");
+        return filtered_spec(a.self, values(a.size));
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        filter_image(c, Step::add, a.self, adaptive_taps(a.self, out, a.size.size()), out);
+      },
+  .ref =
+      [](const Args& a) {
+        check(values(a.size) == Shape::filled(a.size.size(), 1),
+              "the ref covers only pooling to a single value");
+        filtered_spec(a.self, values(a.size));
+        return mean(a.self, row_major_order(a.self.dim()).slice(a.self.dim() - a.size.size(), a.self.dim()),
+                    true);
+      },
+};
 
 TAPER_OP(adaptive_max_pool_places, "taper::adaptive_max_pool_places(Tensor self, SymInt[] size) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          check(!a.size.empty(), "the output size is empty");
-          return as_indices(filtered_spec(a.self, values(a.size)));
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          locate_maxima(c, a.self, adaptive_taps(a.self, out, a.size.size()), out);
-        }};
+  .meta =
+      [](const Args& a) {
+        check(!a.size.empty(), "the output size is empty");
+        return as_indices(filtered_spec(a.self, values(a.size)));
+      },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { locate_maxima(c, a.self, adaptive_taps(a.self, out, a.size.size()), out); },
+};
 
 TAPER_OP(max_pool1d,
          "aten::max_pool1d(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], int[1] "
@@ -254,90 +264,122 @@ TAPER_OP(max_pool2d,
          "dilation=1, bool ceil_mode=False) -> Tensor"){.ref = [](const Args& a) { return maxima(a, 2); }};
 TAPER_OP(max_pool3d,
          "aten::max_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, int[3] "
-         "dilation=1, bool ceil_mode=False) -> Tensor"){.tags = Tag::autocast_float,
-                                                    .ref = [](const Args& a) { return maxima(a, 3); }};
+         "dilation=1, bool ceil_mode=False) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return maxima(a, 3); },
+};
+
 TAPER_OP(max_pool1d_with_indices,
          "aten::max_pool1d_with_indices(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] "
          "padding=[0], int[1] dilation=[1], bool ceil_mode=False) -> (Tensor, Tensor)"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return maxima_with_places(a, 1); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return maxima_with_places(a, 1); }};
 TAPER_OP(max_pool2d_with_indices,
          "aten::max_pool2d_with_indices(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, "
          "int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return maxima_with_places(a, 2); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return maxima_with_places(a, 2); }};
 TAPER_OP(max_pool3d_with_indices,
          "aten::max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, "
          "int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return maxima_with_places(a, 3); }};
-TAPER_OP(avg_pool1d, "aten::avg_pool1d(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool ceil_mode=False, bool count_include_pad=True) -> Tensor"){.ref = [](const Args& a) {
-  return avg_pool(a.self, kernel_of(a.kernel_size, 1), a.stride, a.padding, a.ceil_mode, a.count_include_pad,
-                  kNone);
-}};
-TAPER_OP(avg_pool2d, "aten::avg_pool2d(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      return avg_pool(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, a.ceil_mode,
-                      a.count_include_pad, a.divisor_override);
-    }};
-TAPER_OP(avg_pool3d, "aten::avg_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor"){
-    .tags = Tag::autocast_float, .ref = [](const Args& a) {
-      return avg_pool(a.self, kernel_of(a.kernel_size, 3), a.stride, a.padding, a.ceil_mode,
-                      a.count_include_pad, a.divisor_override);
-    }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return maxima_with_places(a, 3); }};
+TAPER_OP(avg_pool1d,
+         "aten::avg_pool1d(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool "
+         "ceil_mode=False, bool count_include_pad=True) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return avg_pool(a.self, kernel_of(a.kernel_size, 1), a.stride, a.padding, a.ceil_mode,
+                        a.count_include_pad, kNone);
+      },
+};
+
+TAPER_OP(avg_pool2d,
+         "aten::avg_pool2d(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool "
+         "ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return avg_pool(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, a.ceil_mode,
+                        a.count_include_pad, a.divisor_override);
+      },
+};
+
+TAPER_OP(avg_pool3d,
+         "aten::avg_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool "
+         "ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        return avg_pool(a.self, kernel_of(a.kernel_size, 3), a.stride, a.padding, a.ceil_mode,
+                        a.count_include_pad, a.divisor_override);
+      },
+};
+
 TAPER_OP(adaptive_avg_pool1d, "aten::adaptive_avg_pool1d(Tensor self, int[1] output_size) -> Tensor"){
-    .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 1)); }};
+  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 1)); }};
 TAPER_OP(adaptive_avg_pool2d, "aten::adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor"){
-    .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 2)); }};
+  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 2)); }};
 TAPER_OP(adaptive_avg_pool3d, "aten::adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 3)); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 3)); },
+};
+
 TAPER_OP(_adaptive_avg_pool2d, "aten::_adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor"){
-    .ref = [](const Args& a) { return adaptive_avg_pool2d(a.self, a.output_size); }};
+  .ref = [](const Args& a) { return adaptive_avg_pool2d(a.self, a.output_size); }};
 TAPER_OP(_adaptive_avg_pool3d, "aten::_adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return adaptive_avg_pool3d(a.self, a.output_size); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return adaptive_avg_pool3d(a.self, a.output_size); },
+};
+
 TAPER_OP(adaptive_max_pool1d,
          "aten::adaptive_max_pool1d(Tensor self, int[1] output_size) -> (Tensor, Tensor)"){
-    .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 1); }};
+  .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 1); }};
 TAPER_OP(adaptive_max_pool2d,
          "aten::adaptive_max_pool2d(Tensor self, int[2] output_size) -> (Tensor, Tensor)"){
-    .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 2); }};
+  .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 2); }};
 TAPER_OP(adaptive_max_pool3d,
          "aten::adaptive_max_pool3d(Tensor self, int[3] output_size) -> (Tensor, Tensor)"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 3); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 3); },
+};
 
 TAPER_OP(avg_pool2d_backward,
          "aten::avg_pool2d_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, "
          "int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          return gradient_spec(
-              a.grad_output, a.self,
-              Pooling(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, {1}, a.ceil_mode).output);
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          filter_backward(c, a.grad_output, average_taps(a, kernel_of(a.kernel_size, 2)), out);
-        }};
+  .meta =
+      [](const Args& a) {
+        return gradient_spec(
+            a.grad_output, a.self,
+            Pooling(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, {1}, a.ceil_mode).output);
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        filter_backward(c, a.grad_output, average_taps(a, kernel_of(a.kernel_size, 2)), out);
+      },
+};
 
 TAPER_OP(_adaptive_avg_pool2d_backward,
          "aten::_adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          return gradient_spec(a.grad_output, a.self, {a.grad_output.size(-2), a.grad_output.size(-1)});
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          filter_backward(c, a.grad_output, adaptive_taps(a.self, a.grad_output, 2), out);
-        }};
+  .meta =
+      [](const Args& a) {
+        return gradient_spec(a.grad_output, a.self, {a.grad_output.size(-2), a.grad_output.size(-1)});
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        filter_backward(c, a.grad_output, adaptive_taps(a.self, a.grad_output, 2), out);
+      },
+};
 
-TAPER_OP(max_pool2d_with_indices_backward, "aten::max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor"){
-    .ref = [](const Args& a) {
-      gradient_spec(
-          a.grad_output, a.self,
-          Pooling(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, a.dilation, a.ceil_mode).output);
-      return zeros_like(a.self.flatten(-2))
-          .scatter_add_(-1, a.indices.flatten(-2), a.grad_output.flatten(-2))
-          .reshape_as(a.self);
-    }};
+TAPER_OP(max_pool2d_with_indices_backward,
+         "aten::max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] "
+         "stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        gradient_spec(
+            a.grad_output, a.self,
+            Pooling(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, a.dilation, a.ceil_mode)
+                .output);
+        return zeros_like(a.self.flatten(-2))
+            .scatter_add_(-1, a.indices.flatten(-2), a.grad_output.flatten(-2))
+            .reshape_as(a.self);
+      },
+};
 
 }  // namespace taper::detail

@@ -35,140 +35,223 @@ double survivor_scale(double p) { return p == 1 ? 0 : 1 / (1 - p); }
 
 }  // namespace
 
-TAPER_OP(uniform_, "aten::uniform_(Tensor(a!) self, float from=0., float to=1., *, Generator? generator=None) -> Tensor(a!)"){.tags = Tag::random, .direct = [](const Args& a) {
-                     check_floating(a.self);
-                     check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
-                     return fill_randomly<double>(a.self, a.generator, [&](Draws& d) {
-                       return a.from + (a.to - a.from) * d.uniform(precision(a.self.dtype()));
-                     });
-                   }};
+TAPER_OP(uniform_,
+         "aten::uniform_(Tensor(a!) self, float from=0., float to=1., *, Generator? generator=None) -> "
+         "Tensor(a!)"){
+  .tags = Tag::random,
+  .direct =
+      [](const Args& a) {
+        check_floating(a.self);
+        check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
+        return fill_randomly<double>(a.self, a.generator, [&](Draws& d) {
+          return a.from + (a.to - a.from) * d.uniform(precision(a.self.dtype()));
+        });
+      },
+};
 
-TAPER_OP(normal_, "aten::normal_(Tensor(a!) self, float mean=0., float std=1., *, Generator? generator=None) -> Tensor(a!)"){.tags = Tag::random, .direct = [](const Args& a) {
-                     check_floating(a.self);
-                     check(a.std >= 0, "the standard deviation is negative: {}", a.std);
-                     return fill_randomly<double>(a.self, a.generator,
-                                                  [&](Draws& d) { return a.mean + a.std * d.normal(); });
-                   }};
+TAPER_OP(normal_,
+         "aten::normal_(Tensor(a!) self, float mean=0., float std=1., *, Generator? generator=None) -> "
+         "Tensor(a!)"){
+  .tags = Tag::random,
+  .direct =
+      [](const Args& a) {
+        check_floating(a.self);
+        check(a.std >= 0, "the standard deviation is negative: {}", a.std);
+        return fill_randomly<double>(a.self, a.generator,
+                                     [&](Draws& d) { return a.mean + a.std * d.normal(); });
+      },
+};
 
-TAPER_OP(exponential_, "aten::exponential_(Tensor(a!) self, float lambd=1., *, Generator? generator=None) -> Tensor(a!)"){
-    .tags = Tag::random, .direct = [](const Args& a) {
-      check_floating(a.self);
-      check(a.lambd > 0, "the rate must be positive, not {}", a.lambd);
-      return fill_randomly<double>(a.self, a.generator,
-                                   [&](Draws& d) { return -std::log1p(-d.uniform()) / a.lambd; });
-    }};
+TAPER_OP(exponential_,
+         "aten::exponential_(Tensor(a!) self, float lambd=1., *, Generator? generator=None) -> Tensor(a!)"){
+  .tags = Tag::random,
+  .direct =
+      [](const Args& a) {
+        check_floating(a.self);
+        check(a.lambd > 0, "the rate must be positive, not {}", a.lambd);
+        return fill_randomly<double>(a.self, a.generator,
+                                     [&](Draws& d) { return -std::log1p(-d.uniform()) / a.lambd; });
+      },
+};
 
-TAPER_OP(bernoulli__float, "aten::bernoulli_.float(Tensor(a!) self, float p=0.5, *, Generator? generator=None) -> Tensor(a!)"){
-    .tags = Tag::random, .direct = [](const Args& a) {
-      return fill_randomly<bool>(a.self, a.generator,
-                                 [p = check_probability(a.p)](Draws& d) { return d.uniform() < p; });
-    }};
+TAPER_OP(bernoulli__float,
+         "aten::bernoulli_.float(Tensor(a!) self, float p=0.5, *, Generator? generator=None) -> Tensor(a!)"){
+  .tags = Tag::random,
+  .direct =
+      [](const Args& a) {
+        return fill_randomly<bool>(a.self, a.generator,
+                                   [p = check_probability(a.p)](Draws& d) { return d.uniform() < p; });
+      },
+};
 
-TAPER_OP(random__from, "aten::random_.from(Tensor(a!) self, int from, int? to, *, Generator? generator=None) -> Tensor(a!)"){
-    .tags = Tag::random, .direct = [](const Args& a) {
-      const int64_t to =
-          a.to.value_or(is_integral(a.self.dtype()) ? 0 : int64_t{1} << precision(a.self.dtype()));
-      const int64_t last =
-          a.to || !is_integral(a.self.dtype()) ? to - 1 : highest_value(a.self.dtype()).to<int64_t>();
-      check(a.from <= last && last - a.from != -1, "the range from {} to {} is empty or too wide", a.from,
-            to);
-      check_fits(last, a.self.dtype());
-      return fill_randomly<int64_t>(a.self, a.generator, [&](Draws& d) {
-        return a.from + static_cast<int64_t>(d.below(last - a.from + 1));
-      });
-    }};
+TAPER_OP(
+        random__from,
+        "aten::random_.from(Tensor(a!) self, int from, int? to, *, Generator? generator=None) -> Tensor(a!)"){
+  .tags = Tag::random,
+  .direct =
+      [](const Args& a) {
+        const int64_t to =
+            a.to.value_or(is_integral(a.self.dtype()) ? 0 : int64_t{1} << precision(a.self.dtype()));
+        const int64_t last =
+            a.to || !is_integral(a.self.dtype()) ? to - 1 : highest_value(a.self.dtype()).to<int64_t>();
+        check(a.from <= last && last - a.from != -1, "the range from {} to {} is empty or too wide", a.from,
+              to);
+        check_fits(last, a.self.dtype());
+        return fill_randomly<int64_t>(a.self, a.generator, [&](Draws& d) {
+          return a.from + static_cast<int64_t>(d.below(last - a.from + 1));
+        });
+      },
+};
 
-TAPER_OP(rand, "aten::rand(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.tags = Tag::random, .ref = [](const Args& a) {
-                                     return empty(a.size, a.dtype, a.layout, a.device).uniform_();
-                                   }};
-TAPER_OP(randn, "aten::randn(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.tags = Tag::random, .ref = [](const Args& a) {
-                                     return empty(a.size, a.dtype, a.layout, a.device).normal_();
-                                   }};
+TAPER_OP(rand,
+         "aten::rand(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+         "bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return empty(a.size, a.dtype, a.layout, a.device).uniform_(); },
+};
+
+TAPER_OP(randn,
+         "aten::randn(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+         "bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return empty(a.size, a.dtype, a.layout, a.device).normal_(); },
+};
+
 TAPER_OP(randint,
          "aten::randint(SymInt high, SymInt[] size, *, ScalarType? dtype=4, Layout? layout=None, Device? "
          "device=None, bool? pin_memory=None) -> Tensor"){
-    .tags = Tag::random,
-    .ref = [](const Args& a) { return randint(0, a.high, a.size, a.dtype, a.layout, a.device); }};
-TAPER_OP(randint_low, "aten::randint.low(SymInt low, SymInt high, SymInt[] size, *, ScalarType? dtype=4, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-    .tags = Tag::random, .ref = [](const Args& a) {
-      return empty(a.size, a.dtype.value_or(DType::int64), a.layout, a.device)
-          .random_(a.low.value(), a.high.value());
-    }};
-TAPER_OP(rand_like, "aten::rand_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
-    .tags = Tag::random, .ref = [](const Args& a) {
-      return empty_like(a.self, a.dtype, a.layout, a.device, kNone, a.memory_format).uniform_();
-    }};
-TAPER_OP(randn_like, "aten::randn_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
-    .tags = Tag::random, .ref = [](const Args& a) {
-      return empty_like(a.self, a.dtype, a.layout, a.device, kNone, a.memory_format).normal_();
-    }};
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return randint(0, a.high, a.size, a.dtype, a.layout, a.device); },
+};
+
+TAPER_OP(randint_low,
+         "aten::randint.low(SymInt low, SymInt high, SymInt[] size, *, ScalarType? dtype=4, Layout? "
+         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        return empty(a.size, a.dtype.value_or(DType::int64), a.layout, a.device)
+            .random_(a.low.value(), a.high.value());
+      },
+};
+
+TAPER_OP(rand_like,
+         "aten::rand_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+         "bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        return empty_like(a.self, a.dtype, a.layout, a.device, kNone, a.memory_format).uniform_();
+      },
+};
+
+TAPER_OP(randn_like,
+         "aten::randn_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
+         "bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        return empty_like(a.self, a.dtype, a.layout, a.device, kNone, a.memory_format).normal_();
+      },
+};
+
 TAPER_OP(bernoulli, "aten::bernoulli(Tensor self, *, Generator? generator=None) -> Tensor"){
-    .tags = Tag::random, .ref = [](const Args& a) {
-      return (empty_like(a.self, DType::float64).uniform_(0, 1, a.generator) < a.self).to(a.self.dtype());
-    }};
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        return (empty_like(a.self, DType::float64).uniform_(0, 1, a.generator) < a.self).to(a.self.dtype());
+      },
+};
+
 TAPER_OP(bernoulli_p, "aten::bernoulli.p(Tensor self, float p, *, Generator? generator=None) -> Tensor"){
-    .tags = Tag::random,
-    .ref = [](const Args& a) { return empty_like(a.self).bernoulli_(a.p, a.generator); }};
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return empty_like(a.self).bernoulli_(a.p, a.generator); },
+};
+
 TAPER_OP(uniform,
          "aten::uniform(Tensor self, float from=0., float to=1., *, Generator? generator=None) -> Tensor"){
-    .tags = Tag::random,
-    .ref = [](const Args& a) { return empty_like(a.self).uniform_(a.from, a.to, a.generator); }};
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return empty_like(a.self).uniform_(a.from, a.to, a.generator); },
+};
 
 TAPER_OP(randperm,
          "aten::randperm(SymInt n, *, ScalarType? dtype=4, Layout? layout=None, Device? device=None, bool? "
          "pin_memory=None) -> Tensor"){
-    .tags = Tag::random,
-    .meta = [](const Args& a) { return Spec{{a.n.value()}, a.dtype.value_or(DType::int64)}; },
-    .cpu =
-        [](const Context& c, const Args&, const Tensor& out) {
-          check_fits(out.numel() - 1, out.dtype());
-          write_as(c, out, DType::int64, {0}, [](const Tensor& t) {
-            auto* order = pointer<int64_t>(t);
-            std::iota(order, order + t.numel(), 0);
-            Draws draws(kNone);
-            for (int64_t i = t.numel() - 1; i > 0; --i) std::swap(order[i], order[draws.below(i + 1)]);
-          });
-        }};
+  .tags = Tag::random,
+  .meta = [](const Args& a) { return Spec{{a.n.value()}, a.dtype.value_or(DType::int64)}; },
+  .cpu =
+      [](const Context& c, const Args&, const Tensor& out) {
+        check_fits(out.numel() - 1, out.dtype());
+        write_as(c, out, DType::int64, {0}, [](const Tensor& t) {
+          auto* order = pointer<int64_t>(t);
+          std::iota(order, order + t.numel(), 0);
+          Draws draws(kNone);
+          for (int64_t i = t.numel() - 1; i > 0; --i) std::swap(order[i], order[draws.below(i + 1)]);
+        });
+      },
+};
 
 TAPER_OP(native_dropout, "aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)"){
-    .tags = Tag::random, .ref = [](const Args& a) {
-      check_probability(a.p);
-      if (!a.train.value_or(true)) return std::array{a.input.clone(), ones_like(a.input, DType::bool_)};
-      const Tensor mask = keep_mask(a.input, sizes_of(a.input), a.p);
-      return std::array{a.input * mask * survivor_scale(a.p), mask};
-    }};
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        check_probability(a.p);
+        if (a.input.numel() == 0) return std::array{a.input.clone(), empty_like(a.input)};
+        if (!a.train.value_or(true)) return std::array{a.input.clone(), ones_like(a.input, DType::bool_)};
+        const Tensor mask = keep_mask(a.input, sizes_of(a.input), a.p);
+        return std::array{a.input * mask * survivor_scale(a.p), mask};
+      },
+};
 
 TAPER_OP(dropout, "aten::dropout(Tensor input, float p, bool train) -> Tensor"){
-    .tags = Tag::thin | Tag::random | Tag::may_alias, .ref = [](const Args& a) {
-      return check_probability(a.p) == 0 || !a.train ? a.input : native_dropout(a.input, a.p, true)[0];
-    }};
+  .tags = Tag::thin | Tag::random | Tag::may_alias,
+  .ref =
+      [](const Args& a) {
+        return check_probability(a.p) == 0 || !a.train ? a.input : native_dropout(a.input, a.p, true)[0];
+      },
+};
+
 TAPER_OP(dropout_, "aten::dropout_(Tensor(a!) self, float p, bool train) -> Tensor(a!)"){
-    .tags = Tag::thin | Tag::random, .ref = [](const Args& a) {
-      return check_probability(a.p) == 0 || !a.train ? a.self : a.self.copy_(dropout(a.self, a.p, true));
-    }};
+  .tags = Tag::thin | Tag::random,
+  .ref =
+      [](const Args& a) {
+        return check_probability(a.p) == 0 || !a.train ? a.self : a.self.copy_(dropout(a.self, a.p, true));
+      },
+};
+
 TAPER_OP(feature_dropout_, "aten::feature_dropout_(Tensor(a!) self, float p, bool train) -> Tensor(a!)"){
-    .tags = Tag::thin | Tag::random, .ref = [](const Args& a) {
-      return check_probability(a.p) == 0 || !a.train ? a.self
-                                                     : a.self.copy_(feature_dropout(a.self, a.p, true));
-    }};
+  .tags = Tag::thin | Tag::random,
+  .ref =
+      [](const Args& a) {
+        return check_probability(a.p) == 0 || !a.train ? a.self
+                                                       : a.self.copy_(feature_dropout(a.self, a.p, true));
+      },
+};
 
 TAPER_OP(feature_dropout, "aten::feature_dropout(Tensor input, float p, bool train) -> Tensor"){
-    .tags = Tag::thin | Tag::random | Tag::may_alias, .ref = [](const Args& a) {
-      if (check_probability(a.p) == 0 || !a.train) return a.input;
-      check_rank(a.input, 2, kMaxRank);
-      const SizeList sizes = sizes_of(a.input).slice(0, 2) + SizeList::filled(a.input.dim() - 2, 1);
-      return a.input * keep_mask(a.input, sizes, a.p) * survivor_scale(a.p);
-    }};
+  .tags = Tag::thin | Tag::random | Tag::may_alias,
+  .ref =
+      [](const Args& a) {
+        if (check_probability(a.p) == 0 || !a.train) return a.input;
+        if (a.p == 1) return a.input * 0;
+        check_rank(a.input, 2, kMaxRank);
+        const SizeList sizes = sizes_of(a.input).slice(0, 2) + SizeList::filled(a.input.dim() - 2, 1);
+        return a.input * keep_mask(a.input, sizes, a.p) * survivor_scale(a.p);
+      },
+};
 
 // Dropped values become SELU's lower limit, and the result is rescaled to keep its mean and variance.
 
 TAPER_OP(alpha_dropout, "aten::alpha_dropout(Tensor input, float p, bool train) -> Tensor"){
-    .tags = Tag::thin | Tag::random | Tag::may_alias, .ref = [](const Args& a) {
-      if (check_probability(a.p) == 0 || !a.train) return a.input;
-      if (a.p == 1) return a.input * 0;
-      constexpr double kLimit = -1.7580993408473766;
-      const double scale = 1 / std::sqrt((1 - a.p) * (1 + a.p * kLimit * kLimit));
-      return (where(keep_mask(a.input, sizes_of(a.input), a.p), a.input, kLimit) - a.p * kLimit) * scale;
-    }};
+  .tags = Tag::thin | Tag::random | Tag::may_alias,
+  .ref =
+      [](const Args& a) {
+        if (check_probability(a.p) == 0 || !a.train) return a.input;
+        if (a.p == 1) return a.input * 0;
+        constexpr double kLimit = -1.7580993408473766;
+        const double scale = 1 / std::sqrt((1 - a.p) * (1 + a.p * kLimit * kLimit));
+        return (where(keep_mask(a.input, sizes_of(a.input), a.p), a.input, kLimit) - a.p * kLimit) * scale;
+      },
+};
 
 }  // namespace taper::detail

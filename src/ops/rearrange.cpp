@@ -41,202 +41,251 @@ Tensor distance_from_diagonal(const Tensor& t) {
 }  // namespace
 
 TAPER_OP(flip, "aten::flip(Tensor self, int[] dims) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          const DimSet distinct(a.dims, a.self.dim());
-          return like_spec(a.self, a.self.dtype());
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const DimSet flipped(a.dims, a.self.dim());
-          cpu::Operand from = operand(a.self);
-          for (int64_t d = 0; d < out.dim(); ++d) {
-            if (!flipped.has(d)) continue;
-            from.data = from.at((out.shape()[d] - 1) * from.strides[d]);
-            from.strides[d] *= -1;
-          }
-          cpu::copy(c, out.shape(), operand(out), from);
-        }};
+  .meta =
+      [](const Args& a) {
+        const DimSet distinct(a.dims, a.self.dim());
+        return like_spec(a.self, a.self.dtype());
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const DimSet flipped(a.dims, a.self.dim());
+        cpu::Operand from = operand(a.self);
+        for (int64_t d = 0; d < out.dim(); ++d) {
+          if (!flipped.has(d)) continue;
+          from.data = from.at((out.shape()[d] - 1) * from.strides[d]);
+          from.strides[d] *= -1;
+        }
+        cpu::copy(c, out.shape(), operand(out), from);
+      },
+};
 
-TAPER_OP(roll, "aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor"){.ref = [](const Args& a) {
-  if (a.dims.empty()) return roll(a.self.flatten(), a.shifts, {0}).view_as(a.self);
-  check(a.shifts.size() == a.dims.size(), "shifts {} and dims {} differ in length", examples(a.shifts),
-        a.dims);
-  Tensor result = a.self;
-  for (int64_t i = 0; i < a.dims.size(); ++i) {
-    const Size size = size_of(a.self, a.dims[i]);
-    const Size cut = size - a.shifts[i] % max_size(size, 1);
-    result = cat({result.slice(a.dims[i], cut), result.slice(a.dims[i], 0, cut)}, a.dims[i]);
-  }
-  return result;
-}};
+TAPER_OP(roll, "aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        if (a.dims.empty()) return roll(a.self.flatten(), a.shifts, {0}).view_as(a.self);
+        check(a.shifts.size() == a.dims.size(), "shifts {} and dims {} differ in length", examples(a.shifts),
+              a.dims);
+        Tensor result = a.self;
+        for (int64_t i = 0; i < a.dims.size(); ++i) {
+          const Size size = size_of(a.self, a.dims[i]);
+          const Size cut = size - a.shifts[i] % max_size(size, 1);
+          result = cat({result.slice(a.dims[i], cut), result.slice(a.dims[i], 0, cut)}, a.dims[i]);
+        }
+        return result;
+      },
+};
 
-TAPER_OP(repeat, "aten::repeat(Tensor self, SymInt[] repeats) -> Tensor"){.ref = [](const Args& a) {
-  const int64_t added = a.repeats.size() - a.self.dim();
-  check(added >= 0 && std::ranges::all_of(a.repeats, [](Size count) { return count.example_() >= 0; }),
-        "repeats {} do not suit shape {}", examples(a.repeats), a.self.shape());
-  const SizeList sizes = SizeList::filled(added, 1) + sizes_of(a.self);
-  SizeList spread;
-  SizeList expanded;
-  SizeList merged;
-  for (int64_t d = 0; d < sizes.size(); ++d) {
-    spread = spread + SizeList{1, sizes[d]};
-    expanded = expanded + SizeList{a.repeats[d], sizes[d]};
-    merged.push_back(a.repeats[d] * sizes[d]);
-  }
-  return a.self.view(spread).expand(expanded).clone(kContiguous).view(merged);
-}};
+TAPER_OP(repeat, "aten::repeat(Tensor self, SymInt[] repeats) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const int64_t added = a.repeats.size() - a.self.dim();
+        check(added >= 0 && std::ranges::all_of(a.repeats, [](Size count) { return count.example_() >= 0; }),
+              "repeats {} do not suit shape {}", examples(a.repeats), a.self.shape());
+        const SizeList sizes = SizeList::filled(added, 1) + sizes_of(a.self);
+        SizeList spread;
+        SizeList expanded;
+        SizeList merged;
+        for (int64_t d = 0; d < sizes.size(); ++d) {
+          spread = spread + SizeList{1, sizes[d]};
+          expanded = expanded + SizeList{a.repeats[d], sizes[d]};
+          merged.push_back(a.repeats[d] * sizes[d]);
+        }
+        return a.self.view(spread).expand(expanded).clone(kContiguous).view(merged);
+      },
+};
 
-TAPER_OP(tile, "aten::tile(Tensor self, SymInt[] dims) -> Tensor"){.ref = [](const Args& a) {
-  return a.self.repeat(SizeList::filled(a.self.dim() - a.dims.size(), 1) + a.dims);
-}};
+TAPER_OP(tile, "aten::tile(Tensor self, SymInt[] dims) -> Tensor"){
+  .ref =
+      [](const Args& a) { return a.self.repeat(SizeList::filled(a.self.dim() - a.dims.size(), 1) + a.dims); },
+};
 
-TAPER_OP(repeat_interleave_self_int, "aten::repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor"){.ref = [](const Args& a) {
-  const Tensor x = a.dim ? a.self : a.self.flatten();
-  const int64_t dim = wrap_dim(a.dim.value_or(0), x.dim());
-  check(a.repeats.example_() >= 0, "the number of repeats is negative: {}", a.repeats.example_());
-  SizeList sizes = SizeList::filled(x.dim(), -1);
-  sizes.insert(dim + 1, a.repeats);
-  return x.unsqueeze(dim + 1).expand(sizes).clone(kContiguous).flatten(dim, dim + 1);
-}};
+TAPER_OP(repeat_interleave_self_int,
+         "aten::repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *, SymInt? "
+         "output_size=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const Tensor x = a.dim ? a.self : a.self.flatten();
+        const int64_t dim = wrap_dim(a.dim.value_or(0), x.dim());
+        check(a.repeats.example_() >= 0, "the number of repeats is negative: {}", a.repeats.example_());
+        SizeList sizes = SizeList::filled(x.dim(), -1);
+        sizes.insert(dim + 1, a.repeats);
+        return x.unsqueeze(dim + 1).expand(sizes).clone(kContiguous).flatten(dim, dim + 1);
+      },
+};
 
-TAPER_OP(repeat_interleave_self_Tensor, "aten::repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? output_size=None) -> Tensor"){.ref = [](const Args& a) {
-  const Tensor x = a.dim ? a.self : a.self.flatten();
-  const int64_t dim = a.dim.value_or(0);
-  return x.index_select(dim, repeat_interleave(a.repeats.expand({size_of(x, dim)}), a.output_size));
-}};
+TAPER_OP(repeat_interleave_self_Tensor,
+         "aten::repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *, SymInt? "
+         "output_size=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const Tensor x = a.dim ? a.self : a.self.flatten();
+        const int64_t dim = a.dim.value_or(0);
+        return x.index_select(dim, repeat_interleave(a.repeats.expand({size_of(x, dim)}), a.output_size));
+      },
+};
 
-TAPER_OP(repeat_interleave_Tensor, "aten::repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor"){
-    .tags = Tag::data_dependent, .direct = [](const Args& a) {
-      check_rank(a.repeats, 1, 1, "repeats");
-      check(a.repeats.dtype() == DType::int64 || a.repeats.dtype() == DType::int32,
-            "repeats must be int64 or int32, not {}", a.repeats.dtype());
-      const std::vector<int64_t> counts = a.repeats.to_vector<int64_t>();
-      int64_t total = 0;
-      for (const int64_t count : counts) {
-        check(count >= 0, "the number of repeats is negative: {}", count);
-        total = checked_add(total, count);
-      }
-      check(a.output_size.value_or(total) == total, "the repeats add up to {}, not to output_size", total);
-      const Tensor result = allocate({{total}, DType::int64});
-      auto* next = pointer<int64_t>(result);
-      for (size_t i = 0; i < counts.size(); ++i) next = std::fill_n(next, counts[i], i);
-      return result.to(a.repeats.dtype());
-    }};
+TAPER_OP(repeat_interleave_Tensor,
+         "aten::repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor"){
+  .tags = Tag::data_dependent,
+  .direct =
+      [](const Args& a) {
+        check_rank(a.repeats, 1, 1, "repeats");
+        check(a.repeats.dtype() == DType::int64 || a.repeats.dtype() == DType::int32,
+              "repeats must be int64 or int32, not {}", a.repeats.dtype());
+        const std::vector<int64_t> counts = a.repeats.to_vector<int64_t>();
+        int64_t total = 0;
+        for (const int64_t count : counts) {
+          check(count >= 0, "the number of repeats is negative: {}", count);
+          total = checked_add(total, count);
+        }
+        check(a.output_size.value_or(total) == total, "the repeats add up to {}, not to output_size", total);
+        const Tensor result = allocate({{total}, DType::int64});
+        auto* next = pointer<int64_t>(result);
+        for (size_t i = 0; i < counts.size(); ++i) next = std::fill_n(next, counts[i], i);
+        return result.to(a.repeats.dtype());
+      },
+};
 
 TAPER_OP(constant_pad_nd, "aten::constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor"){
-    .meta =
-        [](const Args& a) {
-          const Shape pad = values(a.pad);
-          check(pad.size() % 2 == 0 && pad.size() / 2 <= a.self.dim(), "padding {} does not suit shape {}",
-                pad, a.self.shape());
-          check_fits(a.value, a.self.dtype());
-          Shape shape = a.self.shape();
-          for (int64_t i = 0; i < pad.size(); i += 2) {
-            int64_t& size = shape[shape.size() - 1 - i / 2];
-            check(checked_add(checked_add(size, std::min<int64_t>(pad[i], 0)),
-                              std::min<int64_t>(pad[i + 1], 0)) >= 0,
-                  "padding {} cuts off more than shape {} has", pad, a.self.shape());
-            size = checked_add(checked_add(size, pad[i]), pad[i + 1]);
-          }
-          return image_spec(shape, a.self);
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          Tensor from = a.self;
-          Tensor inside = out;
-          const Tensor value = dense(wrap(a.value), out.dtype());
-          for (int64_t i = 0; i < a.pad.size(); i += 2) {
-            const int64_t dim = out.dim() - 1 - i / 2;
-            const int64_t before = a.pad[i].value();
-            from = from.slice(dim, std::max<int64_t>(-before, 0),
-                              from.size(dim) + std::min<int64_t>(a.pad[i + 1].value(), 0));
-            const int64_t start = std::max<int64_t>(before, 0);
-            copy_into(c, inside.slice(dim, 0, start), value);
-            copy_into(c, inside.slice(dim, start + from.size(dim)), value);
-            inside = inside.narrow(dim, start, from.size(dim));
-          }
-          copy_into(c, inside, from);
-        }};
+  .meta =
+      [](const Args& a) {
+        const Shape pad = values(a.pad);
+        check(pad.size() % 2 == 0 && pad.size() / 2 <= a.self.dim(), "padding {} does not suit shape {}", pad,
+              a.self.shape());
+        check_fits(a.value, a.self.dtype());
+        Shape shape = a.self.shape();
+        for (int64_t i = 0; i < pad.size(); i += 2) {
+          int64_t& size = shape[shape.size() - 1 - i / 2];
+          check(checked_add(checked_add(size, std::min<int64_t>(pad[i], 0)),
+                            std::min<int64_t>(pad[i + 1], 0)) >= 0,
+                "padding {} cuts off more than shape {} has", pad, a.self.shape());
+          size = checked_add(checked_add(size, pad[i]), pad[i + 1]);
+        }
+        return image_spec(shape, a.self);
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        Tensor from = a.self;
+        Tensor inside = out;
+        const Tensor value = dense(wrap(a.value), out.dtype());
+        for (int64_t i = 0; i < a.pad.size(); i += 2) {
+          const int64_t dim = out.dim() - 1 - i / 2;
+          const int64_t before = a.pad[i].value();
+          from = from.slice(dim, std::max<int64_t>(-before, 0),
+                            from.size(dim) + std::min<int64_t>(a.pad[i + 1].value(), 0));
+          const int64_t start = std::max<int64_t>(before, 0);
+          copy_into(c, inside.slice(dim, 0, start), value);
+          copy_into(c, inside.slice(dim, start + from.size(dim)), value);
+          inside = inside.narrow(dim, start, from.size(dim));
+        }
+        copy_into(c, inside, from);
+      },
+};
 
 TAPER_OP(reflection_pad1d, "aten::reflection_pad1d(Tensor self, SymInt[2] padding) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 1, Border::reflect); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 1, Border::reflect); },
+};
+
 TAPER_OP(reflection_pad2d, "aten::reflection_pad2d(Tensor self, SymInt[4] padding) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 2, Border::reflect); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 2, Border::reflect); },
+};
+
 TAPER_OP(reflection_pad3d, "aten::reflection_pad3d(Tensor self, SymInt[6] padding) -> Tensor"){
-    .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 3, Border::reflect); }};
+  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 3, Border::reflect); }};
 TAPER_OP(replication_pad1d, "aten::replication_pad1d(Tensor self, SymInt[2] padding) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 1, Border::replicate); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 1, Border::replicate); },
+};
+
 TAPER_OP(replication_pad2d, "aten::replication_pad2d(Tensor self, SymInt[4] padding) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 2, Border::replicate); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 2, Border::replicate); },
+};
+
 TAPER_OP(replication_pad3d, "aten::replication_pad3d(Tensor self, SymInt[6] padding) -> Tensor"){
-    .tags = Tag::autocast_float,
-    .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 3, Border::replicate); }};
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 3, Border::replicate); },
+};
 
 TAPER_OP(pad, "aten::pad(Tensor self, SymInt[] pad, str mode=\"constant\", float? value=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      if (a.mode == "constant") return constant_pad_nd(a.self, a.pad, a.value.value_or(0));
-      check(a.mode == "reflect" || a.mode == "replicate" || a.mode == "circular",
-            "mode must be 'constant', 'reflect', 'replicate' or 'circular', not '{}'", a.mode);
-      check(a.value.value_or(0) == 0, "mode '{}' takes no value", a.mode);
-      return pad_from_inside(a.self, a.pad, a.pad.size() / 2,
-                             a.mode == "reflect"    ? Border::reflect
-                             : a.mode == "circular" ? Border::circular
-                                                    : Border::replicate);
-    }};
+  .ref =
+      [](const Args& a) {
+        if (a.mode == "constant") return constant_pad_nd(a.self, a.pad, a.value.value_or(0));
+        check(a.mode == "reflect" || a.mode == "replicate" || a.mode == "circular",
+              "mode must be 'constant', 'reflect', 'replicate' or 'circular', not '{}'", a.mode);
+        check(a.value.value_or(0) == 0, "mode '{}' takes no value", a.mode);
+        return pad_from_inside(a.self, a.pad, a.pad.size() / 2,
+                               a.mode == "reflect"    ? Border::reflect
+                               : a.mode == "circular" ? Border::circular
+                                                      : Border::replicate);
+      },
+};
 
 TAPER_OP(tril, "aten::tril(Tensor self, SymInt diagonal=0) -> Tensor"){
-    .ref = [](const Args& a) { return masked_fill(a.self, distance_from_diagonal(a.self) > a.diagonal, 0); }};
+  .ref = [](const Args& a) { return masked_fill(a.self, distance_from_diagonal(a.self) > a.diagonal, 0); },
+};
+
 TAPER_OP(triu, "aten::triu(Tensor self, SymInt diagonal=0) -> Tensor"){
-    .ref = [](const Args& a) { return masked_fill(a.self, distance_from_diagonal(a.self) < a.diagonal, 0); }};
+  .ref = [](const Args& a) { return masked_fill(a.self, distance_from_diagonal(a.self) < a.diagonal, 0); },
+};
 
 TAPER_OP(diag_embed, "aten::diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor"){
-    .ref = [](const Args& a) {
-      const Size side = size_of(a.self, -1) + std::abs(a.offset);
-      const Tensor result =
-          a.self.new_zeros(sizes_of(a.self).slice(0, a.self.dim() - 1) + SizeList{side, side});
-      result.diagonal(a.offset, -2, -1).copy_(a.self);
-      return result.movedim({-2, -1}, {a.dim1, a.dim2}).contiguous();
-    }};
+  .ref =
+      [](const Args& a) {
+        const Size side = size_of(a.self, -1) + std::abs(a.offset);
+        const Tensor result =
+            a.self.new_zeros(sizes_of(a.self).slice(0, a.self.dim() - 1) + SizeList{side, side});
+        result.diagonal(a.offset, -2, -1).copy_(a.self);
+        return result.movedim({-2, -1}, {a.dim1, a.dim2}).contiguous();
+      },
+};
 
-TAPER_OP(diag, "aten::diag(Tensor self, int diagonal=0) -> Tensor"){.ref = [](const Args& a) {
-  check_rank(a.self, 1, 2);
-  return a.self.dim() == 1 ? diag_embed(a.self, a.diagonal) : a.self.diagonal(a.diagonal).clone(kContiguous);
-}};
+TAPER_OP(diag, "aten::diag(Tensor self, int diagonal=0) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 1, 2);
+        return a.self.dim() == 1 ? diag_embed(a.self, a.diagonal)
+                                 : a.self.diagonal(a.diagonal).clone(kContiguous);
+      },
+};
 
 TAPER_OP(pixel_shuffle, "aten::pixel_shuffle(Tensor self, int upscale_factor) -> Tensor"){
-    .ref = [](const Args& a) {
-      const int64_t r = a.upscale_factor;
-      check_rank(a.self, 3, kMaxRank);
-      check(r > 0 && a.self.size(-3) % checked_mul(r, r) == 0,
-            "{} channels cannot be shuffled by a factor of {}", a.self.size(-3), r);
-      const Tensor blocks = a.self.unflatten(-3, {size_of(a.self, -3) / (r * r), r, r});  // [c, r, r, h, w]
-      return blocks.movedim({-4, -3}, {-3, -1}).clone(kContiguous).flatten(-4, -3).flatten(-2, -1);
-    }};
+  .ref =
+      [](const Args& a) {
+        const int64_t r = a.upscale_factor;
+        check_rank(a.self, 3, kMaxRank);
+        check(r > 0 && a.self.size(-3) % checked_mul(r, r) == 0,
+              "{} channels cannot be shuffled by a factor of {}", a.self.size(-3), r);
+        const Tensor blocks = a.self.unflatten(-3, {size_of(a.self, -3) / (r * r), r, r});  // [c, r, r, h, w]
+        return blocks.movedim({-4, -3}, {-3, -1}).clone(kContiguous).flatten(-4, -3).flatten(-2, -1);
+      },
+};
 
 TAPER_OP(pixel_unshuffle, "aten::pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor"){
-    .ref = [](const Args& a) {
-      const int64_t r = a.downscale_factor;
-      check_rank(a.self, 3, kMaxRank);
-      check(r > 0 && a.self.size(-2) % r == 0 && a.self.size(-1) % r == 0,
-            "shape {} cannot be unshuffled by a factor of {}", a.self.shape(), r);
-      const Tensor blocks = a.self.unflatten(-1, {size_of(a.self, -1) / r, r})
-                                .unflatten(-3, {size_of(a.self, -2) / r, r});  // [c, h, r, w, r]
-      return blocks.movedim({-3, -1}, {-4, -3}).clone(kContiguous).flatten(-5, -3);
-    }};
+  .ref =
+      [](const Args& a) {
+        const int64_t r = a.downscale_factor;
+        check_rank(a.self, 3, kMaxRank);
+        check(r > 0 && a.self.size(-2) % r == 0 && a.self.size(-1) % r == 0,
+              "shape {} cannot be unshuffled by a factor of {}", a.self.shape(), r);
+        const Tensor blocks = a.self.unflatten(-1, {size_of(a.self, -1) / r, r})
+                                  .unflatten(-3, {size_of(a.self, -2) / r, r});  // [c, h, r, w, r]
+        return blocks.movedim({-3, -1}, {-4, -3}).clone(kContiguous).flatten(-5, -3);
+      },
+};
 
 TAPER_OP(channel_shuffle, "aten::channel_shuffle(Tensor self, SymInt groups) -> Tensor"){
-    .ref = [](const Args& a) {
-      check_rank(a.self, 3, kMaxRank);
-      return a.self.unflatten(1, {a.groups, size_of(a.self, 1) / a.groups})
-          .transpose(1, 2)
-          .clone(kContiguous)
-          .flatten(1, 2);
-    }};
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 3, kMaxRank);
+        return a.self.unflatten(1, {a.groups, size_of(a.self, 1) / a.groups})
+            .transpose(1, 2)
+            .clone(kContiguous)
+            .flatten(1, 2);
+      },
+};
 
 TAPER_OP(tril_, "aten::tril_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)"){};
 TAPER_OP(triu_, "aten::triu_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)"){};

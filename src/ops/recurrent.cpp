@@ -121,35 +121,52 @@ State lstm_state(const TensorList& hx) {
 TAPER_OP(lstm_input,
          "aten::lstm.input(Tensor input, Tensor[] hx, Tensor[] params, bool has_biases, int num_layers, "
          "float dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)"){
-    .tags = Tag::random, .ref = [](const Args& a) { return run_layers(Cell::lstm, a, lstm_state(a.hx)); }};
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return run_layers(Cell::lstm, a, lstm_state(a.hx)); },
+};
+
 TAPER_OP(gru_input,
          "aten::gru.input(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, float "
          "dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor)"){
-    .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::gru, a); }};
+  .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::gru, a); }};
 TAPER_OP(rnn_tanh_input,
          "aten::rnn_tanh.input(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, "
          "float dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor)"){
-    .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::tanh, a); }};
+  .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::tanh, a); }};
 TAPER_OP(rnn_relu_input,
          "aten::rnn_relu.input(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, "
          "float dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor)"){
-    .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::relu, a); }};
+  .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::relu, a); }};
 TAPER_OP(gru_cell,
          "aten::gru_cell(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
-         "b_hh=None) -> Tensor"){.tags = Tag::thin,
-                  .ref = [](const Args& a) { return run_cell(Cell::gru, a, {a.hx}).hidden; }};
+         "b_hh=None) -> Tensor"){
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return run_cell(Cell::gru, a, {a.hx}).hidden; },
+};
+
 TAPER_OP(rnn_tanh_cell,
          "aten::rnn_tanh_cell(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
-         "b_hh=None) -> Tensor"){.tags = Tag::thin,
-                             .ref = [](const Args& a) { return run_cell(Cell::tanh, a, {a.hx}).hidden; }};
+         "b_hh=None) -> Tensor"){
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return run_cell(Cell::tanh, a, {a.hx}).hidden; },
+};
+
 TAPER_OP(rnn_relu_cell,
          "aten::rnn_relu_cell(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
-         "b_hh=None) -> Tensor"){.tags = Tag::thin,
-                             .ref = [](const Args& a) { return run_cell(Cell::relu, a, {a.hx}).hidden; }};
+         "b_hh=None) -> Tensor"){
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return run_cell(Cell::relu, a, {a.hx}).hidden; },
+};
 
-TAPER_OP(lstm_cell, "aten::lstm_cell(Tensor input, Tensor[] hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? b_hh=None) -> (Tensor, Tensor)"){.tags = Tag::thin, .ref = [](const Args& a) {
-                                         const State state = run_cell(Cell::lstm, a, lstm_state(a.hx));
-                                         return std::array{state.hidden, state.memory};
-                                       }};
+TAPER_OP(lstm_cell,
+         "aten::lstm_cell(Tensor input, Tensor[] hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
+         "b_hh=None) -> (Tensor, Tensor)"){
+  .tags = Tag::thin,
+  .ref =
+      [](const Args& a) {
+        const State state = run_cell(Cell::lstm, a, lstm_state(a.hx));
+        return std::array{state.hidden, state.memory};
+      },
+};
 
 }  // namespace taper::detail

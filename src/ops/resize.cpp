@@ -46,8 +46,8 @@ struct Resampler {
     const size_t first = taps.weight.size();
     double total = 0;
     for (int64_t j = pixel(center - reach + T{0.5}); j <= pixel(center + reach - T{0.5}); ++j) {
-      const double distance = (static_cast<T>(j) - center + 0.5) / stretch;
-      taps.add(j, method == Method::linear_antialiased ? std::max(1 - std::abs(distance), 0.0)
+      const auto distance = static_cast<T>((static_cast<T>(j) - center + 0.5) * (1 / stretch));
+      taps.add(j, method == Method::linear_antialiased ? std::max<T>(1 - std::abs(distance), 0)
                                                        : cubic_weight(distance, -0.5));
       total += taps.weight.back();
     }
@@ -70,15 +70,45 @@ std::vector<cpu::Taps> resize_taps(const Tensor& in, const Tensor& out, const Fl
   for (size_t d = 0; d < all.size(); ++d) {
     const int64_t from = in.size(2 + static_cast<int64_t>(d));
     const int64_t to = out.size(2 + static_cast<int64_t>(d));
-    const bool unchanged = from == to && (method == Method::linear || method >= Method::linear_antialiased);
+    const bool unchanged = from == to && (method == Method::linear || method >= Method::linear_antialiased ||
+                                          (method == Method::cubic && in.dtype() == DType::uint8));
     const Resampler<T> resampler(from, to, by_size && (to == from || to == 2 * from) ? 0 : scales[d],
                                  align_corners);
     for (int64_t i = 0; i < to; ++i) {
       unchanged ? all[d].add(i, 1) : resampler.add_taps(method, i, all[d]);
+      if (unchanged && method == Method::linear) all[d].add(i, 0);  // An infinity becomes NaN, as in PyTorch.
       all[d].end_output();
     }
   }
   return all;
+}
+
+// Bytes are resized as PyTorch and Pillow do it: one dimension at a time from the last, with weights
+// of 16 bits, and rounded to bytes after each.
+void resize_bytes(const Context& c, const Tensor& in, const std::vector<cpu::Taps>& taps, const Tensor& out) {
+  Tensor x = in;
+  for (int64_t dim = in.dim() - 1; dim >= 2; --dim) {
+    cpu::Taps merged;  // Taps that fall on one pixel at the border are rounded as one.
+    const cpu::Taps& given = taps[dim - 2];
+    for (int64_t i = 0; i < given.outputs(); ++i, merged.end_output()) {
+      for (int64_t t = given.first[i]; t < given.first[i + 1]; ++t) {
+        if (t > given.first[i] && given.index[t] == given.index[t - 1])
+          merged.weight.back() += given.weight[t];
+        else
+          merged.add(given.index[t], given.weight[t]);
+      }
+    }
+    double unit = 1;
+    while (unit < (1 << 22) && std::ranges::max(merged.weight) * unit * 2 + 0.5 < (1 << 15)) unit *= 2;
+    for (double& weight : merged.weight) weight = std::round(weight * unit) / unit;
+    const Tensor rows = x.transpose(dim, -1).flatten(1, -2);
+    const Tensor sums = allocate({{rows.size(0), rows.size(1), merged.outputs()}, DType::float64});
+    filter_image(c, Step::add, rows, {merged}, sums);
+    x = clamp(floor(sums + 0.5), 0, 255)
+            .unflatten(1, x.transpose(dim, -1).shape().slice(1, x.dim() - 1))
+            .transpose(dim, -1);
+  }
+  copy_into(c, out, x);
 }
 
 Tensor resize_to(const Tensor& t, int64_t dims, Method method, bool align_corners, const SizeList& size,
@@ -111,40 +141,41 @@ Tensor resize_by(const Args& a, int64_t dims, Method method, bool align_corners 
 TAPER_OP(resize,
          "taper::resize(Tensor self, SymInt[] size, float[] scales, int method, bool align_corners) -> "
          "Tensor"){
-    .meta =
-        [](const Args& a) {
-          const Shape size = values(a.size);
-          check(a.method >= 0 && a.method <= static_cast<int64_t>(Method::cubic_antialiased),
-                "{} is not a method", a.method);
-          check(!size.empty() && size.size() == a.self.dim() - 2 && size.size() == std::ssize(a.scales) &&
-                    std::ranges::min(size) > 0,
-                "shape {} cannot be resized to {}", a.self.shape(), size);
-          check(std::ranges::all_of(
-                    a.scales, [](double scale) { return scale == 0 || (scale > 1e-30 && scale < 1e30); }),
-                "a scale factor is not a positive number");
-          if (a.method >= static_cast<int64_t>(Method::linear) || a.self.dtype() != DType::uint8)
-            check_floating(a.self);
-          return filtered_spec(a.self, size);
-        },
-    .cpu =
-        [](const Context& c, const Args& a, const Tensor& out) {
-          const auto taps = out.dtype() == DType::float64 ? resize_taps<double> : resize_taps<float>;
-          filter_image(c, Step::add, a.self,
-                       taps(a.self, out, a.scales, static_cast<Method>(a.method), a.align_corners), out);
-        }};
+  .meta =
+      [](const Args& a) {
+        const Shape size = values(a.size);
+        check(a.method >= 0 && a.method <= static_cast<int64_t>(Method::cubic_antialiased),
+              "{} is not a method", a.method);
+        check(!size.empty() && size.size() == a.self.dim() - 2 && size.size() == std::ssize(a.scales) &&
+                  std::ranges::min(size) > 0,
+              "shape {} cannot be resized to {}", a.self.shape(), size);
+        check(std::ranges::all_of(a.scales,
+                                  [](double scale) { return scale == 0 || (scale > 1e-30 && scale < 1e30); }),
+              "a scale factor is not a positive number");
+        if (a.self.dtype() != DType::uint8 && size != a.self.shape().slice(2, a.self.dim()))
+          check_floating(a.self);
+        return filtered_spec(a.self, size);
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const auto method = static_cast<Method>(a.method);
+        const bool blends_bytes = out.dtype() == DType::uint8 && method >= Method::linear;
+        const auto taps = (out.dtype() == DType::float64 || blends_bytes
+                               ? resize_taps<double>
+                               : resize_taps<float>)(a.self, out, a.scales, method, a.align_corners);
+        blends_bytes ? resize_bytes(c, a.self, taps, out) : filter_image(c, Step::add, a.self, taps, out);
+      },
+};
 
 TAPER_OP(upsample_nearest1d_vec,
          "aten::upsample_nearest1d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> "
-         "Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 1, Method::nearest); }};
+         "Tensor"){.ref = [](const Args& a) { return resize_by(a, 1, Method::nearest); }};
 TAPER_OP(upsample_nearest2d_vec,
          "aten::upsample_nearest2d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> "
-         "Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 2, Method::nearest); }};
+         "Tensor"){.ref = [](const Args& a) { return resize_by(a, 2, Method::nearest); }};
 TAPER_OP(upsample_nearest3d_vec,
          "aten::upsample_nearest3d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) -> "
-         "Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 3, Method::nearest); }};
+         "Tensor"){.ref = [](const Args& a) { return resize_by(a, 3, Method::nearest); }};
 TAPER_OP(_upsample_nearest_exact1d_vec,
          "aten::_upsample_nearest_exact1d.vec(Tensor input, SymInt[]? output_size, float[]? scale_factors) "
          "-> Tensor"){.ref = [](const Args& a) { return resize_by(a, 1, Method::nearest_exact); }};
@@ -157,60 +188,116 @@ TAPER_OP(_upsample_nearest_exact3d_vec,
 TAPER_OP(upsample_linear1d_vec,
          "aten::upsample_linear1d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
          "scale_factors) -> Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 1, Method::linear, a.align_corners); }};
+  .ref = [](const Args& a) { return resize_by(a, 1, Method::linear, a.align_corners); }};
 TAPER_OP(upsample_bilinear2d_vec,
          "aten::upsample_bilinear2d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
          "scale_factors) -> Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 2, Method::linear, a.align_corners); }};
+  .ref = [](const Args& a) { return resize_by(a, 2, Method::linear, a.align_corners); }};
 TAPER_OP(upsample_trilinear3d_vec,
          "aten::upsample_trilinear3d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
          "scale_factors) -> Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 3, Method::linear, a.align_corners); }};
+  .ref = [](const Args& a) { return resize_by(a, 3, Method::linear, a.align_corners); }};
 TAPER_OP(upsample_bicubic2d_vec,
          "aten::upsample_bicubic2d.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
          "scale_factors) -> Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 2, Method::cubic, a.align_corners); }};
+  .ref = [](const Args& a) { return resize_by(a, 2, Method::cubic, a.align_corners); }};
 TAPER_OP(_upsample_bilinear2d_aa_vec,
          "aten::_upsample_bilinear2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, "
          "float[]? scale_factors) -> Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 2, Method::linear_antialiased, a.align_corners); }};
+  .ref = [](const Args& a) { return resize_by(a, 2, Method::linear_antialiased, a.align_corners); }};
 TAPER_OP(_upsample_bicubic2d_aa_vec,
          "aten::_upsample_bicubic2d_aa.vec(Tensor input, SymInt[]? output_size, bool align_corners, float[]? "
          "scale_factors) -> Tensor"){
-    .ref = [](const Args& a) { return resize_by(a, 2, Method::cubic_antialiased, a.align_corners); }};
-TAPER_OP(upsample_nearest1d, "aten::upsample_nearest1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      return resize_to(a.self, 1, Method::nearest, false, a.output_size, {a.scales});
-    }};
-TAPER_OP(upsample_nearest2d, "aten::upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 2, Method::nearest, false, a.output_size, {a.scales_h, a.scales_w});
-}};
-TAPER_OP(upsample_nearest3d, "aten::upsample_nearest3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 3, Method::nearest, false, a.output_size, {a.scales_d, a.scales_h, a.scales_w});
-}};
-TAPER_OP(_upsample_nearest_exact2d, "aten::_upsample_nearest_exact2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 2, Method::nearest_exact, false, a.output_size, {a.scales_h, a.scales_w});
-}};
-TAPER_OP(upsample_linear1d, "aten::upsample_linear1d(Tensor self, SymInt[1] output_size, bool align_corners, float? scales=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 1, Method::linear, a.align_corners, a.output_size, {a.scales});
-}};
-TAPER_OP(upsample_bilinear2d, "aten::upsample_bilinear2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 2, Method::linear, a.align_corners, a.output_size, {a.scales_h, a.scales_w});
-}};
-TAPER_OP(upsample_trilinear3d, "aten::upsample_trilinear3d(Tensor self, SymInt[3] output_size, bool align_corners, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 3, Method::linear, a.align_corners, a.output_size,
-                   {a.scales_d, a.scales_h, a.scales_w});
-}};
-TAPER_OP(upsample_bicubic2d, "aten::upsample_bicubic2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 2, Method::cubic, a.align_corners, a.output_size, {a.scales_h, a.scales_w});
-}};
-TAPER_OP(_upsample_bilinear2d_aa, "aten::_upsample_bilinear2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 2, Method::linear_antialiased, a.align_corners, a.output_size,
-                   {a.scales_h, a.scales_w});
-}};
-TAPER_OP(_upsample_bicubic2d_aa, "aten::_upsample_bicubic2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
-  return resize_to(a.self, 2, Method::cubic_antialiased, a.align_corners, a.output_size,
-                   {a.scales_h, a.scales_w});
-}};
+  .ref = [](const Args& a) { return resize_by(a, 2, Method::cubic_antialiased, a.align_corners); }};
+TAPER_OP(upsample_nearest1d,
+         "aten::upsample_nearest1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor"){
+  .ref =
+      [](const Args& a) { return resize_to(a.self, 1, Method::nearest, false, a.output_size, {a.scales}); },
+};
+
+TAPER_OP(upsample_nearest2d,
+         "aten::upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? "
+         "scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 2, Method::nearest, false, a.output_size, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(upsample_nearest3d,
+         "aten::upsample_nearest3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? "
+         "scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 3, Method::nearest, false, a.output_size,
+                         {a.scales_d, a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(_upsample_nearest_exact2d,
+         "aten::_upsample_nearest_exact2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? "
+         "scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 2, Method::nearest_exact, false, a.output_size, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(upsample_linear1d,
+         "aten::upsample_linear1d(Tensor self, SymInt[1] output_size, bool align_corners, float? "
+         "scales=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 1, Method::linear, a.align_corners, a.output_size, {a.scales});
+      },
+};
+
+TAPER_OP(upsample_bilinear2d,
+         "aten::upsample_bilinear2d(Tensor self, SymInt[2] output_size, bool align_corners, float? "
+         "scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 2, Method::linear, a.align_corners, a.output_size, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(upsample_trilinear3d,
+         "aten::upsample_trilinear3d(Tensor self, SymInt[3] output_size, bool align_corners, float? "
+         "scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 3, Method::linear, a.align_corners, a.output_size,
+                         {a.scales_d, a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(upsample_bicubic2d,
+         "aten::upsample_bicubic2d(Tensor self, SymInt[2] output_size, bool align_corners, float? "
+         "scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 2, Method::cubic, a.align_corners, a.output_size, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(_upsample_bilinear2d_aa,
+         "aten::_upsample_bilinear2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? "
+         "scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 2, Method::linear_antialiased, a.align_corners, a.output_size,
+                         {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(_upsample_bicubic2d_aa,
+         "aten::_upsample_bicubic2d_aa(Tensor self, SymInt[2] output_size, bool align_corners, float? "
+         "scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_to(a.self, 2, Method::cubic_antialiased, a.align_corners, a.output_size,
+                         {a.scales_h, a.scales_w});
+      },
+};
 
 }  // namespace taper::detail

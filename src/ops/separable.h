@@ -14,9 +14,10 @@ void filter_image(const Context& context, Step step, const Tensor& in, const std
                   const Tensor& out);
 
 // Keys' cubic convolution kernel.
-inline double cubic_weight(double distance, double a) {
-  const double x = std::abs(distance);
-  return x < 1 ? ((a + 2) * x - (a + 3)) * x * x + 1 : x < 2 ? a * (((x - 5) * x + 8) * x - 4) : 0;
+template <class T>
+T cubic_weight(T distance, std::type_identity_t<T> a) {
+  const T x = std::abs(distance);
+  return x < 1 ? ((a + 2) * x - (a + 3)) * x * x + 1 : x < 2 ? ((a * x - 5 * a) * x + 8 * a) * x - 4 * a : 0;
 }
 
 }  // namespace taper::detail

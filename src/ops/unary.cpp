@@ -15,142 +15,173 @@ const Tensor& not_bool(const Tensor& t) {
 }  // namespace
 
 TAPER_OP(abs, "aten::abs(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::abs, Promotion::to_real, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::abs, Promotion::to_real, {&not_bool(a.self)}}; }};
 TAPER_OP(neg, "aten::neg(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::neg, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::neg, Promotion::common, {&not_bool(a.self)}}; }};
 TAPER_OP(sign, "aten::sign(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::sign, Promotion::common, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sign, Promotion::common, {&a.self}}; }};
 TAPER_OP(signbit, "aten::signbit(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::signbit, Promotion::to_bool, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::signbit, Promotion::to_bool, {&a.self}}; }};
 TAPER_OP(ceil, "aten::ceil(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::ceil, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::ceil, Promotion::common, {&not_bool(a.self)}}; }};
 TAPER_OP(floor, "aten::floor(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::floor, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::floor, Promotion::common, {&not_bool(a.self)}}; }};
 TAPER_OP(round, "aten::round(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::round, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::round, Promotion::common, {&not_bool(a.self)}}; }};
 TAPER_OP(trunc, "aten::trunc(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::trunc, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::trunc, Promotion::common, {&not_bool(a.self)}}; }};
 
 TAPER_OP(reciprocal, "aten::reciprocal(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::reciprocal, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::reciprocal, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(sqrt, "aten::sqrt(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::sqrt, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sqrt, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(rsqrt, "aten::rsqrt(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::rsqrt, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::rsqrt, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(exp, "aten::exp(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::exp, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::exp, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(expm1, "aten::expm1(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::expm1, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::expm1, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(log, "aten::log(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::log, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(log1p, "aten::log1p(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::log1p, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log1p, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(log2, "aten::log2(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::log2, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log2, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(log10, "aten::log10(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::log10, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log10, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(sin, "aten::sin(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::sin, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sin, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(cos, "aten::cos(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::cos, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::cos, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(tan, "aten::tan(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::tan, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::tan, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(asin, "aten::asin(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::asin, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::asin, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(acos, "aten::acos(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::acos, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::acos, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(atan, "aten::atan(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::atan, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::atan, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(sinh, "aten::sinh(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::sinh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sinh, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(cosh, "aten::cosh(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::cosh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::cosh, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(tanh, "aten::tanh(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::tanh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::tanh, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(asinh, "aten::asinh(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::asinh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::asinh, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(acosh, "aten::acosh(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::acosh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::acosh, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(atanh, "aten::atanh(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::atanh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::atanh, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(erf, "aten::erf(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::erf, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::erf, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(erfc, "aten::erfc(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::erfc, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::erfc, Promotion::to_float, {&a.self}}; }};
 TAPER_OP(sigmoid, "aten::sigmoid(Tensor self) -> Tensor"){
-    .map = [](const Args& a) { return Map{Step::sigmoid, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sigmoid, Promotion::to_float, {&a.self}}; }};
 
 TAPER_OP(bitwise_not, "aten::bitwise_not(Tensor self) -> Tensor"){
-    .accepts = [](const Args& a) { return a.self.dtype() != DType::bool_; },
-    .map = [](const Args& a) { return Map{Step::bitwise_not, Promotion::integers, {&a.self}}; },
-    .ref =
-        [](const Args& a) {
-          return a.self.dtype() == DType::bool_ ? logical_not(a.self)
-                                                : (-1 - a.self.to(DType::int64)).to(a.self.dtype());
-        }};
+  .accepts = [](const Args& a) { return a.self.dtype() != DType::bool_; },
+  .map = [](const Args& a) { return Map{Step::bitwise_not, Promotion::integers, {&a.self}}; },
+  .ref =
+      [](const Args& a) {
+        return a.self.dtype() == DType::bool_ ? logical_not(a.self)
+                                              : (-1 - a.self.to(DType::int64)).to(a.self.dtype());
+      },
+};
 
 TAPER_OP(logical_not, "aten::logical_not(Tensor self) -> Tensor"){
-    .ref = [](const Args& a) { return a.self == false; }};
+  .ref = [](const Args& a) { return a.self == false; }};
 TAPER_OP(isnan, "aten::isnan(Tensor self) -> Tensor"){.ref = [](const Args& a) { return a.self != a.self; }};
-TAPER_OP(isinf, "aten::isinf(Tensor self) -> Tensor"){.ref = [](const Args& a) {
-  return is_integral(a.self.dtype()) ? zeros_like(a.self, DType::bool_) : abs(a.self) == kInfinity;
-}};
-TAPER_OP(isfinite, "aten::isfinite(Tensor self) -> Tensor"){.ref = [](const Args& a) {
-  return is_integral(a.self.dtype()) ? ones_like(a.self, DType::bool_) : abs(a.self) < kInfinity;
-}};
+TAPER_OP(isinf, "aten::isinf(Tensor self) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return is_integral(a.self.dtype()) ? zeros_like(a.self, DType::bool_) : abs(a.self) == kInfinity;
+      },
+};
+
+TAPER_OP(isfinite, "aten::isfinite(Tensor self) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return is_integral(a.self.dtype()) ? ones_like(a.self, DType::bool_) : abs(a.self) < kInfinity;
+      },
+};
+
 TAPER_OP(isposinf, "aten::isposinf(Tensor self) -> Tensor"){
-    .ref = [](const Args& a) { return a.self == kInfinity; }};
+  .ref = [](const Args& a) { return a.self == kInfinity; }};
 TAPER_OP(isneginf, "aten::isneginf(Tensor self) -> Tensor"){
-    .ref = [](const Args& a) { return a.self == -kInfinity; }};
-TAPER_OP(square, "aten::square(Tensor self) -> Tensor"){.tags = Tag::thin,
-                                                     .ref = [](const Args& a) { return pow(a.self, 2); }};
-TAPER_OP(negative, "aten::negative(Tensor self) -> Tensor"){.tags = Tag::thin,
-                                                         .ref = [](const Args& a) { return neg(a.self); }};
-TAPER_OP(absolute, "aten::absolute(Tensor self) -> Tensor"){.tags = Tag::thin,
-                                                         .ref = [](const Args& a) { return abs(a.self); }};
+  .ref = [](const Args& a) { return a.self == -kInfinity; }};
+TAPER_OP(square, "aten::square(Tensor self) -> Tensor"){
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return pow(a.self, 2); },
+};
+
+TAPER_OP(negative, "aten::negative(Tensor self) -> Tensor"){
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return neg(a.self); },
+};
+
+TAPER_OP(absolute, "aten::absolute(Tensor self) -> Tensor"){
+  .tags = Tag::thin,
+  .ref = [](const Args& a) { return abs(a.self); },
+};
+
 TAPER_OP(sgn, "aten::sgn(Tensor self) -> Tensor"){.ref = [](const Args& a) { return sign(a.self); }};
 TAPER_OP(frac,
          "aten::frac(Tensor self) -> Tensor"){.ref = [](const Args& a) { return a.self - trunc(a.self); }};
 TAPER_OP(exp2, "aten::exp2(Tensor self) -> Tensor"){.ref = [](const Args& a) { return pow(2.0, a.self); }};
 TAPER_OP(deg2rad, "aten::deg2rad(Tensor self) -> Tensor"){
-    .ref = [](const Args& a) { return a.self * (std::numbers::pi / 180); }};
+  .ref = [](const Args& a) { return a.self * (std::numbers::pi / 180); }};
 TAPER_OP(rad2deg, "aten::rad2deg(Tensor self) -> Tensor"){
-    .ref = [](const Args& a) { return a.self * (180 / std::numbers::pi); }};
+  .ref = [](const Args& a) { return a.self * (180 / std::numbers::pi); }};
 TAPER_OP(special_expit, "aten::special_expit(Tensor self) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return sigmoid(a.self); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return sigmoid(a.self); }};
 TAPER_OP(special_erf, "aten::special_erf(Tensor self) -> Tensor"){
-    .tags = Tag::thin, .ref = [](const Args& a) { return erf(a.self); }};
+  .tags = Tag::thin, .ref = [](const Args& a) { return erf(a.self); }};
 
-TAPER_OP(sinc, "aten::sinc(Tensor self) -> Tensor"){.tags = Tag::widen_half, .ref = [](const Args& a) {
-                                                   const Tensor angle = a.self * std::numbers::pi;
-                                                   return where(angle == 0, 1, sin(angle) / angle);
-                                                 }};
+TAPER_OP(sinc, "aten::sinc(Tensor self) -> Tensor"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        const Tensor angle = a.self * std::numbers::pi;
+        return where(angle == 0, 1, sin(angle) / angle);
+      },
+};
 
 TAPER_OP(logit, "aten::logit(Tensor self, float? eps=None) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      const Tensor x = a.eps ? clamp(a.self, *a.eps, 1 - *a.eps) : a.self;
-      return log(x / (1 - x));
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        const Tensor x = a.eps ? clamp(a.self, *a.eps, 1 - *a.eps) : a.self.to(float_type(a.self.dtype()));
+        return log(x / (1 - x));
+      },
+};
 
 TAPER_OP(round_decimals, "aten::round.decimals(Tensor self, *, int decimals) -> Tensor"){
-    .tags = Tag::widen_half, .ref = [](const Args& a) {
-      check_floating(a.self);
-      const double scale = std::pow(10.0, std::abs(a.decimals));
-      return a.decimals < 0 ? round(a.self / scale) * scale : round(a.self * scale) / scale;
-    }};
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check_floating(a.self);
+        const double scale = std::pow(10.0, std::abs(a.decimals));
+        return a.decimals < 0 ? round(a.self / scale) * scale : round(a.self * scale) / scale;
+      },
+};
 
-TAPER_OP(nan_to_num, "aten::nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor"){
-    .ref = [](const Args& a) {
-      const DType dtype = a.self.dtype();
-      if (is_integral(dtype)) return a.self.clone();
-      const double largest = dtype == DType::float16    ? 65504
-                             : dtype == DType::bfloat16 ? 0x1.FEp127
-                             : dtype == DType::float32  ? std::numeric_limits<float>::max()
-                                                        : std::numeric_limits<double>::max();
-      const Tensor finite = where(isposinf(a.self), a.posinf.value_or(largest),
-                                  where(isneginf(a.self), a.neginf.value_or(-largest), a.self));
-      return where(isnan(a.self), a.nan.value_or(0), finite);
-    }};
+TAPER_OP(nan_to_num,
+         "aten::nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const DType dtype = a.self.dtype();
+        if (is_integral(dtype)) return a.self.clone();
+        const double largest = dtype == DType::float16    ? 65504
+                               : dtype == DType::bfloat16 ? 0x1.FEp127
+                               : dtype == DType::float32  ? std::numeric_limits<float>::max()
+                                                          : std::numeric_limits<double>::max();
+        const Tensor finite = where(isposinf(a.self), a.posinf.value_or(largest),
+                                    where(isneginf(a.self), a.neginf.value_or(-largest), a.self));
+        return where(isnan(a.self), a.nan.value_or(0), finite);
+      },
+};
 
 TAPER_OP(abs_, "aten::abs_(Tensor(a!) self) -> Tensor(a!)"){};
 TAPER_OP(neg_, "aten::neg_(Tensor(a!) self) -> Tensor(a!)"){};

@@ -85,195 +85,241 @@ Tensor become(const Tensor& t, const Tensor& view) {
 }  // namespace
 
 TAPER_OP(alias, "aten::alias(Tensor(a) self) -> Tensor(a)"){
-    .tags = Tag::identity, .view = [](const Args& a) { return Geometry(a.self); }};
+  .tags = Tag::identity, .view = [](const Args& a) { return Geometry(a.self); }};
 
-TAPER_OP(as_strided, "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> Tensor(a)"){.tags = Tag::reads_strides, .view = [](const Args& a) {
-                    const int64_t offset =
-                        a.storage_offset ? a.storage_offset->value() : a.self.storage_offset();
-                    Geometry g(a.self);
-                    g.shape = values(a.size);
-                    g.strides = values(a.stride);
-                    g.offset = offset;
-                    extent(g.shape, g.strides);
-                    make_tensor(a.self.impl_().storage, {g.shape, g.dtype, g.strides}, offset);
-                    return g;
-                  }};
+TAPER_OP(as_strided,
+         "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> "
+         "Tensor(a)"){
+  .tags = Tag::reads_strides,
+  .view =
+      [](const Args& a) {
+        const int64_t offset = a.storage_offset ? a.storage_offset->value() : a.self.storage_offset();
+        Geometry g(a.self);
+        g.shape = values(a.size);
+        g.strides = values(a.stride);
+        g.offset = offset;
+        extent(g.shape, g.strides);
+        make_tensor(a.self.impl_().storage, {g.shape, g.dtype, g.strides}, offset);
+        return g;
+      },
+};
 
-TAPER_OP(view, "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)"){.view = [](const Args& a) {
-  const std::optional<Geometry> g = try_view(a.self, infer_shape(a.size, a.self));
-  if (g) return *g;
-  fail("shape {} with strides {} cannot be viewed as {}. Use reshape", a.self.shape(), a.self.strides(),
-       values(a.size));
-}};
+TAPER_OP(view, "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)"){
+  .view =
+      [](const Args& a) {
+        const std::optional<Geometry> g = try_view(a.self, infer_shape(a.size, a.self));
+        if (g) return *g;
+        fail("shape {} with strides {} cannot be viewed as {}. Use reshape", a.self.shape(), a.self.strides(),
+             values(a.size));
+      },
+};
 
-TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){.direct = [](const Args& a) {
-  const Shape shape = infer_shape(a.shape, a.self);
-  const std::optional<Geometry> g = try_view(a.self, shape);
-  return g ? make_view(*g) : a.self.clone(kContiguous).view(shape);
-}};
+TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){
+  .direct =
+      [](const Args& a) {
+        const Shape shape = infer_shape(a.shape, a.self);
+        const std::optional<Geometry> g = try_view(a.self, shape);
+        return g ? make_view(*g) : a.self.clone(kContiguous).view(shape);
+      },
+};
 
 TAPER_OP(view_dtype, "aten::view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)"){
-    .tags = Tag::reads_strides,
-    .view = [](const Args& a) { return reinterpreted(Geometry(a.self), a.dtype); }};
+  .tags = Tag::reads_strides,
+  .view = [](const Args& a) { return reinterpreted(Geometry(a.self), a.dtype); },
+};
 
-TAPER_OP(view_as_real, "aten::view_as_real(Tensor(a) self) -> Tensor(a)"){.view = [](const Args& a) {
-  check(is_complex(a.self.dtype()), "expected a complex tensor, not {}", a.self.dtype());
-  Geometry g(a.self);
-  g.insert(a.self.dim(), 1, 1);
-  return reinterpreted(g, real_type(g.dtype));
-}};
+TAPER_OP(view_as_real, "aten::view_as_real(Tensor(a) self) -> Tensor(a)"){
+  .view =
+      [](const Args& a) {
+        check(is_complex(a.self.dtype()), "expected a complex tensor, not {}", a.self.dtype());
+        Geometry g(a.self);
+        g.insert(a.self.dim(), 1, 1);
+        return reinterpreted(g, real_type(g.dtype));
+      },
+};
 
 TAPER_OP(view_as_complex, "aten::view_as_complex(Tensor(a) self) -> Tensor(a)"){
-    .tags = Tag::reads_strides | Tag::autocast_float, .view = [](const Args& a) {
-      const DType dtype = a.self.dtype();
-      check((dtype == DType::float32 || dtype == DType::float64) && a.self.size(-1) == 2,
-            "expected float32 or float64 with a last size of 2, not {} of shape {}", dtype, a.self.shape());
-      Geometry g = reinterpreted(Geometry(a.self), complex_type(dtype));
-      g.erase(a.self.dim() - 1);
-      return g;
-    }};
+  .tags = Tag::reads_strides | Tag::autocast_float,
+  .view =
+      [](const Args& a) {
+        const DType dtype = a.self.dtype();
+        check((dtype == DType::float32 || dtype == DType::float64) && a.self.size(-1) == 2,
+              "expected float32 or float64 with a last size of 2, not {} of shape {}", dtype, a.self.shape());
+        Geometry g = reinterpreted(Geometry(a.self), complex_type(dtype));
+        g.erase(a.self.dim() - 1);
+        return g;
+      },
+};
 
 TAPER_OP(expand, "aten::expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)"){
-    .view = [](const Args& a) {
-      Geometry g(a.self);
-      g.shape = values(a.size);
-      const int64_t added = g.shape.size() - a.self.dim();
-      for (int64_t d = std::max<int64_t>(added, 0); d < g.shape.size(); ++d) {
-        if (g.shape[d] == -1) g.shape[d] = a.self.shape()[d - added];
-      }
-      g.strides = broadcast_strides(a.self, g.shape);
-      return g;
-    }};
+  .view =
+      [](const Args& a) {
+        Geometry g(a.self);
+        g.shape = values(a.size);
+        const int64_t added = g.shape.size() - a.self.dim();
+        for (int64_t d = std::max<int64_t>(added, 0); d < g.shape.size(); ++d) {
+          if (g.shape[d] == -1) g.shape[d] = a.self.shape()[d - added];
+        }
+        g.strides = broadcast_strides(a.self, g.shape);
+        return g;
+      },
+};
 
-TAPER_OP(permute, "aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)"){.view = [](const Args& a) {
-  const int64_t rank = a.self.dim();
-  check(a.dims.size() == rank, "{} is not an order of {} dimensions", a.dims, rank);
-  const DimSet distinct(a.dims, rank);
-  Geometry g(a.self);
-  for (int64_t d = 0; d < rank; ++d) {
-    g.shape[d] = a.self.shape()[wrap_dim(a.dims[d], rank)];
-    g.strides[d] = a.self.strides()[wrap_dim(a.dims[d], rank)];
-  }
-  return g;
-}};
+TAPER_OP(permute, "aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)"){
+  .view =
+      [](const Args& a) {
+        const int64_t rank = a.self.dim();
+        check(a.dims.size() == rank, "{} is not an order of {} dimensions", a.dims, rank);
+        const DimSet distinct(a.dims, rank);
+        Geometry g(a.self);
+        for (int64_t d = 0; d < rank; ++d) {
+          g.shape[d] = a.self.shape()[wrap_dim(a.dims[d], rank)];
+          g.strides[d] = a.self.strides()[wrap_dim(a.dims[d], rank)];
+        }
+        return g;
+      },
+};
 
 TAPER_OP(transpose_int, "aten::transpose.int(Tensor(a) self, int dim0, int dim1) -> Tensor(a)"){
-    .view = [](const Args& a) {
-      const int64_t first = wrap_dim(a.dim0, a.self.dim());
-      const int64_t second = wrap_dim(a.dim1, a.self.dim());
-      Geometry g(a.self);
-      std::swap(g.shape[first], g.shape[second]);
-      std::swap(g.strides[first], g.strides[second]);
-      return g;
-    }};
+  .view =
+      [](const Args& a) {
+        const int64_t first = wrap_dim(a.dim0, a.self.dim());
+        const int64_t second = wrap_dim(a.dim1, a.self.dim());
+        Geometry g(a.self);
+        std::swap(g.shape[first], g.shape[second]);
+        std::swap(g.strides[first], g.strides[second]);
+        return g;
+      },
+};
 
 TAPER_OP(select_int, "aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)"){
-    .view = [](const Args& a) {
-      const int64_t size = a.self.size(a.dim);
-      const int64_t dim = wrap_dim(a.dim, a.self.dim());
-      const int64_t index = a.index.value();
-      check_index(index >= -size && index < size, "index {} is out of range for dimension {} of size {}",
-                  index, dim, size);
-      Geometry g(a.self);
-      g.offset += (index < 0 ? index + size : index) * g.strides[dim];
-      g.erase(dim);
-      return g;
-    }};
+  .view =
+      [](const Args& a) {
+        const int64_t size = a.self.size(a.dim);
+        const int64_t dim = wrap_dim(a.dim, a.self.dim());
+        const int64_t index = a.index.value();
+        check_index(index >= -size && index < size, "index {} is out of range for dimension {} of size {}",
+                    index, dim, size);
+        Geometry g(a.self);
+        g.offset += (index < 0 ? index + size : index) * g.strides[dim];
+        g.erase(dim);
+        return g;
+      },
+};
 
-TAPER_OP(slice_Tensor, "aten::slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor(a)"){.view = [](const Args& a) {
-  const int64_t size = a.self.size(a.dim);
-  const int64_t dim = wrap_dim(a.dim, a.self.dim());
-  const int64_t step = a.step.value();
-  check(step > 0, "the step must be positive, not {}", step);
-  const auto bound = [&](Size index) {
-    return std::clamp<int64_t>(index.value() + (index.value() < 0 ? size : 0), 0, size);
-  };
-  const int64_t start = bound(a.start.value_or(0));
-  Geometry g(a.self);
-  g.offset += start * g.strides[dim];
-  g.shape[dim] = ceil_div(std::max<int64_t>(bound(a.end.value_or(size)) - start, 0), step);
-  g.strides[dim] *= std::min(step, std::max<int64_t>(size, 1));
-  return g;
-}};
+TAPER_OP(slice_Tensor,
+         "aten::slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) "
+         "-> Tensor(a)"){
+  .view =
+      [](const Args& a) {
+        const int64_t size = a.self.size(a.dim);
+        const int64_t dim = wrap_dim(a.dim, a.self.dim());
+        const int64_t step = a.step.value();
+        check(step > 0, "the step must be positive, not {}", step);
+        const auto bound = [&](Size index) {
+          return std::clamp<int64_t>(index.value() + (index.value() < 0 ? size : 0), 0, size);
+        };
+        const int64_t start = bound(a.start.value_or(0));
+        Geometry g(a.self);
+        g.offset += start * g.strides[dim];
+        g.shape[dim] = ceil_div(std::max<int64_t>(bound(a.end.value_or(size)) - start, 0), step);
+        g.strides[dim] *= std::min(step, std::max<int64_t>(size, 1));
+        return g;
+      },
+};
 
 TAPER_OP(squeeze, "aten::squeeze(Tensor(a) self) -> Tensor(a)"){
-    .view = [](const Args& a) { return squeezed(a.self, DimSet::or_all({}, a.self.dim())); }};
+  .view = [](const Args& a) { return squeezed(a.self, DimSet::or_all({}, a.self.dim())); }};
 
 TAPER_OP(squeeze_dim, "aten::squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)"){
-    .view = [](const Args& a) { return squeezed(a.self, DimSet({a.dim}, a.self.dim())); }};
+  .view = [](const Args& a) { return squeezed(a.self, DimSet({a.dim}, a.self.dim())); }};
 
 TAPER_OP(squeeze_dims, "aten::squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)"){
-    .view = [](const Args& a) { return squeezed(a.self, DimSet(a.dim, a.self.dim())); }};
+  .view = [](const Args& a) { return squeezed(a.self, DimSet(a.dim, a.self.dim())); }};
 
-TAPER_OP(unsqueeze, "aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)"){.view = [](const Args& a) {
-  const int64_t dim = wrap_dim(a.dim, a.self.dim() + 1);
-  Geometry g(a.self);
-  g.insert(dim, 1, dim == a.self.dim() ? 1 : g.shape[dim] * g.strides[dim]);
-  return g;
-}};
+TAPER_OP(unsqueeze, "aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)"){
+  .view =
+      [](const Args& a) {
+        const int64_t dim = wrap_dim(a.dim, a.self.dim() + 1);
+        Geometry g(a.self);
+        g.insert(dim, 1, dim == a.self.dim() ? 1 : g.shape[dim] * g.strides[dim]);
+        return g;
+      },
+};
 
 TAPER_OP(diagonal, "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)"){
-    .view = [](const Args& a) {
-      const int64_t row = wrap_dim(a.dim1, a.self.dim());
-      const int64_t column = wrap_dim(a.dim2, a.self.dim());
-      check(row != column, "the two dimensions must differ, but both are {}", row);
-      Geometry g(a.self);
-      const int64_t offset = std::clamp(a.offset, -g.shape[row], g.shape[column]);
-      const int64_t length = std::min(g.shape[row] + std::min<int64_t>(offset, 0),
-                                      g.shape[column] - std::max<int64_t>(offset, 0));
-      if (length > 0) g.offset += offset >= 0 ? offset * g.strides[column] : -offset * g.strides[row];
-      g.insert(a.self.dim(), length, g.strides[row] + g.strides[column]);
-      g.erase(std::max(row, column));
-      g.erase(std::min(row, column));
-      return g;
-    }};
+  .view =
+      [](const Args& a) {
+        const int64_t row = wrap_dim(a.dim1, a.self.dim());
+        const int64_t column = wrap_dim(a.dim2, a.self.dim());
+        check(row != column, "the two dimensions must differ, but both are {}", row);
+        Geometry g(a.self);
+        const int64_t offset = std::clamp(a.offset, -g.shape[row], g.shape[column]);
+        const int64_t length = std::min(g.shape[row] + std::min<int64_t>(offset, 0),
+                                        g.shape[column] - std::max<int64_t>(offset, 0));
+        if (length > 0) g.offset += offset >= 0 ? offset * g.strides[column] : -offset * g.strides[row];
+        g.insert(a.self.dim(), length, g.strides[row] + g.strides[column]);
+        g.erase(std::max(row, column));
+        g.erase(std::min(row, column));
+        return g;
+      },
+};
 
 TAPER_OP(unfold, "aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)"){
-    .view = [](const Args& a) {
-      const int64_t dim = wrap_dim(a.dimension, a.self.dim());
-      const int64_t size = a.self.dim() == 0 ? 1 : a.self.shape()[dim];
-      check(a.size >= 0 && a.size <= size && a.step > 0,
-            "windows of size {} and step {} do not fit a dimension of size {}", a.size, a.step, size);
-      Geometry g(a.self);
-      g.insert(a.self.dim(), a.size, a.self.dim() == 0 ? 1 : g.strides[dim]);
-      if (a.self.dim() == 0) return g;
-      g.shape[dim] = (size - a.size) / a.step + 1;
-      g.strides[dim] *= std::min(a.step, size + 1);
-      return g;
-    }};
+  .view =
+      [](const Args& a) {
+        const int64_t dim = wrap_dim(a.dimension, a.self.dim());
+        const int64_t size = a.self.dim() == 0 ? 1 : a.self.shape()[dim];
+        check(a.size >= 0 && a.size <= size && a.step > 0,
+              "windows of size {} and step {} do not fit a dimension of size {}", a.size, a.step, size);
+        Geometry g(a.self);
+        g.insert(a.self.dim(), a.size, a.self.dim() == 0 ? 1 : g.strides[dim]);
+        if (a.self.dim() == 0) return g;
+        g.shape[dim] = (size - a.size) / a.step + 1;
+        g.strides[dim] *= std::min(a.step, size + 1);
+        return g;
+      },
+};
 
 TAPER_OP(unsqueeze_, "aten::unsqueeze_(Tensor(a!) self, int dim) -> Tensor(a!)"){
-    .tags = Tag::changes_shape,
-    .direct = [](const Args& a) { return become(a.self, a.self.unsqueeze(a.dim)); }};
+  .tags = Tag::changes_shape,
+  .direct = [](const Args& a) { return become(a.self, a.self.unsqueeze(a.dim)); },
+};
 
 TAPER_OP(squeeze__dim, "aten::squeeze_.dim(Tensor(a!) self, int dim) -> Tensor(a!)"){
-    .tags = Tag::changes_shape,
-    .direct = [](const Args& a) { return become(a.self, a.self.squeeze(a.dim)); }};
+  .tags = Tag::changes_shape,
+  .direct = [](const Args& a) { return become(a.self, a.self.squeeze(a.dim)); },
+};
 
 TAPER_OP(transpose_, "aten::transpose_(Tensor(a!) self, int dim0, int dim1) -> Tensor(a!)"){
-    .tags = Tag::changes_shape,
-    .direct = [](const Args& a) { return become(a.self, a.self.transpose(a.dim0, a.dim1)); }};
+  .tags = Tag::changes_shape,
+  .direct = [](const Args& a) { return become(a.self, a.self.transpose(a.dim0, a.dim1)); },
+};
 
 TAPER_OP(t_, "aten::t_(Tensor(a!) self) -> Tensor(a!)"){
-    .tags = Tag::changes_shape, .direct = [](const Args& a) { return become(a.self, a.self.t()); }};
+  .tags = Tag::changes_shape, .direct = [](const Args& a) { return become(a.self, a.self.t()); }};
 
-TAPER_OP(resize_, "aten::resize_(Tensor(a!) self, SymInt[] size, *, MemoryFormat? memory_format=None) -> Tensor(a!)"){
-    .tags = Tag::changes_shape | Tag::reads_strides, .direct = [](const Args& a) {
-      const Shape shape = values(a.size);
-      if (shape == a.self.shape() && !a.memory_format) return a.self;
-      const Shape order = order_of(a.memory_format.value_or(kContiguous), shape.size());
-      const Tensor wanted = allocate({shape, a.self.dtype(), dense_strides(shape, order)}, true);
-      const int64_t bytes = checked_add(nbytes(wanted), a.self.storage_offset() * itemsize(a.self.dtype()));
-      if (Storage* storage = storage_of(a.self); storage && wanted.numel() > 0 && bytes > storage->size) {
-        check(!storage->external && !storage->is_lent(),
-              "the storage cannot grow, as its memory is shared with a file or another library");
-        Buffer larger(bytes);
-        std::copy_n(storage->data, storage->size, larger.data());
-        storage->data = larger.data();
-        storage->size = bytes;
-        storage->buffer = std::move(larger);
-      }
-      return become(a.self, wanted);
-    }};
+TAPER_OP(resize_,
+         "aten::resize_(Tensor(a!) self, SymInt[] size, *, MemoryFormat? memory_format=None) -> Tensor(a!)"){
+  .tags = Tag::changes_shape | Tag::reads_strides,
+  .direct =
+      [](const Args& a) {
+        const Shape shape = values(a.size);
+        if (shape == a.self.shape() && !a.memory_format) return a.self;
+        const Shape order = order_of(a.memory_format.value_or(kContiguous), shape.size());
+        const Tensor wanted = allocate({shape, a.self.dtype(), dense_strides(shape, order)}, true);
+        const int64_t bytes = checked_add(nbytes(wanted), a.self.storage_offset() * itemsize(a.self.dtype()));
+        if (Storage* storage = storage_of(a.self); storage && wanted.numel() > 0 && bytes > storage->size) {
+          check(!storage->external && !storage->is_lent(),
+                "the storage cannot grow, as its memory is shared with a file or another library");
+          Buffer larger(bytes);
+          std::copy_n(storage->data, storage->size, larger.data());
+          storage->data = larger.data();
+          storage->size = bytes;
+          storage->buffer = std::move(larger);
+        }
+        return become(a.self, wanted);
+      },
+};
 
 }  // namespace taper::detail

@@ -39,7 +39,16 @@ def build(name):
     return randomized(module).eval(), inputs
 
 
-for _name in ["resnet18", "squeezenet1_1", "shufflenet_v2_x0_5", "mobilenet_v2", "mnasnet0_5", "efficientnet_b0", "regnet_y_400mf", "densenet121"]:
+for _name in [
+    "resnet18",
+    "squeezenet1_1",
+    "shufflenet_v2_x0_5",
+    "mobilenet_v2",
+    "mnasnet0_5",
+    "efficientnet_b0",
+    "regnet_y_400mf",
+    "densenet121",
+]:
     torchvision_model(_name)
 torchvision_model("googlenet", aux_logits=False, init_weights=False)
 torchvision_model("lraspp_mobilenet_v3_large", weights_backbone=None)

@@ -21,7 +21,9 @@ def whole_storage(tensor):
 def copy_exactly(value):
     """A deep copy whose tensors keep their strides and offsets, gaps and overlaps included."""
     return pytree.tree_map_only(
-        torch.Tensor, lambda t: whole_storage(t).as_strided(t.shape, t.stride(), t.storage_offset()), value
+        torch.Tensor,
+        lambda t: t.new_empty(0).set_(t.untyped_storage().clone(), t.storage_offset(), t.shape, t.stride()),
+        value,
     )
 
 
@@ -63,7 +65,11 @@ def save(path, module, *args, decompose=False, **options):
 
 def command(*arguments, status=0, **environment):
     result = subprocess.run(
-        [COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | environment, timeout=300
+        [COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=300,
     )
     assert result.returncode == status, result.stderr
     return result

@@ -35,13 +35,17 @@ class Sampler:
     def x(self, *sizes, dtype=None):
         """Data, of shape (a, b, c) unless one is given."""
         dtype, shape = dtype or self.dtype, self.shape(sizes)
-        if not dtype.is_floating_point and not dtype.is_complex:
+        if not dtype.is_floating_point:
             low = 0 if dtype in (torch.bool, torch.uint8) else -9
-            return self.laid_out(torch.randint(low, 2 if dtype == torch.bool else 10, shape, generator=self.random).to(dtype))
-        t = 2 * torch.randn(shape, generator=self.random, dtype=torch.complex128 if dtype.is_complex else torch.float64)
+            return self.laid_out(
+                torch.randint(low, 2 if dtype == torch.bool else 10, shape, generator=self.random).to(dtype)
+            )
+        t = 2 * torch.randn(shape, generator=self.random, dtype=torch.float64)
         if self.non_finite and t.numel():
             places = torch.randperm(t.numel(), generator=self.random)[:5]
-            t.view(-1)[places] = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0], dtype=t.dtype)[: len(places)]
+            t.view(-1)[places] = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0], dtype=t.dtype)[
+                : len(places)
+            ]
         return self.laid_out(t.to(dtype))
 
     def w(self, *sizes):
@@ -55,7 +59,11 @@ class Sampler:
     def distinct(self, *sizes):
         """Data without ties, where PyTorch leaves their order open."""
         shape = self.shape(sizes)
-        ranks = torch.rand(shape, generator=self.random).argsort(-1).to(self.dtype if self.dtype != torch.bool else torch.int8)
+        ranks = (
+            torch.rand(shape, generator=self.random)
+            .argsort(-1)
+            .to(self.dtype if self.dtype != torch.bool else torch.int8)
+        )
         if self.non_finite and ranks.numel():
             ranks.view(-1)[:3] = torch.tensor([math.inf, math.nan, -math.inf])
         return self.laid_out(ranks)
@@ -69,8 +77,9 @@ class Sampler:
         return self.x(*sizes, dtype=torch.bool)
 
     def z(self, *sizes):
-        """Complex data."""
-        return self.x(*sizes, dtype=torch.complex128 if self.dtype == torch.float64 else torch.complex64)
+        """Finite complex data."""
+        dtype = torch.complex128 if self.dtype == torch.float64 else torch.complex64
+        return self.laid_out(torch.randn(self.shape(sizes), generator=self.random, dtype=dtype))
 
     def scalar(self):
         return self.x(1).reshape(())
@@ -84,7 +93,17 @@ class Sampler:
 
 
 def samplers():
-    others = (torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+    others = (
+        torch.float64,
+        torch.float16,
+        torch.bfloat16,
+        torch.int64,
+        torch.int32,
+        torch.int16,
+        torch.int8,
+        torch.uint8,
+        torch.bool,
+    )
     return [
         Sampler("float32"),
         *(Sampler(str(dtype).removeprefix("torch."), dtype) for dtype in others),

@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
-from cases import CASES, assert_same
-from oracle import to_taper, to_torch
 from torch.utils import _pytree as pytree
 
 import taper
+from cases import CASES, assert_same
+from oracle import to_taper, to_torch
 
 # PyTorch refuses to decompose a program that mutates a constant.
 FORMS = [(name, form) for name in CASES for form in ("default", "decomposed")]

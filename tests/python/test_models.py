@@ -1,12 +1,12 @@
 """Whole models against eager PyTorch, on every instruction set that this machine has."""
 
-import architectures
 import pytest
 import torch
+
+import architectures
+import taper
 import workloads
 from oracle import ISAS, assert_close_to_largest, command, save
-
-import taper
 
 
 def check(module, inputs, folder, decompose=False):
@@ -32,7 +32,14 @@ def test_architecture(name, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["torchvision/resnet18", "torchvision/swin_v2", "torch/unet", "transformers/roberta", "transformers/qwen3", "transformers/wav2vec2"],
+    [
+        "torchvision/resnet18",
+        "torchvision/swin_v2",
+        "torch/unet",
+        "transformers/roberta",
+        "transformers/qwen3",
+        "transformers/wav2vec2",
+    ],
 )
 def test_decomposed_architecture(name, tmp_path):
     check(*architectures.build(name), tmp_path, decompose=True)

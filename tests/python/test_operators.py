@@ -1,23 +1,24 @@
 """Every operator against PyTorch, on each row of the table and each kind of sample.
 
 Where PyTorch refuses a sample (mostly for its dtype), Taper may take it or refuse it, but must not
-crash. test_operator_errors.py has what must be refused.
+crash. test_python.py has what must be refused.
 """
 
 import os
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
-from operator_table import ROWS
-from oracle import ISAS, copy_exactly, to_taper, to_torch
-from samples import Sampler, samplers
 from torch.utils import _pytree as pytree
 
 import taper
+from operator_table import ROWS
+from oracle import ISAS, copy_exactly, to_taper, to_torch
+from samples import Sampler, samplers
 from taper import _C
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 TABLE = _C._operator_table()
 PACKED = {"taper::pack_weight", "taper::packed_linear", "taper::packed_convolution"}
@@ -25,8 +26,24 @@ REFUSALS = (taper.Error, IndexError, TypeError)
 # Relative to each value, and a tenth of this relative to the largest, which covers sums that cancel.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.6e-1}
 
-# Results that PyTorch itself leaves unspecified: they differ between its own code paths.
-UNSPECIFIED = {name: {1, 2, 3} for name in ROWS if "embedding_bag" in name}
+# PyTorch's running mean turns an infinity into NaN or not, by its position. So in these results, which
+# are means, the two count alike.
+RUNNING_MEANS = {
+    (f"aten::{name}", 1)
+    for name in (
+        "native_layer_norm",
+        "native_group_norm",
+        "var_mean.dim",
+        "var_mean.correction",
+        "std_mean.correction",
+    )
+}
+# What PyTorch takes and Taper must refuse: there is no complex32, and no gradient of integers.
+NOT_SUPPORTED = {
+    ("aten::complex", torch.float16),
+    ("aten::view_as_complex", torch.float16),
+    ("aten::avg_pool2d_backward", torch.int64),
+}
 
 
 def overload(root, name):
@@ -48,7 +65,7 @@ def build(row, sampler):
 def ask_pytorch(name, row, sampler):
     """The arguments, their state after the call and the result, or None if PyTorch refuses."""
     try:
-        with warnings.catch_warnings(action="ignore") if sys.version_info >= (3, 11) else warnings.catch_warnings():
+        with torch.backends.mkldnn.flags(enabled=False):  # Whose gelu(inf) is NaN, unlike PyTorch's own.
             call = build(row, sampler)
             after = copy_exactly(call)
             return call, after, (row.oracle or overload(torch.ops.aten, name))(*after[0], **after[1])
@@ -60,10 +77,12 @@ def assert_matches(name, row, actual, expected, coarsest):
     actual, expected = pytree.tree_leaves(to_torch(actual)), pytree.tree_leaves(expected)
     assert len(actual) == len(expected)
     for i, (got, want) in enumerate(zip(actual, expected)):
-        if i in UNSPECIFIED.get(name, ()):
-            continue
+        if (name, i) in RUNNING_MEANS:
+            got, want = (t.where(t.isfinite(), torch.nan) for t in (got, want))
         if not isinstance(want, torch.Tensor):
-            assert type(got) is type(want) and (got == want or (got != got and want != want)), f"{got} != {want}"
+            assert type(got) is type(want) and (got == want or (got != got and want != want)), (
+                f"{got} != {want}"
+            )
             continue
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         if not row.values or want.numel() == 0:
@@ -75,15 +94,17 @@ def assert_matches(name, row, actual, expected, coarsest):
         torch.testing.assert_close(got, want, rtol=rtol, atol=rtol * max(largest, 1) / 10, equal_nan=True)
 
 
-def sharing(results, arguments, address):
-    """For each result, which arguments' elements it starts among."""
-    kinds = (torch.Tensor, taper.Tensor)
-    inputs = [t for t in pytree.tree_leaves(arguments) if isinstance(t, kinds) and t.numel()]
-    return [[address(t) == address(i) for i in inputs] for t in pytree.tree_leaves(results) if isinstance(t, kinds) and t.numel()]
+def tensors_in(value):
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, (torch.Tensor, taper.Tensor))]
 
 
-def storage_address(t):
-    return t.data_ptr() - t.storage_offset() * t.dtype.itemsize
+def sharing(results, arguments):
+    """For each result, which arguments' storage it lies in."""
+
+    def addresses(value):
+        return [t.data_ptr() - t.storage_offset() * t.dtype.itemsize for t in tensors_in(value) if t.numel()]
+
+    return [[result == given for given in addresses(arguments)] for result in addresses(results)]
 
 
 def check_shape_function(name, call, result):
@@ -109,10 +130,14 @@ def check_sample(name, row, sampler):
         return False
     call, after, expected = answer
     ours = to_taper(call)
+    if (name, sampler.dtype) in NOT_SUPPORTED:
+        with pytest.raises(taper.Error, match="expected"):
+            taper_operator(name)(*ours[0], **ours[1])
+        return True
     result = taper_operator(name)(*ours[0], **ours[1])
     assert_matches(name, row, result, expected, sampler.dtype)
-    assert_matches("", row, ours, after, sampler.dtype)
-    assert sharing(result, ours, storage_address) == sharing(expected, after, storage_address), "aliasing differs"
+    assert_matches("", row, tensors_in(ours), tensors_in(after), sampler.dtype)
+    assert sharing(result, ours) == sharing(expected, after), "aliasing differs"
     check_shape_function(name, call, result)
     _, has_kernel, has_ref = TABLE[name]
     if has_kernel and has_ref:
@@ -131,7 +156,9 @@ def test_operator(name):
             try:
                 accepted += check_sample(name, row, sampler)
             except (AssertionError, *REFUSALS) as error:
-                failures.append(f"SAMPLE={sample} tools/test -k 'test_operator[{name}]'\n    {' '.join(str(error).split())[:300]}")
+                failures.append(
+                    f"SAMPLE={sample} tools/test -k 'test_operator[{name}]'\n    {' '.join(str(error).split())[:300]}"
+                )
     assert not failures, "\n".join(failures)
     assert accepted, "PyTorch takes none of the samples"
 
@@ -154,7 +181,27 @@ def test_ref_captured_at_one_shape_and_replayed_at_another(name):
 # Refs that need data, or a size as a count, and so cannot be captured at all.
 STAYS_WHOLE = {
     f"aten::{name}"
-    for name in "".split()
+    for name in [
+        "_unique2",
+        "allclose",
+        "argwhere",
+        "equal",
+        "gru.input",
+        "hann_window",
+        "hann_window.periodic",
+        "is_nonzero",
+        "item",
+        "logspace",
+        "lstm.input",
+        "masked_select",
+        "nonzero_numpy",
+        "repeat_interleave.self_Tensor",
+        "rnn_relu.input",
+        "rnn_tanh.input",
+        "unique_consecutive",
+        "where",
+        "embedding_bag.padding_idx",
+    ]
 }
 
 
@@ -176,7 +223,9 @@ def test_all_core_operators_are_there():
 
 
 @pytest.mark.parametrize("step", [0, 38, 41])  # None, GELU and a clamp.
-@pytest.mark.parametrize(("shape", "groups"), [((70, 600), 1), ((9, 4, 3, 2), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)])
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((70, 600), 1), ((9, 4, 3, 2), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)]
+)
 def test_packed_operators_match_their_refs(shape, groups, step):
     taper.manual_seed(0)
     is_linear = len(shape) == 2

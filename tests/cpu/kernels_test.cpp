@@ -1,0 +1,142 @@
+// The SIMD kernels of the active instruction set, against libm and plain loops in double.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <random>
+
+#include "base/numbers.h"
+#include "cpu/gemm.h"
+
+namespace taper::detail::cpu {
+namespace {
+
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+struct Function {
+  Step step;
+  double (*exact)(double);
+  double ulps, absolute;  // The error may be their sum.
+};
+
+TEST(Steps, MatchLibmOverFloat32BitPatterns) {
+  constexpr double kSubnormal = 0x1p-149;
+  const Function functions[] = {
+    {Step::exp, std::exp, 2, kSubnormal},
+    {Step::log, std::log, 2, 0},
+    {Step::tanh, std::tanh, 3, kSubnormal},
+    {Step::erf, std::erf, 3, kSubnormal},
+    {Step::sin, std::sin, 3, kSubnormal},
+    {Step::cos, std::cos, 3, 0},
+    {Step::rsqrt, [](double x) { return 1 / std::sqrt(x); }, 2, 0},
+    {Step::round, std::nearbyint, 0, 0},
+    {Step::floor, std::floor, 0, 0},
+    {Step::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 4, 2e-38},
+    {Step::silu, [](double x) { return x / (1 + std::exp(-x)); }, 4, 2e-36},
+    // PyTorch's own 1 + erf has an absolute error of 1e-7 on the negative side.
+    {Step::gelu, [](double x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); }, 3, 1e-7},
+    {Step::gelu_tanh,
+     [](double x) {
+       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+     },
+     4, 1e-7},
+  };
+  std::vector<float> in{0.0F, -0.0F, kInfinity, -kInfinity, kNaN, 88.72F, 88.73F, 200};
+  for (uint64_t bits = 0; bits <= 0xFFFFFFFF; bits += 1021)
+    in.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  std::vector<float> out(in.size());
+  for (const Function& f : functions) {
+    step_function(f.step, DType::float32)({out.data(), {in.data()}, std::ssize(in)});
+    for (size_t i = 0; i < in.size(); ++i) {
+      const double exact = f.exact(in[i]);
+      const auto rounded = static_cast<float>(exact);
+      const bool ok = std::isnan(rounded)
+                          ? std::isnan(out[i])
+                          : out[i] == rounded ||
+                                std::abs(out[i] - exact) <= f.ulps * 0x1p-23 * std::abs(exact) + f.absolute;
+      ASSERT_TRUE(ok) << "step " << static_cast<int>(f.step) << " at " << in[i] << ": " << out[i] << " for "
+                      << exact;
+    }
+  }
+}
+
+TEST(Steps, KeepANaNAtEveryPosition) {
+  for (int64_t length = 1; length <= 67; ++length) {
+    for (int64_t place = 0; place < length; ++place) {
+      std::vector<float> in(length, -1);
+      std::vector<float> other(length, 5);
+      std::vector<float> out(length + 1, 7);
+      in[place] = kNaN;
+      const auto only_there = [&] {
+        return std::ranges::count_if(out, [](float x) { return std::isnan(x); }) == 1 &&
+               std::isnan(out[place]) && out[length] == 7;
+      };
+      for (const Step step : {Step::clamp, Step::maximum, Step::minimum}) {
+        step_function(step, DType::float32)({out.data(), {in.data(), other.data()}, length, {{0, 6}}});
+        ASSERT_TRUE(only_there());
+        if (step == Step::clamp) continue;
+        step_function(step, DType::float32)({out.data(), {other.data(), in.data()}, length});
+        ASSERT_TRUE(only_there());
+        ASSERT_TRUE(std::isnan(kernels().reduce(step, in.data(), length)));
+      }
+      const float one = 1;  // Through a product's fused ReLU.
+      gemm(Context(), {1, length, 1}, [&](int64_t) {
+        return GemmOperands{&one,       1,      {in.data(), length + 1, 1},
+                            out.data(), length, {nullptr, nullptr, Step::clamp, {{0, kInfinity}}}};
+      });
+      ASSERT_TRUE(only_there());
+    }
+  }
+}
+
+TEST(Gemm, MatchesPlainLoopsAtRandomSizes) {
+  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp)
+  const auto values = [&](int64_t count) {
+    std::vector<float> v(count);
+    for (float& x : v) x = std::uniform_real_distribution<float>(-1, 1)(random);
+    return v;
+  };
+  for (int trial = 0; trial < 150; ++trial) {
+    const auto size = [&](int64_t most) {
+      return static_cast<int64_t>(1 + random() % (random() % 2 == 0 ? most : 8));
+    };
+    const int64_t m = size(600);
+    const int64_t n = size(200);
+    const int64_t k = size(1300);
+    const std::vector<float> a = values(m * k);
+    const std::vector<float> b = values(k * n);
+    const std::vector<float> bias = values(n);
+    const std::vector<float> residual = values(m * n);
+    const RightMatrix plain = trial % 2 == 0 ? RightMatrix{b.data(), n, 1} : RightMatrix{b.data(), 1, k};
+    std::vector<float> panels(k * round_up(n, panel_width(n)));
+    pack_weight(Context(), panels.data(), plain, k, n);
+    const RightMatrix right = trial % 3 == 0 ? plain : RightMatrix::packed(panels.data(), panel_width(n));
+    std::vector<float> c(m * n, kNaN);
+    gemm(Context(), {m, n, k}, [&](int64_t) {
+      return GemmOperands{a.data(), k, right, c.data(), n, {bias.data(), residual.data(), Step::abs}};
+    });
+    for (int64_t i = 0; i < m * n; ++i) {
+      double sum = double{bias[i % n]} + residual[i];
+      double magnitude = 2;
+      for (int64_t j = 0; j < k; ++j) {
+        const double term = double{a[i / n * k + j]} * b[j * plain.row_stride + i % n * plain.column_stride];
+        sum += term;
+        magnitude += std::abs(term);
+      }
+      ASSERT_NEAR(c[i], std::abs(sum), 0x1p-21 * magnitude) << m << " by " << n << " by " << k;
+    }
+  }
+}
+
+TEST(Gemm, PackingFlushesSubnormalWeights) {
+  const std::vector<float> weight{1e-41F, 2, -1e-41F, kNaN};
+  std::vector<float> panel(panel_width(4));
+  pack_weight(Context(), panel.data(), {weight.data(), 4, 1}, 1, 4);
+  EXPECT_EQ(std::vector(panel.begin(), panel.begin() + 3), (std::vector<float>{0, 2, 0}));
+  EXPECT_TRUE(std::isnan(panel[3]));
+}
+
+}  // namespace
+}  // namespace taper::detail::cpu

@@ -1,0 +1,107 @@
+"""The `taper` command."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import taper
+from oracle import COMMAND, command, report, save
+
+
+class Net(nn.Linear):
+    def forward(self, a, b):
+        return super().forward(a - b), a.log()
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    module = Net(3, 2)
+    nn.init.ones_(module.weight), nn.init.zeros_(module.bias)
+    rows = {0: torch.export.Dim("rows", max=8)}
+    save("m.pt2", module, torch.zeros(4, 3), torch.ones(4, 3), dynamic_shapes=(rows, rows))
+    np.save("five.npy", np.full((1, 3), 5, np.float32))
+    np.save("two.npy", np.full((1, 3), 2, np.float32))
+    return "m.pt2"
+
+
+def test_run_on_the_sample_inputs(model):
+    assert "linear:\ntensor([[-3, -3]," in command("run", model).stdout
+    first, second = report("run", model)["outputs"]
+    assert (first["name"], first["shape"], second["values"][0][0]) == ("linear", [4, 2], "-Infinity")
+
+
+def test_run_on_files_by_position_and_by_name(model):
+    np.savez("both.npz", b=np.load("two.npy"), a=np.load("five.npy"))
+    taper.save_tensors({"a": np.load("five.npy")}, "a.safetensors")
+    for files in (["five.npy", "two.npy"], ["both.npz"], ["two.npy", "a.safetensors"]):
+        command("run", *(word for file in files for word in ("--input", file)), model, "--output", "out.npz")
+        assert np.load("out.npz")["linear"].tolist() == [[9, 9]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("run m.pt2 --input five.npy", 1, "takes 2 inputs (a, b), but was given 1"),
+        ("run m.pt2 --input none.npy", 1, "none.npy: cannot open the file"),
+        ("run m.pt2 --output out.npy", 1, "holds one tensor, not 2"),
+        ("run m.pt2 --output out.txt", 1, "must end in"),
+        ("inspect five.npy", 1, "five.npy: this is not a .pt2 archive"),
+        ("run", 2, "MODEL"),
+        ("run m.pt2 --threads 0", 2, "threads"),
+        ("dance", 2, "subcommand"),
+    ],
+)
+def test_refusals(model, arguments, status, message):
+    result = command(*arguments.split(), status=status)
+    assert message in result.stderr and not result.stdout
+
+
+def test_inspect(model):
+    facts = report("inspect", model)
+    assert [(i["name"], i["dtype"], i["shape"]) for i in facts["inputs"]] == [
+        (n, "float32", [None, 3]) for n in "ab"
+    ]
+    assert (facts["parameters"], facts["flops"], facts["weight_bytes"], facts["missing_operators"]) == (
+        8,
+        48,
+        32,
+        [],
+    )
+    assert facts["shape_limits"][0].endswith("<= 8") and facts["activation_bytes"] == 80
+    assert "linear: float32 [?, 2]" in command("inspect", model).stdout
+
+
+def test_missing_operators_and_training_mode(tmp_path):
+    path = save(tmp_path / "m.pt2", lambda x: torch.special.airy_ai(nn.functional.dropout(x)), torch.ones(2))
+    facts = report("inspect", path)
+    assert facts["missing_operators"] == ["aten::special_airy_ai"] and "training mode" in facts["warnings"][0]
+    assert command("ops", path).stdout == "aten::dropout\naten::special_airy_ai (missing)\n"
+    assert "aten::special_airy_ai" in command("run", path, status=1).stderr
+    assert "warning" in command("run", save(tmp_path / "d.pt2", nn.Dropout(), torch.ones(2))).stderr
+    assert "aten::add.Tensor" in report("ops")["operators"]
+
+
+def test_bench(model):
+    facts = report("bench", model, "--runs", 20, "--threads", 1)
+    assert (facts["runs"], facts["threads"]) == (20, 1)
+    assert facts["min_ms"] <= facts["p50_ms"] <= facts["p99_ms"]
+    assert facts["flops_per_second"] * facts["p50_ms"] / 1e3 == pytest.approx(48, rel=1e-3)
+
+
+def test_config_follows_the_environment():
+    facts = report("config", TAPER_ISA="baseline", TAPER_NUM_THREADS="3")
+    assert (facts["instruction_set"], facts["threads"], facts["version"]) == (
+        "baseline",
+        3,
+        taper.__version__,
+    )
+    assert "this machine has only: baseline" in command("config", status=1, TAPER_ISA="mmx").stderr
+    assert "TAPER_NUM_THREADS is 'many'" in command("config", status=1, TAPER_NUM_THREADS="many").stderr
+    code = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); os.execv({str(COMMAND)!r}, ['taper', 'config', '--json'])"
+    assert '"threads": 1,' in subprocess.check_output([sys.executable, "-c", code], text=True, env={})

@@ -1,0 +1,102 @@
+"""The examples, on pretrained weights and real inputs, against eager. These download four models."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers as hf
+from matplotlib import cbook
+
+import classify
+import embed
+import generate
+import taper
+import transcribe
+from oracle import assert_close_to_largest
+
+SENTENCES = ["A cat sits on the mat.", "A kitten is lying on the rug by the door.", "Stocks fell."]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def export_by_name(name, path, *options):
+    subprocess.run([sys.executable, "-m", "taper.export", name, "-o", path, *options], check=True)
+    return taper.load(path)
+
+
+def test_minilm(tmp_path):
+    embed.export(tmp_path / "m.pt2")
+    program = taper.load(tmp_path / "m.pt2")
+    tokenizer, eager = hf.AutoTokenizer.from_pretrained(embed.NAME), hf.AutoModel.from_pretrained(embed.NAME)
+    for sentences in (SENTENCES[:1], [" ".join(SENTENCES * 8)] * 5, SENTENCES):
+        batch = tokenizer(sentences, padding=True, return_tensors="pt")
+        pooled = (eager(**batch)[0] * batch.attention_mask[..., None]).sum(1)
+        vectors = embed.embed(program, sentences)
+        assert_close_to_largest(taper.from_numpy(vectors), torch.nn.functional.normalize(pooled))
+    assert vectors[0] @ vectors[1] > 0.4 > vectors[0] @ vectors[2]
+
+
+def test_distilgpt2(tmp_path):
+    program = export_by_name(generate.NAME, tmp_path / "m.pt2")
+    eager = hf.AutoModelForCausalLM.from_pretrained(generate.NAME)
+    prompt = hf.AutoTokenizer.from_pretrained(generate.NAME)(
+        "The Eiffel Tower is in the city of", return_tensors="pt"
+    ).input_ids
+    assert_close_to_largest(program(prompt), eager(prompt).logits)
+    assert_close_to_largest(program(prompt[:, :1]), eager(prompt[:, :1]).logits)
+    assert (
+        generate.generate(program, prompt[0].tolist(), 12)
+        == eager.generate(prompt, max_new_tokens=12, do_sample=False)[0].tolist()
+    )
+
+
+def test_resnet50(tmp_path):
+    program = export_by_name(classify.NAME, tmp_path / "m.pt2")
+    photo = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
+    pixels = classify.pixels(photo)
+    eager = hf.AutoModelForImageClassification.from_pretrained(classify.NAME)
+    assert_close_to_largest(program(pixels), eager(torch.from_numpy(pixels)).logits)
+    assert any("uniform" in label for _, label in classify.classify(program, photo))
+
+
+def test_whisper(tmp_path):
+    subprocess.run(
+        ["espeak-ng", "-s", "130", "-w", tmp_path / "speech.wav", "The weather is very nice today."],
+        check=True,
+    )
+    samples = transcribe.read_wav(str(tmp_path / "speech.wav"))
+    transcribe.export(tmp_path)
+    processor = hf.WhisperProcessor.from_pretrained(transcribe.NAME)
+    eager = hf.WhisperForConditionalGeneration.from_pretrained(transcribe.NAME)
+    features = processor(samples, sampling_rate=transcribe.RATE, return_tensors="pt").input_features
+    tokens = torch.tensor(processor.tokenizer.convert_tokens_to_ids(list(transcribe.PROMPT)))
+    audio = taper.load(tmp_path / "whisper_encoder.pt2")(samples[None])
+    logits = taper.load(tmp_path / "whisper_decoder.pt2")(tokens, audio)
+    assert_close_to_largest(logits, eager(features, decoder_input_ids=tokens[None]).logits[0, -1])
+    expected = processor.decode(
+        eager.generate(features, language="en", task="transcribe")[0], skip_special_tokens=True
+    )
+    assert transcribe.transcribe(tmp_path, samples) == expected.strip()
+    assert "today" in expected
+
+
+@pytest.mark.parametrize("name", ["timm:resnet10t", "torchvision:squeezenet1_1"])
+def test_vision_models_by_name(name, tmp_path):
+    program = export_by_name(name, tmp_path / "m.pt2", "--random-weights")
+    side = 176 if name.startswith("timm") else 224
+    assert program(taper.randn(1, 3, side, side)).shape == (1, 1000)
+
+
+def test_classifier_from_a_folder(tmp_path):
+    config = hf.BertConfig(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=64)
+    eager = hf.BertForSequenceClassification(config).eval()
+    eager.save_pretrained(tmp_path / "model")
+    program = export_by_name(tmp_path / "model", tmp_path / "m.pt2", "--token-types")
+    assert program.input_names == ["input_ids", "attention_mask", "token_type_ids"]
+    inputs = torch.tensor([[5, 9, 7]]), torch.tensor([[1, 1, 0]]), torch.tensor([[0, 1, 1]])
+    assert_close_to_largest(program(*inputs), eager(*inputs).logits)

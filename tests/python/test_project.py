@@ -1,0 +1,52 @@
+"""The installed library from outside the checkout, and the project's own tools."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from check_layers import ROOT, violations
+
+import taper
+
+BUILD = Path(taper.__file__).parent.parent.parent
+
+
+def run(*arguments, **environment):
+    return subprocess.check_output(list(map(str, arguments)), text=True, env=os.environ | environment)
+
+
+def test_a_project_outside_uses_the_installed_library(tmp_path):
+    prefix, project = tmp_path / "prefix", shutil.copytree(ROOT / "examples", tmp_path / "project")
+    run("cmake", "--install", BUILD, "--prefix", prefix)
+    run("cmake", "-S", project, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}", "-G", "Ninja")
+    run("cmake", "--build", tmp_path / "build")
+    model, drawing = project / "digits/digits.pt2", project / "digits/three.txt"
+    assert "This is a 3 (" in run(tmp_path / "build/read_digit", model, drawing)
+    assert "shape=[2, 10]" in run(prefix / "bin/taper", "run", model)
+
+    folder = next(prefix.rglob("taper.pc")).parent
+    flags = run("pkg-config", "--cflags", "--libs", "taper", PKG_CONFIG_PATH=str(folder)).split()
+    run("g++", "-std=c++20", project / "digits/read_digit.cpp", *flags, "-o", tmp_path / "plain")
+    assert "This is a 3 (" in run(tmp_path / "plain", model, drawing, LD_LIBRARY_PATH=str(folder.parent))
+
+    run("strip", folder.parent / "libtaper.so")
+    assert (folder.parent / "libtaper.so").stat().st_size < 15e6
+
+
+@pytest.mark.parametrize(
+    ("path", "header", "allowed"),
+    [
+        ("src/ops/a.cpp", '"cpu/gemm.h"', True),
+        ("src/cpu/a.cpp", "<taper/dtype.h>", True),
+        ("src/cpu/a.cpp", "<taper/tensor.h>", False),
+        ("src/core/a.cpp", '"graph/graph.h"', False),
+        ("src/core/a.cpp", '"../graph/graph.h"', False),
+        ("python/src/a.cpp", '"ops/support.h"', False),
+        ("src/ops/a.cpp", "<immintrin.h>", False),
+        ("include/taper/tensor.h", '"base/check.h"', False),
+    ],
+)
+def test_the_check_of_the_layers(path, header, allowed):
+    assert bool(violations(Path(path), f"#include {header}\n")) != allowed

@@ -1,0 +1,65 @@
+"""Holds every #include to the layers of docs/architecture.md."""
+
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# What each folder may include besides itself and `base`.
+ALLOWED = {
+    "base": set(),
+    "cpu": set(),
+    "core": set(),
+    "ops": {"core", "cpu"},
+    "graph": {"core"},
+    "compiler": {"graph", "core", "cpu"},
+    "formats": {"graph", "core"},
+    "runtime": {"compiler", "formats", "graph", "core", "cpu"},
+    "cli": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
+    "python": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
+}
+# The layer of each public or generated header that is not part of `core`.
+PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h"), "base")
+PUBLIC |= {"io.h": "formats", "program.h": "runtime", "taper.h": "runtime"}
+
+
+def layer_of(header: str) -> str | None:
+    folder, _, name = header.partition("/")
+    if folder == "taper" or header == "op_args.h":
+        return PUBLIC.get(name, "core")
+    return folder if name and folder in ALLOWED else None
+
+
+def violations(path: Path, text: str) -> list[str]:
+    """`path` is relative to the project's root."""
+    public = path.parts[0] == "include"
+    layer = PUBLIC.get(path.name, "core") if public else path.parts[1] if path.parts[0] == "src" else "python"
+    if layer not in ALLOWED:
+        return [f"{path}: the folder is not one of the layers"]
+    found = []
+    for header in re.findall(r'^\s*#\s*include\s*[<"](.*)[>"]', text, re.MULTILINE):
+        target = layer_of(header)
+        is_simd = header.startswith("hwy/") or header.endswith("intrin.h") or header == "arm_neon.h"
+        if (
+            ".." in header
+            or (target and target not in ALLOWED[layer] | {layer, "base"})
+            or (target and public and not header.startswith("taper/"))
+            or (is_simd and layer != "cpu")
+        ):
+            found.append(f"{path}: {'a public header' if public else layer} may not include {header}")
+    return found
+
+
+def main() -> None:
+    paths = [
+        path
+        for folder in ("include", "src", "python/src")
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".h", ".cpp")
+    ]
+    found = [line for path in sorted(paths) for line in violations(path.relative_to(ROOT), path.read_text())]
+    sys.exit("\n".join(found) or None)
+
+
+if __name__ == "__main__":
+    main()

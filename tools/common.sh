@@ -1,0 +1,47 @@
+# What the commands in this folder share. Sourcing it moves to the project's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev libminizip-dev
+  zlib1g-dev libcli11-dev libkissfft-dev)
+
+install_packages() {
+  local missing=() sudo=() package
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# Puts a Python with PyTorch and the other test tools first on the PATH. It lives outside the checkout,
+# and is made again when tools/requirements.txt changes.
+use_oracle() {
+  local home=${TAPER_ORACLE:-${XDG_CACHE_HOME:-$HOME/.cache}/taper/oracle}
+  if ! cmp -s tools/requirements.txt "$home/requirements.txt"; then
+    if [[ -x $home/bin/python ]]; then
+      :
+    elif command -v micromamba >/dev/null; then  # PyPI's PyTorch brings gigabytes of CUDA with it.
+      micromamba create -y -q -p "$home" -c conda-forge python=3.12 pip pytorch-cpu=2.13.0 'torchvision=0.28.0=cpu*'
+    else
+      install_packages python3-venv python3-dev
+      python3 -m venv "$home"
+    fi
+    "$home/bin/python" -m pip install -q -r tools/requirements.txt
+    cp tools/requirements.txt "$home/requirements.txt"
+  fi
+  export PATH=$home/bin:$PATH
+}
+
+# Builds the library, the command, the Python module and the C++ tests in build/.
+build_everything() {
+  install_packages "${BUILD_PACKAGES[@]}" libgtest-dev
+  use_oracle
+  [[ -f build/CMakeCache.txt ]] || export CMAKE_GENERATOR=Ninja
+  cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${CI:-OFF}" \
+    -DPython_EXECUTABLE="$(command -v python)"
+  cmake --build build --parallel "$(nproc)"
+  export PYTHONPATH=$PWD/build/python
+}
