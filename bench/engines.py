@@ -2,8 +2,7 @@
 
     engines.py ENGINE FOLDER WORKLOAD THREADS SECONDS
 
-FOLDER holds what run.py prepared. Prints the median seconds of a call, or with SECONDS 0 the peak
-memory in bytes as soon as the first answer is there.
+FOLDER holds what run.py prepared. Prints the median seconds of a call.
 """
 
 import sys
@@ -50,20 +49,11 @@ def open_eager(stem: str, inputs: list[Any], threads: int) -> Callable[[], Any]:
 ENGINES = {"taper": open_taper, "eager": open_eager, "onnxruntime": open_onnxruntime}
 
 
-def peak_memory() -> int:
-    """Of this program alone: getrusage would count the parent's memory at the fork."""
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
-
-
 def main() -> None:
     engine, folder, workload, threads, seconds = sys.argv[1:]
     stem = f"{folder}/{workload}"
     call = ENGINES[engine](stem, list(np.load(f"{stem}.inputs.npz").values()), int(threads))
     answer = call()
-    if float(seconds) == 0:
-        print(peak_memory(), flush=True)
-        return
     expected = np.load(f"{stem}.expected.npy")
     error = np.abs(answer - expected).max() / np.abs(expected).max()
     if not error < TOLERANCE:

@@ -4,6 +4,7 @@ Naming workloads prints their table and leaves the docs alone. That page gives t
 """
 
 import argparse
+import compileall
 import datetime
 import importlib.metadata
 import re
@@ -26,6 +27,23 @@ ROOT = Path(__file__).resolve().parent.parent
 LABELS = {"taper": "Taper", "eager": "PyTorch eager", "onnxruntime": "ONNX Runtime"}
 PEERS = ("eager", "onnxruntime")
 Times = dict[str, dict[str, float]]  # Seconds, by workload and engine.
+
+# The shortest program that gets an answer from each. ONNX Runtime always imports NumPy; Taper need not.
+FIRST_ANSWERS = {
+    "Taper, on lists": """import taper
+taper.set_num_threads(threads)
+taper.load(stem + ".pt2")(*map(taper.tensor, inputs)).tolist()""",
+    "Taper, on NumPy arrays": """import numpy, taper
+taper.set_num_threads(threads)
+taper.load(stem + ".pt2")(*map(numpy.array, inputs)).numpy()""",
+    "ONNX Runtime": """import numpy, onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = threads
+session = onnxruntime.InferenceSession(stem + ".onnx", options)
+session.run(None, {i.name: numpy.array(x) for i, x in zip(session.get_inputs(), inputs)})""",
+}
+# Of that program alone: getrusage would count the parent's memory at the fork.
+PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], flush=True)"
 
 
 def prepare(folder: Path, name: str) -> None:
@@ -67,20 +85,23 @@ def time_workload(options: argparse.Namespace, name: str) -> dict[str, float]:
 
 
 def cold_start(options: argparse.Namespace) -> list[str]:
-    runs: dict[str, list[tuple[float, int]]] = {"taper": [], "onnxruntime": []}
-    for _ in range(15):
-        for engine, results in runs.items():
+    stem = str(options.folder / "minilm-1x16")
+    inputs = [values.tolist() for values in np.load(f"{stem}.inputs.npz").values()]
+    runs: dict[str, list[tuple[float, int]]] = {label: [] for label in FIRST_ANSWERS}
+    for _ in range(21):
+        for label, results in runs.items():
+            code = (
+                f"stem, inputs, threads = {(stem, inputs, options.threads)!r}\n{FIRST_ANSWERS[label]}\n{PEAK}"
+            )
             start = time.perf_counter()
-            with subprocess.Popen(
-                engine_command(engine, options, "minilm-1x16", 0), stdout=subprocess.PIPE
-            ) as process:
+            with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
                 assert process.stdout
-                memory = int(process.stdout.readline())
+                memory = int(process.stdout.readline()) * 1024
                 results.append((time.perf_counter() - start, memory))
     rows = ["| From process start to MiniLM's first answer | Time | Peak memory |", "| --- | ---: | ---: |"]
-    for engine, results in runs.items():
+    for label, results in runs.items():
         seconds, peak = map(statistics.median, zip(*results))
-        rows.append(f"| {LABELS[engine]} | {seconds * 1e3:.0f} ms | {peak / 1e6:.0f} MB |")
+        rows.append(f"| {label} | {seconds * 1e3:.0f} ms | {peak / 1e6:.0f} MB |")
     return rows
 
 
@@ -154,6 +175,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
+    compileall.compile_dir(Path(taper.__file__).parent, quiet=1)  # As pip has done for the peers.
     options.folder.mkdir(parents=True, exist_ok=True)
 
     times = {}

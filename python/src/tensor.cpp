@@ -1,4 +1,5 @@
 // The Tensor class. Its operator methods come from the table, and its indexing from _tensor.py.
+#include <nanobind/stl/complex.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
@@ -13,6 +14,27 @@ nb::tuple as_tuple(const Shape& shape) {
   nb::list items;
   for (const int64_t size : shape) items.append(size);
   return nb::tuple(items);
+}
+
+template <class T>
+nb::object nested_list(const Shape& shape, int64_t dim, const T*& next) {
+  if (dim == shape.size()) return nb::cast(*next++);
+  nb::list items;
+  for (int64_t i = 0; i < shape[dim]; ++i) items.append(nested_list(shape, dim + 1, next));
+  return items;
+}
+
+nb::object to_list(const Tensor& t) {
+  const auto as = [&]<class T>(T) {
+    const Tensor flat = t.to(dtype_of<T>()).contiguous();
+    const T* next = flat.data<const T>();
+    return nested_list(t.shape(), 0, next);
+  };
+  if (t.dtype() == DType::bool_ || t.dtype() == DType::uint64)
+    return t.dtype() == DType::bool_ ? as(bool{}) : as(uint64_t{});
+  return is_complex(t.dtype())    ? as(std::complex<double>{})
+         : is_integral(t.dtype()) ? as(int64_t{})
+                                  : as(double{});
 }
 
 // Arithmetic is a type slot that calls the typed function: the shortest way from Python to a kernel.
@@ -106,6 +128,7 @@ void bind_tensor(nb::module_& module) {
            nb::arg("memory_format") = MemoryFormat::contiguous_format)
       .def("data_ptr",
            [](const Tensor& t) { return is_meta(t) ? 0 : reinterpret_cast<uintptr_t>(pointer(t)); })
+      .def("tolist", to_list)
       .def("numpy", export_numpy, "An array that shares the tensor's memory.")
       .def("__dlpack__",
            [](const Tensor& t, const nb::kwargs& options) {

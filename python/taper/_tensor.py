@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -11,18 +12,33 @@ from ._C import Tensor, dtype
 from .ops import aten
 
 
+def _from_numbers(data: Any) -> Tensor | None:
+    """Nested lists of Python's own real numbers, which need no NumPy."""
+    shape, items = [], [data]
+    while items and all(type(item) in (list, tuple) for item in items):
+        if len({len(item) for item in items}) > 1 or len(shape) == 64:
+            raise ValueError(f"the lists at depth {len(shape)} differ in length, or are nested too deep")
+        shape.append(len(items[0]))
+        items = [inner for item in items for inner in item]
+    kinds = {type(item) for item in items}
+    if not kinds <= {bool, int, float}:
+        return None
+    flat = _C.from_dlpack(array.array("q" if kinds and float not in kinds else "d", items))
+    return aten.view(flat.bool() if kinds == {bool} else flat, shape)
+
+
 def tensor(data: Any, dtype: dtype | None = None) -> Tensor:
     """A copy of nested lists, a number or an array. Python's floats become float32."""
-    if isinstance(data, Tensor) or (not hasattr(data, "__array_interface__") and hasattr(data, "__dlpack__")):
-        result = _C.from_dlpack(data)
-    else:
+    is_numpy = hasattr(data, "__array_interface__")
+    result = _C.from_dlpack(data) if hasattr(data, "__dlpack__") and not is_numpy else _from_numbers(data)
+    if result is None:
         import numpy as np
 
-        array = np.asarray(data)
-        result = _C.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-        if dtype is None and not hasattr(data, "dtype"):
-            narrower = {_C.dtype.float64: _C.dtype.float32, _C.dtype.complex128: _C.dtype.complex64}
-            dtype = narrower.get(result.dtype)
+        values = np.asarray(data)
+        result = _C.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
+    if dtype is None and not hasattr(data, "dtype"):
+        narrower = {_C.dtype.float64: _C.dtype.float32, _C.dtype.complex128: _C.dtype.complex64}
+        dtype = narrower.get(result.dtype)
     return result.to(dtype or result.dtype, copy=True)
 
 
@@ -103,13 +119,9 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
     return aten.to(self, *args, **kwargs)
 
 
-def _to_list(self: Tensor) -> Any:
-    return (self.float() if self.dtype is dtype.bfloat16 else self.clone()).numpy().tolist()
-
-
 def _to_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
-    array = self.numpy()
-    return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+    values = self.numpy()
+    return values.astype(values.dtype if dtype is None else dtype, copy=bool(copy))
 
 
 def _caster(target: dtype) -> Any:
@@ -129,7 +141,6 @@ def add_methods() -> None:
     members |= {
         "T": property(aten.numpy_T),
         "to": _to,
-        "tolist": _to_list,
         "where": lambda self, condition, other: aten.where(condition, self, other),
         "__array__": _to_array,
         "__array_priority__": 1000,

@@ -16,10 +16,12 @@ class Context {
 
   int threads() const { return threads_; }
 
-  // Calls body(begin, end) on at most threads() ranges that cover [0, count). `cost` is the work of
-  // one item, in simple element operations. A caller that finds the pool busy, as a nested one does,
-  // runs the whole range itself. An exception from any range is rethrown here.
-  void parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body) const;
+  // Calls body(begin, end) on ranges that cover [0, count). `cost` is the work of one item, in simple
+  // element operations. Beyond one range for each thread, cuts fall on multiples of `granule`. A caller
+  // that finds the pool busy, as a nested one does, runs the whole range itself. An exception from any
+  // range is rethrown here.
+  void parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body,
+                    int64_t granule = 1) const;
 
  private:
   int threads_ = get_num_threads();

@@ -19,11 +19,15 @@
 #include "base/check.h"
 #include "base/context.h"
 #include "base/machine.h"
+#include "base/numbers.h"
 
 namespace taper::detail {
 namespace {
 
 constexpr int kMaxThreads = 1024;
+// A piece that may change threads is some 20 microseconds of work at least.
+constexpr int64_t kGrainsInPiece = 8;
+constexpr int64_t kPiecesInPart = 12;
 // Long enough to bridge the serial steps between two kernels of a model.
 constexpr auto kSpinTime = std::chrono::microseconds(400);
 
@@ -152,13 +156,34 @@ std::atomic<int> thread_count{0};  // 0 until first read or set.
 
 }  // namespace
 
-void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body) const {
+void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body,
+                           int64_t granule) const {
   if (count <= 0) return;
   const int64_t per_part = std::max<int64_t>(1, kGrain / std::max<int64_t>(cost, 1));
   const auto parts = static_cast<int>(std::min<int64_t>(threads_, count / per_part));
+  if (parts <= 1) return body(0, count);
   const auto start = [&](int64_t part) { return count / parts * part + std::min(part, count % parts); };
-  const auto run_part = [&](int part) { body(start(part), start(part + 1)); };
-  if (parts <= 1 || !pool()->try_run(threads_, parts, run_part)) body(0, count);
+  const int64_t piece = round_up(std::max(per_part * kGrainsInPiece, count / parts / kPiecesInPart), granule);
+  if (count / parts < 2 * piece) {
+    if (!pool()->try_run(threads_, parts, [&](int part) { body(start(part), start(part + 1)); }))
+      body(0, count);
+    return;
+  }
+  // Cores differ in speed, and share themselves with other work. So a long part is cut into pieces,
+  // and a thread that has finished its own takes what is left of the others'.
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> piece;
+  };
+  std::vector<Cursor> cursors(parts);
+  for (int part = 0; part < parts; ++part) cursors[part].piece = ceil_div(start(part), piece);
+  const auto run_part = [&](int own) {
+    for (int i = 0; i < parts; ++i) {
+      const int part = (own + i) % parts;
+      for (int64_t begin = 0; (begin = cursors[part].piece++ * piece) < start(part + 1);)
+        body(begin, std::min(begin + piece, count));
+    }
+  };
+  if (!pool()->try_run(threads_, parts, run_part)) body(0, count);
 }
 
 }  // namespace taper::detail

@@ -158,36 +158,49 @@ void drop_pages(const Tensor& weight) {
     drop_mapped_pages(pointer(weight), extent(weight.shape(), weight.strides()) * itemsize(weight.dtype()));
 }
 
+void pack_into(const Tensor& packed, const Product& product) {
+  Tensor weight = product.weight();
+  if (product.scale().defined())
+    weight = weight * product.scale().view(Shape{-1} + Shape::filled(weight.dim() - 1, 1));
+  op_pack_weight::rules.cpu(Context(), op_pack_weight::Args{{false}, weight, product.groups()}, packed);
+  drop_pages(product.weight());
+}
+
 // A weight that several products use unscaled is packed once.
 TensorList pack_all(const std::vector<Product>& products) {
-  std::map<std::tuple<std::byte*, std::string, const void*>, std::pair<Tensor, int64_t>> places;
-  std::vector<std::pair<Tensor, int64_t>*> place_of;
+  struct Job {
+    const Product* product;
+    Shape shape;
+    int64_t offset;
+  };
+  std::vector<Job> jobs;
+  std::vector<size_t> job_of;
+  std::map<std::tuple<std::byte*, std::string, const void*>, size_t> known;
   int64_t total = 0;
   for (const Product& product : products) {
     const Tensor& w = product.weight();
     const std::string geometry = format("{} {} {} {}", w.shape(), w.strides(), w.dtype(), product.groups());
-    const auto [place, added] =
-        places.try_emplace({pointer(w), geometry, product.scale().defined() ? &product : nullptr});
-    place_of.push_back(&place->second);
+    const auto [place, added] = known.try_emplace(
+        {pointer(w), geometry, product.scale().defined() ? &product : nullptr}, jobs.size());
+    job_of.push_back(place->second);
     if (!added) continue;
-    place->second = {pack_weight(example_of(w).get<Tensor>(), product.groups()), total};
-    total += round_up(place->second.first.numel(), 16);
+    const Tensor example = pack_weight(example_of(w).get<Tensor>(), product.groups());
+    jobs.push_back({&product, example.shape(), total});
+    total += round_up(example.numel(), 16);
   }
   const Tensor block = allocate({{total}, DType::float32});
-  TensorList packed;
-  for (size_t i = 0; i < products.size(); ++i) {
-    auto& [tensor, offset] = *place_of[i];
-    if (is_meta(tensor)) {
-      tensor = block.narrow(0, offset, tensor.numel()).view(tensor.shape());
-      Tensor weight = products[i].weight();
-      if (const Tensor& scale = products[i].scale(); scale.defined())
-        weight = weight * scale.view(Shape{-1} + Shape::filled(weight.dim() - 1, 1));
-      op_pack_weight::rules.cpu(Context(), op_pack_weight::Args{{false}, weight, products[i].groups()},
-                                tensor);
-      drop_pages(products[i].weight());
+  const auto place_of = [&](const Job& job) {
+    return block.narrow(0, job.offset, product(job.shape)).view(job.shape);
+  };
+  // Each thread takes a stretch of the block, so that two seldom fault on one page.
+  Context().parallel_for(total, 1, [&](int64_t begin, int64_t end) {
+    for (const Job& job : jobs) {
+      const int64_t middle = job.offset + product(job.shape) / 2;
+      if (middle >= begin && middle < end) pack_into(place_of(job), *job.product);
     }
-    packed.push_back(tensor);
-  }
+  });
+  TensorList packed;
+  for (const size_t job : job_of) packed.push_back(place_of(jobs[job]));
   return packed;
 }
 

@@ -170,7 +170,7 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
   // so get equal shares of any shape, and a result does not depend on how many there are.
   const int64_t per_item = shape.m * panels;
   const int64_t cost = shape.k * width / (shape.m <= kFewRows ? 4 : 16) + width;
-  context.parallel_for(shape.batch * per_item, cost, [&](int64_t unit, int64_t end) {
+  const auto run = [&](int64_t unit, int64_t end) {
     while (unit < end) {
       const int64_t first_row = unit % per_item / (block_rows * panels) * block_rows;
       const int64_t rows = std::min(block_rows, shape.m - first_row);
@@ -181,10 +181,12 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
       const GemmOperands g = operands(unit / per_item);
       check(g.b.width == 0 || g.b.width == width, "the weight was packed for another instruction set");
       unit += task.rows;
-      if (unit < end && panels > 1) task.next_column = (panel + 1) % panels * width;
+      if (unit % per_item != 0 && panels > 1) task.next_column = (panel + 1) % panels * width;
       multiply_panel(shape, g, depth, width, task);
     }
-  });
+  };
+  // Cutting a short panel's rows would stream its weights twice.
+  context.parallel_for(shape.batch * per_item, cost, run, shape.m <= kMaxBlockRows / 2 ? shape.m : 1);
 }
 
 }  // namespace taper::detail::cpu

@@ -37,7 +37,7 @@ class Pool : public testing::Test {
 };
 
 TEST_F(Pool, CoversEachItemOnce) {
-  for (int64_t count = 0; count < 200; ++count) EXPECT_EQ(parallel_sum(count), count * (count - 1) / 2);
+  for (int64_t count = 0; count < 600; ++count) EXPECT_EQ(parallel_sum(count), count * (count - 1) / 2);
 }
 
 TEST_F(Pool, NestedAndConcurrentCallersFinish) {

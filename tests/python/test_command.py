@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -103,5 +102,5 @@ def test_config_follows_the_environment():
     )
     assert "this machine has only: baseline" in command("config", status=1, TAPER_ISA="mmx").stderr
     assert "TAPER_NUM_THREADS is 'many'" in command("config", status=1, TAPER_NUM_THREADS="many").stderr
-    code = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); os.execv({str(COMMAND)!r}, ['taper', 'config', '--json'])"
-    assert '"threads": 1,' in subprocess.check_output([sys.executable, "-c", code], text=True, env={})
+    pinned = ["taskset", "-c", str(min(os.sched_getaffinity(0))), COMMAND, "config", "--json"]
+    assert '"threads": 1,' in subprocess.check_output(pinned, text=True, env={"PATH": os.defpath})

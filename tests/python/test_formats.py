@@ -95,7 +95,7 @@ def test_several_programs_in_one_archive(tmp_path):
     )
     for name, module in modules.items():
         assert_same(to_torch(taper.load(tmp_path / "m.pt2", model=name)(x)), module(x))
-    with pytest.raises(taper.Error, match="several programs.*: encoder, decoder"):
+    with pytest.raises(taper.Error, match=r"several programs.*: encoder, decoder"):
         taper.load(tmp_path / "m.pt2")
     with pytest.raises(taper.Error, match="no program 'other', only: encoder, decoder"):
         taper.load(tmp_path / "m.pt2", model="other")

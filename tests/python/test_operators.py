@@ -156,9 +156,8 @@ def test_operator(name):
             try:
                 accepted += check_sample(name, row, sampler)
             except (AssertionError, *REFUSALS) as error:
-                failures.append(
-                    f"SAMPLE={sample} tools/test -k 'test_operator[{name}]'\n    {' '.join(str(error).split())[:300]}"
-                )
+                repeat = f"SAMPLE={sample} tools/test -k 'test_operator[{name}]'"
+                failures.append(f"{repeat}\n    {' '.join(str(error).split())[:300]}")
     assert not failures, "\n".join(failures)
     assert accepted, "PyTorch takes none of the samples"
 
@@ -242,7 +241,8 @@ def test_packed_operators_match_their_refs(shape, groups, step):
 @pytest.mark.parametrize("isa", ISAS[:-1])
 def test_operators_on_other_instruction_sets(isa):
     """The rest of this file runs on the best one. These are the operators that reach SIMD kernels."""
-    words = "conv linear mm matmul attention softmax norm sum amax amin clamp max packed exp log sin cos tanh erf gelu sig hard round"
+    words = "conv linear mm matmul attention softmax norm sum amax amin clamp max packed "
+    words += "exp log sin cos tanh erf gelu sig hard round"
     selection = f"not instruction_sets and not replayed and ({' or '.join(words.split())})"
     environment = os.environ | {"TAPER_ISA": isa, "TAPER_NUM_THREADS": "3"}
     arguments = [sys.executable, "-m", "pytest", __file__, "-k", selection, "-p", "no:cacheprovider"]

@@ -110,6 +110,18 @@ def test_python_operators(name):
         torch.testing.assert_close(to_torch(function(*to_taper((left, right)))), function(left, right))
 
 
+@pytest.mark.parametrize(
+    "data", [2, 0.1, True, [], [[], []], [[1, 2.5]], (True, 2), [2**62], [1j], [np.int64(3)]], ids=str
+)
+def test_tensors_from_python_data(data):
+    ours, theirs = taper.tensor(data), torch.tensor(data)
+    assert (to_torch(ours).dtype, ours.shape, repr(ours.tolist())) == (
+        theirs.dtype,
+        theirs.shape,
+        repr(theirs.tolist()),
+    )
+
+
 def test_calling_operators():
     x = taper.tensor([[1.0, -2.0]])
     assert aten.add.Tensor(x, x, alpha=2).tolist() == [[3, -6]] == taper.add(x, other=x, alpha=2).tolist()
@@ -131,6 +143,7 @@ def indices(*values):
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
+        (lambda: taper.tensor([[1], [1, 2]]), ValueError, "differ in length"),
         (lambda: x(2) + x(3), taper.Error, r"add.Tensor: shapes \[2\] and \[3\] do not broadcast"),
         (lambda: x(2).add_(x(2, 2)), taper.Error, r"result has shape \[2, 2\]"),
         (lambda: indices(1).div_(2), taper.Error, "float32, which cannot be written to a tensor of int64"),
@@ -209,7 +222,8 @@ def test_randperm_and_the_range_of_rand():
 
 
 def test_importing_needs_no_other_library():
-    code = "import sys, taper, taper.export; sys.exit(bool({'torch', 'numpy'} & set(sys.modules)))"
+    code = "import sys, taper, taper.export; taper.tensor([[1, 2]]).tolist()\n"
+    code += "sys.exit(bool({'torch', 'numpy'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
