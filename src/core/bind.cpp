@@ -64,7 +64,6 @@ bool coerce(const Parameter& p, Value& v, Match match) {
 template <class Refuse>
 bool bind_or(const Op& op, std::span<const Argument> arguments, Match match, Values& bound, Refuse refuse) {
   const auto count = static_cast<int>(op.parameters.size());
-  bound.clear();
   bound.resize(count);
   uint64_t given = 0;
   int position = 0;

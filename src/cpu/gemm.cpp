@@ -142,12 +142,27 @@ void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int6
 }
 
 void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n) {
+  // Transposing jumps about in both operands. It works between two blocks in cache, so that memory is
+  // read and written in order.
+  constexpr int64_t kRows = 784;
   const int64_t width = panel_width(n);
   context.parallel_for(ceil_div(n, width), k * width, [&](int64_t begin, int64_t end) {
+    const Scratch<float> source(kRows * width);
+    const Scratch<float> block(kRows * width);
     for (int64_t column = begin * width; column < end * width; column += width) {
-      pack_panel(out + column * k, width, {b.data + column * b.column_stride, b.row_stride, b.column_stride},
-                 k, std::min(width, n - column));
-      kernels().flush_subnormals(out + column * k, k * width);
+      for (int64_t row = 0; row < k; row += kRows) {
+        const int64_t rows = std::min(kRows, k - row);
+        const int64_t columns = std::min(width, n - column);
+        RightMatrix part{b.data + column * b.column_stride + row * b.row_stride, b.row_stride,
+                         b.column_stride};
+        if (part.row_stride == 1) {
+          for (int64_t j = 0; j < columns; ++j)
+            kernels().flush_subnormals(source.data() + j * kRows, part.data + j * part.column_stride, rows);
+          part = {source.data(), 1, kRows};
+        }
+        pack_panel(block.data(), width, part, rows, columns);
+        kernels().flush_subnormals(out + column * k + row * width, block.data(), rows * width);
+      }
     }
   });
 }

@@ -74,7 +74,7 @@ struct Kernels {
   void (*dots)(float* out, int64_t count, const float* a, const float* b, int64_t ldb, int64_t length);
   // out[j * ldo + i] = in[i * ldi + j]
   void (*transpose)(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns);
-  void (*flush_subnormals)(float* values, int64_t count);
+  void (*flush_subnormals)(float* out, const float* in, int64_t count);
 
   // With add, maximum or minimum.
   float (*reduce)(Step, const float* in, int64_t count);

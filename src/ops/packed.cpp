@@ -99,7 +99,7 @@ TAPER_OP(pack_weight, "taper::pack_weight(Tensor weight, int groups) -> Tensor")
         const Shape order = channels_last_order(a.weight.dim());
         if (is_depthwise(a.weight.shape(), a.groups)) {
           copy_into(c, out, a.weight.flatten(1).t());
-          return cpu::kernels().flush_subnormals(pointer<float>(out), out.numel());
+          return cpu::kernels().flush_subnormals(pointer<float>(out), pointer<float>(out), out.numel());
         }
         const bool usable = a.weight.dtype() == DType::float32 && a.weight.dim() == 2;
         const Tensor weight = usable ? a.weight : dense(a.weight, DType::float32, order);

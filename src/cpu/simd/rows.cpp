@@ -105,10 +105,10 @@ HWY_FLATTEN Moments normalize(const NormRow& row) {
   return {mean, rstd};
 }
 
-void flush_subnormals(float* values, int64_t count) {
+void flush_subnormals(float* out, const float* in, int64_t count) {
   for_vectors(count, [&](int64_t i, int64_t n) {
-    const V x = load(values + i, n);
-    store(hn::IfThenZeroElse(hn::Abs(x) < splat(std::numeric_limits<float>::min()), x), values + i, n);
+    const V x = load(in + i, n);
+    store(hn::IfThenZeroElse(hn::Abs(x) < splat(std::numeric_limits<float>::min()), x), out + i, n);
   });
 }
 

@@ -177,9 +177,6 @@ void transpose(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t ro
   const int64_t tiled_columns = columns / 4 * 4;
   for (int64_t band = 0; band < tiled_rows; band += 16) {
     for (int64_t j = 0; j < tiled_columns; j += 4) {
-      // Short rows end before the hardware learns to prefetch them, so the next band is asked for here.
-      for (int64_t i = band + 16 + j % 16; i < std::min(band + 20 + j % 16, rows); ++i)
-        __builtin_prefetch(in + i * ldi + j, 0, 2);
       for (int64_t i = band; i < std::min(band + 16, tiled_rows); i += 4)
         transpose_4x4(out + j * ldo + i, ldo, in + i * ldi + j, ldi);
     }
