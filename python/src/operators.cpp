@@ -45,7 +45,7 @@ const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& argumen
   for (const Op* op : ops) {
     if (gather_sizes(*op, arguments) && try_bind(*op, arguments, Match::convert, bound)) return *op;
   }
-  if (ops.size() == 1) bind(*ops[0], arguments);
+  if (ops.size() == 1) bind_arguments(*ops[0], arguments);
   std::vector<std::string> given;
   std::vector<std::string_view> schemas;
   given.reserve(arguments.size());

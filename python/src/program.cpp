@@ -96,7 +96,7 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
     return nb::module_::import_("taper._support").attr("named_tuple")(nb::tuple(keys))(*items);
   if (tree.kind != Tree::Kind::dict)
     return tree.kind == Tree::Kind::list ? nb::object(items) : nb::tuple(items);
-  const nb::dict result;
+  nb::dict result;
   for (size_t i = 0; i < keys.size(); ++i) result[keys[i]] = items[i];
   return result;
 }

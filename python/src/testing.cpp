@@ -20,7 +20,7 @@ Values bound(const Op& op, const nb::tuple& args, const nb::dict& kwargs) {
   std::vector<Argument> arguments;
   for (const nb::handle arg : args) arguments.push_back({"", to_value(arg)});
   for (const auto [name, arg] : kwargs) arguments.push_back({PyUnicode_AsUTF8(name.ptr()), to_value(arg)});
-  return bind(op, arguments);
+  return bind_arguments(op, arguments);
 }
 
 // Makes a graph input of every tensor, and of every size that differs between two calls.

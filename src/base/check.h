@@ -42,10 +42,10 @@ std::string format_pieces(const char* pattern, std::initializer_list<Piece> piec
 [[noreturn, gnu::cold]] void raise(Error::Kind kind, const char* pattern,
                                    std::initializer_list<Piece> pieces);
 
-template <class... A>
-std::string format(const char* pattern, const A&... values) {
+// An object, so that a call never finds std::format through its arguments.
+inline constexpr auto format = [](const char* pattern, const auto&... values) {
   return format_pieces(pattern, {values...});
-}
+};
 
 template <class... A>
 [[noreturn]] void fail(const char* pattern, const A&... values) {

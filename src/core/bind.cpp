@@ -92,7 +92,7 @@ bool try_bind(const Op& op, std::span<const Argument> arguments, Match match, Va
   return bind_or(op, arguments, match, bound, [](const auto&...) { return false; });
 }
 
-Values bind(const Op& op, std::span<const Argument> arguments) {
+Values bind_arguments(const Op& op, std::span<const Argument> arguments) {
   Values bound;
   bind_or(op, arguments, Match::convert, bound, [&](const char* pattern, const auto&... subject) -> bool {
     fail_type("{} in {}", format(pattern, subject...), op.schema);

@@ -17,6 +17,6 @@ enum class Match : uint8_t { exact, convert };
 // Fills `bound` with one value of the right type for each parameter, defaults included.
 bool try_bind(const Op& op, std::span<const Argument> arguments, Match match, Values& bound);
 // The same, with an error that says what is wrong.
-Values bind(const Op& op, std::span<const Argument> arguments);
+Values bind_arguments(const Op& op, std::span<const Argument> arguments);
 
 }  // namespace taper::detail

@@ -158,7 +158,7 @@ class Mode {
   Mode* outer_;
 };
 
-// The boxed call. `arguments` are as bind() leaves them, and `results` are appended to.
+// The boxed call. `arguments` are as bind_arguments() leaves them, and `results` are appended to.
 void call(const Op& op, std::span<const Value> arguments, Values& results);
 // The same with no data and no modes: only the results' shapes and types.
 void call_meta(const Op& op, std::span<const Value> arguments, Values& results);

@@ -71,7 +71,7 @@ void filter_row(Step step, const Taps& taps, int64_t output, T* __restrict out, 
       const auto weight = static_cast<T>(taps.weight[tap]);
       for (int64_t j = 0; j < inner; ++j) out[j] += weight * x[j];
     } else {
-      for (int64_t j = 0; j < inner; ++j) out[j] = (x[j] > out[j]) | (x[j] != x[j]) ? x[j] : out[j];
+      for (int64_t j = 0; j < inner; ++j) out[j] = x[j] <= out[j] || out[j] != out[j] ? out[j] : x[j];
     }
   }
 }

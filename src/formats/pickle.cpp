@@ -130,7 +130,7 @@ class Walker {
       if (!flags[i + 1]->value.as<bool>()) continue;
       const auto& flag = flags[i]->value.get<std::string>();
       check(flag == "neg" || flag == "conj", "the tensor flag '{}' is not known", flag);
-      result = flag == "neg" ? -result : complex(real(result), -imag(result));
+      result = flag == "neg" ? -result : conj_physical(result);
     }
     return result;
   }

@@ -215,7 +215,7 @@ class GraphReader {
     out_.operators.insert(name);
     std::vector<Argument> arguments;
     for (const Json& input : inputs) arguments.push_back({input["name"].string(), value(input["arg"])});
-    add({op, bind(*op, arguments)}, json, outputs);
+    add({op, bind_arguments(*op, arguments)}, json, outputs);
   }
 
   void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
@@ -275,7 +275,7 @@ class GraphReader {
       for (const Json& input : inputs) arguments.push_back({"", value(input["arg"])});
       check(std::ssize(inputs) == operand_count(*function), "it needs {} arguments",
             operand_count(*function));
-      add({&op_arithmetic::op, bind(op_arithmetic::op, arguments)}, json, outputs);
+      add({&op_arithmetic::op, bind_arguments(op_arithmetic::op, arguments)}, json, outputs);
     } else if (is("wrap_with_set_grad_enabled", 2)) {
       read_inline(inputs[1], inputs.subspan(2), outputs, autocast_);
     } else if (is("wrap_with_autocast", 5)) {

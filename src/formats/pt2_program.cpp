@@ -186,7 +186,8 @@ class ProgramReader {
 
   Tensor emit(const Op& op, std::initializer_list<Argument> arguments) {
     const auto& like = arguments.begin()->value.get<Tensor>();
-    graph_.nodes.push_back({&op, bind(op, arguments), {graph_.add_tensor(like, like.impl_().dynamic_dims)}});
+    graph_.nodes.push_back(
+        {&op, bind_arguments(op, arguments), {graph_.add_tensor(like, like.impl_().dynamic_dims)}});
     return graph_.nodes.back().result();
   }
 

@@ -10,7 +10,20 @@
 
 namespace taper::detail {
 
-struct Graph;
+struct Node;
+
+struct Graph {
+  // A new value like `example`. `dynamic_dims` has a bit for each size that may differ in a run.
+  Tensor add_tensor(const Tensor& example, uint64_t dynamic_dims);
+  Scalar add_number(const Scalar& example);
+  int64_t symbol_count() const { return std::ssize(pinned); }
+
+  Values inputs, outputs;
+  std::vector<Node> nodes;
+  // By symbol: the value must lie in memory in its example's order, as it did in PyTorch. That makes
+  // every later view, reshape and in-place write alias exactly what it aliased there.
+  std::vector<bool> pinned;
+};
 
 enum class Control : uint8_t {
   none,
@@ -33,19 +46,6 @@ struct Node {
   // An argument by the name in the schema.
   const Value& input(std::string_view name) const { return inputs[op->find(name)]; }
   const Tensor& result() const { return outputs[0].get<Tensor>(); }
-};
-
-struct Graph {
-  // A new value like `example`. `dynamic_dims` has a bit for each size that may differ in a run.
-  Tensor add_tensor(const Tensor& example, uint64_t dynamic_dims);
-  Scalar add_number(const Scalar& example);
-  int64_t symbol_count() const { return std::ssize(pinned); }
-
-  Values inputs, outputs;
-  std::vector<Node> nodes;
-  // By symbol: the value must lie in memory in its example's order, as it did in PyTorch. That makes
-  // every later view, reshape and in-place write alias exactly what it aliased there.
-  std::vector<bool> pinned;
 };
 
 inline Symbol symbol_of(const Tensor& t) { return t.impl_().symbol; }

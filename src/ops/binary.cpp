@@ -206,4 +206,11 @@ TAPER_OP(lerp__Scalar, "aten::lerp_.Scalar(Tensor(a!) self, Tensor end, Scalar w
 TAPER_OP(lerp__Tensor, "aten::lerp_.Tensor(Tensor(a!) self, Tensor end, Tensor weight) -> Tensor(a!)"){};
 TAPER_OP(atan2_out, "aten::atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)"){};
 
+TAPER_OP(subtract_Scalar, "aten::subtract.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
+  .tags = Tag::thin, .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
+TAPER_OP(divide_Scalar, "aten::divide.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
+TAPER_OP(true_divide_Scalar, "aten::true_divide.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .tags = Tag::thin, .ref = [](const Args& a) { return a.self / a.other; }};
+
 }  // namespace taper::detail

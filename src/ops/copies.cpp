@@ -219,4 +219,30 @@ TAPER_OP(angle, "aten::angle(Tensor self) -> Tensor"){
       },
 };
 
+TAPER_OP(as_strided_scatter,
+         "aten::as_strided_scatter(Tensor self, Tensor src, SymInt[] size, SymInt[] stride, SymInt? "
+         "storage_offset=None) -> Tensor"){
+  .tags = Tag::reads_strides,
+  .direct =
+      [](const Args& a) {
+        if (a.meta) return empty_like(a.self);
+        Geometry whole(a.self);  // The copy must lie in its storage as `self` does.
+        whole.shape = {storage_of(a.self)->size / itemsize(whole.dtype)};
+        whole.strides = {1};
+        whole.offset = 0;
+        Tensor result = make_view(whole).clone();
+        result = result.as_strided(a.self.shape(), a.self.strides(), a.self.storage_offset());
+        result.as_strided(a.size, a.stride, a.storage_offset).copy_(a.src);
+        return result;
+      },
+};
+
+TAPER_OP(conj_physical, "aten::conj_physical(Tensor self) -> Tensor"){
+  .tags = Tag::may_alias,
+  .ref =
+      [](const Args& a) {
+        return is_complex(a.self.dtype()) ? complex(real(a.self), -imag(a.self)) : a.self;
+      },
+};
+
 }  // namespace taper::detail

@@ -65,7 +65,7 @@ Tensor arranged(const Operand& x, const Labels& wanted) {
   const Labels unwanted = filtered(x.labels, [&](int64_t label) { return !contains(wanted, label); });
   Shape order;
   for (const int64_t label : wanted + unwanted) order.push_back(place_of(x.labels, label));
-  const Tensor moved = x.tensor.permute(order);
+  Tensor moved = x.tensor.permute(order);
   if (unwanted.empty()) return moved;
   return sum(moved, row_major_order(order.size()).slice(wanted.size(), order.size()), false, moved.dtype());
 }

@@ -256,4 +256,26 @@ TAPER_OP(one_hot, "aten::one_hot(Tensor self, int num_classes=-1) -> Tensor"){
       },
 };
 
+TAPER_OP(triu_indices,
+         "aten::triu_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, "
+         "Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return nonzero(triu(ones({a.row, a.col}, DType::bool_), a.offset))
+            .t()
+            .to(a.dtype.value_or(DType::int64));
+      },
+};
+
+TAPER_OP(tril_indices,
+         "aten::tril_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, "
+         "Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return nonzero(tril(ones({a.row, a.col}, DType::bool_), a.offset))
+            .t()
+            .to(a.dtype.value_or(DType::int64));
+      },
+};
+
 }  // namespace taper::detail

@@ -16,8 +16,6 @@ int64_t normalization_of(std::optional<std::string_view> norm, bool forward) {
   return name == "ortho" ? 1 : (name == "forward") == forward ? 2 : 0;
 }
 
-Tensor conjugate(const Tensor& t) { return complex(real(t), -imag(t)); }
-
 Tensor as_complex(const Tensor& t) {
   check(!is_half(t.dtype()), "{} tensors are not supported", t.dtype());
   return t.to(complex_type(t.dtype()));
@@ -51,6 +49,13 @@ struct Signal {
   Shape dims;
   Size last;  // The length of the last transformed dimension, in the real domain.
 };
+
+Tensor shifted(const Tensor& t, const std::optional<Shape>& chosen, int64_t direction) {
+  const Shape dims = chosen.value_or(row_major_order(t.dim()));
+  SizeList shifts;
+  for (const int64_t dim : dims) shifts.push_back(size_of(t, dim) / 2 * direction);
+  return roll(t, shifts, dims);
+}
 
 Maybe<SizeList> one_size(std::optional<Size> n) { return n ? Maybe<SizeList>{*n} : kNone; }
 
@@ -109,7 +114,8 @@ TAPER_OP(_fft_c2r,
         const Size length = a.last_dim_size;
         const Tensor half = with_length(
             _fft_c2c(a.self, a.dim.slice(0, a.dim.size() - 1), a.normalization, false), last, length / 2 + 1);
-        const Tensor whole = cat({half, conjugate(half.slice(last, 1, (length + 1) / 2)).flip({last})}, last);
+        const Tensor whole =
+            cat({half, conj_physical(half.slice(last, 1, (length + 1) / 2)).flip({last})}, last);
         return real(_fft_c2c(whole, {last}, a.normalization, false)).contiguous();
       },
 };
@@ -226,5 +232,10 @@ TAPER_OP(stft,
         return a.return_complex.value_or(true) ? spectrum : view_as_real(spectrum);
       },
 };
+
+TAPER_OP(fft_fftshift, "aten::fft_fftshift(Tensor self, int[1]? dim=None) -> Tensor"){
+  .ref = [](const Args& a) { return shifted(a.self, a.dim, 1); }};
+TAPER_OP(fft_ifftshift, "aten::fft_ifftshift(Tensor self, int[1]? dim=None) -> Tensor"){
+  .ref = [](const Args& a) { return shifted(a.self, a.dim, -1); }};
 
 }  // namespace taper::detail

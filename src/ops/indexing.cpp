@@ -337,7 +337,7 @@ TAPER_OP(scatter_reduce_two,
                                : step == Step::mul     ? 1
                                : step == Step::maximum ? lowest_value(dtype)
                                                        : highest_value(dtype);
-        const Tensor result =
+        Tensor result =
             scatter_with(a.include_self ? a.self.clone() : a.self.scatter(a.dim, a.index, neutral), a.dim,
                          a.index, a.src, step);
         if (a.reduce != "mean") return result;
@@ -392,5 +392,9 @@ TAPER_OP(scatter_reduce__two,
          "include_self=True) -> Tensor(a!)"){};
 TAPER_OP(masked_scatter_,
          "aten::masked_scatter_(Tensor(a!) self, Tensor mask, Tensor source) -> Tensor(a!)"){};
+
+TAPER_OP(_unsafe_index_put,
+         "aten::_unsafe_index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> "
+         "Tensor"){.ref = [](const Args& a) { return index_put(a.self, a.indices, a.values, a.accumulate); }};
 
 }  // namespace taper::detail

@@ -172,4 +172,22 @@ TAPER_OP(masked_fill__Scalar,
 TAPER_OP(masked_fill__Tensor,
          "aten::masked_fill_.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> Tensor(a!)"){};
 
+TAPER_OP(greater_equal_Tensor, "aten::greater_equal.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self >= a.other; }};
+TAPER_OP(greater_equal_Scalar, "aten::greater_equal.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self >= a.other; }};
+TAPER_OP(less_equal_Tensor, "aten::less_equal.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self <= a.other; }};
+TAPER_OP(less_equal_Scalar, "aten::less_equal.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self <= a.other; }};
+TAPER_OP(not_equal_Tensor, "aten::not_equal.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self != a.other; }};
+TAPER_OP(not_equal_Scalar, "aten::not_equal.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self != a.other; }};
+TAPER_OP(isin_Tensor_Scalar,
+         "aten::isin.Tensor_Scalar(Tensor elements, Scalar test_element, *, bool assume_unique=False, bool "
+         "invert=False) -> Tensor"){
+  .ref = [](const Args& a) { return a.invert ? a.elements != a.test_element : a.elements == a.test_element; },
+};
+
 }  // namespace taper::detail

@@ -277,4 +277,16 @@ TAPER_OP(trace, "aten::trace(Tensor self) -> Tensor"){
       },
 };
 
+TAPER_OP(linalg_matmul, "aten::linalg_matmul(Tensor self, Tensor other) -> Tensor"){
+  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return matmul(a.self, a.other); }};
+
+TAPER_OP(cross, "aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        int64_t dim = a.dim.value_or(0);
+        while (!a.dim && size_of(a.self, dim) != 3) ++dim;
+        return linalg_cross(a.self, a.other, dim);
+      },
+};
+
 }  // namespace taper::detail

@@ -254,4 +254,27 @@ TAPER_OP(alpha_dropout, "aten::alpha_dropout(Tensor input, float p, bool train) 
       },
 };
 
+// The largest of weight / Exp(1) falls on each class with a chance in proportion to its weight.
+
+TAPER_OP(multinomial,
+         "aten::multinomial(Tensor self, SymInt num_samples, bool replacement=False, *, Generator? "
+         "generator=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 1, 2);
+        check_floating(a.self);
+        _assert_async(all(isfinite(a.self) & (a.self >= 0)) & all(sum(a.self, {-1}) > 0),
+                      "the weights must be finite, not negative and not all 0");
+        const Tensor weights = a.self.to(DType::float64);
+        if (!a.replacement)
+          return topk(weights / empty_like(weights).exponential_(1, a.generator), a.num_samples)[1];
+        const Tensor bounds = cumsum(weights, -1);
+        const Tensor draws =
+            bounds.new_empty(sizes_of(bounds).slice(0, bounds.dim() - 1) + SizeList{a.num_samples})
+                .uniform_(0, 1, a.generator);
+        return searchsorted(bounds, draws * bounds.slice(-1, -1), false, true);
+      },
+};
+
 }  // namespace taper::detail

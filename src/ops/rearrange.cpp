@@ -290,4 +290,20 @@ TAPER_OP(channel_shuffle, "aten::channel_shuffle(Tensor self, SymInt groups) -> 
 TAPER_OP(tril_, "aten::tril_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)"){};
 TAPER_OP(triu_, "aten::triu_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)"){};
 
+TAPER_OP(fliplr,
+         "aten::fliplr(Tensor self) -> Tensor"){.ref = [](const Args& a) { return flip(a.self, {1}); }};
+TAPER_OP(flipud,
+         "aten::flipud(Tensor self) -> Tensor"){.ref = [](const Args& a) { return flip(a.self, {0}); }};
+
+TAPER_OP(rot90, "aten::rot90(Tensor self, int k=1, int[] dims=[0, 1]) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.dims.size() == 2, "a rotation needs 2 dimensions, not {}", a.dims);
+        const DimSet distinct(a.dims, a.self.dim());
+        const int64_t turns = floor_mod(a.k, 4);
+        if (turns % 2 == 0) return turns == 0 ? a.self.clone() : flip(a.self, a.dims);
+        return flip(a.self, {a.dims[turns == 1 ? 1 : 0]}).transpose(a.dims[0], a.dims[1]);
+      },
+};
+
 }  // namespace taper::detail

@@ -314,4 +314,38 @@ TAPER_OP(_pdist_forward, "aten::_pdist_forward(Tensor self, float p=2.) -> Tenso
       },
 };
 
+TAPER_OP(nansum,
+         "aten::nansum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> "
+         "Tensor"){
+  .ref = [](const Args& a) { return sum(masked_fill(a.self, isnan(a.self), 0), a.dim, a.keepdim, a.dtype); },
+};
+
+TAPER_OP(std_mean_dim,
+         "aten::std_mean.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> (Tensor, "
+         "Tensor)"){
+  .ref = [](const Args& a) { return std_mean(a.self, a.dim, correction_of(a.unbiased), a.keepdim); }};
+
+TAPER_OP(aminmax,
+         "aten::aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)"){
+  .ref =
+      [](const Args& a) {
+        const Shape dims = a.dim ? Shape{*a.dim} : Shape();
+        return std::array{amin(a.self, dims, a.keepdim), amax(a.self, dims, a.keepdim)};
+      },
+};
+
+TAPER_OP(bincount, "aten::bincount(Tensor self, Tensor? weights=None, SymInt minlength=0) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 1, 1);
+        const Tensor bins = a.self.to(DType::int64);
+        const Size count = max_size(as_size(max(constant_pad_nd(bins, {0, 1}, -1)).item()) + 1, a.minlength);
+        const Tensor weights =
+            !a.weights.defined() || bins.numel() == 0
+                ? ones_like(bins)
+                : a.weights.to(a.weights.dtype() == DType::float32 ? DType::float32 : DType::float64);
+        return weights.new_zeros({count}).index_add_(0, bins, weights);
+      },
+};
+
 }  // namespace taper::detail

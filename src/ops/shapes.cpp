@@ -270,4 +270,21 @@ TAPER_OP(unbind_int, "aten::unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor
       },
 };
 
+TAPER_OP(narrow_Tensor, "aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)")
+    {.ref = [](const Args& a) { return a.self.narrow(a.dim, as_size(a.start.item()), a.length); }};
+TAPER_OP(unsafe_split_with_sizes,
+         "aten::unsafe_split_with_sizes(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]"){
+  .tags = Tag::may_alias,
+  .ref = [](const Args& a) { return split_with_sizes(a.self, a.split_sizes, a.dim); },
+};
+
+TAPER_OP(cartesian_prod, "aten::cartesian_prod(Tensor[] tensors) -> Tensor"){
+  .tags = Tag::may_alias,
+  .ref =
+      [](const Args& a) {
+        for (const Tensor& t : a.tensors) check_rank(t, 1, 1);
+        return a.tensors.size() == 1 ? a.tensors[0] : stack(meshgrid(a.tensors), -1).flatten(0, -2);
+      },
+};
+
 }  // namespace taper::detail

@@ -211,4 +211,13 @@ TAPER_OP(nan_to_num_,
          "aten::nan_to_num_(Tensor(a!) self, float? nan=None, float? posinf=None, float? neginf=None) -> "
          "Tensor(a!)"){};
 
+TAPER_OP(arccos, "aten::arccos(Tensor self) -> Tensor"){.tags = Tag::thin,
+                                                     .ref = [](const Args& a) { return acos(a.self); }};
+TAPER_OP(arcsin, "aten::arcsin(Tensor self) -> Tensor"){.tags = Tag::thin,
+                                                     .ref = [](const Args& a) { return asin(a.self); }};
+TAPER_OP(arctan, "aten::arctan(Tensor self) -> Tensor"){.tags = Tag::thin,
+                                                     .ref = [](const Args& a) { return atan(a.self); }};
+TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){
+  .tags = Tag::thin, .ref = [](const Args& a) { return not_bool(a.self); }};
+
 }  // namespace taper::detail

@@ -322,4 +322,7 @@ TAPER_OP(resize_,
       },
 };
 
+TAPER_OP(squeeze_, "aten::squeeze_(Tensor(a!) self) -> Tensor(a!)"){
+  .tags = Tag::changes_shape, .direct = [](const Args& a) { return become(a.self, a.self.squeeze()); }};
+
 }  // namespace taper::detail

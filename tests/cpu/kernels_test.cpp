@@ -92,7 +92,7 @@ TEST(Steps, KeepANaNAtEveryPosition) {
 }
 
 TEST(Gemm, MatchesPlainLoopsAtRandomSizes) {
-  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp)
+  std::mt19937 random(0);
   const auto values = [&](int64_t count) {
     std::vector<float> v(count);
     for (float& x : v) x = std::uniform_real_distribution<float>(-1, 1)(random);

@@ -50,6 +50,8 @@ row(
     lambda g: (g.x(),),
 )
 row("abs neg exp sqrt reciprocal real imag angle view_as_real", lambda g: (g.z(),))
+row("arccos arcsin arctan positive conj_physical", lambda g: (g.x(),), lambda g: (g.w(),))
+row("conj_physical", lambda g: (g.z(),))
 row("logit", lambda g: (g.x(), 0.1))
 row("round.decimals", lambda g: (g.x(), {"decimals": 1}), lambda g: (g.x() * 9, {"decimals": -1}))
 row("nan_to_num", lambda g: (g.x(), 1.0, 2.0, -3.0))
@@ -110,6 +112,9 @@ row(
     "__ixor__.Scalar",
     *NUMBERS,
 )
+row("greater_equal.Tensor less_equal.Tensor not_equal.Tensor", *BINARY)
+row("greater_equal.Scalar less_equal.Scalar not_equal.Scalar isin.Tensor_Scalar", *NUMBERS)
+row("subtract.Scalar divide.Scalar true_divide.Scalar", *NUMBERS)
 row("eq.Scalar lt.Scalar add.Scalar", lambda g: (g.x(), 259), lambda g: (g.x(), -1))
 row("add.Tensor sub.Tensor rsub.Tensor", lambda g: (g.x(), g.x(), {"alpha": 3}))
 DIVIDING = (lambda g: (g.x(), g.p()), lambda g: (g.x(), -g.p(g.c)), lambda g: (g.x(), g.x()))
@@ -201,6 +206,10 @@ row(
     lambda g: (g.x(), 2, -1),
 )
 row("split_with_sizes split.sizes tensor_split.indices", lambda g: (g.x(), [1, 0, g.c - 1], 2))
+row("unsafe_split_with_sizes", lambda g: (g.x(), [1, g.c - 1], 2))
+row("narrow.Tensor", lambda g: (g.x(), 1, torch.tensor(1), 2))
+row("cartesian_prod", lambda g: ([g.x(g.a), g.x(g.c)],))
+row("squeeze_", lambda g: (g.x(1, g.b, 1),))
 row("unbind.int", lambda g: (g.x(g.a, 3, g.c), 1))
 row("resize_", lambda g: (g.x(g.b, g.a + 2).contiguous(), [g.b, g.a]), lambda g: (g.x(2), [1, 2]))
 row("resize_", lambda g: (g.x(2), [g.a, 9, 9]), values=False)
@@ -240,6 +249,9 @@ row("vstack hstack", lambda g: ([g.x(), g.x()],), lambda g: ([g.x(g.c), g.x(g.c)
 row("slice_scatter", lambda g: (g.x(), g.x(g.a, g.b, g.c // 2), 2, 1, None, 2))
 row("select_scatter", lambda g: (g.x(), g.x(g.a, g.c), 1, -1))
 row("diagonal_scatter", lambda g: (g.x(g.c, g.c), g.x(g.c - 1), 1))
+row("as_strided_scatter", lambda g: (g.x().contiguous(), g.x(2, 2), [2, 2], [1, 3], 1))
+row("fliplr flipud rot90", lambda g: (g.x(),))
+row("rot90", *(lambda g, k=k: (g.x(), k, [2, 0]) for k in (0, 2, -1)))
 row("flip", lambda g: (g.x(), [0, -1]), lambda g: (g.x(), [0]))
 row("roll", lambda g: (g.x(), [1, -7], [0, 2]), lambda g: (g.x(), [2]))
 row("repeat tile", lambda g: (g.x(), [2, 1, 3, 2]), lambda g: (g.x(g.c), [g.a, 2]))
@@ -289,6 +301,8 @@ row(
 row("linspace", lambda g: (1, 9, g.c, {"dtype": g.dtype}), lambda g: (-2.5, 0.5, g.b))
 row("logspace", lambda g: (0, 2, g.c, 3.0))
 row("eye hann_window", lambda g: (g.c, {"dtype": g.dtype}))
+row("triu_indices tril_indices", lambda g: (g.a, g.c, 1))
+row("multinomial", lambda g: (g.p(g.a, g.c + 2), 2), lambda g: (g.p(g.b), 9, True), values=False)
 row("eye.m", lambda g: (g.a, g.c))
 row("hann_window.periodic", lambda g: (g.c, False))
 row("one_hot", lambda g: (g.i(4, g.a, g.c), 6), lambda g: (g.i(4, g.c),))
@@ -357,7 +371,13 @@ row("any.dim all.dim argmax argmin max.dim min.dim", *OVER_DIM)
 row("prod.dim_int cumprod", lambda g: (g.x(), 0), lambda g: (g.x(g.a, g.c, 4), -1))
 row("cumsum cumsum_ count_nonzero", lambda g: (g.x(), 0), lambda g: (g.x(), -1))
 row("argmax argmin", lambda g: (g.x(), None, True))
-row("var.dim std.dim var_mean.dim", lambda g: (g.x(), [0]), lambda g: (g.x(), [0, 2], False, True))
+row("nansum aminmax", lambda g: (g.x(),))
+row("bincount", lambda g: (g.i(5, g.c),), lambda g: (g.i(3, g.c), g.x(g.c), 6))
+row(
+    "var.dim std.dim var_mean.dim std_mean.dim",
+    lambda g: (g.x(), [0]),
+    lambda g: (g.x(), [0, 2], False, True),
+)
 row(
     "var.correction std.correction var_mean.correction std_mean.correction",
     lambda g: (g.x(),),
@@ -422,7 +442,7 @@ row(
 )
 row("index.Tensor", lambda g: (g.x(), [g.m(g.a, g.b)]), lambda g: (g.x(), [None, None, g.m(g.c)]))
 row(
-    "index_put index_put_",
+    "index_put index_put_ _unsafe_index_put",
     lambda g: (g.x(), [None, torch.arange(g.b).flip(0)], g.x(g.c)),
     lambda g: (g.x(), [g.i(g.a, 4), None, g.i(g.c, 4)], g.x(4, g.b), True),
     lambda g: (g.x(), [g.m()], g.scalar()),
@@ -512,7 +532,7 @@ row(
     lambda g: (g.x(2, g.b), g.w(g.b, 64)),
     lambda g: (g.x(3 * g.c, g.b), g.w(g.b, g.c)),
 )
-row("bmm matmul", lambda g: (g.x(), g.w(g.a, g.c, g.b + 1)))
+row("bmm matmul linalg_matmul", lambda g: (g.x(), g.w(g.a, g.c, g.b + 1)))
 row(
     "matmul",
     lambda g: (g.x(2, 1, g.b, g.c), g.w(g.a, g.c, 3)),
@@ -534,6 +554,7 @@ row("mm", lambda g: (g.z(g.a, g.c), g.z(g.c, 2)))
 row("bilinear", lambda g: (g.w(g.a, g.b), g.w(g.a, g.c), g.w(2, g.b, g.c), g.w(2)))
 row("tensordot", lambda g: (g.x(), g.w(g.c, 2, g.a), [0, 2], [2, 0]))
 row("linalg_cross", lambda g: (g.x(g.a, 3), g.x(1, 3)))
+row("cross", lambda g: (g.x(3, g.c), g.x(3, g.c)))
 row("trace", lambda g: (g.x(g.b, g.c),))
 row(
     "einsum",
@@ -865,6 +886,8 @@ row(
     lambda g: (g.w(g.a, 16 + g.c), 8, 3, 6, g.p(6), True, None, True),
     lambda g: (g.w(16 + g.c), 8, None, None, g.p(8), False, False, False),
 )
+
+row("fft_fftshift fft_ifftshift", lambda g: (g.x(g.b, g.c),), lambda g: (g.x(), [-1]))
 
 # Taper's own operators. The packed ones are compared with their refs in test_operators.py.
 

@@ -28,16 +28,19 @@ TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torc
 
 # PyTorch's running mean turns an infinity into NaN or not, by its position. So in these results, which
 # are means, the two count alike.
-RUNNING_MEANS = {
+NAN_OR_INFINITY = {
     (f"aten::{name}", 1)
     for name in (
         "native_layer_norm",
         "native_group_norm",
         "var_mean.dim",
+        "std_mean.dim",
         "var_mean.correction",
         "std_mean.correction",
     )
 }
+# So they do where an infinity meets a zero of the cubic kernel, which rounds to 0 or to 1e-8.
+NAN_OR_INFINITY |= {("aten::_upsample_bicubic2d_aa", 0), ("aten::_upsample_bicubic2d_aa.vec", 0)}
 # What PyTorch takes and Taper must refuse: there is no complex32, and no gradient of integers.
 NOT_SUPPORTED = {
     ("aten::complex", torch.float16),
@@ -77,7 +80,7 @@ def assert_matches(name, row, actual, expected, coarsest):
     actual, expected = pytree.tree_leaves(to_torch(actual)), pytree.tree_leaves(expected)
     assert len(actual) == len(expected)
     for i, (got, want) in enumerate(zip(actual, expected)):
-        if (name, i) in RUNNING_MEANS:
+        if (name, i) in NAN_OR_INFINITY:
             got, want = (t.where(t.isfinite(), torch.nan) for t in (got, want))
         if not isinstance(want, torch.Tensor):
             assert type(got) is type(want) and (got == want or (got != got and want != want)), (
@@ -180,27 +183,12 @@ def test_ref_captured_at_one_shape_and_replayed_at_another(name):
 # Refs that need data, or a size as a count, and so cannot be captured at all.
 STAYS_WHOLE = {
     f"aten::{name}"
-    for name in [
-        "_unique2",
-        "allclose",
-        "argwhere",
-        "equal",
-        "gru.input",
-        "hann_window",
-        "hann_window.periodic",
-        "is_nonzero",
-        "item",
-        "logspace",
-        "lstm.input",
-        "masked_select",
-        "nonzero_numpy",
-        "repeat_interleave.self_Tensor",
-        "rnn_relu.input",
-        "rnn_tanh.input",
-        "unique_consecutive",
-        "where",
-        "embedding_bag.padding_idx",
-    ]
+    for name in """
+        _unique2 allclose argwhere bincount embedding_bag.padding_idx equal gru.input hann_window
+        hann_window.periodic is_nonzero item logspace lstm.input masked_select narrow.Tensor nonzero_numpy
+        repeat_interleave.self_Tensor rnn_relu.input rnn_tanh.input tril_indices triu_indices
+        unique_consecutive where
+    """.split()
 }
 
 

@@ -201,6 +201,8 @@ N = 100_000
         (lambda: taper.randn(N), 0, 1),
         (lambda: x(N).normal_(2, 3), 2, 9),
         (lambda: x(N).exponential_(2), 0.5, 0.25),
+        (lambda: taper.tensor([3.0, 0, 1]).multinomial(N, True), 0.5, 0.75),
+        (lambda: taper.tensor([3.0, 0, 1]).expand(N, 3).multinomial(1), 0.5, 0.75),
         (lambda: taper.randint(-2, 3, [N]), 0, 2),
         (lambda: (x(N) * 0.2).bernoulli(), 0.2, 0.16),
         (lambda: taper.dropout(x(N), 0.75, True), 1, 3),

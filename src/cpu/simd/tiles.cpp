@@ -63,8 +63,7 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
       unrolled<kUnroll>([&](int u) {
         step(k + u);
         for (int i = u; i < kPrefetches; i += kUnroll, ahead += advance) {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0,
-                             2);  // NOLINT(performance-no-int-to-ptr)
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
         }
       });
     }
