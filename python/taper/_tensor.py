@@ -14,7 +14,8 @@ from .ops import aten
 
 def _from_numbers(data: Any) -> Tensor | None:
     """Nested lists of Python's own real numbers, which need no NumPy."""
-    shape, items = [], [data]
+    shape: list[int] = []
+    items = [data]
     while items and all(type(item) in (list, tuple) for item in items):
         if len({len(item) for item in items}) > 1 or len(shape) == 64:
             raise ValueError(f"the lists at depth {len(shape)} differ in length, or are nested too deep")
