@@ -16,14 +16,16 @@ import taper
 __all__ = ["module"]
 
 # The largest error, as a share of an output's largest value, by the bits in its coarsest float type.
-_TOLERANCE = {16: 5e-2, 32: 1e-4, 64: 1e-4}
+# The check is for exports that are wrong, not for rounding. On Whisper's pretrained encoder, Taper and
+# eager each lie 3e-5 from the float64 answer, and on some inputs over 1e-4 from each other.
+_TOLERANCE = {16: 5e-2, 32: 1e-3, 64: 1e-3}
 
 
 def _import_torch() -> Any:
     try:
         import torch
     except ImportError as error:
-        raise taper.Error("exporting needs PyTorch, which is not installed: pip install torch") from error
+        raise taper.Error(f"exporting needs PyTorch (pip install torch), but: {error}") from error
     return torch
 
 
