@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(taper VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Runs models exported by PyTorch, without PyTorch")
 
-option(TAPER_PYTHON "Build the Python module" ${SKBUILD})
+option(TAPER_PYTHON "Build the Python module" OFF)
 option(TAPER_EXAMPLES "Build the C++ examples" ON)
 option(TAPER_TESTS "Build the C++ tests" OFF)
 option(TAPER_WERROR "Treat warnings as errors" OFF)
