@@ -136,6 +136,8 @@ class ProgramReader {
     if (declared.is<Tensor>()) {
       for (const Json& size : graph_json_["tensor_values"][input.name]["sizes"].items())
         input.sizes.push_back(read_size(size));
+      check(std::ssize(input.sizes) == declared.get<Tensor>().dim(),
+            "the signature's input '{}' is not the graph's", input.name);
     } else if (!input.is_constant) {
       input.sizes.push_back(
           read_size(graph_json_[format("{}_values", spec["arg"].choice().name().substr(3))][input.name]));
