@@ -1,72 +1,142 @@
 """Runs one engine in a process of its own, since the idle workers of another would spin beside it.
 
-    engines.py ENGINE FOLDER WORKLOAD THREADS SECONDS
+    engines.py ENGINE STEM THREADS
 
-FOLDER holds what run.py prepared. Prints the median seconds of a call.
+STEM names the files that prepare.py wrote. This loads the model, checks its answer and prints the load
+time. Then each line of input is a number of seconds to run for, and is answered with the median time of
+a call and the peak memory.
 """
 
+import json
+import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 TOLERANCE = 1e-4
+Call = Callable[[], Any]
+# Each of these imports its engine and returns what loads the model, so that only the load is timed.
+Loader = Callable[[], Call]
 
 
-def open_taper(stem: str, inputs: list[Any], threads: int) -> Callable[[], Any]:
+def taper_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
     import taper
 
+    def load() -> Call:
+        program = taper.load(f"{stem}.pt2")
+        return lambda: program(*inputs).numpy()
+
     taper.set_num_threads(threads)
-    program = taper.load(f"{stem}.pt2")
-    return lambda: program(*inputs).numpy()
+    return load
 
 
-def open_onnxruntime(stem: str, inputs: list[Any], threads: int) -> Callable[[], Any]:
-    import onnxruntime as ort
-
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    session = ort.InferenceSession(f"{stem}.onnx", options, providers=["CPUExecutionProvider"])
-    feeds = {item.name: value for item, value in zip(session.get_inputs(), inputs)}
-    return lambda: session.run(None, feeds)[0]
+def taper_avx2_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
+    os.environ["TAPER_ISA"] = "avx2"
+    return taper_loader(stem, inputs, threads)
 
 
-def open_eager(stem: str, inputs: list[Any], threads: int) -> Callable[[], Any]:
+def eager_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
     import torch
 
     from workloads import build
 
+    def load() -> Call:
+        module, _ = build(Path(stem).name)
+        tensors = [torch.from_numpy(value) for value in inputs]
+        return lambda: module(*tensors).numpy()
+
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    module, _ = build(stem.rpartition("/")[2])
-    tensors = [torch.from_numpy(value) for value in inputs]
-    return lambda: module(*tensors).numpy()
+    return load
 
 
-ENGINES = {"taper": open_taper, "eager": open_eager, "onnxruntime": open_onnxruntime}
+def aotinductor_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
+    import torch
+
+    def load() -> Call:
+        # The C++ runner itself, which spares the Python wrapper's flattening of arguments.
+        runner = torch._C._aoti.AOTIModelPackageLoader(f"{stem}.aoti-{threads}.pt2", "model", True, 1, -1)
+        tensors = [torch.from_numpy(value) for value in inputs]
+        return lambda: runner.run(tensors)[0].numpy()
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    return load
+
+
+def onnxruntime_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
+    import onnxruntime as ort
+
+    def load() -> Call:
+        session = ort.InferenceSession(f"{stem}.onnx", options, providers=["CPUExecutionProvider"])
+        feeds = {item.name: value for item, value in zip(session.get_inputs(), inputs)}
+        return lambda: session.run(None, feeds)[0]
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    return load
+
+
+def openvino_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # Or importing it reports usage.
+    import openvino as ov
+
+    def load() -> Call:
+        request = ov.Core().compile_model(f"{stem}.onnx", "CPU", options).create_infer_request()
+        return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    return load
+
+
+ENGINES = {
+    "taper": taper_loader,
+    "taper-avx2": taper_avx2_loader,
+    "eager": eager_loader,
+    "aotinductor": aotinductor_loader,
+    "onnxruntime": onnxruntime_loader,
+    "openvino": openvino_loader,
+}
+
+
+def memory(field: str) -> int:
+    """Of this process alone: getrusage would count the parent's memory at the fork."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def median_time(call: Call, seconds: float) -> float:
+    times: list[float] = []
+    call()  # Another engine has had the caches.
+    end = time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
 
 
 def main() -> None:
-    engine, folder, workload, threads, seconds = sys.argv[1:]
-    stem = f"{folder}/{workload}"
-    call = ENGINES[engine](stem, list(np.load(f"{stem}.inputs.npz").values()), int(threads))
-    answer = call()
+    engine, stem, threads = sys.argv[1:]
+    load = ENGINES[engine](stem, list(np.load(f"{stem}.inputs.npz").values()), int(threads))
+    start = time.perf_counter()
+    call = load()
+    load_time = time.perf_counter() - start
     expected = np.load(f"{stem}.expected.npy")
-    error = np.abs(answer - expected).max() / np.abs(expected).max()
+    error = np.abs(call() - expected).max() / np.abs(expected).max()
     if not error < TOLERANCE:
-        sys.exit(f"{engine} is wrong on {workload}: its error is {error:.2g} of the largest value")
-    times: list[float] = []
-    for budget in (float(seconds) / 4, float(seconds)):  # The first round warms up.
-        times.clear()
-        end = time.perf_counter() + budget
-        while len(times) < 3 or time.perf_counter() < end:
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-    print(np.median(times))
+        sys.exit(f"{engine} is wrong on {Path(stem).name}: its error is {error:.2g} of the largest value")
+    print(json.dumps({"load": load_time}), flush=True)
+    for line in sys.stdin:
+        print(json.dumps({"time": median_time(call, float(line)), "memory": memory("VmHWM")}), flush=True)
 
 
 if __name__ == "__main__":

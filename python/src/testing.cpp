@@ -59,9 +59,7 @@ nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict
   Inputs inputs;
   for (size_t i = 0; i < arguments.size(); ++i) inputs.add(arguments[i], others[i]);
   Graph& graph = inputs.graph;
-  if (!Capture(graph, graph.nodes, [](const Op& inner) {
-         return !inner.rules->has_kernel;
-       }).try_inline(op, arguments, graph.outputs))
+  if (!Capture(graph, graph.nodes, true).try_inline(op, arguments, graph.outputs))
     return nb::not_implemented();
   return to_python(Interpreter(graph).run(inputs.values));
 }
@@ -84,8 +82,8 @@ void bind_testing(nb::module_& module) {
   });
   module.def("_operators_run", [](const Program& program) {
     nb::list names;
-    const Graph graph = program.instance_().graph();
-    for (const Node& node : graph.nodes) names.append(to_str(node.op ? node.op->name : "control"));
+    for (const auto& entry : program.instance_().plan().entries)
+ names.append(to_str(entry.formula.empty() ? entry.op : entry.op + " " + entry.formula));
     return names;
   });
 }

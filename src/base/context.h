@@ -14,6 +14,10 @@ class Context {
   // Handing work to another thread costs about as much as this many simple element operations.
   static constexpr int64_t kGrain = 16384;
 
+  Context() = default;
+  // For work inside a range of parallel_for.
+  static Context serial() { return Context(1); }
+
   int threads() const { return threads_; }
 
   // Calls body(begin, end) on ranges that cover [0, count). `cost` is the work of one item, in simple
@@ -24,6 +28,8 @@ class Context {
                     int64_t granule = 1) const;
 
  private:
+  explicit Context(int threads) : threads_(threads) {}
+
   int threads_ = get_num_threads();
 };
 

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sys/mman.h>
 
+#include <array>
 #include <bit>
 #include <cstdlib>
 #include <mutex>
@@ -102,7 +103,23 @@ class Cache {
   size_t bytes_ = 0;
 };
 
+constexpr int64_t kMaxKeptScratch = int64_t{4} << 20;
+thread_local std::array<Buffer, 8> kept_scratch;
+
 }  // namespace
+
+Buffer take_scratch(int64_t bytes) {
+  Buffer* best = nullptr;
+  for (Buffer& buffer : kept_scratch) {
+    if (buffer.capacity() >= bytes && bytes > 0 && (!best || buffer.capacity() < best->capacity())) best = &buffer;
+  }
+  return best ? std::move(*best) : Buffer(bytes);
+}
+
+void keep_scratch(Buffer& buffer) noexcept {
+  Buffer& smallest = *std::ranges::min_element(kept_scratch, {}, &Buffer::capacity);
+  if (buffer.capacity() > smallest.capacity() && buffer.capacity() <= kMaxKeptScratch) std::swap(smallest, buffer);
+}
 
 Buffer::Buffer(int64_t bytes) {
   if (bytes == 0) return;

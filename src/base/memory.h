@@ -26,6 +26,7 @@ class Buffer {
   }
 
   std::byte* data() const { return data_; }
+  int64_t capacity() const { return static_cast<int64_t>(capacity_); }
 
  private:
   void release() noexcept;
@@ -34,10 +35,20 @@ class Buffer {
   size_t capacity_ = 0;
 };
 
+// Each thread keeps its last few scratch buffers, so that taking one needs no lock.
+Buffer take_scratch(int64_t bytes);
+void keep_scratch(Buffer& buffer) noexcept;
+
+// A kernel's working memory.
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : buffer_(checked_mul(count, sizeof(T))) {}
+  explicit Scratch(int64_t count) : buffer_(count == 0 ? Buffer() : take_scratch(checked_mul(count, sizeof(T)))) {}
+  Scratch(Scratch&&) noexcept = default;
+  Scratch& operator=(Scratch&&) noexcept = default;
+  ~Scratch() {
+    if (buffer_.data()) keep_scratch(buffer_);
+  }
   T* data() const { return reinterpret_cast<T*>(buffer_.data()); }
   T& operator[](int64_t i) const { return data()[i]; }
 

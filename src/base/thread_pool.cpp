@@ -19,7 +19,7 @@
 #include "base/check.h"
 #include "base/context.h"
 #include "base/machine.h"
-#include "base/numbers.h"
+#include "base/memory.h"
 
 namespace taper::detail {
 namespace {
@@ -34,6 +34,8 @@ constexpr auto kSpinTime = std::chrono::microseconds(400);
 void relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
 #endif
 }
 
@@ -172,14 +174,14 @@ void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t
   // Cores differ in speed, and share themselves with other work. So a long part is cut into pieces,
   // and a thread that has finished its own takes what is left of the others'.
   struct alignas(64) Cursor {
-    std::atomic<int64_t> piece;
+    int64_t piece;
   };
-  std::vector<Cursor> cursors(parts);
+  const Scratch<Cursor> cursors(parts);
   for (int part = 0; part < parts; ++part) cursors[part].piece = ceil_div(start(part), piece);
   const auto run_part = [&](int own) {
     for (int i = 0; i < parts; ++i) {
       const int part = (own + i) % parts;
-      for (int64_t begin = 0; (begin = cursors[part].piece++ * piece) < start(part + 1);)
+      for (int64_t begin = 0; (begin = std::atomic_ref(cursors[part].piece)++ * piece) < start(part + 1);)
         body(begin, std::min(begin + piece, count));
     }
   };

@@ -14,7 +14,7 @@ struct Options {
   LoadOptions load;
   std::vector<std::string> inputs;
   std::string output;
-  bool json = false;
+  bool json = false, plan = false;
   int runs = 0;  // 0 runs for `seconds`.
   double seconds = 3;
 };

@@ -63,6 +63,20 @@ void add_weights(const Exported& model, Report& report) {
   report.add("parameters", parameters).add("weight_bytes", bytes, "MB", 1e-6);
 }
 
+void add_plan(const PlanSummary& plan, Report& report) {
+  std::vector<std::string> json;
+  std::vector<std::string> text;
+  for (const auto& [op, formula, result, module, planned] : plan.entries) {
+    Report entry;
+    entry.add("operator", op).add("fused", formula).add("result", result).add("module", module);
+    json.push_back(entry.add("planned", planned ? "true" : "false", {}).json());
+    text.push_back(format("{}{}{} -> {}{}", op, formula.empty() ? "" : " (" + formula + ")", planned ? "" : ", interpreted", result,
+                          module.empty() ? "" : "  " + module));
+  }
+  report.add("arena_bytes", static_cast<double>(plan.arena_bytes), "MB at the example's sizes", 1e-6);
+  report.add("plan", json_list(json), text);
+}
+
 std::vector<std::string> as_list(const std::set<std::string>& names) { return {names.begin(), names.end()}; }
 
 }  // namespace
@@ -80,8 +94,9 @@ int inspect(const Options& options) {
       .add("activation_bytes", static_cast<double>(cost.peak_bytes), "MB at the example's sizes", 1e-6);
   report.add("nodes", static_cast<double>(model.graph.nodes.size())).add("extra_files", extra_files);
   report.add("missing_operators", as_list(model.missing_operators))
-      .add("warnings", model.warnings)
-      .print(options.json);
+      .add("warnings", model.warnings);
+  if (options.plan) add_plan(Instance(model, options.path, true).plan(), report);
+  report.print(options.json);
   return 0;
 }
 

@@ -1,12 +1,13 @@
 // Packed convolutions write channels-last, and pointwise operators, pools, pads and joins keep the
 // order that they are given. So once values are free, a whole network runs channels-last.
 #include "compiler/passes.h"
-#include "graph/aliases.h"
+#include "compiler/rewriter.h"
 
 namespace taper::detail {
 
 void choose_layouts(Graph& graph) {
-  const Aliases aliases(graph);
+  Rewriter rewriter(graph);
+  const Aliases& aliases = rewriter.aliases();
   const auto release = [&](const Values& values) {
     for (const Value& value : values) {
       for_tensors(value, [&](const Tensor& t) {
@@ -24,15 +25,13 @@ void choose_layouts(Graph& graph) {
     graph.pinned[symbol_of(output)] = is_dense(output.get<Tensor>());
   }
 
-  rewrite(graph, [&](Node& node, std::vector<Node>& nodes, Values& replacements) {
+  rewriter.run([&](Node& node) {
     const bool idle = node.op->has(Tag::identity) && node.outputs.size() == 1 &&
-                      node.outputs[0].is<Tensor>() && !aliases.is_written(node.inputs[0]) &&
+                      node.outputs[0].is<Tensor>() && !aliases.may_change(node.inputs[0]) &&
                       !aliases.has_visible_layout(node.outputs[0]) &&
                       !aliases.reaches_output(node.outputs[0]);
-    if (idle)
-      replacements[symbol_of(node.outputs[0])] = node.inputs[0];
-    else
-      nodes.push_back(std::move(node));
+        if (idle) rewriter.forward(node.outputs[0], node.inputs[0]);
+    return idle;
   });
 }
 

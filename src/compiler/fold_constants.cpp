@@ -1,5 +1,6 @@
 #include "compiler/passes.h"
-#include "graph/aliases.h"
+#include "compiler/rewriter.h"
+#include "op_args.h"
 
 namespace taper::detail {
 namespace {
@@ -13,34 +14,23 @@ int64_t bytes_of(const Values& values) {
   return total;
 }
 
-bool record(const Value& declared, const Value& result, Values& replacements) {
-  if (symbol_of(declared) != kNoSymbol) replacements[symbol_of(declared)] = result;
-  if (!declared.is<TensorList>()) return true;
-  const auto& names = declared.get<TensorList>();
-  if (!result.is<TensorList>() || result.get<TensorList>().size() != names.size()) return false;
-  for (size_t i = 0; i < names.size(); ++i) replacements[symbol_of(names[i])] = result.get<TensorList>()[i];
-  return true;
-}
-
 }  // namespace
 
 void fold_constants(Graph& graph) {
-  const Aliases aliases(graph);
-  rewrite(graph, [&](Node& node, std::vector<Node>& nodes, Values& replacements) {
-    bool folded =
-        std::ranges::all_of(node.inputs, is_constant) && !node.op->has(Tag::random) && !writes(node) &&
-        std::ranges::none_of(node.outputs, [&](const Value& v) { return aliases.has_visible_layout(v); }) &&
-        bytes_of(node.outputs) <= bytes_of(node.inputs) + kMaxGrowth;
+  Rewriter rewriter(graph);
+  const auto is_visible = [&](const Value& v) { return rewriter.aliases().has_visible_layout(v); };
+  rewriter.run([&](Node& node) {
+    if (!std::ranges::all_of(node.inputs, is_constant) || node.op->has(Tag::random) || writes(node) ||
+        node.op == &op_pack_weight::op || std::ranges::any_of(node.outputs, is_visible) ||
+        (!may_alias(*node.op) && bytes_of(node.outputs) > bytes_of(node.inputs) + kMaxGrowth))
+      return false;
     Values results;
     try {
-      if (folded) call(*node.op, node.inputs, results);
+      call(*node.op, node.inputs, results);
     } catch (const Error&) {
-      folded = false;  // A run reports it, with the node's place in the model.
+      return false;  // A run reports it, with the node's place in the model.
     }
-    folded = folded && results.size() >= node.outputs.size();
-    for (size_t i = 0; folded && i < node.outputs.size(); ++i)
-      folded = record(node.outputs[i], results[i], replacements);
-    if (!folded) nodes.push_back(std::move(node));
+    return rewriter.replace(node, [&] { return results; });
   });
 }
 

@@ -9,20 +9,29 @@ namespace taper::detail {
 
 void optimize(Graph& graph);
 
-// Replaces operators that are only another spelling of others with their refs.
-void inline_thin_operators(Graph& graph);
-// Turns an in-place operator into its plain form where nothing else can see the write.
-void remove_mutation(Graph& graph);
-// Computes whatever depends on constants alone.
+// Replaces each operator that has no kernel for its arguments with its ref.
+void decompose(Graph& graph);
+// Replaces writes to intermediate values with operators that write nothing, by way of each view's inverse.
+void functionalize(Graph& graph);
+void remove_dead_code(Graph& graph);
+// Computes whatever depends on constants alone. What depends on shapes too is left to the plans.
 void fold_constants(Graph& graph);
 // Frees every value whose layout no one can see, and drops the copies that only set a layout.
 void choose_layouts(Graph& graph);
-// Packs constant weights, and moves a batch norm, a residual sum and an activation into their product.
-void fuse_and_pack(Graph& graph);
-void remove_dead_code(Graph& graph);
-
-// Rebuilds the list of nodes. `visit` appends what is to stand for each node, and may name a
-// replacement for one of its results in the table.
-void rewrite(Graph& graph, FunctionRef<void(Node&, std::vector<Node>& nodes, Values& replacements)> visit);
+void merge_common_subexpressions(Graph& graph);
+// Applies the rules of patterns.h.
+void rewrite_patterns(Graph& graph);
+// Gives each product with a constant weight its packed form, which takes in a batch norm that follows.
+void lower_products(Graph& graph);
+// Makes one formula of each run of pointwise operators and row reductions.
+void fuse_pointwise(Graph& graph);
+// Moves a formula into the product whose result it reads.
+void fuse_epilogues(Graph& graph);
+// Makes one product of several that read the same input, such as query, key and value.
+void merge_products(Graph& graph);
+// Picks Winograd's method where it pays, and fuses a 1 x 1 convolution into the depthwise one after it.
+void choose_convolutions(Graph& graph);
+// Packs all constant weights into one block of huge pages.
+void pack_weights(Graph& graph);
 
 }  // namespace taper::detail

@@ -78,6 +78,19 @@ void run_into(const Op& op, const AnyArgs& args, bool use_ref, Values& results) 
   }
 }
 
+template <class Result>
+void fill_results(const Context& context, const Op& op, const AnyArgs& args, const TensorList& results) {
+  const auto& rules = static_cast<const Rules<Result>&>(*op.rules);
+  if (!rules.cpu) return;
+  if constexpr (kIsTuple<Result>) {
+    Result out;
+    std::ranges::copy(results, out.begin());
+    rules.cpu(context, args, out);
+  } else {
+    rules.cpu(context, args, results[0]);
+  }
+}
+
 struct Route {
   bool use_ref = false, meta = false;
 };
@@ -148,6 +161,11 @@ void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& res
   call_ref(op, arguments, results);
 }
 
+void Mode::look_inside(const Op& op, std::span<const Value> arguments, Values& results) {
+  const ModeSwitch on(this);
+  run(op, arguments, {}, results);
+}
+
 int Op::find(std::string_view parameter) const {
   const auto found = std::ranges::find(parameters, parameter, &Parameter::name);
   return found == parameters.end() ? -1 : static_cast<int>(found - parameters.begin());
@@ -179,6 +197,24 @@ void call_ref(const Op& op, std::span<const Value> arguments, Values& results) {
   check(op.rules->has_ref || op.is_derived(), "{} has no ref", op.name);
   run(op, arguments, {.use_ref = true}, results);
 }
+
+bool has_kernel_for(const Op& op, std::span<const Value> arguments) {
+  bool accepted = op.rules->has_kernel;
+  if (accepted && op.rules->accepts)
+    op.unbox(arguments.data(), [&](const AnyArgs& args) { accepted = op.rules->accepts(args); });
+  return accepted;
+}
+
+void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments, const TensorList& results) {
+  constexpr std::array kFill = {fill_results<Tensor>, fill_results<std::array<Tensor, 2>>, fill_results<std::array<Tensor, 3>>,
+                                fill_results<std::array<Tensor, 4>>, fill_results<std::array<Tensor, 5>>};
+  op.unbox(arguments.data(), [&](const AnyArgs& args) {
+    if (op.rules->map) return op.rules->fill_map(context, op.rules->map(args), results[0]);
+    kFill[results.size() - 1](context, op, args, results);
+  });
+}
+
+void call_as(const Op& op, FunctionRef<void()> body) { on_behalf_of(op, body); }
 
 template <class Result>
 Result evaluate(const Op& op, const AnyArgs& args) {

@@ -14,18 +14,18 @@ enum class Step : uint8_t;
 // What passes and modes ask about an operator, in place of its name.
 enum class Tag : uint16_t {
   none = 0,
-  thin = 1 << 0,       // Another spelling of a few operators, which the compiler inlines.
-  identity = 1 << 1,   // The result has the first argument's values, shape and type.
-  may_alias = 1 << 2,  // The result may be the first argument or its view, though the schema does not say so.
-  reads_strides = 1 << 3,  // The result depends on how the first argument lies in memory.
-  random = 1 << 4,
-  data_dependent = 1 << 5,      // The result's shape or number cannot be known without data.
-  effect = 1 << 6,              // Kept though nothing reads its result.
-  updates_statistics = 1 << 7,  // Writes `running_mean` and `running_var` when training.
-  autocast_low = 1 << 8,
-  autocast_float = 1 << 9,
-  widen_half = 1 << 10,     // The ref gets float32 for 16-bit floats, and its results are rounded once.
-  changes_shape = 1 << 11,  // Changes the sizes or strides of `self` in place.
+  identity = 1 << 0,   // The result has the first argument's values, shape and type.
+  may_alias = 1 << 1,  // The result may be the first argument or its view, though the schema does not say so.
+  reads_strides = 1 << 2,  // The result depends on how the first argument lies in memory.
+  random = 1 << 3,
+  data_dependent = 1 << 4,      // The result's shape or number cannot be known without data.
+  effect = 1 << 5,              // Kept though nothing reads its result.
+  updates_statistics = 1 << 6,  // Writes `running_mean` and `running_var` when training.
+  autocast_low = 1 << 7,
+  autocast_float = 1 << 8,
+  widen_half = 1 << 9,     // The ref gets float32 for 16-bit floats, and its results are rounded once.
+  changes_shape = 1 << 10,  // Changes the sizes or strides of `self` in place.
+  writes_strided = 1 << 11,  // The kernel fills a part of a larger tensor as readily as a result of its own.
 };
 constexpr Tag operator|(Tag a, Tag b) {
   return static_cast<Tag>(static_cast<uint16_t>(a) | static_cast<uint16_t>(b));
@@ -88,12 +88,14 @@ struct Map {
 
 struct AnyRules {
   Tag tags = Tag::none;
-  bool has_kernel = false, has_ref = false;
+  bool has_kernel = false, has_ref = false, is_direct = false;
   bool (*accepts)(const AnyArgs&) = nullptr;
   int64_t (*flops)(const AnyArgs&) = nullptr;
   Map (*map)(const AnyArgs&) = nullptr;
   Tensor (*run_map)(const Map&, bool meta) = nullptr;
+  void (*fill_map)(const Context&, const Map&, const Tensor& out) = nullptr;
   Geometry (*view)(const AnyArgs&) = nullptr;
+  Tensor (*inverse)(const AnyArgs&, const Tensor& updated) = nullptr;
 };
 
 template <class Result>
@@ -152,6 +154,8 @@ class Mode {
   virtual void handle(const Op& op, std::span<const Value> arguments, Values& results) = 0;
   // Runs the operator's ref, or its derived form, with this mode seeing the calls inside.
   void decompose(const Op& op, std::span<const Value> arguments, Values& results);
+  // The same for whichever of its rules would run.
+  void look_inside(const Op& op, std::span<const Value> arguments, Values& results);
 
  private:
   friend void call(const Op& op, std::span<const Value> arguments, Values& results);
@@ -164,6 +168,13 @@ void call(const Op& op, std::span<const Value> arguments, Values& results);
 void call_meta(const Op& op, std::span<const Value> arguments, Values& results);
 // Runs the ref even where there is a kernel.
 void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
+
+// Whether the operator has a kernel that takes these arguments.
+bool has_kernel_for(const Op& op, std::span<const Value> arguments);
+// Has such a kernel, a `cpu` or a `map`, fill results that were made from what call_meta() gives.
+void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments, const TensorList& results);
+// Any Error that leaves `body` names `op`, in place of whatever operator raised it.
+void call_as(const Op& op, FunctionRef<void()> body);
 
 // What the generated functions are made of.
 template <class Result>

@@ -91,6 +91,10 @@ Tensor wrap(const Scalar& number) {
   return result;
 }
 
+std::string view_key(const Tensor& t) {
+  return format("{} {} {} {}", reinterpret_cast<uintptr_t>(pointer(t)), t.dtype(), t.shape(), t.strides());
+}
+
 bool may_overlap(const Tensor& a, const Tensor& b) {
   const auto end = [](const Tensor& t) {
     return pointer(t) + extent(t.shape(), t.strides()) * itemsize(t.dtype());
@@ -163,7 +167,7 @@ bool Tensor::is_contiguous(MemoryFormat memory_format) const {
 
 void* Tensor::checked_data(DType dtype, bool writable) const {
   if (dtype != this->dtype()) detail::fail_type("the tensor holds {}, not {}", this->dtype(), dtype);
-  check(!detail::is_meta(*this), "a meta tensor has no data");
+  check(!detail::is_meta(*this) && (storage_of(*this)->data || numel() == 0), "a meta tensor has no data");
   if (writable) {
     check(!storage_of(*this)->read_only, "the tensor is over read-only memory. Ask for a const pointer");
     storage_of(*this)->lend();

@@ -33,6 +33,7 @@ struct Storage {
   std::atomic<uint64_t> version{0};
   std::atomic<int64_t> loans{0};
   bool external = false, mapped = false, read_only = false;
+  bool planned = false;  // A plan's, which has memory only while that runs.
   alignas(16) std::byte small[64];  // Spares tiny tensors an allocation.
 };
 
@@ -86,6 +87,9 @@ T* pointer(const Tensor& t) {
   return t.defined() ? reinterpret_cast<T*>(storage_of(t)->data + t.storage_offset() * itemsize(t.dtype()))
                      : nullptr;
 }
+
+// Equal for the same view of the same memory.
+std::string view_key(const Tensor& t);
 
 // Whether any byte lies between the first and last elements of both.
 bool may_overlap(const Tensor& a, const Tensor& b);

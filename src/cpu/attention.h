@@ -21,13 +21,16 @@ struct Heads {
 struct Attention {
   int64_t batch, heads, key_heads, queries, keys, features, value_features;
   Heads query, key, value, out;
-  // Null, or [batch, heads, queries, keys]: float32 to add, or bool that is true where a key counts.
-  const Operand* mask;
+    // Each is null, or [batch, heads, queries, keys]. The first is float32 to add, or a bool that stands for 0
+  // or -inf. Where the second is false, the score becomes `fill`.
+  const Operand *mask, *keep;
+  float fill;
   bool causal;
   float scale;
+  bool safe;  // A query with every key masked gives zeros, and not NaN.
 };
 
-// A query with every key masked gives zeros.
+// Keys that the masks hide from a whole block of queries, before or after all the others, are not read.
 void attend(const Context& context, const Attention& attention);
 
 }  // namespace taper::detail::cpu

@@ -3,10 +3,7 @@
 #include "cpu/convolution.h"
 
 #include <algorithm>
-#include <cstring>
-#include <vector>
 
-#include "base/memory.h"
 #include "cpu/pointwise.h"
 
 namespace taper::detail::cpu {
@@ -22,94 +19,73 @@ void fill_offsets(int64_t* out, const Shape& counts, const Shape& steps) {
   }
 }
 
-// Zeroes all of one image that lies outside the window's input, from spatial dimension `d` inwards.
-void zero_border(float* image, const Window& w, const Shape& strides, int64_t d) {
+// Zeroes all of one image that lies outside its `size`, from spatial dimension `d` inwards.
+void zero_border(float* image, const Shape& size, const Shape& padding, const Shape& strides, int64_t d) {
   const int64_t stride = strides[d + 1];
-  std::fill_n(image, w.padding[d] * stride, 0.0F);
-  std::fill_n(image + (w.padding[d] + w.input[d]) * stride, w.padding[d] * stride, 0.0F);
-  for (int64_t i = 0; d + 1 < w.input.size() && i < w.input[d]; ++i)
-    zero_border(image + (w.padding[d] + i) * stride, w, strides, d + 1);
+  std::fill_n(image, padding[d] * stride, 0.0F);
+  std::fill_n(image + (padding[d] + size[d]) * stride, padding[d] * stride, 0.0F);
+  for (int64_t i = 0; d + 1 < size.size() && i < size[d]; ++i)
+    zero_border(image + (padding[d] + i) * stride, size, padding, strides, d + 1);
 }
-
-// The input as float32, with its padding written out and its channels contiguous.
-struct Image {
-  Image(const Context& context, const Convolution& c, const Operand& in)
-      : data(reinterpret_cast<const float*>(in.data)), strides(in.strides) {
-    const Window& w = c.window;
-    const bool padded = std::ranges::any_of(w.padding, [](int64_t p) { return p != 0; });
-    if (!padded && in.dtype == DType::float32 && (strides.back() == 1 || c.in_channels == 1)) return;
-    int64_t size = c.in_channels;
-    int64_t inside = 0;
-    strides.back() = 1;
-    for (int64_t d = w.input.size() - 1; d >= 0; --d) {
-      strides[d + 1] = size;
-      inside += size * w.padding[d];
-      size = checked_mul(size, w.input[d] + 2 * w.padding[d]);
-    }
-    strides[0] = size;
-    storage = Scratch<float>(checked_mul(size, c.batch));
-    for (int64_t n = 0; padded && n < c.batch; ++n) zero_border(storage.data() + n * size, w, strides, 0);
-    copy(context, Shape{c.batch} + w.input + Shape{c.in_channels},
-         {reinterpret_cast<std::byte*>(storage.data() + inside), DType::float32, strides}, in);
-    data = storage.data();
-  }
-
-  const float* data;
-  Shape strides;
-  Scratch<float> storage{0};
-};
 
 }  // namespace
 
-void convolve(const Context& context, const Convolution& c, float* out, const Operand& in,
-              const RightMatrix& weight, int64_t group_stride, const Epilogue& epilogue) {
+Image::Image(const Context& context, const Convolution& c, const Operand& in, const Shape& padding)
+    : data(reinterpret_cast<const float*>(in.data)), strides(in.strides) {
+  const Shape& input = c.window.input;
+  const bool padded = std::ranges::any_of(padding, [](int64_t p) { return p != 0; });
+  if (!padded && in.dtype == DType::float32 && (strides.back() == 1 || c.in_channels == 1)) return;
+  int64_t size = c.in_channels;
+  int64_t inside = 0;
+  strides.back() = 1;
+  for (int64_t d = input.size() - 1; d >= 0; --d) {
+    strides[d + 1] = size;
+    inside += size * padding[d];
+    size = checked_mul(size, input[d] + 2 * padding[d]);
+  }
+  strides[0] = size;
+  storage = Scratch<float>(checked_mul(size, c.batch));
+  for (int64_t n = 0; padded && n < c.batch; ++n) zero_border(storage.data() + n * size, input, padding, strides, 0);
+  copy(context, Shape{c.batch} + input + Shape{c.in_channels},
+       {reinterpret_cast<std::byte*>(storage.data() + inside), DType::float32, strides}, in);
+  data = storage.data();
+}
+
+void convolve(const Context& context, const Convolution& c, const Pixels& out, const Operand& in,
+              const RightMatrix& weight, int64_t group_stride) {
   const Window& w = c.window;
   const int64_t pixels = c.batch * product(w.output);
   if (pixels == 0 || c.out_channels == 0) return;
-  const Image image(context, c, in);
+  const Image image(context, c, in, w.padding);
+  const Shape counts = Shape{c.batch} + w.output;
   Shape pixel_steps{image.strides[0]};
   Shape tap_steps;
   for (int64_t d = 0; d < w.input.size(); ++d) {
     pixel_steps.push_back(image.strides[d + 1] * w.stride[d]);
     tap_steps.push_back(image.strides[d + 1] * w.dilation[d]);
   }
+  const std::optional<int64_t> lda = even_stride(counts, pixel_steps);
   const int64_t taps = product(w.kernel);
-  const Scratch<int64_t> offsets(pixels + taps);
-  const std::span<int64_t> tap_offsets(offsets.data() + pixels, taps);
-  fill_offsets(offsets.data(), Shape{c.batch} + w.output, pixel_steps);
-  fill_offsets(tap_offsets.data(), w.kernel, tap_steps);
-
-  if (c.is_depthwise()) {
-    const int64_t channels = c.out_channels;
-    const int64_t block = round_up(ceil_div(4096, channels), 7);  // The epilogue finds it in L1.
-    context.parallel_for(pixels, channels * taps / 4, [&](int64_t begin, int64_t end) {
-      for (; begin < end; begin += block) {
-        const int64_t count = std::min(block, end - begin);
-        float* result = out + begin * channels;
-        kernels().depthwise({count, channels, image.data, offsets.data() + begin, tap_offsets, weight.data,
-                             epilogue.bias, result});
-        Epilogue part = epilogue;
-        if (part.residual) part.residual += begin * channels;
-        finish(part, result, count, channels, channels);
-      }
-    });
-    return;
-  }
+  const Scratch<int64_t> offsets(taps + (lda ? 0 : pixels));
+  fill_offsets(offsets.data(), w.kernel, tap_steps);
+  if (!lda) fill_offsets(offsets.data() + taps, counts, pixel_steps);
 
   const int64_t inputs = c.in_channels / c.groups;
   const int64_t outputs = c.out_channels / c.groups;
-  std::vector<Segment> segments;
-  for (const int64_t tap : tap_offsets) {
-    if (!segments.empty() && segments.back().offset + segments.back().length == tap)
-      segments.back().length += inputs;
+  const Scratch<Segment> segments(taps);
+  int64_t count = 0;
+  for (const int64_t tap : std::span(offsets.data(), taps)) {
+    if (count > 0 && segments[count - 1].offset + segments[count - 1].length == tap)
+      segments[count - 1].length += inputs;
     else
-      segments.push_back({tap, inputs});
+      segments[count++] = {tap, inputs};
   }
-  gemm(context, {pixels, outputs, taps * inputs, c.groups, offsets.data(), segments}, [&](int64_t group) {
-    GemmOperands g{image.data + group * inputs, 0, weight, out + group * outputs, c.out_channels, epilogue};
+  const GemmShape shape{pixels, outputs, taps * inputs, c.groups, lda ? nullptr : offsets.data() + taps,
+                        std::span(segments.data(), count)};
+  gemm(context, shape, [&](int64_t group) {
+    GemmOperands g{image.data + group * inputs, lda.value_or(0), weight, out.data + group * outputs, out.stride,
+                   &out.epilogue, group * outputs};
     g.b.data += group * group_stride;
-    if (g.epilogue.bias) g.epilogue.bias += group * outputs;
-    if (g.epilogue.residual) g.epilogue.residual += group * outputs;
     return g;
   });
 }

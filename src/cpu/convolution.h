@@ -1,8 +1,8 @@
 // Float32 convolution over any number of spatial dimensions, with channels innermost.
 #pragma once
 
+#include "base/memory.h"
 #include "cpu/gemm.h"
-#include "cpu/loop.h"
 
 namespace taper::detail::cpu {
 
@@ -14,14 +14,53 @@ struct Window {
 struct Convolution {
   Window window;
   int64_t batch, in_channels, out_channels, groups;
-
-  bool is_depthwise() const { return groups > 1 && groups == in_channels && groups == out_channels; }
 };
 
-// `in` is [batch, spatial..., channels], of any strides and type; `out` is that order, contiguous.
-// The weight is [taps, channels] if depthwise. Otherwise each group has a matrix of taps * channels
-// rows, `group_stride` floats after the one before.
-void convolve(const Context& context, const Convolution& convolution, float* out, const Operand& in,
-              const RightMatrix& weight, int64_t group_stride, const Epilogue& epilogue);
+// Whether a weight of [outputs, inputs, kernel...] is for convolve_depthwise.
+inline bool is_depthwise(const Shape& weight, int64_t groups) {
+  return groups > 1 && weight[0] == groups && weight[1] == 1 && weight.size() <= 5;
+}
+
+// [batch, spatial..., channels] as float32, with contiguous channels and `padding` written out. It is `in`
+// itself where that will do.
+struct Image {
+  Image(const Context& context, const Convolution& convolution, const Operand& in, const Shape& padding);
+
+  const float* data;
+  Shape strides;
+  Scratch<float> storage{0};
+};
+
+// Where the results go: a row for each pixel, in row-major order.
+struct Pixels {
+  float* data;
+  int64_t stride;
+  const Epilogue& epilogue;
+};
+
+// In all of these, `in` is [batch, spatial..., channels], of any strides and type.
+
+// Each group has a packed matrix of taps * channels rows, `group_stride` floats after the one before.
+void convolve(const Context& context, const Convolution& convolution, const Pixels& out, const Operand& in,
+              const RightMatrix& weight, int64_t group_stride);
+
+// A 1 x 1 convolution that gives a depthwise one its input, a band at a time.
+struct Expansion {
+  int64_t in_channels;
+  const float* weight;       // Packed.
+  const Epilogue& epilogue;  // With no operands.
+};
+// For up to three spatial dimensions. The weight is a packed matrix of a row for each tap.
+void convolve_depthwise(const Context& context, const Convolution& convolution, const Pixels& out,
+                        const Operand& in, const float* weight, const Expansion* expansion = nullptr);
+
+// The side of the results that a Winograd tile should give, or 0 where the plain method is faster.
+int64_t winograd_side(const Convolution& convolution);
+// From [panels, 9 * inputs, width] to [panels, (side + 2)^2 * inputs, width].
+void transform_weight(float* out, const float* packed, int64_t side, int64_t panels, int64_t inputs, int64_t width);
+// For 3 x 3 kernels with a stride of 1. Returns false, with `out` unfinished, if a sum is not finite: the
+// transforms would spread an infinity over its tile as NaN.
+bool convolve_winograd(const Context& context, const Convolution& convolution, const Pixels& out,
+                       const Operand& in, const float* weight, int64_t side);
 
 }  // namespace taper::detail::cpu

@@ -17,34 +17,38 @@ constexpr int64_t kFewRows = 3;
 
 // K cut into blocks, each a list of segments.
 struct Depth {
-  Depth(const GemmShape& shape, int64_t width) {
-    // A block and the one being prefetched take a quarter of L2, which a sibling thread may share.
-    const int64_t limit =
-        std::clamp<int64_t>(l2_cache_bytes() / 8 / (width * int64_t{sizeof(float)}), 256, 1024);
-    const int64_t target = ceil_div(shape.k, std::max<int64_t>(1, ceil_div(shape.k, limit)));
+  // Blocks are equal, and no longer than `limit`.
+  Depth(const GemmShape& shape, int64_t limit)
+      : count(std::max<int64_t>(1, ceil_div(shape.k, limit))),
+        segments(std::ssize(shape.segments) + count),
+        first_k(count + 1),
+        first_segment(count + 1) {
+    const int64_t target = ceil_div(shape.k, count);
     const Segment whole{0, shape.k};
-    int64_t k = 0;
+    int64_t k = first_k[0] = first_segment[0] = count = 0;
+    int64_t written = 0;
+    const auto end_block = [&] {
+      first_k[++count] = k;
+      first_segment[count] = written;
+    };
     for (Segment rest : shape.segments.empty() ? std::span(&whole, 1) : shape.segments) {
       while (rest.length > 0) {
-        const int64_t length = std::min(rest.length, first_k.back() + target - k);
-        segments.push_back({rest.offset, length});
+        const int64_t length = std::min(rest.length, first_k[count] + target - k);
+        segments[written++] = {rest.offset, length};
         rest = {rest.offset + length, rest.length - length};
         k += length;
-        if (k - first_k.back() == target && k < shape.k) end_block(k);
+        if (k - first_k[count] == target && k < shape.k) end_block();
       }
     }
-    end_block(k);
+    end_block();
   }
 
-  void end_block(int64_t k) {
-    first_k.push_back(k);
-    first_segment.push_back(segments.size());
-  }
-  int64_t blocks() const { return first_k.size() - 1; }
+  int64_t blocks() const { return count; }
   int64_t length(int64_t block) const { return first_k[block + 1] - first_k[block]; }
 
-  SmallVector<Segment> segments;
-  Shape first_k{0}, first_segment{0};
+  int64_t count;
+  Scratch<Segment> segments;
+  Scratch<int64_t> first_k, first_segment;
 };
 
 // Some rows of one panel of C.
@@ -53,29 +57,20 @@ struct Task {
   int64_t next_column;  // Of the panel that this thread takes next, or -1.
 };
 
-void multiply_by_dots(const GemmShape& shape, const GemmOperands& g, const Task& task,
-                      const Epilogue& epilogue) {
-  float* c = g.c + task.row * g.ldc + task.column;
-  for (int64_t i = 0; i < task.rows; ++i) {
-    float* out = c + i * g.ldc;
-    kernels().dots(out, task.columns, g.a + (task.row + i) * g.lda,
-                   g.b.data + task.column * g.b.column_stride, g.b.column_stride, shape.k);
-    for (int64_t j = 0; epilogue.bias && j < task.columns; ++j) out[j] += epilogue.bias[j];
-  }
-  finish(epilogue, c, task.rows, task.columns, g.ldc);
-}
-
+// Where there is more to do than a tile does itself, sums wait for it in a compact buffer. Rows of C
+// are often a multiple of 4 KB apart, and so would push each other out of L1.
 void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& depth, int64_t width,
                     const Task& task) {
   const Kernels& simd = kernels();
-  Epilogue epilogue = g.epilogue;
-  if (epilogue.bias) epilogue.bias += task.column;
-  if (epilogue.residual) epilogue.residual += task.row * g.ldc + task.column;
+  const Epilogue epilogue = g.epilogue ? g.epilogue->at(task.row, g.first_column + task.column) : Epilogue();
   const bool packed = g.b.width != 0;
   const bool few = !packed && shape.m <= kFewRows && shape.segments.empty();
-  if (few && g.b.row_stride == 1) return multiply_by_dots(shape, g, task, epilogue);
   const bool in_place = few && g.b.column_stride == 1 && task.columns % simd.lanes == 0;
-  const Scratch<float> panel(packed || in_place ? 0 : depth.length(0) * width);
+  const bool by_dots = few && g.b.row_stride == 1;
+  const Scratch<float> panel(packed || in_place || by_dots ? 0 : depth.length(0) * width);
+  const int64_t lds = round_up(task.columns, simd.lanes);
+  const Scratch<float> sums(epilogue.rest || depth.blocks() > 1 || by_dots ? task.rows * lds : 0);
+  float* const c = g.c + task.row * g.ldc + task.column;
 
   Strip strip{.rows = task.rows,
               .columns = task.columns,
@@ -85,19 +80,33 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
               .segments = {},
               .b = panel.data(),
               .ldb = in_place ? g.b.row_stride : width,
-              .c = g.c + task.row * g.ldc + task.column,
-              .ldc = g.ldc,
-              .bias = epilogue.bias};
-  for (int64_t block = 0; block < depth.blocks(); ++block) {
+              .panel_stride = shape.k * width,
+              .c = sums.data(),
+              .ldc = lds,
+              .ldp = lds};
+  const auto multiply = [&](bool is_last) {
+    if (is_last) strip.tail = epilogue.tail;
+    if (is_last && !epilogue.rest) strip.c = c, strip.ldc = g.ldc;
+    simd.multiply(strip);
+    strip.partial = sums.data();
+  };
+  if (by_dots) {
+    for (int64_t i = 0; i < task.rows; ++i) {
+      simd.dots(sums.data() + i * lds, task.columns, strip.a + i * g.lda,
+                g.b.data + task.column * g.b.column_stride, g.b.column_stride, shape.k);
+    }
+    strip.partial = sums.data();
+    multiply(true);
+  }
+  for (int64_t block = 0; !by_dots && block < depth.blocks(); ++block) {
     const int64_t k = depth.first_k[block];
-    const bool last = block + 1 == depth.blocks();
-    strip.segments = {depth.segments.begin() + depth.first_segment[block],
-                      depth.segments.begin() + depth.first_segment[block + 1]};
-    strip.accumulate = block > 0;
+    const bool is_last = block + 1 == depth.blocks();
+    strip.segments = {depth.segments.data() + depth.first_segment[block],
+                      depth.segments.data() + depth.first_segment[block + 1]};
     if (packed) {
       strip.b = g.b.data + task.column * shape.k + k * width;
       strip.upcoming = {};
-      if (!last)
+      if (!is_last)
         strip.upcoming = std::span(strip.b + depth.length(block) * width, depth.length(block + 1) * width);
       else if (task.next_column >= 0)
         strip.upcoming = std::span(g.b.data + task.next_column * shape.k, depth.length(0) * width);
@@ -109,18 +118,13 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
       else
         pack_panel(panel.data(), width, part, depth.length(block), task.columns);
     }
-    if (last) {
-      strip.residual = std::exchange(epilogue.residual, nullptr);
-      strip.clamp = epilogue.activation == Step::clamp;
-      strip.low = static_cast<float>(epilogue.constants.real[0]);
-      strip.high = static_cast<float>(epilogue.constants.real[1]);
-    }
-    simd.multiply(strip);
+    multiply(is_last);
   }
-  if (!strip.clamp) finish(epilogue, strip.c, task.rows, task.columns, g.ldc);
+  if (epilogue.rest) epilogue.finish(c, g.ldc, sums.data(), lds, task.rows, task.columns);
 }
 
 }  // namespace
+
 
 int64_t panel_width(int64_t n) {
   n = std::max<int64_t>(n, 1);
@@ -128,16 +132,12 @@ int64_t panel_width(int64_t n) {
 }
 
 void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int64_t columns) {
+  if (b.column_stride == 1) return kernels().copy_rows(out, width, b.data, b.row_stride, k, columns);
   if (columns < width) std::fill_n(out, k * width, 0.0F);
-  if (b.row_stride == 1 && b.column_stride != 1)
+  if (b.row_stride == 1)
     return kernels().transpose(out, width, b.data, b.column_stride, columns, k);
   for (int64_t i = 0; i < k; ++i) {
-    const float* row = b.data + i * b.row_stride;
-    if (b.column_stride == 1) {
-      std::copy_n(row, columns, out + i * width);
-    } else {
-      for (int64_t j = 0; j < columns; ++j) out[i * width + j] = row[j * b.column_stride];
-    }
+        for (int64_t j = 0; j < columns; ++j) out[i * width + j] = b.data[i * b.row_stride + j * b.column_stride];
   }
 }
 
@@ -157,7 +157,7 @@ void pack_weight(const Context& context, float* out, const RightMatrix& b, int64
                          b.column_stride};
         if (part.row_stride == 1) {
           for (int64_t j = 0; j < columns; ++j)
-            kernels().flush_subnormals(source.data() + j * kRows, part.data + j * part.column_stride, rows);
+            std::copy_n(part.data + j * part.column_stride, rows, source.data() + j * kRows);
           part = {source.data(), 1, kRows};
         }
         pack_panel(block.data(), width, part, rows, columns);
@@ -167,20 +167,16 @@ void pack_weight(const Context& context, float* out, const RightMatrix& b, int64
   });
 }
 
-void finish(const Epilogue& epilogue, float* c, int64_t rows, int64_t columns, int64_t ldc) {
-  if (columns == ldc) columns *= std::exchange(rows, 1);
-  if (epilogue.residual) kernels().step(Step::add)({c, {c, epilogue.residual}, columns, kUnit, rows, ldc});
-  if (epilogue.activation != Step::identity) {
-    step_function(epilogue.activation, DType::float32)({c, {c}, columns, epilogue.constants, rows, ldc});
-  }
-}
+
 
 void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperands(int64_t)> operands) {
   if (shape.batch == 0 || shape.m == 0 || shape.n == 0) return;
   const int64_t width = panel_width(shape.n);
   const int64_t panels = ceil_div(shape.n, width);
   const int64_t block_rows = round_up(ceil_div(shape.m, ceil_div(shape.m, kMaxBlockRows)), 6);
-  const Depth depth(shape, width);
+  // A block and the one being prefetched take a quarter of L2, which a sibling thread may share.
+  const Depth depth(shape, std::clamp<int64_t>(l2_cache_bytes() / 8 / (width * int64_t{sizeof(float)}), 256, 1024));
+  const int64_t span = width == kernels().max_panel_width ? kernels().span(shape.m) : 1;
   // The unit of work is one row of one panel, ordered by item, block of rows, panel and row. Threads
   // so get equal shares of any shape, and a result does not depend on how many there are.
   const int64_t per_item = shape.m * panels;
@@ -195,13 +191,15 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
                 std::min(width, shape.n - panel * width), -1};
       const GemmOperands g = operands(unit / per_item);
       check(g.b.width == 0 || g.b.width == width, "the weight was packed for another instruction set");
-      unit += task.rows;
+      if (g.b.width != 0 && task.rows == shape.m && unit + span * shape.m <= end && task.column + span * width <= shape.n)
+        task.columns = span * width;
+      unit += task.rows * ceil_div(task.columns, width);
       if (unit % per_item != 0 && panels > 1) task.next_column = (panel + 1) % panels * width;
       multiply_panel(shape, g, depth, width, task);
     }
   };
   // Cutting a short panel's rows would stream its weights twice.
-  context.parallel_for(shape.batch * per_item, cost, run, shape.m <= kMaxBlockRows / 2 ? shape.m : 1);
+  context.parallel_for(shape.batch * per_item, cost, run, shape.m <= kMaxBlockRows / 2 ? shape.m * span : 1);
 }
 
 }  // namespace taper::detail::cpu

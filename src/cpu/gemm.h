@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/context.h"
-#include "cpu/kernels.h"
+#include "cpu/epilogue.h"
 
 namespace taper::detail::cpu {
 
@@ -17,13 +17,7 @@ struct RightMatrix {
   int64_t width = 0;  // Not 0 when packed.
 };
 
-// Applied to results while they are in cache: activation(result + bias + residual).
-struct Epilogue {
-  const float* bias = nullptr;      // One for each column.
-  const float* residual = nullptr;  // Laid out as the result.
-  Step activation = Step::identity;
-  Constants constants = {};
-};
+
 
 struct GemmShape {
   int64_t m, n, k;
@@ -40,7 +34,8 @@ struct GemmOperands {
   RightMatrix b;
   float* c;
   int64_t ldc;
-  Epilogue epilogue = {};
+  const Epilogue* epilogue = nullptr;
+  int64_t first_column = 0;  // Of C, among those of the epilogue.
 };
 
 // C = epilogue(A * B) for each item of the batch.
@@ -56,7 +51,6 @@ void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int6
 // hundredfold on some CPUs, and add nothing to a sum of ordinary numbers.
 void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n);
 
-// Applies the residual and the activation to `rows` rows of results that already hold their bias.
-void finish(const Epilogue& epilogue, float* c, int64_t rows, int64_t columns, int64_t ldc);
+
 
 }  // namespace taper::detail::cpu

@@ -9,12 +9,21 @@
 
 namespace taper::detail::cpu {
 
+// What a kernel does to its sums before they leave the registers: clamp(sum + bias + residual).
+struct Tail {
+  const float* bias = nullptr;  // One for each column.
+  const float* residual = nullptr;
+  int64_t ldr = 0;
+  bool clamp = false;
+  float low = 0, high = 0;
+};
+
 // A run of consecutive values in each row of A. A matrix has one; a convolution has one per tap.
 struct Segment {
   int64_t offset, length;
 };
 
-// Rows of C, at most one panel wide: C = clamp(A * B + (bias or C) + residual).
+// Rows of C: C = tail(A * B + partial). They are one panel wide at most, or Kernels::span(rows) full panels.
 struct Strip {
   int64_t rows, columns;
   const float* a;
@@ -22,27 +31,47 @@ struct Strip {
   const int64_t* row_offsets = nullptr;  // Where each row of A starts, in place of multiples of lda.
   std::span<const Segment> segments;
   const float* b;  // Readable up to a whole number of vectors in each row.
-  int64_t ldb;
+  int64_t ldb, panel_stride = 0;
   float* c;
   int64_t ldc;
-  bool accumulate = false;
-  const float* bias = nullptr;
-  const float* residual = nullptr;  // Laid out as C.
-  bool clamp = false;
-  float low = 0, high = 0;
+  const float* partial = nullptr;  // Sums over the earlier part of K.
+  int64_t ldp = 0;
+  Tail tail = {};
   std::span<const float> upcoming = {};  // Prefetched evenly through the work.
 };
 
-// Pixels of a depthwise convolution, with channels innermost in every operand.
-struct DepthwisePixels {
-  int64_t pixels, channels;
+// Some rows of a depthwise convolution, for some channels. The input has its padding written out, and in it
+// and in the weight a pixel takes `depth` floats, which is a whole number of vectors.
+struct DepthwiseRows {
+  int64_t rows, width, channels, depth;
   const float* in;
-  const int64_t* pixel_offsets;
-  std::span<const int64_t> tap_offsets;
-  const float* weight;  // [taps, channels]
-  const float* bias;    // May be null.
+  int64_t row_step;                    // From the input of one row of results to that of the next.
+  std::span<const int64_t> tap_rows;   // Where each row of the kernel reads.
+  int64_t taps, stride, dilation;      // Along a row.
+  const float* weight;
   float* out;
+  int64_t ldo;
+  Tail tail;
 };
+
+// Winograd's F(m x m, 3 x 3), for m of 2 or 4: a tile of (m + 2)^2 pixels gives m^2 results.
+struct WinogradInput {
+  int64_t m, channels;
+  const float* const* pixels;
+  float* out;  // Each transformed pixel is `stride` floats after the one before.
+  int64_t stride;
+};
+struct WinogradOutput {
+  int64_t m, channels;
+  const float* in;
+  int64_t stride;
+  int64_t rows, columns, width;  // The results that lie inside the image, and its width.
+  float* out;
+  int64_t ldo;
+  Tail tail;
+};
+// F(4 x 4) interpolates at 0, these, their negatives and infinity. They round less than 1 and 2 do.
+inline constexpr float kWinogradNear = 0.625F, kWinogradFar = 1.5F;
 
 struct NormRow {
   float* out;
@@ -57,31 +86,39 @@ struct Moments {
   float mean, rstd;
 };
 
-// What a softmax that arrives in blocks remembers of the earlier ones.
+// What a softmax that arrives in blocks remembers of the earlier ones, and the factor that the last block
+// put on what was summed before it.
 struct RunningSoftmax {
-  float max, sum;
+  float max, sum, rescale;
 };
 
 struct Kernels {
-  int64_t lanes, max_panel_width;
+  int64_t lanes, max_panel_width, max_tile_rows;
 
   // Null where the step has no SIMD form.
   StepFunction (*step)(Step);
 
   void (*multiply)(const Strip&);
-  void (*depthwise)(const DepthwisePixels&);
+  // How many panels so few rows need side by side to keep the multipliers and the memory busy.
+  int64_t (*span)(int64_t rows);
+  void (*depthwise)(const DepthwiseRows&);
+  void (*winograd_input)(const WinogradInput&);
+  // False if a sum is not finite.
+  bool (*winograd_output)(const WinogradOutput&);
   // out[j] = dot(a, b + j * ldb), each of `length` values.
   void (*dots)(float* out, int64_t count, const float* a, const float* b, int64_t ldb, int64_t length);
   // out[j * ldo + i] = in[i * ldi + j]
   void (*transpose)(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns);
+  // Fills each row of `out` to `width`, a whole number of vectors: `columns` values and then zeros.
+  void (*copy_rows)(float* out, int64_t width, const float* in, int64_t ldi, int64_t rows, int64_t columns);
   void (*flush_subnormals)(float* out, const float* in, int64_t count);
 
   // With add, maximum or minimum.
   float (*reduce)(Step, const float* in, int64_t count);
   void (*softmax)(float* out, const float* in, int64_t count, bool log);
   Moments (*normalize)(const NormRow&);
-  // Turns scores into exp(scale * score + bias - max). Returns the factor for what was summed before.
-  float (*softmax_block)(float* scores, int64_t count, float scale, const float* bias, RunningSoftmax&);
+  // Turns each row of scores into exp(scale * (score - max)), for a positive scale.
+  void (*softmax_block)(float* scores, int64_t stride, int64_t count, float scale, std::span<RunningSoftmax>);
 };
 
 // Those of the active instruction set.

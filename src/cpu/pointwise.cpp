@@ -2,100 +2,13 @@
 
 #include <cstring>
 
+#include "cpu/formula.h"
 #include "cpu/kernels.h"
 
 namespace taper::detail::cpu {
 namespace {
 
-// Four blocks fit L1 beside the data that streams through.
-constexpr int64_t kBlockBytes = 4096;
-// Shorter runs are collected into one block, so that the step is called less often.
-constexpr int64_t kLongRun = 32;
 
-// One thread's part of a map.
-class Mapper {
- public:
-  Mapper(const Loop& loop, std::span<const Operand> operands, StepFunction function,
-         const Constants& constants, DType compute)
-      : loop_(loop),
-        operands_(operands),
-        function_(function),
-        constants_(constants),
-        compute_(compute),
-        block_(kBlockBytes / itemsize(compute)) {}
-
-  void run_by_run(int64_t begin, int64_t end) {
-    std::array<bool, Loop::kMaxOperands> in_place{};
-    for (size_t i = 0; i < operands_.size(); ++i)
-      in_place[i] = operands_[i].dtype == compute_ && loop_.strides[0][i] == 1;
-    std::array<const std::byte*, Loop::kMaxOperands> filled_from{};
-    loop_.for_runs(begin, end, [&](const Loop::Offsets& offsets, int64_t length) {
-      for (int64_t done = 0; done < length; done += block_) {
-        const int64_t count = std::min(block_, length - done);
-        for (size_t i = 0; i < operands_.size(); ++i) {
-          const Run run = source(i, offsets[i] + done * loop_.strides[0][i]);
-          data_[i] = in_place[i] ? run.data : buffers_[i];
-          if (i == 0 || in_place[i]) continue;
-          if (run.stride != 0) {
-            convert(buffer(i, 0), run, count);
-          } else if (std::exchange(filled_from[i], run.data) != run.data) {
-            convert(buffer(i, 0), run, std::min(block_, loop_.sizes[0]));
-          }
-        }
-        call(count);
-        if (!in_place[0]) convert(source(0, offsets[0] + done * loop_.strides[0][0]), buffer(0, 0), count);
-      }
-    });
-  }
-
-  void across_runs(int64_t begin, int64_t end) {
-    for (; begin < end; begin += block_) {
-      const int64_t count = std::min(block_, end - begin);
-      for (size_t i = 0; i < operands_.size(); ++i) {
-        data_[i] = is_dense(i) && operands_[i].dtype == compute_ ? operands_[i].at(begin) : buffers_[i];
-        if (i != 0 && data_[i] == buffers_[i]) transfer(i, begin, count);
-      }
-      call(count);
-      if (data_[0] == buffers_[0]) transfer(0, begin, count);
-    }
-  }
-
- private:
-  Run source(size_t i, int64_t offset) const {
-    return {operands_[i].at(offset), operands_[i].dtype, loop_.strides[0][i]};
-  }
-  Run buffer(size_t i, int64_t index) { return {buffers_[i] + index * itemsize(compute_), compute_}; }
-  void call(int64_t count) const { function_({data_[0], {data_[1], data_[2], data_[3]}, count, constants_}); }
-
-  bool is_dense(size_t i) const {
-    for (int64_t d = 0, expected = 1; d < loop_.sizes.size(); expected *= loop_.sizes[d++]) {
-      if (loop_.strides[d][i] != expected) return false;
-    }
-    return true;
-  }
-
-  // Fills an input's buffer, or empties the output's.
-  void transfer(size_t i, int64_t begin, int64_t count) {
-    int64_t done = 0;
-    const auto move = [&](int64_t offset, int64_t length) {
-      i == 0 ? convert(source(i, offset), buffer(i, done), length)
-             : convert(buffer(i, done), source(i, offset), length);
-      done += length;
-    };
-    if (is_dense(i)) return move(begin, count);
-    loop_.for_runs(begin, begin + count,
-                   [&](const Loop::Offsets& offsets, int64_t length) { move(offsets[i], length); });
-  }
-
-  const Loop& loop_;
-  std::span<const Operand> operands_;
-  StepFunction function_;
-  const Constants& constants_;
-  DType compute_;
-  int64_t block_;
-  std::array<std::byte*, Loop::kMaxOperands> data_{};
-  alignas(64) std::byte buffers_[Loop::kMaxOperands][kBlockBytes];
-};
 
 // Copies 4-byte elements by tiles, where `to` is contiguous along dimension 0 and `from` along `across`.
 void copy_transposed(const Context& context, const Loop& loop, int64_t across, const Operand& to,
@@ -162,13 +75,7 @@ void move_run(Run to, Run from, int64_t length) {
 
 void map(const Context& context, Step step, const Constants& constants, DType compute, const Shape& shape,
          std::span<const Operand> operands) {
-  const Loop loop(shape, operands);
-  const StepFunction function = step_function(step, compute);
-  context.parallel_for(loop.count, 1, [&](int64_t begin, int64_t end) {
-    Mapper mapper(loop, operands, function, constants, compute);
-    loop.sizes[0] >= kLongRun || loop.sizes.size() == 1 ? mapper.run_by_run(begin, end)
-                                                        : mapper.across_runs(begin, end);
-  });
+    evaluate(context, Formula(step, constants, compute), shape, operands);
 }
 
 void copy(const Context& context, const Shape& shape, const Operand& to, const Operand& from) {

@@ -19,29 +19,30 @@ struct With {
 
 // F takes one to three elements, or the constants and then the elements.
 template <class T, class F>
-void run(const StepArgs& s) {
+void run(const StepArgs& args) {
+  const StepArgs s = args;  // A copy, which no store can change.
   With<T> k{};
   if constexpr (std::is_integral_v<T>) {
     k = {s.constants.whole[0], s.constants.whole[1]};
   } else {
     k = {static_cast<T>(s.constants.real[0]), static_cast<T>(s.constants.real[1])};
   }
-  auto* out = static_cast<T*>(s.out);
-  const auto* a = static_cast<const T*>(s.in[0]);
-  const auto* b = static_cast<const T*>(s.in[1]);
-  const auto* c = static_cast<const T*>(s.in[2]);
   for (int64_t row = 0; row < s.rows; ++row) {
-    for (int64_t i = row * s.stride, end = i + s.count; i < end; ++i) {
+    T* out = static_cast<T*>(s.out) + row * s.stride;
+    for (int64_t i = 0; i < s.count; ++i) {
+      const auto in = [&](int j) {
+        return static_cast<const T*>(s.in[j].data)[row * s.in[j].stride + (s.in[j].wide ? i : 0)];
+      };
       if constexpr (std::is_invocable_v<F, T>)
-        out[i] = static_cast<T>(F{}(a[i]));
+        out[i] = static_cast<T>(F{}(in(0)));
       else if constexpr (std::is_invocable_v<F, T, T>)
-        out[i] = static_cast<T>(F{}(a[i], b[i]));
+        out[i] = static_cast<T>(F{}(in(0), in(1)));
       else if constexpr (std::is_invocable_v<F, With<T>, T>)
-        out[i] = F{}(k, a[i]);
+        out[i] = F{}(k, in(0));
       else if constexpr (std::is_invocable_v<F, With<T>, T, T>)
-        out[i] = F{}(k, a[i], b[i]);
+        out[i] = F{}(k, in(0), in(1));
       else
-        out[i] = F{}(k, a[i], b[i], c[i]);
+        out[i] = F{}(k, in(0), in(1), in(2));
     }
   }
 }
@@ -295,3 +296,9 @@ StepFunction step_function(Step step, DType compute) {
 }
 
 }  // namespace taper::detail::cpu
+
+std::string_view taper::detail::name_of(Step step) {
+  std::string_view names = "identity abs neg sign signbit ceil floor round trunc bitwise_not reciprocal sqrt rsqrt square cube exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu add mul div div_trunc div_floor fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and bitwise_or bitwise_xor shift_left shift_right mul_add where constant row_sum row_max row_min ";
+  for (int i = 0; i < static_cast<int>(step); ++i) names.remove_prefix(names.find(' ') + 1);
+  return names.substr(0, names.find(' '));
+}

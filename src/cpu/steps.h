@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string_view>
 
 namespace taper::detail {
 
@@ -80,7 +81,19 @@ enum class Step : uint8_t {
   // Three operands.
   mul_add,  // a + p * b * c
   where,
+  // Only in formulas.
+  constant,  // p
+  row_sum,
+  row_max,
+  row_min,
 };
+
+std::string_view name_of(Step step);
+constexpr bool is_reduction(Step step) { return step > Step::constant; }
+constexpr int arity(Step step) {
+  if (step < Step::add || is_reduction(step)) return 1;
+  return step < Step::mul_add ? 2 : step < Step::constant ? 3 : 0;
+}
 
 namespace cpu {
 
@@ -91,10 +104,22 @@ struct Constants {
 };
 inline constexpr Constants kUnit{{1, 0}, {1, 0}};
 
-// `rows` runs of `count` elements, `stride` elements apart in every operand. `out` may be an input.
+// No vector has more lanes.
+inline constexpr int64_t kSplat = 16;
+
+// Rows that lie `stride` elements apart. One that is not `wide` has a single value, stored kSplat times.
+struct Place {
+  Place() = default;
+  Place(const void* data, int64_t stride = 0, bool wide = true) : data(data), stride(stride), wide(wide) {}
+  const void* data;
+  int64_t stride;
+  bool wide;
+};
+
+// `rows` runs of `count` elements, which lie `stride` elements apart in `out`. It may be an input.
 struct StepArgs {
   void* out;
-  std::array<const void*, 3> in;
+  std::array<Place, 3> in;
   int64_t count;
   Constants constants = kUnit;
   int64_t rows = 1, stride = 0;

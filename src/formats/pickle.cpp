@@ -210,10 +210,10 @@ void write_torch_file(const TensorDict& tensors, AtomicFile& file) {
   zip.add("archive/byteorder", {"little"});
   zip.add("archive/version", {"3\n"});
   std::string pickle = "\x80\x02}(";
-  std::map<std::pair<const std::byte*, std::string>, std::string> keys;  // Tied tensors stay tied.
+  std::map<std::string, std::string> keys;  // Tied tensors stay tied.
   for (const auto& [name, t] : tensors) {
     const auto [place, added] = keys.try_emplace(
-        {pointer(t), format("{} {} {}", t.dtype(), t.shape(), t.strides())}, std::to_string(keys.size()));
+        view_key(t), std::to_string(keys.size()));
     if (added) zip.add("archive/data/" + place->second, {raw_bytes(t.contiguous())});
     pickle += pickled(name) + pickled(t, place->second);
   }

@@ -66,6 +66,7 @@ Aliases::Aliases(const Graph& graph)
       if ((*flags)[symbol]) (*flags)[parent_[symbol]] = true;
     }
   }
+  writes_inputs_ = std::ranges::any_of(graph.inputs, [&](const Value& input) { return is_written(input); });
 }
 
 // What a block does to any of its inputs is taken as done to all of the node's.

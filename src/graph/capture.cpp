@@ -1,5 +1,7 @@
 #include "graph/capture.h"
 
+#include "graph/aliases.h"
+
 namespace taper::detail {
 namespace {
 
@@ -10,6 +12,15 @@ bool varies(const Value& value) {
 }
 
 }  // namespace
+
+bool needs_ref(const Op& op, std::span<const Value> arguments) {
+  if (!op.rules->has_kernel || !op.rules->accepts) return !op.rules->has_kernel;
+  try {
+    return !has_kernel_for(op, examples_of(arguments));
+  } catch (const Error&) {
+    return false;
+  }
+}
 
 bool Capture::try_inline(const Op& op, std::span<const Value> arguments, Values& results) {
   const size_t node_count = nodes_.size();
@@ -28,7 +39,14 @@ bool Capture::try_inline(const Op& op, std::span<const Value> arguments, Values&
 void Capture::handle(const Op& op, std::span<const Value> arguments, Values& results) {
   if (op.returns == Returns::scalar && std::ranges::all_of(arguments, is_constant))
     return call(op, arguments, results);
-  if (inlines_(op) && try_inline(op, arguments, results)) return;
+  const size_t node_count = nodes_.size();
+  const size_t result_count = results.size();
+  if (decomposes_ && needs_ref(op, arguments) && try_inline(op, arguments, results)) {
+    // A ref that builds its result by writes stays whole, which keeps the graph free of them.
+    if (std::ranges::none_of(std::span(nodes_).subspan(node_count), writes)) return;
+    nodes_.resize(node_count);
+    results.resize(result_count);
+  }
   Node node{&op, {arguments.begin(), arguments.end()}};
   call_meta(op, examples_of(arguments), node.outputs);
   const bool dynamic = std::ranges::any_of(arguments, varies);

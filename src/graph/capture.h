@@ -5,12 +5,14 @@
 
 namespace taper::detail {
 
+// Whether the operator would run as its ref, on arguments like these examples.
+bool needs_ref(const Op& op, std::span<const Value> arguments);
+
 class Capture : public Mode {
  public:
-  // New values belong to `graph`, and new nodes go to `nodes`. An operator that `inlines` picks is
-  // recorded as the calls of its ref, unless the ref needs a size or data that only a run has.
-  Capture(Graph& graph, std::vector<Node>& nodes, bool (*inlines)(const Op&))
-      : graph_(graph), nodes_(nodes), inlines_(inlines) {}
+  // New values belong to `graph`, and new nodes go to `nodes`. With `decomposes`, an operator that needs its
+  // ref is recorded as the calls of that, unless it needs a size or data that only a run has.
+  Capture(Graph& graph, std::vector<Node>& nodes, bool decomposes) : graph_(graph), nodes_(nodes), decomposes_(decomposes) {}
 
   // Records the ref of `op`. Where it cannot, it records nothing and returns false.
   bool try_inline(const Op& op, std::span<const Value> arguments, Values& results);
@@ -20,7 +22,7 @@ class Capture : public Mode {
 
   Graph& graph_;
   std::vector<Node>& nodes_;
-  bool (*inlines_)(const Op&);
+  bool decomposes_;
 };
 
 }  // namespace taper::detail

@@ -11,7 +11,7 @@ class FlopCounter : public Mode {
 
  private:
   void handle(const Op& op, std::span<const Value> arguments, Values& results) override {
-    if (!op.rules->has_kernel) return decompose(op, arguments, results);
+    if (!has_kernel_for(op, arguments)) return decompose(op, arguments, results);
     call(op, arguments, results);
     if (op.rules->flops)
       op.unbox(arguments.data(),

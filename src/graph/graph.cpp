@@ -35,6 +35,11 @@ Scalar Graph::add_number(const Scalar& example) {
   return example.with_id_(static_cast<Symbol>(symbol_count() - 1));
 }
 
+void on_behalf_of(const Node& node, FunctionRef<void()> body) {
+  const auto named = [&] { node.op ? call_as(node.origin ? *node.origin : *node.op, body) : body(); };
+  node.module.empty() ? named() : about(node.module, named);
+}
+
 Symbol symbol_of(const Value& value) {
   return value.is<Tensor>()   ? symbol_of(value.get<Tensor>())
          : value.is<Scalar>() ? value.get<Scalar>().id_()

@@ -38,6 +38,8 @@ struct Node {
   std::optional<DType> autocast = {};  // The low type of the autocast block that it stands in.
   std::string module = {};             // Where in the model it came from.
 
+  const Op* origin = nullptr;  // The model's operator that a pass made it from, which errors name.
+
   Control control = Control::none;
   int64_t carried = 0, scanned = 0;
   bool reversed = false;  // The scan runs from the last row to the first.
@@ -45,8 +47,12 @@ struct Node {
 
   // An argument by the name in the schema.
   const Value& input(std::string_view name) const { return inputs[op->find(name)]; }
+  Value& input(std::string_view name) { return inputs[op->find(name)]; }
   const Tensor& result() const { return outputs[0].get<Tensor>(); }
 };
+
+// Any Error that leaves `body` names the node's module and the model's operator.
+void on_behalf_of(const Node& node, FunctionRef<void()> body);
 
 inline Symbol symbol_of(const Tensor& t) { return t.impl_().symbol; }
 // Of a tensor or a number; kNoSymbol for anything else.

@@ -80,7 +80,7 @@ void Interpreter::store(const Value& declared, Value value, Values& slots) const
   if (const std::optional<Shape>& order = orders_[symbol]; order && value.is<Tensor>()) {
     auto& t = value.get<Tensor>();
     if (t.dim() == order->size() && !is_dense(t, *order))
-      t = allocate({t.shape(), t.dtype(), dense_strides(t.shape(), *order)}, is_meta(t)).copy_(t);
+      t = empty_strided(t.shape(), dense_strides(t.shape(), *order), t.dtype(), std::nullopt, t.device()).copy_(t);
   }
   slots[symbol] = std::move(value);
 }
@@ -97,10 +97,36 @@ void Interpreter::run_control(const Node& node, const Prepared& prepared, Values
   }
 }
 
+void Interpreter::run_node(size_t index, Frame& frame) const {
+  const Node& node = graph_.nodes[index];
+  const Prepared& prepared = prepared_[index];
+  Values& arguments = frame.arguments;
+  Values& results = frame.results;
+  on_behalf_of(node, [&] {
+    for (size_t j = 0; j < node.inputs.size(); ++j) {
+      prepared.constant[j] ? arguments.push_back(node.inputs[j]) : arguments.push_back(substitute(node.inputs[j], frame.slots));
+    }
+    std::optional<Autocast> autocast;
+    if (node.op && node.autocast) autocast.emplace(*node.autocast);
+    node.op ? call(*prepared.op, arguments, results) : run_control(node, prepared, arguments, results);
+    check(results.size() >= node.outputs.size(), "there are {} results where the model expects {}",
+          results.size(), node.outputs.size());
+    for (size_t j = 0; j < node.outputs.size(); ++j) store(node.outputs[j], std::move(results[j]), frame.slots);
+  });
+  arguments.clear();
+  results.clear();
+  for (const Symbol symbol : prepared.last_uses) frame.slots[symbol] = Value();
+}
+
 Values Interpreter::run(std::span<const Value> inputs) const {
+  Frame frame(graph_);
+  return run(inputs, frame, [](size_t index) { return index; });
+}
+
+Values Interpreter::run(std::span<const Value> inputs, Frame& frame, FunctionRef<size_t(size_t)> shortcut) const {
   check(inputs.size() == graph_.inputs.size(), "a graph takes {} inputs, not {}", graph_.inputs.size(),
         inputs.size());
-  Values slots(graph_.symbol_count());
+  Values& slots = frame.slots;
   struct StandIn {
     Tensor original, copy;
     uint64_t stamp;
@@ -114,34 +140,15 @@ Values Interpreter::run(std::span<const Value> inputs) const {
       stand_ins.push_back({inputs[i].get<Tensor>(), used, storage_of(used)->stamp()});
   }
 
-  Values arguments;
-  Values results;
-  arguments.reserve(16);
-  for (size_t i = 0; i < prepared_.size(); ++i) {
-    const Node& node = graph_.nodes[i];
-    const Prepared& prepared = prepared_[i];
-    const auto run_node = [&] {
-      for (size_t j = 0; j < node.inputs.size(); ++j) {
-        prepared.constant[j] ? arguments.push_back(node.inputs[j])
-                             : arguments.push_back(substitute(node.inputs[j], slots));
-      }
-      std::optional<Autocast> autocast;
-      if (node.op && node.autocast) autocast.emplace(*node.autocast);
-      node.op ? call(*prepared.op, arguments, results) : run_control(node, prepared, arguments, results);
-      check(results.size() >= node.outputs.size(), "there are {} results where the model expects {}",
-            results.size(), node.outputs.size());
-      for (size_t j = 0; j < node.outputs.size(); ++j) store(node.outputs[j], std::move(results[j]), slots);
-    };
-    node.module.empty() ? run_node() : about(node.module, run_node);
-    arguments.clear();
-    results.clear();
-    for (const Symbol symbol : prepared.last_uses) slots[symbol] = Value();
-  }
+    for (size_t i = 0; i < prepared_.size() && (i = shortcut(i)) < prepared_.size(); ++i) run_node(i, frame);
 
   for (const auto& [original, copy, stamp] : stand_ins) {
     if (storage_of(copy)->stamp() != stamp) original.copy_(copy);
   }
+  Values results;
+  results.reserve(graph_.outputs.size());
   for (const Value& output : graph_.outputs) results.push_back(substitute(output, slots));
+  for (const Values* ends : {&graph_.inputs, &graph_.outputs}) for_symbols(*ends, [&](Symbol symbol) { slots[symbol] = Value(); });
   return results;
 }
 

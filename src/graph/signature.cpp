@@ -220,6 +220,14 @@ void Signature::add_guard(const std::string& text) {
   guards_.push_back({Expression(text, number), text});
 }
 
+std::vector<std::string> Signature::input_names() const {
+  std::vector<std::string> names;
+  for (const Input& input : inputs) {
+    if (!input.is_constant) names.push_back(input.name);
+  }
+  return names;
+}
+
 void Signature::check_inputs(std::span<const Value> leaves) const {
   check(leaves.size() == inputs.size(), "the model takes {} inputs, not {}", inputs.size(), leaves.size());
   for (size_t i = 0; i < leaves.size(); ++i) check_kind(inputs[i], leaves[i]);

@@ -35,6 +35,9 @@ class Signature {
   // Python text over L['name']. Call it once the inputs are all there.
   void add_guard(const std::string& text);
 
+  // Of the inputs that are not constants.
+  std::vector<std::string> input_names() const;
+
   // Refuses leaves that the graph was not exported for.
   void check_inputs(std::span<const Value> leaves) const;
 

@@ -42,21 +42,17 @@ TAPER_OP(clamp_Tensor, "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor
       },
 };
 
-TAPER_OP(clamp_min, "aten::clamp_min(Tensor self, Scalar min) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, a.min, kNone); }};
-TAPER_OP(clamp_max, "aten::clamp_max(Tensor self, Scalar max) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, kNone, a.max); }};
+TAPER_OP(clamp_min, "aten::clamp_min(Tensor self, Scalar min) -> Tensor"){ .ref = [](const Args& a) { return clamp(a.self, a.min, kNone); }};
+TAPER_OP(clamp_max, "aten::clamp_max(Tensor self, Scalar max) -> Tensor"){ .ref = [](const Args& a) { return clamp(a.self, kNone, a.max); }};
 TAPER_OP(clamp_min_Tensor, "aten::clamp_min.Tensor(Tensor self, Tensor min) -> Tensor"){
   .ref = [](const Args& a) { return maximum(a.self, a.min); }};
 TAPER_OP(clamp_max_Tensor, "aten::clamp_max.Tensor(Tensor self, Tensor max) -> Tensor"){
   .ref = [](const Args& a) { return minimum(a.self, a.max); }};
-TAPER_OP(clip, "aten::clip(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
+TAPER_OP(clip, "aten::clip(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor"){ .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
 TAPER_OP(clip_Tensor, "aten::clip.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor"){
   .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
 
 TAPER_OP(relu, "aten::relu(Tensor self) -> Tensor"){
-  .tags = Tag::thin,
   .ref =
       [](const Args& a) {
         check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
@@ -65,7 +61,6 @@ TAPER_OP(relu, "aten::relu(Tensor self) -> Tensor"){
 };
 
 TAPER_OP(hardtanh, "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor"){
-  .tags = Tag::thin,
   .ref =
       [](const Args& a) {
         if (!is_integral(a.self.dtype())) return clamp(a.self, a.min_val, a.max_val);
@@ -76,8 +71,7 @@ TAPER_OP(hardtanh, "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_va
       },
 };
 
-TAPER_OP(relu6, "aten::relu6(Tensor self) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return hardtanh(a.self, 0, 6); }};
+TAPER_OP(relu6, "aten::relu6(Tensor self) -> Tensor"){ .ref = [](const Args& a) { return hardtanh(a.self, 0, 6); }};
 TAPER_OP(leaky_relu, "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::leaky_relu, Promotion::floats, {&a.self}, a.negative_slope}; },
 };
@@ -95,17 +89,6 @@ TAPER_OP(gelu, "aten::gelu(Tensor self, *, str approximate=\"none\") -> Tensor")
         check(a.approximate == "none" || a.approximate == "tanh",
               "approximate must be 'none' or 'tanh', not '{}'", a.approximate);
         return Map{a.approximate == "tanh" ? Step::gelu_tanh : Step::gelu, Promotion::floats, {&a.self}};
-      },
-};
-
-// Any step of one operand: what the refs of fused operators end with.
-
-TAPER_OP(activate, "taper::activate(Tensor self, int step, float p, float q) -> Tensor"){
-  .map =
-      [](const Args& a) {
-        check(a.step >= 0 && a.step < static_cast<int64_t>(Step::add), "{} is not a step of one operand",
-              a.step);
-        return Map{static_cast<Step>(a.step), Promotion::floats, {&a.self}, a.p, a.q};
       },
 };
 

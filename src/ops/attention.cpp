@@ -54,18 +54,43 @@ void check_attention(const Args& a) {
         "the mask must be bool, float32 or {}, not {}", a.query.dtype(), mask);
 }
 
+// Keys or values, with a head for each of the query's.
+template <class Args>
+Tensor ungrouped(const Args& a, const Tensor& t) {
+  if (!a.enable_gqa) return widened(t);
+  check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0, "{} query heads cannot share {} key or value heads",
+        a.query.size(-3), t.size(-3));
+  return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
+}
+
+template <class Args>
+Tensor scores_of(const Args& a, const Tensor& keep = {}, double fill = 0) {
+  check_attention(a);
+  const Scalar scale = a.scale ? Scalar(*a.scale) : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
+  Tensor scores = matmul(widened(a.query), ungrouped(a, a.key).mT()) * scale;
+  const auto bias = [](const Tensor& mask) { return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask; };
+  if (a.attn_mask.defined()) scores = scores + bias(a.attn_mask);
+  if (keep.defined()) scores = where(keep, scores, fill);
+  return a.is_causal ? scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1)) : scores;
+}
+
+template <class Args>
+Tensor weighted_values(const Args& a, const Tensor& weights) {
+  return matmul(weights, ungrouped(a, a.value)).to(a.query.dtype());
+}
+
 // The kernel takes [batch, heads, rows, features], or the last two or three of those.
 template <class Args>
 bool suits_attention_kernel(const Args& a) {
   const int64_t rank = a.query.dim();
-  if (!fits_float32(a.query.dtype()) || a.dropout_p != 0 || rank < 2 || rank > 4 || a.key.dim() != rank ||
+  if (!fits_float32(a.query.dtype()) || rank < 2 || rank > 4 || a.key.dim() != rank ||
       a.value.dim() != rank)
     return false;
   if (a.key.numel() == 0 || a.value.numel() == 0 ||
       a.key.shape().slice(0, rank - 2) != a.value.shape().slice(0, rank - 2))
     return false;
   if (rank == 4 && a.key.size(0) != a.query.size(0)) return false;
-  return rank == 2 || a.key.size(-3) == a.query.size(-3) ||
+  return rank == 2 || a.key.size(-3) == a.query.size(-3) || a.key.size(-3) == 1 ||
          (a.enable_gqa && a.query.size(-3) % a.key.size(-3) == 0);
 }
 
@@ -117,11 +142,28 @@ TAPER_OP(scaled_dot_product_attention,
          "aten::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
          "float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False) -> Tensor"){
   .tags = Tag::autocast_low | Tag::random,
+  .ref =
+      [](const Args& a) {
+        if (a.dropout_p == 0)
+          return attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, a.enable_gqa, Tensor(), 0, true);
+        return weighted_values(a, dropout(_safe_softmax(scores_of(a), -1), a.dropout_p, true));
+      },
+};
+
+// What attention is when spelled in matrix products too: where `keep` is false a score becomes `fill`, and
+// unless it is `safe`, a query with every key masked gives NaN.
+
+TAPER_OP(attention,
+         "taper::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? "
+         "scale, bool enable_gqa, Tensor? keep, float fill, bool safe) -> Tensor"){
   .accepts = [](const Args& a) { return suits_attention_kernel(a); },
   .meta =
       [](const Args& a) {
         check_attention(a);
-        if (a.attn_mask.defined()) broadcast_strides(a.attn_mask, with_last(a.query.shape(), a.key.size(-2)));
+        for (const Tensor* mask : {&a.attn_mask, &a.keep}) {
+          if (mask->defined()) broadcast_strides(*mask, with_last(a.query.shape(), a.key.size(-2)));
+        }
+        check(!a.keep.defined() || a.keep.dtype() == DType::bool_, "keep must be bool");
         // Heads lie where the query's do, so that joining them again is usually a view.
         const Shape shape = with_last(a.query.shape(), a.value.size(-1));
         const Shape order = order_of(a.query);
@@ -136,35 +178,20 @@ TAPER_OP(scaled_dot_product_attention,
         const std::array inputs{usable(a.query), usable(a.key), usable(a.value)};
         const Shape q = padded_to_four(a.query.shape(), 1);
         const Shape v = padded_to_four(a.value.shape(), 1);
+        const auto spread = [&](const Tensor& t) { return t.defined() ? operand(t, {q[0], q[1], q[2], v[2]}) : cpu::Operand{}; };
         const Tensor mask = widened(a.attn_mask);
-        const cpu::Operand spread = mask.defined() ? operand(mask, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
+        const std::array masks{spread(mask), spread(a.keep)};
         const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
         write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
           cpu::attend(c, {q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(inputs[0]), heads_of(inputs[1]),
-                          heads_of(inputs[2]), heads_of(result), mask.defined() ? &spread : nullptr,
-                          a.is_causal, scale});
+                          heads_of(inputs[2]), heads_of(result), mask.defined() ? &masks[0] : nullptr,
+                          a.keep.defined() ? &masks[1] : nullptr, static_cast<float>(a.fill), a.is_causal, scale, a.safe});
         });
       },
   .ref =
       [](const Args& a) {
-        check_attention(a);
-        const auto shared = [&](const Tensor& t) {
-          if (!a.enable_gqa) return widened(t);
-          check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0,
-                "{} query heads cannot share {} key or value heads", a.query.size(-3), t.size(-3));
-          return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
-        };
-        const Scalar scale =
-            a.scale ? Scalar(*a.scale) : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
-        Tensor scores = matmul(widened(a.query), shared(a.key).mT()) * scale;
-        const auto bias = [](const Tensor& mask) {
-          return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
-        };
-        if (a.attn_mask.defined()) scores = scores + bias(a.attn_mask);
-        if (a.is_causal)
-          scores = scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1));
-        return matmul(dropout(_safe_softmax(scores, -1), a.dropout_p, true), shared(a.value))
-            .to(a.query.dtype());
+        const Tensor scores = scores_of(a, a.keep, a.fill);
+        return weighted_values(a, a.safe ? _safe_softmax(scores, -1) : softmax(scores, -1));
       },
   .flops =
       [](const Args& a) {

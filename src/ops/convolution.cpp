@@ -129,7 +129,7 @@ TAPER_OP(convolution,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_convolution(c, out, a.input, plan_of(a), pack_weight(a.weight, a.groups.value()), {a.bias});
+        run_convolution(c, out, a.input, plan_of(a), pack_weight({a.weight}, Tensor(), a.groups.value(), 0), {a.bias});
       },
   .ref =
       [](const Args& a) {
@@ -175,41 +175,41 @@ TAPER_OP(convolution,
 TAPER_OP(conv1d,
          "aten::conv1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], SymInt[1] "
          "padding=[0], SymInt[1] dilation=[1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding); },
 };
 
 TAPER_OP(conv2d,
          "aten::conv2d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], SymInt[2] "
          "padding=[0, 0], SymInt[2] dilation=[1, 1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref = [](const Args& a) { return convolve(a, 2, a.input, a.padding); },
 };
 
 TAPER_OP(conv3d,
          "aten::conv3d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], SymInt[3] "
          "padding=[0, 0, 0], SymInt[3] dilation=[1, 1, 1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref = [](const Args& a) { return convolve(a, 3, a.input, a.padding); },
 };
 
 TAPER_OP(conv1d_padding,
          "aten::conv1d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], str "
          "padding=\"valid\", SymInt[1] dilation=[1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 1); }};
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 1); }};
 TAPER_OP(conv2d_padding,
          "aten::conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], str "
          "padding=\"valid\", SymInt[2] dilation=[1, 1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 2); }};
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 2); }};
 TAPER_OP(conv3d_padding,
          "aten::conv3d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], "
          "str padding=\"valid\", SymInt[3] dilation=[1, 1, 1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 3); }};
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 3); }};
 TAPER_OP(conv_transpose1d,
          "aten::conv_transpose1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], "
          "SymInt[1] padding=[0], SymInt[1] output_padding=[0], SymInt groups=1, SymInt[1] dilation=[1]) -> "
          "Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding, true, a.output_padding); },
 };
 
@@ -217,7 +217,7 @@ TAPER_OP(conv_transpose2d_input,
          "aten::conv_transpose2d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, "
          "1], SymInt[2] padding=[0, 0], SymInt[2] output_padding=[0, 0], SymInt groups=1, SymInt[2] "
          "dilation=[1, 1]) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref = [](const Args& a) { return convolve(a, 2, a.input, a.padding, true, a.output_padding); },
 };
 
@@ -225,7 +225,7 @@ TAPER_OP(conv_transpose3d_input,
          "aten::conv_transpose3d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, "
          "1, 1], SymInt[3] padding=[0, 0, 0], SymInt[3] output_padding=[0, 0, 0], SymInt groups=1, SymInt[3] "
          "dilation=[1, 1, 1]) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref = [](const Args& a) { return convolve(a, 3, a.input, a.padding, true, a.output_padding); },
 };
 
@@ -233,7 +233,7 @@ TAPER_OP(_convolution,
          "aten::_convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
          "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool benchmark, bool "
          "deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref =
       [](const Args& a) {
         return convolution(a.input, a.weight, a.bias, a.stride, a.padding, a.dilation, a.transposed,

@@ -86,14 +86,12 @@ TAPER_OP(lift_fresh_copy, "aten::lift_fresh_copy(Tensor self) -> Tensor"){
 TAPER_OP(to_dtype,
          "aten::to.dtype(Tensor(a) self, ScalarType dtype, bool non_blocking=False, bool copy=False, "
          "MemoryFormat? memory_format=None) -> Tensor(a)"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return converted(a.self, a.dtype, kNone, a.copy, a.memory_format); },
 };
 
 TAPER_OP(to_device,
          "aten::to.device(Tensor(a) self, Device device, ScalarType dtype, bool non_blocking=False, bool "
          "copy=False, MemoryFormat? memory_format=None) -> Tensor(a)"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return converted(a.self, a.dtype, a.device, a.copy, a.memory_format); },
 };
 
@@ -101,19 +99,17 @@ TAPER_OP(to_dtype_layout,
          "aten::to.dtype_layout(Tensor(a) self, *, ScalarType? dtype=None, Layout? layout=None, Device? "
          "device=None, bool? pin_memory=None, bool non_blocking=False, bool copy=False, MemoryFormat? "
          "memory_format=None) -> Tensor(a)"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return converted(a.self, a.dtype, a.device, a.copy, a.memory_format); },
 };
 
 TAPER_OP(to_other,
          "aten::to.other(Tensor(a) self, Tensor other, bool non_blocking=False, bool copy=False, "
          "MemoryFormat? memory_format=None) -> Tensor(a)"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return converted(a.self, a.other.dtype(), kNone, a.copy, a.memory_format); },
 };
 
 TAPER_OP(type_as, "aten::type_as(Tensor self, Tensor other) -> Tensor"){
-  .tags = Tag::thin | Tag::may_alias, .ref = [](const Args& a) { return a.self.to(a.other.dtype()); }};
+  .tags = Tag::may_alias, .ref = [](const Args& a) { return a.self.to(a.other.dtype()); }};
 TAPER_OP(slice_scatter,
          "aten::slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, "
          "SymInt step=1) -> Tensor"){
@@ -141,6 +137,7 @@ TAPER_OP(diagonal_scatter,
 };
 
 TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
+  .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
         check(!a.tensors.empty(), "the list of tensors is empty");
@@ -174,16 +171,15 @@ TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
         cpu::Operand place = operand(out);
         for (const Tensor& t : a.tensors) {
           if (is_skipped(t)) continue;
-          cpu::copy(c, t.shape(), place, operand(t));
+          // A plan may have had the piece written where it belongs.
+          if (pointer(t) != place.data) cpu::copy(c, t.shape(), place, operand(t));
           place.data = place.at(t.shape()[dim] * place.strides[dim]);
         }
       },
 };
 
-TAPER_OP(concat, "aten::concat(Tensor[] tensors, int dim=0) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
-TAPER_OP(concatenate, "aten::concatenate(Tensor[] tensors, int dim=0) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
+TAPER_OP(concat, "aten::concat(Tensor[] tensors, int dim=0) -> Tensor"){ .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
+TAPER_OP(concatenate, "aten::concatenate(Tensor[] tensors, int dim=0) -> Tensor"){ .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
 TAPER_OP(stack, "aten::stack(Tensor[] tensors, int dim=0) -> Tensor"){
   .ref =
       [](const Args& a) {

@@ -21,6 +21,15 @@ struct Rule {
   R (*function)(const AnyArgs&) = nullptr;
 };
 
+template <class Args>
+struct InverseRule {
+  constexpr InverseRule() = default;
+  template <class F>
+  constexpr InverseRule(F /*unused*/)
+      : function([](const AnyArgs& a, const Tensor& updated) { return F{}(static_cast<const Args&>(a), updated); }) {}
+  Tensor (*function)(const AnyArgs&, const Tensor&) = nullptr;
+};
+
 template <class Args, class Out>
 struct KernelRule {
   constexpr KernelRule() = default;
@@ -50,14 +59,16 @@ struct Block {
   // Does everything itself: for operators that write an argument, return a number or size their result by
   // data.
   Rule<Args, Result> direct = {};
+  // Of a view: what `self` becomes when the view is given new values, in operators that write nothing.
+  InverseRule<Args> inverse = {};
   // The operator in terms of others.
   Rule<Args, Result> ref = {};
   Rule<Args, int64_t> flops = {};
 
   constexpr operator Rules<Result>() const {
     const bool has_kernel = meta.function || map.function || view.function || direct.function;
-    return {{tags, has_kernel, ref.function != nullptr, accepts.function, flops.function, map.function,
-             run_map, view.function},
+    return {{tags, has_kernel, ref.function != nullptr, direct.function != nullptr, accepts.function, flops.function, map.function,
+             run_map, fill_map, view.function, inverse.function},
             meta.function,
             cpu.function,
             direct.function,

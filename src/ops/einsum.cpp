@@ -106,7 +106,7 @@ Operand contract(const Operand& a, const Operand& b, const Labels& needed) {
 }  // namespace
 
 TAPER_OP(einsum, "aten::einsum(str equation, Tensor[] tensors, *, int[]? path=None) -> Tensor"){
-  .tags = Tag::thin | Tag::may_alias,
+  .tags = Tag::may_alias,
   .ref =
       [](const Args& a) {
         const size_t arrow = a.equation.find("->");

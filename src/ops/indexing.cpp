@@ -43,6 +43,20 @@ Selection along_dimension(const Tensor& base, int64_t dim, const Tensor& index) 
   return {index.shape(), strides, offsets_of(index, dim, base.shape()[dim], stride, false)};
 }
 
+// An embedding's lookup, which needs no table of offsets.
+void select_rows(const Context& c, const Tensor& table, const Tensor& index, const Tensor& out) {
+  const int64_t step = index.dim() == 0 ? 0 : index.stride(0);
+  const int64_t size = itemsize(out.dtype());
+  c.parallel_for(out.size(0), out.size(1), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = pointer<int64_t>(index)[i * step];
+      check_index(row >= 0 && row < table.size(0), "index {} is out of range for dimension 0 of size {}", row, table.size(0));
+      cpu::convert({pointer(out) + i * out.size(1) * size, out.dtype()},
+                   {pointer(table) + row * table.stride(0) * size, out.dtype(), table.stride(1)}, out.size(1));
+    }
+  });
+}
+
 void check_covers(const Tensor& whole, const Tensor& index, int64_t except, const char* name) {
   check(index.numel() == 0 || std::max<int64_t>(whole.dim(), 1) == std::max<int64_t>(index.dim(), 1),
         "the index has shape {}, but {} has {}: their ranks must be equal", index.shape(), name,
@@ -53,15 +67,18 @@ void check_covers(const Tensor& whole, const Tensor& index, int64_t except, cons
   }
 }
 
+bool is_mask(const Tensor& index) {
+  return index.defined() && (index.dtype() == DType::bool_ || index.dtype() == DType::uint8);
+}
+
 // A mask stands for the indices of its true elements, in as many dimensions as it has.
 TensorList without_masks(const Tensor& base, const TensorList& indices) {
   TensorList result;
   for (const Tensor& index : indices) {
     const auto dim = static_cast<int64_t>(result.size());
-    const bool is_mask = index.defined() && (index.dtype() == DType::bool_ || index.dtype() == DType::uint8);
-    check_index(dim + (is_mask ? index.dim() : 1) <= base.dim(), "there are too many indices for shape {}",
+    check_index(dim + (is_mask(index) ? index.dim() : 1) <= base.dim(), "there are too many indices for shape {}",
                 base.shape());
-    if (!is_mask) {
+    if (!is_mask(index)) {
       result.push_back(index);
       continue;
     }
@@ -167,20 +184,22 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor result = with_a_dimension(out);
         const int64_t dim = wrap_dim(a.dim, out.dim());
+        if (out.dim() == 2 && dim == 0 && a.index.dtype() == DType::int64) return select_rows(c, a.self, a.index, out);
+        const Tensor result = with_a_dimension(out);
         along_dimension(with_a_dimension(a.self), dim, along(a.index, dim, result.dim()).expand_as(result))
             .read(c, a.self, result);
       },
 };
 
 TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor"){
-  .direct =
+    .accepts = [](const Args& a) { return std::ranges::none_of(a.indices, is_mask); },
+  .meta = [](const Args& a) { return Spec{by_indices(a.self, without_masks(a.self, a.indices), true).shape, a.self.dtype()}; },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { by_indices(a.self, a.indices, false).read(c, a.self, out); },
+  .ref =
       [](const Args& a) {
-        const Selection selection = by_indices(a.self, without_masks(a.self, a.indices), a.meta);
-        Tensor out = allocate({selection.shape, a.self.dtype()}, a.meta);
-        if (!a.meta && out.numel() > 0) selection.read(Context(), a.self, out);
-        return out;
+        const TensorList indices = without_masks(a.self, a.indices);
+        return index(a.self, indices);
       },
 };
 

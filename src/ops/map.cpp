@@ -21,28 +21,9 @@ bool ignores_sign(Step step) {
          step == Step::where || (step >= Step::bitwise_and && step <= Step::bitwise_xor);
 }
 
-// For each pair of dimensions, the first operand that spans both says which is outer.
-Shape result_strides(const Shape& shape, Tensors inputs) {
-  if (std::ranges::all_of(inputs, [](const Tensor* t) { return t->is_contiguous(); })) return {};
-  std::array<Shape, 3> strides;
-  for (size_t i = 0; i < inputs.size(); ++i) strides[i] = broadcast_strides(*inputs[i], shape);
-  const auto compare = [&](int64_t a, int64_t b) -> int64_t {
-    for (size_t i = 0; i < inputs.size() && shape[a] != 1 && shape[b] != 1; ++i) {
-      if (strides[i][a] != 0 && strides[i][b] != 0 && strides[i][a] != strides[i][b])
-        return strides[i][a] - strides[i][b];
-    }
-    return 0;
-  };
-  Shape order = row_major_order(shape.size());
-  for (int64_t i = order.size() - 2; i >= 0; --i) {
-    for (int64_t at = i, j = i + 1; j < order.size(); ++j) {
-      const int64_t outer = compare(order[at], order[j]);
-      if (outer > 0) break;
-      if (outer < 0) std::swap(order[std::exchange(at, j)], order[j]);
-    }
-  }
-  return dense_strides(shape, order);
-}
+Tensors inputs_of(const Map& map) { return {map.operands.data(), map.operands[2] ? 3U : map.operands[1] ? 2U : 1U}; }
+
+
 
 cpu::Constants constants_of(const Map& map) {
   const auto whole = [](const Scalar& s) { return s.is_floating_point() ? 0 : s.to<int64_t>(); };
@@ -51,8 +32,32 @@ cpu::Constants constants_of(const Map& map) {
 
 }  // namespace
 
+// For each pair of dimensions, the first operand that spans both says which is outer.
+Shape result_order(const Shape& shape, Tensors inputs) {
+  Shape order = row_major_order(shape.size());
+  if (std::ranges::all_of(inputs, [](const Tensor* t) { return t->is_contiguous(); })) return order;
+  const auto stride = [&](const Tensor& t, int64_t d) {
+    d -= shape.size() - t.dim();
+    return d < 0 || t.shape()[d] == 1 ? 0 : t.strides()[d];
+  };
+  const auto compare = [&](int64_t a, int64_t b) -> int64_t {
+    for (const Tensor* t : inputs) {
+      if (stride(*t, a) != 0 && stride(*t, b) != 0 && stride(*t, a) != stride(*t, b)) return stride(*t, a) - stride(*t, b);
+    }
+    return 0;
+  };
+  for (int64_t i = order.size() - 2; i >= 0; --i) {
+    for (int64_t at = i, j = i + 1; j < order.size(); ++j) {
+      const int64_t outer = compare(order[at], order[j]);
+      if (outer > 0) break;
+      if (outer < 0) std::swap(order[std::exchange(at, j)], order[j]);
+    }
+  }
+  return order;
+}
+
 Tensor run_map(const Map& map, bool meta) {
-  const Tensors inputs(map.operands.data(), map.operands[2] ? 3 : map.operands[1] ? 2 : 1);
+  const Tensors inputs = inputs_of(map);
   const Tensor& first = *inputs[0];
   const DType common = operand_type(map, inputs);
   const DType compute = compute_type(common);
@@ -77,21 +82,28 @@ Tensor run_map(const Map& map, bool meta) {
 
   Shape shape = first.shape();
   for (const Tensor* t : inputs.subspan(1)) shape = broadcast_shapes(shape, t->shape());
-  Tensor out = allocate({shape, result, result_strides(shape, inputs)}, meta);
-  if (meta || out.numel() == 0) return out;
+  Tensor out = allocate({shape, result, dense_strides(shape, result_order(shape, inputs))}, meta);
+  if (!meta && out.numel() > 0) fill_map(Context(), map, out);
+  return out;
+}
+
+void fill_map(const Context& context, const Map& map, const Tensor& out) {
+  const Tensors inputs = inputs_of(map);
+  const DType common = operand_type(map, inputs);
+  const DType compute = compute_type(common);
+  const Shape& shape = out.shape();
   std::array<Tensor, 3> held;
   std::array<cpu::Operand, 4> operands{operand(out)};
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor& t = *inputs[i];
     // Operands are first rounded to the common type, but in arithmetic on 16-bit floats a number is not.
     const bool exact = common == compute || t.dtype() == DType::bool_ ||
-                       (is_wrapped(t) && is_half(common) && result == common);
+                       (is_wrapped(t) && is_half(common) && out.dtype() == common);
     held[i] = exact || t.dtype() == common ? t : dense(t, common);
     operands[i + 1] = operand(held[i], shape);
   }
-  cpu::map(Context(), map.step, constants_of(map), compute, shape,
+  cpu::map(context, map.step, constants_of(map), compute, shape,
            std::span(operands).first(inputs.size() + 1));
-  return out;
 }
 
 }  // namespace taper::detail

@@ -146,7 +146,7 @@ TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Te
 };
 
 TAPER_OP(matmul, "aten::matmul(Tensor self, Tensor other) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref =
       [](const Args& a) {
         check(a.self.dim() > 0 && a.other.dim() > 0,
@@ -158,7 +158,7 @@ TAPER_OP(matmul, "aten::matmul(Tensor self, Tensor other) -> Tensor"){
 };
 
 TAPER_OP(mm, "aten::mm(Tensor self, Tensor mat2) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref =
       [](const Args& a) {
         check_ranks(a.self, 2, a.mat2, 2);
@@ -167,7 +167,7 @@ TAPER_OP(mm, "aten::mm(Tensor self, Tensor mat2) -> Tensor"){
 };
 
 TAPER_OP(bmm, "aten::bmm(Tensor self, Tensor mat2) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref =
       [](const Args& a) {
         check_ranks(a.self, 3, a.mat2, 3);
@@ -178,7 +178,6 @@ TAPER_OP(bmm, "aten::bmm(Tensor self, Tensor mat2) -> Tensor"){
 };
 
 TAPER_OP(mv, "aten::mv(Tensor self, Tensor vec) -> Tensor"){
-  .tags = Tag::thin,
   .ref =
       [](const Args& a) {
         check_ranks(a.self, 2, a.vec, 1);
@@ -187,7 +186,6 @@ TAPER_OP(mv, "aten::mv(Tensor self, Tensor vec) -> Tensor"){
 };
 
 TAPER_OP(dot, "aten::dot(Tensor self, Tensor tensor) -> Tensor"){
-  .tags = Tag::thin,
   .ref =
       [](const Args& a) {
         check_ranks(a.self, 1, a.tensor, 1);
@@ -205,7 +203,7 @@ TAPER_OP(outer, "aten::outer(Tensor self, Tensor vec2) -> Tensor"){
 
 TAPER_OP(addmm,
          "aten::addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor") {
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref =
       [](const Args& a) {
         check_ranks(a.mat1, 2, a.mat2, 2);
@@ -217,13 +215,12 @@ TAPER_OP(addmm,
 TAPER_OP(baddbmm,
          "aten::baddbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> "
          "Tensor"){
-  .tags = Tag::thin | Tag::autocast_low,
+  .tags = Tag::autocast_low,
   .ref = [](const Args& a) { return scaled_sum(a.self, bmm(a.batch1, a.batch2), a.beta, a.alpha); },
 };
 
 TAPER_OP(addmv,
          "aten::addmv(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1) -> Tensor"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return scaled_sum(a.self, mv(a.mat, a.vec), a.beta, a.alpha); },
 };
 
@@ -278,7 +275,7 @@ TAPER_OP(trace, "aten::trace(Tensor self) -> Tensor"){
 };
 
 TAPER_OP(linalg_matmul, "aten::linalg_matmul(Tensor self, Tensor other) -> Tensor"){
-  .tags = Tag::thin | Tag::autocast_low, .ref = [](const Args& a) { return matmul(a.self, a.other); }};
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return matmul(a.self, a.other); }};
 
 TAPER_OP(cross, "aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor"){
   .ref =

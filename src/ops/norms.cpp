@@ -234,7 +234,7 @@ TAPER_OP(native_group_norm_backward,
 TAPER_OP(native_batch_norm,
          "aten::native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? "
          "running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
-  .tags = Tag::thin | Tag::updates_statistics,
+  .tags = Tag::updates_statistics,
   .ref =
       [](const Args& a) {
         check_channels(a.input, {&a.weight, &a.bias, &a.running_mean, &a.running_var});
@@ -263,7 +263,7 @@ TAPER_OP(native_batch_norm,
 TAPER_OP(batch_norm,
          "aten::batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? "
          "running_var, bool training, float momentum, float eps, bool cudnn_enabled) -> Tensor"){
-  .tags = Tag::thin | Tag::updates_statistics,
+  .tags = Tag::updates_statistics,
   .ref =
       [](const Args& a) {
         return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var,
@@ -275,7 +275,6 @@ TAPER_OP(
         _native_batch_norm_legit,
         "aten::_native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, "
         "Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
-  .tags = Tag::thin,
   .ref =
       [](const Args& a) {
         return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, a.training,
@@ -296,7 +295,6 @@ TAPER_OP(_native_batch_norm_legit_no_stats,
 TAPER_OP(_native_batch_norm_legit_no_training,
          "aten::_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, Tensor "
          "running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
-  .tags = Tag::thin,
   .ref =
       [](const Args& a) {
         return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, false, a.momentum,

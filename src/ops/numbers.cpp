@@ -87,7 +87,7 @@ TAPER_OP(_assert_async, "aten::_assert_async(Tensor self) -> ()"){
 TAPER_OP(_assert_tensor_metadata,
          "aten::_assert_tensor_metadata(Tensor a, SymInt[]? size=None, SymInt[]? stride=None, ScalarType? "
          "dtype=None, *, Device? device=None, Layout? layout=None) -> ()"){
-  .tags = Tag::thin | Tag::effect,
+  .tags = Tag::effect,
   .ref =
       [](const Args& a) {
         check(!a.size || examples(*a.size) == a.a.shape(), "expected another shape than {}", a.a.shape());

@@ -1,175 +1,308 @@
 // Products over weights that were packed at load, with what follows them fused in.
 #include "ops/define.h"
+#include "ops/formula.h"
 #include "ops/products.h"
 
 namespace taper::detail {
 namespace {
 
-bool is_depthwise(const Shape& weight, int64_t groups) {
-  return groups > 1 && weight[0] == groups && weight[1] == 1;
-}
-
-// A weight is [outputs, inputs, kernel...]. Packed, it is [taps, channels] if depthwise, and otherwise
-// [groups, panels, taps * inputs, width].
-Shape packed_shape(const Shape& weight, int64_t groups) {
+// A weight is [outputs, inputs, kernel...]. Packed, it is [groups, panels, taps * inputs, width], where a
+// depthwise one counts as one group. For Winograd's method with results of that `side`, the taps are
+// transformed.
+Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0) {
   check(weight.size() >= 2 && groups > 0 && weight[0] % groups == 0,
         "a weight of shape {} cannot be packed in {} groups", weight, groups);
-  const int64_t depth = product(weight.slice(1, weight.size()));
-  if (is_depthwise(weight, groups)) return {depth, groups};
+  check(side == 0 || ((side == 2 || side == 4) && groups == 1 && weight.slice(2, weight.size()) == Shape{3, 3}),
+        "a weight of shape {} in {} groups has no Winograd form of side {}", weight, groups, side);
+  if (cpu::is_depthwise(weight, groups)) groups = 1;
   const int64_t width = cpu::panel_width(weight[0] / groups);
+  const int64_t depth = side == 0 ? product(weight.slice(1, weight.size())) : (side + 2) * (side + 2) * weight[1];
   return {groups, ceil_div(weight[0] / groups, width), depth, width};
 }
 
-Tensor unpacked(const Tensor& packed, const Shape& weight, int64_t groups) {
-  const Tensor rows =
-      is_depthwise(weight, groups) ? packed.t() : packed.mT().flatten(1, 2).slice(1, 0, weight[0] / groups);
+Tensor unpacked(const Tensor& packed, const Shape& weight) {
+  const Tensor rows = packed.mT().flatten(1, 2).slice(1, 0, weight[0] / packed.size(0));
   return rows.reshape(Shape{weight[0]} + weight.slice(2, weight.size()) + Shape{weight[1]}).movedim(-1, 1);
 }
 
-template <class Args>
-Tail tail_of(const Args& a) {
-  return {a.bias, a.residual, static_cast<Step>(a.step), a.p, a.q};
+Tensor scaled(const Tensor& weight, const Tensor& scale) {
+  return scale.defined() ? weight * along(scale, 0, weight.dim()) : weight;
+}
+
+void pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups) {
+  const bool usable = source.dtype() == DType::float32 && source.dim() == 2;
+  const Tensor weight = usable ? source : dense(source, DType::float32, channels_last_order(source.dim()));
+  const int64_t n = weight.size(0) / groups;
+  const int64_t k = weight.numel() / weight.size(0);
+  const int64_t row = usable ? weight.stride(0) : k;
+  for (int64_t group = 0; group < groups; ++group) {
+    const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row, usable ? weight.stride(1) : 1, row};
+    cpu::pack_weight(c, out + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
+  }
+}
+
+void check_weight(const Tensor& packed, const Tensor& bias, const Shape& weight, int64_t groups, int64_t side = 0) {
+  check(packed.dtype() == DType::float32 && packed.is_contiguous() && packed.shape() == packed_shape(weight, groups, side),
+        "the packed weight is not what pack_weight gives for shape {}", weight);
+  check(!bias.defined() || bias.shape() == Shape{weight[0]}, "the bias must have {} elements", weight[0]);
+}
+
+void check_epilogue(const cpu::Code& code, std::span<const Tensor> operands, const Shape& result) {
+  cpu::check_code(code, std::ssize(operands) + 1);
+  for (int64_t i = 0; i < cpu::length_of(code); ++i)
+    check(!is_reduction(cpu::instruction_at(code, i).step), "an epilogue cannot reduce");
+  for (const Tensor& t : operands) broadcast_strides(t, result);
 }
 
 template <class Args>
-void check_packed(const Args& a, int64_t groups, const Shape& result) {
+Spec product_spec(const Args& a, const Shape& shape, const Shape& order) {
   check(fits_float32(a.input.dtype()), "expected float32 or a 16-bit float, not {}", a.input.dtype());
-  check(a.packed.dtype() == DType::float32 && a.packed.is_contiguous() &&
-            a.packed.shape() == packed_shape(a.weight_shape, groups),
-        "the packed weight is not what pack_weight gives for shape {}", a.weight_shape);
-  check(!a.bias.defined() || a.bias.shape() == Shape{a.weight_shape[0]}, "the bias must have {} elements",
-        a.weight_shape[0]);
-  check(a.step >= 0 && a.step < static_cast<int64_t>(Step::add) &&
-            cpu::step_function(static_cast<Step>(a.step), DType::float32),
-        "step {} is not an activation", a.step);
-  if (a.residual.defined()) broadcast_strides(a.residual, result);
+  check_epilogue(a.code, a.operands, shape);
+  return {shape, a.input.dtype(), dense_strides(shape, order)};
+}
+
+// The result is channels-last, whatever the input is.
+template <class Args>
+Spec convolution_spec(const Args& a, const cpu::Convolution& convolution) {
+  return product_spec(a, output_shape(convolution), channels_last_order(a.input.dim()));
 }
 
 template <class Args>
-Tensor with_tail(const Args& a, const Tensor& product) {
-  return activate(a.residual.defined() ? product + a.residual : product, a.step, a.p, a.q)
-      .to(a.input.dtype());
+Tensor with_epilogue(const Args& a, const Tensor& product) {
+  TensorList values{product};
+  values.insert(values.end(), a.operands.begin(), a.operands.end());
+  return run_stepwise(values, a.code).to(a.input.dtype());
 }
 
-// Calls run(result, epilogue) with everything in float32 and in `order`.
-template <class Run>
-void with_epilogue(const Context& c, const Tensor& out, const Shape& order, const Tail& tail, Run run) {
-  const Tensor bias = dense(tail.bias, DType::float32);
-  const bool expand = tail.residual.defined() && tail.residual.shape() != out.shape();
-  const Tensor residual = dense(expand ? tail.residual.expand_as(out) : tail.residual, DType::float32, order);
-  write_as(c, out, DType::float32, order, [&](const Tensor& result) {
-    run(pointer<float>(result),
-        cpu::Epilogue{pointer<float>(bias), pointer<float>(residual), tail.activation, {{tail.p, tail.q}}});
-  });
+// `t`, broadcast to `shape`, as float32 rows that run along dimension `dim`, if it lies so in memory.
+std::optional<cpu::Place> as_rows(const Tensor& t, Shape shape, int64_t dim) {
+  Shape strides = broadcast_strides(t, shape);
+  if (t.dtype() != DType::float32 || (strides[dim] != 1 && shape[dim] != 1)) return kNone;
+  shape.erase(dim), strides.erase(dim);
+  const std::optional<int64_t> stride = cpu::even_stride(shape, strides);
+  return stride ? std::optional(cpu::Place(pointer(t), *stride)) : kNone;
+}
+
+// The same, from a copy in `held` where need be.
+cpu::Place rows_of(const Tensor& t, const Shape& shape, int64_t dim, Tensor& held) {
+  if (const auto place = as_rows(t, shape, dim)) return *place;
+  const Shape needed = t.numel() == 1 ? Shape{shape[dim]} + Shape::filled(shape.size() - 1 - dim, 1) : shape;
+  const Shape order = order_with_last(needed.size(), dim - (shape.size() - needed.size()));
+  held = allocate({needed, DType::float32, dense_strides(needed, order)});
+  copy_into(Context(), held, t.numel() == 1 ? t.view({}) : t);
+  return {pointer(held), t.numel() == 1 ? 0 : shape[dim]};
+}
+
+// Calls `run` with the result and the sequel as matrices, whose columns are dimension `dim` of `out`.
+void as_matrices(const Context& c, const Tensor& out, int64_t dim, const Sequel& sequel,
+                 FunctionRef<void(const cpu::Pixels&)> run) {
+  const Tensor bias = dense(sequel.bias, DType::float32);
+  std::array<Tensor, cpu::Formula::kMaxInputs> held;
+  std::array<cpu::Place, cpu::Formula::kMaxInputs> places;
+  const size_t count = sequel.operands.size();
+  for (size_t i = 0; i < count; ++i) places[i] = rows_of(sequel.operands[i], out.shape(), dim, held[i]);
+  const cpu::Formula formula(sequel.code, static_cast<int64_t>(count) + 1);
+  const cpu::Epilogue epilogue(pointer<float>(bias), sequel.code, formula, std::span(places).first(count));
+  if (const auto place = as_rows(out, out.shape(), dim)) return run({pointer<float>(out), place->stride, epilogue});
+  write_as(c, out, DType::float32, order_with_last(out.dim(), dim),
+           [&](const Tensor& result) { run({pointer<float>(result), out.shape()[dim], epilogue}); });
+}
+
+cpu::Operand channels_innermost(const Tensor& input) {
+  cpu::Operand image = operand(input);
+  std::rotate(image.strides.begin() + 1, image.strides.begin() + 2, image.strides.end());
+  return image;
+}
+
+template <class Args>
+cpu::Convolution plan_of(const Args& a) {
+  return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+}
+
+cpu::Convolution winograd_plan(const op_winograd_convolution::Args& a) {
+  return plan_convolution(a.input.shape(), a.weight.shape(), {1}, a.padding, {1}, 1);
+}
+
+cpu::Convolution depthwise_plan(const op_expanded_depthwise::Args& a) {
+  check_rank(a.input, 3, 5);
+  Shape expanded = a.input.shape();
+  expanded[1] = a.groups;
+  return plan_convolution(expanded, a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+}
+
+Shape expansion_shape(const op_expanded_depthwise::Args& a) {
+  return Shape{a.groups, a.input.size(1)} + Shape::filled(a.input.dim() - 2, 1);
+}
+
+int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
+  return 2 * c.batch * product(c.window.output) * product(weight);
 }
 
 }  // namespace
 
 void run_linear(const Context& context, const Tensor& out, const Tensor& input,
-                const cpu::RightMatrix& weight, const Tail& tail) {
+                const cpu::RightMatrix& weight, const Sequel& sequel) {
   const int64_t n = out.shape().back();
-  const int64_t k = input.shape().back();
-  const bool usable = input.dtype() == DType::float32 && input.dim() == 2 && input.strides()[1] == 1;
-  const Tensor x = usable ? input : dense(input, DType::float32);
-  with_epilogue(context, out, row_major_order(out.dim()), tail,
-                [&](float* result, const cpu::Epilogue& epilogue) {
-                  cpu::gemm(context, {out.numel() / n, n, k}, [&](int64_t) {
-                    return cpu::GemmOperands{
-                      pointer<float>(x), usable ? x.strides()[0] : k, weight, result, n, epilogue};
-                  });
-                });
+  Tensor held;
+  const cpu::Place x = rows_of(input, input.shape(), input.dim() - 1, held);
+  as_matrices(context, out, out.dim() - 1, sequel, [&](const cpu::Pixels& result) {
+    cpu::gemm(context, {out.numel() / n, n, input.shape().back()}, [&](int64_t) {
+      return cpu::GemmOperands{static_cast<const float*>(x.data), x.stride, weight, result.data, result.stride,
+                               &result.epilogue};
+    });
+  });
 }
 
 void run_convolution(const Context& context, const Tensor& out, const Tensor& input,
-                     const cpu::Convolution& convolution, const Tensor& packed, const Tail& tail) {
-  cpu::Operand image = operand(input);
-  std::rotate(image.strides.begin() + 1, image.strides.begin() + 2, image.strides.end());
-  with_epilogue(context, out, channels_last_order(out.dim()), tail,
-                [&](float* result, const cpu::Epilogue& epilogue) {
-                  const auto weight = cpu::RightMatrix::packed(pointer<float>(packed), packed.shape().back());
-                  cpu::convolve(context, convolution, result, image, weight,
-                                packed.numel() / packed.shape()[0], epilogue);
-                });
+                     const cpu::Convolution& convolution, const Tensor& packed, const Sequel& sequel) {
+  as_matrices(context, out, 1, sequel, [&](const cpu::Pixels& result) {
+    const float* weight = pointer<float>(packed);
+    if (packed.shape()[0] != convolution.groups)
+      return cpu::convolve_depthwise(context, convolution, result, channels_innermost(input), weight);
+    cpu::convolve(context, convolution, result, channels_innermost(input),
+                  cpu::RightMatrix::packed(weight, packed.shape().back()), packed.numel() / convolution.groups);
+  });
 }
 
-TAPER_OP(pack_weight, "taper::pack_weight(Tensor weight, int groups) -> Tensor"){
-  .meta = [](const Args& a) { return Spec{packed_shape(a.weight.shape(), a.groups), DType::float32}; },
+// Joins the weights along their first dimension, scales each output and packs the whole.
+
+TAPER_OP(pack_weight, "taper::pack_weight(Tensor[] weights, Tensor? scale, int groups, int side) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        check(!a.weights.empty() && a.weights[0].dim() > 0, "there is no weight");
+        Shape shape = a.weights[0].shape();
+        int64_t outputs = 0;
+        for (const Tensor& weight : a.weights) {
+          outputs += shape[0] = weight.size(0);
+          check(weight.shape() == shape, "weights of shapes {} and {} cannot be joined", a.weights[0].shape(), weight.shape());
+        }
+        shape[0] = outputs;
+        return Spec{packed_shape(shape, a.groups, a.side), DType::float32};
+      },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Shape order = channels_last_order(a.weight.dim());
-        if (is_depthwise(a.weight.shape(), a.groups)) {
-          copy_into(c, out, a.weight.flatten(1).t());
-          return cpu::kernels().flush_subnormals(pointer<float>(out), pointer<float>(out), out.numel());
+        const int64_t width = out.size(3);
+        const auto fills_panels = [&](const Tensor& w) { return w.size(0) % cpu::kernels().max_panel_width == 0 && w.numel() > 0; };
+        if (!a.scale.defined() && a.groups == 1 && a.side == 0 && std::ranges::all_of(a.weights, fills_panels)) {
+          auto* next = pointer<float>(out);
+          for (const Tensor& weight : a.weights) pack_groups(c, std::exchange(next, next + weight.numel()), weight, 1);
+          return;
         }
-        const bool usable = a.weight.dtype() == DType::float32 && a.weight.dim() == 2;
-        const Tensor weight = usable ? a.weight : dense(a.weight, DType::float32, order);
-        const int64_t n = weight.size(0) / a.groups;
-        const int64_t k = out.size(2);
-        const int64_t row = usable ? weight.stride(0) : k;
-        for (int64_t group = 0; group < a.groups; ++group) {
-          const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row,
-                                        usable ? weight.stride(1) : 1, row};
-          cpu::pack_weight(c, pointer<float>(out) + group * out.stride(0), matrix, k, n);
-        }
+        const Tensor weight = scaled(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale);
+        if (a.side == 0) return pack_groups(c, pointer<float>(out), weight, out.size(0));
+        const Scratch<float> plain(out.size(1) * 9 * weight.size(1) * width);
+        pack_groups(c, plain.data(), weight, 1);
+        cpu::transform_weight(pointer<float>(out), plain.data(), a.side, out.size(1), weight.size(1), width);
       },
 };
 
 TAPER_OP(packed_linear,
-         "taper::packed_linear(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor? "
-         "residual, int step, float p, float q) -> Tensor"){
+         "taper::packed_linear(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, float[] code) -> Tensor"){
+  .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
         check(a.weight_shape.size() == 2 && a.input.size(-1) == a.weight_shape[1],
               "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight_shape);
+        check_weight(a.packed, a.bias, a.weight_shape, 1);
         Shape shape = a.input.shape();
         shape.back() = a.weight_shape[0];
-        check_packed(a, 1, shape);
-        return Spec{shape, a.input.dtype()};
+        return product_spec(a, shape, row_major_order(shape.size()));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_linear(c, out, a.input,
-                   cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()), tail_of(a));
+        run_linear(c, out, a.input, cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()),
+                   {a.bias, a.operands, a.code});
       },
   .ref =
       [](const Args& a) {
-        return with_tail(a, linear(widened(a.input), unpacked(a.packed, a.weight_shape, 1), widened(a.bias)));
+        return with_epilogue(a, linear(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias)));
       },
   .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight_shape[0]; },
 };
 
-// The result is channels-last, whatever the input is.
-
 TAPER_OP(packed_convolution,
-         "taper::packed_convolution(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor? "
-         "residual, int step, float p, float q, int[] stride, int[] padding, int[] dilation, int groups) -> "
-         "Tensor"){
+         "taper::packed_convolution(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, float[] code, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor"){
+  .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
-        const Shape shape = output_shape(
-            plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups));
-        check_packed(a, a.groups, shape);
-        return Spec{shape, a.input.dtype(), dense_strides(shape, channels_last_order(shape.size()))};
+        check_weight(a.packed, a.bias, a.weight_shape, a.groups);
+        return convolution_spec(a, plan_of(a));
+      },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { run_convolution(c, out, a.input, plan_of(a), a.packed, {a.bias, a.operands, a.code}); },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(a, convolution(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias),
+                                            a.stride, a.padding, a.dilation, false, {0}, a.groups));
+      },
+  .flops = [](const Args& a) { return flops_of(plan_of(a), a.weight_shape); },
+};
+
+// `weight` and `scale` are what `packed` was made from. They are read only if a result is not finite.
+
+TAPER_OP(winograd_convolution,
+         "taper::winograd_convolution(Tensor input, Tensor packed, Tensor weight, Tensor? bias, Tensor[] "
+         "operands, float[] code, Tensor? scale, int[] padding, int side) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .meta =
+      [](const Args& a) {
+        check(a.side != 0, "the side must be 2 or 4");
+        check_weight(a.packed, a.bias, a.weight.shape(), 1, a.side);
+        return convolution_spec(a, winograd_plan(a));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_convolution(
-            c, out, a.input,
-            plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups),
-            a.packed, tail_of(a));
+        const cpu::Convolution plan = winograd_plan(a);
+        const Sequel sequel{a.bias, a.operands, a.code};
+        bool finite = true;
+        as_matrices(c, out, 1, sequel, [&](const cpu::Pixels& result) {
+          finite = cpu::convolve_winograd(c, plan, result, channels_innermost(a.input), pointer<float>(a.packed), a.side);
+        });
+        if (!finite) run_convolution(c, out, a.input, plan, pack_weight({a.weight}, a.scale, 1, 0), sequel);
       },
   .ref =
       [](const Args& a) {
-        const Tensor weight = unpacked(a.packed, a.weight_shape, a.groups);
-        return with_tail(a, convolution(widened(a.input), weight, widened(a.bias), a.stride, a.padding,
-                                        a.dilation, false, {0}, a.groups));
+        return with_epilogue(a, conv2d(widened(a.input), scaled(widened(a.weight), a.scale), widened(a.bias), {1}, a.padding));
       },
-  .flops =
+  .flops = [](const Args& a) { return flops_of(winograd_plan(a), a.weight.shape()); },
+};
+
+// A 1 x 1 convolution to `groups` channels, with its own bias and formula, and then a depthwise one.
+
+TAPER_OP(expanded_depthwise,
+         "taper::expanded_depthwise(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, float[] code, int[] stride, int[] padding, int[] dilation, int groups, Tensor "
+         "first_packed, Tensor? first_bias, float[] first_code) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .meta =
       [](const Args& a) {
-        const cpu::Convolution plan =
-            plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
-        return 2 * plan.batch * product(plan.window.output) * product(a.weight_shape);
+        const cpu::Convolution plan = depthwise_plan(a);
+        check(cpu::is_depthwise(a.weight_shape, a.groups), "a weight of shape {} is not depthwise", a.weight_shape);
+        check_weight(a.packed, a.bias, a.weight_shape, a.groups);
+        check_weight(a.first_packed, a.first_bias, expansion_shape(a), 1);
+        check_epilogue(a.first_code, {}, {});
+        return convolution_spec(a, plan);
       },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor bias = dense(a.first_bias, DType::float32);
+        const cpu::Formula formula(a.first_code, 1);
+        const cpu::Epilogue epilogue(pointer<float>(bias), a.first_code, formula, {});
+        const cpu::Expansion expansion{a.input.size(1), pointer<float>(a.first_packed), epilogue};
+        as_matrices(c, out, 1, {a.bias, a.operands, a.code}, [&](const cpu::Pixels& result) {
+          cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input), pointer<float>(a.packed), &expansion);
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        const Tensor expanded = packed_convolution(a.input, a.first_packed, expansion_shape(a), a.first_bias, {},
+                                                   a.first_code, {1}, {0}, {1}, 1);
+        return packed_convolution(expanded, a.packed, a.weight_shape, a.bias, a.operands, a.code, a.stride,
+                                  a.padding, a.dilation, a.groups);
+      },
+  .flops = [](const Args& a) { return 2 * a.input.numel() * a.groups + flops_of(depthwise_plan(a), a.weight_shape); },
 };
 
 }  // namespace taper::detail

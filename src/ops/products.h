@@ -9,16 +9,18 @@ namespace taper::detail {
 // Whether the tuned kernels, which compute in float32, take this type.
 inline bool fits_float32(DType dtype) { return dtype == DType::float32 || is_half(dtype); }
 
-// What follows a product: activation(product + bias + residual). Either tensor may be undefined.
-struct Tail {
-  Tensor bias, residual = {};
-  Step activation = Step::identity;
-  double p = 0, q = 0;
+// What follows a product: its bias, which may be undefined, and then a formula whose first input is that sum.
+struct Sequel {
+  const Tensor& bias;
+  std::span<const Tensor> operands = {};
+  const cpu::Code& code = kNoCode;
+
+  static inline const cpu::Code kNoCode;
 };
 
 // `weight` has as many rows as `input` has features, and as many columns as `out`.
 void run_linear(const Context& context, const Tensor& out, const Tensor& input,
-                const cpu::RightMatrix& weight, const Tail& tail);
+                const cpu::RightMatrix& weight, const Sequel& sequel);
 
 // Checks that the arguments of a convolution that is not transposed agree.
 cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const Shape& stride,
@@ -28,6 +30,6 @@ inline Shape output_shape(const cpu::Convolution& c) {
 }
 // `packed` comes from pack_weight.
 void run_convolution(const Context& context, const Tensor& out, const Tensor& input,
-                     const cpu::Convolution& convolution, const Tensor& packed, const Tail& tail);
+                     const cpu::Convolution& convolution, const Tensor& packed, const Sequel& sequel);
 
 }  // namespace taper::detail

@@ -204,7 +204,7 @@ TAPER_OP(native_dropout, "aten::native_dropout(Tensor input, float p, bool? trai
 };
 
 TAPER_OP(dropout, "aten::dropout(Tensor input, float p, bool train) -> Tensor"){
-  .tags = Tag::thin | Tag::random | Tag::may_alias,
+  .tags = Tag::random | Tag::may_alias,
   .ref =
       [](const Args& a) {
         return check_probability(a.p) == 0 || !a.train ? a.input : native_dropout(a.input, a.p, true)[0];
@@ -212,7 +212,7 @@ TAPER_OP(dropout, "aten::dropout(Tensor input, float p, bool train) -> Tensor"){
 };
 
 TAPER_OP(dropout_, "aten::dropout_(Tensor(a!) self, float p, bool train) -> Tensor(a!)"){
-  .tags = Tag::thin | Tag::random,
+  .tags = Tag::random,
   .ref =
       [](const Args& a) {
         return check_probability(a.p) == 0 || !a.train ? a.self : a.self.copy_(dropout(a.self, a.p, true));
@@ -220,7 +220,7 @@ TAPER_OP(dropout_, "aten::dropout_(Tensor(a!) self, float p, bool train) -> Tens
 };
 
 TAPER_OP(feature_dropout_, "aten::feature_dropout_(Tensor(a!) self, float p, bool train) -> Tensor(a!)"){
-  .tags = Tag::thin | Tag::random,
+  .tags = Tag::random,
   .ref =
       [](const Args& a) {
         return check_probability(a.p) == 0 || !a.train ? a.self
@@ -229,7 +229,7 @@ TAPER_OP(feature_dropout_, "aten::feature_dropout_(Tensor(a!) self, float p, boo
 };
 
 TAPER_OP(feature_dropout, "aten::feature_dropout(Tensor input, float p, bool train) -> Tensor"){
-  .tags = Tag::thin | Tag::random | Tag::may_alias,
+  .tags = Tag::random | Tag::may_alias,
   .ref =
       [](const Args& a) {
         if (check_probability(a.p) == 0 || !a.train) return a.input;
@@ -243,7 +243,7 @@ TAPER_OP(feature_dropout, "aten::feature_dropout(Tensor input, float p, bool tra
 // Dropped values become SELU's lower limit, and the result is rescaled to keep its mean and variance.
 
 TAPER_OP(alpha_dropout, "aten::alpha_dropout(Tensor input, float p, bool train) -> Tensor"){
-  .tags = Tag::thin | Tag::random | Tag::may_alias,
+  .tags = Tag::random | Tag::may_alias,
   .ref =
       [](const Args& a) {
         if (check_probability(a.p) == 0 || !a.train) return a.input;

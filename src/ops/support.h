@@ -17,6 +17,9 @@ inline constexpr MemoryFormat kContiguous = MemoryFormat::contiguous_format;
 // For kernels.
 
 Tensor run_map(const Map& map, bool meta);
+void fill_map(const Context& context, const Map& map, const Tensor& out);
+// The order in memory of a pointwise result of that shape.
+Shape result_order(const Shape& shape, std::span<const Tensor* const> inputs);
 
 inline cpu::Operand operand(const Tensor& t) { return {pointer(t), t.dtype(), t.strides()}; }
 inline cpu::Operand operand(const Tensor& t, const Shape& shape) {

@@ -112,17 +112,14 @@ TAPER_OP(isposinf, "aten::isposinf(Tensor self) -> Tensor"){
 TAPER_OP(isneginf, "aten::isneginf(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return a.self == -kInfinity; }};
 TAPER_OP(square, "aten::square(Tensor self) -> Tensor"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return pow(a.self, 2); },
 };
 
 TAPER_OP(negative, "aten::negative(Tensor self) -> Tensor"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return neg(a.self); },
 };
 
 TAPER_OP(absolute, "aten::absolute(Tensor self) -> Tensor"){
-  .tags = Tag::thin,
   .ref = [](const Args& a) { return abs(a.self); },
 };
 
@@ -134,10 +131,8 @@ TAPER_OP(deg2rad, "aten::deg2rad(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return a.self * (std::numbers::pi / 180); }};
 TAPER_OP(rad2deg, "aten::rad2deg(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return a.self * (180 / std::numbers::pi); }};
-TAPER_OP(special_expit, "aten::special_expit(Tensor self) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return sigmoid(a.self); }};
-TAPER_OP(special_erf, "aten::special_erf(Tensor self) -> Tensor"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return erf(a.self); }};
+TAPER_OP(special_expit, "aten::special_expit(Tensor self) -> Tensor"){ .ref = [](const Args& a) { return sigmoid(a.self); }};
+TAPER_OP(special_erf, "aten::special_erf(Tensor self) -> Tensor"){ .ref = [](const Args& a) { return erf(a.self); }};
 
 TAPER_OP(sinc, "aten::sinc(Tensor self) -> Tensor"){
   .tags = Tag::widen_half,
@@ -211,13 +206,12 @@ TAPER_OP(nan_to_num_,
          "aten::nan_to_num_(Tensor(a!) self, float? nan=None, float? posinf=None, float? neginf=None) -> "
          "Tensor(a!)"){};
 
-TAPER_OP(arccos, "aten::arccos(Tensor self) -> Tensor"){.tags = Tag::thin,
+TAPER_OP(arccos, "aten::arccos(Tensor self) -> Tensor"){
                                                      .ref = [](const Args& a) { return acos(a.self); }};
-TAPER_OP(arcsin, "aten::arcsin(Tensor self) -> Tensor"){.tags = Tag::thin,
+TAPER_OP(arcsin, "aten::arcsin(Tensor self) -> Tensor"){
                                                      .ref = [](const Args& a) { return asin(a.self); }};
-TAPER_OP(arctan, "aten::arctan(Tensor self) -> Tensor"){.tags = Tag::thin,
+TAPER_OP(arctan, "aten::arctan(Tensor self) -> Tensor"){
                                                      .ref = [](const Args& a) { return atan(a.self); }};
-TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){
-  .tags = Tag::thin, .ref = [](const Args& a) { return not_bool(a.self); }};
+TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){ .ref = [](const Args& a) { return not_bool(a.self); }};
 
 }  // namespace taper::detail

@@ -85,7 +85,9 @@ Tensor become(const Tensor& t, const Tensor& view) {
 }  // namespace
 
 TAPER_OP(alias, "aten::alias(Tensor(a) self) -> Tensor(a)"){
-  .tags = Tag::identity, .view = [](const Args& a) { return Geometry(a.self); }};
+  .tags = Tag::identity, .view = [](const Args& a) { return Geometry(a.self); },
+  .inverse = [](const Args&, const Tensor& updated) { return updated; },
+};
 
 TAPER_OP(as_strided,
          "aten::as_strided(Tensor(a) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> "
@@ -112,6 +114,7 @@ TAPER_OP(view, "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)"){
         fail("shape {} with strides {} cannot be viewed as {}. Use reshape", a.self.shape(), a.self.strides(),
              values(a.size));
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
 };
 
 TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){
@@ -121,6 +124,7 @@ TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){
         const std::optional<Geometry> g = try_view(a.self, shape);
         return g ? make_view(*g) : a.self.clone(kContiguous).view(shape);
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
 };
 
 TAPER_OP(view_dtype, "aten::view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)"){
@@ -136,6 +140,7 @@ TAPER_OP(view_as_real, "aten::view_as_real(Tensor(a) self) -> Tensor(a)"){
         g.insert(a.self.dim(), 1, 1);
         return reinterpreted(g, real_type(g.dtype));
       },
+  .inverse = [](const Args&, const Tensor& updated) { return complex(updated.select(-1, 0), updated.select(-1, 1)); },
 };
 
 TAPER_OP(view_as_complex, "aten::view_as_complex(Tensor(a) self) -> Tensor(a)"){
@@ -178,6 +183,7 @@ TAPER_OP(permute, "aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)"){
         }
         return g;
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.movedim(row_major_order(a.self.dim()), a.dims); },
 };
 
 TAPER_OP(transpose_int, "aten::transpose.int(Tensor(a) self, int dim0, int dim1) -> Tensor(a)"){
@@ -190,6 +196,7 @@ TAPER_OP(transpose_int, "aten::transpose.int(Tensor(a) self, int dim0, int dim1)
         std::swap(g.strides[first], g.strides[second]);
         return g;
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.transpose(a.dim0, a.dim1); },
 };
 
 TAPER_OP(select_int, "aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)"){
@@ -205,6 +212,7 @@ TAPER_OP(select_int, "aten::select.int(Tensor(a) self, int dim, SymInt index) ->
         g.erase(dim);
         return g;
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return select_scatter(a.self, updated, a.dim, a.index); },
 };
 
 TAPER_OP(slice_Tensor,
@@ -226,16 +234,23 @@ TAPER_OP(slice_Tensor,
         g.strides[dim] *= std::min(step, std::max<int64_t>(size, 1));
         return g;
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return slice_scatter(a.self, updated, a.dim, a.start, a.end, a.step); },
 };
 
 TAPER_OP(squeeze, "aten::squeeze(Tensor(a) self) -> Tensor(a)"){
-  .view = [](const Args& a) { return squeezed(a.self, DimSet::or_all({}, a.self.dim())); }};
+  .view = [](const Args& a) { return squeezed(a.self, DimSet::or_all({}, a.self.dim())); },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+};
 
 TAPER_OP(squeeze_dim, "aten::squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)"){
-  .view = [](const Args& a) { return squeezed(a.self, DimSet({a.dim}, a.self.dim())); }};
+  .view = [](const Args& a) { return squeezed(a.self, DimSet({a.dim}, a.self.dim())); },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+};
 
 TAPER_OP(squeeze_dims, "aten::squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)"){
-  .view = [](const Args& a) { return squeezed(a.self, DimSet(a.dim, a.self.dim())); }};
+  .view = [](const Args& a) { return squeezed(a.self, DimSet(a.dim, a.self.dim())); },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+};
 
 TAPER_OP(unsqueeze, "aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)"){
   .view =
@@ -245,6 +260,7 @@ TAPER_OP(unsqueeze, "aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)"){
         g.insert(dim, 1, dim == a.self.dim() ? 1 : g.shape[dim] * g.strides[dim]);
         return g;
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return updated.squeeze(a.dim); },
 };
 
 TAPER_OP(diagonal, "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)"){
@@ -263,6 +279,7 @@ TAPER_OP(diagonal, "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int
         g.erase(std::min(row, column));
         return g;
       },
+  .inverse = [](const Args& a, const Tensor& updated) { return diagonal_scatter(a.self, updated, a.offset, a.dim1, a.dim2); },
 };
 
 TAPER_OP(unfold, "aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)"){

@@ -2,11 +2,11 @@
 
 #include <unordered_set>
 
+#include "compiler/executor.h"
 #include "compiler/passes.h"
 #include "formats/pickle.h"
 #include "formats/pt2.h"
 #include "graph/aliases.h"
-#include "graph/interpreter.h"
 
 namespace taper::detail {
 namespace {
@@ -27,7 +27,7 @@ Storages find_state(const Exported& model) {
 class Executable {
  public:
   Executable(const Exported& model, const Storages& state, bool optimized)
-      : interpreter_(prepare(model, state, optimized)) {
+      : interpreter_(prepare(model, state, optimized)), executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr) {
     const Graph& graph = interpreter_.graph();
     const auto hold = [&](const Values& values) {
       for (const Value& value : values)
@@ -42,14 +42,12 @@ class Executable {
     return std::ranges::all_of(stamps_,
                                [](const auto& entry) { return entry.first->stamp() == entry.second; });
   }
-  const Graph& graph() const { return interpreter_.graph(); }
+  const Interpreter& interpreter() const { return interpreter_; }
 
-  Values run(const TensorList& weights, Values user_inputs) const {
-    Values inputs;
-    inputs.reserve(variable_weights_.size() + user_inputs.size());
-    for (const size_t i : variable_weights_) inputs.emplace_back(weights[i]);
-    std::ranges::move(user_inputs, std::back_inserter(inputs));
-    Values outputs = interpreter_.run(inputs);
+  Values run(const TensorList& weights, Values inputs) const {
+    inputs.insert(inputs.begin(), variable_weights_.size(), Value());
+    for (size_t i = 0; i < variable_weights_.size(); ++i) inputs[i] = weights[variable_weights_[i]];
+    Values outputs = executor_ ? executor_->run(inputs) : interpreter_.run(inputs);
     // A result must stay as it is after later calls, and a write to it must not change the program.
     for (Value& output : outputs) {
       for_tensors(output, [&](Tensor& t) {
@@ -88,6 +86,7 @@ class Executable {
   std::vector<size_t> variable_weights_;
   Storages constants_;
   Interpreter interpreter_;
+  std::unique_ptr<Executor> executor_;
 };
 
 }  // namespace
@@ -177,35 +176,32 @@ Values Instance::run(Values leaves) {
 }
 
 Values Instance::leaves_for(const TensorList& inputs) const {
+  const Signature& signature = model().signature;
+  if (std::ssize(inputs) != std::ranges::count(signature.inputs, false, &Signature::Input::is_constant)) {
+    const std::vector<std::string> names = signature.input_names();
+    fail_type("{}: the model takes {} inputs ({}), but was given {}", path(), names.size(), join(names), inputs.size());
+  }
   Values leaves;
-  std::vector<std::string_view> names;
-  for (const Signature::Input& input : model().signature.inputs) {
-    if (!input.is_constant) names.push_back(input.name);
-    if (input.is_constant || names.size() > inputs.size()) {
+  leaves.reserve(signature.inputs.size());
+  for (auto next = inputs.begin(); const Signature::Input& input : signature.inputs) {
+    if (input.is_constant) {
       leaves.push_back(input.example);
       continue;
     }
-    const Tensor& given = inputs[names.size() - 1];
-    leaves.push_back(input.example.is<Scalar>() && given.defined() && given.numel() == 1 ? Value(given.item())
-                                                                                         : Value(given));
+    const Tensor& given = *next++;
+    leaves.push_back(input.example.is<Scalar>() && given.defined() && given.numel() == 1 ? Value(given.item()) : Value(given));
   }
-  if (names.size() != inputs.size())
-    fail_type("{}: the model takes {} inputs ({}), but was given {}", path(), names.size(), join(names),
-              inputs.size());
   return leaves;
 }
 
 Values Instance::leaves_for(const TensorDict& inputs) const {
-  std::vector<std::string_view> names;
-  for (const Signature::Input& input : model().signature.inputs) {
-    if (!input.is_constant) names.push_back(input.name);
-  }
+  const std::vector<std::string> names = model().signature.input_names();
   for (const auto& [name, tensor] : inputs) {
     if (std::ranges::count(names, name) == 0)
       fail_type("{}: the model has no input '{}'. Its inputs are: {}", path(), name, join(names));
   }
   TensorList ordered;
-  for (const std::string_view name : names) {
+  for (const std::string& name : names) {
     if (!inputs.contains(name))
       fail_type("{}: input '{}' is missing. The inputs are: {}", path(), name, join(names));
     ordered.push_back(inputs.at(name));
@@ -234,6 +230,6 @@ Values Instance::sample_leaves() const {
 
 const std::string& Instance::path() const { return shared_->path; }
 const Exported& Instance::model() const { return shared_->model; }
-Graph Instance::graph() const { return shared_->current()->graph(); }
+PlanSummary Instance::plan() const { return about(path(), [&] { return summarize_plans(shared_->current()->interpreter()); }); }
 
 }  // namespace taper::detail

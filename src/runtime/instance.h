@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "compiler/executor.h"
 #include "graph/exported.h"
 
 namespace taper::detail {
@@ -34,8 +35,7 @@ class Instance {
   const Exported& model() const;
   // The present value of each of model().weights.
   const TensorList& weights() const { return weights_; }
-  // The graph that runs.
-  Graph graph() const;
+  PlanSummary plan() const;
 
  private:
   struct Shared;

@@ -22,13 +22,13 @@ TensorList as_tensors(const detail::Values& values) {
 TensorDict select(const detail::Instance& instance, std::initializer_list<Weight::Kind> kinds,
                   bool distinct) {
   TensorDict result;
-  std::set<std::pair<const std::byte*, std::string>> seen;
+  std::set<std::string> seen;
   for (size_t i = 0; i < instance.weights().size(); ++i) {
     const Weight& weight = instance.model().weights[i];
     const Tensor& t = instance.weights()[i];
     if (std::ranges::count(kinds, weight.kind) == 0) continue;
     if (distinct && t.numel() > 0 &&
-        !seen.emplace(detail::pointer(t), detail::format("{} {}", t.shape(), t.strides())).second)
+        !seen.insert(detail::view_key(t)).second)
       continue;
     result[weight.name] = t.alias();
   }
@@ -49,13 +49,7 @@ TensorList Program::operator()(const TensorDict& inputs) const {
   return as_tensors(shared_->run(shared_->leaves_for(inputs)));
 }
 
-std::vector<std::string> Program::input_names() const {
-  std::vector<std::string> names;
-  for (const auto& input : shared_->model().signature.inputs) {
-    if (!input.is_constant) names.push_back(input.name);
-  }
-  return names;
-}
+std::vector<std::string> Program::input_names() const { return shared_->model().signature.input_names(); }
 
 const std::vector<std::string>& Program::output_names() const {
   return shared_->model().signature.output_names;

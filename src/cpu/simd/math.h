@@ -47,6 +47,16 @@ HWY_INLINE V exp_nonpositive(V x) {
   return hn::IfThenZeroElse(tiny, mantissa * power_of_two(n));
 }
 
+// 2^x for x <= 0, to 2e-7 of itself. It is 0 below -126.5.
+HWY_INLINE V exp2_nonpositive(V x) {
+  const V rounder = splat(0x1.8p23F + 127);  // Leaves the biased exponent in the low bits.
+  x = at_least(x, splat(-127));
+  const V shifted = x + rounder;
+  const V mantissa = polynomial(x - (shifted - rounder), 1.0F, 0.693146978F, 0.240222421F, 0.055507336F,
+                                0.00967151135F, 0.00132647665F);
+  return mantissa * hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kI, shifted)));
+}
+
 HWY_INLINE V log(V x) {
   const auto subnormal = x < splat(0x1p-126F);
   const auto bits = hn::BitCast(kI, hn::IfThenElse(subnormal, x * splat(0x1p24F), x));
@@ -85,12 +95,7 @@ HWY_INLINE V normal_tail(V a) {
   const V log2 =
       polynomial(a, -0.999999973F, -1.15110596F, -0.459203788F, -0.0525031021F, 0.00705830808F,
                  -0.00011297843F, -0.000211364355F, 5.15134716e-05F, -5.62114545e-06F, 2.45645126e-07F);
-  const V rounder = splat(0x1.8p23F);
-  const V shifted = log2 + rounder;
-  const V mantissa = polynomial(log2 - (shifted - rounder), 1.0F, 0.693146978F, 0.240222421F, 0.055507336F,
-                                0.00967151135F, 0.00132647665F);
-  return hn::IfThenZeroElse(a > splat(6),
-                            mantissa * power_of_two(hn::BitCast(kI, shifted) - hn::BitCast(kI, rounder)));
+  return hn::IfThenZeroElse(a > splat(6), exp2_nonpositive(log2));
 }
 
 HWY_INLINE V erf(V x) {

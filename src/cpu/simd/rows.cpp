@@ -68,21 +68,30 @@ HWY_FLATTEN void softmax(float* out, const float* in, int64_t count, bool log) {
   });
 }
 
-HWY_FLATTEN float softmax_block(float* scores, int64_t count, float scale, const float* bias,
-                                RunningSoftmax& state) {
-  const V factor = splat(scale);
-  const float block_max = loose_max(count, [&](int64_t i, int64_t n) {
-    const V score =
-        bias ? hn::MulAdd(load(scores + i, n), factor, load(bias + i, n)) : load(scores + i, n) * factor;
-    store(score, scores + i, n);
-    return score;
-  });
-  const float max = std::max(block_max, state.max);
-  // While every key so far is masked, subtracting -inf would give NaN where 0 is meant.
-  const float shift = max == -kInfinity ? 0 : max;
-  const float rescale = state.max == max ? 1 : hn::GetLane(exp_nonpositive(splat(state.max - shift)));
-  state = {max, state.sum * rescale + store_exponentials(scores, scores, count, splat(shift))};
-  return rescale;
+// All the maxima come first, so that no row's exponentials wait for a chain of shuffles.
+HWY_FLATTEN void softmax_block(float* scores, int64_t stride, int64_t count, float scale,
+                               std::span<RunningSoftmax> rows) {
+  const V to_binary = splat(scale * std::numbers::log2e_v<float>);
+  const float* in = scores;
+  for (RunningSoftmax& row : rows) {
+    const float max = std::max(loose_max(count, [&](int64_t i, int64_t n) { return load(in + i, n); }), row.max);
+    const bool is_same = row.max == max || row.max == -kInfinity;
+    row.rescale = is_same ? 1 : hn::GetLane(exp2_nonpositive(splat(row.max - max) * to_binary));
+    row.max = max;
+    in += stride;
+  }
+  for (RunningSoftmax& row : rows) {
+    // While every key so far is masked, subtracting -inf would give NaN where 0 is meant.
+    const V shift = splat(row.max == -kInfinity ? 0 : row.max);
+    V total = splat(0);
+    for_vectors(count, [&](int64_t i, int64_t n) {
+      const V e = exp2_nonpositive((load(scores + i, n) - shift) * to_binary);
+      store(e, scores + i, n);
+      total += first(e, n, 0);
+    });
+    row.sum = row.sum * row.rescale + sum_of(total);
+    scores += stride;
+  }
 }
 
 HWY_FLATTEN Moments normalize(const NormRow& row) {
@@ -96,13 +105,22 @@ HWY_FLATTEN Moments normalize(const NormRow& row) {
     return centered * centered;
   });
   const float rstd = 1 / std::sqrt(squares / length + eps);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    V y = (load(x + i, count - i) - offset) * splat(rstd);
-    if (weight) y = y * load(weight + i, count - i);
-    if (bias) y = y + load(bias + i, count - i);
-    store(y, out + i, count - i);
-  }
+    float* const to = out;
+  const float* const scale = weight;
+  const float* const shift = bias;
+  for_vectors(count, [&](int64_t i, int64_t n) {
+    const V y = (load(x + i, n) - offset) * splat(rstd);
+    const V scaled = scale ? y * load(scale + i, n) : y;
+    store(shift ? scaled + load(shift + i, n) : scaled, to + i, n);
+  });
   return {mean, rstd};
+}
+
+HWY_FLATTEN void copy_rows(float* out, int64_t width, const float* in, int64_t ldi, int64_t rows, int64_t columns) {
+  for (; rows > 0; --rows, out += width, in += ldi) {
+    for_vectors(columns, [&](int64_t i, int64_t n) { store(load(in + i, n), out + i); });
+    for (int64_t i = (columns + kLanes - 1) / kLanes * kLanes; i < width; i += kLanes) store(splat(0), out + i);
+  }
 }
 
 void flush_subnormals(float* out, const float* in, int64_t count) {
@@ -119,6 +137,7 @@ void add_rows(Kernels& table) {
   table.softmax = softmax;
   table.softmax_block = softmax_block;
   table.normalize = normalize;
+  table.copy_rows = copy_rows;
   table.flush_subnormals = flush_subnormals;
 }
 

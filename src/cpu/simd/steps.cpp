@@ -15,20 +15,25 @@ HWY_FLATTEN void run(const StepArgs& s) {
   const With k{splat(static_cast<float>(s.constants.real[0])),
                splat(static_cast<float>(s.constants.real[1]))};
   auto* out = static_cast<float*>(s.out);
-  const auto* a = static_cast<const float*>(s.in[0]);
-  const auto* b = static_cast<const float*>(s.in[1]);
-  const auto* c = static_cast<const float*>(s.in[2]);
+  const auto* a = static_cast<const float*>(s.in[0].data);
+  const auto* b = static_cast<const float*>(s.in[1].data);
+  const auto* c = static_cast<const float*>(s.in[2].data);
   const int64_t count = s.count;
-  for (int64_t rows = s.rows, stride = s.stride, start = 0; rows > 0; --rows, start += stride) {
-    for_vectors(count, [&](int64_t column, int64_t n) {
-      const int64_t i = start + column;
+  const std::array<int64_t, 3> mask{-int64_t{s.in[0].wide}, -int64_t{s.in[1].wide}, -int64_t{s.in[2].wide}};
+  for (int64_t rows = s.rows; rows > 0; --rows) {
+    for_vectors(count, [&](int64_t i, int64_t n) {
+      const V x = load(a + (i & mask[0]), n);
       if constexpr (std::is_invocable_v<F, const With&, V>)
-        store(F{}(k, load(a + i, n)), out + i, n);
+        store(F{}(k, x), out + i, n);
       else if constexpr (std::is_invocable_v<F, const With&, V, V>)
-        store(F{}(k, load(a + i, n), load(b + i, n)), out + i, n);
+        store(F{}(k, x, load(b + (i & mask[1]), n)), out + i, n);
       else
-        store(F{}(k, load(a + i, n), load(b + i, n), load(c + i, n)), out + i, n);
+        store(F{}(k, x, load(b + (i & mask[1]), n), load(c + (i & mask[2]), n)), out + i, n);
     });
+    out += s.stride;
+    a += s.in[0].stride;
+    b += s.in[1].stride;
+    c += s.in[2].stride;
   }
 }
 
@@ -133,6 +138,7 @@ Kernels make_kernels() {
   table.step = find_step;
   add_tiles(table);
   add_rows(table);
+  add_filters(table);
   return table;
 }
 

@@ -1,41 +1,40 @@
-// Kernels that hold a tile of results in registers: matrix products, depthwise taps and transposition.
+// Kernels that hold a tile of results in registers: matrix products and transposition.
 #include "cpu/simd/vector.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 namespace {
 
-// A tile needs rows * vectors sums, one row of B and one broadcast: 29 of AVX-512's 32 registers, or
-// 15 of 16 elsewhere. Either is more sums than FMA latency (4) times ports (2).
+// A tile needs rows * vectors sums, one row of B and one broadcast: 29 of 32 registers, or 15 of 16.
+// Either is more sums than FMA latency (4) times ports (2).
 constexpr int kMaxRows = 6;
-constexpr int kMaxVectors = kLanes == 16 ? 4 : 2;
+constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kUnroll = 4;
 constexpr int64_t kLine = 64;
 
-// Calls body(0) to body(kCount - 1) without a loop, so that arrays indexed by it stay in registers.
-template <int kCount, class Body>
-HWY_INLINE void unrolled(Body body) {
-  if constexpr (kCount > 0) {
-    unrolled<kCount - 1>(body);
-    body(kCount - 1);
-  }
-}
+constexpr int span_of(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+int64_t span(int64_t rows) { return rows > kMaxRows ? 1 : span_of(static_cast<int>(rows)); }
 
 struct Prefetcher {
   uintptr_t next;
   int64_t step;
 };
 
-template <int kRows, int kVectors>
+HWY_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// Past kMaxVectors, the vectors are those of the following panels.
+template <int kRows, int kVectors, bool kWhole>
 HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetcher& prefetcher) {
-  const int64_t last = s.columns - (kVectors - 1) * kLanes;
+  const int64_t last = kWhole ? kLanes : s.columns - (kVectors - 1) * kLanes;
   const auto lanes = [&](int v) { return v == kVectors - 1 ? last : kLanes; };
   const int64_t ldb = s.ldb;
-  const int64_t ldc = s.ldc;
-  float* const c = s.c + row * ldc;
+  const int64_t panel_stride = s.panel_stride;
   V sum[kRows][kVectors];
   const auto each = [&](auto body) {
     unrolled<kRows>([&](int r) { unrolled<kVectors>([&](int v) { body(r, v); }); });
+  };
+  const auto add_rows = [&](const float* from, int64_t stride) {
+    each([&](int r, int v) { sum[r][v] += load(from + (row + r) * stride + v * kLanes, lanes(v)); });
   };
 
   each([&](int r, int v) { sum[r][v] = splat(0); });
@@ -45,7 +44,7 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
   const float* b = s.b;
   const auto step = [&](int64_t k) {
     V weights[kVectors];
-    unrolled<kVectors>([&](int v) { weights[v] = load(b + v * kLanes); });
+    unrolled<kVectors>([&](int v) { weights[v] = load(b + v / kMaxVectors * panel_stride + v % kMaxVectors * kLanes); });
     b += ldb;
     unrolled<kRows>([&](int r) {
       const V value = splat(start[r][k]);
@@ -53,47 +52,51 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
     });
   };
   // Half the lines that a turn of the loop reads: two tiles are enough to bring in a whole block.
-  constexpr int kPrefetches = (kUnroll * kVectors * kLanes * 2 + kLine - 1) / kLine;
+  constexpr int kPrefetches = kVectors > kMaxVectors ? 0 : (kUnroll * kVectors * kLanes * 2 + kLine - 1) / kLine;
   uintptr_t ahead = prefetcher.next;
-  const int64_t advance = std::min(kLine, (prefetcher.step + kPrefetches - 1) / kPrefetches);
+  const int64_t advance = std::min(kLine, (prefetcher.step + kPrefetches - 1) / std::max(kPrefetches, 1));
   for (const Segment& segment : s.segments) {
     int64_t k = segment.offset;
     const int64_t end = k + segment.length;
-    for (; k + kUnroll <= end; k += kUnroll) {
+    for (; kPrefetches > 0 && k + kUnroll <= end; k += kUnroll) {
       unrolled<kUnroll>([&](int u) {
         step(k + u);
-        for (int i = u; i < kPrefetches; i += kUnroll, ahead += advance) {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-        }
+        for (int i = u; i < kPrefetches; i += kUnroll, ahead += advance) prefetch(ahead);
       });
     }
     for (; k < end; ++k) step(k);
   }
   prefetcher.next = ahead;
 
-  if (s.accumulate) {
-    each([&](int r, int v) { sum[r][v] += load(c + r * ldc + v * kLanes, lanes(v)); });
-  } else if (s.bias) {
-    each([&](int r, int v) { sum[r][v] += load(s.bias + v * kLanes, lanes(v)); });
-  }
-  if (s.residual)
-    each([&](int r, int v) { sum[r][v] += load(s.residual + (row + r) * ldc + v * kLanes, lanes(v)); });
-  if (s.clamp) each([&](int r, int v) { sum[r][v] = clamp(sum[r][v], splat(s.low), splat(s.high)); });
+  if (s.partial) add_rows(s.partial, s.ldp);
+  if (s.tail.bias) add_rows(s.tail.bias, 0);
+  if (s.tail.residual) add_rows(s.tail.residual, s.tail.ldr);
+  if (s.tail.clamp)
+    each([&](int r, int v) { sum[r][v] = clamp(sum[r][v], splat(s.tail.low), splat(s.tail.high)); });
+  const int64_t ldc = s.ldc;
+  float* const c = s.c + row * ldc;
   each([&](int r, int v) { store(sum[r][v], c + r * ldc + v * kLanes, lanes(v)); });
 }
 
 using TileFunction = void (*)(const Strip&, int64_t, Prefetcher&);
 
-template <size_t... kIndex>
-constexpr std::array<TileFunction, sizeof...(kIndex)> tile_table(std::index_sequence<kIndex...> /*unused*/) {
-  return {multiply_tile<kIndex % kMaxRows + 1, kIndex / kMaxRows + 1>...};
+// By vectors and then by rows. The last group is of full panels.
+template <int... kIndex>
+constexpr std::array<TileFunction, sizeof...(kIndex)> tile_table(std::integer_sequence<int, kIndex...> /*unused*/) {
+  return {multiply_tile<kIndex % kMaxRows + 1, std::min(kIndex / kMaxRows + 1, kMaxVectors),
+                        kIndex / kMaxRows == kMaxVectors>...};
 }
 
 void multiply(const Strip& s) {
-  static constexpr auto kTiles = tile_table(std::make_index_sequence<size_t{kMaxRows} * kMaxVectors>());
-  const TileFunction* by_rows = &kTiles[(s.columns - 1) / kLanes * kMaxRows];
-  const int64_t tiles = (s.rows + kMaxRows - 1) / kMaxRows;
+  static constexpr auto kTiles = tile_table(std::make_integer_sequence<int, kMaxRows*(kMaxVectors + 1)>());
   Prefetcher prefetcher{reinterpret_cast<uintptr_t>(s.b), 0};
+  if (s.columns > kMaxVectors * kLanes) {
+    return s.rows == 1 ? multiply_tile<1, span_of(1) * kMaxVectors, true>(s, 0, prefetcher)
+                       : multiply_tile<2, span_of(2) * kMaxVectors, true>(s, 0, prefetcher);
+  }
+  const TileFunction* by_rows =
+      &kTiles[(s.columns == kMaxVectors * kLanes ? kMaxVectors : (s.columns - 1) / kLanes) * kMaxRows];
+  const int64_t tiles = (s.rows + kMaxRows - 1) / kMaxRows;
   if (!s.upcoming.empty()) {
     int64_t turns = 0;
     for (const Segment& segment : s.segments) turns += segment.length / kUnroll * tiles;
@@ -108,33 +111,8 @@ void multiply(const Strip& s) {
   }
 }
 
-template <int kPixels>
-HWY_INLINE void depthwise_tile(const DepthwisePixels& d, int64_t pixel) {
-  const float* start[kPixels];
-  unrolled<kPixels>([&](int p) { start[p] = d.in + d.pixel_offsets[pixel + p]; });
-  const int64_t channels = d.channels;
-  for_vectors(channels, [&](int64_t channel, int64_t n) {
-    V sum[kPixels];
-    unrolled<kPixels>([&](int p) { sum[p] = d.bias ? load(d.bias + channel, n) : splat(0); });
-    const float* weight = d.weight + channel;
-    for (const int64_t tap : d.tap_offsets) {
-      const V w = load(weight, n);
-      weight += channels;
-      unrolled<kPixels>([&](int p) { sum[p] = hn::MulAdd(load(start[p] + tap + channel, n), w, sum[p]); });
-    }
-    unrolled<kPixels>([&](int p) { store(sum[p], d.out + (pixel + p) * channels + channel, n); });
-  });
-}
 
-HWY_FLATTEN void depthwise(const DepthwisePixels& d) {
-  constexpr int kPixels = 7;  // Leaves registers for every pointer, and divides the usual image sizes.
-  if (d.pixels < kPixels) {
-    for (int64_t pixel = 0; pixel < d.pixels; ++pixel) depthwise_tile<1>(d, pixel);
-    return;
-  }
-  for (int64_t pixel = 0; pixel < d.pixels; pixel += kPixels)
-    depthwise_tile<kPixels>(d, std::min(pixel, d.pixels - kPixels));
-}
+
 
 template <int kCount>
 HWY_INLINE void dot_tile(float* out, const float* a, const float* b, int64_t ldb, int64_t length) {
@@ -191,7 +169,8 @@ void transpose(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t ro
 void add_tiles(Kernels& table) {
   table.max_panel_width = kMaxVectors * kLanes;
   table.multiply = multiply;
-  table.depthwise = depthwise;
+  table.span = span;
+  table.max_tile_rows = kMaxRows;
   table.dots = dots;
   table.transpose = transpose;
 }

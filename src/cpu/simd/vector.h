@@ -7,6 +7,7 @@
 #include <cstring>
 #include <limits>
 #include <numbers>
+#include <utility>
 
 #include "cpu/kernels.h"
 
@@ -23,6 +24,7 @@ using V = hn::Vec<Floats>;
 inline constexpr Floats kF;
 inline constexpr Ints kI;
 inline constexpr int64_t kLanes = hn::MaxLanes(kF);
+inline constexpr int kRegisters = kLanes == 16 || HWY_ARCH_ARM_A64 ? 32 : 16;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE V splat(float x) { return hn::Set(kF, x); }
@@ -32,7 +34,7 @@ HWY_INLINE void store(V v, float* to) { hn::StoreU(v, kF, to); }
 // These touch only the first `count` lanes in memory; the other lanes load as 0.
 HWY_INLINE V load(const float* from, int64_t count) {
   if (count >= kLanes) return load(from);
-#if HWY_MEM_OPS_MIGHT_FAULT
+#if HWY_MEM_OPS_MIGHT_FAULT && HWY_TARGET != HWY_AVX2
   float lanes[kLanes] = {};
   std::copy_n(from, count, lanes);
   return load(lanes);
@@ -43,7 +45,9 @@ HWY_INLINE V load(const float* from, int64_t count) {
 
 HWY_INLINE void store(V v, float* to, int64_t count) {
   if (count >= kLanes) return store(v, to);
-#if HWY_MEM_OPS_MIGHT_FAULT
+#if HWY_TARGET == HWY_AVX2
+  _mm256_maskstore_ps(to, _mm256_castps_si256(hn::FirstN(kF, count).raw), v.raw);
+#elif HWY_MEM_OPS_MIGHT_FAULT
   float lanes[kLanes];
   store(v, lanes);
   std::copy_n(lanes, count, to);
@@ -65,11 +69,25 @@ HWY_INLINE void for_vectors(int64_t count, Body body) {
   if (i < count) body(i, count - i);
 }
 
+// Calls body(0) to body(kCount - 1) without a loop, so that arrays indexed by it stay in registers.
+template <int kCount, class Body>
+HWY_INLINE void unrolled(Body body) {
+  if constexpr (kCount > 0) {
+    unrolled<kCount - 1>(body);
+    body(kCount - 1);
+  }
+}
+
 HWY_INLINE float sum_of(V v) { return hn::GetLane(hn::SumOfLanes(kF, v)); }
 
 // Unlike Highway's Min and Max, these keep a NaN in `x`.
+#if HWY_ARCH_X86  // Whose instructions give their second operand when either is NaN.
+HWY_INLINE V at_least(V x, V low) { return hn::Max(low, x); }
+HWY_INLINE V at_most(V x, V high) { return hn::Min(high, x); }
+#else
 HWY_INLINE V at_least(V x, V low) { return hn::IfThenElse(x < low, low, x); }
 HWY_INLINE V at_most(V x, V high) { return hn::IfThenElse(x > high, high, x); }
+#endif
 HWY_INLINE V clamp(V x, V low, V high) { return at_most(at_least(x, low), high); }
 // And these a NaN in either.
 HWY_INLINE V maximum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b)); }
@@ -78,6 +96,7 @@ HWY_INLINE V minimum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_most(
 // Each file of this folder fills its part of the table.
 void add_tiles(Kernels& table);
 void add_rows(Kernels& table);
+void add_filters(Kernels& table);
 
 }  // namespace taper::detail::cpu::TAPER_ISA
 HWY_AFTER_NAMESPACE();

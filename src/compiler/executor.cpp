@@ -1,0 +1,95 @@
+#include "compiler/executor.h"
+
+#include "cpu/formula.h"
+
+namespace taper::detail {
+namespace {
+
+// The cache drops its oldest plans while it holds more than both of these.
+constexpr size_t kPlansAlwaysKept = 4;
+constexpr int64_t kPlanBytes = int64_t{8} << 20;
+
+std::string formula_of(const Call& call) {
+  std::vector<std::string_view> names;
+  for (const char* parameter : {"first_code", "code"}) {
+    if (call.op->find(parameter) < 0) continue;
+    const auto& code = call.arguments[call.op->find(parameter)].get<Floats>();
+    for (int64_t i = 0; i < cpu::length_of(code); ++i) {
+      if (const Step step = cpu::instruction_at(code, i).step; step != Step::constant) names.push_back(name_of(step));
+    }
+  }
+  return join(names, " ");
+}
+
+std::string describe(const Value& value) {
+  return value.is<Tensor>() ? format("{} {}", value.get<Tensor>().dtype(), value.get<Tensor>().shape()) : value.kind();
+}
+
+}  // namespace
+
+Values Executor::run(std::span<const Value> inputs) {
+  if (Mode::current) return interpreter_.run(inputs);  // It must see each call.
+  std::unique_ptr<Workspace> workspace;
+  if (const std::lock_guard lock(mutex_); !workspaces_.empty()) {
+    workspace = std::move(workspaces_.back());
+    workspaces_.pop_back();
+  }
+  if (!workspace) workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
+  Values outputs = interpreter_.run(inputs, workspace->frame, [&](size_t first) { return run_plan(first, *workspace); });
+  const std::lock_guard lock(mutex_);
+  workspaces_.push_back(std::move(workspace));
+  return outputs;
+}
+
+size_t Executor::run_plan(size_t first, Workspace& workspace) {
+  Values& slots = workspace.frame.slots;
+  std::unique_ptr<Plan> plan;
+  {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::find_if(plans_.rbegin(), plans_.rend(), [&](const auto& p) { return p->suits(first, slots); });
+    if (found != plans_.rend()) {
+      plan = std::move(*found);
+      plans_.erase(std::next(found).base());
+      plan_bytes_ -= plan->bytes();
+    }
+  }
+  if (!plan) plan = std::make_unique<Plan>(interpreter_, first, slots);
+  plan->run(slots, workspace.arena);
+  const size_t end = plan->end();
+  const std::lock_guard lock(mutex_);
+  plan_bytes_ += plan->bytes();
+  plans_.push_back(std::move(plan));
+  for (; plans_.size() > kPlansAlwaysKept && plan_bytes_ > kPlanBytes; plans_.erase(plans_.begin()))
+    plan_bytes_ -= plans_.front()->bytes();
+  return end;
+}
+
+PlanSummary summarize_plans(const Interpreter& interpreter) {
+  const Graph& graph = interpreter.graph();
+  Values examples(graph.symbol_count());
+  const auto declare = [&](const Values& values) {
+    for (const Value& value : values) {
+      if (value.is<Scalar>() && !is_constant(value)) examples[symbol_of(value)] = example_of(value);
+      for_tensors(value, [&](const Tensor& t) { examples[symbol_of(t)] = example_of(t); });
+    }
+  };
+  declare(graph.inputs);
+  for (const Node& node : graph.nodes) declare(node.outputs);
+  PlanSummary summary;
+  for (size_t first = 0; first < graph.nodes.size(); ++first) {
+    const Plan plan(interpreter, first, examples, true);
+    summary.arena_bytes = std::max(summary.arena_bytes, plan.arena_bytes());
+    for (const Call& call : plan.calls()) {
+      summary.entries.push_back({std::string(call.op->name), formula_of(call),
+                                 describe(call.results.empty() ? call.arguments[0] : call.results[0]), call.node->module, true});
+    }
+    first = plan.end();
+    if (first == graph.nodes.size()) break;
+    const Node& node = graph.nodes[first];
+    summary.entries.push_back({std::string(node.op ? node.op->name : "control flow"), "",
+                               node.outputs.empty() ? "" : describe(node.outputs[0]), node.module, false});
+  }
+  return summary;
+}
+
+}  // namespace taper::detail

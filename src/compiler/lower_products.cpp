@@ -1,0 +1,109 @@
+#include <taper/ops.h>
+
+#include "compiler/passes.h"
+#include "compiler/pointwise.h"
+#include "compiler/products.h"
+
+namespace taper::detail {
+namespace {
+
+bool can_pack(const Node& node) {
+  if ((node.op != &op_linear::op && node.op != &op_convolution::op) || node.outputs.size() != 1 ||
+      !node.outputs[0].is<Tensor>() || !std::ranges::all_of(std::span(node.inputs).subspan(1), is_constant))
+    return false;
+  try {
+    const Values examples = examples_of(node.inputs);
+    Values results;
+    call_meta(*node.op, examples, results);
+    const auto& result = results[0].get<Tensor>();
+    return has_kernel_for(*node.op, examples) && result.shape() == node.result().shape() &&
+           result.dtype() == node.result().dtype() && node.input("weight").get<Tensor>().numel() > 0;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void lower(Rewriter& r, Node& node) {
+  const bool is_linear = node.op == &op_linear::op;
+  const auto weight = node.input("weight").get<Tensor>();
+  const auto& bias = node.input("bias").as<Tensor>();
+  Values inputs{node.inputs[0], add_packing(r, {TensorList{weight}, Value(), is_linear ? Value(1) : node.input("groups"), 0}),
+                weight.shape(), bias.defined() ? bias.to(DType::float32).contiguous() : bias, TensorList(), Floats()};
+  for (const char* name : {"stride", "padding", "dilation", "groups"}) {
+    if (!is_linear) inputs.push_back(node.input(name));
+  }
+  node.origin = node.origin ? node.origin : node.op;
+  node.op = is_linear ? &op_packed_linear::op : &op_packed_convolution::op;
+  node.inputs = std::move(inputs);
+}
+
+// Finite constants for each channel, if that is all that `t` is.
+Tensor channel_values(const Tensor& t, const Node& product) {
+  if (symbol_of(t) != kNoSymbol || !is_per_channel(t, product)) return {};
+  const Tensor values = t.flatten().to(DType::float32).expand({product.input("weight_shape").as<Shape>()[0]});
+  return all(isfinite(values)).item<bool>() ? values : Tensor();
+}
+
+// A constant scale or shift for each channel, which is what a batch norm has become, goes into the weight
+// and the bias.
+bool absorb_affine(Rewriter& r, const Node& node) {
+  const bool follows_product = std::ranges::any_of(
+      node.inputs, [&](const Value& v) { return v.is<Tensor>() && is_packed_product(r.sole_producer(v.get<Tensor>())); });
+  const std::optional<Pointwise> step = follows_product ? as_pointwise(node) : std::nullopt;
+  if (!step) return false;
+  const TensorList& x = step->operands;
+  const bool is_sum = step->step == Step::add && step->p == 1;
+  const bool has_both = step->step == Step::mul_add && step->p == 1;
+  if (!is_sum && !has_both && step->step != Step::mul) return false;
+  const bool product_is_last = symbol_of(x.back()) != kNoSymbol;
+  const Node* product = r.sole_producer(x[x.size() - (product_is_last ? 1 : 2)]);
+  if (!is_packed_product(product) || product->result().shape() != node.result().shape() ||
+      product->result().dtype() != node.result().dtype())
+    return false;
+  const Tensor other = channel_values(x[x.size() - (product_is_last ? 2 : 1)], *product);
+  const Tensor shift = is_sum ? other : has_both ? channel_values(x[0], *product) : Tensor();
+  Node* packing = r.producer(product->input("packed").get<Tensor>());
+  if (!other.defined() || (has_both && !shift.defined()) || !packing) return false;
+  Tensor bias = product->input("bias").as<Tensor>();
+  if (!is_sum) {
+    Value& scale = packing->input("scale");
+    scale = scale.is_none() ? other : scale.get<Tensor>() * other;
+    if (bias.defined()) bias = bias * other;
+  }
+  Node moved = *product;
+  moved.input("bias") = !shift.defined() ? bias : bias.defined() ? bias + shift : shift.contiguous();
+  moved.outputs = node.outputs;
+  r.add(std::move(moved));
+  return true;
+}
+
+// A reshape that keeps the features is done to a linear layer's input instead, which leaves its result next
+// to what follows.
+bool hoist_reshape(Rewriter& r, const Node& node) {
+  if ((node.op != &op_view::op && node.op != &op_reshape::op) || r.aliases().has_visible_layout(node.outputs[0]))
+    return false;
+  const Node* found = r.sole_producer(node.inputs[0].get<Tensor>());
+  SizeList sizes = node.inputs[1].get<SizeList>();
+  if (!found || found->op != &op_packed_linear::op || sizes.empty() || node.result().dim() != sizes.size() ||
+      !is_static(node.result(), -1) || node.result().size(-1) != found->result().size(-1))
+    return false;
+  const Node product = *found;
+  const Shape weight_shape = product.input("weight_shape").as<Shape>();
+  sizes.back() = weight_shape[1];
+  return r.replace(node, [&] {
+    return Values{packed_linear(product.inputs[0].get<Tensor>().reshape(sizes), product.input("packed").get<Tensor>(),
+                                weight_shape, product.input("bias").as<Tensor>(), {}, {})};
+  });
+}
+
+}  // namespace
+
+void lower_products(Graph& graph) {
+  Rewriter r(graph);
+  r.run([&](Node& node) {
+    if (can_pack(node)) return lower(r, node), false;
+    return absorb_affine(r, node) || hoist_reshape(r, node);
+  });
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,53 @@
+// Small rewrites that spare a copy or open the way to fusion.
+#include <taper/ops.h>
+
+#include "compiler/patterns.h"
+#include "op_args.h"
+
+namespace taper::detail {
+namespace {
+
+// Two reshapes are one, which may be a view where the first alone was a copy.
+Replacement match_reshapes(const Matcher& m, const Node& node) {
+  const auto& input = node.inputs[0].get<Tensor>();
+  const Tensor source = m.reshaped_from(input);
+  if (!source.defined() || !m.has_one_reader(input) || m.producer(input, op_expand::op)) return {};
+  return [source, sizes = node.inputs[1].get<SizeList>()] { return source.reshape(sizes); };
+}
+
+// A join that begins as an earlier one did, as in a dense block, extends that one. A plan then keeps both
+// in one buffer.
+Replacement match_longer_join(const Matcher& m, const Node& node) {
+  const auto& pieces = node.inputs[0].get<TensorList>();
+  const int64_t dim = node.input("dim").as<int64_t>();
+  const Node* earlier = pieces.size() > 2 ? m.last_join() : nullptr;
+  if (!earlier || earlier->input("dim").as<int64_t>() != dim || earlier->result().dtype() != node.result().dtype()) return {};
+  // The earlier join may itself have been shortened in this way.
+  auto count = std::ssize(pieces) - 1;
+  for (const Node* join = earlier; join; join = m.producer(join->inputs[0].get<TensorList>()[0], op_cat::op)) {
+    const auto& joined = join->inputs[0].get<TensorList>();
+    if (std::ssize(joined) == count && std::ranges::equal(joined, std::span(pieces).first(count), is_same_value))
+      return [whole = earlier->result(), last = pieces.back(), dim] { return cat({whole, last}, dim); };
+    if (joined.size() != 2 || count < 2 || !is_same_value(joined[1], pieces[--count]) || join->input("dim").as<int64_t>() != dim) break;
+  }
+  return {};
+}
+
+// A formula keeps the dimension that it reduces.
+Replacement match_dropped_row(const Matcher& m, const Node& node) {
+  const std::optional<Reduction> r = as_reduction(node);
+  if (!r || r->keepdim || r->dim != r->input.dim() - 1 || !m.step_of(r->input)) return {};
+  return [x = r->input, step = r->step] {
+    return (step == Step::row_sum ? sum(x, {-1}, true) : step == Step::row_max ? amax(x, {-1}, true) : amin(x, {-1}, true)).squeeze(-1);
+  };
+}
+
+}  // namespace
+
+Replacement match_simpler(const Matcher& m, const Node& node) {
+  if (node.op == &op_view::op || node.op == &op_reshape::op) return match_reshapes(m, node);
+  if (node.op == &op_cat::op) return match_longer_join(m, node);
+  return match_dropped_row(m, node);
+}
+
+}  // namespace taper::detail

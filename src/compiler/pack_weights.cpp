@@ -1,0 +1,65 @@
+#include <taper/ops.h>
+
+#include <map>
+
+#include "compiler/passes.h"
+#include "compiler/rewriter.h"
+#include "op_args.h"
+
+namespace taper::detail {
+namespace {
+
+
+constexpr int64_t kAlignment = 16;  // A cache line.
+
+// The pages of a mapped weight are not needed once it is packed. Unwritten ones come back if they are.
+void drop_pages(const Tensor& weight) {
+  const Storage& storage = *storage_of(weight);
+  if (storage.mapped && storage.stamp() == 0)
+    drop_mapped_pages(pointer(weight), extent(weight.shape(), weight.strides()) * itemsize(weight.dtype()));
+}
+
+// Equal for nodes that pack the same weights in the same way.
+std::string key_of(const Node& node) {
+  std::string key = format("{} {}", node.input("groups"), node.input("side"));
+  for (const Value& input : node.inputs) for_tensors(input, [&](const Tensor& t) { key += " " + view_key(t); });
+  return key;
+}
+
+}  // namespace
+
+void pack_weights(Graph& graph) {
+  struct Job {
+    const Node* node;
+    int64_t offset;
+    Tensor packed = {};
+  };
+  const auto is_constant_packing = [](const Node& node) {
+    return node.op == &op_pack_weight::op && std::ranges::all_of(node.inputs, is_constant);
+  };
+  std::map<std::string, Job> jobs;
+  int64_t total = 0;
+  for (const Node& node : graph.nodes) {
+    if (is_constant_packing(node) && jobs.try_emplace(key_of(node), Job{&node, total}).second)
+      total += round_up(node.result().numel(), kAlignment);
+  }
+  const Tensor block = allocate({{total}, DType::float32});
+  for (auto& [key, job] : jobs) job.packed = block.narrow(0, job.offset, job.node->result().numel()).view(job.node->result().shape());
+  // Each thread takes a stretch of the block, so that two seldom fault on one page.
+  Context().parallel_for(total, 1, [&](int64_t begin, int64_t end) {
+    for (const auto& [key, job] : jobs) {
+      const int64_t middle = job.offset + job.packed.numel() / 2;
+      if (middle < begin || middle >= end || job.packed.numel() == 0) continue;
+      call_kernel(Context(), *job.node->op, job.node->inputs, {job.packed});
+      for_tensors(job.node->inputs[0], drop_pages);
+    }
+  });
+  Rewriter rewriter(graph);
+  rewriter.run([&](Node& node) {
+    if (!is_constant_packing(node)) return false;
+    rewriter.forward(node.outputs[0], jobs.at(key_of(node)).packed);
+    return true;
+  });
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,49 @@
+// Patterns, which are found by what they compute. By now every operator is a primitive, so libraries'
+// many spellings have become few.
+#pragma once
+
+#include <functional>
+
+#include "compiler/pointwise.h"
+#include "compiler/rewriter.h"
+#include "op_args.h"
+
+namespace taper::detail {
+
+// Calls the operators that are to stand for a node. Empty where the pattern does not apply.
+using Replacement = std::function<Tensor()>;
+
+// Looks back from the node being visited.
+class Matcher {
+ public:
+  explicit Matcher(Rewriter& rewriter) : rewriter_(rewriter) {}
+
+  const Node* producer(const Tensor& t) const { return rewriter_.producer(t); }
+  const Node* producer(const Tensor& t, const Op& op) const { return rewriter_.producer(t, op); }
+  const Node* last_join() const { return rewriter_.last(op_cat::op); }
+  bool has_one_reader(const Tensor& t) const { return rewriter_.readers(t) == 1; }
+
+  // How `t` is computed, if by a step, or by that step, with a float32 result.
+  std::optional<Pointwise> step_of(const Tensor& t) const;
+  std::optional<Pointwise> step_of(const Tensor& t, Step step) const;
+  // What `t` is a view, reshape or expansion of, if that has as many elements. Otherwise undefined.
+  Tensor reshaped_from(const Tensor& t) const;
+  // What `t` is a constant multiple of. `factor` is multiplied by the constant.
+  Tensor scaled_from(const Tensor& t, double& factor) const;
+  // What `t` would be if `leaf` held `values`. Undefined unless a few steps and sums over rows lead from the
+  // one to the other.
+  Tensor probe(const Tensor& t, const Tensor& leaf, const Tensor& values) const;
+
+ private:
+  Rewriter& rewriter_;
+};
+
+// Each takes a node with one result.
+Replacement match_attention(const Matcher& m, const Node& node);
+Replacement match_norm(const Matcher& m, const Node& node);
+Replacement match_activation(const Matcher& m, const Node& node);
+Replacement match_rotation(const Matcher& m, const Node& node);
+// Simpler forms of reshapes, joins and row reductions.
+Replacement match_simpler(const Matcher& m, const Node& node);
+
+}  // namespace taper::detail

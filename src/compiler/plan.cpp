@@ -1,0 +1,137 @@
+#include "compiler/plan.h"
+
+namespace taper::detail {
+namespace {
+
+bool is_alike(const Value& planned, const Value& given) {
+  if (planned.is<Scalar>() && given.is<Scalar>()) {
+    const auto& a = planned.get<Scalar>();
+    const auto& b = given.get<Scalar>();
+    const auto bits = [](const Scalar& s) { return s.is_floating_point() ? std::bit_cast<int64_t>(s.to<double>()) : s.to<int64_t>(); };
+    return a.is_bool() == b.is_bool() && a.is_integer() == b.is_integer() && bits(a) == bits(b);
+  }
+  if (!planned.is<Tensor>() || !given.is<Tensor>()) return planned.is_none() && given.is_none();
+  const TensorImpl& a = planned.get<Tensor>().impl_();
+  const TensorImpl& b = given.get<Tensor>().impl_();
+  return a.shape == b.shape && a.strides == b.strides && a.dtype == b.dtype && a.wrapped_number == b.wrapped_number &&
+         !a.storage == !b.storage;
+}
+
+Region* region_in(const Value& value) { return value.is<Tensor>() ? region_of(value.get<Tensor>()) : nullptr; }
+
+}  // namespace
+
+Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool examples) : first_(first), end_(first) {
+  record(interpreter, slots, examples);
+  for (const Port& output : outputs_) {
+    Region* region = region_in(output.value);
+    if (!region || region->kind != Region::Kind::inner) continue;
+    region->kind = Region::Kind::output;
+    fresh_.emplace_back(region, nullptr);
+  }
+  trace_.find_uses();
+  for (const Port& input : inputs_) {
+    const Region* region = region_in(input.value);
+    written_.push_back(region && std::ranges::any_of(region->uses, &Region::Use::writes));
+  }
+  fold_shape_constants(trace_);
+  restore_in_place(trace_);
+  join_in_place(trace_);
+  arena_bytes_ = lay_out_arena(trace_);
+  std::erase_if(trace_.regions, [](const auto& region) { return region->uses.empty(); });
+  trace_.forget_uses();
+  std::erase_if(trace_.calls, [](const Call& call) { return !call.op; });
+  bytes_ = 1024;
+  for (const auto& region : trace_.regions) bytes_ += region->buffer.capacity() + int64_t{sizeof(Region)};
+  for (const Call& call : trace_.calls) bytes_ += (std::ssize(call.arguments) + 4) * int64_t{sizeof(Value)};
+}
+
+void Plan::record(const Interpreter& interpreter, const Values& slots, bool examples) {
+  const std::vector<Node>& nodes = interpreter.graph().nodes;
+  Interpreter::Frame frame(interpreter.graph());
+  Recorder recorder(trace_);
+  for (; end_ < nodes.size() && nodes[end_].op; ++end_) {
+    recorder.node = &nodes[end_];
+    for_symbols(nodes[end_].inputs, [&](Symbol symbol) {
+      if (frame.slots[symbol].is_none()) add_input(symbol, slots[symbol], examples, frame.slots);
+    });
+    const size_t calls = trace_.calls.size();
+    try {
+      interpreter.run_node(end_, frame);
+    } catch (const Error&) {  // The interpreter runs this node, and raises the error if it is real.
+      trace_.calls.resize(calls);
+      break;
+    }
+  }
+  for (size_t i = first_; i < end_; ++i) {
+    for_symbols(nodes[i].outputs, [&](Symbol symbol) {
+      if (!frame.slots[symbol].is_none()) outputs_.push_back({symbol, frame.slots[symbol]});
+    });
+  }
+  for (const Port& input : inputs_) {
+    if (frame.slots[input.symbol].is_none()) released_.push_back(input.symbol);
+  }
+}
+
+void Plan::add_input(Symbol symbol, const Value& live, bool is_example, Values& traced) {
+  traced[symbol] = live;
+  if (live.is<Tensor>()) {
+    const auto& given = live.get<Tensor>();
+    Tensor t = allocate({given.shape(), given.dtype(), given.strides()}, true);
+    t.impl_().wrapped_number = is_wrapped(given);
+    traced[symbol] = is_meta(given) && !is_example ? t : trace_.place(t, Region::Kind::input);
+  }
+  inputs_.push_back({symbol, traced[symbol]});
+}
+
+bool Plan::suits(size_t first, const Values& slots) const {
+  return first == first_ &&
+         std::ranges::all_of(inputs_, [&](const Port& input) { return is_alike(input.value, slots[input.symbol]); });
+}
+
+void Plan::run(Values& slots, Buffer& arena) {
+  if (arena.capacity() < std::max<int64_t>(arena_bytes_, 1)) {
+    arena = Buffer();
+    arena = Buffer(std::max<int64_t>(arena_bytes_, 1));
+  }
+  if (std::exchange(bound_to_, arena.data()) != arena.data()) {
+    for (const auto& region : trace_.regions) {
+      if (region->kind == Region::Kind::inner) region->data = arena.data() + region->place;
+    }
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Region* region = region_in(inputs_[i].value);
+    if (!region) continue;
+    const auto& given = slots[inputs_[i].symbol].get<Tensor>();
+    region->data = pointer(given);
+    region->read_only = storage_of(given)->read_only;
+    if (written_[i]) ++storage_of(given)->version;
+  }
+  for (auto& [region, storage] : fresh_) region->data = (storage = std::make_shared<Storage>(region->size))->data;
+
+  const Context context;
+  for (const Call& call : trace_.calls) call.run(context, ignored_);
+
+  for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);
+  for (auto& [region, storage] : fresh_) storage.reset();
+  for (const Symbol symbol : released_) slots[symbol] = Value();
+}
+
+Value Plan::result_of(const Value& traced, const Values& slots) const {
+  if (!traced.is<Tensor>()) return traced;
+  const auto& t = traced.get<Tensor>();
+  const Region* region = region_of(t);
+  Tensor result = make_view(Geometry(t));
+  for (const auto& [fresh, storage] : fresh_) {
+    if (fresh == region) result.impl_().storage = storage;
+  }
+  if (!region || region->kind != Region::Kind::input) return result;
+  const Port& input = *std::ranges::find(inputs_, region, [](const Port& port) { return region_in(port.value); });
+  const auto& given = slots[input.symbol].get<Tensor>();
+  if (is_same(t, input.value.get<Tensor>())) return given;
+  result.impl_().storage = given.impl_().storage;
+  result.impl_().offset += given.storage_offset() * itemsize(given.dtype()) / itemsize(t.dtype());
+  return result;
+}
+
+}  // namespace taper::detail

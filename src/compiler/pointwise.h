@@ -1,0 +1,30 @@
+// A pointwise node as its step sees it, whichever operator spells it.
+#pragma once
+
+#include "cpu/steps.h"
+#include "graph/graph.h"
+
+namespace taper::detail {
+
+struct Pointwise {
+  Step step;
+  TensorList operands;
+  double p = 0, q = 0;
+};
+
+// Only of nodes that compute in float32. A cast to float32 is Step::identity.
+std::optional<Pointwise> as_pointwise(const Node& node);
+
+// Of a sum, maximum or minimum over one dimension of float32.
+struct Reduction {
+  Step step;
+  Tensor input;
+  int64_t dim;
+  bool keepdim;
+};
+std::optional<Reduction> as_reduction(const Node& node);
+
+// The value of a constant of one element.
+std::optional<double> as_number(const Tensor& t);
+
+}  // namespace taper::detail

@@ -1,0 +1,119 @@
+#include "compiler/rewriter.h"
+
+#include "graph/capture.h"
+
+namespace taper::detail {
+namespace {
+
+// A ref that is longer than this is a loop over some size, which a plan unrolls as well.
+constexpr size_t kLongestRef = 256;
+
+// The tensors and numbers in `values`, with None for an undefined one.
+Values flattened(const Values& values) {
+  Values leaves;
+  for (const Value& value : values) {
+    if (value.is<TensorList>())
+      leaves.insert(leaves.end(), value.get<TensorList>().begin(), value.get<TensorList>().end());
+    else
+      leaves.push_back(value);
+  }
+  return leaves;
+}
+
+}  // namespace
+
+Rewriter::Rewriter(Graph& graph)
+    : graph_(graph), aliases_(graph), replacements_(graph.symbol_count()), readers_(graph.symbol_count()) {
+  const auto count = [&](Symbol symbol) { ++readers_[symbol]; };
+  for (const Node& node : graph.nodes) for_symbols(node.inputs, count);
+  for_symbols(graph.outputs, count);
+}
+
+void Rewriter::run(FunctionRef<bool(Node&)> visit) {
+  nodes_.reserve(graph_.nodes.size());
+  for (Node& node : graph_.nodes) {
+    substitute_all(node.inputs, replacements_);
+    if (!node.op || node.autocast || !visit(node)) add(std::move(node));
+  }
+  substitute_all(graph_.outputs, replacements_);
+  graph_.nodes = std::move(nodes_);
+}
+
+void Rewriter::add(Node node) {
+  producers_.resize(graph_.symbol_count(), -1);
+  for_symbols(node.outputs, [&](Symbol symbol) { producers_[symbol] = std::ssize(nodes_); });
+  if (writes(node)) last_write_ = std::ssize(nodes_);
+  nodes_.push_back(std::move(node));
+}
+
+void Rewriter::forward(const Value& from, const Value& to) {
+  replacements_[symbol_of(from)] = to;
+  readers_.resize(graph_.symbol_count(), 1);
+  if (symbol_of(to) != kNoSymbol) readers_[symbol_of(to)] += readers_[symbol_of(from)];
+}
+
+bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, bool decomposing) {
+  const int64_t first_symbol = graph_.symbol_count();
+  std::vector<Node> added;
+  Values results;
+  try {
+    const Capture capture(graph_, added, decomposing);
+    results = flattened(body());
+  } catch (const Undecided&) {
+    return false;
+  } catch (const Error&) {
+    return false;  // A run raises it again, if it is real.
+  }
+  const Values declared = flattened(node.outputs);
+  if (added.size() > kLongestRef || results.size() < declared.size() || std::ranges::any_of(added, writes))
+    return false;
+  for (size_t i = 0; i < declared.size(); ++i) {
+    if (symbol_of(declared[i]) != kNoSymbol && declared[i].is<Tensor>() != results[i].is<Tensor>()) return false;
+  }
+  // A new result takes the old one's place, which knows its pinned order and which sizes are fixed.
+  for (size_t i = 0; i < declared.size(); ++i) {
+    const Symbol symbol = symbol_of(results[i]);
+    if (symbol_of(declared[i]) == kNoSymbol) continue;
+    replacements_.resize(graph_.symbol_count());
+    if (symbol >= first_symbol && replacements_[symbol].is_none())
+      replacements_[symbol] = declared[i];
+    else
+      forward(declared[i], symbol >= first_symbol ? replacements_[symbol] : results[i]);
+  }
+  for (Node& part : added) {
+    substitute_all(part.inputs, replacements_);
+    substitute_all(part.outputs, replacements_);
+    part.module = node.module;
+    part.origin = node.origin ? node.origin : node.op;
+    add(std::move(part));
+  }
+  return true;
+}
+
+Node* Rewriter::producer(const Tensor& t) {
+  const Symbol symbol = t.defined() ? symbol_of(t) : kNoSymbol;
+  if (symbol == kNoSymbol || symbol >= std::ssize(producers_) || producers_[symbol] <= last_write_) return nullptr;
+  Node& node = nodes_[producers_[symbol]];
+  return node.op && !node.autocast && node.outputs[0].is<Tensor>() && is_same_value(node.result(), t) ? &node : nullptr;
+}
+
+Node* Rewriter::producer(const Tensor& t, const Op& op) {
+  Node* node = producer(t);
+  return node && node->op == &op ? node : nullptr;
+}
+
+Node* Rewriter::sole_producer(const Tensor& t) { return readers(t) == 1 ? producer(t) : nullptr; }
+
+Node* Rewriter::last(const Op& op) {
+  for (int64_t i = std::ssize(nodes_) - 1; i > std::max(last_write_, std::ssize(nodes_) - 64); --i) {
+    if (nodes_[i].op == &op) return nodes_[i].outputs.size() == 1 ? producer(nodes_[i].result()) : nullptr;
+  }
+  return nullptr;
+}
+
+int64_t Rewriter::readers(const Tensor& t) const {
+  const Symbol symbol = symbol_of(t);
+  return symbol != kNoSymbol && symbol < std::ssize(readers_) ? readers_[symbol] : 1;
+}
+
+}  // namespace taper::detail

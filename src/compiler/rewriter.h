@@ -1,0 +1,53 @@
+// What the passes are written with: it rebuilds a graph node by node, and knows who made and who reads
+// each value.
+#pragma once
+
+#include "graph/aliases.h"
+
+namespace taper::detail {
+
+class Rewriter {
+ public:
+  explicit Rewriter(Graph& graph);
+
+  // Calls `visit` on each operator's node in turn, and keeps the node unless that returns true.
+  void run(FunctionRef<bool(Node&)> visit);
+
+  void add(Node node);
+  // Later nodes read `to` in place of `from`.
+  void forward(const Value& from, const Value& to);
+  // Adds the operators that `body` calls, and has what it returns stand for the results of `node`. With
+  // `decomposing`, those that have no kernel are recorded as their refs. Where `body` needs a size or data
+  // that only a run has, or writes anything, this adds nothing and returns false.
+  bool replace(const Node& node, FunctionRef<Values()> body, bool decomposing = false);
+
+  // The operator's node that made `t`, if nothing has been written since, so that its own inputs may
+  // still be read. It is valid until the next node is added.
+  Node* producer(const Tensor& t);
+  Node* producer(const Tensor& t, const Op& op);
+  // The same, where the node being visited is the only reader.
+  Node* sole_producer(const Tensor& t);
+  // The latest node of that operator, on the same terms, if it is not far back.
+  Node* last(const Op& op);
+  int64_t readers(const Tensor& t) const;
+
+  Graph& graph() { return graph_; }
+  // Of the values that the graph had at the start.
+  const Aliases& aliases() const { return aliases_; }
+
+ private:
+  Graph& graph_;
+  Aliases aliases_;
+  std::vector<Node> nodes_;
+  Values replacements_;
+  std::vector<int64_t> producers_, readers_;  // By symbol.
+  int64_t last_write_ = -1;
+};
+
+inline bool is_same_value(const Tensor& a, const Tensor& b) {
+  return symbol_of(a) != kNoSymbol && symbol_of(a) == symbol_of(b);
+}
+inline bool has_static_shape(const Tensor& t) { return t.impl_().dynamic_dims == 0; }
+inline bool is_static(const Tensor& t, int64_t dim) { return (t.impl_().dynamic_dims >> wrap_dim(dim, t.dim()) & 1) == 0; }
+
+}  // namespace taper::detail

@@ -1,0 +1,26 @@
+// What follows a product, applied while its results are in registers or in L1.
+#pragma once
+
+#include "cpu/formula.h"
+#include "cpu/kernels.h"
+
+namespace taper::detail::cpu {
+
+// The results form a matrix: a row for each pixel or token, and a column for each channel.
+struct Epilogue {
+  Epilogue(const float* bias = nullptr) : tail{bias} {}
+  // Input 0 of `formula`, which is made of `code`, is the product with its bias. The others are `operands`.
+  Epilogue(const float* bias, const Code& code, const Formula& formula, std::span<const Place> operands);
+
+  // The epilogue of the results from that row and column on.
+  Epilogue at(int64_t row, int64_t column) const;
+  // Applies `rest`, which must be there, to results that have had their `tail`. The two may be one.
+  void finish(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns) const;
+
+  Tail tail;
+  const Formula* rest = nullptr;  // Null where the tail does all.
+  int64_t count = 0;
+  std::array<Place, Formula::kMaxInputs> inputs;  // The first `count`, from the second on.
+};
+
+}  // namespace taper::detail::cpu
