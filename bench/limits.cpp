@@ -40,11 +40,11 @@ double multiply_add(std::index_sequence<kChain...> /*unused*/) {
 // Several streams keep more misses in flight than one.
 template <size_t... kStream>
 double read(const Vector* data, size_t count, std::index_sequence<kStream...> /*unused*/) {
-  const size_t length = count / sizeof...(kStream);
+  const size_t length = count / sizeof...(kStream) - 4160 / sizeof(Vector);  // Or the streams would share cache sets.
   std::array<Vector, sizeof...(kStream)> sums{};
   for (size_t i = 0; i < length; ++i) ((sums[kStream] += data[kStream * length + i]), ...);
   opaque = (sums[kStream] + ...)[0] * 0 + 0.25F;
-  return static_cast<double>(count * sizeof(Vector));
+  return static_cast<double>(length * sizeof sums);
 }
 
 // The best of several rounds, in units of `work` for each second. Each thread has a CPU of its own.
@@ -85,8 +85,9 @@ int main(int argc, char** argv) {
   std::memset(memory, 0x3F, kBytes);
   const size_t share = kBytes / sizeof(Vector) / threads;
   const double flops = best_rate(threads, [](int) { return multiply_add(std::make_index_sequence<12>()); });
-  const double bytes = best_rate(threads, [&](int thread) {
-    return read(static_cast<const Vector*>(memory) + thread * share, share, std::make_index_sequence<4>());
-  });
+    const auto read_with = [&](auto streams) {
+    return best_rate(threads, [&](int thread) { return read(static_cast<const Vector*>(memory) + thread * share, share, streams); });
+  };
+  const double bytes = std::max({read_with(std::make_index_sequence<2>()), read_with(std::make_index_sequence<4>()), read_with(std::make_index_sequence<8>())});
   std::printf("{\"flops\": %.0f, \"bandwidth\": %.0f}\n", flops, bytes);
 }

@@ -51,6 +51,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 else()
   taper_add_isa(baseline HWY_EMU128)
 endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  taper_add_isa(neon)  # Which every such CPU has, and so Highway takes unasked.
+endif()
 set(TAPER_ISAS ${TAPER_ISAS} PARENT_SCOPE)
 
 set_source_files_properties(runtime/build_info.cpp PROPERTIES COMPILE_DEFINITIONS

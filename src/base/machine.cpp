@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <fstream>
 #include <thread>
@@ -13,7 +14,7 @@
 namespace taper::detail {
 
 std::string to_string(Isa isa) {
-  return isa == Isa::avx512 ? "avx512" : isa == Isa::avx2 ? "avx2" : "baseline";
+  return std::array{"baseline", "avx2", "avx512", "neon"}[static_cast<size_t>(isa)];
 }
 
 std::vector<Isa> available_isas() {
@@ -27,6 +28,8 @@ std::vector<Isa> available_isas() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
     isas.push_back(Isa::avx512);
   }
+#elif defined(__aarch64__)
+  isas.push_back(Isa::neon);
 #endif
   return isas;
 }

@@ -7,7 +7,7 @@
 
 namespace taper::detail {
 
-enum class Isa : uint8_t { baseline, avx2, avx512 };
+enum class Isa : uint8_t { baseline, avx2, avx512, neon };
 
 std::string to_string(Isa isa);
 

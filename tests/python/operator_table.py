@@ -893,9 +893,19 @@ row("fft_fftshift fft_ifftshift", lambda g: (g.x(g.b, g.c),), lambda g: (g.x(), 
 
 row("taper::arithmetic", lambda g: (14, -g.c, 3), oracle=lambda _, a, b: a // b)
 row(
-    "taper::activate",
-    lambda g: (g.x(), 2, 0.0, 0.0),
-    oracle=lambda x, *_: -x if x.is_floating_point() else x.sum("refused"),
+    "taper::apply_step",
+    lambda g: ([g.x()], 2, 0.0, 0.0),
+    oracle=lambda x, *_: -x[0] if x[0].is_floating_point() else x[0].sum("refused"),
+)
+row(
+    "taper::fused",  # The sum of each row of x times -y.
+    lambda g: ([g.x(), g.x(g.c)], [2, 1, -1, -1, 0, 0, 44, 0, 2, -1, 0, 0, 67, 3, -1, -1, 0, 0], torch.float32),
+    oracle=lambda x, *_: (x[0].float() * -x[1].float()).sum(-1, True) if not x[0].is_complex() else x[0].sum("refused"),
+)
+row(
+    "taper::attention",
+    lambda g: (g.x(), g.x(), g.x(), None, False, 0.5, False, torch.arange(g.b) % 2 == 0, -1.0, False),
+    oracle=lambda q, k, v, *rest: (q @ k.mT * 0.5).where(rest[4], -1.0).softmax(-1) @ v,
 )
 row("taper::batched_matmul", lambda g: (g.x(), g.w(g.c, 2)), oracle=torch.matmul)
 row(

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import taper
 
-COMMAND = Path(taper.__file__).parent / "bin" / "taper"
+COMMAND = Path(os.environ.get("TAPER_TEST_COMMAND", Path(taper.__file__).parent / "bin" / "taper"))
 ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 
 

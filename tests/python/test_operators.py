@@ -21,7 +21,10 @@ from taper import _C
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 TABLE = _C._operator_table()
-PACKED = {"taper::pack_weight", "taper::packed_linear", "taper::packed_convolution"}
+PACKED = {
+    f"taper::{name}"
+    for name in "pack_weight packed_linear packed_convolution winograd_convolution expanded_depthwise recur".split()
+}
 REFUSALS = (taper.Error, IndexError, TypeError)
 # Relative to each value, and a tenth of this relative to the largest, which covers sums that cancel.
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1.6e-1}
@@ -209,21 +212,46 @@ def test_all_core_operators_are_there():
     assert core <= set(TABLE)
 
 
-@pytest.mark.parametrize("step", [0, 38, 41])  # None, GELU and a clamp.
+ADD, GELU, CLAMP = [43, 0, 1, -1, 1, 0], [37, 2, -1, -1, 0, 0], [41, 2, -1, -1, -1, 2]
+
+
+def pack(weight, groups=1, side=0):
+    return taper_operator("taper::pack_weight")([weight], None, groups, side)
+
+
+def assert_matches_ref(name, *args):
+    name = f"taper::{name}"
+    actual, expected = to_torch([taper_operator(name)(*args), _C._call_ref(name, args, {})])
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("code", [ADD, ADD + GELU, ADD + CLAMP])
 @pytest.mark.parametrize(
-    ("shape", "groups"), [((70, 600), 1), ((9, 4, 3, 2), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)]
+    ("shape", "groups"), [((70, 600), 1), ((9, 4, 3, 2), 1), ((70, 4, 3, 3), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)]
 )
-def test_packed_operators_match_their_refs(shape, groups, step):
+def test_packed_operators_match_their_refs(shape, groups, code):
     taper.manual_seed(0)
     is_linear = len(shape) == 2
-    name = "taper::packed_linear" if is_linear else "taper::packed_convolution"
+    name = "packed_linear" if is_linear else "packed_convolution"
     weight, x = taper.randn(shape), taper.randn((2, 9, 600) if is_linear else (2, 4, 7, 8))
     options = () if is_linear else ([1], [1], [1], groups)
     plain = taper.linear(x, weight) if is_linear else taper.conv2d(x, weight, None, *options)
-    packed = taper_operator("taper::pack_weight")(weight, groups)
-    assert taper_operator(name)(x, packed, shape, None, None, 0, 0, 0, *options).allclose(plain, 1e-5, 1e-4)
-    args = (x, packed, shape, taper.randn(shape[0]), taper.randn(plain.shape), step, -1.0, 2.0, *options)
-    assert taper_operator(name)(*args).allclose(_C._call_ref(name, args, {}), 1e-5, 1e-4)
+    packed = pack(weight, groups)
+    assert taper_operator(f"taper::{name}")(x, packed, shape, None, [], [], *options).allclose(plain, 1e-5, 1e-4)
+    sequel = (taper.randn(shape[0]), [taper.randn(plain.shape)], code)
+    assert_matches_ref(name, x, packed, shape, *sequel, *options)
+    for side in (2, 4) if shape == (70, 4, 3, 3) else ():
+        assert_matches_ref("winograd_convolution", x, pack(weight, side=side), weight, *sequel, None, [1], side)
+    if groups == 4:
+        expansion = (pack(taper.randn(4, 4, 1, 1)), taper.randn(4), [37, 0, -1, -1, 0, 0])
+        assert_matches_ref("expanded_depthwise", x, packed, shape, *sequel, *options, *expansion)
+
+
+@pytest.mark.parametrize(("cell", "gates"), list(enumerate([4, 3, 1, 1])))
+def test_packed_recurrence_matches_its_ref(cell, gates):
+    taper.manual_seed(0)
+    weight, state = pack(taper.randn(gates * 19, 19) / 5), taper.randn(2, 3, 19)
+    assert_matches_ref("recur", taper.randn(5, 3, gates * 19), weight, taper.randn(gates * 19), *state, cell, True)
 
 
 @pytest.mark.parametrize("isa", ISAS[:-1])

@@ -1,5 +1,6 @@
 """The examples, on pretrained weights and real inputs, against eager. These download four models."""
 
+import os
 import subprocess
 import sys
 
@@ -42,17 +43,17 @@ def test_minilm(tmp_path):
 
 
 def test_distilgpt2(tmp_path):
-    program = export_by_name(generate.NAME, tmp_path / "m.pt2")
-    eager = hf.AutoModelForCausalLM.from_pretrained(generate.NAME)
-    prompt = hf.AutoTokenizer.from_pretrained(generate.NAME)(
-        "The Eiffel Tower is in the city of", return_tensors="pt"
-    ).input_ids
+    name = "distilbert/distilgpt2"
+    program = export_by_name(name, tmp_path / "m.pt2")
+    eager = hf.AutoModelForCausalLM.from_pretrained(name)
+    tokenizer, text = hf.AutoTokenizer.from_pretrained(name), "The Eiffel Tower is in the city of"
+    prompt = tokenizer(text, return_tensors="pt").input_ids
     assert_close_to_largest(program(prompt), eager(prompt).logits)
     assert_close_to_largest(program(prompt[:, :1]), eager(prompt[:, :1]).logits)
-    assert (
-        generate.generate(program, prompt[0].tolist(), 12)
-        == eager.generate(prompt, max_new_tokens=12, do_sample=False)[0].tolist()
+    streamed = subprocess.check_output(
+        [sys.executable, generate.__file__, text], cwd=tmp_path, env=os.environ | {"MODEL": name}, text=True
     )
+    assert streamed.startswith(tokenizer.decode(eager.generate(prompt, max_new_tokens=30, do_sample=False)[0]))
 
 
 def test_resnet50(tmp_path):

@@ -12,13 +12,7 @@ HWY_INLINE V finished(V sum, const Tail& tail, int64_t pixel, int64_t channel, i
   return tail.clamp ? clamp(sum, splat(tail.low), splat(tail.high)) : sum;
 }
 
-// Keeps a loaded vector in its register. Compilers would rather load it again for each of its uses.
-HWY_INLINE V held(V v) {
-#if HWY_ARCH_X86
-  asm("" : "+v"(v.raw));
-#endif
-  return v;
-}
+
 
 // With kTaps and kStride known, each input is loaded once for all the results that it reaches.
 template <int kPixels, int kTaps, int kStride>
@@ -26,7 +20,7 @@ HWY_INLINE void depthwise_tile(const DepthwiseRows& d, int64_t y, int64_t x, int
   const int64_t depth = d.depth;
   const V bias = d.tail.bias ? load(d.tail.bias + channel, lanes) : splat(0);
   V sum[kPixels];
-  unrolled<kPixels>([&](int p) { sum[p] = bias; });
+  unrolled<kPixels>([&](auto p) { sum[p] = bias; });
   const float* corner = d.in + y * d.row_step + x * d.stride * depth + channel;
   const float* weight = d.weight + channel;
   for (const int64_t tap_row : d.tap_rows) {
@@ -34,22 +28,22 @@ HWY_INLINE void depthwise_tile(const DepthwiseRows& d, int64_t y, int64_t x, int
     if constexpr (kTaps == 0) {
       for (int64_t t = 0; t < d.taps; ++t, weight += depth, in += d.dilation * depth) {
         const V w = load(weight);
-        unrolled<kPixels>([&](int p) { sum[p] = hn::MulAdd(load(in + p * d.stride * depth), w, sum[p]); });
+        unrolled<kPixels>([&](auto p) { sum[p] = hn::MulAdd(load(in + p * d.stride * depth), w, sum[p]); });
       }
     } else {
       V w[kTaps];
-      unrolled<kTaps>([&](int t) { w[t] = load(std::exchange(weight, weight + depth)); });
-      unrolled<(kPixels - 1) * kStride + kTaps>([&](int i) {
-        const V value = held(load(std::exchange(in, in + depth)));
-        unrolled<kPixels>([&](int p) {
-          const int t = i - p * kStride;
-          if (t >= 0 && t < kTaps) sum[p] = hn::MulAdd(value, w[t], sum[p]);
+      unrolled<kTaps>([&](auto t) { w[t] = load(std::exchange(weight, weight + depth)); });
+      unrolled<(kPixels - 1) * kStride + kTaps>([&](auto i) {
+        const V value = load(std::exchange(in, in + depth));
+        unrolled<kPixels>([&](auto p) {
+          constexpr int kTap = decltype(i)::value - decltype(p)::value * kStride;
+          if constexpr (kTap >= 0 && kTap < kTaps) accumulate(sum[p], value, w[kTap]);
         });
       });
     }
   }
   const int64_t pixel = y * d.width + x;
-  unrolled<kPixels>([&](int p) {
+  unrolled<kPixels>([&](auto p) {
     store(finished(sum[p], d.tail, pixel + p, channel, lanes), d.out + (pixel + p) * d.ldo + channel, lanes);
   });
 }
@@ -141,7 +135,7 @@ HWY_FLATTEN void winograd_tile_in(const WinogradInput& w) {
     V half[kN][kN];
     for (int x = 0; x < kN; ++x) {
       V column[kN];
-      unrolled<kN>([&](int y) { column[y] = load(pixels[y * kN + x] + channel, lanes); });
+      unrolled<kN>([&](auto y) { column[y] = load(pixels[y * kN + x] + channel, lanes); });
       transform_input<kM>(column, [&](int y, V v) { half[y][x] = v; });
     }
     for (int y = 0; y < kN; ++y)
@@ -159,7 +153,7 @@ HWY_FLATTEN bool winograd_tile_out(const WinogradOutput& tile) {
     V half[kM][kN];
     for (int x = 0; x < kN; ++x) {
       V column[kN];
-      unrolled<kN>([&](int y) { column[y] = load(w.in + (y * kN + x) * w.stride + channel, lanes); });
+      unrolled<kN>([&](auto y) { column[y] = load(w.in + (y * kN + x) * w.stride + channel, lanes); });
       transform_output<kM>(column, [&](int y, V v) { half[y][x] = v; });
     }
     for (int y = 0; y < w.rows; ++y) {

@@ -26,29 +26,37 @@ HWY_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cas
 template <int kRows, int kVectors, bool kWhole>
 HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetcher& prefetcher) {
   const int64_t last = kWhole ? kLanes : s.columns - (kVectors - 1) * kLanes;
-  const auto lanes = [&](int v) { return v == kVectors - 1 ? last : kLanes; };
+  const auto lanes = [&](auto v) { return v == kVectors - 1 ? last : kLanes; };
   const int64_t ldb = s.ldb;
   const int64_t panel_stride = s.panel_stride;
   V sum[kRows][kVectors];
   const auto each = [&](auto body) {
-    unrolled<kRows>([&](int r) { unrolled<kVectors>([&](int v) { body(r, v); }); });
+    unrolled<kRows>([&](auto r) { unrolled<kVectors>([&](auto v) { body(r, v); }); });
   };
   const auto add_rows = [&](const float* from, int64_t stride) {
-    each([&](int r, int v) { sum[r][v] += load(from + (row + r) * stride + v * kLanes, lanes(v)); });
+    each([&](auto r, auto v) { sum[r][v] += load(from + (row + r) * stride + v * kLanes, lanes(v)); });
   };
 
-  each([&](int r, int v) { sum[r][v] = splat(0); });
+  each([&](auto r, auto v) { sum[r][v] = splat(0); });
   const float* start[kRows];
   unrolled<kRows>(
-      [&](int r) { start[r] = s.a + (s.row_offsets ? s.row_offsets[row + r] : (row + r) * s.lda); });
+      [&](auto r) { start[r] = s.a + (s.row_offsets ? s.row_offsets[row + r] : (row + r) * s.lda); });
+    // Rows of C and of the residual are too short and far apart for the hardware to fetch ahead.
+  const auto fetch_rows = [&](const float* first, int64_t stride) {
+    unrolled<kRows>([&](auto r) {
+      for (int64_t i = 0; i < kVectors * kLanes; i += kLine / 4) __builtin_prefetch(first + (row + r) * stride + i);
+    });
+  };
+  fetch_rows(s.c, s.ldc);
+  if (s.tail.residual) fetch_rows(s.tail.residual, s.tail.ldr);
   const float* b = s.b;
   const auto step = [&](int64_t k) {
     V weights[kVectors];
-    unrolled<kVectors>([&](int v) { weights[v] = load(b + v / kMaxVectors * panel_stride + v % kMaxVectors * kLanes); });
+    unrolled<kVectors>([&](auto v) { weights[v] = load(b + v / kMaxVectors * panel_stride + v % kMaxVectors * kLanes); });
     b += ldb;
-    unrolled<kRows>([&](int r) {
+    unrolled<kRows>([&](auto r) {
       const V value = splat(start[r][k]);
-      unrolled<kVectors>([&](int v) { sum[r][v] = hn::MulAdd(value, weights[v], sum[r][v]); });
+      unrolled<kVectors>([&](auto v) { accumulate(sum[r][v], value, weights[v]); });
     });
   };
   // Half the lines that a turn of the loop reads: two tiles are enough to bring in a whole block.
@@ -59,7 +67,7 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
     int64_t k = segment.offset;
     const int64_t end = k + segment.length;
     for (; kPrefetches > 0 && k + kUnroll <= end; k += kUnroll) {
-      unrolled<kUnroll>([&](int u) {
+      unrolled<kUnroll>([&](auto u) {
         step(k + u);
         for (int i = u; i < kPrefetches; i += kUnroll, ahead += advance) prefetch(ahead);
       });
@@ -72,10 +80,10 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
   if (s.tail.bias) add_rows(s.tail.bias, 0);
   if (s.tail.residual) add_rows(s.tail.residual, s.tail.ldr);
   if (s.tail.clamp)
-    each([&](int r, int v) { sum[r][v] = clamp(sum[r][v], splat(s.tail.low), splat(s.tail.high)); });
+    each([&](auto r, auto v) { sum[r][v] = clamp(sum[r][v], splat(s.tail.low), splat(s.tail.high)); });
   const int64_t ldc = s.ldc;
   float* const c = s.c + row * ldc;
-  each([&](int r, int v) { store(sum[r][v], c + r * ldc + v * kLanes, lanes(v)); });
+  each([&](auto r, auto v) { store(sum[r][v], c + r * ldc + v * kLanes, lanes(v)); });
 }
 
 using TileFunction = void (*)(const Strip&, int64_t, Prefetcher&);
@@ -117,12 +125,12 @@ void multiply(const Strip& s) {
 template <int kCount>
 HWY_INLINE void dot_tile(float* out, const float* a, const float* b, int64_t ldb, int64_t length) {
   V sum[kCount];
-  unrolled<kCount>([&](int j) { sum[j] = splat(0); });
+  unrolled<kCount>([&](auto j) { sum[j] = splat(0); });
   for_vectors(length, [&](int64_t k, int64_t n) {
     const V value = load(a + k, n);
-    unrolled<kCount>([&](int j) { sum[j] = hn::MulAdd(value, load(b + j * ldb + k, n), sum[j]); });
+    unrolled<kCount>([&](auto j) { sum[j] = hn::MulAdd(value, load(b + j * ldb + k, n), sum[j]); });
   });
-  unrolled<kCount>([&](int j) { out[j] = sum_of(sum[j]); });
+  unrolled<kCount>([&](auto j) { out[j] = sum_of(sum[j]); });
 }
 
 HWY_FLATTEN void dots(float* out, int64_t count, const float* a, const float* b, int64_t ldb,

@@ -69,13 +69,26 @@ HWY_INLINE void for_vectors(int64_t count, Body body) {
   if (i < count) body(i, count - i);
 }
 
-// Calls body(0) to body(kCount - 1) without a loop, so that arrays indexed by it stay in registers.
+// Calls body(0) to body(kCount - 1). Each index is a constant from the start, if `body` takes it as `auto`, and
+// only then does GCC keep an array that it indexes in registers.
 template <int kCount, class Body>
 HWY_INLINE void unrolled(Body body) {
   if constexpr (kCount > 0) {
     unrolled<kCount - 1>(body);
-    body(kCount - 1);
+    body(std::integral_constant<int, kCount - 1>());
   }
+}
+
+// sum += a * b, in the order written and with the sum in one register. Left to itself, GCC moves a full tile's
+// sums between registers and spills some, which costs a quarter of the speed.
+HWY_INLINE void accumulate(V& sum, V a, V b) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  auto raw = sum.raw;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  sum.raw = raw;
+#else
+  sum = hn::MulAdd(a, b, sum);
+#endif
 }
 
 HWY_INLINE float sum_of(V v) { return hn::GetLane(hn::SumOfLanes(kF, v)); }

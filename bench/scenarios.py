@@ -1,0 +1,121 @@
+"""Measurements other than a model's steady speed. Each returns the rows of a table, with its heading first."""
+
+import random
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import generate
+import taper
+import workloads
+from engines import median_time, memory
+from measure import measure_limits
+from prepare import streamed_bytes, write_once
+
+Table = list[list[str]]
+
+# The shortest program that gets an answer from each. ONNX Runtime always imports NumPy; Taper need not.
+FIRST_ANSWERS = {
+    "Taper, on lists": """import taper
+taper.set_num_threads(threads)
+taper.load(stem + ".pt2")(*map(taper.tensor, inputs)).tolist()""",
+    "Taper, on NumPy arrays": """import numpy, taper
+taper.set_num_threads(threads)
+taper.load(stem + ".pt2")(*map(numpy.array, inputs)).numpy()""",
+    "ONNX Runtime": """import numpy, onnxruntime
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = threads
+session = onnxruntime.InferenceSession(stem + ".onnx", options)
+session.run(None, {i.name: numpy.array(x) for i, x in zip(session.get_inputs(), inputs)})""",
+}
+# Of that program alone: getrusage would count the parent's memory at the fork.
+PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], flush=True)"
+
+
+def cold_start(folder: Path, threads: int) -> Table:
+    stem = str(folder / "minilm-1x16")
+    inputs = [values.tolist() for values in np.load(f"{stem}.inputs.npz").values()]
+    runs: dict[str, list[tuple[float, int]]] = {label: [] for label in FIRST_ANSWERS}
+    for _ in range(21):
+        for label, results in runs.items():
+            code = f"stem, inputs, threads = {(stem, inputs, threads)!r}\n{FIRST_ANSWERS[label]}\n{PEAK}"
+            start = time.perf_counter()
+            with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
+                assert process.stdout
+                peak = int(process.stdout.readline()) * 1024
+                results.append((time.perf_counter() - start, peak))
+    rows = [["From process start to MiniLM's first answer", "Time", "Peak memory"]]
+    for label, results in runs.items():
+        seconds, size = map(statistics.median, zip(*results))
+        rows.append([label, f"{seconds * 1e3:.0f} ms", f"{size / 1e6:.0f} MB"])
+    return rows
+
+
+def small_addition(folder: Path, threads: int) -> Table:
+    array = np.ones(4, np.float32)
+    operands: dict[str, Any] = {"Taper": taper.tensor(array), "NumPy": array, "PyTorch": torch.tensor(array)}
+    best = dict.fromkeys(operands, float("inf"))
+    for _ in range(9):
+        for label, a in operands.items():
+            best[label] = min(best[label], timeit.timeit("a + a", globals={"a": a}, number=100_000))
+    rows = [[label, f"{seconds * 1e4:.0f} ns"] for label, seconds in best.items()]
+    return [["`a + a` on 4 floats, from Python", "Time"], *rows]
+
+
+def decoding(folder: Path, threads: int) -> Table:
+    model, path = workloads.llama(), folder / "llama-135m-cached.pt2"
+    write_once(path, lambda partial: generate.export(model, partial, 2048))
+    program, weights = taper.load(path), streamed_bytes(model)
+    rows = [["One token of llama-135m, with a cache of 2048", "Time", "Weights read", "Bandwidth", "Share"]]
+    for count in sorted({threads, 1}, reverse=True):
+        taper.set_num_threads(count)
+        for filled in (32, 1024):
+            program(input_ids=np.ones((1, filled), np.int64), cache_position=np.arange(filled))
+            step = {"input_ids": np.ones((1, 1), np.int64), "cache_position": np.array([filled])}
+            rounds = [
+                (median_time(lambda step=step: program(**step), 1), measure_limits(folder, count).bandwidth)  # type: ignore[misc]
+                for _ in range(3)
+            ]
+            seconds, bandwidth = map(statistics.median, zip(*rounds))
+            rates = [f"{rate / 1e9:.1f} GB/s" for rate in (weights / seconds, bandwidth)]
+            label = f"After {filled} tokens, on {count} thread{'s' * (count > 1)}"
+            rows.append([label, f"{seconds * 1e3:.1f} ms", *rates, f"{weights / seconds / bandwidth:.0%}"])
+    return rows
+
+
+def new_lengths(folder: Path, threads: int) -> Table:
+    """Each length is called twice, so the first call makes a plan and the second finds it."""
+    module, inputs = workloads.build("minilm-8x128")
+    path = folder / "minilm-dynamic.pt2"
+    write_once(path, lambda partial: taper.export.module(module, *inputs, path=partial, dynamic=(0, 1)))
+    program = taper.load(path)
+    taper.set_num_threads(threads)
+    rows = [["MiniLM on one text, at each length once", "New length", "Seen length", "Slower by", "Memory gained"]]
+    program(*np.ones((2, 1, 512), np.int64))
+    for lengths in (range(8, 64), range(64, 256), range(256, 512)):
+        totals, before = [0.0, 0.0], memory("VmRSS")
+        for length in random.Random(0).sample(lengths, len(lengths)):
+            ids, mask = np.ones((2, 1, length), np.int64)
+            for call in range(2):
+                start = time.perf_counter()
+                program(ids, mask)
+                totals[call] += time.perf_counter() - start
+        times = [f"{total / len(lengths) * 1e3:.2f} ms" for total in totals]
+        gained = f"{(memory('VmRSS') - before) / 1e6:.1f} MB"
+        rows.append([f"{lengths[0]} to {lengths[-1]} tokens", *times, f"{totals[0] / totals[1] - 1:.1%}", gained])
+    return rows
+
+
+SCENARIOS = {
+    "decoding": decoding,
+    "new-lengths": new_lengths,
+    "cold-start": cold_start,
+    "small-addition": small_addition,
+}

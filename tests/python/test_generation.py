@@ -1,0 +1,61 @@
+"""Decoders exported with transformers' static key-value cache."""
+
+import math
+
+import pytest
+import torch
+import transformers as hf
+
+import generate
+import taper
+from oracle import assert_close_to_largest, report
+
+LENGTH = 200
+SIZES = {"vocab_size": 99, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
+MODELS = {
+    "llama": lambda: hf.LlamaConfig(**GROUPED),
+    "llama-eager": lambda: hf.LlamaConfig(**GROUPED, attn_implementation="eager"),
+    "qwen3": lambda: hf.Qwen3Config(**GROUPED),
+    "gpt2": lambda: hf.GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0),
+}
+
+
+def step(program, tokens, start, end):
+    return program(input_ids=tokens[:, start:end], cache_position=torch.arange(start, end))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "form"), [*((name, "default") for name in MODELS), ("llama", "strict"), ("llama", "decomposed")]
+)
+def test_conversations_keep_their_own_caches_and_never_copy_them(name, form, tmp_path):
+    torch.manual_seed(0)
+    model, path = hf.AutoModelForCausalLM.from_config(MODELS[name]()).eval(), tmp_path / "m.pt2"
+    texts = torch.randint(99, (2, 1, 90))
+    with torch.no_grad():
+        expected = [model(text, use_cache=False).logits for text in texts]
+    generate.export(model, path, LENGTH, strict=form == "strict")
+    if form == "decomposed":
+        torch.export.save(torch.export.load(path).run_decompositions(), path)
+
+    first = taper.load(path)
+    conversations = [first, first.clone()]
+    for start, end in [(0, 5), (5, 6), (6, 7), (7, 88), (88, 89), (89, 90), (0, 2), (2, 3)]:
+        for program, text, logits in zip(conversations, texts, expected):
+            assert_close_to_largest(step(program, text, start, end), logits[:, start:end])
+
+    plan = report("inspect", path, "--plan")["plan"]
+    assert all(call["planned"] for call in plan)
+    assert [call["operator"] for call in plan].count("taper::attention") == 2
+    # Only the writes of new keys and values may have a result as large as a cache.
+    whole = [call["operator"] for call in plan if f"{LENGTH}, 16]" in call["result"]]
+    assert len(whole) == 4 and all(operator.endswith("_") for operator in whole), whole
+
+    # What lies past the filled part is not even read.
+    for _, cache in first.named_buffers():
+        if cache.shape[-2:] == (LENGTH, 16):
+            cache[:, :, 128:] = math.nan
+    assert_close_to_largest(step(first, texts[0], 3, 4), expected[0][:, 3:4])
+    with pytest.raises(IndexError, match="out of range"):
+        first(input_ids=texts[0][:, :2], cache_position=torch.tensor([LENGTH - 1, LENGTH]))
