@@ -25,11 +25,17 @@ std::optional<double> immediate(const Tensor& t) { return t.dim() == 0 ? as_numb
 class Fuser {
  public:
   explicit Fuser(Graph& graph)
-      : graph_(graph), producers_(graph.symbol_count(), -1), readers_(graph.symbol_count()), taken_(graph.nodes.size()) {
+      : graph_(graph), producers_(graph.symbol_count(), -1), readers_(graph.symbol_count()), from_data_(graph.symbol_count()), taken_(graph.nodes.size()) {
     const auto count = [&](Symbol symbol) { ++readers_[symbol]; };
     int64_t last_write = -1;
+    const auto mark = [&](const Values& values) {
+      for (const Value& value : values) for_tensors(value, [&](const Tensor& t) { from_data_[symbol_of(t)] = true; });
+    };
+    mark(graph.inputs);
     for (int64_t i = 0; const Node& node : graph.nodes) {
-      for_symbols(node.inputs, count);
+      bool reads_data = !node.op || node.op->has(Tag::random);
+      for_symbols(node.inputs, [&](Symbol symbol) { count(symbol), reads_data = reads_data || from_data_[symbol]; });
+      if (reads_data) mark(node.outputs);
       for_symbols(node.outputs, [&](Symbol symbol) { producers_[symbol] = i; });
       steps_.push_back(as_fusable(node));
       last_write_.push_back(last_write);
@@ -107,9 +113,9 @@ class Fuser {
     while (!candidates.empty()) {
       const auto [node, reads] = *candidates.begin();
       candidates.erase(candidates.begin());
-      // A 16-bit result is rounded, which a formula would not do.
-      if (node <= last_write_[root] || !steps_[node] || reads != readers_[symbol_of(result(node))] || is_half(result(node).dtype()))
-        continue;
+      if (node <= last_write_[root] || !steps_[node] || reads != readers_[symbol_of(result(node))]) continue;
+      // A formula would not round a 16-bit result, and a plan computes once what depends on shapes alone.
+      if (is_half(result(node).dtype()) || from_data_[symbol_of(result(node))] != from_data_[symbol_of(result(root))]) continue;
       Shape grown = whole;
       const bool suits = fits(result(node), grown) && (!is_reduction(steps_[node]->step) || fits(steps_[node]->operands[0], grown));
       region.insert(node);
@@ -135,7 +141,7 @@ class Fuser {
   std::vector<int64_t> producers_, readers_;  // By symbol.
   std::vector<std::optional<Pointwise>> steps_;
   std::vector<int64_t> last_write_;
-  std::vector<bool> taken_;
+  std::vector<bool> from_data_, taken_;  // By symbol and by node.
 };
 
 }  // namespace

@@ -13,10 +13,11 @@ namespace {
 Shape batch_of(const Tensor& t) { return t.shape().slice(0, t.dim() - 2); }
 Shape matrix_of(const Tensor& t) { return t.shape().slice(t.dim() - 2, t.dim()); }
 
-// Undoes one reshape that keeps the matrices.
+// Undoes reshapes as far as the first that had the same matrices.
 Tensor regrouped_from(const Matcher& m, const Tensor& t) {
-  const Tensor source = m.reshaped_from(t);
-  return source.defined() && source.dim() >= 2 && t.dim() >= 2 && matrix_of(source) == matrix_of(t) ? source : Tensor();
+  Tensor source = t.dim() >= 2 ? m.reshaped_from(t) : Tensor();
+  while (source.defined() && (source.dim() < 2 || matrix_of(source) != matrix_of(t))) source = m.reshaped_from(source);
+  return source;
 }
 
 // [batch, heads, rows, features], if `t` is that with each head repeated.
@@ -115,6 +116,7 @@ Tensor guarded_softmax(const Matcher& m, const Tensor& t) {
 Tensor origin_of(const Matcher& m, Tensor t, bool& regrouped, double* scale) {
   for (;;) {
     Tensor source = regrouped_from(m, t);
+    while (source.defined() && source.dim() > 4 && !m.producer(source, op_expand::op)) source = regrouped_from(m, source);
     if (source.defined() && source.dim() > 4) return t;
     regrouped = regrouped || source.defined();
     if (!source.defined() && scale) source = m.scaled_from(t, *scale);

@@ -14,7 +14,7 @@ Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor
   const bool in_pairs = interleaved.defined();
   const Node* join = m.producer(in_pairs ? interleaved : turned, op_cat::op);
   if (!join || turned.dim() == 0 || !m.has_one_reader(turned)) return {};
-  const TensorList halves = join->inputs[0].get<TensorList>();
+  TensorList halves = join->inputs[0].get<TensorList>();
   const int64_t rank = turned.dim();
   const int64_t half = turned.size(-1) / 2;
   const Shape piece = turned.shape().slice(0, rank - 1) + (in_pairs ? Shape{half, 1} : Shape{half});
@@ -24,18 +24,23 @@ Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor
   for (const Tensor& t : {straight[0], straight[1], sine, turned}) {
     if (t.dim() == 0 || t.dtype() != DType::float32 || t.size(-1) != 2 * half || !is_static(t, -1)) return {};
   }
+  for (Tensor& t : halves) {  // The dimension that a stack adds would stand between a negation and its formula.
+    const Tensor source = m.reshaped_from(t);
+    if (in_pairs && (!source.defined() || source.shape() != piece.slice(0, rank))) return {};
+    if (in_pairs) t = source;
+  }
   // The result lies in memory as x does.
   const Tensor& x = straight[straight[0].shape() == turned.shape() ? 0 : 1];
   Shape order = x.dim() == rank && order_of(x).back() == rank - 1 ? order_of(x) : row_major_order(rank);
-  if (in_pairs) order.push_back(rank);
+  
   return [=] {
     TensorList parts;
     for (int64_t i = 0; i < 2; ++i) {
-      const auto part = [&](const Tensor& t) { return in_pairs ? t.slice(-1, i, 2 * half, 2).unsqueeze(-1) : t.slice(-1, i * half, (i + 1) * half); };
+      const auto part = [&](const Tensor& t) { return in_pairs ? t.slice(-1, i, 2 * half, 2) : t.slice(-1, i * half, (i + 1) * half); };
             parts.push_back((part(straight[0]) * part(straight[1]) + halves[i] * part(sine)).permute(order));
     }
-    const Tensor joined = cat(parts, -1).movedim(row_major_order(order.size()), order);
-    return in_pairs ? joined.flatten(-2) : joined;
+    const Tensor joined = in_pairs ? stack(parts, -1).flatten(-2) : cat(parts, -1);
+    return joined.movedim(row_major_order(rank), order);
   };
 }
 

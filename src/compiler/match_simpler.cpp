@@ -33,6 +33,18 @@ Replacement match_longer_join(const Matcher& m, const Node& node) {
   return {};
 }
 
+// PyTorch decomposes a linear layer on a strided input into a batched product with the weight repeated.
+Replacement match_repeated_matrix(const Matcher& m, const Node& node) {
+  const auto& input = node.inputs[0].get<Tensor>();
+  Tensor weight = node.inputs[1].get<Tensor>();
+  if (const Tensor source = m.reshaped_from(weight); source.defined() && source.shape() == weight.shape()) weight = source;
+  if (const Node* expand = m.producer(weight, op_expand::op)) weight = expand->inputs[0].get<Tensor>();
+  if (symbol_of(weight) != kNoSymbol) return {};
+  while (weight.dim() > 2 && (weight.size(0) == 1 || weight.stride(0) == 0)) weight = weight[0];
+  if (weight.dim() != 2 || input.impl_().dynamic_dims != node.result().impl_().dynamic_dims) return {};
+  return [input, weight] { return linear(input, weight.t()); };
+}
+
 // A formula keeps the dimension that it reduces.
 Replacement match_dropped_row(const Matcher& m, const Node& node) {
   const std::optional<Reduction> r = as_reduction(node);
@@ -47,6 +59,7 @@ Replacement match_dropped_row(const Matcher& m, const Node& node) {
 Replacement match_simpler(const Matcher& m, const Node& node) {
   if (node.op == &op_view::op || node.op == &op_reshape::op) return match_reshapes(m, node);
   if (node.op == &op_cat::op) return match_longer_join(m, node);
+  if (node.op == &op_batched_matmul::op) return match_repeated_matrix(m, node);
   return match_dropped_row(m, node);
 }
 

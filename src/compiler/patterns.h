@@ -26,7 +26,7 @@ class Matcher {
   // How `t` is computed, if by a step, or by that step, with a float32 result.
   std::optional<Pointwise> step_of(const Tensor& t) const;
   std::optional<Pointwise> step_of(const Tensor& t, Step step) const;
-  // What `t` is a view, reshape or expansion of, if that has as many elements. Otherwise undefined.
+  // What `t` is a view of, if that has the same elements in the same order. Otherwise undefined.
   Tensor reshaped_from(const Tensor& t) const;
   // What `t` is a constant multiple of. `factor` is multiplied by the constant.
   Tensor scaled_from(const Tensor& t, double& factor) const;

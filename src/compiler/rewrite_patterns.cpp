@@ -5,6 +5,18 @@
 #include "op_args.h"
 
 namespace taper::detail {
+namespace {
+
+// Whether a permutation moves only dimensions whose size is always 1.
+bool keeps_order(const Tensor& t, const Shape& dims) {
+  Shape moved;
+  for (const int64_t d : dims) {
+    if (t.size(d) != 1 || !is_static(t, d)) moved.push_back(wrap_dim(d, t.dim()));
+  }
+  return std::ranges::is_sorted(moved);
+}
+
+}  // namespace
 
 std::optional<Pointwise> Matcher::step_of(const Tensor& t) const {
   const Node* node = t.defined() && t.dtype() == DType::float32 ? producer(t) : nullptr;
@@ -18,9 +30,12 @@ std::optional<Pointwise> Matcher::step_of(const Tensor& t, Step step) const {
 
 Tensor Matcher::reshaped_from(const Tensor& t) const {
   const Node* node = producer(t);
-  if (!node || (node->op != &op_view::op && node->op != &op_reshape::op && node->op != &op_expand::op)) return {};
+  if (!node || node->inputs.empty() || !node->inputs[0].is<Tensor>()) return {};
   const auto& source = node->inputs[0].get<Tensor>();
-  return source.numel() == t.numel() && (node->op != &op_expand::op || source.shape() == t.shape()) ? source : Tensor();
+  if (node->op == &op_expand::op) return source.shape() == t.shape() ? source : Tensor();
+  if (node->op == &op_permute::op) return keeps_order(source, node->inputs[1].as<Shape>()) ? source : Tensor();
+  const bool reshapes = node->op == &op_view::op || node->op == &op_reshape::op || node->op == &op_unsqueeze::op;
+  return reshapes && source.numel() == t.numel() ? source : Tensor();
 }
 
 Tensor Matcher::scaled_from(const Tensor& t, double& factor) const {

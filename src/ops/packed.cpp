@@ -89,7 +89,7 @@ cpu::Place rows_of(const Tensor& t, const Shape& shape, int64_t dim, Tensor& hel
   const Shape needed = t.numel() == 1 ? Shape{shape[dim]} + Shape::filled(shape.size() - 1 - dim, 1) : shape;
   const Shape order = order_with_last(needed.size(), dim - (shape.size() - needed.size()));
   held = allocate({needed, DType::float32, dense_strides(needed, order)});
-  copy_into(Context(), held, t.numel() == 1 ? t.view({}) : t);
+  copy_into(Context(), held, t.numel() == 1 ? t.squeeze() : t);
   return {pointer(held), t.numel() == 1 ? 0 : shape[dim]};
 }
 

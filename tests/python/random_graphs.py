@@ -1,12 +1,19 @@
 """Seeded random programs, with views, writes, broadcasting, odd sizes and values that are not finite."""
 
+import math
 import random
+from itertools import zip_longest
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 SIZES = (1, 2, 3, 5, 7, 16, 17, 33, 67)
+LARGEST = 400_000
+
+
+def broadcast_size(x, y):
+    return math.prod(map(max, zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1)))
 
 
 class RandomGraph(nn.Module):
@@ -49,9 +56,12 @@ class RandomGraph(nn.Module):
         i = len(values) - 1 if r.random() < 0.6 else r.randrange(len(values))
         alike = [j for j, value in enumerate(values) if value.shape == values[i].shape]
         j = r.choice(alike) if r.random() < 0.6 else r.randrange(len(values))
+        if broadcast_size(values[i], values[j]) > LARGEST:
+            j = i
         x, y = values[i], values[j]
         homes = [t.untyped_storage().data_ptr() for t in (x, y)]
-        kinds = [self.view] * 4 + [self.pointwise] * 4 + [self.write] * 3 + [self.join, self.reduction, self.product]
+        kinds = [self.view] * 4 + [self.pointwise] * 4 + [self.write] * 3 + [self.join, self.reduction]
+        kinds += [self.product] * (max(x.shape + y.shape, default=0) <= 100)
         kind = r.choice(kinds + [self.jump] * self.rounded.isdisjoint(homes))
         try:
             step = kind(x, y)
@@ -62,7 +72,7 @@ class RandomGraph(nn.Module):
             result = step(x, y)
         except (RuntimeError, IndexError, ValueError):
             return
-        if kind != self.write and not (0 < result.numel() < 400_000 and result.abs().max() < 1000):
+        if kind != self.write and not (0 < result.numel() < LARGEST and result.abs().max() < 1000):
             return
         if kind in (self.reduction, self.product) or not self.rounded.isdisjoint(homes):
             self.rounded.add(result.untyped_storage().data_ptr())

@@ -31,6 +31,7 @@ def step(program, tokens, start, end):
 )
 def test_conversations_keep_their_own_caches_and_never_copy_them(name, form, tmp_path):
     torch.manual_seed(0)
+    torch.compiler.reset()
     model, path = hf.AutoModelForCausalLM.from_config(MODELS[name]()).eval(), tmp_path / "m.pt2"
     texts = torch.randint(99, (2, 1, 90))
     with torch.no_grad():

@@ -18,11 +18,7 @@ SEEDS = range(*map(int, os.environ.get("SEEDS", "0:200").split(":")))
 def observe(program, inputs):
     """The values that a call leaves, and which results lie in which inputs."""
     inputs = to_taper(inputs)
-    try:
-        results = program(*inputs)
-    except taper.Error as error:
-        assert "has shape" in str(error)  # A size that the export does not allow.
-        return [], None
+    results = program(*inputs)
     homes = [t.data_ptr() - t.storage_offset() * t.dtype.itemsize for t in (*inputs, *results)]
     return to_torch([*results, *inputs, program.state_dict()["state"]]), [homes.index(home) for home in homes]
 
@@ -39,9 +35,16 @@ def test_random_graph(seed, tmp_path):
     strided = [t.mT.contiguous().mT if t.dim() > 1 else t for t in graph.inputs()]
     calls = [graph.inputs(), graph.inputs(), strided, graph.inputs(rows=4), graph.inputs()]
     for number, inputs in enumerate(calls):
-        (actual, sharing), (expected, expected_sharing) = observe(optimized, inputs), observe(interpreted, inputs)
-        assert expected or number in (2, 3)
-        assert sharing == expected_sharing
+        try:
+            expected, expected_homes = observe(interpreted, inputs)
+        except (taper.Error, IndexError):
+            assert number == 3  # The graph may not take that size.
+            optimized.reset(), interpreted.reset()
+            continue
+        actual, homes = observe(optimized, inputs)
+        for i, (home, expected_home) in enumerate(zip(homes, expected_homes)):
+            # A strided input may be copied, and so is each result that depends on weights alone.
+            assert home == expected_home or inputs is strided or (home == i and expected_home >= len(inputs))
         for got, want in zip(actual, expected, strict=True):
             scale = max(want.nan_to_num(0, 0, 0).abs().max().item(), 1)
             torch.testing.assert_close(got, want, rtol=0, atol=1e-4 * scale, equal_nan=True)
