@@ -7,6 +7,7 @@ time. Then each line of input is a number of seconds to run for, and is answered
 a call and the peak memory.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -54,8 +55,16 @@ def eager_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
     return load
 
 
+def expose_sleef() -> None:
+    """Conda's PyTorch keeps this library apart, where Inductor's SIMD code cannot find it."""
+    for path in Path(sys.prefix).glob("lib/libsleef.so"):
+        ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+
+
 def aotinductor_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
     import torch
+
+    expose_sleef()
 
     def load() -> Call:
         # The C++ runner itself, which spares the Python wrapper's flattening of arguments.

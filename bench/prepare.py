@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._inductor.config
 from torch import nn
 
+from engines import expose_sleef
 from workloads import build
 
 
@@ -37,6 +39,8 @@ def prepare(folder: Path, name: str, compiled_for: list[int]) -> None:
             torch.onnx.export(*workload(), path, dynamo=False)
 
     def compiled(path: Path) -> None:
+        expose_sleef()
+        torch._inductor.config.cpp.vec_isa_ok = True  # Its own check lacks Sleef, and settles for scalar code.
         options = {"freezing": True, "max_autotune": True}
         program = torch.export.export(*workload())
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

@@ -31,7 +31,7 @@ endif()
 find_package(Threads REQUIRED)
 
 if(TAPER_PYTHON)
-  find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS NumPy)
 else()
   find_package(Python 3.9 COMPONENTS Interpreter)  # Runs the operator generator.
 endif()

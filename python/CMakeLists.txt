@@ -2,14 +2,15 @@
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG QUIET)
-if(NOT nanobind_FOUND)
-  message(FATAL_ERROR "The Python module needs nanobind. Run:\n  ${Python_EXECUTABLE} -m pip install nanobind\n")
+if(NOT nanobind_FOUND OR NOT Python_NumPy_VERSION VERSION_GREATER_EQUAL 2)
+  message(FATAL_ERROR "Building the Python module needs nanobind and NumPy 2. Run:\n"
+                      "  ${Python_EXECUTABLE} -m pip install nanobind 'numpy>=2'\n")
 endif()
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/taper)
 file(GLOB module_sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources})
-target_link_libraries(_C PRIVATE taper taper_internal)
+target_link_libraries(_C PRIVATE taper taper_internal Python::NumPy)
 # With RPATH and not RUNPATH, the interpreter's own search path applies too. In a conda environment that
 # finds its libstdc++, where the system's older one would stop PyTorch from being imported afterwards.
 target_link_options(_C PRIVATE -Wl,--disable-new-dtags)

@@ -3,6 +3,11 @@
 
 #include "bindings.h"
 
+// NumPy's own interface takes a tenth of the time of DLPack, which is more than a small model runs for.
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+#undef import_array
+
 namespace taper::python {
 namespace {
 
@@ -17,36 +22,79 @@ nb::dlpack::dtype dlpack_type(DType t) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * itemsize(t)), 1};
 }
 
+int numpy_type(DType t) {
+  constexpr std::array<int, kDTypeCount> kTypes{NPY_BOOL,   NPY_UINT8,   NPY_INT8,   NPY_INT16,   NPY_INT32, NPY_INT64,
+    NPY_UINT16, NPY_UINT32, NPY_UINT64, NPY_FLOAT16, NPY_NOTYPE, NPY_FLOAT32, NPY_FLOAT64, NPY_COMPLEX64, NPY_COMPLEX128};
+  return kTypes[static_cast<size_t>(t)];
+}
+
+template <class Matches>
+std::optional<DType> find_dtype(Matches matches) {
+  for (int type = 0; type < kDTypeCount; ++type) {
+    if (matches(static_cast<DType>(type))) return static_cast<DType>(type);
+  }
+  return std::nullopt;
+}
+
 // Undefined if the strides are negative or the address is not aligned.
-template <class Array>
-Tensor share(const Array& array, bool read_only) {
-  check(array.device_type() == nb::device::cpu::value || array.device_type() == nb::device::cuda_host::value,
-        "the array is not in CPU memory. Move it there first");
-  Spec spec;
-  int type = 0;
-  while (type < kDTypeCount && dlpack_type(static_cast<DType>(type)) != array.dtype()) ++type;
-  if (type == kDTypeCount)
-    fail_type("the array's dtype (DLPack code {}, {} bits) is not supported", array.dtype().code,
-              array.dtype().bits);
-  spec.dtype = static_cast<DType>(type);
-  for (size_t d = 0; d < array.ndim(); ++d) {
-    const bool matters = array.shape(d) > 1 && array.size() > 0;
-    if (array.stride(d) < 0 && matters) return {};
-    spec.shape.push_back(static_cast<int64_t>(array.shape(d)));
-    spec.strides.push_back(std::abs(array.stride(d)));
+Tensor share(const void* data, Spec spec, std::shared_ptr<void> owner, bool read_only) {
+  for (int64_t d = 0; d < spec.shape.size(); ++d) {
+    if (spec.strides[d] < 0 && spec.shape[d] > 1 && product(spec.shape) > 0) return {};
+    spec.strides[d] = std::abs(spec.strides[d]);
   }
   const int64_t bytes = extent(spec.shape, spec.strides) * itemsize(spec.dtype);
-  auto storage =
-      storage_over({static_cast<std::byte*>(const_cast<void*>(static_cast<const void*>(array.data()))), bytes,
-                    std::make_shared<Array>(array)},
-                   spec.dtype);
+  auto storage = storage_over({static_cast<std::byte*>(const_cast<void*>(data)), bytes, std::move(owner)}, spec.dtype);
   storage->read_only = read_only;
   return storage->external || bytes == 0 ? make_tensor(std::move(storage), spec) : Tensor();
 }
 
+template <class Array>
+Tensor share_dlpack(const Array& array, bool read_only) {
+  check(array.device_type() == nb::device::cpu::value || array.device_type() == nb::device::cuda_host::value,
+        "the array is not in CPU memory. Move it there first");
+  const std::optional<DType> dtype = find_dtype([&](DType t) { return dlpack_type(t) == array.dtype(); });
+  if (!dtype)
+    fail_type("the array's dtype (DLPack code {}, {} bits) is not supported", array.dtype().code,
+              array.dtype().bits);
+  Spec spec{{}, *dtype};
+  for (size_t d = 0; d < array.ndim(); ++d) {
+    spec.shape.push_back(static_cast<int64_t>(array.shape(d)));
+    spec.strides.push_back(array.stride(d));
+  }
+  return share(array.data(), std::move(spec), std::make_shared<Array>(array), read_only);
+}
+
+void load_numpy() {
+  if (PyArray_ImportNumPyAPI() != 0) throw nb::python_error();
+}
+
+// Undefined for all but the plainest arrays.
+Tensor share_numpy(nb::handle object) {
+  load_numpy();
+  if (!PyArray_CheckExact(object.ptr())) return {};
+  auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+  const int64_t size = PyArray_ITEMSIZE(array);
+  const std::optional<DType> dtype =
+      find_dtype([&](DType t) { return numpy_type(t) == PyArray_TYPE(array); });
+  if (!dtype ||  !PyArray_ISNOTSWAPPED(array)) return {};
+  Spec spec{{}, *dtype};
+  for (int d = 0; d < PyArray_NDIM(array); ++d) {
+    if (PyArray_STRIDE(array, d) % size != 0) return {};
+    spec.shape.push_back(PyArray_DIM(array, d));
+    spec.strides.push_back(PyArray_STRIDE(array, d) / size);
+  }
+  const auto release = [](PyObject* held) {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    Py_DECREF(held);
+  };
+  return share(PyArray_DATA(array), std::move(spec), {Py_NewRef(object.ptr()), release}, !PyArray_ISWRITEABLE(array));
+}
+
 Tensor try_share(nb::handle object) {
-  if (nb::ndarray<> array; nb::try_cast(object, array, false)) return share(array, false);
-  if (nb::ndarray<nb::ro> array; nb::try_cast(object, array, false)) return share(array, true);
+  if (Tensor shared = is_ndarray(object) ? share_numpy(object) : Tensor(); shared.defined()) return shared;
+  if (nb::ndarray<> array; nb::try_cast(object, array, false)) return share_dlpack(array, false);
+  if (nb::ndarray<nb::ro> array; nb::try_cast(object, array, false)) return share_dlpack(array, true);
   return {};
 }
 
@@ -59,20 +107,15 @@ struct Loan {
   std::shared_ptr<Storage> storage;
 };
 
-template <class Framework>
-nb::object lend(const Tensor& t) {
+nb::capsule lend(const Tensor& t) {
   check(!is_meta(t), "a meta tensor has no data");
-  const nb::capsule owner(new Loan(t), [](void* loan) noexcept { delete static_cast<Loan*>(loan); });
-  const std::vector<size_t> shape(t.shape().begin(), t.shape().end());
-  const auto make = [&]<class... Access>() {
-    return nb::cast(nb::ndarray<Framework, Access...>(pointer(t), shape.size(), shape.data(), owner,
-                                                      t.strides().data(), dlpack_type(t.dtype()),
-                                                      nb::device::cpu::value));
-  };
-  return storage_of(t)->read_only ? make.template operator()<nb::ro>() : make.template operator()<>();
+  return {new Loan(t), [](void* loan) noexcept { delete static_cast<Loan*>(loan); }};
 }
 
 }  // namespace
+
+// By name, so that a program that has no arrays never imports NumPy.
+bool is_ndarray(nb::handle object) { return std::strcmp(Py_TYPE(object.ptr())->tp_name, "numpy.ndarray") == 0; }
 
 Tensor import_array(nb::handle object, bool may_copy) {
   if (const Tensor* own = tensor_in(object)) return own->alias();
@@ -92,9 +135,26 @@ Tensor import_array(nb::handle object, bool may_copy) {
 
 nb::object export_numpy(const Tensor& tensor) {
   if (tensor.dtype() == DType::bfloat16) fail_type("NumPy has no bfloat16. Call .float() first");
-  return lend<nb::numpy>(tensor);
+  nb::capsule loan = lend(tensor);
+  load_numpy();
+  Shape strides = tensor.strides();
+  for (int64_t& stride : strides) stride *= itemsize(tensor.dtype());
+  const nb::object array = nb::steal(PyArray_New(
+      &PyArray_Type, static_cast<int>(tensor.dim()), tensor.shape().data(), numpy_type(tensor.dtype()), strides.data(),
+      pointer(tensor), 0, storage_of(tensor)->read_only ? 0 : NPY_ARRAY_WRITEABLE, nullptr));
+  if (!array.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), loan.release().ptr()) != 0)
+    throw nb::python_error();
+  return array;
 }
 
-nb::object export_dlpack(const Tensor& tensor) { return lend<nb::array_api>(tensor); }
+nb::object export_dlpack(const Tensor& t) {
+  const nb::capsule loan = lend(t);
+  const std::vector<size_t> shape(t.shape().begin(), t.shape().end());
+  const auto make = [&]<class... Access>() {
+    return nb::cast(nb::ndarray<nb::array_api, Access...>(pointer(t), shape.size(), shape.data(), loan, t.strides().data(),
+                                                          dlpack_type(t.dtype()), nb::device::cpu::value));
+  };
+  return storage_of(t)->read_only ? make.template operator()<nb::ro>() : make.template operator()<>();
+}
 
 }  // namespace taper::python

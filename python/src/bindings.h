@@ -23,6 +23,7 @@ nb::object to_python(Tensor tensor);
 // Shares the memory of a NumPy array or DLPack producer. What cannot be shared, such as negative
 // strides, is copied if `may_copy` and otherwise refused.
 Tensor import_array(nb::handle object, bool may_copy);
+bool is_ndarray(nb::handle object);
 nb::object export_numpy(const Tensor& tensor);
 // An object with __dlpack__.
 nb::object export_dlpack(const Tensor& tensor);

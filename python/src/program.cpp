@@ -55,11 +55,12 @@ class Flattener {
 
   void add_leaf(nb::handle object) {
     const Signature::Input& input = signature_.inputs[leaves_.size()];
-    about(format("input '{}'", input.name), [&] {
-      const bool is_array =
-          input.example.is<Tensor>() && !tensor_in(object) && nb::hasattr(object, "__array_interface__");
+    try {
+      const bool is_array = input.example.is<Tensor>() && (is_ndarray(object) || nb::hasattr(object, "__array_interface__"));
       leaves_.push_back(is_array ? import_array(object, true) : to_value(object));
-    });
+    } catch (const Error& error) {
+      raise(error.kind(), "input '{}': {}", {input.name, error.what()});
+    }
   }
 
   void visit(const Tree& tree, nb::handle object, const std::string& argument) {
@@ -104,8 +105,8 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
 nb::object call_program(const Program& program, const nb::args& args, const nb::kwargs& kwargs) {
   Instance& instance = program.instance_();
   const Signature& signature = instance.model().signature;
-  const Values leaves = about(instance.path(), [&] { return Flattener(signature).flatten(args, kwargs); });
-  const Values results = maybe_unlocked(true, [&] { return instance.run(leaves); });
+  Values leaves = about(instance.path(), [&] { return Flattener(signature).flatten(args, kwargs); });
+  const Values results = maybe_unlocked(true, [&] { return instance.run(std::move(leaves)); });
   const Value* next = results.data();
   return unflatten(signature.results, next);
 }

@@ -43,17 +43,24 @@ void keep_scratch(Buffer& buffer) noexcept;
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : buffer_(count == 0 ? Buffer() : take_scratch(checked_mul(count, sizeof(T)))) {}
-  Scratch(Scratch&&) noexcept = default;
-  Scratch& operator=(Scratch&&) noexcept = default;
+  explicit Scratch(int64_t count) {
+    if (count < 0 || count > kSmall / int64_t{sizeof(T)}) buffer_ = take_scratch(checked_mul(count, sizeof(T)));
+    data_ = reinterpret_cast<T*>(buffer_.data() ? buffer_.data() : small_);
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
   ~Scratch() {
     if (buffer_.data()) keep_scratch(buffer_);
   }
-  T* data() const { return reinterpret_cast<T*>(buffer_.data()); }
-  T& operator[](int64_t i) const { return data()[i]; }
+  T* data() const { return data_; }
+  T& operator[](int64_t i) const { return data_[i]; }
 
  private:
+  static constexpr int64_t kSmall = 1024;
+
+  alignas(64) std::byte small_[kSmall];
   Buffer buffer_;
+  T* data_;
 };
 
 // Returns the kept blocks to the system.

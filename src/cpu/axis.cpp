@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "base/numbers.h"
+#include "base/memory.h"
 #include "cpu/kernels.h"
 
 namespace taper::detail::cpu {
@@ -17,8 +17,7 @@ template <class T>
 void fold_rows(StepFunction function, T* out, const T* in, int64_t length, int64_t stride, int64_t count) {
   if (length <= 64) {
     std::copy_n(in, count, out);
-    for (int64_t i = 1; i < length; ++i) function({out, {out, in + i * stride}, count});
-    return;
+    return function({out, {Place(out), Place(in + stride, stride)}, count, kUnit, length - 1, 0});
   }
   T rest[kColumns];
   fold_rows(function, out, in, length / 2, stride, count);
@@ -46,6 +45,21 @@ T fold_row(Step step, StepFunction function, const T* in, int64_t length) {
 template <class T>
 void reduce_typed(const Context& context, Step step, Axis axis, T* out, const T* in) {
   const StepFunction function = step_function(step, dtype_of<T>());
+  // A few tall matrices are cut across, which is how the threads that wrote them share them.
+  constexpr int64_t kParts = 8;
+  if (axis.outer < kParts && axis.inner > 1 && axis.length >= 16 * kParts) {
+    const Scratch<T> partial(axis.outer * kParts * axis.inner);
+    context.parallel_for(axis.outer * kParts, axis.length / kParts * axis.inner, [&](int64_t begin, int64_t end) {
+      for (int64_t part = begin; part < end; ++part) {
+        const int64_t first = part * axis.length / kParts;
+        for (int64_t column = 0; column < axis.inner; column += kColumns) {
+          fold_rows(function, &partial[part * axis.inner + column], in + first * axis.inner + column,
+                    (part + 1) * axis.length / kParts - first, axis.inner, std::min(kColumns, axis.inner - column));
+        }
+      }
+    });
+    return reduce_typed(context, step, {axis.outer, kParts, axis.inner}, out, partial.data());
+  }
   context.parallel_for(axis.outer * axis.inner, axis.length, [&](int64_t begin, int64_t end) {
     while (begin < end) {
       const int64_t column = begin % axis.inner;

@@ -44,11 +44,11 @@ Image::Image(const Context& context, const Convolution& c, const Operand& in, co
     size = checked_mul(size, input[d] + 2 * padding[d]);
   }
   strides[0] = size;
-  storage = Scratch<float>(checked_mul(size, c.batch));
-  for (int64_t n = 0; padded && n < c.batch; ++n) zero_border(storage.data() + n * size, input, padding, strides, 0);
+  float* const copied = storage.emplace(checked_mul(size, c.batch)).data();
+  for (int64_t n = 0; padded && n < c.batch; ++n) zero_border(copied + n * size, input, padding, strides, 0);
   copy(context, Shape{c.batch} + input + Shape{c.in_channels},
-       {reinterpret_cast<std::byte*>(storage.data() + inside), DType::float32, strides}, in);
-  data = storage.data();
+       {reinterpret_cast<std::byte*>(copied + inside), DType::float32, strides}, in);
+  data = copied;
 }
 
 void convolve(const Context& context, const Convolution& c, const Pixels& out, const Operand& in,

@@ -28,7 +28,7 @@ struct Image {
 
   const float* data;
   Shape strides;
-  Scratch<float> storage{0};
+  std::optional<Scratch<float>> storage;
 };
 
 // Where the results go: a row for each pixel, in row-major order.

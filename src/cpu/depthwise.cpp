@@ -105,12 +105,13 @@ class Worker {
       const int64_t count = std::min(together, rows - row);
       strip.rows = count * l_.x.input;
       strip.a = from + row * l_.y.step;
+      float* out = to + row * l_.pitch;
+      strip.c = count == 1 && !epilogue.rest ? out : compact_.data();
       simd_.multiply(strip);
       strip.upcoming = {};
-      float* out = to + row * l_.pitch;
       if (epilogue.rest)
         epilogue.finish(out, l_.pitch, compact_.data(), length, count, length);
-      else
+      else if (strip.c != out)
         simd_.step(Step::identity)({out, {Place(compact_.data(), length)}, length, kUnit, count, l_.pitch});
     }
   }

@@ -122,10 +122,10 @@ Formula::Formula(Step step, const Constants& constants, DType compute) : compute
 
 Formula::Formula(const Code& code, int64_t inputs) : compute_(DType::float32), inputs_(inputs) {
   for (int64_t i = 0; i < length_of(code); ++i) add(instruction_at(code, i));
-  std::array<int64_t, kMaxInputs + kMaxInstructions> last_use{};
+  std::array<int8_t, kMaxInputs + kMaxInstructions> last_use{};
   for (int64_t i = 0; i < length_; ++i) {
     for (const int value : program_[i].instruction.operands) {
-      if (value >= 0) last_use[value] = i;
+      if (value >= 0) last_use[value] = static_cast<int8_t>(i);
     }
   }
   // A result never takes its operand's slot, since one may be a splat and the other not.
@@ -185,7 +185,7 @@ void Formula::run(const Place* inputs, void* out, int64_t out_stride, int64_t ro
   const int64_t block = block_size(columns) * size;
   const bool is_direct = last.function != nullptr;
   const Scratch<std::byte> slots((slots_ + (is_direct ? 0 : 1)) * block);
-  const int64_t at_once = slots.data() ? rows_in_block(columns) : rows;
+  const int64_t at_once = slots_ > 0 || !is_direct ? rows_in_block(columns) : rows;
   std::array<Place, kMaxInputs + kMaxInstructions> values;
   for (int64_t row = 0; row < rows; row += at_once) {
     const int64_t count = std::min(at_once, rows - row);

@@ -2,6 +2,11 @@
 // The polynomials are minimax fits on the stated ranges; tests sweep float32 against libm.
 #pragma once
 
+// On x86, GCC interleaves independent chains of operations only if asked.
+#ifndef __clang__
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include "cpu/simd/vector.h"
 
 HWY_BEFORE_NAMESPACE();

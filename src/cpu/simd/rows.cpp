@@ -84,10 +84,10 @@ HWY_FLATTEN void softmax_block(float* scores, int64_t stride, int64_t count, flo
     // While every key so far is masked, subtracting -inf would give NaN where 0 is meant.
     const V shift = splat(row.max == -kInfinity ? 0 : row.max);
     V total = splat(0);
-    for_vectors(count, [&](int64_t i, int64_t n) {
+    store_all(scores, count, [&](int64_t i, int64_t n) {
       const V e = exp2_nonpositive((load(scores + i, n) - shift) * to_binary);
-      store(e, scores + i, n);
       total += first(e, n, 0);
+      return e;
     });
     row.sum = row.sum * row.rescale + sum_of(total);
     scores += stride;

@@ -21,14 +21,14 @@ HWY_FLATTEN void run(const StepArgs& s) {
   const int64_t count = s.count;
   const std::array<int64_t, 3> mask{-int64_t{s.in[0].wide}, -int64_t{s.in[1].wide}, -int64_t{s.in[2].wide}};
   for (int64_t rows = s.rows; rows > 0; --rows) {
-    for_vectors(count, [&](int64_t i, int64_t n) {
+    store_all(out, count, [&](int64_t i, int64_t n) {
       const V x = load(a + (i & mask[0]), n);
       if constexpr (std::is_invocable_v<F, const With&, V>)
-        store(F{}(k, x), out + i, n);
+        return F{}(k, x);
       else if constexpr (std::is_invocable_v<F, const With&, V, V>)
-        store(F{}(k, x, load(b + (i & mask[1]), n)), out + i, n);
+        return F{}(k, x, load(b + (i & mask[1]), n));
       else
-        store(F{}(k, x, load(b + (i & mask[1]), n), load(c + (i & mask[2]), n)), out + i, n);
+        return F{}(k, x, load(b + (i & mask[1]), n), load(c + (i & mask[2]), n));
     });
     out += s.stride;
     a += s.in[0].stride;

@@ -79,6 +79,20 @@ HWY_INLINE void unrolled(Body body) {
   }
 }
 
+// Stores value(index, lanes) over [0, count), several vectors at a time. A polynomial is one long chain, and
+// cores do not look far enough ahead to overlap those of a plain loop.
+template <class Value>
+HWY_INLINE void store_all(float* out, int64_t count, Value value) {
+  constexpr int kGroup = kRegisters / 8;
+  int64_t i = 0;
+  for (; i + kGroup * kLanes <= count; i += kGroup * kLanes) {
+    V results[kGroup];
+    unrolled<kGroup>([&](auto g) { results[g] = value(i + g * kLanes, kLanes); });
+    unrolled<kGroup>([&](auto g) { store(results[g], out + i + g * kLanes); });
+  }
+  for_vectors(count - i, [&](int64_t j, int64_t n) { store(value(i + j, n), out + i + j, n); });
+}
+
 // sum += a * b, in the order written and with the sum in one register. Left to itself, GCC moves a full tile's
 // sums between registers and spills some, which costs a quarter of the speed.
 HWY_INLINE void accumulate(V& sum, V a, V b) {
