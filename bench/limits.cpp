@@ -47,12 +47,12 @@ double read(const Vector* data, size_t count, std::index_sequence<kStream...> /*
   return static_cast<double>(length * sizeof sums);
 }
 
-// The best of several rounds, in units of `work` for each second. Each thread has a CPU of its own.
+// The rates of several rounds in rising order, in units of `work` for each second. Each thread has a CPU of its own.
 template <class Work>
-double best_rate(int threads, Work work) {
+std::vector<double> rates_of(int threads, Work work) {
   cpu_set_t allowed;
   sched_getaffinity(0, sizeof allowed, &allowed);
-  double best = 0;
+  std::vector<double> rates;
   for (int round = 0; round < 9; ++round) {
     std::vector<std::thread> pool;
     std::vector<double> done(threads);
@@ -69,9 +69,10 @@ double best_rate(int threads, Work work) {
     }
     for (std::thread& thread : pool) thread.join();
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-    best = std::max(best, done[0] * threads / seconds.count());
+    rates.push_back(done[0] * threads / seconds.count());
   }
-  return best;
+  std::ranges::sort(rates);
+  return rates;
 }
 
 }  // namespace
@@ -84,10 +85,16 @@ int main(int argc, char** argv) {
   madvise(memory, kBytes, MADV_HUGEPAGE);  // As Taper's weights are.
   std::memset(memory, 0x3F, kBytes);
   const size_t share = kBytes / sizeof(Vector) / threads;
-  const double flops = best_rate(threads, [](int) { return multiply_add(std::make_index_sequence<12>()); });
-    const auto read_with = [&](auto streams) {
-    return best_rate(threads, [&](int thread) { return read(static_cast<const Vector*>(memory) + thread * share, share, streams); });
+  const double flops = rates_of(threads, [](int) { return multiply_add(std::make_index_sequence<12>()); }).back();
+  double best = 0;
+  double typical = 0;
+  const auto read_with = [&](auto streams) {
+    const std::vector<double> rates = rates_of(threads, [&](int thread) { return read(static_cast<const Vector*>(memory) + thread * share, share, streams); });
+    best = std::max(best, rates.back());
+    typical = std::max(typical, rates[rates.size() / 2]);
   };
-  const double bytes = std::max({read_with(std::make_index_sequence<2>()), read_with(std::make_index_sequence<4>()), read_with(std::make_index_sequence<8>())});
-  std::printf("{\"flops\": %.0f, \"bandwidth\": %.0f}\n", flops, bytes);
+  read_with(std::make_index_sequence<2>());
+  read_with(std::make_index_sequence<4>());
+  read_with(std::make_index_sequence<8>());
+  std::printf("{\"flops\": %.0f, \"bandwidth\": %.0f, \"median_bandwidth\": %.0f}\n", flops, best, typical);
 }

@@ -16,6 +16,7 @@ HERE = Path(__file__).resolve().parent
 class Limits:
     flops: float
     bandwidth: float
+    median_bandwidth: float
 
 
 def measure_limits(folder: Path, threads: int, avx2: bool = False) -> Limits:

@@ -1,11 +1,13 @@
 """Measurements other than a model's steady speed. Each returns the rows of a table, with its heading first."""
 
+import math
 import random
 import statistics
 import subprocess
 import sys
 import time
 import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,19 +73,17 @@ def small_addition(folder: Path, threads: int) -> Table:
 
 def decoding(folder: Path, threads: int) -> Table:
     model, path = workloads.llama(), folder / "llama-135m-cached.pt2"
-    write_once(path, lambda partial: generate.export(model, partial, 2048))
+    write_once(path, lambda file: generate.export(model, file, 2048))
     program, weights = taper.load(path), streamed_bytes(model)
     rows = [["One token of llama-135m, with a cache of 2048", "Time", "Weights read", "Bandwidth", "Share"]]
     for count in sorted({threads, 1}, reverse=True):
         taper.set_num_threads(count)
         for filled in (32, 1024):
             program(input_ids=np.ones((1, filled), np.int64), cache_position=np.arange(filled))
-            step = {"input_ids": np.ones((1, 1), np.int64), "cache_position": np.array([filled])}
-            rounds = [
-                (median_time(lambda step=step: program(**step), 1), measure_limits(folder, count).bandwidth)  # type: ignore[misc]
-                for _ in range(3)
-            ]
-            seconds, bandwidth = map(statistics.median, zip(*rounds))
+            step = partial(program, input_ids=np.ones((1, 1), np.int64), cache_position=np.array([filled]))
+            rounds = [(median_time(step, 1), measure_limits(folder, count).median_bandwidth) for _ in range(7)]
+            # The round with the median share, since the bandwidth changes from one to the next.
+            seconds, bandwidth = sorted(rounds, key=math.prod)[len(rounds) // 2]
             rates = [f"{rate / 1e9:.1f} GB/s" for rate in (weights / seconds, bandwidth)]
             label = f"After {filled} tokens, on {count} thread{'s' * (count > 1)}"
             rows.append([label, f"{seconds * 1e3:.1f} ms", *rates, f"{weights / seconds / bandwidth:.0%}"])
@@ -94,23 +94,23 @@ def new_lengths(folder: Path, threads: int) -> Table:
     """Each length is called twice, so the first call makes a plan and the second finds it."""
     module, inputs = workloads.build("minilm-8x128")
     path = folder / "minilm-dynamic.pt2"
-    write_once(path, lambda partial: taper.export.module(module, *inputs, path=partial, dynamic=(0, 1)))
+    write_once(path, lambda file: taper.export.module(module, *inputs, path=file, dynamic=(0, 1)))
     program = taper.load(path)
     taper.set_num_threads(threads)
-    rows = [["MiniLM on one text, at each length once", "New length", "Seen length", "Slower by", "Memory gained"]]
     program(*np.ones((2, 1, 512), np.int64))
-    for lengths in (range(8, 64), range(64, 256), range(256, 512)):
-        totals, before = [0.0, 0.0], memory("VmRSS")
-        for length in random.Random(0).sample(lengths, len(lengths)):
-            ids, mask = np.ones((2, 1, length), np.int64)
-            for call in range(2):
-                start = time.perf_counter()
-                program(ids, mask)
-                totals[call] += time.perf_counter() - start
-        times = [f"{total / len(lengths) * 1e3:.2f} ms" for total in totals]
-        gained = f"{(memory('VmRSS') - before) / 1e6:.1f} MB"
-        rows.append([f"{lengths[0]} to {lengths[-1]} tokens", *times, f"{totals[0] / totals[1] - 1:.1%}", gained])
-    return rows
+    times: dict[int, list[float]] = {length: [] for length in random.Random(0).sample(range(2, 512), 510)}
+    resident = [memory("VmRSS")]
+    for length, calls in times.items():
+        ids, mask = np.ones((2, 1, length), np.int64)
+        calls += timeit.repeat(partial(program, ids, mask), number=1, repeat=2)
+        resident.append(memory("VmRSS"))
+    rows = [["MiniLM on one text, at 510 lengths in random order", "New length", "Seen length", "Slower by"]]
+    for lengths in (range(2, 32), range(32, 128), range(128, 512)):
+        new, seen = (statistics.mean(times[length][call] for length in lengths) for call in range(2))
+        label = f"{lengths[0]} to {lengths[-1]} tokens"
+        rows.append([label, f"{new * 1e3:.2f} ms", f"{seen * 1e3:.2f} ms", f"{new / seen - 1:.1%}"])
+    gains = [f"{(resident[end] - resident[end - 170]) / 1e6:.1f} MB" for end in (170, 340, 510)]
+    return [*rows, ["Memory gained in each third of the run", *gains]]
 
 
 SCENARIOS = {

@@ -30,7 +30,9 @@ Reach scan(const T* row, int64_t stride, int64_t keys, Counts counts, Plain plai
   // With none that counts, the answer depends on just how each is masked.
   if (reach.end == 0) return {0, keys, false};
   while (!counts(row[reach.begin * stride])) ++reach.begin;
-  for (int64_t j = reach.begin; j < reach.end && reach.plain; ++j) reach.plain = plain(row[j * stride]);
+  int changed = 0;  // Counted to the end, so that the compiler vectorizes it.
+  for (int64_t j = reach.begin; j < reach.end; ++j) changed |= plain(row[j * stride]) ? 0 : 1;
+  reach.plain = changed == 0;
   return reach;
 }
 
