@@ -40,14 +40,16 @@ double multiply_add(std::index_sequence<kChain...> /*unused*/) {
 // Several streams keep more misses in flight than one.
 template <size_t... kStream>
 double read(const Vector* data, size_t count, std::index_sequence<kStream...> /*unused*/) {
-  const size_t length = count / sizeof...(kStream) - 4160 / sizeof(Vector);  // Or the streams would share cache sets.
+  const size_t length =
+      count / sizeof...(kStream) - 4160 / sizeof(Vector);  // Or the streams would share cache sets.
   std::array<Vector, sizeof...(kStream)> sums{};
   for (size_t i = 0; i < length; ++i) ((sums[kStream] += data[kStream * length + i]), ...);
   opaque = (sums[kStream] + ...)[0] * 0 + 0.25F;
   return static_cast<double>(length * sizeof sums);
 }
 
-// The rates of several rounds in rising order, in units of `work` for each second. Each thread has a CPU of its own.
+// The rates of several rounds in rising order, in units of `work` for each second. Each thread has a CPU of
+// its own.
 template <class Work>
 std::vector<double> rates_of(int threads, Work work) {
   cpu_set_t allowed;
@@ -85,11 +87,14 @@ int main(int argc, char** argv) {
   madvise(memory, kBytes, MADV_HUGEPAGE);  // As Taper's weights are.
   std::memset(memory, 0x3F, kBytes);
   const size_t share = kBytes / sizeof(Vector) / threads;
-  const double flops = rates_of(threads, [](int) { return multiply_add(std::make_index_sequence<12>()); }).back();
+  const double flops =
+      rates_of(threads, [](int) { return multiply_add(std::make_index_sequence<12>()); }).back();
   double best = 0;
   double typical = 0;
   const auto read_with = [&](auto streams) {
-    const std::vector<double> rates = rates_of(threads, [&](int thread) { return read(static_cast<const Vector*>(memory) + thread * share, share, streams); });
+    const std::vector<double> rates = rates_of(threads, [&](int thread) {
+      return read(static_cast<const Vector*>(memory) + thread * share, share, streams);
+    });
     best = std::max(best, rates.back());
     typical = std::max(typical, rates[rates.size() / 2]);
   };

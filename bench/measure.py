@@ -36,7 +36,9 @@ class Result:
         return statistics.median(self.rounds)
 
 
-def time_engines(stem: Path, engines: list[str], threads: int, rounds: int, seconds: float) -> dict[str, Result]:
+def time_engines(
+    stem: Path, engines: list[str], threads: int, rounds: int, seconds: float
+) -> dict[str, Result]:
     """The engines take short turns, so that a slow spell of the machine falls on all of them. Each is
     stopped between its turns, or its idle workers would spin."""
 

@@ -40,7 +40,9 @@ def prepare(folder: Path, name: str, compiled_for: list[int]) -> None:
 
     def compiled(path: Path) -> None:
         expose_sleef()
-        torch._inductor.config.cpp.vec_isa_ok = True  # Its own check lacks Sleef, and settles for scalar code.
+        torch._inductor.config.cpp.vec_isa_ok = (
+            True  # Its own check lacks Sleef, and settles for scalar code.
+        )
         options = {"freezing": True, "max_autotune": True}
         program = torch.export.export(*workload())
         torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)

@@ -8,7 +8,12 @@ from measure import Limits, Result
 
 Table = list[list[str]]
 
-PEERS = {"eager": "Eager", "aotinductor": "AOTInductor", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+PEERS = {
+    "eager": "Eager",
+    "aotinductor": "AOTInductor",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
 LABELS = {"taper": "Taper", **PEERS}
 
 
@@ -55,10 +60,14 @@ def speed_table(title: str, rows: list[Row], limits: Limits) -> Table:
 
 
 def avx2_table(rows: list[Row], limits: Limits) -> Table:
-    table = [["Taper with AVX2 forced", "Time, ms", "Against its best instruction set", "Share of AVX2's limit"]]
+    table = [
+        ["Taper with AVX2 forced", "Time, ms", "Against its best instruction set", "Share of AVX2's limit"]
+    ]
     for row in rows:
         forced, free = (row.results[engine].time for engine in ("taper-avx2", "taper"))
-        table.append([row.name, milliseconds(forced), f"{free / forced:.2f}", row.share("taper-avx2", limits)])
+        table.append(
+            [row.name, milliseconds(forced), f"{free / forced:.2f}", row.share("taper-avx2", limits)]
+        )
     return table
 
 
@@ -66,8 +75,12 @@ def load_table(rows: list[Row]) -> Table:
     """Eager has no file to load, so only its memory is given."""
     table = [["Load time and peak memory", *LABELS.values()]]
     for row in rows:
-        loads = {engine: f"{result.load * 1e3:.0f} ms, " for engine, result in row.results.items()} | {"eager": ""}
-        table.append([row.name, *(f"{loads[engine]}{row.results[engine].memory / 1e6:.0f} MB" for engine in LABELS)])
+        loads = {engine: f"{result.load * 1e3:.0f} ms, " for engine, result in row.results.items()} | {
+            "eager": ""
+        }
+        table.append(
+            [row.name, *(f"{loads[engine]}{row.results[engine].memory / 1e6:.0f} MB" for engine in LABELS)]
+        )
     return table
 
 
@@ -76,15 +89,21 @@ def draw_chart(groups: dict[str, list[Row]], path: Path) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "taper"})
     heights = [len(rows) for rows in groups.values()]
-    figure, charts = plt.subplots(len(groups), figsize=(8, 8), sharex=True, height_ratios=heights, layout="constrained")
+    figure, charts = plt.subplots(
+        len(groups), figsize=(8, 8), sharex=True, height_ratios=heights, layout="constrained"
+    )
     for axes, (title, rows) in zip(charts, groups.items()):
         colours = ["#2b6cb0" if row.lead >= 1 else "#c53030" for row in rows]
         bars = axes.barh([row.name for row in rows], [row.lead for row in rows], 0.7, color=colours)
-        axes.bar_label(bars, [f"{row.lead:.2f} ({PEERS[row.best_peer]})" for row in rows], padding=3, fontsize=8)
+        axes.bar_label(
+            bars, [f"{row.lead:.2f} ({PEERS[row.best_peer]})" for row in rows], padding=3, fontsize=8
+        )
         axes.axvline(1, color="black", linewidth=1)
         axes.margins(x=0.25, y=0.02)
         axes.invert_yaxis()
         axes.set_title(title, loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     charts[-1].set_xlabel("Taper's speed as a multiple of the fastest peer's (right of the line is faster)")
-    figure.savefig(path, facecolor="white", metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+    figure.savefig(
+        path, facecolor="white", metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None
+    )

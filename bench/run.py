@@ -25,7 +25,9 @@ ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = Path(taper.__file__).parent
 
 
-def time_models(options: argparse.Namespace, names: Iterable[str], engines: list[str], threads: int) -> list[report.Row]:
+def time_models(
+    options: argparse.Namespace, names: Iterable[str], engines: list[str], threads: int
+) -> list[report.Row]:
     rows = []
     for name in names:
         if options.names and name not in options.names:
@@ -33,7 +35,9 @@ def time_models(options: argparse.Namespace, names: Iterable[str], engines: list
         print(f"{name}, threads: {threads}", file=sys.stderr)
         stem = options.folder / name
         prepare(options.folder, name, [threads] if "aotinductor" in engines else [])
-        facts = json.loads(subprocess.check_output([PACKAGE / "bin/taper", "inspect", f"{stem}.pt2", "--json"]))
+        facts = json.loads(
+            subprocess.check_output([PACKAGE / "bin/taper", "inspect", f"{stem}.pt2", "--json"])
+        )
         facts |= json.loads(Path(f"{stem}.json").read_text())
         results = time_engines(stem, engines, threads, options.rounds, options.seconds)
         rows.append(report.Row(name, facts["flops"], facts["streamed_bytes"], results))
@@ -85,12 +89,16 @@ def main() -> None:
         "Other architectures": (others, threads),
         "One thread": (alone, 1),
     }
-    tables = [report.speed_table(title, rows, limits[count]) for title, (rows, count) in speeds.items() if rows]
+    tables = [
+        report.speed_table(title, rows, limits[count]) for title, (rows, count) in speeds.items() if rows
+    ]
     if workloads and has_wider:
         tables.append(report.avx2_table(workloads, measure_limits(folder, threads, avx2=True)))
     if workloads:
         tables.append(report.load_table(workloads))
-    tables += [run(folder, threads) for name, run in SCENARIOS.items() if name in (options.names or SCENARIOS)]
+    tables += [
+        run(folder, threads) for name, run in SCENARIOS.items() if name in (options.names or SCENARIOS)
+    ]
     text = "\n\n".join([describe_machine(limits), *map(report.markdown, tables)])
     print(text)
     if options.names:
@@ -98,7 +106,10 @@ def main() -> None:
     page = ROOT / "docs/benchmark.md"
     before, start, rest = page.read_text().partition("<!-- bench/run.py writes from here -->\n")
     page.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- to here -->') :]}")
-    groups = {"Workloads, against four peers": workloads, "Other architectures, against eager and ONNX Runtime": others}
+    groups = {
+        "Workloads, against four peers": workloads,
+        "Other architectures, against eager and ONNX Runtime": others,
+    }
     report.draw_chart(groups, ROOT / "docs/benchmark.svg")
 
 

@@ -23,8 +23,9 @@ nb::dlpack::dtype dlpack_type(DType t) {
 }
 
 int numpy_type(DType t) {
-  constexpr std::array<int, kDTypeCount> kTypes{NPY_BOOL,   NPY_UINT8,   NPY_INT8,   NPY_INT16,   NPY_INT32, NPY_INT64,
-    NPY_UINT16, NPY_UINT32, NPY_UINT64, NPY_FLOAT16, NPY_NOTYPE, NPY_FLOAT32, NPY_FLOAT64, NPY_COMPLEX64, NPY_COMPLEX128};
+  constexpr std::array<int, kDTypeCount> kTypes{
+    NPY_BOOL,   NPY_UINT8,   NPY_INT8,   NPY_INT16,   NPY_INT32,   NPY_INT64,     NPY_UINT16,    NPY_UINT32,
+    NPY_UINT64, NPY_FLOAT16, NPY_NOTYPE, NPY_FLOAT32, NPY_FLOAT64, NPY_COMPLEX64, NPY_COMPLEX128};
   return kTypes[static_cast<size_t>(t)];
 }
 
@@ -43,7 +44,8 @@ Tensor share(const void* data, Spec spec, std::shared_ptr<void> owner, bool read
     spec.strides[d] = std::abs(spec.strides[d]);
   }
   const int64_t bytes = extent(spec.shape, spec.strides) * itemsize(spec.dtype);
-  auto storage = storage_over({static_cast<std::byte*>(const_cast<void*>(data)), bytes, std::move(owner)}, spec.dtype);
+  auto storage =
+      storage_over({static_cast<std::byte*>(const_cast<void*>(data)), bytes, std::move(owner)}, spec.dtype);
   storage->read_only = read_only;
   return storage->external || bytes == 0 ? make_tensor(std::move(storage), spec) : Tensor();
 }
@@ -76,7 +78,7 @@ Tensor share_numpy(nb::handle object) {
   const int64_t size = PyArray_ITEMSIZE(array);
   const std::optional<DType> dtype =
       find_dtype([&](DType t) { return numpy_type(t) == PyArray_TYPE(array); });
-  if (!dtype ||  !PyArray_ISNOTSWAPPED(array)) return {};
+  if (!dtype || !PyArray_ISNOTSWAPPED(array)) return {};
   Spec spec{{}, *dtype};
   for (int d = 0; d < PyArray_NDIM(array); ++d) {
     if (PyArray_STRIDE(array, d) % size != 0) return {};
@@ -88,7 +90,8 @@ Tensor share_numpy(nb::handle object) {
     const nb::gil_scoped_acquire locked;
     Py_DECREF(held);
   };
-  return share(PyArray_DATA(array), std::move(spec), {Py_NewRef(object.ptr()), release}, !PyArray_ISWRITEABLE(array));
+  return share(PyArray_DATA(array), std::move(spec), {Py_NewRef(object.ptr()), release},
+               !PyArray_ISWRITEABLE(array));
 }
 
 Tensor try_share(nb::handle object) {
@@ -115,7 +118,9 @@ nb::capsule lend(const Tensor& t) {
 }  // namespace
 
 // By name, so that a program that has no arrays never imports NumPy.
-bool is_ndarray(nb::handle object) { return std::strcmp(Py_TYPE(object.ptr())->tp_name, "numpy.ndarray") == 0; }
+bool is_ndarray(nb::handle object) {
+  return std::strcmp(Py_TYPE(object.ptr())->tp_name, "numpy.ndarray") == 0;
+}
 
 Tensor import_array(nb::handle object, bool may_copy) {
   if (const Tensor* own = tensor_in(object)) return own->alias();
@@ -140,9 +145,10 @@ nb::object export_numpy(const Tensor& tensor) {
   Shape strides = tensor.strides();
   for (int64_t& stride : strides) stride *= itemsize(tensor.dtype());
   const nb::object array = nb::steal(PyArray_New(
-      &PyArray_Type, static_cast<int>(tensor.dim()), tensor.shape().data(), numpy_type(tensor.dtype()), strides.data(),
-      pointer(tensor), 0, storage_of(tensor)->read_only ? 0 : NPY_ARRAY_WRITEABLE, nullptr));
-  if (!array.is_valid() || PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), loan.release().ptr()) != 0)
+      &PyArray_Type, static_cast<int>(tensor.dim()), tensor.shape().data(), numpy_type(tensor.dtype()),
+      strides.data(), pointer(tensor), 0, storage_of(tensor)->read_only ? 0 : NPY_ARRAY_WRITEABLE, nullptr));
+  if (!array.is_valid() ||
+      PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), loan.release().ptr()) != 0)
     throw nb::python_error();
   return array;
 }
@@ -151,8 +157,9 @@ nb::object export_dlpack(const Tensor& t) {
   const nb::capsule loan = lend(t);
   const std::vector<size_t> shape(t.shape().begin(), t.shape().end());
   const auto make = [&]<class... Access>() {
-    return nb::cast(nb::ndarray<nb::array_api, Access...>(pointer(t), shape.size(), shape.data(), loan, t.strides().data(),
-                                                          dlpack_type(t.dtype()), nb::device::cpu::value));
+    return nb::cast(nb::ndarray<nb::array_api, Access...>(pointer(t), shape.size(), shape.data(), loan,
+                                                          t.strides().data(), dlpack_type(t.dtype()),
+                                                          nb::device::cpu::value));
   };
   return storage_of(t)->read_only ? make.template operator()<nb::ro>() : make.template operator()<>();
 }

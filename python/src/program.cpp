@@ -56,7 +56,8 @@ class Flattener {
   void add_leaf(nb::handle object) {
     const Signature::Input& input = signature_.inputs[leaves_.size()];
     try {
-      const bool is_array = input.example.is<Tensor>() && (is_ndarray(object) || nb::hasattr(object, "__array_interface__"));
+      const bool is_array =
+          input.example.is<Tensor>() && (is_ndarray(object) || nb::hasattr(object, "__array_interface__"));
       leaves_.push_back(is_array ? import_array(object, true) : to_value(object));
     } catch (const Error& error) {
       raise(error.kind(), "input '{}': {}", {input.name, error.what()});

@@ -83,7 +83,7 @@ void bind_testing(nb::module_& module) {
   module.def("_operators_run", [](const Program& program) {
     nb::list names;
     for (const auto& entry : program.instance_().plan().entries)
- names.append(to_str(entry.formula.empty() ? entry.op : entry.op + " " + entry.formula));
+      names.append(to_str(entry.formula.empty() ? entry.op : entry.op + " " + entry.formula));
     return names;
   });
 }

@@ -111,14 +111,16 @@ thread_local std::array<Buffer, 8> kept_scratch;
 Buffer take_scratch(int64_t bytes) {
   Buffer* best = nullptr;
   for (Buffer& buffer : kept_scratch) {
-    if (buffer.capacity() >= bytes && bytes > 0 && (!best || buffer.capacity() < best->capacity())) best = &buffer;
+    if (buffer.capacity() >= bytes && bytes > 0 && (!best || buffer.capacity() < best->capacity()))
+      best = &buffer;
   }
   return best ? std::move(*best) : Buffer(bytes);
 }
 
 void keep_scratch(Buffer& buffer) noexcept {
   Buffer& smallest = *std::ranges::min_element(kept_scratch, {}, &Buffer::capacity);
-  if (buffer.capacity() > smallest.capacity() && buffer.capacity() <= kMaxKeptScratch) std::swap(smallest, buffer);
+  if (buffer.capacity() > smallest.capacity() && buffer.capacity() <= kMaxKeptScratch)
+    std::swap(smallest, buffer);
 }
 
 Buffer::Buffer(int64_t bytes) {

@@ -44,7 +44,8 @@ template <class T>
 class Scratch {
  public:
   explicit Scratch(int64_t count) {
-    if (count < 0 || count > kSmall / int64_t{sizeof(T)}) buffer_ = take_scratch(checked_mul(count, sizeof(T)));
+    if (count < 0 || count > kSmall / int64_t{sizeof(T)})
+      buffer_ = take_scratch(checked_mul(count, sizeof(T)));
     data_ = reinterpret_cast<T*>(buffer_.data() ? buffer_.data() : small_);
   }
   Scratch(const Scratch&) = delete;

@@ -70,8 +70,8 @@ void add_plan(const PlanSummary& plan, Report& report) {
     Report entry;
     entry.add("operator", op).add("fused", formula).add("result", result).add("module", module);
     json.push_back(entry.add("planned", planned ? "true" : "false", {}).json());
-    text.push_back(format("{}{}{} -> {}{}", op, formula.empty() ? "" : " (" + formula + ")", planned ? "" : ", interpreted", result,
-                          module.empty() ? "" : "  " + module));
+    text.push_back(format("{}{}{} -> {}{}", op, formula.empty() ? "" : " (" + formula + ")",
+                          planned ? "" : ", interpreted", result, module.empty() ? "" : "  " + module));
   }
   report.add("arena_bytes", static_cast<double>(plan.arena_bytes), "MB at the example's sizes", 1e-6);
   report.add("plan", json_list(json), text);
@@ -93,8 +93,7 @@ int inspect(const Options& options) {
   report.add("flops", cost.flops, "GFLOP at the example's sizes", 1e-9)
       .add("activation_bytes", static_cast<double>(cost.peak_bytes), "MB at the example's sizes", 1e-6);
   report.add("nodes", static_cast<double>(model.graph.nodes.size())).add("extra_files", extra_files);
-  report.add("missing_operators", as_list(model.missing_operators))
-      .add("warnings", model.warnings);
+  report.add("missing_operators", as_list(model.missing_operators)).add("warnings", model.warnings);
   if (options.plan) add_plan(Instance(model, options.path, true).plan(), report);
   report.print(options.json);
   return 0;

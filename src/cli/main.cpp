@@ -37,7 +37,8 @@ int parse_and_run(int argc, char** argv) {
   add("run", "Run a model once", run)
       ->add_option("-o,--output", options.output, "Write the outputs to .npz, .safetensors, .pt or .npy")
       ->type_name("FILE");
-  add("inspect", "Describe a model", inspect)->add_flag("--plan", options.plan, "List the kernel calls of a run, with what was fused into each");
+  add("inspect", "Describe a model", inspect)
+      ->add_flag("--plan", options.plan, "List the kernel calls of a run, with what was fused into each");
   CLI::App* timing = add("bench", "Time a model", bench);
   timing->add_option("--runs", options.runs, "Number of timed runs")->check(CLI::Range(1, 10'000'000));
   timing->add_option("--seconds", options.seconds, "How long to run, without --runs (default: 3)")

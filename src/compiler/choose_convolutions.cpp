@@ -16,15 +16,20 @@ cpu::Convolution example_convolution(const Node& node) {
   const auto spatial = [](const Shape& shape) { return shape.slice(2, shape.size()); };
   const Shape& input = node.inputs[0].get<Tensor>().shape();
   const Shape weight = node.input("weight_shape").as<Shape>();
-  return {{spatial(input), spatial(weight), list_of(node, "stride"), list_of(node, "padding"), list_of(node, "dilation"),
-           spatial(node.result().shape())},
-          input[0], input[1], weight[0], node.input("groups").as<int64_t>()};
+  return {{spatial(input), spatial(weight), list_of(node, "stride"), list_of(node, "padding"),
+           list_of(node, "dilation"), spatial(node.result().shape())},
+          input[0],
+          input[1],
+          weight[0],
+          node.input("groups").as<int64_t>()};
 }
 
 bool is_expansion(const Node* node) {
-  if (!node || node->op != &op_packed_convolution::op || !node->input("operands").get<TensorList>().empty()) return false;
+  if (!node || node->op != &op_packed_convolution::op || !node->input("operands").get<TensorList>().empty())
+    return false;
   const cpu::Convolution c = example_convolution(*node);
-  return c.groups == 1 && product(c.window.kernel) == 1 && product(c.window.stride) == 1 && std::ranges::max(c.window.padding) == 0;
+  return c.groups == 1 && product(c.window.kernel) == 1 && product(c.window.stride) == 1 &&
+         std::ranges::max(c.window.padding) == 0;
 }
 
 }  // namespace
@@ -37,8 +42,15 @@ void choose_convolutions(Graph& graph) {
     const cpu::Convolution c = example_convolution(node);
     if (const int64_t side = cpu::winograd_side(c); side != 0) {
       const Values& packing = packings[symbol_of(node.input("packed"))];
-      node.inputs = {node.inputs[0], add_packing(r, {packing[0], packing[1], 1, side}), packing[0].get<TensorList>()[0],
-                     node.input("bias"), node.input("operands"), node.input("code"), packing[1], c.window.padding, side};
+      node.inputs = {node.inputs[0],
+                     add_packing(r, {packing[0], packing[1], 1, side}),
+                     packing[0].get<TensorList>()[0],
+                     node.input("bias"),
+                     node.input("operands"),
+                     node.input("code"),
+                     packing[1],
+                     c.window.padding,
+                     side};
       node.op = &op_winograd_convolution::op;
     } else if (const Node* first = r.sole_producer(node.inputs[0].get<Tensor>());
                cpu::is_depthwise(node.input("weight_shape").as<Shape>(), c.groups) && is_expansion(first)) {

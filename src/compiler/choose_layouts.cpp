@@ -30,7 +30,7 @@ void choose_layouts(Graph& graph) {
                       node.outputs[0].is<Tensor>() && !aliases.may_change(node.inputs[0]) &&
                       !aliases.has_visible_layout(node.outputs[0]) &&
                       !aliases.reaches_output(node.outputs[0]);
-        if (idle) rewriter.forward(node.outputs[0], node.inputs[0]);
+    if (idle) rewriter.forward(node.outputs[0], node.inputs[0]);
     return idle;
   });
 }

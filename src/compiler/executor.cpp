@@ -15,14 +15,16 @@ std::string formula_of(const Call& call) {
     if (call.op->find(parameter) < 0) continue;
     const auto& code = call.arguments[call.op->find(parameter)].get<Floats>();
     for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-      if (const Step step = cpu::instruction_at(code, i).step; step != Step::constant) names.push_back(name_of(step));
+      if (const Step step = cpu::instruction_at(code, i).step; step != Step::constant)
+        names.push_back(name_of(step));
     }
   }
   return join(names, " ");
 }
 
 std::string describe(const Value& value) {
-  return value.is<Tensor>() ? format("{} {}", value.get<Tensor>().dtype(), value.get<Tensor>().shape()) : value.kind();
+  return value.is<Tensor>() ? format("{} {}", value.get<Tensor>().dtype(), value.get<Tensor>().shape())
+                            : value.kind();
 }
 
 }  // namespace
@@ -34,8 +36,10 @@ Values Executor::run(std::span<const Value> inputs) {
     workspace = std::move(workspaces_.back());
     workspaces_.pop_back();
   }
-  if (!workspace) workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
-  Values outputs = interpreter_.run(inputs, workspace->frame, [&](size_t first) { return run_plan(first, *workspace); });
+  if (!workspace)
+    workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
+  Values outputs =
+      interpreter_.run(inputs, workspace->frame, [&](size_t first) { return run_plan(first, *workspace); });
   const std::lock_guard lock(mutex_);
   workspaces_.push_back(std::move(workspace));
   return outputs;
@@ -46,7 +50,8 @@ size_t Executor::run_plan(size_t first, Workspace& workspace) {
   std::unique_ptr<Plan> plan;
   {
     const std::lock_guard lock(mutex_);
-    const auto found = std::find_if(plans_.rbegin(), plans_.rend(), [&](const auto& p) { return p->suits(first, slots); });
+    const auto found =
+        std::find_if(plans_.rbegin(), plans_.rend(), [&](const auto& p) { return p->suits(first, slots); });
     if (found != plans_.rend()) {
       plan = std::move(*found);
       plans_.erase(std::next(found).base());
@@ -81,7 +86,8 @@ PlanSummary summarize_plans(const Interpreter& interpreter) {
     summary.arena_bytes = std::max(summary.arena_bytes, plan.arena_bytes());
     for (const Call& call : plan.calls()) {
       summary.entries.push_back({std::string(call.op->name), formula_of(call),
-                                 describe(call.results.empty() ? call.arguments[0] : call.results[0]), call.node->module, true});
+                                 describe(call.results.empty() ? call.arguments[0] : call.results[0]),
+                                 call.node->module, true});
     }
     first = plan.end();
     if (first == graph.nodes.size()) break;

@@ -29,7 +29,9 @@ void fold_shape_constants(Trace& trace) {
     if (runs[call]) return;
     runs[call] = true;
     for_regions(trace.calls[call], [&](Region& region) {
-      if (std::ranges::any_of(region.uses, [&](const Region::Use& use) { return use.writes && use.call >= call; })) unfold(region);
+      if (std::ranges::any_of(region.uses,
+                              [&](const Region::Use& use) { return use.writes && use.call >= call; }))
+        unfold(region);
     });
   };
   for (const auto& region : trace.regions) {

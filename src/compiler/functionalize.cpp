@@ -50,11 +50,13 @@ std::vector<bool> find_eligible(const Graph& graph, const Aliases& aliases) {
       for_tensors(output, [&](const Tensor& t) {
         const Symbol symbol = symbol_of(t);
         if (aliases.group(symbol) == symbol) {
-          eligible[symbol] = aliases.is_written(t) && !aliases.reaches_input(t) && !aliases.has_strides_read(t) && is_dense(t);
+          eligible[symbol] = aliases.is_written(t) && !aliases.reaches_input(t) &&
+                             !aliases.has_strides_read(t) && is_dense(t);
         } else if (views) {
           const Path& before = paths[source];
           paths[symbol] = {before.invertible && node.op->rules->inverse,
-                           before.parts + (t.numel() < node.inputs[0].get<Tensor>().numel() ? 1 : 0), before.length + 1};
+                           before.parts + (t.numel() < node.inputs[0].get<Tensor>().numel() ? 1 : 0),
+                           before.length + 1};
         } else if (updates) {
           paths[symbol] = paths[source];
         } else {
@@ -71,7 +73,10 @@ std::vector<bool> find_eligible(const Graph& graph, const Aliases& aliases) {
 class Functionalizer {
  public:
   explicit Functionalizer(Graph& graph)
-      : graph_(graph), aliases_(graph), eligible_(find_eligible(graph, aliases_)), known_(graph.symbol_count()) {}
+      : graph_(graph),
+        aliases_(graph),
+        eligible_(find_eligible(graph, aliases_)),
+        known_(graph.symbol_count()) {}
 
   // Leaves the graph's nodes alone if some update cannot be rewritten.
   void run() {
@@ -143,7 +148,8 @@ class Functionalizer {
       Values results;
       call(*node.op->functional, arguments, results);
       const auto& result = results[0].get<Tensor>();
-      check(result.shape() == node.result().shape() && can_cast(result.dtype(), node.result().dtype()), "the update is not valid");
+      check(result.shape() == node.result().shape() && can_cast(result.dtype(), node.result().dtype()),
+            "the update is not valid");
       return result.dtype() == node.result().dtype() ? result : _to_copy(result, node.result().dtype());
     });
     for (; known_[symbol].view; symbol = known_[symbol].parent) {

@@ -25,7 +25,8 @@ bool absorb(Node& product, const Node& fused, size_t which) {
     if (i == which) continue;
     const Tensor& t = inputs[i];
     const bool is_whole = t.shape() == product.result().shape();
-    if ((!is_whole && !is_per_channel(t, product)) || (t.dtype() != DType::float32 && t.dtype() != product.result().dtype()))
+    if ((!is_whole && !is_per_channel(t, product)) ||
+        (t.dtype() != DType::float32 && t.dtype() != product.result().dtype()))
       return false;
     operands.push_back(t);
   }
@@ -34,7 +35,8 @@ bool absorb(Node& product, const Node& fused, size_t which) {
     for (int64_t i = 0; i < cpu::length_of(part); ++i) {
       cpu::Instruction instruction = cpu::instruction_at(part, i);
       if (is_reduction(instruction.step)) return false;
-      for (int8_t& value : instruction.operands) value = static_cast<int8_t>(value < 0 ? value : rename(value));
+      for (int8_t& value : instruction.operands)
+        value = static_cast<int8_t>(value < 0 ? value : rename(value));
       cpu::append(joined, instruction);
     }
     return true;
@@ -59,8 +61,8 @@ void fuse_epilogues(Graph& graph) {
     size_t which = 0;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Node* product = r.sole_producer(inputs[i]);
-      if (is_packed_product(product) && (!latest || product > latest) && inputs[i].shape() == node.result().shape() &&
-          inputs[i].dtype() == node.result().dtype())
+      if (is_packed_product(product) && (!latest || product > latest) &&
+          inputs[i].shape() == node.result().shape() && inputs[i].dtype() == node.result().dtype())
         latest = product, which = i;
     }
     if (!latest) return false;

@@ -25,16 +25,22 @@ std::optional<double> immediate(const Tensor& t) { return t.dim() == 0 ? as_numb
 class Fuser {
  public:
   explicit Fuser(Graph& graph)
-      : graph_(graph), producers_(graph.symbol_count(), -1), readers_(graph.symbol_count()), from_data_(graph.symbol_count()), taken_(graph.nodes.size()) {
+      : graph_(graph),
+        producers_(graph.symbol_count(), -1),
+        readers_(graph.symbol_count()),
+        from_data_(graph.symbol_count()),
+        taken_(graph.nodes.size()) {
     const auto count = [&](Symbol symbol) { ++readers_[symbol]; };
     int64_t last_write = -1;
     const auto mark = [&](const Values& values) {
-      for (const Value& value : values) for_tensors(value, [&](const Tensor& t) { from_data_[symbol_of(t)] = true; });
+      for (const Value& value : values)
+        for_tensors(value, [&](const Tensor& t) { from_data_[symbol_of(t)] = true; });
     };
     mark(graph.inputs);
     for (int64_t i = 0; const Node& node : graph.nodes) {
       bool reads_data = !node.op || node.op->has(Tag::random);
-      for_symbols(node.inputs, [&](Symbol symbol) { count(symbol), reads_data = reads_data || from_data_[symbol]; });
+      for_symbols(node.inputs,
+                  [&](Symbol symbol) { count(symbol), reads_data = reads_data || from_data_[symbol]; });
       if (reads_data) mark(node.outputs);
       for_symbols(node.outputs, [&](Symbol symbol) { producers_[symbol] = i; });
       steps_.push_back(as_fusable(node));
@@ -58,17 +64,21 @@ class Fuser {
   using Region = std::set<int64_t>;  // Of nodes, in their order.
 
   const Tensor& result(int64_t node) const { return graph_.nodes[node].result(); }
-  int64_t producer(const Tensor& t) const { return symbol_of(t) == kNoSymbol ? -1 : producers_[symbol_of(t)]; }
+  int64_t producer(const Tensor& t) const {
+    return symbol_of(t) == kNoSymbol ? -1 : producers_[symbol_of(t)];
+  }
 
   // Nothing if a formula cannot hold the region.
   std::optional<std::pair<TensorList, cpu::Code>> encode(const Region& region) const {
     TensorList inputs;
     const auto input_of = [&](const Tensor& t) {
-      return std::ranges::find_if(inputs, [&](const Tensor& in) { return is_same(in, t) || is_same_value(in, t); });
+      return std::ranges::find_if(inputs,
+                                  [&](const Tensor& in) { return is_same(in, t) || is_same_value(in, t); });
     };
     for (const int64_t node : region) {
       for (const Tensor& t : steps_[node]->operands) {
-        if (!region.contains(producer(t)) && !immediate(t) && input_of(t) == inputs.end()) inputs.push_back(t);
+        if (!region.contains(producer(t)) && !immediate(t) && input_of(t) == inputs.end())
+          inputs.push_back(t);
       }
     }
     cpu::Code code;
@@ -82,18 +92,21 @@ class Fuser {
       cpu::Instruction instruction{step, {-1, -1, -1}, {{p, q}}};
       for (size_t i = 0; i < operands.size(); ++i) {
         const std::optional<double> number = immediate(operands[i]);
-        instruction.operands[i] = static_cast<int8_t>(number ? append({Step::constant, {-1, -1, -1}, {{*number}}})
-                                                      : region.contains(producer(operands[i])) ? values[producer(operands[i])]
-                                                                                               : input_of(operands[i]) - inputs.begin());
+        instruction.operands[i] = static_cast<int8_t>(
+            number                                   ? append({Step::constant, {-1, -1, -1}, {{*number}}})
+            : region.contains(producer(operands[i])) ? values[producer(operands[i])]
+                                                     : input_of(operands[i]) - inputs.begin());
       }
       values[node] = append(instruction);
     }
-    if (inputs.empty() || inputs.size() > cpu::Formula::kMaxInputs || cpu::length_of(code) > cpu::Formula::kMaxInstructions)
+    if (inputs.empty() || inputs.size() > cpu::Formula::kMaxInputs ||
+        cpu::length_of(code) > cpu::Formula::kMaxInstructions)
       return std::nullopt;
     return std::pair(inputs, code);
   }
 
-  // A node with fewer elements than the region would be computed many times over, unless it has one for each row.
+  // A node with fewer elements than the region would be computed many times over, unless it has one for each
+  // row.
   static bool fits(const Tensor& t, Shape& whole) {
     if (t.shape() == whole) return true;
     const int64_t last = whole.size() - 1;
@@ -115,9 +128,12 @@ class Fuser {
       candidates.erase(candidates.begin());
       if (node <= last_write_[root] || !steps_[node] || reads != readers_[symbol_of(result(node))]) continue;
       // A formula would not round a 16-bit result, and a plan computes once what depends on shapes alone.
-      if (is_half(result(node).dtype()) || from_data_[symbol_of(result(node))] != from_data_[symbol_of(result(root))]) continue;
+      if (is_half(result(node).dtype()) ||
+          from_data_[symbol_of(result(node))] != from_data_[symbol_of(result(root))])
+        continue;
       Shape grown = whole;
-      const bool suits = fits(result(node), grown) && (!is_reduction(steps_[node]->step) || fits(steps_[node]->operands[0], grown));
+      const bool suits = fits(result(node), grown) &&
+                         (!is_reduction(steps_[node]->step) || fits(steps_[node]->operands[0], grown));
       region.insert(node);
       if (!suits || !encode(region)) {
         region.erase(node);

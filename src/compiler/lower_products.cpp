@@ -27,8 +27,12 @@ void lower(Rewriter& r, Node& node) {
   const bool is_linear = node.op == &op_linear::op;
   const auto weight = node.input("weight").get<Tensor>();
   const auto& bias = node.input("bias").as<Tensor>();
-  Values inputs{node.inputs[0], add_packing(r, {TensorList{weight}, Value(), is_linear ? Value(1) : node.input("groups"), 0}),
-                weight.shape(), bias.defined() ? bias.to(DType::float32).contiguous() : bias, TensorList(), Floats()};
+  Values inputs{node.inputs[0],
+                add_packing(r, {TensorList{weight}, Value(), is_linear ? Value(1) : node.input("groups"), 0}),
+                weight.shape(),
+                bias.defined() ? bias.to(DType::float32).contiguous() : bias,
+                TensorList(),
+                Floats()};
   for (const char* name : {"stride", "padding", "dilation", "groups"}) {
     if (!is_linear) inputs.push_back(node.input(name));
   }
@@ -47,8 +51,9 @@ Tensor channel_values(const Tensor& t, const Node& product) {
 // A constant scale or shift for each channel, which is what a batch norm has become, goes into the weight
 // and the bias.
 bool absorb_affine(Rewriter& r, const Node& node) {
-  const bool follows_product = std::ranges::any_of(
-      node.inputs, [&](const Value& v) { return v.is<Tensor>() && is_packed_product(r.sole_producer(v.get<Tensor>())); });
+  const bool follows_product = std::ranges::any_of(node.inputs, [&](const Value& v) {
+    return v.is<Tensor>() && is_packed_product(r.sole_producer(v.get<Tensor>()));
+  });
   const std::optional<Pointwise> step = follows_product ? as_pointwise(node) : std::nullopt;
   if (!step) return false;
   const TensorList& x = step->operands;
@@ -80,7 +85,8 @@ bool absorb_affine(Rewriter& r, const Node& node) {
 // A reshape that keeps the features is done to a linear layer's input instead, which leaves its result next
 // to what follows.
 bool hoist_reshape(Rewriter& r, const Node& node) {
-  if ((node.op != &op_view::op && node.op != &op_reshape::op) || r.aliases().has_visible_layout(node.outputs[0]))
+  if ((node.op != &op_view::op && node.op != &op_reshape::op) ||
+      r.aliases().has_visible_layout(node.outputs[0]))
     return false;
   const Node* found = r.sole_producer(node.inputs[0].get<Tensor>());
   SizeList sizes = node.inputs[1].get<SizeList>();
@@ -91,8 +97,9 @@ bool hoist_reshape(Rewriter& r, const Node& node) {
   const Shape weight_shape = product.input("weight_shape").as<Shape>();
   sizes.back() = weight_shape[1];
   return r.replace(node, [&] {
-    return Values{packed_linear(product.inputs[0].get<Tensor>().reshape(sizes), product.input("packed").get<Tensor>(),
-                                weight_shape, product.input("bias").as<Tensor>(), {}, {})};
+    return Values{packed_linear(product.inputs[0].get<Tensor>().reshape(sizes),
+                                product.input("packed").get<Tensor>(), weight_shape,
+                                product.input("bias").as<Tensor>(), {}, {})};
   });
 }
 

@@ -14,9 +14,9 @@ constexpr int kMostSteps = 12;
 
 // Steps that cannot hide a narrow difference between two samples.
 bool is_smooth(Step step) {
-  constexpr std::array kSmooth{Step::add, Step::mul, Step::div, Step::mul_add, Step::neg, Step::square, Step::cube,
-                               Step::reciprocal, Step::exp, Step::erf, Step::erfc, Step::tanh, Step::sigmoid,
-                               Step::hardsigmoid, Step::clamp};
+  constexpr std::array kSmooth{Step::add,    Step::mul,  Step::div,        Step::mul_add,     Step::neg,
+                               Step::square, Step::cube, Step::reciprocal, Step::exp,         Step::erf,
+                               Step::erfc,   Step::tanh, Step::sigmoid,    Step::hardsigmoid, Step::clamp};
   return std::ranges::count(kSmooth, step) > 0;
 }
 
@@ -24,7 +24,8 @@ bool is_smooth(Step step) {
 Tensor samples() {
   std::vector<float> values{0, INFINITY, -INFINITY, NAN};
   for (int i = -128; i < 128; ++i) values.push_back((static_cast<float>(i) + 0.37F) / 16);
-  for (int power = -40; power <= 100; ++power) values.insert(values.end(), {std::ldexp(1.0F, power), std::ldexp(-1.0F, power)});
+  for (int power = -40; power <= 100; ++power)
+    values.insert(values.end(), {std::ldexp(1.0F, power), std::ldexp(-1.0F, power)});
   return tensor(values);
 }
 
@@ -51,8 +52,8 @@ Replacement identify(const Matcher& m, const Node& node, const Tensor& leaf) {
   const Tensor y = results[0].get<Tensor>().contiguous();
   using Activation = Tensor (*)(const Tensor&);
   for (const Activation activation : {Activation([](const Tensor& t) { return gelu(t, "none"); }),
-                                      Activation([](const Tensor& t) { return gelu(t, "tanh"); }), Activation(silu),
-                                      Activation(hardswish)}) {
+                                      Activation([](const Tensor& t) { return gelu(t, "tanh"); }),
+                                      Activation(silu), Activation(hardswish)}) {
     if (y.numel() == x.numel() && agree(x, y, activation(x))) return [=] { return activation(leaf); };
   }
   return {};

@@ -16,7 +16,8 @@ Shape matrix_of(const Tensor& t) { return t.shape().slice(t.dim() - 2, t.dim());
 // Undoes reshapes as far as the first that had the same matrices.
 Tensor regrouped_from(const Matcher& m, const Tensor& t) {
   Tensor source = t.dim() >= 2 ? m.reshaped_from(t) : Tensor();
-  while (source.defined() && (source.dim() < 2 || matrix_of(source) != matrix_of(t))) source = m.reshaped_from(source);
+  while (source.defined() && (source.dim() < 2 || matrix_of(source) != matrix_of(t)))
+    source = m.reshaped_from(source);
   return source;
 }
 
@@ -74,7 +75,8 @@ std::optional<Scores> find_scores(const Matcher& m, const Tensor& t, Scores foun
     found.regrouped = true;
     return find_scores(m, source, found, budget - 1);
   }
-  if (const Tensor source = m.scaled_from(t, found.scale); source.defined()) return find_scores(m, source, found, budget - 1);
+  if (const Tensor source = m.scaled_from(t, found.scale); source.defined())
+    return find_scores(m, source, found, budget - 1);
   const std::optional<Pointwise> step = m.step_of(t);
   for (int side = 0; step && side < 2; ++side) {
     const TensorList& x = step->operands;
@@ -105,8 +107,10 @@ Tensor guarded_softmax(const Matcher& m, const Tensor& t) {
   constexpr float kLow = -std::numeric_limits<float>::infinity();
   constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
   const Shape lead = Shape::filled(t.dim() - 2, 1);
-  const Tensor rows = tensor({kLow, kLow, kLow, 1.F, 1.F, kLow, 0.F, 0.F, -3e38F, -3e38F, -kLow, -kLow, kNaN, kLow});
-  const Tensor hidden = m.probe(step->operands[0], softmax->inputs[0].get<Tensor>(), rows.view(lead + Shape{7, 2}));
+  const Tensor rows =
+      tensor({kLow, kLow, kLow, 1.F, 1.F, kLow, 0.F, 0.F, -3e38F, -3e38F, -kLow, -kLow, kNaN, kLow});
+  const Tensor hidden =
+      m.probe(step->operands[0], softmax->inputs[0].get<Tensor>(), rows.view(lead + Shape{7, 2}));
   const bool matches = hidden.defined() && hidden.shape() == lead + Shape{7, 1} &&
                        hidden.to_vector<int64_t>() == std::vector<int64_t>{1, 0, 0, 0, 0, 0, 0};
   return matches ? step->operands[2] : Tensor();
@@ -116,7 +120,8 @@ Tensor guarded_softmax(const Matcher& m, const Tensor& t) {
 Tensor origin_of(const Matcher& m, Tensor t, bool& regrouped, double* scale) {
   for (;;) {
     Tensor source = regrouped_from(m, t);
-    while (source.defined() && source.dim() > 4 && !m.producer(source, op_expand::op)) source = regrouped_from(m, source);
+    while (source.defined() && source.dim() > 4 && !m.producer(source, op_expand::op))
+      source = regrouped_from(m, source);
     if (source.defined() && source.dim() > 4) return t;
     regrouped = regrouped || source.defined();
     if (!source.defined() && scale) source = m.scaled_from(t, *scale);
@@ -132,7 +137,8 @@ Tensor transposed_from(const Matcher& m, const Tensor& t) {
   Shape order = row_major_order(t.dim());
   Values arguments = node->inputs;
   Values results;
-  arguments[0] = allocate({Shape::filled(t.dim(), 2), DType::float32, order}, true);  // Each stride names a dimension.
+  arguments[0] =
+      allocate({Shape::filled(t.dim(), 2), DType::float32, order}, true);  // Each stride names a dimension.
   call_meta(*node->op, arguments, results);
   std::swap(order[t.dim() - 2], order.back());
   return results[0].get<Tensor>().strides() == order ? node->inputs[0].get<Tensor>() : Tensor();
@@ -156,7 +162,8 @@ Replacement match_products(const Matcher& m, const Node& node) {
   Tensor key = transposed_from(m, transposed);
   Tensor value = origin_of(m, node.inputs[1].get<Tensor>(), s.regrouped, nullptr);
   const Shape batch = batch_of(query);
-  const bool grouped = key.defined() && batch_of(key) == batch && batch_of(value) == batch && share_heads(m, key, value);
+  const bool grouped =
+      key.defined() && batch_of(key) == batch && batch_of(value) == batch && share_heads(m, key, value);
   if (product(batch) != product(batch_of(node.result()))) return {};
 
   return [=, result = node.result(), safe = guarded.defined()] {
@@ -173,10 +180,13 @@ Replacement match_products(const Matcher& m, const Node& node) {
       bias = bias.defined() ? bias + term : term;
     }
     const Tensor& mask = s.mask.tensor;
-    const Tensor keep = mask.defined() ? regroup(s.mask_keeps ? mask : bitwise_not(mask), s.mask.scores) : mask;
-    const Tensor keys = grouped ? key : key.defined() ? regroup(key, key) : regroup(transposed, transposed).transpose(-2, -1);
-    const Tensor out = attention(regroup(query, query), keys, grouped ? value : regroup(value, value), bias, false,
-                                 s.scale, grouped, keep, s.mask.factor, safe);
+    const Tensor keep =
+        mask.defined() ? regroup(s.mask_keeps ? mask : bitwise_not(mask), s.mask.scores) : mask;
+    const Tensor keys = grouped         ? key
+                        : key.defined() ? regroup(key, key)
+                                        : regroup(transposed, transposed).transpose(-2, -1);
+    const Tensor out = attention(regroup(query, query), keys, grouped ? value : regroup(value, value), bias,
+                                 false, s.scale, grouped, keep, s.mask.factor, safe);
     if (out.shape() == result.shape()) return out;
     return has_static_shape(result) ? out.reshape(result.shape()) : out.flatten(0, -3);
   };

@@ -37,12 +37,14 @@ Tensor radicand(const Matcher& m, const Tensor& t, bool inverse) {
   const std::optional<Pointwise> step = m.step_of(plain(m, t));
   if (!step) return {};
   if (step->step == (inverse ? Step::rsqrt : Step::sqrt)) return step->operands[0];
-  const bool inverts = step->step == Step::reciprocal || (step->step == Step::div && as_number(step->operands[0]) == 1);
+  const bool inverts =
+      step->step == Step::reciprocal || (step->step == Step::div && as_number(step->operands[0]) == 1);
   return inverse && inverts ? radicand(m, step->operands.back(), false) : Tensor();
 }
 
 Tensor normalized(const Tensor& x, bool centered, const Tensor& weight, const Tensor& bias, double eps) {
-  return centered ? native_layer_norm(x, {x.size(-1)}, weight, bias, eps)[0] : rms_norm(x, {x.size(-1)}, weight, eps);
+  return centered ? native_layer_norm(x, {x.size(-1)}, weight, bias, eps)[0]
+                  : rms_norm(x, {x.size(-1)}, weight, eps);
 }
 
 Replacement match_quotient(const Matcher& m, const Tensor& x, const Tensor& under_root) {
@@ -52,7 +54,8 @@ Replacement match_quotient(const Matcher& m, const Tensor& x, const Tensor& unde
   const std::optional<double> eps = as_number(sum->operands[side]);
   const std::optional<Reduction> mean = mean_of(m, sum->operands[1 - side]);
   const std::optional<Pointwise> square = eps && mean ? m.step_of(mean->input) : std::nullopt;
-  if (!square || (square->step != Step::square && (square->step != Step::mul || !is_same_value(square->operands[0], square->operands[1]))))
+  if (!square || (square->step != Step::square &&
+                  (square->step != Step::mul || !is_same_value(square->operands[0], square->operands[1]))))
     return {};
   const int64_t dim = mean->dim;
   const Tensor& squared = square->operands[0];
@@ -72,8 +75,9 @@ Replacement match_parameter(const Matcher& m, const Tensor& t, const Tensor& oth
   const Node* norm = m.has_one_reader(t) ? m.producer(t) : nullptr;
   const bool centered = norm && norm->op == &op_native_layer_norm::op;
   if (!norm || (!centered && (norm->op != &op_rms_norm::op || !is_weight)) || t.dtype() != DType::float32 ||
-      norm->input("normalized_shape").get<SizeList>().size() != 1 || !is_constant(norm->input("normalized_shape")) ||
-      norm->input("eps").is_none() || other.dtype() != t.dtype() || other.shape() != Shape{t.size(-1)} || !has_static_shape(other))
+      norm->input("normalized_shape").get<SizeList>().size() != 1 ||
+      !is_constant(norm->input("normalized_shape")) || norm->input("eps").is_none() ||
+      other.dtype() != t.dtype() || other.shape() != Shape{t.size(-1)} || !has_static_shape(other))
     return {};
   const Tensor weight = norm->input("weight").as<Tensor>();
   if ((is_weight && weight.defined()) || (centered && !norm->input("bias").is_none())) return {};
@@ -85,7 +89,8 @@ Replacement match_parameter(const Matcher& m, const Tensor& t, const Tensor& oth
 }  // namespace
 
 Replacement match_norm(const Matcher& m, const Node& node) {
-  const std::optional<Pointwise> step = node.result().dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
+  const std::optional<Pointwise> step =
+      node.result().dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
   if (!step) return {};
   const TensorList& x = step->operands;
   if (step->step == Step::div) return match_quotient(m, x[0], radicand(m, x[1], false));

@@ -9,7 +9,8 @@
 namespace taper::detail {
 namespace {
 
-Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor& turned, const Tensor& sine) {
+Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor& turned,
+                      const Tensor& sine) {
   const Tensor interleaved = m.reshaped_from(turned);
   const bool in_pairs = interleaved.defined();
   const Node* join = m.producer(in_pairs ? interleaved : turned, op_cat::op);
@@ -24,7 +25,8 @@ Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor
   for (const Tensor& t : {straight[0], straight[1], sine, turned}) {
     if (t.dim() == 0 || t.dtype() != DType::float32 || t.size(-1) != 2 * half || !is_static(t, -1)) return {};
   }
-  for (Tensor& t : halves) {  // The dimension that a stack adds would stand between a negation and its formula.
+  for (Tensor& t :
+       halves) {  // The dimension that a stack adds would stand between a negation and its formula.
     const Tensor source = m.reshaped_from(t);
     if (in_pairs && (!source.defined() || source.shape() != piece.slice(0, rank))) return {};
     if (in_pairs) t = source;
@@ -32,12 +34,14 @@ Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor
   // The result lies in memory as x does.
   const Tensor& x = straight[straight[0].shape() == turned.shape() ? 0 : 1];
   Shape order = x.dim() == rank && order_of(x).back() == rank - 1 ? order_of(x) : row_major_order(rank);
-  
+
   return [=] {
     TensorList parts;
     for (int64_t i = 0; i < 2; ++i) {
-      const auto part = [&](const Tensor& t) { return in_pairs ? t.slice(-1, i, 2 * half, 2) : t.slice(-1, i * half, (i + 1) * half); };
-            parts.push_back((part(straight[0]) * part(straight[1]) + halves[i] * part(sine)).permute(order));
+      const auto part = [&](const Tensor& t) {
+        return in_pairs ? t.slice(-1, i, 2 * half, 2) : t.slice(-1, i * half, (i + 1) * half);
+      };
+      parts.push_back((part(straight[0]) * part(straight[1]) + halves[i] * part(sine)).permute(order));
     }
     const Tensor joined = in_pairs ? stack(parts, -1).flatten(-2) : cat(parts, -1);
     return joined.movedim(row_major_order(rank), order);
@@ -47,12 +51,14 @@ Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor
 }  // namespace
 
 Replacement match_rotation(const Matcher& m, const Node& node) {
-  const std::optional<Pointwise> sum = node.result().dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
+  const std::optional<Pointwise> sum =
+      node.result().dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
   if (!sum || sum->step != Step::add || sum->p != 1) return {};
   const std::array products{m.step_of(sum->operands[0], Step::mul), m.step_of(sum->operands[1], Step::mul)};
   for (int i = 0; i < 4 && products[0] && products[1]; ++i) {
     const TensorList& turned = products[i / 2]->operands;
-    if (Replacement found = match_sum(m, products[1 - i / 2]->operands, turned[i % 2], turned[1 - i % 2])) return found;
+    if (Replacement found = match_sum(m, products[1 - i / 2]->operands, turned[i % 2], turned[1 - i % 2]))
+      return found;
   }
   return {};
 }

@@ -21,14 +21,20 @@ Replacement match_longer_join(const Matcher& m, const Node& node) {
   const auto& pieces = node.inputs[0].get<TensorList>();
   const int64_t dim = node.input("dim").as<int64_t>();
   const Node* earlier = pieces.size() > 2 ? m.last_join() : nullptr;
-  if (!earlier || earlier->input("dim").as<int64_t>() != dim || earlier->result().dtype() != node.result().dtype()) return {};
+  if (!earlier || earlier->input("dim").as<int64_t>() != dim ||
+      earlier->result().dtype() != node.result().dtype())
+    return {};
   // The earlier join may itself have been shortened in this way.
   auto count = std::ssize(pieces) - 1;
-  for (const Node* join = earlier; join; join = m.producer(join->inputs[0].get<TensorList>()[0], op_cat::op)) {
+  for (const Node* join = earlier; join;
+       join = m.producer(join->inputs[0].get<TensorList>()[0], op_cat::op)) {
     const auto& joined = join->inputs[0].get<TensorList>();
-    if (std::ssize(joined) == count && std::ranges::equal(joined, std::span(pieces).first(count), is_same_value))
+    if (std::ssize(joined) == count &&
+        std::ranges::equal(joined, std::span(pieces).first(count), is_same_value))
       return [whole = earlier->result(), last = pieces.back(), dim] { return cat({whole, last}, dim); };
-    if (joined.size() != 2 || count < 2 || !is_same_value(joined[1], pieces[--count]) || join->input("dim").as<int64_t>() != dim) break;
+    if (joined.size() != 2 || count < 2 || !is_same_value(joined[1], pieces[--count]) ||
+        join->input("dim").as<int64_t>() != dim)
+      break;
   }
   return {};
 }
@@ -37,7 +43,8 @@ Replacement match_longer_join(const Matcher& m, const Node& node) {
 Replacement match_repeated_matrix(const Matcher& m, const Node& node) {
   const auto& input = node.inputs[0].get<Tensor>();
   Tensor weight = node.inputs[1].get<Tensor>();
-  if (const Tensor source = m.reshaped_from(weight); source.defined() && source.shape() == weight.shape()) weight = source;
+  if (const Tensor source = m.reshaped_from(weight); source.defined() && source.shape() == weight.shape())
+    weight = source;
   if (const Node* expand = m.producer(weight, op_expand::op)) weight = expand->inputs[0].get<Tensor>();
   if (symbol_of(weight) != kNoSymbol) return {};
   while (weight.dim() > 2 && (weight.size(0) == 1 || weight.stride(0) == 0)) weight = weight[0];
@@ -50,7 +57,10 @@ Replacement match_dropped_row(const Matcher& m, const Node& node) {
   const std::optional<Reduction> r = as_reduction(node);
   if (!r || r->keepdim || r->dim != r->input.dim() - 1 || !m.step_of(r->input)) return {};
   return [x = r->input, step = r->step] {
-    return (step == Step::row_sum ? sum(x, {-1}, true) : step == Step::row_max ? amax(x, {-1}, true) : amin(x, {-1}, true)).squeeze(-1);
+    return (step == Step::row_sum   ? sum(x, {-1}, true)
+            : step == Step::row_max ? amax(x, {-1}, true)
+                                    : amin(x, {-1}, true))
+        .squeeze(-1);
   };
 }
 

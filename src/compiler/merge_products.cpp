@@ -12,7 +12,9 @@ void merge_products(Graph& graph) {
   const std::vector<Values> packings = find_packings(graph);
   Rewriter r(graph);
   const Aliases& aliases = r.aliases();
-  const auto packing_of = [&](const Node& node) -> const Values& { return packings[symbol_of(node.input("packed"))]; };
+  const auto packing_of = [&](const Node& node) -> const Values& {
+    return packings[symbol_of(node.input("packed"))];
+  };
   const auto can_merge = [&](const Node& node) {
     return node.op == &op_packed_linear::op && !has_epilogue(node) && packing_of(node)[1].is_none() &&
            symbol_of(node.inputs[0]) != kNoSymbol && !aliases.may_change(node.inputs[0]) &&
@@ -45,7 +47,8 @@ void merge_products(Graph& graph) {
       merged.input("packed") = add_packing(r, {group.weights, Value(), 1, 0});
       merged.input("weight_shape") = Shape{bias.numel(), group.weights[0].size(1)};
       merged.input("bias") = bias;
-      merged.outputs = {group.result = graph.add_tensor(allocate({shape, result.dtype()}, true), result.impl_().dynamic_dims)};
+      merged.outputs = {group.result = graph.add_tensor(allocate({shape, result.dtype()}, true),
+                                                        result.impl_().dynamic_dims)};
       r.add(std::move(merged));
     }
     node.op = &op_slice_Tensor::op;

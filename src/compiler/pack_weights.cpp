@@ -9,7 +9,6 @@
 namespace taper::detail {
 namespace {
 
-
 constexpr int64_t kAlignment = 16;  // A cache line.
 
 // The pages of a mapped weight are not needed once it is packed. Unwritten ones come back if they are.
@@ -22,7 +21,8 @@ void drop_pages(const Tensor& weight) {
 // Equal for nodes that pack the same weights in the same way.
 std::string key_of(const Node& node) {
   std::string key = format("{} {}", node.input("groups"), node.input("side"));
-  for (const Value& input : node.inputs) for_tensors(input, [&](const Tensor& t) { key += " " + view_key(t); });
+  for (const Value& input : node.inputs)
+    for_tensors(input, [&](const Tensor& t) { key += " " + view_key(t); });
   return key;
 }
 
@@ -44,7 +44,8 @@ void pack_weights(Graph& graph) {
       total += round_up(node.result().numel(), kAlignment);
   }
   const Tensor block = allocate({{total}, DType::float32});
-  for (auto& [key, job] : jobs) job.packed = block.narrow(0, job.offset, job.node->result().numel()).view(job.node->result().shape());
+  for (auto& [key, job] : jobs)
+    job.packed = block.narrow(0, job.offset, job.node->result().numel()).view(job.node->result().shape());
   // Each thread takes a stretch of the block, so that two seldom fault on one page.
   Context().parallel_for(total, 1, [&](int64_t begin, int64_t end) {
     for (const auto& [key, job] : jobs) {

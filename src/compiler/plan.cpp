@@ -7,21 +7,26 @@ bool is_alike(const Value& planned, const Value& given) {
   if (planned.is<Scalar>() && given.is<Scalar>()) {
     const auto& a = planned.get<Scalar>();
     const auto& b = given.get<Scalar>();
-    const auto bits = [](const Scalar& s) { return s.is_floating_point() ? std::bit_cast<int64_t>(s.to<double>()) : s.to<int64_t>(); };
+    const auto bits = [](const Scalar& s) {
+      return s.is_floating_point() ? std::bit_cast<int64_t>(s.to<double>()) : s.to<int64_t>();
+    };
     return a.is_bool() == b.is_bool() && a.is_integer() == b.is_integer() && bits(a) == bits(b);
   }
   if (!planned.is<Tensor>() || !given.is<Tensor>()) return planned.is_none() && given.is_none();
   const TensorImpl& a = planned.get<Tensor>().impl_();
   const TensorImpl& b = given.get<Tensor>().impl_();
-  return a.shape == b.shape && a.strides == b.strides && a.dtype == b.dtype && a.wrapped_number == b.wrapped_number &&
-         !a.storage == !b.storage;
+  return a.shape == b.shape && a.strides == b.strides && a.dtype == b.dtype &&
+         a.wrapped_number == b.wrapped_number && !a.storage == !b.storage;
 }
 
-Region* region_in(const Value& value) { return value.is<Tensor>() ? region_of(value.get<Tensor>()) : nullptr; }
+Region* region_in(const Value& value) {
+  return value.is<Tensor>() ? region_of(value.get<Tensor>()) : nullptr;
+}
 
 }  // namespace
 
-Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool examples) : first_(first), end_(first) {
+Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool examples)
+    : first_(first), end_(first) {
   record(interpreter, slots, examples);
   for (const Port& output : outputs_) {
     Region* region = region_in(output.value);
@@ -85,8 +90,9 @@ void Plan::add_input(Symbol symbol, const Value& live, bool is_example, Values& 
 }
 
 bool Plan::suits(size_t first, const Values& slots) const {
-  return first == first_ &&
-         std::ranges::all_of(inputs_, [&](const Port& input) { return is_alike(input.value, slots[input.symbol]); });
+  return first == first_ && std::ranges::all_of(inputs_, [&](const Port& input) {
+           return is_alike(input.value, slots[input.symbol]);
+         });
 }
 
 void Plan::run(Values& slots, Buffer& arena) {
@@ -107,7 +113,8 @@ void Plan::run(Values& slots, Buffer& arena) {
     region->read_only = storage_of(given)->read_only;
     if (written_[i]) ++storage_of(given)->version;
   }
-  for (auto& [region, storage] : fresh_) region->data = (storage = std::make_shared<Storage>(region->size))->data;
+  for (auto& [region, storage] : fresh_)
+    region->data = (storage = std::make_shared<Storage>(region->size))->data;
 
   const Context context;
   for (const Call& call : trace_.calls) call.run(context, ignored_);
@@ -126,7 +133,8 @@ Value Plan::result_of(const Value& traced, const Values& slots) const {
     if (fresh == region) result.impl_().storage = storage;
   }
   if (!region || region->kind != Region::Kind::input) return result;
-  const Port& input = *std::ranges::find(inputs_, region, [](const Port& port) { return region_in(port.value); });
+  const Port& input =
+      *std::ranges::find(inputs_, region, [](const Port& port) { return region_in(port.value); });
   const auto& given = slots[input.symbol].get<Tensor>();
   if (is_same(t, input.value.get<Tensor>())) return given;
   result.impl_().storage = given.impl_().storage;

@@ -7,11 +7,13 @@
 namespace taper::detail {
 
 std::optional<Pointwise> as_pointwise(const Node& node) {
-  if (!node.op || node.autocast || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>()) return std::nullopt;
+  if (!node.op || node.autocast || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>())
+    return std::nullopt;
   const DType dtype = node.result().dtype();
   if (node.op == &op__to_copy::op) {
     const auto& source = node.inputs[0].get<Tensor>();
-    if (dtype != DType::float32 || is_complex(source.dtype()) || !node.input("memory_format").is_none()) return std::nullopt;
+    if (dtype != DType::float32 || is_complex(source.dtype()) || !node.input("memory_format").is_none())
+      return std::nullopt;
     return Pointwise{Step::identity, {source}};
   }
   if (!node.op->rules->map ||
@@ -29,7 +31,9 @@ std::optional<Pointwise> as_pointwise(const Node& node) {
       const DType computed = map.promotion == Promotion::to_bool || is_complex(common) ? common : dtype;
       if (compute_type(computed) != DType::float32 || checked[0].get<Tensor>().dtype() != dtype) return;
       // Operands are rounded to a 16-bit type first, which a formula would not do.
-      const auto is_exact = [&](const Tensor* t) { return t->dtype() == computed || (is_wrapped(*t) && dtype == computed); };
+      const auto is_exact = [&](const Tensor* t) {
+        return t->dtype() == computed || (is_wrapped(*t) && dtype == computed);
+      };
       if (is_half(computed) && !std::ranges::all_of(operands, is_exact)) return;
       result = {map.step, {}, map.p.to<double>(), map.q.to<double>()};
       for (const Tensor* operand : operands) result->operands.push_back(*operand);
@@ -47,12 +51,15 @@ std::optional<Reduction> as_reduction(const Node& node) {
   const auto& input = node.inputs[0].get<Tensor>();
   const Value& dims = node.input("dim");
   if (input.dtype() != DType::float32 || node.result().dtype() != DType::float32 || dims.is_none() ||
-      !std::ranges::all_of(std::span(node.inputs).subspan(1), is_constant) || dims.get<SizeList>().size() != 1)
+      !std::ranges::all_of(std::span(node.inputs).subspan(1), is_constant) ||
+      dims.get<SizeList>().size() != 1)
     return std::nullopt;
   const int64_t dim = dims.get<SizeList>()[0].value();
   if (dim < -input.dim() || dim >= input.dim()) return std::nullopt;
-  return Reduction{is_sum ? Step::row_sum : node.op == &op_amax::op ? Step::row_max : Step::row_min, input,
-                   wrap_dim(dim, input.dim()), node.input("keepdim").as<bool>()};
+  return Reduction{is_sum                    ? Step::row_sum
+                   : node.op == &op_amax::op ? Step::row_max
+                                             : Step::row_min,
+                   input, wrap_dim(dim, input.dim()), node.input("keepdim").as<bool>()};
 }
 
 std::optional<double> as_number(const Tensor& t) {

@@ -33,8 +33,10 @@ Tensor Matcher::reshaped_from(const Tensor& t) const {
   if (!node || node->inputs.empty() || !node->inputs[0].is<Tensor>()) return {};
   const auto& source = node->inputs[0].get<Tensor>();
   if (node->op == &op_expand::op) return source.shape() == t.shape() ? source : Tensor();
-  if (node->op == &op_permute::op) return keeps_order(source, node->inputs[1].as<Shape>()) ? source : Tensor();
-  const bool reshapes = node->op == &op_view::op || node->op == &op_reshape::op || node->op == &op_unsqueeze::op;
+  if (node->op == &op_permute::op)
+    return keeps_order(source, node->inputs[1].as<Shape>()) ? source : Tensor();
+  const bool reshapes =
+      node->op == &op_view::op || node->op == &op_reshape::op || node->op == &op_unsqueeze::op;
   return reshapes && source.numel() == t.numel() ? source : Tensor();
 }
 
@@ -44,7 +46,8 @@ Tensor Matcher::scaled_from(const Tensor& t, double& factor) const {
   for (int i = step->step == Step::div ? 1 : 0; i < 2; ++i) {
     const std::optional<double> number = as_number(step->operands[i]);
     const Tensor& other = step->operands[1 - i];
-    if (!number || !std::isnormal(*number) || other.shape() != t.shape() || other.dtype() != t.dtype()) continue;
+    if (!number || !std::isnormal(*number) || other.shape() != t.shape() || other.dtype() != t.dtype())
+      continue;
     factor *= step->step == Step::div ? 1 / *number : *number;
     return other;
   }
@@ -62,7 +65,9 @@ Tensor Matcher::probe(const Tensor& t, const Tensor& leaf, const Tensor& values)
       return {};
     Values arguments = node->inputs;
     for (Value& argument : arguments) {
-      if (argument.is<Tensor>() ? (argument = evaluate(argument.get<Tensor>())).is_none() : !is_constant(argument)) return {};
+      if (argument.is<Tensor>() ? (argument = evaluate(argument.get<Tensor>())).is_none()
+                                : !is_constant(argument))
+        return {};
     }
     Values results;
     call(*node->op, arguments, results);
@@ -82,12 +87,13 @@ void rewrite_patterns(Graph& graph) {
       Replacement replacement;
       try {
         replacement = match(matcher, node);
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the graph is wrong, and a run reports it.
+      } catch (const Error&) {      // NOLINT(bugprone-empty-catch): the graph is wrong, and a run reports it.
       } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
       }
       const auto body = [&] {
         const Tensor result = replacement();
-        check(result.shape() == node.result().shape() && result.dtype() == node.result().dtype(), "not the same");
+        check(result.shape() == node.result().shape() && result.dtype() == node.result().dtype(),
+              "not the same");
         return Values{result};
       };
       if (replacement && rewriter.replace(node, body)) return true;

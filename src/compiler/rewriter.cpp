@@ -68,7 +68,8 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, bool decomp
   if (added.size() > kLongestRef || results.size() < declared.size() || std::ranges::any_of(added, writes))
     return false;
   for (size_t i = 0; i < declared.size(); ++i) {
-    if (symbol_of(declared[i]) != kNoSymbol && declared[i].is<Tensor>() != results[i].is<Tensor>()) return false;
+    if (symbol_of(declared[i]) != kNoSymbol && declared[i].is<Tensor>() != results[i].is<Tensor>())
+      return false;
   }
   // A new result takes the old one's place, which knows its pinned order and which sizes are fixed.
   for (size_t i = 0; i < declared.size(); ++i) {
@@ -92,9 +93,12 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, bool decomp
 
 Node* Rewriter::producer(const Tensor& t) {
   const Symbol symbol = t.defined() ? symbol_of(t) : kNoSymbol;
-  if (symbol == kNoSymbol || symbol >= std::ssize(producers_) || producers_[symbol] <= last_write_) return nullptr;
+  if (symbol == kNoSymbol || symbol >= std::ssize(producers_) || producers_[symbol] <= last_write_)
+    return nullptr;
   Node& node = nodes_[producers_[symbol]];
-  return node.op && !node.autocast && node.outputs[0].is<Tensor>() && is_same_value(node.result(), t) ? &node : nullptr;
+  return node.op && !node.autocast && node.outputs[0].is<Tensor>() && is_same_value(node.result(), t)
+             ? &node
+             : nullptr;
 }
 
 Node* Rewriter::producer(const Tensor& t, const Op& op) {

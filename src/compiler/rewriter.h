@@ -48,6 +48,8 @@ inline bool is_same_value(const Tensor& a, const Tensor& b) {
   return symbol_of(a) != kNoSymbol && symbol_of(a) == symbol_of(b);
 }
 inline bool has_static_shape(const Tensor& t) { return t.impl_().dynamic_dims == 0; }
-inline bool is_static(const Tensor& t, int64_t dim) { return (t.impl_().dynamic_dims >> wrap_dim(dim, t.dim()) & 1) == 0; }
+inline bool is_static(const Tensor& t, int64_t dim) {
+  return (t.impl_().dynamic_dims >> wrap_dim(dim, t.dim()) & 1) == 0;
+}
 
 }  // namespace taper::detail

@@ -24,7 +24,8 @@ void Trace::find_uses() {
       if (Region* region = region_of(t)) region->uses.push_back({i, t, writes});
     };
     for (size_t j = 0; j < calls[i].arguments.size(); ++j)
-      for_tensors(calls[i].arguments[j], [&](const Tensor& t) { note(t, calls[i].op->parameters[j].written); });
+      for_tensors(calls[i].arguments[j],
+                  [&](const Tensor& t) { note(t, calls[i].op->parameters[j].written); });
     for (const Tensor& t : calls[i].results) note(t, true);
   }
 }
@@ -35,15 +36,18 @@ void Trace::forget_uses() {
 
 void Recorder::handle(const Op& op, std::span<const Value> arguments, Values& results) {
   // An input's stand-in has its strides, but not its place in a storage.
-  const Region* first = !arguments.empty() && arguments[0].is<Tensor>() ? region_of(arguments[0].get<Tensor>()) : nullptr;
+  const Region* first =
+      !arguments.empty() && arguments[0].is<Tensor>() ? region_of(arguments[0].get<Tensor>()) : nullptr;
   const bool sees_storage = op.has(Tag::reads_strides) && first && first->kind == Region::Kind::input;
   bool has_tensors = false;
   bool is_on_meta = false;
   for (const Value& argument : arguments) {
     is_on_meta = is_on_meta || (argument.is<Device>() && argument.get<Device>().is_meta());
-    for_tensors(argument, [&](const Tensor& t) { has_tensors = true, is_on_meta = is_on_meta || is_meta(t); });
+    for_tensors(argument,
+                [&](const Tensor& t) { has_tensors = true, is_on_meta = is_on_meta || is_meta(t); });
   }
-  check(!op.has(Tag::data_dependent | Tag::changes_shape) && !sees_storage && !is_on_meta, "cannot be planned");
+  check(!op.has(Tag::data_dependent | Tag::changes_shape) && !sees_storage && !is_on_meta,
+        "cannot be planned");
 
   if (!has_kernel_for(op, arguments)) return decompose(op, arguments, results);
   const bool is_direct = op.rules->is_direct;

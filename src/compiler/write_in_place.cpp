@@ -17,7 +17,8 @@ bool is_whole(const Tensor& t) { return nbytes(t) == storage_of(t)->size && is_d
 
 void drop(Trace& trace, size_t call, std::initializer_list<Region*> regions) {
   trace.calls[call].op = nullptr;
-  for (Region* region : regions) std::erase_if(region->uses, [&](const Region::Use& use) { return use.call == call; });
+  for (Region* region : regions)
+    std::erase_if(region->uses, [&](const Region::Use& use) { return use.call == call; });
 }
 
 // Moves every use of `from` into the region of `to`. change(tensor) is called once for each.
@@ -32,15 +33,19 @@ void move_uses(Region& from, const Tensor& to, FunctionRef<void(TensorImpl&)> ch
 }
 
 // The call that next touches `source`, if it overwrites it with `copy`, and neither changes from then on.
-std::optional<size_t> find_write_back(const Trace& trace, size_t after, const Tensor& source, const Tensor& copy) {
+std::optional<size_t> find_write_back(const Trace& trace, size_t after, const Tensor& source,
+                                      const Tensor& copy) {
   const auto& uses = region_of(source)->uses;
   const auto next = std::ranges::upper_bound(uses, after, {}, &Region::Use::call);
   if (next == uses.end()) return std::nullopt;
   const Call& call = trace.calls[next->call];
-  const auto is = [](const Value& v, const Tensor& t) { return region_of(v.get<Tensor>()) == region_of(t) && lies_alike(v.get<Tensor>(), t); };
+  const auto is = [](const Value& v, const Tensor& t) {
+    return region_of(v.get<Tensor>()) == region_of(t) && lies_alike(v.get<Tensor>(), t);
+  };
   const auto writes_later = [&](const Region::Use& use) { return use.writes && use.call > next->call; };
-  const bool found = call.op == &op_copy_::op && is(call.arguments[0], source) && is(call.arguments[1], copy) &&
-                     std::ranges::none_of(uses, writes_later) && std::ranges::none_of(region_of(copy)->uses, writes_later);
+  const bool found = call.op == &op_copy_::op && is(call.arguments[0], source) &&
+                     is(call.arguments[1], copy) && std::ranges::none_of(uses, writes_later) &&
+                     std::ranges::none_of(region_of(copy)->uses, writes_later);
   return found ? std::optional(next->call) : std::nullopt;
 }
 
@@ -55,11 +60,14 @@ void restore_in_place(Trace& trace) {
       const Tensor copy = trace.calls[i].results[0];
       Region* from = region_of(source);
       Region* to = region_of(copy);
-      if (!from || from->kind == Region::Kind::folded || !is_whole(source) || !lies_alike(source, copy)) continue;
+      if (!from || from->kind == Region::Kind::folded || !is_whole(source) || !lies_alike(source, copy))
+        continue;
       if (!writes_back && from->kind == Region::Kind::inner && from->uses.back().call == i) {
         drop(trace, i, {from, to});
         move_uses(*from, copy, [](TensorImpl&) {});
-      } else if (const auto back = writes_back && to->kind == Region::Kind::inner ? find_write_back(trace, i, source, copy) : std::nullopt) {
+      } else if (const auto back = writes_back && to->kind == Region::Kind::inner
+                                       ? find_write_back(trace, i, source, copy)
+                                       : std::nullopt) {
         drop(trace, i, {from, to});
         drop(trace, *back, {from, to});
         move_uses(*to, source, [](TensorImpl&) {});
@@ -69,7 +77,9 @@ void restore_in_place(Trace& trace) {
 }
 
 void join_in_place(Trace& trace) {
-  const auto is_update = [&](const Region::Use& use) { return use.writes && trace.calls[use.call].results.empty(); };
+  const auto is_update = [&](const Region::Use& use) {
+    return use.writes && trace.calls[use.call].results.empty();
+  };
   // Last first, so that a join inside another already has its place.
   for (size_t i = trace.calls.size(); i-- > 0;) {
     const Call& call = trace.calls[i];
@@ -84,17 +94,22 @@ void join_in_place(Trace& trace) {
       place.offset = std::exchange(offset, offset + piece.shape()[dim] * whole.strides()[dim]);
       Region* region = region_of(piece);
       if (!region || region->kind != Region::Kind::inner || region == region_of(whole) || !is_whole(piece) ||
-          piece.dtype() != whole.dtype() || !region->uses[0].writes || std::ranges::any_of(region->uses, is_update))
+          piece.dtype() != whole.dtype() || !region->uses[0].writes ||
+          std::ranges::any_of(region->uses, is_update))
         continue;
       const Tensor target = make_view(place);
       if (lies_alike(piece, target)) {
-        move_uses(*region, whole, [&](TensorImpl& t) { t.offset += place.offset * itemsize(whole.dtype()) / itemsize(t.dtype); });
+        move_uses(*region, whole, [&](TensorImpl& t) {
+          t.offset += place.offset * itemsize(whole.dtype()) / itemsize(t.dtype);
+        });
         continue;
       }
       // Every use must be of the whole piece, with its dimensions in any order, for its strides to change.
       const auto source_dim = [&](const TensorImpl& t, int64_t d) {
         int64_t found = 0;
-        while (found < piece.dim() && (piece.shape()[found] != t.shape[d] || piece.strides()[found] != t.strides[d])) ++found;
+        while (found < piece.dim() &&
+               (piece.shape()[found] != t.shape[d] || piece.strides()[found] != t.strides[d]))
+          ++found;
         return found;
       };
       const auto is_permutation = [&](const Region::Use& use) {

@@ -205,9 +205,11 @@ bool has_kernel_for(const Op& op, std::span<const Value> arguments) {
   return accepted;
 }
 
-void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments, const TensorList& results) {
-  constexpr std::array kFill = {fill_results<Tensor>, fill_results<std::array<Tensor, 2>>, fill_results<std::array<Tensor, 3>>,
-                                fill_results<std::array<Tensor, 4>>, fill_results<std::array<Tensor, 5>>};
+void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments,
+                 const TensorList& results) {
+  constexpr std::array kFill = {fill_results<Tensor>, fill_results<std::array<Tensor, 2>>,
+                                fill_results<std::array<Tensor, 3>>, fill_results<std::array<Tensor, 4>>,
+                                fill_results<std::array<Tensor, 5>>};
   op.unbox(arguments.data(), [&](const AnyArgs& args) {
     if (op.rules->map) return op.rules->fill_map(context, op.rules->map(args), results[0]);
     kFill[results.size() - 1](context, op, args, results);

@@ -23,8 +23,8 @@ enum class Tag : uint16_t {
   updates_statistics = 1 << 6,  // Writes `running_mean` and `running_var` when training.
   autocast_low = 1 << 7,
   autocast_float = 1 << 8,
-  widen_half = 1 << 9,     // The ref gets float32 for 16-bit floats, and its results are rounded once.
-  changes_shape = 1 << 10,  // Changes the sizes or strides of `self` in place.
+  widen_half = 1 << 9,       // The ref gets float32 for 16-bit floats, and its results are rounded once.
+  changes_shape = 1 << 10,   // Changes the sizes or strides of `self` in place.
   writes_strided = 1 << 11,  // The kernel fills a part of a larger tensor as readily as a result of its own.
 };
 constexpr Tag operator|(Tag a, Tag b) {
@@ -172,7 +172,8 @@ void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
 // Whether the operator has a kernel that takes these arguments.
 bool has_kernel_for(const Op& op, std::span<const Value> arguments);
 // Has such a kernel, a `cpu` or a `map`, fill results that were made from what call_meta() gives.
-void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments, const TensorList& results);
+void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments,
+                 const TensorList& results);
 // Any Error that leaves `body` names `op`, in place of whatever operator raised it.
 void call_as(const Op& op, FunctionRef<void()> body);
 

@@ -33,7 +33,7 @@ struct Storage {
   std::atomic<uint64_t> version{0};
   std::atomic<int64_t> loans{0};
   bool external = false, mapped = false, read_only = false;
-  bool planned = false;  // A plan's, which has memory only while that runs.
+  bool planned = false;             // A plan's, which has memory only while that runs.
   alignas(16) std::byte small[64];  // Spares tiny tensors an allocation.
 };
 

@@ -73,7 +73,8 @@ class Worker {
     for (int64_t key = begin; key < end; key += block_) {
       const int64_t count = std::min(block_, end - key);
       compute_scores(a_.query.row(batch, head, first), rows, key, count);
-      for (int64_t i = 0; i < rows; ++i) apply_masks(scores_.data() + i * lds_, batch, head, first + i, key, count, plain);
+      for (int64_t i = 0; i < rows; ++i)
+        apply_masks(scores_.data() + i * lds_, batch, head, first + i, key, count, plain);
       simd_.softmax_block(scores_.data(), lds_, count, plain ? a_.scale : 1, std::span(state).first(rows));
       if (key > begin) scale_rows(out, rows, [&](int64_t i) { return state[i].rescale; });
       add_values(out, ldo, rows, key, count, key > begin);
@@ -102,13 +103,16 @@ class Worker {
     if (query > 0 && known_[query - 1].row == row && !a_.causal) return known.reach = known_[query - 1].reach;
     const auto is_set = [](uint8_t flag) { return flag != 0; };
     if (mask->dtype == DType::bool_)
-      return known.reach = scan(reinterpret_cast<const uint8_t*>(row), mask->strides[3], keys, is_set, is_set);
-    return known.reach = scan(reinterpret_cast<const float*>(row), mask->strides[3], keys,
-                              [](float bias) { return !(bias <= kHidden); }, [](float bias) { return bias == 0; });
+      return known.reach =
+                 scan(reinterpret_cast<const uint8_t*>(row), mask->strides[3], keys, is_set, is_set);
+    return known.reach = scan(
+               reinterpret_cast<const float*>(row), mask->strides[3], keys,
+               [](float bias) { return !(bias <= kHidden); }, [](float bias) { return bias == 0; });
   }
 
   // Scores that are not `plain` are scaled here too.
-  void apply_masks(float* scores, int64_t batch, int64_t head, int64_t query, int64_t key, int64_t count, bool plain) const {
+  void apply_masks(float* scores, int64_t batch, int64_t head, int64_t query, int64_t key, int64_t count,
+                   bool plain) const {
     const int64_t seen = a_.causal ? std::clamp<int64_t>(query + 1 - key, 0, count) : count;
     if (plain) {
       const Reach& reach = known_[query].reach;
@@ -125,7 +129,8 @@ class Worker {
       if (!a_.mask) {
         for (int64_t j = 0; j < seen; ++j) scores[j] *= scale;
       } else if (a_.mask->dtype == DType::bool_) {
-        each(*a_.mask, uint8_t{}, [&](float s, uint8_t flag) { return s * scale + (flag != 0 ? 0 : kMinusInfinity); });
+        each(*a_.mask, uint8_t{},
+             [&](float s, uint8_t flag) { return s * scale + (flag != 0 ? 0 : kMinusInfinity); });
       } else if (a_.mask->strides[3] == 1) {
         const float* bias = reinterpret_cast<const float*>(row_of(*a_.mask, batch, head, query)) + key;
         add_({scores, {bias, scores}, seen, {{scale}}});
@@ -148,7 +153,8 @@ class Worker {
     const int64_t ldv = a_.value.strides[2];
     for (; pack_ && packed_ < end; packed_ += width_) {
       const int64_t count = std::min(width_, a_.keys - packed_);
-      pack_panel(keys_.data() + packed_ * a_.features, width_, {key + packed_ * ldk, 1, ldk}, a_.features, count);
+      pack_panel(keys_.data() + packed_ * a_.features, width_, {key + packed_ * ldk, 1, ldk}, a_.features,
+                 count);
       for (int64_t j = 0; j < a_.value_features; j += value_width_) {
         pack_panel(values_.data() + j * a_.keys + packed_ * value_width_, value_width_,
                    {value + packed_ * ldv + j, ldv, 1}, count, std::min(value_width_, a_.value_features - j));
@@ -202,7 +208,8 @@ class Worker {
     alignas(64) std::array<float, kQueryBlock * kSplat> factors;
     for (int64_t i = 0; i < rows; ++i) std::fill_n(factors.data() + i * kSplat, kSplat, factor(i));
     const int64_t ldo = a_.out.strides[2];
-    multiply_({out, {Place(out, ldo), Place(factors.data(), kSplat, false)}, a_.value_features, kUnit, rows, ldo});
+    multiply_(
+        {out, {Place(out, ldo), Place(factors.data(), kSplat, false)}, a_.value_features, kUnit, rows, ldo});
   }
 
   const Attention& a_;

@@ -21,7 +21,7 @@ struct Heads {
 struct Attention {
   int64_t batch, heads, key_heads, queries, keys, features, value_features;
   Heads query, key, value, out;
-    // Each is null, or [batch, heads, queries, keys]. The first is float32 to add, or a bool that stands for 0
+  // Each is null, or [batch, heads, queries, keys]. The first is float32 to add, or a bool that stands for 0
   // or -inf. Where the second is false, the score becomes `fill`.
   const Operand *mask, *keep;
   float fill;

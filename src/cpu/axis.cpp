@@ -49,15 +49,17 @@ void reduce_typed(const Context& context, Step step, Axis axis, T* out, const T*
   constexpr int64_t kParts = 8;
   if (axis.outer < kParts && axis.inner > 1 && axis.length >= 16 * kParts) {
     const Scratch<T> partial(axis.outer * kParts * axis.inner);
-    context.parallel_for(axis.outer * kParts, axis.length / kParts * axis.inner, [&](int64_t begin, int64_t end) {
-      for (int64_t part = begin; part < end; ++part) {
-        const int64_t first = part * axis.length / kParts;
-        for (int64_t column = 0; column < axis.inner; column += kColumns) {
-          fold_rows(function, &partial[part * axis.inner + column], in + first * axis.inner + column,
-                    (part + 1) * axis.length / kParts - first, axis.inner, std::min(kColumns, axis.inner - column));
-        }
-      }
-    });
+    context.parallel_for(
+        axis.outer * kParts, axis.length / kParts * axis.inner, [&](int64_t begin, int64_t end) {
+          for (int64_t part = begin; part < end; ++part) {
+            const int64_t first = part * axis.length / kParts;
+            for (int64_t column = 0; column < axis.inner; column += kColumns) {
+              fold_rows(function, &partial[part * axis.inner + column], in + first * axis.inner + column,
+                        (part + 1) * axis.length / kParts - first, axis.inner,
+                        std::min(kColumns, axis.inner - column));
+            }
+          }
+        });
     return reduce_typed(context, step, {axis.outer, kParts, axis.inner}, out, partial.data());
   }
   context.parallel_for(axis.outer * axis.inner, axis.length, [&](int64_t begin, int64_t end) {

@@ -80,11 +80,20 @@ void convolve(const Context& context, const Convolution& c, const Pixels& out, c
     else
       segments[count++] = {tap, inputs};
   }
-  const GemmShape shape{pixels, outputs, taps * inputs, c.groups, lda ? nullptr : offsets.data() + taps,
+  const GemmShape shape{pixels,
+                        outputs,
+                        taps * inputs,
+                        c.groups,
+                        lda ? nullptr : offsets.data() + taps,
                         std::span(segments.data(), count)};
   gemm(context, shape, [&](int64_t group) {
-    GemmOperands g{image.data + group * inputs, lda.value_or(0), weight, out.data + group * outputs, out.stride,
-                   &out.epilogue, group * outputs};
+    GemmOperands g{image.data + group * inputs,
+                   lda.value_or(0),
+                   weight,
+                   out.data + group * outputs,
+                   out.stride,
+                   &out.epilogue,
+                   group * outputs};
     g.b.data += group * group_stride;
     return g;
   });

@@ -57,7 +57,8 @@ void convolve_depthwise(const Context& context, const Convolution& convolution, 
 // The side of the results that a Winograd tile should give, or 0 where the plain method is faster.
 int64_t winograd_side(const Convolution& convolution);
 // From [panels, 9 * inputs, width] to [panels, (side + 2)^2 * inputs, width].
-void transform_weight(float* out, const float* packed, int64_t side, int64_t panels, int64_t inputs, int64_t width);
+void transform_weight(float* out, const float* packed, int64_t side, int64_t panels, int64_t inputs,
+                      int64_t width);
 // For 3 x 3 kernels with a stride of 1. Returns false, with `out` unfinished, if a sum is not finite: the
 // transforms would spread an infinity over its tile as NaN.
 bool convolve_winograd(const Context& context, const Convolution& convolution, const Pixels& out,

@@ -28,7 +28,8 @@ struct Layout {
     const int64_t fitting = l2_cache_bytes() / 8 / int64_t{sizeof(float)} / pitch / z.kernel;
     // Each band repeats some of the last one's input, so it should be several kernels tall.
     const int64_t most = std::max((fitting - y.reach(1)) / y.stride + 1, 3 * y.kernel / y.stride + 1);
-    bands = std::max(ceil_div(y.output, most), std::min(y.output, ceil_div(threads, panels * c.batch * z.output)));
+    bands = std::max(ceil_div(y.output, most),
+                     std::min(y.output, ceil_div(threads, panels * c.batch * z.output)));
     if (bands > 1) bands = std::min(y.output, round_up(bands, threads));
     band_rows = ceil_div(y.output, bands);
     bands = ceil_div(y.output, band_rows);
@@ -59,7 +60,8 @@ class Worker {
   }
 
   // The input of result rows [first, first + rows) of one layer of one image.
-  void fill(const float* image, int64_t layer, int64_t first, int64_t rows, int64_t channel, int64_t channels) {
+  void fill(const float* image, int64_t layer, int64_t first, int64_t rows, int64_t channel,
+            int64_t channels) {
     const int64_t top = first * l_.y.stride - l_.y.padding;
     const int64_t height = l_.y.reach(rows);
     for (int64_t tap = 0; tap < l_.z.kernel; ++tap) {
@@ -74,15 +76,17 @@ class Worker {
       const float* from = image + z * l_.z.step + (top + begin) * l_.y.step;
       if (expansion_) expand(to, from, end - begin, channel, channels);
       for (int64_t i = 0; !expansion_ && i < end - begin; ++i)
-        simd_.copy_rows(to + i * l_.pitch, l_.depth, from + i * l_.y.step + channel, l_.x.step, l_.x.input, channels);
+        simd_.copy_rows(to + i * l_.pitch, l_.depth, from + i * l_.y.step + channel, l_.x.step, l_.x.input,
+                        channels);
     }
   }
 
-  void filter(float* out, int64_t ldo, const Epilogue& epilogue, const float* weight, int64_t rows, int64_t channels) {
+  void filter(float* out, int64_t ldo, const Epilogue& epilogue, const float* weight, int64_t rows,
+              int64_t channels) {
     simd_.depthwise({rows, l_.x.output, channels, l_.depth, band_.data(), l_.y.stride * l_.pitch,
                      std::span(tap_rows_.data(), l_.z.kernel * l_.y.kernel), l_.x.kernel, l_.x.stride,
-                     l_.x.dilation, weight, epilogue.rest ? compact_.data() : out, epilogue.rest ? l_.depth : ldo,
-                     epilogue.tail});
+                     l_.x.dilation, weight, epilogue.rest ? compact_.data() : out,
+                     epilogue.rest ? l_.depth : ldo, epilogue.tail});
     if (epilogue.rest) epilogue.finish(out, ldo, compact_.data(), l_.depth, rows * l_.x.output, channels);
   }
 
@@ -95,8 +99,16 @@ class Worker {
     alignas(64) std::array<float, 4 * kSplat> bias{};
     if (epilogue.tail.bias) std::copy_n(epilogue.tail.bias + channel, channels, bias.begin());
     const int64_t length = l_.x.input * l_.depth;
-    Strip strip{.rows = 0, .columns = l_.depth, .a = from, .lda = l_.x.step, .segments = {&inputs, 1}, .b = weight,
-                .ldb = l_.depth, .c = compact_.data(), .ldc = l_.depth, .tail = epilogue.tail,
+    Strip strip{.rows = 0,
+                .columns = l_.depth,
+                .a = from,
+                .lda = l_.x.step,
+                .segments = {&inputs, 1},
+                .b = weight,
+                .ldb = l_.depth,
+                .c = compact_.data(),
+                .ldc = l_.depth,
+                .tail = epilogue.tail,
                 .upcoming = std::span(weight + inputs.length * l_.depth, inputs.length * l_.depth)};
     strip.tail.bias = bias.data();
     // Short rows go through the product together, so that its tiles are full.
@@ -144,7 +156,8 @@ void convolve_depthwise(const Context& context, const Convolution& c, const Pixe
       const int64_t rows = std::min(l.band_rows, l.y.output - first);
       const int64_t layer = task / l.panels / l.bands;
       const int64_t pixel = (layer * l.y.output + first) * l.x.output;
-      worker.fill(image.data + layer / l.z.output * image.strides[0], layer % l.z.output, first, rows, channel, channels);
+      worker.fill(image.data + layer / l.z.output * image.strides[0], layer % l.z.output, first, rows,
+                  channel, channels);
       worker.filter(out.data + pixel * out.stride + channel, out.stride, out.epilogue.at(pixel, channel),
                     weight + channel * taps, rows, channels);
     }

@@ -2,7 +2,8 @@
 
 namespace taper::detail::cpu {
 
-Epilogue::Epilogue(const float* bias, const Code& code, const Formula& formula, std::span<const Place> operands)
+Epilogue::Epilogue(const float* bias, const Code& code, const Formula& formula,
+                   std::span<const Place> operands)
     : tail{bias} {
   Tail whole = tail;
   int64_t done = 0;
@@ -42,7 +43,8 @@ Epilogue Epilogue::at(int64_t row, int64_t column) const {
   return part;
 }
 
-void Epilogue::finish(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns) const {
+void Epilogue::finish(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
+                      int64_t columns) const {
   std::array places = inputs;
   places[0] = {in, ldi};
   rest->run(places.data(), out, ldo, rows, columns, columns);

@@ -49,7 +49,8 @@ class Tiler {
     const bool same_type = in.dtype == formula_.compute();
     if (same_type && along_[i] == 1) return {in.at(offset), down_[i]};
     std::byte* buffer = buffers_.data() + i * block_;
-    const auto* floats = same_type && in.dtype == DType::float32 ? reinterpret_cast<float*>(in.at(offset)) : nullptr;
+    const auto* floats =
+        same_type && in.dtype == DType::float32 ? reinterpret_cast<float*>(in.at(offset)) : nullptr;
     if (floats && along_[i] != 0 && down_[i] == 1) {
       kernels().transpose(reinterpret_cast<float*>(buffer), columns, floats, along_[i], columns, rows);
       return {buffer, columns};
@@ -109,13 +110,15 @@ void check_code(const Code& code, int64_t inputs) {
     bool valid = n[0] >= 0 && n[0] <= static_cast<int>(Step::row_min);
     const Step step = valid ? static_cast<Step>(static_cast<int>(n[0])) : Step::identity;
     for (int j = 0; j < 3; ++j)
-      valid = valid && (j < arity(step) ? n[1 + j] >= 0 && n[1 + j] < static_cast<double>(inputs + i) : n[1 + j] == -1);
+      valid = valid && (j < arity(step) ? n[1 + j] >= 0 && n[1 + j] < static_cast<double>(inputs + i)
+                                        : n[1 + j] == -1);
     check(valid && (step >= Step::constant || step_function(step, DType::float32)),
           "instruction {} of the formula is not valid", i);
   }
 }
 
-Formula::Formula(Step step, const Constants& constants, DType compute) : compute_(compute), inputs_(arity(step)) {
+Formula::Formula(Step step, const Constants& constants, DType compute)
+    : compute_(compute), inputs_(arity(step)) {
   const auto input = [&](int i) { return static_cast<int8_t>(i < inputs_ ? i : -1); };
   add({step, {input(0), input(1), input(2)}, constants});
 }
@@ -157,7 +160,9 @@ Place Formula::perform(const Prepared& prepared, const Place* values, std::byte*
   }
   if (is_reduction(step)) {
     const Place& in = values[operands[0]];
-    const Step combine = step == Step::row_sum ? Step::add : step == Step::row_max ? Step::maximum : Step::minimum;
+    const Step combine = step == Step::row_sum   ? Step::add
+                         : step == Step::row_max ? Step::maximum
+                                                 : Step::minimum;
     for (int64_t row = 0; row < rows; ++row) {
       const float* x = static_cast<const float*>(in.data) + row * in.stride;
       const float repeated = *x * static_cast<float>(step == Step::row_sum ? columns : 1);
@@ -194,10 +199,16 @@ void Formula::run(const Place* inputs, void* out, int64_t out_stride, int64_t ro
       values[i].data = static_cast<const std::byte*>(inputs[i].data) + row * inputs[i].stride * size;
     }
     for (int64_t i = 0; i + 1 < length_; ++i)
-      values[inputs_ + i] = perform(program_[i], values.data(), slots.data() + program_[i].slot * block, count, columns);
-    StepArgs args{static_cast<std::byte*>(out) + row * out_stride * size, {}, out_columns,
-                  last.instruction.constants, count, out_stride};
-    for (int j = 0; j < 3 && last.instruction.operands[j] >= 0; ++j) args.in[j] = values[last.instruction.operands[j]];
+      values[inputs_ + i] =
+          perform(program_[i], values.data(), slots.data() + program_[i].slot * block, count, columns);
+    StepArgs args{static_cast<std::byte*>(out) + row * out_stride * size,
+                  {},
+                  out_columns,
+                  last.instruction.constants,
+                  count,
+                  out_stride};
+    for (int j = 0; j < 3 && last.instruction.operands[j] >= 0; ++j)
+      args.in[j] = values[last.instruction.operands[j]];
     if (!is_direct) args.in[0] = perform(last, values.data(), slots.data() + slots_ * block, count, columns);
     (is_direct ? last.function : step_function(Step::identity, compute_))(args);
   }

@@ -125,7 +125,6 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
 
 }  // namespace
 
-
 int64_t panel_width(int64_t n) {
   n = std::max<int64_t>(n, 1);
   return round_up(ceil_div(n, ceil_div(n, kernels().max_panel_width)), kernels().lanes);
@@ -134,10 +133,9 @@ int64_t panel_width(int64_t n) {
 void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int64_t columns) {
   if (b.column_stride == 1) return kernels().copy_rows(out, width, b.data, b.row_stride, k, columns);
   if (columns < width) std::fill_n(out, k * width, 0.0F);
-  if (b.row_stride == 1)
-    return kernels().transpose(out, width, b.data, b.column_stride, columns, k);
+  if (b.row_stride == 1) return kernels().transpose(out, width, b.data, b.column_stride, columns, k);
   for (int64_t i = 0; i < k; ++i) {
-        for (int64_t j = 0; j < columns; ++j) out[i * width + j] = b.data[i * b.row_stride + j * b.column_stride];
+    for (int64_t j = 0; j < columns; ++j) out[i * width + j] = b.data[i * b.row_stride + j * b.column_stride];
   }
 }
 
@@ -167,15 +165,14 @@ void pack_weight(const Context& context, float* out, const RightMatrix& b, int64
   });
 }
 
-
-
 void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperands(int64_t)> operands) {
   if (shape.batch == 0 || shape.m == 0 || shape.n == 0) return;
   const int64_t width = panel_width(shape.n);
   const int64_t panels = ceil_div(shape.n, width);
   const int64_t block_rows = round_up(ceil_div(shape.m, ceil_div(shape.m, kMaxBlockRows)), 6);
   // A block and the one being prefetched take a quarter of L2, which a sibling thread may share.
-  const Depth depth(shape, std::clamp<int64_t>(l2_cache_bytes() / 8 / (width * int64_t{sizeof(float)}), 256, 1024));
+  const Depth depth(shape,
+                    std::clamp<int64_t>(l2_cache_bytes() / 8 / (width * int64_t{sizeof(float)}), 256, 1024));
   const int64_t span = width == kernels().max_panel_width ? kernels().span(shape.m) : 1;
   // The unit of work is one row of one panel, ordered by item, block of rows, panel and row. Threads
   // so get equal shares of any shape, and a result does not depend on how many there are.
@@ -191,7 +188,8 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
                 std::min(width, shape.n - panel * width), -1};
       const GemmOperands g = operands(unit / per_item);
       check(g.b.width == 0 || g.b.width == width, "the weight was packed for another instruction set");
-      if (g.b.width != 0 && task.rows == shape.m && unit + span * shape.m <= end && task.column + span * width <= shape.n)
+      if (g.b.width != 0 && task.rows == shape.m && unit + span * shape.m <= end &&
+          task.column + span * width <= shape.n)
         task.columns = span * width;
       unit += task.rows * ceil_div(task.columns, width);
       if (unit % per_item != 0 && panels > 1) task.next_column = (panel + 1) % panels * width;

@@ -17,8 +17,6 @@ struct RightMatrix {
   int64_t width = 0;  // Not 0 when packed.
 };
 
-
-
 struct GemmShape {
   int64_t m, n, k;
   int64_t batch = 1;
@@ -50,7 +48,5 @@ void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int6
 // Packs all of `b` for use as a weight. Subnormal values become 0: they slow a multiplication a
 // hundredfold on some CPUs, and add nothing to a sum of ordinary numbers.
 void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n);
-
-
 
 }  // namespace taper::detail::cpu

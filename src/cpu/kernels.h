@@ -45,9 +45,9 @@ struct Strip {
 struct DepthwiseRows {
   int64_t rows, width, channels, depth;
   const float* in;
-  int64_t row_step;                    // From the input of one row of results to that of the next.
-  std::span<const int64_t> tap_rows;   // Where each row of the kernel reads.
-  int64_t taps, stride, dilation;      // Along a row.
+  int64_t row_step;                   // From the input of one row of results to that of the next.
+  std::span<const int64_t> tap_rows;  // Where each row of the kernel reads.
+  int64_t taps, stride, dilation;     // Along a row.
   const float* weight;
   float* out;
   int64_t ldo;

@@ -36,7 +36,8 @@ template <int kMaxOperands>
 struct BasicLoop {
   using Offsets = std::array<int64_t, kMaxOperands>;
 
-  // The first operand's strides set the order. With `by_rows` the last dimension is innermost, and stays whole.
+  // The first operand's strides set the order. With `by_rows` the last dimension is innermost, and stays
+  // whole.
   BasicLoop(const Shape& shape, std::span<const Operand> operands, bool by_rows = false) {
     Shape order;
     if (by_rows) order.push_back(shape.size() - 1);

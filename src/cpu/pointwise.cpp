@@ -8,8 +8,6 @@
 namespace taper::detail::cpu {
 namespace {
 
-
-
 // Copies 4-byte elements by tiles, where `to` is contiguous along dimension 0 and `from` along `across`.
 void copy_transposed(const Context& context, const Loop& loop, int64_t across, const Operand& to,
                      const Operand& from) {
@@ -75,7 +73,7 @@ void move_run(Run to, Run from, int64_t length) {
 
 void map(const Context& context, Step step, const Constants& constants, DType compute, const Shape& shape,
          std::span<const Operand> operands) {
-    evaluate(context, Formula(step, constants, compute), shape, operands);
+  evaluate(context, Formula(step, constants, compute), shape, operands);
 }
 
 void copy(const Context& context, const Shape& shape, const Operand& to, const Operand& from) {

@@ -14,7 +14,9 @@ void recur_rows(const Context& context, const Recurrence& r, int64_t first, int6
   const int64_t width = gate_count(r.cell) * n;
   const Scratch<float> sums(rows * width);
   const auto apply = [&](Step step, float* out, int64_t ldo, int64_t count, std::array<Place, 3> in,
-                         Constants constants = kUnit) { kernels().step(step)({out, in, count, constants, rows, ldo}); };
+                         Constants constants = kUnit) {
+    kernels().step(step)({out, in, count, constants, rows, ldo});
+  };
   const auto gate = [&](int64_t index) { return Place(sums.data() + index * n, width); };
   // Changes `count` gates in place.
   const auto update = [&](Step step, int64_t index, int64_t count, Place b = {}, Place c = {}) {
@@ -28,7 +30,8 @@ void recur_rows(const Context& context, const Recurrence& r, int64_t first, int6
     Epilogue epilogue(r.bias);
     if (r.cell != Cell::gru) epilogue.tail.residual = x, epilogue.tail.ldr = width;
     gemm(context, {rows, width, n}, [&](int64_t) {
-      return GemmOperands{hidden, n, RightMatrix::packed(r.weight, panel_width(width)), sums.data(), width, &epilogue};
+      return GemmOperands{hidden,      n,     RightMatrix::packed(r.weight, panel_width(width)),
+                          sums.data(), width, &epilogue};
     });
     if (r.cell == Cell::lstm) {
       float* memory = r.memory + first * n;

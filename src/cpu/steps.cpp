@@ -298,7 +298,12 @@ StepFunction step_function(Step step, DType compute) {
 }  // namespace taper::detail::cpu
 
 std::string_view taper::detail::name_of(Step step) {
-  std::string_view names = "identity abs neg sign signbit ceil floor round trunc bitwise_not reciprocal sqrt rsqrt square cube exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu add mul div div_trunc div_floor fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and bitwise_or bitwise_xor shift_left shift_right mul_add where constant row_sum row_max row_min ";
+  std::string_view names =
+      "identity abs neg sign signbit ceil floor round trunc bitwise_not reciprocal sqrt rsqrt square cube "
+      "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
+      "sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu add mul div div_trunc div_floor "
+      "fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and bitwise_or bitwise_xor "
+      "shift_left shift_right mul_add where constant row_sum row_max row_min ";
   for (int i = 0; i < static_cast<int>(step); ++i) names.remove_prefix(names.find(' ') + 1);
   return names.substr(0, names.find(' '));
 }

@@ -20,7 +20,9 @@ struct Tiling {
   struct Corner {
     int64_t image, y, x;
   };
-  Corner corner(int64_t tile) const { return {tile / per_image, tile % per_image / across * side, tile % across * side}; }
+  Corner corner(int64_t tile) const {
+    return {tile / per_image, tile % per_image / across * side, tile % across * side};
+  }
 
   int64_t side, points, across, per_image, count;
 };
@@ -34,7 +36,8 @@ class Worker {
         t_(tiling),
         width_(panel_width(c.out_channels)),
         depth_(round_up(c.in_channels, simd_.lanes)),
-        stride_(round_up(block * depth_, 2 * kSplat) + kSplat),  // An odd number of lines, to spread over the cache.
+        stride_(round_up(block * depth_, 2 * kSplat) +
+                kSplat),  // An odd number of lines, to spread over the cache.
         inputs_(t_.points * stride_),
         products_(block * (t_.points * width_ + kSplat)),
         zeros_(c.in_channels) {
@@ -50,7 +53,8 @@ class Worker {
       for (int64_t y = top - w.padding[0]; y < top - w.padding[0] + t_.side + 2; ++y) {
         for (int64_t x = left - w.padding[1]; x < left - w.padding[1] + t_.side + 2; ++x) {
           const bool inside = y >= 0 && y < w.input[0] && x >= 0 && x < w.input[1];
-          *pixel++ = inside ? image.data + n * image.strides[0] + y * image.strides[1] + x * image.strides[2] : zeros_.data();
+          *pixel++ = inside ? image.data + n * image.strides[0] + y * image.strides[1] + x * image.strides[2]
+                            : zeros_.data();
         }
       }
       simd_.winograd_input({t_.side, c_.in_channels, pixels.data(), inputs_.data() + tile * depth_, stride_});
@@ -63,16 +67,31 @@ class Worker {
     const int64_t ldp = t_.points * width_ + kSplat;
     for (int64_t point = 0; point < t_.points; ++point) {
       const float* b = weight + (channel / width_ * t_.points + point) * matrix;
-      simd_.multiply({.rows = tiles, .columns = width_, .a = inputs_.data() + point * stride_, .lda = depth_,
-                      .segments = {&inputs, 1}, .b = b, .ldb = width_, .c = products_.data() + point * width_,
-                      .ldc = ldp, .upcoming = std::span(b + matrix, matrix)});
+      simd_.multiply({.rows = tiles,
+                      .columns = width_,
+                      .a = inputs_.data() + point * stride_,
+                      .lda = depth_,
+                      .segments = {&inputs, 1},
+                      .b = b,
+                      .ldb = width_,
+                      .c = products_.data() + point * width_,
+                      .ldc = ldp,
+                      .upcoming = std::span(b + matrix, matrix)});
     }
     bool finite = true;
     const Tail tail = out.epilogue.at(0, channel).tail;
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const Patch p = patch(first + tile, 1);
-      WinogradOutput results{t_.side, std::min(width_, c_.out_channels - channel), products_.data() + tile * ldp, width_,
-                             p.rows, p.columns, c_.window.output[1], out.data + p.pixel * out.stride + channel, out.stride, tail};
+      WinogradOutput results{t_.side,
+                             std::min(width_, c_.out_channels - channel),
+                             products_.data() + tile * ldp,
+                             width_,
+                             p.rows,
+                             p.columns,
+                             c_.window.output[1],
+                             out.data + p.pixel * out.stride + channel,
+                             out.stride,
+                             tail};
       if (tail.residual) results.tail.residual += p.pixel * tail.ldr;
       finite = simd_.winograd_output(results) && finite;
     }
@@ -98,7 +117,8 @@ class Worker {
   Patch patch(int64_t tile, int64_t count) const {
     const auto [n, y, x] = t_.corner(tile);
     const Shape& size = c_.window.output;
-    return {(n * size[0] + y) * size[1] + x, std::min(t_.side, size[0] - y), std::min(count * t_.side, size[1] - x)};
+    return {(n * size[0] + y) * size[1] + x, std::min(t_.side, size[0] - y),
+            std::min(count * t_.side, size[1] - x)};
   }
 
   const Kernels& simd_ = kernels();
@@ -110,8 +130,9 @@ class Worker {
 
 // Row i weighs the three taps for point i: the powers of the point, over its gaps to the other points.
 std::array<std::array<float, 3>, 6> weight_transform(int64_t side) {
-  const std::array<double, 5> points = side == 2 ? std::array<double, 5>{0, 1, -1}
-                                                 : std::array<double, 5>{0, kWinogradNear, -kWinogradNear, kWinogradFar, -kWinogradFar};
+  const std::array<double, 5> points =
+      side == 2 ? std::array<double, 5>{0, 1, -1}
+                : std::array<double, 5>{0, kWinogradNear, -kWinogradNear, kWinogradFar, -kWinogradFar};
   std::array<std::array<float, 3>, 6> rows{};
   for (int64_t i = 0; i <= side; ++i) {
     double factor = 1;
@@ -126,7 +147,8 @@ std::array<std::array<float, 3>, 6> weight_transform(int64_t side) {
 
 int64_t winograd_side(const Convolution& c) {
   const Window& w = c.window;
-  if (w.kernel != Shape{3, 3} || w.stride != Shape{1, 1} || w.dilation != Shape{1, 1} || c.groups != 1) return 0;
+  if (w.kernel != Shape{3, 3} || w.stride != Shape{1, 1} || w.dilation != Shape{1, 1} || c.groups != 1)
+    return 0;
   // In multiplications. Reading a weight from memory takes as long as about kRead of them, and moving a
   // value through a transform about kMove.
   constexpr double kRead = 16;
@@ -137,20 +159,23 @@ int64_t winograd_side(const Convolution& c) {
   for (const int64_t side : {2, 4}) {
     const Tiling t(c, side);
     const auto tiles = static_cast<double>(t.count);
-    const double cost = static_cast<double>(t.points) *
-                        (1.15 * weights * std::max(kRead, tiles) + kMove * tiles * static_cast<double>(c.in_channels + c.out_channels));
+    const double cost =
+        static_cast<double>(t.points) * (1.15 * weights * std::max(kRead, tiles) +
+                                         kMove * tiles * static_cast<double>(c.in_channels + c.out_channels));
     if (cost < least) least = cost, best = side;
   }
   return best;
 }
 
-void transform_weight(float* out, const float* packed, int64_t side, int64_t panels, int64_t inputs, int64_t width) {
+void transform_weight(float* out, const float* packed, int64_t side, int64_t panels, int64_t inputs,
+                      int64_t width) {
   const auto rows = weight_transform(side);
   const int64_t n = side + 2;
   const int64_t matrix = inputs * width;
   const Scratch<float> half(3 * matrix);
   const auto mix = [&](float* __restrict to, const float* from, int64_t step, const std::array<float, 3> by) {
-    for (int64_t i = 0; i < step; ++i) to[i] = by[0] * from[i] + by[1] * from[step + i] + by[2] * from[2 * step + i];
+    for (int64_t i = 0; i < step; ++i)
+      to[i] = by[0] * from[i] + by[1] * from[step + i] + by[2] * from[2 * step + i];
   };
   for (int64_t panel = 0; panel < panels; ++panel, packed += 9 * matrix) {
     for (int64_t y = 0; y < n; ++y) {
@@ -171,7 +196,8 @@ bool convolve_winograd(const Context& context, const Convolution& c, const Pixel
   const int64_t width = panel_width(c.out_channels);
   const int64_t panels = ceil_div(c.out_channels, width);
   // A block of tiles takes half of L2. But every block reads all the weights, so it has 24 tiles at least.
-  const int64_t most = std::clamp<int64_t>(l2_cache_bytes() / 2 / (t.points * (c.in_channels + width) * int64_t{sizeof(float)}), 24, 48);
+  const int64_t most = std::clamp<int64_t>(
+      l2_cache_bytes() / 2 / (t.points * (c.in_channels + width) * int64_t{sizeof(float)}), 24, 48);
   int64_t blocks = std::max<int64_t>(1, (t.count + most / 2) / most);
   if (blocks > context.threads()) blocks = round_up(blocks, context.threads());
   const int64_t block = ceil_div(t.count, blocks);

@@ -212,8 +212,7 @@ void write_torch_file(const TensorDict& tensors, AtomicFile& file) {
   std::string pickle = "\x80\x02}(";
   std::map<std::string, std::string> keys;  // Tied tensors stay tied.
   for (const auto& [name, t] : tensors) {
-    const auto [place, added] = keys.try_emplace(
-        view_key(t), std::to_string(keys.size()));
+    const auto [place, added] = keys.try_emplace(view_key(t), std::to_string(keys.size()));
     if (added) zip.add("archive/data/" + place->second, {raw_bytes(t.contiguous())});
     pickle += pickled(name) + pickled(t, place->second);
   }

@@ -20,7 +20,9 @@ class Aliases {
   // These ask about any value that shares storage with any tensor in `value`.
   bool is_written(const Value& value) const { return any(written_, value); }
   // Also true of an input if any is written, since a caller may pass one array twice.
-  bool may_change(const Value& value) const { return is_written(value) || (writes_inputs_ && reaches_input(value)); }
+  bool may_change(const Value& value) const {
+    return is_written(value) || (writes_inputs_ && reaches_input(value));
+  }
   bool has_visible_layout(const Value& value) const { return is_written(value) || any(strides_read_, value); }
   bool reaches_input(const Value& value) const { return any(input_, value); }
   bool reaches_output(const Value& value) const { return any(output_, value); }

@@ -12,7 +12,8 @@ class Capture : public Mode {
  public:
   // New values belong to `graph`, and new nodes go to `nodes`. With `decomposes`, an operator that needs its
   // ref is recorded as the calls of that, unless it needs a size or data that only a run has.
-  Capture(Graph& graph, std::vector<Node>& nodes, bool decomposes) : graph_(graph), nodes_(nodes), decomposes_(decomposes) {}
+  Capture(Graph& graph, std::vector<Node>& nodes, bool decomposes)
+      : graph_(graph), nodes_(nodes), decomposes_(decomposes) {}
 
   // Records the ref of `op`. Where it cannot, it records nothing and returns false.
   bool try_inline(const Op& op, std::span<const Value> arguments, Values& results);

@@ -80,7 +80,8 @@ void Interpreter::store(const Value& declared, Value value, Values& slots) const
   if (const std::optional<Shape>& order = orders_[symbol]; order && value.is<Tensor>()) {
     auto& t = value.get<Tensor>();
     if (t.dim() == order->size() && !is_dense(t, *order))
-      t = empty_strided(t.shape(), dense_strides(t.shape(), *order), t.dtype(), std::nullopt, t.device()).copy_(t);
+      t = empty_strided(t.shape(), dense_strides(t.shape(), *order), t.dtype(), std::nullopt, t.device())
+              .copy_(t);
   }
   slots[symbol] = std::move(value);
 }
@@ -104,14 +105,16 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
   Values& results = frame.results;
   on_behalf_of(node, [&] {
     for (size_t j = 0; j < node.inputs.size(); ++j) {
-      prepared.constant[j] ? arguments.push_back(node.inputs[j]) : arguments.push_back(substitute(node.inputs[j], frame.slots));
+      prepared.constant[j] ? arguments.push_back(node.inputs[j])
+                           : arguments.push_back(substitute(node.inputs[j], frame.slots));
     }
     std::optional<Autocast> autocast;
     if (node.op && node.autocast) autocast.emplace(*node.autocast);
     node.op ? call(*prepared.op, arguments, results) : run_control(node, prepared, arguments, results);
     check(results.size() >= node.outputs.size(), "there are {} results where the model expects {}",
           results.size(), node.outputs.size());
-    for (size_t j = 0; j < node.outputs.size(); ++j) store(node.outputs[j], std::move(results[j]), frame.slots);
+    for (size_t j = 0; j < node.outputs.size(); ++j)
+      store(node.outputs[j], std::move(results[j]), frame.slots);
   });
   arguments.clear();
   results.clear();
@@ -123,7 +126,8 @@ Values Interpreter::run(std::span<const Value> inputs) const {
   return run(inputs, frame, [](size_t index) { return index; });
 }
 
-Values Interpreter::run(std::span<const Value> inputs, Frame& frame, FunctionRef<size_t(size_t)> shortcut) const {
+Values Interpreter::run(std::span<const Value> inputs, Frame& frame,
+                        FunctionRef<size_t(size_t)> shortcut) const {
   check(inputs.size() == graph_.inputs.size(), "a graph takes {} inputs, not {}", graph_.inputs.size(),
         inputs.size());
   Values& slots = frame.slots;
@@ -140,7 +144,7 @@ Values Interpreter::run(std::span<const Value> inputs, Frame& frame, FunctionRef
       stand_ins.push_back({inputs[i].get<Tensor>(), used, storage_of(used)->stamp()});
   }
 
-    for (size_t i = 0; i < prepared_.size() && (i = shortcut(i)) < prepared_.size(); ++i) run_node(i, frame);
+  for (size_t i = 0; i < prepared_.size() && (i = shortcut(i)) < prepared_.size(); ++i) run_node(i, frame);
 
   for (const auto& [original, copy, stamp] : stand_ins) {
     if (storage_of(copy)->stamp() != stamp) original.copy_(copy);
@@ -148,7 +152,8 @@ Values Interpreter::run(std::span<const Value> inputs, Frame& frame, FunctionRef
   Values results;
   results.reserve(graph_.outputs.size());
   for (const Value& output : graph_.outputs) results.push_back(substitute(output, slots));
-  for (const Values* ends : {&graph_.inputs, &graph_.outputs}) for_symbols(*ends, [&](Symbol symbol) { slots[symbol] = Value(); });
+  for (const Values* ends : {&graph_.inputs, &graph_.outputs})
+    for_symbols(*ends, [&](Symbol symbol) { slots[symbol] = Value(); });
   return results;
 }
 

@@ -10,7 +10,7 @@ class Interpreter {
  public:
   explicit Interpreter(Graph graph);
 
-    // What one run works in. Its slots are empty again when a run returns.
+  // What one run works in. Its slots are empty again when a run returns.
   struct Frame {
     explicit Frame(const Graph& graph) : slots(graph.symbol_count()) {}
     Values slots, arguments, results;
@@ -18,7 +18,8 @@ class Interpreter {
 
   // Any number of threads may call it at once.
   Values run(std::span<const Value> inputs) const;
-  // Before each node, `shortcut` may run it and some after it in another way. It returns the first that it left.
+  // Before each node, `shortcut` may run it and some after it in another way. It returns the first that it
+  // left.
   Values run(std::span<const Value> inputs, Frame& frame, FunctionRef<size_t(size_t)> shortcut) const;
   void run_node(size_t index, Frame& frame) const;
   const Graph& graph() const { return graph_; }

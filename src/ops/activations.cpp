@@ -42,13 +42,16 @@ TAPER_OP(clamp_Tensor, "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor
       },
 };
 
-TAPER_OP(clamp_min, "aten::clamp_min(Tensor self, Scalar min) -> Tensor"){ .ref = [](const Args& a) { return clamp(a.self, a.min, kNone); }};
-TAPER_OP(clamp_max, "aten::clamp_max(Tensor self, Scalar max) -> Tensor"){ .ref = [](const Args& a) { return clamp(a.self, kNone, a.max); }};
+TAPER_OP(clamp_min, "aten::clamp_min(Tensor self, Scalar min) -> Tensor"){
+  .ref = [](const Args& a) { return clamp(a.self, a.min, kNone); }};
+TAPER_OP(clamp_max, "aten::clamp_max(Tensor self, Scalar max) -> Tensor"){
+  .ref = [](const Args& a) { return clamp(a.self, kNone, a.max); }};
 TAPER_OP(clamp_min_Tensor, "aten::clamp_min.Tensor(Tensor self, Tensor min) -> Tensor"){
   .ref = [](const Args& a) { return maximum(a.self, a.min); }};
 TAPER_OP(clamp_max_Tensor, "aten::clamp_max.Tensor(Tensor self, Tensor max) -> Tensor"){
   .ref = [](const Args& a) { return minimum(a.self, a.max); }};
-TAPER_OP(clip, "aten::clip(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor"){ .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
+TAPER_OP(clip, "aten::clip(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor"){
+  .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
 TAPER_OP(clip_Tensor, "aten::clip.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor"){
   .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
 
@@ -71,7 +74,8 @@ TAPER_OP(hardtanh, "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_va
       },
 };
 
-TAPER_OP(relu6, "aten::relu6(Tensor self) -> Tensor"){ .ref = [](const Args& a) { return hardtanh(a.self, 0, 6); }};
+TAPER_OP(relu6, "aten::relu6(Tensor self) -> Tensor"){
+  .ref = [](const Args& a) { return hardtanh(a.self, 0, 6); }};
 TAPER_OP(leaky_relu, "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::leaky_relu, Promotion::floats, {&a.self}, a.negative_slope}; },
 };

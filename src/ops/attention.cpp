@@ -58,20 +58,24 @@ void check_attention(const Args& a) {
 template <class Args>
 Tensor ungrouped(const Args& a, const Tensor& t) {
   if (!a.enable_gqa) return widened(t);
-  check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0, "{} query heads cannot share {} key or value heads",
-        a.query.size(-3), t.size(-3));
+  check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0,
+        "{} query heads cannot share {} key or value heads", a.query.size(-3), t.size(-3));
   return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
 }
 
 template <class Args>
 Tensor scores_of(const Args& a, const Tensor& keep = {}, double fill = 0) {
   check_attention(a);
-  const Scalar scale = a.scale ? Scalar(*a.scale) : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
+  const Scalar scale =
+      a.scale ? Scalar(*a.scale) : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
   Tensor scores = matmul(widened(a.query), ungrouped(a, a.key).mT()) * scale;
-  const auto bias = [](const Tensor& mask) { return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask; };
+  const auto bias = [](const Tensor& mask) {
+    return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
+  };
   if (a.attn_mask.defined()) scores = scores + bias(a.attn_mask);
   if (keep.defined()) scores = where(keep, scores, fill);
-  return a.is_causal ? scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1)) : scores;
+  return a.is_causal ? scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1))
+                     : scores;
 }
 
 template <class Args>
@@ -83,8 +87,7 @@ Tensor weighted_values(const Args& a, const Tensor& weights) {
 template <class Args>
 bool suits_attention_kernel(const Args& a) {
   const int64_t rank = a.query.dim();
-  if (!fits_float32(a.query.dtype()) || rank < 2 || rank > 4 || a.key.dim() != rank ||
-      a.value.dim() != rank)
+  if (!fits_float32(a.query.dtype()) || rank < 2 || rank > 4 || a.key.dim() != rank || a.value.dim() != rank)
     return false;
   if (a.key.numel() == 0 || a.value.numel() == 0 ||
       a.key.shape().slice(0, rank - 2) != a.value.shape().slice(0, rank - 2))
@@ -145,7 +148,8 @@ TAPER_OP(scaled_dot_product_attention,
   .ref =
       [](const Args& a) {
         if (a.dropout_p == 0)
-          return attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, a.enable_gqa, Tensor(), 0, true);
+          return attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, a.enable_gqa, Tensor(),
+                           0, true);
         return weighted_values(a, dropout(_safe_softmax(scores_of(a), -1), a.dropout_p, true));
       },
 };
@@ -178,14 +182,17 @@ TAPER_OP(attention,
         const std::array inputs{usable(a.query), usable(a.key), usable(a.value)};
         const Shape q = padded_to_four(a.query.shape(), 1);
         const Shape v = padded_to_four(a.value.shape(), 1);
-        const auto spread = [&](const Tensor& t) { return t.defined() ? operand(t, {q[0], q[1], q[2], v[2]}) : cpu::Operand{}; };
+        const auto spread = [&](const Tensor& t) {
+          return t.defined() ? operand(t, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
+        };
         const Tensor mask = widened(a.attn_mask);
         const std::array masks{spread(mask), spread(a.keep)};
         const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
         write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
           cpu::attend(c, {q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(inputs[0]), heads_of(inputs[1]),
                           heads_of(inputs[2]), heads_of(result), mask.defined() ? &masks[0] : nullptr,
-                          a.keep.defined() ? &masks[1] : nullptr, static_cast<float>(a.fill), a.is_causal, scale, a.safe});
+                          a.keep.defined() ? &masks[1] : nullptr, static_cast<float>(a.fill), a.is_causal,
+                          scale, a.safe});
         });
       },
   .ref =

@@ -92,10 +92,14 @@ TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponen
       },
 };
 
-TAPER_OP(add_Scalar, "aten::add.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){ .ref = [](const Args& a) { return add(a.self, wrap(a.other), a.alpha); }};
-TAPER_OP(sub_Scalar, "aten::sub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){ .ref = [](const Args& a) { return sub(a.self, wrap(a.other), a.alpha); }};
-TAPER_OP(mul_Scalar, "aten::mul.Scalar(Tensor self, Scalar other) -> Tensor"){ .ref = [](const Args& a) { return a.self * a.other; }};
-TAPER_OP(div_Scalar, "aten::div.Scalar(Tensor self, Scalar other) -> Tensor"){ .ref = [](const Args& a) { return a.self / a.other; }};
+TAPER_OP(add_Scalar, "aten::add.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
+  .ref = [](const Args& a) { return add(a.self, wrap(a.other), a.alpha); }};
+TAPER_OP(sub_Scalar, "aten::sub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
+  .ref = [](const Args& a) { return sub(a.self, wrap(a.other), a.alpha); }};
+TAPER_OP(mul_Scalar, "aten::mul.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self * a.other; }};
+TAPER_OP(div_Scalar, "aten::div.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self / a.other; }};
 TAPER_OP(div_Scalar_mode,
          "aten::div.Scalar_mode(Tensor self, Scalar other, *, str? rounding_mode) -> Tensor"){
   .ref = [](const Args& a) { return div(a.self, wrap(a.other), a.rounding_mode); }};
@@ -113,11 +117,16 @@ TAPER_OP(rsub_Tensor, "aten::rsub.Tensor(Tensor self, Tensor other, *, Scalar al
   .ref = [](const Args& a) { return sub(a.other, a.self, a.alpha); }};
 TAPER_OP(rsub_Scalar, "aten::rsub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
   .ref = [](const Args& a) { return sub(wrap(a.other), a.self, a.alpha); }};
-TAPER_OP(multiply_Tensor, "aten::multiply.Tensor(Tensor self, Tensor other) -> Tensor"){ .ref = [](const Args& a) { return a.self * a.other; }};
-TAPER_OP(multiply_Scalar, "aten::multiply.Scalar(Tensor self, Scalar other) -> Tensor"){ .ref = [](const Args& a) { return a.self * a.other; }};
-TAPER_OP(subtract_Tensor, "aten::subtract.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){ .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
-TAPER_OP(divide_Tensor, "aten::divide.Tensor(Tensor self, Tensor other) -> Tensor"){ .ref = [](const Args& a) { return a.self / a.other; }};
-TAPER_OP(true_divide_Tensor, "aten::true_divide.Tensor(Tensor self, Tensor other) -> Tensor"){ .ref = [](const Args& a) { return a.self / a.other; }};
+TAPER_OP(multiply_Tensor, "aten::multiply.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self * a.other; }};
+TAPER_OP(multiply_Scalar, "aten::multiply.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self * a.other; }};
+TAPER_OP(subtract_Tensor, "aten::subtract.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
+  .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
+TAPER_OP(divide_Tensor, "aten::divide.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self / a.other; }};
+TAPER_OP(true_divide_Tensor, "aten::true_divide.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self / a.other; }};
 TAPER_OP(floor_divide, "aten::floor_divide(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return div(a.self, a.other, "floor"); }};
 TAPER_OP(floor_divide_Scalar, "aten::floor_divide.Scalar(Tensor self, Scalar other) -> Tensor"){
@@ -197,8 +206,11 @@ TAPER_OP(lerp__Scalar, "aten::lerp_.Scalar(Tensor(a!) self, Tensor end, Scalar w
 TAPER_OP(lerp__Tensor, "aten::lerp_.Tensor(Tensor(a!) self, Tensor end, Tensor weight) -> Tensor(a!)"){};
 TAPER_OP(atan2_out, "aten::atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)"){};
 
-TAPER_OP(subtract_Scalar, "aten::subtract.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){ .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
-TAPER_OP(divide_Scalar, "aten::divide.Scalar(Tensor self, Scalar other) -> Tensor"){ .ref = [](const Args& a) { return a.self / a.other; }};
-TAPER_OP(true_divide_Scalar, "aten::true_divide.Scalar(Tensor self, Scalar other) -> Tensor"){ .ref = [](const Args& a) { return a.self / a.other; }};
+TAPER_OP(subtract_Scalar, "aten::subtract.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
+  .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
+TAPER_OP(divide_Scalar, "aten::divide.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self / a.other; }};
+TAPER_OP(true_divide_Scalar, "aten::true_divide.Scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return a.self / a.other; }};
 
 }  // namespace taper::detail

@@ -129,7 +129,8 @@ TAPER_OP(convolution,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_convolution(c, out, a.input, plan_of(a), pack_weight({a.weight}, Tensor(), a.groups.value(), 0), {a.bias});
+        run_convolution(c, out, a.input, plan_of(a), pack_weight({a.weight}, Tensor(), a.groups.value(), 0),
+                        {a.bias});
       },
   .ref =
       [](const Args& a) {

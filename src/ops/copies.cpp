@@ -178,8 +178,10 @@ TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
       },
 };
 
-TAPER_OP(concat, "aten::concat(Tensor[] tensors, int dim=0) -> Tensor"){ .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
-TAPER_OP(concatenate, "aten::concatenate(Tensor[] tensors, int dim=0) -> Tensor"){ .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
+TAPER_OP(concat, "aten::concat(Tensor[] tensors, int dim=0) -> Tensor"){
+  .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
+TAPER_OP(concatenate, "aten::concatenate(Tensor[] tensors, int dim=0) -> Tensor"){
+  .ref = [](const Args& a) { return cat(a.tensors, a.dim); }};
 TAPER_OP(stack, "aten::stack(Tensor[] tensors, int dim=0) -> Tensor"){
   .ref =
       [](const Args& a) {

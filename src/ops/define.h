@@ -26,7 +26,9 @@ struct InverseRule {
   constexpr InverseRule() = default;
   template <class F>
   constexpr InverseRule(F /*unused*/)
-      : function([](const AnyArgs& a, const Tensor& updated) { return F{}(static_cast<const Args&>(a), updated); }) {}
+      : function([](const AnyArgs& a, const Tensor& updated) {
+          return F{}(static_cast<const Args&>(a), updated);
+        }) {}
   Tensor (*function)(const AnyArgs&, const Tensor&) = nullptr;
 };
 
@@ -67,8 +69,8 @@ struct Block {
 
   constexpr operator Rules<Result>() const {
     const bool has_kernel = meta.function || map.function || view.function || direct.function;
-    return {{tags, has_kernel, ref.function != nullptr, direct.function != nullptr, accepts.function, flops.function, map.function,
-             run_map, fill_map, view.function, inverse.function},
+    return {{tags, has_kernel, ref.function != nullptr, direct.function != nullptr, accepts.function,
+             flops.function, map.function, run_map, fill_map, view.function, inverse.function},
             meta.function,
             cpu.function,
             direct.function,

@@ -33,7 +33,8 @@ std::optional<Extent> extent_of(const TensorList& inputs, const cpu::Code& code)
     const auto [step, operands, constants] = cpu::instruction_at(code, i);
     int64_t last = 1;
     for (const int value : operands) last = value >= 0 && columns[value] != 1 ? columns[value] : last;
-    if (is_reduction(step) && (shape.empty() || last != widest || last == 0 || last > kLongestRow)) return kNone;
+    if (is_reduction(step) && (shape.empty() || last != widest || last == 0 || last > kLongestRow))
+      return kNone;
     columns[count++] = is_reduction(step) ? 1 : last;
   }
   return Extent{shape, columns[count - 1]};

@@ -50,9 +50,11 @@ void select_rows(const Context& c, const Tensor& table, const Tensor& index, con
   c.parallel_for(out.size(0), out.size(1), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t row = pointer<int64_t>(index)[i * step];
-      check_index(row >= 0 && row < table.size(0), "index {} is out of range for dimension 0 of size {}", row, table.size(0));
+      check_index(row >= 0 && row < table.size(0), "index {} is out of range for dimension 0 of size {}", row,
+                  table.size(0));
       cpu::convert({pointer(out) + i * out.size(1) * size, out.dtype()},
-                   {pointer(table) + row * table.stride(0) * size, out.dtype(), table.stride(1)}, out.size(1));
+                   {pointer(table) + row * table.stride(0) * size, out.dtype(), table.stride(1)},
+                   out.size(1));
     }
   });
 }
@@ -76,8 +78,8 @@ TensorList without_masks(const Tensor& base, const TensorList& indices) {
   TensorList result;
   for (const Tensor& index : indices) {
     const auto dim = static_cast<int64_t>(result.size());
-    check_index(dim + (is_mask(index) ? index.dim() : 1) <= base.dim(), "there are too many indices for shape {}",
-                base.shape());
+    check_index(dim + (is_mask(index) ? index.dim() : 1) <= base.dim(),
+                "there are too many indices for shape {}", base.shape());
     if (!is_mask(index)) {
       result.push_back(index);
       continue;
@@ -185,7 +187,8 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const int64_t dim = wrap_dim(a.dim, out.dim());
-        if (out.dim() == 2 && dim == 0 && a.index.dtype() == DType::int64) return select_rows(c, a.self, a.index, out);
+        if (out.dim() == 2 && dim == 0 && a.index.dtype() == DType::int64)
+          return select_rows(c, a.self, a.index, out);
         const Tensor result = with_a_dimension(out);
         along_dimension(with_a_dimension(a.self), dim, along(a.index, dim, result.dim()).expand_as(result))
             .read(c, a.self, result);
@@ -193,9 +196,13 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
 };
 
 TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor"){
-    .accepts = [](const Args& a) { return std::ranges::none_of(a.indices, is_mask); },
-  .meta = [](const Args& a) { return Spec{by_indices(a.self, without_masks(a.self, a.indices), true).shape, a.self.dtype()}; },
-  .cpu = [](const Context& c, const Args& a, const Tensor& out) { by_indices(a.self, a.indices, false).read(c, a.self, out); },
+  .accepts = [](const Args& a) { return std::ranges::none_of(a.indices, is_mask); },
+  .meta =
+      [](const Args& a) {
+        return Spec{by_indices(a.self, without_masks(a.self, a.indices), true).shape, a.self.dtype()};
+      },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { by_indices(a.self, a.indices, false).read(c, a.self, out); },
   .ref =
       [](const Args& a) {
         const TensorList indices = without_masks(a.self, a.indices);

@@ -21,9 +21,9 @@ bool ignores_sign(Step step) {
          step == Step::where || (step >= Step::bitwise_and && step <= Step::bitwise_xor);
 }
 
-Tensors inputs_of(const Map& map) { return {map.operands.data(), map.operands[2] ? 3U : map.operands[1] ? 2U : 1U}; }
-
-
+Tensors inputs_of(const Map& map) {
+  return {map.operands.data(), map.operands[2] ? 3U : map.operands[1] ? 2U : 1U};
+}
 
 cpu::Constants constants_of(const Map& map) {
   const auto whole = [](const Scalar& s) { return s.is_floating_point() ? 0 : s.to<int64_t>(); };
@@ -42,7 +42,8 @@ Shape result_order(const Shape& shape, Tensors inputs) {
   };
   const auto compare = [&](int64_t a, int64_t b) -> int64_t {
     for (const Tensor* t : inputs) {
-      if (stride(*t, a) != 0 && stride(*t, b) != 0 && stride(*t, a) != stride(*t, b)) return stride(*t, a) - stride(*t, b);
+      if (stride(*t, a) != 0 && stride(*t, b) != 0 && stride(*t, a) != stride(*t, b))
+        return stride(*t, a) - stride(*t, b);
     }
     return 0;
   };

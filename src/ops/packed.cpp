@@ -12,11 +12,13 @@ namespace {
 Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0) {
   check(weight.size() >= 2 && groups > 0 && weight[0] % groups == 0,
         "a weight of shape {} cannot be packed in {} groups", weight, groups);
-  check(side == 0 || ((side == 2 || side == 4) && groups == 1 && weight.slice(2, weight.size()) == Shape{3, 3}),
-        "a weight of shape {} in {} groups has no Winograd form of side {}", weight, groups, side);
+  check(
+      side == 0 || ((side == 2 || side == 4) && groups == 1 && weight.slice(2, weight.size()) == Shape{3, 3}),
+      "a weight of shape {} in {} groups has no Winograd form of side {}", weight, groups, side);
   if (cpu::is_depthwise(weight, groups)) groups = 1;
   const int64_t width = cpu::panel_width(weight[0] / groups);
-  const int64_t depth = side == 0 ? product(weight.slice(1, weight.size())) : (side + 2) * (side + 2) * weight[1];
+  const int64_t depth =
+      side == 0 ? product(weight.slice(1, weight.size())) : (side + 2) * (side + 2) * weight[1];
   return {groups, ceil_div(weight[0] / groups, width), depth, width};
 }
 
@@ -36,13 +38,16 @@ void pack_groups(const Context& c, float* out, const Tensor& source, int64_t gro
   const int64_t k = weight.numel() / weight.size(0);
   const int64_t row = usable ? weight.stride(0) : k;
   for (int64_t group = 0; group < groups; ++group) {
-    const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row, usable ? weight.stride(1) : 1, row};
+    const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row, usable ? weight.stride(1) : 1,
+                                  row};
     cpu::pack_weight(c, out + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
   }
 }
 
-void check_weight(const Tensor& packed, const Tensor& bias, const Shape& weight, int64_t groups, int64_t side = 0) {
-  check(packed.dtype() == DType::float32 && packed.is_contiguous() && packed.shape() == packed_shape(weight, groups, side),
+void check_weight(const Tensor& packed, const Tensor& bias, const Shape& weight, int64_t groups,
+                  int64_t side = 0) {
+  check(packed.dtype() == DType::float32 && packed.is_contiguous() &&
+            packed.shape() == packed_shape(weight, groups, side),
         "the packed weight is not what pack_weight gives for shape {}", weight);
   check(!bias.defined() || bias.shape() == Shape{weight[0]}, "the bias must have {} elements", weight[0]);
 }
@@ -103,7 +108,8 @@ void as_matrices(const Context& c, const Tensor& out, int64_t dim, const Sequel&
   for (size_t i = 0; i < count; ++i) places[i] = rows_of(sequel.operands[i], out.shape(), dim, held[i]);
   const cpu::Formula formula(sequel.code, static_cast<int64_t>(count) + 1);
   const cpu::Epilogue epilogue(pointer<float>(bias), sequel.code, formula, std::span(places).first(count));
-  if (const auto place = as_rows(out, out.shape(), dim)) return run({pointer<float>(out), place->stride, epilogue});
+  if (const auto place = as_rows(out, out.shape(), dim))
+    return run({pointer<float>(out), place->stride, epilogue});
   write_as(c, out, DType::float32, order_with_last(out.dim(), dim),
            [&](const Tensor& result) { run({pointer<float>(result), out.shape()[dim], epilogue}); });
 }
@@ -147,8 +153,8 @@ void run_linear(const Context& context, const Tensor& out, const Tensor& input,
   const cpu::Place x = rows_of(input, input.shape(), input.dim() - 1, held);
   as_matrices(context, out, out.dim() - 1, sequel, [&](const cpu::Pixels& result) {
     cpu::gemm(context, {out.numel() / n, n, input.shape().back()}, [&](int64_t) {
-      return cpu::GemmOperands{static_cast<const float*>(x.data), x.stride, weight, result.data, result.stride,
-                               &result.epilogue};
+      return cpu::GemmOperands{
+        static_cast<const float*>(x.data), x.stride, weight, result.data, result.stride, &result.epilogue};
     });
   });
 }
@@ -160,7 +166,8 @@ void run_convolution(const Context& context, const Tensor& out, const Tensor& in
     if (packed.shape()[0] != convolution.groups)
       return cpu::convolve_depthwise(context, convolution, result, channels_innermost(input), weight);
     cpu::convolve(context, convolution, result, channels_innermost(input),
-                  cpu::RightMatrix::packed(weight, packed.shape().back()), packed.numel() / convolution.groups);
+                  cpu::RightMatrix::packed(weight, packed.shape().back()),
+                  packed.numel() / convolution.groups);
   });
 }
 
@@ -174,7 +181,8 @@ TAPER_OP(pack_weight, "taper::pack_weight(Tensor[] weights, Tensor? scale, int g
         int64_t outputs = 0;
         for (const Tensor& weight : a.weights) {
           outputs += shape[0] = weight.size(0);
-          check(weight.shape() == shape, "weights of shapes {} and {} cannot be joined", a.weights[0].shape(), weight.shape());
+          check(weight.shape() == shape, "weights of shapes {} and {} cannot be joined", a.weights[0].shape(),
+                weight.shape());
         }
         shape[0] = outputs;
         return Spec{packed_shape(shape, a.groups, a.side), DType::float32};
@@ -182,10 +190,14 @@ TAPER_OP(pack_weight, "taper::pack_weight(Tensor[] weights, Tensor? scale, int g
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const int64_t width = out.size(3);
-        const auto fills_panels = [&](const Tensor& w) { return w.size(0) % cpu::kernels().max_panel_width == 0 && w.numel() > 0; };
-        if (!a.scale.defined() && a.groups == 1 && a.side == 0 && std::ranges::all_of(a.weights, fills_panels)) {
+        const auto fills_panels = [&](const Tensor& w) {
+          return w.size(0) % cpu::kernels().max_panel_width == 0 && w.numel() > 0;
+        };
+        if (!a.scale.defined() && a.groups == 1 && a.side == 0 &&
+            std::ranges::all_of(a.weights, fills_panels)) {
           auto* next = pointer<float>(out);
-          for (const Tensor& weight : a.weights) pack_groups(c, std::exchange(next, next + weight.numel()), weight, 1);
+          for (const Tensor& weight : a.weights)
+            pack_groups(c, std::exchange(next, next + weight.numel()), weight, 1);
           return;
         }
         const Tensor weight = scaled(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale);
@@ -211,12 +223,14 @@ TAPER_OP(packed_linear,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_linear(c, out, a.input, cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()),
+        run_linear(c, out, a.input,
+                   cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()),
                    {a.bias, a.operands, a.code});
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a, linear(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias)));
+        return with_epilogue(a,
+                             linear(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias)));
       },
   .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight_shape[0]; },
 };
@@ -230,12 +244,15 @@ TAPER_OP(packed_convolution,
         check_weight(a.packed, a.bias, a.weight_shape, a.groups);
         return convolution_spec(a, plan_of(a));
       },
-  .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { run_convolution(c, out, a.input, plan_of(a), a.packed, {a.bias, a.operands, a.code}); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        run_convolution(c, out, a.input, plan_of(a), a.packed, {a.bias, a.operands, a.code});
+      },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a, convolution(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias),
-                                            a.stride, a.padding, a.dilation, false, {0}, a.groups));
+        return with_epilogue(
+            a, convolution(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias), a.stride,
+                           a.padding, a.dilation, false, {0}, a.groups));
       },
   .flops = [](const Args& a) { return flops_of(plan_of(a), a.weight_shape); },
 };
@@ -258,13 +275,15 @@ TAPER_OP(winograd_convolution,
         const Sequel sequel{a.bias, a.operands, a.code};
         bool finite = true;
         as_matrices(c, out, 1, sequel, [&](const cpu::Pixels& result) {
-          finite = cpu::convolve_winograd(c, plan, result, channels_innermost(a.input), pointer<float>(a.packed), a.side);
+          finite = cpu::convolve_winograd(c, plan, result, channels_innermost(a.input),
+                                          pointer<float>(a.packed), a.side);
         });
         if (!finite) run_convolution(c, out, a.input, plan, pack_weight({a.weight}, a.scale, 1, 0), sequel);
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a, conv2d(widened(a.input), scaled(widened(a.weight), a.scale), widened(a.bias), {1}, a.padding));
+        return with_epilogue(
+            a, conv2d(widened(a.input), scaled(widened(a.weight), a.scale), widened(a.bias), {1}, a.padding));
       },
   .flops = [](const Args& a) { return flops_of(winograd_plan(a), a.weight.shape()); },
 };
@@ -279,7 +298,8 @@ TAPER_OP(expanded_depthwise,
   .meta =
       [](const Args& a) {
         const cpu::Convolution plan = depthwise_plan(a);
-        check(cpu::is_depthwise(a.weight_shape, a.groups), "a weight of shape {} is not depthwise", a.weight_shape);
+        check(cpu::is_depthwise(a.weight_shape, a.groups), "a weight of shape {} is not depthwise",
+              a.weight_shape);
         check_weight(a.packed, a.bias, a.weight_shape, a.groups);
         check_weight(a.first_packed, a.first_bias, expansion_shape(a), 1);
         check_epilogue(a.first_code, {}, {});
@@ -292,17 +312,21 @@ TAPER_OP(expanded_depthwise,
         const cpu::Epilogue epilogue(pointer<float>(bias), a.first_code, formula, {});
         const cpu::Expansion expansion{a.input.size(1), pointer<float>(a.first_packed), epilogue};
         as_matrices(c, out, 1, {a.bias, a.operands, a.code}, [&](const cpu::Pixels& result) {
-          cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input), pointer<float>(a.packed), &expansion);
+          cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input),
+                                  pointer<float>(a.packed), &expansion);
         });
       },
   .ref =
       [](const Args& a) {
-        const Tensor expanded = packed_convolution(a.input, a.first_packed, expansion_shape(a), a.first_bias, {},
-                                                   a.first_code, {1}, {0}, {1}, 1);
+        const Tensor expanded = packed_convolution(a.input, a.first_packed, expansion_shape(a), a.first_bias,
+                                                   {}, a.first_code, {1}, {0}, {1}, 1);
         return packed_convolution(expanded, a.packed, a.weight_shape, a.bias, a.operands, a.code, a.stride,
                                   a.padding, a.dilation, a.groups);
       },
-  .flops = [](const Args& a) { return 2 * a.input.numel() * a.groups + flops_of(depthwise_plan(a), a.weight_shape); },
+  .flops =
+      [](const Args& a) {
+        return 2 * a.input.numel() * a.groups + flops_of(depthwise_plan(a), a.weight_shape);
+      },
 };
 
 }  // namespace taper::detail

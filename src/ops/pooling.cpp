@@ -271,13 +271,16 @@ TAPER_OP(max_pool3d,
 
 TAPER_OP(max_pool1d_with_indices,
          "aten::max_pool1d_with_indices(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] "
-         "padding=[0], int[1] dilation=[1], bool ceil_mode=False) -> (Tensor, Tensor)"){ .ref = [](const Args& a) { return maxima_with_places(a, 1); }};
+         "padding=[0], int[1] dilation=[1], bool ceil_mode=False) -> (Tensor, Tensor)"){
+  .ref = [](const Args& a) { return maxima_with_places(a, 1); }};
 TAPER_OP(max_pool2d_with_indices,
          "aten::max_pool2d_with_indices(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, "
-         "int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){ .ref = [](const Args& a) { return maxima_with_places(a, 2); }};
+         "int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){
+  .ref = [](const Args& a) { return maxima_with_places(a, 2); }};
 TAPER_OP(max_pool3d_with_indices,
          "aten::max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, "
-         "int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){ .ref = [](const Args& a) { return maxima_with_places(a, 3); }};
+         "int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){
+  .ref = [](const Args& a) { return maxima_with_places(a, 3); }};
 TAPER_OP(avg_pool1d,
          "aten::avg_pool1d(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool "
          "ceil_mode=False, bool count_include_pad=True) -> Tensor"){

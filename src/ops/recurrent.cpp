@@ -35,8 +35,8 @@ State advance(Cell cell, const Tensor& x, const Tensor& h, const State& state) {
 }
 
 // `gates` is the input's share of every step.
-Tensor run_steps(Cell cell, const Tensor& gates, const Tensor& weight, const Tensor& bias, const Tensor& projection,
-                 bool reverse, State& state) {
+Tensor run_steps(Cell cell, const Tensor& gates, const Tensor& weight, const Tensor& bias,
+                 const Tensor& projection, bool reverse, State& state) {
   const TensorList steps = gates.unbind(0);
   TensorList outputs(steps.size());
   for (size_t i = 0; i < steps.size(); ++i) {
@@ -59,7 +59,8 @@ Tensor run_direction(Cell cell, const Tensor& input, std::span<const Tensor> wei
     return run_steps(cell, gates, weights[1], bias, projects ? weights.back() : Tensor(), reverse, state);
   same_dtype(gates, weights[1]);
   check(weights[1].shape() == Shape{gates.size(-1), state.hidden.size(-1)},
-        "a hidden weight of shape {} does not match a state of shape {}", weights[1].shape(), state.hidden.shape());
+        "a hidden weight of shape {} does not match a state of shape {}", weights[1].shape(),
+        state.hidden.shape());
   const auto [outputs, memory] = recur(gates, pack_weight({weights[1]}, Tensor(), 1, 0), bias, state.hidden,
                                        state.memory, static_cast<int64_t>(cell), reverse);
   state = {outputs[reverse ? 0 : -1], memory};
@@ -144,14 +145,15 @@ TAPER_OP(recur,
         const Tensor hidden = dense(a.hidden, DType::float32);
         if (out[1].numel() > 0) copy_into(c, out[1], a.memory);
         cpu::recur(c, {static_cast<Cell>(a.cell), gates.size(0), hidden.size(0), hidden.size(1), a.reverse,
-                       pointer<float>(gates), pointer<float>(a.packed), pointer<float>(bias), pointer<float>(hidden),
-                       pointer<float>(out[1]), pointer<float>(out[0])});
+                       pointer<float>(gates), pointer<float>(a.packed), pointer<float>(bias),
+                       pointer<float>(hidden), pointer<float>(out[1]), pointer<float>(out[0])});
       },
   .ref =
       [](const Args& a) {
         State state{a.hidden, a.memory};
         const Tensor weight = a.packed.mT().flatten(0, 2).slice(0, 0, size_of(a.gates, 2));
-        const Tensor outputs = run_steps(static_cast<Cell>(a.cell), a.gates, weight, a.bias, Tensor(), a.reverse, state);
+        const Tensor outputs =
+            run_steps(static_cast<Cell>(a.cell), a.gates, weight, a.bias, Tensor(), a.reverse, state);
         return std::array{outputs, state.memory.defined() ? state.memory : outputs.new_zeros({0})};
       },
   .flops = [](const Args& a) { return 2 * a.gates.numel() * a.hidden.size(1); },

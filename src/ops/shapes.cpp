@@ -20,12 +20,16 @@ TAPER_OP(detach_, "aten::detach_(Tensor(a!) self) -> Tensor(a!)"){
   .ref = [](const Args& a) { return a.self; },
 };
 
-TAPER_OP(lift_fresh, "aten::lift_fresh(Tensor(a) self) -> Tensor(a)"){ .ref = [](const Args& a) { return a.self; }};
-TAPER_OP(resolve_conj, "aten::resolve_conj(Tensor(a) self) -> Tensor(a)"){ .ref = [](const Args& a) { return a.self; }};
-TAPER_OP(resolve_neg, "aten::resolve_neg(Tensor(a) self) -> Tensor(a)"){ .ref = [](const Args& a) { return a.self; }};
+TAPER_OP(lift_fresh, "aten::lift_fresh(Tensor(a) self) -> Tensor(a)"){
+  .ref = [](const Args& a) { return a.self; }};
+TAPER_OP(resolve_conj, "aten::resolve_conj(Tensor(a) self) -> Tensor(a)"){
+  .ref = [](const Args& a) { return a.self; }};
+TAPER_OP(resolve_neg, "aten::resolve_neg(Tensor(a) self) -> Tensor(a)"){
+  .ref = [](const Args& a) { return a.self; }};
 TAPER_OP(_unsafe_view, "aten::_unsafe_view(Tensor self, SymInt[] size) -> Tensor"){
   .tags = Tag::may_alias, .ref = [](const Args& a) { return a.self.view(a.size); }};
-TAPER_OP(view_as, "aten::view_as(Tensor(a) self, Tensor other) -> Tensor(a)"){ .ref = [](const Args& a) { return a.self.view(sizes_of(a.other)); }};
+TAPER_OP(view_as, "aten::view_as(Tensor(a) self, Tensor other) -> Tensor(a)"){
+  .ref = [](const Args& a) { return a.self.view(sizes_of(a.other)); }};
 TAPER_OP(reshape_as, "aten::reshape_as(Tensor(a) self, Tensor other) -> Tensor(a)"){
   .ref = [](const Args& a) { return a.self.reshape(sizes_of(a.other)); }};
 TAPER_OP(expand_as, "aten::expand_as(Tensor(a) self, Tensor other) -> Tensor(a)"){

@@ -131,8 +131,10 @@ TAPER_OP(deg2rad, "aten::deg2rad(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return a.self * (std::numbers::pi / 180); }};
 TAPER_OP(rad2deg, "aten::rad2deg(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return a.self * (180 / std::numbers::pi); }};
-TAPER_OP(special_expit, "aten::special_expit(Tensor self) -> Tensor"){ .ref = [](const Args& a) { return sigmoid(a.self); }};
-TAPER_OP(special_erf, "aten::special_erf(Tensor self) -> Tensor"){ .ref = [](const Args& a) { return erf(a.self); }};
+TAPER_OP(special_expit, "aten::special_expit(Tensor self) -> Tensor"){
+  .ref = [](const Args& a) { return sigmoid(a.self); }};
+TAPER_OP(special_erf, "aten::special_erf(Tensor self) -> Tensor"){
+  .ref = [](const Args& a) { return erf(a.self); }};
 
 TAPER_OP(sinc, "aten::sinc(Tensor self) -> Tensor"){
   .tags = Tag::widen_half,
@@ -206,12 +208,10 @@ TAPER_OP(nan_to_num_,
          "aten::nan_to_num_(Tensor(a!) self, float? nan=None, float? posinf=None, float? neginf=None) -> "
          "Tensor(a!)"){};
 
-TAPER_OP(arccos, "aten::arccos(Tensor self) -> Tensor"){
-                                                     .ref = [](const Args& a) { return acos(a.self); }};
-TAPER_OP(arcsin, "aten::arcsin(Tensor self) -> Tensor"){
-                                                     .ref = [](const Args& a) { return asin(a.self); }};
-TAPER_OP(arctan, "aten::arctan(Tensor self) -> Tensor"){
-                                                     .ref = [](const Args& a) { return atan(a.self); }};
-TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){ .ref = [](const Args& a) { return not_bool(a.self); }};
+TAPER_OP(arccos, "aten::arccos(Tensor self) -> Tensor"){.ref = [](const Args& a) { return acos(a.self); }};
+TAPER_OP(arcsin, "aten::arcsin(Tensor self) -> Tensor"){.ref = [](const Args& a) { return asin(a.self); }};
+TAPER_OP(arctan, "aten::arctan(Tensor self) -> Tensor"){.ref = [](const Args& a) { return atan(a.self); }};
+TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){
+  .ref = [](const Args& a) { return not_bool(a.self); }};
 
 }  // namespace taper::detail

@@ -85,7 +85,8 @@ Tensor become(const Tensor& t, const Tensor& view) {
 }  // namespace
 
 TAPER_OP(alias, "aten::alias(Tensor(a) self) -> Tensor(a)"){
-  .tags = Tag::identity, .view = [](const Args& a) { return Geometry(a.self); },
+  .tags = Tag::identity,
+  .view = [](const Args& a) { return Geometry(a.self); },
   .inverse = [](const Args&, const Tensor& updated) { return updated; },
 };
 
@@ -140,7 +141,8 @@ TAPER_OP(view_as_real, "aten::view_as_real(Tensor(a) self) -> Tensor(a)"){
         g.insert(a.self.dim(), 1, 1);
         return reinterpreted(g, real_type(g.dtype));
       },
-  .inverse = [](const Args&, const Tensor& updated) { return complex(updated.select(-1, 0), updated.select(-1, 1)); },
+  .inverse = [](const Args&,
+                const Tensor& updated) { return complex(updated.select(-1, 0), updated.select(-1, 1)); },
 };
 
 TAPER_OP(view_as_complex, "aten::view_as_complex(Tensor(a) self) -> Tensor(a)"){
@@ -183,7 +185,8 @@ TAPER_OP(permute, "aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)"){
         }
         return g;
       },
-  .inverse = [](const Args& a, const Tensor& updated) { return updated.movedim(row_major_order(a.self.dim()), a.dims); },
+  .inverse = [](const Args& a,
+                const Tensor& updated) { return updated.movedim(row_major_order(a.self.dim()), a.dims); },
 };
 
 TAPER_OP(transpose_int, "aten::transpose.int(Tensor(a) self, int dim0, int dim1) -> Tensor(a)"){
@@ -212,7 +215,8 @@ TAPER_OP(select_int, "aten::select.int(Tensor(a) self, int dim, SymInt index) ->
         g.erase(dim);
         return g;
       },
-  .inverse = [](const Args& a, const Tensor& updated) { return select_scatter(a.self, updated, a.dim, a.index); },
+  .inverse = [](const Args& a,
+                const Tensor& updated) { return select_scatter(a.self, updated, a.dim, a.index); },
 };
 
 TAPER_OP(slice_Tensor,
@@ -234,7 +238,10 @@ TAPER_OP(slice_Tensor,
         g.strides[dim] *= std::min(step, std::max<int64_t>(size, 1));
         return g;
       },
-  .inverse = [](const Args& a, const Tensor& updated) { return slice_scatter(a.self, updated, a.dim, a.start, a.end, a.step); },
+  .inverse =
+      [](const Args& a, const Tensor& updated) {
+        return slice_scatter(a.self, updated, a.dim, a.start, a.end, a.step);
+      },
 };
 
 TAPER_OP(squeeze, "aten::squeeze(Tensor(a) self) -> Tensor(a)"){
@@ -279,7 +286,10 @@ TAPER_OP(diagonal, "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int
         g.erase(std::min(row, column));
         return g;
       },
-  .inverse = [](const Args& a, const Tensor& updated) { return diagonal_scatter(a.self, updated, a.offset, a.dim1, a.dim2); },
+  .inverse =
+      [](const Args& a, const Tensor& updated) {
+        return diagonal_scatter(a.self, updated, a.offset, a.dim1, a.dim2);
+      },
 };
 
 TAPER_OP(unfold, "aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)"){

@@ -27,7 +27,8 @@ Storages find_state(const Exported& model) {
 class Executable {
  public:
   Executable(const Exported& model, const Storages& state, bool optimized)
-      : interpreter_(prepare(model, state, optimized)), executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr) {
+      : interpreter_(prepare(model, state, optimized)),
+        executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr) {
     const Graph& graph = interpreter_.graph();
     const auto hold = [&](const Values& values) {
       for (const Value& value : values)
@@ -179,7 +180,8 @@ Values Instance::leaves_for(const TensorList& inputs) const {
   const Signature& signature = model().signature;
   if (std::ssize(inputs) != std::ranges::count(signature.inputs, false, &Signature::Input::is_constant)) {
     const std::vector<std::string> names = signature.input_names();
-    fail_type("{}: the model takes {} inputs ({}), but was given {}", path(), names.size(), join(names), inputs.size());
+    fail_type("{}: the model takes {} inputs ({}), but was given {}", path(), names.size(), join(names),
+              inputs.size());
   }
   Values leaves;
   leaves.reserve(signature.inputs.size());
@@ -189,7 +191,8 @@ Values Instance::leaves_for(const TensorList& inputs) const {
       continue;
     }
     const Tensor& given = *next++;
-    leaves.push_back(input.example.is<Scalar>() && given.defined() && given.numel() == 1 ? Value(given.item()) : Value(given));
+    leaves.push_back(input.example.is<Scalar>() && given.defined() && given.numel() == 1 ? Value(given.item())
+                                                                                         : Value(given));
   }
   return leaves;
 }
@@ -230,6 +233,8 @@ Values Instance::sample_leaves() const {
 
 const std::string& Instance::path() const { return shared_->path; }
 const Exported& Instance::model() const { return shared_->model; }
-PlanSummary Instance::plan() const { return about(path(), [&] { return summarize_plans(shared_->current()->interpreter()); }); }
+PlanSummary Instance::plan() const {
+  return about(path(), [&] { return summarize_plans(shared_->current()->interpreter()); });
+}
 
 }  // namespace taper::detail

@@ -27,9 +27,7 @@ TensorDict select(const detail::Instance& instance, std::initializer_list<Weight
     const Weight& weight = instance.model().weights[i];
     const Tensor& t = instance.weights()[i];
     if (std::ranges::count(kinds, weight.kind) == 0) continue;
-    if (distinct && t.numel() > 0 &&
-        !seen.insert(detail::view_key(t)).second)
-      continue;
+    if (distinct && t.numel() > 0 && !seen.insert(detail::view_key(t)).second) continue;
     result[weight.name] = t.alias();
   }
   return result;

@@ -82,7 +82,7 @@ TEST(Steps, KeepANaNAtEveryPosition) {
         ASSERT_TRUE(std::isnan(kernels().reduce(step, in.data(), length)));
       }
       const float one = 1;  // Through a product's fused ReLU.
-            Epilogue relu;
+      Epilogue relu;
       relu.tail = {.clamp = true, .high = kInfinity};
       gemm(Context(), {1, length, 1}, [&](int64_t) {
         return GemmOperands{&one, 1, {in.data(), length + 1, 1}, out.data(), length, &relu};
@@ -115,12 +115,13 @@ TEST(Gemm, MatchesPlainLoopsAtRandomSizes) {
     pack_weight(Context(), panels.data(), plain, k, n);
     const RightMatrix right = trial % 3 == 0 ? plain : RightMatrix::packed(panels.data(), panel_width(n));
     std::vector<float> c(m * n, kNaN);
-        Code code;
+    Code code;
     append(code, {Step::add, {0, 1, -1}, kUnit});
     append(code, {Step::abs, {2, -1, -1}, kUnit});
     const Formula formula(code, 2);
     const Epilogue epilogue(bias.data(), code, formula, std::array{Place(residual.data(), n)});
-    gemm(Context(), {m, n, k}, [&](int64_t) { return GemmOperands{a.data(), k, right, c.data(), n, &epilogue}; });
+    gemm(Context(), {m, n, k},
+         [&](int64_t) { return GemmOperands{a.data(), k, right, c.data(), n, &epilogue}; });
     for (int64_t i = 0; i < m * n; ++i) {
       double sum = double{bias[i % n]} + residual[i];
       double magnitude = 2;

@@ -899,8 +899,14 @@ row(
 )
 row(
     "taper::fused",  # The sum of each row of x times -y.
-    lambda g: ([g.x(), g.x(g.c)], [2, 1, -1, -1, 0, 0, 44, 0, 2, -1, 0, 0, 67, 3, -1, -1, 0, 0], torch.float32),
-    oracle=lambda x, *_: (x[0].float() * -x[1].float()).sum(-1, True) if not x[0].is_complex() else x[0].sum("refused"),
+    lambda g: (
+        [g.x(), g.x(g.c)],
+        [2, 1, -1, -1, 0, 0, 44, 0, 2, -1, 0, 0, 67, 3, -1, -1, 0, 0],
+        torch.float32,
+    ),
+    oracle=lambda x, *_: (
+        (x[0].float() * -x[1].float()).sum(-1, True) if not x[0].is_complex() else x[0].sum("refused")
+    ),
 )
 row(
     "taper::attention",

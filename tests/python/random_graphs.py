@@ -111,7 +111,9 @@ class RandomGraph(nn.Module):
         r = self.random
         k, d = r.choice([-1.5, 0.0, 0.25, 1.0, 2.0]), r.randrange(x.dim())
         constant = self.weight(x.shape[d], *[1] * (x.dim() - 1 - d))
-        unary = r.choice([torch.relu, torch.tanh, torch.sigmoid, torch.abs, torch.neg, F.gelu, F.silu, F.hardswish])
+        unary = r.choice(
+            [torch.relu, torch.tanh, torch.sigmoid, torch.abs, torch.neg, F.gelu, F.silu, F.hardswish]
+        )
         binary = r.choice([torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum])
         return r.choice(
             [
@@ -191,7 +193,9 @@ class RandomGraph(nn.Module):
         if x.dim() == 4 and r.random() < 0.7:
             channels, side, stride = x.shape[1], r.choice([1, 3, 3, 5]), r.choice([1, 1, 2])
             outputs, groups = r.choice([(channels, channels), (channels, 1), (outputs, 1)])
-            weight = self.weight(outputs, channels // groups, side, side, scale=(groups / channels) ** 0.5 / side)
+            weight = self.weight(
+                outputs, channels // groups, side, side, scale=(groups / channels) ** 0.5 / side
+            )
             bias = self.weight(outputs)
             return lambda x, _: F.conv2d(x, weight(), bias(), stride, side // 2, 1, groups)
         first, second = (self.weight(outputs, x.shape[-1], scale=x.shape[-1] ** -0.5) for _ in range(2))

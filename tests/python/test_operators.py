@@ -227,7 +227,8 @@ def assert_matches_ref(name, *args):
 
 @pytest.mark.parametrize("code", [ADD, ADD + GELU, ADD + CLAMP])
 @pytest.mark.parametrize(
-    ("shape", "groups"), [((70, 600), 1), ((9, 4, 3, 2), 1), ((70, 4, 3, 3), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)]
+    ("shape", "groups"),
+    [((70, 600), 1), ((9, 4, 3, 2), 1), ((70, 4, 3, 3), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)],
 )
 def test_packed_operators_match_their_refs(shape, groups, code):
     taper.manual_seed(0)
@@ -237,11 +238,15 @@ def test_packed_operators_match_their_refs(shape, groups, code):
     options = () if is_linear else ([1], [1], [1], groups)
     plain = taper.linear(x, weight) if is_linear else taper.conv2d(x, weight, None, *options)
     packed = pack(weight, groups)
-    assert taper_operator(f"taper::{name}")(x, packed, shape, None, [], [], *options).allclose(plain, 1e-5, 1e-4)
+    assert taper_operator(f"taper::{name}")(x, packed, shape, None, [], [], *options).allclose(
+        plain, 1e-5, 1e-4
+    )
     sequel = (taper.randn(shape[0]), [taper.randn(plain.shape)], code)
     assert_matches_ref(name, x, packed, shape, *sequel, *options)
     for side in (2, 4) if shape == (70, 4, 3, 3) else ():
-        assert_matches_ref("winograd_convolution", x, pack(weight, side=side), weight, *sequel, None, [1], side)
+        assert_matches_ref(
+            "winograd_convolution", x, pack(weight, side=side), weight, *sequel, None, [1], side
+        )
     if groups == 4:
         expansion = (pack(taper.randn(4, 4, 1, 1)), taper.randn(4), [37, 0, -1, -1, 0, 0])
         assert_matches_ref("expanded_depthwise", x, packed, shape, *sequel, *options, *expansion)
@@ -251,7 +256,9 @@ def test_packed_operators_match_their_refs(shape, groups, code):
 def test_packed_recurrence_matches_its_ref(cell, gates):
     taper.manual_seed(0)
     weight, state = pack(taper.randn(gates * 19, 19) / 5), taper.randn(2, 3, 19)
-    assert_matches_ref("recur", taper.randn(5, 3, gates * 19), weight, taper.randn(gates * 19), *state, cell, True)
+    assert_matches_ref(
+        "recur", taper.randn(5, 3, gates * 19), weight, taper.randn(gates * 19), *state, cell, True
+    )
 
 
 @pytest.mark.parametrize("isa", ISAS[:-1])

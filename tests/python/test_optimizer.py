@@ -19,7 +19,9 @@ def calls(request, tmp_path):
     def plan(module, *shapes):
         torch.manual_seed(0)
         inputs = [torch.randn(s) if isinstance(s, tuple) else s for s in shapes]
-        program = taper.load(save(tmp_path / "m.pt2", module, *inputs, decompose=request.param == "decomposed"))
+        program = taper.load(
+            save(tmp_path / "m.pt2", module, *inputs, decompose=request.param == "decomposed")
+        )
         with torch.no_grad():
             assert_close_to_largest(program(*[t.clone() for t in inputs]), module(*inputs), 1e-5)
         return [call.split("::")[1] for call in _C._operators_run(program)]
@@ -50,7 +52,9 @@ class Net(nn.ModuleList):
     ],
 )
 def test_activations_are_known_by_their_values(calls, spelling, step):
-    assert calls(Net(lambda layer, x: spelling(layer(x)), nn.Linear(9, 20)), (3, 9)) == [f"packed_linear {step}"]
+    assert calls(Net(lambda layer, x: spelling(layer(x)), nn.Linear(9, 20)), (3, 9)) == [
+        f"packed_linear {step}"
+    ]
 
 
 def centered(x):
@@ -62,8 +66,14 @@ def centered(x):
     [
         (lambda x, w, b: w * (x * torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6)), "rms_norm"),
         (lambda x, w, b: x / (1e-6 + (x * x).sum(-1, True) / 24).sqrt() * w, "rms_norm"),
-        (lambda x, w, b: w * (centered(x) / (centered(x).square().mean(-1, True) + 1e-5).sqrt()) + b, "native_layer_norm"),
-        (lambda x, w, b: (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt() * w + b, "native_layer_norm"),
+        (
+            lambda x, w, b: w * (centered(x) / (centered(x).square().mean(-1, True) + 1e-5).sqrt()) + b,
+            "native_layer_norm",
+        ),
+        (
+            lambda x, w, b: (x - x.mean(-1, True)) * (x.var(-1, False, True) + 1e-5).rsqrt() * w + b,
+            "native_layer_norm",
+        ),
     ],
 )
 def test_norms(calls, spelling, norm):
@@ -101,7 +111,9 @@ def test_query_key_and_value_are_one_product_and_heads_are_strides(calls):
 
 
 def test_a_gated_layer_is_three_products(calls):
-    module = Net(lambda a, b, c, x: c(F.silu(a(x)) * b(x)), nn.Linear(8, 40), nn.Linear(8, 40), nn.Linear(40, 8))
+    module = Net(
+        lambda a, b, c, x: c(F.silu(a(x)) * b(x)), nn.Linear(8, 40), nn.Linear(8, 40), nn.Linear(40, 8)
+    )
     assert calls(module, (5, 8)) == ["packed_linear", "packed_linear silu mul", "packed_linear"]
 
 
@@ -130,7 +142,9 @@ def test_what_depends_on_shapes_alone_is_not_run(tmp_path):
         positions = torch.arange(x.shape[0])
         return x + (positions[:, None] >= positions).sum(1).float().sqrt()
 
-    program = taper.load(save(tmp_path / "m.pt2", function, torch.ones(4), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)))
+    program = taper.load(
+        save(tmp_path / "m.pt2", function, torch.ones(4), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    )
     assert _C._operators_run(program) == ["taper::fused add"]
     for length in (3, 9, 3):
         assert_close_to_largest(program(torch.ones(length)), function(torch.ones(length)))
@@ -156,11 +170,16 @@ def test_winograd_keeps_infinities_where_they_belong(calls, tmp_path, side, padd
     assert_close_to_largest(taper.load(tmp_path / "m.pt2")(x), module(x))
 
 
-@pytest.mark.parametrize(("kernel", "stride", "side"), [(3, 1, 14), (3, 2, 57), (5, 1, 6), (5, 2, 30), (7, 1, 9), (4, 3, 23)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "side"), [(3, 1, 14), (3, 2, 57), (5, 1, 6), (5, 2, 30), (7, 1, 9), (4, 3, 23)]
+)
 def test_an_inverted_residual_block_is_two_calls(calls, kernel, stride, side):
     depthwise = nn.Conv2d(75, 75, kernel, stride, kernel // 2, groups=75)
     module = nn.Sequential(nn.Conv2d(6, 75, 1), nn.SiLU(), depthwise, nn.ReLU6(), nn.Conv2d(75, 5, 1)).eval()
-    assert calls(module, (2, 6, side, side + 1))[:2] == ["expanded_depthwise silu clamp", "packed_convolution"]
+    assert calls(module, (2, 6, side, side + 1))[:2] == [
+        "expanded_depthwise silu clamp",
+        "packed_convolution",
+    ]
 
 
 @pytest.mark.parametrize("batch", [1, 25])

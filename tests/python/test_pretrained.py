@@ -53,7 +53,9 @@ def test_distilgpt2(tmp_path):
     streamed = subprocess.check_output(
         [sys.executable, generate.__file__, text], cwd=tmp_path, env=os.environ | {"MODEL": name}, text=True
     )
-    assert streamed.startswith(tokenizer.decode(eager.generate(prompt, max_new_tokens=30, do_sample=False)[0]))
+    assert streamed.startswith(
+        tokenizer.decode(eager.generate(prompt, max_new_tokens=30, do_sample=False)[0])
+    )
 
 
 def test_resnet50(tmp_path):

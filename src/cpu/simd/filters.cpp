@@ -12,8 +12,6 @@ HWY_INLINE V finished(V sum, const Tail& tail, int64_t pixel, int64_t channel, i
   return tail.clamp ? clamp(sum, splat(tail.low), splat(tail.high)) : sum;
 }
 
-
-
 // With kTaps and kStride known, each input is loaded once for all the results that it reaches.
 template <int kPixels, int kTaps, int kStride>
 HWY_INLINE void depthwise_tile(const DepthwiseRows& d, int64_t y, int64_t x, int64_t channel, int64_t lanes) {
@@ -70,7 +68,9 @@ void depthwise_by_width(const DepthwiseRows& d) {
 
 void depthwise(const DepthwiseRows& d) {
   if (d.width < 7) return depthwise_rows<1, 0, 0>(d);
-  const auto is = [&](int taps, int stride) { return d.taps == taps && d.stride == stride && d.dilation == 1; };
+  const auto is = [&](int taps, int stride) {
+    return d.taps == taps && d.stride == stride && d.dilation == 1;
+  };
   if (is(3, 1)) return depthwise_by_width<3, 1>(d);
   if (is(3, 2)) return depthwise_by_width<3, 2>(d);
   if (is(5, 1)) return depthwise_by_width<5, 1>(d);
@@ -92,7 +92,8 @@ HWY_INLINE void transform_input(const V (&d)[kM + 2], Put put) {
     put(3, d[3] - d[1]);
   } else {
     const auto ends = [&](int i) {
-      return hn::MulAdd(d[i], splat(kA * kA * kB * kB), hn::NegMulAdd(d[i + 2], splat(kA * kA + kB * kB), d[i + 4]));
+      return hn::MulAdd(d[i], splat(kA * kA * kB * kB),
+                        hn::NegMulAdd(d[i + 2], splat(kA * kA + kB * kB), d[i + 4]));
     };
     const auto pair = [&](int i, float point, float other) {
       const V even = hn::NegMulAdd(d[2], splat(other * other), d[4]);
@@ -171,7 +172,9 @@ HWY_FLATTEN bool winograd_tile_out(const WinogradOutput& tile) {
 }
 
 void winograd_input(const WinogradInput& w) { w.m == 4 ? winograd_tile_in<4>(w) : winograd_tile_in<2>(w); }
-bool winograd_output(const WinogradOutput& w) { return w.m == 4 ? winograd_tile_out<4>(w) : winograd_tile_out<2>(w); }
+bool winograd_output(const WinogradOutput& w) {
+  return w.m == 4 ? winograd_tile_out<4>(w) : winograd_tile_out<2>(w);
+}
 
 }  // namespace
 

@@ -74,7 +74,8 @@ HWY_FLATTEN void softmax_block(float* scores, int64_t stride, int64_t count, flo
   const V to_binary = splat(scale * std::numbers::log2e_v<float>);
   const float* in = scores;
   for (RunningSoftmax& row : rows) {
-    const float max = std::max(loose_max(count, [&](int64_t i, int64_t n) { return load(in + i, n); }), row.max);
+    const float max =
+        std::max(loose_max(count, [&](int64_t i, int64_t n) { return load(in + i, n); }), row.max);
     const bool is_same = row.max == max || row.max == -kInfinity;
     row.rescale = is_same ? 1 : hn::GetLane(exp2_nonpositive(splat(row.max - max) * to_binary));
     row.max = max;
@@ -105,7 +106,7 @@ HWY_FLATTEN Moments normalize(const NormRow& row) {
     return centered * centered;
   });
   const float rstd = 1 / std::sqrt(squares / length + eps);
-    float* const to = out;
+  float* const to = out;
   const float* const scale = weight;
   const float* const shift = bias;
   for_vectors(count, [&](int64_t i, int64_t n) {
@@ -116,10 +117,12 @@ HWY_FLATTEN Moments normalize(const NormRow& row) {
   return {mean, rstd};
 }
 
-HWY_FLATTEN void copy_rows(float* out, int64_t width, const float* in, int64_t ldi, int64_t rows, int64_t columns) {
+HWY_FLATTEN void copy_rows(float* out, int64_t width, const float* in, int64_t ldi, int64_t rows,
+                           int64_t columns) {
   for (; rows > 0; --rows, out += width, in += ldi) {
     for_vectors(columns, [&](int64_t i, int64_t n) { store(load(in + i, n), out + i); });
-    for (int64_t i = (columns + kLanes - 1) / kLanes * kLanes; i < width; i += kLanes) store(splat(0), out + i);
+    for (int64_t i = (columns + kLanes - 1) / kLanes * kLanes; i < width; i += kLanes)
+      store(splat(0), out + i);
   }
 }
 

@@ -20,7 +20,9 @@ struct Prefetcher {
   int64_t step;
 };
 
-HWY_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+HWY_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
 
 // Past kMaxVectors, the vectors are those of the following panels.
 template <int kRows, int kVectors, bool kWhole>
@@ -41,10 +43,11 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
   const float* start[kRows];
   unrolled<kRows>(
       [&](auto r) { start[r] = s.a + (s.row_offsets ? s.row_offsets[row + r] : (row + r) * s.lda); });
-    // Rows of C and of the residual are too short and far apart for the hardware to fetch ahead.
+  // Rows of C and of the residual are too short and far apart for the hardware to fetch ahead.
   const auto fetch_rows = [&](const float* first, int64_t stride) {
     unrolled<kRows>([&](auto r) {
-      for (int64_t i = 0; i < kVectors * kLanes; i += kLine / 4) __builtin_prefetch(first + (row + r) * stride + i);
+      for (int64_t i = 0; i < kVectors * kLanes; i += kLine / 4)
+        __builtin_prefetch(first + (row + r) * stride + i);
     });
   };
   fetch_rows(s.c, s.ldc);
@@ -52,7 +55,8 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
   const float* b = s.b;
   const auto step = [&](int64_t k) {
     V weights[kVectors];
-    unrolled<kVectors>([&](auto v) { weights[v] = load(b + v / kMaxVectors * panel_stride + v % kMaxVectors * kLanes); });
+    unrolled<kVectors>(
+        [&](auto v) { weights[v] = load(b + v / kMaxVectors * panel_stride + v % kMaxVectors * kLanes); });
     b += ldb;
     unrolled<kRows>([&](auto r) {
       const V value = splat(start[r][k]);
@@ -60,7 +64,8 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
     });
   };
   // Half the lines that a turn of the loop reads: two tiles are enough to bring in a whole block.
-  constexpr int kPrefetches = kVectors > kMaxVectors ? 0 : (kUnroll * kVectors * kLanes * 2 + kLine - 1) / kLine;
+  constexpr int kPrefetches =
+      kVectors > kMaxVectors ? 0 : (kUnroll * kVectors * kLanes * 2 + kLine - 1) / kLine;
   uintptr_t ahead = prefetcher.next;
   const int64_t advance = std::min(kLine, (prefetcher.step + kPrefetches - 1) / std::max(kPrefetches, 1));
   for (const Segment& segment : s.segments) {
@@ -90,9 +95,10 @@ using TileFunction = void (*)(const Strip&, int64_t, Prefetcher&);
 
 // By vectors and then by rows. The last group is of full panels.
 template <int... kIndex>
-constexpr std::array<TileFunction, sizeof...(kIndex)> tile_table(std::integer_sequence<int, kIndex...> /*unused*/) {
-  return {multiply_tile<kIndex % kMaxRows + 1, std::min(kIndex / kMaxRows + 1, kMaxVectors),
-                        kIndex / kMaxRows == kMaxVectors>...};
+constexpr std::array<TileFunction, sizeof...(kIndex)> tile_table(
+    std::integer_sequence<int, kIndex...> /*unused*/) {
+  return {multiply_tile < kIndex % kMaxRows + 1, std::min(kIndex / kMaxRows + 1, kMaxVectors),
+          kIndex / kMaxRows == kMaxVectors > ...};
 }
 
 void multiply(const Strip& s) {
@@ -118,9 +124,6 @@ void multiply(const Strip& s) {
     by_rows[rows - (tile < taller ? 0 : 1)](s, tile * rows + std::min(tile, taller), prefetcher);
   }
 }
-
-
-
 
 template <int kCount>
 HWY_INLINE void dot_tile(float* out, const float* a, const float* b, int64_t ldb, int64_t length) {

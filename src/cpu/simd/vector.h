@@ -69,8 +69,8 @@ HWY_INLINE void for_vectors(int64_t count, Body body) {
   if (i < count) body(i, count - i);
 }
 
-// Calls body(0) to body(kCount - 1). Each index is a constant from the start, if `body` takes it as `auto`, and
-// only then does GCC keep an array that it indexes in registers.
+// Calls body(0) to body(kCount - 1). Each index is a constant from the start, if `body` takes it as `auto`,
+// and only then does GCC keep an array that it indexes in registers.
 template <int kCount, class Body>
 HWY_INLINE void unrolled(Body body) {
   if constexpr (kCount > 0) {
@@ -93,8 +93,8 @@ HWY_INLINE void store_all(float* out, int64_t count, Value value) {
   for_vectors(count - i, [&](int64_t j, int64_t n) { store(value(i + j, n), out + i + j, n); });
 }
 
-// sum += a * b, in the order written and with the sum in one register. Left to itself, GCC moves a full tile's
-// sums between registers and spills some, which costs a quarter of the speed.
+// sum += a * b, in the order written and with the sum in one register. Left to itself, GCC moves a full
+// tile's sums between registers and spills some, which costs a quarter of the speed.
 HWY_INLINE void accumulate(V& sum, V a, V b) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   auto raw = sum.raw;
