@@ -49,7 +49,7 @@ def describe_machine(limits: dict[int, Limits]) -> str:
     peers = {"PyTorch": "torch", "ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
     versions = ", ".join(f"{label} {importlib.metadata.version(name)}" for label, name in peers.items())
     rates = "; ".join(
-        f"{limit.flops / 1e9:.0f} GFLOP/s and {limit.bandwidth / 1e9:.0f} GB/s on {threads} thread{'s' * (threads > 1)}"
+        f"{limit.flops / 1e9:.0f} GFLOP/s and {limit.bandwidth / 1e9:.0f} GB/s on {report.threads_of(threads)}"
         for threads, limit in limits.items()
     )
     return (
@@ -85,7 +85,7 @@ def main() -> None:
     others = time_models(options, OTHERS, ["taper", "eager", "onnxruntime"], threads)
     alone = time_models(options, WORKLOADS, engines, 1) if threads > 1 and not options.names else []
     speeds = {
-        f"{threads} thread{'s' * (threads > 1)}": (workloads, threads),
+        report.threads_of(threads): (workloads, threads),
         "Other architectures": (others, threads),
         "One thread": (alone, 1),
     }

@@ -1,4 +1,4 @@
-"""Measurements other than a model's steady speed. Each returns the rows of a table, with its heading first."""
+"""Measurements other than a model's steady speed. Each returns a table, with its heading first."""
 
 import math
 import random
@@ -20,8 +20,7 @@ import workloads
 from engines import median_time, memory
 from measure import measure_limits
 from prepare import streamed_bytes, write_once
-
-Table = list[list[str]]
+from report import Table, threads_of
 
 # The shortest program that gets an answer from each. ONNX Runtime always imports NumPy; Taper need not.
 FIRST_ANSWERS = {
@@ -87,7 +86,7 @@ def decoding(folder: Path, threads: int) -> Table:
             # The round with the median share, since the bandwidth changes from one to the next.
             seconds, bandwidth = sorted(rounds, key=math.prod)[len(rounds) // 2]
             rates = [f"{rate / 1e9:.1f} GB/s" for rate in (weights / seconds, bandwidth)]
-            label = f"After {filled} tokens, on {count} thread{'s' * (count > 1)}"
+            label = f"After {filled} tokens, on {threads_of(count)}"
             rows.append([label, f"{seconds * 1e3:.1f} ms", *rates, f"{weights / seconds / bandwidth:.0%}"])
     return rows
 

@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
+#include "compiler/passes.h"
 #include "core/bind.h"
 #include "graph/capture.h"
 #include "graph/interpreter.h"
@@ -64,9 +65,32 @@ nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict
   return to_python(Interpreter(graph).run(inputs.values));
 }
 
+// Optimizes a graph of one call, and runs it by plans. Arguments from `first_weight` on are constants.
+nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
+                        size_t first_weight) {
+  const Op& op = op_named(name);
+  Values arguments = bound(op, args, kwargs);
+  Inputs inputs;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (i < first_weight || op.parameters[i].written || op.has(Tag::updates_statistics))
+      inputs.add(arguments[i], Value(arguments[i]));
+  }
+  Graph& graph = inputs.graph;
+  try {
+    const Capture capture(graph, graph.nodes, false);
+    call(op, arguments, graph.outputs);
+  } catch (const Error&) {
+    return nb::not_implemented();  // Its result's size depends on data.
+  }
+  optimize(graph);
+  const Interpreter interpreter(graph);
+  return to_python(Executor(interpreter).run(inputs.values));
+}
+
 }  // namespace
 
 void bind_testing(nb::module_& module) {
+  module.def("_run_compiled", run_compiled);
   module.def("_replay_ref", replay);
   module.def("_call_ref", [](const std::string& name, const nb::tuple& args, const nb::dict& kwargs) {
     Values results;

@@ -7,13 +7,14 @@
 namespace taper::detail {
 namespace {
 
-// Fills `t` in row-major order, whatever its strides and the number of threads.
-template <class T, class Draw>
-Tensor fill_randomly(const Tensor& t, const std::optional<Generator>& generator, Draw draw) {
+// Fills `self` in row-major order, whatever its strides and the number of threads.
+template <class T, class Args, class Draw>
+Tensor fill_randomly(const Args& a, Draw draw) {
+  const Tensor& t = a.self;
   begin_write(t);
-  if (is_meta(t)) return t;
+  if (a.meta) return t;
   write_as(Context(), t, dtype_of<T>(), row_major_order(t.dim()), [&](const Tensor& out) {
-    Draws draws(generator);
+    Draws draws(a.generator);
     std::generate_n(pointer<T>(out), out.numel(), [&] { return draw(draws); });
   });
   return t;
@@ -43,9 +44,8 @@ TAPER_OP(uniform_,
       [](const Args& a) {
         check_floating(a.self);
         check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
-        return fill_randomly<double>(a.self, a.generator, [&](Draws& d) {
-          return a.from + (a.to - a.from) * d.uniform(precision(a.self.dtype()));
-        });
+        return fill_randomly<double>(
+            a, [&](Draws& d) { return a.from + (a.to - a.from) * d.uniform(precision(a.self.dtype())); });
       },
 };
 
@@ -57,8 +57,7 @@ TAPER_OP(normal_,
       [](const Args& a) {
         check_floating(a.self);
         check(a.std >= 0, "the standard deviation is negative: {}", a.std);
-        return fill_randomly<double>(a.self, a.generator,
-                                     [&](Draws& d) { return a.mean + a.std * d.normal(); });
+        return fill_randomly<double>(a, [&](Draws& d) { return a.mean + a.std * d.normal(); });
       },
 };
 
@@ -69,8 +68,7 @@ TAPER_OP(exponential_,
       [](const Args& a) {
         check_floating(a.self);
         check(a.lambd > 0, "the rate must be positive, not {}", a.lambd);
-        return fill_randomly<double>(a.self, a.generator,
-                                     [&](Draws& d) { return -std::log1p(-d.uniform()) / a.lambd; });
+        return fill_randomly<double>(a, [&](Draws& d) { return -std::log1p(-d.uniform()) / a.lambd; });
       },
 };
 
@@ -79,8 +77,7 @@ TAPER_OP(bernoulli__float,
   .tags = Tag::random,
   .direct =
       [](const Args& a) {
-        return fill_randomly<bool>(a.self, a.generator,
-                                   [p = check_probability(a.p)](Draws& d) { return d.uniform() < p; });
+        return fill_randomly<bool>(a, [p = check_probability(a.p)](Draws& d) { return d.uniform() < p; });
       },
 };
 
@@ -97,9 +94,8 @@ TAPER_OP(
         check(a.from <= last && last - a.from != -1, "the range from {} to {} is empty or too wide", a.from,
               to);
         check_fits(last, a.self.dtype());
-        return fill_randomly<int64_t>(a.self, a.generator, [&](Draws& d) {
-          return a.from + static_cast<int64_t>(d.below(last - a.from + 1));
-        });
+        return fill_randomly<int64_t>(
+            a, [&](Draws& d) { return a.from + static_cast<int64_t>(d.below(last - a.from + 1)); });
       },
 };
 

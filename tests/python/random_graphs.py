@@ -81,7 +81,8 @@ class RandomGraph(nn.Module):
 
     def weight(self, *shape, scale=1.0):
         self.weights.append(torch.randn(shape) * scale)
-        return lambda index=len(self.weights) - 1: self.weights[index]
+        index = len(self.weights) - 1
+        return lambda: self.weights[index]
 
     def view(self, x, _):
         r = self.random

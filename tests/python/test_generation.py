@@ -26,19 +26,14 @@ def step(program, tokens, start, end):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    ("name", "form"), [*((name, "default") for name in MODELS), ("llama", "strict"), ("llama", "decomposed")]
-)
-def test_conversations_keep_their_own_caches_and_never_copy_them(name, form, tmp_path):
+@pytest.mark.parametrize(("name", "strict"), [*((name, False) for name in MODELS), ("llama", True)])
+def test_conversations_keep_their_own_caches_and_never_copy_them(name, strict, tmp_path):
     torch.manual_seed(0)
-    torch.compiler.reset()
     model, path = hf.AutoModelForCausalLM.from_config(MODELS[name]()).eval(), tmp_path / "m.pt2"
     texts = torch.randint(99, (2, 1, 90))
     with torch.no_grad():
         expected = [model(text, use_cache=False).logits for text in texts]
-    generate.export(model, path, LENGTH, strict=form == "strict")
-    if form == "decomposed":
-        torch.export.save(torch.export.load(path).run_decompositions(), path)
+    generate.export(model, path, LENGTH, strict)
 
     first = taper.load(path)
     conversations = [first, first.clone()]

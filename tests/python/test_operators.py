@@ -5,6 +5,7 @@ crash. test_python.py has what must be refused.
 """
 
 import os
+import random
 import subprocess
 import sys
 
@@ -23,7 +24,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TABLE = _C._operator_table()
 PACKED = {
     f"taper::{name}"
-    for name in "pack_weight packed_linear packed_convolution winograd_convolution expanded_depthwise recur".split()
+    for name in """
+        pack_weight packed_linear packed_convolution winograd_convolution expanded_depthwise recur
+    """.split()
 }
 REFUSALS = (taper.Error, IndexError, TypeError)
 # Relative to each value, and a tenth of this relative to the largest, which covers sums that cancel.
@@ -145,6 +148,9 @@ def check_sample(name, row, sampler):
     assert_matches("", row, tensors_in(ours), tensors_in(after), sampler.dtype)
     assert sharing(result, ours) == sharing(expected, after), "aliasing differs"
     check_shape_function(name, call, result)
+    ours, first_weight = to_taper(call), random.Random(name + sampler.name).choice([1, 99])
+    if (compiled := _C._run_compiled(name, *ours, first_weight)) is not NotImplemented:
+        assert_matches(name, row, (compiled, tensors_in(ours)), (expected, tensors_in(after)), sampler.dtype)
     _, has_kernel, has_ref = TABLE[name]
     if has_kernel and has_ref:
         assert_matches(name, row, _C._call_ref(name, *to_taper(call)), expected, sampler.dtype)
@@ -187,10 +193,9 @@ def test_ref_captured_at_one_shape_and_replayed_at_another(name):
 STAYS_WHOLE = {
     f"aten::{name}"
     for name in """
-        _unique2 allclose argwhere bincount embedding_bag.padding_idx equal gru.input hann_window
-        hann_window.periodic is_nonzero item logspace lstm.input masked_select narrow.Tensor nonzero_numpy
-        repeat_interleave.self_Tensor rnn_relu.input rnn_tanh.input tril_indices triu_indices
-        unique_consecutive where
+        _unique2 allclose argwhere bincount embedding_bag.padding_idx equal hann_window hann_window.periodic
+        is_nonzero item logspace masked_select narrow.Tensor nonzero_numpy repeat_interleave.self_Tensor
+        tril_indices triu_indices unique_consecutive where
     """.split()
 }
 

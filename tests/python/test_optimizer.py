@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import taper
-from oracle import assert_close_to_largest, save
+from oracle import assert_close_to_largest, report, save
 from taper import _C
 
 
@@ -189,3 +189,26 @@ def test_a_recurrent_layer_is_one_call_for_each_direction(tmp_path, layer, batch
     program = taper.load(save(tmp_path / "m.pt2", module, x))
     assert _C._operators_run(program).count("taper::recur") == 4
     assert_close_to_largest(program(x), module(x), 1e-5)
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_a_cache_is_updated_in_place(tmp_path, decompose):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = nn.Buffer(torch.zeros(1, 2, 50, 16))
+
+        def forward(self, x, position):
+            self.cache.index_copy_(2, position, x)
+            mask = torch.arange(50) <= position[:, None]
+            return F.scaled_dot_product_attention(x, self.cache, self.cache, mask)
+
+    x = torch.randn(3, 1, 2, 1, 16)
+    module, path = Cached(), save(tmp_path / "m.pt2", Cached(), x[0], torch.tensor([0]), decompose=decompose)
+    program = taper.load(path)
+    for i, step in enumerate(x):
+        assert_close_to_largest(program(step, torch.tensor([i])), module(step, torch.tensor([i])))
+    whole = [
+        call["operator"] for call in report("inspect", path, "--plan")["plan"] if "50, 16]" in call["result"]
+    ]
+    assert len(whole) == 1 and whole[0].endswith("_"), whole

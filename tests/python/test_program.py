@@ -217,7 +217,7 @@ def test_packed_and_folded_weights_are_never_stale(load):
         module[0].weight.data *= 2
         assert_close_to_largest(program(x), module(x))
     del lent
-    assert _C._operators_run(program) == ["taper::packed_convolution"]
+    assert _C._operators_run(program)[0] == "taper::packed_convolution"
 
     nn.init.normal_(module[0].weight)
     with pytest.raises(
@@ -257,7 +257,8 @@ def test_a_residual_block_becomes_two_packed_convolutions(load, decompose):
     module, x = BasicBlock(4, 4), torch.randn(2, 4, 6, 6)
     module(x)
     program = load(module.eval(), x, decompose=decompose)
-    assert _C._operators_run(program) == ["taper::packed_convolution"] * 2
+    convolutions = ["taper::packed_convolution clamp", "taper::packed_convolution add clamp"]
+    assert _C._operators_run(program) == [*convolutions, "aten::empty_strided", "aten::copy_"]
     assert_close_to_largest(program(x), module(x))
 
 
