@@ -49,8 +49,8 @@ def describe_machine(limits: dict[int, Limits]) -> str:
     peers = {"PyTorch": "torch", "ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
     versions = ", ".join(f"{label} {importlib.metadata.version(name)}" for label, name in peers.items())
     rates = "; ".join(
-        f"{limit.flops / 1e9:.0f} GFLOP/s and {limit.bandwidth / 1e9:.0f} GB/s on {report.threads_of(threads)}"
-        for threads, limit in limits.items()
+        f"{limit.flops / 1e9:.0f} GFLOP/s and {limit.bandwidth / 1e9:.0f} GB/s on {report.threads_of(n)}"
+        for n, limit in limits.items()
     )
     return (
         f"{cpu.get('model name')} (family {cpu.get('cpu family')}, model {cpu.get('model')}); {versions};\n"

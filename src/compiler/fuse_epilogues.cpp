@@ -35,8 +35,8 @@ bool absorb(Node& product, const Node& fused, size_t which) {
     for (int64_t i = 0; i < cpu::length_of(part); ++i) {
       cpu::Instruction instruction = cpu::instruction_at(part, i);
       if (is_reduction(instruction.step)) return false;
-      for (int8_t& value : instruction.operands)
-        value = static_cast<int8_t>(value < 0 ? value : rename(value));
+      for (int16_t& value : instruction.operands)
+        value = static_cast<int16_t>(value < 0 ? value : rename(value));
       cpu::append(joined, instruction);
     }
     return true;

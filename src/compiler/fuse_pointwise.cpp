@@ -92,7 +92,7 @@ class Fuser {
       cpu::Instruction instruction{step, {-1, -1, -1}, {{p, q}}};
       for (size_t i = 0; i < operands.size(); ++i) {
         const std::optional<double> number = immediate(operands[i]);
-        instruction.operands[i] = static_cast<int8_t>(
+        instruction.operands[i] = static_cast<int16_t>(
             number                                   ? append({Step::constant, {-1, -1, -1}, {{*number}}})
             : region.contains(producer(operands[i])) ? values[producer(operands[i])]
                                                      : input_of(operands[i]) - inputs.begin());

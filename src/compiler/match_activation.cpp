@@ -45,7 +45,9 @@ Replacement identify(const Matcher& m, const Node& node, const Tensor& leaf) {
   const Tensor x = samples();
   Values arguments = node.inputs;
   for (Value& argument : arguments) {
-    if (argument.is<Tensor>() && (argument = m.probe(argument.get<Tensor>(), leaf, x)).is_none()) return {};
+    if (!argument.is<Tensor>()) continue;
+    argument = m.probe(argument.get<Tensor>(), leaf, x);
+    if (argument.is_none()) return {};
   }
   Values results;
   call(*node.op, arguments, results);

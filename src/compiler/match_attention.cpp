@@ -185,8 +185,8 @@ Replacement match_products(const Matcher& m, const Node& node) {
     const Tensor keys = grouped         ? key
                         : key.defined() ? regroup(key, key)
                                         : regroup(transposed, transposed).transpose(-2, -1);
-    const Tensor out = attention(regroup(query, query), keys, grouped ? value : regroup(value, value), bias,
-                                 false, s.scale, grouped, keep, s.mask.factor, safe);
+    Tensor out = attention(regroup(query, query), keys, grouped ? value : regroup(value, value), bias, false,
+                           s.scale, grouped, keep, s.mask.factor, safe);
     if (out.shape() == result.shape()) return out;
     return has_static_shape(result) ? out.reshape(result.shape()) : out.flatten(0, -3);
   };

@@ -32,7 +32,8 @@ Replacement match_longer_join(const Matcher& m, const Node& node) {
     if (std::ssize(joined) == count &&
         std::ranges::equal(joined, std::span(pieces).first(count), is_same_value))
       return [whole = earlier->result(), last = pieces.back(), dim] { return cat({whole, last}, dim); };
-    if (joined.size() != 2 || count < 2 || !is_same_value(joined[1], pieces[--count]) ||
+    --count;
+    if (joined.size() != 2 || count < 1 || !is_same_value(joined[1], pieces[count]) ||
         join->input("dim").as<int64_t>() != dim)
       break;
   }

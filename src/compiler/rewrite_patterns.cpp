@@ -65,9 +65,9 @@ Tensor Matcher::probe(const Tensor& t, const Tensor& leaf, const Tensor& values)
       return {};
     Values arguments = node->inputs;
     for (Value& argument : arguments) {
-      if (argument.is<Tensor>() ? (argument = evaluate(argument.get<Tensor>())).is_none()
-                                : !is_constant(argument))
-        return {};
+      const bool is_tensor = argument.is<Tensor>();
+      if (is_tensor) argument = evaluate(argument.get<Tensor>());
+      if (is_tensor ? argument.is_none() : !is_constant(argument)) return {};
     }
     Values results;
     call(*node->op, arguments, results);

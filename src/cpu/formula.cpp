@@ -97,7 +97,7 @@ void append(Code& code, const Instruction& instruction) {
 Instruction instruction_at(const Code& code, int64_t index) {
   const double* n = code.data() + 6 * index;
   return {static_cast<Step>(static_cast<int>(n[0])),
-          {static_cast<int8_t>(n[1]), static_cast<int8_t>(n[2]), static_cast<int8_t>(n[3])},
+          {static_cast<int16_t>(n[1]), static_cast<int16_t>(n[2]), static_cast<int16_t>(n[3])},
           {{n[4], n[5]}}};
 }
 
@@ -119,16 +119,16 @@ void check_code(const Code& code, int64_t inputs) {
 
 Formula::Formula(Step step, const Constants& constants, DType compute)
     : compute_(compute), inputs_(arity(step)) {
-  const auto input = [&](int i) { return static_cast<int8_t>(i < inputs_ ? i : -1); };
+  const auto input = [&](int i) { return static_cast<int16_t>(i < inputs_ ? i : -1); };
   add({step, {input(0), input(1), input(2)}, constants});
 }
 
 Formula::Formula(const Code& code, int64_t inputs) : compute_(DType::float32), inputs_(inputs) {
   for (int64_t i = 0; i < length_of(code); ++i) add(instruction_at(code, i));
-  std::array<int8_t, kMaxInputs + kMaxInstructions> last_use{};
+  std::array<int16_t, kMaxInputs + kMaxInstructions> last_use{};
   for (int64_t i = 0; i < length_; ++i) {
     for (const int value : program_[i].instruction.operands) {
-      if (value >= 0) last_use[value] = static_cast<int8_t>(i);
+      if (value >= 0) last_use[value] = static_cast<int16_t>(i);
     }
   }
   // A result never takes its operand's slot, since one may be a splat and the other not.

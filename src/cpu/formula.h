@@ -14,7 +14,7 @@ namespace taper::detail::cpu {
 // Values are numbered: the inputs first, then each instruction's result. The last one is the formula's.
 struct Instruction {
   Step step;
-  std::array<int8_t, 3> operands;  // Those that the step does not take are -1.
+  std::array<int16_t, 3> operands;  // Those that the step does not take are -1.
   Constants constants;
 };
 

@@ -104,3 +104,11 @@ def test_config_follows_the_environment():
     assert "TAPER_NUM_THREADS is 'many'" in command("config", status=1, TAPER_NUM_THREADS="many").stderr
     pinned = ["taskset", "-c", str(min(os.sched_getaffinity(0))), COMMAND, "config", "--json"]
     assert '"threads": 1,' in subprocess.check_output(pinned, text=True, env={"PATH": os.defpath})
+
+
+def test_the_plan_shows_what_is_fused_and_what_is_interpreted(tmp_path):
+    path = save(tmp_path / "m.pt2", lambda x: (x * 2).tanh().nonzero(), torch.ones(4))
+    fused, interpreted = report("inspect", path, "--plan")["plan"][:2]
+    assert (fused["fused"], fused["result"], fused["planned"]) == ("mul tanh", "float32 [4]", True)
+    assert (interpreted["operator"], interpreted["planned"]) == ("aten::nonzero", False)
+    assert "aten::nonzero, interpreted" in command("inspect", path, "--plan").stdout
