@@ -8,15 +8,17 @@ namespace taper::detail {
 void choose_layouts(Graph& graph) {
   Rewriter rewriter(graph);
   const Aliases& aliases = rewriter.aliases();
-  const auto release = [&](const Values& values) {
+  // A new value that a decomposition made has no pin yet, and would follow its inputs once they are free.
+  const auto choose = [&](const Values& values, bool is_new) {
     for (const Value& value : values) {
       for_tensors(value, [&](const Tensor& t) {
-        graph.pinned[symbol_of(t)] = graph.pinned[symbol_of(t)] && aliases.has_visible_layout(t);
+        graph.pinned[symbol_of(t)] =
+            (graph.pinned[symbol_of(t)] || (is_new && is_dense(t))) && aliases.has_visible_layout(t);
       });
     }
   };
-  release(graph.inputs);
-  for (const Node& node : graph.nodes) release(node.outputs);
+  choose(graph.inputs, false);
+  for (const Node& node : graph.nodes) choose(node.outputs, node.origin && !may_alias(*node.op));
   // The caller gets the strides that PyTorch would give.
   for (const Value& output : graph.outputs) {
     if (!output.is<Tensor>() || is_constant(output) || aliases.has_visible_layout(output) ||

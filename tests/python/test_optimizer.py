@@ -212,3 +212,15 @@ def test_a_cache_is_updated_in_place(tmp_path, decompose):
         call["operator"] for call in report("inspect", path, "--plan")["plan"] if "50, 16]" in call["result"]
     ]
     assert len(whole) == 1 and whole[0].endswith("_"), whole
+
+
+def test_a_write_through_a_view_of_a_cast_survives_strided_inputs(tmp_path):
+    def function(x):
+        y = x.double()
+        y.expand_as(x).view(-1)[4].fill_(3)
+        return y
+
+    x = torch.randn(3, 5)
+    assert_close_to_largest(
+        taper.load(save(tmp_path / "m.pt2", function, x))(x.T.contiguous().T), function(x)
+    )
