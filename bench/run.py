@@ -62,7 +62,7 @@ def parse_options() -> argparse.Namespace:
     known = [*WORKLOADS, *OTHERS, *SCENARIOS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
     parser.add_argument("--threads", type=int, default=taper.get_num_threads())
     parser.add_argument("--folder", type=Path, default=ROOT / "build/bench", help="keeps the exported models")

@@ -81,7 +81,7 @@ def decoding(folder: Path, threads: int) -> Table:
             program(input_ids=np.ones((1, filled), np.int64), cache_position=np.arange(filled))
             step = partial(program, input_ids=np.ones((1, 1), np.int64), cache_position=np.array([filled]))
             rounds = [
-                (median_time(step, 1), measure_limits(folder, count).median_bandwidth) for _ in range(7)
+                (median_time(step, 1), measure_limits(folder, count).median_bandwidth) for _ in range(5)
             ]
             # The round with the median share, since the bandwidth changes from one to the next.
             seconds, bandwidth = sorted(rounds, key=math.prod)[len(rounds) // 2]
