@@ -3,7 +3,7 @@
 
 #include "bindings.h"
 
-// NumPy's own interface takes a tenth of the time of DLPack, which is more than a small model runs for.
+// NumPy's own interface, because DLPack's takes about as long as a small model does.
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
 #undef import_array
