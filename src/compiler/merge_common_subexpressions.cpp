@@ -42,6 +42,9 @@ class Key {
     const T& held = value.get<T>();
     if constexpr (std::is_same_v<T, Tensor> || std::is_same_v<T, Scalar>) {
       add(held);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      put(held.size());
+      bytes += held;
     } else if constexpr (requires { held.begin(); }) {
       put(held.size());
       for (const auto& item : held) add(Value(item));
