@@ -1,4 +1,5 @@
 // The one callable type through which Python reaches every operator in the table.
+#include <Python.h>  // Before structmember.h, which needs it up to Python 3.11.
 #include <structmember.h>
 
 #include "bindings.h"
