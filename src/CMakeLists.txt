@@ -1,5 +1,5 @@
 # The library and the command.
-foreach(layer base cpu core ops graph compiler formats runtime)
+foreach(layer base cpu core ops autograd graph compiler formats runtime nn)
   file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(APPEND sources ${${layer}_sources})
 endforeach()

@@ -11,16 +11,19 @@ ALLOWED = {
     "cpu": set(),
     "core": set(),
     "ops": {"core", "cpu"},
+    "autograd": {"core"},
     "graph": {"core"},
-    "compiler": {"graph", "core", "cpu"},
+    "compiler": {"graph", "autograd", "core", "cpu"},
     "formats": {"graph", "core"},
-    "runtime": {"compiler", "formats", "graph", "core", "cpu"},
-    "cli": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
-    "python": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
+    "runtime": {"compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "nn": {"runtime", "formats", "autograd", "core"},
+    "cli": {"runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "python": {"nn", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h"), "base")
-PUBLIC |= {"io.h": "formats", "program.h": "runtime", "taper.h": "runtime"}
+PUBLIC |= {"io.h": "formats", "program.h": "runtime", "taper.h": "nn"}
+PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "optim.h": "nn", "data.h": "nn"}
 
 
 def layer_of(header: str) -> str | None:

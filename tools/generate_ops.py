@@ -238,8 +238,10 @@ def argument_structs(operators: list[Operator]) -> str:
     lines = [HEADER + '#pragma once\n\n#include "core/op.h"\n\nnamespace taper::detail {\n']
     for op in operators:
         members = " ".join(f"{p.member} {p.name};" for p in op.parameters)
+        bits = ", ".join(f"{p.name} = {1 << i}" for i, p in enumerate(op.parameters) if "Tensor" in p.base)
         lines.append(
             f"struct op_{op.identifier} {{\n  struct Args : AnyArgs {{ {members} }};\n"
+            f"  struct Arg {{ enum : uint32_t {{ {bits} }}; }};\n"
             f"  using Result = {op.result[2]};\n  static const Rules<Result> rules;\n"
             "  static const Op op;\n};"
         )
@@ -262,8 +264,10 @@ def functions(operators: list[Operator]) -> str:
         names = [p.name for p in op.parameters]
         listed, block, inner = ", ".join(names), f"op_{op.identifier}", op.result[2]
         args = f"{block}::Args{{{{{any_meta(op, names)}}}, {listed}}}"
+        tracked = " || ".join(f"is_tracked({p.name})" for p in op.parameters if "Tensor" in p.base)
         result = (
-            f"needs_boxing({block}::op) ? call_boxed<{inner}>({block}::op, {{{listed}}})\n"
+            f"needs_boxing({block}::op, {tracked or 'false'})\n"
+            f"      ? call_boxed<{inner}>({block}::op, {{{listed}}})\n"
             f"      : evaluate<{inner}>({block}::op, {args})"
         )
         converted = {"Size": f"as_size({result})", "bool": f"({result}).to<bool>()"}

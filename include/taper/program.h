@@ -56,6 +56,17 @@ class Program {
   // those of state_dict().
   void load_state_dict(const TensorDict& state, bool strict = true) const;
 
+  // Nothing requires grad until asked: all parameters by this, or each by its own.
+  const Program& requires_grad_(bool requires_grad = true) const;
+  void zero_grad() const;
+  // Set the flags of dropout, batch norm and attention. A program starts as it was exported. train() warns
+  // once on standard error of what the export has lost, and eval() refuses if the program would stay random.
+  const Program& train(bool mode = true) const;
+  const Program& eval() const { return train(false); }
+  bool training() const;
+  // Writes the .pt2 archive with the present weights and state. The file appears whole or not at all.
+  void save(const std::string& path) const;
+
   // A program that shares the weights, and has its own copy of the present state.
   Program clone() const;
   // Puts the state back as it was loaded.
@@ -71,5 +82,10 @@ class Program {
 
 // Opens a .pt2 archive from torch.export.save.
 Program load(const std::string& path, const LoadOptions& options = {});
+
+namespace func {
+// Calls the program with those tensors in place of the parameters and buffers of those names.
+TensorList functional_call(const Program& program, const TensorDict& tensors, const TensorList& inputs);
+}  // namespace func
 
 }  // namespace taper

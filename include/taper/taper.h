@@ -1,7 +1,13 @@
 // All of Taper's public interface. Names in taper::detail carry no promise.
 #pragma once
 
+#include <taper/autograd.h>
+#include <taper/compile.h>
+#include <taper/data.h>
+#include <taper/indexing.h>
 #include <taper/io.h>
+#include <taper/nn.h>
+#include <taper/optim.h>
 #include <taper/ops.h>
 #include <taper/program.h>
 #include <taper/settings.h>

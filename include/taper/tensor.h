@@ -8,6 +8,7 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <iosfwd>
 #include <memory>
 #include <optional>
@@ -37,32 +38,56 @@ namespace detail {
 
 struct RandomState;
 struct Storage;
+struct Tracking;
+struct Hook;
 
 struct TensorImpl {
+  ~TensorImpl();
   std::atomic<int32_t> references{1};
   DType dtype{};
   bool wrapped_number = false;  // A Scalar in a Tensor's place, which promotes as a Scalar.
+  bool is_parameter = false;    // A module takes it as one when it is assigned.
   Symbol symbol = kNoSymbol;
   uint64_t dynamic_dims = 0;  // Of a graph's value: bit d is set where size d is only an example.
   int64_t offset = 0, numel = 1;
   Shape shape, strides;
   std::shared_ptr<Storage> storage;  // Null on the meta device.
+  std::shared_ptr<Tracking> tracking;
+  TensorImpl* base = nullptr;  // Of a view that autograd may have to follow. It counts as a reference.
+  void* wrapper = nullptr;     // The Python object, while there is one.
 };
 
 }  // namespace detail
+
+class Tensor;
+struct Index;
 
 // A stream of random numbers. Copies share it.
 class Generator {
  public:
   explicit Generator(uint64_t seed = 0);
   void manual_seed(uint64_t seed) const;
+  // Bytes that set_state() takes, to go on from here.
+  Tensor get_state() const;
+  void set_state(const Tensor& state) const;
   detail::RandomState& state_() const { return *shared_; }
 
  private:
   std::shared_ptr<detail::RandomState> shared_;
 };
 
-class Tensor;
+// What random operators use when they are given no generator.
+const Generator& default_generator();
+
+class HookHandle {
+ public:
+  explicit HookHandle(std::weak_ptr<detail::Hook> hook) : hook_(std::move(hook)) {}
+  void remove() const;
+
+ private:
+  std::weak_ptr<detail::Hook> hook_;
+};
+
 using TensorList = std::vector<Tensor>;
 
 class Tensor {
@@ -113,6 +138,22 @@ class Tensor {
     return std::vector<T>(first, first + flat.numel());
   }
   Tensor operator[](int64_t index) const { return select(0, index); }
+  // Indexing as in Python: x.at({0, Slice{1, None}, Ellipsis, mask}). See <taper/indexing.h>.
+  Tensor at(const std::vector<Index>& key) const;
+  void put_at(const std::vector<Index>& key, const Tensor& value) const;
+
+  // Autograd. <taper/autograd.h> has the rest.
+  bool requires_grad() const;
+  const Tensor& requires_grad_(bool requires_grad = true) const;
+  bool is_leaf() const;
+  // Undefined until a backward pass has reached this leaf, or a tensor that retains its gradient.
+  Tensor grad() const;
+  void set_grad(const Tensor& grad) const;
+  void retain_grad() const;
+  // The hook sees the gradient, and may return another in its place.
+  HookHandle register_hook(std::function<Tensor(const Tensor&)> hook) const;
+  void backward(const Tensor& gradient = {}, std::optional<bool> retain_graph = {},
+                bool create_graph = false) const;
 
   // Every operator whose first argument is `self`, under ATen's name.
 #include <taper/tensor_methods.inc>

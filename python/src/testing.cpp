@@ -60,7 +60,7 @@ nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict
   Inputs inputs;
   for (size_t i = 0; i < arguments.size(); ++i) inputs.add(arguments[i], others[i]);
   Graph& graph = inputs.graph;
-  if (!Capture(graph, graph.nodes, true).try_inline(op, arguments, graph.outputs))
+  if (!Capture(graph, graph.nodes, Capture::Depth::kernels).try_inline(op, arguments, graph.outputs))
     return nb::not_implemented();
   return to_python(Interpreter(graph).run(inputs.values));
 }
@@ -77,7 +77,7 @@ nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb
   }
   Graph& graph = inputs.graph;
   try {
-    const Capture capture(graph, graph.nodes, false);
+    const Capture capture(graph, graph.nodes, Capture::Depth::whole);
     call(op, arguments, graph.outputs);
   } catch (const Error&) {
     return nb::not_implemented();  // Its result's size depends on data.

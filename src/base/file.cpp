@@ -97,6 +97,11 @@ void AtomicFile::write(std::string_view bytes) {
   check_system(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), stream_) == bytes.size(), "write");
 }
 
+Bytes AtomicFile::written() const {
+  check(std::fflush(stream_) == 0, "cannot write: {}", std::strerror(errno));
+  return read_file(temporary_, false);
+}
+
 void AtomicFile::commit() {
   check_system(std::fflush(stream_) == 0 && std::ferror(stream_) == 0 && fsync(fileno(stream_)) == 0,
                "write");

@@ -50,6 +50,9 @@ class AtomicFile {
 
   void write(std::string_view bytes);
   std::FILE* stream() const { return stream_; }
+  const std::string& path() const { return path_; }
+  // What has been written so far.
+  Bytes written() const;
   void commit();
 
  private:

@@ -73,11 +73,18 @@ class Cache {
   }
 
   void put(Block block) {
-    if (block.capacity > kMaxCachedBytes / 2) return deallocate(block);
-    const std::lock_guard lock(mutex_);
-    while (blocks_.size() == kMaxCachedBlocks || bytes_ + block.capacity > kMaxCachedBytes) drop_oldest();
+    std::unique_lock lock(mutex_);
+    if (block.capacity > most_bytes_ / 2) return lock.unlock(), deallocate(block);
+    while (blocks_.size() >= most_blocks_ || bytes_ + block.capacity > most_bytes_) drop_oldest();
     blocks_.push_back(block);
     bytes_ += block.capacity;
+  }
+
+  void allow(int64_t bytes, int64_t blocks) {
+    const std::lock_guard lock(mutex_);
+    blocks_.reserve(most_blocks_ + blocks);
+    most_bytes_ += bytes, most_blocks_ += blocks;
+    while (blocks_.size() > most_blocks_ || bytes_ > most_bytes_) drop_oldest();
   }
 
   void clear() {
@@ -100,7 +107,7 @@ class Cache {
 
   std::mutex mutex_;
   std::vector<Block> blocks_;
-  size_t bytes_ = 0;
+  size_t bytes_ = 0, most_bytes_ = kMaxCachedBytes, most_blocks_ = kMaxCachedBlocks;
 };
 
 constexpr int64_t kMaxKeptScratch = int64_t{4} << 20;
@@ -138,6 +145,12 @@ Buffer::Buffer(int64_t bytes) {
 }
 
 void Buffer::release() noexcept { Cache::get().put({data_, capacity_}); }
+
+CacheAllowance::CacheAllowance(int64_t bytes, int64_t blocks) : bytes_(bytes), blocks_(blocks) {
+  Cache::get().allow(bytes, blocks);
+}
+
+CacheAllowance::~CacheAllowance() { Cache::get().allow(-bytes_, -blocks_); }
 
 void release_cached_memory() { Cache::get().clear(); }
 

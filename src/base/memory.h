@@ -64,6 +64,18 @@ class Scratch {
   T* data_;
 };
 
+// While it lives, that many more freed bytes and blocks are kept.
+class CacheAllowance {
+ public:
+  CacheAllowance(int64_t bytes, int64_t blocks);
+  CacheAllowance(const CacheAllowance&) = delete;
+  CacheAllowance& operator=(const CacheAllowance&) = delete;
+  ~CacheAllowance();
+
+ private:
+  int64_t bytes_, blocks_;
+};
+
 // Returns the kept blocks to the system.
 void release_cached_memory();
 

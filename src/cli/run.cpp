@@ -1,6 +1,7 @@
 // `taper run` and `taper bench`.
 #include <sys/resource.h>
-#include <taper/taper.h>
+#include <taper/ops.h>
+#include <taper/program.h>
 #include <unistd.h>
 
 #include <chrono>

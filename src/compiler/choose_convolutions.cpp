@@ -40,8 +40,9 @@ void choose_convolutions(Graph& graph) {
   r.run([&](Node& node) {
     if (node.op != &op_packed_convolution::op) return false;
     const cpu::Convolution c = example_convolution(node);
-    if (const int64_t side = cpu::winograd_side(c); side != 0) {
-      const Values& packing = packings[symbol_of(node.input("packed"))];
+    const Values& packing = packings[symbol_of(node.input("packed"))];
+    const bool may_change = r.aliases().is_written(packing[0]);
+    if (const int64_t side = cpu::winograd_side(c, !is_constant(packing[0])); side != 0 && !may_change) {
       node.inputs = {node.inputs[0],
                      add_packing(r, {packing[0], packing[1], 1, side}),
                      packing[0].get<TensorList>()[0],

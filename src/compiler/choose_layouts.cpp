@@ -20,7 +20,8 @@ void choose_layouts(Graph& graph) {
   choose(graph.inputs, false);
   for (const Node& node : graph.nodes) choose(node.outputs, node.origin && !may_alias(*node.op));
   // The caller gets the strides that PyTorch would give.
-  for (const Value& output : graph.outputs) {
+  for (const Value& output :
+       std::span(graph.outputs).first(std::min(graph.visible_outputs, graph.outputs.size()))) {
     if (!output.is<Tensor>() || is_constant(output) || aliases.has_visible_layout(output) ||
         aliases.reaches_input(output))
       continue;
@@ -28,9 +29,9 @@ void choose_layouts(Graph& graph) {
   }
 
   rewriter.run([&](Node& node) {
-    const bool idle = node.op->has(Tag::identity) && node.outputs.size() == 1 &&
-                      node.outputs[0].is<Tensor>() && !aliases.may_change(node.inputs[0]) &&
-                      !aliases.has_visible_layout(node.outputs[0]) &&
+    const bool idle = node.op->has(Tag::identity) && !node.op->has(Tag::no_gradient) &&
+                      node.outputs.size() == 1 && node.outputs[0].is<Tensor>() &&
+                      !aliases.may_change(node.inputs[0]) && !aliases.has_visible_layout(node.outputs[0]) &&
                       !aliases.reaches_output(node.outputs[0]);
     if (idle) rewriter.forward(node.outputs[0], node.inputs[0]);
     return idle;

@@ -31,6 +31,7 @@ std::string describe(const Value& value) {
 
 Values Executor::run(std::span<const Value> inputs) {
   if (Mode::current) return interpreter_.run(inputs);  // It must see each call.
+  const NoGrad no_grad;
   std::unique_ptr<Workspace> workspace;
   if (const std::lock_guard lock(mutex_); !workspaces_.empty()) {
     workspace = std::move(workspaces_.back());

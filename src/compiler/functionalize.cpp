@@ -169,7 +169,7 @@ class Functionalizer {
   }
 
   Tensor record(FunctionRef<Tensor()> body) {
-    const Capture capture(graph_, nodes_, false);
+    const Capture capture(graph_, nodes_, Capture::Depth::whole);
     return body();
   }
 

@@ -9,8 +9,12 @@ namespace {
 
 bool can_pack(const Node& node) {
   if ((node.op != &op_linear::op && node.op != &op_convolution::op) || node.outputs.size() != 1 ||
-      !node.outputs[0].is<Tensor>() || !std::ranges::all_of(std::span(node.inputs).subspan(1), is_constant))
+      !node.outputs[0].is<Tensor>())
     return false;
+  // A convolution packs its weight in any case, and gains a free layout and an epilogue by this form.
+  const bool may_vary = node.op == &op_convolution::op && node.result().dtype() == DType::float32 &&
+                        has_static_shape(node.input("weight").get<Tensor>());
+  if (!std::ranges::all_of(std::span(node.inputs).subspan(may_vary ? 3 : 1), is_constant)) return false;
   try {
     const Values examples = examples_of(node.inputs);
     Values results;
@@ -30,7 +34,7 @@ void lower(Rewriter& r, Node& node) {
   Values inputs{node.inputs[0],
                 add_packing(r, {TensorList{weight}, Value(), is_linear ? Value(1) : node.input("groups"), 0}),
                 weight.shape(),
-                bias.defined() ? bias.to(DType::float32).contiguous() : bias,
+                bias.defined() && is_constant(bias) ? bias.to(DType::float32).contiguous() : bias,
                 TensorList(),
                 Floats()};
   for (const char* name : {"stride", "padding", "dilation", "groups"}) {
@@ -68,7 +72,8 @@ bool absorb_affine(Rewriter& r, const Node& node) {
   const Tensor other = channel_values(x[x.size() - (product_is_last ? 2 : 1)], *product);
   const Tensor shift = is_sum ? other : has_both ? channel_values(x[0], *product) : Tensor();
   Node* packing = r.producer(product->input("packed").get<Tensor>());
-  if (!other.defined() || (has_both && !shift.defined()) || !packing) return false;
+  if (!other.defined() || (has_both && !shift.defined()) || !packing || !is_constant(product->input("bias")))
+    return false;
   Tensor bias = product->input("bias").as<Tensor>();
   if (!is_sum) {
     Value& scale = packing->input("scale");

@@ -2,7 +2,17 @@
 
 namespace taper::detail {
 
+void simplify_for_gradients(Graph& graph) {
+  const NoGrad no_grad;
+  constexpr auto open = +[](Graph& g) { decompose_to(g, Capture::Depth::gradients); };
+  for (const auto pass : {open, functionalize, open, remove_dead_code, fold_constants, choose_layouts,
+                          merge_common_subexpressions, rewrite_patterns, remove_dead_code})
+    pass(graph);
+}
+
 void optimize(Graph& graph) {
+  const NoGrad no_grad;
+  const Scoped no_mode(Mode::current, nullptr);
   // The first decomposition removes the idle dropouts and casts that would hide a write's true target.
   // Passes that count readers have dead code removed before them.
   constexpr auto tidy = remove_dead_code;
@@ -11,6 +21,7 @@ void optimize(Graph& graph) {
                           decompose,
                           tidy,
                           fold_constants,
+                          trace_sizes,
                           choose_layouts,
                           merge_common_subexpressions,
                           rewrite_patterns,

@@ -3,14 +3,17 @@
 // autocast are left as they are.
 #pragma once
 
-#include "graph/graph.h"
+#include "graph/capture.h"
 
 namespace taper::detail {
 
 void optimize(Graph& graph);
+// The part of that which keeps every gradient as it is, and which makes the gradients cheaper.
+void simplify_for_gradients(Graph& graph);
 
 // Replaces each operator that has no kernel for its arguments with its ref.
 void decompose(Graph& graph);
+void decompose_to(Graph& graph, Capture::Depth depth);
 // Replaces writes to intermediate values with operators that write nothing, by way of each view's inverse.
 void functionalize(Graph& graph);
 void remove_dead_code(Graph& graph);
@@ -18,10 +21,13 @@ void remove_dead_code(Graph& graph);
 void fold_constants(Graph& graph);
 // Frees every value whose layout no one can see, and drops the copies that only set a layout.
 void choose_layouts(Graph& graph);
+// Takes each size from the earliest value that has it.
+void trace_sizes(Graph& graph);
 void merge_common_subexpressions(Graph& graph);
 // Applies the rules of patterns.h.
 void rewrite_patterns(Graph& graph);
-// Gives each product with a constant weight its packed form, which takes in a batch norm that follows.
+// Gives convolutions, and linear layers with constant weights, their packed form, which takes in a batch norm
+// that follows.
 void lower_products(Graph& graph);
 // Makes one formula of each run of pointwise operators and row reductions.
 void fuse_pointwise(Graph& graph);

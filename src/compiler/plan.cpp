@@ -111,7 +111,7 @@ void Plan::run(Values& slots, Buffer& arena) {
     const auto& given = slots[inputs_[i].symbol].get<Tensor>();
     region->data = pointer(given);
     region->read_only = storage_of(given)->read_only;
-    if (written_[i]) ++storage_of(given)->version;
+    if (written_[i]) note_write(given.impl_().storage);
   }
   for (auto& [region, storage] : fresh_)
     region->data = (storage = std::make_shared<Storage>(region->size))->data;

@@ -52,12 +52,12 @@ void Rewriter::forward(const Value& from, const Value& to) {
   if (symbol_of(to) != kNoSymbol) readers_[symbol_of(to)] += readers_[symbol_of(from)];
 }
 
-bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, bool decomposing) {
+bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::Depth depth) {
   const int64_t first_symbol = graph_.symbol_count();
   std::vector<Node> added;
   Values results;
   try {
-    const Capture capture(graph_, added, decomposing);
+    const Capture capture(graph_, added, depth);
     results = flattened(body());
   } catch (const Undecided&) {
     return false;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "graph/aliases.h"
+#include "graph/capture.h"
 
 namespace taper::detail {
 
@@ -16,10 +17,10 @@ class Rewriter {
   void add(Node node);
   // Later nodes read `to` in place of `from`.
   void forward(const Value& from, const Value& to);
-  // Adds the operators that `body` calls, and has what it returns stand for the results of `node`. With
-  // `decomposing`, those that have no kernel are recorded as their refs. Where `body` needs a size or data
+  // Adds the operators that `body` calls, and has what it returns stand for the results of `node`. They
+  // are recorded down to `depth`. Where `body` needs a size or data
   // that only a run has, or writes anything, this adds nothing and returns false.
-  bool replace(const Node& node, FunctionRef<Values()> body, bool decomposing = false);
+  bool replace(const Node& node, FunctionRef<Values()> body, Capture::Depth depth = Capture::Depth::whole);
 
   // The operator's node that made `t`, if nothing has been written since, so that its own inputs may
   // still be read. It is valid until the next node is added.

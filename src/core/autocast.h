@@ -7,7 +7,7 @@ namespace taper::detail {
 
 class Autocast : public Mode {
  public:
-  explicit Autocast(DType low) : low_(low) {}
+  explicit Autocast(DType low) : Mode(Place::above_autograd), low_(low) {}
 
  private:
   void handle(const Op& op, std::span<const Value> arguments, Values& results) override;

@@ -28,11 +28,15 @@ auto on_behalf_of(const Op& op, Body body) {
   }
 }
 
-struct ModeSwitch {
-  explicit ModeSwitch(Mode* mode) : before(std::exchange(Mode::current, mode)) {}
-  ~ModeSwitch() { Mode::current = before; }
-  Mode* before;
+struct ModeSwitch : Scoped<Mode*> {
+  explicit ModeSwitch(Mode* mode) : Scoped(Mode::current, mode) {}
 };
+
+Tensor take_view(const Geometry& geometry, const Op& op) {
+  Tensor view = make_view(geometry);
+  if (grad_enabled && !op.has(Tag::no_gradient)) link_view(view, *geometry.base);
+  return view;
+}
 
 template <class Result>
 constexpr bool kIsTuple = !std::is_same_v<typename Rules<Result>::Specs, Spec>;
@@ -44,7 +48,7 @@ Result run_rules(const Op& op, const AnyArgs& args) {
   if (!rules.has_kernel || (rules.accepts && !rules.accepts(args))) return rules.ref(args);
   if constexpr (std::is_same_v<Result, Tensor>) {
     if (rules.map) return rules.run_map(rules.map(args), args.meta);
-    if (rules.view) return make_view(rules.view(args));
+    if (rules.view) return take_view(rules.view(args), op);
   }
   if constexpr (std::is_same_v<Result, Tensor> || kIsTuple<Result>) {
     if (rules.meta) {
@@ -110,22 +114,28 @@ void run_unboxed(const Op& op, std::span<const Value> arguments, Route route, Va
   });
 }
 
-// The functional form's results are written to the arguments that the schema marks.
-void run_derived(const Op& op, std::span<const Value> arguments, Values& results) {
-  check(op.functional != nullptr, "internal error: the operator's block is empty");
-  Values computed;
-  call(*op.functional, arguments.first(op.functional->parameters.size()), computed);
-  for (size_t i = 0, next = 0; i < arguments.size(); ++i) {
-    if (!op.parameters[i].written) continue;
-    const auto& target = arguments[i].get<Tensor>();
-    const auto& value = computed[next++].get<Tensor>();
-    check(can_cast(value.dtype(), target.dtype()),
-          "the result is {}, which cannot be written to a tensor of {}", value.dtype(), target.dtype());
-    if (op.parameters[i].keyword_only && target.shape() != value.shape()) target.resize_(sizes_of(value));
-    check(target.shape() == value.shape(), "the result has shape {}, but the tensor to write has {}",
-          value.shape(), target.shape());
-    results.emplace_back(target.copy_(value));
-  }
+// A pointwise operator whose result has the shape and type of `self` writes it there directly.
+bool run_in_place(const Op& op, std::span<const Value> arguments, Values& results) {
+  const AnyRules& rules = *op.functional->rules;
+  if (!rules.map || !op.parameters[0].written || Mode::current || (grad_enabled && is_tracked(arguments)))
+    return false;
+  const size_t before = results.size();
+  const auto& target = arguments[0].get<Tensor>();
+  op.functional->unbox(arguments.data(), [&](const AnyArgs& args) {
+    if (args.meta || target.numel() == 0 || (rules.accepts && !rules.accepts(args))) return;
+    const Map map = rules.map(args);
+    const Tensor result = rules.run_map(map, true);
+    const auto is_safe = [&](const Tensor* t) {
+      return !t || is_same(*t, target) || !may_overlap(*t, target);
+    };
+    if (result.shape() != target.shape() || result.dtype() != target.dtype() || is_integral(target.dtype()) ||
+        !is_dense(target) || !std::ranges::all_of(map.operands, is_safe))
+      return;
+    begin_write(target);
+    rules.fill_map(Context(), map, target);
+    results.emplace_back(target);
+  });
+  return results.size() > before;
 }
 
 void run_widened(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
@@ -146,7 +156,7 @@ void run_widened(const Op& op, std::span<const Value> arguments, Route route, Va
 
 void run(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
   on_behalf_of(op, [&] {
-    if (op.is_derived()) return run_derived(op, arguments, results);
+    if (op.is_derived()) return call_functional_form(op, arguments, results);
     op.has(Tag::widen_half) ? run_widened(op, arguments, route, results)
                             : run_unboxed(op, arguments, route, results);
   });
@@ -166,6 +176,12 @@ void Mode::look_inside(const Op& op, std::span<const Value> arguments, Values& r
   run(op, arguments, {}, results);
 }
 
+void Eagerly::suspend() {
+  Mode* mode = Mode::current;
+  (ModeSwitch(mode->outer_), mode->flush());
+  suspended_ = std::exchange(Mode::current, mode->outer_);
+}
+
 int Op::find(std::string_view parameter) const {
   const auto found = std::ranges::find(parameters, parameter, &Parameter::name);
   return found == parameters.end() ? -1 : static_cast<int>(found - parameters.begin());
@@ -183,6 +199,8 @@ bool is_meta(const TensorList& tensors) {
 
 void call(const Op& op, std::span<const Value> arguments, Values& results) {
   Mode* mode = Mode::current;
+  if (grad_enabled && (!mode || mode->place_ == Mode::Place::below_autograd) && is_tracked(arguments))
+    return call_tracked(op, arguments, results);
   if (!mode) return run(op, arguments, {}, results);
   const ModeSwitch off(mode->outer_);
   mode->handle(op, arguments, results);
@@ -190,12 +208,31 @@ void call(const Op& op, std::span<const Value> arguments, Values& results) {
 
 void call_meta(const Op& op, std::span<const Value> arguments, Values& results) {
   const ModeSwitch off(nullptr);
+  const NoGrad no_grad;
   run(op, arguments, {.meta = true}, results);
 }
 
 void call_ref(const Op& op, std::span<const Value> arguments, Values& results) {
   check(op.rules->has_ref || op.is_derived(), "{} has no ref", op.name);
   run(op, arguments, {.use_ref = true}, results);
+}
+
+void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results) {
+  check(op.functional != nullptr, "internal error: the operator's block is empty");
+  if (run_in_place(op, arguments, results)) return;
+  Values computed;
+  call(*op.functional, arguments.first(op.functional->parameters.size()), computed);
+  for (size_t i = 0, next = 0; i < arguments.size(); ++i) {
+    if (!op.parameters[i].written) continue;
+    const auto& target = arguments[i].get<Tensor>();
+    const auto& value = computed[next++].get<Tensor>();
+    check(can_cast(value.dtype(), target.dtype()),
+          "the result is {}, which cannot be written to a tensor of {}", value.dtype(), target.dtype());
+    if (op.parameters[i].keyword_only && target.shape() != value.shape()) target.resize_(sizes_of(value));
+    check(target.shape() == value.shape(), "the result has shape {}, but the tensor to write has {}",
+          value.shape(), target.shape());
+    results.emplace_back(target.copy_(value));
+  }
 }
 
 bool has_kernel_for(const Op& op, std::span<const Value> arguments) {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "base/context.h"
-#include "core/value.h"
+#include "core/tracking.h"
 
 namespace taper::detail {
 
@@ -26,6 +26,7 @@ enum class Tag : uint16_t {
   widen_half = 1 << 9,       // The ref gets float32 for 16-bit floats, and its results are rounded once.
   changes_shape = 1 << 10,   // Changes the sizes or strides of `self` in place.
   writes_strided = 1 << 11,  // The kernel fills a part of a larger tensor as readily as a result of its own.
+  no_gradient = 1 << 12,     // The result is a constant, whatever it was made from.
 };
 constexpr Tag operator|(Tag a, Tag b) {
   return static_cast<Tag>(static_cast<uint16_t>(a) | static_cast<uint16_t>(b));
@@ -86,6 +87,30 @@ struct Map {
   Scalar p = 1, q = 0;
 };
 
+// What a gradient rule gets besides the arguments.
+struct Back {
+  // Whether any of these arguments needs its gradient.
+  bool needs(uint32_t arguments) const { return (wanted & arguments) != 0; }
+
+  const Tensor& grad;       // Of the first result.
+  const Tensor& result;     // The first. Unless the rule reads kResult, it has no data.
+  const TensorList& grads;  // Of every result. An unused one's is undefined.
+  const TensorList& results;
+  uint32_t wanted;
+};
+
+// Sets of arguments have a bit for each, which the generator names in `Arg`, and these for the results.
+inline constexpr uint32_t kOtherResults = 1U << 30;  // All but the first.
+inline constexpr uint32_t kResult = 1U << 31 | kOtherResults;
+inline constexpr uint32_t kNothing = 0;
+
+// The gradients `of` some arguments, in the schema's order. Only the tensors that it `reads` are saved: the
+// others have their shapes and no data.
+struct Derivative {
+  uint32_t of = 0, reads = 0;
+  TensorList (*function)(const AnyArgs&, const Back&) = nullptr;
+};
+
 struct AnyRules {
   Tag tags = Tag::none;
   bool has_kernel = false, has_ref = false, is_direct = false;
@@ -96,6 +121,7 @@ struct AnyRules {
   void (*fill_map)(const Context&, const Map&, const Tensor& out) = nullptr;
   Geometry (*view)(const AnyArgs&) = nullptr;
   Tensor (*inverse)(const AnyArgs&, const Tensor& updated) = nullptr;
+  std::array<Derivative, 3> vjp = {};
 };
 
 template <class Result>
@@ -123,6 +149,7 @@ struct Op {
   bool has(Tag tag) const { return (static_cast<uint16_t>(rules->tags) & static_cast<uint16_t>(tag)) != 0; }
   // An in-place or `out` form with an empty block, which runs as `functional` and a copy.
   bool is_derived() const { return !rules->has_kernel && !rules->has_ref; }
+  bool has_gradient() const { return rules->vjp[0].function != nullptr; }
   // The index of a parameter, or -1.
   int find(std::string_view parameter) const;
 
@@ -140,9 +167,12 @@ std::span<const Op* const> all_ops();
 const Op* find_op(std::string_view name);
 
 // Sees every operator call on this thread while it lives. Modes nest; the newest sees a call first.
+// Autograd has its place among them: after those that stand above it, and before all others.
 class Mode {
  public:
-  Mode() : outer_(std::exchange(current, this)) {}
+  enum class Place : uint8_t { below_autograd, above_autograd, deferring };
+
+  explicit Mode(Place place = Place::below_autograd) : outer_(std::exchange(current, this)), place_(place) {}
   Mode(const Mode&) = delete;
   Mode& operator=(const Mode&) = delete;
   virtual ~Mode() { current = outer_; }
@@ -152,6 +182,8 @@ class Mode {
  protected:
   // Runs with this mode off, so that call() passes the operator on.
   virtual void handle(const Op& op, std::span<const Value> arguments, Values& results) = 0;
+  // Of a deferring mode: runs the calls that it has put off.
+  virtual void flush() {}
   // Runs the operator's ref, or its derived form, with this mode seeing the calls inside.
   void decompose(const Op& op, std::span<const Value> arguments, Values& results);
   // The same for whichever of its rules would run.
@@ -159,7 +191,27 @@ class Mode {
 
  private:
   friend void call(const Op& op, std::span<const Value> arguments, Values& results);
+  friend class Eagerly;
   Mode* outer_;
+  Place place_;
+};
+
+// For what needs data or a history at once. It has a deferring mode catch up, and holds that off meanwhile.
+class Eagerly {
+ public:
+  Eagerly() {
+    if (Mode::current && Mode::current->place_ == Mode::Place::deferring) suspend();
+  }
+  Eagerly(const Eagerly&) = delete;
+  Eagerly& operator=(const Eagerly&) = delete;
+  ~Eagerly() {
+    if (suspended_) Mode::current = suspended_;
+  }
+
+ private:
+  void suspend();
+
+  Mode* suspended_ = nullptr;
 };
 
 // The boxed call. `arguments` are as bind_arguments() leaves them, and `results` are appended to.
@@ -169,6 +221,8 @@ void call_meta(const Op& op, std::span<const Value> arguments, Values& results);
 // Runs the ref even where there is a kernel.
 void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
 
+// Runs an in-place or `out` form as the plain one and a copy.
+void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results);
 // Whether the operator has a kernel that takes these arguments.
 bool has_kernel_for(const Op& op, std::span<const Value> arguments);
 // Has such a kernel, a `cpu` or a `map`, fill results that were made from what call_meta() gives.
@@ -191,8 +245,8 @@ struct Boxer {
 template <class Result>
 Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
 
-inline bool needs_boxing(const Op& op) {
-  return Mode::current != nullptr || op.is_derived() || op.has(Tag::widen_half);
+inline bool needs_boxing(const Op& op, bool tracked) {
+  return (tracked && grad_enabled) || Mode::current != nullptr || op.is_derived() || op.has(Tag::widen_half);
 }
 inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }
 bool is_meta(const TensorList& tensors);

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <ostream>
 
-#include "core/tensor.h"
+#include "core/op.h"
 
 namespace taper {
 namespace {
@@ -37,11 +37,13 @@ std::string nested(const Tensor& t, bool shorten, int64_t indent) {
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "None";
+  const detail::Eagerly eagerly;
+  const detail::NoGrad no_grad;
   const bool shown = !detail::is_meta(tensor) && tensor.numel() > 0 &&
                      (tensor.dim() <= 8 || tensor.numel() <= kShortenAbove);
-  return detail::format("tensor({}, shape={}, dtype={})",
+  return detail::format("tensor({}, shape={}, dtype={}{})",
                         shown ? nested(tensor, tensor.numel() > kShortenAbove, 7) : "...", tensor.shape(),
-                        tensor.dtype());
+                        tensor.dtype(), detail::is_tracked(tensor) ? ", requires_grad=True" : "");
 }
 
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) { return stream << to_string(tensor); }

@@ -1,32 +1,101 @@
 #include "core/random.h"
 
+#include <taper/ops.h>
 #include <taper/settings.h>
 
 #include <numbers>
+#include <random>
+
+#include "core/op.h"
+#include "core/replay.h"
 
 namespace taper {
 namespace {
+
+// A state is this tag, which ends in the format's version, and then the engine's little-endian words.
+constexpr std::string_view kStateTag = "taprng\x01\x01";
+constexpr int64_t kStateBytes = kStateTag.size() + sizeof(detail::RandomEngine);
+
+const Generator& thread_generator() {
+  return detail::Replay::current ? detail::Replay::current->generator() : default_generator();
+}
+
+}  // namespace
 
 const Generator& default_generator() {
   static const Generator generator(std::random_device{}());
   return generator;
 }
 
-}  // namespace
-
-Generator::Generator(uint64_t seed) : shared_(std::make_shared<detail::RandomState>()) { manual_seed(seed); }
+Generator::Generator(uint64_t seed) : shared_(std::make_shared<detail::RandomState>()) {
+  shared_->engine.seed(seed);
+}
 
 void Generator::manual_seed(uint64_t seed) const {
+  const detail::Eagerly eagerly;
   const std::lock_guard lock(shared_->mutex);
   shared_->engine.seed(seed);
 }
 
-void manual_seed(uint64_t seed) { default_generator().manual_seed(seed); }
+Tensor Generator::get_state() const {
+  const detail::Eagerly eagerly;
+  Tensor state = detail::allocate({{kStateBytes}, DType::uint8});
+  auto* bytes = detail::storage_of(state)->data;
+  std::memcpy(bytes, kStateTag.data(), kStateTag.size());
+  const std::lock_guard lock(shared_->mutex);
+  std::memcpy(bytes + kStateTag.size(), &shared_->engine, sizeof shared_->engine);
+  return state;
+}
+
+void Generator::set_state(const Tensor& state) const {
+  const detail::Eagerly eagerly;
+  const bool fits =
+      state.dtype() == DType::uint8 && state.shape() == Shape{kStateBytes} && !detail::is_meta(state);
+  const Tensor bytes = state.contiguous();
+  detail::RandomEngine engine{};
+  if (fits) std::memcpy(&engine, detail::pointer(bytes) + kStateTag.size(), sizeof engine);
+  const auto is_set = [](uint64_t word) { return word != 0; };
+  detail::check(
+      fits && std::ranges::equal(kStateTag, std::span(detail::pointer<char>(bytes), kStateTag.size())) &&
+          engine.next < engine.words.size() && std::ranges::count_if(engine.words, is_set) > 1,
+      "this is not a generator's state from this or an earlier Taper. One from PyTorch cannot be used");
+  const std::lock_guard lock(shared_->mutex);
+  shared_->engine = engine;
+}
+
+void manual_seed(uint64_t seed) { thread_generator().manual_seed(seed); }
 
 namespace detail {
 
+using Standard = std::mt19937_64;
+
+void RandomEngine::seed(uint64_t value) {
+  for (size_t i = 0; i < kWords; value = Standard::initialization_multiplier * (value ^ value >> 62) + ++i)
+    words[i] = value;
+  next = 0;
+}
+
+uint64_t RandomEngine::operator()() {
+  constexpr uint64_t kLow = (uint64_t{1} << Standard::mask_bits) - 1;
+  const auto after = [&](size_t steps) { return next + steps - (next + steps < kWords ? 0 : kWords); };
+  const uint64_t joined = (words[next] & ~kLow) | (words[after(1)] & kLow);
+  uint64_t x = words[next] =
+      words[after(Standard::shift_size)] ^ joined >> 1 ^ (-(joined & 1) & Standard::xor_mask);
+  next = after(1);
+  x ^= x >> Standard::tempering_u & Standard::tempering_d;
+  x ^= x << Standard::tempering_s & Standard::tempering_b;
+  x ^= x << Standard::tempering_t & Standard::tempering_c;
+  return x ^ x >> Standard::tempering_l;
+}
+
+RandomEngine default_engine() {
+  RandomState& state = thread_generator().state_();
+  const std::lock_guard lock(state.mutex);
+  return state.engine;
+}
+
 Draws::Draws(const std::optional<Generator>& generator)
-    : state_((generator ? *generator : default_generator()).state_()), lock_(state_.mutex) {}
+    : state_((generator ? *generator : thread_generator()).state_()), lock_(state_.mutex) {}
 
 double Draws::normal() {
   const double radius = std::sqrt(-2 * std::log(1 - uniform()));

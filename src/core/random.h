@@ -1,17 +1,32 @@
 // Drawing from a Generator.
 #pragma once
 
+#include <array>
 #include <mutex>
-#include <random>
 
 #include "core/tensor.h"
 
 namespace taper::detail {
 
+// The 64-bit Mersenne Twister. It gives the sequence of std::mt19937_64, whose state has no form that is the
+// same in every standard library, as a checkpoint needs.
+struct RandomEngine {
+  static constexpr size_t kWords = 312;
+
+  void seed(uint64_t value);
+  uint64_t operator()();
+
+  std::array<uint64_t, kWords> words;
+  uint64_t next;  // The oldest word.
+};
+
 struct RandomState {
   std::mutex mutex;
-  std::mt19937_64 engine;
+  RandomEngine engine;
 };
+
+// The state from which this thread's next default draw comes.
+RandomEngine default_engine();
 
 // Holds the given generator, or the default one, for one operator. The standard fixes the engine's
 // sequence but not its distributions, so those are written here and a seed means the same everywhere.
@@ -26,6 +41,7 @@ class Draws {
   double normal();
   // In [0, count).
   uint64_t below(uint64_t count);
+  uint64_t bits() { return state_.engine(); }
 
  private:
   RandomState& state_;

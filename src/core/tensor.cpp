@@ -1,5 +1,8 @@
 #include "core/tensor.h"
 
+#include "core/op.h"
+#include "core/replay.h"
+
 #include <functional>
 
 namespace taper {
@@ -22,10 +25,19 @@ int64_t checked_numel(const Shape& shape, DType dtype) {
 
 }  // namespace
 
-Storage::Storage(int64_t bytes) : data(small), size(bytes) {
+TensorImpl::~TensorImpl() { Tensor::adopt_(base); }
+
+Storage::Storage(int64_t bytes)
+    : data(small), size(bytes), replay(Replay::current ? Replay::current->id() : 0) {
   if (bytes <= static_cast<int64_t>(sizeof small)) return;
   buffer = Buffer(bytes);
   data = buffer.data();
+}
+
+std::shared_ptr<Storage> Storage::copy() const {
+  auto result = std::make_shared<Storage>(size);
+  std::copy_n(data, size, result->data);
+  return result;
 }
 
 Tensor allocate(Spec spec, bool meta) {
@@ -109,7 +121,19 @@ void begin_write(const Tensor& t) {
   }
   if (is_meta(t)) return;
   check(!storage_of(t)->read_only, "cannot write to a tensor over read-only memory. Pass a writable copy");
-  storage_of(t)->version.fetch_add(1, std::memory_order_relaxed);
+  note_write(t.impl_().storage);
+}
+
+void note_write(const std::shared_ptr<Storage>& storage) {
+  if (Replay::current) Replay::current->before_write(storage);
+  storage->writes.fetch_add(1, std::memory_order_relaxed);
+}
+
+void become(const Tensor& t, const Tensor& other) {
+  TensorImpl& to = t.impl_();
+  const TensorImpl& from = other.impl_();
+  std::tie(to.dtype, to.symbol, to.offset, to.numel, to.shape, to.strides, to.storage) =
+      std::tie(from.dtype, from.symbol, from.offset, from.numel, from.shape, from.strides, from.storage);
 }
 
 int64_t wrap_dim(int64_t dim, int64_t rank) {
@@ -141,7 +165,9 @@ void Tensor::release() noexcept {
 
 void Tensor::throw_undefined() { detail::fail_type("expected a tensor, but it is undefined (None)"); }
 
-Device Tensor::device() const { return impl_().storage ? Device() : Device("meta"); }
+Device Tensor::device() const {
+  return impl_().storage || impl_().symbol != detail::kNoSymbol ? Device() : Device("meta");
+}
 
 int64_t Tensor::size(int64_t dim) const {
   detail::check_index(this->dim() > 0, "dimension {} was asked of a tensor that has no dimensions", dim);
@@ -166,6 +192,7 @@ bool Tensor::is_contiguous(MemoryFormat memory_format) const {
 }
 
 void* Tensor::checked_data(DType dtype, bool writable) const {
+  const detail::Eagerly eagerly;
   if (dtype != this->dtype()) detail::fail_type("the tensor holds {}, not {}", this->dtype(), dtype);
   check(!detail::is_meta(*this) && (storage_of(*this)->data || numel() == 0), "a meta tensor has no data");
   if (writable) {

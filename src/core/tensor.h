@@ -19,18 +19,22 @@ struct Storage {
         external(true),
         mapped(bytes.mapped) {}
 
+  std::shared_ptr<Storage> copy() const;
   // Changes whenever the contents may have, so that what was derived from them can be redone.
-  uint64_t stamp() const { return version.load(std::memory_order_relaxed); }
+  uint64_t stamp() const {
+    return writes.load(std::memory_order_relaxed) + lendings.load(std::memory_order_relaxed);
+  }
   // True while someone outside holds a writable pointer.
   bool is_lent() const { return loans.load(std::memory_order_relaxed) > 0; }
-  void lend() { ++loans, ++version; }
-  void end_loan() { --loans, ++version; }
+  void lend() { ++loans, ++lendings; }
+  void end_loan() { --loans, ++lendings; }
 
   std::byte* data;
   int64_t size;
   Buffer buffer;
   std::shared_ptr<void> owner;
-  std::atomic<uint64_t> version{0};
+  std::atomic<uint64_t> writes{0}, lendings{0};
+  uint64_t replay = 0;  // The Replay under which it was made, if any.
   std::atomic<int64_t> loans{0};
   bool external = false, mapped = false, read_only = false;
   bool planned = false;             // A plan's, which has memory only while that runs.
@@ -96,6 +100,9 @@ bool may_overlap(const Tensor& a, const Tensor& b);
 
 // Call before changing a tensor's elements: refuses what cannot be written, and records the change.
 void begin_write(const Tensor& t);
+void note_write(const std::shared_ptr<Storage>& storage);
+// Has this very handle show the elements of `other`.
+void become(const Tensor& t, const Tensor& other);
 
 // Counts a negative dimension from the end. As in PyTorch, rank 0 takes 0 and -1.
 int64_t wrap_dim(int64_t dim, int64_t rank);

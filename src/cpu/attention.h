@@ -32,5 +32,7 @@ struct Attention {
 
 // Keys that the masks hide from a whole block of queries, before or after all the others, are not read.
 void attend(const Context& context, const Attention& attention);
+// The gradients of query, key and value, where `out` holds that of the result.
+void attend_backward(const Context& context, const Attention& a, const std::array<Heads, 3>& grads);
 
 }  // namespace taper::detail::cpu

@@ -44,6 +44,10 @@ struct Pixels {
 void convolve(const Context& context, const Convolution& convolution, const Pixels& out, const Operand& in,
               const RightMatrix& weight, int64_t group_stride);
 
+// The gradient of the weight, as [outputs, kernel..., inputs], from that of the result, which is contiguous.
+void correlate(const Context& context, const Convolution& convolution, float* out, const float* grad,
+               const Operand& in);
+
 // A 1 x 1 convolution that gives a depthwise one its input, a band at a time.
 struct Expansion {
   int64_t in_channels;
@@ -55,10 +59,11 @@ void convolve_depthwise(const Context& context, const Convolution& convolution, 
                         const Operand& in, const float* weight, const Expansion* expansion = nullptr);
 
 // The side of the results that a Winograd tile should give, or 0 where the plain method is faster.
-int64_t winograd_side(const Convolution& convolution);
+// A weight that `varies` is transformed on each call.
+int64_t winograd_side(const Convolution& convolution, bool varies);
 // From [panels, 9 * inputs, width] to [panels, (side + 2)^2 * inputs, width].
-void transform_weight(float* out, const float* packed, int64_t side, int64_t panels, int64_t inputs,
-                      int64_t width);
+void transform_weight(const Context& context, float* out, const float* packed, int64_t side, int64_t panels,
+                      int64_t inputs, int64_t width);
 // For 3 x 3 kernels with a stride of 1. Returns false, with `out` unfinished, if a sum is not finite: the
 // transforms would spread an infinity over its tile as NaN.
 bool convolve_winograd(const Context& context, const Convolution& convolution, const Pixels& out,

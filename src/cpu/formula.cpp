@@ -147,7 +147,7 @@ void Formula::add(const Instruction& instruction) {
   const Step step = instruction.step;
   program_[length_++] = {instruction, step < Step::constant ? step_function(step, compute_) : nullptr, 0};
   reduces_ = reduces_ || is_reduction(step);
-  cost_ += step >= Step::exp && step <= Step::gelu_tanh ? 4 : 1;
+  cost_ += is_transcendental(step) ? 4 : 1;
 }
 
 Place Formula::perform(const Prepared& prepared, const Place* values, std::byte* slot, int64_t rows,

@@ -169,6 +169,20 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
   if (shape.batch == 0 || shape.m == 0 || shape.n == 0) return;
   const int64_t width = panel_width(shape.n);
   const int64_t panels = ceil_div(shape.n, width);
+  // Each block of rows would pack the right side anew.
+  if (shape.batch == 1 && shape.m > kMaxBlockRows && shape.k > 0 && operands(0).b.width == 0) {
+    GemmOperands g = operands(0);
+    const Scratch<float> packed(panels * width * shape.k);
+    context.parallel_for(panels, shape.k * width, [&](int64_t begin, int64_t end) {
+      for (int64_t j = begin * width; j < end * width; j += width) {
+        pack_panel(packed.data() + j * shape.k, width,
+                   {g.b.data + j * g.b.column_stride, g.b.row_stride, g.b.column_stride}, shape.k,
+                   std::min(width, shape.n - j));
+      }
+    });
+    g.b = RightMatrix::packed(packed.data(), width);
+    return gemm(context, shape, [&](int64_t) { return g; });
+  }
   const int64_t block_rows = round_up(ceil_div(shape.m, ceil_div(shape.m, kMaxBlockRows)), 6);
   // A block and the one being prefetched take a quarter of L2, which a sibling thread may share.
   const Depth depth(shape,

@@ -92,6 +92,47 @@ struct RunningSoftmax {
   float max, sum, rescale;
 };
 
+// Adds to each column's total of a - center_a, and to that of its product with b - center_b. The centers and
+// `total` may be null.
+struct ColumnSums {
+  int64_t rows, columns;
+  const float* a;
+  int64_t lda;
+  const float* b;
+  int64_t ldb;
+  const float *center_a, *center_b;
+  float *total, *product;
+};
+
+// The gradient of layer norm on contiguous rows, or with a null mean of RMS norm. The weight may be null.
+struct NormGradient {
+  int64_t rows, count;
+  const float *grad, *in, *mean, *rstd, *weight;
+  float *out, *weight_sums, *bias_sums;
+};
+
+struct Update {
+  int64_t count;
+  float* param;
+  const float* grad;
+  bool maximize;
+  double rate, weight_decay;
+};
+
+struct AdamUpdate {
+  Update common;
+  float *average, *square, *maximum;  // The last may be null.
+  double beta1, beta2, eps, root_scale;
+  double kept;  // Of the parameter, by decoupled weight decay.
+};
+
+struct SgdUpdate {
+  Update common;
+  float* velocity;  // May be null.
+  double momentum, dampening;
+  bool nesterov;
+};
+
 struct Kernels {
   int64_t lanes, max_panel_width, max_tile_rows;
 
@@ -119,6 +160,24 @@ struct Kernels {
   Moments (*normalize)(const NormRow&);
   // Turns each row of scores into exp(scale * (score - max)), for a positive scale.
   void (*softmax_block)(float* scores, int64_t stride, int64_t count, float scale, std::span<RunningSoftmax>);
+
+  // Copies rows that start at `offsets`, or if that is null at multiples of `ldi`.
+  void (*gather_rows)(float* out, int64_t ldo, const float* in, int64_t ldi, const int64_t* offsets,
+                      int64_t rows, int64_t columns);
+  void (*sum_columns)(const ColumnSums&);
+  // The same two sums along one row.
+  std::array<float, 2> (*sum_products)(const float* a, float center_a, const float* b, float center_b,
+                                       int64_t count);
+  // It adds to the sums.
+  void (*normalize_backward)(const NormGradient&);
+  // Normalizes the weights, and turns their gradient into that of the scores before they were scaled.
+  void (*softmax_backward)(float* weights, float* changes, int64_t count, float normalizer, float scale);
+  // In each channel, adds the gradient at whichever offset `in` is largest.
+  void (*add_at_maximum)(float* out, const float* in, std::span<const int64_t> offsets, const float* grad,
+                         int64_t count);
+  void (*draw_mask)(uint8_t* out, int64_t begin, int64_t end, uint64_t key, double chance);
+  void (*adam)(const AdamUpdate&);
+  void (*sgd)(const SgdUpdate&);
 };
 
 // Those of the active instruction set.

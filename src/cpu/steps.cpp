@@ -303,7 +303,8 @@ std::string_view taper::detail::name_of(Step step) {
       "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
       "sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu add mul div div_trunc div_floor "
       "fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and bitwise_or bitwise_xor "
-      "shift_left shift_right mul_add where constant row_sum row_max row_min ";
+      "shift_left shift_right threshold_backward sigmoid_backward tanh_backward silu_backward gelu_backward "
+      "gelu_tanh_backward mul_add where constant row_sum row_max row_min ";
   for (int i = 0; i < static_cast<int>(step); ++i) names.remove_prefix(names.find(' ') + 1);
   return names.substr(0, names.find(' '));
 }

@@ -78,6 +78,13 @@ enum class Step : uint8_t {
   bitwise_xor,
   shift_left,
   shift_right,
+  // A gradient, and then the activation's input or result, as ATen's operators of these names take them.
+  threshold_backward,
+  sigmoid_backward,
+  tanh_backward,
+  silu_backward,
+  gelu_backward,
+  gelu_tanh_backward,
   // Three operands.
   mul_add,  // a + p * b * c
   where,
@@ -90,6 +97,10 @@ enum class Step : uint8_t {
 
 std::string_view name_of(Step step);
 constexpr bool is_reduction(Step step) { return step > Step::constant; }
+constexpr bool is_transcendental(Step step) {
+  return (step >= Step::exp && step <= Step::gelu_tanh) || step == Step::pow || step == Step::atan2 ||
+         (step >= Step::silu_backward && step <= Step::gelu_tanh_backward);
+}
 constexpr int arity(Step step) {
   if (step < Step::add || is_reduction(step)) return 1;
   return step < Step::mul_add ? 2 : step < Step::constant ? 3 : 0;

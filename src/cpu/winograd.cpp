@@ -145,7 +145,7 @@ std::array<std::array<float, 3>, 6> weight_transform(int64_t side) {
 
 }  // namespace
 
-int64_t winograd_side(const Convolution& c) {
+int64_t winograd_side(const Convolution& c, bool varies) {
   const Window& w = c.window;
   if (w.kernel != Shape{3, 3} || w.stride != Shape{1, 1} || w.dilation != Shape{1, 1} || c.groups != 1)
     return 0;
@@ -159,33 +159,44 @@ int64_t winograd_side(const Convolution& c) {
   for (const int64_t side : {2, 4}) {
     const Tiling t(c, side);
     const auto tiles = static_cast<double>(t.count);
-    const double cost =
-        static_cast<double>(t.points) * (1.15 * weights * std::max(kRead, tiles) +
-                                         kMove * tiles * static_cast<double>(c.in_channels + c.out_channels));
+    const double cost = static_cast<double>(t.points) *
+                        (1.15 * weights * std::max(kRead, tiles) + (varies ? kMove * weights : 0) +
+                         kMove * tiles * static_cast<double>(c.in_channels + c.out_channels));
     if (cost < least) least = cost, best = side;
   }
   return best;
 }
 
-void transform_weight(float* out, const float* packed, int64_t side, int64_t panels, int64_t inputs,
-                      int64_t width) {
+void transform_weight(const Context& context, float* out, const float* packed, int64_t side, int64_t panels,
+                      int64_t inputs, int64_t width) {
   const auto rows = weight_transform(side);
   const int64_t n = side + 2;
   const int64_t matrix = inputs * width;
-  const Scratch<float> half(3 * matrix);
-  const auto mix = [&](float* __restrict to, const float* from, int64_t step, const std::array<float, 3> by) {
-    for (int64_t i = 0; i < step; ++i)
-      to[i] = by[0] * from[i] + by[1] * from[step + i] + by[2] * from[2 * step + i];
-  };
-  for (int64_t panel = 0; panel < panels; ++panel, packed += 9 * matrix) {
-    for (int64_t y = 0; y < n; ++y) {
-      mix(half.data(), packed, 3 * matrix, rows[y]);
-      for (int64_t x = 0; x < n; ++x, out += matrix) {
-        mix(out, half.data(), matrix, rows[x]);
-        kernels().flush_subnormals(out, out, matrix);
+  // A stretch of each tap at a time, which stays in L1.
+  constexpr int64_t kStretch = 512;
+  const int64_t stretches = ceil_div(matrix, kStretch);
+
+  context.parallel_for(panels * stretches, n * n * kStretch, [&](int64_t begin, int64_t end) {
+    const Scratch<float> half(4 * kStretch);
+    for (int64_t unit = begin; unit < end; ++unit) {
+      const int64_t first = unit % stretches * kStretch;
+      const int64_t count = std::min(kStretch, matrix - first);
+      const auto mix = [&](float* __restrict to, const float* from, int64_t step,
+                           const std::array<float, 3> by) {
+        for (int64_t i = 0; i < count; ++i)
+          to[i] = by[0] * from[i] + by[1] * from[step + i] + by[2] * from[2 * step + i];
+      };
+      const float* taps = packed + unit / stretches * 9 * matrix + first;
+      float* to = out + unit / stretches * n * n * matrix + first;
+      for (int64_t y = 0; y < n; ++y) {
+        for (int64_t x = 0; x < 3; ++x) mix(&half[x * kStretch], taps + x * matrix, 3 * matrix, rows[y]);
+        for (int64_t x = 0; x < n; ++x, to += matrix) {
+          mix(&half[3 * kStretch], half.data(), kStretch, rows[x]);
+          kernels().flush_subnormals(to, &half[3 * kStretch], count);
+        }
       }
     }
-  }
+  });
 }
 
 bool convolve_winograd(const Context& context, const Convolution& c, const Pixels& out, const Operand& in,

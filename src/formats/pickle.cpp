@@ -19,6 +19,8 @@ constexpr int kMaxDepth = 64;
 // Shared objects are visited once for each reference, which a small file can make very many.
 constexpr int64_t kMaxVisits = 2'000'000;
 constexpr size_t kMaxName = 1000;
+constexpr const char* kMark = ".taper_checkpoint";
+constexpr std::string_view kVersion = "1";
 
 const Pickled& item(const Pickled* sequence, size_t index) {
   check(sequence && sequence->kind == Kind::sequence && index < sequence->items.size(),
@@ -53,35 +55,42 @@ class Walker {
   using OpenStorage = std::function<std::shared_ptr<Storage>(const std::string& key, DType dtype)>;
   explicit Walker(OpenStorage open) : open_(std::move(open)) {}
 
-  Leaves walk(const Pickled& root) && {
-    visit(root, "", 0);
-    return std::move(leaves_);
+  TorchFile walk(const Pickled& root) && {
+    Stored stored = visit(root, "", 0);
+    return {std::move(stored), std::move(leaves_)};
   }
 
  private:
-  void visit(const Pickled& object, const std::string& name, int depth) {
+  Stored visit(const Pickled& object, const std::string& name, int depth) {
     check(depth <= kMaxDepth && name.size() <= kMaxName,
           "the file is nested more than {} deep, or has a name of over {} bytes", kMaxDepth, kMaxName);
     check(++visits_ <= kMaxVisits, "the file holds more than {} values", kMaxVisits);
     const auto child = [&](const std::string& key) { return name.empty() ? key : name + "." + key; };
+    Stored stored{.value = object.kind == Kind::plain ? object.value : Value()};
     if (object.kind == Kind::plain) {
       const bool long_text =
           object.value.is<std::string>() && object.value.get<std::string>().size() > kMaxName;
       leaves_.emplace_back(name, long_text ? Value() : object.value);
     } else if (object.kind == Kind::sequence) {
+      stored.kind = object.is_tuple ? Stored::Kind::tuple : Stored::Kind::list;
       for (size_t i = 0; i < object.items.size(); ++i)
-        visit(*object.items[i], child(std::to_string(i)), depth + 1);
+        stored.items.push_back(visit(*object.items[i], child(std::to_string(i)), depth + 1));
     } else if (object.kind == Kind::dict ||
                (object.kind == Kind::call && global_name(*object.callee).starts_with("collections."))) {
+      stored.kind = Stored::Kind::dict;
       for (size_t i = 0; i + 1 < object.items.size(); i += 2) {
         const Value& key = object.items[i]->value;
-        visit(*object.items[i + 1], child(key.is<std::string>() ? key.get<std::string>() : to_string(key)),
-              depth + 1);
+        stored.items.push_back({.value = key});
+        stored.items.push_back(visit(*object.items[i + 1],
+                                     child(key.is<std::string>() ? key.get<std::string>() : to_string(key)),
+                                     depth + 1));
       }
     } else if (object.kind == Kind::call) {
       leaves_.emplace_back(name, about(name.empty() ? "the saved object" : "'" + name + "'",
                                        [&] { return rebuild(*object.callee, object.arguments, depth); }));
+      stored.value = leaves_.back().second;
     }
+    return stored;
   }
 
   Value rebuild(const Pickled& callee, const Pickled* arguments, int depth) {
@@ -143,7 +152,7 @@ class Walker {
 
 // Five pickles (magic, version, system, object, keys), then each storage as its length and its data.
 // A length counts elements, whose size only the object tells, so the object is walked twice.
-Leaves read_legacy(const Bytes& bytes) {
+TorchFile read_legacy(const Bytes& bytes) {
   Unpickler unpickler(bytes);
   for (int i = 0; i < 3; ++i) unpickler.load();
   const Pickled& root = unpickler.load();
@@ -188,9 +197,59 @@ std::string pickled(const Tensor& t, const std::string& key) {
          (typed ? "" : "ctorch\n" + to_string(t.dtype()) + "\n") + "tR";
 }
 
+class Pickler {
+ public:
+  explicit Pickler(AtomicFile& file) : zip_(file) {}
+
+  void finish(const Stored& root, bool marked) {
+    zip_.add("archive/byteorder", {"little"});
+    zip_.add("archive/version", {"3\n"});
+    if (marked) zip_.add(std::string("archive/") + kMark, {kVersion});
+    add(root, 0);
+    zip_.add("archive/data.pkl", {"\x80\x02", text_, "."});
+    zip_.finish();
+  }
+
+ private:
+  void add(const Stored& stored, int depth) {
+    check(depth <= kMaxDepth && ++count_ <= kMaxVisits,
+          "a file holds at most {} values, nested at most {} deep", kMaxVisits, kMaxDepth);
+    if (stored.kind == Stored::Kind::plain) return add(stored.value);
+    const bool is_dict = stored.kind == Stored::Kind::dict;
+    const bool is_tuple = stored.kind == Stored::Kind::tuple;
+    text_ += is_dict ? "}(" : is_tuple ? "(" : "](";
+    for (const Stored& item : stored.items) add(item, depth + 1);
+    text_ += is_dict ? "u" : is_tuple ? "t" : "e";
+  }
+
+  void add(const Value& value) {
+    if (value.is<Tensor>()) {
+      const auto& t = value.get<Tensor>();
+      check(!is_meta(t), "a meta tensor has no data");
+      const auto [place, added] = keys_.try_emplace(view_key(t), std::to_string(keys_.size()));
+      if (added) zip_.add("archive/data/" + place->second, {raw_bytes(t.contiguous())});
+      text_ += pickled(t, place->second);
+    } else if (value.is<std::string>()) {
+      text_ += pickled(std::string_view(value.get<std::string>()));
+    } else if (value.is_none()) {
+      text_ += "N";
+    } else if (const auto& number = value.get<Scalar>(); number.is_floating_point()) {
+      text_ += "G" + little_endian(__builtin_bswap64(std::bit_cast<uint64_t>(number.to<double>())), 8);
+    } else {
+      text_ += number.is_integer() ? pickled(number.to<int64_t>()) : number.to<bool>() ? "\x88" : "\x89";
+    }
+  }
+
+  ZipWriter zip_;
+  std::string text_;
+  std::map<std::string, std::string> keys_;  // Tied tensors stay tied.
+  int64_t count_ = 0;
+};
+
 }  // namespace
 
-Leaves read_torch_file(const Bytes& bytes) {
+TorchFile read_torch_file(const Bytes& bytes,
+                          const std::function<void(const Storage*, const std::string&)>& note) {
   if (is_legacy_torch_file(bytes)) return read_legacy(bytes);
   ZipReader zip(bytes);
   check(zip.enter_folder_of("data.pkl"), "this zip archive is not a PyTorch file: it has no data.pkl");
@@ -198,26 +257,29 @@ Leaves read_torch_file(const Bytes& bytes) {
         "this is a TorchScript archive. Export the original model with torch.export.save");
   check(!zip.has("byteorder") || zip.read("byteorder").text() == "little",
         "the file was written on a big-endian machine");
+  check(!zip.has(kMark) || zip.read(kMark).text() == kVersion, "the checkpoint is from a newer Taper");
   Unpickler unpickler(zip.read("data.pkl"));
   return Walker([&](const std::string& key, DType dtype) {
-           return storage_over(zip.read("data/" + key, false), dtype);
+           auto storage = storage_over(zip.read("data/" + key, false), dtype);
+           if (note) note(storage.get(), "data/" + key);
+           return storage;
          })
       .walk(unpickler.load());
 }
 
 void write_torch_file(const TensorDict& tensors, AtomicFile& file) {
-  ZipWriter zip(file);
-  zip.add("archive/byteorder", {"little"});
-  zip.add("archive/version", {"3\n"});
-  std::string pickle = "\x80\x02}(";
-  std::map<std::string, std::string> keys;  // Tied tensors stay tied.
-  for (const auto& [name, t] : tensors) {
-    const auto [place, added] = keys.try_emplace(view_key(t), std::to_string(keys.size()));
-    if (added) zip.add("archive/data/" + place->second, {raw_bytes(t.contiguous())});
-    pickle += pickled(name) + pickled(t, place->second);
-  }
-  zip.add("archive/data.pkl", {pickle, "u."});
-  zip.finish();
+  Stored root{Stored::Kind::dict};
+  for (const auto& [name, t] : tensors)
+    root.items.insert(root.items.end(), {{.value = std::string_view(name)}, {.value = t}});
+  Pickler(file).finish(root, false);
+}
+
+void write_checkpoint(const Stored& root, AtomicFile& file) { Pickler(file).finish(root, true); }
+
+bool is_checkpoint(const Bytes& bytes) {
+  if (!is_zip(bytes)) return false;
+  ZipReader zip(bytes);
+  return zip.enter_folder_of(kMark);
 }
 
 }  // namespace taper::detail

@@ -11,9 +11,29 @@ namespace taper::detail {
 // The format before PyTorch 1.6, which is not a zip archive.
 inline bool is_legacy_torch_file(const Bytes& bytes) { return bytes.text().starts_with("\x80\x02\x8a\x0a"); }
 
-// Every tensor, number, string and None in the file, in order, under its keys and indices joined by dots.
-std::vector<std::pair<std::string, Value>> read_torch_file(const Bytes& bytes);
+// Containers of tensors, numbers, strings and None.
+struct Stored {
+  enum class Kind : uint8_t { plain, list, tuple, dict };
 
+  Kind kind = Kind::plain;
+  Value value = {};
+  std::vector<Stored> items = {};  // Of a dict, keys and values in turn.
+};
+
+struct TorchFile {
+  Stored root;
+  // What the containers hold, in order, under its keys and indices joined by dots.
+  std::vector<std::pair<std::string, Value>> leaves;
+};
+
+// `note` learns which entry each storage came from.
+TorchFile read_torch_file(const Bytes& bytes,
+                          const std::function<void(const Storage*, const std::string&)>& note = {});
 void write_torch_file(const TensorDict& tensors, AtomicFile& file);
+
+// A checkpoint is such a file with one more entry, which marks it and gives the version of what Taper puts in
+// it.
+void write_checkpoint(const Stored& root, AtomicFile& file);
+bool is_checkpoint(const Bytes& bytes);
 
 }  // namespace taper::detail

@@ -10,14 +10,17 @@ namespace {
 
 class Weights {
  public:
-  explicit Weights(ZipReader& zip) : zip_(zip) {}
+  Weights(ZipReader& zip, Exported& out) : zip_(zip), out_(out) {}
 
   // Up to PyTorch 2.8.
   void add_pickled(const std::string& entry) {
     if (!zip_.has(entry)) return;
     const Bytes bytes = zip_.read(entry, false);
     if (bytes.size == 0) return;
-    for (const auto& [name, value] : about(entry, [&] { return read_torch_file(bytes); })) {
+    const auto note = [&](const Storage* storage, const std::string& inner) {
+      out_.payloads[storage] = {entry, inner};
+    };
+    for (const auto& [name, value] : about(entry, [&] { return read_torch_file(bytes, note).leaves; })) {
       if (value.is<Tensor>()) tensors_[name] = value.get<Tensor>();
     }
   }
@@ -48,12 +51,14 @@ class Weights {
     const std::string path = folder + std::string(entry["path_name"].string());
     std::shared_ptr<Storage>& storage = storages_[path];
     if (!storage) storage = storage_over(zip_.read(path, false), spec.dtype);
+    out_.payloads[storage.get()] = {path, ""};
     check(storage->size > 0 || product(spec.shape) == 0,
           "it was saved with no data, as meta and fake tensors are. Load the real weights before export");
     return make_tensor(storage, spec, meta["storage_offset"].choice().integer());
   }
 
   ZipReader& zip_;
+  Exported& out_;
   std::map<std::string, std::shared_ptr<Storage>> storages_;
   std::map<std::string, Tensor> tensors_;
 };
@@ -84,7 +89,8 @@ std::string choose_model(const std::vector<std::string>& entries, const std::str
         "this is a TorchScript archive, not an exported program. Export the original model with "
         "torch.export.save");
   check(!zip.enter_folder_of("data.pkl"),
-        "this is a torch.save file, which holds no graph. Read a state dict with load_tensors(), or export "
+        "this is a torch.save file, which holds no graph. Read a state dict with load_tensors(), or in "
+        "Python with load(path, weights_only=True), or export "
         "the model with torch.export.save");
   const std::vector<std::string> names = zip.names();
   fail("this zip archive is not an exported program{}", names.empty() ? "" : ": it holds '" + names[0] + "'");
@@ -95,7 +101,9 @@ std::string choose_model(const std::vector<std::string>& entries, const std::str
 Exported read_pt2(const Bytes& bytes, const std::string& model) {
   check(is_zip(bytes), "this is not a .pt2 archive: {}", describe_foreign_file(bytes));
   ZipReader zip(bytes);
-  Weights weights(zip);
+  Exported out;
+  out.archive = bytes;
+  Weights weights(zip, out);
   std::string graph = "serialized_exported_program.json";  // Up to PyTorch 2.7.
   std::string samples = "serialized_example_inputs.pt";
   std::string extra = "extra_files/";
@@ -118,7 +126,6 @@ Exported read_pt2(const Bytes& bytes, const std::string& model) {
     refuse_other_zip(zip);
   }
 
-  Exported out;
   const JsonDocument document(zip.read(graph).text());
   read_program(document.root(), [&](const std::string& name) { return weights.find(name); }, out);
   if (zip.has(samples)) out.sample_inputs = zip.read(samples, false);

@@ -9,6 +9,9 @@ namespace taper::detail {
 // `model` may be empty if the archive holds one program.
 Exported read_pt2(const Bytes& bytes, const std::string& model);
 
+// Writes the archive that `model` came from, with those values for its weights.
+void write_pt2(const Exported& model, const TensorList& weights, AtomicFile& file);
+
 // The parts of the reader.
 
 // Where a weight's tensor comes from, by its name.

@@ -197,6 +197,7 @@ class GraphReader {
       else if (!node.op || node.op->returns != Returns::nothing)
         node.outputs.push_back(std::move(declared));
     }
+    if (node.op == &op_detach_::op) node.op = &op_detach::op;  // Later nodes read its result.
     node.autocast = autocast_;
     node.module = module_path(json);
     graph_.nodes.push_back(std::move(node));
@@ -219,10 +220,17 @@ class GraphReader {
   }
 
   void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
-                   std::optional<DType> autocast) {
+                   std::optional<DType> autocast, bool with_grad = true) {
     const Json json = block["arg"]["as_graph"]["graph"];
     GraphReader inner(json, graph_, out_, autocast, depth_ + 1);
-    inner.name_all(json["inputs"].items(), flattened(operands));
+    Values values = flattened(operands);
+    for (Value& operand : values) {
+      if (with_grad || !operand.is<Tensor>() || is_integral(operand.get<Tensor>().dtype())) continue;
+      const Tensor detached =
+          graph_.add_tensor(operand.get<Tensor>(), operand.get<Tensor>().impl_().dynamic_dims);
+      graph_.nodes.push_back({&op_detach::op, {std::exchange(operand, detached)}, {detached}});
+    }
+    inner.name_all(json["inputs"].items(), values);
     name_all(outputs, inner.read_body());
   }
 
@@ -277,7 +285,7 @@ class GraphReader {
             operand_count(*function));
       add({&op_arithmetic::op, bind_arguments(op_arithmetic::op, arguments)}, json, outputs);
     } else if (is("wrap_with_set_grad_enabled", 2)) {
-      read_inline(inputs[1], inputs.subspan(2), outputs, autocast_);
+      read_inline(inputs[1], inputs.subspan(2), outputs, autocast_, value(inputs[0]["arg"]).as<bool>());
     } else if (is("wrap_with_autocast", 5)) {
       const Value dtype = value(inputs[1]["arg"]);
       const DType by_default =

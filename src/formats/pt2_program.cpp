@@ -220,21 +220,41 @@ void read_conditions(const Json& root, Exported& out) {
   }
 }
 
-bool is_training(const Node& node) {
+bool has_training_flag(const Node& node) {
   const auto is_set = [&](const char* flag) {
     const int i = node.op->find(flag);
     return i >= 0 && node.inputs[i].is<Scalar>() && node.inputs[i].get<Scalar>().example_().to<bool>();
   };
+  for (const Graph& block : node.blocks) {
+    if (std::ranges::any_of(block.nodes, has_training_flag)) return true;
+  }
   return node.op && ((is_set("train") && (is_set("p") || is_set("dropout"))) || is_set("dropout_p") ||
-                     (is_set("training") && node.op->find("running_mean") >= 0 &&
-                      !node.input("running_mean").is_none()));
+                     ((is_set("training") || is_set("use_input_stats")) &&
+                      node.op->find("running_mean") >= 0 && !node.input("running_mean").is_none()));
+}
+
+// What train() and eval() need to know.
+void read_mode(const Json& root, Exported& out) {
+  out.is_training = std::ranges::any_of(out.graph.nodes, has_training_flag) ||
+                    std::ranges::any_of(out.graph.nodes, is_random);
+  if (const std::optional<Json> verifiers = root.find("verifiers")) {
+    for (const Json& verifier : verifiers->items())
+      out.is_decomposed = out.is_decomposed || verifier.string() == "ATEN";
+  }
+  // A module that is idle in eval mode leaves only its name.
+  for (const Json& module : root["graph_module"]["module_call_graph"].items()) {
+    const std::optional<Json> name = module.find("fqn");
+    for (const char* word : {"stochastic_depth", "drop_path"})
+      out.has_stochastic_depth =
+          out.has_stochastic_depth || (name && name->string().find(word) != std::string_view::npos);
+  }
 }
 
 void add_warnings(Exported& out) {
-  if (std::ranges::any_of(out.graph.nodes, is_training)) {
+  if (std::ranges::any_of(out.graph.nodes, has_training_flag)) {
     out.warnings.emplace_back(
         "the model was exported in training mode, so dropout is random and batch norm uses each batch's "
-        "statistics. For inference, call .eval() before export");
+        "statistics. For inference, call eval() on the program, or on the module before export");
   }
   if (!out.missing_operators.empty()) return;
   std::vector<bool> used(out.graph.symbol_count());
@@ -259,6 +279,7 @@ void read_program(const Json& root, FindWeight find_weight, Exported& out) {
   if (const std::optional<Json> version = root.find("torch_version")) out.torch_version = version->string();
   ProgramReader(root["graph_module"], out).read(find_weight);
   read_conditions(root, out);
+  read_mode(root, out);
   add_warnings(out);
 }
 

@@ -1,5 +1,6 @@
 #include "formats/tensor_files.h"
 
+#include "core/op.h"
 #include "formats/pickle.h"
 #include "formats/zip.h"
 
@@ -7,9 +8,9 @@ namespace taper {
 namespace detail {
 namespace {
 
-TensorDict read_checkpoint(const Bytes& bytes) {
+TensorDict read_state_dict(const Bytes& bytes) {
   TensorDict tensors;
-  for (const auto& [name, value] : read_torch_file(bytes)) {
+  for (const auto& [name, value] : read_torch_file(bytes).leaves) {
     if (!value.is<Tensor>()) continue;
     check(!tensors.contains(name), "two tensors are both named '{}' once nested names are joined", name);
     tensors[name.empty() ? "tensor" : name] = value.get<Tensor>();
@@ -19,13 +20,13 @@ TensorDict read_checkpoint(const Bytes& bytes) {
 
 TensorDict read_any(const Bytes& bytes) {
   if (is_npy(bytes)) return {{"tensor", read_npy(bytes)}};
-  if (is_legacy_torch_file(bytes)) return read_checkpoint(bytes);
+  if (is_legacy_torch_file(bytes)) return read_state_dict(bytes);
   if (is_safetensors(bytes)) return read_safetensors(bytes);
   check(is_zip(bytes), "this is not a file of tensors: {}", describe_foreign_file(bytes));
   ZipReader zip(bytes);
   check(!zip.enter_folder_of("archive_format") && !zip.enter_folder_of("serialized_exported_program.json"),
         "this is an exported program, not a file of tensors. Open it with load(), and take its state_dict()");
-  return zip.enter_folder_of("data.pkl") ? read_checkpoint(bytes) : read_npz(bytes);
+  return zip.enter_folder_of("data.pkl") ? read_state_dict(bytes) : read_npz(bytes);
 }
 
 }  // namespace
@@ -73,6 +74,8 @@ TensorDict load_tensors(const std::string& path, bool mmap) {
 
 void save_tensors(const TensorDict& tensors, const std::string& path) {
   using namespace detail;
+  const Eagerly eagerly;
+  const NoGrad no_grad;
   about(path, [&] {
     for (const auto& [name, tensor] : tensors)
       check(tensor.defined() && !is_meta(tensor), "tensor '{}' has no data", name);

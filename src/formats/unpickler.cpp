@@ -164,16 +164,16 @@ void Unpickler::read_structure(uint8_t opcode) {
     case empty_list:
     case empty_tuple:
     case empty_set:
-      push({Kind::sequence});
+      push({.kind = Kind::sequence, .is_tuple = opcode == empty_tuple});
       break;
     case tuple:
     case frozenset:
-      push({Kind::sequence, {}, pop_to_mark()});
+      push({.kind = Kind::sequence, .items = pop_to_mark(), .is_tuple = true});
       break;
     case tuple1:
     case tuple2:
     case tuple3:
-      push({Kind::sequence, {}, pop_many(opcode - tuple1 + 1)});
+      push({.kind = Kind::sequence, .items = pop_many(opcode - tuple1 + 1), .is_tuple = true});
       break;
     case append:
     case setitem:

@@ -23,6 +23,7 @@ struct Pickled {
   std::vector<const Pickled*> items = {};
   const Pickled* callee = nullptr;
   const Pickled* arguments = nullptr;
+  bool is_tuple = false;
 };
 
 // Owns the objects, which may refer to each other in cycles.

@@ -5,15 +5,22 @@
 
 namespace taper::detail {
 
-// Whether the operator would run as its ref, on arguments like these examples.
-bool needs_ref(const Op& op, std::span<const Value> arguments);
-
 class Capture : public Mode {
  public:
-  // New values belong to `graph`, and new nodes go to `nodes`. With `decomposes`, an operator that needs its
-  // ref is recorded as the calls of that, unless it needs a size or data that only a run has.
-  Capture(Graph& graph, std::vector<Node>& nodes, bool decomposes)
-      : graph_(graph), nodes_(nodes), decomposes_(decomposes) {}
+  // How far operators are recorded as the calls of their refs.
+  enum class Depth : uint8_t {
+    whole,
+    gradients,  // Down to those that have a gradient rule, or no gradient.
+    kernels,
+  };
+
+  // Whether the operator would give way to its ref, on arguments like these examples.
+  static bool opens(Depth depth, const Op& op, std::span<const Value> arguments);
+
+  // New values belong to `graph`, and new nodes go to `nodes`. An operator stays whole if its ref needs a
+  // size or data that only a run has.
+  Capture(Graph& graph, std::vector<Node>& nodes, Depth depth)
+      : graph_(graph), nodes_(nodes), depth_(depth) {}
 
   // Records the ref of `op`. Where it cannot, it records nothing and returns false.
   bool try_inline(const Op& op, std::span<const Value> arguments, Values& results);
@@ -23,7 +30,7 @@ class Capture : public Mode {
 
   Graph& graph_;
   std::vector<Node>& nodes_;
-  bool decomposes_;
+  Depth depth_;
 };
 
 }  // namespace taper::detail

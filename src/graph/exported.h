@@ -30,6 +30,11 @@ struct Exported {
   std::map<std::string, std::string> extra_files;
   Bytes sample_inputs;  // A nested .pt file, or nothing.
   std::string torch_version;
+  bool is_training = false, is_decomposed = false, has_stochastic_depth = false;
+  // For saving: the file, and the entry that holds each storage. In an older one that is an archive itself,
+  // and the second name is of an entry in it.
+  Bytes archive;
+  std::map<const Storage*, std::pair<std::string, std::string>> payloads;
 };
 
 }  // namespace taper::detail

@@ -35,6 +35,18 @@ Scalar Graph::add_number(const Scalar& example) {
   return example.with_id_(static_cast<Symbol>(symbol_count() - 1));
 }
 
+bool is_random(const Node& node) {
+  if (!node.op || !node.op->has(Tag::random)) return false;
+  const auto is_zero = [&](const char* parameter) {
+    const int i = node.op->find(parameter);
+    return i >= 0 && node.inputs[i].is<Scalar>() && node.inputs[i].get<Scalar>().example_().to<double>() == 0;
+  };
+  const bool is_dropout = node.op->find("train") >= 0;
+  return !is_zero("dropout_p") &&
+         !(is_dropout && (is_zero("train") || is_zero("p") || is_zero("dropout") ||
+                          (node.op->find("num_layers") >= 0 && node.input("num_layers").as<int64_t>() == 1)));
+}
+
 void on_behalf_of(const Node& node, FunctionRef<void()> body) {
   const auto named = [&] { node.op ? call_as(node.origin ? *node.origin : *node.op, body) : body(); };
   node.module.empty() ? named() : about(node.module, named);

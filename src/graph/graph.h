@@ -18,11 +18,13 @@ struct Graph {
   Scalar add_number(const Scalar& example);
   int64_t symbol_count() const { return std::ssize(pinned); }
 
-  Values inputs, outputs;
-  std::vector<Node> nodes;
+  Values inputs = {}, outputs = {};
+  std::vector<Node> nodes = {};
   // By symbol: the value must lie in memory in its example's order, as it did in PyTorch. That makes
   // every later view, reshape and in-place write alias exactly what it aliased there.
-  std::vector<bool> pinned;
+  std::vector<bool> pinned = {};
+  // The outputs after these go to another graph or to the tape, and may lie in any order.
+  size_t visible_outputs = std::numeric_limits<size_t>::max();
 };
 
 enum class Control : uint8_t {
@@ -50,6 +52,9 @@ struct Node {
   Value& input(std::string_view name) { return inputs[op->find(name)]; }
   const Tensor& result() const { return outputs[0].get<Tensor>(); }
 };
+
+// Whether it draws numbers, which dropout does only if its flag says so.
+bool is_random(const Node& node);
 
 // Any Error that leaves `body` names the node's module and the model's operator.
 void on_behalf_of(const Node& node, FunctionRef<void()> body);

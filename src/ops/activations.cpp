@@ -31,6 +31,11 @@ TAPER_OP(clamp, "aten::clamp(Tensor self, Scalar? min=None, Scalar? max=None) ->
                    check_fits(a.max.value_or(highest_value(dtype)), dtype)};
       },
   .ref = [](const Args& a) { return clamp(a.self, wrap_bound(a.min), wrap_bound(a.max)); },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) {
+            const Tensor raised = a.min ? where(a.self >= *a.min, b.grad, 0) : b.grad;
+            return a.max ? where(a.self <= *a.max, raised, 0) : raised;
+          }},
 };
 
 TAPER_OP(clamp_Tensor, "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor"){
@@ -40,6 +45,17 @@ TAPER_OP(clamp_Tensor, "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor
         const Tensor raised = a.min.defined() ? maximum(a.self, a.min) : a.self;
         return a.max.defined() ? minimum(raised, a.max) : raised;
       },
+  .vjp = {Arg::self | Arg::min | Arg::max, Arg::self | Arg::min | Arg::max,
+          [](const Args& a, const Back& b) {
+            const Tensor low = a.min.defined() ? a.min : wrap(-kInfinity);
+            const Tensor high = a.max.defined() ? a.max : wrap(kInfinity);
+            const auto part = [&](uint32_t which, const Tensor& t, const Tensor& counts) {
+              return b.needs(which) ? sum_to(where(counts, b.grad, 0), t) : Tensor();
+            };
+            return std::array{part(Arg::self, a.self, (a.self >= low) & (a.self <= high)),
+                              part(Arg::min, low, (a.self < low) & (low < high)),
+                              part(Arg::max, high, (a.self > high) | (high < low))};
+          }},
 };
 
 TAPER_OP(clamp_min, "aten::clamp_min(Tensor self, Scalar min) -> Tensor"){
@@ -47,9 +63,9 @@ TAPER_OP(clamp_min, "aten::clamp_min(Tensor self, Scalar min) -> Tensor"){
 TAPER_OP(clamp_max, "aten::clamp_max(Tensor self, Scalar max) -> Tensor"){
   .ref = [](const Args& a) { return clamp(a.self, kNone, a.max); }};
 TAPER_OP(clamp_min_Tensor, "aten::clamp_min.Tensor(Tensor self, Tensor min) -> Tensor"){
-  .ref = [](const Args& a) { return maximum(a.self, a.min); }};
+  .ref = [](const Args& a) { return clamp(a.self, a.min, Tensor()); }};
 TAPER_OP(clamp_max_Tensor, "aten::clamp_max.Tensor(Tensor self, Tensor max) -> Tensor"){
-  .ref = [](const Args& a) { return minimum(a.self, a.max); }};
+  .ref = [](const Args& a) { return clamp(a.self, Tensor(), a.max); }};
 TAPER_OP(clip, "aten::clip(Tensor self, Scalar? min=None, Scalar? max=None) -> Tensor"){
   .ref = [](const Args& a) { return clamp(a.self, a.min, a.max); }};
 TAPER_OP(clip_Tensor, "aten::clip.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor"){
@@ -61,6 +77,8 @@ TAPER_OP(relu, "aten::relu(Tensor self) -> Tensor"){
         check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
         return clamp(a.self, 0, kNone);
       },
+  .vjp = {Arg::self, kResult,
+          [](const Args&, const Back& b) { return threshold_backward(b.grad, b.result, 0); }},
 };
 
 TAPER_OP(hardtanh, "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor"){
@@ -72,20 +90,36 @@ TAPER_OP(hardtanh, "aten::hardtanh(Tensor self, Scalar min_val=-1, Scalar max_va
               "an unsigned tensor cannot have the negative limit {}", a.min_val);
         return clamp(a.self, a.min_val.to<int64_t>(), a.max_val.to<int64_t>());
       },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) {
+            return hardtanh_backward(b.grad, a.self, a.min_val, a.max_val);
+          }},
 };
 
 TAPER_OP(relu6, "aten::relu6(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return hardtanh(a.self, 0, 6); }};
 TAPER_OP(leaky_relu, "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::leaky_relu, Promotion::floats, {&a.self}, a.negative_slope}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) {
+            return leaky_relu_backward(b.grad, a.self, a.negative_slope, false);
+          }},
 };
 
 TAPER_OP(silu, "aten::silu(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::silu, Promotion::floats, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::silu, Promotion::floats, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return silu_backward(b.grad, a.self); }},
+};
 TAPER_OP(hardsigmoid, "aten::hardsigmoid(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::hardsigmoid, Promotion::floats, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::hardsigmoid, Promotion::floats, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return hardsigmoid_backward(b.grad, a.self); }},
+};
 TAPER_OP(hardswish, "aten::hardswish(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::hardswish, Promotion::floats, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::hardswish, Promotion::floats, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return hardswish_backward(b.grad, a.self); }},
+};
 
 TAPER_OP(gelu, "aten::gelu(Tensor self, *, str approximate=\"none\") -> Tensor"){
   .map =
@@ -94,6 +128,8 @@ TAPER_OP(gelu, "aten::gelu(Tensor self, *, str approximate=\"none\") -> Tensor")
               "approximate must be 'none' or 'tanh', not '{}'", a.approximate);
         return Map{a.approximate == "tanh" ? Step::gelu_tanh : Step::gelu, Promotion::floats, {&a.self}};
       },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return gelu_backward(b.grad, a.self, a.approximate); }},
 };
 
 TAPER_OP(elu, "aten::elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor"){
@@ -120,6 +156,10 @@ TAPER_OP(softplus, "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=
         // Clamp the branch not taken: an infinite exp would put NaN in a gradient.
         return where(z > a.threshold, a.self, log1p(exp(clamp_max(z, a.threshold))) / a.beta);
       },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) {
+            return softplus_backward(b.grad, a.self, a.beta, a.threshold);
+          }},
 };
 
 TAPER_OP(mish, "aten::mish(Tensor self) -> Tensor"){

@@ -109,6 +109,73 @@ Shape with_last(Shape shape, int64_t size) {
   return shape;
 }
 
+// Heads lie where those of `like` do, so that joining them again is usually a view.
+Spec heads_like(const Tensor& like, int64_t features) {
+  const Shape shape = with_last(like.shape(), features);
+  const Shape order = order_of(like);
+  return {shape, like.dtype(), order.back() == shape.size() - 1 ? dense_strides(shape, order) : Shape()};
+}
+
+template <class Args>
+void check_masks(const Args& a) {
+  check_attention(a);
+  for (const Tensor* mask : {&a.attn_mask, &a.keep}) {
+    if (mask->defined()) broadcast_strides(*mask, with_last(a.query.shape(), a.key.size(-2)));
+  }
+  check(!a.keep.defined() || a.keep.dtype() == DType::bool_, "keep must be bool");
+}
+
+// `out` is the result, or its gradient.
+template <class Args, class Body>
+void with_kernel_operands(const Args& a, const Tensor& out, Body body) {
+  const auto usable = [](const Tensor& t) {
+    return t.dtype() == DType::float32 && (t.stride(-1) == 1 || t.size(-1) == 1) ? t
+                                                                                 : dense(t, DType::float32);
+  };
+  const std::array heads{usable(a.query), usable(a.key), usable(a.value), usable(out)};
+  const Shape q = padded_to_four(a.query.shape(), 1);
+  const Shape v = padded_to_four(a.value.shape(), 1);
+  const auto spread = [&](const Tensor& t) {
+    return t.defined() ? operand(t, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
+  };
+  const Tensor mask = widened(a.attn_mask);
+  const std::array masks{spread(mask), spread(a.keep)};
+  const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
+  body({q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(heads[0]), heads_of(heads[1]), heads_of(heads[2]),
+        heads_of(heads[3]), mask.defined() ? &masks[0] : nullptr, a.keep.defined() ? &masks[1] : nullptr,
+        static_cast<float>(a.fill), a.is_causal, scale, a.safe});
+}
+
+template <class Args>
+Tensor attend_plainly(const Args& a) {
+  const Tensor scores = scores_of(a, a.keep, a.fill);
+  return weighted_values(a, a.safe ? _safe_softmax(scores, -1) : softmax(scores, -1));
+}
+
+// Of the query, the key, the value and, `with_mask`, the mask.
+template <class Args>
+TensorList plain_gradients(const Args& a, const Tensor& grad, bool with_mask) {
+  const auto forward = [&](const TensorList& x) {
+    return attend_plainly(op_attention::Args{{},
+                                             x[0],
+                                             x[1],
+                                             x[2],
+                                             with_mask ? x[3] : a.attn_mask,
+                                             a.is_causal,
+                                             a.scale,
+                                             a.enable_gqa,
+                                             a.keep,
+                                             a.fill,
+                                             a.safe});
+  };
+  return pull_back(forward, {a.query, a.key, a.value, with_mask ? a.attn_mask : Tensor()}, grad);
+}
+
+template <class Args>
+void check_no_dropout(const Args& a) {
+  check(a.dropout_p == 0, "this form of attention has no dropout");
+}
+
 }  // namespace
 
 TAPER_OP(_softmax, "aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
@@ -116,6 +183,10 @@ TAPER_OP(_softmax, "aten::_softmax(Tensor self, int dim, bool half_to_float) -> 
   .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, false, out); },
   .ref = [](const Args& a) { return softmax_ref(a, false); },
+  .vjp = {Arg::self, kResult,
+          [](const Args& a, const Back& b) {
+            return _softmax_backward_data(b.grad, b.result, a.dim, a.self.dtype());
+          }},
 };
 
 TAPER_OP(_log_softmax, "aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
@@ -123,6 +194,10 @@ TAPER_OP(_log_softmax, "aten::_log_softmax(Tensor self, int dim, bool half_to_fl
   .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, true, out); },
   .ref = [](const Args& a) { return softmax_ref(a, true); },
+  .vjp = {Arg::self, kResult,
+          [](const Args& a, const Back& b) {
+            return _log_softmax_backward_data(b.grad, b.result, a.dim, a.self.dtype());
+          }},
 };
 
 TAPER_OP(softmax_int, "aten::softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
@@ -139,6 +214,10 @@ TAPER_OP(_safe_softmax, "aten::_safe_softmax(Tensor self, int dim, ScalarType? d
       [](const Args& a) {
         return masked_fill(softmax(a.self, a.dim, a.dtype), all(isneginf(a.self), a.dim, true), 0);
       },
+  .vjp = {Arg::self, kResult,
+          [](const Args& a, const Back& b) {
+            return _softmax_backward_data(b.grad, b.result, a.dim, a.self.dtype());
+          }},
 };
 
 TAPER_OP(scaled_dot_product_attention,
@@ -163,47 +242,96 @@ TAPER_OP(attention,
   .accepts = [](const Args& a) { return suits_attention_kernel(a); },
   .meta =
       [](const Args& a) {
-        check_attention(a);
-        for (const Tensor* mask : {&a.attn_mask, &a.keep}) {
-          if (mask->defined()) broadcast_strides(*mask, with_last(a.query.shape(), a.key.size(-2)));
-        }
-        check(!a.keep.defined() || a.keep.dtype() == DType::bool_, "keep must be bool");
-        // Heads lie where the query's do, so that joining them again is usually a view.
-        const Shape shape = with_last(a.query.shape(), a.value.size(-1));
-        const Shape order = order_of(a.query);
-        return Spec{shape, a.query.dtype(),
-                    order.back() == shape.size() - 1 ? dense_strides(shape, order) : Shape()};
+        check_masks(a);
+        return heads_like(a.query, a.value.size(-1));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const auto usable = [](const Tensor& t) {
-          return t.dtype() == DType::float32 && t.stride(-1) == 1 ? t : dense(t, DType::float32);
-        };
-        const std::array inputs{usable(a.query), usable(a.key), usable(a.value)};
-        const Shape q = padded_to_four(a.query.shape(), 1);
-        const Shape v = padded_to_four(a.value.shape(), 1);
-        const auto spread = [&](const Tensor& t) {
-          return t.defined() ? operand(t, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
-        };
-        const Tensor mask = widened(a.attn_mask);
-        const std::array masks{spread(mask), spread(a.keep)};
-        const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
         write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
-          cpu::attend(c, {q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(inputs[0]), heads_of(inputs[1]),
-                          heads_of(inputs[2]), heads_of(result), mask.defined() ? &masks[0] : nullptr,
-                          a.keep.defined() ? &masks[1] : nullptr, static_cast<float>(a.fill), a.is_causal,
-                          scale, a.safe});
+          with_kernel_operands(a, result,
+                               [&](const cpu::Attention& attention) { cpu::attend(c, attention); });
         });
       },
-  .ref =
-      [](const Args& a) {
-        const Tensor scores = scores_of(a, a.keep, a.fill);
-        return weighted_values(a, a.safe ? _safe_softmax(scores, -1) : softmax(scores, -1));
-      },
+  .ref = [](const Args& a) { return attend_plainly(a); },
+  .vjp = {Arg::query | Arg::key | Arg::value | Arg::attn_mask,
+          Arg::query | Arg::key | Arg::value | Arg::attn_mask | Arg::keep,
+          [](const Args& a, const Back& b) {
+            if (b.needs(Arg::attn_mask)) return plain_gradients(a, b.grad, true);
+            const auto [query, key, value] =
+                attention_backward(b.grad, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale,
+                                   a.enable_gqa, a.keep, a.fill, a.safe);
+            return TensorList{query, key, value, Tensor()};
+          }},
   .flops =
       [](const Args& a) {
         return 2 * product(with_last(a.query.shape(), a.key.size(-2))) *
                (a.query.size(-1) + a.value.size(-1));
+      },
+};
+
+// The scores are computed again, a block of queries at a time, so the forward pass saves none.
+TAPER_OP(attention_backward,
+         "taper::attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
+         "bool is_causal, float? scale, bool enable_gqa, Tensor? keep, float fill, bool safe) -> (Tensor, "
+         "Tensor, Tensor)"){
+  .accepts =
+      [](const Args& a) {
+        return suits_attention_kernel(a) && a.query.dtype() == DType::float32 && a.query.numel() > 0;
+      },
+  .meta =
+      [](const Args& a) {
+        check_masks(a);
+        check(a.grad.shape() == with_last(a.query.shape(), a.value.size(-1)),
+              "a gradient of shape {} does not match the result", a.grad.shape());
+        return std::array{heads_like(a.query, a.query.size(-1)), heads_like(a.key, a.key.size(-1)),
+                          heads_like(a.value, a.value.size(-1))};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Result& out) {
+        with_kernel_operands(a, a.grad, [&](const cpu::Attention& attention) {
+          cpu::attend_backward(c, attention, {heads_of(out[0]), heads_of(out[1]), heads_of(out[2])});
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        const TensorList grads = plain_gradients(a, a.grad, false);
+        return std::array{grads[0], grads[1], grads[2]};
+      },
+  .flops =
+      [](const Args& a) {
+        return 2 * product(with_last(a.query.shape(), a.key.size(-2))) *
+               (3 * a.query.size(-1) + 2 * a.value.size(-1));
+      },
+};
+
+TAPER_OP(_scaled_dot_product_flash_attention_for_cpu,
+         "aten::_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float "
+         "dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor "
+         "output, Tensor logsumexp)"){
+  .ref =
+      [](const Args& a) {
+        check_no_dropout(a);
+        const Tensor none;
+        const Tensor total = logsumexp(
+            scores_of(op_attention::Args{
+                        {}, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true})
+                .detach(),
+            {-1});
+        return std::array{
+          attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true),
+          masked_fill(total, isneginf(total), 0)};
+      },
+};
+
+TAPER_OP(_scaled_dot_product_flash_attention_for_cpu_backward,
+         "aten::_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query, Tensor "
+         "key, Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *, Tensor? "
+         "attn_mask=None, float? scale=None) -> (Tensor grad_query, Tensor grad_key, Tensor grad_value)"){
+  .ref =
+      [](const Args& a) {
+        check_no_dropout(a);
+        return attention_backward(a.grad_out, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale,
+                                  true, Tensor(), 0, true);
       },
 };
 

@@ -10,14 +10,23 @@ Map sum_of(const Tensor& a, const Tensor& b, const Scalar& alpha) {
   return {Step::add, Promotion::common, {&a, &b}, alpha};
 }
 
-bool is_constant(const Scalar& number, double value) {
-  return number.id_() == kNoSymbol && number.to<double>() == value;
+// Equal operands share the gradient.
+Tensor where_wins(const Tensor& grad, const Tensor& loses, const Tensor& ties) {
+  return masked_fill(where(ties, grad / 2, grad), loses, 0);
+}
+
+Tensor over_squared_radius(const Tensor& t, const Tensor& y, const Tensor& x) {
+  const Tensor radius = square(y) + square(x);
+  return t / masked_fill(radius, radius == 0, 1);
 }
 
 }  // namespace
 
 TAPER_OP(add_Tensor, "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
-  .map = [](const Args& a) { return sum_of(a.self, a.other, a.alpha); }};
+  .map = [](const Args& a) { return sum_of(a.self, a.other, a.alpha); },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::other, kNothing, [](const Args& a, const Back& b) { return times(b.grad, a.alpha); }}},
+};
 
 TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
   .map =
@@ -26,26 +35,82 @@ TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alph
               "bools cannot be subtracted. Use logical_xor or logical_not");
         return sum_of(a.self, a.other, apply(Arithmetic::neg, a.alpha));
       },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::other, kNothing, [](const Args& a, const Back& b) { return -times(b.grad, a.alpha); }}},
 };
 
 TAPER_OP(mul_Tensor, "aten::mul.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::mul, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::mul, Promotion::common, {&a.self, &a.other}}; },
+  .vjp = {{Arg::self, Arg::other, [](const Args& a, const Back& b) { return b.grad * conjugate(a.other); }},
+          {Arg::other, Arg::self, [](const Args& a, const Back& b) { return b.grad * conjugate(a.self); }}},
+};
 TAPER_OP(div_Tensor, "aten::div.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::div, Promotion::to_float, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::div, Promotion::to_float, {&a.self, &a.other}}; },
+  .vjp = {{Arg::self, Arg::other, [](const Args& a, const Back& b) { return b.grad / conjugate(a.other); }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) { return -b.grad * conjugate(a.self / a.other / a.other); }}},
+};
 TAPER_OP(fmod_Tensor, "aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::fmod, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::fmod, Promotion::common, {&a.self, &a.other}}; },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) { return -b.grad * div(a.self, a.other, "trunc"); }}},
+};
 TAPER_OP(remainder_Tensor, "aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::remainder, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::remainder, Promotion::common, {&a.self, &a.other}}; },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) { return -b.grad * div(a.self, a.other, "floor"); }}},
+};
 TAPER_OP(pow_Tensor_Tensor, "aten::pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::pow, Promotion::common, {&a.self, &a.exponent}}; }};
+  .map = [](const Args& a) { return Map{Step::pow, Promotion::common, {&a.self, &a.exponent}}; },
+  .vjp = {{Arg::self, Arg::self | Arg::exponent,
+           [](const Args& a, const Back& b) {
+             const Tensor power = a.exponent.to(b.grad.dtype());
+             return masked_fill(b.grad * power * pow(a.self, power - 1), power == 0, 0);
+           }},
+          {Arg::exponent, Arg::self | Arg::exponent | kResult,
+           [](const Args& a, const Back& b) {
+             const Tensor base = a.self.to(b.grad.dtype());
+             return b.grad * b.result * log(masked_fill(base, (base == 0) & (a.exponent >= 0), 1));
+           }}},
+};
 TAPER_OP(atan2, "aten::atan2(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::atan2, Promotion::to_float, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::atan2, Promotion::to_float, {&a.self, &a.other}}; },
+  .vjp =
+      {{Arg::self, Arg::self | Arg::other,
+        [](const Args& a, const Back& b) { return over_squared_radius(b.grad * a.other, a.self, a.other); }},
+       {Arg::other, Arg::self | Arg::other,
+        [](const Args& a, const Back& b) { return over_squared_radius(-b.grad * a.self, a.self, a.other); }}},
+};
 TAPER_OP(copysign_Tensor, "aten::copysign.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::copysign, Promotion::to_float, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::copysign, Promotion::to_float, {&a.self, &a.other}}; },
+  .vjp = {{Arg::self, Arg::self | kResult,
+           [](const Args& a, const Back& b) { return b.grad * sign(a.self) * sign(b.result); }},
+          {Arg::other, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }}},
+};
 TAPER_OP(maximum, "aten::maximum(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::maximum, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::maximum, Promotion::common, {&a.self, &a.other}}; },
+  .vjp = {{Arg::self, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return where_wins(b.grad, a.self < a.other, a.self == a.other);
+           }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return where_wins(b.grad, a.other < a.self, a.self == a.other);
+           }}},
+};
 TAPER_OP(minimum, "aten::minimum(Tensor self, Tensor other) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::minimum, Promotion::common, {&a.self, &a.other}}; }};
+  .map = [](const Args& a) { return Map{Step::minimum, Promotion::common, {&a.self, &a.other}}; },
+  .vjp = {{Arg::self, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return where_wins(b.grad, a.self > a.other, a.self == a.other);
+           }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return where_wins(b.grad, a.other > a.self, a.self == a.other);
+           }}},
+};
 
 TAPER_OP(addcmul, "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor"){
   .map =
@@ -56,6 +121,11 @@ TAPER_OP(addcmul, "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *,
                    {&a.self, &a.tensor1, &a.tensor2},
                    whole ? Scalar(a.value.to<int64_t>()) : a.value};
       },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::tensor1, Arg::tensor2,
+           [](const Args& a, const Back& b) { return times(b.grad * conjugate(a.tensor2), a.value); }},
+          {Arg::tensor2, Arg::tensor1,
+           [](const Args& a, const Back& b) { return times(b.grad * conjugate(a.tensor1), a.value); }}},
 };
 
 TAPER_OP(div_Tensor_mode,
@@ -69,6 +139,14 @@ TAPER_OP(div_Tensor_mode,
                    Promotion::common,
                    {&a.self, &a.other}};
       },
+  .vjp = {{Arg::self, Arg::other,
+           [](const Args& a, const Back& b) {
+             return a.rounding_mode ? zeros_like(b.grad) : b.grad / conjugate(a.other);
+           }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return a.rounding_mode ? zeros_like(b.grad) : -b.grad * conjugate(a.self / a.other / a.other);
+           }}},
 };
 
 TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor"){
@@ -90,6 +168,13 @@ TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponen
               a.exponent);
         return pow(a.self, wrap(a.exponent));
       },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) {
+            if (is_constant(a.exponent, 0)) return zeros_like(b.grad);
+            const Tensor lower =
+                is_constant(a.exponent, 2) ? a.self : pow(a.self, calculate(Arithmetic::sub, a.exponent, 1));
+            return b.grad * conjugate(lower) * a.exponent;
+          }},
 };
 
 TAPER_OP(add_Scalar, "aten::add.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
@@ -138,9 +223,9 @@ TAPER_OP(max_other, "aten::max.other(Tensor self, Tensor other) -> Tensor"){
 TAPER_OP(min_other, "aten::min.other(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return minimum(a.self, a.other); }};
 TAPER_OP(fmax, "aten::fmax(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return where(isnan(a.other) | (a.self > a.other), a.self, a.other); }};
+  .ref = [](const Args& a) { return where(isnan(a.other) | (a.self >= a.other), a.self, a.other); }};
 TAPER_OP(fmin, "aten::fmin(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return where(isnan(a.other) | (a.self < a.other), a.self, a.other); }};
+  .ref = [](const Args& a) { return where(isnan(a.other) | (a.self <= a.other), a.self, a.other); }};
 TAPER_OP(addcdiv, "aten::addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor"){
   .tags = Tag::widen_half,
   .ref = [](const Args& a) { return add(a.self, a.tensor1 / a.tensor2, a.value); },
@@ -155,6 +240,13 @@ TAPER_OP(xlogy_Tensor, "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor"
         const Tensor y = a.other.to(float_type(result_type(a.self, a.other)));
         return where((a.self == 0) & ~isnan(y), 0, a.self * log(y));
       },
+  .vjp = {{Arg::self, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return sum_to(b.grad * log(where((a.self == 0) & (a.other <= 0), 1, a.other.to(b.grad.dtype()))),
+                           a.self);
+           }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) { return sum_to(b.grad * a.self / a.other, a.other); }}},
 };
 
 // From the nearer end, so that weights 0 and 1 give the ends exactly.

@@ -63,6 +63,13 @@ TAPER_OP(linalg_cholesky_ex,
         if (a.check_errors) _linalg_check_errors(out[1], "linalg.cholesky_ex", work.dim() == 2);
         copy_into(c, out[0], a.upper ? work.mT() : work);
       },
+  .vjp = {Arg::self, kResult,
+          [](const Args& a, const Back& b) {
+            const Tensor lower = a.upper ? b.result.mT() : b.result;
+            const Tensor inner = matmul(lower.mT(), a.upper ? b.grad.mT() : b.grad);
+            const auto solved = [&](const Tensor& t) { return cholesky_solve(matmul(lower, t), lower).mT(); };
+            return solved(solved((tril(inner) + tril(inner, -1).mT()) / 2));
+          }},
 };
 
 TAPER_OP(_linalg_check_errors,
@@ -117,6 +124,13 @@ TAPER_OP(cholesky_solve, "aten::cholesky_solve(Tensor self, Tensor input2, bool 
           });
         });
       },
+  .vjp = {Arg::self | Arg::input2, Arg::input2 | kResult,
+          [](const Args& a, const Back& b) {
+            const Tensor solved = cholesky_solve(b.grad, a.input2, a.upper);
+            const Tensor half = matmul(solved, b.result.mT());
+            const Tensor lower = -tril(matmul(half + half.mT(), tril(a.upper ? a.input2.mT() : a.input2)));
+            return std::array{sum_to(solved, a.self), sum_to(a.upper ? lower.mT() : lower, a.input2)};
+          }},
 };
 
 }  // namespace taper::detail

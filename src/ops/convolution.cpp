@@ -45,8 +45,50 @@ Tensor grouped_windows(const Tensor& t, const Shape& kernel, const Sliding& s, i
   return windows(t, kernel, s).flatten(t.dim()).flatten(2, -2).unflatten(1, {groups, size_of(t, 1) / groups});
 }
 
+// A transposed convolution as plain ones: one for each phase of the stride, with the taps that reach it. This
+// takes the dimensions from `d` on, and its result has channels last.
+Tensor convolve_phases(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
+                       int64_t groups, const SizeList& pads = {}) {
+  const int64_t d = pads.size() / 2;
+  if (d == size.size()) {
+    bool is_even = true;
+    SizeList padding;
+    for (int64_t i = pads.size() - 2; i >= 0; i -= 2) {
+      is_even =
+          is_even && pads[i].value() >= 0 && is_constant(pads[i + 1], static_cast<double>(pads[i].value()));
+      padding.push_back(pads[i]);
+    }
+    return convolution(is_even ? x : constant_pad_nd(x, pads), turn_kernel(weight, groups), Tensor(), {1},
+                       is_even ? padding : SizeList{0}, s.dilation, false, {0}, groups)
+        .movedim(1, -1);
+  }
+  const int64_t stride = s.stride[d];
+  const Size count = (size[d] + (stride - 1)) / stride;
+  TensorList phases(stride);
+  Tensor some;
+  for (int64_t phase = 0; phase < stride; ++phase) {
+    const auto [ahead, first] = std::div(phase + s.padding[d], stride);
+    const int64_t taps = ceil_div(std::max<int64_t>(weight.size(2 + d) - first, 0), stride);
+    if (taps == 0) continue;
+    const SizeList pad{s.span(d, taps) - 1 - ahead, count + ahead - size_of(x, 2 + d)};
+    some = phases[phase] = convolve_phases(
+        x, stride == 1 ? weight : weight.slice(2 + d, first, kNone, stride), size, s, groups, pad + pads);
+  }
+  if (stride == 1) return some;
+  for (Tensor& phase : phases) phase = phase.defined() ? phase : some.new_zeros({}).expand(sizes_of(some));
+  return stack(phases, 2 + d).flatten(1 + d, 2 + d).slice(1 + d, 0, size[d]);
+}
+
 Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
                            int64_t groups) {
+  bool by_phases = x.dtype() == DType::float32 && x.numel() > 0 && weight.numel() > 0;
+  for (int64_t d = 0, phases = 1; d < size.size(); ++d) {
+    phases *= std::min<int64_t>(s.stride[d], 16);
+    // With more padding than that, it could cut off more than the input has.
+    by_phases = by_phases && phases <= 8 && (s.stride[d] == 1 || s.dilation[d] == 1) &&
+                s.padding[d] < s.span(d, size_of(weight, 2 + d).value()) && size[d].example_() > 0;
+  }
+  if (by_phases) return convolve_phases(x, weight, size, s, groups).movedim(-1, 1);
   const Tensor columns = matmul(grouped_weight(weight, groups).flatten(2).mT(), grouped(x, groups));
   const SizeList shape = SizeList{size_of(x, 0), size_of(weight, 1) * groups} + spatial(weight) + spatial(x);
   return fold(columns.view(shape), size, s.stride, s.padding, s.dilation);
@@ -92,6 +134,45 @@ Tensor convolve_named(const Args& a, int64_t dims) {
     extra = Shape{0, total % 2} + extra;
   }
   return convolve(a, dims, std::ranges::max(extra) > 0 ? constant_pad_nd(a.input, extra) : a.input, both);
+}
+
+// A transposed convolution is the same relation between two images, read the other way. The larger may have
+// room for more windows than the smaller has pixels.
+Tensor cropped(Tensor t, const Tensor& small) {
+  for (int64_t d = 2; d < small.dim(); ++d) t = t.slice(d, 0, size_of(small, d));
+  return t;
+}
+
+template <class Args>
+Tensor input_gradient(const Args& a, const Tensor& grad) {
+  const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
+  if (!a.transposed)
+    return convolve_transposed(widened(grad), widened(a.weight), spatial(a.input), s, a.groups.value());
+  return cropped(convolution(grad, a.weight, Tensor(), s.stride, s.padding, s.dilation, false, {0}, a.groups),
+                 a.input);
+}
+
+template <class Args>
+Tensor weight_gradient(const Args& a, const Tensor& grad) {
+  return correlate(a.transposed ? a.input : grad, a.transposed ? grad : a.input, values(spatial(a.weight)),
+                   values(a.stride), values(a.padding), values(a.dilation), a.groups.value());
+}
+
+Tensor bias_gradient(const Tensor& grad) { return sum(grad.movedim(1, -1), row_major_order(grad.dim() - 1)); }
+
+// Of the convolution that makes `small` from `large`.
+cpu::Convolution correlation_plan(const op_correlate::Args& a) {
+  check_rank(a.large, 3, kMaxRank);
+  check_rank(a.small, a.large.dim(), a.large.dim(), "the gradient");
+  check(a.groups > 0, "there must be a group");
+  cpu::Convolution plan =
+      plan_convolution(a.large.shape(), Shape{a.small.size(1), a.large.size(1) / a.groups} + a.kernel,
+                       a.stride, a.padding, a.dilation, a.groups);
+  bool fits = a.small.size(0) == plan.batch;
+  for (int64_t d = 0; d < a.kernel.size(); ++d)
+    fits = fits && a.small.size(2 + d) <= std::exchange(plan.window.output[d], a.small.size(2 + d));
+  check(fits, "shape {} does not come from convolving shape {}", a.small.shape(), a.large.shape());
+  return plan;
 }
 
 }  // namespace
@@ -155,6 +236,9 @@ TAPER_OP(convolution,
                            s.span(d, kernel[d]) + extra[d]);
           }
           result = convolve_transposed(widened(a.input), widened(a.weight), size, s, groups);
+          result = result.contiguous(!is_channels_last(a.input) ? kContiguous
+                                     : dims == 2                ? MemoryFormat::channels_last
+                                                                : MemoryFormat::channels_last_3d);
         } else {
           plan_of(a);
           for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));
@@ -165,6 +249,9 @@ TAPER_OP(convolution,
         check_bias(a.bias, a.input, result.size(1));
         return scale_and_shift(result, Tensor(), along(a.bias, 1, result.dim())).to(dtype);
       },
+  .vjp = {{Arg::input, Arg::weight, [](const Args& a, const Back& b) { return input_gradient(a, b.grad); }},
+          {Arg::weight, Arg::input, [](const Args& a, const Back& b) { return weight_gradient(a, b.grad); }},
+          {Arg::bias, kNothing, [](const Args&, const Back& b) { return bias_gradient(b.grad); }}},
   .flops =
       [](const Args& a) {
         const Shape pixels =
@@ -251,31 +338,11 @@ TAPER_OP(convolution_backward,
       [](const Args& a) {
         check(a.output_mask.size() == 3, "output_mask must have 3 entries");
         check_rank(a.grad_output, std::max<int64_t>(a.input.dim(), 3), a.input.dim(), "the gradient");
-        const int64_t groups = a.groups.value();
-        const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
-        // A transposed convolution is the same relation between two images, read the other way.
-        const Tensor& large = a.transposed ? a.grad_output : a.input;
-        const Tensor& small = a.transposed ? a.input : a.grad_output;
-        plan_convolution(large.shape(), a.weight.shape(), s.stride, s.padding, s.dilation, groups);
-        const auto cropped = [&](Tensor t) {
-          for (int64_t d = 2; d < small.dim(); ++d) t = t.slice(d, 0, size_of(small, d));
-          return t;
-        };
-        Result grads;
-        if (a.output_mask[0] != 0) {
-          grads[0] = a.transposed ? cropped(convolution(large, a.weight, Tensor(), s.stride, s.padding,
-                                                        s.dilation, false, {0}, groups))
-                                  : convolve_transposed(small, a.weight, spatial(large), s, groups);
-        }
-        if (a.output_mask[1] != 0) {
-          const Tensor patches =
-              cropped(windows(large, values(spatial(a.weight)), s)).flatten(large.dim()).flatten(2, -2);
-          grads[1] = einsum("ngop,ngcpk->gock", {grouped(small, groups),
-                                                 patches.unflatten(1, {groups, size_of(large, 1) / groups})})
-                         .reshape_as(a.weight);
-        }
-        if (a.output_mask[2] != 0) grads[2] = sum(a.grad_output.flatten(2), {0, 2});
-        return grads;
+        plan_convolution((a.transposed ? a.grad_output : a.input).shape(), a.weight.shape(), values(a.stride),
+                         values(a.padding), values(a.dilation), a.groups.value());
+        return std::array{a.output_mask[0] != 0 ? input_gradient(a, a.grad_output) : Tensor(),
+                          a.output_mask[1] != 0 ? weight_gradient(a, a.grad_output) : Tensor(),
+                          a.output_mask[2] != 0 ? bias_gradient(a.grad_output) : Tensor()};
       },
 };
 
@@ -319,6 +386,16 @@ TAPER_OP(fold,
           }
         });
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            const int64_t dims = a.size.size();
+            const SizeList sizes = sizes_of(a.self);
+            Tensor patches =
+                windows(b.grad, values(sizes.slice(2, 2 + dims)), {dims, a.stride, a.padding, a.dilation});
+            for (int64_t d = 0; d < dims; ++d)
+              patches = patches.slice(2, 0, sizes[2 + dims + d]).movedim(2, -1);
+            return patches;
+          }},
 };
 
 TAPER_OP(im2col,
@@ -352,6 +429,82 @@ TAPER_OP(col2im,
                 .unflatten(1, {size_of(a.self, -2) / product(kernel), kernel[0], kernel[1]});
         const Tensor image = fold(columns, a.output_size, s.stride, s.padding, s.dilation);
         return a.self.dim() == 2 ? image.squeeze(0) : image;
+      },
+};
+
+// The gradient of the weight that makes `small` from `large`.
+TAPER_OP(correlate,
+         "taper::correlate(Tensor small, Tensor large, int[] kernel, int[] stride, int[] padding, int[] "
+         "dilation, int groups) -> Tensor"){
+  .tags = Tag::widen_half,
+  .accepts =
+      [](const Args& a) {
+        return a.small.dtype() == DType::float32 && a.small.numel() > 0 && a.large.numel() > 0;
+      },
+  .meta =
+      [](const Args& a) {
+        const cpu::Convolution plan = correlation_plan(a);
+        return Spec{Shape{plan.out_channels, plan.in_channels / a.groups} + a.kernel,
+                    same_dtype(a.small, a.large)};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor small = dense(a.small, DType::float32, channels_last_order(out.dim()));
+        write_as(c, out, DType::float32, channels_last_order(out.dim()), [&](const Tensor& result) {
+          cpu::correlate(c, correlation_plan(a), pointer<float>(result), pointer<float>(small),
+                         operand(a.large.movedim(1, -1)));
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        const cpu::Window w = correlation_plan(a).window;
+        const Tensor patches =
+            cropped(windows(a.large, a.kernel, {a.kernel.size(), w.stride, w.padding, w.dilation}), a.small)
+                .flatten(a.large.dim())
+                .flatten(2, -2);
+        const Size inputs = size_of(a.large, 1) / a.groups;
+        return einsum("ngop,ngcpk->gock",
+                      {grouped(a.small, a.groups), patches.unflatten(1, {a.groups, inputs})})
+            .reshape(SizeList{size_of(a.small, 1), inputs} + a.kernel);
+      },
+  .flops = [](const Args& a) { return 2 * a.small.numel() * a.large.size(1) / a.groups * product(a.kernel); },
+};
+
+// The weight that convolves the other way: inputs for outputs, and taps reversed. The kernel's result has
+// its outputs innermost, which is how they are packed.
+TAPER_OP(turn_kernel, "taper::turn_kernel(Tensor self, int groups) -> Tensor"){
+  .tags = Tag::may_alias,
+  .accepts =
+      [](const Args& a) {
+        return a.groups == 1 && a.self.dtype() == DType::float32 && a.self.dim() > 2 &&
+               a.self.numel() > a.self.size(0) * a.self.size(1);
+      },
+  .meta =
+      [](const Args& a) {
+        const Shape shape = a.self.transpose(0, 1).shape();
+        return Spec{shape, a.self.dtype(),
+                    dense_strides(shape, row_major_order(shape.size()).slice(2, shape.size()) + Shape{1, 0})};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor in = dense(a.self, DType::float32);
+        const int64_t pairs = in.size(0) * in.size(1);
+        const int64_t taps = in.numel() / pairs;
+        c.parallel_for(
+            pairs, taps,
+            [&](int64_t begin, int64_t end) {
+              cpu::kernels().transpose(pointer<float>(out) + (taps - 1) * pairs + begin, -pairs,
+                                       pointer<float>(in) + begin * taps, taps, end - begin, taps);
+            },
+            cpu::kSplat);
+      },
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 3, kMaxRank);
+        const Tensor swapped = a.self.unflatten(0, {a.groups, -1}).transpose(1, 2).flatten(0, 1);
+        return product(values(spatial(a.self))) == 1
+                   ? swapped
+                   : swapped.flip(row_major_order(a.self.dim()).slice(2, a.self.dim()));
       },
 };
 

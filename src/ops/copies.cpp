@@ -1,5 +1,6 @@
 // Copying, converting and joining.
 #include "ops/define.h"
+#include "ops/strided_pair.h"
 
 namespace taper::detail {
 namespace {
@@ -39,6 +40,7 @@ TAPER_OP(clone, "aten::clone(Tensor self, *, MemoryFormat? memory_format=None) -
   .tags = Tag::identity,
   .meta = [](const Args& a) { return like_spec(a.self, a.self.dtype(), a.memory_format); },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { copy_into(c, out, a.self); },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
 };
 
 TAPER_OP(_to_copy,
@@ -51,6 +53,7 @@ TAPER_OP(_to_copy,
         return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format);
       },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { copy_into(c, out, a.self); },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
 };
 
 TAPER_OP(contiguous, "aten::contiguous(Tensor(a) self, *, MemoryFormat memory_format=0) -> Tensor(a)"){
@@ -59,6 +62,7 @@ TAPER_OP(contiguous, "aten::contiguous(Tensor(a) self, *, MemoryFormat memory_fo
       [](const Args& a) {
         return a.self.is_contiguous(a.memory_format) ? a.self : a.self.clone(a.memory_format);
       },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
 };
 
 TAPER_OP(copy_, "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=False) -> Tensor(a!)"){
@@ -77,10 +81,15 @@ TAPER_OP(copy_, "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=Fals
         copy_into(Context(), a.self, source);
         return a.self;
       },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+          {Arg::src, kNothing, [](const Args& a, const Back& b) { return sum_to(b.grad, a.src); }}},
 };
 
 TAPER_OP(copy, "aten::copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor"){
-  .ref = [](const Args& a) { return empty_like(a.self).copy_(a.src); }};
+  .ref = [](const Args& a) { return empty_like(a.self).copy_(a.src); },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+          {Arg::src, kNothing, [](const Args& a, const Back& b) { return sum_to(b.grad, a.src); }}},
+};
 TAPER_OP(lift_fresh_copy, "aten::lift_fresh_copy(Tensor self) -> Tensor"){
   .tags = Tag::identity, .ref = [](const Args& a) { return a.self.clone(); }};
 TAPER_OP(to_dtype,
@@ -118,6 +127,12 @@ TAPER_OP(slice_scatter,
         return with_part(a.self, a.src,
                          [&](const Tensor& t) { return t.slice(a.dim, a.start, a.end, a.step); });
       },
+  .vjp = {{Arg::self, kNothing,
+           [](const Args& a, const Back& b) {
+             return slice_scatter(b.grad, zeros_for(a.src), a.dim, a.start, a.end, a.step);
+           }},
+          {Arg::src, kNothing,
+           [](const Args& a, const Back& b) { return b.grad.slice(a.dim, a.start, a.end, a.step); }}},
 };
 
 TAPER_OP(select_scatter, "aten::select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor"){
@@ -125,6 +140,11 @@ TAPER_OP(select_scatter, "aten::select_scatter(Tensor self, Tensor src, int dim,
       [](const Args& a) {
         return with_part(a.self, a.src, [&](const Tensor& t) { return t.select(a.dim, a.index); });
       },
+  .vjp = {{Arg::self, kNothing,
+           [](const Args& a, const Back& b) {
+             return select_scatter(b.grad, zeros_for(a.src), a.dim, a.index);
+           }},
+          {Arg::src, kNothing, [](const Args& a, const Back& b) { return b.grad.select(a.dim, a.index); }}},
 };
 
 TAPER_OP(diagonal_scatter,
@@ -134,6 +154,12 @@ TAPER_OP(diagonal_scatter,
         return with_part(a.self, a.src,
                          [&](const Tensor& t) { return t.diagonal(a.offset, a.dim1, a.dim2); });
       },
+  .vjp = {{Arg::self, kNothing,
+           [](const Args& a, const Back& b) {
+             return diagonal_scatter(b.grad, zeros_for(a.src), a.offset, a.dim1, a.dim2);
+           }},
+          {Arg::src, kNothing,
+           [](const Args& a, const Back& b) { return b.grad.diagonal(a.offset, a.dim1, a.dim2); }}},
 };
 
 TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
@@ -176,6 +202,15 @@ TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
           place.data = place.at(t.shape()[dim] * place.strides[dim]);
         }
       },
+  .vjp = {Arg::tensors, kNothing,
+          [](const Args& a, const Back& b) {
+            Size start = 0;
+            return each(a.tensors, [&](const Tensor& t) {
+              if (t.dim() != b.grad.dim() || (is_skipped(t) && b.grad.numel() == 0)) return zeros_for(t);
+              const Size end = start + size_of(t, a.dim);
+              return b.grad.slice(a.dim, std::exchange(start, end), end);
+            });
+          }},
 };
 
 TAPER_OP(concat, "aten::concat(Tensor[] tensors, int dim=0) -> Tensor"){
@@ -233,6 +268,8 @@ TAPER_OP(as_strided_scatter,
         result.as_strided(a.size, a.stride, a.storage_offset).copy_(a.src);
         return result;
       },
+  .vjp = {Arg::self | Arg::src, kNothing,
+          [](const Args& a, const Back& b) { return StridedPair(a).gradients_of_scatter(b.grad); }},
 };
 
 TAPER_OP(conj_physical, "aten::conj_physical(Tensor self) -> Tensor"){

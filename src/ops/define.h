@@ -43,6 +43,33 @@ struct KernelRule {
   void (*function)(const Context&, const AnyArgs&, const Out&) = nullptr;
 };
 
+template <class Args>
+struct GradientRule : Derivative {
+  constexpr GradientRule() = default;
+  // The lambda returns a tensor, or an array or list of them.
+  template <class F>
+  constexpr GradientRule(uint32_t of, uint32_t reads, F /*unused*/)
+      : Derivative{of, reads, [](const AnyArgs& a, const Back& b) {
+                     auto grads = F{}(static_cast<const Args&>(a), b);
+                     if constexpr (std::is_same_v<decltype(grads), Tensor>)
+                       return TensorList{std::move(grads)};
+                     else
+                       return TensorList(grads.begin(), grads.end());
+                   }} {}
+};
+
+template <class Args>
+struct GradientRules {
+  using One = GradientRule<Args>;
+
+  constexpr GradientRules() = default;
+  constexpr GradientRules(One first, One second, One third = {}) : rules{first, second, third} {}
+  template <class F>
+  constexpr GradientRules(uint32_t of, uint32_t reads, F function) : rules{One(of, reads, function)} {}
+
+  std::array<Derivative, 3> rules = {};
+};
+
 // A block gives one of meta, map, view and direct, or a ref, or both. An in-place or `out` form may
 // give nothing at all.
 template <class Args, class Result>
@@ -65,12 +92,15 @@ struct Block {
   InverseRule<Args> inverse = {};
   // The operator in terms of others.
   Rule<Args, Result> ref = {};
+  // Each is {of, reads, rule}: see Derivative. With none, autograd follows the ref. What a pointwise step
+  // broadcast is summed afterwards; other rules call sum_to themselves.
+  GradientRules<Args> vjp = {};
   Rule<Args, int64_t> flops = {};
 
   constexpr operator Rules<Result>() const {
     const bool has_kernel = meta.function || map.function || view.function || direct.function;
     return {{tags, has_kernel, ref.function != nullptr, direct.function != nullptr, accepts.function,
-             flops.function, map.function, run_map, fill_map, view.function, inverse.function},
+             flops.function, map.function, run_map, fill_map, view.function, inverse.function, vjp.rules},
             meta.function,
             cpu.function,
             direct.function,

@@ -29,7 +29,7 @@ std::array<Tensor, 4> reduce_bags(const Args& a, int64_t padding, bool for_gradi
         .scatter_reduce(0, slot.unsqueeze(1).expand_as(values), values, how, false);
   };
   const Tensor place = arange(count).unsqueeze(1);
-  Tensor rows = widened(embedding(a.weight, a.indices));
+  Tensor rows = widened(embedding(a.weight, a.indices, -1, a.scale_grad_by_freq));
   if (a.per_sample_weights.defined()) rows = rows * a.per_sample_weights.view({count, 1});
   // A maximum passes over a NaN, unless that comes first in its bag.
   if (a.mode == 2)
@@ -62,6 +62,11 @@ TAPER_OP(embedding,
         return a.weight.index_select(0, a.indices.flatten())
             .view(sizes_of(a.indices) + SizeList{size_of(a.weight, 1)});
       },
+  .vjp = {Arg::weight, Arg::indices,
+          [](const Args& a, const Back& b) {
+            return embedding_dense_backward(b.grad, a.indices, size_of(a.weight, 0), a.padding_idx,
+                                            a.scale_grad_by_freq);
+          }},
 };
 
 TAPER_OP(embedding_dense_backward,
@@ -74,11 +79,11 @@ TAPER_OP(embedding_dense_backward,
         Tensor grad = masked_fill(a.grad_output.reshape({numel_of(rows), width}),
                                   (rows == a.padding_idx).unsqueeze(1), 0);
         if (a.scale_grad_by_freq) {
-          const Tensor counts = rows.new_zeros({a.num_weights}).index_add_(0, rows, ones_like(rows));
+          const Tensor counts = rows.new_zeros({a.num_weights}).index_add(0, rows, ones_like(rows));
           grad = grad *
                  reciprocal(counts.to(DType::float64)).to(grad.dtype()).index_select(0, rows).unsqueeze(1);
         }
-        return grad.new_zeros({a.num_weights, width}).index_add_(0, rows, grad);
+        return grad.new_zeros({a.num_weights, width}).index_add(0, rows, grad);
       },
 };
 

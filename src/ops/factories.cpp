@@ -53,12 +53,14 @@ TAPER_OP(empty_strided,
 TAPER_OP(empty_like,
          "aten::empty_like(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, "
          "bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .tags = Tag::no_gradient,
   .meta = [](const Args& a) { return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format); },
 };
 
 TAPER_OP(new_empty,
          "aten::new_empty(Tensor self, SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::no_gradient,
   .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(a.self.dtype())}; }};
 
 TAPER_OP(empty_permuted,
@@ -83,6 +85,7 @@ TAPER_OP(full,
 TAPER_OP(full_like,
          "aten::full_like(Tensor self, Scalar fill_value, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .tags = Tag::no_gradient,
   .meta = [](const Args& a) { return like_spec(a.self, a.dtype.value_or(a.self.dtype()), a.memory_format); },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); },
 };
@@ -90,6 +93,7 @@ TAPER_OP(full_like,
 TAPER_OP(new_full,
          "aten::new_full(Tensor self, SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Layout? "
          "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::no_gradient,
   .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(a.self.dtype())}; },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); },
 };

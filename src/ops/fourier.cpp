@@ -91,6 +91,8 @@ TAPER_OP(_fft_c2c, "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization,
         }
         copy_into(c, out, x);
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) { return _fft_c2c(b.grad, a.dim, a.normalization, !a.forward); }},
 };
 
 TAPER_OP(_fft_r2c, "aten::_fft_r2c(Tensor self, int[] dim, int normalization, bool onesided) -> Tensor"){

@@ -86,6 +86,72 @@ Tensor sample_rank(const Args& a, int64_t rank) {
   return grid_sampler(a.input, a.grid, a.interpolation_mode, a.padding_mode, a.align_corners);
 }
 
+// Returns the number of spatial dimensions.
+template <class Args>
+int64_t check_sampling(const Args& a) {
+  check_rank(a.input, 4, 5);
+  check_floating(a.input);
+  same_dtype(a.input, a.grid);
+  const int64_t dims = a.input.dim() - 2;
+  check(a.grid.dim() == a.input.dim() && a.grid.size(0) == a.input.size(0) && a.grid.size(-1) == dims,
+        "a grid of shape {} does not match an input of shape {}", a.grid.shape(), a.input.shape());
+  check(a.interpolation_mode >= 0 && a.interpolation_mode <= (dims == 2 ? 2 : 1) && a.padding_mode >= 0 &&
+            a.padding_mode <= 2,
+        "interpolation mode {} or padding mode {} is not supported in {} dimensions", a.interpolation_mode,
+        a.padding_mode, dims);
+  return dims;
+}
+
+// The same sampling in operators, from which its gradient follows.
+template <class Args>
+Tensor sample_by_gathering(const Args& a, const Tensor& image, const Tensor& grid) {
+  const int64_t dims = image.dim() - 2;
+  const bool is_cubic = a.interpolation_mode == 2;
+  std::vector<std::pair<Tensor, Tensor>> taps{{wrap(0), wrap(1)}};  // Places in a plane, and their weights.
+  for (int64_t d = 0; d < dims; ++d) {
+    const int64_t size = size_of(image, 2 + d).value();
+    const auto inside = [&](Tensor x) {
+      const double low = a.align_corners ? 0 : -0.5;
+      const double span = static_cast<double>(size - 1) - 2 * low;
+      if (a.padding_mode == 2 && span > 0) x = span + low - abs(fmod(abs(x - low), 2 * span) - span);
+      return a.padding_mode == 0 ? x : hardtanh(x, 0, size - 1);
+    };
+    const Tensor x = (grid.select(-1, dims - 1 - d).flatten(1) + 1) *
+                         (static_cast<double>(size - (a.align_corners ? 1 : 0)) / 2) -
+                     (a.align_corners ? 0 : 0.5);
+    const Tensor place = is_cubic ? x : inside(x);
+    const Tensor left = (a.interpolation_mode == 1 ? round(place) : floor(place)).detach();
+    std::vector<std::pair<Tensor, Tensor>> wider;
+    for (int i = is_cubic ? -1 : 0; i < (is_cubic ? 3 : 2 - a.interpolation_mode); ++i) {
+      const Tensor far = i <= 0 ? place - left - i : left - place + i;
+      const Tensor weight = a.interpolation_mode == 1 ? ones_like(far)
+                            : !is_cubic               ? 1 - far
+                            : i == 0 || i == 1        ? (far * 1.25 - 2.25) * square(far) + 1
+                                                      : ((3.75 - far * 0.75) * far - 6) * far + 3;
+      const Tensor pixel = is_cubic ? inside(left + i) : left + i;
+      const Tensor is_inside = (pixel >= 0) & (pixel < size);
+      for (const auto& [before, by] : taps)
+        wider.emplace_back(before * size + where(is_inside, pixel, 0).to(DType::int64),
+                           by * where(is_inside, weight, 0));
+    }
+    taps = std::move(wider);
+  }
+  Tensor total = wrap(0);
+  for (const auto& [places, weights] : taps)
+    total =
+        addcmul(total, image.flatten(2).gather(2, places.unsqueeze(1).expand({-1, size_of(image, 1), -1})),
+                weights.unsqueeze(1));
+  return total.unflatten(2, sizes_of(grid).slice(1, dims + 1));
+}
+
+template <class Args>
+std::array<Tensor, 2> sampling_gradients(const Args& a, const Tensor& grad) {
+  check_sampling(a);
+  const TensorList grads = pull_back([&](const TensorList& x) { return sample_by_gathering(a, x[0], x[1]); },
+                                     {widened(a.input), widened(a.grid)}, widened(grad));
+  return {grads[0].to(grad.dtype()), grads[1].to(grad.dtype())};
+}
+
 }  // namespace
 
 TAPER_OP(grid_sampler,
@@ -94,16 +160,7 @@ TAPER_OP(grid_sampler,
   .tags = Tag::autocast_float,
   .meta =
       [](const Args& a) {
-        check_rank(a.input, 4, 5);
-        check_floating(a.input);
-        same_dtype(a.input, a.grid);
-        const int64_t dims = a.input.dim() - 2;
-        check(a.grid.dim() == a.input.dim() && a.grid.size(0) == a.input.size(0) && a.grid.size(-1) == dims,
-              "a grid of shape {} does not match an input of shape {}", a.grid.shape(), a.input.shape());
-        check(a.interpolation_mode >= 0 && a.interpolation_mode <= (dims == 2 ? 2 : 1) &&
-                  a.padding_mode >= 0 && a.padding_mode <= 2,
-              "interpolation mode {} or padding mode {} is not supported in {} dimensions",
-              a.interpolation_mode, a.padding_mode, dims);
+        const int64_t dims = check_sampling(a);
         return Spec{filtered_spec(a.input, a.grid.shape().slice(1, dims + 1)).shape, a.input.dtype()};
       },
   .cpu =
@@ -113,6 +170,8 @@ TAPER_OP(grid_sampler,
         write_as(c, out, compute_type(out.dtype()), row_major_order(out.dim()),
                  [&](const Tensor& result) { sample(c, a, result); });
       },
+  .vjp = {Arg::input | Arg::grid, Arg::input | Arg::grid,
+          [](const Args& a, const Back& b) { return sampling_gradients(a, b.grad); }},
 };
 
 TAPER_OP(grid_sampler_2d,
@@ -147,6 +206,20 @@ TAPER_OP(affine_grid_generator,
         return matmul(stack(coordinates, -1).flatten(0, -2).to(a.theta.dtype()), a.theta.mT())
             .unflatten(1, size);
       },
+};
+
+TAPER_OP(
+        grid_sampler_2d_backward,
+        "aten::grid_sampler_2d_backward(Tensor grad_output, Tensor input, Tensor grid, int "
+        "interpolation_mode, int padding_mode, bool align_corners, bool[2] output_mask) -> (Tensor, Tensor)"){
+  .ref = [](const Args& a) { return sampling_gradients(a, a.grad_output); },
+};
+
+TAPER_OP(
+        grid_sampler_3d_backward,
+        "aten::grid_sampler_3d_backward(Tensor grad_output, Tensor input, Tensor grid, int "
+        "interpolation_mode, int padding_mode, bool align_corners, bool[2] output_mask) -> (Tensor, Tensor)"){
+  .ref = [](const Args& a) { return sampling_gradients(a, a.grad_output); },
 };
 
 }  // namespace taper::detail

@@ -156,6 +156,46 @@ Tensor spread(const Tensor& target, int64_t dim, const Tensor& index, const Tens
   return along(index, dim, source.dim()).expand_as(with_a_dimension(source));
 }
 
+// A scatter's source may be larger than its index.
+Tensor at_source(const Tensor& used, const Tensor& source) {
+  return used.numel() == 0
+             ? zeros_for(source)
+             : pad_to(with_a_dimension(used), sizes_of(with_a_dimension(source))).reshape(sizes_of(source));
+}
+
+template <class Args>
+std::array<Tensor, 2> scatter_reduce_gradients(const Args& a, const Back& b) {
+  Tensor source = a.src;
+  for (int64_t d = 0; d < std::min(source.dim(), a.index.dim()); ++d)
+    source = source.slice(d, 0, size_of(a.index, d));
+  const auto picked = [&](const Tensor& t) { return t.gather(a.dim, a.index); };
+  const auto own = [&](const Tensor& t, int left_out) {
+    return a.include_self ? t : t.scatter(a.dim, a.index, left_out);
+  };
+  const auto counted = [&](const Tensor& of_self, const Tensor& of_source) {
+    return own(of_self.to(b.grad.dtype()), 0).scatter_add(a.dim, a.index, of_source.to(b.grad.dtype()));
+  };
+  const auto shares = [&](const Tensor& grad, const Tensor& of_self, const Tensor& of_source) {
+    return std::array{own(grad * of_self, 0), at_source(picked(grad) * of_source, a.src)};
+  };
+  if (a.reduce == "sum") return shares(b.grad, wrap(1), wrap(1));
+  if (a.reduce == "mean")
+    return shares(b.grad / counted(ones_like(a.self), ones_like(source)), wrap(1), wrap(1));
+  if (a.reduce != "prod") {
+    const std::array hits{a.self == b.result, source == picked(b.result)};
+    return shares(b.grad / counted(hits[0], hits[1]), hits[0], hits[1]);
+  }
+  // The product of the other factors is that of all but the zeros, unless another is a zero.
+  const auto without_zeros = [](const Tensor& t) { return masked_fill(t, t == 0, 1); };
+  const Tensor zeros = counted(a.self == 0, source == 0);
+  const auto factor = [&](const Tensor& t, const Tensor& count) {
+    return (count == (t == 0)) / without_zeros(t);
+  };
+  return shares(b.grad * scatter_reduce(without_zeros(a.self), a.dim, a.index, without_zeros(source), "prod",
+                                        a.include_self),
+                factor(a.self, zeros), factor(source, picked(zeros)));
+}
+
 }  // namespace
 
 TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor"){
@@ -170,6 +210,8 @@ TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool spars
         along_dimension(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), with_a_dimension(a.index))
             .read(c, a.self, with_a_dimension(out));
       },
+  .vjp = {Arg::self, Arg::index,
+          [](const Args& a, const Back& b) { return zeros_for(a.self).scatter_add(a.dim, a.index, b.grad); }},
 };
 
 TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -> Tensor"){
@@ -193,6 +235,10 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
         along_dimension(with_a_dimension(a.self), dim, along(a.index, dim, result.dim()).expand_as(result))
             .read(c, a.self, result);
       },
+  .vjp = {Arg::self, Arg::index,
+          [](const Args& a, const Back& b) {
+            return index_select_backward(b.grad, sizes_of(a.self), a.dim, a.index);
+          }},
 };
 
 TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor"){
@@ -208,6 +254,8 @@ TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Te
         const TensorList indices = without_masks(a.self, a.indices);
         return index(a.self, indices);
       },
+  .vjp = {Arg::self, Arg::indices,
+          [](const Args& a, const Back& b) { return index_put(zeros_for(a.self), a.indices, b.grad, true); }},
 };
 
 TAPER_OP(index_put_,
@@ -287,7 +335,18 @@ TAPER_OP(_unsafe_index_Tensor, "aten::_unsafe_index.Tensor(Tensor self, Tensor?[
   .ref = [](const Args& a) { return index(a.self, a.indices); }};
 TAPER_OP(index_put,
          "aten::index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor"){
-  .ref = [](const Args& a) { return index_put_(a.self.clone(), a.indices, a.values, a.accumulate); }};
+  .ref = [](const Args& a) { return index_put_(a.self.clone(), a.indices, a.values, a.accumulate); },
+  .vjp = {{Arg::self, Arg::indices,
+           [](const Args& a, const Back& b) {
+             return a.accumulate ? b.grad : index_put(b.grad, a.indices, b.grad.new_zeros({}));
+           }},
+          {Arg::values, Arg::indices,
+           [](const Args& a, const Back& b) {
+             Tensor picked = index(b.grad, a.indices);
+             while (picked.dim() < a.values.dim()) picked = picked.unsqueeze(0);
+             return sum_to(picked, a.values);
+           }}},
+};
 TAPER_OP(take, "aten::take(Tensor self, Tensor index) -> Tensor"){
   .ref = [](const Args& a) { return index(a.self.flatten(), {a.index}); }};
 TAPER_OP(scatter__src,
@@ -305,11 +364,23 @@ TAPER_OP(scatter_add_,
          "aten::scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)"){
   .ref = [](const Args& a) { return scatter_with(a.self, a.dim, a.index, a.src, Step::add); }};
 TAPER_OP(scatter_src, "aten::scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor"){
-  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.src); }};
+  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.src); },
+  .vjp = {{Arg::self, Arg::index,
+           [](const Args& a, const Back& b) { return b.grad.scatter(a.dim, a.index, 0); }},
+          {Arg::src, Arg::index,
+           [](const Args& a, const Back& b) { return at_source(b.grad.gather(a.dim, a.index), a.src); }}},
+};
 TAPER_OP(scatter_value, "aten::scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
-  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.value); }};
+  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.value); },
+  .vjp = {Arg::self, Arg::index,
+          [](const Args& a, const Back& b) { return b.grad.scatter(a.dim, a.index, 0); }},
+};
 TAPER_OP(scatter_add, "aten::scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor"){
-  .ref = [](const Args& a) { return a.self.clone().scatter_add_(a.dim, a.index, a.src); }};
+  .ref = [](const Args& a) { return a.self.clone().scatter_add_(a.dim, a.index, a.src); },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::src, Arg::index,
+           [](const Args& a, const Back& b) { return at_source(b.grad.gather(a.dim, a.index), a.src); }}},
+};
 TAPER_OP(index_copy_,
          "aten::index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)"){
   .ref =
@@ -330,10 +401,24 @@ TAPER_OP(index_add_,
 };
 
 TAPER_OP(index_copy, "aten::index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor"){
-  .ref = [](const Args& a) { return a.self.clone().index_copy_(a.dim, a.index, a.source); }};
+  .ref = [](const Args& a) { return a.self.clone().index_copy_(a.dim, a.index, a.source); },
+  .vjp = {{Arg::self, Arg::index,
+           [](const Args& a, const Back& b) { return b.grad.index_fill(a.dim, a.index, 0); }},
+          {Arg::source, Arg::index,
+           [](const Args& a, const Back& b) {
+             return b.grad.index_select(a.dim, a.index).reshape(sizes_of(a.source));
+           }}},
+};
 TAPER_OP(index_add,
          "aten::index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor"){
-  .ref = [](const Args& a) { return a.self.clone().index_add_(a.dim, a.index, a.source, a.alpha); }};
+  .ref = [](const Args& a) { return a.self.clone().index_add_(a.dim, a.index, a.source, a.alpha); },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::source, Arg::index,
+           [](const Args& a, const Back& b) {
+             const Tensor picked = times(b.grad.index_select(a.dim, a.index), a.alpha);
+             return a.source.dim() == 0 ? picked.reshape({}) : picked;
+           }}},
+};
 
 TAPER_OP(index_fill_int_Scalar,
          "aten::index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
@@ -345,6 +430,8 @@ TAPER_OP(index_fill_int_Scalar,
                    scalar_tensor(a.value, result.dtype()));
         return result;
       },
+  .vjp = {Arg::self, Arg::index,
+          [](const Args& a, const Back& b) { return b.grad.index_fill(a.dim, a.index, 0); }},
 };
 
 TAPER_OP(scatter_reduce_two,
@@ -373,6 +460,8 @@ TAPER_OP(scatter_reduce_two,
                       1);
         return (is_integral(dtype) ? floor_divide(result, counts) : result / counts).to(dtype);
       },
+  .vjp = {Arg::self | Arg::src, Arg::self | Arg::index | Arg::src | kResult,
+          [](const Args& a, const Back& b) { return scatter_reduce_gradients(a, b); }},
 };
 
 TAPER_OP(take_along_dim, "aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor"){

@@ -122,6 +122,10 @@ TAPER_OP(where_self, "aten::where.self(Tensor condition, Tensor self, Tensor oth
               "the condition must be bool, not {}", a.condition.dtype());
         return Map{Step::where, Promotion::condition, {&a.condition, &a.self, &a.other}};
       },
+  .vjp = {{Arg::self, Arg::condition,
+           [](const Args& a, const Back& b) { return where(a.condition, b.grad, 0); }},
+          {Arg::other, Arg::condition,
+           [](const Args& a, const Back& b) { return where(a.condition, 0, b.grad); }}},
 };
 
 TAPER_OP(where_ScalarSelf, "aten::where.ScalarSelf(Tensor condition, Scalar self, Tensor other) -> Tensor"){

@@ -1,4 +1,5 @@
 // Matrix products.
+#include "cpu/outer_products.h"
 #include "ops/define.h"
 #include "ops/products.h"
 
@@ -79,6 +80,14 @@ void check_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_ran
         b.shape());
 }
 
+// All dimensions but the last as one.
+Tensor as_matrix(const Tensor& t) { return atleast_2d(t).flatten(0, -2); }
+
+// Whether it is a matrix that lies in memory column by column.
+bool is_transposed(const Tensor& t) {
+  return t.dim() == 2 && t.stride(0) == 1 && t.stride(1) != 1 && t.size(0) > 1 && t.size(1) > 1;
+}
+
 }  // namespace
 
 // Every product with a matrix on the right comes here, so this is what the compiler packs.
@@ -102,6 +111,17 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor weight = a.weight.to(DType::float32);
+        if (out.dtype() == DType::float32 && !a.bias.defined() && is_transposed(a.input) &&
+            is_transposed(weight)) {
+          return cpu::sum_outer_products(c, {.m = out.size(0),
+                                             .n = out.size(1),
+                                             .k = weight.size(1),
+                                             .a = pointer<float>(a.input),
+                                             .lda = a.input.stride(1),
+                                             .b = pointer<float>(weight),
+                                             .ldb = weight.stride(1),
+                                             .c = pointer<float>(out)});
+        }
         run_linear(c, out, a.input, {pointer<float>(weight), weight.strides()[1], weight.strides()[0]},
                    {a.bias});
       },
@@ -114,6 +134,20 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
         if (a.weight.dim() == 1) result = result.squeeze(-1);
         return a.bias.defined() ? scaled_sum(a.bias, result, 1, 1) : result;
       },
+  .vjp = {{Arg::input, Arg::weight,
+           [](const Args& a, const Back& b) {
+             return a.weight.dim() == 1 ? b.grad.unsqueeze(-1) * conjugate(a.weight)
+                                        : linear(b.grad, conjugate(a.weight).t());
+           }},
+          {Arg::weight, Arg::input,
+           [](const Args& a, const Back& b) {
+             const Tensor grad = as_matrix(a.weight.dim() == 1 ? b.grad.unsqueeze(-1) : b.grad).t();
+             const Tensor x = as_matrix(conjugate(a.input)).t();
+             // It comes out in the weight's own layout.
+             if (is_transposed(a.weight)) return linear(x, grad).t();
+             return a.weight.dim() == 1 ? linear(grad, x).squeeze(0) : linear(grad, x);
+           }},
+          {Arg::bias, kNothing, [](const Args& a, const Back& b) { return sum_to(b.grad, a.bias); }}},
   .flops = [](const Args& a) { return 2 * a.input.numel() * (a.weight.dim() == 2 ? a.weight.size(0) : 1); },
 };
 
@@ -138,6 +172,14 @@ TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Te
         write_as(c, out, compute, row_major_order(out.dim()),
                  [&](const Tensor& result) { multiply(c, result, a.self, a.other); });
       },
+  .vjp = {{Arg::self, Arg::other,
+           [](const Args& a, const Back& b) {
+             return sum_to(batched_matmul(b.grad, conjugate(a.other).mT()), a.self);
+           }},
+          {Arg::other, Arg::self,
+           [](const Args& a, const Back& b) {
+             return sum_to(batched_matmul(conjugate(a.self).mT(), b.grad), a.other);
+           }}},
   .flops =
       [](const Args& a) {
         return 2 * product(broadcast_shapes(batch_of(a.self), batch_of(a.other))) * a.self.size(-2) *

@@ -77,20 +77,15 @@ void check_channels(const Tensor& input, std::initializer_list<const Tensor*> pa
   }
 }
 
-Shape all_but_channels(const Tensor& t) {
-  Shape dims = row_major_order(t.dim());
-  dims.erase(1);
-  return dims;
-}
-
 void update_average(const Tensor& average, const Tensor& value, double momentum) {
+  const NoGrad no_grad;
   if (average.defined()) average.copy_(value * momentum + average * (1 - momentum));
 }
 
-// The gradient of normalizing over `dims`, given that of the normalized values.
-Tensor through_normalization(const Tensor& grad, const Tensor& normalized, const Tensor& rstd,
-                             const Shape& dims) {
-  return (grad - mean(grad, dims, true) - normalized * mean(grad * normalized, dims, true)) * rstd;
+template <class Args>
+Tensor reciprocal_rms(const Args& a) {
+  const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight});
+  return rsqrt(mean(square(widened(a.input)), dims, true) + rms_epsilon(a.input, a.eps));
 }
 
 }  // namespace
@@ -121,6 +116,19 @@ TAPER_OP(native_layer_norm,
         return std::array{scale_and_shift((x - center) * rstd, a.weight, a.bias).to(a.input.dtype()),
                           (x.numel() == 0 ? zeros_like(center) : center).to(dtype), rstd.to(dtype)};
       },
+  .vjp = {Arg::input | Arg::weight | Arg::bias, Arg::input | Arg::weight | kOtherResults,
+          [](const Args& a,
+             const Back& b) {  // The statistics are results too, and have gradients in a second derivative.
+            const Tensor& center = b.results[1];
+            const Tensor& rstd = b.results[2];
+            Result grads =
+                row_norm_backward(b.grad, a.input, a.normalized_shape.size(), center, rstd, a.weight);
+            const Size count = product(a.normalized_shape);
+            if (b.grads[1].defined()) grads[0] = grads[0] + b.grads[1] / count;
+            if (b.grads[2].defined())
+              grads[0] = grads[0] - (a.input - center) * (b.grads[2] * pow(rstd, 3) / count);
+            return grads;
+          }},
 };
 
 TAPER_OP(layer_norm,
@@ -148,32 +156,13 @@ TAPER_OP(rms_norm,
       },
   .ref =
       [](const Args& a) {
-        const Tensor x = widened(a.input);
-        const Tensor rstd = rsqrt(mean(square(x), last_dims(a.input, a.normalized_shape, {&a.weight}), true) +
-                                  rms_epsilon(a.input, a.eps));
-        return scale_and_shift(x * rstd, a.weight, Tensor()).to(a.input.dtype());
+        return scale_and_shift(widened(a.input) * reciprocal_rms(a), a.weight, Tensor()).to(a.input.dtype());
       },
-};
-
-TAPER_OP(native_layer_norm_backward,
-         "aten::native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor "
-         "mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"){
-  .tags = Tag::widen_half,
-  .ref =
-      [](const Args& a) {
-        check(a.output_mask.size() == 3, "output_mask must have 3 entries");
-        const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
-        const Tensor normalized = (a.input - a.mean) * a.rstd;
-        const auto over_rows = [&](const Tensor& t) {
-          return sum(t.unsqueeze(0), row_major_order(dims[0] + 1));
-        };
-        return std::array{a.output_mask[0] != 0
-                              ? through_normalization(scale_and_shift(a.grad_out, a.weight, Tensor()),
-                                                      normalized, a.rstd, dims)
-                              : Tensor(),
-                          a.output_mask[1] != 0 ? over_rows(a.grad_out * normalized) : Tensor(),
-                          a.output_mask[2] != 0 ? over_rows(a.grad_out) : Tensor()};
-      },
+  .vjp = {Arg::input | Arg::weight, Arg::input | Arg::weight,
+          [](const Args& a, const Back& b) {
+            return row_norm_backward(b.grad, a.input, a.normalized_shape.size(), Tensor(), reciprocal_rms(a),
+                                     a.weight);
+          }},
 };
 
 TAPER_OP(native_group_norm,
@@ -207,28 +196,6 @@ TAPER_OP(group_norm,
       },
 };
 
-TAPER_OP(native_group_norm_backward,
-         "aten::native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? "
-         "weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, "
-         "Tensor)"){
-  .tags = Tag::widen_half,
-  .ref =
-      [](const Args& a) {
-        check(a.output_mask.size() == 3 && a.group > 0,
-              "output_mask must have 3 entries, and there must be a group");
-        const SizeList grouped{a.N, a.group, a.C / a.group, a.HxW};
-        const Tensor grad = a.grad_out.reshape(grouped);
-        const Tensor rstd = a.rstd.reshape({a.N, a.group, 1, 1});
-        const Tensor normalized = (a.input.reshape(grouped) - a.mean.reshape_as(rstd)) * rstd;
-        const Tensor weighted = a.weight.defined() ? grad * a.weight.reshape({a.group, grouped[2], 1}) : grad;
-        return std::array{a.output_mask[0] != 0
-                              ? through_normalization(weighted, normalized, rstd, {2, 3}).reshape_as(a.input)
-                              : Tensor(),
-                          a.output_mask[1] != 0 ? sum(grad * normalized, {0, 3}).flatten() : Tensor(),
-                          a.output_mask[2] != 0 ? sum(grad, {0, 3}).flatten() : Tensor()};
-      },
-};
-
 // With running statistics this is one scale and one shift, which fold into a convolution before it.
 
 TAPER_OP(native_batch_norm,
@@ -242,20 +209,21 @@ TAPER_OP(native_batch_norm,
               "running_mean and running_var are needed outside training");
         const DType dtype = statistics_type(a.input, {&a.weight, &a.bias, &a.running_mean, &a.running_var});
         const Tensor x = widened(a.input);
-        const auto [variance, center] = a.training
-                                            ? var_mean(x, all_but_channels(x), Scalar(0), false)
-                                            : std::array{widened(a.running_var), widened(a.running_mean)};
+        const auto [variance, center] =
+            a.training ? channel_moments(x) : std::array{widened(a.running_var), widened(a.running_mean)};
         const Tensor rstd = rsqrt(variance + a.eps);
-        const Tensor scale = scale_and_shift(rstd, a.weight, Tensor());
-        const Tensor shift = scale_and_shift(-center, scale, a.bias);
+        if (a.training) {
+          check(x.numel() > 0, "training needs at least one value in each channel, but the shape is {}",
+                x.shape());
+          // Writes end a fused region, so they come before what a following activation can join.
+          const Size count = numel_of(x) / size_of(x, 1);
+          update_average(a.running_mean, center, a.momentum);
+          update_average(a.running_var, variance.detach() * count / (count - 1), a.momentum);
+        }
         const Tensor result =
-            scale_and_shift(x, along(scale, 1, x.dim()), along(shift, 1, x.dim())).to(a.input.dtype());
+            scale_channels(x, center, scale_and_shift(rstd, a.weight, Tensor()), widened(a.bias))
+                .to(a.input.dtype());
         if (!a.training) return std::array{result, rstd.new_zeros({0}, dtype), rstd.new_zeros({0}, dtype)};
-        check(x.numel() > 0, "training needs at least one value in each channel, but the shape is {}",
-              x.shape());
-        const Size count = numel_of(x) / size_of(x, 1);
-        update_average(a.running_mean, center, a.momentum);
-        update_average(a.running_var, variance * count / (count - 1), a.momentum);
         return std::array{result, center.to(dtype), rstd.to(dtype)};
       },
 };
@@ -342,10 +310,19 @@ TAPER_OP(_weight_norm, "aten::_weight_norm(Tensor v, Tensor g, int dim=0) -> Ten
   .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
-        if (a.dim == -1) return a.v * (a.g / linalg_vector_norm(a.v));
+        return a.dim == -1 ? a.v * (a.g / linalg_vector_norm(a.v))
+                           : _weight_norm_interface(a.v, a.g, a.dim)[0];
+      },
+};
+
+TAPER_OP(_weight_norm_interface,
+         "aten::_weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
         Shape others = row_major_order(a.v.dim() + 1);
         others.erase(wrap_dim(a.dim, a.v.dim()));
-        return a.v * (a.g / linalg_vector_norm(a.v.unsqueeze(-1), 2, others, true).squeeze(-1));
+        const Tensor norms = linalg_vector_norm(widened(a.v).unsqueeze(-1), 2, others, true).squeeze(-1);
+        return std::array{(a.v * (a.g / norms)).to(a.v.dtype()), norms};
       },
 };
 

@@ -113,4 +113,8 @@ TAPER_OP(sym_constrain_range_for_size,
   .ref = [](const Args& a) { return sym_constrain_range(a.size, a.min.value_or(0), a.max); },
 };
 
+TAPER_OP(is_same_size, "aten::is_same_size(Tensor self, Tensor other) -> bool"){
+  .ref = [](const Args& a) { return Scalar(sizes_of(a.self) == sizes_of(a.other)); },
+};
+
 }  // namespace taper::detail

@@ -101,11 +101,29 @@ void scan_into(const Context& c, const Tensor& t, int64_t dim, bool multiply, co
 TAPER_OP(cumsum, "aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
   .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { scan_into(c, a.self, a.dim, false, out); },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) { return cumsum(b.grad.flip(a.dim), a.dim).flip(a.dim); }},
 };
 
 TAPER_OP(cumprod, "aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
   .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { scan_into(c, a.self, a.dim, true, out); },
+  .vjp = {Arg::self, Arg::self | kResult,
+          [](const Args& a, const Back& b) {
+            if (a.self.dim() == 0) return b.grad;
+            // Each element gets what follows it, by doubling strides. Nothing is divided, so zeros need no
+            // care.
+            const auto ahead = [&](const Tensor& t, int64_t by) {
+              return cat({t.slice(a.dim, by), zeros_like(t.slice(a.dim, 0, by))}, a.dim);
+            };
+            Tensor total = b.grad;
+            Tensor factor = ahead(a.self.to(b.grad.dtype()), 1);
+            for (int64_t by = 1; by < size_of(a.self, a.dim).value(); by *= 2) {
+              total = addcmul(total, factor, ahead(total, by));
+              factor = factor * ahead(factor, by);
+            }
+            return total * cat({ones_like(total.slice(a.dim, 0, 1)), b.result.slice(a.dim, 0, -1)}, a.dim);
+          }},
 };
 
 TAPER_OP(cumsum_, "aten::cumsum_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)"){};

@@ -32,14 +32,17 @@ Tensor scaled(const Tensor& weight, const Tensor& scale) {
 }
 
 void pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups) {
-  const bool usable = source.dtype() == DType::float32 && source.dim() == 2;
+  const auto stride_of_k = [](const Tensor& t) {
+    const Tensor rows = t.movedim(1, -1)[0];
+    return cpu::even_stride(rows.shape(), rows.strides());
+  };
+  const bool usable = source.dtype() == DType::float32 && stride_of_k(source);
   const Tensor weight = usable ? source : dense(source, DType::float32, channels_last_order(source.dim()));
   const int64_t n = weight.size(0) / groups;
   const int64_t k = weight.numel() / weight.size(0);
-  const int64_t row = usable ? weight.stride(0) : k;
+  const int64_t row = weight.stride(0);
   for (int64_t group = 0; group < groups; ++group) {
-    const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row, usable ? weight.stride(1) : 1,
-                                  row};
+    const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row, *stride_of_k(weight), row};
     cpu::pack_weight(c, out + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
   }
 }
@@ -204,8 +207,15 @@ TAPER_OP(pack_weight, "taper::pack_weight(Tensor[] weights, Tensor? scale, int g
         if (a.side == 0) return pack_groups(c, pointer<float>(out), weight, out.size(0));
         const Scratch<float> plain(out.size(1) * 9 * weight.size(1) * width);
         pack_groups(c, plain.data(), weight, 1);
-        cpu::transform_weight(pointer<float>(out), plain.data(), a.side, out.size(1), weight.size(1), width);
+        cpu::transform_weight(c, pointer<float>(out), plain.data(), a.side, out.size(1), weight.size(1),
+                              width);
       },
+  .vjp = {Arg::weights | Arg::scale, kNothing,
+          [](const Args& a, const Back& b) {
+            check(a.weights.size() == 1 && !a.scale.defined() && a.side == 0,
+                  "only the packing of one plain weight has a gradient");
+            return std::array{unpacked(b.grad, a.weights[0].shape()), Tensor()};
+          }},
 };
 
 TAPER_OP(packed_linear,

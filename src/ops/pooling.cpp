@@ -1,4 +1,5 @@
 // Max and average pooling, with fixed or adaptive windows.
+#include "cpu/channels.h"
 #include "ops/define.h"
 #include "ops/separable.h"
 
@@ -64,9 +65,9 @@ Pooling max_pooling(const Args& a) {
 }
 
 template <class Args>
-AllTaps average_taps(const Args& a, const Shape& kernel) {
+AllTaps average_taps(const Args& a, const Tensor& image) {
   check(a.divisor_override != 0, "the divisor must not be 0");
-  return Pooling(a.self, kernel, a.stride, a.padding, {1}, a.ceil_mode)
+  return Pooling(image, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode)
       .taps([&](int64_t d, int64_t inside, int64_t padded) {
         return 1 / static_cast<double>(a.divisor_override    ? (d == 0 ? *a.divisor_override : 1)
                                        : a.count_include_pad ? padded
@@ -87,23 +88,6 @@ AllTaps adaptive_taps(const Tensor& in, const Tensor& out, int64_t dims) {
     }
   }
   return all;
-}
-
-// The transpose of a linear filter over the last dimensions of `input`, which is its gradient.
-void filter_backward(const Context& c, const Tensor& grad, AllTaps taps, const Tensor& out) {
-  for (int64_t d = 0, dims = std::ssize(taps); d < dims; ++d) {
-    std::vector<std::vector<std::pair<int64_t, double>>> readers(out.size(d - dims));
-    for (int64_t i = 0; i < taps[d].outputs(); ++i) {
-      for (int64_t t = taps[d].first[i]; t < taps[d].first[i + 1]; ++t)
-        readers[taps[d].index[t]].emplace_back(i, taps[d].weight[t]);
-    }
-    taps[d] = {};
-    for (const auto& list : readers) {
-      for (const auto& [i, weight] : list) taps[d].add(i, weight);
-      taps[d].end_output();
-    }
-  }
-  grad.numel() == 0 ? copy_into(c, out, wrap(0)) : filter_image(c, Step::add, grad, taps, out);
 }
 
 // Scans one window in row-major order. The first of equal values wins, and the last NaN.
@@ -173,11 +157,21 @@ std::array<Tensor, 2> adaptive_maxima(const Tensor& t, const Shape& size, int64_
   return {t.flatten(-dims).gather(-1, places.flatten(-dims)).view_as(places), places};
 }
 
-Spec gradient_spec(const Tensor& grad, const Tensor& input, const Shape& pooled) {
-  check_floating(input);
-  const Shape expected = filtered_spec(input, pooled).shape;
-  check(grad.shape() == expected, "the gradient must have shape {}, not {}", expected, grad.shape());
-  return like_spec(input, same_dtype(grad, input));
+// Adds each window's gradient where its maximum was.
+Tensor at_maxima(const Tensor& grad, const Tensor& image, const Tensor& places, int64_t dims) {
+  check(grad.shape() == places.shape(), "the gradient must have shape {}, not {}", places.shape(),
+        grad.shape());
+  const SizeList sizes = sizes_of(image);
+  return grad.new_zeros(sizes.slice(0, image.dim() - dims) + SizeList{product(last_sizes(image, dims))})
+      .scatter_add(-1, places.flatten(-dims), grad.flatten(-dims))
+      .view(sizes);
+}
+
+template <class Args>
+Tensor average_gradient(const Args& a, int64_t dims) {
+  same_dtype(a.grad_output, a.self);
+  return avg_pool_backward(a.grad_output, last_sizes(a.self, dims), kernel_of(a.kernel_size, dims), a.stride,
+                           a.padding, a.ceil_mode, a.count_include_pad, a.divisor_override);
 }
 
 }  // namespace
@@ -188,6 +182,11 @@ TAPER_OP(max_pool,
   .meta = [](const Args& a) { return filtered_spec(a.self, max_pooling(a).output); },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { filter_image(c, Step::maximum, a.self, max_pooling(a).taps(), out); },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) {
+            return max_pool_backward(b.grad, a.self, a.kernel_size, a.stride, a.padding, a.dilation,
+                                     a.ceil_mode);
+          }},
 };
 
 TAPER_OP(max_pool_places,
@@ -209,7 +208,7 @@ TAPER_OP(avg_pool,
                              Pooling(a.self, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output);
       },
   .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { filter_image(c, Step::add, a.self, average_taps(a, a.kernel_size), out); },
+            const Tensor& out) { filter_image(c, Step::add, a.self, average_taps(a, a.self), out); },
   .ref =
       [](const Args& a) {
         const auto pooled = [&](const Tensor& t, std::optional<int64_t> divisor) {
@@ -219,6 +218,12 @@ TAPER_OP(avg_pool,
         const Tensor divisors = round(pooled(ones_like(x), 1) / pooled(ones_like(x), a.divisor_override));
         return (pooled(x, 1) / divisors).to(a.self.dtype());
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return avg_pool_backward(b.grad, last_sizes(a.self, a.kernel_size.size()), a.kernel_size,
+                                     a.stride, a.padding, a.ceil_mode, a.count_include_pad,
+                                     a.divisor_override);
+          }},
 };
 
 TAPER_OP(adaptive_avg_pool, "taper::adaptive_avg_pool(Tensor self, SymInt[] size) -> Tensor"){
@@ -244,6 +249,13 @@ TAPER_OP(adaptive_avg_pool, "taper::adaptive_avg_pool(Tensor self, SymInt[] size
         return mean(a.self, row_major_order(a.self.dim()).slice(a.self.dim() - a.size.size(), a.self.dim()),
                     true);
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            const SizeList size = last_sizes(a.self, a.size.size());
+            const auto is_one = [](Size length) { return is_constant(length, 1); };
+            return std::ranges::all_of(a.size, is_one) ? (b.grad / product(size)).expand(sizes_of(a.self))
+                                                       : adaptive_avg_pool_backward(b.grad, size);
+          }},
 };
 
 TAPER_OP(adaptive_max_pool_places, "taper::adaptive_max_pool_places(Tensor self, SymInt[] size) -> Tensor"){
@@ -343,43 +355,115 @@ TAPER_OP(adaptive_max_pool3d,
 TAPER_OP(avg_pool2d_backward,
          "aten::avg_pool2d_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, "
          "int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor"){
-  .meta =
-      [](const Args& a) {
-        return gradient_spec(
-            a.grad_output, a.self,
-            Pooling(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, {1}, a.ceil_mode).output);
-      },
-  .cpu =
-      [](const Context& c, const Args& a, const Tensor& out) {
-        filter_backward(c, a.grad_output, average_taps(a, kernel_of(a.kernel_size, 2)), out);
-      },
-};
+  .ref = [](const Args& a) { return average_gradient(a, 2); }};
 
 TAPER_OP(_adaptive_avg_pool2d_backward,
          "aten::_adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor"){
-  .meta =
-      [](const Args& a) {
-        return gradient_spec(a.grad_output, a.self, {a.grad_output.size(-2), a.grad_output.size(-1)});
-      },
-  .cpu =
-      [](const Context& c, const Args& a, const Tensor& out) {
-        filter_backward(c, a.grad_output, adaptive_taps(a.self, a.grad_output, 2), out);
-      },
-};
+  .ref = [](const Args& a) { return adaptive_avg_pool_backward(a.grad_output, last_sizes(a.self, 2)); }};
 
 TAPER_OP(max_pool2d_with_indices_backward,
          "aten::max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] "
          "stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor"){
+  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 2); }};
+
+TAPER_OP(max_pool_backward,
+         "taper::max_pool_backward(Tensor grad, Tensor self, int[] kernel_size, int[] stride, int[] padding, "
+         "int[] dilation, bool ceil_mode) -> Tensor"){
+  .accepts =
+      [](const Args& a) {
+        return a.self.dim() == 4 && a.kernel_size.size() == 2 && a.self.dtype() == DType::float32 &&
+               a.self.size(2) * a.self.size(3) < 1 << 24;
+      },
+  .meta =
+      [](const Args& a) {
+        const Shape expected = filtered_spec(a.self, max_pooling(a).output).shape;
+        check(a.grad.shape() == expected, "the gradient must have shape {}, not {}", expected,
+              a.grad.shape());
+        return like_spec(a.self, same_dtype(a.grad, a.self));
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Shape order = channels_last_order(4);
+        const Tensor image = dense(a.self, DType::float32, order);
+        const Tensor grad = dense(a.grad, DType::float32, order);
+        write_as(c, out, DType::float32, order, [&](const Tensor& result) {
+          cpu::route_to_maxima(c, image.shape(), max_pooling(a).taps(), pointer<float>(result),
+                               pointer<float>(image), pointer<float>(grad));
+        });
+      },
   .ref =
       [](const Args& a) {
-        gradient_spec(
-            a.grad_output, a.self,
-            Pooling(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, a.dilation, a.ceil_mode)
-                .output);
-        return zeros_like(a.self.flatten(-2))
-            .scatter_add_(-1, a.indices.flatten(-2), a.grad_output.flatten(-2))
-            .reshape_as(a.self);
+        return at_maxima(a.grad, a.self,
+                         max_pool_places(a.self, a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode),
+                         a.kernel_size.size());
       },
+};
+
+TAPER_OP(avg_pool_backward,
+         "taper::avg_pool_backward(Tensor self, SymInt[] size, int[] kernel_size, int[] stride, int[] "
+         "padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        check_floating(a.self);
+        Spec spec = filtered_spec(a.self, values(a.size));
+        const Shape pooled =
+            Pooling(allocate(spec, true), a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output;
+        check(pooled == values(last_sizes(a.self, a.size.size())),
+              "a gradient of shape {} does not end in {}", a.self.shape(), pooled);
+        return spec;
+      },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { filter_backward(c, a.self, average_taps(a, out), out); },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return avg_pool(b.grad, a.kernel_size, a.stride, a.padding, a.ceil_mode, a.count_include_pad,
+                            a.divisor_override);
+          }},
+};
+
+TAPER_OP(adaptive_avg_pool_backward,
+         "taper::adaptive_avg_pool_backward(Tensor self, SymInt[] size) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        check_floating(a.self);
+        check(!a.size.empty(), "the size is empty");
+        return filtered_spec(a.self, values(a.size));
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        filter_backward(c, a.self, adaptive_taps(out, a.self, a.size.size()), out);
+      },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return adaptive_avg_pool(b.grad, last_sizes(a.self, a.size.size()));
+          }},
+};
+
+TAPER_OP(avg_pool3d_backward,
+         "aten::avg_pool3d_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] stride, "
+         "int[3] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor"){
+  .ref = [](const Args& a) { return average_gradient(a, 3); },
+};
+
+TAPER_OP(_adaptive_avg_pool3d_backward,
+         "aten::_adaptive_avg_pool3d_backward(Tensor grad_output, Tensor self) -> Tensor"){
+  .ref = [](const Args& a) { return adaptive_avg_pool_backward(a.grad_output, last_sizes(a.self, 3)); },
+};
+
+TAPER_OP(max_pool3d_with_indices_backward,
+         "aten::max_pool3d_with_indices_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] "
+         "stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor indices) -> Tensor"){
+  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 3); },
+};
+
+TAPER_OP(adaptive_max_pool2d_backward,
+         "aten::adaptive_max_pool2d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor"){
+  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 2); },
+};
+
+TAPER_OP(adaptive_max_pool3d_backward,
+         "aten::adaptive_max_pool3d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor"){
+  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 3); },
 };
 
 }  // namespace taper::detail

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "core/random.h"
+#include "cpu/kernels.h"
 #include "ops/define.h"
 
 namespace taper::detail {
@@ -30,9 +31,19 @@ double check_probability(double p) {
 }
 
 Tensor keep_mask(const Tensor& like, const SizeList& sizes, double p) {
-  return like.new_empty(sizes, DType::bool_).bernoulli_(1 - p);
+  return mask_from_key(random_key(like.device()), sizes, 1 - p);
 }
 double survivor_scale(double p) { return p == 1 ? 0 : 1 / (1 - p); }
+
+void permute_randomly(const Context& c, const Tensor& out, const std::optional<Generator>& generator) {
+  check_fits(out.numel() - 1, out.dtype());
+  write_as(c, out, DType::int64, {0}, [&](const Tensor& t) {
+    auto* order = pointer<int64_t>(t);
+    std::iota(order, order + t.numel(), 0);
+    Draws draws(generator);
+    for (int64_t i = t.numel() - 1; i > 0; --i) std::swap(order[i], order[draws.below(i + 1)]);
+  });
+}
 
 }  // namespace
 
@@ -47,6 +58,7 @@ TAPER_OP(uniform_,
         return fill_randomly<double>(
             a, [&](Draws& d) { return a.from + (a.to - a.from) * d.uniform(precision(a.self.dtype())); });
       },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 
 TAPER_OP(normal_,
@@ -59,6 +71,7 @@ TAPER_OP(normal_,
         check(a.std >= 0, "the standard deviation is negative: {}", a.std);
         return fill_randomly<double>(a, [&](Draws& d) { return a.mean + a.std * d.normal(); });
       },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 
 TAPER_OP(exponential_,
@@ -70,6 +83,7 @@ TAPER_OP(exponential_,
         check(a.lambd > 0, "the rate must be positive, not {}", a.lambd);
         return fill_randomly<double>(a, [&](Draws& d) { return -std::log1p(-d.uniform()) / a.lambd; });
       },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 
 TAPER_OP(bernoulli__float,
@@ -79,6 +93,7 @@ TAPER_OP(bernoulli__float,
       [](const Args& a) {
         return fill_randomly<bool>(a, [p = check_probability(a.p)](Draws& d) { return d.uniform() < p; });
       },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 
 TAPER_OP(
@@ -97,6 +112,7 @@ TAPER_OP(
         return fill_randomly<int64_t>(
             a, [&](Draws& d) { return a.from + static_cast<int64_t>(d.below(last - a.from + 1)); });
       },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 
 TAPER_OP(rand,
@@ -174,16 +190,9 @@ TAPER_OP(randperm,
          "aten::randperm(SymInt n, *, ScalarType? dtype=4, Layout? layout=None, Device? device=None, bool? "
          "pin_memory=None) -> Tensor"){
   .tags = Tag::random,
-  .meta = [](const Args& a) { return Spec{{a.n.value()}, a.dtype.value_or(DType::int64)}; },
-  .cpu =
-      [](const Context& c, const Args&, const Tensor& out) {
-        check_fits(out.numel() - 1, out.dtype());
-        write_as(c, out, DType::int64, {0}, [](const Tensor& t) {
-          auto* order = pointer<int64_t>(t);
-          std::iota(order, order + t.numel(), 0);
-          Draws draws(kNone);
-          for (int64_t i = t.numel() - 1; i > 0; --i) std::swap(order[i], order[draws.below(i + 1)]);
-        });
+  .ref =
+      [](const Args& a) {
+        return randperm(a.n, std::optional<Generator>(), a.dtype, a.layout, a.device, kNone);
       },
 };
 
@@ -271,6 +280,81 @@ TAPER_OP(multinomial,
                 .uniform_(0, 1, a.generator);
         return searchsorted(bounds, draws * bounds.slice(-1, -1), false, true);
       },
+};
+
+TAPER_OP(random_key, "taper::random_key(Device device) -> Tensor"){
+  .tags = Tag::random,
+  .meta = [](const Args&) { return Spec{{}, DType::int64}; },
+  .cpu = [](const Context&, const Args&,
+            const Tensor& out) { *pointer<uint64_t>(out) = Draws(kNone).bits(); },
+};
+
+// True with chance `p`. Each element is a hash of the key and its place, so threads share the work, and a
+// backward pass can make the mask again.
+TAPER_OP(mask_from_key, "taper::mask_from_key(Tensor key, SymInt[] size, float p) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        check(a.key.dim() == 0 && a.key.dtype() == DType::int64, "the key must be one int64");
+        check_probability(a.p);
+        return Spec{values(a.size), DType::bool_};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        c.parallel_for(out.numel(), 1, [&](int64_t begin, int64_t end) {
+          cpu::kernels().draw_mask(pointer<uint8_t>(out), begin, end, *pointer<uint64_t>(a.key), a.p);
+        });
+      },
+};
+
+TAPER_OP(rand_generator,
+         "aten::rand.generator(SymInt[] size, *, Generator? generator, ScalarType? dtype=None, Layout? "
+         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return empty(a.size, a.dtype, a.layout, a.device).uniform_(0, 1, a.generator); },
+};
+
+TAPER_OP(randn_generator,
+         "aten::randn.generator(SymInt[] size, *, Generator? generator, ScalarType? dtype=None, Layout? "
+         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return empty(a.size, a.dtype, a.layout, a.device).normal_(0, 1, a.generator); },
+};
+
+TAPER_OP(randint_generator,
+         "aten::randint.generator(SymInt high, SymInt[] size, *, Generator? generator, ScalarType? dtype=4, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return randint(0, a.high, a.size, a.generator, a.dtype, a.layout, a.device); },
+};
+
+TAPER_OP(randint_low_generator,
+         "aten::randint.low_generator(SymInt low, SymInt high, SymInt[] size, *, Generator? generator, "
+         "ScalarType? dtype=4, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        return empty(a.size, a.dtype.value_or(DType::int64), a.layout, a.device)
+            .random_(a.low.value(), a.high.value(), a.generator);
+      },
+};
+
+TAPER_OP(
+        normal_float_float,
+        "aten::normal.float_float(float mean, float std, SymInt[] size, *, Generator? generator=None, "
+        "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        return empty(a.size, a.dtype, a.layout, a.device).normal_(a.mean, a.std, a.generator);
+      },
+};
+
+TAPER_OP(randperm_generator,
+         "aten::randperm.generator(SymInt n, *, Generator? generator, ScalarType? dtype=4, Layout? "
+         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::random,
+  .meta = [](const Args& a) { return Spec{{a.n.value()}, a.dtype.value_or(DType::int64)}; },
+  .cpu = [](const Context& c, const Args& a, const Tensor& out) { permute_randomly(c, out, a.generator); },
 };
 
 }  // namespace taper::detail

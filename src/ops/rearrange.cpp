@@ -57,6 +57,7 @@ TAPER_OP(flip, "aten::flip(Tensor self, int[] dims) -> Tensor"){
         }
         cpu::copy(c, out.shape(), operand(out), from);
       },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.flip(a.dims); }},
 };
 
 TAPER_OP(roll, "aten::roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor"){
@@ -180,6 +181,12 @@ TAPER_OP(constant_pad_nd, "aten::constant_pad_nd(Tensor self, SymInt[] pad, Scal
         }
         copy_into(c, inside, from);
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            SizeList back = a.pad;
+            for (Size& amount : back) amount = amount * -1;
+            return constant_pad_nd(b.grad, back);
+          }},
 };
 
 TAPER_OP(reflection_pad1d, "aten::reflection_pad1d(Tensor self, SymInt[2] padding) -> Tensor"){
@@ -240,6 +247,8 @@ TAPER_OP(diag_embed, "aten::diag_embed(Tensor self, int offset=0, int dim1=-2, i
         result.diagonal(a.offset, -2, -1).copy_(a.self);
         return result.movedim({-2, -1}, {a.dim1, a.dim2}).contiguous();
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) { return b.grad.diagonal(a.offset, a.dim1, a.dim2); }},
 };
 
 TAPER_OP(diag, "aten::diag(Tensor self, int diagonal=0) -> Tensor"){
@@ -303,6 +312,60 @@ TAPER_OP(rot90, "aten::rot90(Tensor self, int k=1, int[] dims=[0, 1]) -> Tensor"
         const int64_t turns = floor_mod(a.k, 4);
         if (turns % 2 == 0) return turns == 0 ? a.self.clone() : flip(a.self, a.dims);
         return flip(a.self, {a.dims[turns == 1 ? 1 : 0]}).transpose(a.dims[0], a.dims[1]);
+      },
+};
+
+TAPER_OP(reflection_pad1d_backward,
+         "aten::reflection_pad1d_backward(Tensor grad_output, Tensor self, SymInt[2] padding) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return reflection_pad1d(x[0], a.padding); }, {a.self},
+                         a.grad_output)[0];
+      },
+};
+
+TAPER_OP(reflection_pad2d_backward,
+         "aten::reflection_pad2d_backward(Tensor grad_output, Tensor self, SymInt[4] padding) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return reflection_pad2d(x[0], a.padding); }, {a.self},
+                         a.grad_output)[0];
+      },
+};
+
+TAPER_OP(reflection_pad3d_backward,
+         "aten::reflection_pad3d_backward(Tensor grad_output, Tensor self, SymInt[6] padding) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return reflection_pad3d(x[0], a.padding); }, {a.self},
+                         a.grad_output)[0];
+      },
+};
+
+TAPER_OP(replication_pad1d_backward,
+         "aten::replication_pad1d_backward(Tensor grad_output, Tensor self, SymInt[2] padding) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return replication_pad1d(x[0], a.padding); }, {a.self},
+                         a.grad_output)[0];
+      },
+};
+
+TAPER_OP(replication_pad2d_backward,
+         "aten::replication_pad2d_backward(Tensor grad_output, Tensor self, SymInt[4] padding) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return replication_pad2d(x[0], a.padding); }, {a.self},
+                         a.grad_output)[0];
+      },
+};
+
+TAPER_OP(replication_pad3d_backward,
+         "aten::replication_pad3d_backward(Tensor grad_output, Tensor self, SymInt[6] padding) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return replication_pad3d(x[0], a.padding); }, {a.self},
+                         a.grad_output)[0];
       },
 };
 

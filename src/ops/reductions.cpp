@@ -72,6 +72,25 @@ Tensor holds(const Tensor& t, const std::optional<Shape>& dims, bool keepdim, bo
 
 Scalar correction_of(bool unbiased) { return unbiased ? 1 : 0; }
 
+// A result of reducing `t`, with the dimensions that were dropped.
+Tensor unreduced(Tensor result, const Tensor& t, const Shape& dims, bool keepdim) {
+  const DimSet set = DimSet::or_all(dims, t.dim());
+  for (int64_t d = 0; !keepdim && d < t.dim(); ++d) result = set.has(d) ? result.unsqueeze(d) : result;
+  return result;
+}
+
+// Equal extremes share the gradient.
+template <class Args>
+Tensor extreme_gradient(const Args& a, const Back& b) {
+  const Tensor hits = (a.self == unreduced(b.result, a.self, a.dim, a.keepdim)).to(b.grad.dtype());
+  return unreduced(b.grad, a.self, a.dim, a.keepdim) / sum(hits, a.dim, true) * hits;
+}
+
+// For each element, the product of those before it.
+Tensor products_before(const Tensor& t, int64_t dim) {
+  return cumprod(cat({ones_like(t.slice(dim, 0, 1)), t.slice(dim, 0, -1)}, dim), dim);
+}
+
 }  // namespace
 
 TAPER_OP(sum_dim_IntList,
@@ -83,6 +102,10 @@ TAPER_OP(sum_dim_IntList,
       },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { reduce_into(c, Step::add, a.self, dims_or_none(a.dim), out); },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return unreduced(b.grad, a.self, dims_or_none(a.dim), a.keepdim).expand(sizes_of(a.self));
+          }},
 };
 
 TAPER_OP(prod_dim_int,
@@ -91,18 +114,29 @@ TAPER_OP(prod_dim_int,
   .meta = [](const Args& a) { return reduced(a.self, {a.dim}, a.keepdim, total_type(a.self, a.dtype)); },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { reduce_into(c, Step::mul, a.self, {a.dim}, out); },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) {
+            if (a.self.dim() == 0) return b.grad;
+            const Tensor x = a.self.to(b.grad.dtype());
+            return unreduced(b.grad, x, {a.dim}, a.keepdim) * products_before(x, a.dim) *
+                   products_before(x.flip(a.dim), a.dim).flip(a.dim);
+          }},
 };
 
 TAPER_OP(amax, "aten::amax(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor"){
   .meta = [](const Args& a) { return reduced_nonempty(a.self, a.dim, a.keepdim); },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { reduce_into(c, Step::maximum, a.self, a.dim, out); },
+  .vjp = {Arg::self, Arg::self | kResult,
+          [](const Args& a, const Back& b) { return extreme_gradient(a, b); }},
 };
 
 TAPER_OP(amin, "aten::amin(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor"){
   .meta = [](const Args& a) { return reduced_nonempty(a.self, a.dim, a.keepdim); },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { reduce_into(c, Step::minimum, a.self, a.dim, out); },
+  .vjp = {Arg::self, Arg::self | kResult,
+          [](const Args& a, const Back& b) { return extreme_gradient(a, b); }},
 };
 
 TAPER_OP(sum, "aten::sum(Tensor self, *, ScalarType? dtype=None) -> Tensor"){
@@ -179,7 +213,7 @@ TAPER_OP(
         "aten::std.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) "
         "-> Tensor"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return sqrt(var(a.self, a.dim, a.correction, a.keepdim)); },
+  .ref = [](const Args& a) { return power_of_size(var(a.self, a.dim, a.correction, a.keepdim), 0.5); },
 };
 
 TAPER_OP(std_dim,
@@ -197,7 +231,7 @@ TAPER_OP(std_mean_correction,
   .ref =
       [](const Args& a) {
         const auto [variance, center] = var_mean(a.self, a.dim, a.correction, a.keepdim);
-        return std::array{sqrt(variance), center};
+        return std::array{power_of_size(variance, 0.5), center};
       },
 };
 
@@ -207,7 +241,7 @@ TAPER_OP(logsumexp, "aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False
       [](const Args& a) {
         const Tensor x = a.self.to(float_type(a.self.dtype()));
         if (x.numel() == 0) return log(sum(x, a.dim, a.keepdim));
-        const Tensor largest = amax(x, a.dim, true);
+        const Tensor largest = amax(x.detach(), a.dim, true);
         const Tensor shift = masked_fill(largest, isinf(largest), 0);
         const Tensor total = sum(exp(x - shift), a.dim, a.keepdim);
         return log(total) + shift.view_as(total);
@@ -225,12 +259,13 @@ TAPER_OP(linalg_vector_norm,
         const Shape dims = dims_or_none(a.dim);
         const auto order = a.ord.to<double>();
         const auto total = [&](const Tensor& terms) { return sum(terms, dims, a.keepdim); };
-        const Tensor norm = order == 2            ? sqrt(total(square(x)))
-                            : order == 1          ? total(abs(x))
-                            : order == 0          ? total(x != 0)
-                            : order == kInfinity  ? amax(abs(x), dims, a.keepdim)
-                            : order == -kInfinity ? amin(abs(x), dims, a.keepdim)
-                                                  : pow(total(pow(abs(x), order)), 1 / order);
+        const Tensor norm = order == 2           ? power_of_size(total(square(x)), 0.5)
+                            : order == 1         ? total(abs(x))
+                            : order == 0         ? total(x != 0)
+                            : order == kInfinity ? amax(abs(x), dims, a.keepdim)
+                            : order == -kInfinity
+                                ? amin(abs(x), dims, a.keepdim)
+                                : power_of_size(total(power_of_size(abs(x), order)), 1 / order);
         return norm.to(real_type(dtype));
       },
 };
@@ -298,7 +333,7 @@ TAPER_OP(_cdist_forward, "aten::_cdist_forward(Tensor x1, Tensor x2, float p, in
           return linalg_vector_norm(gaps, a.p, {-1});
         }
         const Tensor lengths = sum(square(a.x1), {-1}, true) + sum(square(a.x2), {-1}, true).mT();
-        return sqrt(clamp_min(sub(lengths, matmul(a.x1, a.x2.mT()), 2), 0));
+        return power_of_size(clamp_min(sub(lengths, matmul(a.x1, a.x2.mT()), 2), 0), 0.5);
       },
 };
 
@@ -345,6 +380,32 @@ TAPER_OP(bincount, "aten::bincount(Tensor self, Tensor? weights=None, SymInt min
                 ? ones_like(bins)
                 : a.weights.to(a.weights.dtype() == DType::float32 ? DType::float32 : DType::float64);
         return weights.new_zeros({count}).index_add_(0, bins, weights);
+      },
+};
+
+// A power of what is not negative. At 0 its gradient is 0, which is what PyTorch gives a norm there.
+TAPER_OP(power_of_size, "taper::power_of_size(Tensor self, float exponent) -> Tensor"){
+  .ref = [](const Args& a) { return pow(a.self, a.exponent); },
+  .vjp = {Arg::self, Arg::self | kResult,
+          [](const Args& a, const Back& b) {
+            const Tensor is_zero = a.self == 0;
+            return masked_fill(b.grad * b.result * a.exponent / masked_fill(a.self, is_zero, 1), is_zero, 0);
+          }},
+};
+
+TAPER_OP(_cdist_backward,
+         "aten::_cdist_backward(Tensor grad, Tensor x1, Tensor x2, float p, Tensor cdist) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return _cdist_forward(x[0], a.x2, a.p, 2); }, {a.x1},
+                         a.grad)[0];
+      },
+};
+
+TAPER_OP(_pdist_backward, "aten::_pdist_backward(Tensor grad, Tensor self, float p, Tensor pdist) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return pull_back([&](const TensorList& x) { return _pdist_forward(x[0], a.p); }, {a.self}, a.grad)[0];
       },
 };
 

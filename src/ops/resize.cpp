@@ -134,6 +134,30 @@ Tensor resize_by(const Args& a, int64_t dims, Method method, bool align_corners 
   return resize(a.input, size, scales, static_cast<int64_t>(method), align_corners);
 }
 
+template <class Args>
+void check_resize(const Args& a) {
+  const Shape size = values(a.size);
+  check(a.method >= 0 && a.method <= static_cast<int64_t>(Method::cubic_antialiased), "{} is not a method",
+        a.method);
+  check(!size.empty() && size.size() == a.self.dim() - 2 && size.size() == std::ssize(a.scales) &&
+            std::ranges::min(size) > 0,
+        "shape {} cannot be resized to {}", a.self.shape(), size);
+  check(std::ranges::all_of(a.scales,
+                            [](double scale) { return scale == 0 || (scale > 1e-30 && scale < 1e30); }),
+        "a scale factor is not a positive number");
+}
+
+template <class Args>
+Tensor resize_gradient(const Args& a, Method method, bool align_corners,
+                       std::initializer_list<std::optional<double>> factors) {
+  check(a.input_size.size() == std::ssize(factors) + 2, "the input size must have {} entries",
+        factors.size() + 2);
+  Floats scales;
+  for (const std::optional<double>& factor : factors) scales.push_back(factor.value_or(0));
+  return resize_backward(a.grad_output, a.input_size.slice(2, a.input_size.size()), scales,
+                         static_cast<int64_t>(method), align_corners);
+}
+
 }  // namespace
 
 // A scale of 0 is worked out from the sizes.
@@ -144,14 +168,7 @@ TAPER_OP(resize,
   .meta =
       [](const Args& a) {
         const Shape size = values(a.size);
-        check(a.method >= 0 && a.method <= static_cast<int64_t>(Method::cubic_antialiased),
-              "{} is not a method", a.method);
-        check(!size.empty() && size.size() == a.self.dim() - 2 && size.size() == std::ssize(a.scales) &&
-                  std::ranges::min(size) > 0,
-              "shape {} cannot be resized to {}", a.self.shape(), size);
-        check(std::ranges::all_of(a.scales,
-                                  [](double scale) { return scale == 0 || (scale > 1e-30 && scale < 1e30); }),
-              "a scale factor is not a positive number");
+        check_resize(a);
         if (a.self.dtype() != DType::uint8 && size != a.self.shape().slice(2, a.self.dim()))
           check_floating(a.self);
         return filtered_spec(a.self, size);
@@ -165,6 +182,11 @@ TAPER_OP(resize,
                                : resize_taps<float>)(a.self, out, a.scales, method, a.align_corners);
         blends_bytes ? resize_bytes(c, a.self, taps, out) : filter_image(c, Step::add, a.self, taps, out);
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return resize_backward(b.grad, last_sizes(a.self, a.size.size()), a.scales, a.method,
+                                   a.align_corners);
+          }},
 };
 
 TAPER_OP(upsample_nearest1d_vec,
@@ -297,6 +319,109 @@ TAPER_OP(_upsample_bicubic2d_aa,
       [](const Args& a) {
         return resize_to(a.self, 2, Method::cubic_antialiased, a.align_corners, a.output_size,
                          {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(resize_backward,
+         "taper::resize_backward(Tensor self, SymInt[] size, float[] scales, int method, bool align_corners) "
+         "-> Tensor"){
+  .meta =
+      [](const Args& a) {
+        check_resize(a);
+        check_floating(a.self);
+        return filtered_spec(a.self, values(a.size));
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const auto taps = out.dtype() == DType::float64 ? resize_taps<double> : resize_taps<float>;
+        filter_backward(c, a.self,
+                        taps(out, a.self, a.scales, static_cast<Method>(a.method), a.align_corners), out);
+      },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return resize(b.grad, last_sizes(a.self, a.size.size()), a.scales, a.method, a.align_corners);
+          }},
+};
+
+TAPER_OP(upsample_nearest1d_backward,
+         "aten::upsample_nearest1d_backward(Tensor grad_output, SymInt[1] output_size, SymInt[3] input_size, "
+         "float? scales=None) -> Tensor"){
+  .ref = [](const Args& a) { return resize_gradient(a, Method::nearest, false, {a.scales}); },
+};
+
+TAPER_OP(upsample_nearest2d_backward,
+         "aten::upsample_nearest2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] input_size, "
+         "float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref = [](const Args& a) { return resize_gradient(a, Method::nearest, false, {a.scales_h, a.scales_w}); },
+};
+
+TAPER_OP(upsample_nearest3d_backward,
+         "aten::upsample_nearest3d_backward(Tensor grad_output, SymInt[3] output_size, SymInt[5] input_size, "
+         "float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_gradient(a, Method::nearest, false, {a.scales_d, a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(_upsample_nearest_exact2d_backward,
+         "aten::_upsample_nearest_exact2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] "
+         "input_size, float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_gradient(a, Method::nearest_exact, false, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(upsample_linear1d_backward,
+         "aten::upsample_linear1d_backward(Tensor grad_output, SymInt[1] output_size, SymInt[3] input_size, "
+         "bool align_corners, float? scales=None) -> Tensor"){
+  .ref = [](const Args& a) { return resize_gradient(a, Method::linear, a.align_corners, {a.scales}); },
+};
+
+TAPER_OP(upsample_bilinear2d_backward,
+         "aten::upsample_bilinear2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] "
+         "input_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_gradient(a, Method::linear, a.align_corners, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(upsample_trilinear3d_backward,
+         "aten::upsample_trilinear3d_backward(Tensor grad_output, SymInt[3] output_size, SymInt[5] "
+         "input_size, bool align_corners, float? scales_d=None, float? scales_h=None, float? scales_w=None) "
+         "-> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_gradient(a, Method::linear, a.align_corners, {a.scales_d, a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(upsample_bicubic2d_backward,
+         "aten::upsample_bicubic2d_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] input_size, "
+         "bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_gradient(a, Method::cubic, a.align_corners, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(_upsample_bilinear2d_aa_backward,
+         "aten::_upsample_bilinear2d_aa_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] "
+         "input_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_gradient(a, Method::linear_antialiased, a.align_corners, {a.scales_h, a.scales_w});
+      },
+};
+
+TAPER_OP(_upsample_bicubic2d_aa_backward,
+         "aten::_upsample_bicubic2d_aa_backward(Tensor grad_output, SymInt[2] output_size, SymInt[4] "
+         "input_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return resize_gradient(a, Method::cubic_antialiased, a.align_corners, {a.scales_h, a.scales_w});
       },
 };
 

@@ -37,4 +37,20 @@ void filter_image(const Context& context, Step step, const Tensor& in, const std
   }
 }
 
+void filter_backward(const Context& c, const Tensor& grad, std::vector<cpu::Taps> taps, const Tensor& out) {
+  for (int64_t d = 0, dims = std::ssize(taps); d < dims; ++d) {
+    std::vector<std::vector<std::pair<int64_t, double>>> readers(out.size(d - dims));
+    for (int64_t i = 0; i < taps[d].outputs(); ++i) {
+      for (int64_t t = taps[d].first[i]; t < taps[d].first[i + 1]; ++t)
+        readers[taps[d].index[t]].emplace_back(i, taps[d].weight[t]);
+    }
+    taps[d] = {};
+    for (const auto& list : readers) {
+      for (const auto& [i, weight] : list) taps[d].add(i, weight);
+      taps[d].end_output();
+    }
+  }
+  grad.numel() == 0 ? copy_into(c, out, wrap(0)) : filter_image(c, Step::add, grad, taps, out);
+}
+
 }  // namespace taper::detail

@@ -13,6 +13,14 @@ Spec filtered_spec(const Tensor& t, const Shape& size);
 void filter_image(const Context& context, Step step, const Tensor& in, const std::vector<cpu::Taps>& taps,
                   const Tensor& out);
 
+// The transpose of a linear filter, which is its gradient.
+void filter_backward(const Context& c, const Tensor& grad, std::vector<cpu::Taps> taps, const Tensor& out);
+// The sizes of the last dimensions.
+inline SizeList last_sizes(const Tensor& t, int64_t dims) {
+  check(t.dim() >= dims, "shape {} has fewer than {} dimensions", t.shape(), dims);
+  return sizes_of(t).slice(t.dim() - dims, t.dim());
+}
+
 // Keys' cubic convolution kernel.
 template <class T>
 T cubic_weight(T distance, std::type_identity_t<T> a) {

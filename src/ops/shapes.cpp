@@ -6,17 +6,31 @@ namespace {
 
 // Pieces of `length` along `dim`, the last of which may be shorter.
 TensorList pieces(const Tensor& t, int64_t dim, int64_t count, Size length) {
-  TensorList result;
-  result.reserve(count);
-  for (int64_t i = 0; i < count; ++i) result.push_back(t.slice(dim, length * i, length * (i + 1)));
-  return result;
+  SizeList lengths = SizeList::filled(count, length);
+  lengths.back() = size_of(t, dim) - length * (count - 1);
+  return split_with_sizes(t, lengths, dim);
+}
+
+// The gradient of a tensor that was cut into the results.
+TensorList gradients_of_pieces(const Back& b) {
+  TensorList grads = b.grads;
+  for (size_t i = 0; i < grads.size(); ++i)
+    grads[i] = grads[i].defined() ? grads[i] : zeros_for(b.results[i]);
+  return grads;
 }
 
 }  // namespace
 
 TAPER_OP(detach, "aten::detach(Tensor(a) self) -> Tensor(a)"){
-  .tags = Tag::identity, .ref = [](const Args& a) { return alias(a.self); }};
+  .tags = Tag::identity | Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        const NoGrad no_grad;
+        return alias(a.self);
+      },
+};
 TAPER_OP(detach_, "aten::detach_(Tensor(a!) self) -> Tensor(a!)"){
+  .tags = Tag::no_gradient,
   .ref = [](const Args& a) { return a.self; },
 };
 
@@ -202,6 +216,8 @@ TAPER_OP(split_with_sizes,
               a.self.size(a.dim), a.dim);
         return result;
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) { return cat(gradients_of_pieces(b), a.dim); }},
 };
 
 TAPER_OP(split_Tensor,
@@ -267,6 +283,8 @@ TAPER_OP(unbind_int, "aten::unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor
           result.push_back(a.self.select(a.dim, i));
         return result;
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) { return stack(gradients_of_pieces(b), a.dim); }},
 };
 
 TAPER_OP(narrow_Tensor, "aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)")

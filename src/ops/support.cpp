@@ -121,6 +121,8 @@ Tensor along(const Tensor& vector, int64_t dim, int64_t rank) {
   return result;
 }
 
+Tensor zeros_for(const Tensor& like) { return zeros(sizes_of(like), like.dtype()); }
+
 Tensor scale_and_shift(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (weight.defined()) return bias.defined() ? addcmul(bias, x, weight) : x * weight;
   return bias.defined() ? x + bias : x;

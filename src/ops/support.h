@@ -1,6 +1,8 @@
 // What the operators' blocks share.
 #pragma once
 
+#include <taper/ops.h>
+
 #include <cmath>
 #include <limits>
 
@@ -76,6 +78,14 @@ inline Tensor widened(const Tensor& t) { return t.defined() ? t.to(wide_type(t.d
 inline Tensor with_a_dimension(const Tensor& t) { return t.dim() == 0 ? t.unsqueeze(0) : t; }
 // A vector along dimension `dim` of `rank`, for broadcasting.
 Tensor along(const Tensor& vector, int64_t dim, int64_t rank);
+inline Tensor conjugate(const Tensor& t) { return is_complex(t.dtype()) ? conj_physical(t) : t; }
+// Zeros like a tensor that may have no data.
+Tensor zeros_for(const Tensor& like);
+// Whether a number is that constant in every run.
+inline bool is_constant(const Scalar& number, double value) {
+  return number.id_() == kNoSymbol && number.to<double>() == value;
+}
+inline Tensor times(const Tensor& t, const Scalar& factor) { return is_constant(factor, 1) ? t : t * factor; }
 // x * weight + bias, where either may be undefined.
 Tensor scale_and_shift(const Tensor& x, const Tensor& weight, const Tensor& bias);
 Scalar lowest_value(DType dtype);

@@ -12,73 +12,145 @@ const Tensor& not_bool(const Tensor& t) {
   return t;
 }
 
+Tensor erf_slope(const Tensor& x) { return exp(-square(x)) * (2 * std::numbers::inv_sqrtpi); }
+
 }  // namespace
 
 TAPER_OP(abs, "aten::abs(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::abs, Promotion::to_real, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::abs, Promotion::to_real, {&not_bool(a.self)}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * sgn(a.self); }},
+};
 TAPER_OP(neg, "aten::neg(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::neg, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::neg, Promotion::common, {&not_bool(a.self)}}; },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return -b.grad; }},
+};
 TAPER_OP(sign, "aten::sign(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::sign, Promotion::common, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sign, Promotion::common, {&a.self}}; },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+};
 TAPER_OP(signbit, "aten::signbit(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::signbit, Promotion::to_bool, {&a.self}}; }};
 TAPER_OP(ceil, "aten::ceil(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::ceil, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::ceil, Promotion::common, {&not_bool(a.self)}}; },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+};
 TAPER_OP(floor, "aten::floor(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::floor, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::floor, Promotion::common, {&not_bool(a.self)}}; },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+};
 TAPER_OP(round, "aten::round(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::round, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::round, Promotion::common, {&not_bool(a.self)}}; },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+};
 TAPER_OP(trunc, "aten::trunc(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::trunc, Promotion::common, {&not_bool(a.self)}}; }};
+  .map = [](const Args& a) { return Map{Step::trunc, Promotion::common, {&not_bool(a.self)}}; },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+};
 
 TAPER_OP(reciprocal, "aten::reciprocal(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::reciprocal, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::reciprocal, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult,
+          [](const Args&, const Back& b) { return -b.grad * conjugate(b.result * b.result); }},
+};
 TAPER_OP(sqrt, "aten::sqrt(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::sqrt, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sqrt, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return b.grad / (conjugate(b.result) * 2); }},
+};
 TAPER_OP(rsqrt, "aten::rsqrt(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::rsqrt, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::rsqrt, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return b.grad * pow(b.result, 3) * -0.5; }},
+};
 TAPER_OP(exp, "aten::exp(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::exp, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::exp, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return b.grad * conjugate(b.result); }},
+};
 TAPER_OP(expm1, "aten::expm1(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::expm1, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::expm1, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return addcmul(b.grad, b.grad, b.result); }},
+};
 TAPER_OP(log, "aten::log(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::log, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / conjugate(a.self); }},
+};
 TAPER_OP(log1p, "aten::log1p(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::log1p, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log1p, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / (a.self + 1); }},
+};
 TAPER_OP(log2, "aten::log2(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::log2, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log2, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad / (a.self * std::numbers::ln2); }},
+};
 TAPER_OP(log10, "aten::log10(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::log10, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::log10, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad / (a.self * std::numbers::ln10); }},
+};
 TAPER_OP(sin, "aten::sin(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::sin, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sin, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * conjugate(cos(a.self)); }},
+};
 TAPER_OP(cos, "aten::cos(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::cos, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::cos, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return -b.grad * conjugate(sin(a.self)); }},
+};
 TAPER_OP(tan, "aten::tan(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::tan, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::tan, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return b.grad * (square(b.result) + 1); }},
+};
 TAPER_OP(asin, "aten::asin(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::asin, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::asin, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad * rsqrt(1 - square(a.self)); }},
+};
 TAPER_OP(acos, "aten::acos(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::acos, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::acos, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return -b.grad * rsqrt(1 - square(a.self)); }},
+};
 TAPER_OP(atan, "aten::atan(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::atan, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::atan, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / (square(a.self) + 1); }},
+};
 TAPER_OP(sinh, "aten::sinh(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::sinh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sinh, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * cosh(a.self); }},
+};
 TAPER_OP(cosh, "aten::cosh(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::cosh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::cosh, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * sinh(a.self); }},
+};
 TAPER_OP(tanh, "aten::tanh(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::tanh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::tanh, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return tanh_backward(b.grad, b.result); }},
+};
 TAPER_OP(asinh, "aten::asinh(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::asinh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::asinh, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad * rsqrt(square(a.self) + 1); }},
+};
 TAPER_OP(acosh, "aten::acosh(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::acosh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::acosh, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad * rsqrt(square(a.self) - 1); }},
+};
 TAPER_OP(atanh, "aten::atanh(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::atanh, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::atanh, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / (1 - square(a.self)); }},
+};
 TAPER_OP(erf, "aten::erf(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::erf, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::erf, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * erf_slope(a.self); }},
+};
 TAPER_OP(erfc, "aten::erfc(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::erfc, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::erfc, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return -b.grad * erf_slope(a.self); }},
+};
 TAPER_OP(sigmoid, "aten::sigmoid(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::sigmoid, Promotion::to_float, {&a.self}}; }};
+  .map = [](const Args& a) { return Map{Step::sigmoid, Promotion::to_float, {&a.self}}; },
+  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return sigmoid_backward(b.grad, b.result); }},
+};
 
 TAPER_OP(bitwise_not, "aten::bitwise_not(Tensor self) -> Tensor"){
   .accepts = [](const Args& a) { return a.self.dtype() != DType::bool_; },
@@ -123,7 +195,14 @@ TAPER_OP(absolute, "aten::absolute(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return abs(a.self); },
 };
 
-TAPER_OP(sgn, "aten::sgn(Tensor self) -> Tensor"){.ref = [](const Args& a) { return sign(a.self); }};
+TAPER_OP(sgn, "aten::sgn(Tensor self) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        if (!is_complex(a.self.dtype())) return sign(a.self);
+        const Tensor size = abs(a.self);
+        return a.self / masked_fill(size, size == 0, 1);
+      },
+};
 TAPER_OP(frac,
          "aten::frac(Tensor self) -> Tensor"){.ref = [](const Args& a) { return a.self - trunc(a.self); }};
 TAPER_OP(exp2, "aten::exp2(Tensor self) -> Tensor"){.ref = [](const Args& a) { return pow(2.0, a.self); }};
@@ -141,7 +220,8 @@ TAPER_OP(sinc, "aten::sinc(Tensor self) -> Tensor"){
   .ref =
       [](const Args& a) {
         const Tensor angle = a.self * std::numbers::pi;
-        return where(angle == 0, 1, sin(angle) / angle);
+        // The branch not taken must not divide by 0, or the gradient would be NaN.
+        return where(angle == 0, 1 - square(angle) / 6, sin(angle) / masked_fill(angle, angle == 0, 1));
       },
 };
 

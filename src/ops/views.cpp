@@ -1,5 +1,6 @@
 // Operators that give a new geometry to the same storage.
 #include "ops/define.h"
+#include "ops/strided_pair.h"
 
 namespace taper::detail {
 namespace {
@@ -73,12 +74,12 @@ Geometry reinterpreted(Geometry g, DType dtype) {
   return g;
 }
 
-// Gives `t` itself the geometry of `view`.
-Tensor become(const Tensor& t, const Tensor& view) {
-  TensorImpl& to = t.impl_();
-  to.shape = view.shape();
-  to.strides = view.strides();
-  to.numel = view.numel();
+// Gives `t` itself the shape and strides of `view`.
+Tensor reshape_in_place(const Tensor& t, const Tensor& view) {
+  Geometry g(t);
+  g.shape = view.shape();
+  g.strides = view.strides();
+  become(t, make_view(g));
   return t;
 }
 
@@ -88,6 +89,7 @@ TAPER_OP(alias, "aten::alias(Tensor(a) self) -> Tensor(a)"){
   .tags = Tag::identity,
   .view = [](const Args& a) { return Geometry(a.self); },
   .inverse = [](const Args&, const Tensor& updated) { return updated; },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
 };
 
 TAPER_OP(as_strided,
@@ -105,6 +107,8 @@ TAPER_OP(as_strided,
         make_tensor(a.self.impl_().storage, {g.shape, g.dtype, g.strides}, offset);
         return g;
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) { return StridedPair(a).gradient_of_whole(b.grad); }},
 };
 
 TAPER_OP(view, "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)"){
@@ -116,6 +120,7 @@ TAPER_OP(view, "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)"){
              values(a.size));
       },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
 TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){
@@ -123,13 +128,17 @@ TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){
       [](const Args& a) {
         const Shape shape = infer_shape(a.shape, a.self);
         const std::optional<Geometry> g = try_view(a.self, shape);
-        return g ? make_view(*g) : a.self.clone(kContiguous).view(shape);
+        if (!g) return a.self.clone(kContiguous).view(shape);
+        Tensor view = make_view(*g);
+        if (grad_enabled) link_view(view, a.self);
+        return view;
       },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
 TAPER_OP(view_dtype, "aten::view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)"){
-  .tags = Tag::reads_strides,
+  .tags = Tag::no_gradient | Tag::reads_strides,
   .view = [](const Args& a) { return reinterpreted(Geometry(a.self), a.dtype); },
 };
 
@@ -143,6 +152,8 @@ TAPER_OP(view_as_real, "aten::view_as_real(Tensor(a) self) -> Tensor(a)"){
       },
   .inverse = [](const Args&,
                 const Tensor& updated) { return complex(updated.select(-1, 0), updated.select(-1, 1)); },
+  .vjp = {Arg::self, kNothing,
+          [](const Args&, const Back& b) { return view_as_complex(b.grad.clone(kContiguous)); }},
 };
 
 TAPER_OP(view_as_complex, "aten::view_as_complex(Tensor(a) self) -> Tensor(a)"){
@@ -156,6 +167,7 @@ TAPER_OP(view_as_complex, "aten::view_as_complex(Tensor(a) self) -> Tensor(a)"){
         g.erase(a.self.dim() - 1);
         return g;
       },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return view_as_real(b.grad); }},
 };
 
 TAPER_OP(expand, "aten::expand(Tensor(a) self, SymInt[] size, *, bool implicit=False) -> Tensor(a)"){
@@ -170,6 +182,7 @@ TAPER_OP(expand, "aten::expand(Tensor(a) self, SymInt[] size, *, bool implicit=F
         g.strides = broadcast_strides(a.self, g.shape);
         return g;
       },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return sum_to(b.grad, a.self); }},
 };
 
 TAPER_OP(permute, "aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)"){
@@ -187,6 +200,8 @@ TAPER_OP(permute, "aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)"){
       },
   .inverse = [](const Args& a,
                 const Tensor& updated) { return updated.movedim(row_major_order(a.self.dim()), a.dims); },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) { return b.grad.movedim(row_major_order(a.self.dim()), a.dims); }},
 };
 
 TAPER_OP(transpose_int, "aten::transpose.int(Tensor(a) self, int dim0, int dim1) -> Tensor(a)"){
@@ -200,6 +215,7 @@ TAPER_OP(transpose_int, "aten::transpose.int(Tensor(a) self, int dim0, int dim1)
         return g;
       },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.transpose(a.dim0, a.dim1); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.transpose(a.dim0, a.dim1); }},
 };
 
 TAPER_OP(select_int, "aten::select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)"){
@@ -217,6 +233,10 @@ TAPER_OP(select_int, "aten::select.int(Tensor(a) self, int dim, SymInt index) ->
       },
   .inverse = [](const Args& a,
                 const Tensor& updated) { return select_scatter(a.self, updated, a.dim, a.index); },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return select_backward(b.grad, sizes_of(a.self), a.dim, a.index);
+          }},
 };
 
 TAPER_OP(slice_Tensor,
@@ -242,21 +262,29 @@ TAPER_OP(slice_Tensor,
       [](const Args& a, const Tensor& updated) {
         return slice_scatter(a.self, updated, a.dim, a.start, a.end, a.step);
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return slice_backward(b.grad, sizes_of(a.self), a.dim, a.start.value_or(0),
+                                  a.end.value_or(std::numeric_limits<int64_t>::max()), a.step);
+          }},
 };
 
 TAPER_OP(squeeze, "aten::squeeze(Tensor(a) self) -> Tensor(a)"){
   .view = [](const Args& a) { return squeezed(a.self, DimSet::or_all({}, a.self.dim())); },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
 TAPER_OP(squeeze_dim, "aten::squeeze.dim(Tensor(a) self, int dim) -> Tensor(a)"){
   .view = [](const Args& a) { return squeezed(a.self, DimSet({a.dim}, a.self.dim())); },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
 TAPER_OP(squeeze_dims, "aten::squeeze.dims(Tensor(a) self, int[] dim) -> Tensor(a)"){
   .view = [](const Args& a) { return squeezed(a.self, DimSet(a.dim, a.self.dim())); },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
 TAPER_OP(unsqueeze, "aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)"){
@@ -268,6 +296,7 @@ TAPER_OP(unsqueeze, "aten::unsqueeze(Tensor(a) self, int dim) -> Tensor(a)"){
         return g;
       },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.squeeze(a.dim); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.squeeze(a.dim); }},
 };
 
 TAPER_OP(diagonal, "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)"){
@@ -290,6 +319,10 @@ TAPER_OP(diagonal, "aten::diagonal(Tensor(a) self, int offset=0, int dim1=0, int
       [](const Args& a, const Tensor& updated) {
         return diagonal_scatter(a.self, updated, a.offset, a.dim1, a.dim2);
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return diagonal_backward(b.grad, sizes_of(a.self), a.offset, a.dim1, a.dim2);
+          }},
 };
 
 TAPER_OP(unfold, "aten::unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)"){
@@ -306,25 +339,35 @@ TAPER_OP(unfold, "aten::unfold(Tensor(a) self, int dimension, int size, int step
         g.strides[dim] *= std::min(a.step, size + 1);
         return g;
       },
+  .vjp = {Arg::self, kNothing,
+          [](const Args& a, const Back& b) {
+            return unfold_backward(b.grad, sizes_of(a.self), a.dimension, a.size, a.step);
+          }},
 };
 
 TAPER_OP(unsqueeze_, "aten::unsqueeze_(Tensor(a!) self, int dim) -> Tensor(a!)"){
   .tags = Tag::changes_shape,
-  .direct = [](const Args& a) { return become(a.self, a.self.unsqueeze(a.dim)); },
+  .direct = [](const Args& a) { return reshape_in_place(a.self, a.self.unsqueeze(a.dim)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
 TAPER_OP(squeeze__dim, "aten::squeeze_.dim(Tensor(a!) self, int dim) -> Tensor(a!)"){
   .tags = Tag::changes_shape,
-  .direct = [](const Args& a) { return become(a.self, a.self.squeeze(a.dim)); },
+  .direct = [](const Args& a) { return reshape_in_place(a.self, a.self.squeeze(a.dim)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
 TAPER_OP(transpose_, "aten::transpose_(Tensor(a!) self, int dim0, int dim1) -> Tensor(a!)"){
   .tags = Tag::changes_shape,
-  .direct = [](const Args& a) { return become(a.self, a.self.transpose(a.dim0, a.dim1)); },
+  .direct = [](const Args& a) { return reshape_in_place(a.self, a.self.transpose(a.dim0, a.dim1)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.transpose(a.dim0, a.dim1); }},
 };
 
 TAPER_OP(t_, "aten::t_(Tensor(a!) self) -> Tensor(a!)"){
-  .tags = Tag::changes_shape, .direct = [](const Args& a) { return become(a.self, a.self.t()); }};
+  .tags = Tag::changes_shape,
+  .direct = [](const Args& a) { return reshape_in_place(a.self, a.self.t()); },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad.t(); }},
+};
 
 TAPER_OP(resize_,
          "aten::resize_(Tensor(a!) self, SymInt[] size, *, MemoryFormat? memory_format=None) -> Tensor(a!)"){
@@ -345,11 +388,14 @@ TAPER_OP(resize_,
           storage->size = bytes;
           storage->buffer = std::move(larger);
         }
-        return become(a.self, wanted);
+        return reshape_in_place(a.self, wanted);
       },
 };
 
 TAPER_OP(squeeze_, "aten::squeeze_(Tensor(a!) self) -> Tensor(a!)"){
-  .tags = Tag::changes_shape, .direct = [](const Args& a) { return become(a.self, a.self.squeeze()); }};
+  .tags = Tag::changes_shape,
+  .direct = [](const Args& a) { return reshape_in_place(a.self, a.self.squeeze()); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
+};
 
 }  // namespace taper::detail

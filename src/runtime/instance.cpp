@@ -2,11 +2,13 @@
 
 #include <unordered_set>
 
+#include "autograd/tape.h"
+#include "compiler/compiled.h"
 #include "compiler/executor.h"
-#include "compiler/passes.h"
 #include "formats/pickle.h"
 #include "formats/pt2.h"
 #include "graph/aliases.h"
+#include "runtime/modes.h"
 
 namespace taper::detail {
 namespace {
@@ -14,28 +16,44 @@ namespace {
 using Storages = std::unordered_set<const Storage*>;
 
 // State is any storage that the graph writes, whatever the signature calls it.
-Storages find_state(const Exported& model) {
-  const Aliases aliases(model.graph);
+Storages find_state(const Exported& model, const Graph& graph) {
+  const Aliases aliases(graph);
   Storages state;
   for (size_t i = 0; i < model.weights.size(); ++i) {
-    if (aliases.is_written(model.graph.inputs[i])) state.insert(storage_of(model.weights[i].tensor));
+    if (aliases.is_written(graph.inputs[i])) state.insert(storage_of(model.weights[i].tensor));
   }
   return state;
 }
 
-// The graph with all weights as constants, but for state and for those that someone else may write.
+// The graph with its weights as constants, but for those that may change: state, what is being trained or has
+// a substitute, and what someone else may write. Which they are never depends on earlier calls, so that a
+// resumed run rounds as the original did.
 class Executable {
  public:
-  Executable(const Exported& model, const Storages& state, bool optimized)
-      : interpreter_(prepare(model, state, optimized)),
-        executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr) {
-    const Graph& graph = interpreter_.graph();
-    const auto hold = [&](const Values& values) {
-      for (const Value& value : values)
-        for_tensors(value, [&](const Tensor& t) { constants_.insert(storage_of(t)); });
-    };
-    for (const Node& node : graph.nodes) hold(node.inputs);
-    hold(graph.outputs);
+  Executable(const Exported& model, Graph graph, const Storages& state, const TensorList& weights,
+             const TensorList& substitutes, bool optimized) {
+    const Storages written = find_state(model, graph);
+    writes_weights_ = !written.empty();
+    Values constants(graph.symbol_count());
+    Values inputs;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const Storage* storage = storage_of(model.weights[i].tensor);
+      const bool is_state = state.contains(storage) || written.contains(storage);
+      const Role role = is_state ? Role::state : role_of(weights, substitutes, i);
+      roles_.push_back(role);
+      if (role == Role::fixed && optimized) stamps_.emplace_back(storage, storage->stamp());
+      if (role == Role::fixed && !(optimized && storage->is_lent())) {
+        constants[symbol_of(graph.inputs[i])] = model.weights[i].tensor;
+      } else {
+        variable_weights_.push_back(i);
+        inputs.push_back(graph.inputs[i]);
+      }
+    }
+    graph.inputs.erase(graph.inputs.begin(), graph.inputs.begin() + std::ssize(weights));
+    graph.inputs.insert(graph.inputs.begin(), inputs.begin(), inputs.end());
+    for (Node& node : graph.nodes) substitute_all(node.inputs, constants);
+    substitute_all(graph.outputs, constants);
+    compiled_.emplace(std::move(graph), optimized);
   }
 
   // False once a weight that was folded or packed may have changed.
@@ -43,72 +61,87 @@ class Executable {
     return std::ranges::all_of(stamps_,
                                [](const auto& entry) { return entry.first->stamp() == entry.second; });
   }
-  const Interpreter& interpreter() const { return interpreter_; }
 
-  Values run(const TensorList& weights, Values inputs) const {
+  bool suits(const TensorList& weights, const TensorList& substitutes) const {
+    for (size_t i = 0; i < roles_.size(); ++i) {
+      if (roles_[i] != Role::state && roles_[i] != role_of(weights, substitutes, i)) return false;
+    }
+    return true;
+  }
+
+  bool writes_weights() const { return writes_weights_; }
+  Compiled& compiled() { return *compiled_; }
+
+  Values run(const TensorList& weights, const TensorList& substitutes, Values inputs) {
     inputs.insert(inputs.begin(), variable_weights_.size(), Value());
-    for (size_t i = 0; i < variable_weights_.size(); ++i) inputs[i] = weights[variable_weights_[i]];
-    Values outputs = executor_ ? executor_->run(inputs) : interpreter_.run(inputs);
+    const std::span given(inputs.data(), variable_weights_.size());
+    for (size_t next = 0; const size_t i : variable_weights_) {
+      const Tensor& t = is_given(substitutes, i) ? substitutes[i] : weights[i];
+      // A history that a write gives to state ends with the call.
+      given[next++] = roles_[i] == Role::state && !is_tracked(t) ? bare(t) : t;
+    }
+    Values outputs = compiled_->run(inputs);
     // A result must stay as it is after later calls, and a write to it must not change the program.
     for (Value& output : outputs) {
       for_tensors(output, [&](Tensor& t) {
-        const auto shares = [&](size_t i) { return storage_of(weights[i]) == storage_of(t); };
-        if (constants_.contains(storage_of(t)) || std::ranges::any_of(variable_weights_, shares))
-          t = t.clone();
+        const auto shares = [&](const Value& weight) {
+          return storage_of(weight.get<Tensor>()) == storage_of(t);
+        };
+        if (std::ranges::any_of(given, shares)) t = t.clone();
       });
     }
     return outputs;
   }
 
  private:
-  Graph prepare(const Exported& model, const Storages& state, bool optimized) {
-    Graph graph = model.graph;
-    Values constants(graph.symbol_count());
-    Values inputs;
-    for (size_t i = 0; i < graph.inputs.size(); ++i) {
-      const Storage* storage = i < model.weights.size() ? storage_of(model.weights[i].tensor) : nullptr;
-      const bool is_fixed = storage && !state.contains(storage);
-      if (is_fixed && optimized) stamps_.emplace_back(storage, storage->stamp());
-      if (is_fixed && !(optimized && storage->is_lent())) {
-        constants[symbol_of(graph.inputs[i])] = model.weights[i].tensor;
-        continue;
-      }
-      if (storage) variable_weights_.push_back(i);
-      inputs.push_back(graph.inputs[i]);
-    }
-    graph.inputs = std::move(inputs);
-    for (Node& node : graph.nodes) substitute_all(node.inputs, constants);
-    substitute_all(graph.outputs, constants);
-    if (optimized) optimize(graph);
-    return graph;
+  enum class Role : uint8_t { fixed, variable, state };
+
+  static bool is_given(const TensorList& substitutes, size_t i) {
+    return !substitutes.empty() && substitutes[i].defined();
   }
 
+  static Role role_of(const TensorList& weights, const TensorList& substitutes, size_t i) {
+    return is_tracked(weights[i]) || is_given(substitutes, i) ? Role::variable : Role::fixed;
+  }
+
+  std::vector<Role> roles_;
   std::vector<std::pair<const Storage*, uint64_t>> stamps_;
   std::vector<size_t> variable_weights_;
-  Storages constants_;
-  Interpreter interpreter_;
-  std::unique_ptr<Executor> executor_;
+  bool writes_weights_;
+  std::optional<Compiled> compiled_;
 };
+
+// Enough for both modes, each with and without substitutes.
+constexpr size_t kMostExecutables = 4;
 
 }  // namespace
 
 struct Instance::Shared {
-  std::shared_ptr<const Executable> current() {
+  std::shared_ptr<Executable> current(bool training, const TensorList& weights,
+                                      const TensorList& substitutes) {
     const std::lock_guard lock(mutex);
-    if (!executable || !executable->is_current()) {
-      executable.reset();  // Frees the old packed weights first.
-      executable = std::make_shared<const Executable>(model, state, optimize);
-      release_cached_memory();
+    for (const auto& [mode, executable] : executables) {
+      if (mode == training && executable->suits(weights, substitutes) && executable->is_current())
+        return executable;
     }
-    return executable;
+    // The old packed weights go first. Those of weights that are now trained will never serve again.
+    std::erase_if(executables, [&](const auto& entry) {
+      return !entry.second->is_current() || (substitutes.empty() && entry.first == training);
+    });
+    if (executables.size() == kMostExecutables) executables.erase(executables.begin());
+    const auto made = std::make_shared<Executable>(
+        model, training == model.is_training ? model.graph : in_other_mode(model), state, weights,
+        substitutes, optimize);
+    return executables.emplace_back(training, made).second;
   }
 
   Exported model;
   std::string path;
   bool optimize = true;
   Storages state;
+  std::atomic<bool> has_warned = false;
   std::mutex mutex;
-  std::shared_ptr<const Executable> executable;
+  std::vector<std::pair<bool, std::shared_ptr<Executable>>> executables;
 };
 
 Exported read_exported(const std::string& path, const LoadOptions& options) {
@@ -118,7 +151,8 @@ Exported read_exported(const std::string& path, const LoadOptions& options) {
   });
 }
 
-Instance::Instance(Exported model, std::string path, bool optimize) : shared_(std::make_shared<Shared>()) {
+Instance::Instance(Exported model, std::string path, bool optimize)
+    : shared_(std::make_shared<Shared>()), is_training_(model.is_training) {
   shared_->model = std::move(model);
   shared_->path = std::move(path);
   shared_->optimize = optimize;
@@ -126,16 +160,19 @@ Instance::Instance(Exported model, std::string path, bool optimize) : shared_(st
     const std::set<std::string>& missing = shared_->model.missing_operators;
     check(missing.empty(), "the model needs {} that Taper does not have: {}",
           missing.size() == 1 ? "an operator" : format("{} operators", missing.size()), join(missing));
-    shared_->state = find_state(shared_->model);
-    for (const Weight& weight : shared_->model.weights) weights_.push_back(weight.tensor);
+    shared_->state = find_state(shared_->model, shared_->model.graph);
+    for (const Weight& weight : shared_->model.weights) weights_.push_back(bare(weight.tensor));
     copy_state(TensorList(weights_));
-    shared_->current();
+    track(false);
+    shared_->current(is_training_, weights_, {})->compiled().inference();
   });
 }
 
-Instance::Instance(const Instance& other) : shared_(other.shared_), weights_(other.weights_) {
+Instance::Instance(const Instance& other)
+    : shared_(other.shared_), weights_(other.weights_), is_training_(other.is_training()) {
   const std::lock_guard lock(other.turn_);
   copy_state(other.weights_);
+  track(true);
 }
 
 Instance::~Instance() = default;
@@ -147,10 +184,76 @@ void Instance::copy_state(const TensorList& from) {
     if (!shared_->state.contains(storage_of(model().weights[i].tensor))) continue;
     const Storage& source = *storage_of(from[i]);
     std::shared_ptr<Storage>& copy = copies[&source];
-    if (!copy) std::copy_n(source.data, source.size, (copy = std::make_shared<Storage>(source.size))->data);
+    if (!copy) copy = source.copy();
     weights_[i] = make_view(Geometry(from[i]));
     weights_[i].impl_().storage = copy;
   }
+}
+
+// Tied weights are one leaf.
+void Instance::track(bool state_only) {
+  std::map<std::string, std::shared_ptr<Tracking>> leaves;
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    const Tensor& t = weights_[i];
+    if (state_only && t.impl_().tracking) continue;
+    variable_of(t).anchored = true;
+    if (t.numel() > 0) t.impl_().tracking = leaves.try_emplace(view_key(t), t.impl_().tracking).first->second;
+  }
+  handles_.resize(weights_.size());
+}
+
+// Changing a handle's shape in place cannot change the program's.
+Tensor Instance::handle(size_t index) const {
+  const std::lock_guard lock(shared_->mutex);
+  const Tensor& weight = weights_[index];
+  Tensor& handle = handles_[index];
+  if (!handle.defined() || view_key(handle) != view_key(weight)) {
+    (handle = bare(weight)).impl_().tracking = weight.impl_().tracking;
+    handle.impl_().is_parameter = model().weights[index].kind == Weight::Kind::parameter;
+  }
+  return handle;
+}
+
+std::string Instance::set_training(bool training) {
+  return about(path(), [&] {
+    if (training != is_training_ && training != model().is_training)
+      in_other_mode(model());  // It may refuse.
+    is_training_ = training;
+    const std::string caveat = training ? training_caveat(model()) : "";
+    return caveat.empty() || shared_->has_warned.exchange(true) ? "" : path() + ": " + caveat;
+  });
+}
+
+TensorList Instance::substitutes_for(const TensorDict& tensors, bool tie_weights) const {
+  TensorList substitutes(weights_.size());
+  for (const auto& [name, tensor] : tensors) {
+    const auto index = std::ranges::find(model().weights, name, &Weight::name) - model().weights.begin();
+    check(index < std::ssize(weights_), "{}: there is no parameter or buffer '{}'", path(), name);
+    const Tensor& weight = weights_[index];
+    check(tensor.shape() == weight.shape() && tensor.dtype() == weight.dtype() && !is_meta(tensor),
+          "{}: '{}' must hold {} of shape {}, not {} of shape {}", path(), name, weight.dtype(),
+          weight.shape(), tensor.dtype(), tensor.shape());
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      if (weights_[i].impl_().tracking != weight.impl_().tracking) continue;
+      check(tie_weights || std::cmp_equal(i, index),
+            "{}: '{}' and '{}' were exported as one weight, and cannot be untied", path(), name,
+            model().weights[i].name);
+      check(!substitutes[i].defined() || is_same(substitutes[i], tensor),
+            "{}: '{}' is tied to a weight that was given another value", path(), name);
+      substitutes[i] = tensor;
+    }
+  }
+  return substitutes;
+}
+
+void Instance::save(const std::string& path) const {
+  about(path, [&] {
+    check(path.ends_with(".pt2"), "the name must end in .pt2");
+    const std::lock_guard lock(turn_);
+    AtomicFile file(path);
+    write_pt2(model(), weights_, file);
+    file.commit();
+  });
 }
 
 void Instance::reset() {
@@ -158,12 +261,14 @@ void Instance::reset() {
   Storages done;
   for (size_t i = 0; i < weights_.size(); ++i) {
     const Storage* loaded = storage_of(model().weights[i].tensor);
-    if (shared_->state.contains(loaded) && done.insert(loaded).second)
-      std::copy_n(loaded->data, loaded->size, storage_of(weights_[i])->data);
+    if (!shared_->state.contains(loaded) || !done.insert(loaded).second) continue;
+    note_write(weights_[i].impl_().storage);
+    std::copy_n(loaded->data, loaded->size, storage_of(weights_[i])->data);
   }
 }
 
-Values Instance::run(Values leaves) {
+Values Instance::run(Values leaves, const TensorList& substitutes) {
+  const Eagerly eagerly;
   return about(path(), [&] {
     const Signature& signature = model().signature;
     signature.check_inputs(leaves);
@@ -171,8 +276,9 @@ Values Instance::run(Values leaves) {
       if (signature.inputs[i].is_constant) leaves.erase(leaves.begin() + static_cast<ptrdiff_t>(i));
     }
     std::unique_lock turn(turn_, std::defer_lock);
-    if (!shared_->state.empty()) turn.lock();
-    return shared_->current()->run(weights_, std::move(leaves));
+    const std::shared_ptr<Executable> executable = shared_->current(is_training_, weights_, substitutes);
+    if (executable->writes_weights()) turn.lock();
+    return executable->run(weights_, substitutes, std::move(leaves));
   });
 }
 
@@ -220,7 +326,7 @@ Values Instance::sample_leaves() const {
     Values leaves;
     if (inputs.empty()) return leaves;
     for (const auto& [name, value] :
-         about("the sample inputs", [&] { return read_torch_file(model().sample_inputs); })) {
+         about("the sample inputs", [&] { return read_torch_file(model().sample_inputs).leaves; })) {
       leaves.push_back(value.is<Tensor>() ? Value(value.get<Tensor>().clone()) : value);
     }
     check(leaves.size() == inputs.size(),
@@ -234,7 +340,10 @@ Values Instance::sample_leaves() const {
 const std::string& Instance::path() const { return shared_->path; }
 const Exported& Instance::model() const { return shared_->model; }
 PlanSummary Instance::plan() const {
-  return about(path(), [&] { return summarize_plans(shared_->current()->interpreter()); });
+  return about(path(), [&] {
+    return summarize_plans(
+        shared_->current(is_training_, weights_, {})->compiled().inference().interpreter());
+  });
 }
 
 }  // namespace taper::detail

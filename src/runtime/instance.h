@@ -22,8 +22,17 @@ class Instance {
   ~Instance();
 
   // One value for each of the signature's inputs, constants included.
-  Values run(Values leaves);
+  // `substitutes` is empty, or has for each weight the tensor that takes its place in this call, if any.
+  Values run(Values leaves, const TensorList& substitutes = {});
   void reset();
+  // Returns a warning the first time that there is one.
+  std::string set_training(bool training);
+  bool is_training() const { return is_training_; }
+  // A list for run(), from tensors by name.
+  TensorList substitutes_for(const TensorDict& tensors, bool tie_weights) const;
+  void save(const std::string& path) const;
+  // The user's handle to a weight. It is the same one each time, and shares the weight's gradient.
+  Tensor handle(size_t index) const;
 
   // The leaves for tensors that stand for the inputs which are not constants.
   Values leaves_for(const TensorList& inputs) const;
@@ -41,9 +50,12 @@ class Instance {
   struct Shared;
 
   void copy_state(const TensorList& from);
+  void track(bool state_only);
 
   std::shared_ptr<Shared> shared_;
   TensorList weights_;
+  mutable TensorList handles_;
+  std::atomic<bool> is_training_;
   mutable std::mutex turn_;  // Held while the state is in use.
 };
 

@@ -1,6 +1,7 @@
 // The public face of an Instance.
 #include <set>
 
+#include "formats/state_dict.h"
 #include "runtime/instance.h"
 
 namespace taper {
@@ -18,7 +19,7 @@ TensorList as_tensors(const detail::Values& values) {
   return tensors;
 }
 
-// Each is a new handle, so that changing its shape in place cannot change the program's.
+// Unless they are `distinct`, they are for a state dict, and have no history.
 TensorDict select(const detail::Instance& instance, std::initializer_list<Weight::Kind> kinds,
                   bool distinct) {
   TensorDict result;
@@ -28,7 +29,7 @@ TensorDict select(const detail::Instance& instance, std::initializer_list<Weight
     const Tensor& t = instance.weights()[i];
     if (std::ranges::count(kinds, weight.kind) == 0) continue;
     if (distinct && t.numel() > 0 && !seen.insert(detail::view_key(t)).second) continue;
-    result[weight.name] = t.alias();
+    result[weight.name] = distinct ? instance.handle(i) : detail::bare(t);
   }
   return result;
 }
@@ -72,30 +73,40 @@ TensorDict Program::state_dict() const {
 }
 
 void Program::load_state_dict(const TensorDict& state, bool strict) const {
-  const TensorDict own = state_dict();
-  std::vector<std::string> problems;
-  std::vector<std::pair<Tensor, Tensor>> copies;
-  for (const auto& [name, target] : own) {
-    if (!state.contains(name)) {
-      if (strict) problems.push_back(detail::format("'{}' is missing", name));
-    } else if (const Tensor& source = state.at(name);
-               source.shape() != target.shape() || detail::is_meta(source)) {
-      problems.push_back(
-          detail::format("'{}' must hold data of shape {}, not {}", name, target.shape(), source.shape()));
-    } else {
-      detail::about(name, [&] { detail::begin_write(target); });
-      copies.emplace_back(target, source);
-    }
-  }
-  for (const auto& [name, tensor] : state) {
-    if (strict && !own.contains(name)) problems.push_back(detail::format("'{}' is not expected", name));
-  }
-  detail::check(problems.empty(), "{}: cannot load the state dict: {}", shared_->path(),
-                detail::join(problems, "; "));
-  for (const auto& [target, source] : copies) target.copy_(source);
+  detail::about(shared_->path(), [&] { detail::copy_state_dict(state_dict(), state, strict); });
+}
+
+const Program& Program::requires_grad_(bool requires_grad) const {
+  for (const Tensor& t : parameters()) t.requires_grad_(requires_grad && !detail::is_integral(t.dtype()));
+  return *this;
+}
+
+void Program::zero_grad() const {
+  for (const Tensor& t : parameters()) t.set_grad({});
+}
+
+const Program& Program::train(bool mode) const {
+  if (const std::string warning = shared_->set_training(mode); !warning.empty())
+    std::fprintf(stderr, "warning: %s\n", warning.c_str());
+  return *this;
+}
+
+bool Program::training() const { return shared_->is_training(); }
+
+void Program::save(const std::string& path) const {
+  const detail::Eagerly eagerly;
+  shared_->save(path);
 }
 
 Program Program::clone() const { return Program(std::make_shared<detail::Instance>(*shared_)); }
+
 void Program::reset() const { shared_->reset(); }
+
+TensorList func::functional_call(const Program& program, const TensorDict& tensors,
+                                 const TensorList& inputs) {
+  const detail::Eagerly eagerly;
+  detail::Instance& instance = program.instance_();
+  return as_tensors(instance.run(instance.leaves_for(inputs), instance.substitutes_for(tensors, true)));
+}
 
 }  // namespace taper

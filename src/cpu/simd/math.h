@@ -119,6 +119,20 @@ HWY_INLINE V gelu(V x) {
 // x (1 + tanh u) / 2 is x sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
 HWY_INLINE V gelu_tanh(V x) { return x * sigmoid(x * polynomial(x * x, 1.59576912F, 0.0713548163F)); }
 
+HWY_INLINE V gelu_slope(V x) {
+  const V tail = normal_tail(hn::Abs(x));
+  const V density = exp2_nonpositive(x * x * splat(-std::numbers::log2e_v<float> / 2)) * splat(0.398942280F);
+  return hn::MulAdd(x, density, hn::IfThenElse(x < splat(0), tail, splat(1) - tail));
+}
+
+// The slope of x sigmoid(u), from that sigmoid and from x times the slope of u.
+HWY_INLINE V gated_slope(V gate, V inner) { return hn::MulAdd(inner, gate * (splat(1) - gate), gate); }
+
+HWY_INLINE V gelu_tanh_slope(V x) {
+  return gated_slope(sigmoid(x * polynomial(x * x, 1.59576912F, 0.0713548163F)),
+                     x * polynomial(x * x, 1.59576912F, 3 * 0.0713548163F));
+}
+
 // sin(x + kQuarterTurns * pi / 2).
 template <int kQuarterTurns>
 HWY_INLINE V sine(V x) {

@@ -121,6 +121,18 @@ StepFunction find_step(Step step) {
       return loop([](auto&, V a, V b) { return truth(a < b); });
     case Step::le:
       return loop([](auto&, V a, V b) { return truth(a <= b); });
+    case Step::threshold_backward:
+      return loop([](auto& k, V grad, V x) { return hn::IfThenZeroElse(x <= k.p, grad); });
+    case Step::sigmoid_backward:
+      return loop([](auto&, V grad, V y) { return grad * (y * (splat(1) - y)); });
+    case Step::tanh_backward:
+      return loop([](auto&, V grad, V y) { return grad * hn::NegMulAdd(y, y, splat(1)); });
+    case Step::silu_backward:
+      return loop([](auto&, V grad, V x) { return grad * gated_slope(sigmoid(x), x); });
+    case Step::gelu_backward:
+      return loop([](auto&, V grad, V x) { return grad * gelu_slope(x); });
+    case Step::gelu_tanh_backward:
+      return loop([](auto&, V grad, V x) { return grad * gelu_tanh_slope(x); });
     case Step::mul_add:
       return loop([](auto& k, V a, V b, V c) { return hn::MulAdd(k.p * b, c, a); });
     case Step::where:
@@ -139,6 +151,7 @@ Kernels make_kernels() {
   add_tiles(table);
   add_rows(table);
   add_filters(table);
+  add_training(table);
   return table;
 }
 

@@ -124,6 +124,7 @@ HWY_INLINE V minimum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_most(
 void add_tiles(Kernels& table);
 void add_rows(Kernels& table);
 void add_filters(Kernels& table);
+void add_training(Kernels& table);
 
 }  // namespace taper::detail::cpu::TAPER_ISA
 HWY_AFTER_NAMESPACE();

@@ -1,0 +1,230 @@
+// The backward pass: it runs the tape's steps on the calling thread, latest first.
+#include <taper/autograd.h>
+#include <taper/ops.h>
+
+#include <queue>
+#include <unordered_map>
+
+#include "autograd/saved.h"
+#include "core/promotion.h"
+
+namespace taper::detail {
+namespace {
+
+std::atomic<bool> detects_anomalies{false};
+
+// A gradient in the shape and type of what it belongs to.
+Tensor conformed(Tensor grad, const Tensor& like, const Backward& from) {
+  if (grad.shape() != like.shape()) {
+    bool fits = grad.dim() >= like.dim();
+    for (int64_t d = 1; fits && d <= like.dim(); ++d)
+      fits = like.size(-d) == 1 || like.size(-d) == grad.size(-d);
+    if (!fits)
+      fail("{} gave a gradient of shape {} for a tensor of {}", from.name(), grad.shape(), like.shape());
+    grad = sum_to(grad, like);
+  }
+  if (is_complex(grad.dtype()) && !is_complex(like.dtype())) grad = real(grad);
+  if (grad.dtype() != like.dtype()) grad = grad.to(like.dtype());
+  if (grad.impl_().symbol != kNoSymbol) grad.impl_().dynamic_dims = like.impl_().dynamic_dims;
+  return grad;
+}
+
+class Pass {
+ public:
+  // With no `targets`, every leaf is one. Unless it `accumulates`, their gradients are returned.
+  Pass(const TensorList& roots, const TensorList& targets, bool accumulates)
+      : accumulates_(accumulates), found_(targets.size()) {
+    for (const Tensor& t : roots) {
+      roots_.push_back(edge_of(t));
+      check(roots_.back().node != nullptr,
+            "output {} does not require grad, so there is nothing to differentiate. Call requires_grad_() on "
+            "the inputs or parameters first, and compute it outside no_grad",
+            roots_.size() - 1);
+    }
+    std::vector<Task*> all;
+    const auto reach = [&](const Edge& edge) -> Task& {
+      const auto [place, added] = tasks_.try_emplace(edge.node.get());
+      if (added) all.push_back(&(place->second = {edge.node, TensorList(edge.node->outputs.size())}));
+      return place->second;
+    };
+    for (const Edge& edge : roots_) reach(edge);
+    for (size_t i = 0; i < all.size(); ++i) {
+      for (const Edge& edge : all[i]->step->inputs)
+        all[i]->next.push_back(edge.node ? &reach(edge) : nullptr);
+    }
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const Edge edge = edge_of(targets[i]);
+      check(edge.node != nullptr, "input {} does not require grad", i);
+      if (const auto task = tasks_.find(edge.node.get()); task != tasks_.end())
+        task->second.targets.emplace_back(edge.index, i);
+    }
+    std::ranges::sort(all, {}, [](const Task* task) { return task->step->sequence; });
+    for (Task* task : all) {
+      for (Task*& next : task->next) {
+        if (next && !next->runs && next->targets.empty()) next = nullptr;
+        if (next) ++next->waits_for, task->runs = true;
+      }
+      if (task->step->is_leaf()) task->runs = accumulates && (targets.empty() || !task->targets.empty());
+    }
+  }
+
+  TensorList run(const TensorList& seeds, bool retain) && {
+    for (size_t i = 0; i < roots_.size(); ++i) add(tasks_[roots_[i].node.get()], roots_[i].index, seeds[i]);
+    for (auto& [step, task] : tasks_) {
+      if (task.waits_for == 0 && (task.runs || !task.targets.empty())) ready_.push(&task);
+    }
+    while (!ready_.empty()) {
+      Task& task = *ready_.top();
+      ready_.pop();
+      finish(task);
+      if (task.runs) advance(task, retain);
+    }
+    return std::move(found_);
+  }
+
+ private:
+  struct Task {
+    std::shared_ptr<Backward> step;
+    TensorList grads;
+    std::vector<Task*> next = {};                         // By input. Null where no gradient is wanted.
+    std::vector<std::pair<size_t, size_t>> targets = {};  // An output, and its place among the targets.
+    int64_t waits_for = 0;
+    bool runs = false;
+  };
+  // Leaves go first, which frees their gradients' memory early.
+  struct Order {
+    bool operator()(const Task* a, const Task* b) const {
+      return std::pair(a->step->is_leaf(), a->step->sequence) <
+             std::pair(b->step->is_leaf(), b->step->sequence);
+    }
+  };
+
+  static void add(Task& task, size_t index, Tensor grad) {
+    Tensor& total = task.grads[index];
+    total =
+        total.defined() ? conformed(total + grad, task.step->outputs[index], *task.step) : std::move(grad);
+  }
+
+  // The gradients of a step's outputs are complete.
+  void finish(Task& task) {
+    Backward& step = *task.step;
+    for (const auto& hook : std::vector(step.hooks)) {
+      Tensor& grad = task.grads[hook->index];
+      const auto function = hook->function;  // It may remove itself.
+      const Tensor changed = function && grad.defined() ? function(grad) : Tensor();
+      if (!changed.defined()) continue;
+      check(changed.shape() == grad.shape() && changed.dtype() == grad.dtype(),
+            "a hook returned {} of shape {} for a gradient that is {} of shape {}", changed.dtype(),
+            changed.shape(), grad.dtype(), grad.shape());
+      grad = changed;
+    }
+    for (const auto& [index, keeper] : step.retained) {
+      const std::shared_ptr<Leaf> leaf = keeper.lock();
+      if (leaf && accumulates_ && task.grads[index].defined()) leaf->apply({task.grads[index]}, {}, leaf);
+    }
+    for (const auto& [index, place] : task.targets) {
+      if (!accumulates_) found_[place] = task.grads[index];
+    }
+  }
+
+  void advance(Task& task, bool retain) {
+    Backward& step = *task.step;
+    std::vector<bool> needs;
+    for (const Task* next : task.next) needs.push_back(next != nullptr);
+    TensorList grads(needs.size());
+    if (std::ranges::any_of(task.grads, &Tensor::defined))
+      grads = step.apply(std::move(task.grads), needs, task.step);
+    if (!retain) step.release();
+    for (size_t i = 0; i < needs.size(); ++i) {
+      Task* next = task.next[i];
+      if (!next) continue;
+      if (Tensor& grad = grads[i]; grad.defined()) {
+        if (detects_anomalies && !is_meta(grad) && !Mode::current && any(grad != grad).item<bool>()) {
+          fail("the gradient of {} holds a NaN, for its input {}{}{}", step.name(), i,
+               step.origin.empty() ? "" : ". It was called from:\n", step.origin);
+        }
+        const size_t index = step.inputs[i].index;
+        add(*next, index, conformed(std::move(grad), next->step->outputs[index], step));
+      }
+      if (--next->waits_for == 0) ready_.push(next);
+    }
+  }
+
+  bool accumulates_;
+  std::vector<Edge> roots_;
+  std::unordered_map<const Backward*, Task> tasks_;
+  std::priority_queue<Task*, std::vector<Task*>, Order> ready_;
+  TensorList found_;
+};
+
+TensorList differentiate(const TensorList& outputs, const TensorList& inputs,
+                         const autograd::Options& options, bool accumulates) {
+  const Eagerly eagerly;
+  Pass pass(outputs, inputs, accumulates);
+  const Scoped recording(grad_enabled, options.create_graph);
+  TensorList seeds = options.grad_outputs;
+  check(seeds.empty() || seeds.size() == outputs.size(), "there are {} gradients for {} outputs",
+        seeds.size(), outputs.size());
+  seeds.resize(outputs.size());
+  for (size_t i = 0; i < seeds.size(); ++i) {
+    const Tensor& output = outputs[i];
+    if (!seeds[i].defined()) {
+      check(output.numel() == 1 && !is_complex(output.dtype()),
+            "output {} is {} of shape {}. Only a real scalar needs no gradient to be given", i,
+            output.dtype(), output.shape());
+      seeds[i] = ones_like(output);
+    }
+    check(seeds[i].shape() == output.shape() && is_complex(seeds[i].dtype()) == is_complex(output.dtype()),
+          "output {} is {} of shape {}, but its gradient is {} of shape {}", i, output.dtype(),
+          output.shape(), seeds[i].dtype(), seeds[i].shape());
+    if (seeds[i].dtype() != output.dtype()) seeds[i] = seeds[i].to(output.dtype());
+  }
+  return std::move(pass).run(seeds, options.retain_graph.value_or(options.create_graph));
+}
+
+}  // namespace
+
+TensorList pull_back(FunctionRef<Tensor(const TensorList&)> forward, const TensorList& inputs,
+                     const Tensor& grad) {
+  const bool create_graph = grad_enabled;
+  const Scoped recording(grad_enabled, true);
+  const Scoped kept_here(packer, nullptr);
+  TensorList own;
+  TensorList targets;
+  for (const Tensor& t : inputs) {
+    own.push_back(!t.defined() ? t : create_graph && is_tracked(t) ? t.alias() : bare(t).requires_grad_());
+    if (t.defined()) targets.push_back(own.back());
+  }
+  const bool records = create_graph && (is_tracked(inputs) || is_tracked(grad));
+  const TensorList found = differentiate({forward(own)}, targets, {{grad}, {}, records}, false);
+  for (auto next = found.begin(); Tensor & t : own) {
+    if (t.defined()) t = next++->defined() ? next[-1] : zeros_like(t);
+  }
+  return own;
+}
+
+}  // namespace taper::detail
+
+namespace taper::autograd {
+
+void backward(const TensorList& outputs, const Options& options, const TensorList& inputs) {
+  for (const Tensor& t : inputs) {
+    if (t.requires_grad()) t.retain_grad();
+  }
+  detail::differentiate(outputs, inputs, options, true);
+}
+
+TensorList grad(const TensorList& outputs, const TensorList& inputs, const Options& options) {
+  detail::check(!inputs.empty(), "there are no inputs to differentiate by");
+  TensorList grads = detail::differentiate(outputs, inputs, options, false);
+  for (size_t i = 0; i < grads.size(); ++i) {
+    detail::check(grads[i].defined() || options.allow_unused,
+                  "the outputs do not depend on input {}. Pass allow_unused=True if that is expected", i);
+  }
+  return grads;
+}
+
+void set_detect_anomaly(bool enabled) { detail::detects_anomalies = enabled; }
+bool is_anomaly_enabled() { return detail::detects_anomalies.load(std::memory_order_relaxed); }
+
+}  // namespace taper::autograd

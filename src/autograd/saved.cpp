@@ -1,0 +1,43 @@
+#include "autograd/saved.h"
+
+namespace taper::detail {
+
+constinit thread_local const Packer* packer = nullptr;
+
+Saved::Saved(const Tensor& t, Edge edge) : data_(bare(t)), edge_(std::move(edge)) {
+  if (!t.defined() || is_meta(t)) return;
+  writes_ = storage_of(t)->writes;
+  if (const Packer* pack = packer; pack && !is_wrapped(t)) {
+    const Scoped off(packer, nullptr);
+    fetch_ = (*pack)(std::exchange(data_, {}));
+  }
+}
+
+Saved Saved::output(const Tensor& t, size_t index) {
+  Saved saved(t, {nullptr, index});
+  saved.is_output_ = t.defined() && !is_integral(t.dtype());
+  return saved;
+}
+
+Tensor Saved::unpack(const std::shared_ptr<Backward>& step) const {
+  if (data_.defined() && !is_meta(data_) && storage_of(data_)->writes != writes_) {
+    fail(
+        "a {} tensor of shape {} that the gradient of {} needs was modified by an in-place operation after "
+        "it was saved. Change a clone of it, or call backward first",
+        data_.dtype(), data_.shape(), step->name());
+  }
+  Tensor t = fetch_ ? fetch_() : data_;
+  if (!grad_enabled || !t.defined()) return t;
+  return with_history(t, is_output_ ? Edge{step, edge_.index} : edge_);
+}
+
+void check_not_released(bool released, const Backward& step) {
+  if (released) {
+    fail(
+        "cannot go backward through {} a second time, as its saved tensors were freed by the first. Pass "
+        "retain_graph=True to that one",
+        step.name());
+  }
+}
+
+}  // namespace taper::detail

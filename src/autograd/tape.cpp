@@ -1,0 +1,169 @@
+#include "autograd/tape.h"
+
+#include <taper/autograd.h>
+#include <taper/ops.h>
+
+#include "op_args.h"
+
+namespace taper::detail {
+namespace {
+
+Variable* find_variable(const TensorImpl& t) { return static_cast<Variable*>(t.tracking.get()); }
+
+Tensor base_of(const Tensor& view) {
+  view.impl_().base->references.fetch_add(1, std::memory_order_relaxed);
+  return Tensor::adopt_(view.impl_().base);
+}
+
+// A view and its base may differ in being complex, so both are seen as real.
+Tensor as_real(const Tensor& t) { return is_complex(t.dtype()) ? view_as_real(t) : t; }
+Edge edge_as(const Tensor& real, const Tensor& like) {
+  return edge_of(is_complex(like.dtype()) ? view_as_complex(real) : real);
+}
+
+// The history of a view whose base has been written since it was taken.
+Edge retake(const Tensor& view, const Edge& base_edge) {
+  const Scoped recording(grad_enabled, true);
+  const Tensor place = as_real(bare(view));
+  const Tensor base = as_real(with_history(base_of(view), base_edge));
+  return edge_as(base.as_strided(place.shape(), place.strides(), place.storage_offset()), view);
+}
+
+bool lies_like(const Tensor& t, const Tensor& like) {
+  return is_dense(t, is_dense(like) ? order_of(like) : row_major_order(like.dim()));
+}
+
+}  // namespace
+
+Backward::Backward() {
+  static std::atomic<uint64_t> count{0};
+  sequence = count.fetch_add(1, std::memory_order_relaxed);
+  if (describe_caller && autograd::is_anomaly_enabled()) origin = describe_caller();
+}
+
+TensorList Leaf::apply(TensorList grads, const std::vector<bool>& /*needs*/,
+                       const std::shared_ptr<Backward>& /*self*/) {
+  Tensor& added = grads[0];
+  const Tensor& like = outputs[0];
+  const std::lock_guard lock(mutex);
+  if (grad.defined()) {
+    grad = grad_enabled ? grad + added : grad.add_(added);
+    return {};
+  }
+  const TensorImpl& t = added.impl_();
+  const bool is_free = t.references == 1 && t.storage.use_count() == 1 && !t.storage->external &&
+                       !t.tracking && !t.wrapped_number;
+  if (!grad_enabled && is_free && lies_like(added, like))
+    grad = std::move(added);
+  else
+    grad = empty_strided(like.shape(), is_dense(like) ? like.strides() : dense_strides(like.shape()),
+                         like.dtype(), std::nullopt, added.device())
+               .copy_(added);
+  return {};
+}
+
+void dispose(Backward* node) noexcept {
+  static constinit thread_local std::vector<Backward*>* waiting = nullptr;
+  if (waiting) return waiting->push_back(node);
+  std::vector<Backward*> queue;
+  const Scoped active(waiting, &queue);
+  delete node;
+  while (!queue.empty()) {
+    node = queue.back();
+    queue.pop_back();
+    delete node;
+  }
+}
+
+Variable& variable_of(const Tensor& t) {
+  if (!t.impl_().tracking) t.impl_().tracking = std::make_shared<Variable>();
+  return *find_variable(t.impl_());
+}
+
+const std::shared_ptr<Leaf>& leaf_of(const Tensor& t) {
+  std::shared_ptr<Leaf>& leaf = variable_of(t).leaf;
+  if (!leaf) (leaf = make_step<Leaf>())->outputs = {outline(t)};
+  return leaf;
+}
+
+Edge edge_of(const Tensor& t) {
+  if (!is_tracked(t)) return {};
+  Variable& variable = variable_of(t);
+  if (const TensorImpl* base = t.impl_().base; base && is_tracked(*base)) {
+    if (const Edge& now = find_variable(*base)->edge; variable.base_edge != now)
+      set_history(t, retake(t, now));
+  }
+  return variable.edge;
+}
+
+void set_history(const Tensor& t, Edge edge) {
+  Variable& variable = variable_of(t);
+  if (const Edge& old = variable.edge; variable.leaf && old.node && edge.node) {
+    const auto is_own = [&](const auto& entry) { return entry.second.lock() == variable.leaf; };
+    if (std::erase_if(old.node->retained, is_own) > 0) {
+      edge.node->retained.emplace_back(edge.index, variable.leaf);
+      variable.leaf->outputs = {outline(t)};
+    }
+  }
+  const TensorImpl* base = t.impl_().base;
+  variable.base_edge = base && is_tracked(*base) ? find_variable(*base)->edge : Edge();
+  variable.requires_grad = edge.node != nullptr;
+  variable.edge = std::move(edge);
+}
+
+Tensor with_history(const Tensor& t, Edge edge) {
+  Tensor result = bare(t);
+  if (edge.node) set_history(result, std::move(edge));
+  return result;
+}
+
+Tensor outline(const Tensor& t) {
+  Tensor result = bare(t);
+  result.impl_().storage = nullptr;
+  return result;
+}
+
+void check_writable(const Tensor& t) {
+  const TensorImpl& root = t.impl_().base ? *t.impl_().base : t.impl_();
+  check(!is_tracked(root) || !find_variable(root)->edge.node->is_leaf(),
+        "{} that requires grad cannot be changed in place. Do it under no_grad, or on a clone",
+        t.impl_().base ? "a view of a leaf tensor" : "a leaf tensor");
+}
+
+void rebase(const Tensor& t, const Edge& edge) {
+  if (!t.impl_().base) return set_history(t, edge);
+  const Tensor base = base_of(t);
+  const Tensor whole = as_real(with_history(base, edge_of(base)));
+  const Tensor part = as_real(with_history(t, edge));
+  const auto step = make_operator_step(
+      op_as_strided_scatter::op, Values{whole, part, part.shape(), part.strides(), part.storage_offset()});
+  step->outputs = {outline(whole)};
+  set_history(base, edge_as(with_history(whole, {step, 0}), base));
+}
+
+void set_data(const Tensor& t, const Tensor& data) {
+  const Eagerly eagerly;
+  if (storage_of(t) == storage_of(data) && !is_meta(t) && view_key(t) == view_key(data)) return;
+  const Variable* variable = find_variable(t.impl_());
+  check(!variable || !variable->anchored,
+        "a program's weight cannot be given other memory. Copy into it with .data.copy_()");
+  check(!is_tracked(t) || !is_integral(data.dtype()), "a tensor that requires grad cannot hold {}",
+        data.dtype());
+  const bool is_alike = t.shape() == data.shape() && t.dtype() == data.dtype();
+  check(is_alike || t.is_leaf(), "only a leaf can be given data of another shape or dtype");
+  edge_of(t);
+  unlink_view(t);
+  become(t, data);
+  if (!variable || !variable->leaf) return;
+  if (is_alike) {
+    variable->leaf->outputs = {outline(t)};
+    return;
+  }
+  // Steps that were recorded earlier keep the old leaf, whose shape they expect.
+  const std::shared_ptr<Leaf> old = std::exchange(variable_of(t).leaf, nullptr);
+  leaf_of(t)->hooks = old->hooks;
+  if (old->grad.defined() && old->grad.shape() == t.shape()) leaf_of(t)->grad = old->grad.to(t.dtype());
+  if (variable->requires_grad) variable_of(t).edge = {leaf_of(t), 0};
+}
+
+}  // namespace taper::detail

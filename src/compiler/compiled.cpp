@@ -1,0 +1,222 @@
+#include "compiler/compiled.h"
+
+#include <taper/autograd.h>
+#include <taper/ops.h>
+
+#include "autograd/saved.h"
+#include "compiler/differentiate.h"
+#include "compiler/passes.h"
+#include "core/replay.h"
+#include "graph/aliases.h"
+
+namespace taper::detail {
+
+constinit thread_local double memory_budget = 1;
+constinit thread_local int64_t latest_saved_bytes = -1;
+
+// One graph, for one set of tracked inputs.
+struct Training {
+  Training(Joint whole, Halves halves)
+      : joint(std::move(whole)),
+        forward(std::move(halves.forward), true),
+        backward(std::move(halves.backward)),
+        saved_bytes(halves.saved_bytes),
+        allowance(saved_bytes + gradient_bytes(),
+                  std::ssize(backward.inputs) + std::ssize(backward.outputs)) {
+    const Aliases aliases(joint.graph);
+    for (size_t i = 0; i < joint.inputs; ++i) is_written.push_back(aliases.is_written(joint.graph.inputs[i]));
+    is_random = std::ranges::any_of(joint.graph.nodes,
+                                    [](const Node& node) { return !node.op || node.op->has(Tag::random); });
+  }
+
+  int64_t gradient_bytes() const {
+    int64_t total = 0;
+    for (const Value& grad : backward.outputs)
+      for_tensors(grad, [&](const Tensor& t) { total += nbytes(t); });
+    return total;
+  }
+
+  // From what was saved, or to record the gradients from the inputs themselves.
+  Compiled& gradients(const std::vector<bool>& given, const std::vector<bool>& wanted, bool from_inputs) {
+    const std::lock_guard lock(mutex);
+    std::unique_ptr<Compiled>& found = variants[{given, wanted, from_inputs}];
+    if (!found) {
+      Graph graph = from_inputs ? joint.graph : backward;
+      prune_gradients(graph, given, wanted);
+      found = std::make_unique<Compiled>(std::move(graph), true);
+    }
+    return *found;
+  }
+
+  Joint joint;
+  Runner forward;
+  Graph backward;
+  int64_t saved_bytes;
+  CacheAllowance allowance;      // So that each step finds the last one's memory still mapped.
+  std::vector<bool> is_written;  // By input.
+  bool is_random;
+  std::mutex mutex;
+  std::map<std::tuple<std::vector<bool>, std::vector<bool>, bool>, std::unique_ptr<Compiled>> variants;
+};
+
+namespace {
+
+// Numbers and tensors, as a step keeps them.
+class SavedValues {
+ public:
+  void add(const Value& value) {
+    values_.emplace_back(value.is<Tensor>() ? Value() : value,
+                         value.is<Tensor>() ? Saved(value.get<Tensor>()) : Saved());
+  }
+
+  Values unpack(const std::shared_ptr<Backward>& step) const {
+    Values values;
+    values.reserve(values_.size() + step->outputs.size());
+    for (const auto& [number, tensor] : values_)
+      values.push_back(number.is_none() ? Value(tensor.unpack(step)) : number);
+    return values;
+  }
+
+ private:
+  std::vector<std::pair<Value, Saved>> values_;
+};
+
+class CompiledBackward : public Backward {
+ public:
+  CompiledBackward(std::shared_ptr<Training> training, std::span<const Value> given, std::vector<Edge> edges)
+      : training_(std::move(training)) {
+    inputs = std::move(edges);
+    for (size_t i = 0; i < given.size(); ++i)
+      given_.add(training_->is_written[i] ? Value(given[i].get<Tensor>().clone()) : given[i]);
+    if (training_->is_random) draws_ = std::make_unique<RandomEngine>(default_engine());
+  }
+
+  void save(const Value& value) { saved_.add(value); }
+
+  // A higher derivative needs the gradients as a function of the inputs. That is the joint graph, which is
+  // then compiled in its turn.
+  TensorList apply(TensorList grads, const std::vector<bool>& needs,
+                   const std::shared_ptr<Backward>& self) override {
+    check_not_released(!training_, *this);
+    const bool records = grad_enabled;
+    Values arguments = (records ? given_ : saved_).unpack(self);
+    for (size_t i = 0; records && i < arguments.size(); ++i) {
+      if (training_->is_written[i]) arguments[i] = arguments[i].get<Tensor>().clone();
+    }
+    std::vector<bool> given;
+    for (size_t i = 0; i < grads.size(); ++i) {
+      given.push_back(grads[i].defined());
+      arguments.emplace_back(given[i] ? std::move(grads[i])
+                                      : zeros({}, outputs[i].dtype()).expand(outputs[i].shape()));
+    }
+    std::optional<Replay> replay;
+    if (records && draws_) replay.emplace(*draws_);
+    TensorList found;
+    for (const Value& grad : training_->gradients(given, needs, records).run(arguments))
+      found.push_back(grad.as<Tensor>());
+    return found;
+  }
+
+  void release() override {
+    training_.reset();
+    given_ = saved_ = {};
+  }
+
+  std::string name() const override { return "a compiled graph"; }
+
+ private:
+  std::shared_ptr<Training> training_;
+  SavedValues given_, saved_;
+  std::unique_ptr<RandomEngine> draws_;
+};
+
+Graph optimized_if(Graph graph, bool optimized) {
+  if (optimized) optimize(graph);
+  return graph;
+}
+
+}  // namespace
+
+Runner::Runner(Graph graph, bool optimized)
+    : interpreter_(optimized_if(std::move(graph), optimized)),
+      executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr) {
+  const auto hold = [&](const Values& values) {
+    for (const Value& value : values)
+      for_tensors(value, [&](const Tensor& t) { constants_.insert(storage_of(t)); });
+  };
+  for (const Node& node : interpreter_.graph().nodes) hold(node.inputs);
+  hold(interpreter_.graph().outputs);
+}
+
+Values Runner::run(std::span<const Value> inputs) const {
+  Values outputs = executor_ ? executor_->run(inputs) : interpreter_.run(inputs);
+  std::map<const Storage*, std::shared_ptr<Storage>> copies;
+  const auto is_shared = [&](const Storage* storage) {
+    const auto lies_there = [&](const Value& v) {
+      return v.is<Tensor>() && storage_of(v.get<Tensor>()) == storage;
+    };
+    return copies.contains(storage) || std::ranges::count_if(outputs, lies_there) > 1;
+  };
+  for (Value& output : outputs) {
+    for_tensors(output, [&](Tensor& t) {
+      const Storage* storage = storage_of(t);
+      if (!constants_.contains(storage)) return;
+      if (!storage || !is_shared(storage)) return void(t = t.clone());
+      std::shared_ptr<Storage>& copy = copies[storage];  // Views of one another stay so.
+      if (!copy) copy = storage->copy();
+      (t = bare(t)).impl_().storage = copy;
+    });
+  }
+  return outputs;
+}
+
+const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
+  const std::lock_guard lock(mutex_);
+  if (!kept) {
+    kept = std::make_unique<Runner>(source_, optimized);
+    if (optimized) release_cached_memory();
+  }
+  return *kept;
+}
+
+const Runner& Compiled::inference() { return runner(inference_, optimized_); }
+
+std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
+  const std::lock_guard lock(mutex_);
+  const std::pair key(tracked, memory_budget);
+  if (const auto found = trainings_.find(key); found != trainings_.end()) return found->second;
+  std::optional<Joint> joint = differentiate(source_, tracked);
+  if (!joint) return trainings_[key] = nullptr;
+  Halves halves = partition(*joint, memory_budget);
+  return trainings_[key] = std::make_shared<Training>(std::move(*joint), std::move(halves));
+}
+
+Values Compiled::run(std::span<const Value> inputs) {
+  if (!grad_enabled || !is_tracked(inputs)) return inference().run(inputs);
+  std::vector<bool> tracked;
+  std::vector<Edge> edges;
+  for (const Value& input : inputs) {
+    tracked.push_back(input.is<Tensor>() && is_tracked(input.get<Tensor>()));
+    if (tracked.back()) edges.push_back(edge_of(input.get<Tensor>()));
+  }
+  // Another mode must see each call, and anomaly detection is to name one.
+  const std::shared_ptr<Training> training =
+      optimized_ && !Mode::current && !autograd::is_anomaly_enabled() ? this->training(tracked) : nullptr;
+  latest_saved_bytes = training ? training->saved_bytes : -1;
+  if (!training) return runner(plain_, false).run(inputs);
+
+  const Joint& joint = training->joint;
+  const auto step =
+      joint.tangents.empty() ? nullptr : make_step<CompiledBackward>(training, inputs, std::move(edges));
+  Values outputs = (NoGrad(), training->forward.run(inputs));
+  for (size_t i = joint.outputs; i < outputs.size(); ++i) step->save(outputs[i]);
+  outputs.resize(joint.outputs);
+  for (Value& output : outputs) for_tensors(output, [](Tensor& t) { t = bare(t); });
+  for (const size_t i : joint.tangents) {
+    set_history(outputs[i].get<Tensor>(), {step, step->outputs.size()});
+    step->outputs.push_back(outline(outputs[i].get<Tensor>()));
+  }
+  return outputs;
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,54 @@
+// A graph as a function. It is optimized on first use: for inference, or, when inputs are tracked, as a
+// forward and a backward half that take one step of the tape.
+#pragma once
+
+#include <map>
+#include <unordered_set>
+
+#include "compiler/executor.h"
+
+namespace taper::detail {
+
+// The share of its activations that a graph which this thread calls may save. See partition().
+extern constinit thread_local double memory_budget;
+// What the latest such call saved at its examples' sizes, in bytes, or -1 if it recorded a tape as it ran.
+extern constinit thread_local int64_t latest_saved_bytes;
+
+// A graph that is ready to run. Its outputs never share memory with its constants.
+class Runner {
+ public:
+  Runner(Graph graph, bool optimized);
+
+  Values run(std::span<const Value> inputs) const;
+  const Interpreter& interpreter() const { return interpreter_; }
+
+ private:
+  Interpreter interpreter_;
+  std::unique_ptr<Executor> executor_;
+  std::unordered_set<const Storage*> constants_;
+};
+
+struct Training;
+
+class Compiled {
+ public:
+  // Unless it is `optimized`, the graph is interpreted as it stands.
+  Compiled(Graph graph, bool optimized) : source_(std::move(graph)), optimized_(optimized) {}
+
+  // Any number of threads may call it at once.
+  Values run(std::span<const Value> inputs);
+  const Runner& inference();
+
+ private:
+  const Runner& runner(std::unique_ptr<Runner>& kept, bool optimized);
+  std::shared_ptr<Training> training(const std::vector<bool>& tracked);
+
+  Graph source_;
+  bool optimized_;
+  std::mutex mutex_;
+  std::unique_ptr<Runner> inference_, plain_;
+  // Null where the graph cannot be differentiated ahead of a run.
+  std::map<std::pair<std::vector<bool>, double>, std::shared_ptr<Training>> trainings_;
+};
+
+}  // namespace taper::detail

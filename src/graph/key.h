@@ -1,0 +1,70 @@
+// Nodes and values as bytes, which are equal only for those that compute the same.
+#pragma once
+
+#include "graph/graph.h"
+
+namespace taper::detail {
+
+class Key {
+ public:
+  void add(const Node& node) {
+    put(node.op);
+    add(node.inputs);
+  }
+
+  void add(const Values& values) {
+    put(values.size());
+    for (const Value& value : values) add(value);
+  }
+  std::string bytes;
+  bool complete = true;
+
+ private:
+  template <class T>
+  void put(const T& plain) {
+    bytes.append(reinterpret_cast<const char*>(&plain), sizeof(T));  // NOLINT(bugprone-sizeof-expression)
+  }
+
+  void add(const Tensor& t) {
+    put(t.defined() ? symbol_of(t) : kNoSymbol - 1);
+    if (!t.defined() || symbol_of(t) != kNoSymbol) return;
+    put(is_wrapped(t)), put(t.dtype()), put(t.dim());
+    t.numel() == 1 ? bytes.append(reinterpret_cast<const char*>(pointer(t)), nbytes(t))
+                   : bytes += view_key(t);
+  }
+
+  void add(const Scalar& number) {
+    put(number.id_()), put(number.is_bool()), put(number.is_integer());
+    number.is_floating_point() ? put(number.example_().to<double>()) : put(number.example_().to<int64_t>());
+  }
+
+  template <class T>
+  bool add_if(const Value& value, char kind) {
+    if (!value.is<T>()) return false;
+    put(kind);
+    const T& held = value.get<T>();
+    if constexpr (std::is_same_v<T, Tensor> || std::is_same_v<T, Scalar>) {
+      add(held);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      put(held.size());
+      bytes += held;
+    } else if constexpr (requires { held.begin(); }) {
+      put(held.size());
+      for (const auto& item : held) add(Value(item));
+    } else {
+      put(held);
+    }
+    return true;
+  }
+
+  void add(const Value& v) {
+    const bool known = add_if<Tensor>(v, 't') || add_if<Scalar>(v, 'n') || add_if<TensorList>(v, 'T') ||
+                       add_if<SizeList>(v, 'N') || add_if<Floats>(v, 'F') || add_if<std::string>(v, 's') ||
+                       add_if<DType>(v, 'd') || add_if<Device>(v, 'D') || add_if<Layout>(v, 'l') ||
+                       add_if<MemoryFormat>(v, 'm');
+    if (!known) put('-');
+    complete = complete && (known || v.is_none());
+  }
+};
+
+}  // namespace taper::detail

@@ -1,0 +1,26 @@
+// The part of the optimizers and schedulers that C++ and Python share. Each keeps the state in its own way.
+#pragma once
+
+#include <taper/optim.h>
+
+#include "base/function_ref.h"
+
+namespace taper::detail {
+
+using Method = optim::Optimizer::Method_;
+
+void check_options(const optim::Options& options);
+
+// The state of a group's parameters, by their places and PyTorch's keys. What is not there is undefined.
+struct GroupState {
+  FunctionRef<Tensor(size_t, const char*)> get;
+  FunctionRef<void(size_t, const char*, const Tensor&)> set;
+};
+
+// Brings the state up to date, and returns the work on the parameters themselves.
+std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& options, const GroupState& state);
+
+// The schedule's rate at `step`. Where something else has changed the `present` one, that change is kept.
+double scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base, double present);
+
+}  // namespace taper::detail

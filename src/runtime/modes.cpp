@@ -1,0 +1,93 @@
+#include "runtime/modes.h"
+
+#include "graph/aliases.h"
+#include "op_args.h"
+
+namespace taper::detail {
+namespace {
+
+constexpr std::string_view kCounter = "num_batches_tracked";
+
+// `names` has those of the graph's inputs that are weights.
+void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool training) {
+  std::map<std::string, Value> counters;
+  for (const Value& input : graph.inputs) {
+    if (const auto name = names.find(symbol_of(input));
+        name != names.end() && name->second.ends_with(kCounter))
+      counters[name->second] = input;
+  }
+  const auto name_of = [&](const Value& value) {
+    return names.contains(symbol_of(value)) ? names.at(symbol_of(value)) : "";
+  };
+  std::vector<Node> nodes;
+  for (Node& node : graph.nodes) {
+    for (Graph& block : node.blocks) {
+      std::map<Symbol, std::string> inner;
+      for (size_t i = 1; i <= std::min(block.inputs.size(), node.inputs.size()); ++i)
+        inner[symbol_of(block.inputs[block.inputs.size() - i])] =
+            name_of(node.inputs[node.inputs.size() - i]);
+      switch_mode(block, inner, training);
+    }
+    const auto has = [&](const char* parameter) { return node.op && node.op->find(parameter) >= 0; };
+    if (has("train") && (has("p") || has("dropout"))) node.input("train") = training;
+    if (has("dropout_p") && !training) node.input("dropout_p") = 0.0;
+    if (!training && (node.op == &op_add__Tensor::op || node.op == &op_add_Tensor::op) &&
+        name_of(node.inputs[0]).ends_with(kCounter))
+      node.inputs[1] = wrap(0);
+    if (has("running_mean") && !node.input("running_mean").is_none() && !has("save_mean")) {
+      // Only a module has a counter. Statistics without one are frozen for good.
+      const std::string name = name_of(node.input("running_mean"));
+      const auto counter = counters.find(name.substr(0, name.rfind('.') + 1) + std::string(kCounter));
+      const bool is_instance = has("use_input_stats");
+      if (!training || counter != counters.end()) {
+        if (node.op == &op__native_batch_norm_legit_no_training::op) {
+          node.op = &op_native_batch_norm::op;
+          node.inputs.insert(node.inputs.begin() + node.op->find("training"), false);
+        }
+        node.input(is_instance ? "use_input_stats" : "training") = training;
+        node.outputs.resize(std::min<size_t>(node.outputs.size(), 5));
+        for (size_t i = 1; i < std::min<size_t>(node.outputs.size(), 3); ++i)
+          node.outputs[i] = Value();  // Their shapes change.
+      }
+      if (training && !is_instance && counter != counters.end())
+        nodes.push_back({&op_add__Tensor::op,
+                         {counter->second, wrap(1), 1},
+                         {graph.add_tensor(counter->second.get<Tensor>(), 0)}});
+    }
+    if (!training && is_random(node)) {
+      fail(
+          "eval() would leave the model random: it draws numbers with {}{}, which has no flag to turn it "
+          "off. That is "
+          "how stochastic depth is exported in training mode. Export the model again after .eval()",
+          node.op->name, node.module.empty() ? "" : " in " + node.module);
+    }
+    nodes.push_back(std::move(node));
+  }
+  graph.nodes = std::move(nodes);
+}
+
+}  // namespace
+
+Graph in_other_mode(const Exported& model) {
+  Graph graph = model.graph;
+  std::map<Symbol, std::string> names;
+  for (size_t i = 0; i < model.weights.size(); ++i) names[symbol_of(graph.inputs[i])] = model.weights[i].name;
+  switch_mode(graph, names, !model.is_training);
+  return graph;
+}
+
+std::string training_caveat(const Exported& model) {
+  if (model.is_training) return "";
+  std::vector<std::string> lost;
+  if (model.is_decomposed) lost.emplace_back("all dropout");
+  if (model.operators.contains(std::string(op_scaled_dot_product_attention::op.name)))
+    lost.emplace_back("attention dropout");
+  if (model.has_stochastic_depth) lost.emplace_back("stochastic depth");
+  if (lost.empty()) return "";
+  return format(
+      "the model was exported in eval mode, which leaves no trace of {}. So train() cannot bring that back, "
+      "if the model had it. Export it after .train() to keep it",
+      join(lost, " or "));
+}
+
+}  // namespace taper::detail
