@@ -157,6 +157,8 @@ class Tensor {
 
   // Every operator whose first argument is `self`, under ATen's name.
 #include <taper/tensor_methods.inc>
+  // A plain integer would fit both of the overloads above.
+  TensorList split(std::integral auto size, int64_t dim = 0) const { return split(Size(size), dim); }
 
   // The members that end in an underscore are for Taper's own use.
   static Tensor adopt_(detail::TensorImpl* impl) {

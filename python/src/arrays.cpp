@@ -85,13 +85,8 @@ Tensor share_numpy(nb::handle object) {
     spec.shape.push_back(PyArray_DIM(array, d));
     spec.strides.push_back(PyArray_STRIDE(array, d) / size);
   }
-  const auto release = [](PyObject* held) {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire locked;
-    Py_DECREF(held);
-  };
-  return share(PyArray_DATA(array), std::move(spec), {Py_NewRef(object.ptr()), release},
-               !PyArray_ISWRITEABLE(array));
+
+  return share(PyArray_DATA(array), std::move(spec), hold(object), !PyArray_ISWRITEABLE(array));
 }
 
 Tensor try_share(nb::handle object) {
@@ -111,7 +106,10 @@ struct Loan {
 };
 
 nb::capsule lend(const Tensor& t) {
+  const Eagerly eagerly;
   check(!is_meta(t), "a meta tensor has no data");
+  check(!grad_enabled || !is_tracked(t),
+        "a tensor that requires grad cannot be shared with another library. Call detach() first");
   return {new Loan(t), [](void* loan) noexcept { delete static_cast<Loan*>(loan); }};
 }
 
@@ -123,7 +121,7 @@ bool is_ndarray(nb::handle object) {
 }
 
 Tensor import_array(nb::handle object, bool may_copy) {
-  if (const Tensor* own = tensor_in(object)) return own->alias();
+  if (const Tensor* own = tensor_in(object)) return own->detach();
   if (Tensor shared = try_share(object); shared.defined()) return shared;
   if (!nb::hasattr(object, "__array_interface__"))
     fail_type("this {} is not a NumPy array, and does not share its memory through DLPack", class_of(object));

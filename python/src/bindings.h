@@ -14,7 +14,22 @@ using namespace detail;
 void bind_tensor(nb::module_& module);
 void bind_operators(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_files(nb::module_& module);
+void bind_autograd(nb::module_& module);
+void bind_layers(nb::module_& module);
+void bind_optimizers(nb::module_& module);
 void bind_testing(nb::module_& module);
+
+// What a Python tensor holds. A Tensor has at most one at a time, so that `is` and dict keys work.
+struct Wrapper : Tensor {
+  Wrapper(Tensor tensor, PyObject* self) : Tensor(std::move(tensor)), self(self) { impl_().wrapper = self; }
+  Wrapper(const Wrapper&) = delete;
+  Wrapper& operator=(const Wrapper&) = delete;
+  ~Wrapper() {
+    if (impl_().wrapper == self) impl_().wrapper = nullptr;
+  }
+  PyObject* self;
+};
 
 // The Tensor inside `object`, or null.
 const Tensor* tensor_in(nb::handle object);
@@ -34,6 +49,15 @@ Value to_value(nb::handle object);
 nb::object to_python(const Value& value);
 // None, the one result, or a tuple.
 nb::object to_python(const Values& results);
+
+nb::dict as_dict(const TensorDict& tensors);
+TensorDict from_mapping(nb::handle mapping);
+std::string path_of(nb::handle path);
+// A reference that any thread may drop.
+std::shared_ptr<PyObject> hold(nb::handle object);
+// A member of taper._support.
+nb::object support(const char* name);
+void warn(std::string_view text);
 
 // Text from a file may not be UTF-8.
 nb::str to_str(std::string_view text);
@@ -62,3 +86,19 @@ auto maybe_unlocked(bool large, Body body) {
 }
 
 }  // namespace taper::python
+
+// None is an undefined tensor.
+template <>
+struct nanobind::detail::type_caster<taper::Tensor> {
+  NB_TYPE_CASTER(taper::Tensor, const_name("Tensor"))
+
+  bool from_python(handle object, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    const taper::Tensor* tensor = taper::python::tensor_in(object);
+    value = tensor ? *tensor : taper::Tensor();
+    return tensor || object.is_none();
+  }
+  static handle from_cpp(const taper::Tensor& tensor, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
+    return taper::python::guarded([&] { return taper::python::to_python(tensor); });
+  }
+};

@@ -70,12 +70,25 @@ NB_MODULE(_C, module) {
 
   const auto seed_bits = [](const nb::int_& seed) { return PyLong_AsUnsignedLongLongMask(seed.ptr()); };
   nb::class_<Generator>(module, "Generator")
-      .def(nb::init<>())
+      .def(
+          "__init__",
+          [](Generator* self, const std::string& device) {
+            check(!Device(device).is_meta(), "a generator cannot be on the meta device");
+            new (self) Generator();
+          },
+          nb::arg("device") = "cpu")
+      .def("get_state", &Generator::get_state)
+      .def("set_state",
+           [](const Generator& self, const Tensor& state) { return self.set_state(state), self; })
       .def("manual_seed", [=](const Generator& self, const nb::int_& seed) {
         self.manual_seed(seed_bits(seed));
         return self;
       });
   module.def("manual_seed", [=](const nb::int_& seed) { manual_seed(seed_bits(seed)); }, nb::arg("seed"));
+  module.def("get_rng_state", [] { return default_generator().get_state(); });
+  module.def(
+      "set_rng_state", [](const Tensor& state) { default_generator().set_state(state); },
+      nb::arg("new_state"));
   module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::arg("count"));
   module.attr("__version__") = version();
@@ -83,5 +96,9 @@ NB_MODULE(_C, module) {
   bind_tensor(module);
   bind_operators(module);
   bind_program(module);
+  bind_files(module);
+  bind_autograd(module);
+  bind_layers(module);
+  bind_optimizers(module);
   bind_testing(module);
 }

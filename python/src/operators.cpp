@@ -36,6 +36,16 @@ bool gather_sizes(const Op& op, std::vector<Argument>& arguments) {
   return true;
 }
 
+// PyTorch's Python functions take these names beside the schemas'.
+bool rename_arguments(const Op& op, std::vector<Argument>& arguments) {
+  bool renamed = false;
+  for (const auto& [from, to] : {std::pair("input", "self"), {"axis", "dim"}, {"keepdims", "keepdim"}}) {
+    const auto found = std::ranges::find(arguments, from, &Argument::name);
+    if (found != arguments.end() && op.find(from) < 0) found->name = to, renamed = true;
+  }
+  return renamed;
+}
+
 const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& arguments, Values& bound) {
   for (const Match match : {Match::exact, Match::convert}) {
     // Backwards, since an overload on tensors sorts after the one on numbers, and is the commoner.
@@ -46,6 +56,7 @@ const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& argumen
   for (const Op* op : ops) {
     if (gather_sizes(*op, arguments) && try_bind(*op, arguments, Match::convert, bound)) return *op;
   }
+  if (rename_arguments(*ops[0], arguments)) return resolve(ops, arguments, bound);
   if (ops.size() == 1) bind_arguments(*ops[0], arguments);
   std::vector<std::string> given;
   std::vector<std::string_view> schemas;
@@ -64,9 +75,14 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
     std::vector<Argument> arguments;
     arguments.reserve(total);
     int64_t elements = 0;
+    bool requires_grad = false;
     for (Py_ssize_t i = 0; i < total; ++i) {
       const char* name = i < positional ? "" : PyUnicode_AsUTF8(PyTuple_GET_ITEM(keywords, i - positional));
       if (!name) throw nb::python_error();
+      if (i >= positional && std::string_view(name) == "requires_grad") {
+        requires_grad = static_cast<bool>(nb::bool_(args[i]));
+        continue;
+      }
       arguments.push_back({name, to_value(args[i])});
       for_tensors(arguments.back().value, [&](const Tensor& t) { elements += t.numel(); });
     }
@@ -75,12 +91,9 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
     const Op& op = resolve({callable.first, callable.count}, arguments, bound);
     maybe_unlocked(elements > Context::kGrain && !op.has(Tag::changes_shape),
                    [&] { call(op, bound, results); });
-    // An operator that returns one of its arguments returns that very object.
-    for (Py_ssize_t i = 0; i < total && results.size() == 1 && results[0].is<Tensor>(); ++i) {
-      if (const Tensor* given = tensor_in(args[i]); given && is_same(*given, results[0].get<Tensor>()))
-        return nb::borrow(args[i]);
-    }
-    return to_python(results);
+    if (requires_grad) results.at(0).get<Tensor>().requires_grad_();
+    if (results.size() < 2 || op.schema.find("values,") == std::string_view::npos) return to_python(results);
+    return support("result_type")(to_str(op.schema))(*to_python(results));
   });
 }
 

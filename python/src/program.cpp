@@ -1,5 +1,4 @@
-// Programs and files of tensors.
-#include <nanobind/stl/optional.h>
+// Programs.
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
@@ -8,12 +7,6 @@
 namespace taper::python {
 namespace {
 
-std::string path_of(nb::handle path) {
-  PyObject* bytes = nullptr;
-  if (PyUnicode_FSConverter(path.ptr(), static_cast<void*>(&bytes)) == 0) throw nb::python_error();
-  return nb::steal<nb::bytes>(bytes).c_str();
-}
-
 // Collects the leaves of a call's arguments in the order of the signature.
 class Flattener {
  public:
@@ -21,7 +14,7 @@ class Flattener {
     leaves_.reserve(signature.inputs.size());
   }
 
-  Values flatten(const nb::args& args, const nb::kwargs& kwargs) && {
+  Values flatten(const nb::tuple& args, const nb::dict& kwargs) && {
     const std::vector<std::string>& names = signature_.argument_names;
     const std::vector<Tree>& positional = signature_.arguments.children[0].children;
     if (args.size() > positional.size())
@@ -94,8 +87,7 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
   nb::list keys;
   for (const Tree& child : tree.children) items.append(unflatten(child, next));
   for (const Value& key : tree.keys) keys.append(to_python(key));
-  if (tree.kind == Tree::Kind::named_tuple)
-    return nb::module_::import_("taper._support").attr("named_tuple")(nb::tuple(keys))(*items);
+  if (tree.kind == Tree::Kind::named_tuple) return support("named_tuple")(nb::tuple(keys))(*items);
   if (tree.kind != Tree::Kind::dict)
     return tree.kind == Tree::Kind::list ? nb::object(items) : nb::tuple(items);
   nb::dict result;
@@ -103,11 +95,11 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
   return result;
 }
 
-nb::object call_program(const Program& program, const nb::args& args, const nb::kwargs& kwargs) {
-  Instance& instance = program.instance_();
+nb::object call_program(Instance& instance, const nb::tuple& args, const nb::dict& kwargs,
+                        const TensorList& substitutes) {
   const Signature& signature = instance.model().signature;
   Values leaves = about(instance.path(), [&] { return Flattener(signature).flatten(args, kwargs); });
-  const Values results = maybe_unlocked(true, [&] { return instance.run(std::move(leaves)); });
+  const Values results = maybe_unlocked(true, [&] { return instance.run(std::move(leaves), substitutes); });
   const Value* next = results.data();
   return unflatten(signature.results, next);
 }
@@ -118,22 +110,21 @@ nb::list as_list(const std::vector<std::string>& texts) {
   return list;
 }
 
-nb::dict as_dict(const TensorDict& tensors) {
-  nb::dict result;
-  for (const auto& [name, tensor] : tensors) result[to_str(name)] = to_python(tensor);
-  return result;
+// The program keeps the Python objects, so that id() of a parameter never changes.
+nb::dict kept(nb::handle program, const char* name, TensorDict (Program::*select)() const) {
+  nb::dict tensors = as_dict((nb::cast<const Program&>(program).*select)());
+  nb::setattr(program, name, tensors);
+  return tensors;
 }
 
-TensorDict from_mapping(nb::handle mapping) {
-  if (!nb::hasattr(mapping, "items")) fail_type("expected a dict of tensors, not a {}", class_of(mapping));
-  TensorDict tensors;
-  for (const nb::handle item : mapping.attr("items")()) {
-    if (!nb::isinstance<nb::str>(item[0]))
-      fail_type("a tensor's name must be a string, not a {}", class_of(item[0]));
-    const auto name = nb::cast<std::string>(item[0]);
-    tensors[name] = about(format("'{}'", name), [&] { return import_array(item[1], true); });
-  }
-  return tensors;
+nb::dict parameters_of(nb::handle p) { return kept(p, "_kept_parameters", &Program::named_parameters); }
+nb::dict buffers_of(nb::handle p) { return kept(p, "_kept_buffers", &Program::named_buffers); }
+
+nb::handle set_training(nb::handle program, bool mode) {
+  if (const std::string warning = nb::cast<const Program&>(program).instance_().set_training(mode);
+      !warning.empty())
+    warn(warning);
+  return program;
 }
 
 // Text where it is UTF-8, as PyTorch gives it, and otherwise bytes.
@@ -147,36 +138,46 @@ nb::dict extra_files(const Program& program) {
   return files;
 }
 
-Program load_program(nb::handle path, const std::optional<std::string>& model, bool optimize,
-                     const std::optional<std::string>& precision, const std::string& device, bool mmap) {
-  check(precision.value_or("float32") == "float32",
-        "precision '{}' is not supported: a program runs in the types that it was exported with",
-        precision.value_or(""));
-  const std::string file = path_of(path);
-  Program program =
-      maybe_unlocked(true, [&] { return load(file, {model.value_or(""), optimize, mmap, Device(device)}); });
-  for (const std::string& warning : program.warnings()) {
-    if (PyErr_WarnFormat(PyExc_UserWarning, 1, "%U", to_str(file + ": " + warning).ptr()) != 0)
-      throw nb::python_error();
-  }
-  return program;
-}
-
 }  // namespace
 
 void bind_program(nb::module_& module) {
   using namespace nb::literals;
   const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   nb::class_<Program>(module, "Program", "An exported model. Call it as the module was called.",
-                      nb::is_weak_referenceable())
-      .def("__call__", call_program)
+                      nb::is_weak_referenceable(), nb::dynamic_attr())
+      .def("__call__", [](const Program& p, const nb::args& args,
+                          const nb::kwargs& kwargs) { return call_program(p.instance_(), args, kwargs, {}); })
+      .def("_call_with",
+           [](const Program& p, nb::handle tensors, bool tie_weights, const nb::tuple& args,
+              const nb::dict& kwargs) {
+             const Eagerly eagerly;
+             return call_program(p.instance_(), args, kwargs,
+                                 p.instance_().substitutes_for(from_mapping(tensors), tie_weights));
+           })
       .def_prop_ro("input_names", [](const Program& p) { return as_list(p.input_names()); })
       .def_prop_ro("output_names", [](const Program& p) { return as_list(p.output_names()); })
       .def_prop_ro("extra_files", extra_files)
-      .def("parameters", [](const Program& p) { return nb::iter(as_dict(p.named_parameters()).values()); })
-      .def("named_parameters",
-           [](const Program& p) { return nb::iter(as_dict(p.named_parameters()).items()); })
-      .def("named_buffers", [](const Program& p) { return nb::iter(as_dict(p.named_buffers()).items()); })
+      .def("parameters", [](nb::handle p) { return nb::iter(parameters_of(p).values()); })
+      .def("named_parameters", [](nb::handle p) { return nb::iter(parameters_of(p).items()); })
+      .def("buffers", [](nb::handle p) { return nb::iter(buffers_of(p).values()); })
+      .def("named_buffers", [](nb::handle p) { return nb::iter(buffers_of(p).items()); })
+      .def("requires_grad_", &Program::requires_grad_, "requires_grad"_a = true, nb::rv_policy::none)
+      .def(
+          "zero_grad",
+          [](nb::handle p, bool set_to_none) {
+            support("zero_grad")(parameters_of(p).values(), set_to_none);
+          },
+          "set_to_none"_a = true)
+      .def("train", set_training, "mode"_a = true)
+      .def("eval", [](nb::handle p) { return set_training(p, false); })
+      .def_prop_ro("training", &Program::training)
+      .def(
+          "save",
+          [](const Program& p, nb::handle path) {
+            const std::string file = path_of(path);
+            maybe_unlocked(true, [&] { p.save(file); });
+          },
+          "path"_a, "Writes the .pt2 archive with the present weights and state.")
       .def("state_dict", [](const Program& p) { return as_dict(p.state_dict()); })
       .def(
           "load_state_dict",
@@ -187,16 +188,6 @@ void bind_program(nb::module_& module) {
       .def("clone", &Program::clone, unlocked,
            "A program that shares the weights, and has its own copy of the state.")
       .def("reset", &Program::reset, unlocked, "Puts the state back as it was loaded.");
-  module.def("load", load_program, "path"_a, nb::kw_only(), "model"_a = nb::none(), "optimize"_a = true,
-             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = true,
-             "Opens a .pt2 archive from torch.export.save.");
-  module.def(
-      "load_tensors", [](nb::handle path, bool mmap) { return as_dict(load_tensors(path_of(path), mmap)); },
-      "path"_a, nb::kw_only(), "mmap"_a = true, "Reads a PyTorch state dict, .safetensors, .npz or .npy.");
-  module.def(
-      "save_tensors",
-      [](nb::handle tensors, nb::handle path) { save_tensors(from_mapping(tensors), path_of(path)); },
-      "tensors"_a, "path"_a, "Writes .safetensors, .pt, .npz or .npy, by the extension.");
 }
 
 }  // namespace taper::python

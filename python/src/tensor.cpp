@@ -1,4 +1,4 @@
-// The Tensor class. Its operator methods come from the table, and its indexing from _tensor.py.
+// The Tensor class. Its operator methods come from the table, and some more from _tensor.py.
 #include <nanobind/stl/complex.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -26,7 +26,8 @@ nb::object nested_list(const Shape& shape, int64_t dim, const T*& next) {
 
 nb::object to_list(const Tensor& t) {
   const auto as = [&]<class T>(T) {
-    const Tensor flat = t.to(dtype_of<T>()).contiguous();
+    const Eagerly eagerly;
+    const Tensor flat = t.detach().to(dtype_of<T>()).contiguous();
     const T* next = flat.data<const T>();
     return nested_list(t.shape(), 0, next);
   };
@@ -67,6 +68,39 @@ Tensor floor_quotient(const Term& a, const Term& b) { return floor_divide(a.tens
 Tensor exclusive_or(const Term& a, const Term& b) { return bitwise_xor(a.tensor, b.tensor); }
 Tensor matrix_product(const Term& a, const Term& b) { return matmul(a.tensor, b.tensor); }
 
+Tensor from_data(nb::handle data, nb::handle dtype) {
+  return nb::cast<Tensor>(nb::module_::import_("taper._tensor").attr("tensor")(data, dtype));
+}
+
+// It saturates, as the ends of a slice do.
+int64_t as_integer(nb::handle number) {
+  const Py_ssize_t value = PyNumber_AsSsize_t(number.ptr(), nullptr);
+  if (value == -1 && PyErr_Occurred()) throw nb::python_error();
+  return value;
+}
+
+Index as_index(nb::handle item) {
+  if (const Tensor* tensor = tensor_in(item)) return *tensor;
+  if (item.is_none()) return None;
+  if (item.is(Py_Ellipsis)) return Ellipsis;
+  if (PyBool_Check(item.ptr())) return item.is(Py_True);
+  if (PySlice_Check(item.ptr())) {
+    const auto& slice = *reinterpret_cast<PySliceObject*>(item.ptr());
+    const auto part = [](nb::handle end) { return end.is_none() ? None : std::optional(as_integer(end)); };
+    return Slice{part(slice.start), part(slice.stop), part(slice.step).value_or(1)};
+  }
+  const bool is_list = PyList_Check(item.ptr()) || PyTuple_Check(item.ptr());
+  if (PyLong_Check(item.ptr()) || (!is_list && !nb::hasattr(item, "__dlpack__"))) return as_integer(item);
+  return from_data(item, is_list && nb::len(item) == 0 ? nb::cast(DType::int64) : nb::none());
+}
+
+std::vector<Index> as_key(nb::handle key) {
+  if (!PyTuple_Check(key.ptr())) return {as_index(key)};
+  std::vector<Index> items;
+  for (const nb::handle item : key) items.push_back(as_index(item));
+  return items;
+}
+
 template <class Function>
 PyType_Slot slot(int id, Function* function) {
   return {id, reinterpret_cast<void*>(function)};
@@ -75,14 +109,17 @@ PyType_Slot slot(int id, Function* function) {
 }  // namespace
 
 const Tensor* tensor_in(nb::handle object) {
-  return Py_IS_TYPE(object.ptr(), tensor_type) && nb::inst_ready(object) ? nb::inst_ptr<Tensor>(object)
+  return Py_IS_TYPE(object.ptr(), tensor_type) && nb::inst_ready(object) ? nb::inst_ptr<Wrapper>(object)
                                                                          : nullptr;
 }
 
 nb::object to_python(Tensor tensor) {
   if (!tensor.defined()) return nb::none();
+  // One that is being deleted can still be met, by the callback of a weak reference.
+  if (auto* known = static_cast<PyObject*>(tensor.impl_().wrapper); known && Py_REFCNT(known) > 0)
+    return nb::borrow(known);
   nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(tensor_type));
-  new (nb::inst_ptr<Tensor>(object)) Tensor(std::move(tensor));
+  new (nb::inst_ptr<Wrapper>(object)) Wrapper(std::move(tensor), object.ptr());
   nb::inst_mark_ready(object);
   return object;
 }
@@ -102,12 +139,28 @@ void bind_tensor(nb::module_& module) {
                                slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
                                {0, nullptr}};
   using Dim = std::optional<int64_t>;
-  nb::class_<Tensor> type(module, "Tensor", nb::type_slots(slots), nb::is_final(),
-                          nb::is_weak_referenceable());
+  nb::class_<Wrapper> type(module, "Tensor", nb::type_slots(slots), nb::is_final(),
+                           nb::is_weak_referenceable());
   tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
   type.def_prop_ro("shape", [](const Tensor& t) { return as_tuple(t.shape()); })
       .def_prop_ro("dtype", &Tensor::dtype)
-      .def_prop_ro("device", [](const Tensor& t) { return to_string(t.device()); })
+      .def_prop_ro("device", [](const Tensor& t) { return support("device")(to_string(t.device())); })
+      .def("__init__",
+           [](nb::handle self, const nb::args& args) {
+             new (nb::inst_ptr<Wrapper>(self))
+                 Wrapper(nb::cast<Tensor>(nb::module_::import_("taper._tensor").attr("FloatTensor")(*args)),
+                         self.ptr());
+           })
+      .def(
+          "__getitem__", [](const Tensor& t, nb::handle key) { return t.at(as_key(key)); },
+          nb::arg("key").none())
+      .def(
+          "__setitem__",
+          [](const Tensor& t, nb::handle key, nb::handle value) {
+            t.put_at(as_key(key),
+                     tensor_in(value) ? *tensor_in(value) : from_data(value, nb::cast(t.dtype())));
+          },
+          nb::arg("key").none(), nb::arg("value"))
       .def_prop_ro("ndim", &Tensor::dim)
       .def("dim", &Tensor::dim)
       .def("numel", &Tensor::numel)
@@ -127,9 +180,14 @@ void bind_tensor(nb::module_& module) {
       .def("is_contiguous", &Tensor::is_contiguous,
            nb::arg("memory_format") = MemoryFormat::contiguous_format)
       .def("data_ptr",
-           [](const Tensor& t) { return is_meta(t) ? 0 : reinterpret_cast<uintptr_t>(pointer(t)); })
+           [](const Tensor& t) {
+             const Eagerly eagerly;
+             return is_meta(t) ? 0 : reinterpret_cast<uintptr_t>(pointer(t));
+           })
       .def("tolist", to_list)
-      .def("numpy", export_numpy, "An array that shares the tensor's memory.")
+      .def(
+          "numpy", [](const Tensor& t, bool force) { return export_numpy(force ? t.detach() : t); },
+          nb::kw_only(), nb::arg("force") = false, "An array that shares the tensor's memory.")
       .def("__dlpack__",
            [](const Tensor& t, const nb::kwargs& options) {
              const bool copy = options.contains("copy") && options["copy"].is(Py_True);

@@ -1,4 +1,6 @@
 // Python's objects as Values, and back.
+#include <nanobind/stl/string.h>
+
 #include "bindings.h"
 
 namespace taper::python {
@@ -80,8 +82,12 @@ nb::object to_python(const Value& value) {
            : number.is_integer() ? nb::cast(number.to<int64_t>())
                                  : nb::cast(number.to<double>());
   }
-  if (!value.is<TensorList>()) return nb::none();
   nb::list list;
+  if (value.is<SizeList>()) {
+    for (const int64_t size : value.as<Shape>()) list.append(size);
+    return nb::tuple(list);
+  }
+  if (!value.is<TensorList>()) return nb::none();
   for (const Tensor& tensor : value.get<TensorList>()) list.append(to_python(tensor));
   return list;
 }
@@ -91,6 +97,41 @@ nb::object to_python(const Values& results) {
   nb::list items;
   for (const Value& result : results) items.append(to_python(result));
   return nb::tuple(items);
+}
+
+nb::dict as_dict(const TensorDict& tensors) {
+  nb::dict result;
+  for (const auto& [name, tensor] : tensors) result[to_str(name)] = to_python(tensor);
+  return result;
+}
+
+TensorDict from_mapping(nb::handle mapping) {
+  if (!nb::hasattr(mapping, "items")) fail_type("expected a dict of tensors, not a {}", class_of(mapping));
+  TensorDict tensors;
+  for (const nb::handle item : mapping.attr("items")()) {
+    if (!nb::isinstance<nb::str>(item[0]))
+      fail_type("a tensor's name must be a string, not a {}", class_of(item[0]));
+    const auto name = nb::cast<std::string>(item[0]);
+    tensors[name] = about(format("'{}'", name), [&] {
+      return tensor_in(item[1]) ? *tensor_in(item[1]) : import_array(item[1], true);
+    });
+  }
+  return tensors;
+}
+
+std::shared_ptr<PyObject> hold(nb::handle object) {
+  const auto release = [](PyObject* held) {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    Py_DECREF(held);
+  };
+  return {Py_NewRef(object.ptr()), release};
+}
+
+nb::object support(const char* name) { return nb::module_::import_("taper._support").attr(name); }
+
+void warn(std::string_view text) {
+  if (PyErr_WarnFormat(PyExc_UserWarning, 1, "%U", to_str(text).ptr()) != 0) throw nb::python_error();
 }
 
 nb::str to_str(std::string_view text) {

@@ -1,13 +1,15 @@
-"""Runs models exported by PyTorch, without PyTorch.
+"""Runs and trains models exported by PyTorch, without PyTorch.
 
 model = taper.load("model.pt2")
 scores = model(numpy_array).numpy()
 """
 
 # This module's names hide some builtins, such as `bool` and `sum`, so it holds no logic.
+import math as _math
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _support, _tensor
+from . import autograd as autograd
 from . import ops as ops
 from ._C import Error as Error
 from ._C import Generator as Generator
@@ -25,10 +27,29 @@ from ._C import manual_seed as manual_seed
 from ._C import memory_format as memory_format
 from ._C import save_tensors as save_tensors
 from ._C import set_num_threads as set_num_threads
+from ._C import get_rng_state as get_rng_state
+from ._C import set_rng_state as set_rng_state
+from ._C import is_grad_enabled as is_grad_enabled
+from ._C import save as save
+from ._support import device as device
+from ._tensor import FloatTensor as FloatTensor
+from ._tensor import LongTensor as LongTensor
+from ._tensor import as_tensor as as_tensor
+from ._tensor import is_tensor as is_tensor
 from ._tensor import tensor as tensor
+from .autograd import enable_grad as enable_grad
+from .autograd import inference_mode as inference_mode
+from .autograd import no_grad as no_grad
+from .autograd import set_grad_enabled as set_grad_enabled
 
 if _TYPE_CHECKING:
+    from . import cuda as cuda
     from . import export as export
+    from . import func as func
+    from . import nn as nn
+    from . import optim as optim
+    from . import utils as utils
+    from ._compile import compile as compile
     from ._operators import *  # noqa: F403
 else:
     globals().update(_support.public_functions())
@@ -36,18 +57,22 @@ else:
 
 _tensor.add_methods()
 
+numel = Tensor.numel
+Size = tuple
+e, pi, inf, nan = _math.e, _math.pi, _math.inf, _math.nan
+
 bool = dtype.bool
 uint8 = dtype.uint8
 int8 = dtype.int8
 int16 = dtype.int16
-int32 = dtype.int32
+int32 = int = dtype.int32
 int64 = long = dtype.int64
 uint16 = dtype.uint16
 uint32 = dtype.uint32
 uint64 = dtype.uint64
 float16 = half = dtype.float16
 bfloat16 = dtype.bfloat16
-float32 = dtype.float32
+float32 = float = dtype.float32
 float64 = double = dtype.float64
 complex64 = dtype.complex64
 complex128 = dtype.complex128

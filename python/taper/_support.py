@@ -7,25 +7,68 @@ import functools
 import importlib
 import os
 import sys
-from types import ModuleType
+from collections.abc import Iterable
 from typing import Any
 
 from . import _C
 
 
-def public_functions() -> dict[str, _C.Operator]:
+def _einsum(equation: str, *tensors: Any, **options: Any) -> _C.Tensor:
+    einsum = _C.functions["aten::einsum"]
+    is_listed = not tensors or isinstance(tensors[0], (list, tuple))
+    return einsum(equation, *tensors, **options) if is_listed else einsum(equation, tensors, **options)
+
+
+_einsum.default = _C.functions["aten::einsum"].default  # type: ignore[attr-defined]
+
+
+def public_functions() -> dict[str, Any]:
     """ATen's operators by their bare names, but for those that begin with an underscore."""
     return {
         name.removeprefix("aten::"): function
         for name, function in _C.functions.items()
         if name.startswith("aten::") and not name.startswith("aten::_")
-    }
+    } | {"einsum": _einsum}
 
 
-def import_on_first_use(name: str) -> ModuleType:
-    if name != "export":
+def import_on_first_use(name: str) -> Any:
+    """A program that only runs a model does not wait for these."""
+    if name == "compile":
+        return importlib.import_module("taper._compile").compile
+    if name not in ("cuda", "export", "func", "nn", "optim", "utils"):
         raise AttributeError(f"module 'taper' has no attribute {name!r}")
-    return importlib.import_module("taper.export")
+    return importlib.import_module(f"taper.{name}")
+
+
+class device(str):
+    """ "cpu" or "meta". Wherever one is taken, so is its name."""
+
+    __slots__ = ()
+
+    @property
+    def type(self) -> str:
+        return str(self).partition(":")[0]
+
+
+def tensors_in(tree: Any) -> list[_C.Tensor]:
+    """Those in nested lists, tuples and dicts."""
+    if isinstance(tree, (list, tuple, dict)):
+        return [t for item in (tree.values() if isinstance(tree, dict) else tree) for t in tensors_in(item)]
+    return [tree] if isinstance(tree, _C.Tensor) else []
+
+
+def zero_grad(parameters: Iterable[_C.Tensor], set_to_none: bool) -> None:
+    if set_to_none:
+        return _C._drop_gradients(list(parameters))
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.detach_().zero_()
+
+
+@functools.cache
+def result_type(schema: str) -> Any:
+    """The class of an operator's results, such as `values` and `indices`."""
+    return named_tuple(tuple(part.split()[-1] for part in schema.rpartition("-> (")[2][:-1].split(",")))
 
 
 @functools.cache

@@ -1,13 +1,13 @@
-"""The parts of Tensor that follow Python's protocols: indexing, conversion and in-place arithmetic."""
+"""The parts of Tensor that follow Python's protocols: conversion, copying and in-place arithmetic."""
 
 from __future__ import annotations
 
 import array
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _C
+from . import _C, autograd
 from ._C import Tensor, dtype
 from .ops import aten
 
@@ -21,6 +21,7 @@ def _from_numbers(data: Any) -> Tensor | None:
             raise ValueError(f"the lists at depth {len(shape)} differ in length, or are nested too deep")
         shape.append(len(items[0]))
         items = [inner for item in items for inner in item]
+    items = [item.item() if type(item) is Tensor and item.ndim == 0 else item for item in items]
     kinds = {type(item) for item in items}
     if not kinds <= {bool, int, float}:
         return None
@@ -28,7 +29,9 @@ def _from_numbers(data: Any) -> Tensor | None:
     return aten.view(flat.bool() if kinds == {bool} else flat, shape)
 
 
-def tensor(data: Any, dtype: dtype | None = None) -> Tensor:
+def tensor(
+    data: Any, dtype: dtype | None = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """A copy of nested lists, a number or an array. Python's floats become float32."""
     is_numpy = hasattr(data, "__array_interface__")
     result = _C.from_dlpack(data) if hasattr(data, "__dlpack__") and not is_numpy else _from_numbers(data)
@@ -40,68 +43,53 @@ def tensor(data: Any, dtype: dtype | None = None) -> Tensor:
     if dtype is None and not hasattr(data, "dtype"):
         narrower = {_C.dtype.float64: _C.dtype.float32, _C.dtype.complex128: _C.dtype.complex64}
         dtype = narrower.get(result.dtype)
-    return result.to(dtype or result.dtype, copy=True)
+    return result.to(dtype=dtype, device=device, copy=True).requires_grad_(bool(requires_grad))
 
 
-def _as_index(item: Any) -> Any:
-    if isinstance(item, (list, tuple)):
-        return tensor(item, None if item else dtype.int64)
-    if isinstance(item, bool) or item is None or item is ... or isinstance(item, slice):
-        return item
-    if not hasattr(item, "__dlpack__"):
-        return operator.index(item)
-    index = item if isinstance(item, Tensor) else tensor(item)
-    if index.ndim == 0 and index.dtype in (dtype.int64, dtype.int32, dtype.bool):
-        return index.item()
-    return index
+def as_tensor(data: Any, dtype: dtype | None = None, device: str | None = None) -> Tensor:
+    """The same without the copy, where the memory can be shared."""
+    try:
+        shared = data if isinstance(data, Tensor) else _C.from_dlpack(data)
+    except (TypeError, _C.Error):
+        return tensor(data, dtype, device)
+    return shared.to(dtype=dtype, device=device)
 
 
-def _dimensions_taken(item: Any) -> int:
-    if isinstance(item, Tensor) and item.dtype in (dtype.bool, dtype.uint8):
-        return item.ndim
-    return 0 if item is None or item is ... or isinstance(item, bool) else 1
+def _typed(target: dtype) -> Callable[..., Tensor]:
+    def make(*args: Any) -> Tensor:
+        """Takes sizes, and leaves the values unset, or takes the values."""
+        if all(isinstance(arg, int) for arg in args):
+            return aten.empty(args or [0], dtype=target)
+        return tensor(*args, dtype=target)
+
+    return make
 
 
-def _select(view: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
-    """Applies integers and slices, and returns the indices that remain for aten.index."""
-    items = [_as_index(item) for item in (key if isinstance(key, tuple) else (key,))]
-    spare = view.ndim - sum(map(_dimensions_taken, items))
-    if spare < 0 or sum(item is ... for item in items) > 1:
-        raise IndexError(f"too many indices or ellipses for a tensor of shape {view.shape}")
-    view, dim = view.alias(), 0
-    indices: list[Tensor | None] = []
-    for item in items:
-        if isinstance(item, bool):
-            view, item = view.unsqueeze(dim), tensor([item])
-        if isinstance(item, int):
-            view = view.select(dim, item)
-        elif isinstance(item, Tensor):
-            indices.append(item)
-            dim += _dimensions_taken(item)
-        else:
-            if item is None:
-                view = view.unsqueeze(dim)
-            elif item is not ...:
-                view = view.slice(dim, item.start, item.stop, 1 if item.step is None else item.step)
-            count = spare if item is ... else 1
-            indices += [None] * count
-            dim += count
-    while indices and indices[-1] is None:
-        indices.pop()
-    return view, indices
+FloatTensor, LongTensor = _typed(dtype.float32), _typed(dtype.int64)
 
 
-def _get_item(self: Tensor, key: Any) -> Tensor:
-    view, indices = _select(self, key)
-    return view.index(indices) if indices else view
+def is_tensor(obj: object) -> bool:
+    return isinstance(obj, Tensor)
 
 
-def _set_item(self: Tensor, key: Any, value: Any) -> None:
-    view, indices = _select(self, key)
-    source = tensor(value, self.dtype)
-    while not indices and source.ndim > view.ndim and source.shape[0] == 1:
-        source = source.select(0, 0)
-    _ = view.index_put_(indices, source) if indices else view.copy_(source)
+def _backward(
+    self: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    autograd.backward(self, gradient, retain_graph, create_graph, inputs)
+
+
+def _deep_copy(self: Tensor, memo: Any) -> Tensor:
+    if not self.is_leaf:
+        raise _C.Error("only a leaf can be deep-copied. Detach the tensor first")
+    copy = self.detach().clone().requires_grad_(self.requires_grad)
+    copy._is_parameter = self._is_parameter
+    if self.grad is not None and not self._is_parameter:
+        copy.grad = self.grad.detach().clone()
+    return copy
 
 
 def _length(self: Tensor) -> int:
@@ -115,6 +103,8 @@ def _iterate(self: Tensor) -> Iterator[Tensor]:
 
 
 def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not args and kwargs.get("dtype") is None:
+        kwargs["dtype"] = self.dtype
     if len(args) == 1 and isinstance(args[0], str):
         return aten.to(self, device=args[0], **kwargs)
     return aten.to(self, *args, **kwargs)
@@ -145,8 +135,16 @@ def add_methods() -> None:
         "where": lambda self, condition, other: aten.where(condition, self, other),
         "__array__": _to_array,
         "__array_priority__": 1000,
-        "__getitem__": _get_item,
-        "__setitem__": _set_item,
+        "__deepcopy__": _deep_copy,
+        "backward": _backward,
+        "cpu": lambda self: self.to("cpu"),
+        "type": lambda self, dtype: aten.to.dtype(self, dtype),
+        "nelement": Tensor.numel,
+        "element_size": lambda self: self.dtype.itemsize,
+        "is_floating_point": lambda self: self.dtype.is_floating_point,
+        "is_complex": lambda self: self.dtype.is_complex,
+        "is_cuda": False,
+        "new_tensor": lambda self, data, dtype=None: tensor(data, dtype or self.dtype),
         "__len__": _length,
         "__iter__": _iterate,
         "__bool__": aten.is_nonzero,

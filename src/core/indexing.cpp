@@ -26,7 +26,8 @@ TensorList narrow_down(Tensor& view, std::vector<Index> key) {
     spare -= dimensions_taken(item);
     ellipses += std::holds_alternative<EllipsisType>(item.value) ? 1 : 0;
   }
-  detail::check_index(spare >= 0 && ellipses <= 1, "too many indices or ellipses for a tensor of shape {}", view.shape());
+  detail::check_index(spare >= 0 && ellipses <= 1, "too many indices or ellipses for a tensor of shape {}",
+                      view.shape());
   TensorList indices;
   int64_t dim = 0;
   for (const Index& item : key) {
@@ -37,7 +38,8 @@ TensorList narrow_down(Tensor& view, std::vector<Index> key) {
       indices.push_back(*t);
       dim += dimensions_taken(item);
     } else if (const auto* slice = std::get_if<Slice>(&value)) {
-      if (slice->start || slice->stop || slice->step != 1) view = view.slice(dim, slice->start, slice->stop, slice->step);
+      if (slice->start || slice->stop || slice->step != 1)
+        view = view.slice(dim, slice->start, slice->stop, slice->step);
       indices.emplace_back(), ++dim;
     } else if (std::holds_alternative<EllipsisType>(value)) {
       indices.resize(indices.size() + spare), dim += spare;
@@ -61,7 +63,7 @@ Tensor Tensor::at(const std::vector<Index>& key) const {
 void Tensor::put_at(const std::vector<Index>& key, const Tensor& value) const {
   Tensor view = *this;
   const TensorList indices = narrow_down(view, key);
-  Tensor source = value.to(dtype());
+  Tensor source = value.to(dtype(), false, /*copy=*/detail::storage_of(value) == detail::storage_of(view));
   while (indices.empty() && source.dim() > view.dim() && source.size(0) == 1) source = source[0];
   indices.empty() ? view.copy_(source) : view.index_put_(indices, source);
 }

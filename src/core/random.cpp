@@ -39,12 +39,11 @@ void Generator::manual_seed(uint64_t seed) const {
 
 Tensor Generator::get_state() const {
   const detail::Eagerly eagerly;
-  Tensor state = detail::allocate({{kStateBytes}, DType::uint8});
-  auto* bytes = detail::storage_of(state)->data;
-  std::memcpy(bytes, kStateTag.data(), kStateTag.size());
+  std::vector<uint8_t> bytes(kStateBytes);
+  std::ranges::copy(kStateTag, bytes.begin());
   const std::lock_guard lock(shared_->mutex);
-  std::memcpy(bytes + kStateTag.size(), &shared_->engine, sizeof shared_->engine);
-  return state;
+  std::memcpy(&bytes[kStateTag.size()], &shared_->engine, sizeof shared_->engine);
+  return tensor(std::move(bytes));
 }
 
 void Generator::set_state(const Tensor& state) const {
@@ -53,7 +52,7 @@ void Generator::set_state(const Tensor& state) const {
       state.dtype() == DType::uint8 && state.shape() == Shape{kStateBytes} && !detail::is_meta(state);
   const Tensor bytes = state.contiguous();
   detail::RandomEngine engine{};
-  if (fits) std::memcpy(&engine, detail::pointer(bytes) + kStateTag.size(), sizeof engine);
+  if (fits) std::memcpy(&engine, bytes.data<const uint8_t>() + kStateTag.size(), sizeof engine);
   const auto is_set = [](uint64_t word) { return word != 0; };
   detail::check(
       fits && std::ranges::equal(kStateTag, std::span(detail::pointer<char>(bytes), kStateTag.size())) &&

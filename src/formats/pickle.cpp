@@ -15,7 +15,6 @@ namespace {
 using Kind = Pickled::Kind;
 using Leaves = std::vector<std::pair<std::string, Value>>;
 
-constexpr int kMaxDepth = 64;
 // Shared objects are visited once for each reference, which a small file can make very many.
 constexpr int64_t kMaxVisits = 2'000'000;
 constexpr size_t kMaxName = 1000;
@@ -62,8 +61,8 @@ class Walker {
 
  private:
   Stored visit(const Pickled& object, const std::string& name, int depth) {
-    check(depth <= kMaxDepth && name.size() <= kMaxName,
-          "the file is nested more than {} deep, or has a name of over {} bytes", kMaxDepth, kMaxName);
+    check(depth <= kMaxStoredDepth && name.size() <= kMaxName,
+          "the file is nested more than {} deep, or has a name of over {} bytes", kMaxStoredDepth, kMaxName);
     check(++visits_ <= kMaxVisits, "the file holds more than {} values", kMaxVisits);
     const auto child = [&](const std::string& key) { return name.empty() ? key : name + "." + key; };
     Stored stored{.value = object.kind == Kind::plain ? object.value : Value()};
@@ -94,7 +93,7 @@ class Walker {
   }
 
   Value rebuild(const Pickled& callee, const Pickled* arguments, int depth) {
-    check(depth <= kMaxDepth, "the file is nested more than {} deep", kMaxDepth);
+    check(depth <= kMaxStoredDepth, "the file is nested more than {} deep", kMaxStoredDepth);
     const std::string name = global_name(callee);
     if (name == "torch._utils._rebuild_tensor_v2" || name == "torch._utils._rebuild_tensor_v3")
       return tensor(arguments, name.ends_with('3'));
@@ -212,8 +211,8 @@ class Pickler {
 
  private:
   void add(const Stored& stored, int depth) {
-    check(depth <= kMaxDepth && ++count_ <= kMaxVisits,
-          "a file holds at most {} values, nested at most {} deep", kMaxVisits, kMaxDepth);
+    check(depth <= kMaxStoredDepth && ++count_ <= kMaxVisits,
+          "a file holds at most {} values, nested at most {} deep", kMaxVisits, kMaxStoredDepth);
     if (stored.kind == Stored::Kind::plain) return add(stored.value);
     const bool is_dict = stored.kind == Stored::Kind::dict;
     const bool is_tuple = stored.kind == Stored::Kind::tuple;

@@ -11,6 +11,8 @@ namespace taper::detail {
 // The format before PyTorch 1.6, which is not a zip archive.
 inline bool is_legacy_torch_file(const Bytes& bytes) { return bytes.text().starts_with("\x80\x02\x8a\x0a"); }
 
+inline constexpr int kMaxStoredDepth = 64;
+
 // Containers of tensors, numbers, strings and None.
 struct Stored {
   enum class Kind : uint8_t { plain, list, tuple, dict };

@@ -27,14 +27,15 @@ double xavier_deviation(const Tensor& t, double gain) {
   return gain * std::sqrt(2 / std::max(in + out, 1.0));
 }
 
-double kaiming_deviation(const Tensor& t, double slope, std::string_view mode, std::string_view nonlinearity) {
+double kaiming_deviation(const Tensor& t, double slope, std::string_view mode,
+                         std::string_view nonlinearity) {
   check(mode == "fan_in" || mode == "fan_out", "the mode must be 'fan_in' or 'fan_out', not '{}'", mode);
   const auto [in, out] = fans_of(t);
   return calculate_gain(nonlinearity, slope) / std::sqrt(std::max(mode == "fan_in" ? in : out, 1.0));
 }
 
 Tensor uniform_by_deviation(const Tensor& t, double deviation, Source generator) {
-  return uniform_(t, -std::numbers::sqrt3 * deviation, std::numbers::sqrt3 * deviation, generator);
+  return init::uniform_(t, -std::numbers::sqrt3 * deviation, std::numbers::sqrt3 * deviation, generator);
 }
 
 // A standard normal value in [low, high]. A range that is narrow, or far out, is sampled by Robert's methods.
@@ -44,7 +45,9 @@ double draw_between(Draws& draws, double low, double high) {
   const double rate = (nearest + std::sqrt(nearest * nearest + 4)) / 2;
   for (;;) {
     const bool is_narrow = (high - low) * rate < 2;
-    const double x = is_narrow ? low + (high - low) * draws.uniform() : low < 0 ? draws.normal() : low - std::log1p(-draws.uniform()) / rate;
+    const double x = is_narrow ? low + (high - low) * draws.uniform()
+                     : low < 0 ? draws.normal()
+                               : low - std::log1p(-draws.uniform()) / rate;
     const double excess = is_narrow ? x * x - nearest * nearest : low < 0 ? 0 : (x - rate) * (x - rate);
     if (x >= low && x <= high && (excess == 0 || draws.uniform() < std::exp(-excess / 2))) return x;
   }
@@ -56,20 +59,26 @@ double calculate_gain(std::string_view nonlinearity, std::optional<double> param
   if (nonlinearity == "linear" || nonlinearity == "sigmoid" || nonlinearity.starts_with("conv")) return 1;
   if (nonlinearity == "tanh") return 5.0 / 3;
   if (nonlinearity == "selu") return 0.75;
-  check(nonlinearity == "relu" || nonlinearity == "leaky_relu", "the nonlinearity '{}' has no known gain", nonlinearity);
+  check(nonlinearity == "relu" || nonlinearity == "leaky_relu", "the nonlinearity '{}' has no known gain",
+        nonlinearity);
   return std::sqrt(2 / (1 + std::pow(nonlinearity == "relu" ? 0 : param.value_or(0.01), 2)));
 }
 
 Tensor constant_(const Tensor& tensor, double val) { return (NoGrad(), tensor.fill_(val)); }
 
-Tensor uniform_(const Tensor& tensor, double a, double b, Source generator) { return (NoGrad(), tensor.uniform_(a, b, generator)); }
+Tensor uniform_(const Tensor& tensor, double a, double b, Source generator) {
+  return (NoGrad(), tensor.uniform_(a, b, generator));
+}
 
-Tensor normal_(const Tensor& tensor, double mean, double std, Source generator) { return (NoGrad(), tensor.normal_(mean, std, generator)); }
+Tensor normal_(const Tensor& tensor, double mean, double std, Source generator) {
+  return (NoGrad(), tensor.normal_(mean, std, generator));
+}
 
 Tensor trunc_normal_(const Tensor& tensor, double mean, double std, double a, double b, Source generator) {
   const double low = (a - mean) / std;
   const double high = (b - mean) / std;
-  check(std > 0 && low < high && low < 1e100 && high > -1e100, "the deviation must be positive, and {} less than {}", a, b);
+  check(std > 0 && low < high && low < 1e100 && high > -1e100,
+        "the deviation must be positive, and {} less than {}", a, b);
   const Tensor values = empty(tensor.shape(), DType::float64);
   auto* first = values.data<double>();
   std::generate_n(first, values.numel(), [&] {
@@ -79,16 +88,22 @@ Tensor trunc_normal_(const Tensor& tensor, double mean, double std, double a, do
   return (NoGrad(), tensor.copy_(values));
 }
 
-Tensor xavier_uniform_(const Tensor& tensor, double gain, Source generator) { return uniform_by_deviation(tensor, xavier_deviation(tensor, gain), generator); }
+Tensor xavier_uniform_(const Tensor& tensor, double gain, Source generator) {
+  return uniform_by_deviation(tensor, xavier_deviation(tensor, gain), generator);
+}
 
-Tensor xavier_normal_(const Tensor& tensor, double gain, Source generator) { return normal_(tensor, 0, xavier_deviation(tensor, gain), generator); }
+Tensor xavier_normal_(const Tensor& tensor, double gain, Source generator) {
+  return init::normal_(tensor, 0, xavier_deviation(tensor, gain), generator);
+}
 
-Tensor kaiming_uniform_(const Tensor& tensor, double a, std::string_view mode, std::string_view nonlinearity, Source generator) {
+Tensor kaiming_uniform_(const Tensor& tensor, double a, std::string_view mode, std::string_view nonlinearity,
+                        Source generator) {
   return uniform_by_deviation(tensor, kaiming_deviation(tensor, a, mode, nonlinearity), generator);
 }
 
-Tensor kaiming_normal_(const Tensor& tensor, double a, std::string_view mode, std::string_view nonlinearity, Source generator) {
-  return normal_(tensor, 0, kaiming_deviation(tensor, a, mode, nonlinearity), generator);
+Tensor kaiming_normal_(const Tensor& tensor, double a, std::string_view mode, std::string_view nonlinearity,
+                       Source generator) {
+  return init::normal_(tensor, 0, kaiming_deviation(tensor, a, mode, nonlinearity), generator);
 }
 
 // Gram-Schmidt, twice for each row, which leaves them orthogonal to rounding.

@@ -4,10 +4,11 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/check.h"
+#include "base/numbers.h"
 #include "nn/optim.h"
 
-double taper::detail::scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base, double present) {
+double taper::detail::scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base,
+                                     double present) {
   const double before = step == 0 ? base : schedule(step - 1, base);
   return present == before || before == 0 ? schedule(step, base) : present / before * schedule(step, base);
 }
@@ -17,10 +18,14 @@ namespace {
 
 using detail::check;
 
-double share(int64_t step, int64_t total) { return static_cast<double>(std::min(step, total)) / static_cast<double>(total); }
+double share(int64_t step, int64_t total) {
+  return static_cast<double>(std::min(step, total)) / static_cast<double>(total);
+}
 
 // From `start` to `end`, as `progress` goes from 0 to 1.
-double along_cosine(double start, double end, double progress) { return end + (start - end) * (1 + std::cos(std::numbers::pi * progress)) / 2; }
+double along_cosine(double start, double end, double progress) {
+  return end + (start - end) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
 
 void check_positive(double count) { check(count > 0, "a schedule's length must be positive, not {}", count); }
 
@@ -33,7 +38,8 @@ Schedule step(int64_t step_size, double gamma) {
 
 Schedule multi_step(std::vector<int64_t> milestones, double gamma) {
   return [gamma, milestones = std::move(milestones)](int64_t at, double base) {
-    return base * std::pow(gamma, std::ranges::count_if(milestones, [&](int64_t milestone) { return milestone <= at; }));
+    return base * std::pow(gamma, std::ranges::count_if(milestones,
+                                                        [&](int64_t milestone) { return milestone <= at; }));
   };
 }
 
@@ -45,7 +51,9 @@ Schedule constant(double factor, int64_t total_iters) {
 
 Schedule linear(double start_factor, double end_factor, int64_t total_iters) {
   check_positive(static_cast<double>(total_iters));
-  return [=](int64_t at, double base) { return base * std::lerp(start_factor, end_factor, share(at, total_iters)); };
+  return [=](int64_t at, double base) {
+    return base * std::lerp(start_factor, end_factor, share(at, total_iters));
+  };
 }
 
 Schedule polynomial(int64_t total_iters, double power) {
@@ -55,7 +63,8 @@ Schedule polynomial(int64_t total_iters, double power) {
 
 Schedule cosine_annealing(double t_max, double eta_min) {
   check_positive(t_max);
-  return [=](int64_t at, double base) { return along_cosine(base, eta_min, static_cast<double>(at) / t_max); };
+  return
+      [=](int64_t at, double base) { return along_cosine(base, eta_min, static_cast<double>(at) / t_max); };
 }
 
 Schedule cosine_annealing_warm_restarts(int64_t t_0, int64_t t_mult, double eta_min) {
@@ -83,15 +92,18 @@ Schedule one_cycle(int64_t total_steps, double pct_start, double peak, double en
 }
 
 Schedule sequential(std::vector<Schedule> schedules, std::vector<int64_t> milestones) {
-  check(schedules.size() == milestones.size() + 1 && std::ranges::is_sorted(milestones), "there must be one more schedule than milestones, which must be in order");
+  check(schedules.size() == milestones.size() + 1 && std::ranges::is_sorted(milestones),
+        "there must be one more schedule than milestones, which must be in order");
   return [schedules = std::move(schedules), milestones = std::move(milestones)](int64_t at, double base) {
     const auto passed = std::ranges::upper_bound(milestones, at) - milestones.begin();
     return schedules[passed](passed == 0 ? at : at - milestones[passed - 1], base);
   };
 }
 
-Scheduler::Scheduler(Optimizer& optimizer, Schedule schedule) : optimizer_(optimizer), schedule_(std::move(schedule)) {
-  for (ParamGroup& group : optimizer.param_groups) group.options.lr = schedule_(0, base_lrs_.emplace_back(group.options.lr));
+Scheduler::Scheduler(Optimizer& optimizer, Schedule schedule)
+    : optimizer_(optimizer), schedule_(std::move(schedule)) {
+  for (ParamGroup& group : optimizer.param_groups)
+    group.options.lr = schedule_(0, base_lrs_.emplace_back(group.options.lr));
 }
 
 void Scheduler::step() {
@@ -102,18 +114,22 @@ void Scheduler::step() {
   }
 }
 
-TensorDict Scheduler::state_dict() const { return {{"last_epoch", scalar_tensor(last_epoch_, DType::int64)}, {"base_lrs", tensor(base_lrs_)}}; }
+TensorDict Scheduler::state_dict() const {
+  return {{"last_epoch", scalar_tensor(last_epoch_, DType::int64)}, {"base_lrs", tensor(base_lrs_)}};
+}
 
 void Scheduler::load_state_dict(const TensorDict& state) {
   std::vector<double> rates = state.at("base_lrs").to_vector<double>();
-  check(rates.size() == base_lrs_.size(), "the state has {} rates for {} groups", rates.size(), base_lrs_.size());
+  check(rates.size() == base_lrs_.size(), "the state has {} rates for {} groups", rates.size(),
+        base_lrs_.size());
   last_epoch_ = state.at("last_epoch").item<int64_t>();
   base_lrs_ = std::move(rates);
 }
 
 double Plateau::step(double metric) {
   const double sign = maximize ? -1 : 1;
-  const bool is_better = !best ? !std::isnan(metric) : sign * metric < sign * *best - threshold * (relative ? *best : 1);
+  const bool is_better =
+      !best ? !std::isnan(metric) : sign * metric < sign * *best - threshold * (relative ? *best : 1);
   if (is_better) best = metric;
   num_bad_epochs = is_better || cooldown_counter > 0 ? 0 : num_bad_epochs + 1;
   cooldown_counter = std::max<int64_t>(cooldown_counter - 1, 0);

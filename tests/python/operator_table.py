@@ -901,7 +901,7 @@ row(
     "taper::fused",  # The sum of each row of x times -y.
     lambda g: (
         [g.x(), g.x(g.c)],
-        [2, 1, -1, -1, 0, 0, 44, 0, 2, -1, 0, 0, 67, 3, -1, -1, 0, 0],
+        [2, 1, -1, -1, 0, 0, 44, 0, 2, -1, 0, 0, 73, 3, -1, -1, 0, 0],
         torch.float32,
     ),
     oracle=lambda x, *_: (

@@ -40,7 +40,7 @@ def to_taper(value):
 
 
 def to_torch(value):
-    return pytree.tree_map_only(taper.Tensor, lambda t: torch.from_dlpack(t.clone()), value)
+    return pytree.tree_map_only(taper.Tensor, lambda t: torch.from_dlpack(t.detach().clone()), value)
 
 
 def assert_close_to_largest(actual, expected, tolerance=1e-4):

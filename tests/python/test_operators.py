@@ -14,10 +14,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 import taper
-from operator_table import ROWS
 from oracle import ISAS, copy_exactly, to_taper, to_torch
 from samples import Sampler, samplers
 from taper import _C
+from training_table import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -1,0 +1,103 @@
+// Opening and writing files: programs, dicts of tensors, and checkpoints.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+#include "formats/pickle.h"
+
+namespace taper::python {
+namespace {
+
+Stored to_stored(nb::handle object, int depth) {
+  check(depth <= kMaxStoredDepth, "the object is nested more than {} deep, or holds itself", kMaxStoredDepth);
+  const bool is_tuple = PyTuple_Check(object.ptr());
+  Stored stored;
+  if (PyDict_Check(object.ptr())) {
+    stored.kind = Stored::Kind::dict;
+    for (const nb::handle item : object.attr("items")()) {
+      const Stored& key = stored.items.emplace_back(to_stored(item[0], depth + 1));
+      if (!key.value.is<std::string>() && !key.value.is<Scalar>())
+        fail_type("a key must be a string or a number, not a {}", class_of(item[0]));
+      stored.items.push_back(to_stored(item[1], depth + 1));
+    }
+  } else if (is_tuple || PyList_Check(object.ptr())) {
+    stored.kind = is_tuple ? Stored::Kind::tuple : Stored::Kind::list;
+    for (const nb::handle item : object) stored.items.push_back(to_stored(item, depth + 1));
+  } else if (!object.is_none()) {
+    stored.value = try_value(object).value_or(Value());
+    if (!stored.value.is<Tensor>() && !stored.value.is<Scalar>() && !stored.value.is<std::string>()) {
+      fail_type("cannot save a {}: a file holds tensors, numbers and strings, in dicts, lists and tuples.{}",
+                class_of(object), nb::hasattr(object, "state_dict") ? " Save its state_dict()" : "");
+    }
+  }
+  return stored;
+}
+
+nb::object from_stored(const Stored& stored) {
+  if (stored.kind == Stored::Kind::plain) return to_python(stored.value);
+  nb::list items;
+  for (const Stored& item : stored.items) items.append(from_stored(item));
+  if (stored.kind != Stored::Kind::dict)
+    return stored.kind == Stored::Kind::list ? nb::object(items) : nb::tuple(items);
+  nb::dict result;
+  for (size_t i = 0; i < items.size(); i += 2) result[items[i]] = items[i + 1];
+  return result;
+}
+
+void save(nb::handle object, nb::handle path) {
+  const Eagerly eagerly;
+  const NoGrad no_grad;
+  const std::string name = path_of(path);
+  about(name, [&] {
+    const Stored root = to_stored(object, 0);
+    const nb::gil_scoped_release unlocked;
+    AtomicFile file(name);
+    write_checkpoint(root, file);
+    file.commit();
+  });
+}
+
+nb::object load_any(nb::handle path, const std::optional<std::string>& model, bool optimize,
+                    const std::optional<std::string>& precision, const std::string& device, bool mmap,
+                    const std::optional<std::string>& map_location, std::optional<bool> weights_only) {
+  const Eagerly eagerly;
+  const std::string file = path_of(path);
+  check(!Device(map_location.value_or("cpu")).is_meta(), "tensors cannot be loaded onto the meta device");
+  if (map_location || weights_only || about(file, [&] { return is_checkpoint(read_file(file, true)); }))
+    return from_stored(about(file, [&] { return read_torch_file(read_file(file, mmap)).root; }));
+  check(precision.value_or("float32") == "float32",
+        "precision '{}' is not supported: a program runs in the types that it was exported with",
+        precision.value_or(""));
+  Program program =
+      maybe_unlocked(true, [&] { return load(file, {model.value_or(""), optimize, mmap, Device(device)}); });
+  for (const std::string& warning : program.warnings()) warn(file + ": " + warning);
+  return nb::cast(std::move(program));
+}
+
+}  // namespace
+
+std::string path_of(nb::handle path) {
+  PyObject* bytes = nullptr;
+  if (PyUnicode_FSConverter(path.ptr(), static_cast<void*>(&bytes)) == 0) throw nb::python_error();
+  return nb::steal<nb::bytes>(bytes).c_str();
+}
+
+void bind_files(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("load", load_any, "path"_a, nb::kw_only(), "model"_a = nb::none(), "optimize"_a = true,
+             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = true, "map_location"_a = nb::none(),
+             "weights_only"_a = nb::none(),
+             "Opens a .pt2 archive from torch.export.save, or what save() wrote. With `weights_only` or "
+             "`map_location`, it opens what torch.save wrote.");
+  module.def("save", save, "obj"_a.none(), "f"_a,
+             "Writes tensors, numbers and strings, in dicts, lists and tuples, as torch.save does.");
+  module.def(
+      "load_tensors", [](nb::handle path, bool mmap) { return as_dict(load_tensors(path_of(path), mmap)); },
+      "path"_a, nb::kw_only(), "mmap"_a = true, "Reads a PyTorch state dict, .safetensors, .npz or .npy.");
+  module.def(
+      "save_tensors",
+      [](nb::handle tensors, nb::handle path) { save_tensors(from_mapping(tensors), path_of(path)); },
+      "tensors"_a, "path"_a, "Writes .safetensors, .pt, .npz or .npy, by the extension.");
+}
+
+}  // namespace taper::python

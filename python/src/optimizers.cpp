@@ -1,0 +1,80 @@
+// The library's optimizers, schedules and batches, for taper.optim and taper.utils.data.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "nn/optim.h"
+
+namespace taper::python {
+namespace {
+
+optim::Options options_of(const nb::dict& group) {
+  optim::Options o;
+  const auto read = [&]<class T>(const char* name, T& option) {
+    const nb::handle given = PyDict_GetItemString(group.ptr(), name);
+    if (given.is_valid() && !nb::try_cast(given, option))
+      fail_type("the option '{}' cannot be {}", name, nb::repr(given).c_str());
+  };
+  read("lr", o.lr), read("momentum", o.momentum), read("dampening", o.dampening), read("betas", o.betas);
+  read("eps", o.eps), read("weight_decay", o.weight_decay), read("nesterov", o.nesterov);
+  read("amsgrad", o.amsgrad), read("maximize", o.maximize);
+  check_options(o);
+  return o;
+}
+
+// `state` has a dict for each parameter, or makes one.
+void step_group(const nb::dict& group, nb::handle state, bool is_adam) {
+  const nb::list params{nb::object{group["params"]}};
+  const auto get = [&](size_t i, const char* key) {
+    const nb::handle found = PyDict_GetItemString(nb::cast<nb::dict>(state[params[i]]).ptr(), key);
+    return found.is_valid() ? to_value(found).as<Tensor>() : Tensor();
+  };
+  const auto set = [&](size_t i, const char* key, const Tensor& t) { state[params[i]][key] = t; };
+  const Method method = !is_adam                                     ? Method::sgd
+                        : nb::bool_(group["decoupled_weight_decay"]) ? Method::adamw
+                                                                     : Method::adam;
+  const auto update = prepare_step(method, nb::cast<TensorList>(params), options_of(group), {get, set});
+  maybe_unlocked(true, update);
+}
+
+void bind_schedules(nb::module_ module) {
+  using namespace optim::lr_scheduler;
+  module.def("step", step).def("multi_step", multi_step).def("exponential", exponential);
+  module.def("constant", constant).def("linear", optim::lr_scheduler::linear).def("polynomial", polynomial);
+  module.def("cosine_annealing", cosine_annealing).def("one_cycle", one_cycle).def("sequential", sequential);
+  module.def("cosine_annealing_warm_restarts", cosine_annealing_warm_restarts).def("rate", scheduled_rate);
+  // Returns the factor, and then the state that has changed.
+  module.def("plateau", [](double metric, bool maximize, double factor, int64_t patience, double threshold,
+                           bool relative, int64_t cooldown, double best, int64_t bad, int64_t waiting) {
+    Plateau p{maximize, factor, patience, threshold, relative, cooldown, {}, bad, waiting};
+    if (std::isfinite(best)) p.best = best;
+    const double change = p.step(metric);
+    return nb::make_tuple(change, p.best.value_or(best), p.num_bad_epochs, p.cooldown_counter);
+  });
+}
+
+}  // namespace
+
+void bind_optimizers(nb::module_& module) {
+  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  module.def("_check_options", [](const nb::dict& group) { options_of(group); });
+  module.def("_step_group", step_group);
+  module.def("_drop_gradients", [](const TensorList& params) {
+    for (const Tensor& t : params) t.set_grad({});
+  });
+  module.def("_clip_grad_norm", nn::utils::clip_grad_norm_, unlocked);
+  module.def("_clip_grad_value", nn::utils::clip_grad_value_, unlocked);
+  module.def(
+      "_batch_indices",
+      [](int64_t count, int64_t size, bool shuffle, bool drop_last,
+         const std::optional<Generator>& generator) {
+        return data::batch_indices(count, {size, shuffle, drop_last, generator});
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  bind_schedules(module.def_submodule("_schedules"));
+}
+
+}  // namespace taper::python

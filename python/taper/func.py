@@ -1,0 +1,63 @@
+"""Calling a module or a program as a function of its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import _C
+from ._C import Tensor
+from .nn._module import Module
+
+__all__ = ["functional_call"]
+
+
+def functional_call(
+    module: Module | _C.Program,
+    parameter_and_buffer_dicts: Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]],
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    *,
+    tie_weights: bool = True,
+    strict: bool = False,
+) -> Any:
+    """Calls `module` with those tensors in place of the parameters and buffers of those names."""
+    given = parameter_and_buffer_dicts
+    parts = [given] if isinstance(given, Mapping) else given
+    tensors = {name: t for part in parts for name, t in part.items()}
+    if len(tensors) < sum(map(len, parts)):
+        raise ValueError("a name stands in more than one of the dicts")
+    args = () if args is None else args if isinstance(args, tuple) else (args,)
+    if strict:
+        missing = [
+            name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in tensors
+        ]
+        if missing:
+            raise _C.Error(f"these weights were not given: {', '.join(missing)}")
+    if isinstance(module, _C.Program):
+        return module._call_with(tensors, tie_weights, args, kwargs or {})
+
+    places = {
+        f"{prefix}.{name}" if prefix else name: (group, name, t)
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        for group in (part._parameters, part._buffers)
+        for name, t in group.items()
+    }
+    tied: dict[Tensor, Tensor] = {}
+    for name, t in tensors.items():
+        if name not in places:
+            raise _C.Error(f"there is no parameter or buffer {name!r}")
+        original = places[name][2]
+        if tie_weights and original is not None and tied.setdefault(original, t) is not t:
+            raise _C.Error(f"{name!r} is tied to a weight that was given another value")
+    try:
+        for path, (group, name, original) in places.items():
+            group[name] = (
+                None
+                if original is None and path not in tensors
+                else tensors.get(path, tied.get(original, original))
+            )  # type: ignore[arg-type]
+        return module(*args, **(kwargs or {}))
+    finally:
+        for group, name, original in places.values():
+            group[name] = original

@@ -1,0 +1,129 @@
+"""Lists and dicts of modules and of parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence
+from typing import TYPE_CHECKING, Any
+
+from .._C import Tensor
+from ._module import Module, Parameter
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class _OfModules(Module):
+    @property
+    def _items(self) -> dict[str, Any]:
+        return self._modules
+
+    def _put(self, name: str, item: Any) -> None:
+        self.add_module(name, item)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
+class _OfParameters(_OfModules):
+    @property
+    def _items(self) -> dict[str, Any]:
+        return self._parameters
+
+    def _put(self, name: str, item: Any) -> None:
+        self.register_parameter(
+            name, Parameter(item) if isinstance(item, Tensor) and not item._is_parameter else item
+        )
+
+
+class _List(_OfModules, MutableSequence[Any]):
+    def _refill(self, items: Iterable[tuple[Any, Any]]) -> Self:
+        items = list(items)
+        self._items.clear()
+        for name, item in items:
+            self._put(str(name), item)
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items.values())
+
+    def __getitem__(self, index: Any) -> Any:
+        return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        self._put(list(self._items)[index], item)
+
+    def __delitem__(self, index: Any) -> None:
+        items = list(self)
+        del items[index]
+        self._refill(enumerate(items))
+
+    def insert(self, index: int, item: Any) -> None:
+        items = list(self)
+        self._refill(enumerate([*items[:index], item, *items[index:]]))
+
+    def append(self, item: Any) -> Self:  # type: ignore[override]
+        self._put(str(len(self)), item)
+        return self
+
+
+class _Dict(_OfModules, MutableMapping[str, Any]):
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._items[name]
+
+    def __setitem__(self, name: str, item: Any) -> None:
+        self._put(name, item)
+
+    def __delitem__(self, name: str) -> None:
+        del self._items[name]
+
+
+class ModuleList(_List):
+    def __init__(self, modules: Iterable[Any] | None = None) -> None:
+        super().__init__()
+        self.extend(modules or ())
+
+
+class ParameterList(_OfParameters, _List):
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
+        super().__init__()
+        self.extend(values or ())
+
+    def __getitem__(self, index: Any) -> Any:
+        return ParameterList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+
+
+class ModuleDict(_Dict):
+    def __init__(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
+        super().__init__()
+        self.update(modules or ())
+
+
+class ParameterDict(_OfParameters, _Dict):
+    def __init__(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
+        super().__init__()
+        self.update(sorted(parameters.items()) if type(parameters) is dict else parameters or ())
+
+
+class Sequential(_List):
+    """Calls its children in turn. It takes them one by one, or as a dict that names them."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__()
+        self._refill(args[0].items() if len(args) == 1 and isinstance(args[0], dict) else enumerate(args))
+
+    def __getitem__(self, index: Any) -> Any:
+        return (
+            Sequential(dict(list(self._items.items())[index]))
+            if isinstance(index, slice)
+            else list(self)[index]
+        )
+
+    def forward(self, input: Any) -> Any:
+        for module in self._modules.values():
+            input = module(input)
+        return input

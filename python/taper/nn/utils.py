@@ -1,0 +1,26 @@
+"""Gradient clipping."""
+
+from collections.abc import Iterable
+
+from .. import _C
+from .._C import Tensor
+from ..autograd import _listed
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales the gradients so that their joint norm is at most `max_norm`, and returns what it was."""
+    return _C._clip_grad_norm(_listed(parameters), float(max_norm), float(norm_type), error_if_nonfinite)
+
+
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    _C._clip_grad_value(_listed(parameters), float(clip_value))

@@ -1,0 +1,52 @@
+"""Trading time for memory by hand. `taper.compile(memory_budget=...)` chooses by itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .. import _C
+from .._support import tensors_in
+
+__all__ = ["checkpoint", "checkpoint_sequential"]
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """Calls `function`, and keeps none of what its gradient needs.
+
+    That is computed again in the backward pass, with the same random numbers and no effect on running statistics.
+    """
+    results: list[Any] | None = []
+
+    def call(inputs: object) -> list[_C.Tensor]:
+        result = function(*args, **kwargs)
+        if results is not None:
+            results.append(result)
+        return []
+
+    _C._checkpoint(call, tensors_in((args, kwargs)))
+    assert results is not None
+    result, results = results[0], None  # The tape holds `call`, which must not hold the result.
+    return result
+
+
+def checkpoint_sequential(
+    functions: Iterable[Callable[[Any], Any]], segments: int, input: Any, use_reentrant: bool | None = None
+) -> Any:
+    """Calls the functions in turn, with a checkpoint around each of the segments but the last."""
+    steps = list(functions)
+    length = len(steps) // segments
+
+    def run(part: list[Callable[[Any], Any]], x: Any) -> Any:
+        return functools.reduce(lambda value, step: step(value), part, x)
+
+    for i in range(segments - 1):
+        input = checkpoint(run, steps[i * length : (i + 1) * length], input)
+    return run(steps[(segments - 1) * length :], input)

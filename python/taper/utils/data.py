@@ -1,0 +1,150 @@
+"""Datasets, and going through them in batches. Examples are loaded on the calling thread."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from .. import _C
+from .._C import Tensor
+from .._tensor import as_tensor, tensor
+from ..ops import aten
+
+__all__ = [
+    "DataLoader",
+    "Dataset",
+    "IterableDataset",
+    "Subset",
+    "TensorDataset",
+    "default_collate",
+    "random_split",
+]
+
+_T = TypeVar("_T")
+
+
+class Dataset(Generic[_T]):
+    """Define `__len__` and `__getitem__`."""
+
+
+class IterableDataset(Dataset[_T]):
+    """Define `__iter__`."""
+
+
+class TensorDataset(Dataset[tuple[Tensor, ...]]):
+    def __init__(self, *tensors: Tensor) -> None:
+        if len({len(t) for t in tensors}) != 1:
+            raise ValueError(f"the shapes {[t.shape for t in tensors]} must have one first size")
+        self.tensors = tensors
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
+        return tuple(t[index] for t in self.tensors)
+
+
+class Subset(Dataset[Any]):
+    def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
+        self.dataset, self.indices = dataset, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[self.indices[index]]
+
+
+def random_split(
+    dataset: Any, lengths: Sequence[float], generator: _C.Generator | None = None
+) -> list[Subset]:
+    """The lengths are counts, or shares that add up to 1."""
+    counts = [int(n) for n in lengths]
+    if math.isclose(sum(lengths), 1):
+        counts = [int(share * len(dataset)) for share in lengths]
+        spare = len(dataset) - sum(counts)
+        counts = [count + (i < spare) for i, count in enumerate(counts)]
+    if sum(counts) != len(dataset):
+        raise ValueError(f"the lengths {list(lengths)} do not add up to the dataset's {len(dataset)}")
+    return [
+        Subset(dataset, part.tolist())
+        for part in aten.randperm(len(dataset), generator=generator).split(counts)
+    ]
+
+
+def default_collate(batch: Sequence[Any]) -> Any:
+    """Stacks the tensors, arrays and numbers that stand at the same place in each example."""
+    first = batch[0]
+    if isinstance(first, (str, bytes)):
+        return batch
+    if hasattr(first, "dtype"):
+        return aten.stack([as_tensor(item) for item in batch])
+    if isinstance(first, (int, float)):
+        return tensor(list(batch), _C.dtype.float64 if isinstance(first, float) else None)
+    if isinstance(first, Mapping):
+        return {key: default_collate([item[key] for item in batch]) for key in first}
+    if not isinstance(first, Sequence):
+        raise TypeError(f"examples that hold a {type(first).__name__} need a collate_fn")
+    columns = [default_collate(column) for column in zip(*batch, strict=True)]
+    return type(first)(*columns) if hasattr(first, "_fields") else columns
+
+
+class DataLoader(Generic[_T]):
+    """`num_workers`, `pin_memory` and `persistent_workers` are taken for PyTorch's sake, and do nothing."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = False,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        *,
+        generator: _C.Generator | None = None,
+        persistent_workers: bool = False,
+    ) -> None:
+        if shuffle and (
+            sampler is not None or batch_sampler is not None or isinstance(dataset, IterableDataset)
+        ):
+            raise ValueError("a sampler or an IterableDataset gives the order, so it cannot be shuffled")
+        if batch_size is not None and batch_size < 1:
+            raise ValueError(f"the batch size must be positive, not {batch_size}")
+        self.dataset, self.batch_size, self.shuffle, self.drop_last = (
+            dataset,
+            batch_size,
+            bool(shuffle),
+            drop_last,
+        )
+        self.sampler, self.batch_sampler, self.generator = sampler, batch_sampler, generator
+        self.collate_fn = collate_fn or (default_collate if batch_size else lambda example: example)
+
+    def __len__(self) -> int:
+        if self.batch_sampler is not None:
+            return len(self.batch_sampler)
+        count, size = len(self.dataset if self.sampler is None else self.sampler), self.batch_size or 1
+        return count // size if self.drop_last else -(-count // size)
+
+    def _chunks(self, items: Iterable[Any]) -> Iterator[list[Any]]:
+        rest, size = iter(items), self.batch_size or 1
+        while (chunk := list(itertools.islice(rest, size))) and (len(chunk) == size or not self.drop_last):
+            yield chunk
+
+    def __iter__(self) -> Iterator[Any]:
+        dataset, order = self.dataset, self.batch_sampler
+        if order is None and self.sampler is not None:
+            order = self._chunks(self.sampler)
+        elif order is None and not isinstance(dataset, IterableDataset):
+            parts = _C._batch_indices(
+                len(dataset), self.batch_size or 1, self.shuffle, self.drop_last, self.generator
+            )
+            if type(dataset) is TensorDataset and self.collate_fn is default_collate:
+                return ([t.index_select(0, part) for t in dataset.tensors] for part in parts)
+            order = (part.tolist() for part in parts)
+        batches = self._chunks(dataset) if order is None else ([dataset[i] for i in part] for part in order)
+        return (self.collate_fn(batch if self.batch_size else batch[0]) for batch in batches)

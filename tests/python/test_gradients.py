@@ -1,0 +1,144 @@
+"""Every operator's gradient: against finite differences to second order, and against PyTorch's."""
+
+import os
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import taper
+from oracle import copy_exactly, to_taper
+from samples import Sampler, samplers
+from test_operators import REFUSALS, TABLE, ask_pytorch, assert_matches, overload, taper_operator
+from training_table import ROWS
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# Why finite differences of the operator say nothing of its gradient.
+NOT_CHECKED = {}
+SAMPLES = (
+    "float32",
+    "float64",
+    "gaps",
+    "channels-last",
+    "empty",
+    "ones",
+    "0-d",
+    "large",
+    "large-channels-last",
+)
+
+
+def is_float(t):
+    return hasattr(t, "dtype") and (t.dtype.is_floating_point or t.dtype.is_complex)
+
+
+def as_function(operator, call, places, written):
+    """The call as a function of the leaves at `places`, which gives every float that it makes or writes."""
+    leaves, structure = pytree.tree_flatten(call)
+
+    def function(*inputs):
+        taper.manual_seed(0)
+        given = dict(zip(places, inputs))
+        own = [given.get(i, leaf) for i, leaf in enumerate(leaves)]
+        args, kwargs = pytree.tree_unflatten(
+            [t.clone() if written and is_float(t) else t for t in own], structure
+        )
+        return [t for t in pytree.tree_leaves(operator(*args, **kwargs)) if is_float(t)]
+
+    return function, [leaves[i].detach().requires_grad_() for i in places]
+
+
+def pull(library, outputs, inputs):
+    """The gradients for fixed weights on the outputs."""
+    total = 0
+    for i, output in enumerate(outputs):
+        real = library.view_as_real(output) if output.dtype.is_complex else output
+        weights = (library.arange(real.numel(), dtype=library.float64) * 0.7 + i).cos()
+        total = total + (real * weights.view(real.shape).to(real.dtype)).sum()
+    return library.autograd.grad(total, inputs, materialize_grads=True)
+
+
+class Call:
+    """A row on a sample, cut down to the inputs and outputs that PyTorch differentiates."""
+
+    def __init__(self, name, row, call):
+        self.name, self.call = name, call
+        self.oracle = row.oracle or overload(torch.ops.aten, name)
+        self.floats = [
+            i for i, t in enumerate(pytree.tree_leaves(call)) if isinstance(t, torch.Tensor) and is_float(t)
+        ]
+        self.outputs = None
+        self.places = [place for place in self.floats if self.works([place], [0])]
+        count = len(self.theirs(self.places)[0]()) if self.places else 0
+        self.outputs = [i for i in range(count) if self.works(self.places, [i])] or None
+
+    def function(self, operator, call, places):
+        whole, inputs = as_function(operator, call, places, "!" in TABLE[self.name][0])
+
+        def function(*given):
+            results = whole(*(given or inputs))
+            return results if self.outputs is None else [results[i] for i in self.outputs]
+
+        return function, inputs
+
+    def theirs(self, places):
+        return self.function(self.oracle, copy_exactly(self.call), places)
+
+    def ours(self, places):
+        return self.function(taper_operator(self.name), to_taper(self.call), places)
+
+    def works(self, places, outputs):
+        function, inputs = self.theirs(places)
+        try:
+            results = function()
+            return bool(pull(torch, [results[i] for i in outputs], inputs))
+        except (RuntimeError, IndexError, TypeError):
+            return False
+
+
+def for_samples(test, name, samplers, check):
+    failures = []
+    for index, row in enumerate(ROWS[name]):
+        for sampler in samplers:
+            sample = f"{index}-{sampler.name}"
+            answer = os.environ.get("SAMPLE", sample) == sample and ask_pytorch(name, row, sampler)
+            try:
+                if answer and check(Call(name, row, answer[0]), row, sampler):
+                    break
+            except (AssertionError, *REFUSALS) as error:
+                failures.append(
+                    f"SAMPLE={sample} tools/test -k '{test}[{name}]'\n    {' '.join(str(error).split())[:300]}"
+                )
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("name", sorted(ROWS))
+def test_gradcheck(name):
+    def check(call, row, sampler):
+        function, inputs = call.ours(call.places or call.floats)
+        if call.places or (inputs and any(t.requires_grad for t in function())):
+            taper.autograd.gradcheck(function, inputs)
+            taper.autograd.gradgradcheck(function, inputs)
+        return True
+
+    sizes = [Sampler("small", torch.float64, 2, 2, 3), Sampler("float64", torch.float64)]
+    if name not in NOT_CHECKED:
+        return for_samples("test_gradcheck", name, sizes, check)
+    with pytest.raises(AssertionError, match=r"finite differences|has no gradient"):
+        for_samples("test_gradcheck", name, sizes, check)
+
+
+@pytest.mark.parametrize("name", sorted(ROWS))
+def test_gradient(name):
+    def check(call, row, sampler):
+        if not call.places or not row.values:
+            return
+        function, inputs = call.theirs(call.places)
+        expected = pull(torch, function(), inputs)
+        for compiled in (False, True):
+            function, inputs = call.ours(call.places)
+            actual = pull(taper, (taper.compile(function) if compiled else function)(), inputs)
+            assert_matches("", row, actual, expected, sampler.dtype)
+
+    for_samples("test_gradient", name, [s for s in samplers() if s.name in SAMPLES], check)

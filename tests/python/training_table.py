@@ -1,0 +1,356 @@
+"""The operator table's rows for losses, gradients and optimizers."""
+
+import torch
+import torch.nn.functional as F
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from operator_table import ROWS, aten, row
+
+__all__ = ["ROWS"]
+
+
+def gradient(names, forward, *builders):
+    """Rows with the arguments that PyTorch's own backward pass through `forward` gives each operator."""
+
+    def arguments(g, build, name):
+        calls = []
+
+        class Spy(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                if function.overloadpacket.__name__ == name:
+                    calls.append(
+                        (*(a.detach() if isinstance(a, torch.Tensor) else a for a in args), kwargs or {})
+                    )
+                return function(*args, **(kwargs or {}))
+
+        first, *rest = build(g)
+        result = forward(first.requires_grad_(), *rest)
+        result = result[0] if isinstance(result, tuple) else result
+        grad = g.w(1, *result.shape)[0].to(result.dtype)
+        with Spy():
+            result.backward(grad)
+        if not calls:
+            raise ValueError(f"PyTorch did not call {name}")
+        return calls[0]
+
+    for name in names.split():
+        row(name, *(lambda g, build=build, name=name: arguments(g, build, name) for build in builders))
+
+
+def plain(*options):
+    return lambda g: (g.x(), *options)
+
+
+def image(dims, *options):
+    return lambda g: (g.image(dims), *options)
+
+
+for name in ["gelu", "silu", "mish", "sigmoid", "tanh", "hardsigmoid", "hardswish", "hardtanh", "elu"]:
+    gradient(f"{name}_backward", getattr(aten, name), plain())
+for name in ["leaky_relu", "softplus", "hardshrink", "softshrink", "log_sigmoid"]:
+    gradient(f"{name}_backward", getattr(aten, name), plain())
+gradient("gelu_backward", lambda x: F.gelu(x, approximate="tanh"), plain())
+gradient("elu_backward", lambda x: aten.elu_(x.clone(), 0.5, 2, 1.5), plain())
+gradient("threshold_backward", F.threshold, plain(0, 0), plain(1, 2))
+gradient("logit_backward", torch.logit, lambda g: (g.w() + 0.5,), plain(0.1))
+gradient("glu_backward", F.glu, lambda g: (g.x(g.a, 2 * g.b, g.c), 1))
+gradient("_prelu_kernel_backward", F.prelu, lambda g: (g.x(), g.w(g.b)))
+gradient("_softmax_backward_data", torch.softmax, plain(-1), plain(0))
+gradient("_log_softmax_backward_data", torch.log_softmax, plain(-1), plain(0))
+row("_prelu_kernel", lambda g: (g.x(), g.w(g.b, 1)))
+row("log_sigmoid_forward", plain(), oracle=lambda x: (F.logsigmoid(x), (-x.abs()).exp()))
+row("native_dropout_backward", lambda g: (g.x(), g.m(), 2.0))
+
+gradient("select_backward", aten.select, plain(1, -1))
+gradient("slice_backward", aten.slice, plain(2, 1, None, 2), plain(0, -2, 99, 1))
+gradient("diagonal_backward", aten.diagonal, plain(1, 2, 1))
+gradient("unfold_backward", aten.unfold, plain(2, 3, 2), plain(1, 1, 2))
+row("index_select_backward", lambda g: (g.x(g.a, 6, g.c), [g.a, g.b, g.c], 1, g.i(g.b, 6)))
+row("trace_backward", lambda g: (g.scalar(), [g.b, g.b + 1]))
+row("masked_scatter_backward", lambda g: (g.x(), g.m(), [g.a + 1, g.b, g.c]))
+row("sum_to_size", lambda g: (g.x(), [g.b, 1]))
+row("is_same_size", lambda g: (g.x(), g.x()), lambda g: (g.x(), g.x(g.c)))
+for dims in (1, 2, 3):
+    for name in (f"reflection_pad{dims}d", f"replication_pad{dims}d"):
+        gradient(f"{name}_backward", getattr(aten, name), image(dims, [1, 2] * dims))
+    gradient(f"upsample_nearest{dims}d_backward", F.interpolate, image(dims, [4, 9, 7][:dims]))
+
+for name, dims, mode, options in [
+    ("upsample_linear1d", 1, "linear", {}),
+    ("upsample_bilinear2d", 2, "bilinear", {"align_corners": True}),
+    ("upsample_trilinear3d", 3, "trilinear", {}),
+    ("upsample_bicubic2d", 2, "bicubic", {}),
+    ("_upsample_nearest_exact2d", 2, "nearest-exact", {}),
+    ("_upsample_bilinear2d_aa", 2, "bilinear", {"antialias": True}),
+    ("_upsample_bicubic2d_aa", 2, "bicubic", {"antialias": True}),
+]:
+    resize = lambda x, size, m=mode, o=options: F.interpolate(x, size, mode=m, **o)  # noqa: E731
+    gradient(f"{name}_backward", resize, image(dims, [4, 9, 7][:dims]))
+gradient("avg_pool3d_backward", F.avg_pool3d, image(3, 3, 2, 1, True, False))
+gradient("_adaptive_avg_pool3d_backward", F.adaptive_avg_pool3d, image(3, [2, 3, 4]))
+gradient("max_pool3d_with_indices_backward", F.max_pool3d, image(3, 3, 2, 1))
+for dims in (2, 3):
+    name = f"adaptive_max_pool{dims}d"
+    gradient(f"{name}_backward", getattr(aten, name), image(dims, [2, 3, 4][:dims]))
+    for mode, padding in [(0, 0), (1, 1), (0, 2), (2, 0)][: 6 - dims]:
+        gradient(
+            f"grid_sampler_{dims}d_backward",
+            aten.grid_sampler,
+            lambda g, d=dims, o=(mode, padding, False): (
+                g.w(*g.image(d).shape),
+                (2.5 * g.w(g.a, *[2] * d, d)).requires_grad_(),
+                *o,
+            ),
+        )
+for p in (1.0, 2.0, 3.0):
+    gradient("_cdist_backward", aten._cdist_forward, lambda g, p=p: (g.w(), g.w(g.a, 2, g.c), p, 2))
+    gradient("_pdist_backward", aten.pdist, lambda g, p=p: (g.w(g.b + 1, g.c + 1), p))
+
+for training in (False, True):
+    gradient(
+        "native_batch_norm_backward",
+        aten.native_batch_norm,
+        lambda g, t=training: (
+            g.image(),
+            *(g.p(g.b).contiguous().requires_grad_(i < 2) for i in range(4)),
+            t,
+            0.1,
+            1e-3,
+        ),
+    )
+
+
+def weight_norm(g):
+    return g.w(g.a + 1, g.b, g.c + 1).contiguous(), g.p(g.a + 1, 1, 1).contiguous(), 0
+
+
+def attention(g, *options):
+    return *(g.w(g.a + 1, 2, g.c + 1, 8).contiguous() for _ in range(3)), 0.0, *options
+
+
+row("_weight_norm_interface", weight_norm)
+gradient("_weight_norm_interface_backward", aten._weight_norm_interface, weight_norm)
+row(
+    "_scaled_dot_product_flash_attention_for_cpu",
+    lambda g: attention(g, True),
+    lambda g: attention(g, False, {"attn_mask": g.w(g.c + 1, g.c + 1), "scale": 0.5}),
+)
+gradient(
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    lambda g: attention(g, True),
+)
+
+# Losses.
+
+
+def classes(g, *rest):
+    return g.x(g.a, g.b, *rest), g.i(g.b, g.a, *rest)
+
+
+def signs(g):
+    return (2 * g.i(2, g.a) - 1).to(g.dtype)
+
+
+for r in (0, 1, 2):
+    row("mse_loss l1_loss smooth_l1_loss huber_loss", lambda g, r=r: (g.x(), g.w(), r))
+    for name in ("mse_loss", "smooth_l1_loss", "huber_loss"):
+        gradient(f"{name}_backward", getattr(aten, name), lambda g, r=r: (g.x(), g.w(), r))
+    row("binary_cross_entropy", lambda g, r=r: (g.p() / 5, g.p() / 5, g.p() if r else None, r))
+    gradient(
+        "binary_cross_entropy_backward",
+        aten.binary_cross_entropy,
+        lambda g, r=r: (g.p() / 5, g.p() / 5, g.p(), r),
+    )
+    row(
+        "binary_cross_entropy_with_logits",
+        lambda g, r=r: (4 * g.w(), g.p() / 5, *[g.p() if r else None] * 2, r),
+    )
+    row("kl_div", lambda g, r=r: (g.w(), g.p(), r, {"log_target": r == 2}))
+    row("margin_ranking_loss", lambda g, r=r: (g.x(g.a), g.x(g.a), signs(g), 0.5, r))
+    row("cosine_embedding_loss", lambda g, r=r: (g.w(g.a, g.b), g.w(g.a, g.b), signs(g), -0.5, r))
+    row("triplet_margin_loss", lambda g, r=r: (g.w(), g.w(), g.w(), 0.5, 2.0, 1e-6, r == 1, r))
+    row("nll_loss nll_loss_forward nll_loss_nd", lambda g, r=r: (*classes(g), g.p(g.b) if r else None, r, 0))
+    row("nll_loss2d_forward nll_loss_nd", lambda g, r=r: (*classes(g, 2, g.c), None, r, 1))
+    gradient("nll_loss_backward", aten.nll_loss, lambda g, r=r: (*classes(g), g.p(g.b), r, 0))
+    gradient("nll_loss2d_backward", aten.nll_loss2d, lambda g, r=r: (*classes(g, 2, g.c), None, r, 1))
+    row(
+        "cross_entropy_loss",
+        lambda g, r=r: (*classes(g), None, r, 0),
+        lambda g, r=r: (*classes(g, g.c), g.p(g.b), r, 1, 0.2),
+        lambda g, r=r: (g.w(g.a, g.b), g.p(g.a, g.b), g.p(g.b), r, -100, 0.1 * r),
+    )
+
+row("normal.float_float", lambda g: (1.0, 2.0, [g.a, g.b]), values=False)
+row("rand.generator randn.generator", lambda g: ([g.a, g.b], {"generator": None}), values=False)
+row("randint.generator", lambda g: (9, [g.a, g.b], {"generator": None}), values=False)
+row("randint.low_generator", lambda g: (2, 9, [g.a, g.b], {"generator": None}), values=False)
+row("randperm.generator", lambda g: (g.b, {"generator": None}), values=False)
+
+# Taper's own.
+
+
+def pulled(forward, grad, *inputs):
+    """The gradients of `inputs`, as a function that PyTorch can differentiate again."""
+    if not grad.is_floating_point():
+        raise TypeError("there is no gradient of integers")
+    found = torch.func.vjp(forward, *inputs)[1](grad)
+    return found[0] if len(found) == 1 else found
+
+
+def floats(oracle):
+    def checked(*args):
+        if not args[0].is_floating_point() or args[0].numel() == 0:
+            raise TypeError("it takes floats")
+        return oracle(*args)
+
+    return checked
+
+
+def through_zeros(forward):
+    return floats(lambda grad, size, *_: pulled(forward, grad, grad.new_zeros(*grad.shape[:2], *size)))
+
+
+def on_channels(t):
+    return t[:, None, None]
+
+
+def row_norm_gradient(grad, x, dims, mean, rstd, weight):
+    normalized, weighted = (x if mean is None else x - mean) * rstd, grad * weight
+    centered = weighted if mean is None else weighted - weighted.mean(-1, True)
+    first = (centered - normalized * (weighted * normalized).mean(-1, True)) * rstd
+    return first, (grad * normalized).sum((0, 1)), grad.sum((0, 1))
+
+
+def adam_step(
+    params, grads, averages, squares, maxima, steps, lr, beta1, beta2, eps, decay, decoupled, maximize
+):
+    counts = [torch.tensor(step - 1) for step in steps]
+    options = dict(amsgrad=bool(maxima), beta1=beta1, beta2=beta2, lr=lr, weight_decay=decay, eps=eps)
+    adam(
+        params,
+        grads,
+        averages,
+        squares,
+        maxima,
+        counts,
+        decoupled_weight_decay=decoupled,
+        maximize=maximize,
+        **options,
+    )
+
+
+def sgd_step(params, grads, velocities, lr, momentum, dampening, decay, nesterov, maximize):
+    options = dict(lr=lr, momentum=momentum, dampening=dampening, nesterov=nesterov, maximize=maximize)
+    sgd(params, grads, velocities or [None] * len(params), weight_decay=decay, **options)
+
+
+def lists(g, *makers):
+    if not g.dtype.is_floating_point:
+        raise TypeError("parameters are floats")
+    return [[make(), make(7)] if make else [] for make in makers]
+
+
+row(
+    "taper::pad_to",
+    lambda g: (g.x(), [g.a, g.b + 1, g.c + 2]),
+    oracle=lambda x, size: F.pad(x, [0, 2, 0, 1, 0, 0]),
+)
+row("taper::power_of_size", lambda g: (g.p(), 0.5), oracle=torch.pow)
+row("taper::random_key", lambda g: ("cpu",), oracle=lambda _: torch.tensor(0), values=False)
+row(
+    "taper::mask_from_key",
+    lambda g: (torch.tensor(7), [g.a, g.c], 1.0),
+    oracle=lambda _, size, p: torch.ones(size).bool(),
+)
+row("taper::turn_kernel", lambda g: (g.image(), 1), oracle=lambda x, _: x.transpose(0, 1).flip(2, 3))
+row(
+    "taper::correlate",
+    lambda g: (g.w(g.a, 6, g.c, g.b // 2 + 1), g.image(channels=4), [3, 2], [1, 2], [0, 0], [1, 1], 2),
+    oracle=floats(
+        lambda small, large, kernel, *options: torch.nn.grad.conv2d_weight(
+            large, [6, 2, *kernel], small, *options
+        )
+    ),
+)
+row(
+    "taper::max_pool_backward",
+    lambda g: (g.w(g.a, g.b, g.c + 3, g.b + 3), g.image(), [2, 2], [1, 1], [1, 1], [1, 1], False),
+    oracle=lambda grad, x, *options: pulled(lambda t: aten.max_pool2d(t, *options), grad, x),
+)
+row(
+    "taper::avg_pool_backward",
+    lambda g: (g.w(g.a, g.b, g.c + 2, 3), [g.c + 1, 5], [2, 2], [1, 2], [1, 1], False, False, None),
+    oracle=through_zeros(lambda t: F.avg_pool2d(t, 2, [1, 2], 1, False, False)),
+)
+row(
+    "taper::adaptive_avg_pool_backward",
+    lambda g: (g.w(g.a, g.b, 2, 3), [g.c + 1, 7]),
+    oracle=through_zeros(lambda t: F.adaptive_avg_pool2d(t, [2, 3])),
+)
+row(
+    "taper::resize_backward",
+    lambda g: (g.w(g.a, g.b, 3, 9), [g.c + 1, 7], [0.0, 0.0], 0, False),
+    oracle=through_zeros(lambda t: F.interpolate(t, [3, 9])),
+)
+row(
+    "taper::attention_backward",
+    lambda g: (g.w(), g.w(), g.w(), g.w(), None, True, 0.5, False, None, 0.0, True),
+    oracle=floats(
+        lambda grad, q, k, v, *_: pulled(
+            lambda *t: F.scaled_dot_product_attention(*t, is_causal=True, scale=0.5), grad, q, k, v
+        )
+    ),
+)
+row(
+    "taper::channel_moments",
+    lambda g: (g.p(*g.image().shape),),
+    oracle=floats(lambda x: torch.var_mean(x, (0, 2, 3), correction=0)),
+)
+row(
+    "taper::channel_sums",
+    lambda g: (g.w(*g.image().shape), g.image(), g.w(g.b)),
+    oracle=floats(
+        lambda x, other, center: (x.sum((0, 2, 3)), (x * (other - on_channels(center))).sum((0, 2, 3)))
+    ),
+)
+row(
+    "taper::scale_channels",
+    lambda g: (g.image(), g.w(g.b), g.w(g.b), g.w(g.b)),
+    oracle=floats(
+        lambda x, center, scale, shift: (x - on_channels(center)) * on_channels(scale) + on_channels(shift)
+    ),
+)
+row(
+    "taper::row_norm_backward",
+    lambda g: (g.w(), g.w(), 1, g.w(g.a, g.b, 1), g.p(g.a, g.b, 1), g.w(g.c)),
+    lambda g: (g.w(), g.w(), 1, None, g.p(g.a, g.b, 1), g.w(g.c)),
+    oracle=floats(row_norm_gradient),
+)
+row(
+    "taper::softmax_loss",
+    lambda g: (*classes(g), 0),
+    oracle=lambda x, target, ignored: F.cross_entropy(x, target, ignore_index=ignored, reduction="none"),
+)
+row(
+    "taper::softmax_loss_backward",
+    lambda g: (g.w(g.a), g.w(g.a, g.b), g.i(g.b, g.a), 0),
+    oracle=lambda grad, x, target, ignored: pulled(
+        lambda t: F.cross_entropy(t, target, ignore_index=ignored, reduction="none"), grad, x
+    ),
+)
+row(
+    "taper::adam_step_",
+    lambda g: (*lists(g, g.w, g.w, g.w, g.p, None), [1.0, 3.0], 0.1, 0.9, 0.99, 1e-3, 0.5, True, False),
+    lambda g: (*lists(g, g.w, g.w, g.w, g.p, g.p), [2.0, 2.0], 0.1, 0.9, 0.99, 1e-3, 0.5, False, True),
+    oracle=adam_step,
+)
+row(
+    "taper::sgd_step_",
+    lambda g: (*lists(g, g.w, g.w, None), 0.1, 0.0, 0.0, 0.5, False, True),
+    lambda g: (*lists(g, g.w, g.w, g.w), 0.1, 0.9, 0.3, 0.0, False, False),
+    lambda g: (*lists(g, g.w, g.w, g.w), 0.1, 0.9, 0.0, 0.5, True, False),
+    oracle=sgd_step,
+)
