@@ -150,6 +150,7 @@ void bind_tensor(nb::module_& module) {
              new (nb::inst_ptr<Wrapper>(self))
                  Wrapper(nb::cast<Tensor>(nb::module_::import_("taper._tensor").attr("FloatTensor")(*args)),
                          self.ptr());
+             nb::inst_mark_ready(self);
            })
       .def(
           "__getitem__", [](const Tensor& t, nb::handle key) { return t.at(as_key(key)); },

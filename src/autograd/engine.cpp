@@ -34,6 +34,7 @@ class Pass {
   // With no `targets`, every leaf is one. Unless it `accumulates`, their gradients are returned.
   Pass(const TensorList& roots, const TensorList& targets, bool accumulates)
       : accumulates_(accumulates), found_(targets.size()) {
+    std::ranges::for_each(targets, watched_edge);
     for (const Tensor& t : roots) {
       roots_.push_back(edge_of(t));
       check(roots_.back().node != nullptr,
@@ -49,8 +50,10 @@ class Pass {
     };
     for (const Edge& edge : roots_) reach(edge);
     for (size_t i = 0; i < all.size(); ++i) {
-      for (const Edge& edge : all[i]->step->inputs)
-        all[i]->next.push_back(edge.node ? &reach(edge) : nullptr);
+      for (const Edge& edge : all[i]->step->inputs) {
+        Task* next = all[i]->next.emplace_back(edge.node ? &reach(edge) : nullptr);
+        if (next) ++next->waits_for;
+      }
     }
     for (size_t i = 0; i < targets.size(); ++i) {
       const Edge edge = edge_of(targets[i]);
@@ -58,7 +61,14 @@ class Pass {
       if (const auto task = tasks_.find(edge.node.get()); task != tasks_.end())
         task->second.targets.emplace_back(edge.index, i);
     }
-    std::ranges::sort(all, {}, [](const Task* task) { return task->step->sequence; });
+    // Into an order in which each step comes after those that read it, and then back through that.
+    std::erase_if(all, [](const Task* task) { return task->waits_for > 0; });
+    for (size_t i = 0; i < all.size(); ++i) {
+      for (Task* next : all[i]->next) {
+        if (next && --next->waits_for == 0) all.push_back(next);
+      }
+    }
+    std::ranges::reverse(all);
     for (Task* task : all) {
       for (Task*& next : task->next) {
         if (next && !next->runs && next->targets.empty()) next = nullptr;

@@ -35,6 +35,8 @@ bool lies_like(const Tensor& t, const Tensor& like) {
 
 }  // namespace
 
+std::string (*describe_caller)() = nullptr;
+
 Backward::Backward() {
   static std::atomic<uint64_t> count{0};
   sequence = count.fetch_add(1, std::memory_order_relaxed);
@@ -94,6 +96,14 @@ Edge edge_of(const Tensor& t) {
       set_history(t, retake(t, now));
   }
   return variable.edge;
+}
+
+Edge watched_edge(const Tensor& t) {
+  Edge edge = edge_of(t);
+  Edge inner = edge.node ? edge.node->inner_edge(edge.index, edge.node) : Edge();
+  if (!inner.node) return edge;
+  set_history(t, inner);
+  return inner;
 }
 
 void set_history(const Tensor& t, Edge edge) {

@@ -39,10 +39,12 @@ class Backward {
   virtual void release() {}
   virtual std::string name() const = 0;
   virtual bool is_leaf() const { return false; }
+  // Where the whole gradient of an output can be seen, if not here: a step may stand for many.
+  virtual Edge inner_edge(size_t /*index*/, const std::shared_ptr<Backward>& /*self*/) { return {}; }
 
   std::vector<Edge> inputs;
   TensorList outputs;  // Without data. Undefined where there is no gradient.
-  uint64_t sequence;   // Higher than those of its inputs.
+  uint64_t sequence;   // In the order in which steps were made.
   std::vector<std::shared_ptr<Hook>> hooks;
   std::vector<std::pair<size_t, std::weak_ptr<Leaf>>> retained;  // Outputs that keep their gradient.
   std::string origin;  // Where in the user's code it was made, under anomaly detection.
@@ -79,6 +81,8 @@ Variable& variable_of(const Tensor& t);
 // The step of a leaf, or the place for another tensor's gradient.
 const std::shared_ptr<Leaf>& leaf_of(const Tensor& t);
 Edge edge_of(const Tensor& t);
+// The same for what watches or asks for the gradient of `t`.
+Edge watched_edge(const Tensor& t);
 void set_history(const Tensor& t, Edge edge);
 // The same elements, with that history.
 Tensor with_history(const Tensor& t, Edge edge);
@@ -97,6 +101,6 @@ std::shared_ptr<Backward> make_operator_step(const Op& op, std::span<const Value
 void set_data(const Tensor& t, const Tensor& data);
 
 // Says where the user's code is, for anomaly detection. A front end may set it, before any other thread runs.
-inline std::string (*describe_caller)() = nullptr;
+extern std::string (*describe_caller)();
 
 }  // namespace taper::detail

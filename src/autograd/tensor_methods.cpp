@@ -51,7 +51,7 @@ void Tensor::set_grad(const Tensor& grad) const {
 
 void Tensor::retain_grad() const {
   check(requires_grad(), "a tensor that does not require grad has no gradient to retain");
-  const Edge edge = edge_of(*this);
+  const Edge edge = watched_edge(*this);
   const auto is_own = [&](const auto& entry) { return entry.second.lock() == leaf_of(*this); };
   if (!edge.node->is_leaf() && std::ranges::none_of(edge.node->retained, is_own))
     edge.node->retained.emplace_back(edge.index, leaf_of(*this));
@@ -59,7 +59,7 @@ void Tensor::retain_grad() const {
 
 HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
   check(requires_grad(), "a tensor that does not require grad cannot have a hook");
-  const Edge edge = edge_of(*this);
+  const Edge edge = watched_edge(*this);
   std::erase_if(edge.node->hooks, [](const auto& other) { return !other->function; });
   return HookHandle(edge.node->hooks.emplace_back(std::make_shared<Hook>(Hook{edge.index, std::move(hook)})));
 }

@@ -16,8 +16,9 @@ constinit thread_local int64_t latest_saved_bytes = -1;
 
 // One graph, for one set of tracked inputs.
 struct Training {
-  Training(Joint whole, Halves halves)
-      : joint(std::move(whole)),
+  Training(Graph graph, Joint whole, Halves halves)
+      : source(std::move(graph)),
+        joint(std::move(whole)),
         forward(std::move(halves.forward), true),
         backward(std::move(halves.backward)),
         saved_bytes(halves.saved_bytes),
@@ -48,6 +49,7 @@ struct Training {
     return *found;
   }
 
+  Graph source;
   Joint joint;
   Runner forward;
   Graph backward;
@@ -94,15 +96,14 @@ class CompiledBackward : public Backward {
   void save(const Value& value) { saved_.add(value); }
 
   // A higher derivative needs the gradients as a function of the inputs. That is the joint graph, which is
-  // then compiled in its turn.
+  // then compiled in its turn. It also serves outputs that an earlier backward pass did not reach.
   TensorList apply(TensorList grads, const std::vector<bool>& needs,
                    const std::shared_ptr<Backward>& self) override {
+    if (is_opened_) return grads;
     check_not_released(!training_, *this);
-    const bool records = grad_enabled;
-    Values arguments = (records ? given_ : saved_).unpack(self);
-    for (size_t i = 0; records && i < arguments.size(); ++i) {
-      if (training_->is_written[i]) arguments[i] = arguments[i].get<Tensor>().clone();
-    }
+    const bool from_inputs = grad_enabled || is_spent_;
+    Values arguments = from_inputs ? given_again(self) : saved_.unpack(self);
+    has_more_ = !std::ranges::all_of(grads, &Tensor::defined);
     std::vector<bool> given;
     for (size_t i = 0; i < grads.size(); ++i) {
       given.push_back(grads[i].defined());
@@ -110,24 +111,52 @@ class CompiledBackward : public Backward {
                                       : zeros({}, outputs[i].dtype()).expand(outputs[i].shape()));
     }
     std::optional<Replay> replay;
-    if (records && draws_) replay.emplace(*draws_);
+    if (from_inputs && draws_) replay.emplace(*draws_);
     TensorList found;
-    for (const Value& grad : training_->gradients(given, needs, records).run(arguments))
+    for (const Value& grad : training_->gradients(given, needs, from_inputs).run(arguments))
       found.push_back(grad.as<Tensor>());
     return found;
   }
 
   void release() override {
-    training_.reset();
-    given_ = saved_ = {};
+    saved_ = {};
+    is_spent_ = true;
+    if (!has_more_) training_.reset(), given_ = {};
+  }
+
+  // The graph runs again on the tape, and this step from then on only hands gradients to that.
+  Edge inner_edge(size_t index, const std::shared_ptr<Backward>& self) override {
+    if (!is_opened_ && training_ && training_->joint.is_inner[index]) {
+      const Eagerly eagerly;
+      const Scoped recording(grad_enabled, true);
+      const Scoped kept_here(packer, nullptr);
+      const Values arguments = given_again(self);
+      std::optional<Replay> replay;
+      if (draws_) replay.emplace(*draws_);
+      const Values results = Interpreter(training_->source).run(arguments);
+      inputs.clear();
+      for (const size_t i : training_->joint.tangents) inputs.push_back(edge_of(results[i].get<Tensor>()));
+      is_opened_ = true, has_more_ = false;
+      release();
+    }
+    return is_opened_ ? inputs[index] : Edge();
   }
 
   std::string name() const override { return "a compiled graph"; }
 
  private:
+  Values given_again(const std::shared_ptr<Backward>& self) const {
+    Values arguments = given_.unpack(self);
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (training_->is_written[i]) arguments[i] = arguments[i].get<Tensor>().clone();
+    }
+    return arguments;
+  }
+
   std::shared_ptr<Training> training_;
   SavedValues given_, saved_;
   std::unique_ptr<RandomEngine> draws_;
+  bool is_opened_ = false, is_spent_ = false, has_more_ = true;
 };
 
 Graph optimized_if(Graph graph, bool optimized) {
@@ -188,7 +217,7 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   std::optional<Joint> joint = differentiate(source_, tracked);
   if (!joint) return trainings_[key] = nullptr;
   Halves halves = partition(*joint, memory_budget);
-  return trainings_[key] = std::make_shared<Training>(std::move(*joint), std::move(halves));
+  return trainings_[key] = std::make_shared<Training>(source_, std::move(*joint), std::move(halves));
 }
 
 Values Compiled::run(std::span<const Value> inputs) {

@@ -4,6 +4,8 @@
 
 #include <taper/autograd.h>
 
+#include <unordered_map>
+
 #include "autograd/saved.h"
 #include "compiler/passes.h"
 #include "core/autocast.h"
@@ -25,6 +27,19 @@ bool has_floats(const Values& values) {
   for (const Value& value : values)
     for_tensors(value, [&](const Tensor& t) { found = found || !is_integral(t.dtype()); });
   return found;
+}
+
+std::vector<bool> find_inner(const TensorList& roots) {
+  std::vector<const Backward*> steps;
+  std::unordered_map<const Backward*, int> readers;
+  const auto reach = [&](const Edge& edge) {
+    if (edge.node && readers[edge.node.get()]++ == 0) steps.push_back(edge.node.get());
+  };
+  for (const Tensor& root : roots) reach(edge_of(root));
+  for (size_t i = 0; i < steps.size(); ++i) std::ranges::for_each(steps[i]->inputs, reach);
+  std::vector<bool> is_inner;
+  for (const Tensor& root : roots) is_inner.push_back(readers[edge_of(root).node.get()] > 1);
+  return is_inner;
 }
 
 class Differentiator {
@@ -71,6 +86,7 @@ class Differentiator {
       graph.inputs.emplace_back(options.grad_outputs.back());
       joint.tangents.push_back(i);
     }
+    joint.is_inner = find_inner(roots);
     for (const Tensor& grad :
          roots.empty() ? TensorList(leaves.size()) : autograd::grad(roots, leaves, options))
       outputs.emplace_back(grad);

@@ -80,3 +80,27 @@ def report(*arguments, **environment):
 
 
 ISAS = report("config")["instruction_sets"]
+
+
+def assert_same_in_both(script, *args, rtol=1e-4, atol=1e-5):
+    """Runs `script(torch, *args)`, and again with Taper in PyTorch's place."""
+
+    def plain(result):
+        leaves = pytree.tree_leaves(to_torch(result))
+        return [x.detach() if isinstance(x, torch.Tensor) else x for x in leaves]
+
+    expected, actual = plain(script(torch, *args)), plain(script(taper, *args))
+    assert len(actual) == len(expected) > 0, (actual, expected)
+    for i, (got, want) in enumerate(zip(actual, expected)):
+        if want is None or isinstance(want, str):
+            assert got == want
+        else:
+            torch.testing.assert_close(
+                got, want, rtol=rtol, atol=atol, msg=lambda text, i=i: f"result {i}: {text}"
+            )
+
+
+def data(library, *shape, seed=0, grad=False):
+    """The same normal values in either library."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return (values if library is torch else to_taper(values)).requires_grad_(grad)

@@ -16,17 +16,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # Why finite differences of the operator say nothing of its gradient.
 NOT_CHECKED = {}
-SAMPLES = (
-    "float32",
-    "float64",
-    "gaps",
-    "channels-last",
-    "empty",
-    "ones",
-    "0-d",
-    "large",
-    "large-channels-last",
-)
+SAMPLERS = [s for s in samplers() if s.name in ("float32", "float64", "gaps", "empty", "ones", "0-d")]
+SAMPLERS += [
+    Sampler("medium", a=2, b=7, c=35),
+    Sampler("channels-last", a=2, b=19, c=5, layout="channels_last"),
+]
 
 
 def is_float(t):
@@ -141,4 +135,4 @@ def test_gradient(name):
             actual = pull(taper, (taper.compile(function) if compiled else function)(), inputs)
             assert_matches("", row, actual, expected, sampler.dtype)
 
-    for_samples("test_gradient", name, [s for s in samplers() if s.name in SAMPLES], check)
+    for_samples("test_gradient", name, SAMPLERS, check)

@@ -1,0 +1,182 @@
+"""Optimizers and schedules beside PyTorch's, and checkpoints."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import taper
+from oracle import assert_same_in_both, data, to_torch
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+DATA = Path(__file__).parent.parent / "data"
+
+OPTIMIZERS = [
+    "SGD(groups, 0.1)",
+    "SGD(groups, 0.1, 0.9, 0.3, 0.01)",
+    "SGD(groups, 0.1, 0.9, nesterov=True, maximize=True)",
+    "Adam(groups, 0.1, weight_decay=0.1)",
+    "Adam(groups, 0.1, (0.5, 0.6), 1e-3, amsgrad=True)",
+    "AdamW(groups, 0.1)",
+]
+
+
+def problem(torch, optimizer):
+    """Parameters of each kind that the fused kernel takes, and of each that it does not."""
+    first = [
+        data(torch, 300, 200),
+        data(torch, 3),
+        data(torch, 2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+    ]
+    params = [
+        torch.nn.Parameter(t)
+        for t in (*first, data(torch, 5).double(), data(torch, 4, 4)[::2], data(torch, 2))
+    ]
+    groups = [{"params": params[:3]}, {"params": params[3:], "lr": 0.05}]
+    return params, eval(optimizer, vars(torch.optim), {"groups": groups})
+
+
+def descend(torch, params, optimizer, steps):
+    for step in range(steps):
+        optimizer.zero_grad(set_to_none=step != 1)
+        sum((p + 3).square().sum() for p in params[: 5 + step // 3]).backward()
+        norm = torch.nn.utils.clip_grad_norm_(params, 1000)
+        torch.nn.utils.clip_grad_value_(params, 5)
+        optimizer.step()
+    return [p.detach().clone() for p in params], norm.float()
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_optimizer(optimizer):
+    def run(torch):
+        params, made = problem(torch, optimizer)
+        return descend(torch, params, made, 6), [
+            sorted(s.items()) for s in made.state_dict()["state"].values()
+        ]
+
+    assert_same_in_both(run)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize(("writer", "reader"), [(taper, torch), (torch, taper)], ids=["to", "from"])
+def test_state_crosses_to_and_from_pytorch(optimizer, writer, reader, tmp_path):
+    params, made = problem(writer, optimizer)
+    descend(writer, params, made, 4)
+    writer.save({"params": params, "optimizer": made.state_dict()}, tmp_path / "state.pt")
+    state, (others, other) = reader.load(tmp_path / "state.pt", weights_only=True), problem(reader, optimizer)
+    other.load_state_dict(state["optimizer"])
+    for own, saved in zip(others, state["params"]):
+        own.data.copy_(saved)
+    ends = to_torch((descend(reader, others, other, 2), descend(writer, params, made, 2)))
+    torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        "StepLR(o, 3, 0.5)",
+        "MultiStepLR(o, [2, 7, 7])",
+        "ExponentialLR(o, 0.9)",
+        "ConstantLR(o)",
+        "LinearLR(o, 0.1, 0.8, 9)",
+        "PolynomialLR(o, 9, 2)",
+        "CosineAnnealingLR(o, 7, 0.001)",
+        "CosineAnnealingWarmRestarts(o, 3, 2)",
+        "LambdaLR(o, [lambda step: step / 9, lambda step: 0.9**step])",
+        "OneCycleLR(o, [1.0, 0.5], 20)",
+        "OneCycleLR(o, 1.0, epochs=4, steps_per_epoch=5, anneal_strategy='linear', cycle_momentum=False)",
+        "SequentialLR(o, [LinearLR(o, 0.1, total_iters=4), CosineAnnealingLR(o, 12)], [4])",
+        "ChainedScheduler([ConstantLR(o, 0.5, 3), ExponentialLR(o, 0.9)])",
+        "ReduceLROnPlateau(o, patience=1, cooldown=2, factor=0.5, min_lr=0.02)",
+        "ReduceLROnPlateau(o, 'max', patience=0, threshold=0.5, threshold_mode='abs')",
+    ],
+)
+def test_schedule_with_a_resume_in_the_middle(scheduler, tmp_path):
+    def start(torch):
+        optimizer = problem(torch, "AdamW(groups, 0.1)")[1]
+        return optimizer, eval(scheduler, vars(torch.optim.lr_scheduler) | {"o": optimizer})
+
+    def run(torch):
+        (optimizer, schedule), seen = start(torch), []
+        for step in range(18):
+            seen.append([(group["lr"], group["betas"]) for group in optimizer.param_groups])
+            schedule.step(*([abs(step - 4)] if "Plateau" in scheduler else []))
+            if step == 8 and torch is taper:
+                taper.save([optimizer.state_dict(), schedule.state_dict()], tmp_path / "state.pt")
+                optimizer, schedule = start(torch)
+                for part, state in zip((optimizer, schedule), taper.load(tmp_path / "state.pt")):
+                    part.load_state_dict(state)
+        return [[(float(rate), betas) for rate, betas in groups] for groups in seen]
+
+    assert_same_in_both(run, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("SGD([])", "no parameters"),
+        ("SGD([p], -1)", "lr must not be negative"),
+        ("SGD([p], nesterov=True)", "needs a momentum"),
+        ("Adam([p], betas=(0.9, 1))", "less than 1"),
+        ("Adam([p * 2])", "a leaf"),
+        ("Adam([{'params': p}, {'params': [p]}])", "more than one group"),
+        ("Adam([p]).load_state_dict({'param_groups': [], 'state': {}})", r"groups of \[\]"),
+        (
+            "Adam([p]).load_state_dict({'param_groups': [{'params': [0]}], 'state': {0: {'exp_avg': p[:1]}}})",
+            "has shape",
+        ),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        eval(call, vars(taper.optim) | {"p": taper.ones(2, requires_grad=True)})
+
+
+PLAIN = {"epoch": 3, 7: [1.5, None, True, ("é", -(2**63))], "": {}}
+
+
+def test_a_checkpoint_keeps_containers_and_ties(tmp_path):
+    t = taper.arange(6).view(2, 3).T
+    taper.save({"plain": PLAIN, "a": t, "b": t}, tmp_path / "c.pt")
+    for loaded in (taper.load(tmp_path / "c.pt"), torch.load(tmp_path / "c.pt")):
+        assert repr(loaded["plain"]) == repr(PLAIN) and loaded["a"].tolist() == t.tolist()
+        assert loaded["a"].data_ptr() == loaded["b"].data_ptr()
+
+
+def test_a_checkpoint_of_version_1():
+    state = taper.load(DATA / "checkpoint-1.pt")
+    assert repr(state["plain"]) == repr(PLAIN) and state["weight"].tolist() == [[0, 1], [2, 3]]
+    drawn = taper.randint(1000, [5], generator=taper.Generator().set_state(state["generator"]))
+    assert drawn.tolist() == state["next"]
+
+
+def test_what_cannot_be_saved_leaves_the_old_file(tmp_path):
+    path, loop = tmp_path / "c.pt", []
+    loop.append(loop)
+    taper.save(1, path)
+    for bad, message in [
+        (taper.nn.ReLU(), r"Save its state_dict"),
+        ({(1, 2): 3}, "a key"),
+        (loop, "holds itself"),
+    ]:
+        with pytest.raises((TypeError, taper.Error), match=message):
+            taper.save([taper.ones(3), bad], path)
+    assert taper.load(path) == 1 and list(tmp_path.iterdir()) == [path]
+    with pytest.raises(taper.Error, match="One from PyTorch cannot be used"):
+        taper.set_rng_state(taper.from_dlpack(torch.get_rng_state()))
+
+
+def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
+    path = tmp_path / "c.pt"
+    taper.save({"step": 1, "weight": taper.ones(9)}, path)
+    code = f"import taper; taper.save({{'step': 2, 'weight': taper.ones(10**8)}}, {str(path)!r})"
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
+        while process.poll() is None and sum(file.stat().st_size for file in tmp_path.iterdir()) < 10**5:
+            time.sleep(0.001)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert (taper.load(path)["step"], taper.load(path)["weight"].sum().item()) == (1, 9)
