@@ -133,6 +133,14 @@ def median_time(call: Call, seconds: float) -> float:
     return float(np.median(times))
 
 
+def serve(call: Call, uncounted: int = 0) -> None:
+    for line in sys.stdin:
+        print(
+            json.dumps({"time": median_time(call, float(line)), "memory": memory("VmHWM") - uncounted}),
+            flush=True,
+        )
+
+
 def main() -> None:
     engine, stem, threads = sys.argv[1:]
     load = ENGINES[engine](stem, list(np.load(f"{stem}.inputs.npz").values()), int(threads))
@@ -144,8 +152,7 @@ def main() -> None:
     if not error < TOLERANCE:
         sys.exit(f"{engine} is wrong on {Path(stem).name}: its error is {error:.2g} of the largest value")
     print(json.dumps({"load": load_time}), flush=True)
-    for line in sys.stdin:
-        print(json.dumps({"time": median_time(call, float(line)), "memory": memory("VmHWM")}), flush=True)
+    serve(call)
 
 
 if __name__ == "__main__":

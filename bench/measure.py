@@ -27,9 +27,13 @@ def measure_limits(folder: Path, threads: int, avx2: bool = False) -> Limits:
 
 @dataclass
 class Result:
-    load: float
-    memory: float = 0
+    facts: dict[str, float]  # The engine's first answer.
+    peaks: list[float] = field(default_factory=list)
     rounds: list[float] = field(default_factory=list)
+
+    @property
+    def memory(self) -> float:
+        return self.peaks[-1]
 
     @property
     def time(self) -> float:
@@ -37,7 +41,7 @@ class Result:
 
 
 def time_engines(
-    stem: Path, engines: list[str], threads: int, rounds: int, seconds: float
+    stem: Path, engines: list[str], threads: int, rounds: int, seconds: float, script: str = "engines.py"
 ) -> dict[str, Result]:
     """The engines take short turns, so that a slow spell of the machine falls on all of them. Each is
     stopped between its turns, or its idle workers would spin."""
@@ -55,16 +59,16 @@ def time_engines(
     results = {}
     with ExitStack() as stack:
         for engine in engines:
-            command = [sys.executable, str(HERE / "engines.py"), engine, str(stem), str(threads)]
+            command = [sys.executable, str(HERE / script), engine, str(stem), str(threads)]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             processes[engine] = stack.enter_context(process)
             stack.callback(process.kill)
-            results[engine] = Result(answer(engine)["load"])
+            results[engine] = Result(answer(engine))
         for turn in range(rounds + 1):
             for engine, process in processes.items():
                 process.send_signal(signal.SIGCONT)
                 print(seconds, file=process.stdin, flush=True)
                 measured = answer(engine)
-                results[engine].memory = measured["memory"]
+                results[engine].peaks.append(measured["memory"])
                 results[engine].rounds += [measured["time"]] if turn > 0 else []  # The first warms up.
     return results

@@ -79,9 +79,9 @@ def load_table(rows: list[Row]) -> Table:
     """Eager has no file to load, so only its memory is given."""
     table = [["Load time and peak memory", *LABELS.values()]]
     for row in rows:
-        loads = {engine: f"{result.load * 1e3:.0f} ms, " for engine, result in row.results.items()} | {
-            "eager": ""
-        }
+        loads = {
+            engine: f"{result.facts['load'] * 1e3:.0f} ms, " for engine, result in row.results.items()
+        } | {"eager": ""}
         table.append(
             [row.name, *(f"{loads[engine]}{row.results[engine].memory / 1e6:.0f} MB" for engine in LABELS)]
         )

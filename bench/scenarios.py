@@ -16,6 +16,7 @@ import torch
 
 import generate
 import taper
+import training
 import workloads
 from engines import median_time, memory
 from measure import measure_limits
@@ -115,6 +116,9 @@ def new_lengths(folder: Path, threads: int) -> Table:
 
 
 SCENARIOS = {
+    "training": training.training_steps,
+    "memory-budget": training.memory_budget,
+    "forces": training.forces,
     "decoding": decoding,
     "new-lengths": new_lengths,
     "cold-start": cold_start,

@@ -7,3 +7,5 @@ endif()
 
 add_executable(read_digit digits/read_digit.cpp)
 target_link_libraries(read_digit PRIVATE taper::taper)
+add_executable(forces forces/forces.cpp)
+target_link_libraries(forces PRIVATE taper::taper)

@@ -216,19 +216,27 @@ struct TransformerDecoder : Module {
 namespace init {
 double calculate_gain(std::string_view nonlinearity, std::optional<double> param = {});
 Tensor constant_(const Tensor& tensor, double val);
-Tensor uniform_(const Tensor& tensor, double a = 0, double b = 1, const std::optional<Generator>& generator = {});
-Tensor normal_(const Tensor& tensor, double mean = 0, double std = 1, const std::optional<Generator>& generator = {});
-Tensor trunc_normal_(const Tensor& tensor, double mean = 0, double std = 1, double a = -2, double b = 2, const std::optional<Generator>& generator = {});
+Tensor uniform_(const Tensor& tensor, double a = 0, double b = 1,
+                const std::optional<Generator>& generator = {});
+Tensor normal_(const Tensor& tensor, double mean = 0, double std = 1,
+               const std::optional<Generator>& generator = {});
+Tensor trunc_normal_(const Tensor& tensor, double mean = 0, double std = 1, double a = -2, double b = 2,
+                     const std::optional<Generator>& generator = {});
 Tensor xavier_uniform_(const Tensor& tensor, double gain = 1, const std::optional<Generator>& generator = {});
 Tensor xavier_normal_(const Tensor& tensor, double gain = 1, const std::optional<Generator>& generator = {});
-Tensor kaiming_uniform_(const Tensor& tensor, double a = 0, std::string_view mode = "fan_in", std::string_view nonlinearity = "leaky_relu", const std::optional<Generator>& generator = {});
-Tensor kaiming_normal_(const Tensor& tensor, double a = 0, std::string_view mode = "fan_in", std::string_view nonlinearity = "leaky_relu", const std::optional<Generator>& generator = {});
+Tensor kaiming_uniform_(const Tensor& tensor, double a = 0, std::string_view mode = "fan_in",
+                        std::string_view nonlinearity = "leaky_relu",
+                        const std::optional<Generator>& generator = {});
+Tensor kaiming_normal_(const Tensor& tensor, double a = 0, std::string_view mode = "fan_in",
+                       std::string_view nonlinearity = "leaky_relu",
+                       const std::optional<Generator>& generator = {});
 Tensor orthogonal_(const Tensor& tensor, double gain = 1, const std::optional<Generator>& generator = {});
 }  // namespace init
 
 namespace utils {
 // Scales the gradients so that their joint norm is at most `max_norm`, and returns what it was.
-Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double norm_type = 2, bool error_if_nonfinite = false);
+Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double norm_type = 2,
+                       bool error_if_nonfinite = false);
 void clip_grad_value_(const TensorList& parameters, double clip_value);
 }  // namespace utils
 

@@ -47,15 +47,18 @@ class Optimizer {
 };
 
 struct SGD : Optimizer {
-  explicit SGD(TensorList params, const Options& options = {}) : Optimizer(Method_::sgd, std::move(params), options) {}
+  explicit SGD(TensorList params, const Options& options = {})
+      : Optimizer(Method_::sgd, std::move(params), options) {}
 };
 
 struct Adam : Optimizer {
-  explicit Adam(TensorList params, const Options& options = {}) : Optimizer(Method_::adam, std::move(params), options) {}
+  explicit Adam(TensorList params, const Options& options = {})
+      : Optimizer(Method_::adam, std::move(params), options) {}
 };
 
 struct AdamW : Optimizer {
-  explicit AdamW(TensorList params, const Options& options = {}) : Optimizer(Method_::adamw, std::move(params), options) {}
+  explicit AdamW(TensorList params, const Options& options = {})
+      : Optimizer(Method_::adamw, std::move(params), options) {}
 };
 
 namespace lr_scheduler {
@@ -72,7 +75,8 @@ Schedule polynomial(int64_t total_iters = 5, double power = 1);
 Schedule cosine_annealing(double t_max, double eta_min = 0);
 Schedule cosine_annealing_warm_restarts(int64_t t_0, int64_t t_mult = 1, double eta_min = 0);
 // From the base up to `peak` times that, and down to `end` times it.
-Schedule one_cycle(int64_t total_steps, double pct_start = 0.3, double peak = 25, double end = 1e-4, bool cosine = true);
+Schedule one_cycle(int64_t total_steps, double pct_start = 0.3, double peak = 25, double end = 1e-4,
+                   bool cosine = true);
 // Each starts from its own step 0, at its milestone.
 Schedule sequential(std::vector<Schedule> schedules, std::vector<int64_t> milestones);
 

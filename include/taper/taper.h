@@ -7,8 +7,8 @@
 #include <taper/indexing.h>
 #include <taper/io.h>
 #include <taper/nn.h>
-#include <taper/optim.h>
 #include <taper/ops.h>
+#include <taper/optim.h>
 #include <taper/program.h>
 #include <taper/settings.h>
 #include <taper/tensor.h>

@@ -14,6 +14,28 @@ namespace taper::detail {
 constinit thread_local double memory_budget = 1;
 constinit thread_local int64_t latest_saved_bytes = -1;
 
+namespace {
+
+std::unordered_set<const Storage*> constants_of(const Graph& graph) {
+  std::unordered_set<const Storage*> found;
+  const auto add = [&](const Values& values) {
+    for (const Value& value : values)
+      for_tensors(value, [&](const Tensor& t) { found.insert(storage_of(t)); });
+  };
+  for (const Node& node : graph.nodes) add(node.inputs);
+  add(graph.outputs);
+  found.erase(nullptr);
+  return found;
+}
+
+uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
+  uint64_t total = 0;
+  for (const Storage* storage : storages) total += storage->writes;
+  return total;
+}
+
+}  // namespace
+
 // One graph, for one set of tracked inputs.
 struct Training {
   Training(Graph graph, Joint whole, Halves halves)
@@ -54,7 +76,10 @@ struct Training {
   Runner forward;
   Graph backward;
   int64_t saved_bytes;
-  CacheAllowance allowance;      // So that each step finds the last one's memory still mapped.
+  CacheAllowance allowance;  // So that each step finds the last one's memory still mapped.
+  // Frozen weights are constants, of the backward half and of the joint graph.
+  std::array<std::unordered_set<const Storage*>, 2> constants{constants_of(backward),
+                                                              constants_of(joint.graph)};
   std::vector<bool> is_written;  // By input.
   bool is_random;
   std::mutex mutex;
@@ -86,7 +111,8 @@ class SavedValues {
 class CompiledBackward : public Backward {
  public:
   CompiledBackward(std::shared_ptr<Training> training, std::span<const Value> given, std::vector<Edge> edges)
-      : training_(std::move(training)) {
+      : training_(std::move(training)),
+        writes_{count_writes(training_->constants[0]), count_writes(training_->constants[1])} {
     inputs = std::move(edges);
     for (size_t i = 0; i < given.size(); ++i)
       given_.add(training_->is_written[i] ? Value(given[i].get<Tensor>().clone()) : given[i]);
@@ -102,6 +128,7 @@ class CompiledBackward : public Backward {
     if (is_opened_) return grads;
     check_not_released(!training_, *this);
     const bool from_inputs = grad_enabled || is_spent_;
+    check_constants(false);
     Values arguments = from_inputs ? given_again(self) : saved_.unpack(self);
     has_more_ = !std::ranges::all_of(grads, &Tensor::defined);
     std::vector<bool> given;
@@ -145,7 +172,14 @@ class CompiledBackward : public Backward {
   std::string name() const override { return "a compiled graph"; }
 
  private:
+  void check_constants(bool of_joint) const {
+    check(count_writes(training_->constants[of_joint]) == writes_[of_joint],
+          "a frozen weight that the gradient needs was modified by an in-place operation after the call. "
+          "Call backward first");
+  }
+
   Values given_again(const std::shared_ptr<Backward>& self) const {
+    check_constants(true);
     Values arguments = given_.unpack(self);
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (training_->is_written[i]) arguments[i] = arguments[i].get<Tensor>().clone();
@@ -154,6 +188,7 @@ class CompiledBackward : public Backward {
   }
 
   std::shared_ptr<Training> training_;
+  std::array<uint64_t, 2> writes_;
   SavedValues given_, saved_;
   std::unique_ptr<RandomEngine> draws_;
   bool is_opened_ = false, is_spent_ = false, has_more_ = true;
@@ -168,14 +203,8 @@ Graph optimized_if(Graph graph, bool optimized) {
 
 Runner::Runner(Graph graph, bool optimized)
     : interpreter_(optimized_if(std::move(graph), optimized)),
-      executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr) {
-  const auto hold = [&](const Values& values) {
-    for (const Value& value : values)
-      for_tensors(value, [&](const Tensor& t) { constants_.insert(storage_of(t)); });
-  };
-  for (const Node& node : interpreter_.graph().nodes) hold(node.inputs);
-  hold(interpreter_.graph().outputs);
-}
+      executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr),
+      constants_(constants_of(interpreter_.graph())) {}
 
 Values Runner::run(std::span<const Value> inputs) const {
   Values outputs = executor_ ? executor_->run(inputs) : interpreter_.run(inputs);
@@ -189,7 +218,7 @@ Values Runner::run(std::span<const Value> inputs) const {
   for (Value& output : outputs) {
     for_tensors(output, [&](Tensor& t) {
       const Storage* storage = storage_of(t);
-      if (!constants_.contains(storage)) return;
+      if (storage && !constants_.contains(storage)) return;
       if (!storage || !is_shared(storage)) return void(t = t.clone());
       std::shared_ptr<Storage>& copy = copies[storage];  // Views of one another stay so.
       if (!copy) copy = storage->copy();

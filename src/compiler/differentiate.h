@@ -9,8 +9,8 @@ namespace taper::detail {
 // are the original's and then the gradient of each tracked input, which is None if it has none.
 struct Joint {
   Graph graph;
-  size_t inputs, outputs;  // How many the original has.
-  std::vector<size_t> tangents;  // Which output each belongs to.
+  size_t inputs, outputs;           // How many the original has.
+  std::vector<size_t> tangents;     // Which output each belongs to.
   std::vector<bool> is_inner = {};  // By tangent: whether another output is made from that one.
 };
 

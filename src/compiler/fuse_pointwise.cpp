@@ -11,12 +11,20 @@
 namespace taper::detail {
 namespace {
 
-std::optional<Pointwise> as_fusable(const Node& node) {
+struct Fusable {
+  Pointwise pointwise;
+  DType compute;
+};
+
+std::optional<Fusable> as_fusable(const Node& node) {
   if (!node.op) return std::nullopt;
-  const std::optional<Reduction> reduction = as_reduction(node);
-  if (!reduction) return as_pointwise(node);
-  if (!reduction->keepdim || reduction->dim != reduction->input.dim() - 1) return std::nullopt;
-  return Pointwise{reduction->step, {reduction->input}};
+  for (const DType compute : {DType::float32, DType::float64}) {
+    if (const std::optional<Pointwise> step = as_pointwise(node, compute)) return Fusable{*step, compute};
+    const std::optional<Reduction> reduction = as_reduction(node, compute);
+    if (reduction && reduction->keepdim && reduction->dim == reduction->input.dim() - 1)
+      return Fusable{{reduction->step, {reduction->input}}, compute};
+  }
+  return std::nullopt;
 }
 
 // Numbers become instructions, and so take up no input.
@@ -43,7 +51,9 @@ class Fuser {
                   [&](Symbol symbol) { count(symbol), reads_data = reads_data || from_data_[symbol]; });
       if (reads_data) mark(node.outputs);
       for_symbols(node.outputs, [&](Symbol symbol) { producers_[symbol] = i; });
-      steps_.push_back(as_fusable(node));
+      const std::optional<Fusable> fusable = as_fusable(node);
+      steps_.push_back(fusable ? std::optional(fusable->pointwise) : std::nullopt);
+      in_float64_.push_back(fusable && fusable->compute == DType::float64);
       last_write_.push_back(last_write);
       if (writes(node)) last_write = i;
       ++i;
@@ -54,7 +64,10 @@ class Fuser {
   void run() {
     std::vector<Node> kept;
     for (auto i = std::ssize(graph_.nodes) - 1; i >= 0; --i) {
-      if (!taken_[i]) kept.push_back(steps_[i] ? fuse(i) : std::move(graph_.nodes[i]));
+      if (taken_[i]) continue;
+      // A formula's result tells which type it computes in.
+      const bool may_end = steps_[i] && in_float64_[i] == (result(i).dtype() == DType::float64);
+      kept.push_back(may_end ? fuse(i) : std::move(graph_.nodes[i]));
     }
     std::ranges::reverse(kept);
     graph_.nodes = std::move(kept);
@@ -128,7 +141,7 @@ class Fuser {
       candidates.erase(candidates.begin());
       if (node <= last_write_[root] || !steps_[node] || reads != readers_[symbol_of(result(node))]) continue;
       // A formula would not round a 16-bit result, and a plan computes once what depends on shapes alone.
-      if (is_half(result(node).dtype()) ||
+      if (is_half(result(node).dtype()) || in_float64_[node] != in_float64_[root] ||
           from_data_[symbol_of(result(node))] != from_data_[symbol_of(result(root))])
         continue;
       Shape grown = whole;
@@ -157,7 +170,8 @@ class Fuser {
   std::vector<int64_t> producers_, readers_;  // By symbol.
   std::vector<std::optional<Pointwise>> steps_;
   std::vector<int64_t> last_write_;
-  std::vector<bool> from_data_, taken_;  // By symbol and by node.
+  std::vector<bool> from_data_;           // By symbol.
+  std::vector<bool> taken_, in_float64_;  // By node.
 };
 
 }  // namespace

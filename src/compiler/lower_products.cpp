@@ -9,7 +9,7 @@ namespace {
 
 bool can_pack(const Node& node) {
   if ((node.op != &op_linear::op && node.op != &op_convolution::op) || node.outputs.size() != 1 ||
-      !node.outputs[0].is<Tensor>())
+      !node.outputs[0].is<Tensor>() || node.result().dtype() == DType::float64)
     return false;
   // A convolution packs its weight in any case, and gains a free layout and an epilogue by this form.
   const bool may_vary = node.op == &op_convolution::op && node.result().dtype() == DType::float32 &&

@@ -6,13 +6,13 @@
 
 namespace taper::detail {
 
-std::optional<Pointwise> as_pointwise(const Node& node) {
+std::optional<Pointwise> as_pointwise(const Node& node, DType compute) {
   if (!node.op || node.autocast || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>())
     return std::nullopt;
   const DType dtype = node.result().dtype();
   if (node.op == &op__to_copy::op) {
     const auto& source = node.inputs[0].get<Tensor>();
-    if (dtype != DType::float32 || is_complex(source.dtype()) || !node.input("memory_format").is_none())
+    if (dtype != compute || is_complex(source.dtype()) || !node.input("memory_format").is_none())
       return std::nullopt;
     return Pointwise{Step::identity, {source}};
   }
@@ -29,7 +29,7 @@ std::optional<Pointwise> as_pointwise(const Node& node) {
       const auto operands = std::span(map.operands).first(arity(map.step));
       const DType common = result_type(operands.subspan(map.promotion == Promotion::condition ? 1 : 0));
       const DType computed = map.promotion == Promotion::to_bool || is_complex(common) ? common : dtype;
-      if (compute_type(computed) != DType::float32 || checked[0].get<Tensor>().dtype() != dtype) return;
+      if (compute_type(computed) != compute || checked[0].get<Tensor>().dtype() != dtype) return;
       // Operands are rounded to a 16-bit type first, which a formula would not do.
       const auto is_exact = [&](const Tensor* t) {
         return t->dtype() == computed || (is_wrapped(*t) && dtype == computed);
@@ -43,14 +43,14 @@ std::optional<Pointwise> as_pointwise(const Node& node) {
   return result;
 }
 
-std::optional<Reduction> as_reduction(const Node& node) {
+std::optional<Reduction> as_reduction(const Node& node, DType compute) {
   const bool is_sum = node.op == &op_sum_dim_IntList::op;
   if (node.autocast || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() ||
       (!is_sum && node.op != &op_amax::op && node.op != &op_amin::op))
     return std::nullopt;
   const auto& input = node.inputs[0].get<Tensor>();
   const Value& dims = node.input("dim");
-  if (input.dtype() != DType::float32 || node.result().dtype() != DType::float32 || dims.is_none() ||
+  if (input.dtype() != compute || node.result().dtype() != compute || dims.is_none() ||
       !std::ranges::all_of(std::span(node.inputs).subspan(1), is_constant) ||
       dims.get<SizeList>().size() != 1)
     return std::nullopt;

@@ -12,17 +12,17 @@ struct Pointwise {
   double p = 0, q = 0;
 };
 
-// Only of nodes that compute in float32. A cast to float32 is Step::identity.
-std::optional<Pointwise> as_pointwise(const Node& node);
+// Only of nodes that compute in that type. A cast to it is Step::identity.
+std::optional<Pointwise> as_pointwise(const Node& node, DType compute = DType::float32);
 
-// Of a sum, maximum or minimum over one dimension of float32.
+// Of a sum, maximum or minimum over one dimension of that type.
 struct Reduction {
   Step step;
   Tensor input;
   int64_t dim;
   bool keepdim;
 };
-std::optional<Reduction> as_reduction(const Node& node);
+std::optional<Reduction> as_reduction(const Node& node, DType compute = DType::float32);
 
 // The value of a constant of one element.
 std::optional<double> as_number(const Tensor& t);

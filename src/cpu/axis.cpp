@@ -30,6 +30,9 @@ T fold_row(Step step, StepFunction function, const T* in, int64_t length) {
   if constexpr (std::is_same_v<T, float>) {
     if (step != Step::mul) return kernels().reduce(step, in, length);
   }
+  if constexpr (std::is_same_v<T, double>) {
+    if (step == Step::add && length < 2 * kColumns) return kernels().sum_doubles(in, length);
+  }
   T result{};
   if (length < 2 * kColumns) {
     fold_rows(function, &result, in, length, 1, 1);

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "base/memory.h"
 #include "cpu/kernels.h"
@@ -16,6 +17,37 @@ int64_t rows_in_block(int64_t columns) { return std::max<int64_t>(1, kBlock / st
 int64_t block_size(int64_t columns) { return std::max(kBlock, round_up(columns, kSplat)); }
 
 using WideLoop = BasicLoop<Formula::kMaxInputs + 1>;
+
+float reduce_row(Step step, const float* in, int64_t count) { return kernels().reduce(step, in, count); }
+
+double reduce_row(Step step, const double* in, int64_t count) {
+  if (step == Step::add) return kernels().sum_doubles(in, count);
+  return std::reduce(in + 1, in + count, *in, [&](double a, double b) {
+    return std::isnan(a) || (step == Step::maximum ? a > b : a < b) ? a : b;
+  });
+}
+
+// A constant, or a reduction of each row.
+template <class T>
+Place make_splats(const Instruction& instruction, const Place* values, std::byte* slot, int64_t rows,
+                  int64_t columns) {
+  const auto& [step, operands, constants] = instruction;
+  auto* out = reinterpret_cast<T*>(slot);
+  if (step == Step::constant) {
+    std::fill_n(out, kSplat, static_cast<T>(constants.real[0]));
+    return {slot, 0, false};
+  }
+  const Place& in = values[operands[0]];
+  const Step combine = step == Step::row_sum   ? Step::add
+                       : step == Step::row_max ? Step::maximum
+                                               : Step::minimum;
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* x = static_cast<const T*>(in.data) + row * in.stride;
+    const T repeated = *x * static_cast<T>(step == Step::row_sum ? columns : 1);
+    std::fill_n(out + row * kSplat, kSplat, in.wide ? reduce_row(combine, x, columns) : repeated);
+  }
+  return {slot, kSplat, false};
+}
 
 // One thread's part of an evaluation. A tile is some rows of the loop's two innermost dimensions.
 class Tiler {
@@ -59,6 +91,9 @@ class Tiler {
     for (int64_t row = 0; row < (down_[i] == 0 ? 1 : rows); ++row) {
       if (floats && along_[i] == 0)
         std::fill_n(reinterpret_cast<float*>(buffer) + row * kSplat, kSplat, floats[row * down_[i]]);
+      else if (same_type && in.dtype == DType::float64 && along_[i] == 0)
+        std::fill_n(reinterpret_cast<double*>(buffer) + row * kSplat, kSplat,
+                    *reinterpret_cast<double*>(in.at(offset + row * down_[i])));
       else
         convert({buffer + row * length * size_, formula_.compute()},
                 {in.at(offset + row * down_[i]), in.dtype, along_[i]}, length);
@@ -101,7 +136,7 @@ Instruction instruction_at(const Code& code, int64_t index) {
           {{n[4], n[5]}}};
 }
 
-void check_code(const Code& code, int64_t inputs) {
+void check_code(const Code& code, int64_t inputs, DType compute) {
   check(code.size() % 6 == 0 && length_of(code) <= Formula::kMaxInstructions && inputs <= Formula::kMaxInputs,
         "a formula has at most {} inputs, and {} instructions of 6 numbers", Formula::kMaxInputs,
         Formula::kMaxInstructions);
@@ -112,7 +147,7 @@ void check_code(const Code& code, int64_t inputs) {
     for (int j = 0; j < 3; ++j)
       valid = valid && (j < arity(step) ? n[1 + j] >= 0 && n[1 + j] < static_cast<double>(inputs + i)
                                         : n[1 + j] == -1);
-    check(valid && (step >= Step::constant || step_function(step, DType::float32)),
+    check(valid && (step >= Step::constant || step_function(step, compute)),
           "instruction {} of the formula is not valid", i);
   }
 }
@@ -123,7 +158,7 @@ Formula::Formula(Step step, const Constants& constants, DType compute)
   add({step, {input(0), input(1), input(2)}, constants});
 }
 
-Formula::Formula(const Code& code, int64_t inputs) : compute_(DType::float32), inputs_(inputs) {
+Formula::Formula(const Code& code, int64_t inputs, DType compute) : compute_(compute), inputs_(inputs) {
   for (int64_t i = 0; i < length_of(code); ++i) add(instruction_at(code, i));
   std::array<int16_t, kMaxInputs + kMaxInstructions> last_use{};
   for (int64_t i = 0; i < length_; ++i) {
@@ -153,22 +188,10 @@ void Formula::add(const Instruction& instruction) {
 Place Formula::perform(const Prepared& prepared, const Place* values, std::byte* slot, int64_t rows,
                        int64_t columns) const {
   const auto& [step, operands, constants] = prepared.instruction;
-  auto* floats = reinterpret_cast<float*>(slot);
-  if (step == Step::constant) {
-    std::fill_n(floats, kSplat, static_cast<float>(constants.real[0]));
-    return {slot, 0, false};
-  }
-  if (is_reduction(step)) {
-    const Place& in = values[operands[0]];
-    const Step combine = step == Step::row_sum   ? Step::add
-                         : step == Step::row_max ? Step::maximum
-                                                 : Step::minimum;
-    for (int64_t row = 0; row < rows; ++row) {
-      const float* x = static_cast<const float*>(in.data) + row * in.stride;
-      const float repeated = *x * static_cast<float>(step == Step::row_sum ? columns : 1);
-      std::fill_n(floats + row * kSplat, kSplat, in.wide ? kernels().reduce(combine, x, columns) : repeated);
-    }
-    return {slot, kSplat, false};
+  if (step >= Step::constant) {
+    return compute_ == DType::float32
+               ? make_splats<float>(prepared.instruction, values, slot, rows, columns)
+               : make_splats<double>(prepared.instruction, values, slot, rows, columns);
   }
   // What is the same along a row, or in every row, is computed once.
   StepArgs args{slot, {}, kSplat, constants};

@@ -18,13 +18,13 @@ struct Instruction {
   Constants constants;
 };
 
-// The instructions of a float32 formula as an operator's argument, six numbers for each.
+// The instructions of a formula as an operator's argument, six numbers for each.
 using Code = std::vector<double>;
 void append(Code& code, const Instruction& instruction);
 inline int64_t length_of(const Code& code) { return std::ssize(code) / 6; }
 Instruction instruction_at(const Code& code, int64_t index);
 // Refuses whatever is not a formula over that many inputs.
-void check_code(const Code& code, int64_t inputs);
+void check_code(const Code& code, int64_t inputs, DType compute = DType::float32);
 
 class Formula {
  public:
@@ -32,8 +32,8 @@ class Formula {
 
   // One step over its operands.
   Formula(Step step, const Constants& constants, DType compute);
-  // Of checked code.
-  Formula(const Code& code, int64_t inputs);
+  // Of checked code, in float32 or float64.
+  Formula(const Code& code, int64_t inputs, DType compute = DType::float32);
 
   DType compute() const { return compute_; }
   bool reduces() const { return reduces_; }

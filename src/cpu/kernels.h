@@ -1,4 +1,4 @@
-// The float32 inner loops that `simd/` compiles once for each instruction set. Everything above them
+// The inner loops that `simd/` compiles once for each instruction set. Everything above them
 // (strides, blocking, threads) is compiled once.
 #pragma once
 
@@ -133,6 +133,19 @@ struct SgdUpdate {
   bool nesterov;
 };
 
+// C = start + A * B in float64, for one panel of B. Its rows are padded to a whole number of vectors.
+struct DoubleTile {
+  static constexpr int kRows = 6;  // At most.
+  int64_t rows, columns, depth;
+  const double* a;
+  int64_t a_row_stride, a_column_stride;
+  const double* b;
+  const double* start;  // Null for zeros.
+  int64_t start_stride;
+  double* c;
+  int64_t ldc;
+};
+
 struct Kernels {
   int64_t lanes, max_panel_width, max_tile_rows;
 
@@ -178,6 +191,11 @@ struct Kernels {
   void (*draw_mask)(uint8_t* out, int64_t begin, int64_t end, uint64_t key, double chance);
   void (*adam)(const AdamUpdate&);
   void (*sgd)(const SgdUpdate&);
+
+  int64_t double_panel_width;
+  StepFunction (*double_step)(Step);
+  void (*multiply_doubles)(const DoubleTile&);
+  double (*sum_doubles)(const double* in, int64_t count);
 };
 
 // Those of the active instruction set.

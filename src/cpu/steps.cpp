@@ -1,4 +1,4 @@
-// Steps one element at a time: all of float64, int64 and complex128, and the float32 ones without SIMD.
+// Steps one element at a time: all of int64 and complex128, and the floating-point ones without SIMD.
 #include "cpu/steps.h"
 
 #include <cmath>
@@ -52,7 +52,7 @@ StepFunction loop(F /*unused*/) {
   return &run<T, F>;
 }
 
-// What float32 has no SIMD step for.
+// What neither float32 nor float64 has a SIMD step for.
 template <class T>
 StepFunction library_step(Step step) {
   switch (step) {
@@ -60,8 +60,7 @@ StepFunction library_step(Step step) {
       return loop<T>([](T x) { return std::signbit(x); });
     case Step::expm1:
       return loop<T>([](T x) { return std::expm1(x); });
-    case Step::log1p:
-      return loop<T>([](T x) { return std::log1p(x); });
+
     case Step::log2:
       return loop<T>([](T x) { return std::log2(x); });
     case Step::log10:
@@ -144,29 +143,8 @@ StepFunction ring_step(Step step) {
   }
 }
 
-// Written so that a NaN operand is the result.
-template <class T>
-StepFunction ordered_step(Step step) {
-  switch (step) {
-    case Step::sign:
-      return loop<T>([](T x) { return (x > 0 ? 1 : 0) - (x < 0 ? 1 : 0); });
-    case Step::clamp:
-      return loop<T>([](With<T> k, T x) { return std::min(std::max(x, k.p), k.q); });
-    case Step::maximum:
-      return loop<T>([](T a, T b) { return a > b || a != a ? a : b; });
-    case Step::minimum:
-      return loop<T>([](T a, T b) { return a < b || a != a ? a : b; });
-    case Step::lt:
-      return loop<T>([](T a, T b) { return a < b; });
-    case Step::le:
-      return loop<T>([](T a, T b) { return a <= b; });
-    default:
-      return ring_step<T>(step);
-  }
-}
-
-template <class T>
-StepFunction field_step(Step step) {
+StepFunction complex_step(Step step) {
+  using T = Complex;
   switch (step) {
     case Step::reciprocal:
       return loop<T>([](T x) { return 1.0 / x; });
@@ -190,42 +168,17 @@ StepFunction field_step(Step step) {
 StepFunction double_step(Step step) {
   using T = double;
   switch (step) {
-    case Step::ceil:
-      return loop<T>([](T x) { return std::ceil(x); });
-    case Step::floor:
-      return loop<T>([](T x) { return std::floor(x); });
-    case Step::round:
-      return loop<T>([](T x) { return std::nearbyint(x); });
-    case Step::trunc:
-      return loop<T>([](T x) { return std::trunc(x); });
-    case Step::rsqrt:
-      return loop<T>([](T x) { return 1 / std::sqrt(x); });
-    case Step::tanh:
-      return loop<T>([](T x) { return std::tanh(x); });
     case Step::erf:
       return loop<T>([](T x) { return std::erf(x); });
-    case Step::sigmoid:
-      return loop<T>([](T x) { return 1 / (1 + std::exp(-x)); });
-    case Step::silu:
-      return loop<T>([](T x) { return x / (1 + std::exp(-x)); });
     case Step::gelu:
       return loop<T>([](T x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); });
     case Step::gelu_tanh:
       return loop<T>([](T x) {
         return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
       });
-    case Step::hardsigmoid:
-      return loop<T>([](T x) { return std::clamp(x + 3, 0.0, 6.0) / 6; });
-    case Step::hardswish:
-      return loop<T>([](T x) { return x * std::clamp(x + 3, 0.0, 6.0) / 6; });
-    case Step::leaky_relu:
-      return loop<T>([](With<T> k, T x) { return x > 0 ? x : x * k.p; });
     default:
-      break;
+      return library_step<T>(step);
   }
-  if (const StepFunction found = library_step<T>(step)) return found;
-  if (const StepFunction found = field_step<T>(step)) return found;
-  return ordered_step<T>(step);
 }
 
 // Dividing the lowest integer by -1 traps, so the steps treat -1 apart.
@@ -273,8 +226,20 @@ StepFunction integer_step(Step step) {
       return loop<T>([](T a, T b) { return b < 0 || b > 63 ? 0 : a << b; });
     case Step::shift_right:
       return loop<T>([](T a, T b) { return a >> (b < 0 || b > 63 ? 63 : b); });
+    case Step::sign:
+      return loop<T>([](T x) { return (x > 0 ? 1 : 0) - (x < 0 ? 1 : 0); });
+    case Step::clamp:
+      return loop<T>([](With<T> k, T x) { return std::min(std::max(x, k.p), k.q); });
+    case Step::maximum:
+      return loop<T>([](T a, T b) { return std::max(a, b); });
+    case Step::minimum:
+      return loop<T>([](T a, T b) { return std::min(a, b); });
+    case Step::lt:
+      return loop<T>([](T a, T b) { return a < b; });
+    case Step::le:
+      return loop<T>([](T a, T b) { return a <= b; });
     default:
-      return ordered_step<T>(step);
+      return ring_step<T>(step);
   }
 }
 
@@ -286,12 +251,14 @@ StepFunction step_function(Step step, DType compute) {
       const StepFunction vectorized = kernels().step(step);
       return vectorized ? vectorized : library_step<float>(step);
     }
-    case DType::float64:
-      return double_step(step);
+    case DType::float64: {
+      const StepFunction vectorized = kernels().double_step(step);
+      return vectorized ? vectorized : double_step(step);
+    }
     case DType::int64:
       return integer_step(step);
     default:
-      return field_step<Complex>(step);
+      return complex_step(step);
   }
 }
 

@@ -29,12 +29,15 @@ void reset_uniformly(ModuleState& m, int64_t fan_in) {
   }
 }
 
-void reset_product(ModuleState& m) { reset_uniformly(m, product(m.tensor("weight").shape().slice(1, m.tensor("weight").dim()))); }
+void reset_product(ModuleState& m) {
+  reset_uniformly(m, product(m.tensor("weight").shape().slice(1, m.tensor("weight").dim())));
+}
 
 void build_linear(ModuleState& m) {
   const Settings& s = m.settings;
   const bool is_bilinear = s.find("in1_features") != nullptr;
-  const Shape inputs = is_bilinear ? Shape{s.number("in1_features"), s.number("in2_features")} : Shape{s.number("in_features")};
+  const Shape inputs = is_bilinear ? Shape{s.number("in1_features"), s.number("in2_features")}
+                                   : Shape{s.number("in_features")};
   m.add_parameter("weight", Shape{s.number("out_features")} + inputs);
   m.add_parameter("bias", {s.number("out_features")}, s.flag("bias"));
 }
@@ -48,10 +51,15 @@ void build_convolution(ModuleState& m) {
   const int64_t inputs = s.number("in_channels");
   const int64_t outputs = s.number("out_channels");
   const int64_t groups = s.number("groups");
-  check(groups > 0 && inputs % groups == 0 && outputs % groups == 0, "{} and {} channels cannot form {} groups", inputs, outputs, groups);
+  check(groups > 0 && inputs % groups == 0 && outputs % groups == 0,
+        "{} and {} channels cannot form {} groups", inputs, outputs, groups);
   const std::string& mode = s["padding_mode"].get<std::string>();
-  check(mode == "zeros" || (!is_transposed && (mode == "reflect" || mode == "replicate" || mode == "circular")), "the padding mode '{}' is not supported", mode);
-  m.add_parameter("weight", (is_transposed ? Shape{inputs, outputs / groups} : Shape{outputs, inputs / groups}) + s["kernel_size"].as<Shape>());
+  check(
+      mode == "zeros" || (!is_transposed && (mode == "reflect" || mode == "replicate" || mode == "circular")),
+      "the padding mode '{}' is not supported", mode);
+  m.add_parameter("weight",
+                  (is_transposed ? Shape{inputs, outputs / groups} : Shape{outputs, inputs / groups}) +
+                      s["kernel_size"].as<Shape>());
   m.add_parameter("bias", {outputs}, s.flag("bias"));
 }
 
@@ -64,10 +72,13 @@ Values convolve(ModuleState& m, const Settings& inputs) {
   Shape padding;
   for (int64_t d = dims_of(m) - 1; d >= 0; --d) {
     const int64_t span = sizes(s["dilation"], dims_of(m))[d] * (m.tensor("weight").size(2 + d) - 1);
-    const int64_t total = !is_named ? 2 * sizes(s["padding"], dims_of(m))[d] : s["padding"].get<std::string>() == "same" ? span : 0;
+    const int64_t total = !is_named                                   ? 2 * sizes(s["padding"], dims_of(m))[d]
+                          : s["padding"].get<std::string>() == "same" ? span
+                                                                      : 0;
     padding = padding + Shape{total / 2, total - total / 2};
   }
-  return m.run_operator(name, {pad(inputs.tensor("input"), padding, mode), m.tensor("weight"), m.tensor("bias"), s["stride"], 0});
+  return m.run_operator(name, {pad(inputs.tensor("input"), padding, mode), m.tensor("weight"),
+                               m.tensor("bias"), s["stride"], 0});
 }
 
 void add_affine(ModuleState& m, const Shape& shape, bool affine) {
@@ -98,7 +109,8 @@ void build_batch_norm(ModuleState& m) {
   add_affine(m, shape, m.settings.flag("affine"));
   const bool tracks = m.settings.flag("track_running_stats");
   for (const char* name : {"running_mean", "running_var"})
-    m.put(name, tracks ? empty(shape, m.settings["dtype"].maybe<std::optional<DType>>()) : Tensor(), Role::buffer);
+    m.put(name, tracks ? empty(shape, m.settings["dtype"].maybe<std::optional<DType>>()) : Tensor(),
+          Role::buffer);
   m.put("num_batches_tracked", tracks ? empty({}, DType::int64) : Tensor(), Role::buffer);
 }
 
@@ -107,18 +119,24 @@ Values normalize_channels(ModuleState& m, const Settings& inputs) {
   const bool by_instance = m.kind->name.starts_with("Instance");
   const Tensor given = inputs.tensor("input");
   const bool is_short = given.dim() == dims_of(m) + 1 && (by_instance || dims_of(m) == 1);
-  check(given.dim() == dims_of(m) + 2 || is_short, "{} cannot take an input of shape {}", m.kind->name, given.shape());
+  check(given.dim() == dims_of(m) + 2 || is_short, "{} cannot take an input of shape {}", m.kind->name,
+        given.shape());
   const bool tracks = s.flag("track_running_stats") && m.tensor("running_mean").defined();
   const bool from_input = m.training || !m.tensor("running_mean").defined();
   const Tensor x = is_short && by_instance ? given.unsqueeze(0) : given;
-  check(!from_input || x.numel() != x.size(1) * (by_instance ? x.size(0) : 1), "{} needs more than one value for each channel in training, but the shape is {}", m.kind->name, given.shape());
+  check(!from_input || x.numel() != x.size(1) * (by_instance ? x.size(0) : 1),
+        "{} needs more than one value for each channel in training, but the shape is {}", m.kind->name,
+        given.shape());
   double momentum = s["momentum"].is_none() ? 0 : s["momentum"].as<double>();
-  if (const Tensor counter = m.tensor("num_batches_tracked"); m.training && tracks && !by_instance && counter.defined()) {
+  if (const Tensor counter = m.tensor("num_batches_tracked");
+      m.training && tracks && !by_instance && counter.defined()) {
     counter.add_(1);
     if (s["momentum"].is_none()) momentum = 1 / counter.item<double>();
   }
   const auto statistic = [&](const char* name) { return tracks || !m.training ? m.tensor(name) : Tensor(); };
-  const Tensor result = (by_instance ? instance_norm : batch_norm)(x, m.tensor("weight"), m.tensor("bias"), statistic("running_mean"), statistic("running_var"), from_input, momentum, s["eps"].as<double>(), false);
+  const Tensor result = (by_instance ? instance_norm : batch_norm)(
+      x, m.tensor("weight"), m.tensor("bias"), statistic("running_mean"), statistic("running_var"),
+      from_input, momentum, s["eps"].as<double>(), false);
   return {is_short && by_instance ? result.squeeze(0) : result};
 }
 
@@ -136,10 +154,13 @@ void build_embedding(ModuleState& m) {
 
 void reset_embedding(ModuleState& m) {
   init::normal_(m.tensor("weight"));
-  if (!m.settings["padding_idx"].is_none()) m.tensor("weight").detach()[m.settings.number("padding_idx")].zero_();
+  if (!m.settings["padding_idx"].is_none())
+    m.tensor("weight").detach()[m.settings.number("padding_idx")].zero_();
 }
 
-Values look_up(ModuleState& m, const Settings& inputs) { return m.run_operator("aten::embedding", {m.tensor("weight"), inputs["input"]}); }
+Values look_up(ModuleState& m, const Settings& inputs) {
+  return m.run_operator("aten::embedding", {m.tensor("weight"), inputs["input"]});
+}
 
 Values max_pool(ModuleState& m, const Settings& inputs) {
   const char* suffix = m.settings.flag("return_indices") ? "_with_indices" : "";
@@ -167,8 +188,10 @@ void build_loss(ModuleState& m) {
 
 Values divergence(ModuleState& m, const Settings& inputs) {
   const Tensor x = inputs.tensor("input");
-  if (m.settings["reduction"].get<std::string>() != "batchmean") return m.run_operator("aten::kl_div", {x, inputs["target"]});
-  return {kl_div(x, inputs.tensor("target"), 2, m.settings.flag("log_target")) / (x.dim() == 0 ? 1 : x.size(0))};
+  if (m.settings["reduction"].get<std::string>() != "batchmean")
+    return m.run_operator("aten::kl_div", {x, inputs["target"]});
+  return {kl_div(x, inputs.tensor("target"), 2, m.settings.flag("log_target")) /
+          (x.dim() == 0 ? 1 : x.size(0))};
 }
 
 Values in_turn(ModuleState& m, const Settings& inputs) {
@@ -178,12 +201,20 @@ Values in_turn(ModuleState& m, const Settings& inputs) {
 }
 
 constexpr std::string_view kInput = "input", kPair = "input target";
-constexpr std::string_view kConvolution = "in_channels out_channels kernel_size stride=1 padding=0 dilation=1 groups=1 bias=True padding_mode=zeros";
-constexpr std::string_view kTransposed = "in_channels out_channels kernel_size stride=1 padding=0 output_padding=0 groups=1 bias=True dilation=1 padding_mode=zeros";
-constexpr std::string_view kBatchNorm = "num_features eps=1e-5 momentum=0.1 affine=True track_running_stats=True bias=True";
-constexpr std::string_view kInstanceNorm = "num_features eps=1e-5 momentum=0.1 affine=False track_running_stats=False bias=True";
-constexpr std::string_view kMaxPool = "kernel_size stride=None padding=0 dilation=1 return_indices=False ceil_mode=False";
-constexpr std::string_view kAveragePool = "kernel_size stride=None padding=0 ceil_mode=False count_include_pad=True divisor_override=None";
+constexpr std::string_view kConvolution =
+    "in_channels out_channels kernel_size stride=1 padding=0 dilation=1 groups=1 bias=True "
+    "padding_mode=zeros";
+constexpr std::string_view kTransposed =
+    "in_channels out_channels kernel_size stride=1 padding=0 output_padding=0 groups=1 bias=True dilation=1 "
+    "padding_mode=zeros";
+constexpr std::string_view kBatchNorm =
+    "num_features eps=1e-5 momentum=0.1 affine=True track_running_stats=True bias=True";
+constexpr std::string_view kInstanceNorm =
+    "num_features eps=1e-5 momentum=0.1 affine=False track_running_stats=False bias=True";
+constexpr std::string_view kMaxPool =
+    "kernel_size stride=None padding=0 dilation=1 return_indices=False ceil_mode=False";
+constexpr std::string_view kAveragePool =
+    "kernel_size stride=None padding=0 ceil_mode=False count_include_pad=True divisor_override=None";
 constexpr std::string_view kDropout = "p=0.5 inplace=False", kInPlace = "inplace=False";
 
 // clang-format off

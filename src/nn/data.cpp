@@ -14,9 +14,12 @@ TensorList batch_indices(int64_t count, const Options& options) {
   return used == 0 ? TensorList() : order.slice(0, 0, used).split(options.batch_size);
 }
 
-DataLoader::DataLoader(TensorList tensors, Options options) : tensors_(std::move(tensors)), options_(std::move(options)) {
+DataLoader::DataLoader(TensorList tensors, Options options)
+    : tensors_(std::move(tensors)), options_(std::move(options)) {
   check(!tensors_.empty(), "there are no tensors");
-  for (const Tensor& t : tensors_) check(t.size(0) == tensors_[0].size(0), "shapes {} and {} differ in their first size", tensors_[0].shape(), t.shape());
+  for (const Tensor& t : tensors_)
+    check(t.size(0) == tensors_[0].size(0), "shapes {} and {} differ in their first size",
+          tensors_[0].shape(), t.shape());
 }
 
 TensorList DataLoader::Iterator::operator*() const {

@@ -41,12 +41,14 @@ std::vector<Argument> boxed(const std::vector<nn::Argument>& arguments) {
 }
 
 // Calls body(module, prefix) for the module and then for all inside it.
-void walk(const Module& module, FunctionRef<void(const Module&, const std::string&)> body, const std::string& prefix = "") {
+void walk(const Module& module, FunctionRef<void(const Module&, const std::string&)> body,
+          const std::string& prefix = "") {
   body(module, prefix);
   for (const auto& [name, child] : module.state_().children) walk(child, body, prefix + name + ".");
 }
 
-TensorDict collect(const Module& root, std::initializer_list<Role> roles, TensorDict (Program::*of_program)() const, bool distinct) {
+TensorDict collect(const Module& root, std::initializer_list<Role> roles,
+                   TensorDict (Program::*of_program)() const, bool distinct) {
   TensorDict found;
   std::set<const TensorImpl*> seen;
   walk(root, [&](const Module& module, const std::string& prefix) {
@@ -55,7 +57,9 @@ TensorDict collect(const Module& root, std::initializer_list<Role> roles, Tensor
     };
     for (const Role role : {Role::parameter, Role::buffer}) {
       for (const auto& slot : module.state_().slots) {
-        if ((slot.role == Role::parameter) == (role == Role::parameter) && std::ranges::count(roles, slot.role) > 0) add(slot.name, slot.tensor);
+        if ((slot.role == Role::parameter) == (role == Role::parameter) &&
+            std::ranges::count(roles, slot.role) > 0)
+          add(slot.name, slot.tensor);
       }
     }
     if (const std::optional<Program>& program = module.state_().program) {
@@ -81,10 +85,12 @@ Module copy_of(const Module& module, std::map<const TensorImpl*, Tensor>& copies
 }
 
 void check_name(const std::string& name) {
-  check(!name.empty() && name.find('.') == std::string::npos, "'{}' is empty or has a dot, and so cannot name a part of a module", name);
+  check(!name.empty() && name.find('.') == std::string::npos,
+        "'{}' is empty or has a dot, and so cannot name a part of a module", name);
 }
 
-void stack_layers(const Module& stack, const Module& layer, int64_t count, const std::optional<Module>& norm) {
+void stack_layers(const Module& stack, const Module& layer, int64_t count,
+                  const std::optional<Module>& norm) {
   const nn::Sequential layers;
   for (int64_t i = 0; i < count; ++i) layers.append(layer.clone());
   stack.add_module("layers", layers);
@@ -95,7 +101,8 @@ void stack_layers(const Module& stack, const Module& layer, int64_t count, const
 
 const LayerKind& find_layer(std::string_view name) {
   for (const std::span<const LayerKind> table : {basic_layers(), sequence_layers()}) {
-    if (const auto found = std::ranges::find(table, name, &LayerKind::name); found != table.end()) return *found;
+    if (const auto found = std::ranges::find(table, name, &LayerKind::name); found != table.end())
+      return *found;
   }
   fail("there is no layer {}", name);
 }
@@ -103,14 +110,17 @@ const LayerKind& find_layer(std::string_view name) {
 void ModuleState::build(const LayerKind& layer, std::span<const Argument> arguments) {
   const Eagerly eagerly;
   kind = &layer;
-  settings = Settings(layer.name, format("{}{}device=None dtype=None", layer.signature, layer.signature.empty() ? "" : " "), arguments);
+  settings = Settings(
+      layer.name, format("{}{}device=None dtype=None", layer.signature, layer.signature.empty() ? "" : " "),
+      arguments);
   about(layer.name, [&] {
     if (const Value& device = settings["device"]; !device.is_none())
       check(!Device(device.get<std::string>()).is_meta(), "a layer cannot be made on the meta device");
     if (layer.build) layer.build(*this);
     if (layer.reset) layer.reset(*this);
   });
-  std::erase_if(settings.items, [](const auto& item) { return item.first == "device" || item.first == "dtype"; });
+  std::erase_if(settings.items,
+                [](const auto& item) { return item.first == "device" || item.first == "dtype"; });
 }
 
 Values ModuleState::call(const Values& inputs) {
@@ -124,7 +134,8 @@ Values ModuleState::run(std::span<const Argument> inputs) {
   if (program) {
     TensorList tensors;
     for (const Argument& input : inputs) tensors.push_back(input.value.as<Tensor>());
-    const TensorList results = substitutes.empty() ? (*program)(tensors) : func::functional_call(*program, substitutes, tensors);
+    const TensorList results =
+        substitutes.empty() ? (*program)(tensors) : func::functional_call(*program, substitutes, tensors);
     return {results.begin(), results.end()};
   }
   check(kind != nullptr, "the module has no forward. Give it one with set_forward()");
@@ -177,7 +188,9 @@ void ModuleState::put(const std::string& name, const Tensor& tensor, Role role) 
 
 void ModuleState::put_child(const std::string& name, const Module& child) {
   check_name(name);
-  walk(child, [&](const Module& inner, const std::string&) { check(&inner.state_() != this, "a module cannot be a part of itself"); });
+  walk(child, [&](const Module& inner, const std::string&) {
+    check(&inner.state_() != this, "a module cannot be a part of itself");
+  });
   const auto found = std::ranges::find(children, name, &std::pair<std::string, Module>::first);
   if (found != children.end()) return void(found->second = child);
   remove(name);
@@ -190,12 +203,14 @@ void ModuleState::remove(std::string_view name) {
 }
 
 void ModuleState::add_parameter(const std::string& name, const Shape& shape, bool present) {
-  const Tensor t = present ? empty(shape, settings["dtype"].maybe<std::optional<DType>>()).requires_grad_() : Tensor();
+  const Tensor t =
+      present ? empty(shape, settings["dtype"].maybe<std::optional<DType>>()).requires_grad_() : Tensor();
   if (present) t.impl_().is_parameter = true;
   put(name, t, Role::parameter);
 }
 
-void ModuleState::add_layer(const std::string& name, std::string_view layer, const std::vector<Argument>& arguments) {
+void ModuleState::add_layer(const std::string& name, std::string_view layer,
+                            const std::vector<Argument>& arguments) {
   std::vector<Argument> all = arguments;
   all.push_back({"dtype", settings["dtype"]});
   const Module module;
@@ -213,7 +228,8 @@ ModuleState& ModuleState::child(std::string_view name) const {
   return *find_child(name);
 }
 
-std::vector<Substitution> substitute_tensors(const Module& module, const TensorDict& tensors, bool tie_weights) {
+std::vector<Substitution> substitute_tensors(const Module& module, const TensorDict& tensors,
+                                             bool tie_weights) {
   TensorDict all = module.named_parameters(false);
   for (const auto& [name, t] : module.named_buffers(false)) all[name] = t;
   std::map<const TensorImpl*, Tensor> by_original;
@@ -226,7 +242,8 @@ std::vector<Substitution> substitute_tensors(const Module& module, const TensorD
   std::vector<Tensor> values;
   walk(module, [&](const Module& part, const std::string& prefix) {
     const auto consider = [&](const std::string& name, const Tensor& original, bool is_slot) {
-      const auto tied = original.defined() && tie_weights ? by_original.find(&original.impl_()) : by_original.end();
+      const auto tied =
+          original.defined() && tie_weights ? by_original.find(&original.impl_()) : by_original.end();
       if (tied == by_original.end() && !tensors.contains(prefix + name)) return;
       values.push_back(tied != by_original.end() ? tied->second : tensors.at(prefix + name));
       done.push_back({part, name, is_slot ? original : Tensor()});
@@ -263,7 +280,8 @@ Module::Module() : shared_(std::make_shared<ModuleState>()) {}
 Module::Module(const Program& program) : Module() { shared_->program = program; }
 
 Module::Module(std::function<Tensor(const Tensor&)> forward) : Module() {
-  set_forward([forward = std::move(forward)](const TensorList& inputs) { return TensorList{forward(inputs.at(0))}; });
+  set_forward(
+      [forward = std::move(forward)](const TensorList& inputs) { return TensorList{forward(inputs.at(0))}; });
 }
 
 Module::Module(std::string_view kind, const std::vector<nn::Argument>& arguments) : Module() {
@@ -291,7 +309,8 @@ void Module::set_forward(std::function<TensorList(const TensorList&)> forward) c
 Tensor Module::register_parameter(const std::string& name, const Tensor& tensor) const {
   if (tensor.defined()) {
     check(tensor.is_leaf(), "parameter '{}' must be a leaf. Detach it first", name);
-    if (!std::exchange(tensor.impl_().is_parameter, true)) tensor.requires_grad_(!is_integral(tensor.dtype()));
+    if (!std::exchange(tensor.impl_().is_parameter, true))
+      tensor.requires_grad_(!is_integral(tensor.dtype()));
   }
   shared_->put(name, tensor, Role::parameter);
   return tensor;
@@ -302,7 +321,9 @@ Tensor Module::register_buffer(const std::string& name, const Tensor& tensor, bo
   return tensor;
 }
 
-void Module::add_module(const std::string& name, const Module& module) const { shared_->put_child(name, module); }
+void Module::add_module(const std::string& name, const Module& module) const {
+  shared_->put_child(name, module);
+}
 
 Module Module::get_submodule(std::string_view name) const {
   std::optional<Module> found;
@@ -330,11 +351,14 @@ TensorDict Module::named_buffers(bool remove_duplicate) const {
 TensorDict Module::state_dict() const {
   const Eagerly eagerly;
   TensorDict state;
-  for (const auto& [name, t] : collect(*this, {Role::parameter, Role::buffer}, &Program::state_dict, false)) state[name] = bare(t);
+  for (const auto& [name, t] : collect(*this, {Role::parameter, Role::buffer}, &Program::state_dict, false))
+    state[name] = bare(t);
   return state;
 }
 
-void Module::load_state_dict(const TensorDict& state, bool strict) const { copy_state_dict(state_dict(), state, strict); }
+void Module::load_state_dict(const TensorDict& state, bool strict) const {
+  copy_state_dict(state_dict(), state, strict);
+}
 
 const Module& Module::train(bool mode) const {
   walk(*this, [&](const Module& module, const std::string&) {
@@ -384,19 +408,22 @@ Module Sequential::operator[](int64_t index) const {
 
 int64_t Sequential::size() const { return std::ssize(state_().children); }
 
-TransformerEncoder::TransformerEncoder(const Module& layer, int64_t num_layers, const std::optional<Module>& norm)
+TransformerEncoder::TransformerEncoder(const Module& layer, int64_t num_layers,
+                                       const std::optional<Module>& norm)
     : Module("TransformerEncoder", {num_layers}) {
   stack_layers(*this, layer, num_layers, norm);
 }
 
-TransformerDecoder::TransformerDecoder(const Module& layer, int64_t num_layers, const std::optional<Module>& norm)
+TransformerDecoder::TransformerDecoder(const Module& layer, int64_t num_layers,
+                                       const std::optional<Module>& norm)
     : Module("TransformerDecoder", {num_layers}) {
   stack_layers(*this, layer, num_layers, norm);
 }
 
 }  // namespace taper::nn
 
-taper::TensorList taper::func::functional_call(const nn::Module& module, const TensorDict& tensors, const TensorList& inputs) {
+taper::TensorList taper::func::functional_call(const nn::Module& module, const TensorDict& tensors,
+                                               const TensorList& inputs) {
   struct Restorer {
     ~Restorer() { detail::restore_tensors(done); }
     std::vector<detail::Substitution> done;

@@ -65,7 +65,9 @@ struct ModuleState {
   void add_layer(const std::string& name, std::string_view layer, const std::vector<Argument>& arguments);
   ModuleState* find_child(std::string_view name) const;
   ModuleState& child(std::string_view name) const;
-  Tensor call_child(std::string_view name, const Values& inputs) const { return child(name).call(inputs).at(0).get<Tensor>(); }
+  Tensor call_child(std::string_view name, const Values& inputs) const {
+    return child(name).call(inputs).at(0).get<Tensor>();
+  }
 
   const LayerKind* kind = nullptr;
   Settings settings;
@@ -85,7 +87,8 @@ struct Substitution {
 };
 
 // Puts `tensors` in the places of those names, and with `tie_weights` in all that share a tensor with one.
-std::vector<Substitution> substitute_tensors(const nn::Module& module, const TensorDict& tensors, bool tie_weights);
+std::vector<Substitution> substitute_tensors(const nn::Module& module, const TensorDict& tensors,
+                                             bool tie_weights);
 void restore_tensors(const std::vector<Substitution>& substitutions);
 
 }  // namespace taper::detail

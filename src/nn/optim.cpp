@@ -39,13 +39,19 @@ TensorList gradients_of(const TensorList& parameters) {
 }  // namespace
 
 void check_options(const optim::Options& o) {
-  for (const auto& [name, value] : {std::pair("lr", o.lr), {"momentum", o.momentum}, {"eps", o.eps}, {"weight_decay", o.weight_decay.value_or(0)}})
+  for (const auto& [name, value] : {std::pair("lr", o.lr),
+                                    {"momentum", o.momentum},
+                                    {"eps", o.eps},
+                                    {"weight_decay", o.weight_decay.value_or(0)}})
     check(value >= 0, "{} must not be negative, but is {}", name, value);
-  for (const double beta : o.betas) check(beta >= 0 && beta < 1, "a beta must be at least 0 and less than 1, not {}", beta);
-  check(!o.nesterov || (o.momentum > 0 && o.dampening == 0), "Nesterov momentum needs a momentum and no dampening");
+  for (const double beta : o.betas)
+    check(beta >= 0 && beta < 1, "a beta must be at least 0 and less than 1, not {}", beta);
+  check(!o.nesterov || (o.momentum > 0 && o.dampening == 0),
+        "Nesterov momentum needs a momentum and no dampening");
 }
 
-std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& o, const GroupState& state) {
+std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& o,
+                                   const GroupState& state) {
   const Eagerly eagerly;
   const NoGrad no_grad;
   // SGD's first velocity is the gradient itself, with no dampening.
@@ -66,7 +72,8 @@ std::function<void()> prepare_step(Method method, const TensorList& params, cons
     if (velocity.defined()) batch.kept[0].push_back(velocity);
     if (method == Method::sgd) continue;
     const Tensor count = kept("step", true);
-    check(count.numel() == 1 && count.dtype() == DType::float32 && !is_meta(count), "a step count must be one float32");
+    check(count.numel() == 1 && count.dtype() == DType::float32 && !is_meta(count),
+          "a step count must be one float32");
     begin_write(count);
     batch.steps.push_back(++*pointer<float>(count));
     batch.kept[0].push_back(kept("exp_avg"));
@@ -80,8 +87,10 @@ std::function<void()> prepare_step(Method method, const TensorList& params, cons
     for (int i = 0; i < 2; ++i) {
       const auto& [own, grads, kept, steps] = batches[i];
       if (own.empty()) continue;
-      method == Method::sgd ? sgd_step_(own, grads, kept[0], o.lr, o.momentum, i == 0 ? o.dampening : 0, decay, o.nesterov, o.maximize)
-                            : adam_step_(own, grads, kept[0], kept[1], kept[2], steps, o.lr, o.betas[0], o.betas[1], o.eps, decay, method == Method::adamw, o.maximize);
+      method == Method::sgd ? sgd_step_(own, grads, kept[0], o.lr, o.momentum, i == 0 ? o.dampening : 0,
+                                        decay, o.nesterov, o.maximize)
+                            : adam_step_(own, grads, kept[0], kept[1], kept[2], steps, o.lr, o.betas[0],
+                                         o.betas[1], o.eps, decay, method == Method::adamw, o.maximize);
     }
   };
 }
@@ -104,7 +113,8 @@ void Optimizer::add_param_group(ParamGroup group) {
   for (const ParamGroup& other : param_groups) {
     for (const Tensor& t : other.params) seen.insert(&t.impl_());
   }
-  for (const Tensor& t : group.params) check(t.is_leaf() && seen.insert(&t.impl_()).second, "each parameter must be a leaf, and be given once");
+  for (const Tensor& t : group.params)
+    check(t.is_leaf() && seen.insert(&t.impl_()).second, "each parameter must be a leaf, and be given once");
   param_groups.push_back(std::move(group));
 }
 
@@ -132,7 +142,9 @@ TensorDict Optimizer::state_dict() const {
   for (size_t i = 0; i < param_groups.size(); ++i) {
     Options options = param_groups[i].options;
     options.weight_decay = options.weight_decay.value_or(0);
-    for_options(options, method_, [&](const char* name, double value) { state[format("param_groups.{}.{}", i, name)] = scalar_tensor(value, DType::float64); });
+    for_options(options, method_, [&](const char* name, double value) {
+      state[format("param_groups.{}.{}", i, name)] = scalar_tensor(value, DType::float64);
+    });
   }
   return state;
 }
@@ -145,21 +157,26 @@ void Optimizer::load_state_dict(const TensorDict& state) {
   for (size_t i = 0; i < groups.size(); ++i) {
     groups[i].options.weight_decay = groups[i].options.weight_decay.value_or(0);
     for_options(groups[i].options, method_, [&]<class T>(const char* name, T& value) {
-      if (const std::string key = format("param_groups.{}.{}", i, name); state.contains(key)) value = state.at(key).item<T>(), ++used;
+      if (const std::string key = format("param_groups.{}.{}", i, name); state.contains(key))
+        value = state.at(key).item<T>(), ++used;
     });
     check_options(groups[i].options);
     for (const Tensor& param : groups[i].params) {
       TensorDict& own = loaded.emplace_back();
-      for (const std::string_view name : {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}) {
+      for (const std::string_view name :
+           {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}) {
         const std::string key = format("state.{}.{}", loaded.size() - 1, name);
         if (!state.contains(key) || (name == "momentum_buffer") != (method_ == Method::sgd)) continue;
         own[name] = name == "step" ? empty({}) : empty_like(param);
-        check(state.at(key).shape() == own[name].shape(), "'{}' must have shape {}, not {}", key, own[name].shape(), state.at(key).shape());
+        check(state.at(key).shape() == own[name].shape(), "'{}' must have shape {}, not {}", key,
+              own[name].shape(), state.at(key).shape());
         own[name].copy_(state.at(key)), ++used;
       }
     }
   }
-  check(used == state.size(), "{} of the state dict's entries belong to no parameter or option of this optimizer", state.size() - used);
+  check(used == state.size(),
+        "{} of the state dict's entries belong to no parameter or option of this optimizer",
+        state.size() - used);
   param_groups = std::move(groups);
   state_by_place_ = std::move(loaded);
 }
@@ -168,7 +185,8 @@ void Optimizer::load_state_dict(const TensorDict& state) {
 
 namespace taper::nn::utils {
 
-Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double norm_type, bool error_if_nonfinite) {
+Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double norm_type,
+                       bool error_if_nonfinite) {
   const detail::Eagerly eagerly;
   const detail::NoGrad no_grad;
   const TensorList grads = detail::gradients_of(parameters);
@@ -177,7 +195,8 @@ Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double nor
   for (const Tensor& grad : grads) norms.push_back(linalg_vector_norm(grad, norm_type));
   Tensor total = linalg_vector_norm(stack(norms), norm_type);
   const auto norm = total.item<double>();
-  detail::check(!error_if_nonfinite || std::isfinite(norm), "the norm of the gradients is {}, so they cannot be clipped", norm);
+  detail::check(!error_if_nonfinite || std::isfinite(norm),
+                "the norm of the gradients is {}, so they cannot be clipped", norm);
   if (const double factor = max_norm / (norm + 1e-6); !(factor >= 1)) {
     for (const Tensor& grad : grads) grad.mul_(factor);
   }

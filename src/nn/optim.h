@@ -18,9 +18,11 @@ struct GroupState {
 };
 
 // Brings the state up to date, and returns the work on the parameters themselves.
-std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& options, const GroupState& state);
+std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& options,
+                                   const GroupState& state);
 
 // The schedule's rate at `step`. Where something else has changed the `present` one, that change is kept.
-double scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base, double present);
+double scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base,
+                      double present);
 
 }  // namespace taper::detail

@@ -16,13 +16,18 @@ bool is_lstm(const ModuleState& m) { return m.kind->name.starts_with("LSTM"); }
 std::string cell_name(const ModuleState& m) {
   if (!m.kind->name.starts_with("RNN")) return is_lstm(m) ? "aten::lstm" : "aten::gru";
   const std::string& nonlinearity = m.settings["nonlinearity"].get<std::string>();
-  check(nonlinearity == "tanh" || nonlinearity == "relu", "the nonlinearity must be 'tanh' or 'relu', not '{}'", nonlinearity);
+  check(nonlinearity == "tanh" || nonlinearity == "relu",
+        "the nonlinearity must be 'tanh' or 'relu', not '{}'", nonlinearity);
   return "aten::rnn_" + nonlinearity;
 }
 
-int64_t directions_of(const Settings& s) { return s.find("bidirectional") && s.flag("bidirectional") ? 2 : 1; }
+int64_t directions_of(const Settings& s) {
+  return s.find("bidirectional") && s.flag("bidirectional") ? 2 : 1;
+}
 int64_t projection_of(const Settings& s) { return s.find("proj_size") ? s.number("proj_size") : 0; }
-int64_t output_size(const Settings& s) { return projection_of(s) > 0 ? projection_of(s) : s.number("hidden_size"); }
+int64_t output_size(const Settings& s) {
+  return projection_of(s) > 0 ? projection_of(s) : s.number("hidden_size");
+}
 
 void build_recurrent(ModuleState& m) {
   const Settings& s = m.settings;
@@ -30,12 +35,15 @@ void build_recurrent(ModuleState& m) {
   const bool is_cell = !s.find("num_layers");
   const int64_t hidden = s.number("hidden_size");
   const int64_t layers = is_cell ? 1 : s.number("num_layers");
-  check(hidden > 0 && layers > 0 && projection_of(s) < hidden, "hidden_size and num_layers must be positive, and proj_size less than hidden_size");
+  check(hidden > 0 && layers > 0 && projection_of(s) < hidden,
+        "hidden_size and num_layers must be positive, and proj_size less than hidden_size");
   const int64_t gates = hidden * (is_lstm(m) ? 4 : m.kind->name.starts_with("GRU") ? 3 : 1);
   for (int64_t i = 0; i < layers * directions_of(s); ++i) {
     const int64_t layer = i / directions_of(s);
-    const std::string suffix = is_cell ? "" : format("_l{}{}", layer, i % directions_of(s) == 1 ? "_reverse" : "");
-    m.add_parameter("weight_ih" + suffix, {gates, layer == 0 ? s.number("input_size") : output_size(s) * directions_of(s)});
+    const std::string suffix =
+        is_cell ? "" : format("_l{}{}", layer, i % directions_of(s) == 1 ? "_reverse" : "");
+    m.add_parameter("weight_ih" + suffix,
+                    {gates, layer == 0 ? s.number("input_size") : output_size(s) * directions_of(s)});
     m.add_parameter("weight_hh" + suffix, {gates, output_size(s)});
     for (const char* bias : {"bias_ih", "bias_hh"}) {
       if (is_cell || s.flag("bias")) m.add_parameter(bias + suffix, {gates}, s.flag("bias"));
@@ -56,12 +64,15 @@ Values recur(ModuleState& m, const Settings& inputs) {
   const bool is_cell = !s.find("num_layers");
   Tensor x = inputs.tensor("input");
   const int64_t rank = is_cell ? 2 : 3;
-  check(x.dim() == rank || x.dim() == rank - 1, "{} cannot take an input of shape {}", m.kind->name, x.shape());
+  check(x.dim() == rank || x.dim() == rank - 1, "{} cannot take an input of shape {}", m.kind->name,
+        x.shape());
   const bool is_batched = x.dim() == rank;
   const int64_t batch_dim = is_cell || s.flag("batch_first") ? 0 : 1;
   if (!is_batched) x = x.unsqueeze(batch_dim);
   const Value& given = inputs["hx"];
-  TensorList state = given.is_none() ? TensorList() : is_lstm(m) ? given.get<TensorList>() : TensorList{given.get<Tensor>()};
+  TensorList state = given.is_none() ? TensorList()
+                     : is_lstm(m)    ? given.get<TensorList>()
+                                     : TensorList{given.get<Tensor>()};
   for (Tensor& t : state) t = is_batched ? t : t.unsqueeze(-2);
   for (int i = 0; given.is_none() && i < (is_lstm(m) ? 2 : 1); ++i) {
     const Shape shape{x.size(batch_dim), i == 0 ? output_size(s) : s.number("hidden_size")};
@@ -77,7 +88,8 @@ Values recur(ModuleState& m, const Settings& inputs) {
   else
     arguments.insert(arguments.end(), {weights, s.flag("bias")});
   Values results = m.run_operator(cell_name(m) + (is_cell ? "_cell" : ".input"), arguments);
-  for (size_t i = 0; !is_batched && i < results.size(); ++i) results[i] = results[i].get<Tensor>().squeeze(i == 0 ? batch_dim : -2);
+  for (size_t i = 0; !is_batched && i < results.size(); ++i)
+    results[i] = results[i].get<Tensor>().squeeze(i == 0 ? batch_dim : -2);
   if (is_cell || !is_lstm(m)) return results;
   return {results[0], TensorList{results[1].get<Tensor>(), results[2].get<Tensor>()}};
 }
@@ -101,7 +113,10 @@ void build_attention(ModuleState& m) {
 
 void reset_attention(ModuleState& m) {
   for (const auto& [name, t, role] : m.slots) {
-    if (t.defined()) name.ends_with("weight") ? init::xavier_uniform_(t) : name.ends_with("bias") ? init::constant_(t, 0) : init::xavier_normal_(t);
+    if (t.defined())
+      name.ends_with("weight") ? init::xavier_uniform_(t)
+      : name.ends_with("bias") ? init::constant_(t, 0)
+                               : init::xavier_normal_(t);
   }
   if (const Tensor bias = m.child("out_proj").tensor("bias"); bias.defined()) init::constant_(bias, 0);
 }
@@ -111,8 +126,11 @@ TensorList project(ModuleState& m, const Settings& inputs) {
   const TensorList given{inputs.tensor("query"), inputs.tensor("key"), inputs.tensor("value")};
   const Tensor joined = m.tensor("in_proj_weight");
   const Tensor bias = m.tensor("in_proj_bias");
-  if (joined.defined() && is_same(given[0], given[1]) && is_same(given[1], given[2])) return linear(given[0], joined, bias).chunk(3, -1);
-  TensorList parts = joined.defined() ? joined.chunk(3) : TensorList{m.tensor("q_proj_weight"), m.tensor("k_proj_weight"), m.tensor("v_proj_weight")};
+  if (joined.defined() && is_same(given[0], given[1]) && is_same(given[1], given[2]))
+    return linear(given[0], joined, bias).chunk(3, -1);
+  TensorList parts = joined.defined() ? joined.chunk(3)
+                                      : TensorList{m.tensor("q_proj_weight"), m.tensor("k_proj_weight"),
+                                                   m.tensor("v_proj_weight")};
   const TensorList biases = bias.defined() ? bias.chunk(3) : TensorList(3);
   for (int i = 0; i < 3; ++i) parts[i] = linear(given[i], parts[i], biases[i]);
   return parts;
@@ -120,14 +138,16 @@ TensorList project(ModuleState& m, const Settings& inputs) {
 
 // What to add to the scores. In a mask of bools, true hides.
 Tensor as_bias(const Tensor& mask, DType dtype) {
-  check(mask.dtype() == DType::bool_ || is_floating_point(mask.dtype()), "a mask must be bool or floating-point, not {}", mask.dtype());
+  check(mask.dtype() == DType::bool_ || is_floating_point(mask.dtype()),
+        "a mask must be bool or floating-point, not {}", mask.dtype());
   return mask.dtype() == DType::bool_ ? zeros_like(mask, dtype).masked_fill(mask, -INFINITY) : mask.to(dtype);
 }
 
 Values attend(ModuleState& m, const Settings& inputs) {
   const Settings& s = m.settings;
   const int64_t rank = inputs.tensor("query").dim();
-  check(rank == 2 || rank == 3, "the query must have 2 or 3 dimensions, but has shape {}", inputs.tensor("query").shape());
+  check(rank == 2 || rank == 3, "the query must have 2 or 3 dimensions, but has shape {}",
+        inputs.tensor("query").shape());
   const bool is_turned = rank == 3 && !s.flag("batch_first");
   const int64_t heads = s.number("num_heads");
   TensorList x = project(m, inputs);
@@ -138,22 +158,26 @@ Values attend(ModuleState& m, const Settings& inputs) {
   const Tensor padding = inputs.tensor("key_padding_mask");
   const bool needs_weights = inputs.flag("need_weights");
   const int64_t extra = (m.tensor("bias_k").defined() ? 1 : 0) + (s.flag("add_zero_attn") ? 1 : 0);
-  check(!inputs.flag("is_causal") || mask.defined(), "is_causal only says that attn_mask is causal, so that must be given too");
+  check(!inputs.flag("is_causal") || mask.defined(),
+        "is_causal only says that attn_mask is causal, so that must be given too");
   const bool is_causal = inputs.flag("is_causal") && !padding.defined() && !needs_weights && extra == 0;
   Tensor bias;
   if (mask.defined() && !is_causal) {
-    check(mask.shape() == scores || mask.shape() == Shape{batch * heads} + scores, "attn_mask must have shape {} or {}, not {}", scores, Shape{batch * heads} + scores, mask.shape());
+    check(mask.shape() == scores || mask.shape() == Shape{batch * heads} + scores,
+          "attn_mask must have shape {} or {}, not {}", scores, Shape{batch * heads} + scores, mask.shape());
     bias = as_bias(mask.dim() == 3 ? mask.unflatten(0, {batch, heads}) : mask, x[0].dtype());
   }
   if (padding.defined()) {
     const Shape expected = rank == 2 ? Shape{scores[1]} : Shape{batch, scores[1]};
-    check(padding.shape() == expected, "key_padding_mask must have shape {}, not {}", expected, padding.shape());
+    check(padding.shape() == expected, "key_padding_mask must have shape {}, not {}", expected,
+          padding.shape());
     const Tensor hidden = as_bias(padding, x[0].dtype()).reshape({batch, 1, 1, scores[1]});
     bias = bias.defined() ? bias + hidden : hidden;
   }
   if (bias.defined() && extra > 0) bias = constant_pad_nd(bias, {0, extra});
   for (int i = 0; i < 3; ++i) {
-    if (const Tensor row = m.tensor(i == 1 ? "bias_k" : "bias_v"); i > 0 && row.defined()) x[i] = cat({x[i], row.expand({batch, 1, -1})}, 1);
+    if (const Tensor row = m.tensor(i == 1 ? "bias_k" : "bias_v"); i > 0 && row.defined())
+      x[i] = cat({x[i], row.expand({batch, 1, -1})}, 1);
     if (i > 0 && s.flag("add_zero_attn")) x[i] = constant_pad_nd(x[i], {0, 0, 0, 1});
     x[i] = x[i].unflatten(2, {heads, -1}).transpose(1, 2);
   }
@@ -163,27 +187,34 @@ Values attend(ModuleState& m, const Settings& inputs) {
     weights = matmul(x[0] / std::sqrt(static_cast<double>(x[0].size(-1))), x[1].mT());
     weights = dropout(softmax(bias.defined() ? weights + bias : weights, -1), p, true);
   }
-  const Tensor mixed = needs_weights ? matmul(weights, x[2]) : scaled_dot_product_attention(x[0], x[1], x[2], bias, p, is_causal);
+  const Tensor mixed = needs_weights ? matmul(weights, x[2])
+                                     : scaled_dot_product_attention(x[0], x[1], x[2], bias, p, is_causal);
   const Tensor joined = mixed.transpose(1, 2).flatten(2);
   if (needs_weights && inputs.flag("average_attn_weights")) weights = mean(weights, {1});
-  return {m.call_child("out_proj", {rank == 2 ? joined.squeeze(0) : is_turned ? joined.transpose(0, 1) : joined}), rank == 2 && needs_weights ? weights.squeeze(0) : weights};
+  return {m.call_child("out_proj", {rank == 2   ? joined.squeeze(0)
+                                    : is_turned ? joined.transpose(0, 1)
+                                                : joined}),
+          rank == 2 && needs_weights ? weights.squeeze(0) : weights};
 }
 
 void build_transformer_layer(ModuleState& m) {
   Settings& s = m.settings;
   const int blocks = m.kind->name == "TransformerDecoderLayer" ? 3 : 2;
   const Value& activation = s["activation"];
-  check(activation.get<std::string>() == "relu" || activation.get<std::string>() == "gelu", "the activation must be 'relu' or 'gelu', not {}", activation);
+  check(activation.get<std::string>() == "relu" || activation.get<std::string>() == "gelu",
+        "the activation must be 'relu' or 'gelu', not {}", activation);
   const Argument width{"", s["d_model"]};
   const Argument inner{"", s["dim_feedforward"]};
   const Argument bias{"bias", s["bias"]};
   const Argument rate{"", s["dropout"]};
   for (int i = 1; i < blocks; ++i)
-    m.add_layer(i == 1 ? "self_attn" : "multihead_attn", "MultiheadAttention", {width, {"", s["nhead"]}, rate, bias, {"batch_first", s["batch_first"]}});
+    m.add_layer(i == 1 ? "self_attn" : "multihead_attn", "MultiheadAttention",
+                {width, {"", s["nhead"]}, rate, bias, {"batch_first", s["batch_first"]}});
   m.add_layer("linear1", "Linear", {width, inner, bias});
   m.add_layer("dropout", "Dropout", {rate});
   m.add_layer("linear2", "Linear", {inner, width, bias});
-  for (int i = 1; i <= blocks; ++i) m.add_layer(format("norm{}", i), "LayerNorm", {width, {"", s["layer_norm_eps"]}, bias});
+  for (int i = 1; i <= blocks; ++i)
+    m.add_layer(format("norm{}", i), "LayerNorm", {width, {"", s["layer_norm_eps"]}, bias});
   for (int i = 1; i <= blocks; ++i) m.add_layer(format("dropout{}", i), "Dropout", {rate});
 }
 
@@ -195,35 +226,48 @@ Tensor residual(ModuleState& m, int block, const Tensor& x, FunctionRef<Tensor(c
   return is_first ? total : norm(total);
 }
 
-// `masks` has the mask, the padding mask and whether the first is causal. With no memory it is self-attention.
+// `masks` has the mask, the padding mask and whether the first is causal. With no memory it is
+// self-attention.
 Tensor attention_block(ModuleState& m, const Tensor& x, const Tensor& memory, const Values& masks) {
   return residual(m, memory.defined() ? 2 : 1, x, [&](const Tensor& query) {
     const Tensor& key = memory.defined() ? memory : query;
-    return m.call_child(memory.defined() ? "multihead_attn" : "self_attn", {query, key, key, masks[1], false, masks[0], true, !masks[2].is_none() && masks[2].as<bool>()});
+    return m.call_child(
+        memory.defined() ? "multihead_attn" : "self_attn",
+        {query, key, key, masks[1], false, masks[0], true, !masks[2].is_none() && masks[2].as<bool>()});
   });
 }
 
 Values feed_forward(ModuleState& m, int block, const Tensor& x) {
   return {residual(m, block, x, [&](const Tensor& input) {
     const Tensor wide = m.call_child("linear1", {input});
-    const Tensor active = m.find_child("activation") ? m.call_child("activation", {wide}) : m.settings["activation"].get<std::string>() == "gelu" ? gelu(wide) : relu(wide);
+    const Tensor active = m.find_child("activation") ? m.call_child("activation", {wide})
+                          : m.settings["activation"].get<std::string>() == "gelu" ? gelu(wide)
+                                                                                  : relu(wide);
     return m.call_child("linear2", {m.call_child("dropout", {active})});
   })};
 }
 
 Values encode(ModuleState& m, const Settings& in) {
-  return feed_forward(m, 2, attention_block(m, in.tensor("src"), {}, {in["src_mask"], in["src_key_padding_mask"], in["is_causal"]}));
+  return feed_forward(m, 2,
+                      attention_block(m, in.tensor("src"), {},
+                                      {in["src_mask"], in["src_key_padding_mask"], in["is_causal"]}));
 }
 
 Values decode(ModuleState& m, const Settings& in) {
-  const Tensor x = attention_block(m, in.tensor("tgt"), {}, {in["tgt_mask"], in["tgt_key_padding_mask"], in["tgt_is_causal"]});
-  return feed_forward(m, 3, attention_block(m, x, in["memory"].get<Tensor>(), {in["memory_mask"], in["memory_key_padding_mask"], in["memory_is_causal"]}));
+  const Tensor x = attention_block(m, in.tensor("tgt"), {},
+                                   {in["tgt_mask"], in["tgt_key_padding_mask"], in["tgt_is_causal"]});
+  return feed_forward(
+      m, 3,
+      attention_block(m, x, in["memory"].get<Tensor>(),
+                      {in["memory_mask"], in["memory_key_padding_mask"], in["memory_is_causal"]}));
 }
 
 Values run_stack(ModuleState& m, const Settings& inputs) {
   Values arguments;
-  for (const auto& [name, value] : inputs.items) arguments.push_back(name.ends_with("is_causal") && value.is_none() ? Value(false) : value);
-  for (const auto& [name, layer] : m.child("layers").children) arguments[0] = layer.state_().call(arguments).at(0);
+  for (const auto& [name, value] : inputs.items)
+    arguments.push_back(name.ends_with("is_causal") && value.is_none() ? Value(false) : value);
+  for (const auto& [name, layer] : m.child("layers").children)
+    arguments[0] = layer.state_().call(arguments).at(0);
   return {m.find_child("norm") ? m.call_child("norm", {arguments[0]}) : arguments[0]};
 }
 
@@ -233,15 +277,18 @@ void build_transformer(ModuleState& m) {
   for (const auto& [name, value] : s.items) {
     if (!name.starts_with("num_") && name != "dtype") shared.push_back({name, value});
   }
-  for (const auto& [name, kind] : {std::pair("encoder", "TransformerEncoder"), {"decoder", "TransformerDecoder"}}) {
+  for (const auto& [name, kind] :
+       {std::pair("encoder", "TransformerEncoder"), {"decoder", "TransformerDecoder"}}) {
     const int64_t count = s.number(format("num_{}_layers", name));
     m.add_layer(name, kind, {{"", count}});
     ModuleState& stack = m.child(name);
     const Scoped<Settings> with_dtype(stack.settings, s);
     stack.add_layer("layers", "Sequential", {});
     const Scoped<Settings> here_too(stack.child("layers").settings, s);
-    for (int64_t i = 0; i < count; ++i) stack.child("layers").add_layer(std::to_string(i), format("{}Layer", kind), shared);
-    stack.add_layer("norm", "LayerNorm", {{"", s["d_model"]}, {"", s["layer_norm_eps"]}, {"bias", s["bias"]}});
+    for (int64_t i = 0; i < count; ++i)
+      stack.child("layers").add_layer(std::to_string(i), format("{}Layer", kind), shared);
+    stack.add_layer("norm", "LayerNorm",
+                    {{"", s["d_model"]}, {"", s["layer_norm_eps"]}, {"bias", s["bias"]}});
   }
 }
 
@@ -254,13 +301,20 @@ void reset_transformer(ModuleState& m) {
 }
 
 Values transform(ModuleState& m, const Settings& in) {
-  const Tensor memory = m.call_child("encoder", {in["src"], in["src_mask"], in["src_key_padding_mask"], in["src_is_causal"]});
-  return m.child("decoder").call({in["tgt"], memory, in["tgt_mask"], in["memory_mask"], in["tgt_key_padding_mask"], in["memory_key_padding_mask"], in["tgt_is_causal"], in["memory_is_causal"]});
+  const Tensor memory =
+      m.call_child("encoder", {in["src"], in["src_mask"], in["src_key_padding_mask"], in["src_is_causal"]});
+  return m.child("decoder").call({in["tgt"], memory, in["tgt_mask"], in["memory_mask"],
+                                  in["tgt_key_padding_mask"], in["memory_key_padding_mask"],
+                                  in["tgt_is_causal"], in["memory_is_causal"]});
 }
 
 constexpr std::string_view kSteps = "input hx=None";
-constexpr std::string_view kTransformerLayer = "d_model nhead dim_feedforward=2048 dropout=0.1 activation=relu layer_norm_eps=1e-5 batch_first=False norm_first=False bias=True";
-constexpr std::string_view kDecoding = "tgt memory tgt_mask=None memory_mask=None tgt_key_padding_mask=None memory_key_padding_mask=None tgt_is_causal=False memory_is_causal=False";
+constexpr std::string_view kTransformerLayer =
+    "d_model nhead dim_feedforward=2048 dropout=0.1 activation=relu layer_norm_eps=1e-5 batch_first=False "
+    "norm_first=False bias=True";
+constexpr std::string_view kDecoding =
+    "tgt memory tgt_mask=None memory_mask=None tgt_key_padding_mask=None memory_key_padding_mask=None "
+    "tgt_is_causal=False memory_is_causal=False";
 
 // clang-format off
 constexpr LayerKind kLayers[] = {

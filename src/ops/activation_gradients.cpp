@@ -1,4 +1,4 @@
-// The gradients of activation functions, as ATen's operators. The common ones are a step each in float32.
+// The gradients of activation functions, as ATen's operators. The common ones are a step each.
 #include <numbers>
 
 #include "ops/define.h"
@@ -8,7 +8,7 @@ namespace {
 
 template <class Args>
 bool suits_step(const Args& a, const Tensor& x) {
-  return a.grad_output.dtype() == DType::float32 && x.dtype() == DType::float32;
+  return a.grad_output.dtype() == x.dtype() && (x.dtype() == DType::float32 || x.dtype() == DType::float64);
 }
 
 }  // namespace
@@ -58,7 +58,8 @@ TAPER_OP(gelu_backward,
   .tags = Tag::widen_half,
   .accepts =
       [](const Args& a) {
-        return suits_step(a, a.self) && (a.approximate == "none" || a.approximate == "tanh");
+        return suits_step(a, a.self) && a.self.dtype() == DType::float32 &&
+               (a.approximate == "none" || a.approximate == "tanh");
       },
   .map =
       [](const Args& a) {
@@ -95,7 +96,7 @@ TAPER_OP(leaky_relu_backward,
 
 TAPER_OP(hardsigmoid_backward, "aten::hardsigmoid_backward(Tensor grad_output, Tensor self) -> Tensor"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return where(abs(a.self) < 3, a.grad_output / 6, 0); },
+  .ref = [](const Args& a) { return where(abs(a.self) < 3, a.grad_output * (1.0F / 6), 0); },
 };
 
 TAPER_OP(hardswish_backward, "aten::hardswish_backward(Tensor grad_output, Tensor self) -> Tensor"){

@@ -70,14 +70,14 @@ TAPER_OP(copy_, "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=Fals
       [](const Args& a) {
         Tensor source = a.src;
         broadcast_strides(source, a.self.shape());
+        const bool overlaps = !a.meta && may_overlap(source, a.self);
+        // This is no write. An export ends with one for each buffer that the model updated by `+=`.
+        if (overlaps && pointer(source) == pointer(a.self) && source.dtype() == a.self.dtype() &&
+            source.shape() == a.self.shape() && source.strides() == a.self.strides())
+          return a.self;
         begin_write(a.self);
         if (a.meta) return a.self;
-        if (may_overlap(source, a.self)) {
-          if (pointer(source) == pointer(a.self) && source.dtype() == a.self.dtype() &&
-              source.shape() == a.self.shape() && source.strides() == a.self.strides())
-            return a.self;
-          source = source.clone();
-        }
+        if (overlaps) source = source.clone();
         copy_into(Context(), a.self, source);
         return a.self;
       },

@@ -9,6 +9,8 @@ namespace {
 // A row is worked on whole, in as many buffers as the formula needs.
 constexpr int64_t kLongestRow = int64_t{1} << 16;
 
+DType compute_for(DType result) { return result == DType::float64 ? result : DType::float32; }
+
 // The shape that the inputs broadcast to, and the last size of the result.
 struct Extent {
   Shape shape;
@@ -16,9 +18,9 @@ struct Extent {
 };
 
 // Nothing where a reduction covers other rows than those of that shape.
-std::optional<Extent> extent_of(const TensorList& inputs, const cpu::Code& code) {
+std::optional<Extent> extent_of(const TensorList& inputs, const cpu::Code& code, DType result) {
   check(!inputs.empty() && !code.empty(), "the formula has no inputs or no instructions");
-  cpu::check_code(code, std::ssize(inputs));
+  cpu::check_code(code, std::ssize(inputs), compute_for(result));
   std::array<int64_t, cpu::Formula::kMaxInputs + cpu::Formula::kMaxInstructions> columns{};
   int64_t count = 0;
   int64_t widest = 1;
@@ -42,16 +44,16 @@ std::optional<Extent> extent_of(const TensorList& inputs, const cpu::Code& code)
 
 }  // namespace
 
-Tensor run_stepwise(TensorList values, const cpu::Code& code) {
-  cpu::check_code(code, std::ssize(values));
-  for (Tensor& value : values) value = value.to(DType::float32);
+Tensor run_stepwise(TensorList values, const cpu::Code& code, DType compute) {
+  cpu::check_code(code, std::ssize(values), compute);
+  for (Tensor& value : values) value = value.to(compute);
   if (code.empty()) return values[0];
   for (int64_t i = 0; i < cpu::length_of(code); ++i) {
     const auto [step, operands, constants] = cpu::instruction_at(code, i);
     TensorList x;
     for (int j = 0; j < arity(step); ++j) x.push_back(values[operands[j]]);
     const auto [p, q] = constants.real;
-    values.push_back(step == Step::constant  ? scalar_tensor(p)
+    values.push_back(step == Step::constant  ? scalar_tensor(p, compute)
                      : step == Step::row_sum ? sum(x[0], {-1}, true)
                      : step == Step::row_max ? amax(x[0], {-1}, true)
                      : step == Step::row_min ? amin(x[0], {-1}, true)
@@ -72,14 +74,14 @@ TAPER_OP(apply_step, "taper::apply_step(Tensor[] operands, int step, float p, fl
       },
 };
 
-// Computes in float32, whatever the types of the inputs and the result.
+// Computes in float64 if that is the result's type, and otherwise in float32.
 
 TAPER_OP(fused, "taper::fused(Tensor[] inputs, float[] code, ScalarType dtype) -> Tensor"){
   .tags = Tag::writes_strided,
-  .accepts = [](const Args& a) { return extent_of(a.inputs, a.code).has_value(); },
+  .accepts = [](const Args& a) { return extent_of(a.inputs, a.code, a.dtype).has_value(); },
   .meta =
       [](const Args& a) {
-        auto [shape, columns] = *extent_of(a.inputs, a.code);
+        auto [shape, columns] = *extent_of(a.inputs, a.code, a.dtype);
         SmallVector<const Tensor*> inputs;
         for (const Tensor& t : a.inputs) inputs.push_back(&t);
         const Shape order = result_order(shape, inputs);
@@ -94,10 +96,10 @@ TAPER_OP(fused, "taper::fused(Tensor[] inputs, float[] code, ScalarType dtype) -
         }
         std::array<cpu::Operand, cpu::Formula::kMaxInputs + 1> operands{operand(out, shape)};
         for (size_t i = 0; i < a.inputs.size(); ++i) operands[i + 1] = operand(a.inputs[i], shape);
-        cpu::evaluate(c, cpu::Formula(a.code, std::ssize(a.inputs)), shape,
+        cpu::evaluate(c, cpu::Formula(a.code, std::ssize(a.inputs), compute_for(a.dtype)), shape,
                       std::span(operands).first(a.inputs.size() + 1));
       },
-  .ref = [](const Args& a) { return run_stepwise(a.inputs, a.code).to(a.dtype); },
+  .ref = [](const Args& a) { return run_stepwise(a.inputs, a.code, compute_for(a.dtype)).to(a.dtype); },
 };
 
 }  // namespace taper::detail

@@ -1,4 +1,5 @@
 // Matrix products.
+#include "cpu/double_gemm.h"
 #include "cpu/outer_products.h"
 #include "ops/define.h"
 #include "ops/products.h"
@@ -38,6 +39,21 @@ void multiply_float32(const Context& c, const Tensor& out, const Tensor& left, c
     g.b.data += bs.offset(item);
     g.c += item * shape.m * shape.n;
     return g;
+  });
+}
+
+cpu::DoubleMatrix doubles_of(const Tensor& t, int64_t offset = 0) {
+  return {pointer<double>(t) + offset, t.stride(-2), t.stride(-1)};
+}
+
+void multiply_float64(const Context& c, const Tensor& out, const Tensor& a, const Tensor& b) {
+  const Batch as(a, batch_of(out));
+  const Batch bs(b, batch_of(out));
+  const int64_t m = out.size(-2);
+  const int64_t n = out.size(-1);
+  cpu::gemm(c, m, n, a.size(-1), product(as.sizes), [&](int64_t item) {
+    return cpu::DoubleOperands{doubles_of(a, as.offset(item)), doubles_of(b, bs.offset(item)),
+                               pointer<double>(out) + item * m * n};
   });
 }
 
@@ -88,6 +104,15 @@ bool is_transposed(const Tensor& t) {
   return t.dim() == 2 && t.stride(0) == 1 && t.stride(1) != 1 && t.size(0) > 1 && t.size(1) > 1;
 }
 
+void linear_in_float64(const Context& c, const Tensor& out, const Tensor& input, const Tensor& weight,
+                       const Tensor& bias) {
+  const Tensor x = as_matrix(input);
+  const Tensor shift = bias.defined() ? bias.contiguous() : bias;
+  const cpu::DoubleOperands operands{doubles_of(x), doubles_of(weight.t()), pointer<double>(out),
+                                     shift.defined() ? pointer<double>(shift) : nullptr};
+  cpu::gemm(c, x.size(0), weight.size(0), x.size(1), 1, [&](int64_t) { return operands; });
+}
+
 }  // namespace
 
 // Every product with a matrix on the right comes here, so this is what the compiler packs.
@@ -96,7 +121,7 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
   .tags = Tag::autocast_low,
   .accepts =
       [](const Args& a) {
-        return fits_float32(a.input.dtype()) && a.weight.dim() == 2 &&
+        return is_floating_point(a.input.dtype()) && a.weight.dim() == 2 &&
                (!a.bias.defined() || a.bias.shape() == Shape{a.weight.size(0)});
       },
   .meta =
@@ -110,6 +135,7 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
+        if (out.dtype() == DType::float64) return linear_in_float64(c, out, a.input, a.weight, a.bias);
         const Tensor weight = a.weight.to(DType::float32);
         if (out.dtype() == DType::float32 && !a.bias.defined() && is_transposed(a.input) &&
             is_transposed(weight)) {
@@ -166,7 +192,7 @@ TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Te
       [](const Context& c, const Args& a, const Tensor& out) {
         const DType compute = compute_type(out.dtype());
         const auto multiply = compute == DType::float32   ? multiply_float32
-                              : compute == DType::float64 ? multiply_plainly<double>
+                              : compute == DType::float64 ? multiply_float64
                               : compute == DType::int64   ? multiply_plainly<int64_t>
                                                           : multiply_plainly<std::complex<double>>;
         write_as(c, out, compute, row_major_order(out.dim()),

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "base/numbers.h"
+#include "cpu/double_gemm.h"
 #include "cpu/gemm.h"
 
 namespace taper::detail::cpu {
@@ -26,6 +27,7 @@ TEST(Steps, MatchLibmOverFloat32BitPatterns) {
   const Function functions[] = {
     {Step::exp, std::exp, 2, kSubnormal},
     {Step::log, std::log, 2, 0},
+    {Step::log1p, std::log1p, 3, kSubnormal},
     {Step::tanh, std::tanh, 3, kSubnormal},
     {Step::erf, std::erf, 3, kSubnormal},
     {Step::sin, std::sin, 3, kSubnormal},
@@ -58,6 +60,36 @@ TEST(Steps, MatchLibmOverFloat32BitPatterns) {
                                 std::abs(out[i] - exact) <= f.ulps * 0x1p-23 * std::abs(exact) + f.absolute;
       ASSERT_TRUE(ok) << "step " << static_cast<int>(f.step) << " at " << in[i] << ": " << out[i] << " for "
                       << exact;
+    }
+  }
+}
+
+TEST(Steps, MatchLibmInFloat64) {
+  using Wide = long double;
+  const std::pair<Step, Wide (*)(Wide)> functions[] = {
+    {Step::exp, std::exp},         {Step::log, std::log},
+    {Step::log1p, std::log1p},     {Step::tanh, std::tanh},
+    {Step::sin, std::sin},         {Step::cos, std::cos},
+    {Step::round, std::nearbyint}, {Step::sigmoid, [](Wide x) { return 1 / (1 + std::exp(-x)); }},
+  };
+  std::vector<double> in{0.0, -0.0, -1, kInfinity, -kInfinity, kNaN, 709.78, 709.79, -745, 5e-324, -1e-310};
+  std::mt19937_64 random(0);
+  for (int i = 0; i < 20000; ++i) in.push_back(std::bit_cast<double>(random()));
+  for (int i = 0; i < 20000; ++i) in.push_back(i * 33 * std::numbers::pi / 2);
+  for (const double limit : {1e-3, 1.0, 30.0, 800.0, 1e6}) {
+    for (int i = 0; i < 20000; ++i) in.push_back(std::uniform_real_distribution(-limit, limit)(random));
+  }
+  std::vector<double> out(in.size());
+  for (const auto& [step, function] : functions) {
+    step_function(step, DType::float64)({out.data(), {in.data()}, std::ssize(in)});
+    for (size_t i = 0; i < in.size(); ++i) {
+      const Wide exact = function(in[i]);
+      const auto rounded = static_cast<double>(exact);
+      const bool is_near =
+          out[i] == rounded || std::abs(out[i] - exact) <= 0x3p-52 * std::abs(exact) + 1e-323;
+      ASSERT_TRUE(std::isnan(rounded) ? std::isnan(out[i])
+                                      : is_near && std::signbit(out[i]) == std::signbit(rounded))
+          << name_of(step) << " at " << in[i] << ": " << out[i] << " is off by " << out[i] - exact;
     }
   }
 }
@@ -131,6 +163,41 @@ TEST(Gemm, MatchesPlainLoopsAtRandomSizes) {
         magnitude += std::abs(term);
       }
       ASSERT_NEAR(c[i], std::abs(sum), 0x1p-21 * magnitude) << m << " by " << n << " by " << k;
+    }
+  }
+}
+
+TEST(Gemm, IsExactOnSmallIntegersInFloat64) {
+  std::mt19937 random(0);
+  const auto size = [&](int64_t most) {
+    return static_cast<int64_t>(random() % (random() % 2 == 0 ? most : 9));
+  };
+  const auto values = [&](int64_t count) {
+    std::vector<double> v(count);
+    for (double& x : v) x = static_cast<double>(random() % 19) - 9;
+    return v;
+  };
+  for (int trial = 0; trial < 100; ++trial) {
+    const int64_t m = size(200);
+    const int64_t n = size(300);
+    const int64_t k = size(600);
+    const std::vector<double> left = values(m * k);
+    const std::vector<double> right = values(k * n);
+    const std::vector<double> bias = values(n);
+    const DoubleMatrix a = trial % 2 == 0 ? DoubleMatrix{left.data(), k, 1} : DoubleMatrix{left.data(), 1, m};
+    const DoubleMatrix b =
+        trial % 3 == 0 ? DoubleMatrix{right.data(), n, 1} : DoubleMatrix{right.data(), 1, k};
+    std::vector<double> c(2 * m * n, kNaN);
+    gemm(Context(), m, n, k, 2, [&](int64_t item) {
+      return DoubleOperands{a, b, c.data() + item * m * n, item == 0 ? nullptr : bias.data()};
+    });
+    for (int64_t i = 0; i < m * n; ++i) {
+      double sum = 0;
+      for (int64_t j = 0; j < k; ++j)
+        sum += a.data[i / n * a.row_stride + j * a.column_stride] *
+               b.data[j * b.row_stride + i % n * b.column_stride];
+      ASSERT_EQ(c[i], sum) << m << " by " << n << " by " << k;
+      ASSERT_EQ(c[m * n + i], sum + bias[i % n]);
     }
   }
 }

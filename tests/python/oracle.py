@@ -104,3 +104,13 @@ def data(library, *shape, seed=0, grad=False):
     """The same normal values in either library."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     return (values if library is torch else to_taper(values)).requires_grad_(grad)
+
+
+def is_compiled():
+    """Whether the latest call had its backward half planned, and did not record a tape as it ran."""
+    return taper._C._latest_saved_bytes() >= 0
+
+
+def loss_of(library, outputs):
+    floats = [t for t in pytree.tree_leaves(outputs) if getattr(t, "requires_grad", False)]
+    return sum((t * data(library, *t.shape)).sum() for t in floats)

@@ -15,7 +15,12 @@ from training_table import ROWS
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # Why finite differences of the operator say nothing of its gradient.
-NOT_CHECKED = {}
+NOT_CHECKED = {
+    "aten::linalg_cholesky": "it reads one triangle, and its gradient is that among symmetric matrices",
+    "aten::linalg_cholesky_ex": "the same",
+    "aten::log_sigmoid_forward": "its second result is scratch space, which has no gradient",
+    "aten::resize_": "as in PyTorch, a tensor that requires grad cannot be resized",
+}
 SAMPLERS = [s for s in samplers() if s.name in ("float32", "float64", "gaps", "empty", "ones", "0-d")]
 SAMPLERS += [
     Sampler("medium", a=2, b=7, c=35),
@@ -111,15 +116,22 @@ def for_samples(test, name, samplers, check):
 def test_gradcheck(name):
     def check(call, row, sampler):
         function, inputs = call.ours(call.places or call.floats)
-        if call.places or (inputs and any(t.requires_grad for t in function())):
+        if not call.places and not (inputs and any(t.requires_grad for t in function())):
+            return True
+        outside.append(not all(taper.isfinite(t).all() for t in function()))
+        if not outside[-1]:
             taper.autograd.gradcheck(function, inputs)
             taper.autograd.gradgradcheck(function, inputs)
-        return True
+        return not outside[-1]
 
+    outside = []  # Of the operator's domain.
     sizes = [Sampler("small", torch.float64, 2, 2, 3), Sampler("float64", torch.float64)]
+    sizes.insert(1, Sampler("positive", torch.float64, 2, 2, 3, positive=True))
     if name not in NOT_CHECKED:
-        return for_samples("test_gradcheck", name, sizes, check)
-    with pytest.raises(AssertionError, match=r"finite differences|has no gradient"):
+        for_samples("test_gradcheck", name, sizes, check)
+        assert False in outside or not outside
+        return
+    with pytest.raises(AssertionError, match=r"finite differences|cannot be resized"):
         for_samples("test_gradcheck", name, sizes, check)
 
 
@@ -136,3 +148,11 @@ def test_gradient(name):
             assert_matches("", row, actual, expected, sampler.dtype)
 
     for_samples("test_gradient", name, SAMPLERS, check)
+
+
+def test_cholesky_among_symmetric_matrices():
+    def factor(m):
+        return taper.linalg.cholesky(m @ m.mT + taper.eye(3))
+
+    m = to_taper(Sampler("", torch.float64).w(2, 3, 3)).requires_grad_()
+    assert taper.autograd.gradcheck(factor, m) and taper.autograd.gradgradcheck(factor, m)

@@ -252,7 +252,7 @@ def test_layers_see_what_a_script_changes():
 
 def test_functional_call():
     def run(torch):
-        net, delta = model_of(torch), data(torch, 5, 4, seed=9, grad=True)
+        net, delta = model_of(torch).double(), data(torch, 5, 4, seed=9, grad=True)
         given = {"parts.embed.weight": net.parts.embed.weight + delta, "seen": torch.zeros(1)}
         out = torch.func.functional_call(net, given, torch.tensor([1, 2, 4]))
         out.square().mean().backward()

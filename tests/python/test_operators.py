@@ -195,9 +195,10 @@ STAYS_WHOLE = {
     for name in """
         _unique2 allclose argwhere bincount embedding_bag.padding_idx equal hann_window hann_window.periodic
         is_nonzero item logspace masked_select narrow.Tensor nonzero_numpy repeat_interleave.self_Tensor
-        tril_indices triu_indices unique_consecutive where
+        tril_indices triu_indices unique_consecutive where grid_sampler_2d_backward grid_sampler_3d_backward
+        masked_scatter_backward sum_to_size
     """.split()
-}
+} | {"taper::pad_to", "taper::turn_kernel"}
 
 
 def test_every_operator_has_a_row():

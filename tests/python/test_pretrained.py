@@ -1,6 +1,7 @@
-"""The examples, on pretrained weights and real inputs, against eager. These download four models."""
+"""The examples, on pretrained weights and real inputs, against eager. These download five models."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -11,8 +12,10 @@ from matplotlib import cbook
 
 import classify
 import embed
+import finetune
 import generate
 import taper
+import train_gpt
 import transcribe
 from oracle import assert_close_to_largest
 
@@ -86,6 +89,28 @@ def test_whisper(tmp_path):
     )
     assert transcribe.transcribe(tmp_path, samples) == expected.strip()
     assert "today" in expected
+
+
+def test_fine_tuning(tmp_path):
+    for options in ([], ["--lora"]):
+        output = subprocess.check_output(
+            [sys.executable, finetune.__file__, *options], cwd=tmp_path, text=True
+        )
+        before, after = map(int, re.findall(r"(\d+)%", output))
+        assert before < 70 and after >= 90
+    inputs = hf.AutoTokenizer.from_pretrained(finetune.NAME)(
+        ["The courier was rude.", "The screen is dim."], padding=True, return_tensors="pt"
+    )
+    tuned = torch.export.load(tmp_path / "tuned.pt2").module()
+    assert tuned(inputs.input_ids, inputs.attention_mask).logits.argmax(1).tolist() == [0, 1]
+
+
+def test_a_gpt_from_scratch(tmp_path):
+    (tmp_path / "text").write_text("".join(f"{n} and {n} are {2 * n}. " for n in range(10)) * 9)
+    output = subprocess.check_output(
+        [sys.executable, train_gpt.__file__, tmp_path / "text", "--steps", "120"], text=True
+    )
+    assert float(output.split()[1]) < 0.3 and "7 and 7 are 14." in output
 
 
 @pytest.mark.parametrize("name", ["timm:resnet10t", "torchvision:squeezenet1_1"])

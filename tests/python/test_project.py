@@ -6,9 +6,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from check_layers import ROOT, violations
 
 import taper
+from forces import energy
 
 BUILD = Path(taper.__file__).parent.parent.parent
 
@@ -25,6 +27,13 @@ def test_a_project_outside_uses_the_installed_library(tmp_path):
     model, drawing = project / "digits/digits.pt2", project / "digits/three.txt"
     assert "This is a 3 (" in run(tmp_path / "build/read_digit", model, drawing)
     assert "shape=[2, 10]" in run(prefix / "bin/taper", "run", model)
+
+    for with_forces in (False, True):
+        torch.manual_seed(0)
+        energy.export(energy.Energy(8, 1), tmp_path / "m.pt2", with_forces)
+        lines = run(tmp_path / "build/forces", tmp_path / "m.pt2").splitlines()
+        start, end, _, trace, asymmetry = (float(line.split(": ")[1]) for line in lines)
+        assert end < start and asymmetry < 1e-12 * abs(trace)
 
     folder = next(prefix.rglob("taper.pc")).parent
     flags = run("pkg-config", "--cflags", "--libs", "taper", PKG_CONFIG_PATH=str(folder)).split()

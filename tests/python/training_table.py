@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from operator_table import ROWS, aten, row
@@ -11,7 +12,7 @@ from operator_table import ROWS, aten, row
 __all__ = ["ROWS"]
 
 
-def gradient(names, forward, *builders):
+def gradient(names, forward, *builders, **options):
     """Rows with the arguments that PyTorch's own backward pass through `forward` gives each operator."""
 
     def arguments(g, build, name):
@@ -26,6 +27,8 @@ def gradient(names, forward, *builders):
                 return function(*args, **(kwargs or {}))
 
         first, *rest = build(g)
+        if "batch_norm" in name and first.numel() == 0:
+            raise ValueError("PyTorch aborts")
         result = forward(first.requires_grad_(), *rest)
         result = result[0] if isinstance(result, tuple) else result
         grad = g.w(1, *result.shape)[0].to(result.dtype)
@@ -36,25 +39,54 @@ def gradient(names, forward, *builders):
         return calls[0]
 
     for name in names.split():
-        row(name, *(lambda g, build=build, name=name: arguments(g, build, name) for build in builders))
+        row(
+            name,
+            *(lambda g, build=build, name=name: arguments(g, build, name) for build in builders),
+            **options,
+        )
 
 
 def plain(*options):
     return lambda g: (g.x(), *options)
 
 
+def without_nan(*options):
+    """At a NaN, PyTorch's vector loop and its loop over the last elements give different gradients."""
+    return lambda g: (g.x().nan_to_num(0, torch.inf, -torch.inf), *options)
+
+
+def in_float32(operator):
+    """PyTorch rounds a 16-bit position to a place that may be another pixel's."""
+
+    def call(*args):
+        wide = pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.itemsize < 4 else t, args)
+        return [t.to(args[0].dtype) for t in operator(*wide)]
+
+    return call
+
+
 def image(dims, *options):
     return lambda g: (g.image(dims), *options)
 
 
-for name in ["gelu", "silu", "mish", "sigmoid", "tanh", "hardsigmoid", "hardswish", "hardtanh", "elu"]:
+for name in [
+    "gelu",
+    "silu",
+    "mish",
+    "sigmoid",
+    "tanh",
+    "hardsigmoid",
+    "leaky_relu",
+    "softplus",
+    "log_sigmoid",
+]:
     gradient(f"{name}_backward", getattr(aten, name), plain())
-for name in ["leaky_relu", "softplus", "hardshrink", "softshrink", "log_sigmoid"]:
-    gradient(f"{name}_backward", getattr(aten, name), plain())
+for name in ["hardswish", "hardtanh", "elu", "hardshrink", "softshrink"]:
+    gradient(f"{name}_backward", getattr(aten, name), without_nan())
 gradient("gelu_backward", lambda x: F.gelu(x, approximate="tanh"), plain())
-gradient("elu_backward", lambda x: aten.elu_(x.clone(), 0.5, 2, 1.5), plain())
+gradient("elu_backward", lambda x: aten.elu_(x.clone(), 0.5, 2, 1.5), without_nan())
 gradient("threshold_backward", F.threshold, plain(0, 0), plain(1, 2))
-gradient("logit_backward", torch.logit, lambda g: (g.w() + 0.5,), plain(0.1))
+gradient("logit_backward", torch.logit, lambda g: (g.w() + 0.5,), without_nan(0.1))
 gradient("glu_backward", F.glu, lambda g: (g.x(g.a, 2 * g.b, g.c), 1))
 gradient("_prelu_kernel_backward", F.prelu, lambda g: (g.x(), g.w(g.b)))
 gradient("_softmax_backward_data", torch.softmax, plain(-1), plain(0))
@@ -103,6 +135,7 @@ for dims in (2, 3):
                 (2.5 * g.w(g.a, *[2] * d, d)).requires_grad_(),
                 *o,
             ),
+            oracle=in_float32(getattr(aten, f"grid_sampler_{dims}d_backward")),
         )
 for p in (1.0, 2.0, 3.0):
     gradient("_cdist_backward", aten._cdist_forward, lambda g, p=p: (g.w(), g.w(g.a, 2, g.c), p, 2))

@@ -239,7 +239,12 @@ class Module:
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _Keys:
         """Copies the values in, or on any mismatch changes nothing."""
-        own = self.state_dict()
+        # Older checkpoints have no such count.
+        own = {
+            name: t
+            for name, t in self.state_dict().items()
+            if name in state_dict or not name.endswith("num_batches_tracked")
+        }
         _C._copy_state_dict(own, state_dict, strict)
         return _Keys(
             [name for name in own if name not in state_dict], [name for name in state_dict if name not in own]

@@ -13,12 +13,12 @@ HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 
 // c0 + c1 x + c2 x^2 + ...
-template <class... Rest>
-HWY_INLINE V polynomial(V x, float c0, Rest... rest) {
+template <class X, class... Rest>
+HWY_INLINE X polynomial(X x, hn::TFromV<X> c0, Rest... rest) {
   if constexpr (sizeof...(rest) == 0)
-    return splat(c0);
+    return splat<hn::TFromV<X>>(c0);
   else
-    return hn::MulAdd(polynomial(x, rest...), x, splat(c0));
+    return hn::MulAdd(polynomial(x, rest...), x, splat<hn::TFromV<X>>(c0));
 }
 
 // 2^n for n in [-127, 127], where -127 gives 0.
@@ -62,6 +62,15 @@ HWY_INLINE V exp2_nonpositive(V x) {
   return mantissa * hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kI, shifted)));
 }
 
+// The square root is the right answer for negatives, NaN and infinity.
+template <class X, class T = hn::TFromV<X>>
+HWY_INLINE X with_edges_of_log(X x, X result) {
+  const auto ordinary = hn::And(x > splat<T>(0), x < splat<T>(kInfinity));
+  if (hn::AllTrue(hn::DFromV<X>(), ordinary)) return result;
+  return hn::IfThenElse(ordinary, result,
+                        hn::IfThenElse(x == splat<T>(0), splat<T>(-kInfinity), hn::Sqrt(x)));
+}
+
 HWY_INLINE V log(V x) {
   const auto subnormal = x < splat(0x1p-126F);
   const auto bits = hn::BitCast(kI, hn::IfThenElse(subnormal, x * splat(0x1p24F), x));
@@ -73,11 +82,7 @@ HWY_INLINE V log(V x) {
   const V series = z * polynomial(z, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9);
   const V power = hn::ConvertTo(kF, e) - hn::IfThenElseZero(subnormal, splat(24));
   const V low = hn::MulAdd(power, splat(1.42860677e-06F), hn::NegMulAdd(s, f - series, f));
-  const V result = hn::MulAdd(power, splat(0.693145752F), low);
-  // The square root is the right answer for negatives, NaN and infinity.
-  const auto ordinary = hn::And(x > splat(0), x < splat(kInfinity));
-  if (hn::AllTrue(kF, ordinary)) return result;
-  return hn::IfThenElse(ordinary, result, hn::IfThenElse(x == splat(0), splat(-kInfinity), hn::Sqrt(x)));
+  return with_edges_of_log(x, hn::MulAdd(power, splat(0.693145752F), low));
 }
 
 HWY_INLINE V tanh(V x) {
@@ -126,22 +131,29 @@ HWY_INLINE V gelu_slope(V x) {
 }
 
 // The slope of x sigmoid(u), from that sigmoid and from x times the slope of u.
-HWY_INLINE V gated_slope(V gate, V inner) { return hn::MulAdd(inner, gate * (splat(1) - gate), gate); }
+template <class X>
+HWY_INLINE X gated_slope(X gate, X inner) {
+  return hn::MulAdd(inner, gate * (splat<hn::TFromV<X>>(1) - gate), gate);
+}
 
 HWY_INLINE V gelu_tanh_slope(V x) {
   return gated_slope(sigmoid(x * polynomial(x * x, 1.59576912F, 0.0713548163F)),
                      x * polynomial(x * x, 1.59576912F, 3 * 0.0713548163F));
 }
 
+// For arguments too large to reduce exactly.
+template <int kQuarterTurns, class X, class T = hn::TFromV<X>>
+HWY_INLINE X sine_by_lanes(X x) {
+  T lanes[kLanesOf<T>];
+  store(x, lanes);
+  for (T& lane : lanes) lane = kQuarterTurns == 0 ? std::sin(lane) : std::cos(lane);
+  return load(lanes);
+}
+
 // sin(x + kQuarterTurns * pi / 2).
 template <int kQuarterTurns>
 HWY_INLINE V sine(V x) {
-  if (!hn::AllTrue(kF, hn::Abs(x) < splat(8192))) {  // The reduction below is exact only so far.
-    float lanes[kLanes];
-    store(x, lanes);
-    for (float& lane : lanes) lane = kQuarterTurns == 0 ? std::sin(lane) : std::cos(lane);
-    return load(lanes);
-  }
+  if (!hn::AllTrue(kF, hn::Abs(x) < splat(8192))) return sine_by_lanes<kQuarterTurns>(x);
   const V turns = hn::Round(x * splat(2 / std::numbers::pi_v<float>));
   V r = x;
   for (float part : {0x1.92p0F, 0x1.fb4p-12F, 0x1.444p-24F, 0x1.68c234p-39F})

@@ -1,31 +1,33 @@
-// The float32 steps, and the table of one instruction set.
-#include "cpu/simd/math.h"
+// The float32 and float64 steps, and the table of one instruction set.
+#include "cpu/simd/double_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 namespace {
 
+template <class X>
 struct With {
-  V p, q;
+  X p, q;
 };
 
 // F takes the constants and then one to three vectors.
-template <class F>
+template <class T, class F>
 HWY_FLATTEN void run(const StepArgs& s) {
-  const With k{splat(static_cast<float>(s.constants.real[0])),
-               splat(static_cast<float>(s.constants.real[1]))};
-  auto* out = static_cast<float*>(s.out);
-  const auto* a = static_cast<const float*>(s.in[0].data);
-  const auto* b = static_cast<const float*>(s.in[1].data);
-  const auto* c = static_cast<const float*>(s.in[2].data);
+  using X = Vector<T>;
+  const With<X> k{splat<T>(static_cast<T>(s.constants.real[0])),
+                  splat<T>(static_cast<T>(s.constants.real[1]))};
+  auto* out = static_cast<T*>(s.out);
+  const auto* a = static_cast<const T*>(s.in[0].data);
+  const auto* b = static_cast<const T*>(s.in[1].data);
+  const auto* c = static_cast<const T*>(s.in[2].data);
   const int64_t count = s.count;
   const std::array<int64_t, 3> mask{-int64_t{s.in[0].wide}, -int64_t{s.in[1].wide}, -int64_t{s.in[2].wide}};
   for (int64_t rows = s.rows; rows > 0; --rows) {
     store_all(out, count, [&](int64_t i, int64_t n) {
-      const V x = load(a + (i & mask[0]), n);
-      if constexpr (std::is_invocable_v<F, const With&, V>)
+      const X x = load(a + (i & mask[0]), n);
+      if constexpr (std::is_invocable_v<F, const With<X>&, X>)
         return F{}(k, x);
-      else if constexpr (std::is_invocable_v<F, const With&, V, V>)
+      else if constexpr (std::is_invocable_v<F, const With<X>&, X, X>)
         return F{}(k, x, load(b + (i & mask[1]), n));
       else
         return F{}(k, x, load(b + (i & mask[1]), n), load(c + (i & mask[2]), n));
@@ -39,106 +41,132 @@ HWY_FLATTEN void run(const StepArgs& s) {
 
 // A lambda that captures nothing also converts to a function pointer, through a thunk that the
 // compiler builds without the target's instructions. A generic lambda has no such thunk until asked.
-template <class F>
+template <class T, class F>
 StepFunction loop(F /*unused*/) {
-  return &run<F>;
+  return &run<T, F>;
 }
 
-HWY_INLINE V truth(hn::Mask<Floats> mask) { return hn::IfThenElseZero(mask, splat(1)); }
-HWY_INLINE V hardsigmoid(V x) { return clamp(x + splat(3), splat(0), splat(6)) * splat(1.0F / 6); }
+template <class T>
+HWY_INLINE Vector<T> truth(hn::Mask<hn::ScalableTag<T>> mask) {
+  return hn::IfThenElseZero(mask, splat<T>(1));
+}
+template <class X, class T = hn::TFromV<X>>
+HWY_INLINE X hardsigmoid(X x) {
+  return clamp(x + splat<T>(3), splat<T>(0), splat<T>(6)) * splat<T>(T{1} / 6);
+}
 
+// The second term is what rounding 1 + x lost.
+template <class X, class T = hn::TFromV<X>>
+HWY_INLINE X log_of_one_plus(X x) {
+  const X u = x + splat<T>(1);
+  const auto ordinary = hn::And(u > splat<T>(0), u < splat<T>(kInfinity));
+  const X result = log(u) + hn::IfThenElseZero(ordinary, (x - (u - splat<T>(1))) / u);
+  return hn::IfThenElse(x == splat<T>(0), x, result);
+}
+
+template <class T>
 StepFunction find_step(Step step) {
+  using X = Vector<T>;
   switch (step) {
     case Step::identity:
-      return loop([](auto&, V x) { return x; });
+      return loop<T>([](auto&, X x) { return x; });
     case Step::abs:
-      return loop([](auto&, V x) { return hn::Abs(x); });
+      return loop<T>([](auto&, X x) { return hn::Abs(x); });
     case Step::neg:
-      return loop([](auto&, V x) { return hn::Neg(x); });
+      return loop<T>([](auto&, X x) { return hn::Neg(x); });
     case Step::sign:
-      return loop([](auto&, V x) { return truth(x > splat(0)) - truth(x < splat(0)); });
+      return loop<T>([](auto&, X x) { return truth<T>(x > splat<T>(0)) - truth<T>(x < splat<T>(0)); });
     case Step::ceil:
-      return loop([](auto&, V x) { return hn::Ceil(x); });
+      return loop<T>([](auto&, X x) { return hn::Ceil(x); });
     case Step::floor:
-      return loop([](auto&, V x) { return hn::Floor(x); });
+      return loop<T>([](auto&, X x) { return hn::Floor(x); });
     case Step::round:
-      return loop([](auto&, V x) { return hn::Round(x); });
+      return loop<T>([](auto&, X x) { return hn::Round(x); });
     case Step::trunc:
-      return loop([](auto&, V x) { return hn::Trunc(x); });
+      return loop<T>([](auto&, X x) { return hn::Trunc(x); });
     case Step::reciprocal:
-      return loop([](auto&, V x) { return splat(1) / x; });
+      return loop<T>([](auto&, X x) { return splat<T>(1) / x; });
     case Step::sqrt:
-      return loop([](auto&, V x) { return hn::Sqrt(x); });
+      return loop<T>([](auto&, X x) { return hn::Sqrt(x); });
     case Step::rsqrt:
-      return loop([](auto&, V x) { return splat(1) / hn::Sqrt(x); });
+      return loop<T>([](auto&, X x) { return splat<T>(1) / hn::Sqrt(x); });
     case Step::square:
-      return loop([](auto&, V x) { return x * x; });
+      return loop<T>([](auto&, X x) { return x * x; });
     case Step::cube:
-      return loop([](auto&, V x) { return x * x * x; });
+      return loop<T>([](auto&, X x) { return x * x * x; });
     case Step::exp:
-      return loop([](auto&, V x) { return exp(x); });
+      return loop<T>([](auto&, X x) { return exp(x); });
     case Step::log:
-      return loop([](auto&, V x) { return log(x); });
+      return loop<T>([](auto&, X x) { return log(x); });
+    case Step::log1p:
+      return loop<T>([](auto&, X x) { return log_of_one_plus(x); });
     case Step::sin:
-      return loop([](auto&, V x) { return sine<0>(x); });
+      return loop<T>([](auto&, X x) { return sine<0>(x); });
     case Step::cos:
-      return loop([](auto&, V x) { return sine<1>(x); });
+      return loop<T>([](auto&, X x) { return sine<1>(x); });
     case Step::tanh:
-      return loop([](auto&, V x) { return tanh(x); });
-    case Step::erf:
-      return loop([](auto&, V x) { return erf(x); });
+      return loop<T>([](auto&, X x) { return tanh(x); });
     case Step::sigmoid:
-      return loop([](auto&, V x) { return sigmoid(x); });
+      return loop<T>([](auto&, X x) { return sigmoid(x); });
     case Step::silu:
-      return loop([](auto&, V x) { return x * sigmoid(x); });
-    case Step::gelu:
-      return loop([](auto&, V x) { return gelu(x); });
-    case Step::gelu_tanh:
-      return loop([](auto&, V x) { return gelu_tanh(x); });
+      return loop<T>([](auto&, X x) { return x * sigmoid(x); });
     case Step::hardsigmoid:
-      return loop([](auto&, V x) { return hardsigmoid(x); });
+      return loop<T>([](auto&, X x) { return hardsigmoid(x); });
     case Step::hardswish:
-      return loop([](auto&, V x) { return x * hardsigmoid(x); });
+      return loop<T>([](auto&, X x) { return x * hardsigmoid(x); });
     case Step::clamp:
-      return loop([](auto& k, V x) { return clamp(x, k.p, k.q); });
+      return loop<T>([](auto& k, X x) { return clamp(x, k.p, k.q); });
     case Step::leaky_relu:
-      return loop([](auto& k, V x) { return hn::IfThenElse(x > splat(0), x, x * k.p); });
+      return loop<T>([](auto& k, X x) { return hn::IfThenElse(x > splat<T>(0), x, x * k.p); });
     case Step::add:
-      return loop([](auto& k, V a, V b) { return hn::MulAdd(k.p, b, a); });
+      return loop<T>([](auto& k, X a, X b) { return hn::MulAdd(k.p, b, a); });
     case Step::mul:
-      return loop([](auto&, V a, V b) { return a * b; });
+      return loop<T>([](auto&, X a, X b) { return a * b; });
     case Step::div:
-      return loop([](auto&, V a, V b) { return a / b; });
+      return loop<T>([](auto&, X a, X b) { return a / b; });
     case Step::maximum:
-      return loop([](auto&, V a, V b) { return maximum(a, b); });
+      return loop<T>([](auto&, X a, X b) { return maximum(a, b); });
     case Step::minimum:
-      return loop([](auto&, V a, V b) { return minimum(a, b); });
+      return loop<T>([](auto&, X a, X b) { return minimum(a, b); });
     case Step::eq:
-      return loop([](auto&, V a, V b) { return truth(a == b); });
+      return loop<T>([](auto&, X a, X b) { return truth<T>(a == b); });
     case Step::ne:
-      return loop([](auto&, V a, V b) { return truth(hn::Not(a == b)); });
+      return loop<T>([](auto&, X a, X b) { return truth<T>(hn::Not(a == b)); });
     case Step::lt:
-      return loop([](auto&, V a, V b) { return truth(a < b); });
+      return loop<T>([](auto&, X a, X b) { return truth<T>(a < b); });
     case Step::le:
-      return loop([](auto&, V a, V b) { return truth(a <= b); });
+      return loop<T>([](auto&, X a, X b) { return truth<T>(a <= b); });
     case Step::threshold_backward:
-      return loop([](auto& k, V grad, V x) { return hn::IfThenZeroElse(x <= k.p, grad); });
+      return loop<T>([](auto& k, X grad, X x) { return hn::IfThenZeroElse(x <= k.p, grad); });
     case Step::sigmoid_backward:
-      return loop([](auto&, V grad, V y) { return grad * (y * (splat(1) - y)); });
+      return loop<T>([](auto&, X grad, X y) { return grad * (y * (splat<T>(1) - y)); });
     case Step::tanh_backward:
-      return loop([](auto&, V grad, V y) { return grad * hn::NegMulAdd(y, y, splat(1)); });
+      return loop<T>([](auto&, X grad, X y) { return grad * hn::NegMulAdd(y, y, splat<T>(1)); });
     case Step::silu_backward:
-      return loop([](auto&, V grad, V x) { return grad * gated_slope(sigmoid(x), x); });
-    case Step::gelu_backward:
-      return loop([](auto&, V grad, V x) { return grad * gelu_slope(x); });
-    case Step::gelu_tanh_backward:
-      return loop([](auto&, V grad, V x) { return grad * gelu_tanh_slope(x); });
+      return loop<T>([](auto&, X grad, X x) { return grad * gated_slope(sigmoid(x), x); });
     case Step::mul_add:
-      return loop([](auto& k, V a, V b, V c) { return hn::MulAdd(k.p * b, c, a); });
+      return loop<T>([](auto& k, X a, X b, X c) { return hn::MulAdd(k.p * b, c, a); });
     case Step::where:
-      return loop([](auto&, V a, V b, V c) { return hn::IfThenElse(a == splat(0), c, b); });
+      return loop<T>([](auto&, X a, X b, X c) { return hn::IfThenElse(a == splat<T>(0), c, b); });
     default:
       return nullptr;
+  }
+}
+
+StepFunction find_float_step(Step step) {
+  switch (step) {
+    case Step::erf:
+      return loop<float>([](auto&, V x) { return erf(x); });
+    case Step::gelu:
+      return loop<float>([](auto&, V x) { return gelu(x); });
+    case Step::gelu_tanh:
+      return loop<float>([](auto&, V x) { return gelu_tanh(x); });
+    case Step::gelu_backward:
+      return loop<float>([](auto&, V grad, V x) { return grad * gelu_slope(x); });
+    case Step::gelu_tanh_backward:
+      return loop<float>([](auto&, V grad, V x) { return grad * gelu_tanh_slope(x); });
+    default:
+      return find_step<float>(step);
   }
 }
 
@@ -147,11 +175,13 @@ StepFunction find_step(Step step) {
 Kernels make_kernels() {
   Kernels table{};
   table.lanes = kLanes;
-  table.step = find_step;
+  table.step = find_float_step;
+  table.double_step = find_step<double>;
   add_tiles(table);
   add_rows(table);
   add_filters(table);
   add_training(table);
+  add_doubles(table);
   return table;
 }
 

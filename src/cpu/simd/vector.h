@@ -1,4 +1,4 @@
-// The vector type of one instruction set. The build names the set in TAPER_ISA and gives Highway its
+// The vector types of one instruction set. The build names the set in TAPER_ISA and gives Highway its
 // target; no -m flag is used, so shared inline functions never hold instructions that a CPU may lack.
 #pragma once
 
@@ -19,40 +19,58 @@ namespace taper::detail::cpu::TAPER_ISA {
 namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Ints = hn::RebindToSigned<Floats>;
-using V = hn::Vec<Floats>;
+template <class T>
+using Vector = hn::Vec<hn::ScalableTag<T>>;
+using V = Vector<float>;
 
 inline constexpr Floats kF;
 inline constexpr Ints kI;
-inline constexpr int64_t kLanes = hn::MaxLanes(kF);
+template <class T>
+inline constexpr int64_t kLanesOf = hn::MaxLanes(hn::ScalableTag<T>());
+inline constexpr int64_t kLanes = kLanesOf<float>;
 inline constexpr int kRegisters = kLanes == 16 || HWY_ARCH_ARM_A64 ? 32 : 16;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-HWY_INLINE V splat(float x) { return hn::Set(kF, x); }
-HWY_INLINE V load(const float* from) { return hn::LoadU(kF, from); }
-HWY_INLINE void store(V v, float* to) { hn::StoreU(v, kF, to); }
+template <class T = float>
+HWY_INLINE Vector<T> splat(std::type_identity_t<T> x) {
+  return hn::Set(hn::ScalableTag<T>(), x);
+}
+template <class T>
+HWY_INLINE Vector<T> load(const T* from) {
+  return hn::LoadU(hn::ScalableTag<T>(), from);
+}
+template <class T>
+HWY_INLINE void store(Vector<T> v, T* to) {
+  hn::StoreU(v, hn::ScalableTag<T>(), to);
+}
 
 // These touch only the first `count` lanes in memory; the other lanes load as 0.
-HWY_INLINE V load(const float* from, int64_t count) {
-  if (count >= kLanes) return load(from);
+template <class T>
+HWY_INLINE Vector<T> load(const T* from, int64_t count) {
+  if (count >= kLanesOf<T>) return load(from);
 #if HWY_MEM_OPS_MIGHT_FAULT && HWY_TARGET != HWY_AVX2
-  float lanes[kLanes] = {};
+  T lanes[kLanesOf<T>] = {};
   std::copy_n(from, count, lanes);
   return load(lanes);
 #else
-  return hn::MaskedLoad(hn::FirstN(kF, count), kF, from);
+  const hn::ScalableTag<T> tag;
+  return hn::MaskedLoad(hn::FirstN(tag, count), tag, from);
 #endif
 }
 
-HWY_INLINE void store(V v, float* to, int64_t count) {
-  if (count >= kLanes) return store(v, to);
+template <class T>
+HWY_INLINE void store(Vector<T> v, T* to, int64_t count) {
+  if (count >= kLanesOf<T>) return store(v, to);
 #if HWY_TARGET == HWY_AVX2
-  _mm256_maskstore_ps(to, _mm256_castps_si256(hn::FirstN(kF, count).raw), v.raw);
+  const auto mask = hn::FirstN(kF, count * (kLanes / kLanesOf<T>));
+  _mm256_maskstore_ps(reinterpret_cast<float*>(to), _mm256_castps_si256(mask.raw), hn::BitCast(kF, v).raw);
 #elif HWY_MEM_OPS_MIGHT_FAULT
-  float lanes[kLanes];
+  T lanes[kLanesOf<T>];
   store(v, lanes);
   std::copy_n(lanes, count, to);
 #else
-  hn::BlendedStore(v, hn::FirstN(kF, count), kF, to);
+  const hn::ScalableTag<T> tag;
+  hn::BlendedStore(v, hn::FirstN(tag, count), tag, to);
 #endif
 }
 
@@ -61,11 +79,11 @@ HWY_INLINE V first(V v, int64_t count, float rest) {
   return count >= kLanes ? v : hn::IfThenElse(hn::FirstN(kF, count), v, splat(rest));
 }
 
-// Calls body(index, lanes) over [0, count). All calls but the last have the constant kLanes.
-template <class Body>
+// Calls body(index, lanes) over [0, count). All calls but the last have a whole vector's.
+template <class T = float, class Body>
 HWY_INLINE void for_vectors(int64_t count, Body body) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) body(i, kLanes);
+  for (; i + kLanesOf<T> <= count; i += kLanesOf<T>) body(i, kLanesOf<T>);
   if (i < count) body(i, count - i);
 }
 
@@ -81,24 +99,29 @@ HWY_INLINE void unrolled(Body body) {
 
 // Stores value(index, lanes) over [0, count), several vectors at a time. A polynomial is one long chain, and
 // cores do not look far enough ahead to overlap those of a plain loop.
-template <class Value>
-HWY_INLINE void store_all(float* out, int64_t count, Value value) {
+template <class T, class Value>
+HWY_INLINE void store_all(T* out, int64_t count, Value value) {
   constexpr int kGroup = kRegisters / 8;
+  constexpr int64_t kEach = kLanesOf<T>;
   int64_t i = 0;
-  for (; i + kGroup * kLanes <= count; i += kGroup * kLanes) {
-    V results[kGroup];
-    unrolled<kGroup>([&](auto g) { results[g] = value(i + g * kLanes, kLanes); });
-    unrolled<kGroup>([&](auto g) { store(results[g], out + i + g * kLanes); });
+  for (; i + kGroup * kEach <= count; i += kGroup * kEach) {
+    Vector<T> results[kGroup];
+    unrolled<kGroup>([&](auto g) { results[g] = value(i + g * kEach, kEach); });
+    unrolled<kGroup>([&](auto g) { store(results[g], out + i + g * kEach); });
   }
-  for_vectors(count - i, [&](int64_t j, int64_t n) { store(value(i + j, n), out + i + j, n); });
+  for_vectors<T>(count - i, [&](int64_t j, int64_t n) { store(value(i + j, n), out + i + j, n); });
 }
 
 // sum += a * b, in the order written and with the sum in one register. Left to itself, GCC moves a full
 // tile's sums between registers and spills some, which costs a quarter of the speed.
-HWY_INLINE void accumulate(V& sum, V a, V b) {
+template <class X>
+HWY_INLINE void accumulate(X& sum, X a, X b) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   auto raw = sum.raw;
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  if constexpr (std::is_same_v<X, V>)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  else
+    asm volatile("vfmadd231pd %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
   sum.raw = raw;
 #else
   sum = hn::MulAdd(a, b, sum);
@@ -109,22 +132,44 @@ HWY_INLINE float sum_of(V v) { return hn::GetLane(hn::SumOfLanes(kF, v)); }
 
 // Unlike Highway's Min and Max, these keep a NaN in `x`.
 #if HWY_ARCH_X86  // Whose instructions give their second operand when either is NaN.
-HWY_INLINE V at_least(V x, V low) { return hn::Max(low, x); }
-HWY_INLINE V at_most(V x, V high) { return hn::Min(high, x); }
+template <class X>
+HWY_INLINE X at_least(X x, X low) {
+  return hn::Max(low, x);
+}
+template <class X>
+HWY_INLINE X at_most(X x, X high) {
+  return hn::Min(high, x);
+}
 #else
-HWY_INLINE V at_least(V x, V low) { return hn::IfThenElse(x < low, low, x); }
-HWY_INLINE V at_most(V x, V high) { return hn::IfThenElse(x > high, high, x); }
+template <class X>
+HWY_INLINE X at_least(X x, X low) {
+  return hn::IfThenElse(x < low, low, x);
+}
+template <class X>
+HWY_INLINE X at_most(X x, X high) {
+  return hn::IfThenElse(x > high, high, x);
+}
 #endif
-HWY_INLINE V clamp(V x, V low, V high) { return at_most(at_least(x, low), high); }
+template <class X>
+HWY_INLINE X clamp(X x, X low, X high) {
+  return at_most(at_least(x, low), high);
+}
 // And these a NaN in either.
-HWY_INLINE V maximum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b)); }
-HWY_INLINE V minimum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_most(a, b)); }
+template <class X>
+HWY_INLINE X maximum(X a, X b) {
+  return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
+}
+template <class X>
+HWY_INLINE X minimum(X a, X b) {
+  return hn::IfThenElse(hn::IsNaN(b), b, at_most(a, b));
+}
 
 // Each file of this folder fills its part of the table.
 void add_tiles(Kernels& table);
 void add_rows(Kernels& table);
 void add_filters(Kernels& table);
 void add_training(Kernels& table);
+void add_doubles(Kernels& table);
 
 }  // namespace taper::detail::cpu::TAPER_ISA
 HWY_AFTER_NAMESPACE();

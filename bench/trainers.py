@@ -1,0 +1,78 @@
+"""Runs one engine's training steps, or its calls for forces, in a process of its own.
+
+    trainers.py ENGINE STEM THREADS
+
+It answers as engines.py does. STEM names the files that training.py wrote. Memory is counted from what the
+process holds after its imports, so that the size of PyTorch itself does not count against it.
+"""
+
+import itertools
+import json
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engines import Call, memory, serve
+
+
+def training_step(library: Any, model: Any, inputs: list[Any], **options: Any) -> Call:
+    *inputs, target = inputs
+    optimizer = library.optim.AdamW(model.parameters(), lr=1e-5, **options)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        loss = library.nn.functional.mse_loss(model(*inputs), target)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def forces(library: Any, model: Any, inputs: list[Any]) -> Call:
+    """Each call leaves out another number of edges."""
+    positions, species, edges = inputs
+    counts = range(edges.shape[1] * 3 // 4, edges.shape[1])
+    upcoming = itertools.cycle(random.Random(0).sample(counts, len(counts)))
+
+    def call() -> Any:
+        result = model(positions, species, edges[:, : next(upcoming)])
+        found = result[1] if isinstance(result, tuple) else -library.autograd.grad(result, positions)[0]
+        return found.abs().sum().item()
+
+    positions.requires_grad_(not getattr(model, "output_names", [])[1:])
+    return call
+
+
+def main() -> None:
+    engine, stem, threads = sys.argv[1:]
+    library: Any = __import__("torch" if engine == "eager" else "taper")
+    library.set_num_threads(int(threads))
+    if engine == "eager":
+        from training import build
+    resident = memory("VmRSS")
+    inputs = [library.from_numpy(value) for value in np.load(f"{stem}.inputs.npz").values()]
+    if engine == "eager":
+        model = build(Path(stem).name)[0]
+    else:
+        model = library.load(f"{stem}.traced.pt2" if engine == "taper-traced" else f"{stem}.pt2")
+    if Path(stem).name.startswith("forces"):
+        call = forces(library, model.requires_grad_(False), inputs)
+    elif engine == "eager":
+        call = training_step(library, model, inputs, fused=True)
+    else:
+        model.requires_grad_()
+        call = training_step(
+            library, library.compile(model, memory_budget=0.5) if engine == "taper-half" else model, inputs
+        )
+    answers = [call(), call()]
+    saved = 0 if engine == "eager" else library._C._latest_saved_bytes()
+    print(json.dumps({"answer": answers[1], "saved": saved}), flush=True)
+    serve(call, resident)
+
+
+if __name__ == "__main__":
+    main()

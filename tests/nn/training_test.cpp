@@ -1,0 +1,97 @@
+// Layers, optimizers and checkpoints through the public C++ interface.
+#include <gtest/gtest.h>
+#include <taper/taper.h>
+
+#include <filesystem>
+#include <random>
+
+#include "core/random.h"
+
+namespace taper {
+namespace {
+
+struct Net : nn::Module {
+  nn::Conv2d conv = register_module("conv", nn::Conv2d(1, 4, 3, nn::arg("padding", 1)));
+  nn::Sequential head = register_module("head", nn::Sequential{nn::BatchNorm2d(4), nn::ReLU(), nn::Flatten(),
+                                                               nn::Dropout(0.1), nn::Linear(64, 2)});
+  Tensor forward(const Tensor& x) const { return head(conv(x)); }
+};
+
+struct Trainer {
+  void run(int epochs, const Tensor& images) {
+    const data::DataLoader loader({images, (images.sum({1, 2, 3}) > 0).to(DType::int64)},
+                                  {.batch_size = 16, .shuffle = true});
+    for (int epoch = 0; epoch < epochs; ++epoch, scheduler.step()) {
+      for (const TensorList& batch : loader) {
+        optimizer.zero_grad();
+        cross_entropy_loss(net.forward(batch[0]), batch[1]).backward();
+        nn::utils::clip_grad_norm_(net.parameters(), 1);
+        optimizer.step();
+      }
+    }
+  }
+
+  Net net;
+  optim::AdamW optimizer{net.parameters(), {.lr = 0.02}};
+  optim::lr_scheduler::Scheduler scheduler{optimizer, optim::lr_scheduler::cosine_annealing(12)};
+};
+
+TensorDict through_a_file(const TensorDict& state) {
+  const std::string path = testing::TempDir() + std::to_string(std::random_device()()) + ".safetensors";
+  save_tensors(state, path);
+  TensorDict loaded = load_tensors(path);
+  std::filesystem::remove(path);
+  return loaded;
+}
+
+TEST(Training, LearnsAndResumesBitForBit) {
+  manual_seed(0);
+  const Tensor images = randn({64, 1, 4, 4});
+  Trainer whole;
+  whole.run(4, images);
+  Trainer resumed;
+  resumed.net.load_state_dict(through_a_file(whole.net.state_dict()));
+  resumed.optimizer.load_state_dict(through_a_file(whole.optimizer.state_dict()));
+  resumed.scheduler.load_state_dict(through_a_file(whole.scheduler.state_dict()));
+  const Tensor generator = default_generator().get_state();
+  whole.run(8, images);
+  default_generator().set_state(generator);
+  resumed.run(8, images);
+  for (const auto& [name, t] : whole.net.state_dict())
+    EXPECT_TRUE(equal(t, resumed.net.state_dict().at(name))) << name;
+  whole.net.eval();
+  EXPECT_GT((whole.net.forward(images).argmax(1) == (images.sum({1, 2, 3}) > 0)).sum().item<int>(), 60);
+}
+
+TEST(Training, NamesWeightsAsPyTorchDoes) {
+  std::vector<std::string> names;
+  for (const auto& [name, t] : Net().named_parameters()) names.push_back(name);
+  EXPECT_EQ(names, (std::vector<std::string>{"conv.weight", "conv.bias", "head.0.weight", "head.0.bias",
+                                             "head.4.weight", "head.4.bias"}));
+  EXPECT_THROW(nn::Linear(3), Error);
+  EXPECT_THROW(nn::Linear(3, 4, nn::arg("padding", 1)), Error);
+  EXPECT_THROW(Net().load_state_dict(nn::Linear(3, 4).state_dict()), Error);
+}
+
+TEST(Training, TeachesALoadedProgram) {
+  const Program model = load(DIGITS_MODEL).requires_grad_();
+  const Tensor images = rand({4, 1, 16, 16});
+  optim::SGD optimizer(model.parameters(), {.lr = 0.01, .momentum = 0.5});
+  for (int step = 0; step < 100; ++step) {
+    model.zero_grad();
+    cross_entropy_loss(model({images})[0], arange(4)).backward();
+    optimizer.step();
+  }
+  const NoGradGuard no_grad;
+  EXPECT_TRUE(equal(model({images})[0].argmax(1), arange(4)));
+}
+
+TEST(RandomEngine, DrawsWhatTheStandardOneDoes) {
+  detail::RandomEngine ours{};
+  ours.seed(7);
+  std::mt19937_64 standard(7);
+  for (int i = 0; i < 1000; ++i) ASSERT_EQ(ours(), standard());
+}
+
+}  // namespace
+}  // namespace taper
