@@ -62,12 +62,14 @@ def export(model: nn.Module, path: Path, with_forces: bool) -> None:
     into plain operators first."""
 
     def energy_and_forces(positions: Tensor, species: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
-        positions = positions.detach().requires_grad_()
         energy = model(positions, species, edges)
         return energy, -torch.autograd.grad(energy, positions, create_graph=True)[0]
 
     example = crystal(3)  # Its sizes must all differ, or the trace takes equal ones for one size.
-    trace: Any = make_fx(energy_and_forces, tracing_mode="symbolic", _allow_non_fake_inputs=True)
+    example[0].requires_grad_()
+    # The trace detaches what the gradient saved, which would make the derivatives of the forces wrong.
+    attached = {torch.ops.aten.detach.default: lambda x: x}
+    trace: Any = make_fx(energy_and_forces, attached, tracing_mode="symbolic", _allow_non_fake_inputs=True)
     atoms, edges = {0: torch.export.Dim("atoms")}, {1: torch.export.Dim("edges")}
     module = trace(*example) if with_forces else model
     torch.export.save(torch.export.export(module, example, dynamic_shapes=(atoms, atoms, edges)), path)

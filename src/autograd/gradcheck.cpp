@@ -62,6 +62,7 @@ void gradcheck(const TensorFunction& function, const TensorList& inputs, const T
         element.fill_(original + step);
         Tensor result = joined(function(inputs)).detach();
         element.fill_(original);
+        check(result.numel() == outputs.numel(), "finite differences change the size of the result");
         return result;
       };
       const Tensor numerical = (moved_by(tolerance.eps) - moved_by(-tolerance.eps)) / (2 * tolerance.eps);

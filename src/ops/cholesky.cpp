@@ -128,7 +128,7 @@ TAPER_OP(cholesky_solve, "aten::cholesky_solve(Tensor self, Tensor input2, bool 
           [](const Args& a, const Back& b) {
             const Tensor solved = cholesky_solve(b.grad, a.input2, a.upper);
             const Tensor half = matmul(solved, b.result.mT());
-            const Tensor lower = -tril(matmul(half + half.mT(), tril(a.upper ? a.input2.mT() : a.input2)));
+            const Tensor lower = -matmul(half + half.mT(), a.upper ? a.input2.mT() : a.input2);
             return std::array{sum_to(solved, a.self), sum_to(a.upper ? lower.mT() : lower, a.input2)};
           }},
 };

@@ -135,10 +135,12 @@ TAPER_OP(new_ones,
          "device=None, bool? pin_memory=None) -> Tensor"){
   .ref = [](const Args& a) { return a.self.new_full(a.size, 1, a.dtype, a.layout, a.device); }};
 TAPER_OP(fill_Scalar, "aten::fill.Scalar(Tensor self, Scalar value) -> Tensor"){
-  .ref = [](const Args& a) { return full_like(a.self, a.value); }};
+  .ref = [](const Args& a) { return full_like(a.self, a.value); },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+};
 TAPER_OP(fill__Scalar, "aten::fill_.Scalar(Tensor(a!) self, Scalar value) -> Tensor(a!)"){
   .ref = [](const Args& a) { return a.self.copy_(wrap(check_fits(a.value, a.self.dtype()))); }};
-TAPER_OP(zero, "aten::zero(Tensor self) -> Tensor"){.ref = [](const Args& a) { return zeros_like(a.self); }};
+TAPER_OP(zero, "aten::zero(Tensor self) -> Tensor"){.ref = [](const Args& a) { return fill(a.self, 0); }};
 TAPER_OP(zero_, "aten::zero_(Tensor(a!) self) -> Tensor(a!)"){
   .ref = [](const Args& a) { return a.self.fill_(0); }};
 

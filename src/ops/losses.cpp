@@ -18,7 +18,7 @@ Tensor reduced(const Tensor& losses, int64_t reduction, const Tensor& weights) {
 // The gradient of each loss.
 template <class Args>
 Tensor spread(const Args& a) {
-  return a.reduction == 1 ? a.grad_output / numel_of(a.self) : a.grad_output;
+  return a.reduction == 1 ? a.grad_output / max_size(numel_of(a.self), 1) : a.grad_output;
 }
 
 Tensor huber(const Tensor& error, double delta) {
@@ -179,8 +179,8 @@ TAPER_OP(binary_cross_entropy, "aten::binary_cross_entropy(Tensor self, Tensor t
               {Arg::target, Arg::self | Arg::weight,
                [](const Args& a, const Back& b) {
                  return scale_and_shift(
-                     -logit(a.self) * (a.reduction == 1 ? b.grad / numel_of(a.self) : b.grad), a.weight,
-                     Tensor());
+                     -logit(a.self) * (a.reduction == 1 ? b.grad / max_size(numel_of(a.self), 1) : b.grad),
+                     a.weight, Tensor());
                }}},
 };
 

@@ -261,7 +261,7 @@ TAPER_OP(linalg_vector_norm,
         const auto total = [&](const Tensor& terms) { return sum(terms, dims, a.keepdim); };
         const Tensor norm = order == 2           ? power_of_size(total(square(x)), 0.5)
                             : order == 1         ? total(abs(x))
-                            : order == 0         ? total(x != 0)
+                            : order == 0         ? total(masked_fill(abs(x), x != 0, 1))
                             : order == kInfinity ? amax(abs(x), dims, a.keepdim)
                             : order == -kInfinity
                                 ? amin(abs(x), dims, a.keepdim)

@@ -18,7 +18,7 @@ class Sampler:
     layout: str = "contiguous"
     non_finite: bool = False
     no_dimensions: bool = False
-    positive: bool = False
+    above: float | None = None  # Data lies less than 1 above this.
     random: torch.Generator = field(default_factory=torch.Generator)
 
     def laid_out(self, t):
@@ -42,7 +42,7 @@ class Sampler:
                 torch.randint(low, 2 if dtype == torch.bool else 10, shape, generator=self.random).to(dtype)
             )
         t = 2 * torch.randn(shape, generator=self.random, dtype=torch.float64)
-        t = t.sigmoid() if self.positive else t
+        t = t if self.above is None else t.sigmoid() + self.above
         if self.non_finite and t.numel():
             places = torch.randperm(t.numel(), generator=self.random)[:5]
             t.view(-1)[places] = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0], dtype=t.dtype)[

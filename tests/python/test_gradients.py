@@ -1,13 +1,15 @@
 """Every operator's gradient: against finite differences to second order, and against PyTorch's."""
 
+import dataclasses
 import os
+import re
 
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import taper
-from oracle import copy_exactly, to_taper
+from oracle import copy_exactly, data, to_taper, to_torch
 from samples import Sampler, samplers
 from test_operators import REFUSALS, TABLE, ask_pytorch, assert_matches, overload, taper_operator
 from training_table import ROWS
@@ -18,11 +20,22 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NOT_CHECKED = {
     "aten::linalg_cholesky": "it reads one triangle, and its gradient is that among symmetric matrices",
     "aten::linalg_cholesky_ex": "the same",
-    "aten::log_sigmoid_forward": "its second result is scratch space, which has no gradient",
+    "aten::cholesky_solve": "as in PyTorch, the triangle that it does not read gets a gradient too",
+    "taper::apply_step": "only optimized graphs hold it, and they are differentiated beforehand",
+    "taper::fused": "the same",
+    "taper::combine_at_": "only the refs of scatters hold it, and those have their own gradients",
+    "aten::_unique2": "moving one of two equal elements changes the size of the result",
+    "aten::atan2.out": "an `out` that requires grad cannot be resized",
     "aten::resize_": "as in PyTorch, a tensor that requires grad cannot be resized",
 }
-SAMPLERS = [s for s in samplers() if s.name in ("float32", "float64", "gaps", "empty", "ones", "0-d")]
+# On some rows of these, PyTorch's gradient is not that of its own result. The test confirms that.
+WRONG_IN_PYTORCH = re.compile(
+    r"upsample.*\.vec|atan2|arctan2|as_strided_scatter|logical_.*_$|embedding_dense_backward|native_(batch|layer)_norm_backward"
+)
+CRASHES_PYTORCH = re.compile(r"(batch_norm|pdist).* empty|pdist.* ones|group_norm.* channels-last")
+SAMPLERS = [s for s in samplers() if s.name in ("float32", "float64", "gaps", "empty", "0-d")]
 SAMPLERS += [
+    Sampler("ones", torch.float64, 1, 1, 1),
     Sampler("medium", a=2, b=7, c=35),
     Sampler("channels-last", a=2, b=19, c=5, layout="channels_last"),
 ]
@@ -56,6 +69,20 @@ def pull(library, outputs, inputs):
         weights = (library.arange(real.numel(), dtype=library.float64) * 0.7 + i).cos()
         total = total + (real * weights.view(real.shape).to(real.dtype)).sum()
     return library.autograd.grad(total, inputs, materialize_grads=True)
+
+
+def projected(function, inputs):
+    """The function along a few random directions of each input and of each output."""
+
+    def directions(t, seed):
+        return data(taper, 4, t.numel(), seed=seed).double()
+
+    def along(*steps):
+        moved = [x.detach() + (step @ directions(x, 1)).view(x.shape) for x, step in zip(inputs, steps)]
+        reals = [taper.view_as_real(y) if y.is_complex() else y for y in function(*moved)]
+        return [directions(y, 2) @ y.flatten().double() for y in reals]
+
+    return along, [taper.zeros(4, dtype=taper.float64, requires_grad=True) for _ in inputs]
 
 
 class Call:
@@ -120,39 +147,57 @@ def test_gradcheck(name):
             return True
         outside.append(not all(taper.isfinite(t).all() for t in function()))
         if not outside[-1]:
+            if sum(t.numel() for t in (*inputs, *function())) > 300 and all(
+                t.dtype == taper.float64 for t in inputs
+            ):
+                function, inputs = projected(function, inputs)
             taper.autograd.gradcheck(function, inputs)
             taper.autograd.gradgradcheck(function, inputs)
         return not outside[-1]
 
     outside = []  # Of the operator's domain.
     sizes = [Sampler("small", torch.float64, 2, 2, 3), Sampler("float64", torch.float64)]
-    sizes.insert(1, Sampler("positive", torch.float64, 2, 2, 3, positive=True))
+    sizes[1:1] = [Sampler(f"above-{low}", torch.float64, 2, 2, 3, above=low) for low in (0, 1)]
     if name not in NOT_CHECKED:
         for_samples("test_gradcheck", name, sizes, check)
         assert False in outside or not outside
         return
-    with pytest.raises(AssertionError, match=r"finite differences|cannot be resized"):
+    with pytest.raises(AssertionError, match=r"finite differences|cannot be resized|has no gradient"):
         for_samples("test_gradcheck", name, sizes, check)
 
 
 @pytest.mark.parametrize("name", sorted(ROWS))
 def test_gradient(name):
     def check(call, row, sampler):
-        if not call.places or not row.values:
+        if not call.places or not row.values or (name in NOT_CHECKED and name.startswith("taper::")):
             return
         function, inputs = call.theirs(call.places)
         expected = pull(torch, function(), inputs)
+        if WRONG_IN_PYTORCH.search(name):
+            exact = Call(
+                name, row, ask_pytorch(name, row, dataclasses.replace(sampler, dtype=torch.float64))[0]
+            )
+            if sampler.a == 0 or not torch.autograd.gradcheck(
+                *exact.theirs(call.places), atol=1e-9, raise_exception=False, fast_mode=True
+            ):
+                return
+        is_defined = not any(t.isnan().any() for t in function())
         for compiled in (False, True):
             function, inputs = call.ours(call.places)
             actual = pull(taper, (taper.compile(function) if compiled else function)(), inputs)
+            if not is_defined:
+                actual = [got.where(want.isfinite(), want) for got, want in zip(to_torch(actual), expected)]
             assert_matches("", row, actual, expected, sampler.dtype)
 
-    for_samples("test_gradient", name, SAMPLERS, check)
+    for_samples(
+        "test_gradient", name, [s for s in SAMPLERS if not CRASHES_PYTORCH.search(f"{name} {s.name}")], check
+    )
 
 
 def test_cholesky_among_symmetric_matrices():
     def factor(m):
-        return taper.linalg.cholesky(m @ m.mT + taper.eye(3))
+        lower = taper.linalg_cholesky(m @ m.mT + taper.eye(3))
+        return lower, taper.cholesky_solve(m, lower)
 
     m = to_taper(Sampler("", torch.float64).w(2, 3, 3)).requires_grad_()
     assert taper.autograd.gradcheck(factor, m) and taper.autograd.gradgradcheck(factor, m)

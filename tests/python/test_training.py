@@ -154,7 +154,7 @@ def test_what_an_export_has_lost(tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_gradients_of_the_loader_cases(name, tmp_path):
+def test_gradients_of_the_loader_cases(name, tmp_path, monkeypatch):
     """Mutation, aliasing, control flow and sizes that depend on data. What PyTorch refuses, Taper may."""
     torch.manual_seed(0)
     module, args, kwargs, dynamic_shapes, further = CASES[name]()
@@ -180,6 +180,13 @@ def test_gradients_of_the_loader_cases(name, tmp_path):
             else library.autograd.grad(loss, [*inputs, *model.parameters()], materialize_grads=True)
         )
 
+    def while_loop(condition, body, carried):
+        """PyTorch's own takes a loop of no trips backward through one."""
+        while condition(*carried):
+            carried = body(*carried)
+        return carried
+
+    monkeypatch.setattr(torch, "while_loop", while_loop)
     for call in [(args, kwargs), *further]:
         program = taper.load(tmp_path / "m.pt2").requires_grad_()
         try:

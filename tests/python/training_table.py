@@ -92,7 +92,7 @@ gradient("_prelu_kernel_backward", F.prelu, lambda g: (g.x(), g.w(g.b)))
 gradient("_softmax_backward_data", torch.softmax, plain(-1), plain(0))
 gradient("_log_softmax_backward_data", torch.log_softmax, plain(-1), plain(0))
 row("_prelu_kernel", lambda g: (g.x(), g.w(g.b, 1)))
-row("log_sigmoid_forward", plain(), oracle=lambda x: (F.logsigmoid(x), (-x.abs()).exp()))
+row("log_sigmoid_forward", plain(), oracle=lambda x: (F.logsigmoid(x), (-x.detach().abs()).exp()))
 row("native_dropout_backward", lambda g: (g.x(), g.m(), 2.0))
 
 gradient("select_backward", aten.select, plain(1, -1))
