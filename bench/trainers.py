@@ -10,6 +10,7 @@ import itertools
 import json
 import random
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ def forces(library: Any, model: Any, inputs: list[Any]) -> Call:
 
 def main() -> None:
     engine, stem, threads = sys.argv[1:]
+    warnings.filterwarnings("ignore", ".*exported in training mode")
     library: Any = __import__("torch" if engine == "eager" else "taper")
     library.set_num_threads(int(threads))
     if engine == "eager":

@@ -60,15 +60,22 @@ class Cache {
     return *cache;
   }
 
+  // The smallest block that suits, and of those the latest.
   Block take(size_t capacity) {
     const std::lock_guard lock(mutex_);
-    for (size_t i = blocks_.size(); i-- > 0;) {
-      const Block block = blocks_[i];
-      if (block.capacity < capacity || block.capacity > capacity + capacity / 2) continue;
-      blocks_.erase(blocks_.begin() + static_cast<ptrdiff_t>(i));
-      bytes_ -= block.capacity;
-      return block;
+    auto best = blocks_.end();
+    auto outgrown = blocks_.end();
+    for (auto block = blocks_.end(); block != blocks_.begin();) {
+      const size_t held = (--block)->capacity;
+      if (held == capacity) return remove(block);
+      if (held > capacity && held <= capacity + capacity / 2 &&
+          (best == blocks_.end() || held < best->capacity))
+        best = block;
+      if (held < capacity && capacity <= held + held / 2) outgrown = block;
     }
+    if (best != blocks_.end()) return remove(best);
+    // The new block can serve in this one's place, so sizes that creep up leave nothing behind.
+    if (outgrown != blocks_.end()) deallocate(remove(outgrown));
     return {nullptr, capacity};
   }
 
@@ -99,11 +106,14 @@ class Cache {
     pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
   }
 
-  void drop_oldest() {
-    bytes_ -= blocks_.front().capacity;
-    deallocate(blocks_.front());
-    blocks_.erase(blocks_.begin());
+  Block remove(std::vector<Block>::iterator place) {
+    const Block block = *place;
+    blocks_.erase(place);
+    bytes_ -= block.capacity;
+    return block;
   }
+
+  void drop_oldest() { deallocate(remove(blocks_.begin())); }
 
   std::mutex mutex_;
   std::vector<Block> blocks_;

@@ -1,4 +1,6 @@
 // The choices go by the example's sizes. They are right at any size, if not always the fastest.
+#include <taper/ops.h>
+
 #include "compiler/passes.h"
 #include "compiler/products.h"
 #include "cpu/convolution.h"
@@ -33,6 +35,32 @@ bool is_expansion(const Node* node) {
 }
 
 }  // namespace
+
+void multiply_patches(Graph& graph) {
+  constexpr int64_t kMostPixels = 256;  // Beyond which a product packs its whole weight anyway.
+  Rewriter r(graph);
+  r.run([&](Node& node) {
+    if (node.op != &op_convolution::op || node.autocast || is_constant(node.input("weight")) ||
+        !std::ranges::all_of(std::span(node.inputs).subspan(3), is_constant) ||
+        node.input("transposed").as<bool>() || node.input("groups").as<int64_t>() != 1 ||
+        !node.outputs[0].is<Tensor>() || r.aliases().has_visible_layout(node.outputs[0]))
+      return false;
+    const auto& x = node.inputs[0].get<Tensor>();
+    const auto& weight = node.input("weight").get<Tensor>();
+    if (x.dtype() != DType::float32 || !has_static_shape(x) || !has_static_shape(weight) || x.numel() == 0 ||
+        weight.numel() == 0 || node.result().numel() > weight.size(0) * std::min(weight.size(0), kMostPixels))
+      return false;
+    return r.replace(node, [&] {
+      const Shape kernel = weight.shape().slice(2, weight.dim());
+      const Shape stride = list_of(node, "stride");
+      const Shape padding = list_of(node, "padding");
+      const bool is_plain = product(kernel) == 1 && product(stride) == 1 && std::ranges::max(padding) == 0;
+      const Tensor rows =
+          is_plain ? x.movedim(1, -1) : patches(x, kernel, stride, padding, list_of(node, "dilation"));
+      return Values{linear(rows, weight.flatten(1), node.input("bias").as<Tensor>()).movedim(-1, 1)};
+    });
+  });
+}
 
 void choose_convolutions(Graph& graph) {
   const std::vector<Values> packings = find_packings(graph);

@@ -6,7 +6,7 @@ void simplify_for_gradients(Graph& graph) {
   const NoGrad no_grad;
   constexpr auto open = +[](Graph& g) { decompose_to(g, Capture::Depth::gradients); };
   for (const auto pass : {open, functionalize, open, remove_dead_code, fold_constants, choose_layouts,
-                          merge_common_subexpressions, rewrite_patterns, remove_dead_code})
+                          merge_common_subexpressions, rewrite_patterns, multiply_patches, remove_dead_code})
     pass(graph);
 }
 

@@ -31,7 +31,7 @@ double cost_of(const Node& node) {
   try {
     node.op->unbox(examples_of(node.inputs).data(), [&](const AnyArgs& args) {
       // A pointwise step is mostly fused into its reader.
-      if (rules.map) cost = bytes_of(node.outputs) * (is_transcendental(rules.map(args).step) ? 1.2 : 0.6);
+      if (rules.map) cost = bytes_of(node.outputs) * (is_transcendental(rules.map(args).step) ? 1.2 : 0.4);
       if (rules.flops) cost += static_cast<double>(rules.flops(args)) / kFlopsPerByte;
     });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a run reports it.

@@ -37,6 +37,9 @@ void fuse_epilogues(Graph& graph);
 void merge_products(Graph& graph);
 // Picks Winograd's method where it pays, and fuses a 1 x 1 convolution into the depthwise one after it.
 void choose_convolutions(Graph& graph);
+// Makes a linear layer of each convolution whose weight is being trained and outweighs its patches, so that
+// neither it nor its gradient is rearranged on every step.
+void multiply_patches(Graph& graph);
 // Packs all constant weights into one block of huge pages.
 void pack_weights(Graph& graph);
 

@@ -161,6 +161,7 @@ TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponen
       },
   .ref =
       [](const Args& a) {
+        if (is_constant(a.exponent, 1) && is_floating_point(a.self.dtype())) return a.self * 1;
         if (is_constant(a.exponent, 0.5)) return sqrt(a.self);
         if (is_constant(a.exponent, -0.5)) return rsqrt(a.self);
         const bool negative = a.exponent.is_integer() && a.exponent.example_().to<int64_t>() < 0;

@@ -33,7 +33,9 @@ void for_stretches(Lists written, Body body) {
   for (const TensorList* list : written) std::ranges::for_each(*list, begin_write);
   int64_t total = 0;
   for (const Tensor& t : params) total += t.numel();
-  Context().parallel_for(total, 2, [&](int64_t begin, int64_t end) {
+  // A model this small is run by one thread, in whose cache its parameters should stay.
+  const Context context = total < 8 * Context::kGrain ? Context::serial() : Context();
+  context.parallel_for(total, 2, [&](int64_t begin, int64_t end) {
     for (size_t i = 0; i < params.size() && end > 0; ++i) {
       const int64_t count = params[i].numel();
       const int64_t first = std::max<int64_t>(begin, 0);

@@ -61,14 +61,28 @@ def as_function(operator, call, places, written):
     return function, [leaves[i].detach().requires_grad_() for i in places]
 
 
-def pull(library, outputs, inputs):
-    """The gradients for fixed weights on the outputs."""
+def weighted(library, outputs):
     total = 0
     for i, output in enumerate(outputs):
         real = library.view_as_real(output) if output.dtype.is_complex else output
         weights = (library.arange(real.numel(), dtype=library.float64) * 0.7 + i).cos()
         total = total + (real * weights.view(real.shape).to(real.dtype)).sum()
-    return library.autograd.grad(total, inputs, materialize_grads=True)
+    return total
+
+
+def pull(library, outputs, inputs):
+    """The gradients for fixed weights on the outputs."""
+    return library.autograd.grad(weighted(library, outputs), inputs, materialize_grads=True)
+
+
+def contradicts_itself(function, inputs):
+    """Whether PyTorch's gradient disagrees with its own finite differences, along one direction."""
+    steps = [1e-6 * data(torch, *x.shape).double() for x in inputs]
+    ends = [
+        weighted(torch, function(*(x + sign * step for x, step in zip(inputs, steps)))) for sign in (1, -1)
+    ]
+    change = sum((grad * step).sum() for grad, step in zip(pull(torch, function(), inputs), steps))
+    return not torch.isclose(ends[0] - ends[1], 2 * change, rtol=1e-4, atol=1e-12)
 
 
 def projected(function, inputs):
@@ -177,16 +191,18 @@ def test_gradient(name):
             exact = Call(
                 name, row, ask_pytorch(name, row, dataclasses.replace(sampler, dtype=torch.float64))[0]
             )
-            if sampler.a == 0 or not torch.autograd.gradcheck(
-                *exact.theirs(call.places), atol=1e-9, raise_exception=False, fast_mode=True
-            ):
+            if sampler.a == 0 or contradicts_itself(*exact.theirs(call.places)):
                 return
-        is_defined = not any(t.isnan().any() for t in function())
+        # Where PyTorch's result is NaN, no gradient is right.
+        undefined = [t.isnan() for t in function() if t.isnan().any()]
         for compiled in (False, True):
             function, inputs = call.ours(call.places)
             actual = pull(taper, (taper.compile(function) if compiled else function)(), inputs)
-            if not is_defined:
-                actual = [got.where(want.isfinite(), want) for got, want in zip(to_torch(actual), expected)]
+            if undefined and undefined[0].shape == expected[0].shape:
+                actual = [
+                    want.where(undefined[0], to_torch(got)) if got.shape == undefined[0].shape else got
+                    for got, want in zip(actual, expected)
+                ]
             assert_matches("", row, actual, expected, sampler.dtype)
 
     for_samples(

@@ -298,6 +298,13 @@ row(
     lambda g: (torch.tensor(7), [g.a, g.c], 1.0),
     oracle=lambda _, size, p: torch.ones(size).bool(),
 )
+row(
+    "taper::patches",
+    lambda g: (g.image(), [3, 2], [1, 2], [1, 0], [1, 1]),
+    oracle=lambda x, kernel, stride, padding, _: F.unfold(x, kernel, 1, padding, stride).mT.unflatten(
+        1, (x.shape[2], -1)
+    ),
+)
 row("taper::turn_kernel", lambda g: (g.image(), 1), oracle=lambda x, _: x.transpose(0, 1).flip(2, 3))
 row(
     "taper::correlate",

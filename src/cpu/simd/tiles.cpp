@@ -143,12 +143,24 @@ HWY_FLATTEN void dots(float* out, int64_t count, const float* a, const float* b,
   for (; j < count; ++j) dot_tile<1>(out + j, a, b + j * ldb, ldb, length);
 }
 
-HWY_INLINE void transpose_4x4(float* out, int64_t ldo, const float* in, int64_t ldi) {
-  const hn::FixedTag<float, 4> d;
-  const auto r0 = hn::LoadU(d, in);
-  const auto r1 = hn::LoadU(d, in + ldi);
-  const auto r2 = hn::LoadU(d, in + 2 * ldi);
-  const auto r3 = hn::LoadU(d, in + 3 * ldi);
+// Four values from every fourth row, for as many rows as fill the vector.
+template <class D>
+HWY_INLINE hn::Vec<D> load_quads(D d, const float* in, int64_t ldi) {
+  if constexpr (hn::MaxLanes(D()) == 4) {
+    return hn::LoadU(d, in);
+  } else {
+    const hn::Half<D> half;
+    return hn::Combine(d, load_quads(half, in + hn::MaxLanes(half) * ldi, ldi), load_quads(half, in, ldi));
+  }
+}
+
+// Four columns, of as many rows as the vector has lanes.
+template <class D>
+HWY_INLINE void transpose_columns(D d, float* out, int64_t ldo, const float* in, int64_t ldi) {
+  const auto r0 = load_quads(d, in, ldi);
+  const auto r1 = load_quads(d, in + ldi, ldi);
+  const auto r2 = load_quads(d, in + 2 * ldi, ldi);
+  const auto r3 = load_quads(d, in + 3 * ldi, ldi);
   const auto low02 = hn::InterleaveLower(d, r0, r2);
   const auto low13 = hn::InterleaveLower(d, r1, r3);
   const auto high02 = hn::InterleaveUpper(d, r0, r2);
@@ -165,8 +177,12 @@ void transpose(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t ro
   const int64_t tiled_columns = columns / 4 * 4;
   for (int64_t band = 0; band < tiled_rows; band += 16) {
     for (int64_t j = 0; j < tiled_columns; j += 4) {
-      for (int64_t i = band; i < std::min(band + 16, tiled_rows); i += 4)
-        transpose_4x4(out + j * ldo + i, ldo, in + i * ldi + j, ldi);
+      const int64_t end = std::min(band + 16, tiled_rows);
+      int64_t i = band;
+      for (; i + kLanes <= end; i += kLanes)
+        transpose_columns(kF, out + j * ldo + i, ldo, in + i * ldi + j, ldi);
+      for (; i < end; i += 4)
+        transpose_columns(hn::FixedTag<float, 4>(), out + j * ldo + i, ldo, in + i * ldi + j, ldi);
     }
   }
   for (int64_t i = tiled_columns == columns ? tiled_rows : 0; i < rows; ++i) {
