@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(taper VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Runs models exported by PyTorch, without PyTorch")
+project(taper VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Runs and trains models exported by PyTorch, without PyTorch")
 
 option(TAPER_PYTHON "Build the Python module" OFF)
 option(TAPER_EXAMPLES "Build the C++ examples" ON)

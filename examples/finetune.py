@@ -21,8 +21,8 @@ import taper.nn.functional as F
 
 NAME = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SUBJECTS = (
-    "courier delivery parcel shipping driver shipment postman package dispatch tracking postage mail",
-    "battery screen keyboard camera speaker charger display processor trackpad microphone lens hinge",
+    "courier delivery parcel dispatch tracking postage mail driver shipping shipment postman packaging",
+    "battery screen keyboard camera speaker charger hinge lens display processor touchpad microphone",
 )
 TEMPLATES = ("The {} was {}.", "I found the {} {}.", "Honestly, this {} is {}!", "Their {} seems {} to me.")
 Examples = list[tuple[int, str]]

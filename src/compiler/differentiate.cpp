@@ -29,6 +29,18 @@ bool has_floats(const Values& values) {
   return found;
 }
 
+// Decomposing a global pool leaves an as_strided that changes only the strides of dimensions of size 1.
+bool keeps_its_elements(const Node& node) {
+  if (node.op != &op_as_strided::op || !node.input("storage_offset").is_none() ||
+      !is_constant(node.input("stride")))
+    return false;
+  const auto& input = node.inputs[0].get<Tensor>();
+  const Shape strides = node.input("stride").as<Shape>();
+  return input.shape() == node.result().shape() && input.is_contiguous() && input.impl_().dynamic_dims <= 1 &&
+         node.result().impl_().dynamic_dims == input.impl_().dynamic_dims && input.dim() > 2 &&
+         input.numel() == input.size(0) * input.size(1) && strides.slice(0, 2) == Shape{input.size(1), 1};
+}
+
 std::vector<bool> find_inner(const TensorList& roots) {
   std::vector<const Backward*> steps;
   std::unordered_map<const Backward*, int> readers;
@@ -123,7 +135,10 @@ class Differentiator {
     {
       std::optional<Autocast> autocast;
       if (node.autocast) autocast.emplace(*node.autocast);
-      call(node.op == &op_view::op ? op_reshape::op : *node.op, arguments, results);
+      if (node.op == &op_view::op || keeps_its_elements(node))
+        call(op_reshape::op, std::span(arguments).first(2), results);
+      else
+        call(*node.op, arguments, results);
     }
     for (Node& added : std::span(graph.nodes).subspan(first)) {
       added.module = node.module, added.origin = node.origin ? node.origin : node.op;

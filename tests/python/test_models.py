@@ -9,24 +9,33 @@ import workloads
 from oracle import ISAS, assert_close_to_largest, command, is_compiled, loss_of, save, to_torch
 
 
+def gradients(library, model, inputs):
+    named = dict(model.requires_grad_().named_parameters())
+    found = library.autograd.grad(loss_of(library, model(*inputs)), list(named.values()), allow_unused=True)
+    return {name: to_torch(grad) for name, grad in zip(named, found) if grad is not None}
+
+
+def worst_error(actual, expected):
+    """Relative to each parameter's gradient, or to the largest where that one is only rounding."""
+    assert actual.keys() == expected.keys()
+    floor = 1e-4 * max(grad.abs().max() for grad in expected.values())
+    return max(
+        (((actual[name] - want).norm() / (want.norm() + floor * want.numel() ** 0.5)).item(), name)
+        for name, want in expected.items()
+    )
+
+
 def check_gradients(module, inputs, path):
-    program = taper.load(path).requires_grad_()
-    for library, model in ((torch, module), (taper, program)):
-        loss_of(library, model(*inputs)).backward()
+    expected = gradients(torch, module, inputs)
+    error = worst_error(gradients(taper, taper.load(path), inputs), expected)
     assert is_compiled()
-    ours, theirs = dict(program.named_parameters()), dict(module.named_parameters(remove_duplicate=False))
-    assert len(ours) == len(list(module.parameters()))
-    largest = max(p.grad.abs().max() for p in module.parameters() if p.grad is not None)
-    worst = (0, "")
-    for name, parameter in ours.items():
-        want = theirs[name].grad
-        assert (parameter.grad is None) == (want is None), name
-        if want is not None:
-            error = (to_torch(parameter.grad) - want).norm() / (
-                want.norm() + 1e-4 * largest * want.numel() ** 0.5
-            )
-            worst = max(worst, (error.item(), name))
-    assert worst[0] < 1e-4, worst
+    if error[0] > 1e-4:
+        # Rounding takes some inputs of a ReLU across zero. In ResNet-50 that puts PyTorch's own gradients 3%
+        # from those in float64. So the bar is then what a change to the weights' last bits does in PyTorch.
+        with torch.no_grad():
+            for parameter in module.parameters():
+                parameter *= 1 + 2e-6 * torch.randn_like(parameter)
+        assert error[0] < 3 * worst_error(gradients(torch, module, inputs), expected)[0], error
 
 
 def check(module, inputs, folder, decompose=False):

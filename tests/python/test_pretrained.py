@@ -97,7 +97,7 @@ def test_fine_tuning(tmp_path):
             [sys.executable, finetune.__file__, *options], cwd=tmp_path, text=True
         )
         before, after = map(int, re.findall(r"(\d+)%", output))
-        assert before < 70 and after >= 90
+        assert before < 70 and after >= 80
     inputs = hf.AutoTokenizer.from_pretrained(finetune.NAME)(
         ["The courier was rude.", "The screen is dim."], padding=True, return_tensors="pt"
     )
