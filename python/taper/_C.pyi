@@ -242,3 +242,10 @@ class _Compiler:
 
 # The rest is private to the package, which gives it types.
 def __getattr__(name: str) -> Any: ...
+
+_drop_gradients: Any
+_set_grad_enabled: Any
+_set_anomaly_enabled: Any
+_init: Any
+_layers: Any
+_schedules: Any

@@ -20,17 +20,17 @@ from ._C import dtype as dtype
 from ._C import from_dlpack as from_dlpack
 from ._C import from_numpy as from_numpy
 from ._C import get_num_threads as get_num_threads
+from ._C import get_rng_state as get_rng_state
+from ._C import is_grad_enabled as is_grad_enabled
 from ._C import layout as layout
 from ._C import load as load
 from ._C import load_tensors as load_tensors
 from ._C import manual_seed as manual_seed
 from ._C import memory_format as memory_format
+from ._C import save as save
 from ._C import save_tensors as save_tensors
 from ._C import set_num_threads as set_num_threads
-from ._C import get_rng_state as get_rng_state
 from ._C import set_rng_state as set_rng_state
-from ._C import is_grad_enabled as is_grad_enabled
-from ._C import save as save
 from ._support import device as device
 from ._tensor import FloatTensor as FloatTensor
 from ._tensor import LongTensor as LongTensor
@@ -58,7 +58,7 @@ else:
 _tensor.add_methods()
 
 numel = Tensor.numel
-Size = tuple
+Size = tuple  # type: ignore[type-arg]
 e, pi, inf, nan = _math.e, _math.pi, _math.inf, _math.nan
 
 bool = dtype.bool

@@ -60,7 +60,8 @@ def _typed(target: dtype) -> Callable[..., Tensor]:
         """Takes sizes, and leaves the values unset, or takes the values."""
         if all(isinstance(arg, int) for arg in args):
             return aten.empty(args or [0], dtype=target)
-        return tensor(*args, dtype=target)
+        (values,) = args
+        return tensor(values, dtype=target)
 
     return make
 

@@ -33,7 +33,7 @@ class _Switch:
     """Sets a flag inside a `with` block, or during each call of a function that it decorates."""
 
     _get: ClassVar[Callable[[], bool]] = staticmethod(_C.is_grad_enabled)
-    _set: ClassVar[Callable[[bool], None]] = staticmethod(_C._set_grad_enabled)
+    _set: ClassVar[Any] = staticmethod(_C._set_grad_enabled)
 
     def __init__(self, mode: bool, at_once: bool = False) -> None:
         self._mode, self._before, self._is_set = bool(mode), [], False
@@ -86,7 +86,7 @@ class _Bare(_Switch):
     """Also a decorator without parentheses."""
 
     def __new__(cls, function: Any = None, **options: Any) -> Any:
-        return cls()(function) if callable(function) else super().__new__(cls)  # type: ignore[call-arg]
+        return cls()(function) if callable(function) else super().__new__(cls)
 
 
 class no_grad(_Bare):

@@ -52,11 +52,7 @@ def functional_call(
             raise _C.Error(f"{name!r} is tied to a weight that was given another value")
     try:
         for path, (group, name, original) in places.items():
-            group[name] = (
-                None
-                if original is None and path not in tensors
-                else tensors.get(path, tied.get(original, original))
-            )  # type: ignore[arg-type]
+            group[name] = tensors.get(path, None if original is None else tied.get(original, original))
         return module(*args, **(kwargs or {}))
     finally:
         for group, name, original in places.values():

@@ -212,9 +212,7 @@ TAPER_OP(convolution,
                            s.span(d, kernel[d]) + extra[d]);
           }
           result = convolve_transposed(widened(a.input), widened(a.weight), size, s, groups);
-          result = result.contiguous(!is_channels_last(a.input) ? kContiguous
-                                     : dims == 2                ? MemoryFormat::channels_last
-                                                                : MemoryFormat::channels_last_3d);
+          result = result.contiguous(format_of(a.input));
         } else {
           plan_of(a);
           for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));

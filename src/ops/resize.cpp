@@ -184,7 +184,12 @@ TAPER_OP(resize,
       },
   .vjp = {Arg::self, kNothing,
           [](const Args& a, const Back& b) {
-            return resize_backward(b.grad, last_sizes(a.self, a.size.size()), a.scales, a.method,
+            // With such a scale the layout can decide which pixel is nearest.
+            const bool follows_layout =
+                a.method == static_cast<int64_t>(Method::nearest) &&
+                std::ranges::any_of(a.scales, [](double scale) { return scale != std::floor(scale); });
+            const Tensor grad = follows_layout ? b.grad.contiguous(format_of(a.self)) : b.grad;
+            return resize_backward(grad, last_sizes(a.self, a.size.size()), a.scales, a.method,
                                    a.align_corners);
           }},
 };

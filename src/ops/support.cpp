@@ -57,6 +57,11 @@ bool is_channels_last(const Tensor& t) {
   });
 }
 
+MemoryFormat format_of(const Tensor& t) {
+  if (!is_channels_last(t)) return kContiguous;
+  return t.dim() == 4 ? MemoryFormat::channels_last : MemoryFormat::channels_last_3d;
+}
+
 Spec image_spec(const Shape& shape, const Tensor& like) {
   return {shape, like.dtype(),
           is_channels_last(like) ? dense_strides(shape, channels_last_order(shape.size())) : Shape()};

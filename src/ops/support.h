@@ -44,6 +44,7 @@ Shape order_with_last(int64_t rank, int64_t dim);
 // For shape functions.
 
 bool is_channels_last(const Tensor& t);
+MemoryFormat format_of(const Tensor& t);
 // Channels-last if `like` is, and otherwise row-major.
 Spec image_spec(const Shape& shape, const Tensor& like);
 // The shape of `t`, in the given format or else in its own order.

@@ -6,7 +6,6 @@ import threading
 import weakref
 
 import pytest
-import torch.utils.checkpoint
 
 import taper
 from oracle import assert_same_in_both, data

@@ -26,6 +26,8 @@ NOT_CHECKED = {
     "taper::combine_at_": "only the refs of scatters hold it, and those have their own gradients",
     "aten::_unique2": "moving one of two equal elements changes the size of the result",
     "aten::atan2.out": "an `out` that requires grad cannot be resized",
+    "aten::to.dtype": "a cast to a narrower type rounds the step away",
+    "aten::to.device": "the same",
     "aten::resize_": "as in PyTorch, a tensor that requires grad cannot be resized",
 }
 # On some rows of these, PyTorch's gradient is not that of its own result. The test confirms that.
@@ -147,9 +149,8 @@ def for_samples(test, name, samplers, check):
                 if answer and check(Call(name, row, answer[0]), row, sampler):
                     break
             except (AssertionError, *REFUSALS) as error:
-                failures.append(
-                    f"SAMPLE={sample} tools/test -k '{test}[{name}]'\n    {' '.join(str(error).split())[:300]}"
-                )
+                repeat = f"SAMPLE={sample} tools/test -k '{test}[{name}]'"
+                failures.append(f"{repeat}\n    {' '.join(str(error).split())[:300]}")
     assert not failures, "\n".join(failures)
 
 

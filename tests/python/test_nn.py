@@ -16,18 +16,76 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # An expression that makes the layer, and the arguments of a call. x() is data, i() indices and m() a mask.
 CAUSAL = "nn.Transformer.generate_square_subsequent_mask(5)"
 LAYERS = [
-    *((f"{name}()", "x(3, 4) * 3") for name in "Identity ReLU ReLU6 LeakyReLU PReLU ELU CELU SELU GELU SiLU Mish GLU Sigmoid LogSigmoid Tanh Hardtanh Hardsigmoid Hardswish Softplus".split()),
-    *((layer, "x(3, 4) * 1") for layer in ["ReLU(True)", "LeakyReLU(0.2, True)", "GELU('tanh')", "Softmax(0)", "LogSoftmax(dim=1)", "PReLU(4)", "Linear(4, 2)", "Linear(4, 2, bias=False)", "BatchNorm1d(4)", "LayerNorm(4)", "RMSNorm(4)", "Unflatten(1, (2, 2))"]),
-    *((f"{name}(0.0)", "x(2, 4, 5)") for name in ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout")),
+    *(
+        (f"{name}()", "x(3, 4) * 3")
+        for name in """Identity ReLU ReLU6 LeakyReLU PReLU ELU CELU SELU GELU SiLU Mish GLU Sigmoid LogSigmoid
+        Tanh Hardtanh Hardsigmoid Hardswish Softplus""".split()
+    ),
+    *(
+        (layer, "x(3, 4) * 1")
+        for layer in [
+            "ReLU(True)",
+            "LeakyReLU(0.2, True)",
+            "GELU('tanh')",
+            "Softmax(0)",
+            "LogSoftmax(dim=1)",
+            "PReLU(4)",
+            "Linear(4, 2)",
+            "Linear(4, 2, bias=False)",
+            "BatchNorm1d(4)",
+            "LayerNorm(4)",
+            "RMSNorm(4)",
+            "Unflatten(1, (2, 2))",
+        ]
+    ),
+    *(
+        (f"{name}(0.0)", "x(2, 4, 5)")
+        for name in ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout")
+    ),
     *(
         (layer.replace("#", str(n)), f"x(2, 4, *[6] * {n})")
         for n in (1, 2, 3)
-        for layer in ["Conv#d(4, 6, 3, 2, 1, groups=2)", "Conv#d(4, 2, 2, padding='same', padding_mode='circular')", "ConvTranspose#d(4, 2, 3, 2, 1, 1)", "BatchNorm#d(4, momentum=None)", "InstanceNorm#d(4, affine=True, track_running_stats=True)", "MaxPool#d(2)", "MaxPool#d(3, 2, 1, return_indices=True)", "AvgPool#d(3, 2, 1)", "AdaptiveAvgPool#d(4)", "AdaptiveMaxPool#d(4)"]
+        for layer in [
+            "Conv#d(4, 6, 3, 2, 1, groups=2)",
+            "Conv#d(4, 2, 2, padding='same', padding_mode='circular')",
+            "ConvTranspose#d(4, 2, 3, 2, 1, 1)",
+            "BatchNorm#d(4, momentum=None)",
+            "InstanceNorm#d(4, affine=True, track_running_stats=True)",
+            "MaxPool#d(2)",
+            "MaxPool#d(3, 2, 1, return_indices=True)",
+            "AvgPool#d(3, 2, 1)",
+            "AdaptiveAvgPool#d(4)",
+            "AdaptiveMaxPool#d(4)",
+        ]
     ),
-    *((layer, "x(2, 4, 5, 6)") for layer in ["Flatten()", "PixelShuffle(2)", "GroupNorm(2, 4)", "LayerNorm([5, 6], bias=False)", "BatchNorm2d(4, track_running_stats=False)", "Conv2d(4, 4, (3, 1), padding=1, padding_mode='reflect')", "Upsample(scale_factor=1.5, mode='bilinear')", "Sequential(nn.Conv2d(4, 2, 3), nn.ReLU(), nn.Flatten())"]),
+    *(
+        (layer, "x(2, 4, 5, 6)")
+        for layer in [
+            "Flatten()",
+            "PixelShuffle(2)",
+            "GroupNorm(2, 4)",
+            "LayerNorm([5, 6], bias=False)",
+            "BatchNorm2d(4, track_running_stats=False)",
+            "Conv2d(4, 4, (3, 1), padding=1, padding_mode='reflect')",
+            "Upsample(scale_factor=1.5, mode='bilinear')",
+            "Sequential(nn.Conv2d(4, 2, 3), nn.ReLU(), nn.Flatten())",
+        ]
+    ),
     ("Bilinear(4, 3, 2)", "x(5, 4), x(5, 3)"),
     ("Embedding(7, 3, padding_idx=-1)", "i(7, 4, 5)"),
-    *((f"{name}(reduction='{how}')", "x(3, 4), x(3, 4).sigmoid().detach()") for name in ("MSELoss", "L1Loss", "SmoothL1Loss", "HuberLoss", "BCEWithLogitsLoss", "KLDivLoss", "CrossEntropyLoss") for how in ("mean", "none")),
+    *(
+        (f"{name}(reduction='{how}')", "x(3, 4), x(3, 4).sigmoid().detach()")
+        for name in (
+            "MSELoss",
+            "L1Loss",
+            "SmoothL1Loss",
+            "HuberLoss",
+            "BCEWithLogitsLoss",
+            "KLDivLoss",
+            "CrossEntropyLoss",
+        )
+        for how in ("mean", "none")
+    ),
     ("KLDivLoss(reduction='batchmean')", "x(3, 4), x(3, 4).sigmoid()"),
     ("BCELoss()", "x(3, 4).sigmoid(), i(2, 3, 4).float()"),
     ("CrossEntropyLoss(torch.arange(4.0), ignore_index=1, label_smoothing=0.1)", "x(9, 4), i(4, 9)"),
@@ -45,15 +103,21 @@ LAYERS = [
     ("LSTMCell(4, 3)", "x(2, 4), (x(2, 3), x(2, 3))"),
     ("MultiheadAttention(8, 2)", "*[x(5, 2, 8)] * 3, m(2, 5)"),
     ("MultiheadAttention(8, 2, batch_first=True)", f"*[x(2, 5, 8)] * 3, None, False, {CAUSAL}, True, True"),
-    ("MultiheadAttention(8, 2, add_bias_kv=True, add_zero_attn=True, kdim=3, vdim=4)", "x(5, 8), x(6, 3), x(6, 4), None, True, m(2, 5, 6), False"),
+    (
+        "MultiheadAttention(8, 2, add_bias_kv=True, add_zero_attn=True, kdim=3, vdim=4)",
+        "x(5, 8), x(6, 3), x(6, 4), None, True, m(2, 5, 6), False",
+    ),
     ("TransformerEncoderLayer(8, 2, 16, 0.0, 'gelu', norm_first=True)", f"x(5, 2, 8), {CAUSAL}"),
     ("TransformerEncoderLayer(8, 2, 16, 0.0, nn.functional.silu, bias=False)", "x(5, 2, 8), None, m(2, 5)"),
     ("TransformerEncoderLayer(8, 2, 16, 0.0, nn.PReLU())", "x(5, 8)"),
     ("TransformerDecoderLayer(8, 2, 16, 0.0)", "x(5, 2, 8), x(3, 2, 8)"),
     ("TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0), 2)", f"x(5, 2, 8), {CAUSAL}"),
-    ("TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 16, 0.0), 2, nn.LayerNorm(8))", "x(5, 2, 8), x(3, 2, 8)"),
+    (
+        "TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 16, 0.0), 2, nn.LayerNorm(8))",
+        "x(5, 2, 8), x(3, 2, 8)",
+    ),
     ("Transformer(8, 2, 1, 2, 16, 0.0, batch_first=True)", f"x(2, 3, 8), x(2, 5, 8), None, {CAUSAL}"),
-]  # fmt: skip
+]
 
 
 def names_for(library):
@@ -110,8 +174,18 @@ def test_every_layer_has_a_row_and_the_defaults_of_pytorch():
 
 @pytest.mark.parametrize(
     "layer",
-    ["Linear(300, 200)", "Conv2d(30, 200, 3)", "ConvTranspose1d(300, 200, 3)", "Embedding(99, 99, 5)", "Bilinear(20, 9, 300)", "LSTM(50, 100)", "BatchNorm1d(3)", "PReLU()", "Transformer(200, 2, 1, 1, 300)"],
-)  # fmt: skip
+    [
+        "Linear(300, 200)",
+        "Conv2d(30, 200, 3)",
+        "ConvTranspose1d(300, 200, 3)",
+        "Embedding(99, 99, 5)",
+        "Bilinear(20, 9, 300)",
+        "LSTM(50, 100)",
+        "BatchNorm1d(3)",
+        "PReLU()",
+        "Transformer(200, 2, 1, 1, 300)",
+    ],
+)
 def test_initial_values(layer):
     def run(library):
         library.manual_seed(0)
@@ -123,8 +197,23 @@ def test_initial_values(layer):
 
 @pytest.mark.parametrize(
     "call",
-    ["uniform_(t, -1, 3)", "normal_(t, 1, 2)", "trunc_normal_(t, 0, 2, -1, 3)", "trunc_normal_(t, 0, 1, 2, 9)", "trunc_normal_(t, std=0.02)", "xavier_uniform_(t, 2)", "xavier_normal_(t)", "kaiming_uniform_(t, a=2)", "kaiming_normal_(t, mode='fan_out', nonlinearity='relu')", "orthogonal_(t, 2)", "constant_(t, 3)", "ones_(t)", "zeros_(t)", "eye_(t[0].detach())"],
-)  # fmt: skip
+    [
+        "uniform_(t, -1, 3)",
+        "normal_(t, 1, 2)",
+        "trunc_normal_(t, 0, 2, -1, 3)",
+        "trunc_normal_(t, 0, 1, 2, 9)",
+        "trunc_normal_(t, std=0.02)",
+        "xavier_uniform_(t, 2)",
+        "xavier_normal_(t)",
+        "kaiming_uniform_(t, a=2)",
+        "kaiming_normal_(t, mode='fan_out', nonlinearity='relu')",
+        "orthogonal_(t, 2)",
+        "constant_(t, 3)",
+        "ones_(t)",
+        "zeros_(t)",
+        "eye_(t[0].detach())",
+    ],
+)
 def test_initializers(call):
     def run(library):
         library.manual_seed(0)
@@ -143,21 +232,42 @@ def test_orthogonal_rows():
 @pytest.mark.parametrize(
     "call",
     [
-        "relu(x(3, 4) * 1, True)", "leaky_relu(x(3, 4), 0.3)", "hardtanh(x(3, 4), max_val=0.5)", "gelu(x(3, 4), approximate='tanh')",
-        "softmax(x(3, 4), dim=-1)", "log_softmax(x(3, 4), 0)", "normalize(x(3, 4), 1, 0)", "dropout(x(3, 4), training=False)",
-        "linear(x(3, 4), x(2, 4))", "conv2d(x(1, 2, 5, 5), x(3, 2, 3, 3), padding='same')", "pad(x(3, 4), (1, 2), value=3)",
-        "max_pool2d(x(2, 5, 5), 2)", "max_pool1d(x(2, 5), 2, return_indices=True)", "avg_pool2d(x(2, 5, 5), 2, padding=1)",
-        "adaptive_avg_pool2d(x(2, 5, 5), 1)", "adaptive_max_pool2d(x(2, 5, 5), 2)", "embedding(i(4, 9), x(4, 2), -1)",
-        "layer_norm(x(3, 4), (4,), eps=0.1)", "batch_norm(x(3, 4), None, None, x(4), training=True)", "instance_norm(x(3, 4, 5))",
-        "interpolate(x(1, 2, 4, 5), scale_factor=2)", "interpolate(x(1, 2, 4, 5), (3, 7), mode='bicubic', antialias=True)",
-        "interpolate(x(1, 2, 7), scale_factor=0.5, mode='area')", "interpolate(x(1, 2, 7), 9, mode='nearest-exact')",
+        "relu(x(3, 4) * 1, True)",
+        "leaky_relu(x(3, 4), 0.3)",
+        "hardtanh(x(3, 4), max_val=0.5)",
+        "gelu(x(3, 4), approximate='tanh')",
+        "softmax(x(3, 4), dim=-1)",
+        "log_softmax(x(3, 4), 0)",
+        "normalize(x(3, 4), 1, 0)",
+        "dropout(x(3, 4), training=False)",
+        "linear(x(3, 4), x(2, 4))",
+        "conv2d(x(1, 2, 5, 5), x(3, 2, 3, 3), padding='same')",
+        "pad(x(3, 4), (1, 2), value=3)",
+        "max_pool2d(x(2, 5, 5), 2)",
+        "max_pool1d(x(2, 5), 2, return_indices=True)",
+        "avg_pool2d(x(2, 5, 5), 2, padding=1)",
+        "adaptive_avg_pool2d(x(2, 5, 5), 1)",
+        "adaptive_max_pool2d(x(2, 5, 5), 2)",
+        "embedding(i(4, 9), x(4, 2), -1)",
+        "layer_norm(x(3, 4), (4,), eps=0.1)",
+        "batch_norm(x(3, 4), None, None, x(4), training=True)",
+        "instance_norm(x(3, 4, 5))",
+        "interpolate(x(1, 2, 4, 5), scale_factor=2)",
+        "interpolate(x(1, 2, 4, 5), (3, 7), mode='bicubic', antialias=True)",
+        "interpolate(x(1, 2, 7), scale_factor=0.5, mode='area')",
+        "interpolate(x(1, 2, 7), 9, mode='nearest-exact')",
         "grid_sample(x(1, 2, 4, 5), F.affine_grid(x(1, 2, 3), [1, 2, 3, 3]), padding_mode='border')",
-        "fold(F.unfold(x(1, 2, 4, 5), 2), (4, 5), 2)", "scaled_dot_product_attention(x(1, 2, 4, 8), x(1, 2, 4, 8), x(1, 2, 4, 8), is_causal=True)",
-        "cross_entropy(x(9, 4), i(4, 9), ignore_index=0, reduction='sum')", "nll_loss(x(9, 4), i(4, 9))", "mse_loss(input=x(3), target=x(3))",
-        "binary_cross_entropy_with_logits(x(3), x(3).sigmoid(), pos_weight=torch.ones(3) * 2)", "smooth_l1_loss(x(9), x(9), beta=0.5)",
-        "kl_div(x(3, 4), x(3, 4), reduction='batchmean', log_target=True)", "triplet_margin_loss(x(3, 4), x(3, 4), x(3, 4), 2.0)",
+        "fold(F.unfold(x(1, 2, 4, 5), 2), (4, 5), 2)",
+        "scaled_dot_product_attention(x(1, 2, 4, 8), x(1, 2, 4, 8), x(1, 2, 4, 8), is_causal=True)",
+        "cross_entropy(x(9, 4), i(4, 9), ignore_index=0, reduction='sum')",
+        "nll_loss(x(9, 4), i(4, 9))",
+        "mse_loss(input=x(3), target=x(3))",
+        "binary_cross_entropy_with_logits(x(3), x(3).sigmoid(), pos_weight=torch.ones(3) * 2)",
+        "smooth_l1_loss(x(9), x(9), beta=0.5)",
+        "kl_div(x(3, 4), x(3, 4), reduction='batchmean', log_target=True)",
+        "triplet_margin_loss(x(3, 4), x(3, 4), x(3, 4), 2.0)",
     ],
-)  # fmt: skip
+)
 def test_functional(call):
     def run(library):
         names, inputs = names_for(library)

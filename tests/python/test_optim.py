@@ -126,7 +126,7 @@ def test_schedule_with_a_resume_in_the_middle(scheduler, tmp_path):
         ("Adam([{'params': p}, {'params': [p]}])", "more than one group"),
         ("Adam([p]).load_state_dict({'param_groups': [], 'state': {}})", r"groups of \[\]"),
         (
-            "Adam([p]).load_state_dict({'param_groups': [{'params': [0]}], 'state': {0: {'exp_avg': p[:1]}}})",
+            "Adam([p]).load_state_dict({'param_groups': [{'params': [0]}], 'state': {0: {'exp_avg': p[0]}}})",
             "has shape",
         ),
     ],

@@ -149,7 +149,7 @@ def test_what_an_export_has_lost(tmp_path):
     assert len(caught) == 1 and not program(x).equal(program(x))
     assert_close_to_largest(taper.load(save(tmp_path / "m.pt2", layer.train(), x)).eval()(x), expected)
     drop_path = lambda t: t * t.new_empty(5, 1, 1).bernoulli_(0.5)  # noqa: E731
-    with pytest.raises(taper.Error, match="would leave the model random.*bernoulli"):
+    with pytest.raises(taper.Error, match=r"would leave the model random.*bernoulli"):
         taper.load(save(tmp_path / "m.pt2", drop_path, x)).eval()
 
 

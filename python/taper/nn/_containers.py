@@ -67,7 +67,7 @@ class _List(_OfModules, MutableSequence[Any]):
 
 
 class _Dict(_OfModules, MutableMapping[str, Any]):
-    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)

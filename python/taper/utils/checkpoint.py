@@ -21,7 +21,7 @@ def checkpoint(
 ) -> Any:
     """Calls `function`, and keeps none of what its gradient needs.
 
-    That is computed again in the backward pass, with the same random numbers and no effect on running statistics.
+    The backward pass computes that again, with the same random numbers and no effect on running statistics.
     """
     results: list[Any] | None = []
 
