@@ -122,7 +122,9 @@ nb::object make_type() {
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, call), READONLY, nullptr},
     {"__dictoffset__", T_PYSSIZET, offsetof(Callable, attributes), READONLY, nullptr},
     {}};
+  static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
   PyType_Slot slots[] = {{Py_tp_members, members},
+                         {Py_tp_getset, properties},
                          {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                          {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
                          {Py_tp_repr, reinterpret_cast<void*>(describe)},

@@ -170,6 +170,13 @@ void bind_program(nb::module_& module) {
           "set_to_none"_a = true)
       .def("train", set_training, "mode"_a = true)
       .def("eval", [](nb::handle p) { return set_training(p, false); })
+      .def(
+          "to",
+          [](nb::handle p, const std::string& device) {
+            check(!Device(device).is_meta(), "a loaded program cannot move to the device '{}'", device);
+            return p;
+          },
+          "device"_a)
       .def_prop_ro("training", &Program::training)
       .def(
           "save",

@@ -31,6 +31,8 @@ from ._C import save as save
 from ._C import save_tensors as save_tensors
 from ._C import set_num_threads as set_num_threads
 from ._C import set_rng_state as set_rng_state
+from ._limits import finfo as finfo
+from ._limits import iinfo as iinfo
 from ._support import device as device
 from ._tensor import FloatTensor as FloatTensor
 from ._tensor import LongTensor as LongTensor
@@ -57,7 +59,7 @@ else:
 
 _tensor.add_methods()
 
-numel = Tensor.numel
+numel, is_floating_point, is_complex = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex
 Size = tuple  # type: ignore[type-arg]
 e, pi, inf, nan = _math.e, _math.pi, _math.inf, _math.nan
 

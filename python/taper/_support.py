@@ -12,14 +12,20 @@ from typing import Any
 
 from . import _C
 
-
-def _einsum(equation: str, *tensors: Any, **options: Any) -> _C.Tensor:
-    einsum = _C.functions["aten::einsum"]
-    is_listed = not tensors or isinstance(tensors[0], (list, tuple))
-    return einsum(equation, *tensors, **options) if is_listed else einsum(equation, tensors, **options)
+_LOOSE = {"einsum": 1, "meshgrid": 0, "broadcast_tensors": 0}
 
 
-_einsum.default = _C.functions["aten::einsum"].default  # type: ignore[attr-defined]
+def _with_loose_tensors(name: str, place: int) -> Any:
+    """The operator, whose list of tensors at that place may also be given one by one."""
+    operator = _C.functions[f"aten::{name}"]
+
+    def call(*args: Any, **options: Any) -> Any:
+        if len(args) <= place or isinstance(args[place], (list, tuple)):
+            return operator(*args, **options)
+        return operator(*args[:place], args[place:], **options)
+
+    vars(call).update(vars(operator))
+    return call
 
 
 def public_functions() -> dict[str, Any]:
@@ -28,7 +34,7 @@ def public_functions() -> dict[str, Any]:
         name.removeprefix("aten::"): function
         for name, function in _C.functions.items()
         if name.startswith("aten::") and not name.startswith("aten::_")
-    } | {"einsum": _einsum}
+    } | {name: _with_loose_tensors(name, place) for name, place in _LOOSE.items()}
 
 
 def import_on_first_use(name: str) -> Any:

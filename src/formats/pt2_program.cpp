@@ -254,7 +254,7 @@ void add_warnings(Exported& out) {
   if (std::ranges::any_of(out.graph.nodes, has_training_flag)) {
     out.warnings.emplace_back(
         "the model was exported in training mode, so dropout is random and batch norm uses each batch's "
-        "statistics. For inference, call eval() on the program, or on the module before export");
+        "statistics. For inference, call .eval() on the program, or on the module before export");
   }
   if (!out.missing_operators.empty()) return;
   std::vector<bool> used(out.graph.symbol_count());

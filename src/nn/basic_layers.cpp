@@ -194,6 +194,10 @@ Values divergence(ModuleState& m, const Settings& inputs) {
           (x.dim() == 0 ? 1 : x.size(0))};
 }
 
+Values pad_image(const ModuleState& m, const Settings& inputs, std::string_view mode) {
+  return {pad(inputs.tensor("input"), sizes(m.settings["padding"], 4), mode)};
+}
+
 Values in_turn(ModuleState& m, const Settings& inputs) {
   Values values{inputs["input"]};
   for (const auto& [name, child] : m.children) (values = child.state_().call(values)).resize(1);
@@ -266,6 +270,12 @@ constexpr LayerKind kLayers[] = {
     {"AdaptiveMaxPool2d", "output_size return_indices=False", kInput, {}, nullptr, nullptr, adaptive_max_pool},
     {"AdaptiveMaxPool3d", "output_size return_indices=False", kInput, {}, nullptr, nullptr, adaptive_max_pool},
     {"PixelShuffle", "upscale_factor", kInput, "aten::pixel_shuffle"},
+    {"ZeroPad2d", "padding", kInput, {}, nullptr, nullptr,
+     [](ModuleState& m, const Settings& in) { return pad_image(m, in, "constant"); }},
+    {"ReflectionPad2d", "padding", kInput, {}, nullptr, nullptr,
+     [](ModuleState& m, const Settings& in) { return pad_image(m, in, "reflect"); }},
+    {"ReplicationPad2d", "padding", kInput, {}, nullptr, nullptr,
+     [](ModuleState& m, const Settings& in) { return pad_image(m, in, "replicate"); }},
 
     {"ReLU", kInPlace, kInput, "aten::relu"},
     {"ReLU6", kInPlace, kInput, "aten::relu6"},

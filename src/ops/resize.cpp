@@ -5,7 +5,22 @@
 namespace taper::detail {
 namespace {
 
-enum class Method : uint8_t { nearest, nearest_exact, linear, cubic, linear_antialiased, cubic_antialiased };
+enum class Method : uint8_t {
+  nearest,
+  nearest_exact,
+  nearest_by_size,
+  linear,
+  cubic,
+  linear_antialiased,
+  cubic_antialiased
+};
+
+// PyTorch's kernel for channels-last images, and for small ones, ignores the scale where the size stays or
+// doubles. The layout is read here, since a compiled graph may choose another.
+int64_t code_of(Method method, const Tensor& image) {
+  const bool by_size = method == Method::nearest && is_channels_last(image) && image.size(1) > 3;
+  return static_cast<int64_t>(by_size ? Method::nearest_by_size : method);
+}
 
 // Positions are computed in the image's precision, since that decides which pixel "nearest" picks.
 template <class T>
@@ -26,8 +41,8 @@ struct Resampler {
     const auto i = static_cast<T>(index);
     const T center = step * (i + T{0.5});
     const T x = align ? step * i : center - T{0.5};
-    if (method == Method::nearest || method == Method::nearest_exact)
-      return taps.add(pixel(method == Method::nearest ? step * i : center), 1);
+    if (method < Method::linear)
+      return taps.add(pixel(method == Method::nearest_exact ? center : step * i), 1);
     if (method == Method::linear) {
       const int64_t left = pixel(x);
       const T fraction = std::clamp<T>(x - static_cast<T>(left), 0, 1);
@@ -63,10 +78,8 @@ template <class T>
 std::vector<cpu::Taps> resize_taps(const Tensor& in, const Tensor& out, const Floats& scales, Method method,
                                    bool align_corners) {
   std::vector<cpu::Taps> all(in.dim() - 2);
-  // PyTorch's kernel for small or channels-last images ignores the scale where the size stays or doubles.
-  const bool by_size =
-      method == Method::nearest && in.dim() > 3 &&
-      ((is_channels_last(in) && in.size(1) > 3) || (in.dim() == 4 && out.size(2) + out.size(3) <= 128));
+  const bool by_size = method == Method::nearest_by_size ||
+                       (method == Method::nearest && in.dim() == 4 && out.size(2) + out.size(3) <= 128);
   for (size_t d = 0; d < all.size(); ++d) {
     const int64_t from = in.size(2 + static_cast<int64_t>(d));
     const int64_t to = out.size(2 + static_cast<int64_t>(d));
@@ -116,7 +129,7 @@ Tensor resize_to(const Tensor& t, int64_t dims, Method method, bool align_corner
   check_rank(t, dims + 2, dims + 2);
   Floats scales;
   for (const std::optional<double>& factor : factors) scales.push_back(factor.value_or(0));
-  return resize(t, size, scales, static_cast<int64_t>(method), align_corners);
+  return resize(t, size, scales, code_of(method, t), align_corners);
 }
 
 template <class Args>
@@ -131,7 +144,7 @@ Tensor resize_by(const Args& a, int64_t dims, Method method, bool align_corners 
     size.push_back(as_size(
         calculate(Arithmetic::to_int, calculate(Arithmetic::mul, size_of(a.input, 2 + d), scales[d]))));
   }
-  return resize(a.input, size, scales, static_cast<int64_t>(method), align_corners);
+  return resize(a.input, size, scales, code_of(method, a.input), align_corners);
 }
 
 template <class Args>
@@ -155,7 +168,7 @@ Tensor resize_gradient(const Args& a, Method method, bool align_corners,
   Floats scales;
   for (const std::optional<double>& factor : factors) scales.push_back(factor.value_or(0));
   return resize_backward(a.grad_output, a.input_size.slice(2, a.input_size.size()), scales,
-                         static_cast<int64_t>(method), align_corners);
+                         code_of(method, a.grad_output), align_corners);
 }
 
 }  // namespace
@@ -184,12 +197,7 @@ TAPER_OP(resize,
       },
   .vjp = {Arg::self, kNothing,
           [](const Args& a, const Back& b) {
-            // With such a scale the layout can decide which pixel is nearest.
-            const bool follows_layout =
-                a.method == static_cast<int64_t>(Method::nearest) &&
-                std::ranges::any_of(a.scales, [](double scale) { return scale != std::floor(scale); });
-            const Tensor grad = follows_layout ? b.grad.contiguous(format_of(a.self)) : b.grad;
-            return resize_backward(grad, last_sizes(a.self, a.size.size()), a.scales, a.method,
+            return resize_backward(b.grad, last_sizes(a.self, a.size.size()), a.scales, a.method,
                                    a.align_corners);
           }},
 };

@@ -384,3 +384,17 @@ def test_threads_add_to_one_gradient_and_have_their_own_mode():
         for thread in threads:
             thread.join()
     assert (w.grad == 400).all()
+
+
+def test_jacobians_and_hessians():
+    def run(torch):
+        functional, (x, y) = torch.autograd.functional, leaves(torch, 2, 3)
+        kept = functional.jacobian(lambda x: x.sin() * x.sum(), x, create_graph=True)
+        return (
+            functional.jacobian(lambda x, y: (x.exp() * y, x.sum(), torch.ones(2)), (x, y)),
+            functional.hessian(lambda x: (x**3).sum(), x),
+            functional.hessian(lambda x, y: (x.tanh() * y).sum(), (x, y)),
+            torch.autograd.grad(kept.sum(), x),
+        )
+
+    assert_same_in_both(run)

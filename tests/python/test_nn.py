@@ -63,6 +63,9 @@ LAYERS = [
         for layer in [
             "Flatten()",
             "PixelShuffle(2)",
+            "ZeroPad2d(2)",
+            "ReflectionPad2d((1, 2, 0, 3))",
+            "ReplicationPad2d(1)",
             "GroupNorm(2, 4)",
             "LayerNorm([5, 6], bias=False)",
             "BatchNorm2d(4, track_running_stats=False)",
@@ -400,6 +403,23 @@ def test_functional_call():
 def test_refusals(call, kind, message):
     with pytest.raises(kind, match=message):
         eval(call, names_for(taper)[0])
+
+
+def test_what_scripts_ask_besides():
+    def run(torch):
+        torch.cuda.manual_seed_all(0)
+        floats = [
+            torch.finfo(getattr(torch, name)) for name in "half bfloat16 float double complex64".split()
+        ]
+        integers = [torch.iinfo(getattr(torch, name)) for name in "uint8 int8 int32 int64".split()]
+        return (
+            [repr((f.bits, f.eps, f.max, f.min, f.tiny, f.resolution, f.dtype)) for f in floats],
+            [repr((i.bits, i.max, i.min)) for i in integers],
+            torch.meshgrid(torch.arange(2), torch.arange(3), indexing="xy"),
+            torch.is_floating_point(torch.arange(2)),
+        )
+
+    assert_same_in_both(run)
 
 
 def test_data_loader():

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from . import _C
-from ._C import Tensor
-from ._support import tensors_in
+from .. import _C
+from .._C import Tensor
+from .._support import tensors_in
 
 __all__ = [
     "Function",
@@ -16,6 +16,7 @@ __all__ = [
     "backward",
     "detect_anomaly",
     "enable_grad",
+    "functional",
     "grad",
     "gradcheck",
     "gradgradcheck",
@@ -270,8 +271,12 @@ def gradcheck(
     atol: float = 1e-5,
     rtol: float = 1e-3,
     raise_exception: bool = True,
+    fast_mode: bool = False,
 ) -> bool:
-    """Compares gradients with finite differences, for the inputs that require grad. Give it float64."""
+    """Compares gradients with finite differences, for the inputs that require grad. Give it float64.
+
+    Every element is checked, whatever `fast_mode` says.
+    """
     return _check(_C._gradcheck, func, inputs, raise_exception, eps, atol, rtol)
 
 
@@ -284,6 +289,10 @@ def gradgradcheck(
     atol: float = 1e-5,
     rtol: float = 1e-3,
     raise_exception: bool = True,
+    fast_mode: bool = False,
 ) -> bool:
     """The same for the gradients of the gradients."""
     return _check(_C._gradgradcheck, func, inputs, raise_exception, eps, atol, rtol, _listed(grad_outputs))
+
+
+from . import functional  # noqa: E402  It is written in the functions above.
