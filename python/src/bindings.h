@@ -79,7 +79,7 @@ PyObject* guarded(Body body) noexcept {
 
 // Lets other Python threads run during work that is large enough to repay it.
 template <class Body>
-auto maybe_unlocked(bool large, Body body) {
+auto maybe_unlocked(bool large, const Body& body) {
   std::optional<nb::gil_scoped_release> unlocked;
   if (large) unlocked.emplace();
   return body();

@@ -72,7 +72,7 @@ class Differentiator {
   }
 
   Joint run(const std::vector<bool>& tracked) && {
-    Joint joint{{.inputs = source_.inputs, .pinned = source_.pinned},
+    Joint joint{{.inputs = source_.inputs, .nodes = {}, .pinned = source_.pinned},
                 source_.inputs.size(),
                 source_.outputs.size(),
                 {}};

@@ -243,10 +243,10 @@ void LazyCompiler::run(FunctionRef<void()> body) {
   try {
     body();
   } catch (...) {
-    Eagerly();
+    const Eagerly caught_up;
     throw;
   }
-  Eagerly();
+  const Eagerly caught_up;
 }
 
 std::shared_ptr<Compiled> LazyCompiler::find(const std::string& key, FunctionRef<Graph()> make) {

@@ -117,7 +117,7 @@ class Splitter {
   Halves split(const std::vector<bool>& again) const {
     const Values kept = saved(again);
     Halves halves{forward(kept),
-                  {.inputs = kept, .outputs = gradients(), .visible_outputs = 0},
+                  {.inputs = kept, .outputs = gradients(), .nodes = {}, .visible_outputs = 0},
                   static_cast<int64_t>(saved_bytes(again))};
     Graph& backward = halves.backward;
     backward.pinned = graph_.pinned;
@@ -178,6 +178,7 @@ class Splitter {
     Graph graph{
       .inputs = {graph_.inputs.begin(), graph_.inputs.begin() + static_cast<ptrdiff_t>(joint_.inputs)},
       .outputs = {graph_.outputs.begin(), graph_.outputs.begin() + static_cast<ptrdiff_t>(joint_.outputs)},
+      .nodes = {},
       .pinned = graph_.pinned,
       .visible_outputs = joint_.outputs};
     for (size_t i = 0; i < is_backward_.size(); ++i) {

@@ -19,7 +19,7 @@ struct Graph {
   int64_t symbol_count() const { return std::ssize(pinned); }
 
   Values inputs = {}, outputs = {};
-  std::vector<Node> nodes = {};
+  std::vector<Node> nodes;
   // By symbol: the value must lie in memory in its example's order, as it did in PyTorch. That makes
   // every later view, reshape and in-place write alias exactly what it aliased there.
   std::vector<bool> pinned = {};

@@ -107,6 +107,14 @@ void for_targets(const Context& c, const Args& a, Body body) {
 TAPER_OP(mse_loss, "aten::mse_loss(Tensor self, Tensor target, int reduction=1) -> Tensor"){
   .tags = Tag::widen_half | Tag::autocast_float,
   .ref = [](const Args& a) { return reduced(square(a.self - a.target), a.reduction); },
+  .vjp = {Arg::self | Arg::target, Arg::self | Arg::target,
+          [](const Args& a, const Back& b) {
+            const Tensor error = a.self - a.target;
+            const Scalar count = a.reduction == 1 ? max_size(numel_of(error), 1) : 1;
+            const Tensor grad = error * (b.grad * calculate(Arithmetic::truediv, 2, count));
+            return std::array{sum_to(grad, a.self),
+                              b.needs(Arg::target) ? sum_to(-grad, a.target) : Tensor()};
+          }},
 };
 
 TAPER_OP(mse_loss_backward,

@@ -32,6 +32,8 @@ DType total_type(const Tensor& t, std::optional<DType> dtype) {
 
 void reduce_into(const Context& c, Step step, const Tensor& t, const Shape& dims, const Tensor& out) {
   if (t.numel() == 0) return copy_into(c, out, wrap(step == Step::mul ? 1 : 0));
+  if (t.numel() == out.numel() && t.dtype() == out.dtype() && t.is_contiguous() && out.is_contiguous())
+    return cpu::convert({pointer(out), t.dtype()}, {pointer(t), t.dtype()}, t.numel());
   const DimSet set = DimSet::or_all(dims, t.dim());
   // The reduced dimensions must lie side by side in memory. If they do not, a copy moves them innermost.
   Shape order = order_of(t);
