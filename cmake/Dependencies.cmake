@@ -19,6 +19,7 @@ taper_find_header(rapidjson/document.h rapidjson-dev)
 taper_find_header(minizip/unzip.h libminizip-dev)
 taper_find_header(CLI/CLI.hpp libcli11-dev)
 taper_find_header(kissfft/kissfft.hh libkissfft-dev)
+taper_find_header(boost/math/special_functions/bessel.hpp libboost-dev)
 
 find_library(TAPER_MINIZIP NAMES libminizip.a minizip)
 if(NOT TAPER_MINIZIP)

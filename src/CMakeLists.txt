@@ -5,6 +5,7 @@ foreach(layer base cpu core ops autograd graph compiler formats runtime nn)
 endforeach()
 set_source_files_properties(${cpu_sources} ops/matmul.cpp PROPERTIES COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
 
+list(APPEND ops_sources ${CMAKE_CURRENT_SOURCE_DIR}/ops/forms.txt)
 # The stamp is the rule's output, so that an edit that changes no schema recompiles one file.
 set(generated_sources ${TAPER_GENERATED}/op_functions.cpp ${TAPER_GENERATED}/op_table.cpp)
 add_custom_command(
@@ -23,7 +24,8 @@ add_dependencies(taper taper_generate)
 target_compile_features(taper PUBLIC cxx_std_20)
 target_include_directories(taper PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<BUILD_INTERFACE:${TAPER_GENERATED}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(taper PRIVATE $<BUILD_INTERFACE:taper_internal> ${TAPER_MINIZIP} ZLIB::ZLIB Threads::Threads)
+target_link_libraries(taper PRIVATE $<BUILD_INTERFACE:taper_internal> ${TAPER_MINIZIP} ZLIB::ZLIB Threads::Threads
+                      ${CMAKE_DL_LIBS})
 # nodelete: the pool's threads run this code until the process ends.
 target_link_options(taper PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
                     -Wl,-Bsymbolic-functions -Wl,-z,nodelete -Wl,--no-undefined)

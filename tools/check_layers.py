@@ -22,7 +22,13 @@ ALLOWED = {
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h"), "base")
-PUBLIC |= {"io.h": "formats", "program.h": "runtime", "taper.h": "nn"}
+PUBLIC |= {
+    "io.h": "formats",
+    "program.h": "runtime",
+    "taper.h": "nn",
+    "flops.h": "graph",
+    "library.h": "autograd",
+}
 PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "optim.h": "nn", "data.h": "nn"}
 
 

@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev libminizip-dev
-  zlib1g-dev libcli11-dev libkissfft-dev)
+  zlib1g-dev libcli11-dev libkissfft-dev libboost-dev)
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
@@ -39,7 +39,7 @@ use_oracle() {
 
 # Builds the library, the command, the Python module and the C++ tests in build/.
 build_everything() {
-  install_packages "${BUILD_PACKAGES[@]}" libgtest-dev
+  install_packages "${BUILD_PACKAGES[@]}" libgtest-dev libopenblas0-pthread
   use_oracle
   [[ -f build/CMakeCache.txt ]] || export CMAKE_GENERATOR=Ninja
   cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${CI:-OFF}" \

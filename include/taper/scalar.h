@@ -3,10 +3,12 @@
 
 #include <taper/shape.h>
 
+#include <complex>
 #include <concepts>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace taper {
 namespace detail {
@@ -48,7 +50,7 @@ class Size {
 
 using SizeList = detail::SmallVector<Size>;
 
-// A bool, an integer or a float, which remembers its kind: 2 and 2.0 promote differently.
+// A bool, an integer, a float or a complex number, which remembers its kind: 2 and 2.0 promote differently.
 class Scalar {
  public:
   Scalar() = default;
@@ -63,21 +65,28 @@ class Scalar {
       whole_ = static_cast<int64_t>(value);
     }
   }
+  template <class T>
+  Scalar(std::complex<T> value) : real_(value.real()), imaginary_(value.imag()), kind_(Kind::complex) {}
   Scalar(Size size) : whole_(size.example_()), symbol_(size.id_()) {}
 
   bool is_bool() const { return kind_ == Kind::boolean; }
   bool is_integer() const { return kind_ == Kind::integer; }
   bool is_floating_point() const { return kind_ == Kind::floating; }
+  bool is_complex() const { return kind_ == Kind::complex; }
 
-  // A float that no integer can hold is an error.
+  // A float that no integer can hold is an error, and so is losing an imaginary part.
   template <class T>
   T to() const {
     if (symbol_ != detail::kNoSymbol) detail::throw_undecided();
-    if (kind_ != Kind::floating) return static_cast<T>(whole_);
-    if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>)
+    if (kind_ < Kind::floating) return static_cast<T>(whole_);
+    if constexpr (std::is_same_v<T, bool>)
+      return real_ != 0 || imaginary_ != 0;
+    else if constexpr (std::is_integral_v<T>)
       return static_cast<T>(truncated());
+    else if constexpr (std::is_floating_point_v<T>)
+      return static_cast<T>(imaginary_ == 0 ? real_ : real_part());
     else
-      return static_cast<T>(real_);
+      return T(real_, imaginary_);
   }
 
   Scalar with_id_(detail::Symbol symbol) const {
@@ -89,14 +98,16 @@ class Scalar {
   detail::Symbol id_() const { return symbol_; }
 
  private:
-  enum class Kind : uint8_t { boolean, integer, floating };
+  enum class Kind : uint8_t { boolean, integer, floating, complex };
 
   int64_t truncated() const;
+  double real_part() const;
 
   union {
     int64_t whole_ = 0;
     double real_;
   };
+  double imaginary_ = 0;
   detail::Symbol symbol_ = detail::kNoSymbol;
   Kind kind_ = Kind::integer;
 };
@@ -119,6 +130,12 @@ struct Flag {
   Flag(B on) : value(on) {}
   operator bool() const { return value; }
   bool value;
+};
+
+// A string that a literal 0 does not convert to, so that linalg_norm(x, 0) has one meaning.
+struct Text : std::string_view {
+  template <std::convertible_to<std::string_view> S>
+  Text(const S& text) : std::string_view(text) {}
 };
 
 struct MaybeFlag : std::optional<bool> {

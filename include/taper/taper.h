@@ -4,8 +4,10 @@
 #include <taper/autograd.h>
 #include <taper/compile.h>
 #include <taper/data.h>
+#include <taper/flops.h>
 #include <taper/indexing.h>
 #include <taper/io.h>
+#include <taper/library.h>
 #include <taper/nn.h>
 #include <taper/ops.h>
 #include <taper/optim.h>

@@ -212,6 +212,8 @@ struct Term {
   template <class T>
     requires std::is_arithmetic_v<T>
   Term(T value) : Term(Scalar(value)) {}
+  template <class T>
+  Term(std::complex<T> value) : Term(Scalar(value)) {}
   Tensor tensor;
 };
 

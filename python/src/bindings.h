@@ -16,6 +16,7 @@ void bind_operators(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_autograd(nb::module_& module);
+void bind_library(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 void bind_testing(nb::module_& module);

@@ -98,6 +98,7 @@ NB_MODULE(_C, module) {
   bind_program(module);
   bind_files(module);
   bind_autograd(module);
+  bind_library(module);
   bind_layers(module);
   bind_optimizers(module);
   bind_testing(module);

@@ -2,6 +2,8 @@
 #include <Python.h>  // Before structmember.h, which needs it up to Python 3.11.
 #include <structmember.h>
 
+#include <deque>
+
 #include "bindings.h"
 #include "core/bind.h"
 
@@ -46,11 +48,31 @@ bool rename_arguments(const Op& op, std::vector<Argument>& arguments) {
   return renamed;
 }
 
+// `out` holds the tensors to write, whatever the schema calls them.
+bool try_out_form(const Op& op, std::vector<Argument> arguments, Match match, Values& bound) {
+  const auto given = std::ranges::find(arguments, "out", &Argument::name);
+  const Value out = given->value;
+  const auto is_target = [](const Parameter& p) { return p.keyword_only && p.written; };
+  const auto count = std::ranges::count_if(op.parameters, is_target);
+  if (count == 0 || (count > 1 && (!out.is<TensorList>() || std::ssize(out.get<TensorList>()) != count)))
+    return false;
+  arguments.erase(given);
+  for (size_t next = 0; const Parameter& p : op.parameters.last(count))
+    arguments.push_back({p.name, count > 1 ? Value(out.get<TensorList>()[next++]) : out});
+  return try_bind(op, arguments, match, bound);
+}
+
 const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& arguments, Values& bound) {
+  const bool has_names = !arguments.empty() && !arguments.back().name.empty();
+  const bool has_out = has_names && std::ranges::count(arguments, "out", &Argument::name) > 0;
+  const size_t defaults = ops[0]->name.find('.') == std::string_view::npos ? 1 : 0;
   for (const Match match : {Match::exact, Match::convert}) {
-    // Backwards, since an overload on tensors sorts after the one on numbers, and is the commoner.
-    for (size_t i = ops.size(); i-- > 0;) {
-      if (try_bind(*ops[i], arguments, match, bound)) return *ops[i];
+    // The default overload, and then backwards, since one on tensors sorts after the one on numbers and is
+    // the commoner.
+    for (size_t i = 0; i < ops.size(); ++i) {
+      const Op& op = *ops[i < defaults ? 0 : ops.size() - 1 - i + defaults];
+      if (has_out && try_out_form(op, arguments, match, bound)) return op;
+      if ((has_names || !op.is_out_form()) && try_bind(op, arguments, match, bound)) return op;
     }
   }
   for (const Op* op : ops) {
@@ -63,7 +85,9 @@ const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& argumen
   given.reserve(arguments.size());
   for (const auto& [name, value] : arguments)
     given.push_back(name.empty() ? value.kind() : format("{}={}", name, value.kind()));
-  for (const Op* op : ops) schemas.push_back(op->schema);
+  for (const Op* op : ops) {
+    if (has_out == op->is_out_form() || ops.size() == 1) schemas.push_back(op->schema);
+  }
   fail_type("no overload takes ({}). There are:\n  {}", join(given), join(schemas, "\n  "));
 }
 
@@ -83,6 +107,7 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
         requires_grad = static_cast<bool>(nb::bool_(args[i]));
         continue;
       }
+      if (args[i] == Py_None && std::string_view(name) == "out") continue;
       arguments.push_back({name, to_value(args[i])});
       for_tensors(arguments.back().value, [&](const Tensor& t) { elements += t.numel(); });
     }
@@ -92,7 +117,8 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
     maybe_unlocked(elements > Context::kGrain && !op.has(Tag::changes_shape),
                    [&] { call(op, bound, results); });
     if (requires_grad) results.at(0).get<Tensor>().requires_grad_();
-    if (results.size() < 2 || op.schema.find("values,") == std::string_view::npos) return to_python(results);
+    if (results.size() < 2 || op.schema.ends_with("Tensor)") || op.schema.ends_with("))"))
+      return to_python(results);
     return support("result_type")(to_str(op.schema))(*to_python(results));
   });
 }
@@ -139,11 +165,9 @@ nb::object make_type() {
 
 std::string_view function_of(const Op& op) { return op.name.substr(0, op.name.find('.')); }
 
-}  // namespace
-
-void bind_operators(nb::module_& module) {
-  const nb::object type = make_type();
-  module.attr("Operator") = type;
+// From "aten::add" to a callable for all its overloads, which holds each one as an attribute. `ops` must
+// last.
+nb::dict functions_of(nb::handle type, std::span<const Op* const> ops) {
   const auto make = [&](const Op* const* first, size_t count) {
     nb::object object = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
     auto& callable = *reinterpret_cast<Callable*>(object.ptr());
@@ -152,26 +176,37 @@ void bind_operators(nb::module_& module) {
     callable.count = count;
     return object;
   };
-  // "aten::add" to a callable for all its overloads, which holds each one as an attribute.
   const nb::dict functions;
-  nb::list methods;
-  const std::span<const Op* const> ops = all_ops();
   for (size_t first = 0, end = 0; first < ops.size(); first = end) {
     const std::string_view name = function_of(*ops[first]);
     while (end < ops.size() && function_of(*ops[end]) == name) ++end;
     const nb::object function = make(&ops[first], end - first);
-    bool is_method = false;
-    for (size_t i = first; i < end; ++i) {
+    for (size_t i = first; i < end; ++i)
       nb::setattr(function, to_str(ops[i]->name == name ? "default" : ops[i]->name.substr(name.size() + 1)),
                   make(&ops[i], 1));
-      is_method =
-          is_method || (ops[i]->parameters[0].name == "self" && ops[i]->parameters[0].type == Type::tensor);
-    }
     functions[to_str(name)] = function;
-    if (is_method) methods.append(to_str(name));
   }
-  module.attr("functions") = functions;
+  return functions;
+}
+
+}  // namespace
+
+void bind_operators(nb::module_& module) {
+  const nb::object type = make_type();
+  module.attr("Operator") = type;
+  module.attr("functions") = functions_of(type, all_ops());
+  nb::set methods;
+  for (const Op* op : all_ops()) {
+    if (op->parameters[0].name == "self" && op->parameters[0].type == Type::tensor)
+      methods.add(to_str(function_of(*op)));
+  }
   module.attr("methods") = methods;
+  module.def("_added_functions", [type = nb::handle(type)] {
+    static std::deque<std::vector<const Op*>>
+        lists;  // One for each state of the table, as callables point into them.
+    if (std::vector ops = added_ops(); lists.empty() || lists.back() != ops) lists.push_back(std::move(ops));
+    return functions_of(type, lists.back());
+  });
 }
 
 }  // namespace taper::python

@@ -1,4 +1,5 @@
 // Python's objects as Values, and back.
+#include <nanobind/stl/complex.h>
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
@@ -26,7 +27,8 @@ std::optional<Value> from_sequence(nb::handle sequence) {
       tensors.push_back(value->as<Tensor>());
     } else if (value && value->is<Scalar>()) {
       floats.push_back(value->as<double>());
-      if (!value->get<Scalar>().is_floating_point()) sizes.push_back(value->as<Size>());
+      if (!value->get<Scalar>().is_floating_point() && !value->get<Scalar>().is_complex())
+        sizes.push_back(value->as<Size>());
     } else {
       return std::nullopt;
     }
@@ -50,6 +52,7 @@ std::optional<Value> try_value(nb::handle object) {
   if (PyBool_Check(o)) return Value(o == Py_True);
   if (PyLong_Check(o)) return Value(integer(object));
   if (PyFloat_Check(o)) return Value(PyFloat_AsDouble(o));
+  if (PyComplex_Check(o)) return Value(Scalar(Complex(PyComplex_RealAsDouble(o), PyComplex_ImagAsDouble(o))));
   if (PyList_Check(o) || PyTuple_Check(o)) return from_sequence(object);
   if (PyUnicode_Check(o)) {
     Py_ssize_t size = 0;
@@ -64,7 +67,9 @@ std::optional<Value> try_value(nb::handle object) {
     return value;
   if (!nb::hasattr(object, "__array_interface__") || !nb::hasattr(object, "item")) return std::nullopt;
   const nb::object number = object.attr("item")();  // Of a NumPy scalar.
-  return PyLong_Check(number.ptr()) || PyFloat_Check(number.ptr()) ? try_value(number) : std::nullopt;
+  return PyLong_Check(number.ptr()) || PyFloat_Check(number.ptr()) || PyComplex_Check(number.ptr())
+             ? try_value(number)
+             : std::nullopt;
 }
 
 Value to_value(nb::handle object) {
@@ -78,6 +83,7 @@ nb::object to_python(const Value& value) {
   if (value.is<std::string>()) return to_str(value.get<std::string>());
   if (value.is<Scalar>()) {
     const auto& number = value.get<Scalar>();
+    if (number.is_complex()) return nb::cast(number.to<Complex>());
     return number.is_bool()      ? nb::cast(number.to<bool>())
            : number.is_integer() ? nb::cast(number.to<int64_t>())
                                  : nb::cast(number.to<double>());
@@ -87,6 +93,12 @@ nb::object to_python(const Value& value) {
     for (const int64_t size : value.as<Shape>()) list.append(size);
     return nb::tuple(list);
   }
+  if (value.is<Floats>()) {
+    for (const double number : value.get<Floats>()) list.append(number);
+    return list;
+  }
+  if (value.is<DType>()) return nb::cast(value.get<DType>());
+  if (value.is<Device>()) return to_str(to_string(value.get<Device>()));
   if (!value.is<TensorList>()) return nb::none();
   for (const Tensor& tensor : value.get<TensorList>()) list.append(to_python(tensor));
   return list;

@@ -14,7 +14,7 @@ _Bool: TypeAlias = bool
 _Int: TypeAlias = int
 _Float: TypeAlias = float
 _DType: TypeAlias = dtype
-_Term: TypeAlias = Tensor | float
+_Term: TypeAlias = Tensor | complex
 
 class Error(RuntimeError): ...
 
@@ -68,7 +68,7 @@ class Operator:
     def __getattr__(self, overload: str) -> Operator: ...
 
 functions: dict[str, Operator]
-methods: list[str]
+methods: set[str]
 
 @final
 class Tensor(_Methods):
@@ -111,6 +111,10 @@ class Tensor(_Methods):
     def T(self) -> Tensor: ...
     @property
     def mT(self) -> Tensor: ...
+    @property
+    def mH(self) -> Tensor: ...
+    @property
+    def H(self) -> Tensor: ...
     @property
     def real(self) -> Tensor: ...
     @property

@@ -39,6 +39,7 @@ from ._tensor import LongTensor as LongTensor
 from ._tensor import as_tensor as as_tensor
 from ._tensor import is_tensor as is_tensor
 from ._tensor import tensor as tensor
+from ._tensor import unique as unique
 from .autograd import enable_grad as enable_grad
 from .autograd import inference_mode as inference_mode
 from .autograd import no_grad as no_grad
@@ -47,14 +48,18 @@ from .autograd import set_grad_enabled as set_grad_enabled
 if _TYPE_CHECKING:
     from . import cuda as cuda
     from . import export as export
+    from . import fft as fft
     from . import func as func
+    from . import library as library
+    from . import linalg as linalg
     from . import nn as nn
     from . import optim as optim
+    from . import special as special
     from . import utils as utils
     from ._compile import compile as compile
     from ._operators import *  # noqa: F403
 else:
-    globals().update(_support.public_functions())
+    globals().update(_support.public_functions(), stft=_tensor.stft)
     __getattr__ = _support.import_on_first_use
 
 _tensor.add_methods()
@@ -76,8 +81,8 @@ float16 = half = dtype.float16
 bfloat16 = dtype.bfloat16
 float32 = float = dtype.float32
 float64 = double = dtype.float64
-complex64 = dtype.complex64
-complex128 = dtype.complex128
+complex64 = cfloat = dtype.complex64
+complex128 = cdouble = dtype.complex128
 strided = layout.strided
 contiguous_format = memory_format.contiguous_format
 preserve_format = memory_format.preserve_format

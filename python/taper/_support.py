@@ -12,7 +12,7 @@ from typing import Any
 
 from . import _C
 
-_LOOSE = {"einsum": 1, "meshgrid": 0, "broadcast_tensors": 0}
+_LOOSE = {"einsum": 1} | dict.fromkeys(("meshgrid", "broadcast_tensors", "block_diag", "cartesian_prod"), 0)
 
 
 def _with_loose_tensors(name: str, place: int) -> Any:
@@ -37,11 +37,20 @@ def public_functions() -> dict[str, Any]:
     } | {name: _with_loose_tensors(name, place) for name, place in _LOOSE.items()}
 
 
+def family(prefix: str) -> dict[str, _C.Operator]:
+    """Such as `svd` for "linalg"."""
+    return {
+        name.partition("_")[2]: function
+        for name, function in _C.functions.items()
+        if name.partition("::")[2].startswith(f"{prefix}_")
+    }
+
+
 def import_on_first_use(name: str) -> Any:
     """A program that only runs a model does not wait for these."""
     if name == "compile":
         return importlib.import_module("taper._compile").compile
-    if name not in ("cuda", "export", "func", "nn", "optim", "utils"):
+    if name not in ("cuda", "export", "fft", "func", "library", "linalg", "nn", "optim", "special", "utils"):
         raise AttributeError(f"module 'taper' has no attribute {name!r}")
     return importlib.import_module(f"taper.{name}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -73,6 +74,31 @@ def is_tensor(obj: object) -> bool:
     return isinstance(obj, Tensor)
 
 
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct values or slices in order, and then what else is asked for."""
+    flags = (sorted, return_inverse, return_counts)
+    results = aten._unique2(input, *flags) if dim is None else aten.unique_dim(input, dim, *flags)
+    wanted = tuple(itertools.compress(results, (True, return_inverse, return_counts)))
+    return wanted if len(wanted) > 1 else wanted[0]
+
+
+def stft(*args: Any, **kwargs: Any) -> Any:
+    """As in PyTorch, the function centres its frames unless told not to, though the operator does not."""
+    try:
+        return aten.stft.center(*args, **kwargs)
+    except TypeError:
+        return aten.stft(*args, **kwargs)
+
+
+vars(stft).update(vars(aten.stft))
+
+
 def _backward(
     self: Tensor,
     gradient: Tensor | None = None,
@@ -128,10 +154,14 @@ def add_methods() -> None:
     }
     casts = {"bool": dtype.bool, "int": dtype.int32, "long": dtype.int64, "half": dtype.float16}
     casts |= {"bfloat16": dtype.bfloat16, "float": dtype.float32, "double": dtype.float64}
+    casts |= {"cfloat": dtype.complex64, "cdouble": dtype.complex128}
     members |= {name: _caster(target) for name, target in casts.items()}
-    members |= {name: property(getattr(aten, name)) for name in ("mT", "real", "imag")}
+    members |= {name: property(getattr(aten, name)) for name in ("mT", "mH", "real", "imag")}
     members |= {
         "T": property(aten.numpy_T),
+        "H": property(aten.matrix_H),
+        "unique": unique,
+        "stft": stft,
         "to": _to,
         "where": lambda self, condition, other: aten.where(condition, self, other),
         "__array__": _to_array,
@@ -151,9 +181,11 @@ def add_methods() -> None:
         "__bool__": aten.is_nonzero,
         "__int__": lambda self: int(self.item()),
         "__float__": lambda self: float(self.item()),
+        "__complex__": lambda self: complex(self.item()),
         "__index__": lambda self: operator.index(self.item()),
         "__format__": lambda self, spec: format(self.item(), spec) if spec else repr(self),
         "__neg__": aten.neg,
+        "__pos__": aten.positive,
         "__abs__": aten.abs,
         "__invert__": aten.bitwise_not,
         "__pow__": aten.pow,

@@ -1,4 +1,7 @@
-"""Every operator by its ATen name: `aten.add.Tensor(a, b)`, or `aten.add(a, b)` for any overload."""
+"""Every operator by its name: `aten.add.Tensor(a, b)`, or `aten.add(a, b)` for any overload.
+
+Beside `aten` are `torchvision`, and the namespaces of the operators that users define.
+"""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -6,8 +9,8 @@ from . import _C
 
 
 class _Namespace:
-    def __init__(self, prefix: str) -> None:
-        for name, function in _C.functions.items():
+    def __init__(self, prefix: str, functions: dict[str, _C.Operator]) -> None:
+        for name, function in functions.items():
             if name.startswith(prefix):
                 setattr(self, name.removeprefix(prefix), function)
 
@@ -17,4 +20,12 @@ class _Namespace:
             raise AttributeError(name)
 
 
-aten = _Namespace("aten::")
+aten = _Namespace("aten::", _C.functions)
+torchvision = _Namespace("torchvision::", _C.functions)
+
+
+def __getattr__(name: str) -> _Namespace:
+    namespace = _Namespace(f"{name}::", _C._added_functions())
+    if not vars(namespace):
+        raise AttributeError(f"no operator is defined in the namespace {name!r}")
+    return namespace

@@ -57,6 +57,8 @@ class OperatorBackward : public Backward {
       bits.push_back(bit);
       if ((reads_ & bit) != 0 && !is_wrapped(t)) t = saved++->unpack(self);
     });
+    const auto is_on_meta = [](const Tensor& t) { return is_meta(t) && t.impl_().symbol == kNoSymbol; };
+    const Scoped without_data(shapes_only, Mode::only_observers() && std::ranges::any_of(grads, is_on_meta));
     TensorList results = outputs;
     for (size_t i = 0; saved != saved_.end(); ++i) results[i] = saved++->unpack(self);
     if (!grads[0].defined() && outputs[0].defined() && op_.returns != Returns::tensors)
@@ -162,6 +164,7 @@ std::shared_ptr<Backward> make_operator_step(const Op& op, std::span<const Value
 }
 
 void call_tracked(const Op& op, std::span<const Value> arguments, Values& results) {
+  if (op.custom) return call_as(op, [&] { op.custom(op, arguments, results); });
   const bool writes = op.parameters[0].written;
   if (op.has(Tag::no_gradient) && writes) {
     const auto& target = arguments[0].get<Tensor>();
@@ -169,11 +172,12 @@ void call_tracked(const Op& op, std::span<const Value> arguments, Values& result
     set_history(target, {});
     return results.push_back(target);
   }
-  if (op.returns == Returns::scalar || op.returns == Returns::nothing || op.has(Tag::no_gradient))
+  if (op.returns == Returns::scalar || (op.returns == Returns::nothing && !op.functional) ||
+      op.has(Tag::no_gradient))
     return call_below(op, arguments, results);
   if (!op.has_gradient() && op.functional && !op.has(Tag::random)) {
     const Value& target = writes ? arguments[0] : arguments.back();
-    const Scoped overwriting(doomed, storage_of(target.get<Tensor>()));
+    const Scoped overwriting(doomed, target.is<Tensor>() ? storage_of(target.get<Tensor>()) : nullptr);
     return call_as(op, [&] { call_functional_form(op, arguments, results); });
   }
   if (!op.has_gradient() && op.rules->has_ref) return call_ref(op, arguments, results);

@@ -11,6 +11,8 @@
 
 namespace taper::detail {
 
+using Complex = std::complex<double>;
+
 inline constexpr int kDTypeCount = static_cast<int>(DType::complex128) + 1;
 
 constexpr bool is_half(DType t) { return t == DType::float16 || t == DType::bfloat16; }
@@ -30,6 +32,11 @@ void with_real_type(DType compute, Body&& body) {
   if (compute == DType::float32) return body(float{});
   if (compute == DType::float64) return body(double{});
   body(int64_t{});
+}
+
+template <class Body>
+void with_compute_type(DType compute, Body&& body) {
+  is_complex(compute) ? body(Complex{}) : with_real_type(compute, body);
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0 ? 1 : 0); }

@@ -7,12 +7,13 @@
 #include <chrono>
 #include <cmath>
 
+#include <taper/flops.h>
+
 #include "base/machine.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "formats/json.h"
 #include "formats/tensor_files.h"
-#include "graph/cost.h"
 #include "runtime/instance.h"
 
 namespace taper::cli {

@@ -21,7 +21,7 @@ void fold_constants(Graph& graph) {
   const auto is_visible = [&](const Value& v) { return rewriter.aliases().has_visible_layout(v); };
   rewriter.run([&](Node& node) {
     if (!std::ranges::all_of(node.inputs, is_constant) || node.op->has(Tag::random) || writes(node) ||
-        node.op == &op_pack_weight::op || std::ranges::any_of(node.outputs, is_visible) ||
+        node.op == &op_pack_weight::op || node.op->custom || std::ranges::any_of(node.outputs, is_visible) ||
         (!may_alias(*node.op) && bytes_of(node.outputs) > bytes_of(node.inputs) + kMaxGrowth))
       return false;
     Values results;

@@ -8,9 +8,11 @@ bool is_alike(const Value& planned, const Value& given) {
     const auto& a = planned.get<Scalar>();
     const auto& b = given.get<Scalar>();
     const auto bits = [](const Scalar& s) {
-      return s.is_floating_point() ? std::bit_cast<int64_t>(s.to<double>()) : s.to<int64_t>();
+      using Bits = std::array<int64_t, 2>;
+      return s.is_integer() ? Bits{s.to<int64_t>()} : std::bit_cast<Bits>(s.to<Complex>());
     };
-    return a.is_bool() == b.is_bool() && a.is_integer() == b.is_integer() && bits(a) == bits(b);
+    return a.is_bool() == b.is_bool() && a.is_integer() == b.is_integer() &&
+           a.is_complex() == b.is_complex() && bits(a) == bits(b);
   }
   if (!planned.is<Tensor>() || !given.is<Tensor>()) return planned.is_none() && given.is_none();
   const TensorImpl& a = planned.get<Tensor>().impl_();

@@ -19,6 +19,35 @@ bool coerce_number(Type type, Value& v, Match match) {
   return true;
 }
 
+// `refuse` takes a message's pattern and subject.
+template <class Refuse>
+bool bind_or(const Op& op, std::span<const Argument> arguments, Match match, Values& bound, Refuse refuse) {
+  const auto count = static_cast<int>(op.parameters.size());
+  bound.resize(count);
+  uint64_t given = 0;
+  int position = 0;
+  for (const auto& [name, value] : arguments) {
+    const int i = name.empty() ? position++ : op.find(name);
+    if (i < 0) return refuse("there is no argument '{}'", name);
+    if (i >= count || (name.empty() && op.parameters[i].keyword_only))
+      return refuse("there are only {} positional arguments", i);
+    const Parameter& p = op.parameters[i];
+    if ((given >> i & 1) != 0) return refuse("argument '{}' is given twice", p.name);
+    given |= uint64_t{1} << i;
+    bound[i] = value;
+    if (!coerce(p, bound[i], match)) return refuse("argument '{}' cannot be {}", p.name, value.kind());
+  }
+  for (int i = 0; i < count; ++i) {
+    if ((given >> i & 1) != 0) continue;
+    const Parameter& p = op.parameters[i];
+    if (!p.default_value && !p.constant) return refuse("argument '{}' is missing", p.name);
+    bound[i] = p.constant ? *p.constant : p.default_value();
+  }
+  return true;
+}
+
+}  // namespace
+
 bool coerce(const Parameter& p, Value& v, Match match) {
   if (v.is_none()) return p.optional && p.type != Type::tensors;
   switch (p.type) {
@@ -59,34 +88,6 @@ bool coerce(const Parameter& p, Value& v, Match match) {
       return coerce_number(p.type, v, match);
   }
 }
-
-// `refuse` takes a message's pattern and subject.
-template <class Refuse>
-bool bind_or(const Op& op, std::span<const Argument> arguments, Match match, Values& bound, Refuse refuse) {
-  const auto count = static_cast<int>(op.parameters.size());
-  bound.resize(count);
-  uint64_t given = 0;
-  int position = 0;
-  for (const auto& [name, value] : arguments) {
-    const int i = name.empty() ? position++ : op.find(name);
-    if (i < 0) return refuse("there is no argument '{}'", name);
-    if (i >= count || (name.empty() && op.parameters[i].keyword_only))
-      return refuse("there are only {} positional arguments", i);
-    const Parameter& p = op.parameters[i];
-    if ((given >> i & 1) != 0) return refuse("argument '{}' is given twice", p.name);
-    given |= uint64_t{1} << i;
-    bound[i] = value;
-    if (!coerce(p, bound[i], match)) return refuse("argument '{}' cannot be {}", p.name, value.kind());
-  }
-  for (int i = 0; i < count; ++i) {
-    if ((given >> i & 1) != 0) continue;
-    if (!op.parameters[i].default_value) return refuse("argument '{}' is missing", op.parameters[i].name);
-    bound[i] = op.parameters[i].default_value();
-  }
-  return true;
-}
-
-}  // namespace
 
 bool try_bind(const Op& op, std::span<const Argument> arguments, Match match, Values& bound) {
   return bind_or(op, arguments, match, bound, [](const auto&...) { return false; });

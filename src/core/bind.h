@@ -19,4 +19,7 @@ bool try_bind(const Op& op, std::span<const Argument> arguments, Match match, Va
 // The same, with an error that says what is wrong.
 Values bind_arguments(const Op& op, std::span<const Argument> arguments);
 
+// Gives a value the parameter's type, if it can have that.
+bool coerce(const Parameter& p, Value& v, Match match);
+
 }  // namespace taper::detail

@@ -4,6 +4,8 @@
 #include <taper/ops.h>
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "core/promotion.h"
 
@@ -41,11 +43,26 @@ Tensor take_view(const Geometry& geometry, const Op& op) {
 template <class Result>
 constexpr bool kIsTuple = !std::is_same_v<typename Rules<Result>::Specs, Spec>;
 
+// The operators that users have registered, which every thread and every load must see.
+constinit std::mutex added_mutex;
+std::map<std::string_view, const Op*>& added_by_name() {
+  static std::map<std::string_view, const Op*> ops;
+  return ops;
+}
+
+template <class Result>
+Result run_ref(const Op& op, const AnyArgs& args) {
+  const auto ref = static_cast<const Rules<Result>&>(*op.rules).ref;
+  if (!args.meta || !Mode::only_observers()) return ref(args);
+  const Scoped without_data(shapes_only, true);
+  return ref(args);
+}
+
 template <class Result>
 Result run_rules(const Op& op, const AnyArgs& args) {
   const auto& rules = static_cast<const Rules<Result>&>(*op.rules);
   check(!args.meta || !op.has(Tag::data_dependent), "the result depends on data, and a meta tensor has none");
-  if (!rules.has_kernel || (rules.accepts && !rules.accepts(args))) return rules.ref(args);
+  if (!rules.has_kernel || (rules.accepts && !rules.accepts(args))) return run_ref<Result>(op, args);
   if constexpr (std::is_same_v<Result, Tensor>) {
     if (rules.map) return rules.run_map(rules.map(args), args.meta);
     if (rules.view) return take_view(rules.view(args), op);
@@ -53,15 +70,16 @@ Result run_rules(const Op& op, const AnyArgs& args) {
   if constexpr (std::is_same_v<Result, Tensor> || kIsTuple<Result>) {
     if (rules.meta) {
       auto specs = rules.meta(args);
+      const bool meta = args.meta || (op.parameters[0].type > Type::tensors && shapes_only);
       Result out;
       bool has_elements = false;
       if constexpr (kIsTuple<Result>) {
         for (size_t i = 0; i < out.size(); ++i)
-          has_elements |= (out[i] = allocate(std::move(specs[i]), args.meta)).numel() > 0;
+          has_elements |= (out[i] = allocate(std::move(specs[i]), meta)).numel() > 0;
       } else {
-        has_elements = (out = allocate(std::move(specs), args.meta)).numel() > 0;
+        has_elements = (out = allocate(std::move(specs), meta)).numel() > 0;
       }
-      if (has_elements && !args.meta && rules.cpu) rules.cpu(Context(), args, out);
+      if (has_elements && !meta && rules.cpu) rules.cpu(Context(), args, out);
       return out;
     }
   }
@@ -70,9 +88,7 @@ Result run_rules(const Op& op, const AnyArgs& args) {
 
 template <class Result>
 void run_into(const Op& op, const AnyArgs& args, bool use_ref, Values& results) {
-  const auto run = [&] {
-    return use_ref ? static_cast<const Rules<Result>&>(*op.rules).ref(args) : run_rules<Result>(op, args);
-  };
+  const auto run = [&] { return use_ref ? run_ref<Result>(op, args) : run_rules<Result>(op, args); };
   if constexpr (std::is_void_v<Result>) {
     run();
   } else if constexpr (kIsTuple<Result>) {
@@ -80,6 +96,14 @@ void run_into(const Op& op, const AnyArgs& args, bool use_ref, Values& results) 
   } else {
     results.emplace_back(run());
   }
+}
+
+// In C++ the tensor is the first of the list.
+void run_into_pair(const Op& op, const AnyArgs& args, bool use_ref, Values& results) {
+  run_into<TensorList>(op, args, use_ref, results);
+  const TensorList all = results.back().get<TensorList>();
+  results.back() = all[0];
+  results.emplace_back(TensorList(all.begin() + 1, all.end()));
 }
 
 template <class Result>
@@ -107,35 +131,12 @@ void run_unboxed(const Op& op, std::span<const Value> arguments, Route route, Va
                                run_into<std::array<Tensor, 4>>,
                                run_into<std::array<Tensor, 5>>,
                                run_into<TensorList>,
+                               run_into_pair,
                                run_into<Scalar>};
   op.unbox(arguments.data(), [&](const AnyArgs& args) {
     const_cast<AnyArgs&>(args).meta |= route.meta;  // The unboxer's own local.
     kRun[static_cast<int>(op.returns)](op, args, route.use_ref, results);
   });
-}
-
-// A pointwise operator whose result has the shape and type of `self` writes it there directly.
-bool run_in_place(const Op& op, std::span<const Value> arguments, Values& results) {
-  const AnyRules& rules = *op.functional->rules;
-  if (!rules.map || !op.parameters[0].written || Mode::current || (grad_enabled && is_tracked(arguments)))
-    return false;
-  const size_t before = results.size();
-  const auto& target = arguments[0].get<Tensor>();
-  op.functional->unbox(arguments.data(), [&](const AnyArgs& args) {
-    if (args.meta || target.numel() == 0 || (rules.accepts && !rules.accepts(args))) return;
-    const Map map = rules.map(args);
-    const Tensor result = rules.run_map(map, true);
-    const auto is_safe = [&](const Tensor* t) {
-      return !t || is_same(*t, target) || !may_overlap(*t, target);
-    };
-    if (result.shape() != target.shape() || result.dtype() != target.dtype() || is_integral(target.dtype()) ||
-        !is_dense(target) || !std::ranges::all_of(map.operands, is_safe))
-      return;
-    begin_write(target);
-    rules.fill_map(Context(), map, target);
-    results.emplace_back(target);
-  });
-  return results.size() > before;
 }
 
 void run_widened(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
@@ -157,6 +158,8 @@ void run_widened(const Op& op, std::span<const Value> arguments, Route route, Va
 void run(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
   on_behalf_of(op, [&] {
     if (op.is_derived()) return call_functional_form(op, arguments, results);
+    check(!op.custom || !route.meta, "the result depends on data, and a meta tensor has none");
+    if (op.custom) return op.custom(op, arguments, results);
     op.has(Tag::widen_half) ? run_widened(op, arguments, route, results)
                             : run_unboxed(op, arguments, route, results);
   });
@@ -165,6 +168,7 @@ void run(const Op& op, std::span<const Value> arguments, Route route, Values& re
 }  // namespace
 
 constinit thread_local Mode* Mode::current = nullptr;
+constinit thread_local bool shapes_only = false;
 
 void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& results) {
   const ModeSwitch on(this);
@@ -190,7 +194,21 @@ int Op::find(std::string_view parameter) const {
 const Op* find_op(std::string_view name) {
   const auto ops = all_ops();
   const auto found = std::ranges::lower_bound(ops, name, {}, &Op::name);
-  return found != ops.end() && (*found)->name == name ? *found : nullptr;
+  if (found != ops.end() && (*found)->name == name) return *found;
+  const std::lock_guard lock(added_mutex);
+  return added_by_name().contains(name) ? added_by_name()[name] : nullptr;
+}
+
+void add_op(const Op& op) {
+  const std::lock_guard lock(added_mutex);
+  added_by_name().emplace(op.name, &op);
+}
+
+std::vector<const Op*> added_ops() {
+  const std::lock_guard lock(added_mutex);
+  std::vector<const Op*> ops;
+  for (const auto& [name, op] : added_by_name()) ops.push_back(op);
+  return ops;
 }
 
 bool is_meta(const TensorList& tensors) {
@@ -199,7 +217,7 @@ bool is_meta(const TensorList& tensors) {
 
 void call(const Op& op, std::span<const Value> arguments, Values& results) {
   Mode* mode = Mode::current;
-  if (grad_enabled && (!mode || mode->place_ == Mode::Place::below_autograd) && is_tracked(arguments))
+  if (grad_enabled && (!mode || mode->place_ <= Mode::Place::below_autograd) && is_tracked(arguments))
     return call_tracked(op, arguments, results);
   if (!mode) return run(op, arguments, {}, results);
   const ModeSwitch off(mode->outer_);
@@ -215,24 +233,6 @@ void call_meta(const Op& op, std::span<const Value> arguments, Values& results) 
 void call_ref(const Op& op, std::span<const Value> arguments, Values& results) {
   check(op.rules->has_ref || op.is_derived(), "{} has no ref", op.name);
   run(op, arguments, {.use_ref = true}, results);
-}
-
-void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results) {
-  check(op.functional != nullptr, "internal error: the operator's block is empty");
-  if (run_in_place(op, arguments, results)) return;
-  Values computed;
-  call(*op.functional, arguments.first(op.functional->parameters.size()), computed);
-  for (size_t i = 0, next = 0; i < arguments.size(); ++i) {
-    if (!op.parameters[i].written) continue;
-    const auto& target = arguments[i].get<Tensor>();
-    const auto& value = computed[next++].get<Tensor>();
-    check(can_cast(value.dtype(), target.dtype()),
-          "the result is {}, which cannot be written to a tensor of {}", value.dtype(), target.dtype());
-    if (op.parameters[i].keyword_only && target.shape() != value.shape()) target.resize_(sizes_of(value));
-    check(target.shape() == value.shape(), "the result has shape {}, but the tensor to write has {}",
-          value.shape(), target.shape());
-    results.emplace_back(target.copy_(value));
-  }
 }
 
 bool has_kernel_for(const Op& op, std::span<const Value> arguments) {
@@ -271,6 +271,10 @@ Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments) {
     Result out;
     for (size_t i = 0; i < out.size(); ++i) out[i] = results[i].as<Tensor>();
     return out;
+  } else if constexpr (std::is_same_v<Result, TensorList>) {
+    TensorList all = results.back().get<TensorList>();
+    if (op.returns == Returns::tensor_and_list) all.insert(all.begin(), results[0].get<Tensor>());
+    return all;
   } else if constexpr (!std::is_void_v<Result>) {
     return results[0].as<Result>();
   }

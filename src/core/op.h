@@ -27,6 +27,7 @@ enum class Tag : uint16_t {
   changes_shape = 1 << 10,   // Changes the sizes or strides of `self` in place.
   writes_strided = 1 << 11,  // The kernel fills a part of a larger tensor as readily as a result of its own.
   no_gradient = 1 << 12,     // The result is a constant, whatever it was made from.
+  disjoint = 1 << 13,        // No form of it may write to memory that another argument shows.
 };
 constexpr Tag operator|(Tag a, Tag b) {
   return static_cast<Tag>(static_cast<uint16_t>(a) | static_cast<uint16_t>(b));
@@ -59,9 +60,10 @@ struct Parameter {
   bool aliased, written;
   int8_t length;  // Of a list that one number may fill; otherwise 0.
   Value (*default_value)();
+  const Value* constant = nullptr;  // The default, where the schema was read at run time.
 };
 
-enum class Returns : uint8_t { nothing, tensor, two, three, four, five, tensors, scalar };
+enum class Returns : uint8_t { nothing, tensor, two, three, four, five, tensors, tensor_and_list, scalar };
 
 // The base of every operator's generated `Args`.
 struct AnyArgs {
@@ -147,8 +149,9 @@ struct Rules : AnyRules {
 
 struct Op {
   bool has(Tag tag) const { return (static_cast<uint16_t>(rules->tags) & static_cast<uint16_t>(tag)) != 0; }
-  // An in-place or `out` form with an empty block, which runs as `functional` and a copy.
+  // A form in forms.txt, which runs as `functional` and a copy.
   bool is_derived() const { return !rules->has_kernel && !rules->has_ref; }
+  bool is_out_form() const { return parameters.back().keyword_only && parameters.back().written; }
   bool has_gradient() const { return rules->vjp[0].function != nullptr; }
   // The index of a parameter, or -1.
   int find(std::string_view parameter) const;
@@ -160,17 +163,28 @@ struct Op {
   const AnyRules* rules;
   void (*unbox)(const Value* arguments, FunctionRef<void(const AnyArgs&)> body);
   const Op* functional;  // For an in-place or `out` form, the same operator without the write.
+  // Of an operator that a user registered: runs it, with or without data, and records it if it is tracked.
+  void (*custom)(const Op& op, std::span<const Value> arguments, Values& results) = nullptr;
 };
 
 // Sorted by name.
 std::span<const Op* const> all_ops();
+// Among those, and then among the added ones.
 const Op* find_op(std::string_view name);
+// It must live as long as the process.
+void add_op(const Op& op);
+std::vector<const Op*> added_ops();
+
+// While it is set, what operators make from numbers alone is on the meta device. A ref that was given a meta
+// tensor sets it, so that its masks and zeros take no memory.
+extern constinit thread_local bool shapes_only;
 
 // Sees every operator call on this thread while it lives. Modes nest; the newest sees a call first.
 // Autograd has its place among them: after those that stand above it, and before all others.
 class Mode {
  public:
-  enum class Place : uint8_t { below_autograd, above_autograd, deferring };
+  // An observer stands below autograd, and passes every call on. So to it a meta tensor is no stand-in.
+  enum class Place : uint8_t { observer, below_autograd, above_autograd, deferring };
 
   explicit Mode(Place place = Place::below_autograd) : outer_(std::exchange(current, this)), place_(place) {}
   Mode(const Mode&) = delete;
@@ -178,6 +192,11 @@ class Mode {
   virtual ~Mode() { current = outer_; }
 
   static constinit thread_local Mode* current;
+  static bool only_observers() {
+    const Mode* mode = current;
+    while (mode && mode->place_ == Place::observer) mode = mode->outer_;
+    return !mode;
+  }
 
  protected:
   // Runs with this mode off, so that call() passes the operator on.

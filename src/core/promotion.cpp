@@ -31,7 +31,9 @@ DType result_type(std::span<const Tensor* const> tensors) {
   for (const Tensor* t : tensors) {
     if (!t) continue;
     Rank& rank = t->dim() > 0 ? sized : is_wrapped(*t) ? numbers : unsized;
-    const DType dtype = is_wrapped(*t) && t->dtype() == DType::float64 ? DType::float32 : t->dtype();
+    const DType dtype = !is_wrapped(*t) || is_integral(t->dtype()) ? t->dtype()
+                        : is_complex(t->dtype())                   ? DType::complex64
+                                                                   : DType::float32;
     rank = rank ? promote_types(*rank, dtype) : dtype;
   }
   return combine(sized, combine(unsized, numbers)).value_or(DType::float32);

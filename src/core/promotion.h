@@ -22,6 +22,7 @@ bool can_cast(DType from, DType to);
 constexpr DType float_type(DType t) { return is_integral(t) ? DType::float32 : t; }
 // float32 for the 16-bit floats, which are computed in it.
 constexpr DType wide_type(DType t) { return is_half(t) ? DType::float32 : t; }
+constexpr DType widest_type(DType t) { return is_complex(t) ? DType::complex128 : DType::float64; }
 constexpr DType real_type(DType t) {
   return t == DType::complex64 ? DType::float32 : t == DType::complex128 ? DType::float64 : t;
 }

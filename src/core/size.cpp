@@ -79,6 +79,17 @@ Scalar apply_real(Arithmetic function, double a, double b) {
   }
 }
 
+Scalar apply_complex(Arithmetic function, Complex a, Complex b) {
+  if (function == eq || function == ne) return (a == b) == (function == eq);
+  check(function == neg || (function >= add && function <= truediv), "expected a real number, not {}",
+        Scalar(a));
+  return function == neg   ? -a
+         : function == add ? a + b
+         : function == sub ? a - b
+         : function == mul ? a * b
+                           : a / b;
+}
+
 int64_t power(int64_t base, int64_t exponent) {
   if (exponent == 0) return 1;
   const int64_t half = power(base, exponent / 2);
@@ -186,6 +197,7 @@ int operand_count(Arithmetic function) { return function < add ? 1 : function < 
 Scalar apply(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
   if (function == not_) return !a.to<bool>();
   if (function == if_else) return a.to<bool>() ? b : c;
+  if (a.is_complex() || b.is_complex()) return apply_complex(function, a.to<Complex>(), b.to<Complex>());
   if (a.is_floating_point() || b.is_floating_point())
     return apply_real(function, a.to<double>(), b.to<double>());
   const Scalar result = apply_whole(function, a.to<int64_t>(), b.to<int64_t>());
@@ -236,14 +248,23 @@ Size operator*(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::mul
 Size operator/(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::floordiv, a, b); }
 Size operator%(Size a, Size b) { return detail::on_sizes(detail::Arithmetic::mod, a, b); }
 
+double Scalar::real_part() const {
+  detail::check(imaginary_ == 0, "expected a real number, not {}", *this);
+  return real_;
+}
+
 int64_t Scalar::truncated() const {
-  detail::check(real_ >= -0x1p63 && real_ < 0x1p63, "{} cannot be converted to an integer", real_);
+  detail::check(real_part() >= -0x1p63 && real_ < 0x1p63, "{} cannot be converted to an integer", real_);
   return static_cast<int64_t>(real_);
 }
 
 std::string to_string(const Scalar& scalar) {
   const Scalar number = scalar.example_();
   if (number.is_bool()) return number.to<bool>() ? "True" : "False";
+  if (number.is_complex()) {
+    const auto z = number.to<detail::Complex>();
+    return detail::format("({}{}{}j)", z.real(), std::signbit(z.imag()) ? "" : "+", z.imag());
+  }
   return number.is_integer() ? std::to_string(number.to<int64_t>())
                              : detail::show_number(number.to<double>());
 }

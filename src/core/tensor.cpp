@@ -89,7 +89,10 @@ std::shared_ptr<Storage> storage_over(Bytes bytes, DType dtype) {
 }
 
 Tensor wrap(const Scalar& number) {
-  const DType dtype = number.is_bool() ? DType::bool_ : number.is_integer() ? DType::int64 : DType::float64;
+  const DType dtype = number.is_bool()      ? DType::bool_
+                      : number.is_integer() ? DType::int64
+                      : number.is_complex() ? DType::complex128
+                                            : DType::float64;
   Tensor result = allocate({{}, dtype}, number.id_() != kNoSymbol);
   result.impl_().wrapped_number = true;
   result.impl_().symbol = number.id_();
@@ -98,6 +101,8 @@ Tensor wrap(const Scalar& number) {
     *pointer<bool>(result) = number.to<bool>();
   else if (number.is_integer())
     *pointer<int64_t>(result) = number.to<int64_t>();
+  else if (number.is_complex())
+    *pointer<Complex>(result) = number.to<Complex>();
   else
     *pointer<double>(result) = number.to<double>();
   return result;

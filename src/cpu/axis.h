@@ -12,7 +12,7 @@ struct Axis {
   int64_t outer, length, inner;
 };
 
-// Folds the axis, whose length is not 0, with add, mul, maximum or minimum.
+// Folds the axis, whose length is not 0, with add, mul, maximum, minimum or, for integers, xor.
 void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, const void* in);
 
 // Output i draws on inputs index[first[i]] to index[first[i + 1] - 1], with those weights.

@@ -3,14 +3,14 @@
 
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "base/numbers.h"
 #include "cpu/kernels.h"
+#include "cpu/special.h"
 
 namespace taper::detail::cpu {
 namespace {
-
-using Complex = std::complex<double>;
 
 template <class T>
 struct With {
@@ -24,6 +24,8 @@ void run(const StepArgs& args) {
   With<T> k{};
   if constexpr (std::is_integral_v<T>) {
     k = {s.constants.whole[0], s.constants.whole[1]};
+  } else if constexpr (std::is_same_v<T, Complex>) {
+    k.p = {s.constants.real[0], s.constants.real[1]};
   } else {
     k = {static_cast<T>(s.constants.real[0]), static_cast<T>(s.constants.real[1])};
   }
@@ -52,17 +54,10 @@ StepFunction loop(F /*unused*/) {
   return &run<T, F>;
 }
 
-// What neither float32 nor float64 has a SIMD step for.
+// What the standard library has for real and complex numbers alike.
 template <class T>
-StepFunction library_step(Step step) {
+StepFunction analytic_step(Step step) {
   switch (step) {
-    case Step::signbit:
-      return loop<T>([](T x) { return std::signbit(x); });
-    case Step::expm1:
-      return loop<T>([](T x) { return std::expm1(x); });
-
-    case Step::log2:
-      return loop<T>([](T x) { return std::log2(x); });
     case Step::log10:
       return loop<T>([](T x) { return std::log10(x); });
     case Step::tan:
@@ -83,6 +78,29 @@ StepFunction library_step(Step step) {
       return loop<T>([](T x) { return std::acosh(x); });
     case Step::atanh:
       return loop<T>([](T x) { return std::atanh(x); });
+    default:
+      return nullptr;
+  }
+}
+
+// What neither float32 nor float64 has a SIMD step for.
+template <class T>
+StepFunction library_step(Step step) {
+  switch (step) {
+    case Step::signbit:
+      return loop<T>([](T x) { return std::signbit(x); });
+    case Step::expm1:
+      return loop<T>([](T x) { return std::expm1(x); });
+    case Step::log2:
+      return loop<T>([](T x) { return std::log2(x); });
+    case Step::special:
+      return loop<T>([](With<T> k, T x) {
+        return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), x));
+      });
+    case Step::special_of_two:
+      return loop<T>([](With<T> k, T a, T b) {
+        return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), a, b));
+      });
     case Step::erfc:
       return loop<T>([](T x) { return std::erfc(x); });
     case Step::pow:
@@ -109,7 +127,7 @@ StepFunction library_step(Step step) {
         return whole == 0 ? std::copysign(T{0}, a / b) : whole;
       });
     default:
-      return nullptr;
+      return analytic_step<T>(step);
   }
 }
 
@@ -160,8 +178,29 @@ StepFunction complex_step(Step step) {
       return loop<T>([](T x) { return std::cos(x); });
     case Step::div:
       return loop<T>([](T a, T b) { return a / b; });
+    case Step::rsqrt:
+      return loop<T>([](T x) { return 1.0 / std::sqrt(x); });
+    case Step::expm1:
+      return loop<T>([](T x) {
+        return std::abs(x) > 1 ? std::exp(x) - 1.0 : 2.0 * std::sinh(x / 2.0) * std::exp(x / 2.0);
+      });
+    case Step::log1p:
+      return loop<T>(
+          [](T x) { return std::abs(x) > 0.5 ? std::log(x + 1.0) : 2.0 * std::atanh(x / (x + 2.0)); });
+    case Step::log2:
+      return loop<T>([](T x) { return std::log(x) / std::numbers::ln2; });
+    case Step::tanh:
+      return loop<T>([](T x) { return std::tanh(x); });
+    case Step::sigmoid:
+      return loop<T>([](T x) { return 1.0 / (1.0 + std::exp(-x)); });
+    case Step::pow:
+      return loop<T>([](T a, T b) { return b == 0.0 ? 1.0 : std::pow(a, b); });
+    case Step::sigmoid_backward:
+      return loop<T>([](T grad, T y) { return grad * std::conj(y * (1.0 - y)); });
+    case Step::tanh_backward:
+      return loop<T>([](T grad, T y) { return grad * std::conj(1.0 - y * y); });
     default:
-      return ring_step<T>(step);
+      return analytic_step<T>(step) ? analytic_step<T>(step) : ring_step<T>(step);
   }
 }
 
@@ -226,6 +265,11 @@ StepFunction integer_step(Step step) {
       return loop<T>([](T a, T b) { return b < 0 || b > 63 ? 0 : a << b; });
     case Step::shift_right:
       return loop<T>([](T a, T b) { return a >> (b < 0 || b > 63 ? 63 : b); });
+    case Step::special_of_two:  // For integers there is only the greatest common divisor.
+      return loop<T>([](T a, T b) {
+        const auto size = [](T x) { return x < 0 ? -static_cast<uint64_t>(x) : static_cast<uint64_t>(x); };
+        return std::gcd(size(a), size(b));
+      });
     case Step::sign:
       return loop<T>([](T x) { return (x > 0 ? 1 : 0) - (x < 0 ? 1 : 0); });
     case Step::clamp:
@@ -268,9 +312,11 @@ std::string_view taper::detail::name_of(Step step) {
   std::string_view names =
       "identity abs neg sign signbit ceil floor round trunc bitwise_not reciprocal sqrt rsqrt square cube "
       "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
-      "sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu add mul div div_trunc div_floor "
+      "sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu special add mul div div_trunc "
+      "div_floor "
       "fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and bitwise_or bitwise_xor "
-      "shift_left shift_right threshold_backward sigmoid_backward tanh_backward silu_backward gelu_backward "
+      "shift_left shift_right special_of_two threshold_backward sigmoid_backward tanh_backward silu_backward "
+      "gelu_backward "
       "gelu_tanh_backward mul_add where constant row_sum row_max row_min ";
   for (int i = 0; i < static_cast<int>(step); ++i) names.remove_prefix(names.find(' ') + 1);
   return names.substr(0, names.find(' '));

@@ -56,6 +56,7 @@ enum class Step : uint8_t {
   hardswish,
   clamp,       // Into [p, q].
   leaky_relu,  // Slope p.
+  special,     // Function p of cpu/special.h.
   // Two operands.
   add,  // a + p * b
   mul,
@@ -78,6 +79,7 @@ enum class Step : uint8_t {
   bitwise_xor,
   shift_left,
   shift_right,
+  special_of_two,
   // A gradient, and then the activation's input or result, as ATen's operators of these names take them.
   threshold_backward,
   sigmoid_backward,
@@ -99,6 +101,7 @@ std::string_view name_of(Step step);
 constexpr bool is_reduction(Step step) { return step > Step::constant; }
 constexpr bool is_transcendental(Step step) {
   return (step >= Step::exp && step <= Step::gelu_tanh) || step == Step::pow || step == Step::atan2 ||
+         step == Step::special || step == Step::special_of_two ||
          (step >= Step::silu_backward && step <= Step::gelu_tanh_backward);
 }
 constexpr int arity(Step step) {
@@ -108,7 +111,7 @@ constexpr int arity(Step step) {
 
 namespace cpu {
 
-// Integer steps read `whole`, all others `real`.
+// Integer steps read `whole`, all others `real`. A complex step has only p, and `real` holds its two parts.
 struct Constants {
   std::array<double, 2> real{};
   std::array<int64_t, 2> whole{};

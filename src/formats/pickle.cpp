@@ -235,6 +235,7 @@ class Pickler {
     } else if (const auto& number = value.get<Scalar>(); number.is_floating_point()) {
       text_ += "G" + little_endian(__builtin_bswap64(std::bit_cast<uint64_t>(number.to<double>())), 8);
     } else {
+      check(!number.is_complex(), "the complex number {} cannot be saved. Put it in a tensor", number);
       text_ += number.is_integer() ? pickled(number.to<int64_t>()) : number.to<bool>() ? "\x88" : "\x89";
     }
   }

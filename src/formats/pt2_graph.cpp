@@ -211,7 +211,7 @@ class GraphReader {
 
   void read_call(const Json& json, const std::string& name, std::span<const Json> inputs,
                  std::span<const Json> outputs) {
-    const Op* op = name.starts_with("aten::") ? find_op(name) : nullptr;
+    const Op* op = name.starts_with("taper::") ? nullptr : find_op(name);
     if (!op) return add_missing(name, outputs);
     out_.operators.insert(name);
     std::vector<Argument> arguments;
@@ -360,6 +360,7 @@ Value read_literal(const Json& choice) {
   if (tag == "as_none") return {};
   if (tag == "as_int") return choice.integer();
   if (tag == "as_float") return choice.real();
+  if (tag == "as_complex") return Scalar(Complex(choice["real"].real(), choice["imag"].real()));
   if (tag == "as_bool") return choice.boolean();
   if (tag == "as_string") return choice.string();
   if (tag == "as_scalar_type") return read_dtype(choice);

@@ -1,23 +1,11 @@
 #include "graph/cost.h"
 
+#include <taper/flops.h>
+
 #include "graph/aliases.h"
 
 namespace taper::detail {
 namespace {
-
-class FlopCounter : public Mode {
- public:
-  double total = 0;
-
- private:
-  void handle(const Op& op, std::span<const Value> arguments, Values& results) override {
-    if (!has_kernel_for(op, arguments)) return decompose(op, arguments, results);
-    call(op, arguments, results);
-    if (op.rules->flops)
-      op.unbox(arguments.data(),
-               [&](const AnyArgs& args) { total += static_cast<double>(op.rules->flops(args)); });
-  }
-};
 
 // Calls each node on its examples, which have no data. Only products count, and all of them read a tensor.
 void call_on_examples(const Graph& graph) {
@@ -58,14 +46,29 @@ int64_t peak_bytes(const Graph& graph) {
 
 }  // namespace
 
-double count_flops(FunctionRef<void()> work) {
-  FlopCounter counter;
-  work();
-  return counter.total;
+void FlopCounter::handle(const Op& op, std::span<const Value> arguments, Values& results) {
+  const Scoped naming(outermost_, outermost_ ? outermost_ : &op);
+  if (!has_kernel_for(op, arguments)) return decompose(op, arguments, results);
+  call(op, arguments, results);
+  if (!op.rules->flops) return;
+  op.unbox(arguments.data(), [&](const AnyArgs& args) {
+    const auto flops = static_cast<double>(op.rules->flops(args));
+    total += flops;
+    by_operator[outermost_->name] += flops;
+  });
 }
 
 Cost estimate_cost(const Graph& graph) {
-  return {count_flops([&] { call_on_examples(graph); }), peak_bytes(graph)};
+  FlopCounter counter;
+  call_on_examples(graph);
+  return {counter.total, peak_bytes(graph)};
 }
 
 }  // namespace taper::detail
+
+double taper::count_flops(const std::function<void()>& work) {
+  const detail::Eagerly eagerly;
+  detail::FlopCounter counter;  // NOLINT(misc-const-correctness): the calls change it.
+  work();
+  return counter.total;
+}

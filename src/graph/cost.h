@@ -1,6 +1,8 @@
 // What one run of a graph costs at its examples' sizes, from shapes alone.
 #pragma once
 
+#include <map>
+
 #include "graph/graph.h"
 
 namespace taper::detail {
@@ -14,7 +16,18 @@ struct Cost {
 
 Cost estimate_cost(const Graph& graph);
 
-// Of the operators that `work` calls on this thread.
-double count_flops(FunctionRef<void()> work);
+// Counts the operators that this thread calls while it lives, under the names by which they were called.
+class FlopCounter : public Mode {
+ public:
+  FlopCounter() : Mode(Place::observer) {}
+
+  double total = 0;
+  std::map<std::string_view, double> by_operator;
+
+ private:
+  void handle(const Op& op, std::span<const Value> arguments, Values& results) override;
+
+  const Op* outermost_ = nullptr;
+};
 
 }  // namespace taper::detail

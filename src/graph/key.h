@@ -34,8 +34,8 @@ class Key {
   }
 
   void add(const Scalar& number) {
-    put(number.id_()), put(number.is_bool()), put(number.is_integer());
-    number.is_floating_point() ? put(number.example_().to<double>()) : put(number.example_().to<int64_t>());
+    put(number.id_()), put(number.is_bool()), put(number.is_integer()), put(number.is_complex());
+    number.is_integer() ? put(number.example_().to<int64_t>()) : put(number.example_().to<Complex>());
   }
 
   template <class T>

@@ -36,15 +36,15 @@ void check_kind(const Signature::Input& input, const Value& given) {
          given, input.example);
   }
   if (input.example.is<Scalar>()) {
-    const bool fits = given.is<Scalar>() && (input.example.get<Scalar>().is_floating_point() ||
-                                             !given.get<Scalar>().is_floating_point());
+    const bool fits =
+        given.is<Scalar>() && !given.get<Scalar>().is_complex() &&
+        (input.example.get<Scalar>().is_floating_point() || !given.get<Scalar>().is_floating_point());
     if (!fits) fail_type("input '{}' must be {}, not {}", input.name, input.example.kind(), given.kind());
     return;
   }
   if (!given.is<Tensor>()) fail_type("input '{}' must be a tensor, not {}", input.name, given.kind());
   const auto& t = given.get<Tensor>();
   const auto& example = input.example.get<Tensor>();
-  check(!is_meta(t), "input '{}' is a meta tensor, which has no data", input.name);
   check(t.dtype() == example.dtype(),
         "input '{}' has dtype {}, but the model was exported for {}. Convert it first", input.name, t.dtype(),
         example.dtype());

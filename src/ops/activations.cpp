@@ -204,25 +204,4 @@ TAPER_OP(glu, "aten::glu(Tensor self, int dim=-1) -> Tensor"){
       },
 };
 
-TAPER_OP(clamp_, "aten::clamp_(Tensor(a!) self, Scalar? min=None, Scalar? max=None) -> Tensor(a!)"){};
-TAPER_OP(clamp__Tensor,
-         "aten::clamp_.Tensor(Tensor(a!) self, Tensor? min=None, Tensor? max=None) -> Tensor(a!)"){};
-TAPER_OP(clamp_min_, "aten::clamp_min_(Tensor(a!) self, Scalar min) -> Tensor(a!)"){};
-TAPER_OP(clamp_max_, "aten::clamp_max_(Tensor(a!) self, Scalar max) -> Tensor(a!)"){};
-TAPER_OP(clip_, "aten::clip_(Tensor(a!) self, Scalar? min=None, Scalar? max=None) -> Tensor(a!)"){};
-TAPER_OP(relu_, "aten::relu_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(relu6_, "aten::relu6_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(hardtanh_, "aten::hardtanh_(Tensor(a!) self, Scalar min_val=-1, Scalar max_val=1) -> Tensor(a!)"){};
-TAPER_OP(leaky_relu_, "aten::leaky_relu_(Tensor(a!) self, Scalar negative_slope=0.01) -> Tensor(a!)"){};
-TAPER_OP(silu_, "aten::silu_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(hardsigmoid_, "aten::hardsigmoid_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(hardswish_, "aten::hardswish_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(gelu_, "aten::gelu_(Tensor(a!) self, *, str approximate=\"none\") -> Tensor(a!)"){};
-TAPER_OP(elu_,
-         "aten::elu_(Tensor(a!) self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor(a!)"){};
-TAPER_OP(selu_, "aten::selu_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(celu_, "aten::celu_(Tensor(a!) self, Scalar alpha=1.) -> Tensor(a!)"){};
-TAPER_OP(mish_, "aten::mish_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(threshold_, "aten::threshold_(Tensor(a!) self, Scalar threshold, Scalar value) -> Tensor(a!)"){};
-
 }  // namespace taper::detail

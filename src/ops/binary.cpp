@@ -1,4 +1,6 @@
 // Pointwise arithmetic on two or three tensors.
+#include <numbers>
+
 #include "ops/define.h"
 
 namespace taper::detail {
@@ -25,7 +27,8 @@ Tensor over_squared_radius(const Tensor& t, const Tensor& y, const Tensor& x) {
 TAPER_OP(add_Tensor, "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
   .map = [](const Args& a) { return sum_of(a.self, a.other, a.alpha); },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
-          {Arg::other, kNothing, [](const Args& a, const Back& b) { return times(b.grad, a.alpha); }}},
+          {Arg::other, kNothing,
+           [](const Args& a, const Back& b) { return times(b.grad, conjugate(a.alpha)); }}},
 };
 
 TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
@@ -36,7 +39,8 @@ TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alph
         return sum_of(a.self, a.other, apply(Arithmetic::neg, a.alpha));
       },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
-          {Arg::other, kNothing, [](const Args& a, const Back& b) { return -times(b.grad, a.alpha); }}},
+          {Arg::other, kNothing,
+           [](const Args& a, const Back& b) { return -times(b.grad, conjugate(a.alpha)); }}},
 };
 
 TAPER_OP(mul_Tensor, "aten::mul.Tensor(Tensor self, Tensor other) -> Tensor"){
@@ -67,12 +71,13 @@ TAPER_OP(pow_Tensor_Tensor, "aten::pow.Tensor_Tensor(Tensor self, Tensor exponen
   .vjp = {{Arg::self, Arg::self | Arg::exponent,
            [](const Args& a, const Back& b) {
              const Tensor power = a.exponent.to(b.grad.dtype());
-             return masked_fill(b.grad * power * pow(a.self, power - 1), power == 0, 0);
+             return masked_fill(b.grad * conjugate(power * pow(a.self, power - 1)), power == 0, 0);
            }},
           {Arg::exponent, Arg::self | Arg::exponent | kResult,
            [](const Args& a, const Back& b) {
              const Tensor base = a.self.to(b.grad.dtype());
-             return b.grad * b.result * log(masked_fill(base, (base == 0) & (a.exponent >= 0), 1));
+             return b.grad *
+                    conjugate(b.result * log(masked_fill(base, (base == 0) & (real(a.exponent) >= 0), 1)));
            }}},
 };
 TAPER_OP(atan2, "aten::atan2(Tensor self, Tensor other) -> Tensor"){
@@ -123,9 +128,13 @@ TAPER_OP(addcmul, "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *,
       },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::tensor1, Arg::tensor2,
-           [](const Args& a, const Back& b) { return times(b.grad * conjugate(a.tensor2), a.value); }},
+           [](const Args& a, const Back& b) {
+             return times(b.grad * conjugate(a.tensor2), conjugate(a.value));
+           }},
           {Arg::tensor2, Arg::tensor1,
-           [](const Args& a, const Back& b) { return times(b.grad * conjugate(a.tensor1), a.value); }}},
+           [](const Args& a, const Back& b) {
+             return times(b.grad * conjugate(a.tensor1), conjugate(a.value));
+           }}},
 };
 
 TAPER_OP(div_Tensor_mode,
@@ -174,7 +183,7 @@ TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponen
             if (is_constant(a.exponent, 0)) return zeros_like(b.grad);
             const Tensor lower =
                 is_constant(a.exponent, 2) ? a.self : pow(a.self, calculate(Arithmetic::sub, a.exponent, 1));
-            return b.grad * conjugate(lower) * a.exponent;
+            return b.grad * conjugate(lower) * conjugate(a.exponent);
           }},
 };
 
@@ -203,22 +212,10 @@ TAPER_OP(rsub_Tensor, "aten::rsub.Tensor(Tensor self, Tensor other, *, Scalar al
   .ref = [](const Args& a) { return sub(a.other, a.self, a.alpha); }};
 TAPER_OP(rsub_Scalar, "aten::rsub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
   .ref = [](const Args& a) { return sub(wrap(a.other), a.self, a.alpha); }};
-TAPER_OP(multiply_Tensor, "aten::multiply.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return a.self * a.other; }};
-TAPER_OP(multiply_Scalar, "aten::multiply.Scalar(Tensor self, Scalar other) -> Tensor"){
-  .ref = [](const Args& a) { return a.self * a.other; }};
-TAPER_OP(subtract_Tensor, "aten::subtract.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
-  .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
-TAPER_OP(divide_Tensor, "aten::divide.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return a.self / a.other; }};
-TAPER_OP(true_divide_Tensor, "aten::true_divide.Tensor(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return a.self / a.other; }};
 TAPER_OP(floor_divide, "aten::floor_divide(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return div(a.self, a.other, "floor"); }};
 TAPER_OP(floor_divide_Scalar, "aten::floor_divide.Scalar(Tensor self, Scalar other) -> Tensor"){
   .ref = [](const Args& a) { return div(a.self, a.other, "floor"); }};
-TAPER_OP(arctan2, "aten::arctan2(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return atan2(a.self, a.other); }};
 TAPER_OP(max_other, "aten::max.other(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return maximum(a.self, a.other); }};
 TAPER_OP(min_other, "aten::min.other(Tensor self, Tensor other) -> Tensor"){
@@ -251,7 +248,6 @@ TAPER_OP(xlogy_Tensor, "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor"
 };
 
 // From the nearer end, so that weights 0 and 1 give the ends exactly.
-
 TAPER_OP(lerp_Tensor, "aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor"){
   .tags = Tag::widen_half,
   .ref =
@@ -268,42 +264,44 @@ TAPER_OP(logaddexp, "aten::logaddexp(Tensor self, Tensor other) -> Tensor"){
       [](const Args& a) {
         const Tensor x = a.self.to(float_type(result_type(a.self, a.other)));
         const Tensor y = a.other.to(x.dtype());
-        return where(isinf(x) & (x == y), x, maximum(x, y) + log1p(exp(-abs(x - y))));
+        const Tensor is_first = real(x) >= real(y);
+        const Tensor larger = where(is_first, x, y);
+        return where(isinf(real(x)) & (x == y), x, larger + log1p(exp(where(is_first, y, x) - larger)));
       },
 };
 
-TAPER_OP(add__Tensor, "aten::add_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)"){};
-TAPER_OP(add__Scalar, "aten::add_.Scalar(Tensor(a!) self, Scalar other, Scalar alpha=1) -> Tensor(a!)"){};
-TAPER_OP(sub__Tensor, "aten::sub_.Tensor(Tensor(a!) self, Tensor other, *, Scalar alpha=1) -> Tensor(a!)"){};
-TAPER_OP(sub__Scalar, "aten::sub_.Scalar(Tensor(a!) self, Scalar other, Scalar alpha=1) -> Tensor(a!)"){};
-TAPER_OP(mul__Tensor, "aten::mul_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(mul__Scalar, "aten::mul_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
-TAPER_OP(div__Tensor, "aten::div_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(div__Scalar, "aten::div_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
-TAPER_OP(div__Tensor_mode,
-         "aten::div_.Tensor_mode(Tensor(a!) self, Tensor other, *, str? rounding_mode) -> Tensor(a!)"){};
-TAPER_OP(floor_divide__Tensor, "aten::floor_divide_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(fmod__Tensor, "aten::fmod_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(fmod__Scalar, "aten::fmod_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
-TAPER_OP(remainder__Tensor, "aten::remainder_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(remainder__Scalar, "aten::remainder_.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
-TAPER_OP(pow__Scalar, "aten::pow_.Scalar(Tensor(a!) self, Scalar exponent) -> Tensor(a!)"){};
-TAPER_OP(pow__Tensor, "aten::pow_.Tensor(Tensor(a!) self, Tensor exponent) -> Tensor(a!)"){};
-TAPER_OP(
-        addcmul_,
-        "aten::addcmul_(Tensor(a!) self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor(a!)"){};
-TAPER_OP(
-        addcdiv_,
-        "aten::addcdiv_(Tensor(a!) self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor(a!)"){};
-TAPER_OP(lerp__Scalar, "aten::lerp_.Scalar(Tensor(a!) self, Tensor end, Scalar weight) -> Tensor(a!)"){};
-TAPER_OP(lerp__Tensor, "aten::lerp_.Tensor(Tensor(a!) self, Tensor end, Tensor weight) -> Tensor(a!)"){};
-TAPER_OP(atan2_out, "aten::atan2.out(Tensor self, Tensor other, *, Tensor(a!) out) -> Tensor(a!)"){};
+TAPER_OP(logaddexp2, "aten::logaddexp2(Tensor self, Tensor other) -> Tensor"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        return logaddexp(a.self * std::numbers::ln2, a.other * std::numbers::ln2) / std::numbers::ln2;
+      },
+};
+TAPER_OP(xlogy_Scalar_Self, "aten::xlogy.Scalar_Self(Scalar self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return xlogy(wrap(a.self), a.other); }};
+TAPER_OP(xlogy_Scalar_Other, "aten::xlogy.Scalar_Other(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return xlogy(a.self, wrap(a.other)); }};
+TAPER_OP(float_power_Tensor_Scalar,
+         "aten::float_power.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor"){
+  .ref = [](const Args& a) { return float_power(a.self, wrap(a.exponent)); }};
+TAPER_OP(float_power_Scalar, "aten::float_power.Scalar(Scalar self, Tensor exponent) -> Tensor"){
+  .ref = [](const Args& a) { return float_power(wrap(a.self), a.exponent); }};
 
-TAPER_OP(subtract_Scalar, "aten::subtract.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor"){
-  .ref = [](const Args& a) { return sub(a.self, a.other, a.alpha); }};
-TAPER_OP(divide_Scalar, "aten::divide.Scalar(Tensor self, Scalar other) -> Tensor"){
-  .ref = [](const Args& a) { return a.self / a.other; }};
-TAPER_OP(true_divide_Scalar, "aten::true_divide.Scalar(Tensor self, Scalar other) -> Tensor"){
-  .ref = [](const Args& a) { return a.self / a.other; }};
+TAPER_OP(float_power_Tensor_Tensor,
+         "aten::float_power.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const DType dtype = widest_type(result_type(a.self, a.exponent));
+        return pow(a.self.to(dtype), a.exponent.to(dtype));
+      },
+};
+
+TAPER_OP(heaviside, "aten::heaviside(Tensor self, Tensor values) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        return where(a.self == 0, a.values, (a.self > 0).to(same_dtype(a.self, a.values)));
+      },
+};
 
 }  // namespace taper::detail

@@ -27,13 +27,6 @@ Tensor with_part(const Tensor& base, const Tensor& src, Part part) {
   return result;
 }
 
-template <class Change>
-TensorList each(const TensorList& tensors, Change change) {
-  TensorList result;
-  for (const Tensor& t : tensors) result.push_back(change(t));
-  return result;
-}
-
 }  // namespace
 
 TAPER_OP(clone, "aten::clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor"){
@@ -163,7 +156,7 @@ TAPER_OP(diagonal_scatter,
 };
 
 TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
-  .tags = Tag::writes_strided,
+  .tags = Tag::writes_strided | Tag::disjoint,
   .meta =
       [](const Args& a) {
         check(!a.tensors.empty(), "the list of tensors is empty");
@@ -277,6 +270,50 @@ TAPER_OP(conj_physical, "aten::conj_physical(Tensor self) -> Tensor"){
   .ref =
       [](const Args& a) {
         return is_complex(a.self.dtype()) ? complex(real(a.self), -imag(a.self)) : a.self;
+      },
+};
+
+TAPER_OP(_conj_physical, "aten::_conj_physical(Tensor self) -> Tensor"){
+  .ref = [](const Args& a) { return is_complex(a.self.dtype()) ? conj_physical(a.self) : a.self.clone(); }};
+TAPER_OP(dstack, "aten::dstack(Tensor[] tensors) -> Tensor"){
+  .ref = [](const Args& a) { return cat(atleast_3d(a.tensors), 2); }};
+TAPER_OP(column_stack, "aten::column_stack(Tensor[] tensors) -> Tensor"){.ref = [](const Args& a) {
+  return cat(each(a.tensors, [](const Tensor& t) { return t.dim() < 2 ? t.flatten().unsqueeze(1) : t; }), 1);
+}};
+
+TAPER_OP(block_diag, "aten::block_diag(Tensor[] tensors) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        for (const Tensor& t : a.tensors) check_rank(t, 0, 2);
+        const TensorList blocks = atleast_2d(a.tensors);
+        if (blocks.empty()) return empty({1, 0});
+        Size before = 0;
+        Size after = 0;
+        for (const Tensor& t : blocks) after = after + size_of(t, 1);
+        return cat(each(blocks, [&](const Tensor& t) {
+          after = after - size_of(t, 1);
+          return constant_pad_nd(t, {std::exchange(before, before + size_of(t, 1)), after});
+        }));
+      },
+};
+
+TAPER_OP(_chunk_cat, "aten::_chunk_cat(Tensor[] tensors, int dim, int num_chunks) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.num_chunks > 0 && !a.tensors.empty(),
+              "expected some tensors and a positive number of chunks");
+        const int64_t dim = wrap_dim(a.dim, a.tensors[0].dim());
+        return cat(each(a.tensors,
+                        [&](const Tensor& t) {
+                          same_dtype(t, a.tensors[0]);
+                          check(t.numel() > 0 && (a.dim >= 0 || t.dim() == a.tensors[0].dim()),
+                                "shape {} cannot be cut along dimension {}", t.shape(), a.dim);
+                          const Size length = (size_of(t, dim) + a.num_chunks - 1) / a.num_chunks;
+                          SizeList sizes = sizes_of(t);
+                          sizes[dim] = length * a.num_chunks;
+                          return pad_to(t, sizes).unflatten(dim, {a.num_chunks, length}).flatten(dim + 1);
+                        }),
+                   -1);
       },
 };
 

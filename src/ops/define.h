@@ -70,8 +70,8 @@ struct GradientRules {
   std::array<Derivative, 3> rules = {};
 };
 
-// A block gives one of meta, map, view and direct, or a ref, or both. An in-place or `out` form may
-// give nothing at all.
+// A block gives one of meta, map, view and direct, or a ref, or both. In-place and `out` forms
+// need none: see forms.txt.
 template <class Args, class Result>
 struct Block {
   Tag tags = Tag::none;

@@ -1,13 +1,14 @@
 // Operators that make tensors from numbers.
-#include <numbers>
-
 #include "ops/define.h"
 
 namespace taper::detail {
 namespace {
 
 DType default_type(const Scalar& value) {
-  return value.is_bool() ? DType::bool_ : value.is_integer() ? DType::int64 : DType::float32;
+  return value.is_bool()      ? DType::bool_
+         : value.is_integer() ? DType::int64
+         : value.is_complex() ? DType::complex64
+                              : DType::float32;
 }
 
 void fill_with(const Context& c, const Tensor& out, const Scalar& value) {
@@ -25,6 +26,29 @@ void tabulate(const Context& c, const Tensor& out, Element element) {
 
 bool all_whole(const Scalar& a, const Scalar& b, const Scalar& c) {
   return !a.is_floating_point() && !b.is_floating_point() && !c.is_floating_point();
+}
+
+template <class Args>
+DType range_type(const Args& a) {
+  check(a.start.dim() == 0 && a.end.dim() == 0, "the ends must be numbers, but have shapes {} and {}",
+        a.start.shape(), a.end.shape());
+  const bool has_complex = is_complex(a.start.dtype()) || is_complex(a.end.dtype());
+  const DType dtype = a.dtype.value_or(has_complex ? DType::complex64 : DType::float32);
+  check(!has_complex || is_complex(dtype), "complex ends cannot give {}", dtype);
+  return dtype;
+}
+
+template <class Args>
+Tensor triangle(const Args& a, bool lower) {
+  check(a.row >= 0 && a.col >= 0, "a matrix cannot have {} rows and {} columns", a.row, a.col);
+  const int64_t offset = std::clamp(a.offset, -a.row, a.col);
+  int64_t count = 0;
+  for (int64_t i = 0; i < a.row; ++i)
+    count += std::clamp<int64_t>(lower ? i + offset + 1 : a.col - i - offset, 0, a.col);
+  const Tensor all = ones({a.row, a.col}, DType::bool_, a.layout, a.device);
+  return nonzero_static(lower ? tril(all, offset) : triu(all, offset), count)
+      .t()
+      .to(a.dtype.value_or(DType::int64));
 }
 
 }  // namespace
@@ -152,8 +176,6 @@ TAPER_OP(fill_Tensor, "aten::fill.Tensor(Tensor self, Tensor value) -> Tensor"){
       },
 };
 
-TAPER_OP(fill__Tensor, "aten::fill_.Tensor(Tensor(a!) self, Tensor value) -> Tensor(a!)"){};
-
 TAPER_OP(arange_start_step,
          "aten::arange.start_step(Scalar start, Scalar end, Scalar step=1, *, ScalarType? dtype=None, "
          "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
@@ -195,30 +217,15 @@ TAPER_OP(arange_start,
 TAPER_OP(linspace,
          "aten::linspace(Scalar start, Scalar end, int steps, *, ScalarType? dtype=None, Layout? "
          "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-  .meta = [](const Args& a) { return Spec{{a.steps}, a.dtype.value_or(DType::float32)}; },
-  .cpu =
-      [](const Context& c, const Args& a, const Tensor& out) {
-        const double last = std::max(static_cast<double>(a.steps - 1), 1.0);
-        const bool whole = is_integral(out.dtype());
-        const double start = whole ? std::trunc(a.start.to<double>()) : a.start.to<double>();
-        const double end = whole ? std::trunc(a.end.to<double>()) : a.end.to<double>();
-        tabulate<double>(c, out, [&](int64_t index) {  // From the nearer end, so that both are exact.
-          const auto i = static_cast<double>(index);
-          return index == 0 || index < a.steps / 2 ? start + (end - start) / last * i
-                                                   : end - (end - start) / last * (last - i);
-        });
+  .ref =
+      [](const Args& a) {
+        return linspace(wrap(a.start), wrap(a.end), a.steps, a.dtype, a.layout, a.device);
       },
 };
 
-TAPER_OP(logspace,
-         "aten::logspace(Scalar start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, "
-         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-  .ref =
-      [](const Args& a) {
-        return pow(a.base, linspace(a.start, a.end, a.steps, DType::float64, a.layout, a.device))
-            .to(a.dtype.value_or(DType::float32));
-      },
-};
+TAPER_OP(logspace, "aten::logspace(Scalar start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
+  return logspace(wrap(a.start), wrap(a.end), a.steps, a.base, a.dtype, a.layout, a.device);
+}};
 
 TAPER_OP(eye,
          "aten::eye(SymInt n, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? "
@@ -234,26 +241,6 @@ TAPER_OP(eye_m,
       },
 };
 
-TAPER_OP(hann_window,
-         "aten::hann_window(int window_length, *, ScalarType? dtype=None, Layout? layout=None, Device? "
-         "device=None, bool? pin_memory=None) -> Tensor"){
-  .ref = [](const Args& a) { return hann_window(a.window_length, true, a.dtype, a.layout, a.device); },
-};
-
-TAPER_OP(hann_window_periodic,
-         "aten::hann_window.periodic(int window_length, bool periodic, *, ScalarType? dtype=None, Layout? "
-         "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-  .ref =
-      [](const Args& a) {
-        const DType dtype = a.dtype.value_or(DType::float32);
-        if (a.window_length <= 1) return ones({a.window_length}, dtype, a.layout, a.device);
-        const double step =
-            2 * std::numbers::pi / static_cast<double>(a.window_length - (a.periodic ? 0 : 1));
-        return (0.5 - 0.5 * cos(arange(a.window_length, DType::float64, a.layout, a.device) * step))
-            .to(dtype);
-      },
-};
-
 TAPER_OP(one_hot, "aten::one_hot(Tensor self, int num_classes=-1) -> Tensor"){
   .ref =
       [](const Args& a) {
@@ -266,22 +253,72 @@ TAPER_OP(one_hot, "aten::one_hot(Tensor self, int num_classes=-1) -> Tensor"){
 TAPER_OP(triu_indices,
          "aten::triu_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref = [](const Args& a) { return triangle(a, false); }};
+
+TAPER_OP(tril_indices, "aten::tril_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) { return triangle(a, true); }};
+
+// From the nearer end, so that both are exact.
+TAPER_OP(linspace_Tensor_Tensor,
+         "aten::linspace.Tensor_Tensor(Tensor start, Tensor end, int steps, *, ScalarType? dtype=None, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return nonzero(triu(ones({a.row, a.col}, DType::bool_), a.offset))
-            .t()
-            .to(a.dtype.value_or(DType::int64));
+        const DType dtype = range_type(a);
+        check(a.steps >= 0 && (dtype != DType::bool_ || a.steps <= 1), "cannot make {} steps of {}", a.steps,
+              dtype);
+        const auto exact = [&](const Tensor& t) {
+          return (is_integral(dtype) ? trunc(t) : t).to(widest_type(dtype));
+        };
+        const Tensor start = exact(a.start);
+        const Tensor end = exact(a.end);
+        const Tensor i = arange(a.steps, DType::float64, a.layout, a.device);
+        const int64_t last = std::max<int64_t>(a.steps - 1, 1);
+        const Tensor step = (end - start) / last;
+        return where(i == 0, start, where(i < a.steps / 2, start + step * i, end - step * (last - i)))
+            .to(dtype);
       },
 };
 
-TAPER_OP(tril_indices,
-         "aten::tril_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, "
-         "Device? device=None, bool? pin_memory=None) -> Tensor"){
+TAPER_OP(linspace_Tensor_Scalar,
+         "aten::linspace.Tensor_Scalar(Tensor start, Scalar end, int steps, *, ScalarType? dtype=None, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref = [](const Args& a) { return linspace(a.start, wrap(a.end), a.steps, a.dtype, a.layout, a.device); }};
+TAPER_OP(linspace_Scalar_Tensor,
+         "aten::linspace.Scalar_Tensor(Scalar start, Tensor end, int steps, *, ScalarType? dtype=None, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref = [](const Args& a) { return linspace(wrap(a.start), a.end, a.steps, a.dtype, a.layout, a.device); }};
+
+TAPER_OP(logspace_Tensor_Tensor,
+         "aten::logspace.Tensor_Tensor(Tensor start, Tensor end, int steps, float base=10., *, ScalarType? "
+         "dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return nonzero(tril(ones({a.row, a.col}, DType::bool_), a.offset))
-            .t()
-            .to(a.dtype.value_or(DType::int64));
+        const DType dtype = range_type(a);
+        const auto exact = [&](const Tensor& t) { return is_integral(dtype) ? trunc(t) : t; };
+        return pow(a.base,
+                   linspace(exact(a.start), exact(a.end), a.steps, widest_type(dtype), a.layout, a.device))
+            .to(dtype);
+      },
+};
+
+TAPER_OP(logspace_Tensor_Scalar, "aten::logspace.Tensor_Scalar(Tensor start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref = [](const Args& a) {
+    return logspace(a.start, wrap(a.end), a.steps, a.base, a.dtype, a.layout, a.device);
+  }};
+TAPER_OP(logspace_Scalar_Tensor, "aten::logspace.Scalar_Tensor(Scalar start, Tensor end, int steps, float base=10., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref = [](const Args& a) {
+    return logspace(wrap(a.start), a.end, a.steps, a.base, a.dtype, a.layout, a.device);
+  }};
+
+TAPER_OP(new_empty_strided,
+         "aten::new_empty_strided(Tensor self, SymInt[] size, SymInt[] stride, *, ScalarType? dtype=None, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        return empty_strided(a.size, a.stride, a.dtype.value_or(a.self.dtype()), a.layout, a.device);
       },
 };
 

@@ -1,12 +1,9 @@
-// Fourier transforms, on KISS FFT.
-#include <kissfft/kissfft.hh>
-
+// Fourier transforms.
+#include "cpu/fft.h"
 #include "ops/define.h"
 
 namespace taper::detail {
 namespace {
-
-using Complex = std::complex<double>;
 
 // 0 leaves a transform unscaled, 1 divides it by the root of its length, and 2 by its length.
 int64_t normalization_of(std::optional<std::string_view> norm, bool forward) {
@@ -59,6 +56,11 @@ Tensor shifted(const Tensor& t, const std::optional<Shape>& chosen, int64_t dire
 
 Maybe<SizeList> one_size(std::optional<Size> n) { return n ? Maybe<SizeList>{*n} : kNone; }
 
+template <class Args>
+Tensor frequencies(const Args& a, const Tensor& cycles) {
+  return (cycles.to(DType::float64) / (static_cast<double>(a.n) * a.d)).to(a.dtype.value_or(DType::float32));
+}
+
 }  // namespace
 
 TAPER_OP(_fft_c2c, "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization, bool forward) -> Tensor"){
@@ -83,7 +85,7 @@ TAPER_OP(_fft_c2c, "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization,
           const double scale =
               std::pow(static_cast<double>(length), -0.5 * static_cast<double>(a.normalization));
           c.parallel_for(x.numel() / length, 32 * length, [&](int64_t begin, int64_t end) {
-            const kissfft<double> plan(length, !a.forward);
+            cpu::Fft plan(length, !a.forward);
             for (int64_t i = begin * length; i < end * length; i += length)
               plan.transform(pointer<Complex>(in) + i, pointer<Complex>(x) + i);
             for (int64_t i = begin * length; i < end * length; ++i) pointer<Complex>(x)[i] *= scale;
@@ -206,38 +208,55 @@ TAPER_OP(fft_irfft2,
   .ref = [](const Args& a) { return fft_irfftn(a.self, a.s, a.dim, a.norm); },
 };
 
-TAPER_OP(stft,
-         "aten::stft(Tensor self, int n_fft, int? hop_length=None, int? win_length=None, Tensor? "
-         "window=None, bool normalized=False, bool? onesided=None, bool? return_complex=None, bool? "
-         "align_to_window=None) -> Tensor"){
-  .tags = Tag::autocast_float,
-  .ref =
-      [](const Args& a) {
-        check_rank(a.self, 1, 2);
-        const int64_t length = a.win_length.value_or(a.n_fft);
-        check(length > 0 && length <= a.n_fft && (!a.window.defined() || a.window.shape() == Shape{length}),
-              "the window must have {} elements, and at most n_fft", length);
-        const int64_t left = (a.n_fft - length) / 2;
-        const SizeList margins{left, a.n_fft - length - left};
-        const Tensor window =
-            constant_pad_nd(a.window.defined() ? a.window : a.self.new_ones({length}), margins);
-        const Tensor signal =
-            a.align_to_window.value_or(false) ? constant_pad_nd(a.self, {left, left}) : a.self;
-        const Tensor frames = signal.unfold(-1, a.n_fft, a.hop_length.value_or(a.n_fft / 4)) * window;
-        const int64_t normalization = a.normalized ? 1 : 0;
-        const bool is_real = !is_complex(frames.dtype());
-        check(is_real ? a.return_complex.has_value() : !a.onesided.value_or(false),
-              "real input needs return_complex, and complex input cannot be one-sided");
-        const Tensor spectrum = (is_real ? _fft_r2c(frames, {-1}, normalization, a.onesided.value_or(true))
-                                         : _fft_c2c(frames, {-1}, normalization, true))
-                                    .mT();
-        return a.return_complex.value_or(true) ? spectrum : view_as_real(spectrum);
-      },
-};
-
 TAPER_OP(fft_fftshift, "aten::fft_fftshift(Tensor self, int[1]? dim=None) -> Tensor"){
   .ref = [](const Args& a) { return shifted(a.self, a.dim, 1); }};
 TAPER_OP(fft_ifftshift, "aten::fft_ifftshift(Tensor self, int[1]? dim=None) -> Tensor"){
   .ref = [](const Args& a) { return shifted(a.self, a.dim, -1); }};
+
+TAPER_OP(fft_hfftn,
+         "aten::fft_hfftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        const Signal x(conj_physical(as_complex(a.self)), a.s, a.dim, true);
+        return _fft_c2r(x.tensor, x.dims, normalization_of(a.norm, true), x.last);
+      },
+};
+
+TAPER_OP(fft_ihfftn,
+         "aten::fft_ihfftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        const Signal x(a.self.to(float_type(a.self.dtype())), a.s, a.dim);
+        return conj_physical(_fft_r2c(x.tensor, x.dims, normalization_of(a.norm, false), true));
+      },
+};
+
+TAPER_OP(fft_hfft, "aten::fft_hfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_hfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+};
+TAPER_OP(fft_ihfft, "aten::fft_ihfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_ihfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+};
+TAPER_OP(fft_hfft2,
+         "aten::fft_hfft2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_hfftn(a.self, a.s, a.dim, a.norm); },
+};
+TAPER_OP(fft_ihfft2,
+         "aten::fft_ihfft2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor"){
+  .tags = Tag::autocast_float,
+  .ref = [](const Args& a) { return fft_ihfftn(a.self, a.s, a.dim, a.norm); },
+};
+TAPER_OP(fft_fftfreq, "aten::fft_fftfreq(int n, float d=1., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
+  return frequencies(a, remainder(arange(a.n, kNone, a.layout, a.device) + a.n / 2, a.n) - a.n / 2);
+}};
+TAPER_OP(fft_rfftfreq,
+         "aten::fft_rfftfreq(int n, float d=1., *, ScalarType? dtype=None, Layout? layout=None, Device? "
+         "device=None, bool? pin_memory=None) -> Tensor"){
+  .ref = [](const Args& a) { return frequencies(a, arange(a.n / 2 + 1, kNone, a.layout, a.device)); }};
 
 }  // namespace taper::detail

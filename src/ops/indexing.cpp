@@ -139,9 +139,18 @@ void write_selected(const Tensor& target, const Tensor& source, Step combine, Se
   if (!is_same(base, target)) copy_into(Context(), target, base);
 }
 
+TensorList clamped(const Tensor& base, const TensorList& indices) {
+  int64_t d = -1;
+  return each(indices, [&](const Tensor& index) {
+    ++d;
+    return index.defined() ? clamp(index, size_of(base, d) * -1, size_of(base, d) - 1) : index;
+  });
+}
+
 }  // namespace
 
 TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor"){
+  .tags = Tag::disjoint,
   .meta =
       [](const Args& a) {
         if (a.index.numel() > 0) check_indices(a.index);
@@ -158,6 +167,7 @@ TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool spars
 };
 
 TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -> Tensor"){
+  .tags = Tag::disjoint,
   .meta =
       [](const Args& a) {
         check_indices(a.index);
@@ -291,7 +301,7 @@ TAPER_OP(index_put,
            }}},
 };
 TAPER_OP(take, "aten::take(Tensor self, Tensor index) -> Tensor"){
-  .ref = [](const Args& a) { return index(a.self.flatten(), {a.index}); }};
+  .tags = Tag::disjoint, .ref = [](const Args& a) { return index(a.self.flatten(), {a.index}); }};
 TAPER_OP(take_along_dim, "aten::take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor"){
   .ref =
       [](const Args& a) {
@@ -307,6 +317,7 @@ TAPER_OP(take_along_dim, "aten::take_along_dim(Tensor self, Tensor indices, int?
 };
 
 TAPER_OP(masked_select, "aten::masked_select(Tensor self, Tensor mask) -> Tensor"){
+  .tags = Tag::disjoint,
   .ref =
       [](const Args& a) {
         check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
@@ -318,5 +329,42 @@ TAPER_OP(masked_select, "aten::masked_select(Tensor self, Tensor mask) -> Tensor
 TAPER_OP(_unsafe_index_put,
          "aten::_unsafe_index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> "
          "Tensor"){.ref = [](const Args& a) { return index_put(a.self, a.indices, a.values, a.accumulate); }};
+
+TAPER_OP(nonzero_static, "aten::nonzero_static(Tensor self, *, SymInt size, int fill_value=-1) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        check(a.size.example_() >= 0, "the size is negative: {}", a.size.example_());
+        // The n-th element that is not zero lies where the count of them reaches n.
+        Tensor places = searchsorted(cumsum(a.self.flatten() != 0, 0), arange(a.size) + 1).unsqueeze(1);
+        const Tensor is_missing = places == numel_of(a.self);
+        TensorList coordinates{places.slice(1, 0, 0)};
+        for (int64_t d = a.self.dim() - 1; d >= 0; --d) {
+          const Size size = max_size(size_of(a.self, d), 1);
+          coordinates.insert(coordinates.begin(), remainder(places, size));
+          places = div(places, size, "floor");
+        }
+        return masked_fill(cat(coordinates, 1), is_missing, a.fill_value);
+      },
+};
+
+TAPER_OP(_unsafe_masked_index,
+         "aten::_unsafe_masked_index(Tensor self, Tensor mask, Tensor?[] indices, Scalar fill) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        // With nothing to read, every element is masked.
+        SizeList sizes = sizes_of(a.self);
+        for (size_t d = 0; d < std::min<size_t>(a.indices.size(), sizes.size()); ++d)
+          sizes[d] = a.indices[d].defined() ? max_size(sizes[d], 1) : sizes[d];
+        const Tensor source = pad_to(a.self, sizes);
+        return masked_fill(index(source, clamped(source, a.indices)), ~a.mask, a.fill);
+      },
+};
+
+TAPER_OP(_unsafe_masked_index_put_accumulate, "aten::_unsafe_masked_index_put_accumulate(Tensor self, Tensor mask, Tensor?[] indices, Tensor values) -> Tensor"){.ref = [](const Args& a) {
+  return a.self.numel() == 0
+             ? a.self.clone()
+             : index_put(a.self, clamped(a.self, a.indices), masked_fill(a.values, ~a.mask, 0), true);
+}};
 
 }  // namespace taper::detail

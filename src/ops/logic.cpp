@@ -76,10 +76,6 @@ TAPER_OP(__and___Scalar, "aten::__and__.Scalar(Tensor self, Scalar other) -> Ten
   .ref = [](const Args& a) { return bitwise_and(a.self, a.other); }};
 TAPER_OP(logical_and, "aten::logical_and(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return bitwise_and(truth(a.self), truth(a.other)); }};
-TAPER_OP(bitwise_and__Tensor, "aten::bitwise_and_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(__iand___Tensor, "aten::__iand__.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(__iand___Scalar, "aten::__iand__.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
-TAPER_OP(logical_and_, "aten::logical_and_(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 
 TAPER_OP(bitwise_or_Tensor, "aten::bitwise_or.Tensor(Tensor self, Tensor other) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::bitwise_or, Promotion::integers, {&a.self, &a.other}}; },
@@ -93,10 +89,6 @@ TAPER_OP(__or___Scalar, "aten::__or__.Scalar(Tensor self, Scalar other) -> Tenso
   .ref = [](const Args& a) { return bitwise_or(a.self, a.other); }};
 TAPER_OP(logical_or, "aten::logical_or(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return bitwise_or(truth(a.self), truth(a.other)); }};
-TAPER_OP(bitwise_or__Tensor, "aten::bitwise_or_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(__ior___Tensor, "aten::__ior__.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(__ior___Scalar, "aten::__ior__.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
-TAPER_OP(logical_or_, "aten::logical_or_(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 
 TAPER_OP(bitwise_xor_Tensor, "aten::bitwise_xor.Tensor(Tensor self, Tensor other) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::bitwise_xor, Promotion::integers, {&a.self, &a.other}}; },
@@ -110,10 +102,6 @@ TAPER_OP(__xor___Scalar, "aten::__xor__.Scalar(Tensor self, Scalar other) -> Ten
   .ref = [](const Args& a) { return bitwise_xor(a.self, a.other); }};
 TAPER_OP(logical_xor, "aten::logical_xor(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return bitwise_xor(truth(a.self), truth(a.other)); }};
-TAPER_OP(bitwise_xor__Tensor, "aten::bitwise_xor_.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(__ixor___Tensor, "aten::__ixor__.Tensor(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
-TAPER_OP(__ixor___Scalar, "aten::__ixor__.Scalar(Tensor(a!) self, Scalar other) -> Tensor(a!)"){};
-TAPER_OP(logical_xor_, "aten::logical_xor_(Tensor(a!) self, Tensor other) -> Tensor(a!)"){};
 
 TAPER_OP(where_self, "aten::where.self(Tensor condition, Tensor self, Tensor other) -> Tensor"){
   .map =
@@ -171,11 +159,6 @@ TAPER_OP(isin_Tensor_Tensor,
       },
 };
 
-TAPER_OP(masked_fill__Scalar,
-         "aten::masked_fill_.Scalar(Tensor(a!) self, Tensor mask, Scalar value) -> Tensor(a!)"){};
-TAPER_OP(masked_fill__Tensor,
-         "aten::masked_fill_.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> Tensor(a!)"){};
-
 TAPER_OP(greater_equal_Tensor, "aten::greater_equal.Tensor(Tensor self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return a.self >= a.other; }};
 TAPER_OP(greater_equal_Scalar, "aten::greater_equal.Scalar(Tensor self, Scalar other) -> Tensor"){
@@ -193,5 +176,22 @@ TAPER_OP(isin_Tensor_Scalar,
          "invert=False) -> Tensor"){
   .ref = [](const Args& a) { return a.invert ? a.elements != a.test_element : a.elements == a.test_element; },
 };
+
+TAPER_OP(bitwise_and_Scalar_Tensor, "aten::bitwise_and.Scalar_Tensor(Scalar self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return bitwise_and(wrap(a.self), a.other); }};
+TAPER_OP(bitwise_or_Scalar_Tensor, "aten::bitwise_or.Scalar_Tensor(Scalar self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return bitwise_or(wrap(a.self), a.other); }};
+TAPER_OP(bitwise_xor_Scalar_Tensor, "aten::bitwise_xor.Scalar_Tensor(Scalar self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return bitwise_xor(wrap(a.self), a.other); }};
+TAPER_OP(bitwise_left_shift_Scalar_Tensor,
+         "aten::bitwise_left_shift.Scalar_Tensor(Scalar self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return bitwise_left_shift(wrap(a.self), a.other); }};
+TAPER_OP(bitwise_right_shift_Scalar_Tensor,
+         "aten::bitwise_right_shift.Scalar_Tensor(Scalar self, Tensor other) -> Tensor"){
+  .ref = [](const Args& a) { return bitwise_right_shift(wrap(a.self), a.other); }};
+TAPER_OP(isin_Scalar_Tensor,
+         "aten::isin.Scalar_Tensor(Scalar element, Tensor test_elements, *, bool assume_unique=False, bool "
+         "invert=False) -> Tensor"){
+  .ref = [](const Args& a) { return isin(wrap(a.element), a.test_elements, a.assume_unique, a.invert); }};
 
 }  // namespace taper::detail

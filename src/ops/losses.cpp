@@ -1,17 +1,15 @@
-// Loss functions. A reduction of 0 keeps each loss, 1 takes their mean and 2 their sum.
+// Losses on differences and on likelihoods.
+#include <numbers>
+
 #include "cpu/kernels.h"
 #include "ops/define.h"
+#include "ops/losses.h"
 
 namespace taper::detail {
 namespace {
 
-Tensor reduced(const Tensor& losses, int64_t reduction) {
-  check(reduction >= 0 && reduction <= 2, "the reduction must be 0, 1 or 2, not {}", reduction);
-  return reduction == 0 ? losses : reduction == 1 ? mean(losses) : sum(losses);
-}
-
 // A mean is by the weights, and not by the count.
-Tensor reduced(const Tensor& losses, int64_t reduction, const Tensor& weights) {
+Tensor weighted_total(const Tensor& losses, int64_t reduction, const Tensor& weights) {
   return reduction == 1 ? sum(losses) / sum(weights) : reduced(losses, reduction);
 }
 
@@ -67,9 +65,9 @@ template <class Args>
 std::array<Tensor, 2> negative_likelihood(const Args& a) {
   const Targets t(a);
   const Tensor losses = t.weighted(where(t.counts, -a.self.gather(t.dim, t.classes()).squeeze(t.dim), 0));
-  return {reduced(losses, a.reduction, t.shares()), a.reduction == 0 && t.dim == 1
-                                                        ? a.self.new_zeros({})
-                                                        : sum(t.shares().detach()).to(a.self.dtype())};
+  return {weighted_total(losses, a.reduction, t.shares()), a.reduction == 0 && t.dim == 1
+                                                               ? a.self.new_zeros({})
+                                                               : sum(t.shares().detach()).to(a.self.dtype())};
 }
 
 template <class Args>
@@ -229,47 +227,6 @@ TAPER_OP(kl_div,
       },
 };
 
-TAPER_OP(margin_ranking_loss,
-         "aten::margin_ranking_loss(Tensor input1, Tensor input2, Tensor target, float margin=0., int "
-         "reduction=1) -> Tensor"){
-  .tags = Tag::widen_half | Tag::autocast_float,
-  .ref =
-      [](const Args& a) {
-        return reduced(clamp_min(a.target * (a.input2 - a.input1) + a.margin, 0), a.reduction);
-      },
-};
-
-TAPER_OP(triplet_margin_loss,
-         "aten::triplet_margin_loss(Tensor anchor, Tensor positive, Tensor negative, float margin=1., float "
-         "p=2., float eps=9.9999999999999995e-07, bool swap=False, int reduction=1) -> Tensor"){
-  .tags = Tag::widen_half | Tag::autocast_float,
-  .ref =
-      [](const Args& a) {
-        const auto distance = [&](const Tensor& x, const Tensor& y) {
-          return pairwise_distance(x, y, a.p, a.eps);
-        };
-        const Tensor far = distance(a.anchor, a.negative);
-        return reduced(clamp_min(distance(a.anchor, a.positive) + a.margin -
-                                     (a.swap ? minimum(far, distance(a.positive, a.negative)) : far),
-                                 0),
-                       a.reduction);
-      },
-};
-
-TAPER_OP(cosine_embedding_loss,
-         "aten::cosine_embedding_loss(Tensor input1, Tensor input2, Tensor target, float margin=0., int "
-         "reduction=1) -> Tensor"){
-  .tags = Tag::widen_half | Tag::autocast_float,
-  .ref =
-      [](const Args& a) {
-        const auto length = [](const Tensor& x) { return sum(square(x), {-1}) + 1e-12; };
-        const Tensor cosine = sum(a.input1 * a.input2, {-1}) / sqrt(length(a.input1) * length(a.input2));
-        return reduced(
-            where(a.target == 1, 1 - cosine, where(a.target == -1, clamp_min(cosine - a.margin, 0), 0)),
-            a.reduction);
-      },
-};
-
 TAPER_OP(nll_loss,
          "aten::nll_loss(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt "
          "ignore_index=-100) -> Tensor"){
@@ -336,7 +293,7 @@ TAPER_OP(cross_entropy_loss,
         Tensor losses = t.weighted(softmax_loss(a.self, t.target, a.ignore_index));
         if (a.label_smoothing > 0)
           losses = smoothed(losses, where(t.counts, -mean(weighted_logs(), {dim}), 0));
-        return reduced(losses, a.reduction, t.shares());
+        return weighted_total(losses, a.reduction, t.shares());
       },
 };
 
@@ -396,6 +353,22 @@ TAPER_OP(softmax_loss_backward,
             along(arange(size_of(a.self, dim)), dim, a.self.dim()) == a.target.unsqueeze(dim);
         return (softmax(a.self, dim) - is_target.to(a.self.dtype())) *
                where(a.target == a.ignore_index, 0, a.grad).unsqueeze(dim);
+      },
+};
+
+TAPER_OP(poisson_nll_loss,
+         "aten::poisson_nll_loss(Tensor input, Tensor target, bool log_input, bool full, float eps, int "
+         "reduction) -> Tensor"){
+  .tags = Tag::widen_half | Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        const Tensor losses =
+            a.log_input ? exp(a.input) - a.target * a.input : a.input - a.target * log(a.input + a.eps);
+        if (!a.full) return reduced(losses, a.reduction);
+        const Tensor count = masked_fill(a.target, a.target <= 1, 1);
+        return reduced(losses + where(a.target <= 1, 0,
+                                      count * log(count) - count + log(count * (2 * std::numbers::pi)) / 2),
+                       a.reduction);
       },
 };
 

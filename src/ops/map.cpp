@@ -12,6 +12,8 @@ DType operand_type(const Map& map, Tensors inputs) {
         "expected floating-point tensors, not {}", common);
   check(map.promotion != Promotion::integers || is_integral(common),
         "expected integer or bool tensors, not {}", common);
+  check(!map.p.is_complex() || is_complex(common), "the number {} is complex, but the tensors are not",
+        map.p);
   return map.promotion == Promotion::to_float ? float_type(common) : common;
 }
 
@@ -26,6 +28,7 @@ Tensors inputs_of(const Map& map) {
 }
 
 cpu::Constants constants_of(const Map& map) {
+  if (map.p.is_complex()) return {{map.p.to<Complex>().real(), map.p.to<Complex>().imag()}};
   const auto whole = [](const Scalar& s) { return s.is_floating_point() ? 0 : s.to<int64_t>(); };
   return {{map.p.to<double>(), map.q.to<double>()}, {whole(map.p), whole(map.q)}};
 }

@@ -2,12 +2,11 @@
 #include "cpu/double_gemm.h"
 #include "cpu/outer_products.h"
 #include "ops/define.h"
+#include "ops/matrices.h"
 #include "ops/products.h"
 
 namespace taper::detail {
 namespace {
-
-Shape batch_of(const Tensor& t) { return t.shape().slice(0, t.dim() - 2); }
 
 // Where matrix `item` of a broadcast batch starts.
 struct Batch {
@@ -85,9 +84,9 @@ Tensor scaled_sum(const Tensor& self, const Tensor& product, const Scalar& beta,
   same_dtype(self, product);
   broadcast_strides(self, product.shape());
   const auto scaled = [](const Tensor& t, const Scalar& by) {
-    return by.to<double>() == 1 ? t : t * (is_integral(t.dtype()) ? Scalar(by.to<int64_t>()) : by);
+    return is_constant(by, 1) ? t : t * (is_integral(t.dtype()) ? Scalar(by.to<int64_t>()) : by);
   };
-  return beta.to<double>() == 0 ? scaled(product, alpha) : scaled(product, alpha) + scaled(self, beta);
+  return is_constant(beta, 0) ? scaled(product, alpha) : scaled(product, alpha) + scaled(self, beta);
 }
 
 void check_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_rank) {
@@ -275,7 +274,7 @@ TAPER_OP(addmm,
   .ref =
       [](const Args& a) {
         check_ranks(a.mat1, 2, a.mat2, 2);
-        if (a.beta.to<double>() == 1 && a.alpha.to<double>() == 1) return linear(a.mat1, a.mat2.t(), a.self);
+        if (is_constant(a.beta, 1) && is_constant(a.alpha, 1)) return linear(a.mat1, a.mat2.t(), a.self);
         return scaled_sum(a.self, mm(a.mat1, a.mat2), a.beta, a.alpha);
       },
 };
@@ -292,65 +291,33 @@ TAPER_OP(addmv,
   .ref = [](const Args& a) { return scaled_sum(a.self, mv(a.mat, a.vec), a.beta, a.alpha); },
 };
 
-TAPER_OP(bilinear,
-         "aten::bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor"){
-  .ref =
-      [](const Args& a) {
-        return scale_and_shift(einsum("...i,oij,...j->...o", {a.input1, a.weight, a.input2}), Tensor(),
-                               a.bias);
-      },
-};
-
-TAPER_OP(tensordot,
-         "aten::tensordot(Tensor self, Tensor other, int[] dims_self, int[] dims_other) -> Tensor"){
-  .ref =
-      [](const Args& a) {
-        const int64_t count = a.dims_self.size();
-        check(count == a.dims_other.size(), "dimensions {} and {} differ in number", a.dims_self,
-              a.dims_other);
-        const int64_t kept = a.self.dim() - count;
-        const Tensor left = a.self.movedim(
-            a.dims_self, row_major_order(a.self.dim()).slice(std::max<int64_t>(kept, 0), a.self.dim()));
-        const Tensor right = a.other.movedim(a.dims_other, row_major_order(count));
-        const SizeList rows = sizes_of(left).slice(0, kept);
-        const SizeList inner = sizes_of(right).slice(0, count);
-        const SizeList columns = sizes_of(right).slice(count, right.dim());
-        check(left.shape().slice(kept, left.dim()) == examples(inner),
-              "the contracted sizes of shapes {} and {} differ", a.self.shape(), a.other.shape());
-        return mm(left.reshape({product(rows), product(inner)}),
-                  right.reshape({product(inner), product(columns)}))
-            .view(rows + columns);
-      },
-};
-
-TAPER_OP(linalg_cross, "aten::linalg_cross(Tensor self, Tensor other, *, int dim=-1) -> Tensor"){
-  .ref =
-      [](const Args& a) {
-        check(a.self.dim() == a.other.dim() && a.self.size(a.dim) == 3 && a.other.size(a.dim) == 3,
-              "dimension {} of shapes {} and {} must have size 3", a.dim, a.self.shape(), a.other.shape());
-        const auto turned = [&](const Tensor& t, int64_t by) { return roll(t, {-by}, {a.dim}); };
-        return turned(a.self, 1) * turned(a.other, 2) - turned(a.self, 2) * turned(a.other, 1);
-      },
-};
-
-TAPER_OP(trace, "aten::trace(Tensor self) -> Tensor"){
-  .tags = Tag::autocast_float,
-  .ref =
-      [](const Args& a) {
-        check_rank(a.self, 2, 2);
-        return sum(a.self.diagonal());
-      },
-};
-
 TAPER_OP(linalg_matmul, "aten::linalg_matmul(Tensor self, Tensor other) -> Tensor"){
   .tags = Tag::autocast_low, .ref = [](const Args& a) { return matmul(a.self, a.other); }};
 
-TAPER_OP(cross, "aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor"){
+TAPER_OP(addbmm,
+         "aten::addbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> "
+         "Tensor"){
+  .tags = Tag::autocast_low,
   .ref =
       [](const Args& a) {
-        int64_t dim = a.dim.value_or(0);
-        while (!a.dim && size_of(a.self, dim) != 3) ++dim;
-        return linalg_cross(a.self, a.other, dim);
+        check_ranks(a.batch1, 3, a.batch2, 3);
+        check(a.batch1.size(0) == a.batch2.size(0), "batch sizes differ: {} times {}", a.batch1.shape(),
+              a.batch2.shape());
+        return addmm(a.self, a.batch1.transpose(0, 1).flatten(1), a.batch2.flatten(0, 1), a.beta, a.alpha);
+      },
+};
+
+TAPER_OP(addr,
+         "aten::addr(Tensor self, Tensor vec1, Tensor vec2, *, Scalar beta=1, Scalar alpha=1) -> Tensor"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        const DType dtype = promote_types(a.self.dtype(), result_type(a.vec1, a.vec2));
+        for (const Scalar& factor : {a.beta, a.alpha})
+          check((!factor.is_floating_point() || !is_integral(dtype)) &&
+                    (!factor.is_bool() || dtype == DType::bool_),
+                "the factor {} does not suit tensors of {}", factor, dtype);
+        return scaled_sum(a.self.to(dtype), outer(a.vec1, a.vec2).to(dtype), a.beta, a.alpha).to(dtype);
       },
 };
 

@@ -326,4 +326,15 @@ TAPER_OP(_weight_norm_interface,
       },
 };
 
+TAPER_OP(_batch_norm_with_update,
+         "aten::_batch_norm_with_update(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, "
+         "Tensor(b!) running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        const auto [result, center, rstd] = native_batch_norm(a.input, a.weight, a.bias, a.running_mean,
+                                                              a.running_var, true, a.momentum, a.eps);
+        return std::array{result, center, rstd, result.new_empty({0}, DType::uint8)};
+      },
+};
+
 }  // namespace taper::detail

@@ -34,9 +34,10 @@ TAPER_OP(_local_scalar_dense, "aten::_local_scalar_dense(Tensor self) -> Scalar"
   .direct =
       [](const Args& a) {
         check(a.self.numel() > 0, "the tensor is empty");
-        check(!is_complex(a.self.dtype()), "complex numbers are not supported as scalars");
         Geometry first(a.self);
         first.shape = first.strides = {};
+        if (is_complex(first.dtype))
+          return Scalar(*pointer<Complex>(dense(make_view(first), DType::complex128)));
         if (!is_integral(first.dtype))
           return Scalar(*pointer<double>(dense(make_view(first), DType::float64)));
         const int64_t value = *pointer<int64_t>(dense(make_view(first), DType::int64));

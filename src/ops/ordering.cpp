@@ -1,33 +1,11 @@
-// Operators that walk one dimension in order: scans, searches and sorts.
+// Sorting, searching and finding distinct values.
 #include <numeric>
 
 #include "ops/define.h"
+#include "ops/lines.h"
 
 namespace taper::detail {
 namespace {
-
-int64_t length_along(const Tensor& t, int64_t dim) {
-  return t.dim() == 0 ? (wrap_dim(dim, 0), 1) : t.size(dim);
-}
-
-// Calls row(in, length, out) for each line of `t` along `dim`. `in` has the compute type.
-template <class Out, class Row>
-void for_lines(const Context& c, const Tensor& t, int64_t dim, const Tensor& out, int64_t cost, Row row) {
-  const Shape order = order_with_last(t.dim(), wrap_dim(dim, t.dim()));
-  const int64_t length = length_along(t, dim);
-  const int64_t lines = t.numel() / length;
-  check(t.dtype() != DType::uint64, "uint64 tensors are not supported");
-  const Tensor in = dense(t, compute_type(t.dtype()), order);
-  with_real_type(in.dtype(), [&]<class T>(T) {
-    using Result = std::conditional_t<std::is_void_v<Out>, T, Out>;
-    write_as(c, out, dtype_of<Result>(), order, [&](const Tensor& result) {
-      c.parallel_for(lines, length * cost, [&](int64_t begin, int64_t end) {
-        for (int64_t i = begin; i < end; ++i)
-          row(pointer<const T>(in) + i * length, length, pointer<Result>(result) + i * (out.numel() / lines));
-      });
-    });
-  });
-}
 
 // NaN is the largest value.
 template <class T>
@@ -54,6 +32,7 @@ void rank_into(const Context& c, const Tensor& t, int64_t dim, bool descending, 
 }
 
 Spec extreme_spec(const Tensor& t, std::optional<int64_t> dim, bool keepdim) {
+  check_ordered(t);
   check_index((dim ? length_along(t, *dim) : t.numel()) > 0, "cannot reduce an empty dimension of shape {}",
               t.shape());
   Shape shape = dim ? t.shape() : Shape::filled(keepdim ? t.dim() : 0, 1);
@@ -78,72 +57,12 @@ void extreme_into(const Context& c, const Tensor& t, std::optional<int64_t> dim,
                      });
 }
 
-std::array<Tensor, 2> with_values(const Tensor& t, int64_t dim, const Tensor& places, bool keepdim = true) {
-  const Tensor found = t.gather(dim, places);
-  return keepdim ? std::array{found, places} : std::array{found.squeeze(dim), places.squeeze(dim)};
-}
-
-Spec scan_spec(const Tensor& t, int64_t dim, std::optional<DType> dtype) {
-  wrap_dim(dim, t.dim());
-  return {t.shape(), dtype.value_or(is_integral(t.dtype()) ? DType::int64 : t.dtype())};
-}
-
-void scan_into(const Context& c, const Tensor& t, int64_t dim, bool multiply, const Tensor& out) {
-  for_lines<void>(c, t.to(out.dtype()), dim, out, 2, [&]<class T>(const T* in, int64_t length, T* result) {
-    std::conditional_t<std::is_integral_v<T>, T, double> total = multiply ? 1 : 0;
-    for (int64_t i = 0; i < length; ++i)
-      result[i] = static_cast<T>(total = multiply ? total * in[i] : total + in[i]);
-  });
+Tensor rows_along(const Tensor& t, int64_t dim) {
+  check_rank(t, 1, kMaxRank);
+  return t.movedim(dim, 0).unsqueeze(-1).flatten(1);
 }
 
 }  // namespace
-
-TAPER_OP(cumsum, "aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
-  .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
-  .cpu = [](const Context& c, const Args& a, const Tensor& out) { scan_into(c, a.self, a.dim, false, out); },
-  .vjp = {Arg::self, kNothing,
-          [](const Args& a, const Back& b) { return cumsum(b.grad.flip(a.dim), a.dim).flip(a.dim); }},
-};
-
-TAPER_OP(cumprod, "aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
-  .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
-  .cpu = [](const Context& c, const Args& a, const Tensor& out) { scan_into(c, a.self, a.dim, true, out); },
-  .vjp = {Arg::self, Arg::self | kResult,
-          [](const Args& a, const Back& b) {
-            if (a.self.dim() == 0) return b.grad;
-            // Each element gets what follows it, by doubling strides. Nothing is divided, so zeros need no
-            // care.
-            const auto ahead = [&](const Tensor& t, int64_t by) {
-              return cat({t.slice(a.dim, by), zeros_like(t.slice(a.dim, 0, by))}, a.dim);
-            };
-            Tensor total = b.grad;
-            Tensor factor = ahead(a.self.to(b.grad.dtype()), 1);
-            for (int64_t by = 1; by < size_of(a.self, a.dim).value(); by *= 2) {
-              total = addcmul(total, factor, ahead(total, by));
-              factor = factor * ahead(factor, by);
-            }
-            return total * cat({ones_like(total.slice(a.dim, 0, 1)), b.result.slice(a.dim, 0, -1)}, a.dim);
-          }},
-};
-
-TAPER_OP(cumsum_, "aten::cumsum_(Tensor(a!) self, int dim, *, ScalarType? dtype=None) -> Tensor(a!)"){};
-
-TAPER_OP(diff,
-         "aten::diff(Tensor self, int n=1, int dim=-1, Tensor? prepend=None, Tensor? append=None) -> Tensor"){
-  .ref =
-      [](const Args& a) {
-        check(a.n >= 0, "the order is negative: {}", a.n);
-        TensorList parts{a.prepend, a.self, a.append};
-        std::erase_if(parts, [](const Tensor& t) { return !t.defined(); });
-        if (a.n == 0) return a.self.clone();
-        Tensor x = cat(parts, a.dim);
-        for (int64_t i = 0; i < a.n && (i == 0 || x.size(a.dim) > 0); ++i) {
-          x = x.dtype() == DType::bool_ ? x.slice(a.dim, 1) != x.slice(a.dim, 0, -1)
-                                        : x.slice(a.dim, 1) - x.slice(a.dim, 0, -1);
-        }
-        return x;
-      },
-};
 
 TAPER_OP(argmax, "aten::argmax(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"){
   .meta = [](const Args& a) { return extreme_spec(a.self, a.dim, a.keepdim); },
@@ -170,6 +89,7 @@ TAPER_OP(min_dim,
 TAPER_OP(rank, "taper::rank(Tensor self, SymInt count, int dim, bool descending) -> Tensor"){
   .meta =
       [](const Args& a) {
+        check_ordered(a.self);
         const int64_t length = length_along(a.self, a.dim);
         check(a.count.value() >= 0 && a.count.value() <= length,
               "cannot take {} of the {} values along dimension {}", a.count.value(), length, a.dim);
@@ -254,24 +174,6 @@ TAPER_OP(bucketize_Tensor,
       },
 };
 
-TAPER_OP(unique_consecutive,
-         "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? "
-         "dim=None) -> (Tensor, Tensor, Tensor)"){
-  .ref =
-      [](const Args& a) {
-        check(!a.dim, "unique along a dimension is not supported");
-        const Tensor flat = a.self.flatten();
-        const Tensor is_first =
-            cat({ones_like(flat.slice(0, 0, 1), DType::bool_), flat.slice(0, 1) != flat.slice(0, 0, -1)});
-        const Tensor starts = nonzero(is_first).flatten();
-        const Tensor nothing = starts.new_empty({0});
-        return std::array{
-          flat.index_select(0, starts),
-          a.return_inverse ? (cumsum(is_first, 0) - 1).view_as(a.self) : nothing,
-          a.return_counts ? diff(starts, 1, 0, Tensor(), starts.new_full({1}, numel_of(flat))) : nothing};
-      },
-};
-
 TAPER_OP(_unique2,
          "aten::_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool return_counts=False) "
          "-> (Tensor, Tensor, Tensor)"){
@@ -281,6 +183,88 @@ TAPER_OP(_unique2,
         std::array result = unique_consecutive(sorted, a.return_inverse, a.return_counts);
         if (a.return_inverse) result[1] = result[1].scatter(0, places, result[1]).view_as(a.self);
         return result;
+      },
+};
+
+TAPER_OP(msort,
+         "aten::msort(Tensor self) -> Tensor"){.ref = [](const Args& a) { return sort(a.self, 0)[0]; }};
+TAPER_OP(searchsorted_Scalar, "aten::searchsorted.Scalar(Tensor sorted_sequence, Scalar self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor"){.ref = [](const Args& a) {
+  return searchsorted(a.sorted_sequence, wrap(a.self), a.out_int32, a.right, a.side, a.sorter);
+}};
+TAPER_OP(bucketize_Scalar,
+         "aten::bucketize.Scalar(Scalar self, Tensor boundaries, *, bool out_int32=False, bool right=False) "
+         "-> Tensor"){
+  .ref = [](const Args& a) { return bucketize(wrap(a.self), a.boundaries, a.out_int32, a.right); }};
+
+TAPER_OP(unique_consecutive,
+         "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? "
+         "dim=None) -> (Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        if (a.dim) return unique_dim_consecutive(a.self, *a.dim, a.return_inverse, a.return_counts);
+        const auto [found, inverse, counts] = unique_dim_consecutive(a.self.flatten(), 0);
+        return std::array{found, a.return_inverse ? inverse.view_as(a.self) : counts.new_empty({0}),
+                          a.return_counts ? counts : counts.new_empty({0})};
+      },
+};
+
+// As in PyTorch, all three results are given, whatever was asked.
+TAPER_OP(unique_dim_consecutive,
+         "aten::unique_dim_consecutive(Tensor self, int dim, bool return_inverse=False, bool "
+         "return_counts=False) -> (Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        const Tensor rows = rows_along(a.self, a.dim);
+        const Tensor is_first = cat({rows.new_ones({min_size(size_of(rows, 0), 1)}, DType::bool_),
+                                     any(rows.slice(0, 1) != rows.slice(0, 0, -1), 1)});
+        const Tensor starts = nonzero(is_first).flatten();
+        return std::array{a.self.index_select(a.dim, starts), cumsum(is_first, 0) - 1,
+                          diff(starts, 1, 0, Tensor(), starts.new_full({1}, size_of(rows, 0)))};
+      },
+};
+
+TAPER_OP(unique_dim,
+         "aten::unique_dim(Tensor self, int dim, bool sorted=True, bool return_inverse=False, bool "
+         "return_counts=False) -> (Tensor, Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        const Tensor places = rank_rows(rows_along(a.self, a.dim));
+        const auto [found, inverse, counts] =
+            unique_dim_consecutive(a.self.index_select(a.dim, places), a.dim);
+        return std::array{found, inverse.scatter(0, places, inverse), counts};
+      },
+};
+
+TAPER_OP(_unique,
+         "aten::_unique(Tensor self, bool sorted=True, bool return_inverse=False) -> (Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        const auto [found, inverse, counts] = _unique2(a.self, a.sorted, a.return_inverse);
+        return std::array{found, inverse};
+      },
+};
+
+// The places of a matrix's rows in a dictionary's order.
+TAPER_OP(rank_rows, "taper::rank_rows(Tensor self) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        check_rank(a.self, 2, 2);
+        check_ordered(a.self);
+        return Spec{{a.self.size(0)}, DType::int64};
+      },
+  .cpu =
+      [](const Context&, const Args& a, const Tensor& out) {
+        const Tensor rows = computable(a.self);
+        const std::span places(pointer<int64_t>(out), out.numel());
+        std::iota(places.begin(), places.end(), 0);
+        with_real_type(rows.dtype(), [&]<class T>(T) {
+          const auto row = [x = pointer<T>(rows), width = rows.size(1)](int64_t i) {
+            return std::span(x + i * width, width);
+          };
+          std::ranges::stable_sort(places, [&](int64_t i, int64_t j) {
+            return std::ranges::lexicographical_compare(row(i), row(j), sorts_before<T>);
+          });
+        });
       },
 };
 

@@ -1,8 +1,8 @@
-// Random numbers and dropout. The distributions are PyTorch's; the sequence for a seed is not.
+// Random numbers. The distributions are PyTorch's; the sequence for a seed is not.
+#include <numbers>
 #include <numeric>
 
 #include "core/random.h"
-#include "cpu/kernels.h"
 #include "ops/define.h"
 
 namespace taper::detail {
@@ -25,16 +25,6 @@ int precision(DType dtype) {
   return dtype == DType::bfloat16 ? 8 : dtype == DType::float16 ? 11 : dtype == DType::float32 ? 24 : 53;
 }
 
-double check_probability(double p) {
-  check(p >= 0 && p <= 1, "a probability must be from 0 to 1, not {}", p);
-  return p;
-}
-
-Tensor keep_mask(const Tensor& like, const SizeList& sizes, double p) {
-  return mask_from_key(random_key(like.device()), sizes, 1 - p);
-}
-double survivor_scale(double p) { return p == 1 ? 0 : 1 / (1 - p); }
-
 void permute_randomly(const Context& c, const Tensor& out, const std::optional<Generator>& generator) {
   check_fits(out.numel() - 1, out.dtype());
   write_as(c, out, DType::int64, {0}, [&](const Tensor& t) {
@@ -53,6 +43,8 @@ TAPER_OP(uniform_,
   .tags = Tag::random,
   .direct =
       [](const Args& a) {
+        if (is_complex(a.self.dtype()))
+          return view_as_real(a.self).uniform_(a.from, a.to, a.generator), a.self;
         check_floating(a.self);
         check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
         return fill_randomly<double>(
@@ -67,6 +59,8 @@ TAPER_OP(normal_,
   .tags = Tag::random,
   .direct =
       [](const Args& a) {
+        if (is_complex(a.self.dtype()))
+          return view_as_real(a.self).normal_(a.mean, a.std / std::numbers::sqrt2, a.generator), a.self;
         check_floating(a.self);
         check(a.std >= 0, "the standard deviation is negative: {}", a.std);
         return fill_randomly<double>(a, [&](Draws& d) { return a.mean + a.std * d.normal(); });
@@ -196,69 +190,6 @@ TAPER_OP(randperm,
       },
 };
 
-TAPER_OP(native_dropout, "aten::native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)"){
-  .tags = Tag::random,
-  .ref =
-      [](const Args& a) {
-        check_probability(a.p);
-        if (a.input.numel() == 0) return std::array{a.input.clone(), empty_like(a.input)};
-        if (!a.train.value_or(true)) return std::array{a.input.clone(), ones_like(a.input, DType::bool_)};
-        const Tensor mask = keep_mask(a.input, sizes_of(a.input), a.p);
-        return std::array{a.input * mask * survivor_scale(a.p), mask};
-      },
-};
-
-TAPER_OP(dropout, "aten::dropout(Tensor input, float p, bool train) -> Tensor"){
-  .tags = Tag::random | Tag::may_alias,
-  .ref =
-      [](const Args& a) {
-        return check_probability(a.p) == 0 || !a.train ? a.input : native_dropout(a.input, a.p, true)[0];
-      },
-};
-
-TAPER_OP(dropout_, "aten::dropout_(Tensor(a!) self, float p, bool train) -> Tensor(a!)"){
-  .tags = Tag::random,
-  .ref =
-      [](const Args& a) {
-        return check_probability(a.p) == 0 || !a.train ? a.self : a.self.copy_(dropout(a.self, a.p, true));
-      },
-};
-
-TAPER_OP(feature_dropout_, "aten::feature_dropout_(Tensor(a!) self, float p, bool train) -> Tensor(a!)"){
-  .tags = Tag::random,
-  .ref =
-      [](const Args& a) {
-        return check_probability(a.p) == 0 || !a.train ? a.self
-                                                       : a.self.copy_(feature_dropout(a.self, a.p, true));
-      },
-};
-
-TAPER_OP(feature_dropout, "aten::feature_dropout(Tensor input, float p, bool train) -> Tensor"){
-  .tags = Tag::random | Tag::may_alias,
-  .ref =
-      [](const Args& a) {
-        if (check_probability(a.p) == 0 || !a.train) return a.input;
-        if (a.p == 1) return a.input * 0;
-        check_rank(a.input, 2, kMaxRank);
-        const SizeList sizes = sizes_of(a.input).slice(0, 2) + SizeList::filled(a.input.dim() - 2, 1);
-        return a.input * keep_mask(a.input, sizes, a.p) * survivor_scale(a.p);
-      },
-};
-
-// Dropped values become SELU's lower limit, and the result is rescaled to keep its mean and variance.
-
-TAPER_OP(alpha_dropout, "aten::alpha_dropout(Tensor input, float p, bool train) -> Tensor"){
-  .tags = Tag::random | Tag::may_alias,
-  .ref =
-      [](const Args& a) {
-        if (check_probability(a.p) == 0 || !a.train) return a.input;
-        if (a.p == 1) return a.input * 0;
-        constexpr double kLimit = -1.7580993408473766;
-        const double scale = 1 / std::sqrt((1 - a.p) * (1 + a.p * kLimit * kLimit));
-        return (where(keep_mask(a.input, sizes_of(a.input), a.p), a.input, kLimit) - a.p * kLimit) * scale;
-      },
-};
-
 // The largest of weight / Exp(1) falls on each class with a chance in proportion to its weight.
 
 TAPER_OP(multinomial,
@@ -279,30 +210,6 @@ TAPER_OP(multinomial,
             bounds.new_empty(sizes_of(bounds).slice(0, bounds.dim() - 1) + SizeList{a.num_samples})
                 .uniform_(0, 1, a.generator);
         return searchsorted(bounds, draws * bounds.slice(-1, -1), false, true);
-      },
-};
-
-TAPER_OP(random_key, "taper::random_key(Device device) -> Tensor"){
-  .tags = Tag::random,
-  .meta = [](const Args&) { return Spec{{}, DType::int64}; },
-  .cpu = [](const Context&, const Args&,
-            const Tensor& out) { *pointer<uint64_t>(out) = Draws(kNone).bits(); },
-};
-
-// True with chance `p`. Each element is a hash of the key and its place, so threads share the work, and a
-// backward pass can make the mask again.
-TAPER_OP(mask_from_key, "taper::mask_from_key(Tensor key, SymInt[] size, float p) -> Tensor"){
-  .meta =
-      [](const Args& a) {
-        check(a.key.dim() == 0 && a.key.dtype() == DType::int64, "the key must be one int64");
-        check_probability(a.p);
-        return Spec{values(a.size), DType::bool_};
-      },
-  .cpu =
-      [](const Context& c, const Args& a, const Tensor& out) {
-        c.parallel_for(out.numel(), 1, [&](int64_t begin, int64_t end) {
-          cpu::kernels().draw_mask(pointer<uint8_t>(out), begin, end, *pointer<uint64_t>(a.key), a.p);
-        });
       },
 };
 
@@ -355,6 +262,35 @@ TAPER_OP(randperm_generator,
   .tags = Tag::random,
   .meta = [](const Args& a) { return Spec{{a.n.value()}, a.dtype.value_or(DType::int64)}; },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { permute_randomly(c, out, a.generator); },
+};
+
+TAPER_OP(random__to, "aten::random_.to(Tensor(a!) self, int to, *, Generator? generator=None) -> Tensor(a!)"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return a.self.random_(0, a.to, a.generator); },
+};
+TAPER_OP(random_, "aten::random_(Tensor(a!) self, *, Generator? generator=None) -> Tensor(a!)"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return a.self.random_(0, kNone, a.generator); },
+};
+TAPER_OP(randint_like,
+         "aten::randint_like(Tensor self, SymInt high, *, ScalarType? dtype=None, Layout? layout=None, "
+         "Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) -> Tensor"){
+  .tags = Tag::random | Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        return randint_like(a.self, 0, a.high, a.dtype, a.layout, a.device, kNone, a.memory_format);
+      },
+};
+TAPER_OP(randint_like_low_dtype,
+         "aten::randint_like.low_dtype(Tensor self, SymInt low, SymInt high, *, ScalarType? dtype=None, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None, MemoryFormat? memory_format=None) "
+         "-> Tensor"){
+  .tags = Tag::random | Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        return empty_like(a.self, a.dtype, a.layout, a.device, kNone, a.memory_format)
+            .random_(a.low.value(), a.high.value());
+      },
 };
 
 }  // namespace taper::detail

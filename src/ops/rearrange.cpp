@@ -296,9 +296,6 @@ TAPER_OP(channel_shuffle, "aten::channel_shuffle(Tensor self, SymInt groups) -> 
       },
 };
 
-TAPER_OP(tril_, "aten::tril_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)"){};
-TAPER_OP(triu_, "aten::triu_(Tensor(a!) self, SymInt diagonal=0) -> Tensor(a!)"){};
-
 TAPER_OP(fliplr,
          "aten::fliplr(Tensor self) -> Tensor"){.ref = [](const Args& a) { return flip(a.self, {1}); }};
 TAPER_OP(flipud,
@@ -366,6 +363,28 @@ TAPER_OP(replication_pad3d_backward,
       [](const Args& a) {
         return pull_back([&](const TensorList& x) { return replication_pad3d(x[0], a.padding); }, {a.self},
                          a.grad_output)[0];
+      },
+};
+
+TAPER_OP(diagflat, "aten::diagflat(Tensor self, int offset=0) -> Tensor"){
+  .ref = [](const Args& a) { return diag_embed(a.self.flatten(), a.offset); }};
+TAPER_OP(_pad_circular, "aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor"){
+  .ref = [](const Args& a) { return pad_from_inside(a.self, a.pad, a.pad.size() / 2, Border::circular); }};
+
+TAPER_OP(combinations, "aten::combinations(Tensor self, int r=2, bool with_replacement=False) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 1, 1);
+        check(a.r >= 0 && a.r <= kMaxRank, "r must be from 0 to {}, not {}", kMaxRank, a.r);
+        if (a.r == 0) return a.self.slice(0, 0, 0).clone();
+        // Each choice so far goes on with every element that may follow its last.
+        const Tensor places = arange(size_of(a.self, 0));
+        Tensor chosen = places.unsqueeze(1);
+        for (int64_t i = 1; i < a.r; ++i) {
+          const Tensor pairs = nonzero(places >= chosen.slice(1, -1) + (a.with_replacement ? 0 : 1));
+          chosen = cat({chosen.index_select(0, pairs.select(1, 0)), pairs.slice(1, 1)}, 1);
+        }
+        return index(a.self, {chosen});
       },
 };
 

@@ -438,4 +438,13 @@ TAPER_OP(_upsample_bicubic2d_aa_backward,
       },
 };
 
+TAPER_OP(_upsample_nearest_exact1d, "aten::_upsample_nearest_exact1d(Tensor self, SymInt[1] output_size, float? scales=None) -> Tensor"){
+  .ref = [](const Args& a) {
+    return resize_to(a.self, 1, Method::nearest_exact, false, a.output_size, {a.scales});
+  }};
+TAPER_OP(_upsample_nearest_exact3d, "aten::_upsample_nearest_exact3d(Tensor self, SymInt[3] output_size, float? scales_d=None, float? scales_h=None, float? scales_w=None) -> Tensor"){.ref = [](const Args& a) {
+  return resize_to(a.self, 3, Method::nearest_exact, false, a.output_size,
+                   {a.scales_d, a.scales_h, a.scales_w});
+}};
+
 }  // namespace taper::detail

@@ -64,6 +64,11 @@ std::array<Tensor, 2> scatter_reduce_gradients(const Args& a, const Back& b) {
                 factor(a.self, zeros), factor(source, picked(zeros)));
 }
 
+std::string_view reduction_for(std::string_view reduce) {
+  check(reduce == "add" || reduce == "multiply", "reduce must be 'add' or 'multiply', not '{}'", reduce);
+  return reduce == "add" ? "sum" : "prod";
+}
+
 }  // namespace
 
 TAPER_OP(scatter__src,
@@ -113,7 +118,7 @@ TAPER_OP(index_add_,
       [](const Args& a) {
         return a.self.scatter_add_(
             a.dim, spread(a.self, a.dim, a.index, a.source),
-            a.alpha.to<double>() == 1 ? a.source : a.source * scalar_tensor(a.alpha, a.source.dtype()));
+            is_constant(a.alpha, 1) ? a.source : a.source * scalar_tensor(a.alpha, a.source.dtype()));
       },
 };
 
@@ -132,7 +137,7 @@ TAPER_OP(index_add,
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::source, Arg::index,
            [](const Args& a, const Back& b) {
-             const Tensor picked = times(b.grad.index_select(a.dim, a.index), a.alpha);
+             const Tensor picked = times(b.grad.index_select(a.dim, a.index), conjugate(a.alpha));
              return a.source.dim() == 0 ? picked.reshape({}) : picked;
            }}},
 };
@@ -193,13 +198,88 @@ TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor 
       },
 };
 
-TAPER_OP(
-        index_fill__int_Scalar,
-        "aten::index_fill_.int_Scalar(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)"){};
-TAPER_OP(scatter_reduce__two,
-         "aten::scatter_reduce_.two(Tensor(a!) self, int dim, Tensor index, Tensor src, str reduce, *, bool "
-         "include_self=True) -> Tensor(a!)"){};
-TAPER_OP(masked_scatter_,
-         "aten::masked_scatter_(Tensor(a!) self, Tensor mask, Tensor source) -> Tensor(a!)"){};
+TAPER_OP(scatter_reduce, "aten::scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor"){
+  .ref = [](const Args& a) {
+    return scatter_reduce(a.self, a.dim, a.index, a.src, reduction_for(a.reduce));
+  }};
+TAPER_OP(scatter_value_reduce, "aten::scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor"){
+  .ref = [](const Args& a) {
+    return scatter_reduce(a.self, a.dim, a.index, filled_like(a.index, a.value, a.self.dtype()),
+                          reduction_for(a.reduce));
+  }};
+
+TAPER_OP(index_reduce,
+         "aten::index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool "
+         "include_self=True) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.reduce != "sum", "reduce must be 'prod', 'mean', 'amax' or 'amin'. For a sum, use index_add");
+        return scatter_reduce(a.self, a.dim, spread(a.self, a.dim, a.index, a.source),
+                              with_a_dimension(a.source), a.reduce, a.include_self);
+      },
+};
+
+TAPER_OP(index_fill_int_Tensor,
+         "aten::index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.value, 0, 0, "the value");
+        return where(zeros_like(a.self, DType::bool_).index_fill(a.dim, a.index, true),
+                     a.value.to(a.self.dtype()), a.self);
+      },
+};
+
+TAPER_OP(put, "aten::put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        same_dtype(a.self, a.source);
+        check(a.index.dtype() == DType::int64 && a.index.numel() == a.source.numel(),
+              "expected an int64 index for each of the {} values", a.source.numel());
+        return index_put(a.self.flatten(), {a.index.flatten()}, a.source.flatten(), a.accumulate)
+            .reshape_as(a.self);
+      },
+};
+
+TAPER_OP(segment_reduce,
+         "aten::segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, "
+         "Tensor? offsets=None, int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check_floating(a.data);
+        check(!a.indices.defined() && a.lengths.defined() != a.offsets.defined(),
+              "segments are given by lengths or else by offsets");
+        const int64_t axis = wrap_dim(a.axis, a.data.dim());
+        check_rank(a.lengths.defined() ? a.lengths : a.offsets, axis + 1, axis + 1, "the lengths or offsets");
+        const Tensor bounds =
+            (a.lengths.defined() ? constant_pad_nd(cumsum(a.lengths, -1), {1, 0}) : a.offsets)
+                .to(DType::int64);
+        const Tensor lengths = diff(bounds);
+        SizeList sizes = sizes_of(a.data);
+        if (a.lengths.defined() && !a.unsafe)
+          _assert_async(all(lengths >= 0) & all(bounds.select(-1, -1) == sizes[axis]),
+                        "the lengths must not be negative, and must add up to the data's");
+        // What lies before the first segment or after the last goes to spare ones.
+        const Tensor segment =
+            searchsorted(bounds, arange(sizes[axis]).expand(sizes.slice(0, axis + 1)), false, true);
+        sizes[axis] = size_of(lengths, -1) + 2;
+        const std::string_view how = a.reduce == "max"    ? "amax"
+                                     : a.reduce == "min"  ? "amin"
+                                     : a.reduce == "mean" ? "sum"
+                                                          : a.reduce;
+        const Tensor result =
+            a.data
+                .new_full(sizes, a.initial.value_or(how == "amax"   ? -kInfinity
+                                                    : how == "amin" ? kInfinity
+                                                    : how == "prod" ? 1
+                                                                    : 0))
+                .scatter_reduce(axis, along(segment, axis, a.data.dim()).expand_as(a.data), a.data, how)
+                .slice(axis, 1, -1)
+                .contiguous();
+        return a.reduce == "mean"
+                   ? result / along(a.initial ? clamp_min(lengths, 1) : lengths, axis, a.data.dim())
+                   : result;
+      },
+};
 
 }  // namespace taper::detail

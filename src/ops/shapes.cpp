@@ -19,6 +19,17 @@ TensorList gradients_of_pieces(const Back& b) {
   return grads;
 }
 
+int64_t split_dim(const Tensor& t, int64_t least_rank, int64_t dim) {
+  check_rank(t, least_rank, kMaxRank);
+  return std::min(dim, t.dim() - 1);
+}
+
+TensorList split_evenly(const Tensor& t, int64_t sections, int64_t dim) {
+  check(sections > 0 && t.size(dim) % sections == 0,
+        "dimension {} of shape {} cannot be cut into {} equal parts", dim, t.shape(), sections);
+  return tensor_split(t, Size(sections), dim);
+}
+
 }  // namespace
 
 TAPER_OP(detach, "aten::detach(Tensor(a) self) -> Tensor(a)"){
@@ -303,5 +314,67 @@ TAPER_OP(cartesian_prod, "aten::cartesian_prod(Tensor[] tensors) -> Tensor"){
         return a.tensors.size() == 1 ? a.tensors[0] : stack(meshgrid(a.tensors), -1).flatten(0, -2);
       },
 };
+
+// There is no lazy conjugate, so of a complex tensor these are copies.
+TAPER_OP(conj, "aten::conj(Tensor(a) self) -> Tensor(a)"){
+  .ref = [](const Args& a) { return conjugate(a.self); }};
+TAPER_OP(_conj, "aten::_conj(Tensor(a) self) -> Tensor(a)"){
+  .ref = [](const Args& a) { return conjugate(a.self); }};
+TAPER_OP(mH, "aten::mH(Tensor(a) self) -> Tensor(a)"){
+  .ref = [](const Args& a) { return conjugate(a.self).mT(); }};
+
+TAPER_OP(matrix_H, "aten::matrix_H(Tensor(a) self) -> Tensor(a)"){
+  .ref =
+      [](const Args& a) {
+        check(a.self.dim() == 2 || a.self.dim() == 0, "expected a matrix, but the shape is {}",
+              a.self.shape());
+        return mH(a.self);
+      },
+};
+
+TAPER_OP(atleast_3d, "aten::atleast_3d(Tensor self) -> Tensor"){
+  .tags = Tag::may_alias,
+  .ref = [](const Args& a) { return a.self.dim() >= 3 ? a.self : atleast_2d(a.self).unsqueeze(-1); },
+};
+TAPER_OP(atleast_1d_Sequence, "aten::atleast_1d.Sequence(Tensor[] tensors) -> Tensor[]"){
+  .tags = Tag::may_alias,
+  .ref = [](const Args& a) { return each(a.tensors, with_a_dimension); },
+};
+TAPER_OP(atleast_2d_Sequence, "aten::atleast_2d.Sequence(Tensor[] tensors) -> Tensor[]"){
+  .tags = Tag::may_alias,
+  .ref = [](const Args& a) { return each(a.tensors, [](const Tensor& t) { return atleast_2d(t); }); },
+};
+TAPER_OP(atleast_3d_Sequence, "aten::atleast_3d.Sequence(Tensor[] tensors) -> Tensor[]"){
+  .tags = Tag::may_alias,
+  .ref = [](const Args& a) { return each(a.tensors, [](const Tensor& t) { return atleast_3d(t); }); },
+};
+
+TAPER_OP(tensor_split_tensor_indices_or_sections,
+         "aten::tensor_split.tensor_indices_or_sections(Tensor(a -> *) self, Tensor "
+         "tensor_indices_or_sections, int dim=0) -> Tensor(a)[]"){
+  .ref =
+      [](const Args& a) {
+        const Tensor& cuts = a.tensor_indices_or_sections;
+        check(cuts.dtype() == DType::int64 && cuts.dim() <= 1,
+              "expected one int64 or a list of them, not {} of shape {}", cuts.dtype(), cuts.shape());
+        if (cuts.dim() == 0) return tensor_split(a.self, as_size(cuts.item()), a.dim);
+        SizeList indices;
+        for (const Tensor& cut : cuts.unbind(0)) indices.push_back(as_size(cut.item()));
+        return tensor_split(a.self, indices, a.dim);
+      },
+};
+
+TAPER_OP(hsplit_int, "aten::hsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]"){
+  .ref = [](const Args& a) { return split_evenly(a.self, a.sections, split_dim(a.self, 1, 1)); }};
+TAPER_OP(vsplit_int, "aten::vsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]"){
+  .ref = [](const Args& a) { return split_evenly(a.self, a.sections, split_dim(a.self, 2, 0)); }};
+TAPER_OP(dsplit_int, "aten::dsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]"){
+  .ref = [](const Args& a) { return split_evenly(a.self, a.sections, split_dim(a.self, 3, 2)); }};
+TAPER_OP(hsplit_array, "aten::hsplit.array(Tensor(a -> *) self, int[] indices) -> Tensor(a)[]"){
+  .ref = [](const Args& a) { return tensor_split(a.self, SizeList(a.indices), split_dim(a.self, 1, 1)); }};
+TAPER_OP(vsplit_array, "aten::vsplit.array(Tensor(a -> *) self, int[] indices) -> Tensor(a)[]"){
+  .ref = [](const Args& a) { return tensor_split(a.self, SizeList(a.indices), split_dim(a.self, 2, 0)); }};
+TAPER_OP(dsplit_array, "aten::dsplit.array(Tensor(a -> *) self, int[] indices) -> Tensor(a)[]"){
+  .ref = [](const Args& a) { return tensor_split(a.self, SizeList(a.indices), split_dim(a.self, 3, 2)); }};
 
 }  // namespace taper::detail

@@ -82,6 +82,25 @@ void check_floating(const Tensor& t) {
   check(is_floating_point(t.dtype()), "expected a floating-point tensor, not {}", t.dtype());
 }
 
+void check_inexact(const Tensor& t) {
+  check(!is_integral(t.dtype()), "expected a floating-point or complex tensor, not {}", t.dtype());
+}
+
+double check_probability(double p) {
+  check(p >= 0 && p <= 1, "a probability must be from 0 to 1, not {}", p);
+  return p;
+}
+
+void check_real(const Tensor& t) { check(!is_complex(t.dtype()), "{} tensors are not supported", t.dtype()); }
+
+double epsilon_of(DType dtype) {
+  const DType t = real_type(dtype);
+  return t == DType::bfloat16  ? 0x1p-7
+         : t == DType::float16 ? 0x1p-10
+         : t == DType::float32 ? 0x1p-23
+                               : 0x1p-52;
+}
+
 void check_rank(const Tensor& t, int64_t low, int64_t high, const char* name) {
   if (t.dim() >= low && t.dim() <= high) return;
   const std::string wanted = low == high        ? format("{}", low)
@@ -91,6 +110,7 @@ void check_rank(const Tensor& t, int64_t low, int64_t high, const char* name) {
 }
 
 const Scalar& check_fits(const Scalar& number, DType dtype) {
+  if (number.is_complex() && !is_complex(dtype) && dtype != DType::bool_) number.to<double>();
   if (!is_integral(dtype) || dtype == DType::bool_) return number;
   const auto [low, high] = integer_range(dtype);
   const auto value = number.example_().to<int64_t>();
@@ -124,6 +144,15 @@ Tensor along(const Tensor& vector, int64_t dim, int64_t rank) {
   Tensor result = vector;
   for (int64_t d = dim + 1; d < rank; ++d) result = result.unsqueeze(-1);
   return result;
+}
+
+Size count_of(const Tensor& t, const Shape& dims) {
+  const DimSet set = DimSet::or_all(dims, t.dim());
+  SizeList sizes;
+  for (int64_t d = 0; d < t.dim(); ++d) {
+    if (set.has(d)) sizes.push_back(size_of(t, d));
+  }
+  return product(sizes);
 }
 
 Tensor zeros_for(const Tensor& like) { return zeros(sizes_of(like), like.dtype()); }

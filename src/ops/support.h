@@ -52,8 +52,20 @@ Spec like_spec(const Tensor& t, DType dtype, std::optional<MemoryFormat> format 
 
 // For checks and refs.
 
+// The result of change(tensor) for each.
+template <class Change>
+TensorList each(const TensorList& tensors, Change change) {
+  TensorList result;
+  for (const Tensor& t : tensors) result.push_back(change(t));
+  return result;
+}
+
 DType same_dtype(const Tensor& a, const Tensor& b);
 void check_floating(const Tensor& t);
+// Floating-point or complex.
+void check_inexact(const Tensor& t);
+double check_probability(double p);
+void check_real(const Tensor& t);
 void check_rank(const Tensor& t, int64_t low, int64_t high, const char* name = "the input");
 // Refuses a number that `dtype` cannot hold.
 const Scalar& check_fits(const Scalar& number, DType dtype);
@@ -74,17 +86,23 @@ class DimSet {
   uint64_t bits_ = 0;
 };
 
+// How many elements a reduction over `dims` takes in.
+Size count_of(const Tensor& t, const Shape& dims);
+
 inline Tensor widened(const Tensor& t) { return t.defined() ? t.to(wide_type(t.dtype())) : t; }
 // A 0-d tensor as one of one element, so that it has a dimension to work along.
 inline Tensor with_a_dimension(const Tensor& t) { return t.dim() == 0 ? t.unsqueeze(0) : t; }
 // A vector along dimension `dim` of `rank`, for broadcasting.
 Tensor along(const Tensor& vector, int64_t dim, int64_t rank);
 inline Tensor conjugate(const Tensor& t) { return is_complex(t.dtype()) ? conj_physical(t) : t; }
+inline Scalar conjugate(const Scalar& z) { return z.is_complex() ? Scalar(std::conj(z.to<Complex>())) : z; }
+// The gap between 1 and the next larger number.
+double epsilon_of(DType dtype);
 // Zeros like a tensor that may have no data.
 Tensor zeros_for(const Tensor& like);
 // Whether a number is that constant in every run.
 inline bool is_constant(const Scalar& number, double value) {
-  return number.id_() == kNoSymbol && number.to<double>() == value;
+  return number.id_() == kNoSymbol && number.to<Complex>() == value;
 }
 inline Tensor times(const Tensor& t, const Scalar& factor) { return is_constant(factor, 1) ? t : t * factor; }
 // x * weight + bias, where either may be undefined.

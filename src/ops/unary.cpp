@@ -58,7 +58,8 @@ TAPER_OP(sqrt, "aten::sqrt(Tensor self) -> Tensor"){
 };
 TAPER_OP(rsqrt, "aten::rsqrt(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::rsqrt, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return b.grad * pow(b.result, 3) * -0.5; }},
+  .vjp = {Arg::self, kResult,
+          [](const Args&, const Back& b) { return b.grad * conjugate(pow(b.result, 3)) * -0.5; }},
 };
 TAPER_OP(exp, "aten::exp(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::exp, Promotion::to_float, {&a.self}}; },
@@ -66,7 +67,8 @@ TAPER_OP(exp, "aten::exp(Tensor self) -> Tensor"){
 };
 TAPER_OP(expm1, "aten::expm1(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::expm1, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return addcmul(b.grad, b.grad, b.result); }},
+  .vjp = {Arg::self, kResult,
+          [](const Args&, const Back& b) { return addcmul(b.grad, b.grad, conjugate(b.result)); }},
 };
 TAPER_OP(log, "aten::log(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::log, Promotion::to_float, {&a.self}}; },
@@ -74,17 +76,17 @@ TAPER_OP(log, "aten::log(Tensor self) -> Tensor"){
 };
 TAPER_OP(log1p, "aten::log1p(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::log1p, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / (a.self + 1); }},
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / conjugate(a.self + 1); }},
 };
 TAPER_OP(log2, "aten::log2(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::log2, Promotion::to_float, {&a.self}}; },
   .vjp = {Arg::self, Arg::self,
-          [](const Args& a, const Back& b) { return b.grad / (a.self * std::numbers::ln2); }},
+          [](const Args& a, const Back& b) { return b.grad / conjugate(a.self * std::numbers::ln2); }},
 };
 TAPER_OP(log10, "aten::log10(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::log10, Promotion::to_float, {&a.self}}; },
   .vjp = {Arg::self, Arg::self,
-          [](const Args& a, const Back& b) { return b.grad / (a.self * std::numbers::ln10); }},
+          [](const Args& a, const Back& b) { return b.grad / conjugate(a.self * std::numbers::ln10); }},
 };
 TAPER_OP(sin, "aten::sin(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::sin, Promotion::to_float, {&a.self}}; },
@@ -97,29 +99,33 @@ TAPER_OP(cos, "aten::cos(Tensor self) -> Tensor"){
 };
 TAPER_OP(tan, "aten::tan(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::tan, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, kResult, [](const Args&, const Back& b) { return b.grad * (square(b.result) + 1); }},
+  .vjp = {Arg::self, kResult,
+          [](const Args&, const Back& b) { return b.grad * conjugate(square(b.result) + 1); }},
 };
 TAPER_OP(asin, "aten::asin(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::asin, Promotion::to_float, {&a.self}}; },
   .vjp = {Arg::self, Arg::self,
-          [](const Args& a, const Back& b) { return b.grad * rsqrt(1 - square(a.self)); }},
+          [](const Args& a, const Back& b) { return b.grad * conjugate(rsqrt(1 - square(a.self))); }},
 };
 TAPER_OP(acos, "aten::acos(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::acos, Promotion::to_float, {&a.self}}; },
   .vjp = {Arg::self, Arg::self,
-          [](const Args& a, const Back& b) { return -b.grad * rsqrt(1 - square(a.self)); }},
+          [](const Args& a, const Back& b) { return -b.grad * conjugate(rsqrt(1 - square(a.self))); }},
 };
 TAPER_OP(atan, "aten::atan(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::atan, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / (square(a.self) + 1); }},
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad / conjugate(square(a.self) + 1); }},
 };
 TAPER_OP(sinh, "aten::sinh(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::sinh, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * cosh(a.self); }},
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad * conjugate(cosh(a.self)); }},
 };
 TAPER_OP(cosh, "aten::cosh(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::cosh, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * sinh(a.self); }},
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad * conjugate(sinh(a.self)); }},
 };
 TAPER_OP(tanh, "aten::tanh(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::tanh, Promotion::to_float, {&a.self}}; },
@@ -128,16 +134,19 @@ TAPER_OP(tanh, "aten::tanh(Tensor self) -> Tensor"){
 TAPER_OP(asinh, "aten::asinh(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::asinh, Promotion::to_float, {&a.self}}; },
   .vjp = {Arg::self, Arg::self,
-          [](const Args& a, const Back& b) { return b.grad * rsqrt(square(a.self) + 1); }},
+          [](const Args& a, const Back& b) { return b.grad * conjugate(rsqrt(square(a.self) + 1)); }},
 };
 TAPER_OP(acosh, "aten::acosh(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::acosh, Promotion::to_float, {&a.self}}; },
   .vjp = {Arg::self, Arg::self,
-          [](const Args& a, const Back& b) { return b.grad * rsqrt(square(a.self) - 1); }},
+          [](const Args& a, const Back& b) {
+            return b.grad * conjugate(rsqrt(a.self + 1) * rsqrt(a.self - 1));
+          }},
 };
 TAPER_OP(atanh, "aten::atanh(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::atanh, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad / (1 - square(a.self)); }},
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return b.grad / conjugate(1 - square(a.self)); }},
 };
 TAPER_OP(erf, "aten::erf(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::erf, Promotion::to_float, {&a.self}}; },
@@ -187,14 +196,6 @@ TAPER_OP(square, "aten::square(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return pow(a.self, 2); },
 };
 
-TAPER_OP(negative, "aten::negative(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return neg(a.self); },
-};
-
-TAPER_OP(absolute, "aten::absolute(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return abs(a.self); },
-};
-
 TAPER_OP(sgn, "aten::sgn(Tensor self) -> Tensor"){
   .ref =
       [](const Args& a) {
@@ -210,10 +211,6 @@ TAPER_OP(deg2rad, "aten::deg2rad(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return a.self * (std::numbers::pi / 180); }};
 TAPER_OP(rad2deg, "aten::rad2deg(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return a.self * (180 / std::numbers::pi); }};
-TAPER_OP(special_expit, "aten::special_expit(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return sigmoid(a.self); }};
-TAPER_OP(special_erf, "aten::special_erf(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return erf(a.self); }};
 
 TAPER_OP(sinc, "aten::sinc(Tensor self) -> Tensor"){
   .tags = Tag::widen_half,
@@ -250,6 +247,8 @@ TAPER_OP(nan_to_num,
       [](const Args& a) {
         const DType dtype = a.self.dtype();
         if (is_integral(dtype)) return a.self.clone();
+        if (is_complex(dtype))
+          return view_as_complex(nan_to_num(view_as_real(a.self.contiguous()), a.nan, a.posinf, a.neginf));
         const double largest = dtype == DType::float16    ? 65504
                                : dtype == DType::bfloat16 ? 0x1.FEp127
                                : dtype == DType::float32  ? std::numeric_limits<float>::max()
@@ -260,37 +259,9 @@ TAPER_OP(nan_to_num,
       },
 };
 
-TAPER_OP(abs_, "aten::abs_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(neg_, "aten::neg_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(sign_, "aten::sign_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(ceil_, "aten::ceil_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(floor_, "aten::floor_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(round_, "aten::round_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(trunc_, "aten::trunc_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(reciprocal_, "aten::reciprocal_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(sqrt_, "aten::sqrt_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(rsqrt_, "aten::rsqrt_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(exp_, "aten::exp_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(expm1_, "aten::expm1_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(log_, "aten::log_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(log1p_, "aten::log1p_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(log2_, "aten::log2_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(log10_, "aten::log10_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(sin_, "aten::sin_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(cos_, "aten::cos_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(tanh_, "aten::tanh_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(erf_, "aten::erf_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(sigmoid_, "aten::sigmoid_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(square_, "aten::square_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(bitwise_not_, "aten::bitwise_not_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(logical_not_, "aten::logical_not_(Tensor(a!) self) -> Tensor(a!)"){};
-TAPER_OP(nan_to_num_,
-         "aten::nan_to_num_(Tensor(a!) self, float? nan=None, float? posinf=None, float? neginf=None) -> "
-         "Tensor(a!)"){};
-
-TAPER_OP(arccos, "aten::arccos(Tensor self) -> Tensor"){.ref = [](const Args& a) { return acos(a.self); }};
-TAPER_OP(arcsin, "aten::arcsin(Tensor self) -> Tensor"){.ref = [](const Args& a) { return asin(a.self); }};
-TAPER_OP(arctan, "aten::arctan(Tensor self) -> Tensor"){.ref = [](const Args& a) { return atan(a.self); }};
+TAPER_OP(isreal, "aten::isreal(Tensor self) -> Tensor"){.ref = [](const Args& a) {
+  return is_complex(a.self.dtype()) ? imag(a.self) == 0 : ones_like(a.self, DType::bool_);
+}};
 TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return not_bool(a.self); }};
 

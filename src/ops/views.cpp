@@ -398,4 +398,16 @@ TAPER_OP(squeeze_, "aten::squeeze_(Tensor(a!) self) -> Tensor(a!)"){
   .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
+TAPER_OP(resize_as_, "aten::resize_as_(Tensor(a!) self, Tensor the_template, *, MemoryFormat? memory_format=None) -> Tensor(a!)"){.tags = Tag::changes_shape | Tag::reads_strides, .direct = [](const Args& a) {
+                     return a.self.resize_(
+                         sizes_of(a.the_template),
+                         a.memory_format == MemoryFormat::preserve_format ? kNone : a.memory_format);
+                   }};
+
+TAPER_OP(squeeze__dims, "aten::squeeze_.dims(Tensor(a!) self, int[] dim) -> Tensor(a!)"){
+  .tags = Tag::changes_shape,
+  .direct = [](const Args& a) { return reshape_in_place(a.self, a.self.squeeze(a.dim)); },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
+};
+
 }  // namespace taper::detail

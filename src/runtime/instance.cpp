@@ -145,13 +145,10 @@ struct Instance::Shared {
 };
 
 Exported read_exported(const std::string& path, const LoadOptions& options) {
-  return about(path, [&] {
-    check(!options.device.is_meta(), "a program cannot be loaded onto the meta device");
-    return read_pt2(read_file(path, options.mmap), options.model);
-  });
+  return about(path, [&] { return read_pt2(read_file(path, options.mmap), options.model); });
 }
 
-Instance::Instance(Exported model, std::string path, bool optimize)
+Instance::Instance(Exported model, std::string path, bool optimize, bool on_meta)
     : shared_(std::make_shared<Shared>()), is_training_(model.is_training) {
   shared_->model = std::move(model);
   shared_->path = std::move(path);
@@ -164,12 +161,17 @@ Instance::Instance(Exported model, std::string path, bool optimize)
     for (const Weight& weight : shared_->model.weights) weights_.push_back(bare(weight.tensor));
     copy_state(TensorList(weights_));
     track(false);
-    shared_->current(is_training_, weights_, {})->compiled().inference();
+    if (!on_meta) return void(shared_->current(is_training_, weights_, {})->compiled().inference());
+    for (const Tensor& t : weights_)
+      (stand_ins_.emplace_back(outline(t))).impl_().tracking = t.impl_().tracking;
   });
 }
 
 Instance::Instance(const Instance& other)
-    : shared_(other.shared_), weights_(other.weights_), is_training_(other.is_training()) {
+    : shared_(other.shared_),
+      weights_(other.weights_),
+      stand_ins_(other.stand_ins_),
+      is_training_(other.is_training()) {
   const std::lock_guard lock(other.turn_);
   copy_state(other.weights_);
   track(true);
@@ -205,9 +207,9 @@ void Instance::track(bool state_only) {
 // Changing a handle's shape in place cannot change the program's.
 Tensor Instance::handle(size_t index) const {
   const std::lock_guard lock(shared_->mutex);
-  const Tensor& weight = weights_[index];
+  const Tensor& weight = (stand_ins_.empty() ? weights_ : stand_ins_)[index];
   Tensor& handle = handles_[index];
-  if (!handle.defined() || view_key(handle) != view_key(weight)) {
+  if (!handle.defined() || (stand_ins_.empty() && view_key(handle) != view_key(weight))) {
     (handle = bare(weight)).impl_().tracking = weight.impl_().tracking;
     handle.impl_().is_parameter = model().weights[index].kind == Weight::Kind::parameter;
   }
@@ -230,7 +232,8 @@ TensorList Instance::substitutes_for(const TensorDict& tensors, bool tie_weights
     const auto index = std::ranges::find(model().weights, name, &Weight::name) - model().weights.begin();
     check(index < std::ssize(weights_), "{}: there is no parameter or buffer '{}'", path(), name);
     const Tensor& weight = weights_[index];
-    check(tensor.shape() == weight.shape() && tensor.dtype() == weight.dtype() && !is_meta(tensor),
+    check(tensor.shape() == weight.shape() && tensor.dtype() == weight.dtype() &&
+              (!is_meta(tensor) || !stand_ins_.empty()),
           "{}: '{}' must hold {} of shape {}, not {} of shape {}", path(), name, weight.dtype(),
           weight.shape(), tensor.dtype(), tensor.shape());
     for (size_t i = 0; i < weights_.size(); ++i) {
@@ -275,11 +278,28 @@ Values Instance::run(Values leaves, const TensorList& substitutes) {
     for (size_t i = leaves.size(); i-- > 0;) {
       if (signature.inputs[i].is_constant) leaves.erase(leaves.begin() + static_cast<ptrdiff_t>(i));
     }
+    const auto has_no_data = [](const Value& v) { return v.is<Tensor>() && is_meta(v.get<Tensor>()); };
+    if (!stand_ins_.empty() || std::ranges::any_of(leaves, has_no_data))
+      return run_on_shapes(std::move(leaves), substitutes);
     std::unique_lock turn(turn_, std::defer_lock);
     const std::shared_ptr<Executable> executable = shared_->current(is_training_, weights_, substitutes);
     if (executable->writes_weights()) turn.lock();
     return executable->run(weights_, substitutes, std::move(leaves));
   });
+}
+
+// Weights that have data keep it, and their gradients too: only their outlines take part.
+Values Instance::run_on_shapes(Values inputs, const TensorList& substitutes) const {
+  Values all;
+  for (size_t i = 0; i < weights_.size(); ++i)
+    all.emplace_back(!substitutes.empty() && substitutes[i].defined() ? substitutes[i]
+                     : stand_ins_.empty()                             ? weights_[i]
+                                                                      : stand_ins_[i]);
+  all.insert(all.end(), inputs.begin(), inputs.end());
+  for (Value& value : all)
+    for_tensors(value, [](Tensor& t) { t = is_meta(t) ? t : outline(t).requires_grad_(is_tracked(t)); });
+  const Scoped without_data(shapes_only, true);
+  return Interpreter(is_training_ == model().is_training ? model().graph : in_other_mode(model())).run(all);
 }
 
 Values Instance::leaves_for(const TensorList& inputs) const {

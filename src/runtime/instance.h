@@ -15,7 +15,7 @@ Exported read_exported(const std::string& path, const LoadOptions& options);
 
 class Instance {
  public:
-  Instance(Exported model, std::string path, bool optimize);
+  Instance(Exported model, std::string path, bool optimize, bool on_meta = false);
   // Shares all but the state, which it copies.
   Instance(const Instance& other);
   Instance& operator=(const Instance&) = delete;
@@ -51,9 +51,11 @@ class Instance {
 
   void copy_state(const TensorList& from);
   void track(bool state_only);
+  Values run_on_shapes(Values inputs, const TensorList& substitutes) const;
 
   std::shared_ptr<Shared> shared_;
   TensorList weights_;
+  TensorList stand_ins_;  // On the meta device, what the user sees of the weights. Otherwise empty.
   mutable TensorList handles_;
   std::atomic<bool> is_training_;
   mutable std::mutex turn_;  // Held while the state is in use.

@@ -31,7 +31,7 @@ void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool 
     const auto has = [&](const char* parameter) { return node.op && node.op->find(parameter) >= 0; };
     if (has("train") && (has("p") || has("dropout"))) node.input("train") = training;
     if (has("dropout_p") && !training) node.input("dropout_p") = 0.0;
-    if (!training && (node.op == &op_add__Tensor::op || node.op == &op_add_Tensor::op) &&
+    if (!training && (node.op == &form_add__Tensor || node.op == &op_add_Tensor::op) &&
         name_of(node.inputs[0]).ends_with(kCounter))
       node.inputs[1] = wrap(0);
     if (has("running_mean") && !node.input("running_mean").is_none() && !has("save_mean")) {
@@ -50,7 +50,7 @@ void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool 
           node.outputs[i] = Value();  // Their shapes change.
       }
       if (training && !is_instance && counter != counters.end())
-        nodes.push_back({&op_add__Tensor::op,
+        nodes.push_back({&form_add__Tensor,
                          {counter->second, wrap(1), 1},
                          {graph.add_tensor(counter->second.get<Tensor>(), 0)}});
     }

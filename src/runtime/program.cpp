@@ -37,8 +37,8 @@ TensorDict select(const detail::Instance& instance, std::initializer_list<Weight
 }  // namespace
 
 Program load(const std::string& path, const LoadOptions& options) {
-  return Program(
-      std::make_shared<detail::Instance>(detail::read_exported(path, options), path, options.optimize));
+  return Program(std::make_shared<detail::Instance>(detail::read_exported(path, options), path,
+                                                    options.optimize, options.device.is_meta()));
 }
 
 TensorList Program::operator()(const TensorList& inputs) const {

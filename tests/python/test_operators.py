@@ -218,7 +218,7 @@ def test_all_core_operators_are_there():
     assert core <= set(TABLE)
 
 
-ADD, GELU, CLAMP = [43, 0, 1, -1, 1, 0], [37, 2, -1, -1, 0, 0], [41, 2, -1, -1, -1, 2]
+ADD, GELU, CLAMP = [44, 0, 1, -1, 1, 0], [37, 2, -1, -1, 0, 0], [41, 2, -1, -1, -1, 2]
 
 
 def pack(weight, groups=1, side=0):

@@ -46,6 +46,7 @@ hardsigmoid, hardswish, hardtanh = (
     _activation("hardswish"),
     _activation("hardtanh", 2),
 )
+rrelu = _activation("rrelu", 3)
 leaky_relu, elu, celu = (_activation(name, 1) for name in ("leaky_relu", "elu", "celu"))
 
 
@@ -70,6 +71,7 @@ def _dropout(name: str, default: bool) -> _Function:
 
 
 dropout, alpha_dropout = _dropout("dropout", True), _dropout("alpha_dropout", False)
+feature_alpha_dropout = _dropout("feature_alpha_dropout", False)
 dropout1d = dropout2d = dropout3d = _dropout("feature_dropout", True)
 
 
@@ -233,7 +235,26 @@ margin_ranking_loss, cosine_embedding_loss = (
     _loss(_aten.margin_ranking_loss, 4),
     _loss(_aten.cosine_embedding_loss, 4),
 )
-triplet_margin_loss = _loss(_aten.triplet_margin_loss, 7)
+triplet_margin_loss, hinge_embedding_loss = (
+    _loss(_aten.triplet_margin_loss, 7),
+    _loss(_aten.hinge_embedding_loss, 3),
+)
+soft_margin_loss, multi_margin_loss = _loss(_aten.soft_margin_loss, 2), _loss(_aten.multi_margin_loss, 5)
+multilabel_margin_loss, ctc_loss = _loss(_aten.multilabel_margin_loss, 2), _loss(_aten.ctc_loss, 5)
+
+
+def poisson_nll_loss(
+    input: _Tensor,
+    target: _Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: str = "mean",
+) -> _Tensor:
+    return _aten.poisson_nll_loss(
+        input, target, log_input, full, eps, _choice("reduction", reduction, "none", "mean", "sum")
+    )
 
 
 def kl_div(input: _Tensor, target: _Tensor, *, reduction: str = "mean", log_target: bool = False) -> _Tensor:

@@ -1,4 +1,5 @@
-"""Activation checkpointing and data loading."""
+"""Activation checkpointing, data loading and counting FLOPs."""
 
 from . import checkpoint as checkpoint
 from . import data as data
+from . import flop_counter as flop_counter

@@ -1,0 +1,11 @@
+"""Fourier transforms, with the names and arguments of `torch.fft`."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import _C, _support
+
+globals().update(_support.family("fft"))
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _C.Operator: ...

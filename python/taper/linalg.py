@@ -1,0 +1,12 @@
+"""Linear algebra, with the names and arguments of `torch.linalg`."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from . import _C, _support
+
+globals().update(_support.family("linalg"))
+LinAlgError = _C.Error
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _C.Operator: ...

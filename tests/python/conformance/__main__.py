@@ -1,0 +1,99 @@
+"""Runs the suite, or a part of it. The whole suite on the CPU also writes the tables of docs/coverage.md."""
+
+import argparse
+import collections
+import fnmatch
+import gc
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from .suite import COLUMNS, ENTRIES, known_failures, run, surprise
+
+PAGE = Path(__file__).parents[3] / "docs" / "coverage.md"
+MARK = "<!-- tools/conformance writes all that follows. -->"
+
+
+def outcomes(names, options):
+    """Each entry has a process of its own, so that a crash is one failure."""
+
+    def work(name, pipe):
+        for column in options.column:
+            pipe.send(run(name, column, options.device, options.sample))
+
+    gc.freeze()  # Or each process would copy all of PyTorch's objects, by collecting among them.
+    context, waiting, running = multiprocessing.get_context("fork"), list(reversed(names)), {}
+    while waiting or running:
+        while waiting and len(running) < len(os.sched_getaffinity(0)):
+            reader, writer = context.Pipe(duplex=False)
+            process = context.Process(target=work, args=(waiting[-1], writer))
+            process.start()
+            writer.close()
+            running[process.sentinel] = (waiting.pop(), process, reader)
+        for sentinel in multiprocessing.connection.wait(list(running)):
+            name, process, reader = running.pop(sentinel)
+            process.join()
+            for column in options.column:
+                try:
+                    yield name, column, reader.recv()
+                except EOFError:
+                    yield (
+                        name,
+                        column,
+                        f"the process ended with {process.exitcode}\n    tools/conformance {name} --column {column}",
+                    )
+
+
+def tables(results):
+    lines = [
+        f"With PyTorch {torch.__version__.partition('+')[0]}, of whose entries {len(ENTRIES)} support the CPU and are not sparse.",
+        "",
+    ]
+    lines += ["| Column | Entries | Pass | Share |", "| --- | ---: | ---: | ---: |"]
+    for column in COLUMNS:
+        found = [outcome for (_, c), outcome in results.items() if c == column and outcome is not None]
+        if found:
+            lines.append(
+                f"| {column} | {len(found)} | {found.count('')} | {found.count('') / len(found):.1%} |"
+            )
+    groups = collections.defaultdict(lambda: collections.defaultdict(list))
+    for (name, column), reason in known_failures().items():
+        groups[reason][name].append(column)
+    failures = ["", "## Known failures", "", "| Reason | Entries and columns |", "| --- | --- |"]
+    for reason, entries in groups.items():
+        listed = ", ".join(f"`{name}` ({', '.join(columns)})" for name, columns in entries.items())
+        failures.append(f"| {reason} | {listed} |")
+    return lines, failures
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="tools/conformance", description=__doc__)
+    parser.add_argument("entries", nargs="*", help="names of entries, which may hold * and ?")
+    parser.add_argument("--column", nargs="+", choices=COLUMNS, default=COLUMNS)
+    parser.add_argument("--sample", type=int)
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    names = [name for name in ENTRIES if any(fnmatch.fnmatchcase(name, p) for p in options.entries or "*")]
+    if not names:
+        parser.error("no entry has such a name")
+    results, surprises = {}, 0
+    for name, column, outcome in tqdm(
+        outcomes(names, options), total=len(names) * len(options.column), disable=None
+    ):
+        results[name, column] = outcome
+        if message := surprise(name, column, outcome) if options.sample is None else outcome:
+            tqdm.write(message)
+            surprises += 1
+    shares, failures = tables(results)
+    print("\n".join(shares[2:]))
+    if vars(options) == vars(parser.parse_args([])) and not surprises:
+        PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, "", *shares, *failures, ""]))
+    sys.exit(1 if surprises else 0)
+
+
+main()
