@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import generate
+import sweep
 import taper
 import training
 import workloads
@@ -119,6 +120,7 @@ SCENARIOS = {
     "training": training.training_steps,
     "memory-budget": training.memory_budget,
     "forces": training.forces,
+    "operators": sweep.operators,
     "decoding": decoding,
     "new-lengths": new_lengths,
     "cold-start": cold_start,

@@ -13,6 +13,8 @@ from typing import Any
 
 import taper
 
+from . import _detectors
+
 __all__ = ["module"]
 
 # The largest error, as a share of an output's largest value, by the bits in its coarsest float type.
@@ -130,11 +132,14 @@ def module(
     `inputs` are example arguments. The axes in `dynamic` may vary in every input tensor that has them,
     even where the example's size is 1. The archive is run beside the module, on the example and at a
     second shape; if they disagree, this raises taper.Error and writes nothing.
+
+    A torchvision detector takes a list of images. Their number is fixed, and so is axis 0, the channels.
     """
     torch = _import_torch()
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not a {type(module).__name__}")
-    dynamic = tuple(dynamic)
+    is_detector = _detectors.is_detector(module)
+    dynamic = tuple(axis for axis in dynamic if axis != 0 or not is_detector)
     # Export fixes an axis of size 1. The copies also keep one tensor from standing for two inputs.
     examples = _resized(inputs, dict.fromkeys(dynamic, lambda n: max(n, 2)))
     shapes = torch.export.ShapesCollection()
@@ -146,7 +151,8 @@ def module(
     _map_tensors(mark, examples)
     target = os.path.realpath(path)
     with _for_inference(module), tempfile.TemporaryDirectory(dir=os.path.dirname(target)) as folder:
-        exported = torch.export.export(module, examples, dynamic_shapes=shapes if dynamic else None)
+        with _detectors.without_branches_on_counts() if is_detector else contextlib.nullcontext():
+            exported = torch.export.export(module, examples, dynamic_shapes=shapes if dynamic else None)
         draft = os.path.join(folder, "model.pt2")
         torch.export.save(exported, draft, extra_files=dict(extra_files or {}))
         _verify(draft, module, examples, dynamic)

@@ -3,50 +3,24 @@
 import argparse
 import collections
 import fnmatch
-import gc
-import multiprocessing
-import multiprocessing.connection
-import os
 import sys
-from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
+from .running import in_processes, write_section
 from .suite import COLUMNS, ENTRIES, known_failures, run, surprise
-
-PAGE = Path(__file__).parents[3] / "docs" / "coverage.md"
-MARK = "<!-- tools/conformance writes all that follows. -->"
-
 
 def outcomes(names, options):
     """Each entry has a process of its own, so that a crash is one failure."""
 
-    def work(name, pipe):
-        for column in options.column:
-            pipe.send(run(name, column, options.device, options.sample))
+    def work(name):
+        return (run(name, column, options.device, options.sample) for column in options.column)
 
-    gc.freeze()  # Or each process would copy all of PyTorch's objects, by collecting among them.
-    context, waiting, running = multiprocessing.get_context("fork"), list(reversed(names)), {}
-    while waiting or running:
-        while waiting and len(running) < len(os.sched_getaffinity(0)):
-            reader, writer = context.Pipe(duplex=False)
-            process = context.Process(target=work, args=(waiting[-1], writer))
-            process.start()
-            writer.close()
-            running[process.sentinel] = (waiting.pop(), process, reader)
-        for sentinel in multiprocessing.connection.wait(list(running)):
-            name, process, reader = running.pop(sentinel)
-            process.join()
-            for column in options.column:
-                try:
-                    yield name, column, reader.recv()
-                except EOFError:
-                    yield (
-                        name,
-                        column,
-                        f"the process ended with {process.exitcode}\n    tools/conformance {name} --column {column}",
-                    )
+    for name, found, status in in_processes(work, names):
+        for i, column in enumerate(options.column):
+            crash = f"the process ended with {status}\n    tools/conformance {name} --column {column}"
+            yield name, column, found[i] if i < len(found) else crash
 
 
 def tables(results):
@@ -64,7 +38,7 @@ def tables(results):
     groups = collections.defaultdict(lambda: collections.defaultdict(list))
     for (name, column), reason in known_failures().items():
         groups[reason][name].append(column)
-    failures = ["", "## Known failures", "", "| Reason | Entries and columns |", "| --- | --- |"]
+    failures = ["", "### Known failures", "", "| Reason | Entries and columns |", "| --- | --- |"]
     for reason, entries in groups.items():
         listed = ", ".join(f"`{name}` ({', '.join(columns)})" for name, columns in entries.items())
         failures.append(f"| {reason} | {listed} |")
@@ -92,7 +66,7 @@ def main():
     shares, failures = tables(results)
     print("\n".join(shares[2:]))
     if vars(options) == vars(parser.parse_args([])) and not surprises:
-        PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, "", *shares, *failures, ""]))
+        write_section("tools/conformance", shares + failures)
     sys.exit(1 if surprises else 0)
 
 
