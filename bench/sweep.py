@@ -16,7 +16,8 @@ import numpy as np
 
 SIDES = {"small": 16, "large": 1024}
 # x and y are square, v is a vector, and an image has 2 * side ** 2 elements.
-CALLS = """
+CALLS = (
+    """
 x + y; x * v; x * 2; x / y; x > y; x.exp(); p.log(); p.sqrt(); x.sin(); x.tanh(); x.sigmoid(); x.erf(); x.abs()
 p ** 1.5; x.clamp(-1, 1); x.relu(); F.gelu(x); F.silu(x); F.softplus(x); t.where(mask, x, y); x.masked_fill(mask, 0)
 z.add_(y); t.add(x, y, out=z); mask & mask; ids + 1; x.to(t.bfloat16); x.long(); x.clone(); x.t().contiguous()
@@ -28,7 +29,10 @@ x @ y; x @ v; F.linear(x, y, v); image @ image.mT; F.scaled_dot_product_attentio
 F.max_pool2d(image, 2); F.avg_pool2d(image, 2); F.interpolate(image, scale_factor=2, mode='bilinear')
 F.embedding(rows, x); x[rows]; x[mask]; x.index_select(1, rows); x.gather(1, ids); mask.nonzero(); x.scatter(1, ids, y)
 x.scatter_add(1, ids, y); x.scatter_add(1, few_ids, y); x.index_add(0, rows, y); x.index_add(0, few_rows, y); v.index_add(0, flat_few_ids, flat)
-""".strip().replace("\n", "; ").split("; ")
+""".strip()
+    .replace("\n", "; ")
+    .split("; ")
+)
 
 
 def operands(t: Any, side: int) -> dict[str, Any]:
@@ -37,10 +41,21 @@ def operands(t: Any, side: int) -> dict[str, Any]:
     x, y, z = random.standard_normal((3, side, side), np.float32)
     ids = random.integers(side, size=(side, side))
     arrays = {"x": x, "y": y, "z": z, "p": abs(x) + 1, "v": x[0], "mask": y > 0, "flat": y.ravel()}
-    arrays |= {"ids": ids, "rows": ids[0], "few_ids": ids % 4, "few_rows": ids[0] % 4, "flat_few_ids": ids.ravel() % 4}
+    arrays |= {
+        "ids": ids,
+        "rows": ids[0],
+        "few_ids": ids % 4,
+        "few_rows": ids[0] % 4,
+        "flat_few_ids": ids.ravel() % 4,
+    }
     arrays["image"] = random.standard_normal((1, 32, side // 4, side // 4), np.float32)
-    arrays |= {"channels": np.ones(32, np.float32), "kernel": random.standard_normal((32, 32, 3, 3), np.float32)}
-    return {"t": t, "F": t.nn.functional} | {name: t.from_numpy(array).clone() for name, array in arrays.items()}
+    arrays |= {
+        "channels": np.ones(32, np.float32),
+        "kernel": random.standard_normal((32, 32, 3, 3), np.float32),
+    }
+    return {"t": t, "F": t.nn.functional} | {
+        name: t.from_numpy(array).clone() for name, array in arrays.items()
+    }
 
 
 def time_calls(library: str, threads: int, parts: list[str]) -> dict[str, dict[str, float]]:
@@ -59,18 +74,26 @@ def time_calls(library: str, threads: int, parts: list[str]) -> dict[str, dict[s
 def operators(folder: Path, threads: int, *parts: str) -> list[list[str]]:
     """Each library has a process of its own, so that the other's idle workers do not spin meanwhile."""
     rounds = [
-        {name: json.loads(subprocess.check_output([sys.executable, __file__, name, str(threads), *parts])) for name in ("taper", "torch")}
+        {
+            name: json.loads(subprocess.check_output([sys.executable, __file__, name, str(threads), *parts]))
+            for name in ("taper", "torch")
+        }
         for _ in range(3)
     ]
     rows, ratios = [], {size: list[float]() for size in SIDES}
     for call in rounds[0]["taper"]:
         rows.append([f"`{call}`"])
         for size in SIDES:
-            ours, theirs = (statistics.median(r[name][call][size] for r in rounds) for name in ("taper", "torch"))
+            ours, theirs = (
+                statistics.median(r[name][call][size] for r in rounds) for name in ("taper", "torch")
+            )
             ratios[size].append(theirs / ours)
             rows[-1] += [f"{ours * 1e6:.1f}" if ours < 1e-4 else f"{ours * 1e6:.0f}", f"{theirs / ours:.2f}"]
     summaries = {"Geometric mean": statistics.geometric_mean, "Worst": min}
-    totals = [[f"**{label}**", *(cell for size in SIDES for cell in ("", f"{of(ratios[size]):.2f}"))] for label, of in summaries.items()]
+    totals = [
+        [f"**{label}**", *(cell for size in SIDES for cell in ("", f"{of(ratios[size]):.2f}"))]
+        for label, of in summaries.items()
+    ]
     heading = [cell for side in SIDES.values() for cell in (f"Side {side}, µs", "Times PyTorch's speed")]
     return [["One call from Python", *heading], *totals, *rows]
 

@@ -26,9 +26,9 @@ bool shows_the_same(const Tensor& a, const Tensor& b) {
 void check_overlap(const Op& op, std::span<const Value> inputs, const Tensor& target) {
   for (const Value& input : inputs) {
     for_tensors(input, [&](const Tensor& t) {
-      if (!has_data(t) || !has_data(target) || !may_overlap(t, target) || !is_dense(t) || !is_dense(target))
-        return;
-      check(!op.functional->has(Tag::disjoint) && shows_the_same(t, target),
+      const bool overlaps = is_same(t, target) || (has_data(t) && has_data(target) &&
+                                                   may_overlap(t, target) && is_dense(t) && is_dense(target));
+      check(!overlaps || (!op.functional->has(Tag::disjoint) && shows_the_same(t, target)),
             "an input shares memory with the tensor to write. Clone one of them first");
     });
   }
@@ -39,7 +39,9 @@ Values with_options(const Op& op, std::span<const Value> arguments, const Tensor
   Values all;
   for (const Parameter& p : op.functional->parameters) {
     const int i = op.find(p.name);
-    all.push_back(i >= 0                                                         ? arguments[i]
+    const bool is_open = p.type == Type::dtype && i >= 0 && arguments[i].is_none() &&
+                         op.functional->has(Tag::target_sets_dtype);
+    all.push_back(i >= 0 && !is_open                                             ? arguments[i]
                   : p.type == Type::dtype                                        ? Value(target.dtype())
                   : p.type == Type::device && target.impl_().symbol == kNoSymbol ? Value(target.device())
                                                                                  : Value());
@@ -83,7 +85,7 @@ void call_functional_form(const Op& op, std::span<const Value> arguments, Values
     return results.emplace_back(targets[0]), void();
 
   Values completed;
-  if (inputs.size() < op.functional->parameters.size())
+  if (inputs.size() < op.functional->parameters.size() || op.functional->has(Tag::target_sets_dtype))
     inputs = completed = with_options(op, arguments, targets[0]);
   Values computed;
   call(*op.functional, inputs, computed);
@@ -92,13 +94,20 @@ void call_functional_form(const Op& op, std::span<const Value> arguments, Values
   check(made.size() == targets.size(), "there are {} results, but {} tensors to write", made.size(),
         targets.size());
   for (size_t i = 0; i < made.size(); ++i) {
-    check(can_cast(made[i].dtype(), targets[i].dtype()),
-          "the result is {}, which cannot be written to a tensor of {}", made[i].dtype(), targets[i].dtype());
+    const DType from = made[i].dtype();
+    const DType to = targets[i].dtype();
+    check(op.functional->has(Tag::writes_exact) ? from == to || (from == DType::bool_ && to == DType::uint8)
+                                                : can_cast(from, to),
+          "the result is {}, which cannot be written to a tensor of {}", from, to);
     check(is_out || targets[i].shape() == made[i].shape(),
           "the result has shape {}, but the tensor to write has {}", made[i].shape(), targets[i].shape());
   }
   for (size_t i = 0; i < made.size(); ++i) {
-    if (targets[i].shape() != made[i].shape()) targets[i].resize_(sizes_of(made[i]));
+    if (targets[i].shape() != made[i].shape()) {
+      if (op.functional->has(Tag::disjoint)) begin_write(targets[i]);  // It refuses an expanded tensor.
+      targets[i].resize_(sizes_of(made[i]));
+      if (op.functional->has(Tag::disjoint)) check_overlap(op, inputs, targets[i]);
+    }
     const Tensor written = targets[i].copy_(made[i]);
     if (op.returns != Returns::nothing) results.emplace_back(written);
   }

@@ -28,6 +28,8 @@ enum class Tag : uint16_t {
   writes_strided = 1 << 11,  // The kernel fills a part of a larger tensor as readily as a result of its own.
   no_gradient = 1 << 12,     // The result is a constant, whatever it was made from.
   disjoint = 1 << 13,        // No form of it may write to memory that another argument shows.
+  writes_exact = 1 << 14,    // Its forms write only to tensors of the results' own types.
+  target_sets_dtype = 1 << 15,  // In its forms, `dtype` defaults to that of the tensor to write.
 };
 constexpr Tag operator|(Tag a, Tag b) {
   return static_cast<Tag>(static_cast<uint16_t>(a) | static_cast<uint16_t>(b));

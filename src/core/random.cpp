@@ -8,6 +8,7 @@
 
 #include "core/op.h"
 #include "core/replay.h"
+#include "cpu/steps.h"
 
 namespace taper {
 namespace {
@@ -74,17 +75,33 @@ void RandomEngine::seed(uint64_t value) {
   next = 0;
 }
 
-uint64_t RandomEngine::operator()() {
+void RandomEngine::fill(std::span<uint64_t> out) {
   constexpr uint64_t kLow = (uint64_t{1} << Standard::mask_bits) - 1;
-  const auto after = [&](size_t steps) { return next + steps - (next + steps < kWords ? 0 : kWords); };
-  const uint64_t joined = (words[next] & ~kLow) | (words[after(1)] & kLow);
-  uint64_t x = words[next] =
-      words[after(Standard::shift_size)] ^ joined >> 1 ^ (-(joined & 1) & Standard::xor_mask);
-  next = after(1);
-  x ^= x >> Standard::tempering_u & Standard::tempering_d;
-  x ^= x << Standard::tempering_s & Standard::tempering_b;
-  x ^= x << Standard::tempering_t & Standard::tempering_c;
-  return x ^ x >> Standard::tempering_l;
+  while (!out.empty()) {
+    // A stretch in which none of the three places wraps around.
+    const size_t after = (next + 1) % kWords;
+    const size_t far = (next + Standard::shift_size) % kWords;
+    const size_t count = std::min(out.size(), kWords - std::max<size_t>({next, after, far}));
+    for (size_t i = 0, at = next; i < count; ++i) {
+      const uint64_t joined = (words[at + i] & ~kLow) | (words[after + i] & kLow);
+      out[i] = words[far + i] ^ joined >> 1 ^ (-(joined & 1) & Standard::xor_mask);
+    }
+    for (size_t i = 0, at = next; i < count; ++i) {
+      uint64_t x = words[at + i] = out[i];
+      x ^= x >> Standard::tempering_u & Standard::tempering_d;
+      x ^= x << Standard::tempering_s & Standard::tempering_b;
+      x ^= x << Standard::tempering_t & Standard::tempering_c;
+      out[i] = x ^ x >> Standard::tempering_l;
+    }
+    next = (next + count) % kWords;
+    out = out.subspan(count);
+  }
+}
+
+[[gnu::flatten]] uint64_t RandomEngine::operator()() {
+  uint64_t word = 0;
+  fill({&word, 1});
+  return word;
 }
 
 RandomEngine default_engine() {
@@ -99,6 +116,34 @@ Draws::Draws(const std::optional<Generator>& generator)
 double Draws::normal() {
   const double radius = std::sqrt(-2 * std::log(1 - uniform()));
   return radius * std::cos(2 * std::numbers::pi * uniform());
+}
+
+void Draws::fill_uniform(std::span<double> out, int bits) {
+  std::array<uint64_t, kBlock> words;
+  state_.engine.fill(std::span(words).first(out.size()));
+  const double unit = std::ldexp(1.0, -bits);
+  for (size_t i = 0; i < out.size(); ++i)
+    out[i] = static_cast<double>(static_cast<int64_t>(words[i] >> (64 - bits))) * unit;
+}
+
+void Draws::fill_normal(std::span<double> out) {
+  std::array<double, kBlock> pairs;
+  std::array<double, kBlock / 2> angles;
+  for (int64_t done = 0; done < std::ssize(out); done += kBlock / 2) {
+    const int64_t count = std::min(kBlock / 2, std::ssize(out) - done);
+    const auto apply = [&](Step step, double* x) {
+      cpu::step_function(step, DType::float64)({x, {x}, count});
+    };
+    double* radii = &out[done];
+    fill_uniform(std::span(pairs).first(2 * count));
+    for (int64_t i = 0; i < count; ++i) {
+      radii[i] = 1 - pairs[2 * i];
+      angles[i] = 2 * std::numbers::pi * pairs[2 * i + 1];
+    }
+    apply(Step::log, radii);
+    apply(Step::cos, angles.data());
+    for (int64_t i = 0; i < count; ++i) radii[i] = std::sqrt(-2 * radii[i]) * angles[i];
+  }
 }
 
 uint64_t Draws::below(uint64_t count) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <mutex>
+#include <span>
 
 #include "core/tensor.h"
 
@@ -15,6 +16,8 @@ struct RandomEngine {
 
   void seed(uint64_t value);
   uint64_t operator()();
+  // The same as a call for each.
+  void fill(std::span<uint64_t> out);
 
   std::array<uint64_t, kWords> words;
   uint64_t next;  // The oldest word.
@@ -32,13 +35,18 @@ RandomEngine default_engine();
 // sequence but not its distributions, so those are written here and a seed means the same everywhere.
 class Draws {
  public:
+  static constexpr int64_t kBlock = 512;
+
   explicit Draws(const std::optional<Generator>& generator);
 
   // In [0, 1), with only `bits` bits set so that a narrower float holds it exactly.
   double uniform(int bits = 53) {
     return std::ldexp(static_cast<double>(state_.engine() >> (64 - bits)), -bits);
   }
+  // The same as a call for each. The count is at most kBlock.
+  void fill_uniform(std::span<double> out, int bits = 53);
   double normal();
+  void fill_normal(std::span<double> out);
   // In [0, count).
   uint64_t below(uint64_t count);
   uint64_t bits() { return state_.engine(); }

@@ -50,16 +50,17 @@ void reduce_typed(const Context& context, Step step, Axis axis, T* out, const T*
   const StepFunction function = step_function(step, dtype_of<T>());
   // A few tall matrices are cut across, which is how the threads that wrote them share them.
   constexpr int64_t kParts = 8;
-  if (axis.outer < kParts && axis.inner > 1 && axis.length >= 16 * kParts) {
+  if (axis.outer < kParts && axis.length >= (axis.inner > 1 ? 16 : Context::kGrain) * kParts) {
     const Scratch<T> partial(axis.outer * kParts * axis.inner);
     context.parallel_for(
         axis.outer * kParts, axis.length / kParts * axis.inner, [&](int64_t begin, int64_t end) {
           for (int64_t part = begin; part < end; ++part) {
             const int64_t first = part * axis.length / kParts;
-            for (int64_t column = 0; column < axis.inner; column += kColumns) {
+            const int64_t length = (part + 1) * axis.length / kParts - first;
+            if (axis.inner == 1) partial[part] = fold_row(step, function, in + first, length);
+            for (int64_t column = 0; axis.inner > 1 && column < axis.inner; column += kColumns) {
               fold_rows(function, &partial[part * axis.inner + column], in + first * axis.inner + column,
-                        (part + 1) * axis.length / kParts - first, axis.inner,
-                        std::min(kColumns, axis.inner - column));
+                        length, axis.inner, std::min(kColumns, axis.inner - column));
             }
           }
         });
@@ -103,6 +104,17 @@ void reduce(const Context& context, Step step, DType compute, Axis axis, void* o
   };
   is_complex(compute) && step_function(step, compute) ? run(std::complex<double>{})
                                                       : with_real_type(compute, run);
+}
+
+int64_t count_flags(const uint8_t* flags, int64_t length) {
+  constexpr int64_t kBlock = 128;  // A byte holds its count.
+  int64_t total = 0;
+  for (; length >= kBlock; length -= kBlock, flags += kBlock) {
+    uint8_t count = 0;
+    for (int64_t i = 0; i < kBlock; ++i) count += std::min<uint8_t>(flags[i], 1);
+    total += count;
+  }
+  return total + length - std::count(flags, flags + length, 0);
 }
 
 void filter(const Context& context, Step step, DType compute, Axis axis, const Taps& taps, void* out,

@@ -15,6 +15,9 @@ struct Axis {
 // Folds the axis, whose length is not 0, with add, mul, maximum, minimum or, for integers, xor.
 void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, const void* in);
 
+// How many of the bytes are not 0.
+int64_t count_flags(const uint8_t* flags, int64_t length);
+
 // Output i draws on inputs index[first[i]] to index[first[i + 1] - 1], with those weights.
 struct Taps {
   std::vector<int64_t> first{0}, index;

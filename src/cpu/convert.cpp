@@ -1,9 +1,11 @@
 #include "cpu/convert.h"
 
+#include <cmath>
 #include <cstring>
 #include <limits>
 
 #include "base/numbers.h"
+#include "cpu/kernels.h"
 
 namespace taper::detail::cpu {
 namespace {
@@ -37,7 +39,7 @@ To cast(From x) {
   else if constexpr (kHalf<To>)
     return To::from(static_cast<float>(x));
   else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>)
-    return static_cast<To>(x >= -0x1p63 && x < 0x1p63 ? static_cast<int64_t>(x)
+    return static_cast<To>(std::abs(x) < From{0x1p63} ? static_cast<int64_t>(x)
                                                       : std::numeric_limits<int64_t>::min());
   else
     return static_cast<To>(x);
@@ -51,6 +53,8 @@ void convert_run(Run to, Run from, int64_t count) {
     for (int64_t i = 0; i < count; ++i) out[i] = cast<To>(in[i]);
   } else if (to.stride == 1 && from.stride == 0) {
     std::fill_n(out, count, cast<To>(*in));
+  } else if (std::is_same_v<To, From> && to.stride == 1 && from.stride == -1) {
+    for (int64_t i = 0; i < count; ++i) out[i] = cast<To>(in[-i]);
   } else {
     for (int64_t i = 0; i < count; ++i) out[i * to.stride] = cast<To>(in[i * from.stride]);
   }
@@ -102,6 +106,13 @@ void convert(Run to, Run from, int64_t count) {
   if (to.dtype == from.dtype && to.stride == 1 && from.stride == 1) {
     std::memmove(to.data, from.data, count * itemsize(to.dtype));
     return;
+  }
+  if (to.dtype == DType::bfloat16 && from.dtype == DType::float32 && to.stride == 1 && from.stride == 1) {
+    const int64_t done = kernels().to_bfloat16(reinterpret_cast<uint16_t*>(to.data),
+                                               reinterpret_cast<float*>(from.data), count);
+    to.data += done * sizeof(BFloat16);
+    from.data += done * sizeof(float);
+    count -= done;
   }
   with_type(to.dtype, [&]<class To>(To) {
     with_type(from.dtype, [&]<class From>(From) {

@@ -166,6 +166,8 @@ struct Kernels {
   // Fills each row of `out` to `width`, a whole number of vectors: `columns` values and then zeros.
   void (*copy_rows)(float* out, int64_t width, const float* in, int64_t ldi, int64_t rows, int64_t columns);
   void (*flush_subnormals)(float* out, const float* in, int64_t count);
+  // Converts the whole vectors among `count` values, and returns how many values those are.
+  int64_t (*to_bfloat16)(uint16_t* out, const float* in, int64_t count);
 
   // With add, maximum or minimum.
   float (*reduce)(Step, const float* in, int64_t count);

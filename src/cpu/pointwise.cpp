@@ -1,6 +1,6 @@
 #include "cpu/pointwise.h"
 
-#include <cstring>
+#include <bit>
 
 #include "cpu/formula.h"
 #include "cpu/kernels.h"
@@ -34,57 +34,64 @@ void copy_transposed(const Context& context, const Loop& loop, int64_t across, c
   });
 }
 
-void copy_element(std::byte* to, const std::byte* from, int64_t size) {
-  switch (size) {  // A constant size compiles to one move.
-    case 1:
-      *to = *from;
-      break;
-    case 4:
-      std::memcpy(to, from, 4);
-      break;
-    case 8:
-      std::memcpy(to, from, 8);
-      break;
-    default:
-      std::memcpy(to, from, size);
-  }
-}
-
-// Calls move(dense run, base run, length) over elements [begin, end) of dense, base and offsets.
-template <class Move>
-void for_indexed(const Loop& loop, std::span<const Operand> operands, int64_t begin, int64_t end, Move move) {
+// A step whose result is bool, and whose two operands are bools or constants, has a truth table. That is
+// written as c0 ^ c1 a ^ c2 b ^ c3 a b, which one loop over bytes computes for any step.
+bool map_flags(const Context& context, Step step, const Constants& constants, const Shape& shape,
+               std::span<const Operand> operands) {
+  const Loop loop(shape, operands);
   const Loop::Offsets stride = loop.strides[0];
-  const DType dtype = operands[0].dtype;
-  loop.for_runs(begin, end, [&](const Loop::Offsets& at, int64_t length) {
-    const auto* offsets = reinterpret_cast<const int64_t*>(operands[2].at(at[2]));
-    const int64_t together = stride[2] == 0 ? length : 1;
-    for (int64_t i = 0; i < length; i += together) {
-      move(Run{operands[0].at(at[0] + i * stride[0]), dtype, stride[0]},
-           Run{operands[1].at(at[1] + i * stride[1] + offsets[i * stride[2]]), dtype, stride[1]}, together);
-    }
+  std::array<std::array<int64_t, 4>, 3> table{{{}, {0, 1, 0, 1}, {0, 0, 1, 1}}};
+  std::array<int, 3> source{0, 1, 2};
+  for (const int i : {1, 2}) {
+    if (operands[i].dtype == DType::bool_ && stride[i] == 1) continue;
+    if (std::ranges::any_of(loop.strides, [&](const Loop::Offsets& step) { return step[i] != 0; }))
+      return false;
+    convert({reinterpret_cast<std::byte*>(table[i].data()), DType::int64},
+            {operands[i].data, operands[i].dtype, 0}, 4);
+    source[i] = 3 - i;
+  }
+  if (stride[0] != 1 || source[1] > source[2]) return false;
+  step_function(step, DType::int64)({table[0].data(), {table[1].data(), table[2].data()}, 4, constants});
+  const auto differ = [&](int i, int j) { return (table[0][i] != 0) != (table[0][j] != 0); };
+  const std::array<bool, 4> terms{table[0][0] != 0, differ(0, 1), differ(0, 2), differ(0, 1) != differ(2, 3)};
+  context.parallel_for(ceil_div(loop.count, 8), 1, [&](int64_t begin, int64_t end) {
+    loop.for_runs(begin * 8, std::min(end * 8, loop.count), [&](const Loop::Offsets& at, int64_t length) {
+      const auto bytes = [&](int i) {
+        return reinterpret_cast<uint8_t*>(operands[source[i]].at(at[source[i]]));
+      };
+      const auto [out, first, second] = std::array{bytes(0), bytes(1), bytes(2)};
+      const auto [c0, c1, c2, c3] = std::bit_cast<std::array<uint8_t, 4>>(terms);
+      for (int64_t i = 0; i < length; ++i) {
+        const uint8_t a = std::min<uint8_t>(first[i], 1);
+        const uint8_t b = std::min<uint8_t>(second[i], 1);
+        out[i] = c0 ^ (c1 & a) ^ (b & (c2 ^ (c3 & a)));
+      }
+    });
   });
-}
-
-void move_run(Run to, Run from, int64_t length) {
-  length == 1 ? copy_element(to.data, from.data, itemsize(to.dtype)) : convert(to, from, length);
+  return true;
 }
 
 }  // namespace
 
 void map(const Context& context, Step step, const Constants& constants, DType compute, const Shape& shape,
          std::span<const Operand> operands) {
+  const bool is_logic = compute == DType::int64 && operands[0].dtype == DType::bool_ &&
+                        step >= Step::maximum && step <= Step::bitwise_xor;
+  if (is_logic && product(shape) > 0 && map_flags(context, step, constants, shape, operands)) return;
   evaluate(context, Formula(step, constants, compute), shape, operands);
 }
 
 void copy(const Context& context, const Shape& shape, const Operand& to, const Operand& from) {
   const Operand operands[] = {to, from};
-  if (to.dtype != from.dtype) {
-    return map(context, Step::identity, kUnit, compute_type(to.dtype == DType::bool_ ? from.dtype : to.dtype),
-               shape, operands);
-  }
   const Loop loop(shape, operands);
   if (loop.count == 0) return;
   const Loop::Offsets stride = loop.strides[0];
+  const bool is_direct =
+      stride[1] == 1 && (to.dtype == compute_type(to.dtype) || from.dtype == compute_type(from.dtype));
+  if (to.dtype != from.dtype && !is_direct) {
+    return map(context, Step::identity, kUnit, compute_type(to.dtype == DType::bool_ ? from.dtype : to.dtype),
+               shape, operands);
+  }
   if (itemsize(to.dtype) == sizeof(float) && stride[0] == 1 && stride[1] > 1) {
     for (int64_t d = 1; d < loop.sizes.size(); ++d) {
       if (loop.strides[d][1] == 1) return copy_transposed(context, loop, d, to, from);
@@ -92,37 +99,8 @@ void copy(const Context& context, const Shape& shape, const Operand& to, const O
   }
   context.parallel_for(loop.count, 1, [&](int64_t begin, int64_t end) {
     loop.for_runs(begin, end, [&](const Loop::Offsets& at, int64_t length) {
-      convert({to.at(at[0]), to.dtype, stride[0]}, {from.at(at[1]), to.dtype, stride[1]}, length);
+      convert({to.at(at[0]), to.dtype, stride[0]}, {from.at(at[1]), from.dtype, stride[1]}, length);
     });
-  });
-}
-
-void gather(const Context& context, const Shape& shape, const Operand& dense, const Operand& base,
-            const Operand& offsets) {
-  const Operand operands[] = {dense, base, offsets};
-  const Loop loop(shape, operands);
-  context.parallel_for(
-      loop.count, 1, [&](int64_t begin, int64_t end) { for_indexed(loop, operands, begin, end, move_run); });
-}
-
-void scatter(const Shape& shape, const Operand& dense, const Operand& base, const Operand& offsets,
-             Step combine) {
-  // Row-major order, whatever the strides: the fourth operand is only there to keep it.
-  Shape order = shape;
-  for (int64_t d = shape.size() - 1, stride = 1; d >= 0; stride *= shape[d--]) order[d] = stride;
-  const Operand ordered[] = {{nullptr, dense.dtype, order}, base, offsets, dense};
-  Loop loop(shape, ordered);
-  if (loop.count == 0) return;
-  for (Loop::Offsets& stride : loop.strides) stride[0] = stride[3];
-  const Operand operands[] = {dense, base, offsets};
-  const StepFunction function = step_function(combine, compute_type(dense.dtype));
-  for_indexed(loop, operands, 0, loop.count, [&](Run from, Run to, int64_t length) {
-    if (combine == Step::identity) return move_run(to, from, length);
-    const int64_t together = from.stride == 1 && to.stride == 1 ? length : 1;
-    for (int64_t i = 0, size = itemsize(to.dtype); i < length; i += together) {
-      std::byte* target = to.data + i * to.stride * size;
-      function({target, {target, from.data + i * from.stride * size}, together});
-    }
   });
 }
 

@@ -14,12 +14,4 @@ void map(const Context& context, Step step, const Constants& constants, DType co
 // With conversion. The two must not overlap.
 void copy(const Context& context, const Shape& shape, const Operand& to, const Operand& from);
 
-// Moves dense[i] from or to base[i + offsets[i]], where `offsets` is int64 and counts elements.
-void gather(const Context& context, const Shape& shape, const Operand& dense, const Operand& base,
-            const Operand& offsets);
-// In order, so that the last of several writes to one place wins. A `combine` other than identity
-// merges the new value with the old one, and needs a compute type.
-void scatter(const Shape& shape, const Operand& dense, const Operand& base, const Operand& offsets,
-             Step combine);
-
 }  // namespace taper::detail::cpu

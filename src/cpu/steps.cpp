@@ -195,10 +195,6 @@ StepFunction complex_step(Step step) {
       return loop<T>([](T x) { return 1.0 / (1.0 + std::exp(-x)); });
     case Step::pow:
       return loop<T>([](T a, T b) { return b == 0.0 ? 1.0 : std::pow(a, b); });
-    case Step::sigmoid_backward:
-      return loop<T>([](T grad, T y) { return grad * std::conj(y * (1.0 - y)); });
-    case Step::tanh_backward:
-      return loop<T>([](T grad, T y) { return grad * std::conj(1.0 - y * y); });
     default:
       return analytic_step<T>(step) ? analytic_step<T>(step) : ring_step<T>(step);
   }

@@ -31,7 +31,7 @@ TAPER_OP(sigmoid_backward, "aten::sigmoid_backward(Tensor grad_output, Tensor ou
       [](const Args& a) {
         return Map{Step::sigmoid_backward, Promotion::floats, {&a.grad_output, &a.output}};
       },
-  .ref = [](const Args& a) { return a.grad_output * (a.output * (1 - a.output)); },
+  .ref = [](const Args& a) { return a.grad_output * conjugate(a.output * (1 - a.output)); },
 };
 
 TAPER_OP(tanh_backward, "aten::tanh_backward(Tensor grad_output, Tensor output) -> Tensor"){
@@ -39,7 +39,7 @@ TAPER_OP(tanh_backward, "aten::tanh_backward(Tensor grad_output, Tensor output) 
   .accepts = [](const Args& a) { return suits_step(a, a.output); },
   .map =
       [](const Args& a) { return Map{Step::tanh_backward, Promotion::floats, {&a.grad_output, &a.output}}; },
-  .ref = [](const Args& a) { return a.grad_output * (1 - square(a.output)); },
+  .ref = [](const Args& a) { return a.grad_output * conjugate(1 - square(a.output)); },
 };
 
 TAPER_OP(silu_backward, "aten::silu_backward(Tensor grad_output, Tensor self) -> Tensor"){
@@ -49,7 +49,7 @@ TAPER_OP(silu_backward, "aten::silu_backward(Tensor grad_output, Tensor self) ->
   .ref =
       [](const Args& a) {
         const Tensor gate = sigmoid(a.self);
-        return a.grad_output * addcmul(gate, a.self, gate * (1 - gate));
+        return a.grad_output * conjugate(addcmul(gate, a.self, gate * (1 - gate)));
       },
 };
 

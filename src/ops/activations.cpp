@@ -1,4 +1,6 @@
 // Activation functions and clamping.
+#include <cfloat>
+
 #include "ops/define.h"
 
 namespace taper::detail {
@@ -107,7 +109,9 @@ TAPER_OP(leaky_relu, "aten::leaky_relu(Tensor self, Scalar negative_slope=0.01) 
 };
 
 TAPER_OP(silu, "aten::silu(Tensor self) -> Tensor"){
+  .accepts = [](const Args& a) { return !is_complex(a.self.dtype()); },
   .map = [](const Args& a) { return Map{Step::silu, Promotion::floats, {&a.self}}; },
+  .ref = [](const Args& a) { return a.self * sigmoid(a.self); },
   .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return silu_backward(b.grad, a.self); }},
 };
 TAPER_OP(hardsigmoid, "aten::hardsigmoid(Tensor self) -> Tensor"){
@@ -152,9 +156,10 @@ TAPER_OP(softplus, "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=
   .ref =
       [](const Args& a) {
         check_floating(a.self);
-        const Tensor z = a.self * a.beta;
+        const Tensor z = times(a.self, a.beta);
         // Clamp the branch not taken: an infinite exp would put NaN in a gradient.
-        return where(z > a.threshold, a.self, log1p(exp(clamp_max(z, a.threshold))) / a.beta);
+        const Tensor soft = log1p(exp(clamp_max(z, a.threshold)));
+        return where(z > a.threshold, a.self, is_constant(a.beta, 1) ? soft : soft / a.beta);
       },
   .vjp = {Arg::self, Arg::self,
           [](const Args& a, const Back& b) {
@@ -177,7 +182,13 @@ TAPER_OP(hardshrink, "aten::hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor"
   .ref = [](const Args& a) { return where(abs(a.self) <= a.lambd, 0, a.self); }};
 TAPER_OP(softshrink, "aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return a.self - clamp(a.self, calculate(Arithmetic::neg, a.lambd), a.lambd); },
+  .ref =
+      [](const Args& a) {
+        const auto lambd = a.lambd.example_().to<double>();
+        check(lambd >= 0 && lambd <= (a.self.dtype() == DType::float64 ? DBL_MAX : FLT_MAX),
+              "lambd must lie between 0 and the largest {}, not at {}", a.self.dtype(), lambd);
+        return a.self - clamp(a.self, calculate(Arithmetic::neg, a.lambd), a.lambd);
+      },
 };
 
 TAPER_OP(prelu, "aten::prelu(Tensor self, Tensor weight) -> Tensor"){

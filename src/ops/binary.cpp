@@ -230,7 +230,9 @@ TAPER_OP(addcdiv, "aten::addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *,
 };
 
 TAPER_OP(lerp_Scalar, "aten::lerp.Scalar(Tensor self, Tensor end, Scalar weight) -> Tensor"){
-  .ref = [](const Args& a) { return lerp(a.self, a.end, scalar_tensor(a.weight, a.self.dtype())); }};
+  .tags = Tag::widen_half,
+  .ref = [](const Args& a) { return lerp(a.self, a.end, scalar_tensor(a.weight, a.self.dtype())); },
+};
 TAPER_OP(xlogy_Tensor, "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor"){
   .tags = Tag::widen_half,
   .ref =
@@ -283,12 +285,17 @@ TAPER_OP(xlogy_Scalar_Other, "aten::xlogy.Scalar_Other(Tensor self, Scalar other
   .ref = [](const Args& a) { return xlogy(a.self, wrap(a.other)); }};
 TAPER_OP(float_power_Tensor_Scalar,
          "aten::float_power.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor"){
-  .ref = [](const Args& a) { return float_power(a.self, wrap(a.exponent)); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return float_power(a.self, wrap(a.exponent)); },
+};
 TAPER_OP(float_power_Scalar, "aten::float_power.Scalar(Scalar self, Tensor exponent) -> Tensor"){
-  .ref = [](const Args& a) { return float_power(wrap(a.self), a.exponent); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return float_power(wrap(a.self), a.exponent); },
+};
 
 TAPER_OP(float_power_Tensor_Tensor,
          "aten::float_power.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor"){
+  .tags = Tag::writes_exact,
   .ref =
       [](const Args& a) {
         const DType dtype = widest_type(result_type(a.self, a.exponent));

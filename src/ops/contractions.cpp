@@ -53,9 +53,14 @@ TAPER_OP(tensordot,
         check(count == a.dims_other.size(), "dimensions {} and {} differ in number", a.dims_self,
               a.dims_other);
         const int64_t kept = a.self.dim() - count;
-        const Tensor left = a.self.movedim(
+        Tensor left = a.self.movedim(
             a.dims_self, row_major_order(a.self.dim()).slice(std::max<int64_t>(kept, 0), a.self.dim()));
-        const Tensor right = a.other.movedim(a.dims_other, row_major_order(count));
+        Tensor right = a.other.movedim(a.dims_other, row_major_order(count));
+        for (int64_t d = 0; d < count; ++d) {  // A size of 1 is broadcast, so the other side is just summed.
+          const int64_t ours = left.shape()[kept + d];
+          if (ours == 1 && right.shape()[d] != 1) right = sum(right, {d}, true, right.dtype());
+          if (ours != 1 && right.shape()[d] == 1) left = sum(left, {kept + d}, true, left.dtype());
+        }
         const SizeList rows = sizes_of(left).slice(0, kept);
         const SizeList inner = sizes_of(right).slice(0, count);
         const SizeList columns = sizes_of(right).slice(count, right.dim());

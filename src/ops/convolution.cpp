@@ -123,14 +123,17 @@ template <class Args>
 Tensor input_gradient(const Args& a, const Tensor& grad) {
   const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
   if (!a.transposed)
-    return convolve_transposed(widened(grad), widened(a.weight), spatial(a.input), s, a.groups.value());
-  return cropped(convolution(grad, a.weight, Tensor(), s.stride, s.padding, s.dilation, false, {0}, a.groups),
-                 a.input);
+    return convolve_transposed(widened(grad), conjugate(widened(a.weight)), spatial(a.input), s,
+                               a.groups.value());
+  return cropped(
+      convolution(grad, conjugate(a.weight), Tensor(), s.stride, s.padding, s.dilation, false, {0}, a.groups),
+      a.input);
 }
 
 template <class Args>
 Tensor weight_gradient(const Args& a, const Tensor& grad) {
-  return correlate(a.transposed ? a.input : grad, a.transposed ? grad : a.input, values(spatial(a.weight)),
+  const Tensor input = conjugate(a.input);
+  return correlate(a.transposed ? input : grad, a.transposed ? grad : input, values(spatial(a.weight)),
                    values(a.stride), values(a.padding), values(a.dilation), a.groups.value());
 }
 

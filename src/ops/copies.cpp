@@ -229,6 +229,7 @@ TAPER_OP(hstack, "aten::hstack(Tensor[] tensors) -> Tensor"){
 };
 
 TAPER_OP(complex, "aten::complex(Tensor real, Tensor imag) -> Tensor"){
+  .tags = Tag::writes_exact,
   .ref =
       [](const Args& a) {
         same_dtype(a.real, a.imag);

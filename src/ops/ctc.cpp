@@ -89,7 +89,11 @@ void for_alignments(const Context& c, const Args& a, FunctionRef<void(int64_t, c
   });
 }
 
-Tensor as_tensor(const Shape& numbers) { return tensor(std::vector(numbers.begin(), numbers.end())); }
+Tensor as_tensor(const Shape& numbers) {
+  Tensor t = allocate({{numbers.size()}, DType::int64});
+  std::ranges::copy(numbers, pointer<int64_t>(t));
+  return t;
+}
 
 }  // namespace
 

@@ -1,22 +1,29 @@
 // Reading and writing elements that tensors of indices name.
+#include "cpu/axis.h"
+#include "cpu/indexed.h"
 #include "ops/define.h"
 
 namespace taper::detail {
 namespace {
 
-// Checks each index against `size`, and scales it to an offset in elements.
-Tensor offsets_of(const Tensor& index, int64_t dim, int64_t size, int64_t stride, bool from_end) {
-  Geometry distinct(index);  // An expanded index is checked once.
+// The same values as int64. An expanded index is converted once.
+Tensor as_int64(const Tensor& index) {
+  if (index.dtype() == DType::int64) return index;
+  Geometry distinct(index);
   for (int64_t d = 0; d < index.dim(); ++d)
     distinct.shape[d] =
         distinct.strides[d] == 0 ? std::min<int64_t>(distinct.shape[d], 1) : distinct.shape[d];
-  Tensor offsets = allocate({distinct.shape, DType::int64});
-  copy_into(Context(), offsets, make_view(distinct));
-  for (int64_t& i : std::span(pointer<int64_t>(offsets), offsets.numel())) {
-    check_index(i < size && i >= (from_end ? -size : 0),
-                "index {} is out of range for dimension {} of size {}", i, dim, size);
-    i = (i < 0 ? i + size : i) * stride;
-  }
+  return dense(make_view(distinct), DType::int64);
+}
+
+cpu::IndexedDimension dimension_of(const Tensor& base, int64_t dim, bool from_end) {
+  return {dim, base.shape()[dim], base.strides()[dim], from_end};
+}
+
+Tensor offsets_of(const Tensor& index, const cpu::IndexedDimension& along) {
+  Tensor offsets = allocate({index.shape(), DType::int64});
+  copy_into(Context(), offsets, index);
+  for (int64_t& i : std::span(pointer<int64_t>(offsets), offsets.numel())) i = along.offset(i);
   return offsets;
 }
 
@@ -25,41 +32,23 @@ void check_indices(const Tensor& index) {
               "indices must be int64 or int32, not {}", index.dtype());
 }
 
-// The elements base[i + offsets[i]] for every i in `shape`.
+// A cpu::Indexed that holds its index.
 struct Selection {
   Shape shape;
   Shape base_strides;
-  Tensor offsets;  // Broadcasts to the shape. Undefined on the meta device.
+  Tensor index;  // Broadcasts to the shape. Undefined on the meta device.
+  cpu::IndexedDimension along;
 
-  void read(const Context& c, const Tensor& base, const Tensor& out) const {
-    cpu::gather(c, shape, operand(out), {pointer(base), base.dtype(), base_strides}, operand(offsets, shape));
+  cpu::Indexed in(const Tensor& base) const {
+    return {shape, {pointer(base), base.dtype(), base_strides}, operand(index, shape), along};
   }
 };
 
 // As gather and scatter select: along `dim` by the index, and elsewhere by position.
-Selection along_dimension(const Tensor& base, int64_t dim, const Tensor& index) {
+Selection along_dimension(const Tensor& base, int64_t dim, const Shape& shape, const Tensor& index) {
   Shape strides = base.strides();
-  const int64_t stride = std::exchange(strides[dim], 0);
-  return {index.shape(), strides, offsets_of(index, dim, base.shape()[dim], stride, false)};
-}
-
-// An embedding's lookup, which needs no table of offsets.
-void select_rows(const Context& c, const Tensor& table, const Tensor& index, const Tensor& out) {
-  const int64_t step = index.dim() == 0 ? 0 : index.stride(0);
-  const DType dtype = out.dtype();
-  const int64_t rows = table.size(0);
-  const int64_t width = out.size(1);
-  const int64_t size = itemsize(dtype);
-  const int64_t* indices = pointer<int64_t>(index);
-  const Shape& strides = table.strides();
-  c.parallel_for(out.size(0), width, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = indices[i * step];
-      check_index(row >= 0 && row < rows, "index {} is out of range for dimension 0 of size {}", row, rows);
-      cpu::convert({pointer(out) + i * width * size, dtype},
-                   {pointer(table) + row * strides[0] * size, dtype, strides[1]}, width);
-    }
-  });
+  strides[dim] = 0;
+  return {shape, strides, as_int64(index), dimension_of(base, dim, false)};
 }
 
 void check_covers(const Tensor& whole, const Tensor& index, int64_t except, const char* name) {
@@ -77,7 +66,7 @@ bool is_mask(const Tensor& index) {
 }
 
 // A mask stands for the indices of its true elements, in as many dimensions as it has.
-TensorList without_masks(const Tensor& base, const TensorList& indices) {
+TensorList without_masks(const Tensor& base, const TensorList& indices, bool as_one = false) {
   TensorList result;
   for (const Tensor& index : indices) {
     const auto dim = static_cast<int64_t>(result.size());
@@ -90,7 +79,9 @@ TensorList without_masks(const Tensor& base, const TensorList& indices) {
     check_index(index.dim() > 0 && index.shape() == base.shape().slice(dim, dim + index.dim()),
                 "a mask of shape {} does not match shape {} at dimension {}", index.shape(), base.shape(),
                 dim);
-    for (const Tensor& coordinate : nonzero(index).unbind(1)) result.push_back(coordinate);
+    for (const Tensor& coordinate :
+         (as_one ? index.new_empty({1, index.dim()}, DType::int64) : nonzero(index)).unbind(1))
+      result.push_back(coordinate);
   }
   return result;
 }
@@ -114,10 +105,15 @@ Selection by_indices(const Tensor& base, const TensorList& indices, bool meta) {
   check_index(place >= 0, "at least one index must be given");
   for (int64_t d = 0; !meta && d < std::ssize(indices); ++d) {
     if (!indices[d].defined() || product(common) == 0) continue;
-    const Tensor offsets = offsets_of(indices[d], d, base.shape()[d], base.strides()[d], true);
-    s.offsets = s.offsets.defined() ? s.offsets + offsets : offsets;
+    if (s.shape.size() + 1 == base.dim()) {  // The only index needs no table of offsets.
+      s.index = as_int64(indices[d]);
+      s.along = dimension_of(base, d, true);
+      break;
+    }
+    const Tensor offsets = offsets_of(indices[d], dimension_of(base, d, true));
+    s.index = s.index.defined() ? s.index + offsets : offsets;
   }
-  s.offsets = along(s.offsets, place, s.shape.size() + 1);
+  s.index = along(s.index, place, s.shape.size() + 1);
   for (int64_t d = common.size() - 1; d >= 0; --d) {
     s.shape.insert(place, common[d]);
     s.base_strides.insert(place, 0);
@@ -132,11 +128,41 @@ void write_selected(const Tensor& target, const Tensor& source, Step combine, Se
   check(cpu::step_function(combine, compute_type(dtype)) != nullptr, "{} tensors are not supported", dtype);
   const Tensor base = target.to(dtype);
   const Tensor from = source.to(dtype, false, may_overlap(source, base));
-  const Selection s = select(base);
+  Selection s = select(base);
   if (product(s.shape) == 0) return;
-  cpu::scatter(s.shape, operand(from, s.shape), {pointer(base), dtype, s.base_strides},
-               operand(s.offsets, s.shape), combine);
+  if (may_overlap(s.index, base)) s.index = s.index.clone();
+  cpu::scatter(Context(), s.in(base), operand(from, s.shape), combine);
   if (!is_same(base, target)) copy_into(Context(), target, base);
+}
+
+// The coordinates of the true elements. Each block is counted first, so that threads know where to write.
+Tensor places_of(const Tensor& mask) {
+  constexpr int64_t kBlock = 1 << 14;
+  const auto* flags = pointer<uint8_t>(mask);
+  const int64_t blocks = ceil_div(mask.numel(), kBlock);
+  Shape starts{0};
+  for (int64_t i = 0; i < mask.numel(); i += kBlock)
+    starts.push_back(starts.back() + cpu::count_flags(flags + i, std::min(kBlock, mask.numel() - i)));
+  const int64_t count = starts.back();
+  Tensor out = allocate({{count, mask.dim()}, DType::int64, {1, std::max<int64_t>(count, 1)}});
+  if (out.numel() == 0) return out;
+  const int64_t last = mask.dim() - 1;
+  const int64_t width = mask.shape()[last];
+  Context().parallel_for(blocks, kBlock, [&](int64_t begin, int64_t end) {
+    auto* columns = pointer<int64_t>(out) + last * count;
+    const int64_t stop = starts[end];
+    int64_t n = starts[begin];
+    for (int64_t row = begin * kBlock / width, column = begin * kBlock % width; n < stop; ++row, column = 0) {
+      const int64_t first = n;
+      for (; column < width && n < stop; ++column) {  // With no branch on the data.
+        columns[n] = column;
+        n += flags[row * width + column] != 0 ? 1 : 0;
+      }
+      for (int64_t d = last - 1, rest = row; d >= 0 && n > first; rest /= mask.shape()[d--])
+        std::fill_n(pointer<int64_t>(out) + d * count + first, n - first, rest % mask.shape()[d]);
+    }
+  });
+  return out;
 }
 
 TensorList clamped(const Tensor& base, const TensorList& indices) {
@@ -150,7 +176,7 @@ TensorList clamped(const Tensor& base, const TensorList& indices) {
 }  // namespace
 
 TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor"){
-  .tags = Tag::disjoint,
+  .tags = Tag::writes_exact | Tag::disjoint,
   .meta =
       [](const Args& a) {
         if (a.index.numel() > 0) check_indices(a.index);
@@ -159,15 +185,18 @@ TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool spars
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        along_dimension(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), with_a_dimension(a.index))
-            .read(c, a.self, with_a_dimension(out));
+        const Tensor result = with_a_dimension(out);
+        cpu::gather(
+            c, operand(result),
+            along_dimension(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), result.shape(), a.index)
+                .in(a.self));
       },
   .vjp = {Arg::self, Arg::index,
           [](const Args& a, const Back& b) { return zeros_for(a.self).scatter_add(a.dim, a.index, b.grad); }},
 };
 
 TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -> Tensor"){
-  .tags = Tag::disjoint,
+  .tags = Tag::writes_exact | Tag::disjoint,
   .meta =
       [](const Args& a) {
         check_indices(a.index);
@@ -182,11 +211,12 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const int64_t dim = wrap_dim(a.dim, out.dim());
-        if (out.dim() == 2 && dim == 0 && a.index.dtype() == DType::int64)
-          return select_rows(c, a.self, a.index, out);
         const Tensor result = with_a_dimension(out);
-        along_dimension(with_a_dimension(a.self), dim, along(a.index, dim, result.dim()).expand_as(result))
-            .read(c, a.self, result);
+        Geometry index(a.index);
+        while (index.shape.size() < result.dim() - dim) index.shape.push_back(1), index.strides.push_back(0);
+        cpu::gather(
+            c, operand(result),
+            along_dimension(with_a_dimension(a.self), dim, result.shape(), make_view(index)).in(a.self));
       },
   .vjp = {Arg::self, Arg::index,
           [](const Args& a, const Back& b) {
@@ -200,12 +230,17 @@ TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Te
       [](const Args& a) {
         return Spec{by_indices(a.self, without_masks(a.self, a.indices), true).shape, a.self.dtype()};
       },
-  .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { by_indices(a.self, a.indices, false).read(c, a.self, out); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        cpu::gather(c, operand(out), by_indices(a.self, a.indices, false).in(a.self));
+      },
   .ref =
       [](const Args& a) {
-        const TensorList indices = without_masks(a.self, a.indices);
-        return index(a.self, indices);
+        const Tensor& mask = a.indices[0];
+        if (a.indices.size() == 1 && mask.dim() > 1 && mask.shape() == a.self.shape() &&
+            a.self.is_contiguous())
+          return index(a.self.flatten(), {mask.flatten()});
+        return index(a.self, without_masks(a.self, a.indices));
       },
   .vjp = {Arg::self, Arg::indices,
           [](const Args& a, const Back& b) { return index_put(zeros_for(a.self), a.indices, b.grad, true); }},
@@ -218,7 +253,8 @@ TAPER_OP(index_put_,
       [](const Args& a) {
         check(a.values.dim() == 0 || a.values.dtype() == a.self.dtype(),
               "the values are {}, but the tensor holds {}", a.values.dtype(), a.self.dtype());
-        const TensorList indices = without_masks(a.self, a.indices);
+        // One value suits any number of places, so on the meta device a mask may stand for one.
+        const TensorList indices = without_masks(a.self, a.indices, a.meta && a.values.numel() == 1);
         const Shape shape = by_indices(a.self, indices, true).shape;
         Tensor source = a.values.to(a.self.dtype());
         while (source.dim() > shape.size() && source.size(0) == 1) source = source.squeeze(0);
@@ -254,28 +290,14 @@ TAPER_OP(combine_at_,
         Geometry used(source);
         used.shape = index.shape();
         write_selected(with_a_dimension(a.self), make_view(used), step,
-                       [&](const Tensor& base) { return along_dimension(base, dim, index); });
+                       [&](const Tensor& base) { return along_dimension(base, dim, index.shape(), index); });
         return a.self;
       },
 };
 
 TAPER_OP(nonzero, "aten::nonzero(Tensor self) -> Tensor"){
   .tags = Tag::data_dependent,
-  .direct =
-      [](const Args& a) {
-        const Tensor mask = dense(a.self, DType::bool_);
-        const std::span flags(pointer<uint8_t>(mask), mask.numel());
-        const int64_t count = std::ssize(flags) - std::ranges::count(flags, 0);
-        Tensor out = allocate({{count, mask.dim()}, DType::int64, {1, std::max<int64_t>(count, 1)}});
-        auto* next = pointer<int64_t>(out);
-        for (int64_t i = 0; i < mask.numel(); ++i) {
-          if (flags[i] == 0) continue;
-          for (int64_t d = mask.dim() - 1, rest = i; d >= 0; rest /= mask.shape()[d--])
-            next[d * count] = rest % mask.shape()[d];
-          ++next;
-        }
-        return out;
-      },
+  .direct = [](const Args& a) { return places_of(dense(a.self, DType::bool_)); },
 };
 
 TAPER_OP(nonzero_numpy, "aten::nonzero_numpy(Tensor self) -> Tensor[]"){

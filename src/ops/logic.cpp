@@ -131,6 +131,8 @@ TAPER_OP(masked_fill_Tensor, "aten::masked_fill.Tensor(Tensor self, Tensor mask,
       [](const Args& a) {
         check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
         check_rank(a.value, 0, 0, "the value");
+        check(!is_complex(a.value.dtype()) || is_complex(a.self.dtype()),
+              "the value is complex, but the tensor is {}", a.self.dtype());
         return where(a.mask, a.value.to(a.self.dtype()), a.self);
       },
 };
@@ -141,6 +143,7 @@ TAPER_OP(isclose,
   .ref =
       [](const Args& a) {
         same_dtype(a.self, a.other);
+        check(a.rtol >= 0 && a.atol >= 0, "the tolerances {} and {} must not be negative", a.rtol, a.atol);
         const DType dtype = float_type(a.self.dtype());
         const Tensor error = abs(a.self.to(dtype) - a.other.to(dtype));
         const Tensor close =
@@ -152,6 +155,7 @@ TAPER_OP(isclose,
 TAPER_OP(isin_Tensor_Tensor,
          "aten::isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, bool "
          "invert=False) -> Tensor"){
+  .tags = Tag::writes_exact,
   .ref =
       [](const Args& a) {
         const Tensor found = any(a.elements.unsqueeze(-1) == a.test_elements.flatten(), -1);
@@ -174,6 +178,7 @@ TAPER_OP(not_equal_Scalar, "aten::not_equal.Scalar(Tensor self, Scalar other) ->
 TAPER_OP(isin_Tensor_Scalar,
          "aten::isin.Tensor_Scalar(Tensor elements, Scalar test_element, *, bool assume_unique=False, bool "
          "invert=False) -> Tensor"){
+  .tags = Tag::writes_exact,
   .ref = [](const Args& a) { return a.invert ? a.elements != a.test_element : a.elements == a.test_element; },
 };
 
@@ -192,6 +197,8 @@ TAPER_OP(bitwise_right_shift_Scalar_Tensor,
 TAPER_OP(isin_Scalar_Tensor,
          "aten::isin.Scalar_Tensor(Scalar element, Tensor test_elements, *, bool assume_unique=False, bool "
          "invert=False) -> Tensor"){
-  .ref = [](const Args& a) { return isin(wrap(a.element), a.test_elements, a.assume_unique, a.invert); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return isin(wrap(a.element), a.test_elements, a.assume_unique, a.invert); },
+};
 
 }  // namespace taper::detail

@@ -234,6 +234,7 @@ TAPER_OP(batch_norm,
   .tags = Tag::updates_statistics,
   .ref =
       [](const Args& a) {
+        if (a.input.shape() == Shape{0}) return a.input.clone();
         return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var,
                                  a.training && a.input.numel() > 0, a.momentum, a.eps)[0];
       },

@@ -1,6 +1,8 @@
 // Sorting, searching and finding distinct values.
+#include <boost/sort/pdqsort/pdqsort.hpp>
 #include <numeric>
 
+#include "cpu/kernels.h"
 #include "ops/define.h"
 #include "ops/lines.h"
 
@@ -13,21 +15,41 @@ bool sorts_before(T a, T b) {
   return a < b || (a == a && b != b);
 }
 
-// The places of the first `count` values in sorted order. Equal values keep their order.
+// An unsigned number that sorts as the value does.
+template <class T>
+auto key_of(T value) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  constexpr Bits kSign = Bits{1} << (8 * sizeof(T) - 1);
+  const auto bits = std::bit_cast<Bits>(value + 0);  // Adding makes -0 the same as 0.
+  if constexpr (std::is_integral_v<T>) return bits ^ kSign;
+  return value != value ? ~Bits{0} : bits ^ (kSign | -(bits / kSign));
+}
+
+// An Item holds a value's key above its place, so that equal values keep their order.
+template <class Item, class T>
+void rank_line(const T* in, int64_t length, bool descending, std::span<int64_t> out) {
+  constexpr int kHalf = 4 * sizeof(Item);
+  const Scratch<Item> scratch(length);
+  Item* items = scratch.data();
+  for (int64_t i = 0; i < length; ++i)
+    items[i] = Item{descending ? ~key_of(in[i]) : key_of(in[i])} << kHalf | i;
+  const int64_t count = std::ssize(out);
+  if (count * 32 < length) {
+    std::partial_sort(items, items + count, items + length);
+  } else {
+    std::nth_element(items, items + count, items + length);
+    boost::sort::pdqsort_branchless(items, items + count);
+  }
+  std::transform(items, items + count, out.begin(), [](Item item) { return item << kHalf >> kHalf; });
+}
+
+// The places of the first values in sorted order.
 void rank_into(const Context& c, const Tensor& t, int64_t dim, bool descending, const Tensor& out) {
   const int64_t count = length_along(out, dim);
   for_lines<int64_t>(c, t, dim, out, 16, [&]<class T>(const T* in, int64_t length, int64_t* first) {
-    const Scratch<int64_t> places(length);
-    std::iota(places.data(), places.data() + length, 0);
-    const auto before = [&](int64_t i, int64_t j) {
-      const T a = in[descending ? j : i];
-      const T b = in[descending ? i : j];
-      return sorts_before(a, b) || (!sorts_before(b, a) && i < j);
-    };
-    if (count < length)
-      std::nth_element(places.data(), places.data() + count, places.data() + length, before);
-    std::sort(places.data(), places.data() + count, before);
-    std::copy_n(places.data(), count, first);
+    const std::span places(first, count);
+    sizeof(T) == 4 && length <= UINT32_MAX ? rank_line<uint64_t>(in, length, descending, places)
+                                           : rank_line<__uint128_t>(in, length, descending, places);
   });
 }
 
@@ -50,6 +72,12 @@ void extreme_into(const Context& c, const Tensor& t, std::optional<int64_t> dim,
   for_lines<int64_t>(c, in, dim.value_or(0), out.view(extreme_spec(in, dim.value_or(0), true).shape), 2,
                      [&]<class T>(const T* x, int64_t length, int64_t* place) {
                        int64_t best = 0;
+                       if constexpr (std::is_same_v<T, float>) {
+                         const float extreme =
+                             cpu::kernels().reduce(largest ? Step::maximum : Step::minimum, x, length);
+                         *place = std::find(x, x + length, extreme) - x;
+                         if (*place < length) return;
+                       }
                        for (int64_t i = 1; i < length && x[best] == x[best]; ++i) {
                          if (!(largest ? x[i] <= x[best] : x[i] >= x[best])) best = i;
                        }
@@ -128,6 +156,7 @@ TAPER_OP(topk,
 TAPER_OP(searchsorted_Tensor,
          "aten::searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, bool "
          "right=False, str? side=None, Tensor? sorter=None) -> Tensor"){
+  .tags = Tag::writes_exact,
   .meta =
       [](const Args& a) {
         const Tensor& sorted = a.sorted_sequence;
@@ -167,6 +196,7 @@ TAPER_OP(searchsorted_Tensor,
 TAPER_OP(bucketize_Tensor,
          "aten::bucketize.Tensor(Tensor self, Tensor boundaries, *, bool out_int32=False, bool right=False) "
          "-> Tensor"){
+  .tags = Tag::writes_exact,
   .ref =
       [](const Args& a) {
         check_rank(a.boundaries, 1, 1, "the boundaries");
@@ -188,20 +218,29 @@ TAPER_OP(_unique2,
 
 TAPER_OP(msort,
          "aten::msort(Tensor self) -> Tensor"){.ref = [](const Args& a) { return sort(a.self, 0)[0]; }};
-TAPER_OP(searchsorted_Scalar, "aten::searchsorted.Scalar(Tensor sorted_sequence, Scalar self, *, bool out_int32=False, bool right=False, str? side=None, Tensor? sorter=None) -> Tensor"){.ref = [](const Args& a) {
-  return searchsorted(a.sorted_sequence, wrap(a.self), a.out_int32, a.right, a.side, a.sorter);
-}};
+TAPER_OP(searchsorted_Scalar,
+         "aten::searchsorted.Scalar(Tensor sorted_sequence, Scalar self, *, bool out_int32=False, bool "
+         "right=False, str? side=None, Tensor? sorter=None) -> Tensor"){
+  .tags = Tag::writes_exact,
+  .ref =
+      [](const Args& a) {
+        return searchsorted(a.sorted_sequence, wrap(a.self), a.out_int32, a.right, a.side, a.sorter);
+      },
+};
 TAPER_OP(bucketize_Scalar,
          "aten::bucketize.Scalar(Scalar self, Tensor boundaries, *, bool out_int32=False, bool right=False) "
          "-> Tensor"){
-  .ref = [](const Args& a) { return bucketize(wrap(a.self), a.boundaries, a.out_int32, a.right); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return bucketize(wrap(a.self), a.boundaries, a.out_int32, a.right); },
+};
 
 TAPER_OP(unique_consecutive,
          "aten::unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, int? "
          "dim=None) -> (Tensor, Tensor, Tensor)"){
   .ref =
       [](const Args& a) {
-        if (a.dim) return unique_dim_consecutive(a.self, *a.dim, a.return_inverse, a.return_counts);
+        if (a.dim && (*a.dim != 0 || a.self.dim() != 1))
+          return unique_dim_consecutive(a.self, *a.dim, a.return_inverse, a.return_counts);
         const auto [found, inverse, counts] = unique_dim_consecutive(a.self.flatten(), 0);
         return std::array{found, a.return_inverse ? inverse.view_as(a.self) : counts.new_empty({0}),
                           a.return_counts ? counts : counts.new_empty({0})};

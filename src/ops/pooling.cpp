@@ -143,6 +143,8 @@ SizeList size_list(const SizeList& size, int64_t dims) {
 
 template <class Args>
 Tensor maxima(const Args& a, int64_t dims) {
+  check(a.self.dim() <= dims || a.self.shape()[a.self.dim() - dims - 1] > 0, "shape {} has no channels",
+        a.self.shape());
   return max_pool(a.self, kernel_of(a.kernel_size, dims), a.stride, a.padding, a.dilation, a.ceil_mode);
 }
 
@@ -204,6 +206,7 @@ TAPER_OP(avg_pool,
   .meta =
       [](const Args& a) {
         check_floating(a.self);
+        check(a.divisor_override != 0, "the divisor must not be 0");
         return filtered_spec(a.self,
                              Pooling(a.self, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output);
       },

@@ -21,6 +21,26 @@ Tensor fill_randomly(const Args& a, Draw draw) {
   return t;
 }
 
+// The same with offset + scale * x, for floats that draw(draws, block) makes many at a time.
+template <class Args, class Draw>
+Tensor fill_by_blocks(const Args& a, double offset, double scale, Draw draw) {
+  const Tensor& t = a.self;
+  begin_write(t);
+  if (a.meta) return t;
+  write_as(Context(), t, t.dtype(), row_major_order(t.dim()), [&](const Tensor& out) {
+    Draws draws(a.generator);
+    std::array<double, Draws::kBlock> numbers;
+    for (int64_t done = 0; done < out.numel(); done += Draws::kBlock) {
+      const std::span block(numbers.data(), std::min(Draws::kBlock, out.numel() - done));
+      draw(draws, block);
+      for (double& x : block) x = offset + scale * x;
+      cpu::convert({pointer(out) + done * itemsize(t.dtype()), t.dtype()},
+                   {reinterpret_cast<std::byte*>(block.data()), DType::float64}, std::ssize(block));
+    }
+  });
+  return t;
+}
+
 int precision(DType dtype) {
   return dtype == DType::bfloat16 ? 8 : dtype == DType::float16 ? 11 : dtype == DType::float32 ? 24 : 53;
 }
@@ -47,8 +67,9 @@ TAPER_OP(uniform_,
           return view_as_real(a.self).uniform_(a.from, a.to, a.generator), a.self;
         check_floating(a.self);
         check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
-        return fill_randomly<double>(
-            a, [&](Draws& d) { return a.from + (a.to - a.from) * d.uniform(precision(a.self.dtype())); });
+        return fill_by_blocks(a, a.from, a.to - a.from, [&](Draws& d, std::span<double> block) {
+          d.fill_uniform(block, precision(a.self.dtype()));
+        });
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
@@ -63,7 +84,8 @@ TAPER_OP(normal_,
           return view_as_real(a.self).normal_(a.mean, a.std / std::numbers::sqrt2, a.generator), a.self;
         check_floating(a.self);
         check(a.std >= 0, "the standard deviation is negative: {}", a.std);
-        return fill_randomly<double>(a, [&](Draws& d) { return a.mean + a.std * d.normal(); });
+        return fill_by_blocks(a, a.mean, a.std,
+                              [](Draws& d, std::span<double> block) { d.fill_normal(block); });
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
@@ -195,11 +217,13 @@ TAPER_OP(randperm,
 TAPER_OP(multinomial,
          "aten::multinomial(Tensor self, SymInt num_samples, bool replacement=False, *, Generator? "
          "generator=None) -> Tensor"){
-  .tags = Tag::random,
+  .tags = Tag::writes_exact | Tag::random,
   .ref =
       [](const Args& a) {
         check_rank(a.self, 1, 2);
         check_floating(a.self);
+        check(a.num_samples.example_() > 0, "there must be a sample to draw, not {}",
+              a.num_samples.example_());
         _assert_async(all(isfinite(a.self) & (a.self >= 0)) & all(sum(a.self, {-1}) > 0),
                       "the weights must be finite, not negative and not all 0");
         const Tensor weights = a.self.to(DType::float64);

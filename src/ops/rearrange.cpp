@@ -24,9 +24,14 @@ Tensor pad_from_inside(const Tensor& t, const SizeList& padding, int64_t dims, B
             (size + before + after).example_() > 0,
         "padding {} does not suit dimension {} of shape {}", examples(padding), dim, t.shape());
     const Tensor place = arange(size + before + after) - before;
+    // What wraps around is what negative padding leaves.
+    const Size cut = max_size(before * -1, 0);
+    const Size kept = size - cut + min_size(after, 0);
+    check(border != Border::circular || kept.example_() > 0, "padding {} leaves nothing to repeat",
+          examples(padding));
     const Size last = size - 1;
     result = result.index_select(dim, border == Border::reflect    ? last - abs(last - abs(place))
-                                      : border == Border::circular ? remainder(place, size)
+                                      : border == Border::circular ? remainder(place - cut, kept) + cut
                                                                    : clamp(place, 0, last));
   }
   return result;
@@ -36,6 +41,29 @@ Tensor pad_from_inside(const Tensor& t, const SizeList& padding, int64_t dims, B
 Tensor distance_from_diagonal(const Tensor& t) {
   check_rank(t, 2, kMaxRank);
   return arange(size_of(t, -1)) - arange(size_of(t, -2)).unsqueeze(1);
+}
+
+Spec triangle_spec(const Tensor& t) {
+  check_rank(t, 2, kMaxRank);
+  return {t.shape(), t.dtype()};
+}
+
+// Copies each row on one side of column `row + edge`, and clears it on the other.
+void copy_triangle(const Context& c, const Tensor& t, int64_t edge, bool lower, const Tensor& out) {
+  const Tensor in = dense(t, t.dtype());
+  const int64_t rows = t.size(-2);
+  const int64_t columns = t.size(-1);
+  const int64_t size = itemsize(t.dtype());
+  edge = std::clamp(edge, -rows - 1, columns) + (lower ? 1 : 0);
+  c.parallel_for(t.numel() / columns, columns, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t left = std::clamp<int64_t>(i % rows + edge, 0, columns) * size;
+      const int64_t right = columns * size - left;
+      const int64_t kept = i * columns * size + (lower ? 0 : left);
+      std::copy_n(pointer(in) + kept, lower ? left : right, pointer(out) + kept);
+      std::fill_n(pointer(out) + kept + (lower ? left : -left), lower ? right : left, std::byte{0});
+    }
+  });
 }
 
 }  // namespace
@@ -121,7 +149,12 @@ TAPER_OP(repeat_interleave_self_Tensor,
       [](const Args& a) {
         const Tensor x = a.dim ? a.self : a.self.flatten();
         const int64_t dim = a.dim.value_or(0);
-        return x.index_select(dim, repeat_interleave(a.repeats.expand({size_of(x, dim)}), a.output_size));
+        const Tensor repeats = a.repeats.expand({size_of(x, dim)});
+        if (!a.output_size) return x.index_select(dim, repeat_interleave(repeats));
+        check(is_integral(repeats.dtype()), "repeats must be integers, not {}", repeats.dtype());
+        _assert_async(all(repeats >= 0) & (sum(repeats) == *a.output_size),
+                      "the repeats must not be negative, and must add up to output_size");
+        return x.index_select(dim, searchsorted(cumsum(repeats, 0), arange(*a.output_size), false, true));
       },
 };
 
@@ -231,11 +264,25 @@ TAPER_OP(pad, "aten::pad(Tensor self, SymInt[] pad, str mode=\"constant\", float
 };
 
 TAPER_OP(tril, "aten::tril(Tensor self, SymInt diagonal=0) -> Tensor"){
-  .ref = [](const Args& a) { return masked_fill(a.self, distance_from_diagonal(a.self) > a.diagonal, 0); },
+  .meta = [](const Args& a) { return triangle_spec(a.self); },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { copy_triangle(c, a.self, a.diagonal.value(), true, out); },
+  .ref =
+      [](const Args& a) {
+        return masked_fill(a.self.contiguous(), distance_from_diagonal(a.self) > a.diagonal, 0);
+      },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return tril(b.grad, a.diagonal); }},
 };
 
 TAPER_OP(triu, "aten::triu(Tensor self, SymInt diagonal=0) -> Tensor"){
-  .ref = [](const Args& a) { return masked_fill(a.self, distance_from_diagonal(a.self) < a.diagonal, 0); },
+  .meta = [](const Args& a) { return triangle_spec(a.self); },
+  .cpu = [](const Context& c, const Args& a,
+            const Tensor& out) { copy_triangle(c, a.self, a.diagonal.value(), false, out); },
+  .ref =
+      [](const Args& a) {
+        return masked_fill(a.self.contiguous(), distance_from_diagonal(a.self) < a.diagonal, 0);
+      },
+  .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return triu(b.grad, a.diagonal); }},
 };
 
 TAPER_OP(diag_embed, "aten::diag_embed(Tensor self, int offset=0, int dim1=-2, int dim2=-1) -> Tensor"){
@@ -299,7 +346,10 @@ TAPER_OP(channel_shuffle, "aten::channel_shuffle(Tensor self, SymInt groups) -> 
 TAPER_OP(fliplr,
          "aten::fliplr(Tensor self) -> Tensor"){.ref = [](const Args& a) { return flip(a.self, {1}); }};
 TAPER_OP(flipud,
-         "aten::flipud(Tensor self) -> Tensor"){.ref = [](const Args& a) { return flip(a.self, {0}); }};
+         "aten::flipud(Tensor self) -> Tensor"){.ref = [](const Args& a) {
+  check_rank(a.self, 1, kMaxRank);
+  return flip(a.self, {0});
+}};
 
 TAPER_OP(rot90, "aten::rot90(Tensor self, int k=1, int[] dims=[0, 1]) -> Tensor"){
   .ref =

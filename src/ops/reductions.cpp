@@ -50,15 +50,22 @@ void reduce_into(const Context& c, Step step, const Tensor& t, const Shape& dims
     split();
   }
   const DType compute = compute_type(out.dtype());
+  const bool counts =
+      t.dtype() == DType::bool_ && step == Step::add && compute == DType::int64 && axis.inner == 1;
   const Tensor in = dense(can_cast(t.dtype(), out.dtype()) && !is_half(out.dtype()) ? t : t.to(out.dtype()),
-                          compute, order);
-  write_as(c, out.view(reduced(t, dims, true, compute).shape), compute, order,
-           [&](const Tensor& result) { cpu::reduce(c, step, compute, axis, pointer(result), pointer(in)); });
+                          counts ? DType::bool_ : compute, order);
+  write_as(c, out.view(reduced(t, dims, true, compute).shape), compute, order, [&](const Tensor& result) {
+    if (!counts) return cpu::reduce(c, step, compute, axis, pointer(result), pointer(in));
+    c.parallel_for(axis.outer, ceil_div(axis.length, 8), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i)
+        pointer<int64_t>(result)[i] = cpu::count_flags(pointer<uint8_t>(in) + i * axis.length, axis.length);
+    });
+  });
 }
 
 // As in PyTorch, uint8 stays uint8, and an empty list of dimensions reduces none.
 Tensor holds(const Tensor& t, const std::optional<Shape>& dims, bool keepdim, bool for_all) {
-  const Tensor hits = for_all ? t == 0 : t != 0;
+  const Tensor hits = for_all ? t == 0 : t.dtype() == DType::bool_ ? t : t != 0;
   const Tensor count = dims && dims->empty() ? hits : sum(hits, dims_or_none(dims), keepdim);
   return (for_all ? count == 0 : count != 0).to(t.dtype() == DType::uint8 ? DType::uint8 : DType::bool_);
 }
@@ -87,6 +94,7 @@ Tensor products_before(const Tensor& t, int64_t dim) {
 TAPER_OP(sum_dim_IntList,
          "aten::sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> "
          "Tensor"){
+  .tags = Tag::target_sets_dtype,
   .meta =
       [](const Args& a) {
         return reduced(a.self, dims_or_none(a.dim), a.keepdim, total_type(a.self, a.dtype));
@@ -101,7 +109,7 @@ TAPER_OP(sum_dim_IntList,
 
 TAPER_OP(prod_dim_int,
          "aten::prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor"){
-  .tags = Tag::autocast_float,
+  .tags = Tag::target_sets_dtype | Tag::autocast_float,
   .meta = [](const Args& a) { return reduced(a.self, {a.dim}, a.keepdim, total_type(a.self, a.dtype)); },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { reduce_into(c, Step::mul, a.self, {a.dim}, out); },
@@ -144,6 +152,7 @@ TAPER_OP(mean, "aten::mean(Tensor self, *, ScalarType? dtype=None) -> Tensor"){
 
 TAPER_OP(mean_dim,
          "aten::mean.dim(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor"){
+  .tags = Tag::target_sets_dtype,
   .ref =
       [](const Args& a) {
         const DType dtype = a.dtype.value_or(a.self.dtype());
@@ -154,17 +163,29 @@ TAPER_OP(mean_dim,
 };
 
 TAPER_OP(any, "aten::any(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return holds(a.self, kNone, false, false); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return holds(a.self, kNone, false, false); },
+};
 TAPER_OP(any_dim, "aten::any.dim(Tensor self, int dim, bool keepdim=False) -> Tensor"){
-  .ref = [](const Args& a) { return holds(a.self, Shape{a.dim}, a.keepdim, false); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return holds(a.self, Shape{a.dim}, a.keepdim, false); },
+};
 TAPER_OP(any_dims, "aten::any.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor"){
-  .ref = [](const Args& a) { return holds(a.self, a.dim, a.keepdim, false); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return holds(a.self, a.dim, a.keepdim, false); },
+};
 TAPER_OP(all, "aten::all(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return holds(a.self, kNone, false, true); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return holds(a.self, kNone, false, true); },
+};
 TAPER_OP(all_dim, "aten::all.dim(Tensor self, int dim, bool keepdim=False) -> Tensor"){
-  .ref = [](const Args& a) { return holds(a.self, Shape{a.dim}, a.keepdim, true); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return holds(a.self, Shape{a.dim}, a.keepdim, true); },
+};
 TAPER_OP(all_dims, "aten::all.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor"){
-  .ref = [](const Args& a) { return holds(a.self, a.dim, a.keepdim, true); }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return holds(a.self, a.dim, a.keepdim, true); },
+};
 TAPER_OP(count_nonzero_dim_IntList, "aten::count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor"){
   .ref = [](const Args& a) { return sum(a.self != 0, a.dim); }};
 TAPER_OP(count_nonzero, "aten::count_nonzero(Tensor self, int? dim=None) -> Tensor"){
@@ -185,6 +206,7 @@ TAPER_OP(logsumexp, "aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False
 
 TAPER_OP(aminmax,
          "aten::aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)"){
+  .tags = Tag::writes_exact,
   .ref =
       [](const Args& a) {
         const Shape dims = a.dim ? Shape{*a.dim} : Shape();
@@ -195,7 +217,7 @@ TAPER_OP(aminmax,
 // The exclusive or of the elements' bits, as 64-bit numbers.
 TAPER_OP(hash_tensor,
          "aten::hash_tensor(Tensor self, int[1] dim=[], *, bool keepdim=False, int mode=0) -> Tensor"){
-  .tags = Tag::no_gradient,
+  .tags = Tag::writes_exact | Tag::no_gradient,
   .meta =
       [](const Args& a) {
         check(a.mode == 0, "the mode must be 0, not {}", a.mode);

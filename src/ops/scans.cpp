@@ -36,6 +36,7 @@ Tensor carried_back(Tensor terms, Tensor factor, int64_t dim) {
 }  // namespace
 
 TAPER_OP(cumsum, "aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
+  .tags = Tag::target_sets_dtype,
   .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { scan_into(c, a.self.to(out.dtype()), a.dim, out, 2, std::plus()); },
@@ -44,6 +45,7 @@ TAPER_OP(cumsum, "aten::cumsum(Tensor self, int dim, *, ScalarType? dtype=None) 
 };
 
 TAPER_OP(cumprod, "aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor"){
+  .tags = Tag::target_sets_dtype,
   .meta = [](const Args& a) { return scan_spec(a.self, a.dim, a.dtype); },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { scan_into(c, a.self.to(out.dtype()), a.dim, out, 2, std::multiplies()); },

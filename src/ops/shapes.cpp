@@ -299,7 +299,11 @@ TAPER_OP(unbind_int, "aten::unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor
 };
 
 TAPER_OP(narrow_Tensor, "aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)")
-    {.ref = [](const Args& a) { return a.self.narrow(a.dim, as_size(a.start.item()), a.length); }};
+    {.ref = [](const Args& a) {
+      check(a.start.dim() == 0 && is_integral(a.start.dtype()) && a.start.dtype() != DType::bool_,
+            "the start must be an integer with no dimensions");
+      return a.self.narrow(a.dim, as_size(a.start.item()), a.length);
+    }};
 TAPER_OP(unsafe_split_with_sizes,
          "aten::unsafe_split_with_sizes(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]"){
   .tags = Tag::may_alias,

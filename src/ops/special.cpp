@@ -173,7 +173,7 @@ TAPER_OP(ldexp_Tensor, "aten::ldexp.Tensor(Tensor self, Tensor other) -> Tensor"
         if (!is_integral(a.other.dtype())) return a.self * exp2(a.other.to(dtype));
         // In two steps, as the power of 2 alone may overflow.
         const Tensor half = trunc(a.other.to(real_type(dtype)) / 2);
-        return a.self * exp2(half) * exp2(a.other - half);
+        return a.self * exp2(half) * exp2(a.other.to(half.dtype()) - half);
       },
 };
 
@@ -181,6 +181,14 @@ TAPER_OP(gamma_derivative, "taper::gamma_derivative(Tensor self, Tensor order) -
   .map = [](const Args& a) { return of_two(Special::polygamma, a.self, a.order); },
   .vjp = {Arg::self, Arg::self | Arg::order,
           [](const Args& a, const Back& b) { return b.grad * gamma_derivative(a.self, a.order + 1); }},
+};
+
+TAPER_OP(polygamma_, "aten::polygamma_(Tensor(a!) self, int n) -> Tensor(a!)"){
+  .ref =
+      [](const Args& a) {
+        check_floating(a.self);
+        return a.self.copy_(polygamma(a.n, a.self));
+      },
 };
 
 TAPER_OP(polygamma, "aten::polygamma(int n, Tensor self) -> Tensor"){

@@ -127,6 +127,7 @@ TAPER_OP(std_mean_dim,
 TAPER_OP(nansum,
          "aten::nansum(Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> "
          "Tensor"){
+  .tags = Tag::target_sets_dtype,
   .ref = [](const Args& a) { return sum(masked_fill(a.self, isnan(a.self), 0), a.dim, a.keepdim, a.dtype); },
 };
 
@@ -149,6 +150,7 @@ TAPER_OP(nanmean,
 TAPER_OP(kthvalue,
          "aten::kthvalue(Tensor self, SymInt k, int dim=-1, bool keepdim=False) -> (Tensor values, Tensor "
          "indices)"){
+  .tags = Tag::disjoint,
   .ref =
       [](const Args& a) {
         check(a.k.example_() >= 1, "k must be at least 1, not {}", a.k.example_());
@@ -225,7 +227,7 @@ TAPER_OP(cov,
         check_rank(a.self, 0, 2);
         check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
         const Tensor x = atleast_2d(a.self).to(float_type(a.self.dtype()));
-        Tensor weights = x.new_ones({size_of(x, 1)}, real_type(x.dtype()));
+        Tensor weights = x.new_ones({size_of(x, 1)}, DType::int64);
         for (const Tensor* given : {&a.fweights, &a.aweights}) {
           if (!given->defined()) continue;
           const bool counts = given == &a.fweights;

@@ -29,7 +29,9 @@ TAPER_OP(sign, "aten::sign(Tensor self) -> Tensor"){
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 TAPER_OP(signbit, "aten::signbit(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{Step::signbit, Promotion::to_bool, {&a.self}}; }};
+  .tags = Tag::writes_exact,
+  .map = [](const Args& a) { return Map{Step::signbit, Promotion::to_bool, {&a.self}}; },
+};
 TAPER_OP(ceil, "aten::ceil(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{Step::ceil, Promotion::common, {&not_bool(a.self)}}; },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
@@ -189,9 +191,13 @@ TAPER_OP(isfinite, "aten::isfinite(Tensor self) -> Tensor"){
 };
 
 TAPER_OP(isposinf, "aten::isposinf(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return a.self == kInfinity; }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return a.self == kInfinity; },
+};
 TAPER_OP(isneginf, "aten::isneginf(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return a.self == -kInfinity; }};
+  .tags = Tag::writes_exact,
+  .ref = [](const Args& a) { return a.self == -kInfinity; },
+};
 TAPER_OP(square, "aten::square(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return pow(a.self, 2); },
 };

@@ -112,6 +112,7 @@ TAPER_OP(sum_to_size, "aten::sum_to_size(Tensor self, SymInt[] size) -> Tensor")
   .ref =
       [](const Args& a) {
         values(sizes_of(a.self));  // Which sizes are 1 must be known.
+        if (a.size.empty()) return sum(a.self);
         return sum_to(a.self, allocate({values(a.size), a.self.dtype()}, true));
       },
   .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.expand(sizes_of(a.self)); }},

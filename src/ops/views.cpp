@@ -345,6 +345,16 @@ TAPER_OP(unfold, "aten::unfold(Tensor(a) self, int dimension, int size, int step
           }},
 };
 
+TAPER_OP(as_strided_,
+         "aten::as_strided_(Tensor(a!) self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> "
+         "Tensor(a!)"){
+  .tags = Tag::changes_shape | Tag::reads_strides,
+  .direct =
+      [](const Args& a) {
+        return become(a.self, a.self.as_strided(a.size, a.stride, a.storage_offset)), a.self;
+      },
+};
+
 TAPER_OP(unsqueeze_, "aten::unsqueeze_(Tensor(a!) self, int dim) -> Tensor(a!)"){
   .tags = Tag::changes_shape,
   .direct = [](const Args& a) { return reshape_in_place(a.self, a.self.unsqueeze(a.dim)); },

@@ -48,7 +48,9 @@ def test_detector_with_and_without_detections(name, tmp_path):
     for parameters in (dict(model.named_parameters()), dict(program.named_parameters())):
         with torch.no_grad(), taper.no_grad():
             for key, parameter in parameters.items():
-                if key.endswith("bias") and ("cls_logits" in key or "cls_score" in key or "classification_head" in key):
+                if key.endswith("bias") and (
+                    "cls_logits" in key or "cls_score" in key or "classification_head" in key
+                ):
                     parameter[:] = -1e4
                     parameter[::4] = 0 if name in ("ssdlite", "faster-rcnn") else -1e4
     (found,), (expected,) = to_torch(program([other])), model([other])
@@ -76,7 +78,9 @@ def assert_same_with_gradients(name, floats, *rest):
 def test_nms(count, dtype):
     torch.manual_seed(0)
     arguments = boxes(count, 50).to(dtype), torch.rand(count, dtype=dtype).round(decimals=1), 0.3
-    assert taper.ops.torchvision.nms(*to_taper(arguments)).tolist() == torchvision.ops.nms(*arguments).tolist()
+    assert (
+        taper.ops.torchvision.nms(*to_taper(arguments)).tolist() == torchvision.ops.nms(*arguments).tolist()
+    )
 
 
 @pytest.mark.parametrize("samples", [-1, 2])
@@ -93,6 +97,12 @@ def test_roi_align(samples, aligned):
 @pytest.mark.parametrize(("groups", "offset_groups", "use_mask"), [(1, 1, False), (2, 3, True)])
 def test_deform_conv2d(groups, offset_groups, use_mask):
     torch.manual_seed(0)
-    shapes = [(2, 6, 7, 9), (4, 6 // groups, 3, 2), (2, 12 * offset_groups, 4, 7), (2, 6 * offset_groups, 4, 7), (4,)]
+    shapes = [
+        (2, 6, 7, 9),
+        (4, 6 // groups, 3, 2),
+        (2, 12 * offset_groups, 4, 7),
+        (2, 6 * offset_groups, 4, 7),
+        (4,),
+    ]
     floats = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
     assert_same_with_gradients("deform_conv2d", floats, 2, 1, 1, 0, 1, 2, groups, offset_groups, use_mask)

@@ -17,7 +17,9 @@ def is_detector(module: Any) -> bool:
 @contextlib.contextmanager
 def without_branches_on_counts() -> Iterator[None]:
     """`batched_nms` chooses its method by the number of boxes, and `len()` would fix the number of proposals."""
-    torch, boxes, poolers = map(importlib.import_module, ("torch", "torchvision.ops.boxes", "torchvision.ops.poolers"))
+    torch, boxes, poolers = map(
+        importlib.import_module, ("torch", "torchvision.ops.boxes", "torchvision.ops.poolers")
+    )
 
     def batched_nms(corners: Any, scores: Any, labels: Any, threshold: float) -> Any:
         # Each class moves to a region of its own. The zero gives a maximum where there are no boxes.
@@ -27,5 +29,8 @@ def without_branches_on_counts() -> Iterator[None]:
     def length(items: Any) -> Any:
         return items.shape[0] if isinstance(items, torch.Tensor) else len(items)
 
-    with mock.patch.object(boxes, "batched_nms", batched_nms), mock.patch.object(poolers, "len", length, create=True):
+    with (
+        mock.patch.object(boxes, "batched_nms", batched_nms),
+        mock.patch.object(poolers, "len", length, create=True),
+    ):
         yield

@@ -133,9 +133,25 @@ void flush_subnormals(float* out, const float* in, int64_t count) {
   });
 }
 
+int64_t to_bfloat16(uint16_t* out, const float* in, int64_t count) {
+  const hn::RebindToUnsigned<Floats> words;
+  const hn::Rebind<uint16_t, Floats> halves;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const V x = load(in + i);
+    const auto bits =
+        hn::BitCast(words, hn::IfThenElse(hn::IsNaN(x), splat(std::numeric_limits<float>::quiet_NaN()), x));
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(words, 1));
+    const auto rounded = hn::ShiftRight<16>(bits + odd + hn::Set(words, 0x7FFF));
+    hn::StoreU(hn::DemoteTo(halves, hn::BitCast(kI, rounded)), halves, out + i);
+  }
+  return i;
+}
+
 }  // namespace
 
 void add_rows(Kernels& table) {
+  table.to_bfloat16 = to_bfloat16;
   table.reduce = reduce;
   table.softmax = softmax;
   table.softmax_block = softmax_block;

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from .running import in_processes, write_section
 from .suite import COLUMNS, ENTRIES, known_failures, run, surprise
 
+
 def outcomes(names, options):
     """Each entry has a process of its own, so that a crash is one failure."""
 

@@ -26,7 +26,13 @@ from .running import in_processes, write_section
 
 MOST_PARAMETERS, MOST_SECONDS = 120e6, 120
 SMALLNESS = "atto femto pico nano xxs xs tiny _t$ small _s$ b0 s0 ".split(" ")
-SHALLOW = {"num_hidden_layers": 2, "num_layers": 2, "encoder_layers": 2, "decoder_layers": 2, "num_decoder_layers": 2}
+SHALLOW = {
+    "num_hidden_layers": 2,
+    "num_layers": 2,
+    "encoder_layers": 2,
+    "decoder_layers": 2,
+    "num_decoder_layers": 2,
+}
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "head_dim": 16}
 NARROW |= {"num_attention_heads": 4, "num_key_value_heads": 2, "ffn_dim": 96}
 
@@ -38,7 +44,9 @@ def chosen():
         families[tv.get_model_builder(name).__module__].append(name)
     for family, names in sorted(families.items()):
         if not re.search("quantization|detection", family):
-            yield "torchvision/" + min(names, key=lambda name: tv.get_model_weights(name).DEFAULT.meta["num_params"])
+            yield "torchvision/" + min(
+                names, key=lambda name: tv.get_model_weights(name).DEFAULT.meta["num_params"]
+            )
     for family in timm.list_modules()[::2]:
         if names := timm.list_models(module=family):
             yield "timm/" + next(name for word in SMALLNESS for name in names if re.search(word, name))
@@ -68,8 +76,14 @@ def from_timm(name):
 
 def shrunk(config, sizes):
     """The same architecture with smaller sizes, in every part."""
-    own = {key: size for key, size in sizes.items() if isinstance(getattr(config, key, None), int) and getattr(config, key) > size}
-    parts = {key: shrunk(getattr(config, key), sizes) for key in config.sub_configs if getattr(config, key, None)}
+    own = {
+        key: size
+        for key, size in sizes.items()
+        if isinstance(getattr(config, key, None), int) and getattr(config, key) > size
+    }
+    parts = {
+        key: shrunk(getattr(config, key), sizes) for key in config.sub_configs if getattr(config, key, None)
+    }
     return type(config)(**own, **parts)
 
 
@@ -85,7 +99,11 @@ def from_transformers(kind, sizes):
     names = [model.main_input_name, *["pixel_values"] * hasattr(model, "get_text_features")]
     kwargs = {name: inputs[name] for name in names}
     kwargs |= {"decoder_input_ids": torch.randint(3, 20, (1, 5))} if config.is_encoder_decoder else {}
-    return Tensors(model, {"use_cache": False} if hasattr(config.get_text_config(), "use_cache") else {}), (), kwargs
+    return (
+        Tensors(model, {"use_cache": False} if hasattr(config.get_text_config(), "use_cache") else {}),
+        (),
+        kwargs,
+    )
 
 
 class Tensors(torch.nn.Module):
@@ -125,7 +143,10 @@ def examine(name):
                 assert_close_to_largest(taper.load(path)(*args, **kwargs), expected)
                 yield ""
             except (AssertionError, taper.Error, IndexError, TypeError) as error:
-                yield " ".join(str(error).replace(f"{path}: ", "").split())[:200] or "the results differ in shape"
+                yield (
+                    " ".join(str(error).replace(f"{path}: ", "").split())[:200]
+                    or "the results differ in shape"
+                )
             return
 
 
@@ -143,7 +164,11 @@ def main():
             tqdm.write(f"{name}: {results[name] or 'matches'}")
     lines = ["| Library | Chosen | Exported | Match | Which |", "| --- | ---: | ---: | ---: | --- |"]
     for library in ("torchvision/", "timm/", "transformers/"):
-        own = {name.removeprefix(library): results[name] for name in names if name.startswith(library) and name in results}
+        own = {
+            name.removeprefix(library): results[name]
+            for name in names
+            if name.startswith(library) and name in results
+        }
         counts = sum(name.startswith(library) for name in names), len(own), list(own.values()).count("")
         lines.append(f"| {library[:-1]} | {' | '.join(map(str, counts))} | {', '.join(own)} |")
     failures = [f"- `{name}`: {results[name]}" for name in names if results.get(name)]
