@@ -5,6 +5,7 @@ option(TAPER_PYTHON "Build the Python module" OFF)
 option(TAPER_EXAMPLES "Build the C++ examples" ON)
 option(TAPER_TESTS "Build the C++ tests" OFF)
 option(TAPER_WERROR "Treat warnings as errors" OFF)
+option(TAPER_UNITY "Compile several files at a time" ON)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -36,6 +37,21 @@ target_compile_definitions(taper_internal INTERFACE FMT_HEADER_ONLY)
 # -fwrapv: integer tensors wrap around on overflow, as PyTorch's do.
 target_compile_options(taper_internal INTERFACE -Wall -Wextra -fwrapv -fno-math-errno
                        -fno-semantic-interposition $<$<BOOL:${TAPER_WERROR}>:-Werror>)
+
+# Parsing headers is most of a small file's cost, so a folder's files are compiled `count` at a time. Their
+# private names must therefore differ. A file with flags of its own stays alone.
+function(taper_join target count)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TAPER_UNITY} UNITY_BUILD_MODE GROUP)
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)  # It takes them for headers.
+  set(index 0)
+  foreach(source ${ARGN})
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    math(EXPR group "${index} / ${count}")
+    math(EXPR index "${index} + 1")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}${group})
+  endforeach()
+endfunction()
 
 add_subdirectory(src)
 if(TAPER_EXAMPLES)

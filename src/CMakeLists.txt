@@ -22,6 +22,11 @@ add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp)
 add_library(taper SHARED ${sources} ${generated_sources})
 add_library(taper::taper ALIAS taper)
 add_dependencies(taper taper_generate)
+taper_join(taper 4 ${ops_sources})  # Few, so that an edited operator is soon rebuilt.
+foreach(layer base core autograd graph compiler formats runtime nn)
+  taper_join(taper 9 ${${layer}_sources})
+endforeach()
+set_source_files_properties(formats/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # See tools/lint.
 target_compile_features(taper PUBLIC cxx_std_20)
 target_include_directories(taper PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<BUILD_INTERFACE:${TAPER_GENERATED}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -64,5 +69,6 @@ set_source_files_properties(runtime/build_info.cpp PROPERTIES COMPILE_DEFINITION
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(taper_cli ${cli_sources})
+taper_join(taper_cli 9 ${cli_sources})
 target_link_libraries(taper_cli PRIVATE taper taper_internal)
 set_target_properties(taper_cli PROPERTIES OUTPUT_NAME taper RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

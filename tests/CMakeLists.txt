@@ -1,6 +1,7 @@
 # The C++ tests. They run once for each instruction set that the machine has.
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(taper_tests ${test_sources})
+set_target_properties(taper_tests PROPERTIES UNITY_BUILD ${TAPER_UNITY})
 target_link_libraries(taper_tests PRIVATE taper taper_internal GTest::gtest_main)
 target_compile_definitions(taper_tests PRIVATE "DIGITS_MODEL=\"${PROJECT_SOURCE_DIR}/examples/digits/digits.pt2\"")
 

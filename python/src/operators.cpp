@@ -127,7 +127,7 @@ PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject* /*type*
   return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
 
-PyObject* describe(PyObject* self) {
+PyObject* describe_operator(PyObject* self) {
   return guarded([&] {
     const auto& callable = *reinterpret_cast<Callable*>(self);
     std::vector<std::string_view> schemas;
@@ -153,7 +153,7 @@ nb::object make_type() {
                          {Py_tp_getset, properties},
                          {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                          {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
-                         {Py_tp_repr, reinterpret_cast<void*>(describe)},
+                         {Py_tp_repr, reinterpret_cast<void*>(describe_operator)},
                          {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
                          {}};
   PyType_Spec spec{"taper._C.Operator", sizeof(Callable), 0,

@@ -17,7 +17,7 @@ namespace {
 // A core does about this many operations of a matrix product while it moves one byte to or from memory.
 constexpr double kFlopsPerByte = 4;
 
-double bytes_of(const Values& values) {
+double bytes_held(const Values& values) {
   double total = 0;
   for (const Value& value : values)
     for_tensors(value, [&](const Tensor& t) { total += static_cast<double>(nbytes(t)); });
@@ -27,11 +27,11 @@ double bytes_of(const Values& values) {
 double cost_of(const Node& node) {
   const AnyRules& rules = *node.op->rules;
   if (may_alias(*node.op) && (rules.view || rules.is_direct)) return 0;
-  double cost = 1.5 * std::max(bytes_of(node.inputs), bytes_of(node.outputs));
+  double cost = 1.5 * std::max(bytes_held(node.inputs), bytes_held(node.outputs));
   try {
     node.op->unbox(examples_of(node.inputs).data(), [&](const AnyArgs& args) {
       // A pointwise step is mostly fused into its reader.
-      if (rules.map) cost = bytes_of(node.outputs) * (is_transcendental(rules.map(args).step) ? 1.2 : 0.4);
+      if (rules.map) cost = bytes_held(node.outputs) * (is_transcendental(rules.map(args).step) ? 1.2 : 0.4);
       if (rules.flops) cost += static_cast<double>(rules.flops(args)) / kFlopsPerByte;
     });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a run reports it.
@@ -82,7 +82,7 @@ class Splitter {
       // Saving a view would keep all that it is a view of.
       const bool is_view = node.op && may_alias(*node.op) && costs_[i] == 0;
       for_symbols(node.outputs, [&](Symbol symbol) {
-        network.connect(2 + i, vertex(symbol), is_view ? Network::kUnbounded : bytes_of({values_[symbol]}));
+        network.connect(2 + i, vertex(symbol), is_view ? Network::kUnbounded : bytes_held({values_[symbol]}));
       });
     }
     for_symbols(gradients(),
@@ -111,7 +111,7 @@ class Splitter {
   double saved_bytes(const std::vector<bool>& again) const {
     Values values = saved(again);
     std::erase_if(values, [&](const Value& value) { return producers_[symbol_of(value)] < 0; });
-    return bytes_of(values);
+    return bytes_held(values);
   }
 
   Halves split(const std::vector<bool>& again) const {

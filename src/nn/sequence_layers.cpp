@@ -317,7 +317,7 @@ constexpr std::string_view kDecoding =
     "tgt_is_causal=False memory_is_causal=False";
 
 // clang-format off
-constexpr LayerKind kLayers[] = {
+constexpr LayerKind kSequenceLayers[] = {
     {"RNN", "input_size hidden_size num_layers=1 nonlinearity=tanh bias=True batch_first=False dropout=0.0 "
      "bidirectional=False", kSteps, {}, build_recurrent, reset_recurrent, recur},
     {"GRU", "input_size hidden_size num_layers=1 bias=True batch_first=False dropout=0.0 bidirectional=False",
@@ -347,6 +347,6 @@ constexpr LayerKind kLayers[] = {
 
 }  // namespace
 
-std::span<const LayerKind> sequence_layers() { return kLayers; }
+std::span<const LayerKind> sequence_layers() { return kSequenceLayers; }
 
 }  // namespace taper::detail

@@ -89,7 +89,7 @@ void for_alignments(const Context& c, const Args& a, FunctionRef<void(int64_t, c
   });
 }
 
-Tensor as_tensor(const Shape& numbers) {
+Tensor lengths_tensor(const Shape& numbers) {
   Tensor t = allocate({{numbers.size()}, DType::int64});
   std::ranges::copy(numbers, pointer<int64_t>(t));
   return t;
@@ -179,8 +179,8 @@ TAPER_OP(_ctc_loss,
       [](const Args& a) {
         int64_t longest = 0;
         for (const int64_t length : a.target_lengths) longest = std::max(longest, length);
-        return align(a.log_probs, a.targets, as_tensor(a.input_lengths), as_tensor(a.target_lengths), a.blank,
-                     a.zero_infinity, Size(longest) * 2 + 1);
+        return align(a.log_probs, a.targets, lengths_tensor(a.input_lengths),
+                     lengths_tensor(a.target_lengths), a.blank, a.zero_infinity, Size(longest) * 2 + 1);
       },
 };
 
@@ -206,8 +206,8 @@ TAPER_OP(ctc_loss_IntList,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        return ctc_loss(a.log_probs, a.targets, as_tensor(a.input_lengths), as_tensor(a.target_lengths),
-                        a.blank, a.reduction, a.zero_infinity);
+        return ctc_loss(a.log_probs, a.targets, lengths_tensor(a.input_lengths),
+                        lengths_tensor(a.target_lengths), a.blank, a.reduction, a.zero_infinity);
       },
 };
 

@@ -65,7 +65,8 @@ bool is_mask(const Tensor& index) {
   return index.defined() && (index.dtype() == DType::bool_ || index.dtype() == DType::uint8);
 }
 
-// A mask stands for the indices of its true elements, in as many dimensions as it has.
+// A mask stands for the indices of its true elements, in as many dimensions as it has. With `as_one` it is
+// not read, and stands for one element.
 TensorList without_masks(const Tensor& base, const TensorList& indices, bool as_one = false) {
   TensorList result;
   for (const Tensor& index : indices) {
@@ -253,12 +254,11 @@ TAPER_OP(index_put_,
       [](const Args& a) {
         check(a.values.dim() == 0 || a.values.dtype() == a.self.dtype(),
               "the values are {}, but the tensor holds {}", a.values.dtype(), a.self.dtype());
-        // One value suits any number of places, so on the meta device a mask may stand for one.
-        const TensorList indices = without_masks(a.self, a.indices, a.meta && a.values.numel() == 1);
+        const TensorList indices = without_masks(a.self, a.indices, a.meta);
         const Shape shape = by_indices(a.self, indices, true).shape;
         Tensor source = a.values.to(a.self.dtype());
         while (source.dim() > shape.size() && source.size(0) == 1) source = source.squeeze(0);
-        broadcast_strides(source, shape);
+        if (!a.meta || std::ranges::none_of(a.indices, is_mask)) broadcast_strides(source, shape);
         begin_write(a.self);
         if (!a.meta)
           write_selected(a.self, source, a.accumulate ? Step::add : Step::identity,

@@ -124,7 +124,7 @@ cpu::Operand channels_innermost(const Tensor& input) {
 }
 
 template <class Args>
-cpu::Convolution plan_of(const Args& a) {
+cpu::Convolution packed_plan(const Args& a) {
   return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
 }
 
@@ -252,11 +252,11 @@ TAPER_OP(packed_convolution,
   .meta =
       [](const Args& a) {
         check_weight(a.packed, a.bias, a.weight_shape, a.groups);
-        return convolution_spec(a, plan_of(a));
+        return convolution_spec(a, packed_plan(a));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_convolution(c, out, a.input, plan_of(a), a.packed, {a.bias, a.operands, a.code});
+        run_convolution(c, out, a.input, packed_plan(a), a.packed, {a.bias, a.operands, a.code});
       },
   .ref =
       [](const Args& a) {
@@ -264,7 +264,7 @@ TAPER_OP(packed_convolution,
             a, convolution(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias), a.stride,
                            a.padding, a.dilation, false, {0}, a.groups));
       },
-  .flops = [](const Args& a) { return flops_of(plan_of(a), a.weight_shape); },
+  .flops = [](const Args& a) { return flops_of(packed_plan(a), a.weight_shape); },
 };
 
 // `weight` and `scale` are what `packed` was made from. They are read only if a result is not finite.

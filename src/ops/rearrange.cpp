@@ -149,34 +149,23 @@ TAPER_OP(repeat_interleave_self_Tensor,
       [](const Args& a) {
         const Tensor x = a.dim ? a.self : a.self.flatten();
         const int64_t dim = a.dim.value_or(0);
-        const Tensor repeats = a.repeats.expand({size_of(x, dim)});
-        if (!a.output_size) return x.index_select(dim, repeat_interleave(repeats));
-        check(is_integral(repeats.dtype()), "repeats must be integers, not {}", repeats.dtype());
-        _assert_async(all(repeats >= 0) & (sum(repeats) == *a.output_size),
-                      "the repeats must not be negative, and must add up to output_size");
-        return x.index_select(dim, searchsorted(cumsum(repeats, 0), arange(*a.output_size), false, true));
+        return x.index_select(dim, repeat_interleave(a.repeats.expand({size_of(x, dim)}), a.output_size));
       },
 };
 
 TAPER_OP(repeat_interleave_Tensor,
          "aten::repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor"){
-  .tags = Tag::data_dependent,
-  .direct =
+  .ref =
       [](const Args& a) {
         check_rank(a.repeats, 1, 1, "repeats");
         check(a.repeats.dtype() == DType::int64 || a.repeats.dtype() == DType::int32,
               "repeats must be int64 or int32, not {}", a.repeats.dtype());
-        const std::vector<int64_t> counts = a.repeats.to_vector<int64_t>();
-        int64_t total = 0;
-        for (const int64_t count : counts) {
-          check(count >= 0, "the number of repeats is negative: {}", count);
-          total = checked_add(total, count);
-        }
-        check(a.output_size.value_or(total) == total, "the repeats add up to {}, not to output_size", total);
-        const Tensor result = allocate({{total}, DType::int64});
-        auto* next = pointer<int64_t>(result);
-        for (size_t i = 0; i < counts.size(); ++i) next = std::fill_n(next, counts[i], i);
-        return result.to(a.repeats.dtype());
+        // The bound keeps the sum from wrapping around.
+        _assert_async(all(a.repeats >= 0) & (sum(a.repeats, DType::float64) < 0x1p62),
+                      "the number of repeats is negative or too large");
+        const Size total = a.output_size ? *a.output_size : as_size(sum(a.repeats).item());
+        _assert_async(sum(a.repeats) == total, "the repeats do not add up to output_size");
+        return searchsorted(cumsum(a.repeats, 0), arange(total), a.repeats.dtype() == DType::int32, true);
       },
 };
 

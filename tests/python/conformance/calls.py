@@ -34,6 +34,10 @@ def copied(tree, device=None):
     def copy(tensor):
         if tensor.layout != torch.strided:
             raise Mismatch("Taper has no sparse tensors")
+        if tensor.is_meta:
+            return (
+                taper.empty(tensor.shape, dtype=in_taper(tensor.dtype), device="meta") if device else tensor
+            )
         t = tensor.detach().resolve_conj().resolve_neg()
         storage = t.untyped_storage()
         if storage._cdata not in storages:

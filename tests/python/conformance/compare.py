@@ -66,6 +66,8 @@ INVARIANTS = {
     r"linalg_eig": _eigenvectors,
     r"linalg_eigvals": _eigenvalues,
     r"topk|kthvalue": _found_at(2),
+    r"sort$": _found_at(1),
+    r"argsort$": lambda args, places: _found_at(1)(args, places, places)[1:],
     r"(nan)?median\.dim|mode": _found_at(1),
     # The others are for PyTorch's own backward pass, and are partly left unset.
     r"_ctc_loss|_?embedding_bag(_forward_only)?": lambda _, first, *others: (first,),

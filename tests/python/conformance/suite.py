@@ -38,7 +38,7 @@ def _arguments(sample):
     return (sample.input, *sample.args), sample.kwargs
 
 
-def _usual_dtype(entry):
+def usual_dtype(entry):
     supported = entry.supported_dtypes("cpu")
     return (
         torch.float32 if torch.float32 in supported else min(supported, key=lambda t: (-t.itemsize, str(t)))
@@ -68,7 +68,7 @@ def _out_calls(entry, arguments):
 
 def cases(entry, column):
     """Yields (check, function that records the calls). It yields nothing where the column does not apply."""
-    supported, usual = entry.supported_dtypes("cpu"), _usual_dtype(entry)
+    supported, usual = entry.supported_dtypes("cpu"), usual_dtype(entry)
 
     def each(check, samples, calls=lambda arguments: record(entry.op, arguments)):
         return ((check, functools.partial(calls, _arguments(sample))) for sample in samples)
