@@ -76,6 +76,7 @@ class Tensor(_Methods):
     grad: Tensor | None
     data: Tensor
     is_cuda: _Bool
+    is_meta: _Bool
     _is_parameter: _Bool
     def __init__(self, *sizes_or_values: Any) -> None: ...
     @property

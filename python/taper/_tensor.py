@@ -175,6 +175,7 @@ def add_methods() -> None:
         "is_floating_point": lambda self: self.dtype.is_floating_point,
         "is_complex": lambda self: self.dtype.is_complex,
         "is_cuda": False,
+        "is_meta": property(lambda self: str(self.device) == "meta"),
         "new_tensor": lambda self, data, dtype=None: tensor(data, dtype or self.dtype),
         "__len__": _length,
         "__iter__": _iterate,

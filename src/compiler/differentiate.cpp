@@ -119,7 +119,7 @@ class Differentiator {
       graph.nodes.back().inputs = bare_values(arguments);
       return;
     }
-    if (!node.op || node.op->parameters[0].written) throw_undecided();
+    if (!node.op || node.op->custom || node.op->parameters[0].written) throw_undecided();
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       // Batch norm's gradient does not read the statistics that it updates.
       const bool is_statistic = node.op->parameters[i].name.starts_with("running_") &&

@@ -325,7 +325,8 @@ class GraphReader {
     } else {  // What auto_functionalized wraps is a custom operator.
       const std::optional<Json> wrapped =
           inputs.empty() ? std::nullopt : inputs[0]["arg"].find("as_operator");
-      add_missing(wrapped ? operator_name(wrapped->string()) : target, outputs);
+      const std::string name = wrapped ? operator_name(wrapped->string()) : target;
+      add_missing(find_op(name) ? name + " as run_decompositions() wraps it" : name, outputs);
     }
   }
 
@@ -337,6 +338,23 @@ class GraphReader {
   std::unordered_map<std::string_view, Json> recorded_;
   std::unordered_map<std::string_view, Value> scope_;
 };
+
+// torchvision tells export that `nms` keeps at least two boxes, so the graph asserts that. Eager needs none.
+// Any such test of the model's own was decided at export, so each one that is left belongs to an assertion.
+void allow_few_boxes(Graph& graph) {
+  std::vector<bool> is_from_nms(graph.symbol_count());
+  for (Node& node : graph.nodes) {
+    const auto reads_nms = [&](int i) {
+      return symbol_of(node.inputs[i]) != kNoSymbol && is_from_nms[symbol_of(node.inputs[i])];
+    };
+    if (node.op == &op_nms::op || (node.op == &op_sym_size_int::op && reads_nms(0)))
+      for_symbols(node.outputs, [&](Symbol symbol) { is_from_nms[symbol] = true; });
+    if (node.op == &op_arithmetic::op &&
+        node.inputs[0].as<int64_t>() == static_cast<int64_t>(Arithmetic::ge) && reads_nms(1) &&
+        is_constant(node.inputs[2]) && node.inputs[2].as<double>() == 2)
+      node.inputs[2] = Scalar(0);
+  }
+}
 
 }  // namespace
 
@@ -390,6 +408,7 @@ Value read_literal(const Json& choice) {
 
 void read_graph(const Json& graph, const TensorList& inputs, Exported& out) {
   GraphReader(graph, out.graph, out, std::nullopt, 0).read_whole(inputs);
+  allow_few_boxes(out.graph);
 }
 
 }  // namespace taper::detail

@@ -48,7 +48,8 @@ int64_t peak_bytes(const Graph& graph) {
 
 void FlopCounter::handle(const Op& op, std::span<const Value> arguments, Values& results) {
   const Scoped naming(outermost_, outermost_ ? outermost_ : &op);
-  if (!has_kernel_for(op, arguments)) return decompose(op, arguments, results);
+  const bool counts_its_ref = op.rules->flops && !op.rules->has_kernel;
+  if (!counts_its_ref && !has_kernel_for(op, arguments)) return decompose(op, arguments, results);
   call(op, arguments, results);
   if (!op.rules->flops) return;
   op.unbox(arguments.data(), [&](const AnyArgs& args) {

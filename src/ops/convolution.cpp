@@ -123,8 +123,8 @@ template <class Args>
 Tensor input_gradient(const Args& a, const Tensor& grad) {
   const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
   if (!a.transposed)
-    return convolve_transposed(widened(grad), conjugate(widened(a.weight)), spatial(a.input), s,
-                               a.groups.value());
+    return spread_windows(widened(grad), conjugate(widened(a.weight)), spatial(a.input), s.stride, s.padding,
+                          s.dilation, a.groups.value());
   return cropped(
       convolution(grad, conjugate(a.weight), Tensor(), s.stride, s.padding, s.dilation, false, {0}, a.groups),
       a.input);
@@ -174,6 +174,19 @@ cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const
   return {w, input[0], input[1], weight[0], groups};
 }
 
+// A transposed convolution to a given size. Its ref multiplies some padding too, which is not counted.
+TAPER_OP(spread_windows,
+         "taper::spread_windows(Tensor self, Tensor weight, SymInt[] size, int[] stride, int[] padding, "
+         "int[] dilation, int groups) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return convolve_transposed(a.self, a.weight, a.size,
+                                   Sliding(a.size.size(), a.stride, a.padding, a.dilation), a.groups);
+      },
+  .flops =
+      [](const Args& a) { return 2 * a.self.numel() * product(a.weight.shape().slice(1, a.weight.dim())); },
+};
+
 TAPER_OP(convolution,
          "aten::convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
          "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor"){
@@ -214,7 +227,8 @@ TAPER_OP(convolution,
             size.push_back((size_of(a.input, 2 + d) - 1) * s.stride[d] - 2 * s.padding[d] +
                            s.span(d, kernel[d]) + extra[d]);
           }
-          result = convolve_transposed(widened(a.input), widened(a.weight), size, s, groups);
+          result = spread_windows(widened(a.input), widened(a.weight), size, s.stride, s.padding, s.dilation,
+                                  groups);
           result = result.contiguous(format_of(a.input));
         } else {
           plan_of(a);
@@ -231,9 +245,7 @@ TAPER_OP(convolution,
           {Arg::bias, kNothing, [](const Args&, const Back& b) { return bias_gradient(b.grad); }}},
   .flops =
       [](const Args& a) {
-        const Shape pixels =
-            a.transposed ? a.input.shape().slice(2, a.input.dim()) : plan_of(a).window.output;
-        return 2 * a.input.size(0) * product(pixels) * a.weight.numel();
+        return 2 * a.input.size(0) * product(plan_of(a).window.output) * a.weight.numel();
       },
 };
 

@@ -160,8 +160,8 @@ TAPER_OP(histogramdd_int_bins,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return histogramdd(a.self, Shape::filled(points_of(a.self).size(1), a.bins), a.range, a.weight,
-                           a.density);
+        return histogramdd(a.self, Shape::filled(size_of(points_of(a.self), 1).value(), a.bins), a.range,
+                           a.weight, a.density);
       },
 };
 

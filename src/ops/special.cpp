@@ -187,7 +187,7 @@ TAPER_OP(polygamma_, "aten::polygamma_(Tensor(a!) self, int n) -> Tensor(a!)"){
   .ref =
       [](const Args& a) {
         check_floating(a.self);
-        return a.self.copy_(polygamma(a.n, a.self));
+        return a.self.copy_(polygamma(a.n, a.self.clone()));
       },
 };
 

@@ -27,7 +27,7 @@ def calibrated(name, image):
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if "cls_" in key or "classification_head" in key:
-                parameter.normal_(std=0.05)
+                parameter.normal_(std=0.01 if name == "retinanet" else 0.05)
         model([image, image.flip(1, 2)])
     return model.eval()
 

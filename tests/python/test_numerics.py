@@ -70,7 +70,7 @@ def test_cholesky_says_where_a_matrix_is_not_positive_definite(n):
 
 @pytest.mark.parametrize("name", ["svdvals", "eigvals", "eigvalsh", "pinv"])
 def test_lapack_never_gets_a_nan(name):
-    with pytest.raises(taper.Error, match="finite"):
+    with pytest.raises(taper.Error, match="an infinity or a NaN"):
         getattr(taper.linalg, name)(taper.full((40, 40), float("nan")))
 
 
@@ -157,6 +157,17 @@ def test_distribution(name):
     taper.manual_seed(0)
     values = np.sort(draw(taper.zeros(50000, dtype=taper.float64)).numpy())
     assert abs(np.searchsorted(values, values, "right") / len(values) - law.cdf(values)).max() < 0.0121
+
+
+def test_the_slope_of_a_gamma_draw_is_that_of_its_quantile():
+    """PyTorch's is a fit, which is good to four digits."""
+    shape, share = np.meshgrid([0.1, 0.9, 4, 300], [1e-3, 0.4, 0.999])
+    draw, slope = (
+        S.gamma.ppf(share, shape),
+        (S.gamma.ppf(share, shape + 1e-6) - S.gamma.ppf(share, shape - 1e-6)) / 2e-6,
+    )
+    actual = taper.ops.aten._standard_gamma_grad(taper.tensor(shape), taper.tensor(draw))
+    np.testing.assert_allclose(actual.numpy(), slope, rtol=1e-6)
 
 
 def test_draws_do_not_depend_on_how_they_are_cut():

@@ -10,6 +10,7 @@ from conformance import compare, suite
 from conformance.calls import Call
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import taper
 from test_operators import PACKED, TABLE, overload
 from training_table import ROWS
 
@@ -24,7 +25,7 @@ GROUPS = {
     poisson random_ slogdet special_digamma special_erfc special_erfinv special_exp2 special_expm1 special_gammaln
     special_i0 special_log1p special_logit special_psi special_sinc""": (x,),
     "arccosh fix special_round": (x * 5 + 1,),
-    "_standard_gamma_grad bernoulli_.Tensor special_gammainc special_gammaincc special_xlogy": (x, y),
+    "bernoulli_.Tensor special_gammainc special_gammaincc special_xlogy": (x, y),
     "binomial": (n.double(), y),
     """float_power.Tensor_Scalar histogramdd.int_bins matrix_power native_channel_shuffle polygamma_ random_.to
     special_xlog1py.other_scalar special_xlogy.other_scalar split_copy.Tensor xlogy.Scalar_Other""": (
@@ -77,6 +78,7 @@ SPELLINGS = {f"aten::{name}": arguments for names, arguments in GROUPS.items() f
 ELSEWHERE = """
     taper::align taper::align_backward taper::eigenvalues taper::gamma_derivative taper::part_of_float
     taper::rank_rows taper::row_order taper::running_extreme taper::singular_values taper::special_beta
+    taper::spread_windows aten::_standard_gamma_grad
     torchvision::_roi_align_backward torchvision::deform_conv2d torchvision::nms torchvision::roi_align
 """.split()
 
@@ -86,7 +88,9 @@ def test_spelling(name):
     *args, kwargs = SPELLINGS[name] if isinstance(SPELLINGS[name][-1], dict) else (*SPELLINGS[name], {})
     call = Call(overload(torch.ops.aten, name), (tuple(args), kwargs))
     for check in (compare.check_values, compare.check_compiled, compare.check_meta, compare.check_gradients):
-        check(call, "cpu")
+        is_refused = (name, check) == ("aten::as_strided_", compare.check_gradients)
+        with pytest.raises(taper.Error, match="requires grad") if is_refused else contextlib.nullcontext():
+            check(call, "cpu")
 
 
 def test_every_operator_is_tested():

@@ -8,11 +8,15 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 from . import compare
 from .calls import Mismatch, copied, record
+
+# For each sample PyTorch reads the source of every frame, in search of a unittest method. There is none.
+common_utils.extract_test_fn = lambda: None
 
 DTYPES = ("float32", "float64", "int64", "bool", "bfloat16", "complex64")
 COLUMNS = (*DTYPES, "reference", "compiled", "gradient", "in-place", "out", "meta", "errors")
