@@ -168,6 +168,9 @@ struct Kernels {
   void (*flush_subnormals)(float* out, const float* in, int64_t count);
   // Converts the whole vectors among `count` values, and returns how many values those are.
   int64_t (*to_bfloat16)(uint16_t* out, const float* in, int64_t count);
+  // On bools: out = c[0] ^ c[1] a ^ c[2] b ^ c[3] a b.
+  void (*combine_flags)(uint8_t* out, const uint8_t* a, const uint8_t* b, int64_t count,
+                        std::array<bool, 4> c);
 
   // With add, maximum or minimum.
   float (*reduce)(Step, const float* in, int64_t count);

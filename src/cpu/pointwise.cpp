@@ -1,7 +1,5 @@
 #include "cpu/pointwise.h"
 
-#include <bit>
-
 #include "cpu/formula.h"
 #include "cpu/kernels.h"
 
@@ -34,8 +32,8 @@ void copy_transposed(const Context& context, const Loop& loop, int64_t across, c
   });
 }
 
-// A step whose result is bool, and whose two operands are bools or constants, has a truth table. That is
-// written as c0 ^ c1 a ^ c2 b ^ c3 a b, which one loop over bytes computes for any step.
+// A step whose result is bool, and whose two operands are bools or constants, has a truth table. From that,
+// one loop over bytes computes any such step.
 bool map_flags(const Context& context, Step step, const Constants& constants, const Shape& shape,
                std::span<const Operand> operands) {
   const Loop loop(shape, operands);
@@ -59,13 +57,7 @@ bool map_flags(const Context& context, Step step, const Constants& constants, co
       const auto bytes = [&](int i) {
         return reinterpret_cast<uint8_t*>(operands[source[i]].at(at[source[i]]));
       };
-      const auto [out, first, second] = std::array{bytes(0), bytes(1), bytes(2)};
-      const auto [c0, c1, c2, c3] = std::bit_cast<std::array<uint8_t, 4>>(terms);
-      for (int64_t i = 0; i < length; ++i) {
-        const uint8_t a = std::min<uint8_t>(first[i], 1);
-        const uint8_t b = std::min<uint8_t>(second[i], 1);
-        out[i] = c0 ^ (c1 & a) ^ (b & (c2 ^ (c3 & a)));
-      }
+      kernels().combine_flags(bytes(0), bytes(1), bytes(2), length, terms);
     });
   });
   return true;

@@ -103,8 +103,6 @@ StepFunction library_step(Step step) {
       });
     case Step::erfc:
       return loop<T>([](T x) { return std::erfc(x); });
-    case Step::pow:
-      return loop<T>([](T a, T b) { return std::pow(a, b); });
     case Step::atan2:
       return loop<T>([](T a, T b) { return std::atan2(a, b); });
     case Step::copysign:
@@ -205,6 +203,8 @@ StepFunction double_step(Step step) {
   switch (step) {
     case Step::erf:
       return loop<T>([](T x) { return std::erf(x); });
+    case Step::pow:
+      return loop<T>([](T a, T b) { return std::pow(a, b); });
     case Step::gelu:
       return loop<T>([](T x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); });
     case Step::gelu_tanh:
@@ -308,12 +308,11 @@ std::string_view taper::detail::name_of(Step step) {
   std::string_view names =
       "identity abs neg sign signbit ceil floor round trunc bitwise_not reciprocal sqrt rsqrt square cube "
       "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
-      "sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu special add mul div div_trunc "
-      "div_floor "
-      "fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and bitwise_or bitwise_xor "
-      "shift_left shift_right special_of_two threshold_backward sigmoid_backward tanh_backward silu_backward "
-      "gelu_backward "
-      "gelu_tanh_backward mul_add where constant row_sum row_max row_min ";
+      "sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu softplus special add mul div "
+      "div_trunc div_floor fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and "
+      "bitwise_or bitwise_xor shift_left shift_right special_of_two threshold_backward sigmoid_backward "
+      "tanh_backward silu_backward gelu_backward gelu_tanh_backward mul_add where constant row_sum row_max "
+      "row_min ";
   for (int i = 0; i < static_cast<int>(step); ++i) names.remove_prefix(names.find(' ') + 1);
   return names.substr(0, names.find(' '));
 }

@@ -56,6 +56,7 @@ enum class Step : uint8_t {
   hardswish,
   clamp,       // Into [p, q].
   leaky_relu,  // Slope p.
+  softplus,    // With beta p and threshold q.
   special,     // Function p of cpu/special.h.
   // Two operands.
   add,  // a + p * b
@@ -101,7 +102,7 @@ std::string_view name_of(Step step);
 constexpr bool is_reduction(Step step) { return step > Step::constant; }
 constexpr bool is_transcendental(Step step) {
   return (step >= Step::exp && step <= Step::gelu_tanh) || step == Step::pow || step == Step::atan2 ||
-         step == Step::special || step == Step::special_of_two ||
+         step == Step::softplus || step == Step::special || step == Step::special_of_two ||
          (step >= Step::silu_backward && step <= Step::gelu_tanh_backward);
 }
 constexpr int arity(Step step) {

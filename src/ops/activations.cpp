@@ -152,15 +152,7 @@ TAPER_OP(celu, "aten::celu(Tensor self, Scalar alpha=1.) -> Tensor"){
 };
 
 TAPER_OP(softplus, "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor"){
-  .tags = Tag::widen_half,
-  .ref =
-      [](const Args& a) {
-        check_floating(a.self);
-        const Tensor z = times(a.self, a.beta);
-        // Clamp the branch not taken: an infinite exp would put NaN in a gradient.
-        const Tensor soft = log1p(exp(clamp_max(z, a.threshold)));
-        return where(z > a.threshold, a.self, is_constant(a.beta, 1) ? soft : soft / a.beta);
-      },
+  .map = [](const Args& a) { return Map{Step::softplus, Promotion::floats, {&a.self}, a.beta, a.threshold}; },
   .vjp = {Arg::self, Arg::self,
           [](const Args& a, const Back& b) {
             return softplus_backward(b.grad, a.self, a.beta, a.threshold);

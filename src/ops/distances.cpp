@@ -1,11 +1,33 @@
 // Norms of vectors, and distances between them.
+#include "cpu/kernels.h"
 #include "ops/define.h"
+#include "ops/lines.h"
 
 namespace taper::detail {
 
 TAPER_OP(linalg_vector_norm,
          "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, "
          "ScalarType? dtype=None) -> Tensor"){
+  // The kernel takes the lengths of rows that are short enough to sum in float32.
+  .accepts =
+      [](const Args& a) {
+        return a.self.dtype() == DType::float32 && !a.dtype && is_constant(a.ord, 2) && a.self.dim() > 0 &&
+               (a.dim == Shape{-1} || a.dim == Shape{a.self.dim() - 1}) && a.self.size(-1) > 0 &&
+               a.self.size(-1) <= 4096;
+      },
+  .meta =
+      [](const Args& a) {
+        return Spec{a.self.shape().slice(0, a.self.dim() - 1) + Shape::filled(a.keepdim ? 1 : 0, 1),
+                    DType::float32};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        for_lines<float>(c, a.self, -1, a.keepdim ? out : out.unsqueeze(-1), 1,
+                         []<class T>(const T* x, int64_t length, float* norm) {
+                           if constexpr (std::is_same_v<T, float>)
+                             *norm = std::sqrt(cpu::kernels().sum_products(x, 0, x, 0, length)[1]);
+                         });
+      },
   .ref =
       [](const Args& a) {
         check(!is_integral(a.self.dtype()), "expected a floating-point tensor, not {}", a.self.dtype());

@@ -32,6 +32,15 @@ void multiply_float32(const Context& c, const Tensor& out, const Tensor& left, c
                                 {pointer<float>(b), b.stride(-2), b.stride(-1)},
                                 pointer<float>(out),
                                 shape.n};
+  if (shape.n == 1 && b.stride(-2) == 1) {  // One column would fill one lane. Transposed, it is one row.
+    return cpu::gemm(c, {1, shape.m, shape.k, shape.batch}, [&](int64_t item) {
+      return cpu::GemmOperands{first.b.data + bs.offset(item),
+                               shape.k,
+                               {first.a + as.offset(item), 1, first.lda},
+                               first.c + item * shape.m,
+                               shape.m};
+    });
+  }
   cpu::gemm(c, shape, [&](int64_t item) {
     cpu::GemmOperands g = first;
     g.a += as.offset(item);

@@ -298,7 +298,7 @@ row(
     lambda g: (0.5, g.b + 1, 0.3),
     lambda g: (2**60, 2**60 + 7, 2),
 )
-row("linspace", lambda g: (1, 9, g.c, {"dtype": g.dtype}), lambda g: (-2.5, 0.5, g.b))
+row("linspace", lambda g: (1, 9, g.c, {"dtype": g.dtype}), lambda g: (-2.5, 0.5, g.b), lambda g: (g.a, 9, 4))
 row("logspace", lambda g: (0, 2, g.c, 3.0))
 row("eye hann_window", lambda g: (g.c, {"dtype": g.dtype}))
 row("triu_indices tril_indices", lambda g: (g.a, g.c, 1))
@@ -901,7 +901,7 @@ row(
     "taper::fused",  # The sum of each row of x times -y.
     lambda g: (
         [g.x(), g.x(g.c)],
-        [2, 1, -1, -1, 0, 0, 44, 0, 2, -1, 0, 0, 73, 3, -1, -1, 0, 0],
+        [2, 1, -1, -1, 0, 0, 46, 0, 2, -1, 0, 0, 76, 3, -1, -1, 0, 0],
         torch.float32,
     ),
     oracle=lambda x, *_: (

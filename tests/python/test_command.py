@@ -77,11 +77,11 @@ def test_inspect(model):
 
 
 def test_missing_operators_and_training_mode(tmp_path):
-    path = save(tmp_path / "m.pt2", lambda x: torch.special.airy_ai(nn.functional.dropout(x)), torch.ones(2))
+    path = save(tmp_path / "m.pt2", lambda x: torch._neg_view(nn.functional.dropout(x)), torch.ones(2))
     facts = report("inspect", path)
-    assert facts["missing_operators"] == ["aten::special_airy_ai"] and "training mode" in facts["warnings"][0]
-    assert command("ops", path).stdout == "aten::dropout\naten::special_airy_ai (missing)\n"
-    assert "aten::special_airy_ai" in command("run", path, status=1).stderr
+    assert facts["missing_operators"] == ["aten::_neg_view"] and "training mode" in facts["warnings"][0]
+    assert command("ops", path).stdout == "aten::_neg_view (missing)\naten::dropout\n"
+    assert "aten::_neg_view" in command("run", path, status=1).stderr
     assert "warning" in command("run", save(tmp_path / "d.pt2", nn.Dropout(), torch.ones(2))).stderr
     assert "aten::add.Tensor" in report("ops")["operators"]
 

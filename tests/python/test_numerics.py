@@ -122,6 +122,24 @@ def test_an_index_out_of_range_on_another_thread():
             function()
 
 
+def test_powers_at_their_edges():
+    def script(t):
+        edges = t.tensor(
+            [0.0, -0.0, 1, -1, 2, -2, 3, 0.5, 1e-42, 1e30, float("inf"), -float("inf"), float("nan")]
+        )
+        x = data(t, 999).abs() * 30
+        return (
+            edges[:, None] ** edges,
+            x**1.7,
+            x ** data(t, 999, seed=1),
+            [(t.ones(64) * base) ** 5 for base in (3, 0.5)],
+        )
+
+    assert_same_in_both(
+        lambda t: [x.nan_to_num(7) for x in script(t)[:3]] + script(t)[3], rtol=2.4e-7, atol=0
+    )
+
+
 def test_rounding_to_bfloat16_at_its_edges():
     bits = (
         torch.arange(2**16, dtype=torch.int32)[:, None] << 16

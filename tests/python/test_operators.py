@@ -196,6 +196,7 @@ STAYS_WHOLE = {
     for name in """
         _unique2 allclose argwhere bincount embedding_bag.padding_idx equal hann_window hann_window.periodic
         is_nonzero item logspace masked_select narrow.Tensor nonzero_numpy repeat_interleave.self_Tensor
+        repeat_interleave.Tensor
         tril_indices triu_indices unique_consecutive where grid_sampler_2d_backward grid_sampler_3d_backward
         masked_scatter_backward sum_to_size
     """.split()
@@ -215,7 +216,7 @@ def test_all_core_operators_are_there():
     assert core <= set(TABLE)
 
 
-ADD, GELU, CLAMP = [44, 0, 1, -1, 1, 0], [37, 2, -1, -1, 0, 0], [41, 2, -1, -1, -1, 2]
+ADD, GELU, CLAMP = [45, 0, 1, -1, 1, 0], [37, 2, -1, -1, 0, 0], [41, 2, -1, -1, -1, 2]
 
 
 def pack(weight, groups=1, side=0):
@@ -268,7 +269,7 @@ def test_packed_recurrence_matches_its_ref(cell, gates):
 def test_operators_on_other_instruction_sets(isa):
     """The rest of this file runs on the best one. These are the operators that reach SIMD kernels."""
     words = "conv linear mm matmul attention softmax norm sum amax amin clamp max packed "
-    words += "exp log sin cos tanh erf gelu sig hard round"
+    words += "pow soft exp log sin cos tanh erf gelu sig hard round"
     selection = f"not instruction_sets and not replayed and ({' or '.join(words.split())})"
     environment = os.environ | {"TAPER_ISA": isa, "TAPER_NUM_THREADS": "3"}
     arguments = [sys.executable, "-m", "pytest", __file__, "-k", selection, "-p", "no:cacheprovider"]

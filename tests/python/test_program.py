@@ -296,9 +296,9 @@ def test_all_missing_operators_are_named(load):
 
     twice.register_fake(torch.empty_like)
     with pytest.raises(
-        taper.Error, match="needs 2 operators that Taper does not have: aten::special_airy_ai, tests::twice"
+        taper.Error, match="needs 2 operators that Taper does not have: aten::_neg_view, tests::twice"
     ):
-        load(lambda x: torch.cond(x.sum() > 0, twice, torch.special.airy_ai, (x,)), torch.ones(2))
+        load(lambda x: torch.cond(x.sum() > 0, twice, lambda x: torch._neg_view(x) + 1, (x,)), torch.ones(2))
 
 
 def test_memory_is_flat_over_new_lengths(load):

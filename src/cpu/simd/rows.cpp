@@ -148,10 +148,24 @@ int64_t to_bfloat16(uint16_t* out, const float* in, int64_t count) {
   return i;
 }
 
+HWY_FLATTEN void combine_flags(uint8_t* out, const uint8_t* a, const uint8_t* b, int64_t count,
+                               std::array<bool, 4> c) {
+  const auto combine = [&](auto bytes, int64_t i) {
+    const auto term = [&](int k) { return hn::Set(bytes, c[k] ? 1 : 0); };
+    const auto x = hn::Min(hn::LoadU(bytes, a + i), hn::Set(bytes, 1));
+    const auto y = hn::Min(hn::LoadU(bytes, b + i), hn::Set(bytes, 1));
+    hn::StoreU(term(0) ^ (term(1) & x) ^ (y & (term(2) ^ (term(3) & x))), bytes, out + i);
+  };
+  int64_t i = 0;
+  for (; i + kLanesOf<uint8_t> <= count; i += kLanesOf<uint8_t>) combine(hn::ScalableTag<uint8_t>(), i);
+  for (; i < count; ++i) combine(hn::CappedTag<uint8_t, 1>(), i);
+}
+
 }  // namespace
 
 void add_rows(Kernels& table) {
   table.to_bfloat16 = to_bfloat16;
+  table.combine_flags = combine_flags;
   table.reduce = reduce;
   table.softmax = softmax;
   table.softmax_block = softmax_block;

@@ -64,6 +64,23 @@ HWY_INLINE X log_of_one_plus(X x) {
   return hn::IfThenElse(x == splat<T>(0), x, result);
 }
 
+// Through the logarithm in float64. Where that gives no number, or the base has a sign, the library decides.
+HWY_INLINE V power(V base, V exponent) {
+  const hn::Half<Floats> half;
+  const auto part = [&](auto a, auto b) {
+    return hn::DemoteTo(half, exp(hn::PromoteTo(kD, b) * log(hn::PromoteTo(kD, a))));
+  };
+  const V result = hn::Combine(kF, part(hn::UpperHalf(half, base), hn::UpperHalf(half, exponent)),
+                               part(hn::LowerHalf(half, base), hn::LowerHalf(half, exponent)));
+  if (hn::AllFalse(kF, hn::Or(hn::IsNaN(result), hn::CopySign(splat(1), base) < splat(0)))) return result;
+  float a[kLanes];
+  float b[kLanes];
+  store(base, a);
+  store(exponent, b);
+  for (int64_t i = 0; i < kLanes; ++i) a[i] = static_cast<float>(std::pow(double{a[i]}, double{b[i]}));
+  return load(a);
+}
+
 template <class T>
 StepFunction find_step(Step step) {
   using X = Vector<T>;
@@ -118,6 +135,9 @@ StepFunction find_step(Step step) {
       return loop<T>([](auto& k, X x) { return clamp(x, k.p, k.q); });
     case Step::leaky_relu:
       return loop<T>([](auto& k, X x) { return hn::IfThenElse(x > splat<T>(0), x, x * k.p); });
+    case Step::softplus:
+      return loop<T>(
+          [](auto& k, X x) { return hn::IfThenElse(x * k.p > k.q, x, log_of_one_plus(exp(x * k.p)) / k.p); });
     case Step::add:
       return loop<T>([](auto& k, X a, X b) { return hn::MulAdd(k.p, b, a); });
     case Step::mul:
@@ -155,6 +175,8 @@ StepFunction find_step(Step step) {
 
 StepFunction find_float_step(Step step) {
   switch (step) {
+    case Step::pow:
+      return loop<float>([](auto&, V a, V b) { return power(a, b); });
     case Step::erf:
       return loop<float>([](auto&, V x) { return erf(x); });
     case Step::gelu:

@@ -7,6 +7,7 @@ import random
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
@@ -15,8 +16,16 @@ from torch.utils import _pytree as pytree
 from . import compare
 from .calls import Mismatch, copied, record
 
-# For each sample PyTorch reads the source of every frame, in search of a unittest method. There is none.
+
+def _seed(seed):
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+# PyTorch's own two format the whole stack for each sample: to find a unittest method, and to seed absent GPUs.
 common_utils.extract_test_fn = lambda: None
+common_utils.set_rng_seed = _seed
 
 DTYPES = ("float32", "float64", "int64", "bool", "bfloat16", "complex64")
 COLUMNS = (*DTYPES, "reference", "compiled", "gradient", "in-place", "out", "meta", "errors")
@@ -120,7 +129,7 @@ def run(name, column, device="cpu", only=None, share=None):
     """
     outcome = None
     with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
-        torch.manual_seed(0)
+        _seed(0)
         chosen = enumerate(cases(ENTRIES[name], column))
         if share:
             first = list(itertools.islice(chosen, 100))
