@@ -16,23 +16,24 @@ import numpy as np
 
 SIDES = {"small": 16, "large": 1024}
 # x and y are square, v is a vector, and an image has 2 * side ** 2 elements.
-CALLS = (
-    """
-x + y; x * v; x * 2; x / y; x > y; x.exp(); p.log(); p.sqrt(); x.sin(); x.tanh(); x.sigmoid(); x.erf(); x.abs()
-p ** 1.5; x.clamp(-1, 1); x.relu(); F.gelu(x); F.silu(x); F.softplus(x); t.where(mask, x, y); x.masked_fill(mask, 0)
-z.add_(y); t.add(x, y, out=z); mask & mask; ids + 1; x.to(t.bfloat16); x.long(); x.clone(); x.t().contiguous()
-t.cat([x, y], 1); t.stack([x, y]); x.flip(1); x.tril(); x.repeat(2, 1); F.pad(x, (1, 1)); t.zeros(x.shape); t.randn(x.shape); t.rand(x.shape)
-x.view(-1); x[1:, 2]; x.sum(); x.sum(0); x.sum(1); x.mean(1); x.var(1); x.amax(1); x.max(1); x.argmax(1); mask.any(1); mask.sum()
-t.linalg.vector_norm(x, dim=1); x.logsumexp(1); x.cumsum(1); x.sort(1); x.topk(5, 1); x.softmax(1); x.log_softmax(1)
-F.layer_norm(x, v.shape, v, v); F.batch_norm(image, channels, channels); F.group_norm(image, 4); F.dropout(x, 0.1); F.cross_entropy(x, rows); F.mse_loss(x, y)
-x @ y; x @ v; F.linear(x, y, v); image @ image.mT; F.scaled_dot_product_attention(image, image, image); F.conv2d(image, kernel, padding=1)
-F.max_pool2d(image, 2); F.avg_pool2d(image, 2); F.interpolate(image, scale_factor=2, mode='bilinear')
-F.embedding(rows, x); x[rows]; x[mask]; x.index_select(1, rows); x.gather(1, ids); mask.nonzero(); x.scatter(1, ids, y)
-x.scatter_add(1, ids, y); x.scatter_add(1, few_ids, y); x.index_add(0, rows, y); x.index_add(0, few_rows, y); v.index_add(0, flat_few_ids, flat)
-""".strip()
-    .replace("\n", "; ")
-    .split("; ")
-)
+LINES = """
+x + y; x * v; x * 2; x / y; x > y; x.exp(); p.log(); p.sqrt(); x.sin(); x.tanh(); x.sigmoid(); x.erf()
+x.abs(); p ** 1.5; x.clamp(-1, 1); x.relu(); F.gelu(x); F.silu(x); F.softplus(x); t.where(mask, x, y)
+x.masked_fill(mask, 0); z.add_(y); t.add(x, y, out=z); mask & mask; ids + 1; x.to(t.bfloat16); x.long()
+x.clone(); x.t().contiguous(); t.cat([x, y], 1); t.stack([x, y]); x.flip(1); x.tril(); x.repeat(2, 1)
+F.pad(x, (1, 1)); t.zeros(x.shape); t.randn(x.shape); t.rand(x.shape); x.view(-1); x[1:, 2]; x.sum()
+x.sum(0); x.sum(1); x.mean(1); x.var(1); x.amax(1); x.max(1); x.argmax(1); mask.any(1); mask.sum()
+t.linalg.vector_norm(x, dim=1); x.logsumexp(1); x.cumsum(1); x.sort(1); x.topk(5, 1); x.softmax(1)
+x.log_softmax(1); F.layer_norm(x, v.shape, v, v); F.batch_norm(image, channels, channels)
+F.group_norm(image, 4); F.dropout(x, 0.1); F.cross_entropy(x, rows); F.mse_loss(x, y); x @ y; x @ v
+F.linear(x, y, v); image @ image.mT; F.scaled_dot_product_attention(image, image, image)
+F.conv2d(image, kernel, padding=1); F.max_pool2d(image, 2); F.avg_pool2d(image, 2)
+F.interpolate(image, scale_factor=2, mode='bilinear'); F.embedding(rows, x); x[rows]; x[mask]
+x.index_select(1, rows); x.gather(1, ids); mask.nonzero(); x.scatter(1, ids, y); x.scatter_add(1, ids, y)
+x.scatter_add(1, few_ids, y); x.index_add(0, rows, y); x.index_add(0, few_rows, y)
+v.index_add(0, flat_few_ids, flat)
+"""
+CALLS = [call for line in LINES.strip().splitlines() for call in line.split("; ")]
 
 
 def operands(t: Any, side: int) -> dict[str, Any]:
@@ -89,7 +90,7 @@ def operators(folder: Path, threads: int, *parts: str) -> list[list[str]]:
             )
             ratios[size].append(theirs / ours)
             rows[-1] += [f"{ours * 1e6:.1f}" if ours < 1e-4 else f"{ours * 1e6:.0f}", f"{theirs / ours:.2f}"]
-    summaries = {"Geometric mean": statistics.geometric_mean, "Worst": min}
+    summaries: dict[str, Any] = {"Geometric mean": statistics.geometric_mean, "Worst": min}
     totals = [
         [f"**{label}**", *(cell for size in SIDES for cell in ("", f"{of(ratios[size]):.2f}"))]
         for label, of in summaries.items()

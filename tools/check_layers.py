@@ -23,9 +23,9 @@ ALLOWED = {
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h"), "base")
 PUBLIC |= {
+    "taper.h": "python",  # All of them.
     "io.h": "formats",
     "program.h": "runtime",
-    "taper.h": "nn",
     "flops.h": "graph",
     "library.h": "autograd",
 }

@@ -8,4 +8,5 @@ globals().update(_support.family("fft"))
 
 if _TYPE_CHECKING:
 
-    def __getattr__(name: str) -> _C.Operator: ...
+    def __getattr__(name: str) -> _C.Operator:
+        raise AttributeError(name)

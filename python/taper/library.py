@@ -1,4 +1,4 @@
-"""Operators of your own, with the names of `torch.library`. Once one is defined, archives that name it load."""
+"""Operators of your own, as in `torch.library`. Once one is defined, archives that name it load."""
 
 from __future__ import annotations
 
@@ -100,8 +100,8 @@ def _register(op: str | CustomOp, field: str, function: _Function | None, **othe
     if name not in _definitions:
         raise _C.Error(f"{name} was not defined through taper.library")
 
-    def register(given: _Function) -> _Function:
-        _dataclasses.replace(_definitions[name], **{field: given}, **others).install()
+    def register(given: _Any) -> _Any:
+        _dataclasses.replace(_definitions[name], **(others | {field: given})).install()
         return given
 
     return register if function is None else register(function)

@@ -9,4 +9,5 @@ LinAlgError = _C.Error
 
 if _TYPE_CHECKING:
 
-    def __getattr__(name: str) -> _C.Operator: ...
+    def __getattr__(name: str) -> _C.Operator:
+        raise AttributeError(name)

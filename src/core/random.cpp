@@ -8,7 +8,6 @@
 
 #include "core/op.h"
 #include "core/replay.h"
-#include "cpu/steps.h"
 
 namespace taper {
 namespace {
@@ -124,26 +123,6 @@ void Draws::fill_uniform(std::span<double> out, int bits) {
   const double unit = std::ldexp(1.0, -bits);
   for (size_t i = 0; i < out.size(); ++i)
     out[i] = static_cast<double>(static_cast<int64_t>(words[i] >> (64 - bits))) * unit;
-}
-
-void Draws::fill_normal(std::span<double> out) {
-  std::array<double, kBlock> pairs;
-  std::array<double, kBlock / 2> angles;
-  for (int64_t done = 0; done < std::ssize(out); done += kBlock / 2) {
-    const int64_t count = std::min(kBlock / 2, std::ssize(out) - done);
-    const auto apply = [&](Step step, double* x) {
-      cpu::step_function(step, DType::float64)({x, {x}, count});
-    };
-    double* radii = &out[done];
-    fill_uniform(std::span(pairs).first(2 * count));
-    for (int64_t i = 0; i < count; ++i) {
-      radii[i] = 1 - pairs[2 * i];
-      angles[i] = 2 * std::numbers::pi * pairs[2 * i + 1];
-    }
-    apply(Step::log, radii);
-    apply(Step::cos, angles.data());
-    for (int64_t i = 0; i < count; ++i) radii[i] = std::sqrt(-2 * radii[i]) * angles[i];
-  }
 }
 
 uint64_t Draws::below(uint64_t count) {

@@ -46,7 +46,6 @@ class Draws {
   // The same as a call for each. The count is at most kBlock.
   void fill_uniform(std::span<double> out, int bits = 53);
   double normal();
-  void fill_normal(std::span<double> out);
   // In [0, count).
   uint64_t below(uint64_t count);
   uint64_t bits() { return state_.engine(); }

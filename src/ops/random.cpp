@@ -41,6 +41,30 @@ Tensor fill_by_blocks(const Args& a, double offset, double scale, Draw draw) {
   return t;
 }
 
+// What Draws::normal() would give for each, by vectors.
+void fill_normal(Draws& draws, std::span<double> out) {
+  constexpr int64_t kPairs = Draws::kBlock / 2;
+  std::array<double, Draws::kBlock> pairs;
+  std::array<double, kPairs> angles;
+  for (int64_t done = 0; done < std::ssize(out); done += kPairs) {
+    const int64_t count = std::min(kPairs, std::ssize(out) - done);
+    const auto apply = [&](Step step, double* x) {
+      cpu::step_function(step, DType::float64)({x, {x}, count});
+    };
+    double* radii = &out[done];
+    draws.fill_uniform(std::span(pairs).first(2 * count));
+    for (int64_t i = 0; i < count; ++i) {
+      radii[i] = 1 - pairs[2 * i];
+      angles[i] = 2 * std::numbers::pi * pairs[2 * i + 1];
+    }
+    apply(Step::log, radii);
+    for (int64_t i = 0; i < count; ++i) radii[i] *= -2;
+    apply(Step::sqrt, radii);
+    apply(Step::cos, angles.data());
+    for (int64_t i = 0; i < count; ++i) radii[i] *= angles[i];
+  }
+}
+
 int precision(DType dtype) {
   return dtype == DType::bfloat16 ? 8 : dtype == DType::float16 ? 11 : dtype == DType::float32 ? 24 : 53;
 }
@@ -84,8 +108,7 @@ TAPER_OP(normal_,
           return view_as_real(a.self).normal_(a.mean, a.std / std::numbers::sqrt2, a.generator), a.self;
         check_floating(a.self);
         check(a.std >= 0, "the standard deviation is negative: {}", a.std);
-        return fill_by_blocks(a, a.mean, a.std,
-                              [](Draws& d, std::span<double> block) { d.fill_normal(block); });
+        return fill_by_blocks(a, a.mean, a.std, fill_normal);
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from conformance import compare, suite
-from conformance.calls import Call, Mismatch, record
 
 import taper
+from conformance import compare, suite
+from conformance.calls import Call, Mismatch, record
 
 SAMPLES = 2  # Of each entry in each column.
 

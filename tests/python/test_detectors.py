@@ -18,7 +18,7 @@ DETECTORS = {
 
 
 def calibrated(name, image):
-    """With statistics that keep activations in range, and scores far enough apart that rounding reorders none."""
+    """With statistics that keep activations in range, and scores that rounding does not reorder."""
     torch.manual_seed(0)
     model = DETECTORS[name]().eval()
     norms = [part for part in model.modules() if isinstance(part, torch.nn.BatchNorm2d)]

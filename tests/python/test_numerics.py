@@ -61,7 +61,7 @@ def test_cholesky_says_where_a_matrix_is_not_positive_definite(n):
     m = taper.eye(n).repeat(2, 1, 1)
     m[1, 2, 2] = -1
     assert taper.linalg.cholesky_ex(m)[1].tolist() == [0, 3]
-    with pytest.raises(taper.Error, match="positive.definite"):
+    with pytest.raises(taper.Error, match=r"positive.definite"):
         taper.linalg.cholesky(m)
     for dtype in (taper.float16, taper.bfloat16):
         factor = taper.linalg.cholesky(4 * m[0].to(dtype))
@@ -120,6 +120,22 @@ def test_an_index_out_of_range_on_another_thread():
     for function in (lambda: x.gather(1, index), lambda: x.scatter_add(1, index, x), lambda: x[0][index]):
         with pytest.raises(IndexError, match="index 400 is out of range"):
             function()
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(8, 12), (3, 12, 4)], [(4, 8), (8, 12)], [(3, 4, 12), (12, 8)], [(3, 4, 8), (3, 8, 12)]]
+)
+def test_grouped_products(shapes):
+    def product(t, a, b, ends=(4, 4, 8)):
+        return t.ops.aten._grouped_mm(a, b, t.tensor(ends).int() if min(a.ndim, b.ndim) == 2 else None)
+
+    assert_same_in_both(lambda t: product(t, *(data(t, *shape) for shape in shapes)))
+    inputs = [data(taper, *shape).double().requires_grad_() for shape in shapes]
+    for check in (taper.autograd.gradcheck, taper.autograd.gradgradcheck):
+        assert check(lambda a, b: product(taper, a, b), inputs)
+    for ends in [(4, 3, 8), (4, 4, 9), (-1, 4, 8)] * (min(map(len, shapes)) == 2):
+        with pytest.raises(taper.Error, match="must lie between"):
+            product(taper, *inputs, ends)
 
 
 def test_powers_at_their_edges():

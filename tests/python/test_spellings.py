@@ -1,4 +1,4 @@
-"""The operators that neither the table nor op_db calls, most of which are other spellings of those that they do."""
+"""The operators that neither the table nor op_db calls. Most are other spellings of those that they do."""
 
 import contextlib
 import warnings
@@ -6,11 +6,11 @@ import warnings
 import pytest
 import torch
 from check_layers import ROOT
-from conformance import compare, suite
-from conformance.calls import Call
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import taper
+from conformance import compare, suite
+from conformance.calls import Call
 from test_operators import PACKED, TABLE, overload
 from training_table import ROWS
 
@@ -22,16 +22,14 @@ POLYNOMIALS += (
 )
 GROUPS = {
     """_sample_dirichlet _standard_gamma _unique adjoint arcsinh arctanh det detach_copy inverse nuclear_norm
-    poisson random_ slogdet special_digamma special_erfc special_erfinv special_exp2 special_expm1 special_gammaln
-    special_i0 special_log1p special_logit special_psi special_sinc""": (x,),
+    poisson random_ slogdet special_digamma special_erfc special_erfinv special_exp2 special_expm1
+    special_gammaln special_i0 special_log1p special_logit special_psi special_sinc""": (x,),
     "arccosh fix special_round": (x * 5 + 1,),
     "bernoulli_.Tensor special_gammainc special_gammaincc special_xlogy": (x, y),
     "binomial": (n.double(), y),
-    """float_power.Tensor_Scalar histogramdd.int_bins matrix_power native_channel_shuffle polygamma_ random_.to
-    special_xlog1py.other_scalar special_xlogy.other_scalar split_copy.Tensor xlogy.Scalar_Other""": (
-        x[None],
-        2,
-    ),
+    "float_power.Tensor_Scalar histogramdd.int_bins matrix_power native_channel_shuffle": (x[None], 2),
+    "polygamma_ random_.to split_copy.Tensor": (x, 2),
+    "special_xlog1py.other_scalar special_xlogy.other_scalar xlogy.Scalar_Other": (x, 2),
     " ".join(f"special_{name}.n_scalar" for name in POLYNOMIALS): (x, 3),
     "special_log_softmax special_softmax special_multigammaln unique_dim_consecutive": (x, 1),
     "special_logsumexp squeeze_.dims squeeze_copy.dims": (x[:, None], [1]),
@@ -78,7 +76,8 @@ SPELLINGS = {f"aten::{name}": arguments for names, arguments in GROUPS.items() f
 ELSEWHERE = """
     taper::align taper::align_backward taper::eigenvalues taper::gamma_derivative taper::part_of_float
     taper::rank_rows taper::row_order taper::running_extreme taper::singular_values taper::special_beta
-    taper::spread_windows aten::_standard_gamma_grad
+    taper::spread_windows aten::_standard_gamma_grad aten::_grouped_mm
+    taper::grouped_outer transformers::grouped_mm_fallback
     torchvision::_roi_align_backward torchvision::deform_conv2d torchvision::nms torchvision::roi_align
 """.split()
 

@@ -16,7 +16,7 @@ def is_detector(module: Any) -> bool:
 
 @contextlib.contextmanager
 def without_branches_on_counts() -> Iterator[None]:
-    """`batched_nms` chooses its method by the number of boxes, and `len()` would fix the number of proposals."""
+    """`batched_nms` branches on the number of boxes, and `len()` would fix the number of proposals."""
     torch, boxes, poolers = map(
         importlib.import_module, ("torch", "torchvision.ops.boxes", "torchvision.ops.poolers")
     )

@@ -25,8 +25,9 @@ def outcomes(names, options):
 
 
 def tables(results):
+    version = torch.__version__.partition("+")[0]
     lines = [
-        f"With PyTorch {torch.__version__.partition('+')[0]}, of whose entries {len(ENTRIES)} support the CPU and are not sparse.",
+        f"With PyTorch {version}, of whose entries {len(ENTRIES)} support the CPU and are not sparse.",
         "",
     ]
     lines += ["| Column | Entries | Pass | Share |", "| --- | ---: | ---: | ---: |"]

@@ -102,7 +102,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def record(function, arguments, levels=(True, False)):
-    """The calls as default exports see them, and then, if they differ, those that PyTorch decomposes them to."""
+    """The calls as default exports see them, and then, if they differ, what PyTorch decomposes them to."""
     calls = []
     for is_above in levels:
         args, kwargs = copied(arguments)

@@ -117,9 +117,8 @@ def assert_same_values(call, actual, expected, exact=None):
             .masked_fill((got == want) | (got.isnan() & want.isnan()), 0)
             .argmax()
         )
-        raise Mismatch(
-            f"element {worst} of result {i} is {got.flatten()[worst].item()}, not {want.flatten()[worst].item()}"
-        )
+        ours, theirs = (t.flatten()[worst].item() for t in (got, want))
+        raise Mismatch(f"element {worst} of result {i} is {ours}, not {theirs}")
 
 
 def outlines(tree):

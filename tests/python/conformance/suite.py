@@ -23,7 +23,7 @@ def _seed(seed):
     np.random.seed(seed)
 
 
-# PyTorch's own two format the whole stack for each sample: to find a unittest method, and to seed absent GPUs.
+# PyTorch's own format the whole stack for each sample: to find a unittest method, and to seed absent GPUs.
 common_utils.extract_test_fn = lambda: None
 common_utils.set_rng_seed = _seed
 
@@ -59,7 +59,7 @@ def usual_dtype(entry):
 
 
 def _out_calls(entry, arguments):
-    """With tensors to write that fit, that have gaps, that must be resized, and that cannot hold the result."""
+    """With tensors to write that fit, have gaps, must be resized, or cannot hold the result."""
     args, kwargs = copied(arguments)
     results = entry.op(*args, **kwargs)
     if not isinstance(results, (torch.Tensor, tuple, list)):

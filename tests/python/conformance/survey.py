@@ -1,8 +1,9 @@
-"""Exports architectures that a rule chooses, and compares Taper with eager. All of them write docs/coverage.md."""
+"""Compares Taper with eager on architectures that a rule chooses. A whole run writes docs/coverage.md."""
 
 import argparse
 import collections
 import fnmatch
+import os
 import re
 import signal
 import sys
@@ -125,8 +126,9 @@ def attempts(name):
 
 @torch.no_grad()
 def examine(name):
-    """Yields nothing if PyTorch cannot make, run or export the model, and otherwise True and then "" or the failure."""
+    """Yields True and then "" or the failure; or nothing, if PyTorch cannot make, run or export the model."""
     signal.alarm(MOST_SECONDS)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # An export that fails prints its whole graph.
     with tempfile.TemporaryDirectory() as folder:
         for build in attempts(name):
             try:
