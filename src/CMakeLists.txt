@@ -3,7 +3,7 @@ foreach(layer base cpu core ops autograd graph compiler formats runtime nn)
   file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(APPEND sources ${${layer}_sources})
 endforeach()
-set_source_files_properties(${cpu_sources} core/random.cpp ops/matmul.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(${cpu_sources} core/random.cpp ops/matmul.cpp ops/random.cpp PROPERTIES COMPILE_OPTIONS
                             $<$<NOT:$<CONFIG:Debug>>:-O3>)
 
 list(APPEND ops_sources ${CMAKE_CURRENT_SOURCE_DIR}/ops/forms.txt)

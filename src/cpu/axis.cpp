@@ -96,6 +96,16 @@ void filter_row(Step step, const Taps& taps, int64_t output, T* __restrict out, 
   }
 }
 
+// Along the innermost dimension, where an output is one number.
+template <class T>
+void filter_line(const Taps& taps, int64_t begin, int64_t end, T* __restrict out, const T* in) {
+  for (int64_t output = begin, tap = taps.first[begin]; output < end; ++output) {
+    T sum = 0;
+    for (; tap < taps.first[output + 1]; ++tap) sum += static_cast<T>(taps.weight[tap]) * in[taps.index[tap]];
+    out[output] = sum;
+  }
+}
+
 }  // namespace
 
 void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, const void* in) {
@@ -124,6 +134,12 @@ void filter(const Context& context, Step step, DType compute, Axis axis, const T
   const int64_t cost = axis.inner * ceil_div(static_cast<int64_t>(taps.index.size()), outputs);
   with_real_type(compute, [&]<class T>(T) {
     context.parallel_for(axis.outer * outputs, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t line = begin / outputs; step == Step::add && axis.inner == 1; ++line) {
+        const int64_t first = line * outputs;
+        if (first >= end) return;
+        filter_line(taps, std::max(begin, first) - first, std::min(outputs, end - first),
+                    static_cast<T*>(out) + first, static_cast<const T*>(in) + line * axis.length);
+      }
       const T* from = static_cast<const T*>(in) + begin / outputs * axis.length * axis.inner;
       for (int64_t row = begin, output = begin % outputs; row < end; ++row) {
         filter_row(step, taps, output, static_cast<T*>(out) + row * axis.inner, from, axis.inner);

@@ -1,5 +1,6 @@
 // Losses on differences and on likelihoods.
 #include <numbers>
+#include <numeric>
 
 #include "cpu/kernels.h"
 #include "ops/define.h"
@@ -100,10 +101,39 @@ void for_targets(const Context& c, const Args& a, Body body) {
   });
 }
 
+// Of row-major float32 tensors, by blocks whose differences stay in the cache.
+double squared_distance(const Context& c, const Tensor& a, const Tensor& b) {
+  constexpr int64_t kBlock = 2048;
+  const int64_t blocks = ceil_div(a.numel(), kBlock);
+  const Scratch<double> sums(blocks);
+  c.parallel_for(blocks, kBlock, [&](int64_t begin, int64_t end) {
+    float error[kBlock];
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t count = std::min(kBlock, a.numel() - i * kBlock);
+      cpu::kernels().step(Step::add)(
+          {error, {pointer<float>(a) + i * kBlock, pointer<float>(b) + i * kBlock}, count, {{-1, 0}}});
+      sums[i] = cpu::kernels().sum_products(error, 0, error, 0, count)[1];
+    }
+  });
+  return std::accumulate(sums.data(), sums.data() + blocks, 0.0);
+}
+
 }  // namespace
 
 TAPER_OP(mse_loss, "aten::mse_loss(Tensor self, Tensor target, int reduction=1) -> Tensor"){
   .tags = Tag::widen_half | Tag::autocast_float,
+  .accepts =
+      [](const Args& a) {
+        return (a.reduction == 1 || a.reduction == 2) && a.self.dtype() == DType::float32 &&
+               a.target.dtype() == DType::float32 && a.self.shape() == a.target.shape();
+      },
+  .meta = [](const Args&) { return Spec{{}, DType::float32}; },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const double total = squared_distance(c, computable(a.self), computable(a.target));
+        *pointer<float>(out) =
+            static_cast<float>(total / static_cast<double>(a.reduction == 1 ? a.self.numel() : 1));
+      },
   .ref = [](const Args& a) { return reduced(square(a.self - a.target), a.reduction); },
   .vjp = {Arg::self | Arg::target, Arg::self | Arg::target,
           [](const Args& a, const Back& b) {
