@@ -37,12 +37,13 @@ use_oracle() {
   export PATH=$home/bin:$PATH
 }
 
-# Builds the library, the command, the Python module and the C++ tests in build/.
+# Builds the library, the command, the Python module and the C++ tests in build/. Warnings are errors, here as in
+# CI, unless TAPER_WERROR=OFF: clang-tidy reads the same flags, and passes over some warnings without them.
 build_everything() {
   install_packages "${BUILD_PACKAGES[@]}" libgtest-dev libopenblas0-pthread
   use_oracle
   [[ -f build/CMakeCache.txt ]] || export CMAKE_GENERATOR=Ninja
-  cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${CI:-OFF}" \
+  cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${TAPER_WERROR:-ON}" \
     -DPython_EXECUTABLE="$(command -v python)"
   cmake --build build --parallel "$(nproc)"
   export PYTHONPATH=$PWD/build/python

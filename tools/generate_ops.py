@@ -288,9 +288,10 @@ def argument_structs(operators: list[Operator]) -> str:
             continue
         members = " ".join(f"{p.member} {p.name};" for p in op.parameters)
         bits = ", ".join(f"{p.name} = {1 << i}" for i, p in enumerate(op.parameters) if "Tensor" in p.base)
+        tensors = f"enum : uint32_t {{ {bits} }};" if bits else ""
         lines.append(
             f"struct op_{op.identifier} {{\n  struct Args : AnyArgs {{ {members} }};\n"
-            f"  struct Arg {{ enum : uint32_t {{ {bits} }}; }};\n"
+            f"  struct Arg {{ {tensors} }};\n"
             f"  using Result = {op.result[2]};\n  static const Rules<Result> rules;\n"
             "  static const Op op;\n};"
         )
