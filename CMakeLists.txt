@@ -6,6 +6,7 @@ option(TAPER_EXAMPLES "Build the C++ examples" ON)
 option(TAPER_TESTS "Build the C++ tests" OFF)
 option(TAPER_WERROR "Treat warnings as errors" OFF)
 option(TAPER_UNITY "Compile several files at a time" ON)
+set(TAPER_SANITIZE "" CACHE STRING "With Clang: address, which includes undefined behaviour, or thread")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -27,6 +28,9 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
+if(TAPER_SANITIZE)
+  include(cmake/Sanitizers.cmake)
+endif()
 
 # What every target of this project is compiled with.
 set(TAPER_GENERATED ${PROJECT_BINARY_DIR}/generated)

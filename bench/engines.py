@@ -141,9 +141,8 @@ def serve(call: Call, uncounted: int = 0) -> None:
         )
 
 
-def main() -> None:
-    engine, stem, threads = sys.argv[1:]
-    load = ENGINES[engine](stem, list(np.load(f"{stem}.inputs.npz").values()), int(threads))
+def checked_call(engine: str, stem: str, threads: int) -> Call:
+    load = ENGINES[engine](stem, list(np.load(f"{stem}.inputs.npz").values()), threads)
     start = time.perf_counter()
     call = load()
     load_time = time.perf_counter() - start
@@ -152,8 +151,8 @@ def main() -> None:
     if not error < TOLERANCE:
         sys.exit(f"{engine} is wrong on {Path(stem).name}: its error is {error:.2g} of the largest value")
     print(json.dumps({"load": load_time}), flush=True)
-    serve(call)
+    return call
 
 
 if __name__ == "__main__":
-    main()
+    serve(checked_call(sys.argv[1], sys.argv[2], int(sys.argv[3])))

@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 
@@ -30,6 +31,7 @@ class Result:
     facts: dict[str, float]  # The engine's first answer.
     peaks: list[float] = field(default_factory=list)
     rounds: list[float] = field(default_factory=list)
+    latencies: list[float] = field(default_factory=list)
 
     @property
     def memory(self) -> float:
@@ -46,7 +48,7 @@ def time_engines(
     """The engines take short turns, so that a slow spell of the machine falls on all of them. Each is
     stopped between its turns, or its idle workers would spin."""
 
-    def answer(engine: str) -> dict[str, float]:
+    def answer(engine: str) -> dict[str, Any]:
         process = processes[engine]
         assert process.stdout
         line = process.stdout.readline()
@@ -70,5 +72,7 @@ def time_engines(
                 print(seconds, file=process.stdin, flush=True)
                 measured = answer(engine)
                 results[engine].peaks.append(measured["memory"])
-                results[engine].rounds += [measured["time"]] if turn > 0 else []  # The first warms up.
+                if turn > 0:  # The first warms up.
+                    results[engine].rounds.append(measured["time"])
+                    results[engine].latencies += measured.get("latencies", [])
     return results

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import generate
+import hosting
 import sweep
 import taper
 import training
@@ -123,6 +124,8 @@ SCENARIOS = {
     "operators": sweep.operators,
     "decoding": decoding,
     "new-lengths": new_lengths,
+    "callers": hosting.callers,
+    "load-scaling": hosting.load_scaling,
     "cold-start": cold_start,
     "small-addition": small_addition,
 }

@@ -1,5 +1,5 @@
-# Finds what the build needs. All of it is used as headers but minizip, which is linked statically
-# where it can be, and zlib: so the library needs nothing on its host beyond the base system.
+# Finds what the build needs. All of it but zlib is used as headers, so the library needs nothing on its
+# host beyond the base system.
 set(missing "")
 set(TAPER_DEPENDENCY_INCLUDES "")
 
@@ -16,15 +16,14 @@ endmacro()
 taper_find_header(hwy/highway.h libhwy-dev)
 taper_find_header(fmt/format.h libfmt-dev)
 taper_find_header(rapidjson/document.h rapidjson-dev)
-taper_find_header(minizip/unzip.h libminizip-dev)
 taper_find_header(CLI/CLI.hpp libcli11-dev)
 taper_find_header(kissfft/kissfft.hh libkissfft-dev)
 taper_find_header(boost/math/special_functions/bessel.hpp libboost-dev)
 
-find_library(TAPER_MINIZIP NAMES libminizip.a minizip)
-if(NOT TAPER_MINIZIP)
-  list(APPEND missing libminizip-dev)
-endif()
+# Clang 19 rejects a template that RapidJSON 1.1 never uses.
+set(TAPER_RAPIDJSON_OPTIONS
+    "$<$<CXX_COMPILER_ID:Clang>:-fdelayed-template-parsing;-Wno-delayed-template-parsing-in-cxx20>")
+
 find_package(ZLIB)
 if(NOT ZLIB_FOUND)
   list(APPEND missing zlib1g-dev)

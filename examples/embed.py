@@ -31,7 +31,8 @@ def export(path: Path) -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     batch = tokenizer(["An example.", "A longer second example."], padding=True, return_tensors="pt")
-    extra = {"tokenizer.json": tokenizer.backend_tokenizer.to_str()}
+    pieces = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    extra = {"tokenizer.json": tokenizer.backend_tokenizer.to_str(), "vocab.txt": "\n".join(pieces)}
     taper.export.module(
         Embedder(), batch.input_ids, batch.attention_mask, path=path, dynamic=(0, 1), extra_files=extra
     )

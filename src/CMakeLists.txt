@@ -1,5 +1,5 @@
 # The library and the command.
-foreach(layer base cpu core ops autograd graph compiler formats runtime nn)
+foreach(layer base cpu core ops autograd graph compiler formats runtime nn capi)
   file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(APPEND sources ${${layer}_sources})
 endforeach()
@@ -23,21 +23,25 @@ add_library(taper SHARED ${sources} ${generated_sources})
 add_library(taper::taper ALIAS taper)
 add_dependencies(taper taper_generate)
 taper_join(taper 4 ${ops_sources})  # Few, so that an edited operator is soon rebuilt.
-foreach(layer base core autograd graph compiler formats runtime nn)
+foreach(layer base core autograd graph compiler formats runtime nn capi)
   taper_join(taper 9 ${${layer}_sources})
 endforeach()
-set_source_files_properties(formats/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # See tools/lint.
+set_source_files_properties(formats/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
+                            "${TAPER_RAPIDJSON_OPTIONS}")
 target_compile_features(taper PUBLIC cxx_std_20)
 target_include_directories(taper PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<BUILD_INTERFACE:${TAPER_GENERATED}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(taper PRIVATE $<BUILD_INTERFACE:taper_internal> ${TAPER_MINIZIP} ZLIB::ZLIB Threads::Threads
-                      ${CMAKE_DL_LIBS})
+target_link_libraries(taper PRIVATE $<BUILD_INTERFACE:taper_internal> ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
 # nodelete: the pool's threads run this code until the process ends.
-target_link_options(taper PRIVATE -Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map
+configure_file(${PROJECT_SOURCE_DIR}/cmake/exports.map exports.map @ONLY)
+target_link_options(taper PRIVATE -Wl,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map
                     -Wl,-Bsymbolic-functions -Wl,-z,nodelete -Wl,--no-undefined)
-if(NOT SKBUILD)  # A wheel cannot hold symbolic links.
-  set_target_properties(taper PROPERTIES VERSION ${PROJECT_VERSION}
-                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+set_target_properties(taper PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+if(TAPER_SANITIZE STREQUAL address)  # The fuzzers' coverage. It leaves out the SIMD loops, which it would slow most.
+  target_compile_options(taper PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=stack-depth)
+endif()
+if(NOT SKBUILD)  # A wheel cannot hold symbolic links. The number is that of the C API's ABI.
+  set_target_properties(taper PROPERTIES SOVERSION 1)
 endif()
 
 # cpu/simd is compiled once for each instruction set.

@@ -1,15 +1,39 @@
-# The C++ tests. They run once for each instruction set that the machine has.
+# The C++ tests.
+add_library(taper_testing INTERFACE)
+target_link_libraries(taper_testing INTERFACE taper taper_internal GTest::gtest_main)
+target_compile_definitions(taper_testing INTERFACE "DIGITS_MODEL=\"${PROJECT_SOURCE_DIR}/examples/digits/digits.pt2\""
+                           "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data/\""
+                           "FUZZ_FINDINGS=\"${CMAKE_CURRENT_SOURCE_DIR}/fuzz/findings.txt\"")
+
+# Every build compiles the fuzzers, so that they keep up with the library. Only one links them.
+add_library(taper_fuzz_targets STATIC fuzz/targets.cpp fuzz/running_targets.cpp fuzz/main.cpp)
+taper_join(taper_fuzz_targets 2 fuzz/targets.cpp fuzz/running_targets.cpp)
+target_link_libraries(taper_fuzz_targets PUBLIC taper taper_internal)
+if(TAPER_SANITIZE STREQUAL address)
+  add_executable(taper_fuzz $<TARGET_OBJECTS:taper_fuzz_targets>)
+  # Clang would put the C++ library before the sanitizers' runtime, which must come first.
+  target_link_libraries(taper_fuzz PRIVATE taper -fsanitize=fuzzer -nostdlib++ stdc++)
+endif()
+
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 add_executable(taper_tests ${test_sources})
-set_target_properties(taper_tests PROPERTIES UNITY_BUILD ${TAPER_UNITY})
-target_link_libraries(taper_tests PRIVATE taper taper_internal GTest::gtest_main)
-target_compile_definitions(taper_tests PRIVATE "DIGITS_MODEL=\"${PROJECT_SOURCE_DIR}/examples/digits/digits.pt2\"")
+set_target_properties(taper_tests PROPERTIES UNITY_BUILD ${TAPER_UNITY} UNITY_BUILD_BATCH_SIZE 5)
+target_link_libraries(taper_tests PRIVATE taper_testing taper_fuzz_targets)
 
+# Those of a host run once, and the others for each instruction set that the machine has.
+add_test(NAME host COMMAND taper_tests --gtest_brief=1 --gtest_filter=Host.*)
 file(READ /proc/cpuinfo cpu_flags)
 foreach(isa ${TAPER_ISAS})
   string(REPLACE avx512 avx512bw flag ${isa})
   if(isa MATCHES "baseline|neon" OR cpu_flags MATCHES " ${flag}")
-    add_test(NAME ${isa} COMMAND taper_tests --gtest_brief=1)
-    set_tests_properties(${isa} PROPERTIES ENVIRONMENT TAPER_ISA=${isa} TIMEOUT 1800)
+    add_test(NAME ${isa} COMMAND taper_tests --gtest_brief=1 --gtest_filter=-Host.*)
+    set_tests_properties(${isa} PROPERTIES ENVIRONMENT TAPER_ISA=${isa})
   endif()
 endforeach()
+
+if(NOT TAPER_SANITIZE)
+  add_executable(failing_allocations capi/failing_allocations.cpp)
+  target_link_libraries(failing_allocations PRIVATE taper_testing)
+  add_test(NAME failing_allocations COMMAND failing_allocations --gtest_brief=1)
+  set_tests_properties(failing_allocations PROPERTIES ENVIRONMENT TAPER_NUM_THREADS=1)
+endif()

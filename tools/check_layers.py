@@ -17,17 +17,19 @@ ALLOWED = {
     "formats": {"graph", "core"},
     "runtime": {"compiler", "formats", "graph", "autograd", "core", "cpu"},
     "nn": {"runtime", "formats", "autograd", "core"},
+    "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
     "cli": {"runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
     "python": {"nn", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
 }
 # The layer of each public or generated header that is not part of `core`.
-PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h"), "base")
+PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
 PUBLIC |= {
     "taper.h": "python",  # All of them.
     "io.h": "formats",
     "program.h": "runtime",
     "flops.h": "graph",
     "library.h": "autograd",
+    "c_api.h": "capi",
 }
 PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "optim.h": "nn", "data.h": "nn"}
 

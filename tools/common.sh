@@ -2,8 +2,10 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev libminizip-dev
+BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
   zlib1g-dev libcli11-dev libkissfft-dev libboost-dev)
+TEST_PACKAGES=(libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip
+  universal-ctags)
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
@@ -40,11 +42,21 @@ use_oracle() {
 # Builds the library, the command, the Python module and the C++ tests in build/. Warnings are errors, here as in
 # CI, unless TAPER_WERROR=OFF: clang-tidy reads the same flags, and passes over some warnings without them.
 build_everything() {
-  install_packages "${BUILD_PACKAGES[@]}" libgtest-dev libopenblas0-pthread
+  install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
   use_oracle
   [[ -f build/CMakeCache.txt ]] || export CMAKE_GENERATOR=Ninja
   cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${TAPER_WERROR:-ON}" \
     -DPython_EXECUTABLE="$(command -v python)"
   cmake --build build --parallel "$(nproc)"
   export PYTHONPATH=$PWD/build/python
+}
+
+# Builds those targets, or all, in build-address/ or build-thread/.
+build_sanitized() {
+  install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}" clang-19 libclang-rt-19-dev llvm-19
+  use_oracle
+  CC=clang-19 CXX=clang++-19 cmake -S . -B "build-$1" -G Ninja -DTAPER_SANITIZE="$1" -DTAPER_PYTHON=ON \
+    -DTAPER_TESTS=ON -DTAPER_EXAMPLES=OFF -DPython_EXECUTABLE="$(command -v python)"
+  cmake --build "build-$1" --parallel "$(nproc)" --target "${2:-all}"
+  export PATH=$PATH:/usr/lib/llvm-19/bin  # For the symbolizer.
 }

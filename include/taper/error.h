@@ -9,8 +9,8 @@ namespace taper {
 
 class Error : public std::runtime_error {
  public:
-  // Python raises `index` as IndexError and `type` as TypeError.
-  enum class Kind : uint8_t { runtime, index, type };
+  // `memory`: an allocation failed or passed a limit. `cancelled`: see CancelGuard.
+  enum class Kind : uint8_t { runtime, index, type, memory, cancelled };
 
   explicit Error(const std::string& message, Kind kind = Kind::runtime)
       : std::runtime_error(message), kind_(kind) {}

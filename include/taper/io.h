@@ -40,10 +40,11 @@ class TensorDict {
   std::map<std::string, size_t, std::less<>> places_;
 };
 
-// Reads a PyTorch state dict (.pt, .pth, .bin), safetensors, .npz or .npy, told apart by content.
-// Nested names are joined by dots; a file of one bare tensor names it "tensor". The file is mapped,
-// and writes to the tensors do not reach it.
-TensorDict load_tensors(const std::string& path, bool mmap = true);
+// Reads a PyTorch state dict (.pt, .pth, .bin), safetensors, .npz, .npy or the .index.json of several shards,
+// told apart by content. Nested names are joined by dots; a file of one bare tensor names it "tensor". The
+// file is mapped, and writes to the tensors do not reach it. `verify` compares the data with its checksums,
+// and refuses a file that has none.
+TensorDict load_tensors(const std::string& path, bool mmap = true, bool verify = false);
 
 // Writes .safetensors, .pt, .npz, or .npy if there is one tensor, by the extension. The file appears
 // whole or not at all.

@@ -23,6 +23,10 @@ struct LoadOptions {
   // False reads the file into memory, so that it may be overwritten while the program lives.
   bool mmap = true;
   Device device = {};
+  // Reads every weight to compare it with its checksum.
+  bool verify = false;
+  // As for Program::set_num_threads().
+  int threads = 0;
 };
 
 // Copies of a Program are the same program. Any number of threads may call it at once; if it has
@@ -67,6 +71,10 @@ class Program {
   // Writes the .pt2 archive with the present weights and state. The file appears whole or not at all.
   void save(const std::string& path) const;
 
+  // The most threads that a call of this program, or its backward pass, uses. 0 is the process's number.
+  void set_num_threads(int count) const;
+  int get_num_threads() const;
+
   // A program that shares the weights, and has its own copy of the present state.
   Program clone() const;
   // Puts the state back as it was loaded.
@@ -82,6 +90,8 @@ class Program {
 
 // Opens a .pt2 archive from torch.export.save.
 Program load(const std::string& path, const LoadOptions& options = {});
+// The same for an archive in memory, which is copied.
+Program load_from_memory(const void* data, size_t size, const LoadOptions& options = {});
 
 namespace func {
 // Calls the program with those tensors in place of the parameters and buffers of those names.

@@ -13,7 +13,10 @@
 namespace taper {
 namespace detail {
 
-// The part of std::vector that Taper needs, for trivially copyable elements.
+[[noreturn, gnu::cold]] void fail_entry(int64_t index, int64_t size);
+
+// The part of std::vector that Taper needs, for trivially copyable elements. Its lengths come from files, so
+// an index past the end is an Error.
 template <class T>
 class SmallVector {
  public:
@@ -77,22 +80,22 @@ class SmallVector {
   T* end() { return data() + size_; }
   const T* begin() const { return data(); }
   const T* end() const { return data() + size_; }
-  T& operator[](int64_t i) { return data()[i]; }
-  const T& operator[](int64_t i) const { return data()[i]; }
-  T& back() { return data()[size_ - 1]; }
-  const T& back() const { return data()[size_ - 1]; }
+  T& operator[](int64_t i) { return data()[within(i, size_)]; }
+  const T& operator[](int64_t i) const { return data()[within(i, size_)]; }
+  T& back() { return (*this)[size_ - 1]; }
+  const T& back() const { return (*this)[size_ - 1]; }
 
   void push_back(T item) {
     if (size_ == capacity_) grow();
     data()[size_++] = item;
   }
-  void pop_back() { --size_; }
+  void pop_back() { size_ = static_cast<int32_t>(within(size_ - 1, size_)); }
   void insert(int64_t index, T item) {
     push_back(item);
-    std::rotate(begin() + index, end() - 1, end());
+    std::rotate(&(*this)[index], end() - 1, end());
   }
   void erase(int64_t index) {
-    std::copy(begin() + index + 1, end(), begin() + index);
+    std::shift_left(&(*this)[index], end(), 1);
     --size_;
   }
   template <class Iterator>
@@ -100,12 +103,14 @@ class SmallVector {
     for (; first != last; ++first) push_back(*first);
   }
   // Elements [first, last).
-  SmallVector slice(int64_t first, int64_t last) const { return {begin() + first, begin() + last}; }
+  SmallVector slice(int64_t first, int64_t last) const {
+    return {begin() + within(first, within(last, size_ + 1) + 1), begin() + last};
+  }
 
   friend bool operator==(const SmallVector& a, const SmallVector& b) {
     if (a.size_ != b.size_) return false;
     for (int64_t i = 0; i < a.size_; ++i) {
-      if (a[i] != b[i]) return false;
+      if (a.data()[i] != b.data()[i]) return false;
     }
     return true;
   }
@@ -117,6 +122,12 @@ class SmallVector {
 
  private:
   static constexpr int32_t kInline = 6;
+
+  int64_t within(int64_t index, int64_t end) const {
+    if (static_cast<uint64_t>(index) >= static_cast<uint64_t>(end)) [[unlikely]]
+      fail_entry(index, size_);
+    return index;
+  }
 
   [[gnu::noinline]] void grow() {
     T* bigger = new T[2 * static_cast<size_t>(capacity_)];

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <taper/autograd.h>
+#include <taper/cancel.h>
 #include <taper/compile.h>
 #include <taper/data.h>
 #include <taper/flops.h>
 #include <taper/indexing.h>
 #include <taper/io.h>
 #include <taper/library.h>
+#include <taper/limits.h>
 #include <taper/nn.h>
 #include <taper/ops.h>
 #include <taper/optim.h>

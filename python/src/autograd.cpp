@@ -60,7 +60,6 @@ std::string python_stack() {
 }  // namespace
 
 void bind_autograd(nb::module_& module) {
-  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
   describe_caller = python_stack;
   nb::class_<HookHandle>(module, "HookHandle").def("remove", &HookHandle::remove);
   nb::class_<Edge>(module, "Node", "A step of the backward pass.")
@@ -85,16 +84,17 @@ void bind_autograd(nb::module_& module) {
   module.def("_set_grad_enabled", set_grad_enabled);
   module.def("is_anomaly_enabled", autograd::is_anomaly_enabled);
   module.def("_set_anomaly_enabled", autograd::set_detect_anomaly);
-  module.def(
-      "_differentiate",
-      [](const TensorList& outputs, const TensorList& inputs, const TensorList& seeds, bool retain_graph,
-         bool create_graph, bool allow_unused, bool accumulates) {
-        const autograd::Options options{seeds, retain_graph, create_graph, allow_unused};
-        if (!accumulates) return autograd::grad(outputs, inputs, options);
-        autograd::backward(outputs, options, inputs);
-        return TensorList();
-      },
-      unlocked);
+  module.def("_differentiate",
+             [](const TensorList& outputs, const TensorList& inputs, const TensorList& seeds,
+                bool retain_graph, bool create_graph, bool allow_unused, bool accumulates) {
+               const autograd::Options options{seeds, retain_graph, create_graph, allow_unused};
+               TensorList grads;
+               interruptibly([&] {
+                 accumulates ? autograd::backward(outputs, options, inputs)
+                             : void(grads = autograd::grad(outputs, inputs, options));
+               });
+               return grads;
+             });
   module.def("_apply_function", apply_function);
   module.def("_checkpoint", [](nb::handle function, const TensorList& inputs) {
     checkpoint(from_python(function), inputs);

@@ -15,6 +15,7 @@ void bind_tensor(nb::module_& module);
 void bind_operators(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_files(nb::module_& module);
+void bind_interrupts(nb::module_& module);
 void bind_autograd(nb::module_& module);
 void bind_library(nb::module_& module);
 void bind_layers(nb::module_& module);
@@ -78,12 +79,24 @@ PyObject* guarded(Body body) noexcept {
   }
 }
 
+// Runs `body` without the GIL, and stops it on Ctrl-C or when cancel_when() says so.
+void interruptibly(FunctionRef<void()> body);
+
 // Lets other Python threads run during work that is large enough to repay it.
 template <class Body>
 auto maybe_unlocked(bool large, const Body& body) {
   std::optional<nb::gil_scoped_release> unlocked;
   if (large) unlocked.emplace();
   return body();
+}
+
+// The same for work that may be left half done.
+template <class Body>
+auto maybe_interruptibly(bool large, const Body& body) {
+  if (!large) return body();
+  decltype(body()) result;
+  interruptibly([&] { result = body(); });
+  return result;
 }
 
 }  // namespace taper::python

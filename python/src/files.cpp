@@ -4,12 +4,13 @@
 
 #include "bindings.h"
 #include "formats/pickle.h"
+#include "runtime/instance.h"
 
 namespace taper::python {
 namespace {
 
 Stored to_stored(nb::handle object, int depth) {
-  check(depth <= kMaxStoredDepth, "the object is nested more than {} deep, or holds itself", kMaxStoredDepth);
+  check_limit(Limit::nesting, depth, "the object is nested more than {} deep, or holds itself");
   const bool is_tuple = PyTuple_Check(object.ptr());
   Stored stored;
   if (PyDict_Check(object.ptr())) {
@@ -57,21 +58,47 @@ void save(nb::handle object, nb::handle path) {
   });
 }
 
+// What is left of a file object.
+Bytes read_stream(nb::handle file) {
+  const nb::object data = file.attr("read")();
+  if (!PyBytes_Check(data.ptr())) fail_type("it gives {}, not bytes. Open it with 'rb'", class_of(data));
+  const Bytes bytes = Bytes::allocate(PyBytes_GET_SIZE(data.ptr()));
+  check(bytes.size > 0, "nothing is left to read. Call seek(0) first");
+  std::memcpy(bytes.data, PyBytes_AS_STRING(data.ptr()), bytes.size);
+  return bytes;
+}
+
+Stored read_stored(const Bytes& bytes, bool verify) {
+  if (!verify) return read_torch_file(bytes).root;
+  check_has_checksums(is_zip(bytes));
+  ZipReader zip(bytes, true);
+  Stored root = read_torch_archive(zip).root;
+  check_has_checksums(!zip.lacks_checksums());
+  return root;
+}
+
 nb::object load_any(nb::handle path, const std::optional<std::string>& model, bool optimize,
                     const std::optional<std::string>& precision, const std::string& device, bool mmap,
-                    const std::optional<std::string>& map_location, std::optional<bool> weights_only) {
+                    bool verify, int threads, const std::optional<std::string>& map_location,
+                    std::optional<bool> weights_only) {
   const Eagerly eagerly;
-  const std::string file = path_of(path);
+  const bool is_stream = nb::hasattr(path, "read");
+  const std::string file = is_stream ? "the file object" : path_of(path);
   check(!Device(map_location.value_or("cpu")).is_meta(), "tensors cannot be loaded onto the meta device");
-  if (map_location || weights_only || about(file, [&] { return is_checkpoint(read_file(file, true)); }))
-    return from_stored(about(file, [&] { return read_torch_file(read_file(file, mmap)).root; }));
+  const Bytes bytes = about(file, [&] {
+    return is_stream ? read_stream(path) : maybe_unlocked(true, [&] { return read_file(file, mmap); });
+  });
+  if (map_location || weights_only || about(file, [&] { return is_checkpoint(bytes); }))
+    return from_stored(about(file, [&] { return read_stored(bytes, verify); }));
   check(precision.value_or("float32") == "float32",
         "precision '{}' is not supported: a program runs in the types that it was exported with",
         precision.value_or(""));
-  Program program =
-      maybe_unlocked(true, [&] { return load(file, {model.value_or(""), optimize, mmap, Device(device)}); });
-  for (const std::string& warning : program.warnings()) warn(file + ": " + warning);
-  return nb::cast(std::move(program));
+  std::optional<Program> program;
+  interruptibly([&] {
+    program = load_bytes(bytes, file, {model.value_or(""), optimize, mmap, Device(device), verify, threads});
+  });
+  for (const std::string& warning : program->warnings()) warn(file + ": " + warning);
+  return nb::cast(std::move(*program));
 }
 
 }  // namespace
@@ -85,15 +112,19 @@ std::string path_of(nb::handle path) {
 void bind_files(nb::module_& module) {
   using namespace nb::literals;
   module.def("load", load_any, "path"_a, nb::kw_only(), "model"_a = nb::none(), "optimize"_a = true,
-             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = true, "map_location"_a = nb::none(),
-             "weights_only"_a = nb::none(),
+             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = true, "verify"_a = false,
+             "threads"_a = 0, "map_location"_a = nb::none(), "weights_only"_a = nb::none(),
              "Opens a .pt2 archive from torch.export.save, or what save() wrote. With `weights_only` or "
              "`map_location`, it opens what torch.save wrote.");
   module.def("save", save, "obj"_a.none(), "f"_a,
              "Writes tensors, numbers and strings, in dicts, lists and tuples, as torch.save does.");
   module.def(
-      "load_tensors", [](nb::handle path, bool mmap) { return as_dict(load_tensors(path_of(path), mmap)); },
-      "path"_a, nb::kw_only(), "mmap"_a = true, "Reads a PyTorch state dict, .safetensors, .npz or .npy.");
+      "load_tensors",
+      [](nb::handle path, bool mmap, bool verify) {
+        return as_dict(load_tensors(path_of(path), mmap, verify));
+      },
+      "path"_a, nb::kw_only(), "mmap"_a = true, "verify"_a = false,
+      "Reads a PyTorch state dict, .safetensors, .npz, .npy, or the index of shards.");
   module.def(
       "save_tensors",
       [](nb::handle tensors, nb::handle path) { save_tensors(from_mapping(tensors), path_of(path)); },

@@ -79,7 +79,7 @@ ModuleState read_layer(nb::handle module, int depth) {
 nb::object run_layer(nb::handle module, const nb::tuple& args, const nb::dict& kwargs) {
   ModuleState state = read_layer(module, 2);
   const std::vector<Argument> arguments = arguments_of(args, kwargs);
-  const Values results = maybe_unlocked(true, [&] { return state.run(arguments); });
+  const Values results = maybe_interruptibly(true, [&] { return state.run(arguments); });
   if (results.size() == 2 && results[1].is<TensorList>())  // An LSTM's state.
     return nb::make_tuple(to_python(results[0]), nb::tuple(to_python(results[1])));
   return to_python(results);

@@ -6,13 +6,30 @@
 namespace taper::python {
 namespace {
 
-PyObject* error_type = nullptr;  // taper.Error, which lives as long as the interpreter.
+std::array<PyObject*, 5> error_types{};  // By kind. They live as long as the interpreter.
 
 void set_error(const Error& error) {
-  PyObject* type = error.kind() == Error::Kind::index  ? PyExc_IndexError
-                   : error.kind() == Error::Kind::type ? PyExc_TypeError
-                                                       : error_type;
-  PyErr_SetObject(type, to_str(error.what()).ptr());
+  PyErr_SetObject(error_types[static_cast<size_t>(error.kind())], to_str(error.what()).ptr());
+}
+
+void bind_errors(nb::module_& module) {
+  const auto add = [&](const char* name, const char* doc, nb::handle bases) {
+    PyObject* type = PyErr_NewExceptionWithDoc(format("taper.{}", name).c_str(), doc, bases.ptr(), nullptr);
+    module.attr(name) = nb::handle(type);
+    return type;
+  };
+  const nb::handle error = add("Error", "Input that Taper refuses.", PyExc_RuntimeError);
+  error_types = {error.ptr(), PyExc_IndexError, PyExc_TypeError,
+                 add("OutOfMemoryError", "An allocation failed, or passed a limit.",
+                     nb::make_tuple(error, nb::handle(PyExc_MemoryError))),
+                 add("CancelledError", "cancel_when() stopped the work.", error)};
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (...) {
+      set_error(caught_error());
+    }
+  });
 }
 
 template <class T>
@@ -35,9 +52,9 @@ void set_python_error() noexcept {
   } catch (const Error& error) {
     set_error(error);
   } catch (const std::bad_alloc&) {
-    PyErr_NoMemory();
+    set_error(caught_error());
   } catch (const std::exception& error) {
-    PyErr_SetString(error_type, error.what());
+    PyErr_SetString(error_types[0], error.what());
   }
 }
 
@@ -47,16 +64,7 @@ NB_MODULE(_C, module) {
   using namespace taper;
   using namespace taper::python;
   nb::set_leak_warnings(false);  // Tensors in a program's globals are alive at exit, and that is no fault.
-  error_type =
-      PyErr_NewExceptionWithDoc("taper.Error", "Input that Taper refuses.", PyExc_RuntimeError, nullptr);
-  module.attr("Error") = nb::handle(error_type);
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const Error& error) {
-      set_error(error);
-    }
-  });
+  bind_errors(module);
 
   std::vector<std::string> dtypes(kDTypeCount);
   for (int i = 0; i < kDTypeCount; ++i) dtypes[i] = to_string(static_cast<DType>(i));
@@ -91,8 +99,14 @@ NB_MODULE(_C, module) {
       nb::arg("new_state"));
   module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::arg("count"));
+  module.def(
+      "get_limit", [](const std::string& name) { return get_limit(find_limit(name)); }, nb::arg("name"));
+  module.def(
+      "set_limit", [](const std::string& name, int64_t value) { set_limit(find_limit(name), value); },
+      nb::arg("name"), nb::arg("value"));
   module.attr("__version__") = version();
 
+  bind_interrupts(module);
   bind_tensor(module);
   bind_operators(module);
   bind_program(module);

@@ -114,8 +114,11 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
     Values bound;
     Values results;
     const Op& op = resolve({callable.first, callable.count}, arguments, bound);
-    maybe_unlocked(elements > Context::kGrain && !op.has(Tag::changes_shape),
-                   [&] { call(op, bound, results); });
+    const auto run = [&] { call(op, bound, results); };
+    const bool is_large = elements > Context::kGrain && !op.has(Tag::changes_shape);
+    // A write that has begun is finished.
+    is_large&& std::ranges::none_of(op.parameters, &Parameter::written) ? interruptibly(run)
+                                                                        : maybe_unlocked(is_large, run);
     if (requires_grad) results.at(0).get<Tensor>().requires_grad_();
     if (results.size() < 2 || op.schema.ends_with("Tensor)") || op.schema.ends_with("))"))
       return to_python(results);

@@ -99,7 +99,8 @@ nb::object call_program(Instance& instance, const nb::tuple& args, const nb::dic
                         const TensorList& substitutes) {
   const Signature& signature = instance.model().signature;
   Values leaves = about(instance.path(), [&] { return Flattener(signature).flatten(args, kwargs); });
-  const Values results = maybe_unlocked(true, [&] { return instance.run(std::move(leaves), substitutes); });
+  Values results;
+  interruptibly([&] { results = instance.run(std::move(leaves), substitutes); });
   const Value* next = results.data();
   return unflatten(signature.results, next);
 }
@@ -192,6 +193,9 @@ void bind_program(nb::module_& module) {
             p.load_state_dict(from_mapping(state), strict);
           },
           "state_dict"_a, "strict"_a = true)
+      .def("get_num_threads", &Program::get_num_threads)
+      .def("set_num_threads", &Program::set_num_threads, "count"_a,
+           "The most threads that a call uses. 0 is the process's number.")
       .def("clone", &Program::clone, unlocked,
            "A program that shares the weights, and has its own copy of the state.")
       .def("reset", &Program::reset, unlocked, "Puts the state back as it was loaded.");

@@ -52,8 +52,8 @@ PyObject* binary(PyObject* left, PyObject* right) {
     const Term a = operand(left);
     const Term b = operand(right);
     if (!a.tensor.defined() || !b.tensor.defined()) return nb::not_implemented();
-    return to_python(maybe_unlocked(a.tensor.numel() + b.tensor.numel() > Context::kGrain,
-                                    [&] { return kFunction(a, b); }));
+    return to_python(maybe_interruptibly(a.tensor.numel() + b.tensor.numel() > Context::kGrain,
+                                         [&] { return kFunction(a, b); }));
   });
 }
 

@@ -11,14 +11,17 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from . import _support, _tensor
 from . import autograd as autograd
 from . import ops as ops
+from ._C import CancelledError as CancelledError
 from ._C import Error as Error
 from ._C import Generator as Generator
+from ._C import OutOfMemoryError as OutOfMemoryError
 from ._C import Program as Program
 from ._C import Tensor as Tensor
 from ._C import __version__ as __version__
 from ._C import dtype as dtype
 from ._C import from_dlpack as from_dlpack
 from ._C import from_numpy as from_numpy
+from ._C import get_limit as get_limit
 from ._C import get_num_threads as get_num_threads
 from ._C import get_rng_state as get_rng_state
 from ._C import is_grad_enabled as is_grad_enabled
@@ -29,10 +32,12 @@ from ._C import manual_seed as manual_seed
 from ._C import memory_format as memory_format
 from ._C import save as save
 from ._C import save_tensors as save_tensors
+from ._C import set_limit as set_limit
 from ._C import set_num_threads as set_num_threads
 from ._C import set_rng_state as set_rng_state
 from ._limits import finfo as finfo
 from ._limits import iinfo as iinfo
+from ._support import cancel_when as cancel_when
 from ._support import device as device
 from ._tensor import FloatTensor as FloatTensor
 from ._tensor import LongTensor as LongTensor

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import importlib
 import os
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import _C
@@ -63,6 +65,33 @@ class device(str):
     @property
     def type(self) -> str:
         return str(self).partition(":")[0]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.cancel_tests: list[Callable[[], object]] = []
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def cancel_when(should_stop: Callable[[], object]) -> Iterator[None]:
+    """In the block, this thread's loads, calls of programs, backward passes and large operators raise
+    CancelledError soon after `should_stop()` is true. It is asked at the start of each and every 10 ms, and
+    must not use Taper."""
+    tests = _thread.cancel_tests
+    tests.append(should_stop)
+    _C._set_has_cancel_tests(True)
+    try:
+        yield
+    finally:
+        tests.remove(should_stop)
+        _C._set_has_cancel_tests(bool(_thread.cancel_tests))
+
+
+def is_cancelled() -> bool:
+    return any(test() for test in _thread.cancel_tests)
 
 
 def tensors_in(tree: Any) -> list[_C.Tensor]:

@@ -3,8 +3,7 @@
 #include <taper/library.h>
 #include <taper/ops.h>
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "core/bind.h"
 #include "core/schema.h"
 
@@ -15,7 +14,7 @@ using library::Arguments;
 using library::Definition;
 
 // Guards which operators exist, and the definition of each.
-constinit std::mutex definitions_mutex;
+constinit Mutex definitions_mutex;
 
 struct CustomOp : Op {
   std::unique_ptr<Schema> parsed;

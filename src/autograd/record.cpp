@@ -146,7 +146,7 @@ void record(const Op& op, std::span<const Value> arguments, Values& results) {
   }
   const Tensor& source = arguments[0].is<Tensor>() ? arguments[0].get<Tensor>() : Tensor();
   const bool may_alias = op.parameters[0].aliased || op.has(Tag::may_alias);
-  if (may_alias && is_same(made[0], source)) return;
+  if (made.empty() || (may_alias && is_same(made[0], source))) return;
   for (const Tensor& t : made) {
     const bool has_gradient = t.defined() && !is_integral(t.dtype());
     step->outputs.push_back(has_gradient ? outline(t) : Tensor());

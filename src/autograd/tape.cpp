@@ -65,16 +65,10 @@ TensorList Leaf::apply(TensorList grads, const std::vector<bool>& /*needs*/,
 }
 
 void dispose(Backward* node) noexcept {
-  static constinit thread_local std::vector<Backward*>* waiting = nullptr;
-  if (waiting) return waiting->push_back(node);
-  std::vector<Backward*> queue;
-  const Scoped active(waiting, &queue);
-  delete node;
-  while (!queue.empty()) {
-    node = queue.back();
-    queue.pop_back();
-    delete node;
-  }
+  static constinit thread_local Backward** waiting = nullptr;
+  if (waiting) return void(node->next_to_dispose = std::exchange(*waiting, node));
+  const Scoped active(waiting, &node);
+  while (node) delete std::exchange(node, node->next_to_dispose);
 }
 
 Variable& variable_of(const Tensor& t) {

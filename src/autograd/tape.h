@@ -1,8 +1,7 @@
 // The tape: each tracked tensor points to the step that made it, and each step to those of its inputs.
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "core/op.h"
 
 namespace taper::detail {
@@ -48,6 +47,7 @@ class Backward {
   std::vector<std::shared_ptr<Hook>> hooks;
   std::vector<std::pair<size_t, std::weak_ptr<Leaf>>> retained;  // Outputs that keep their gradient.
   std::string origin;  // Where in the user's code it was made, under anomaly detection.
+  Backward* next_to_dispose = nullptr;
 };
 
 // Where a gradient is added up.
@@ -58,7 +58,7 @@ class Leaf : public Backward {
   std::string name() const override { return "AccumulateGrad"; }
   bool is_leaf() const override { return true; }
 
-  std::mutex mutex;
+  Mutex mutex;
   Tensor grad;
 };
 

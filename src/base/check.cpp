@@ -21,6 +21,22 @@ void raise(Error::Kind kind, const char* pattern, std::initializer_list<Piece> p
   throw Error(format_pieces(pattern, pieces), kind);
 }
 
+Error caught_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return Error("out of memory", Error::Kind::memory);
+  } catch (const std::length_error&) {
+    return Error("out of memory: a list is too long", Error::Kind::memory);
+  }
+}
+
+void fail_entry(int64_t index, int64_t size) {
+  raise(Error::Kind::index, "a shape or list of length {} has no entry {}", {size, index});
+}
+
 std::string to_string(const Shape& shape) { return "[" + join(shape) + "]"; }
 
 }  // namespace taper::detail

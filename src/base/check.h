@@ -69,14 +69,23 @@ void check_index(bool ok, const char* pattern, const A&... values) {
     raise(Error::Kind::index, pattern, {values...});
 }
 
+// In a handler: the exception as an Error, if it is one or means that memory ran out. Any other is rethrown.
+Error caught_error();
+
 // Runs `body`, and puts "subject: " before the message of any Error that leaves it.
 template <class Body>
 decltype(auto) about(std::string_view subject, Body&& body) {
   try {
     return body();
-  } catch (const Error& error) {
+  } catch (const std::exception&) {
+    const Error error = caught_error();
     raise(error.kind(), "{}: {}", {subject, error.what()});
   }
+}
+
+// For a handler that takes an Error to mean that the input is wrong, which these two kinds do not.
+inline void rethrow_if_interrupted(const Error& error) {
+  if (error.kind() == Error::Kind::memory || error.kind() == Error::Kind::cancelled) throw;
 }
 
 template <class Range>

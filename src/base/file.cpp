@@ -20,6 +20,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "the file formats are read as little-endian");
 
 void check_system(bool ok, const char* action) {
+  if (!ok && errno == ENOMEM) throw std::bad_alloc();
   if (!ok) fail("cannot {} the file: {}", action, std::generic_category().message(errno));
 }
 
@@ -49,7 +50,8 @@ Bytes read_file(const std::string& path, bool map) {
   const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};  // A FIFO must not block.
   struct stat status{};
   check_system(file.fd >= 0 && fstat(file.fd, &status) == 0, "open");
-  check(!S_ISDIR(status.st_mode), "this is a folder, not a file");
+  check(!S_ISDIR(status.st_mode),
+        "this is a folder, not a file. Name a file in it, or if it is an unpacked archive, zip it again");
   check(S_ISREG(status.st_mode), "this is a pipe or a device, not a regular file");
   const int64_t size = status.st_size;
   check(size > 0, "the file is empty");

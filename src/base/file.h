@@ -49,7 +49,6 @@ class AtomicFile {
   ~AtomicFile();
 
   void write(std::string_view bytes);
-  std::FILE* stream() const { return stream_; }
   const std::string& path() const { return path_; }
   // What has been written so far.
   Bytes written() const;

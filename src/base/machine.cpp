@@ -1,12 +1,14 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/sysinfo.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <fstream>
+#include <limits>
 #include <thread>
 
 #include "base/numbers.h"
@@ -57,10 +59,35 @@ int64_t l2_cache_bytes() {
   return bytes;
 }
 
-int cgroup_cpu_limit(const std::string& root, std::string group) {
-  int limit = 0;
-  for (;;) {
-    const std::string folder = root + group;
+namespace {
+
+constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
+
+// The lowest of what `read` finds in `group` and its ancestors. It gives 0 or less where there is no limit.
+int64_t tightest(const std::string& root, std::string group, int64_t (*read)(const std::string& folder)) {
+  for (int64_t limit = kNoLimit;; group.resize(group.rfind('/'))) {
+    if (const int64_t own = read(root + group); own > 0) limit = std::min(limit, own);
+    if (group.find('/') == std::string::npos) return limit;
+  }
+}
+
+// The same for this process, in the unified tree and in the controller's own.
+int64_t own_cgroup_limit(const std::string& controller,
+                         int64_t (*find)(const std::string&, const std::string&)) {
+  int64_t limit = kNoLimit;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string id, names, group;
+       std::getline(groups, id, ':') && std::getline(groups, names, ':') && std::getline(groups, group);) {
+    if (names.empty() || ("," + names + ",").find("," + controller + ",") != std::string::npos)
+      limit = std::min(limit, find("/sys/fs/cgroup" + (names.empty() ? "" : "/" + controller), group));
+  }
+  return limit;
+}
+
+}  // namespace
+
+int64_t cgroup_cpu_limit(const std::string& root, const std::string& group) {
+  return tightest(root, group, [](const std::string& folder) {
     int64_t quota = 0;
     int64_t period = 0;
     if (std::ifstream unified(folder + "/cpu.max"); unified) {
@@ -69,31 +96,30 @@ int cgroup_cpu_limit(const std::string& root, std::string group) {
       std::ifstream(folder + "/cpu.cfs_quota_us") >> quota;
       std::ifstream(folder + "/cpu.cfs_period_us") >> period;
     }
-    if (quota > 0 && period > 0) {
-      const auto cpus = static_cast<int>(std::min<int64_t>(ceil_div(quota, period), CPU_SETSIZE));
-      limit = limit == 0 ? cpus : std::min(limit, cpus);
-    }
-    const size_t slash = group.rfind('/');
-    if (slash == std::string::npos) return limit;
-    group.resize(slash);
-  }
+    return period > 0 ? ceil_div(quota, period) : 0;
+  });
+}
+
+int64_t cgroup_memory_limit(const std::string& root, const std::string& group) {
+  return tightest(root, group, [](const std::string& folder) {
+    int64_t bytes = 0;
+    for (const char* name : {"/memory.max", "/memory.limit_in_bytes"}) std::ifstream(folder + name) >> bytes;
+    return bytes;
+  });
 }
 
 int usable_cpus() {
   cpu_set_t mask;
-  int cpus = sched_getaffinity(0, sizeof mask, &mask) == 0
-                 ? CPU_COUNT(&mask)
-                 : static_cast<int>(std::thread::hardware_concurrency());
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {  // id:controllers:path
-    const bool unified = line.starts_with("0::");
-    if (!unified && line.find(":cpu,") == std::string::npos && line.find("cpu:") == std::string::npos)
-      continue;
-    const std::string group = line.substr(line.find(':', line.find(':') + 1) + 1);
-    const int limit = cgroup_cpu_limit(unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/cpu", group);
-    if (limit > 0) cpus = std::min(cpus, limit);
-  }
-  return std::max(cpus, 1);
+  const int64_t cpus =
+      sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : std::thread::hardware_concurrency();
+  return static_cast<int>(std::max<int64_t>(std::min(cpus, own_cgroup_limit("cpu", cgroup_cpu_limit)), 1));
+}
+
+int64_t usable_memory() {
+  struct sysinfo host{};
+  const int64_t bytes =
+      sysinfo(&host) == 0 ? static_cast<int64_t>((host.totalram + host.totalswap) * host.mem_unit) : kNoLimit;
+  return std::min(bytes, own_cgroup_limit("memory", cgroup_memory_limit));
 }
 
 }  // namespace taper::detail

@@ -1,4 +1,4 @@
-// What this machine offers: instruction sets, cache and processors.
+// What this machine offers: instruction sets, cache, processors and memory.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,11 @@ int64_t l2_cache_bytes();
 
 // The CPUs that the affinity mask and the cgroup quota leave to this process.
 int usable_cpus();
-// The quota, in whole CPUs, of `group` and its ancestors in a cgroup tree; 0 where there is none.
-int cgroup_cpu_limit(const std::string& root, std::string group);
+// Memory and swap, or the cgroup's limit if that is less.
+int64_t usable_memory();
+// The tightest limit of `group` and its ancestors in a cgroup tree, in whole CPUs and in bytes. Where there
+// is none, the highest integer.
+int64_t cgroup_cpu_limit(const std::string& root, const std::string& group);
+int64_t cgroup_memory_limit(const std::string& root, const std::string& group);
 
 }  // namespace taper::detail

@@ -10,6 +10,13 @@
 
 namespace taper::detail {
 
+// The address sanitizer must see where each block ends, so under it none is rounded up or held inline.
+#ifdef TAPER_EXACT_BLOCKS
+inline constexpr bool kExactBlocks = true;
+#else
+inline constexpr bool kExactBlocks = false;
+#endif
+
 // Owns uninitialized memory, aligned to a cache line.
 class Buffer {
  public:
@@ -44,7 +51,7 @@ template <class T>
 class Scratch {
  public:
   explicit Scratch(int64_t count) {
-    if (count < 0 || count > kSmall / int64_t{sizeof(T)})
+    if (count < 0 || count > (kExactBlocks ? 0 : kSmall) / int64_t{sizeof(T)})
       buffer_ = take_scratch(checked_mul(count, sizeof(T)));
     data_ = reinterpret_cast<T*>(buffer_.data() ? buffer_.data() : small_);
   }
@@ -76,7 +83,12 @@ class CacheAllowance {
   int64_t bytes_, blocks_;
 };
 
+// In all buffers, the kept ones included.
+int64_t held_memory();
 // Returns the kept blocks to the system.
 void release_cached_memory();
+// Held across fork().
+void lock_memory_cache();
+void unlock_memory_cache();
 
 }  // namespace taper::detail

@@ -1,35 +1,50 @@
-// The process's one pool of workers, which spin briefly after a job and then sleep.
+// The process's workers. A caller borrows idle ones for one job, after which they spin briefly and then
+// sleep.
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <cfenv>
 #include <charconv>
 #include <chrono>
-#include <condition_variable>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
-#include <mutex>
-#include <system_error>
+#include <memory>
 #include <thread>
 #include <utility>
-#include <vector>
 
+#include "base/cancel.h"
 #include "base/check.h"
 #include "base/context.h"
 #include "base/machine.h"
 #include "base/memory.h"
+#include "base/mutex.h"
 
 namespace taper::detail {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+using Clock = std::chrono::steady_clock;
+using Part = FunctionRef<void(int part, int parts)>;
+
 // A piece that may change threads is some 20 microseconds of work at least.
 constexpr int64_t kGrainsInPiece = 8;
 constexpr int64_t kPiecesInPart = 12;
+// Some 20 milliseconds, after which work that can be cancelled asks.
+constexpr int64_t kLongestPiece = Context::kGrain << 13;
 // Long enough to bridge the serial steps between two kernels of a model.
 constexpr auto kSpinTime = std::chrono::microseconds(400);
+// A caller that has just finished is likely to be back, so its core stays its own for this long.
+constexpr auto kCallerPause = std::chrono::milliseconds(5);
+
+constinit std::atomic<int> chosen_threads{0}, found_threads{0};  // 0 until set, and until first needed.
+constinit std::atomic<int> callers{0};                           // Threads that are in a Turn.
+constinit std::atomic<int> recent_callers{0};                    // Their number before the last one left,
+constinit std::atomic<Clock::rep> recent_until{0};               // for as long as that counts.
+constinit thread_local int own_threads = 0;
+constinit thread_local bool is_caller = false, is_in_job = false;
 
 void relax() {
 #ifdef __x86_64__
@@ -39,109 +54,118 @@ void relax() {
 #endif
 }
 
-class Pool {
+// The callers that share the cores.
+int crowd() {
+  const int now = std::max(callers.load(std::memory_order_relaxed), 1);
+  const int recent = recent_callers.load(std::memory_order_relaxed);
+  if (recent <= now) return now;
+  if (Clock::now().time_since_epoch().count() < recent_until.load(std::memory_order_relaxed)) return recent;
+  recent_callers.store(0, std::memory_order_relaxed);
+  return now;
+}
+
+class Worker {
  public:
-  // Runs body(0) to body(parts - 1), or nothing if another caller has the pool.
-  bool try_run(int threads, int parts, FunctionRef<void(int)> body) {
-    if (busy_.exchange(true, std::memory_order_acquire)) return false;
-    if (threads != threads_) restart(threads);
-    body_ = &body;
-    unfinished_.store(parts, std::memory_order_relaxed);
-    unclaimed_.store(parts - 1);
-    if (sleepers_.load() > 0) wake();
-    run_part(0);
-    while (claim_and_run()) {
-    }
-    for (int spins = 0; unfinished_.load(std::memory_order_acquire) != 0; spins = std::min(spins + 1, 4096)) {
+  // A worker that cannot start only makes jobs slower.
+  bool borrow() {
+    if (is_borrowed_.load(std::memory_order_relaxed) ||
+        is_borrowed_.exchange(true, std::memory_order_acquire))
+      return false;
+    if (!is_started_) is_started_ = start();
+    return is_started_ || (give_back(), false);
+  }
+  void give_back() { is_borrowed_.store(false, std::memory_order_release); }
+
+  // It stops spinning once there are more than `room` callers, who need its core.
+  void offer(const Part& body, int part, int parts, int room) {
+    body_ = &body, part_ = part, parts_ = parts, room_ = room;
+    if (state_.exchange(offered, std::memory_order_acq_rel) == asleep) futex_wake(state_);
+  }
+
+  // Runs the part here if the worker has not yet begun it.
+  void help() {
+    uint32_t expected = offered;
+    if (state_.load(std::memory_order_relaxed) == offered && state_.compare_exchange_strong(expected, idle))
+      run();
+  }
+
+  void finish() {
+    for (int spins = 0; state_.load(std::memory_order_acquire) == running; spins = std::min(spins + 1, 4096))
       spins < 4096 ? relax() : std::this_thread::yield();
-    }
-    const std::exception_ptr error = std::exchange(error_, nullptr);
-    busy_.store(false, std::memory_order_release);
-    if (error) std::rethrow_exception(error);
-    return true;
   }
 
  private:
-  void wake() {
-    const std::lock_guard lock(mutex_);
-    wakeup_.notify_all();
-  }
+  enum State : uint8_t { idle, asleep, offered, running };
 
-  // The caller takes every part that no worker claims, so a worker that cannot start is only slower.
-  void restart(int threads) {
-    stop_.store(true);
-    wake();
-    for (std::thread& worker : workers_) worker.join();
-    workers_.clear();
-    stop_.store(false);
-    threads_ = threads;
+  bool start() {
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);  // Signals are for the host's own threads.
-    try {
-      for (int i = 1; i < threads; ++i) workers_.emplace_back([this] { work(); });
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
-    }
+    pthread_t thread{};
+    const auto main = [](void* self) -> void* { static_cast<Worker*>(self)->work(); };
+    const bool started = pthread_create(&thread, nullptr, main, this) == 0;
+    if (started) pthread_setname_np(thread, "taper"), pthread_detach(thread);
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return started;
   }
 
-  void run_part(int part) {
-    try {
-      (*body_)(part);
-    } catch (...) {
-      const std::lock_guard lock(mutex_);
-      if (!error_) error_ = std::current_exception();
-    }
-    unfinished_.fetch_sub(1, std::memory_order_release);
-  }
+  void run() { (*body_)(part_, parts_); }
 
-  // The job is read only after a claim, and its owner waits for every claim, so it is never stale.
-  bool claim_and_run() {
-    int part = unclaimed_.load(std::memory_order_relaxed);
-    while (part > 0) {
-      if (!unclaimed_.compare_exchange_weak(part, part - 1, std::memory_order_acquire)) continue;
-      run_part(part);
-      return true;
-    }
-    return false;
-  }
-
-  void work() {
-    using Clock = std::chrono::steady_clock;
-    const auto wanted = [this] { return unclaimed_.load() > 0 || stop_.load(); };
-    while (!stop_.load()) {
-      if (claim_and_run()) continue;
+  [[noreturn]] void work() {
+    std::fesetenv(FE_DFL_ENV);
+    is_in_job = true;
+    for (int room = kMaxThreads;;) {
       const auto deadline = Clock::now() + kSpinTime;
-      for (int spins = 1; !wanted() && (spins % 64 != 0 || Clock::now() < deadline); ++spins) relax();
-      if (wanted() || Clock::now() < deadline) continue;
-      std::unique_lock lock(mutex_);
-      ++sleepers_;
-      wakeup_.wait(lock, wanted);
-      --sleepers_;
+      const auto is_wanted = [&] {
+        return callers.load(std::memory_order_relaxed) <= room && Clock::now() < deadline;
+      };
+      for (int spins = 1; state_.load(std::memory_order_relaxed) == idle && (spins % 64 != 0 || is_wanted());
+           ++spins)
+        relax();
+      if (uint32_t state = offered; state_.compare_exchange_strong(state, running)) {
+        room = room_;
+        run();
+        state_.store(idle, std::memory_order_release);
+      } else if (state == asleep || (!is_wanted() && state_.compare_exchange_strong(state, asleep))) {
+        futex_wait(state_, asleep);
+      }
     }
   }
 
-  alignas(64) std::atomic<int> unclaimed_{0};
-  std::atomic<bool> stop_{false};
-  const FunctionRef<void(int)>* body_ = nullptr;
-  alignas(64) std::atomic<int> unfinished_{0};
-  alignas(64) std::atomic<bool> busy_{false};
-  std::atomic<int> sleepers_{0};
-  int threads_ = 1;
-  std::exception_ptr error_;
-  std::mutex mutex_;
-  std::condition_variable wakeup_;
-  std::vector<std::thread> workers_;
+  alignas(64) std::atomic<uint32_t> state_{idle};
+  int part_ = 0, parts_ = 0, room_ = 0;
+  const Part* body_ = nullptr;
+  // Only callers touch this line.
+  alignas(64) std::atomic<bool> is_borrowed_{false};
+  bool is_started_ = false;
 };
 
-// Never destroyed, as workers may outlive main(). A forked child has none of them, and starts afresh.
-Pool*& pool() {
-  static Pool* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { pool() = new Pool; });
-    return new Pool;
-  }();
-  return instance;
+// They have no destructor, as they outlive main().
+constinit std::array<Worker, kMaxThreads - 1> workers;
+
+// A child has none of the threads, and may have another affinity mask.
+[[gnu::constructor]] void start_afresh_after_forks() {
+  pthread_atfork(nullptr, nullptr, [] {
+    std::construct_at(&workers);
+    callers = is_caller ? 1 : 0, recent_callers = 0, found_threads = 0;
+  });
+}
+
+// Runs the parts of `body`, which must not throw, side by side: as many as `wanted` and this caller's share
+// of `capacity` allow.
+void run_parts(int wanted, int capacity, const Part& body) {
+  wanted = is_in_job ? 1 : std::min(wanted, capacity / crowd());
+  const Scoped nested(is_in_job, true);
+  std::array<int16_t, kMaxThreads> team;
+  int helpers = 0;
+  for (int i = 0; i < capacity - 1 && helpers < wanted - 1; ++i) {
+    if (workers[i].borrow()) team[helpers++] = static_cast<int16_t>(i);
+  }
+  for (int i = 0; i < helpers; ++i) workers[team[i]].offer(body, i + 1, helpers + 1, capacity - 1 - team[i]);
+  body(0, helpers + 1);
+  for (int i = helpers - 1; i >= 0; --i) workers[team[i]].help();
+  for (int i = 0; i < helpers; ++i) workers[team[i]].finish(), workers[team[i]].give_back();
 }
 
 int default_threads() {
@@ -154,38 +178,76 @@ int default_threads() {
   return count;
 }
 
-std::atomic<int> thread_count{0};  // 0 until first read or set.
-
 }  // namespace
+
+int checked_threads(int count, int least) {
+  check(count >= least && count <= kMaxThreads, "the number of threads must be from {} to {}, not {}", least,
+        kMaxThreads, count);
+  return count;
+}
+
+Turn::Turn(int threads)
+    : threads_(own_threads, threads > 0 ? threads : own_threads),
+      is_outermost_(!std::exchange(is_caller, true)) {
+  if (is_outermost_) callers.fetch_add(1, std::memory_order_relaxed);
+}
+
+Turn::~Turn() {
+  if (!is_outermost_) return;
+  is_caller = false;
+  const int before = callers.fetch_sub(1, std::memory_order_relaxed);
+  if (before == 1 || before < crowd()) return;
+  recent_until.store((Clock::now() + kCallerPause).time_since_epoch().count(), std::memory_order_relaxed);
+  recent_callers.store(before, std::memory_order_relaxed);
+}
+
+int Turn::threads() { return own_threads; }
+
+Context::Context() : threads_(own_threads > 0 ? own_threads : get_num_threads()) {}
 
 void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body,
                            int64_t granule) const {
   if (count <= 0) return;
-  const int64_t per_part = std::max<int64_t>(1, kGrain / std::max<int64_t>(cost, 1));
-  const auto parts = static_cast<int>(std::min<int64_t>(threads_, count / per_part));
-  if (parts <= 1) return body(0, count);
-  const auto start = [&](int64_t part) { return count / parts * part + std::min(part, count % parts); };
-  const int64_t piece = round_up(std::max(per_part * kGrainsInPiece, count / parts / kPiecesInPart), granule);
-  if (count / parts < 2 * piece) {
-    if (!pool()->try_run(threads_, parts, [&](int part) { body(start(part), start(part + 1)); }))
-      body(0, count);
-    return;
-  }
+  cost = std::max<int64_t>(cost, 1);
+  const int64_t per_part = std::max<int64_t>(1, kGrain / cost);
+  if (count < 2 * per_part) return body(0, count);
+  const auto wanted = static_cast<int>(std::min<int64_t>(threads_, count / per_part));
+  const int64_t longest =
+      cancel_guard ? round_up(std::max<int64_t>(1, kLongestPiece / cost), granule) : count;
+  if (wanted == 1 && count <= longest) return body(0, count);
+
   // Cores differ in speed, and share themselves with other work. So a long part is cut into pieces,
   // and a thread that has finished its own takes what is left of the others'.
   struct alignas(64) Cursor {
-    int64_t piece;
+    int64_t taken;
   };
-  const Scratch<Cursor> cursors(parts);
-  for (int part = 0; part < parts; ++part) cursors[part].piece = ceil_div(start(part), piece);
-  const auto run_part = [&](int own) {
-    for (int i = 0; i < parts; ++i) {
-      const int part = (own + i) % parts;
-      for (int64_t begin = 0; (begin = std::atomic_ref(cursors[part].piece)++ * piece) < start(part + 1);)
-        body(begin, std::min(begin + piece, count));
+  const int64_t piece = std::min(
+      longest, round_up(std::max(per_part * kGrainsInPiece, count / wanted / kPiecesInPart), granule));
+  const bool is_cut = count / wanted >= 2 * piece || count > longest;
+  const Scratch<Cursor> cursors(is_cut ? wanted : 0);
+  std::fill_n(cursors.data(), is_cut ? wanted : 0, Cursor{});
+  std::atomic<bool> has_failed = false;
+  std::exception_ptr error;
+  run_parts(wanted, std::max(threads_, get_num_threads()), [&](int own, int parts) {
+    const auto start = [&](int64_t part) { return count / parts * part + std::min(part, count % parts); };
+    const int64_t step = parts == 1 ? longest : piece;
+    try {
+      if (!is_cut || (parts == 1 && count <= longest)) return body(start(own), start(own + 1));
+      for (int i = 0; i < parts; ++i) {
+        const int part = (own + i) % parts;
+        const int64_t first = ceil_div(start(part), step);
+        for (int64_t begin = 0;
+             (begin = (first + std::atomic_ref(cursors[part].taken)++) * step) < start(part + 1) &&
+             !has_failed;) {
+          if (count > longest) stop_if_cancelled();
+          body(begin, std::min(begin + step, count));
+        }
+      }
+    } catch (...) {
+      if (!has_failed.exchange(true)) error = std::current_exception();
     }
-  };
-  if (!pool()->try_run(threads_, parts, run_part)) body(0, count);
+  });
+  if (error) std::rethrow_exception(error);
 }
 
 }  // namespace taper::detail
@@ -193,15 +255,12 @@ void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t
 namespace taper {
 
 int get_num_threads() {
-  if (detail::thread_count.load(std::memory_order_relaxed) == 0)
-    detail::thread_count = detail::default_threads();
-  return detail::thread_count.load(std::memory_order_relaxed);
+  using namespace detail;
+  if (const int chosen = chosen_threads.load(std::memory_order_relaxed); chosen > 0) return chosen;
+  if (found_threads.load(std::memory_order_relaxed) == 0) found_threads = default_threads();
+  return found_threads.load(std::memory_order_relaxed);
 }
 
-void set_num_threads(int count) {
-  detail::check(count >= 1 && count <= detail::kMaxThreads,
-                "the number of threads must be from 1 to {}, not {}", detail::kMaxThreads, count);
-  detail::thread_count = count;
-}
+void set_num_threads(int count) { detail::chosen_threads = detail::checked_threads(count, 1); }
 
 }  // namespace taper

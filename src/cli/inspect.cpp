@@ -82,7 +82,7 @@ std::vector<std::string> as_list(const std::set<std::string>& names) { return {n
 }  // namespace
 
 int inspect(const Options& options) {
-  const Exported model = read_exported(options.path, options.load);
+  const Exported model = read_exported(options.path, {.model = options.load.model, .verify = true});
   const Cost cost = estimate_cost(model.graph);
   std::vector<std::string> extra_files;
   for (const auto& [name, content] : model.extra_files) extra_files.push_back(name);
@@ -90,11 +90,13 @@ int inspect(const Options& options) {
   report.add("torch_version", model.torch_version);
   add_signature(model, report);
   add_weights(model, report);
+  report.add("checksums", model.lacks_checksums ? "absent" : "verified");
   report.add("flops", cost.flops, "GFLOP at the example's sizes", 1e-9)
       .add("activation_bytes", static_cast<double>(cost.peak_bytes), "MB at the example's sizes", 1e-6);
   report.add("nodes", static_cast<double>(model.graph.nodes.size())).add("extra_files", extra_files);
   report.add("missing_operators", as_list(model.missing_operators)).add("warnings", model.warnings);
-  if (options.plan) add_plan(Instance(model, options.path, true).plan(), report);
+  if (options.plan)
+    add_plan(about(options.path, [&] { return Instance(model, options.path, {}); }).plan(), report);
   report.print(options.json);
   return 0;
 }
@@ -127,7 +129,15 @@ int config(const Options& options) {
       .add("compiler", compiler())
       .add("instruction_sets", isas)
       .add("instruction_set", to_string(active_isa()));
+  Report limits;
+  std::vector<std::string> lines;
+  for (int i = 0; i < kLimitCount; ++i) {
+    const auto limit = static_cast<Limit>(i);
+    limits.add(to_string(limit), std::to_string(get_limit(limit)), {});
+    lines.push_back(format("{}={}", limit, get_limit(limit)));
+  }
   report.add("threads", get_num_threads())
+      .add("limits", limits.json(), lines)
       .add("optional_parts", std::vector<std::string>())
       .print(options.json);
   return 0;

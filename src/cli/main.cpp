@@ -30,6 +30,7 @@ int parse_and_run(int argc, char** argv) {
         ->type_name("FILE")
         ->allow_extra_args(false);
     sub->add_option("--threads", threads, "Number of threads")->check(CLI::Range(1, 1024));
+    sub->add_flag("--verify", options.load.verify, "Compare the weights with their checksums first");
     sub->add_flag_callback(
         "--no-optimize", [&] { options.load.optimize = false; }, "Run the graph as it was exported");
     return sub;

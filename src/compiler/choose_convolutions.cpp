@@ -18,12 +18,9 @@ cpu::Convolution example_convolution(const Node& node) {
   const auto spatial = [](const Shape& shape) { return shape.slice(2, shape.size()); };
   const Shape& input = node.inputs[0].get<Tensor>().shape();
   const Shape weight = node.input("weight_shape").as<Shape>();
-  return {{spatial(input), spatial(weight), list_of(node, "stride"), list_of(node, "padding"),
-           list_of(node, "dilation"), spatial(node.result().shape())},
-          input[0],
-          input[1],
-          weight[0],
-          node.input("groups").as<int64_t>()};
+  return {cpu::Window{spatial(input), spatial(weight), list_of(node, "stride"), list_of(node, "padding"),
+                      list_of(node, "dilation"), spatial(node.result().shape())},
+          input[0], input[1], weight[0], node.input("groups").as<int64_t>()};
 }
 
 bool is_expansion(const Node* node) {

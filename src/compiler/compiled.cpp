@@ -82,7 +82,7 @@ struct Training {
                                                               constants_of(joint.graph)};
   std::vector<bool> is_written;  // By input.
   bool is_random;
-  std::mutex mutex;
+  Mutex mutex;
   std::map<std::tuple<std::vector<bool>, std::vector<bool>, bool>, std::unique_ptr<Compiled>> variants;
 };
 
@@ -129,6 +129,7 @@ class CompiledBackward : public Backward {
     check_not_released(!training_, *this);
     const bool from_inputs = grad_enabled || is_spent_;
     check_constants(false);
+    const Turn turn(threads_);
     Values arguments = from_inputs ? given_again(self) : saved_.unpack(self);
     has_more_ = !std::ranges::all_of(grads, &Tensor::defined);
     std::vector<bool> given;
@@ -191,6 +192,7 @@ class CompiledBackward : public Backward {
   std::array<uint64_t, 2> writes_;
   SavedValues given_, saved_;
   std::unique_ptr<RandomEngine> draws_;
+  int threads_ = Turn::threads();
   bool is_opened_ = false, is_spent_ = false, has_more_ = true;
 };
 
@@ -231,7 +233,11 @@ Values Runner::run(std::span<const Value> inputs) const {
 const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
   const std::lock_guard lock(mutex_);
   if (!kept) {
-    kept = std::make_unique<Runner>(source_, optimized);
+    try {
+      kept = std::make_unique<Runner>(source_, optimized);
+    } catch (const Undecided&) {  // Something that passes read, such as a dimension, depends on the inputs.
+      kept = std::make_unique<Runner>(source_, false);
+    }
     if (optimized) release_cached_memory();
   }
   return *kept;
@@ -243,10 +249,14 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   const std::lock_guard lock(mutex_);
   const std::pair key(tracked, memory_budget);
   if (const auto found = trainings_.find(key); found != trainings_.end()) return found->second;
-  std::optional<Joint> joint = differentiate(source_, tracked);
-  if (!joint) return trainings_[key] = nullptr;
-  Halves halves = partition(*joint, memory_budget);
-  return trainings_[key] = std::make_shared<Training>(source_, std::move(*joint), std::move(halves));
+  try {
+    std::optional<Joint> joint = differentiate(source_, tracked);
+    if (!joint) return trainings_[key] = nullptr;
+    Halves halves = partition(*joint, memory_budget);
+    return trainings_[key] = std::make_shared<Training>(source_, std::move(*joint), std::move(halves));
+  } catch (const Undecided&) {
+    return trainings_[key] = nullptr;
+  }
 }
 
 Values Compiled::run(std::span<const Value> inputs) {

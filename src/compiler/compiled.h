@@ -5,6 +5,7 @@
 #include <map>
 #include <unordered_set>
 
+#include "base/mutex.h"
 #include "compiler/executor.h"
 
 namespace taper::detail {
@@ -45,7 +46,7 @@ class Compiled {
 
   Graph source_;
   bool optimized_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::unique_ptr<Runner> inference_, plain_;
   // Null where the graph cannot be differentiated ahead of a run.
   std::map<std::pair<std::vector<bool>, double>, std::shared_ptr<Training>> trainings_;

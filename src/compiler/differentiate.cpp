@@ -72,7 +72,7 @@ class Differentiator {
   }
 
   Joint run(const std::vector<bool>& tracked) && {
-    Joint joint{{.inputs = source_.inputs, .nodes = {}, .pinned = source_.pinned},
+    Joint joint{Graph{.inputs = source_.inputs, .nodes = {}, .pinned = source_.pinned},
                 source_.inputs.size(),
                 source_.outputs.size(),
                 {}};
@@ -146,16 +146,17 @@ class Differentiator {
       for (const Value& output : added.outputs)
         for_tensors(output, [&](const Tensor& t) { graph.pinned[symbol_of(t)] = is_dense(t); });
     }
-    for (size_t i = 0; i < node.outputs.size(); ++i) {
-      if (!node.outputs[i].is<TensorList>()) adopt(node.outputs[i], results.at(i), graph);
-      for (size_t j = 0; node.outputs[i].is<TensorList>() && j < node.outputs[i].get<TensorList>().size();
-           ++j)
-        adopt(node.outputs[i].get<TensorList>()[j], results.at(i).get<TensorList>().at(j), graph);
-    }
+    for (size_t i = 0; i < node.outputs.size(); ++i) adopt(node.outputs[i], results[i], graph);
   }
 
   // A result learns from the value that it stands for which of its sizes are fixed, and how it must lie.
   void adopt(const Value& declared, const Value& result, Graph& graph) {
+    if (declared.is<TensorList>()) {
+      const auto& names = declared.get<TensorList>();
+      const auto& tensors = result.get<TensorList>();
+      if (names.size() != tensors.size()) throw_undecided();  // A run reports it.
+      for (size_t i = 0; i < names.size(); ++i) adopt(names[i], tensors[i], graph);
+    }
     if (symbol_of(declared) == kNoSymbol) return;
     table_[symbol_of(declared)] = result;
     if (!result.is<Tensor>() || symbol_of(result) < source_.symbol_count()) return;
@@ -200,7 +201,8 @@ std::optional<Joint> differentiate(Graph graph, const std::vector<bool>& tracked
     return Differentiator(graph).run(tracked);
   } catch (const Undecided&) {
     return std::nullopt;
-  } catch (const Error&) {  // A run raises it again, if it is real.
+  } catch (const Error& error) {  // A run raises it again, if it is real.
+    rethrow_if_interrupted(error);
     return std::nullopt;
   }
 }

@@ -1,8 +1,7 @@
 // Runs a graph by plans, which it makes on first meeting a set of sizes and keeps in a bounded cache.
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "compiler/plan.h"
 
 namespace taper::detail {
@@ -23,7 +22,7 @@ class Executor {
   size_t run_plan(size_t first, Workspace& workspace);
 
   const Interpreter& interpreter_;
-  std::mutex mutex_;  // Held only to take one of these out, or to put it back.
+  Mutex mutex_;  // Held only to take one of these out, or to put it back.
   std::vector<std::unique_ptr<Workspace>> workspaces_;
   std::vector<std::unique_ptr<Plan>> plans_;  // The latest to be used is last.
   int64_t plan_bytes_ = 0;

@@ -27,7 +27,8 @@ void fold_constants(Graph& graph) {
     Values results;
     try {
       call(*node.op, node.inputs, results);
-    } catch (const Error&) {
+    } catch (const Error& error) {
+      rethrow_if_interrupted(error);
       return false;  // A run reports it, with the node's place in the model.
     }
     return rewriter.replace(node, [&] { return results; });

@@ -185,7 +185,8 @@ class Functionalizer {
 void functionalize(Graph& graph) {
   try {
     Functionalizer(graph).run();
-  } catch (const Error&) {      // NOLINT(bugprone-empty-catch): a run raises it again, if it is real.
+  } catch (const Error& error) {  // A run raises it again, if it is real.
+    rethrow_if_interrupted(error);
   } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
   }
 }

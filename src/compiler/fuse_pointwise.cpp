@@ -22,7 +22,7 @@ std::optional<Fusable> as_fusable(const Node& node) {
     if (const std::optional<Pointwise> step = as_pointwise(node, compute)) return Fusable{*step, compute};
     const std::optional<Reduction> reduction = as_reduction(node, compute);
     if (reduction && reduction->keepdim && reduction->dim == reduction->input.dim() - 1)
-      return Fusable{{reduction->step, {reduction->input}}, compute};
+      return Fusable{Pointwise{reduction->step, {reduction->input}}, compute};
   }
   return std::nullopt;
 }

@@ -151,7 +151,8 @@ class Lazy : public Mode {
     Values made;
     try {
       call_meta(op, examples, made);
-    } catch (const Error&) {  // It needs data, or is wrong.
+    } catch (const Error& error) {  // It needs data, or is wrong.
+      rethrow_if_interrupted(error);
       return false;
     }
     const bool returns_first = made.size() == 1 && made[0].is<Tensor>() && examples[0].is<Tensor>() &&

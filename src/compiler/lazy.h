@@ -5,6 +5,7 @@
 
 #include <list>
 
+#include "base/mutex.h"
 #include "compiler/compiled.h"
 
 namespace taper::detail {
@@ -20,7 +21,7 @@ class LazyCompiler {
 
  private:
   double budget_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::list<std::pair<std::string, std::shared_ptr<Compiled>>> graphs_;  // The latest to be used is first.
   std::atomic<int64_t> compilations_{0};
 };

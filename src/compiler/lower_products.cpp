@@ -22,7 +22,8 @@ bool can_pack(const Node& node) {
     const auto& result = results[0].get<Tensor>();
     return has_kernel_for(*node.op, examples) && result.shape() == node.result().shape() &&
            result.dtype() == node.result().dtype() && node.input("weight").get<Tensor>().numel() > 0;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
     return false;
   }
 }

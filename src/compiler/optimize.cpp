@@ -1,3 +1,4 @@
+#include "base/cancel.h"
 #include "compiler/passes.h"
 
 namespace taper::detail {
@@ -38,6 +39,7 @@ void optimize(Graph& graph) {
                           choose_convolutions,
                           tidy,
                           pack_weights}) {
+    stop_if_cancelled();
     pass(graph);
   }
 }

@@ -34,7 +34,8 @@ double cost_of(const Node& node) {
       if (rules.map) cost = bytes_held(node.outputs) * (is_transcendental(rules.map(args).step) ? 1.2 : 0.4);
       if (rules.flops) cost += static_cast<double>(rules.flops(args)) / kFlopsPerByte;
     });
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a run reports it.
+  } catch (const Error& error) {  // A run reports it.
+    rethrow_if_interrupted(error);
   }
   return cost;
 }
@@ -117,7 +118,7 @@ class Splitter {
   Halves split(const std::vector<bool>& again) const {
     const Values kept = saved(again);
     Halves halves{forward(kept),
-                  {.inputs = kept, .outputs = gradients(), .nodes = {}, .visible_outputs = 0},
+                  Graph{.inputs = kept, .outputs = gradients(), .nodes = {}, .visible_outputs = 0},
                   static_cast<int64_t>(saved_bytes(again))};
     Graph& backward = halves.backward;
     backward.pinned = graph_.pinned;

@@ -65,7 +65,8 @@ void Plan::record(const Interpreter& interpreter, const Values& slots, bool exam
     const size_t calls = trace_.calls.size();
     try {
       interpreter.run_node(end_, frame);
-    } catch (const Error&) {  // The interpreter runs this node, and raises the error if it is real.
+    } catch (const Error& error) {  // The interpreter runs this node, and raises the error if it is real.
+      rethrow_if_interrupted(error);
       trace_.calls.resize(calls);
       break;
     }

@@ -38,7 +38,8 @@ std::optional<Pointwise> as_pointwise(const Node& node, DType compute) {
       result = {map.step, {}, map.p.to<double>(), map.q.to<double>()};
       for (const Tensor* operand : operands) result->operands.push_back(*operand);
     });
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a run reports it.
+  } catch (const Error& error) {  // A run reports it.
+    rethrow_if_interrupted(error);
   }
   return result;
 }

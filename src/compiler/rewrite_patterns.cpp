@@ -87,7 +87,8 @@ void rewrite_patterns(Graph& graph) {
       Replacement replacement;
       try {
         replacement = match(matcher, node);
-      } catch (const Error&) {      // NOLINT(bugprone-empty-catch): the graph is wrong, and a run reports it.
+      } catch (const Error& error) {  // The graph is wrong, and a run reports it.
+        rethrow_if_interrupted(error);
       } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
       }
       const auto body = [&] {

@@ -61,7 +61,8 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::De
     results = flattened(body());
   } catch (const Undecided&) {
     return false;
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
     return false;  // A run raises it again, if it is real.
   }
   const Values declared = flattened(node.outputs);

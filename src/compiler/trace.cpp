@@ -58,7 +58,9 @@ void Recorder::handle(const Op& op, std::span<const Value> arguments, Values& re
   check(!is_direct || (writes && first) || op.returns == Returns::nothing, "cannot be planned");
 
   const size_t start = results.size();
-  call_meta(op, arguments, results);
+  // The calls inside a direct rule would take these stand-ins for tensors with data.
+  is_direct ? call_meta(op, examples_of(arguments), results) : call_meta(op, arguments, results);
+  if (writes && results.size() > start) results[start] = arguments[0];
   Call recorded{&op, {arguments.begin(), arguments.end()}, {}, node};
   bool has_elements = is_direct;
   for (size_t i = start; !is_direct && i < results.size(); ++i) {

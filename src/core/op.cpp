@@ -5,8 +5,9 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 
+#include "base/cancel.h"
+#include "base/mutex.h"
 #include "core/promotion.h"
 
 namespace taper::detail {
@@ -21,11 +22,13 @@ struct OpError : Error {
 
 template <class Body>
 auto on_behalf_of(const Op& op, Body body) {
+  stop_if_cancelled();
   try {
     return body();
   } catch (const OpError& error) {
     throw OpError(op, error, error.bare);
-  } catch (const Error& error) {
+  } catch (const std::exception&) {
+    const Error error = caught_error();
     throw OpError(op, error, error.what());
   }
 }
@@ -44,7 +47,7 @@ template <class Result>
 constexpr bool kIsTuple = !std::is_same_v<typename Rules<Result>::Specs, Spec>;
 
 // The operators that users have registered, which every thread and every load must see.
-constinit std::mutex added_mutex;
+constinit Mutex added_mutex;
 std::map<std::string_view, const Op*>& added_by_name() {
   static std::map<std::string_view, const Op*> ops;
   return ops;
@@ -156,6 +159,7 @@ void run_widened(const Op& op, std::span<const Value> arguments, Route route, Va
 }
 
 void run(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
+  const DefaultFloats floats;
   on_behalf_of(op, [&] {
     if (op.is_derived()) return call_functional_form(op, arguments, results);
     check(!op.custom || !route.meta, "the result depends on data, and a meta tensor has none");
@@ -257,6 +261,7 @@ void call_as(const Op& op, FunctionRef<void()> body) { on_behalf_of(op, body); }
 
 template <class Result>
 Result evaluate(const Op& op, const AnyArgs& args) {
+  const DefaultFloats floats;
   return on_behalf_of(op, [&] { return run_rules<Result>(op, args); });
 }
 

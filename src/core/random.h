@@ -2,9 +2,9 @@
 #pragma once
 
 #include <array>
-#include <mutex>
 #include <span>
 
+#include "base/mutex.h"
 #include "core/tensor.h"
 
 namespace taper::detail {
@@ -24,7 +24,7 @@ struct RandomEngine {
 };
 
 struct RandomState {
-  std::mutex mutex;
+  Mutex mutex;
   RandomEngine engine;
 };
 
@@ -52,7 +52,7 @@ class Draws {
 
  private:
   RandomState& state_;
-  std::lock_guard<std::mutex> lock_;
+  std::lock_guard<Mutex> lock_;
 };
 
 }  // namespace taper::detail

@@ -11,7 +11,8 @@ namespace {
 
 // Also checks the product that leaves out zeros, which is what strides are made from.
 int64_t checked_numel(const Shape& shape, DType dtype) {
-  check(shape.size() <= kMaxRank, "a tensor has at most {} dimensions, not {}", kMaxRank, shape.size());
+  if (shape.size() > get_limit(Limit::rank))
+    fail_limit(Limit::rank, format("a tensor has at most {{}} dimensions, not {}", shape.size()).c_str());
   int64_t count = 1;
   int64_t bytes = itemsize(dtype);
   for (const int64_t size : shape) {
@@ -29,7 +30,7 @@ TensorImpl::~TensorImpl() { Tensor::adopt_(base); }
 
 Storage::Storage(int64_t bytes)
     : data(small), size(bytes), replay(Replay::current ? Replay::current->id() : 0) {
-  if (bytes <= static_cast<int64_t>(sizeof small)) return;
+  if (bytes <= (kExactBlocks ? 0 : int64_t{sizeof small})) return;
   buffer = Buffer(bytes);
   data = buffer.data();
 }

@@ -4,11 +4,10 @@
 #include <taper/tensor.h>
 
 #include "base/file.h"
+#include "base/limits.h"
 #include "base/memory.h"
 
 namespace taper::detail {
-
-inline constexpr int64_t kMaxRank = 64;
 
 struct Storage {
   explicit Storage(int64_t bytes);

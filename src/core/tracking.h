@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/function_ref.h"
+#include "base/scoped.h"
 #include "core/value.h"
 
 namespace taper::detail {
@@ -17,21 +18,6 @@ struct Tracking {
 
 // Whether this thread records the operators that it calls on tracked tensors.
 extern constinit thread_local bool grad_enabled;
-
-// Gives a variable another value for as long as it lives.
-template <class T>
-class Scoped {
- public:
-  Scoped(T& variable, std::type_identity_t<T> value)
-      : variable_(variable), before_(std::exchange(variable, std::move(value))) {}
-  Scoped(const Scoped&) = delete;
-  Scoped& operator=(const Scoped&) = delete;
-  ~Scoped() { variable_ = std::move(before_); }
-
- private:
-  T& variable_;
-  T before_;
-};
 
 struct NoGrad : Scoped<bool> {
   NoGrad() : Scoped(grad_enabled, false) {}

@@ -1,5 +1,7 @@
 #include "core/value.h"
 
+#include "core/tensor.h"
+
 namespace taper::detail {
 
 Value::Value() = default;
@@ -38,6 +40,19 @@ std::string Value::kind() const {
 }
 
 void Value::wrong_type() const { fail_type("{} stands where another type is needed", kind()); }
+
+TensorList as_tensors(const Values& values) {
+  TensorList tensors;
+  for (const Value& value : values) {
+    if (value.is<TensorList>())
+      std::ranges::copy(value.get<TensorList>(), std::back_inserter(tensors));
+    else
+      tensors.push_back(value.is<Scalar>()   ? wrap(value.get<Scalar>()).clone()
+                        : value.is<Tensor>() ? value.get<Tensor>()
+                                             : Tensor());
+  }
+  return tensors;
+}
 
 std::string to_string(const Value& value) {
   if (value.is<Scalar>()) return to_string(value.get<Scalar>());

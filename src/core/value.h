@@ -91,6 +91,9 @@ class Value {
 
 using Values = std::vector<Value>;
 
+// Lists are spread out, a number becomes a tensor, and anything else an undefined one.
+TensorList as_tensors(const Values& values);
+
 // A number or a string as Python prints it; anything else by its kind.
 std::string to_string(const Value& value);
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "base/limits.h"
 #include "base/memory.h"
 #include "cpu/kernels.h"
 
@@ -125,6 +126,15 @@ int64_t count_flags(const uint8_t* flags, int64_t length) {
     total += count;
   }
   return total + length - std::count(flags, flags + length, 0);
+}
+
+// An expanded image can ask for more than any memory holds.
+void Taps::add(int64_t input, double by) {
+  if (index.size() == index.capacity())
+    check_limit(Limit::allocation_bytes, std::ssize(index) * 32,
+                "out of memory: the windows take more than {} bytes");
+  index.push_back(input);
+  weight.push_back(by);
 }
 
 void filter(const Context& context, Step step, DType compute, Axis axis, const Taps& taps, void* out,

@@ -24,10 +24,7 @@ struct Taps {
   std::vector<double> weight;
 
   int64_t outputs() const { return static_cast<int64_t>(first.size()) - 1; }
-  void add(int64_t input, double by) {
-    index.push_back(input);
-    weight.push_back(by);
-  }
+  void add(int64_t input, double by);
   void end_output() { first.push_back(static_cast<int64_t>(index.size())); }
 };
 

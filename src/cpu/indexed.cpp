@@ -44,19 +44,22 @@ void scatter_in_order(const Indexed& to, const Operand& from, Step combine) {
   const Operand operands[] = {{nullptr, from.dtype, order}, to.base, to.index, from};
   Loop loop(to.shape, operands);
   for (Loop::Offsets& stride : loop.strides) stride[0] = stride[3];
-  if (combine == Step::identity) {
-    return with_size(from.dtype, [&]<class T>(T) {
-      for_indexed<T>(
-          loop, from, to, 0, loop.count, [](const T& x, T& base) { base = x; },
-          [](const T* x, T* base, int64_t count) { std::copy_n(x, count, base); });
+  // On one thread, in ranges between which it can be cancelled.
+  Context::serial().parallel_for(loop.count, 8, [&](int64_t begin, int64_t end) {
+    if (combine == Step::identity) {
+      return with_size(from.dtype, [&]<class T>(T) {
+        for_indexed<T>(
+            loop, from, to, begin, end, [](const T& x, T& base) { base = x; },
+            [](const T* x, T* base, int64_t count) { std::copy_n(x, count, base); });
+      });
+    }
+    const StepFunction function = step_function(combine, from.dtype);
+    with_compute_type(from.dtype, [&]<class T>(T) {
+      const auto many = [&](const T* x, T* base, int64_t count) { function({base, {base, x}, count}); };
+      const auto run = [&](auto one) { for_indexed<T>(loop, from, to, begin, end, one, many); };
+      combine == Step::add ? run([](const T& x, T& base) { base += x; })
+                           : run([&](const T& x, T& base) { many(&x, &base, 1); });
     });
-  }
-  const StepFunction function = step_function(combine, from.dtype);
-  with_compute_type(from.dtype, [&]<class T>(T) {
-    const auto many = [&](const T* x, T* base, int64_t count) { function({base, {base, x}, count}); };
-    const auto run = [&](auto one) { for_indexed<T>(loop, from, to, 0, loop.count, one, many); };
-    combine == Step::add ? run([](const T& x, T& base) { base += x; })
-                         : run([&](const T& x, T& base) { many(&x, &base, 1); });
   });
 }
 

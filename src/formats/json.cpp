@@ -8,30 +8,58 @@
 
 #include <limits>
 
-#include "base/check.h"
+#include "base/limits.h"
 
 namespace taper::detail {
+
+struct JsonAllocator : rapidjson::CrtAllocator {
+  void* Malloc(size_t size) { return checked(CrtAllocator::Malloc(size), size); }
+  void* Realloc(void* old, size_t old_size, size_t size) {
+    return checked(CrtAllocator::Realloc(old, old_size, size), size);
+  }
+  static void* checked(void* block, size_t size) {
+    return block || size == 0 ? block : throw std::bad_alloc();
+  }
+};
+
 namespace {
 
-std::string_view view(const rapidjson::Value& string) {
-  return {string.GetString(), string.GetStringLength()};
+int64_t depth_of(std::string_view text) {
+  int64_t deepest = 0;
+  bool is_in_string = false;
+  for (int64_t i = 0, depth = 0; i < std::ssize(text); ++i) {
+    if (text[i] == '"')
+      is_in_string = !is_in_string;
+    else if (is_in_string)
+      i += text[i] == '\\' ? 1 : 0;
+    else if (text[i] == '[' || text[i] == '{')
+      deepest = std::max(deepest, ++depth);
+    else if (text[i] == ']' || text[i] == '}')
+      --depth;
+  }
+  return deepest;
 }
+
+std::string_view view(const JsonValue& string) { return {string.GetString(), string.GetStringLength()}; }
 
 }  // namespace
 
 void Json::expect(bool ok, const char* what) const { check(ok, "'{}' must be {}", name_, what); }
 
+bool Json::is_null() const { return value_->IsNull(); }
+bool Json::is_boolean() const { return value_->IsBool(); }
+bool Json::is_integer() const { return value_->IsInt64(); }
 bool Json::is_list() const { return value_->IsArray(); }
 bool Json::is_string() const { return value_->IsString(); }
 bool Json::is_object() const { return value_->IsObject(); }
 
 bool Json::boolean() const {
-  expect(value_->IsBool(), "true or false");
+  expect(is_boolean(), "true or false");
   return value_->GetBool();
 }
 
 int64_t Json::integer() const {
-  expect(value_->IsInt64(), "a 64-bit integer");
+  expect(is_integer(), "a 64-bit integer");
   return value_->GetInt64();
 }
 
@@ -52,7 +80,7 @@ std::vector<Json> Json::items() const {
   expect(value_->IsArray(), "a list");
   std::vector<Json> result;
   result.reserve(value_->Size());
-  for (const rapidjson::Value& item : value_->GetArray()) result.emplace_back(item, name_);
+  for (const JsonValue& item : value_->GetArray()) result.emplace_back(item, name_);
   return result;
 }
 
@@ -83,9 +111,9 @@ Json Json::choice() const {
   return {value_->MemberBegin()->value, view(value_->MemberBegin()->name)};
 }
 
-JsonDocument::JsonDocument(std::string_view text)
-    : text_(text), document_(std::make_unique<rapidjson::Document>()) {
-  // The iterative parser takes any depth. Older archives hold bare Infinity and NaN.
+JsonDocument::JsonDocument(std::string_view text) : text_(text), document_(std::make_unique<JsonTree>()) {
+  check_limit(Limit::json_depth, depth_of(text), "the JSON is nested more than {} deep");
+  // The iterative parser needs no stack. Older archives hold bare Infinity and NaN.
   document_->ParseInsitu<rapidjson::kParseIterativeFlag | rapidjson::kParseNanAndInfFlag |
                          rapidjson::kParseFullPrecisionFlag>(text_.data());
   check(!document_->HasParseError(), "the JSON is broken at byte {}: {}", document_->GetErrorOffset(),
@@ -105,9 +133,10 @@ std::string json_string(std::string_view text) {
     valid += ok ? text.substr(0, stream.Tell()) : "\xEF\xBF\xBD";
     text.remove_prefix(ok ? stream.Tell() : 1);
   }
-  rapidjson::StringBuffer buffer;
-  rapidjson::Writer<rapidjson::StringBuffer>(buffer).String(valid.data(),
-                                                            static_cast<rapidjson::SizeType>(valid.size()));
+  using Utf8 = rapidjson::UTF8<>;
+  rapidjson::GenericStringBuffer<Utf8, JsonAllocator> buffer;
+  rapidjson::Writer<decltype(buffer), Utf8, Utf8, JsonAllocator>(buffer).String(
+      valid.data(), static_cast<rapidjson::SizeType>(valid.size()));
   return {buffer.GetString(), buffer.GetSize()};
 }
 

@@ -11,13 +11,22 @@
 
 namespace taper::detail {
 
+// RapidJSON's own allocator returns null when memory runs out, and RapidJSON then writes through that.
+struct JsonAllocator;
+using JsonPool = rapidjson::MemoryPoolAllocator<JsonAllocator>;
+using JsonValue = rapidjson::GenericValue<rapidjson::UTF8<char>, JsonPool>;
+using JsonTree = rapidjson::GenericDocument<rapidjson::UTF8<char>, JsonPool, JsonAllocator>;
+
 // Valid while its JsonDocument lives.
 class Json {
  public:
-  Json(const rapidjson::Value& value, std::string_view name) : value_(&value), name_(name) {}
+  Json(const JsonValue& value, std::string_view name) : value_(&value), name_(name) {}
 
   // The member's name, or that of the list which holds it.
   std::string_view name() const { return name_; }
+  bool is_null() const;
+  bool is_boolean() const;
+  bool is_integer() const;
   bool is_string() const;
   bool is_object() const;
   bool is_list() const;
@@ -39,7 +48,7 @@ class Json {
  private:
   void expect(bool ok, const char* what) const;
 
-  const rapidjson::Value* value_;
+  const JsonValue* value_;
   std::string_view name_;
 };
 
@@ -51,7 +60,7 @@ class JsonDocument {
 
  private:
   std::string text_;  // Parsed in place.
-  std::unique_ptr<rapidjson::Document> document_;
+  std::unique_ptr<JsonTree> document_;
 };
 
 // `text` as a JSON string, with its quotes. Bytes that are not UTF-8 become U+FFFD.

@@ -4,7 +4,6 @@
 #include "core/promotion.h"
 #include "formats/dtypes.h"
 #include "formats/tensor_files.h"
-#include "formats/zip.h"
 
 namespace taper::detail {
 namespace {
@@ -52,30 +51,36 @@ Tensor read_npy(const Bytes& bytes) {
       short_length ? bytes.slice(10, bytes.number<uint16_t>(8)) : bytes.slice(12, bytes.number<uint32_t>(8));
   std::string_view code = field(header.text(), "descr");
   code = code.substr(0, code.find_first_of("'\""));
-  const std::optional<DType> dtype = find_dtype(&DTypeNames::numpy, code.substr(1));
-  if (!dtype)
-    fail("NumPy's dtype '{}' is not supported: the array must hold plain numbers", code.substr(0, 20));
-  Spec spec{parse_shape(field(header.text(), "shape")), *dtype};
-  Bytes data = bytes.slice(header.data + header.size - bytes.data, nbytes(allocate(spec, true)));
-  if (field(header.text(), "fortran_order").starts_with("True")) {
-    Shape order = row_major_order(spec.shape.size());
-    std::ranges::reverse(order);
-    spec.strides = dense_strides(spec.shape, order);
-  }
-  if (code[0] == '>') {
-    const Bytes swapped = Bytes::allocate(data.size);
-    for (int64_t i = 0, width = itemsize(real_type(spec.dtype)); i < data.size; i += width)
-      std::reverse_copy(data.data + i, data.data + i + width, swapped.data + i);
-    data = swapped;
-  }
-  return make_tensor(storage_over(data, spec.dtype), spec);
+  const int64_t start = header.data + header.size - bytes.data;
+  return numpy_array(code, parse_shape(field(header.text(), "shape")),
+                     field(header.text(), "fortran_order").starts_with("True"),
+                     bytes.slice(start, bytes.size - start));
 }
 
-TensorDict read_npz(const Bytes& bytes) {
-  ZipReader zip(bytes);
+Tensor numpy_array(std::string_view code, const Shape& shape, bool fortran_order, const Bytes& data) {
+  const std::optional<DType> dtype = find_dtype(&DTypeNames::numpy, code.substr(code.empty() ? 0 : 1));
+  if (!dtype)
+    fail("NumPy's dtype '{}' is not supported: the array must hold plain numbers", code.substr(0, 20));
+  Spec spec{shape, *dtype};
+  Bytes elements = data.slice(0, nbytes(allocate(spec, true)));
+  if (fortran_order) {
+    Shape order = row_major_order(shape.size());
+    std::ranges::reverse(order);
+    spec.strides = dense_strides(shape, order);
+  }
+  if (code[0] == '>') {
+    elements = Bytes::allocate(elements.size);
+    for (int64_t i = 0, width = itemsize(real_type(spec.dtype)); i < elements.size; i += width)
+      std::reverse_copy(data.data + i, data.data + i + width, elements.data + i);
+  }
+  return make_tensor(storage_over(elements, spec.dtype), spec);
+}
+
+TensorDict read_npz(ZipReader& zip) {
   TensorDict tensors;
   for (const std::string& name : zip.names()) {
-    check(name.ends_with(".npy"), "this zip archive is neither a PyTorch file nor .npz: it holds '{}'", name);
+    if (!name.ends_with(".npy"))
+      fail("this zip archive is neither a PyTorch file nor .npz{}", describe_foreign_zip(zip));
     tensors[name.substr(0, name.size() - 4)] = about(name, [&] { return read_npy(zip.read(name, false)); });
   }
   return tensors;

@@ -7,7 +7,6 @@
 #include "formats/dtypes.h"
 #include "formats/tensor_files.h"
 #include "formats/unpickler.h"
-#include "formats/zip.h"
 
 namespace taper::detail {
 namespace {
@@ -15,11 +14,14 @@ namespace {
 using Kind = Pickled::Kind;
 using Leaves = std::vector<std::pair<std::string, Value>>;
 
-// Shared objects are visited once for each reference, which a small file can make very many.
-constexpr int64_t kMaxVisits = 2'000'000;
 constexpr size_t kMaxName = 1000;
-constexpr const char* kMark = ".taper_checkpoint";
-constexpr std::string_view kVersion = "1";
+constexpr int64_t kBytesInValue = 1024;
+
+// These stand beside the weights in many checkpoints, and hold none. They are read as None.
+constexpr std::array<std::string_view, 11> kIncidental{
+  "torch.device",       "_codecs.encode",  "builtins.set",   "builtins.frozenset",
+  "builtins.range",     "builtins.xrange", "builtins.slice", "builtins.bytearray",
+  "argparse.Namespace", "datetime.",       "pathlib."};
 
 const Pickled& item(const Pickled* sequence, size_t index) {
   check(sequence && sequence->kind == Kind::sequence && index < sequence->items.size(),
@@ -28,26 +30,61 @@ const Pickled& item(const Pickled* sequence, size_t index) {
 }
 
 std::string global_name(const Pickled& object) {
-  return object.kind == Kind::global ? object.value.get<std::string>() : "an object";
+  if (object.kind != Kind::global) return "an object";
+  const auto& name = object.value.get<std::string>();
+  return name.starts_with("__builtin__.") ? "builtins" + name.substr(name.find('.')) : name;
 }
 
 Shape shape_of(const Pickled& sequence) {
+  check_limit(Limit::rank, std::ssize(sequence.items), "a tensor has at most {} dimensions");
   Shape shape;
   for (const Pickled* size : sequence.items) shape.push_back(size->value.as<int64_t>());
   return shape;
 }
 
-// A persistent id is ("storage", class, key, device, count).
+// A persistent id is ("storage", class, key, device, count). An old one may end in (name, offset, count), for
+// a storage that is a part of that one.
 struct StorageId {
   explicit StorageId(const Pickled& id) : key(item(id.arguments, 2).value.get<std::string>()) {
     const std::string type = global_name(item(id.arguments, 1));
     const std::optional<DType> found = find_dtype(&DTypeNames::storage, type.substr(type.rfind('.') + 1));
     check(found || type.ends_with(".UntypedStorage"), "storage of type {} is not supported", type);
     dtype = found.value_or(DType::uint8);
+    if (id.arguments->items.size() > 5 && item(id.arguments, 5).kind == Kind::sequence)
+      offset = item(&item(id.arguments, 5), 1).value.as<int64_t>();
   }
   std::string key;
   DType dtype;
+  int64_t offset = 0;
 };
+
+// Protocol 2 has no bytes, and holds them as text with a character for each.
+std::string bytes_of(const Pickled& object) {
+  if (object.kind != Kind::call) return object.value.get<std::string>();
+  if (object.arguments->items.empty()) return "";
+  const auto& text = item(object.arguments, 0).value.get<std::string>();
+  std::string bytes;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const bool is_pair = (text[i] & 0x80) != 0;
+    bytes += is_pair ? static_cast<char>((text[i] & 3) << 6 | (text[i + 1] & 0x3F)) : text[i];
+    i += is_pair ? 1 : 0;
+  }
+  return bytes;
+}
+
+// Keys and values in turn. Counter takes its items as an argument, and so did OrderedDict in Python 2.
+std::vector<const Pickled*> dict_items(const Pickled& object) {
+  std::vector<const Pickled*> items;
+  if (object.arguments && !object.arguments->items.empty()) {
+    const Pickled& given = *object.arguments->items[0];
+    for (const Pickled* entry : given.items) {
+      given.kind == Kind::dict ? items.push_back(entry)
+                               : void(items.insert(items.end(), {&item(entry, 0), &item(entry, 1)}));
+    }
+  }
+  items.insert(items.end(), object.items.begin(), object.items.end());
+  return items;
+}
 
 class Walker {
  public:
@@ -61,56 +98,82 @@ class Walker {
 
  private:
   Stored visit(const Pickled& object, const std::string& name, int depth) {
-    check(depth <= kMaxStoredDepth && name.size() <= kMaxName,
-          "the file is nested more than {} deep, or has a name of over {} bytes", kMaxStoredDepth, kMaxName);
-    check(++visits_ <= kMaxVisits, "the file holds more than {} values", kMaxVisits);
+    check_limit(Limit::nesting, depth, "the file is nested more than {} deep");
+    check(name.size() <= kMaxName, "the file has a name of over {} bytes", kMaxName);
+    count(object.value.is<std::string>() ? std::ssize(object.value.get<std::string>()) : 0);
+    const std::string maker = object.kind == Kind::call ? global_name(*object.callee) : "";
+    if (maker == "torch.Size") return visit(item(object.arguments, 0), name, depth + 1);
     const auto child = [&](const std::string& key) { return name.empty() ? key : name + "." + key; };
     Stored stored{.value = object.kind == Kind::plain ? object.value : Value()};
     if (object.kind == Kind::plain) {
       const bool long_text =
           object.value.is<std::string>() && object.value.get<std::string>().size() > kMaxName;
       leaves_.emplace_back(name, long_text ? Value() : object.value);
-    } else if (object.kind == Kind::sequence) {
+    } else if (object.kind == Kind::sequence || maker == "collections.deque") {
       stored.kind = object.is_tuple ? Stored::Kind::tuple : Stored::Kind::list;
       for (size_t i = 0; i < object.items.size(); ++i)
         stored.items.push_back(visit(*object.items[i], child(std::to_string(i)), depth + 1));
-    } else if (object.kind == Kind::dict ||
-               (object.kind == Kind::call && global_name(*object.callee).starts_with("collections."))) {
+    } else if (object.kind == Kind::dict || maker.starts_with("collections.")) {
       stored.kind = Stored::Kind::dict;
-      for (size_t i = 0; i + 1 < object.items.size(); i += 2) {
-        const Value& key = object.items[i]->value;
+      const std::vector<const Pickled*> items = dict_items(object);
+      for (size_t i = 0; i + 1 < items.size(); i += 2) {
+        const Value& key = items[i]->value;
         stored.items.push_back({.value = key});
-        stored.items.push_back(visit(*object.items[i + 1],
+        stored.items.push_back(visit(*items[i + 1],
                                      child(key.is<std::string>() ? key.get<std::string>() : to_string(key)),
                                      depth + 1));
       }
     } else if (object.kind == Kind::call) {
       leaves_.emplace_back(name, about(name.empty() ? "the saved object" : "'" + name + "'",
-                                       [&] { return rebuild(*object.callee, object.arguments, depth); }));
+                                       [&] { return rebuild(object, depth); }));
       stored.value = leaves_.back().second;
     }
     return stored;
   }
 
-  Value rebuild(const Pickled& callee, const Pickled* arguments, int depth) {
-    check(depth <= kMaxStoredDepth, "the file is nested more than {} deep", kMaxStoredDepth);
-    const std::string name = global_name(callee);
-    if (name == "torch._utils._rebuild_tensor_v2" || name == "torch._utils._rebuild_tensor_v3")
+  // A shared object is visited once for each reference, which a small file can make very many. So what is
+  // copied then counts too.
+  void count(int64_t bytes) {
+    check_limit(Limit::pickle_values, visits_ += 1 + bytes / kBytesInValue,
+                "the file holds more than {} values");
+  }
+
+  Tensor array(const Pickled& dtype, const Shape& shape, bool fortran_order, const Pickled& data) {
+    const std::string text = bytes_of(data);
+    count(std::ssize(text));
+    const Bytes bytes = Bytes::allocate(std::ssize(text));
+    std::ranges::copy(text, reinterpret_cast<char*>(bytes.data));
+    return numpy_array(
+        item(dtype.state, 1).value.get<std::string>() + item(dtype.arguments, 0).value.get<std::string>(),
+        shape, fortran_order, bytes);
+  }
+
+  Value rebuild(const Pickled& call, int depth) {
+    check_limit(Limit::nesting, depth, "the file is nested more than {} deep");
+    const Pickled* arguments = call.arguments;
+    const std::string name = global_name(*call.callee);
+    if (name == "torch._utils._rebuild_tensor" || name == "torch._utils._rebuild_tensor_v2" ||
+        name == "torch._utils._rebuild_tensor_v3")
       return tensor(arguments, name.ends_with('3'));
     if (name == "torch._utils._rebuild_parameter" || name == "torch._utils._rebuild_parameter_with_state") {
       const Pickled& data = item(arguments, 0);
       check(data.kind == Kind::call, "a parameter's record is damaged");
-      return rebuild(*data.callee, data.arguments, depth + 1);
+      return rebuild(data, depth + 1);
     }
     if (name == "torch._tensor._rebuild_from_type_v2") {
       const std::string type = global_name(item(arguments, 1));
       check(type == "torch.Tensor", "it is of the tensor subclass {}, whose behaviour lives in Python", type);
-      return rebuild(item(arguments, 0), &item(arguments, 2), depth + 1);
+      return rebuild({.kind = Kind::call, .callee = &item(arguments, 0), .arguments = &item(arguments, 2)},
+                     depth + 1);
     }
-    // These stand beside the weights in many checkpoints, and hold none.
-    for (const char* incidental : {"torch.Size", "torch.device", "_codecs.encode", "__builtin__.set",
-                                   "builtins.set", "argparse.Namespace"}) {
-      if (name == incidental) return {};
+    if (name == "numpy.core.multiarray.scalar" || name == "numpy._core.multiarray.scalar")
+      return array(item(arguments, 0), {}, false, item(arguments, 1)).item();
+    if (name == "numpy.core.multiarray._reconstruct" || name == "numpy._core.multiarray._reconstruct") {
+      return array(item(call.state, 2), shape_of(item(call.state, 1)), item(call.state, 3).value.as<bool>(),
+                   item(call.state, 4));
+    }
+    for (const std::string_view other : kIncidental) {
+      if (other.ends_with('.') ? name.starts_with(other) : name == other) return {};
     }
     fail(
         "it is made by {}, and Taper reads only dense tensors in dicts and lists. Save the model's "
@@ -131,13 +194,15 @@ class Walker {
     }
     std::shared_ptr<Storage>& storage = storages_[id.key];
     if (!storage) storage = open_(id.key, spec.dtype);
-    Tensor result = make_tensor(storage, spec, item(arguments, 1).value.as<int64_t>());
+    Tensor result =
+        make_tensor(storage, spec, checked_add(id.offset, item(arguments, 1).value.as<int64_t>()));
     if (arguments->items.size() <= (has_dtype ? 7U : 6U)) return result;
     const std::vector<const Pickled*>& flags = arguments->items.back()->items;
     for (size_t i = 0; i + 1 < flags.size(); i += 2) {
       if (!flags[i + 1]->value.as<bool>()) continue;
       const auto& flag = flags[i]->value.get<std::string>();
       check(flag == "neg" || flag == "conj", "the tensor flag '{}' is not known", flag);
+      count(nbytes(result));
       result = flag == "neg" ? -result : conj_physical(result);
     }
     return result;
@@ -172,92 +237,23 @@ TorchFile read_legacy(const Bytes& bytes) {
       .walk(root);
 }
 
-std::string little_endian(uint64_t value, size_t size) {
-  return {reinterpret_cast<const char*>(&value), size};
-}
-std::string pickled(std::string_view text) { return "X" + little_endian(text.size(), 4) + std::string(text); }
-std::string pickled(int64_t value) { return "\x8a\x08" + little_endian(value, 8); }
-
-std::string pickled(const Shape& shape) {
-  std::string text = "(";
-  for (const int64_t size : shape) text += pickled(size);
-  return text + "t";
-}
-
-// A call that rebuilds a contiguous tensor like `t` over storage `key`.
-std::string pickled(const Tensor& t, const std::string& key) {
-  const std::string type(names_of(t.dtype()).storage);
-  const bool typed = !type.empty();
-  const std::string storage = "(" + pickled("storage") +
-                              (typed ? "ctorch\n" + type + "\n" : "ctorch.storage\nUntypedStorage\n") +
-                              pickled(key) + pickled("cpu") + pickled(typed ? t.numel() : nbytes(t)) + "tQ";
-  return format("ctorch._utils\n_rebuild_tensor_v{}\n(", typed ? 2 : 3) + storage + pickled(int64_t{0}) +
-         pickled(t.shape()) + pickled(dense_strides(t.shape())) + "\x89" + "ccollections\nOrderedDict\n)R" +
-         (typed ? "" : "ctorch\n" + to_string(t.dtype()) + "\n") + "tR";
-}
-
-class Pickler {
- public:
-  explicit Pickler(AtomicFile& file) : zip_(file) {}
-
-  void finish(const Stored& root, bool marked) {
-    zip_.add("archive/byteorder", {"little"});
-    zip_.add("archive/version", {"3\n"});
-    if (marked) zip_.add(std::string("archive/") + kMark, {kVersion});
-    add(root, 0);
-    zip_.add("archive/data.pkl", {"\x80\x02", text_, "."});
-    zip_.finish();
-  }
-
- private:
-  void add(const Stored& stored, int depth) {
-    check(depth <= kMaxStoredDepth && ++count_ <= kMaxVisits,
-          "a file holds at most {} values, nested at most {} deep", kMaxVisits, kMaxStoredDepth);
-    if (stored.kind == Stored::Kind::plain) return add(stored.value);
-    const bool is_dict = stored.kind == Stored::Kind::dict;
-    const bool is_tuple = stored.kind == Stored::Kind::tuple;
-    text_ += is_dict ? "}(" : is_tuple ? "(" : "](";
-    for (const Stored& item : stored.items) add(item, depth + 1);
-    text_ += is_dict ? "u" : is_tuple ? "t" : "e";
-  }
-
-  void add(const Value& value) {
-    if (value.is<Tensor>()) {
-      const auto& t = value.get<Tensor>();
-      check(!is_meta(t), "a meta tensor has no data");
-      const auto [place, added] = keys_.try_emplace(view_key(t), std::to_string(keys_.size()));
-      if (added) zip_.add("archive/data/" + place->second, {raw_bytes(t.contiguous())});
-      text_ += pickled(t, place->second);
-    } else if (value.is<std::string>()) {
-      text_ += pickled(std::string_view(value.get<std::string>()));
-    } else if (value.is_none()) {
-      text_ += "N";
-    } else if (const auto& number = value.get<Scalar>(); number.is_floating_point()) {
-      text_ += "G" + little_endian(__builtin_bswap64(std::bit_cast<uint64_t>(number.to<double>())), 8);
-    } else {
-      check(!number.is_complex(), "the complex number {} cannot be saved. Put it in a tensor", number);
-      text_ += number.is_integer() ? pickled(number.to<int64_t>()) : number.to<bool>() ? "\x88" : "\x89";
-    }
-  }
-
-  ZipWriter zip_;
-  std::string text_;
-  std::map<std::string, std::string> keys_;  // Tied tensors stay tied.
-  int64_t count_ = 0;
-};
-
 }  // namespace
 
-TorchFile read_torch_file(const Bytes& bytes,
-                          const std::function<void(const Storage*, const std::string&)>& note) {
+TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note) {
   if (is_legacy_torch_file(bytes)) return read_legacy(bytes);
+  if (!is_zip(bytes)) fail("this is not a file of torch.save: {}", describe_foreign_file(bytes));
   ZipReader zip(bytes);
+  return read_torch_archive(zip, note);
+}
+
+TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note) {
   check(zip.enter_folder_of("data.pkl"), "this zip archive is not a PyTorch file: it has no data.pkl");
   check(!zip.has("constants.pkl"),
         "this is a TorchScript archive. Export the original model with torch.export.save");
   check(!zip.has("byteorder") || zip.read("byteorder").text() == "little",
         "the file was written on a big-endian machine");
-  check(!zip.has(kMark) || zip.read(kMark).text() == kVersion, "the checkpoint is from a newer Taper");
+  check(!zip.has(kCheckpointMark) || zip.read(kCheckpointMark).text() == kCheckpointVersion,
+        "the checkpoint is from a newer Taper");
   Unpickler unpickler(zip.read("data.pkl"));
   return Walker([&](const std::string& key, DType dtype) {
            auto storage = storage_over(zip.read("data/" + key, false), dtype);
@@ -267,19 +263,10 @@ TorchFile read_torch_file(const Bytes& bytes,
       .walk(unpickler.load());
 }
 
-void write_torch_file(const TensorDict& tensors, AtomicFile& file) {
-  Stored root{Stored::Kind::dict};
-  for (const auto& [name, t] : tensors)
-    root.items.insert(root.items.end(), {{.value = std::string_view(name)}, {.value = t}});
-  Pickler(file).finish(root, false);
-}
-
-void write_checkpoint(const Stored& root, AtomicFile& file) { Pickler(file).finish(root, true); }
-
 bool is_checkpoint(const Bytes& bytes) {
   if (!is_zip(bytes)) return false;
   ZipReader zip(bytes);
-  return zip.enter_folder_of(kMark);
+  return zip.enter_folder_of(kCheckpointMark);
 }
 
 }  // namespace taper::detail

@@ -5,13 +5,15 @@
 #include <taper/io.h>
 
 #include "core/value.h"
+#include "formats/zip.h"
 
 namespace taper::detail {
 
 // The format before PyTorch 1.6, which is not a zip archive.
-inline bool is_legacy_torch_file(const Bytes& bytes) { return bytes.text().starts_with("\x80\x02\x8a\x0a"); }
-
-inline constexpr int kMaxStoredDepth = 64;
+inline bool is_legacy_torch_file(const Bytes& bytes) {
+  return bytes.text().starts_with('\x80') &&
+         bytes.text().substr(0, 20).find("\x8a\x0a\x6c\xfc") != std::string_view::npos;
+}
 
 // Containers of tensors, numbers, strings and None.
 struct Stored {
@@ -29,13 +31,17 @@ struct TorchFile {
 };
 
 // `note` learns which entry each storage came from.
-TorchFile read_torch_file(const Bytes& bytes,
-                          const std::function<void(const Storage*, const std::string&)>& note = {});
+using NoteEntry = std::function<void(const Storage*, const std::string&)>;
+TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note = {});
+TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note = {});
+
 void write_torch_file(const TensorDict& tensors, AtomicFile& file);
 
 // A checkpoint is such a file with one more entry, which marks it and gives the version of what Taper puts in
 // it.
 void write_checkpoint(const Stored& root, AtomicFile& file);
 bool is_checkpoint(const Bytes& bytes);
+inline constexpr const char* kCheckpointMark = ".taper_checkpoint";
+inline constexpr std::string_view kCheckpointVersion = "1";
 
 }  // namespace taper::detail

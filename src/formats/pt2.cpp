@@ -92,15 +92,14 @@ std::string choose_model(const std::vector<std::string>& entries, const std::str
         "this is a torch.save file, which holds no graph. Read a state dict with load_tensors(), or in "
         "Python with load(path, weights_only=True), or export "
         "the model with torch.export.save");
-  const std::vector<std::string> names = zip.names();
-  fail("this zip archive is not an exported program{}", names.empty() ? "" : ": it holds '" + names[0] + "'");
+  fail("this zip archive is not an exported program{}", describe_foreign_zip(zip));
 }
 
 }  // namespace
 
-Exported read_pt2(const Bytes& bytes, const std::string& model) {
+Exported read_pt2(const Bytes& bytes, const std::string& model, bool verify) {
   check(is_zip(bytes), "this is not a .pt2 archive: {}", describe_foreign_file(bytes));
-  ZipReader zip(bytes);
+  ZipReader zip(bytes, verify);
   Exported out;
   out.archive = bytes;
   Weights weights(zip, out);
@@ -132,6 +131,7 @@ Exported read_pt2(const Bytes& bytes, const std::string& model) {
   for (const std::string& name : zip.names()) {
     if (name.starts_with(extra)) out.extra_files[name.substr(extra.size())] = zip.read(name).text();
   }
+  out.lacks_checksums = zip.lacks_checksums();
   return out;
 }
 

@@ -6,8 +6,8 @@
 
 namespace taper::detail {
 
-// `model` may be empty if the archive holds one program.
-Exported read_pt2(const Bytes& bytes, const std::string& model);
+// `model` may be empty if the archive holds one program. `verify` compares the weights with their checksums.
+Exported read_pt2(const Bytes& bytes, const std::string& model, bool verify);
 
 // Writes the archive that `model` came from, with those values for its weights.
 void write_pt2(const Exported& model, const TensorList& weights, AtomicFile& file);

@@ -9,7 +9,6 @@
 namespace taper::detail {
 namespace {
 
-constexpr int kMaxGraphDepth = 64;
 // Stands for the example of a size that depends on data.
 constexpr int64_t kUnknownSize = 2;
 
@@ -51,12 +50,24 @@ std::string module_path(const Json& node) {
   return std::string(text.substr(0, text.find(',')));
 }
 
+// Passes take a node's results to be what its schema says.
+bool has_its_results(const Node& node) {
+  // In the order of Returns. An optional tensor may be None.
+  constexpr std::array<std::string_view, 9> kKinds{"", "T", "tt", "ttt", "tttt", "ttttt", "L", "TL", "S"};
+  return std::ranges::equal(kKinds[static_cast<size_t>(node.op->returns)], node.outputs,
+                            [](char kind, const Value& v) {
+                              return kind == 'L'   ? v.is<TensorList>()
+                                     : kind == 'S' ? v.is<Scalar>()
+                                                   : v.is<Tensor>() || (kind == 't' && v.is_none());
+                            });
+}
+
 // One scope of names. Blocks that only switch autocast or gradients are read into the graph around them.
 class GraphReader {
  public:
   GraphReader(const Json& json, Graph& graph, Exported& out, std::optional<DType> autocast, int depth)
       : json_(json), graph_(graph), out_(out), autocast_(autocast), depth_(depth) {
-    check(depth <= kMaxGraphDepth, "graphs are nested more than {} deep", kMaxGraphDepth);
+    check_limit(Limit::nesting, depth, "graphs are nested more than {} deep");
     for (const char* table : {"tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values"}) {
       const std::optional<Json> found = json.find(table);
       for (const Json& entry : found ? found->members() : std::vector<Json>())
@@ -120,7 +131,10 @@ class GraphReader {
     }
     const std::optional<Json> name =
         choice.name().starts_with("as_sym_") ? choice.find("as_name") : std::nullopt;
-    if (!name) return value(argument);
+    if (!name) {
+      const Value literal = value(argument);
+      return is_constant(literal) ? literal : Value();  // A value is defined only once.
+    }
     const auto meta = recorded_.find(name->string());
     const Scalar unknown = choice.name() == "as_sym_int"    ? Scalar(kUnknownSize)
                            : choice.name() == "as_sym_bool" ? Scalar(true)
@@ -197,6 +211,8 @@ class GraphReader {
       else if (!node.op || node.op->returns != Returns::nothing)
         node.outputs.push_back(std::move(declared));
     }
+    check(!node.op || has_its_results(node), "the results that the file declares are not those of {}",
+          node.op ? node.op->schema : "");
     if (node.op == &op_detach_::op) node.op = &op_detach::op;  // Later nodes read its result.
     node.autocast = autocast_;
     node.module = module_path(json);
@@ -212,11 +228,45 @@ class GraphReader {
   void read_call(const Json& json, const std::string& name, std::span<const Json> inputs,
                  std::span<const Json> outputs) {
     const Op* op = name.starts_with("taper::") ? nullptr : find_op(name);
-    if (!op) return add_missing(name, outputs);
+    if (!op) return read_gpu_call(json, name, inputs, outputs);
     out_.operators.insert(name);
     std::vector<Argument> arguments;
     for (const Json& input : inputs) arguments.push_back({input["name"].string(), value(input["arg"])});
     add({op, bind_arguments(*op, arguments)}, json, outputs);
+  }
+
+  // Decomposing a model on a GPU leaves that device's kernels. Their first result is a common operator's, and
+  // the others serve only their own gradients.
+  void read_gpu_call(const Json& json, const std::string& name, std::span<const Json> inputs,
+                     std::span<const Json> outputs) {
+    const bool is_flash = name == "aten::_scaled_dot_product_flash_attention";
+    const bool is_attention = is_flash || name == "aten::_scaled_dot_product_efficient_attention" ||
+                              name == "aten::_scaled_dot_product_cudnn_attention";
+    if ((!is_attention && name != "aten::_fused_rms_norm") || outputs.empty())
+      return add_missing(name, outputs);
+    const Op& op = is_attention ? op_scaled_dot_product_attention::op : op_rms_norm::op;
+    std::vector<Argument> arguments;
+    for (const Json& input : inputs) {
+      const std::string_view own = input["name"].string();
+      const std::string_view common = own == "attn_bias" ? "attn_mask" : own;
+      if (op.find(common) >= 0) arguments.push_back({common, value(input["arg"])});
+    }
+    if (is_attention) arguments.push_back({"enable_gqa", true});
+    Node node{&op, bind_arguments(op, arguments)};
+    // Its causal mask ends at the last key, where the common one begins at the first.
+    if (is_flash && node.input("is_causal").as<bool>() && length_of(inputs[0]) != length_of(inputs[1]))
+      return add_missing(name, outputs);
+    out_.operators.emplace(op.name);
+    add(std::move(node), json, outputs.first(1));
+  }
+
+  // The last size but one of a tensor argument, as a number or a formula.
+  std::string length_of(const Json& input) const {
+    const std::vector<Json> sizes =
+        json_["tensor_values"][input["arg"]["as_tensor"]["name"].string()]["sizes"].items();
+    check(sizes.size() >= 2, "attention needs two dimensions or more");
+    const Json size = sizes[sizes.size() - 2].choice();
+    return size.is_object() ? std::string(size["expr_str"].string()) : std::to_string(size.integer());
   }
 
   void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
@@ -407,8 +457,12 @@ Value read_literal(const Json& choice) {
 }
 
 void read_graph(const Json& graph, const TensorList& inputs, Exported& out) {
-  GraphReader(graph, out.graph, out, std::nullopt, 0).read_whole(inputs);
-  allow_few_boxes(out.graph);
+  try {
+    GraphReader(graph, out.graph, out, std::nullopt, 0).read_whole(inputs);
+    allow_few_boxes(out.graph);
+  } catch (const Undecided&) {
+    fail("a flag that must be a constant depends on the inputs");
+  }
 }
 
 }  // namespace taper::detail

@@ -7,8 +7,6 @@
 namespace taper::detail {
 namespace {
 
-constexpr int kMaxTreeDepth = 64;
-
 Value read_key(const Json& key) { return key.is_string() ? Value(key.string()) : Value(key.integer()); }
 
 // A dict's context is its keys, as JSON in a string. A library's own class usually keeps the same, or
@@ -22,14 +20,15 @@ Values read_keys(const Json& context, size_t count) {
     std::vector<Json> items = (value.is_object() ? value["dict_context"] : value).items();
     if (items.size() == 2 && items[0].is_list()) items = items[0].items();  // A dataclass.
     for (const Json& key : items) keys.push_back(read_key(key));
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
     return {};
   }
   return keys.size() == count ? keys : Values();
 }
 
 Tree read_tree(const Json& json, const std::optional<Json>& named_tuples, int depth) {
-  check(depth <= kMaxTreeDepth, "the arguments or results are nested more than {} deep", kMaxTreeDepth);
+  check_limit(Limit::nesting, depth, "the arguments or results are nested more than {} deep");
   Tree tree;
   const std::optional<Json> type = json.find("type");
   if (!type) return tree;
@@ -214,6 +213,7 @@ void read_conditions(const Json& root, Exported& out) {
     try {
       out.signature.add_guard(std::string(guard.string()));
     } catch (const Error& error) {
+      rethrow_if_interrupted(error);
       out.warnings.push_back(format("inputs cannot be checked against the export's condition {}: {}",
                                     guard.string(), error.what()));
     }

@@ -1,5 +1,6 @@
 #include "formats/state_dict.h"
 
+#include "base/cancel.h"
 #include "core/op.h"
 
 namespace taper::detail {
@@ -7,6 +8,7 @@ namespace taper::detail {
 void copy_state_dict(const TensorDict& own, const TensorDict& state, bool strict) {
   const Eagerly eagerly;
   const NoGrad no_grad;
+  const Uninterrupted whole;
   std::vector<std::string> problems;
   std::vector<std::pair<Tensor, Tensor>> copies;
   for (const auto& [name, target] : own) {

@@ -2,15 +2,14 @@
 
 #include "core/op.h"
 #include "formats/pickle.h"
-#include "formats/zip.h"
 
 namespace taper {
 namespace detail {
 namespace {
 
-TensorDict read_state_dict(const Bytes& bytes) {
+TensorDict tensors_of(const TorchFile& file) {
   TensorDict tensors;
-  for (const auto& [name, value] : read_torch_file(bytes).leaves) {
+  for (const auto& [name, value] : file.leaves) {
     if (!value.is<Tensor>()) continue;
     check(!tensors.contains(name), "two tensors are both named '{}' once nested names are joined", name);
     tensors[name.empty() ? "tensor" : name] = value.get<Tensor>();
@@ -18,18 +17,22 @@ TensorDict read_state_dict(const Bytes& bytes) {
   return tensors;
 }
 
-TensorDict read_any(const Bytes& bytes) {
-  if (is_npy(bytes)) return {{"tensor", read_npy(bytes)}};
-  if (is_legacy_torch_file(bytes)) return read_state_dict(bytes);
-  if (is_safetensors(bytes)) return read_safetensors(bytes);
-  check(is_zip(bytes), "this is not a file of tensors: {}", describe_foreign_file(bytes));
-  ZipReader zip(bytes);
+}  // namespace
+
+TensorDict read_tensors(const Bytes& bytes, bool verify) {
+  if (is_npy(bytes) || is_legacy_torch_file(bytes) || is_safetensors(bytes)) {
+    check_has_checksums(!verify);
+    if (is_npy(bytes)) return {{"tensor", read_npy(bytes)}};
+    return is_legacy_torch_file(bytes) ? tensors_of(read_torch_file(bytes)) : read_safetensors(bytes);
+  }
+  if (!is_zip(bytes)) fail("this is not a file of tensors: {}", describe_foreign_file(bytes));
+  ZipReader zip(bytes, verify);
   check(!zip.enter_folder_of("archive_format") && !zip.enter_folder_of("serialized_exported_program.json"),
         "this is an exported program, not a file of tensors. Open it with load(), and take its state_dict()");
-  return zip.enter_folder_of("data.pkl") ? read_state_dict(bytes) : read_npz(bytes);
+  TensorDict tensors = zip.enter_folder_of("data.pkl") ? tensors_of(read_torch_archive(zip)) : read_npz(zip);
+  check_has_checksums(!verify || !zip.lacks_checksums());
+  return tensors;
 }
-
-}  // namespace
 
 std::string_view raw_bytes(const Tensor& tensor) {
   return {pointer<char>(tensor), static_cast<size_t>(nbytes(tensor))};
@@ -39,13 +42,26 @@ std::string describe_foreign_file(const Bytes& bytes) {
   const std::string_view text = bytes.text();
   if (text.starts_with("version https://git-lfs"))
     return "it is a Git LFS pointer. Run `git lfs pull` to fetch the real file";
-  if (is_npy(bytes) || is_legacy_torch_file(bytes) || is_safetensors(bytes)) {
+  if (is_npy(bytes) || is_legacy_torch_file(bytes) || is_safetensors(bytes) || is_shard_index(bytes)) {
     return "it holds tensors and no graph. Read it with load_tensors(), or export the model with "
            "torch.export.save";
   }
   if (text.starts_with("<")) return "it looks like a web page, so the download probably failed";
   if (text.starts_with("GGUF")) return "it is a GGUF file. Export the model with torch.export.save";
-  if (text.starts_with("\x1f\x8b")) return "it is compressed with gzip. Unpack it first";
+  using Packer = std::pair<std::string_view, const char*>;
+  for (const auto& [magic, name] : {Packer{"\x1f\x8b", "gzip"},
+                                    {"BZh", "bzip2"},
+                                    {"\xfd"
+                                     "7zXZ",
+                                     "xz"},
+                                    {"\x28\xb5\x2f\xfd", "zstd"},
+                                    {"7z\xbc\xaf", "7-Zip"},
+                                    {"Rar!", "RAR"}}) {
+    if (text.starts_with(magic)) return format("it is compressed with {}. Unpack it first", name);
+  }
+  if (text.size() > 262 && text.substr(257, 5) == "ustar")
+    return "it is a tar archive. Unpack it, or if an early PyTorch saved it, have a later one load and save "
+           "it again";
   if (text.size() > 2 && text[0] == 0x08 && text[2] == 0x12)
     return "it looks like an ONNX model. Export the model with torch.export.save";
   if (text.starts_with("\x80"))
@@ -54,12 +70,23 @@ std::string describe_foreign_file(const Bytes& bytes) {
                          : "its first bytes match no format that Taper reads";
 }
 
+std::string describe_foreign_zip(const ZipReader& zip) {
+  const std::vector<std::string> names = zip.names();
+  if (names.empty()) return ": it is empty";
+  const auto other =
+      std::ranges::find_if(names, [](const std::string& name) { return !name.ends_with(".npy"); });
+  return format(": it holds '{}'. If the file to open is in it, unpack it first",
+                other == names.end() ? names[0] : *other);
+}
+
 }  // namespace detail
 
 Tensor& TensorDict::operator[](std::string_view name) {
-  const auto [place, added] = places_.emplace(name, items_.size());
-  if (added) items_.emplace_back(name, Tensor());
-  return items_[place->second].second;
+  if (const auto place = places_.find(name); place != places_.end()) return items_[place->second].second;
+  // In this order, running out of memory leaves no place without its item.
+  items_.emplace_back(name, Tensor());
+  places_.emplace(name, items_.size() - 1);
+  return items_.back().second;
 }
 
 const Tensor& TensorDict::at(std::string_view name) const {
@@ -68,8 +95,16 @@ const Tensor& TensorDict::at(std::string_view name) const {
   return items_[place->second].second;
 }
 
-TensorDict load_tensors(const std::string& path, bool mmap) {
-  return detail::about(path, [&] { return detail::read_any(detail::read_file(path, mmap)); });
+TensorDict load_tensors(const std::string& path, bool mmap, bool verify) {
+  using namespace detail;
+  const DefaultFloats floats;
+  return about(path, [&] {
+    const Bytes bytes = read_file(path, mmap);
+    if (!is_shard_index(bytes)) return read_tensors(bytes, verify);
+    const std::string folder = path.substr(0, path.rfind('/') + 1);
+    return read_shards(
+        bytes, [&](const std::string& name) { return read_tensors(read_file(folder + name, mmap), verify); });
+  });
 }
 
 void save_tensors(const TensorDict& tensors, const std::string& path) {

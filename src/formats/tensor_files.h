@@ -3,9 +3,17 @@
 
 #include <taper/io.h>
 
-#include "base/file.h"
+#include "base/function_ref.h"
+#include "formats/zip.h"
 
 namespace taper::detail {
+
+// Any of these formats, told apart by content.
+TensorDict read_tensors(const Bytes& bytes, bool verify);
+
+// The JSON that says which of several files holds each tensor. `open` reads one by its name.
+bool is_shard_index(const Bytes& bytes);
+TensorDict read_shards(const Bytes& index, FunctionRef<TensorDict(const std::string&)> open);
 
 bool is_safetensors(const Bytes& bytes);
 TensorDict read_safetensors(const Bytes& bytes);
@@ -13,7 +21,9 @@ void write_safetensors(const TensorDict& tensors, AtomicFile& file);
 
 inline bool is_npy(const Bytes& bytes) { return bytes.text().starts_with("\x93NUMPY"); }
 Tensor read_npy(const Bytes& bytes);
-TensorDict read_npz(const Bytes& bytes);
+// `code` is NumPy's, such as "<f4". The array lies at the start of `data`.
+Tensor numpy_array(std::string_view code, const Shape& shape, bool fortran_order, const Bytes& data);
+TensorDict read_npz(ZipReader& zip);
 void write_npy(const Tensor& tensor, AtomicFile& file);
 void write_npz(const TensorDict& tensors, AtomicFile& file);
 
@@ -22,5 +32,7 @@ std::string_view raw_bytes(const Tensor& tensor);
 
 // For an error: what a file that is not a zip archive seems to be, and how to get the right one.
 std::string describe_foreign_file(const Bytes& bytes);
+// The same for a zip archive, as the end of a sentence.
+std::string describe_foreign_zip(const ZipReader& zip);
 
 }  // namespace taper::detail

@@ -5,7 +5,7 @@ namespace {
 
 using Kind = Pickled::Kind;
 
-constexpr size_t kMaxObjects = 5'000'000;
+constexpr size_t kMaxGlobalName = 1000;
 
 // Python's names for the opcodes, in lower case.
 enum Opcode : uint8_t {
@@ -77,8 +77,13 @@ Scalar Unpickler::long_integer(int64_t length) {
 }
 
 void Unpickler::push(Pickled object) {
-  check(objects_.size() < kMaxObjects, "the pickle holds more than {} objects", kMaxObjects);
+  check_limit(Limit::pickle_objects, std::ssize(objects_) + 1, "the pickle holds more than {} objects");
   stack_.push_back(&objects_.emplace_back(std::move(object)));
+}
+
+void Unpickler::push_global(std::string_view module, std::string_view name) {
+  check(module.size() + name.size() <= kMaxGlobalName, "the pickle is damaged at byte {}", position_);
+  push({Kind::global, std::string_view(format("{}.{}", module, name))});
 }
 
 Pickled& Unpickler::top() {
@@ -155,9 +160,13 @@ void Unpickler::read_structure(uint8_t opcode) {
       marks_.push_back(stack_.size());
       break;
     case Opcode::pop:
-    case build:
       pop();
-      break;  // An object's attributes hold no weights that Taper reads.
+      break;
+    case build: {
+      const Pickled* state = pop();
+      top().state = state;
+      break;
+    }
     case empty_dict:
       push({Kind::dict});
       break;
@@ -202,13 +211,12 @@ void Unpickler::read_structure(uint8_t opcode) {
     }
     case global: {
       const std::string_view module = line();
-      push({Kind::global, std::string_view(format("{}.{}", module, line()))});
+      push_global(module, line());
       break;
     }
     case stack_global: {
       const auto parts = pop_many(2);
-      push({Kind::global,
-            std::string_view(parts[0]->value.get<std::string>() + "." + parts[1]->value.get<std::string>())});
+      push_global(parts[0]->value.get<std::string>(), parts[1]->value.get<std::string>());
       break;
     }
     case reduce:

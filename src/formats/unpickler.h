@@ -23,6 +23,7 @@ struct Pickled {
   std::vector<const Pickled*> items = {};
   const Pickled* callee = nullptr;
   const Pickled* arguments = nullptr;
+  const Pickled* state = nullptr;  // What was then given to its __setstate__.
   bool is_tuple = false;
 };
 
@@ -50,6 +51,7 @@ class Unpickler {
   Scalar long_integer(int64_t length);
 
   void push(Pickled object);
+  void push_global(std::string_view module, std::string_view name);
   Pickled& top();
   const Pickled* pop();
   std::vector<const Pickled*> pop_many(size_t count);

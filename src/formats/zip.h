@@ -1,4 +1,5 @@
-// Zip archives, on minizip. A stored entry is a view of the archive's own bytes.
+// Zip archives. A stored entry is a view of the archive's own bytes. Debian 12's minizip ignores the 64-bit
+// sizes and offsets of an archive over 4 GiB, so only deflate and the checksum come from a library, zlib.
 #pragma once
 
 #include <map>
@@ -13,30 +14,39 @@ inline bool is_zip(const Bytes& bytes) {
   return bytes.text().starts_with("PK\x03\x04") || bytes.text().starts_with("PK\x05\x06");
 }
 
+// Refuses a file that was to be verified, and cannot be.
+void check_has_checksums(bool has_them);
+
 class ZipReader {
  public:
-  explicit ZipReader(Bytes bytes);
-  ZipReader(const ZipReader&) = delete;
-  ZipReader& operator=(const ZipReader&) = delete;
-  ~ZipReader();
+  // With `verify`, every entry that is read is compared with its checksum.
+  explicit ZipReader(Bytes bytes, bool verify = false);
 
   // Makes names relative to the folder that holds `marker`, if any does, and hides all else.
   bool enter_folder_of(std::string_view marker);
 
-  // In the archive's order.
+  // In the archive's order, without what a desktop adds to a folder that it zips.
   std::vector<std::string> names() const;
   bool has(const std::string& name) const { return entries_.contains(folder_ + name); }
   // Checking the checksum of a stored entry reads all of it, so large payloads go unchecked.
   Bytes read(const std::string& name, bool verify = true);
+  // Whether an entry that was to be checked had no checksum. PyTorch can be told to write none.
+  bool lacks_checksums() const { return lacks_checksums_; }
 
  private:
   struct Entry {
-    uint64_t directory_offset, number;
+    int64_t number, offset, packed_size, size;
+    uint32_t checksum;
+    uint16_t flags, method;
   };
 
+  Bytes find_directory() const;
+  void read_directory(const Bytes& directory);
+  bool is_stray(const std::string& name);
+
   Bytes bytes_;
-  int64_t cursor_ = 0;
-  void* handle_ = nullptr;
+  bool verifies_all_, lacks_checksums_ = false;
+
   std::string folder_;
   std::map<std::string, Entry> entries_;
 };
@@ -44,17 +54,15 @@ class ZipReader {
 // Stores entries uncompressed and 64-byte aligned, so that they can be mapped.
 class ZipWriter {
  public:
-  explicit ZipWriter(AtomicFile& file);
-  ZipWriter(const ZipWriter&) = delete;
-  ZipWriter& operator=(const ZipWriter&) = delete;
-  ~ZipWriter();
+  explicit ZipWriter(AtomicFile& file) : file_(file) {}
 
   void add(const std::string& name, std::initializer_list<std::string_view> parts);
   void finish();
 
  private:
   AtomicFile& file_;
-  void* handle_ = nullptr;
+  std::string directory_;
+  uint64_t written_ = 0, count_ = 0;
 };
 
 }  // namespace taper::detail

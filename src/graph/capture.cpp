@@ -30,7 +30,8 @@ bool Capture::opens(Depth depth, const Op& op, std::span<const Value> arguments)
   if (!op.rules->has_kernel || !op.rules->accepts) return !op.rules->has_kernel;
   try {
     return !has_kernel_for(op, examples_of(arguments));
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
     return false;
   }
 }
@@ -41,8 +42,9 @@ bool Capture::try_inline(const Op& op, std::span<const Value> arguments, Values&
   try {
     decompose(op, arguments, results);
     return true;
-  } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
-  } catch (const Error&) {      // NOLINT(bugprone-empty-catch): a run raises it again, if it is real.
+  } catch (const Undecided&) {    // NOLINT(bugprone-empty-catch)
+  } catch (const Error& error) {  // A run raises it again, if it is real.
+    rethrow_if_interrupted(error);
   }
   nodes_.resize(node_count);
   results.resize(result_count);

@@ -17,7 +17,8 @@ void call_on_examples(const Graph& graph) {
     Values results;
     try {
       call(*node.op, examples_of(node.inputs), results);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): its size depends on data.
+    } catch (const Error& error) {  // Its size depends on data.
+      rethrow_if_interrupted(error);
     }
   }
 }

@@ -30,7 +30,7 @@ struct Exported {
   std::map<std::string, std::string> extra_files;
   Bytes sample_inputs;  // A nested .pt file, or nothing.
   std::string torch_version;
-  bool is_training = false, is_decomposed = false, has_stochastic_depth = false;
+  bool is_training = false, is_decomposed = false, has_stochastic_depth = false, lacks_checksums = false;
   // For saving: the file, and the entry that holds each storage. In an older one that is an archive itself,
   // and the second name is of an entry in it.
   Bytes archive;

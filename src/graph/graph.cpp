@@ -37,14 +37,14 @@ Scalar Graph::add_number(const Scalar& example) {
 
 bool is_random(const Node& node) {
   if (!node.op || !node.op->has(Tag::random)) return false;
-  const auto is_zero = [&](const char* parameter) {
+  const auto is = [&](const char* parameter, double value) {
     const int i = node.op->find(parameter);
-    return i >= 0 && node.inputs[i].is<Scalar>() && node.inputs[i].get<Scalar>().example_().to<double>() == 0;
+    return i >= 0 && node.inputs[i].is<Scalar>() &&
+           node.inputs[i].get<Scalar>().example_().to<double>() == value;
   };
   const bool is_dropout = node.op->find("train") >= 0;
-  return !is_zero("dropout_p") &&
-         !(is_dropout && (is_zero("train") || is_zero("p") || is_zero("dropout") ||
-                          (node.op->find("num_layers") >= 0 && node.input("num_layers").as<int64_t>() == 1)));
+  return !is("dropout_p", 0) &&
+         !(is_dropout && (is("train", 0) || is("p", 0) || is("dropout", 0) || is("num_layers", 1)));
 }
 
 void on_behalf_of(const Node& node, FunctionRef<void()> body) {

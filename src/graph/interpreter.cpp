@@ -2,6 +2,7 @@
 
 #include <taper/ops.h>
 
+#include "base/cancel.h"
 #include "core/autocast.h"
 #include "op_args.h"
 
@@ -130,6 +131,7 @@ Values Interpreter::run(std::span<const Value> inputs, Frame& frame,
                         FunctionRef<size_t(size_t)> shortcut) const {
   check(inputs.size() == graph_.inputs.size(), "a graph takes {} inputs, not {}", graph_.inputs.size(),
         inputs.size());
+  stop_if_cancelled();  // A loop's blocks may have no nodes.
   Values& slots = frame.slots;
   struct StandIn {
     Tensor original, copy;

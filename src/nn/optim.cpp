@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "base/cancel.h"
 #include "core/op.h"
 
 namespace taper::detail {
@@ -50,10 +51,22 @@ void check_options(const optim::Options& o) {
         "Nesterov momentum needs a momentum and no dampening");
 }
 
+optim::Options with_option(optim::Options options, Method method, std::string_view name, double value) {
+  std::vector<std::string_view> names;
+  for_options(options, method, [&]<class T>(std::string_view own, T& option) {
+    names.push_back(own);
+    if (own == name) option = static_cast<T>(value);
+  });
+  check(std::ranges::count(names, name) > 0, "the optimizer has no option '{}', only: {}", name, join(names));
+  check_options(options);
+  return options;
+}
+
 std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& o,
                                    const GroupState& state) {
   const Eagerly eagerly;
   const NoGrad no_grad;
+  const Uninterrupted whole;
   // SGD's first velocity is the gradient itself, with no dampening.
   std::array<Batch, 2> batches;
   for (size_t i = 0; i < params.size(); ++i) {
@@ -83,6 +96,7 @@ std::function<void()> prepare_step(Method method, const TensorList& params, cons
   return [method, o, batches = std::move(batches)] {
     const Eagerly now;
     const NoGrad unrecorded;
+    const Uninterrupted to_the_end;
     const double decay = o.weight_decay.value_or(0);
     for (int i = 0; i < 2; ++i) {
       const auto& [own, grads, kept, steps] = batches[i];
@@ -119,6 +133,7 @@ void Optimizer::add_param_group(ParamGroup group) {
 }
 
 void Optimizer::step() {
+  const DefaultFloats floats;
   for (size_t first = 0; const auto& [params, options] : param_groups) {
     state_by_place_.resize(std::max(state_by_place_.size(), first + params.size()));
     const auto get = [&](size_t i, const char* key) { return state_by_place_[first + i][key]; };

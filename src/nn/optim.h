@@ -10,6 +10,8 @@ namespace taper::detail {
 using Method = optim::Optimizer::Method_;
 
 void check_options(const optim::Options& options);
+// `name` is as in a state dict.
+optim::Options with_option(optim::Options options, Method method, std::string_view name, double value);
 
 // The state of a group's parameters, by their places and PyTorch's keys. What is not there is undefined.
 struct GroupState {

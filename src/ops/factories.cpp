@@ -42,10 +42,16 @@ template <class Args>
 Tensor triangle(const Args& a, bool lower) {
   check(a.row >= 0 && a.col >= 0, "a matrix cannot have {} rows and {} columns", a.row, a.col);
   const int64_t offset = std::clamp(a.offset, -a.row, a.col);
-  int64_t count = 0;
-  for (int64_t i = 0; i < a.row; ++i)
-    count += std::clamp<int64_t>(lower ? i + offset + 1 : a.col - i - offset, 0, a.col);
   const Tensor all = ones({a.row, a.col}, DType::bool_, a.layout, a.device);
+  // What lies on or below a diagonal is a triangle, less its parts below and beside the matrix.
+  const auto below = [&](int64_t diagonal) {
+    const auto corner = [](int64_t side) {
+      return side > 0 ? checked_mul(side, checked_add(side, 1)) / 2 : 0;
+    };
+    const int64_t side = checked_add(a.row, diagonal);
+    return corner(side) - corner(diagonal) - corner(side - a.col) + corner(diagonal - a.col);
+  };
+  const int64_t count = lower ? below(offset) : all.numel() - below(offset - 1);
   return nonzero_static(lower ? tril(all, offset) : triu(all, offset), count)
       .t()
       .to(a.dtype.value_or(DType::int64));

@@ -163,6 +163,7 @@ std::array<Tensor, 2> adaptive_maxima(const Tensor& t, const Shape& size, int64_
 Tensor at_maxima(const Tensor& grad, const Tensor& image, const Tensor& places, int64_t dims) {
   check(grad.shape() == places.shape(), "the gradient must have shape {}, not {}", places.shape(),
         grad.shape());
+  check_rank(image, dims + 1, dims + 2);
   const SizeList sizes = sizes_of(image);
   return grad.new_zeros(sizes.slice(0, image.dim() - dims) + SizeList{product(last_sizes(image, dims))})
       .scatter_add(-1, places.flatten(-dims), grad.flatten(-dims))

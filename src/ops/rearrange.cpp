@@ -134,6 +134,7 @@ TAPER_OP(repeat_interleave_self_int,
   .ref =
       [](const Args& a) {
         const Tensor x = a.dim ? a.self : a.self.flatten();
+        check_rank(x, 1, kMaxRank);
         const int64_t dim = wrap_dim(a.dim.value_or(0), x.dim());
         check(a.repeats.example_() >= 0, "the number of repeats is negative: {}", a.repeats.example_());
         SizeList sizes = SizeList::filled(x.dim(), -1);

@@ -4,9 +4,16 @@
 namespace taper::detail {
 namespace {
 
+// An expanded or empty tensor can be cut into more pieces than memory can describe.
+int64_t piece_count(int64_t count) {
+  check_limit(Limit::allocation_bytes, checked_mul(count, sizeof(TensorImpl)),
+              "out of memory: a list of so many pieces takes more than {} bytes");
+  return count;
+}
+
 // Pieces of `length` along `dim`, the last of which may be shorter.
 TensorList pieces(const Tensor& t, int64_t dim, int64_t count, Size length) {
-  SizeList lengths = SizeList::filled(count, length);
+  SizeList lengths = SizeList::filled(piece_count(count), length);
   lengths.back() = size_of(t, dim) - length * (count - 1);
   return split_with_sizes(t, lengths, dim);
 }
@@ -277,7 +284,7 @@ TAPER_OP(tensor_split_sections,
          "aten::tensor_split.sections(Tensor(a -> *) self, SymInt sections, int dim=0) -> Tensor(a)[]"){
   .ref =
       [](const Args& a) {
-        const int64_t count = a.sections.value();
+        const int64_t count = piece_count(a.sections.value());
         check(count > 0, "the number of sections must be positive, not {}", count);
         const Size size = size_of(a.self, a.dim);
         SizeList cuts;
@@ -290,7 +297,7 @@ TAPER_OP(unbind_int, "aten::unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor
   .ref =
       [](const Args& a) {
         TensorList result;
-        for (int64_t i = 0, size = size_of(a.self, a.dim).value(); i < size; ++i)
+        for (int64_t i = 0, size = piece_count(size_of(a.self, a.dim).value()); i < size; ++i)
           result.push_back(a.self.select(a.dim, i));
         return result;
       },

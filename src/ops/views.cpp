@@ -210,6 +210,7 @@ TAPER_OP(transpose_int, "aten::transpose.int(Tensor(a) self, int dim0, int dim1)
         const int64_t first = wrap_dim(a.dim0, a.self.dim());
         const int64_t second = wrap_dim(a.dim1, a.self.dim());
         Geometry g(a.self);
+        if (first == second) return g;
         std::swap(g.shape[first], g.shape[second]);
         std::swap(g.strides[first], g.strides[second]);
         return g;

@@ -7,6 +7,7 @@
 #include "compiler/executor.h"
 #include "formats/pickle.h"
 #include "formats/pt2.h"
+#include "formats/zip.h"
 #include "graph/aliases.h"
 #include "runtime/modes.h"
 
@@ -140,39 +141,54 @@ struct Instance::Shared {
   bool optimize = true;
   Storages state;
   std::atomic<bool> has_warned = false;
-  std::mutex mutex;
+  Mutex mutex;
   std::vector<std::pair<bool, std::shared_ptr<Executable>>> executables;
 };
 
 Exported read_exported(const std::string& path, const LoadOptions& options) {
-  return about(path, [&] { return read_pt2(read_file(path, options.mmap), options.model); });
+  return about(path, [&] { return read_pt2(read_file(path, options.mmap), options.model, options.verify); });
 }
 
-Instance::Instance(Exported model, std::string path, bool optimize, bool on_meta)
-    : shared_(std::make_shared<Shared>()), is_training_(model.is_training) {
-  shared_->model = std::move(model);
-  shared_->path = std::move(path);
-  shared_->optimize = optimize;
-  about(shared_->path, [&] {
-    const std::set<std::string>& missing = shared_->model.missing_operators;
-    check(missing.empty(), "the model needs {} that Taper does not have: {}",
-          missing.size() == 1 ? "an operator" : format("{} operators", missing.size()), join(missing));
-    shared_->state = find_state(shared_->model, shared_->model.graph);
-    for (const Weight& weight : shared_->model.weights) weights_.push_back(bare(weight.tensor));
-    copy_state(TensorList(weights_));
-    track(false);
-    if (!on_meta) return void(shared_->current(is_training_, weights_, {})->compiled().inference());
-    for (const Tensor& t : weights_)
-      (stand_ins_.emplace_back(outline(t))).impl_().tracking = t.impl_().tracking;
+Program load_bytes(const Bytes& bytes, const std::string& name, const LoadOptions& options) {
+  return about(name, [&] {
+    const Turn turn(checked_threads(options.threads, 0));
+    Exported model = read_pt2(bytes, options.model, options.verify);
+    check_has_checksums(!options.verify || !model.lacks_checksums);
+    return Program(std::make_shared<Instance>(std::move(model), name, options));
   });
 }
 
+Instance::Instance(Exported model, const std::string& path, const LoadOptions& options)
+    : threads(options.threads), shared_(std::make_shared<Shared>()), is_training_(model.is_training) {
+  shared_->model = std::move(model);
+  shared_->path = path;
+  shared_->optimize = options.optimize;
+  const std::set<std::string>& missing = shared_->model.missing_operators;
+  const bool is_for_gpu =
+      std::ranges::any_of(std::array{"cudnn", "miopen", "flash_attention", "efficient_attention"},
+                          [&](const char* word) { return join(missing).find(word) != std::string::npos; });
+  check(missing.empty(), "the model needs {} that Taper does not have: {}{}",
+        missing.size() == 1 ? "an operator" : format("{} operators", missing.size()), join(missing),
+        is_for_gpu ? ". Export it on the CPU, or without run_decompositions()" : "");
+  shared_->state = find_state(shared_->model, shared_->model.graph);
+  for (const Weight& weight : shared_->model.weights) weights_.push_back(bare(weight.tensor));
+  copy_state(TensorList(weights_));
+  track(false);
+  if (options.device.is_meta()) {
+    for (const Tensor& t : weights_)
+      (stand_ins_.emplace_back(outline(t))).impl_().tracking = t.impl_().tracking;
+  } else {
+    shared_->current(is_training_, weights_, {})->compiled().inference();
+  }
+}
+
 Instance::Instance(const Instance& other)
-    : shared_(other.shared_),
+    : threads(other.threads.load()),
+      shared_(other.shared_),
       weights_(other.weights_),
       stand_ins_(other.stand_ins_),
       is_training_(other.is_training()) {
-  const std::lock_guard lock(other.turn_);
+  const std::lock_guard lock(other.state_mutex_);
   copy_state(other.weights_);
   track(true);
 }
@@ -252,7 +268,7 @@ TensorList Instance::substitutes_for(const TensorDict& tensors, bool tie_weights
 void Instance::save(const std::string& path) const {
   about(path, [&] {
     check(path.ends_with(".pt2"), "the name must end in .pt2");
-    const std::lock_guard lock(turn_);
+    const std::lock_guard lock(state_mutex_);
     AtomicFile file(path);
     write_pt2(model(), weights_, file);
     file.commit();
@@ -260,7 +276,7 @@ void Instance::save(const std::string& path) const {
 }
 
 void Instance::reset() {
-  const std::lock_guard lock(turn_);
+  const std::lock_guard lock(state_mutex_);
   Storages done;
   for (size_t i = 0; i < weights_.size(); ++i) {
     const Storage* loaded = storage_of(model().weights[i].tensor);
@@ -273,6 +289,7 @@ void Instance::reset() {
 Values Instance::run(Values leaves, const TensorList& substitutes) {
   const Eagerly eagerly;
   return about(path(), [&] {
+    const DefaultFloats floats;
     const Signature& signature = model().signature;
     signature.check_inputs(leaves);
     for (size_t i = leaves.size(); i-- > 0;) {
@@ -281,9 +298,10 @@ Values Instance::run(Values leaves, const TensorList& substitutes) {
     const auto has_no_data = [](const Value& v) { return v.is<Tensor>() && is_meta(v.get<Tensor>()); };
     if (!stand_ins_.empty() || std::ranges::any_of(leaves, has_no_data))
       return run_on_shapes(std::move(leaves), substitutes);
-    std::unique_lock turn(turn_, std::defer_lock);
+    std::unique_lock lock(state_mutex_, std::defer_lock);
     const std::shared_ptr<Executable> executable = shared_->current(is_training_, weights_, substitutes);
-    if (executable->writes_weights()) turn.lock();
+    if (executable->writes_weights()) lock.lock();
+    const Turn turn(threads);
     return executable->run(weights_, substitutes, std::move(leaves));
   });
 }

@@ -3,8 +3,7 @@
 
 #include <taper/program.h>
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "compiler/executor.h"
 #include "graph/exported.h"
 
@@ -12,10 +11,12 @@ namespace taper::detail {
 
 // Reads an archive, and leaves the check for missing operators to its caller.
 Exported read_exported(const std::string& path, const LoadOptions& options);
+// `name` stands for the archive in errors.
+Program load_bytes(const Bytes& bytes, const std::string& name, const LoadOptions& options);
 
 class Instance {
  public:
-  Instance(Exported model, std::string path, bool optimize, bool on_meta = false);
+  Instance(Exported model, const std::string& path, const LoadOptions& options);
   // Shares all but the state, which it copies.
   Instance(const Instance& other);
   Instance& operator=(const Instance&) = delete;
@@ -46,6 +47,8 @@ class Instance {
   const TensorList& weights() const { return weights_; }
   PlanSummary plan() const;
 
+  std::atomic<int> threads;  // 0 for the process's number.
+
  private:
   struct Shared;
 
@@ -58,7 +61,7 @@ class Instance {
   TensorList stand_ins_;  // On the meta device, what the user sees of the weights. Otherwise empty.
   mutable TensorList handles_;
   std::atomic<bool> is_training_;
-  mutable std::mutex turn_;  // Held while the state is in use.
+  mutable Mutex state_mutex_;  // Held while the state is in use.
 };
 
 }  // namespace taper::detail

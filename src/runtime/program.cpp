@@ -9,14 +9,13 @@ namespace {
 
 using detail::Weight;
 
-TensorList as_tensors(const detail::Values& values) {
-  TensorList tensors;
-  for (const detail::Value& value : values) {
-    tensors.push_back(value.is<Scalar>()   ? detail::wrap(value.get<Scalar>()).clone()
-                      : value.is<Tensor>() ? value.get<Tensor>()
-                                           : Tensor());
+template <class Inputs>
+TensorList call_with(detail::Instance& instance, const Inputs& inputs, const TensorList& substitutes = {}) {
+  try {
+    return detail::as_tensors(instance.run(instance.leaves_for(inputs), substitutes));
+  } catch (const std::bad_alloc&) {
+    throw detail::caught_error();
   }
-  return tensors;
 }
 
 // Unless they are `distinct`, they are for a state dict, and have no history.
@@ -37,16 +36,23 @@ TensorDict select(const detail::Instance& instance, std::initializer_list<Weight
 }  // namespace
 
 Program load(const std::string& path, const LoadOptions& options) {
-  return Program(std::make_shared<detail::Instance>(detail::read_exported(path, options), path,
-                                                    options.optimize, options.device.is_meta()));
+  return load_bytes(detail::about(path, [&] { return detail::read_file(path, options.mmap); }), path,
+                    options);
 }
 
-TensorList Program::operator()(const TensorList& inputs) const {
-  return as_tensors(shared_->run(shared_->leaves_for(inputs)));
+Program load_from_memory(const void* data, size_t size, const LoadOptions& options) {
+  constexpr const char* kName = "the archive in memory";
+  const detail::Bytes bytes = detail::about(kName, [&] {
+    detail::check(data && size > 0, "it is empty");
+    const auto copy = detail::Bytes::allocate(static_cast<int64_t>(size));
+    std::memcpy(copy.data, data, size);
+    return copy;
+  });
+  return load_bytes(bytes, kName, options);
 }
-TensorList Program::operator()(const TensorDict& inputs) const {
-  return as_tensors(shared_->run(shared_->leaves_for(inputs)));
-}
+
+TensorList Program::operator()(const TensorList& inputs) const { return call_with(*shared_, inputs); }
+TensorList Program::operator()(const TensorDict& inputs) const { return call_with(*shared_, inputs); }
 
 std::vector<std::string> Program::input_names() const { return shared_->model().signature.input_names(); }
 
@@ -98,6 +104,13 @@ void Program::save(const std::string& path) const {
   shared_->save(path);
 }
 
+void Program::set_num_threads(int count) const { shared_->threads = detail::checked_threads(count, 0); }
+
+int Program::get_num_threads() const {
+  const int own = shared_->threads;
+  return own > 0 ? own : taper::get_num_threads();
+}
+
 Program Program::clone() const { return Program(std::make_shared<detail::Instance>(*shared_)); }
 
 void Program::reset() const { shared_->reset(); }
@@ -106,7 +119,7 @@ TensorList func::functional_call(const Program& program, const TensorDict& tenso
                                  const TensorList& inputs) {
   const detail::Eagerly eagerly;
   detail::Instance& instance = program.instance_();
-  return as_tensors(instance.run(instance.leaves_for(inputs), instance.substitutes_for(tensors, true)));
+  return call_with(instance, inputs, instance.substitutes_for(tensors, true));
 }
 
 }  // namespace taper

@@ -82,12 +82,17 @@ class Folder : public testing::Test {
 };
 
 TEST_F(Folder, TheTightestCgroupQuotaCounts) {
-  EXPECT_EQ(cgroup_cpu_limit(path(""), "/outer/inner"), 0);
+  EXPECT_EQ(cgroup_cpu_limit(path(""), "/outer/inner"), INT64_MAX);
   std::ofstream(path("/outer/inner/cpu.max")) << "max 100000\n";
   std::ofstream(path("/outer/cpu.max")) << "150000 100000\n";
   std::ofstream(path("/cpu.cfs_quota_us")) << "800000\n";
   std::ofstream(path("/cpu.cfs_period_us")) << "100000\n";
   EXPECT_EQ(cgroup_cpu_limit(path(""), "/outer/inner"), 2);
+  std::ofstream(path("/outer/inner/memory.max")) << "max\n";
+  std::ofstream(path("/outer/memory.max")) << "3000\n";
+  std::ofstream(path("/memory.limit_in_bytes")) << "5000\n";
+  EXPECT_EQ(cgroup_memory_limit(path(""), "/outer/inner"), 3000);
+  EXPECT_EQ(cgroup_memory_limit(path(""), "/other"), 5000);
   EXPECT_EQ(cgroup_cpu_limit(path(""), "/"), 8);
 }
 

@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 import taper
 
 COMMAND = Path(os.environ.get("TAPER_TEST_COMMAND", Path(taper.__file__).parent / "bin" / "taper"))
+BUILD = Path(taper.__file__).parent.parent.parent
+LIBRARY, EXAMPLES = BUILD / "src/libtaper.so", BUILD / "examples"
 ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 
 

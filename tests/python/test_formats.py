@@ -1,5 +1,6 @@
 """Reading and writing files, and refusing the wrong ones."""
 
+import contextlib
 import io
 import json
 import os
@@ -146,7 +147,8 @@ def test_without_mmap_the_file_may_be_overwritten(tmp_path):
             lambda: zipped({"serialized_exported_program.json": '{"schema_version": {"major": 7}}'}),
             "PyTorch 2.6 or later",
         ),
-        (lambda: zipped({"serialized_exported_program.json": "[" * 10**6}), "JSON is broken"),
+        (lambda: zipped({"serialized_exported_program.json": "[" * 999}), "JSON is broken"),
+        (lambda: zipped({"serialized_exported_program.json": "[" * 10**6}), "nested more than 1000 deep"),
     ],
 )
 def test_other_files_are_named_for_what_they_are(content, message, tmp_path):
@@ -178,6 +180,51 @@ def test_weights_without_their_bytes(size, message, tmp_path):
     rezip(path, tmp_path / "b.pt2", lambda name, data: data[:size] if name.endswith("weight_0") else data)
     with pytest.raises(taper.Error, match=message):
         taper.load(tmp_path / "b.pt2")
+
+
+class Lying(nn.Module):
+    def forward(self, x):
+        first, second = x.split(2, 1)
+        with torch.no_grad():
+            third = x.size(0) * second
+        return nn.functional.dropout(first.max(0)[0], 0.5, False) + third
+
+
+def node_of(graph, name):
+    return next(node for node in graph["nodes"] if name in node["target"])
+
+
+def depend_on_size(graph, name, index):
+    size = node_of(graph, "sym_size")["outputs"][0]
+    node_of(graph, name)["inputs"][index]["arg"] = size
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    ("lie", "message"),
+    [
+        (lambda g: node_of(g, "max")["outputs"].pop(), "the results that the file declares"),
+        (
+            lambda g: node_of(g, "split").update(outputs=node_of(g, "max")["outputs"]),
+            "the results that the file declares",
+        ),
+        (lambda g: node_of(g, "split")["inputs"][1].update(arg={"as_int": 4}), "split"),
+        (lambda g: depend_on_size(g, "set_grad", 0), "a flag that must be a constant"),
+        (lambda g: depend_on_size(g, "dropout", 2), None),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*training mode")
+def test_what_the_fuzzer_of_graphs_found(lie, message, grad, tmp_path):
+    def edit(name, data):
+        if name.endswith("model.json"):
+            lie((document := json.loads(data))["graph_module"]["graph"])
+            return json.dumps(document)
+        return data
+
+    path = save(tmp_path / "a.pt2", Lying(), torch.ones(3, 4), dynamic_shapes=({0: torch.export.Dim("n")},))
+    with pytest.raises(REFUSALS, match=message) if message else contextlib.nullcontext():
+        program = taper.load(rezip(path, tmp_path / "b.pt2", edit))
+        assert program(taper.ones(5, 4, requires_grad=grad)).shape == (5, 2)
 
 
 def test_damaged_graphs_are_refused_or_run(tmp_path):

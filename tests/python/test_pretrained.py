@@ -1,11 +1,17 @@
 """The examples, on pretrained weights and real inputs, against eager. These download five models."""
 
+import concurrent.futures
+import json
 import os
+import random
 import re
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from matplotlib import cbook
@@ -17,7 +23,7 @@ import generate
 import taper
 import train_gpt
 import transcribe
-from oracle import assert_close_to_largest
+from oracle import EXAMPLES, assert_close_to_largest
 
 SENTENCES = ["A cat sits on the mat.", "A kitten is lying on the rug by the door.", "Stocks fell."]
 
@@ -33,9 +39,14 @@ def export_by_name(name, path, *options):
     return taper.load(path)
 
 
-def test_minilm(tmp_path):
-    embed.export(tmp_path / "m.pt2")
-    program = taper.load(tmp_path / "m.pt2")
+@pytest.fixture(scope="module")
+def minilm(tmp_path_factory):
+    embed.export(path := tmp_path_factory.mktemp("minilm") / "m.pt2")
+    return path
+
+
+def test_minilm(minilm):
+    program = taper.load(minilm)
     tokenizer, eager = hf.AutoTokenizer.from_pretrained(embed.NAME), hf.AutoModel.from_pretrained(embed.NAME)
     for sentences in (SENTENCES[:1], [" ".join(SENTENCES * 8)] * 5, SENTENCES):
         batch = tokenizer(sentences, padding=True, return_tensors="pt")
@@ -43,6 +54,61 @@ def test_minilm(tmp_path):
         vectors = embed.embed(program, sentences)
         assert_close_to_largest(taper.from_numpy(vectors), torch.nn.functional.normalize(pooled))
     assert vectors[0] @ vectors[1] > 0.4 > vectors[0] @ vectors[2]
+
+
+@pytest.mark.unsanitized
+def test_minilm_behind_http(minilm):
+    """The service has its own tokenizer, which must give the ids that `tokenizers` gives."""
+    program, chance = taper.load(minilm), random.Random(0)
+    tokenizer = tokenizers.Tokenizer.from_str(program.extra_files["tokenizer.json"])
+    tokenizer.no_padding(), tokenizer.enable_truncation(256)
+    texts = [
+        *SENTENCES,
+        "",
+        " ".join(SENTENCES * 30),
+        "a" * 100,
+        "a" * 101,
+        "x[SEP]y [mask] [MASK][PAD] [CLS",
+    ]
+    texts += [
+        "Crème brûlée, İSTANBUL ΟΔΟΣ Straße",
+        "中文と日本語 한국어 हिन्दी عربي 🙂",
+        'a\0b\x7f\x85\u200b\ufffd\tc\r\n"$1+`^"',
+    ]
+    blocks = [
+        (0, 0x250),
+        (0x370, 0x530),
+        (0x1E00, 0x2065),
+        (0x3000, 0x3100),
+        (0x4DB0, 0x4E40),
+        (0xFF00, 0xFF60),
+    ]
+    texts += [
+        "".join(
+            chr(chance.randrange(*chance.choice(blocks))) + chance.choice(["", "a", " "]) for _ in range(20)
+        )
+        for _ in range(60)
+    ]
+
+    with subprocess.Popen([EXAMPLES / "serve", minilm, "0"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+            def ask(body):
+                request = urllib.request.Request(url, body, {"Content-Type": "text/plain"})
+                return json.load(opener.open(request, timeout=120))
+
+            with pytest.raises(urllib.error.HTTPError, match="400"):
+                ask(b"\xff")
+            with concurrent.futures.ThreadPoolExecutor(4) as clients:
+                answers = list(clients.map(ask, map(str.encode, texts)))
+        finally:
+            server.kill()
+    for text, answer in zip(texts, answers):
+        assert answer["ids"] == tokenizer.encode(text).ids, ascii(text)
+    vectors = torch.tensor([answer["vector"] for answer in answers[:8]])
+    assert_close_to_largest(taper.from_numpy(embed.embed(program, texts[:8])), vectors)
 
 
 def test_distilgpt2(tmp_path):

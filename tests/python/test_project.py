@@ -9,21 +9,21 @@ import pytest
 import torch
 from check_layers import ROOT, violations
 
-import taper
+import public_names
 from forces import energy
-
-BUILD = Path(taper.__file__).parent.parent.parent
+from oracle import BUILD
 
 
 def run(*arguments, **environment):
     return subprocess.check_output(list(map(str, arguments)), text=True, env=os.environ | environment)
 
 
+@pytest.mark.unsanitized
 def test_a_project_outside_uses_the_installed_library(tmp_path):
     prefix, project = tmp_path / "prefix", shutil.copytree(ROOT / "examples", tmp_path / "project")
     run("cmake", "--install", BUILD, "--prefix", prefix)
     run("cmake", "-S", project, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}", "-G", "Ninja")
-    run("cmake", "--build", tmp_path / "build")
+    run("cmake", "--build", tmp_path / "build", "--target", "read_digit", "forces", "teach_digit", "helix")
     model, drawing = project / "digits/digits.pt2", project / "digits/three.txt"
     assert "This is a 3 (" in run(tmp_path / "build/read_digit", model, drawing)
     assert "shape=[2, 10]" in run(prefix / "bin/taper", "run", model)
@@ -42,6 +42,12 @@ def test_a_project_outside_uses_the_installed_library(tmp_path):
 
     run("strip", folder.parent / "libtaper.so")
     assert (folder.parent / "libtaper.so").stat().st_size < 15e6
+
+
+def test_public_names_are_those_on_the_list():
+    present, listed = public_names.present(), public_names.listed()
+    assert sorted(listed - present) == [], "a released name must keep working"
+    assert sorted(present - listed) == [], "if these are to last, run tests/python/public_names.py"
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from .._C import Error, Tensor
 from ..ops import aten
 from . import _as_tuple, enable_grad, grad
 
+__all__ = ["hessian", "jacobian"]
+
 
 def _rows(output: Tensor, inputs: list[Tensor], create_graph: bool) -> list[Tensor]:
     """The derivatives of one output by each input."""

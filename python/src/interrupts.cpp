@@ -1,0 +1,67 @@
+// Stopping long work from Python, and waiting without the GIL.
+#include <unistd.h>
+
+#include <csignal>
+#include <ctime>
+
+#include "base/cancel.h"
+#include "base/mutex.h"
+#include "bindings.h"
+#include "core/replay.h"
+
+namespace taper::python {
+namespace {
+
+// Taking the GIL from a busy thread takes 5 ms, so it is done seldom unless the user asked.
+constexpr int64_t kSignalMilliseconds = 100, kTestMilliseconds = 10;
+
+constinit thread_local bool has_cancel_tests = false;
+
+int64_t coarse_milliseconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+// A handler may use Taper. Where that would wait for this very thread, or be recorded as part of its work,
+// only Python's own handler of Ctrl-C acts at once.
+void handle_signals() {
+  if (!holds_a_mutex() && !Mode::current && !Replay::current && !shapes_only) {
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    return;
+  }
+  const nb::handle signals = PyDict_GetItemString(PyImport_GetModuleDict(), "_signal");
+  if (signals && signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler")) &&
+      PyOS_InterruptOccurred() != 0) {
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
+    throw nb::python_error();
+  }
+}
+
+}  // namespace
+
+void interruptibly(FunctionRef<void()> body) {
+  int64_t next = has_cancel_tests ? 0 : coarse_milliseconds() + kSignalMilliseconds;
+  const CancelGuard guard([&next] {
+    if (coarse_milliseconds() < next) return false;
+    bool stops = false;
+    if (has_cancel_tests || gettid() == getpid()) {
+      const nb::gil_scoped_acquire locked;
+      handle_signals();
+      stops = has_cancel_tests && support("is_cancelled")().ptr() == Py_True;
+    }
+    next = coarse_milliseconds() + (has_cancel_tests ? kTestMilliseconds : kSignalMilliseconds);
+    return stops;
+  });
+  const nb::gil_scoped_release unlocked;
+  body();
+}
+
+void bind_interrupts(nb::module_& module) {
+  module.def("_set_has_cancel_tests", [](bool any) { has_cancel_tests = any; });
+  while_blocked = [](FunctionRef<void()> wait) {
+    maybe_unlocked(Py_IsInitialized() && PyGILState_Check(), wait);
+  };
+}
+
+}  // namespace taper::python

@@ -1,0 +1,191 @@
+"""Writes the inputs that the fuzzers start from, in a folder for each.
+
+python seeds.py FOLDER
+"""
+
+import collections
+import contextlib
+import hashlib
+import io
+import json
+import re
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+import torchvision  # noqa: F401  It registers its operators.
+from torch import nn
+
+import taper
+from cases import CASES
+from random_graphs import RandomGraph
+from samples import Sampler
+from training_table import ROWS
+
+DATA = Path(__file__).parent.parent / "data"
+MODULES = [
+    (
+        nn.Sequential(nn.Conv2d(4, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)),
+        (2, 4, 6, 6),
+    ),
+    (nn.Sequential(nn.Conv2d(4, 8, 1), nn.ReLU6(), nn.Conv2d(8, 8, 3, 2, 1, groups=8)), (2, 4, 7, 7)),
+    (nn.Sequential(nn.ConvTranspose2d(4, 2, 3, 2), nn.GroupNorm(1, 2), nn.Upsample(None, 1.5)), (2, 4, 3, 3)),
+    (nn.Sequential(nn.Linear(4, 6), nn.GELU(), nn.LayerNorm(6), nn.Dropout(), nn.Softmax(-1)), (3, 4)),
+    (nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), (2, 3, 8)),
+    (nn.LSTM(3, 4, bidirectional=True, batch_first=True), (2, 3, 3)),
+]
+
+
+def written(write, *args, **options):
+    stream = io.BytesIO()
+    write(*args, stream, **options)
+    return stream.getvalue()
+
+
+def bare(graph):
+    """Without what the reader passes over."""
+    text = json.dumps(
+        json.loads(
+            graph,
+            object_hook=lambda members: {
+                k: v
+                for k, v in members.items()
+                if k not in ("metadata", "device", "requires_grad", "kind", "storage_offset")
+            },
+        ),
+        separators=(",", ":"),
+    )
+    return text.encode()
+
+
+def graph_of(archive):
+    with zipfile.ZipFile(io.BytesIO(archive)) as entries:
+        return next(
+            bare(entries.read(n)) for n in entries.namelist() if n.endswith(("model.json", "program.json"))
+        )
+
+
+def without_checksums(archive, **options):
+    """So that a changed byte gets past them."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(stream, "w", **options) as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    return re.sub(
+        rb"(PK\x03\x04.{10}|PK\x01\x02.{12}).{4}", rb"\1\0\0\0\0", stream.getvalue(), flags=re.DOTALL
+    )
+
+
+def programs():
+    for case in CASES.values():
+        module, args, kwargs, shapes, _ = case()
+        yield torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+    for module, shape in MODULES:
+        exported = torch.export.export(
+            module.eval(), (torch.ones(shape),), dynamic_shapes=({0: torch.export.Dim.AUTO},)
+        )
+        yield exported
+        if not isinstance(module, nn.LSTM):
+            yield exported.run_decompositions()
+    for graph in map(RandomGraph, range(12)):
+        with torch.no_grad():
+            yield torch.export.export(graph.eval(), tuple(graph.inputs()))
+
+
+def argument(value):
+    if isinstance(value, torch.Tensor):
+        values = (value.real if value.is_complex() else value).flatten()[:6].tolist() or [0]
+        values = [round(v, 1) if isinstance(v, float) else int(v) for v in values]
+        return {"dtype": argument(value.dtype), "shape": list(value.shape), "order": 0, "values": values}
+    if isinstance(value, (torch.dtype, torch.layout, torch.memory_format)):
+        return getattr(taper, str(value).removeprefix("torch.")).value
+    if isinstance(value, (list, tuple)):
+        return [argument(item) for item in value]
+    return value if isinstance(value, (int, float, str)) else None
+
+
+def calls():
+    for name, rows in ROWS.items():
+        if name.startswith("taper::"):
+            continue
+        space, packet, overload = (*re.split(r"::|\.", name), "default")[:3]
+        for how, row in enumerate(rows * 2):
+            with contextlib.suppress(
+                AttributeError, RuntimeError
+            ):  # Not every row has an operator in PyTorch.
+                given = list(row.arguments(Sampler("seed")))
+                named = given.pop() if isinstance(given[-1], dict) else {}
+                parameters = getattr(getattr(getattr(torch.ops, space), packet), overload)._schema.arguments
+                given += [
+                    named.get(p.name, None if "MemoryFormat" in str(p.real_type) else p.default_value)
+                    for p in parameters[len(given) :]
+                ]
+                call = {"op": name, "how": (how + len(name)) % 4, "args": argument(given)}
+                yield json.dumps(call, separators=(",", ":")).encode()
+
+
+def seeds():
+    pool = torch.arange(10.0)
+    tensors = {"weight": pool.view(2, 5), "empty": torch.ones(0, 2).half(), "flags": pool > 3}
+    state = {
+        "model": collections.OrderedDict(tensors, view=nn.Parameter(pool[2::3]), z=torch.tensor(1j).conj()),
+        "numbers": [
+            1,
+            2.5,
+            2**40,
+            None,
+            True,
+            "é",
+            b"x",
+            torch.Size([1]),
+            torch.int8,
+            {1},
+            np.float32(1),
+            np.ones(2),
+        ],
+        "containers": (collections.Counter(a=1), collections.deque([1]), collections.defaultdict(list)),
+    }
+    arrays = [np.ones((2, 3), ">f4", "F"), np.arange(3), np.complex64(1), np.ones((0, 1), bool)]
+    archives = [written(torch.export.save, program) for program in programs()]
+    archives += [path.read_bytes() for path in sorted(DATA.glob("*.pt2"))]
+    graphs = [graph_of(archive) for archive in archives]
+    zips = [written(torch.save, state, pickle_protocol=protocol) for protocol in (2, 4)]
+    zips += [written(lambda file: np.savez(file, *arrays)), archives[0], *archives[-5:-3]]
+    formulas = re.findall(rb'"expr_str":"([^"]*)"|"(L\[[^"]*)"', b"".join(graphs))
+    yield (
+        "archive",
+        [without_checksums(z, compression=method) for z in zips for method in (0, zipfile.ZIP_DEFLATED)],
+    )
+    yield (
+        "expression",
+        [b"".join(f) for f in formulas]
+        + [b"max(a, 2) // b ** 2 % 3 >= -1.5e3 and not (a if b else math.floor(c / 2) << 1) != 2"],
+    )
+    yield "graph", graphs
+    yield "npy", [written(lambda file, array=array: np.save(file, array)) for array in arrays]
+    yield "operator", calls()
+    yield (
+        "pickle",
+        [
+            written(torch.save, content, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+            for protocol in (2, 4, 5)
+            for content in (tensors, state)
+        ],
+    )
+    yield (
+        "safetensors",
+        [safetensors.torch.save(tensors, {"format": "pt"}), b'{"weight_map": {"weight": "a"}}'],
+    )
+    yield "schema", [str(schema).encode() for schema in torch._C._jit_get_all_schemas()[::20]]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    for target, inputs in seeds():
+        (folder := Path(sys.argv[1], target)).mkdir(parents=True, exist_ok=True)
+        for content in inputs:
+            (folder / hashlib.sha1(content).hexdigest()).write_bytes(content)

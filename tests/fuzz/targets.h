@@ -1,0 +1,19 @@
+// What the fuzzers feed. The tests replay their findings through the same functions.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace taper::detail::fuzz {
+
+// `target` is one that tools/fuzz lists. Returns the message of the Error that the input ended in, or
+// nothing. Any other exception is a finding.
+std::string feed(std::string_view target, std::string_view input);
+
+// An operator call, as JSON: {"op": "aten::add.Tensor", "how": 0, "args": [...]}. A tensor is
+// {"dtype": 11, "shape": [2, 3], "order": 0, "values": [1, 2]}, with the values repeated to fill it.
+void feed_operator(std::string_view text);
+// The JSON of a .pt2 archive. Weights and inputs are made up to suit it.
+void feed_graph(std::string_view text);
+
+}  // namespace taper::detail::fuzz

@@ -1,0 +1,93 @@
+"""The names that programs may rely on. Running this adds the new ones to public_names.txt, and drops none."""
+
+import importlib
+import inspect
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import taper
+from oracle import BUILD, command
+
+ROOT = Path(__file__).parent.parent.parent
+LIST = Path(__file__).with_suffix(".txt")
+PACKAGE = Path(taper.__file__).parent
+
+
+def tags(*files):
+    options = ["--output-format=json", "--language-force=c++", "--kinds-c++=+p-d", "--fields=+aS", "-o", "-"]
+    return map(
+        json.loads, subprocess.check_output(["ctags-universal", *options, *files], text=True).splitlines()
+    )
+
+
+def c_names():
+    """With their types, values and order, as the ABI is fixed too."""
+    text = re.sub(
+        r"(?s)/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", (ROOT / "include/taper/c_api.h").read_text()
+    )
+    yield from re.findall(r"TAPER_\w+ = -?\d+", text)
+    for statement in re.findall(r"(?s)typedef struct (\w+) (\{.*?\}) \1;|([^;{}]*\)|typedef [\w ]+);", text):
+        yield " ".join(" ".join(statement).split())
+
+
+def cpp_names():
+    headers = [
+        path for folder in (ROOT / "include", BUILD / "generated") for path in folder.glob("taper/*.h")
+    ]
+    for tag in tags(*(path for path in headers if path.name != "c_api.h")):
+        name = f"{tag.get('scope', '')}::{tag['name']}".lstrip(":")
+        is_internal = re.search(r"detail|__anon|~|::says_stop_|Scalar::Kind|[A-Z]\w*_(::|$)", name) or (
+            tag["kind"] != "prototype" and name.endswith("_")
+        )
+        if tag.get("access", "public") == "public" and not is_internal:
+            yield name
+    yield from (f"taper::Tensor::{tag['name']}" for tag in tags(BUILD / "generated/taper/tensor_methods.inc"))
+
+
+def with_parameters(name, thing):
+    yield name
+    try:
+        parameters = list(inspect.signature(thing).parameters)
+    except (TypeError, ValueError):
+        texts = " ".join(signature[0] for signature in getattr(thing, "__nb_signature__", ()))
+        parameters = re.findall(r"[(,] ?(?!arg\d*:)(\w+):", texts)
+    yield from (f"{name}({p})" for p in parameters if p not in ("self", "args", "kwargs") and p[0] != "_")
+
+
+def python_names():
+    paths = [*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")]
+    modules = {
+        ".".join(("taper", *p.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(".__init__")
+        for p in paths
+    }
+    for module in (importlib.import_module(name) for name in sorted(modules) if "._" not in name):
+        yield module.__name__
+        for name in getattr(module, "__all__", None) or dir(module):
+            thing = getattr(module, name)
+            home = getattr(thing, "__name__" if inspect.ismodule(thing) else "__module__", None) or "taper"
+            if name.startswith("_") or not home.startswith("taper"):
+                continue
+            yield from with_parameters(f"{module.__name__}.{name}", thing)
+            for member in vars(thing) if inspect.isclass(thing) else ():
+                if not member.startswith("_"):
+                    yield from with_parameters(f"{module.__name__}.{name}.{member}", getattr(thing, member))
+
+
+def command_names():
+    for name in re.findall(r"(?m)^  ([a-z]+)  ", command("--help").stdout):
+        yield from (f"{name} {flag}" for flag in re.findall(r"--[a-z-]+", command(name, "--help").stdout))
+
+
+def present():
+    kinds = {"c": c_names, "c++": cpp_names, "python": python_names, "command": command_names}
+    return {f"{kind} {name}" for kind, names in kinds.items() for name in names()}
+
+
+def listed():
+    return set(LIST.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    LIST.write_text("".join(f"{name}\n" for name in sorted(listed() | present())))
