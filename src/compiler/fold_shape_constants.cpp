@@ -1,3 +1,5 @@
+#include <unordered_map>
+
 #include "compiler/trace.h"
 
 namespace taper::detail {
@@ -22,6 +24,7 @@ void fold_shape_constants(Trace& trace) {
   // writes a region that it writes, or that changes after it has read it.
   std::vector<bool> runs(trace.calls.size());
   std::vector<Region*> pending;
+  std::unordered_map<const Region*, size_t> last_writes;
   const auto unfold = [&](Region& region) {
     if (region.kind == Region::Kind::folded) region.kind = Region::Kind::inner, pending.push_back(&region);
   };
@@ -29,12 +32,14 @@ void fold_shape_constants(Trace& trace) {
     if (runs[call]) return;
     runs[call] = true;
     for_regions(trace.calls[call], [&](Region& region) {
-      if (std::ranges::any_of(region.uses,
-                              [&](const Region::Use& use) { return use.writes && use.call >= call; }))
+      if (const auto last = last_writes.find(&region); last != last_writes.end() && last->second >= call)
         unfold(region);
     });
   };
   for (const auto& region : trace.regions) {
+    for (const Region::Use& use : region->uses) {
+      if (use.writes) last_writes[region.get()] = use.call;
+    }
     if (region->kind == Region::Kind::inner && region->size <= kLargestFolded)
       region->kind = Region::Kind::folded;
     else
@@ -63,7 +68,7 @@ void fold_shape_constants(Trace& trace) {
     call.op = nullptr;
     for_regions(call, [&](Region& region) {
       const auto is_read = [&](const Region::Use& use) { return runs[use.call] || use.call > i; };
-      if (std::ranges::none_of(region.uses, is_read)) region.buffer = Buffer();
+      if (std::none_of(region.uses.rbegin(), region.uses.rend(), is_read)) region.buffer = Buffer();
     });
   }
 }

@@ -49,7 +49,7 @@ constexpr bool kIsTuple = !std::is_same_v<typename Rules<Result>::Specs, Spec>;
 // The operators that users have registered, which every thread and every load must see.
 constinit Mutex added_mutex;
 std::map<std::string_view, const Op*>& added_by_name() {
-  static std::map<std::string_view, const Op*> ops;
+  static auto& ops = *new std::map<std::string_view, const Op*>;  // Other threads may run during exit.
   return ops;
 }
 

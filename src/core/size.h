@@ -1,6 +1,7 @@
 // Arithmetic on sizes and other numbers, by Python's rules. See "Sizes" in docs/adding-an-operator.md.
 #pragma once
 
+#include <exception>
 #include <optional>
 #include <string_view>
 
@@ -10,7 +11,11 @@ namespace taper {
 namespace detail {
 
 // Thrown when a ref branches on a size that the graph's inputs decide. The capture keeps that node whole.
-struct Undecided {};
+struct Undecided : std::exception {
+  const char* what() const noexcept override {
+    return "a value that must be a constant depends on the inputs";
+  }
+};
 
 enum class Arithmetic : uint8_t {
   neg,

@@ -58,8 +58,11 @@ void reduce_typed(const Context& context, Step step, Axis axis, T* out, const T*
           for (int64_t part = begin; part < end; ++part) {
             const int64_t first = part * axis.length / kParts;
             const int64_t length = (part + 1) * axis.length / kParts - first;
-            if (axis.inner == 1) partial[part] = fold_row(step, function, in + first, length);
-            for (int64_t column = 0; axis.inner > 1 && column < axis.inner; column += kColumns) {
+            if (axis.inner == 1) {
+              partial[part] = fold_row(step, function, in + first, length);
+              continue;
+            }
+            for (int64_t column = 0; column < axis.inner; column += kColumns) {
               fold_rows(function, &partial[part * axis.inner + column], in + first * axis.inner + column,
                         length, axis.inner, std::min(kColumns, axis.inner - column));
             }
@@ -144,11 +147,12 @@ void filter(const Context& context, Step step, DType compute, Axis axis, const T
   const int64_t cost = axis.inner * ceil_div(static_cast<int64_t>(taps.index.size()), outputs);
   with_real_type(compute, [&]<class T>(T) {
     context.parallel_for(axis.outer * outputs, cost, [&](int64_t begin, int64_t end) {
-      for (int64_t line = begin / outputs; step == Step::add && axis.inner == 1; ++line) {
-        const int64_t first = line * outputs;
-        if (first >= end) return;
-        filter_line(taps, std::max(begin, first) - first, std::min(outputs, end - first),
-                    static_cast<T*>(out) + first, static_cast<const T*>(in) + line * axis.length);
+      if (step == Step::add && axis.inner == 1) {
+        for (int64_t line = begin / outputs, first = line * outputs; first < end; ++line, first += outputs) {
+          filter_line(taps, std::max(begin, first) - first, std::min(outputs, end - first),
+                      static_cast<T*>(out) + first, static_cast<const T*>(in) + line * axis.length);
+        }
+        return;
       }
       const T* from = static_cast<const T*>(in) + begin / outputs * axis.length * axis.inner;
       for (int64_t row = begin, output = begin % outputs; row < end; ++row) {

@@ -203,12 +203,14 @@ class GraphReader {
     const bool fresh =
         node.op && !node.op->has(Tag::may_alias) &&
         std::ranges::none_of(node.op->parameters, [](const Parameter& p) { return p.aliased; });
+    if (node.op && node.op->returns == Returns::nothing)  // Whatever the file calls its result, that is None.
+      name_all(outputs, Values(outputs.size())), outputs = {};
     for (const Json& output : outputs) {
       Value declared = declare(output, fresh);
       if (!node.op && declared.is<TensorList>())
         node.outputs.insert(node.outputs.end(), declared.get<TensorList>().begin(),
                             declared.get<TensorList>().end());
-      else if (!node.op || node.op->returns != Returns::nothing)
+      else
         node.outputs.push_back(std::move(declared));
     }
     check(!node.op || has_its_results(node), "the results that the file declares are not those of {}",

@@ -40,7 +40,7 @@ struct Selection {
   cpu::IndexedDimension along;
 
   cpu::Indexed in(const Tensor& base) const {
-    return {shape, {pointer(base), base.dtype(), base_strides}, operand(index, shape), along};
+    return {shape, cpu::Operand{pointer(base), base.dtype(), base_strides}, operand(index, shape), along};
   }
 };
 

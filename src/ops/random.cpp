@@ -2,43 +2,48 @@
 #include <numbers>
 #include <numeric>
 
+#include "base/cancel.h"
 #include "core/random.h"
 #include "ops/define.h"
 
 namespace taper::detail {
 namespace {
 
-// Fills `self` in row-major order, whatever its strides and the number of threads.
-template <class T, class Args, class Draw>
-Tensor fill_randomly(const Args& a, Draw draw) {
+// Fills `self` in row-major order, whatever its strides and the number of threads. fill(draws, place, count)
+// writes a block of `dtype`.
+template <class Args, class Fill>
+Tensor fill_blocks(const Args& a, DType dtype, Fill fill) {
   const Tensor& t = a.self;
   begin_write(t);
   if (a.meta) return t;
-  write_as(Context(), t, dtype_of<T>(), row_major_order(t.dim()), [&](const Tensor& out) {
+  write_as(Context(), t, dtype, row_major_order(t.dim()), [&](const Tensor& out) {
     Draws draws(a.generator);
-    std::generate_n(pointer<T>(out), out.numel(), [&] { return draw(draws); });
+    for (int64_t done = 0; done < out.numel(); done += Draws::kBlock) {
+      if (done > 0 && done % (Draws::kBlock << 10) == 0) stop_if_cancelled();
+      fill(draws, pointer(out) + done * itemsize(dtype), std::min(Draws::kBlock, out.numel() - done));
+    }
   });
   return t;
 }
 
-// The same with offset + scale * x, for floats that draw(draws, block) makes many at a time.
-template <class Args, class Draw>
-Tensor fill_by_blocks(const Args& a, double offset, double scale, Draw draw) {
-  const Tensor& t = a.self;
-  begin_write(t);
-  if (a.meta) return t;
-  write_as(Context(), t, t.dtype(), row_major_order(t.dim()), [&](const Tensor& out) {
-    Draws draws(a.generator);
-    std::array<double, Draws::kBlock> numbers;
-    for (int64_t done = 0; done < out.numel(); done += Draws::kBlock) {
-      const std::span block(numbers.data(), std::min(Draws::kBlock, out.numel() - done));
-      draw(draws, block);
-      for (double& x : block) x = offset + scale * x;
-      cpu::convert({pointer(out) + done * itemsize(t.dtype()), t.dtype()},
-                   {reinterpret_cast<std::byte*>(block.data()), DType::float64}, std::ssize(block));
-    }
+template <class T, class Args, class Draw>
+Tensor fill_randomly(const Args& a, Draw draw) {
+  return fill_blocks(a, dtype_of<T>(), [&](Draws& draws, std::byte* place, int64_t count) {
+    std::generate_n(reinterpret_cast<T*>(place), count, [&] { return draw(draws); });
   });
-  return t;
+}
+
+// With offset + scale * x, for floats that draw(draws, block) makes many at a time.
+template <class Args, class Draw>
+Tensor fill_scaled(const Args& a, double offset, double scale, Draw draw) {
+  return fill_blocks(a, a.self.dtype(), [&](Draws& draws, std::byte* place, int64_t count) {
+    std::array<double, Draws::kBlock> numbers;
+    const std::span block(numbers.data(), count);
+    draw(draws, block);
+    for (double& x : block) x = offset + scale * x;
+    cpu::convert({place, a.self.dtype()}, {reinterpret_cast<std::byte*>(block.data()), DType::float64},
+                 count);
+  });
 }
 
 // What Draws::normal() would give for each, by vectors.
@@ -91,7 +96,7 @@ TAPER_OP(uniform_,
           return view_as_real(a.self).uniform_(a.from, a.to, a.generator), a.self;
         check_floating(a.self);
         check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
-        return fill_by_blocks(a, a.from, a.to - a.from, [&](Draws& d, std::span<double> block) {
+        return fill_scaled(a, a.from, a.to - a.from, [&](Draws& d, std::span<double> block) {
           d.fill_uniform(block, precision(a.self.dtype()));
         });
       },
@@ -108,7 +113,7 @@ TAPER_OP(normal_,
           return view_as_real(a.self).normal_(a.mean, a.std / std::numbers::sqrt2, a.generator), a.self;
         check_floating(a.self);
         check(a.std >= 0, "the standard deviation is negative: {}", a.std);
-        return fill_by_blocks(a, a.mean, a.std, fill_normal);
+        return fill_scaled(a, a.mean, a.std, fill_normal);
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };

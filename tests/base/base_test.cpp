@@ -109,7 +109,7 @@ TEST_F(Folder, AnUnfinishedWriteLeavesTheOldFile) {
 
 TEST(Memory, AFreedBufferIsReused) {
   const std::byte* first = Buffer(300'000).data();
-  EXPECT_EQ(Buffer(290'000).data(), first);
+  EXPECT_EQ(Buffer(290'000).data() == first, !kExactBlocks);  // Reuse would hide a stale pointer.
   EXPECT_THROW(Buffer(int64_t{1} << 60), Error);
 }
 

@@ -184,7 +184,7 @@ def test_weights_without_their_bytes(size, message, tmp_path):
 
 class Lying(nn.Module):
     def forward(self, x):
-        first, second = x.split(2, 1)
+        first, second = x.float().split(2, 1)
         with torch.no_grad():
             third = x.size(0) * second
         return nn.functional.dropout(first.max(0)[0], 0.5, False) + third
@@ -211,6 +211,7 @@ def depend_on_size(graph, name, index):
         (lambda g: node_of(g, "split")["inputs"][1].update(arg={"as_int": 4}), "split"),
         (lambda g: depend_on_size(g, "set_grad", 0), "a flag that must be a constant"),
         (lambda g: depend_on_size(g, "dropout", 2), None),
+        (lambda g: node_of(g, "_assert").update(outputs=node_of(g, "sym_size")["outputs"]), "None"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*training mode")

@@ -301,6 +301,7 @@ def test_all_missing_operators_are_named(load):
         load(lambda x: torch.cond(x.sum() > 0, twice, lambda x: torch._neg_view(x) + 1, (x,)), torch.ones(2))
 
 
+@pytest.mark.unsanitized
 def test_memory_is_flat_over_new_lengths(load):
     def resident():
         return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024

@@ -237,6 +237,7 @@ TEST_F(Host, CancelsInsideOneLongKernel) {
   const std::function<void()> works[] = {
     [&] { max_pool2d(ones({1, 16, 1000, 1000}), {300, 300}, {1, 1}); },
     [&] { mm(square, square); },
+    [&] { empty({1 << 28}, DType::float16).normal_(); },
     [&] { conv2d(ones({1, 8, 1500, 1500}), ones({8, 8, 200, 200})); },
     [&] {
       scaled_dot_product_attention(huge({1, 1, 1 << 18, 16}), huge({1, 1, 1 << 18, 16}),
