@@ -30,7 +30,7 @@ def callers(folder: Path, threads: int) -> Table:
     for name in ("mlp", "minilm-1x16", "minilm-8x128", "distilgpt2-1x64", "mobilenet-v3", "resnet50"):
         prepare(folder, name, [])
         engines = [f"taper/{threads}", "onnxruntime/1", f"onnxruntime/{threads}"]
-        results = time_engines(folder / name, engines, threads, 8, 1, "callers.py").values()
+        results = time_engines(folder / name, engines, threads, 16, 1, "callers.py").values()
         rates = [1 / result.time for result in results]
         tails = [float(np.percentile(result.latencies, 99)) * 1e3 for result in results]
         rows.append(
