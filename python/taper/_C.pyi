@@ -263,6 +263,7 @@ class _Compiler:
 def __getattr__(name: str) -> Any: ...
 
 _drop_gradients: Any
+_set_has_cancel_tests: Any
 _set_grad_enabled: Any
 _set_anomaly_enabled: Any
 _init: Any

@@ -67,7 +67,8 @@ int64_t allowed(Limit limit, int64_t value) {
 Limit find_limit(std::string_view name) {
   std::array<std::string_view, kLimitCount> names;
   for (int i = 0; i < kLimitCount; ++i) {
-    if ((names[i] = kLimits[i].name) == name) return static_cast<Limit>(i);
+    names[i] = kLimits[i].name;
+    if (names[i] == name) return static_cast<Limit>(i);
   }
   fail("there is no limit '{}', only: {}", name, join(names));
 }

@@ -19,7 +19,7 @@ Tensor wrap_memory(const void* data, taper_dtype dtype, int32_t rank, const int6
 
 Value to_value(const taper_argument& argument) {
   const auto& [kind, value, count, name] = argument;
-  const auto listed = [&]<class List>(const auto* first, List) {
+  const auto listed = [&]<class List>(const auto* first, const List&) {
     const std::span items = given(first, argument.count, "value");
     return List(items.data(), items.data() + items.size());
   };

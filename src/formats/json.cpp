@@ -6,6 +6,7 @@
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
 
+#include <charconv>
 #include <limits>
 
 #include "base/limits.h"
@@ -19,6 +20,21 @@ struct JsonAllocator : rapidjson::CrtAllocator {
   }
   static void* checked(void* block, size_t size) {
     return block || size == 0 ? block : throw std::bad_alloc();
+  }
+};
+
+// RapidJSON 1.1 misreads some numbers, such as 0e-62, so it only finds where each ends.
+struct JsonTree : rapidjson::GenericDocument<rapidjson::UTF8<char>, JsonPool, JsonAllocator> {
+  bool RawNumber(const char* text, rapidjson::SizeType length, bool /*copy*/) {
+    const auto read = [&](auto& number) {
+      const auto [end, error] = std::from_chars(text, text + length, number);
+      return error == std::errc() && end == text + length;
+    };
+    if (int64_t whole = 0; read(whole)) return Int64(whole);
+    double real = 0;
+    check(read(real), "the JSON has a number that float64 cannot hold: {}",
+          std::string_view(text, length).substr(0, 40));
+    return Double(real);
   }
 };
 
@@ -114,10 +130,14 @@ Json Json::choice() const {
 JsonDocument::JsonDocument(std::string_view text) : text_(text), document_(std::make_unique<JsonTree>()) {
   check_limit(Limit::json_depth, depth_of(text), "the JSON is nested more than {} deep");
   // The iterative parser needs no stack. Older archives hold bare Infinity and NaN.
-  document_->ParseInsitu<rapidjson::kParseIterativeFlag | rapidjson::kParseNanAndInfFlag |
-                         rapidjson::kParseFullPrecisionFlag>(text_.data());
-  check(!document_->HasParseError(), "the JSON is broken at byte {}: {}", document_->GetErrorOffset(),
-        rapidjson::GetParseError_En(document_->GetParseError()));
+  constexpr unsigned kFlags = rapidjson::kParseInsituFlag | rapidjson::kParseIterativeFlag |
+                              rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;
+  rapidjson::GenericReader<rapidjson::UTF8<>, rapidjson::UTF8<>, JsonAllocator> reader;
+  rapidjson::InsituStringStream stream(text_.data());
+  const auto parse = [&](auto& /*base*/) { return !reader.Parse<kFlags>(stream, *document_).IsError(); };
+  document_->Populate(parse);
+  check(!reader.HasParseError(), "the JSON is broken at byte {}: {}", reader.GetErrorOffset(),
+        rapidjson::GetParseError_En(reader.GetParseErrorCode()));
 }
 
 JsonDocument::~JsonDocument() = default;

@@ -15,7 +15,7 @@ namespace taper::detail {
 struct JsonAllocator;
 using JsonPool = rapidjson::MemoryPoolAllocator<JsonAllocator>;
 using JsonValue = rapidjson::GenericValue<rapidjson::UTF8<char>, JsonPool>;
-using JsonTree = rapidjson::GenericDocument<rapidjson::UTF8<char>, JsonPool, JsonAllocator>;
+struct JsonTree;
 
 // Valid while its JsonDocument lives.
 class Json {

@@ -123,8 +123,9 @@ void ZipReader::read_directory(const Bytes& directory) {
     is_sound(at + fields_end <= directory.size);
     for (int64_t field = name_end; field + 4 <= fields_end; field += 4 + u16(field + 2)) {
       for (int64_t next = field + 4; int64_t* value : {&entry.size, &entry.packed_size, &entry.offset}) {
-        if (u16(field) == kZip64Field && *value == kSeeZip64 && (next += 8) <= fields_end)
-          *value = saturated(directory.number<uint64_t>(at + next - 8));
+        if (u16(field) != kZip64Field || *value != kSeeZip64 || next + 8 > fields_end) continue;
+        *value = saturated(directory.number<uint64_t>(at + next));
+        next += 8;
       }
     }
     is_sound((packed += entry.packed_size) <=

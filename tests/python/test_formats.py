@@ -114,6 +114,16 @@ def test_bare_infinities_and_gpu_tags(old, new, tmp_path):
     assert taper.load(tmp_path / "b.pt2")(torch.tensor([1.0, -3.0])).tolist() == [-torch.inf, -2]
 
 
+@pytest.mark.parametrize(
+    "text", ["0E-62", "-0.0", "5e-324", "1.7976931348623157e308", "0.1e1", "18446744073709551615", "NaN"]
+)
+def test_numbers_in_a_graph_are_read_exactly(text, tmp_path):
+    x = torch.ones(1, dtype=torch.float64)
+    path = save(tmp_path / "a.pt2", lambda x: x * 0.375, x)
+    rezip(path, tmp_path / "b.pt2", lambda name, data: data.replace(b"0.375", text.encode()))
+    assert repr(taper.load(tmp_path / "b.pt2")(x).item()) == repr(float(text))
+
+
 def test_without_mmap_the_file_may_be_overwritten(tmp_path):
     module, x = nn.Embedding(2000, 8), torch.tensor([1999])
     program = taper.load(save(tmp_path / "m.pt2", module, x), mmap=False)
