@@ -2,7 +2,8 @@
 
     engines.py ENGINE STEM THREADS
 
-STEM names the files that prepare.py wrote. This loads the model, checks its answer and prints the load
+STEM names the files that prepare.py wrote. An ENGINE such as taper:int8 takes that form of the model, whose
+error is reported and not judged. This loads the model, checks its answer and prints the load
 time. Then each line of input is a number of seconds to run for, and is answered with the median time of
 a call and the peak memory.
 """
@@ -28,7 +29,10 @@ def taper_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
     import taper
 
     def load() -> Call:
-        program = taper.load(f"{stem}.pt2")
+        if stem.endswith(".bfloat16"):
+            program = taper.load(f"{stem.removesuffix('.bfloat16')}.pt2", precision="bfloat16")
+            return lambda: program(*inputs)
+        program = taper.load(f"{stem}.taper" if stem.endswith(".int8") else f"{stem}.pt2")
         return lambda: program(*inputs).numpy()
 
     taper.set_num_threads(threads)
@@ -142,15 +146,20 @@ def serve(call: Call, uncounted: int = 0) -> None:
 
 
 def checked_call(engine: str, stem: str, threads: int) -> Call:
-    load = ENGINES[engine](stem, list(np.load(f"{stem}.inputs.npz").values()), threads)
+    name, _, form = engine.partition(":")
+    load = ENGINES[name](
+        f"{stem}.{form}" if form else stem, list(np.load(f"{stem}.inputs.npz").values()), threads
+    )
     start = time.perf_counter()
     call = load()
     load_time = time.perf_counter() - start
     expected = np.load(f"{stem}.expected.npy")
-    error = np.abs(call() - expected).max() / np.abs(expected).max()
-    if not error < TOLERANCE:
+    difference = (call().float().numpy() if form == "bfloat16" else call()) - expected
+    error = np.abs(difference).max() / np.abs(expected).max()
+    if not form and not error < TOLERANCE:
         sys.exit(f"{engine} is wrong on {Path(stem).name}: its error is {error:.2g} of the largest value")
-    print(json.dumps({"load": load_time}), flush=True)
+    relative = float(np.linalg.norm(difference) / np.linalg.norm(expected))
+    print(json.dumps({"load": load_time, "error": relative}), flush=True)
     return call
 
 

@@ -16,6 +16,8 @@ import torch
 
 import generate
 import hosting
+import language
+import precision
 import sweep
 import taper
 import training
@@ -127,5 +129,9 @@ SCENARIOS = {
     "callers": hosting.callers,
     "load-scaling": hosting.load_scaling,
     "cold-start": cold_start,
+    "packed-start": precision.packed_start,
+    "int8": precision.int8,
+    "bfloat16": precision.bfloat16,
+    "quantized-decoding": language.quantized_decoding,
     "small-addition": small_addition,
 }

@@ -19,6 +19,11 @@ taper_find_header(rapidjson/document.h rapidjson-dev)
 taper_find_header(CLI/CLI.hpp libcli11-dev)
 taper_find_header(kissfft/kissfft.hh libkissfft-dev)
 taper_find_header(boost/math/special_functions/bessel.hpp libboost-dev)
+taper_find_header(flatbuffers/flatbuffers.h libflatbuffers-dev)
+find_program(TAPER_FLATC flatc)
+if(NOT TAPER_FLATC)
+  list(APPEND missing flatbuffers-compiler)
+endif()
 
 # Clang 19 rejects a template that RapidJSON 1.1 never uses.
 set(TAPER_RAPIDJSON_OPTIONS

@@ -17,7 +17,7 @@ target_link_libraries(_C PRIVATE taper taper_internal Python::NumPy)
 target_link_options(_C PRIVATE -Wl,--disable-new-dtags)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
-file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/autograd taper/export
+file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/ao taper/autograd taper/export
      taper/nn taper/optim taper/utils)
 file(MAKE_DIRECTORY ${package}/bin)
 foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)

@@ -1,5 +1,5 @@
 # The library and the command.
-foreach(layer base cpu core ops autograd graph compiler formats runtime nn capi)
+foreach(layer base cpu core ops autograd graph compiler formats runtime quantization nn capi)
   file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(APPEND sources ${${layer}_sources})
 endforeach()
@@ -17,13 +17,18 @@ add_custom_command(
   COMMAND ${CMAKE_COMMAND} -E touch ${TAPER_GENERATED}/stamp
   DEPENDS ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${ops_sources}
   COMMENT "Generating the operator table")
-add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp)
+add_custom_command(
+  OUTPUT ${TAPER_GENERATED}/program_generated.h
+  COMMAND ${TAPER_FLATC} --cpp --cpp-std c++17 --scoped-enums -o ${TAPER_GENERATED} ${CMAKE_CURRENT_SOURCE_DIR}/formats/program.fbs
+  DEPENDS formats/program.fbs
+  COMMENT "Generating the .taper schema")
+add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp ${TAPER_GENERATED}/program_generated.h)
 
 add_library(taper SHARED ${sources} ${generated_sources})
 add_library(taper::taper ALIAS taper)
 add_dependencies(taper taper_generate)
 taper_join(taper 4 ${ops_sources})  # Few, so that an edited operator is soon rebuilt.
-foreach(layer base core autograd graph compiler formats runtime nn capi)
+foreach(layer base core autograd graph compiler formats runtime quantization nn capi)
   taper_join(taper 9 ${${layer}_sources})
 endforeach()
 set_source_files_properties(formats/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS

@@ -16,10 +16,11 @@ ALLOWED = {
     "compiler": {"graph", "autograd", "core", "cpu"},
     "formats": {"graph", "core"},
     "runtime": {"compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "quantization": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
     "nn": {"runtime", "formats", "autograd", "core"},
     "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
-    "cli": {"runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
-    "python": {"nn", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "cli": {"quantization", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "python": {"quantization", "nn", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -27,6 +28,7 @@ PUBLIC |= {
     "taper.h": "python",  # All of them.
     "io.h": "formats",
     "program.h": "runtime",
+    "quantize.h": "quantization",
     "flops.h": "graph",
     "library.h": "autograd",
     "c_api.h": "capi",

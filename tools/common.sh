@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
-  zlib1g-dev libcli11-dev libkissfft-dev libboost-dev)
+  zlib1g-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler)
 TEST_PACKAGES=(libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip
   universal-ctags)
 

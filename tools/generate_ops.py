@@ -165,7 +165,8 @@ class Operator:
 
     @property
     def public(self) -> bool:
-        is_own = self.name.startswith("taper::") and not self.function.startswith("special_")
+        is_own = self.name.startswith(("taper::", "quantized_decomposed::"))
+        is_own = is_own and not self.function.startswith("special_")
         return not is_own and not self.function.startswith("_")
 
     @property

@@ -103,7 +103,8 @@ taper_status taper_tensor_copy(taper_tensor* target, const taper_tensor* source)
 enum {
   TAPER_LOAD_UNOPTIMIZED = 1, /* Run the graph as it was exported. */
   TAPER_LOAD_NO_MMAP = 2,     /* Read the file, so that it may be overwritten afterwards. */
-  TAPER_LOAD_VERIFY = 4       /* Compare every weight with its checksum. */
+  TAPER_LOAD_VERIFY = 4,      /* Compare every weight with its checksum. */
+  TAPER_LOAD_BFLOAT16 = 8     /* Run under autocast. */
 };
 
 /* Set `size` to sizeof(taper_load_options). Zero is every other field's default, and NULL stands for them
@@ -166,7 +167,7 @@ taper_status taper_program_train(taper_program* program, int32_t training);
 taper_status taper_program_set_requires_grad(taper_program* program, int32_t requires_grad);
 /* From a .pt, safetensors or .npz file. On a mismatch nothing changes. */
 taper_status taper_program_load_state_dict(taper_program* program, const char* path, int32_t strict);
-/* Writes a .pt2 archive with the present weights. */
+/* Writes .pt2 or .taper, by the extension, with the present weights. */
 taper_status taper_program_save(const taper_program* program, const char* path);
 
 /* Operators, for what stands around a model, such as a loss. */

@@ -6,6 +6,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct LoadOptions {
   bool verify = false;
   // As for Program::set_num_threads().
   int threads = 0;
+  // bfloat16 runs the program under autocast, and float32 as it was exported. A .taper file has a default.
+  std::optional<DType> precision = {};
 };
 
 // Copies of a Program are the same program. Any number of threads may call it at once; if it has
@@ -68,7 +71,8 @@ class Program {
   const Program& train(bool mode = true) const;
   const Program& eval() const { return train(false); }
   bool training() const;
-  // Writes the .pt2 archive with the present weights and state. The file appears whole or not at all.
+  // Writes .pt2 or .taper, by the extension, with the present weights and state. The file appears whole or
+  // not at all.
   void save(const std::string& path) const;
 
   // The most threads that a call of this program, or its backward pass, uses. 0 is the process's number.
@@ -88,7 +92,7 @@ class Program {
   std::shared_ptr<detail::Instance> shared_;
 };
 
-// Opens a .pt2 archive from torch.export.save.
+// Opens a .pt2 archive from torch.export.save, or a .taper file.
 Program load(const std::string& path, const LoadOptions& options = {});
 // The same for an archive in memory, which is copied.
 Program load_from_memory(const void* data, size_t size, const LoadOptions& options = {});

@@ -1,6 +1,7 @@
 // All of Taper's public interface. Names in taper::detail carry no promise.
 #pragma once
 
+#include <taper/autocast.h>
 #include <taper/autograd.h>
 #include <taper/cancel.h>
 #include <taper/compile.h>
@@ -14,5 +15,6 @@
 #include <taper/ops.h>
 #include <taper/optim.h>
 #include <taper/program.h>
+#include <taper/quantize.h>
 #include <taper/settings.h>
 #include <taper/tensor.h>

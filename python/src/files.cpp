@@ -90,13 +90,12 @@ nb::object load_any(nb::handle path, const std::optional<std::string>& model, bo
   });
   if (map_location || weights_only || about(file, [&] { return is_checkpoint(bytes); }))
     return from_stored(about(file, [&] { return read_stored(bytes, verify); }));
-  check(precision.value_or("float32") == "float32",
-        "precision '{}' is not supported: a program runs in the types that it was exported with",
-        precision.value_or(""));
+  LoadOptions options{model.value_or(""), optimize, mmap, Device(device), verify, threads};
+  if (precision) options.precision = precision == "bfloat16" ? DType::bfloat16 : DType::float32;
+  check(!precision || precision == to_string(*options.precision),
+        "precision '{}' is not supported, only 'float32' and 'bfloat16'", precision.value_or(""));
   std::optional<Program> program;
-  interruptibly([&] {
-    program = load_bytes(bytes, file, {model.value_or(""), optimize, mmap, Device(device), verify, threads});
-  });
+  interruptibly([&] { program = load_bytes(bytes, file, options); });
   for (const std::string& warning : program->warnings()) warn(file + ": " + warning);
   return nb::cast(std::move(*program));
 }
@@ -114,7 +113,8 @@ void bind_files(nb::module_& module) {
   module.def("load", load_any, "path"_a, nb::kw_only(), "model"_a = nb::none(), "optimize"_a = true,
              "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = true, "verify"_a = false,
              "threads"_a = 0, "map_location"_a = nb::none(), "weights_only"_a = nb::none(),
-             "Opens a .pt2 archive from torch.export.save, or what save() wrote. With `weights_only` or "
+             "Opens a .pt2 archive from torch.export.save, a .taper file, or what save() wrote. With "
+             "`weights_only` or "
              "`map_location`, it opens what torch.save wrote.");
   module.def("save", save, "obj"_a.none(), "f"_a,
              "Writes tensors, numbers and strings, in dicts, lists and tuples, as torch.save does.");

@@ -1,4 +1,5 @@
 // The extension module: errors, enumerations and settings.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
@@ -104,6 +105,8 @@ NB_MODULE(_C, module) {
   module.def(
       "set_limit", [](const std::string& name, int64_t value) { set_limit(find_limit(name), value); },
       nb::arg("name"), nb::arg("value"));
+  module.def("_autocast_type", [] { return autocast_type; });
+  module.def("_set_autocast_type", [](std::optional<DType> low) { autocast_type = low; }, nb::arg().none());
   module.attr("__version__") = version();
 
   bind_interrupts(module);

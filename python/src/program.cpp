@@ -1,7 +1,10 @@
 // Programs.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "quantization/quantization.h"
 #include "runtime/instance.h"
 
 namespace taper::python {
@@ -105,6 +108,37 @@ nb::object call_program(Instance& instance, const nb::tuple& args, const nb::dic
   return unflatten(signature.results, next);
 }
 
+// Copies, as a loader may fill one buffer anew for each batch.
+Sample sample_of(const Program& program, const nb::tuple& args, const nb::dict& kwargs) {
+  const Eagerly eagerly;
+  const Instance& instance = program.instance_();
+  Sample leaves =
+      about(instance.path(), [&] { return Flattener(instance.model().signature).flatten(args, kwargs); });
+  for (Value& leaf : leaves) for_tensors(leaf, [](Tensor& t) { t = t.detach().clone(); });
+  return leaves;
+}
+
+Program quantize_program(const Program& program, const std::string& scheme, nb::handle calls,
+                         const std::vector<std::string>& exclude, const std::string& observer,
+                         std::optional<double> max_error, bool convert) {
+  std::vector<Sample> samples;
+  for (const nb::handle call : calls)
+    samples.push_back(sample_of(program, nb::borrow<nb::tuple>(call[0]), nb::borrow<nb::dict>(call[1])));
+  Program made = program;
+  interruptibly([&] {
+    const Quantization quantization(program, scheme, std::move(samples), {exclude, observer, max_error});
+    made = convert ? quantization.quantized() : quantization.prepared();
+  });
+  return made;
+}
+
+nb::dict inputs_by_name(const Program& program, const nb::tuple& args, const nb::dict& kwargs) {
+  nb::dict found;
+  for (const auto& [name, inputs] : example_inputs_of(program, sample_of(program, args, kwargs)))
+    found[to_str(name)] = nb::tuple(nb::cast(inputs));
+  return found;
+}
+
 nb::list as_list(const std::vector<std::string>& texts) {
   nb::list list;
   for (const std::string& text : texts) list.append(to_str(text));
@@ -155,6 +189,10 @@ void bind_program(nb::module_& module) {
              return call_program(p.instance_(), args, kwargs,
                                  p.instance_().substitutes_for(from_mapping(tensors), tie_weights));
            })
+      .def("_quantize", quantize_program, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg())
+      .def("_convert", ao::quantization::convert, unlocked)
+      .def("_inputs_by_module", inputs_by_name)
       .def_prop_ro("input_names", [](const Program& p) { return as_list(p.input_names()); })
       .def_prop_ro("output_names", [](const Program& p) { return as_list(p.output_names()); })
       .def_prop_ro("extra_files", extra_files)
@@ -185,7 +223,7 @@ void bind_program(nb::module_& module) {
             const std::string file = path_of(path);
             maybe_unlocked(true, [&] { p.save(file); });
           },
-          "path"_a, "Writes the .pt2 archive with the present weights and state.")
+          "path"_a, "Writes .pt2 or .taper, with the present weights and state.")
       .def("state_dict", [](const Program& p) { return as_dict(p.state_dict()); })
       .def(
           "load_state_dict",

@@ -82,7 +82,7 @@ nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb
   } catch (const Error&) {
     return nb::not_implemented();  // Its result's size depends on data.
   }
-  optimize(graph);
+  optimize(graph), pack_weights(graph);
   const Interpreter interpreter(graph);
   return to_python(Executor(interpreter).run(inputs.values));
 }

@@ -51,6 +51,7 @@ from .autograd import no_grad as no_grad
 from .autograd import set_grad_enabled as set_grad_enabled
 
 if _TYPE_CHECKING:
+    from . import ao as ao
     from . import cuda as cuda
     from . import export as export
     from . import fft as fft
@@ -61,8 +62,12 @@ if _TYPE_CHECKING:
     from . import optim as optim
     from . import special as special
     from . import utils as utils
+    from ._autocast import autocast as autocast
+    from ._autocast import get_autocast_dtype as get_autocast_dtype
+    from ._autocast import is_autocast_enabled as is_autocast_enabled
     from ._compile import compile as compile
     from ._operators import *  # noqa: F403
+    from ._quantize import quantize as quantize
 else:
     globals().update(_support.public_functions(), stft=_tensor.stft)
     __getattr__ = _support.import_on_first_use

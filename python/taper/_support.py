@@ -50,9 +50,23 @@ def family(prefix: str) -> dict[str, _C.Operator]:
 
 def import_on_first_use(name: str) -> Any:
     """A program that only runs a model does not wait for these."""
-    if name == "compile":
-        return importlib.import_module("taper._compile").compile
-    if name not in ("cuda", "export", "fft", "func", "library", "linalg", "nn", "optim", "special", "utils"):
+    if name in ("compile", "quantize"):
+        return getattr(importlib.import_module(f"taper._{name}"), name)
+    if name in ("autocast", "get_autocast_dtype", "is_autocast_enabled"):
+        return getattr(importlib.import_module("taper._autocast"), name)
+    if name not in (
+        "ao",
+        "cuda",
+        "export",
+        "fft",
+        "func",
+        "library",
+        "linalg",
+        "nn",
+        "optim",
+        "special",
+        "utils",
+    ):
         raise AttributeError(f"module 'taper' has no attribute {name!r}")
     return importlib.import_module(f"taper.{name}")
 

@@ -1,6 +1,6 @@
 """Every operator by its name: `aten.add.Tensor(a, b)`, or `aten.add(a, b)` for any overload.
 
-Beside `aten` are `torchvision`, and the namespaces of the operators that users define.
+Beside `aten` are `torchvision`, `quantized_decomposed`, and the namespaces of the operators that users define.
 """
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -21,6 +21,7 @@ class _Namespace:
 
 
 aten = _Namespace("aten::", _C.functions)
+quantized_decomposed = _Namespace("quantized_decomposed::", _C.functions)
 torchvision = _Namespace("torchvision::", _C.functions)
 
 

@@ -48,6 +48,7 @@ class Recomputation {
       return [t] { return t; };
     };
     const Replay replay(draws_);
+    const Scoped same_casts(autocast_type, autocast_);
     (Scoped(packer, &collect), function_(inputs));
     tensors_.clear();
     for (const Saved& saved : found) tensors_.push_back(saved.unpack(make_step<Name>()));
@@ -55,6 +56,7 @@ class Recomputation {
 
   TensorFunction function_;
   RandomEngine draws_;
+  std::optional<DType> autocast_ = autocast_type;
   std::vector<Saved> inputs_;
   TensorList outlines_, tensors_;
 };

@@ -170,6 +170,7 @@ class Pass {
 TensorList differentiate(const TensorList& outputs, const TensorList& inputs,
                          const autograd::Options& options, bool accumulates) {
   const Eagerly eagerly;
+  const Scoped no_casts(autocast_type, std::nullopt);
   const Turn turn;
   Pass pass(outputs, inputs, accumulates);
   const Scoped recording(grad_enabled, options.create_graph);

@@ -1,6 +1,7 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -47,6 +48,17 @@ Isa active_isa() {
     fail("TAPER_ISA is '{}', but this machine has only: {}", wanted, join(isas));
   }();
   return active;
+}
+
+DotProducts dot_products([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::avx512)
+    return {__builtin_cpu_supports("avx512vnni") != 0, __builtin_cpu_supports("avx512bf16") != 0};
+  if (isa == Isa::avx2) return {__builtin_cpu_supports("avxvnni") != 0};
+#elif defined(__aarch64__)
+  if (isa == Isa::neon) return {(getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0};
+#endif
+  return {};
 }
 
 int64_t l2_cache_bytes() {

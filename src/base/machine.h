@@ -16,6 +16,13 @@ std::vector<Isa> available_isas();
 // The best of those, or the one that TAPER_ISA names.
 Isa active_isa();
 
+// Instructions that multiply and add several narrow numbers in each lane.
+struct DotProducts {
+  bool bytes = false, bfloat16 = false;
+};
+// Those that this CPU has at the width of an available set.
+DotProducts dot_products(Isa isa);
+
 int64_t l2_cache_bytes();
 
 // The CPUs that the affinity mask and the cgroup quota leave to this process.

@@ -58,12 +58,15 @@ LoadOptions to_load_options(const taper_load_options* options) {
   const auto* bytes = reinterpret_cast<const char*>(options);
   check(std::all_of(bytes + kKnown, bytes + options->size, std::logical_not()),
         "the options set a field that is unknown to Taper {}", version());
-  check_flags(options->flags, TAPER_LOAD_UNOPTIMIZED | TAPER_LOAD_NO_MMAP | TAPER_LOAD_VERIFY);
-  return {.model = options->model ? options->model : "",
-          .optimize = (options->flags & TAPER_LOAD_UNOPTIMIZED) == 0,
-          .mmap = (options->flags & TAPER_LOAD_NO_MMAP) == 0,
-          .verify = (options->flags & TAPER_LOAD_VERIFY) != 0,
-          .threads = options->threads};
+  check_flags(options->flags,
+              TAPER_LOAD_UNOPTIMIZED | TAPER_LOAD_NO_MMAP | TAPER_LOAD_VERIFY | TAPER_LOAD_BFLOAT16);
+  return {
+    .model = options->model ? options->model : "",
+    .optimize = (options->flags & TAPER_LOAD_UNOPTIMIZED) == 0,
+    .mmap = (options->flags & TAPER_LOAD_NO_MMAP) == 0,
+    .verify = (options->flags & TAPER_LOAD_VERIFY) != 0,
+    .threads = options->threads,
+    .precision = (options->flags & TAPER_LOAD_BFLOAT16) != 0 ? std::optional(DType::bfloat16) : std::nullopt};
 }
 
 taper_status create(taper_program** place, FunctionRef<Program()> make) {

@@ -1,7 +1,7 @@
 // The subcommands. Each prints its report, as text or as JSON, and returns the exit status.
 #pragma once
 
-#include <taper/program.h>
+#include <taper/quantize.h>
 
 #include <string>
 #include <vector>
@@ -17,11 +17,16 @@ struct Options {
   bool json = false, plan = false;
   int runs = 0;  // 0 runs for `seconds`.
   double seconds = 3;
+  std::string scheme;
+  QuantizeOptions quantize;
+  size_t sensitive = 5;
 };
 
 int run(const Options& options);
 int bench(const Options& options);
 int inspect(const Options& options);
+int convert(const Options& options);
+int quantize(const Options& options);
 int list_operators(const Options& options);
 int config(const Options& options);
 

@@ -22,15 +22,28 @@ int parse_and_run(int argc, char** argv) {
     CLI::App* sub = app.add_subcommand(name, description)->callback([&chosen, command] { chosen = command; });
     sub->add_flag("--json", options.json, "Print the report as JSON");
     if (command != config) sub->add_option("--model", options.load.model, "Which of the archive's programs");
+    const bool writes = command == convert || command == quantize;
     if (command != config && command != list_operators)
-      sub->add_option("MODEL", options.path, "A .pt2 archive")->required();
-    if (command != run && command != bench) return sub;
+      sub->add_option(writes ? "IN" : "MODEL", options.path,
+                      command == convert ? "A program, or a file of tensors" : "A .pt2 or .taper file")
+          ->required();
+    if (writes) sub->add_option("OUT", options.output, "The extension gives its format")->required();
+    if (command == config || command == list_operators) return sub;
+    if (command != quantize) {
+      const auto set = [&](const std::string& name) {
+        options.load.precision = name == "float32" ? taper::DType::float32 : taper::DType::bfloat16;
+      };
+      sub->add_option_function<std::string>("--precision", set, "bfloat16 is autocast")
+          ->check(CLI::IsMember({"float32", "bfloat16"}));
+    }
+    if (command == inspect) return sub;
+    sub->add_option("--threads", threads, "Number of threads")->check(CLI::Range(1, 1024));
+    sub->add_flag("--verify", options.load.verify, "Compare the weights with their checksums first");
+    if (writes) return sub;
     sub->add_option("-i,--input", options.inputs,
                     ".npy by position, or .npz, .safetensors or .pt by name (default: the archive's samples)")
         ->type_name("FILE")
         ->allow_extra_args(false);
-    sub->add_option("--threads", threads, "Number of threads")->check(CLI::Range(1, 1024));
-    sub->add_flag("--verify", options.load.verify, "Compare the weights with their checksums first");
     sub->add_flag_callback(
         "--no-optimize", [&] { options.load.optimize = false; }, "Run the graph as it was exported");
     return sub;
@@ -44,8 +57,32 @@ int parse_and_run(int argc, char** argv) {
   timing->add_option("--runs", options.runs, "Number of timed runs")->check(CLI::Range(1, 10'000'000));
   timing->add_option("--seconds", options.seconds, "How long to run, without --runs (default: 3)")
       ->check(CLI::Range(0.001, 3600.0));
+  add("convert", "Convert between .pt2 and .taper, or between .safetensors, .pt, .npz and .npy", convert);
+  CLI::App* narrowing = add("quantize", "Quantize a model, and report what that costs", quantize);
+  narrowing->add_option("--scheme", options.scheme)
+      ->required()
+      ->check(CLI::IsMember({"int8-dynamic", "int8-static", "int8-weight", "int4-weight"}));
+  narrowing
+      ->add_option("--calibration", options.inputs,
+                   "Real inputs, as for `run`, with any number of rows (default: the archive's samples)")
+      ->type_name("FILE")
+      ->allow_extra_args(false);
+  narrowing->add_option("--observer", options.quantize.observer, "How int8-static finds ranges")
+      ->check(CLI::IsMember({"histogram", "min-max"}))
+      ->capture_default_str();
+  narrowing->add_option("--exclude", options.quantize.exclude, "A module to leave in float")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  narrowing
+      ->add_option("--max-error", options.quantize.max_error,
+                   "Leave sensitive layers in float until the relative error is no larger")
+      ->check(CLI::NonNegativeNumber);
+  narrowing
+      ->add_option("--sensitive", options.sensitive,
+                   "How many of the most sensitive layers to list. 0 saves a run for each layer")
+      ->capture_default_str();
   add("ops", "List the operators that models need, or all that this build has", list_operators)
-      ->add_option("MODEL", options.paths, ".pt2 archives");
+      ->add_option("MODEL", options.paths, ".pt2 or .taper files");
   add("config", "Describe this build and machine", config);
 
   try {

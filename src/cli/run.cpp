@@ -10,10 +10,9 @@
 #include <taper/flops.h>
 
 #include "base/machine.h"
-#include "cli/commands.h"
+#include "cli/inputs.h"
 #include "cli/report.h"
 #include "formats/json.h"
-#include "formats/tensor_files.h"
 #include "runtime/instance.h"
 
 namespace taper::cli {
@@ -24,39 +23,6 @@ using Clock = std::chrono::steady_clock;
 
 double milliseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
-}
-
-Program load_and_warn(const Options& options) {
-  Program program = load(options.path, options.load);
-  for (const std::string& warning : program.warnings())
-    print_line(stderr, format("{}: warning: {}", options.path, warning));
-  return program;
-}
-
-// Named files go to their inputs, and .npy files to the remaining ones in order.
-Values read_inputs(const Program& program, const std::vector<std::string>& paths) {
-  if (paths.empty()) return program.instance_().sample_leaves();
-  TensorDict named;
-  TensorList positional;
-  for (const std::string& path : paths) {
-    const TensorDict tensors = load_tensors(path);
-    if (is_npy(read_file(path))) {
-      positional.push_back(tensors.begin()->second);
-      continue;
-    }
-    for (const auto& [name, tensor] : tensors) {
-      check(!named.contains(name), "{}: input '{}' is given twice", path, name);
-      named[name] = tensor;
-    }
-  }
-  if (named.empty()) return program.instance_().leaves_for(positional);
-  size_t next = 0;
-  for (const std::string& name : program.input_names()) {
-    if (!named.contains(name) && next < positional.size()) named[name] = positional[next++];
-  }
-  check(next == positional.size(), "there are more input files than the model has inputs: {}",
-        join(program.input_names()));
-  return program.instance_().leaves_for(named);
 }
 
 // JSON has no NaN or infinity, so those are strings.

@@ -28,6 +28,11 @@ std::unordered_set<const Storage*> constants_of(const Graph& graph) {
   return found;
 }
 
+Graph optimized_copy(Graph graph, bool round = false) {
+  optimize(graph, round);
+  return graph;
+}
+
 uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
   uint64_t total = 0;
   for (const Storage* storage : storages) total += storage->writes;
@@ -41,7 +46,7 @@ struct Training {
   Training(Graph graph, Joint whole, Halves halves)
       : source(std::move(graph)),
         joint(std::move(whole)),
-        forward(std::move(halves.forward), true),
+        forward(optimized_copy(std::move(halves.forward)), true),
         backward(std::move(halves.backward)),
         saved_bytes(halves.saved_bytes),
         allowance(saved_bytes + gradient_bytes(),
@@ -196,15 +201,15 @@ class CompiledBackward : public Backward {
   bool is_opened_ = false, is_spent_ = false, has_more_ = true;
 };
 
-Graph optimized_if(Graph graph, bool optimized) {
-  if (optimized) optimize(graph);
+Graph packed_if(Graph graph, bool optimized) {
+  if (optimized) pack_weights(graph);
   return graph;
 }
 
 }  // namespace
 
 Runner::Runner(Graph graph, bool optimized)
-    : interpreter_(optimized_if(std::move(graph), optimized)),
+    : interpreter_(packed_if(std::move(graph), optimized)),
       executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr),
       constants_(constants_of(interpreter_.graph())) {}
 
@@ -233,14 +238,23 @@ Values Runner::run(std::span<const Value> inputs) const {
 const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
   const std::lock_guard lock(mutex_);
   if (!kept) {
-    try {
-      kept = std::make_unique<Runner>(source_, optimized);
-    } catch (const Undecided&) {  // Something that passes read, such as a dimension, depends on the inputs.
-      kept = std::make_unique<Runner>(source_, false);
-    }
+    std::optional<Graph> graph = !optimized        ? std::nullopt
+                                 : stand_in_.ready ? stand_in_.ready
+                                                   : optimized_graph();
+    const bool is_optimized = graph.has_value();
+    kept = std::make_unique<Runner>(is_optimized ? std::move(*graph) : source_, is_optimized);
+    if (optimized) stand_in_ = {};
     if (optimized) release_cached_memory();
   }
   return *kept;
+}
+
+std::optional<Graph> Compiled::optimized_graph() const {
+  try {
+    return optimized_copy(stand_in_.rounding ? *stand_in_.rounding : source_, stand_in_.rounding.has_value());
+  } catch (const Undecided&) {  // Something that passes read, such as a dimension, depends on the inputs.
+    return std::nullopt;
+  }
 }
 
 const Runner& Compiled::inference() { return runner(inference_, optimized_); }

@@ -18,6 +18,7 @@ extern constinit thread_local int64_t latest_saved_bytes;
 // A graph that is ready to run. Its outputs never share memory with its constants.
 class Runner {
  public:
+  // An `optimized` graph comes from optimize().
   Runner(Graph graph, bool optimized);
 
   Values run(std::span<const Value> inputs) const;
@@ -33,12 +34,21 @@ struct Training;
 
 class Compiled {
  public:
+  // What may stand for the graph where no gradient is needed.
+  struct Inference {
+    std::optional<Graph> rounding;  // To be optimized with bfloat16 products.
+    std::optional<Graph> ready;     // What optimized_graph() gave.
+  };
+
   // Unless it is `optimized`, the graph is interpreted as it stands.
-  Compiled(Graph graph, bool optimized) : source_(std::move(graph)), optimized_(optimized) {}
+  Compiled(Graph graph, bool optimized, Inference inference = {})
+      : source_(std::move(graph)), optimized_(optimized), stand_in_(std::move(inference)) {}
 
   // Any number of threads may call it at once.
   Values run(std::span<const Value> inputs);
   const Runner& inference();
+  // For inference, with its weights not yet packed. Nothing if it cannot be optimized.
+  std::optional<Graph> optimized_graph() const;
 
  private:
   const Runner& runner(std::unique_ptr<Runner>& kept, bool optimized);
@@ -46,6 +56,7 @@ class Compiled {
 
   Graph source_;
   bool optimized_;
+  Inference stand_in_;
   Mutex mutex_;
   std::unique_ptr<Runner> inference_, plain_;
   // Null where the graph cannot be differentiated ahead of a run.

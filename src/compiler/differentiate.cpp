@@ -134,7 +134,7 @@ class Differentiator {
     Values results;
     {
       std::optional<Autocast> autocast;
-      if (node.autocast) autocast.emplace(*node.autocast);
+      if (node.autocast) autocast.emplace(autocast_type, node.autocast);
       if (node.op == &op_view::op || keeps_its_elements(node))
         call(op_reshape::op, std::span(arguments).first(2), results);
       else

@@ -1,6 +1,6 @@
 #include "compiler/passes.h"
-#include "compiler/rewriter.h"
-#include "op_args.h"
+#include "compiler/products.h"
+#include "compiler/quantized_weights.h"
 
 namespace taper::detail {
 namespace {
@@ -14,14 +14,13 @@ int64_t bytes_of(const Values& values) {
   return total;
 }
 
-}  // namespace
-
-void fold_constants(Graph& graph) {
+void fold(Graph& graph, bool keep_quantized) {
   Rewriter rewriter(graph);
   const auto is_visible = [&](const Value& v) { return rewriter.aliases().has_visible_layout(v); };
   rewriter.run([&](Node& node) {
     if (!std::ranges::all_of(node.inputs, is_constant) || node.op->has(Tag::random) || writes(node) ||
-        node.op == &op_pack_weight::op || node.op->custom || std::ranges::any_of(node.outputs, is_visible) ||
+        is_packing(node) || (keep_quantized && dequantizes_weight(node)) || node.op->custom ||
+        std::ranges::any_of(node.outputs, is_visible) ||
         (!may_alias(*node.op) && bytes_of(node.outputs) > bytes_of(node.inputs) + kMaxGrowth))
       return false;
     Values results;
@@ -33,6 +32,14 @@ void fold_constants(Graph& graph) {
     }
     return rewriter.replace(node, [&] { return results; });
   });
+}
+
+}  // namespace
+
+void fold_constants(Graph& graph) { fold(graph, true); }
+
+void fold_quantized_weights(Graph& graph) {
+  if (std::ranges::any_of(graph.nodes, dequantizes_weight)) fold(graph, false);
 }
 
 }  // namespace taper::detail

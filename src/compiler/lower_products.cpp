@@ -3,18 +3,30 @@
 #include "compiler/passes.h"
 #include "compiler/pointwise.h"
 #include "compiler/products.h"
+#include "compiler/quantized_weights.h"
 
 namespace taper::detail {
 namespace {
 
-bool can_pack(const Node& node) {
+// The weight and the scale for pack_weight, if the node's weight was quantized in a way that it takes.
+std::optional<std::pair<Tensor, Tensor>> quantized_packing(const Node& node,
+                                                           const QuantizedWeights& quantized) {
+  const QuantizedWeight* found = node.op == &op_linear::op || node.op == &op_convolution::op
+                                     ? quantized.find(node.input("weight"))
+                                     : nullptr;
+  const Tensor scales = !found ? Tensor() : found->has_nibbles() ? found->scales : found->row_scales();
+  return scales.defined() ? std::optional(std::pair(found->values, scales)) : std::nullopt;
+}
+
+bool can_pack(const Node& node, bool is_quantized) {
   if ((node.op != &op_linear::op && node.op != &op_convolution::op) || node.outputs.size() != 1 ||
       !node.outputs[0].is<Tensor>() || node.result().dtype() == DType::float64)
     return false;
   // A convolution packs its weight in any case, and gains a free layout and an epilogue by this form.
   const bool may_vary = node.op == &op_convolution::op && node.result().dtype() == DType::float32 &&
                         has_static_shape(node.input("weight").get<Tensor>());
-  if (!std::ranges::all_of(std::span(node.inputs).subspan(may_vary ? 3 : 1), is_constant)) return false;
+  if (!std::ranges::all_of(std::span(node.inputs).subspan(may_vary ? 3 : is_quantized ? 2 : 1), is_constant))
+    return false;
   try {
     const Values examples = examples_of(node.inputs);
     Values results;
@@ -28,12 +40,14 @@ bool can_pack(const Node& node) {
   }
 }
 
-void lower(Rewriter& r, Node& node) {
+void lower(Rewriter& r, Node& node, const std::optional<std::pair<Tensor, Tensor>>& quantized) {
   const bool is_linear = node.op == &op_linear::op;
   const auto weight = node.input("weight").get<Tensor>();
   const auto& bias = node.input("bias").as<Tensor>();
   Values inputs{node.inputs[0],
-                add_packing(r, {TensorList{weight}, Value(), is_linear ? Value(1) : node.input("groups"), 0}),
+                add_packing(r, {TensorList{quantized ? quantized->first : weight},
+                                quantized ? quantized->second : Tensor(),
+                                is_linear ? Value(1) : node.input("groups"), 0}),
                 weight.shape(),
                 bias.defined() && is_constant(bias) ? bias.to(DType::float32).contiguous() : bias,
                 TensorList(),
@@ -78,6 +92,7 @@ bool absorb_affine(Rewriter& r, const Node& node) {
   Tensor bias = product->input("bias").as<Tensor>();
   if (!is_sum) {
     Value& scale = packing->input("scale");
+    if (!scale.is_none() && scale.get<Tensor>().dim() != 1) return false;
     scale = scale.is_none() ? other : scale.get<Tensor>() * other;
     if (bias.defined()) bias = bias * other;
   }
@@ -109,13 +124,31 @@ bool hoist_reshape(Rewriter& r, const Node& node) {
   });
 }
 
+// Rows of a quantized table are looked up before they become floats.
+bool gather_first(Rewriter& r, const Node& node, const QuantizedWeights& quantized) {
+  const QuantizedWeight* table = node.op == &op_index_select::op ? quantized.find(node.inputs[0]) : nullptr;
+  const Tensor scales = table ? table->row_scales() : Tensor();
+  if (!scales.defined() || table->values.dim() != 2 || !is_constant(node.input("dim")) ||
+      node.input("dim").as<int64_t>() != 0)
+    return false;
+  return r.replace(node, [&] {
+    const auto& rows = node.input("index").get<Tensor>();
+    return Values{dequantize_bytes(table->values.index_select(0, rows),
+                                   scales.unsqueeze(1).index_select(0, rows), Tensor(),
+                                   node.result().dtype())};
+  });
+}
+
 }  // namespace
 
 void lower_products(Graph& graph) {
   Rewriter r(graph);
+  QuantizedWeights quantized;
   r.run([&](Node& node) {
-    if (can_pack(node)) return lower(r, node), false;
-    return absorb_affine(r, node) || hoist_reshape(r, node);
+    if (!node.outputs.empty() && !r.aliases().is_written(node.outputs[0])) quantized.note(node);
+    if (const auto packing = quantized_packing(node, quantized); can_pack(node, packing.has_value()))
+      return lower(r, node, packing), false;
+    return absorb_affine(r, node) || hoist_reshape(r, node) || gather_first(r, node, quantized);
   });
 }
 

@@ -65,12 +65,30 @@ Replacement match_dropped_row(const Matcher& m, const Node& node) {
   };
 }
 
+// Signed bytes between a quantization and its inverse become unsigned, which the kernels take as they are.
+Replacement match_signed_bytes(const Matcher& m, const Node& node) {
+  const Node* source = m.producer(node.inputs[0].get<Tensor>(), op_quantize_per_tensor::op);
+  const Tensor zero = node.input("zero").as<Tensor>();
+  if (!source || source->result().dtype() != DType::int8 || !zero.defined() || zero.dtype() != DType::int32 ||
+      !is_constant(zero))
+    return {};
+  const auto shifted = [&](const char* name) {
+    return std::clamp<int64_t>(source->input(name).as<int64_t>(), -4096, 4096) + 128;
+  };
+  return [x = source->inputs[0].get<Tensor>(), by = source->input("scale").as<double>(),
+          level = shifted("zero_point"), low = shifted("quant_min"), high = shifted("quant_max"),
+          scale = node.input("scale").get<Tensor>(), zero = zero + 128, dtype = node.result().dtype()] {
+    return dequantize_bytes(quantize_per_tensor(x, by, level, low, high, DType::uint8), scale, zero, dtype);
+  };
+}
+
 }  // namespace
 
 Replacement match_simpler(const Matcher& m, const Node& node) {
   if (node.op == &op_view::op || node.op == &op_reshape::op) return match_reshapes(m, node);
   if (node.op == &op_cat::op) return match_longer_join(m, node);
   if (node.op == &op_batched_matmul::op) return match_repeated_matrix(m, node);
+  if (node.op == &op_dequantize_bytes::op) return match_signed_bytes(m, node);
   return match_dropped_row(m, node);
 }
 

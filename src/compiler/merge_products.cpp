@@ -16,27 +16,33 @@ void merge_products(Graph& graph) {
     return packings[symbol_of(node.input("packed"))];
   };
   const auto can_merge = [&](const Node& node) {
-    return node.op == &op_packed_linear::op && !has_epilogue(node) && packing_of(node)[1].is_none() &&
+    return node.op == &op_packed_linear::op && !has_epilogue(node) &&
            symbol_of(node.inputs[0]) != kNoSymbol && !aliases.may_change(node.inputs[0]) &&
            !aliases.has_visible_layout(node.outputs[0]) && !aliases.reaches_output(node.outputs[0]);
   };
   struct Group {
-    TensorList weights, biases;
+    TensorList weights, scales, biases;
     Tensor result = {};
     int64_t used = 0;
   };
-  std::map<Symbol, Group> groups;
+  std::map<std::tuple<Symbol, DType, bool, bool>, Group> groups;
+  const auto group_of = [&](const Node& node) -> Group& {
+    const Values& packing = packing_of(node);
+    return groups[{symbol_of(node.inputs[0]), packing[0].get<TensorList>()[0].dtype(), packing[1].is_none(),
+                   node.is_exact}];
+  };
   for (const Node& node : graph.nodes) {
     if (!can_merge(node)) continue;
-    Group& group = groups[symbol_of(node.inputs[0])];
+    Group& group = group_of(node);
     group.weights.push_back(packing_of(node)[0].get<TensorList>()[0]);
+    if (!packing_of(node)[1].is_none()) group.scales.push_back(packing_of(node)[1].get<Tensor>());
     const Value& bias = node.input("bias");
     group.biases.push_back(bias.is_none() ? zeros({node.result().size(-1)}) : bias.get<Tensor>());
   }
 
   r.run([&](Node& node) {
     if (!can_merge(node)) return false;
-    Group& group = groups[symbol_of(node.inputs[0])];
+    Group& group = group_of(node);
     if (group.weights.size() < 2) return false;
     const Tensor result = node.result();
     if (!group.result.defined()) {
@@ -44,8 +50,9 @@ void merge_products(Graph& graph) {
       const Tensor bias = cat(group.biases);
       Shape shape = result.shape();
       shape.back() = bias.numel();
-      merged.input("packed") = add_packing(r, {group.weights, Value(), 1, 0});
-      merged.input("weight_shape") = Shape{bias.numel(), group.weights[0].size(1)};
+      merged.input("packed") =
+          add_packing(r, {group.weights, group.scales.empty() ? Tensor() : cat(group.scales), 1, 0});
+      merged.input("weight_shape") = Shape{bias.numel(), node.input("weight_shape").as<Shape>()[1]};
       merged.input("bias") = bias;
       merged.outputs = {group.result = graph.add_tensor(allocate({shape, result.dtype()}, true),
                                                         result.impl_().dynamic_dims)};

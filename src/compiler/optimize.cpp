@@ -11,7 +11,7 @@ void simplify_for_gradients(Graph& graph) {
     pass(graph);
 }
 
-void optimize(Graph& graph) {
+void optimize(Graph& graph, bool round) {
   const NoGrad no_grad;
   const Scoped no_mode(Mode::current, nullptr);
   // The first decomposition removes the idle dropouts and casts that would hide a write's true target.
@@ -32,16 +32,19 @@ void optimize(Graph& graph) {
                           merge_common_subexpressions,
                           lower_products,
                           tidy,
+                          fold_quantized_weights,
                           fuse_pointwise,
                           fuse_epilogues,
                           tidy,
                           merge_products,
+                          +[](Graph& g) { narrow_products(g, false); },
                           choose_convolutions,
-                          tidy,
-                          pack_weights}) {
+                          tidy}) {
     stop_if_cancelled();
     pass(graph);
   }
+  // Winograd's method and fused depthwise convolutions gain more than rounding does.
+  if (round) narrow_products(graph, true), tidy(graph);
 }
 
 }  // namespace taper::detail

@@ -3,8 +3,7 @@
 #include <map>
 
 #include "compiler/passes.h"
-#include "compiler/rewriter.h"
-#include "op_args.h"
+#include "compiler/products.h"
 
 namespace taper::detail {
 namespace {
@@ -20,7 +19,10 @@ void drop_pages(const Tensor& weight) {
 
 // Equal for nodes that pack the same weights in the same way.
 std::string key_of(const Node& node) {
-  std::string key = format("{} {}", node.input("groups"), node.input("side"));
+  const bool has_words = node.op == &op_pack_words::op;
+  std::string key =
+      format("{} {}", node.input("groups"),
+             has_words ? to_string(node.input("dtype").get<DType>()) : to_string(node.input("side")));
   for (const Value& input : node.inputs)
     for_tensors(input, [&](const Tensor& t) { key += " " + view_key(t); });
   return key;
@@ -29,20 +31,34 @@ std::string key_of(const Node& node) {
 }  // namespace
 
 void pack_weights(Graph& graph) {
+  pack_some_weights(graph, [](const Node&) { return true; });
+}
+
+std::vector<std::pair<TensorList, Tensor>> pack_some_weights(Graph& graph,
+                                                             FunctionRef<bool(const Node&)> is_chosen) {
+  const NoGrad no_grad;
+  const Scoped no_mode(Mode::current, nullptr);
   struct Job {
     const Node* node;
     int64_t offset;
     Tensor packed = {};
   };
-  const auto is_constant_packing = [](const Node& node) {
-    return node.op == &op_pack_weight::op && std::ranges::all_of(node.inputs, is_constant);
+  const auto is_constant_packing = [&](const Node& node) {
+    return is_packing(node) && std::ranges::all_of(node.inputs, is_constant) && is_chosen(node);
   };
   std::map<std::string, Job> jobs;
   int64_t total = 0;
   for (const Node& node : graph.nodes) {
-    if (is_constant_packing(node) && jobs.try_emplace(key_of(node), Job{&node, total}).second)
-      total += round_up(node.result().numel(), kAlignment);
+    if (!is_constant_packing(node) || !jobs.try_emplace(key_of(node), Job{&node, total}).second) continue;
+    Values results;  // The graph may come from a file.
+    call_meta(*node.op, node.inputs, results);
+    check(results[0].get<Tensor>().shape() == node.result().shape(),
+          "a weight does not match its packed shape");
+    for (const Value& input : node.inputs)
+      for_tensors(input, [](const Tensor& t) { check(!is_meta(t), "a weight has no data"); });
+    total = checked_add(total, round_up(node.result().numel(), kAlignment));
   }
+  if (jobs.empty()) return {};
   const Tensor block = allocate({{total}, DType::float32});
   for (auto& [key, job] : jobs)
     job.packed = block.narrow(0, job.offset, job.node->result().numel()).view(job.node->result().shape());
@@ -55,12 +71,16 @@ void pack_weights(Graph& graph) {
       for_tensors(job.node->inputs[0], drop_pages);
     }
   });
+  std::vector<std::pair<TensorList, Tensor>> packed;
+  packed.reserve(jobs.size());
+  for (const auto& [key, job] : jobs) packed.emplace_back(job.node->inputs[0].get<TensorList>(), job.packed);
   Rewriter rewriter(graph);
   rewriter.run([&](Node& node) {
     if (!is_constant_packing(node)) return false;
     rewriter.forward(node.outputs[0], jobs.at(key_of(node)).packed);
     return true;
   });
+  return packed;
 }
 
 }  // namespace taper::detail

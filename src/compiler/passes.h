@@ -7,7 +7,9 @@
 
 namespace taper::detail {
 
-void optimize(Graph& graph);
+// With `round`, products may round their float32 operands to bfloat16. It leaves the weights to
+// pack_weights().
+void optimize(Graph& graph, bool round = false);
 // The part of that which keeps every gradient as it is, and which makes the gradients cheaper.
 void simplify_for_gradients(Graph& graph);
 
@@ -18,7 +20,10 @@ void decompose_to(Graph& graph, Capture::Depth depth);
 void functionalize(Graph& graph);
 void remove_dead_code(Graph& graph);
 // Computes whatever depends on constants alone. What depends on shapes too is left to the plans.
+// Quantized weights stay so.
 void fold_constants(Graph& graph);
+// Makes floats of those that no product has taken.
+void fold_quantized_weights(Graph& graph);
 // Frees every value whose layout no one can see, and drops the copies that only set a layout.
 void choose_layouts(Graph& graph);
 // Takes each size from the earliest value that has it.
@@ -35,6 +40,9 @@ void fuse_pointwise(Graph& graph);
 void fuse_epilogues(Graph& graph);
 // Makes one product of several that read the same input, such as query, key and value.
 void merge_products(Graph& graph);
+// Gives the products whose weights have 16 bits or fewer the kernels for those. Where the input was bytes
+// too, the product takes those, and the quantization that follows it. `round` makes float32 weights bfloat16.
+void narrow_products(Graph& graph, bool round);
 // Picks Winograd's method where it pays, and fuses a 1 x 1 convolution into the depthwise one after it.
 void choose_convolutions(Graph& graph);
 // Makes a linear layer of each convolution whose weight is being trained and outweighs its patches, so that
@@ -42,5 +50,12 @@ void choose_convolutions(Graph& graph);
 void multiply_patches(Graph& graph);
 // Packs all constant weights into one block of huge pages.
 void pack_weights(Graph& graph);
+// The same for some. It returns the weights of each packing, with its result.
+std::vector<std::pair<TensorList, Tensor>> pack_some_weights(Graph& graph,
+                                                             FunctionRef<bool(const Node&)> is_chosen);
+
+// Has each node run under autocast, and gives the values the types that they then have.
+void apply_autocast(Graph& graph, DType low);
+void cast_outputs(Graph& graph, const Values& like);
 
 }  // namespace taper::detail

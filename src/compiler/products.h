@@ -19,9 +19,13 @@ inline bool is_per_channel(const Tensor& t, const Node& product) {
   return t.numel() == 1 || (t.numel() == channels && t.dim() >= from_end && t.size(-from_end) == channels);
 }
 
+inline bool is_packing(const Node& node) {
+  return node.op == &op_pack_weight::op || node.op == &op_pack_words::op;
+}
+
 // Adds the node that packs a weight, and returns its result.
-inline Tensor add_packing(Rewriter& rewriter, Values arguments) {
-  Node node{&op_pack_weight::op, std::move(arguments)};
+inline Tensor add_packing(Rewriter& rewriter, Values arguments, const Op& op = op_pack_weight::op) {
+  Node node{&op, std::move(arguments)};
   call_meta(*node.op, node.inputs, node.outputs);
   Tensor packed = rewriter.graph().add_tensor(node.result(), 0);
   node.outputs = {packed};

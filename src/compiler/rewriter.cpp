@@ -86,6 +86,7 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::De
     substitute_all(part.inputs, replacements_);
     substitute_all(part.outputs, replacements_);
     part.module = node.module;
+    part.is_exact = node.is_exact;
     part.origin = node.origin ? node.origin : node.op;
     add(std::move(part));
   }

@@ -1,21 +1,53 @@
 #include "core/autocast.h"
 
-namespace taper::detail {
+#include <taper/autocast.h>
 
-void Autocast::handle(const Op& op, std::span<const Value> arguments, Values& results) {
-  if (!op.has(Tag::autocast_low | Tag::autocast_float)) {
-    // A ref that has a gradient of its own must reach autograd whole.
-    return op.rules->has_kernel || op.is_derived() || op.has_gradient() ? call(op, arguments, results)
-                                                                        : decompose(op, arguments, results);
-  }
-  const DType dtype = op.has(Tag::autocast_low) ? low_ : DType::float32;
+namespace taper {
+namespace detail {
+namespace {
+
+constexpr Tag kCasts = Tag::autocast_low | Tag::autocast_float | Tag::autocast_promote;
+
+bool is_castable(const Tensor& t) {
+  return (is_half(t.dtype()) || t.dtype() == DType::float32) && !is_wrapped(t);
+}
+
+}  // namespace
+
+constinit thread_local std::optional<DType> autocast_type;
+
+// A ref that has a gradient of its own must reach autograd whole.
+bool may_autocast(const Op& op) {
+  return op.has(kCasts) || !(op.rules->has_kernel || op.is_derived() || op.has_gradient() ||
+                             op.has(Tag::autocast_whole | Tag::widen_half | Tag::no_gradient));
+}
+
+void call_under_autocast(const Op& op, std::span<const Value> arguments, Values& results) {
+  if (may_autocast(op) && !op.has(kCasts)) return call_ref(op, arguments, results);
+  DType dtype = op.has(Tag::autocast_float) ? DType::float32 : autocast_type.value_or(DType::float32);
+  const Autocast off(autocast_type, std::nullopt);
+  if (!op.has(kCasts)) return call(op, arguments, results);
   Values cast(arguments.begin(), arguments.end());
-  for (Value& argument : cast) {
-    for_tensors(argument, [&](Tensor& t) {
-      if (is_half(t.dtype()) || t.dtype() == DType::float32) t = t.to(dtype);
+  for (const Value& argument : cast) {
+    for_tensors(argument, [&](const Tensor& t) {
+      if (op.has(Tag::autocast_promote) && is_castable(t) && t.dtype() != dtype) dtype = DType::float32;
     });
   }
+  for (Value& argument : cast)
+    for_tensors(argument, [&](Tensor& t) { t = is_castable(t) ? t.to(dtype) : t; });
   call(op, cast, results);
 }
 
-}  // namespace taper::detail
+}  // namespace detail
+
+AutocastGuard::AutocastGuard(Device device, DType dtype, bool enabled) : before_(detail::autocast_type) {
+  detail::check(!device.is_meta(), "the meta device has no autocast");
+  detail::check(!enabled || detail::is_half(dtype), "autocast takes bfloat16 or float16, not {}", dtype);
+  detail::autocast_type = enabled ? std::optional(dtype) : std::nullopt;
+}
+
+AutocastGuard::~AutocastGuard() { detail::autocast_type = before_; }
+
+bool is_autocast_enabled(Device device) { return !device.is_meta() && detail::autocast_type.has_value(); }
+
+}  // namespace taper

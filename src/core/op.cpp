@@ -1,6 +1,8 @@
 // Dispatch: from a typed or boxed call, through the modes, to an operator's rules.
 #include "core/op.h"
 
+#include "core/autocast.h"
+
 #include <taper/ops.h>
 
 #include <algorithm>
@@ -186,6 +188,7 @@ void Mode::look_inside(const Op& op, std::span<const Value> arguments, Values& r
 
 void Eagerly::suspend() {
   Mode* mode = Mode::current;
+  const Autocast off(autocast_type, std::nullopt);  // Its casts are among the calls that were put off.
   (ModeSwitch(mode->outer_), mode->flush());
   suspended_ = std::exchange(Mode::current, mode->outer_);
 }
@@ -220,6 +223,7 @@ bool is_meta(const TensorList& tensors) {
 }
 
 void call(const Op& op, std::span<const Value> arguments, Values& results) {
+  if (autocast_type) return call_under_autocast(op, arguments, results);
   Mode* mode = Mode::current;
   if (grad_enabled && (!mode || mode->place_ <= Mode::Place::below_autograd) && is_tracked(arguments))
     return call_tracked(op, arguments, results);
@@ -230,6 +234,7 @@ void call(const Op& op, std::span<const Value> arguments, Values& results) {
 
 void call_meta(const Op& op, std::span<const Value> arguments, Values& results) {
   const ModeSwitch off(nullptr);
+  const Autocast no_casts(autocast_type, std::nullopt);
   const NoGrad no_grad;
   run(op, arguments, {.meta = true}, results);
 }

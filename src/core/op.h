@@ -12,7 +12,7 @@ namespace taper::detail {
 enum class Step : uint8_t;
 
 // What passes and modes ask about an operator, in place of its name.
-enum class Tag : uint16_t {
+enum class Tag : uint32_t {
   none = 0,
   identity = 1 << 0,   // The result has the first argument's values, shape and type.
   may_alias = 1 << 1,  // The result may be the first argument or its view, though the schema does not say so.
@@ -21,10 +21,12 @@ enum class Tag : uint16_t {
   data_dependent = 1 << 4,      // The result's shape or number cannot be known without data.
   effect = 1 << 5,              // Kept though nothing reads its result.
   updates_statistics = 1 << 6,  // Writes `running_mean` and `running_var` when training.
-  autocast_low = 1 << 7,
-  autocast_float = 1 << 8,
-  widen_half = 1 << 9,       // The ref gets float32 for 16-bit floats, and its results are rounded once.
-  changes_shape = 1 << 10,   // Changes the sizes or strides of `self` in place.
+  autocast_low = 1 << 7,        // Autocast gives it its own type,
+  autocast_float = 1 << 8,      // or float32,
+  autocast_promote = 1 << 16,   // or the widest of its arguments',
+  autocast_whole = 1 << 17,     // or leaves it and the calls in its ref alone.
+  widen_half = 1 << 9,          // The ref gets float32 for 16-bit floats, and its results are rounded once.
+  changes_shape = 1 << 10,      // Changes the sizes or strides of `self` in place.
   writes_strided = 1 << 11,  // The kernel fills a part of a larger tensor as readily as a result of its own.
   no_gradient = 1 << 12,     // The result is a constant, whatever it was made from.
   disjoint = 1 << 13,        // No form of it may write to memory that another argument shows.
@@ -32,7 +34,7 @@ enum class Tag : uint16_t {
   target_sets_dtype = 1 << 15,  // In its forms, `dtype` defaults to that of the tensor to write.
 };
 constexpr Tag operator|(Tag a, Tag b) {
-  return static_cast<Tag>(static_cast<uint16_t>(a) | static_cast<uint16_t>(b));
+  return static_cast<Tag>(static_cast<uint32_t>(a) | static_cast<uint32_t>(b));
 }
 
 enum class Type : uint8_t {
@@ -150,7 +152,7 @@ struct Rules : AnyRules {
 };
 
 struct Op {
-  bool has(Tag tag) const { return (static_cast<uint16_t>(rules->tags) & static_cast<uint16_t>(tag)) != 0; }
+  bool has(Tag tag) const { return (static_cast<uint32_t>(rules->tags) & static_cast<uint32_t>(tag)) != 0; }
   // A form in forms.txt, which runs as `functional` and a copy.
   bool is_derived() const { return !rules->has_kernel && !rules->has_ref; }
   bool is_out_form() const { return parameters.back().keyword_only && parameters.back().written; }
@@ -180,13 +182,15 @@ std::vector<const Op*> added_ops();
 // While it is set, what operators make from numbers alone is on the meta device. A ref that was given a meta
 // tensor sets it, so that its masks and zeros take no memory.
 extern constinit thread_local bool shapes_only;
+// The low type of the autocast block that this thread is in.
+extern constinit thread_local std::optional<DType> autocast_type;
 
 // Sees every operator call on this thread while it lives. Modes nest; the newest sees a call first.
-// Autograd has its place among them: after those that stand above it, and before all others.
+// Autograd has its place among them: after a deferring one, and before all others.
 class Mode {
  public:
   // An observer stands below autograd, and passes every call on. So to it a meta tensor is no stand-in.
-  enum class Place : uint8_t { observer, below_autograd, above_autograd, deferring };
+  enum class Place : uint8_t { observer, below_autograd, deferring };
 
   explicit Mode(Place place = Place::below_autograd) : outer_(std::exchange(current, this)), place_(place) {}
   Mode(const Mode&) = delete;
@@ -267,7 +271,8 @@ template <class Result>
 Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
 
 inline bool needs_boxing(const Op& op, bool tracked) {
-  return (tracked && grad_enabled) || Mode::current != nullptr || op.is_derived() || op.has(Tag::widen_half);
+  return (tracked && grad_enabled) || Mode::current != nullptr || autocast_type || op.is_derived() ||
+         op.has(Tag::widen_half);
 }
 inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }
 bool is_meta(const TensorList& tensors);

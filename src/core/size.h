@@ -17,6 +17,7 @@ struct Undecided : std::exception {
   }
 };
 
+// Saved programs hold these numbers, so add to them only at the end.
 enum class Arithmetic : uint8_t {
   neg,
   pos,

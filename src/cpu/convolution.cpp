@@ -22,13 +22,14 @@ void fill_offsets(int64_t* out, const Shape& counts, const Shape& steps) {
   }
 }
 
-// Zeroes all of one image that lies outside its `size`, from spatial dimension `d` inwards.
-void zero_border(float* image, const Shape& size, const Shape& padding, const Shape& strides, int64_t d) {
+// Fills all of one image that lies outside its `size`, from spatial dimension `d` inwards.
+void fill_border(float* image, const Shape& size, const Shape& padding, const Shape& strides, int64_t d,
+                 float fill) {
   const int64_t stride = strides[d + 1];
-  std::fill_n(image, padding[d] * stride, 0.0F);
-  std::fill_n(image + (padding[d] + size[d]) * stride, padding[d] * stride, 0.0F);
+  std::fill_n(image, padding[d] * stride, fill);
+  std::fill_n(image + (padding[d] + size[d]) * stride, padding[d] * stride, fill);
   for (int64_t i = 0; d + 1 < size.size() && i < size[d]; ++i)
-    zero_border(image + (padding[d] + i) * stride, size, padding, strides, d + 1);
+    fill_border(image + (padding[d] + i) * stride, size, padding, strides, d + 1, fill);
 }
 
 // The left side of the product: a row for each pixel of the result, made of runs of the image.
@@ -108,7 +109,8 @@ Image::Image(const Context& context, const Convolution& c, const Operand& in, co
   }
   strides[0] = size;
   float* const copied = storage.emplace(checked_mul(size, c.batch)).data();
-  for (int64_t n = 0; padded && n < c.batch; ++n) zero_border(copied + n * size, input, padding, strides, 0);
+  for (int64_t n = 0; padded && n < c.batch; ++n)
+    fill_border(copied + n * size, input, padding, strides, 0, c.fill);
   copy(context, Shape{c.batch} + input + Shape{c.in_channels},
        {reinterpret_cast<std::byte*>(copied + inside), DType::float32, strides}, in);
   data = copied;

@@ -1,4 +1,5 @@
-// Float32 convolution over any number of spatial dimensions, with channels innermost.
+// Convolution over any number of spatial dimensions, with channels innermost. Where the weight has pairs or
+// quads, so has the image, and each word counts as a channel.
 #pragma once
 
 #include "base/memory.h"
@@ -14,6 +15,7 @@ struct Window {
 struct Convolution {
   Window window;
   int64_t batch, in_channels, out_channels, groups;
+  float fill = 0;  // The word in the padding.
 };
 
 // Whether a weight of [outputs, inputs, kernel...] is for convolve_depthwise.

@@ -18,7 +18,8 @@ struct Epilogue {
   void finish(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns) const;
 
   Tail tail;
-  const Formula* rest = nullptr;  // Null where the tail does all.
+  const IntegerTail* integers = nullptr;  // Of the whole matrix, whatever at() is given.
+  const Formula* rest = nullptr;          // Null where the tail does all.
   int64_t count = 0;
   std::array<Place, Formula::kMaxInputs> inputs;  // The first `count`, from the second on.
 };

@@ -3,6 +3,7 @@
 #include "cpu/gemm.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/machine.h"
 #include "base/memory.h"
@@ -14,16 +15,18 @@ namespace {
 constexpr int64_t kMaxBlockRows = 264;
 // Up to this many rows, packing B costs more than it saves.
 constexpr int64_t kFewRows = 3;
+// And up to this many, so does widening it into a buffer.
+constexpr int64_t kFewNarrowRows = 6;
 
 // K cut into blocks, each a list of segments.
 struct Depth {
-  // Blocks are equal, and no longer than `limit`.
-  Depth(const GemmShape& shape, int64_t limit)
+  // Blocks are equal multiples of `granule`, and about as long as `limit` at most.
+  Depth(const GemmShape& shape, int64_t limit, int64_t granule)
       : count(std::max<int64_t>(1, ceil_div(shape.k, limit))),
         segments(std::ssize(shape.segments) + count),
         first_k(count + 1),
         first_segment(count + 1) {
-    const int64_t target = ceil_div(shape.k, count);
+    const int64_t target = round_up(ceil_div(shape.k, count), granule);
     const Segment whole{0, shape.k};
     int64_t k = first_k[0] = first_segment[0] = count = 0;
     int64_t written = 0;
@@ -57,19 +60,30 @@ struct Task {
   int64_t next_column;  // Of the panel that this thread takes next, or -1.
 };
 
+IntegerTail integers_at(IntegerTail t, int64_t row, int64_t column) {
+  t.column_sums += column;
+  if (t.by_row) t.scales += row, t.zeros += row;
+  if (t.residual) t.residual += row * t.ldr + column;
+  if (t.out) t.out += row * t.ldo + column;
+  return t;
+}
+
 // Where there is more to do than a tile does itself, sums wait for it in a compact buffer. Rows of C
 // are often a multiple of 4 KB apart, and so would push each other out of L1.
 void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& depth, int64_t width,
                     const Task& task) {
   const Kernels& simd = kernels();
   const Epilogue epilogue = g.epilogue ? g.epilogue->at(task.row, g.first_column + task.column) : Epilogue();
-  const bool packed = g.b.width != 0;
-  const bool few = !packed && shape.m <= kFewRows && shape.segments.empty();
+  const bool widens = is_widened(g.b.words);
+  const bool packed = g.b.width != 0 && !widens;
+  const bool in_registers = widens && shape.m <= kFewNarrowRows && shape.segments.empty();
+  const bool few = !packed && g.b.words == Words::floats && shape.m <= kFewRows && shape.segments.empty();
   const bool in_place = few && g.b.column_stride == 1 && task.columns % simd.lanes == 0;
   const bool by_dots = few && g.b.row_stride == 1;
-  const Scratch<float> panel(packed || in_place || by_dots ? 0 : depth.length(0) * width);
-  const int64_t lds = round_up(task.columns, simd.lanes);
-  const Scratch<float> sums(epilogue.rest || depth.blocks() > 1 || by_dots ? task.rows * lds : 0);
+  const bool at_once = by_dots || in_registers;
+  const Scratch<float> panel(packed || in_place || at_once ? 0 : depth.length(0) * width);
+  const int64_t lds = in_registers ? width : round_up(task.columns, simd.lanes);
+  const Scratch<float> sums(epilogue.rest || depth.blocks() > 1 || at_once ? task.rows * lds : 0);
   float* const c = g.c + task.row * g.ldc + task.column;
 
   Strip strip{.rows = task.rows,
@@ -83,22 +97,38 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
               .panel_stride = shape.k * width,
               .c = sums.data(),
               .ldc = lds,
-              .ldp = lds};
+              .ldp = lds,
+              .scales = g.b.scales ? g.b.scales + g.first_column + task.column : nullptr};
+  if (epilogue.integers)
+    strip.integers = integers_at(*epilogue.integers, task.row, g.first_column + task.column);
+  uint8_t* const bytes = epilogue.rest ? std::exchange(strip.integers.out, nullptr) : nullptr;
+  const auto narrow_panel = [&] {
+    const float* groups =
+        g.b.group_scales ? g.b.group_scales + task.column * ceil_div(shape.k, 2 * kInt4Group) : nullptr;
+    return NarrowPanel{g.b.words,    g.b.data + task.column * (shape.k / values_in_word(g.b.words)),
+                       width,        task.columns,
+                       strip.scales, groups};
+  };
+  const auto kernel = g.b.words == Words::byte_quads       ? simd.multiply_quads
+                      : g.b.words == Words::bfloat16_pairs ? simd.multiply_pairs
+                                                           : simd.multiply;
   const auto multiply = [&](bool is_last) {
+    strip.has_more = !is_last;
     if (is_last) strip.tail = epilogue.tail;
     if (is_last && !epilogue.rest) strip.c = c, strip.ldc = g.ldc;
-    simd.multiply(strip);
+    kernel(strip);
     strip.partial = sums.data();
   };
-  if (by_dots) {
-    for (int64_t i = 0; i < task.rows; ++i) {
+  if (at_once) {
+    if (in_registers) simd.multiply_narrow(sums.data(), strip.a, g.lda, task.rows, narrow_panel(), shape.k);
+    for (int64_t i = 0; by_dots && i < task.rows; ++i) {
       simd.dots(sums.data() + i * lds, task.columns, strip.a + i * g.lda,
                 g.b.data + task.column * g.b.column_stride, g.b.column_stride, shape.k);
     }
     strip.partial = sums.data();
     multiply(true);
   }
-  for (int64_t block = 0; !by_dots && block < depth.blocks(); ++block) {
+  for (int64_t block = 0; !at_once && block < depth.blocks(); ++block) {
     const int64_t k = depth.first_k[block];
     const bool is_last = block + 1 == depth.blocks();
     strip.segments = {depth.segments.data() + depth.first_segment[block],
@@ -110,6 +140,8 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
         strip.upcoming = std::span(strip.b + depth.length(block) * width, depth.length(block + 1) * width);
       else if (task.next_column >= 0)
         strip.upcoming = std::span(g.b.data + task.next_column * shape.k, depth.length(0) * width);
+    } else if (widens) {
+      simd.widen(panel.data(), narrow_panel(), k, depth.length(block));
     } else {
       RightMatrix part = g.b;
       part.data += k * part.row_stride + task.column * part.column_stride;
@@ -120,7 +152,11 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
     }
     multiply(is_last);
   }
-  if (epilogue.rest) epilogue.finish(c, g.ldc, sums.data(), lds, task.rows, task.columns);
+  if (!epilogue.rest) return;
+  epilogue.finish(bytes ? sums.data() : c, bytes ? lds : g.ldc, sums.data(), lds, task.rows, task.columns);
+  if (bytes)
+    simd.quantize(bytes, strip.integers.ldo, sums.data(), lds, task.rows, task.columns,
+                  strip.integers.quantizer);
 }
 
 }  // namespace
@@ -159,7 +195,11 @@ void pack_weight(const Context& context, float* out, const RightMatrix& b, int64
           part = {source.data(), 1, kRows};
         }
         pack_panel(block.data(), width, part, rows, columns);
-        kernels().flush_subnormals(out + column * k + row * width, block.data(), rows * width);
+        float* const to = out + column * k + row * width;
+        if (b.words == Words::floats)
+          kernels().flush_subnormals(to, block.data(), rows * width);
+        else
+          std::memcpy(to, block.data(), rows * width * sizeof(float));
       }
     }
   });
@@ -169,8 +209,9 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
   if (shape.batch == 0 || shape.m == 0 || shape.n == 0) return;
   const int64_t width = panel_width(shape.n);
   const int64_t panels = ceil_div(shape.n, width);
+  const RightMatrix first = operands(0).b;
   // Each block of rows would pack the right side anew.
-  if (shape.batch == 1 && shape.m > kMaxBlockRows && shape.k > 0 && operands(0).b.width == 0) {
+  if (shape.batch == 1 && shape.m > kMaxBlockRows && shape.k > 0 && first.width == 0) {
     GemmOperands g = operands(0);
     const Scratch<float> packed(panels * width * shape.k);
     context.parallel_for(panels, shape.k * width, [&](int64_t begin, int64_t end) {
@@ -180,14 +221,16 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
                    std::min(width, shape.n - j));
       }
     });
-    g.b = RightMatrix::packed(packed.data(), width);
+    g.b.data = packed.data(), g.b.width = width;
     return gemm(context, shape, [&](int64_t) { return g; });
   }
   const int64_t block_rows = round_up(ceil_div(shape.m, ceil_div(shape.m, kMaxBlockRows)), 6);
   // A block and the one being prefetched take a quarter of L2, which a sibling thread may share.
   const Depth depth(shape,
-                    std::clamp<int64_t>(l2_cache_bytes() / 8 / (width * int64_t{sizeof(float)}), 256, 1024));
-  const int64_t span = width == kernels().max_panel_width ? kernels().span(shape.m) : 1;
+                    std::clamp<int64_t>(l2_cache_bytes() / 8 / (width * int64_t{sizeof(float)}), 256, 1024),
+                    is_widened(first.words) ? kInt4Group : 1);
+  const int64_t span =
+      first.words == Words::floats && width == kernels().max_panel_width ? kernels().span(shape.m) : 1;
   // The unit of work is one row of one panel, ordered by item, block of rows, panel and row. Threads
   // so get equal shares of any shape, and a result does not depend on how many there are.
   const int64_t per_item = shape.m * panels;

@@ -1,4 +1,4 @@
-// Matrix products in float32.
+// Matrix products over 32-bit words: floats, or several narrower numbers.
 #pragma once
 
 #include <span>
@@ -14,7 +14,10 @@ struct RightMatrix {
 
   const float* data;
   int64_t row_stride, column_stride;
-  int64_t width = 0;  // Not 0 when packed.
+  int64_t width = 0;  // Not 0 when packed, as widened words must be.
+  Words words = Words::floats;
+  const float* scales = nullptr;  // Unless it holds floats: one for each column of the epilogue, or null.
+  const float* group_scales = nullptr;  // Of 4-bit values, packed as bfloat16s.
 };
 
 struct GemmShape {
@@ -46,7 +49,8 @@ int64_t panel_width(int64_t n);
 void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int64_t columns);
 
 // Packs all of `b` for use as a weight. Subnormal values become 0: they slow a multiplication a
-// hundredfold on some CPUs, and add nothing to a sum of ordinary numbers.
+// hundredfold on some CPUs, and add nothing to a sum of ordinary numbers. Other words than floats stay as
+// they are.
 void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n);
 
 }  // namespace taper::detail::cpu

@@ -1,33 +1,35 @@
 #include "cpu/kernels.h"
 
-#include "base/machine.h"
-
 namespace taper::detail::cpu {
 
 namespace baseline {
-Kernels make_kernels();
+Kernels make_kernels(const DotProducts& has);
 }
 namespace avx2 {
-Kernels make_kernels();
+Kernels make_kernels(const DotProducts& has);
 }
 namespace avx512 {
-Kernels make_kernels();
+Kernels make_kernels(const DotProducts& has);
 }
 
 namespace neon {
-Kernels make_kernels();
+Kernels make_kernels(const DotProducts& has);
 }
 
-const Kernels& kernels() {
-  static const Kernels active = [] {
+Kernels kernels_for(Isa isa, const DotProducts& has) {
 #ifdef __x86_64__
-    if (active_isa() == Isa::avx512) return avx512::make_kernels();
-    if (active_isa() == Isa::avx2) return avx2::make_kernels();
+  if (isa == Isa::avx512) return avx512::make_kernels(has);
+  if (isa == Isa::avx2) return avx2::make_kernels(has);
 #elif defined(__aarch64__)
-    if (active_isa() == Isa::neon) return neon::make_kernels();
+  if (isa == Isa::neon) return neon::make_kernels(has);
 #endif
-    return baseline::make_kernels();
-  }();
+  return baseline::make_kernels(has);
+}
+
+// A set below the machine's best stands for an older CPU, which has no dot products.
+const Kernels& kernels() {
+  static const Kernels active = kernels_for(
+      active_isa(), active_isa() == available_isas().back() ? dot_products(active_isa()) : DotProducts());
   return active;
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "base/machine.h"
 #include "cpu/steps.h"
 
 namespace taper::detail::cpu {
@@ -16,6 +17,54 @@ struct Tail {
   int64_t ldr = 0;
   bool clamp = false;
   float low = 0, high = 0;
+};
+
+// What each 32 bits of a product's right side hold. The values of a word follow each other along K.
+enum class Words : uint8_t {
+  floats,
+  // The left side has such words too, of unsigned bytes where these are signed. K counts words.
+  bfloat16_pairs,
+  byte_quads,
+  // The left side has floats, and K counts values.
+  bfloat16s,
+  float16s,
+  int8s,
+  int4s,
+};
+constexpr bool is_widened(Words words) { return words >= Words::bfloat16s; }
+constexpr int values_in_word(Words words) { return std::array{1, 2, 4, 2, 2, 4, 8}[static_cast<int>(words)]; }
+// So many 4-bit values share a scale.
+inline constexpr int64_t kInt4Group = 32;
+
+// byte = clamp(round(x * inverse) + zero, low, high), and `low` for a NaN.
+struct Quantizer {
+  float inverse = 1;
+  int32_t zero = 0, low = 0, high = 0;
+};
+
+// What surrounds the Tail of a product of bytes. Its sums become
+// (sum - zero * column_sum) * scale * the column's scale + (residual - residual_zero) * residual_scale.
+struct IntegerTail {
+  const int32_t* column_sums = nullptr;  // Of B.
+  const float* scales = nullptr;         // These two describe A: one for each row, or one for all.
+  const int32_t* zeros = nullptr;
+  bool by_row = false;
+  const uint8_t* residual = nullptr;
+  int64_t ldr = 0;
+  float residual_scale = 0;
+  int32_t residual_zero = 0;
+  uint8_t* out = nullptr;  // If the results are to be bytes, this takes them in place of C.
+  int64_t ldo = 0;
+  Quantizer quantizer = {};
+};
+
+// A packed panel of words that are widened.
+struct NarrowPanel {
+  Words words;
+  const float* data;
+  int64_t width, columns;
+  const float* scales;        // One for each column, or null.
+  const float* group_scales;  // For 4 bits, in their place: a panel of bfloat16s.
 };
 
 // A run of consecutive values in each row of A. A matrix has one; a convolution has one per tap.
@@ -38,6 +87,11 @@ struct Strip {
   int64_t ldp = 0;
   Tail tail = {};
   std::span<const float> upcoming = {};  // Prefetched evenly through the work.
+
+  // For pairs and quads.
+  bool has_more = false;          // Of K, so C takes the bare sums, in whole vectors.
+  const float* scales = nullptr;  // One for each column, before the tail.
+  IntegerTail integers = {};
 };
 
 // Some rows of a depthwise convolution, for some channels. The input has its padding written out, and in it
@@ -153,6 +207,17 @@ struct Kernels {
   StepFunction (*step)(Step);
 
   void (*multiply)(const Strip&);
+  void (*multiply_quads)(const Strip&);
+  // Null where the CPU has no such instruction.
+  void (*multiply_pairs)(const Strip&);
+  // Writes rows [first, first + count) of the panel as floats. Both are whole words, or whole groups.
+  void (*widen)(float* out, const NarrowPanel&, int64_t first, int64_t count);
+  // A times the whole panel, for a few rows. Those of `out` are as wide as the panel.
+  void (*multiply_narrow)(float* out, const float* a, int64_t lda, int64_t rows, const NarrowPanel&,
+                          int64_t depth);
+  void (*quantize)(uint8_t* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t count,
+                   const Quantizer&);
+  void (*dequantize)(float* out, const uint8_t* in, int64_t count, float scale, int32_t zero);
   // How many panels so few rows need side by side to keep the multipliers and the memory busy.
   int64_t (*span)(int64_t rows);
   void (*depthwise)(const DepthwiseRows&);
@@ -203,6 +268,7 @@ struct Kernels {
   double (*sum_doubles)(const double* in, int64_t count);
 };
 
+Kernels kernels_for(Isa isa, const DotProducts& has);
 // Those of the active instruction set.
 const Kernels& kernels();
 

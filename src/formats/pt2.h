@@ -12,6 +12,10 @@ Exported read_pt2(const Bytes& bytes, const std::string& model, bool verify);
 // Writes the archive that `model` came from, with those values for its weights.
 void write_pt2(const Exported& model, const TensorList& weights, AtomicFile& file);
 
+// That archive with no weights, deflated, and its size. Nothing if there is none, or if it has other
+// programs. A temporary file is made `beside` that path.
+std::pair<Bytes, int64_t> deflate_without_weights(const Exported& model, const std::string& beside);
+
 // The parts of the reader.
 
 // Where a weight's tensor comes from, by its name.

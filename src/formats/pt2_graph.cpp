@@ -50,18 +50,6 @@ std::string module_path(const Json& node) {
   return std::string(text.substr(0, text.find(',')));
 }
 
-// Passes take a node's results to be what its schema says.
-bool has_its_results(const Node& node) {
-  // In the order of Returns. An optional tensor may be None.
-  constexpr std::array<std::string_view, 9> kKinds{"", "T", "tt", "ttt", "tttt", "ttttt", "L", "TL", "S"};
-  return std::ranges::equal(kKinds[static_cast<size_t>(node.op->returns)], node.outputs,
-                            [](char kind, const Value& v) {
-                              return kind == 'L'   ? v.is<TensorList>()
-                                     : kind == 'S' ? v.is<Scalar>()
-                                                   : v.is<Tensor>() || (kind == 't' && v.is_none());
-                            });
-}
-
 // One scope of names. Blocks that only switch autocast or gradients are read into the graph around them.
 class GraphReader {
  public:
@@ -213,10 +201,10 @@ class GraphReader {
       else
         node.outputs.push_back(std::move(declared));
     }
-    check(!node.op || has_its_results(node), "the results that the file declares are not those of {}",
-          node.op ? node.op->schema : "");
+    check_node(node);
     if (node.op == &op_detach_::op) node.op = &op_detach::op;  // Later nodes read its result.
-    node.autocast = autocast_;
+    node.is_exact = autocast_ == DType::float32;
+    node.autocast = node.is_exact ? std::nullopt : autocast_;
     node.module = module_path(json);
     graph_.nodes.push_back(std::move(node));
   }
@@ -309,10 +297,6 @@ class GraphReader {
       Graph& graph = node.blocks.emplace_back();
       GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, autocast_, depth_ + 1).read_whole({});
     }
-    const auto returned = std::ssize(node.blocks.back().outputs);
-    check(node.control == Control::cond || (returned >= node.carried && !node.blocks[0].outputs.empty() &&
-                                            (node.control != Control::scan || node.scanned > 0)),
-          "a loop's body does not match its operands");
     add(std::move(node), json, outputs);
   }
 
@@ -342,9 +326,11 @@ class GraphReader {
       const Value dtype = value(inputs[1]["arg"]);
       const DType by_default =
           value(inputs[0]["arg"]).get<std::string>() == "cpu" ? DType::bfloat16 : DType::float16;
-      const DType low = dtype.is_none() ? autocast_.value_or(by_default) : dtype.get<DType>();
+      const DType low = !dtype.is_none()              ? dtype.get<DType>()
+                        : autocast_ == DType::float32 ? by_default
+                                                      : autocast_.value_or(by_default);
       read_inline(inputs[4], inputs.subspan(5), outputs,
-                  value(inputs[2]["arg"]).as<bool>() && is_half(low) ? std::optional(low) : std::nullopt);
+                  value(inputs[2]["arg"]).as<bool>() && is_half(low) ? low : DType::float32);
     } else if (is("cond", 4)) {
       Values operands = flattened(inputs.subspan(3));
       operands.insert(operands.begin(), value(inputs[0]["arg"]));
@@ -385,7 +371,7 @@ class GraphReader {
   Json json_;
   Graph& graph_;
   Exported& out_;
-  std::optional<DType> autocast_;
+  std::optional<DType> autocast_;  // float32 in a block that turns it off.
   int depth_;
   std::unordered_map<std::string_view, Json> recorded_;
   std::unordered_map<std::string_view, Value> scope_;

@@ -1,6 +1,7 @@
 #include "formats/tensor_files.h"
 
 #include "core/op.h"
+#include "formats/packed_file.h"
 #include "formats/pickle.h"
 
 namespace taper {
@@ -25,10 +26,13 @@ TensorDict read_tensors(const Bytes& bytes, bool verify) {
     if (is_npy(bytes)) return {{"tensor", read_npy(bytes)}};
     return is_legacy_torch_file(bytes) ? tensors_of(read_torch_file(bytes)) : read_safetensors(bytes);
   }
+  constexpr const char* kProgram =
+      "this is an exported program, not a file of tensors. Open it with load(), and take its state_dict()";
+  check(!is_packed_file(bytes), kProgram);
   if (!is_zip(bytes)) fail("this is not a file of tensors: {}", describe_foreign_file(bytes));
   ZipReader zip(bytes, verify);
   check(!zip.enter_folder_of("archive_format") && !zip.enter_folder_of("serialized_exported_program.json"),
-        "this is an exported program, not a file of tensors. Open it with load(), and take its state_dict()");
+        kProgram);
   TensorDict tensors = zip.enter_folder_of("data.pkl") ? tensors_of(read_torch_archive(zip)) : read_npz(zip);
   check_has_checksums(!verify || !zip.lacks_checksums());
   return tensors;

@@ -28,15 +28,6 @@ bool has_record(const Bytes& bytes, int64_t offset, std::string_view signature, 
   return offset >= 0 && offset <= bytes.size - size && bytes.text().substr(offset).starts_with(signature);
 }
 
-uint32_t checksum_of(std::string_view data, uint32_t sum = 0) {
-  for (size_t done = 0; done < data.size(); done += kChunk) {
-    stop_if_cancelled();
-    sum = crc32_z(sum, reinterpret_cast<const Bytef*>(data.data() + done),
-                  std::min<size_t>(data.size() - done, kChunk));
-  }
-  return sum;
-}
-
 // Whether `packed` held exactly that many bytes.
 bool inflate_into(const Bytes& plain, const Bytes& packed) {
   z_stream stream{};
@@ -69,6 +60,15 @@ T capped(uint64_t number) {
 }
 
 }  // namespace
+
+uint32_t checksum_of(std::string_view data, uint32_t sum) {
+  for (size_t done = 0; done < data.size(); done += kChunk) {
+    stop_if_cancelled();
+    sum = crc32_z(sum, reinterpret_cast<const Bytef*>(data.data() + done),
+                  std::min<size_t>(data.size() - done, kChunk));
+  }
+  return sum;
+}
 
 void check_has_checksums(bool has_them) {
   check(has_them, "the file has no checksums, so it cannot be verified");

@@ -14,6 +14,9 @@ inline bool is_zip(const Bytes& bytes) {
   return bytes.text().starts_with("PK\x03\x04") || bytes.text().starts_with("PK\x05\x06");
 }
 
+// CRC-32, continued from `sum`.
+uint32_t checksum_of(std::string_view data, uint32_t sum = 0);
+
 // Refuses a file that was to be verified, and cannot be.
 void check_has_checksums(bool has_them);
 

@@ -1,6 +1,7 @@
-// An exported model as its file holds it. Nothing changes one after loading.
+// An exported model as its file holds it. No pass changes its graph or its weights.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 
@@ -35,6 +36,14 @@ struct Exported {
   // and the second name is of an entry in it.
   Bytes archive;
   std::map<const Storage*, std::pair<std::string, std::string>> payloads;
+  int64_t deflated_archive_size = 0;  // If it is not 0, `archive` is deflated and its payloads are empty.
+
+  // The rest is what a .taper file adds.
+  std::optional<bool> starts_training;
+  std::optional<DType> precision;  // Of autocast.
+  std::optional<Graph> optimized;  // For that mode and precision.
+  // If it is set, some weights have no values until it is called. The optimized graph does not read those.
+  std::function<void()> restore_weights;
 };
 
 }  // namespace taper::detail

@@ -200,7 +200,7 @@ class Expression::Parser {
   int depth_ = 0;
 };
 
-Expression::Expression(std::string_view text, FunctionRef<int(const VariableName&)> number) {
+Expression::Expression(std::string_view text, FunctionRef<int(const VariableName&)> number) : text_(text) {
   Parser(*this, text, number).parse();
 }
 

@@ -21,6 +21,7 @@ class Expression {
   Expression(std::string_view text, FunctionRef<int(const VariableName&)> number);
 
   Scalar evaluate(std::span<const Scalar> variables) const { return evaluate(terms_.size() - 1, variables); }
+  const std::string& text() const { return text_; }
   // Each once.
   const std::vector<int>& variables() const { return variables_; }
   bool is_variable() const { return terms_.back().kind == Kind::variable; }
@@ -40,6 +41,7 @@ class Expression {
   Scalar evaluate(size_t index, std::span<const Scalar> variables) const;
   std::string show(size_t index, std::span<const std::string> names, bool nested) const;
 
+  std::string text_;
   std::vector<Term> terms_;  // Operands come before their call.
   std::vector<int> variables_;
 };

@@ -20,7 +20,35 @@ Tensor substitute_tensor(const Tensor& t, const Values& table) {
   return !found ? t : found->is<Scalar>() ? wrap(found->get<Scalar>()) : found->get<Tensor>();
 }
 
+// Passes take a node's results to be what its schema says.
+bool has_its_results(const Node& node) {
+  // In the order of Returns. An optional tensor may be None.
+  constexpr std::array<std::string_view, 9> kKinds{"", "T", "tt", "ttt", "tttt", "ttttt", "L", "TL", "S"};
+  return std::ranges::equal(kKinds[static_cast<size_t>(node.op->returns)], node.outputs,
+                            [](char kind, const Value& v) {
+                              return kind == 'L'   ? v.is<TensorList>()
+                                     : kind == 'S' ? v.is<Scalar>()
+                                                   : v.is<Tensor>() || (kind == 't' && v.is_none());
+                            });
+}
+
+bool has_its_blocks(const Node& node) {
+  const auto count = std::ssize(node.inputs);
+  if (node.control == Control::none || std::ssize(node.blocks) != (node.control == Control::scan ? 1 : 2))
+    return false;
+  if (node.control == Control::cond) return count > 0 && node.carried == 0 && node.scanned == 0;
+  return node.carried >= 0 && node.carried <= count && node.scanned <= count - node.carried &&
+         (node.control == Control::scan ? node.scanned > 0 : node.scanned == 0) &&
+         std::ssize(node.blocks.back().outputs) >= node.carried && !node.blocks[0].outputs.empty();
+}
+
 }  // namespace
+
+void check_node(const Node& node) {
+  if (!node.op) return check(has_its_blocks(node), "a loop's body does not match its operands");
+  check(has_its_results(node) && node.control == Control::none && node.blocks.empty(),
+        "the results that the file declares are not those of {}", node.op->schema);
+}
 
 Tensor Graph::add_tensor(const Tensor& example, uint64_t dynamic_dims) {
   Tensor value = without_data(example);

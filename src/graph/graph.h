@@ -39,6 +39,7 @@ struct Node {
   Values inputs = {}, outputs = {};
   std::optional<DType> autocast = {};  // The low type of the autocast block that it stands in.
   std::string module = {};             // Where in the model it came from.
+  bool is_exact = false;               // It stands in a block that turns autocast off.
 
   const Op* origin = nullptr;  // The model's operator that a pass made it from, which errors name.
 
@@ -52,6 +53,9 @@ struct Node {
   Value& input(std::string_view name) { return inputs[op->find(name)]; }
   const Tensor& result() const { return outputs[0].get<Tensor>(); }
 };
+
+// Refuses a node from a file whose results or blocks are not those of its operator or its kind.
+void check_node(const Node& node);
 
 // Whether it draws numbers, which dropout does only if its flag says so.
 bool is_random(const Node& node);

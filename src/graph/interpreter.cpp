@@ -110,7 +110,7 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
                            : arguments.push_back(substitute(node.inputs[j], frame.slots));
     }
     std::optional<Autocast> autocast;
-    if (node.op && node.autocast) autocast.emplace(*node.autocast);
+    if (node.op && node.autocast) autocast.emplace(autocast_type, node.autocast);
     node.op ? call(*prepared.op, arguments, results) : run_control(node, prepared, arguments, results);
     check(results.size() >= node.outputs.size(), "there are {} results where the model expects {}",
           results.size(), node.outputs.size());

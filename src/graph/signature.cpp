@@ -89,9 +89,9 @@ class Signature::Solver {
     for (size_t v = 0; v < values_.size(); ++v) {
       if (s_.variables_[v].property != Property::symbol) values_[v] = read(*(origins_[v] = s_.variables_[v]));
     }
-    for (const auto& [condition, text] : s_.guards_) {
+    for (const Expression& condition : s_.guards_) {
       if (count_unknown(condition) > 0 || condition.evaluate(values_).to<bool>()) continue;
-      fail("{}, but the export holds only where {}", origin(condition), text);
+      fail("{}, but the export holds only where {}", origin(condition), condition.text());
     }
   }
 
@@ -217,7 +217,7 @@ void Signature::add_guard(const std::string& text) {
           "it reads something of input '{}' other than a size", inputs[input].name);
     return add_variable(join(name, "."), {property, input, static_cast<int64_t>(dim.value_or(0))});
   };
-  guards_.push_back({Expression(text, number), text});
+  guards_.emplace_back(text, number);
 }
 
 std::vector<std::string> Signature::input_names() const {
@@ -255,7 +255,7 @@ std::vector<std::string> Signature::describe_conditions() const {
       lines.push_back((bounded_below ? format("{} <= ", *low) : "") + key.show(variable_names_) +
                       (high ? format(" <= {}", *high) : ""));
   }
-  for (const Guard& guard : guards_) lines.push_back(guard.text);
+  for (const Expression& guard : guards_) lines.push_back(guard.text());
   return lines;
 }
 

@@ -29,11 +29,19 @@ class Signature {
     std::vector<std::optional<Expression>> sizes = {};
   };
 
+  struct Range {
+    Expression key;
+    std::optional<int64_t> low, high;
+  };
+
   Expression parse_size(std::string_view text);
   // `key` is a symbol or a formula. Both limits are inclusive.
   void add_range(std::string_view key, std::optional<int64_t> low, std::optional<int64_t> high);
   // Python text over L['name']. Call it once the inputs are all there.
   void add_guard(const std::string& text);
+
+  const std::vector<Range>& ranges() const { return ranges_; }
+  const std::vector<Expression>& guards() const { return guards_; }
 
   // Of the inputs that are not constants.
   std::vector<std::string> input_names() const;
@@ -58,14 +66,6 @@ class Signature {
     size_t input = 0;
     int64_t dim = 0;
   };
-  struct Range {
-    Expression key;
-    std::optional<int64_t> low, high;
-  };
-  struct Guard {
-    Expression condition;
-    std::string text;
-  };
   class Solver;
 
   int add_variable(const std::string& name, Variable variable);
@@ -75,7 +75,7 @@ class Signature {
   std::vector<std::string> variable_names_;
   std::map<std::string, int> variable_index_;
   std::vector<Range> ranges_;
-  std::vector<Guard> guards_;
+  std::vector<Expression> guards_;
 };
 
 }  // namespace taper::detail

@@ -121,6 +121,26 @@ void linear_in_float64(const Context& c, const Tensor& out, const Tensor& input,
   cpu::gemm(c, x.size(0), weight.size(0), x.size(1), 1, [&](int64_t) { return operands; });
 }
 
+void linear_in_pairs(const Context& c, const Tensor& out, const Tensor& input, const Tensor& weight,
+                     const Tensor& bias) {
+  const auto in_words = [](const Tensor& t) {
+    return t.is_contiguous() && reinterpret_cast<uintptr_t>(pointer(t)) % 4 == 0 ? t : t.clone(kContiguous);
+  };
+  const Tensor x = in_words(input);
+  const Tensor w = in_words(weight);
+  const int64_t k = w.size(1) / 2;
+  as_matrices(c, out, out.dim() - 1, {bias}, [&](const cpu::Pixels& result) {
+    cpu::gemm(c, {out.numel() / w.size(0), w.size(0), k}, [&](int64_t) {
+      return cpu::GemmOperands{pointer<float>(x),
+                               k,
+                               {pointer<float>(w), 1, k, 0, cpu::Words::bfloat16_pairs},
+                               result.data,
+                               result.stride,
+                               &result.epilogue};
+    });
+  });
+}
+
 }  // namespace
 
 // Every product with a matrix on the right comes here, so this is what the compiler packs.
@@ -144,6 +164,9 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         if (out.dtype() == DType::float64) return linear_in_float64(c, out, a.input, a.weight, a.bias);
+        if (out.dtype() == DType::bfloat16 && cpu::kernels().multiply_pairs && a.weight.size(1) % 2 == 0 &&
+            a.weight.size(1) > 0)
+          return linear_in_pairs(c, out, a.input, a.weight, a.bias);
         const Tensor weight = a.weight.to(DType::float32);
         if (out.dtype() == DType::float32 && !a.bias.defined() && is_transposed(a.input) &&
             is_transposed(weight)) {

@@ -1,139 +1,60 @@
 #include "runtime/instance.h"
 
-#include <unordered_set>
-
 #include "autograd/tape.h"
-#include "compiler/compiled.h"
 #include "compiler/executor.h"
+#include "compiler/passes.h"
+#include "core/autocast.h"
 #include "formats/pickle.h"
 #include "formats/pt2.h"
 #include "formats/zip.h"
-#include "graph/aliases.h"
+#include "runtime/executable.h"
 #include "runtime/modes.h"
+#include "runtime/packing.h"
 
 namespace taper::detail {
 namespace {
 
-using Storages = std::unordered_set<const Storage*>;
-
-// State is any storage that the graph writes, whatever the signature calls it.
-Storages find_state(const Exported& model, const Graph& graph) {
-  const Aliases aliases(graph);
-  Storages state;
-  for (size_t i = 0; i < model.weights.size(); ++i) {
-    if (aliases.is_written(graph.inputs[i])) state.insert(storage_of(model.weights[i].tensor));
-  }
-  return state;
-}
-
-// The graph with its weights as constants, but for those that may change: state, what is being trained or has
-// a substitute, and what someone else may write. Which they are never depends on earlier calls, so that a
-// resumed run rounds as the original did.
-class Executable {
- public:
-  Executable(const Exported& model, Graph graph, const Storages& state, const TensorList& weights,
-             const TensorList& substitutes, bool optimized) {
-    const Storages written = find_state(model, graph);
-    writes_weights_ = !written.empty();
-    Values constants(graph.symbol_count());
-    Values inputs;
-    for (size_t i = 0; i < weights.size(); ++i) {
-      const Storage* storage = storage_of(model.weights[i].tensor);
-      const bool is_state = state.contains(storage) || written.contains(storage);
-      const Role role = is_state ? Role::state : role_of(weights, substitutes, i);
-      roles_.push_back(role);
-      if (role == Role::fixed && optimized) stamps_.emplace_back(storage, storage->stamp());
-      if (role == Role::fixed && !(optimized && storage->is_lent())) {
-        constants[symbol_of(graph.inputs[i])] = model.weights[i].tensor;
-      } else {
-        variable_weights_.push_back(i);
-        inputs.push_back(graph.inputs[i]);
-      }
-    }
-    graph.inputs.erase(graph.inputs.begin(), graph.inputs.begin() + std::ssize(weights));
-    graph.inputs.insert(graph.inputs.begin(), inputs.begin(), inputs.end());
-    for (Node& node : graph.nodes) substitute_all(node.inputs, constants);
-    substitute_all(graph.outputs, constants);
-    compiled_.emplace(std::move(graph), optimized);
-  }
-
-  // False once a weight that was folded or packed may have changed.
-  bool is_current() const {
-    return std::ranges::all_of(stamps_,
-                               [](const auto& entry) { return entry.first->stamp() == entry.second; });
-  }
-
-  bool suits(const TensorList& weights, const TensorList& substitutes) const {
-    for (size_t i = 0; i < roles_.size(); ++i) {
-      if (roles_[i] != Role::state && roles_[i] != role_of(weights, substitutes, i)) return false;
-    }
-    return true;
-  }
-
-  bool writes_weights() const { return writes_weights_; }
-  Compiled& compiled() { return *compiled_; }
-
-  Values run(const TensorList& weights, const TensorList& substitutes, Values inputs) {
-    inputs.insert(inputs.begin(), variable_weights_.size(), Value());
-    const std::span given(inputs.data(), variable_weights_.size());
-    for (size_t next = 0; const size_t i : variable_weights_) {
-      const Tensor& t = is_given(substitutes, i) ? substitutes[i] : weights[i];
-      // A history that a write gives to state ends with the call.
-      given[next++] = roles_[i] == Role::state && !is_tracked(t) ? bare(t) : t;
-    }
-    Values outputs = compiled_->run(inputs);
-    // A result must stay as it is after later calls, and a write to it must not change the program.
-    for (Value& output : outputs) {
-      for_tensors(output, [&](Tensor& t) {
-        const auto shares = [&](const Value& weight) {
-          return storage_of(weight.get<Tensor>()) == storage_of(t);
-        };
-        if (std::ranges::any_of(given, shares)) t = t.clone();
-      });
-    }
-    return outputs;
-  }
-
- private:
-  enum class Role : uint8_t { fixed, variable, state };
-
-  static bool is_given(const TensorList& substitutes, size_t i) {
-    return !substitutes.empty() && substitutes[i].defined();
-  }
-
-  static Role role_of(const TensorList& weights, const TensorList& substitutes, size_t i) {
-    return is_tracked(weights[i]) || is_given(substitutes, i) ? Role::variable : Role::fixed;
-  }
-
-  std::vector<Role> roles_;
-  std::vector<std::pair<const Storage*, uint64_t>> stamps_;
-  std::vector<size_t> variable_weights_;
-  bool writes_weights_;
-  std::optional<Compiled> compiled_;
-};
-
 // Enough for both modes, each with and without substitutes.
 constexpr size_t kMostExecutables = 4;
+
+Exported read_program_file(const Bytes& bytes, const LoadOptions& options) {
+  const bool is_packed = is_packed_file(bytes);
+  check(!is_packed || options.model.empty(), "a .taper file holds one program, so `model` must not be given");
+  Exported model = is_packed ? read_packed_file(bytes, optimizer_fingerprint(), options.verify)
+                             : read_pt2(bytes, options.model, options.verify);
+  if (!options.precision) return model;
+  check(options.precision == DType::float32 || options.precision == DType::bfloat16,
+        "the precision must be float32 or bfloat16, not {}", *options.precision);
+  const std::optional<DType> wanted = options.precision == DType::float32 ? std::nullopt : options.precision;
+  if (std::exchange(model.precision, wanted) != wanted) model.optimized.reset();
+  return model;
+}
 
 }  // namespace
 
 struct Instance::Shared {
-  std::shared_ptr<Executable> current(bool training, const TensorList& weights,
+  std::shared_ptr<Executable> current(const Variant& variant, const TensorList& weights,
                                       const TensorList& substitutes) {
     const std::lock_guard lock(mutex);
     for (const auto& [mode, executable] : executables) {
-      if (mode == training && executable->suits(weights, substitutes) && executable->is_current())
+      if (mode == variant && executable->suits(weights, substitutes) && executable->is_current())
         return executable;
     }
     // The old packed weights go first. Those of weights that are now trained will never serve again.
     std::erase_if(executables, [&](const auto& entry) {
-      return !entry.second->is_current() || (substitutes.empty() && entry.first == training);
+      return !entry.second->is_current() || (substitutes.empty() && entry.first == variant);
     });
     if (executables.size() == kMostExecutables) executables.erase(executables.begin());
-    const auto made = std::make_shared<Executable>(
-        model, training == model.is_training ? model.graph : in_other_mode(model), state, weights,
-        substitutes, optimize);
-    return executables.emplace_back(training, made).second;
+    std::optional<Graph> ready =
+        model.optimized ? std::exchange(model.optimized, std::nullopt) : std::nullopt;
+    if (!ready) restore_weights();
+    const auto made =
+        std::make_shared<Executable>(model, variant, state, weights, substitutes, optimize, std::move(ready));
+    return executables.emplace_back(variant, made).second;
+  }
+
+  void restore_weights() const {
+    if (model.restore_weights) about(path, model.restore_weights);
   }
 
   Exported model;
@@ -142,24 +63,28 @@ struct Instance::Shared {
   Storages state;
   std::atomic<bool> has_warned = false;
   Mutex mutex;
-  std::vector<std::pair<bool, std::shared_ptr<Executable>>> executables;
+  std::vector<std::pair<Variant, std::shared_ptr<Executable>>> executables;
 };
 
 Exported read_exported(const std::string& path, const LoadOptions& options) {
-  return about(path, [&] { return read_pt2(read_file(path, options.mmap), options.model, options.verify); });
+  return about(path, [&] { return read_program_file(read_file(path, options.mmap), options); });
 }
 
 Program load_bytes(const Bytes& bytes, const std::string& name, const LoadOptions& options) {
   return about(name, [&] {
     const Turn turn(checked_threads(options.threads, 0));
-    Exported model = read_pt2(bytes, options.model, options.verify);
+    Exported model = read_program_file(bytes, options);
     check_has_checksums(!options.verify || !model.lacks_checksums);
     return Program(std::make_shared<Instance>(std::move(model), name, options));
   });
 }
 
 Instance::Instance(Exported model, const std::string& path, const LoadOptions& options)
-    : threads(options.threads), shared_(std::make_shared<Shared>()), is_training_(model.is_training) {
+    : threads(options.threads),
+      shared_(std::make_shared<Shared>()),
+      is_training_(model.starts_training.value_or(model.is_training)) {
+  const Autocast off(autocast_type, std::nullopt);
+  if (!options.optimize || options.device.is_meta()) model.optimized.reset();
   shared_->model = std::move(model);
   shared_->path = path;
   shared_->optimize = options.optimize;
@@ -171,6 +96,9 @@ Instance::Instance(Exported model, const std::string& path, const LoadOptions& o
         missing.size() == 1 ? "an operator" : format("{} operators", missing.size()), join(missing),
         is_for_gpu ? ". Export it on the CPU, or without run_decompositions()" : "");
   shared_->state = find_state(shared_->model, shared_->model.graph);
+  // A file has its state whole, unless it is damaged.
+  const auto is_mapped = [](const Storage* storage) { return storage->external || storage->size == 0; };
+  if (!std::ranges::all_of(shared_->state, is_mapped)) shared_->restore_weights();
   for (const Weight& weight : shared_->model.weights) weights_.push_back(bare(weight.tensor));
   copy_state(TensorList(weights_));
   track(false);
@@ -178,7 +106,7 @@ Instance::Instance(Exported model, const std::string& path, const LoadOptions& o
     for (const Tensor& t : weights_)
       (stand_ins_.emplace_back(outline(t))).impl_().tracking = t.impl_().tracking;
   } else {
-    shared_->current(is_training_, weights_, {})->compiled().inference();
+    shared_->current({is_training_, shared_->model.precision}, weights_, {})->compiled().inference();
   }
 }
 
@@ -222,6 +150,7 @@ void Instance::track(bool state_only) {
 
 // Changing a handle's shape in place cannot change the program's.
 Tensor Instance::handle(size_t index) const {
+  shared_->restore_weights();
   const std::lock_guard lock(shared_->mutex);
   const Tensor& weight = (stand_ins_.empty() ? weights_ : stand_ins_)[index];
   Tensor& handle = handles_[index];
@@ -234,8 +163,7 @@ Tensor Instance::handle(size_t index) const {
 
 std::string Instance::set_training(bool training) {
   return about(path(), [&] {
-    if (training != is_training_ && training != model().is_training)
-      in_other_mode(model());  // It may refuse.
+    if (training != is_training_) graph_in_mode(model(), training);  // It may refuse.
     is_training_ = training;
     const std::string caveat = training ? training_caveat(model()) : "";
     return caveat.empty() || shared_->has_warned.exchange(true) ? "" : path() + ": " + caveat;
@@ -267,13 +195,49 @@ TensorList Instance::substitutes_for(const TensorDict& tensors, bool tie_weights
 
 void Instance::save(const std::string& path) const {
   about(path, [&] {
-    check(path.ends_with(".pt2"), "the name must end in .pt2");
+    check(path.ends_with(".pt2") || path.ends_with(".taper"), "the name must end in .pt2 or .taper");
+    const NoGrad no_grad;
+    const Autocast off(autocast_type, std::nullopt);
+    const Scoped no_mode(Mode::current, nullptr);
     const std::lock_guard lock(state_mutex_);
     AtomicFile file(path);
-    write_pt2(model(), weights_, file);
+    if (path.ends_with(".pt2")) {
+      write_pt2(model(), weights(), file);
+    } else {
+      const Exported present = snapshot();
+      TensorList constants;
+      for (const Weight& weight : present.weights) constants.push_back(weight.tensor);
+      Storages state = find_state(present, present.graph);
+      Executable executable(present, {is_training_, present.precision}, state, constants, {}, true);
+      state.merge(find_state(present, graph_in_mode(present, is_training_)));
+      std::optional<Graph> optimized = executable.compiled().optimized_graph();
+      write_packed_file(present,
+                        optimized ? pack_for_file(std::move(*optimized), present, state) : OptimizedForFile(),
+                        file);
+    }
     file.commit();
   });
 }
+
+Exported Instance::snapshot() const {
+  Exported present = model();
+  present.restore_weights = nullptr;
+  present.starts_training = is_training_;
+  present.payloads.clear();
+  std::map<const Storage*, std::shared_ptr<Storage>> own;
+  for (size_t i = 0; const Tensor& t : weights()) {
+    const std::shared_ptr<Storage>& storage = t.impl_().storage;
+    std::shared_ptr<Storage>& made = own[storage.get()];
+    if (!made) made = std::make_shared<Storage>(Bytes{storage->data, storage->size, storage});
+    Tensor& weight = present.weights[i++].tensor;
+    if (const auto payload = model().payloads.find(storage_of(weight)); payload != model().payloads.end())
+      present.payloads[made.get()] = payload->second;
+    (weight = make_view(Geometry(t))).impl_().storage = made;
+  }
+  return present;
+}
+
+const TensorList& Instance::weights() const { return shared_->restore_weights(), weights_; }
 
 void Instance::reset() {
   const std::lock_guard lock(state_mutex_);
@@ -290,6 +254,8 @@ Values Instance::run(Values leaves, const TensorList& substitutes) {
   const Eagerly eagerly;
   return about(path(), [&] {
     const DefaultFloats floats;
+    const Variant variant{is_training_, autocast_type ? autocast_type : model().precision};
+    const Autocast off(autocast_type, std::nullopt);
     const Signature& signature = model().signature;
     signature.check_inputs(leaves);
     for (size_t i = leaves.size(); i-- > 0;) {
@@ -297,9 +263,10 @@ Values Instance::run(Values leaves, const TensorList& substitutes) {
     }
     const auto has_no_data = [](const Value& v) { return v.is<Tensor>() && is_meta(v.get<Tensor>()); };
     if (!stand_ins_.empty() || std::ranges::any_of(leaves, has_no_data))
-      return run_on_shapes(std::move(leaves), substitutes);
+      return run_on_shapes(std::move(leaves), substitutes, variant.precision);
+    if (grad_enabled && is_tracked(leaves)) shared_->restore_weights();
     std::unique_lock lock(state_mutex_, std::defer_lock);
-    const std::shared_ptr<Executable> executable = shared_->current(is_training_, weights_, substitutes);
+    const std::shared_ptr<Executable> executable = shared_->current(variant, weights_, substitutes);
     if (executable->writes_weights()) lock.lock();
     const Turn turn(threads);
     return executable->run(weights_, substitutes, std::move(leaves));
@@ -307,7 +274,8 @@ Values Instance::run(Values leaves, const TensorList& substitutes) {
 }
 
 // Weights that have data keep it, and their gradients too: only their outlines take part.
-Values Instance::run_on_shapes(Values inputs, const TensorList& substitutes) const {
+Values Instance::run_on_shapes(Values inputs, const TensorList& substitutes,
+                               std::optional<DType> precision) const {
   Values all;
   for (size_t i = 0; i < weights_.size(); ++i)
     all.emplace_back(!substitutes.empty() && substitutes[i].defined() ? substitutes[i]
@@ -317,7 +285,9 @@ Values Instance::run_on_shapes(Values inputs, const TensorList& substitutes) con
   for (Value& value : all)
     for_tensors(value, [](Tensor& t) { t = is_meta(t) ? t : outline(t).requires_grad_(is_tracked(t)); });
   const Scoped without_data(shapes_only, true);
-  return Interpreter(is_training_ == model().is_training ? model().graph : in_other_mode(model())).run(all);
+  Graph graph = graph_in_mode(model(), is_training_);
+  if (precision) apply_autocast(graph, *precision);
+  return Interpreter(std::move(graph)).run(all);
 }
 
 Values Instance::leaves_for(const TensorList& inputs) const {
@@ -375,12 +345,15 @@ Values Instance::sample_leaves() const {
   });
 }
 
+bool Instance::is_optimized() const { return shared_->optimize; }
 const std::string& Instance::path() const { return shared_->path; }
 const Exported& Instance::model() const { return shared_->model; }
 PlanSummary Instance::plan() const {
   return about(path(), [&] {
-    return summarize_plans(
-        shared_->current(is_training_, weights_, {})->compiled().inference().interpreter());
+    return summarize_plans(shared_->current({is_training_, model().precision}, weights_, {})
+                               ->compiled()
+                               .inference()
+                               .interpreter());
   });
 }
 

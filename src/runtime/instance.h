@@ -41,10 +41,13 @@ class Instance {
   // The archive's example.
   Values sample_leaves() const;
 
+  bool is_optimized() const;
   const std::string& path() const;
   const Exported& model() const;
   // The present value of each of model().weights.
-  const TensorList& weights() const { return weights_; }
+  const TensorList& weights() const;
+  // The model with those values and the present mode. It shows the same memory, as external storages.
+  Exported snapshot() const;
   PlanSummary plan() const;
 
   std::atomic<int> threads;  // 0 for the process's number.
@@ -54,7 +57,7 @@ class Instance {
 
   void copy_state(const TensorList& from);
   void track(bool state_only);
-  Values run_on_shapes(Values inputs, const TensorList& substitutes) const;
+  Values run_on_shapes(Values inputs, const TensorList& substitutes, std::optional<DType> precision) const;
 
   std::shared_ptr<Shared> shared_;
   TensorList weights_;

@@ -68,11 +68,12 @@ void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool 
 
 }  // namespace
 
-Graph in_other_mode(const Exported& model) {
+Graph graph_in_mode(const Exported& model, bool training) {
   Graph graph = model.graph;
+  if (training == model.is_training) return graph;
   std::map<Symbol, std::string> names;
   for (size_t i = 0; i < model.weights.size(); ++i) names[symbol_of(graph.inputs[i])] = model.weights[i].name;
-  switch_mode(graph, names, !model.is_training);
+  switch_mode(graph, names, training);
   return graph;
 }
 

@@ -5,8 +5,8 @@
 
 namespace taper::detail {
 
-// The graph for the mode that it was not exported in. Refuses an evaluation that would stay random.
-Graph in_other_mode(const Exported& model);
+// Refuses an evaluation that would stay random.
+Graph graph_in_mode(const Exported& model, bool training);
 // How training would differ from the original module's, or nothing.
 std::string training_caveat(const Exported& model);
 

@@ -194,12 +194,14 @@ StepFunction find_float_step(Step step) {
 
 }  // namespace
 
-Kernels make_kernels() {
+Kernels make_kernels(const DotProducts& has) {
   Kernels table{};
   table.lanes = kLanes;
   table.step = find_float_step;
   table.double_step = find_step<double>;
   add_tiles(table);
+  add_dot_tiles(table, has);
+  add_widening(table);
   add_rows(table);
   add_filters(table);
   add_training(table);

@@ -1,28 +1,12 @@
 // Kernels that hold a tile of results in registers: matrix products and transposition.
-#include "cpu/simd/vector.h"
+#include "cpu/simd/tile.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 namespace {
 
-// A tile needs rows * vectors sums, one row of B and one broadcast: 29 of 32 registers, or 15 of 16.
-// Either is more sums than FMA latency (4) times ports (2).
-constexpr int kMaxRows = 6;
-constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
-constexpr int kUnroll = 4;
-constexpr int64_t kLine = 64;
-
 constexpr int span_of(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 int64_t span(int64_t rows) { return rows > kMaxRows ? 1 : span_of(static_cast<int>(rows)); }
-
-struct Prefetcher {
-  uintptr_t next;
-  int64_t step;
-};
-
-HWY_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
 
 // Past kMaxVectors, the vectors are those of the following panels.
 template <int kRows, int kVectors, bool kWhole>
@@ -53,7 +37,7 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
   fetch_rows(s.c, s.ldc);
   if (s.tail.residual) fetch_rows(s.tail.residual, s.tail.ldr);
   const float* b = s.b;
-  const auto step = [&](int64_t k) {
+  for_depth<kVectors>(s, prefetcher, [&](int64_t k) {
     V weights[kVectors];
     unrolled<kVectors>(
         [&](auto v) { weights[v] = load(b + v / kMaxVectors * panel_stride + v % kMaxVectors * kLanes); });
@@ -62,24 +46,7 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& s, int64_t row, Prefetc
       const V value = splat(start[r][k]);
       unrolled<kVectors>([&](auto v) { accumulate(sum[r][v], value, weights[v]); });
     });
-  };
-  // Half the lines that a turn of the loop reads: two tiles are enough to bring in a whole block.
-  constexpr int kPrefetches =
-      kVectors > kMaxVectors ? 0 : (kUnroll * kVectors * kLanes * 2 + kLine - 1) / kLine;
-  uintptr_t ahead = prefetcher.next;
-  const int64_t advance = std::min(kLine, (prefetcher.step + kPrefetches - 1) / std::max(kPrefetches, 1));
-  for (const Segment& segment : s.segments) {
-    int64_t k = segment.offset;
-    const int64_t end = k + segment.length;
-    for (; kPrefetches > 0 && k + kUnroll <= end; k += kUnroll) {
-      unrolled<kUnroll>([&](auto u) {
-        step(k + u);
-        for (int i = u; i < kPrefetches; i += kUnroll, ahead += advance) prefetch(ahead);
-      });
-    }
-    for (; k < end; ++k) step(k);
-  }
-  prefetcher.next = ahead;
+  });
 
   if (s.partial) add_rows(s.partial, s.ldp);
   if (s.tail.bias) add_rows(s.tail.bias, 0);
@@ -103,26 +70,15 @@ constexpr std::array<TileFunction, sizeof...(kIndex)> tile_table(
 
 void multiply(const Strip& s) {
   static constexpr auto kTiles = tile_table(std::make_integer_sequence<int, kMaxRows*(kMaxVectors + 1)>());
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(s.b), 0};
   if (s.columns > kMaxVectors * kLanes) {
+    Prefetcher prefetcher{};
     return s.rows == 1 ? multiply_tile<1, span_of(1) * kMaxVectors, true>(s, 0, prefetcher)
                        : multiply_tile<2, span_of(2) * kMaxVectors, true>(s, 0, prefetcher);
   }
   const TileFunction* by_rows =
       &kTiles[(s.columns == kMaxVectors * kLanes ? kMaxVectors : (s.columns - 1) / kLanes) * kMaxRows];
-  const int64_t tiles = (s.rows + kMaxRows - 1) / kMaxRows;
-  if (!s.upcoming.empty()) {
-    int64_t turns = 0;
-    for (const Segment& segment : s.segments) turns += segment.length / kUnroll * tiles;
-    prefetcher = {reinterpret_cast<uintptr_t>(s.upcoming.data()),
-                  static_cast<int64_t>(s.upcoming.size_bytes()) / (turns + 1) + 1};
-  }
-  // Rows are shared out evenly, as a tile of one or two has too few sums to fill the pipeline.
-  const int64_t rows = s.rows / tiles;
-  const int64_t taller = s.rows % tiles;
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    by_rows[rows - (tile < taller ? 0 : 1)](s, tile * rows + std::min(tile, taller), prefetcher);
-  }
+  for_tiles<kMaxRows>(
+      s, [&](int64_t row, int64_t rows, Prefetcher& prefetcher) { by_rows[rows - 1](s, row, prefetcher); });
 }
 
 template <int kCount>

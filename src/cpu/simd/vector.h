@@ -166,6 +166,8 @@ HWY_INLINE X minimum(X a, X b) {
 
 // Each file of this folder fills its part of the table.
 void add_tiles(Kernels& table);
+void add_dot_tiles(Kernels& table, const DotProducts& has);
+void add_widening(Kernels& table);
 void add_rows(Kernels& table);
 void add_filters(Kernels& table);
 void add_training(Kernels& table);

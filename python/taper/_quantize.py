@@ -1,0 +1,48 @@
+"""taper.quantize."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from . import _C
+
+
+def as_call(item: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(item, Mapping):
+        return (), dict(item)
+    return tuple(item) if isinstance(item, (tuple, list)) else (item,), {}
+
+
+def run(
+    program: _C.Program,
+    scheme: str,
+    calibration: Iterable[Any] | None,
+    exclude: Iterable[str],
+    observer: str,
+    max_error: float | None,
+    convert: bool,
+) -> _C.Program:
+    if not isinstance(program, _C.Program):
+        raise TypeError(f"only a program from taper.load() can be quantized, not a {type(program).__name__}")
+    calls = map(as_call, () if calibration is None else calibration)
+    names = [exclude] if isinstance(exclude, str) else list(exclude)
+    return program._quantize(scheme, calls, names, observer, max_error, convert)
+
+
+def quantize(
+    program: _C.Program,
+    scheme: str,
+    calibration: Iterable[Any] | None = None,
+    *,
+    exclude: Iterable[str] = (),
+    observer: str = "histogram",
+    max_error: float | None = None,
+) -> _C.Program:
+    """A new program, by "int8-dynamic", "int8-static", "int8-weight" or "int4-weight".
+
+    Each item of `calibration` is one call's arguments: a tuple, or a dict of keywords. `exclude` names modules
+    to leave in float. `observer` is "histogram" or "min-max". With `max_error`, the most sensitive layers stay
+    in float until the outputs' relative error is no larger.
+    """
+    return run(program, scheme, calibration, exclude, observer, max_error, True)

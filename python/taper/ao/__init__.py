@@ -1,0 +1,3 @@
+"""Making models smaller and faster."""
+
+from . import quantization as quantization

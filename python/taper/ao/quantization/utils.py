@@ -1,0 +1,32 @@
+"""Looking inside a model."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from ... import _C, _quantize
+from ...nn._module import Module
+
+
+def get_fqn_to_example_inputs(model: Module | _C.Program, example_inputs: Any) -> dict[str, tuple[Any, ...]]:
+    """What each submodule is given in one call of the model, by its name. The model's own name is "".
+
+    A program has no calls inside it. So there they are the tensors that a module reads from outside itself,
+    in the order of their first use.
+    """
+    args, kwargs = _quantize.as_call(example_inputs)
+    if isinstance(model, _C.Program):
+        return model._inputs_by_module(args, kwargs)
+    found = {}
+
+    def note(name: str, _: Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        found[name] = (*given, *named.values())
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hook = module.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True)
+            hooks.callback(hook.remove)
+        model(*args, **kwargs)
+    return found

@@ -1,0 +1,387 @@
+// Reading a .taper file. FlatBuffers checks that its tables lie inside it, and this what they say.
+#include <taper/ops.h>
+
+#include "base/mutex.h"
+#include "core/bind.h"
+#include "formats/dtypes.h"
+#include "formats/packed_file.h"
+#include "formats/zip.h"
+#include "op_args.h"
+#include "program_generated.h"
+
+namespace taper::detail {
+namespace {
+
+constexpr const char* kDamaged = "the file is damaged: {}";
+
+void expect(bool holds, const char* what) { check(holds, kDamaged, what); }
+
+const stored::Program* verified(const Bytes& bytes, int64_t size) {
+  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(bytes.data), size, 1024,
+                                 static_cast<uint32_t>(size / 4));
+  return stored::VerifyProgramBuffer(verifier) ? stored::GetProgram(bytes.data) : nullptr;
+}
+
+template <class Enum, class Stored>
+Enum known(Stored value) {
+  expect(value <= Stored::MAX, "it has a kind that this version does not know");
+  return static_cast<Enum>(value);
+}
+
+DType dtype_of_code(int64_t code) {
+  const auto* row = std::ranges::find(kDTypeNames, code, &DTypeNames::pt2);
+  expect(row != std::end(kDTypeNames), "a dtype is not known");
+  return row->dtype;
+}
+
+std::optional<DType> autocast_of_code(uint8_t code) {
+  expect(code == 0 || is_half(dtype_of_code(code)), "autocast has a type that is not a 16-bit float");
+  return code == 0 ? std::nullopt : std::optional(dtype_of_code(code));
+}
+
+// Of Taper's own operators, a program's graph holds only these. The others may change.
+bool is_lasting(const Op& op) {
+  return !op.name.starts_with("taper::") || &op == &op_arithmetic::op || &op == &op_dequantize_int4::op ||
+         &op == &op_fake_quantize_rows::op || &op == &op_fake_quantize_weight::op;
+}
+
+// Fills the absent storages, once. It writes through other handles, as to everyone else nothing has changed.
+std::function<void()> weight_restorer(std::vector<Tiling> tilings) {
+  struct State {
+    Mutex mutex;
+    std::vector<Tiling> tilings;
+  };
+  const auto state = std::make_shared<State>();
+  state->tilings = std::move(tilings);
+  return [state] {
+    const std::lock_guard lock(state->mutex);
+    const NoGrad no_grad;
+    const Scoped no_mode(Mode::current, nullptr);
+    const Scoped with_data(shapes_only, false);
+    for (const Tiling& tiling : state->tilings)
+      std::fill_n(storage_of(tiling.weight)->data, storage_of(tiling.weight)->size, std::byte{});
+    for (const auto& [weight, packed, first, outputs] : state->tilings) {
+      Shape whole = weight.shape();
+      whole[0] = outputs;
+      const Tensor target = bare(weight);
+      target.impl_().storage =
+          std::make_shared<Storage>(Bytes{storage_of(weight)->data, storage_of(weight)->size, nullptr});
+      target.copy_(unpack_words(packed, whole, weight.dtype()).narrow(0, first, weight.size(0)));
+    }
+    state->tilings.clear();
+  };
+}
+
+class PackedReader {
+ public:
+  PackedReader(const Bytes& bytes, int64_t header_size, bool verify)
+      : bytes_(bytes), start_(round_up(header_size + 4, 4096)), budget_(2 * header_size), verify_(verify) {}
+
+  Exported read(const stored::Program& p, const std::string& fingerprint) {
+    for (const stored::Blob* b : *p.storages()) {
+      expect(b->size() >= 0, "a size is negative");
+      storages_.push_back(b->is_absent() ? std::make_shared<Storage>(b->size())
+                                         : storage_over(blob(*b), DType::float64));
+      is_absent_.push_back(b->is_absent());
+    }
+    out_.sample_inputs = blob(*p.sample_inputs());
+    out_.archive = blob(*p.archive());
+    out_.deflated_archive_size = p.archive_size();
+    expect(p.extra_files()->size() == p.extra_names()->size(), "the extra files do not match their names");
+    for (uint32_t i = 0; i < p.extra_files()->size(); ++i) {
+      const Bytes content = blob(*p.extra_files()->Get(i), true);
+      out_.extra_files[text(p.extra_names()->Get(i))] = content.text();
+    }
+    bytes_.slice(start_, end_);
+    read_weights(p);
+    for (const stored::Payload* payload : *p.payloads())
+      out_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
+
+    out_.graph = graph(*p.graph(), true, 0);
+    expect(out_.graph.inputs.size() >= out_.weights.size(),
+           "the graph has fewer inputs than there are weights");
+    for (size_t i = 0; i < out_.weights.size(); ++i) {
+      const Tensor& declared = out_.graph.inputs[i].get<Tensor>();
+      expect(declared.shape() == out_.weights[i].tensor.shape() &&
+                 declared.dtype() == out_.weights[i].tensor.dtype(),
+             "a weight does not match the graph");
+    }
+    read_signature(*p.signature());
+    out_.warnings = texts(*p.warnings());
+    out_.torch_version = text(p.torch_version());
+    out_.is_training = p.is_training(), out_.starts_training = p.starts_training();
+    out_.is_decomposed = p.is_decomposed(), out_.has_stochastic_depth = p.has_stochastic_depth();
+    out_.precision = autocast_of_code(p.precision());
+    if (p.optimized() && text(p.fingerprint()) == fingerprint && out_.missing_operators.empty())
+      out_.optimized = graph(*p.optimized(), false, 0);
+    return std::move(out_);
+  }
+
+ private:
+  // Tables may share their lists and strings, so a small file could stand for a huge graph.
+  void spend(int64_t count) {
+    expect((budget_ -= count) >= 0, "it repeats its parts more than a writer would");
+  }
+
+  std::string text(const flatbuffers::String* s) { return s ? (spend(s->size()), s->str()) : ""; }
+  std::vector<std::string> texts(const flatbuffers::Vector<flatbuffers::Offset<flatbuffers::String>>& all) {
+    std::vector<std::string> found;
+    for (const flatbuffers::String* s : all) found.push_back(text(s));
+    return found;
+  }
+  // FlatBuffers does not check that a list's elements are aligned.
+  template <class T>
+  std::vector<T> numbers(const flatbuffers::Vector<T>* list) {
+    std::vector<T> found(list ? list->size() : 0);
+    spend(std::ssize(found));
+    if (!found.empty()) std::memcpy(found.data(), list->Data(), found.size() * sizeof(T));
+    return found;
+  }
+
+  Bytes blob(const stored::Blob& b, bool is_read_anyway = false) {
+    expect(b.offset() == end_ && !b.is_absent(), "its data is out of order");
+    Bytes found = bytes_.slice(start_ + end_, b.size());
+    end_ += round_up(b.size(), 64);
+    expect(!(verify_ || is_read_anyway) || checksum_of(found.text()) == b.checksum(),
+           "some data does not match its checksum");
+    return found;
+  }
+
+  const std::shared_ptr<Storage>& storage(int index) const {
+    expect(index >= 0 && index < std::ssize(storages_), "a tensor has no storage");
+    return storages_[index];
+  }
+
+  Tensor tensor(const stored::Tensor& t, bool may_be_absent = false) {
+    const Spec spec{numbers(t.sizes()), dtype_of_code(t.dtype()), numbers(t.strides())};
+    expect(spec.shape.size() == spec.strides.size(), "a tensor's sizes do not match its strides");
+    Tensor made = make_tensor(t.storage() == -1 ? nullptr : storage(t.storage()), spec, t.offset());
+    expect(t.storage() == -1 || may_be_absent || !is_absent_[t.storage()], "a constant has no data");
+    return made;
+  }
+
+  void read_weights(const stored::Program& p) {
+    for (const stored::Weight* w : *p.weights()) {
+      storage(w->tensor()->storage());
+      out_.weights.push_back({text(w->name()), known<Weight::Kind>(w->kind()), tensor(*w->tensor(), true)});
+    }
+    std::vector<Tiling> tilings;
+    std::vector<bool> is_tiled(storages_.size());
+    for (const stored::Tiling* t : *p.tilings()) {
+      storage(t->weight()->storage()), storage(t->packed()->storage());
+      is_tiled[t->weight()->storage()] = true;
+      const Tiling& tiling = tilings.emplace_back(
+          Tiling{tensor(*t->weight(), true), tensor(*t->packed()), t->first(), t->outputs()});
+      expect(tiling.weight.dim() >= 2 && tiling.packed.dtype() == DType::float32 &&
+                 tiling.packed.is_contiguous(),
+             "a packed weight is not words");
+    }
+    expect(is_tiled == is_absent_, "a weight has no data, or has it twice");
+    if (!tilings.empty()) out_.restore_weights = weight_restorer(std::move(tilings));
+  }
+
+  Scalar number(const stored::Value& v) {
+    if (v.kind() != stored::Kind::real)
+      return v.kind() == stored::Kind::boolean ? Scalar(v.integer() != 0) : Scalar(v.integer());
+    const Floats parts = numbers(v.reals());
+    expect(parts.size() == 1 || parts.size() == 2, "a number has no value");
+    return parts.size() == 1 ? Scalar(parts[0]) : Scalar(Complex(parts[0], parts[1]));
+  }
+
+  // `defining` is the graph whose input or result it is.
+  Value value(const stored::Value& v, Graph* defining = nullptr) {
+    using enum stored::Kind;
+    spend(1);
+    expect(defining
+               ? v.kind() != symbol && (v.is_new() || v.kind() != stored::Kind::tensor) && !v.is_wrapped()
+               : !v.is_new(),
+           "a value is defined in the wrong place");
+    Value found;
+    switch (known<stored::Kind>(v.kind())) {
+      case none:
+        break;
+      case symbol:
+        expect(v.integer() >= 0 && v.integer() < std::ssize(defined_),
+               "a value is used before it is defined");
+        found = defined_[v.integer()];
+        break;
+      case stored::Kind::tensor:
+        expect(v.tensor() != nullptr, "a tensor is not described");
+        found = this->tensor(*v.tensor());
+        if (!v.is_new()) break;
+        found = defined_.emplace_back(defining->add_tensor(found.get<Tensor>(), v.tensor()->dynamic_dims()));
+        defining->pinned.back() = v.tensor()->is_pinned();
+        break;
+      case tensors:
+        found = TensorList();
+        for (const Value& item : values(v.items(), defining))
+          found.get<TensorList>().push_back(item.as<Tensor>());
+        break;
+      case boolean:
+      case integer:
+      case real:
+        found = v.is_new() ? defined_.emplace_back(defining->add_number(number(v))) : number(v);
+        break;
+      case sizes:
+        expect(!defining, "a list of sizes is a result");
+        found = Shape(numbers(v.integers()));
+        for (const Value& item : values(v.items())) found.get<SizeList>().push_back(item.as<Size>());
+        break;
+      case floats:
+        return numbers(v.reals());
+      case stored::Kind::text:
+        return std::string_view(this->text(v.text()));
+      case dtype:
+        return dtype_of_code(v.integer());
+      case device:
+        return Device(v.integer() == 1 ? "meta" : "cpu");
+      case layout:
+        return Layout::strided;
+      case memory_format:
+        expect(v.integer() >= 0 && v.integer() <= 3, "a memory format is not known");
+        return static_cast<MemoryFormat>(v.integer());
+    }
+    return v.is_wrapped() && found.is<Scalar>() ? Value(wrap(found.get<Scalar>())) : found;
+  }
+
+  Values values(const flatbuffers::Vector<flatbuffers::Offset<stored::Value>>* list,
+                Graph* defining = nullptr) {
+    Values found;
+    for (uint32_t i = 0; list && i < list->size(); ++i) found.push_back(value(*list->Get(i), defining));
+    return found;
+  }
+
+  // Nothing if its operator is missing.
+  std::optional<Node> node(const stored::Node& n, Graph& g, bool is_source, int depth) {
+    Node made{.inputs = values(n.inputs()),
+              .autocast = autocast_of_code(n.autocast()),
+              .module = text(n.module_path()),
+              .is_exact = n.is_exact(),
+              .control = known<Control>(n.control()),
+              .carried = n.carried(),
+              .scanned = n.scanned(),
+              .reversed = n.reversed()};
+    made.outputs = values(n.outputs(), &g);
+    for (uint32_t i = 0; n.blocks() && i < n.blocks()->size(); ++i)
+      made.blocks.push_back(graph(*n.blocks()->Get(i), is_source, depth + 1));
+    if (n.op()) {
+      expect(n.op()->size() <= 1024, "an operator's name is too long");
+      const std::string name = n.op()->str();
+      made.op = find_op(name);
+      if (is_source && !name.starts_with("taper::")) out_.operators.insert(name);
+      if (!made.op || (is_source && !is_lasting(*made.op)))
+        return out_.missing_operators.insert(name), std::nullopt;
+      expect(made.inputs.size() <= made.op->parameters.size(), "an operator has too many arguments");
+      std::vector<Argument> arguments;
+      for (size_t i = 0; i < made.inputs.size(); ++i)
+        arguments.push_back({made.op->parameters[i].name, made.inputs[i]});
+      made.inputs = bind_arguments(*made.op, arguments);
+      if (n.origin() && !is_source) made.origin = find_op(n.origin()->string_view().substr(0, 1024));
+    }
+    check_node(made);
+    return made;
+  }
+
+  Graph graph(const stored::Graph& stored, bool is_source, int depth) {
+    check_limit(Limit::nesting, depth, "graphs are nested more than {} deep");
+    const Scoped own_values(defined_, Values());
+    Graph g;
+    g.inputs = values(stored.inputs(), &g);
+    for (const stored::Node* n : *stored.nodes()) {
+      if (std::optional<Node> made = node(*n, g, is_source, depth)) g.nodes.push_back(std::move(*made));
+    }
+    g.outputs = values(stored.outputs());
+    return g;
+  }
+
+  Tree tree(const stored::Tree& stored, int depth) {
+    check_limit(Limit::nesting, depth, "the arguments or results are nested more than {} deep");
+    Tree t{known<Tree::Kind>(stored.kind()), {}, values(stored.keys())};
+    for (const stored::Tree* child : *stored.children()) t.children.push_back(tree(*child, depth + 1));
+    const bool has_keys = t.kind == Tree::Kind::dict || t.kind == Tree::Kind::named_tuple;
+    expect((t.keys.size() == t.children.size() || (!has_keys && t.keys.empty())) &&
+               (t.kind != Tree::Kind::leaf || t.children.empty()) &&
+               std::ranges::all_of(
+                   t.keys, [](const Value& key) { return key.is<Scalar>() || key.is<std::string>(); }),
+           "the nesting of the arguments or results does not match its keys");
+    return t;
+  }
+
+  void read_signature(const stored::Signature& stored) {
+    Signature& s = out_.signature;
+    s.arguments = tree(*stored.arguments(), 0), s.results = tree(*stored.results(), 0);
+    s.argument_names = texts(*stored.argument_names()), s.output_names = texts(*stored.output_names());
+    size_t next = out_.weights.size();
+    for (const stored::Input* given : *stored.inputs()) {
+      expect(given->constant() || next < out_.graph.inputs.size(),
+             "the signature has more inputs than the graph");
+      Signature::Input input{text(given->name()),
+                             given->constant() ? value(*given->constant()) : out_.graph.inputs[next++],
+                             given->constant() != nullptr};
+      for (const std::string& size : texts(*given->sizes()))
+        input.sizes.push_back(size.empty() ? std::nullopt : std::optional(s.parse_size(size)));
+      const bool is_tensor = input.example.is<Tensor>();
+      expect(input.is_constant
+                 ? input.sizes.empty() && !is_tensor
+                 : symbol_of(input.example) != kNoSymbol &&
+                       std::ssize(input.sizes) == (is_tensor ? input.example.get<Tensor>().dim() : 1),
+             "an input of the signature is not the graph's");
+      s.inputs.push_back(std::move(input));
+    }
+    const std::vector<Tree>& parts = s.arguments.children;
+    expect(next == out_.graph.inputs.size() && parts.size() == 2 && parts[0].kind == Tree::Kind::tuple &&
+               parts[1].kind == Tree::Kind::dict &&
+               s.argument_names.size() == parts[0].children.size() + parts[1].children.size() &&
+               s.arguments.leaves() == std::ssize(s.inputs) &&
+               s.results.leaves() == std::ssize(out_.graph.outputs) &&
+               s.output_names.size() == out_.graph.outputs.size(),
+           "the signature does not match the graph's inputs and outputs");
+    for (const stored::Range* range : *stored.ranges())
+      s.add_range(text(range->key()), range->low(), range->high());
+    for (const std::string& guard : texts(*stored.guards())) s.add_guard(guard);
+  }
+
+  Bytes bytes_;
+  int64_t start_, end_ = 0, budget_;
+  bool verify_;
+  Exported out_;
+  std::vector<std::shared_ptr<Storage>> storages_;
+  std::vector<bool> is_absent_;
+  Values defined_;
+};
+
+}  // namespace
+
+std::optional<int64_t> packed_header_size(const Bytes& bytes) {
+  const stored::Program* program =
+      verified(bytes, std::min<int64_t>(bytes.size, FLATBUFFERS_MAX_BUFFER_SIZE - 1));
+  const auto is_aligned = [](const void* p) { return reinterpret_cast<uintptr_t>(p) % 8 == 0; };
+  if (!program || !is_aligned(program->sizes()) || !is_aligned(program->sample_inputs()) ||
+      !is_aligned(program->archive()))
+    return std::nullopt;
+  for (const auto* blobs : {program->storages(), program->extra_files()}) {
+    if (blobs->size() > 0 && !is_aligned(blobs->Data())) return std::nullopt;
+  }
+  const int64_t size = program->sizes()->header();
+  return size >= 8 && size <= std::min<int64_t>(bytes.size - 4, FLATBUFFERS_MAX_BUFFER_SIZE - 1)
+             ? std::optional(size)
+             : std::nullopt;
+}
+
+Exported read_packed_file(const Bytes& bytes, const std::string& fingerprint, bool verify) {
+  const std::optional<int64_t> size = packed_header_size(bytes);
+  check(size.has_value(), "the file is damaged or was cut short: its tables cannot be read");
+  expect(checksum_of(bytes.text().substr(0, *size)) == bytes.number<uint32_t>(*size),
+         "its graph does not match its checksum");
+  const stored::Program& program = *stored::GetProgram(bytes.data);
+  check(program.version() == kPackedFileVersion,
+        "the file has format version {}, and this Taper reads version {}. A newer one may read it",
+        program.version(), kPackedFileVersion);
+  try {
+    return PackedReader(bytes, *size, verify).read(program, fingerprint);
+  } catch (const Undecided&) {
+    fail(kDamaged, "a flag that must be a constant depends on the inputs");
+  }
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,107 @@
+#include "runtime/executable.h"
+
+#include "compiler/passes.h"
+#include "graph/aliases.h"
+#include "runtime/modes.h"
+
+namespace taper::detail {
+namespace {
+
+bool is_given(const TensorList& substitutes, size_t i) {
+  return !substitutes.empty() && substitutes[i].defined();
+}
+
+bool are_alike(const Values& a, const Values& b) {
+  return std::ranges::equal(a, b, [](const Value& x, const Value& y) {
+    if (!x.is<Tensor>() || !y.is<Tensor>()) return x.kind() == y.kind();
+    return x.get<Tensor>().dtype() == y.get<Tensor>().dtype() &&
+           x.get<Tensor>().dim() == y.get<Tensor>().dim();
+  });
+}
+
+}  // namespace
+
+Storages find_state(const Exported& model, const Graph& graph) {
+  const Aliases aliases(graph);
+  Storages state;
+  for (size_t i = 0; i < model.weights.size(); ++i) {
+    if (aliases.is_written(graph.inputs[i])) state.insert(storage_of(model.weights[i].tensor));
+  }
+  return state;
+}
+
+Executable::Executable(const Exported& model, const Variant& variant, const Storages& state,
+                       const TensorList& weights, const TensorList& substitutes, bool optimized,
+                       std::optional<Graph> ready) {
+  Graph graph = graph_in_mode(model, variant.training);
+  const Storages written = find_state(model, graph);
+  writes_weights_ = !written.empty();
+  Values constants(graph.symbol_count());
+  Values inputs;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Storage* storage = storage_of(model.weights[i].tensor);
+    const bool is_state = state.contains(storage) || written.contains(storage);
+    const Role role = is_state ? Role::state : role_of(weights, substitutes, i);
+    roles_.push_back(role);
+    if (role == Role::fixed && optimized) stamps_.emplace_back(storage, storage->stamp());
+    if (role == Role::fixed && !(optimized && storage->is_lent())) {
+      constants[symbol_of(graph.inputs[i])] = model.weights[i].tensor;
+    } else {
+      variable_weights_.push_back(i);
+      inputs.push_back(graph.inputs[i]);
+    }
+  }
+  graph.inputs.erase(graph.inputs.begin(), graph.inputs.begin() + std::ssize(weights));
+  graph.inputs.insert(graph.inputs.begin(), inputs.begin(), inputs.end());
+  for (Node& node : graph.nodes) substitute_all(node.inputs, constants);
+  substitute_all(graph.outputs, constants);
+
+  // Without gradients, only the products round to bfloat16. Casting between them would cost time and
+  // accuracy.
+  std::optional<Graph> in_float32 =
+      variant.precision == DType::bfloat16 && !ready ? std::optional(graph) : std::nullopt;
+  if (variant.precision) apply_autocast(graph, *variant.precision);
+  if (in_float32) cast_outputs(*in_float32, graph.outputs);
+  check(!ready || (are_alike(ready->inputs, graph.inputs) && ready->outputs.size() == graph.outputs.size()),
+        "the file is damaged: its optimized graph does not match its graph");
+  compiled_.emplace(std::move(graph), optimized,
+                    Compiled::Inference{std::move(in_float32), std::move(ready)});
+}
+
+bool Executable::is_current() const {
+  return std::ranges::all_of(stamps_, [](const auto& entry) { return entry.first->stamp() == entry.second; });
+}
+
+bool Executable::suits(const TensorList& weights, const TensorList& substitutes) const {
+  for (size_t i = 0; i < roles_.size(); ++i) {
+    if (roles_[i] != Role::state && roles_[i] != role_of(weights, substitutes, i)) return false;
+  }
+  return true;
+}
+
+Executable::Role Executable::role_of(const TensorList& weights, const TensorList& substitutes, size_t i) {
+  return is_tracked(weights[i]) || is_given(substitutes, i) ? Role::variable : Role::fixed;
+}
+
+Values Executable::run(const TensorList& weights, const TensorList& substitutes, Values inputs) {
+  inputs.insert(inputs.begin(), variable_weights_.size(), Value());
+  const std::span given(inputs.data(), variable_weights_.size());
+  for (size_t next = 0; const size_t i : variable_weights_) {
+    const Tensor& t = is_given(substitutes, i) ? substitutes[i] : weights[i];
+    // A history that a write gives to state ends with the call.
+    given[next++] = roles_[i] == Role::state && !is_tracked(t) ? bare(t) : t;
+  }
+  Values outputs = compiled_->run(inputs);
+  // A result must stay as it is after later calls, and a write to it must not change the program.
+  for (Value& output : outputs) {
+    for_tensors(output, [&](Tensor& t) {
+      const auto shares = [&](const Value& weight) {
+        return storage_of(weight.get<Tensor>()) == storage_of(t);
+      };
+      if (std::ranges::any_of(given, shares)) t = t.clone();
+    });
+  }
+  return outputs;
+}
+
+}  // namespace taper::detail
