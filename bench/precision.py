@@ -38,7 +38,8 @@ def quantize_both(stem: Path) -> list[str]:
         """The exporter's recorded shapes contradict those that the quantizer infers."""
         model = onnx.load(f"{stem}.onnx")
         del model.graph.value_info[:]
-        ort.quant_pre_process(model, path, skip_symbolic_shape=True)
+        onnx.save(model, path)
+        ort.quant_pre_process(path, path, skip_symbolic_shape=True)
 
     def peer(form: str, path: Path) -> None:
         if not is_static:

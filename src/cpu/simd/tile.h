@@ -22,9 +22,9 @@ HWY_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-// Calls step(k) for each place in the rows of A.
+// Calls step(k) for each place in the rows of A. A tile flattens it; as HWY_INLINE, GCC would leave `step` a call.
 template <int kVectors, class Body>
-HWY_INLINE void for_depth(const Strip& s, Prefetcher& prefetcher, Body step) {
+void for_depth(const Strip& s, Prefetcher& prefetcher, Body step) {
   // Half the lines that a turn of the loop reads: two tiles are enough to bring in a whole block.
   constexpr int kPrefetches =
       kVectors > kMaxVectors ? 0 : (kUnroll * kVectors * kLanes * 2 + kLine - 1) / kLine;
