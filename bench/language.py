@@ -23,7 +23,9 @@ from report import Table
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMS = {"float32": "F32", "int8-weight": "Q8_0", "int4-weight": "Q4_0"}
 CONTEXT, CHUNKS, TOKENS = 512, 24, 64
-PEER = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "taper/llama")
+# conda-forge's build uses no more than SSE3. LLAMA_CPP may name the folder of another, with its tools in bin/.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+PEER = Path(os.environ.get("LLAMA_CPP", CACHE / "taper/llama"))
 
 
 def peer(tool: str, *arguments: Any) -> str:

@@ -82,6 +82,21 @@ Replacement match_signed_bytes(const Matcher& m, const Node& node) {
   };
 }
 
+// Rounding keeps the order of values, so it may come before a maximum, where a product may take it in.
+Replacement match_pooled_bytes(const Matcher& m, const Node& node) {
+  const auto& pooled = node.inputs[0].get<Tensor>();
+  const Node* pool = m.has_one_reader(pooled) ? m.producer(pooled, op_max_pool::op) : nullptr;
+  if (!pool || node.result().dtype() != DType::uint8 || !(node.input("scale").as<double>() > 0)) return {};
+  return [first = node, second = *pool]() mutable {
+    Values results;
+    first.inputs[0] = second.inputs[0];
+    call(*first.op, first.inputs, results);
+    second.inputs[0] = results[0];
+    call(*second.op, second.inputs, results);
+    return results[1].get<Tensor>();
+  };
+}
+
 }  // namespace
 
 Replacement match_simpler(const Matcher& m, const Node& node) {
@@ -89,6 +104,7 @@ Replacement match_simpler(const Matcher& m, const Node& node) {
   if (node.op == &op_cat::op) return match_longer_join(m, node);
   if (node.op == &op_batched_matmul::op) return match_repeated_matrix(m, node);
   if (node.op == &op_dequantize_bytes::op) return match_signed_bytes(m, node);
+  if (node.op == &op_quantize_per_tensor::op) return match_pooled_bytes(m, node);
   return match_dropped_row(m, node);
 }
 

@@ -89,7 +89,8 @@ bool take_quantization(Rewriter& r, const Node& node) {
   Floats output;
   for (const char* name : {"scale", "zero_point", "quant_min", "quant_max"})
     output.push_back(node.input(name).as<double>());
-  if (std::ranges::any_of(std::span(output).subspan(1), [](double x) { return x < 0 || x > 255; }))
+  if (std::ranges::any_of(std::span(output).subspan(1), [](double x) { return x < 0 || x > 255; }) ||
+      !(output[0] > 1e-20 && output[0] < 1e20) || output[2] > output[3])
     return false;
   Node moved = *found;
   moved.input("output") = output;
@@ -142,6 +143,7 @@ void narrow_products(Graph& graph, bool round) {
   const std::vector<Values> packings = find_packings(graph);
   Rewriter r(graph);
   r.run([&](Node& node) {
+    if (round && node.op == &op_attention::op && !node.is_exact) node.input("may_round") = true;
     if (is_packed_product(&node)) narrow(r, node, packings[symbol_of(node.input("packed"))], round);
     return node.op == &op_quantize_per_tensor::op && take_quantization(r, node);
   });

@@ -45,10 +45,13 @@ class Worker {
         value_width_(panel_width(a.value_features)),
         // A query or two, as in decoding, reads each key too seldom to repay packing.
         pack_(a.queries > 2 || a.value_features % simd_.lanes != 0),
+        pairs_(a.may_round && simd_.multiply_pairs && a.queries > 16 && a.features % 2 == 0 &&
+               a.value_features % simd_.lanes == 0),
         block_(std::min(kKeyBlock, round_up(a.keys, width_))),
         lds_(block_ + (block_ % 256 == 0 ? kSplat : 0)),
         keys_(pack_ ? round_up(a.keys, width_) * a.features : 0),
-        values_(pack_ ? a.keys * round_up(a.value_features, value_width_) : 0),
+        values_(pack_ ? padded_keys() * round_up(a.value_features, value_width_) : 0),
+        rounded_(pairs_ ? std::max(kQueryBlock, width_) * a.features / 2 : 0),
         scores_(kQueryBlock * lds_),
         known_(a.queries) {
     std::fill_n(known_.data(), a.queries, Known{});
@@ -87,6 +90,8 @@ class Worker {
     const std::byte* row;
     Reach reach;
   };
+
+  int64_t padded_keys() const { return pairs_ ? round_up(a_.keys, 2) : a_.keys; }
 
   static const std::byte* row_of(const Operand& mask, int64_t batch, int64_t head, int64_t query) {
     return mask.at(batch * mask.strides[0] + head * mask.strides[1] + query * mask.strides[2]);
@@ -153,6 +158,10 @@ class Worker {
     const int64_t ldv = a_.value.strides[2];
     for (; pack_ && packed_ < end; packed_ += width_) {
       const int64_t count = std::min(width_, a_.keys - packed_);
+      if (pairs_) {
+        pack_pairs(key + packed_ * ldk, value + packed_ * ldv, count);
+        continue;
+      }
       pack_panel(keys_.data() + packed_ * a_.features, width_, {key + packed_ * ldk, 1, ldk}, a_.features,
                  count);
       for (int64_t j = 0; j < a_.value_features; j += value_width_) {
@@ -162,44 +171,72 @@ class Worker {
     }
   }
 
+  // Into `rounded_`.
+  void round_rows(const float* first, int64_t stride, int64_t rows) {
+    for (int64_t i = 0; i < rows; ++i)
+      simd_.round_to_pairs(rounded_.data() + i * a_.features / 2, first + i * stride, a_.features);
+  }
+
+  // A word holds two features of a key, or one feature of two values.
+  void pack_pairs(const float* key, const float* value, int64_t count) {
+    const int64_t words = a_.features / 2;
+    round_rows(key, a_.key.strides[2], count);
+    pack_panel(keys_.data() + packed_ * words, width_, {rounded_.data(), 1, words}, words, count);
+    for (int64_t j = 0; j < a_.value_features; j += value_width_) {
+      const int64_t columns = std::min(value_width_, a_.value_features - j);
+      for (int64_t i = 0; i < count; i += 2) {
+        const float* first = value + i * a_.value.strides[2] + j;
+        simd_.pair_rows(values_.data() + (j * padded_keys() + (packed_ + i) * value_width_) / 2, first,
+                        i + 1 < count ? first + a_.value.strides[2] : nullptr, columns);
+      }
+    }
+  }
+
   void compute_scores(const float* query, int64_t rows, int64_t key, int64_t count) {
-    const int64_t ldq = a_.query.strides[2];
+    const int64_t depth = pairs_ ? a_.features / 2 : a_.features;
+    const int64_t ldq = pairs_ ? depth : a_.query.strides[2];
+    if (pairs_) round_rows(query, a_.query.strides[2], rows), query = rounded_.data();
     const int64_t ldk = a_.key.strides[2];
     for (int64_t i = 0; !pack_ && i < rows; ++i)
       simd_.dots(scores_.data() + i * lds_, count, query + i * ldq, key_ + key * ldk, ldk, a_.features);
-    const Segment features{0, a_.features};
+    const Segment features{0, depth};
     for (int64_t j = 0; pack_ && j < count; j += width_) {
-      simd_.multiply({.rows = rows,
-                      .columns = std::min(width_, round_up(count - j, simd_.lanes)),
-                      .a = query,
-                      .lda = ldq,
-                      .segments = {&features, 1},
-                      .b = keys_.data() + (key + j) * a_.features,
-                      .ldb = width_,
-                      .c = scores_.data() + j,
-                      .ldc = lds_});
+      product_({.rows = rows,
+                .columns = std::min(width_, round_up(count - j, simd_.lanes)),
+                .a = query,
+                .lda = ldq,
+                .segments = {&features, 1},
+                .b = keys_.data() + (key + j) * depth,
+                .ldb = width_,
+                .c = scores_.data() + j,
+                .ldc = lds_,
+                .has_more = true});
     }
   }
 
   void add_values(float* out, int64_t ldo, int64_t rows, int64_t key, int64_t count, bool accumulate) {
-    const Segment keys{0, count};
+    const int64_t each = pairs_ ? 2 : 1;
+    for (int64_t i = 0; pairs_ && i < rows; ++i)
+      simd_.round_to_pairs(scores_.data() + i * lds_, scores_.data() + i * lds_, count);
+    const Segment keys{0, ceil_div(count, each)};
     const int64_t ldv = pack_ ? value_width_ : a_.value.strides[2];
-    const int64_t span = value_width_ == width_ ? simd_.span(rows) * width_ : value_width_;
+    const int64_t span = value_width_ == width_ && !pairs_ ? simd_.span(rows) * width_ : value_width_;
     for (int64_t j = 0, columns = 0; j < a_.value_features; j += columns) {
       columns = j + span <= a_.value_features ? span : std::min(value_width_, a_.value_features - j);
-      const float* panel = pack_ ? values_.data() + j * a_.keys : value_ + j;
-      simd_.multiply({.rows = rows,
-                      .columns = columns,
-                      .a = scores_.data(),
-                      .lda = lds_,
-                      .segments = {&keys, 1},
-                      .b = panel + key * ldv,
-                      .ldb = ldv,
-                      .panel_stride = value_width_ * (pack_ ? a_.keys : 1),
-                      .c = out + j,
-                      .ldc = ldo,
-                      .partial = accumulate ? out + j : nullptr,
-                      .ldp = ldo});
+      const float* panel = pack_ ? values_.data() + j * padded_keys() / each : value_ + j;
+      product_({.rows = rows,
+                .columns = columns,
+                .a = scores_.data(),
+                .lda = lds_,
+                .segments = {&keys, 1},
+                .b = panel + key / each * ldv,
+                .ldb = ldv,
+                .panel_stride = value_width_ * (pack_ ? a_.keys : 1),
+                .c = out + j,
+                .ldc = ldo,
+                .partial = accumulate ? out + j : nullptr,
+                .ldp = ldo,
+                .has_more = true});
     }
   }
 
@@ -216,9 +253,10 @@ class Worker {
   const Kernels& simd_ = kernels();
   StepFunction add_ = simd_.step(Step::add), multiply_ = simd_.step(Step::mul);
   int64_t width_, value_width_;
-  bool pack_;
+  bool pack_, pairs_;
+  void (*product_)(const Strip&) = pairs_ ? simd_.multiply_pairs : simd_.multiply;
   int64_t block_, lds_;
-  Scratch<float> keys_, values_, scores_;
+  Scratch<float> keys_, values_, rounded_, scores_;
   Scratch<Known> known_;
   const float* key_ = nullptr;
   const float* value_ = nullptr;

@@ -27,7 +27,8 @@ struct Attention {
   float fill;
   bool causal;
   float scale;
-  bool safe;  // A query with every key masked gives zeros, and not NaN.
+  bool safe;               // A query with every key masked gives zeros, and not NaN.
+  bool may_round = false;  // The operands of its two products, to bfloat16.
 };
 
 // Keys that the masks hide from a whole block of queries, before or after all the others, are not read.

@@ -145,7 +145,7 @@ void filter(const Context& context, Step step, DType compute, Axis axis, const T
   const int64_t outputs = taps.outputs();
   if (outputs == 0) return;
   const int64_t cost = axis.inner * ceil_div(static_cast<int64_t>(taps.index.size()), outputs);
-  with_real_type(compute, [&]<class T>(T) {
+  const auto run = [&]<class T>(T) {
     context.parallel_for(axis.outer * outputs, cost, [&](int64_t begin, int64_t end) {
       if (step == Step::add && axis.inner == 1) {
         for (int64_t line = begin / outputs, first = line * outputs; first < end; ++line, first += outputs) {
@@ -162,7 +162,8 @@ void filter(const Context& context, Step step, DType compute, Axis axis, const T
         from += axis.length * axis.inner;
       }
     });
-  });
+  };
+  compute == DType::uint8 ? run(uint8_t{}) : with_real_type(compute, run);
 }
 
 }  // namespace taper::detail::cpu

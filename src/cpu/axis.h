@@ -28,7 +28,8 @@ struct Taps {
   void end_output() { first.push_back(static_cast<int64_t>(index.size())); }
 };
 
-// Resizing and pooling: the weighted sum of each output's taps with add, or their maximum.
+// Resizing and pooling: the weighted sum of each output's taps with add, or their maximum, which may
+// also be of uint8.
 void filter(const Context& context, Step step, DType compute, Axis axis, const Taps& taps, void* out,
             const void* in);
 

@@ -208,8 +208,12 @@ struct Kernels {
 
   void (*multiply)(const Strip&);
   void (*multiply_quads)(const Strip&);
-  // Null where the CPU has no such instruction.
+  // These three are null where the CPU has no such instructions. The second fills up its last word with 0,
+  // and makes subnormal values 0, as the first would. `out` may be `in`.
   void (*multiply_pairs)(const Strip&);
+  void (*round_to_pairs)(float* out, const float* in, int64_t count);
+  // A word for each column of two rows, of whole vectors. A null second row is zeros.
+  void (*pair_rows)(float* out, const float* first, const float* second, int64_t count);
   // Writes rows [first, first + count) of the panel as floats. Both are whole words, or whole groups.
   void (*widen)(float* out, const NarrowPanel&, int64_t first, int64_t count);
   // A times the whole panel, for a few rows. Those of `out` are as wide as the panel.
@@ -217,6 +221,8 @@ struct Kernels {
                           int64_t depth);
   void (*quantize)(uint8_t* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t count,
                    const Quantizer&);
+  // The least and the greatest of 0 and the values. Both are NaN if one is not finite.
+  std::array<float, 2> (*range)(const float* in, int64_t count);
   void (*dequantize)(float* out, const uint8_t* in, int64_t count, float scale, int32_t zero);
   // How many panels so few rows need side by side to keep the multipliers and the memory busy.
   int64_t (*span)(int64_t rows);

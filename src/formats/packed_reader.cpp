@@ -39,6 +39,12 @@ std::optional<DType> autocast_of_code(uint8_t code) {
   return code == 0 ? std::nullopt : std::optional(dtype_of_code(code));
 }
 
+Bytes zero_bytes(int64_t size) {
+  Bytes bytes = Bytes::allocate(size);
+  std::fill_n(bytes.data, size, std::byte{});
+  return bytes;
+}
+
 // Of Taper's own operators, a program's graph holds only these. The others may change.
 bool is_lasting(const Op& op) {
   return !op.name.starts_with("taper::") || &op == &op_arithmetic::op || &op == &op_dequantize_int4::op ||
@@ -80,9 +86,12 @@ class PackedReader {
   Exported read(const stored::Program& p, const std::string& fingerprint) {
     for (const stored::Blob* b : *p.storages()) {
       expect(b->size() >= 0, "a size is negative");
-      storages_.push_back(b->is_absent() ? std::make_shared<Storage>(b->size())
-                                         : storage_over(blob(*b), DType::float64));
-      is_absent_.push_back(b->is_absent());
+      is_absent_.push_back(known<stored::Content>(b->content()) == stored::Content::tiled);
+      storages_.push_back(
+          is_absent_.back()
+              ? std::make_shared<Storage>(b->size())
+              : storage_over(b->content() == stored::Content::zeros ? zero_bytes(b->size()) : blob(*b),
+                             DType::float64));
     }
     out_.sample_inputs = blob(*p.sample_inputs());
     out_.archive = blob(*p.archive());
@@ -139,7 +148,7 @@ class PackedReader {
   }
 
   Bytes blob(const stored::Blob& b, bool is_read_anyway = false) {
-    expect(b.offset() == end_ && !b.is_absent(), "its data is out of order");
+    expect(b.offset() == end_ && b.content() == stored::Content::data, "its data is out of order");
     Bytes found = bytes_.slice(start_ + end_, b.size());
     end_ += round_up(b.size(), 64);
     expect(!(verify_ || is_read_anyway) || checksum_of(found.text()) == b.checksum(),

@@ -38,10 +38,15 @@ class PackedWriter {
 
     std::vector<stored::Blob> storages;
     storages.reserve(storages_.size());
-    for (const Storage* s : storages_)
-      storages.push_back(absent_.contains(s)
-                             ? stored::Blob(0, s->size, 0, true)
-                             : blob({reinterpret_cast<const char*>(s->data), static_cast<size_t>(s->size)}));
+    for (const Storage* s : storages_) {
+      const std::string_view bytes(reinterpret_cast<const char*>(s->data), s->size);
+      const stored::Content content = absent_.contains(s) ? stored::Content::tiled
+                                      : bytes.find_first_not_of('\0') == std::string_view::npos
+                                          ? stored::Content::zeros
+                                          : stored::Content::data;
+      storages.push_back(content == stored::Content::data ? blob(bytes)
+                                                          : stored::Blob(0, s->size, 0, content));
+    }
     const stored::Blob samples = blob(model.sample_inputs.text());
     const auto [deflated, archive_size] = deflate_without_weights(model, file.path());
     const stored::Blob archive = blob(deflated.text());
@@ -100,7 +105,7 @@ class PackedWriter {
   stored::Blob blob(std::string_view bytes) {
     data_.push_back(bytes);
     return {std::exchange(end_, end_ + round_up(std::ssize(bytes), 64)), std::ssize(bytes),
-            checksum_of(bytes), false};
+            checksum_of(bytes), stored::Content::data};
   }
 
   int index_of(const Storage* storage) {

@@ -113,6 +113,7 @@ TAPER_OP(trapz_dx, "aten::trapz.dx(Tensor y, *, float dx=1., int dim=-1) -> Tens
 TAPER_OP(nll_loss2d,
          "aten::nll_loss2d(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt "
          "ignore_index=-100) -> Tensor"){
+  .tags = Tag::autocast_float,
   .ref = [](const Args& a) { return nll_loss_nd(a.self, a.target, a.weight, a.reduction, a.ignore_index); }};
 
 // Views that copy.

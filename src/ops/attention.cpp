@@ -166,7 +166,8 @@ TensorList plain_gradients(const Args& a, const Tensor& grad, bool with_mask) {
                                              a.enable_gqa,
                                              a.keep,
                                              a.fill,
-                                             a.safe});
+                                             a.safe,
+                                             false});
   };
   return pull_back(forward, {a.query, a.key, a.value, with_mask ? a.attn_mask : Tensor()}, grad);
 }
@@ -234,11 +235,12 @@ TAPER_OP(scaled_dot_product_attention,
 };
 
 // What attention is when spelled in matrix products too: where `keep` is false a score becomes `fill`, and
-// unless it is `safe`, a query with every key masked gives NaN.
+// unless it is `safe`, a query with every key masked gives NaN. With `may_round`, its products may take
+// bfloat16.
 
 TAPER_OP(attention,
          "taper::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? "
-         "scale, bool enable_gqa, Tensor? keep, float fill, bool safe) -> Tensor"){
+         "scale, bool enable_gqa, Tensor? keep, float fill, bool safe, bool may_round=False) -> Tensor"){
   .accepts = [](const Args& a) { return suits_attention_kernel(a); },
   .meta =
       [](const Args& a) {
@@ -248,8 +250,9 @@ TAPER_OP(attention,
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
-          with_kernel_operands(a, result,
-                               [&](const cpu::Attention& attention) { cpu::attend(c, attention); });
+          with_kernel_operands(a, result, [&](cpu::Attention attention) {
+            attention.may_round = a.may_round, cpu::attend(c, attention);
+          });
         });
       },
   .ref = [](const Args& a) { return attend_plainly(a); },
@@ -308,13 +311,15 @@ TAPER_OP(_scaled_dot_product_flash_attention_for_cpu,
          "aten::_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value, float "
          "dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None) -> (Tensor "
          "output, Tensor logsumexp)"){
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         check_no_dropout(a);
         const Tensor none;
         const Tensor total = logsumexp(
-            scores_of(op_attention::Args{
-                        {}, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true})
+            scores_of(
+                op_attention::Args{
+                  {}, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true, false})
                 .detach(),
             {-1});
         return std::array{

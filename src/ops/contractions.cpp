@@ -38,6 +38,7 @@ class Chain {
 
 TAPER_OP(bilinear,
          "aten::bilinear(Tensor input1, Tensor input2, Tensor weight, Tensor? bias=None) -> Tensor"){
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         return scale_and_shift(einsum("...i,oij,...j->...o", {a.input1, a.weight, a.input2}), Tensor(),
@@ -103,7 +104,7 @@ TAPER_OP(cross, "aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor
 TAPER_OP(ger, "aten::ger(Tensor self, Tensor vec2) -> Tensor"){
   .ref = [](const Args& a) { return outer(a.self, a.vec2); }};
 TAPER_OP(vdot, "aten::vdot(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return dot(conjugate(a.self), a.other); }};
+  .tags = Tag::autocast_whole, .ref = [](const Args& a) { return dot(conjugate(a.self), a.other); }};
 
 TAPER_OP(linalg_vecdot, "aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) -> Tensor"){
   .tags = Tag::widen_half | Tag::autocast_low,
@@ -116,7 +117,6 @@ TAPER_OP(linalg_vecdot, "aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) 
 };
 
 TAPER_OP(inner, "aten::inner(Tensor self, Tensor other) -> Tensor"){
-  .tags = Tag::autocast_low,
   .ref =
       [](const Args& a) {
         return a.self.dim() == 0 || a.other.dim() == 0 ? a.self * a.other

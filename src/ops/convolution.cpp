@@ -190,7 +190,6 @@ TAPER_OP(spread_windows,
 TAPER_OP(convolution,
          "aten::convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
          "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor"){
-  .tags = Tag::autocast_low,
   .accepts =
       [](const Args& a) { return !a.transposed && fits_float32(a.input.dtype()) && a.weight.numel() > 0; },
   .meta =
@@ -310,7 +309,7 @@ TAPER_OP(_convolution,
          "aten::_convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
          "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool benchmark, bool "
          "deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor"){
-  .tags = Tag::autocast_low,
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         return convolution(a.input, a.weight, a.bias, a.stride, a.padding, a.dilation, a.transposed,

@@ -85,7 +85,7 @@ TAPER_OP(pdist, "aten::pdist(Tensor self, float p=2.) -> Tensor"){
   .ref = [](const Args& a) { return _pdist_forward(a.self, a.p); }};
 
 TAPER_OP(_cdist_forward, "aten::_cdist_forward(Tensor x1, Tensor x2, float p, int? compute_mode) -> Tensor"){
-  .tags = Tag::autocast_float,
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         check_rank(a.x1, 2, kMaxRank, "x1");
@@ -107,6 +107,7 @@ TAPER_OP(_cdist_forward, "aten::_cdist_forward(Tensor x1, Tensor x2, float p, in
 };
 
 TAPER_OP(_pdist_forward, "aten::_pdist_forward(Tensor self, float p=2.) -> Tensor"){
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         check_rank(a.self, 2, 2);
@@ -151,7 +152,7 @@ TAPER_OP(norm_ScalarOpt_dim_dtype, "aten::norm.ScalarOpt_dim_dtype(Tensor self, 
   return linalg_vector_norm(a.self, a.p.value_or(2), a.dim, a.keepdim, a.dtype);
 }};
 TAPER_OP(dist, "aten::dist(Tensor self, Tensor other, Scalar p=2) -> Tensor"){
-  .tags = Tag::widen_half | Tag::autocast_float,
+  .tags = Tag::widen_half,
   .ref = [](const Args& a) { return linalg_vector_norm(a.self - a.other, a.p); },
 };
 TAPER_OP(_euclidean_dist, "aten::_euclidean_dist(Tensor x1, Tensor x2) -> Tensor"){

@@ -274,7 +274,7 @@ TAPER_OP(nll_loss_nd,
 TAPER_OP(nll_loss_forward,
          "aten::nll_loss_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt "
          "ignore_index) -> (Tensor output, Tensor total_weight)"){
-  .tags = Tag::widen_half | Tag::autocast_float,
+  .tags = Tag::widen_half,
   .ref = [](const Args& a) { return negative_likelihood(a); },
 };
 
@@ -288,7 +288,7 @@ TAPER_OP(nll_loss_backward,
 TAPER_OP(nll_loss2d_forward,
          "aten::nll_loss2d_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt "
          "ignore_index) -> (Tensor output, Tensor total_weight)"){
-  .tags = Tag::widen_half | Tag::autocast_float,
+  .tags = Tag::widen_half,
   .ref = [](const Args& a) { return negative_likelihood(a); },
 };
 

@@ -141,7 +141,7 @@ TAPER_OP(linalg_lu, "aten::linalg_lu(Tensor A, *, bool pivot=True) -> (Tensor P,
 TAPER_OP(linalg_lu_solve,
          "aten::linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False) "
          "-> Tensor"){
-  .tags = Tag::autocast_float,
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         solution_shape(a.LU, a.B, a.left);

@@ -277,6 +277,7 @@ TAPER_OP(bmm, "aten::bmm(Tensor self, Tensor mat2) -> Tensor"){
 };
 
 TAPER_OP(mv, "aten::mv(Tensor self, Tensor vec) -> Tensor"){
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         check_ranks(a.self, 2, a.vec, 1);
@@ -285,6 +286,7 @@ TAPER_OP(mv, "aten::mv(Tensor self, Tensor vec) -> Tensor"){
 };
 
 TAPER_OP(dot, "aten::dot(Tensor self, Tensor tensor) -> Tensor"){
+  .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
         check_ranks(a.self, 1, a.tensor, 1);
@@ -320,6 +322,7 @@ TAPER_OP(baddbmm,
 
 TAPER_OP(addmv,
          "aten::addmv(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1) -> Tensor"){
+  .tags = Tag::autocast_whole,
   .ref = [](const Args& a) { return scaled_sum(a.self, mv(a.mat, a.vec), a.beta, a.alpha); },
 };
 

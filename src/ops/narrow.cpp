@@ -25,18 +25,27 @@ Shape packed_words_shape(const Shape& weight, DType dtype, int64_t groups) {
   return {groups, ceil_div(weight[0] / groups, width), product(words.slice(1, words.size())), width};
 }
 
-// Dense, with `dim` innermost, and each of its groups filled up to whole words.
+// Dense, with `dim` innermost, and each of its groups filled up to whole words. An input of int8 is always a
+// copy, whose sign may be changed.
 Tensor whole_words(const Context& c, const Tensor& t, int64_t dim, int64_t groups, DType dtype,
-                   bool must_copy = false) {
+                   bool is_input = true) {
   const int64_t channels = t.size(dim) / groups;
   const int64_t padded = round_up(channels, in_a_word(dtype));
   const Shape order = order_with_last(t.dim(), dim);
-  if (!must_copy && padded == channels && t.dtype() == dtype && is_dense(t, order) &&
+  if (!(is_input && dtype == DType::int8) && padded == channels && t.dtype() == dtype && is_dense(t, order) &&
       reinterpret_cast<uintptr_t>(pointer(t)) % 4 == 0)
     return t;
   Shape shape = t.shape();
   shape[dim] = groups * padded;
   const Tensor words = allocate({shape, dtype, dense_strides(shape, order)});
+  if (padded == channels && dtype == DType::bfloat16 && t.dtype() == DType::float32 && is_input &&
+      is_dense(t, order)) {
+    c.parallel_for(ceil_div(t.numel(), 64), 16, [&](int64_t begin, int64_t end) {
+      cpu::kernels().round_to_pairs(pointer<float>(words) + begin * 32, pointer<float>(t) + begin * 64,
+                                    std::min(end * 64, t.numel()) - begin * 64);
+    });
+    return words;
+  }
   if (padded == channels) return copy_into(c, words, t), words;
   std::memset(pointer(words), 0, nbytes(words));
   const Tensor to = words.unflatten(dim, {groups, padded});
@@ -162,7 +171,7 @@ TAPER_OP(pack_words, "taper::pack_words(Tensor[] weights, ScalarType dtype, int 
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor words =
-            whole_words(c, a.weights.size() == 1 ? a.weights[0] : cat(a.weights), 1, 1, a.dtype);
+            whole_words(c, a.weights.size() == 1 ? a.weights[0] : cat(a.weights), 1, 1, a.dtype, false);
         const int64_t n = words.size(0) / a.groups;
         const int64_t k = out.size(2);
         for (int64_t group = 0; group < a.groups; ++group) {
@@ -276,7 +285,7 @@ TAPER_OP(integer_product,
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const bool is_signed = a.input.dtype() == DType::int8;
-        const Tensor input = whole_words(c, a.input, channel_dim(a), a.groups, a.input.dtype(), is_signed);
+        const Tensor input = whole_words(c, a.input, channel_dim(a), a.groups, a.input.dtype());
         for (uint8_t& byte : std::span(pointer<uint8_t>(input), is_signed ? input.numel() : 0)) byte ^= 0x80;
         const Tensor scales = dense(a.input_scale, DType::float32);
         const Tensor zeros =

@@ -340,7 +340,7 @@ TAPER_OP(adaptive_avg_pool3d, "aten::adaptive_avg_pool3d(Tensor self, SymInt[3] 
 TAPER_OP(_adaptive_avg_pool2d, "aten::_adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor"){
   .ref = [](const Args& a) { return adaptive_avg_pool2d(a.self, a.output_size); }};
 TAPER_OP(_adaptive_avg_pool3d, "aten::_adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor"){
-  .tags = Tag::autocast_float,
+  .tags = Tag::autocast_whole,
   .ref = [](const Args& a) { return adaptive_avg_pool3d(a.self, a.output_size); },
 };
 

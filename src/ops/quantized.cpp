@@ -307,6 +307,7 @@ TAPER_OP(convert_element_type_no_fuse,
 TAPER_OP(fake_quantize_per_tensor_affine,
          "aten::fake_quantize_per_tensor_affine(Tensor self, float scale, int zero_point, int quant_min, int "
          "quant_max) -> Tensor"){
+  .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
         check(a.quant_min <= a.zero_point && a.zero_point <= a.quant_max,

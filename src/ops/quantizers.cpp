@@ -18,8 +18,7 @@ constexpr float kLeastScale = std::numeric_limits<float>::min();
 
 // The value of the greatest magnitude, which is not finite if any is not.
 float extreme_of(const float* x, int64_t count) {
-  const float low = cpu::kernels().reduce(Step::minimum, x, count);
-  const float high = cpu::kernels().reduce(Step::maximum, x, count);
+  const auto [low, high] = cpu::kernels().range(x, count);
   return -low > high ? low : high;
 }
 
@@ -117,8 +116,7 @@ TAPER_OP(quantize_rows, "taper::quantize_rows(Tensor self) -> (Tensor, Tensor, T
         c.parallel_for(out[1].numel(), n / 2 + 16, [&](int64_t begin, int64_t end) {
           for (int64_t i = begin; i < end; ++i) {
             const float* row = pointer<float>(x) + i * n;
-            const float low = std::min(simd.reduce(Step::minimum, row, n), 0.0F);
-            const float high = std::max(simd.reduce(Step::maximum, row, n), 0.0F);
+            const auto [low, high] = simd.range(row, n);
             const float scale = pointer<float>(out[1])[i] = std::max(high / 255 - low / 255, kLeastScale);
             const int32_t zero = pointer<int32_t>(out[2])[i] = nearest(-low / scale, 0, 255);
             simd.quantize(pointer<uint8_t>(out[0]) + i * n, 0, row, 0, 1, n, {1 / scale, zero, 0, 255});

@@ -246,6 +246,15 @@ TAPER_OP(pad, "aten::pad(Tensor self, SymInt[] pad, str mode=\"constant\", float
         check(a.mode == "reflect" || a.mode == "replicate" || a.mode == "circular",
               "mode must be 'constant', 'reflect', 'replicate' or 'circular', not '{}'", a.mode);
         check(a.value.value_or(0) == 0, "mode '{}' takes no value", a.mode);
+        // Autocast has rules for these.
+        if (const int64_t dims = a.pad.size() / 2;
+            a.pad.size() % 2 == 0 && a.self.dim() > dims && a.self.dim() <= dims + 2) {
+          if (a.mode == "reflect" && dims == 1) return reflection_pad1d(a.self, a.pad);
+          if (a.mode == "reflect" && dims == 2) return reflection_pad2d(a.self, a.pad);
+          if (a.mode == "replicate" && dims == 1) return replication_pad1d(a.self, a.pad);
+          if (a.mode == "replicate" && dims == 2) return replication_pad2d(a.self, a.pad);
+          if (a.mode == "replicate" && dims == 3) return replication_pad3d(a.self, a.pad);
+        }
         return pad_from_inside(a.self, a.pad, a.pad.size() / 2,
                                a.mode == "reflect"    ? Border::reflect
                                : a.mode == "circular" ? Border::circular

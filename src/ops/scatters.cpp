@@ -123,6 +123,7 @@ TAPER_OP(index_add_,
 };
 
 TAPER_OP(index_copy, "aten::index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor"){
+  .tags = Tag::autocast_promote,
   .ref = [](const Args& a) { return a.self.clone().index_copy_(a.dim, a.index, a.source); },
   .vjp = {{Arg::self, Arg::index,
            [](const Args& a, const Back& b) { return b.grad.index_fill(a.dim, a.index, 0); }},

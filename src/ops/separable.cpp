@@ -13,8 +13,9 @@ Spec filtered_spec(const Tensor& t, const Shape& size) {
 
 void filter_image(const Context& context, Step step, const Tensor& in, const std::vector<cpu::Taps>& taps,
                   const Tensor& out) {
-  const DType compute =
-      is_integral(in.dtype()) && step == Step::add ? DType::float64 : compute_type(in.dtype());
+  const DType compute = is_integral(in.dtype()) && step == Step::add ? DType::float64
+                        : in.dtype() == DType::uint8                 ? DType::uint8
+                                                                     : compute_type(in.dtype());
   const Shape order = is_channels_last(in) ? channels_last_order(in.dim()) : row_major_order(in.dim());
   const int64_t lead = in.dim() - std::ssize(taps);
   // Dimensions that shrink go first, outermost first; those that grow go last, outermost last. So the

@@ -24,8 +24,8 @@ std::optional<Product> as_product(const Node& node, size_t index) {
   if (op == &op_addmm::op) return product(linear, 1, 2, true);
   if (op == &op_mm::op || op == &op_matmul::op || op == &op_bmm::op) return product(linear, 0, 1, true);
   if (op == &op_embedding::op) return product(table, 1, 0, false);
-  const bool convolves = op->has(Tag::autocast_low) && op->find("input") == 0 && op->find("weight") == 1 &&
-                         op->find("dilation") >= 0;
+  const bool convolves = op->name.find("conv") != std::string_view::npos && op->find("input") == 0 &&
+                         op->find("weight") == 1 && op->find("dilation") >= 0;
   const bool is_plain = op->find("output_padding") < 0 ||
                         (op->find("transposed") >= 0 && is_constant(node.input("transposed")) &&
                          !node.input("transposed").as<bool>());

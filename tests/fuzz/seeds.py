@@ -10,6 +10,7 @@ import io
 import json
 import re
 import sys
+import tempfile
 import warnings
 import zipfile
 from pathlib import Path
@@ -128,6 +129,25 @@ def calls():
                 yield json.dumps(call, separators=(",", ":")).encode()
 
 
+def packed(archives):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "m.taper")
+        for archive in archives:
+            for form in (None, "bfloat16", "int8-dynamic", "int8-static", "int4-weight"):
+                with contextlib.suppress(RuntimeError, TypeError):  # Most have nothing to quantize.
+                    program = taper.load(io.BytesIO(archive), precision=form if form == "bfloat16" else None)
+                    if form and "int" in form:
+                        calls = (
+                            [torch.export.load(io.BytesIO(archive)).example_inputs[0]]
+                            if "static" in form
+                            else None
+                        )
+                        program = taper.quantize(program, form, calls)
+                    program.save(path)
+                    yield path.read_bytes()
+    yield from (path.read_bytes() for path in sorted(DATA.glob("*.taper")))
+
+
 def seeds():
     pool = torch.arange(10.0)
     tensors = {"weight": pool.view(2, 5), "empty": torch.ones(0, 2).half(), "flags": pool > 3}
@@ -168,6 +188,7 @@ def seeds():
     yield "graph", graphs
     yield "npy", [written(lambda file, array=array: np.save(file, array)) for array in arrays]
     yield "operator", calls()
+    yield "packed", packed(archives)
     yield (
         "pickle",
         [

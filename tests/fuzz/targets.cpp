@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "core/schema.h"
+#include "formats/packed_file.h"
 #include "formats/pickle.h"
 #include "formats/tensor_files.h"
 #include "graph/expression.h"
@@ -37,6 +38,24 @@ void feed_archive(std::string_view input) {
   program.instance_().run(program.instance_().sample_leaves());
 }
 
+// Its checksum is mended, or no change to the graph would get past that.
+void feed_packed(std::string_view input) {
+  const Bytes bytes = copy_of(input);
+  if (const std::optional<int64_t> size = is_packed_file(bytes) ? packed_header_size(bytes) : std::nullopt) {
+    const uint32_t sum = checksum_of(input.substr(0, *size));
+    std::memcpy(bytes.data + *size, &sum, sizeof sum);
+  }
+  for (const bool optimize : {true, false}) {
+    const Program program = load_bytes(bytes, "fuzzed", {.optimize = optimize});
+    for (const Signature::Input& given : program.instance_().model().signature.inputs)
+      program.instance_().model().signature.describe(given);
+    for (const Tensor& t : as_tensors(program.instance_().run(program.instance_().sample_leaves()))) {
+      if (t.defined()) t.clone();
+    }
+    read_all(program.state_dict());
+  }
+}
+
 void feed_safetensors(std::string_view input) {
   const Bytes bytes = copy_of(input);
   if (!is_shard_index(bytes)) return read_all(read_safetensors(bytes));
@@ -59,6 +78,7 @@ constexpr Target kTargets[] = {
   {"graph", feed_graph},
   {"npy", [](std::string_view input) { read_npy(copy_of(input)).clone(); }},
   {"operator", feed_operator},
+  {"packed", feed_packed},
   {"pickle", [](std::string_view input) { read_all(read_tensors(copy_of(input), false)); }},
   {"safetensors", feed_safetensors},
   {"schema", [](std::string_view input) { Schema{std::string(input)}; }},

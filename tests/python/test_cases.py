@@ -1,6 +1,7 @@
 """The tiny programs of cases.py, each a way in which a loader can be silently wrong."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -21,8 +22,9 @@ def test_case(name, form, tmp_path):
     module, args, kwargs, dynamic_shapes, further = CASES[name]()
     exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     torch.export.save(exported.run_decompositions() if form == "decomposed" else exported, tmp_path / "m.pt2")
-    for optimize in (False, True):
-        program, eager = taper.load(tmp_path / "m.pt2", optimize=optimize), CASES[name]()[0]
+    taper.load(tmp_path / "m.pt2").save(tmp_path / "m.taper")
+    for file, optimize in itertools.product(("m.pt2", "m.taper"), (False, True)):
+        program, eager = taper.load(tmp_path / file, optimize=optimize), CASES[name]()[0]
         history = []
         for call in [(args, kwargs), *further]:
             ours, theirs = to_taper(call), copy.deepcopy(call)

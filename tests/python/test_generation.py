@@ -35,6 +35,8 @@ def test_conversations_keep_their_own_caches_and_never_copy_them(name, strict, t
         expected = [model(text, use_cache=False).logits for text in texts]
     generate.export(model, path, LENGTH, strict)
 
+    taper.load(path).save(path := tmp_path / "m.taper")
+    assert bytes(LENGTH * 16 * 4) not in path.read_bytes()
     first = taper.load(path)
     conversations = [first, first.clone()]
     for start, end in [(0, 5), (5, 6), (6, 7), (7, 88), (88, 89), (89, 90), (0, 2), (2, 3)]:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import architectures
 import taper
@@ -38,7 +39,23 @@ def check_gradients(module, inputs, path):
         assert error[0] < 3 * worst_error(gradients(torch, module, inputs), expected)[0], error
 
 
-def check(module, inputs, folder, decompose=False):
+def check_low_precision(path, inputs, expected):
+    """The kernels of a packed file round no worse than the operators that they stand for."""
+
+    def error(program):
+        pairs = zip(pytree.tree_leaves(to_torch(program(*inputs))), pytree.tree_leaves(expected))
+        return max(((got - want).norm() / want.norm()).item() for got, want in pairs)
+
+    program, packed = taper.load(path, optimize=False), path.with_suffix(".taper")
+    for form in ("bfloat16", "int8-dynamic", "int8-static", "int4-weight"):
+        if form == "bfloat16":
+            taper.load(path, optimize=False, precision=form).save(packed)
+        else:
+            taper.quantize(program, form, [inputs]).save(packed)
+        assert 0 < error(taper.load(packed)) < 2 * error(taper.load(packed, optimize=False)), form
+
+
+def check(module, inputs, folder, decompose=False, low_precision=True):
     path = save(folder / "model.pt2", module, *inputs, decompose=decompose)
     with torch.no_grad():
         expected = module(*inputs)
@@ -46,13 +63,15 @@ def check(module, inputs, folder, decompose=False):
     for isa in ISAS:
         command("run", path, "--output", folder / "out.pt", TAPER_ISA=isa)
         assert_close_to_largest(taper.load_tensors(folder / "out.pt"), expected)
+    if low_precision:
+        check_low_precision(path, inputs, expected)
     check_gradients(module, inputs, path)
     path.unlink()
 
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(name, tmp_path):
-    check(*workloads.build(name), tmp_path)
+    check(*workloads.build(name), tmp_path, low_precision=False)
 
 
 @pytest.mark.parametrize("name", architectures.ARCHITECTURES)

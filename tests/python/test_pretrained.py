@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import json
+import math
 import os
+import pydoc_data.topics
 import random
 import re
+import statistics
 import subprocess
 import sys
 import urllib.error
@@ -54,6 +57,20 @@ def test_minilm(minilm):
         vectors = embed.embed(program, sentences)
         assert_close_to_largest(taper.from_numpy(vectors), torch.nn.functional.normalize(pooled))
     assert vectors[0] @ vectors[1] > 0.4 > vectors[0] @ vectors[2]
+
+
+def prose():
+    """Python's reference, as it comes with the interpreter."""
+    return " ".join(" ".join(pydoc_data.topics.topics.values()).split())
+
+
+def test_minilm_in_int8(minilm):
+    sentences = SENTENCES + re.findall(r"[A-Z][a-z ,]{40,200}\.", prose())[:100]
+    program = taper.load(minilm)
+    expected = embed.embed(program, sentences)
+    for scheme in ("int8-dynamic", "int8-weight"):
+        cosines = (embed.embed(taper.quantize(program, scheme), sentences) * expected).sum(1)
+        assert len(cosines) == 103 and 0.99 < cosines.mean() < 1 - 1e-6, scheme
 
 
 @pytest.mark.unsanitized
@@ -119,6 +136,15 @@ def test_distilgpt2(tmp_path):
     prompt = tokenizer(text, return_tensors="pt").input_ids
     assert_close_to_largest(program(prompt), eager(prompt).logits)
     assert_close_to_largest(program(prompt[:, :1]), eager(prompt[:, :1]).logits)
+    chunks = torch.tensor(tokenizer.encode(prose()[:20_000])[:2048]).view(8, 1, 256)
+    losses = [
+        statistics.mean(
+            torch.nn.functional.cross_entropy(torch.from_dlpack(model(ids))[0, :-1], ids[0, 1:]).item()
+            for ids in chunks
+        )
+        for model in (program, taper.quantize(program, "int8-weight"))
+    ]
+    assert 0 != losses[1] - losses[0] < math.log(1.01)
     streamed = subprocess.check_output(
         [sys.executable, generate.__file__, text], cwd=tmp_path, env=os.environ | {"MODEL": name}, text=True
     )

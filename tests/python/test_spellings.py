@@ -12,6 +12,7 @@ import taper
 from conformance import compare, suite
 from conformance.calls import Call
 from test_operators import PACKED, TABLE, overload
+from test_quantized_operators import CALLS, OWN
 from training_table import ROWS
 
 x, y = torch.rand(2, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 0.8 + 0.1
@@ -107,5 +108,5 @@ def test_every_operator_is_tested():
                     with contextlib.suppress(Exception), torch.inference_mode(is_above), Reach():
                         entry.op(sample.input, *sample.args, **sample.kwargs)
     forms = {line.partition("(")[0] for line in (ROOT / "src/ops/forms.txt").read_text().splitlines()}
-    assert set(TABLE) - reached - forms - {*ROWS, *PACKED, *SPELLINGS, *ELSEWHERE} == set()
+    assert set(TABLE) - reached - forms - {*ROWS, *PACKED, *SPELLINGS, *ELSEWHERE, *CALLS, *OWN} == set()
     assert {*ROWS, *ELSEWHERE} <= set(TABLE)

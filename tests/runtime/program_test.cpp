@@ -1,6 +1,7 @@
 // Programs through the public C++ interface, on the model that the repository ships.
 #include <gtest/gtest.h>
 #include <taper/taper.h>
+#include <unistd.h>
 
 #include <thread>
 
@@ -22,6 +23,29 @@ TEST(Program, TakesInputsByPositionAndByName) {
   EXPECT_TRUE(equal(scores, model(std::map<std::string, Tensor>{{"input", upright_stroke()}})[0]));
   EXPECT_TRUE(allclose(scores, load(DIGITS_MODEL, {.optimize = false, .mmap = false})({upright_stroke()})[0],
                        1e-4, 1e-4));
+}
+
+TEST(Program, RunsInLowPrecision) {
+  const Program model = load(DIGITS_MODEL);
+  const Tensor x = upright_stroke();
+  const Tensor scores = model({x})[0];
+  const auto error = [&](const Program& other) {
+    return ((other({x})[0] - scores).norm() / scores.norm()).item<double>();
+  };
+  const std::string path = testing::TempDir() + "digits-" + std::to_string(getpid()) + ".taper";
+  for (const char* scheme : {"int8-dynamic", "int8-static", "int8-weight", "int4-weight"}) {
+    quantize(model, scheme, {{x}}).save(path);
+    EXPECT_GT(error(load(path)), 0) << scheme;
+    EXPECT_LT(error(load(path)), scheme[3] == '4' ? 0.1 : 0.03) << scheme;
+    EXPECT_EQ(error(load(path)),
+              error(ao::quantization::convert(ao::quantization::prepare_qat(model, scheme, {{x}}))));
+  }
+  std::remove(path.c_str());
+  EXPECT_LT(error(load(DIGITS_MODEL, {.precision = DType::bfloat16})), 0.02);
+  EXPECT_TRUE(equal(ao::quantization::get_fqn_to_example_inputs(model, {x}).at("0")[0], x));
+  const AutocastGuard guard;
+  EXPECT_TRUE(is_autocast_enabled());
+  EXPECT_EQ(model({x})[0].dtype(), DType::bfloat16);
 }
 
 TEST(Program, StaysUsableAfterBadInput) {

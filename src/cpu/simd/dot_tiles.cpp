@@ -142,28 +142,69 @@ HWY_INLINE void store_bytes(I v, uint8_t* to, int64_t count) {
 #endif
 }
 
-// Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits.
-struct Rounder {
-  HWY_INLINE explicit Rounder(const Quantizer& q)
-      : inverse(splat(q.inverse)),
-        low(splat(static_cast<float>(q.low - q.zero))),
-        high(splat(static_cast<float>(q.high - q.zero))),
-        zero(splat<int32_t>(q.zero)) {}
-  HWY_INLINE I operator()(V x) const {
-    x *= inverse;
-    const V above = HWY_ARCH_X86 ? hn::Max(x, low) : hn::IfThenElse(x > low, x, low);  // Which a NaN is not.
-    return hn::BitCast(kI, hn::Min(above, high) + splat(0x1.8p23F)) + zero;
-  }
-  V inverse, low, high;
-  I zero;
-};
+// Adding this rounds to even, and leaves the integer in the low bits.
+constexpr float kRounding = 0x1.8p23F;
+
+// A NaN becomes `low`.
+HWY_INLINE V within(V x, V low, V high) {
+  return hn::Min(HWY_ARCH_X86 ? hn::Max(x, low) : hn::IfThenElse(x > low, x, low), high);
+}
 
 HWY_FLATTEN void quantize(uint8_t* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
-                          int64_t count, const Quantizer& quantizer) {
-  const Rounder round(quantizer);
-  for (; rows > 0; --rows, out += ldo, in += ldi)
-    for_vectors(count, [&](int64_t i, int64_t n) { store_bytes(round(load(in + i, n)), out + i, n); });
+                          int64_t count, const Quantizer& q) {
+  const V inverse = splat(q.inverse);
+  const V low = splat(static_cast<float>(q.low - q.zero));
+  const V high = splat(static_cast<float>(q.high - q.zero));
+  const I zero = splat<int32_t>(q.zero);
+  for (; rows > 0; --rows, out += ldo, in += ldi) {
+    for_vectors(count, [&](int64_t i, int64_t n) {
+      store_bytes(hn::BitCast(kI, within(load(in + i, n) * inverse, low, high) + splat(kRounding)) + zero,
+                  out + i, n);
+    });
+  }
 }
+
+HWY_FLATTEN std::array<float, 2> range(const float* in, int64_t count) {
+  V low = splat(0);
+  V high = splat(0);
+  V poison = splat(0);
+  for_vectors(count, [&](int64_t i, int64_t n) {
+    const V x = load(in + i, n);
+    low = hn::Min(low, x), high = hn::Max(high, x), poison = hn::Or(poison, x * splat(0));
+  });
+  const float nan_or_zero = sum_of(poison);
+  return {hn::GetLane(hn::MinOfLanes(kF, low)) + nan_or_zero,
+          hn::GetLane(hn::MaxOfLanes(kF, high)) + nan_or_zero};
+}
+
+#if HWY_TARGET == HWY_AVX3
+// The two, one after the other, as bfloat16.
+HWY_INLINE V rounded(V first, V second) {
+  __m512 both;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first.raw), "v"(second.raw));
+  return V{both};
+}
+
+HWY_FLATTEN void round_to_pairs(float* out, const float* in, int64_t count) {
+  for (int64_t i = 0; i < count; i += 2 * kLanes) {
+    const V second = count - i > kLanes ? load(in + i + kLanes, count - i - kLanes) : splat(0);
+    store(rounded(load(in + i, count - i), second), out + i / 2, (count - i + 1) / 2);
+  }
+}
+
+HWY_FLATTEN void pair_rows(float* out, const float* first, const float* second, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const V a = load(first + i);
+    const V b = second ? load(second + i) : splat(0);
+    const V low = hn::InterleaveLower(kF, a, b);
+    const V high = hn::InterleaveUpper(kF, a, b);
+    const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+    store(
+        V{_mm512_castsi512_ps(_mm512_permutexvar_epi64(order, _mm512_castps_si512(rounded(low, high).raw)))},
+        out + i);
+  }
+}
+#endif
 
 HWY_FLATTEN void dequantize(float* out, const uint8_t* in, int64_t count, float scale, int32_t zero) {
   for_vectors(count, [&](int64_t i, int64_t n) {
@@ -171,47 +212,104 @@ HWY_FLATTEN void dequantize(float* out, const uint8_t* in, int64_t count, float 
   });
 }
 
-enum class Sums : uint8_t { floats, integers, integers_by_row };
+// A row of a full panel, from floats that lie between 0 and 255.
+HWY_INLINE void store_row_of_bytes(const V (&x)[kMaxVectors], uint8_t* to) {
+#if HWY_TARGET == HWY_AVX3
+  const auto shorts = [&](int v) {
+    return _mm512_packs_epi32(_mm512_cvtps_epi32(x[v].raw), _mm512_cvtps_epi32(x[v + 1].raw));
+  };
+  const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi32(order, _mm512_packus_epi16(shorts(0), shorts(2))));
+#else
+  unrolled<kMaxVectors>(
+      [&](auto v) { store_bytes(hn::BitCast(kI, x[v] + splat(kRounding)), to + v * kLanes, kLanes); });
+#endif
+}
 
 // Takes a tile's sums from L1 to their place. Doing that in registers would repeat it in every tile's code.
-template <Sums kSums, bool kToBytes>
-HWY_FLATTEN void finish(const Strip& s, int64_t row, int64_t rows, const float* sums, int32_t shift) {
-  const IntegerTail t = s.integers;
-  const Tail tail = s.tail;
-  const Rounder round(t.quantizer);
-  const V low = splat(tail.low);
-  const V high = splat(tail.high);
-  const V residual_scale = splat(t.residual_scale);
-  const I residual_zero = splat<int32_t>(t.residual_zero);
-  float* const c = s.c;
-  const int64_t ldc = s.ldc;
-  for_vectors(s.columns, [&](int64_t j, int64_t n) {
-    V scale = s.scales ? load(s.scales + j, n) : splat(1);
-    const V bias = tail.bias ? load(tail.bias + j, n) : splat(0);
-    I offset = hn::Zero(kI);
-    if constexpr (kSums != Sums::floats)
-      offset = hn::BitCast(kI, load(reinterpret_cast<const float*>(t.column_sums) + j, n));
-    if constexpr (kSums == Sums::integers)
-      scale *= splat(*t.scales), offset = offset * splat<int32_t>(*t.zeros - shift);
-    for (int64_t r = row; r < row + rows; ++r) {
-      V x = load(sums + (r - row) * kWidth + j);
-      if constexpr (kSums == Sums::integers) x = hn::ConvertTo(kF, hn::BitCast(kI, x) - offset);
-      if constexpr (kSums == Sums::integers_by_row)
-        x = hn::ConvertTo(kF, hn::BitCast(kI, x) - offset * splat<int32_t>(t.zeros[r] - shift)) *
-            splat(t.scales[r]);
-      x = hn::MulAdd(x, scale, bias);
-      if (t.residual)
-        x = hn::MulAdd(hn::ConvertTo(kF, load_bytes(t.residual + r * t.ldr + j, n) - residual_zero),
-                       residual_scale, x);
-      if (tail.residual) x += load(tail.residual + r * tail.ldr + j, n);
-      if (tail.clamp) x = clamp(x, low, high);
-      if constexpr (kToBytes)
-        store_bytes(round(x), t.out + r * t.ldo + j, n);
-      else
-        store(x, c + r * ldc + j, n);
+// Where the results are bytes, their scale and zero point are folded into its constants.
+class Finisher {
+ public:
+  HWY_FLATTEN Finisher(const Strip& s, int32_t shift) : s_(s), shift_(shift) {
+    const IntegerTail& t = s.integers;
+    const Quantizer q = t.out ? t.quantizer : Quantizer();
+    const auto zero = static_cast<float>(q.zero);
+    const bool has_one_scale = t.column_sums && !t.by_row;
+    inverse_ = q.inverse, residual_scale_ = t.residual_scale * q.inverse;
+    low_ = s.tail.clamp ? s.tail.low : -kInfinity, high_ = s.tail.clamp ? s.tail.high : kInfinity;
+    for (float* limit : {&low_, &high_}) {
+      if (t.out)
+        *limit = std::clamp(*limit * q.inverse + zero, static_cast<float>(q.low), static_cast<float>(q.high));
     }
-  });
-}
+    for_vectors(s.columns, [&](int64_t j, int64_t n) {
+      const int64_t v = j / kLanes;
+      scales_[v] = (s.scales ? load(s.scales + j, n) : splat(1)) *
+                   splat(has_one_scale ? *t.scales * q.inverse : q.inverse);
+      biases_[v] =
+          hn::MulAdd(s.tail.bias ? load(s.tail.bias + j, n) : splat(0), splat(q.inverse), splat(zero));
+      if (t.column_sums)
+        offsets_[v] = hn::BitCast(kI, load(reinterpret_cast<const float*>(t.column_sums) + j, n));
+      if (has_one_scale) offsets_[v] = offsets_[v] * splat<int32_t>(*t.zeros - shift);
+    });
+  }
+
+  template <bool kWhole>
+  HWY_FLATTEN HWY_NOINLINE void run(int64_t first, int64_t rows, const float* sums) const {
+    const IntegerTail t = s_.integers;
+    const Tail tail = s_.tail;
+    const int64_t columns = kWhole ? kWidth : s_.columns;
+    const V low = splat(low_);
+    const V high = splat(high_);
+    const auto each = [&](auto body) {
+      unrolled<kMaxVectors>([&](auto v) {
+        if (v * kLanes < columns) body(v, columns - v * kLanes);
+      });
+    };
+    for (int64_t r = first; r < first + rows; ++r, sums += kWidth) {
+      V x[kMaxVectors];
+      unrolled<kMaxVectors>(
+          [&](auto v) { x[v] = v * kLanes < columns ? load(sums + v * kLanes) : splat(0); });
+      if (t.by_row) {
+        const I zero = splat<int32_t>(t.zeros[r] - shift_);
+        each([&](auto v, int64_t) {
+          x[v] = hn::ConvertTo(kF, hn::BitCast(kI, x[v]) - offsets_[v] * zero) * splat(t.scales[r]);
+        });
+      } else if (t.column_sums) {
+        each([&](auto v, int64_t) { x[v] = hn::ConvertTo(kF, hn::BitCast(kI, x[v]) - offsets_[v]); });
+      }
+      each([&](auto v, int64_t) { x[v] = hn::MulAdd(x[v], scales_[v], biases_[v]); });
+      if (t.residual) {
+        each([&](auto v, int64_t n) {
+          const I level =
+              load_bytes(t.residual + r * t.ldr + v * kLanes, n) - splat<int32_t>(t.residual_zero);
+          x[v] = hn::MulAdd(hn::ConvertTo(kF, level), splat(residual_scale_), x[v]);
+        });
+      }
+      if (tail.residual)
+        each([&](auto v, int64_t n) {
+          x[v] = hn::MulAdd(load(tail.residual + r * tail.ldr + v * kLanes, n), splat(inverse_), x[v]);
+        });
+      if (!t.out) {
+        each([&](auto v, int64_t n) { store(clamp(x[v], low, high), s_.c + r * s_.ldc + v * kLanes, n); });
+        continue;
+      }
+      each([&](auto v, int64_t) { x[v] = within(x[v], low, high); });
+      if constexpr (kWhole)
+        store_row_of_bytes(x, t.out + r * t.ldo);
+      else
+        each([&](auto v, int64_t n) {
+          store_bytes(hn::BitCast(kI, x[v] + splat(kRounding)), t.out + r * t.ldo + v * kLanes, n);
+        });
+    }
+  }
+
+ private:
+  V scales_[kMaxVectors], biases_[kMaxVectors];
+  I offsets_[kMaxVectors];
+  const Strip& s_;
+  int32_t shift_;
+  float inverse_, residual_scale_, low_, high_;
+};
 
 using DotTile = void (*)(const Strip&, int64_t, Prefetcher&, float*, int64_t);
 
@@ -225,12 +323,13 @@ void multiply_words(const Strip& s) {
   static constexpr auto kTiles = dot_table<Dot>(std::make_integer_sequence<int, Dot::kRows * kMaxVectors>());
   const DotTile* by_rows = &kTiles[(s.columns - 1) / kLanes * Dot::kRows];
   const IntegerTail& t = s.integers;
-  const auto last = !t.column_sums ? finish<Sums::floats, false>
-                    : t.by_row
-                        ? (t.out ? finish<Sums::integers_by_row, true> : finish<Sums::integers_by_row, false>)
-                        : (t.out ? finish<Sums::integers, true> : finish<Sums::integers, false>);
+  if (s.has_more) {
+    return for_tiles<Dot::kRows>(s, [&](int64_t row, int64_t rows, Prefetcher& prefetcher) {
+      by_rows[rows - 1](s, row, prefetcher, s.c + row * s.ldc, s.ldc);
+    });
+  }
+  const Finisher finisher(s, Dot::kShift);
   for_tiles<Dot::kRows>(s, [&](int64_t row, int64_t rows, Prefetcher& prefetcher) {
-    if (s.has_more) return by_rows[rows - 1](s, row, prefetcher, s.c + row * s.ldc, s.ldc);
     for (int64_t r = row; r < row + rows; ++r) {
       if (t.out) __builtin_prefetch(t.out + r * t.ldo);
       if (t.residual) __builtin_prefetch(t.residual + r * t.ldr);
@@ -241,7 +340,7 @@ void multiply_words(const Strip& s) {
     }
     alignas(64) float sums[Dot::kRows * kWidth];
     by_rows[rows - 1](s, row, prefetcher, sums, kWidth);
-    last(s, row, rows, sums, Dot::kShift);
+    s.columns == kWidth ? finisher.run<true>(row, rows, sums) : finisher.run<false>(row, rows, sums);
   });
 }
 
@@ -250,9 +349,14 @@ void multiply_words(const Strip& s) {
 void add_dot_tiles(Kernels& table, const DotProducts& has) {
   table.multiply_quads = has.bytes ? multiply_words<DotQuads> : multiply_words<PlainQuads>;
 #if HWY_TARGET == HWY_AVX3
-  if (has.bfloat16) table.multiply_pairs = multiply_words<X86Dot<Words::bfloat16_pairs>>;
+  if (has.bfloat16) {
+    table.multiply_pairs = multiply_words<X86Dot<Words::bfloat16_pairs>>;
+    table.round_to_pairs = round_to_pairs;
+    table.pair_rows = pair_rows;
+  }
 #endif
   table.quantize = quantize;
+  table.range = range;
   table.dequantize = dequantize;
 }
 

@@ -1,0 +1,273 @@
+"""PyTorch's quantizing operators against PyTorch, and the narrow kernels against plain products."""
+
+import itertools
+import math
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.ao.quantization.fx._decomposed  # It registers its operators.
+from torch.nn import functional as F
+
+import taper
+from oracle import ISAS, to_taper, to_torch
+from taper import _C
+from test_operators import TABLE, overload, taper_operator
+
+i8, u8, f32 = torch.int8, torch.uint8, torch.float32
+X = torch.randn(6, 70, generator=torch.Generator().manual_seed(0)) * 3
+X[0, :4] = torch.tensor([0.125, 0.375, -0.125, 1e4])  # Ties at a scale of 0.25, and far out of range.
+Q = (X * 9).clamp(-128, 127).to(i8)
+SCALE, ZERO, LIMITS = torch.tensor([0.25]), torch.tensor([3]), (torch.tensor(-100), torch.tensor(90))
+SCALES, ZEROS = torch.linspace(0.02, 0.3, 6), torch.arange(-3, 3, dtype=torch.int32)
+GROUPS = (torch.linspace(0.02, 0.3, 30).view(6, 5), torch.arange(30).view(6, 5) % 3)
+CALLS = {
+    "quantize_per_tensor": [
+        (x, 0.25, zero, low, high, dtype)
+        for x in (X, X.t(), X[:, ::2], X.bfloat16(), X[:0])
+        for zero, low, high, dtype in (
+            (-3, -128, 127, i8),
+            (131, 0, 255, u8),
+            (1, 0, 15, u8),
+            (0, -999, 999, torch.int32),
+        )
+    ],
+    "quantize_per_tensor.tensor": [(X, SCALE.double(), ZERO, -128, 127, i8)],
+    "quantize_per_tensor.tensor2": [(X, SCALE, ZERO, *LIMITS, i8)],
+    "quantize_per_channel": [
+        (X, SCALES, ZEROS, 0, -127, 127, i8),
+        (X.t(), SCALES.double(), ZEROS + 9, 1, 0, 255, u8),
+    ],
+    "quantize_per_token": [(X, SCALES[:, None], ZEROS[:, None], -128, 127, i8)],
+    "quantize_per_channel_group": [(X, *GROUPS, -8, 7, i8, 14)],
+    "dequantize_per_tensor": [
+        (q, 0.3, 5, 0, 100, q.dtype)
+        for q in (Q, Q.t(), Q.to(u8), Q.to(u8)[1:, ::3], Q.int(), Q.short(), Q[:0])
+    ],
+    "dequantize_per_tensor.tensor": [(Q, SCALE.double(), ZERO, -128, 127, i8)],
+    "dequantize_per_tensor.tensor2": [(Q, SCALE, ZERO, *LIMITS, i8)],
+    "dequantize_per_channel": [
+        (Q, SCALES, None, 0, -127, 127, i8),
+        (Q.t(), SCALES.double(), ZEROS, 1, -128, 127, i8),
+    ],
+    "dequantize_per_token": [
+        (Q, SCALES[:, None], ZEROS[:, None], -128, 127, i8, d) for d in (f32, torch.bfloat16)
+    ],
+    "dequantize_per_channel_group": [(Q, GROUPS[0], z, -128, 127, i8, 14, f32) for z in (GROUPS[1], None)],
+    **{
+        f"choose_qparams{kind}.tensor": [
+            (x, *limits, 1e-7, dtype)
+            for x in (X[1:], X.abs(), X * 0)
+            for limits, dtype in (((-128, 127), i8), ((0, 255), u8))
+        ]
+        for kind in ("", "_symmetric")
+    },
+    "choose_qparams_per_token": [(X, i8), (X * 0, i8)],
+    "choose_qparams_per_token_asymmetric": [(X, i8), (X.abs(), i8), (X * 0, i8)],
+    "_choose_qparams_per_token_asymmetric_impl": [(X, i8)],
+    "convert_element_type.no_fuse": [(X, torch.float16)],
+    "fake_quant_per_channel": [(X, SCALES, ZEROS, 0, -128, 127)],
+}
+CALLS = {f"quantized_decomposed::{name}": calls for name, calls in CALLS.items()}
+ODD = torch.tensor([math.nan, math.inf, -math.inf, 0.3])
+CALLS |= {
+    "aten::fake_quantize_per_tensor_affine": [
+        (x, 0.25, 3, *limits)
+        for x in (X, X.t(), X.double(), ODD)
+        for limits in ((0, 255), (-8, 7), (-999, 999))
+    ],
+    "aten::fake_quantize_per_tensor_affine.tensor_qparams": [(X, SCALE, ZERO.int(), -8, 7)],
+    "aten::fake_quantize_per_channel_affine": [
+        (X, SCALES, ZEROS, 0, -8, 7),
+        (X.t(), SCALES, ZEROS, 1, -128, 127),
+    ],
+}
+OWN = {
+    f"taper::{name}"
+    for name in """
+        pack_words unpack_words narrow_product integer_product quantize_rows quantize_weight dequantize_bytes
+        dequantize_int4 fake_quantize_rows fake_quantize_weight
+    """.split()
+}
+
+
+def own(name, *args):
+    return to_torch(taper_operator(f"taper::{name}")(*to_taper(args)))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_operator_of_pytorch(name):
+    theirs = overload(getattr(torch.ops, name.partition("::")[0]), name)
+    assert TABLE[name][0] == str(theirs._schema)
+    for call in CALLS[name]:
+        expected = theirs(*call)
+        for actual in (taper_operator(name)(*to_taper(call)), _C._call_ref(name, to_taper(call), {})):
+            torch.testing.assert_close(to_torch(actual), expected)
+        if "fake" in name:
+            x, ours = call[0].clone().requires_grad_(), to_taper(call)
+            theirs(x, *call[1:]).sum().backward()
+            taper_operator(name)(ours[0].requires_grad_(), *ours[1:]).sum().backward()
+            assert torch.equal(to_torch(ours[0].grad), x.grad) and not x.grad.all()
+
+
+def test_pytorch_has_no_other_decomposed_operator():
+    names = torch._C._dispatch_get_all_op_names()
+    assert {name for name in names if name.startswith("quantized_decomposed::")} <= set(CALLS)
+
+
+def test_rows_use_their_whole_range_and_stay_non_finite():
+    x = torch.cat([X[1:], X[1:2].abs(), torch.zeros(1, 70), X[1:2] * 3e37, X[1:2] * 1e-42])
+    q, scale, zero = own("quantize_rows", x)
+    assert ((q - zero).double() * scale - x).abs().le(0.501 * scale).all()
+    assert (q[:6].amin(1) <= 2).all() and (q[:6].amax(1) >= 254).all()
+    for bad in (math.nan, math.inf, -math.inf):
+        x[2, 33] = bad
+        assert own("fake_quantize_rows", x).isfinite().all(1).tolist() == [i != 2 for i in range(9)]
+
+
+def test_weights_are_rounded_to_the_nearest_level():
+    torch.manual_seed(0)
+    w = torch.randn(40, 96) * torch.logspace(-30, 30, 40)[:, None]
+    w[0] = 0
+    q, scale = own("quantize_weight", w, 8)
+    assert (q.double() * scale[:, None] - w).abs().le(0.501 * scale[:, None]).all()
+    assert (q[1:].abs().amax(1) == 127).all()
+
+    nibbles, scale = own("quantize_weight", w, 4)
+    levels = torch.stack([nibbles.view(i8) << 4, nibbles.view(i8)], -1).view(40, 3, 32) >> 4
+    restored = (levels * scale.float()[..., None]).flatten(1)
+    assert torch.equal(own("dequantize_int4", nibbles, scale, f32), restored)
+    assert torch.equal(own("fake_quantize_weight", w, 4), restored) and not restored[0].any()
+    # The search beats taking each group's extreme value to -8.
+    groups = w[1:].double().view(39, 3, 32)
+    step = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8
+    plain = ((groups / step).round().clamp(-8, 7) - groups / step).square().sum()
+    assert ((restored[1:].view(39, 3, 32) - groups) / step).square().sum() < 0.95 * plain
+
+
+def shapes():
+    """Inputs, weights and the options of a convolution, across the sizes at which the kernels change."""
+    chance = random.Random(0)
+    for rows, n, k in itertools.product((1, 2, 5, 7, 300), (3, 33, 64, 150), (32, 96, 2336)):
+        if chance.random() < 0.5:
+            yield (rows, k), (n, k), ([], [], [], 1)
+    yield (2, 3, 5), (7, 5), ([], [], [], 1)
+    yield (2, 3, 9, 8), (20, 3, 3, 3), ([2], [1], [1], 1)
+    yield (1, 8, 9, 8), (70, 8, 3, 2), ([1], [2, 0], [2, 1], 1)
+    yield (2, 12, 7), (18, 4, 3), ([1], [1], [1], 3)
+    yield (2, 20, 4, 4), (4, 10, 1, 1), ([1], [0], [1], 2)
+    yield (1, 260, 4, 5, 3), (17, 260, 3, 3, 1), ([1], [1], [1], 1)
+
+
+def product(x, weight, options):
+    if weight.dim() == 2:
+        return F.linear(x.double(), weight.double())
+    stride, padding, dilation, groups = options
+    return torch.convolution(x.double(), weight.double(), None, stride, padding, dilation, False, [0], groups)
+
+
+def by_channel(values, weight):
+    return values.view(-1, *[1] * (weight.dim() - 2))
+
+
+ADD_ABS = [45, 0, 1, -1, 1, 0, 1, 2, -1, -1, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, i8, u8])
+def test_narrow_product(dtype):
+    torch.manual_seed(0)
+    for index, (x_shape, shape, options) in enumerate(shapes()):
+        x, weight, bias = torch.randn(x_shape).bfloat16().float(), torch.randn(shape), torch.randn(shape[0])
+        if shape[1] * dtype.itemsize % 4 != 0 or (dtype == u8 and (len(shape) > 2 or shape[1] % 32)):
+            continue
+        weight.view(-1)[0] = 1e-6  # Subnormal in float16.
+        scales, group_scales = torch.rand(shape[0]) if index % 3 else None, None
+        stored = weight = (
+            (weight * (40 if dtype == i8 else 1)).clamp(-128, 127).to(f32 if dtype == u8 else dtype)
+        )
+        if dtype == u8:
+            stored, each = own("quantize_weight", weight, 4)
+            weight, scales = own("dequantize_int4", stored, each, f32), None
+            group_scales = own("pack_words", [each], torch.bfloat16, 1)
+        packed = own("pack_words", [stored], dtype, options[3])
+        assert torch.equal(own("unpack_words", packed, stored.shape, dtype), stored)
+        expected = product(x, weight, options) * (1 if scales is None else by_channel(scales, weight))
+        expected += by_channel(bias, weight)
+        operands, code = (
+            ([torch.randn(expected.shape)], ADD_ABS[: 6 + index % 4 * 3]) if index % 2 == 0 else ([], [])
+        )
+        expected = expected + sum(operands)
+        call = (x, packed, shape, bias, operands, code, *options, scales, dtype, group_scales, index % 5 < 3)
+        for actual in (
+            own("narrow_product", *call),
+            to_torch(_C._call_ref("taper::narrow_product", to_taper(call), {})),
+        ):
+            want = expected.abs() if len(code) > 6 else expected
+            assert (actual - want).abs().max() < 1e-5 * want.abs().max(), (x_shape, shape)
+
+
+@pytest.mark.parametrize("dtype", [u8, i8])
+def test_integer_product(dtype):
+    torch.manual_seed(0)
+    for index, (x_shape, shape, options) in enumerate(shapes()):
+        low = torch.iinfo(dtype).min
+        x, weight = (
+            torch.randint(low, low + 256, x_shape, dtype=dtype),
+            torch.randint(-128, 128, shape, dtype=i8),
+        )
+        each = (*x_shape[:-1], 1) if len(shape) == 2 and index % 2 else ()
+        x_scale, x_zero = torch.rand(each) / 50 + 0.01, torch.randint(low, low + 256, each, dtype=torch.int32)
+        scales, bias = torch.rand(shape[0]) / 50, torch.randn(shape[0])
+        expected = product((x - x_zero.double()) * x_scale, weight, options) * by_channel(scales, weight)
+        expected += by_channel(bias, weight)
+        residual = torch.randint(256, expected.shape, dtype=u8) if index % 3 == 0 else None
+        operands, code = (
+            ([torch.randn(expected.shape)], ADD_ABS[: 6 + index % 2 * 6]) if index % 5 < 3 else ([], [])
+        )
+        expected = expected + sum(operands) + (0 if residual is None else (residual - 7.0) / 4)
+        expected = expected.abs() if len(code) > 6 else expected
+        step = expected.abs().max().item() / 200
+        packed, sums = (
+            own("pack_words", [weight], i8, options[3]),
+            weight.flatten(1).sum(1, dtype=torch.int32),
+        )
+        call = (
+            x,
+            packed,
+            shape,
+            bias,
+            operands,
+            code,
+            *options,
+            scales,
+            sums,
+            x_scale,
+            x_zero,
+            residual,
+            0.25,
+            7,
+        )
+        for run in (own, lambda name, *args: to_torch(_C._call_ref(f"taper::{name}", to_taper(args), {}))):
+            assert (run("integer_product", *call, []) - expected).abs().max() < 2e-3 * step, (x_shape, shape)
+            levels = run("integer_product", *call, [step, 100, 3, 250])
+            assert (levels - (expected / step + 100).clamp(3, 250)).abs().max() < 0.502, (x_shape, shape)
+
+
+@pytest.mark.parametrize("isa", ISAS[:-1])
+def test_on_other_instruction_sets(isa):
+    arguments = [sys.executable, "-m", "pytest", __file__, "-k", "not other", "-p", "no:cacheprovider"]
+    environment = os.environ | {"TAPER_ISA": isa, "TAPER_NUM_THREADS": "3"}
+    result = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-5000:]
+
+
+def test_the_namespace():
+    assert (
+        taper.ops.quantized_decomposed.dequantize_per_tensor(
+            to_taper(Q[0, :1]), 2.0, -1, -128, 127, taper.int8
+        )
+        == 4
+    )
