@@ -51,6 +51,25 @@ BFloat16 quantize_group(uint8_t* out, const float* x) {
   return stored;
 }
 
+// Rounds the other way the few values that lie nearest to halfway, until the errors sum to less than half a
+// step. Inputs mostly share a mean, as after a ReLU, and that sum times the mean would shift every result.
+void cancel_errors(int8_t* levels, const float* x, int64_t count, float inverse) {
+  constexpr float kNearHalfway = 0.4F;
+  const auto error = [&](int64_t i) { return static_cast<float>(levels[i]) - x[i] * inverse; };
+  float total = 0;
+  for (int64_t i = 0; i < count; ++i) total += error(i);
+  const int sign = total > 0 ? 1 : -1;
+  std::vector<std::pair<float, int64_t>> candidates;
+  for (int64_t i = 0; i < count; ++i) {
+    if (const float off = error(i) * static_cast<float>(sign); off > kNearHalfway)
+      candidates.emplace_back(-off, i);
+  }
+  const int64_t wanted = std::min<int64_t>(nearest(std::abs(total), 0, 1e6F), std::ssize(candidates));
+  std::ranges::nth_element(candidates, candidates.begin() + wanted);
+  for (const auto& [off, i] : std::span(candidates).first(wanted))
+    levels[i] = static_cast<int8_t>(levels[i] - sign);
+}
+
 Shape with_last(Shape shape, int64_t size) {
   shape.back() = size;
   return shape;
@@ -155,6 +174,7 @@ TAPER_OP(quantize_weight, "taper::quantize_weight(Tensor self, int bits) -> (Ten
                 std::max(std::abs(extreme_of(row, n)) / 127, kLeastScale);
             cpu::kernels().quantize(pointer<uint8_t>(out[0]) + i * n, 0, row, 0, 1, n,
                                     {1 / scale, 0, -127, 127});
+            cancel_errors(pointer<int8_t>(out[0]) + i * n, row, n, 1 / scale);
           }
         });
       },

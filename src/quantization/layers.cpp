@@ -55,6 +55,31 @@ bool can_quantize(const Product& product, const Node& node, const Tensor& weight
   return isfinite(amax(weight) - amin(weight)).item<bool>();
 }
 
+bool is_sum(const Node& node) { return node.op == &op_add_Tensor::op || node.op == &form_add__Tensor; }
+
+// A convolution on a skip connection would store floats only for the sum to read them. It can store bytes.
+void add_shortcuts(const Graph& graph, std::vector<Layer>& layers) {
+  std::map<Symbol, Layer*> makers;  // Of what a convolution gives, with or without a batch norm.
+  for (Layer& layer : layers) {
+    for (const Product& product : layer.products) {
+      if (product.kind == Product::Kind::convolution)
+        makers[symbol_of(graph.nodes[product.node].result())] = &layer;
+    }
+  }
+  std::vector<int64_t> readers(graph.symbol_count());
+  for (const Node& node : graph.nodes) for_symbols(node.inputs, [&](Symbol symbol) { ++readers[symbol]; });
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    const Node& node = graph.nodes[i];
+    const auto is_fresh = [&](int input) {
+      return makers.contains(symbol_of(node.inputs[input])) && readers[symbol_of(node.inputs[input])] == 1;
+    };
+    if (node.op && node.op->find("running_mean") >= 0 && is_fresh(0))
+      makers[symbol_of(node.outputs[0])] = makers[symbol_of(node.inputs[0])];
+    if (is_sum(node) && is_fresh(0) && is_fresh(1))
+      makers[symbol_of(node.inputs[1])]->products.push_back({i, Product::Kind::shortcut, 1, -1, {}, false});
+  }
+}
+
 // Adds nodes whose results have the fixed and varying sizes of their first argument.
 class Emitter {
  public:
@@ -110,8 +135,7 @@ class RoundedInputs {
   // The skip connection around a convolution reads the same bytes, where they spend no bit on a sign. The
   // floats then need never be stored.
   void visit(Node& node) {
-    const bool is_sum = node.op == &op_add_Tensor::op || node.op == &form_add__Tensor;
-    for (int i = 0; is_sum && i < 2; ++i) {
+    for (int i = 0; is_sum(node) && i < 2; ++i) {
       const Symbol symbol = symbol_of(node.inputs[i]);
       if (symbol == kNoSymbol || symbol >= known_ || node.op->parameters[i].written) continue;
       if (const Entry& entry = entries_[aliases_.group(symbol)][symbol]; entry.serves_sums)
@@ -190,6 +214,7 @@ std::vector<Layer> find_layers(const Exported& model) {
     layer.paths.insert(layer.paths.end(), {node.module, source->name});
     layer.products.push_back(*product);
   }
+  add_shortcuts(model.graph, layers);
   return layers;
 }
 
@@ -213,8 +238,9 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
       const auto turned = [&, is_transposed = product->is_transposed](const Tensor& t) {
         return is_transposed ? emitter.add(node, op_t::op, {{"", t}}) : t;
       };
-      node.inputs[product->weight] =
-          turned(emitter.add(node, op_fake_quantize_weight::op, {{"", turned(product->matrix)}, {"", bits}}));
+      if (product->kind != shortcut)
+        node.inputs[product->weight] = turned(
+            emitter.add(node, op_fake_quantize_weight::op, {{"", turned(product->matrix)}, {"", bits}}));
       if (node.op == &op_bmm::op) node.op = &op_matmul::op;
       if (scheme == Scheme::int8_static ? product->kind != table
                                         : scheme == Scheme::int8_dynamic && product->kind == linear)

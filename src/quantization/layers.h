@@ -8,9 +8,9 @@ namespace taper::detail {
 
 enum class Scheme : uint8_t { int8_dynamic, int8_static, int8_weight, int4_weight };
 
-// One use of a weight.
+// One use of a weight. Or a `shortcut`: a sum whose second input is a convolution's result, as is its first.
 struct Product {
-  enum class Kind : uint8_t { linear, convolution, table };
+  enum class Kind : uint8_t { linear, convolution, table, shortcut };
 
   size_t node;
   Kind kind;

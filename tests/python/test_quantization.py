@@ -76,6 +76,7 @@ def test_schemes_on_a_text_model(form, tmp_path):
 def test_bytes_stay_bytes_through_a_residual_network(tmp_path):
     torch.manual_seed(0)
     blocks = [torchvision.models.resnet.BasicBlock(16, 16) for _ in range(3)]
+    blocks[1].downsample = nn.Sequential(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16))
     module = nn.Sequential(
         nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(3, 2, 1), *blocks, nn.Conv2d(16, 16, 3, groups=16)
     )
@@ -83,15 +84,18 @@ def test_bytes_stay_bytes_through_a_residual_network(tmp_path):
     module(images[0])
     program = taper.load(save(tmp_path / "m.pt2", module.eval(), images[0]))
     quantized = taper.quantize(program, "int8-static", list(images))
-    assert calls(quantized)[:10] == [
+    assert calls(quantized)[:11] == [
         "quantize_per_tensor",
         "integer_product",
         "max_pool",
-        *["integer_product"] * 6,
+        *["integer_product"] * 7,
         "packed_convolution",
     ]
     assert error(quantized(images[0]), module(images[0])) < 0.03
-    assert calls(taper.quantize(program, "int4-weight")).count("narrow_product") == 6
+    assert calls(taper.quantize(program, "int4-weight")).count("narrow_product") == 7
+    quantized.save(tmp_path / "q.taper")
+    plan = report("inspect", tmp_path / "q.taper", "--plan")["plan"]
+    assert [call["result"].split()[0] for call in plan[:10]] == ["uint8"] * 9 + ["float32"]
 
 
 def test_an_input_that_is_written_is_rounded_again(tmp_path):

@@ -128,12 +128,13 @@ def test_rows_use_their_whole_range_and_stay_non_finite():
         assert own("fake_quantize_rows", x).isfinite().all(1).tolist() == [i != 2 for i in range(9)]
 
 
-def test_weights_are_rounded_to_the_nearest_level():
+def test_weights_are_rounded_so_that_their_errors_cancel():
     torch.manual_seed(0)
     w = torch.randn(40, 96) * torch.logspace(-30, 30, 40)[:, None]
     w[0] = 0
     q, scale = own("quantize_weight", w, 8)
-    assert (q.double() * scale[:, None] - w).abs().le(0.501 * scale[:, None]).all()
+    errors = q - w.double() / scale[:, None]
+    assert errors.abs().max() < 0.601 and errors.sum(1).abs().median() < 0.5
     assert (q[1:].abs().amax(1) == 127).all()
 
     nibbles, scale = own("quantize_weight", w, 4)

@@ -241,6 +241,7 @@ class Finisher {
       if (t.out)
         *limit = std::clamp(*limit * q.inverse + zero, static_cast<float>(q.low), static_cast<float>(q.high));
     }
+    unrolled<kMaxVectors>([&](auto v) { scales_[v] = biases_[v] = splat(0), offsets_[v] = hn::Zero(kI); });
     for_vectors(s.columns, [&](int64_t j, int64_t n) {
       const int64_t v = j / kLanes;
       scales_[v] = (s.scales ? load(s.scales + j, n) : splat(1)) *
@@ -253,7 +254,8 @@ class Finisher {
     });
   }
 
-  template <bool kWhole>
+  // `kBytesToBytes` says that one scale takes bytes to bytes, as through most of a convolutional network.
+  template <bool kWhole, bool kBytesToBytes>
   HWY_FLATTEN HWY_NOINLINE void run(int64_t first, int64_t rows, const float* sums) const {
     const IntegerTail t = s_.integers;
     const Tail tail = s_.tail;
@@ -265,31 +267,38 @@ class Finisher {
         if (v * kLanes < columns) body(v, columns - v * kLanes);
       });
     };
+    // Copies, which a store of bytes cannot change.
+    V scales[kMaxVectors];
+    V biases[kMaxVectors];
+    I offsets[kMaxVectors];
+    unrolled<kMaxVectors>(
+        [&](auto v) { scales[v] = scales_[v], biases[v] = biases_[v], offsets[v] = offsets_[v]; });
+    const V residual_scale = splat(residual_scale_);
     for (int64_t r = first; r < first + rows; ++r, sums += kWidth) {
       V x[kMaxVectors];
       unrolled<kMaxVectors>(
           [&](auto v) { x[v] = v * kLanes < columns ? load(sums + v * kLanes) : splat(0); });
-      if (t.by_row) {
+      if (!kBytesToBytes && t.by_row) {
         const I zero = splat<int32_t>(t.zeros[r] - shift_);
         each([&](auto v, int64_t) {
-          x[v] = hn::ConvertTo(kF, hn::BitCast(kI, x[v]) - offsets_[v] * zero) * splat(t.scales[r]);
+          x[v] = hn::ConvertTo(kF, hn::BitCast(kI, x[v]) - offsets[v] * zero) * splat(t.scales[r]);
         });
-      } else if (t.column_sums) {
-        each([&](auto v, int64_t) { x[v] = hn::ConvertTo(kF, hn::BitCast(kI, x[v]) - offsets_[v]); });
+      } else if (kBytesToBytes || t.column_sums) {
+        each([&](auto v, int64_t) { x[v] = hn::ConvertTo(kF, hn::BitCast(kI, x[v]) - offsets[v]); });
       }
-      each([&](auto v, int64_t) { x[v] = hn::MulAdd(x[v], scales_[v], biases_[v]); });
+      each([&](auto v, int64_t) { x[v] = hn::MulAdd(x[v], scales[v], biases[v]); });
       if (t.residual) {
         each([&](auto v, int64_t n) {
           const I level =
               load_bytes(t.residual + r * t.ldr + v * kLanes, n) - splat<int32_t>(t.residual_zero);
-          x[v] = hn::MulAdd(hn::ConvertTo(kF, level), splat(residual_scale_), x[v]);
+          x[v] = hn::MulAdd(hn::ConvertTo(kF, level), residual_scale, x[v]);
         });
       }
-      if (tail.residual)
+      if (!kBytesToBytes && tail.residual)
         each([&](auto v, int64_t n) {
           x[v] = hn::MulAdd(load(tail.residual + r * tail.ldr + v * kLanes, n), splat(inverse_), x[v]);
         });
-      if (!t.out) {
+      if (!kBytesToBytes && !t.out) {
         each([&](auto v, int64_t n) { store(clamp(x[v], low, high), s_.c + r * s_.ldc + v * kLanes, n); });
         continue;
       }
@@ -319,7 +328,7 @@ constexpr std::array<DotTile, sizeof...(kIndex)> dot_table(std::integer_sequence
 }
 
 template <class Dot>
-void multiply_words(const Strip& s) {
+HWY_FLATTEN void multiply_words(const Strip& s) {
   static constexpr auto kTiles = dot_table<Dot>(std::make_integer_sequence<int, Dot::kRows * kMaxVectors>());
   const DotTile* by_rows = &kTiles[(s.columns - 1) / kLanes * Dot::kRows];
   const IntegerTail& t = s.integers;
@@ -329,18 +338,20 @@ void multiply_words(const Strip& s) {
     });
   }
   const Finisher finisher(s, Dot::kShift);
+  const auto finish = s.columns != kWidth                      ? &Finisher::run<false, false>
+                      : t.out && !t.by_row && !s.tail.residual ? &Finisher::run<true, true>
+                                                               : &Finisher::run<true, false>;
   for_tiles<Dot::kRows>(s, [&](int64_t row, int64_t rows, Prefetcher& prefetcher) {
-    for (int64_t r = row; r < row + rows; ++r) {
-      if (t.out) __builtin_prefetch(t.out + r * t.ldo);
-      if (t.residual) __builtin_prefetch(t.residual + r * t.ldr);
-      for (int64_t j = 0; j < s.columns; j += kLine / 4) {
-        if (!t.out) __builtin_prefetch(s.c + r * s.ldc + j);
-        if (s.tail.residual) __builtin_prefetch(s.tail.residual + r * s.tail.ldr + j);
-      }
-    }
+    const auto fetch = [&]<class T>(const T* first, int64_t stride) {
+      for (int64_t r = row; first && r < row + rows; ++r)
+        unrolled<(kWidth * sizeof(T) + kLine - 1) / kLine>(
+            [&](auto i) { __builtin_prefetch(first + r * stride + i * kLine / sizeof(T)); });
+    };
+    t.out ? fetch(t.out, t.ldo) : fetch(s.c, s.ldc);
+    fetch(t.residual, t.ldr), fetch(s.tail.residual, s.tail.ldr);
     alignas(64) float sums[Dot::kRows * kWidth];
     by_rows[rows - 1](s, row, prefetcher, sums, kWidth);
-    s.columns == kWidth ? finisher.run<true>(row, rows, sums) : finisher.run<false>(row, rows, sums);
+    (finisher.*finish)(row, rows, sums);
   });
 }
 

@@ -22,7 +22,8 @@ HWY_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-// Calls step(k) for each place in the rows of A. A tile flattens it; as HWY_INLINE, GCC would leave `step` a call.
+// Calls step(k) for each place in the rows of A. A tile flattens it; as HWY_INLINE, GCC would leave `step` a
+// call.
 template <int kVectors, class Body>
 void for_depth(const Strip& s, Prefetcher& prefetcher, Body step) {
   // Half the lines that a turn of the loop reads: two tiles are enough to bring in a whole block.
@@ -46,7 +47,7 @@ void for_depth(const Strip& s, Prefetcher& prefetcher, Body step) {
 
 // Calls tile(first row, rows, prefetcher) over the strip.
 template <int kMostRows, class Body>
-HWY_INLINE void for_tiles(const Strip& s, Body tile) {
+void for_tiles(const Strip& s, Body tile) {
   Prefetcher prefetcher{reinterpret_cast<uintptr_t>(s.b), 0};
   const int64_t tiles = (s.rows + kMostRows - 1) / kMostRows;
   if (!s.upcoming.empty()) {
