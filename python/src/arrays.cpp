@@ -124,7 +124,8 @@ Tensor import_array(nb::handle object, bool may_copy) {
   if (const Tensor* own = tensor_in(object)) return own->detach();
   if (Tensor shared = try_share(object); shared.defined()) return shared;
   if (!nb::hasattr(object, "__array_interface__"))
-    fail_type("this {} is not a NumPy array, and does not share its memory through DLPack", class_of(object));
+    fail_type("this {} is not a NumPy array, and does not share aligned memory through DLPack",
+              class_of(object));
   const nb::object dtype = object.attr("dtype");
   Tensor copy = try_share(nb::module_::import_("numpy").attr("array")(
       object, nb::arg("dtype") = dtype.attr("newbyteorder")("="), nb::arg("order") = "C"));

@@ -48,27 +48,21 @@ def family(prefix: str) -> dict[str, _C.Operator]:
     }
 
 
+# The module that holds each, or None for one that is a module itself.
+LATE_NAMES = {
+    **dict.fromkeys("ao cuda export fft func library linalg nn optim special utils".split()),
+    **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
+    "compile": "_compile",
+    "quantize": "_quantize",
+}
+
+
 def import_on_first_use(name: str) -> Any:
     """A program that only runs a model does not wait for these."""
-    if name in ("compile", "quantize"):
-        return getattr(importlib.import_module(f"taper._{name}"), name)
-    if name in ("autocast", "get_autocast_dtype", "is_autocast_enabled"):
-        return getattr(importlib.import_module("taper._autocast"), name)
-    if name not in (
-        "ao",
-        "cuda",
-        "export",
-        "fft",
-        "func",
-        "library",
-        "linalg",
-        "nn",
-        "optim",
-        "special",
-        "utils",
-    ):
+    if name not in LATE_NAMES:
         raise AttributeError(f"module 'taper' has no attribute {name!r}")
-    return importlib.import_module(f"taper.{name}")
+    module = importlib.import_module(f"taper.{LATE_NAMES[name] or name}")
+    return getattr(module, name) if LATE_NAMES[name] else module
 
 
 class device(str):

@@ -1,6 +1,8 @@
 // A whole graph under autocast.
 #include <taper/ops.h>
 
+#include <cmath>
+
 #include "compiler/passes.h"
 #include "core/autocast.h"
 #include "core/bind.h"
@@ -20,6 +22,17 @@ void add_cast(Graph& graph, std::vector<Node>& nodes, Tensor& t, DType dtype) {
   const std::array<Argument, 2> arguments{{{"", t}, {"dtype", dtype}}};
   t = add_retyped(graph, t, dtype);
   nodes.push_back({&op__to_copy::op, bind_arguments(op__to_copy::op, arguments), {t}});
+}
+
+// A model masks with the lowest number of its tensor's type, which export has fixed at float32's.
+void keep_finite(Value& value, DType low) {
+  const bool is_wrapped_number = value.is<Tensor>() && is_wrapped(value.get<Tensor>());
+  if (!is_constant(value) || (!value.is<Scalar>() && !is_wrapped_number)) return;
+  const Scalar number = is_wrapped_number ? value.get<Tensor>().item() : value.get<Scalar>();
+  if (!number.is_floating_point() || std::abs(number.to<double>()) != std::numeric_limits<float>::max())
+    return;
+  const Scalar extreme = std::copysign(low == DType::float16 ? 65504 : 0x1.FEp127, number.to<double>());
+  value = is_wrapped_number ? Value(wrap(extreme)) : Value(extreme);
 }
 
 // Empty if the operator refuses these types, or needs data.
@@ -46,6 +59,15 @@ void apply_autocast(Graph& graph, DType low) {
   for (Node& node : graph.nodes) {
     const Node declared = node;
     substitute_all(node.inputs, retyped);
+    if (node.op && !node.inputs.empty() && node.inputs[0].is<Tensor>() &&
+        node.inputs[0].get<Tensor>().dtype() == low) {
+      for (Value& input : node.inputs) keep_finite(input, low);
+    }
+    // PyTorch's rules name conv2d and its kin, which decomposing has made this.
+    for (int i = 0; node.op == &op_convolution::op && !node.is_exact && i < 3; ++i)
+      for_tensors(node.inputs[i], [&](Tensor& t) {
+        add_cast(graph, nodes, t, t.dtype() == DType::float64 ? t.dtype() : low);
+      });
     if (node.op == &op__assert_tensor_metadata::op) node.input("dtype") = Value();
     const bool has_tensors = std::ranges::any_of(
         node.outputs, [](const Value& v) { return v.is<Tensor>() || v.is<TensorList>(); });

@@ -1,12 +1,9 @@
-// Finding a model's products, and rewriting them. Quantizing is two steps, so that training may come between:
-// rounding is first imitated in floats, and then the weights are replaced.
+// A model's products, grouped by their weights.
 #pragma once
 
 #include "graph/exported.h"
 
 namespace taper::detail {
-
-enum class Scheme : uint8_t { int8_dynamic, int8_static, int8_weight, int4_weight };
 
 // One use of a weight. Or a `shortcut`: a sum whose second input is a convolution's result, as is its first.
 struct Product {
@@ -17,6 +14,8 @@ struct Product {
   int input, weight;  // Among the node's arguments.
   Tensor matrix;      // The graph's value that is the weight. A batched product reads a repetition of it.
   bool is_transposed;
+  Tensor balance =
+      {};  // If it is defined, the weight's columns are divided by it, and the activations multiplied.
   std::pair<float, float> range = {};  // Of the input, once it has been observed.
 };
 
@@ -26,7 +25,7 @@ struct Layer {
   bool is_inside(const std::string& module) const;
 
   std::string name;
-  std::vector<std::string> paths;  // Of its modules and its weights.
+  std::vector<std::string> paths;  // For each product, that of its module and that of its weight.
   std::vector<Product> products;
 };
 
@@ -34,9 +33,7 @@ struct Layer {
 // weights to gain.
 std::vector<Layer> find_layers(const Exported& model);
 
-Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme);
-// Replaces each weight that is fake-quantized with integers and scales, and drops those that are left unused.
-Exported with_quantized_weights(Exported model);
+bool is_sum(const Node& node);
 
 inline bool is_inside(std::string_view path, std::string_view module) {
   return path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.');

@@ -97,7 +97,8 @@ void observe_ranges(const Exported& model, std::span<const Sample> samples, std:
     watch(model, samples, [&](const Node& node, const Values& alive) {
       const auto found = observers.find(node.outputs.empty() ? kNoSymbol : symbol_of(node.outputs[0]));
       if (found == observers.end()) return;
-      const Tensor x = substitute(node.inputs[found->second.product->input], alive).get<Tensor>();
+      Tensor x = substitute(node.inputs[found->second.product->input], alive).get<Tensor>();
+      if (const Tensor& balance = found->second.product->balance; balance.defined()) x = x * balance;
       if (x.numel() > 0) on_behalf_of(node, [&] { body(found->second, x); });
     });
   };

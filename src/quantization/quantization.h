@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "quantization/observers.h"
+#include "quantization/rewriting.h"
 
 namespace taper::detail {
 

@@ -57,14 +57,15 @@ def with_parameters(name, thing):
 
 
 def python_names():
-    paths = [*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py")]
+    paths = [*PACKAGE.glob("*.py"), *PACKAGE.glob("*/*.py"), *PACKAGE.glob("*/*/*.py")]
     modules = {
         ".".join(("taper", *p.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(".__init__")
         for p in paths
     }
     for module in (importlib.import_module(name) for name in sorted(modules) if "._" not in name):
         yield module.__name__
-        for name in getattr(module, "__all__", None) or dir(module):
+        late = taper._support.LATE_NAMES if module is taper else ()
+        for name in getattr(module, "__all__", None) or [*dir(module), *late]:
             thing = getattr(module, name)
             home = getattr(thing, "__name__" if inspect.ismodule(thing) else "__module__", None) or "taper"
             if name.startswith("_") or not home.startswith("taper"):

@@ -98,6 +98,17 @@ def test_bytes_stay_bytes_through_a_residual_network(tmp_path):
     assert [call["result"].split()[0] for call in plan[:10]] == ["uint8"] * 9 + ["float32"]
 
 
+def test_a_table_keeps_its_small_columns(tmp_path):
+    torch.manual_seed(0)
+    module, ids = Text().eval(), torch.randint(50, (2, 9))
+    with torch.no_grad():
+        module.table.weight[:, 0] /= 200
+        module.turned[:, 0] *= 5000
+    program = taper.load(save(tmp_path / "m.pt2", module, ids))
+    for scheme in ("int8-weight", "int8-dynamic", "int8-static"):
+        assert error(taper.quantize(program, scheme, [ids], exclude=["turned"])(ids), module(ids)) < 0.04
+
+
 def test_an_input_that_is_written_is_rounded_again(tmp_path):
     class Twice(nn.Linear):
         def forward(self, x):

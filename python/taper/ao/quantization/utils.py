@@ -7,10 +7,12 @@ import functools
 from typing import Any
 
 from ... import _C, _quantize
-from ...nn._module import Module
+from ...nn import _module
 
 
-def get_fqn_to_example_inputs(model: Module | _C.Program, example_inputs: Any) -> dict[str, tuple[Any, ...]]:
+def get_fqn_to_example_inputs(
+    model: _module.Module | _C.Program, example_inputs: Any
+) -> dict[str, tuple[Any, ...]]:
     """What each submodule is given in one call of the model, by its name. The model's own name is "".
 
     A program has no calls inside it. So there they are the tensors that a module reads from outside itself,
@@ -21,7 +23,7 @@ def get_fqn_to_example_inputs(model: Module | _C.Program, example_inputs: Any) -
         return model._inputs_by_module(args, kwargs)
     found = {}
 
-    def note(name: str, _: Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+    def note(name: str, _: _module.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
         found[name] = (*given, *named.values())
 
     with contextlib.ExitStack() as hooks:

@@ -1,0 +1,238 @@
+#include "quantization/rewriting.h"
+
+#include <taper/ops.h>
+
+#include "compiler/passes.h"
+#include "core/bind.h"
+#include "cpu/kernels.h"
+#include "graph/aliases.h"
+#include "op_args.h"
+#include "quantization/constants.h"
+
+namespace taper::detail {
+namespace {
+
+// Adds nodes whose results have the fixed and varying sizes of their first argument.
+class Emitter {
+ public:
+  explicit Emitter(Graph& graph) : graph_(graph), old_(std::exchange(graph.nodes, {})) {}
+
+  std::vector<Node>& old_nodes() { return old_; }
+  void keep(Node node) { graph_.nodes.push_back(std::move(node)); }
+
+  Tensor add(const Node& beside, const Op& op, std::initializer_list<Argument> arguments) {
+    Node node{.op = &op,
+              .inputs = bind_arguments(op, arguments),
+              .module = beside.module,
+              .is_exact = beside.is_exact};
+    call_meta(op, examples_of(node.inputs), node.outputs);
+    Tensor result = graph_.add_tensor(node.result(), node.inputs[0].get<Tensor>().impl_().dynamic_dims);
+    node.outputs = {result};
+    keep(std::move(node));
+    return result;
+  }
+
+ private:
+  Graph& graph_;
+  std::vector<Node> old_;
+};
+
+// The scale and the zero point that take a range, with 0 in it, to unsigned bytes.
+std::pair<double, int64_t> parameters_for(std::pair<float, float> range) {
+  const double low = std::min(range.first, 0.0F);
+  const double scale =
+      std::max<double>((std::max(range.second, 0.0F) - low) / 255, std::numeric_limits<float>::min());
+  return {scale, std::lround(-low / scale)};
+}
+
+// The inputs that have been rounded, until they are written.
+class RoundedInputs {
+ public:
+  RoundedInputs(const Aliases& aliases, int64_t known, Emitter& emitter)
+      : aliases_(aliases), known_(known), emitter_(emitter) {}
+
+  Tensor round(const Node& node, const Product& product, Scheme scheme) {
+    const auto& x = node.inputs[product.input].get<Tensor>();
+    if (symbol_of(x) == kNoSymbol) return x;
+    Entry& entry = entries_[group_of(symbol_of(x))][symbol_of(x)];
+    if (entry.value.defined()) return entry.value;
+    if (scheme == Scheme::int8_dynamic)
+      return entry.value = emitter_.add(node, op_fake_quantize_rows::op, {{"", x}});
+    const auto [scale, zero] = parameters_for(product.range);
+    entry.serves_sums = product.kind == Product::Kind::convolution && zero == 0;
+    return entry.value = emitter_.add(node, op_fake_quantize_per_tensor_affine::op,
+                                      {{"", x}, {"", scale}, {"", zero}, {"", 0}, {"", 255}});
+  }
+
+  // The skip connection around a convolution reads the same bytes, where they spend no bit on a sign. The
+  // floats then need never be stored.
+  void visit(Node& node) {
+    for (int i = 0; is_sum(node) && i < 2; ++i) {
+      const Symbol symbol = symbol_of(node.inputs[i]);
+      if (symbol == kNoSymbol || node.op->parameters[i].written) continue;
+      if (const Entry& entry = entries_[group_of(symbol)][symbol]; entry.serves_sums)
+        node.inputs[i] = entry.value;
+    }
+    if (!node.op) entries_.clear();
+    if (node.op)
+      for_written(node,
+                  [&](const Value& v) { for_symbols(v, [&](Symbol s) { entries_.erase(group_of(s)); }); });
+  }
+
+ private:
+  struct Entry {
+    Tensor value;
+    bool serves_sums = false;
+  };
+
+  Symbol group_of(Symbol symbol) const { return symbol < known_ ? aliases_.group(symbol) : symbol; }
+
+  const Aliases& aliases_;
+  int64_t known_;  // The symbols that `aliases_` covers.
+  Emitter& emitter_;
+  std::map<Symbol, std::map<Symbol, Entry>> entries_;  // By group of aliases.
+};
+
+Tensor add_buffer(Exported& model, const std::string& name, const Tensor& t) {
+  Tensor value = model.graph.add_tensor(t, 0);
+  model.graph.inputs.insert(model.graph.inputs.begin() + std::ssize(model.weights), value);
+  model.weights.push_back({name, Weight::Kind::buffer, t});
+  return value;
+}
+
+void list_operators(Exported& model) {
+  for (const Node& node : model.graph.nodes) {
+    if (node.op && !node.op->name.starts_with("taper::")) model.operators.emplace(node.op->name);
+  }
+}
+
+// Weights that were never read stay, such as the counters that training adds to.
+void drop_unread_weights(Exported& model, const std::set<Symbol>& read_before) {
+  std::set<Symbol> read;
+  const auto note = [&](Symbol symbol) { read.insert(symbol); };
+  for (const Node& node : model.graph.nodes) for_symbols(node.inputs, note);
+  for_symbols(model.graph.outputs, note);
+  std::map<const Storage*, bool> is_needed;  // A tied weight goes with its other names.
+  for (size_t i = 0; i < model.weights.size(); ++i) {
+    const Symbol symbol = symbol_of(model.graph.inputs[i]);
+    if (read.contains(symbol) || read_before.contains(symbol))
+      is_needed[storage_of(model.weights[i].tensor)] |= read.contains(symbol);
+  }
+  for (auto i = std::ssize(model.weights) - 1; i >= 0; --i) {
+    const auto found = is_needed.find(storage_of(model.weights[i].tensor));
+    if (found == is_needed.end() || found->second) continue;
+    model.weights.erase(model.weights.begin() + i);
+    model.graph.inputs.erase(model.graph.inputs.begin() + i);
+  }
+}
+
+}  // namespace
+
+Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme) {
+  using enum Product::Kind;
+  struct Rounding {
+    int64_t bits;
+    Tensor balance = {}, balanced = {};
+  };
+  std::vector<Rounding> roundings(layers.size());
+  std::map<size_t, std::pair<const Product*, Rounding*>> products;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    // A table's errors go straight into every later layer, so it and what is tied to it keep 8 bits.
+    const bool takes_4_bits =
+        scheme == Scheme::int4_weight && std::ranges::all_of(layers[i].products, [](const Product& p) {
+          return p.kind == linear && p.matrix.size(p.is_transposed ? 0 : 1) % cpu::kInt4Group == 0;
+        });
+    roundings[i].bits = takes_4_bits ? 4 : 8;
+    if (const Tensor& balance = layers[i].products[0].balance; balance.defined())
+      roundings[i].balance = add_buffer(model, layers[i].paths[1] + "_balance", balance);
+    for (const Product& product : layers[i].products) products[product.node] = {&product, &roundings[i]};
+  }
+  const Aliases aliases(model.graph);
+  Emitter emitter(model.graph);
+  RoundedInputs inputs(aliases, model.graph.symbol_count(), emitter);
+  const auto round_weight = [&](const Node& node, const Product& product, Rounding& r) {
+    const auto turned = [&](const Tensor& t) {
+      return product.is_transposed ? emitter.add(node, op_t::op, {{"", t}}) : t;
+    };
+    const auto faked = [&](const Tensor& t) {
+      return emitter.add(node, op_fake_quantize_weight::op, {{"", t}, {"", r.bits}});
+    };
+    if (r.balance.defined() && !r.balanced.defined())
+      r.balanced =
+          faked(emitter.add(node, op_div_Tensor::op, {{"", turned(product.matrix)}, {"", r.balance}}));
+    return turned(r.balanced.defined() ? r.balanced : faked(turned(product.matrix)));
+  };
+  for (size_t i = 0; Node & node : emitter.old_nodes()) {
+    const auto found = products.find(i++);
+    const auto [product, rounding] =
+        found == products.end() ? decltype(products)::mapped_type() : found->second;
+    if (product && product->kind != shortcut)
+      node.inputs[product->weight] = round_weight(node, *product, *rounding);
+    if (product && node.op == &op_bmm::op) node.op = &op_matmul::op;
+    if (product && product->kind == linear && rounding->balance.defined())
+      node.inputs[product->input] =
+          emitter.add(node, op_mul_Tensor::op, {{"", node.inputs[product->input]}, {"", rounding->balance}});
+    if (product &&
+        (scheme == Scheme::int8_static ? product->kind != table
+                                       : scheme == Scheme::int8_dynamic && product->kind == linear))
+      node.inputs[product->input] = inputs.round(node, *product, scheme);
+    inputs.visit(node);
+    if (product && product->kind == table && rounding->balance.defined()) {
+      const Tensor rows = model.graph.add_tensor(node.result(), node.result().impl_().dynamic_dims);
+      Node lookup = node;
+      lookup.outputs = {rows};
+      emitter.keep(std::move(lookup));
+      node.op = &op_mul_Tensor::op, node.inputs = {rows, rounding->balance};
+    }
+    emitter.keep(std::move(node));
+  }
+  model.archive = {}, model.deflated_archive_size = 0;
+  model.payloads.clear();
+  list_operators(model);
+  return model;
+}
+
+Exported with_quantized_weights(Exported model) {
+  const Exported before = model;
+  const Constants constants(before);
+  std::set<Symbol> read;
+  for (const Node& node : model.graph.nodes)
+    for_symbols(node.inputs, [&](Symbol symbol) { read.insert(symbol); });
+  struct Quantized {
+    Tensor values, scales;
+  };
+  std::map<std::string, Quantized> done;
+  const size_t first_new = model.weights.size();
+  for (Node& node : model.graph.nodes) {
+    const Tensor weight =
+        node.op == &op_fake_quantize_weight::op ? constants.value_of(node.inputs[0].get<Tensor>()) : Tensor();
+    if (!weight.defined()) continue;
+    const Weight& source = *constants.source_of(node.inputs[0].get<Tensor>());
+    const std::string& name = source.name;
+    const auto bits = node.input("bits").as<int64_t>();
+    Quantized& q = done[format("{} {}", view_key(weight), bits)];
+    // A weight that was computed may lie where an earlier one did.
+    if (!q.values.defined() || storage_of(weight) != storage_of(source.tensor)) {
+      const auto [values, scales] = quantize_weight(weight, bits);
+      check(all(isfinite(scales)).item<bool>(), "weight '{}' is not finite", name);
+      q = {add_buffer(model, name, values), add_buffer(model, name + "_scale", scales)};
+    }
+    node.op = bits == 4 ? &op_dequantize_int4::op : &op_dequantize_per_channel::op;
+    node.inputs = bits == 4 ? Values{q.values, q.scales, weight.dtype()}
+                            : Values{q.values, q.scales, Value(), 0, -127, 127, DType::int8, weight.dtype()};
+  }
+  check(model.weights.size() > first_new,
+        "the program has no fake-quantized weight. Call prepare_qat() first");
+  remove_dead_code(model.graph);
+  drop_unread_weights(model, read);
+  std::set<std::string> names;
+  for (Weight& weight : model.weights) {
+    const std::string plain = weight.name;
+    for (int count = 1; !names.insert(weight.name).second; ++count)
+      weight.name = format("{}_{}", plain, count);
+  }
+  list_operators(model);
+  return model;
+}
+
+}  // namespace taper::detail
