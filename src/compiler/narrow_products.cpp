@@ -5,6 +5,7 @@
 #include "compiler/passes.h"
 #include "compiler/pointwise.h"
 #include "compiler/products.h"
+#include "core/bind.h"
 #include "cpu/convolution.h"
 
 namespace taper::detail {
@@ -108,8 +109,7 @@ void narrow(Rewriter& r, Node& node, const Values& packing, bool round) {
   if (itemsize(dtype) > 2 || !is_constant(packing[0]) || !is_constant(node.input("bias")) ||
       cpu::is_depthwise(shape, groups))
     return;
-  const bool may_be_integer = dtype == DType::int8 && node.result().dtype() == DType::float32 &&
-                              product(shape) / shape[0] <= kMostIntegerTerms;
+  const bool may_be_integer = dtype == DType::int8 && product(shape) / shape[0] <= kMostIntegerTerms;
   const std::optional<ByteInput> input = may_be_integer ? bytes_of_input(r, node) : std::nullopt;
   if (!input && shape[1] * itemsize(dtype) % 4 != 0) return;
 
@@ -135,6 +135,15 @@ void narrow(Rewriter& r, Node& node, const Values& packing, bool round) {
   node.inputs.insert(node.inputs.end(),
                      {scales, cat(sums), input->scale, input->zero, Value(), 0.0, 0, Floats()});
   take_byte_residual(r, node);
+  if (const Tensor result = node.result(); result.dtype() != DType::float32) {
+    const Tensor wide =
+        r.graph().add_tensor(allocate({result.shape(), DType::float32}, true), result.impl_().dynamic_dims);
+    Node product = node;
+    product.outputs = {wide};
+    r.add(std::move(product));
+    node.op = &op__to_copy::op;
+    node.inputs = bind_arguments(*node.op, std::array<Argument, 2>{{{"", wide}, {"dtype", result.dtype()}}});
+  }
 }
 
 }  // namespace

@@ -205,6 +205,9 @@ class PackedReader {
                ? v.kind() != symbol && (v.is_new() || v.kind() != stored::Kind::tensor) && !v.is_wrapped()
                : !v.is_new(),
            "a value is defined in the wrong place");
+    for (uint32_t i = 0; v.items() && i < v.items()->size(); ++i)
+      expect(!v.items()->Get(i)->items(), "a list holds a list");
+    spend(v.items() ? v.items()->size() : 0);
     Value found;
     switch (known<stored::Kind>(v.kind())) {
       case none:
@@ -327,8 +330,9 @@ class PackedReader {
       Signature::Input input{text(given->name()),
                              given->constant() ? value(*given->constant()) : out_.graph.inputs[next++],
                              given->constant() != nullptr};
-      for (const std::string& size : texts(*given->sizes()))
-        input.sizes.push_back(size.empty() ? std::nullopt : std::optional(s.parse_size(size)));
+      for (const Value& size : values(given->sizes()))
+        input.sizes.push_back(size.is_none() ? std::nullopt
+                                             : std::optional(s.parse_size(size.get<std::string>())));
       const bool is_tensor = input.example.is<Tensor>();
       expect(input.is_constant
                  ? input.sizes.empty() && !is_tensor

@@ -209,7 +209,9 @@ class PackedWriter {
   Offset<stored::Signature> signature(const Signature& s) {
     const auto inputs = list(s.inputs, [&](const Signature::Input& input) {
       const auto name = text(input.name);
-      const auto sizes = list(input.sizes, [&](const auto& size) { return text(size ? size->text() : ""); });
+      const auto sizes = list(input.sizes, [&](const auto& size) {
+        return value(size ? Value(std::string_view(size->text())) : Value());
+      });
       return stored::CreateInput(b_, name, input.is_constant ? value(input.example) : 0, sizes);
     });
     const auto ranges = list(s.ranges(), [&](const Signature::Range& r) {

@@ -113,8 +113,9 @@ void feed_operator(std::string_view text) {
   const JsonDocument document(text);
   const Json root = document.root();
   const Op* op = find_op(root["op"].string());
-  check(op && !op->name.starts_with("taper::"), "no file can name this operator");
-  const int how = one_of<int>(root["how"], 4);
+  check(op != nullptr, "there is no such operator");
+  // Taper's own come from a file only in an optimized graph, which is neither rewritten nor differentiated.
+  const int how = op->name.starts_with("taper::") ? 0 : one_of<int>(root["how"], 4);
   std::vector<Argument> given;
   for (const Json& item : root["args"].items()) {
     if (given.size() == op->parameters.size()) break;

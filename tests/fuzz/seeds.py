@@ -18,13 +18,14 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
-import torchvision  # noqa: F401  It registers its operators.
 from torch import nn
 
 import taper
 from cases import CASES
 from random_graphs import RandomGraph
 from samples import Sampler
+from test_operators import TABLE
+from test_quantized_operators import CALLS, own
 from training_table import ROWS
 
 DATA = Path(__file__).parent.parent / "data"
@@ -109,24 +110,64 @@ def argument(value):
     return value if isinstance(value, (int, float, str)) else None
 
 
+def packed_calls():
+    """Those that no table has, and that a .taper file may hold."""
+    rows, image, ones = torch.ones(2, 32), torch.ones(1, 4, 5, 5), torch.ones(4)
+    matrix, kernel, depthwise = torch.ones(4, 32), torch.ones(4, 4, 3, 3), torch.ones(4, 1, 3, 3)
+    for x, w in ((rows, matrix), (image, kernel)):
+        name = "packed_linear" if x is rows else "packed_convolution"
+        middle, window = (w.shape, ones, [torch.ones(1)], [45, 0, 1, -1, 1, 0]), ([1], [1], [1], 1)
+        yield "pack_weight", ([w], ones, 1, 0)
+        yield name, (x, own("pack_weight", [w], None, 1, 0), *middle, *window[: 4 * (x is image)])
+        for dtype in (torch.bfloat16, torch.float16, torch.int8):
+            words = own("pack_words", [w], dtype, 1)
+            yield "pack_words", ([w], dtype, 1)
+            yield "unpack_words", (words, w.shape, dtype)
+            yield "narrow_product", (x, words, *middle, *window, ones, dtype, None, True)
+        for output in ([], [0.5, 3, 0, 255]):
+            by = (ones, ones.int(), ones[0], ones[0].int(), ones[0].byte(), 0.5, 1, output)
+            yield "integer_product", (x.byte(), words, *middle, *window, *by)
+    nibbles, scales = own("quantize_weight", matrix, 4)
+    words, groups = (
+        own("pack_words", [nibbles], torch.uint8, 1),
+        own("pack_words", [scales], torch.bfloat16, 1),
+    )
+    yield "narrow_product", (rows, words, [4, 32], None, [], [], *window, None, torch.uint8, groups, False)
+    yield "dequantize_int4", (nibbles, scales, torch.float32)
+    yield "dequantize_bytes", (nibbles, ones[0], ones[0].int(), torch.float32)
+    yield from (
+        (name, (matrix, bits)) for name in ("quantize_weight", "fake_quantize_weight") for bits in (4, 8)
+    )
+    yield from ((name, (rows,)) for name in ("quantize_rows", "fake_quantize_rows"))
+    yield (
+        "winograd_convolution",
+        (image, own("pack_weight", [kernel], None, 1, 2), kernel, ones, [], [], None, [1], 2),
+    )
+    first = own("pack_weight", [kernel[:, :, :1, :1]], None, 1, 0)
+    second = own("pack_weight", [depthwise], None, 4, 0)
+    yield (
+        "expanded_depthwise",
+        (image, second, depthwise.shape, ones, [], [], *window[:3], 4, first, ones, []),
+    )
+    yield "recur", (torch.ones(3, 2, 4), first, ones, torch.ones(2, 4), torch.ones(2, 4), 2, True)
+
+
 def calls():
+    found = [(f"taper::{name}", given) for name, given in packed_calls()]
+    found += [(name, given) for name, each in CALLS.items() for given in each[:3]]
     for name, rows in ROWS.items():
-        if name.startswith("taper::"):
-            continue
-        space, packet, overload = (*re.split(r"::|\.", name), "default")[:3]
-        for how, row in enumerate(rows * 2):
-            with contextlib.suppress(
-                AttributeError, RuntimeError
-            ):  # Not every row has an operator in PyTorch.
-                given = list(row.arguments(Sampler("seed")))
-                named = given.pop() if isinstance(given[-1], dict) else {}
-                parameters = getattr(getattr(getattr(torch.ops, space), packet), overload)._schema.arguments
-                given += [
-                    named.get(p.name, None if "MemoryFormat" in str(p.real_type) else p.default_value)
-                    for p in parameters[len(given) :]
-                ]
-                call = {"op": name, "how": (how + len(name)) % 4, "args": argument(given)}
-                yield json.dumps(call, separators=(",", ":")).encode()
+        for row in rows:
+            with contextlib.suppress(RuntimeError):
+                found.append((name, row.arguments(Sampler("seed"))))
+    for how, (name, arguments) in enumerate(call for call in found for _ in range(2)):
+        given = list(arguments)
+        named = given.pop() if isinstance(given[-1], dict) else {}
+        given += [
+            named.get(p.name, None if "MemoryFormat" in str(p.real_type) else p.default_value)
+            for p in torch._C.parse_schema(TABLE[name][0]).arguments[len(given) :]
+        ]
+        call = {"op": name, "how": (how + len(name)) % 4, "args": argument(given)}
+        yield json.dumps(call, separators=(",", ":")).encode()
 
 
 def packed(archives):

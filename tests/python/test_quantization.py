@@ -63,9 +63,8 @@ def test_schemes_on_a_text_model(form, tmp_path):
                 1e-5 if "weight" in scheme and form[1] == torch.float32 else 0.02
             )
             assert torch.equal(*to_torch([quantized(x), taper.load(tmp_path / "q.taper")(x)]))
-        integers = "weight" not in scheme and form[1] == torch.float32
         products = [call for call in calls(quantized) if "product" in call or "linear" in call]
-        assert products == ["integer_product" if integers else "narrow_product"] * 6
+        assert products == ["narrow_product" if "weight" in scheme else "integer_product"] * 6
         state = quantized.state_dict()
         assert state["block.linear1.weight"].dtype == (taper.uint8 if "int4" in scheme else taper.int8)
         assert [t.dtype for t in state.values() if t.shape == (50, 64)] == [taper.int8]
