@@ -23,7 +23,7 @@ from report import Table
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMS = {"float32": "F32", "int8-weight": "Q8_0", "int4-weight": "Q4_0"}
 CONTEXT, CHUNKS, TOKENS = 512, 24, 64
-# conda-forge's build uses no more than SSE3. LLAMA_CPP may name the folder of another, with its tools in bin/.
+# conda-forge's build uses no more than SSE3. LLAMA_CPP may name another's folder, which holds bin/.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 PEER = Path(os.environ.get("LLAMA_CPP", CACHE / "taper/llama"))
 
@@ -32,7 +32,7 @@ def peer(tool: str, *arguments: Any) -> str:
     if not (PEER / "bin").exists():
         install = ["micromamba", "create", "-yq", "-p", str(PEER), "-c", "conda-forge", "llama.cpp=9222=cpu*"]
         subprocess.run(install, check=True)
-    command = [PEER / f"bin/llama-{tool}", *map(str, arguments)]
+    command = [f"{PEER}/bin/llama-{tool}", *map(str, arguments)]
     done = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
     return done.stdout if tool == "bench" else done.stdout + done.stderr
 

@@ -20,7 +20,7 @@ COMMAND = Path(taper.__file__).parent / "bin/taper"
 ENCODERS = ("minilm-1x16", "minilm-8x128", "bert-base-1x128", "vit-base", "whisper-tiny-encoder")
 
 
-class Feeds(ort.CalibrationDataReader):  # type: ignore[misc]
+class Feeds(ort.CalibrationDataReader):
     def __init__(self, name: str, images: list[Any]) -> None:
         self.feeds = iter({name: image} for image in images)
 
@@ -43,7 +43,7 @@ def quantize_both(stem: Path) -> list[str]:
 
     def peer(form: str, path: Path) -> None:
         if not is_static:
-            return ort.quantize_dynamic(clean, path, per_channel=True)  # type: ignore[no-any-return]
+            return ort.quantize_dynamic(clean, path, per_channel=True)
         feeds = Feeds(onnx.load(clean).graph.input[0].name, images)
         options = {"per_channel": True, "activation_type": ort.QuantType.QUInt8}
         ort.quantize_static(clean, path, feeds, ort.QuantFormat[form], **options)

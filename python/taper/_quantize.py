@@ -41,8 +41,8 @@ def quantize(
 ) -> _C.Program:
     """A new program, by "int8-dynamic", "int8-static", "int8-weight" or "int4-weight".
 
-    Each item of `calibration` is one call's arguments: a tuple, or a dict of keywords. `exclude` names modules
-    to leave in float. `observer` is "histogram" or "min-max". With `max_error`, the most sensitive layers stay
-    in float until the outputs' relative error is no larger.
+    Each item of `calibration` is one call's arguments: a tuple, or a dict of keywords. `exclude` names
+    modules to leave in float. `observer` is "histogram" or "min-max". With `max_error`, the most sensitive
+    layers stay in float until the outputs' relative error is no larger.
     """
     return run(program, scheme, calibration, exclude, observer, max_error, True)

@@ -1,6 +1,6 @@
 """Every operator by its name: `aten.add.Tensor(a, b)`, or `aten.add(a, b)` for any overload.
 
-Beside `aten` are `torchvision`, `quantized_decomposed`, and the namespaces of the operators that users define.
+Beside `aten` are `torchvision`, `quantized_decomposed`, and the namespaces of the operators of users.
 """
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING

@@ -37,7 +37,7 @@ Tensor whole_words(const Context& c, const Tensor& t, int64_t dim, int64_t group
     return t;
   Shape shape = t.shape();
   shape[dim] = groups * padded;
-  const Tensor words = allocate({shape, dtype, dense_strides(shape, order)});
+  Tensor words = allocate({shape, dtype, dense_strides(shape, order)});
   if (padded == channels && dtype == DType::bfloat16 && t.dtype() == DType::float32 && is_input &&
       is_dense(t, order)) {
     c.parallel_for(ceil_div(t.numel(), 64), 16, [&](int64_t begin, int64_t end) {
@@ -209,6 +209,7 @@ TAPER_OP(narrow_product,
   .tags = Tag::writes_strided | Tag::no_gradient,
   .meta =
       [](const Args& a) {
+        in_words(a.weight_shape, a.weight_dtype);
         const bool has_nibbles = a.weight_dtype == DType::uint8;
         check(fits_float32(a.input.dtype()) && (is_half(a.weight_dtype) || a.weight_dtype == DType::int8 ||
                                                 (has_nibbles && is_linear(a) && !a.scales.defined())),

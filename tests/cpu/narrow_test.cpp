@@ -29,7 +29,7 @@ TEST(ByteProducts, AreExactAndNeverSaturate) {
       for (int64_t i = 0; i < rows * columns; ++i) {
         int32_t total = sums[i % columns] = 0;
         for (int64_t k = 0; k < 4 * words; ++k) {
-          const int weight = static_cast<int8_t>(b[k / 4 * width + i % columns] >> k % 4 * 8);
+          const int weight = static_cast<int32_t>(b[k / 4 * width + i % columns] << (24 - k % 4 * 8)) >> 24;
           total += (static_cast<uint8_t>(a[i / columns * words + k / 4] >> k % 4 * 8) - zero) * weight;
           sums[i % columns] += weight;
         }

@@ -18,7 +18,7 @@ DATA = Path(__file__).parent.parent / "data"
 
 
 class Net(nn.Module):
-    """Weights that are packed in each way: merged, sliced, transposed, tied, scaled, grouped and subnormal."""
+    """Weights packed in each way: merged, sliced, transposed, tied, scaled, grouped and subnormal."""
 
     def __init__(self):
         super().__init__()

@@ -166,7 +166,7 @@ def test_the_command_says_what_it_cost(fragile):
     module, x = fragile
     facts = report("quantize", "m.pt2", "q.taper", "--scheme", "int8-weight")
     assert facts["error"] == pytest.approx(error(taper.load("q.taper")(x), module(x)), 1e-3)
-    assert [layer["layer"] for layer in facts["sensitive_layers"]][0] == "2.0" and facts["layers"] == 3
+    assert facts["sensitive_layers"][0]["layer"] == "2.0" and facts["layers"] == 3
     assert facts["output_bytes"] < facts["input_bytes"] and facts["speedup"] > 0
     for file, samples in (("rows.npy", 13), ("stacked.npz", 12)):
         options = f"--scheme int8-static --calibration {file} --max-error 0.04".split()
