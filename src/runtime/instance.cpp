@@ -224,6 +224,9 @@ Exported Instance::snapshot() const {
   present.restore_weights = nullptr;
   present.starts_training = is_training_;
   present.payloads.clear();
+  if (!is_training_)
+    std::erase_if(present.warnings,
+                  [](const std::string& w) { return w.starts_with("the model was exported in training"); });
   std::map<const Storage*, std::shared_ptr<Storage>> own;
   for (size_t i = 0; const Tensor& t : weights()) {
     const std::shared_ptr<Storage>& storage = t.impl_().storage;

@@ -97,6 +97,7 @@ def test_the_mode_the_state_and_the_precision_are_kept(tmp_path):
     program(x), module(x)
     program.eval().save(tmp_path / "m.taper")
     loaded = taper.load(tmp_path / "m.taper")
+    assert report("inspect", tmp_path / "m.taper")["warnings"] == []
     assert not loaded.training and torch.equal(*to_torch([loaded(x), program(x)]))
     assert loaded(x).dtype == taper.bfloat16
     assert_close_to_largest(taper.load(tmp_path / "m.taper", precision="float32")(x), module.eval()(x), 0.01)

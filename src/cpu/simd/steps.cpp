@@ -55,6 +55,12 @@ HWY_INLINE X hardsigmoid(X x) {
   return clamp(x + splat<T>(3), splat<T>(0), splat<T>(6)) * splat<T>(T{1} / 6);
 }
 
+// Highway's plain loops lose the sign of a value that rounds to 0.
+template <class X>
+HWY_INLINE X signed_as(X rounded, X x) {
+  return HWY_TARGET == HWY_EMU128 ? hn::CopySign(rounded, x) : rounded;
+}
+
 // The second term is what rounding 1 + x lost.
 template <class X, class T = hn::TFromV<X>>
 HWY_INLINE X log_of_one_plus(X x) {
@@ -94,13 +100,13 @@ StepFunction find_step(Step step) {
     case Step::sign:
       return loop<T>([](auto&, X x) { return truth<T>(x > splat<T>(0)) - truth<T>(x < splat<T>(0)); });
     case Step::ceil:
-      return loop<T>([](auto&, X x) { return hn::Ceil(x); });
+      return loop<T>([](auto&, X x) { return signed_as(hn::Ceil(x), x); });
     case Step::floor:
-      return loop<T>([](auto&, X x) { return hn::Floor(x); });
+      return loop<T>([](auto&, X x) { return signed_as(hn::Floor(x), x); });
     case Step::round:
-      return loop<T>([](auto&, X x) { return hn::Round(x); });
+      return loop<T>([](auto&, X x) { return signed_as(hn::Round(x), x); });
     case Step::trunc:
-      return loop<T>([](auto&, X x) { return hn::Trunc(x); });
+      return loop<T>([](auto&, X x) { return signed_as(hn::Trunc(x), x); });
     case Step::reciprocal:
       return loop<T>([](auto&, X x) { return splat<T>(1) / x; });
     case Step::sqrt:
