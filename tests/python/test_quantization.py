@@ -57,11 +57,15 @@ def test_schemes_on_a_text_model(form, tmp_path):
         quantized = taper.quantize(program, scheme, ((x[:, :n],) for x in ids for n in (1, 9)))
         quantized.save(tmp_path / "q.taper")
         plain = taper.load(tmp_path / "q.taper", optimize=False)
-        for x in (ids[0], ids[1, :, :1], torch.cat(list(ids), 1)):
+        for length in (9, 1, 108):
+            pieces = torch.cat(list(ids), 1).split(length, 1)
+            x = pieces[0]
             assert 1e-4 < error(quantized(x), module(x)) < tolerance
-            assert error(quantized(x), plain(x)) < (
-                1e-5 if "weight" in scheme and form[1] == torch.float32 else 0.02
+            # Rounding to bfloat16 moves values to other levels by chance, so this takes all the tokens.
+            ours, theirs = (
+                torch.cat([to_torch(f(piece)) for piece in pieces], 1) for f in (quantized, plain)
             )
+            assert error(ours, theirs) < (1e-5 if "weight" in scheme and form[1] == torch.float32 else 0.02)
             assert torch.equal(*to_torch([quantized(x), taper.load(tmp_path / "q.taper")(x)]))
         products = [call for call in calls(quantized) if "product" in call or "linear" in call]
         assert products == ["narrow_product" if "weight" in scheme else "integer_product"] * 6
