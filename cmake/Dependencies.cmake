@@ -20,14 +20,14 @@ taper_find_header(CLI/CLI.hpp libcli11-dev)
 taper_find_header(kissfft/kissfft.hh libkissfft-dev)
 taper_find_header(boost/math/special_functions/bessel.hpp libboost-dev)
 taper_find_header(flatbuffers/flatbuffers.h libflatbuffers-dev)
+taper_find_header(protozero/pbf_writer.hpp libprotozero-dev)
 find_program(TAPER_FLATC flatc)
 if(NOT TAPER_FLATC)
   list(APPEND missing flatbuffers-compiler)
 endif()
 
 # Clang 19 rejects a template that RapidJSON 1.1 never uses.
-set(TAPER_RAPIDJSON_OPTIONS
-    "$<$<CXX_COMPILER_ID:Clang>:-fdelayed-template-parsing;-Wno-delayed-template-parsing-in-cxx20>")
+taper_supported_flags(TAPER_RAPIDJSON_OPTIONS -fdelayed-template-parsing -Wno-delayed-template-parsing-in-cxx20)
 
 find_package(ZLIB)
 if(NOT ZLIB_FOUND)

@@ -5,10 +5,18 @@ file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FUL
 set_target_properties(taper_cli PROPERTIES INSTALL_RPATH $ORIGIN/${lib_from_bin})
 install(TARGETS taper EXPORT taper)
 install(TARGETS taper_cli)
+if(TAPER_SELECT_MODELS)
+  install(TARGETS taper_c)
+endif()
+if(NOT SKBUILD)  # They would triple a wheel's size.
+  set_target_properties(taper_select PROPERTIES INSTALL_RPATH $ORIGIN/${lib_from_bin})
+  install(TARGETS taper_static taper_main taper_select EXPORT taper)
+endif()
 install(DIRECTORY include/taper ${TAPER_GENERATED}/taper TYPE INCLUDE)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/taper)
-install(EXPORT taper NAMESPACE taper:: FILE taperConfig.cmake DESTINATION ${package_dir})
+install(EXPORT taper NAMESPACE taper:: FILE taperTargets.cmake DESTINATION ${package_dir})
+install(FILES cmake/taperConfig.cmake cmake/TaperEmbed.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(taperConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/taperConfigVersion.cmake DESTINATION ${package_dir})
 

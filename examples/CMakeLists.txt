@@ -11,6 +11,8 @@ add_executable(forces forces/forces.cpp)
 target_link_libraries(forces PRIVATE taper::taper)
 add_executable(teach_digit digits/teach_digit.c)
 target_link_libraries(teach_digit PRIVATE taper::taper)
+add_library(snake MODULE extension/snake.cpp)
+target_link_libraries(snake PRIVATE taper::taper)
 
 # These are left out where the machine lacks what they need.
 include(CheckLanguage)

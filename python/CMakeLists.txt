@@ -25,6 +25,14 @@ foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)
   file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin/taper ${package}/bin/taper SYMBOLIC)
+# What extensions are compiled against, where a wheel has it.
+file(MAKE_DIRECTORY ${package}/include/taper)
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/src ${package}/lib SYMBOLIC)
+file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/taper/*)
+foreach(file ${headers} ${TAPER_GENERATED}/taper/ops.h ${TAPER_GENERATED}/taper/tensor_methods.inc)
+  cmake_path(GET file FILENAME name)
+  file(CREATE_LINK ${file} ${package}/include/taper/${name} SYMBOLIC)
+endforeach()
 
 if(SKBUILD)  # The install prefix is the package's folder.
   set_target_properties(_C PROPERTIES INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})

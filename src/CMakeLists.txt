@@ -1,17 +1,20 @@
-# The library and the command.
-foreach(layer base cpu core ops autograd graph compiler formats runtime quantization nn capi)
+# The libraries and the commands.
+foreach(layer base cpu core ops autograd graph compiler formats onnx runtime quantization nn capi)
   file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(APPEND sources ${${layer}_sources})
 endforeach()
 set_source_files_properties(${cpu_sources} core/random.cpp ops/matmul.cpp ops/random.cpp PROPERTIES COMPILE_OPTIONS
-                            $<$<NOT:$<CONFIG:Debug>>:-O3>)
+                            $<$<NOT:$<CONFIG:Debug>>:$<IF:$<CONFIG:MinSizeRel>,-O2,-O3>>)
+# A small build keeps only the kernels fast. These are for the types and functions that models seldom use.
+set_source_files_properties(cpu/steps.cpp ops/matmul.cpp PROPERTIES COMPILE_OPTIONS
+                            $<$<NOT:$<CONFIG:Debug,MinSizeRel>>:-O3>)
 
 list(APPEND ops_sources ${CMAKE_CURRENT_SOURCE_DIR}/ops/forms.txt)
 # The stamp is the rule's output, so that an edit that changes no schema recompiles one file.
 set(generated_sources ${TAPER_GENERATED}/op_functions.cpp ${TAPER_GENERATED}/op_table.cpp)
 add_custom_command(
   OUTPUT ${TAPER_GENERATED}/stamp
-  BYPRODUCTS ${generated_sources} ${TAPER_GENERATED}/op_args.h ${TAPER_GENERATED}/taper/ops.h
+  BYPRODUCTS ${generated_sources} ${TAPER_GENERATED}/op_list.cpp ${TAPER_GENERATED}/op_args.h ${TAPER_GENERATED}/taper/ops.h
              ${TAPER_GENERATED}/taper/tensor_methods.inc ${TAPER_GENERATED}/_operators.pyi
   COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${TAPER_GENERATED} ${ops_sources}
   COMMAND ${CMAKE_COMMAND} -E touch ${TAPER_GENERATED}/stamp
@@ -24,60 +27,103 @@ add_custom_command(
   COMMENT "Generating the .taper schema")
 add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp ${TAPER_GENERATED}/program_generated.h)
 
-add_library(taper SHARED ${sources} ${generated_sources})
-add_library(taper::taper ALIAS taper)
-add_dependencies(taper taper_generate)
-taper_join(taper 4 ${ops_sources})  # Few, so that an edited operator is soon rebuilt.
-foreach(layer base core autograd graph compiler formats runtime quantization nn capi)
-  taper_join(taper 9 ${${layer}_sources})
+# All of the library but the list of its operators. Every kind of library is linked from these objects.
+add_library(taper_objects OBJECT ${sources} ${generated_sources})
+add_library(taper_all_operators OBJECT ${TAPER_GENERATED}/op_list.cpp)
+foreach(target taper_objects taper_all_operators)
+  add_dependencies(${target} taper_generate)
+  target_link_libraries(${target} PRIVATE taper_internal)
+endforeach()
+taper_join(taper_objects 4 ${ops_sources})  # Few, so that an edited operator is soon rebuilt.
+foreach(layer base core autograd graph compiler formats onnx runtime quantization nn capi)
+  taper_join(taper_objects 9 ${${layer}_sources})
 endforeach()
 set_source_files_properties(formats/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
                             "${TAPER_RAPIDJSON_OPTIONS}")
-target_compile_features(taper PUBLIC cxx_std_20)
-target_include_directories(taper PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                           $<BUILD_INTERFACE:${TAPER_GENERATED}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(taper PRIVATE $<BUILD_INTERFACE:taper_internal> ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
-# nodelete: the pool's threads run this code until the process ends.
-configure_file(${PROJECT_SOURCE_DIR}/cmake/exports.map exports.map @ONLY)
-target_link_options(taper PRIVATE -Wl,--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map
-                    -Wl,-Bsymbolic-functions -Wl,-z,nodelete -Wl,--no-undefined)
-set_target_properties(taper PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+# A static executable has its own definition of this one's function.
+set_source_files_properties(base/shared_library.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(runtime/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
+  "TAPER_VERSION=\"${PROJECT_VERSION}\";TAPER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
 if(TAPER_SANITIZE STREQUAL address)  # The fuzzers' coverage. It leaves out the SIMD loops, which it would slow most.
-  target_compile_options(taper PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=stack-depth)
+  target_compile_options(taper_objects PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=stack-depth)
 endif()
-if(NOT SKBUILD)  # A wheel cannot hold symbolic links. The number is that of the C API's ABI.
-  set_target_properties(taper PROPERTIES SOVERSION 1)
-endif()
+set(objects $<TARGET_OBJECTS:taper_objects>)
 
 # cpu/simd is compiled once for each instruction set.
 file(GLOB simd_sources CONFIGURE_DEPENDS cpu/simd/*.cpp)
-function(taper_add_isa isa)
+foreach(isa ${TAPER_ISAS})
   add_library(taper_${isa} OBJECT ${simd_sources})
   target_link_libraries(taper_${isa} PRIVATE taper_internal)
+  target_compile_options(taper_${isa} PRIVATE $<$<CONFIG:MinSizeRel>:-O2>)
   target_compile_definitions(taper_${isa} PRIVATE TAPER_ISA=${isa} HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES)
-  if(ARGN)
-    target_compile_definitions(taper_${isa} PRIVATE HWY_BASELINE_TARGETS=${ARGN})
+  if(TAPER_HIGHWAY_${isa})
+    target_compile_definitions(taper_${isa} PRIVATE HWY_BASELINE_TARGETS=${TAPER_HIGHWAY_${isa}})
   endif()
-  target_sources(taper PRIVATE $<TARGET_OBJECTS:taper_${isa}>)
-  set(TAPER_ISAS ${TAPER_ISAS} ${isa} PARENT_SCOPE)
+  list(APPEND objects $<TARGET_OBJECTS:taper_${isa}>)
+endforeach()
+
+function(taper_offer_headers target)
+  add_dependencies(${target} taper_generate)
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                             $<BUILD_INTERFACE:${TAPER_GENERATED}> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 endfunction()
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  taper_add_isa(baseline HWY_SSE4)
-  taper_add_isa(avx2 HWY_AVX2)
-  taper_add_isa(avx512 HWY_AVX3)
+
+function(taper_add_shared target exports operators)
+  add_library(${target} SHARED ${objects} ${operators})
+  taper_offer_headers(${target})
+  target_link_libraries(${target} PRIVATE ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/${exports} ${exports} @ONLY)
+  target_link_options(${target} PRIVATE -Wl,--version-script=${CMAKE_CURRENT_BINARY_DIR}/${exports} ${TAPER_SHARED_FLAGS})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME taper LINKER_LANGUAGE CXX
+                        LINK_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/${exports})
+  if(NOT SKBUILD)  # A wheel cannot hold symbolic links. The number is that of the C API's ABI.
+    set_target_properties(${target} PROPERTIES SOVERSION 1)
+  endif()
+endfunction()
+
+add_executable(taper_select cli/select_main.cpp)
+if(TAPER_SELECT_MODELS)
+  target_sources(taper_select PRIVATE ${objects} $<TARGET_OBJECTS:taper_all_operators>)
+  target_link_libraries(taper_select PRIVATE ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+  set(operators ${TAPER_GENERATED}/selection.cpp)
+  add_custom_command(OUTPUT ${operators} COMMAND taper_select ${operators} ${TAPER_SELECTED_FILES}
+                     DEPENDS taper_select ${TAPER_SELECTED_FILES} COMMENT "Selecting operators" VERBATIM)
+  add_library(taper_selection OBJECT ${operators})
+  set(operators $<TARGET_OBJECTS:taper_selection>)
+  # A shared library must keep all that it exports, so it has only the C API. C++ links the static one.
+  taper_add_shared(taper_c c_exports.map ${operators})
+  add_library(taper INTERFACE)
+  target_link_libraries(taper INTERFACE taper_static)
 else()
-  taper_add_isa(baseline HWY_EMU128)
+  set(operators $<TARGET_OBJECTS:taper_all_operators>)
+  taper_add_shared(taper exports.map ${operators})
+  target_link_libraries(taper_select PRIVATE taper)
 endif()
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  taper_add_isa(neon)  # Which every such CPU has, and so Highway takes unasked.
-endif()
-set(TAPER_ISAS ${TAPER_ISAS} PARENT_SCOPE)
+add_library(taper_static STATIC ${objects} ${operators})
+taper_offer_headers(taper_static)
+target_link_libraries(taper_static INTERFACE z pthread ${CMAKE_DL_LIBS})
+target_link_options(taper_static INTERFACE ${TAPER_DROP_UNUSED})
+set_target_properties(taper_static PROPERTIES OUTPUT_NAME taper EXPORT_NAME static LINKER_LANGUAGE CXX)
 
-set_source_files_properties(runtime/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
-  "TAPER_VERSION=\"${PROJECT_VERSION}\";TAPER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
+set(running cli/inputs.cpp cli/report.cpp cli/run.cpp)
+set(commands cli/convert.cpp cli/inspect.cpp cli/main.cpp)
+add_library(taper_running OBJECT ${running})
+add_executable(taper_cli ${commands} $<TARGET_OBJECTS:taper_running>)
+add_library(taper_main STATIC cli/embedded_main.cpp $<TARGET_OBJECTS:taper_running>)
+taper_join(taper_running 9 ${running})
+taper_join(taper_cli 9 ${commands})
+target_link_libraries(taper_cli PRIVATE taper)
+foreach(target taper_running taper_cli taper_main taper_select)
+  add_dependencies(${target} taper_generate)
+  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:taper_internal>)
+endforeach()
+set_target_properties(taper_cli taper_select PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set_target_properties(taper_cli PROPERTIES OUTPUT_NAME taper)
+set_target_properties(taper_select PROPERTIES OUTPUT_NAME taper-select EXPORT_NAME select)
+set_target_properties(taper_main PROPERTIES EXPORT_NAME main)
 
-file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-add_executable(taper_cli ${cli_sources})
-taper_join(taper_cli 9 ${cli_sources})
-target_link_libraries(taper_cli PRIVATE taper taper_internal)
-set_target_properties(taper_cli PROPERTIES OUTPUT_NAME taper RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_library(taper::taper ALIAS taper)
+add_library(taper::static ALIAS taper_static)
+add_library(taper::main ALIAS taper_main)
+add_executable(taper::select ALIAS taper_select)

@@ -1,7 +1,6 @@
 """Holds every #include to the layers of docs/architecture.md."""
 
 import re
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -15,12 +14,24 @@ ALLOWED = {
     "graph": {"core"},
     "compiler": {"graph", "autograd", "core", "cpu"},
     "formats": {"graph", "core"},
-    "runtime": {"compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "onnx": {"formats", "graph", "core", "cpu"},
+    "runtime": {"onnx", "compiler", "formats", "graph", "autograd", "core", "cpu"},
     "quantization": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
     "nn": {"runtime", "formats", "autograd", "core"},
     "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
     "cli": {"quantization", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
-    "python": {"quantization", "nn", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "python": {
+        "onnx",
+        "quantization",
+        "nn",
+        "runtime",
+        "compiler",
+        "formats",
+        "graph",
+        "autograd",
+        "core",
+        "cpu",
+    },
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -28,6 +39,8 @@ PUBLIC |= {
     "taper.h": "python",  # All of them.
     "io.h": "formats",
     "program.h": "runtime",
+    "embedded.h": "runtime",
+    "extension.h": "python",
     "quantize.h": "quantization",
     "flops.h": "graph",
     "library.h": "autograd",
@@ -45,6 +58,10 @@ def layer_of(header: str) -> str | None:
 
 def violations(path: Path, text: str) -> list[str]:
     """`path` is relative to the project's root."""
+    if path.suffix not in (".h", ".cpp") or not path.as_posix().startswith(
+        ("include/", "src/", "python/src/")
+    ):
+        return []
     public = path.parts[0] == "include"
     layer = PUBLIC.get(path.name, "core") if public else path.parts[1] if path.parts[0] == "src" else "python"
     if layer not in ALLOWED:
@@ -61,18 +78,3 @@ def violations(path: Path, text: str) -> list[str]:
         ):
             found.append(f"{path}: {'a public header' if public else layer} may not include {header}")
     return found
-
-
-def main() -> None:
-    paths = [
-        path
-        for folder in ("include", "src", "python/src")
-        for path in (ROOT / folder).rglob("*")
-        if path.suffix in (".h", ".cpp")
-    ]
-    found = [line for path in sorted(paths) for line in violations(path.relative_to(ROOT), path.read_text())]
-    sys.exit("\n".join(found) or None)
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
-  zlib1g-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler)
+  zlib1g-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler libprotozero-dev)
 TEST_PACKAGES=(libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip
   universal-ctags)
 
@@ -59,4 +59,19 @@ build_sanitized() {
     -DTAPER_TESTS=ON -DTAPER_EXAMPLES=OFF -DPython_EXECUTABLE="$(command -v python)"
   cmake --build "build-$1" --parallel "$(nproc)" --target "${2:-all}"
   export PATH=$PATH:/usr/lib/llvm-19/bin  # For the symbolizer.
+}
+
+# Prints the path of a Python of that version, with its headers and venv.
+python_of() {
+  local home=${XDG_CACHE_HOME:-$HOME/.cache}/taper/python$1
+  local usable='import ensurepip, os, sysconfig; assert os.path.exists(sysconfig.get_path("include") + "/Python.h")'
+  if "python$1" -c "$usable" 2>/dev/null; then
+    command -v "python$1"
+    return
+  fi
+  if [[ ! -x $home/bin/python ]]; then
+    command -v micromamba >/dev/null || { echo "Install Python $1 with its headers, or micromamba" >&2; return 1; }
+    micromamba create -y -q -p "$home" -c conda-forge "python=$1" >&2
+  fi
+  echo "$home/bin/python"
 }

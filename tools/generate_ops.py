@@ -357,17 +357,30 @@ def table(operators: list[Operator]) -> str:
                 f"  op_{name}::Args a{{{{false}}, {unboxed}}};\n"
                 f"  a.meta = {any_meta(op, [f'a.{p.name}' for p in op.parameters])};\n  body(a);\n}}"
             )
+        # The linker can drop an array, but not a literal.
+        lines.append(f'static constexpr char schema_{name}[] = R"schema({op.schema})schema";')
         lines.append(
-            f'constinit const Op {op.symbol}{{"{op.name}", R"schema({op.schema})schema", parameters_{name}, '
+            f"constinit const Op {op.symbol}{{{{schema_{name}, {len(op.name)}}}, schema_{name}, "
+            f"parameters_{name}, "
             f"Returns::{op.result[0]}, {'&kNoRules, nullptr' if op.is_form else f'&rules, unbox_{name}'}, "
             f"{f'&{functional.symbol}' if functional else 'nullptr'}}};"
         )
-    entries = "".join(f"      &{op.symbol},\n" for op in operators)
-    lines.append(
-        "\nstd::span<const Op* const> all_ops() {\n"
-        f"  static constexpr const Op* kTable[] = {{\n{entries}  }};\n  return kTable;\n}}"
-    )
+        # For a selection, which is compiled without op_args.h.
+        lines.append(f'[[gnu::visibility("hidden")]] extern const Op* const entry_{name} = &{op.symbol};')
+    own = "".join(op.schema for op in operators if op.name.startswith("taper::"))
+    lines.append(f'\nstd::string_view own_schemas() {{ return R"schema({own})schema"; }}')
     return "\n".join([*lines, "\n}  // namespace taper::detail\n"])
+
+
+def whole_list(operators: list[Operator]) -> str:
+    """A selective build has taper-select write another in its place."""
+    entries = "".join(f"      &{op.symbol},\n" for op in operators)
+    return (
+        HEADER + '#include "op_args.h"\n\nnamespace taper::detail {\n\n'
+        "std::span<const Op* const> all_ops() {\n"
+        f"  static constexpr const Op* kTable[] = {{\n{entries}  }};\n  return kTable;\n}}\n\n"
+        "bool is_selective() { return false; }\n\n}  // namespace taper::detail\n"
+    )
 
 
 def stub(op: Operator, method: bool) -> str:
@@ -428,6 +441,7 @@ def main() -> None:
         "op_args.h": argument_structs,
         "op_functions.cpp": functions,
         "op_table.cpp": table,
+        "op_list.cpp": whole_list,
         "_operators.pyi": stubs,
     }
     for name, writer in writers.items():

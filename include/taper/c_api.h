@@ -167,7 +167,7 @@ taper_status taper_program_train(taper_program* program, int32_t training);
 taper_status taper_program_set_requires_grad(taper_program* program, int32_t requires_grad);
 /* From a .pt, safetensors or .npz file. On a mismatch nothing changes. */
 taper_status taper_program_load_state_dict(taper_program* program, const char* path, int32_t strict);
-/* Writes .pt2 or .taper, by the extension, with the present weights. */
+/* Writes .pt2, .taper or .onnx, by the extension, with the present weights. */
 taper_status taper_program_save(const taper_program* program, const char* path);
 
 /* Operators, for what stands around a model, such as a loss. */

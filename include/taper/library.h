@@ -57,6 +57,8 @@ struct Definition {
   // From a gradient for each result, gives one for each tensor among the arguments. Any may be undefined.
   std::function<TensorList(const Arguments&, const TensorList& results, const TensorList& grads)> gradient =
       {};
+  // The kernel only calls Taper's operators, and is recorded. It then needs neither of the last two.
+  bool is_composite = false;
 };
 
 // The operator lasts as long as the process. Defining its schema again replaces the functions.
@@ -65,5 +67,12 @@ void define(Definition definition);
 // Calls any operator that returns tensors, by a name such as "mine::scale" or "aten::add.Tensor".
 TensorList call(const std::string& name, const Arguments& arguments);
 
+// Runs a plug-in: a shared library that defines operators. It returns their names. This runs the library's
+// code, so trust it as you would a program.
+std::vector<std::string> load(const std::string& path);
+
 }  // namespace library
 }  // namespace taper
+
+// A plug-in defines this, and calls taper::library::define() from it.
+extern "C" [[gnu::visibility("default")]] void taper_define_operators();

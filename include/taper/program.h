@@ -71,8 +71,8 @@ class Program {
   const Program& train(bool mode = true) const;
   const Program& eval() const { return train(false); }
   bool training() const;
-  // Writes .pt2 or .taper, by the extension, with the present weights and state. The file appears whole or
-  // not at all.
+  // Writes .pt2, .taper or .onnx, by the extension, with the present weights and state. The file appears
+  // whole or not at all.
   void save(const std::string& path) const;
 
   // The most threads that a call of this program, or its backward pass, uses. 0 is the process's number.

@@ -200,7 +200,11 @@ Tensor tensor(std::initializer_list<T> values) {
 
 // The values, shortened in the middle if there are many, then the shape and the dtype.
 std::string to_string(const Tensor& tensor);
-std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
+// A template, so that the library itself links no streams.
+template <class Traits>
+std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& stream, const Tensor& tensor) {
+  return stream << to_string(tensor);
+}
 
 namespace detail {
 

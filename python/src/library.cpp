@@ -34,6 +34,8 @@ void bind_library(nb::module_& module) {
                          from_python<decltype(library::Definition::gradient)>(gradient)});
       },
       nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none());
+  module.def("_load_library",
+             [](const nb::bytes& path) { return library::load({path.c_str(), path.size()}); });
   module.def("_parameters", [](const std::string& name) {
     nb::list names;
     const Op* op = find_op(name);

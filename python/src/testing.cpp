@@ -6,6 +6,7 @@
 #include "core/bind.h"
 #include "graph/capture.h"
 #include "graph/interpreter.h"
+#include "onnx/export.h"
 #include "runtime/instance.h"
 
 namespace taper::python {
@@ -87,10 +88,38 @@ nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb
   return to_python(Executor(interpreter).run(inputs.values));
 }
 
+// Writes an ONNX model of one call on the first arguments. It returns that model's inputs for the second.
+nb::object export_call(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
+                       const nb::tuple& other_args, const nb::dict& other_kwargs, const std::string& path) {
+  const Op& op = op_named(name);
+  Values arguments = bound(op, args, kwargs);
+  const Values others = bound(op, other_args, other_kwargs);
+  Inputs inputs;
+  for (size_t i = 0; i < arguments.size(); ++i) inputs.add(arguments[i], others[i]);
+  Graph& graph = inputs.graph;
+  Values results;
+  try {
+    const Capture capture(graph, graph.nodes, Capture::Depth::whole);
+    call(op, arguments, results);
+  } catch (const std::exception&) {
+    return nb::not_implemented();  // The number or the sizes of its results depend on more than the shapes.
+  }
+  for (const Value& result : results) {
+    if (result.is<Scalar>()) graph.outputs.push_back(result);
+    for_tensors(result, [&](const Tensor& t) { graph.outputs.emplace_back(t); });
+  }
+  Exported model;
+  for (const Value& input : graph.inputs) model.signature.inputs.push_back({"input", input});
+  model.signature.output_names.resize(graph.outputs.size(), "output");
+  onnx::write_model(onnx::export_model(model, graph), path);
+  return to_python(inputs.values);
+}
+
 }  // namespace
 
 void bind_testing(nb::module_& module) {
   module.def("_run_compiled", run_compiled);
+  module.def("_export_call", export_call);
   module.def("_replay_ref", replay);
   module.def("_call_ref", [](const std::string& name, const nb::tuple& args, const nb::dict& kwargs) {
     Values results;

@@ -3,6 +3,7 @@
 Beside `aten` are `torchvision`, `quantized_decomposed`, and the namespaces of the operators of users.
 """
 
+import os as _os
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _C
@@ -23,6 +24,11 @@ class _Namespace:
 aten = _Namespace("aten::", _C.functions)
 quantized_decomposed = _Namespace("quantized_decomposed::", _C.functions)
 torchvision = _Namespace("torchvision::", _C.functions)
+
+
+def load_library(path: str | _os.PathLike[str]) -> None:
+    """Runs a plug-in, which defines operators."""
+    _C._load_library(_os.fsencode(path))
 
 
 def __getattr__(name: str) -> _Namespace:

@@ -3,6 +3,7 @@
 #include <taper/library.h>
 #include <taper/ops.h>
 
+#include "autograd/plugins.h"
 #include "base/mutex.h"
 #include "core/bind.h"
 #include "core/schema.h"
@@ -38,7 +39,7 @@ Arguments as_arguments(const Values& values) { return {values.begin(), values.en
 
 TensorList run_kernel(const Op& op, const Definition& definition, const Values& arguments) {
   const TensorList inputs = tensors_in(arguments);
-  const bool meta = is_meta(inputs);
+  const bool meta = is_meta(inputs) && !definition.is_composite;
   check(meta || definition.kernel, "it has no kernel");
   check(!meta || definition.shape, "it has no shape function, and a meta tensor has no data");
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -65,6 +66,13 @@ void run_custom(const Op& op, std::span<const Value> given, Values& results) {
   const TensorList inputs = tensors_in(arguments);
   check(!grad_enabled || !is_tracked(inputs) || std::ranges::none_of(op.parameters, &Parameter::written),
         "it writes an argument, so it cannot take a tensor that requires grad");
+  const auto give = [&](const TensorList& made) {
+    if (op.returns == Returns::tensors)
+      results.emplace_back(made);
+    else
+      results.insert(results.end(), made.begin(), made.end());
+  };
+  if (definition->is_composite) return give(run_kernel(op, *definition, arguments));
   const auto forward = [&](const autograd::FunctionContext& context, const TensorList&) {
     const TensorList made = run_kernel(op, *definition, arguments);
     TensorList saved = inputs;
@@ -82,11 +90,7 @@ void run_custom(const Op& op, std::span<const Value> given, Values& results) {
     return definition->gradient(as_arguments(with_tensors(rest, saved)), {saved.begin() + count, saved.end()},
                                 grads);
   };
-  const TensorList made = autograd::Function{std::string(op.name), forward, backward}(inputs);
-  if (op.returns == Returns::tensors)
-    results.emplace_back(made);
-  else
-    results.insert(results.end(), made.begin(), made.end());
+  give(autograd::Function{std::string(op.name), forward, backward}(inputs));
 }
 
 // A plan cannot look inside, so it ends before such a call.
@@ -95,6 +99,9 @@ constexpr AnyRules kCustomEffectRules{
   .tags = Tag::data_dependent | Tag::effect, .has_kernel = true, .is_direct = true};
 
 }  // namespace
+
+constinit thread_local std::vector<std::string>* names_defined = nullptr;
+
 }  // namespace taper::detail
 
 namespace taper::library {
@@ -126,6 +133,7 @@ void define(Definition definition) {
     auto parsed = std::make_unique<Schema>(shared->schema);
     check(!parsed->name.starts_with("aten::") && !parsed->name.starts_with("taper::"),
           "that namespace is reserved");
+    if (names_defined) names_defined->emplace_back(parsed->name);
     const std::lock_guard lock(definitions_mutex);
     if (const Op* known = find_op(parsed->name)) {
       check(known->custom && known->schema == parsed->text, "there is already {}", known->schema);

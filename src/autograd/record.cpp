@@ -2,6 +2,7 @@
 #include <taper/ops.h>
 
 #include "autograd/saved.h"
+#include "base/optional_parts.h"
 #include "op_args.h"
 
 namespace taper::detail {
@@ -164,6 +165,7 @@ std::shared_ptr<Backward> make_operator_step(const Op& op, std::span<const Value
 }
 
 void call_tracked(const Op& op, std::span<const Value> arguments, Values& results) {
+  if constexpr (!kHasTraining) fail_not_built("training");
   if (op.custom) return call_as(op, [&] { op.custom(op, arguments, results); });
   const bool writes = op.parameters[0].written;
   if (op.has(Tag::no_gradient) && writes) {

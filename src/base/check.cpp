@@ -11,6 +11,8 @@ std::string show_number(double value) {
   return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
 }
 
+std::string show_digits(double value, int digits) { return fmt::format("{:.{}g}", value, digits); }
+
 std::string format_pieces(const char* pattern, std::initializer_list<Piece> pieces) {
   fmt::dynamic_format_arg_store<fmt::format_context> store;
   for (const Piece& piece : pieces) store.push_back(piece.text());

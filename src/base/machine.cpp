@@ -7,12 +7,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <cstdlib>
-#include <fstream>
 #include <limits>
+#include <memory>
 #include <thread>
 
 #include "base/numbers.h"
+#include "base/optional_parts.h"
 
 namespace taper::detail {
 
@@ -20,7 +22,9 @@ std::string to_string(Isa isa) {
   return std::array{"baseline", "avx2", "avx512", "neon"}[static_cast<size_t>(isa)];
 }
 
-std::vector<Isa> available_isas() {
+namespace {
+
+std::vector<Isa> isas_of_cpu() {
   std::vector<Isa> isas{Isa::baseline};
 #ifdef __x86_64__
   check(__builtin_cpu_supports("sse4.2"), "this CPU lacks SSE4.2, which Taper needs");
@@ -34,6 +38,19 @@ std::vector<Isa> available_isas() {
 #elif defined(__aarch64__)
   isas.push_back(Isa::neon);
 #endif
+  return isas;
+}
+
+}  // namespace
+
+std::vector<Isa> available_isas() {
+  std::vector<Isa> isas = isas_of_cpu();
+  const Isa best = isas.back();
+  std::erase_if(isas, [](Isa isa) {
+    return !std::array{kHasBaseline, kHasAvx2, kHasAvx512, kHasNeon}[static_cast<size_t>(isa)];
+  });
+  check(!isas.empty(), "this CPU's best instruction set is {}, and this build of Taper has only later ones",
+        best);
   return isas;
 }
 
@@ -75,6 +92,24 @@ namespace {
 
 constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
 
+// Empty if there is no such file. Streams would bring the locales, half a megabyte, into a static executable.
+std::string text_of(const std::string& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
+  std::string text;
+  for (int c = 0; file && (c = std::fgetc(file.get())) != EOF;) text += static_cast<char>(c);
+  return text;
+}
+
+// "max" reads as 0.
+int64_t number_in(const std::string& text) { return std::strtoll(text.c_str(), nullptr, 10); }
+
+// What comes before the next `end`, which is dropped with it.
+std::string take_field(std::string& text, char end) {
+  std::string field = text.substr(0, text.find(end));
+  text.erase(0, field.size() + 1);
+  return field;
+}
+
 // The lowest of what `read` finds in `group` and its ancestors. It gives 0 or less where there is no limit.
 int64_t tightest(const std::string& root, std::string group, int64_t (*read)(const std::string& folder)) {
   for (int64_t limit = kNoLimit;; group.resize(group.rfind('/'))) {
@@ -87,9 +122,9 @@ int64_t tightest(const std::string& root, std::string group, int64_t (*read)(con
 int64_t own_cgroup_limit(const std::string& controller,
                          int64_t (*find)(const std::string&, const std::string&)) {
   int64_t limit = kNoLimit;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string id, names, group;
-       std::getline(groups, id, ':') && std::getline(groups, names, ':') && std::getline(groups, group);) {
+  for (std::string lines = text_of("/proc/self/cgroup"); !lines.empty();) {
+    std::string group = take_field(lines, '\n');
+    const std::string names = (take_field(group, ':'), take_field(group, ':'));
     if (names.empty() || ("," + names + ",").find("," + controller + ",") != std::string::npos)
       limit = std::min(limit, find("/sys/fs/cgroup" + (names.empty() ? "" : "/" + controller), group));
   }
@@ -100,23 +135,19 @@ int64_t own_cgroup_limit(const std::string& controller,
 
 int64_t cgroup_cpu_limit(const std::string& root, const std::string& group) {
   return tightest(root, group, [](const std::string& folder) {
-    int64_t quota = 0;
-    int64_t period = 0;
-    if (std::ifstream unified(folder + "/cpu.max"); unified) {
-      unified >> quota >> period;  // "max" reads as 0.
-    } else {
-      std::ifstream(folder + "/cpu.cfs_quota_us") >> quota;
-      std::ifstream(folder + "/cpu.cfs_period_us") >> period;
-    }
+    std::string both = text_of(folder + "/cpu.max");
+    if (both.empty())
+      both = text_of(folder + "/cpu.cfs_quota_us") + " " + text_of(folder + "/cpu.cfs_period_us");
+    const int64_t quota = number_in(take_field(both, ' '));
+    const int64_t period = number_in(both);
     return period > 0 ? ceil_div(quota, period) : 0;
   });
 }
 
 int64_t cgroup_memory_limit(const std::string& root, const std::string& group) {
   return tightest(root, group, [](const std::string& folder) {
-    int64_t bytes = 0;
-    for (const char* name : {"/memory.max", "/memory.limit_in_bytes"}) std::ifstream(folder + name) >> bytes;
-    return bytes;
+    const std::string unified = text_of(folder + "/memory.max");
+    return number_in(unified.empty() ? text_of(folder + "/memory.limit_in_bytes") : unified);
   });
 }
 

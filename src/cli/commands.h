@@ -12,6 +12,8 @@ struct Options {
   std::string path;
   std::vector<std::string> paths;  // For `ops`.
   LoadOptions load;
+  // An executable that holds its model has another.
+  Program (*open)(const std::string& path, const LoadOptions& options) = taper::load;
   std::vector<std::string> inputs;
   std::string output;
   bool json = false, plan = false;

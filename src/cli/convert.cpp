@@ -61,7 +61,8 @@ int convert(const Options& options) {
   report.add("input_bytes",
              about(options.path, [&] { return static_cast<double>(read_file(options.path).size); }), "MB",
              1e-6);
-  if (options.output.ends_with(".pt2") || options.output.ends_with(".taper")) {
+  if (options.output.ends_with(".pt2") || options.output.ends_with(".taper") ||
+      options.output.ends_with(".onnx")) {
     check(!options.load.precision || options.output.ends_with(".taper"),
           "only a .taper file keeps a precision");
     Options plain = options;

@@ -50,7 +50,7 @@ bool accepts(const Signature& signature, const Values& leaves) {
 }  // namespace
 
 Program load_and_warn(const Options& options) {
-  Program program = load(options.path, options.load);
+  Program program = options.open(options.path, options.load);
   for (const std::string& warning : program.warnings())
     print_line(stderr, format("{}: warning: {}", options.path, warning));
   return program;

@@ -2,6 +2,7 @@
 #include <taper/settings.h>
 
 #include "base/machine.h"
+#include "base/optional_parts.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "graph/cost.h"
@@ -79,6 +80,21 @@ void add_plan(const PlanSummary& plan, Report& report) {
 
 std::vector<std::string> as_list(const std::set<std::string>& names) { return {names.begin(), names.end()}; }
 
+std::vector<std::string> optional_parts() {
+  std::vector<std::string> parts;
+  for (const auto& [name, is_built] : {std::pair("all-operators", !is_selective()),
+                                       {"training", kHasTraining},
+                                       {"rare-math", kHasRareMath},
+                                       {"pt2", kLoadsPt2},
+                                       {"taper", kLoadsTaper},
+                                       {"pt", kLoadsPt},
+                                       {"safetensors", kLoadsSafetensors},
+                                       {"npy", kLoadsNpy}}) {
+    if (is_built) parts.emplace_back(name);
+  }
+  return parts;
+}
+
 }  // namespace
 
 int inspect(const Options& options) {
@@ -138,7 +154,7 @@ int config(const Options& options) {
   }
   report.add("threads", get_num_threads())
       .add("limits", limits.json(), lines)
-      .add("optional_parts", std::vector<std::string>())
+      .add("optional_parts", optional_parts())
       .print(options.json);
   return 0;
 }

@@ -1,4 +1,5 @@
 // The `taper` command's arguments. Exit status: 0 for success, 1 for a refusal, 2 for wrong usage.
+#include <taper/library.h>
 #include <taper/settings.h>
 
 #include <CLI/CLI.hpp>
@@ -16,19 +17,24 @@ int parse_and_run(int argc, char** argv) {
   app.require_subcommand(1);
   Options options;
   int threads = 0;
+  std::vector<std::string> plugins;
   int (*chosen)(const Options&) = nullptr;
 
   const auto add = [&](const char* name, const char* description, int (*command)(const Options&)) {
     CLI::App* sub = app.add_subcommand(name, description)->callback([&chosen, command] { chosen = command; });
     sub->add_flag("--json", options.json, "Print the report as JSON");
-    if (command != config) sub->add_option("--model", options.load.model, "Which of the archive's programs");
+    if (command == config) return sub;
+    sub->add_option("--model", options.load.model, "Which of the archive's programs");
+    sub->add_option("--plugin", plugins, "A shared library that defines operators")
+        ->type_name("FILE")
+        ->allow_extra_args(false);
     const bool writes = command == convert || command == quantize;
-    if (command != config && command != list_operators)
+    if (command != list_operators)
       sub->add_option(writes ? "IN" : "MODEL", options.path,
                       command == convert ? "A program, or a file of tensors" : "A .pt2 or .taper file")
           ->required();
     if (writes) sub->add_option("OUT", options.output, "The extension gives its format")->required();
-    if (command == config || command == list_operators) return sub;
+    if (command == list_operators) return sub;
     if (command != quantize) {
       const auto set = [&](const std::string& name) {
         options.load.precision = name == "float32" ? taper::DType::float32 : taper::DType::bfloat16;
@@ -57,7 +63,8 @@ int parse_and_run(int argc, char** argv) {
   timing->add_option("--runs", options.runs, "Number of timed runs")->check(CLI::Range(1, 10'000'000));
   timing->add_option("--seconds", options.seconds, "How long to run, without --runs (default: 3)")
       ->check(CLI::Range(0.001, 3600.0));
-  add("convert", "Convert between .pt2 and .taper, or between .safetensors, .pt, .npz and .npy", convert);
+  add("convert", "Convert a program to .pt2, .taper or .onnx, or tensors to .safetensors, .pt, .npz or .npy",
+      convert);
   CLI::App* narrowing = add("quantize", "Quantize a model, and report what that costs", quantize);
   narrowing->add_option("--scheme", options.scheme)
       ->required()
@@ -91,19 +98,12 @@ int parse_and_run(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
   if (threads > 0) taper::set_num_threads(threads);
-  const int status = chosen(options);
-  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
-    throw taper::Error("cannot write the report to standard output");
-  return status;
+  for (const std::string& plugin : plugins) taper::library::load(plugin);
+  return chosen(options);
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  try {
-    return parse_and_run(argc, argv);
-  } catch (const std::exception& error) {
-    taper::cli::print_line(stderr, error.what());
-    return 1;
-  }
+  return taper::cli::exit_status([&] { return parse_and_run(argc, argv); });
 }

@@ -16,6 +16,18 @@ void print_line(std::FILE* stream, std::string text) {
   std::fputs((text + "\n").c_str(), stream);
 }
 
+int exit_status(detail::FunctionRef<int()> command) {
+  try {
+    const int status = command();
+    detail::check(std::fflush(stdout) == 0 && std::ferror(stdout) == 0,
+                  "cannot write the report to standard output");
+    return status;
+  } catch (const std::exception& error) {
+    print_line(stderr, error.what());
+    return 1;
+  }
+}
+
 std::string json_list(const std::vector<std::string>& encoded) { return "[" + detail::join(encoded) + "]"; }
 
 Report& Report::add(const std::string& key, std::string json, std::vector<std::string> text) {

@@ -5,10 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "base/function_ref.h"
+
 namespace taper::cli {
 
 // Replaces control characters, so that names from a file cannot steer the terminal.
 void print_line(std::FILE* stream, std::string text);
+
+// What `command` returns, or 1 once its error is printed.
+int exit_status(detail::FunctionRef<int()> command);
 
 std::string json_list(const std::vector<std::string>& encoded);
 

@@ -2,6 +2,7 @@
 
 #include <taper/autograd.h>
 #include <taper/ops.h>
+#include "base/optional_parts.h"
 
 #include "autograd/saved.h"
 #include "compiler/differentiate.h"
@@ -275,6 +276,7 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
 
 Values Compiled::run(std::span<const Value> inputs) {
   if (!grad_enabled || !is_tracked(inputs)) return inference().run(inputs);
+  if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;
   std::vector<Edge> edges;
   for (const Value& input : inputs) {

@@ -173,6 +173,10 @@ struct Op {
 
 // Sorted by name.
 std::span<const Op* const> all_ops();
+// Whether that list holds only what some models need. The linker then drops what nothing else calls.
+bool is_selective();
+// Of the operators in the namespace `taper`, selected or not.
+std::string_view own_schemas();
 // Among those, and then among the added ones.
 const Op* find_op(std::string_view name);
 // It must live as long as the process.

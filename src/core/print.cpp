@@ -1,9 +1,6 @@
 // A tensor as text.
 #include <taper/ops.h>
 
-#include <charconv>
-#include <ostream>
-
 #include "core/op.h"
 
 namespace taper {
@@ -16,8 +13,7 @@ std::string element(const Tensor& t) {
   if (is_complex(t.dtype())) return "(" + element(real(t)) + ", " + element(imag(t)) + "j)";
   if (t.dtype() == DType::uint64) return std::to_string(*detail::pointer<uint64_t>(t));
   if (!is_floating_point(t.dtype())) return to_string(t.item());
-  char text[32];
-  return {text, std::to_chars(text, text + sizeof text, t.item<double>(), std::chars_format::general, 6).ptr};
+  return detail::show_digits(t.item<double>(), 6);
 }
 
 std::string nested(const Tensor& t, bool shorten, int64_t indent) {
@@ -45,7 +41,5 @@ std::string to_string(const Tensor& tensor) {
                         shown ? nested(tensor, tensor.numel() > kShortenAbove, 7) : "...", tensor.shape(),
                         tensor.dtype(), detail::is_tracked(tensor) ? ", requires_grad=True" : "");
 }
-
-std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) { return stream << to_string(tensor); }
 
 }  // namespace taper

@@ -1,5 +1,7 @@
 #include "cpu/kernels.h"
 
+#include "base/optional_parts.h"
+
 namespace taper::detail::cpu {
 
 namespace baseline {
@@ -17,13 +19,17 @@ Kernels make_kernels(const DotProducts& has);
 }
 
 Kernels kernels_for(Isa isa, const DotProducts& has) {
-#ifdef __x86_64__
-  if (isa == Isa::avx512) return avx512::make_kernels(has);
-  if (isa == Isa::avx2) return avx2::make_kernels(has);
-#elif defined(__aarch64__)
-  if (isa == Isa::neon) return neon::make_kernels(has);
-#endif
-  return baseline::make_kernels(has);
+  if constexpr (kHasAvx512) {
+    if (isa == Isa::avx512) return avx512::make_kernels(has);
+  }
+  if constexpr (kHasAvx2) {
+    if (isa == Isa::avx2) return avx2::make_kernels(has);
+  }
+  if constexpr (kHasNeon) {
+    if (isa == Isa::neon) return neon::make_kernels(has);
+  }
+  if constexpr (kHasBaseline) return baseline::make_kernels(has);
+  fail_not_built(to_string(isa));
 }
 
 // A set below the machine's best stands for an older CPU, which has no dot products.

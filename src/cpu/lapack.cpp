@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "base/check.h"
+#include "base/shared_library.h"
 
 namespace taper::detail::cpu {
 namespace {
@@ -15,7 +16,7 @@ const char* chosen_library() { return std::getenv("TAPER_LAPACK"); }
 // It is never closed, as it may have threads of its own.
 void* library() {
   static void* const handle = [] {
-    const auto open = [](const char* name) { return dlopen(name, RTLD_NOW | RTLD_LOCAL); };
+    const auto open = open_shared_library;
     if (chosen_library()) return open(chosen_library());
     void* found = open("liblapack.so.3");
     return found ? found : open("libopenblas.so.0");
@@ -30,7 +31,7 @@ bool has_lapack() { return library() != nullptr; }
 void* lapack_routine(DType dtype, std::string_view name) {
   check(has_lapack(),
         "this needs LAPACK, and {} cannot be opened. Install libopenblas0 (Debian, Ubuntu) or openblas "
-        "(Fedora, conda), or set TAPER_LAPACK to the library's path",
+        "(Fedora, conda), or set TAPER_LAPACK to the library's path. A static executable cannot open it",
         chosen_library() ? chosen_library() : "liblapack.so.3");
   const std::string symbol = format("{}{}_",
                                     dtype == DType::float32     ? "s"

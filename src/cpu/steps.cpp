@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/numbers.h"
+#include "base/optional_parts.h"
 #include "cpu/kernels.h"
 #include "cpu/special.h"
 
@@ -83,6 +84,30 @@ StepFunction analytic_step(Step step) {
   }
 }
 
+// With their tables these take half a megabyte of a static executable.
+template <class T>
+StepFunction rare_step(Step step) {
+  switch (step) {
+    case Step::special:
+      return loop<T>([](With<T> k, T x) {
+        return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), x));
+      });
+    case Step::special_of_two:
+      return loop<T>([](With<T> k, T a, T b) {
+        return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), a, b));
+      });
+    case Step::atan2:
+      return loop<T>([](T a, T b) { return std::atan2(a, b); });
+    default:
+      return analytic_step<T>(step);
+  }
+}
+
+bool is_rare(Step step) {
+  return step == Step::log10 || (step >= Step::tan && step <= Step::atanh && step != Step::tanh) ||
+         step == Step::special || step == Step::special_of_two || step == Step::atan2;
+}
+
 // What neither float32 nor float64 has a SIMD step for.
 template <class T>
 StepFunction library_step(Step step) {
@@ -93,18 +118,8 @@ StepFunction library_step(Step step) {
       return loop<T>([](T x) { return std::expm1(x); });
     case Step::log2:
       return loop<T>([](T x) { return std::log2(x); });
-    case Step::special:
-      return loop<T>([](With<T> k, T x) {
-        return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), x));
-      });
-    case Step::special_of_two:
-      return loop<T>([](With<T> k, T a, T b) {
-        return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), a, b));
-      });
     case Step::erfc:
       return loop<T>([](T x) { return std::erfc(x); });
-    case Step::atan2:
-      return loop<T>([](T a, T b) { return std::atan2(a, b); });
     case Step::copysign:
       return loop<T>([](T a, T b) { return std::copysign(a, b); });
     case Step::fmod:
@@ -125,7 +140,9 @@ StepFunction library_step(Step step) {
         return whole == 0 ? std::copysign(T{0}, a / b) : whole;
       });
     default:
-      return analytic_step<T>(step);
+      return is_rare(step) ? if_built<kHasRareMath>("rare functions (TAPER_RARE_MATH)",
+                                                    [&] { return rare_step<T>(step); })
+                           : nullptr;
   }
 }
 
@@ -298,7 +315,7 @@ StepFunction step_function(Step step, DType compute) {
     case DType::int64:
       return integer_step(step);
     default:
-      return complex_step(step);
+      return if_built<kHasRareMath>("complex numbers (TAPER_RARE_MATH)", [&] { return complex_step(step); });
   }
 }
 

@@ -121,7 +121,12 @@ class PackedReader {
     out_.is_training = p.is_training(), out_.starts_training = p.starts_training();
     out_.is_decomposed = p.is_decomposed(), out_.has_stochastic_depth = p.has_stochastic_depth();
     out_.precision = autocast_of_code(p.precision());
-    if (p.optimized() && text(p.fingerprint()) == fingerprint && out_.missing_operators.empty())
+    if (!p.optimized() || !out_.missing_operators.empty()) return std::move(out_);
+    for (const stored::Node* n : *p.optimized()->nodes()) {
+      if (n->op()) out_.optimized_operators.insert(text(n->op()));
+    }
+    // A selective build may lack some, and then optimizes the graph again.
+    if (text(p.fingerprint()) == fingerprint && std::ranges::all_of(out_.optimized_operators, find_op))
       out_.optimized = graph(*p.optimized(), false, 0);
     return std::move(out_);
   }
@@ -135,7 +140,7 @@ class PackedReader {
   std::string text(const flatbuffers::String* s) { return s ? (spend(s->size()), s->str()) : ""; }
   std::vector<std::string> texts(const flatbuffers::Vector<flatbuffers::Offset<flatbuffers::String>>& all) {
     std::vector<std::string> found;
-    for (const flatbuffers::String* s : all) found.push_back(text(s));
+    for (const flatbuffers::String* s : all) found.push_back((spend(1), text(s)));
     return found;
   }
   // FlatBuffers does not check that a list's elements are aligned.
@@ -323,6 +328,8 @@ class PackedReader {
     Signature& s = out_.signature;
     s.arguments = tree(*stored.arguments(), 0), s.results = tree(*stored.results(), 0);
     s.argument_names = texts(*stored.argument_names()), s.output_names = texts(*stored.output_names());
+    for (uint32_t i = 0; stored.output_sizes() && i < stored.output_sizes()->size(); ++i)
+      s.output_sizes.push_back((spend(1), texts(*stored.output_sizes()->Get(i)->formulas())));
     size_t next = out_.weights.size();
     for (const stored::Input* given : *stored.inputs()) {
       expect(given->constant() || next < out_.graph.inputs.size(),

@@ -221,8 +221,10 @@ class PackedWriter {
     const auto arguments = tree(s.arguments);
     const auto names = texts(s.argument_names);
     const auto results = tree(s.results);
+    const auto sizes = list(
+        s.output_sizes, [&](const auto& formulas) { return stored::CreateOutputSizes(b_, texts(formulas)); });
     return stored::CreateSignature(b_, arguments, names, inputs, results, texts(s.output_names), ranges,
-                                   guards);
+                                   guards, sizes);
   }
 
   flatbuffers::FlatBufferBuilder b_;

@@ -312,8 +312,7 @@ class GraphReader {
     const auto count = [&](size_t i) { return std::ssize(flattened(inputs.subspan(i, 1))); };
     if (!target.starts_with("higher_order::")) {
       const bool is_python = target.find("::") == std::string::npos;
-      const std::optional<Arithmetic> function =
-          is_python ? find_arithmetic(target.substr(target.rfind('.') + 1)) : std::nullopt;
+      const auto function = find_arithmetic(is_python ? target.substr(target.rfind('.') + 1) : "");
       if (!function) return read_call(json, target, inputs, outputs);
       std::vector<Argument> arguments{{"", static_cast<int64_t>(*function)}};
       for (const Json& input : inputs) arguments.push_back({"", value(input["arg"])});

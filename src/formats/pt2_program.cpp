@@ -174,8 +174,22 @@ class ProgramReader {
       if (!targets[i].is_none() || spec.name() == "token") continue;
       check(spec.name() == "user_output", "an output of kind '{}' is not supported", spec.name());
       add_output_name(name_of(spec["arg"]));
+      out_.signature.output_sizes.push_back(declared[i].is<Tensor>() &&
+                                                    declared[i].get<Tensor>().impl_().dynamic_dims != 0
+                                                ? size_formulas(name_of(spec["arg"]))
+                                                : std::vector<std::string>());
       graph_.outputs.push_back(declared[i]);
     }
+  }
+
+  std::vector<std::string> size_formulas(const std::string& tensor) const {
+    std::vector<std::string> formulas;
+    const std::optional<Json> recorded = graph_json_["tensor_values"].find(tensor);
+    for (const Json& size : recorded ? (*recorded)["sizes"].items() : std::vector<Json>()) {
+      const std::optional<Json> formula = size.find("as_expr");
+      formulas.emplace_back(formula ? (*formula)["expr_str"].string() : "");
+    }
+    return formulas;
   }
 
   void add_output_name(std::string name) {

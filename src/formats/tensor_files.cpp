@@ -1,5 +1,6 @@
 #include "formats/tensor_files.h"
 
+#include "base/optional_parts.h"
 #include "core/op.h"
 #include "formats/packed_file.h"
 #include "formats/pickle.h"
@@ -23,8 +24,11 @@ TensorDict tensors_of(const TorchFile& file) {
 TensorDict read_tensors(const Bytes& bytes, bool verify) {
   if (is_npy(bytes) || is_legacy_torch_file(bytes) || is_safetensors(bytes)) {
     check_has_checksums(!verify);
-    if (is_npy(bytes)) return {{"tensor", read_npy(bytes)}};
-    return is_legacy_torch_file(bytes) ? tensors_of(read_torch_file(bytes)) : read_safetensors(bytes);
+    if (is_npy(bytes))
+      return {{"tensor", if_built<kLoadsNpy>(".npy files", [&] { return read_npy(bytes); })}};
+    return is_legacy_torch_file(bytes)
+               ? if_built<kLoadsPt>(".pt files", [&] { return tensors_of(read_torch_file(bytes)); })
+               : if_built<kLoadsSafetensors>(".safetensors files", [&] { return read_safetensors(bytes); });
   }
   constexpr const char* kProgram =
       "this is an exported program, not a file of tensors. Open it with load(), and take its state_dict()";
@@ -33,7 +37,10 @@ TensorDict read_tensors(const Bytes& bytes, bool verify) {
   ZipReader zip(bytes, verify);
   check(!zip.enter_folder_of("archive_format") && !zip.enter_folder_of("serialized_exported_program.json"),
         kProgram);
-  TensorDict tensors = zip.enter_folder_of("data.pkl") ? tensors_of(read_torch_archive(zip)) : read_npz(zip);
+  TensorDict tensors =
+      zip.enter_folder_of("data.pkl")
+          ? if_built<kLoadsPt>(".pt files", [&] { return tensors_of(read_torch_archive(zip)); })
+          : if_built<kLoadsNpy>(".npz files", [&] { return read_npz(zip); });
   check_has_checksums(!verify || !zip.lacks_checksums());
   return tensors;
 }
@@ -106,8 +113,11 @@ TensorDict load_tensors(const std::string& path, bool mmap, bool verify) {
     const Bytes bytes = read_file(path, mmap);
     if (!is_shard_index(bytes)) return read_tensors(bytes, verify);
     const std::string folder = path.substr(0, path.rfind('/') + 1);
-    return read_shards(
-        bytes, [&](const std::string& name) { return read_tensors(read_file(folder + name, mmap), verify); });
+    const auto open = [&](const std::string& name) {
+      return read_tensors(read_file(folder + name, mmap), verify);
+    };
+    return if_built < kLoadsPt ||
+           kLoadsSafetensors > ("sharded files", [&] { return read_shards(bytes, open); });
   });
 }
 
@@ -124,10 +134,14 @@ void save_tensors(const TensorDict& tensors, const std::string& path) {
     check(!path.ends_with(".npy") || tensors.size() == 1,
           "a .npy file holds one tensor, not {}. Use .npz or .safetensors", tensors.size());
     AtomicFile file(path);
-    if (path.ends_with(".npy"))
-      write_npy(tensors.begin()->second, file);
+    if (is_torch)
+      if_built<kLoadsPt>(".pt files", [&] { write_torch_file(tensors, file); });
+    else if (path.ends_with(".safetensors"))
+      if_built<kLoadsSafetensors>(".safetensors files", [&] { write_safetensors(tensors, file); });
     else
-      (is_torch ? write_torch_file : path.ends_with(".npz") ? write_npz : write_safetensors)(tensors, file);
+      if_built<kLoadsNpy>("NumPy's files", [&] {
+        path.ends_with(".npy") ? write_npy(tensors.begin()->second, file) : write_npz(tensors, file);
+      });
     file.commit();
   });
 }

@@ -5,12 +5,6 @@
 namespace taper::detail {
 namespace {
 
-bool varies(const Value& value) {
-  bool found = !value.is<Tensor>() && !value.is<TensorList>() && !is_constant(value);
-  for_tensors(value, [&](const Tensor& t) { found = found || t.impl_().dynamic_dims != 0; });
-  return found;
-}
-
 // Which sizes of a pointwise result vary.
 uint64_t broadcast_dims(std::span<const Value> arguments, int64_t rank) {
   uint64_t dims = 0;

@@ -40,8 +40,9 @@ struct Exported {
 
   // The rest is what a .taper file adds.
   std::optional<bool> starts_training;
-  std::optional<DType> precision;  // Of autocast.
-  std::optional<Graph> optimized;  // For that mode and precision.
+  std::optional<DType> precision;             // Of autocast.
+  std::optional<Graph> optimized;             // For that mode and precision.
+  std::set<std::string> optimized_operators;  // Of the file's, whichever CPU that is for.
   // If it is set, some weights have no values until it is called. The optimized graph does not read those.
   std::function<void()> restore_weights;
 };

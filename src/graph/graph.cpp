@@ -106,6 +106,12 @@ bool is_constant(const Value& value) {
   return constant;
 }
 
+bool varies(const Value& value) {
+  bool found = !value.is<Tensor>() && !value.is<TensorList>() && !is_constant(value);
+  for_tensors(value, [&](const Tensor& t) { found = found || t.impl_().dynamic_dims != 0; });
+  return found;
+}
+
 Value substitute(const Value& value, const Values& table) {
   if (value.is<Tensor>()) return substitute_tensor(value.get<Tensor>(), table);
   if (value.is<Scalar>()) {

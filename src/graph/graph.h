@@ -70,6 +70,8 @@ Symbol symbol_of(const Value& value);
 void for_symbols(const Value& value, FunctionRef<void(Symbol)> body);
 void for_symbols(const Values& values, FunctionRef<void(Symbol)> body);
 bool is_constant(const Value& value);
+// Whether a run may have another number or other sizes than the example.
+bool varies(const Value& value);
 
 // `value` with each symbol replaced by table[symbol]. A symbol whose entry is None or absent stays.
 Value substitute(const Value& value, const Values& table);

@@ -58,6 +58,8 @@ class Signature {
   std::vector<Input> inputs;
   Tree results;
   std::vector<std::string> output_names;
+  // For each dimension of each output, SymPy's text for a size that varies. Any part of it may be missing.
+  std::vector<std::vector<std::string>> output_sizes;
 
  private:
   enum class Property : uint8_t { symbol, size, stride, offset, value };

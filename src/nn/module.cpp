@@ -150,7 +150,9 @@ Values ModuleState::run_operator(std::string_view name, const Values& inputs) co
   // With `inplace`, an operator has an underscore.
   const Value* inplace = settings.find("inplace");
   const Op* writing = inplace && inplace->as<bool>() ? find_op(format("{}_", name)) : nullptr;
-  const Op& op = writing ? *writing : *find_op(name);
+  const Op* found = writing ? writing : find_op(name);
+  check(found != nullptr, "this build of Taper leaves out {}", name);
+  const Op& op = *found;
   std::vector<Argument> arguments;
   for (const Value& input : inputs) arguments.push_back({"", input});
   for (const Parameter& p : op.parameters.subspan(inputs.size())) {

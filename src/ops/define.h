@@ -3,6 +3,7 @@
 
 #include <taper/ops.h>
 
+#include "base/optional_parts.h"
 #include "op_args.h"
 #include "ops/support.h"
 
@@ -100,7 +101,8 @@ struct Block {
   constexpr operator Rules<Result>() const {
     const bool has_kernel = meta.function || map.function || view.function || direct.function;
     return {{tags, has_kernel, ref.function != nullptr, direct.function != nullptr, accepts.function,
-             flops.function, map.function, run_map, fill_map, view.function, inverse.function, vjp.rules},
+             flops.function, map.function, run_map, fill_map, view.function, inverse.function,
+             kHasTraining ? vjp.rules : decltype(vjp.rules)()},
             meta.function,
             cpu.function,
             direct.function,

@@ -1,10 +1,8 @@
 // Distributions beyond the uniform and the normal.
-#include <boost/random/binomial_distribution.hpp>
-#include <boost/random/gamma_distribution.hpp>
-#include <boost/random/poisson_distribution.hpp>
 #include <numbers>
 
 #include "core/random.h"
+#include "cpu/samplers.h"
 #include "ops/define.h"
 
 namespace taper::detail {
@@ -22,23 +20,20 @@ Tensor draws_for(const Args& a) {
   return a.self.new_empty(sizes_of(a.self), widest_type(floats_like(a.self).dtype));
 }
 
-// The generator as Boost.Random takes it.
-struct Bits : Draws {
-  using Draws::Draws;
-  using result_type = uint64_t;
-  static constexpr uint64_t min() { return 0; }
-  static constexpr uint64_t max() { return ~uint64_t{0}; }
-  uint64_t operator()() { return bits(); }
-};
+double sample(cpu::Distribution distribution, Draws& draws, double a, double b = 0) {
+  return if_built<kHasRareMath>("rare functions (TAPER_RARE_MATH)", [&] {
+    return cpu::sample(distribution, a, b, [&] { return draws.bits(); });
+  });
+}
 
 void draw_each(const Context& c, const std::optional<Generator>& generator, const Tensor& first,
-               const Tensor& second, const Tensor& out, FunctionRef<double(Bits&, double, double)> draw) {
+               const Tensor& second, const Tensor& out, FunctionRef<double(Draws&, double, double)> draw) {
   const Tensor x = dense(first.expand_as(out), DType::float64);
   const Tensor y = dense(second.expand_as(out), DType::float64);
   write_as(c, out, DType::float64, row_major_order(out.dim()), [&](const Tensor& result) {
-    Bits bits(generator);
+    Draws draws(generator);
     for (int64_t i = 0; i < out.numel(); ++i)
-      pointer<double>(result)[i] = draw(bits, pointer<double>(x)[i], pointer<double>(y)[i]);
+      pointer<double>(result)[i] = draw(draws, pointer<double>(x)[i], pointer<double>(y)[i]);
   });
 }
 
@@ -120,10 +115,9 @@ TAPER_OP(poisson, "aten::poisson(Tensor self, Generator? generator=None) -> Tens
   .meta = [](const Args& a) { return floats_like(a.self); },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        draw_each(c, a.generator, a.self, a.self, out, [](Bits& bits, double rate, double) {
+        draw_each(c, a.generator, a.self, a.self, out, [](Draws& draws, double rate, double) {
           check(rate >= 0 && rate < kMaxCount, "a rate must be from 0 to {}, not {}", kMaxCount, rate);
-          return rate == 0 ? 0
-                           : static_cast<double>(boost::random::poisson_distribution<int64_t>(rate)(bits));
+          return rate == 0 ? 0 : sample(cpu::Distribution::poisson, draws, rate);
         });
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
@@ -138,10 +132,9 @@ TAPER_OP(binomial, "aten::binomial(Tensor count, Tensor prob, Generator? generat
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        draw_each(c, a.generator, a.count, a.prob, out, [](Bits& bits, double count, double p) {
+        draw_each(c, a.generator, a.count, a.prob, out, [](Draws& draws, double count, double p) {
           check(count >= 0 && count < kMaxCount, "a count must be from 0 to {}, not {}", kMaxCount, count);
-          return static_cast<double>(boost::random::binomial_distribution<int64_t>(
-              static_cast<int64_t>(count), check_probability(p))(bits));
+          return sample(cpu::Distribution::binomial, draws, count, check_probability(p));
         });
       },
 };
@@ -153,9 +146,9 @@ TAPER_OP(_standard_gamma, "aten::_standard_gamma(Tensor self, Generator? generat
       [](const Context& c, const Args& a, const Tensor& out) {
         const double least = out.dtype() == DType::float64 ? std::numeric_limits<double>::min()
                                                            : std::numeric_limits<float>::min();
-        draw_each(c, a.generator, a.self, a.self, out, [&](Bits& bits, double shape, double) {
+        draw_each(c, a.generator, a.self, a.self, out, [&](Draws& draws, double shape, double) {
           check(shape > 0 && shape < kMaxCount, "a shape must be between 0 and {}, not {}", kMaxCount, shape);
-          return std::max(boost::random::gamma_distribution<>(shape)(bits), least);
+          return std::max(sample(cpu::Distribution::gamma, draws, shape), least);
         });
       },
   .vjp = {Arg::self, Arg::self | kResult,

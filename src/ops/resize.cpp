@@ -1,19 +1,12 @@
 // Resizing images.
+#include "core/resizing.h"
 #include "ops/define.h"
 #include "ops/separable.h"
 
 namespace taper::detail {
 namespace {
 
-enum class Method : uint8_t {
-  nearest,
-  nearest_exact,
-  nearest_by_size,
-  linear,
-  cubic,
-  linear_antialiased,
-  cubic_antialiased
-};
+using Method = ResizeMethod;
 
 // PyTorch's kernel for channels-last images, and for small ones, ignores the scale where the size stays or
 // doubles. The layout is read here, since a compiled graph may choose another.
@@ -78,8 +71,8 @@ template <class T>
 std::vector<cpu::Taps> resize_taps(const Tensor& in, const Tensor& out, const Floats& scales, Method method,
                                    bool align_corners) {
   std::vector<cpu::Taps> all(in.dim() - 2);
-  const bool by_size = method == Method::nearest_by_size ||
-                       (method == Method::nearest && in.dim() == 4 && out.size(2) + out.size(3) <= 128);
+  const bool by_size = method == Method::nearest_by_size || (method == Method::nearest && in.dim() == 4 &&
+                                                             out.size(2) + out.size(3) <= kMostResizedBySize);
   for (size_t d = 0; d < all.size(); ++d) {
     const int64_t from = in.size(2 + static_cast<int64_t>(d));
     const int64_t to = out.size(2 + static_cast<int64_t>(d));

@@ -1,12 +1,14 @@
 #include "runtime/instance.h"
 
 #include "autograd/tape.h"
+#include "base/optional_parts.h"
 #include "compiler/executor.h"
 #include "compiler/passes.h"
 #include "core/autocast.h"
 #include "formats/pickle.h"
 #include "formats/pt2.h"
 #include "formats/zip.h"
+#include "onnx/export.h"
 #include "runtime/executable.h"
 #include "runtime/modes.h"
 #include "runtime/packing.h"
@@ -20,8 +22,12 @@ constexpr size_t kMostExecutables = 4;
 Exported read_program_file(const Bytes& bytes, const LoadOptions& options) {
   const bool is_packed = is_packed_file(bytes);
   check(!is_packed || options.model.empty(), "a .taper file holds one program, so `model` must not be given");
-  Exported model = is_packed ? read_packed_file(bytes, optimizer_fingerprint(), options.verify)
-                             : read_pt2(bytes, options.model, options.verify);
+  Exported model = is_packed
+                       ? if_built<kLoadsTaper>(
+                             ".taper files",
+                             [&] { return read_packed_file(bytes, optimizer_fingerprint(), options.verify); })
+                       : if_built<kLoadsPt2>(".pt2 archives",
+                                             [&] { return read_pt2(bytes, options.model, options.verify); });
   if (!options.precision) return model;
   check(options.precision == DType::float32 || options.precision == DType::bfloat16,
         "the precision must be float32 or bfloat16, not {}", *options.precision);
@@ -92,8 +98,9 @@ Instance::Instance(Exported model, const std::string& path, const LoadOptions& o
   const bool is_for_gpu =
       std::ranges::any_of(std::array{"cudnn", "miopen", "flash_attention", "efficient_attention"},
                           [&](const char* word) { return join(missing).find(word) != std::string::npos; });
-  check(missing.empty(), "the model needs {} that Taper does not have: {}{}",
-        missing.size() == 1 ? "an operator" : format("{} operators", missing.size()), join(missing),
+  check(missing.empty(), "the model needs {} that {} does not have: {}{}",
+        missing.size() == 1 ? "an operator" : format("{} operators", missing.size()),
+        is_selective() ? "this selective build of Taper" : "Taper", join(missing),
         is_for_gpu ? ". Export it on the CPU, or without run_decompositions()" : "");
   shared_->state = find_state(shared_->model, shared_->model.graph);
   // A file has its state whole, unless it is damaged.
@@ -195,11 +202,14 @@ TensorList Instance::substitutes_for(const TensorDict& tensors, bool tie_weights
 
 void Instance::save(const std::string& path) const {
   about(path, [&] {
-    check(path.ends_with(".pt2") || path.ends_with(".taper"), "the name must end in .pt2 or .taper");
+    check(path.ends_with(".pt2") || path.ends_with(".taper") || path.ends_with(".onnx"),
+          "the name must end in .pt2, .taper or .onnx");
     const NoGrad no_grad;
     const Autocast off(autocast_type, std::nullopt);
     const Scoped no_mode(Mode::current, nullptr);
     const std::lock_guard lock(state_mutex_);
+    if (path.ends_with(".onnx"))
+      return onnx::write_model(onnx::export_model(snapshot(), graph_in_mode(model(), is_training_)), path);
     AtomicFile file(path);
     if (path.ends_with(".pt2")) {
       write_pt2(model(), weights(), file);
@@ -336,8 +346,10 @@ Values Instance::sample_leaves() const {
           "the archive holds no sample inputs, so inputs must be given");
     Values leaves;
     if (inputs.empty()) return leaves;
-    for (const auto& [name, value] :
-         about("the sample inputs", [&] { return read_torch_file(model().sample_inputs).leaves; })) {
+    for (const auto& [name, value] : about("the sample inputs", [&] {
+           return if_built<kLoadsPt>(".pt files", [&] { return read_torch_file(model().sample_inputs); })
+               .leaves;
+         })) {
       leaves.push_back(value.is<Tensor>() ? Value(value.get<Tensor>().clone()) : value);
     }
     check(leaves.size() == inputs.size(),

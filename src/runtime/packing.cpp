@@ -38,8 +38,7 @@ bool covers(const TensorList& views) {
 }  // namespace
 
 std::string optimizer_fingerprint() {
-  std::string own;
-  for (const Op* op : all_ops()) own += op->name.starts_with("taper::") ? op->schema : "";
+  std::string own(own_schemas());
   for (int step = 0; step <= static_cast<int>(Step::row_min); ++step) own += name_of(static_cast<Step>(step));
   return format("{} {} {} {}x{}", version(), kOptimizerRevision, checksum_of(own), cpu::kernels().lanes,
                 cpu::kernels().max_panel_width);

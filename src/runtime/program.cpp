@@ -1,4 +1,6 @@
 // The public face of an Instance.
+#include <taper/embedded.h>
+
 #include <set>
 
 #include "formats/state_dict.h"
@@ -49,6 +51,12 @@ Program load_from_memory(const void* data, size_t size, const LoadOptions& optio
     return copy;
   });
   return load_bytes(bytes, kName, options);
+}
+
+Program detail::load_in_place(void* data, size_t size, const LoadOptions& options) {
+  if (!options.mmap) return load_from_memory(data, size, options);
+  return load_bytes({static_cast<std::byte*>(data), static_cast<int64_t>(size), nullptr},
+                    "the embedded model", options);
 }
 
 TensorList Program::operator()(const TensorList& inputs) const { return call_with(*shared_, inputs); }

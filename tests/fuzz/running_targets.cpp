@@ -7,6 +7,7 @@
 #include "formats/pt2.h"
 #include "graph/capture.h"
 #include "graph/cost.h"
+#include "onnx/export.h"
 #include "runtime/instance.h"
 #include "targets.h"
 
@@ -80,6 +81,16 @@ Value argument_from(const Json& json, Type type) {
   return type == Type::floats ? Value(floats) : Value(tensors);
 }
 
+// A refusal must not end the trial.
+void try_onnx(const Exported& model, const Graph& graph) {
+  try {
+    const NoGrad no_grad;
+    onnx::export_model(model, graph);
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
+  }
+}
+
 // As a graph of one node, whose other tensors are weights.
 Values run_compiled(const Op& op, Values arguments, bool all_are_inputs) {
   Graph graph;
@@ -95,6 +106,10 @@ Values run_compiled(const Op& op, Values arguments, bool all_are_inputs) {
     const Capture capture(graph, graph.nodes, Capture::Depth::whole);
     call(op, arguments, graph.outputs);
   }
+  Exported model;
+  for (const Value& input : graph.inputs) model.signature.inputs.push_back({"input", input});
+  model.signature.output_names.resize(graph.outputs.size());
+  try_onnx(model, graph);
   return Compiled(std::move(graph), true).run(inputs);
 }
 
@@ -152,6 +167,7 @@ void feed_graph(std::string_view text) {
   // The text's length picks among the ways to run it.
   const size_t way = text.size();
   const Program program(std::make_shared<Instance>(model, "fuzzed", LoadOptions{.optimize = way % 4 != 0}));
+  if (way % 2 == 0) try_onnx(model, model.graph);
   if (way % 3 == 0) program.requires_grad_();
   if (way % 7 == 0) program.instance_().set_training(!program.training());
   for (const int64_t growth : {0, 1}) {

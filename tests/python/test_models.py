@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 import architectures
 import taper
 import workloads
+from onnx_runner import open_checked, run
 from oracle import ISAS, assert_close_to_largest, command, is_compiled, loss_of, save, to_torch
 
 
@@ -63,6 +64,9 @@ def check(module, inputs, folder, decompose=False, low_precision=True):
     for isa in ISAS:
         command("run", path, "--output", folder / "out.pt", TAPER_ISA=isa)
         assert_close_to_largest(taper.load_tensors(folder / "out.pt"), expected)
+    taper.load(path, optimize=False).save(folder / "model.onnx")
+    assert_close_to_largest(run(open_checked(folder / "model.onnx"), *inputs), expected)
+    (folder / "model.onnx").unlink()
     if low_precision:
         check_low_precision(path, inputs, expected)
     check_gradients(module, inputs, path)
@@ -77,6 +81,45 @@ def test_workload(name, tmp_path):
 @pytest.mark.parametrize("name", architectures.ARCHITECTURES)
 def test_architecture(name, tmp_path):
     check(*architectures.build(name), tmp_path)
+
+
+# PyTorch cannot save the first two with a height and width that vary, and the others' exports take only one.
+ONLY_THE_BATCH_VARIES = (
+    "timm/mobilevit_xxs",
+    "timm/tf_efficientnet_lite0",
+    "timm/levit_128s",
+    "timm/maxvit_pico_rw_256",
+)
+
+
+def grown(x, declared):
+    """With one more in the batch, and twice any other size that varies."""
+    for dim, size in enumerate(declared.shape):
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_number and (dim != 1 or x.dim() == 2):
+            x = x.index_select(dim, torch.arange(2 * x.shape[dim] if dim else len(x) + 1) % x.shape[dim])
+    return x
+
+
+@pytest.mark.parametrize("name", [*architectures.ARCHITECTURES, "minilm-8x128", "t5-small"])
+def test_onnx_at_a_second_shape(name, tmp_path):
+    module, inputs = (architectures if "/" in name else workloads).build(name)
+    inputs = tuple(torch.cat([x, x.flip(-1)]) if len(x) == 1 else x for x in inputs)
+    shapes = torch.export.ShapesCollection()
+    for x in inputs:
+        shapes[x] = dict.fromkeys(
+            range(1 if name in ONLY_THE_BATCH_VARIES else x.dim()), torch.export.Dim.AUTO
+        )
+    exported = torch.export.export(module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs))
+    torch.export.save(exported, tmp_path / "m.pt2")
+    command("convert", tmp_path / "m.pt2", tmp_path / "m.onnx")
+    declared = [
+        node.meta["val"] for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs
+    ]
+    others = list(map(grown, inputs, declared))
+    assert others[0].shape != inputs[0].shape
+    with torch.no_grad():
+        assert_close_to_largest(run(open_checked(tmp_path / "m.onnx"), *others), module(*others))
+    (tmp_path / "m.pt2").unlink(), (tmp_path / "m.onnx").unlink()
 
 
 @pytest.mark.parametrize(

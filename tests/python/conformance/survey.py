@@ -21,6 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 import taper
 from architectures import randomized
+from onnx_runner import open_checked, run
 from oracle import assert_close_to_largest, save
 
 from .running import in_processes, write_section
@@ -143,8 +144,11 @@ def examine(name):
             signal.alarm(MOST_SECONDS)
             try:
                 assert_close_to_largest(taper.load(path)(*args, **kwargs), expected)
+                taper.load(path, optimize=False).save(Path(folder, "model.onnx"))
+                results = run(open_checked(Path(folder, "model.onnx")), *args, *kwargs.values())
+                assert_close_to_largest([x for name, x in results.items() if ".next" not in name], expected)
                 yield ""
-            except (AssertionError, taper.Error, IndexError, TypeError) as error:
+            except Exception as error:
                 yield (
                     " ".join(str(error).replace(f"{path}: ", "").split())[:200]
                     or "the results differ in shape"

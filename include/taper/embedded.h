@@ -1,0 +1,16 @@
+// The model inside an executable that CMake's taper_add_executable() made.
+#pragma once
+
+#include <taper/program.h>
+
+namespace taper {
+namespace detail {
+
+Program load_in_place(void* data, size_t size, const LoadOptions& options);
+
+}  // namespace detail
+
+// Its weights are the executable's own pages, which all such programs share. With `mmap` false it has a copy.
+Program load_embedded(const LoadOptions& options = {});
+
+}  // namespace taper

@@ -1,0 +1,12 @@
+// How the loader of a plug-in learns what that defines.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace taper::detail {
+
+// While it is set, library::define() adds each operator's name to it.
+extern constinit thread_local std::vector<std::string>* names_defined;
+
+}  // namespace taper::detail
