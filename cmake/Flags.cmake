@@ -1,5 +1,6 @@
 # The compiler's and the linker's flags. Each is tried before it is used.
 include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 include(CheckLinkerFlag)
 
 # Sets `out` to those of the flags that the toolchain takes.
@@ -29,6 +30,15 @@ taper_supported_flags(TAPER_FLAGS -Wall -Wextra -fwrapv -fno-math-errno -fno-sem
                       -ffunction-sections -fdata-sections)
 if(NOT -fwrapv IN_LIST TAPER_FLAGS)
   message(FATAL_ERROR "The compiler lacks -fwrapv, which makes integer tensors wrap around as PyTorch's do")
+endif()
+# Clang 19 warns inside libstdc++ 12's stable_sort.
+check_cxx_source_compiles([[
+  #pragma GCC diagnostic error "-Wdeprecated-declarations"
+  #include <algorithm>
+  int main(int count, char** words) { std::stable_sort(words, words + count); }
+]] TAPER_SORTS_QUIETLY)
+if(NOT TAPER_SORTS_QUIETLY)
+  list(APPEND TAPER_FLAGS -Wno-deprecated-declarations)
 endif()
 taper_supported_flags(TAPER_UNITY_FLAGS -Wno-subobject-linkage)  # GCC takes the joined files for headers.
 taper_supported_flags(TAPER_DROP_UNUSED -Wl,--gc-sections)
