@@ -133,8 +133,7 @@ class Differentiator {
     const size_t first = graph.nodes.size();
     Values results;
     {
-      std::optional<Autocast> autocast;
-      if (node.autocast) autocast.emplace(autocast_type, node.autocast);
+      const Autocast autocast(autocast_type, node.autocast ? node.autocast : autocast_type);
       if (node.op == &op_view::op || keeps_its_elements(node))
         call(op_reshape::op, std::span(arguments).first(2), results);
       else

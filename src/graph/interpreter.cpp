@@ -109,8 +109,8 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
       prepared.constant[j] ? arguments.push_back(node.inputs[j])
                            : arguments.push_back(substitute(node.inputs[j], frame.slots));
     }
-    std::optional<Autocast> autocast;
-    if (node.op && node.autocast) autocast.emplace(autocast_type, node.autocast);
+    // Not an optional one: Clang 19 destroys that when the call throws, though it is empty.
+    const Autocast autocast(autocast_type, node.op && node.autocast ? node.autocast : autocast_type);
     node.op ? call(*prepared.op, arguments, results) : run_control(node, prepared, arguments, results);
     check(results.size() >= node.outputs.size(), "there are {} results where the model expects {}",
           results.size(), node.outputs.size());
