@@ -105,7 +105,7 @@ constexpr Mapping kImages[] = {
   }),
   rule<op_avg_pool>([](const op_avg_pool::Args& a) {
     require(is_floating_point(a.self.dtype()) && (!a.divisor_override || !a.ceil_mode));
-    const Name mean =
+    Name mean =
         pooled("AveragePool", a, {1}, {{"count_include_pad", a.count_include_pad || a.divisor_override}});
     if (!a.divisor_override) return mean;
     return node("Mul", {mean, cast(Scalar(static_cast<double>(product(SizeList(a.kernel_size)).value()) /

@@ -99,7 +99,7 @@ Name combined(const op_combine_at_::Args& a) {
 
 // No dimensions means all, in both.
 Name reduced(const char* type, const Tensor& t, DType dtype, Shape dims, bool keepdim) {
-  const Name x = working(cast(t, held_type(dtype)));
+  Name x = working(cast(t, held_type(dtype)));
   if (t.dim() == 0) return x;
   for (int64_t& dim : dims) dim = wrap_dim(dim, t.dim());
   return node(type, {x, dims.empty() ? Name() : Name(dims)}, {{"keepdims", keepdim}});

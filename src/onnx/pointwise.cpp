@@ -87,7 +87,7 @@ Name calculation(Arithmetic function, const Scalar& a, const Scalar& b, const Sc
   const bool is_real =
       a.is_floating_point() || b.is_floating_point() || function == truediv || function == sqrt;
   const DType dtype = is_real ? DType::float64 : DType::int64;
-  const Name x = cast(a, dtype);
+  Name x = cast(a, dtype);
   const Name y = cast(b, dtype);
   // NOLINTBEGIN(bugprone-branch-clone)
   switch (function) {

@@ -11,7 +11,7 @@ Name quantized(const op_quantize_per_tensor::Args& a) {
   require(itemsize(a.dtype) == 1 && a.zero_point >= lowest && a.zero_point <= lowest + 255);
   const Names inputs{cast(a.input, DType::float32), cast(Scalar(a.scale), DType::float32),
                      cast(Scalar(a.zero_point), a.dtype)};
-  const Name levels = node("QuantizeLinear", inputs, {}, a.dtype);
+  Name levels = node("QuantizeLinear", inputs, {}, a.dtype);
   if (a.quant_min == lowest && a.quant_max == lowest + 255) return levels;
   return node("Clip", {levels, cast(Scalar(a.quant_min), a.dtype), cast(Scalar(a.quant_max), a.dtype)});
 }
