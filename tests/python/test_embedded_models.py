@@ -90,6 +90,7 @@ def test_the_selection_follows_refs_and_sources_and_refuses_other_models(built):
     own = built / "build/own"
     assert run(own) == run(own, built / "first.pt2") == run(own, built / "first.taper") == "6\n"
     message = run(own, built / "other.pt2", status=1)
-    assert "selective build" in message and message.endswith(": aten::cumprod, aten::lgamma\n")
+    assert "selective build" in message
+    assert message.endswith(": aten::add.Tensor, aten::cumprod, aten::lgamma\n")
     code = own.read_bytes()
     assert b"aten::square(" in code and b"aten::cumsum(" in code and b"aten::linalg_qr(" not in code
