@@ -110,13 +110,16 @@ def test_onnx_at_a_second_shape(name, tmp_path):
             range(1 if name in ONLY_THE_BATCH_VARIES else x.dim()), torch.export.Dim.AUTO
         )
     exported = torch.export.export(module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs))
-    torch.export.save(exported, tmp_path / "m.pt2")
-    command("convert", tmp_path / "m.pt2", tmp_path / "m.onnx")
     declared = [
         node.meta["val"] for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs
     ]
     others = list(map(grown, inputs, declared))
     assert others[0].shape != inputs[0].shape
+    # With the first size's statistics, EfficientNet explodes, and PyTorch itself is 2e-4 from float64.
+    workloads.calibrate(module, others[0].shape[1:])  # The export shares the module's buffers.
+    module.eval()
+    torch.export.save(exported, tmp_path / "m.pt2")
+    command("convert", tmp_path / "m.pt2", tmp_path / "m.onnx")
     with torch.no_grad():
         assert_close_to_largest(run(open_checked(tmp_path / "m.onnx"), *others), module(*others))
     (tmp_path / "m.pt2").unlink(), (tmp_path / "m.onnx").unlink()
