@@ -1,5 +1,5 @@
 # The libraries and the commands.
-foreach(layer base cpu core ops autograd graph compiler formats onnx runtime quantization nn capi)
+foreach(layer base cpu core ops autograd graph compiler formats onnx runtime quantization nn profiler capi)
   file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(APPEND sources ${${layer}_sources})
 endforeach()
@@ -27,6 +27,14 @@ add_custom_command(
   COMMENT "Generating the .taper schema")
 add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp ${TAPER_GENERATED}/program_generated.h)
 
+# The profile's page is compiled in as text.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS profiler/page.html profiler/page.js)
+file(READ profiler/page.html page_html)
+file(READ profiler/page.js page_js)
+file(CONFIGURE OUTPUT ${TAPER_GENERATED}/page.inc @ONLY CONTENT [[
+constexpr std::string_view kPage = R"page(@page_html@)page", kScript = R"page(@page_js@)page";
+]])
+
 # All of the library but the list of its operators. Every kind of library is linked from these objects.
 add_library(taper_objects OBJECT ${sources} ${generated_sources})
 add_library(taper_all_operators OBJECT ${TAPER_GENERATED}/op_list.cpp)
@@ -35,7 +43,7 @@ foreach(target taper_objects taper_all_operators)
   target_link_libraries(${target} PRIVATE taper_internal)
 endforeach()
 taper_join(taper_objects 4 ${ops_sources})  # Few, so that an edited operator is soon rebuilt.
-foreach(layer base core autograd graph compiler formats onnx runtime quantization nn capi)
+foreach(layer base core autograd graph compiler formats onnx runtime quantization nn profiler capi)
   taper_join(taper_objects 9 ${${layer}_sources})
 endforeach()
 set_source_files_properties(formats/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
@@ -107,13 +115,14 @@ target_link_options(taper_static INTERFACE ${TAPER_DROP_UNUSED})
 set_target_properties(taper_static PROPERTIES OUTPUT_NAME taper EXPORT_NAME static LINKER_LANGUAGE CXX)
 
 set(running cli/inputs.cpp cli/report.cpp cli/run.cpp)
-set(commands cli/convert.cpp cli/inspect.cpp cli/main.cpp)
+file(GLOB monitor_sources CONFIGURE_DEPENDS monitor/*.cpp)
+set(commands cli/convert.cpp cli/inspect.cpp cli/main.cpp cli/profile.cpp ${monitor_sources})
 add_library(taper_running OBJECT ${running})
 add_executable(taper_cli ${commands} $<TARGET_OBJECTS:taper_running>)
 add_library(taper_main STATIC cli/embedded_main.cpp $<TARGET_OBJECTS:taper_running>)
 taper_join(taper_running 9 ${running})
 taper_join(taper_cli 9 ${commands})
-target_link_libraries(taper_cli PRIVATE taper)
+target_link_libraries(taper_cli PRIVATE taper ${CMAKE_DL_LIBS})
 foreach(target taper_running taper_cli taper_main taper_select)
   add_dependencies(${target} taper_generate)
   target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:taper_internal>)

@@ -19,8 +19,11 @@ ALLOWED = {
     "quantization": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
     "nn": {"runtime", "formats", "autograd", "core"},
     "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
-    "cli": {"quantization", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "profiler": {"compiler", "formats", "graph", "core", "cpu"},
+    "monitor": {"formats"},
+    "cli": {"monitor", "profiler", "quantization", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
     "python": {
+        "profiler",
         "onnx",
         "quantization",
         "nn",
@@ -43,6 +46,7 @@ PUBLIC |= {
     "extension.h": "python",
     "quantize.h": "quantization",
     "flops.h": "graph",
+    "profiler.h": "profiler",
     "library.h": "autograd",
     "c_api.h": "capi",
 }

@@ -14,6 +14,7 @@
 #include <taper/nn.h>
 #include <taper/ops.h>
 #include <taper/optim.h>
+#include <taper/profiler.h>
 #include <taper/program.h>
 #include <taper/quantize.h>
 #include <taper/settings.h>

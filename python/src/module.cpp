@@ -118,5 +118,6 @@ NB_MODULE(_C, module) {
   bind_library(module);
   bind_layers(module);
   bind_optimizers(module);
+  bind_profiler(module);
   bind_testing(module);
 }

@@ -60,6 +60,7 @@ if _TYPE_CHECKING:
     from . import linalg as linalg
     from . import nn as nn
     from . import optim as optim
+    from . import profiler as profiler
     from . import special as special
     from . import utils as utils
     from ._autocast import autocast as autocast

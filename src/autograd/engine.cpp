@@ -86,6 +86,10 @@ class Pass {
     while (!ready_.empty()) {
       Task& task = *ready_.top();
       ready_.pop();
+      const Backward& step = *task.step;
+      const Scoped here(current_places, step.is_leaf() ? nullptr : &step.places);
+      const Span span(profiler::Kind::backward, watcher() ? step.name() : "",
+                      step.is_leaf() ? -1 : static_cast<int64_t>(step.sequence));
       finish(task);
       if (task.runs) advance(task, retain);
     }

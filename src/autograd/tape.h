@@ -3,6 +3,7 @@
 
 #include "base/mutex.h"
 #include "core/op.h"
+#include "core/place.h"
 
 namespace taper::detail {
 
@@ -47,6 +48,7 @@ class Backward {
   std::vector<std::shared_ptr<Hook>> hooks;
   std::vector<std::pair<size_t, std::weak_ptr<Leaf>>> retained;  // Outputs that keep their gradient.
   std::string origin;  // Where in the user's code it was made, under anomaly detection.
+  Places places;       // Of the node that made it, if one did.
   Backward* next_to_dispose = nullptr;
 };
 

@@ -13,6 +13,8 @@ std::string show_number(double value) {
 
 std::string show_digits(double value, int digits) { return fmt::format("{:.{}g}", value, digits); }
 
+std::string show_fixed(double value, int decimals) { return fmt::format("{:.{}f}", value, decimals); }
+
 std::string format_pieces(const char* pattern, std::initializer_list<Piece> pieces) {
   fmt::dynamic_format_arg_store<fmt::format_context> store;
   for (const Piece& piece : pieces) store.push_back(piece.text());

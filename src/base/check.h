@@ -13,6 +13,8 @@ namespace taper::detail {
 std::string show_number(double value);
 // As printf's %g does.
 std::string show_digits(double value, int digits);
+// As its %f does, in any locale.
+std::string show_fixed(double value, int decimals);
 
 // An argument of format(): a number, a string, or anything with a to_string().
 class Piece {

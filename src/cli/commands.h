@@ -22,10 +22,13 @@ struct Options {
   std::string scheme;
   QuantizeOptions quantize;
   size_t sensitive = 5;
+  std::string trace, html, baseline;  // For `profile`.
+  size_t rows = 20;
 };
 
 int run(const Options& options);
 int bench(const Options& options);
+int profile(const Options& options);
 int inspect(const Options& options);
 int convert(const Options& options);
 int quantize(const Options& options);

@@ -7,11 +7,13 @@
 
 #include "cli/commands.h"
 #include "cli/report.h"
+#include "monitor/monitor.h"
 
 namespace {
 
 int parse_and_run(int argc, char** argv) {
   using namespace taper::cli;
+  namespace monitor = taper::monitor;
   CLI::App app("Runs models exported by PyTorch, without PyTorch.", "taper");
   app.set_version_flag("--version", taper::version());
   app.require_subcommand(1);
@@ -63,6 +65,40 @@ int parse_and_run(int argc, char** argv) {
   timing->add_option("--runs", options.runs, "Number of timed runs")->check(CLI::Range(1, 10'000'000));
   timing->add_option("--seconds", options.seconds, "How long to run, without --runs (default: 3)")
       ->check(CLI::Range(0.001, 3600.0));
+  CLI::App* profiling = add("profile", "Show where a model's time and memory go", profile);
+  profiling->add_option("--runs", options.runs, "Number of recorded runs (default: up to 100)")
+      ->check(CLI::Range(1, 1'000'000));
+  profiling->add_option("--seconds", options.seconds, "How long to run at most, without --runs (default: 3)")
+      ->check(CLI::Range(0.001, 3600.0));
+  profiling->add_option("--rows", options.rows, "The most rows in a table")
+      ->check(CLI::Range(1, 1'000'000))
+      ->capture_default_str();
+  profiling->add_option("--trace", options.trace, "Write a Chrome trace, as .json or .json.gz")->type_name("FILE");
+  profiling->add_option("--html", options.html, "Write a page of charts")->type_name("FILE");
+  profiling
+      ->add_option("--compare", options.baseline,
+                   "What came before. It and MODEL may each be a model, or a profile from --json or --trace")
+      ->type_name("FILE");
+  monitor::Options usage;
+  CLI::App* monitoring = app.add_subcommand("monitor", "Sample a command's CPU, memory, I/O and GPU use");
+  CLI::Option* command = monitoring->add_option("COMMAND", usage.command, "With its arguments, after --");
+  monitoring->positionals_at_end();
+  monitoring->add_option("--interval", usage.interval, "Seconds between samples")
+      ->check(CLI::Range(0.01, 86400.0))
+      ->capture_default_str();
+  monitoring->add_option("--window", usage.window, "Seconds of samples in each line of the log")
+      ->check(CLI::Range(0.01, 86400.0))
+      ->capture_default_str();
+  CLI::Option* log = monitoring->add_option("-o,--output", usage.log, "The log (default: standard error)")->type_name("FILE");
+  CLI::Option* chart = monitoring->add_option("--chart", usage.chart, "Draw the log as SVG")->type_name("FILE");
+  std::string old_log;
+  monitoring->add_option("--from", old_log, "Draw the chart from this log, and run nothing")
+      ->type_name("FILE")->needs(chart)->excludes(command)->excludes(log);
+  monitoring->add_flag("--json", options.json, "The log is always JSON");
+  monitoring->callback([&] {
+    if (old_log.empty() && usage.command.empty()) throw CLI::RequiredError("COMMAND");
+    if (std::isnan(usage.interval + usage.window)) throw CLI::ValidationError("Seconds must be a number");
+  });
   add("convert", "Convert a program to .pt2, .taper or .onnx, or tensors to .safetensors, .pt, .npz or .npy",
       convert);
   CLI::App* narrowing = add("quantize", "Quantize a model, and report what that costs", quantize);
@@ -97,6 +133,7 @@ int parse_and_run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  if (*monitoring) return old_log.empty() ? monitor::run(usage) : (monitor::chart_log(old_log, usage.chart), 0);
   if (threads > 0) taper::set_num_threads(threads);
   for (const std::string& plugin : plugins) taper::library::load(plugin);
   return chosen(options);

@@ -82,6 +82,7 @@ void choose_convolutions(Graph& graph) {
                cpu::is_depthwise(node.input("weight_shape").as<Shape>(), c.groups) && is_expansion(first)) {
       node.inputs[0] = first->inputs[0];
       for (const char* name : {"packed", "bias", "code"}) node.inputs.push_back(first->input(name));
+      node.places = joined(first->places, node.places);
       node.op = &op_expanded_depthwise::op;
     }
     return false;

@@ -239,6 +239,7 @@ Values Runner::run(std::span<const Value> inputs) const {
 const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
   const std::lock_guard lock(mutex_);
   if (!kept) {
+    const Span span(profiler::Kind::compilation, "taper::optimize");
     std::optional<Graph> graph = !optimized        ? std::nullopt
                                  : stand_in_.ready ? stand_in_.ready
                                                    : optimized_graph();
@@ -264,6 +265,7 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   const std::lock_guard lock(mutex_);
   const std::pair key(tracked, memory_budget);
   if (const auto found = trainings_.find(key); found != trainings_.end()) return found->second;
+  const Span span(profiler::Kind::compilation, "taper::differentiate");
   try {
     std::optional<Joint> joint = differentiate(source_, tracked);
     if (!joint) return trainings_[key] = nullptr;

@@ -111,6 +111,7 @@ class Differentiator {
  private:
   void replay(int64_t index, Graph& graph) {
     const Node& node = source_.nodes[index];
+    const Scoped here(current_places, &node.places);
     Values arguments = bare_values(node.inputs);
     substitute_all(arguments, table_);
     if (!is_tracked(arguments) || !has_floats(node.outputs) || (node.op && node.op->has(Tag::no_gradient))) {
@@ -193,6 +194,7 @@ class Differentiator {
 
 std::optional<Joint> differentiate(Graph graph, const std::vector<bool>& tracked) {
   const Scoped no_mode(Mode::current, nullptr);
+  const Scoped nowhere(current_places, nullptr);
   const Scoped no_packer(packer, nullptr);
   simplify_for_gradients(graph);
   try {

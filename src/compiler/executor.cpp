@@ -1,26 +1,11 @@
 #include "compiler/executor.h"
 
-#include "cpu/formula.h"
-
 namespace taper::detail {
 namespace {
 
 // The cache drops its oldest plans while it holds more than both of these.
 constexpr size_t kPlansAlwaysKept = 4;
 constexpr int64_t kPlanBytes = int64_t{8} << 20;
-
-std::string formula_of(const Call& call) {
-  std::vector<std::string_view> names;
-  for (const char* parameter : {"first_code", "code"}) {
-    if (call.op->find(parameter) < 0) continue;
-    const auto& code = call.arguments[call.op->find(parameter)].get<Floats>();
-    for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-      if (const Step step = cpu::instruction_at(code, i).step; step != Step::constant)
-        names.push_back(name_of(step));
-    }
-  }
-  return join(names, " ");
-}
 
 std::string describe(const Value& value) {
   return value.is<Tensor>() ? format("{} {}", value.get<Tensor>().dtype(), value.get<Tensor>().shape())
@@ -86,7 +71,7 @@ PlanSummary summarize_plans(const Interpreter& interpreter) {
     const Plan plan(interpreter, first, examples, true);
     summary.arena_bytes = std::max(summary.arena_bytes, plan.arena_bytes());
     for (const Call& call : plan.calls()) {
-      summary.entries.push_back({std::string(call.op->name), formula_of(call),
+      summary.entries.push_back({std::string(call.op->name), formula_of(*call.op, call.arguments),
                                  describe(call.results.empty() ? call.arguments[0] : call.results[0]),
                                  call.node->module, true});
     }

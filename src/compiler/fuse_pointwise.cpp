@@ -159,7 +159,10 @@ class Fuser {
     graph_.nodes[root].outputs = node.outputs;
     const auto formula = encode(region);
     if (!formula || (region.size() == 1 && is_reduction(steps_[root]->step))) return node;
-    for (const int64_t member : region) taken_[member] = true;
+    Places places;
+    for (const int64_t member : region)
+      taken_[member] = true, places = joined(places, member == root ? node.places : graph_.nodes[member].places);
+    node.places = places;
     node.origin = node.origin ? node.origin : node.op;
     node.op = &op_fused::op;
     node.inputs = {formula->first, formula->second, node.result().dtype()};

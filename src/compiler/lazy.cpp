@@ -196,6 +196,7 @@ class Lazy : public Mode {
   void flush() override {
     Trace trace = std::exchange(trace_, {});
     if (trace.graph.nodes.empty()) return;
+    const Span span(profiler::Kind::program, "taper::compiled");
     // The outputs are what the user's code still holds. A view that has gone lets go of its base.
     TensorList alive;
     for (; !trace.deferred.empty(); trace.deferred.pop_back()) {

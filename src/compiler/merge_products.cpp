@@ -22,6 +22,7 @@ void merge_products(Graph& graph) {
   };
   struct Group {
     TensorList weights, scales, biases;
+    Places places = {};
     Tensor result = {};
     int64_t used = 0;
   };
@@ -34,6 +35,7 @@ void merge_products(Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (!can_merge(node)) continue;
     Group& group = group_of(node);
+    group.places = joined(group.places, node.places);
     group.weights.push_back(packing_of(node)[0].get<TensorList>()[0]);
     if (!packing_of(node)[1].is_none()) group.scales.push_back(packing_of(node)[1].get<Tensor>());
     const Value& bias = node.input("bias");
@@ -47,6 +49,7 @@ void merge_products(Graph& graph) {
     const Tensor result = node.result();
     if (!group.result.defined()) {
       Node merged = node;
+      merged.places = group.places;
       const Tensor bias = cat(group.biases);
       Shape shape = result.shape();
       shape.back() = bias.numel();

@@ -16,12 +16,13 @@ Tensor add_retyped(Graph& graph, const Tensor& like, DType dtype) {
   return graph.add_tensor(allocate({like.shape(), dtype, like.strides()}, true), like.impl_().dynamic_dims);
 }
 
-void add_cast(Graph& graph, std::vector<Node>& nodes, Tensor& t, DType dtype) {
+void add_cast(Graph& graph, std::vector<Node>& nodes, Tensor& t, DType dtype, const Places& places = {}) {
   if (t.dtype() == dtype || !is_floating_point(t.dtype()) || !is_floating_point(dtype) || is_wrapped(t))
     return;
   const std::array<Argument, 2> arguments{{{"", t}, {"dtype", dtype}}};
   t = add_retyped(graph, t, dtype);
   nodes.push_back({&op__to_copy::op, bind_arguments(op__to_copy::op, arguments), {t}});
+  nodes.back().places = places;
 }
 
 // A model masks with the lowest number of its tensor's type, which export has fixed at float32's.
@@ -66,7 +67,7 @@ void apply_autocast(Graph& graph, DType low) {
     // PyTorch's rules name conv2d and its kin, which decomposing has made this.
     for (int i = 0; node.op == &op_convolution::op && !node.is_exact && i < 3; ++i)
       for_tensors(node.inputs[i], [&](Tensor& t) {
-        add_cast(graph, nodes, t, t.dtype() == DType::float64 ? t.dtype() : low);
+        add_cast(graph, nodes, t, t.dtype() == DType::float64 ? t.dtype() : low, node.places);
       });
     if (node.op == &op__assert_tensor_metadata::op) node.input("dtype") = Value();
     const bool has_tensors = std::ranges::any_of(
@@ -82,7 +83,7 @@ void apply_autocast(Graph& graph, DType low) {
         for_tensors(declared.inputs[i], [&](const Tensor& t) { before.push_back(t); });
         auto next = before.begin();
         for_tensors(node.inputs[i], [&](Tensor& t) {
-          add_cast(graph, nodes, t, has_target ? node.inputs[0].get<Tensor>().dtype() : next++->dtype());
+          add_cast(graph, nodes, t, has_target ? node.inputs[0].get<Tensor>().dtype() : next++->dtype(), node.places);
         });
       }
       node.autocast = declared.autocast;

@@ -14,6 +14,7 @@ void simplify_for_gradients(Graph& graph) {
 void optimize(Graph& graph, bool round) {
   const NoGrad no_grad;
   const Scoped no_mode(Mode::current, nullptr);
+  const Scoped nowhere(current_places, nullptr);
   // The first decomposition removes the idle dropouts and casts that would hide a write's true target.
   // Passes that count readers have dead code removed before them.
   constexpr auto tidy = remove_dead_code;

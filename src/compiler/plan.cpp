@@ -29,6 +29,7 @@ Region* region_in(const Value& value) {
 
 Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool examples)
     : first_(first), end_(first) {
+  const Span span(profiler::Kind::compilation, "taper::plan");
   record(interpreter, slots, examples);
   for (const Port& output : outputs_) {
     Region* region = region_in(output.value);
@@ -120,7 +121,11 @@ void Plan::run(Values& slots, Buffer& arena) {
     region->data = (storage = std::make_shared<Storage>(region->size))->data;
 
   const Context context;
-  for (const Call& call : trace_.calls) call.run(context, ignored_);
+  if (Watcher* watching = watcher()) [[unlikely]] {
+    watching->plan(trace_.calls, [&](const Call& call) { call.run(context, ignored_); });
+  } else {
+    for (const Call& call : trace_.calls) call.run(context, ignored_);
+  }
 
   for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);
   for (auto& [region, storage] : fresh_) storage.reset();

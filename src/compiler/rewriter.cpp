@@ -1,5 +1,7 @@
 #include "compiler/rewriter.h"
 
+#include <map>
+
 #include "graph/capture.h"
 
 namespace taper::detail {
@@ -33,10 +35,35 @@ void Rewriter::run(FunctionRef<bool(Node&)> visit) {
   nodes_.reserve(graph_.nodes.size());
   for (Node& node : graph_.nodes) {
     substitute_all(node.inputs, replacements_);
-    if (!node.op || node.autocast || !visit(node)) add(std::move(node));
+    const size_t first = nodes_.size();
+    !node.op || node.autocast || !visit(node) ? add(std::move(node)) : pass_on_places(node, first);
   }
   substitute_all(graph_.outputs, replacements_);
   graph_.nodes = std::move(nodes_);
+}
+
+void Rewriter::pass_on_places(const Node& replaced, size_t first_added) {
+  const std::span added = std::span(nodes_).subspan(first_added);
+  if (added.empty() || !replaced.places) return;
+  std::map<int64_t, int64_t, std::greater<>> lost;  // By node, how many readers its result has lost.
+  const auto count_reads = [&](const Node& reader, int change) {
+    for_symbols(reader.inputs, [&](Symbol symbol) {
+      if (symbol < std::ssize(producers_) && producers_[symbol] >= 0) lost[producers_[symbol]] += change;
+    });
+  };
+  count_reads(replaced, 1);
+  for (const Node& node : added) count_reads(node, -1);
+  Places places = replaced.places;
+  for (size_t steps = 0; !lost.empty() && steps < 4 * kMostPlaces; ++steps) {
+    const auto [index, reads] = *lost.begin();
+    lost.erase(lost.begin());
+    const Node& node = nodes_[index];
+    if (node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() || reads < std::max<int64_t>(readers(node.result()), 1))
+      continue;
+    places = joined(node.places, places);
+    count_reads(node, 1);
+  }
+  for (Node& node : added) node.places = joined(node.places, places);
 }
 
 void Rewriter::add(Node node) {
@@ -86,6 +113,7 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::De
     substitute_all(part.inputs, replacements_);
     substitute_all(part.outputs, replacements_);
     part.module = node.module;
+    part.places = nullptr;
     part.is_exact = node.is_exact;
     part.origin = node.origin ? node.origin : node.op;
     add(std::move(part));

@@ -11,7 +11,8 @@ class Rewriter {
  public:
   explicit Rewriter(Graph& graph);
 
-  // Calls `visit` on each operator's node in turn, and keeps the node unless that returns true.
+  // Calls `visit` on each operator's node in turn, and keeps the node unless that returns true. The nodes
+  // that it adds then get the places of that node, and of those before it that nothing reads any more.
   void run(FunctionRef<bool(Node&)> visit);
 
   void add(Node node);
@@ -37,6 +38,8 @@ class Rewriter {
   const Aliases& aliases() const { return aliases_; }
 
  private:
+  void pass_on_places(const Node& replaced, size_t first_added);
+
   Graph& graph_;
   Aliases aliases_;
   std::vector<Node> nodes_;

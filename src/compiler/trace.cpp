@@ -1,5 +1,6 @@
 #include "compiler/trace.h"
 
+#include "cpu/formula.h"
 #include "graph/aliases.h"
 
 namespace taper::detail {
@@ -10,6 +11,19 @@ void Call::run(const Context& context, Values& ignored) const {
     call(*op, arguments, ignored);
     ignored.clear();
   });
+}
+
+std::string formula_of(const Op& op, std::span<const Value> arguments) {
+  std::vector<std::string_view> names;
+  for (const char* parameter : {"first_code", "code"}) {
+    if (op.find(parameter) < 0) continue;
+    const auto& code = arguments[op.find(parameter)].get<Floats>();
+    for (int64_t i = 0; i < cpu::length_of(code); ++i) {
+      if (const Step step = cpu::instruction_at(code, i).step; step != Step::constant)
+        names.push_back(name_of(step));
+    }
+  }
+  return join(names, " ");
 }
 
 Tensor Trace::place(Tensor t, Region::Kind kind) {

@@ -44,6 +44,9 @@ struct Call {
   void run(const Context& context, Values& ignored) const;
 };
 
+// The steps that were fused into a call of one of Taper's own operators, such as "mul tanh".
+std::string formula_of(const Op& op, std::span<const Value> arguments);
+
 struct Trace {
   Trace() = default;
   Trace(const Trace&) = delete;

@@ -175,6 +175,7 @@ void run(const Op& op, std::span<const Value> arguments, Route route, Values& re
 
 constinit thread_local Mode* Mode::current = nullptr;
 constinit thread_local bool shapes_only = false;
+constinit std::atomic<Watcher*> active_watcher{nullptr};
 
 void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& results) {
   const ModeSwitch on(this);
@@ -223,13 +224,18 @@ bool is_meta(const TensorList& tensors) {
 }
 
 void call(const Op& op, std::span<const Value> arguments, Values& results) {
-  if (autocast_type) return call_under_autocast(op, arguments, results);
-  Mode* mode = Mode::current;
-  if (grad_enabled && (!mode || mode->place_ <= Mode::Place::below_autograd) && is_tracked(arguments))
-    return call_tracked(op, arguments, results);
-  if (!mode) return run(op, arguments, {}, results);
-  const ModeSwitch off(mode->outer_);
-  mode->handle(op, arguments, results);
+  const auto dispatch = [&] {
+    if (autocast_type) return call_under_autocast(op, arguments, results);
+    Mode* mode = Mode::current;
+    if (grad_enabled && (!mode || mode->place_ <= Mode::Place::below_autograd) && is_tracked(arguments))
+      return call_tracked(op, arguments, results);
+    if (!mode) return run(op, arguments, {}, results);
+    const ModeSwitch off(mode->outer_);
+    mode->handle(op, arguments, results);
+  };
+  if (Watcher* watching = watcher()) [[unlikely]]
+    return watching->call(op, arguments, results, dispatch);
+  dispatch();
 }
 
 void call_meta(const Op& op, std::span<const Value> arguments, Values& results) {

@@ -6,6 +6,7 @@
 
 #include "base/context.h"
 #include "core/tracking.h"
+#include "core/watch.h"
 
 namespace taper::detail {
 
@@ -32,6 +33,7 @@ enum class Tag : uint32_t {
   disjoint = 1 << 13,        // No form of it may write to memory that another argument shows.
   writes_exact = 1 << 14,    // Its forms write only to tensors of the results' own types.
   target_sets_dtype = 1 << 15,  // In its forms, `dtype` defaults to that of the tensor to write.
+  picks = 1 << 18,  // It touches no more of its first argument than the size of another, or of its result.
 };
 constexpr Tag operator|(Tag a, Tag b) {
   return static_cast<Tag>(static_cast<uint32_t>(a) | static_cast<uint32_t>(b));
@@ -276,7 +278,7 @@ Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
 
 inline bool needs_boxing(const Op& op, bool tracked) {
   return (tracked && grad_enabled) || Mode::current != nullptr || autocast_type || op.is_derived() ||
-         op.has(Tag::widen_half);
+         op.has(Tag::widen_half) || watcher();
 }
 inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }
 bool is_meta(const TensorList& tensors);

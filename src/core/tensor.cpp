@@ -30,9 +30,14 @@ TensorImpl::~TensorImpl() { Tensor::adopt_(base); }
 
 Storage::Storage(int64_t bytes)
     : data(small), size(bytes), replay(Replay::current ? Replay::current->id() : 0) {
-  if (bytes <= (kExactBlocks ? 0 : int64_t{sizeof small})) return;
-  buffer = Buffer(bytes);
-  data = buffer.data();
+  if (bytes > (kExactBlocks ? 0 : int64_t{sizeof small})) data = (buffer = Buffer(bytes)).data();
+  if (Watcher* watching = watcher()) [[unlikely]]
+    watching->allocated(data, size);
+}
+
+Storage::~Storage() {
+  if (Watcher* watching = watcher(); watching && !external) [[unlikely]]
+    watching->allocated(data, -size);
 }
 
 std::shared_ptr<Storage> Storage::copy() const {

@@ -17,6 +17,7 @@ struct Storage {
         owner(std::move(bytes.owner)),
         external(true),
         mapped(bytes.mapped) {}
+  ~Storage();
 
   std::shared_ptr<Storage> copy() const;
   // Changes whenever the contents may have, so that what was derived from them can be redone.

@@ -272,6 +272,10 @@ struct Kernels {
   StepFunction (*double_step)(Step);
   void (*multiply_doubles)(const DoubleTile&);
   double (*sum_doubles)(const double* in, int64_t count);
+
+  // For measuring the machine. The first returns its FLOPs, and the second reads whole vectors.
+  double (*multiply_in_registers)(int64_t turns);
+  void (*read_through)(const float* in, int64_t count);
 };
 
 Kernels kernels_for(Isa isa, const DotProducts& has);

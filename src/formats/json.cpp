@@ -6,6 +6,8 @@
 #include <rapidjson/stringbuffer.h>
 #include <rapidjson/writer.h>
 
+#include <algorithm>
+
 #include <charconv>
 #include <limits>
 
@@ -144,7 +146,19 @@ JsonDocument::~JsonDocument() = default;
 
 Json JsonDocument::root() const { return {*document_, "the document"}; }
 
+bool is_strict_json(std::string_view text) {
+  rapidjson::GenericReader<rapidjson::UTF8<>, rapidjson::UTF8<>, JsonAllocator> reader;
+  rapidjson::MemoryStream stream(text.data(), text.size());
+  rapidjson::BaseReaderHandler<> ignored;
+  constexpr unsigned kFlags = rapidjson::kParseIterativeFlag | rapidjson::kParseValidateEncodingFlag |
+                              rapidjson::kParseNumbersAsStringsFlag;
+  return depth_of(text) < get_limit(Limit::json_depth) && !reader.Parse<kFlags>(stream, ignored).IsError() &&
+         stream.Tell() == text.size();
+}
+
 std::string json_string(std::string_view text) {
+  if (std::ranges::all_of(text, [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }))
+    return std::string(1, '"').append(text) += '"';
   std::string valid;
   while (!text.empty()) {
     rapidjson::MemoryStream stream(text.data(), text.size());

@@ -63,6 +63,9 @@ class JsonDocument {
   std::unique_ptr<JsonTree> document_;
 };
 
+// One value, in UTF-8, with no bare NaN: what any reader takes.
+bool is_strict_json(std::string_view text);
+
 // `text` as a JSON string, with its quotes. Bytes that are not UTF-8 become U+FFFD.
 std::string json_string(std::string_view text);
 

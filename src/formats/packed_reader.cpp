@@ -106,6 +106,7 @@ class PackedReader {
     for (const stored::Payload* payload : *p.payloads())
       out_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
 
+    read_places(p);
     out_.graph = graph(*p.graph(), true, 0);
     expect(out_.graph.inputs.size() >= out_.weights.size(),
            "the graph has fewer inputs than there are weights");
@@ -268,6 +269,27 @@ class PackedReader {
     return found;
   }
 
+  void read_places(const stored::Program& p) {
+    if (!p.places() || !p.stacks()) return;
+    std::vector<std::shared_ptr<const std::string>> stacks;
+    for (std::string& stack : texts(*p.stacks())) stacks.push_back(std::make_shared<std::string>(std::move(stack)));
+    for (const stored::Place* place : *p.places()) {
+      expect(place->stack() < std::ssize(stacks) && place->elements() >= 0, "a node's place is not known");
+      places_.push_back(std::make_shared<Place>(
+          Place{text(place->module_path()), text(place->op()), place->stack() < 0 ? nullptr : stacks[place->stack()],
+                place->elements(), place->is_product()}));
+    }
+  }
+
+  Places places(const stored::Node& n) {
+    std::vector<std::shared_ptr<const Place>> found;
+    for (const uint32_t index : numbers(n.places())) {
+      expect(index < places_.size() && found.size() < kMostPlaces, "a node's place is not known");
+      found.push_back(places_[index]);
+    }
+    return found.empty() ? nullptr : std::make_shared<Places::element_type>(std::move(found));
+  }
+
   // Nothing if its operator is missing.
   std::optional<Node> node(const stored::Node& n, Graph& g, bool is_source, int depth) {
     Node made{.inputs = values(n.inputs()),
@@ -296,6 +318,7 @@ class PackedReader {
       if (n.origin() && !is_source) made.origin = find_op(n.origin()->string_view().substr(0, 1024));
     }
     check_node(made);
+    made.places = places_.empty() ? place_of(made, nullptr) : places(n);
     return made;
   }
 
@@ -364,6 +387,7 @@ class PackedReader {
   Bytes bytes_;
   int64_t start_, end_ = 0, budget_;
   bool verify_;
+  std::vector<std::shared_ptr<const Place>> places_;
   Exported out_;
   std::vector<std::shared_ptr<Storage>> storages_;
   std::vector<bool> is_absent_;

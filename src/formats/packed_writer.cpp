@@ -14,6 +14,19 @@ uint8_t code_of(const std::optional<DType>& dtype) {
   return dtype ? static_cast<uint8_t>(names_of(*dtype).pt2) : 0;
 }
 
+// Numbers things in the order in which they are met.
+template <class T>
+struct Numbering {
+  uint32_t index_of(const T* item) {
+    const auto [entry, is_new] = indices.try_emplace(item, items.size());
+    if (is_new) items.push_back(item);
+    return entry->second;
+  }
+
+  std::map<const T*, uint32_t> indices;
+  std::vector<const T*> items;
+};
+
 class PackedWriter {
  public:
   explicit PackedWriter(const std::vector<Tiling>& tilings) {
@@ -62,12 +75,19 @@ class PackedWriter {
     const auto calling = signature(model.signature);
     const auto warnings = texts(model.warnings);
     const auto torch_version = text(model.torch_version);
+    Numbering<std::string> stacks;
+    const auto places = list(places_.items, [&](const Place* p) {
+      const auto module = text(p->module);
+      return stored::CreatePlace(b_, module, text(p->op), p->stack ? stacks.index_of(p->stack.get()) : -1,
+                                 p->elements, p->is_product);
+    });
+    const auto stack_list = list(stacks.items, [&](const std::string* stack) { return text(*stack); });
     stored::FinishProgramBuffer(
         b_, stored::CreateProgram(
                 b_, kPackedFileVersion, &sizes, storage_list, &samples, &archive, extra_list, names,
                 archive_size, payloads, weights, tilings, source, calling, warnings, torch_version,
                 model.is_training, model.starts_training.value_or(model.is_training), model.is_decomposed,
-                model.has_stochastic_depth, code_of(model.precision), cached, text(optimized.fingerprint)));
+                model.has_stochastic_depth, code_of(model.precision), cached, text(optimized.fingerprint), places, stack_list));
     *const_cast<stored::Sizes*>(stored::GetProgram(b_.GetBufferPointer())->sizes()) =
         stored::Sizes(b_.GetSize());
 
@@ -194,9 +214,10 @@ class PackedWriter {
       const auto arguments = values(n.inputs);
       const auto results = values(n.outputs, &g);
       const auto blocks = n.op ? 0 : list(n.blocks, [&](const Graph& block) { return graph(block); });
+      const auto places = n.places ? list(*n.places, [&](const auto& p) { return places_.index_of(p.get()); }) : 0;
       return stored::CreateNode(b_, op, arguments, results, text(n.module), origin, code_of(n.autocast),
                                 n.is_exact, static_cast<stored::Control>(n.control), n.carried, n.scanned,
-                                n.reversed, blocks);
+                                n.reversed, blocks, places);
     });
     return stored::CreateGraph(b_, inputs, nodes, values(g.outputs));
   }
@@ -234,6 +255,7 @@ class PackedWriter {
   std::vector<std::string_view> data_;
   int64_t end_ = 0, defined_ = 0;
   Symbols symbols_;
+  Numbering<Place> places_;
 };
 
 }  // namespace

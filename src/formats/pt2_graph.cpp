@@ -4,6 +4,7 @@
 #include "core/bind.h"
 #include "formats/dtypes.h"
 #include "formats/pt2.h"
+#include "formats/pt2_metadata.h"
 #include "op_args.h"
 
 namespace taper::detail {
@@ -38,16 +39,6 @@ std::string operator_name(std::string_view target) {
   if (target.ends_with(".default")) target.remove_suffix(std::string_view(".default").size());
   const size_t dot = std::min(target.find('.'), target.size());
   return format("{}::{}", target.substr(0, dot), target.substr(std::min(dot + 1, target.size())));
-}
-
-// The innermost module of "key,path,class;key,path,class".
-std::string module_path(const Json& node) {
-  const std::optional<Json> metadata = node.find("metadata");
-  const std::optional<Json> stack = metadata ? metadata->find("nn_module_stack") : std::nullopt;
-  std::string_view text = stack ? stack->string() : "";
-  text = text.substr(text.rfind(';') + 1);
-  text = text.substr(text.find(',') + 1);
-  return std::string(text.substr(0, text.find(',')));
 }
 
 // One scope of names. Blocks that only switch autocast or gradients are read into the graph around them.
@@ -205,7 +196,7 @@ class GraphReader {
     if (node.op == &op_detach_::op) node.op = &op_detach::op;  // Later nodes read its result.
     node.is_exact = autocast_ == DType::float32;
     node.autocast = node.is_exact ? std::nullopt : autocast_;
-    node.module = module_path(json);
+    locator_.locate(node, json);
     graph_.nodes.push_back(std::move(node));
   }
 
@@ -369,6 +360,7 @@ class GraphReader {
 
   Json json_;
   Graph& graph_;
+  NodeLocator locator_;
   Exported& out_;
   std::optional<DType> autocast_;  // float32 in a block that turns it off.
   int depth_;

@@ -63,6 +63,13 @@ Scalar Graph::add_number(const Scalar& example) {
   return example.with_id_(static_cast<Symbol>(symbol_count() - 1));
 }
 
+Places place_of(const Node& node, std::shared_ptr<const std::string> stack) {
+  const std::string_view op = node.op ? node.op->name.substr(0, node.op->name.find('.')) : "control flow";
+  const bool has_result = !node.outputs.empty() && node.outputs[0].is<Tensor>();
+  return only({node.module, std::string(op), std::move(stack), has_result ? node.result().numel() : 0,
+               node.op && (node.op->rules->flops || node.op->has(Tag::autocast_low))});
+}
+
 bool is_random(const Node& node) {
   if (!node.op || !node.op->has(Tag::random)) return false;
   const auto is = [&](const char* parameter, double value) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/op.h"
+#include "core/place.h"
 
 namespace taper::detail {
 
@@ -42,6 +43,7 @@ struct Node {
   bool is_exact = false;               // It stands in a block that turns autocast off.
 
   const Op* origin = nullptr;  // The model's operator that a pass made it from, which errors name.
+  Places places = {};          // The model's nodes whose work it does, which a profile names.
 
   Control control = Control::none;
   int64_t carried = 0, scanned = 0;
@@ -56,6 +58,9 @@ struct Node {
 
 // Refuses a node from a file whose results or blocks are not those of its operator or its kind.
 void check_node(const Node& node);
+
+// Of a node as it was exported.
+Places place_of(const Node& node, std::shared_ptr<const std::string> stack);
 
 // Whether it draws numbers, which dropout does only if its flag says so.
 bool is_random(const Node& node);

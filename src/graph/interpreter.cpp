@@ -104,6 +104,7 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
   const Prepared& prepared = prepared_[index];
   Values& arguments = frame.arguments;
   Values& results = frame.results;
+  const Scoped here(current_places, &node.places);
   on_behalf_of(node, [&] {
     for (size_t j = 0; j < node.inputs.size(); ++j) {
       prepared.constant[j] ? arguments.push_back(node.inputs[j])

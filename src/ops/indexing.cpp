@@ -177,7 +177,7 @@ TensorList clamped(const Tensor& base, const TensorList& indices) {
 }  // namespace
 
 TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor"){
-  .tags = Tag::writes_exact | Tag::disjoint,
+  .tags = Tag::writes_exact | Tag::disjoint | Tag::picks,
   .meta =
       [](const Args& a) {
         if (a.index.numel() > 0) check_indices(a.index);
@@ -197,7 +197,7 @@ TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool spars
 };
 
 TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -> Tensor"){
-  .tags = Tag::writes_exact | Tag::disjoint,
+  .tags = Tag::writes_exact | Tag::disjoint | Tag::picks,
   .meta =
       [](const Args& a) {
         check_indices(a.index);
@@ -226,6 +226,7 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
 };
 
 TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Tensor"){
+  .tags = Tag::picks,
   .accepts = [](const Args& a) { return std::ranges::none_of(a.indices, is_mask); },
   .meta =
       [](const Args& a) {
@@ -250,6 +251,7 @@ TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Te
 TAPER_OP(index_put_,
          "aten::index_put_(Tensor(a!) self, Tensor?[] indices, Tensor values, bool accumulate=False) -> "
          "Tensor(a!)"){
+  .tags = Tag::picks,
   .direct =
       [](const Args& a) {
         check(a.values.dim() == 0 || a.values.dtype() == a.self.dtype(),
@@ -271,6 +273,7 @@ TAPER_OP(index_put_,
 
 TAPER_OP(combine_at_,
          "taper::combine_at_(Tensor(a!) self, int dim, Tensor index, Tensor src, int step) -> Tensor(a!)"){
+  .tags = Tag::picks,
   .direct =
       [](const Args& a) {
         const int64_t dim = wrap_dim(a.dim, a.self.dim());

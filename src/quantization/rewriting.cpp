@@ -24,7 +24,8 @@ class Emitter {
     Node node{.op = &op,
               .inputs = bind_arguments(op, arguments),
               .module = beside.module,
-              .is_exact = beside.is_exact};
+              .is_exact = beside.is_exact,
+              .places = beside.places};
     call_meta(op, examples_of(node.inputs), node.outputs);
     Tensor result = graph_.add_tensor(node.result(), node.inputs[0].get<Tensor>().impl_().dynamic_dims);
     node.outputs = {result};

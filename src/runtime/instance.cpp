@@ -77,6 +77,7 @@ Exported read_exported(const std::string& path, const LoadOptions& options) {
 }
 
 Program load_bytes(const Bytes& bytes, const std::string& name, const LoadOptions& options) {
+  const Span span(profiler::Kind::compilation, "taper::load");
   return about(name, [&] {
     const Turn turn(checked_threads(options.threads, 0));
     Exported model = read_program_file(bytes, options);
@@ -265,6 +266,7 @@ void Instance::reset() {
 
 Values Instance::run(Values leaves, const TensorList& substitutes) {
   const Eagerly eagerly;
+  const Span span(profiler::Kind::program, path());
   return about(path(), [&] {
     const DefaultFloats floats;
     const Variant variant{is_training_, autocast_type ? autocast_type : model().precision};

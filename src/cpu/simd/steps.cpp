@@ -212,6 +212,7 @@ Kernels make_kernels(const DotProducts& has) {
   add_filters(table);
   add_training(table);
   add_doubles(table);
+  add_probes(table);
   return table;
 }
 

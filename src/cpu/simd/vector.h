@@ -172,6 +172,7 @@ void add_rows(Kernels& table);
 void add_filters(Kernels& table);
 void add_training(Kernels& table);
 void add_doubles(Kernels& table);
+void add_probes(Kernels& table);
 
 }  // namespace taper::detail::cpu::TAPER_ISA
 HWY_AFTER_NAMESPACE();

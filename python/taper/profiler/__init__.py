@@ -1,0 +1,233 @@
+"""Where time and memory go, with PyTorch's interface.
+
+with taper.profiler.profile(with_flops=True) as profile:
+    model(x)
+print(profile.key_averages().table(sort_by="self_cpu_time_total"))
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import json
+import os
+import socket
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable
+
+from .. import _C
+from . import _events
+from ._events import Allocation, DeviceType, EventList, FunctionEvent, Interval, Origin
+
+__all__ = [
+    "Allocation",
+    "DeviceType",
+    "EventList",
+    "FunctionEvent",
+    "Interval",
+    "Origin",
+    "ProfilerAction",
+    "ProfilerActivity",
+    "profile",
+    "record_function",
+    "schedule",
+    "supported_activities",
+    "tensorboard_trace_handler",
+]
+
+
+class ProfilerActivity(enum.Enum):
+    CPU = 0
+    XPU = 1
+    CUDA = 2
+
+
+class ProfilerAction(enum.Enum):
+    NONE = 0
+    WARMUP = 1
+    RECORD = 2
+    RECORD_AND_SAVE = 3
+
+
+def supported_activities() -> set[ProfilerActivity]:
+    return {ProfilerActivity.CPU}
+
+
+def schedule(
+    *, wait: int, warmup: int, active: int, repeat: int = 0, skip_first: int = 0, skip_first_wait: int = 0
+) -> Callable[[int], ProfilerAction]:
+    """After `skip_first` steps, cycles of `wait`, `warmup` and `active` steps: `repeat` of them, or for ever."""
+    action_of = _C._schedule(wait, warmup, active, repeat, skip_first, bool(skip_first_wait))
+    return lambda step: ProfilerAction(action_of(step))
+
+
+def tensorboard_trace_handler(
+    dir_name: str | os.PathLike[str], worker_name: str | None = None, use_gzip: bool = False
+) -> Callable[[profile], None]:
+    """An `on_trace_ready` that writes each cycle's trace into the folder."""
+
+    def write(ready: profile) -> None:
+        os.makedirs(dir_name, exist_ok=True)
+        worker = worker_name or f"{socket.gethostname()}_{os.getpid()}"
+        name = f"{worker}.{time.time_ns()}.pt.trace.json{'.gz' if use_gzip else ''}"
+        ready.export_chrome_trace(os.path.join(dir_name, name))
+
+    return write
+
+
+class record_function(_C._Range, contextlib.ContextDecorator):
+    """Names a `with` block, or each call of the function that it decorates."""
+
+    def __init__(self, name: str, args: str | None = None) -> None:
+        super().__init__(name)
+        self.args = args
+
+    def _recreate_cm(self) -> record_function:
+        """Threads may be in the function at once."""
+        return record_function(self.name, self.args)
+
+
+class profile:
+    """Records every thread's work in a `with` block, or between start() and stop().
+
+    `with_stack` also records the Python calls of the thread that starts it. `with_flops` counts FLOPs and bytes,
+    and measures the machine's limits when the results are first read. A program's kernels always know their
+    modules, whatever `with_modules` is. Events after the first `max_events` are counted and dropped.
+    """
+
+    def __init__(
+        self,
+        *,
+        activities: Iterable[ProfilerActivity] | None = None,
+        schedule: Callable[[int], ProfilerAction] | None = None,
+        on_trace_ready: Callable[[profile], object] | None = None,
+        record_shapes: bool = False,
+        profile_memory: bool = False,
+        with_stack: bool = False,
+        with_flops: bool = False,
+        with_modules: bool = False,
+        acc_events: bool = False,
+        max_events: int = 1_000_000,
+    ) -> None:
+        self.activities = set(activities or supported_activities())
+        if not all(isinstance(activity, ProfilerActivity) for activity in self.activities):
+            raise TypeError(f"activities must be of taper.profiler.ProfilerActivity, not {self.activities}")
+        if missing := sorted(activity.name for activity in self.activities - supported_activities()):
+            warnings.warn(f"there is no {' or '.join(missing)} to profile, only the CPU", stacklevel=2)
+        self.schedule, self.on_trace_ready = schedule, on_trace_ready
+        self.step_num = 0
+        self.current_action = self._action_of(0)
+        self._session = _C._ProfileSession(
+            bool(record_shapes), bool(profile_memory), bool(with_stack), bool(with_flops), bool(acc_events), max_events
+        )
+        self._with_stack = with_stack
+        self._tracer: object = None
+        self._events: EventList | None = None
+
+    def __enter__(self) -> profile:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        self._session.begin_step(self.current_action.value, self.step_num if self.schedule else None)
+        self._follow_session()
+
+    def step(self) -> None:
+        """Ends a step of the schedule, and begins the next."""
+        action = self._action_of(self.step_num + 1)
+        is_ready = self._session.end_step(action.value)
+        self.step_num, self.current_action = self.step_num + 1, action
+        if is_ready:
+            self._end_cycle()
+        self.start()
+
+    def stop(self) -> None:
+        if self._session.is_started and self._session.end_step(ProfilerAction.NONE.value):
+            self._end_cycle()
+
+    def toggle_collection_dynamic(self, enable: bool, activities: Iterable[ProfilerActivity]) -> None:
+        """Pauses or resumes. Ranges that are open at a pause end there."""
+        if ProfilerActivity.CPU in activities:
+            self._session.collect(bool(enable))
+            self._follow_session()
+
+    def events(self) -> EventList:
+        if self._events is None:
+            self._events = _events.linked(self._session.events(), self._session.dropped())
+        return self._events
+
+    def key_averages(
+        self, group_by_input_shape: bool = False, group_by_stack_n: int = 0, group_by_overload_name: bool = False
+    ) -> EventList:
+        rows = self._session.key_averages(bool(group_by_input_shape), group_by_stack_n, bool(group_by_overload_name))
+        return EventList(map(FunctionEvent, rows), self._session.dropped())
+
+    def allocations(self) -> list[Allocation]:
+        """With `profile_memory`, in the order of time."""
+        events = self.events()
+        return [Allocation(at, size, total, events[event]) for at, size, total, event in self._session.allocations()]
+
+    def dropped_events(self) -> dict[str, int]:
+        """How many of each kind found no room."""
+        return self._session.dropped_events()
+
+    def add_metadata(self, key: str, value: str) -> None:
+        """An entry at the top of the trace."""
+        self.add_metadata_json(key, json.dumps(value))
+
+    def add_metadata_json(self, key: str, value: str) -> None:
+        self._session.add_metadata(key, value)
+
+    def preset_metadata_json(self, key: str, value: str) -> None:
+        self.add_metadata_json(key, value)
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Of the latest cycle. A name that ends in .gz is compressed."""
+        self._session.export_trace(path)
+
+    def export_html(self, path: str | os.PathLike[str]) -> None:
+        """One page of charts, which needs no other file."""
+        self._session.export_page(path)
+
+    def export_stacks(self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total") -> None:
+        """A line for each stack, as flamegraph.pl reads them. It needs `with_stack`."""
+        if metric not in ("self_cpu_time_total", "self_device_time_total"):
+            raise ValueError(f"metric must be self_cpu_time_total or self_device_time_total, not {metric!r}")
+        totals: dict[str, float] = collections.defaultdict(float)
+        separators = str.maketrans(" ;\t\r\n", "_____")
+        for row in self.key_averages(group_by_stack_n=sys.maxsize):
+            if row.stack:
+                frames = (frame.translate(separators) for frame in (*reversed(row.stack), row.name))
+                totals[";".join(frames)] += getattr(row, metric)
+        _C._write_text(path, "".join(f"{stack} {round(total)}\n" for stack, total in totals.items() if total >= 0.5))
+
+    def _action_of(self, step: int) -> ProfilerAction:
+        action = self.schedule(step) if self.schedule else ProfilerAction.RECORD
+        if not isinstance(action, ProfilerAction):
+            raise TypeError(f"a schedule must return a taper.profiler.ProfilerAction, not {action!r}")
+        return action
+
+    def _follow_session(self) -> None:
+        """Python's calls are traced while it records, unless another profiler has the thread's one hook."""
+        if self._session.is_recording:
+            self._events = None
+        if self._tracer and not self._session.is_recording:
+            if sys.getprofile() is self._tracer:
+                sys.setprofile(None)
+            self._tracer = None
+        elif self._with_stack and self._session.is_recording and not self._tracer:
+            if sys.getprofile() is None or isinstance(sys.getprofile(), _C._CallTracer):
+                self._tracer = _C._trace_calls(os.path.dirname(__file__) + os.sep)
+            else:
+                warnings.warn("another profiler traces this thread, so Python's calls are left out", stacklevel=3)
+
+    def _end_cycle(self) -> None:
+        self._follow_session()
+        if self.on_trace_ready:
+            self.on_trace_ready(self)

@@ -1,0 +1,151 @@
+"""What a profile holds, with the attributes that PyTorch gives it. Times are in microseconds."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from .. import _C
+
+
+class DeviceType(enum.Enum):
+    CPU = 0
+    CUDA = 1
+
+
+class Interval(NamedTuple):
+    start: float
+    end: float
+
+    def elapsed_us(self) -> float:
+        return self.end - self.start
+
+
+class Origin(NamedTuple):
+    """A node of an exported model, and the share of an event's time that it bears."""
+
+    op: str
+    module: str
+    source: str
+    share: float
+
+
+class Allocation(NamedTuple):
+    """A release has negative bytes. `total` is what is alive afterwards, of the profile's own allocations."""
+
+    time: float
+    bytes: int
+    total: int
+    event: FunctionEvent
+
+
+class FunctionEvent(_C._Event):
+    """One event, or a row of key_averages()."""
+
+    id = -1
+    cpu_parent: FunctionEvent | None = None
+    forward: FunctionEvent | None = None  # Of backward work: the event whose gradient it computes.
+
+    def __init__(self, event: _C._Event) -> None:
+        super().__init__(event)
+        self.cpu_children: list[FunctionEvent] = []
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    @property
+    def origins(self) -> list[Origin]:
+        return [Origin(*origin) for origin in self._origins()]
+
+    @property
+    def time_range(self) -> Interval:
+        return Interval(self._start, self._start + self.cpu_time_total + self.self_device_time_total)
+
+    @property
+    def cpu_time(self) -> float:
+        return self.cpu_time_total / max(self.count, 1)
+
+    @property
+    def device_time(self) -> float:
+        return self.device_time_total / max(self.count, 1)
+
+    @property
+    def device_type(self) -> DeviceType:
+        return DeviceType.CUDA if self.kind == "device" else DeviceType.CPU
+
+    @property
+    def is_user_annotation(self) -> bool:
+        return self.kind == "range"
+
+    @property
+    def is_python_function(self) -> bool:
+        return self.kind == "python"
+
+    @property
+    def share_of_limit(self) -> float | None:
+        """The least time in which this machine could do the work, over the time that it took."""
+        return self.least_time / self.counted_time if self.counted_time > 0 else None
+
+    def __repr__(self) -> str:
+        return (
+            f"<FunctionEvent {self.name!r} kind={self.kind} count={self.count} "
+            f"cpu_time_total={self.cpu_time_total:.3f}us self_cpu_time_total={self.self_cpu_time_total:.3f}us>"
+        )
+
+
+class EventList(list[FunctionEvent]):
+    def __init__(self, events: Iterable[FunctionEvent] = (), dropped: str = "") -> None:
+        super().__init__(events)
+        self.dropped = dropped  # A sentence on what the profile lacks, or nothing.
+
+    def __str__(self) -> str:
+        return self.table()
+
+    @property
+    def self_cpu_time_total(self) -> float:
+        return sum(event.self_cpu_time_total for event in self)
+
+    def key_averages(
+        self, group_by_input_shapes: bool = False, group_by_stack_n: int = 0, group_by_overload_name: bool = False
+    ) -> EventList:
+        rows = _C._key_averages(self, bool(group_by_input_shapes), group_by_stack_n, bool(group_by_overload_name))
+        return EventList(map(FunctionEvent, rows), self.dropped)
+
+    def total_average(self) -> FunctionEvent:
+        return FunctionEvent(_C._total_average(self))
+
+    def table(
+        self,
+        sort_by: str | None = None,
+        row_limit: int = 100,
+        max_src_column_width: int | None = 75,
+        max_name_column_width: int | None = 55,
+        max_shapes_column_width: int | None = 80,
+        header: str | None = None,
+        top_level_events_only: bool = False,
+        time_unit: str | None = None,
+    ) -> str:
+        """`sort_by` names a number of the events, such as "self_cpu_time_total"."""
+        source, name, shapes = (
+            -1 if width is None else width
+            for width in (max_src_column_width, max_name_column_width, max_shapes_column_width)
+        )
+        top_level = bool(top_level_events_only)
+        return _C._table(
+            self, self.dropped, sort_by or "", row_limit, source, name, shapes, header or "", top_level, time_unit or ""
+        )
+
+
+def linked(events: Iterable[_C._Event], dropped: str) -> EventList:
+    """All of a profile's events, each of which knows its parent, children and forward event."""
+    made = EventList(map(FunctionEvent, events), dropped)
+    for index, event in enumerate(made):
+        event.id = index
+        if event._parent >= 0:
+            event.cpu_parent = made[event._parent]
+            event.cpu_parent.cpu_children.append(event)
+        if event._forward >= 0:
+            event.forward = made[event._forward]
+    return made

@@ -1,0 +1,67 @@
+// Where a profiler sees the library's work. It is no Mode, as a mode would turn plans and fusion off. While
+// none records, each of these places costs one load, and a program that never profiles links none of it.
+#pragma once
+
+#include <taper/events.h>
+
+#include <atomic>
+#include <span>
+
+#include "base/function_ref.h"
+#include "core/value.h"
+
+namespace taper::detail {
+
+struct Op;
+struct Call;
+struct Storage;
+
+class Watcher {
+ public:
+  // What a thread is inside of.
+  struct Nest {
+    Mark innermost = {};
+    const Op* op = nullptr;
+    bool is_muted = false, is_counted = false;
+  };
+
+  // These two run the work that they are shown.
+  virtual void call(const Op& op, std::span<const Value> arguments, const Values& results,
+                    FunctionRef<void()> run) = 0;
+  virtual void plan(std::span<const Call> calls, FunctionRef<void(const Call&)> run) = 0;
+  // It returns what leave() must be given.
+  virtual Nest enter(profiler::Kind kind, std::string_view name, int64_t step) noexcept = 0;
+  virtual void leave(const Nest& outer) noexcept = 0;
+  virtual void made_step(int64_t sequence) noexcept = 0;
+  // A release has negative bytes.
+  virtual void allocated(const void* data, int64_t bytes) noexcept = 0;
+
+ protected:
+  ~Watcher() = default;
+};
+
+// Null unless a profile is being recorded. A watcher lives as long as the process.
+extern constinit std::atomic<Watcher*> active_watcher;
+inline Watcher* watcher() { return active_watcher.load(std::memory_order_relaxed); }
+
+// An event for as long as it lives. A compilation hides the operators inside it. A backward step gives its
+// sequence number.
+class Span {
+ public:
+  Span(profiler::Kind kind, std::string_view name, int64_t step = -1) : watcher_(watcher()) {
+    if (watcher_) [[unlikely]]
+      outer_ = watcher_->enter(kind, name, step);
+  }
+  Span(const Span&) = delete;
+  Span& operator=(const Span&) = delete;
+  ~Span() {
+    if (watcher_) [[unlikely]]
+      watcher_->leave(outer_);
+  }
+
+ private:
+  Watcher* watcher_;
+  Watcher::Nest outer_;
+};
+
+}  // namespace taper::detail

@@ -1,0 +1,21 @@
+// What a .pt2 archive records of where each node came from.
+#pragma once
+
+#include <unordered_map>
+
+#include "formats/json.h"
+#include "graph/graph.h"
+
+namespace taper::detail {
+
+// Valid while the JSON lives.
+class NodeLocator {
+ public:
+  // Gives a node that is otherwise complete its module and its place.
+  void locate(Node& node, const Json& json);
+
+ private:
+  std::unordered_map<std::string_view, std::shared_ptr<const std::string>> stacks_;  // By traceback.
+};
+
+}  // namespace taper::detail

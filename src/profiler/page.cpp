@@ -1,0 +1,121 @@
+// A profile as one HTML page: page.html, with page.js and the data written into it.
+#include "profiler/exports.h"
+
+namespace taper::detail::profiling {
+namespace {
+
+#include "page.inc"
+
+using profiler::Event;
+
+// More would make the page slow to open. The longest events are kept, which include their parents.
+constexpr size_t kMostEvents = 50'000, kMostPoints = 2000, kMostRows = 2000;
+
+// The step of median length, or with no steps the whole profile.
+std::pair<double, double> typical_span(const Timeline& timeline) {
+  std::vector<const Event*> steps;
+  double end = 0;
+  for (const Event& event : timeline.events) {
+    if (is_step(*event.description)) steps.push_back(&event);
+    end = std::max(end, event.start + event.cpu_time_total);
+  }
+  if (steps.empty()) return {0, end};
+  std::ranges::sort(steps, {}, &Event::cpu_time_total);
+  const Event& median = *steps[steps.size() / 2];
+  return {median.start, median.start + median.cpu_time_total};
+}
+
+std::string site_json(const Site& site) {
+  JsonObject json;
+  json.add("name", site.name).add("kind", name_of(site.kind)).add("fuses", fused_operators(site)).add("shapes", shapes_of(site));
+  std::vector<std::string> modules;  // Those that bear its time.
+  for (const profiler::Origin& origin : site.origins) {
+    if (origin.share > 0 && std::ranges::count(modules, origin.module) == 0) modules.push_back(origin.module);
+  }
+  const profiler::Origin* origin = costliest_origin(site);
+  json.add("modules", modules).add("source", origin ? origin->source : "");
+  return json.add("flops", site.work.flops).add("bytes", site.work.bytes).text();
+}
+
+// Each event is [site, parent, start, length, thread, least time].
+JsonObject flame_json(const Timeline& timeline, double begin, double end) {
+  std::vector<const Event*> kept;
+  for (const Event& event : timeline.events) {
+    if (event.start >= begin && event.start <= end && event.cpu_time_total > 0) kept.push_back(&event);
+  }
+  const size_t all = kept.size();
+  std::ranges::stable_sort(kept, std::greater(), &Event::cpu_time_total);
+  kept.resize(std::min(all, kMostEvents));
+  std::ranges::sort(kept);
+  std::vector<const Site*> sites;
+  std::unordered_map<const Site*, size_t> indices;
+  const std::string events = json_array(kept, [&](const Event* event) {
+    const auto [site, is_new] = indices.try_emplace(&site_of(*event), sites.size());
+    if (is_new) sites.push_back(site->first);
+    const Event* parent = event->parent < 0 ? nullptr : &timeline.events[event->parent];
+    const auto found = std::ranges::lower_bound(kept, parent);
+    return format("[{},{},{},{},{},{}]", site->second, parent && *found == parent ? found - kept.begin() : -1,
+                  show_fixed(event->start - begin, 3), show_fixed(event->cpu_time_total, 3),
+                  event->is_async ? -event->thread : event->thread, show_fixed(event->least_time, 3));
+  });
+  return JsonObject().add("length", end - begin).add("left_out", all - kept.size()).encoded("events", events)
+      .encoded("sites", json_array(sites, [](const Site* site) { return site_json(*site); }));
+}
+
+// Over the step that holds the peak, or the whole profile. Points that lie close keep their highest and last.
+JsonObject memory_json(const Timeline& timeline, const Summary& summary, double begin, double end) {
+  for (const Event& event : timeline.events) {
+    const double last = event.start + event.cpu_time_total;
+    if (is_step(*event.description) && event.start <= summary.peak_time && summary.peak_time <= last)
+      begin = event.start, end = last;
+  }
+  if (summary.peak_time < begin || summary.peak_time > end) begin = 0, end = std::max(end, summary.peak_time);
+  struct Point {
+    double time;
+    int64_t highest, last;
+  };
+  std::vector<Point> points{{0, 0, 0}};
+  for (const profiler::Allocation& a : timeline.allocations) {
+    if (a.time < begin) points[0] = {0, a.total, a.total};
+    if (a.time < begin || a.time > end) continue;
+    if (a.time - begin - points.back().time > (end - begin) / kMostPoints) points.push_back({a.time - begin, 0, 0});
+    points.back().highest = std::max(points.back().highest, points.back().last = a.total);
+  }
+  return JsonObject().add("length", end - begin).add("peak_time", summary.peak_time - begin)
+      .encoded("points", json_array(points, [](const Point& p) { return format("[{},{},{}]", show_fixed(p.time, 3), p.highest, p.last); }));
+}
+
+}  // namespace
+
+void write_page(const Timeline& timeline, const Summary& summary, const Comparison* comparison, AtomicFile& file) {
+  const auto [begin, end] = typical_span(timeline);
+  Summary shown = summary;
+  for (std::vector<Row>* rows : {&shown.operators, &shown.sources, &shown.kernels}) rows->resize(std::min(rows->size(), kMostRows));
+  JsonObject data;
+  data.add("summary", to_json(shown)).add("flame", flame_json(timeline, begin, end));
+  if (summary.peak_bytes > 0) data.add("memory", memory_json(timeline, summary, begin, end));
+  if (comparison) data.add("comparison", to_json(*comparison));
+  // With no '<' in it, no name can end the element or open a comment.
+  std::string json;
+  for (const char c : data.text()) c == '<' ? json += "\\u003c" : json += c;
+
+  std::string_view rest = kPage;
+  for (const auto& [mark, text] : {std::pair<std::string_view, std::string_view>("/* data */", json), {"/* script */", kScript}}) {
+    const size_t at = rest.find(mark);
+    file.write(rest.substr(0, at)), file.write(text);
+    rest.remove_prefix(at + mark.size());
+  }
+  file.write(rest);
+  file.commit();
+}
+
+void export_page(Session& session, const std::string& path) {
+  const auto timeline = session.results();
+  const Summary summary = summarize(*timeline, path.substr(path.rfind('/') + 1));
+  about(path, [&] {
+    AtomicFile file(path);
+    write_page(*timeline, summary, nullptr, file);
+  });
+}
+
+}  // namespace taper::detail::profiling

@@ -1,0 +1,149 @@
+#include "profiler/session.h"
+
+#include "formats/json.h"
+#include "profiler/exports.h"
+#include "profiler/watcher.h"
+
+namespace taper {
+namespace detail::profiling {
+
+Session::Session(const profiler::Options& options)
+    : detail_{options.record_shapes, options.with_flops, options.with_stack, options.profile_memory},
+      accumulates_(options.acc_events),
+      max_events_(options.max_events),
+      room_{max_events_} {
+  check(max_events_ >= 1 && max_events_ <= INT32_MAX, "max_events must be from 1 to {}, not {}", INT32_MAX,
+        max_events_);
+}
+
+Session::~Session() {
+  try {
+    collect(false);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the recording is closed by then.
+  }
+}
+
+void Session::begin_step(Action action, std::optional<int64_t> numbered) {
+  check(!action_, "the profile has already started");
+  if (action >= Action::record && !in_cycle_) {
+    const int64_t start = now();
+    const Room room = accumulates_ ? room_ : Room{max_events_};
+    threads_ = get_num_threads();
+    recording_ = start_watching(detail_, room);
+    if (!accumulates_) recordings_.clear();
+    in_cycle_ = true, cycle_start_ = start, timeline_ = nullptr;
+  }
+  action_ = action;
+  if (numbered && recording_ != 0) step_ = begin_event(Kind::range, format("{}{}", kStepPrefix, *numbered));
+}
+
+bool Session::end_step(Action next) {
+  check(action_.has_value(), "the profile has not started");
+  end_event(std::exchange(step_, {}));
+  const bool saves = std::exchange(action_, std::nullopt) == Action::record_and_save;
+  if (!in_cycle_ || (!saves && next >= Action::record)) return false;
+  in_cycle_ = false;
+  collect(false);
+  return true;
+}
+
+void Session::collect(bool enable) {
+  if (enable && in_cycle_ && recording_ == 0) recording_ = start_watching(detail_, room_), timeline_ = nullptr;
+  if (enable || recording_ == 0) return;
+  Recording made = close_recording(std::exchange(recording_, 0), room_);
+  if (!made.logs.empty() || recordings_.empty()) return recordings_.push_back(std::move(made));
+  // Empty ones take up no memory, however many there are.
+  Recording& last = recordings_.back();
+  last.idle_time += made.end - made.start, last.dropped_time += made.dropped_time;
+  for (size_t kind = 0; kind < kKinds; ++kind) last.dropped[kind] += made.dropped[kind];
+}
+
+std::shared_ptr<const Timeline> Session::results() {
+  check(recording_ == 0, "the profile is still recording. Read it once it has stopped, or in on_trace_ready");
+  if (!timeline_) timeline_ = std::make_shared<const Timeline>(build_timeline(recordings_, detail_, threads_));
+  return timeline_;
+}
+
+double Session::cycle_start() const {
+  return recordings_.empty() ? 0 : static_cast<double>(cycle_start_ - recordings_[0].start) / 1e3;
+}
+
+void Session::add_metadata(const std::string& key, const std::string& json) {
+  about(format("the metadata '{}'", key), [&] {
+    check(!is_own_key(key), "the trace has an entry of that name already");
+    check(is_strict_json(json), "its value is not JSON");
+  });
+  metadata_[key] = json;
+}
+
+}  // namespace detail::profiling
+
+namespace profiler {
+
+std::function<Action(int64_t)> schedule(const Schedule& cycle) {
+  constexpr int64_t kMost = int64_t{1} << 60;
+  const auto& [wait, warmup, active, repeat, skip_first, skip_first_wait] = cycle;
+  detail::check(std::min({wait, warmup, active - 1, repeat, skip_first}) >= 0 &&
+                    std::max({wait, warmup, active, skip_first}) <= kMost,
+                "a schedule needs active of 1 or more, and wait, warmup, repeat and skip_first of 0 or more, not "
+                "{}, {}, {}, {} and {}", active, wait, warmup, repeat, skip_first);
+  return [c = cycle](int64_t step) {
+    detail::check(step >= 0, "a schedule has no step {}", step);
+    if (step < c.skip_first) return Action::none;
+    const auto length = static_cast<uint64_t>(c.wait + c.warmup + c.active);
+    const uint64_t counted = static_cast<uint64_t>(step - c.skip_first) + (c.skip_first_wait ? c.wait : 0);
+    const auto within = static_cast<int64_t>(counted % length);
+    if (within < c.wait || (c.repeat > 0 && std::cmp_greater_equal(counted / length, c.repeat))) return Action::none;
+    if (within < c.wait + c.warmup) return Action::warmup;
+    return std::cmp_equal(within + 1, length) ? Action::record_and_save : Action::record;
+  };
+}
+
+Profile::Profile(Options options)
+    : options_(std::move(options)), state_(std::make_unique<detail::profiling::Session>(options_)) {}
+Profile::Profile(Profile&& other) noexcept = default;
+Profile& Profile::operator=(Profile&& other) noexcept = default;
+Profile::~Profile() = default;
+
+void Profile::start() {
+  options_.schedule ? state_->begin_step(options_.schedule(step_), step_)
+                    : state_->begin_step(Action::record, std::nullopt);
+}
+
+void Profile::step() {
+  const Action next = options_.schedule ? options_.schedule(step_ + 1) : Action::record;
+  const bool is_ready = state_->end_step(next);
+  ++step_;
+  if (is_ready && options_.on_trace_ready) options_.on_trace_ready(*this);
+  state_->begin_step(next, options_.schedule ? std::optional(step_) : std::nullopt);
+}
+
+void Profile::stop() {
+  if (state_->is_started() && state_->end_step(Action::none) && options_.on_trace_ready)
+    options_.on_trace_ready(*this);
+}
+
+const EventList& Profile::events() const { return state_->results()->events; }
+const std::vector<Allocation>& Profile::allocations() const { return state_->results()->allocations; }
+
+std::vector<int64_t> Profile::dropped_events() const {
+  const auto& dropped = state_->results()->dropped;
+  return {dropped.begin(), dropped.end()};
+}
+
+void Profile::add_metadata(const std::string& key, const std::string& value) {
+  state_->add_metadata(key, detail::json_string(value));
+}
+void Profile::add_metadata_json(const std::string& key, const std::string& value) { state_->add_metadata(key, value); }
+
+void Profile::export_chrome_trace(const std::string& path) const { detail::profiling::export_trace(*state_, path); }
+void Profile::export_html(const std::string& path) const { detail::profiling::export_page(*state_, path); }
+
+Profile profile(Options options) {
+  Profile made(std::move(options));
+  made.start();
+  return made;
+}
+
+}  // namespace profiler
+}  // namespace taper
