@@ -18,6 +18,7 @@ import generate
 import hosting
 import language
 import precision
+import profiling
 import sweep
 import taper
 import training
@@ -133,5 +134,8 @@ SCENARIOS = {
     "int8": precision.int8,
     "bfloat16": precision.bfloat16,
     "quantized-decoding": language.quantized_decoding,
+    "profiler": profiling.profiler,
+    "profiler-events": profiling.events,
+    "monitor": profiling.monitor,
     "small-addition": small_addition,
 }

@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
   zlib1g-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler libprotozero-dev)
 TEST_PACKAGES=(libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip
-  universal-ctags)
+  universal-ctags chromium chromium-driver fonts-dejavu-core)
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
@@ -34,6 +34,8 @@ use_oracle() {
       python3 -m venv "$home"
     fi
     "$home/bin/python" -m pip install -q -r tools/requirements.txt
+    # It asks for all of JupyterLab, which reading a trace does not need.
+    "$home/bin/python" -m pip install -q --no-deps HolisticTraceAnalysis==0.5.0
     cp tools/requirements.txt "$home/requirements.txt"
   fi
   export PATH=$home/bin:$PATH

@@ -56,7 +56,7 @@ IMPORTS = {
     "examples/": f"{PEERS} PIL huggingface_hub tokenizers tqdm",
     "bench/": f"{PEERS} gguf huggingface_hub matplotlib onnx onnxruntime openvino tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
-    " tokenizers tqdm",
+    " hta selenium tokenizers tqdm",
 }
 # Loading a file never runs code from it.
 NOT_IN_THE_PACKAGE = {"pickle", "marshal", "shelve"}

@@ -58,8 +58,8 @@ struct Event {
   double device_time_total = 0, self_device_time_total = 0;
   // With profile_memory: bytes allocated less bytes released.
   int64_t cpu_memory_usage = 0, self_cpu_memory_usage = 0;
-  // With with_flops. No work is counted in two events. `least_time` is what the work would take at the
-  // machine's limits, and `counted_time` what it took.
+  // With with_flops. Only the outermost of nested operators has these. `least_time` is what the work would
+  // take at the machine's limits, and `counted_time` what it took.
   double flops = 0, bytes = 0, least_time = 0, counted_time = 0;
 };
 

@@ -81,8 +81,14 @@ int parse_and_run(int argc, char** argv) {
       ->type_name("FILE");
   monitor::Options usage;
   CLI::App* monitoring = app.add_subcommand("monitor", "Sample a command's CPU, memory, I/O and GPU use");
-  CLI::Option* command = monitoring->add_option("COMMAND", usage.command, "With its arguments, after --");
-  monitoring->positionals_at_end();
+  monitoring->footer("The command and its arguments come last: taper monitor [OPTIONS] -- COMMAND...");
+  // They must stay as they are, and CLI11 would split a word such as [1,2].
+  if (char** const dashes = std::find(argv, argv + argc, std::string_view("--"));
+      argc > 1 && std::string_view(argv[1]) == "monitor" && dashes != argv + argc) {
+    usage.command.assign(dashes + 1, argv + argc);
+    argc = static_cast<int>(dashes - argv);
+  }
+  monitoring->allow_extras();
   monitoring->add_option("--interval", usage.interval, "Seconds between samples")
       ->check(CLI::Range(0.01, 86400.0))
       ->capture_default_str();
@@ -93,10 +99,13 @@ int parse_and_run(int argc, char** argv) {
   CLI::Option* chart = monitoring->add_option("--chart", usage.chart, "Draw the log as SVG")->type_name("FILE");
   std::string old_log;
   monitoring->add_option("--from", old_log, "Draw the chart from this log, and run nothing")
-      ->type_name("FILE")->needs(chart)->excludes(command)->excludes(log);
+      ->type_name("FILE")->needs(chart)->excludes(log);
   monitoring->add_flag("--json", options.json, "The log is always JSON");
   monitoring->callback([&] {
-    if (old_log.empty() && usage.command.empty()) throw CLI::RequiredError("COMMAND");
+    const std::vector<std::string> extras = monitoring->remaining();
+    if (!extras.empty() && extras[0].starts_with('-')) throw CLI::ExtrasError(extras);
+    if (!extras.empty() || old_log.empty() == usage.command.empty())
+      throw CLI::ValidationError("Give a COMMAND after --, or else --from");
     if (std::isnan(usage.interval + usage.window)) throw CLI::ValidationError("Seconds must be a number");
   });
   add("convert", "Convert a program to .pt2, .taper or .onnx, or tensors to .safetensors, .pt, .npz or .npy",

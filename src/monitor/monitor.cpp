@@ -110,10 +110,11 @@ class Sampler {
     const double now = elapsed(), seconds = now - std::exchange(before_, now);
     const double today = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
     Window window{today, now, seconds, 1};
-    // Counters move in steps, which over a short last sample would make a false maximum.
+    // Counters move in steps, which over a short last sample would make a false peak.
+    const double counted = seconds == now ? seconds : std::max(seconds, std::min(interval_, 0.05));
     const auto rate = [&](const char* name, Counter counter, double scale) {
       const double spent = usage.spent[counter] * scale;
-      window.figures.push_back({name, spent / seconds, spent / std::max(seconds, interval_), seconds});
+      window.figures.push_back({name, spent / counted, spent / std::max(seconds, interval_), seconds});
     };
     rate("cpu_percent", cpu_seconds, 100);
     // Once the command has ended, what it held at the sample before says more than nothing does.

@@ -60,7 +60,12 @@ std::optional<Stat> read_stat(pid_t pid) {
   for (size_t i = 3; i < field.size() && (at = text.find(' ', at + 1)) != std::string::npos; ++i)
     field[i] = number_at(text, at);
   const auto ticks = static_cast<double>(sysconf(_SC_CLK_TCK));
-  return Stat{is_zombie && field[20] <= 1, static_cast<pid_t>(field[4]), (field[14] + field[15]) / ticks,
+  // The process's clock is finer than its ticks.
+  double own_cpu = (field[14] + field[15]) / ticks;
+  timespec time{};
+  if (clockid_t clock{}; clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &time) == 0)
+    own_cpu = static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
+  return Stat{is_zombie && field[20] <= 1, static_cast<pid_t>(field[4]), own_cpu,
               (field[16] + field[17]) / ticks, field[20], field[24] * static_cast<double>(sysconf(_SC_PAGESIZE))};
 }
 

@@ -64,7 +64,6 @@ std::string site_arguments(const Site& site) {
     if (!distinct.empty()) json.add(key, distinct);
   }
   if (!site.stack.empty()) json.add("Call stack", join(site.stack, ";"));
-  if (site.work.flops > 0 || site.work.bytes > 0) json.add("FLOPs", site.work.flops).add("Bytes", site.work.bytes);
   return json.members();
 }
 
@@ -142,7 +141,7 @@ class TraceWriter {
     if (is_linked(event) || has_gradient) own.add("Sequence number", is_linked(event) ? event.forward : index);
     if (is_linked(event)) own.add("Fwd thread id", events_[event.forward].thread);
     if (on_device) own.add("device", site.device).add("stream", event.thread).add("correlation", index + 1);
-    if (event.counted_time > 0) own.add("Share of limit", event.least_time / event.counted_time);
+    if (event.counted_time > 0) own.add("FLOPs", event.flops).add("Bytes", event.bytes).add("Share of limit", event.least_time / event.counted_time);
     const auto [known, is_new] = arguments_.try_emplace(&site);
     if (is_new) known->second = site_arguments(site);
     const double length = on_device ? event.self_device_time_total : event.cpu_time_total;

@@ -34,10 +34,10 @@ std::string site_json(const Site& site) {
   }
   const profiler::Origin* origin = costliest_origin(site);
   json.add("modules", modules).add("source", origin ? origin->source : "");
-  return json.add("flops", site.work.flops).add("bytes", site.work.bytes).text();
+  return json.add("is_product", site.work.flops > 0).text();
 }
 
-// Each event is [site, parent, start, length, thread, least time].
+// Each event is [site, parent, start, length, thread, least time, FLOPs, bytes].
 JsonObject flame_json(const Timeline& timeline, double begin, double end) {
   std::vector<const Event*> kept;
   for (const Event& event : timeline.events) {
@@ -54,9 +54,9 @@ JsonObject flame_json(const Timeline& timeline, double begin, double end) {
     if (is_new) sites.push_back(site->first);
     const Event* parent = event->parent < 0 ? nullptr : &timeline.events[event->parent];
     const auto found = std::ranges::lower_bound(kept, parent);
-    return format("[{},{},{},{},{},{}]", site->second, parent && *found == parent ? found - kept.begin() : -1,
+    return format("[{},{},{},{},{},{},{},{}]", site->second, parent && *found == parent ? found - kept.begin() : -1,
                   show_fixed(event->start - begin, 3), show_fixed(event->cpu_time_total, 3),
-                  event->is_async ? -event->thread : event->thread, show_fixed(event->least_time, 3));
+                  event->is_async ? -event->thread : event->thread, show_fixed(event->least_time, 3), json_number(event->flops), json_number(event->bytes));
   });
   return JsonObject().add("length", end - begin).add("left_out", all - kept.size()).encoded("events", events)
       .encoded("sites", json_array(sites, [](const Site* site) { return site_json(*site); }));

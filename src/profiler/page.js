@@ -120,7 +120,7 @@ function commonPath(modules) {
 function layOutFlame() {
   const colours = {range: "own", compilation: "compile", operator: "other", kernel: "other"};
   const boxes = [], events = [], open = new Map(), threads = new Map();
-  for (const [index, parent, start, length, thread, least] of flame.events) {
+  for (const [index, parent, start, length, thread, least, flops, bytes] of flame.events) {
     const site = flame.sites[index], around = events[parent], end = start + length;
     let depth = around ? around.depth + 1 : 0;
     const path = around?.site.modules.length ? [] : commonPath(site.modules), before = open.get(parent) || [];
@@ -134,7 +134,8 @@ function layOutFlame() {
     }
     open.set(parent, frames);
     const text = site.fuses || site.name.replace(/^(aten|taper|autograd::engine::evaluate_function):+ ?/, "");
-    events.push({text, site, start, end, depth, thread, least, colour: site.flops > 0 ? "product" : colours[site.kind]});
+    const colour = site.is_product || flops > 0 ? "product" : colours[site.kind];
+    events.push({text, site, start, end, depth, thread, least, flops, bytes, colour});
     boxes.push(events.at(-1));
     threads.set(thread, Math.max(threads.get(thread) || 0, depth + 1));
   }
@@ -161,8 +162,8 @@ function drawFlame() {
     const rect = svg("rect", {x: left, y: box.row * row, width: length, height: row - 1, fill: `var(--${box.colour || "frame"})`});
     rect.onclick = () => { zoom = [box.start, box.end]; $("tip").hidden = true; drawFlame(); };
     parts.push(withTip(rect, () => site ? [label(site), time(ms), site.modules.join(" "), site.source, site.shapes,
-                                           ...describeWork(site, ms, box.least / 1000 / ms)] : [box.module, time(ms)]));
-    const fits = Math.floor((length - 6) / 6.6);
+                                           ...describeWork(box, ms, box.least / 1000 / ms)] : [box.module, time(ms)]));
+    const fits = Math.floor((length - 4) / 6.3);
     if (fits < 3) continue;
     parts.push(svg("text", {class: "label", x: left + 3, y: box.row * row + 12},
                    box.text.length > fits ? box.text.slice(0, fits - 1) + "…" : box.text));
@@ -179,6 +180,8 @@ function drawRoofline() {
     $("roofline-note").textContent = machine ? "Nothing multiplied matrices." : "It needs with_flops=True.";
     return;
   }
+  if (kernels.some(k => k.name.includes("winograd")))
+    $("winograd").textContent = "Winograd's method is counted as the direct one, so it can lie above.";
   const width = $("roofline").clientWidth, box = {left: 84, right: width - 14, top: 10, bottom: 300};
   const intensity = k => k.flops / k.bytes, rate = k => k.flops / k.counted_ms * 1000;
   const peaks = machine.flops_per_second, decades = (values, low, high) =>
@@ -200,12 +203,12 @@ function drawRoofline() {
   const name = (text, at, height, anchor) => parts.push(svg("text", {x: at, y: height, "text-anchor": anchor}, text));
   const start = roof("roof", fromMemory, peaks.float32), cached = roof("roof lesser", fromCache, peaks.float32);
   name("from memory", x(start) + 22, y(start * fromMemory) - 4, "start");
-  name("from cache", x(cached) + 6, y(Math.min(cached * fromCache, peaks.float32)) - 6, "start");
+  name("from cache", x(cached) + 6, y(Math.min(cached * fromCache, peaks.float32)) + 13, "start");
   const drawn = [];
   for (const type of ["float32", "int8", "bfloat16"]) {
     if (drawn.some(other => peaks[type] < other * 1.25 && peaks[type] > other / 1.25) || peaks[type] < peaks.float32) continue;
     if (drawn.length) roof("roof lesser", fromMemory, peaks[type]);
-    name(type, box.right, y(peaks[type]) - 5, "end");
+    name(type, Math.min(x(peaks[type] / fromMemory), box.right) - 4, y(peaks[type]) - 5, "end");
     drawn.push(peaks[type]);
   }
   const longest = kernels[0].total_ms;

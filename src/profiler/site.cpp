@@ -82,7 +82,7 @@ bool is_view(const std::string& name) {
 void Invocation::add_key(std::string& key, bool with_shapes) const {
   put(key, kind), put(key, &op), put(key, places.get());
   if (work.bytes > 0 || work.flops > 0) {
-    put(key, std::array{work.flops, work.bytes, work.cold_bytes, work.cold_in_all, work.weight_bits});
+    put(key, std::array{work.flops, work.flops_spared, work.bytes, work.cold_bytes, work.cold_in_all, work.weight_bits});
     put(key, work.arithmetic);
   }
   for (size_t i = 0; kind == Kind::kernel && i < arguments.size(); ++i) {
@@ -122,7 +122,12 @@ bool is_counted(const Op& op, std::span<const Value> arguments) {
   if (op.is_derived()) return op.functional && op.functional->rules->map;
   const AnyRules& rules = *op.rules;
   if (op.custom || rules.view || (rules.is_direct && !rules.flops && !op.parameters[0].written)) return false;
-  return rules.has_kernel ? has_kernel_for(op, arguments) : rules.flops != nullptr;
+  try {
+    return rules.has_kernel ? has_kernel_for(op, arguments) : rules.flops != nullptr;
+  } catch (const Error& error) {  // The call raises it again, with the operator's name.
+    rethrow_if_interrupted(error);
+    return false;
+  }
 }
 
 Work work_of(const Op& op, std::span<const Value> arguments, std::span<const Value> results,
@@ -150,6 +155,12 @@ Work work_of(const Op& op, std::span<const Value> arguments, std::span<const Val
   for_entries(arguments.first(end).subspan(picks || skips_first ? 1 : 0), add_whole);
   if (!picks || !op.parameters[0].written) for_entries(results, add_whole);
   if (picks) add(arguments[0].get<Tensor>(), largest);
+  if (op.name == "taper::winograd_convolution") {
+    const auto side = arguments[op.find("side")].as<int64_t>();
+    work.flops_spared = work.flops - work.flops / (9 * side * side) * (side + 2) * (side + 2);
+    const auto& spare = arguments[op.find("weight")].get<Tensor>();  // Read only where a sum is not finite.
+    work.bytes -= bytes_touched(spare), work.cold_bytes -= is_cold(spare) ? bytes_touched(spare) : 0;
+  }
   return work;
 }
 

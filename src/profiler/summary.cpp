@@ -77,7 +77,9 @@ void find_peak(const Timeline& timeline, Summary& summary) {
   for (auto at = peak + 1; at != all.begin() && found < peak->total;) {
     if ((--at)->bytes < 0) released.insert(at->address);
     if (at->bytes < 0 || released.erase(at->address) > 0) continue;
-    const Site& site = site_of(timeline.events[at->event]);
+    const Event* owner = &timeline.events[at->event];
+    while (is_inner(timeline.events, *owner)) owner = &timeline.events[owner->parent];
+    const Site& site = site_of(*owner);
     const Origin* origin = costliest_origin(site);
     const Holding like{Row{key_of(site), fused_operators(site)}.label(), origin ? origin->module : "",
                        join(site.output_shapes, " ")};
@@ -107,10 +109,16 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
   std::vector<Event> sums;
   std::map<std::pair<const void*, bool>, size_t> indices;
   int64_t steps = 0;
+  std::vector<size_t> sum_of;  // By event.
   for (const Event& event : timeline.events) {
     steps += is_step(*event.description) ? 1 : 0;
+    if (is_inner(timeline.events, event)) {
+      sums[sum_of.emplace_back(size_t{sum_of[event.parent]})].self_cpu_time_total += event.self_cpu_time_total;
+      continue;
+    }
     const auto [entry, is_new] = indices.try_emplace({event.description.get(), event.forward >= 0}, sums.size());
     is_new ? sums.push_back(event) : accumulate(sums[entry->second], event);
+    sum_of.push_back(entry->second);
   }
   Summary summary;
   summary.title = title, summary.runs = std::max<int64_t>(steps, 1);

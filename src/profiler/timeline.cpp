@@ -117,7 +117,10 @@ class TimelineBuilder {
   void link_backward_work() {
     if (backward_steps_.empty()) return;
     for (const auto& [event, sequence] : backward_steps_) {
-      if (const auto maker = makers_.find(sequence); maker != makers_.end()) events_[event].forward = maker->second;
+      const auto maker = makers_.find(sequence);
+      if (maker == makers_.end()) continue;
+      int64_t& forward = events_[event].forward = maker->second;
+      while (is_inner(events_, events_[forward])) forward = events_[forward].parent;
     }
     std::map<std::pair<int64_t, const Place*>, int64_t> kernels;  // By parent and place, the first.
     for (int64_t i = 0; i < std::ssize(events_); ++i) {
@@ -172,9 +175,13 @@ class TimelineBuilder {
       event.device_time_total += event.self_device_time_total;
       event.cpu_memory_usage += event.self_cpu_memory_usage;
       if (const Work& work = site_of(event).work; out_.ceilings && (work.flops > 0 || work.bytes > 0)) {
-        event.flops = static_cast<double>(work.flops), event.bytes = static_cast<double>(work.bytes);
-        event.least_time = out_.ceilings->least_time(work), event.counted_time = event.cpu_time_total;
+        event.flops += static_cast<double>(work.flops), event.bytes += static_cast<double>(work.bytes);
+        event.least_time += out_.ceilings->least_time(work);
       }
+      for (const auto field : {&Event::flops, &Event::bytes, &Event::least_time}) {
+        if (is_inner(events_, event)) events_[event.parent].*field += std::exchange(event.*field, 0);
+      }
+      if (event.least_time > 0) event.counted_time = event.cpu_time_total;
       if (event.parent < 0) continue;
       Event& parent = events_[event.parent];
       parent.self_cpu_time_total -= event.cpu_time_total;

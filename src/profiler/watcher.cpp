@@ -6,6 +6,7 @@ namespace taper::detail::profiling {
 namespace {
 
 constinit thread_local Watcher::Nest nest;
+constinit thread_local Work* innermost_work = nullptr;  // Of the operator that `nest` names.
 
 // Shapes are being worked out, or the call is put off: no kernel runs.
 bool computes_nothing(std::span<const Value> arguments) {
@@ -87,30 +88,33 @@ class EventWatcher final : public Watcher {
  public:
   void call(const Op& op, std::span<const Value> arguments, const Values& results,
             FunctionRef<void()> run) override {
-    // Autocast and autograd pass a call on by making it again.
-    if (nest.is_muted || nest.op == &op || computes_nothing(arguments)) return run();
+    if (nest.is_muted || computes_nothing(arguments)) return run();
     const Detail detail = detail_.load(std::memory_order_relaxed);
+    const size_t first = results.size();
+    const bool counts = detail.work && !nest.is_counted && !autocast_type && is_counted(op, arguments);
+    const auto count = [&](Work& work) {
+      if (counts) work = work_of(op, arguments, std::span(results).subspan(first), [](const Tensor&) { return false; });
+    };
+    // Autocast, autograd and some refs pass a call on by making it again. That is one event.
+    if (nest.op == &op) {
+      const Scoped counted(nest.is_counted, nest.is_counted || counts);
+      run();
+      if (innermost_work) count(*innermost_work);
+      return;
+    }
     static const Places kNowhere;
     Invocation invocation{Kind::op, op, arguments, {}, current_places ? *current_places : kNowhere};
     // The results' shapes and the work are known only afterwards. The arguments' shapes may change.
     const bool waits = (detail.shapes || detail.work) && !op.has(Tag::changes_shape);
-    bool counts = false;
-    if (detail.work && !nest.is_counted) {
-      try {
-        counts = is_counted(op, arguments);
-      } catch (const Error& error) {  // The call raises it again, with the operator's name.
-        rethrow_if_interrupted(error);
-      }
-    }
     const Mark mark = begin(invocation, detail.shapes && !waits, detail.stacks);
-    const size_t first = results.size();
     {
+      const Scoped own(innermost_work, &invocation.work);
       const OpenEvent event(mark, op, counts);
       run();
     }
     if (!waits || !mark.log) return;
     invocation.results = std::span(results).subspan(first);
-    if (counts) invocation.work = work_of(op, arguments, invocation.results, [](const Tensor&) { return false; });
+    count(invocation.work);
     set_site(mark, {[&](std::string& key) { invocation.add_key(key, detail.shapes); },
                     [&] { return invocation.site(detail.shapes, detail.stacks); }});
   }
