@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <thread>
 #include <cmath>
 #include <csignal>
 #include <utility>
@@ -111,10 +112,9 @@ class Sampler {
     const double today = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
     Window window{today, now, seconds, 1};
     // Counters move in steps, which over a short last sample would make a false peak.
-    const double counted = seconds == now ? seconds : std::max(seconds, std::min(interval_, 0.05));
     const auto rate = [&](const char* name, Counter counter, double scale) {
       const double spent = usage.spent[counter] * scale;
-      window.figures.push_back({name, spent / counted, spent / std::max(seconds, interval_), seconds});
+      window.figures.push_back({name, spent / seconds, spent / std::max(seconds, interval_), seconds});
     };
     rate("cpu_percent", cpu_seconds, 100);
     // Once the command has ended, what it held at the sample before says more than nothing does.
@@ -188,14 +188,18 @@ int run(const Options& options) {
   Chart chart;
   Window window;
   std::optional<int> status;
-  for (double sample_at = interval, line_at = options.window; !status;) {
+  for (double sample_at = interval, line_at = options.window, sampled_at = 0; !status;) {
     if (const double left = sample_at - sampler.elapsed(); left > 0) {
       status = wait_for(command, left, sampler.tree());
       if (!status) continue;
     } else {
       status = wait_for(command, 0, sampler.tree());  // So that slow samples hold no signal off.
     }
+    // A last line of a millisecond would have a false mean, too.
+    if (status && window.samples == 0 && sampled_at > 0)
+      std::this_thread::sleep_for(std::chrono::duration<double>(sampled_at + std::min(interval, 0.05) - sampler.elapsed()));
     window.merge(sampler.take());
+    sampled_at = window.elapsed;
     // After a pause, the times that were missed are skipped.
     sample_at = (std::floor(window.elapsed / interval + 0.25) + 1) * interval;
     if (!status && window.elapsed < line_at - interval / 2) continue;

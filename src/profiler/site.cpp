@@ -123,7 +123,7 @@ bool is_counted(const Op& op, std::span<const Value> arguments) {
   const AnyRules& rules = *op.rules;
   if (op.custom || rules.view || (rules.is_direct && !rules.flops && !op.parameters[0].written)) return false;
   try {
-    return rules.has_kernel ? has_kernel_for(op, arguments) : rules.flops != nullptr;
+    return rules.flops || (rules.has_kernel && has_kernel_for(op, arguments));
   } catch (const Error& error) {  // The call raises it again, with the operator's name.
     rethrow_if_interrupted(error);
     return false;

@@ -86,7 +86,7 @@ TEST(Profiler, ProfilesStartAndStopUnderRunningThreads) {
     });
   }
   for (int round = 0; round < 40; ++round) {
-    const int64_t most = round % 2 == 0 ? 50 : 100'000;
+    const int64_t most = round % 2 == 0 ? 50 : 100'000'000;
     profiler::Profile profile = profiler::profile({.record_shapes = true, .profile_memory = true, .max_events = most});
     for (const int64_t until = calls + 16; calls < until;) std::this_thread::yield();
     if (round % 5 == 4) continue;  // Destroying it stops it.

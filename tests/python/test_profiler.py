@@ -281,7 +281,7 @@ def test_memory():
     old = taper.zeros(1000)
     with profile(profile_memory=True) as prof:
         del old
-        a = taper.ones(100)
+        a = taper.empty(100)
         with record_function("inside"):
             b = a + a
             (b * b).sum()
