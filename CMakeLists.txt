@@ -95,5 +95,7 @@ message(STATUS "  Compiler:         ${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILE
 message(STATUS "  Instruction sets: ${isas} (chosen at run time)")
 message(STATUS "  Loaders:          ${loaders}")
 message(STATUS "  Training:         ${TAPER_TRAINING}")
+list(JOIN TAPER_BACKENDS ", " backends)
+message(STATUS "  Distributed:      ${TAPER_DISTRIBUTED} (back ends: ${backends})")
 message(STATUS "  Python module:    ${TAPER_PYTHON}")
 message(STATUS "  C++ tests:        ${TAPER_TESTS}")

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+import cluster
 import generate
 import hosting
 import language
@@ -137,5 +138,8 @@ SCENARIOS = {
     "profiler": profiling.profiler,
     "profiler-events": profiling.events,
     "monitor": profiling.monitor,
+    "data-parallel": cluster.data_parallel,
+    "scaling": cluster.scaling,
+    "flight": cluster.flight,
     "small-addition": small_addition,
 }

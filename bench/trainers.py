@@ -8,8 +8,11 @@ process holds after its imports, so that the size of PyTorch itself does not cou
 
 import itertools
 import json
+import os
 import random
+import subprocess
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -48,8 +51,21 @@ def forces(library: Any, model: Any, inputs: list[Any]) -> Call:
     return call
 
 
+def on_two_ranks(library: Any, model: Any, stem: str, as_views: bool) -> Any:
+    """The second rank is a child that steps for ever. It waits in a collective while this one is stopped, and
+    fails once this one has ended."""
+    if "RANK" not in os.environ:
+        place = tempfile.mkdtemp(dir=Path(stem).parent)
+        os.environ.update(RANK="0", TAPER_FLIGHT_DIR=place, GLOO_SOCKET_IFNAME="lo")
+        subprocess.Popen([sys.executable, *sys.argv], env=os.environ | {"RANK": "1"}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    store = f"file://{Path(os.environ['TAPER_FLIGHT_DIR']).resolve()}/store"
+    library.distributed.init_process_group("gloo", store, world_size=2, rank=int(os.environ["RANK"]))
+    return library.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
+
+
 def main() -> None:
     engine, stem, threads = sys.argv[1:]
+    engine, is_parallel, variant = engine.partition("-ddp")
     warnings.filterwarnings("ignore", ".*exported in training mode")
     library: Any = __import__("torch" if engine == "eager" else "taper")
     library.set_num_threads(int(threads))
@@ -61,6 +77,8 @@ def main() -> None:
         model = build(Path(stem).name)[0]
     else:
         model = library.load(f"{stem}.traced.pt2" if engine == "taper-traced" else f"{stem}.pt2")
+    if is_parallel:
+        model = on_two_ranks(library, model.requires_grad_(), stem, variant == "-views")
     if Path(stem).name.startswith("forces"):
         call = forces(library, model.requires_grad_(False), inputs)
     elif engine == "eager":
@@ -71,6 +89,8 @@ def main() -> None:
             library, library.compile(model, memory_budget=0.5) if engine == "taper-half" else model, inputs
         )
     answers = [call(), call()]
+    while is_parallel and os.environ["RANK"] == "1":
+        call()
     saved = 0 if engine == "eager" else library._C._latest_saved_bytes()
     print(json.dumps({"answer": answers[1], "saved": saved}), flush=True)
     serve(call, resident)

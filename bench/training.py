@@ -35,7 +35,7 @@ def build(name: str) -> workloads.Workload:
     return module.train(), (*inputs, target)
 
 
-def compare(folder: Path, name: str, engines: list[str], threads: int) -> dict[str, Result]:
+def prepare(folder: Path, name: str) -> None:
     from prepare import write_once
 
     workload = cache(partial(build, name))
@@ -50,6 +50,10 @@ def compare(folder: Path, name: str, engines: list[str], threads: int) -> dict[s
             folder / f"{name}.pt2",
             lambda path: torch.export.save(torch.export.export(workload()[0], workload()[1][:-1]), path),
         )
+
+
+def compare(folder: Path, name: str, engines: list[str], threads: int) -> dict[str, Result]:
+    prepare(folder, name)
     results = time_engines(folder / name, engines, threads, 9, 0.5, "trainers.py")
     answers = [result.facts["answer"] for result in results.values()]
     # The two libraries draw other random numbers.

@@ -20,6 +20,10 @@ set(TAPER_ISAS "${all_isas}" CACHE STRING "The instruction sets to have kernels 
 set(TAPER_LOADERS "${all_loaders}" CACHE STRING "The formats to read")
 option(TAPER_TRAINING "Keep gradients" ON)
 option(TAPER_RARE_MATH "Keep complex arithmetic and the functions that models seldom use" ON)
+option(TAPER_DISTRIBUTED "Build the distributed library, and a plug-in for each of Gloo and MPI that is found" ON)
+if(TAPER_SELECT_MODELS OR NOT TAPER_TRAINING)  # It needs the whole of libtaper.so.
+  set(TAPER_DISTRIBUTED OFF)
+endif()
 
 # Sets has_<item> to true or false for each of the known items.
 macro(taper_choose option known)
@@ -56,4 +60,7 @@ foreach(model ${TAPER_SELECT_MODELS})
 endforeach()
 if(TAPER_SELECT_MODELS AND (TAPER_PYTHON OR TAPER_TESTS))
   message(FATAL_ERROR "The Python module and the tests need every operator, so TAPER_SELECT_MODELS must be empty")
+endif()
+if(NOT TAPER_DISTRIBUTED AND (TAPER_PYTHON OR TAPER_TESTS))
+  message(FATAL_ERROR "The Python module and the tests need TAPER_DISTRIBUTED and TAPER_TRAINING")
 endif()

@@ -15,6 +15,11 @@ add_library(snake MODULE extension/snake.cpp)
 target_link_libraries(snake PRIVATE taper::taper)
 
 # These are left out where the machine lacks what they need.
+if(TARGET taper::distributed)
+  add_executable(fit_together distributed/fit_together.cpp)
+  target_link_libraries(fit_together PRIVATE taper::distributed)
+endif()
+
 include(CheckLanguage)
 if(NOT CMAKE_CROSSCOMPILING)
   check_language(Fortran)

@@ -21,8 +21,11 @@ ALLOWED = {
     "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
     "profiler": {"compiler", "formats", "graph", "core", "cpu"},
     "monitor": {"formats"},
-    "cli": {"monitor", "profiler", "quantization", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
+    "flight": {"formats", "core"},
+    "distributed": {"flight", "nn", "runtime", "formats", "autograd", "core"},
+    "cli": {"flight", "monitor", "profiler", "quantization", "runtime", "compiler", "formats", "graph", "autograd", "core", "cpu"},
     "python": {
+        "distributed",
         "profiler",
         "onnx",
         "quantization",
@@ -47,6 +50,8 @@ PUBLIC |= {
     "quantize.h": "quantization",
     "flops.h": "graph",
     "profiler.h": "profiler",
+    "distributed.h": "distributed",
+    "data_parallel.h": "distributed",
     "library.h": "autograd",
     "c_api.h": "capi",
 }

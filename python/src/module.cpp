@@ -119,5 +119,6 @@ NB_MODULE(_C, module) {
   bind_layers(module);
   bind_optimizers(module);
   bind_profiler(module);
+  bind_distributed(module.def_submodule("_distributed"));
   bind_testing(module);
 }

@@ -285,6 +285,7 @@ _set_anomaly_enabled: Any
 _init: Any
 _layers: Any
 _schedules: Any
+_distributed: Any
 
 class _Event:
     name: str

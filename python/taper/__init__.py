@@ -53,6 +53,7 @@ from .autograd import set_grad_enabled as set_grad_enabled
 if _TYPE_CHECKING:
     from . import ao as ao
     from . import cuda as cuda
+    from . import distributed as distributed
     from . import export as export
     from . import fft as fft
     from . import func as func

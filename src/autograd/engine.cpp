@@ -13,6 +13,9 @@ namespace {
 
 std::atomic<bool> detects_anomalies{false};
 
+constinit thread_local std::vector<std::function<void(bool)>>* callbacks = nullptr;  // Of the outermost pass.
+constinit thread_local bool is_for_all_leaves = false;
+
 // A gradient in the shape and type of what it belongs to.
 Tensor conformed(Tensor grad, const Tensor& like, const Backward& from) {
   if (grad.shape() != like.shape()) {
@@ -86,12 +89,7 @@ class Pass {
     while (!ready_.empty()) {
       Task& task = *ready_.top();
       ready_.pop();
-      const Backward& step = *task.step;
-      const Scoped here(current_places, step.is_leaf() ? nullptr : &step.places);
-      const Span span(profiler::Kind::backward, watcher() ? step.name() : "",
-                      step.is_leaf() ? -1 : static_cast<int64_t>(step.sequence));
-      finish(task);
-      if (task.runs) advance(task, retain);
+      visit(task, retain);
     }
     return std::move(found_);
   }
@@ -119,6 +117,15 @@ class Pass {
         total.defined() ? conformed(total + grad, task.step->outputs[index], *task.step) : std::move(grad);
   }
 
+  void visit(Task& task, bool retain) {
+    const Backward& step = *task.step;
+    const Scoped here(current_places, step.is_leaf() ? nullptr : &step.places);
+    const Span span(profiler::Kind::backward, watcher() ? step.name() : "",
+                    step.is_leaf() ? -1 : static_cast<int64_t>(step.sequence));
+    finish(task);
+    if (task.runs) advance(task, retain);
+  }
+
   // The gradients of a step's outputs are complete.
   void finish(Task& task) {
     Backward& step = *task.step;
@@ -141,26 +148,44 @@ class Pass {
     }
   }
 
+  // To the step of input `i`. It returns whether that now has all of its own.
+  static bool hand_on(const Backward& step, size_t i, Task& next, Tensor grad) {
+    if (grad.defined()) {
+      if (detects_anomalies && !is_meta(grad) && !Mode::current && any(grad != grad).item<bool>()) {
+        fail("the gradient of {} holds a NaN, for its input {}{}{}", step.name(), i,
+             step.origin.empty() ? "" : ". It was called from:\n", step.origin);
+      }
+      const size_t index = step.inputs[i].index;
+      add(next, index, conformed(std::move(grad), next.step->outputs[index], step));
+    }
+    return --next.waits_for == 0;
+  }
+
+  // A leaf that someone listens to, and that waits for nothing else.
+  static bool is_eager_for_gradient(const Task* task) {
+    return task && task->runs && task->waits_for == 1 && task->step->is_leaf() && !grad_enabled &&
+           !static_cast<const Leaf&>(*task->step).listeners.empty();
+  }
+
   void advance(Task& task, bool retain) {
     Backward& step = *task.step;
     std::vector<bool> needs;
+    std::vector<bool> is_eager;
     for (const Task* next : task.next) needs.push_back(next != nullptr);
+    if (std::ranges::any_of(task.next, is_eager_for_gradient))
+      std::ranges::transform(task.next, std::back_inserter(is_eager), is_eager_for_gradient);
+    const auto take = [&](size_t i, Tensor grad) {
+      Task& leaf = *std::exchange(task.next[i], nullptr);
+      hand_on(step, i, leaf, std::move(grad));
+      visit(leaf, retain);
+    };
+    const Handover early{is_eager, take};
     TensorList grads(needs.size());
     if (std::ranges::any_of(task.grads, &Tensor::defined))
-      grads = step.apply(std::move(task.grads), needs, task.step);
+      grads = step.apply_early(std::move(task.grads), needs, task.step, is_eager.empty() ? nullptr : &early);
     if (!retain) step.release();
     for (size_t i = 0; i < needs.size(); ++i) {
-      Task* next = task.next[i];
-      if (!next) continue;
-      if (Tensor& grad = grads[i]; grad.defined()) {
-        if (detects_anomalies && !is_meta(grad) && !Mode::current && any(grad != grad).item<bool>()) {
-          fail("the gradient of {} holds a NaN, for its input {}{}{}", step.name(), i,
-               step.origin.empty() ? "" : ". It was called from:\n", step.origin);
-        }
-        const size_t index = step.inputs[i].index;
-        add(*next, index, conformed(std::move(grad), next->step->outputs[index], step));
-      }
-      if (--next->waits_for == 0) ready_.push(next);
+      if (Task* next = task.next[i]; next && hand_on(step, i, *next, std::move(grads[i]))) ready_.push(next);
     }
   }
 
@@ -195,10 +220,28 @@ TensorList differentiate(const TensorList& outputs, const TensorList& inputs,
           output.shape(), seeds[i].dtype(), seeds[i].shape());
     if (seeds[i].dtype() != output.dtype()) seeds[i] = seeds[i].to(output.dtype());
   }
-  return std::move(pass).run(seeds, options.retain_graph.value_or(options.create_graph));
+  std::vector<std::function<void(bool)>> own;
+  TensorList found;
+  size_t called = 0;
+  try {
+    {
+      const Scoped outermost(callbacks, callbacks ? callbacks : &own);
+      const Scoped whole(is_for_all_leaves, accumulates && inputs.empty());
+      found = std::move(pass).run(seeds, options.retain_graph.value_or(options.create_graph));
+    }
+    while (called < own.size()) own[called++](true);
+  } catch (...) {
+    while (called < own.size()) own[called++](false);
+    throw;
+  }
+  return found;
 }
 
 }  // namespace
+
+bool is_in_backward() { return callbacks != nullptr; }
+bool reaches_all_leaves() { return is_for_all_leaves; }
+void after_backward(std::function<void(bool)> callback) { callbacks->push_back(std::move(callback)); }
 
 TensorList pull_back(FunctionRef<Tensor(const TensorList&)> forward, const TensorList& inputs,
                      const Tensor& grad) {

@@ -47,12 +47,24 @@ Backward::Backward() {
 
 TensorList Leaf::apply(TensorList grads, const std::vector<bool>& /*needs*/,
                        const std::shared_ptr<Backward>& /*self*/) {
-  Tensor& added = grads[0];
+  const bool is_new = add(std::move(grads[0]));
+  for (size_t i = 0; i < listeners.size(); ++i) {  // One may add another.
+    if (const std::shared_ptr<Listener> listener = listeners[i].lock()) (*listener)(is_new);
+  }
+  return {};
+}
+
+void Leaf::listen(const std::shared_ptr<Listener>& listener) {
+  std::erase_if(listeners, [](const auto& other) { return other.expired(); });
+  listeners.push_back(listener);
+}
+
+bool Leaf::add(Tensor added) {
   const Tensor& like = outputs[0];
   const std::lock_guard lock(mutex);
   if (grad.defined()) {
     grad = grad_enabled ? grad + added : grad.add_(added);
-    return {};
+    return false;
   }
   const TensorImpl& t = added.impl_();
   const bool is_free = t.references == 1 && t.storage.use_count() == 1 && !t.storage->external &&
@@ -63,7 +75,7 @@ TensorList Leaf::apply(TensorList grads, const std::vector<bool>& /*needs*/,
     grad = empty_strided(like.shape(), is_dense(like) ? like.strides() : dense_strides(like.shape()),
                          like.dtype(), std::nullopt, added.device())
                .copy_(added);
-  return {};
+  return true;
 }
 
 void dispose(Backward* node) noexcept {
@@ -167,7 +179,7 @@ void set_data(const Tensor& t, const Tensor& data) {
   }
   // Steps that were recorded earlier keep the old leaf, whose shape they expect.
   const std::shared_ptr<Leaf> old = std::exchange(variable_of(t).leaf, nullptr);
-  leaf_of(t)->hooks = old->hooks;
+  leaf_of(t)->hooks = old->hooks, leaf_of(t)->listeners = old->listeners;
   if (old->grad.defined() && old->grad.shape() == t.shape()) leaf_of(t)->grad = old->grad.to(t.dtype());
   if (variable->requires_grad) variable_of(t).edge = {leaf_of(t), 0};
 }

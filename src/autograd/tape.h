@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/mutex.h"
+#include "core/handover.h"
 #include "core/op.h"
 #include "core/place.h"
 
@@ -35,6 +36,11 @@ class Backward {
   // From a gradient for each output, of which some may be undefined, to one for each input that `needs` it.
   virtual TensorList apply(TensorList grads, const std::vector<bool>& needs,
                            const std::shared_ptr<Backward>& self) = 0;
+  // The same, for a step that is long enough to give some gradients early.
+  virtual TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
+                                 const std::shared_ptr<Backward>& self, const Handover* /*early*/) {
+    return apply(std::move(grads), needs, self);
+  }
   // Frees what was saved.
   virtual void release() {}
   virtual std::string name() const = 0;
@@ -60,9 +66,23 @@ class Leaf : public Backward {
   std::string name() const override { return "AccumulateGrad"; }
   bool is_leaf() const override { return true; }
 
+  // It is called after each addition, for as long as it lives, and told whether that made the gradient.
+  using Listener = std::function<void(bool is_new)>;
+  void listen(const std::shared_ptr<Listener>& listener);
+
   Mutex mutex;
   Tensor grad;
+  std::vector<std::weak_ptr<Listener>> listeners;
+
+ private:
+  bool add(Tensor added);
 };
+
+// Whether this thread is in a backward pass, and in one that adds to the gradient of every leaf.
+bool is_in_backward();
+bool reaches_all_leaves();
+// Has the thread's outermost backward pass call that at its end, or when an exception ends it.
+void after_backward(std::function<void(bool has_succeeded)> callback);
 
 struct Variable : Tracking {
   Edge edge;

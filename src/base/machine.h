@@ -27,6 +27,8 @@ int64_t l2_cache_bytes();
 
 // The CPUs that the affinity mask and the cgroup quota leave to this process.
 int usable_cpus();
+// That many processes have the same ones, so the default number of threads becomes a share of them.
+void share_cpus(int processes);
 // Memory and swap, or the cgroup's limit if that is less.
 int64_t usable_memory();
 // The tightest limit of `group` and its ancestors in a cgroup tree, in whole CPUs and in bytes. Where there

@@ -40,6 +40,7 @@ constexpr auto kSpinTime = std::chrono::microseconds(400);
 constexpr auto kCallerPause = std::chrono::milliseconds(5);
 
 constinit std::atomic<int> chosen_threads{0}, found_threads{0};  // 0 until set, and until first needed.
+constinit std::atomic<int> sharers{1};
 constinit std::atomic<int> callers{0};                           // Threads that are in a Turn.
 constinit std::atomic<int> recent_callers{0};                    // Their number before the last one left,
 constinit std::atomic<Clock::rep> recent_until{0};               // for as long as that counts.
@@ -170,7 +171,7 @@ void run_parts(int wanted, int capacity, const Part& body) {
 
 int default_threads() {
   const char* text = std::getenv("TAPER_NUM_THREADS");
-  if (!text || *text == '\0') return std::min(usable_cpus(), kMaxThreads);
+  if (!text || *text == '\0') return std::clamp(usable_cpus() / sharers, 1, kMaxThreads);
   int count = 0;
   const char* end = text + std::strlen(text);
   check(std::from_chars(text, end, count).ptr == end && count >= 1 && count <= kMaxThreads,
@@ -179,6 +180,8 @@ int default_threads() {
 }
 
 }  // namespace
+
+void share_cpus(int processes) { sharers = processes, found_threads = 0; }
 
 int checked_threads(int count, int least) {
   check(count >= least && count <= kMaxThreads, "the number of threads must be from {} to {}, not {}", least,

@@ -10,7 +10,7 @@ namespace taper::cli {
 
 struct Options {
   std::string path;
-  std::vector<std::string> paths;  // For `ops`.
+  std::vector<std::string> paths;  // For `ops` and `flight`.
   LoadOptions load;
   // An executable that holds its model has another.
   Program (*open)(const std::string& path, const LoadOptions& options) = taper::load;
@@ -33,6 +33,7 @@ int inspect(const Options& options);
 int convert(const Options& options);
 int quantize(const Options& options);
 int list_operators(const Options& options);
+int explain_flight(const Options& options);
 int config(const Options& options);
 
 }  // namespace taper::cli

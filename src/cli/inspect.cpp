@@ -92,6 +92,7 @@ std::vector<std::string> optional_parts() {
                                        {"npy", kLoadsNpy}}) {
     if (is_built) parts.emplace_back(name);
   }
+  for (const char* backend : std::initializer_list<const char*>{TAPER_BACKENDS}) parts.emplace_back(backend);
   return parts;
 }
 

@@ -25,7 +25,7 @@ int parse_and_run(int argc, char** argv) {
   const auto add = [&](const char* name, const char* description, int (*command)(const Options&)) {
     CLI::App* sub = app.add_subcommand(name, description)->callback([&chosen, command] { chosen = command; });
     sub->add_flag("--json", options.json, "Print the report as JSON");
-    if (command == config) return sub;
+    if (command == config || command == explain_flight) return sub;
     sub->add_option("--model", options.load.model, "Which of the archive's programs");
     sub->add_option("--plugin", plugins, "A shared library that defines operators")
         ->type_name("FILE")
@@ -135,6 +135,9 @@ int parse_and_run(int argc, char** argv) {
       ->capture_default_str();
   add("ops", "List the operators that models need, or all that this build has", list_operators)
       ->add_option("MODEL", options.paths, ".pt2 or .taper files");
+  add("flight", "Say which rank and collective stalled a job", explain_flight)
+      ->add_option("DUMP", options.paths, "Flight recorder dumps of Taper's or PyTorch's, or folders of them")
+      ->required();
   add("config", "Describe this build and machine", config);
 
   try {

@@ -127,10 +127,15 @@ class CompiledBackward : public Backward {
 
   void save(const Value& value) { saved_.add(value); }
 
-  // A higher derivative needs the gradients as a function of the inputs. That is the joint graph, which is
-  // then compiled in its turn. It also serves outputs that an earlier backward pass did not reach.
   TensorList apply(TensorList grads, const std::vector<bool>& needs,
                    const std::shared_ptr<Backward>& self) override {
+    return apply_early(std::move(grads), needs, self, nullptr);
+  }
+
+  // A higher derivative needs the gradients as a function of the inputs. That is the joint graph, which is
+  // then compiled in its turn. It also serves outputs that an earlier backward pass did not reach.
+  TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
+                         const std::shared_ptr<Backward>& self, const Handover* early) override {
     if (is_opened_) return grads;
     check_not_released(!training_, *this);
     const bool from_inputs = grad_enabled || is_spent_;
@@ -147,7 +152,7 @@ class CompiledBackward : public Backward {
     std::optional<Replay> replay;
     if (from_inputs && draws_) replay.emplace(*draws_);
     TensorList found;
-    for (const Value& grad : training_->gradients(given, needs, from_inputs).run(arguments))
+    for (const Value& grad : training_->gradients(given, needs, from_inputs).run(arguments, replay ? nullptr : early))
       found.push_back(grad.as<Tensor>());
     return found;
   }
@@ -214,8 +219,8 @@ Runner::Runner(Graph graph, bool optimized)
       executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr),
       constants_(constants_of(interpreter_.graph())) {}
 
-Values Runner::run(std::span<const Value> inputs) const {
-  Values outputs = executor_ ? executor_->run(inputs) : interpreter_.run(inputs);
+Values Runner::run(std::span<const Value> inputs, const Handover* early) const {
+  Values outputs = executor_ ? executor_->run(inputs, early) : interpreter_.run(inputs);
   std::map<const Storage*, std::shared_ptr<Storage>> copies;
   const auto is_shared = [&](const Storage* storage) {
     const auto lies_there = [&](const Value& v) {
@@ -276,8 +281,8 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   }
 }
 
-Values Compiled::run(std::span<const Value> inputs) {
-  if (!grad_enabled || !is_tracked(inputs)) return inference().run(inputs);
+Values Compiled::run(std::span<const Value> inputs, const Handover* early) {
+  if (!grad_enabled || !is_tracked(inputs)) return inference().run(inputs, early);
   if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;
   std::vector<Edge> edges;

@@ -21,7 +21,7 @@ class Runner {
   // An `optimized` graph comes from optimize().
   Runner(Graph graph, bool optimized);
 
-  Values run(std::span<const Value> inputs) const;
+  Values run(std::span<const Value> inputs, const Handover* early = nullptr) const;
   const Interpreter& interpreter() const { return interpreter_; }
 
  private:
@@ -45,7 +45,7 @@ class Compiled {
       : source_(std::move(graph)), optimized_(optimized), stand_in_(std::move(inference)) {}
 
   // Any number of threads may call it at once.
-  Values run(std::span<const Value> inputs);
+  Values run(std::span<const Value> inputs, const Handover* early = nullptr);
   const Runner& inference();
   // For inference, with its weights not yet packed. Nothing if it cannot be optimized.
   std::optional<Graph> optimized_graph() const;

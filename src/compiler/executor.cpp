@@ -14,7 +14,7 @@ std::string describe(const Value& value) {
 
 }  // namespace
 
-Values Executor::run(std::span<const Value> inputs) {
+Values Executor::run(std::span<const Value> inputs, const Handover* early) {
   if (Mode::current) return interpreter_.run(inputs);  // It must see each call.
   const NoGrad no_grad;
   std::unique_ptr<Workspace> workspace;
@@ -24,14 +24,17 @@ Values Executor::run(std::span<const Value> inputs) {
   }
   if (!workspace)
     workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
-  Values outputs =
-      interpreter_.run(inputs, workspace->frame, [&](size_t first) { return run_plan(first, *workspace); });
+  std::vector<size_t> taken;
+  const auto take = [&](size_t output, Tensor t) { taken.push_back(output), early->take(output, std::move(t)); };
+  const std::optional<Handover> noted = early ? std::optional(Handover{early->is_wanted, take}) : std::nullopt;
+  Values outputs = interpreter_.run(inputs, workspace->frame, [&](size_t first) { return run_plan(first, *workspace, early ? &*noted : nullptr); });
+  for (const size_t output : taken) outputs[output] = Value();
   const std::lock_guard lock(mutex_);
   workspaces_.push_back(std::move(workspace));
   return outputs;
 }
 
-size_t Executor::run_plan(size_t first, Workspace& workspace) {
+size_t Executor::run_plan(size_t first, Workspace& workspace, const Handover* early) {
   Values& slots = workspace.frame.slots;
   std::unique_ptr<Plan> plan;
   {
@@ -45,7 +48,8 @@ size_t Executor::run_plan(size_t first, Workspace& workspace) {
     }
   }
   if (!plan) plan = std::make_unique<Plan>(interpreter_, first, slots);
-  plan->run(slots, workspace.arena);
+  if (early) plan->find_early_outputs(interpreter_.graph());
+  plan->run(slots, workspace.arena, early);
   const size_t end = plan->end();
   const std::lock_guard lock(mutex_);
   plan_bytes_ += plan->bytes();

@@ -11,7 +11,7 @@ class Executor {
   explicit Executor(const Interpreter& interpreter) : interpreter_(interpreter) {}
 
   // Any number of threads may call it at once. Each has an arena of its own.
-  Values run(std::span<const Value> inputs);
+  Values run(std::span<const Value> inputs, const Handover* early = nullptr);
 
  private:
   struct Workspace {
@@ -19,7 +19,7 @@ class Executor {
     Buffer arena = {};
   };
 
-  size_t run_plan(size_t first, Workspace& workspace);
+  size_t run_plan(size_t first, Workspace& workspace, const Handover* early);
 
   const Interpreter& interpreter_;
   Mutex mutex_;  // Held only to take one of these out, or to put it back.

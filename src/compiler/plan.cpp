@@ -1,5 +1,7 @@
 #include "compiler/plan.h"
 
+#include <unordered_map>
+
 namespace taper::detail {
 namespace {
 
@@ -99,7 +101,41 @@ bool Plan::suits(size_t first, const Values& slots) const {
          });
 }
 
-void Plan::run(Values& slots, Buffer& arena) {
+void Plan::find_early_outputs(const Graph& graph) {
+  if (early_) return;
+  std::vector<Early> found;
+  std::unordered_map<const Region*, size_t> last_calls;
+  std::unordered_map<const Region*, int> ports;
+  std::unordered_map<Symbol, std::vector<size_t>> places;
+  for (size_t i = 0; i < trace_.calls.size(); ++i) {
+    const auto note = [&](const Tensor& t) { last_calls[region_of(t)] = i; };
+    for (const Value& argument : trace_.calls[i].arguments) for_tensors(argument, note);
+    for (const Tensor& result : trace_.calls[i].results) {
+      if (result.defined()) note(result);
+    }
+  }
+  for (const Port& output : outputs_) ++ports[region_in(output.value)];
+  for (size_t i = 0; i < graph.outputs.size(); ++i) places[symbol_of(graph.outputs[i])].push_back(i);
+  for (size_t port = 0; port < outputs_.size() && end_ == graph.nodes.size(); ++port) {
+    const Region* region = region_in(outputs_[port].value);
+    const std::vector<size_t>& own = places[outputs_[port].symbol];
+    if (region && region->kind == Region::Kind::output && ports[region] == 1 && own.size() == 1 && last_calls.contains(region))
+      found.push_back({last_calls[region], own[0], port});
+  }
+  std::ranges::sort(found, {}, [](const Early& each) { return std::pair(each.call, each.output); });
+  early_ = std::move(found);
+}
+
+// The plan keeps no share in it, so its taker need not copy it.
+void Plan::hand_over(const Early& ready, const Values& slots, const Handover& early) {
+  if (!early.is_wanted[ready.output]) return;
+  const Value& traced = outputs_[ready.port].value;
+  Tensor result = result_of(traced, slots).get<Tensor>();
+  std::ranges::find(fresh_, region_in(traced), [](const auto& fresh) { return fresh.first; })->second.reset();
+  early.take(ready.output, std::move(result));
+}
+
+void Plan::run(Values& slots, Buffer& arena, const Handover* early) {
   if (arena.capacity() < std::max<int64_t>(arena_bytes_, 1)) {
     arena = Buffer();
     arena = Buffer(std::max<int64_t>(arena_bytes_, 1));
@@ -121,8 +157,13 @@ void Plan::run(Values& slots, Buffer& arena) {
     region->data = (storage = std::make_shared<Storage>(region->size))->data;
 
   const Context context;
-  if (Watcher* watching = watcher()) [[unlikely]] {
-    watching->plan(trace_.calls, [&](const Call& call) { call.run(context, ignored_); });
+  if (Watcher* watching = watcher(); watching || early) [[unlikely]] {
+    size_t next = 0;
+    const auto run_call = [&](const Call& call) {
+      call.run(context, ignored_);
+      while (early && early_ && next < early_->size() && &trace_.calls[(*early_)[next].call] == &call) hand_over((*early_)[next++], slots, *early);
+    };
+    watching ? watching->plan(trace_.calls, run_call) : void(std::ranges::for_each(trace_.calls, run_call));
   } else {
     for (const Call& call : trace_.calls) call.run(context, ignored_);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compiler/trace.h"
+#include "core/handover.h"
 #include "graph/interpreter.h"
 
 namespace taper::detail {
@@ -15,7 +16,9 @@ class Plan {
 
   bool suits(size_t first, const Values& slots) const;
   // Leaves in `slots` what is alive before node end(). One thread at a time may run a plan.
-  void run(Values& slots, Buffer& arena);
+  void run(Values& slots, Buffer& arena, const Handover* early);
+  // After which call each of the graph's outputs can be handed over. Until this is called, none is.
+  void find_early_outputs(const Graph& graph);
 
   size_t end() const { return end_; }
   const std::vector<Call>& calls() const { return trace_.calls; }
@@ -29,6 +32,11 @@ class Plan {
     Value value;  // A number, or a traced tensor.
   };
 
+  struct Early {
+    size_t call, output, port;
+  };
+
+  void hand_over(const Early& ready, const Values& slots, const Handover& early);
   void record(const Interpreter& interpreter, const Values& slots, bool examples);
   void add_input(Symbol symbol, const Value& live, bool is_example, Values& traced);
   Value result_of(const Value& traced, const Values& slots) const;
@@ -39,6 +47,7 @@ class Plan {
   std::vector<Symbol> released_;
   // The regions that outlive a run, each with the storage of the run in progress.
   std::vector<std::pair<Region*, std::shared_ptr<Storage>>> fresh_;
+  std::optional<std::vector<Early>> early_;  // In the order of the calls.
   std::vector<bool> written_;  // By input.
   int64_t arena_bytes_ = 0, bytes_ = 0;
   const std::byte* bound_to_ = nullptr;

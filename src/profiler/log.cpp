@@ -99,7 +99,8 @@ void add_record(Kind kind, Body body) noexcept {
     if (own_slot.recording != recording) claim_slot(recording);
     with_slot(own_slot, [&](Slot& slot) { body(slot), is_added = true; });
   }
-  if (!is_added) dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed);
+  // Otherwise the recording has just been closed.
+  if (!is_added && full_since != 0) dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed);
 }
 
 int64_t size_of(const Site& site) {

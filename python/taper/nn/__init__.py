@@ -6,6 +6,7 @@ from typing import Any as _Any
 from . import _layers
 from . import functional as functional
 from . import init as init
+from . import parallel as parallel
 from . import utils as utils
 from ._containers import ModuleDict as ModuleDict
 from ._containers import ModuleList as ModuleList

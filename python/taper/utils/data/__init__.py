@@ -7,14 +7,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from .. import _C
-from .._C import Tensor
-from .._tensor import as_tensor, tensor
-from ..ops import aten
+from ... import _C
+from ..._C import Tensor
+from ..._tensor import as_tensor, tensor
+from ...ops import aten
+from .distributed import DistributedSampler
 
 __all__ = [
     "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterableDataset",
     "Subset",
     "TensorDataset",

@@ -1,0 +1,203 @@
+"""Collectives, sends and receives. A rank is one of the whole job, and a `group_src` or `group_dst` a place in
+the group. With `async_op` a collective returns a Work, and its tensors must be left alone until that is done."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from .._C import Tensor
+from .._C import _distributed as _core
+from ._groups import get_global_rank, member_of, milliseconds
+
+__all__ = [
+    "P2POp",
+    "ReduceOp",
+    "Work",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "gather",
+    "irecv",
+    "isend",
+    "monitored_barrier",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+    "scatter",
+    "send",
+]
+
+ReduceOp = _core.ReduceOp
+
+
+class Work:
+    """A collective, a send or a receive that has been started."""
+
+    def __init__(self, work: Any) -> None:
+        self._work = work
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """An Error if the job has failed, or if `timeout` passes first. After the latter it can be called again."""
+        self._work.wait(milliseconds(timeout) or None)
+        return True
+
+    def is_completed(self) -> bool:
+        """Whether wait() would return or raise at once."""
+        return self._work.is_completed()
+
+    def source_rank(self) -> int:
+        """Of a receive. It waits."""
+        self.wait()
+        return self._work.source_rank()
+
+
+def _run(start: Callable[..., Any], group: Any, async_op: bool, *arguments: Any) -> Work | None:
+    if (own := member_of(group)) is None:
+        return None
+    work = start(*arguments, own)
+    return Work(work) if async_op else work.wait(None)
+
+
+def peer(group: Any, rank: int | None, place: int | None, default: int | None = None) -> int | None:
+    """The rank of the job that either names."""
+    if rank is not None and place is not None:
+        raise ValueError("give a rank or a place in the group, but not both")
+    if place is not None and member_of(group):
+        return get_global_rank(group, place)
+    return default if rank is None else rank
+
+
+def _root(group: Any, rank: int | None, place: int | None) -> int | None:
+    if rank is None and place is None:
+        raise ValueError("the rank at the other end is missing: give `src` or `dst`")
+    return peer(group, rank, place)
+
+
+def all_reduce(tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Work | None:
+    return _run(_core.all_reduce, group, async_op, tensor, op)
+
+
+def reduce(
+    tensor: Tensor, dst: int | None = None, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False, group_dst: int | None = None
+) -> Work | None:
+    """Only the tensor of `dst` changes."""
+    return _run(_core.reduce, group, async_op, tensor, _root(group, dst, group_dst), op)
+
+
+def broadcast(
+    tensor: Tensor, src: int | None = None, group: Any = None, async_op: bool = False, group_src: int | None = None
+) -> Work | None:
+    return _run(_core.broadcast, group, async_op, tensor, _root(group, src, group_src))
+
+
+def gather(
+    tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int | None = None, group: Any = None, async_op: bool = False, group_dst: int | None = None
+) -> Work | None:
+    return _run(_core.gather, group, async_op, tensor, gather_list, peer(group, dst, group_dst, 0))
+
+
+def scatter(
+    tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int | None = None, group: Any = None, async_op: bool = False, group_src: int | None = None
+) -> Work | None:
+    return _run(_core.scatter, group, async_op, tensor, scatter_list, peer(group, src, group_src, 0))
+
+
+def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor, group: Any = None, async_op: bool = False) -> Work | None:
+    return _run(_core.all_gather, group, async_op, tensor_list, tensor)
+
+
+def all_gather_single(output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False) -> Work | None:
+    """The ranks' tensors are joined or stacked along the first dimension."""
+    return _run(_core.all_gather_single, group, async_op, output_tensor, input_tensor)
+
+
+def reduce_scatter(
+    output: Tensor, input_list: Sequence[Tensor], op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> Work | None:
+    return _run(_core.reduce_scatter, group, async_op, output, input_list, op)
+
+
+def reduce_scatter_single(
+    output: Tensor, input: Tensor, op: Any = ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> Work | None:
+    return _run(_core.reduce_scatter_single, group, async_op, output, input, op)
+
+
+all_gather_into_tensor, reduce_scatter_tensor = all_gather_single, reduce_scatter_single
+
+
+def all_to_all(
+    output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor], group: Any = None, async_op: bool = False
+) -> Work | None:
+    """Each pair of ranks may have sizes of its own."""
+    return _run(_core.all_to_all, group, async_op, output_tensor_list, input_tensor_list)
+
+
+def all_to_all_single(
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: Sequence[int] | None = None,
+    input_split_sizes: Sequence[int] | None = None,
+    group: Any = None,
+    async_op: bool = False,
+) -> Work | None:
+    """Both are cut along their first dimension, evenly by default."""
+    sizes = ([] if each is None else list(each) for each in (output_split_sizes, input_split_sizes))
+    return _run(_core.all_to_all_single, group, async_op, output, input, *sizes)
+
+
+def barrier(group: Any = None, async_op: bool = False) -> Work | None:
+    return _run(_core.barrier, group, async_op)
+
+
+def monitored_barrier(group: Any = None, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+    """A barrier with a time-out of its own. As for any collective, the error names all ranks that are missing."""
+    if own := member_of(group):
+        _core.monitored_barrier(milliseconds(timeout), own).wait(None)
+
+
+def isend(tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 0, group_dst: int | None = None) -> Work | None:
+    return _run(_core.send, group, True, tensor, _root(group, dst, group_dst), tag)
+
+
+def irecv(tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None) -> Work | None:
+    """With no source, it takes any rank's."""
+    return _run(_core.recv, group, True, tensor, peer(group, src, group_src), tag)
+
+
+def send(tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 0, group_dst: int | None = None) -> None:
+    if work := isend(tensor, dst, group, tag, group_dst):
+        work.wait()
+
+
+def recv(tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None) -> int:
+    """It returns the sender's rank."""
+    return work.source_rank() if (work := irecv(tensor, src, group, tag, group_src)) else -1
+
+
+@dataclasses.dataclass
+class P2POp:
+    op: Callable[..., Work | None]  # isend or irecv.
+    tensor: Tensor
+    peer: int | None = None
+    group: Any = None
+    tag: int = 0
+    group_peer: int | None = None
+
+
+def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
+    if not all(each.op in (isend, irecv) for each in p2p_op_list):
+        raise ValueError("each operation must be isend or irecv")
+    works = [each.op(each.tensor, each.peer, each.group, each.tag, each.group_peer) for each in p2p_op_list]
+    return [work for work in works if work]

@@ -1,0 +1,23 @@
+# The distributed library, and its back ends' plug-ins. All lie beside libtaper.so.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/src)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(taper_distributed SHARED ${sources})
+add_library(taper::distributed ALIAS taper_distributed)
+taper_join(taper_distributed 10 ${sources})
+target_link_libraries(taper_distributed PUBLIC taper PRIVATE $<BUILD_INTERFACE:taper_internal> Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(taper_distributed PRIVATE -Wl,--version-script=${PROJECT_BINARY_DIR}/src/exports.map ${TAPER_SHARED_FLAGS})
+set_target_properties(taper_distributed PROPERTIES EXPORT_NAME distributed INSTALL_RPATH $ORIGIN)
+if(NOT SKBUILD)
+  set_target_properties(taper_distributed PROPERTIES SOVERSION 1)
+endif()
+set_source_files_properties(reduction.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS $<$<NOT:$<CONFIG:Debug>>:-O3>)
+
+foreach(backend ${TAPER_BACKENDS})
+  add_library(taper_${backend} MODULE plugins/${backend}.cpp)
+  add_dependencies(taper_${backend} taper_generate)
+  add_dependencies(taper_distributed taper_${backend})
+  target_link_libraries(taper_${backend} PRIVATE taper_internal Threads::Threads $<IF:$<STREQUAL:${backend},mpi>,MPI::MPI_CXX,gloo>)
+  # A cluster's MPI is seldom in the system's folders.
+  set_target_properties(taper_${backend} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endforeach()

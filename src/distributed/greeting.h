@@ -1,0 +1,16 @@
+// Before each collective, its ranks tell each other what they are about to do. The engines would answer a
+// disagreement with a hang, wrong numbers or the end of the process, and would not say who is missing.
+#pragma once
+
+#include "distributed/job.h"
+#include "distributed/reduction.h"
+
+namespace taper::detail::cluster {
+
+// Returns once all members have called the same. `operand` is such as "100 float32".
+void greet(const Task& task, const std::string& operand = {});
+
+// Sends and receives those that are not empty, by member, but for this rank's own.
+void exchange(const Task& task, const std::vector<Bytes>& sends, const std::vector<Bytes>& receives, const char* lack);
+
+}  // namespace taper::detail::cluster

@@ -1,0 +1,34 @@
+// Tensors as the engines need them: one run of bytes each.
+#pragma once
+
+#include <taper/ops.h>
+
+#include "core/op.h"
+#include "core/tensor.h"
+
+namespace taper::detail::cluster {
+
+// On the caller's thread. The result has no history, as collectives are not differentiated.
+inline Tensor operand(const Tensor& t, bool is_written) {
+  check(t.defined(), "a tensor is missing");
+  const Eagerly eagerly;
+  check(!is_meta(t), "a tensor has no data, as it is on the meta device or its function is being traced");
+  if (is_written) begin_write(t);
+  return bare(t);
+}
+
+inline std::string describe(const Tensor& t) { return format("{} {}", t.numel(), t.dtype()); }
+
+// Of one without gaps.
+inline Bytes bytes_of(const Tensor& t) { return {pointer(t), nbytes(t), t.impl_().storage}; }
+
+// Stands in for a tensor that is not contiguous, until finish().
+struct Written {
+  Written(const Tensor& tensor, bool is_read)
+      : target(tensor), flat(is_read || tensor.is_contiguous() ? tensor.contiguous() : empty(tensor.shape(), tensor.dtype())) {}
+  void finish() const { storage_of(flat) == storage_of(target) ? begin_write(target) : void(target.copy_(flat)); }
+
+  Tensor target, flat;
+};
+
+}  // namespace taper::detail::cluster

@@ -1,0 +1,109 @@
+#include "distributed/recorder.h"
+
+#include <filesystem>
+
+#include "base/numbers.h"
+#include "distributed/launch.h"
+#include "flight/words.h"
+
+namespace taper::detail::cluster {
+namespace {
+
+namespace fs = std::filesystem;
+
+int64_t nanoseconds_now() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+template <class Range>
+std::string numbers_json(const Range& numbers) {
+  return "[" + join(numbers) + "]";
+}
+
+std::string scalar_type_json(DType dtype) {
+  constexpr std::array<const char*, kDTypeCount> kNames = {
+      "Bool", "Byte", "Char", "Short", "Int", "Long", "UInt16", "UInt32", "UInt64", "Half", "BFloat16", "Float",
+      "Double", "ComplexFloat", "ComplexDouble"};
+  return json_string(kNames[static_cast<size_t>(dtype)]);
+}
+
+std::string group_description(int number) { return number == 0 ? "default_pg" : "undefined"; }
+
+}  // namespace
+
+void Entry::move_to(State next) {
+  state = next;
+  if (next != State::failed) times[static_cast<size_t>(next)] = nanoseconds_now();
+}
+
+Recorder::Recorder(std::string job, std::string backend, int rank, int size)
+    : job_(std::move(job)),
+      backend_(std::move(backend)),
+      rank_(rank),
+      size_(size),
+      capacity_(std::clamp(number_variable("TORCH_FR_BUFFER_SIZE").value_or(2000), 1, 1'000'000)) {
+  const std::string folder = variable("TAPER_FLIGHT_DIR");
+  const std::string prefix = folder.empty() ? variable("TORCH_FR_DUMP_TEMP_FILE") : "";
+  const fs::path given = prefix.empty() ? fs::path(folder.empty() ? "taper-flight" : folder) / job_ : fs::path(prefix);
+  std::error_code error;  // The process may change its folder later.
+  const std::string whole = (fs::current_path(error) / given).string();
+  path_ = format(prefix.empty() ? "{}/rank_{}.json" : "{}{}", whole, rank);
+  all_paths_ = prefix.empty() ? whole : whole + "*";
+}
+
+void Recorder::add(int group, std::shared_ptr<Entry> entry) {
+  Group& counts = groups_.at(group);
+  if (ring_.size() == capacity_) ring_.pop_front();
+  Entry& added = *ring_.emplace_back(std::move(entry));
+  ++(added.is_p2p ? counts.messages : counts.collectives);
+  added.group = group, added.id = count_++, added.sequence = counts.collectives, added.p2p_sequence = counts.messages;
+  added.move_to(Entry::State::scheduled);
+}
+
+std::string Recorder::entry_json(const Entry& entry) const {
+  const Group& group = groups_.at(entry.group);
+  std::string name = backend_ + ":" + entry.op;
+  if (entry.is_p2p) name += format(entry.op == "send" ? " {}->{}" : " {}<-{}", group.rank, entry.peer);
+  JsonObject json;
+  json.add("record_id", entry.id).add("pg_id", entry.group);
+  json.add("process_group", std::vector{std::to_string(entry.group), group_description(entry.group)});
+  json.add("collective_seq_id", entry.sequence).add("p2p_seq_id", entry.p2p_sequence).add("is_p2p", entry.is_p2p);
+  json.add("profiling_name", name).add("detail", entry.detail);
+  for (const auto& [side, operands] : {std::pair("input", &entry.inputs), {"output", &entry.outputs}}) {
+    json.encoded(format("{}_sizes", side), json_array(operands->shapes, numbers_json<Shape>));
+    json.encoded(format("{}_dtypes", side), json_array(operands->dtypes, scalar_type_json));
+  }
+  if (!entry.sends.empty()) json.encoded("sends", numbers_json(entry.sends)).encoded("receives", numbers_json(entry.receives));
+  if (entry.is_p2p) json.add("tag", entry.tag).add("message", entry.message);
+  json.add("state", std::array{"scheduled", "started", "completed", "failed"}[static_cast<size_t>(entry.state)]);
+  json.add("retired", entry.state == Entry::State::completed).add("timeout_ms", group.timeout.count());
+  json.add("time_created_ns", entry.times[0]).add("time_discovered_started_ns", entry.times[1]);
+  json.add("time_discovered_completed_ns", entry.times[2]);
+  json.encoded("frames", json_array(entry.site.frames, [](const Site::Frame& frame) {
+    return JsonObject().add("name", frame.function).add("filename", frame.file).add("line", frame.line).text();
+  }));
+  return "\n" + json.text();
+}
+
+std::string Recorder::dump(JsonObject facts) const {
+  JsonObject config;
+  for (const auto& [number, group] : groups_) {
+    config.add(std::to_string(number), JsonObject().add("name", std::to_string(number)).add("desc", group_description(number))
+                                           .add("ranks", numbers_json(group.ranks)).add("collectives", group.collectives));
+  }
+  facts.add("job", job_).add("rank", rank_).add("world_size", size_).add("time_ns", nanoseconds_now()).add("pg_config", config);
+  facts.encoded("entries", json_array(ring_, [&](const auto& entry) { return entry_json(*entry); }));
+  return format("{{{}, {}}}\n", JsonObject().add("format", flight::kFormat).add("version", flight::kVersion).members(), facts.members());
+}
+
+void Recorder::write(const std::string& dump) const {
+  about(path_, [&] {
+    std::error_code error;  // Opening the file reports it.
+    fs::create_directories(fs::path(path_).parent_path(), error);
+    AtomicFile file(path_);
+    file.write(dump);
+    file.commit();
+  });
+}
+
+}  // namespace taper::detail::cluster

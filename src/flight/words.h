@@ -1,0 +1,48 @@
+// What the flight recorder and its reader share: the format's name, and how they speak of ranks.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "base/check.h"
+
+namespace taper::detail::flight {
+
+inline constexpr std::string_view kFormat = "taper flight";
+inline constexpr int kVersion = 1;
+
+// Such as "rank 3", "ranks 0 and 2" or "ranks 0-2, 5 and 7". The ranks ascend.
+inline std::string name_ranks(const std::vector<int>& ranks) {
+  constexpr size_t kMostRuns = 8;
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    if (runs.size() == kMostRuns) {
+      runs.push_back(format("{} more", ranks.size() - first));
+      break;
+    }
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    if (last < first + 2) last = first;
+    runs.push_back(first == last ? format("{}", ranks[first]) : format("{}-{}", ranks[first], ranks[last]));
+  }
+  if (runs.size() < 2) return runs.empty() ? "no rank" : (ranks.size() == 1 ? "rank " : "ranks ") + runs[0];
+  const std::string last = runs.back();
+  runs.pop_back();
+  return format("ranks {} and {}", join(runs), last);
+}
+
+// The verb's form for those ranks.
+inline const char* verb(const std::vector<int>& ranks, const char* one, const char* several) {
+  return ranks.size() == 1 ? one : several;
+}
+
+// Such as " in group 1 (ranks 0 and 2)", or nothing for the group of all ranks.
+inline std::string in_group(const std::string& name, const std::vector<int>& ranks) {
+  return name == "0" ? "" : format(" in group {} ({})", name, name_ranks(ranks));
+}
+
+inline std::string capitalized(std::string text) {
+  if (!text.empty() && text[0] >= 'a' && text[0] <= 'z') text[0] = static_cast<char>(text[0] - 'a' + 'A');
+  return text;
+}
+
+}  // namespace taper::detail::flight
