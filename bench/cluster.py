@@ -25,11 +25,30 @@ LATENCY, OVERHEAD = 50e-6, 10e-6
 def data_parallel(folder: Path, threads: int) -> Table:
     """The ranks share the threads, and each has the whole batch."""
     engines = ["taper-ddp", "eager-ddp", "eager-ddp-views", "taper", "eager"]
-    rows = [["A step on each of two ranks, ms", "Taper", "PyTorch's DDP", "Lead", "Taper, one rank", "Eager, one rank"]]
+    rows = [
+        [
+            "A step on each of two ranks, ms",
+            "Taper",
+            "PyTorch's DDP",
+            "Lead",
+            "Taper, one rank",
+            "Eager, one rank",
+        ]
+    ]
     for name in ("mlp", "minilm-8x128", "resnet50"):
-        ours, plain, views, *alone = (r.time for r in training.compare(folder, f"train-{name}", engines, max(threads // 2, 1)).values())
+        ours, plain, views, *alone = (
+            r.time for r in training.compare(folder, f"train-{name}", engines, max(threads // 2, 1)).values()
+        )
         theirs = min(plain, views)
-        rows.append([name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}", *map(milliseconds, alone)])
+        rows.append(
+            [
+                name,
+                milliseconds(ours),
+                milliseconds(theirs),
+                f"{theirs / ours:.2f}",
+                *map(milliseconds, alone),
+            ]
+        )
     return rows
 
 
@@ -50,14 +69,25 @@ def measure_step(stem: Path) -> tuple[float, float, list[tuple[float, int]]]:
         steps.append((start, middle, time.time()))
     start, middle, end = sorted(steps[2:], key=lambda step: step[2] - step[0])[3]
     entries = json.loads(Path(dist.dump_flight_recorder()).read_text())["entries"]
-    buckets = [(each["time_created_ns"] / 1e9 - start, each["input_sizes"][0][0] * 4) for each in entries if "bucket" in each["detail"]]
+    buckets = [
+        (each["time_created_ns"] / 1e9 - start, each["input_sizes"][0][0] * 4)
+        for each in entries
+        if "bucket" in each["detail"]
+    ]
     return middle - start, end - start, [bucket for bucket in buckets if 0 < bucket[0] < end - start]
 
 
 def scaling(folder: Path, threads: int) -> Table:
     taper.set_num_threads(threads)
     links, counts = (1, 10, 100), (2, 8, 64)
-    rows = [["**A model**: each machine's speed on 2, 8 and 64", "Step", "Gradients", *(f"{link} Gb/s" for link in links)]]
+    rows = [
+        [
+            "**A model**: each machine's speed on 2, 8 and 64",
+            "Step",
+            "Gradients",
+            *(f"{link} Gb/s" for link in links),
+        ]
+    ]
     for name in ("minilm-8x128", "resnet50+batch-8"):
         training.prepare(folder, f"train-{name}")
         os.environ["TAPER_FLIGHT_DIR"] = str(folder / "flight")
@@ -71,7 +101,11 @@ def scaling(folder: Path, threads: int) -> Table:
                 free = 0.0
                 for full, size in buckets:
                     greeting = LATENCY + 2 * (count - 1) * OVERHEAD
-                    free = max(free, full) + greeting + 2 * (count - 1) * (LATENCY + size / count / (link * 1e9 / 8))
+                    free = (
+                        max(free, full)
+                        + greeting
+                        + 2 * (count - 1) * (LATENCY + size / count / (link * 1e9 / 8))
+                    )
                 shares.append(f"{step / (step + max(free - backward_end, 0)):.0%}")
             cells.append(", ".join(shares))
         total = f"{sum(size for _, size in buckets) / 1e6:.0f} MB in {len(buckets)} buckets"
@@ -103,5 +137,11 @@ def flight(folder: Path, threads: int) -> Table:
                 if answer not in result.stdout + result.stderr:
                     sys.exit(f"{command[0]} did not find the rank: {result.stdout}{result.stderr}")
                 times.append(statistics.median(seconds))
-        rows.append([f"{count:,} collectives each", *(f"{each:.2f} s" for each in times), f"{times[1] / times[0]:.0f}"])
+        rows.append(
+            [
+                f"{count:,} collectives each",
+                *(f"{each:.2f} s" for each in times),
+                f"{times[1] / times[0]:.0f}",
+            ]
+        )
     return rows

@@ -23,10 +23,21 @@ def profiler(folder: Path, threads: int) -> Table:
     """Each profiled run is paired with a plain one, in alternating order. A profile's first run describes its
     kernels, so that is the run which costs most, and the one that is timed."""
     taper.set_num_threads(threads)
-    rows = [["A run, with all but Python's calls recorded", "Plain", "Cost", "95% interval", "Self times over wall"]]
+    rows = [
+        [
+            "A run, with all but Python's calls recorded",
+            "Plain",
+            "Cost",
+            "95% interval",
+            "Self times over wall",
+        ]
+    ]
     for name, pairs in (("minilm-8x128", 400), ("minilm-1x16", 2000), ("resnet50", 400)):
         prepare(folder, name, [])
-        program, inputs = taper.load(folder / f"{name}.pt2"), list(np.load(folder / f"{name}.inputs.npz").values())
+        program, inputs = (
+            taper.load(folder / f"{name}.pt2"),
+            list(np.load(folder / f"{name}.inputs.npz").values()),
+        )
         program(*inputs)
         times: dict[bool, list[float]] = {False: [], True: []}
         covered = []
@@ -105,7 +116,14 @@ time.sleep(15)
         ("16 processes that share 1 GB", (1000, 16, 1)),
         ("100 small processes", (1, 100, 1)),
     ):
-        command = [str(Path(taper.__file__).parent / "bin/taper"), "monitor", "--", sys.executable, "-c", script]
+        command = [
+            str(Path(taper.__file__).parent / "bin/taper"),
+            "monitor",
+            "--",
+            sys.executable,
+            "-c",
+            script,
+        ]
         lines = subprocess.run([*command, *map(str, load)], capture_output=True, text=True, check=True).stderr
         last = json.loads(lines.splitlines()[-1])
         rows.append([title, f"{last['monitor_cpu_seconds'] / last['elapsed']:.2%}"])

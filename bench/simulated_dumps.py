@@ -19,7 +19,13 @@ class Job:
         self.clock = 0
 
     def call(
-        self, ranks: Any, name: str = "all_reduce", size: int = 8, group: str = "0", state: str = "completed", **fields: Any
+        self,
+        ranks: Any,
+        name: str = "all_reduce",
+        size: int = 8,
+        group: str = "0",
+        state: str = "completed",
+        **fields: Any,
     ) -> "Job":
         """`fields` replace those of the entry."""
         self.clock += 1000
@@ -44,17 +50,25 @@ class Job:
                 "collective_seq_id": self.counts.get((rank, group, False), 0),
                 "p2p_seq_id": self.counts.get((rank, group, True), 0),
             }
-            self.entries[rank].append(shared | numbers | {"input_sizes": [[size]], "output_sizes": [[size]]} | fields)
+            self.entries[rank].append(
+                shared | numbers | {"input_sizes": [[size]], "output_sizes": [[size]]} | fields
+            )
         return self
 
     def write(self, folder: Path, ring: int = 2000, as_json: bool = False) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         for rank, entries in enumerate(self.entries):
             config = {
-                name: {"name": name, "desc": "default_pg" if name == "0" else "undefined", "ranks": str(ranks)}
+                name: {
+                    "name": name,
+                    "desc": "default_pg" if name == "0" else "undefined",
+                    "ranks": str(ranks),
+                }
                 for name, ranks in self.groups.items()
                 if rank in ranks
             }
             dump = {"version": "2.10", "pg_config": config, "entries": entries[-ring:]}
-            (folder / f"trace_{rank}").write_bytes(json.dumps(dump).encode() if as_json else pickle.dumps(dump, 2))
+            (folder / f"trace_{rank}").write_bytes(
+                json.dumps(dump).encode() if as_json else pickle.dumps(dump, 2)
+            )
         return folder

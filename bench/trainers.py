@@ -57,7 +57,12 @@ def on_two_ranks(library: Any, model: Any, stem: str, as_views: bool) -> Any:
     if "RANK" not in os.environ:
         place = tempfile.mkdtemp(dir=Path(stem).parent)
         os.environ.update(RANK="0", TAPER_FLIGHT_DIR=place, GLOO_SOCKET_IFNAME="lo")
-        subprocess.Popen([sys.executable, *sys.argv], env=os.environ | {"RANK": "1"}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        subprocess.Popen(
+            [sys.executable, *sys.argv],
+            env=os.environ | {"RANK": "1"},
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
     store = f"file://{Path(os.environ['TAPER_FLIGHT_DIR']).resolve()}/store"
     library.distributed.init_process_group("gloo", store, world_size=2, rank=int(os.environ["RANK"]))
     return library.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)

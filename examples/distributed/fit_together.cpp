@@ -33,7 +33,8 @@ void fit(const std::string& folder, int64_t epochs) {
   taper::manual_seed(0);
   const Tensor x = taper::randn({kExamples, 4});
   const Tensor y = x.sum({1}, true).sin();
-  nn::parallel::DistributedDataParallel model(nn::Sequential{nn::Linear(4, 64), nn::Tanh(), nn::Linear(64, 1)});
+  nn::parallel::DistributedDataParallel model(
+      nn::Sequential{nn::Linear(4, 64), nn::Tanh(), nn::Linear(64, 1)});
   dist::ZeroRedundancyOptimizer optimizer(taper::optim::Adam(model.module.parameters(), {.lr = 0.05}));
 
   int64_t epoch = 0;
@@ -45,7 +46,8 @@ void fit(const std::string& folder, int64_t epochs) {
   }
   while (epoch < epochs) {
     const Tensor total = taper::zeros({});
-    const taper::TensorList batches = dist::sample_indices(kExamples, epoch).split(kBatch / dist::get_world_size());
+    const taper::TensorList batches =
+        dist::sample_indices(kExamples, epoch).split(kBatch / dist::get_world_size());
     for (const Tensor& batch : batches) {
       optimizer.zero_grad();
       const Tensor loss = taper::mse_loss(model(x.index_select(0, batch)), y.index_select(0, batch));
@@ -59,7 +61,8 @@ void fit(const std::string& folder, int64_t epochs) {
     add_part(state, "model.", model.module.state_dict());
     add_part(state, "optimizer.", optimizer.state_dict());
     dist::save_checkpoint(state, folder);
-    if (dist::get_rank() == 0) std::printf("epoch %lld: loss %.6f\n", static_cast<long long>(epoch), total.item<double>());
+    if (dist::get_rank() == 0)
+      std::printf("epoch %lld: loss %.6f\n", static_cast<long long>(epoch), total.item<double>());
   }
 }
 

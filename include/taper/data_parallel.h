@@ -58,8 +58,9 @@ class NoSyncGuard {
   bool before_;
 };
 
-// The backward pass of a call averages the gradients over the group, while it runs. A parameter that some ranks
-// did not use counts as zero there, and one that none used keeps no gradient. `M` is a Program or a Module.
+// The backward pass of a call averages the gradients over the group, while it runs. A parameter that some
+// ranks did not use counts as zero there, and one that none used keeps no gradient. `M` is a Program or a
+// Module.
 template <class M>
 class DistributedDataParallel {
  public:
@@ -100,8 +101,8 @@ class DistributedDataParallel {
 
 namespace taper::distributed {
 
-// Each rank updates a share of the parameters, keeps the state of those alone, and sends their new values to the
-// others. state_dict() is this rank's part of the state, and load_state_dict() takes the whole.
+// Each rank updates a share of the parameters, keeps the state of those alone, and sends their new values to
+// the others. state_dict() is this rank's part of the state, and load_state_dict() takes the whole.
 class ZeroRedundancyOptimizer : public optim::Optimizer {
  public:
   explicit ZeroRedundancyOptimizer(optim::Optimizer optimizer, ProcessGroup process_group = {});
@@ -125,7 +126,8 @@ struct SamplerOptions {
 Tensor sample_indices(int64_t count, int64_t epoch, const SamplerOptions& options = {});
 
 // All ranks of the group call it, on a folder that they share. Of entries with one name, the lowest rank's is
-// kept. The folder's old checkpoint stays until the new one is whole. Without a job, this process saves alone.
+// kept. The folder's old checkpoint stays until the new one is whole. Without a job, this process saves
+// alone.
 void save_checkpoint(const TensorDict& state, const std::string& folder, const ProcessGroup& group = {},
                      const detail::cluster::Site& site = std::source_location::current());
 // The entries of all ranks that saved. It needs no job, and the files are mapped.

@@ -1,5 +1,5 @@
-// Processes that work together. Link taper::distributed. Ranks are those of the whole job unless a comment says
-// otherwise, and every rank of a group must call the same collectives in the same order.
+// Processes that work together. Link taper::distributed. Ranks are those of the whole job unless a comment
+// says otherwise, and every rank of a group must call the same collectives in the same order.
 //
 //   namespace dist = taper::distributed;
 //   dist::init_process_group();  // Under torchrun, mpirun or srun.
@@ -83,8 +83,8 @@ inline int get_world_size(const ProcessGroup& group = {}) { return group.size();
 ProcessGroup new_group(std::vector<int> ranks, std::optional<std::chrono::milliseconds> timeout = {},
                        detail::cluster::Site site = std::source_location::current());
 
-// A collective that has been started. Its tensors must be left alone until it has completed. Their memory must
-// last as long, even if a wait gives up.
+// A collective that has been started. Its tensors must be left alone until it has completed. Their memory
+// must last as long, even if a wait gives up.
 class Work {
  public:
   // One that has completed.
@@ -108,8 +108,8 @@ struct Options {
   bool async_op = false;  // Returns at once.
 };
 
-// Tensors that are sent to each other must agree in dtype and in their number of elements. A list has one tensor
-// for each member. The last parameter tells the flight recorder who called.
+// Tensors that are sent to each other must agree in dtype and in their number of elements. A list has one
+// tensor for each member. The last parameter tells the flight recorder who called.
 
 Work all_reduce(const Tensor& tensor, ReduceOp op = ReduceOp::sum, const Options& options = {},
                 detail::cluster::Site site = std::source_location::current());
@@ -127,7 +127,8 @@ Work scatter(const Tensor& tensor, const TensorList& scatter_list, int src, cons
 Work all_gather(const TensorList& tensor_list, const Tensor& tensor, const Options& options = {},
                 detail::cluster::Site site = std::source_location::current());
 Work reduce_scatter(const Tensor& output, const TensorList& input_list, ReduceOp op = ReduceOp::sum,
-                    const Options& options = {}, detail::cluster::Site site = std::source_location::current());
+                    const Options& options = {},
+                    detail::cluster::Site site = std::source_location::current());
 // Each pair of ranks may have sizes of its own.
 Work all_to_all(const TensorList& output_list, const TensorList& input_list, const Options& options = {},
                 detail::cluster::Site site = std::source_location::current());

@@ -1,5 +1,5 @@
-// The distributed library, for taper.distributed and taper.nn.parallel. Collectives are only started here, with the
-// GIL, and then waited for without it.
+// The distributed library, for taper.distributed and taper.nn.parallel. Collectives are only started here,
+// with the GIL, and then waited for without it.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -28,7 +28,8 @@ Site caller() {
     return file.substr(0, file.rfind('/') + 1);
   }();
   std::vector<Site::Frame> frames;
-  for (nb::object own = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); own.is_valid() && frames.size() < kMostFrames;) {
+  for (nb::object own = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+       own.is_valid() && frames.size() < kMostFrames;) {
     auto* const frame = reinterpret_cast<PyFrameObject*>(own.ptr());
     PyCodeObject* code = PyFrame_GetCode(frame);
     const nb::object held = nb::steal(reinterpret_cast<PyObject*>(code));
@@ -48,12 +49,14 @@ T operand(nb::handle object) {
   } else if constexpr (std::is_same_v<T, TensorList>) {
     if (tensor_in(object)) fail_type("a list of tensors is needed here, not one tensor");
     TensorList tensors;
-    for (const nb::handle item : object.is_none() ? nb::list() : nb::list(object)) tensors.push_back(operand<Tensor>(item));
+    for (const nb::handle item : object.is_none() ? nb::list() : nb::list(object))
+      tensors.push_back(operand<Tensor>(item));
     return tensors;
   } else {
     T value{};
     if (!nb::try_cast(object, value))
-      fail_type("{} is not {}", nb::repr(object).c_str(), std::is_enum_v<T> ? "a ReduceOp" : "a rank, a tag or a list of sizes");
+      fail_type("{} is not {}", nb::repr(object).c_str(),
+                std::is_enum_v<T> ? "a ReduceOp" : "a rank, a tag or a list of sizes");
     return value;
   }
 }
@@ -65,7 +68,8 @@ void bind_collective(nb::module_& module, const char* name, dist::Work (*start)(
     constexpr size_t kCount = sizeof...(A) - 2;
     const dist::Options options{nb::cast<ProcessGroup>(given[kCount]), true};
     return [&]<size_t... kPlace>(std::index_sequence<kPlace...>) {
-      return start(operand<std::decay_t<std::tuple_element_t<kPlace, std::tuple<A...>>>>(given[kPlace])..., options, caller());
+      return start(operand<std::decay_t<std::tuple_element_t<kPlace, std::tuple<A...>>>>(given[kPlace])...,
+                   options, caller());
     }(std::make_index_sequence<kCount>());
   });
 }
@@ -82,12 +86,17 @@ void bind_groups(nb::module_& module) {
       .def("ranks", &ProcessGroup::ranks)
       .def("name", &ProcessGroup::name)
       .def("backend", &ProcessGroup::backend)
-      .def("__eq__", [](const ProcessGroup& a, const ProcessGroup& b) { return a.group_() == b.group_(); }, nb::is_operator())
+      .def(
+          "__eq__", [](const ProcessGroup& a, const ProcessGroup& b) { return a.group_() == b.group_(); },
+          nb::is_operator())
       .def("__hash__", [](const ProcessGroup& self) { return self.group_()->number; })
-      .def("__repr__", [](const ProcessGroup& self) { return format("<process group {} of [{}]>", self.name(), join(self.ranks())); });
+      .def("__repr__", [](const ProcessGroup& self) {
+        return format("<process group {} of [{}]>", self.name(), join(self.ranks()));
+      });
   module.def("world", [] { return ProcessGroup(ProcessGroup().group_()); });
   module.def("available_backends", dist::available_backends).def("is_initialized", dist::is_initialized);
-  module.def("init_process_group", [](const std::string& backend, const std::string& method, std::optional<int64_t> timeout, int size, int rank) {
+  module.def("init_process_group", [](const std::string& backend, const std::string& method,
+                                      std::optional<int64_t> timeout, int size, int rank) {
     dist::InitOptions options{.backend = backend, .init_method = method, .world_size = size, .rank = rank};
     options.timeout = time_of(timeout).value_or(options.timeout);
     interruptibly([&] { dist::init_process_group(options); });
@@ -96,23 +105,31 @@ void bind_groups(nb::module_& module) {
   module.def("abandon_job", cluster::abandon_job);
   module.def("dump_flight_recorder", [] { return to_str(maybe_unlocked(true, dist::dump_flight_recorder)); });
   module.def("new_group", [](const std::vector<int>& ranks, std::optional<int64_t> timeout) {
-    return maybe_interruptibly(true, [&, site = caller()] { return dist::new_group(ranks, time_of(timeout), site); });
+    return maybe_interruptibly(
+        true, [&, site = caller()] { return dist::new_group(ranks, time_of(timeout), site); });
   });
 }
 
 void bind_collectives(nb::module_& module) {
   nb::enum_<ReduceOp> ops(module, "ReduceOp");
-  for (int i = 0; const char* name : {"SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "AVG"}) ops.value(name, static_cast<ReduceOp>(i++));
+  for (int i = 0; const char* name : {"SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "AVG"})
+    ops.value(name, static_cast<ReduceOp>(i++));
   nb::class_<dist::Work>(module, "Work")
-      .def("wait", [](const dist::Work& self, std::optional<int64_t> timeout) { interruptibly([&] { self.wait(time_of(timeout)); }); })
+      .def("wait",
+           [](const dist::Work& self, std::optional<int64_t> timeout) {
+             interruptibly([&] { self.wait(time_of(timeout)); });
+           })
       .def("is_completed", &dist::Work::is_completed)
       .def("source_rank", &dist::Work::source_rank);
   bind_collective(module, "all_reduce", dist::all_reduce), bind_collective(module, "reduce", dist::reduce);
   bind_collective(module, "broadcast", dist::broadcast), bind_collective(module, "barrier", dist::barrier);
   bind_collective(module, "gather", dist::gather), bind_collective(module, "scatter", dist::scatter);
-  bind_collective(module, "all_gather", dist::all_gather), bind_collective(module, "all_gather_single", dist::all_gather_single);
-  bind_collective(module, "reduce_scatter", dist::reduce_scatter), bind_collective(module, "reduce_scatter_single", dist::reduce_scatter_single);
-  bind_collective(module, "all_to_all", dist::all_to_all), bind_collective(module, "all_to_all_single", dist::all_to_all_single);
+  bind_collective(module, "all_gather", dist::all_gather),
+      bind_collective(module, "all_gather_single", dist::all_gather_single);
+  bind_collective(module, "reduce_scatter", dist::reduce_scatter),
+      bind_collective(module, "reduce_scatter_single", dist::reduce_scatter_single);
+  bind_collective(module, "all_to_all", dist::all_to_all),
+      bind_collective(module, "all_to_all_single", dist::all_to_all_single);
   bind_collective(module, "send", dist::send), bind_collective(module, "recv", dist::recv);
   module.def("monitored_barrier", [](std::optional<int64_t> timeout, const ProcessGroup& group) {
     return cluster::barrier_within(time_of(timeout), {group, true}, caller());
@@ -122,49 +139,59 @@ void bind_collectives(nb::module_& module) {
 void bind_training(nb::module_& module) {
   using cluster::Replica;
   nb::class_<Replica>(module, "Replica")
-      .def("__init__", [](Replica* self, nb::handle parameters, nb::handle buffers, const ProcessGroup& group, double cap, bool broadcasts, bool syncs) {
-        interruptibly([&, own = from_mapping(parameters), state = from_mapping(buffers), site = caller()] {
-          new (self) Replica(own, state, {group, cap, broadcasts, syncs}, site);
-        });
-      })
-      .def("before_forward", [](const Replica& self, const TensorList& buffers) {
-        interruptibly([&, site = caller()] { self.before_forward(buffers, site); });
-      })
+      .def("__init__",
+           [](Replica* self, nb::handle parameters, nb::handle buffers, const ProcessGroup& group, double cap,
+              bool broadcasts, bool syncs) {
+             interruptibly(
+                 [&, own = from_mapping(parameters), state = from_mapping(buffers), site = caller()] {
+                   new (self) Replica(own, state, {group, cap, broadcasts, syncs}, site);
+                 });
+           })
+      .def("before_forward",
+           [](const Replica& self, const TensorList& buffers) {
+             interruptibly([&, site = caller()] { self.before_forward(buffers, site); });
+           })
       .def("after_forward", &Replica::after_forward)
       .def("set_syncs", &Replica::set_syncs);
-  module.def("sample_indices", [](int64_t count, int64_t epoch, int replicas, int rank, bool shuffle, int64_t seed, bool drop_last) {
+  module.def("sample_indices", [](int64_t count, int64_t epoch, int replicas, int rank, bool shuffle,
+                                  int64_t seed, bool drop_last) {
     return dist::sample_indices(count, epoch, {replicas, rank, shuffle, seed, drop_last});
   });
   module.def("owners_of", cluster::owners_of);
-  module.def("sharded_step", [](const std::vector<TensorList>& params, const ProcessGroup& group, nb::handle step) {
-    interruptibly([&, site = caller()] {
-      cluster::sharded_step(params, group, site, [&] {
-        const nb::gil_scoped_acquire locked;
-        step();
-      });
-    });
-  });
-  module.def("write_shards", [](nb::handle folder, const std::optional<ProcessGroup>& group, nb::handle write) {
-    interruptibly([&, path = path_of(folder), site = caller()] {
-      cluster::write_shards(path, group, site, [&](const std::string& file) {
-        const nb::gil_scoped_acquire locked;
-        try {
-          write(nb::bytes(file.c_str()));
-        } catch (const nb::python_error& error) {
-          fail("{}", nb::str(error.value()).c_str());
-        }
-      });
-    });
-  });
+  module.def("sharded_step",
+             [](const std::vector<TensorList>& params, const ProcessGroup& group, nb::handle step) {
+               interruptibly([&, site = caller()] {
+                 cluster::sharded_step(params, group, site, [&] {
+                   const nb::gil_scoped_acquire locked;
+                   step();
+                 });
+               });
+             });
+  module.def("write_shards",
+             [](nb::handle folder, const std::optional<ProcessGroup>& group, nb::handle write) {
+               interruptibly([&, path = path_of(folder), site = caller()] {
+                 cluster::write_shards(path, group, site, [&](const std::string& file) {
+                   const nb::gil_scoped_acquire locked;
+                   try {
+                     write(nb::bytes(file.c_str()));
+                   } catch (const nb::python_error& error) {
+                     fail("{}", nb::str(error.value()).c_str());
+                   }
+                 });
+               });
+             });
   module.def("shard_paths", [](nb::handle folder) {
     nb::list paths;
-    for (const std::string& path : cluster::shard_paths(path_of(folder))) paths.append(nb::bytes(path.c_str()));
+    for (const std::string& path : cluster::shard_paths(path_of(folder)))
+      paths.append(nb::bytes(path.c_str()));
     return paths;
   });
 }
 
 }  // namespace
 
-void bind_distributed(nb::module_ module) { bind_groups(module), bind_collectives(module), bind_training(module); }
+void bind_distributed(nb::module_ module) {
+  bind_groups(module), bind_collectives(module), bind_training(module);
+}
 
 }  // namespace taper::python

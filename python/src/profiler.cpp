@@ -1,4 +1,5 @@
-// The profiler's session and events, and the tracer of Python's calls. taper/profiler gives them PyTorch's form.
+// The profiler's session and events, and the tracer of Python's calls. taper/profiler gives them PyTorch's
+// form.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -29,8 +30,8 @@ class CallTracer {
   // Functions in files that begin with `hidden` are left out.
   explicit CallTracer(std::string hidden) : hidden_(std::move(hidden)) {
     std::vector<nb::object> frames;
-    for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame())); frame && !frame.is_none();
-         frame = frame.attr("f_back"))
+    for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+         frame && !frame.is_none(); frame = frame.attr("f_back"))
       frames.push_back(frame);
     for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame)
       enter(reinterpret_cast<PyFrameObject*>(frame->ptr()));
@@ -38,7 +39,8 @@ class CallTracer {
 
   static int trace(PyObject* self, PyFrameObject* frame, int what, PyObject* /*argument*/) {
     CallTracer& tracer = *nb::inst_ptr<CallTracer>(self);
-    if (what == PyTrace_RETURN && !tracer.open_.empty()) end_event(tracer.open_.back()), tracer.open_.pop_back();
+    if (what == PyTrace_RETURN && !tracer.open_.empty())
+      end_event(tracer.open_.back()), tracer.open_.pop_back();
     if (what != PyTrace_CALL) return 0;
     try {
       return tracer.enter(frame), 0;
@@ -56,7 +58,10 @@ class CallTracer {
       if (names_.size() >= kMostNames) names_.clear();
       const auto* facts = reinterpret_cast<PyCodeObject*>(code.ptr());
       const std::string file = text_of(facts->co_filename);
-      names_[code.ptr()] = {code, file.starts_with(hidden_) ? "" : format("{}({}): {}", file, facts->co_firstlineno, text_of(facts->co_name))};
+      names_[code.ptr()] = {code,
+                            file.starts_with(hidden_)
+                                ? ""
+                                : format("{}({}): {}", file, facts->co_firstlineno, text_of(facts->co_name))};
     }
     const std::string& name = names_[code.ptr()].second;
     open_.push_back(name.empty() ? Mark() : begin_event(Kind::python, name));
@@ -130,10 +135,12 @@ void bind_events(nb::module_& module) {
     return std::vector(plain(list_of(events, "").key_averages({by_shape, frames, by_overload})));
   });
   module.def("_total_average", [](const nb::list& events) { return list_of(events, "").total_average(); });
-  module.def("_table", [](const nb::list& events, const std::string& dropped, const std::string& sort_by, int64_t rows,
-                          int64_t source_width, int64_t name_width, int64_t shapes_width, const nb::str& header,
-                          bool top_level, const std::string& unit) {
-    return to_str(list_of(events, dropped).table({sort_by, rows, source_width, name_width, shapes_width, text_of(header), top_level, unit}));
+  module.def("_table", [](const nb::list& events, const std::string& dropped, const std::string& sort_by,
+                          int64_t rows, int64_t source_width, int64_t name_width, int64_t shapes_width,
+                          const nb::str& header, bool top_level, const std::string& unit) {
+    return to_str(list_of(events, dropped)
+                      .table({sort_by, rows, source_width, name_width, shapes_width, text_of(header),
+                              top_level, unit}));
   });
 }
 
@@ -141,11 +148,16 @@ void bind_session(nb::module_& module) {
   const auto action = [](int number) { return static_cast<profiler::Action>(number); };
   nb::class_<Session>(module, "_ProfileSession")
       .def("__init__",
-           [](Session* self, bool shapes, bool memory, bool stacks, bool flops, bool accumulates, int64_t most) {
+           [](Session* self, bool shapes, bool memory, bool stacks, bool flops, bool accumulates,
+              int64_t most) {
              new (self) Session({{}, {}, shapes, memory, stacks, flops, accumulates, most});
            })
-      .def("begin_step", [=](Session& self, int now, std::optional<int64_t> numbered) { self.begin_step(action(now), numbered); },
-           nb::arg(), nb::arg().none())
+      .def(
+          "begin_step",
+          [=](Session& self, int now, std::optional<int64_t> numbered) {
+            self.begin_step(action(now), numbered);
+          },
+          nb::arg(), nb::arg().none())
       .def("end_step", [=](Session& self, int next) { return self.end_step(action(next)); })
       .def("collect", &Session::collect)
       .def_prop_ro("is_started", &Session::is_started)
@@ -167,17 +179,20 @@ void bind_session(nb::module_& module) {
            [](Session& self) {
              nb::dict counts;
              for (size_t kind = 0; kind < kKinds; ++kind) {
-               if (const int64_t count = self.results()->dropped[kind]) counts[to_str(name_of(static_cast<Kind>(kind)))] = count;
+               if (const int64_t count = self.results()->dropped[kind])
+                 counts[to_str(name_of(static_cast<Kind>(kind)))] = count;
              }
              return counts;
            })
-      .def("add_metadata", [](Session& self, const nb::str& key, const nb::str& json) { self.add_metadata(text_of(key), text_of(json)); })
+      .def("add_metadata", [](Session& self, const nb::str& key,
+                              const nb::str& json) { self.add_metadata(text_of(key), text_of(json)); })
       .def("export_trace", [](Session& self, nb::handle path) { export_trace(self, path_of(path)); })
       .def("export_page", [](Session& self, nb::handle path) { export_page(self, path_of(path)); });
-  module.def("_schedule", [](int64_t wait, int64_t warmup, int64_t active, int64_t repeat, int64_t skip, bool skips_wait) {
-    const auto cycle = profiler::schedule({wait, warmup, active, repeat, skip, skips_wait});
-    return std::function([cycle](int64_t step) { return static_cast<int>(cycle(step)); });
-  });
+  module.def("_schedule",
+             [](int64_t wait, int64_t warmup, int64_t active, int64_t repeat, int64_t skip, bool skips_wait) {
+               const auto cycle = profiler::schedule({wait, warmup, active, repeat, skip, skips_wait});
+               return std::function([cycle](int64_t step) { return static_cast<int>(cycle(step)); });
+             });
 }
 
 // Its `with` runs no Python code, so it costs little, and no traced call stands between it and its block.
@@ -204,7 +219,8 @@ void bind_profiler(nb::module_& module) {
       });
   nb::class_<CallTracer>(module, "_CallTracer");
   module.def("_trace_calls", [](const nb::str& hidden) {
-    const nb::object tracer = nb::cast(std::make_unique<CallTracer>(text_of(hidden)).release(), nb::rv_policy::take_ownership);
+    const nb::object tracer =
+        nb::cast(std::make_unique<CallTracer>(text_of(hidden)).release(), nb::rv_policy::take_ownership);
     PyEval_SetProfile(CallTracer::trace, tracer.ptr());
     return tracer;
   });

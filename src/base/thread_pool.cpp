@@ -41,9 +41,9 @@ constexpr auto kCallerPause = std::chrono::milliseconds(5);
 
 constinit std::atomic<int> chosen_threads{0}, found_threads{0};  // 0 until set, and until first needed.
 constinit std::atomic<int> sharers{1};
-constinit std::atomic<int> callers{0};                           // Threads that are in a Turn.
-constinit std::atomic<int> recent_callers{0};                    // Their number before the last one left,
-constinit std::atomic<Clock::rep> recent_until{0};               // for as long as that counts.
+constinit std::atomic<int> callers{0};              // Threads that are in a Turn.
+constinit std::atomic<int> recent_callers{0};       // Their number before the last one left,
+constinit std::atomic<Clock::rep> recent_until{0};  // for as long as that counts.
 constinit thread_local int own_threads = 0;
 constinit thread_local bool is_caller = false, is_in_job = false;
 

@@ -17,7 +17,9 @@ std::string ranks_json(const std::vector<int>& ranks) { return "[" + join(ranks)
 
 JsonObject finding_json(const Finding& finding) {
   JsonObject json;
-  json.add("summary", finding.sentence).add("kind", to_string(finding.kind)).encoded("ranks", ranks_json(finding.ranks));
+  json.add("summary", finding.sentence)
+      .add("kind", to_string(finding.kind))
+      .encoded("ranks", ranks_json(finding.ranks));
   if (finding.operation.empty()) return json;
   json.add("operation", finding.operation).add("sequence", finding.sequence).add("group", finding.group);
   return json.encoded("group_ranks", ranks_json(finding.members)).add("site", finding.site);
@@ -35,21 +37,33 @@ int explain_flight(const Options& options) {
     (dump ? present : absent).push_back(rank++);
     if (dump && dump->is_taper && (!first || dump->time < first->time)) first = dump.get();
   }
-  const std::string calm = format("No stall: the dumps of {} agree on every collective, and none is waited for.", name_ranks(present));
-  const std::string reason = first ? format("The first dump is rank {}'s, for this reason: {}", first->rank, first->reason) : "";
+  const std::string calm = format(
+      "No stall: the dumps of {} agree on every collective, and none is waited for.", name_ranks(present));
+  const std::string reason =
+      first ? format("The first dump is rank {}'s, for this reason: {}", first->rank, first->reason) : "";
   if (options.json) {
-    JsonObject json = findings.empty() ? JsonObject().add("summary", calm).add("kind", "none").encoded("ranks", "[]") : finding_json(findings[0]);
-    json.add("stalled", !findings.empty()).add("world_size", flight.dumps.size()).encoded("missing_dumps", ranks_json(absent));
-    json.encoded("findings", json_array(findings, [](const Finding& finding) { return finding_json(finding).text(); }));
+    JsonObject json = findings.empty()
+                          ? JsonObject().add("summary", calm).add("kind", "none").encoded("ranks", "[]")
+                          : finding_json(findings[0]);
+    json.add("stalled", !findings.empty())
+        .add("world_size", flight.dumps.size())
+        .encoded("missing_dumps", ranks_json(absent));
+    json.encoded("findings",
+                 json_array(findings, [](const Finding& finding) { return finding_json(finding).text(); }));
     std::puts(json.add("reason", first ? first->reason : "").add("warnings", flight.warnings).text().c_str());
     return 0;
   }
-  for (size_t i = 0; i < std::min(flight.warnings.size(), kMostLines); ++i) print_line(stderr, "warning: " + flight.warnings[i]);
-  if (flight.warnings.size() > kMostLines) print_line(stderr, format("warning: and {} more", flight.warnings.size() - kMostLines));
+  for (size_t i = 0; i < std::min(flight.warnings.size(), kMostLines); ++i)
+    print_line(stderr, "warning: " + flight.warnings[i]);
+  if (flight.warnings.size() > kMostLines)
+    print_line(stderr, format("warning: and {} more", flight.warnings.size() - kMostLines));
   print_line(stdout, findings.empty() ? calm : findings[0].sentence);
-  if (!findings.empty() && !findings[0].site.empty()) print_line(stdout, "  The call is at " + findings[0].site);
-  for (size_t i = 1; i < std::min(findings.size(), kMostLines); ++i) print_line(stdout, "  Also: " + findings[i].sentence);
-  if (findings.size() > kMostLines) print_line(stdout, format("  And {} more, which --json lists.", findings.size() - kMostLines));
+  if (!findings.empty() && !findings[0].site.empty())
+    print_line(stdout, "  The call is at " + findings[0].site);
+  for (size_t i = 1; i < std::min(findings.size(), kMostLines); ++i)
+    print_line(stdout, "  Also: " + findings[i].sentence);
+  if (findings.size() > kMostLines)
+    print_line(stdout, format("  And {} more, which --json lists.", findings.size() - kMostLines));
   if (first) print_line(stdout, "  " + reason);
   return 0;
 }

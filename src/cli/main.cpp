@@ -73,7 +73,8 @@ int parse_and_run(int argc, char** argv) {
   profiling->add_option("--rows", options.rows, "The most rows in a table")
       ->check(CLI::Range(1, 1'000'000))
       ->capture_default_str();
-  profiling->add_option("--trace", options.trace, "Write a Chrome trace, as .json or .json.gz")->type_name("FILE");
+  profiling->add_option("--trace", options.trace, "Write a Chrome trace, as .json or .json.gz")
+      ->type_name("FILE");
   profiling->add_option("--html", options.html, "Write a page of charts")->type_name("FILE");
   profiling
       ->add_option("--compare", options.baseline,
@@ -95,11 +96,15 @@ int parse_and_run(int argc, char** argv) {
   monitoring->add_option("--window", usage.window, "Seconds of samples in each line of the log")
       ->check(CLI::Range(0.01, 86400.0))
       ->capture_default_str();
-  CLI::Option* log = monitoring->add_option("-o,--output", usage.log, "The log (default: standard error)")->type_name("FILE");
-  CLI::Option* chart = monitoring->add_option("--chart", usage.chart, "Draw the log as SVG")->type_name("FILE");
+  CLI::Option* log = monitoring->add_option("-o,--output", usage.log, "The log (default: standard error)")
+                         ->type_name("FILE");
+  CLI::Option* chart =
+      monitoring->add_option("--chart", usage.chart, "Draw the log as SVG")->type_name("FILE");
   std::string old_log;
   monitoring->add_option("--from", old_log, "Draw the chart from this log, and run nothing")
-      ->type_name("FILE")->needs(chart)->excludes(log);
+      ->type_name("FILE")
+      ->needs(chart)
+      ->excludes(log);
   monitoring->add_flag("--json", options.json, "The log is always JSON");
   monitoring->callback([&] {
     const std::vector<std::string> extras = monitoring->remaining();
@@ -145,7 +150,8 @@ int parse_and_run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  if (*monitoring) return old_log.empty() ? monitor::run(usage) : (monitor::chart_log(old_log, usage.chart), 0);
+  if (*monitoring)
+    return old_log.empty() ? monitor::run(usage) : (monitor::chart_log(old_log, usage.chart), 0);
   if (threads > 0) taper::set_num_threads(threads);
   for (const std::string& plugin : plugins) taper::library::load(plugin);
   return chosen(options);

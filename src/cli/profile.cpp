@@ -23,7 +23,8 @@ std::optional<Summary> read_saved(const std::string& path) {
     std::string_view text = bytes.text();
     if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
     const size_t first = text.find_first_not_of(" \t\r\n");
-    if (first == std::string_view::npos || text[first] != '{' || text.substr(0, 8).find('\0') != std::string_view::npos)
+    if (first == std::string_view::npos || text[first] != '{' ||
+        text.substr(0, 8).find('\0') != std::string_view::npos)
       return std::nullopt;
     Summary summary = read_summary(text);
     summary.title = path;
@@ -41,13 +42,16 @@ profiler::Profile record(const Options& options) {
   if (seconds_since(before) < options.seconds) program.instance_().run(inputs);
 
   profiler::Profile profile = profiler::profile({.schedule = [](int64_t) { return profiler::Action::record; },
-                                                 .record_shapes = true, .profile_memory = true, .with_flops = true});
+                                                 .record_shapes = true,
+                                                 .profile_memory = true,
+                                                 .with_flops = true});
   const bool shows_progress = isatty(STDERR_FILENO) != 0;
   const int64_t start = now();
   for (int runs = 1, shown = 0;; ++runs, profile.step()) {
     program.instance_().run(inputs);
     const double elapsed = seconds_since(start);
-    const double done = options.runs > 0 ? 1.0 * runs / options.runs : std::max(elapsed / options.seconds, 1.0 * runs / kMostRuns);
+    const double done = options.runs > 0 ? 1.0 * runs / options.runs
+                                         : std::max(elapsed / options.seconds, 1.0 * runs / kMostRuns);
     if (done >= 1) {
       profile.stop();
       if (shown > 0) std::fputs("\r    \r", stderr);
@@ -94,8 +98,10 @@ int profile(const Options& options) {
     summary = summarize(*timeline, options.path);
     trace.write([&](AtomicFile& file) { write_trace(recorded.session_(), *summary, file); });
   }
-  const std::optional<Comparison> comparison = before ? std::optional(compare(*before, *summary)) : std::nullopt;
-  page.write([&](AtomicFile& file) { write_page(*timeline, *summary, comparison ? &*comparison : nullptr, file); });
+  const std::optional<Comparison> comparison =
+      before ? std::optional(compare(*before, *summary)) : std::nullopt;
+  page.write(
+      [&](AtomicFile& file) { write_page(*timeline, *summary, comparison ? &*comparison : nullptr, file); });
   std::string text = options.json ? (comparison ? to_json(*comparison) : to_json(*summary)).text()
                      : comparison ? to_text(*comparison, options.rows)
                                   : to_text(*summary, options.rows);

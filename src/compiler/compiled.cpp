@@ -152,7 +152,8 @@ class CompiledBackward : public Backward {
     std::optional<Replay> replay;
     if (from_inputs && draws_) replay.emplace(*draws_);
     TensorList found;
-    for (const Value& grad : training_->gradients(given, needs, from_inputs).run(arguments, replay ? nullptr : early))
+    for (const Value& grad :
+         training_->gradients(given, needs, from_inputs).run(arguments, replay ? nullptr : early))
       found.push_back(grad.as<Tensor>());
     return found;
   }

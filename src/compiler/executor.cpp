@@ -25,9 +25,14 @@ Values Executor::run(std::span<const Value> inputs, const Handover* early) {
   if (!workspace)
     workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
   std::vector<size_t> taken;
-  const auto take = [&](size_t output, Tensor t) { taken.push_back(output), early->take(output, std::move(t)); };
-  const std::optional<Handover> noted = early ? std::optional(Handover{early->is_wanted, take}) : std::nullopt;
-  Values outputs = interpreter_.run(inputs, workspace->frame, [&](size_t first) { return run_plan(first, *workspace, early ? &*noted : nullptr); });
+  const auto take = [&](size_t output, Tensor t) {
+    taken.push_back(output), early->take(output, std::move(t));
+  };
+  const std::optional<Handover> noted =
+      early ? std::optional(Handover{early->is_wanted, take}) : std::nullopt;
+  Values outputs = interpreter_.run(inputs, workspace->frame, [&](size_t first) {
+    return run_plan(first, *workspace, early ? &*noted : nullptr);
+  });
   for (const size_t output : taken) outputs[output] = Value();
   const std::lock_guard lock(mutex_);
   workspaces_.push_back(std::move(workspace));

@@ -161,7 +161,8 @@ class Fuser {
     if (!formula || (region.size() == 1 && is_reduction(steps_[root]->step))) return node;
     Places places;
     for (const int64_t member : region)
-      taken_[member] = true, places = joined(places, member == root ? node.places : graph_.nodes[member].places);
+      taken_[member] = true,
+      places = joined(places, member == root ? node.places : graph_.nodes[member].places);
     node.places = places;
     node.origin = node.origin ? node.origin : node.op;
     node.op = &op_fused::op;

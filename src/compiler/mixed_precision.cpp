@@ -83,7 +83,8 @@ void apply_autocast(Graph& graph, DType low) {
         for_tensors(declared.inputs[i], [&](const Tensor& t) { before.push_back(t); });
         auto next = before.begin();
         for_tensors(node.inputs[i], [&](Tensor& t) {
-          add_cast(graph, nodes, t, has_target ? node.inputs[0].get<Tensor>().dtype() : next++->dtype(), node.places);
+          add_cast(graph, nodes, t, has_target ? node.inputs[0].get<Tensor>().dtype() : next++->dtype(),
+                   node.places);
         });
       }
       node.autocast = declared.autocast;

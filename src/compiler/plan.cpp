@@ -119,7 +119,8 @@ void Plan::find_early_outputs(const Graph& graph) {
   for (size_t port = 0; port < outputs_.size() && end_ == graph.nodes.size(); ++port) {
     const Region* region = region_in(outputs_[port].value);
     const std::vector<size_t>& own = places[outputs_[port].symbol];
-    if (region && region->kind == Region::Kind::output && ports[region] == 1 && own.size() == 1 && last_calls.contains(region))
+    if (region && region->kind == Region::Kind::output && ports[region] == 1 && own.size() == 1 &&
+        last_calls.contains(region))
       found.push_back({last_calls[region], own[0], port});
   }
   std::ranges::sort(found, {}, [](const Early& each) { return std::pair(each.call, each.output); });
@@ -161,7 +162,8 @@ void Plan::run(Values& slots, Buffer& arena, const Handover* early) {
     size_t next = 0;
     const auto run_call = [&](const Call& call) {
       call.run(context, ignored_);
-      while (early && early_ && next < early_->size() && &trace_.calls[(*early_)[next].call] == &call) hand_over((*early_)[next++], slots, *early);
+      while (early && early_ && next < early_->size() && &trace_.calls[(*early_)[next].call] == &call)
+        hand_over((*early_)[next++], slots, *early);
     };
     watching ? watching->plan(trace_.calls, run_call) : void(std::ranges::for_each(trace_.calls, run_call));
   } else {

@@ -48,7 +48,7 @@ class Plan {
   // The regions that outlive a run, each with the storage of the run in progress.
   std::vector<std::pair<Region*, std::shared_ptr<Storage>>> fresh_;
   std::optional<std::vector<Early>> early_;  // In the order of the calls.
-  std::vector<bool> written_;  // By input.
+  std::vector<bool> written_;                // By input.
   int64_t arena_bytes_ = 0, bytes_ = 0;
   const std::byte* bound_to_ = nullptr;
   Values ignored_;

@@ -58,7 +58,8 @@ void Rewriter::pass_on_places(const Node& replaced, size_t first_added) {
     const auto [index, reads] = *lost.begin();
     lost.erase(lost.begin());
     const Node& node = nodes_[index];
-    if (node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() || reads < std::max<int64_t>(readers(node.result()), 1))
+    if (node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() ||
+        reads < std::max<int64_t>(readers(node.result()), 1))
       continue;
     places = joined(node.places, places);
     count_reads(node, 1);

@@ -176,6 +176,7 @@ void run(const Op& op, std::span<const Value> arguments, Route route, Values& re
 constinit thread_local Mode* Mode::current = nullptr;
 constinit thread_local bool shapes_only = false;
 constinit std::atomic<Watcher*> active_watcher{nullptr};
+constinit std::atomic<bool> watcher_reads_values{false};
 
 void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& results) {
   const ModeSwitch on(this);
@@ -273,7 +274,17 @@ void call_as(const Op& op, FunctionRef<void()> body) { on_behalf_of(op, body); }
 template <class Result>
 Result evaluate(const Op& op, const AnyArgs& args) {
   const DefaultFloats floats;
-  return on_behalf_of(op, [&] { return run_rules<Result>(op, args); });
+  const auto run = [&] { return on_behalf_of(op, [&] { return run_rules<Result>(op, args); }); };
+  Watcher* watching = watcher();
+  if (!watching || args.meta) [[likely]]
+    return run();
+  if constexpr (std::is_void_v<Result>) {
+    watching->call(op, run);
+  } else {
+    std::optional<Result> result;
+    watching->call(op, [&] { result = run(); });
+    return std::move(*result);
+  }
 }
 
 template <class Result>

@@ -278,7 +278,7 @@ Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
 
 inline bool needs_boxing(const Op& op, bool tracked) {
   return (tracked && grad_enabled) || Mode::current != nullptr || autocast_type || op.is_derived() ||
-         op.has(Tag::widen_half) || watcher();
+         op.has(Tag::widen_half) || watcher_reads_values.load(std::memory_order_relaxed);
 }
 inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }
 bool is_meta(const TensorList& tensors);

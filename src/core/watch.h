@@ -25,7 +25,8 @@ class Watcher {
     bool is_muted = false, is_counted = false;
   };
 
-  // These two run the work that they are shown.
+  // These three run the work that they are shown.
+  virtual void call(const Op& op, FunctionRef<void()> run) = 0;
   virtual void call(const Op& op, std::span<const Value> arguments, const Values& results,
                     FunctionRef<void()> run) = 0;
   virtual void plan(std::span<const Call> calls, FunctionRef<void(const Call&)> run) = 0;
@@ -43,6 +44,8 @@ class Watcher {
 // Null unless a profile is being recorded. A watcher lives as long as the process.
 extern constinit std::atomic<Watcher*> active_watcher;
 inline Watcher* watcher() { return active_watcher.load(std::memory_order_relaxed); }
+// Whether it wants to see operators' arguments, which must then be boxed.
+extern constinit std::atomic<bool> watcher_reads_values;
 
 // An event for as long as it lives. A compilation hides the operators inside it. A backward step gives its
 // sequence number.

@@ -1,5 +1,6 @@
-// What a plug-in gives: groups of connected ranks, on an engine such as Gloo or MPI. A plug-in links nothing of
-// Taper's, and reports a failure as any std::exception. The caller has checked that the ranks agree on each call.
+// What a plug-in gives: groups of connected ranks, on an engine such as Gloo or MPI. A plug-in links nothing
+// of Taper's, and reports a failure as any std::exception. The caller has checked that the ranks agree on
+// each call.
 #pragma once
 
 #include <taper/distributed.h>
@@ -31,8 +32,8 @@ struct Reduction {
   Combine combine;
 };
 
-// A send or a receive that has begun. One that is destroyed unfinished keeps its bytes' owner for as long as the
-// engine may touch them.
+// A send or a receive that has begun. One that is destroyed unfinished keeps its bytes' owner for as long as
+// the engine may touch them.
 class Transfer {
  public:
   virtual ~Transfer() = default;

@@ -8,25 +8,29 @@ namespace {
 // A tensor of this size repays a collective of its own.
 constexpr int64_t kAloneBytes = int64_t{1} << 20, kBundleBytes = int64_t{32} << 20;
 
-void broadcast_bundle(const TensorList& tensors, int source, bool if_changed, const distributed::ProcessGroup& group, const Site& site) {
+void broadcast_bundle(const TensorList& tensors, int source, bool if_changed,
+                      const distributed::ProcessGroup& group, const Site& site) {
   const bool is_source = group.rank() == source;
   std::vector<int64_t> offsets{0};
   for (const Tensor& t : tensors) offsets.push_back(offsets.back() + round_up(nbytes(t), 16));
   const Tensor flat = zeros({offsets.back()}, DType::uint8);
   const auto piece = [&](size_t i) {
-    return make_tensor(flat.impl_().storage, {tensors[i].shape(), tensors[i].dtype()}, offsets[i] / itemsize(tensors[i].dtype()));
+    return make_tensor(flat.impl_().storage, {tensors[i].shape(), tensors[i].dtype()},
+                       offsets[i] / itemsize(tensors[i].dtype()));
   };
   for (size_t i = 0; is_source && i < tensors.size(); ++i) piece(i).copy_(tensors[i]);
   distributed::broadcast(flat, group.ranks()[source], {group}, site);
   for (size_t i = 0; !is_source && i < tensors.size(); ++i) {
-    if (!if_changed || std::memcmp(pointer(tensors[i].contiguous()), pointer(flat) + offsets[i], nbytes(tensors[i])) != 0)
+    if (!if_changed ||
+        std::memcmp(pointer(tensors[i].contiguous()), pointer(flat) + offsets[i], nbytes(tensors[i])) != 0)
       tensors[i].copy_(piece(i));
   }
 }
 
 }  // namespace
 
-std::vector<std::string> gather_texts(const std::string& text, const distributed::ProcessGroup& group, const Site& site) {
+std::vector<std::string> gather_texts(const std::string& text, const distributed::ProcessGroup& group,
+                                      const Site& site) {
   const Eagerly eagerly;
   const Tensor lengths = empty({group.size()}, DType::int64);
   distributed::all_gather_single(lengths, tensor<int64_t>({std::ssize(text)}), {group}, site);
@@ -58,9 +62,11 @@ void broadcast_all(const TensorList& tensors, const std::vector<int>& sources, b
     }
     auto& [bundle, bytes] = bundles[sources[i]];
     bundle.push_back(t);
-    if ((bytes += nbytes(t)) >= kBundleBytes) broadcast_bundle(bundle, sources[i], if_changed, group, site), bundles.erase(sources[i]);
+    if ((bytes += nbytes(t)) >= kBundleBytes)
+      broadcast_bundle(bundle, sources[i], if_changed, group, site), bundles.erase(sources[i]);
   }
-  for (const auto& [source, bundle] : bundles) broadcast_bundle(bundle.first, source, if_changed, group, site);
+  for (const auto& [source, bundle] : bundles)
+    broadcast_bundle(bundle.first, source, if_changed, group, site);
   for (const distributed::Work& work : works) work.wait();
 }
 

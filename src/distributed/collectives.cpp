@@ -1,5 +1,5 @@
-// The collectives. Reductions and broadcasts are the engine's own. In the rest, each rank sends each other one
-// what it is to have, which moves no byte twice.
+// The collectives. Reductions and broadcasts are the engine's own. In the rest, each rank sends each other
+// one what it is to have, which moves no byte twice.
 #include "distributed/collectives.h"
 
 #include "distributed/greeting.h"
@@ -34,7 +34,8 @@ class Collective {
   }
   // One for each member.
   TensorList list(const TensorList& tensors, bool is_output) {
-    check(std::ssize(tensors) == group->size(), "the list must have a tensor for each of {} ranks, but has {}", group->size(), tensors.size());
+    check(std::ssize(tensors) == group->size(),
+          "the list must have a tensor for each of {} ranks, but has {}", group->size(), tensors.size());
     TensorList own;
     for (const Tensor& t : tensors) own.push_back(is_output ? output(t) : input(t));
     return own;
@@ -43,7 +44,8 @@ class Collective {
   TensorList list_like(const Tensor& one, const TensorList& tensors, bool is_output) {
     TensorList own = list(tensors, is_output);
     for (const Tensor& t : own)
-      check(describe(t) == describe(one), "each tensor must be {}, but one in the list is {}", describe(one), describe(t));
+      check(describe(t) == describe(one), "each tensor must be {}, but one in the list is {}", describe(one),
+            describe(t));
     return own;
   }
   // The same for a list that only the root has.
@@ -68,7 +70,8 @@ class Collective {
   std::optional<Milliseconds> timeout;
 
  private:
-  Collective(const char* name, std::shared_ptr<Group> of, Site site) : group(std::move(of)), entry(name, std::move(site)) {}
+  Collective(const char* name, std::shared_ptr<Group> of, Site site)
+      : group(std::move(of)), entry(name, std::move(site)) {}
 };
 
 void move_all(const Task& task, TensorList sends, const TensorList& receives) {
@@ -85,7 +88,8 @@ void move_all(const Task& task, TensorList sends, const TensorList& receives) {
     const Tensor& t = sends[peer];
     if (!t.defined()) continue;
     if (peer == 0 || !sends[peer - 1].defined() || !is_same(t, sends[peer - 1])) {
-      const bool is_overwritten = std::ranges::any_of(written, [&](const Written& w) { return may_overlap(w.target, t); });
+      const bool is_overwritten =
+          std::ranges::any_of(written, [&](const Written& w) { return may_overlap(w.target, t); });
       flat = is_overwritten ? t.clone(MemoryFormat::contiguous_format) : t.contiguous();
     }
     outgoing[peer] = bytes_of(flat);
@@ -96,7 +100,8 @@ void move_all(const Task& task, TensorList sends, const TensorList& receives) {
 }
 
 void Collective::route(std::string operand, TensorList sends, TensorList receives) {
-  body = [operand = std::move(operand), sends = std::move(sends), receives = std::move(receives)](Task& task) {
+  body = [operand = std::move(operand), sends = std::move(sends),
+          receives = std::move(receives)](Task& task) {
     greet(task, operand);
     move_all(task, sends, receives);
   };
@@ -108,7 +113,8 @@ void Collective::reduce_scatter(const Tensor& result, TensorList parts, ReduceOp
     greet(task, describe(result));
     const TensorList rows = empty({std::ssize(parts), result.numel()}, result.dtype()).unbind(0);
     move_all(task, parts, rows);
-    for (size_t i = 1; i < rows.size(); ++i) reduction.combine(pointer(rows[0]), pointer(rows[0]), pointer(rows[i]), result.numel());
+    for (size_t i = 1; i < rows.size(); ++i)
+      reduction.combine(pointer(rows[0]), pointer(rows[0]), pointer(rows[i]), result.numel());
     if (op == ReduceOp::avg) rows[0].div_(std::ssize(rows));
     result.copy_(rows[0].view(result.shape()));
   };
@@ -121,30 +127,35 @@ void Collective::all_to_all(TensorList receives, TensorList sends) {
       check(other == dtype, "all tensors must have one dtype, not {} and {}", dtype, other);
     entry.sends.push_back(sends[peer].numel()), entry.receives.push_back(receives[peer].numel());
   }
-  check(entry.sends[group->rank] == entry.receives[group->rank], "this rank sends {} elements to itself, but expects {}",
-        entry.sends[group->rank], entry.receives[group->rank]);
+  check(entry.sends[group->rank] == entry.receives[group->rank],
+        "this rank sends {} elements to itself, but expects {}", entry.sends[group->rank],
+        entry.receives[group->rank]);
   route(to_string(dtype), std::move(sends), std::move(receives));
 }
 
 // Along the first dimension.
 TensorList cut(const Tensor& whole, const std::vector<int64_t>& sizes, int count) {
   check(whole.dim() > 0, "a tensor with no dimension cannot be cut");
-  check(!sizes.empty() || whole.size(0) % count == 0, "the first size of {} cannot be divided among {} ranks", whole.shape(), count);
-  check(sizes.empty() || std::ssize(sizes) == count, "there must be a split size for each of {} ranks, not {}", count, sizes.size());
+  check(!sizes.empty() || whole.size(0) % count == 0, "the first size of {} cannot be divided among {} ranks",
+        whole.shape(), count);
+  check(sizes.empty() || std::ssize(sizes) == count,
+        "there must be a split size for each of {} ranks, not {}", count, sizes.size());
   SizeList parts;
   for (int i = 0; i < count; ++i) parts.push_back(sizes.empty() ? whole.size(0) / count : sizes[i]);
   return whole.split_with_sizes(parts);
 }
 
 TensorList cut_like(const Tensor& one, const Tensor& whole, int count) {
-  check(whole.dtype() == one.dtype() && whole.numel() == one.numel() * count, "{} ranks with {} each need {} {} in all, not {}",
-        count, describe(one), one.numel() * count, one.dtype(), describe(whole));
+  check(whole.dtype() == one.dtype() && whole.numel() == one.numel() * count,
+        "{} ranks with {} each need {} {} in all, not {}", count, describe(one), one.numel() * count,
+        one.dtype(), describe(whole));
   return cut(whole.is_contiguous() ? whole.view({-1}) : whole, {}, count);
 }
 
 }  // namespace
 
-Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp op, const Options& options, Site site) {
+Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp op, const Options& options,
+                    Site site) {
   return Collective::start("all_reduce", options, std::move(site), [&](Collective& call) {
     const Tensor t = call.output(call.input(tensor));
     call.entry.detail = format("by {}{}{}", op, purpose.empty() ? "" : " ", purpose);
@@ -216,7 +227,8 @@ Work gather(const Tensor& tensor, const TensorList& gather_list, int dst, const 
   });
 }
 
-Work scatter(const Tensor& tensor, const TensorList& scatter_list, int src, const Options& options, Site site) {
+Work scatter(const Tensor& tensor, const TensorList& scatter_list, int src, const Options& options,
+             Site site) {
   return Collective::start("scatter", options, std::move(site), [&](Collective& call) {
     const int root = call.group->place_of(src);
     const Tensor t = call.output(tensor);
@@ -235,40 +247,44 @@ Work all_gather(const TensorList& tensor_list, const Tensor& tensor, const Optio
 Work all_gather_single(const Tensor& output, const Tensor& input, const Options& options, Site site) {
   return Collective::start("all_gather", options, std::move(site), [&](Collective& call) {
     const Tensor t = call.input(input);
-    call.route(describe(t), TensorList(call.group->size(), t), cut_like(t, call.output(output), call.group->size()));
+    call.route(describe(t), TensorList(call.group->size(), t),
+               cut_like(t, call.output(output), call.group->size()));
   });
 }
 
-Work reduce_scatter(const Tensor& output, const TensorList& input_list, ReduceOp op, const Options& options, Site site) {
+Work reduce_scatter(const Tensor& output, const TensorList& input_list, ReduceOp op, const Options& options,
+                    Site site) {
   return Collective::start("reduce_scatter", options, std::move(site), [&](Collective& call) {
     const Tensor t = call.output(output);
     call.reduce_scatter(t, call.list_like(t, input_list, false), op);
   });
 }
 
-Work reduce_scatter_single(const Tensor& output, const Tensor& input, ReduceOp op, const Options& options, Site site) {
+Work reduce_scatter_single(const Tensor& output, const Tensor& input, ReduceOp op, const Options& options,
+                           Site site) {
   return Collective::start("reduce_scatter", options, std::move(site), [&](Collective& call) {
     const Tensor t = call.output(output);
     call.reduce_scatter(t, cut_like(t, call.input(input), call.group->size()), op);
   });
 }
 
-Work all_to_all(const TensorList& output_list, const TensorList& input_list, const Options& options, Site site) {
+Work all_to_all(const TensorList& output_list, const TensorList& input_list, const Options& options,
+                Site site) {
   return Collective::start("all_to_all", options, std::move(site), [&](Collective& call) {
     call.all_to_all(call.list(output_list, true), call.list(input_list, false));
   });
 }
 
-Work all_to_all_single(const Tensor& output, const Tensor& input, const std::vector<int64_t>& output_split_sizes,
+Work all_to_all_single(const Tensor& output, const Tensor& input,
+                       const std::vector<int64_t>& output_split_sizes,
                        const std::vector<int64_t>& input_split_sizes, const Options& options, Site site) {
   return Collective::start("all_to_all", options, std::move(site), [&](Collective& call) {
     const int count = call.group->size();
-    call.all_to_all(cut(call.output(output), output_split_sizes, count), cut(call.input(input), input_split_sizes, count));
+    call.all_to_all(cut(call.output(output), output_split_sizes, count),
+                    cut(call.input(input), input_split_sizes, count));
   });
 }
 
-Work barrier(const Options& options, Site site) {
-  return barrier_within({}, options, std::move(site));
-}
+Work barrier(const Options& options, Site site) { return barrier_within({}, options, std::move(site)); }
 
 }  // namespace taper::distributed

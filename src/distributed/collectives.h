@@ -6,15 +6,18 @@
 namespace taper::detail::cluster {
 
 // `purpose` is such as "for bucket 2", and the ranks must agree on it too.
-distributed::Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp op, const distributed::Options& options, Site site);
+distributed::Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp op,
+                                 const distributed::Options& options, Site site);
 
-distributed::Work barrier_within(std::optional<Milliseconds> timeout, const distributed::Options& options, Site site);
+distributed::Work barrier_within(std::optional<Milliseconds> timeout, const distributed::Options& options,
+                                 Site site);
 
 // Each member's text.
-std::vector<std::string> gather_texts(const std::string& text, const distributed::ProcessGroup& group, const Site& site);
+std::vector<std::string> gather_texts(const std::string& text, const distributed::ProcessGroup& group,
+                                      const Site& site);
 
-// Gives each tensor the values that its source has, which is a place in the group. Small ones travel together.
-// With `if_changed`, one that has those values already is not written.
+// Gives each tensor the values that its source has, which is a place in the group. Small ones travel
+// together. With `if_changed`, one that has those values already is not written.
 void broadcast_all(const TensorList& tensors, const std::vector<int>& sources, bool if_changed,
                    const distributed::ProcessGroup& group, const Site& site);
 

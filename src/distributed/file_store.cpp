@@ -22,12 +22,14 @@ class FileStore : public PolledStore {
     std::string start(kFirstLine.size(), '\0');
     const ssize_t count = pread(*file, start.data(), start.size(), 0);
     if (count == 0) append(file, kFirstLine);
-    check(count == 0 || start == kFirstLine, "{}: this file holds something else. Name an empty or a new one", path_);
+    check(count == 0 || start == kFirstLine, "{}: this file holds something else. Name an empty or a new one",
+          path_);
   }
 
   void set(const std::string& key, const std::string& value) override {
     std::string line = "\n" + key + " ";  // A writer that was killed may have left half a line.
-    for (const unsigned char byte : value) line += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
+    for (const unsigned char byte : value)
+      line += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
     append(locked(), line + ".\n");
   }
 
@@ -58,7 +60,9 @@ class FileStore : public PolledStore {
     flock whole{};
     whole.l_type = F_WRLCK;
     bool is_locked = false;
-    const auto try_lock = [&] { return (is_locked = fcntl(*file, F_SETLK, &whole) == 0) || (errno != EAGAIN && errno != EACCES); };
+    const auto try_lock = [&] {
+      return (is_locked = fcntl(*file, F_SETLK, &whole) == 0) || (errno != EAGAIN && errno != EACCES);
+    };
     if (file) poll_until(Clock::now() + std::chrono::seconds(30), try_lock);
     check(is_locked, "{}: cannot open and lock the file: {}", path_, std::strerror(errno));
     return file;
@@ -66,7 +70,8 @@ class FileStore : public PolledStore {
 
   void append(const Descriptor& file, std::string_view text) const {
     errno = ENOSPC;  // What a short write means.
-    check(write(*file, text.data(), text.size()) == std::ssize(text), "{}: cannot write: {}", path_, std::strerror(errno));
+    check(write(*file, text.data(), text.size()) == std::ssize(text), "{}: cannot write: {}", path_,
+          std::strerror(errno));
   }
 
   std::string path_;
@@ -81,7 +86,8 @@ bool poll_until(Clock::time_point deadline, FunctionRef<bool()> is_done) {
     const auto now = Clock::now();
     if (now >= deadline) return false;
     stop_if_cancelled();
-    std::this_thread::sleep_for(std::clamp<Clock::duration>((now - start) / 8, std::chrono::microseconds(200), Milliseconds(50)));
+    std::this_thread::sleep_for(
+        std::clamp<Clock::duration>((now - start) / 8, std::chrono::microseconds(200), Milliseconds(50)));
   }
   return true;
 }
@@ -93,6 +99,8 @@ std::string PolledStore::get(const std::string& key, Milliseconds timeout) {
   return *value;
 }
 
-std::shared_ptr<PolledStore> open_file_store(const std::string& path) { return std::make_shared<FileStore>(path); }
+std::shared_ptr<PolledStore> open_file_store(const std::string& path) {
+  return std::make_shared<FileStore>(path);
+}
 
 }  // namespace taper::detail::cluster

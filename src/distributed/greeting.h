@@ -11,6 +11,7 @@ namespace taper::detail::cluster {
 void greet(const Task& task, const std::string& operand = {});
 
 // Sends and receives those that are not empty, by member, but for this rank's own.
-void exchange(const Task& task, const std::vector<Bytes>& sends, const std::vector<Bytes>& receives, const char* lack);
+void exchange(const Task& task, const std::vector<Bytes>& sends, const std::vector<Bytes>& receives,
+              const char* lack);
 
 }  // namespace taper::detail::cluster

@@ -66,13 +66,15 @@ void work(Group& group) {
 
 int Group::place_of(int job_rank) const {
   const auto found = std::ranges::lower_bound(ranks, job_rank);
-  check(found != ranks.end() && *found == job_rank, "there is no rank {} in the group of {}", job_rank, name_ranks(ranks));
+  check(found != ranks.end() && *found == job_rank, "there is no rank {} in the group of {}", job_rank,
+        name_ranks(ranks));
   return static_cast<int>(found - ranks.begin());
 }
 
 std::string Task::name() const {
   const std::string where = in_group(std::to_string(group->number), group->ranks);
-  return entry->is_p2p ? format("{} with tag {}{}", entry->op, entry->tag, where) : format("{} #{}{}", entry->op, entry->sequence, where);
+  return entry->is_p2p ? format("{} with tag {}{}", entry->op, entry->tag, where)
+                       : format("{} #{}{}", entry->op, entry->sequence, where);
 }
 
 void Task::await(std::vector<Awaited> transfers, const char* lack) const {
@@ -95,23 +97,30 @@ void Task::await(std::vector<Awaited> transfers, const char* lack) const {
     if (transfers.empty()) return;
     const bool takes_any = transfers[0].peer == Communicator::kAnyRank;
     std::set<int> awaited;
-    for (const Awaited& each : transfers) takes_any ? awaited.insert(group->ranks.begin(), group->ranks.end()) : void(awaited.insert(group->ranks[each.peer]));
+    for (const Awaited& each : transfers)
+      takes_any ? awaited.insert(group->ranks.begin(), group->ranks.end())
+                : void(awaited.insert(group->ranks[each.peer]));
     awaited.erase(job.launch.rank);
 
     const Lock lock(job.mutex);
     if (!job.cause.empty() || (job.is_leaving && entry->op == "recv" && entry->message < 0)) throw Dropped();
     const auto now = Clock::now();
     std::vector<int> late;
-    std::ranges::copy_if(awaited, std::back_inserter(late), [&](int rank) { return job.gone.contains(rank) && now > job.gone[rank].time + kLastWords; });
-    check(takes_any ? late.size() < awaited.size() : late.empty(), "{} {} gone, and {} not {}", name_ranks(late),
-          verb(late, "has", "have"), verb(late, "has", "have"), lack);
+    std::ranges::copy_if(awaited, std::back_inserter(late), [&](int rank) {
+      return job.gone.contains(rank) && now > job.gone[rank].time + kLastWords;
+    });
+    check(takes_any ? late.size() < awaited.size() : late.empty(), "{} {} gone, and {} not {}",
+          name_ranks(late), verb(late, "has", "have"), verb(late, "has", "have"), lack);
     late.assign(awaited.begin(), awaited.end());
-    check(now < deadline, "it timed out after {} s, as {} {} not {}", in_seconds(timeout), name_ranks(late), verb(late, "has", "have"), lack);
+    check(now < deadline, "it timed out after {} s, as {} {} not {}", in_seconds(timeout), name_ranks(late),
+          verb(late, "has", "have"), lack);
   }
 }
 
 Job::Job(Launch launched)
-    : launch(std::move(launched)), process(getpid()), recorder(launch.job, launch.backend_name, launch.rank, launch.size) {}
+    : launch(std::move(launched)),
+      process(getpid()),
+      recorder(launch.job, launch.backend_name, launch.rank, launch.size) {}
 
 Lock Job::lock() {
   check(process == getpid(), "this process was forked from a rank, and cannot take part in its job");
@@ -156,7 +165,8 @@ std::string Job::dump(const std::string& reason) {
   JsonObject facts;
   facts.add("reason", reason);
   if (reporter >= 0) facts.add("reporter", reporter);
-  for (const auto& [name, ranks] : {std::pair("dead", &departed[0]), {"left", &departed[1]}, {"silent", &silent}})
+  for (const auto& [name, ranks] :
+       {std::pair("dead", &departed[0]), {"left", &departed[1]}, {"silent", &silent}})
     facts.encoded(name, "[" + join(*ranks) + "]");
   const std::string text = recorder.dump(std::move(facts));
   lock.unlock();
@@ -164,10 +174,12 @@ std::string Job::dump(const std::string& reason) {
   return recorder.path();
 }
 
-distributed::Work submit(const std::shared_ptr<Group>& group, Entry entry, const distributed::Options& options,
-                         std::function<void(Task&)> body, std::optional<Milliseconds> timeout) {
+distributed::Work submit(const std::shared_ptr<Group>& group, Entry entry,
+                         const distributed::Options& options, std::function<void(Task&)> body,
+                         std::optional<Milliseconds> timeout) {
   Job& job = *group->job;
-  const auto task = std::make_shared<Task>(Task{group, std::make_shared<Entry>(std::move(entry)), std::move(body), timeout.value_or(group->timeout)});
+  const auto task = std::make_shared<Task>(Task{group, std::make_shared<Entry>(std::move(entry)),
+                                                std::move(body), timeout.value_or(group->timeout)});
   Lock lock = job.lock();
   if (!job.cause.empty() && job.verdict.empty() && options.async_op) return distributed::Work(task);
   job.check_health(lock);
@@ -217,7 +229,8 @@ void Work::wait(std::optional<Milliseconds> timeout) const {
   try {
     for (; !task_->is_done; job.glance(lock)) {
       if (!job.cause.empty() || !job.unfinished.contains(task_)) job.check_health(lock);
-      if (Clock::now() >= deadline) fail("{} has not completed after a wait of {} s", task_->name(), in_seconds(*timeout));
+      if (Clock::now() >= deadline)
+        fail("{} has not completed after a wait of {} s", task_->name(), in_seconds(*timeout));
     }
   } catch (...) {
     if (!lock) lock.lock();

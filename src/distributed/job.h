@@ -1,8 +1,9 @@
-// A running job, as one rank has it. Each group has a worker thread, which runs its collectives in order, and each
-// send or receive has a thread of its own. Callers only wait for those, so they can always give up.
+// A running job, as one rank has it. Each group has a worker thread, which runs its collectives in order, and
+// each send or receive has a thread of its own. Callers only wait for those, so they can always give up.
 //
 // Any failure is that of the whole job. Whoever meets it raises the alarm. The sentinel thread then dumps the
-// flight recorder, tells all other ranks, hears who answers, and only then gives the verdict that callers throw.
+// flight recorder, tells all other ranks, hears who answers, and only then gives the verdict that callers
+// throw.
 #pragma once
 
 #include <condition_variable>
@@ -54,7 +55,8 @@ struct Task {
     int peer;  // A place in the group, or kAnyRank.
     std::unique_ptr<Transfer> transfer;
   };
-  // It throws if the job fails or the time is up. `lack` is what a peer has then not done, such as "called it".
+  // It throws if the job fails or the time is up. `lack` is what a peer has then not done, such as "called
+  // it".
   void await(std::vector<Awaited> transfers, const char* lack) const;
 
   std::shared_ptr<Group> group;
@@ -111,8 +113,9 @@ struct Job {
 std::shared_ptr<Job> current_job();
 
 // Records the entry, and runs the body after the group's earlier ones, or for a message beside them.
-distributed::Work submit(const std::shared_ptr<Group>& group, Entry entry, const distributed::Options& options,
-                         std::function<void(Task&)> body, std::optional<Milliseconds> timeout = {});
+distributed::Work submit(const std::shared_ptr<Group>& group, Entry entry,
+                         const distributed::Options& options, std::function<void(Task&)> body,
+                         std::optional<Milliseconds> timeout = {});
 // Starts the worker of a group that has been connected.
 void open_group(const std::shared_ptr<Group>& group);
 // Until the job is left, or has its verdict. It returns once signals are watched.
@@ -122,7 +125,6 @@ void start_sentinel(const std::shared_ptr<Job>& job);
 void abandon_job(const std::string& why);
 
 Milliseconds checked_timeout(Milliseconds timeout);
-inline double in_seconds(Milliseconds time) { return static_cast<double>(time.count()) / 1e3; }
 
 // Zeroed, and shared with the transfers that use it.
 template <class T>

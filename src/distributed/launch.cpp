@@ -30,25 +30,28 @@ constexpr Launcher kLaunchers[] = {{"RANK", "WORLD_SIZE", false},
 int parse_number(std::string_view text, std::string_view what) {
   int number = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  check(error == std::errc() && end == text.end() && number >= 0, "{} is '{}', but must be a whole number from 0", what, text);
+  check(error == std::errc() && end == text.end() && number >= 0,
+        "{} is '{}', but must be a whole number from 0", what, text);
   return number;
 }
 
 // It returns whether the launcher is MPI's.
 bool find_place(Launch& launch, const distributed::InitOptions& options, bool is_needed) {
   const Launcher* const found = std::ranges::find_if(kLaunchers, [&](const Launcher& launcher) {
-    return (options.rank >= 0 || !variable(launcher.rank).empty()) && (options.world_size >= 0 || !variable(launcher.size).empty());
+    return (options.rank >= 0 || !variable(launcher.rank).empty()) &&
+           (options.world_size >= 0 || !variable(launcher.size).empty());
   });
   if (found == std::end(kLaunchers)) {
-    check(!is_needed, "this process does not know its rank. Start it with torchrun, mpirun or srun, set RANK and "
-                      "WORLD_SIZE, or pass `rank` and `world_size`");
+    check(!is_needed,
+          "this process does not know its rank. Start it with torchrun, mpirun or srun, set RANK and "
+          "WORLD_SIZE, or pass `rank` and `world_size`");
     return launch.size = 0, false;
   }
   launch.rank = options.rank >= 0 ? options.rank : *number_variable(found->rank);
   launch.size = options.world_size >= 0 ? options.world_size : *number_variable(found->size);
   check(launch.rank < launch.size && launch.size <= kMostRanks,
-        "the rank is {} and the world size {}, but the rank must be the lower, and the size at most {}", launch.rank,
-        launch.size, kMostRanks);
+        "the rank is {} and the world size {}, but the rank must be the lower, and the size at most {}",
+        launch.rank, launch.size, kMostRanks);
   return found->is_mpi;
 }
 
@@ -62,7 +65,8 @@ Endpoint parse_endpoint(const std::string& text) {
   const size_t colon = text.rfind(':');
   check(colon != std::string::npos && colon > 0, "'{}' must be a host and a port, such as node1:29500", text);
   const size_t bracket = text[0] == '[' && text[colon - 1] == ']' ? 1 : 0;
-  return {text.substr(bracket, colon - 2 * bracket), checked_port(parse_number(text.substr(colon + 1), "the port"))};
+  return {text.substr(bracket, colon - 2 * bracket),
+          checked_port(parse_number(text.substr(colon + 1), "the port"))};
 }
 
 // The first of a list such as "rack[01-04,07]n[1-2],other".
@@ -81,10 +85,13 @@ std::string first_slurm_host(std::string_view list) {
 
 // mpirun names no host, so rank 0 tells the others through MPI.
 Endpoint endpoint_through_mpi(Launch& launch, Milliseconds timeout, void (*at_exit)()) {
-  Backend& mpi = about("MASTER_ADDR is not set, and MPI cannot stand in", [&]() -> Backend& { return open_backend("mpi", at_exit); });
-  check(mpi.place()->size == launch.size, "MASTER_ADDR is not set, and the launcher is not that of Taper's MPI library");
+  Backend& mpi = about("MASTER_ADDR is not set, and MPI cannot stand in",
+                       [&]() -> Backend& { return open_backend("mpi", at_exit); });
+  check(mpi.place()->size == launch.size,
+        "MASTER_ADDR is not set, and the launcher is not that of Taper's MPI library");
   Endpoint endpoint{host_name(), number_variable("MASTER_PORT").value_or(0)};
-  if (number_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == launch.size || number_variable("MPI_LOCALNRANKS") == launch.size)
+  if (number_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == launch.size ||
+      number_variable("MPI_LOCALNRANKS") == launch.size)
     endpoint.host = "127.0.0.1";
   if (launch.rank == 0) launch.server = serve_tcp_store(endpoint);
   std::string text = to_string(endpoint);
@@ -97,9 +104,12 @@ Endpoint endpoint_through_mpi(Launch& launch, Milliseconds timeout, void (*at_ex
 }
 
 Endpoint endpoint_from_variables() {
-  const std::string nodes = variable(variable("SLURM_STEP_NODELIST").empty() ? "SLURM_JOB_NODELIST" : "SLURM_STEP_NODELIST");
-  const std::string host = variable("MASTER_ADDR").empty() ? first_slurm_host(nodes) : variable("MASTER_ADDR");
-  check(!host.empty(), "MASTER_ADDR is not set. It names the host of rank 0, and MASTER_PORT a free port there");
+  const std::string nodes =
+      variable(variable("SLURM_STEP_NODELIST").empty() ? "SLURM_JOB_NODELIST" : "SLURM_STEP_NODELIST");
+  const std::string host =
+      variable("MASTER_ADDR").empty() ? first_slurm_host(nodes) : variable("MASTER_ADDR");
+  check(!host.empty(),
+        "MASTER_ADDR is not set. It names the host of rank 0, and MASTER_PORT a free port there");
   std::optional<int> port = number_variable("MASTER_PORT");
   // So that jobs which share a node seldom collide.
   if (const std::string job = variable("SLURM_JOB_ID"); !port && !job.empty())
@@ -107,8 +117,8 @@ Endpoint endpoint_from_variables() {
   return {host, checked_port(port.value_or(29500))};
 }
 
-// A store may hold what an earlier job left. So each rank says hello with a word of its own, under which rank 0
-// tells it the job's name, and all else stands under that.
+// A store may hold what an earlier job left. So each rank says hello with a word of its own, under which rank
+// 0 tells it the job's name, and all else stands under that.
 class Meeting {
  public:
   Meeting(Launch& launch, Milliseconds timeout, std::function<std::shared_ptr<PolledStore>()> open)
@@ -120,8 +130,8 @@ class Meeting {
     absent_.resize(launch_.size - 1);
     std::iota(absent_.begin(), absent_.end(), 1);
     if (!poll_until(Clock::now() + timeout_, [&] { return attempt(is_host); })) {
-      fail("{} did not join the job of {} ranks within {} s{}", state_.empty() ? "rank 0" : state_, launch_.size,
-           static_cast<double>(timeout_.count()) / 1e3, trouble_.empty() || !state_.empty() ? "" : ": " + trouble_);
+      fail("{} did not join the job of {} ranks within {} s{}", state_.empty() ? "rank 0" : state_,
+           launch_.size, in_seconds(timeout_), trouble_.empty() || !state_.empty() ? "" : ": " + trouble_);
     }
     check(state_[0] != '!', "{}", state_.substr(1));
     // Many hosts have their own name on the loopback, where the others cannot reach them.
@@ -135,7 +145,8 @@ class Meeting {
     try {
       if (!store_) {
         store_ = open_();
-        store_->set(format("taper/hello/{}", launch_.rank), format("{} {} {}", word_, launch_.size, store_->server_address));
+        store_->set(format("taper/hello/{}", launch_.rank),
+                    format("{} {} {}", word_, launch_.size, store_->server_address));
       }
       is_host ? call_roll() : answer_roll();
     } catch (const Error& error) {
@@ -154,12 +165,13 @@ class Meeting {
       const size_t last = hello->rfind(' ');
       store_->set("taper/welcome/" + hello->substr(0, first), launch_.job);
       if (store_->find(format("{}/here/{}", launch_.job, rank)) != hello->substr(0, first)) return false;
-      if (const std::string size = hello->substr(first + 1, last - first - 1); size != std::to_string(launch_.size))
+      if (const std::string size = hello->substr(first + 1, last - first - 1);
+          size != std::to_string(launch_.size))
         refusal = format("!the world size is {} on rank {}, but {} on rank 0", size, rank, launch_.size);
       if (!is_loopback(hello->substr(last + 1))) seen_as_ = hello->substr(last + 1);
       return true;
     });
-    const std::string state = !refusal.empty() ? refusal
+    const std::string state = !refusal.empty()  ? refusal
                               : absent_.empty() ? "=" + (seen_as_.empty() ? store_->server_address : seen_as_)
                                                 : name_ranks(absent_);
     if (state != state_) store_->set(launch_.job + "/state", state);
@@ -169,7 +181,8 @@ class Meeting {
   void answer_roll() {
     const std::optional<std::string> job = store_->find("taper/welcome/" + word_);
     if (!job) return;
-    if (std::exchange(launch_.job, *job) != *job) store_->set(format("{}/here/{}", *job, launch_.rank), word_);
+    if (std::exchange(launch_.job, *job) != *job)
+      store_->set(format("{}/here/{}", *job, launch_.rank), word_);
     state_ = store_->find(*job + "/state").value_or("");
   }
 
@@ -213,8 +226,10 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)()) {
   const bool is_under_mpi = find_place(result, options, !place);
   if (place) {
     check(result.size == 0 || (result.size == place->size && result.rank == place->rank),
-          "this should be rank {} of {}, but MPI has it as rank {} of {}. Start the job with the mpirun of Taper's MPI "
-          "library, or use the gloo back end", result.rank, result.size, place->rank, place->size);
+          "this should be rank {} of {}, but MPI has it as rank {} of {}. Start the job with the mpirun of "
+          "Taper's MPI "
+          "library, or use the gloo back end",
+          result.rank, result.size, place->rank, place->size);
     result.rank = place->rank, result.size = place->size;
     return result;
   }
@@ -226,12 +241,15 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)()) {
     return result;
   }
   const bool is_given = method.starts_with("tcp://");
-  check(is_given || method.empty() || method == "env://", "the init_method '{}' must be env://, tcp://HOST:PORT or file://PATH", method);
+  check(is_given || method.empty() || method == "env://",
+        "the init_method '{}' must be env://, tcp://HOST:PORT or file://PATH", method);
   Endpoint endpoint = is_given ? parse_endpoint(method.substr(6))
-                      : is_under_mpi && variable("MASTER_ADDR").empty() ? endpoint_through_mpi(result, options.timeout, at_exit)
+                      : is_under_mpi && variable("MASTER_ADDR").empty()
+                          ? endpoint_through_mpi(result, options.timeout, at_exit)
                       : result.size == 1 && variable("MASTER_ADDR").empty() ? Endpoint{"127.0.0.1", 0}
-                                                                           : endpoint_from_variables();
-  const bool is_served = variable("TORCHELASTIC_USE_AGENT_STORE") == "True" && endpoint.port == number_variable("MASTER_PORT");
+                                                                            : endpoint_from_variables();
+  const bool is_served =
+      variable("TORCHELASTIC_USE_AGENT_STORE") == "True" && endpoint.port == number_variable("MASTER_PORT");
   if (result.rank == 0 && !is_served && !result.server) result.server = serve_tcp_store(endpoint);
   Meeting(result, options.timeout, [&] { return connect_tcp_store(endpoint, options.timeout); }).hold();
   return result;

@@ -22,6 +22,10 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)());
 // Such as "20261230-014502-7f3a9c", so that later ones sort after.
 std::string new_job_name();
 
+inline std::string in_seconds(Milliseconds time) {
+  return show_digits(static_cast<double>(time.count()) / 1e3, 9);
+}
+
 // Empty if it is not set.
 std::string variable(const char* name);
 // Nothing if it is not set.

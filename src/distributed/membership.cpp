@@ -16,7 +16,8 @@
 namespace taper::detail::cluster {
 namespace {
 
-// A process is one rank of one job at a time. These are never destroyed, as a job's threads may outlive main().
+// A process is one rank of one job at a time. These are never destroyed, as a job's threads may outlive
+// main().
 struct Process {
   std::mutex changing;  // Held while a job is joined or left.
   std::mutex mutex;
@@ -40,7 +41,8 @@ void leave_at_exit() {
 std::shared_ptr<Communicator> connect(const Launch& launch, const std::string& name, const Group& group) {
   try {
     const SignalsBlocked for_its_threads;
-    return launch.backend->connect({launch.job + "/" + name, group.ranks, group.rank, group.timeout, launch.store, launch.address});
+    return launch.backend->connect(
+        {launch.job + "/" + name, group.ranks, group.rank, group.timeout, launch.store, launch.address});
   } catch (const std::logic_error& error) {
     fail("cannot connect the ranks with {}: {}", launch.backend_name, error.what());
   } catch (const std::runtime_error& error) {
@@ -58,16 +60,19 @@ void introduce(Launch& launch, Communicator& world) {
   cpu_set_t mask{};
   sched_getaffinity(0, sizeof mask, &mask);
   std::vector<uint64_t> seats(launch.size);
-  seats[launch.rank] = std::hash<std::string>()(host_name().append(reinterpret_cast<const char*>(&mask), sizeof mask));
-  world.all_reduce({reinterpret_cast<std::byte*>(seats.data()), launch.size * int64_t{sizeof(uint64_t)}, nullptr},
-                   reduction_for(DType::uint64, ReduceOp::bor));
+  seats[launch.rank] =
+      std::hash<std::string>()(host_name().append(reinterpret_cast<const char*>(&mask), sizeof mask));
+  world.all_reduce(
+      {reinterpret_cast<std::byte*>(seats.data()), launch.size * int64_t{sizeof(uint64_t)}, nullptr},
+      reduction_for(DType::uint64, ReduceOp::bor));
   share_cpus(static_cast<int>(std::ranges::count(seats, seats[launch.rank])));
 }
 
 void leave(Job& job) {
   Lock lock(job.mutex);
   for (const std::shared_ptr<Task>& task : job.unfinished) {
-    if (task->is_forsaken && task->entry->op != "recv") job.raise_alarm(lock, format("it gave up waiting for {}", task->name()));
+    if (task->is_forsaken && task->entry->op != "recv")
+      job.raise_alarm(lock, format("it gave up waiting for {}", task->name()));
   }
   job.is_leaving = true;
   for (const auto& group : job.groups) group->has_work.notify_all();
@@ -93,7 +98,8 @@ std::shared_ptr<Job> current_job() {
 }
 
 void abandon_job(const std::string& why) {
-  if (const std::shared_ptr<Job> job = job_if_any(); job && job->process == getpid()) job->raise_alarm(job->lock(), why);
+  if (const std::shared_ptr<Job> job = job_if_any(); job && job->process == getpid())
+    job->raise_alarm(job->lock(), why);
 }
 
 }  // namespace taper::detail::cluster
@@ -162,15 +168,19 @@ std::string ProcessGroup::backend() const { return group_()->job->launch.backend
 ProcessGroup new_group(std::vector<int> ranks, std::optional<Milliseconds> timeout, Site site) {
   const std::shared_ptr<Group> world = ProcessGroup().group_();
   std::ranges::sort(ranks);
-  check(!ranks.empty() && std::ranges::adjacent_find(ranks) == ranks.end(), "a group needs ranks, each of them once, not [{}]", join(ranks));
+  check(!ranks.empty() && std::ranges::adjacent_find(ranks) == ranks.end(),
+        "a group needs ranks, each of them once, not [{}]", join(ranks));
   for (const int rank : ranks) world->place_of(rank);
   const auto group = std::make_shared<Group>();
-  group->job = world->job, group->ranks = ranks, group->timeout = checked_timeout(timeout.value_or(world->timeout));
+  group->job = world->job, group->ranks = ranks,
+  group->timeout = checked_timeout(timeout.value_or(world->timeout));
   if (std::ranges::binary_search(ranks, world->rank)) group->rank = group->place_of(world->rank);
 
   Entry entry("new_group", std::move(site));
   entry.detail = "of " + flight::name_ranks(ranks);
-  if (entry.detail.size() > 40) entry.detail = format("of {} ranks, with the hash {}", ranks.size(), std::hash<std::string>()(join(ranks)));
+  if (entry.detail.size() > 40)
+    entry.detail =
+        format("of {} ranks, with the hash {}", ranks.size(), std::hash<std::string>()(join(ranks)));
   submit(world, std::move(entry), {}, [group](Task& task) {
     Job& job = *group->job;
     greet(task);

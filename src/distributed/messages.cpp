@@ -11,9 +11,12 @@ struct Header {
   FixedText<48> content;
 };
 
-int payload_tag(int64_t message) { return kFirstPayloadTag + static_cast<int>(message % (kFirstHeaderTag - kFirstPayloadTag)); }
+int payload_tag(int64_t message) {
+  return kFirstPayloadTag + static_cast<int>(message % (kFirstHeaderTag - kFirstPayloadTag));
+}
 
-Entry message_entry(const char* name, const Group& group, std::optional<int> peer, int tag, const Tensor& t, Site site) {
+Entry message_entry(const char* name, const Group& group, std::optional<int> peer, int tag, const Tensor& t,
+                    Site site) {
   Entry entry(name, std::move(site));
   entry.is_p2p = true, entry.tag = tag, entry.peer = peer ? group.place_of(*peer) : Communicator::kAnyRank;
   check(entry.peer != group.rank && group.size() > 1, "a rank cannot send to itself");
@@ -35,9 +38,11 @@ class Posted {
     lock.unlock();
     try {
       const Lock in_order(group.posting);
-      post(*engine, [&](std::unique_ptr<Transfer> transfer) { transfers_.push_back({peer, std::move(transfer)}); });
+      post(*engine,
+           [&](std::unique_ptr<Transfer> transfer) { transfers_.push_back({peer, std::move(transfer)}); });
     } catch (const std::runtime_error& error) {
-      failure_ = peer < 0 ? error.what() : format("the connection to rank {} is lost ({})", group.ranks[peer], error.what());
+      failure_ = peer < 0 ? error.what()
+                          : format("the connection to rank {} is lost ({})", group.ranks[peer], error.what());
     }
   }
 
@@ -65,14 +70,16 @@ Work send(const Tensor& tensor, int dst, int tag, const Options& options, Site s
   if (group->rank < 0) return {};
   const Tensor t = about("send", [&] { return operand(tensor, false).contiguous(); });
   Entry entry = about("send", [&] { return message_entry("send", *group, dst, tag, t, std::move(site)); });
-  const auto posted = std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
-    const Shared<Header> header;
-    header[0].sender = group->rank, header[0].content.set(describe(t));
-    header[0].message = entry.message = group->messages_sent[entry.peer]++;
-    keep(engine.send(header.bytes(), entry.peer, kFirstHeaderTag + tag));
-    if (t.numel() > 0) keep(engine.send(bytes_of(t), entry.peer, payload_tag(entry.message)));
-  });
-  return submit(group, std::move(entry), options, [posted](Task& task) { posted->await(task, "received it"); });
+  const auto posted =
+      std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
+        const Shared<Header> header;
+        header[0].sender = group->rank, header[0].content.set(describe(t));
+        header[0].message = entry.message = group->messages_sent[entry.peer]++;
+        keep(engine.send(header.bytes(), entry.peer, kFirstHeaderTag + tag));
+        if (t.numel() > 0) keep(engine.send(bytes_of(t), entry.peer, payload_tag(entry.message)));
+      });
+  return submit(group, std::move(entry), options,
+                [posted](Task& task) { posted->await(task, "received it"); });
 }
 
 Work recv(const Tensor& tensor, std::optional<int> src, int tag, const Options& options, Site site) {
@@ -82,20 +89,23 @@ Work recv(const Tensor& tensor, std::optional<int> src, int tag, const Options& 
   const Tensor t = about("recv", [&] { return operand(tensor, true); });
   Entry entry = about("recv", [&] { return message_entry("recv", *group, src, tag, t, std::move(site)); });
   const Shared<Header> header;
-  const auto posted = std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
-    keep(engine.receive(header.bytes(), entry.peer, kFirstHeaderTag + tag));
-  });
+  const auto posted =
+      std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
+        keep(engine.receive(header.bytes(), entry.peer, kFirstHeaderTag + tag));
+      });
   return submit(group, std::move(entry), options, [=](Task& task) {
     posted->await(task, "sent it");
     const auto sender = static_cast<int>(header[0].sender);
     Lock lock(group->job->mutex);
     task.entry->peer = sender, task.entry->message = header[0].message;
     lock.unlock();
-    check(header[0].content.get() == describe(t), "rank {} sent {}, but rank {} expects {}", group->ranks.at(sender),
-          header[0].content.get(), group->ranks[group->rank], describe(t));
+    check(header[0].content.get() == describe(t), "rank {} sent {}, but rank {} expects {}",
+          group->ranks.at(sender), header[0].content.get(), group->ranks[group->rank], describe(t));
     const Written own(t, false);
     std::vector<Task::Awaited> payload;
-    if (t.numel() > 0) payload.push_back({sender, group->communicator->receive(bytes_of(own.flat), sender, payload_tag(header[0].message))});
+    if (t.numel() > 0)
+      payload.push_back(
+          {sender, group->communicator->receive(bytes_of(own.flat), sender, payload_tag(header[0].message))});
     task.await(std::move(payload), "finished sending it");
     own.finish();
   });

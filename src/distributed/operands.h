@@ -25,8 +25,12 @@ inline Bytes bytes_of(const Tensor& t) { return {pointer(t), nbytes(t), t.impl_(
 // Stands in for a tensor that is not contiguous, until finish().
 struct Written {
   Written(const Tensor& tensor, bool is_read)
-      : target(tensor), flat(is_read || tensor.is_contiguous() ? tensor.contiguous() : empty(tensor.shape(), tensor.dtype())) {}
-  void finish() const { storage_of(flat) == storage_of(target) ? begin_write(target) : void(target.copy_(flat)); }
+      : target(tensor),
+        flat(is_read || tensor.is_contiguous() ? tensor.contiguous()
+                                               : empty(tensor.shape(), tensor.dtype())) {}
+  void finish() const {
+    storage_of(flat) == storage_of(target) ? begin_write(target) : void(target.copy_(flat));
+  }
 
   Tensor target, flat;
 };

@@ -18,7 +18,8 @@ auto& opened = *new std::map<std::string, Backend*>;
 
 std::string path_of(const std::string& backend) {
   Dl_info library{};
-  const std::string own = dladdr(reinterpret_cast<void*>(&open_backend), &library) != 0 ? library.dli_fname : "";
+  const std::string own =
+      dladdr(reinterpret_cast<void*>(&open_backend), &library) != 0 ? library.dli_fname : "";
   return format("{}libtaper_{}.so", own.substr(0, own.rfind('/') + 1), backend);
 }
 
@@ -28,8 +29,8 @@ Backend& open_backend(const std::string& name, void (*at_exit)()) {
   if (opened.contains(name)) return *opened[name];
   check(kPackages.contains(name), "there is no back end '{}', only 'gloo' and 'mpi'", name);
   const std::string path = path_of(name);
-  check(access(path.c_str(), F_OK) == 0, "Taper was built without the {} back end. Install {}, and build it again", name,
-        kPackages.at(name));
+  check(access(path.c_str(), F_OK) == 0,
+        "Taper was built without the {} back end. Install {}, and build it again", name, kPackages.at(name));
   // Open MPI's own plug-ins look for its symbols among the global ones.
   void* library = dlopen(path.c_str(), RTLD_NOW | (name == "mpi" ? RTLD_GLOBAL : RTLD_LOCAL));
   if (!library) fail("cannot open the {} back end: {}", name, dlerror());

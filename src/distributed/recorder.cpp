@@ -22,8 +22,8 @@ std::string numbers_json(const Range& numbers) {
 
 std::string scalar_type_json(DType dtype) {
   constexpr std::array<const char*, kDTypeCount> kNames = {
-      "Bool", "Byte", "Char", "Short", "Int", "Long", "UInt16", "UInt32", "UInt64", "Half", "BFloat16", "Float",
-      "Double", "ComplexFloat", "ComplexDouble"};
+    "Bool",   "Byte", "Char",     "Short", "Int",    "Long",         "UInt16",       "UInt32",
+    "UInt64", "Half", "BFloat16", "Float", "Double", "ComplexFloat", "ComplexDouble"};
   return json_string(kNames[static_cast<size_t>(dtype)]);
 }
 
@@ -44,7 +44,8 @@ Recorder::Recorder(std::string job, std::string backend, int rank, int size)
       capacity_(std::clamp(number_variable("TORCH_FR_BUFFER_SIZE").value_or(2000), 1, 1'000'000)) {
   const std::string folder = variable("TAPER_FLIGHT_DIR");
   const std::string prefix = folder.empty() ? variable("TORCH_FR_DUMP_TEMP_FILE") : "";
-  const fs::path given = prefix.empty() ? fs::path(folder.empty() ? "taper-flight" : folder) / job_ : fs::path(prefix);
+  const fs::path given =
+      prefix.empty() ? fs::path(folder.empty() ? "taper-flight" : folder) / job_ : fs::path(prefix);
   std::error_code error;  // The process may change its folder later.
   const std::string whole = (fs::current_path(error) / given).string();
   path_ = format(prefix.empty() ? "{}/rank_{}.json" : "{}{}", whole, rank);
@@ -56,7 +57,8 @@ void Recorder::add(int group, std::shared_ptr<Entry> entry) {
   if (ring_.size() == capacity_) ring_.pop_front();
   Entry& added = *ring_.emplace_back(std::move(entry));
   ++(added.is_p2p ? counts.messages : counts.collectives);
-  added.group = group, added.id = count_++, added.sequence = counts.collectives, added.p2p_sequence = counts.messages;
+  added.group = group, added.id = count_++, added.sequence = counts.collectives,
+  added.p2p_sequence = counts.messages;
   added.move_to(Entry::State::scheduled);
 }
 
@@ -67,33 +69,50 @@ std::string Recorder::entry_json(const Entry& entry) const {
   JsonObject json;
   json.add("record_id", entry.id).add("pg_id", entry.group);
   json.add("process_group", std::vector{std::to_string(entry.group), group_description(entry.group)});
-  json.add("collective_seq_id", entry.sequence).add("p2p_seq_id", entry.p2p_sequence).add("is_p2p", entry.is_p2p);
+  json.add("collective_seq_id", entry.sequence)
+      .add("p2p_seq_id", entry.p2p_sequence)
+      .add("is_p2p", entry.is_p2p);
   json.add("profiling_name", name).add("detail", entry.detail);
   for (const auto& [side, operands] : {std::pair("input", &entry.inputs), {"output", &entry.outputs}}) {
     json.encoded(format("{}_sizes", side), json_array(operands->shapes, numbers_json<Shape>));
     json.encoded(format("{}_dtypes", side), json_array(operands->dtypes, scalar_type_json));
   }
-  if (!entry.sends.empty()) json.encoded("sends", numbers_json(entry.sends)).encoded("receives", numbers_json(entry.receives));
+  if (!entry.sends.empty())
+    json.encoded("sends", numbers_json(entry.sends)).encoded("receives", numbers_json(entry.receives));
   if (entry.is_p2p) json.add("tag", entry.tag).add("message", entry.message);
-  json.add("state", std::array{"scheduled", "started", "completed", "failed"}[static_cast<size_t>(entry.state)]);
+  json.add("state",
+           std::array{"scheduled", "started", "completed", "failed"}[static_cast<size_t>(entry.state)]);
   json.add("retired", entry.state == Entry::State::completed).add("timeout_ms", group.timeout.count());
   json.add("time_created_ns", entry.times[0]).add("time_discovered_started_ns", entry.times[1]);
   json.add("time_discovered_completed_ns", entry.times[2]);
   json.encoded("frames", json_array(entry.site.frames, [](const Site::Frame& frame) {
-    return JsonObject().add("name", frame.function).add("filename", frame.file).add("line", frame.line).text();
-  }));
+                 return JsonObject()
+                     .add("name", frame.function)
+                     .add("filename", frame.file)
+                     .add("line", frame.line)
+                     .text();
+               }));
   return "\n" + json.text();
 }
 
 std::string Recorder::dump(JsonObject facts) const {
   JsonObject config;
   for (const auto& [number, group] : groups_) {
-    config.add(std::to_string(number), JsonObject().add("name", std::to_string(number)).add("desc", group_description(number))
-                                           .add("ranks", numbers_json(group.ranks)).add("collectives", group.collectives));
+    config.add(std::to_string(number), JsonObject()
+                                           .add("name", std::to_string(number))
+                                           .add("desc", group_description(number))
+                                           .add("ranks", numbers_json(group.ranks))
+                                           .add("collectives", group.collectives));
   }
-  facts.add("job", job_).add("rank", rank_).add("world_size", size_).add("time_ns", nanoseconds_now()).add("pg_config", config);
+  facts.add("job", job_)
+      .add("rank", rank_)
+      .add("world_size", size_)
+      .add("time_ns", nanoseconds_now())
+      .add("pg_config", config);
   facts.encoded("entries", json_array(ring_, [&](const auto& entry) { return entry_json(*entry); }));
-  return format("{{{}, {}}}\n", JsonObject().add("format", flight::kFormat).add("version", flight::kVersion).members(), facts.members());
+  return format("{{{}, {}}}\n",
+                JsonObject().add("format", flight::kFormat).add("version", flight::kVersion).members(),
+                facts.members());
 }
 
 void Recorder::write(const std::string& dump) const {

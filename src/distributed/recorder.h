@@ -1,5 +1,5 @@
-// The flight recorder: a ring of this rank's latest collectives, and its dump. The dump's fields are PyTorch's
-// where PyTorch has one.
+// The flight recorder: a ring of this rank's latest collectives, and its dump. The dump's fields are
+// PyTorch's where PyTorch has one.
 #pragma once
 
 #include <deque>
@@ -26,8 +26,8 @@ struct Entry {
   std::string detail;  // What the ranks must agree on besides sizes and dtypes, such as "by max to rank 0".
   Operands inputs, outputs;
   std::vector<int64_t> sends, receives;  // Of an all_to_all: elements, by member.
-  // Of a send or a receive. The first is a place in the group, or -1 for any. The last counts the messages from
-  // that sender to that receiver, and is -1 until a receive is matched.
+  // Of a send or a receive. The first is a place in the group, or -1 for any. The last counts the messages
+  // from that sender to that receiver, and is -1 until a receive is matched.
   int peer = -1, tag = 0;
   int64_t message = -1;
   bool is_p2p = false;

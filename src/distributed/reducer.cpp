@@ -10,23 +10,31 @@ namespace {
 // So that the network has something to do early.
 constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
 
-// A rank without a gradient gives -0.0 as its first element, and no other rank does. Only -0.0 + -0.0 is -0.0, so
-// the sum tells whether any rank had one, at the cost of no message.
-std::byte& sign_byte(const Tensor& t) { return pointer(t)[itemsize(t.dtype()) / (is_complex(t.dtype()) ? 2 : 1) - 1]; }
-
-bool is_marked_unused(const Tensor& t) {
-  return sign_byte(t) == std::byte{0x80} && std::all_of(pointer(t), &sign_byte(t), [](std::byte b) { return b == std::byte{0}; });
+// A rank without a gradient gives -0.0 as its first element, and no other rank does. Only -0.0 + -0.0 is
+// -0.0, so the sum tells whether any rank had one, at the cost of no message.
+std::byte& sign_byte(const Tensor& t) {
+  return pointer(t)[itemsize(t.dtype()) / (is_complex(t.dtype()) ? 2 : 1) - 1];
 }
 
-Shape gradient_strides(const Tensor& parameter) { return is_dense(parameter) ? parameter.strides() : dense_strides(parameter.shape()); }
+bool is_marked_unused(const Tensor& t) {
+  return sign_byte(t) == std::byte{0x80} &&
+         std::all_of(pointer(t), &sign_byte(t), [](std::byte b) { return b == std::byte{0}; });
+}
+
+Shape gradient_strides(const Tensor& parameter) {
+  return is_dense(parameter) ? parameter.strides() : dense_strides(parameter.shape());
+}
 
 Tensor place_in(const Tensor& flat, const Tensor& parameter, int64_t offset) {
-  return make_tensor(flat.impl_().storage, {parameter.shape(), parameter.dtype(), gradient_strides(parameter)}, flat.storage_offset() + offset);
+  return make_tensor(flat.impl_().storage,
+                     {parameter.shape(), parameter.dtype(), gradient_strides(parameter)},
+                     flat.storage_offset() + offset);
 }
 
 }  // namespace
 
-Reducer::Reducer(const TensorDict& parameters, distributed::ProcessGroup group, int64_t bucket_bytes, Site site)
+Reducer::Reducer(const TensorDict& parameters, distributed::ProcessGroup group, int64_t bucket_bytes,
+                 Site site)
     : group(std::move(group)), bucket_bytes_(bucket_bytes), site_(std::move(site)) {
   for (const auto& [name, tensor] : parameters) {
     if (tensor.numel() > 0) parameters_.push_back({name, tensor});
@@ -52,7 +60,8 @@ void Reducer::fill_buckets(const std::vector<size_t>& order) {
     Bucket& bucket = open.try_emplace(dtype, Bucket{{}, dtype}).first->second;
     p.offset = round_up(bucket.elements, 16);
     bucket.members.push_back(index), bucket.elements = p.offset + p.tensor.numel();
-    if (bucket.elements * itemsize(dtype) >= std::min(bucket_bytes_, buckets_.empty() ? kFirstBucketBytes : bucket_bytes_))
+    if (bucket.elements * itemsize(dtype) >=
+        std::min(bucket_bytes_, buckets_.empty() ? kFirstBucketBytes : bucket_bytes_))
       close(std::move(bucket)), open.erase(dtype);
   }
   for (auto& [type, bucket] : open) close(std::move(bucket));
@@ -76,7 +85,8 @@ void Reducer::prepare(bool reduces, Site site) {
   site_ = std::move(site), is_armed_ = reduces;
   // Parameters may have been frozen, thawed or converted since.
   const bool has_changed = std::ranges::any_of(parameters_, [&](const Parameter& p) {
-    return p.is_trained != p.tensor.requires_grad() || (p.is_trained && p.tensor.dtype() != buckets_[p.bucket].dtype);
+    return p.is_trained != p.tensor.requires_grad() ||
+           (p.is_trained && p.tensor.dtype() != buckets_[p.bucket].dtype);
   });
   if (!has_changed) return;
   std::vector<size_t> order;
@@ -99,13 +109,15 @@ void Reducer::watch(const TensorList& outputs) {
   for (const Tensor& output : outputs) {
     const Edge edge = output.defined() ? edge_of(output) : Edge();
     if (!edge.node || edge.node->is_leaf()) continue;
-    edge.node->hooks.push_back(std::make_shared<Hook>(Hook{edge.index, [weak = weak_from_this()](const Tensor&) {
-      if (const std::shared_ptr<Reducer> self = weak.lock()) {
-        self->is_armed_ = true;
-        if (reaches_all_leaves()) self->begin();  // The other ranks count on this one, whatever it uses.
-      }
-      return Tensor();
-    }}));
+    edge.node->hooks.push_back(std::make_shared<Hook>(
+        Hook{edge.index, [weak = weak_from_this()](const Tensor&) {
+               if (const std::shared_ptr<Reducer> self = weak.lock()) {
+                 self->is_armed_ = true;
+                 if (reaches_all_leaves())
+                   self->begin();  // The other ranks count on this one, whatever it uses.
+               }
+               return Tensor();
+             }}));
   }
 }
 
@@ -124,9 +136,11 @@ void Reducer::on_gradient(size_t index, bool is_new) {
   begin();
   Parameter& p = parameters_[index];
   if (p.has_come) {
-    return check(p.bucket >= launched_,
-                 "'{}' got a second gradient in one backward pass, after its first was sent. Do not call backward "
-                 "inside a backward pass on parameters that are also used outside it", p.name);
+    return check(
+        p.bucket >= launched_,
+        "'{}' got a second gradient in one backward pass, after its first was sent. Do not call backward "
+        "inside a backward pass on parameters that are also used outside it",
+        p.name);
   }
   p.has_come = true, p.is_new = is_new;
   arrivals_.push_back(index);
@@ -142,7 +156,9 @@ void Reducer::launch(Bucket& bucket) {
   const Tensor alone = bucket.members.size() == 1 ? first.grad() : Tensor();
   bucket.is_in_place = alone.defined() && alone.strides() == gradient_strides(first);
   if (bucket.is_in_place) {
-    bucket.flat = make_tensor(alone.impl_().storage, {{bucket.elements}, bucket.dtype}, alone.storage_offset()).mul_(share);
+    bucket.flat =
+        make_tensor(alone.impl_().storage, {{bucket.elements}, bucket.dtype}, alone.storage_offset())
+            .mul_(share);
   } else {
     bucket.flat = empty({bucket.elements}, bucket.dtype);
   }
@@ -155,22 +171,26 @@ void Reducer::launch(Bucket& bucket) {
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
     // The padding, and all of a gradient that is missing.
     const int64_t end = grad.defined() ? p.offset : p.offset + place.numel();
-    std::memset(pointer(bucket.flat) + filled * itemsize(bucket.dtype), 0, (end - filled) * itemsize(bucket.dtype));
+    std::memset(pointer(bucket.flat) + filled * itemsize(bucket.dtype), 0,
+                (end - filled) * itemsize(bucket.dtype));
     filled = p.offset + place.numel();
     if (grad.defined() && !bucket.is_in_place) mul_out(place, bare(grad), share);
     if (!grad.defined() || is_marked_unused(place)) sign_byte(place) ^= std::byte{0x80};
   }
-  bucket.work = all_reduce_for(format("for bucket {}", launched_++), bucket.flat, ReduceOp::sum, {group, true}, site_);
+  bucket.work =
+      all_reduce_for(format("for bucket {}", launched_++), bucket.flat, ReduceOp::sum, {group, true}, site_);
 }
 
-// A gradient that this pass made is simply replaced by its place in the bucket. The user may hold an older one.
+// A gradient that this pass made is simply replaced by its place in the bucket. The user may hold an older
+// one.
 void Reducer::unpack(const Bucket& bucket) const {
   for (const size_t index : bucket.members) {
     const Parameter& p = parameters_[index];
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
     if (bucket.is_in_place || is_marked_unused(place)) continue;
     const Tensor grad = p.tensor.grad();
-    !grad.defined() || (p.is_new && !is_tracked(grad)) ? p.tensor.set_grad(place) : void(bare(grad).copy_(place));
+    !grad.defined() || (p.is_new && !is_tracked(grad)) ? p.tensor.set_grad(place)
+                                                       : void(bare(grad).copy_(place));
   }
 }
 
@@ -190,7 +210,8 @@ void Reducer::finish() {
 void Reducer::follow_first_rank() {
   std::vector<int64_t> own(arrivals_.begin(), arrivals_.end());
   for (size_t index = parameters_.size(); index-- > 0;) {
-    if (parameters_[index].is_trained && !parameters_[index].has_come) own.push_back(static_cast<int64_t>(index));
+    if (parameters_[index].is_trained && !parameters_[index].has_come)
+      own.push_back(static_cast<int64_t>(index));
   }
   const Tensor shared = tensor(own);
   distributed::broadcast(shared, group.ranks()[0], {group}, site_);

@@ -1,5 +1,5 @@
-// Averages a model's gradients over a group while the backward pass runs. Gradients are gathered into buckets in
-// the order in which they come, and each bucket is reduced once it and all before it are full.
+// Averages a model's gradients over a group while the backward pass runs. Gradients are gathered into buckets
+// in the order in which they come, and each bucket is reduced once it and all before it are full.
 #pragma once
 
 #include <taper/io.h>

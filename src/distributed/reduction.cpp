@@ -43,7 +43,8 @@ Reduction::Combine combine_for(ReduceOp op) {
     if (op == min) return combine<min, T>;
     if (op == max) return combine<max, T>;
   }
-  if constexpr (std::is_integral_v<T>) return op == band ? combine<band, T> : op == bor ? combine<bor, T> : combine<bxor, T>;
+  if constexpr (std::is_integral_v<T>)
+    return op == band ? combine<band, T> : op == bor ? combine<bor, T> : combine<bxor, T>;
   return nullptr;
 }
 
@@ -51,13 +52,18 @@ Reduction::Combine combine_for(ReduceOp op) {
 
 Reduction reduction_for(DType dtype, ReduceOp op) {
   static constexpr std::array<Reduction::Combine (*)(ReduceOp), kDTypeCount> kByDType = {
-      combine_for<bool>,     combine_for<uint8_t>,  combine_for<int8_t>,   combine_for<int16_t>,
-      combine_for<int32_t>,  combine_for<int64_t>,  combine_for<uint16_t>, combine_for<uint32_t>,
-      combine_for<uint64_t>, combine_for<Float16>,  combine_for<BFloat16>, combine_for<float>,
-      combine_for<double>,   combine_for<std::complex<float>>, combine_for<Complex>};
+    combine_for<bool>,     combine_for<uint8_t>,
+    combine_for<int8_t>,   combine_for<int16_t>,
+    combine_for<int32_t>,  combine_for<int64_t>,
+    combine_for<uint16_t>, combine_for<uint32_t>,
+    combine_for<uint64_t>, combine_for<Float16>,
+    combine_for<BFloat16>, combine_for<float>,
+    combine_for<double>,   combine_for<std::complex<float>>,
+    combine_for<Complex>};
   const ReduceOp step = op == ReduceOp::avg ? ReduceOp::sum : op;
   const Reduction::Combine found = kByDType[static_cast<size_t>(dtype)](step);
-  check(found && !(op == ReduceOp::avg && is_integral(dtype)), "{} tensors cannot be reduced by {}", dtype, op);
+  check(found && !(op == ReduceOp::avg && is_integral(dtype)), "{} tensors cannot be reduced by {}", dtype,
+        op);
   return {dtype, step, found};
 }
 

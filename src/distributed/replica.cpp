@@ -13,45 +13,57 @@ TensorList values_of(const TensorDict& tensors) {
   return values;
 }
 
-void take_from_first_rank(const TensorList& tensors, const distributed::ProcessGroup& group, const Site& site) {
+void take_from_first_rank(const TensorList& tensors, const distributed::ProcessGroup& group,
+                          const Site& site) {
   broadcast_all(tensors, std::vector<int>(tensors.size()), true, group, site);
 }
 
 // Every rank gives the same Error.
-void check_alike(const TensorDict& parameters, const TensorDict& buffers, const distributed::ProcessGroup& group, const Site& site) {
+void check_alike(const TensorDict& parameters, const TensorDict& buffers,
+                 const distributed::ProcessGroup& group, const Site& site) {
   std::string lines;
   for (const auto& [name, t] : parameters) {
-    lines += format("'{}', {} of shape {}{}{}\n", name, t.dtype(), t.shape(), t.is_contiguous() ? "" : format(" and strides {}", t.strides()),
+    lines += format("'{}', {} of shape {}{}{}\n", name, t.dtype(), t.shape(),
+                    t.is_contiguous() ? "" : format(" and strides {}", t.strides()),
                     t.requires_grad() ? "" : ", frozen");
   }
-  for (const auto& [name, t] : buffers) lines += format("the buffer '{}', {} of shape {}\n", name, t.dtype(), t.shape());
+  for (const auto& [name, t] : buffers)
+    lines += format("the buffer '{}', {} of shape {}\n", name, t.dtype(), t.shape());
   const std::vector<std::string> all = gather_texts(lines, group, site);
   for (size_t i = 1; i < all.size(); ++i) {
     if (all[i] == all[0]) continue;
     const auto differs = static_cast<size_t>(std::ranges::mismatch(all[0], all[i]).in1 - all[0].begin());
     const size_t start = differs == 0 ? 0 : all[0].rfind('\n', differs - 1) + 1;
-    const auto line = [&](const std::string& text) { return start < text.size() ? text.substr(start, text.find('\n', start) - start) : "nothing more"; };
-    fail("the ranks have different models: rank {} has {}, where rank {} has {}", group.ranks()[i], line(all[i]), group.ranks()[0], line(all[0]));
+    const auto line = [&](const std::string& text) {
+      return start < text.size() ? text.substr(start, text.find('\n', start) - start) : "nothing more";
+    };
+    fail("the ranks have different models: rank {} has {}, where rank {} has {}", group.ranks()[i],
+         line(all[i]), group.ranks()[0], line(all[0]));
   }
 }
 
 }  // namespace
 
-Replica::Replica(const TensorDict& parameters, const TensorDict& buffers, const nn::parallel::Options& options, Site site) {
+Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
+                 const nn::parallel::Options& options, Site site) {
   const Eagerly eagerly;
   const distributed::ProcessGroup group(options.process_group.group_());
   check(group.rank() >= 0, "this rank is not in the process group");
   check(options.bucket_cap_mb >= 0, "bucket_cap_mb must not be negative, but is {}", options.bucket_cap_mb);
-  if (options.init_sync) check_alike(parameters, options.broadcast_buffers ? buffers : TensorDict(), group, site);
+  if (options.init_sync)
+    check_alike(parameters, options.broadcast_buffers ? buffers : TensorDict(), group, site);
   check(std::ranges::any_of(values_of(parameters), &Tensor::requires_grad),
         "no parameter of the model requires grad. For a loaded program, call requires_grad_() first");
   if (options.init_sync) take_from_first_rank(values_of(parameters), group, site);
   if (options.init_sync && options.broadcast_buffers) take_from_first_rank(values_of(buffers), group, site);
-  reducer_ = std::make_shared<Reducer>(parameters, group, static_cast<int64_t>(std::min(options.bucket_cap_mb, 1e9) * (1 << 20)), std::move(site));
+  reducer_ = std::make_shared<Reducer>(parameters, group,
+                                       static_cast<int64_t>(std::min(options.bucket_cap_mb, 1e9) * (1 << 20)),
+                                       std::move(site));
   reducer_->broadcasts_buffers = options.broadcast_buffers;
 }
 
-// As in PyTorch, buffers are sent by the first call, and by each one after a call whose gradients are reduced.
+// As in PyTorch, buffers are sent by the first call, and by each one after a call whose gradients are
+// reduced.
 void Replica::before_forward(const TensorList& buffers, Site site) const {
   const Eagerly eagerly;
   Reducer& reducer = *reducer_;

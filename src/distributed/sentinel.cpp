@@ -82,7 +82,8 @@ class Sentinel {
     const Lock lock(job_.mutex);
     for (const std::shared_ptr<Task>& task : job_.unfinished) {
       if (Clock::now() - kGrace > task->deadline)
-        job_.raise_alarm(lock, format("{} failed: it timed out after {} s", task->name(), in_seconds(task->timeout)));
+        job_.raise_alarm(
+            lock, format("{} failed: it timed out after {} s", task->name(), in_seconds(task->timeout)));
     }
     return job_.cause.empty() && !(job_.is_leaving && job_.unfinished.empty());
   }
@@ -98,7 +99,8 @@ class Sentinel {
     };
     for (int rank = 0; rank < job_.launch.size; ++rank) {
       try {
-        if (rank != job_.launch.rank && !job_.gone.contains(rank)) sends[rank] = job_.control->send(note.bytes(), rank, 0);
+        if (rank != job_.launch.rank && !job_.gone.contains(rank))
+          sends[rank] = job_.control->send(note.bytes(), rank, 0);
       } catch (const std::exception&) {
         continue;  // listen() finds that it has died.
       }
@@ -118,11 +120,14 @@ class Sentinel {
     for (const auto& [rank, departure] : job_.gone) (departure.is_orderly ? left : dead).push_back(rank);
     std::string facts;
     const auto add = [&](const std::vector<int>& ranks, const char* one, const char* several) {
-      if (!ranks.empty()) facts += format("{} {}. ", capitalized(name_ranks(ranks)), verb(ranks, one, several));
+      if (!ranks.empty())
+        facts += format("{} {}. ", capitalized(name_ranks(ranks)), verb(ranks, one, several));
     };
     add(dead, "has died", "have died"), add(left, "has left the job", "have left the job");
-    add(job_.silent, "does not answer: it is stopped, dead or cut off", "do not answer: they are stopped, dead or cut off");
-    const std::string reporter = job_.reporter == job_.launch.rank ? "" : format("on rank {}, ", job_.reporter);
+    add(job_.silent, "does not answer: it is stopped, dead or cut off",
+        "do not answer: they are stopped, dead or cut off");
+    const std::string reporter =
+        job_.reporter == job_.launch.rank ? "" : format("on rank {}, ", job_.reporter);
     std::vector<std::shared_ptr<Communicator>> communicators;
     for (const auto& group : job_.groups) communicators.push_back(group->communicator);
     lock.unlock();

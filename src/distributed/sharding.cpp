@@ -38,8 +38,8 @@ std::vector<int> owners_of(const std::vector<TensorList>& param_groups, int size
   return owners;
 }
 
-void sharded_step(const std::vector<TensorList>& param_groups, const distributed::ProcessGroup& group, const Site& site,
-                  FunctionRef<void()> step) {
+void sharded_step(const std::vector<TensorList>& param_groups, const distributed::ProcessGroup& group,
+                  const Site& site, FunctionRef<void()> step) {
   const Eagerly eagerly;
   const std::vector<int> owners = owners_of(param_groups, group.size());
   TensorList trained;
@@ -51,7 +51,8 @@ void sharded_step(const std::vector<TensorList>& param_groups, const distributed
   try {
     for (auto owner = owners.begin(); const TensorList& params : param_groups) {
       for (const Tensor& param : params) {
-        if (param.requires_grad() || param.grad().defined()) trained.push_back(param), sources.push_back(*owner);
+        if (param.requires_grad() || param.grad().defined())
+          trained.push_back(param), sources.push_back(*owner);
         if (*owner++ != group.rank()) hidden.emplace_back(param, param.grad()), param.set_grad({});
       }
     }
@@ -87,7 +88,8 @@ void ZeroRedundancyOptimizer::load_state_dict(const TensorDict& state) {
   TensorDict own;
   for (const auto& [name, tensor] : state) {
     size_t place = owners.size();
-    if (name.starts_with(kPrefix)) std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), place);
+    if (name.starts_with(kPrefix))
+      std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), place);
     if (place >= owners.size() || owners[place] == group_.rank()) own[name] = tensor;
   }
   Optimizer::load_state_dict(own);
@@ -96,11 +98,14 @@ void ZeroRedundancyOptimizer::load_state_dict(const TensorDict& state) {
 Tensor sample_indices(int64_t count, int64_t epoch, const SamplerOptions& options) {
   const int replicas = options.num_replicas == -1 ? get_world_size() : options.num_replicas;
   const int rank = options.rank == -1 ? get_rank() : options.rank;
-  check(rank >= 0 && rank < replicas, "the rank is {}, but must be from 0 to one less than the {} replicas", rank, replicas);
+  check(rank >= 0 && rank < replicas, "the rank is {}, but must be from 0 to one less than the {} replicas",
+        rank, replicas);
   check(count >= 0, "the number of examples must not be negative, but is {}", count);
   const int64_t share = options.drop_last ? count / replicas : ceil_div(count, replicas);
   const Tensor places = (arange(share) * replicas + rank).remainder(std::max<int64_t>(count, 1));
-  return options.shuffle ? randperm(count, Generator(options.seed + epoch), DType::int64).index_select(0, places) : places;
+  return options.shuffle
+             ? randperm(count, Generator(options.seed + epoch), DType::int64).index_select(0, places)
+             : places;
 }
 
 }  // namespace taper::distributed

@@ -43,7 +43,8 @@ void on_signal(int number, siginfo_t* details, void* context) {
   if (watching_process == getpid() && !(signal.is_fault && signal.has_come.exchange(true))) {
     waiting |= 1U << index;
     SignalWatch::wake();
-    for (uint32_t tries = 0, now = 0; tries < 40 && ((now = waiting) >> index & 1) != 0; ++tries) futex_wait(waiting, now, 50);
+    for (uint32_t tries = 0, now = 0; tries < 40 && ((now = waiting) >> index & 1) != 0; ++tries)
+      futex_wait(waiting, now, 50);
   }
   errno = saved_errno;
   if ((signal.before.sa_flags & SA_SIGINFO) != 0) return signal.before.sa_sigaction(number, details, context);
@@ -75,7 +76,8 @@ SignalWatch::~SignalWatch() {
   for (Watched& signal : watched) {
     struct sigaction now{};
     sigaction(signal.number, nullptr, &now);
-    if (now.sa_sigaction == on_signal) sigaction(signal.number, &signal.before, nullptr), signal.is_hooked = false;
+    if (now.sa_sigaction == on_signal)
+      sigaction(signal.number, &signal.before, nullptr), signal.is_hooked = false;
   }
   waiting = 0;
   futex_wake(waiting);

@@ -7,8 +7,8 @@
 
 namespace taper::detail::cluster {
 
-// While it lives, a signal that would end the process waits until attend() has seen it, for two seconds at most,
-// and then does what it did before. SIGUSR1 no longer ends the process. One lives at a time.
+// While it lives, a signal that would end the process waits until attend() has seen it, for two seconds at
+// most, and then does what it did before. SIGUSR1 no longer ends the process. One lives at a time.
 class SignalWatch {
  public:
   SignalWatch();

@@ -41,7 +41,8 @@ std::vector<Address> resolve(const Endpoint& endpoint) {
   addrinfo hints{};
   addrinfo* first = nullptr;
   hints.ai_socktype = SOCK_STREAM;
-  const int status = getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &hints, &first);
+  const int status =
+      getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &hints, &first);
   check(status == 0, "cannot find the host '{}': {}", endpoint.host, gai_strerror(status));
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
   std::array<std::vector<Address>, 2> found;
@@ -52,7 +53,9 @@ std::vector<Address> resolve(const Endpoint& endpoint) {
   return found[found[0].empty() ? 1 : 0];
 }
 
-Descriptor open_socket(int family) { return Descriptor(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)); }
+Descriptor open_socket(int family) {
+  return Descriptor(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+}
 
 void set_option(const Descriptor& socket, int level, int name, int value) {
   setsockopt(*socket, level, name, &value, sizeof value);
@@ -66,7 +69,9 @@ class TcpStore : public PolledStore {
       socket_ = open_socket(address.storage.ss_family);
       socklen_t size = sizeof cause;
       cause = connect(*socket_, address.pointer(), address.size) == 0 ? 0 : errno;
-      if (cause == EINPROGRESS && !is_ready(POLLOUT, std::min<Milliseconds>(timeout, std::chrono::seconds(5)))) cause = ETIMEDOUT;
+      if (cause == EINPROGRESS &&
+          !is_ready(POLLOUT, std::min<Milliseconds>(timeout, std::chrono::seconds(5))))
+        cause = ETIMEDOUT;
       if (cause == EINPROGRESS) getsockopt(*socket_, SOL_SOCKET, SO_ERROR, &cause, &size);
       Address own;
       getsockname(*socket_, own.pointer(), &own.size);
@@ -107,12 +112,14 @@ class TcpStore : public PolledStore {
     for (size_t done = 0; done < size;) {
       check(is_ready(event, timeout_), "the store at {} does not answer", server_);
       const ssize_t count = move(done);
-      check(count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR)), "the store at {} has closed", server_);
+      check(count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR)), "the store at {} has closed",
+            server_);
       done += std::max<ssize_t>(count, 0);
     }
   }
   void write_all(const std::string& text) {
-    move_all(text.size(), POLLOUT, [&](size_t at) { return ::send(*socket_, &text[at], text.size() - at, MSG_NOSIGNAL); });
+    move_all(text.size(), POLLOUT,
+             [&](size_t at) { return ::send(*socket_, &text[at], text.size() - at, MSG_NOSIGNAL); });
   }
   std::string read_all(size_t size) {
     std::string text(size, '\0');
@@ -134,8 +141,10 @@ class Server {
       listener_ = open_socket(AF_INET);
     }
     set_option(listener_, SOL_SOCKET, SO_REUSEADDR, 1), set_option(listener_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    const bool listens = stop_ && bind(*listener_, address.pointer(), address.size) == 0 && listen(*listener_, SOMAXCONN) == 0;
-    check(listens, "rank 0 cannot listen on port {}: {}. Set MASTER_PORT to a free one", endpoint.port, std::strerror(errno));
+    const bool listens =
+        stop_ && bind(*listener_, address.pointer(), address.size) == 0 && listen(*listener_, SOMAXCONN) == 0;
+    check(listens, "rank 0 cannot listen on port {}: {}. Set MASTER_PORT to a free one", endpoint.port,
+          std::strerror(errno));
     getsockname(*listener_, address.pointer(), &address.size);
     endpoint.port = ntohs(reinterpret_cast<const sockaddr_in&>(address.storage).sin_port);
     thread_ = start_thread("taper-store", [this] { serve(); });
@@ -197,7 +206,8 @@ class Server {
     const auto take = [&](uint64_t size) {
       check(size <= kLongestString, "too long");
       is_whole = is_whole && size <= rest.size();
-      return is_whole ? std::string(std::exchange(rest, rest.substr(size)).substr(0, size)) : std::string(8, '\0');
+      return is_whole ? std::string(std::exchange(rest, rest.substr(size)).substr(0, size))
+                      : std::string(8, '\0');
     };
     const auto number = [&] {
       uint64_t value = 0;
@@ -230,7 +240,8 @@ class Server {
 }  // namespace
 
 std::string to_string(const Endpoint& endpoint) {
-  return format(endpoint.host.find(':') == std::string::npos ? "{}:{}" : "[{}]:{}", endpoint.host, endpoint.port);
+  return format(endpoint.host.find(':') == std::string::npos ? "{}:{}" : "[{}]:{}", endpoint.host,
+                endpoint.port);
 }
 
 std::shared_ptr<PolledStore> connect_tcp_store(const Endpoint& server, Milliseconds timeout) {
@@ -253,6 +264,8 @@ std::string host_address() {
   }
 }
 
-bool is_loopback(std::string_view host) { return host == "localhost" || host == "::1" || host.starts_with("127."); }
+bool is_loopback(std::string_view host) {
+  return host == "localhost" || host == "::1" || host.starts_with("127.");
+}
 
 }  // namespace taper::detail::cluster

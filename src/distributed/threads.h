@@ -7,7 +7,6 @@
 #include <csignal>
 #include <thread>
 
-
 namespace taper::detail::cluster {
 
 // While it lives, new threads take no signals but their own faults. The rest are for the host's threads.

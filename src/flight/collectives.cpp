@@ -24,21 +24,27 @@ Finding finding_of(const Scene& scene, const Call& call, const Callers& callers)
 
 // The most common value is taken to be right, and of equally common ones the lowest rank's.
 template <class Key>
-std::optional<Finding> compare(const Scene& scene, const Callers& callers, Kind kind, Key key, std::string (*show)(const Form&)) {
+std::optional<Finding> compare(const Scene& scene, const Callers& callers, Kind kind, Key key,
+                               std::string (*show)(const Form&)) {
   const auto key_of = [&](const auto& caller) { return key(*caller.second->what); };
-  if (std::ranges::all_of(callers, [&](const auto& caller) { return key_of(caller) == key_of(callers[0]); })) return std::nullopt;
+  if (std::ranges::all_of(callers, [&](const auto& caller) { return key_of(caller) == key_of(callers[0]); }))
+    return std::nullopt;
   std::map<decltype(key_of(callers[0])), Callers> sides;
   for (const auto& caller : callers) sides[key_of(caller)].push_back(caller);
-  const Callers& most = std::ranges::max_element(sides, {}, [](const auto& side) { return std::pair(side.second.size(), -side.second[0].first); })->second;
+  const Callers& most = std::ranges::max_element(sides, {}, [](const auto& side) {
+                          return std::pair(side.second.size(), -side.second[0].first);
+                        })->second;
   Callers odd;
   std::ranges::set_difference(callers, most, std::back_inserter(odd));
   const Callers& shown = sides[key_of(odd[0])];
   const Form& wrong = *odd[0].second->what;
   Finding finding = finding_of(scene, *most[0].second, callers);
   finding.kind = kind, finding.ranks = ranks_of(odd), finding.site = wrong.site;
-  const std::string right = format("{} {}", name_ranks(ranks_of(most)), kind == Kind::different_operation ? "called" : "did so");
+  const std::string right =
+      format("{} {}", name_ranks(ranks_of(most)), kind == Kind::different_operation ? "called" : "did so");
   finding.sentence = kind == Kind::different_operation
-                         ? format("{} called {} as collective #{}{}", name_ranks(ranks_of(shown)), wrong.name, finding.sequence, scene.where)
+                         ? format("{} called {} as collective #{}{}", name_ranks(ranks_of(shown)), wrong.name,
+                                  finding.sequence, scene.where)
                          : format("{} called {} {}", name_ranks(ranks_of(shown)), finding.call, show(wrong));
   finding.sentence += format(", but {} {}", right, show(*most[0].second->what));
   if (shown.size() < odd.size()) finding.sentence += format(". In all, {} differ", name_ranks(finding.ranks));
@@ -48,7 +54,9 @@ std::optional<Finding> compare(const Scene& scene, const Callers& callers, Kind 
 // Ranks may send each other any amounts. Taper records each, and PyTorch only their sums.
 std::optional<Finding> compare_all_to_all(const Scene& scene, const Callers& callers) {
   if (callers[0].second->what->family != "all_to_all") return std::nullopt;
-  const auto place_of = [&](int rank) { return static_cast<size_t>(std::ranges::lower_bound(scene.members, rank) - scene.members.begin()); };
+  const auto place_of = [&](int rank) {
+    return static_cast<size_t>(std::ranges::lower_bound(scene.members, rank) - scene.members.begin());
+  };
   std::map<int, int> quarrels;
   std::string first;
   int64_t sent = 0;
@@ -61,28 +69,49 @@ std::optional<Finding> compare_all_to_all(const Scene& scene, const Callers& cal
       const int64_t count = sender->what->sends[place_of(to)];
       const int64_t room = receiver->what->receives[place_of(from)];
       if (count == room) continue;
-      if (quarrels.empty()) first = format("rank {} sends {} elements to rank {}, which expects {}", from, count, to, room);
+      if (quarrels.empty())
+        first = format("rank {} sends {} elements to rank {}, which expects {}", from, count, to, room);
       ++quarrels[from], ++quarrels[to];
     }
   }
   if (quarrels.empty() && (callers.size() < scene.members.size() || sent == expected)) return std::nullopt;
   Finding finding = finding_of(scene, *callers[0].second, callers);
-  const int most = quarrels.empty() ? 0 : std::ranges::max_element(quarrels, {}, [](const auto& each) { return each.second; })->second;
+  const int most = quarrels.empty() ? 0 : std::ranges::max_element(quarrels, {}, [](const auto& each) {
+                                            return each.second;
+                                          })->second;
   for (const auto& [rank, count] : quarrels) {
     if (count == most) finding.ranks.push_back(rank);
   }
   finding.kind = Kind::different_size;
-  finding.sentence = format("in {}, {}", finding.call, first.empty() ? format("the ranks send {} elements in all, but expect {}", sent, expected) : first);
+  finding.sentence = format(
+      "in {}, {}", finding.call,
+      first.empty() ? format("the ranks send {} elements in all, but expect {}", sent, expected) : first);
   return finding;
 }
 
 std::optional<Finding> find_difference(const Scene& scene, const Callers& callers, bool by_shape) {
   const auto operands = [](const Form& what) { return "with " + operands_of(what); };
-  std::optional<Finding> found = compare(scene, callers, Kind::different_operation, [](const Form& what) { return std::string_view(what.family); }, [](const Form& what) { return what.name; });
-  if (!found && by_shape) found = compare(scene, callers, Kind::different_size, [](const Form& what) { return std::string_view(what.shapes); }, operands);
-  if (!found) found = compare(scene, callers, Kind::different_size, [](const Form& what) { return std::tie(what.counts); }, operands);
-  if (!found) found = compare(scene, callers, Kind::different_dtype, [](const Form& what) { return std::string_view(what.dtypes); }, operands);
-  if (!found) found = compare(scene, callers, Kind::different_argument, [](const Form& what) { return std::string_view(what.detail); }, [](const Form& what) { return what.detail.empty() ? "plainly" : what.detail; });
+  std::optional<Finding> found = compare(
+      scene, callers, Kind::different_operation,
+      [](const Form& what) { return std::string_view(what.family); },
+      [](const Form& what) { return what.name; });
+  if (!found && by_shape)
+    found = compare(
+        scene, callers, Kind::different_size, [](const Form& what) { return std::string_view(what.shapes); },
+        operands);
+  if (!found)
+    found = compare(
+        scene, callers, Kind::different_size, [](const Form& what) { return std::tie(what.counts); },
+        operands);
+  if (!found)
+    found = compare(
+        scene, callers, Kind::different_dtype, [](const Form& what) { return std::string_view(what.dtypes); },
+        operands);
+  if (!found)
+    found = compare(
+        scene, callers, Kind::different_argument,
+        [](const Form& what) { return std::string_view(what.detail); },
+        [](const Form& what) { return what.detail.empty() ? "plainly" : what.detail; });
   return found ? found : compare_all_to_all(scene, callers);
 }
 
@@ -94,16 +123,22 @@ bool is_behind(const Dump& dump, const Log* log, const Call& call) {
 }
 
 Finding unfinished(const Scene& scene, const Callers& callers) {
-  const auto state_of = [](const auto& caller) { return caller.second->is_open ? caller.second->state : Call::State::completed; };
+  const auto state_of = [](const auto& caller) {
+    return caller.second->is_open ? caller.second->state : Call::State::completed;
+  };
   const Call::State least = state_of(std::ranges::min(callers, {}, state_of));
   Callers last;
-  std::ranges::copy_if(callers, std::back_inserter(last), [&](const auto& caller) { return state_of(caller) == least; });
+  std::ranges::copy_if(callers, std::back_inserter(last),
+                       [&](const auto& caller) { return state_of(caller) == least; });
   Finding finding = finding_of(scene, *last[0].second, callers);
   finding.kind = Kind::unfinished;
   if (last.size() < callers.size()) finding.ranks = ranks_of(last);
-  finding.sentence = format("all ranks called {} alike, but {}", finding.call,
-                            finding.ranks.empty() ? "it has not completed. Look at the network and the devices"
-                            : format("it has not {} on {}", least == Call::State::scheduled ? "started" : "completed", name_ranks(finding.ranks)));
+  finding.sentence =
+      format("all ranks called {} alike, but {}", finding.call,
+             finding.ranks.empty()
+                 ? "it has not completed. Look at the network and the devices"
+                 : format("it has not {} on {}", least == Call::State::scheduled ? "started" : "completed",
+                          name_ranks(finding.ranks)));
   return finding;
 }
 
@@ -118,13 +153,15 @@ void examine_collectives(const Scene& scene, bool by_shape, std::vector<Finding>
   std::vector<Cursor> cursors;
   for (const int rank : scene.members) {
     const Log* log = scene.log_of(rank);
-    if (scene.flight.dumps[rank]) cursors.push_back({rank, log, log ? std::span(log->collectives) : std::span<const Call>()});
+    if (scene.flight.dumps[rank])
+      cursors.push_back({rank, log, log ? std::span(log->collectives) : std::span<const Call>()});
   }
   std::optional<Finding> open;
   for (Callers callers, latest;; latest.swap(callers)) {
     std::optional<int64_t> sequence;
     for (const Cursor& cursor : cursors) {
-      if (!cursor.rest.empty()) sequence = std::min(sequence.value_or(cursor.rest[0].sequence), cursor.rest[0].sequence);
+      if (!cursor.rest.empty())
+        sequence = std::min(sequence.value_or(cursor.rest[0].sequence), cursor.rest[0].sequence);
     }
     if (!sequence) {
       // A call that failed in PyTorch's Gloo looks like any other.
@@ -141,7 +178,8 @@ void examine_collectives(const Scene& scene, bool by_shape, std::vector<Finding>
       else
         callers.emplace_back(cursor.rank, cursor.rest.data()), cursor.rest = cursor.rest.subspan(1);
     }
-    if (std::optional<Finding> difference = find_difference(scene, callers, by_shape)) return findings.push_back(std::move(*difference));
+    if (std::optional<Finding> difference = find_difference(scene, callers, by_shape))
+      return findings.push_back(std::move(*difference));
 
     const auto is_open = [](const auto& caller) { return caller.second->is_open; };
     const auto waiter = std::ranges::find_if(callers, is_open);

@@ -19,11 +19,14 @@ class PickleNode {
   std::string_view name() const { return name_; }
   bool is_string() const { return object_->kind == Pickled::Kind::plain && object_->value.is<std::string>(); }
   bool is_object() const { return object_->kind == Pickled::Kind::dict; }
-  std::string_view string() const { return expect(is_string(), "a string"), object_->value.get<std::string>(); }
+  std::string_view string() const {
+    return expect(is_string(), "a string"), object_->value.get<std::string>();
+  }
   bool boolean() const { return integer() != 0; }
   int64_t integer() const {
     expect(object_->kind == Pickled::Kind::plain && object_->value.is<Scalar>() &&
-               (object_->value.get<Scalar>().is_integer() || object_->value.get<Scalar>().is_bool()), "a 64-bit integer");
+               (object_->value.get<Scalar>().is_integer() || object_->value.get<Scalar>().is_bool()),
+           "a 64-bit integer");
     return object_->value.get<Scalar>().to<int64_t>();
   }
   std::vector<PickleNode> items() const {
@@ -46,7 +49,9 @@ class PickleNode {
       const PickleNode own(*object_->items[i], "");
       const Pickled& value = *object_->items[i + 1];
       if (own.is_string() && own.object_->value.get<std::string>() == key)
-        return value.kind == Pickled::Kind::plain && value.value.is_none() ? std::nullopt : std::optional(PickleNode(value, key));
+        return value.kind == Pickled::Kind::plain && value.value.is_none()
+                   ? std::nullopt
+                   : std::optional(PickleNode(value, key));
     }
     return std::nullopt;
   }
@@ -70,7 +75,8 @@ std::string family_of(const std::string& name) {
     if (c != '_') letters += c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
   }
   if (letters.ends_with("barrier")) return "barrier";
-  for (std::string family : {"all_reduce", "all_gather", "all_to_all", "reduce_scatter", "reduce", "broadcast", "gather", "scatter", "send", "recv"}) {
+  for (std::string family : {"all_reduce", "all_gather", "all_to_all", "reduce_scatter", "reduce",
+                             "broadcast", "gather", "scatter", "send", "recv"}) {
     std::string prefix = family;
     std::erase(prefix, '_');
     if (letters.starts_with(prefix)) return family;
@@ -80,9 +86,16 @@ std::string family_of(const std::string& name) {
 
 // From c10's name, such as "Float".
 std::string dtype_name(std::string_view name) {
-  static const std::map<std::string_view, const char*> kNames = {
-      {"Byte", "uint8"}, {"Char", "int8"}, {"Short", "int16"}, {"Int", "int32"}, {"Long", "int64"}, {"Half", "float16"},
-      {"Float", "float32"}, {"Double", "float64"}, {"ComplexFloat", "complex64"}, {"ComplexDouble", "complex128"}};
+  static const std::map<std::string_view, const char*> kNames = {{"Byte", "uint8"},
+                                                                 {"Char", "int8"},
+                                                                 {"Short", "int16"},
+                                                                 {"Int", "int32"},
+                                                                 {"Long", "int64"},
+                                                                 {"Half", "float16"},
+                                                                 {"Float", "float32"},
+                                                                 {"Double", "float64"},
+                                                                 {"ComplexFloat", "complex64"},
+                                                                 {"ComplexDouble", "complex128"}};
   std::string result(kNames.contains(name) ? kNames.at(name) : name);
   for (char& c : result) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
   return result;
@@ -116,7 +129,8 @@ class Reader {
   explicit Reader(Dump& dump) : dump_(dump) {}
 
   void read(const Node& root) {
-    check(root.is_object() && (root.find("entries") || root.find("pg_config")), "this is not the dump of a flight recorder");
+    check(root.is_object() && (root.find("entries") || root.find("pg_config")),
+          "this is not the dump of a flight recorder");
     const std::optional<Node> kind = root.find("format");
     dump_.is_taper = kind && kind->string() == kFormat;
     if (dump_.is_taper) {
@@ -126,7 +140,8 @@ class Reader {
       check(rank.has_value(), "the name of PyTorch's dump must end in its rank, as trace_3 does");
       dump_.rank = *rank;
     }
-    if (const std::optional<Node> config = root.find("pg_config")) std::ranges::for_each(config->members(), [&](const Node& group) { read_group(group); });
+    if (const std::optional<Node> config = root.find("pg_config"))
+      std::ranges::for_each(config->members(), [&](const Node& group) { read_group(group); });
     for (const Node& entry : list(root, "entries")) read_entry(entry);
     for (auto& [name, log] : dump_.groups) std::ranges::stable_sort(log.collectives, {}, &Call::sequence);
   }
@@ -145,7 +160,8 @@ class Reader {
     return found ? found->string() : "";
   }
   static int rank_of(const Node& node) {
-    check(node.integer() >= 0 && node.integer() < kMostRanks, "'{}' must be a rank below {}, not {}", node.name(), kMostRanks, node.integer());
+    check(node.integer() >= 0 && node.integer() < kMostRanks, "'{}' must be a rank below {}, not {}",
+          node.name(), kMostRanks, node.integer());
     return static_cast<int>(node.integer());
   }
   static void add_ranks(std::vector<int>& ranks, const std::vector<Node>& nodes) {
@@ -154,17 +170,21 @@ class Reader {
 
   void read_facts(const Node& root) {
     const int64_t version = root["version"].integer();
-    check(version == kVersion, "the dump has version {}, and this release of Taper reads version {}", version, kVersion);
-    dump_.rank = rank_of(root["rank"]), dump_.job = root["job"].string(), dump_.reason = root["reason"].string();
+    check(version == kVersion, "the dump has version {}, and this release of Taper reads version {}", version,
+          kVersion);
+    dump_.rank = rank_of(root["rank"]), dump_.job = root["job"].string(),
+    dump_.reason = root["reason"].string();
     dump_.time = root["time_ns"].integer();
     if (const std::optional<Node> reporter = root.find("reporter")) dump_.reporter = rank_of(*reporter);
-    add_ranks(dump_.lost, list(root, "dead")), add_ranks(dump_.lost, list(root, "silent")), add_ranks(dump_.left, list(root, "left"));
+    add_ranks(dump_.lost, list(root, "dead")), add_ranks(dump_.lost, list(root, "silent")),
+        add_ranks(dump_.left, list(root, "left"));
   }
 
   // PyTorch's Gloo files all groups under one empty name, which tells only how many ranks there are at least.
   void read_group(const Node& group) {
     std::vector<int> ranks;
-    if (const std::optional<Node> given = group.find("ranks")) given->is_string() ? void(ranks = numbers_in(given->string())) : add_ranks(ranks, given->items());
+    if (const std::optional<Node> given = group.find("ranks"))
+      given->is_string() ? void(ranks = numbers_in(given->string())) : add_ranks(ranks, given->items());
     std::ranges::sort(ranks);
     ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
     check(ranks.empty() || ranks[0] >= 0, "a group has a negative rank");
@@ -181,24 +201,34 @@ class Reader {
     Log& log = dump_.groups[std::string(group[0].string())];
     log.is_default = log.is_default || (group.size() > 1 && group[1].string() == "default_pg");
     const std::string_view state = text(entry, "state");
-    const Call::State progress = state == "completed" ? Call::State::completed : state == "scheduled" ? Call::State::scheduled : Call::State::started;
+    const Call::State progress = state == "completed"   ? Call::State::completed
+                                 : state == "scheduled" ? Call::State::scheduled
+                                                        : Call::State::started;
     const std::optional<Node> retired = entry.find("retired");
     const std::optional<Node> sequence = entry.find("collective_seq_id");
-    Call call{&form_of(entry), (sequence ? *sequence : entry["seq_id"]).integer(), number(entry, "time_created_ns", 0),
-              dump_.is_taper ? number(entry, "message", -1) : -1, progress,
-              progress == Call::State::started || (progress == Call::State::scheduled && !(retired && retired->boolean()))};
-    if (std::exchange(is_first_, false)) dump_.is_wrapped = number(entry, "record_id", 0) > 0 || call.sequence > 1, dump_.oldest_time = call.time;
+    Call call{&form_of(entry),
+              (sequence ? *sequence : entry["seq_id"]).integer(),
+              number(entry, "time_created_ns", 0),
+              dump_.is_taper ? number(entry, "message", -1) : -1,
+              progress,
+              progress == Call::State::started ||
+                  (progress == Call::State::scheduled && !(retired && retired->boolean()))};
+    if (std::exchange(is_first_, false))
+      dump_.is_wrapped = number(entry, "record_id", 0) > 0 || call.sequence > 1,
+      dump_.oldest_time = call.time;
 
     // The calls of a batch share a number, and only the last has their state.
     const std::optional<Node> is_p2p = entry.find("is_p2p");
     if (call.what->family == "send" || call.what->family == "recv" || (is_p2p && is_p2p->boolean())) {
       call.sequence = number(entry, "p2p_seq_id", 0);
       if (call.what->own >= 0) return log.messages.push_back(call);
-      for (auto earlier = log.messages.rbegin(); earlier != log.messages.rend() && earlier->sequence == call.sequence; ++earlier)
+      for (auto earlier = log.messages.rbegin();
+           earlier != log.messages.rend() && earlier->sequence == call.sequence; ++earlier)
         earlier->state = call.state, earlier->is_open = call.is_open;
       return;
     }
-    if (!log.collectives.empty() && log.collectives.back().sequence == call.sequence) log.collectives.pop_back();
+    if (!log.collectives.empty() && log.collectives.back().sequence == call.sequence)
+      log.collectives.pop_back();
     log.collectives.push_back(call);
   }
 
@@ -216,7 +246,9 @@ class Reader {
   const Form& form_of(const Node& entry) {
     key_.clear();
     const auto add_text = [&](std::string_view part) { key_.append(part).push_back('\0'); };
-    const auto add_number = [&](int64_t part) { key_.append(reinterpret_cast<const char*>(&part), sizeof part); };
+    const auto add_number = [&](int64_t part) {
+      key_.append(reinterpret_cast<const char*>(&part), sizeof part);
+    };
     const auto add_numbers = [&](const std::vector<Node>& numbers) {
       add_number(std::ssize(numbers));
       for (const Node& each : numbers) add_number(each.integer());
@@ -230,7 +262,9 @@ class Reader {
       for (const Node& dtype : list(entry, name)) add_text(dtype.string());
       add_number(-1);
     }
-    if (dump_.is_taper) add_text(text(entry, "detail")), add_number(number(entry, "tag", 0)), add_numbers(list(entry, "sends")), add_numbers(list(entry, "receives"));
+    if (dump_.is_taper)
+      add_text(text(entry, "detail")), add_number(number(entry, "tag", 0)), add_numbers(list(entry, "sends")),
+          add_numbers(list(entry, "receives"));
     const std::optional<Node> frame = own_frame(entry);
     if (frame) add_text(text(*frame, "filename")), add_number(number(*frame, "line", 0));
     // A pickle can name one large list many times.
@@ -249,18 +283,23 @@ class Reader {
       const std::vector<int> places = numbers_in(name.substr(what.name.size()));
       if (places.size() == 2) what.own = places[0], what.peer = places[1];
     }
-    if (frame) what.site = format("{}:{}, in {}", text(*frame, "filename"), number(*frame, "line", 0), text(*frame, "name"));
+    if (frame)
+      what.site =
+          format("{}:{}, in {}", text(*frame, "filename"), number(*frame, "line", 0), text(*frame, "name"));
     if (dump_.is_taper) {
       what.detail = text(entry, "detail"), what.tag = static_cast<int>(number(entry, "tag", 0));
       for (const Node& count : list(entry, "sends")) what.sends.push_back(count.integer());
       for (const Node& count : list(entry, "receives")) what.receives.push_back(count.integer());
     }
     // The side that all ranks have alike. The other is the root's alone, or follows from it.
-    const bool is_output = what.family == "scatter" || what.family == "recv" || (what.family == "reduce_scatter" && dump_.is_taper);
-    const bool is_uneven = what.family == "all_to_all" || what.name.ends_with("_v") || what.name.find("_v_") != std::string::npos;
+    const bool is_output = what.family == "scatter" || what.family == "recv" ||
+                           (what.family == "reduce_scatter" && dump_.is_taper);
+    const bool is_uneven = what.family == "all_to_all" || what.name.ends_with("_v") ||
+                           what.name.find("_v_") != std::string::npos;
     if (what.family == "barrier") return what;
     std::set<std::string> dtypes;
-    for (const Node& dtype : list(entry, is_output ? "output_dtypes" : "input_dtypes")) dtypes.insert(dtype_name(dtype.string()));
+    for (const Node& dtype : list(entry, is_output ? "output_dtypes" : "input_dtypes"))
+      dtypes.insert(dtype_name(dtype.string()));
     what.dtypes = join(dtypes, " and ");
     for (const bool of_output : {false, true}) {
       std::vector<std::string> shapes;
@@ -300,7 +339,8 @@ std::unique_ptr<Dump> read_dump(const std::string& path) {
     }
     if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
     const size_t first = text.find_first_not_of(" \t\r\n");
-    check(first != std::string_view::npos && text[first] == '{', "this is not the dump of a flight recorder, which is JSON or a pickle");
+    check(first != std::string_view::npos && text[first] == '{',
+          "this is not the dump of a flight recorder, which is JSON or a pickle");
     const JsonDocument document(text);
     Reader<Json>(*dump).read(document.root());
     return dump;

@@ -24,16 +24,22 @@ std::vector<std::string> files_in(const std::vector<std::string>& paths) {
       continue;
     }
     size_t seen = 0;
-    for (fs::recursive_directory_iterator each(path, fs::directory_options::skip_permission_denied, error), end; !error && each != end; each.increment(error)) {
+    for (fs::recursive_directory_iterator each(path, fs::directory_options::skip_permission_denied, error),
+         end;
+         !error && each != end; each.increment(error)) {
       check(++seen <= kMostFiles, "{}: the folder holds more than {} files", path, kMostFiles);
       const std::string extension = each->path().extension();
       const bool is_known = extension == ".json" || extension == ".pkl" || extension == ".pickle";
       const std::string name = is_known ? each->path().stem() : each->path().filename();
-      if (std::error_code ignored; name[0] != '.' && name.back() >= '0' && name.back() <= '9' && each->is_regular_file(ignored)) files.push_back(each->path());
+      if (std::error_code ignored;
+          name[0] != '.' && name.back() >= '0' && name.back() <= '9' && each->is_regular_file(ignored))
+        files.push_back(each->path());
     }
     check(!error, "{}: cannot read the folder: {}", path, error.message());
   }
-  check(!files.empty(), "{}: there is no dump here. The name of one ends in its rank, as rank_3.json and trace_3 do", join(paths));
+  check(!files.empty(),
+        "{}: there is no dump here. The name of one ends in its rank, as rank_3.json and trace_3 do",
+        join(paths));
   std::ranges::sort(files);
   files.erase(std::ranges::unique(files).begin(), files.end());
   return files;
@@ -62,11 +68,14 @@ Flight read_flight(const std::vector<std::string>& paths) {
   std::ranges::stable_sort(dumps, std::greater(), [](const auto& dump) { return dump->time; });
   const std::string job = dumps[0]->job;
   if (std::erase_if(dumps, [&](const auto& dump) { return dump->job != job; }) > 0)
-    flight.warnings.push_back(format("there are dumps of several jobs, and only those of the latest, {}, are used", job));
+    flight.warnings.push_back(
+        format("there are dumps of several jobs, and only those of the latest, {}, are used", job));
   for (std::unique_ptr<Dump>& dump : dumps) {
     flight.dumps.resize(std::max<size_t>(flight.dumps.size(), std::max(dump->world_size, dump->rank + 1)));
     std::unique_ptr<Dump>& place = flight.dumps[dump->rank];
-    place ? flight.warnings.push_back(format("{}: rank {} has a dump already, {}", dump->path, dump->rank, place->path)) : void(place = std::move(dump));
+    place ? flight.warnings.push_back(
+                format("{}: rank {} has a dump already, {}", dump->path, dump->rank, place->path))
+          : void(place = std::move(dump));
   }
   return flight;
 }

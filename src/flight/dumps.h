@@ -41,7 +41,7 @@ struct Log {
   std::vector<int> ranks;         // Empty if the dump does not say.
   std::vector<Call> collectives;  // One for each sequence number, in ascending order.
   std::vector<Call> messages;
-  std::optional<int64_t> count;   // Of all its collectives, where that is known.
+  std::optional<int64_t> count;  // Of all its collectives, where that is known.
   bool is_default = false;
 };
 

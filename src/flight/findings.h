@@ -9,7 +9,17 @@ namespace taper::detail::flight {
 
 struct Finding {
   // The earlier, the surer it is to be the cause.
-  enum class Kind : uint8_t { different_operation, different_size, different_dtype, different_argument, lost_rank, missing_dump, missing_call, unfinished, error };
+  enum class Kind : uint8_t {
+    different_operation,
+    different_size,
+    different_dtype,
+    different_argument,
+    lost_rank,
+    missing_dump,
+    missing_call,
+    unfinished,
+    error
+  };
 
   Kind kind;
   std::string sentence;
@@ -34,7 +44,8 @@ struct Scene {
   const Log* log_of(int rank) const;
   // Blames the right ones for a call that `waiting` have made, and `behind` have not, though they have dumps.
   // `others` are all that the call needs. Nothing if none is to blame.
-  std::optional<Finding> blame(Finding finding, const std::vector<int>& behind, const std::vector<int>& others) const;
+  std::optional<Finding> blame(Finding finding, const std::vector<int>& behind,
+                               const std::vector<int>& others) const;
   // Without its kind, sentence and ranks.
   Finding finding_for(const Call& call, std::string name, std::vector<int> waiting) const;
 

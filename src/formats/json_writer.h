@@ -37,7 +37,8 @@ class JsonObject {
     requires std::is_arithmetic_v<T>
   JsonObject& add(std::string_view key, T value) {
     if constexpr (std::is_same_v<T, bool>) return encoded(key, value ? "true" : "false");
-    return encoded(key, std::is_integral_v<T> ? std::to_string(value) : json_number(static_cast<double>(value)));
+    return encoded(key,
+                   std::is_integral_v<T> ? std::to_string(value) : json_number(static_cast<double>(value)));
   }
 
   const std::string& members() const { return text_; }

@@ -272,12 +272,13 @@ class PackedReader {
   void read_places(const stored::Program& p) {
     if (!p.places() || !p.stacks()) return;
     std::vector<std::shared_ptr<const std::string>> stacks;
-    for (std::string& stack : texts(*p.stacks())) stacks.push_back(std::make_shared<std::string>(std::move(stack)));
+    for (std::string& stack : texts(*p.stacks()))
+      stacks.push_back(std::make_shared<std::string>(std::move(stack)));
     for (const stored::Place* place : *p.places()) {
       expect(place->stack() < std::ssize(stacks) && place->elements() >= 0, "a node's place is not known");
-      places_.push_back(std::make_shared<Place>(
-          Place{text(place->module_path()), text(place->op()), place->stack() < 0 ? nullptr : stacks[place->stack()],
-                place->elements(), place->is_product()}));
+      places_.push_back(std::make_shared<Place>(Place{text(place->module_path()), text(place->op()),
+                                                      place->stack() < 0 ? nullptr : stacks[place->stack()],
+                                                      place->elements(), place->is_product()}));
     }
   }
 

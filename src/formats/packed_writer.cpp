@@ -83,11 +83,12 @@ class PackedWriter {
     });
     const auto stack_list = list(stacks.items, [&](const std::string* stack) { return text(*stack); });
     stored::FinishProgramBuffer(
-        b_, stored::CreateProgram(
-                b_, kPackedFileVersion, &sizes, storage_list, &samples, &archive, extra_list, names,
-                archive_size, payloads, weights, tilings, source, calling, warnings, torch_version,
-                model.is_training, model.starts_training.value_or(model.is_training), model.is_decomposed,
-                model.has_stochastic_depth, code_of(model.precision), cached, text(optimized.fingerprint), places, stack_list));
+        b_, stored::CreateProgram(b_, kPackedFileVersion, &sizes, storage_list, &samples, &archive,
+                                  extra_list, names, archive_size, payloads, weights, tilings, source,
+                                  calling, warnings, torch_version, model.is_training,
+                                  model.starts_training.value_or(model.is_training), model.is_decomposed,
+                                  model.has_stochastic_depth, code_of(model.precision), cached,
+                                  text(optimized.fingerprint), places, stack_list));
     *const_cast<stored::Sizes*>(stored::GetProgram(b_.GetBufferPointer())->sizes()) =
         stored::Sizes(b_.GetSize());
 
@@ -214,7 +215,8 @@ class PackedWriter {
       const auto arguments = values(n.inputs);
       const auto results = values(n.outputs, &g);
       const auto blocks = n.op ? 0 : list(n.blocks, [&](const Graph& block) { return graph(block); });
-      const auto places = n.places ? list(*n.places, [&](const auto& p) { return places_.index_of(p.get()); }) : 0;
+      const auto places =
+          n.places ? list(*n.places, [&](const auto& p) { return places_.index_of(p.get()); }) : 0;
       return stored::CreateNode(b_, op, arguments, results, text(n.module), origin, code_of(n.autocast),
                                 n.is_exact, static_cast<stored::Control>(n.control), n.carried, n.scanned,
                                 n.reversed, blocks, places);

@@ -15,7 +15,8 @@ using namespace detail;
 
 constexpr size_t kMostPoints = 800;
 constexpr double kLeft = 70, kRight = 880, kHead = 40, kPanel = 170, kPlot = 110;
-constexpr std::array kColours{"#1f66c1", "#d9730d", "#17753a", "#b3261e", "#7a44b5", "#0e8a94", "#8a6d1b", "#5d6778"};
+constexpr std::array kColours{"#1f66c1", "#d9730d", "#17753a", "#b3261e",
+                              "#7a44b5", "#0e8a94", "#8a6d1b", "#5d6778"};
 
 struct Panel {
   std::string title;
@@ -28,7 +29,10 @@ std::string xml_text(std::string_view text) {
   std::string escaped;
   for (size_t i = 1; i + 1 < quoted.size(); ++i) {
     if (quoted[i] == '\\' && (quoted[i + 1] == '"' || quoted[i + 1] == '\\')) ++i;
-    escaped += quoted[i] == '<' ? "&lt;" : quoted[i] == '>' ? "&gt;" : quoted[i] == '&' ? "&amp;" : quoted.substr(i, 1);
+    escaped += quoted[i] == '<'   ? "&lt;"
+               : quoted[i] == '>' ? "&gt;"
+               : quoted[i] == '&' ? "&amp;"
+                                  : quoted.substr(i, 1);
     if (escaped.ends_with("\xEF\xBF\xBE") || escaped.ends_with("\xEF\xBF\xBF")) escaped.back() = '\xBD';
   }
   return escaped;
@@ -52,25 +56,34 @@ std::string at(double position) { return show_fixed(position, 1); }
 std::string draw(const Panel& panel, const std::vector<Window>& points, double top) {
   double highest = 1;
   for (const Window& point : points) {
-    for (const auto& [name, label] : panel.lines) highest = std::max(highest, point.find(name) ? point.find(name)->max : 0);
+    for (const auto& [name, label] : panel.lines)
+      highest = std::max(highest, point.find(name) ? point.find(name)->max : 0);
   }
   const double length = std::max(std::ranges::max(points, {}, &Window::elapsed).elapsed, 1e-3);
-  const double up = round_step(highest / 4), ceiling = std::ceil(highest / up) * up, bottom = top + 22 + kPlot;
-  const auto x = [&](double seconds) { return at(kLeft + std::max(seconds, 0.0) / length * (kRight - kLeft)); };
+  const double up = round_step(highest / 4), ceiling = std::ceil(highest / up) * up,
+               bottom = top + 22 + kPlot;
+  const auto x = [&](double seconds) {
+    return at(kLeft + std::max(seconds, 0.0) / length * (kRight - kLeft));
+  };
   const auto y = [&](double value) { return at(bottom - value / ceiling * kPlot); };
-  std::string svg = format(R"(<text x="{}" y="{}"><tspan font-weight="bold">{}</tspan>)", at(kLeft), at(top + 12), panel.title);
+  std::string svg = format(R"(<text x="{}" y="{}"><tspan font-weight="bold">{}</tspan>)", at(kLeft),
+                           at(top + 12), panel.title);
   for (size_t i = 0; i < panel.lines.size() && panel.lines.size() > 1; ++i)
-    svg += format(R"(<tspan dx="14" fill="{}">{}</tspan>)", kColours[i % kColours.size()], xml_text(panel.lines[i].second));
+    svg += format(R"(<tspan dx="14" fill="{}">{}</tspan>)", kColours[i % kColours.size()],
+                  xml_text(panel.lines[i].second));
   svg += "</text>\n";
   for (int i = 0; i * up <= ceiling * 1.001; ++i) {
-    svg += format(R"(<path d="M{0},{1}H{2}" stroke="#dde1e8"/><text x="{0}" y="{1}" dx="-6" dy="4" text-anchor="end">{3}</text>)",
-                  at(kLeft), y(i * up), at(kRight), with_prefix(i * up));
+    svg += format(
+        R"(<path d="M{0},{1}H{2}" stroke="#dde1e8"/><text x="{0}" y="{1}" dx="-6" dy="4" text-anchor="end">{3}</text>)",
+        at(kLeft), y(i * up), at(kRight), with_prefix(i * up));
   }
-  const auto [unit, seconds] = length > 14400 ? std::pair("h", 3600.0) : length > 300 ? std::pair("min", 60.0) : std::pair("s", 1.0);
+  const auto [unit, seconds] = length > 14400 ? std::pair("h", 3600.0)
+                               : length > 300 ? std::pair("min", 60.0)
+                                              : std::pair("s", 1.0);
   const double across = round_step(length / seconds / 8);
   for (int i = 0; i * across * seconds <= length; ++i) {
-    svg += format(R"(<text x="{}" y="{}" text-anchor="middle">{} {}</text>)", x(i * across * seconds), at(bottom + 16),
-                  show_digits(i * across, 4), unit);
+    svg += format(R"(<text x="{}" y="{}" text-anchor="middle">{} {}</text>)", x(i * across * seconds),
+                  at(bottom + 16), show_digits(i * across, 4), unit);
   }
   for (size_t i = 0; i < panel.lines.size(); ++i) {
     for (const auto field : {&Window::Figure::max, &Window::Figure::mean}) {
@@ -78,11 +91,16 @@ std::string draw(const Panel& panel, const std::vector<Window>& points, double t
       bool is_broken = true;
       for (const Window& point : points) {
         const Window::Figure* figure = point.find(panel.lines[i].first);
-        if (figure) path += format("{}{},{}H{}", is_broken ? "M" : "L", x(point.elapsed - point.seconds), y(figure->*field), x(point.elapsed));
+        if (figure)
+          path += format("{}{},{}H{}", is_broken ? "M" : "L", x(point.elapsed - point.seconds),
+                         y(figure->*field), x(point.elapsed));
         is_broken = !figure;
       }
-      svg += format("\n" R"(<path d="{}" fill="none" stroke="{}" {}/>)", path, kColours[i % kColours.size()],
-                    field == &Window::Figure::max ? R"(stroke-dasharray="3 3" opacity=".7")" : R"(stroke-width="2")");
+      svg += format(
+          "\n"
+          R"(<path d="{}" fill="none" stroke="{}" {}/>)",
+          path, kColours[i % kColours.size()],
+          field == &Window::Figure::max ? R"(stroke-dasharray="3 3" opacity=".7")" : R"(stroke-width="2")");
     }
   }
   return svg + "\n";
@@ -104,28 +122,33 @@ void Chart::add(const Window& window) {
 }
 
 std::string Chart::svg(std::string_view title) const {
-  std::vector<Panel> panels{
-    {"CPU, in percent of a core", {{"cpu_percent", ""}}},
-    {"Memory, in bytes", {{"rss_bytes", "resident"}, {"pss_bytes", "proportional"}}},
-    {"I/O, in bytes a second", {{"read_bytes_per_second", "read"}, {"write_bytes_per_second", "written"},
-                                {"disk_read_bytes_per_second", "read from disk"}, {"disk_write_bytes_per_second", "written to disk"}}},
-    {"GPU, in percent", {}},
-    {"GPU memory, in bytes", {}}};
+  std::vector<Panel> panels{{"CPU, in percent of a core", {{"cpu_percent", ""}}},
+                            {"Memory, in bytes", {{"rss_bytes", "resident"}, {"pss_bytes", "proportional"}}},
+                            {"I/O, in bytes a second",
+                             {{"read_bytes_per_second", "read"},
+                              {"write_bytes_per_second", "written"},
+                              {"disk_read_bytes_per_second", "read from disk"},
+                              {"disk_write_bytes_per_second", "written to disk"}}},
+                            {"GPU, in percent", {}},
+                            {"GPU memory, in bytes", {}}};
   Window all;
   for (const Window& point : points_) all.merge(point);
   for (const Window::Figure& figure : all.figures) {
     if (figure.name.starts_with("gpu"))
-      panels[figure.name.ends_with("percent") ? 3 : 4].lines.emplace_back(figure.name, figure.name.substr(0, figure.name.find('_')));
+      panels[figure.name.ends_with("percent") ? 3 : 4].lines.emplace_back(
+          figure.name, figure.name.substr(0, figure.name.find('_')));
   }
   std::erase_if(panels, [&](const Panel& panel) { return panel.lines.empty() || points_.empty(); });
   const double height = kHead + kPanel * static_cast<double>(panels.size());
   std::string svg = format(
       R"(<svg xmlns="http://www.w3.org/2000/svg" width="910" height="{0}" viewBox="0 0 910 {0}" font-family="sans-serif" )"
-      R"(font-size="12" fill="#1c2330"><title>{1}</title><rect width="100%" height="100%" fill="#fff"/>)" "\n"
+      R"(font-size="12" fill="#1c2330"><title>{1}</title><rect width="100%" height="100%" fill="#fff"/>)"
+      "\n"
       R"(<text x="{2}" y="24" font-size="15">{1}</text><text x="{3}" y="{0}" dy="-4" text-anchor="end" fill="#5d6778">)"
       "Solid: the mean. Dashed: the maximum.</text>\n",
       at(height), xml_text(title), at(kLeft), at(kRight));
-  for (size_t i = 0; i < panels.size(); ++i) svg += draw(panels[i], points_, kHead + kPanel * static_cast<double>(i));
+  for (size_t i = 0; i < panels.size(); ++i)
+    svg += draw(panels[i], points_, kHead + kPanel * static_cast<double>(i));
   return svg + "</svg>\n";
 }
 

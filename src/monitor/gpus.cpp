@@ -22,7 +22,8 @@ auto function_of(void* library, const char* name) {
 void add_nvidia(Readers& readers) {
   void* const nvml = detail::open_shared_library("libnvidia-ml.so.1");
   unsigned count = 0;
-  if (!function_of<>(nvml, "nvmlInit_v2")() || !function_of<unsigned*>(nvml, "nvmlDeviceGetCount_v2")(&count)) return;
+  if (!function_of<>(nvml, "nvmlInit_v2")() || !function_of<unsigned*>(nvml, "nvmlDeviceGetCount_v2")(&count))
+    return;
   const auto rates_of = function_of<void*, unsigned*>(nvml, "nvmlDeviceGetUtilizationRates");
   const auto memory_of = function_of<void*, unsigned long long*>(nvml, "nvmlDeviceGetMemoryInfo");
   for (unsigned index = 0; index < count; ++index) {
@@ -43,11 +44,12 @@ void add_amd(Readers& readers) {
   constexpr int kVram = 0;
   void* smi = nullptr;
   // The number after its name follows ROCm's releases.
-  for (const char* name : {"librocm_smi64.so", "librocm_smi64.so.1", "librocm_smi64.so.7", "librocm_smi64.so.6",
-                           "librocm_smi64.so.5", "/opt/rocm/lib/librocm_smi64.so"})
+  for (const char* name : {"librocm_smi64.so", "librocm_smi64.so.1", "librocm_smi64.so.7",
+                           "librocm_smi64.so.6", "librocm_smi64.so.5", "/opt/rocm/lib/librocm_smi64.so"})
     smi = smi ? smi : detail::open_shared_library(name);
   uint32_t count = 0;
-  if (!function_of<uint64_t>(smi, "rsmi_init")(0) || !function_of<uint32_t*>(smi, "rsmi_num_monitor_devices")(&count))
+  if (!function_of<uint64_t>(smi, "rsmi_init")(0) ||
+      !function_of<uint32_t*>(smi, "rsmi_num_monitor_devices")(&count))
     return;
   const auto busy_of = function_of<uint32_t, uint32_t*>(smi, "rsmi_dev_busy_percent_get");
   const auto memory_of = function_of<uint32_t, int, uint64_t*>(smi, "rsmi_dev_memory_usage_get");

@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include <chrono>
-#include <thread>
 #include <cmath>
 #include <csignal>
+#include <thread>
 #include <utility>
 
 #include "base/file.h"
@@ -22,16 +22,18 @@ namespace {
 
 using namespace detail;
 
-// The signals that wait for the main loop. Those that stop a process, or report its own faults, keep their action.
+// The signals that wait for the main loop. Those that stop a process, or report its own faults, keep their
+// action.
 sigset_t awaited_signals() {
   sigset_t set;
   sigfillset(&set);
-  for (const int number : {SIGTSTP, SIGTTIN, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS}) sigdelset(&set, number);
+  for (const int number : {SIGTSTP, SIGTTIN, SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS})
+    sigdelset(&set, number);
   return set;
 }
 
-// The terminal's signals reach the command by themselves, but for a hang-up, which only a session's leader gets.
-// Those that this process caused, as by writing to a closed pipe, are not the command's.
+// The terminal's signals reach the command by themselves, but for a hang-up, which only a session's leader
+// gets. Those that this process caused, as by writing to a closed pipe, are not the command's.
 bool must_pass_on(const siginfo_t& signal) {
   if (signal.si_signo == SIGCHLD) return false;
   if (signal.si_code == SI_KERNEL) return signal.si_signo == SIGHUP && getsid(0) == getpid();
@@ -39,7 +41,8 @@ bool must_pass_on(const siginfo_t& signal) {
 }
 
 // The command starts with the signals as this process found them.
-pid_t launch(const std::vector<std::string>& command, const sigset_t& mask, const struct sigaction& on_child) {
+pid_t launch(const std::vector<std::string>& command, const sigset_t& mask,
+             const struct sigaction& on_child) {
   std::vector<char*> words;
   for (const std::string& word : command) words.push_back(const_cast<char*>(word.c_str()));
   words.push_back(nullptr);
@@ -74,10 +77,12 @@ class LogFile {
     if (file_ != STDERR_FILENO) close(file_);
   }
 
-  // An older log stays until the command has started. A name such as /dev/stdout may lead to a file that others write.
+  // An older log stays until the command has started. A name such as /dev/stdout may lead to a file that
+  // others write.
   void start() {
     struct stat facts{};
-    if (file_ != STDERR_FILENO && !path_.starts_with("/dev/") && fstat(file_, &facts) == 0 && S_ISREG(facts.st_mode))
+    if (file_ != STDERR_FILENO && !path_.starts_with("/dev/") && fstat(file_, &facts) == 0 &&
+        S_ISREG(facts.st_mode))
       note(ftruncate(file_, 0) == 0);
   }
   void add(const std::string& line) {
@@ -109,7 +114,8 @@ class Sampler {
   Window take() {
     const Usage usage = tree_.sample();
     const double now = elapsed(), seconds = now - std::exchange(before_, now);
-    const double today = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+    const double today =
+        std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
     Window window{today, now, seconds, 1};
     // Counters move in steps, which over a short last sample would make a false peak.
     const auto rate = [&](const char* name, Counter counter, double scale) {
@@ -119,10 +125,13 @@ class Sampler {
     rate("cpu_percent", cpu_seconds, 100);
     // Once the command has ended, what it held at the sample before says more than nothing does.
     if (usage.processes > 0) held_ = usage;
-    const auto level = [&](std::string name, double value) { window.figures.push_back({std::move(name), value, value, seconds}); };
+    const auto level = [&](std::string name, double value) {
+      window.figures.push_back({std::move(name), value, value, seconds});
+    };
     level("rss_bytes", held_.rss_bytes), level("pss_bytes", held_.pss_bytes);
     rate("read_bytes_per_second", read_bytes, 1), rate("write_bytes_per_second", write_bytes, 1);
-    rate("disk_read_bytes_per_second", disk_read_bytes, 1), rate("disk_write_bytes_per_second", disk_write_bytes, 1);
+    rate("disk_read_bytes_per_second", disk_read_bytes, 1),
+        rate("disk_write_bytes_per_second", disk_write_bytes, 1);
     level("processes", held_.processes), level("threads", held_.threads);
     for (size_t i = 0; i < gpus_.size(); ++i) {
       const GpuLoad load = gpus_[i]();
@@ -139,7 +148,8 @@ class Sampler {
   Usage held_;
 };
 
-// Waits for a signal, for so long at most, and deals with it. It returns the command's status once that has ended.
+// Waits for a signal, for so long at most, and deals with it. It returns the command's status once that has
+// ended.
 std::optional<int> wait_for(pid_t command, double seconds, ProcessTree& tree) {
   const sigset_t awaited = awaited_signals();
   const timespec limit{static_cast<time_t>(seconds), static_cast<long>(std::fmod(seconds, 1) * 1e9)};
@@ -197,7 +207,8 @@ int run(const Options& options) {
     }
     // A last line of a millisecond would have a false mean, too.
     if (status && window.samples == 0 && sampled_at > 0)
-      std::this_thread::sleep_for(std::chrono::duration<double>(sampled_at + std::min(interval, 0.05) - sampler.elapsed()));
+      std::this_thread::sleep_for(
+          std::chrono::duration<double>(sampled_at + std::min(interval, 0.05) - sampler.elapsed()));
     window.merge(sampler.take());
     sampled_at = window.elapsed;
     // After a pause, the times that were missed are skipped.

@@ -65,8 +65,12 @@ std::optional<Stat> read_stat(pid_t pid) {
   timespec time{};
   if (clockid_t clock{}; clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &time) == 0)
     own_cpu = static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
-  return Stat{is_zombie && field[20] <= 1, static_cast<pid_t>(field[4]), own_cpu,
-              (field[16] + field[17]) / ticks, field[20], field[24] * static_cast<double>(sysconf(_SC_PAGESIZE))};
+  return Stat{is_zombie && field[20] <= 1,
+              static_cast<pid_t>(field[4]),
+              own_cpu,
+              (field[16] + field[17]) / ticks,
+              field[20],
+              field[24] * static_cast<double>(sysconf(_SC_PAGESIZE))};
 }
 
 // False if it cannot be read.
@@ -78,11 +82,15 @@ bool read_io(std::string_view text, Counters& counters) {
   return true;
 }
 
-double seconds_of(const timeval& time) { return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6; }
+double seconds_of(const timeval& time) {
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
+}
 
 }  // namespace
 
-double seconds_now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 ProcessTree::ProcessTree() {
   detail::check(read_stat(getpid()).has_value(), "cannot read /proc, which the monitor needs");
@@ -104,7 +112,8 @@ void ProcessTree::find_members() {
     const auto pid = static_cast<pid_t>(number_at(entry->d_name, 0));
     if (pid <= 0 || members_.contains(pid)) continue;
     strangers[pid] = entry->d_ino;
-    if (const auto known = strangers_.find(pid); known != strangers_.end() && known->second == entry->d_ino) continue;
+    if (const auto known = strangers_.find(pid); known != strangers_.end() && known->second == entry->d_ino)
+      continue;
     if (const std::optional<Stat> stat = read_stat(pid)) new_children.emplace(stat->parent, pid);
   }
   std::vector<pid_t> parents{getpid()};
@@ -127,16 +136,17 @@ void ProcessTree::refresh_pss(pid_t pid, Member& member, double rss) {
   const double start = seconds_now();
   if (start < next_pss_time_) return;
   const std::string text = read_proc(pid, "smaps_rollup");
-  if (!text.empty()) member.shared_bytes = std::min(1024 * (entry_of(text, "\nRss:") - entry_of(text, "\nPss:")), rss);
+  if (!text.empty())
+    member.shared_bytes = std::min(1024 * (entry_of(text, "\nRss:") - entry_of(text, "\nPss:")), rss);
   member.pss_time = seconds_now();
   // Up to two seconds' worth may be saved up, so that a sample can read several processes.
   next_pss_time_ = std::max(next_pss_time_, start - 2) + (member.pss_time - start) / kPssShare;
 }
 
-// The kernel adds a child's counters to its parent's when that waits for it. So what has been counted of a process
-// that has gone is taken off once. A parent is read before its children, and if it waits between the two readings
-// the debt stands until the next sample. It stands no longer, as the counters of a child that nobody waits for
-// reach no one.
+// The kernel adds a child's counters to its parent's when that waits for it. So what has been counted of a
+// process that has gone is taken off once. A parent is read before its children, and if it waits between the
+// two readings the debt stands until the next sample. It stands no longer, as the counters of a child that
+// nobody waits for reach no one.
 Usage ProcessTree::sample() {
   find_members();
   std::vector<std::pair<pid_t, Member*>> order;

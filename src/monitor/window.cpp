@@ -29,11 +29,14 @@ const Window::Figure* Window::find(std::string_view name) const {
 
 std::string Window::json_members() const {
   JsonObject json;
-  json.add("version", kLogVersion).encoded("time", show_fixed(time, 3)).encoded("elapsed", show_fixed(elapsed, 3));
+  json.add("version", kLogVersion)
+      .encoded("time", show_fixed(time, 3))
+      .encoded("elapsed", show_fixed(elapsed, 3));
   json.encoded("seconds", show_fixed(seconds, 3)).add("samples", samples);
   for (const Figure& figure : figures) {
     const int decimals = figure.name.find("bytes") == std::string::npos ? 1 : 0;
-    json.add(figure.name, JsonObject().encoded("mean", show_fixed(figure.mean, decimals))
+    json.add(figure.name, JsonObject()
+                              .encoded("mean", show_fixed(figure.mean, decimals))
                               .encoded("max", show_fixed(std::max(figure.mean, figure.max), decimals)));
   }
   return json.members();
@@ -50,10 +53,12 @@ Window Window::from_json(std::string_view line) {
     check(json.real() >= 0 && json.real() < 1e30, "'{}' is not an amount", json.name());
     return json.real();
   };
-  Window window{amount(root["time"]), amount(root["elapsed"]), amount(root["seconds"]), amount(root["samples"])};
+  Window window{amount(root["time"]), amount(root["elapsed"]), amount(root["seconds"]),
+                amount(root["samples"])};
   for (const Json& member : root.members()) {
     if (member.is_object())
-      window.figures.push_back({std::string(member.name()), amount(member["mean"]), amount(member["max"]), window.seconds});
+      window.figures.push_back(
+          {std::string(member.name()), amount(member["mean"]), amount(member["max"]), window.seconds});
   }
   check(window.figures.size() <= kMostFigures, "it has more than {} figures", kMostFigures);
   return window;

@@ -38,7 +38,8 @@ Budget budget_of(const Timeline& timeline, double per_run) {
       budget.streaming += time;
       budget.streaming_saved += time * in_weights * (1 - 4.5 / static_cast<double>(work.weight_bits));
     } else if (work.arithmetic == Arithmetic::float32) {
-      (site.name.ends_with("linear") || site.name.ends_with("product") ? budget.linear : budget.convolutions) += time;
+      (site.name.ends_with("linear") || site.name.ends_with("product") ? budget.linear
+                                                                       : budget.convolutions) += time;
     }
   }
   return budget;
@@ -46,11 +47,14 @@ Budget budget_of(const Timeline& timeline, double per_run) {
 
 // The kind of kernel that is furthest above its least time, and its slowest instance.
 std::optional<Advice> furthest_from_limit(const Summary& summary) {
-  const auto gap = [](const Row& row) { return row.least_time < row.counted_time / 3 ? row.counted_time - row.least_time : 0; };
+  const auto gap = [](const Row& row) {
+    return row.least_time < row.counted_time / 3 ? row.counted_time - row.least_time : 0;
+  };
   const auto worst = std::ranges::max_element(summary.operators, {}, gap);
   if (worst == summary.operators.end() || gap(*worst) == 0) return std::nullopt;
-  std::string text = format("{} runs at {} of the machine's limit, for {} a run.", worst->label(),
-                            show_percent(worst->least_time / worst->counted_time, 0), show_time(worst->counted_time));
+  std::string text =
+      format("{} runs at {} of the machine's limit, for {} a run.", worst->label(),
+             show_percent(worst->least_time / worst->counted_time, 0), show_time(worst->counted_time));
   const Row& slowest = *std::ranges::find(summary.kernels, worst->label(), &Row::label);
   std::vector<std::string> where;
   if (!slowest.modules.empty()) where.push_back(slowest.modules[0]);
@@ -77,30 +81,37 @@ std::vector<Advice> advise(const Timeline& timeline, const Summary& summary) {
   add(budget.eager, budget.eager / 2,
       "{} of the time is eager operators other than products. `taper.compile` fuses and plans them.");
   add(budget.interpreted, budget.interpreted / 2,
-      "{} of the time is a program's operators that are interpreted one by one. Load it with optimize on, and "
+      "{} of the time is a program's operators that are interpreted one by one. Load it with optimize on, "
+      "and "
       "keep control flow and sizes that depend on data out of its hot path.");
   const double outside = budget.outside + whole - summary.self_time;
   add(outside, outside,
       "{} of the time is outside Taper. Do more in each call, or find the code with `with_stack=True` or "
       "`record_function`.");
-  add(budget.doubles, budget.doubles / 2, "{} of the time is float64 products. float32 ones take half as long.");
+  add(budget.doubles, budget.doubles / 2,
+      "{} of the time is float64 products. float32 ones take half as long.");
   add(budget.streaming, budget.streaming_saved,
-      "{} of the time is products that wait for their weights to be read. Run a larger batch, or shrink them with "
+      "{} of the time is products that wait for their weights to be read. Run a larger batch, or shrink them "
+      "with "
       "`taper quantize --scheme int8-weight` or `int4-weight`.");
   if (const auto& limits = timeline.ceilings) {
     const double products = budget.linear + budget.convolutions;
     const auto gain = [&](Arithmetic a) { return limits->peak(a) / limits->peak(Arithmetic::float32); };
     const double bytes = gain(Arithmetic::int8), pairs = gain(Arithmetic::bfloat16);
     add(products, bytes < 1.25 ? 0 : products * (1 - 1 / bytes),
-        "{} of the time is float32 products, and this CPU multiplies int8 {} times as fast. Try `taper quantize "
+        "{} of the time is float32 products, and this CPU multiplies int8 {} times as fast. Try `taper "
+        "quantize "
         "--scheme {}`, which reports the error.",
         show_fixed(bytes, 1), budget.linear >= budget.convolutions ? "int8-dynamic" : "int8-static");
     add(products, pairs < 1.25 ? 0 : products * (1 - 1 / pairs),
-        "{} of the time is float32 products, and this CPU multiplies bfloat16 {} times as fast. Try `--precision "
-        "bfloat16`.", show_fixed(pairs, 1));
+        "{} of the time is float32 products, and this CPU multiplies bfloat16 {} times as fast. Try "
+        "`--precision "
+        "bfloat16`.",
+        show_fixed(pairs, 1));
     const int cpus = usable_cpus();
     add(budget.parallel, budget.parallel * (1 - static_cast<double>(limits->threads) / cpus),
-        "{} of the time is kernels that are long enough to share, but they use {} of the {} CPUs. Raise `--threads`.",
+        "{} of the time is kernels that are long enough to share, but they use {} of the {} CPUs. Raise "
+        "`--threads`.",
         limits->threads, cpus);
     if (std::optional<Advice> slow = furthest_from_limit(summary)) all.push_back(std::move(*slow));
   }

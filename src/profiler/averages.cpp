@@ -26,7 +26,8 @@ double read(const Event& event) {
 
 Measure measure_named(std::string name) {
   for (const std::string_view device : {"cuda", "xpu"}) {
-    if (const size_t at = name.find(device); at != std::string::npos) name.replace(at, device.size(), "device");
+    if (const size_t at = name.find(device); at != std::string::npos)
+      name.replace(at, device.size(), "device");
   }
   const std::map<std::string_view, Measure> measures{
     {"count", read<&Event::count>},
@@ -88,7 +89,8 @@ std::vector<Field> fields_for(const EventList& events, const Event& total, const
        {{"Self device %"}, share(&Event::self_device_time_total, total.self_device_time_total)},
        {{"Device total"}, time(&Event::device_time_total)}});
   add(any([](const Event& e) { return e.self_cpu_memory_usage != 0; }),
-      {{{"CPU Mem"}, memory(&Event::cpu_memory_usage)}, {{"Self CPU Mem"}, memory(&Event::self_cpu_memory_usage)}});
+      {{{"CPU Mem"}, memory(&Event::cpu_memory_usage)},
+       {{"Self CPU Mem"}, memory(&Event::self_cpu_memory_usage)}});
   add(true, {{{"# of Calls"}, [](const Event& e) { return std::to_string(e.count); }}});
   add(total.counted_time > 0,
       {{{"Total FLOPs"}, amount(&Event::flops, "FLOP")},
@@ -121,12 +123,17 @@ EventList EventList::key_averages(const Grouping& grouping) const {
       Site group = group_of(*event.description, grouping);
       // An operator is one row, whether a plan ran it or not.
       const Kind kind = group.kind == Kind::kernel ? Kind::op : group.kind;
-      known->second =
-          by_key.try_emplace({kind, group.name, group.overload_name, show_shapes(group.input_shapes), group.stack}, rows.size())
-              .first->second;
+      known->second = by_key
+                          .try_emplace({kind, group.name, group.overload_name,
+                                        show_shapes(group.input_shapes), group.stack},
+                                       rows.size())
+                          .first->second;
       if (known->second == rows.size()) {
-        rows.push_back({.description = std::make_shared<const Site>(std::move(group)), .count = 0, .start = event.start,
-                        .thread = event.thread, .parent = event.parent});
+        rows.push_back({.description = std::make_shared<const Site>(std::move(group)),
+                        .count = 0,
+                        .start = event.start,
+                        .thread = event.thread,
+                        .parent = event.parent});
       }
     }
     accumulate(rows[known->second], event);
@@ -142,7 +149,8 @@ Event EventList::total_average() const {
 
 std::string EventList::table(const TableOptions& options) const {
   const std::string& unit = options.time_unit;
-  check(unit.empty() || unit == "s" || unit == "ms" || unit == "us", "time_unit must be s, ms or us, not '{}'", unit);
+  check(unit.empty() || unit == "s" || unit == "ms" || unit == "us",
+        "time_unit must be s, ms or us, not '{}'", unit);
   std::vector<const Event*> rows;
   for (const Event& event : *this) {
     if (!options.top_level_events_only || event.parent < 0) rows.push_back(&event);

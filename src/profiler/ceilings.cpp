@@ -37,8 +37,15 @@ double tile_rate(void (*multiply)(const cpu::Strip&), int values_in_word) {
     std::fill_n(memory.data(), count, 0.0F);
     const cpu::Segment all{0, kWords};
     float* const sums = memory.data() + kWords * width;
-    const cpu::Strip strip{.rows = kRows, .columns = width, .a = sums + kRows * width, .lda = kWords,
-                           .segments = {&all, 1}, .b = memory.data(), .ldb = width, .c = sums, .ldc = width,
+    const cpu::Strip strip{.rows = kRows,
+                           .columns = width,
+                           .a = sums + kRows * width,
+                           .lda = kWords,
+                           .segments = {&all, 1},
+                           .b = memory.data(),
+                           .ldb = width,
+                           .c = sums,
+                           .ldc = width,
                            .has_more = true};
     for (int64_t turn = 0; turn < kTurns; ++turn) multiply(strip);
     return static_cast<double>(2 * kTurns * kRows * width * kWords * values_in_word);

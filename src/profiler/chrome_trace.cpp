@@ -44,7 +44,10 @@ class Output {
 };
 
 std::string_view category_of(Kind kind) {
-  return kind == Kind::range ? "user_annotation" : kind == Kind::python ? "python_function" : kind == Kind::device ? "kernel" : "cpu_op";
+  return kind == Kind::range    ? "user_annotation"
+         : kind == Kind::python ? "python_function"
+         : kind == Kind::device ? "kernel"
+                                : "cpu_op";
 }
 
 // The arguments that all events of a site have.
@@ -53,13 +56,17 @@ std::string site_arguments(const Site& site) {
   json.add("Kind", name_of(site.kind));
   const auto shape = [](const Shape& s) { return to_string(s); };
   if (!site.overload_name.empty()) json.add("Overload name", site.overload_name);
-  if (!site.input_shapes.empty()) json.encoded("Input Dims", json_array(site.input_shapes, shape)).add("Input type", site.input_dtypes);
+  if (!site.input_shapes.empty())
+    json.encoded("Input Dims", json_array(site.input_shapes, shape)).add("Input type", site.input_dtypes);
   if (!site.output_shapes.empty()) json.encoded("Output Dims", json_array(site.output_shapes, shape));
   if (!site.fused.empty()) json.add("Fused", site.fused);
-  for (const auto& [key, field] : {std::pair("Operators", &profiler::Origin::op), {"Modules", &profiler::Origin::module}, {"Sources", &profiler::Origin::source}}) {
+  for (const auto& [key, field] : {std::pair("Operators", &profiler::Origin::op),
+                                   {"Modules", &profiler::Origin::module},
+                                   {"Sources", &profiler::Origin::source}}) {
     std::vector<std::string> distinct;
     for (const profiler::Origin& origin : site.origins) {
-      if (!(origin.*field).empty() && std::ranges::count(distinct, origin.*field) == 0) distinct.push_back(origin.*field);
+      if (!(origin.*field).empty() && std::ranges::count(distinct, origin.*field) == 0)
+        distinct.push_back(origin.*field);
     }
     if (!distinct.empty()) json.add(key, distinct);
   }
@@ -73,16 +80,23 @@ class TraceWriter {
       : timeline_(timeline), events_(timeline.events), since_(since), out_(file) {
     // Times count from midnight, so that the traces of several machines line up and keep their nanoseconds.
     constexpr int64_t kDay = 86'400'000'000'000;
-    const int64_t today = std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+    const int64_t today =
+        std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
     const int64_t origin = today - (timeline.origin == 0 ? 0 : now() - timeline.origin);
     base_ = origin / kDay * kDay, offset_ = origin - base_;
   }
 
   void write(const Summary& summary, const std::map<std::string, std::string>& metadata) {
     JsonObject head;
-    head.add("schemaVersion", 1).encoded("deviceProperties", "[]").add("displayTimeUnit", "ms").add("baseTimeNanoseconds", base_);
+    head.add("schemaVersion", 1)
+        .encoded("deviceProperties", "[]")
+        .add("displayTimeUnit", "ms")
+        .add("baseTimeNanoseconds", base_);
     const Detail& detail = timeline_.detail;
-    head.add("record_shapes", int{detail.shapes}).add("profile_memory", int{detail.memory}).add("with_stack", int{detail.stacks}).add("with_flops", int{detail.work});
+    head.add("record_shapes", int{detail.shapes})
+        .add("profile_memory", int{detail.memory})
+        .add("with_stack", int{detail.stacks})
+        .add("with_flops", int{detail.work});
     for (const auto& [key, json] : metadata) head.encoded(key, json);
     out_.write("{" + head.add("taper", to_json(summary)).members() + ",\n\"traceEvents\": [\n");
     out_.write(name_entry("process_name", pid_, 0, "taper"));
@@ -93,7 +107,8 @@ class TraceWriter {
       if (is_linked(events_[i])) gradients[events_[i].forward] = i;
     }
     for (int64_t i = 0; i < std::ssize(events_); ++i) {
-      if (events_[i].start >= since_ && events_[i].description->kind != Kind::allocation) add_event(i, gradients.contains(i));
+      if (events_[i].start >= since_ && events_[i].description->kind != Kind::allocation)
+        add_event(i, gradients.contains(i));
     }
     for (const profiler::Allocation& allocation : timeline_.allocations) {
       if (allocation.time >= since_) add_allocation(allocation);
@@ -111,14 +126,23 @@ class TraceWriter {
   static std::string in_microseconds(int64_t nanoseconds) {
     return std::to_string(nanoseconds / 1000) + "." + std::to_string(1000 + nanoseconds % 1000).substr(1);
   }
-  std::string stamp(double time) const { return in_microseconds(std::max<int64_t>(offset_ + std::llround(time * 1e3), 0)); }
-
-  std::string name_entry(const char* what, int64_t pid, int64_t thread, const std::string& name) const {
-    return JsonObject().add("ph", "M").add("name", what).encoded("ts", stamp(since_)).add("pid", pid).add("tid", thread)
-        .add("args", JsonObject().add("name", name)).text();
+  std::string stamp(double time) const {
+    return in_microseconds(std::max<int64_t>(offset_ + std::llround(time * 1e3), 0));
   }
 
-  JsonObject entry(const char* phase, std::string_view category, std::string_view name, const Event& at) const {
+  std::string name_entry(const char* what, int64_t pid, int64_t thread, const std::string& name) const {
+    return JsonObject()
+        .add("ph", "M")
+        .add("name", what)
+        .encoded("ts", stamp(since_))
+        .add("pid", pid)
+        .add("tid", thread)
+        .add("args", JsonObject().add("name", name))
+        .text();
+  }
+
+  JsonObject entry(const char* phase, std::string_view category, std::string_view name,
+                   const Event& at) const {
     const Site& site = site_of(at);
     JsonObject json;
     json.add("ph", phase).add("cat", category).add("name", name);
@@ -138,28 +162,41 @@ class TraceWriter {
     const bool on_device = site.kind == Kind::device;
     JsonObject own;
     own.add("External id", (on_device ? event.parent : index) + 1);
-    if (is_linked(event) || has_gradient) own.add("Sequence number", is_linked(event) ? event.forward : index);
+    if (is_linked(event) || has_gradient)
+      own.add("Sequence number", is_linked(event) ? event.forward : index);
     if (is_linked(event)) own.add("Fwd thread id", events_[event.forward].thread);
     if (on_device) own.add("device", site.device).add("stream", event.thread).add("correlation", index + 1);
-    if (event.counted_time > 0) own.add("FLOPs", event.flops).add("Bytes", event.bytes).add("Share of limit", event.least_time / event.counted_time);
+    if (event.counted_time > 0)
+      own.add("FLOPs", event.flops)
+          .add("Bytes", event.bytes)
+          .add("Share of limit", event.least_time / event.counted_time);
     const auto [known, is_new] = arguments_.try_emplace(&site);
     if (is_new) known->second = site_arguments(site);
     const double length = on_device ? event.self_device_time_total : event.cpu_time_total;
     JsonObject json = entry(event.is_async ? "b" : "X", category_of(site.kind), site.name, event);
     json.encoded("ts", stamp(event.start));
-    event.is_async ? json.add("id", index + 1) : json.encoded("dur", in_microseconds(std::llround(length * 1e3)));
+    event.is_async ? json.add("id", index + 1)
+                   : json.encoded("dur", in_microseconds(std::llround(length * 1e3)));
     add(json.encoded("args", "{" + own.members() + ", " + known->second + "}").text());
     if (event.is_async)
-      add(entry("e", category_of(site.kind), site.name, event).encoded("ts", stamp(event.start + length)).add("id", index + 1).text());
+      add(entry("e", category_of(site.kind), site.name, event)
+              .encoded("ts", stamp(event.start + length))
+              .add("id", index + 1)
+              .text());
     if (is_linked(event)) add_flow("fwdbwd", index + 1, events_[event.forward], event);
     if (on_device) add_flow("ac2g", index + 1, events_[event.parent], event);
   }
 
   void add_allocation(const profiler::Allocation& allocation) {
     JsonObject arguments;
-    arguments.add("Total Allocated", allocation.total).add("Bytes", allocation.bytes).add("Addr", allocation.address);
-    add(entry("i", "cpu_instant_event", "[memory]", events_[allocation.event]).add("s", "t").encoded("ts", stamp(allocation.time))
-            .add("args", arguments.add("Device Type", 0).add("Device Id", -1)).text());
+    arguments.add("Total Allocated", allocation.total)
+        .add("Bytes", allocation.bytes)
+        .add("Addr", allocation.address);
+    add(entry("i", "cpu_instant_event", "[memory]", events_[allocation.event])
+            .add("s", "t")
+            .encoded("ts", stamp(allocation.time))
+            .add("args", arguments.add("Device Type", 0).add("Device Id", -1))
+            .text());
   }
 
   const Timeline& timeline_;
@@ -173,8 +210,10 @@ class TraceWriter {
 }  // namespace
 
 bool is_own_key(std::string_view key) {
-  constexpr std::array<std::string_view, 10> kKeys{"schemaVersion", "deviceProperties", "displayTimeUnit", "baseTimeNanoseconds",
-    "record_shapes", "profile_memory", "with_stack", "with_flops", "taper", "traceEvents"};
+  constexpr std::array<std::string_view, 10> kKeys{
+    "schemaVersion", "deviceProperties", "displayTimeUnit", "baseTimeNanoseconds",
+    "record_shapes", "profile_memory",   "with_stack",      "with_flops",
+    "taper",         "traceEvents"};
   return std::ranges::count(kKeys, key) > 0;
 }
 

@@ -40,7 +40,9 @@ constinit thread_local Mark own_slot;
 Slots*& slots() {
   // The child of a fork starts afresh, as a thread that it lacks may have held any lock.
   static Slots* current = [] {
-    pthread_atfork(nullptr, nullptr, [] { active_watcher = nullptr, open_one = 0, slots() = new Slots; });
+    pthread_atfork(nullptr, nullptr, [] {
+      active_watcher = nullptr, watcher_reads_values = false, open_one = 0, slots() = new Slots;
+    });
     return new Slots;
   }();
   return current;
@@ -53,7 +55,8 @@ void run_out() {
 }
 
 bool take_room() {
-  if (event_room.load(std::memory_order_relaxed) > 0 && event_room.fetch_sub(1, std::memory_order_relaxed) > 0)
+  if (event_room.load(std::memory_order_relaxed) > 0 &&
+      event_room.fetch_sub(1, std::memory_order_relaxed) > 0)
     return true;
   if (full_since.load(std::memory_order_relaxed) == 0) run_out();
   return false;
@@ -100,12 +103,14 @@ void add_record(Kind kind, Body body) noexcept {
     with_slot(own_slot, [&](Slot& slot) { body(slot), is_added = true; });
   }
   // Otherwise the recording has just been closed.
-  if (!is_added && full_since != 0) dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed);
+  if (!is_added && full_since != 0)
+    dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed);
 }
 
 int64_t size_of(const Site& site) {
-  size_t bytes = sizeof site + 128 + site.name.size() + site.fused.size() +
-                 (site.input_shapes.size() + site.output_shapes.size()) * (sizeof(Shape) + sizeof(std::string));
+  size_t bytes =
+      sizeof site + 128 + site.name.size() + site.fused.size() +
+      (site.input_shapes.size() + site.output_shapes.size()) * (sizeof(Shape) + sizeof(std::string));
   for (const auto& [op, module, source, share] : site.origins) bytes += 160 + module.size() + source.size();
   for (const std::string& frame : site.stack) bytes += 48 + frame.size();
   return static_cast<int64_t>(bytes);
@@ -122,7 +127,9 @@ uint32_t index_of(Slot& slot, const SiteName& name) {
 }
 
 uint32_t index_of(Slot& slot, Kind kind, std::string_view name, int device = 0) {
-  const auto key = [&](std::string& bytes) { ((bytes += static_cast<char>(kind)) += static_cast<char>(device)) += name; };
+  const auto key = [&](std::string& bytes) {
+    ((bytes += static_cast<char>(kind)) += static_cast<char>(device)) += name;
+  };
   return index_of(slot, {key, [&] { return Site{{kind, std::string(name)}, {}, {}, device}; }});
 }
 
@@ -139,7 +146,9 @@ Mark begin_with(Kind kind, int64_t tag, Index index) noexcept {
 
 }  // namespace
 
-int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+int64_t now() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 uint32_t open_recording(const Room& room, Watcher& watcher, FunctionRef<void()> prepare) {
   Slots& pool = *slots();
@@ -160,7 +169,7 @@ Recording close_recording(uint32_t recording, Room& room) {
   const std::lock_guard lock(pool.mutex);
   Recording made;
   if (open_one != recording) return made;
-  active_watcher = nullptr, open_one = 0;
+  active_watcher = nullptr, watcher_reads_values = false, open_one = 0;
   const size_t used = std::exchange(pool.used, 0);
   for (Slot* slot : std::span(pool.all).first(used)) {
     const std::lock_guard own(slot->mutex);
@@ -201,8 +210,8 @@ void add_step(const Mark& maker, int64_t sequence) noexcept {
 
 void add_allocation(const void* address, int64_t bytes, bool is_claim) noexcept {
   add_record(Kind::allocation, [&](Slot& slot) {
-    slot.log.records.push_back(
-        {slot.tick(), bytes, reinterpret_cast<int64_t>(address), is_claim ? Record::kClaim : Record::kAllocation});
+    slot.log.records.push_back({slot.tick(), bytes, reinterpret_cast<int64_t>(address),
+                                is_claim ? Record::kClaim : Record::kAllocation});
   });
 }
 
@@ -222,7 +231,8 @@ void add_device_event(const Mark& launcher, std::string_view name, int device, i
 
 namespace taper::profiler {
 
-RecordFunction::RecordFunction(std::string_view name) : mark_(detail::profiling::begin_event(Kind::range, name)) {}
+RecordFunction::RecordFunction(std::string_view name)
+    : mark_(detail::profiling::begin_event(Kind::range, name)) {}
 
 void RecordFunction::end() { detail::profiling::end_event(std::exchange(mark_, {})); }
 

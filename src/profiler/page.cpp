@@ -27,7 +27,10 @@ std::pair<double, double> typical_span(const Timeline& timeline) {
 
 std::string site_json(const Site& site) {
   JsonObject json;
-  json.add("name", site.name).add("kind", name_of(site.kind)).add("fuses", fused_operators(site)).add("shapes", shapes_of(site));
+  json.add("name", site.name)
+      .add("kind", name_of(site.kind))
+      .add("fuses", fused_operators(site))
+      .add("shapes", shapes_of(site));
   std::vector<std::string> modules;  // Those that bear its time.
   for (const profiler::Origin& origin : site.origins) {
     if (origin.share > 0 && std::ranges::count(modules, origin.module) == 0) modules.push_back(origin.module);
@@ -54,11 +57,15 @@ JsonObject flame_json(const Timeline& timeline, double begin, double end) {
     if (is_new) sites.push_back(site->first);
     const Event* parent = event->parent < 0 ? nullptr : &timeline.events[event->parent];
     const auto found = std::ranges::lower_bound(kept, parent);
-    return format("[{},{},{},{},{},{},{},{}]", site->second, parent && *found == parent ? found - kept.begin() : -1,
-                  show_fixed(event->start - begin, 3), show_fixed(event->cpu_time_total, 3),
-                  event->is_async ? -event->thread : event->thread, show_fixed(event->least_time, 3), json_number(event->flops), json_number(event->bytes));
+    return format("[{},{},{},{},{},{},{},{}]", site->second,
+                  parent && *found == parent ? found - kept.begin() : -1, show_fixed(event->start - begin, 3),
+                  show_fixed(event->cpu_time_total, 3), event->is_async ? -event->thread : event->thread,
+                  show_fixed(event->least_time, 3), json_number(event->flops), json_number(event->bytes));
   });
-  return JsonObject().add("length", end - begin).add("left_out", all - kept.size()).encoded("events", events)
+  return JsonObject()
+      .add("length", end - begin)
+      .add("left_out", all - kept.size())
+      .encoded("events", events)
       .encoded("sites", json_array(sites, [](const Site* site) { return site_json(*site); }));
 }
 
@@ -78,19 +85,26 @@ JsonObject memory_json(const Timeline& timeline, const Summary& summary, double 
   for (const profiler::Allocation& a : timeline.allocations) {
     if (a.time < begin) points[0] = {0, a.total, a.total};
     if (a.time < begin || a.time > end) continue;
-    if (a.time - begin - points.back().time > (end - begin) / kMostPoints) points.push_back({a.time - begin, 0, 0});
+    if (a.time - begin - points.back().time > (end - begin) / kMostPoints)
+      points.push_back({a.time - begin, 0, 0});
     points.back().highest = std::max(points.back().highest, points.back().last = a.total);
   }
-  return JsonObject().add("length", end - begin).add("peak_time", summary.peak_time - begin)
-      .encoded("points", json_array(points, [](const Point& p) { return format("[{},{},{}]", show_fixed(p.time, 3), p.highest, p.last); }));
+  return JsonObject()
+      .add("length", end - begin)
+      .add("peak_time", summary.peak_time - begin)
+      .encoded("points", json_array(points, [](const Point& p) {
+                 return format("[{},{},{}]", show_fixed(p.time, 3), p.highest, p.last);
+               }));
 }
 
 }  // namespace
 
-void write_page(const Timeline& timeline, const Summary& summary, const Comparison* comparison, AtomicFile& file) {
+void write_page(const Timeline& timeline, const Summary& summary, const Comparison* comparison,
+                AtomicFile& file) {
   const auto [begin, end] = typical_span(timeline);
   Summary shown = summary;
-  for (std::vector<Row>* rows : {&shown.operators, &shown.sources, &shown.kernels}) rows->resize(std::min(rows->size(), kMostRows));
+  for (std::vector<Row>* rows : {&shown.operators, &shown.sources, &shown.kernels})
+    rows->resize(std::min(rows->size(), kMostRows));
   JsonObject data;
   data.add("summary", to_json(shown)).add("flame", flame_json(timeline, begin, end));
   if (summary.peak_bytes > 0) data.add("memory", memory_json(timeline, summary, begin, end));
@@ -100,7 +114,8 @@ void write_page(const Timeline& timeline, const Summary& summary, const Comparis
   for (const char c : data.text()) c == '<' ? json += "\\u003c" : json += c;
 
   std::string_view rest = kPage;
-  for (const auto& [mark, text] : {std::pair<std::string_view, std::string_view>("/* data */", json), {"/* script */", kScript}}) {
+  for (const auto& [mark, text] :
+       {std::pair<std::string_view, std::string_view>("/* data */", json), {"/* script */", kScript}}) {
     const size_t at = rest.find(mark);
     file.write(rest.substr(0, at)), file.write(text);
     rest.remove_prefix(at + mark.size());

@@ -48,7 +48,8 @@ bool Session::end_step(Action next) {
 }
 
 void Session::collect(bool enable) {
-  if (enable && in_cycle_ && recording_ == 0) recording_ = start_watching(detail_, room_), timeline_ = nullptr;
+  if (enable && in_cycle_ && recording_ == 0)
+    recording_ = start_watching(detail_, room_), timeline_ = nullptr;
   if (enable || recording_ == 0) return;
   Recording made = close_recording(std::exchange(recording_, 0), room_);
   if (!made.logs.empty() || recordings_.empty()) return recordings_.push_back(std::move(made));
@@ -60,7 +61,8 @@ void Session::collect(bool enable) {
 
 std::shared_ptr<const Timeline> Session::results() {
   check(recording_ == 0, "the profile is still recording. Read it once it has stopped, or in on_trace_ready");
-  if (!timeline_) timeline_ = std::make_shared<const Timeline>(build_timeline(recordings_, detail_, threads_));
+  if (!timeline_)
+    timeline_ = std::make_shared<const Timeline>(build_timeline(recordings_, detail_, threads_));
   return timeline_;
 }
 
@@ -83,17 +85,20 @@ namespace profiler {
 std::function<Action(int64_t)> schedule(const Schedule& cycle) {
   constexpr int64_t kMost = int64_t{1} << 60;
   const auto& [wait, warmup, active, repeat, skip_first, skip_first_wait] = cycle;
-  detail::check(std::min({wait, warmup, active - 1, repeat, skip_first}) >= 0 &&
-                    std::max({wait, warmup, active, skip_first}) <= kMost,
-                "a schedule needs active of 1 or more, and wait, warmup, repeat and skip_first of 0 or more, not "
-                "{}, {}, {}, {} and {}", active, wait, warmup, repeat, skip_first);
+  detail::check(
+      std::min({wait, warmup, active - 1, repeat, skip_first}) >= 0 &&
+          std::max({wait, warmup, active, skip_first}) <= kMost,
+      "a schedule needs active of 1 or more, and wait, warmup, repeat and skip_first of 0 or more, not "
+      "{}, {}, {}, {} and {}",
+      active, wait, warmup, repeat, skip_first);
   return [c = cycle](int64_t step) {
     detail::check(step >= 0, "a schedule has no step {}", step);
     if (step < c.skip_first) return Action::none;
     const auto length = static_cast<uint64_t>(c.wait + c.warmup + c.active);
     const uint64_t counted = static_cast<uint64_t>(step - c.skip_first) + (c.skip_first_wait ? c.wait : 0);
     const auto within = static_cast<int64_t>(counted % length);
-    if (within < c.wait || (c.repeat > 0 && std::cmp_greater_equal(counted / length, c.repeat))) return Action::none;
+    if (within < c.wait || (c.repeat > 0 && std::cmp_greater_equal(counted / length, c.repeat)))
+      return Action::none;
     if (within < c.wait + c.warmup) return Action::warmup;
     return std::cmp_equal(within + 1, length) ? Action::record_and_save : Action::record;
   };
@@ -134,9 +139,13 @@ std::vector<int64_t> Profile::dropped_events() const {
 void Profile::add_metadata(const std::string& key, const std::string& value) {
   state_->add_metadata(key, detail::json_string(value));
 }
-void Profile::add_metadata_json(const std::string& key, const std::string& value) { state_->add_metadata(key, value); }
+void Profile::add_metadata_json(const std::string& key, const std::string& value) {
+  state_->add_metadata(key, value);
+}
 
-void Profile::export_chrome_trace(const std::string& path) const { detail::profiling::export_trace(*state_, path); }
+void Profile::export_chrome_trace(const std::string& path) const {
+  detail::profiling::export_trace(*state_, path);
+}
 void Profile::export_html(const std::string& path) const { detail::profiling::export_page(*state_, path); }
 
 Profile profile(Options options) {

@@ -34,7 +34,9 @@ int64_t bytes_touched(const Tensor& t) {
 
 Arithmetic arithmetic_of(const Op& op, std::span<const Value> arguments) {
   const DType dtype = arguments[0].is<Tensor>() ? arguments[0].get<Tensor>().dtype() : DType::float32;
-  const auto is_set = [&](const char* flag) { return op.find(flag) >= 0 && arguments[op.find(flag)].as<bool>(); };
+  const auto is_set = [&](const char* flag) {
+    return op.find(flag) >= 0 && arguments[op.find(flag)].as<bool>();
+  };
   if (dtype == DType::bfloat16 || is_set("round_input") || is_set("may_round")) return Arithmetic::bfloat16;
   if (dtype == DType::int8 || dtype == DType::uint8) return Arithmetic::int8;
   return dtype == DType::float64 || dtype == DType::complex128 ? Arithmetic::float64 : Arithmetic::float32;
@@ -64,7 +66,8 @@ std::string source_of(const Place& place) {
            !frame.starts_with('<');
   });
   if (own != frames.end()) return *own;
-  const auto typed = std::ranges::find_if(frames, [](const std::string& frame) { return frame.starts_with('<'); });
+  const auto typed =
+      std::ranges::find_if(frames, [](const std::string& frame) { return frame.starts_with('<'); });
   return typed != frames.end() ? *typed : frames.empty() ? "" : frames[0];
 }
 
@@ -80,9 +83,11 @@ bool is_view(const std::string& name) {
 }  // namespace
 
 void Invocation::add_key(std::string& key, bool with_shapes) const {
-  put(key, kind), put(key, &op), put(key, places.get());
+  put(key, std::array{static_cast<uintptr_t>(kind), reinterpret_cast<uintptr_t>(&op),
+                      reinterpret_cast<uintptr_t>(places.get())});
   if (work.bytes > 0 || work.flops > 0) {
-    put(key, std::array{work.flops, work.flops_spared, work.bytes, work.cold_bytes, work.cold_in_all, work.weight_bits});
+    put(key, std::array{work.flops, work.flops_spared, work.bytes, work.cold_bytes, work.cold_in_all,
+                        work.weight_bits});
     put(key, work.arithmetic);
   }
   for (size_t i = 0; kind == Kind::kernel && i < arguments.size(); ++i) {
@@ -105,7 +110,8 @@ void Invocation::add_key(std::string& key, bool with_shapes) const {
 
 Site Invocation::site(bool with_shapes, bool with_stack) const {
   const size_t dot = std::min(op.name.find('.'), op.name.size());
-  Site site{{kind, std::string(op.name.substr(0, dot)), std::string(op.name.substr(std::min(dot + 1, op.name.size())))}};
+  Site site{{kind, std::string(op.name.substr(0, dot)),
+             std::string(op.name.substr(std::min(dot + 1, op.name.size())))}};
   if (kind == Kind::kernel) site.fused = formula_of(op, arguments);
   site.work = work;
   set_places(site, places, with_stack);
@@ -114,7 +120,8 @@ Site Invocation::site(bool with_shapes, bool with_stack) const {
     site.input_shapes.push_back(t.defined() ? t.shape() : Shape());
     site.input_dtypes.push_back(t.defined() ? to_string(t.dtype()) : "");
   });
-  for_entries(results, [&](const Tensor& t) { site.output_shapes.push_back(t.defined() ? t.shape() : Shape()); });
+  for_entries(results,
+              [&](const Tensor& t) { site.output_shapes.push_back(t.defined() ? t.shape() : Shape()); });
   return site;
 }
 
@@ -190,7 +197,8 @@ std::string fused_operators(const Site& site) {
   for (const bool with_views : {false, true}) {
     for (const Origin& origin : site.origins) {
       std::string name = origin.op.starts_with("aten::") ? origin.op.substr(6) : origin.op;
-      if ((with_views || !is_view(origin.op)) && std::ranges::count(names, name) == 0) names.push_back(std::move(name));
+      if ((with_views || !is_view(origin.op)) && std::ranges::count(names, name) == 0)
+        names.push_back(std::move(name));
     }
     if (!names.empty()) break;
   }
@@ -201,9 +209,11 @@ std::string shapes_of(const Site& site) {
   std::vector<Shape> inputs;
   for (size_t i = 0; i < site.input_shapes.size(); ++i) {
     // A packed weight's shape says nothing to a reader.
-    if (!site.input_dtypes[i].empty() && (i != 1 || site.work.weight_bits == 0)) inputs.push_back(site.input_shapes[i]);
+    if (!site.input_dtypes[i].empty() && (i != 1 || site.work.weight_bits == 0))
+      inputs.push_back(site.input_shapes[i]);
   }
-  return site.output_shapes.empty() ? join(inputs, " ") : join(inputs, " ") + " -> " + join(site.output_shapes, " ");
+  return site.output_shapes.empty() ? join(inputs, " ")
+                                    : join(inputs, " ") + " -> " + join(site.output_shapes, " ");
 }
 
 }  // namespace taper::detail::profiling

@@ -62,7 +62,8 @@ void set_places(Site& site, const Places& places, bool with_stack);
 
 // The one that bears most of the time, or null.
 const profiler::Origin* costliest_origin(const profiler::Description& what);
-// For a reader: the model's operators in a kernel, such as "linear gelu", and its operands' and results' shapes.
+// For a reader: the model's operators in a kernel, such as "linear gelu", and its operands' and results'
+// shapes.
 std::string fused_operators(const Site& site);
 std::string shapes_of(const Site& site);
 

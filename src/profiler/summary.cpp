@@ -26,7 +26,8 @@ class Rows {
 
  private:
   std::vector<Row> rows_;
-  std::map<std::tuple<std::string, std::string, std::string, std::string, std::vector<std::string>>, size_t> indices_;
+  std::map<std::tuple<std::string, std::string, std::string, std::string, std::vector<std::string>>, size_t>
+      indices_;
 };
 
 void add_share(Row& row, const Event& sum, double share) {
@@ -98,7 +99,8 @@ std::vector<Comparison::Change> changes_of(const std::vector<Row>& before, const
   for (const auto& [name, change] : by_name) {
     if (change.before > 0 || change.after > 0) changes.push_back({name, change.before, change.after});
   }
-  std::ranges::stable_sort(changes, std::greater(), [](const auto& c) { return std::abs(c.after - c.before); });
+  std::ranges::stable_sort(changes, std::greater(),
+                           [](const auto& c) { return std::abs(c.after - c.before); });
   return changes;
 }
 
@@ -113,10 +115,12 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
   for (const Event& event : timeline.events) {
     steps += is_step(*event.description) ? 1 : 0;
     if (is_inner(timeline.events, event)) {
-      sums[sum_of.emplace_back(size_t{sum_of[event.parent]})].self_cpu_time_total += event.self_cpu_time_total;
+      sums[sum_of.emplace_back(size_t{sum_of[event.parent]})].self_cpu_time_total +=
+          event.self_cpu_time_total;
       continue;
     }
-    const auto [entry, is_new] = indices.try_emplace({event.description.get(), event.forward >= 0}, sums.size());
+    const auto [entry, is_new] =
+        indices.try_emplace({event.description.get(), event.forward >= 0}, sums.size());
     is_new ? sums.push_back(event) : accumulate(sums[entry->second], event);
     sum_of.push_back(entry->second);
   }
@@ -131,11 +135,13 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
     if (site.kind == Kind::allocation || site.kind == Kind::device) continue;
     summary.self_time += sum.self_cpu_time_total * per_run;
     Row like{key_of(site), fused_operators(site)};
-    if (sum.forward >= 0 && site.kind != Kind::backward) like.fuses += like.fuses.empty() ? "backward" : ", backward";
+    if (sum.forward >= 0 && site.kind != Kind::backward)
+      like.fuses += like.fuses.empty() ? "backward" : ", backward";
     add_whole(operators[like], sum, per_run);
     charge_origins(sum, per_run, modules, sources);
     if (site.kind != Kind::kernel && sum.counted_time == 0) continue;
-    if (const Origin* costliest = costliest_origin(site)) like.source = costliest->source, like.modules = {costliest->module};
+    if (const Origin* costliest = costliest_origin(site))
+      like.source = costliest->source, like.modules = {costliest->module};
     for (const Origin& origin : site.origins) {
       if (std::ranges::count(like.modules, origin.module) == 0) like.modules.push_back(origin.module);
     }
@@ -153,8 +159,11 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
 }
 
 Comparison compare(const Summary& before, const Summary& after) {
-  return {before.title, after.title, {"a run", before.wall_time, after.wall_time},
-          changes_of(before.operators, after.operators), changes_of(before.modules, after.modules)};
+  return {before.title,
+          after.title,
+          {"a run", before.wall_time, after.wall_time},
+          changes_of(before.operators, after.operators),
+          changes_of(before.modules, after.modules)};
 }
 
 }  // namespace taper::detail::profiling

@@ -1,5 +1,5 @@
-// A profile boiled down to one run: time by operator, module, source line and kernel. It is what `taper profile`
-// prints, what the page shows, and what two profiles are compared by.
+// A profile boiled down to one run: time by operator, module, source line and kernel. It is what `taper
+// profile` prints, what the page shows, and what two profiles are compared by.
 #pragma once
 
 #include "formats/json_writer.h"

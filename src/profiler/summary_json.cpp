@@ -20,11 +20,14 @@ std::string row_json(const Row& row) {
 
 JsonObject machine_json(const Ceilings& ceilings) {
   JsonObject peaks;
-  for (size_t i = 0; const char* name : {"float32", "float64", "bfloat16", "int8"}) peaks.add(name, ceilings.flops[i++]);
+  for (size_t i = 0; const char* name : {"float32", "float64", "bfloat16", "int8"})
+    peaks.add(name, ceilings.flops[i++]);
   const auto level = [](const Ceilings::Level& l) {
     return JsonObject().add("working_set_bytes", l.bytes).add("bytes_per_second", l.bandwidth).text();
   };
-  return JsonObject().add("threads", ceilings.threads).add("flops_per_second", peaks)
+  return JsonObject()
+      .add("threads", ceilings.threads)
+      .add("flops_per_second", peaks)
       .encoded("bandwidth", json_array(ceilings.levels, level));
 }
 
@@ -38,21 +41,29 @@ std::vector<Row> read_rows(const Json& list) {
   std::vector<Row> rows;
   for (const Json& item : list.items()) {
     const std::optional<Json> fuses = item.find("fuses");
-    rows.push_back({.name = std::string(item["name"].string()), .fuses = std::string(fuses ? fuses->string() : ""),
+    rows.push_back({.name = std::string(item["name"].string()),
+                    .fuses = std::string(fuses ? fuses->string() : ""),
                     .self_time = read_time(item["self_ms"])});
   }
   return rows;
 }
 
 std::string change_json(const Comparison::Change& change) {
-  return JsonObject().add("name", change.name).add("before_ms", change.before / 1e3).add("after_ms", change.after / 1e3).text();
+  return JsonObject()
+      .add("name", change.name)
+      .add("before_ms", change.before / 1e3)
+      .add("after_ms", change.after / 1e3)
+      .text();
 }
 
 }  // namespace
 
 JsonObject to_json(const Summary& summary) {
   JsonObject json;
-  json.add("format", kFormat).add("version", kSummaryVersion).add("title", summary.title).add("runs", summary.runs);
+  json.add("format", kFormat)
+      .add("version", kSummaryVersion)
+      .add("title", summary.title)
+      .add("runs", summary.runs);
   json.add("wall_ms", summary.wall_time / 1e3).add("self_ms", summary.self_time / 1e3);
   double flops = 0;
   for (const Row& row : summary.operators) flops += row.flops;
@@ -64,11 +75,17 @@ JsonObject to_json(const Summary& summary) {
   json.encoded("kernels", json_array(summary.kernels, row_json));
   json.add("peak_bytes", summary.peak_bytes);
   json.encoded("alive_at_peak", json_array(summary.alive_at_peak, [](const Holding& h) {
-    return JsonObject().add("name", h.name).add("module", h.module).add("shapes", h.shapes).add("count", h.count).add("bytes", h.bytes).text();
-  }));
+                 return JsonObject()
+                     .add("name", h.name)
+                     .add("module", h.module)
+                     .add("shapes", h.shapes)
+                     .add("count", h.count)
+                     .add("bytes", h.bytes)
+                     .text();
+               }));
   json.encoded("advice", json_array(summary.advice, [](const Advice& advice) {
-    return JsonObject().add("text", advice.text).add("saving_ms", advice.saving / 1e3).text();
-  }));
+                 return JsonObject().add("text", advice.text).add("saving_ms", advice.saving / 1e3).text();
+               }));
   return json.add("dropped", summary.dropped);
 }
 
@@ -77,8 +94,9 @@ Summary read_summary(std::string_view json) {
   const bool is_object = document.root().is_object();
   const Json root = is_object ? document.root().find("taper").value_or(document.root()) : document.root();
   const std::optional<Json> name = root.is_object() ? root.find("format") : std::nullopt;
-  check(name && name->is_string() && name->string() == kFormat,
-        "this is not a profile of Taper's: one from `taper profile --json`, `--trace` or export_chrome_trace");
+  check(
+      name && name->is_string() && name->string() == kFormat,
+      "this is not a profile of Taper's: one from `taper profile --json`, `--trace` or export_chrome_trace");
   check(root["version"].integer() == kSummaryVersion,
         "the profile has format version {}, and this Taper reads version {}. A newer one may read it",
         root["version"].integer(), kSummaryVersion);

@@ -7,13 +7,22 @@ namespace {
 
 constexpr int64_t kWidestName = 72;
 
-std::string show_calls(double calls) { return show_fixed(calls, std::abs(calls - std::round(calls)) < 1e-6 ? 0 : 1); }
+std::string show_calls(double calls) {
+  return show_fixed(calls, std::abs(calls - std::round(calls)) < 1e-6 ? 0 : 1);
+}
 
 // The time, and then what was done in it.
 std::vector<std::string> cells_of(std::string name, const Row& row, double time, double whole) {
-  const auto rate = [&](double amount) { return amount > 0 ? show_fixed(amount / row.counted_time / 1e3, 1) : ""; };
-  return {std::move(name), show_time(time, "ms"), show_percent(time / whole), show_calls(row.calls), rate(row.flops),
-          rate(row.bytes), row.counted_time > 0 ? show_percent(row.least_time / row.counted_time, 0) : ""};
+  const auto rate = [&](double amount) {
+    return amount > 0 ? show_fixed(amount / row.counted_time / 1e3, 1) : "";
+  };
+  return {std::move(name),
+          show_time(time, "ms"),
+          show_percent(time / whole),
+          show_calls(row.calls),
+          rate(row.flops),
+          rate(row.bytes),
+          row.counted_time > 0 ? show_percent(row.least_time / row.counted_time, 0) : ""};
 }
 
 std::vector<TextTable::Column> columns_for(const char* name, const char* time) {
@@ -90,17 +99,20 @@ std::string to_text(const Summary& summary, size_t rows) {
   std::string text = format("{}: {} a run, the mean of {}. Self times add up to {} of that.\n", summary.title,
                             show_time(whole), summary.runs, show_percent(summary.self_time / whole));
   if (const auto& limits = summary.ceilings) {
-    text += format("The machine's limits on {} thread{}: {} in float32, and {} from memory.\n", limits->threads,
-                   limits->threads == 1 ? "" : "s", show_amount(limits->peak(Arithmetic::float32), "FLOP/s"),
-                   show_amount(limits->levels.back().bandwidth, "B/s"));
+    text +=
+        format("The machine's limits on {} thread{}: {} in float32, and {} from memory.\n", limits->threads,
+               limits->threads == 1 ? "" : "s", show_amount(limits->peak(Arithmetic::float32), "FLOP/s"),
+               show_amount(limits->levels.back().bandwidth, "B/s"));
   }
   if (summary.peak_bytes > 0)
-    text += format("Values take at most {} at one time, beside the weights.\n", show_amount(static_cast<double>(summary.peak_bytes), "B"));
+    text += format("Values take at most {} at one time, beside the weights.\n",
+                   show_amount(static_cast<double>(summary.peak_bytes), "B"));
   if (!summary.dropped.empty()) text += summary.dropped + "\n";
   const size_t fewer = rows / 2 + rows % 2;
   text += plain_table("Operator", summary.operators, rows, whole, [](const Row& row) { return row.label(); });
   text += module_table(summary.modules, rows, whole);
-  text += plain_table("Source line", summary.sources, fewer, whole, [](const Row& row) { return show_source(row.name); });
+  text += plain_table("Source line", summary.sources, fewer, whole,
+                      [](const Row& row) { return show_source(row.name); });
   text += kernel_table(summary.kernels, fewer / 2 + fewer % 2, whole);
   if (!summary.advice.empty()) text += "\nWhat may help:\n";
   for (const auto& [advice, saving] : summary.advice)
@@ -112,7 +124,8 @@ std::string to_text(const Comparison& comparison, size_t rows) {
   return format("Before: {}, {} a run.\nAfter:  {}, {} a run ({}).\n", comparison.before_title,
                 show_time(comparison.whole.before), comparison.after_title, show_time(comparison.whole.after),
                 show_ratio(comparison.whole)) +
-         change_table("Operator", comparison.operators, rows) + change_table("Module", comparison.modules, rows);
+         change_table("Operator", comparison.operators, rows) +
+         change_table("Module", comparison.modules, rows);
 }
 
 }  // namespace taper::detail::profiling

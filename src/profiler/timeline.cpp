@@ -50,12 +50,14 @@ class TimelineBuilder {
       const Kind kind = is_memory ? Kind::allocation : log.sites[record.site]->kind;
       while (kind != Kind::device && !open.empty() && open.back().end < record.start) open.pop_back();
       if (is_memory) {
-        changes.push_back({{time_of(record.start), record.end, 0, open.empty() ? -1 : open.back().event, log.thread,
-                            record.tag}, record.site == Record::kClaim});
+        changes.push_back({{time_of(record.start), record.end, 0, open.empty() ? -1 : open.back().event,
+                            log.thread, record.tag},
+                           record.site == Record::kClaim});
         continue;
       }
       made[i] = std::ssize(events_);
-      Event event{.description = log.sites[record.site], .start = time_of(record.start), .thread = log.thread};
+      Event event{
+        .description = log.sites[record.site], .start = time_of(record.start), .thread = log.thread};
       if (kind == Kind::device) {
         event.thread = record.stream, event.parent = made[record.tag];
         event.self_device_time_total = length_of(record.start, record.end);
@@ -72,11 +74,12 @@ class TimelineBuilder {
     for (const auto& [sequence, record] : log.steps) makers_[sequence] = made[record];
   }
 
-  // Ranges need not nest with each other, nor with the Python calls that open and close them. A call gives way
-  // to a range. It returns false for a range that must stand apart.
+  // Ranges need not nest with each other, nor with the Python calls that open and close them. A call gives
+  // way to a range. It returns false for a range that must stand apart.
   bool fit(Open& own, Kind kind, std::vector<Open>& open) {
     size_t kept = open.size();
-    while (kind != Kind::python && kept > 0 && open[kept - 1].end < own.end && kind_of(open[kept - 1].event) == Kind::python)
+    while (kind != Kind::python && kept > 0 && open[kept - 1].end < own.end &&
+           kind_of(open[kept - 1].event) == Kind::python)
       --kept;
     if (kept > 0 && open[kept - 1].end < own.end) {
       if (kind == Kind::range) return false;
@@ -133,7 +136,8 @@ class TimelineBuilder {
       if (event.parent < 0 || site.kind == Kind::backward) continue;
       event.forward = events_[event.parent].forward;
       if (site.kind != Kind::kernel || !site.places) continue;
-      const auto found = kernels.find({event.forward, (*site.places)[costliest_origin(site) - site.origins.data()].get()});
+      const auto found =
+          kernels.find({event.forward, (*site.places)[costliest_origin(site) - site.origins.data()].get()});
       if (found != kernels.end()) event.forward = found->second;
     }
   }
@@ -171,7 +175,8 @@ class TimelineBuilder {
   void add_up() {
     for (size_t i = events_.size(); i-- > 0;) {
       Event& event = events_[i];
-      event.self_cpu_time_total = event.is_async ? 0 : std::max(event.self_cpu_time_total + event.cpu_time_total, 0.0);
+      event.self_cpu_time_total =
+          event.is_async ? 0 : std::max(event.self_cpu_time_total + event.cpu_time_total, 0.0);
       event.device_time_total += event.self_device_time_total;
       event.cpu_memory_usage += event.self_cpu_memory_usage;
       if (const Work& work = site_of(event).work; out_.ceilings && (work.flops > 0 || work.bytes > 0)) {
@@ -236,9 +241,11 @@ Timeline build_timeline(std::span<const Recording> recordings, const Detail& det
       counts.push_back(format("{} {}", timeline.dropped[kind], name_of(static_cast<Kind>(kind))));
   }
   if (!counts.empty()) {
-    timeline.events.dropped =
-        format("The profile was full after {}, and dropped the events of the next {}: {}. Raise max_events, or record "
-               "fewer steps.", show_time(timeline.wall_time), show_time(dropped_time), join(counts));
+    timeline.events.dropped = format(
+        "The profile was full after {}, and dropped the events of the next {}: {}. Raise max_events, or "
+        "record "
+        "fewer steps.",
+        show_time(timeline.wall_time), show_time(dropped_time), join(counts));
   }
   return timeline;
 }

@@ -21,9 +21,11 @@ struct Timeline {
 
 Timeline build_timeline(std::span<const Recording> recordings, const Detail& detail, int threads);
 
-// An operator that another calls. Its work is credited to the outermost, which is the one that the user knows.
+// An operator that another calls. Its work is credited to the outermost, which is the one that the user
+// knows.
 inline bool is_inner(const profiler::EventList& events, const profiler::Event& event) {
-  return event.description->kind == Kind::op && event.parent >= 0 && events[event.parent].description->kind <= Kind::kernel;
+  return event.description->kind == Kind::op && event.parent >= 0 &&
+         events[event.parent].description->kind <= Kind::kernel;
 }
 
 inline constexpr std::string_view kStepPrefix = "ProfilerStep#";
@@ -31,7 +33,9 @@ inline bool is_step(const profiler::Description& what) {
   return what.kind == Kind::range && what.name.starts_with(kStepPrefix);
 }
 // The steps of a schedule share one.
-inline std::string key_of(const profiler::Description& what) { return is_step(what) ? "ProfilerStep*" : what.name; }
+inline std::string key_of(const profiler::Description& what) {
+  return is_step(what) ? "ProfilerStep*" : what.name;
+}
 
 std::string_view name_of(Kind kind);
 void accumulate(profiler::Event& total, const profiler::Event& event);

@@ -22,7 +22,8 @@ std::string backward_name(std::string_view step) {
   if (step.starts_with("a ")) step.remove_prefix(2);
   bool starts_word = true;
   for (const char c : step.substr(0, step.find('.'))) {
-    if (c != '_' && c != ' ') name += starts_word && c >= 'a' && c <= 'z' ? static_cast<char>(c - 'a' + 'A') : c;
+    if (c != '_' && c != ' ')
+      name += starts_word && c >= 'a' && c <= 'z' ? static_cast<char>(c - 'a' + 'A') : c;
     starts_word = c == '_' || c == ' ';
   }
   return name.ends_with("Backward") || name.ends_with("AccumulateGrad") ? name : name + "Backward";
@@ -74,7 +75,8 @@ class Lifetimes {
   static void for_regions(const Call& call, FunctionRef<void(const Region&)> body) {
     const auto visit = [&](const Tensor& t) {
       const Region* region = region_of(t);
-      if (region && region->size > 0 && (region->kind == Region::Kind::inner || region->kind == Region::Kind::output))
+      if (region && region->size > 0 &&
+          (region->kind == Region::Kind::inner || region->kind == Region::Kind::output))
         body(*region);
     };
     for (const Value& argument : call.arguments) for_tensors(argument, visit);
@@ -84,8 +86,21 @@ class Lifetimes {
   std::unordered_map<const Region*, Uses> uses_;
 };
 
+const Places& places_now() {
+  static const Places kNowhere;
+  return current_places ? *current_places : kNowhere;
+}
+
 class EventWatcher final : public Watcher {
  public:
+  void call(const Op& op, FunctionRef<void()> run) override {
+    if (nest.is_muted || shapes_only || nest.op == &op) return run();
+    const OpenEvent event(
+        begin({Kind::op, op, {}, {}, places_now()}, false, detail_.load(std::memory_order_relaxed).stacks),
+        op, false);
+    run();
+  }
+
   void call(const Op& op, std::span<const Value> arguments, const Values& results,
             FunctionRef<void()> run) override {
     if (nest.is_muted || computes_nothing(arguments)) return run();
@@ -93,7 +108,8 @@ class EventWatcher final : public Watcher {
     const size_t first = results.size();
     const bool counts = detail.work && !nest.is_counted && !autocast_type && is_counted(op, arguments);
     const auto count = [&](Work& work) {
-      if (counts) work = work_of(op, arguments, std::span(results).subspan(first), [](const Tensor&) { return false; });
+      if (counts)
+        work = work_of(op, arguments, std::span(results).subspan(first), [](const Tensor&) { return false; });
     };
     // Autocast, autograd and some refs pass a call on by making it again. That is one event.
     if (nest.op == &op) {
@@ -102,8 +118,7 @@ class EventWatcher final : public Watcher {
       if (innermost_work) count(*innermost_work);
       return;
     }
-    static const Places kNowhere;
-    Invocation invocation{Kind::op, op, arguments, {}, current_places ? *current_places : kNowhere};
+    Invocation invocation{Kind::op, op, arguments, {}, places_now()};
     // The results' shapes and the work are known only afterwards. The arguments' shapes may change.
     const bool waits = (detail.shapes || detail.work) && !op.has(Tag::changes_shape);
     const Mark mark = begin(invocation, detail.shapes && !waits, detail.stacks);
@@ -136,7 +151,8 @@ class EventWatcher final : public Watcher {
     }
     for (size_t i = 0; const Call& call : calls) {
       works[i].cold_in_all = cold_in_all;
-      const Invocation invocation{Kind::kernel, *call.op, call.arguments, results[i], call.node->places, works[i]};
+      const Invocation invocation{Kind::kernel, *call.op,          call.arguments,
+                                  results[i],   call.node->places, works[i]};
       const Scoped here(current_places, &call.node->places);
       const OpenEvent event(begin(invocation, detail.shapes, detail.stacks), *call.op, true);
       if (detail.memory) lifetimes.before(call);
@@ -148,8 +164,11 @@ class EventWatcher final : public Watcher {
 
   Nest enter(Kind kind, std::string_view name, int64_t step) noexcept override {
     const auto key = [&](std::string& bytes) { ((bytes += static_cast<char>(kind)) += '\0') += name; };
-    const auto make = [&] { return Site{{kind, kind == Kind::backward ? backward_name(name) : std::string(name)}}; };
-    const Mark mark = nest.is_muted && kind != Kind::compilation ? Mark() : begin_event(kind, {key, make}, step);
+    const auto make = [&] {
+      return Site{{kind, kind == Kind::backward ? backward_name(name) : std::string(name)}};
+    };
+    const Mark mark =
+        nest.is_muted && kind != Kind::compilation ? Mark() : begin_event(kind, {key, make}, step);
     return std::exchange(nest, {mark, nullptr, nest.is_muted || kind == Kind::compilation, nest.is_counted});
   }
 
@@ -163,7 +182,7 @@ class EventWatcher final : public Watcher {
     if (bytes != 0 && detail_.load(std::memory_order_relaxed).memory) add_allocation(data, bytes);
   }
 
-  void set(const Detail& detail) { detail_ = detail; }
+  void set(const Detail& detail) { detail_ = detail, watcher_reads_values = detail.shapes || detail.work; }
 
  private:
   static bool is_cold(const Tensor& t) {

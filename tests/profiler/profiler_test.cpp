@@ -49,7 +49,8 @@ TEST(Profiler, ADevicesTimeIsCountedOnce) {
     const int64_t start = now();
     // They overlap each other and their launcher, end long after it, and are reported by another thread.
     std::thread([&] {
-      for (const int stream : {7, 8}) add_device_event(launcher, "gemm", 1, stream, start, start + 5'000'000'000);
+      for (const int stream : {7, 8})
+        add_device_event(launcher, "gemm", 1, stream, start, start + 5'000'000'000);
     }).join();
   }
   profile.stop();
@@ -68,7 +69,8 @@ TEST(Profiler, ADevicesTimeIsCountedOnce) {
   std::remove(path.c_str());
   std::vector<int64_t> streams;
   for (const detail::Json& event : trace.root()["traceEvents"].items()) {
-    if (event["name"].string() == "gemm" && event["pid"].integer() == 1) streams.push_back(event["tid"].integer());
+    if (event["name"].string() == "gemm" && event["pid"].integer() == 1)
+      streams.push_back(event["tid"].integer());
   }
   EXPECT_EQ(streams, (std::vector<int64_t>{7, 8}));
 }
@@ -87,7 +89,8 @@ TEST(Profiler, ProfilesStartAndStopUnderRunningThreads) {
   }
   for (int round = 0; round < 40; ++round) {
     const int64_t most = round % 2 == 0 ? 50 : 100'000'000;
-    profiler::Profile profile = profiler::profile({.record_shapes = true, .profile_memory = true, .max_events = most});
+    profiler::Profile profile =
+        profiler::profile({.record_shapes = true, .profile_memory = true, .max_events = most});
     for (const int64_t until = calls + 16; calls < until;) std::this_thread::yield();
     if (round % 5 == 4) continue;  // Destroying it stops it.
     profile.stop();

@@ -9,7 +9,16 @@ from pathlib import Path
 
 RANKS = Path(__file__).with_name("ranks.py")
 # CI runs as root, on fewer cores than ranks.
-MPIRUN = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+MPIRUN = [
+    "mpirun.openmpi",
+    "--allow-run-as-root",
+    "--oversubscribe",
+    "--bind-to",
+    "none",
+    "--mca",
+    "mpi_yield_when_idle",
+    "1",
+]
 
 
 def scenario(name, *arguments):
@@ -35,7 +44,9 @@ def started(command, folder, environments):
         for own in environments:
             variables = os.environ | {name: str(value) for name, value in own.items()}
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-            processes.append(stack.enter_context(subprocess.Popen(command, cwd=folder, env=variables, **pipes)))
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, cwd=folder, env=variables, **pipes))
+            )
             stack.callback(processes[-1].kill)
         yield processes
 

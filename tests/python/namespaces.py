@@ -13,7 +13,12 @@ def ip(words):
 
 
 def main(folder):
-    ip("link set lo up"), ip("link add hub type bridge"), ip("address add 10.0.0.254/24 dev hub"), ip("link set hub up")
+    (
+        ip("link set lo up"),
+        ip("link add hub type bridge"),
+        ip("address add 10.0.0.254/24 dev hub"),
+        ip("link set hub up"),
+    )
     for rank in range(4):
         ip(f"netns add host{rank}")
         ip(f"link add port{rank} master hub up type veth peer name wire netns host{rank}")
@@ -21,7 +26,9 @@ def main(folder):
             ip(f"-netns host{rank} {words}")
     # In the place of ssh.
     enter = folder / "enter"
-    enter.write_text('#!/bin/sh\nhost=$1\nshift\nexec ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"\n')
+    enter.write_text(
+        '#!/bin/sh\nhost=$1\nshift\nexec ip netns exec "$host" unshare --uts sh -c "hostname $host; $*"\n'
+    )
     enter.chmod(0o755)
 
     for size in (2, 3, 4):
@@ -29,8 +36,22 @@ def main(folder):
         variables = [{"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "10.0.0.1"} for rank in range(size)]
         all_passed(outcomes(inside, folder, variables), size)
         hosts = ",".join(f"host{rank}" for rank in range(size))
-        options = ["--host", hosts, "--mca", "plm_rsh_agent", enter, "--mca", "plm_rsh_no_tree_spawn", "1", "--mca", "btl", "tcp,self"]
-        all_passed(outcomes([*MPIRUN, *options, *scenario("collectives")], folder, [{"BACKEND": "mpi"}]), size)
+        options = [
+            "--host",
+            hosts,
+            "--mca",
+            "plm_rsh_agent",
+            enter,
+            "--mca",
+            "plm_rsh_no_tree_spawn",
+            "1",
+            "--mca",
+            "btl",
+            "tcp,self",
+        ]
+        all_passed(
+            outcomes([*MPIRUN, *options, *scenario("collectives")], folder, [{"BACKEND": "mpi"}]), size
+        )
         print(f"{size} ranks pass with gloo and with mpi", file=sys.stderr)
 
 

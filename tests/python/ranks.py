@@ -69,7 +69,11 @@ def check_reductions(group):
             op = dist.ReduceOp[name]
             parts = [values(place, size, 5, dtype=dtype) for place in range(size)]
             parts = [part * (1 + 2j) for part in parts] if dtype.is_complex else parts
-            if (name[0] == "B" and is_float) or (name == "AVG" and not is_float) or (name[0] == "M" and dtype.is_complex):
+            if (
+                (name[0] == "B" and is_float)
+                or (name == "AVG" and not is_float)
+                or (name[0] == "M" and dtype.is_complex)
+            ):
                 with refused(f"{dtype.name} tensors cannot be reduced by {name.lower()}"):
                     dist.all_reduce(parts[own], op, group)
                 continue
@@ -116,12 +120,18 @@ def check_movements(group, shape, arrange):
     whole[own] = firsts[own]
     dist.all_gather_into_tensor(whole, whole[own], group), same(whole, taper.stack(firsts))
     column = taper.stack([row[own] for row in table])
-    dist.reduce_scatter_tensor(t := blank(), arrange(taper.stack(table[own])), group=group), same(t, column.sum(0))
+    (
+        dist.reduce_scatter_tensor(t := blank(), arrange(taper.stack(table[own])), group=group),
+        same(t, column.sum(0)),
+    )
     dist.all_to_all(got := blank(size), list(map(arrange, table[own])), group), same(taper.stack(got), column)
     dist.all_to_all_single(whole := arrange(taper.stack(table[own])), whole, group=group), same(whole, column)
     if size > 1:
         after, before = (own + 1) % size, (own - 1) % size
-        pair = [dist.P2POp(dist.isend, mine(), ranks[after], group), dist.P2POp(dist.irecv, t := blank(), ranks[before], group)]
+        pair = [
+            dist.P2POp(dist.isend, mine(), ranks[after], group),
+            dist.P2POp(dist.irecv, t := blank(), ranks[before], group),
+        ]
         assert all(work.wait() for work in dist.batch_isend_irecv(pair))
         same(t, firsts[before])
 
@@ -131,7 +141,9 @@ def check_uneven(group):
     table = [[values((a, b), (a + 2 * b) % 4, 3) for b in range(size)] for a in range(size)]
     column = [row[own] for row in table]
     got = taper.zeros_like(taper.cat(column))
-    dist.all_to_all_single(got, taper.cat(table[own]), list(map(len, column)), list(map(len, table[own])), group)
+    dist.all_to_all_single(
+        got, taper.cat(table[own]), list(map(len, column)), list(map(len, table[own])), group
+    )
     same(got, taper.cat(column))
 
 
@@ -155,7 +167,13 @@ def check_objects(group):
 
     def thing(rank):
         plain = {"text": "é" * rank, (1, 2): [None, 2**80, float("inf"), b"\0\xff", b"", {rank}], "none": {}}
-        return [plain, np.arange(rank), np.float32(rank), strided(values(rank, 2, 3, dtype=taper.bfloat16)), taper.tensor(True)]
+        return [
+            plain,
+            np.arange(rank),
+            np.float32(rank),
+            strided(values(rank, 2, 3, dtype=taper.bfloat16)),
+            taper.tensor(True),
+        ]
 
     dist.all_gather_object(found := [None] * len(ranks), thing(own), group)
     assert repr(found) == repr([thing(rank) for rank in ranks])
@@ -212,7 +230,7 @@ def misuse():
     frozen.flags.writeable = False
     for pattern, call in {
         "in a job already": join,
-        "takes tensors, not a ndarray": lambda: dist.all_reduce(np.ones(2)),
+        "takes tensors, not a numpy.ndarray": lambda: dist.all_reduce(np.ones(2)),
         "is not a ReduceOp": lambda: dist.all_reduce(one, "sum"),
         "expanded tensor": lambda: dist.all_reduce(one.expand(2, 2)),
         "read-only": lambda: dist.all_reduce(taper.from_numpy(frozen)),
@@ -229,7 +247,9 @@ def misuse():
         "each of them once": lambda: dist.new_group([0, 0]),
         "cannot send a module": lambda: dist.all_gather_object([None] * 2, np),
         "requires_grad_": lambda: DistributedDataParallel(taper.nn.Linear(2, 2).requires_grad_(False)),
-        r"rank 1 has 'weight', float32 of shape \[3, 2\]": lambda: DistributedDataParallel(taper.nn.Linear(2, 2 + rank)),
+        r"rank 1 has 'weight', float32 of shape \[3, 2\]": lambda: DistributedDataParallel(
+            taper.nn.Linear(2, 2 + rank)
+        ),
     }.items():
         with refused(pattern):
             call()
@@ -279,7 +299,7 @@ def fault(kind, culprit, seconds=120):
     elif kind == "root":
         dist.broadcast(t, 1 if wrong else 0, group)
     elif kind == "all_to_all":
-        dist.all_to_all_single(taper.ones(6), t, None, [3, 2, 1] if wrong else None, group)
+        dist.all_to_all_single(taper.ones(6), t, None, [3, 1, 2] if wrong else None, group)
     elif kind in ("message", "no-message"):
         if wrong == "message":
             dist.send(taper.ones(7), 0, group)
@@ -324,7 +344,11 @@ def train(kind, steps, sharded, accumulates, fails_at=-1, signal_name="SIGKILL")
     module = taper.load("model.pt2").requires_grad_() if kind == "program" else branching_model(taper)
     module.load_state_dict({name: t + rank for name, t in data["weights"].items()})
     model = DistributedDataParallel(module, bucket_cap_mb=0.01)
-    make = functools.partial(ZeroRedundancyOptimizer, optimizer_class=taper.optim.AdamW) if int(sharded) else taper.optim.AdamW
+    make = (
+        functools.partial(ZeroRedundancyOptimizer, optimizer_class=taper.optim.AdamW)
+        if int(sharded)
+        else taper.optim.AdamW
+    )
     optimizer = make(model.parameters(), lr=0.01)
     schedule = taper.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "progress": {"losses": []}}
@@ -349,7 +373,11 @@ def train(kind, steps, sharded, accumulates, fails_at=-1, signal_name="SIGKILL")
         losses.append(total.item())
         if step % 2 == 1:
             checkpoint.save(state, checkpoint_id="latest")
-    result = {"losses": losses, "weights": module.state_dict(), "kept": sum(map(bool, optimizer.state.values()))}
+    result = {
+        "losses": losses,
+        "weights": module.state_dict(),
+        "kept": sum(map(bool, optimizer.state.values())),
+    }
     if int(sharded):
         optimizer.consolidate_state_dict(size - 1)
     if rank == size - 1:
@@ -371,11 +399,10 @@ def replicas():
     model, x = DistributedDataParallel(program, bucket_cap_mb=0), taper.ones(12, 6)
     for _ in range(2):
         model.zero_grad()
-        with taper.profiler.profile() as profile:
+        with taper.profiler.profile(with_flops=True) as profile:
             model(x).sum().backward()
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    names = [event.name for event in events if event.name == "AccumulateGrad" or event.flops or "linear" in event.name or "product" in event.name]
-    assert set(names[names.index("AccumulateGrad") :]) != {"AccumulateGrad"}, [event.name for event in events]
+    first = min(event.time_range.start for event in profile.events() if event.name.endswith("AccumulateGrad"))
+    assert sum(event.time_range.start > first for event in profile.events() if event.flops) >= 2
 
     def scaled(model):
         return (model(taper.ones(1, 1)) * (rank + 1)).sum()

@@ -22,8 +22,16 @@ STEPS = 8
 def prepare(folder, kind):
     """Writes the job's files, and returns what PyTorch makes of them."""
     torch.manual_seed(0)
-    layers = [torch.nn.Linear(6, 40), torch.nn.LayerNorm(40), torch.nn.GELU(), torch.nn.Linear(40, 90), torch.nn.Tanh()]
-    model = torch.nn.Sequential(*layers, torch.nn.Linear(90, 2)) if kind == "program" else branching_model(torch)
+    layers = [
+        torch.nn.Linear(6, 40),
+        torch.nn.LayerNorm(40),
+        torch.nn.GELU(),
+        torch.nn.Linear(40, 90),
+        torch.nn.Tanh(),
+    ]
+    model = (
+        torch.nn.Sequential(*layers, torch.nn.Linear(90, 2)) if kind == "program" else branching_model(torch)
+    )
     x, y = torch.randn(STEPS, 24, 6), torch.randn(STEPS, 24, 2)
     # On these steps only rank 0 takes the branch, and then none does.
     x[[0, 3, 4], :, 0], x[3, 0, 0] = -1, 1
@@ -53,7 +61,12 @@ def assert_follows(folder, size, expected):
 
 @pytest.mark.parametrize(
     ("kind", "backend", "size", "sharded", "accumulates"),
-    [("program", "gloo", 2, 0, 0), ("program", "mpi", 3, 1, 1), ("module", "gloo", 4, 1, 1), ("module", "mpi", 2, 0, 0)],
+    [
+        ("program", "gloo", 2, 0, 0),
+        ("program", "mpi", 3, 1, 1),
+        ("module", "gloo", 4, 1, 1),
+        ("module", "mpi", 2, 0, 0),
+    ],
 )
 def test_ranks_follow_one_process(tmp_path, kind, backend, size, sharded, accumulates):
     expected = prepare(tmp_path, kind)
@@ -120,7 +133,10 @@ def test_a_checkpoint_of_version_1_opens():
     state = {"model": model, "optimizer": taper.optim.Adam(model.parameters()), "step": None}
     checkpoint.load(state, checkpoint_id=DATA / "checkpoint-1")
     assert state["step"] == 1 and model.weight.tolist() == [[-0.5, -0.5]]
-    assert [round(each["exp_avg"].mean().item(), 6) for each in state["optimizer"].state.values()] == [0.1, 0.1]
+    assert [round(each["exp_avg"].mean().item(), 6) for each in state["optimizer"].state.values()] == [
+        0.1,
+        0.1,
+    ]
 
 
 @pytest.mark.parametrize(

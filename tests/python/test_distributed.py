@@ -44,7 +44,12 @@ def test_mpirun_needs_no_address_for_gloo(tmp_path):
 
 
 def test_the_variables_of_srun(tmp_path):
-    common = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_NTASKS": 9, "SLURM_JOB_ID": os.getpid(), "SLURM_STEP_NODELIST": "127.0.0.[1-2,7],other"}
+    common = {
+        "SLURM_STEP_NUM_TASKS": 2,
+        "SLURM_NTASKS": 9,
+        "SLURM_JOB_ID": os.getpid(),
+        "SLURM_STEP_NODELIST": "127.0.0.[1-2,7],other",
+    }
     all_passed(outcomes(scenario("hello"), tmp_path, [common | {"SLURM_PROCID": rank} for rank in (0, 1)]), 2)
 
 
@@ -81,7 +86,9 @@ def test_a_job_that_cannot_start(tmp_path, variables, method, message):
 
 def test_ranks_that_disagree_on_their_number(tmp_path):
     first, second = by_variables(2)
-    (status, output), _ = outcomes(scenario("hello", "env://", 5), tmp_path, [first, second | {"WORLD_SIZE": 3}])
+    (status, output), _ = outcomes(
+        scenario("hello", "env://", 5), tmp_path, [first, second | {"WORLD_SIZE": 3}]
+    )
     assert status == 1 and "the world size is 3 on rank 1, but 2 on rank 0" in output
 
 
@@ -90,22 +97,66 @@ FAULTS = {
     "SIGKILL": (120, "Rank 2 has died", "missing_dump", "Rank 2 "),
     "SIGTERM": (120, "Rank 2 has died", None, "Rank 2 "),
     "SIGSEGV": (120, "Rank 2 has died", None, "Rank 2 ended by SIGSEGV"),
-    "raise": (120, "on rank 2, the program raised ValueError: a bad batch", None, "Rank 2 failed (the program raised"),
-    "leave": (120, "Rank 2 has left the job", "missing_call", "Rank 2 left the job without calling all_reduce #5 in group 1"),
-    "sleep": (3, "timed out after 3 s, as rank 2 has not called it", "missing_call", "Rank 2 never called all_reduce #5"),
-    "subgroup": (3, "all_reduce #1 in group 2 (ranks 1 and 2) failed: it timed out", "missing_call", "Rank 2 never called all_reduce #1 in group 2"),
-    "operation": (120, "rank 2 called broadcast of 6 float32 from rank 0, but ranks 0 and 1 called all_reduce", "different_operation", "Rank 2 called broadcast as collective #5"),
-    "size": (120, "rank 2 called all_reduce of 5 float32", "different_size", "with float32 [5], but ranks 0 and 1 did so with float32 [6]"),
+    "raise": (
+        120,
+        "on rank 2, the program raised ValueError: a bad batch",
+        None,
+        "Rank 2 failed (the program raised",
+    ),
+    "leave": (
+        120,
+        "Rank 2 has left the job",
+        "missing_call",
+        "Rank 2 left the job without calling all_reduce #5 in group 1",
+    ),
+    "sleep": (
+        3,
+        "timed out after 3 s, as rank 2 has not called it",
+        "missing_call",
+        "Rank 2 never called all_reduce #5",
+    ),
+    "subgroup": (
+        3,
+        "all_reduce #1 in group 2 (ranks 1 and 2) failed: it timed out",
+        "missing_call",
+        "Rank 2 never called all_reduce #1 in group 2",
+    ),
+    "operation": (
+        120,
+        "rank 2 called broadcast of 6 float32 from rank 0, but ranks 0 and 1 called all_reduce",
+        "different_operation",
+        "Rank 2 called broadcast as collective #5",
+    ),
+    "size": (
+        120,
+        "rank 2 called all_reduce of 5 float32",
+        "different_size",
+        "with float32 [5], but ranks 0 and 1 did so with float32 [6]",
+    ),
     "dtype": (120, "rank 2 called all_reduce of 6 int32", "different_dtype", "with int32 [6], but"),
-    "root": (120, "rank 2 called broadcast of 6 float32 from rank 1", "different_argument", "from rank 1, but ranks 0 and 1 did so from rank 0"),
+    "root": (
+        120,
+        "rank 2 called broadcast of 6 float32 from rank 1",
+        "different_argument",
+        "from rank 1, but ranks 0 and 1 did so from rank 0",
+    ),
     "all_to_all": (120, "rank 2 sends", "different_size", "rank 2 sends"),
-    "message": (120, "rank 2 sent 7 float32, but rank 0 expects 6 float32", "different_size", "Rank 2 sent float32 [7] to rank 0"),
+    "message": (
+        120,
+        "rank 2 sent 7 float32, but rank 0 expects 6 float32",
+        "different_size",
+        "Rank 2 sent float32 [7] to rank 0",
+    ),
     "no-message": (3, "rank 2 has not sent it", "missing_call", "Rank 2 never called the send to rank 0"),
 }
 
 
 @pytest.mark.parametrize(
-    ("backend", "fault"), [*(("gloo", name) for name in FAULTS), *(("mpi", name) for name in ("SIGKILL", "raise", "leave", "sleep", "size", "message"))]
+    ("backend", "fault"),
+    [
+        *(("gloo", name) for name in FAULTS),
+        *(("mpi", name) for name in ("SIGKILL", "raise", "leave", "sleep", "size", "message")),
+    ],
 )
 def test_a_fault_ends_the_job_and_is_explained(tmp_path, backend, fault):
     seconds, error, kind, sentence = FAULTS[fault]
@@ -113,19 +164,27 @@ def test_a_fault_ends_the_job_and_is_explained(tmp_path, backend, fault):
     for status, output in results[:2]:
         assert status != 0, output
         # mpirun ends the other ranks as soon as one is killed.
-        assert (backend, fault) == ("mpi", "SIGKILL") or (error in output and "taper flight " in output), output
+        assert (backend, fault) == ("mpi", "SIGKILL") or (error in output and "taper flight " in output), (
+            output
+        )
     verdict = report("flight", tmp_path)
     assert sentence in verdict["summary"] and kind in (None, verdict["kind"]), verdict
     assert verdict["ranks"] == ([0, 2] if fault == "message" else [2])
     assert command("flight", tmp_path).stdout.splitlines()[0] == verdict["summary"]
     if kind not in (None, "missing_dump"):
-        assert verdict["site"].split("/")[-1].startswith("ranks.py:") and verdict["site"].endswith(", in fault")
+        assert verdict["site"].split("/")[-1].startswith("ranks.py:") and verdict["site"].endswith(
+            ", in fault"
+        )
 
 
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])
 def test_a_paused_rank(tmp_path, backend):
     words = scenario("fault", "SIGSTOP", 2, 3)
-    launch = (words, tmp_path, by_variables(3)) if backend == "gloo" else ([*MPIRUN, "-n", "3", *words], tmp_path, [{"BACKEND": "mpi"}])
+    launch = (
+        (words, tmp_path, by_variables(3))
+        if backend == "gloo"
+        else ([*MPIRUN, "-n", "3", *words], tmp_path, [{"BACKEND": "mpi"}])
+    )
     with started(*launch) as processes:
         for status, output in map(outcome, processes[:2]):
             assert status != 0 and "as rank 2 has not called it. Rank 2 does not answer" in output, output
@@ -138,7 +197,9 @@ def test_ctrl_c_ends_a_wait(tmp_path):
         dumps = tmp_path / "taper-flight"
         while not any('"gloo:recv' in path.read_text() for path in dumps.glob("*/rank_0.json")):
             assert processes[0].poll() is None
-            caught = int(Path(f"/proc/{processes[0].pid}/status").read_text().split("SigCgt:")[1].split()[0], 16)
+            caught = int(
+                Path(f"/proc/{processes[0].pid}/status").read_text().split("SigCgt:")[1].split()[0], 16
+            )
             if caught >> (signal.SIGUSR1 - 1) & 1:
                 processes[0].send_signal(signal.SIGUSR1)
             time.sleep(0.1)
@@ -148,13 +209,22 @@ def test_ctrl_c_ends_a_wait(tmp_path):
 
 
 def test_the_ring_and_where_it_is_dumped(tmp_path):
-    variables = [own | {"TORCH_FR_BUFFER_SIZE": 3, "TORCH_FR_DUMP_TEMP_FILE": 'a "b"/trace_'} for own in by_variables(2)]
+    variables = [
+        own | {"TORCH_FR_BUFFER_SIZE": 3, "TORCH_FR_DUMP_TEMP_FILE": 'a "b"/trace_'}
+        for own in by_variables(2)
+    ]
     output = all_passed(outcomes(scenario("dump_on_request"), tmp_path, variables), 2)
     paths = [tmp_path / f'a "b"/trace_{rank}' for rank in (0, 1)]
     first, second = (json.loads(path.read_text()) for path in paths)
     assert str(paths[0]) in output and (first["reason"], second["reason"]) == ("a request", "SIGUSR1")
     assert [entry["collective_seq_id"] for entry in first["entries"]] == [5, 6, 7]
-    expected = {"profiling_name": "gloo:all_reduce", "detail": "by max", "input_sizes": [[2, 3]], "input_dtypes": ["BFloat16"], "state": "completed"}
+    expected = {
+        "profiling_name": "gloo:all_reduce",
+        "detail": "by max",
+        "input_sizes": [[2, 3]],
+        "input_dtypes": ["BFloat16"],
+        "state": "completed",
+    }
     assert expected.items() <= second["entries"][-1].items()
     assert second["entries"][-1]["frames"][0]["name"] == "dump_on_request"
     assert not report("flight", *paths)["stalled"]

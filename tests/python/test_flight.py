@@ -16,7 +16,11 @@ from oracle import COMMAND, command, report
 from simulated_dumps import Job
 
 DATA = Path(__file__).parent.parent / "data"
-KINDS = {"COLLECTIVE_TYPE_MISMATCH": "different_operation", "SIZE_OR_SYNTAX_MISMATCH": "different_size", "COLLECTIVE_DTYPE_MISMATCH": "different_dtype"}
+KINDS = {
+    "COLLECTIVE_TYPE_MISMATCH": "different_operation",
+    "SIZE_OR_SYNTAX_MISMATCH": "different_size",
+    "COLLECTIVE_DTYPE_MISMATCH": "different_dtype",
+}
 
 
 def torchfrtrace(folder, scratch):
@@ -27,7 +31,11 @@ def torchfrtrace(folder, scratch):
         if "" in dump["pg_config"]:
             groups = {"0": ("default_pg", [0, 1, 2]), "1": ("undefined", [1, 2])}
             rank = int(path.name[-1])
-            dump["pg_config"] = {name: {"name": name, "desc": desc, "ranks": str(ranks)} for name, (desc, ranks) in groups.items() if rank in ranks}
+            dump["pg_config"] = {
+                name: {"name": name, "desc": desc, "ranks": str(ranks)}
+                for name, (desc, ranks) in groups.items()
+                if rank in ranks
+            }
         (scratch / path.name).write_bytes(pickle.dumps(dump))
     arguments = fr_trace.JobConfig().parse_args([str(scratch)])
     details, version = fr_trace.read_dir(arguments)
@@ -43,12 +51,20 @@ def torchfrtrace(folder, scratch):
             return "different_size", each.collective_seq_id, []
         if not each.pass_check:
             (odd,) = each.mismatch_collectives.values()
-            return KINDS[odd.type_of_mismatch.state.name], each.collective_seq_id, sorted(each.mismatch_collectives)
+            return (
+                KINDS[odd.type_of_mismatch.state.name],
+                each.collective_seq_id,
+                sorted(each.mismatch_collectives),
+            )
     return "none", None, []
 
 
 def brief(verdict):
-    return verdict["kind"], None if verdict["kind"] == "missing_dump" else verdict.get("sequence"), verdict["ranks"]
+    return (
+        verdict["kind"],
+        None if verdict["kind"] == "missing_dump" else verdict.get("sequence"),
+        verdict["ranks"],
+    )
 
 
 def test_it_agrees_with_torchfrtrace_on_real_dumps(tmp_path):
@@ -80,7 +96,9 @@ def begun():
     job = Job(4)
     job.groups |= {"1": [0, 2], "2": [1, 2, 3]}
     for _ in range(10):
-        job.call(ALL).call([0, 2], "_all_gather_base", group="1", output_sizes=[[16]]).call([1, 2, 3], "broadcast", group="2")
+        job.call(ALL).call([0, 2], "_all_gather_base", group="1", output_sizes=[[16]]).call(
+            [1, 2, 3], "broadcast", group="2"
+        )
     return job
 
 
@@ -91,20 +109,50 @@ def uneven(job, extra):
 
 
 CASES = {
-    "No stall": lambda job: uneven(job, 0).call(ALL, "all_reduce_barrier").call([0], "gather", output_sizes=[[4, 8]]).call([1, 2, 3], "gather", output_sizes=[]),
-    "No stall:": lambda job: job.call([0], "send 0->1", group="1").call([2], "recv 1<-0", group="1").call([0], "all_gather_v", 1).call([1, 2, 3], "all_gather_v"),
-    "Rank 3 never called all_reduce_barrier #11, for which ranks 0-2 wait.": lambda job: job.call([0, 1, 2], "all_reduce_barrier", **OPEN),
-    "Rank 0 called all_reduce_barrier as collective #11, but ranks 1-3 called all_reduce.": lambda job: job.call([0], "all_reduce_barrier", **OPEN).call([1, 2, 3], **OPEN),
-    "Rank 1 called all_reduce #11 with float32 [9], but ranks 0, 2 and 3 did so with float32 [8].": lambda job: job.call([1], size=9).call([0, 2, 3]).call([0], **OPEN),
-    "Rank 1 called all_reduce #11 with float32 [2, 4], but": lambda job: job.call([1], input_sizes=[[2, 4]]).call([0, 2, 3]),
-    "Rank 3 called broadcast #11 in group 2 (ranks 1-3) with bfloat16 [8]": lambda job: job.call([3], "broadcast", group="2", input_dtypes=["BFloat16"]).call([1, 2], "broadcast", group="2"),
+    "No stall": lambda job: (
+        uneven(job, 0)
+        .call(ALL, "all_reduce_barrier")
+        .call([0], "gather", output_sizes=[[4, 8]])
+        .call([1, 2, 3], "gather", output_sizes=[])
+    ),
+    "No stall:": lambda job: (
+        job.call([0], "send 0->1", group="1")
+        .call([2], "recv 1<-0", group="1")
+        .call([0], "all_gather_v", 1)
+        .call([1, 2, 3], "all_gather_v")
+    ),
+    "Rank 3 never called all_reduce_barrier #11, for which ranks 0-2 wait.": lambda job: job.call(
+        [0, 1, 2], "all_reduce_barrier", **OPEN
+    ),
+    "Rank 0 called all_reduce_barrier as collective #11, but ranks 1-3 called all_reduce.": lambda job: (
+        job.call([0], "all_reduce_barrier", **OPEN).call([1, 2, 3], **OPEN)
+    ),
+    "Rank 1 called all_reduce #11 with float32 [9], but ranks 0, 2 and 3 did so with float32 [8].": lambda job: (
+        job.call([1], size=9).call([0, 2, 3]).call([0], **OPEN)
+    ),
+    "Rank 1 called all_reduce #11 with float32 [2, 4], but": lambda job: job.call(
+        [1], input_sizes=[[2, 4]]
+    ).call([0, 2, 3]),
+    "Rank 3 called broadcast #11 in group 2 (ranks 1-3) with bfloat16 [8]": lambda job: job.call(
+        [3], "broadcast", group="2", input_dtypes=["BFloat16"]
+    ).call([1, 2], "broadcast", group="2"),
     "In all_to_all #11, the ranks send 11 elements in all, but expect 6.": lambda job: uneven(job, 5),
     # Ranks 0 and 2 are missing from other calls only because they wait.
-    "Rank 3 never called all_reduce #11 in group 2": lambda job: job.call([1, 2], group="2", **OPEN).call([0], group="1", **OPEN),
-    "Rank 2 never called all_reduce #11 in group 1 (ranks 0 and 2), for which rank 0 waits. Rank 2 waits in barrier #11 instead.": lambda job: job.call([0], group="1", **OPEN).call([1, 2, 3], "barrier", **OPEN),
-    "Rank 2 never called the recv from rank 0 in group 1": lambda job: job.call([0], "send 0->1", group="1", **OPEN),
-    "Rank 1 sent float32 [3] to rank 3, which expected float32 [8].": lambda job: job.call([1], "send 1->3", 3, **OPEN).call([3], "recv 3<-1", **OPEN),
-    "All ranks called all_reduce #11 alike, but it has not started on rank 1.": lambda job: job.call([0, 2, 3], **OPEN).call([1], state="scheduled"),
+    "Rank 3 never called all_reduce #11 in group 2": lambda job: job.call([1, 2], group="2", **OPEN).call(
+        [0], group="1", **OPEN
+    ),
+    "Rank 2 never called all_reduce #11 in group 1 (ranks 0 and 2), for which rank 0 waits. Rank 2 waits in barrier #11 instead.": lambda job: (
+        job.call([0], group="1", **OPEN).call([1, 2, 3], "barrier", **OPEN)
+    ),
+    "Rank 2 never called the recv from rank 0 in group 1": lambda job: job.call(
+        [0], "send 0->1", group="1", **OPEN
+    ),
+    "Rank 1 sent float32 [3] to rank 3, which expected float32 [8].": lambda job: job.call(
+        [1], "send 1->3", 3, **OPEN
+    ).call([3], "recv 3<-1", **OPEN),
+    "All ranks called all_reduce #11 alike, but it has not started on rank 1.": lambda job: job.call(
+        [0, 2, 3], **OPEN
+    ).call([1], state="scheduled"),
     "All ranks called all_reduce #11 alike, but it has not completed.": lambda job: job.call(ALL, **OPEN),
 }
 
@@ -124,10 +172,17 @@ def test_one_wrong_call_is_found_among_many(tmp_path, seed):
     job.groups |= {str(i): sorted(draw.sample(range(size), draw.randint(3, size))) for i in range(1, 4)}
     for _ in range(200):
         group = draw.choice(list(job.groups))
-        job.call(job.groups[group], draw.choice(["all_reduce", "broadcast", "reduce"]), draw.randint(1, 5), group)
+        job.call(
+            job.groups[group], draw.choice(["all_reduce", "broadcast", "reduce"]), draw.randint(1, 5), group
+        )
     odd = draw.choice(job.groups[group])
     job.call(set(job.groups[group]) - {odd}, group=group, **OPEN)
-    kind, change = [("missing_call", None), ("different_operation", {"name": "reduce"}), ("different_size", {"size": 9}), ("missing_dump", None)][seed % 4]
+    kind, change = [
+        ("missing_call", None),
+        ("different_operation", {"name": "reduce"}),
+        ("different_size", {"size": 9}),
+        ("missing_dump", None),
+    ][seed % 4]
     if change:
         job.call([odd], group=group, **OPEN, **change)
     # The ranks outside the group go on, until they need one inside.
@@ -143,12 +198,19 @@ def test_one_wrong_call_is_found_among_many(tmp_path, seed):
 def test_dumps_of_version_1_open_and_the_latest_job_is_taken(tmp_path):
     expected = "Rank 2 called all_reduce #5 in group 1 (ranks 0-2) with float32 [5], but ranks 0 and 1 did so with float32 [6]."
     assert report("flight", DATA / "flight-1")["summary"] == expected
-    older = json.loads((DATA / "flight-1/rank_2.json").read_text()) | {"job": "older", "time_ns": 1, "entries": []}
+    older = json.loads((DATA / "flight-1/rank_2.json").read_text()) | {
+        "job": "older",
+        "time_ns": 1,
+        "entries": [],
+    }
     (tmp_path / "rank_2.json").write_text(json.dumps(older))
     verdict = report("flight", tmp_path, DATA / "flight-1")
     assert verdict["summary"] == expected and "several jobs" in verdict["warnings"][0]
     (tmp_path / "rank_2.json").write_text(json.dumps(older | {"version": 2}))
-    assert "has version 2, and this release of Taper reads version 1" in command("flight", tmp_path, status=1).stderr
+    assert (
+        "has version 2, and this release of Taper reads version 1"
+        in command("flight", tmp_path, status=1).stderr
+    )
 
 
 def test_files_that_are_no_dumps(tmp_path):
@@ -177,7 +239,9 @@ def test_a_damaged_dump_counts_as_missing_and_names_stay_text(tmp_path):
     whole = (folder / "trace_2").read_bytes()
     (folder / "trace_2").write_bytes(whole[:-50])
     result = command("flight", folder)
-    assert result.stdout.startswith('Rank 2 left no dump, and may have been killed or stopped in or before ?[2J" #11')
+    assert result.stdout.startswith(
+        'Rank 2 left no dump, and may have been killed or stopped in or before ?[2J" #11'
+    )
     assert "warning: " in result.stderr and report("flight", folder)["operation"] == '\x1b[2J"'
     draw = random.Random(0)
     for _ in range(60):

@@ -60,7 +60,9 @@ def highest(lines, name):
 @contextlib.contextmanager
 def started(script, *options):
     """The monitor's process, once the script has printed a line."""
-    with subprocess.Popen([COMMAND, *arguments(script, *options)], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [COMMAND, *arguments(script, *options)], stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield process, process.stdout.readline().strip()
         finally:
@@ -88,7 +90,10 @@ def test_the_mean_and_the_maximum_of_a_burst():
     (line,) = watch("time.sleep(0.7); burn(0.5); time.sleep(0.7)", "--interval", "0.2", "--window", "100")
     cpu = line["cpu_percent"]
     assert 0.48 < cpu["mean"] / 100 * line["seconds"] < 0.65 and cpu["mean"] < cpu["max"] <= 115
-    assert line["samples"] == pytest.approx(line["seconds"] / 0.2, abs=2) and abs(line["time"] - time.time()) < 60
+    assert (
+        line["samples"] == pytest.approx(line["seconds"] / 0.2, abs=2)
+        and abs(line["time"] - time.time()) < 60
+    )
 
 
 def test_memory_that_is_shared_counts_once_in_the_proportional_size():
@@ -101,22 +106,31 @@ def test_memory_that_is_shared_counts_once_in_the_proportional_size():
 
 def test_io_of_the_living_and_the_dead():
     write = "open('file', 'wb').write(b'x' * 2**25)"
-    lines = watch(f"os.waitpid(child(lambda: {write}), 0); {write}; time.sleep(0.3); open('file', 'rb').read()")
+    lines = watch(
+        f"os.waitpid(child(lambda: {write}), 0); {write}; time.sleep(0.3); open('file', 'rb').read()"
+    )
     assert total(lines, "write_bytes_per_second") / MEGABYTE == pytest.approx(64, rel=0.03)
     assert total(lines, "read_bytes_per_second") / MEGABYTE == pytest.approx(32, rel=0.05)
 
 
 def test_the_default_intervals_and_streams():
     script = "read word; echo $word; echo error >&2; sleep 5.3; exit 7"
-    result = subprocess.run([COMMAND, "monitor", "--", "sh", "-c", script], input="in\n", capture_output=True, text=True)
+    result = subprocess.run(
+        [COMMAND, "monitor", "--", "sh", "-c", script], input="in\n", capture_output=True, text=True
+    )
     first, last = map(json.loads, result.stderr.removeprefix("error\n").splitlines())
     assert (result.returncode, result.stdout, last["exit_status"]) == (7, "in\n", 7)
     assert first["seconds"] == pytest.approx(5, abs=0.25) and 8 <= first["samples"] <= 10
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGRTMIN + 1])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGRTMIN + 1]
+)
 def test_signals_are_passed_on(number):
-    with started(f"signal.signal({number}, lambda *_: os._exit(42)); print(flush=True); time.sleep(60)") as (process, _):
+    with started(f"signal.signal({number}, lambda *_: os._exit(42)); print(flush=True); time.sleep(60)") as (
+        process,
+        _,
+    ):
         process.send_signal(number)
         assert process.wait(30) == 42 == log()[-1]["exit_status"]
 
@@ -142,12 +156,17 @@ def test_the_log_outlives_a_kill(victim):
             process.kill(), process.wait()
         os.kill(int(pid), signal.SIGKILL)
         assert process.wait(30) == -signal.SIGKILL
-    assert log()[-1].get("signal") == (9 if victim == "command" else None) and log()[-1]["rss_bytes"]["max"] > MEGABYTE
+    assert (
+        log()[-1].get("signal") == (9 if victim == "command" else None)
+        and log()[-1]["rss_bytes"]["max"] > MEGABYTE
+    )
     assert Path("chart.svg").exists() == (victim == "command")
 
 
 def test_a_log_that_cannot_be_written_does_not_stop_the_command():
-    result = command("monitor", "--window", 0.02, "-o", "/dev/full", "--", "sh", "-c", "sleep 0.2; exit 3", status=3)
+    result = command(
+        "monitor", "--window", 0.02, "-o", "/dev/full", "--", "sh", "-c", "sleep 0.2; exit 3", status=3
+    )
     assert result.stderr == "warning: /dev/full: cannot write the log: No space left on device\n"
 
 
@@ -180,7 +199,12 @@ int rsmi_dev_memory_usage_get(uint32_t device, int type, uint64_t* used) { retur
 
 
 def test_gpus_through_imitations_of_the_vendors_libraries(tmp_path):
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "libnvidia-ml.so.1"], input=VENDORS, text=True, check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", "libnvidia-ml.so.1"],
+        input=VENDORS,
+        text=True,
+        check=True,
+    )
     os.link("libnvidia-ml.so.1", "librocm_smi64.so")
     options = "--interval", "0.02", "--chart", "chart.svg", "--window", "100"
     (line,) = watch("time.sleep(0.5)", *options, LD_LIBRARY_PATH=str(tmp_path))
@@ -203,7 +227,11 @@ def test_charts():
 
     # A long log with one spike, among other output, whose last line is cut short.
     line = json.loads(SAVED.read_text().splitlines()[0])
-    spike = lambda i: {"elapsed": 5 * i + 5, "seconds": 5, "cpu_percent": {"mean": 10, "max": 790 if i == 7777 else 10}}  # noqa: E731
+    spike = lambda i: {
+        "elapsed": 5 * i + 5,
+        "seconds": 5,
+        "cpu_percent": {"mean": 10, "max": 790 if i == 7777 else 10},
+    }
     lines = [json.dumps(line | spike(i)) for i in range(20_000)]
     Path("log").write_text("\n".join(["{other output", *lines, lines[0][:50]]))
     command("monitor", "--from", "log", "--chart", "chart.svg")

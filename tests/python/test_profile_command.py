@@ -43,7 +43,9 @@ def test_the_report():
     assert sum(row["self_ms"] for row in facts["operators"]) == pytest.approx(facts["wall_ms"], rel=0.05)
     modules = {row["name"]: row for row in facts["modules"]}
     assert modules["0"]["flops"] == FLOPS and modules["0"]["self_ms"] == 0
-    assert modules["0"]["total_ms"] == pytest.approx(sum(modules[f"0.{name}"]["total_ms"] for name in HOSTILE))
+    assert modules["0"]["total_ms"] == pytest.approx(
+        sum(modules[f"0.{name}"]["total_ms"] for name in HOSTILE)
+    )
     product = next(row for row in facts["kernels"] if row["modules"][0] == "0.</script>.0")
     assert product["modules"] == ["0.</script>.0", "0.</script>.1"]
     assert (product["fuses"], product["shapes"]) == ("linear tanh", "[64, 512] [512] -> [64, 512]")
@@ -52,7 +54,13 @@ def test_the_report():
     assert facts["peak_bytes"] == sum(held["bytes"] for held in facts["alive_at_peak"]) >= 2 * 64 * 512 * 4
 
     text = command("profile", "m.pt2", "--runs", 2).stdout
-    for part in ("taper::packed_linear [linear tanh]", "\nModule ", "\n0.</script>.0 ", "\nSource line ", ".{0 1}"):
+    for part in (
+        "taper::packed_linear [linear tanh]",
+        "\nModule ",
+        "\n0.</script>.0 ",
+        "\nSource line ",
+        ".{0 1}",
+    ):
         assert part in text
 
 
@@ -80,13 +88,19 @@ def test_advice_fits_the_cause(tmp_path):
 def test_comparing_models_and_saved_profiles():
     command("quantize", "m.pt2", "q.taper", "--scheme", "int8-dynamic", "--sensitive", 0)
     before = report("profile", "m.pt2", "--runs", 3, "--trace", "before.trace")
-    Path("before.json").write_bytes(codecs.BOM_UTF8 + json.dumps(before, indent=1).replace("\n", "\r\n").encode())
+    Path("before.json").write_bytes(
+        codecs.BOM_UTF8 + json.dumps(before, indent=1).replace("\n", "\r\n").encode()
+    )
     for baseline in ("before.json", "before.trace", "m.pt2"):
         facts = report("profile", "q.taper", "--compare", baseline, "--runs", 3)
         assert (facts["before"], facts["after"]) == (baseline, "q.taper")
         assert baseline == "m.pt2" or facts["before_ms"] == pytest.approx(before["wall_ms"])
         operators = {row["name"].split()[0]: row for row in facts["operators"]}
-        assert operators["taper::packed_linear"]["after_ms"] == operators["taper::integer_product"]["before_ms"] == 0
+        assert (
+            operators["taper::packed_linear"]["after_ms"]
+            == operators["taper::integer_product"]["before_ms"]
+            == 0
+        )
         module = next(row for row in facts["modules"] if row["name"] == "0.</script>.0")
         assert module["before_ms"] > 0 and module["after_ms"] > 0
     assert "(1.00x)" in command("profile", "--compare", "before.json", "before.trace").stdout
@@ -95,7 +109,9 @@ def test_comparing_models_and_saved_profiles():
 def test_a_profile_of_version_1_opens():
     facts, saved = report("profile", SAVED, "--compare", SAVED), json.loads(SAVED.read_text())
     assert saved["version"] == 1 and facts["after_ms"] == saved["wall_ms"]
-    assert facts["operators"] and sum(row["before_ms"] for row in facts["operators"]) == pytest.approx(saved["self_ms"])
+    assert facts["operators"] and sum(row["before_ms"] for row in facts["operators"]) == pytest.approx(
+        saved["self_ms"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -144,7 +160,10 @@ def test_holistic_trace_analysis_opens_the_trace(name, tmp_path):
 
 def test_the_commands_trace_links_and_nests(tmp_path):
     command("profile", "m.pt2", "--runs", 2, "--trace", tmp_path / "t.json")
-    assert TraceAnalysis(trace_dir=str(tmp_path), include_last_profiler_step=True).get_profiler_steps() == [0, 1]
+    assert TraceAnalysis(trace_dir=str(tmp_path), include_last_profiler_step=True).get_profiler_steps() == [
+        0,
+        1,
+    ]
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert sum(event.get("args", {}).get("FLOPs", 0) for event in events) == 2 * FLOPS
 
@@ -155,7 +174,10 @@ def test_the_commands_trace_links_and_nests(tmp_path):
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     at = {event["ts"]: event["name"].split()[-1] for event in events if event["ph"] == "X"}
     ends = [at[event["ts"]] for event in events if event.get("cat") == "fwdbwd"]
-    assert (ends[0].startswith("aten::sum"), ends[1:]) == (True, ["SumBackward", "aten::tanh", "TanhBackward"])
+    assert (ends[0].startswith("aten::sum"), ends[1:]) == (
+        True,
+        ["SumBackward", "aten::tanh", "TanhBackward"],
+    )
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +185,13 @@ def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or shutil.which("chromium-browser")
     offline = "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"
-    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1280,1600", *offline):
+    for flag in (
+        "--headless",
+        "--no-sandbox",
+        "--disable-dev-shm-usage",
+        "--window-size=1280,1600",
+        *offline,
+    ):
         options.add_argument(flag)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
     driver_path = shutil.which("chromedriver")
@@ -190,7 +218,9 @@ def test_the_page_in_a_browser(browser):
     assert "[64, 512]" in find("#alive")[0].text and "0.</script>.0" in find("#module-changes")[0].text
 
     find("#tabs button")[1].click()
-    assert {f"0.{name}" for name in HOSTILE} <= {cell.get_property("textContent") for cell in find("#table td")}
+    assert {f"0.{name}" for name in HOSTILE} <= {
+        cell.get_property("textContent") for cell in find("#table td")
+    }
     find("#table th button")[2].click()
     assert find("#table td")[0].text == "0"  # The largest total.
 
@@ -211,13 +241,21 @@ def test_the_page_in_a_browser(browser):
 @pytest.mark.unsanitized
 def test_pages_of_little_or_much(browser, tmp_path):
     x = taper.ones(1)
-    for calls, options in ((0, {}), (3, {"with_flops": True}), (60_000, {"profile_memory": True, "max_events": 170_000})):
+    for calls, options in (
+        (0, {}),
+        (3, {"with_flops": True}),
+        (60_000, {"profile_memory": True, "max_events": 170_000}),
+    ):
         with taper.profiler.profile(**options) as prof:
             for _ in range(calls):
                 x.neg()
         prof.export_html(tmp_path / "p.html")
         find = visit(browser, tmp_path / "p.html")
         assert ("aten::neg" in find("#table")[0].text) == (calls > 0)
-        assert ("left out" in find("#flame-note")[0].text) == ("dropped" in find("#dropped")[0].text) == (calls > 3)
+        assert (
+            ("left out" in find("#flame-note")[0].text)
+            == ("dropped" in find("#dropped")[0].text)
+            == (calls > 3)
+        )
     command("profile", SAVED, "--compare", SAVED, "--html", tmp_path / "p.html")
     assert "Before" in visit(browser, tmp_path / "p.html")("#comparison")[0].text

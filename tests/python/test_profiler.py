@@ -105,7 +105,9 @@ def test_schedules_follow_pytorch():
 
     draw = random.Random(0)
     for _ in range(12):
-        cycle = {name: draw.randrange(3) for name in ("wait", "warmup", "repeat", "skip_first", "skip_first_wait")}
+        cycle = {
+            name: draw.randrange(3) for name in ("wait", "warmup", "repeat", "skip_first", "skip_first_wait")
+        }
         cycle["active"], steps = draw.randrange(1, 4), draw.randrange(12)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -122,7 +124,9 @@ def test_cycles_accumulate_on_request_and_each_has_its_own_trace(tmp_path):
             prof.step()
     counts = {row.key: row.count for row in prof.key_averages()}
     assert (counts["aten::ones"], counts["ProfilerStep*"]) == (6, 6)
-    traces = [json.loads(gzip.decompress(path.read_bytes())) for path in sorted((tmp_path / "traces").iterdir())]
+    traces = [
+        json.loads(gzip.decompress(path.read_bytes())) for path in sorted((tmp_path / "traces").iterdir())
+    ]
     steps = [[e["name"][-1] for e in t["traceEvents"] if e.get("cat") == "user_annotation"] for t in traces]
     assert steps == [["1", "2"], ["4", "5"], ["7", "8"]] and traces[0]["note"] == 'a "quoted" line\n'
 
@@ -207,7 +211,12 @@ def test_flops_agree_with_pytorch_and_every_module_is_charged(name, tmp_path):
 @pytest.mark.parametrize("how", ["eager", "compiled", "autocast"])
 def test_flops_of_a_training_step_agree_with_pytorch(how):
     def step(library, wrap=lambda model: model):
-        layers = library.nn.Conv2d(3, 4, 3, padding=1), library.nn.ReLU(), library.nn.Flatten(), library.nn.Linear(256, 5)
+        layers = (
+            library.nn.Conv2d(3, 4, 3, padding=1),
+            library.nn.ReLU(),
+            library.nn.Flatten(),
+            library.nn.Linear(256, 5),
+        )
         model = wrap(library.nn.Sequential(*layers))
         with library.autocast("cpu", enabled=how == "autocast"):
             result = model(data(library, 2, 3, 8, 8, grad=True))
@@ -257,8 +266,15 @@ def test_backward_work_is_linked_to_its_forward_operator():
     with profile() as prof:
         ((x * x).tanh() * x).sum().backward()
     steps = [event for event in of_kind(prof, "backward") if event.forward]
-    assert [event.name.rpartition(" ")[2] for event in steps] == ["SumBackward", "MulBackward", "TanhBackward", "MulBackward"]
-    assert [event.forward for event in steps] == [e for e in of_kind(prof, "operator") if not e.cpu_parent][3::-1]
+    assert [event.name.rpartition(" ")[2] for event in steps] == [
+        "SumBackward",
+        "MulBackward",
+        "TanhBackward",
+        "MulBackward",
+    ]
+    assert [event.forward for event in steps] == [e for e in of_kind(prof, "operator") if not e.cpu_parent][
+        3::-1
+    ]
     assert all(child.forward is steps[1].forward for child in steps[1].cpu_children) and steps[1].cpu_children
 
 
@@ -446,7 +462,9 @@ def test_names_stay_text(tmp_path):
     with profile() as prof, record_function(name), record_function("\udcff"):
         pass
     prof.export_chrome_trace(tmp_path / "t.json")
-    assert {name, "\\udcff"} <= {e["name"] for e in json.loads((tmp_path / "t.json").read_text())["traceEvents"]}
+    assert {name, "\\udcff"} <= {
+        e["name"] for e in json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    }
     lines = prof.key_averages().table(max_name_column_width=20).splitlines()
     assert lines[3].startswith('é"\\??[2J?' + "字" * 8 + "...  ") and len(lines[3]) == len(lines[4])
 
@@ -463,7 +481,9 @@ def test_refusals(tmp_path):
         refused("another profile is recording", profile().start)
         refused("still recording", prof.events)
         taper.ones(1)
-    refused("cannot sort by 'speed', only by: .*self_cpu_time_total", lambda: prof.key_averages().table("speed"))
+    refused(
+        "cannot sort by 'speed', only by: .*self_cpu_time_total", lambda: prof.key_averages().table("speed")
+    )
     refused("time_unit", lambda: prof.key_averages().table(time_unit="h"))
     refused("none/t.json: cannot create", lambda: prof.export_chrome_trace(tmp_path / "none/t.json"))
     refused("has an entry of that name", lambda: prof.add_metadata("traceEvents", ""))

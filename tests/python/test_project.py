@@ -23,11 +23,23 @@ def test_a_project_outside_uses_the_installed_library(tmp_path):
     prefix, project = tmp_path / "prefix", shutil.copytree(ROOT / "examples", tmp_path / "project")
     run("cmake", "--install", BUILD, "--prefix", prefix)
     run("cmake", "-S", project, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}", "-G", "Ninja")
-    run("cmake", "--build", tmp_path / "build", "--target", "read_digit", "forces", "teach_digit", "helix", "fit_together")
+    run(
+        "cmake",
+        "--build",
+        tmp_path / "build",
+        "--target",
+        "read_digit",
+        "forces",
+        "teach_digit",
+        "helix",
+        "fit_together",
+    )
     model, drawing = project / "digits/digits.pt2", project / "digits/three.txt"
     assert "This is a 3 (" in run(tmp_path / "build/read_digit", model, drawing)
     assert "shape=[2, 10]" in run(prefix / "bin/taper", "run", model)
-    assert "epoch 1" in run(tmp_path / "build/fit_together", tmp_path / "checkpoint", 1, RANK="0", WORLD_SIZE="1")
+    assert "epoch 1" in run(
+        tmp_path / "build/fit_together", tmp_path / "checkpoint", 1, RANK="0", WORLD_SIZE="1"
+    )
 
     for with_forces in (False, True):
         torch.manual_seed(0)

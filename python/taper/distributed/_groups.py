@@ -116,7 +116,9 @@ def init_process_group(
     rank: int = -1,
 ) -> None:
     """Returns once all ranks have called it. What is not given comes from the launcher's variables."""
-    _core.init_process_group(_backend_name(backend), init_method or "", milliseconds(timeout), world_size, rank)
+    _core.init_process_group(
+        _backend_name(backend), init_method or "", milliseconds(timeout), world_size, rank
+    )
 
 
 def destroy_process_group(group: Any = None) -> None:
@@ -129,11 +131,15 @@ def destroy_process_group(group: Any = None) -> None:
 def _leave() -> None:
     """While the interpreter can still free what the job's threads hold."""
     if (error := getattr(sys, "last_value", None)) is not None and not hasattr(sys, "ps1"):
-        _core.abandon_job(f"the program raised {type(error).__name__}: {error}".encode(errors="replace").decode())
+        _core.abandon_job(
+            f"the program raised {type(error).__name__}: {error}".encode(errors="replace").decode()
+        )
     _core.destroy_process_group()
 
 
-def new_group(ranks: Iterable[int] | None = None, timeout: timedelta | None = None, backend: str | None = None) -> Any:
+def new_group(
+    ranks: Iterable[int] | None = None, timeout: timedelta | None = None, backend: str | None = None
+) -> Any:
     """All ranks of the job call it, members or not."""
     if _backend_name(backend) not in ("", get_backend()):
         raise ValueError(f"a group has the job's back end, {get_backend()}, and not {backend}")

@@ -36,7 +36,9 @@ def _encode(root: Any) -> Tensor:
         if isinstance(item, bytes):
             return ["bytes", tree(_bytes_tensor(item))]
         if isinstance(item, Tensor):
-            blocks.append(item.detach().flatten().clone(memory_format=_C.memory_format.contiguous_format).view(_BYTE))
+            blocks.append(
+                item.detach().flatten().clone(memory_format=_C.memory_format.contiguous_format).view(_BYTE)
+            )
             return ["tensor", item.dtype.name, item.shape]
         if hasattr(item, "__array_interface__"):
             return ["array", tree(tensor(item))]
@@ -97,7 +99,11 @@ def all_gather_object(object_list: list[Any], obj: Any, group: Any = None) -> No
 
 
 def gather_object(
-    obj: Any, object_gather_list: list[Any] | None = None, dst: int | None = None, group: Any = None, group_dst: int | None = None
+    obj: Any,
+    object_gather_list: list[Any] | None = None,
+    dst: int | None = None,
+    group: Any = None,
+    group_dst: int | None = None,
 ) -> None:
     if own := member_of(group):
         root = get_group_rank(own, peer(own, dst, group_dst) or 0)
@@ -115,12 +121,20 @@ def scatter_object_list(
     """This rank's object becomes the first of the output list."""
     if own := member_of(group):
         root = get_group_rank(own, peer(own, src, group_src) or 0)
-        given = map(_encode, _checked(scatter_object_input_list, own.size())) if own.rank() == root else [None] * own.size()
+        given = (
+            map(_encode, _checked(scatter_object_input_list, own.size()))
+            if own.rank() == root
+            else [None] * own.size()
+        )
         scatter_object_output_list[:1] = [_exchange(given, own)[root]]
 
 
 def broadcast_object_list(
-    object_list: list[Any], src: int | None = None, group: Any = None, device: Any = None, group_src: int | None = None
+    object_list: list[Any],
+    src: int | None = None,
+    group: Any = None,
+    device: Any = None,
+    group_src: int | None = None,
 ) -> None:
     if own := member_of(group):
         root = peer(own, src, group_src) or 0

@@ -34,7 +34,9 @@ def _leaves(state: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tu
             yield (*path, key), value
 
 
-def save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike[str], process_group: Any = None) -> None:
+def save(
+    state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike[str], process_group: Any = None
+) -> None:
     """All ranks call it, on a folder that they share. Its old checkpoint stays until the new one is whole.
 
     The state holds, in nested dicts, what taper.save() takes and objects that have a state_dict(). Of entries with
@@ -79,10 +81,14 @@ def _plan(state: MutableMapping[Any, Any], parts: list[Any], name: str) -> Itera
         elif isinstance(found[0], Tensor) and found[0].shape == value.shape:
             yield partial(value.detach().copy_, found[0])
         else:
-            raise ValueError(f"'{name}{key}' has shape {value.shape}, but {getattr(found[0], 'shape', None)} in the checkpoint")
+            raise ValueError(
+                f"'{name}{key}' has shape {value.shape}, but {getattr(found[0], 'shape', None)} in the checkpoint"
+            )
 
 
-def load(state_dict: MutableMapping[str, Any], *, checkpoint_id: str | os.PathLike[str], process_group: Any = None) -> None:
+def load(
+    state_dict: MutableMapping[str, Any], *, checkpoint_id: str | os.PathLike[str], process_group: Any = None
+) -> None:
     """Fills in the entries of `state_dict`: objects by load_state_dict(), tensors in place, and the rest by
     replacing them. Each rank reads what it needs by itself, so no job is needed."""
     shards = [_C.load(path, weights_only=True) for path in _core.shard_paths(checkpoint_id)]

@@ -24,7 +24,11 @@ class ZeroRedundancyOptimizer(Optimizer):
     the others. `optimizer_class` must treat each parameter by itself, and pass over one that has no gradient."""
 
     def __init__(
-        self, params: Iterable[Any], optimizer_class: Callable[..., Optimizer], process_group: Any = None, **defaults: Any
+        self,
+        params: Iterable[Any],
+        optimizer_class: Callable[..., Optimizer],
+        process_group: Any = None,
+        **defaults: Any,
     ) -> None:
         self.process_group = own(process_group)
         self.optim = optimizer_class(params, **defaults)
@@ -32,7 +36,11 @@ class ZeroRedundancyOptimizer(Optimizer):
         self._share()
 
     def _share(self) -> None:
-        self.defaults, self.state, self.param_groups = self.optim.defaults, self.optim.state, self.optim.param_groups
+        self.defaults, self.state, self.param_groups = (
+            self.optim.defaults,
+            self.optim.state,
+            self.optim.param_groups,
+        )
 
     def _params(self) -> list[list[Any]]:
         return [group["params"] for group in self.param_groups]
@@ -65,7 +73,11 @@ class ZeroRedundancyOptimizer(Optimizer):
         """Of the whole state, it keeps this rank's part."""
         places = (place for group in state_dict["param_groups"] for place in group["params"])
         owners = dict(zip(places, _core.owners_of(self._params(), self.process_group.size())))
-        kept = {place: state for place, state in state_dict["state"].items() if owners.get(place) == self.process_group.rank()}
+        kept = {
+            place: state
+            for place, state in state_dict["state"].items()
+            if owners.get(place) == self.process_group.rank()
+        }
         self.optim.load_state_dict(state_dict | {"state": kept})
         self._whole = None
         self._share()

@@ -121,7 +121,12 @@ class profile:
         self.step_num = 0
         self.current_action = self._action_of(0)
         self._session = _C._ProfileSession(
-            bool(record_shapes), bool(profile_memory), bool(with_stack), bool(with_flops), bool(acc_events), max_events
+            bool(record_shapes),
+            bool(profile_memory),
+            bool(with_stack),
+            bool(with_flops),
+            bool(acc_events),
+            max_events,
         )
         self._with_stack = with_stack
         self._tracer: object = None
@@ -163,15 +168,23 @@ class profile:
         return self._events
 
     def key_averages(
-        self, group_by_input_shape: bool = False, group_by_stack_n: int = 0, group_by_overload_name: bool = False
+        self,
+        group_by_input_shape: bool = False,
+        group_by_stack_n: int = 0,
+        group_by_overload_name: bool = False,
     ) -> EventList:
-        rows = self._session.key_averages(bool(group_by_input_shape), group_by_stack_n, bool(group_by_overload_name))
+        rows = self._session.key_averages(
+            bool(group_by_input_shape), group_by_stack_n, bool(group_by_overload_name)
+        )
         return EventList(map(FunctionEvent, rows), self._session.dropped())
 
     def allocations(self) -> list[Allocation]:
         """With `profile_memory`, in the order of time."""
         events = self.events()
-        return [Allocation(at, size, total, events[event]) for at, size, total, event in self._session.allocations()]
+        return [
+            Allocation(at, size, total, events[event])
+            for at, size, total, event in self._session.allocations()
+        ]
 
     def dropped_events(self) -> dict[str, int]:
         """How many of each kind found no room."""
@@ -205,7 +218,9 @@ class profile:
             if row.stack:
                 frames = (frame.translate(separators) for frame in (*reversed(row.stack), row.name))
                 totals[";".join(frames)] += getattr(row, metric)
-        _C._write_text(path, "".join(f"{stack} {round(total)}\n" for stack, total in totals.items() if total >= 0.5))
+        _C._write_text(
+            path, "".join(f"{stack} {round(total)}\n" for stack, total in totals.items() if total >= 0.5)
+        )
 
     def _action_of(self, step: int) -> ProfilerAction:
         action = self.schedule(step) if self.schedule else ProfilerAction.RECORD
@@ -225,7 +240,9 @@ class profile:
             if sys.getprofile() is None or isinstance(sys.getprofile(), _C._CallTracer):
                 self._tracer = _C._trace_calls(os.path.dirname(__file__) + os.sep)
             else:
-                warnings.warn("another profiler traces this thread, so Python's calls are left out", stacklevel=3)
+                warnings.warn(
+                    "another profiler traces this thread, so Python's calls are left out", stacklevel=3
+                )
 
     def _end_cycle(self) -> None:
         self._follow_session()

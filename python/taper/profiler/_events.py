@@ -108,9 +108,14 @@ class EventList(list[FunctionEvent]):
         return sum(event.self_cpu_time_total for event in self)
 
     def key_averages(
-        self, group_by_input_shapes: bool = False, group_by_stack_n: int = 0, group_by_overload_name: bool = False
+        self,
+        group_by_input_shapes: bool = False,
+        group_by_stack_n: int = 0,
+        group_by_overload_name: bool = False,
     ) -> EventList:
-        rows = _C._key_averages(self, bool(group_by_input_shapes), group_by_stack_n, bool(group_by_overload_name))
+        rows = _C._key_averages(
+            self, bool(group_by_input_shapes), group_by_stack_n, bool(group_by_overload_name)
+        )
         return EventList(map(FunctionEvent, rows), self.dropped)
 
     def total_average(self) -> FunctionEvent:
@@ -134,7 +139,16 @@ class EventList(list[FunctionEvent]):
         )
         top_level = bool(top_level_events_only)
         return _C._table(
-            self, self.dropped, sort_by or "", row_limit, source, name, shapes, header or "", top_level, time_unit or ""
+            self,
+            self.dropped,
+            sort_by or "",
+            row_limit,
+            source,
+            name,
+            shapes,
+            header or "",
+            top_level,
+            time_unit or "",
         )
 
 

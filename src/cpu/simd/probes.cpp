@@ -34,7 +34,8 @@ HWY_FLATTEN void read_through(const float* in, int64_t count) {
   V sums[2 * kStreams];
   unrolled<2 * kStreams>([&](auto i) { sums[i] = splat(0); });
   for (int64_t at = 0; at + 2 * kLanes <= length; at += 2 * kLanes)
-    unrolled<2 * kStreams>([&](auto i) { sums[i] = sums[i] + load(in + i / 2 * length + at + i % 2 * kLanes); });
+    unrolled<2 * kStreams>(
+        [&](auto i) { sums[i] = sums[i] + load(in + i / 2 * length + at + i % 2 * kLanes); });
   keep(sums);
 }
 

@@ -22,8 +22,8 @@ namespace tcp = gloo::transport::tcp;
 // Gloo's own collectives have prefixes up to 8.
 uint64_t slot_of(int tag) { return gloo::Slot::build(0x40, static_cast<uint32_t>(tag)); }
 
-// Gloo closes every connection when one of its own waits runs out. So they are given no end, and this thread breaks
-// them off.
+// Gloo closes every connection when one of its own waits runs out. So they are given no end, and this thread
+// breaks them off.
 class Timer {
  public:
   // Runs `wait`, and meanwhile calls `interrupt` once the limit has passed.
@@ -85,7 +85,8 @@ class GlooTransfer : public Transfer {
   bool has_mark() const { return !is_send_ && bytes_.size >= std::ssize(kMark); }
 
   Bytes bytes_;
-  std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;  // Once this has gone, Gloo leaves the bytes alone.
+  std::unique_ptr<gloo::transport::UnboundBuffer>
+      buffer_;  // Once this has gone, Gloo leaves the bytes alone.
   bool is_send_, is_done_ = false;
 };
 
@@ -112,7 +113,9 @@ class GlooStore : public gloo::rendezvous::Store {
 // Gloo learns the size of an element from a type.
 template <class Options>
 void set_operand(Options& options, const Bytes& bytes, const Reduction& reduction) {
-  const auto as = [&]<class T>(T) { options.setOutput(reinterpret_cast<T*>(bytes.data), bytes.size / sizeof(T)); };
+  const auto as = [&]<class T>(T) {
+    options.setOutput(reinterpret_cast<T*>(bytes.data), bytes.size / sizeof(T));
+  };
   const int64_t width = itemsize(reduction.dtype);
   width == 1   ? as(uint8_t{})
   : width == 2 ? as(uint16_t{})
@@ -136,8 +139,8 @@ class GlooCommunicator : public Communicator {
  public:
   GlooCommunicator(const Membership& membership, std::shared_ptr<gloo::transport::Device> device)
       : store_(std::make_shared<GlooStore>(membership)) {
-    const auto context =
-        std::make_shared<gloo::rendezvous::Context>(membership.rank, static_cast<int>(membership.ranks.size()));
+    const auto context = std::make_shared<gloo::rendezvous::Context>(
+        membership.rank, static_cast<int>(membership.ranks.size()));
     // The caller's own deadline comes first, and tells more.
     context->setTimeout(membership.timeout + std::chrono::seconds(10));
     connect_all(*context, store_, device);
@@ -207,7 +210,8 @@ class GlooBackend : public Backend {
     std::shared_ptr<gloo::transport::Device> device = device_.lock();
     if (!device || store_.lock() != membership.store) {
       tcp::attr where;
-      const std::string interfaces = std::getenv("GLOO_SOCKET_IFNAME") ? std::getenv("GLOO_SOCKET_IFNAME") : "";
+      const std::string interfaces =
+          std::getenv("GLOO_SOCKET_IFNAME") ? std::getenv("GLOO_SOCKET_IFNAME") : "";
       where.iface = interfaces.substr(0, interfaces.find(','));
       if (where.iface.empty()) where.hostname = membership.address;
       device_ = device = tcp::CreateDevice(where);

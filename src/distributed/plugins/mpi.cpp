@@ -32,7 +32,9 @@ class MpiTransfer : public Transfer {
  public:
   template <class Post>
   MpiTransfer(const Bytes& bytes, bool is_send, Post post)
-      : owner_(bytes.owner), is_send_(is_send), busy_until_(Clock::now() + Milliseconds(1 + (bytes.size >> 16))) {
+      : owner_(bytes.owner),
+        is_send_(is_send),
+        busy_until_(Clock::now() + Milliseconds(1 + (bytes.size >> 16))) {
     for_pieces(bytes, 1, [&](void* data, int count) { return post(data, count, &requests_.emplace_back()); });
   }
 
@@ -48,16 +50,18 @@ class MpiTransfer : public Transfer {
     }
   }
 
-  // MPI moves data only while it is asked, but its own waits take a whole core. So this asks without a pause for
-  // as long as the bytes should take, and after that only now and then.
+  // MPI moves data only while it is asked, but its own waits take a whole core. So this asks without a pause
+  // for as long as the bytes should take, and after that only now and then.
   bool wait(Milliseconds limit) override {
     for (const auto end = Clock::now() + limit;;) {
       int is_done = 0;
-      succeed(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &is_done, MPI_STATUSES_IGNORE));
+      succeed(
+          MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &is_done, MPI_STATUSES_IGNORE));
       const auto now = Clock::now();
       if (is_done != 0 || now >= end) return is_done != 0;
-      now < busy_until_ ? std::this_thread::yield()
-                        : std::this_thread::sleep_for(std::min<Clock::duration>((now - busy_until_) / 8, Milliseconds(1)));
+      now < busy_until_
+          ? std::this_thread::yield()
+          : std::this_thread::sleep_for(std::min<Clock::duration>((now - busy_until_) / 8, Milliseconds(1)));
     }
   }
 
@@ -68,8 +72,8 @@ class MpiTransfer : public Transfer {
   std::vector<MPI_Request> requests_;
 };
 
-// Sums of floats are MPI's own, which a network may speed up. For the rest, MPI lacks the type or PyTorch's rule
-// for NaN. Its callback is told only the datatype, so each function has one to itself.
+// Sums of floats are MPI's own, which a network may speed up. For the rest, MPI lacks the type or PyTorch's
+// rule for NaN. Its callback is told only the datatype, so each function has one to itself.
 class Reductions {
  public:
   static std::pair<MPI_Datatype, MPI_Op> find(const Reduction& reduction) {
@@ -112,7 +116,8 @@ class MpiCommunicator : public Communicator {
     MPI_Group all{};
     MPI_Group members{};
     succeed(MPI_Comm_group(world, &all));
-    succeed(MPI_Group_incl(all, static_cast<int>(membership.ranks.size()), membership.ranks.data(), &members));
+    succeed(
+        MPI_Group_incl(all, static_cast<int>(membership.ranks.size()), membership.ranks.data(), &members));
     succeed(MPI_Comm_create_group(world, members, 0, &own_));
     succeed(MPI_Comm_set_errhandler(own_, MPI_ERRORS_RETURN));
     MPI_Group_free(&members), MPI_Group_free(&all);
@@ -166,7 +171,8 @@ class MpiBackend : public Backend {
     MPI_Initialized(&is_started), MPI_Finalized(&is_finished);
     if (is_finished != 0) throw std::runtime_error("MPI has been finalized in this process");
     is_ours_ = is_started == 0;
-    succeed(is_ours_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level) : MPI_Query_thread(&level));
+    succeed(is_ours_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level)
+                     : MPI_Query_thread(&level));
     if (level < MPI_THREAD_MULTIPLE) throw std::runtime_error("MPI must be started with MPI_THREAD_MULTIPLE");
     succeed(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
     succeed(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));

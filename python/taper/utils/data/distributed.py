@@ -26,7 +26,13 @@ class DistributedSampler:
         self.rank = _C._distributed.ProcessGroup().rank() if rank is None else rank
         if not 0 <= self.rank < self.num_replicas:
             raise ValueError(f"the rank is {self.rank}, but must be from 0 to {self.num_replicas - 1}")
-        self.dataset, self.shuffle, self.seed, self.drop_last, self.epoch = dataset, shuffle, seed, drop_last, 0
+        self.dataset, self.shuffle, self.seed, self.drop_last, self.epoch = (
+            dataset,
+            shuffle,
+            seed,
+            drop_last,
+            0,
+        )
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
