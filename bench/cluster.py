@@ -1,4 +1,5 @@
-"""Training on two ranks beside PyTorch's DDP, a model of more, and reading flight recorders beside torchfrtrace."""
+"""Training on two ranks beside PyTorch's DDP, a model of more, and reading flight recorders beside
+torchfrtrace."""
 
 import json
 import os
@@ -18,42 +19,25 @@ import training
 from report import Table, milliseconds
 from simulated_dumps import Job
 
-# What the model assumes of a network: the seconds from one machine to another, and to send or take one message.
+# What the model assumes of a network: the seconds from one machine to another, and to send or take one
+# message.
 LATENCY, OVERHEAD = 50e-6, 10e-6
 
 
 def data_parallel(folder: Path, threads: int) -> Table:
     """The ranks share the threads, and each has the whole batch."""
-    engines = ["taper-ddp", "eager-ddp", "eager-ddp-views", "taper", "eager"]
-    rows = [
-        [
-            "A step on each of two ranks, ms",
-            "Taper",
-            "PyTorch's DDP",
-            "Lead",
-            "Taper, one rank",
-            "Eager, one rank",
-        ]
-    ]
+    engines = ["taper-ddp", "eager-ddp", "eager-ddp-views"]
+    rows = [["A step on each of two ranks, ms", "Taper", "PyTorch's DDP", "Lead"]]
     for name in ("mlp", "minilm-8x128", "resnet50"):
-        ours, plain, views, *alone = (
-            r.time for r in training.compare(folder, f"train-{name}", engines, max(threads // 2, 1)).values()
-        )
-        theirs = min(plain, views)
-        rows.append(
-            [
-                name,
-                milliseconds(ours),
-                milliseconds(theirs),
-                f"{theirs / ours:.2f}",
-                *map(milliseconds, alone),
-            ]
-        )
+        results = training.compare(folder, f"train-{name}", engines, max(threads // 2, 1))
+        ours, *theirs = (result.time for result in results.values())
+        rows.append([name, milliseconds(ours), milliseconds(min(theirs)), f"{min(theirs) / ours:.2f}"])
     return rows
 
 
 def measure_step(stem: Path) -> tuple[float, float, list[tuple[float, int]]]:
-    """In a job of one: when the backward pass and the step end, and when each bucket is full, with its bytes."""
+    """In a job of one: when the backward pass and the step end, and when each bucket is full, with its
+    bytes."""
     *inputs, target = map(taper.from_numpy, np.load(f"{stem}.inputs.npz").values())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -114,7 +98,8 @@ def scaling(folder: Path, threads: int) -> Table:
 
 
 def flight(folder: Path, threads: int) -> Table:
-    """Rank 700 has not made the last call. Both commands are timed whole, with the files in the page cache."""
+    """Rank 700 has not made the last call. Both commands are timed whole, with the files in the page
+    cache."""
     rows = [["Dumps of 1,024 simulated ranks", "`taper flight`", "`torchfrtrace`", "Lead"]]
     for count in (100, 2000):
         job = Job(1024)

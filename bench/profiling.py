@@ -59,7 +59,8 @@ def profiler(folder: Path, threads: int) -> Table:
 
 
 def events(folder: Path, threads: int) -> Table:
-    """The time that recording adds, and then that of stopping and summing, over the events that each keeps."""
+    """The time that recording adds, and then that of stopping and summing, over the events that each
+    keeps."""
     calls = 20_000
 
     def cost(library: Any, work: str, options: dict[str, Any]) -> tuple[float, float]:

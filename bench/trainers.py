@@ -65,6 +65,9 @@ def on_two_ranks(library: Any, model: Any, stem: str, as_views: bool) -> Any:
         )
     store = f"file://{Path(os.environ['TAPER_FLIGHT_DIR']).resolve()}/store"
     library.distributed.init_process_group("gloo", store, world_size=2, rank=int(os.environ["RANK"]))
+    # The loss does not reach BERT's pooler, and PyTorch would have to search for it on each step.
+    for name, parameter in dict(model.named_parameters()).items():
+        parameter.requires_grad_("pooler" not in name)
     return library.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=as_views)
 
 
@@ -82,14 +85,14 @@ def main() -> None:
         model = build(Path(stem).name)[0]
     else:
         model = library.load(f"{stem}.traced.pt2" if engine == "taper-traced" else f"{stem}.pt2")
+        model.requires_grad_()
     if is_parallel:
-        model = on_two_ranks(library, model.requires_grad_(), stem, variant == "-views")
+        model = on_two_ranks(library, model, stem, variant == "-views")
     if Path(stem).name.startswith("forces"):
         call = forces(library, model.requires_grad_(False), inputs)
     elif engine == "eager":
         call = training_step(library, model, inputs, fused=True)
     else:
-        model.requires_grad_()
         call = training_step(
             library, library.compile(model, memory_budget=0.5) if engine == "taper-half" else model, inputs
         )

@@ -58,7 +58,7 @@ class Communicator {
   virtual void reduce(const Bytes& bytes, const Reduction& reduction, int root) = 0;
   virtual void broadcast(const Bytes& bytes, int root) = 0;
   // From any thread: ends the calls that block, if the engine can.
-  virtual void abort() = 0;
+  virtual void break_off() = 0;
 };
 
 struct Membership {

@@ -133,7 +133,7 @@ class Sentinel {
     lock.unlock();
     if (!facts.empty()) dump(cause);
     for (const auto& communicator : communicators) {
-      if (communicator) communicator->abort();
+      if (communicator) communicator->break_off();
     }
     lock.lock();
     job_.verdict = format("{}{}. {}{}", reporter, cause, facts, advice_);

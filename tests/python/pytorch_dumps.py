@@ -1,7 +1,7 @@
 """Has PyTorch write flight recorder dumps: `pytorch_dumps.py FOLDER` makes a folder for each case.
 
-A real disagreement makes Gloo end the process. So in the last collective the ranks take turns, and each fails by
-its time-out, or by the connection that the one before has closed.
+A real disagreement makes Gloo end the process. So in the last collective the ranks take turns, and each fails
+by its time-out, or by the connection that the one before has closed.
 """
 
 import contextlib

@@ -158,7 +158,8 @@ def check_messages(group):
     assert sorted(senders) == [(rank, rank) for rank in ranks[1:]]
     for rank in ranks[1:]:
         for i in (1, 0, 2, 4, 3, 5):
-            assert dist.recv(t := taper.full([i + 1], -1), rank, group, tag=i % 2) == rank
+            t = taper.full([i + 1], -1)
+            assert dist.recv(t, rank, group, tag=i % 2) == rank
             same(t, taper.full([i + 1], rank + i))
 
 
@@ -277,7 +278,7 @@ def misuse():
 
 def fault(kind, culprit, seconds=120):
     """One rank does wrong in the job's fifth collective, or in its subgroup."""
-    rank, size = join()
+    rank, _ = join()
     group = dist.new_group(timeout=timedelta(seconds=float(seconds)))
     pair = dist.new_group([1, 2], timeout=timedelta(seconds=float(seconds)))
     t, wrong = taper.ones(6), kind if rank == int(culprit) else None

@@ -76,8 +76,10 @@ def started(script, *options):
         "burn(1.2)",
         "pids = [child(lambda: burn(0.4)) for _ in range(2)]; burn(0.4); [os.waitpid(p, 0) for p in pids]",
         "for _ in range(60): os.waitpid(child(lambda: burn(0.02)), 0)",
-        "r, w = os.pipe(); child(lambda: (os.setsid(), child(lambda: burn(1.2)))); os.close(w); os.read(r, 1); time.sleep(0.2)",
-        "signal.signal(signal.SIGCHLD, signal.SIG_IGN); r, w = os.pipe(); child(lambda: (burn(0.6), time.sleep(0.3)))\n"
+        "r, w = os.pipe(); child(lambda: (os.setsid(), child(lambda: burn(1.2))))\n"
+        "os.close(w); os.read(r, 1); time.sleep(0.2)",
+        "signal.signal(signal.SIGCHLD, signal.SIG_IGN)\n"
+        "r, w = os.pipe(); child(lambda: (burn(0.6), time.sleep(0.3)))\n"
         "os.close(w); os.read(r, 1); time.sleep(0.2); burn(0.6)",
     ],
     ids=["one", "children", "short-lived", "daemon", "unwaited"],
@@ -97,7 +99,8 @@ def test_the_mean_and_the_maximum_of_a_burst():
 
 
 def test_memory_that_is_shared_counts_once_in_the_proportional_size():
-    script = "block = b'x' * 2**26; pids = [child(lambda: time.sleep(3)) for _ in range(2)]; [os.waitpid(p, 0) for p in pids]"
+    script = "block = b'x' * 2**26; pids = [child(lambda: time.sleep(3)) for _ in range(2)]\n"
+    script += "[os.waitpid(p, 0) for p in pids]"
     lines = watch(script)
     assert (highest(lines, "processes"), highest(lines, "threads")) == (3, 3)
     assert 3 * 64 < highest(lines, "rss_bytes") / MEGABYTE < 3 * 80
@@ -183,7 +186,9 @@ struct rates { unsigned gpu, memory; };
 struct memory { unsigned long long total, free, used; };
 int nvmlInit_v2(void) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned* count) { return *count = 2, 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned i, void** device) { return *device = (void*)(uintptr_t)(i + 1), 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned i, void** device) {
+  return *device = (void*)(uintptr_t)(i + 1), 0;
+}
 int nvmlDeviceGetUtilizationRates(void* device, struct rates* r) {
   static unsigned calls;
   return device == (void*)1 ? (*r = (struct rates){calls++ % 2 ? 80 : 40, 1}, 0) : 3;
@@ -194,7 +199,9 @@ int nvmlDeviceGetMemoryInfo(void* device, struct memory* m) {
 int rsmi_init(uint64_t flags) { return flags != 0; }
 int rsmi_num_monitor_devices(uint32_t* count) { return *count = 1, 0; }
 int rsmi_dev_busy_percent_get(uint32_t device, uint32_t* percent) { return *percent = 25, device; }
-int rsmi_dev_memory_usage_get(uint32_t device, int type, uint64_t* used) { return *used = 5ULL << 32, device + type; }
+int rsmi_dev_memory_usage_get(uint32_t device, int type, uint64_t* used) {
+  return *used = 5ULL << 32, device + type;
+}
 """
 
 
@@ -227,11 +234,12 @@ def test_charts():
 
     # A long log with one spike, among other output, whose last line is cut short.
     line = json.loads(SAVED.read_text().splitlines()[0])
-    spike = lambda i: {
-        "elapsed": 5 * i + 5,
-        "seconds": 5,
-        "cpu_percent": {"mean": 10, "max": 790 if i == 7777 else 10},
-    }
+    def spike(i):
+        return {
+            "elapsed": 5 * i + 5,
+            "seconds": 5,
+            "cpu_percent": {"mean": 10, "max": 790 if i == 7777 else 10},
+        }
     lines = [json.dumps(line | spike(i)) for i in range(20_000)]
     Path("log").write_text("\n".join(["{other output", *lines, lines[0][:50]]))
     command("monitor", "--from", "log", "--chart", "chart.svg")

@@ -70,10 +70,10 @@ def test_the_same_script_gives_what_pytorch_does():
     def script(library):
         a, b = data(library, 6, 5), data(library, 5, 4)
         options = {"record_shapes": True, "with_flops": True, "profile_memory": True}
-        with library.profiler.profile(activities=[library.profiler.ProfilerActivity.CPU], **options) as prof:
-            with library.profiler.record_function("outer"):
-                kept = [library.mm(a, b) for _ in range(3)]
-                library.mm(b.t(), a.t())
+        options["activities"] = [library.profiler.ProfilerActivity.CPU]
+        with library.profiler.profile(**options) as prof, library.profiler.record_function("outer"):
+            kept = [library.mm(a, b) for _ in range(3)]
+            library.mm(b.t(), a.t())
         rows = {(r.key, str(r.input_shapes)): r for r in prof.key_averages(group_by_input_shape=True)}
         row, outer = rows["aten::mm", "[[6, 5], [5, 4]]"], rows["outer", "[]"]
         first = next(event for event in prof.events() if event.name == "aten::mm")

@@ -1,5 +1,6 @@
-"""Collectives, sends and receives. A rank is one of the whole job, and a `group_src` or `group_dst` a place in
-the group. With `async_op` a collective returns a Work, and its tensors must be left alone until that is done."""
+"""Collectives, sends and receives. A rank is one of the whole job, and a `group_src` or `group_dst` a place
+in the group. With `async_op` a collective returns a Work, and its tensors must be left alone until that is
+done."""
 
 from __future__ import annotations
 
@@ -48,7 +49,8 @@ class Work:
         self._work = work
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """An Error if the job has failed, or if `timeout` passes first. After the latter it can be called again."""
+        """An Error if the job has failed, or if `timeout` passes first. After the latter it can be called
+        again."""
         self._work.wait(milliseconds(timeout) or None)
         return True
 
@@ -196,7 +198,8 @@ def barrier(group: Any = None, async_op: bool = False) -> Work | None:
 def monitored_barrier(
     group: Any = None, timeout: timedelta | None = None, wait_all_ranks: bool = False
 ) -> None:
-    """A barrier with a time-out of its own. As for any collective, the error names all ranks that are missing."""
+    """A barrier with a time-out of its own. As for any collective, the error names all ranks that are
+    missing."""
     if own := member_of(group):
         _core.monitored_barrier(milliseconds(timeout), own).wait(None)
 

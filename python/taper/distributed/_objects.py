@@ -1,5 +1,5 @@
-"""Collectives on plain objects: None, numbers, strings, bytes, tensors and arrays, in lists, tuples, sets and dicts.
-They travel as data, and not as pickles, so no rank runs code from another."""
+"""Collectives on plain objects: None, numbers, strings, bytes, tensors and arrays, in lists, tuples, sets and
+dicts. They travel as data, and not as pickles, so no rank runs code from another."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def _encode(root: Any) -> Tensor:
             if isinstance(item, kind):
                 return [name, *map(tree, item.items() if kind is dict else item)]
         raise TypeError(
-            f"cannot send a {type(item).__name__}: only numbers, strings, bytes, tensors and arrays, in lists, "
-            "tuples, sets and dicts"
+            f"cannot send a {type(item).__name__}: only numbers, strings, bytes, tensors and arrays, in "
+            "lists, tuples, sets and dicts"
         )
 
     text = json.dumps(tree(root)).encode()

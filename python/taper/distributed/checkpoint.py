@@ -39,8 +39,8 @@ def save(
 ) -> None:
     """All ranks call it, on a folder that they share. Its old checkpoint stays until the new one is whole.
 
-    The state holds, in nested dicts, what taper.save() takes and objects that have a state_dict(). Of entries with
-    one name the lowest rank's is kept, but each rank writes its own part of a ZeroRedundancyOptimizer.
+    The state holds, in nested dicts, what taper.save() takes and objects that have a state_dict(). Of entries
+    with one name the lowest rank's is kept, but each rank writes its own part of a ZeroRedundancyOptimizer.
     """
     group = own(process_group) if is_initialized() else None
     leaves = dict(_leaves(state_dict))
@@ -81,9 +81,8 @@ def _plan(state: MutableMapping[Any, Any], parts: list[Any], name: str) -> Itera
         elif isinstance(found[0], Tensor) and found[0].shape == value.shape:
             yield partial(value.detach().copy_, found[0])
         else:
-            raise ValueError(
-                f"'{name}{key}' has shape {value.shape}, but {getattr(found[0], 'shape', None)} in the checkpoint"
-            )
+            saved = getattr(found[0], "shape", None)
+            raise ValueError(f"'{name}{key}' has shape {value.shape}, but {saved} in the checkpoint")
 
 
 def load(

@@ -20,8 +20,9 @@ def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 class ZeroRedundancyOptimizer(Optimizer):
-    """Each rank updates a share of the parameters, keeps the state of those alone, and sends their new values to
-    the others. `optimizer_class` must treat each parameter by itself, and pass over one that has no gradient."""
+    """Each rank updates a share of the parameters, keeps the state of those alone, and sends their new values
+    to the others. `optimizer_class` must treat each parameter by itself, and pass over one that has no
+    gradient."""
 
     def __init__(
         self,
@@ -64,8 +65,8 @@ class ZeroRedundancyOptimizer(Optimizer):
         """That of a plain `optimizer_class`, so any number of ranks can load it."""
         if self._whole is None:
             raise RuntimeError(
-                "this rank has only a part of the state. Call consolidate_state_dict() on all ranks first, or save "
-                "the optimizer with taper.distributed.checkpoint.save()"
+                "this rank has only a part of the state. Call consolidate_state_dict() on all ranks "
+                "first, or save the optimizer with taper.distributed.checkpoint.save()"
             )
         return self._whole
 

@@ -13,7 +13,8 @@ __all__ = ["DistributedDataParallel"]
 
 
 class DistributedDataParallel(Module):
-    """The backward pass of a call averages the gradients over the group, while it runs. `module` may be a program.
+    """The backward pass of a call averages the gradients over the group, while it runs. `module` may be a
+    program.
 
     A parameter that some ranks did not use counts as zero there, and one that none used keeps no gradient. So
     `find_unused_parameters`, `gradient_as_bucket_view` and `static_graph` are taken for PyTorch's sake alone.
@@ -58,7 +59,8 @@ class DistributedDataParallel(Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The gradients of calls in the block are only added up locally, until a later call's backward pass."""
+        """The gradients of calls in the block are only added up locally, until a later call's backward
+        pass."""
         before = self._replica.set_syncs(False)
         try:
             yield

@@ -59,7 +59,8 @@ def supported_activities() -> set[ProfilerActivity]:
 def schedule(
     *, wait: int, warmup: int, active: int, repeat: int = 0, skip_first: int = 0, skip_first_wait: int = 0
 ) -> Callable[[int], ProfilerAction]:
-    """After `skip_first` steps, cycles of `wait`, `warmup` and `active` steps: `repeat` of them, or for ever."""
+    """After `skip_first` steps, cycles of `wait`, `warmup` and `active` steps: `repeat` of them, or for
+    ever."""
     action_of = _C._schedule(wait, warmup, active, repeat, skip_first, bool(skip_first_wait))
     return lambda step: ProfilerAction(action_of(step))
 
@@ -93,9 +94,9 @@ class record_function(_C._Range, contextlib.ContextDecorator):
 class profile:
     """Records every thread's work in a `with` block, or between start() and stop().
 
-    `with_stack` also records the Python calls of the thread that starts it. `with_flops` counts FLOPs and bytes,
-    and measures the machine's limits when the results are first read. A program's kernels always know their
-    modules, whatever `with_modules` is. Events after the first `max_events` are counted and dropped.
+    `with_stack` also records the Python calls of the thread that starts it. `with_flops` counts FLOPs and
+    bytes, and measures the machine's limits when the results are first read. A program's kernels always know
+    their modules, whatever `with_modules` is. Events after the first `max_events` are counted and dropped.
     """
 
     def __init__(

@@ -91,7 +91,8 @@ class FunctionEvent(_C._Event):
     def __repr__(self) -> str:
         return (
             f"<FunctionEvent {self.name!r} kind={self.kind} count={self.count} "
-            f"cpu_time_total={self.cpu_time_total:.3f}us self_cpu_time_total={self.self_cpu_time_total:.3f}us>"
+            f"cpu_time_total={self.cpu_time_total:.3f}us "
+            f"self_cpu_time_total={self.self_cpu_time_total:.3f}us>"
         )
 
 

@@ -186,7 +186,7 @@ class GlooCommunicator : public Communicator {
   }
 
   // A wait that runs out wakes all others, which closing the connections would not.
-  void abort() override {
+  void break_off() override {
     try {
       context_->createUnboundBuffer(nullptr, 0)->waitRecv(Milliseconds(1));
     } catch (const gloo::IoException&) {

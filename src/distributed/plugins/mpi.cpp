@@ -155,7 +155,7 @@ class MpiCommunicator : public Communicator {
   }
 
   // MPI_Abort would end the process before it could report.
-  void abort() override {}
+  void break_off() override {}
 
  private:
   MPI_Comm own_{};

@@ -10,8 +10,8 @@ __all__ = ["DistributedSampler"]
 
 
 class DistributedSampler:
-    """This rank's share of each epoch. Call `set_epoch` before each, or all are shuffled alike. So that all ranks
-    have as many, the first examples are repeated, or with `drop_last` the last are left out."""
+    """This rank's share of each epoch. Call `set_epoch` before each, or all are shuffled alike. So that all
+    ranks have as many, the first examples are repeated, or with `drop_last` the last are left out."""
 
     def __init__(
         self,
