@@ -155,14 +155,15 @@ TensorList cut_like(const Tensor& one, const Tensor& whole, int count) {
 }  // namespace
 
 Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp op, const Options& options,
-                    Site site) {
+                    Site site, std::function<void(Communicator&)> method) {
   return Collective::start("all_reduce", options, std::move(site), [&](Collective& call) {
     const Tensor t = call.output(call.input(tensor));
     call.entry.detail = format("by {}{}{}", op, purpose.empty() ? "" : " ", purpose);
-    call.body = [=, reduction = reduction_for(t.dtype(), op)](Task& task) {
+    call.body = [=, method = std::move(method), reduction = reduction_for(t.dtype(), op)](Task& task) {
       greet(task, describe(t));
       const Written own(t, true);
-      if (t.numel() > 0) task.group->communicator->all_reduce(bytes_of(own.flat), reduction);
+      Communicator& engine = *task.group->communicator;
+      if (t.numel() > 0) method ? method(engine) : engine.all_reduce(bytes_of(own.flat), reduction);
       if (op == ReduceOp::avg) own.flat.div_(task.group->size());
       own.finish();
     };

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "distributed/operands.h"
+#include "distributed/reduction.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -29,6 +30,35 @@ Tensor place_in(const Tensor& flat, const Tensor& parameter, int64_t offset) {
   return make_tensor(flat.impl_().storage,
                      {parameter.shape(), parameter.dtype(), gradient_strides(parameter)},
                      flat.storage_offset() + offset);
+}
+
+// Dividing comes before the sum, so that one of 16-bit floats does not overflow.
+void put_share(const Tensor& place, const Tensor& grad, double share) {
+  mul_out(place, grad, wrap(share));
+  if (is_marked_unused(place)) sign_byte(place) = std::byte{0};
+}
+
+// The rows in which any rank has a bit set.
+Tensor used_rows(Communicator& engine, const Tensor& table) {
+  const Tensor flags = empty({table.size(0)}, DType::bool_);
+  const int64_t width = nbytes(table) / table.size(0);
+  const std::vector<std::byte> blank(width);
+  for (int64_t row = 0; row < table.size(0); ++row)
+    pointer<bool>(flags)[row] = std::memcmp(pointer(table) + row * width, blank.data(), width) != 0;
+  engine.all_reduce(bytes_of(flags), reduction_for(DType::bool_, ReduceOp::bor));
+  return nonzero(flags).view({-1});
+}
+
+// An embedding's gradient is mostly rows of zeros. It is also the last to come, when there is no work left to hide
+// it behind. So where most rows are empty on all ranks, only the others travel.
+void sum_rows(Communicator& engine, const Tensor& table, std::optional<double> share) {
+  const Tensor rows = table.size(0) > 1 ? used_rows(engine, table) : Tensor();
+  const bool is_sparse = rows.defined() && rows.numel() <= table.size(0) / 2;
+  const Tensor sent = is_sparse ? table.index_select(0, rows) : table;
+  if (sent.numel() == 0) return;
+  if (share) put_share(sent, sent, *share);
+  engine.all_reduce(bytes_of(sent), reduction_for(sent.dtype(), ReduceOp::sum));
+  if (is_sparse) table.index_copy_(0, rows, sent);
 }
 
 }  // namespace
@@ -148,20 +178,15 @@ void Reducer::on_gradient(size_t index, bool is_new) {
   while (launched_ < buckets_.size() && buckets_[launched_].awaited == 0) launch(buckets_[launched_]);
 }
 
-// Dividing comes first, so that a sum of 16-bit floats does not overflow.
 void Reducer::launch(Bucket& bucket) {
   const NoGrad no_grad;
-  const Tensor share = wrap(1.0 / group.size());
+  const double share = 1.0 / group.size();
   const Tensor& first = parameters_[bucket.members[0]].tensor;
-  const Tensor alone = bucket.members.size() == 1 ? first.grad() : Tensor();
-  bucket.is_in_place = alone.defined() && alone.strides() == gradient_strides(first);
-  if (bucket.is_in_place) {
-    bucket.flat =
-        make_tensor(alone.impl_().storage, {{bucket.elements}, bucket.dtype}, alone.storage_offset())
-            .mul_(share);
-  } else {
-    bucket.flat = empty({bucket.elements}, bucket.dtype);
-  }
+  const bool is_alone = bucket.members.size() == 1;
+  const Tensor whole = is_alone ? first.grad() : Tensor();
+  bucket.is_in_place = whole.defined() && whole.strides() == gradient_strides(first);
+  bucket.flat = bucket.is_in_place ? make_tensor(whole.impl_().storage, {{bucket.elements}, bucket.dtype}, whole.storage_offset())
+                                   : empty({bucket.elements}, bucket.dtype);
   int64_t filled = 0;
   for (const size_t index : bucket.members) {
     const Parameter& p = parameters_[index];
@@ -171,14 +196,19 @@ void Reducer::launch(Bucket& bucket) {
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
     // The padding, and all of a gradient that is missing.
     const int64_t end = grad.defined() ? p.offset : p.offset + place.numel();
-    std::memset(pointer(bucket.flat) + filled * itemsize(bucket.dtype), 0,
-                (end - filled) * itemsize(bucket.dtype));
+    std::memset(pointer(bucket.flat) + filled * itemsize(bucket.dtype), 0, (end - filled) * itemsize(bucket.dtype));
     filled = p.offset + place.numel();
-    if (grad.defined() && !bucket.is_in_place) mul_out(place, bare(grad), share);
-    if (!grad.defined() || is_marked_unused(place)) sign_byte(place) ^= std::byte{0x80};
+    if (!grad.defined()) sign_byte(place) = std::byte{0x80};
+    if (grad.defined() && !bucket.is_in_place) put_share(place, bare(grad), share);
   }
-  bucket.work =
-      all_reduce_for(format("for bucket {}", launched_++), bucket.flat, ReduceOp::sum, {group, true}, site_);
+  std::function<void(Communicator&)> method;
+  if (is_alone) {
+    const int64_t rows = first.dim() == 2 && nbytes(first) >= kFirstBucketBytes ? first.size(0) : 1;
+    method = [table = bucket.flat.view({rows, -1}), share = bucket.is_in_place ? std::optional(share) : std::nullopt](Communicator& engine) {
+      sum_rows(engine, table, share);
+    };
+  }
+  bucket.work = all_reduce_for(format("for bucket {}", launched_++), bucket.flat, ReduceOp::sum, {group, true}, site_, std::move(method));
 }
 
 // A gradient that this pass made is simply replaced by its place in the bucket. The user may hold an older

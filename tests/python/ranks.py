@@ -455,6 +455,20 @@ def replicas():
     model.zero_grad(), model(x).sum().backward()
     assert gradient() == 1 / size
 
+    # Only an embedding's used rows travel, unless they are many. Some ranks have none, or no gradient at all.
+    class Table(taper.nn.Embedding):
+        def forward(self, ids):
+            return x * 2 if ids is None else super().forward(ids)
+
+    table = DistributedDataParallel(Table(5000, 64), bucket_cap_mb=1)
+    for chosen in ([[1, 7, 7], [7, 4999]], [[], []], [[], [0]], [None, [3]], [[3], None], [range(2600), [4]]):
+        ids = [each if each is None else taper.tensor(list(each), dtype=taper.int64) for each in chosen]
+        table.zero_grad(), table(ids[rank]).sum().backward()
+        counts = sum(taper.bincount(each, minlength=5000) for each in ids if each is not None)
+        same(table.module.weight.grad, (counts / size)[:, None].expand(-1, 64))
+    table.zero_grad(), table(None).sum().backward()
+    assert table.module.weight.grad is None
+
     norm = DistributedDataParallel(taper.nn.BatchNorm1d(1, momentum=1.0))
     norm(taper.full((2, 1), rank + 5.0)).sum().backward()
     assert norm.module.running_mean.item() == rank + 5

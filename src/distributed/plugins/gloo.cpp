@@ -9,6 +9,7 @@
 #include <array>
 #include <condition_variable>
 #include <cstdlib>
+#include <future>
 #include <map>
 
 #include "distributed/backend.h"
@@ -200,6 +201,17 @@ class GlooCommunicator : public Communicator {
   uint32_t next_tag_ = 0;
 };
 
+// Gloo's thread spins while another holds a connection's lock. If it could push that thread off its core, both would
+// lose a whole time slice, which made a small step seven times as slow. So it inherits a policy that does not.
+std::shared_ptr<gloo::transport::Device> create_device(const tcp::attr& where) {
+  return std::async(std::launch::async, [&] {
+    const sched_param none{};
+    pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
+    pthread_setname_np(pthread_self(), "taper-gloo");
+    return tcp::CreateDevice(where);
+  }).get();
+}
+
 class GlooBackend : public Backend {
  public:
   std::optional<Place> place() const override { return std::nullopt; }
@@ -214,7 +226,7 @@ class GlooBackend : public Backend {
           std::getenv("GLOO_SOCKET_IFNAME") ? std::getenv("GLOO_SOCKET_IFNAME") : "";
       where.iface = interfaces.substr(0, interfaces.find(','));
       if (where.iface.empty()) where.hostname = membership.address;
-      device_ = device = tcp::CreateDevice(where);
+      device_ = device = create_device(where);
       store_ = membership.store;
     }
     return std::make_unique<GlooCommunicator>(membership, device);
