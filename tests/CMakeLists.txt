@@ -31,6 +31,9 @@ foreach(isa ${TAPER_ISAS})
   endif()
 endforeach()
 
+add_executable(ranks distributed/ranks.cpp)
+target_link_libraries(ranks PRIVATE taper_testing taper_distributed)
+
 if(NOT TAPER_SANITIZE)
   add_executable(failing_allocations capi/failing_allocations.cpp)
   target_link_libraries(failing_allocations PRIVATE taper_testing)

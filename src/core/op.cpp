@@ -272,19 +272,24 @@ void call_kernel(const Context& context, const Op& op, std::span<const Value> ar
 void call_as(const Op& op, FunctionRef<void()> body) { on_behalf_of(op, body); }
 
 template <class Result>
-Result evaluate(const Op& op, const AnyArgs& args) {
-  const DefaultFloats floats;
+[[gnu::cold, gnu::noinline]] static Result evaluate_watched(Watcher& watching, const Op& op,
+                                                            const AnyArgs& args) {
   const auto run = [&] { return on_behalf_of(op, [&] { return run_rules<Result>(op, args); }); };
-  Watcher* watching = watcher();
-  if (!watching || args.meta) [[likely]]
-    return run();
   if constexpr (std::is_void_v<Result>) {
-    watching->call(op, run);
+    watching.call(op, run);
   } else {
     std::optional<Result> result;
-    watching->call(op, [&] { result = run(); });
+    watching.call(op, [&] { result = run(); });
     return std::move(*result);
   }
+}
+
+template <class Result>
+Result evaluate(const Op& op, const AnyArgs& args) {
+  const DefaultFloats floats;
+  if (Watcher* watching = watcher(); watching && !args.meta) [[unlikely]]
+    return evaluate_watched<Result>(*watching, op, args);
+  return on_behalf_of(op, [&] { return run_rules<Result>(op, args); });
 }
 
 template <class Result>

@@ -128,7 +128,7 @@ Lock Job::lock() {
 }
 
 void Job::check_health(Lock& lock) {
-  while (!cause.empty() && verdict.empty()) glance(lock);
+  while (!cause.empty() && verdict.empty() && threads > 0) glance(lock);
   check(verdict.empty(), "{}", verdict);
   check(!is_leaving, "the process group has been destroyed");
 }

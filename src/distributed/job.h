@@ -42,7 +42,8 @@ struct Group {
   std::deque<std::shared_ptr<Task>> queue = {};
   std::condition_variable has_work = {};
 
-  std::mutex posting = {};  // Holds the numbers of messages to the order in which they are sent.
+  std::atomic<int> replicas = 0;  // Models that have been wrapped for it.
+  std::mutex posting = {};        // Holds the numbers of messages to the order in which they are sent.
   std::map<int, int64_t> messages_sent = {};
 };
 

@@ -4,6 +4,7 @@
 #include <ctime>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "distributed/plugins.h"
 #include "distributed/stores.h"
@@ -133,6 +134,8 @@ class Meeting {
       fail("{} did not join the job of {} ranks within {} s{}", state_.empty() ? "rank 0" : state_,
            launch_.size, in_seconds(timeout_), trouble_.empty() || !state_.empty() ? "" : ": " + trouble_);
     }
+    // So that the others can read it before the store closes.
+    if (is_host && state_[0] == '!') std::this_thread::sleep_for(std::chrono::seconds(1));
     check(state_[0] != '!', "{}", state_.substr(1));
     // Many hosts have their own name on the loopback, where the others cannot reach them.
     launch_.address = is_loopback(store_->own_address) ? state_.substr(1) : store_->own_address;

@@ -49,8 +49,8 @@ Tensor used_rows(Communicator& engine, const Tensor& table) {
   return nonzero(flags).view({-1});
 }
 
-// An embedding's gradient is mostly rows of zeros. It is also the last to come, when there is no work left to hide
-// it behind. So where most rows are empty on all ranks, only the others travel.
+// An embedding's gradient is mostly rows of zeros. It is also the last to come, when there is no work left to
+// hide it behind. So where most rows are empty on all ranks, only the others travel.
 void sum_rows(Communicator& engine, const Tensor& table, std::optional<double> share) {
   const Tensor rows = table.size(0) > 1 ? used_rows(engine, table) : Tensor();
   const bool is_sparse = rows.defined() && rows.numel() <= table.size(0) / 2;
@@ -65,7 +65,10 @@ void sum_rows(Communicator& engine, const Tensor& table, std::optional<double> s
 
 Reducer::Reducer(const TensorDict& parameters, distributed::ProcessGroup group, int64_t bucket_bytes,
                  Site site)
-    : group(std::move(group)), bucket_bytes_(bucket_bytes), site_(std::move(site)) {
+    : group(std::move(group)),
+      bucket_bytes_(bucket_bytes),
+      site_(std::move(site)),
+      number_(this->group.group_()->replicas++) {
   for (const auto& [name, tensor] : parameters) {
     if (tensor.numel() > 0) parameters_.push_back({name, tensor});
   }
@@ -185,7 +188,8 @@ void Reducer::launch(Bucket& bucket) {
   const bool is_alone = bucket.members.size() == 1;
   const Tensor whole = is_alone ? first.grad() : Tensor();
   bucket.is_in_place = whole.defined() && whole.strides() == gradient_strides(first);
-  bucket.flat = bucket.is_in_place ? make_tensor(whole.impl_().storage, {{bucket.elements}, bucket.dtype}, whole.storage_offset())
+  bucket.flat = bucket.is_in_place ? make_tensor(whole.impl_().storage, {{bucket.elements}, bucket.dtype},
+                                                 whole.storage_offset())
                                    : empty({bucket.elements}, bucket.dtype);
   int64_t filled = 0;
   for (const size_t index : bucket.members) {
@@ -196,7 +200,8 @@ void Reducer::launch(Bucket& bucket) {
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
     // The padding, and all of a gradient that is missing.
     const int64_t end = grad.defined() ? p.offset : p.offset + place.numel();
-    std::memset(pointer(bucket.flat) + filled * itemsize(bucket.dtype), 0, (end - filled) * itemsize(bucket.dtype));
+    std::memset(pointer(bucket.flat) + filled * itemsize(bucket.dtype), 0,
+                (end - filled) * itemsize(bucket.dtype));
     filled = p.offset + place.numel();
     if (!grad.defined()) sign_byte(place) = std::byte{0x80};
     if (grad.defined() && !bucket.is_in_place) put_share(place, bare(grad), share);
@@ -204,11 +209,13 @@ void Reducer::launch(Bucket& bucket) {
   std::function<void(Communicator&)> method;
   if (is_alone) {
     const int64_t rows = first.dim() == 2 && nbytes(first) >= kFirstBucketBytes ? first.size(0) : 1;
-    method = [table = bucket.flat.view({rows, -1}), share = bucket.is_in_place ? std::optional(share) : std::nullopt](Communicator& engine) {
+    method = [table = bucket.flat.view({rows, -1}),
+              share = bucket.is_in_place ? std::optional(share) : std::nullopt](Communicator& engine) {
       sum_rows(engine, table, share);
     };
   }
-  bucket.work = all_reduce_for(format("for bucket {}", launched_++), bucket.flat, ReduceOp::sum, {group, true}, site_, std::move(method));
+  bucket.work = all_reduce_for(format("for bucket {} of model {}", launched_++, number_), bucket.flat,
+                               ReduceOp::sum, {group, true}, site_, std::move(method));
 }
 
 // A gradient that this pass made is simply replaced by its place in the bucket. The user may hold an older

@@ -58,6 +58,7 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   std::vector<Bucket> buckets_;
   int64_t bucket_bytes_;
   Site site_;
+  int number_;  // Among the group's, so that two models' buckets are never taken for each other.
   std::optional<CacheAllowance> allowance_;  // So that each pass finds the last one's buckets still mapped.
   bool is_ordered_ = false, is_armed_ = false, is_running_ = false;
   size_t launched_ = 0;

@@ -91,7 +91,11 @@ Pickled& Unpickler::top() {
   return *stack_.back();
 }
 
-const Pickled* Unpickler::pop() { return pop_many(1)[0]; }
+const Pickled* Unpickler::pop() {
+  const Pickled* object = &top();
+  stack_.pop_back();
+  return object;
+}
 
 std::vector<const Pickled*> Unpickler::pop_many(size_t count) {
   check(count <= stack_.size(), "the pickle is damaged at byte {}", position_);
@@ -189,8 +193,9 @@ void Unpickler::read_structure(uint8_t opcode) {
     case appends:
     case setitems:
     case additems: {
-      const auto items = opcode == append ? pop_many(1) : opcode == setitem ? pop_many(2) : pop_to_mark();
-      top().items.insert(top().items.end(), items.begin(), items.end());
+      auto items = opcode == append ? pop_many(1) : opcode == setitem ? pop_many(2) : pop_to_mark();
+      std::vector<const Pickled*>& all = top().items;
+      all.empty() ? all.swap(items) : void(all.insert(all.end(), items.begin(), items.end()));
       break;
     }
     case binput:

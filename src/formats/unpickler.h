@@ -42,10 +42,13 @@ class Unpickler {
 
   template <class T>
   T number() {
-    return bytes_.number<T>(std::exchange(position_, position_ + int64_t{sizeof(T)}));
+    T value;
+    std::memcpy(&value, text(sizeof value).data(), sizeof value);
+    return value;
   }
   std::string_view text(int64_t length) {
-    return bytes_.slice(std::exchange(position_, position_ + length), length).text();
+    if (length > bytes_.size - position_) bytes_.slice(position_, length);  // For its Error.
+    return bytes_.text().substr(std::exchange(position_, position_ + length), length);
   }
   std::string_view line();
   Scalar long_integer(int64_t length);

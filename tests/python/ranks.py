@@ -433,6 +433,13 @@ def replicas():
     model.float().zero_grad(), (scaled(model) * -0.0).backward()
     assert gradient() == 0
 
+    # It may be compiled, or hold what is.
+    for compiled in (taper.compile(model), DistributedDataParallel(taper.compile(taper.nn.Linear(1, 1)))):
+        for _ in range(2):
+            compiled.zero_grad(), scaled(compiled).backward()
+            assert [p.grad.item() for p in compiled.parameters()] == [mean, mean]
+    del compiled
+
     # A pass that fails on all ranks leaves the next one whole.
     x = taper.ones(1, 1).requires_grad_()
     (inner := x * 1).register_hook(lambda grad: {}["no such key"])

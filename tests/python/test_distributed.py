@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jobs import MPIRUN, all_passed, by_variables, free_port, job, outcome, outcomes, scenario, started
-from oracle import command, report
+from oracle import BUILD, command, report
 
 pytestmark = pytest.mark.unsanitized
 
@@ -20,6 +20,11 @@ pytestmark = pytest.mark.unsanitized
 def test_every_collective(tmp_path, backend, size):
     all_passed(job(scenario("collectives"), tmp_path, size, backend), size)
     assert not any(tmp_path.iterdir())
+
+
+def test_the_cpp_interface(tmp_path):
+    for status, output in job([BUILD / "tests/ranks"], tmp_path, 3):
+        assert status == 0 and "[  PASSED  ] 4 tests" in output, output
 
 
 def test_the_command_lists_the_back_ends():
@@ -86,10 +91,8 @@ def test_a_job_that_cannot_start(tmp_path, variables, method, message):
 
 def test_ranks_that_disagree_on_their_number(tmp_path):
     first, second = by_variables(2)
-    (status, output), _ = outcomes(
-        scenario("hello", "env://", 5), tmp_path, [first, second | {"WORLD_SIZE": 3}]
-    )
-    assert status == 1 and "the world size is 3 on rank 1, but 2 on rank 0" in output
+    for status, output in outcomes(scenario("hello"), tmp_path, [first, second | {"WORLD_SIZE": 3}]):
+        assert status == 1 and "the world size is 3 on rank 1, but 2 on rank 0" in output, output
 
 
 # What a rank does, the time-out, what the others are told, and what `taper flight` then says.

@@ -143,8 +143,8 @@ CASES = {
         [0], group="1", **OPEN
     ),
     "Rank 2 never called all_reduce #11 in group 1 (ranks 0 and 2), for which rank 0 waits. "
-    "Rank 2 waits in barrier #11 instead.": lambda job: (
-        job.call([0], group="1", **OPEN).call([1, 2, 3], "barrier", **OPEN)
+    "Rank 2 waits in barrier #11 instead.": lambda job: job.call([0], group="1", **OPEN).call(
+        [1, 2, 3], "barrier", **OPEN
     ),
     "Rank 2 never called the recv from rank 0 in group 1": lambda job: job.call(
         [0], "send 0->1", group="1", **OPEN

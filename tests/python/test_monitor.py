@@ -234,12 +234,14 @@ def test_charts():
 
     # A long log with one spike, among other output, whose last line is cut short.
     line = json.loads(SAVED.read_text().splitlines()[0])
+
     def spike(i):
         return {
             "elapsed": 5 * i + 5,
             "seconds": 5,
             "cpu_percent": {"mean": 10, "max": 790 if i == 7777 else 10},
         }
+
     lines = [json.dumps(line | spike(i)) for i in range(20_000)]
     Path("log").write_text("\n".join(["{other output", *lines, lines[0][:50]]))
     command("monitor", "--from", "log", "--chart", "chart.svg")

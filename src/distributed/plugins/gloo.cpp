@@ -5,6 +5,7 @@
 #include <gloo/rendezvous/context.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/types.h>
+#include <unistd.h>
 
 #include <array>
 #include <condition_variable>
@@ -29,7 +30,7 @@ class Timer {
  public:
   // Runs `wait`, and meanwhile calls `interrupt` once the limit has passed.
   static bool within(Milliseconds limit, std::function<void()> interrupt, const std::function<bool()>& wait) {
-    static Timer& timer = *new Timer;
+    Timer& timer = of_this_process();
     std::unique_lock lock(timer.mutex_);
     const auto own = timer.alarms_.emplace(Clock::now() + limit, std::move(interrupt));
     if (own->first < timer.next_) timer.changed_.notify_one();
@@ -40,6 +41,15 @@ class Timer {
   }
 
  private:
+  // A forked one lacks the thread of its parent's.
+  static Timer& of_this_process() {
+    static std::mutex mutex;
+    static auto& timers = *new std::map<pid_t, Timer*>;
+    const std::lock_guard lock(mutex);
+    Timer*& timer = timers[getpid()];
+    return *(timer = timer ? timer : new Timer);
+  }
+
   Timer() {
     start_thread("taper-timer", [this] {
       for (std::unique_lock lock(mutex_);; changed_.wait_until(lock, next_)) {
@@ -201,15 +211,18 @@ class GlooCommunicator : public Communicator {
   uint32_t next_tag_ = 0;
 };
 
-// Gloo's thread spins while another holds a connection's lock. If it could push that thread off its core, both would
-// lose a whole time slice, which made a small step seven times as slow. So it inherits a policy that does not.
+// Gloo's thread spins while another holds a connection's lock. If it could push that thread off its core,
+// both would lose a whole time slice, which made a small step seven times as slow. So it inherits a policy
+// that does not.
 std::shared_ptr<gloo::transport::Device> create_device(const tcp::attr& where) {
-  return std::async(std::launch::async, [&] {
-    const sched_param none{};
-    pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
-    pthread_setname_np(pthread_self(), "taper-gloo");
-    return tcp::CreateDevice(where);
-  }).get();
+  return std::async(std::launch::async,
+                    [&] {
+                      const sched_param none{};
+                      pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
+                      pthread_setname_np(pthread_self(), "taper-gloo");
+                      return tcp::CreateDevice(where);
+                    })
+      .get();
 }
 
 class GlooBackend : public Backend {
