@@ -73,7 +73,7 @@ def _decode(data: Tensor) -> Any:
             return array.tobytes() if tree[0] == "bytes" else array[()]
         return _CONTAINERS[tree[0]](map(build, tree[1:]))
 
-    return build(json.loads(take(take(8).view(_C.dtype.int64).item()).numpy().tobytes()))
+    return build(json.loads(take(int(take(8).view(_C.dtype.int64))).numpy().tobytes()))
 
 
 def _exchange(outgoing: Iterable[Tensor | None], group: Any) -> list[Any]:
