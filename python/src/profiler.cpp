@@ -217,7 +217,7 @@ void bind_profiler(nb::module_& module) {
       .def("__exit__", [](Range& self, const nb::args&) {
         if (!self.open.empty()) end_event(self.open.back()), self.open.pop_back();
       });
-  nb::class_<CallTracer>(module, "_CallTracer");
+  const nb::class_<CallTracer> opaque(module, "_CallTracer");
   module.def("_trace_calls", [](const nb::str& hidden) {
     const nb::object tracer =
         nb::cast(std::make_unique<CallTracer>(text_of(hidden)).release(), nb::rv_policy::take_ownership);

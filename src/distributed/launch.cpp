@@ -239,7 +239,7 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)()) {
 
   const std::string& method = options.init_method;
   if (method.starts_with("file://")) {
-    const std::shared_ptr<PolledStore> store = open_file_store(method.substr(7));
+    std::shared_ptr<PolledStore> store = open_file_store(method.substr(7));
     Meeting(result, options.timeout, [&] { return store; }).hold();
     return result;
   }

@@ -109,19 +109,19 @@ namespace taper::distributed {
 using namespace detail;
 using namespace detail::cluster;
 
-void init_process_group(const InitOptions& given) {
+void init_process_group(const InitOptions& options) {
   const Lock changing(process.changing);
   check(!is_initialized(), "this process is in a job already. Call destroy_process_group() first");
-  InitOptions options = given;
-  options.timeout = checked_timeout(given.timeout);
+  InitOptions checked = options;
+  checked.timeout = checked_timeout(options.timeout);
   process.id = getpid();
-  Launch launched = launch(options, leave_at_exit);
+  Launch launched = launch(checked, leave_at_exit);
   check(!process.has_failed || !launched.backend->place(), "after a failed job, MPI needs new processes");
 
   const auto world = std::make_shared<Group>();
   world->ranks.resize(launched.size);
   std::iota(world->ranks.begin(), world->ranks.end(), 0);
-  world->rank = launched.rank, world->timeout = options.timeout;
+  world->rank = launched.rank, world->timeout = checked.timeout;
   world->communicator = connect(launched, "0", *world);
   const std::shared_ptr<Communicator> control = connect(launched, "control", *world);
   try {

@@ -125,8 +125,8 @@ void Reducer::prepare(bool reduces, Site site) {
   std::vector<size_t> order;
   for (size_t index = parameters_.size(); index-- > 0;) {
     Parameter& p = parameters_[index];
-    p.listener = nullptr;
-    if (!(p.is_trained = p.tensor.requires_grad())) continue;
+    p.listener = nullptr, p.is_trained = p.tensor.requires_grad();
+    if (!p.is_trained) continue;
     order.push_back(index);
     p.listener = std::make_shared<Leaf::Listener>([weak = weak_from_this(), index](bool is_new) {
       if (const std::shared_ptr<Reducer> self = weak.lock()) self->on_gradient(index, is_new);

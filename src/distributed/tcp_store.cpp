@@ -136,7 +136,8 @@ class Server {
  public:
   explicit Server(Endpoint& endpoint) {
     Address address = resolve(is_loopback(endpoint.host) ? endpoint : Endpoint{"::", endpoint.port})[0];
-    if (!(listener_ = open_socket(address.storage.ss_family))) {
+    listener_ = open_socket(address.storage.ss_family);
+    if (!listener_) {  // The host has no IPv6.
       address = resolve({"0.0.0.0", endpoint.port})[0];
       listener_ = open_socket(AF_INET);
     }

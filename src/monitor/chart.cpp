@@ -164,7 +164,8 @@ void chart_log(const std::string& log, const std::string& chart) {
       const bool is_cut = line.size() == rest.size() && !line.ends_with("}}");  // It is still being written.
       rest.remove_prefix(std::min(line.size() + 1, rest.size()));
       // On standard error, the command's own lines stand among them.
-      if (!line.starts_with(R"({"version")")) continue;
+      const bool has_figures = line.starts_with('{') && line.find(R"("rss_bytes")") != std::string_view::npos;
+      if (!has_figures && !line.starts_with(R"({"version")")) continue;
       try {
         drawing.add(Window::from_json(line)), ++windows;
       } catch (const Error& error) {

@@ -160,7 +160,7 @@ std::string EventList::table(const TableOptions& options) const {
     std::ranges::stable_sort(rows, std::greater(), [&](const Event* event) { return measure(*event); });
   }
   if (options.row_limit >= 0 && std::ssize(rows) > options.row_limit) rows.resize(options.row_limit);
-  const std::string note = dropped.empty() ? "" : dropped + "\n";
+  std::string note = dropped.empty() ? "" : dropped + "\n";
   if (empty()) return note;
 
   const Event total = total_average();

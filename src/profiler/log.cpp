@@ -121,7 +121,8 @@ uint32_t index_of(Slot& slot, const SiteName& name) {
   name.key(slot.key);
   if (const auto found = slot.sites.find(slot.key); found != slot.sites.end()) return found->second;
   const auto site = std::make_shared<const Site>(name.make());
-  if ((site_room -= size_of(*site) + std::ssize(slot.key)) < 0) run_out();
+  site_room -= size_of(*site) + std::ssize(slot.key);
+  if (site_room < 0) run_out();
   slot.log.sites.push_back(site);
   return slot.sites[slot.key] = static_cast<uint32_t>(slot.log.sites.size() - 1);
 }

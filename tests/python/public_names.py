@@ -38,9 +38,9 @@ def cpp_names():
     ]
     for tag in tags(*(path for path in headers if path.name != "c_api.h")):
         name = f"{tag.get('scope', '')}::{tag['name']}".lstrip(":")
-        is_internal = re.search(r"detail|__anon|~|::(says_stop|group)_$|Scalar::Kind|[A-Z]\w*_(::|$)", name) or (
-            tag["kind"] != "prototype" and name.endswith("_")
-        )
+        is_internal = re.search(
+            r"detail|__anon|~|::(says_stop|group)_$|Scalar::Kind|[A-Z]\w*_(::|$)", name
+        ) or (tag["kind"] != "prototype" and name.endswith("_"))
         if tag.get("access", "public") == "public" and not is_internal:
             yield name
     yield from (f"taper::Tensor::{tag['name']}" for tag in tags(BUILD / "generated/taper/tensor_methods.inc"))

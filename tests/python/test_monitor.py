@@ -242,7 +242,7 @@ def test_charts():
             "cpu_percent": {"mean": 10, "max": 790 if i == 7777 else 10},
         }
 
-    lines = [json.dumps(line | spike(i)) for i in range(20_000)]
+    lines = [json.dumps(line | spike(i), sort_keys=i > 0) for i in range(20_000)]
     Path("log").write_text("\n".join(["{other output", *lines, lines[0][:50]]))
     command("monitor", "--from", "log", "--chart", "chart.svg")
     assert {"800", "25 h"} <= set(texts_of("chart.svg")) and Path("chart.svg").stat().st_size < 300_000

@@ -28,6 +28,9 @@ void for_pieces(const Bytes& bytes, int64_t width, Body body) {
     succeed(body(bytes.data + at, static_cast<int>(std::min(bytes.size - at, kPieceBytes) / width)));
 }
 
+// The memory of transfers that were given up, which MPI may still touch.
+auto& kept = *new std::pair<std::mutex, std::vector<std::shared_ptr<void>>>;
+
 class MpiTransfer : public Transfer {
  public:
   template <class Post>
@@ -44,7 +47,6 @@ class MpiTransfer : public Transfer {
       if (request != MPI_REQUEST_NULL && !is_send_) MPI_Cancel(&request);
       if (MPI_Test(&request, &is_done, MPI_STATUS_IGNORE) != MPI_SUCCESS || is_done != 0) continue;
       MPI_Request_free(&request);
-      static auto& kept = *new std::pair<std::mutex, std::vector<std::shared_ptr<void>>>;
       const std::lock_guard lock(kept.first);
       kept.second.push_back(owner_);
     }
