@@ -1,8 +1,8 @@
 // A running job, as one rank has it. Each group has a worker thread, which runs its collectives in order, and
 // each send or receive has a thread of its own. Callers only wait for those, so they can always give up.
 //
-// Any failure is that of the whole job. Whoever meets it raises the alarm. The sentinel thread then dumps the
-// flight recorder, tells all other ranks, hears who answers, and only then gives the verdict that callers
+// Any failure is that of the whole job. Whoever meets it raises the alarm. The sentinel thread then tells all
+// other ranks, dumps the flight recorder, hears who answers, and only then gives the verdict that callers
 // throw.
 #pragma once
 

@@ -18,6 +18,8 @@ struct Note {
   FixedText<1020> cause;
 };
 
+using Transfers = std::map<int, std::unique_ptr<Transfer>>;  // By rank.
+
 class Sentinel {
  public:
   explicit Sentinel(Job& job) : job_(job), notes_(job.launch.size) {
@@ -33,9 +35,9 @@ class Sentinel {
     const std::string cause = job_.cause;
     note[0].reporter = job_.reporter, note[0].cause.set(cause);
     lock.unlock();
-    // Before the others hear of it, since a launcher ends all ranks as soon as one has ended.
+    Transfers sends = send_to_all(note);  // First, so that a slow disk is not taken for silence.
     if (!cause.empty()) dump(cause);
-    call_roll(note, !cause.empty());
+    call_roll(std::move(sends), !cause.empty());
     if (!cause.empty()) give_verdict(cause);
   }
 
@@ -88,23 +90,27 @@ class Sentinel {
     return job_.cause.empty() && !(job_.is_leaving && job_.unfinished.empty());
   }
 
-  void call_roll(const Shared<Note>& note, bool needs_answers) {
-    std::map<int, std::unique_ptr<Transfer>> sends;
-    const auto is_over = [&](const auto& send) {
-      try {
-        return job_.gone.contains(send.first) || send.second->wait({});  // Only this thread changes `gone`.
-      } catch (const std::exception&) {
-        return true;
-      }
-    };
+  Transfers send_to_all(const Shared<Note>& note) const {
+    Transfers sends;
     for (int rank = 0; rank < job_.launch.size; ++rank) {
       try {
-        if (rank != job_.launch.rank && !job_.gone.contains(rank))
+        if (rank != job_.launch.rank && !job_.gone.contains(rank))  // Only this thread changes `gone`.
           sends[rank] = job_.control->send(note.bytes(), rank, 0);
       } catch (const std::exception&) {
         continue;  // listen() finds that it has died.
       }
     }
+    return sends;
+  }
+
+  void call_roll(Transfers sends, bool needs_answers) {
+    const auto is_over = [&](const auto& send) {
+      try {
+        return job_.gone.contains(send.first) || send.second->wait({});
+      } catch (const std::exception&) {
+        return true;
+      }
+    };
     for (const auto end = Clock::now() + kRollCall; Clock::now() < end; attend(Milliseconds(2))) {
       listen();
       std::erase_if(sends, is_over);
@@ -142,7 +148,7 @@ class Sentinel {
 
   Job& job_;
   Shared<Note> notes_;
-  std::map<int, std::unique_ptr<Transfer>> unheard_;
+  Transfers unheard_;
   SignalWatch signals_;
   std::string advice_;
   bool has_failure_dump_ = false;

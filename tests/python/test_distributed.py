@@ -195,6 +195,13 @@ def test_a_paused_rank(tmp_path, backend):
     assert verdict["ranks"] == [2] and "all_reduce #5" in verdict["summary"], verdict
 
 
+def test_a_dump_that_cannot_be_written_does_not_hide_the_cause(tmp_path):
+    (tmp_path / "taper-flight").touch()
+    for status, output in job(scenario("fault", "size", 2), tmp_path, 3):
+        assert status == 1 and "rank 2 called all_reduce of 5" in output, output
+        assert "could not be dumped" in output and "Not a directory" in output, output
+
+
 def test_ctrl_c_ends_a_wait(tmp_path):
     with started(scenario("fault", "no-message", 2), tmp_path, by_variables(3)) as processes:
         dumps = tmp_path / "taper-flight"
