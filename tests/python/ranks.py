@@ -278,6 +278,7 @@ def misuse():
 
 def fault(kind, culprit, seconds=120):
     """One rank does wrong in the job's fifth collective, or in its subgroup."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
     rank, _ = join()
     group = dist.new_group(timeout=timedelta(seconds=float(seconds)))
     pair = dist.new_group([1, 2], timeout=timedelta(seconds=float(seconds)))
