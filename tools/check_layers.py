@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+FRONT_ENDS = set("profiler quantization runtime compiler formats graph autograd core cpu".split())
 # What each folder may include besides itself and `base`.
 ALLOWED = {
     "base": set(),
@@ -23,33 +24,8 @@ ALLOWED = {
     "monitor": {"formats"},
     "flight": {"formats", "core"},
     "distributed": {"flight", "nn", "runtime", "formats", "autograd", "core"},
-    "cli": {
-        "flight",
-        "monitor",
-        "profiler",
-        "quantization",
-        "runtime",
-        "compiler",
-        "formats",
-        "graph",
-        "autograd",
-        "core",
-        "cpu",
-    },
-    "python": {
-        "distributed",
-        "profiler",
-        "onnx",
-        "quantization",
-        "nn",
-        "runtime",
-        "compiler",
-        "formats",
-        "graph",
-        "autograd",
-        "core",
-        "cpu",
-    },
+    "cli": FRONT_ENDS | {"flight", "monitor"},
+    "python": FRONT_ENDS | {"distributed", "onnx", "nn"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")

@@ -13,16 +13,14 @@ using namespace detail::flight;
 
 constexpr size_t kMostLines = 5;
 
-std::string ranks_json(const std::vector<int>& ranks) { return "[" + join(ranks) + "]"; }
-
 JsonObject finding_json(const Finding& finding) {
   JsonObject json;
   json.add("summary", finding.sentence)
       .add("kind", to_string(finding.kind))
-      .encoded("ranks", ranks_json(finding.ranks));
+      .encoded("ranks", json_integers(finding.ranks));
   if (finding.operation.empty()) return json;
   json.add("operation", finding.operation).add("sequence", finding.sequence).add("group", finding.group);
-  return json.encoded("group_ranks", ranks_json(finding.members)).add("site", finding.site);
+  return json.encoded("group_ranks", json_integers(finding.members)).add("site", finding.site);
 }
 
 }  // namespace
@@ -47,7 +45,7 @@ int explain_flight(const Options& options) {
                           : finding_json(findings[0]);
     json.add("stalled", !findings.empty())
         .add("world_size", flight.dumps.size())
-        .encoded("missing_dumps", ranks_json(absent));
+        .encoded("missing_dumps", json_integers(absent));
     json.encoded("findings",
                  json_array(findings, [](const Finding& finding) { return finding_json(finding).text(); }));
     std::puts(json.add("reason", first ? first->reason : "").add("warnings", flight.warnings).text().c_str());

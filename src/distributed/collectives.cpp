@@ -43,9 +43,10 @@ class Collective {
   // The same, where all must be like `one`.
   TensorList list_like(const Tensor& one, const TensorList& tensors, bool is_output) {
     TensorList own = list(tensors, is_output);
-    for (const Tensor& t : own)
-      check(describe(t) == describe(one), "each tensor must be {}, but one in the list is {}", describe(one),
-            describe(t));
+    for (const Tensor& t : own) {
+      if (t.numel() != one.numel() || t.dtype() != one.dtype())
+        fail("each tensor must be {}, but one in the list is {}", describe(one), describe(t));
+    }
     return own;
   }
   // The same for a list that only the root has.

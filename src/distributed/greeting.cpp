@@ -38,7 +38,7 @@ void exchange(const Task& task, const std::vector<Bytes>& sends, const std::vect
           transfers.push_back({peer, engine.receive(receives[peer], peer, kCollectiveTag)});
         if (sends[peer].size > 0) transfers.push_back({peer, engine.send(sends[peer], peer, kCollectiveTag)});
       } catch (const std::runtime_error& error) {
-        fail("the connection to rank {} is lost ({})", group.ranks[peer], error.what());
+        fail("{}", group.lost_connection(peer, error));
       }
     }
   });

@@ -71,6 +71,10 @@ int Group::place_of(int job_rank) const {
   return static_cast<int>(found - ranks.begin());
 }
 
+std::string Group::lost_connection(int peer, const std::exception& error) const {
+  return format("the connection to rank {} is lost ({})", ranks[peer], error.what());
+}
+
 std::string Task::name() const {
   const std::string where = in_group(std::to_string(group->number), group->ranks);
   return entry->is_p2p ? format("{} with tag {}{}", entry->op, entry->tag, where)
@@ -85,7 +89,7 @@ void Task::await(std::vector<Awaited> transfers, const char* lack) const {
     } catch (const std::exception& error) {
       if (awaited.peer == Communicator::kAnyRank) throw;
       if (const Lock lock(job.mutex); job.is_leaving && entry->op == "recv") throw Dropped();
-      fail("the connection to rank {} is lost ({})", group->ranks[awaited.peer], error.what());
+      fail("{}", group->lost_connection(awaited.peer, error));
     }
   };
   while (!transfers.empty()) {
@@ -167,7 +171,7 @@ std::string Job::dump(const std::string& reason) {
   if (reporter >= 0) facts.add("reporter", reporter);
   for (const auto& [name, ranks] :
        {std::pair("dead", &departed[0]), {"left", &departed[1]}, {"silent", &silent}})
-    facts.encoded(name, "[" + join(*ranks) + "]");
+    facts.encoded(name, json_integers(*ranks));
   const std::string text = recorder.dump(std::move(facts));
   lock.unlock();
   recorder.write(text);

@@ -30,6 +30,8 @@ struct Group {
   int size() const { return static_cast<int>(ranks.size()); }
   // From a rank of the job. It refuses one that is no member.
   int place_of(int job_rank) const;
+  // What to say of an engine's error in a transfer with the member at that place.
+  std::string lost_connection(int peer, const std::exception& error) const;
 
   std::shared_ptr<Job> job;
   int number = 0;

@@ -13,9 +13,8 @@
 namespace taper::detail::cluster {
 namespace {
 
+using flight::kMostRanks;
 using flight::name_ranks;
-
-constexpr int kMostRanks = 65536;
 
 struct Launcher {
   const char *rank, *size;

@@ -41,8 +41,7 @@ class Posted {
       post(*engine,
            [&](std::unique_ptr<Transfer> transfer) { transfers_.push_back({peer, std::move(transfer)}); });
     } catch (const std::runtime_error& error) {
-      failure_ = peer < 0 ? error.what()
-                          : format("the connection to rank {} is lost ({})", group.ranks[peer], error.what());
+      failure_ = peer < 0 ? error.what() : group.lost_connection(peer, error);
     }
   }
 

@@ -15,11 +15,6 @@ int64_t nanoseconds_now() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-template <class Range>
-std::string numbers_json(const Range& numbers) {
-  return "[" + join(numbers) + "]";
-}
-
 std::string scalar_type_json(DType dtype) {
   constexpr std::array<const char*, kDTypeCount> kNames = {
     "Bool",   "Byte", "Char",     "Short", "Int",    "Long",         "UInt16",       "UInt32",
@@ -74,11 +69,11 @@ std::string Recorder::entry_json(const Entry& entry) const {
       .add("is_p2p", entry.is_p2p);
   json.add("profiling_name", name).add("detail", entry.detail);
   for (const auto& [side, operands] : {std::pair("input", &entry.inputs), {"output", &entry.outputs}}) {
-    json.encoded(format("{}_sizes", side), json_array(operands->shapes, numbers_json<Shape>));
+    json.encoded(format("{}_sizes", side), json_array(operands->shapes, json_integers<Shape>));
     json.encoded(format("{}_dtypes", side), json_array(operands->dtypes, scalar_type_json));
   }
   if (!entry.sends.empty())
-    json.encoded("sends", numbers_json(entry.sends)).encoded("receives", numbers_json(entry.receives));
+    json.encoded("sends", json_integers(entry.sends)).encoded("receives", json_integers(entry.receives));
   if (entry.is_p2p) json.add("tag", entry.tag).add("message", entry.message);
   json.add("state",
            std::array{"scheduled", "started", "completed", "failed"}[static_cast<size_t>(entry.state)]);
@@ -101,7 +96,7 @@ std::string Recorder::dump(JsonObject facts) const {
     config.add(std::to_string(number), JsonObject()
                                            .add("name", std::to_string(number))
                                            .add("desc", group_description(number))
-                                           .add("ranks", numbers_json(group.ranks))
+                                           .add("ranks", json_integers(group.ranks))
                                            .add("collectives", group.collectives));
   }
   facts.add("job", job_)

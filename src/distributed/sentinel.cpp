@@ -29,7 +29,7 @@ class Sentinel {
   }
 
   void run() {
-    while (look()) attend(kGlance);
+    while (look()) attend(kGlance, false);
     Lock lock(job_.mutex);
     const Shared<Note> note;
     const std::string cause = job_.cause;
@@ -42,14 +42,14 @@ class Sentinel {
   }
 
  private:
-  void attend(Milliseconds limit) {
+  // The dump of a failure is not replaced by that of a signal.
+  void attend(Milliseconds limit, bool has_failed) {
     signals_.attend(static_cast<int>(limit.count()), [&](const char* signal) {
-      if (!has_failure_dump_) dump(signal), has_failure_dump_ = false;
+      if (!has_failed) dump(signal);
     });
   }
 
   void dump(const std::string& reason) {
-    has_failure_dump_ = true;
     try {
       job_.dump(reason);
       advice_ = format("To see where each rank stood, run: taper flight {}", job_.recorder.all_paths());
@@ -103,7 +103,7 @@ class Sentinel {
     return sends;
   }
 
-  void call_roll(Transfers sends, bool needs_answers) {
+  void call_roll(Transfers sends, bool has_failed) {
     const auto is_over = [&](const auto& send) {
       try {
         return job_.gone.contains(send.first) || send.second->wait({});
@@ -111,10 +111,10 @@ class Sentinel {
         return true;
       }
     };
-    for (const auto end = Clock::now() + kRollCall; Clock::now() < end; attend(Milliseconds(2))) {
+    for (const auto end = Clock::now() + kRollCall; Clock::now() < end; attend(Milliseconds(2), has_failed)) {
       listen();
       std::erase_if(sends, is_over);
-      if (sends.empty() && (unheard_.empty() || !needs_answers)) break;
+      if (sends.empty() && (unheard_.empty() || !has_failed)) break;
     }
   }
 
@@ -151,7 +151,6 @@ class Sentinel {
   Transfers unheard_;
   SignalWatch signals_;
   std::string advice_;
-  bool has_failure_dump_ = false;
 };
 
 }  // namespace

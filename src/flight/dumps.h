@@ -10,8 +10,6 @@
 
 namespace taper::detail::flight {
 
-inline constexpr int kMostRanks = 65536;
-
 // What calls that are alike have in common.
 struct Form {
   std::string name;    // As it was recorded, without the back end: "all_reduce_barrier".

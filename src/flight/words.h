@@ -10,6 +10,7 @@ namespace taper::detail::flight {
 
 inline constexpr std::string_view kFormat = "taper flight";
 inline constexpr int kVersion = 1;
+inline constexpr int kMostRanks = 65536;
 
 // Such as "rank 3", "ranks 0 and 2" or "ranks 0-2, 5 and 7". The ranks ascend.
 inline std::string name_ranks(const std::vector<int>& ranks) {

@@ -22,6 +22,11 @@ std::string json_array(const Range& items, Encode encode) {
   return text + "]";
 }
 
+template <class Range>
+std::string json_integers(const Range& numbers) {
+  return "[" + join(numbers) + "]";
+}
+
 class JsonObject {
  public:
   JsonObject& encoded(std::string_view key, std::string_view json) {

@@ -162,10 +162,9 @@ std::optional<int> wait_for(pid_t command, double seconds, ProcessTree& tree) {
 std::string last_members(int status) {
   rusage own{};
   getrusage(RUSAGE_SELF, &own);
-  const double cpu = static_cast<double>(own.ru_utime.tv_sec + own.ru_stime.tv_sec) +
-                     static_cast<double>(own.ru_utime.tv_usec + own.ru_stime.tv_usec) / 1e6;
   return format(R"(, "{}": {}, "monitor_cpu_seconds": {})", WIFSIGNALED(status) ? "signal" : "exit_status",
-                WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status), show_fixed(cpu, 4));
+                WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status),
+                show_fixed(cpu_seconds_in(own), 4));
 }
 
 int end_like(int status) {

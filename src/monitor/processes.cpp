@@ -82,11 +82,14 @@ bool read_io(std::string_view text, Counters& counters) {
   return true;
 }
 
-double seconds_of(const timeval& time) {
-  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
-}
-
 }  // namespace
+
+double cpu_seconds_in(const rusage& used) {
+  const auto seconds_of = [](const timeval& time) {
+    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
+  };
+  return seconds_of(used.ru_utime) + seconds_of(used.ru_stime);
+}
 
 double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -202,7 +205,7 @@ std::optional<int> ProcessTree::reap(pid_t wanted) {
       before[read_bytes] += static_cast<double>(text.size());
     else
       before = {};
-    after[cpu_seconds] = seconds_of(used.ru_utime) + seconds_of(used.ru_stime);
+    after[cpu_seconds] = cpu_seconds_in(used);
     for (size_t i = 0; i < kCounters; ++i) reaped_[i] += after[i] - before[i];
   }
 }

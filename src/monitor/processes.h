@@ -1,6 +1,7 @@
 // What all the descendants of this process use, from /proc.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <array>
@@ -49,5 +50,6 @@ class ProcessTree {
 };
 
 double seconds_now();
+double cpu_seconds_in(const rusage& used);
 
 }  // namespace taper::monitor
