@@ -31,6 +31,8 @@ foreach(isa ${TAPER_ISAS})
   endif()
 endforeach()
 
+add_subdirectory(hipify)
+
 add_executable(ranks distributed/ranks.cpp)
 target_link_libraries(ranks PRIVATE taper_testing taper_distributed)
 

@@ -23,9 +23,10 @@ ALLOWED = {
     "profiler": {"compiler", "formats", "graph", "core", "cpu"},
     "monitor": {"formats"},
     "flight": {"formats", "core"},
+    "hipify": set(),
     "distributed": {"flight", "nn", "runtime", "formats", "autograd", "core"},
-    "cli": FRONT_ENDS | {"flight", "monitor"},
-    "python": FRONT_ENDS | {"distributed", "onnx", "nn"},
+    "cli": FRONT_ENDS | {"flight", "hipify", "monitor"},
+    "python": FRONT_ENDS | {"distributed", "hipify", "onnx", "nn"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -41,6 +42,7 @@ PUBLIC |= {
     "distributed.h": "distributed",
     "data_parallel.h": "distributed",
     "library.h": "autograd",
+    "hipify.h": "hipify",
     "c_api.h": "capi",
 }
 PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "optim.h": "nn", "data.h": "nn"}

@@ -120,5 +120,6 @@ NB_MODULE(_C, module) {
   bind_optimizers(module);
   bind_profiler(module);
   bind_distributed(module.def_submodule("_distributed"));
+  bind_hipify(module);
   bind_testing(module);
 }

@@ -57,6 +57,7 @@ if _TYPE_CHECKING:
     from . import export as export
     from . import fft as fft
     from . import func as func
+    from . import hipify as hipify
     from . import library as library
     from . import linalg as linalg
     from . import nn as nn

@@ -51,7 +51,7 @@ def family(prefix: str) -> dict[str, _C.Operator]:
 # The module that holds each, or None for one that is a module itself.
 LATE_NAMES = {
     **dict.fromkeys(
-        "ao cuda distributed export fft func library linalg nn optim profiler special utils".split()
+        "ao cuda distributed export fft func hipify library linalg nn optim profiler special utils".split()
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",

@@ -35,5 +35,7 @@ int quantize(const Options& options);
 int list_operators(const Options& options);
 int explain_flight(const Options& options);
 int config(const Options& options);
+// It reads its own arguments, which follow `argv[0]`.
+int translate_to_hip(int argc, char** argv);
 
 }  // namespace taper::cli

@@ -14,6 +14,7 @@ namespace {
 int parse_and_run(int argc, char** argv) {
   using namespace taper::cli;
   namespace monitor = taper::monitor;
+  if (argc > 1 && std::string_view(argv[1]) == "hipify") return translate_to_hip(argc - 1, argv + 1);
   CLI::App app("Runs models exported by PyTorch, without PyTorch.", "taper");
   app.set_version_flag("--version", taper::version());
   app.require_subcommand(1);
@@ -143,6 +144,9 @@ int parse_and_run(int argc, char** argv) {
   add("flight", "Say which rank and collective stalled a job", explain_flight)
       ->add_option("DUMP", options.paths, "Flight recorder dumps of Taper's or PyTorch's, or folders of them")
       ->required();
+  app.add_subcommand("hipify", "Translate CUDA source to HIP")->callback([] {
+    throw CLI::ValidationError("hipify must be the first argument");
+  });
   add("config", "Describe this build and machine", config);
 
   try {

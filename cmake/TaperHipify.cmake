@@ -1,0 +1,2 @@
+# Translating CUDA to HIP while a project is configured.
+include_guard(GLOBAL)
