@@ -21,8 +21,10 @@ set(TAPER_LOADERS "${all_loaders}" CACHE STRING "The formats to read")
 option(TAPER_TRAINING "Keep gradients" ON)
 option(TAPER_RARE_MATH "Keep complex arithmetic and the functions that models seldom use" ON)
 option(TAPER_DISTRIBUTED "Build the distributed library, and a plug-in for each of Gloo and MPI that is found" ON)
-if(TAPER_SELECT_MODELS OR NOT TAPER_TRAINING)  # It needs the whole of libtaper.so.
+option(TAPER_GPU "Build the GPU library, which opens CUDA, HIP and OpenCL at run time" ON)
+if(TAPER_SELECT_MODELS OR NOT TAPER_TRAINING)  # They need the whole of libtaper.so.
   set(TAPER_DISTRIBUTED OFF)
+  set(TAPER_GPU OFF)
 endif()
 
 # Sets has_<item> to true or false for each of the known items.
@@ -61,6 +63,6 @@ endforeach()
 if(TAPER_SELECT_MODELS AND (TAPER_PYTHON OR TAPER_TESTS))
   message(FATAL_ERROR "The Python module and the tests need every operator, so TAPER_SELECT_MODELS must be empty")
 endif()
-if(NOT TAPER_DISTRIBUTED AND (TAPER_PYTHON OR TAPER_TESTS))
-  message(FATAL_ERROR "The Python module and the tests need TAPER_DISTRIBUTED and TAPER_TRAINING")
+if(NOT (TAPER_DISTRIBUTED AND TAPER_GPU) AND (TAPER_PYTHON OR TAPER_TESTS))
+  message(FATAL_ERROR "The Python module and the tests need TAPER_DISTRIBUTED, TAPER_GPU and TAPER_TRAINING")
 endif()

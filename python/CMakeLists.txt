@@ -11,13 +11,13 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/taper)
 file(GLOB module_sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources})
 taper_join(_C 8 ${module_sources})
-target_link_libraries(_C PRIVATE taper taper_distributed taper_hipify_objects taper_internal Python::NumPy)
+target_link_libraries(_C PRIVATE taper taper_distributed taper_gpu taper_hipify_objects taper_internal Python::NumPy)
 # With RPATH and not RUNPATH, the interpreter's own search path applies too. In a conda environment that
 # finds its libstdc++, where the system's older one would stop PyTorch from being imported afterwards.
 target_link_options(_C PRIVATE -Wl,--disable-new-dtags)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
-file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/ao taper/autograd taper/distributed
+file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/ao taper/autograd taper/cuda taper/distributed
      taper/export taper/nn taper/optim taper/profiler taper/utils)
 file(MAKE_DIRECTORY ${package}/bin)
 foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)

@@ -23,10 +23,11 @@ ALLOWED = {
     "profiler": {"compiler", "formats", "graph", "core", "cpu"},
     "monitor": {"formats"},
     "flight": {"formats", "core"},
+    "gpu": {"profiler", "runtime", "core", "cpu"},
     "hipify": set(),
     "distributed": {"flight", "nn", "runtime", "formats", "autograd", "core"},
-    "cli": FRONT_ENDS | {"flight", "hipify", "monitor"},
-    "python": FRONT_ENDS | {"distributed", "hipify", "onnx", "nn"},
+    "cli": FRONT_ENDS | {"flight", "gpu", "hipify", "monitor"},
+    "python": FRONT_ENDS | {"distributed", "gpu", "hipify", "onnx", "nn"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -42,6 +43,7 @@ PUBLIC |= {
     "distributed.h": "distributed",
     "data_parallel.h": "distributed",
     "library.h": "autograd",
+    "gpu.h": "gpu",
     "hipify.h": "hipify",
     "c_api.h": "capi",
 }

@@ -17,7 +17,7 @@ class AutocastGuard {
   ~AutocastGuard();
 
  private:
-  std::optional<DType> before_;
+  std::optional<DType> cpu_before_, gpu_before_;
 };
 
 bool is_autocast_enabled(Device device = {});

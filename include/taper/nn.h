@@ -92,6 +92,8 @@ class Module {
   void zero_grad() const;
   // Converts the floating-point parameters and buffers in place.
   const Module& to(DType dtype) const;
+  // Moves all parameters and buffers in place.
+  const Module& to(Device device) const;
   // A copy with parameters and buffers of its own.
   Module clone() const;
 

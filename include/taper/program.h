@@ -23,6 +23,7 @@ struct LoadOptions {
   bool optimize = true;
   // False reads the file into memory, so that it may be overwritten while the program lives.
   bool mmap = true;
+  // Where the weights go, and where it runs.
   Device device = {};
   // Reads every weight to compare it with its checksum.
   bool verify = false;
@@ -78,6 +79,11 @@ class Program {
   // The most threads that a call of this program, or its backward pass, uses. 0 is the process's number.
   void set_num_threads(int count) const;
   int get_num_threads() const;
+
+  // On a GPU, a call copies its inputs there, and its outputs stay there.
+  Device device() const;
+  // Moves the weights and the state in place. No call may be running, and it must have no clones.
+  const Program& to(Device device) const;
 
   // A program that shares the weights, and has its own copy of the present state.
   Program clone() const;

@@ -20,17 +20,31 @@ namespace taper {
 enum class Layout : uint8_t { strided };
 enum class MemoryFormat : uint8_t { contiguous_format, preserve_format, channels_last, channels_last_3d };
 
-// "cpu", or "meta": shapes and types with no data.
+// "cpu"; "meta", for shapes and types with no data; or a GPU: "cuda", "hip" or "opencl", with an index as in
+// "cuda:1" or else the current one. Naming a GPU opens its driver, and raises an error if that fails.
 class Device {
  public:
+  enum class Type : uint8_t { cpu, meta, cuda, hip, opencl };
+
   Device() = default;
   Device(std::string_view name);
   Device(const char* name) : Device(std::string_view(name)) {}
-  bool is_meta() const { return meta_; }
+  Type type() const { return static_cast<Type>(code_ / kMost_); }
+  int index() const { return code_ % kMost_; }
+  bool is_meta() const { return type() == Type::meta; }
+  bool is_gpu() const { return type() >= Type::cuda; }
   bool operator==(const Device&) const = default;
 
+  // The members that end in an underscore are for Taper's own use.
+  static constexpr int kMost_ = 32;  // Of one type.
+  static Device named_(Type type, int index) {
+    Device device;
+    device.code_ = static_cast<uint8_t>(static_cast<int>(type) * kMost_ + index);
+    return device;
+  }
+
  private:
-  bool meta_ = false;
+  uint8_t code_ = 0;
 };
 std::string to_string(Device device);
 
@@ -47,6 +61,7 @@ struct TensorImpl {
   DType dtype{};
   bool wrapped_number = false;  // A Scalar in a Tensor's place, which promotes as a Scalar.
   bool is_parameter = false;    // A module takes it as one when it is assigned.
+  Device home;                  // With no storage: where its data was, or will be.
   Symbol symbol = kNoSymbol;
   uint64_t dynamic_dims = 0;  // Of a graph's value: bit d is set where size d is only an example.
   int64_t offset = 0, numel = 1;
@@ -119,8 +134,13 @@ class Tensor {
   int64_t stride(int64_t dim) const;
   bool is_contiguous(MemoryFormat memory_format = MemoryFormat::contiguous_format) const;
 
-  // The first element; the others follow by strides(). T must match the dtype. Ask for `const T` to
-  // read: a program no longer packs or folds a weight whose writable address has been handed out.
+  // The tensor itself if it is there.
+  Tensor to(Device device) const;
+  Tensor cpu() const;
+
+  // The first element, which must be on the CPU; the others follow by strides(). T must match the dtype. Ask
+  // for `const T` to read: a program no longer packs or folds a weight whose writable address has been handed
+  // out.
   template <class T>
   T* data() const {
     return static_cast<T*>(checked_data(detail::dtype_of<std::remove_const_t<T>>(), !std::is_const_v<T>));
@@ -133,7 +153,7 @@ class Tensor {
   // All elements in row-major order, converted.
   template <class T>
   std::vector<T> to_vector() const {
-    const Tensor flat = to(detail::dtype_of<T>()).contiguous();
+    const Tensor flat = to(Device(), detail::dtype_of<T>()).contiguous();
     const T* first = flat.data<const T>();
     return std::vector<T>(first, first + flat.numel());
   }

@@ -22,6 +22,7 @@ void bind_layers(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 void bind_profiler(nb::module_& module);
 void bind_distributed(nb::module_ module);
+void bind_gpu(nb::module_ module);
 void bind_hipify(nb::module_& module);
 void bind_testing(nb::module_& module);
 

@@ -34,10 +34,11 @@ Stored to_stored(nb::handle object, int depth) {
   return stored;
 }
 
-nb::object from_stored(const Stored& stored) {
+nb::object from_stored(const Stored& stored, Mover& move) {
+  if (stored.value.is<Tensor>()) return to_python(move(stored.value.get<Tensor>()));
   if (stored.kind == Stored::Kind::plain) return to_python(stored.value);
   nb::list items;
-  for (const Stored& item : stored.items) items.append(from_stored(item));
+  for (const Stored& item : stored.items) items.append(from_stored(item, move));
   if (stored.kind != Stored::Kind::dict)
     return stored.kind == Stored::Kind::list ? nb::object(items) : nb::tuple(items);
   nb::dict result;
@@ -85,11 +86,14 @@ nb::object load_any(nb::handle path, const std::optional<std::string>& model, bo
   const bool is_stream = nb::hasattr(path, "read");
   const std::string file = is_stream ? "the file object" : path_of(path);
   check(!Device(map_location.value_or("cpu")).is_meta(), "tensors cannot be loaded onto the meta device");
+  const Device target(map_location.value_or(device));
   const Bytes bytes = about(file, [&] {
     return is_stream ? read_stream(path) : maybe_unlocked(true, [&] { return read_file(file, mmap); });
   });
-  if (map_location || weights_only || about(file, [&] { return is_checkpoint(bytes); }))
-    return from_stored(about(file, [&] { return read_stored(bytes, verify); }));
+  if (map_location || weights_only || about(file, [&] { return is_checkpoint(bytes); })) {
+    Mover move(target.is_gpu() ? target : Device());
+    return from_stored(about(file, [&] { return read_stored(bytes, verify); }), move);
+  }
   LoadOptions options{model.value_or(""), optimize, mmap, Device(device), verify, threads};
   if (precision) options.precision = precision == "bfloat16" ? DType::bfloat16 : DType::float32;
   check(!precision || precision == to_string(*options.precision),

@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
+#include "core/autocast.h"
 
 namespace taper::python {
 namespace {
@@ -105,8 +106,12 @@ NB_MODULE(_C, module) {
   module.def(
       "set_limit", [](const std::string& name, int64_t value) { set_limit(find_limit(name), value); },
       nb::arg("name"), nb::arg("value"));
-  module.def("_autocast_type", [] { return autocast_type; });
-  module.def("_set_autocast_type", [](std::optional<DType> low) { autocast_type = low; }, nb::arg().none());
+  module.def("_autocast_types",
+             [] { return nb::make_tuple(AutocastBlocks::current().cpu, AutocastBlocks::current().gpu); });
+  module.def(
+      "_set_autocast_types",
+      [](std::optional<DType> cpu, std::optional<DType> gpu) { AutocastBlocks{cpu, gpu}.enter(); },
+      nb::arg().none(), nb::arg().none());
   module.attr("__version__") = version();
 
   bind_interrupts(module);
@@ -120,6 +125,7 @@ NB_MODULE(_C, module) {
   bind_optimizers(module);
   bind_profiler(module);
   bind_distributed(module.def_submodule("_distributed"));
+  bind_gpu(module.def_submodule("_gpu"));
   bind_hipify(module);
   bind_testing(module);
 }

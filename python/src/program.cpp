@@ -213,9 +213,11 @@ void bind_program(nb::module_& module) {
           "to",
           [](nb::handle p, const std::string& device) {
             check(!Device(device).is_meta(), "a loaded program cannot move to the device '{}'", device);
+            nb::cast<const Program&>(p).to(Device(device));
             return p;
           },
           "device"_a)
+      .def_prop_ro("device", [](const Program& p) { return support("device")(to_string(p.device())); })
       .def_prop_ro("training", &Program::training)
       .def(
           "save",

@@ -27,7 +27,7 @@ nb::object nested_list(const Shape& shape, int64_t dim, const T*& next) {
 nb::object to_list(const Tensor& t) {
   const auto as = [&]<class T>(T) {
     const Eagerly eagerly;
-    const Tensor flat = t.detach().to(dtype_of<T>()).contiguous();
+    const Tensor flat = t.detach().to(Device(), dtype_of<T>()).contiguous();
     const T* next = flat.data<const T>();
     return nested_list(t.shape(), 0, next);
   };
@@ -183,11 +183,11 @@ void bind_tensor(nb::module_& module) {
       .def("data_ptr",
            [](const Tensor& t) {
              const Eagerly eagerly;
-             return is_meta(t) ? 0 : reinterpret_cast<uintptr_t>(pointer(t));
+             return is_meta(t) ? 0 : reinterpret_cast<uintptr_t>(address(t));
            })
       .def("tolist", to_list)
       .def(
-          "numpy", [](const Tensor& t, bool force) { return export_numpy(force ? t.detach() : t); },
+          "numpy", [](const Tensor& t, bool force) { return export_numpy(force ? t.detach().cpu() : t); },
           nb::kw_only(), nb::arg("force") = false, "An array that shares the tensor's memory.")
       .def("__dlpack__",
            [](const Tensor& t, const nb::kwargs& options) {

@@ -52,15 +52,19 @@ from .autograd import set_grad_enabled as set_grad_enabled
 
 if _TYPE_CHECKING:
     from . import ao as ao
+    from . import backends as backends
     from . import cuda as cuda
     from . import distributed as distributed
     from . import export as export
     from . import fft as fft
     from . import func as func
+    from . import gpu as gpu
+    from . import hip as hip
     from . import hipify as hipify
     from . import library as library
     from . import linalg as linalg
     from . import nn as nn
+    from . import opencl as opencl
     from . import optim as optim
     from . import profiler as profiler
     from . import special as special

@@ -51,7 +51,8 @@ def family(prefix: str) -> dict[str, _C.Operator]:
 # The module that holds each, or None for one that is a module itself.
 LATE_NAMES = {
     **dict.fromkeys(
-        "ao cuda distributed export fft func hipify library linalg nn optim profiler special utils".split()
+        """ao backends cuda distributed export fft func gpu hip hipify library linalg nn opencl optim profiler
+        special utils""".split()
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",
@@ -68,13 +69,20 @@ def import_on_first_use(name: str) -> Any:
 
 
 class device(str):
-    """ "cpu" or "meta". Wherever one is taken, so is its name."""
+    """Such as "cpu", "meta" or "cuda:1". Wherever one is taken, so is its name."""
 
     __slots__ = ()
+
+    def __new__(cls, type: object = "", index: int | None = None) -> device:
+        return super().__new__(cls, type if index is None else f"{type}:{index}")
 
     @property
     def type(self) -> str:
         return str(self).partition(":")[0]
+
+    @property
+    def index(self) -> int | None:  # type: ignore[override]
+        return int(number) if (number := str(self).partition(":")[2]) else None
 
 
 class _Thread(threading.local):

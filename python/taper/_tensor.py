@@ -137,6 +137,14 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
     return aten.to(self, *args, **kwargs)
 
 
+def cuda_device(device: str | int | None) -> str:
+    return "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device
+
+
+def _new_tensor(self: Tensor, data: Any, dtype: dtype | None = None, device: str | None = None) -> Tensor:
+    return tensor(data, dtype or self.dtype, device or (None if self.device == "meta" else self.device))
+
+
 def _to_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
     values = self.numpy()
     return values.astype(values.dtype if dtype is None else dtype, copy=bool(copy))
@@ -174,9 +182,12 @@ def add_methods() -> None:
         "element_size": lambda self: self.dtype.itemsize,
         "is_floating_point": lambda self: self.dtype.is_floating_point,
         "is_complex": lambda self: self.dtype.is_complex,
-        "is_cuda": False,
+        "cuda": lambda self, device=None, non_blocking=False: self.to(cuda_device(device)),
+        "is_cuda": property(lambda self: self.device.type == "cuda"),
+        "is_cpu": property(lambda self: self.device.type == "cpu"),
+        "record_stream": lambda self, stream: _C._gpu.record_stream(self, stream._native),
         "is_meta": property(lambda self: str(self.device) == "meta"),
-        "new_tensor": lambda self, data, dtype=None: tensor(data, dtype or self.dtype),
+        "new_tensor": _new_tensor,
         "__len__": _length,
         "__iter__": _iterate,
         "__bool__": aten.is_nonzero,

@@ -28,6 +28,7 @@ Tensor conformed(Tensor grad, const Tensor& like, const Backward& from) {
   }
   if (is_complex(grad.dtype()) && !is_complex(like.dtype())) grad = real(grad);
   if (grad.dtype() != like.dtype()) grad = grad.to(like.dtype());
+  if (!is_meta(grad) && grad.device() != home_of(like)) grad = grad.to(home_of(like));
   if (grad.impl_().symbol != kNoSymbol) grad.impl_().dynamic_dims = like.impl_().dynamic_dims;
   return grad;
 }

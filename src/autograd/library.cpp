@@ -45,7 +45,14 @@ TensorList run_kernel(const Op& op, const Definition& definition, const Values& 
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (op.parameters[i].written) for_tensors(arguments[i], begin_write);
   }
-  TensorList results = (meta ? definition.shape : definition.kernel)(as_arguments(arguments));
+  const Scoped users_code(inner_device, Device());
+  const auto run = [&](const Values& given) {
+    return (meta ? definition.shape : definition.kernel)(as_arguments(given));
+  };
+  const auto on_gpu = std::ranges::find_if(inputs, [](const Tensor& t) { return t.device().is_gpu(); });
+  TensorList results = meta || definition.is_composite || on_gpu == inputs.end()
+                           ? run(arguments)
+                           : accelerator()->fall_back(op, arguments, on_gpu->device(), run);
   check(op.returns == Returns::tensors || results.size() == static_cast<size_t>(op.returns),
         "it returned {} tensors, but its schema has {}", results.size(), static_cast<int>(op.returns));
   for (auto result = results.begin(); result != results.end(); ++result) {

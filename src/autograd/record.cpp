@@ -60,6 +60,8 @@ class OperatorBackward : public Backward {
     });
     const auto is_on_meta = [](const Tensor& t) { return is_meta(t) && t.impl_().symbol == kNoSymbol; };
     const Scoped without_data(shapes_only, Mode::only_observers() && std::ranges::any_of(grads, is_on_meta));
+    const auto given = std::ranges::find_if(grads, &Tensor::defined);
+    const Scoped where(inner_device, given == grads.end() || is_meta(*given) ? Device() : given->device());
     TensorList results = outputs;
     for (size_t i = 0; saved != saved_.end(); ++i) results[i] = saved++->unpack(self);
     if (!grads[0].defined() && outputs[0].defined() && op_.returns != Returns::tensors)

@@ -137,6 +137,7 @@ Tensor with_history(const Tensor& t, Edge edge) {
 
 Tensor outline(const Tensor& t) {
   Tensor result = bare(t);
+  result.impl_().home = home_of(t);
   result.impl_().storage = nullptr;
   return result;
 }
@@ -175,12 +176,14 @@ void set_data(const Tensor& t, const Tensor& data) {
   if (!variable || !variable->leaf) return;
   if (is_alike) {
     variable->leaf->outputs = {outline(t)};
+    if (Tensor& grad = variable->leaf->grad; grad.defined() && !is_meta(t)) grad = moved(grad, t.device());
     return;
   }
   // Steps that were recorded earlier keep the old leaf, whose shape they expect.
   const std::shared_ptr<Leaf> old = std::exchange(variable_of(t).leaf, nullptr);
   leaf_of(t)->hooks = old->hooks, leaf_of(t)->listeners = old->listeners;
-  if (old->grad.defined() && old->grad.shape() == t.shape()) leaf_of(t)->grad = old->grad.to(t.dtype());
+  if (old->grad.defined() && old->grad.shape() == t.shape())
+    leaf_of(t)->grad = old->grad.to(t.device(), t.dtype());
   if (variable->requires_grad) variable_of(t).edge = {leaf_of(t), 0};
 }
 

@@ -19,7 +19,7 @@ struct Options {
   bool json = false, plan = false;
   int runs = 0;  // 0 runs for `seconds`.
   double seconds = 3;
-  std::string scheme;
+  std::string scheme, architecture;
   QuantizeOptions quantize;
   size_t sensitive = 5;
   std::string trace, html, baseline;  // For `profile`.
@@ -32,6 +32,7 @@ int profile(const Options& options);
 int inspect(const Options& options);
 int convert(const Options& options);
 int quantize(const Options& options);
+int compile_kernels(const Options& options);
 int list_operators(const Options& options);
 int explain_flight(const Options& options);
 int config(const Options& options);

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
+#include "base/check.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "monitor/monitor.h"
@@ -20,6 +21,7 @@ int parse_and_run(int argc, char** argv) {
   app.require_subcommand(1);
   Options options;
   int threads = 0;
+  std::string device = "cpu";
   std::vector<std::string> plugins;
   int (*chosen)(const Options&) = nullptr;
 
@@ -46,6 +48,8 @@ int parse_and_run(int argc, char** argv) {
           ->check(CLI::IsMember({"float32", "bfloat16"}));
     }
     if (command == inspect) return sub;
+    if (command == run || command == bench || command == profile)
+      sub->add_option("--device", device, "cpu, cuda, hip or opencl, which may have an index, as in cuda:1");
     sub->add_option("--threads", threads, "Number of threads")->check(CLI::Range(1, 1024));
     sub->add_flag("--verify", options.load.verify, "Compare the weights with their checksums first");
     if (writes) return sub;
@@ -139,6 +143,10 @@ int parse_and_run(int argc, char** argv) {
       ->add_option("--sensitive", options.sensitive,
                    "How many of the most sensitive layers to list. 0 saves a run for each layer")
       ->capture_default_str();
+  CLI::App* compiling =
+      add("compile", "Write a model's GPU kernels, as source and as binaries", compile_kernels);
+  compiling->add_option("--arch", options.architecture, "Such as sm_90 or gfx942")->required();
+  compiling->add_option("-o,--output", options.output, "The directory")->type_name("DIR")->required();
   add("ops", "List the operators that models need, or all that this build has", list_operators)
       ->add_option("MODEL", options.paths, ".pt2 or .taper files");
   add("flight", "Say which rank and collective stalled a job", explain_flight)
@@ -158,6 +166,9 @@ int parse_and_run(int argc, char** argv) {
     return old_log.empty() ? monitor::run(usage) : (monitor::chart_log(old_log, usage.chart), 0);
   if (threads > 0) taper::set_num_threads(threads);
   for (const std::string& plugin : plugins) taper::library::load(plugin);
+  options.load.device = taper::Device(device);
+  taper::detail::check(!options.load.device.is_meta(),
+                       "a model cannot run on the meta device, which has no data");
   return chosen(options);
 }
 

@@ -65,7 +65,7 @@ int run(const Options& options) {
     }
     Report entry;
     entry.add("name", name).add("dtype", to_string(t.dtype())).add("shape", to_string(t.shape()), {});
-    if (!saved) entry.add("values", json_values(t), {});
+    if (!saved) entry.add("values", json_values(t.cpu()), {});
     entries.push_back(entry.json());
   }
   Report().add("outputs", json_list(entries), {}).print(options.json);
@@ -81,6 +81,7 @@ int bench(const Options& options) {
   const auto timed_run = [&] {
     const Clock::time_point before = Clock::now();
     program.instance_().run(inputs);
+    if (program.device().is_gpu()) accelerator()->synchronize(program.device());
     return milliseconds_since(before);
   };
   const double first = timed_run();

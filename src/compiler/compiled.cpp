@@ -29,14 +29,14 @@ std::unordered_set<const Storage*> constants_of(const Graph& graph) {
   return found;
 }
 
-Graph optimized_copy(Graph graph, bool round = false) {
-  optimize(graph, round);
+Graph optimized_copy(Graph graph, Device device, bool round = false) {
+  optimize(graph, round, device);
   return graph;
 }
 
 uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
   uint64_t total = 0;
-  for (const Storage* storage : storages) total += storage->writes;
+  for (const Storage* storage : storages) total += (storage->mirrored ? *storage->mirrored : *storage).writes;
   return total;
 }
 
@@ -44,10 +44,11 @@ uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
 
 // One graph, for one set of tracked inputs.
 struct Training {
-  Training(Graph graph, Joint whole, Halves halves)
-      : source(std::move(graph)),
+  Training(Graph graph, Joint whole, Halves halves, Device where)
+      : device(where),
+        source(std::move(graph)),
         joint(std::move(whole)),
-        forward(optimized_copy(std::move(halves.forward)), true),
+        forward(optimized_copy(std::move(halves.forward), device), true, device),
         backward(std::move(halves.backward)),
         saved_bytes(halves.saved_bytes),
         allowance(saved_bytes + gradient_bytes(),
@@ -72,11 +73,12 @@ struct Training {
     if (!found) {
       Graph graph = from_inputs ? joint.graph : backward;
       prune_gradients(graph, given, wanted);
-      found = std::make_unique<Compiled>(std::move(graph), true);
+      found = std::make_unique<Compiled>(std::move(graph), true, device);
     }
     return *found;
   }
 
+  Device device;
   Graph source;
   Joint joint;
   Runner forward;
@@ -146,8 +148,10 @@ class CompiledBackward : public Backward {
     std::vector<bool> given;
     for (size_t i = 0; i < grads.size(); ++i) {
       given.push_back(grads[i].defined());
-      arguments.emplace_back(given[i] ? std::move(grads[i])
-                                      : zeros({}, outputs[i].dtype()).expand(outputs[i].shape()));
+      arguments.emplace_back(
+          given[i]
+              ? std::move(grads[i])
+              : zeros({}, outputs[i].dtype(), std::nullopt, training_->device).expand(outputs[i].shape()));
     }
     std::optional<Replay> replay;
     if (from_inputs && draws_) replay.emplace(*draws_);
@@ -173,7 +177,7 @@ class CompiledBackward : public Backward {
       const Values arguments = given_again(self);
       std::optional<Replay> replay;
       if (draws_) replay.emplace(*draws_);
-      const Values results = Interpreter(training_->source).run(arguments);
+      const Values results = Runner(training_->source, false, training_->device).run(arguments);
       inputs.clear();
       for (const size_t i : training_->joint.tangents) inputs.push_back(edge_of(results[i].get<Tensor>()));
       is_opened_ = true, has_more_ = false;
@@ -208,19 +212,23 @@ class CompiledBackward : public Backward {
   bool is_opened_ = false, is_spent_ = false, has_more_ = true;
 };
 
-Graph packed_if(Graph graph, bool optimized) {
+Graph made_ready(Graph graph, bool optimized, Device device) {
+  const Scoped on_the_cpu(inner_device, Device());
   if (optimized) pack_weights(graph);
+  if (device.is_gpu()) place_on_device(graph, device);
   return graph;
 }
 
 }  // namespace
 
-Runner::Runner(Graph graph, bool optimized)
-    : interpreter_(packed_if(std::move(graph), optimized)),
+Runner::Runner(Graph graph, bool optimized, Device device)
+    : device_(device),
+      interpreter_(made_ready(std::move(graph), optimized, device)),
       executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr),
       constants_(constants_of(interpreter_.graph())) {}
 
 Values Runner::run(std::span<const Value> inputs, const Handover* early) const {
+  const Scoped where(inner_device, device_);
   Values outputs = executor_ ? executor_->run(inputs, early) : interpreter_.run(inputs);
   std::map<const Storage*, std::shared_ptr<Storage>> copies;
   const auto is_shared = [&](const Storage* storage) {
@@ -231,6 +239,7 @@ Values Runner::run(std::span<const Value> inputs, const Handover* early) const {
   };
   for (Value& output : outputs) {
     for_tensors(output, [&](Tensor& t) {
+      if (device_.is_gpu() && t.device() == Device()) t = t.to(device_);
       const Storage* storage = storage_of(t);
       if (storage && !constants_.contains(storage)) return;
       if (!storage || !is_shared(storage)) return void(t = t.clone());
@@ -250,7 +259,7 @@ const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
                                  : stand_in_.ready ? stand_in_.ready
                                                    : optimized_graph();
     const bool is_optimized = graph.has_value();
-    kept = std::make_unique<Runner>(is_optimized ? std::move(*graph) : source_, is_optimized);
+    kept = std::make_unique<Runner>(is_optimized ? std::move(*graph) : source_, is_optimized, device_);
     if (optimized) stand_in_ = {};
     if (optimized) release_cached_memory();
   }
@@ -258,8 +267,10 @@ const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
 }
 
 std::optional<Graph> Compiled::optimized_graph() const {
+  const Scoped on_the_cpu(inner_device, Device());
   try {
-    return optimized_copy(stand_in_.rounding ? *stand_in_.rounding : source_, stand_in_.rounding.has_value());
+    return optimized_copy(stand_in_.rounding ? *stand_in_.rounding : source_, device_,
+                          stand_in_.rounding.has_value());
   } catch (const Undecided&) {  // Something that passes read, such as a dimension, depends on the inputs.
     return std::nullopt;
   }
@@ -272,11 +283,13 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   const std::pair key(tracked, memory_budget);
   if (const auto found = trainings_.find(key); found != trainings_.end()) return found->second;
   const Span span(profiler::Kind::compilation, "taper::differentiate");
+  const Scoped on_the_cpu(inner_device, Device());
   try {
     std::optional<Joint> joint = differentiate(source_, tracked);
     if (!joint) return trainings_[key] = nullptr;
     Halves halves = partition(*joint, memory_budget);
-    return trainings_[key] = std::make_shared<Training>(source_, std::move(*joint), std::move(halves));
+    return trainings_[key] =
+               std::make_shared<Training>(source_, std::move(*joint), std::move(halves), device_);
   } catch (const Undecided&) {
     return trainings_[key] = nullptr;
   }

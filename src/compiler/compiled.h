@@ -19,12 +19,13 @@ extern constinit thread_local int64_t latest_saved_bytes;
 class Runner {
  public:
   // An `optimized` graph comes from optimize().
-  Runner(Graph graph, bool optimized);
+  Runner(Graph graph, bool optimized, Device device);
 
   Values run(std::span<const Value> inputs, const Handover* early = nullptr) const;
   const Interpreter& interpreter() const { return interpreter_; }
 
  private:
+  Device device_;
   Interpreter interpreter_;
   std::unique_ptr<Executor> executor_;
   std::unordered_set<const Storage*> constants_;
@@ -40,9 +41,10 @@ class Compiled {
     std::optional<Graph> ready;     // What optimized_graph() gave.
   };
 
-  // Unless it is `optimized`, the graph is interpreted as it stands.
-  Compiled(Graph graph, bool optimized, Inference inference = {})
-      : source_(std::move(graph)), optimized_(optimized), stand_in_(std::move(inference)) {}
+  // Unless it is `optimized`, the graph is interpreted as it stands. Its constants are on the CPU, whatever
+  // device it runs on.
+  Compiled(Graph graph, bool optimized, Device device, Inference inference = {})
+      : source_(std::move(graph)), optimized_(optimized), device_(device), stand_in_(std::move(inference)) {}
 
   // Any number of threads may call it at once.
   Values run(std::span<const Value> inputs, const Handover* early = nullptr);
@@ -56,6 +58,7 @@ class Compiled {
 
   Graph source_;
   bool optimized_;
+  Device device_;
   Inference stand_in_;
   Mutex mutex_;
   std::unique_ptr<Runner> inference_, plain_;

@@ -56,6 +56,11 @@ void fold_shape_constants(Trace& trace) {
 
   const auto allocate_folded = [](Region& region) {
     if (region.kind != Region::Kind::folded || region.data) return;
+    if (region.device.is_gpu()) {
+      const Bytes block = accelerator()->allocate(region.device, region.size);
+      region.data = block.data, region.owner = block.owner;
+      return;
+    }
     region.buffer = Buffer(region.size > static_cast<int64_t>(sizeof region.small) ? region.size : 0);
     region.data = region.buffer.data() ? region.buffer.data() : region.small;
   };
@@ -68,7 +73,8 @@ void fold_shape_constants(Trace& trace) {
     call.op = nullptr;
     for_regions(call, [&](Region& region) {
       const auto is_read = [&](const Region::Use& use) { return runs[use.call] || use.call > i; };
-      if (std::none_of(region.uses.rbegin(), region.uses.rend(), is_read)) region.buffer = Buffer();
+      if (std::none_of(region.uses.rbegin(), region.uses.rend(), is_read))
+        region.buffer = Buffer(), region.owner.reset();
     });
   }
 }

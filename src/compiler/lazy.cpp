@@ -29,6 +29,7 @@ class Lazy : public Mode {
 
   struct Trace {
     Graph graph;
+    Device device;
     std::vector<Noted> values;  // By symbol.
     Values inputs;
     TensorList deferred;
@@ -66,7 +67,10 @@ class Lazy : public Mode {
         is_stale = is_stale || (writer != trace_.written.end() && writer->second != &t.impl_());
       });
     }
-    if (is_stale) flush(), has_deferred = false;
+    const std::optional<Device> device = sole_device(arguments);
+    can_wait = can_wait && device;
+    if (is_stale || (can_wait && device != trace_.device)) flush(), has_deferred = false;
+    if (can_wait) trace_.device = *device;
     Node node{&op, {arguments.begin(), arguments.end()}};
     // Arithmetic on numbers, and views of what has data, need not wait and change nothing.
     const bool is_free = !has_deferred && !writes(node) && !op.has(Tag::random) &&
@@ -75,6 +79,20 @@ class Lazy : public Mode {
     if (!is_free && can_wait && can_write(node) && defer(std::move(node), arguments, results)) return;
     flush();
     call(op, arguments, results);
+  }
+
+  // A graph runs on one device, so a call that spans two does not wait.
+  static std::optional<Device> sole_device(std::span<const Value> arguments) {
+    std::optional<Device> found;
+    bool is_sole = true;
+    const auto note = [&](Device device) {
+      is_sole = is_sole && found.value_or(device) == device, found = device;
+    };
+    for (const Value& argument : arguments) {
+      if (argument.is<Device>()) note(argument.get<Device>());
+      for_tensors(argument, [&](const Tensor& t) { is_wrapped(t) ? void() : note(home_of(t)); });
+    }
+    return is_sole ? std::optional(found.value_or(inner_device)) : std::nullopt;
   }
 
   bool is_pending(std::span<const Value> arguments) const {
@@ -127,6 +145,7 @@ class Lazy : public Mode {
   Tensor value_of(const Tensor& t) {
     if (is_wrapped(t)) return t;
     Tensor value = is_deferred(t) ? bare(t) : trace_.stand_ins[&t.impl_()];
+    if (is_deferred(t)) value.impl_().home = {};
     if (!value.defined()) {
       const Scoped recording(grad_enabled, true);
       const Tensor given = is_shared(t) ? t.clone() : t;
@@ -173,7 +192,10 @@ class Lazy : public Mode {
         }
       });
     });
-    for (Value& input : node.inputs) for_tensors(input, [&](Tensor& t) { t = value_of(t); });
+    for (Value& input : node.inputs) {
+      if (input.is<Device>()) input = Device();
+      for_tensors(input, [&](Tensor& t) { t = value_of(t); });
+    }
     for (Value& result : made) {
       for_tensors(result, [&](Tensor& t) {
         t = add_value(t, {tracked && !is_integral(t.dtype()), borrowed});
@@ -183,6 +205,7 @@ class Lazy : public Mode {
       if (returns_first) continue;
       for_tensors(result, [&](Tensor& t) {
         trace_.deferred.push_back(t = bare(t));
+        t.impl_().home = trace_.device;
         if (op.parameters[0].aliased && arguments[0].is<Tensor>() && grad_enabled &&
             !op.has(Tag::no_gradient))
           link_view(t, arguments[0].get<Tensor>());
@@ -204,9 +227,12 @@ class Lazy : public Mode {
     }
     std::ranges::reverse(alive);
     Graph& graph = trace.graph;
-    for (const Tensor& t : alive) graph.outputs.emplace_back(bare(t));
+    for (const Tensor& t : alive) graph.outputs.emplace_back(bare(t)).get<Tensor>().impl_().home = {};
     const Scoped recording(grad_enabled, true);
-    const Values outputs = compiler_.find(key_of(graph), [&] { return std::move(graph); })->run(trace.inputs);
+    const Values outputs =
+        compiler_
+            .find(to_string(trace.device) + key_of(graph), trace.device, [&] { return std::move(graph); })
+            ->run(trace.inputs);
     for (size_t i = 0; i < alive.size(); ++i) {
       const Tensor& t = alive[i];
       const auto& result = outputs[i].get<Tensor>();
@@ -251,13 +277,14 @@ void LazyCompiler::run(FunctionRef<void()> body) {
   const Eagerly caught_up;
 }
 
-std::shared_ptr<Compiled> LazyCompiler::find(const std::string& key, FunctionRef<Graph()> make) {
+std::shared_ptr<Compiled> LazyCompiler::find(const std::string& key, Device device,
+                                             FunctionRef<Graph()> make) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find(graphs_, key, &decltype(graphs_)::value_type::first);
   if (found != graphs_.end()) {
     graphs_.splice(graphs_.begin(), graphs_, found);
   } else {
-    graphs_.emplace_front(key, std::make_shared<Compiled>(make(), true));
+    graphs_.emplace_front(key, std::make_shared<Compiled>(make(), true, device));
     ++compilations_;
   }
   if (graphs_.size() > kMostGraphs) graphs_.pop_back();

@@ -16,7 +16,7 @@ class LazyCompiler {
 
   // Every tensor that `body` leaves alive has its data and its history by the end.
   void run(FunctionRef<void()> body);
-  std::shared_ptr<Compiled> find(const std::string& key, FunctionRef<Graph()> make);
+  std::shared_ptr<Compiled> find(const std::string& key, Device device, FunctionRef<Graph()> make);
   int64_t compilations() const { return compilations_; }
 
  private:

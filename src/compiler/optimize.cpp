@@ -11,7 +11,7 @@ void simplify_for_gradients(Graph& graph) {
     pass(graph);
 }
 
-void optimize(Graph& graph, bool round) {
+void optimize(Graph& graph, bool round, Device device) {
   const NoGrad no_grad;
   const Scoped no_mode(Mode::current, nullptr);
   const Scoped nowhere(current_places, nullptr);
@@ -37,13 +37,12 @@ void optimize(Graph& graph, bool round) {
                           fuse_pointwise,
                           fuse_epilogues,
                           tidy,
-                          merge_products,
-                          +[](Graph& g) { narrow_products(g, false); },
-                          choose_convolutions,
-                          tidy}) {
+                          merge_products}) {
     stop_if_cancelled();
     pass(graph);
   }
+  if (device.is_gpu()) return unpack_products(graph), tidy(graph);
+  narrow_products(graph, false), choose_convolutions(graph), tidy(graph);
   // Winograd's method and fused depthwise convolutions gain more than rounding does.
   if (round) narrow_products(graph, true), tidy(graph);
 }

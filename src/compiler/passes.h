@@ -9,7 +9,7 @@ namespace taper::detail {
 
 // With `round`, products may round their float32 operands to bfloat16. It leaves the weights to
 // pack_weights().
-void optimize(Graph& graph, bool round = false);
+void optimize(Graph& graph, bool round = false, Device device = {});
 // The part of that which keeps every gradient as it is, and which makes the gradients cheaper.
 void simplify_for_gradients(Graph& graph);
 
@@ -48,6 +48,10 @@ void choose_convolutions(Graph& graph);
 // Makes a linear layer of each convolution whose weight is being trained and outweighs its patches, so that
 // neither it nor its gradient is rearranged on every step.
 void multiply_patches(Graph& graph);
+// For a GPU: gives packed products their weights as they were, with what was folded into them.
+void unpack_products(Graph& graph);
+// Copies the constants to a GPU, and has the nodes that name a device name that one.
+void place_on_device(Graph& graph, Device device);
 // Packs all constant weights into one block of huge pages.
 void pack_weights(Graph& graph);
 // The same for some. It returns the weights of each packing, with its result.

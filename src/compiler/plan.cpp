@@ -20,7 +20,8 @@ bool is_alike(const Value& planned, const Value& given) {
   const TensorImpl& a = planned.get<Tensor>().impl_();
   const TensorImpl& b = given.get<Tensor>().impl_();
   return a.shape == b.shape && a.strides == b.strides && a.dtype == b.dtype &&
-         a.wrapped_number == b.wrapped_number && !a.storage == !b.storage;
+         a.wrapped_number == b.wrapped_number && !a.storage == !b.storage &&
+         (!a.storage || a.storage->device == b.storage->device);
 }
 
 Region* region_in(const Value& value) {
@@ -45,6 +46,7 @@ Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bo
     written_.push_back(region && std::ranges::any_of(region->uses, &Region::Use::writes));
   }
   fold_shape_constants(trace_);
+  if (device_.is_gpu()) accelerator()->synchronize(device_);  // Any stream may read what that made.
   restore_in_place(trace_);
   join_in_place(trace_);
   arena_bytes_ = lay_out_arena(trace_);
@@ -52,7 +54,8 @@ Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bo
   trace_.forget_uses();
   std::erase_if(trace_.calls, [](const Call& call) { return !call.op; });
   bytes_ = 1024;
-  for (const auto& region : trace_.regions) bytes_ += region->buffer.capacity() + int64_t{sizeof(Region)};
+  for (const auto& region : trace_.regions)
+    bytes_ += (region->owner ? region->size : region->buffer.capacity()) + int64_t{sizeof(Region)};
   for (const Call& call : trace_.calls) bytes_ += (std::ssize(call.arguments) + 4) * int64_t{sizeof(Value)};
 }
 
@@ -91,6 +94,7 @@ void Plan::add_input(Symbol symbol, const Value& live, bool is_example, Values& 
     Tensor t = allocate({given.shape(), given.dtype(), given.strides()}, true);
     t.impl_().wrapped_number = is_wrapped(given);
     traced[symbol] = is_meta(given) && !is_example ? t : trace_.place(t, Region::Kind::input);
+    if (!is_meta(given)) storage_of(t)->device = given.device();
   }
   inputs_.push_back({symbol, traced[symbol]});
 }
@@ -136,27 +140,28 @@ void Plan::hand_over(const Early& ready, const Values& slots, const Handover& ea
   early.take(ready.output, std::move(result));
 }
 
-void Plan::run(Values& slots, Buffer& arena, const Handover* early) {
-  if (arena.capacity() < std::max<int64_t>(arena_bytes_, 1)) {
-    arena = Buffer();
-    arena = Buffer(std::max<int64_t>(arena_bytes_, 1));
-  }
-  if (std::exchange(bound_to_, arena.data()) != arena.data()) {
+void Plan::bind(const Values& slots, std::byte* arena) {
+  if (std::exchange(bound_to_, arena) != arena) {
     for (const auto& region : trace_.regions) {
-      if (region->kind == Region::Kind::inner) region->data = arena.data() + region->place;
+      if (region->kind == Region::Kind::inner) region->data = arena + region->place;
     }
   }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     Region* region = region_in(inputs_[i].value);
     if (!region) continue;
     const auto& given = slots[inputs_[i].symbol].get<Tensor>();
-    region->data = pointer(given);
+    region->data = address(given);
     region->read_only = storage_of(given)->read_only;
     if (written_[i]) note_write(given.impl_().storage);
   }
-  for (auto& [region, storage] : fresh_)
-    region->data = (storage = std::make_shared<Storage>(region->size))->data;
+  for (auto& [region, storage] : fresh_) {
+    storage = device_.is_gpu() ? std::make_shared<Storage>(region->size, device_)
+                               : std::make_shared<Storage>(region->size);
+    region->data = storage->data;
+  }
+}
 
+void Plan::run_calls(const Values& slots, const Handover* early) {
   const Context context;
   if (Watcher* watching = watcher(); watching || early) [[unlikely]] {
     size_t next = 0;
@@ -169,7 +174,34 @@ void Plan::run(Values& slots, Buffer& arena, const Handover* early) {
   } else {
     for (const Call& call : trace_.calls) call.run(context, ignored_);
   }
+}
 
+// The allocator keeps the arena between runs, and knows which stream may have it.
+void Plan::run_on_gpu(const Values& slots, const Handover* early) {
+  const Bytes arena = accelerator()->allocate(device_, arena_bytes_);
+  bind(slots, arena.data);
+  std::vector<std::byte*> addresses{arena.data};
+  bool can_replay = !early;
+  for (const auto& region : trace_.regions) {
+    if (region->kind == Region::Kind::input || region->kind == Region::Kind::output)
+      addresses.push_back(region->data);
+    can_replay = can_replay && region->device == device_;
+  }
+  if (!can_replay) addresses.clear();
+  accelerator()->run_plan(device_, recordings_, std::move(addresses), [&] { run_calls(slots, early); });
+}
+
+void Plan::run(Values& slots, Buffer& arena, const Handover* early) {
+  if (device_.is_gpu()) {
+    run_on_gpu(slots, early);
+  } else {
+    if (arena.capacity() < std::max<int64_t>(arena_bytes_, 1)) {
+      arena = Buffer();
+      arena = Buffer(std::max<int64_t>(arena_bytes_, 1));
+    }
+    bind(slots, arena.data());
+    run_calls(slots, early);
+  }
   for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);
   for (auto& [region, storage] : fresh_) storage.reset();
   for (const Symbol symbol : released_) slots[symbol] = Value();

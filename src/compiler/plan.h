@@ -36,6 +36,9 @@ class Plan {
     size_t call, output, port;
   };
 
+  void bind(const Values& slots, std::byte* arena);
+  void run_calls(const Values& slots, const Handover* early);
+  void run_on_gpu(const Values& slots, const Handover* early);
   void hand_over(const Early& ready, const Values& slots, const Handover& early);
   void record(const Interpreter& interpreter, const Values& slots, bool examples);
   void add_input(Symbol symbol, const Value& live, bool is_example, Values& traced);
@@ -52,6 +55,8 @@ class Plan {
   int64_t arena_bytes_ = 0, bytes_ = 0;
   const std::byte* bound_to_ = nullptr;
   Values ignored_;
+  Device device_ = inner_device;
+  std::shared_ptr<void> recordings_;
 };
 
 }  // namespace taper::detail

@@ -15,7 +15,9 @@ struct Region : Storage {
     folded,  // Depends on constants and shapes alone.
   };
 
-  Region(int64_t bytes, Kind kind) : Storage(Bytes{nullptr, bytes, nullptr}), kind(kind) { planned = true; }
+  Region(int64_t bytes, Kind kind) : Storage(Bytes{nullptr, bytes, nullptr}), kind(kind) {
+    planned = true, device = inner_device;
+  }
 
   // A call's argument or result.
   struct Use {

@@ -16,6 +16,14 @@ bool is_castable(const Tensor& t) {
 
 constinit thread_local std::optional<DType> autocast_type;
 
+constinit thread_local AutocastBlocks autocast_blocks;
+
+AutocastBlocks AutocastBlocks::current() {
+  return autocast_type && autocast_blocks.gpu ? autocast_blocks : AutocastBlocks{autocast_type, std::nullopt};
+}
+
+void AutocastBlocks::enter() const { autocast_blocks = *this, autocast_type = gpu ? gpu : cpu; }
+
 // A ref that has a gradient of its own must reach autograd whole.
 bool may_autocast(const Op& op) {
   return op.has(kCasts) || !(op.rules->has_kernel || op.is_derived() || op.has_gradient() ||
@@ -23,6 +31,14 @@ bool may_autocast(const Op& op) {
 }
 
 void call_under_autocast(const Op& op, std::span<const Value> arguments, Values& results) {
+  if (autocast_blocks.gpu) {
+    Device device;
+    for (const Value& argument : arguments)
+      for_tensors(argument, [&](const Tensor& t) { device = t.device().is_gpu() ? t.device() : device; });
+    const Autocast chosen(autocast_type, autocast_blocks.on(device));
+    const Scoped decided(autocast_blocks, AutocastBlocks());
+    return autocast_type ? call_under_autocast(op, arguments, results) : call(op, arguments, results);
+  }
   if (may_autocast(op) && !op.has(kCasts)) return call_ref(op, arguments, results);
   DType dtype = op.has(Tag::autocast_float) ? DType::float32 : autocast_type.value_or(DType::float32);
   const Autocast off(autocast_type, std::nullopt);
@@ -40,14 +56,22 @@ void call_under_autocast(const Op& op, std::span<const Value> arguments, Values&
 
 }  // namespace detail
 
-AutocastGuard::AutocastGuard(Device device, DType dtype, bool enabled) : before_(detail::autocast_type) {
+using detail::AutocastBlocks;
+
+AutocastGuard::AutocastGuard(Device device, DType dtype, bool enabled) {
   detail::check(!device.is_meta(), "the meta device has no autocast");
   detail::check(!enabled || detail::is_half(dtype), "autocast takes bfloat16 or float16, not {}", dtype);
-  detail::autocast_type = enabled ? std::optional(dtype) : std::nullopt;
+  AutocastBlocks blocks = AutocastBlocks::current();
+  cpu_before_ = blocks.cpu, gpu_before_ = blocks.gpu;
+  (device.is_gpu() ? blocks.gpu : blocks.cpu) = enabled ? std::optional(dtype) : std::nullopt;
+  blocks.enter();
 }
 
-AutocastGuard::~AutocastGuard() { detail::autocast_type = before_; }
+AutocastGuard::~AutocastGuard() { AutocastBlocks{cpu_before_, gpu_before_}.enter(); }
 
-bool is_autocast_enabled(Device device) { return !device.is_meta() && detail::autocast_type.has_value(); }
+bool is_autocast_enabled(Device device) {
+  const AutocastBlocks blocks = AutocastBlocks::current();
+  return !device.is_meta() && (device.is_gpu() ? blocks.gpu : blocks.cpu).has_value();
+}
 
 }  // namespace taper

@@ -9,6 +9,17 @@ namespace taper::detail {
 // Sets `autocast_type` while it lives.
 using Autocast = Scoped<std::optional<DType>>;
 
+// What a user's blocks ask for. While there is one for GPUs, `autocast_type` only says that there is a block.
+struct AutocastBlocks {
+  std::optional<DType> cpu, gpu;
+
+  static AutocastBlocks current();
+  void enter() const;
+  // A block for the CPU holds on a GPU too, unless there is one for that.
+  std::optional<DType> on(Device device) const { return device.is_gpu() && gpu ? gpu : cpu; }
+};
+extern constinit thread_local AutocastBlocks autocast_blocks;
+
 // False if the operator runs the same under autocast.
 bool may_autocast(const Op& op);
 void call_under_autocast(const Op& op, std::span<const Value> arguments, Values& results);

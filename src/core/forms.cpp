@@ -18,7 +18,7 @@ TensorList targets_of(const Op& op, std::span<const Value> arguments) {
 bool has_data(const Tensor& t) { return !is_meta(t) && !storage_of(t)->planned && t.numel() > 0; }
 
 bool shows_the_same(const Tensor& a, const Tensor& b) {
-  return pointer(a) == pointer(b) && a.shape() == b.shape() && a.strides() == b.strides() &&
+  return address(a) == address(b) && a.shape() == b.shape() && a.strides() == b.strides() &&
          a.dtype() == b.dtype();
 }
 
@@ -58,13 +58,15 @@ bool fill_directly(const Op& op, std::span<const Value> inputs, const Tensor& ta
     const Map map = rules.map(args);
     const Tensor result = rules.run_map(map, true);
     const auto is_safe = [&](const Tensor* t) {
-      return !t || is_same(*t, target) || !may_overlap(*t, target);
+      return !t || is_same(*t, target) ||
+             (!may_overlap(*t, target) && (target.device() == t->device() || is_wrapped(*t)));
     };
     if (result.shape() != target.shape() || result.dtype() != target.dtype() || is_integral(target.dtype()) ||
         !is_dense(target) || !std::ranges::all_of(map.operands, is_safe))
       return;
     begin_write(target);
-    rules.fill_map(Context(), map, target);
+    target.device().is_gpu() ? call_kernel(Context(), *op.functional, inputs, {target})
+                             : rules.fill_map(Context(), map, target);
     filled = true;
   });
   return filled;

@@ -162,12 +162,18 @@ void run_widened(const Op& op, std::span<const Value> arguments, Route route, Va
 
 void run(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
   const DefaultFloats floats;
-  on_behalf_of(op, [&] {
+  const auto plain = [&](bool use_ref) {
+    route.use_ref = use_ref;
     if (op.is_derived()) return call_functional_form(op, arguments, results);
     check(!op.custom || !route.meta, "the result depends on data, and a meta tensor has none");
     if (op.custom) return op.custom(op, arguments, results);
     op.has(Tag::widen_half) ? run_widened(op, arguments, route, results)
                             : run_unboxed(op, arguments, route, results);
+  };
+  on_behalf_of(op, [&] {
+    if (Accelerator* gpus = accelerator(); gpus && !route.meta) [[unlikely]]
+      return gpus->dispatch(op, arguments, results, plain, route.use_ref);
+    plain(route.use_ref);
   });
 }
 
@@ -176,7 +182,7 @@ void run(const Op& op, std::span<const Value> arguments, Route route, Values& re
 constinit thread_local Mode* Mode::current = nullptr;
 constinit thread_local bool shapes_only = false;
 constinit std::atomic<Watcher*> active_watcher{nullptr};
-constinit std::atomic<bool> watcher_reads_values{false};
+constinit std::atomic<uint8_t> reasons_to_box{0};
 
 void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& results) {
   const ModeSwitch on(this);
@@ -255,11 +261,13 @@ bool has_kernel_for(const Op& op, std::span<const Value> arguments) {
   bool accepted = op.rules->has_kernel;
   if (accepted && op.rules->accepts)
     op.unbox(arguments.data(), [&](const AnyArgs& args) { accepted = op.rules->accepts(args); });
-  return accepted;
+  return accepted && !(inner_device.is_gpu() && accelerator()->prefers_ref(op, arguments, inner_device));
 }
 
 void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments,
                  const TensorList& results) {
+  if (storage_of(results[0])->device.is_gpu()) [[unlikely]]
+    return accelerator()->fill(op, arguments, results);
   constexpr std::array kFill = {fill_results<Tensor>, fill_results<std::array<Tensor, 2>>,
                                 fill_results<std::array<Tensor, 3>>, fill_results<std::array<Tensor, 4>>,
                                 fill_results<std::array<Tensor, 5>>};

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/context.h"
+#include "core/device.h"
 #include "core/tracking.h"
 #include "core/watch.h"
 
@@ -254,7 +255,7 @@ void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
 
 // Runs an in-place or `out` form as the plain one and a copy.
 void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results);
-// Whether the operator has a kernel that takes these arguments.
+// Whether the operator has a kernel that takes these arguments, on the inner_device.
 bool has_kernel_for(const Op& op, std::span<const Value> arguments);
 // Has such a kernel, a `cpu` or a `map`, fill results that were made from what call_meta() gives.
 void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments,
@@ -278,7 +279,7 @@ Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
 
 inline bool needs_boxing(const Op& op, bool tracked) {
   return (tracked && grad_enabled) || Mode::current != nullptr || autocast_type || op.is_derived() ||
-         op.has(Tag::widen_half) || watcher_reads_values.load(std::memory_order_relaxed);
+         op.has(Tag::widen_half) || reasons_to_box.load(std::memory_order_relaxed) != 0;
 }
 inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }
 bool is_meta(const TensorList& tensors);

@@ -37,9 +37,11 @@ std::string to_string(const Tensor& tensor) {
   const detail::NoGrad no_grad;
   const bool shown = !detail::is_meta(tensor) && tensor.numel() > 0 &&
                      (tensor.dim() <= 8 || tensor.numel() <= kShortenAbove);
-  return detail::format("tensor({}, shape={}, dtype={}{})",
-                        shown ? nested(tensor, tensor.numel() > kShortenAbove, 7) : "...", tensor.shape(),
-                        tensor.dtype(), detail::is_tracked(tensor) ? ", requires_grad=True" : "");
+  return detail::format("tensor({}, shape={}, dtype={}{}{})",
+                        shown ? nested(tensor.cpu(), tensor.numel() > kShortenAbove, 7) : "...",
+                        tensor.shape(), tensor.dtype(),
+                        tensor.device().is_gpu() ? detail::format(", device='{}'", tensor.device()) : "",
+                        detail::is_tracked(tensor) ? ", requires_grad=True" : "");
 }
 
 }  // namespace taper

@@ -1,5 +1,7 @@
 #include "core/replay.h"
 
+#include "core/device.h"
+
 namespace taper::detail {
 
 constinit thread_local Replay* Replay::current = nullptr;
@@ -12,7 +14,11 @@ Replay::Replay(const std::optional<RandomEngine>& draws) {
 
 Replay::~Replay() {
   for (const auto& [storage, contents, writes] : undos_) {
-    std::ranges::copy(contents, storage->data);
+    try {
+      copy_bytes(storage->data, storage->device, contents.data(), {}, std::ssize(contents));
+    } catch (
+        const Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, as its next use will say.
+    }
     storage->writes = writes;
   }
 }
@@ -20,7 +26,9 @@ Replay::~Replay() {
 void Replay::before_write(const std::shared_ptr<Storage>& storage) {
   if (storage->replay >= id_ || storage->planned || std::ranges::count(undos_, storage, &Undo::storage) > 0)
     return;
-  undos_.push_back({storage, {storage->data, storage->data + storage->size}, storage->writes});
+  std::vector<std::byte> contents(storage->size);
+  copy_bytes(contents.data(), {}, storage->data, storage->device, storage->size);
+  undos_.push_back({storage, std::move(contents), storage->writes});
 }
 
 }  // namespace taper::detail

@@ -1,5 +1,6 @@
 #include "core/tensor.h"
 
+#include "core/device.h"
 #include "core/op.h"
 #include "core/replay.h"
 
@@ -35,15 +36,27 @@ Storage::Storage(int64_t bytes)
     watching->allocated(data, size);
 }
 
+Storage::Storage(int64_t bytes, Device device) : Storage(accelerator()->allocate(device, bytes)) {
+  this->device = device, external = false, replay = Replay::current ? Replay::current->id() : 0;
+}
+
 Storage::~Storage() {
-  if (Watcher* watching = watcher(); watching && !external) [[unlikely]]
+  if (Watcher* watching = watcher(); watching && !external && !device.is_gpu()) [[unlikely]]
     watching->allocated(data, -size);
 }
 
-std::shared_ptr<Storage> Storage::copy() const {
-  auto result = std::make_shared<Storage>(size);
-  std::copy_n(data, size, result->data);
+std::shared_ptr<Storage> Storage::copy(Device to) const {
+  auto result = to.is_gpu() ? std::make_shared<Storage>(size, to) : std::make_shared<Storage>(size);
+  copy_bytes(result->data, to, data, device, size);
   return result;
+}
+
+void Storage::grow(int64_t bytes) {
+  Buffer on_cpu = device.is_gpu() ? Buffer() : Buffer(bytes);
+  Bytes larger =
+      device.is_gpu() ? accelerator()->allocate(device, bytes) : Bytes{on_cpu.data(), bytes, owner};
+  copy_bytes(larger.data, device, data, device, size);
+  data = larger.data, size = bytes, buffer = std::move(on_cpu), owner = std::move(larger.owner);
 }
 
 Tensor allocate(Spec spec, bool meta) {
@@ -58,6 +71,14 @@ Tensor allocate(Spec spec, bool meta) {
   return result;
 }
 
+Tensor allocate(Spec spec, Device device) {
+  Tensor t = allocate(std::move(spec), device != Device());
+  if (device.is_gpu())
+    t.impl_().storage =
+        std::make_shared<Storage>(checked_mul(extent(t.shape(), t.strides()), itemsize(t.dtype())), device);
+  return t;
+}
+
 Tensor make_view(const Geometry& geometry) {
   Tensor result = Tensor::adopt_(new TensorImpl);
   TensorImpl& t = result.impl_();
@@ -67,6 +88,7 @@ Tensor make_view(const Geometry& geometry) {
   t.strides = geometry.strides;
   t.offset = geometry.offset;
   t.storage = geometry.base->impl_().storage;
+  t.home = geometry.base->impl_().home;
   return result;
 }
 
@@ -114,15 +136,19 @@ Tensor wrap(const Scalar& number) {
   return result;
 }
 
+void fail_not_on_cpu(const Tensor& t) {
+  fail("this needs a tensor on the CPU, but it is on {}. Copy it with .cpu() first", t.device());
+}
+
 std::string view_key(const Tensor& t) {
-  return format("{} {} {} {}", reinterpret_cast<uintptr_t>(pointer(t)), t.dtype(), t.shape(), t.strides());
+  return format("{} {} {} {}", reinterpret_cast<uintptr_t>(address(t)), t.dtype(), t.shape(), t.strides());
 }
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
   const auto end = [](const Tensor& t) {
-    return pointer(t) + extent(t.shape(), t.strides()) * itemsize(t.dtype());
+    return address(t) + extent(t.shape(), t.strides()) * itemsize(t.dtype());
   };
-  return std::less()(pointer(a), end(b)) && std::less()(pointer(b), end(a));
+  return std::less()(address(a), end(b)) && std::less()(address(b), end(a));
 }
 
 void begin_write(const Tensor& t) {
@@ -159,13 +185,6 @@ int64_t wrap_dim(int64_t dim, int64_t rank) {
 using detail::check;
 using detail::storage_of;
 
-Device::Device(std::string_view name) : meta_(name == "meta") {
-  check(meta_ || name == "cpu" || name == "cpu:0", "device '{}' is not available: this build runs on 'cpu'",
-        name);
-}
-
-std::string to_string(Device device) { return device.is_meta() ? "meta" : "cpu"; }
-
 void Tensor::release() noexcept {
   // The sole owner need not pay for an atomic write.
   if (impl_ptr_->references.load(std::memory_order_acquire) == 1 ||
@@ -175,10 +194,6 @@ void Tensor::release() noexcept {
 }
 
 void Tensor::throw_undefined() { detail::fail_type("expected a tensor, but it is undefined (None)"); }
-
-Device Tensor::device() const {
-  return impl_().storage || impl_().symbol != detail::kNoSymbol ? Device() : Device("meta");
-}
 
 int64_t Tensor::size(int64_t dim) const {
   detail::check_index(this->dim() > 0, "dimension {} was asked of a tensor that has no dimensions", dim);
@@ -206,11 +221,12 @@ void* Tensor::checked_data(DType dtype, bool writable) const {
   const detail::Eagerly eagerly;
   if (dtype != this->dtype()) detail::fail_type("the tensor holds {}, not {}", this->dtype(), dtype);
   check(!detail::is_meta(*this) && (storage_of(*this)->data || numel() == 0), "a meta tensor has no data");
+  void* const first = detail::pointer(*this);
   if (writable) {
     check(!storage_of(*this)->read_only, "the tensor is over read-only memory. Ask for a const pointer");
     storage_of(*this)->lend();
   }
-  return detail::pointer(*this);
+  return first;
 }
 
 Tensor from_blob(void* data, const Shape& shape, DType dtype, const Shape& strides) {

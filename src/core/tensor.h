@@ -11,6 +11,7 @@ namespace taper::detail {
 
 struct Storage {
   explicit Storage(int64_t bytes);
+  Storage(int64_t bytes, Device device);
   explicit Storage(Bytes bytes)
       : data(bytes.data),
         size(bytes.size),
@@ -19,7 +20,10 @@ struct Storage {
         mapped(bytes.mapped) {}
   ~Storage();
 
-  std::shared_ptr<Storage> copy() const;
+  std::shared_ptr<Storage> copy() const { return copy(device); }
+  std::shared_ptr<Storage> copy(Device to) const;
+  // Moves it to a larger block.
+  void grow(int64_t bytes);
   // Changes whenever the contents may have, so that what was derived from them can be redone.
   uint64_t stamp() const {
     return writes.load(std::memory_order_relaxed) + lendings.load(std::memory_order_relaxed);
@@ -29,13 +33,15 @@ struct Storage {
   void lend() { ++loans, ++lendings; }
   void end_loan() { --loans, ++lendings; }
 
-  std::byte* data;
+  std::byte* data;  // On a GPU, an address that only its driver can follow.
   int64_t size;
   Buffer buffer;
   std::shared_ptr<void> owner;
+  std::shared_ptr<Storage> mirrored;  // The one on a GPU that this stands for while a graph is optimized.
   std::atomic<uint64_t> writes{0}, lendings{0};
   uint64_t replay = 0;  // The Replay under which it was made, if any.
   std::atomic<int64_t> loans{0};
+  Device device;
   bool external = false, mapped = false, read_only = false;
   bool planned = false;             // A plan's, which has memory only while that runs.
   alignas(16) std::byte small[64];  // Spares tiny tensors an allocation.
@@ -49,6 +55,7 @@ struct Spec {
 };
 
 Tensor allocate(Spec spec, bool meta = false);
+Tensor allocate(Spec spec, Device device);
 
 // A view of some tensor's storage, which starts as that tensor's own.
 struct Geometry {
@@ -85,11 +92,23 @@ inline bool is_wrapped(const Tensor& t) { return t.impl_().wrapped_number; }
 inline bool is_same(const Tensor& a, const Tensor& b) { return &a.impl_() == &b.impl_(); }
 inline int64_t nbytes(const Tensor& t) { return t.numel() * itemsize(t.dtype()); }
 
-// The first element, unchecked. Null for an undefined tensor.
+// Its device, or for one with no data that of the tensor that it stands for.
+inline Device home_of(const Tensor& t) { return storage_of(t) ? storage_of(t)->device : t.impl_().home; }
+
+// Of the first element, on any device.
+inline std::byte* address(const Tensor& t) {
+  return storage_of(t)->data + t.storage_offset() * itemsize(t.dtype());
+}
+
+[[noreturn]] void fail_not_on_cpu(const Tensor& t);
+
+// The first element, of any type, for the CPU to read. Null for an undefined tensor.
 template <class T = std::byte>
 T* pointer(const Tensor& t) {
-  return t.defined() ? reinterpret_cast<T*>(storage_of(t)->data + t.storage_offset() * itemsize(t.dtype()))
-                     : nullptr;
+  if (!t.defined()) return nullptr;
+  if (storage_of(t)->device != Device()) [[unlikely]]
+    fail_not_on_cpu(t);
+  return reinterpret_cast<T*>(address(t));
 }
 
 // Equal for the same view of the same memory.

@@ -44,8 +44,9 @@ class Watcher {
 // Null unless a profile is being recorded. A watcher lives as long as the process.
 extern constinit std::atomic<Watcher*> active_watcher;
 inline Watcher* watcher() { return active_watcher.load(std::memory_order_relaxed); }
-// Whether it wants to see operators' arguments, which must then be boxed.
-extern constinit std::atomic<bool> watcher_reads_values;
+// Every call is boxed while a watcher wants to see operators' arguments, and once a GPU is in use.
+inline constexpr uint8_t kWatcherReadsValues = 1, kGpuIsInUse = 2;
+extern constinit std::atomic<uint8_t> reasons_to_box;
 
 // An event for as long as it lives. A compilation hides the operators inside it. A backward step gives its
 // sequence number.

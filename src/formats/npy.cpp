@@ -88,13 +88,13 @@ TensorDict read_npz(ZipReader& zip) {
 
 void write_npy(const Tensor& tensor, AtomicFile& file) {
   file.write(header_of(tensor));
-  file.write(raw_bytes(tensor.contiguous()));
+  file.write(raw_bytes(tensor.cpu().contiguous()));
 }
 
 void write_npz(const TensorDict& tensors, AtomicFile& file) {
   ZipWriter zip(file);
   for (const auto& [name, tensor] : tensors)
-    zip.add(name + ".npy", {header_of(tensor), raw_bytes(tensor.contiguous())});
+    zip.add(name + ".npy", {header_of(tensor), raw_bytes(tensor.cpu().contiguous())});
   zip.finish();
 }
 

@@ -60,7 +60,7 @@ class Pickler {
       const auto& t = value.get<Tensor>();
       check(!is_meta(t), "a meta tensor has no data");
       const auto [place, added] = keys_.try_emplace(view_key(t), std::to_string(keys_.size()));
-      if (added) zip_.add("archive/data/" + place->second, {raw_bytes(t.contiguous())});
+      if (added) zip_.add("archive/data/" + place->second, {raw_bytes(t.cpu().contiguous())});
       text_ += pickled(t, place->second);
     } else if (value.is<std::string>()) {
       text_ += pickled(std::string_view(value.get<std::string>()));

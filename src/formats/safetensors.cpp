@@ -65,7 +65,7 @@ void write_safetensors(const TensorDict& tensors, AtomicFile& file) {
   const uint64_t length = header.size();
   file.write({reinterpret_cast<const char*>(&length), sizeof length});
   file.write(header);
-  for (const auto* item : by_width) file.write(raw_bytes(item->second.contiguous()));
+  for (const auto* item : by_width) file.write(raw_bytes(item->second.cpu().contiguous()));
 }
 
 }  // namespace taper::detail

@@ -54,6 +54,7 @@ Tensor Graph::add_tensor(const Tensor& example, uint64_t dynamic_dims) {
   Tensor value = without_data(example);
   value.impl_().symbol = static_cast<Symbol>(symbol_count());
   value.impl_().dynamic_dims = dynamic_dims;
+  value.impl_().home = {};
   pinned.push_back(false);
   return value;
 }

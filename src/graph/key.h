@@ -29,8 +29,9 @@ class Key {
     put(t.defined() ? symbol_of(t) : kNoSymbol - 1);
     if (!t.defined() || symbol_of(t) != kNoSymbol) return;
     put(is_wrapped(t)), put(t.dtype()), put(t.dim());
-    t.numel() == 1 ? bytes.append(reinterpret_cast<const char*>(pointer(t)), nbytes(t))
-                   : bytes += view_key(t);
+    t.numel() == 1 && !t.device().is_gpu()
+        ? bytes.append(reinterpret_cast<const char*>(pointer(t)), nbytes(t))
+        : bytes += view_key(t);
   }
 
   void add(const Scalar& number) {

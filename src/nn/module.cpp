@@ -114,8 +114,10 @@ void ModuleState::build(const LayerKind& layer, std::span<const Argument> argume
       layer.name, format("{}{}device=None dtype=None", layer.signature, layer.signature.empty() ? "" : " "),
       arguments);
   about(layer.name, [&] {
-    if (const Value& device = settings["device"]; !device.is_none())
-      check(!Device(device.get<std::string>()).is_meta(), "a layer cannot be made on the meta device");
+    const Value& named = settings["device"];
+    const Device device = named.is_none() ? Device() : Device(named.get<std::string>());
+    check(!device.is_meta(), "a layer cannot be made on the meta device");
+    const Scoped where(inner_device, named.is_none() ? inner_device : device);
     if (layer.build) layer.build(*this);
     if (layer.reset) layer.reset(*this);
   });
@@ -388,6 +390,14 @@ const Module& Module::to(DType dtype) const {
     for (const auto& [name, t] : tensors) {
       if (is_floating_point(t.dtype())) set_data(t, t.to(dtype));
     }
+  }
+  return *this;
+}
+
+const Module& Module::to(Device device) const {
+  check(!device.is_meta(), "a module cannot move to the meta device");
+  for (const TensorDict& tensors : {named_parameters(), named_buffers()}) {
+    for (const auto& [name, t] : tensors) set_data(t, moved(bare(t), device));
   }
   return *this;
 }

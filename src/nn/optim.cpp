@@ -85,8 +85,8 @@ std::function<void()> prepare_step(Method method, const TensorList& params, cons
     if (velocity.defined()) batch.kept[0].push_back(velocity);
     if (method == Method::sgd) continue;
     const Tensor count = kept("step", true);
-    check(count.numel() == 1 && count.dtype() == DType::float32 && !is_meta(count),
-          "a step count must be one float32");
+    check(count.numel() == 1 && count.dtype() == DType::float32 && count.device() == Device(),
+          "a step count must be one float32, on the CPU");
     begin_write(count);
     batch.steps.push_back(++*pointer<float>(count));
     batch.kept[0].push_back(kept("exp_avg"));

@@ -16,6 +16,11 @@ Tensor converted(const Tensor& t, std::optional<DType> dtype, std::optional<Devi
   return format && format != MemoryFormat::preserve_format ? t.contiguous(*format) : t;
 }
 
+// A meta tensor lends only its dtype.
+std::optional<Device> device_like(const Tensor& t, const Tensor& other) {
+  return is_meta(t) || is_meta(other) || is_wrapped(other) ? kNone : std::optional(other.device());
+}
+
 // A copy of `base` whose `part` holds `src`.
 template <class Part>
 Tensor with_part(const Tensor& base, const Tensor& src, Part part) {
@@ -107,11 +112,16 @@ TAPER_OP(to_dtype_layout,
 TAPER_OP(to_other,
          "aten::to.other(Tensor(a) self, Tensor other, bool non_blocking=False, bool copy=False, "
          "MemoryFormat? memory_format=None) -> Tensor(a)"){
-  .ref = [](const Args& a) { return converted(a.self, a.other.dtype(), kNone, a.copy, a.memory_format); },
+  .ref =
+      [](const Args& a) {
+        return converted(a.self, a.other.dtype(), device_like(a.self, a.other), a.copy, a.memory_format);
+      },
 };
 
 TAPER_OP(type_as, "aten::type_as(Tensor self, Tensor other) -> Tensor"){
-  .tags = Tag::may_alias, .ref = [](const Args& a) { return a.self.to(a.other.dtype()); }};
+  .tags = Tag::may_alias, .ref = [](const Args& a) {
+    return converted(a.self, a.other.dtype(), device_like(a.self, a.other), false, kNone);
+  }};
 TAPER_OP(slice_scatter,
          "aten::slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, "
          "SymInt step=1) -> Tensor"){

@@ -75,6 +75,17 @@ cpu::Convolution packed_plan(const Args& a) {
   return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
 }
 
+template <class Args>
+void check_plain_weight(const Args& a) {
+  same_dtype(a.input, a.weight);
+  check(!a.bias.defined() || a.bias.shape() == Shape{a.weight.size(0)}, "the bias must have {} elements",
+        a.weight.size(0));
+}
+
+cpu::Convolution fused_plan(const op_fused_convolution::Args& a) {
+  return plan_convolution(a.input.shape(), a.weight.shape(), a.stride, a.padding, a.dilation, a.groups);
+}
+
 cpu::Convolution winograd_plan(const op_winograd_convolution::Args& a) {
   return plan_convolution(a.input.shape(), a.weight.shape(), {1}, a.padding, {1}, 1);
 }
@@ -182,6 +193,48 @@ TAPER_OP(packed_convolution,
                            a.padding, a.dilation, false, {0}, a.groups));
       },
   .flops = [](const Args& a) { return flops_of(packed_plan(a), a.weight_shape); },
+};
+
+// These two take the places of those above on a GPU, whose kernels read a weight as it lies.
+
+TAPER_OP(fused_linear,
+         "taper::fused_linear(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] code) -> "
+         "Tensor"){
+  .tags = Tag::writes_strided,
+  .accepts = [](const Args& a) { return a.meta || inner_device.is_gpu(); },
+  .meta =
+      [](const Args& a) {
+        check(a.weight.dim() == 2 && a.input.size(-1) == a.weight.size(1),
+              "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight.shape());
+        check_plain_weight(a);
+        Shape shape = a.input.shape();
+        shape.back() = a.weight.size(0);
+        return product_spec(a, shape, row_major_order(shape.size()));
+      },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(a, linear(widened(a.input), widened(a.weight), widened(a.bias)));
+      },
+  .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight.size(0); },
+};
+
+TAPER_OP(fused_convolution,
+         "taper::fused_convolution(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] "
+         "code, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .accepts = [](const Args& a) { return a.meta || inner_device.is_gpu(); },
+  .meta =
+      [](const Args& a) {
+        const cpu::Convolution plan = fused_plan(a);
+        check_plain_weight(a);
+        return convolution_spec(a, plan);
+      },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(a, convolution(widened(a.input), widened(a.weight), widened(a.bias), a.stride,
+                                            a.padding, a.dilation, false, {0}, a.groups));
+      },
+  .flops = [](const Args& a) { return flops_of(fused_plan(a), a.weight.shape()); },
 };
 
 // `weight` and `scale` are what `packed` was made from. They are read only if a result is not finite.

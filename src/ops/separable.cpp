@@ -13,6 +13,8 @@ Spec filtered_spec(const Tensor& t, const Shape& size) {
 
 void filter_image(const Context& context, Step step, const Tensor& in, const std::vector<cpu::Taps>& taps,
                   const Tensor& out) {
+  if (out.device().is_gpu())
+    return accelerator()->filter(step == Step::add ? Filter::weighted_sum : Filter::maximum, in, taps, out);
   const DType compute = is_integral(in.dtype()) && step == Step::add ? DType::float64
                         : in.dtype() == DType::uint8                 ? DType::uint8
                                                                      : compute_type(in.dtype());

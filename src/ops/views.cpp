@@ -393,11 +393,7 @@ TAPER_OP(resize_,
         if (Storage* storage = storage_of(a.self); storage && wanted.numel() > 0 && bytes > storage->size) {
           check(!storage->external && !storage->is_lent(),
                 "the storage cannot grow, as its memory is shared with a file or another library");
-          Buffer larger(bytes);
-          std::copy_n(storage->data, storage->size, larger.data());
-          storage->data = larger.data();
-          storage->size = bytes;
-          storage->buffer = std::move(larger);
+          storage->grow(bytes);
         }
         return reshape_in_place(a.self, wanted);
       },

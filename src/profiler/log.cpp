@@ -41,7 +41,7 @@ Slots*& slots() {
   // The child of a fork starts afresh, as a thread that it lacks may have held any lock.
   static Slots* current = [] {
     pthread_atfork(nullptr, nullptr, [] {
-      active_watcher = nullptr, watcher_reads_values = false, open_one = 0, slots() = new Slots;
+      active_watcher = nullptr, reasons_to_box &= ~kWatcherReadsValues, open_one = 0, slots() = new Slots;
     });
     return new Slots;
   }();
@@ -165,12 +165,15 @@ uint32_t open_recording(const Room& room, Watcher& watcher, FunctionRef<void()> 
   return recordings;
 }
 
+constinit std::atomic<void (*)()> finish_device_events{nullptr};
+
 Recording close_recording(uint32_t recording, Room& room) {
+  if (void (*finish)() = finish_device_events) finish();
   Slots& pool = *slots();
   const std::lock_guard lock(pool.mutex);
   Recording made;
   if (open_one != recording) return made;
-  active_watcher = nullptr, watcher_reads_values = false, open_one = 0;
+  active_watcher = nullptr, reasons_to_box &= ~kWatcherReadsValues, open_one = 0;
   const size_t used = std::exchange(pool.used, 0);
   for (Slot* slot : std::span(pool.all).first(used)) {
     const std::lock_guard own(slot->mutex);

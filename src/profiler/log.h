@@ -68,4 +68,7 @@ void add_allocation(const void* address, int64_t bytes, bool is_claim = false) n
 void add_device_event(const Mark& launcher, std::string_view name, int device, int stream, int64_t start,
                       int64_t end) noexcept;
 
+// Its way to add the events that are still running, before a recording closes.
+extern constinit std::atomic<void (*)()> finish_device_events;
+
 }  // namespace taper::detail::profiling

@@ -182,7 +182,11 @@ class EventWatcher final : public Watcher {
     if (bytes != 0 && detail_.load(std::memory_order_relaxed).memory) add_allocation(data, bytes);
   }
 
-  void set(const Detail& detail) { detail_ = detail, watcher_reads_values = detail.shapes || detail.work; }
+  void set(const Detail& detail) {
+    detail_ = detail;
+    detail.shapes || detail.work ? reasons_to_box |= kWatcherReadsValues
+                                 : reasons_to_box &= ~kWatcherReadsValues;
+  }
 
  private:
   static bool is_cold(const Tensor& t) {

@@ -11,6 +11,28 @@ bool is_given(const TensorList& substitutes, size_t i) {
   return !substitutes.empty() && substitutes[i].defined();
 }
 
+// What the optimizer reads in place of a weight on a GPU: the file's copy, if neither has been written.
+class Mirrors {
+ public:
+  Tensor of(const Tensor& weight, const Tensor& loaded) {
+    Tensor result = bare(weight);
+    const std::shared_ptr<Storage>& real = weight.impl_().storage;
+    if (!real->device.is_gpu()) return result;
+    std::shared_ptr<Storage>& mirror = made_[real.get()];
+    if (!mirror) {
+      const std::shared_ptr<Storage> source =
+          real->stamp() == 0 && storage_of(loaded)->stamp() == 0 ? loaded.impl_().storage : real->copy({});
+      mirror = std::make_shared<Storage>(Bytes{source->data, source->size, source});
+      mirror->mirrored = real;
+    }
+    result.impl_().storage = mirror;
+    return result;
+  }
+
+ private:
+  std::map<const Storage*, std::shared_ptr<Storage>> made_;
+};
+
 bool are_alike(const Values& a, const Values& b) {
   return std::ranges::equal(a, b, [](const Value& x, const Value& y) {
     if (!x.is<Tensor>() || !y.is<Tensor>()) return x.kind() == y.kind();
@@ -38,14 +60,16 @@ Executable::Executable(const Exported& model, const Variant& variant, const Stor
   writes_weights_ = !written.empty();
   Values constants(graph.symbol_count());
   Values inputs;
+  Mirrors mirrors;
   for (size_t i = 0; i < weights.size(); ++i) {
-    const Storage* storage = storage_of(model.weights[i].tensor);
-    const bool is_state = state.contains(storage) || written.contains(storage);
+    const Tensor& loaded = model.weights[i].tensor;
+    const Storage* storage = storage_of(weights[i]);
+    const bool is_state = state.contains(storage_of(loaded)) || written.contains(storage_of(loaded));
     const Role role = is_state ? Role::state : role_of(weights, substitutes, i);
     roles_.push_back(role);
     if (role == Role::fixed && optimized) stamps_.emplace_back(storage, storage->stamp());
     if (role == Role::fixed && !(optimized && storage->is_lent())) {
-      constants[symbol_of(graph.inputs[i])] = model.weights[i].tensor;
+      constants[symbol_of(graph.inputs[i])] = mirrors.of(weights[i], loaded);
     } else {
       variable_weights_.push_back(i);
       inputs.push_back(graph.inputs[i]);
@@ -57,14 +81,15 @@ Executable::Executable(const Exported& model, const Variant& variant, const Stor
   substitute_all(graph.outputs, constants);
 
   // Without gradients, only the products round to bfloat16. Casting between them would cost time and
-  // accuracy.
-  std::optional<Graph> in_float32 =
-      variant.precision == DType::bfloat16 && !ready ? std::optional(graph) : std::nullopt;
+  // accuracy. A GPU's products are fast only on tensors that hold 16 bits.
+  std::optional<Graph> in_float32 = variant.precision == DType::bfloat16 && !ready && !variant.device.is_gpu()
+                                        ? std::optional(graph)
+                                        : std::nullopt;
   if (variant.precision) apply_autocast(graph, *variant.precision);
   if (in_float32) cast_outputs(*in_float32, graph.outputs);
   check(!ready || (are_alike(ready->inputs, graph.inputs) && ready->outputs.size() == graph.outputs.size()),
         "the file is damaged: its optimized graph does not match its graph");
-  compiled_.emplace(std::move(graph), optimized,
+  compiled_.emplace(std::move(graph), optimized, variant.device,
                     Compiled::Inference{std::move(in_float32), std::move(ready)});
 }
 

@@ -20,6 +20,7 @@ struct Variant {
 
   bool training;
   std::optional<DType> precision;
+  Device device = {};
 };
 
 class Executable {

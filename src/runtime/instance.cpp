@@ -36,6 +36,36 @@ Exported read_program_file(const Bytes& bytes, const LoadOptions& options) {
   return model;
 }
 
+// The copies on a program's GPU of inputs that were given on the CPU.
+class Visitors {
+ public:
+  Visitors(Values& inputs, Device device) {
+    for (Value& input : inputs) {
+      for_tensors(input, [&](Tensor& t) {
+        if (t.device() == device) return;
+        check(t.device() == Device(), "an input is on {}, but the program is on {}. Move one with .to()",
+              t.device(), device);
+        const Tensor original = std::exchange(t, t.to(device));
+        visits_.push_back({original, t, storage_of(t)->stamp()});
+      });
+    }
+  }
+
+  // Those that the program wrote.
+  void send_back() const {
+    for (const auto& [original, copy, stamp] : visits_) {
+      if (storage_of(copy)->stamp() != stamp) original.copy_(copy);
+    }
+  }
+
+ private:
+  struct Visit {
+    Tensor original, copy;
+    uint64_t stamp;
+  };
+  std::vector<Visit> visits_;
+};
+
 }  // namespace
 
 struct Instance::Shared {
@@ -66,6 +96,7 @@ struct Instance::Shared {
   Exported model;
   std::string path;
   bool optimize = true;
+  Device device;
   Storages state;
   std::atomic<bool> has_warned = false;
   Mutex mutex;
@@ -91,7 +122,7 @@ Instance::Instance(Exported model, const std::string& path, const LoadOptions& o
       shared_(std::make_shared<Shared>()),
       is_training_(model.starts_training.value_or(model.is_training)) {
   const Autocast off(autocast_type, std::nullopt);
-  if (!options.optimize || options.device.is_meta()) model.optimized.reset();
+  if (!options.optimize || options.device != Device()) model.optimized.reset();
   shared_->model = std::move(model);
   shared_->path = path;
   shared_->optimize = options.optimize;
@@ -114,7 +145,10 @@ Instance::Instance(Exported model, const std::string& path, const LoadOptions& o
     for (const Tensor& t : weights_)
       (stand_ins_.emplace_back(outline(t))).impl_().tracking = t.impl_().tracking;
   } else {
-    shared_->current({is_training_, shared_->model.precision}, weights_, {})->compiled().inference();
+    move_to(options.device);
+    shared_->current({is_training_, shared_->model.precision, options.device}, weights_, {})
+        ->compiled()
+        .inference();
   }
 }
 
@@ -142,6 +176,36 @@ void Instance::copy_state(const TensorList& from) {
     weights_[i] = make_view(Geometry(from[i]));
     weights_[i].impl_().storage = copy;
   }
+}
+
+Device Instance::device() const { return stand_ins_.empty() ? shared_->device : stand_ins_[0].device(); }
+
+void Instance::move_to(Device device) {
+  if (device == this->device()) return;
+  const Eagerly eagerly;
+  check(!device.is_meta() && stand_ins_.empty(), "a loaded program cannot move to or from the meta device");
+  check(shared_.use_count() == 1,
+        "a program cannot move while it has clones. Move it first, and then clone it");
+  shared_->restore_weights();
+  const std::lock_guard lock(state_mutex_);
+  TensorList copies;
+  for (Mover move(device); const Tensor& t : weights_) copies.push_back(move(t));
+  if (device.is_gpu()) accelerator()->synchronize(device);
+  shared_->executables.clear();
+  shared_->model.optimized.reset();
+  shared_->device = device;
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    storage_of(copies[i])->writes = storage_of(weights_[i])->stamp();
+    const Scoped unanchored(variable_of(weights_[i]).anchored, false);
+    set_data(weights_[i], copies[i]);
+    if (handles_[i].defined()) become(handles_[i], copies[i]);
+  }
+}
+
+TensorList Instance::weights_on_cpu() const {
+  TensorList copies;
+  for (Mover move({}); const Tensor& t : weights()) copies.push_back(move(t));
+  return copies;
 }
 
 // Tied weights are one leaf.
@@ -188,6 +252,8 @@ TensorList Instance::substitutes_for(const TensorDict& tensors, bool tie_weights
               (!is_meta(tensor) || !stand_ins_.empty()),
           "{}: '{}' must hold {} of shape {}, not {} of shape {}", path(), name, weight.dtype(),
           weight.shape(), tensor.dtype(), tensor.shape());
+    check(is_meta(tensor) || tensor.device() == weight.device(), "{}: '{}' must be on {}, not on {}", path(),
+          name, weight.device(), tensor.device());
     for (size_t i = 0; i < weights_.size(); ++i) {
       if (weights_[i].impl_().tracking != weight.impl_().tracking) continue;
       check(tie_weights || std::cmp_equal(i, index),
@@ -213,7 +279,7 @@ void Instance::save(const std::string& path) const {
       return onnx::write_model(onnx::export_model(snapshot(), graph_in_mode(model(), is_training_)), path);
     AtomicFile file(path);
     if (path.ends_with(".pt2")) {
-      write_pt2(model(), weights(), file);
+      write_pt2(model(), weights_on_cpu(), file);
     } else {
       const Exported present = snapshot();
       TensorList constants;
@@ -239,7 +305,7 @@ Exported Instance::snapshot() const {
     std::erase_if(present.warnings,
                   [](const std::string& w) { return w.starts_with("the model was exported in training"); });
   std::map<const Storage*, std::shared_ptr<Storage>> own;
-  for (size_t i = 0; const Tensor& t : weights()) {
+  for (size_t i = 0; const Tensor& t : weights_on_cpu()) {
     const std::shared_ptr<Storage>& storage = t.impl_().storage;
     std::shared_ptr<Storage>& made = own[storage.get()];
     if (!made) made = std::make_shared<Storage>(Bytes{storage->data, storage->size, storage});
@@ -260,7 +326,7 @@ void Instance::reset() {
     const Storage* loaded = storage_of(model().weights[i].tensor);
     if (!shared_->state.contains(loaded) || !done.insert(loaded).second) continue;
     note_write(weights_[i].impl_().storage);
-    std::copy_n(loaded->data, loaded->size, storage_of(weights_[i])->data);
+    copy_bytes(storage_of(weights_[i])->data, device(), loaded->data, {}, loaded->size);
   }
 }
 
@@ -269,7 +335,9 @@ Values Instance::run(Values leaves, const TensorList& substitutes) {
   const Span span(profiler::Kind::program, path());
   return about(path(), [&] {
     const DefaultFloats floats;
-    const Variant variant{is_training_, autocast_type ? autocast_type : model().precision};
+    const std::optional<DType> low = AutocastBlocks::current().on(shared_->device);
+    const Variant variant{is_training_, low ? low : model().precision, shared_->device};
+    const Scoped no_blocks(autocast_blocks, AutocastBlocks());
     const Autocast off(autocast_type, std::nullopt);
     const Signature& signature = model().signature;
     signature.check_inputs(leaves);
@@ -284,7 +352,10 @@ Values Instance::run(Values leaves, const TensorList& substitutes) {
     const std::shared_ptr<Executable> executable = shared_->current(variant, weights_, substitutes);
     if (executable->writes_weights()) lock.lock();
     const Turn turn(threads);
-    return executable->run(weights_, substitutes, std::move(leaves));
+    const Visitors visitors(leaves, variant.device);
+    Values outputs = executable->run(weights_, substitutes, std::move(leaves));
+    visitors.send_back();
+    return outputs;
   });
 }
 
@@ -367,10 +438,11 @@ const std::string& Instance::path() const { return shared_->path; }
 const Exported& Instance::model() const { return shared_->model; }
 PlanSummary Instance::plan() const {
   return about(path(), [&] {
-    return summarize_plans(shared_->current({is_training_, model().precision}, weights_, {})
-                               ->compiled()
-                               .inference()
-                               .interpreter());
+    const auto executable =
+        shared_->current({is_training_, model().precision, shared_->device}, weights_, {});
+    const Runner& runner = executable->compiled().inference();
+    const Scoped where(inner_device, shared_->device);
+    return summarize_plans(runner.interpreter());
   });
 }
 

@@ -26,6 +26,8 @@ class Instance {
   // `substitutes` is empty, or has for each weight the tensor that takes its place in this call, if any.
   Values run(Values leaves, const TensorList& substitutes = {});
   void reset();
+  Device device() const;
+  void move_to(Device device);
   // Returns a warning the first time that there is one.
   std::string set_training(bool training);
   bool is_training() const { return is_training_; }
@@ -46,7 +48,8 @@ class Instance {
   const Exported& model() const;
   // The present value of each of model().weights.
   const TensorList& weights() const;
-  // The model with those values and the present mode. It shows the same memory, as external storages.
+  // The model with those values and the present mode. It shows the same memory, as external storages, or
+  // copies on the CPU.
   Exported snapshot() const;
   PlanSummary plan() const;
 
@@ -57,6 +60,7 @@ class Instance {
 
   void copy_state(const TensorList& from);
   void track(bool state_only);
+  TensorList weights_on_cpu() const;
   Values run_on_shapes(Values inputs, const TensorList& substitutes, std::optional<DType> precision) const;
 
   std::shared_ptr<Shared> shared_;

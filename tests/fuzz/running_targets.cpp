@@ -110,7 +110,7 @@ Values run_compiled(const Op& op, Values arguments, bool all_are_inputs) {
   for (const Value& input : graph.inputs) model.signature.inputs.push_back({"input", input});
   model.signature.output_names.resize(graph.outputs.size());
   try_onnx(model, graph);
-  return Compiled(std::move(graph), true).run(inputs);
+  return Compiled(std::move(graph), true, {}).run(inputs);
 }
 
 // Small whole numbers, which serve as indices too.

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from . import _layers
+from . import attention as attention
 from . import functional as functional
 from . import init as init
 from . import parallel as parallel

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import _C, _support
+from .._tensor import cuda_device
 from .._C import Tensor
 
 if TYPE_CHECKING:
@@ -274,8 +275,15 @@ class Module:
         _support.zero_grad(self.parameters(), set_to_none)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Converts the floating-point parameters and buffers in place."""
+        """Moves all parameters and buffers in place, and converts the floating-point ones."""
+        device = args[0].device if args and isinstance(args[0], Tensor) else kwargs.get("device")
+        device = args[0] if args and isinstance(args[0], str) else device
+        for module in self.modules():
+            if isinstance(module, Exported) and device not in (None, "meta"):
+                module._program.to(device)
         for tensor in (*self.parameters(), *self.buffers()):
+            if not tensor.is_floating_point() and device not in (None, "meta"):
+                tensor.data = tensor.detach().to(device)
             if tensor.is_floating_point():
                 converted = (
                     tensor.detach().to(*args, **kwargs)
@@ -290,7 +298,10 @@ class Module:
         return self
 
     def cpu(self) -> Self:
-        return self
+        return self.to("cpu")
+
+    def cuda(self, device: str | int | None = None) -> Self:
+        return self.to(cuda_device(device))
 
     def extra_repr(self) -> str:
         return ""

@@ -53,7 +53,9 @@ class ProfilerAction(enum.Enum):
 
 
 def supported_activities() -> set[ProfilerActivity]:
-    return {ProfilerActivity.CPU}
+    """CUDA stands for any GPU. Work on one is always recorded."""
+    has_gpu = any(_C._gpu.device_count(kind) for kind in ("cuda", "hip", "opencl"))
+    return {ProfilerActivity.CPU, ProfilerActivity.CUDA} if has_gpu else {ProfilerActivity.CPU}
 
 
 def schedule(
@@ -113,10 +115,11 @@ class profile:
         acc_events: bool = False,
         max_events: int = 1_000_000,
     ) -> None:
-        self.activities = set(activities or supported_activities())
+        self.activities = set(activities or {ProfilerActivity.CPU})
         if not all(isinstance(activity, ProfilerActivity) for activity in self.activities):
             raise TypeError(f"activities must be of taper.profiler.ProfilerActivity, not {self.activities}")
-        if missing := sorted(activity.name for activity in self.activities - supported_activities()):
+        beyond = self.activities - {ProfilerActivity.CPU}  # Asking opens the drivers.
+        if beyond and (missing := sorted(activity.name for activity in beyond - supported_activities())):
             warnings.warn(f"there is no {' or '.join(missing)} to profile, only the CPU", stacklevel=2)
         self.schedule, self.on_trace_ready = schedule, on_trace_ready
         self.step_num = 0

@@ -1,0 +1,170 @@
+"""What taper.cuda, taper.hip and taper.opencl each offer, under the names of torch.cuda."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from . import _C, _support
+from ._C import _gpu
+
+Named = str | int | None  # A device, an index, or the current one.
+
+
+def _name(kind: str, device: Named) -> str:
+    name = kind if device is None else f"{kind}:{device}" if isinstance(device, int) else device
+    if name.partition(":")[0] != kind:
+        raise ValueError(f"expected a device of the type '{kind}', not '{name}'")
+    return name
+
+
+class Stream:
+    """Work on one stream runs in order. In a `with` block, it is the current one."""
+
+    _kind: ClassVar[str]
+
+    def __init__(self, device: Named = None, *, _native: _gpu.Stream | None = None) -> None:
+        self._native = _native or _gpu.Stream(_name(self._kind, device))
+        self._outer: list[_gpu.Stream] = []
+        self.device = _support.device(self._native.device)
+        self.stream_id = self._native.id
+
+    def query(self) -> bool:
+        return self._native.query()
+
+    def synchronize(self) -> None:
+        self._native.synchronize()
+
+    def wait_event(self, event: Event) -> None:
+        self._native.wait_event(event._native)
+
+    def wait_stream(self, stream: Stream) -> None:
+        self.wait_event(stream.record_event())
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def __enter__(self) -> Stream:
+        self._outer.append(_gpu.current_stream(self.device))
+        _gpu.set_stream(self._native)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _gpu.set_stream(self._outer.pop())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
+
+    def __hash__(self) -> int:
+        return hash((self.device, self.stream_id))
+
+
+class Event:
+    """A point in a stream's work. Every event can be timed."""
+
+    _kind: ClassVar[str]
+
+    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
+        self._native = _gpu.Event()
+        self._last_kind = getattr(self, "_kind", "")
+
+    def _stream(self, stream: Stream | None) -> _gpu.Stream:
+        return stream._native if stream else _gpu.current_stream(self._last_kind)
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._native.record(self._stream(stream))
+        self._last_kind = stream.device.type if stream else self._last_kind
+
+    def wait(self, stream: Stream | None = None) -> None:
+        self._stream(stream).wait_event(self._native)
+
+    def query(self) -> bool:
+        return self._native.query()
+
+    def synchronize(self) -> None:
+        self._native.synchronize()
+
+    def elapsed_time(self, end_event: Event) -> float:
+        """In milliseconds."""
+        return self._native.elapsed_time(end_event._native)
+
+
+class Kind:
+    """Each public member becomes one of a module's."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self.Stream: type[Stream] = type("Stream", (Stream,), {"_kind": kind, "__module__": f"taper.{kind}"})
+        self.Event: type[Event] = type("Event", (Event,), {"_kind": kind, "__module__": f"taper.{kind}"})
+
+    def _members(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in dir(self) if not name.startswith("_")}
+
+    def is_available(self) -> bool:
+        return self.device_count() > 0
+
+    def device_count(self) -> int:
+        return _gpu.device_count(self._kind)
+
+    def current_device(self) -> int:
+        return _gpu.index_of(self._kind)
+
+    def set_device(self, device: Named) -> None:
+        """For this thread."""
+        _gpu.set_device(_name(self._kind, device))
+
+    @contextlib.contextmanager
+    def device(self, device: Named) -> Iterator[None]:
+        before = self.current_device()
+        self.set_device(device)
+        try:
+            yield
+        finally:
+            self.set_device(before)
+
+    def get_device_properties(self, device: Named = None) -> _gpu.DeviceProperties:
+        return _gpu.get_device_properties(_name(self._kind, device))
+
+    def get_device_name(self, device: Named = None) -> str:
+        return self.get_device_properties(device).name
+
+    def synchronize(self, device: Named = None) -> None:
+        _gpu.synchronize(_name(self._kind, device))
+
+    def default_stream(self, device: Named = None) -> Any:
+        return self.Stream(_native=_gpu.default_stream(_name(self._kind, device)))
+
+    def current_stream(self, device: Named = None) -> Any:
+        return self.Stream(_native=_gpu.current_stream(_name(self._kind, device)))
+
+    def set_stream(self, stream: Any) -> None:
+        _gpu.set_stream(stream._native)
+
+    def stream(self, stream: Any) -> Any:
+        return stream or contextlib.nullcontext()
+
+    def memory_allocated(self, device: Named = None) -> int:
+        return _gpu.memory_allocated(_name(self._kind, device))
+
+    def max_memory_allocated(self, device: Named = None) -> int:
+        return _gpu.max_memory_allocated(_name(self._kind, device))
+
+    def memory_reserved(self, device: Named = None) -> int:
+        return _gpu.memory_reserved(_name(self._kind, device))
+
+    def reset_peak_memory_stats(self, device: Named = None) -> None:
+        _gpu.reset_peak_memory_stats(_name(self._kind, device))
+
+    def empty_cache(self) -> None:
+        if self.is_available():
+            _gpu.empty_cache(self._kind)
+
+    def manual_seed(self, seed: int) -> None:
+        """A device draws its keys from the one default generator, so this is `taper.manual_seed`."""
+        if self.is_available():
+            _C.manual_seed(seed)
+
+    manual_seed_all = manual_seed

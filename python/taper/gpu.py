@@ -1,0 +1,77 @@
+"""What holds for every kind of GPU: settings, counts, and kernels of your own or compiled ahead of time."""
+
+from __future__ import annotations
+
+import contextlib as _contextlib
+import os as _os
+from collections.abc import Callable as _Callable
+from collections.abc import Iterator as _Iterator
+from collections.abc import Sequence as _Sequence
+from typing import Any as _Any
+
+from ._C import Tensor as _Tensor
+from ._C import _gpu
+
+__all__ = ["compile", "flags", "get_statistics", "jiterator", "settings"]
+
+
+class _Settings:
+    """The process's settings, as attributes. docs/gpu.md lists them."""
+
+    def __getattr__(self, name: str) -> _Any:
+        value = getattr(_gpu.get_settings(), name)
+        return value.name if name == "attention" else value
+
+    def __setattr__(self, name: str, value: _Any) -> None:
+        changed = _gpu.get_settings()
+        if name not in dir(self):
+            raise AttributeError(f"there is no setting '{name}', only: {', '.join(dir(self))}")
+        if name == "attention":
+            if value not in _gpu.Attention.__members__:
+                raise ValueError(f"attention must be one of {list(_gpu.Attention.__members__)}, not {value!r}")
+            value = _gpu.Attention[value]
+        setattr(changed, name, _os.fspath(value) if name.endswith("_directory") else value)
+        _gpu.set_settings(changed)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in dir(_gpu.Settings) if not name.startswith("_")]
+
+    def __repr__(self) -> str:
+        return f"settings({', '.join(f'{name}={getattr(self, name)!r}' for name in dir(self))})"
+
+
+settings = _Settings()
+get_statistics = _gpu.get_statistics
+
+
+@_contextlib.contextmanager
+def flags(**changes: _Any) -> _Iterator[None]:
+    """Changes those settings for a block, on every thread."""
+    with _contextlib.ExitStack() as undo:
+        for name, value in changes.items():
+            before = getattr(settings, name, None)
+            setattr(settings, name, value)
+            undo.callback(setattr, settings, name, before)
+        yield
+
+
+def jiterator(code: str, outputs: int = 1, /, **defaults: float) -> _Callable[..., _Any]:
+    """An elementwise operator from a scalar function, such as
+    `template <typename T> T scaled(T x, T y, T alpha) { return x + alpha * y; }` with `alpha=1`.
+    The function's first parameters take the tensors, and the next ones the named numbers, in their order."""
+    native = _gpu.Jiterator(code, outputs)
+
+    def operator(*tensors: _Tensor, **numbers: float) -> _Any:
+        if unknown := numbers.keys() - defaults.keys():
+            raise TypeError(f"the function was not given a number named {min(unknown)!r}")
+        results = native(tensors, list((defaults | numbers).values()))
+        return results[0] if outputs == 1 else tuple(results)
+
+    return operator
+
+
+def compile(
+    model: str | _os.PathLike[str], arch: str, directory: str | _os.PathLike[str], inputs: _Sequence[_Tensor] = ()
+) -> list[str]:
+    """Writes the kernels that a model runs on its sample inputs, or on these, and returns their names."""
+    return _gpu.compile(model, arch, directory, inputs)

@@ -1,0 +1,13 @@
+"""Any device with an OpenCL driver, with the functions of torch.cuda."""
+
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from ._devices import Kind as _Kind
+
+globals().update(_Kind("opencl")._members())
+
+if _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _Any:
+        raise AttributeError(name)

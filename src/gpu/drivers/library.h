@@ -1,0 +1,50 @@
+// A vendor's shared library, opened at run time. Taper declares the functions that it calls, so that it
+// builds without the vendors' headers, and tests/python/test_gpu_headers.py holds the declarations to those.
+#pragma once
+
+#include <initializer_list>
+
+#include "base/check.h"
+
+namespace taper::detail::gpu {
+
+class Library {
+ public:
+  // The first of these files that opens. It stays open.
+  Library(std::initializer_list<const char*> files);
+
+  bool is_open() const { return handle_ != nullptr; }
+  // Refuses if none opened, with that advice.
+  void require(std::string_view cure) const;
+  // Null if it has no such function, or is not open.
+  void* find(const char* name) const;
+
+ private:
+  void* handle_ = nullptr;
+  std::string problem_;
+};
+
+template <class Signature>
+class Function;
+
+template <class Result, class... Parameters>
+class Function<Result(Parameters...)> {
+ public:
+  using Type = Result(Parameters...);
+
+  Function(const Library& library, const char* name)
+      : name(name), address_(reinterpret_cast<Type*>(library.find(name))) {}
+
+  explicit operator bool() const { return address_ != nullptr; }
+  Result operator()(Parameters... arguments) const {
+    check(address_ != nullptr, "the installed library lacks {}. Install a newer one", name);
+    return address_(arguments...);
+  }
+
+  const char* name;
+
+ private:
+  Type* address_;
+};
+
+}  // namespace taper::detail::gpu

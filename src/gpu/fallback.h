@@ -1,0 +1,19 @@
+// Running on the CPU an operator that has no kernel on a device.
+#pragma once
+
+#include <map>
+
+#include "core/op.h"
+
+namespace taper::detail::gpu {
+
+// As Accelerator::fall_back().
+TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device device,
+                      FunctionRef<TensorList(const Values&)> kernel);
+
+std::map<std::string, int64_t> fallback_counts();
+
+// Gets each operator's one warning. Without it, that goes to standard error.
+extern constinit std::atomic<void (*)(const std::string&)> warning_handler;
+
+}  // namespace taper::detail::gpu

@@ -1,0 +1,29 @@
+// The steps of cpu/steps.h, and formulas of them, as source.
+#pragma once
+
+#include "cpu/formula.h"
+#include "gpu/kernel.h"
+
+namespace taper::detail::gpu {
+
+// `p` is the step's first constant, which for a special function says which.
+bool has_step(Step step, DType compute, double p);
+// The step of those expressions, each of which is evaluated once. The kernel gets what that needs.
+std::string print_step(Kernel& kernel, Step step, const std::vector<std::string>& operands,
+                       const cpu::Constants& constants = cpu::kUnit);
+
+bool has_steps(const cpu::Code& code, DType compute);
+// Statements for a formula without reductions. `values` starts as the inputs' names, and ends with the
+// result's.
+std::string print_formula(Kernel& kernel, const cpu::Code& code, std::vector<std::string>& values);
+// The same for one instruction.
+std::string print_instruction(Kernel& kernel, const cpu::Instruction& instruction,
+                              std::vector<std::string>& values);
+
+// The value that add, mul, maximum or minimum leaves any other unchanged with.
+std::string_view neutral_of(Step step, DType compute);
+
+// The helper that defines T special(T a, T b), or nothing where there is none.
+std::string special_source(int64_t function, DType compute);
+
+}  // namespace taper::detail::gpu
