@@ -5,7 +5,5 @@ namespace taper::detail::gpu {
 
 Platform& cuda_platform() { fail("this build has no CUDA driver"); }
 Platform& hip_platform() { fail("this build has no HIP driver"); }
-std::string compile_cuda(const Source&, const std::string&) { fail("this build has no CUDA driver"); }
-std::string compile_hip(const Source&, const std::string&) { fail("this build has no HIP driver"); }
 
 }  // namespace taper::detail::gpu

@@ -2,20 +2,52 @@
 
 #include <dlfcn.h>
 
+#include <array>
+#include <climits>
+#include <cstdlib>
+
 #include "base/shared_library.h"
 
 namespace taper::detail::gpu {
+namespace {
 
-Library::Library(std::initializer_list<const char*> files) {
-  for (const char* file : files) {
-    handle_ = open_shared_library(file);
-    if (handle_) return;
-    if (const char* error = dlerror(); error && problem_.empty()) problem_ = error;
+std::string folder_under(const char* variable, const char* folder) {
+  const char* root = std::getenv(variable);
+  return root && *root ? format("{}/{}", root, folder) : "";
+}
+
+}  // namespace
+
+Places cuda_places() { return {folder_under("CUDA_HOME", "lib64"), "/usr/local/cuda/lib64"}; }
+Places rocm_places() { return {folder_under("ROCM_PATH", "lib"), "/opt/rocm/lib"}; }
+
+Library::Library(const std::vector<std::string>& files, const Places& places) {
+  std::string cause;
+  const auto opens = [&](const std::string& path) {
+    handle_ = open_shared_library(path.c_str());
+    // That a file is absent is said below. It matters more if one is there and something that it needs is
+    // not.
+    const std::string error = [](const char* text) { return text ? text : ""; }(handle_ ? "" : dlerror());
+    if (cause.empty() && !error.starts_with(path + ": cannot open")) cause = error;
+    return is_open();
+  };
+  for (const std::string& file : files) {
+    if (!places.first.empty() && opens(places.first + "/" + file)) return;
   }
+  // One that is in the first place and does not open is not passed over in silence.
+  for (const std::string& file : cause.empty() ? files : std::vector<std::string>()) {
+    if (opens(file) || (!places.last.empty() && opens(places.last + "/" + file))) return;
+  }
+  problem_ = cause.empty() ? format("cannot find {}", join(files, " or ")) : cause;
+}
+
+Places Library::beside() const {
+  std::array<char, PATH_MAX> folder{};
+  return {handle_ && dlinfo(handle_, RTLD_DI_ORIGIN, folder.data()) == 0 ? folder.data() : "", ""};
 }
 
 void Library::require(std::string_view cure) const { check(is_open(), "{}. {}", problem_, cure); }
 
-void* Library::find(const char* name) const { return handle_ ? dlsym(handle_, name) : nullptr; }
+void* Library::find(const char* name) const { return handle_ && name ? dlsym(handle_, name) : nullptr; }
 
 }  // namespace taper::detail::gpu

@@ -3,17 +3,29 @@
 #pragma once
 
 #include <initializer_list>
+#include <vector>
 
 #include "base/check.h"
 
 namespace taper::detail::gpu {
 
+// Folders to look in before and after those that the system's loader knows. Either may be empty.
+struct Places {
+  std::string first, last;
+};
+// Where the environment says that each is installed, and where it usually is.
+Places cuda_places();
+Places rocm_places();
+
 class Library {
  public:
   // The first of these files that opens. It stays open.
-  Library(std::initializer_list<const char*> files);
+  Library(const std::vector<std::string>& files, const Places& places);
+  Library(std::initializer_list<const char*> files) : Library({files.begin(), files.end()}, Places{}) {}
 
   bool is_open() const { return handle_ != nullptr; }
+  // For what must be of the same release: its own folder first.
+  Places beside() const;
   // Refuses if none opened, with that advice.
   void require(std::string_view cure) const;
   // Null if it has no such function, or is not open.
@@ -22,6 +34,17 @@ class Library {
  private:
   void* handle_ = nullptr;
   std::string problem_;
+};
+
+// The start of an interface that NVIDIA and AMD both offer, under different names.
+struct TwinApi {
+  template <class T>
+  constexpr T either(T nvidia, T amd) const {
+    return is_amd ? amd : nvidia;
+  }
+
+  bool is_amd;
+  Library library;
 };
 
 template <class Signature>
