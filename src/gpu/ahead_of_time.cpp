@@ -104,18 +104,15 @@ std::vector<std::string> taper::gpu::compile(const std::string& model, const std
                                              const std::string& directory, const TensorList& inputs,
                                              LoadOptions options) {
   using namespace detail::gpu;
-  const bool is_cuda = architecture.starts_with("sm_");
-  detail::check(is_cuda || architecture.starts_with("gfx"),
-                "the architecture must be like 'sm_90' or 'gfx942', not '{}'", architecture);
+  const Device::Type dialect = dialect_of(architecture);
   detail::check(!directory.empty(), "the directory has no name");
-  const Device::Type dialect = is_cuda ? Device::Type::cuda : Device::Type::hip;
   const detail::Eagerly eagerly;
   const detail::NoGrad no_grad;
   std::vector<std::string> names;
   for (auto& [function, source] : collect(model, dialect, inputs, std::move(options))) {
     detail::stop_if_cancelled();
     source.debug_path = settings()->debug ? source_path(directory, dialect, source) : "";
-    write_kernel(directory, dialect, source, (is_cuda ? compile_cuda : compile_hip)(source, architecture));
+    write_kernel(directory, dialect, source, compile_for(source, architecture));
     names.push_back(stem_of(source));
   }
   std::ranges::sort(names);

@@ -31,21 +31,29 @@ std::string source_file(const Source& source, std::string_view binary) {
   return format("{}// Taper kernel, format 1, binary {}\n", source.text, checksum(binary));
 }
 
-// Anything that is missing, damaged, or of another source or device is passed over.
-Handle read_kernel(Driver& driver, const std::string& directory, Device::Type dialect, const Source& source) {
-  if (directory.empty()) return nullptr;
-  try {
-    const std::string binary(read_file(binary_path(directory, dialect, source), false).text());
-    const bool matches =
-        read_file(source_path(directory, dialect, source), false).text() == source_file(source, binary);
-    return matches ? driver.load(source.name, binary) : nullptr;
-  } catch (const Error& error) {
-    rethrow_if_interrupted(error);
-    return nullptr;
-  }
+}  // namespace
+
+Device::Type dialect_of(const std::string& architecture) {
+  check(architecture.starts_with("sm_") || architecture.starts_with("gfx"),
+        "the architecture must be like 'sm_90' or 'gfx942', not '{}'", architecture);
+  return architecture.starts_with("sm_") ? Device::Type::cuda : Device::Type::hip;
 }
 
-}  // namespace
+std::string compile_for(const Source& source, const std::string& architecture) {
+  return (dialect_of(architecture) == Device::Type::cuda ? compile_cuda : compile_hip)(source, architecture);
+}
+
+std::optional<std::string> read_kernel(const std::string& directory, Device::Type dialect, const Source& source) {
+  if (directory.empty()) return std::nullopt;
+  try {
+    std::string binary(read_file(binary_path(directory, dialect, source), false).text());
+    if (read_file(source_path(directory, dialect, source), false).text() == source_file(source, binary))
+      return binary;
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
+  }
+  return std::nullopt;
+}
 
 std::string stem_of(const Source& source) { return source.name + "-" + checksum(source.text); }
 
@@ -85,8 +93,8 @@ Handle obtain_function(Driver& driver, Device::Type dialect, const std::string& 
                    settings.debug ? "-debug" : "");
   if (settings.debug) source.debug_path = source_path(cache.empty() ? "." : cache, dialect, source);
   for (const std::string& directory : {settings.debug ? "" : settings.kernel_directory, cache}) {
-    if (Handle function = read_kernel(driver, directory, dialect, source))
-      return ++counters.kernels_read, function;
+    const std::optional<std::string> kept = read_kernel(directory, dialect, source);
+    if (Handle function = kept ? driver.load(name, *kept) : nullptr) return ++counters.kernels_read, function;
   }
   std::string binary;
   Handle function = driver.build(source, cache.empty() ? nullptr : &binary);

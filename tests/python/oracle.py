@@ -29,12 +29,12 @@ def copy_exactly(value):
     )
 
 
-def to_taper(value):
+def to_taper(value, device="cpu"):
     """A deep copy in Taper's types."""
 
     def convert(leaf):
         if isinstance(leaf, torch.Tensor):
-            storage = taper.from_dlpack(whole_storage(leaf)).clone()
+            storage = taper.from_dlpack(whole_storage(leaf)).to(device, copy=True)
             return storage.as_strided(list(leaf.shape), leaf.stride(), leaf.storage_offset())
         return getattr(taper, str(leaf).removeprefix("torch.")) if isinstance(leaf, ENUMS) else leaf
 
@@ -42,7 +42,7 @@ def to_taper(value):
 
 
 def to_torch(value):
-    return pytree.tree_map_only(taper.Tensor, lambda t: torch.from_dlpack(t.detach().clone()), value)
+    return pytree.tree_map_only(taper.Tensor, lambda t: torch.from_dlpack(t.detach().to("cpu", copy=True)), value)
 
 
 def assert_close_to_largest(actual, expected, tolerance=1e-4):

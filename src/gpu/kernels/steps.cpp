@@ -165,7 +165,7 @@ int constants_of(Step step) {
 bool has_step(Step step, DType compute, double p) {
   if (compute == DType::int64) return !integer_step(step).empty();
   if (is_complex(compute)) return false;
-  return is_special(step) ? !special_source(static_cast<int64_t>(p), compute).empty()
+  return is_special(step) ? has_special(static_cast<int64_t>(p))
                           : step >= Step::constant || is_built_in(step) || !real_step(step).empty();
 }
 
@@ -180,11 +180,8 @@ std::string print_step(Kernel& kernel, Step step, const std::vector<std::string>
   if (step == Step::constant) return constant(0);
   std::vector<std::string> arguments = operands;
   if (is_real && is_built_in(step)) return text(name_of(step), "(", join(arguments), ")");
-  if (is_real && is_special(step)) {
-    const auto function = static_cast<int64_t>(constants.real[0]);
-    kernel.helper(special_source(function, kernel.compute()));
-    return text("special", function, "(", arguments[0], ", ", arguments.back(), ")");
-  }
+  if (is_real && is_special(step))
+    return print_special(kernel, static_cast<int64_t>(constants.real[0]), arguments[0], arguments.back());
   if (!is_real && step >= Step::div_trunc && step <= Step::remainder) {
     kernel.may_fail("DIVIDES_BY_ZERO", Error::Kind::runtime, "integer division by zero");
     arguments[1] = text("(", arguments[1], " != 0 ? ", arguments[1], " : (DIVIDES_BY_ZERO(0, 0, 0), (T)1))");

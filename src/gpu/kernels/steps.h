@@ -23,7 +23,8 @@ std::string print_instruction(Kernel& kernel, const cpu::Instruction& instructio
 // The value that add, mul, maximum or minimum leaves any other unchanged with.
 std::string_view neutral_of(Step step, DType compute);
 
-// The helper that defines T special(T a, T b), or nothing where there is none.
-std::string special_source(int64_t function, DType compute);
+// Of a Special. One of a single number ignores `b`.
+bool has_special(int64_t function);
+std::string print_special(Kernel& kernel, int64_t function, const std::string& a, std::string b);
 
 }  // namespace taper::detail::gpu

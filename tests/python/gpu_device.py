@@ -1,0 +1,50 @@
+"""The device that the GPU tests run on, and what they share."""
+
+import os
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import gpu_kernels
+import taper
+from oracle import to_taper, to_torch
+
+DEVICE = os.environ.get("TAPER_TEST_DEVICE", "opencl")
+API = getattr(taper, DEVICE.partition(":")[0])
+
+
+@pytest.fixture(autouse=True)
+def on_the_device_alone(tmp_path_factory):
+    """Nothing may fall back to the CPU, and each new kernel must also compile with NVRTC."""
+    if "TAPER_KERNEL_CACHE" in os.environ:  # Whoever named it compiles them all at the end.
+        with taper.gpu.flags(allow_fallback=False):
+            yield
+        return
+    cache = tmp_path_factory.mktemp("kernels")
+    with taper.gpu.flags(allow_fallback=False, cache_directory=cache):
+        yield
+    for path in cache.glob("*/*.cl"):
+        gpu_kernels.compile_as(path, "sm_90")
+
+
+def on_device(value):
+    return to_taper(value, DEVICE)
+
+
+def assert_same_on_device(script, *inputs, rtol=1e-4, atol=1e-5):
+    """Runs `script(torch, *inputs)`, and again with Taper on the device."""
+    actual, expected = script(taper, *on_device(inputs)), script(torch, *inputs)
+    actual, expected = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    assert {t.device.type for t in actual} == {DEVICE.partition(":")[0]}
+    torch.testing.assert_close(to_torch(actual), expected, rtol=rtol, atol=atol, equal_nan=True)
+
+
+class Counted:
+    """How much each of the statistics has grown since this was made."""
+
+    def __init__(self):
+        self.before = taper.gpu.get_statistics()
+
+    def __getattr__(self, name):
+        return getattr(taper.gpu.get_statistics(), name) - getattr(self.before, name)
