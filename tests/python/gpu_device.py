@@ -11,6 +11,8 @@ import taper
 from oracle import to_taper, to_torch
 
 DEVICE = os.environ.get("TAPER_TEST_DEVICE", "opencl")
+# PoCL then compiles in a quarter of the time. tools/test-gpu leaves its optimizer on.
+os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 API = getattr(taper, DEVICE.partition(":")[0])
 
 

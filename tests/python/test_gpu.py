@@ -120,7 +120,7 @@ def test_the_allocator_reuses_blocks_and_survives_running_out():
 
 
 def test_streams_wait_for_events():
-    a, side, start, end = on_device(x(5)), API.Stream(), API.Event(), API.Event()
+    a, side, start, end = on_device(torch.arange(5.0)), API.Stream(), API.Event(), API.Event()
     assert side != API.current_stream() == API.default_stream() and end.query()
     side.wait_stream(API.current_stream())
     with API.stream(side):
@@ -132,7 +132,7 @@ def test_streams_wait_for_events():
         end.record()
     API.current_stream().wait_event(end)
     b.record_stream(API.current_stream())
-    torch.testing.assert_close(to_torch(b + a), 202 * x(5))
+    assert (b + a).tolist() == [202 * i for i in range(5)]
     assert end.query() and side.query() and start.elapsed_time(end) > 0
 
 

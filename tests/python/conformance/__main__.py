@@ -8,6 +8,8 @@ import sys
 import torch
 from tqdm import tqdm
 
+import taper
+
 from .running import in_processes, write_section
 from .suite import COLUMNS, ENTRIES, known_failures, run, surprise
 
@@ -15,13 +17,18 @@ from .suite import COLUMNS, ENTRIES, known_failures, run, surprise
 def outcomes(names, options):
     """Each entry has a process of its own, so that a crash is one failure."""
 
+    def fallbacks():
+        return collections.Counter(taper.gpu.get_statistics().fallbacks if options.device != "cpu" else {})
+
     def work(name):
-        return (run(name, column, options.device, options.sample) for column in options.column)
+        for column in options.column:
+            before = fallbacks()
+            yield run(name, column, options.device, options.sample), sorted(fallbacks() - before)
 
     for name, found, status in in_processes(work, names):
         for i, column in enumerate(options.column):
             crash = f"the process ended with {status}\n    tools/conformance {name} --column {column}"
-            yield name, column, found[i] if i < len(found) else crash
+            yield name, column, *(found[i] if i < len(found) else (crash, []))
 
 
 def tables(results):
@@ -57,16 +64,20 @@ def main():
     names = [name for name in ENTRIES if any(fnmatch.fnmatchcase(name, p) for p in options.entries or "*")]
     if not names:
         parser.error("no entry has such a name")
-    results, surprises = {}, 0
-    for name, column, outcome in tqdm(
+    results, surprises, helped = {}, 0, {}
+    for name, column, outcome, fallbacks in tqdm(
         outcomes(names, options), total=len(names) * len(options.column), disable=None
     ):
         results[name, column] = outcome
+        if fallbacks and outcome == "":
+            helped[name, column] = fallbacks
         if message := surprise(name, column, outcome) if options.sample is None else outcome:
             tqdm.write(message)
             surprises += 1
     shares, failures = tables(results)
     print("\n".join(shares[2:]))
+    if helped:
+        print(f"{len(helped)} of those passes need the CPU, for:", *sorted(set().union(*helped.values())))
     if vars(options) == vars(parser.parse_args([])) and not surprises:
         write_section("tools/conformance", shares + failures)
     sys.exit(1 if surprises else 0)
