@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SLOTS = 1 << 15
+ADVICE = "Rewrite this use, or keep it for CUDA alone under #ifndef __HIP_PLATFORM_AMD__."
 
 
 @dataclass
@@ -54,7 +55,7 @@ def read_names(paths: Iterable[Path]) -> dict[str, Name]:
             if heading := re.fullmatch(r"\[(.+?)(, roc)?\]", head):
                 library, is_roc = heading[1], bool(heading[2])
                 continue
-            rule = re.fullmatch(r"(\S+)(?: -> (\S+))?(?: ! (.+))?", head)
+            rule = re.fullmatch(r"(\S+)(?: -> (\S+))?( !.*)?", head)
             if not rule or not library or ("*" in rule[1]) != bool(body.split()):
                 raise SystemExit(f"{path}: cannot read the rule '{head}'")
             for cuda, target in pairs(rule[1], rule[2] or "", body.split() or [""]):
@@ -64,7 +65,7 @@ def read_names(paths: Iterable[Path]) -> dict[str, Name]:
                 if is_roc:
                     name.roc = target
                 else:
-                    name.hip, name.advice = target, rule[3] or ""
+                    name.hip, name.advice = target, (rule[3][3:] or ADVICE) if rule[3] else ""
     for cuda, name in list(names.items()):
         if "::" in cuda:
             names.setdefault(cuda.partition("::")[0], Name(name.library)).begins_longer = True

@@ -1,9 +1,217 @@
-"""Translates CUDA source to HIP."""
+"""Translates CUDA source to HIP. This module can stand in for torch.utils.hipify.hipify_python."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, AnyStr, NamedTuple, TextIO
 
 from . import _C
 
-__all__ = ["translate"]
+__all__ = [
+    "CurrentState",
+    "GeneratedFileCleaner",
+    "HipifyResult",
+    "PortingWarning",
+    "get_hip_file_path",
+    "hipify",
+    "translate",
+]
+
+_Path = str | os.PathLike[str]
 
 
-def translate(source: bytes) -> bytes:
-    return _C._hipify_text(source, {})[0]
+class PortingWarning(NamedTuple):
+    """Something that a person has to look at. Lines and columns are the source's, from 1."""
+
+    line: int
+    column: int
+    kind: str
+    name: str
+    message: str
+
+
+class CurrentState(enum.Enum):
+    INITIALIZED = 1
+    DONE = 2
+
+
+@dataclasses.dataclass
+class HipifyResult:
+    """`hipified_path` is the file to compile, or None for a source that is itself an output."""
+
+    current_state: CurrentState
+    hipified_path: str | None
+    status: str = ""
+    warnings: list[PortingWarning] = dataclasses.field(default_factory=list)
+
+    def asdict(self) -> dict[str, str | None]:
+        return {"hipified_path": self.hipified_path, "status": self.status}
+
+
+class GeneratedFileCleaner:
+    """Pass it to hipify() as `clean_ctx`, and leaving its block removes the files and folders that were new."""
+
+    def __init__(self, keep_intermediates: bool = False) -> None:
+        self.keep_intermediates = keep_intermediates
+        self.files_to_clean: set[str] = set()
+        self.dirs_to_clean: list[str] = []
+
+    def __enter__(self) -> GeneratedFileCleaner:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.keep_intermediates:
+            return
+        for remove, paths in ((os.unlink, self.files_to_clean), (os.rmdir, reversed(self.dirs_to_clean))):
+            for path in paths:
+                with contextlib.suppress(OSError):  # It has gone, or holds the caller's own files by now.
+                    remove(path)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _paths(paths: Iterable[_Path] | _Path) -> list[bytes]:
+    """A lone string is one path, and not a path for each of its letters."""
+    return [os.fsencode(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _settings(custom_map: Mapping[str, str], **flags: object) -> dict[str, Any]:
+    if not all(isinstance(text, str) for pair in custom_map.items() for text in pair):
+        raise TypeError("a custom map's keys and values must be strings")
+    encoded = {_encoded(key): _encoded(target) for key, target in custom_map.items()}
+    return {"custom_map": encoded} | {name: bool(flag) for name, flag in flags.items()}
+
+
+def _read_custom_map(path: _Path) -> dict[str, str]:
+    try:
+        with open(path, "rb") as file:
+            return dict(json.load(file)["custom_map"])
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise _C.Error(f'{path}: cannot read it as {{"custom_map": {{"a": "b"}}}}: {error!r}') from None
+
+
+def _show(text: str, stream: TextIO) -> None:
+    """A name from a file must not steer the terminal, nor fail in its encoding."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    plain = re.sub(r"[\0-\t\v-\x1f\x7f]", "?", text).encode(encoding, "backslashreplace").decode(encoding)
+    print(plain, end="", file=stream, flush=True)
+
+
+def translate(
+    source: AnyStr,
+    *,
+    hip_launch: bool = False,
+    roc: bool = False,
+    extension: bool = False,
+    comments: bool = False,
+    strings: bool = False,
+    custom_map: Mapping[str, str] | None = None,
+    file_name: _Path = "source.cu",
+) -> tuple[AnyStr, list[PortingWarning]]:
+    """One source as HIP, and what a person has to look at. It touches no file."""
+    settings = _settings(
+        custom_map or {},
+        hip_launch=hip_launch,
+        roc=roc,
+        extension=extension,
+        comments=comments,
+        strings=strings,
+    )
+    settings["file_name"] = os.fsencode(file_name)
+    text, found = _C._hipify_text(_encoded(source) if isinstance(source, str) else source, settings)
+    warnings = [PortingWarning(*fields) for fields in found]
+    if isinstance(source, str):
+        return text.decode(errors="surrogateescape"), warnings
+    return text, warnings
+
+
+def get_hip_file_path(rel_filepath: _Path, is_pytorch_extension: bool = False) -> str:
+    """The name that hipify() gives to a source's output. Both are relative to the project."""
+    if os.path.isabs(rel_filepath):
+        raise AssertionError(
+            f"{rel_filepath} must be relative to the project"
+        )  # The type that PyTorch raises.
+    return os.fsdecode(
+        _C._hipify_path(os.fsencode(rel_filepath).replace(b"\\", b"/"), bool(is_pytorch_extension))
+    )
+
+
+def hipify(
+    project_directory: _Path,
+    show_detailed: bool = False,
+    extensions: Iterable[str] = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".in", ".hpp"),
+    header_extensions: Iterable[str] = (".cuh", ".h", ".hpp"),
+    output_directory: _Path = "",
+    header_include_dirs: Iterable[_Path] = (),
+    includes: Iterable[_Path] = ("*",),
+    extra_files: Iterable[_Path] = (),
+    out_of_place_only: bool = False,
+    ignores: Iterable[_Path] = (),
+    show_progress: bool = True,
+    hip_clang_launch: bool = False,
+    is_pytorch_extension: bool = False,
+    hipify_extra_files_only: bool = False,
+    clean_ctx: Any = None,
+    *,
+    extra_extensions: Iterable[str] = (),
+    custom_map_list: _Path = "",
+    roc: bool = False,
+    comments: bool = False,
+    strings: bool = False,
+) -> dict[str, HipifyResult]:
+    """Translates a project, with PyTorch's arguments and result: each source's absolute path gives its output.
+
+    The project is copied to `output_directory`, by default its name with _amd, and translated there. Give both
+    the same folder to have the outputs beside the sources. `out_of_place_only` does nothing, as in PyTorch.
+    An output that cannot be written gets a warning, and a source that cannot be read raises taper.Error.
+    """
+    custom_map = _read_custom_map(custom_map_list) if custom_map_list else {}
+    root = os.path.abspath(project_directory)
+    settings = _settings(
+        custom_map,
+        hip_launch=not hip_clang_launch,
+        roc=roc,
+        extension=True,
+        comments=comments,
+        strings=strings,
+        is_extension=is_pytorch_extension,
+        only_files=hipify_extra_files_only,
+    ) | {
+        "root": os.fsencode(root),
+        "output": os.fsencode(output_directory or root + "_amd"),
+        "files": _paths(extra_files),
+        "include_folders": _paths(header_include_dirs),
+        "includes": _paths(includes),
+        "ignores": _paths(ignores),
+        "extensions": _paths(extensions) + _paths(extra_extensions),
+        "header_extensions": _paths(header_extensions),
+    }
+    done = _C._hipify_project(settings)
+    if clean_ctx is not None:
+        clean_ctx.files_to_clean.update(
+            os.fsdecode(file["output"]) for file in done["files"] if file["is_new"]
+        )
+        clean_ctx.dirs_to_clean.extend(map(os.fsdecode, done["new_folders"]))
+    if errors := [file["error"] for file in done["files"] if file["failed"]]:
+        raise _C.Error("\n".join(errors))
+    results, progress, messages = {}, [], []
+    for file in done["files"]:
+        source, output = os.fsdecode(file["source"]), os.fsdecode(file["output"]) or None
+        warnings = [PortingWarning(*fields) for fields in file["warnings"]]
+        results[source] = HipifyResult(CurrentState.DONE, output, file["status"], warnings)
+        progress += [f"{source} -> {output} {file['status']}\n"] if output and show_progress else []
+        messages.append(file["messages"])
+        if file["error"]:
+            messages.append(f"warning: Failed to save {file['error']}. {source} stays untranslated.\n")
+    _show("".join(messages), sys.stderr)
+    _show("".join(progress) + (done["report"] if show_detailed else ""), sys.stdout)
+    return results

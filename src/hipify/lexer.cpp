@@ -14,6 +14,13 @@ constexpr auto kWordBytes = [] {
   return table;
 }();
 
+// Those that begin nothing longer.
+constexpr auto kPlainMarks = [] {
+  std::array<bool, 256> table{};
+  for (const char c : std::string_view("()[]{},;:.=+-*&|!?>")) table[c] = true;
+  return table;
+}();
+
 constexpr bool is_line_break(char c) { return c == '\n' || c == '\r'; }
 
 // The first place from `at` that is not in a line splice. Compilers allow blanks after the backslash.
@@ -36,11 +43,13 @@ class Lexer {
     while (at < text_.size()) {
       const char c = text_[at];
       if (c == ' ' || c == '\t' || c == '\f' || c == '\v') {
-        ++at;
+        for (++at; at < text_.size() && text_[at] == ' ';) ++at;
       } else if (is_line_break(c)) {
         end_line(at++);
       } else if (kWordBytes[static_cast<unsigned char>(c)]) {
         at = is_digit(c) ? number(at) : word(at);
+      } else if (kPlainMarks[static_cast<unsigned char>(c)]) {
+        at = add(Token::mark, at, at + 1);
       } else {
         at = other(at);
       }
@@ -50,12 +59,11 @@ class Lexer {
 
  private:
   char peek(size_t at) const { return at < text_.size() ? text_[at] : '\n'; }
-  size_t next(size_t at) const { return past_splices(text_, at + 1); }
+  size_t next(size_t at) const { return peek(at + 1) == '\\' ? past_splices(text_, at + 1) : at + 1; }
 
-  size_t add(Token::Kind kind, size_t begin, size_t end, bool spliced = false) {
-    Token& token = tokens_.emplace_back();
-    token.begin = static_cast<uint32_t>(begin), token.end = static_cast<uint32_t>(end);
-    token.kind = kind, token.spliced = spliced, token.character = kind == Token::mark ? text_[begin] : '\0';
+  [[gnu::always_inline]] size_t add(Token::Kind kind, size_t begin, size_t end, bool spliced = false) {
+    const Span span{static_cast<uint32_t>(begin), static_cast<uint32_t>(end)};
+    tokens_.push_back({span, kind, kind == Token::mark ? text_[begin] : '\0', spliced});
     at_line_start_ = false;
     return end;
   }
@@ -138,9 +146,11 @@ class Lexer {
   }
 
   size_t line_comment_end(size_t at) const {
-    while (!is_line_break(peek(at)))
-      at = text_[at] == '\\' ? std::max(at + 1, past_splices(text_, at)) : at + 1;
-    return at;
+    while (true) {
+      while (at < text_.size() && text_[at] > '\r' && text_[at] != '\\') ++at;
+      if (is_line_break(peek(at))) return at;
+      at = std::max(at + 1, past_splices(text_, at));
+    }
   }
 
   size_t block_comment_end(size_t at) const {
@@ -197,13 +207,15 @@ bool is_among(std::string_view word, std::string_view words) {
   return false;
 }
 
+std::string without_splices(std::string_view text) { return sifted(text, false); }
+
 Tokens::Tokens(std::string_view source) : source_(source) {
   check(source.size() <= kMostSourceBytes, "the source has {} bytes, and the limit is {}", source.size(),
         kMostSourceBytes);
   tokens_.reserve(source.size() / 4);
   Lexer(source, tokens_, comments_).run();
   for (size_t i = 0; i < tokens_.size(); ++i) {
-    if (tokens_[i].spliced) unspliced_.emplace_back(i, sifted(bytes(tokens_[i]), false));
+    if (tokens_[i].spliced) unspliced_.emplace_back(i, without_splices(bytes(tokens_[i])));
   }
 }
 

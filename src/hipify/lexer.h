@@ -41,6 +41,8 @@ constexpr bool is_word_byte(char c) {
 // Whether `word` is among the `words`, which have a space between them.
 bool is_among(std::string_view word, std::string_view words);
 
+std::string without_splices(std::string_view text);
+
 // Takes any bytes, in linear time. An index outside the tokens, such as 0 - 1, gives an edge.
 class Tokens {
  public:

@@ -1,26 +1,400 @@
-// Translates one source.
-#include <taper/hipify.h>
+#include "hipify/translate.h"
 
-#include "hipify/lexer.h"
-#include "hipify/names.h"
+#include <algorithm>
+
+#include "base/check.h"
+
+namespace taper::detail::hipify {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::string_view kRuntimeHeader = "hip/hip_runtime.h";
+constexpr std::string_view kDeleted = "-";  // As a target in the table.
+
+Span span_of(size_t begin, size_t end) { return {static_cast<uint32_t>(begin), static_cast<uint32_t>(end)}; }
+
+bool has_part(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+// Decides whether the source needs HIP's runtime header, which nvcc includes unasked and hipcc does not.
+class RuntimeInclude {
+ public:
+  RuntimeInclude(const Tokens& tokens, bool is_cu)
+      : tokens_(tokens), is_cu_(is_cu), place_(text_start(tokens.source())) {}
+
+  void need() { is_needed_ |= !is_included_; }
+  // For what a header or a C++ file could not have used without an include of its own.
+  void need_in_cu() { is_cu_ ? need() : void(); }
+  void runtime_name() { uses_api_ |= is_cu_ && !is_included_ && !has_api_; }
+  void launch() { has_includes_ ? need_in_cu() : void(); }
+  void body() { has_body_ = true; }
+
+  void word(std::string_view text) {
+    if (is_needed_ || is_included_) return;
+    if (text[0] == '_' || text[0] == 'h') {
+      if (is_among(text, "__global__ __shared__ __syncthreads hipLaunchKernelGGL")) need();
+      if (is_among(text, "__device__ __host__ __constant__ __managed__ __forceinline__")) need_in_cu();
+    } else if (is_cu_ && text.size() > 3 && text.back() >= '2' && text.back() <= '4') {
+      const std::string_view type = text.substr(0, text.size() - 1).substr(text.starts_with("make_") ? 5 : 0);
+      if (is_among(type, "dim float double int uint short ushort char uchar long ulong longlong ulonglong"))
+        need();
+    }
+  }
+
+  // With the path as it will be.
+  void include(std::string_view path) {
+    has_includes_ = true;
+    is_included_ |= path == kRuntimeHeader;
+    has_api_ |= path == "hip/hip_runtime_api.h";
+    if (path.ends_with(".cuh") || path.ends_with(".cu")) need_in_cu();
+  }
+
+  // At a directive's `#`.
+  void directive(size_t i) {
+    const std::string_view name = tokens_.text(i + 1);
+    depth_ += name.starts_with("if") ? 1 : name == "endif" ? -1 : 0;
+    if (name == "pragma" && tokens_.text(i + 2) == "once" && tokens_.is(i + 3, Token::line_end) &&
+        depth_ == 0 && !is_needed_ && !uses_api_ && !has_includes_ && !has_body_) {
+      const uint32_t end = tokens_[i + 3].end;
+      place_ = end + (tokens_.source().substr(end, 2) == "\r\n" ? 2 : 1);
+    }
+  }
+
+  std::optional<Edit> edit() const {
+    // A fragment with no braces and no includes is not a whole source, and stays a fragment.
+    if (!is_needed_ && !(uses_api_ && (has_body_ || has_includes_))) return {};
+    return Edit{{place_, place_}, format("#include \"{}\"{}", kRuntimeHeader, line_ending(tokens_.source()))};
+  }
+
+ private:
+  const Tokens& tokens_;
+  bool is_cu_;
+  uint32_t place_;
+  int depth_ = 0;
+  bool is_needed_ = false, uses_api_ = false, is_included_ = false, has_api_ = false;
+  bool has_includes_ = false, has_body_ = false;
+};
+
+class Translator {
+ public:
+  Translator(std::string_view source, std::string_view file_name, const Vocabulary& vocabulary,
+             IsLocal is_local)
+      : editor_(source),
+        tokens_(editor_.tokens),
+        vocabulary_(vocabulary),
+        options_(vocabulary.options()),
+        is_local_(is_local),
+        warps_(editor_),
+        runtime_(tokens_, file_name.ends_with(".cu")) {}
+
+  Changes run() {
+    if (vocabulary_.may_have_custom(tokens_.source())) apply_custom_map();
+    for (size_t i = 0; i < tokens_.size(); ++i) {
+      switch (tokens_[i].kind) {
+        case Token::word:
+          i = word(i);
+          break;
+        case Token::mark:
+          mark(i);
+          break;
+        case Token::number:
+          warps_.number(i);
+          break;
+        case Token::string:
+          string(i);
+          break;
+        case Token::header:
+          header(i);
+          break;
+        case Token::directive:
+          runtime_.directive(i);
+          keeps_version_ = options_.extension && compares_version(i);
+          break;
+        default:
+          keeps_version_ = false;
+      }
+    }
+    if (options_.comments)
+      std::ranges::for_each(tokens_.comments(), [&](Span comment) { prose(comment, true); });
+    warn_of_unknown_calls();
+    std::vector<Edit>& edits = editor_.changes.edits;
+    if (std::optional<Edit> include = runtime_.edit()) edits.insert(edits.begin(), *std::move(include));
+    return editor_.finish();
+  }
+
+ private:
+  void rename(Span span, std::string_view cuda, std::string target, std::string_view library,
+              std::string_view splices = "") {
+    editor_.changes.edits.push_back({span, target + std::string(splices)});
+    editor_.changes.renamings.push_back({std::string(cuda), std::move(target), library});
+  }
+
+  // A key may begin at any token, and at any word of a header's path or of the prose that is translated.
+  void apply_custom_map() {
+    const std::string_view source = tokens_.source();
+    size_t done = 0;
+    const auto try_at = [&](size_t at) {
+      const auto found = at >= done ? vocabulary_.custom(source, at) : std::nullopt;
+      if (!found) return;
+      const Span span = span_of(at, done = at + found->length);
+      editor_.reserve(span);
+      if (tokens_.bytes(span) != found->target)
+        rename(span, tokens_.bytes(span), std::string(found->target), "Custom");
+    };
+    const auto try_inside = [&](Span span) {
+      for (size_t at = span.begin + 1; at < span.end; ++at) {
+        if (!is_word_byte(source[at - 1]) || !is_word_byte(source[at])) try_at(at);
+      }
+    };
+    auto comment = tokens_.comments().begin();
+    for (size_t i = 0; i <= tokens_.size(); ++i) {
+      for (; options_.comments && comment != tokens_.comments().end() &&
+             (i == tokens_.size() || comment->begin < tokens_[i].begin);
+           ++comment)
+        try_inside(*comment);
+      if (i == tokens_.size() || tokens_.is(i, Token::line_end)) continue;
+      try_at(tokens_[i].begin);
+      if (tokens_.is(i, Token::header) || (options_.strings && tokens_.is(i, Token::string)))
+        try_inside(tokens_[i]);
+    }
+  }
+
+  void mark(size_t i) {
+    if (tokens_.is(i, '{')) runtime_.body();
+    if (!tokens_.is(i, '<') || !begins_launch(tokens_, i)) return;
+    translate_launch(editor_, i, options_.hip_launch) ? runtime_.need() : runtime_.launch();
+  }
+
+  // Returns the last token that it took.
+  size_t word(size_t i) {
+    const std::string_view text = tokens_.text(i);
+    runtime_.word(text);
+    if (text[0] == '_') warps_.intrinsic(i);
+    if (text == "asm"sv || text == "__asm__"sv || text == "__asm"sv) assembly(i);
+    if (tokens_.is(i + 1, '#') && tokens_.is(i + 2, '#')) pasted(i);
+    const std::optional<Name> name = vocabulary_.find(text);
+    if (name && name->begins_longer) return qualified(i);
+    if (name && !editor_.is_reserved(tokens_[i])) known(i, *name);
+    if (!name && text.size() > 4 && is_upper(text[4]) && text.starts_with("cuda"sv)) unknown(i);
+    return i;
+  }
+
+  void known(size_t i, const Name& name) {
+    const std::string_view text = tokens_.text(i);
+    Mapping mapping = vocabulary_.mapped(text, name);
+    if (text == "CUDA_VERSION" && options_.extension && !keeps_version_)
+      mapping = {"TORCH_HIP_VERSION", kPyTorch, ""};
+    if (text == "cub" && !is_cub_namespace(i)) return;
+    if (mapping.target == kDeleted) {
+      // Only from a declaration: `#ifdef CUDA_CB` must keep its word.
+      if ((!editor_.is_declared_at(i) && !tokens_.is(i - 1, '(')) || tokens_.is(i - 2, Token::directive) ||
+          (!tokens_.is(i + 1, Token::word) && !tokens_.is(i + 1, '*')))
+        return;
+      return rename(tokens_[i], text, "", name.library, tokens_.splices(i));
+    }
+    if (!mapping.warning.empty()) editor_.warn(i, "unsupported", text, std::move(mapping.warning));
+    if (mapping.target.empty()) return;
+    rename(tokens_[i], text, std::move(mapping.target), mapping.library,
+           tokens_[i].spliced ? tokens_.splices(i) : "");
+    if (name.library == "Runtime" && text.starts_with("cuda")) runtime_.runtime_name();
+    if (tokens_.is(i + 1, '(')) adapt_arguments(editor_, i);
+  }
+
+  // A variable may be called that too, and PyTorch has an at::cuda::cub of its own.
+  bool is_cub_namespace(size_t i) const {
+    const size_t before = tokens_.spells(i - 2, "::") ? i - 3 : i - 1;
+    if (before != i - 1 && tokens_.text(before) == "cuda") return false;
+    return tokens_.spells(i + 1, "::") || tokens_.text(before) == "namespace" ||
+           (tokens_.is(before, '=') && tokens_.text(before - 2) == "namespace");
+  }
+
+  // Such as thrust::cuda. The longest wins, and only the words that differ are replaced.
+  size_t qualified(size_t first) {
+    for (size_t last = first + 6; last > first; last -= 3) {
+      bool is_chain = true;
+      for (size_t i = first; i < last; i += 3)
+        is_chain &= tokens_.spells(i + 1, "::") && tokens_.is(i + 3, Token::word);
+      const std::string text = is_chain ? editor_.short_text({first, last + 1}) : "";
+      const std::optional<Name> name = vocabulary_.find(text);
+      if (!name || editor_.is_reserved({tokens_[first].begin, tokens_[last].end})) continue;
+      const Mapping mapping = vocabulary_.mapped(text, *name);
+      if (!mapping.warning.empty()) editor_.warn(first, "unsupported", text, mapping.warning);
+      if (mapping.target.empty()) break;
+      for (size_t i = first, at = 0; i <= last; i += 3) {
+        const std::string part = mapping.target.substr(at, mapping.target.find(':', at) - at);
+        if (part != tokens_.text(i))
+          editor_.changes.edits.push_back(editor_.instead(i, part + tokens_.splices(i)));
+        at += part.size() + 2;
+      }
+      editor_.changes.renamings.push_back({text, mapping.target, mapping.library});
+      return last;
+    }
+    return first;
+  }
+
+  // PyTorch's TORCH_HIP_VERSION is about 700, so a test against CUDA's numbers would be wrong in silence.
+  bool compares_version(size_t i) const {
+    if (!editor_.is_directive(i + 1, "if elif")) return false;
+    for (; !tokens_.is(i, Token::line_end); ++i) {
+      if (tokens_.text(i) != "CUDA_VERSION") continue;
+      const size_t after = tokens_.is(i + 1, ')') && tokens_.text(i - 2) != "defined" ? i + 2 : i + 1;
+      if (is_among(tokens_.text(after), "< > = ! / % -") || is_among(tokens_.text(i - 1), "< > ="))
+        return true;
+    }
+    return false;
+  }
+
+  void unknown(size_t i) {
+    const bool is_member = tokens_.is(i - 1, '.') || tokens_.is(i - 1, '>') || tokens_.spells(i - 2, "::");
+    if (!tokens_.is(i + 1, '(') || is_member || editor_.is_declared_at(i) || tokens_.is(i - 1, '*')) {
+      editor_.changes.declared.emplace_back(tokens_.text(i));
+    } else if (!editor_.is_reserved(tokens_[i])) {
+      unknown_calls_.push_back(i);
+    }
+  }
+
+  void warn_of_unknown_calls() {
+    std::vector<std::string>& declared = editor_.changes.declared;
+    std::ranges::sort(declared);
+    for (const size_t i : unknown_calls_) {
+      const std::string name(tokens_.text(i));
+      // Nearly every program has a cudaCheck or a cudaSafeCall of its own.
+      if (has_part(name, "Check") || has_part(name, "Safe") || std::ranges::binary_search(declared, name))
+        continue;
+      editor_.warn(
+          i, "unknown", name,
+          format("{} is not in the table, and was left. If it is CUDA's, map it with a custom map.", name));
+    }
+  }
+
+  void pasted(size_t i) {
+    const std::string_view text = tokens_.text(i);
+    if (is_among(text,
+                 "cuda cu cublas cusparse cusolver cusolverDn cufft curand cudnn nvrtc CUDA_ CUBLAS_ CU_") &&
+        !editor_.is_reserved(tokens_[i]))
+      editor_.warn(
+          i, "unknown", text,
+          format("A name that is pasted onto {} cannot be translated. Change the prefix by hand.", text));
+  }
+
+  // PTX has a semicolon after an instruction, and types after its name. The host's assembly seldom has both.
+  void assembly(size_t word) {
+    size_t i = word + 1;
+    while (is_among(tokens_.text(i), "volatile __volatile__ __volatile inline")) ++i;
+    if (!tokens_.is(i, '(')) return;
+    bool has_end = false, has_type = false;
+    for (++i; tokens_.is(i, Token::string) || tokens_.is(i, Token::word) || tokens_.is(i, '#'); ++i) {
+      const std::string_view text = tokens_.text(i);
+      has_end |= has_part(text, ";");
+      has_type |= has_part(text, "trap;") || has_part(text, "exit;") || has_part(text, "brkpt;");
+      for (size_t at = 1; at + 1 < text.size(); ++at)
+        has_type |= text[at] == '.' && is_word_byte(text[at - 1]) && is_lower(text[at + 1]);
+    }
+    if (has_end && has_type)
+      editor_.warn(
+          word, "ptx", tokens_.text(word),
+          "Inline PTX does not run on AMD GPUs. Use HIP's device functions or a __builtin_amdgcn_ one, "
+          "under #ifdef __HIP_PLATFORM_AMD__.");
+  }
+
+  void header(size_t i) {
+    const std::string_view written = tokens_.bytes(tokens_[i]);
+    if (written.size() < 3 || written.back() != (written[0] == '<' ? '>' : '"')) return;
+    const Span inside{tokens_[i].begin + 1, tokens_[i].end - 1};
+    const bool is_left = editor_.is_reserved(tokens_[i]) || is_local_(inside, written[0] == '"');
+    const std::string splices = tokens_.splices(i);
+    std::string path = without_splices(tokens_.bytes(inside));
+    std::ranges::replace(path, '\\', '/');
+    if (const std::optional<Mapping> mapping = is_left ? std::nullopt : vocabulary_.header(path)) {
+      if (!mapping->warning.empty()) editor_.warn(i, "unsupported", path, mapping->warning);
+      if (!mapping->target.empty() && mapping->target != path) {
+        rename(inside, path, mapping->target, mapping->library, splices);
+        path = mapping->target;
+      }
+    }
+    if (tokens_.is(i - 2, Token::directive)) runtime_.include(path);
+  }
+
+  void string(size_t i) {
+    const std::string_view text = tokens_.text(i);
+    if (options_.extension && tokens_.text(i - 1) == "THC_GENERIC_FILE") return header(i);
+    if (options_.strings || (options_.extension && text == "\"CUDA_LAUNCH_BLOCKING\""))
+      return void(prose(tokens_[i], true));
+    bool is_code = has_part(text, "__global__") || has_part(text, "__device__");
+    for (size_t back = 2; back < 8 && text.starts_with("\"cu"); ++back)
+      is_code |=
+          is_among(tokens_.text(i - back), "dlsym GetProcAddress cuGetProcAddress cudaGetDriverEntryPoint");
+    const std::string_view name = is_code ? prose(tokens_[i], false) : "";
+    if (!name.empty())
+      editor_.warn(
+          i, "string", name,
+          format("This string seems to be code, and holds {}. Pass --strings to translate it.", name));
+    if ((text.starts_with("\"libcu") || text.starts_with("\"libnv")) && has_part(text, ".so") &&
+        !has_part(text, "libcur"))
+      editor_.warn(i, "string", text.substr(0, 100),
+                   "This seems to name a library of NVIDIA's. Load ROCm's in its place.");
+  }
+
+  // Maps the names and headers in a comment or a string. Without `replace`, it returns the first of them.
+  std::string_view prose(Span span, bool replace) {
+    const std::string_view text = tokens_.bytes(span);
+    for (size_t at = 1, end = 0; at < text.size(); at = std::max(end, at + 1)) {
+      if (text[at - 1] == '\\' && end <= at) end = at + 1;  // The n of \n begins no word.
+      if (end > at || !is_word_byte(text[at])) continue;
+      const auto run_end = [&](std::string_view also) {
+        size_t k = at;
+        while (k < text.size() && (is_word_byte(text[k]) || also.find(text[k]) != std::string_view::npos))
+          ++k;
+        return k;
+      };
+      std::optional<Mapping> mapping;
+      if (text[at - 1] == '<' || text[at - 1] == '"')
+        mapping = vocabulary_.header(text.substr(at, (end = run_end("./")) - at));
+      if (!mapping) {
+        const std::string_view word = text.substr(at, (end = run_end("")) - at);
+        const std::optional<Name> name = vocabulary_.find(word);
+        if (name && (word != "cub" || text.substr(end, 2) == "::")) mapping = vocabulary_.mapped(word, *name);
+      }
+      const Span place = span_of(span.begin + at, span.begin + end);
+      if (!mapping || mapping->target.empty() || mapping->target == kDeleted || editor_.is_reserved(place))
+        continue;
+      if (!replace) return tokens_.bytes(place);
+      rename(place, tokens_.bytes(place), std::move(mapping->target), mapping->library);
+    }
+    return "";
+  }
+
+  Editor editor_;
+  const Tokens& tokens_;
+  const Vocabulary& vocabulary_;
+  const Options& options_;
+  IsLocal is_local_;
+  WarpRules warps_;
+  RuntimeInclude runtime_;
+  bool keeps_version_ = false;
+  std::vector<size_t> unknown_calls_;
+};
+
+}  // namespace
+
+Changes find_changes(std::string_view source, std::string_view file_name, const Vocabulary& vocabulary,
+                     IsLocal is_local) {
+  check(!source.starts_with("\xFF\xFE") && !source.starts_with("\xFE\xFF") &&
+            !has_part(source.substr(0, 4), {"", 1}),
+        "this is UTF-16, UTF-32 or not text, and hipcc reads none of those. Save it as UTF-8");
+  return Translator(source, file_name, vocabulary, is_local).run();
+}
+
+}  // namespace taper::detail::hipify
 
 namespace taper::hipify {
 
-Translation translate(std::string_view source, const Options& /*options*/, std::string_view /*file_name*/) {
+Translation translate(std::string_view source, const Options& options, std::string_view file_name) {
   using namespace detail::hipify;
-  const Tokens tokens(source);
-  Translation result;
-  size_t done = 0;
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    const auto name = tokens.is(i, Token::word) ? find_name(tokens.text(i)) : std::nullopt;
-    if (!name) continue;
-    result.text.append(source.substr(done, tokens[i].begin - done))
-        .append(name->hip)
-        .append(tokens.splices(i));
-    done = tokens[i].end;
-  }
-  result.text += source.substr(done);
-  return result;
+  Changes changes = find_changes(source, file_name, Vocabulary(options), [](Span, bool) { return false; });
+  return {edited(source, changes.edits), std::move(changes.warnings)};
 }
 
 }  // namespace taper::hipify
