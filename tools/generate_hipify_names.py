@@ -84,7 +84,7 @@ def table(names: dict[str, Name]) -> str:
     """It holds offsets and no pointers, so the loader has nothing to relocate."""
     assert 2 * len(names) < SLOTS, "the table needs more slots"
     offsets, size = dict[str, int](), 0
-    rows, slots, starts = [], [0] * SLOTS, [0] * 128
+    rows, slots, starts = [], [0] * SLOTS, [0] * 1024
     for cuda, name in names.items():
         texts = (cuda, name.hip, name.roc, name.library, name.advice)
         for text in texts:
@@ -97,7 +97,8 @@ def table(names: dict[str, Name]) -> str:
         while slots[slot]:
             slot = (slot + 1) % SLOTS
         slots[slot] = len(rows)
-        starts[ord(cuda[0])] |= 1 << ord(cuda[1]) % 64
+        bit = int.from_bytes(cuda.encode()[:4], "little") * 2654435761 >> 16 & 0xFFFF
+        starts[bit // 64] |= 1 << bit % 64
     strings = "\n".join(json.dumps(text)[:-1] + '\\0"' for text in offsets)
     return (
         f"constexpr char kStrings[] =\n{strings};\n"

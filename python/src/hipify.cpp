@@ -92,7 +92,9 @@ void taper::python::bind_hipify(nb::module_& module) {
   namespace layer = detail::hipify;
   module.def("_hipify_text", layer::text_to_hip);
   module.def("_hipify_project", layer::project_to_hip);
-  module.def("_hipify_path", [](const nb::bytes& path, bool is_extension) {
-    return layer::to_bytes(layer::hip_file_path(layer::from_bytes(path), layer::naming_of(is_extension)));
+  module.def("_hipify_path", [](nb::handle path, bool is_extension) {
+    const std::string name =
+        layer::hip_file_path(layer::with_slashes(path_of(path)), layer::naming_of(is_extension));
+    return nb::steal(PyUnicode_DecodeFSDefault(name.c_str()));
   });
 }

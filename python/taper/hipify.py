@@ -140,9 +140,7 @@ def get_hip_file_path(rel_filepath: _Path, is_pytorch_extension: bool = False) -
         raise AssertionError(
             f"{rel_filepath} must be relative to the project"
         )  # The type that PyTorch raises.
-    return os.fsdecode(
-        _C._hipify_path(os.fsencode(rel_filepath).replace(b"\\", b"/"), bool(is_pytorch_extension))
-    )
+    return _C._hipify_path(os.fspath(rel_filepath), bool(is_pytorch_extension))
 
 
 def hipify(

@@ -116,24 +116,32 @@ void join_three(Editor& editor, size_t first, const char* marks) {
 
 enum class Form : uint8_t { symbol, kernel, absent };
 struct Argument {
-  std::string_view functions;
+  std::string_view function;
   size_t place;
   Form form;
 };
 constexpr Argument kArguments[] = {
-  {"cudaMemcpyToSymbol cudaMemcpyToSymbolAsync", 0, Form::symbol},
-  {"cudaMemcpyFromSymbol cudaMemcpyFromSymbolAsync cudaGetSymbolAddress cudaGetSymbolSize "
-   "cudaGraphMemcpyNodeSetParamsToSymbol",
-   1, Form::symbol},
-  {"cudaGraphMemcpyNodeSetParamsFromSymbol cudaGraphExecMemcpyNodeSetParamsToSymbol", 2, Form::symbol},
+  {"cudaMemcpyToSymbol", 0, Form::symbol},
+  {"cudaMemcpyToSymbolAsync", 0, Form::symbol},
+  {"cudaMemcpyFromSymbol", 1, Form::symbol},
+  {"cudaMemcpyFromSymbolAsync", 1, Form::symbol},
+  {"cudaGetSymbolAddress", 1, Form::symbol},
+  {"cudaGetSymbolSize", 1, Form::symbol},
+  {"cudaGraphMemcpyNodeSetParamsToSymbol", 1, Form::symbol},
+  {"cudaGraphMemcpyNodeSetParamsFromSymbol", 2, Form::symbol},
+  {"cudaGraphExecMemcpyNodeSetParamsToSymbol", 2, Form::symbol},
   {"cudaGraphExecMemcpyNodeSetParamsFromSymbol", 3, Form::symbol},
   {"cudaGraphAddMemcpyNodeToSymbol", 4, Form::symbol},
   {"cudaGraphAddMemcpyNodeFromSymbol", 5, Form::symbol},
-  {"cudaFuncSetAttribute cudaFuncSetCacheConfig cudaFuncSetSharedMemConfig cudaLaunchKernel "
-   "cudaLaunchCooperativeKernel",
-   0, Form::kernel},
-  {"cudaFuncGetAttributes cudaGetFuncBySymbol", 1, Form::kernel},
-  {"cuOccupancyMaxPotentialBlockSize cuOccupancyMaxPotentialBlockSizeWithFlags", 3, Form::absent},
+  {"cudaFuncSetAttribute", 0, Form::kernel},
+  {"cudaFuncSetCacheConfig", 0, Form::kernel},
+  {"cudaFuncSetSharedMemConfig", 0, Form::kernel},
+  {"cudaLaunchKernel", 0, Form::kernel},
+  {"cudaLaunchCooperativeKernel", 0, Form::kernel},
+  {"cudaFuncGetAttributes", 1, Form::kernel},
+  {"cudaGetFuncBySymbol", 1, Form::kernel},
+  {"cuOccupancyMaxPotentialBlockSize", 3, Form::absent},
+  {"cuOccupancyMaxPotentialBlockSizeWithFlags", 3, Form::absent},
 };
 
 bool is_cast_to_void_pointer(const Editor& editor, Range range) {
@@ -169,8 +177,7 @@ bool translate_launch(Editor& editor, size_t i, bool rewrite) {
 void adapt_arguments(Editor& editor, size_t i) {
   const Tokens& tokens = editor.tokens;
   const std::string_view name = tokens.text(i);
-  const Argument* rule =
-      std::ranges::find_if(kArguments, [&](const Argument& row) { return is_among(name, row.functions); });
+  const Argument* rule = std::ranges::find(kArguments, name, &Argument::function);
   if (rule == std::end(kArguments)) return;
   const auto arguments = editor.arguments(i);
   // All of these have several, so a lone one is a macro that stands for them.

@@ -38,7 +38,8 @@ class Lexer {
   Lexer(std::string_view text, std::vector<Token>& tokens, std::vector<Span>& comments)
       : text_(text), tokens_(tokens), comments_(comments) {}
 
-  void run() {
+  // Returns whether a token has a line splice inside.
+  bool run() {
     size_t at = text_.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0;
     while (at < text_.size()) {
       const char c = text_[at];
@@ -55,6 +56,8 @@ class Lexer {
       }
     }
     end_line(text_.size());
+    tokens_.resize(count_);
+    return has_splices_;
   }
 
  private:
@@ -63,7 +66,9 @@ class Lexer {
 
   [[gnu::always_inline]] size_t add(Token::Kind kind, size_t begin, size_t end, bool spliced = false) {
     const Span span{static_cast<uint32_t>(begin), static_cast<uint32_t>(end)};
-    tokens_.push_back({span, kind, kind == Token::mark ? text_[begin] : '\0', spliced});
+    if (count_ == tokens_.size()) tokens_.resize((2 * count_) + (text_.size() / 6) + 16);
+    tokens_[count_++] = {span, kind, kind == Token::mark ? text_[begin] : '\0', spliced};
+    has_splices_ |= spliced;
     at_line_start_ = false;
     return end;
   }
@@ -75,13 +80,13 @@ class Lexer {
 
   // The token that many from the end.
   std::string_view recent(size_t back) const {
-    if (back > tokens_.size()) return {};
-    const Token& token = tokens_[tokens_.size() - back];
+    if (back > count_) return {};
+    const Token& token = tokens_[count_ - back];
     return text_.substr(token.begin, token.end - token.begin);
   }
 
   bool follows_directive(std::string_view names) const {
-    return in_directive_ && tokens_.size() >= 2 && tokens_[tokens_.size() - 2].kind == Token::directive &&
+    return in_directive_ && count_ >= 2 && tokens_[count_ - 2].kind == Token::directive &&
            is_among(recent(1), names);
   }
 
@@ -183,7 +188,8 @@ class Lexer {
   std::string_view text_;
   std::vector<Token>& tokens_;
   std::vector<Span>& comments_;
-  bool at_line_start_ = true, in_directive_ = false;
+  size_t count_ = 0;  // Those of `tokens_` that are filled in. push_back() would take a fifth of the time.
+  bool at_line_start_ = true, in_directive_ = false, has_splices_ = false;
 };
 
 // The bytes of `text` that are in line splices, or else the others.
@@ -212,8 +218,7 @@ std::string without_splices(std::string_view text) { return sifted(text, false);
 Tokens::Tokens(std::string_view source) : source_(source) {
   check(source.size() <= kMostSourceBytes, "the source has {} bytes, and the limit is {}", source.size(),
         kMostSourceBytes);
-  tokens_.reserve(source.size() / 4);
-  Lexer(source, tokens_, comments_).run();
+  if (!Lexer(source, tokens_, comments_).run()) return;
   for (size_t i = 0; i < tokens_.size(); ++i) {
     if (tokens_[i].spliced) unspliced_.emplace_back(i, without_splices(bytes(tokens_[i])));
   }

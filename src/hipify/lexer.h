@@ -53,7 +53,7 @@ class Tokens {
   const Token& operator[](size_t i) const { return i < tokens_.size() ? tokens_[i] : edge_; }
   const std::vector<Span>& comments() const { return comments_; }
 
-  std::string_view bytes(Span span) const { return source_.substr(span.begin, span.end - span.begin); }
+  std::string_view bytes(Span span) const { return {source_.data() + span.begin, span.end - span.begin}; }
   // Without line splices, if it is a word or a number.
   std::string_view text(size_t i) const { return (*this)[i].spliced ? unspliced(i) : bytes((*this)[i]); }
   bool is(size_t i, Token::Kind kind) const { return (*this)[i].kind == kind; }

@@ -1,6 +1,7 @@
 #include "hipify/names.h"
 
 #include <cstdint>
+#include <cstring>
 #include <iterator>
 
 namespace taper::detail::hipify {
@@ -11,14 +12,21 @@ struct Row {
   bool begins_longer;
 };
 
-// kSlots holds a row's index plus one. kStarts has a bit for the first two bytes of each name, which spares
-// most words the hash.
+// kSlots holds a row's index plus one. kStarts has a bit for the first four bytes of each name.
 #include "hipify_names.inc"
 
 }  // namespace
 
+bool may_be_name(std::string_view word) {
+  if (word.size() < 3) return false;
+  uint32_t start = 0;
+  word.size() > 3 ? std::memcpy(&start, word.data(), 4) : std::memcpy(&start, word.data(), 3);
+  const uint32_t bit = start * 2654435761U >> 16;
+  return (kStarts[bit / 64] >> bit % 64 & 1) != 0;
+}
+
 std::optional<Name> find_name(std::string_view cuda) {
-  if (cuda.size() < 2 || (kStarts[cuda[0] & 127] >> (cuda[1] & 63) & 1) == 0) return {};
+  if (!may_be_name(cuda)) return {};
   uint32_t hash = 2166136261;
   for (const char c : cuda) hash = (hash ^ static_cast<unsigned char>(c)) * 16777619;
   for (; const uint16_t slot = kSlots[hash % std::size(kSlots)]; ++hash) {

@@ -16,6 +16,8 @@ struct Name {
   bool begins_longer;       // As `thrust` begins `thrust::cuda`.
 };
 
+// Quickly false for nearly all other words, and true for all that begin with `cuda`.
+bool may_be_name(std::string_view word);
 // A word, words joined by `::`, a header's path, or a folder of headers with its last slash.
 std::optional<Name> find_name(std::string_view cuda);
 

@@ -163,7 +163,8 @@ class Translator {
 
   void mark(size_t i) {
     if (tokens_.is(i, '{')) runtime_.body();
-    if (!tokens_.is(i, '<') || !begins_launch(tokens_, i)) return;
+    if (tokens_.is(i, '#') && tokens_.is(i + 1, '#')) pasted(i - 1);
+    if (!tokens_.is(i, '<') || !tokens_.is(i + 2, '<') || !begins_launch(tokens_, i)) return;
     translate_launch(editor_, i, options_.hip_launch) ? runtime_.need() : runtime_.launch();
   }
 
@@ -173,7 +174,8 @@ class Translator {
     runtime_.word(text);
     if (text[0] == '_') warps_.intrinsic(i);
     if (text == "asm"sv || text == "__asm__"sv || text == "__asm"sv) assembly(i);
-    if (tokens_.is(i + 1, '#') && tokens_.is(i + 2, '#')) pasted(i);
+
+    if (!may_be_name(text)) return i;
     const std::optional<Name> name = vocabulary_.find(text);
     if (name && name->begins_longer) return qualified(i);
     if (name && !editor_.is_reserved(tokens_[i])) known(i, *name);
