@@ -2,7 +2,7 @@
 
     python bench/hipify.py FOLDER [--hipify-perl FILE] [--hipify-torch FOLDER] [--compile [-I FOLDER]...]
 
-PyTorch's tool is the one that is installed. Every tool gets a fresh copy of the folder, and a process of its own.
+PyTorch's tool is the one that is installed. Each run gets a fresh copy of the folder, and a new process.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,18 +28,41 @@ from pathlib import Path
 from taper.hipify import translate
 
 ROOT = Path(__file__).resolve().parent.parent
+MISTAKES = ROOT / "tests/hipify/pytorch_mistakes.txt"
 SUFFIXES = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".inl")
+ONLY_TIMED = ("Taper, all cores", "PyTorch, with import torch")  # Their output is that of another row.
 Command = list[str | Path]
 
-# It is imported by its folder, so that its time leaves out that of importing torch.
+# It is imported by its folder, which can leave out the time of importing torch.
 PYTORCH = """
 import json, sys
 sys.path.insert(0, sys.argv[1])
 from hipify.hipify_python import hipify
 done = hipify(sys.argv[2], output_directory=sys.argv[2], is_pytorch_extension=True, show_progress=False,
               hip_clang_launch=sys.argv[3] == "keep", header_include_dirs=sys.argv[4:])
-json.dump({path: vars(result) for path, result in done.items()}, open("hipify_output_dict_dump.txt", "w"), default=str)
+with open("hipify_output_dict_dump.txt", "w") as dump:
+    json.dump({path: {"hipified_path": result.hipified_path} for path, result in done.items()}, dump)
 """
+
+# Inputs that could take more than linear time. The first and last part of each are repeated.
+HUGE = {
+    "Names on one line": ("cudaFree(p); ", "", ""),
+    "Warnings on one line": ("__shfl_sync(~0, v, tid % 32) + __CUDA_ARCH__; ", "", ""),
+    "Launches on one line": ("a::k<T><<<1, 2>>>(x); ", "", ""),
+    "Brackets in a launch": ("{([", "{k<<<1, 2>>>(x);}", "])}"),
+    "Launches in launches": ("k<<<1, [] {", "", "}()>>>();"),
+    "Calls in calls": ("cudaMemcpyToSymbol(", "s", ", h, 4)"),
+    "Templates in templates": ("t<", "1", "> "),
+    "A long callee": ("a.", "k<<<1, 2>>>(x);", ""),
+    "Launches left open": ("k<<<(", "", ""),
+    "Line splices": ("\\\n", "", ""),
+    "Quotes and backslashes": ('R"x(\\)x" "\\\\" ', "", ""),
+}
+
+
+def huge(name: str, count: int) -> str:
+    opening, middle, closing = HUGE[name]
+    return opening * count + middle + closing * count
 
 
 def sources_in(folder: Path, suffixes: Sequence[str] = SUFFIXES) -> list[Path]:
@@ -56,8 +80,9 @@ def tools(options: argparse.Namespace, work: Path) -> dict[str, Callable[[Path],
     def taper(*flags: str) -> Callable[[Path], Command]:
         return lambda tree: [options.taper, "hipify", "--project-directory", tree, folders, *flags]
 
-    def pytorch(launches: str) -> Callable[[Path], Command]:
-        return lambda tree: [sys.executable, "-c", PYTORCH, work / "peer", tree, launches, *options.include]
+    def pytorch(launches: str, first: str = "") -> Callable[[Path], Command]:
+        script = first + PYTORCH
+        return lambda tree: [sys.executable, "-c", script, work / "peer", tree, launches, *options.include]
 
     found = {
         "Taper": taper("--threads=1"),
@@ -65,6 +90,7 @@ def tools(options: argparse.Namespace, work: Path) -> dict[str, Callable[[Path],
         "Taper, rewriting launches": taper("--threads=1", "--hip-kernel-execution-syntax"),
         "PyTorch": pytorch("keep"),
         "PyTorch, rewriting launches": pytorch("rewrite"),
+        "PyTorch, with import torch": pytorch("keep", "import torch"),
     }
     if options.hipify_torch:
         script = options.hipify_torch.resolve() / "hipify_cli.py"
@@ -105,9 +131,8 @@ def output_of(tree: Path) -> dict[Path, Path]:
     }
 
 
-def pytorch_mistakes() -> set[str]:
-    text = (ROOT / "tests/hipify/pytorch_mistakes.txt").read_text()
-    return {line.split("\t")[0] for line in text.splitlines() if "\t" in line}
+def pytorch_mistakes() -> dict[str, str]:
+    return dict(re.findall(r"(.*)\t(.*)", MISTAKES.read_text()))
 
 
 TOKEN = re.compile(
@@ -140,37 +165,42 @@ def local_name(include: str) -> str:
     return re.sub(r'.*[/<"](?=.)', "", include).replace("_hip.", ".")
 
 
-def reason(ours: str, theirs: str, source: set[str], mistakes: set[str]) -> str:
-    """Why one token stands for another, or for none. `source` has the tokens that both came from."""
-    if {ours, theirs} == {"", '#include "hip/hip_runtime.h"'}:
-        return "Only one of them adds the runtime's header"
-    if not (ours and theirs) and (ours + theirs).startswith("// !!! "):
-        return "Only one of them has anything to change"
-    if ours.startswith(("//", "/*")) and ours in source:
+def reason(ours: str, theirs: str, source: set[str], mistakes: dict[str, str]) -> str:
+    """Why one token stands for some others, or for none. `source` has the tokens that both came from."""
+    if not (ours and theirs):
+        if ours + theirs == '#include "hip/hip_runtime.h"':
+            return "Only one adds the runtime's header at that place"
+        if (ours + theirs).startswith("// !!! "):
+            return "Only one of them has anything to change"
+        if theirs in ("CUDA_CB", "CUDART_CB", "CUDAAPI", "CUDARTAPI"):
+            return "Taper deletes an empty calling convention"
+        return "PyTorch drops std from a math function" if ours == "std" else ""
+    if ours in source and ours[:2] in ("//", "/*") and theirs[:2] == ours[:2] and theirs[:7] != "// !!! ":
         return "PyTorch changes a comment"
-    if re.match(r'R?"|#\s*(error|warning)', ours) and ours in source:
+    if ours in source and re.match(r'R?"|#\s*(error|warning)', ours) and theirs[0] == ours[0]:
         return "PyTorch changes a string or a message"
-    if (ours, theirs) == ("std", ""):
-        return "PyTorch drops std from a math function"
     if (ours, theirs) == ("CUDA_VERSION", "TORCH_HIP_VERSION"):
         return "Taper leaves a test of CUDA's version"
-    if not ours and theirs in ("CUDA_CB", "CUDART_CB", "CUDAAPI", "CUDARTAPI"):
-        return "Taper deletes an empty calling convention"
-    if ours == "0xffffffffffffffffull" or (ours[:1].isdigit() and ours in (theirs + "ull", theirs + "ll")):
+    mask = f"__any_sync({theirs}, p)" if theirs.count("(") == theirs.count(")") else ""
+    if ours.endswith("ull") and (
+        translate(mask)[0].replace(" ", "") == f"__any_sync({ours},p)" or theirs.isupper()
+    ):
         return "Taper widens a mask"
-    if any(ours == translate(name, extension=True)[0] for name in mistakes & source):
+    if any(mistakes[name] == theirs and ours == translate(name)[0] for name in source & mistakes.keys()):
         return "A listed mistake of PyTorch's"
     if theirs in source and ours + "::" == translate(theirs + "::", extension=True)[0]:
         return "Only Taper knows the header" if theirs.startswith("#") else "Only Taper knows the name"
-    if ours.startswith("#") and ours in source and re.search(r"\w/hip/", theirs):
+    if ours.startswith("#") and ours in source and re.fullmatch(r"#include \S*\w/hip/\S*", theirs):
         return "PyTorch changes a part of a header's path"
     if ours.startswith("#") and local_name(ours) == local_name(theirs):
         return "A local header has an output from only one of them"
-    return f"UNEXPLAINED: {ours[:80]!r} for {theirs[:80]!r}"
+    return ""
 
 
-def differences(source: str, ours: str, theirs: str, mistakes: set[str]) -> Iterator[str]:
+def differences(source: str, ours: str, theirs: str, mistakes: dict[str, str]) -> Iterator[str]:
     """A reason for each place where the tokens of two translations differ. Both must keep their launches."""
+    theirs, count = re.subn(r"(hipModuleOccupancyMaxPotentialBlockSize\((?:[^,]*,){3})[^,]*,", r"\1", theirs)
+    yield from ["Taper drops an argument that HIP lacks"] * count
     known, left, right = set(tokens_of(source)), tokens_of(ours), tokens_of(theirs)
     for why, opener in (
         ("wraps a symbol", "HIP_SYMBOL"),
@@ -183,27 +213,27 @@ def differences(source: str, ours: str, theirs: str, mistakes: set[str]) -> Iter
         if mine == other:
             i, k = i + 1, k + 1
             continue
-        tries = [
-            (a, b, reason(a, b, known, mistakes))
-            for a, b in ((mine, ""), ("", other), (mine, other))
-            if a or b
-        ]
-        lone = [
-            (a, b, why)
-            for a, b, why in tries[:-1]
-            if why.startswith(("Only one", "Taper deletes", "PyTorch drops"))
-        ]
-        a, b, why = (lone or tries[-1:])[0]
-        yield why
-        if why.startswith("UNEXPLAINED"):
+        for span in (1, 2, 3, 4, 5, 6):  # A mask or a type may be several tokens.
+            why = reason(mine, " ".join(right[k : k + span]), known, mistakes)
+            if why and mine and other:
+                i, k = i + 1, k + span
+                break
+        else:
+            if why := reason(mine, "", known, mistakes):
+                i += 1
+            elif why := reason("", other, known, mistakes):
+                k += 1
+        yield why or f"UNEXPLAINED: {mine[:80]!r} for {other[:80]!r}"
+        if not why:
             return  # The two are out of step from here on.
-        i, k = i + bool(a), k + bool(b)
 
 
-def compiles(output: Path, tree: Path, options: argparse.Namespace) -> bool:
+def first_error(output: Path, tree: Path, options: argparse.Namespace) -> str:
+    """Empty if it compiles."""
     folders = [f"-I{tree / folder}" for folder in options.include] + [f"-I{output.parent}"]
     command = [*shlex.split(options.compiler), "-x", "hip", "-c", *folders, str(output), "-o", os.devnull]
-    return subprocess.run(command, capture_output=True).returncode == 0
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    return (re.findall(r"error: (.*)|\Z", done.stderr)[0] or "no message") if done.returncode else ""
 
 
 def report_times(found: dict[str, Callable[[Path], Command]], original: Path, work: Path, runs: int) -> None:
@@ -215,6 +245,17 @@ def report_times(found: dict[str, Callable[[Path], Command]], original: Path, wo
     print("| Tool | Wall, ms | CPU, ms | Wall, times Taper's |\n| --- | ---: | ---: | ---: |")
     for name, (wall, cpu) in medians.items():
         print(f"| {name} | {wall * 1e3:.1f} | {cpu * 1e3:.1f} | {wall / medians['Taper'][0]:.1f} |")
+
+
+def report_scaling() -> None:
+    print("\n| Input | CPU ns a byte, at 0.1 MB | At 1 MB | At 10 MB |\n| --- | ---: | ---: | ---: |")
+    for name in HUGE:
+        costs = []
+        for size in (10**5, 10**6, 10**7):
+            source = huge(name, size // (len(huge(name, 2)) - len(huge(name, 1)))).encode()
+            run = functools.partial(translate, source, hip_launch=True)
+            costs.append(min(timeit.repeat(run, timer=time.process_time, number=1, repeat=3)) / len(source))
+        print(f"| {name} | {' | '.join(f'{cost * 1e9:.0f}' for cost in costs)} |")
 
 
 def report_differences(original: Path, ours: Path, theirs: Path) -> bool:
@@ -231,14 +272,17 @@ def report_differences(original: Path, ours: Path, theirs: Path) -> bool:
 
 def report_compiling(trees: dict[str, Path], options: argparse.Namespace) -> None:
     print("\n| Tool | .cu files that compile | Of those, not after Taper |\n| --- | ---: | --- |")
-    passed = {}
+    errors = {}
     for name, tree in trees.items():
         outputs = {source: path for source, path in output_of(tree).items() if source.suffix == ".cu"}
         with ThreadPoolExecutor(options.jobs) as pool:
-            results = pool.map(functools.partial(compiles, tree=tree, options=options), outputs.values())
-            passed[name] = {source for source, result in zip(outputs, results) if result}
-        lost = " ".join(sorted(source.name for source in passed[name] - passed["Taper"]))
-        print(f"| {name} | {len(passed[name])} of {len(outputs)} | {lost or 'none'} |", flush=True)
+            results = pool.map(functools.partial(first_error, tree=tree, options=options), outputs.values())
+            errors[name] = dict(zip(outputs, results))
+        passed = [source for source, error in errors[name].items() if not error]
+        lost = " ".join(source.name for source in passed if errors["Taper"][source])
+        print(f"| {name} | {len(passed)} of {len(outputs)} | {lost or 'none'} |", flush=True)
+    print("\n| File | First error after Taper |\n| --- | --- |")
+    print(*(f"| {source.name} | {error} |" for source, error in errors["Taper"].items() if error), sep="\n")
 
 
 def main() -> int:
@@ -249,6 +293,7 @@ def main() -> int:
     parser.add_argument("--hipify-perl", type=Path, help="the script")
     parser.add_argument("--hipify-torch", type=Path, help="a checkout")
     parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--scaling", action="store_true", help="also time huge lines and deep brackets")
     parser.add_argument("--compile", action="store_true", help="also compile each .cu file's translations")
     parser.add_argument("-I", "--include", action="append", default=[], help="relative to the folder")
     parser.add_argument("--compiler", default="hipcc --offload-arch=gfx90a -std=c++17 -O1")
@@ -258,15 +303,18 @@ def main() -> int:
         work = Path(name).resolve()
         sources = sources_in(options.folder, options.suffixes)
         for source in sources:
-            (copy := work / "original" / source.relative_to(options.folder)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
-            shutil.copyfile(source, copy)
+            copy = work / "original" / source.relative_to(options.folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(
+                source.read_bytes().decode(errors="replace").encode()
+            )  # PyTorch reads only UTF-8.
         print(f"{len(sources)} files, {sum(path.stat().st_size for path in sources) / 1e6:.2f} MB\n")
         found = tools(options, work)
         report_times(found, work / "original", work, options.runs)
-        trees = {name: work / str(index) for index, name in enumerate(found) if "all cores" not in name}
+        trees = {name: work / str(index) for index, name in enumerate(found) if name not in ONLY_TIMED}
         explained = report_differences(work / "original", trees["Taper"], trees["PyTorch"])
+        if options.scaling:
+            report_scaling()
         if options.compile:
             report_compiling(trees, options)
     return 0 if explained else 1

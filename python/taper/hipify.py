@@ -56,7 +56,7 @@ class HipifyResult:
 
 
 class GeneratedFileCleaner:
-    """Pass it to hipify() as `clean_ctx`, and leaving its block removes the files and folders that were new."""
+    """As hipify()'s `clean_ctx`, it removes the new files and folders when its block ends."""
 
     def __init__(self, keep_intermediates: bool = False) -> None:
         self.keep_intermediates = keep_intermediates
@@ -136,10 +136,8 @@ def translate(
 
 def get_hip_file_path(rel_filepath: _Path, is_pytorch_extension: bool = False) -> str:
     """The name that hipify() gives to a source's output. Both are relative to the project."""
-    if os.path.isabs(rel_filepath):
-        raise AssertionError(
-            f"{rel_filepath} must be relative to the project"
-        )  # The type that PyTorch raises.
+    if os.path.isabs(rel_filepath):  # PyTorch raises this type.
+        raise AssertionError(f"{rel_filepath} must be relative to the project")
     return _C._hipify_path(os.fspath(rel_filepath), bool(is_pytorch_extension))
 
 
@@ -166,10 +164,10 @@ def hipify(
     comments: bool = False,
     strings: bool = False,
 ) -> dict[str, HipifyResult]:
-    """Translates a project, with PyTorch's arguments and result: each source's absolute path gives its output.
+    """Translates a project. As in PyTorch, the result gives the output of each source's absolute path.
 
-    The project is copied to `output_directory`, by default its name with _amd, and translated there. Give both
-    the same folder to have the outputs beside the sources. `out_of_place_only` does nothing, as in PyTorch.
+    The project is copied to `output_directory`, by default its name with _amd, and translated there.
+    Give both the same folder to have the outputs beside the sources. `out_of_place_only` does nothing.
     An output that cannot be written gets a warning, and a source that cannot be read raises taper.Error.
     """
     custom_map = _read_custom_map(custom_map_list) if custom_map_list else {}

@@ -87,7 +87,8 @@ std::string diff_name(std::string_view name) {
 }  // namespace
 
 void sort_edits(std::vector<Edit>& edits) {
-  std::ranges::stable_sort(edits, {}, [](const Edit& edit) { return uint64_t{edit.begin} << 32 | edit.end; });
+  const auto place = [](const Edit& edit) { return uint64_t{edit.begin} << 32 | edit.end; };
+  if (!std::ranges::is_sorted(edits, {}, place)) std::ranges::stable_sort(edits, {}, place);
 }
 
 std::string edited(std::string_view source, const std::vector<Edit>& edits) {

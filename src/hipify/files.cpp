@@ -34,7 +34,8 @@ void check_call(bool ok, const char* action) {
 void walk(const std::string& folder, FunctionRef<bool(const std::string&)> enters,
           std::vector<std::string>& around, size_t& met, std::vector<std::string>& files) {
   stop_if_cancelled();
-  if (std::ranges::count(around, identity(folder)) > 0) return;
+  std::string self = identity(folder);
+  if (std::ranges::count(around, self) > 0) return;
   std::vector<std::pair<std::string, bool>> entries;
   about(folder, [&] {
     const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir(folder.c_str()), closedir);
@@ -43,11 +44,11 @@ void walk(const std::string& folder, FunctionRef<bool(const std::string&)> enter
       if (is_among(entry->d_name, ". ..")) continue;
       check(++met <= kMostFiles, "there are more than {} files and folders to look through", kMostFiles);
       const std::string path = (folder == "/" ? "" : folder) + "/" + entry->d_name;
-      entries.emplace_back(path, entry->d_type != DT_REG && is_folder(path));
+      entries.emplace_back(path, entry->d_type == DT_DIR || (entry->d_type != DT_REG && is_folder(path)));
     }
   });
   std::ranges::sort(entries);
-  around.push_back(identity(folder));
+  around.push_back(std::move(self));
   for (auto& [path, leads_on] : entries) {
     if (!leads_on) files.push_back(std::move(path));
     if (leads_on && enters(path))

@@ -36,7 +36,10 @@ size_t past_splices(std::string_view text, size_t at) {
 class Lexer {
  public:
   Lexer(std::string_view text, std::vector<Token>& tokens, std::vector<Span>& comments)
-      : text_(text), tokens_(tokens), comments_(comments) {}
+      : text_(text), tokens_(tokens), comments_(comments) {
+    tokens_.reserve((text.size() / 4) + 256);
+    next_ = tokens_.data();
+  }
 
   // Returns whether a token has a line splice inside.
   bool run() {
@@ -56,7 +59,7 @@ class Lexer {
       }
     }
     end_line(text_.size());
-    tokens_.resize(count_);
+    tokens_.resize(count());
     return has_splices_;
   }
 
@@ -66,12 +69,20 @@ class Lexer {
 
   [[gnu::always_inline]] size_t add(Token::Kind kind, size_t begin, size_t end, bool spliced = false) {
     const Span span{static_cast<uint32_t>(begin), static_cast<uint32_t>(end)};
-    if (count_ == tokens_.size()) tokens_.resize((2 * count_) + (text_.size() / 6) + 16);
-    tokens_[count_++] = {span, kind, kind == Token::mark ? text_[begin] : '\0', spliced};
+    if (next_ == tokens_.data() + tokens_.size()) grow();
+    *next_++ = {span, kind, kind == Token::mark ? text_[begin] : '\0', spliced};
     has_splices_ |= spliced;
     at_line_start_ = false;
     return end;
   }
+
+  // A little at a time, so that memory is cleared only if it is used, and just before.
+  void grow() {
+    tokens_.resize(tokens_.size() + 256);
+    next_ = &tokens_[tokens_.size() - 256];
+  }
+
+  size_t count() const { return next_ - tokens_.data(); }
 
   void end_line(size_t at) {
     if (in_directive_) add(Token::line_end, at, at);
@@ -80,14 +91,13 @@ class Lexer {
 
   // The token that many from the end.
   std::string_view recent(size_t back) const {
-    if (back > count_) return {};
-    const Token& token = tokens_[count_ - back];
+    if (back > count()) return {};
+    const Token& token = *(next_ - back);
     return text_.substr(token.begin, token.end - token.begin);
   }
 
   bool follows_directive(std::string_view names) const {
-    return in_directive_ && count_ >= 2 && tokens_[count_ - 2].kind == Token::directive &&
-           is_among(recent(1), names);
+    return in_directive_ && count() >= 2 && next_[-2].kind == Token::directive && is_among(recent(1), names);
   }
 
   size_t word(size_t begin) {
@@ -188,12 +198,13 @@ class Lexer {
   std::string_view text_;
   std::vector<Token>& tokens_;
   std::vector<Span>& comments_;
-  size_t count_ = 0;  // Those of `tokens_` that are filled in. push_back() would take a fifth of the time.
+  Token* next_;  // Where `tokens_` is not filled in yet. push_back() would take a fifth of the time.
   bool at_line_start_ = true, in_directive_ = false, has_splices_ = false;
 };
 
 // The bytes of `text` that are in line splices, or else the others.
 std::string sifted(std::string_view text, bool splices) {
+  if (text.find('\\') == std::string_view::npos) return std::string(splices ? "" : text);
   std::string kept;
   for (size_t at = 0; at < text.size();) {
     const size_t end = std::max(past_splices(text, at), at + 1);

@@ -55,7 +55,9 @@ class Tokens {
 
   std::string_view bytes(Span span) const { return {source_.data() + span.begin, span.end - span.begin}; }
   // Without line splices, if it is a word or a number.
-  std::string_view text(size_t i) const { return (*this)[i].spliced ? unspliced(i) : bytes((*this)[i]); }
+  [[gnu::always_inline]] std::string_view text(size_t i) const {
+    return (*this)[i].spliced ? unspliced(i) : bytes((*this)[i]);
+  }
   bool is(size_t i, Token::Kind kind) const { return (*this)[i].kind == kind; }
   bool is(size_t i, char mark) const { return (*this)[i].character == mark; }
   // Whether nothing but line splices stands between token `i` and the next.

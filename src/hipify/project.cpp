@@ -305,7 +305,7 @@ class Project {
       return write_for_good(output, text, output);
     }
     check(is_free || identity(output) != identity(file.source), "this is the source itself");
-    if (const std::string old = marks && is_file(output) ? read_source(output) : "";
+    if (const std::string old = marks && !is_free && is_file(output) ? read_source(output) : "";
         !old.empty() && !is_marked(old)) {
       file.backup = output + ".prehip";
       check(identity(file.backup).empty() || holds(file.backup, old),

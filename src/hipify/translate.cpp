@@ -39,13 +39,16 @@ class RuntimeInclude {
     } else if (is_cu_ && text.size() > 3 && text.back() >= '2' && text.back() <= '4') {
       const std::string_view type = text.substr(0, text.size() - 1).substr(text.starts_with("make_") ? 5 : 0);
       if (is_among(type, "dim float double int uint short ushort char uchar long ulong longlong ulonglong"))
-        need();
+        uses_api_ = true;
     }
   }
 
   // With the path as it will be.
-  void include(std::string_view path) {
+  void include(std::string_view path, bool is_own) {
     has_includes_ = true;
+    // Under nvcc these found the runtime there already, even if the source includes it further down.
+    may_rely_ |= is_cu_ && !is_included_ && path != kRuntimeHeader &&
+                 (is_own || path == "hip/hip_cooperative_groups.h");
     is_included_ |= path == kRuntimeHeader;
     has_api_ |= path == "hip/hip_runtime_api.h";
     if (path.ends_with(".cuh") || path.ends_with(".cu")) need_in_cu();
@@ -63,8 +66,8 @@ class RuntimeInclude {
   }
 
   std::optional<Edit> edit() const {
-    // A fragment with no braces and no includes is not a whole source, and stays a fragment.
-    if (!is_needed_ && !(uses_api_ && (has_body_ || has_includes_))) return {};
+    // A fragment with no bodies and no includes is not a whole source, and stays a fragment.
+    if (!is_needed_ && !(uses_api_ && (has_body_ || has_includes_)) && !(may_rely_ && has_body_)) return {};
     return Edit{{place_, place_}, format("#include \"{}\"{}", kRuntimeHeader, line_ending(tokens_.source()))};
   }
 
@@ -74,7 +77,7 @@ class RuntimeInclude {
   uint32_t place_;
   int depth_ = 0;
   bool is_needed_ = false, uses_api_ = false, is_included_ = false, has_api_ = false;
-  bool has_includes_ = false, has_body_ = false;
+  bool has_includes_ = false, has_body_ = false, may_rely_ = false;
 };
 
 class Translator {
@@ -162,7 +165,8 @@ class Translator {
   }
 
   void mark(size_t i) {
-    if (tokens_.is(i, '{')) runtime_.body();
+    if ((tokens_.is(i, '{') && tokens_.is(i - 1, ')')) || (tokens_.is(i, '}') && tokens_.is(i - 1, ';')))
+      runtime_.body();
     if (tokens_.is(i, '#') && tokens_.is(i + 1, '#')) pasted(i - 1);
     if (!tokens_.is(i, '<') || !tokens_.is(i + 2, '<') || !begins_launch(tokens_, i)) return;
     translate_launch(editor_, i, options_.hip_launch) ? runtime_.need() : runtime_.launch();
@@ -173,7 +177,7 @@ class Translator {
     const std::string_view text = tokens_.text(i);
     runtime_.word(text);
     if (text[0] == '_') warps_.intrinsic(i);
-    if (text == "asm"sv || text == "__asm__"sv || text == "__asm"sv) assembly(i);
+    if (text == "asm"sv || (text[0] == '_' && is_among(text, "__asm__ __asm"))) assembly(i);
 
     if (!may_be_name(text)) return i;
     const std::optional<Name> name = vocabulary_.find(text);
@@ -191,8 +195,8 @@ class Translator {
     if (text == "cub" && !is_cub_namespace(i)) return;
     if (mapping.target == kDeleted) {
       // Only from a declaration: `#ifdef CUDA_CB` must keep its word.
-      if ((!editor_.is_declared_at(i) && !tokens_.is(i - 1, '(')) || tokens_.is(i - 2, Token::directive) ||
-          (!tokens_.is(i + 1, Token::word) && !tokens_.is(i + 1, '*')))
+      if ((!editor_.is_declared_at(i) && !is_among(tokens_.text(i - 1), "( * & >")) ||
+          tokens_.is(i - 2, Token::directive) || (!tokens_.is(i + 1, Token::word) && !tokens_.is(i + 1, '*')))
         return;
       return rename(tokens_[i], text, "", name.library, tokens_.splices(i));
     }
@@ -309,14 +313,16 @@ class Translator {
     const std::string splices = tokens_.splices(i);
     std::string path = without_splices(tokens_.bytes(inside));
     std::ranges::replace(path, '\\', '/');
-    if (const std::optional<Mapping> mapping = is_left ? std::nullopt : vocabulary_.header(path)) {
+    const std::optional<Mapping> mapping = is_left ? std::nullopt : vocabulary_.header(path);
+    if (mapping) {
       if (!mapping->warning.empty()) editor_.warn(i, "unsupported", path, mapping->warning);
       if (!mapping->target.empty() && mapping->target != path) {
         rename(inside, path, mapping->target, mapping->library, splices);
         path = mapping->target;
       }
     }
-    if (tokens_.is(i - 2, Token::directive)) runtime_.include(path);
+    if (tokens_.is(i - 2, Token::directive))
+      runtime_.include(path, is_left || (!mapping && written[0] == '"'));
   }
 
   void string(size_t i) {

@@ -227,6 +227,11 @@ def seeds():
         + [b"max(a, 2) // b ** 2 % 3 >= -1.5e3 and not (a if b else math.floor(c / 2) << 1) != 2"],
     )
     yield "graph", graphs
+    sources = [path.read_bytes() for path in sorted(DATA.parent.glob("hipify/programs/*"))]
+    yield (
+        "hipify",
+        [options + part for text in sources for part in text.split(b"\n\n") for options in (b"@", b"\x7f")],
+    )
     yield "npy", [written(lambda file, array=array: np.save(file, array)) for array in arrays]
     yield "operator", calls()
     yield "packed", packed(archives)

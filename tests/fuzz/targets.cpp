@@ -76,6 +76,7 @@ constexpr Target kTargets[] = {
   {"archive", feed_archive},
   {"expression", feed_expression},
   {"graph", feed_graph},
+  {"hipify", feed_hipify},
   {"npy", [](std::string_view input) { read_npy(copy_of(input)).clone(); }},
   {"operator", feed_operator},
   {"packed", feed_packed},

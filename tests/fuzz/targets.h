@@ -15,5 +15,7 @@ std::string feed(std::string_view target, std::string_view input);
 void feed_operator(std::string_view text);
 // The JSON of a .pt2 archive. Weights and inputs are made up to suit it.
 void feed_graph(std::string_view text);
+// A byte whose bits are the options, and then CUDA source.
+void feed_hipify(std::string_view input);
 
 }  // namespace taper::detail::fuzz
