@@ -35,7 +35,10 @@ def tensor(
 ) -> Tensor:
     """A copy of nested lists, a number or an array. Python's floats become float32."""
     is_numpy = hasattr(data, "__array_interface__")
-    result = _C.from_dlpack(data) if hasattr(data, "__dlpack__") and not is_numpy else _from_numbers(data)
+    if isinstance(data, Tensor):
+        result: Tensor | None = data.detach()
+    else:
+        result = _C.from_dlpack(data) if hasattr(data, "__dlpack__") and not is_numpy else _from_numbers(data)
     if result is None:
         import numpy as np
 

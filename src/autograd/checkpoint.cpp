@@ -3,6 +3,7 @@
 #include <taper/autograd.h>
 
 #include "autograd/saved.h"
+#include "core/autocast.h"
 #include "core/replay.h"
 
 namespace taper {
@@ -49,6 +50,7 @@ class Recomputation {
     };
     const Replay replay(draws_);
     const Scoped same_casts(autocast_type, autocast_);
+    const Scoped same_blocks(autocast_blocks, blocks_);
     (Scoped(packer, &collect), function_(inputs));
     tensors_.clear();
     for (const Saved& saved : found) tensors_.push_back(saved.unpack(make_step<Name>()));
@@ -57,6 +59,7 @@ class Recomputation {
   TensorFunction function_;
   RandomEngine draws_;
   std::optional<DType> autocast_ = autocast_type;
+  AutocastBlocks blocks_ = autocast_blocks;
   std::vector<Saved> inputs_;
   TensorList outlines_, tensors_;
 };

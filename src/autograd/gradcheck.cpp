@@ -15,7 +15,7 @@ Tensor as_real(const Tensor& t) { return is_complex(t.dtype()) ? view_as_real(t)
 Tensor joined(const TensorList& tensors) {
   TensorList parts{zeros({0}, DType::float64)};
   for (const Tensor& t : tensors) {
-    if (t.defined() && !is_integral(t.dtype())) parts.push_back(as_real(t).flatten().to(DType::float64));
+    if (t.defined() && !is_integral(t.dtype())) parts.push_back(as_real(t).flatten().to(Device(), DType::float64));
   }
   return cat(parts);
 }
@@ -85,7 +85,7 @@ void gradgradcheck(const TensorFunction& function, const TensorList& inputs, con
   all.insert(all.end(), grad_outputs.begin(), grad_outputs.end());
   const Generator generator(0);
   for (const Tensor& output : grad_outputs.empty() ? tracked_among(function(inputs)) : TensorList()) {
-    all.push_back(empty(output.shape(), output.dtype()));
+    all.push_back(empty(output.shape(), output.dtype(), std::nullopt, output.device()));
     as_real(all.back()).uniform_(-1, 1, generator);
     all.back().requires_grad_();
   }

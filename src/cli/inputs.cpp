@@ -96,4 +96,9 @@ std::vector<Values> read_calls(const Program& program, const std::vector<std::st
   return {all};
 }
 
+void run_to_the_end(const Program& program, const Values& inputs) {
+  program.instance_().run(inputs);
+  if (program.device().is_gpu()) accelerator()->synchronize(program.device());
+}
+
 }  // namespace taper::cli

@@ -15,4 +15,7 @@ detail::Values read_inputs(const Program& program, const std::vector<std::string
 // Of as many calls as the files hold. Those lie along a first dimension of their own, or along the batch.
 std::vector<detail::Values> read_calls(const Program& program, const std::vector<std::string>& paths);
 
+// One call, which on a GPU is waited for.
+void run_to_the_end(const Program& program, const detail::Values& inputs);
+
 }  // namespace taper::cli

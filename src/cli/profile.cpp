@@ -35,11 +35,12 @@ std::optional<Summary> read_saved(const std::string& path) {
 profiler::Profile record(const Options& options) {
   const Program program = load_and_warn(options);
   const Values inputs = read_inputs(program, options.inputs);
+  const auto run = [&] { run_to_the_end(program, inputs); };
   // The first run plans, and the second finds its memory mapped.
   const int64_t before = now();
-  program.instance_().run(inputs);
+  run();
   const auto seconds_since = [](int64_t start) { return static_cast<double>(now() - start) / 1e9; };
-  if (seconds_since(before) < options.seconds) program.instance_().run(inputs);
+  if (seconds_since(before) < options.seconds) run();
 
   profiler::Profile profile = profiler::profile({.schedule = [](int64_t) { return profiler::Action::record; },
                                                  .record_shapes = true,
@@ -48,7 +49,7 @@ profiler::Profile record(const Options& options) {
   const bool shows_progress = isatty(STDERR_FILENO) != 0;
   const int64_t start = now();
   for (int runs = 1, shown = 0;; ++runs, profile.step()) {
-    program.instance_().run(inputs);
+    run();
     const double elapsed = seconds_since(start);
     const double done = options.runs > 0 ? 1.0 * runs / options.runs
                                          : std::max(elapsed / options.seconds, 1.0 * runs / kMostRuns);

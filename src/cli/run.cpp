@@ -80,8 +80,7 @@ int bench(const Options& options) {
   const Values inputs = read_inputs(program, options.inputs);
   const auto timed_run = [&] {
     const Clock::time_point before = Clock::now();
-    program.instance_().run(inputs);
-    if (program.device().is_gpu()) accelerator()->synchronize(program.device());
+    run_to_the_end(program, inputs);
     return milliseconds_since(before);
   };
   const double first = timed_run();
@@ -105,6 +104,7 @@ int bench(const Options& options) {
   const double flops = count_flops(timed_run);
 
   Report report;
+  if (program.device().is_gpu()) report.add("device", to_string(program.device()));
   report.add("instruction_set", to_string(active_isa())).add("threads", get_num_threads());
   report.add("load_ms", load_time, "ms")
       .add("first_run_ms", first, "ms")

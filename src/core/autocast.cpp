@@ -1,5 +1,6 @@
 #include "core/autocast.h"
 
+#include "core/device.h"
 #include <taper/autocast.h>
 
 namespace taper {
@@ -19,7 +20,8 @@ constinit thread_local std::optional<DType> autocast_type;
 constinit thread_local AutocastBlocks autocast_blocks;
 
 AutocastBlocks AutocastBlocks::current() {
-  return autocast_type && autocast_blocks.gpu ? autocast_blocks : AutocastBlocks{autocast_type, std::nullopt};
+  const bool is_users = autocast_type && (autocast_blocks.cpu || autocast_blocks.gpu);
+  return is_users ? autocast_blocks : AutocastBlocks{autocast_type, autocast_type};
 }
 
 void AutocastBlocks::enter() const { autocast_blocks = *this, autocast_type = gpu ? gpu : cpu; }
@@ -31,7 +33,7 @@ bool may_autocast(const Op& op) {
 }
 
 void call_under_autocast(const Op& op, std::span<const Value> arguments, Values& results) {
-  if (autocast_blocks.gpu) {
+  if (autocast_blocks.gpu || (autocast_blocks.cpu && accelerator())) {
     Device device;
     for (const Value& argument : arguments)
       for_tensors(argument, [&](const Tensor& t) { device = t.device().is_gpu() ? t.device() : device; });

@@ -9,14 +9,14 @@ namespace taper::detail {
 // Sets `autocast_type` while it lives.
 using Autocast = Scoped<std::optional<DType>>;
 
-// What a user's blocks ask for. While there is one for GPUs, `autocast_type` only says that there is a block.
+// What a user's blocks ask for. While there is one, `autocast_type` says only that. Without one, as for the
+// marks in a graph, it holds on every device.
 struct AutocastBlocks {
   std::optional<DType> cpu, gpu;
 
   static AutocastBlocks current();
   void enter() const;
-  // A block for the CPU holds on a GPU too, unless there is one for that.
-  std::optional<DType> on(Device device) const { return device.is_gpu() && gpu ? gpu : cpu; }
+  std::optional<DType> on(Device device) const { return device.is_gpu() ? gpu : cpu; }
 };
 extern constinit thread_local AutocastBlocks autocast_blocks;
 

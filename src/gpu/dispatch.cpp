@@ -40,7 +40,7 @@ class Dispatcher final : public Accelerator {
  public:
   Dispatcher() {
     for (const auto add : {add_attention, add_copies, add_filters, add_indexing, add_matrices, add_norms,
-                           add_ordering, add_pointwise, add_products, add_random, add_reductions})
+                           add_ordering, add_pointwise, add_products, add_quantizers, add_random, add_reductions})
       add(table_);
   }
 

@@ -9,8 +9,8 @@ constinit Mutex fallbacks_mutex;
 auto& fallbacks = *new std::map<std::string, int64_t>;
 
 void announce(const Op& op, Device device) {
-  check(settings()->allow_fallback, "there is no kernel for these arguments on {}, and allow_fallback is off",
-        device);
+  check(settings()->allow_fallback, "{} has no kernel for these arguments on {}, and allow_fallback is off",
+        op.name, device);
   if ((std::lock_guard(fallbacks_mutex), ++fallbacks[std::string(op.name)]) > 1) return;
   const std::string warning =
       format("{} has no kernel for these arguments on {}, so it runs on the CPU", op.name, device);

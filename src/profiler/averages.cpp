@@ -95,7 +95,7 @@ std::vector<Field> fields_for(const EventList& events, const Event& total, const
   add(total.counted_time > 0,
       {{{"Total FLOPs"}, amount(&Event::flops, "FLOP")},
        {{"Bytes moved"}, amount(&Event::bytes, "B")},
-       {{"% of limit"}, [](const Event& e) { return show_percent(e.least_time / e.counted_time); }}});
+       {{"% of limit"}, [](const Event& e) { return e.least_time > 0 ? show_percent(e.least_time / e.counted_time) : "--"; }}});
   add(any([](const Event& e) { return !e.description->input_shapes.empty(); }),
       {{{"Input Shapes", true, options.max_shapes_column_width},
         [](const Event& e) { return show_shapes(e.description->input_shapes); }}});

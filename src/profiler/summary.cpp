@@ -112,9 +112,11 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
   std::map<std::pair<const void*, bool>, size_t> indices;
   int64_t steps = 0;
   std::vector<size_t> sum_of;  // By event.
-  for (const Event& event : timeline.events) {
+  const bool on_gpu = std::ranges::any_of(timeline.events, [](const Event& e) { return e.device_time_total > 0; });
+  for (Event event : timeline.events) {
     steps += is_step(*event.description) ? 1 : 0;
-    if (is_inner(timeline.events, event)) {
+    if (on_gpu) event.self_cpu_time_total = event.self_device_time_total, event.cpu_time_total = event.device_time_total;
+    if (is_inner(timeline.events, event) || (event.description->kind == Kind::device && event.parent >= 0)) {
       sums[sum_of.emplace_back(size_t{sum_of[event.parent]})].self_cpu_time_total +=
           event.self_cpu_time_total;
       continue;
@@ -128,7 +130,8 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
   summary.title = title, summary.runs = std::max<int64_t>(steps, 1);
   const double per_run = 1 / static_cast<double>(summary.runs);
   summary.wall_time = timeline.wall_time * per_run;
-  summary.ceilings = timeline.ceilings, summary.dropped = timeline.events.dropped;
+  summary.on_gpu = on_gpu, summary.dropped = timeline.events.dropped;
+  if (!on_gpu) summary.ceilings = timeline.ceilings;
   Rows operators, modules, sources, kernels;
   for (const Event& sum : sums) {
     const Site& site = site_of(sum);
@@ -154,7 +157,7 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
   summary.sources = std::move(sources).sorted(&Row::self_time);
   summary.kernels = std::move(kernels).sorted(&Row::total_time);
   find_peak(timeline, summary);
-  summary.advice = advise(timeline, summary);
+  if (!on_gpu) summary.advice = advise(timeline, summary);
   return summary;
 }
 

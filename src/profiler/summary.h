@@ -37,6 +37,7 @@ struct Summary {
   std::string title;
   int64_t runs = 1;
   double wall_time = 0, self_time = 0;
+  bool on_gpu = false;  // The rows then have the time of the work that they put there.
   // Modules are in the order in which they first ran, and the others have the slowest first.
   std::vector<Row> operators, modules, sources, kernels;
   std::vector<Advice> advice;

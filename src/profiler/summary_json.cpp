@@ -15,7 +15,7 @@ std::string row_json(const Row& row) {
   if (!row.shapes.empty()) json.add("shapes", row.shapes);
   json.add("calls", row.calls).add("self_ms", row.self_time / 1e3).add("total_ms", row.total_time / 1e3);
   json.add("flops", row.flops).add("bytes", row.bytes).add("counted_ms", row.counted_time / 1e3);
-  return json.add("share_of_limit", row.least_time / row.counted_time).text();
+  return json.add("share_of_limit", row.least_time > 0 ? row.least_time / row.counted_time : std::nan("")).text();
 }
 
 JsonObject machine_json(const Ceilings& ceilings) {
@@ -68,6 +68,7 @@ JsonObject to_json(const Summary& summary) {
   double flops = 0;
   for (const Row& row : summary.operators) flops += row.flops;
   json.add("flops", std::round(flops));
+  if (summary.on_gpu) json.add("on_gpu", true);
   if (summary.ceilings) json.add("machine", machine_json(*summary.ceilings));
   json.encoded("operators", json_array(summary.operators, row_json));
   json.encoded("modules", json_array(summary.modules, row_json));

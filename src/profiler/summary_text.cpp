@@ -22,7 +22,7 @@ std::vector<std::string> cells_of(std::string name, const Row& row, double time,
           show_calls(row.calls),
           rate(row.flops),
           rate(row.bytes),
-          row.counted_time > 0 ? show_percent(row.least_time / row.counted_time, 0) : ""};
+          row.least_time > 0 ? show_percent(row.least_time / row.counted_time, 0) : ""};
 }
 
 std::vector<TextTable::Column> columns_for(const char* name, const char* time) {
@@ -96,8 +96,8 @@ std::string change_table(const char* title, const std::vector<Comparison::Change
 
 std::string to_text(const Summary& summary, size_t rows) {
   const double whole = summary.wall_time;
-  std::string text = format("{}: {} a run, the mean of {}. Self times add up to {} of that.\n", summary.title,
-                            show_time(whole), summary.runs, show_percent(summary.self_time / whole));
+  std::string text = format("{}: {} a run, the mean of {}. {} times add up to {} of that.\n", summary.title,
+                            show_time(whole), summary.runs, summary.on_gpu ? "The GPU's" : "Self", show_percent(summary.self_time / whole));
   if (const auto& limits = summary.ceilings) {
     text +=
         format("The machine's limits on {} thread{}: {} in float32, and {} from memory.\n", limits->threads,

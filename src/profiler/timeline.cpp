@@ -187,6 +187,8 @@ class TimelineBuilder {
         if (is_inner(events_, event)) events_[event.parent].*field += std::exchange(event.*field, 0);
       }
       if (event.least_time > 0) event.counted_time = event.cpu_time_total;
+      if (event.least_time > 0 && event.device_time_total > 0)  // A GPU's limits are not known.
+        event.least_time = 0, event.counted_time = event.device_time_total;
       if (event.parent < 0) continue;
       Event& parent = events_[event.parent];
       parent.self_cpu_time_total -= event.cpu_time_total;

@@ -43,6 +43,11 @@ Exported with_own_weights(Exported model) {
   return model;
 }
 
+// The work is done on the CPU, and its result goes to the source's GPU.
+Program beside(const Program& source, const Program& made) {
+  return source.device().is_gpu() ? made.to(source.device()) : made;
+}
+
 // Outputs that are not floats count only in a model that has no others, by the share that differ.
 double relative_error(const std::vector<TensorList>& actual, const std::vector<TensorList>& expected) {
   const auto is_float = [](const Tensor& t) { return t.defined() && !is_integral(t.dtype()); };
@@ -91,6 +96,9 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
   check(scheme_ != Scheme::int8_static || !samples_.empty(),
         "int8-static needs calibration data: a few calls' worth of real inputs");
   model_ = program.instance_().snapshot();
+  for (Sample& sample : samples_) {
+    for (Value& input : sample) for_tensors(input, [](Tensor& t) { t = moved(t, {}); });
+  }
   about(program.instance_().path(), [&] {
     for (size_t i = 0; i < samples_.size(); ++i)
       about(format("calibration sample {}", i), [&] { model_.signature.check_inputs(samples_[i]); });
@@ -122,14 +130,14 @@ Program Quantization::program_of(Exported model, bool optimize) const {
 
 Program Quantization::prepared() const {
   const Plainly plainly;
-  return program_of(with_own_weights(with_fake_quantization(model_, quantized_layers(), scheme_)));
+  return beside(source_, program_of(with_own_weights(with_fake_quantization(model_, quantized_layers(), scheme_))));
 }
 
 Program Quantization::quantized() const {
   const Plainly plainly;
   Exported faked = with_fake_quantization(model_, quantized_layers(), scheme_);
-  return program_of(with_own_weights(quantized_layers().empty() ? std::move(faked)
-                                                                : with_quantized_weights(std::move(faked))));
+  if (!quantized_layers().empty()) faked = with_quantized_weights(std::move(faked));
+  return beside(source_, program_of(with_own_weights(std::move(faked))));
 }
 
 const std::vector<Sample>& Quantization::samples() {
@@ -214,9 +222,8 @@ Program ao::quantization::convert(const Program& prepared) {
   Exported model = about(source.path(), [&] {
     return with_own_weights(with_quantized_weights(in_eval_mode(source.snapshot())));
   });
-  return Program(
-      std::make_shared<Instance>(std::move(model), source.path(),
-                                 LoadOptions{.optimize = source.is_optimized(), .threads = source.threads}));
+  const LoadOptions options{.optimize = source.is_optimized(), .threads = source.threads};
+  return beside(prepared, Program(std::make_shared<Instance>(std::move(model), source.path(), options)));
 }
 
 std::map<std::string, TensorList> ao::quantization::get_fqn_to_example_inputs(const Program& program,

@@ -254,6 +254,8 @@ def test_threads_share_a_program_and_the_profiler_sees_its_kernels(tmp_path):
     assert [e["name"] for e in events if e.get("cat") == "kernel"].count("taper_linear") == 2
     assert sum(row.self_device_time_total for row in recorded.key_averages()) > 0
     assert report("bench", tmp_path / "m.pt2", "--device", DEVICE, "--runs", 5, TAPER_KERNEL_CACHE="")["runs"] == 5
+    profile = report("profile", tmp_path / "m.pt2", "--device", DEVICE, "--runs", 2, TAPER_KERNEL_CACHE="")
+    assert profile["on_gpu"] and "machine" not in profile and 0 < profile["self_ms"] < profile["wall_ms"]
 
 
 def test_attention_can_be_chosen():

@@ -81,7 +81,9 @@ class Optimizer:
         self.state, self.param_groups = collections.defaultdict(dict, state), groups
 
     def _copied(self, key: str, value: Any, param: Tensor) -> Any:
-        return tensor(value) if hasattr(value, "__dlpack__") else copy.deepcopy(value)
+        if not hasattr(value, "__dlpack__"):
+            return copy.deepcopy(value)
+        return tensor(value, device=None if key == "step" else param.device)
 
 
 class _Fused(Optimizer):
@@ -99,7 +101,7 @@ class _Fused(Optimizer):
 
     def _copied(self, key: str, value: Any, param: Tensor) -> Any:
         if value is None or key == "step":
-            return value if value is None else tensor(value, _C.dtype.float32)
+            return value if value is None else tensor(value, _C.dtype.float32, "cpu")
         if tuple(value.shape) != param.shape:
             raise ValueError(f"{key} has shape {tuple(value.shape)}, but its parameter has {param.shape}")
         return _C.functions["aten::empty_like"](param).copy_(tensor(value))

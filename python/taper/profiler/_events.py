@@ -86,7 +86,7 @@ class FunctionEvent(_C._Event):
     @property
     def share_of_limit(self) -> float | None:
         """The least time in which this machine could do the work, over the time that it took."""
-        return self.least_time / self.counted_time if self.counted_time > 0 else None
+        return self.least_time / self.counted_time if self.least_time > 0 else None
 
     def __repr__(self) -> str:
         return (

@@ -152,6 +152,15 @@ void add_products(KernelTable& table) {
         linear_into(out, a.input, a.weight, {a.bias, a.operands, a.code});
       },
       has_epilogue);
+  table.add<op_pack_weight>(  // As a recurrent layer does, whose ref takes the panels apart again.
+      [](const auto& a, const Tensor& out) {
+        const Tensor panels = out[0].mT();
+        const int64_t missing = panels.size(0) * panels.size(1) - a.weights[0].size(0);
+        copy_elements(panels, constant_pad_nd(a.weights[0], {0, 0, 0, missing}).reshape(panels.shape()));
+      },
+      [](const auto& a) {
+        return a.weights.size() == 1 && a.weights[0].dim() == 2 && !a.scale.defined() && a.groups == 1;
+      });
   table.add<op_batched_matmul>(
       [](const auto& a, const Tensor& out) { multiply_batches(out, a.self, a.other); });
   table.add<op_convolution>([](const auto& a, const Tensor& out) {

@@ -62,6 +62,7 @@ void add_norms(KernelTable& table);
 void add_ordering(KernelTable& table);
 void add_pointwise(KernelTable& table);
 void add_products(KernelTable& table);
+void add_quantizers(KernelTable& table);
 void add_random(KernelTable& table);
 void add_reductions(KernelTable& table);
 

@@ -146,7 +146,7 @@ class DataLoader(Generic[_T]):
                 len(dataset), self.batch_size or 1, self.shuffle, self.drop_last, self.generator
             )
             if type(dataset) is TensorDataset and self.collate_fn is default_collate:
-                return ([t.index_select(0, part) for t in dataset.tensors] for part in parts)
+                return ([t.index_select(0, part.to(t.device)) for t in dataset.tensors] for part in parts)
             order = (part.tolist() for part in parts)
         batches = self._chunks(dataset) if order is None else ([dataset[i] for i in part] for part in order)
         return (self.collate_fn(batch if self.batch_size else batch[0]) for batch in batches)
