@@ -16,6 +16,7 @@ if(TAPER_SANITIZE STREQUAL address)
 endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
+list(FILTER test_sources EXCLUDE REGEX "/gpu_test.cpp$")
 add_executable(taper_tests ${test_sources})
 set_target_properties(taper_tests PROPERTIES UNITY_BUILD ${TAPER_UNITY} UNITY_BUILD_BATCH_SIZE 5)
 target_link_libraries(taper_tests PRIVATE taper_testing taper_fuzz_targets)
@@ -32,6 +33,12 @@ foreach(isa ${TAPER_ISAS})
 endforeach()
 
 add_subdirectory(hipify)
+
+if(NOT TAPER_SANITIZE)  # Apart, as all calls take another road once a GPU is open. PoCL leaks.
+  add_executable(gpu_tests gpu/gpu_test.cpp)
+  target_link_libraries(gpu_tests PRIVATE taper_testing taper_gpu)
+  add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
+endif()
 
 add_executable(ranks distributed/ranks.cpp)
 target_link_libraries(ranks PRIVATE taper_testing taper_distributed)
