@@ -40,7 +40,9 @@ namespace taper::distributed {
 enum class ReduceOp : uint8_t { sum, product, min, max, band, bor, bxor, avg };
 
 struct InitOptions {
-  std::string backend = {};      // "gloo" or "mpi". By default the first of them that is there.
+  // "gloo" or "mpi", and by default the first of them that is there. "nccl" or "rccl" is that one, with the
+  // vendor's library for tensors on a GPU.
+  std::string backend = {};
   std::string init_method = {};  // "env://", which is the default, "tcp://HOST:PORT" or "file://PATH".
   std::chrono::milliseconds timeout = std::chrono::minutes(30);  // For meeting, and for each collective.
   int world_size = -1, rank = -1;                                // By default the launcher's.
@@ -108,8 +110,9 @@ struct Options {
   bool async_op = false;  // Returns at once.
 };
 
-// Tensors that are sent to each other must agree in dtype and in their number of elements. A list has one
-// tensor for each member. The last parameter tells the flight recorder who called.
+// Tensors that are sent to each other must agree in dtype and in their number of elements. Those of one call
+// are on one device, and it begins after the work on that device's current stream. A list has one tensor for
+// each member. The last parameter tells the flight recorder who called.
 
 Work all_reduce(const Tensor& tensor, ReduceOp op = ReduceOp::sum, const Options& options = {},
                 detail::cluster::Site site = std::source_location::current());

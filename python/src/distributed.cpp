@@ -6,6 +6,7 @@
 #include <taper/data_parallel.h>
 
 #include "bindings.h"
+#include "distributed/plugins.h"
 #include "distributed/sharding.h"
 
 namespace taper::python {
@@ -95,6 +96,13 @@ void bind_groups(nb::module_& module) {
       });
   module.def("world", [] { return ProcessGroup(ProcessGroup().group_()); });
   module.def("available_backends", dist::available_backends).def("is_initialized", dist::is_initialized);
+  module.def("has_rings", [] {
+    try {
+      return cluster::gpu_links().require_rings(), true;
+    } catch (const Error&) {
+      return false;
+    }
+  });
   module.def("init_process_group", [](const std::string& backend, const std::string& method,
                                       std::optional<int64_t> timeout, int size, int rank) {
     dist::InitOptions options{.backend = backend, .init_method = method, .world_size = size, .rank = rank};

@@ -13,16 +13,18 @@ void broadcast_bundle(const TensorList& tensors, int source, bool if_changed,
   const bool is_source = group.rank() == source;
   std::vector<int64_t> offsets{0};
   for (const Tensor& t : tensors) offsets.push_back(offsets.back() + round_up(nbytes(t), 16));
-  const Tensor flat = zeros({offsets.back()}, DType::uint8);
+  const Tensor flat = allocate({{offsets.back()}, DType::uint8}, tensors[0].device()).zero_();
   const auto piece = [&](size_t i) {
     return make_tensor(flat.impl_().storage, {tensors[i].shape(), tensors[i].dtype()},
                        offsets[i] / itemsize(tensors[i].dtype()));
   };
-  for (size_t i = 0; is_source && i < tensors.size(); ++i) piece(i).copy_(tensors[i]);
+  for (size_t i = 0; (is_source || if_changed) && i < tensors.size(); ++i) piece(i).copy_(tensors[i]);
+  const Tensor before = if_changed && !is_source ? flat_copy(flat, {}) : Tensor();
   distributed::broadcast(flat, group.ranks()[source], {group}, site);
+  const Tensor after = before.defined() ? flat_on(flat, {}) : Tensor();
   for (size_t i = 0; !is_source && i < tensors.size(); ++i) {
     if (!if_changed ||
-        std::memcmp(pointer(tensors[i].contiguous()), pointer(flat) + offsets[i], nbytes(tensors[i])) != 0)
+        std::memcmp(pointer(before) + offsets[i], pointer(after) + offsets[i], nbytes(tensors[i])) != 0)
       tensors[i].copy_(piece(i));
   }
 }

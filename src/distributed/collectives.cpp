@@ -2,6 +2,8 @@
 // one what it is to have, which moves no byte twice.
 #include "distributed/collectives.h"
 
+#include "core/device.h"
+#include "distributed/carrier.h"
 #include "distributed/greeting.h"
 #include "distributed/operands.h"
 
@@ -20,16 +22,24 @@ class Collective {
     const NoGrad no_grad;
     Collective call(name, options.group.group_(), std::move(site));
     if (call.group->rank < 0) return {};
-    about(name, [&] { build(call); });
-    return submit(call.group, std::move(call.entry), options, std::move(call.body), call.timeout);
+    const bool by_ring = about(name, [&] {
+      build(call);
+      return goes_by_ring(*call.group, call.device.value_or(Device()), call.reduction);
+    });
+    if (by_ring) call.entry.detail += call.entry.detail.empty() ? "between GPUs" : " between GPUs";
+    auto whole = [body = std::move(call.body), handover = Handover(call.device.value_or(Device())),
+                  where = by_ring ? *call.device : Device()](Task& task) {
+      handover.run([&] { body(Carrier(task, where)); });
+    };
+    return submit(call.group, std::move(call.entry), options, std::move(whole), call.timeout);
   }
 
   Tensor input(const Tensor& t) {
-    Tensor own = operand(t, false);
+    Tensor own = placed(operand(t, false));
     return entry.inputs.add(own), own;
   }
   Tensor output(const Tensor& t, bool is_written = true) {
-    Tensor own = operand(t, is_written);
+    Tensor own = placed(operand(t, is_written));
     return entry.outputs.add(own), own;
   }
   // One for each member.
@@ -67,22 +77,35 @@ class Collective {
 
   std::shared_ptr<Group> group;
   Entry entry;
-  std::function<void(Task&)> body;
+  std::function<void(const Carrier&)> body;
   std::optional<Milliseconds> timeout;
+  std::optional<Device> device;
+  std::optional<Reduction> reduction;
 
  private:
+  Tensor placed(Tensor t) {
+    check(device.value_or(t.device()) == t.device(), "the tensors must be on one device, not on {} and {}",
+          device.value_or(Device()), t.device());
+    return device = t.device(), t;
+  }
+
   Collective(const char* name, std::shared_ptr<Group> of, Site site)
       : group(std::move(of)), entry(name, std::move(site)) {}
 };
 
-void move_all(const Task& task, TensorList sends, const TensorList& receives) {
-  const int own = task.group->rank;
+// A GPU has no kernels for complex numbers.
+void divide(const Tensor& t, int64_t count) {
+  (is_complex(t.dtype()) && t.device().is_gpu() ? view_as_real(t) : t).div_(count);
+}
+
+void move_all(const Carrier& carrier, TensorList sends, const TensorList& receives) {
+  const int own = carrier.task.group->rank;
   std::vector<Written> written;
   std::vector<Bytes> outgoing(sends.size());
   std::vector<Bytes> incoming(sends.size());
   for (size_t peer = 0; peer < receives.size(); ++peer) {
     if (!receives[peer].defined()) continue;
-    incoming[peer] = bytes_of(written.emplace_back(receives[peer], false).flat);
+    incoming[peer] = bytes_of(written.emplace_back(receives[peer], false, carrier.device).flat);
   }
   Tensor flat;
   for (size_t peer = 0; peer < sends.size(); ++peer) {
@@ -91,33 +114,41 @@ void move_all(const Task& task, TensorList sends, const TensorList& receives) {
     if (peer == 0 || !sends[peer - 1].defined() || !is_same(t, sends[peer - 1])) {
       const bool is_overwritten =
           std::ranges::any_of(written, [&](const Written& w) { return may_overlap(w.target, t); });
-      flat = is_overwritten ? t.clone(MemoryFormat::contiguous_format) : t.contiguous();
+      flat = is_overwritten ? flat_copy(t, carrier.device) : flat_on(t, carrier.device);
     }
     outgoing[peer] = bytes_of(flat);
   }
-  if (incoming[own].size > 0) std::memcpy(incoming[own].data, outgoing[own].data, incoming[own].size);
-  exchange(task, outgoing, incoming, "finished it");
+  copy_bytes(incoming[own].data, carrier.device, outgoing[own].data, carrier.device, incoming[own].size);
+  carrier.exchange(std::move(outgoing), std::move(incoming));
   for (const Written& each : written) each.finish();
 }
 
 void Collective::route(std::string operand, TensorList sends, TensorList receives) {
   body = [operand = std::move(operand), sends = std::move(sends),
-          receives = std::move(receives)](Task& task) {
-    greet(task, operand);
-    move_all(task, sends, receives);
+          receives = std::move(receives)](const Carrier& carrier) {
+    greet(carrier.task, operand);
+    move_all(carrier, sends, receives);
   };
 }
 
 void Collective::reduce_scatter(const Tensor& result, TensorList parts, ReduceOp op) {
   entry.detail = format("by {}", op);
-  body = [=, parts = std::move(parts), reduction = reduction_for(result.dtype(), op)](Task& task) {
-    greet(task, describe(result));
-    const TensorList rows = empty({std::ssize(parts), result.numel()}, result.dtype()).unbind(0);
-    move_all(task, parts, rows);
-    for (size_t i = 1; i < rows.size(); ++i)
-      reduction.combine(pointer(rows[0]), pointer(rows[0]), pointer(rows[i]), result.numel());
-    if (op == ReduceOp::avg) rows[0].div_(std::ssize(rows));
-    result.copy_(rows[0].view(result.shape()));
+  reduction = reduction_for(result.dtype(), op);
+  body = [=, parts = std::move(parts), reduction = *reduction](const Carrier& carrier) {
+    greet(carrier.task, describe(result));
+    const Tensor table = allocate({{std::ssize(parts), result.numel()}, result.dtype()}, carrier.device);
+    const TensorList rows = table.unbind(0);
+    const Tensor& total = rows[carrier.device.is_gpu() ? carrier.task.group->rank : 0];
+    if (carrier.device.is_gpu()) {
+      for (size_t i = 0; i < rows.size(); ++i) rows[i].view(parts[i].shape()).copy_(parts[i]);
+      carrier.reduce_scatter(bytes_of(total), bytes_of(table), reduction);
+    } else {
+      move_all(carrier, parts, rows);
+      for (size_t i = 1; i < rows.size(); ++i)
+        reduction.combine(pointer(total), pointer(total), pointer(rows[i]), result.numel());
+    }
+    if (op == ReduceOp::avg) divide(total, std::ssize(rows));
+    result.copy_(total.view(result.shape()));
   };
 }
 
@@ -160,12 +191,14 @@ Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp o
   return Collective::start("all_reduce", options, std::move(site), [&](Collective& call) {
     const Tensor t = call.output(call.input(tensor));
     call.entry.detail = format("by {}{}{}", op, purpose.empty() ? "" : " ", purpose);
-    call.body = [=, method = std::move(method), reduction = reduction_for(t.dtype(), op)](Task& task) {
-      greet(task, describe(t));
-      const Written own(t, true);
-      Communicator& engine = *task.group->communicator;
-      if (t.numel() > 0) method ? method(engine) : engine.all_reduce(bytes_of(own.flat), reduction);
-      if (op == ReduceOp::avg) own.flat.div_(task.group->size());
+    call.reduction = reduction_for(t.dtype(), op);
+    call.body = [=, method = std::move(method), reduction = *call.reduction](const Carrier& carrier) {
+      const Group& group = *carrier.task.group;
+      greet(carrier.task, describe(t));
+      const Written own(t, true, carrier.device);
+      method&& t.numel() > 0 ? method(*group.communicator)
+                             : carrier.reduce(bytes_of(own.flat), reduction, {});
+      if (op == ReduceOp::avg) divide(own.flat, group.size());
       own.finish();
     };
   });
@@ -174,7 +207,7 @@ Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp o
 Work barrier_within(std::optional<Milliseconds> timeout, const Options& options, Site site) {
   return Collective::start("barrier", options, std::move(site), [&](Collective& call) {
     if (timeout) call.timeout = checked_timeout(*timeout);
-    call.body = [](Task& task) { greet(task); };
+    call.body = [](const Carrier& carrier) { greet(carrier.task); };
   });
 }
 
@@ -195,11 +228,12 @@ Work reduce(const Tensor& tensor, int dst, ReduceOp op, const Options& options, 
     const bool is_root = root == call.group->rank;
     const Tensor t = call.output(call.input(tensor), is_root);
     call.entry.detail = format("by {} to rank {}", op, dst);
-    call.body = [=, reduction = reduction_for(t.dtype(), op)](Task& task) {
-      greet(task, describe(t));
-      const Written own(is_root ? t : t.clone(MemoryFormat::contiguous_format), true);
-      if (t.numel() > 0) task.group->communicator->reduce(bytes_of(own.flat), reduction, root);
-      if (op == ReduceOp::avg && is_root) own.flat.div_(task.group->size());
+    call.reduction = reduction_for(t.dtype(), op);
+    call.body = [=, reduction = *call.reduction](const Carrier& carrier) {
+      greet(carrier.task, describe(t));
+      const Written own(is_root ? t : flat_copy(t, carrier.device), true, carrier.device);
+      carrier.reduce(bytes_of(own.flat), reduction, root);
+      if (op == ReduceOp::avg && is_root) divide(own.flat, carrier.task.group->size());
       own.finish();
     };
   });
@@ -211,10 +245,10 @@ Work broadcast(const Tensor& tensor, int src, const Options& options, Site site)
     const bool is_root = root == call.group->rank;
     const Tensor t = call.output(call.input(tensor), !is_root);
     call.entry.detail = format("from rank {}", src);
-    call.body = [=](Task& task) {
-      greet(task, describe(t));
-      const Written own(t, is_root);
-      if (t.numel() > 0) task.group->communicator->broadcast(bytes_of(own.flat), root);
+    call.body = [=](const Carrier& carrier) {
+      greet(carrier.task, describe(t));
+      const Written own(t, is_root, carrier.device);
+      carrier.broadcast(bytes_of(own.flat), root);
       if (!is_root) own.finish();
     };
   });

@@ -6,7 +6,7 @@
 namespace taper::detail::cluster {
 
 // `purpose` is such as "for bucket 2", and the ranks must agree on it too. A `method` takes the place of
-// the engine's own, for a contiguous tensor.
+// the engine's own, for a contiguous tensor on the CPU.
 distributed::Work all_reduce_for(const std::string& purpose, const Tensor& tensor, ReduceOp op,
                                  const distributed::Options& options, Site site,
                                  std::function<void(Communicator&)> method = {});

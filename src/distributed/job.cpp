@@ -14,8 +14,6 @@ namespace {
 
 using namespace flight;
 
-// What a rank sent before it left may still be on its way for this long.
-constexpr auto kLastWords = std::chrono::seconds(1);
 constexpr size_t kMostMessages = 10'000;
 
 // Ends a task without an alarm.
@@ -153,10 +151,13 @@ void Job::raise_alarm(const Lock& /*lock*/, const std::string& why) {
 
 void Job::spawn(const Lock& /*lock*/, const char* name, std::function<void()> body) {
   start_thread(name, [job = groups[0]->job, body = std::move(body)]() mutable {
+    // The first of the thread's own objects is the last to go, after those that may still wait for a GPU.
+    thread_local const std::shared_ptr<void> kFarewell(nullptr, [job](void* /*unused*/) {
+      const Lock lock(job->mutex);
+      --job->threads;
+      job->changed.notify_all();
+    });
     std::exchange(body, nullptr)();
-    const Lock lock(job->mutex);
-    --job->threads;
-    job->changed.notify_all();
   }).detach();
   ++threads;
 }
@@ -210,7 +211,11 @@ void open_group(const std::shared_ptr<Group>& group) {
   Job& job = *group->job;
   const Lock lock(job.mutex);
   job.recorder.add_group(group->number, {group->ranks, group->rank, group->timeout});
-  job.spawn(lock, "taper-group", [group] { work(*group); });
+  job.spawn(lock, "taper-group", [group] {
+    work(*group);
+    // To close a ring in order waits for the other ranks.
+    if (group->ring && (Lock(group->job->mutex), !group->job->cause.empty())) group->ring->abort();
+  });
 }
 
 Milliseconds checked_timeout(Milliseconds timeout) {

@@ -11,6 +11,7 @@
 #include <set>
 
 #include "base/function_ref.h"
+#include "core/gpu_links.h"
 #include "distributed/launch.h"
 #include "distributed/recorder.h"
 
@@ -20,6 +21,8 @@ using Lock = std::unique_lock<std::mutex>;
 
 // How often whatever waits looks around.
 inline constexpr Milliseconds kGlance{50};
+// What a rank sent before it left may still be on its way for this long.
+inline constexpr auto kLastWords = std::chrono::seconds(1);
 
 // The tags of a group's communicator. A user's tag is added to the last.
 inline constexpr int kCollectiveTag = 0, kFirstPayloadTag = 1, kFirstHeaderTag = 16384;
@@ -39,8 +42,10 @@ struct Group {
   int rank = -1;  // This process's place among them.
   Milliseconds timeout{};
   std::shared_ptr<Communicator> communicator = {};
+  std::unique_ptr<GpuRing> ring = {};  // The worker's, which makes it on first use.
 
   // Under the job's mutex.
+  Device gpu = {};  // The ring's.
   std::deque<std::shared_ptr<Task>> queue = {};
   std::condition_variable has_work = {};
 
@@ -126,6 +131,9 @@ void start_sentinel(const std::shared_ptr<Job>& job);
 
 // For a front end whose program is ending by an exception: fails the job, if there is one.
 void abandon_job(const std::string& why);
+
+// Call after opening one that the job uses, so that exit() leaves the job before it takes that down.
+void leave_before_later_libraries();
 
 Milliseconds checked_timeout(Milliseconds timeout);
 

@@ -86,6 +86,9 @@ void leave(Job& job) {
   lock.unlock();
   for (const std::shared_ptr<Task>& task : unfinished) task->body = nullptr;
   for (const auto& group : groups) Lock(group->posting), group->queue.clear(), group->communicator = nullptr;
+  // One rank's order must be every rank's, as each waits for the others. After a failure they are closed
+  // already.
+  for (const auto& group : groups) group->ring = nullptr;
   job.control = nullptr, job.launch.store = nullptr;
 }
 
@@ -96,6 +99,8 @@ std::shared_ptr<Job> current_job() {
   check(job != nullptr, "this process is not in a job. Call init_process_group() first");
   return job;
 }
+
+void leave_before_later_libraries() { check(std::atexit(leave_at_exit) == 0, "out of memory"); }
 
 void abandon_job(const std::string& why) {
   if (const std::shared_ptr<Job> job = job_if_any(); job && job->process == getpid())

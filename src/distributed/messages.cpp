@@ -1,6 +1,7 @@
 // Sends and receives. A header goes first, under the user's tag, so that a wrong size is an error and not an
-// overrun. It names the tag under which the tensor follows.
-#include "distributed/job.h"
+// overrun. It names the tag under which the tensor follows. NCCL has no tags, so a GPU's tensors go by the
+// CPU.
+#include "distributed/carrier.h"
 #include "distributed/operands.h"
 
 namespace taper::detail::cluster {
@@ -67,7 +68,7 @@ Work send(const Tensor& tensor, int dst, int tag, const Options& options, Site s
   const Eagerly eagerly;
   const std::shared_ptr<Group> group = options.group.group_();
   if (group->rank < 0) return {};
-  const Tensor t = about("send", [&] { return operand(tensor, false).contiguous(); });
+  const Tensor t = about("send", [&] { return flat_on(operand(tensor, false), {}); });
   Entry entry = about("send", [&] { return message_entry("send", *group, dst, tag, t, std::move(site)); });
   const auto posted =
       std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
@@ -92,7 +93,7 @@ Work recv(const Tensor& tensor, std::optional<int> src, int tag, const Options& 
       std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
         keep(engine.receive(header.bytes(), entry.peer, kFirstHeaderTag + tag));
       });
-  return submit(group, std::move(entry), options, [=](Task& task) {
+  return submit(group, std::move(entry), options, [=, handover = Handover(t.device())](Task& task) {
     posted->await(task, "sent it");
     const auto sender = static_cast<int>(header[0].sender);
     Lock lock(group->job->mutex);
@@ -100,13 +101,13 @@ Work recv(const Tensor& tensor, std::optional<int> src, int tag, const Options& 
     lock.unlock();
     check(header[0].content.get() == describe(t), "rank {} sent {}, but rank {} expects {}",
           group->ranks.at(sender), header[0].content.get(), group->ranks[group->rank], describe(t));
-    const Written own(t, false);
+    const Written own(t, false, {});
     std::vector<Task::Awaited> payload;
     if (t.numel() > 0)
       payload.push_back(
           {sender, group->communicator->receive(bytes_of(own.flat), sender, payload_tag(header[0].message))});
     task.await(std::move(payload), "finished sending it");
-    own.finish();
+    handover.run([&] { own.finish(); });
   });
 }
 

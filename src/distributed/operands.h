@@ -20,14 +20,21 @@ inline Tensor operand(const Tensor& t, bool is_written) {
 inline std::string describe(const Tensor& t) { return format("{} {}", t.numel(), t.dtype()); }
 
 // Of one without gaps.
-inline Bytes bytes_of(const Tensor& t) { return {pointer(t), nbytes(t), t.impl_().storage}; }
+inline Bytes bytes_of(const Tensor& t) { return {address(t), nbytes(t), t.impl_().storage}; }
 
-// Stands in for a tensor that is not contiguous, until finish().
+inline Tensor blank_like(const Tensor& t, Device device) { return allocate({t.shape(), t.dtype()}, device); }
+// Contiguous, and on that device.
+inline Tensor flat_copy(const Tensor& t, Device device) { return blank_like(t, device).copy_(t); }
+inline Tensor flat_on(const Tensor& t, Device device) {
+  return t.is_contiguous() && t.device() == device ? t : flat_copy(t, device);
+}
+
+// Stands in for a tensor that is not contiguous, or not on `device`, until finish().
 struct Written {
-  Written(const Tensor& tensor, bool is_read)
+  Written(const Tensor& tensor, bool is_read, Device device)
       : target(tensor),
-        flat(is_read || tensor.is_contiguous() ? tensor.contiguous()
-                                               : empty(tensor.shape(), tensor.dtype())) {}
+        flat(is_read || (tensor.is_contiguous() && tensor.device() == device) ? flat_on(tensor, device)
+                                                                              : blank_like(tensor, device)) {}
   void finish() const {
     storage_of(flat) == storage_of(target) ? begin_write(target) : void(target.copy_(flat));
   }

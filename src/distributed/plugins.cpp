@@ -26,8 +26,13 @@ std::string path_of(const std::string& backend) {
 }  // namespace
 
 Backend& open_backend(const std::string& name, void (*at_exit)()) {
+  if (uses_rings(name)) {
+    about(format("cannot start the {} back end", name), [] { gpu_links().require_rings(); });
+    const std::vector<std::string> built = distributed::available_backends();
+    return open_backend(built.empty() ? "gloo" : built[0], at_exit);
+  }
   if (opened.contains(name)) return *opened[name];
-  check(kPackages.contains(name), "there is no back end '{}', only 'gloo' and 'mpi'", name);
+  check(kPackages.contains(name), "there is no back end '{}', only 'gloo', 'mpi', 'nccl' and 'rccl'", name);
   const std::string path = path_of(name);
   check(access(path.c_str(), F_OK) == 0,
         "Taper was built without the {} back end. Install {}, and build it again", name, kPackages.at(name));
@@ -45,6 +50,16 @@ Backend& open_backend(const std::string& name, void (*at_exit)()) {
   } catch (const std::runtime_error& error) {
     fail("cannot start the {} back end: {}", name, error.what());
   }
+}
+
+GpuLinks& gpu_links() {
+  static GpuLinks& links = []() -> GpuLinks& {
+    void* library = dlopen(path_of("gpu").c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* entry = library ? dlsym(library, "taper_gpu_links") : nullptr;
+    check(entry != nullptr, "Taper was built without the GPU library");
+    return *reinterpret_cast<decltype(&taper_gpu_links)>(entry)();
+  }();
+  return links;
 }
 
 void finish_backends() {

@@ -1,6 +1,7 @@
 // Opening the back ends' plug-ins.
 #pragma once
 
+#include "core/gpu_links.h"
 #include "distributed/backend.h"
 
 namespace taper::detail::cluster {
@@ -8,5 +9,10 @@ namespace taper::detail::cluster {
 // It lasts as long as the process. `at_exit` is registered to run before its libraries are shut down.
 Backend& open_backend(const std::string& name, void (*at_exit)());
 void finish_backends();
+
+// Whether that is NCCL or RCCL, which run beside the first plug-in.
+inline bool uses_rings(const std::string& backend) { return backend == "nccl" || backend == "rccl"; }
+// An Error in a build without the GPU library.
+GpuLinks& gpu_links();
 
 }  // namespace taper::detail::cluster

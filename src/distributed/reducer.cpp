@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kFirstBucketBytes = int64_t{1} << 20;
 
 // A rank without a gradient gives -0.0 as its first element, and no other rank does. Only -0.0 + -0.0 is
-// -0.0, so the sum tells whether any rank had one, at the cost of no message.
+// -0.0, so the sum tells whether any rank had one, at the cost of no message. A GPU would have to be asked
+// for each of those, so there the ranks tell each other.
 std::byte& sign_byte(const Tensor& t) {
   return pointer(t)[itemsize(t.dtype()) / (is_complex(t.dtype()) ? 2 : 1) - 1];
 }
@@ -35,7 +36,7 @@ Tensor place_in(const Tensor& flat, const Tensor& parameter, int64_t offset) {
 // Dividing comes before the sum, so that one of 16-bit floats does not overflow.
 void put_share(const Tensor& place, const Tensor& grad, double share) {
   mul_out(place, grad, wrap(share));
-  if (is_marked_unused(place)) sign_byte(place) = std::byte{0};
+  if (!place.device().is_gpu() && is_marked_unused(place)) sign_byte(place) = std::byte{0};
 }
 
 // The rows in which any rank has a bit set.
@@ -77,10 +78,10 @@ Reducer::Reducer(const TensorDict& parameters, distributed::ProcessGroup group, 
 void Reducer::fill_buckets(const std::vector<size_t>& order) {
   buckets_.clear();
   int64_t total = 0;
-  std::map<DType, Bucket> open;
+  std::map<std::tuple<DType, Device::Type, int>, Bucket> open;
   const auto close = [&](Bucket bucket) {
     for (const size_t index : bucket.members) parameters_[index].bucket = buckets_.size();
-    total += bucket.elements * itemsize(bucket.dtype);
+    if (!bucket.device.is_gpu()) total += bucket.elements * itemsize(bucket.dtype);
     buckets_.push_back(std::move(bucket));
   };
   for (const size_t index : order) {
@@ -90,12 +91,14 @@ void Reducer::fill_buckets(const std::vector<size_t>& order) {
       // What came before need not wait for it.
       for (auto& [type, bucket] : std::exchange(open, {})) close(std::move(bucket));
     }
-    Bucket& bucket = open.try_emplace(dtype, Bucket{{}, dtype}).first->second;
+    const Device device = p.tensor.device();
+    const std::tuple kind(dtype, device.type(), device.index());
+    Bucket& bucket = open.try_emplace(kind, Bucket{{}, dtype, device}).first->second;
     p.offset = round_up(bucket.elements, 16);
     bucket.members.push_back(index), bucket.elements = p.offset + p.tensor.numel();
     if (bucket.elements * itemsize(dtype) >=
         std::min(bucket_bytes_, buckets_.empty() ? kFirstBucketBytes : bucket_bytes_))
-      close(std::move(bucket)), open.erase(dtype);
+      close(std::move(bucket)), open.erase(kind);
   }
   for (auto& [type, bucket] : open) close(std::move(bucket));
   allowance_.emplace(total, std::ssize(buckets_));
@@ -116,10 +119,11 @@ void Reducer::prepare(bool reduces, Site site) {
   if (is_running_ && is_in_backward()) return;  // Checkpointing runs the call again.
   reset();
   site_ = std::move(site), is_armed_ = reduces;
-  // Parameters may have been frozen, thawed or converted since.
+  // Parameters may have been frozen, thawed, converted or moved since.
   const bool has_changed = std::ranges::any_of(parameters_, [&](const Parameter& p) {
     return p.is_trained != p.tensor.requires_grad() ||
-           (p.is_trained && p.tensor.dtype() != buckets_[p.bucket].dtype);
+           (p.is_trained &&
+            (p.tensor.dtype() != buckets_[p.bucket].dtype || p.tensor.device() != buckets_[p.bucket].device));
   });
   if (!has_changed) return;
   std::vector<size_t> order;
@@ -190,7 +194,9 @@ void Reducer::launch(Bucket& bucket) {
   bucket.is_in_place = whole.defined() && whole.strides() == gradient_strides(first);
   bucket.flat = bucket.is_in_place ? make_tensor(whole.impl_().storage, {{bucket.elements}, bucket.dtype},
                                                  whole.storage_offset())
-                                   : empty({bucket.elements}, bucket.dtype);
+                                   : allocate({{bucket.elements}, bucket.dtype}, bucket.device);
+  const bool is_on_gpu = bucket.device.is_gpu();
+  if (is_on_gpu && !bucket.is_in_place) bucket.flat.zero_();
   int64_t filled = 0;
   for (const size_t index : bucket.members) {
     const Parameter& p = parameters_[index];
@@ -198,6 +204,10 @@ void Reducer::launch(Bucket& bucket) {
     check(p.tensor.dtype() == bucket.dtype && p.offset + p.tensor.numel() <= bucket.elements,
           "'{}' has changed its shape or dtype during training", p.name);
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
+    if (is_on_gpu) {
+      if (grad.defined()) put_share(place, bare(grad), share);
+      continue;
+    }
     // The padding, and all of a gradient that is missing.
     const int64_t end = grad.defined() ? p.offset : p.offset + place.numel();
     std::memset(pointer(bucket.flat) + filled * itemsize(bucket.dtype), 0,
@@ -207,7 +217,7 @@ void Reducer::launch(Bucket& bucket) {
     if (grad.defined() && !bucket.is_in_place) put_share(place, bare(grad), share);
   }
   std::function<void(Communicator&)> method;
-  if (is_alone) {
+  if (is_alone && !is_on_gpu) {
     const int64_t rows = first.dim() == 2 && nbytes(first) >= kFirstBucketBytes ? first.size(0) : 1;
     method = [table = bucket.flat.view({rows, -1}),
               share = bucket.is_in_place ? std::optional(share) : std::nullopt](Communicator& engine) {
@@ -218,13 +228,25 @@ void Reducer::launch(Bucket& bucket) {
                                ReduceOp::sum, {group, true}, site_, std::move(method));
 }
 
+// By parameter. It is undefined if all are on the CPU.
+Tensor Reducer::used_anywhere() const {
+  if (std::ranges::none_of(buckets_, &Device::is_gpu, &Bucket::device)) return {};
+  const Tensor used = empty({std::ssize(parameters_)}, DType::bool_);
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    pointer<bool>(used)[i] = parameters_[i].tensor.grad().defined();
+  all_reduce_for(format("for the used parameters of model {}", number_), used, ReduceOp::bor, {group}, site_);
+  return used;
+}
+
 // A gradient that this pass made is simply replaced by its place in the bucket. The user may hold an older
 // one.
-void Reducer::unpack(const Bucket& bucket) const {
+void Reducer::unpack(const Bucket& bucket, const Tensor& used) const {
   for (const size_t index : bucket.members) {
     const Parameter& p = parameters_[index];
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
-    if (bucket.is_in_place || is_marked_unused(place)) continue;
+    if (bucket.is_in_place ||
+        (bucket.device.is_gpu() ? !pointer<bool>(used)[index] : is_marked_unused(place)))
+      continue;
     const Tensor grad = p.tensor.grad();
     !grad.defined() || (p.is_new && !is_tracked(grad)) ? p.tensor.set_grad(place)
                                                        : void(bare(grad).copy_(place));
@@ -235,9 +257,10 @@ void Reducer::finish() {
   const NoGrad no_grad;
   const Span span(profiler::Kind::range, "taper::wait_for_gradients");
   while (launched_ < buckets_.size()) launch(buckets_[launched_]);
+  const Tensor used = used_anywhere();
   for (Bucket& bucket : buckets_) {
     bucket.work.wait();
-    unpack(bucket);
+    unpack(bucket, used);
     bucket.flat = {};
   }
   if (!std::exchange(is_ordered_, true) && !buckets_.empty()) follow_first_rank();

@@ -37,6 +37,7 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   struct Bucket {
     std::vector<size_t> members;
     DType dtype;
+    Device device;
     int64_t elements = 0;
     // In this pass.
     size_t awaited = 0;
@@ -50,7 +51,8 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   void begin();
   void on_gradient(size_t index, bool is_new);
   void launch(Bucket& bucket);
-  void unpack(const Bucket& bucket) const;
+  Tensor used_anywhere() const;
+  void unpack(const Bucket& bucket, const Tensor& used) const;
   void finish();
   void follow_first_rank();
 

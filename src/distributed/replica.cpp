@@ -23,9 +23,9 @@ void check_alike(const TensorDict& parameters, const TensorDict& buffers,
                  const distributed::ProcessGroup& group, const Site& site) {
   std::string lines;
   for (const auto& [name, t] : parameters) {
-    lines += format("'{}', {} of shape {}{}{}\n", name, t.dtype(), t.shape(),
-                    t.is_contiguous() ? "" : format(" and strides {}", t.strides()),
-                    t.requires_grad() ? "" : ", frozen");
+    lines += format(
+        "'{}', {} of shape {}{}{}{}\n", name, t.dtype(), t.shape(), t.device().is_gpu() ? " on a GPU" : "",
+        t.is_contiguous() ? "" : format(" and strides {}", t.strides()), t.requires_grad() ? "" : ", frozen");
   }
   for (const auto& [name, t] : buffers)
     lines += format("the buffer '{}', {} of shape {}\n", name, t.dtype(), t.shape());

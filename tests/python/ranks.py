@@ -220,8 +220,8 @@ def misuse():
     one = taper.ones(2)
     with refused("Call init_process_group"):
         dist.barrier()
-    with refused("no back end 'nccl'"):
-        dist.init_process_group("nccl")
+    with refused("no back end 'ucc'"):
+        dist.init_process_group("ucc")
     with refused("timedelta"):
         dist.init_process_group(timeout=3)
     with refused("must be env://"):

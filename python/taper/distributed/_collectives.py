@@ -191,7 +191,8 @@ def all_to_all_single(
     return _run(_core.all_to_all_single, group, async_op, output, input, *sizes)
 
 
-def barrier(group: Any = None, async_op: bool = False) -> Work | None:
+def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -> Work | None:
+    """It uses no GPU, so `device_ids` is taken for PyTorch's sake alone."""
     return _run(_core.barrier, group, async_op)
 
 

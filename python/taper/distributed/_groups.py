@@ -38,7 +38,7 @@ ProcessGroup = _core.ProcessGroup
 
 
 class Backend:
-    GLOO, MPI = "gloo", "mpi"
+    GLOO, MPI, NCCL = "gloo", "mpi", "nccl"
 
 
 class _HasWorld(type):
@@ -91,7 +91,8 @@ def is_mpi_available() -> bool:
 
 
 def is_nccl_available() -> bool:
-    return "nccl" in _core.available_backends()
+    """Whether there is a GPU with NCCL or RCCL."""
+    return is_available() and _core.has_rings()
 
 
 def is_torchelastic_launched() -> bool:
@@ -103,9 +104,12 @@ def is_initialized() -> bool:
 
 
 def _backend_name(backend: str | None) -> str:
-    """Of PyTorch's "cpu:gloo,cuda:nccl", that for the CPU."""
+    """Of PyTorch's "cpu:gloo,cuda:nccl", that for the GPU if it is there, and otherwise that for the CPU."""
     name = (backend or "").lower()
-    return dict(part.partition(":")[::2] for part in name.split(",")).get("cpu", name)
+    parts = dict(part.partition(":")[::2] for part in name.split(","))
+    on_gpu = parts.get("cuda", parts.get("hip", name))
+    has_rings = on_gpu in ("nccl", "rccl") and parts.get("cpu") != Backend.MPI and is_nccl_available()
+    return on_gpu if has_rings else parts.get("cpu", on_gpu)
 
 
 def init_process_group(
@@ -114,8 +118,13 @@ def init_process_group(
     timeout: timedelta | None = None,
     world_size: int = -1,
     rank: int = -1,
+    *,
+    device_id: Any = None,
 ) -> None:
-    """Returns once all ranks have called it. What is not given comes from the launcher's variables."""
+    """Returns once all ranks have called it. What is not given comes from the launcher's variables.
+
+    `device_id` is taken for PyTorch's sake alone: a group's GPU is that of its first tensor.
+    """
     _core.init_process_group(
         _backend_name(backend), init_method or "", milliseconds(timeout), world_size, rank
     )
@@ -141,7 +150,9 @@ def new_group(
     ranks: Iterable[int] | None = None, timeout: timedelta | None = None, backend: str | None = None
 ) -> Any:
     """All ranks of the job call it, members or not."""
-    if _backend_name(backend) not in ("", get_backend()):
+    # NCCL runs beside Gloo, which carries the CPU's tensors in every group.
+    allowed = ("gloo", "nccl", "rccl") if get_backend() in ("nccl", "rccl") else (get_backend(),)
+    if _backend_name(backend) not in ("", *allowed):
         raise ValueError(f"a group has the job's back end, {get_backend()}, and not {backend}")
     made = _core.new_group(list(range(get_world_size()) if ranks is None else ranks), milliseconds(timeout))
     return made if made.rank() >= 0 else GroupMember.NON_GROUP_MEMBER

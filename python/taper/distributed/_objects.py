@@ -1,5 +1,5 @@
 """Collectives on plain objects: None, numbers, strings, bytes, tensors and arrays, in lists, tuples, sets and
-dicts. They travel as data, and not as pickles, so no rank runs code from another."""
+dicts. They travel as data, and not as pickles, so no rank runs code from another. Tensors arrive on the CPU."""
 
 from __future__ import annotations
 
@@ -37,7 +37,11 @@ def _encode(root: Any) -> Tensor:
             return ["bytes", tree(_bytes_tensor(item))]
         if isinstance(item, Tensor):
             blocks.append(
-                item.detach().flatten().clone(memory_format=_C.memory_format.contiguous_format).view(_BYTE)
+                item.detach()
+                .cpu()
+                .flatten()
+                .clone(memory_format=_C.memory_format.contiguous_format)
+                .view(_BYTE)
             )
             return ["tensor", item.dtype.name, item.shape]
         if hasattr(item, "__array_interface__"):

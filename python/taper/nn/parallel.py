@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _C, _support
@@ -12,9 +12,30 @@ from ._module import Module
 __all__ = ["DistributedDataParallel"]
 
 
+def _device_of(module: Module, named: Sequence[Any]) -> Any:
+    """The GPU that has all of the module, which each of `named` must be, or be the index of."""
+    devices = {parameter.device for parameter in module.parameters()}
+    if len(devices) != 1 or (device := devices.pop()).type == "cpu":
+        raise ValueError("the model is not on one GPU, so device_ids and output_device must be None")
+    for name in named:
+        if _support.device(f"{device.type}:{name}" if isinstance(name, int) else str(name)) != device:
+            raise ValueError(f"the model is on {device}, but device_ids or output_device names {name}")
+    return device
+
+
+def _moved(item: Any, device: Any) -> Any:
+    if isinstance(item, _C.Tensor):
+        return item.to(device)
+    if type(item) is dict:
+        return {key: _moved(value, device) for key, value in item.items()}
+    if isinstance(item, tuple) and hasattr(item, "_fields"):
+        return type(item)(*(_moved(value, device) for value in item))
+    return type(item)(_moved(value, device) for value in item) if type(item) in (list, tuple) else item
+
+
 class DistributedDataParallel(Module):
     """The backward pass of a call averages the gradients over the group, while it runs. `module` may be a
-    program.
+    program. With `device_ids`, a call's tensors are first moved to the model's GPU.
 
     A parameter that some ranks did not use counts as zero there, and one that none used keeps no gradient. So
     `find_unused_parameters`, `gradient_as_bucket_view` and `static_graph` are taken for PyTorch's sake alone.
@@ -23,8 +44,8 @@ class DistributedDataParallel(Module):
     def __init__(
         self,
         module: Module | _C.Program,
-        device_ids: None = None,
-        output_device: None = None,
+        device_ids: Sequence[Any] | None = None,
+        output_device: Any = None,
         dim: int = 0,
         broadcast_buffers: bool = True,
         init_sync: bool = True,
@@ -38,9 +59,9 @@ class DistributedDataParallel(Module):
         from ..distributed._groups import own
 
         super().__init__()
-        if device_ids or output_device is not None:
-            raise ValueError("the model is on the CPU, so device_ids and output_device must be None")
         self.add_module("module", module)
+        named = [*(device_ids or ()), *([] if output_device is None else [output_device])]
+        self._device = _device_of(self.module, named) if named else None
         self.training, self.process_group = self.module.training, own(process_group)
         self._replica = _C._distributed.Replica(
             dict(self.module.named_parameters()),
@@ -52,6 +73,8 @@ class DistributedDataParallel(Module):
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._device is not None:
+            args, kwargs = _moved((args, kwargs), self._device)
         self._replica.before_forward(list(self.module.buffers()))
         result = self.module(*args, **kwargs)
         self._replica.after_forward(_support.tensors_in(result))
