@@ -1,5 +1,6 @@
 """Collectives on plain objects: None, numbers, strings, bytes, tensors and arrays, in lists, tuples, sets and
-dicts. They travel as data, and not as pickles, so no rank runs code from another. Tensors arrive on the CPU."""
+dicts. They travel as data, and not as pickles, so no rank runs code from another. Tensors arrive on the
+CPU."""
 
 from __future__ import annotations
 

@@ -1,0 +1,151 @@
+// Mocks of cuBLAS and cuSOLVER, or of hipBLAS and hipSOLVER. Debian has no headers for the last two.
+#include "mock.h"
+
+#ifdef AMD
+#include <hip/library_types.h>
+using Status = int;
+using SolverStatus = int;
+using Form = int;
+using Fill = int;
+#else
+#include <cublas_v2.h>
+#include <cusolverDn.h>
+using Status = cublasStatus_t;
+using SolverStatus = cusolverStatus_t;
+using Form = cublasOperation_t;
+using Fill = cublasFillMode_t;
+#endif
+using Data = EITHER(cudaDataType, int);
+
+struct cublasContext : Session {
+  void* workspace = nullptr;
+  size_t workspace_size = 0;
+  int mode = 0;
+};
+using Blas = cublasContext;
+
+struct cusolverDnContext : Session {};
+using Solver = cusolverDnContext;
+
+namespace {
+
+// It destroys the upper triangle, as the real ones may.
+void cholesky(Type type, const void* data, long n, long leading, int* info) {
+  const Array a{type, {n, n}, {1, leading}, data};
+  int& failed = *mock.at<int>(info, sizeof(int)) = 0;
+  for (long j = 0; j < n && !failed; ++j) {
+    for (long i = j; i < n && !failed; ++i) {
+      double rest = a.get({i, j});
+      for (long k = 0; k < j; ++k) rest -= a.get({i, k}) * a.get({j, k});
+      failed = i == j && !(rest > 0) ? j + 1 : 0;
+      a.set({j, i}, NAN), a.set({i, j}, i == j ? std::sqrt(rest) : rest / a.get({j, j}));
+    }
+  }
+}
+
+template <class T>
+SolverStatus factorize(Solver* solver, Fill fill, int n, T** table, T* single, int leading, int* info,
+                       int count) {
+  ENTER;
+  solver->check();
+  REQUIRE(fill == EITHER(CUBLAS_FILL_MODE_LOWER, 122) && leading >= n && !solver->stream->graph);
+  mock.put(solver->stream, [=] {
+    for (int i = 0; i < count; ++i)
+      cholesky(sizeof(T) == 4 ? Type::f32 : Type::f64, single ? single : *mock.at<T*>(table + i, 8), n,
+               leading, info + i);
+  });
+  return {};
+}
+
+}  // namespace
+
+extern "C" {
+
+Status EITHER(cublasCreate, hipblasCreate)(Blas** blas) {
+  return setting("MOCK_BLAS_FAILS", 0) ? Status(1) : (*blas = new Blas, Status{});
+}
+Status EITHER(cublasSetStream, hipblasSetStream)(Blas* blas, Stream* stream) {
+  return blas->stream = stream, blas->workspace = EITHER(nullptr, blas->workspace), Status{};
+}
+Status EITHER(cublasSetMathMode, hipblasSetMathMode)(Blas* blas, EITHER(cublasMath_t, int) mode) {
+  return blas->mode = mode, Status{};
+}
+Status EITHER(cublasSetWorkspace, rocblas_set_workspace)(Blas* blas, void* workspace, size_t size) {
+  return blas->workspace = workspace, blas->workspace_size = size, Status{};
+}
+
+// ROCm 6 has this under two names, of which the plain one takes other constants, and ROCm 7 under that one.
+#define GEMM_PARAMETERS                                                                                     \
+  Blas *blas, Form form_a, Form form_b, int m, int n, int k, const void *alpha, const void *a, Data type_a, \
+      int lda, long long step_a, const void *b, Data type_b, int ldb, long long step_b, const void *beta,   \
+      void *c, Data type_c, int ldc, long long step_c, int count, EITHER(cublasComputeType_t, int) compute, \
+      EITHER(cublasGemmAlgo_t, int) way
+#define GEMM_ARGUMENTS                                                                                   \
+  blas, form_a, form_b, m, n, k, alpha, a, type_a, lda, step_a, b, type_b, ldb, step_b, beta, c, type_c, \
+      ldc, step_c, count, compute, way
+
+static Status gemm(GEMM_PARAMETERS) {
+  ENTER;
+  blas->check();
+  const std::map<int, Type> types{{EITHER(CUDA_R_32F, HIP_R_32F), Type::f32},
+                                  {EITHER(CUDA_R_64F, HIP_R_64F), Type::f64},
+                                  {EITHER(CUDA_R_16F, HIP_R_16F), Type::f16}};
+  if (type_a == EITHER(CUDA_R_16BF, 14)) return EITHER(CUBLAS_STATUS_NOT_SUPPORTED, 7);  // As on an old GPU.
+  const Type type = types.at(type_a);
+  const bool is_tf32 = EITHER(compute == CUBLAS_COMPUTE_32F_FAST_TF32, blas->mode == 1);
+  mock.counts["tf32"] += is_tf32;
+  REQUIRE(type_b == type_a && type_c == type_a && way == EITHER(CUBLAS_GEMM_DEFAULT, 160) &&
+          blas->workspace && ldc >= m);
+  REQUIRE(is_tf32 ? type == Type::f32
+                  : compute ==
+                        (type == Type::f64 ? EITHER(CUBLAS_COMPUTE_64F, 7) : EITHER(CUBLAS_COMPUTE_32F, 2)));
+  const auto number = [&](const void* p) { return type == Type::f64 ? *(double*)p : *(float*)p; };
+  REQUIRE(number(alpha) == 1 && number(beta) == 0);
+  const auto matrix = [&](const void* data, Form form, long rows, long columns, long leading, long step) {
+    const bool is_plain = form == EITHER(CUBLAS_OP_N, 111);
+    REQUIRE((is_plain || form == EITHER(CUBLAS_OP_T, 112)) && leading >= (is_plain ? rows : columns));
+    return Array{type, {count, rows, columns}, {step, is_plain ? 1 : leading, is_plain ? leading : 1}, data};
+  };
+  mock.put(blas->stream, [k, given = *blas, left = matrix(a, form_a, m, k, lda, step_a),
+                          right = matrix(b, form_b, k, n, ldb, step_b),
+                          out = matrix(c, EITHER(CUBLAS_OP_N, 111), m, n, ldc, step_c)] {
+    mock.scribble(given.workspace, given.workspace_size);
+    for_each(out.shape, [&](const Sizes& i) {
+      double sum = 0;
+      for (long j = 0; j < k; ++j) sum += left.get({i[0], i[1], j}) * right.get({i[0], j, i[2]});
+      out.set(i, sum);
+    });
+  });
+  return {};
+}
+Status EITHER(cublasGemmStridedBatchedEx, hipblasGemmStridedBatchedEx)(GEMM_PARAMETERS) {
+  return REQUIRE(setting("MOCK_VERSION", 0) > 6), gemm(GEMM_ARGUMENTS);
+}
+Status hipblasGemmStridedBatchedEx_v2(GEMM_PARAMETERS) {
+  return REQUIRE(setting("MOCK_VERSION", 0) == 6), gemm(GEMM_ARGUMENTS);
+}
+
+SolverStatus EITHER(cusolverDnCreate, hipsolverDnCreate)(Solver** solver) {
+  return *solver = new Solver, SolverStatus{};
+}
+// Its own scratch memory serves one stream.
+SolverStatus EITHER(cusolverDnSetStream, hipsolverDnSetStream)(Solver* solver, Stream* stream) {
+  return REQUIRE(!solver->stream || solver->stream == stream), solver->stream = stream, SolverStatus{};
+}
+
+#define FACTORIZATIONS(S, T)                                                                              \
+  SolverStatus EITHER(cusolverDn##S##potrfBatched, hipsolverDn##S##potrfBatched)(                         \
+      Solver * solver, Fill fill, int n, T** table, int leading, int* info, int count) {                  \
+    return factorize<T>(solver, fill, n, table, nullptr, leading, info, count);                           \
+  }                                                                                                       \
+  SolverStatus cusolverDn##S##potrf_bufferSize(Solver*, Fill, int, T*, int, int* size) {                  \
+    return *size = 1000, SolverStatus{};                                                                  \
+  }                                                                                                       \
+  SolverStatus cusolverDn##S##potrf(Solver* solver, Fill fill, int n, T* a, int leading, T* workspace,    \
+                                    int size, int* info) {                                                \
+    REQUIRE(size >= 1000), mock.put(solver->stream, [=] { mock.scribble(workspace, size * sizeof(T)); }); \
+    return factorize<T>(solver, fill, n, nullptr, a, leading, info, 1);                                   \
+  }
+FACTORIZATIONS(S, float)
+FACTORIZATIONS(D, double)
+}

@@ -1,0 +1,354 @@
+// Mocks of CUDA's driver and NVRTC, or of HIP's runtime and hipRTC. A binary is its target's name and its
+// source, which g++ compiles in the folder MOCK_KERNELS when it is loaded.
+#include <dlfcn.h>
+#include <ucontext.h>
+
+#include EITHER(<nvrtc.h>, <hip / hiprtc.h>)
+#include "mock.h"
+#ifdef AMD
+#include <amd_comgr.h>
+#endif
+
+using Result = EITHER(CUresult, hipError_t);
+using Address = EITHER(CUdeviceptr, void*);
+constexpr Result kOk{};
+
+struct EITHER(CUevent_st, ihipEvent_t) {
+  struct State {
+    Stream* stream = nullptr;
+    bool is_reached = false, was_asked = false;
+    long time = 0;
+  };
+  int device = mock.device();
+  std::shared_ptr<State> state = std::make_shared<State>();
+};
+using Event = EITHER(CUevent_st, ihipEvent_t);
+
+struct Kernel {
+  void (*enter)(char** buffers, const long* words, unsigned block, unsigned thread, void (*barrier)());
+  int device, buffers, words;
+  bool has_barriers;
+  std::string name;
+};
+
+struct EITHER(_nvrtcProgram, _hiprtcProgram) {
+  std::string text;
+};
+using Program = EITHER(_nvrtcProgram, _hiprtcProgram);
+using Compiled = EITHER(nvrtcResult, hiprtcResult);
+
+namespace {
+
+Result failure(Result code) { return last_error = EITHER(0, code), code; }
+Result not_ready() { return failure(EITHER(CUDA_ERROR_NOT_READY, hipErrorNotReady)); }
+long capability() { return setting("MOCK_CAPABILITY", 90); }
+std::string target() { return EITHER("sm_" + std::to_string(capability()), "amdhsa--gfx90a"); }
+
+// Each thread of a block runs until its next barrier.
+ucontext_t scheduler, fibers[256];
+unsigned fiber, finished;
+std::function<void()> fiber_body;
+
+void run_block(const Kernel& kernel, char** buffers, const long* words, unsigned block) {
+  for (fiber = 0; fiber < 256 && !kernel.has_barriers; ++fiber)
+    kernel.enter(buffers, words, block, fiber, nullptr);
+  if (!kernel.has_barriers) return;
+  static std::vector<char> stacks(256 << 16);
+  std::vector<bool> is_done(256);
+  fiber_body = [&] {
+    kernel.enter(buffers, words, block, fiber, [] { swapcontext(&fibers[fiber], &scheduler); });
+    is_done[fiber] = true, ++finished;
+  };
+  for (fiber = finished = 0; fiber < 256; ++fiber) {
+    getcontext(&fibers[fiber]);
+    fibers[fiber].uc_stack = {&stacks[fiber << 16], 0, 1 << 16}, fibers[fiber].uc_link = &scheduler;
+    makecontext(&fibers[fiber], [] { fiber_body(); }, 0);
+  }
+  while (finished < 256) {
+    for (fiber = 0; fiber < 256; ++fiber) {
+      if (!is_done[fiber]) swapcontext(&scheduler, &fibers[fiber]);
+    }
+  }
+}
+
+Kernel* build(std::string text) {
+  for (const char* own : {"FUNCTION float from_float16", "FUNCTION u16 to_float16"})
+    text.erase(text.find(own), text.find('\n', text.find(own)) - text.find(own));
+  const size_t start = text.rfind("\nKERNEL ") + 8;
+  auto* kernel =
+      new Kernel{.device = mock.device(), .name = text.substr(start, text.find('(', start) - start)};
+  kernel->words = std::stoi(text.substr(text.find("long v[") + 7));
+  kernel->has_barriers = text.find("BARRIER") != text.rfind("BARRIER");
+  std::string call = kernel->name + "(";
+  for (; text.find("char* buffer" + std::to_string(kernel->buffers)) != text.npos; ++kernel->buffers)
+    call += "b[" + std::to_string(kernel->buffers) + "], ";
+  text +=
+      R"(extern "C" void enter(char** b, const Words* w, unsigned block, unsigned thread, void (*barrier)()) {
+    static void (*pause)();
+    pause = barrier, blockIdx.x = block, threadIdx.x = thread;
+    __syncthreads = [] { const unsigned own = threadIdx.x; pause(); threadIdx.x = own; };)" +
+      call + "*w); }";
+  const std::string folder = getenv("MOCK_KERNELS");
+  const std::string path = folder + "/" + std::to_string(std::hash<std::string>()(text)) + ".so";
+  if (access(path.c_str(), F_OK) != 0) {
+    const std::string own = path + std::to_string(getpid());
+    FILE* compiler =
+        popen(("g++ -w -shared -fPIC -include " + folder + "/kernel.h -x c++ - -o " + own).c_str(), "w");
+    REQUIRE(std::fputs(text.c_str(), compiler) >= 0 && pclose(compiler) == 0 &&
+            std::rename(own.c_str(), path.c_str()) == 0);
+  }
+  kernel->enter = reinterpret_cast<decltype(kernel->enter)>(dlsym(dlopen(path.c_str(), RTLD_NOW), "enter"));
+  return kernel;
+}
+
+Result copy_later(void* to, const void* from, size_t bytes, Stream* stream, bool is_up, bool is_down) {
+  REQUIRE(!stream->graph || !(is_up || is_down));
+  mock.put(stream, [=] {
+    std::memcpy(is_down ? to : mock.at(to, bytes), is_up ? from : mock.at(from, bytes), bytes);
+  });
+  return kOk;
+}
+
+}  // namespace
+
+extern "C" {
+
+long mock_count(const char* name) {
+  ENTER;
+  return mock.counts[name];
+}
+// The device that the host program would find current, or -1.
+int mock_device() { return current.empty() ? -1 : current.back(); }
+
+Result EITHER(cuInit, hipInit)(unsigned flags) {
+  REQUIRE(flags == 0);
+  return setting("MOCK_DEVICES", 2) > 0 ? kOk : EITHER(CUDA_ERROR_NO_DEVICE, hipErrorNoDevice);
+}
+Result EITHER(cuDriverGetVersion, hipRuntimeGetVersion)(int* version) {
+  return *version = setting("MOCK_VERSION", 0) * EITHER(1000, 10'000'000), kOk;
+}
+Result EITHER(cuDeviceGetCount, hipGetDeviceCount)(int* count) {
+  return *count = setting("MOCK_DEVICES", 2), kOk;
+}
+Result EITHER(cuDeviceGet, hipDeviceGet)(int* device, int index) { return *device = index, kOk; }
+Result EITHER(cuDeviceGetName, hipDeviceGetName)(char* name, int room, int device) {
+  return std::snprintf(name, room, "Mock %d", device), kOk;
+}
+Result EITHER(cuDeviceTotalMem, hipDeviceTotalMem)(size_t* bytes, int) { return *bytes = 1 << 30, kOk; }
+
+#ifdef AMD
+const char* hipGetErrorName(Result) { return "the mock's words"; }
+Result hipGetLastError() { return Result(std::exchange(last_error, 0)); }
+Result hipDeviceGetAttribute(int* value, hipDeviceAttribute_t name, int) {
+  return REQUIRE(name == hipDeviceAttributeMultiprocessorCount), *value = 3, kOk;
+}
+Result hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
+  return *properties = {}, std::strcpy(properties->gcnArchName, "gfx90a:sramecc+:xnack-"), kOk;
+}
+Result hipGetDevice(int* device) { return *device = current.back(), kOk; }
+Result hipSetDevice(int device) { return current.back() = device, kOk; }
+amd_comgr_status_t amd_comgr_get_isa_count(size_t* count) { return *count = 1, AMD_COMGR_STATUS_SUCCESS; }
+amd_comgr_status_t amd_comgr_get_isa_name(size_t, const char** name) {
+  return *name = "amdgcn-amd-amdhsa--gfx90a", AMD_COMGR_STATUS_SUCCESS;
+}
+#else
+Result cuGetErrorString(Result, const char** text) { return *text = "the mock's words", kOk; }
+Result cuDeviceGetAttribute(int* value, CUdevice_attribute name, int) {
+  const std::map<int, long> all{{CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 3},
+                                {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, capability() / 10},
+                                {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, capability() % 10}};
+  return *value = all.at(name), kOk;
+}
+Result cuDevicePrimaryCtxRetain(CUcontext* context, int device) {
+  return *context = CUcontext(device + 1L), kOk;
+}
+Result cuCtxPushCurrent(CUcontext context) { return current.push_back(long(context) - 1), kOk; }
+Result cuCtxPopCurrent(CUcontext* context) {
+  return *context = CUcontext(mock.device() + 1L), current.pop_back(), kOk;
+}
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+  return *major = setting("MOCK_VERSION", 0), *minor = 99, Compiled{};
+}
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) { return *count = 2, Compiled{}; }
+nvrtcResult nvrtcGetSupportedArchs(int* all) { return all[0] = 80, all[1] = 90, Compiled{}; }
+nvrtcResult nvrtcGetPTXSize(Program* program, size_t* size) {
+  return *size = program->text.size() + 1, Compiled{};
+}
+nvrtcResult nvrtcGetPTX(Program* program, char* text) {
+  return std::strcpy(text, program->text.c_str()), Compiled{};
+}
+#endif
+
+Compiled EITHER(nvrtcCreateProgram, hiprtcCreateProgram)(Program** program, const char* text, const char*,
+                                                         int, const char* EITHER(const, ) *,
+                                                         const char* EITHER(const, ) *) {
+  return *program = new Program{text}, Compiled{};
+}
+Compiled EITHER(nvrtcDestroyProgram, hiprtcDestroyProgram)(Program** program) {
+  return delete *program, Compiled{};
+}
+Compiled EITHER(nvrtcCompileProgram, hiprtcCompileProgram)(Program* program, int,
+                                                           const char* EITHER(const, ) * options) {
+  program->text.insert(0, EITHER("", "amdhsa--") + std::string(std::strchr(options[0], '=') + 1) + "\n");
+  return {};
+}
+Compiled EITHER(nvrtcGetCUBINSize, hiprtcGetCodeSize)(Program* program, size_t* size) {
+  return *size = program->text.starts_with("compute_") ? 0 : program->text.size(), Compiled{};
+}
+Compiled EITHER(nvrtcGetCUBIN, hiprtcGetCode)(Program* program, char* binary) {
+  return program->text.copy(binary, program->text.size()), Compiled{};
+}
+
+Result EITHER(cuModuleLoadData, hipModuleLoadData)(EITHER(CUmodule, hipModule_t) * module,
+                                                   const void* image) {
+  ENTER;
+  const std::string text = static_cast<const char*>(image);
+  const bool is_ptx = text.starts_with("compute_") && std::stoi(text.substr(8)) <= capability();
+  if (!is_ptx && !text.starts_with(target() + "\n"))
+    return failure(EITHER(CUDA_ERROR_NO_BINARY_FOR_GPU, hipErrorNoBinaryForGpu));
+  return *reinterpret_cast<Kernel**>(module) = build(text.substr(text.find('\n'))), kOk;
+}
+Result EITHER(cuModuleGetFunction, hipModuleGetFunction)(EITHER(CUfunction, hipFunction_t) * function,
+                                                         EITHER(CUmodule, hipModule_t) module,
+                                                         const char* name) {
+  auto* kernel = reinterpret_cast<Kernel*>(module);
+  REQUIRE(kernel->name == name && kernel->device == mock.device());
+  return *reinterpret_cast<Kernel**>(function) = kernel, kOk;
+}
+Result EITHER(cuLaunchKernel,
+              hipModuleLaunchKernel)(EITHER(CUfunction, hipFunction_t) function, unsigned blocks, unsigned y,
+                                     unsigned z, unsigned threads, unsigned ty, unsigned tz, unsigned shared,
+                                     Stream* stream, void** arguments, void** extra) {
+  ENTER;
+  const Kernel& kernel = *reinterpret_cast<Kernel*>(function);
+  REQUIRE(kernel.device == mock.device() && blocks > 0 && y * z * ty * tz == 1 && threads == 256 && !shared &&
+          !extra);
+  REQUIRE((kernel.buffers + kernel.words) * 8 <= 4096);
+  std::vector<char*> buffers;
+  for (int i = 0; i < kernel.buffers; ++i) buffers.push_back(*static_cast<char**>(arguments[i]));
+  const auto* first = static_cast<const long*>(arguments[kernel.buffers]);
+  mock.put(stream, [=, &kernel, words = Sizes(first, first + kernel.words)] {
+    std::vector<char*> own;
+    for (char* buffer : buffers) own.push_back(mock.at(buffer, 0));
+    for (unsigned block = 0; block < blocks; ++block) run_block(kernel, own.data(), words.data(), block);
+  });
+  return kOk;
+}
+
+// Another program has three quarters of the memory.
+Result EITHER(cuMemAlloc, hipMalloc)(Address* address, size_t bytes) {
+  ENTER;
+  size_t used = bytes;
+  for (const auto& [start, block] : mock.blocks) used += block.device == mock.device() ? block.size : 0;
+  if (used > 1 << 28) return failure(EITHER(CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory));
+  void* memory =
+      std::memset(std::aligned_alloc(256, (bytes + 255) / 256 * 256), 0xFF, std::min<size_t>(bytes, 1 << 20));
+  mock.blocks[uintptr_t(memory) | Machine::kTag] = {bytes, mock.device()};
+  return *address = Address(uintptr_t(memory) | Machine::kTag), kOk;
+}
+Result EITHER(cuMemFree, hipFree)(Address address) {
+  ENTER;
+  for (Stream* stream : std::vector(mock.streams)) mock.finish(lock, stream);
+  REQUIRE(mock.blocks.at(uintptr_t(address)).device == mock.device());
+  return mock.blocks.erase(uintptr_t(address)), std::free((void*)(uintptr_t(address) ^ Machine::kTag)), kOk;
+}
+// As for pinned memory, which is the stricter case.
+Result EITHER(cuMemcpyHtoDAsync, hipMemcpyHtoDAsync)(Address to, EITHER(const, ) void* from, size_t bytes,
+                                                     Stream* stream) {
+  ENTER;
+  return copy_later((void*)to, from, bytes, stream, true, false);
+}
+Result EITHER(cuMemcpyDtoHAsync, hipMemcpyDtoHAsync)(void* to, Address from, size_t bytes, Stream* stream) {
+  ENTER;
+  return copy_later(to, (void*)from, bytes, stream, false, true);
+}
+Result EITHER(cuMemcpyDtoDAsync, hipMemcpyDtoDAsync)(Address to, Address from, size_t bytes, Stream* stream) {
+  ENTER;
+  return copy_later((void*)to, (void*)from, bytes, stream, false, false);
+}
+
+Result EITHER(cuStreamCreate, hipStreamCreateWithFlags)(Stream** stream, unsigned flags) {
+  ENTER;
+  REQUIRE(flags ==
+          EITHER(CU_STREAM_NON_BLOCKING, hipStreamNonBlocking));  // Or any use of stream 0 ends a capture.
+  return *stream = mock.streams.emplace_back(new Stream{mock.device()}), kOk;
+}
+Result EITHER(cuStreamSynchronize, hipStreamSynchronize)(Stream* stream) {
+  ENTER;
+  return REQUIRE(!stream->graph), mock.finish(lock, stream), kOk;
+}
+Result EITHER(cuStreamQuery, hipStreamQuery)(Stream* stream) {
+  ENTER;
+  return REQUIRE(!stream->graph), stream->steps.empty() ? kOk : (mock.advance(stream), not_ready());
+}
+Result EITHER(cuStreamWaitEvent, hipStreamWaitEvent)(Stream* stream, Event* event, unsigned flags) {
+  ENTER;
+  REQUIRE(!stream->graph && flags == 0);
+  mock.queue(stream, [state = event->state] { return mock.advance(state->stream, state->is_reached); });
+  return kOk;
+}
+
+Result EITHER(cuEventCreate, hipEventCreateWithFlags)(Event** event, unsigned flags) {
+  return REQUIRE(flags == 0), *event = new Event, kOk;
+}
+Result EITHER(cuEventDestroy, hipEventDestroy)(Event* event) { return delete event, kOk; }
+Result EITHER(cuEventRecord, hipEventRecord)(Event* event, Stream* stream) {
+  ENTER;
+  REQUIRE(event->device == stream->device && !stream->graph);
+  event->state->stream = stream;
+  mock.put(stream, [state = event->state] { state->is_reached = true, state->time = mock.clock; });
+  return kOk;
+}
+Result EITHER(cuEventQuery, hipEventQuery)(Event* event) {
+  ENTER;
+  Event::State& state = *event->state;
+  REQUIRE(!state.stream->graph);
+  if (std::exchange(state.was_asked, true)) mock.advance(state.stream, state.is_reached);
+  return state.is_reached ? kOk : not_ready();
+}
+Result EITHER(cuEventSynchronize, hipEventSynchronize)(Event* event) {
+  ENTER;
+  return REQUIRE(!event->state->stream->graph),
+         mock.finish(lock, event->state->stream, event->state->is_reached), kOk;
+}
+#undef cuEventElapsedTime  // The drivers of CUDA 12 lack what it stands for.
+Result EITHER(cuEventElapsedTime, hipEventElapsedTime)(float* milliseconds, Event* start, Event* end) {
+  ENTER;
+  REQUIRE(start->state->is_reached && end->state->is_reached);
+  return *milliseconds = (end->state->time - start->state->time) / 1000.0F, kOk;
+}
+
+Result EITHER(cuStreamBeginCapture,
+              hipStreamBeginCapture)(Stream* stream, EITHER(CUstreamCaptureMode, hipStreamCaptureMode) mode) {
+  ENTER;
+  REQUIRE(!stream->graph && mode == EITHER(CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed));
+  return stream->graph = new std::vector<Step>, kOk;
+}
+Result EITHER(cuStreamEndCapture, hipStreamEndCapture)(Stream* stream, EITHER(CUgraph, hipGraph_t) * graph) {
+  ENTER;
+  REQUIRE(stream->graph);
+  *reinterpret_cast<void**>(graph) = std::exchange(stream->graph, nullptr);
+  return setting("MOCK_CAPTURE_FAILS", 0)
+             ? failure(EITHER(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, hipErrorStreamCaptureInvalidated))
+             : kOk;
+}
+Result EITHER(cuGraphInstantiateWithFlags,
+              hipGraphInstantiateWithFlags)(EITHER(CUgraphExec, hipGraphExec_t) * instance,
+                                            EITHER(CUgraph, hipGraph_t) graph, unsigned long long flags) {
+  REQUIRE(flags == 0);
+  return *reinterpret_cast<void**>(instance) = new std::vector(*reinterpret_cast<std::vector<Step>*>(graph)),
+         kOk;
+}
+Result EITHER(cuGraphLaunch, hipGraphLaunch)(EITHER(CUgraphExec, hipGraphExec_t) instance, Stream* stream) {
+  ENTER;
+  for (const Step& step : *reinterpret_cast<std::vector<Step>*>(instance)) mock.queue(stream, step);
+  return kOk;
+}
+Result EITHER(cuGraphDestroy, hipGraphDestroy)(EITHER(CUgraph, hipGraph_t) graph) {
+  return delete reinterpret_cast<std::vector<Step>*>(graph), kOk;
+}
+Result EITHER(cuGraphExecDestroy, hipGraphExecDestroy)(EITHER(CUgraphExec, hipGraphExec_t) instance) {
+  ENTER;
+  return delete reinterpret_cast<std::vector<Step>*>(instance), kOk;
+}
+}
