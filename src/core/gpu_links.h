@@ -27,7 +27,7 @@ class GpuRing {
   // An Error if the network has failed meanwhile.
   virtual void check_health() = 0;
   // Ends the kernels that wait for other ranks. Nothing more may be called.
-  virtual void abort() noexcept = 0;
+  virtual void break_off() noexcept = 0;
 };
 
 class GpuLinks {

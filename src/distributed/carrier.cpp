@@ -74,7 +74,7 @@ void Carrier::on_ring(FunctionRef<void(GpuRing&)> start) const {
     }
     group.ring->check_health();
   } catch (const std::exception&) {
-    group.ring->abort();
+    group.ring->break_off();
     throw;
   }
 }

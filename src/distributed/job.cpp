@@ -214,7 +214,7 @@ void open_group(const std::shared_ptr<Group>& group) {
   job.spawn(lock, "taper-group", [group] {
     work(*group);
     // To close a ring in order waits for the other ranks.
-    if (group->ring && (Lock(group->job->mutex), !group->job->cause.empty())) group->ring->abort();
+    if (group->ring && (Lock(group->job->mutex), !group->job->cause.empty())) group->ring->break_off();
   });
 }
 

@@ -132,7 +132,7 @@ void start_sentinel(const std::shared_ptr<Job>& job);
 // For a front end whose program is ending by an exception: fails the job, if there is one.
 void abandon_job(const std::string& why);
 
-// Call after opening one that the job uses, so that exit() leaves the job before it takes that down.
+// Call after opening one that the job uses, so that the process leaves the job before that is taken down.
 void leave_before_later_libraries();
 
 Milliseconds checked_timeout(Milliseconds timeout);

@@ -3,10 +3,12 @@
 #include <dlfcn.h>
 #include <ucontext.h>
 
-#include EITHER(<nvrtc.h>, <hip / hiprtc.h>)
 #include "mock.h"
 #ifdef AMD
 #include <amd_comgr.h>
+#include <hip/hiprtc.h>
+#else
+#include <nvrtc.h>
 #endif
 
 using Result = EITHER(CUresult, hipError_t);

@@ -107,7 +107,7 @@ class NcclRing final : public GpuRing {
     check_nccl(status, "a transfer");
   }
 
-  void abort() noexcept override { close(api_.abort_all); }
+  void break_off() noexcept override { close(api_.abort_all); }
 
  private:
   void check_nccl(int status, const char* what) const {
