@@ -30,7 +30,6 @@ from taper.hipify import translate
 ROOT = Path(__file__).resolve().parent.parent
 MISTAKES = ROOT / "tests/hipify/pytorch_mistakes.txt"
 SUFFIXES = (".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".hpp", ".inl")
-ONLY_TIMED = ("Taper, all cores", "PyTorch, with import torch")  # Their output is that of another row.
 Command = list[str | Path]
 
 # It is imported by its folder, which can leave out the time of importing torch.
@@ -179,6 +178,8 @@ def reason(ours: str, theirs: str, source: set[str], mistakes: dict[str, str]) -
         return "PyTorch changes a comment"
     if ours in source and re.match(r'R?"|#\s*(error|warning)', ours) and theirs[0] == ours[0]:
         return "PyTorch changes a string or a message"
+    if ours == theirs + "WithFlags":
+        return "Taper names an overload that HIP lacks"
     if (ours, theirs) == ("CUDA_VERSION", "TORCH_HIP_VERSION"):
         return "Taper leaves a test of CUDA's version"
     mask = f"__any_sync({theirs}, p)" if theirs.count("(") == theirs.count(")") else ""
@@ -212,6 +213,10 @@ def differences(source: str, ours: str, theirs: str, mistakes: dict[str, str]) -
         mine, other = "".join(left[i : i + 1]), "".join(right[k : k + 1])
         if mine == other:
             i, k = i + 1, k + 1
+            continue
+        if left[i : i + 3] == [",", "0", other]:
+            i += 2
+            yield "Taper writes out a default argument that HIP lacks"
             continue
         for span in (1, 2, 3, 4, 5, 6):  # A mask or a type may be several tokens.
             why = reason(mine, " ".join(right[k : k + span]), known, mistakes)
@@ -311,7 +316,7 @@ def main() -> int:
         print(f"{len(sources)} files, {sum(path.stat().st_size for path in sources) / 1e6:.2f} MB\n")
         found = tools(options, work)
         report_times(found, work / "original", work, options.runs)
-        trees = {name: work / str(index) for index, name in enumerate(found) if name not in ONLY_TIMED}
+        trees = {name: work / str(index) for index, name in enumerate(found) if "," not in name}
         explained = report_differences(work / "original", trees["Taper"], trees["PyTorch"])
         if options.scaling:
             report_scaling()

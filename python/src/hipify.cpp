@@ -71,16 +71,16 @@ nb::dict project_to_hip(const nb::dict& settings) {
   for (const FileResult& file : done.files) {
     nb::dict entry;
     entry["source"] = to_bytes(file.source), entry["output"] = to_bytes(file.output);
-    entry["status"] = python::to_str(to_string(file.status)),
+    entry["status"] = python::to_str(to_string(file.status));
     entry["failed"] = file.status == FileResult::failed;
     entry["error"] = python::to_str(file.error), entry["is_new"] = file.is_new && file.error.empty();
-    entry["warnings"] = warning_list(file.changes.warnings),
+    entry["warnings"] = warning_list(file.changes.warnings);
     entry["messages"] = python::to_str(warning_lines(file));
     files.append(entry);
   }
   for (const std::string& folder : done.new_folders) folders.append(to_bytes(folder));
   nb::dict result;
-  result["files"] = files, result["new_folders"] = folders,
+  result["files"] = files, result["new_folders"] = folders;
   result["report"] = python::to_str(Summary(done.files).text());
   return result;
 }

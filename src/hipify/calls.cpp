@@ -114,7 +114,13 @@ void join_three(Editor& editor, size_t first, const char* marks) {
         {editor.instead(first, marks), editor.instead(first + 1, ""), editor.instead(first + 2, "")});
 }
 
-enum class Form : uint8_t { symbol, kernel, absent };
+enum class Form : uint8_t {
+  symbol,
+  kernel,
+  absent,
+  flags,       // The last argument, which only CUDA has a default for.
+  with_flags,  // The same, and HIP calls this overload ...WithFlags.
+};
 struct Argument {
   std::string_view function;
   size_t place;
@@ -140,6 +146,11 @@ constexpr Argument kArguments[] = {
   {"cudaLaunchCooperativeKernel", 0, Form::kernel},
   {"cudaFuncGetAttributes", 1, Form::kernel},
   {"cudaGetFuncBySymbol", 1, Form::kernel},
+  {"cudaMalloc3DArray", 3, Form::flags},
+  {"cudaMallocMipmappedArray", 4, Form::flags},
+  {"cudaEventCreate", 1, Form::with_flags},
+  {"cudaGraphInstantiate", 2, Form::with_flags},
+  {"cuGraphInstantiate", 2, Form::with_flags},
   {"cuOccupancyMaxPotentialBlockSize", 3, Form::absent},
   {"cuOccupancyMaxPotentialBlockSizeWithFlags", 3, Form::absent},
 };
@@ -181,11 +192,16 @@ void adapt_arguments(Editor& editor, size_t i) {
   if (rule == std::end(kArguments)) return;
   const auto arguments = editor.arguments(i);
   // All of these have several, so a lone one is a macro that stands for them.
-  if (!arguments || arguments->size() <= std::max<size_t>(rule->place, 1)) return;
-  const Range range = (*arguments)[rule->place];
+  const bool is_flags = rule->form == Form::flags || rule->form == Form::with_flags;
+  if (!arguments || arguments->size() < std::max<size_t>(rule->place + (is_flags ? 0 : 1), 2)) return;
+  const Range range = is_flags ? arguments->back() : (*arguments)[rule->place];
   if (range.size() == 0 || tokens.text(range.end - 1) == "__VA_ARGS__") return;
   std::vector<Edit> edits;
-  if (rule->form == Form::symbol) {
+  if (is_flags) {
+    if (rule->form == Form::with_flags && arguments->size() <= rule->place + 1)
+      edits.push_back(editor.after(i, "WithFlags"));
+    if (arguments->size() == rule->place) edits.push_back(editor.before(range.end, ", 0"));
+  } else if (rule->form == Form::symbol) {
     const bool has_comma = editor.brackets().has_bare_comma(range);
     if (tokens.text(range.first) != "HIP_SYMBOL")
       wrap(editor, range, has_comma ? "HIP_SYMBOL((" : "HIP_SYMBOL(", has_comma ? 2 : 1, edits);

@@ -110,8 +110,8 @@ std::string unified_diff(std::string_view source, const std::vector<Edit>& edits
       count += print_lines(hunk, ' ', lines.text(line, blocks[i].first));
       print_lines(hunk, '-', lines.text(blocks[i].first, blocks[i].end));
       count += print_lines(hunk, '+', blocks[i].text);
-      line = blocks[i].end;
-    } while (++i < blocks.size() && blocks[i].first <= line + (2 * kContextLines));
+      line = blocks[i++].end;
+    } while (i < blocks.size() && blocks[i].first <= line + (2 * kContextLines));
     const size_t end = std::min(line + kContextLines, lines.size());
     count += print_lines(hunk, ' ', lines.text(line, end));
     diff += format("@@ -{},{} +{},{} @@\n", first + (end > first), end - first,

@@ -50,9 +50,11 @@ void walk(const std::string& folder, FunctionRef<bool(const std::string&)> enter
   std::ranges::sort(entries);
   around.push_back(std::move(self));
   for (auto& [path, leads_on] : entries) {
-    if (!leads_on) files.push_back(std::move(path));
-    if (leads_on && enters(path))
+    if (!leads_on) {
+      files.push_back(std::move(path));
+    } else if (enters(path)) {
       walk(path, enters, around, met, files);  // The longest path limits the depth.
+    }
   }
   around.pop_back();
 }

@@ -45,10 +45,8 @@ std::string Summary::text() const {
   std::map<std::string, size_t> uses;
   for (const auto& [cuda, name] : names)
     uses[format("{} -> {}", cuda, name.hip.empty() ? "nothing" : name.hip)] = name.count;
-  return format(
-             "Files: {}, with changes: {}, failed: {}\nNames translated: {}\nKernel launches: {}\nWarnings: "
-             "{}\n",
-             sources, changed, failed, renamings, launches, warnings) +
+  return format("Files: {}, with changes: {}, failed: {}\n", sources, changed, failed) +
+         format("Names translated: {}\nKernel launches: {}\nWarnings: {}\n", renamings, launches, warnings) +
          section("Warnings by kind", kinds) + section("Warnings by file", to_review) +
          section("Without a HIP equivalent", unsupported) + section("Translated, by library", libraries) +
          section("Translated, by name", uses);

@@ -390,7 +390,7 @@ class Translator {
 Changes find_changes(std::string_view source, std::string_view file_name, const Vocabulary& vocabulary,
                      IsLocal is_local) {
   check(!source.starts_with("\xFF\xFE") && !source.starts_with("\xFE\xFF") &&
-            !has_part(source.substr(0, 4), {"", 1}),
+            !has_part(source.substr(0, 4), "\0"sv),
         "this is UTF-16, UTF-32 or not text, and hipcc reads none of those. Save it as UTF-8");
   return Translator(source, file_name, vocabulary, is_local).run();
 }

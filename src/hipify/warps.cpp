@@ -9,14 +9,12 @@ namespace {
 
 constexpr std::string_view kTakeMasks =
     "__shfl_sync __shfl_up_sync __shfl_down_sync __shfl_xor_sync __ballot_sync __any_sync __all_sync "
-    "__syncwarp "
-    "__match_any_sync __match_all_sync __reduce_add_sync __reduce_min_sync __reduce_max_sync "
-    "__reduce_and_sync "
-    "__reduce_or_sync __reduce_xor_sync";
+    "__syncwarp __match_any_sync __match_all_sync __reduce_add_sync __reduce_min_sync __reduce_max_sync "
+    "__reduce_and_sync __reduce_or_sync __reduce_xor_sync";
 constexpr std::string_view kFullMasks =
     "0xffffffff 0xffffffffu 4294967295 4294967295u ~0 ~0u -1 -1u uint_max uint32_max (unsigned)-1 "
-    "(unsignedint)-1 "
-    "(uint32_t)-1 unsigned(-1) uint32_t(-1) static_cast<unsigned>(-1) static_cast<uint32_t>(-1)";
+    "(unsignedint)-1 (uint32_t)-1 unsigned(-1) uint32_t(-1) static_cast<unsigned>(-1) "
+    "static_cast<uint32_t>(-1)";
 
 // Without the separators of digits.
 std::string lowered(std::string_view text) {
@@ -119,7 +117,8 @@ void WarpRules::number(size_t i) {
       (tokens_.is(i - 1, '&') && is_among(text, "31 31u 0x1f 0x1fu")) ||
       (tokens_.spells(i - 2, ">>") && is_among(text, "5 5u"))) {
     for (word = i - 2; i - word < 10 && !tokens_.is(word, ';') && !tokens_.is(word, ','); --word) {
-      if ((assumes = tokens_.is(word, Token::word) && names_lane(tokens_.text(word)))) break;
+      assumes = tokens_.is(word, Token::word) && names_lane(tokens_.text(word));
+      if (assumes) break;
     }
   }
   if (assumes)

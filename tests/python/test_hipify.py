@@ -66,6 +66,10 @@ def test_what_stays(source, hip_launch):
             "hipFuncSetCacheConfig(reinterpret_cast<const void*>(a::t<1,2>), hipFuncCachePreferL1);",
         ),
         ("cudaMemcpyToSymbol(g<1,2>, h, 4);", "hipMemcpyToSymbol(HIP_SYMBOL((g<1,2>)), h, 4);"),
+        ("cudaEventCreate(e); cudaEventCreate(e, f);", "hipEventCreate(e); hipEventCreateWithFlags(e, f);"),
+        ("cudaGraphInstantiate(e, g);", "hipGraphInstantiateWithFlags(e, g, 0);"),
+        ("cudaGraphInstantiate(e, g, 0, 0, 0);", "hipGraphInstantiate(e, g, 0, 0, 0);"),
+        ("cudaMalloc3DArray(a, d, {1, 2, 3});", "hipMalloc3DArray(a, d, {1, 2, 3}, 0);"),
         ("cudaMemcpyFromSymbol(h, g, 4);", "hipMemcpyFromSymbol(h, HIP_SYMBOL(g), 4);"),
         (
             "#ifdef A\ncudaFree(p);\n#else\ncudaFreeHost(p);\n#endif",
@@ -271,8 +275,8 @@ def test_huge_lines_and_deep_brackets(name):
 
 def test_any_soup_of_tokens_keeps_its_lines_and_is_translated_once():
     pieces = """k a :: -> . < > << >> <<< >>> k<<<1,2>>>(3); ( ) [ ] { } , ; 1 32 ~0 " ' \\ R"( )" /* */
-        // # ## & #define #include #pragma once <cuda.h> "cuda.h" cudaFree cudaMemcpyToSymbol( cub
-        cudaFuncSetAttribute( thrust::cuda CUDART_CB __global__ __shfl_sync( CUDA_VERSION #if else é""".split()
+        // # ## & #define #include #pragma once <cuda.h> "cuda.h" cudaFree cudaMemcpyToSymbol( cub else é
+        cudaFuncSetAttribute( thrust::cuda CUDART_CB __global__ __shfl_sync( CUDA_VERSION #if""".split()
     pieces += [" ", " ", "\n", "\n", "\r\n", "\\\n"]
     draw = random.Random(0)
     for _ in range(10000):

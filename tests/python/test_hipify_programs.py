@@ -1,5 +1,6 @@
 """The programs in tests/hipify/programs compile with nvcc, and after translation with hipcc."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -30,4 +31,5 @@ def test_hipcc_takes_the_translation(name, flags, tmp_path):
     command("hipify", PROGRAMS, "-o", tmp_path, *flags)
     source = tmp_path / f"{name}.hip"
     assert source.read_text().count("hipLaunchKernelGGL") == (11 if flags else 0)
+    assert not re.search(r"#include <(cu|nv)", source.read_text())  # CUDA's headers may be installed too.
     compile_with("hipcc", "--offload-arch=gfx90a", "-O1", source, "-o", tmp_path / "program")

@@ -55,10 +55,10 @@ int main() {
   CHECK(cudaMemcpyAsync(in, host, count * sizeof(float), cudaMemcpyHostToDevice, stream));
   sum<<<processors, count, count * sizeof(float), stream>>>(texture, out, total);
   CHECK(cudaStreamEndCapture(stream, &graph));
-  CHECK(cudaGraphInstantiateWithFlags(&plan, graph, 0));
+  CHECK(cudaGraphInstantiate(&plan, graph));
 
   cudaEvent_t done;
-  CHECK(cudaEventCreateWithFlags(&done, cudaEventDisableTiming));
+  CHECK(cudaEventCreate(&done, cudaEventDisableTiming));
   CHECK(cudaGraphLaunch(plan, stream));
   CHECK(cudaStreamAddCallback(stream, finished, nullptr, 0));
   CHECK(cudaEventRecord(done, stream));
