@@ -23,10 +23,10 @@ std::atomic<Gpu*>& slot_of(Device device) {
   return open_gpus[static_cast<size_t>(device.type())][device.index()];
 }
 
-struct ThreadState {
+struct CurrentQueues {
   // A driver's own threads may still be at work when exit() takes its library down.
-  ~ThreadState() {
-    for (const auto& [gpu, queue] : queues) {
+  ~CurrentQueues() {
+    for (const auto& [gpu, queue] : all) {
       try {
         if (!is_forked) gpu->driver().synchronize(queue->stream);
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell.
@@ -34,10 +34,10 @@ struct ThreadState {
     }
   }
 
-  std::array<int, 5> indices{};
-  std::map<Gpu*, std::shared_ptr<Queue>> queues;
+  std::map<Gpu*, std::shared_ptr<Queue>> all;
 };
-thread_local ThreadState this_thread;
+
+constinit thread_local std::array<int, 5> current_indices{};
 
 Settings settings_from_environment() {
   const auto variable = [](const char* name) -> std::optional<std::string> {
@@ -107,7 +107,10 @@ std::shared_ptr<Queue> Gpu::new_queue() {
 }
 
 std::shared_ptr<Queue>& Gpu::current_queue() {
-  return this_thread.queues.try_emplace(this, default_).first->second;
+  // What a thread made first ends last. So the driver makes its own state for the thread before this does.
+  [[maybe_unused]] thread_local const bool kDriverWasFirst = (Marker(*default_), true);
+  thread_local CurrentQueues queues;
+  return queues.all.try_emplace(this, default_).first->second;
 }
 
 Handle Gpu::stream() {
@@ -166,7 +169,7 @@ Platform& platform_of(Device::Type type) {
 
 int open_device(Device::Type type, int index) {
   check_not_forked();
-  if (index < 0) index = this_thread.indices[static_cast<size_t>(type)];
+  if (index < 0) index = current_indices[static_cast<size_t>(type)];
   const Device device = Device::named_(type, std::min(index, Device::kMost_ - 1));
   if (device.index() == index && slot_of(device)) return index;
   const std::string name = to_string(device);
@@ -181,7 +184,7 @@ int open_device(Device::Type type, int index) {
 }
 
 void set_current_device(Device device) {
-  this_thread.indices[static_cast<size_t>(gpu_of(device).device().type())] = device.index();
+  current_indices[static_cast<size_t>(gpu_of(device).device().type())] = device.index();
 }
 
 Gpu& gpu_of(Device device) {

@@ -44,6 +44,7 @@ constexpr std::string_view kCudaAndHip = R"(#define KERNEL extern "C" __global__
 #define BUFFER(base, offset) (base)
 #define SWAP32(place, old, next) atomicCAS((u32*)(place), old, next)
 #define SWAP64(place, old, next) ((u64)atomicCAS((unsigned long long*)(place), (unsigned long long)(old), (unsigned long long)(next)))
+#define ATOMIC_ADD atomicAdd
 #define HIGH_PRODUCT __umulhi
 #define HIGH_PRODUCT64 __umul64hi
 #define as_float __uint_as_float

@@ -17,16 +17,16 @@ API = getattr(taper, DEVICE.partition(":")[0])
 
 
 @pytest.fixture(autouse=True)
-def on_the_device_alone(tmp_path_factory):
-    """Nothing may fall back to the CPU, and each new kernel must also compile with NVRTC."""
-    if "TAPER_KERNEL_CACHE" in os.environ:  # Whoever named it compiles them all at the end.
-        with taper.gpu.flags(allow_fallback=False):
-            yield
-        return
-    cache = tmp_path_factory.mktemp("kernels")
-    with taper.gpu.flags(allow_fallback=False, cache_directory=cache):
+def on_the_device_alone(tmp_path_factory, capfd):
+    """Nothing may fall back to the CPU. Each new kernel must also compile with NVRTC, unless a cache was named:
+    tools/test-gpu compiles all of that one's at its end."""
+    own = tmp_path_factory.mktemp("kernels")
+    with taper.gpu.flags(allow_fallback=False, cache_directory=os.environ.get("TAPER_KERNEL_CACHE", own)):
         yield
-    for path in cache.glob("*/*.cl"):
+        API.synchronize()
+    said = capfd.readouterr().err
+    assert "\tKernel: " not in said, f"Oclgrind found a fault:\n{said[:2000]}"
+    for path in own.glob("*/*.cl"):
         gpu_kernels.compile_as(path, "sm_90")
 
 

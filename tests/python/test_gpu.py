@@ -232,7 +232,7 @@ def test_a_program_trains_as_in_pytorch(tmp_path):
     assert actual[-1] < actual[0] / 2
 
 
-def test_threads_share_a_program_and_the_profiler_sees_its_kernels(tmp_path):
+def test_threads_share_a_program(tmp_path):
     module, results = mlp(torch).requires_grad_(False), {}
     program = taper.load(save(tmp_path / "m.pt2", module, x(16, 6)), device=DEVICE)
 
@@ -246,6 +246,9 @@ def test_threads_share_a_program_and_the_profiler_sees_its_kernels(tmp_path):
     for seed in range(3):
         assert_close_to_largest(results[seed], [module(x(16, 6, seed=seed))] * 10)
 
+
+def test_the_profiler_sees_kernels(tmp_path):
+    program = taper.load(save(tmp_path / "m.pt2", mlp(torch), x(16, 6)), device=DEVICE)
     activities = [taper.profiler.ProfilerActivity.CPU, taper.profiler.ProfilerActivity.CUDA]
     with taper.profiler.profile(activities=activities) as recorded, taper.gpu.flags(vendor_libraries=False):
         program(x(16, 6))

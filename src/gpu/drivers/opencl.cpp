@@ -184,7 +184,7 @@ class OpenClDriver : public Driver {
     const char* text = source.text.c_str();
     const Program program(create(cl().from_source, context_, 1, &text, nullptr), release_program);
     int status = cl().build(program.get(), 1, &device_, is_debugged ? "-w -g" : "-w", nullptr, nullptr);
-    if (status == OpenClApi::kInvalidOptions)  // -g is OpenCL 2.0's.
+    if (status != OpenClApi::kSuccess && is_debugged)  // -g is OpenCL 2.0's.
       status = cl().build(program.get(), 1, &device_, "-w", nullptr, nullptr);
     if (status != OpenClApi::kSuccess) {
       fail("the kernel {} does not compile:\n{}", source.name,

@@ -29,7 +29,6 @@ struct OpenClApi {
   static constexpr uint32_t kEndTime = 0x1283;        // CL_PROFILING_COMMAND_END
   static constexpr int kNoDeviceMemory = -4;          // CL_MEM_OBJECT_ALLOCATION_FAILURE
   static constexpr int kNoHostMemory = -6;            // CL_OUT_OF_HOST_MEMORY
-  static constexpr int kInvalidOptions = -43;         // CL_INVALID_BUILD_OPTIONS
 
   using Query = int(Handle, uint32_t, size_t, void*, size_t*);
   using Release = int(Handle);

@@ -99,9 +99,11 @@ constexpr std::string_view kScatter = R"(
   }
 #endif
   if (!is_writer) return;
-#ifdef SWAP
+#if defined(ADDS_REALS) && defined(ATOMIC_ADD)
+  ATOMIC_ADD(base_data + place, value);
+#elif defined(SWAP)
   GLOBAL Bits* const target = (GLOBAL Bits*)(base_data + place);
-  for (Bits seen = *target, expected = ~seen; seen != expected;)
+  for (Bits seen = 0, expected = 1; seen != expected;)
     expected = seen, seen = SWAP(target, expected, TO_BITS(COMBINE(FROM_BITS(expected), value)));
 #else
   set_base(place, value);
@@ -130,6 +132,7 @@ void scatter_into(const Tensor& target, const Tensor& values, Step combine, Sele
       selection.shape.empty() || selection.shape.back() < kNeighbours || selection.base_strides.back() == 0;
   kernel.define("NEIGHBOURS", may_meet ? kNeighbours : 1);
   kernel.define("COMBINE(a, b)", is_plain ? "(b)" : print_step(kernel, combine, {"a", "b"}));
+  if (combine == Step::add && !is_integral(dtype)) kernel.define("ADDS_REALS", 1);
   if (!is_plain) {
     const bool is_float = dtype == DType::float32;
     kernel.define("SWAP", is_float ? "SWAP32" : "SWAP64").define("Bits", is_float ? "u32" : "u64");
