@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
+#include "compiler/compiled.h"
 #include "compiler/passes.h"
 #include "core/bind.h"
 #include "graph/capture.h"
@@ -66,15 +67,25 @@ nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict
   return to_python(Interpreter(graph).run(inputs.values));
 }
 
+Device device_of(const Values& arguments) {
+  Device found;
+  for (const Value& argument : arguments)
+    for_tensors(argument, [&](const Tensor& t) { found = t.device().is_gpu() ? t.device() : found; });
+  return found;
+}
+
 // Optimizes a graph of one call, and runs it by plans. Arguments from `first_weight` on are constants.
 nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
                         size_t first_weight) {
   const Op& op = op_named(name);
   Values arguments = bound(op, args, kwargs);
+  const Device device = device_of(arguments);
   Inputs inputs;
   for (size_t i = 0; i < arguments.size(); ++i) {
+    const Value given = arguments[i];
+    for_tensors(arguments[i], [](Tensor& t) { t = Mover({})(t); });
     if (i < first_weight || op.parameters[i].written || op.has(Tag::updates_statistics))
-      inputs.add(arguments[i], Value(arguments[i]));
+      inputs.add(arguments[i], given);
   }
   Graph& graph = inputs.graph;
   try {
@@ -83,7 +94,9 @@ nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb
   } catch (const Error&) {
     return nb::not_implemented();  // Its result's size depends on data.
   }
-  optimize(graph), pack_weights(graph);
+  optimize(graph, false, device);
+  if (device.is_gpu()) return to_python(Runner(graph, true, device).run(inputs.values));
+  pack_weights(graph);
   const Interpreter interpreter(graph);
   return to_python(Executor(interpreter).run(inputs.values));
 }
@@ -123,7 +136,9 @@ void bind_testing(nb::module_& module) {
   module.def("_replay_ref", replay);
   module.def("_call_ref", [](const std::string& name, const nb::tuple& args, const nb::dict& kwargs) {
     Values results;
-    call_ref(op_named(name), bound(op_named(name), args, kwargs), results);
+    const Values arguments = bound(op_named(name), args, kwargs);
+    const Scoped where(inner_device, device_of(arguments));
+    call_ref(op_named(name), arguments, results);
     return to_python(results);
   });
   module.def("_operator_table", [] {
