@@ -28,6 +28,9 @@ constexpr std::string_view kReport =
 }
 )";
 
+// Of eight bytes, that every device of the kind takes. With more, the words are read from memory.
+size_t most_parameters(Device device) { return device.type() == Device::Type::opencl ? 128 : 512; }
+
 int64_t magic_for(int64_t size) {
   if (size < 1 || size >= kLargestInt) return 0;
   const auto shift = static_cast<int>(std::bit_width<uint64_t>(size - 1));
@@ -220,16 +223,20 @@ Kernel& Kernel::may_fail(std::string_view name, Error::Kind kind, const char* pa
 
 void Kernel::launch(std::string_view body, int64_t blocks) {
   if (blocks == 0) return;
-  const std::string first_block = argument(0);
+  std::string word = text("words.v[", buffers_.size(), " + i]");
+  if (2 * buffers_.size() + words_.size() + 1 > most_parameters(gpu_.device())) {
+    word = text("((GLOBAL long*)BUFFER(buffer", buffers_.size(), ", words.v[", buffers_.size(), "]))[i]");
+    buffers_.push_back(address(uploaded_.emplace_back(gpu_.table(std::exchange(words_, {})))));
+  }
   words_.insert(words_.begin(), buffers_.size(), 0);
+  words_.push_back(0);  // The first block of this launch.
   std::string parameters;
   for (size_t i = 0; i < buffers_.size(); ++i) parameters += text("GLOBAL char* buffer", i, ", ");
   Handle function = gpu_.function(
       name_, text("typedef ", type_name(compute_), " T;\n", needs_long_ ? kLongDivision : kShortDivision,
-                  "typedef struct { long v[", words_.size(), "]; } Words;\n#define WORD(i) words.v[",
-                  buffers_.size(), " + i]\n", helpers_, macros_, "\nKERNEL ", name_, "(", parameters,
-                  "const Words words) {\n", declarations_, "  const I block = (I)(GROUP + ", first_block,
-                  ");\n", body, "\n}\n"));
+                  "typedef struct { long v[", words_.size(), "]; } Words;\n#define WORD(i) ", word, "\n", helpers_,
+                  macros_, "\nKERNEL ", name_, "(", parameters, "const Words words) {\n", declarations_,
+                  "  const I block = (I)(GROUP + words.v[", words_.size() - 1, "]);\n", body, "\n}\n"));
   const TimedWork timed(gpu_, name_);
   for (int64_t& first = words_.back(); first < blocks; first += kMostBlocks, ++counters.launches)
     gpu_.driver().launch(gpu_.stream(), {function, std::min(blocks - first, kMostBlocks), buffers_, words_});

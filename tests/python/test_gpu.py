@@ -156,6 +156,13 @@ def test_the_jiterator():
             call()
 
 
+def test_more_strides_than_a_kernels_parameters_hold():
+    names = "abcdefghijklmnop"
+    total = taper.gpu.jiterator(f"T total({', '.join(f'T {n}' for n in names)}) {{ return {' + '.join(names)}; }}")
+    tensors = [x(*[2] * 5, seed=i).movedim(0, i % 5) for i in range(16)]
+    torch.testing.assert_close(to_torch(total(*on_device(tensors))), sum(tensors))
+
+
 def test_kernels_are_kept_on_disk(tmp_path):
     def counts(**environment):
         script = (

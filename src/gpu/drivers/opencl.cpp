@@ -104,6 +104,8 @@ class OpenClDriver : public Driver {
     properties_.total_memory = ask<int64_t>(cl().device_info, device, OpenClApi::kMemory);
     properties_.multi_processor_count = ask<int>(cl().device_info, device, OpenClApi::kUnits);
     properties_.has_float64 = has("cl_khr_fp64") && has("cl_khr_int64_base_atomics");
+    if ((ask<uint64_t>(cl().device_info, device, OpenClApi::kFloatFeatures) & OpenClApi::kRoundsDivision) != 0)
+      options_ += " -cl-fp32-correctly-rounded-divide-sqrt";  // Or x / x need not be 1.
     const auto threads = ask<size_t>(cl().device_info, device, OpenClApi::kMostThreads);
     check(threads >= kThreads, "{} has work groups of {}, and Taper needs {}", properties_.name, threads,
           kThreads);
@@ -183,9 +185,12 @@ class OpenClDriver : public Driver {
     const bool is_debugged = !source.debug_path.empty();
     const char* text = source.text.c_str();
     const Program program(create(cl().from_source, context_, 1, &text, nullptr), release_program);
-    int status = cl().build(program.get(), 1, &device_, is_debugged ? "-w -g" : "-w", nullptr, nullptr);
+    const auto build_with = [&](const std::string& options) {
+      return cl().build(program.get(), 1, &device_, options.c_str(), nullptr, nullptr);
+    };
+    int status = build_with(is_debugged ? options_ + " -g" : options_);
     if (status != OpenClApi::kSuccess && is_debugged)  // -g is OpenCL 2.0's.
-      status = cl().build(program.get(), 1, &device_, "-w", nullptr, nullptr);
+      status = build_with(options_);
     if (status != OpenClApi::kSuccess) {
       fail("the kernel {} does not compile:\n{}", source.name,
            ask<std::string>(cl().build_info, program.get(), device_, OpenClApi::kBuildLog));
@@ -250,6 +255,7 @@ class OpenClDriver : public Driver {
 
   Handle device_, context_;
   int64_t largest_;
+  std::string options_ = "-w";
   Properties properties_;
   Mutex mutex_;
 };

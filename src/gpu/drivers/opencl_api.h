@@ -17,6 +17,8 @@ struct OpenClApi {
   static constexpr uint32_t kUnits = 0x1002;          // CL_DEVICE_MAX_COMPUTE_UNITS
   static constexpr uint32_t kMostThreads = 0x1004;    // CL_DEVICE_MAX_WORK_GROUP_SIZE
   static constexpr uint32_t kLargestBlock = 0x1010;   // CL_DEVICE_MAX_MEM_ALLOC_SIZE
+  static constexpr uint32_t kFloatFeatures = 0x101B;  // CL_DEVICE_SINGLE_FP_CONFIG
+  static constexpr uint64_t kRoundsDivision = 128;    // CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT
   static constexpr uint32_t kMemory = 0x101F;         // CL_DEVICE_GLOBAL_MEM_SIZE
   static constexpr uint32_t kName = 0x102B;           // CL_DEVICE_NAME
   static constexpr uint32_t kDriverVersion = 0x102D;  // CL_DRIVER_VERSION
