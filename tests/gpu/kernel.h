@@ -19,6 +19,10 @@ T atomicCAS(T* place, T old, T next) {
   const T found = *place;
   return *place = found == old ? next : found, found;
 }
+template <class T, class U>
+T atomicAdd(T* place, U more) {
+  return atomicCAS(place, *place, T(*place + more));
+}
 template <class T>
 T rsqrt(T x) {
   return 1 / sqrt(x);

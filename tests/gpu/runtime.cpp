@@ -324,7 +324,8 @@ Result EITHER(cuStreamBeginCapture,
               hipStreamBeginCapture)(Stream* stream, EITHER(CUstreamCaptureMode, hipStreamCaptureMode) mode) {
   ENTER;
   REQUIRE(!stream->graph && mode == EITHER(CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed));
-  return stream->graph = new std::vector<Step>, kOk;
+  stream->graph = new std::vector<Step>;
+  return lock.unlock(), usleep(5000), kOk;  // So that other threads get a turn meanwhile.
 }
 Result EITHER(cuStreamEndCapture, hipStreamEndCapture)(Stream* stream, EITHER(CUgraph, hipGraph_t) * graph) {
   ENTER;

@@ -181,12 +181,20 @@ def graphs():
     on_cpu, on_gpu = taper.load(DIGITS), taper.load(DIGITS, device=DEVICE)
     before = taper.gpu.get_statistics().graph_replays
     x = taper.empty(2, 1, 16, 16, device=DEVICE)
+    done = threading.Event()
+
+    def wait_for_all_streams():
+        while not done.wait(0.0002):
+            API.synchronize(DEVICE)
+
+    (other := threading.Thread(target=wait_for_all_streams, daemon=True)).start()
     with taper.gpu.flags(graph_warmup=1), taper.no_grad():
         for step in range(6):
             x.copy_(given := values(step, *x.shape))
             np.testing.assert_allclose(on_gpu(x).cpu(), on_cpu(given), 1e-4, 1e-4)
             if step == 3:  # A graph keeps its memory.
                 API.empty_cache()
+    done.set(), other.join()
     print("replays", min(taper.gpu.get_statistics().graph_replays - before, 2))
 
 
@@ -283,11 +291,14 @@ def replicas():
             assert model.module.idle.grad is None
             for name in ("first", "second", "rare"):
                 same(getattr(model.module, name).grad.cpu(), getattr(on_cpu.module, name).grad)
+    for each in (on_cpu, model):
+        dist.optim.ZeroRedundancyOptimizer(each.parameters(), taper.optim.SGD, lr=1).step()
+    same(model.module.second.cpu(), on_cpu.module.second)
     checkpoint.save({"model": model}, checkpoint_id="latest")
     checkpoint.load(
         {"model": (later := DistributedDataParallel(Scales(9).to(DEVICE)))}, checkpoint_id="latest"
     )
-    same(later.module.first.cpu(), values((0, 0), 5))
+    same(later.module.first.cpu(), on_cpu.module.first)
     with refused("names 7"):
         DistributedDataParallel(Scales(rank).to(DEVICE), [7])
     dist.destroy_process_group()

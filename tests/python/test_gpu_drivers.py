@@ -3,9 +3,12 @@
 import re
 
 import pytest
+import torch
 
+import taper
 from gpu_mocks import gpu_scenario, mocked
 from jobs import all_passed, outcomes
+from oracle import save
 from taper import _C
 
 
@@ -92,3 +95,17 @@ def test_the_real_compilers_say_what_is_wrong(architecture):
     for unknown in (architecture[:3] + "999", architecture[:3], architecture + ":xnack+"):
         with pytest.raises(_C.Error, match=r"does not know the architecture|invalid value"):
             _C._gpu.compile_body("k", "KERNEL k() {}", unknown)
+
+
+@pytest.mark.parametrize(("architecture", "ending"), [("sm_90", ".cubin"), ("gfx90a", ".hsaco")])
+def test_line_tables_name_the_source_file(tmp_path, architecture, ending):
+    model = save(tmp_path / "m.pt2", torch.tanh, torch.ones(3))
+    for debug in (False, True):
+        folder = tmp_path / f"kept-{debug}"
+        with taper.gpu.flags(debug=debug):
+            (name,) = taper.gpu.compile(model, architecture, folder)
+        binary = (folder / (name + ending)).read_bytes()
+        assert (b".debug_line" in binary, bytes(folder) in binary) == (debug, debug)
+        assert (
+            ending == ".cubin" or b"amdhsa--gfx90a" in binary
+        )  # By which the driver knows one for its device.

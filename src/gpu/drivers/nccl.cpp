@@ -137,7 +137,10 @@ class NcclRing final : public GpuRing {
 
 class Links final : public GpuLinks {
  public:
-  Event record(Device device) override { return std::make_shared<Marker>(*gpu_of(device).current_queue()); }
+  Event record(Device device) override {
+    note_host_work();
+    return std::make_shared<Marker>(*gpu_of(device).current_queue());
+  }
 
   bool is_reached(const Event& event) override {
     const auto& marker = *static_cast<Marker*>(event.get());
