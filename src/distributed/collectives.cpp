@@ -83,7 +83,7 @@ class Collective {
   std::optional<Reduction> reduction;
 
  private:
-  Tensor placed(Tensor t) {
+  Tensor placed(const Tensor& t) {
     check(device.value_or(t.device()) == t.device(), "the tensors must be on one device, not on {} and {}",
           device.value_or(Device()), t.device());
     return device = t.device(), t;

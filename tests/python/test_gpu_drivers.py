@@ -99,7 +99,7 @@ def test_the_real_compilers_say_what_is_wrong(architecture):
 
 @pytest.mark.parametrize(("architecture", "ending"), [("sm_90", ".cubin"), ("gfx90a", ".hsaco")])
 def test_line_tables_name_the_source_file(tmp_path, architecture, ending):
-    model = save(tmp_path / "m.pt2", torch.tanh, torch.ones(3))
+    model = save(tmp_path / "m.pt2", torch.nn.Tanh(), torch.ones(3))
     for debug in (False, True):
         folder = tmp_path / f"kept-{debug}"
         with taper.gpu.flags(debug=debug):

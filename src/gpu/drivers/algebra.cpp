@@ -135,7 +135,8 @@ class VendorSolver final : public Solver {
     // it.
     note_host_work();
     Handle& handle = handles_[stream];
-    if (!handle && !(handle = std::exchange(spare_, nullptr))) call_library(api_.create, &handle);
+    if (!handle) std::swap(handle, spare_);
+    if (!handle) call_library(api_.create, &handle);
     call_library(api_.set_stream, handle, stream);
 
     const int64_t count = matrices.size(0);

@@ -63,7 +63,7 @@ struct Nvrtc {
     call_compiler(api, api.version, &major, &minor);
     name = format("NVRTC {}.{}", major, minor);
     // NVRTC opens this by its name alone, which fails where the loader does not know the folder.
-    Library({format("libnvrtc-builtins.so.{}.{}", major, minor)}, api.library.beside());
+    const Library builtins({format("libnvrtc-builtins.so.{}.{}", major, minor)}, api.library.beside());
     call_compiler(api, api.architecture_count, &count);
     capabilities.resize(count);
     call_compiler(api, api.architectures, capabilities.data());
