@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 SOURCES = Path(__file__).parents[1] / "gpu"
@@ -25,11 +26,20 @@ RELEASES = {
 def build(folder):
     shutil.copy(SOURCES / "kernel.h", folder)
     subprocess.run(["g++", "-w", "-fPIC", "-x", "c++-header", folder / "kernel.h"], check=True)
-    for kind, own, flags in (("cuda", "cudnn", []), ("hip", "miopen", ["-DAMD", "-D__HIP_PLATFORM_AMD__"])):
+
+    def build_one(kind, own, flags):
         unit = "".join(f'#include "{name}.cpp"\n' for name in ("runtime", "algebra", "nccl", own))
         command = ["g++", "-std=c++20", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, f"-I{SOURCES}"]
         command += ["-idirafter", "/usr/local/cuda/include", "-x", "c++", "-", "-o", folder / f"{kind}.so"]
         subprocess.run(command, input=unit, text=True, check=True)
+
+    with ThreadPoolExecutor() as pool:
+        list(
+            pool.map(
+                build_one, ("cuda", "hip"), ("cudnn", "miopen"), ([], ["-DAMD", "-D__HIP_PLATFORM_AMD__"])
+            )
+        )
+    (folder / "built").touch()
 
 
 def mocked(tmp_path, kind, version, **more):
@@ -38,7 +48,7 @@ def mocked(tmp_path, kind, version, **more):
     folder.mkdir(exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "hip.so").exists():
+        if not (folder / "built").exists():
             build(folder)
     names = RELEASES[kind, version].split()
     for name in names:

@@ -105,7 +105,8 @@ def test_line_tables_name_the_source_file(tmp_path, architecture, ending):
         with taper.gpu.flags(debug=debug):
             (name,) = taper.gpu.compile(model, architecture, folder)
         binary = (folder / (name + ending)).read_bytes()
-        assert (b".debug_line" in binary, bytes(folder) in binary) == (debug, debug)
+        # Clang writes a path in two parts if it begins as the current folder does.
+        assert (b".debug_line" in binary, folder.name.encode() in binary) == (debug, debug)
         assert (
             ending == ".cubin" or b"amdhsa--gfx90a" in binary
         )  # By which the driver knows one for its device.
