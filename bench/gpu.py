@@ -19,7 +19,12 @@ Call = Callable[[], Any]
 
 
 def waited_for(call: Call, synchronize: Callable[[], None]) -> Call:
-    return lambda: (call(), synchronize())[0]
+    def whole() -> Any:
+        result = call()
+        synchronize()
+        return result
+
+    return whole
 
 
 def time_workload(name: str, options: argparse.Namespace, peer: str) -> dict[str, float]:

@@ -6,7 +6,7 @@ BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapid
   zlib1g-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler libprotozero-dev)
 TEST_PACKAGES=(libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip
   universal-ctags chromium chromium-driver fonts-dejavu-core libgloo-dev libopenmpi-dev openmpi-bin iproute2
-  pocl-opencl-icd ocl-icd-opencl-dev hipcc libamdhip64-dev rocm-device-libs)
+  pocl-opencl-icd ocl-icd-opencl-dev hipcc libamdhip64-dev libamd-comgr-dev rocm-device-libs)
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
@@ -40,6 +40,20 @@ use_oracle() {
     cp tools/requirements.txt "$home/requirements.txt"
   fi
   export PATH=$home/bin:$PATH
+}
+
+# The tests hold the GPU code to CUDA 13 with cuDNN and NCCL, which needs no GPU. This names those in CUDA_HOME.
+use_cuda() {
+  export CUDA_HOME=${CUDA_HOME:-/usr/local/cuda}
+  [[ -e $CUDA_HOME/lib64/libnvrtc.so.13 && -e $CUDA_HOME/include/cudnn.h && -e $CUDA_HOME/include/nccl.h ]] && return
+  CUDA_HOME=${XDG_CACHE_HOME:-$HOME/.cache}/taper/cuda
+  [[ ! -e $CUDA_HOME/lib64 ]] || return 0
+  command -v micromamba >/dev/null ||
+    { echo "Install micromamba, or CUDA 13 with cuDNN and NCCL in the folder that CUDA_HOME names" >&2; return 1; }
+  micromamba create -y -q -p "$CUDA_HOME" -c conda-forge cuda-version=13.0 cuda-nvcc-impl cuda-nvrtc-dev cuda-driver-dev \
+    libcublas-dev libcusolver-dev libcusparse-dev 'cudnn=9' nccl
+  cp -rsn "$CUDA_HOME"/targets/*/{include,lib} "$CUDA_HOME"
+  ln -s lib "$CUDA_HOME/lib64"
 }
 
 # Builds the library, the command, the Python module and the C++ tests in build/. Warnings are errors, here as in

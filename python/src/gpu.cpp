@@ -112,10 +112,11 @@ void bind_gpu(nb::module_ module) {
              return jiterator(tensors, scalars);
            });
   // For the tests. It gives the binary's size.
-  module.def("compile_body", [](const std::string& name, const std::string& body, const std::string& architecture) {
-    using namespace detail::gpu;
-    return compile_for({name, prelude(dialect_of(architecture)) + body, ""}, architecture).size();
-  });
+  module.def("compile_body",
+             [](const std::string& name, const std::string& body, const std::string& architecture) {
+               using namespace detail::gpu;
+               return compile_for({name, prelude(dialect_of(architecture)) + body, ""}, architecture).size();
+             });
   module.def("compile", [](nb::handle model, const std::string& architecture, nb::handle directory,
                            const TensorList& inputs) {
     return maybe_interruptibly(true, [&, from = path_of(model), to = path_of(directory)] {

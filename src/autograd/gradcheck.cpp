@@ -15,7 +15,8 @@ Tensor as_real(const Tensor& t) { return is_complex(t.dtype()) ? view_as_real(t)
 Tensor joined(const TensorList& tensors) {
   TensorList parts{zeros({0}, DType::float64)};
   for (const Tensor& t : tensors) {
-    if (t.defined() && !is_integral(t.dtype())) parts.push_back(as_real(t).flatten().to(Device(), DType::float64));
+    if (t.defined() && !is_integral(t.dtype()))
+      parts.push_back(as_real(t).flatten().to(Device(), DType::float64));
   }
   return cat(parts);
 }

@@ -84,7 +84,7 @@ std::vector<std::string> optional_parts() {
   std::vector<std::string> parts;
   for (const auto& [name, is_built] : {std::pair("all-operators", !is_selective()),
                                        {"training", kHasTraining},
- {"gpu", TAPER_HAS_GPU},
+                                       {"gpu", TAPER_HAS_GPU},
                                        {"rare-math", kHasRareMath},
                                        {"pt2", kLoadsPt2},
                                        {"taper", kLoadsTaper},

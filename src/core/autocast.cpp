@@ -1,7 +1,7 @@
 #include "core/autocast.h"
 
-#include "core/device.h"
 #include <taper/autocast.h>
+#include "core/device.h"
 
 namespace taper {
 namespace detail {

@@ -39,8 +39,9 @@ bool copies_onto_itself(const Tensor& to, const Tensor& from) { return view_key(
 class Dispatcher final : public Accelerator {
  public:
   Dispatcher() {
-    for (const auto add : {add_attention, add_copies, add_filters, add_indexing, add_matrices, add_norms,
-                           add_ordering, add_pointwise, add_products, add_quantizers, add_random, add_reductions})
+    for (const auto add :
+         {add_attention, add_copies, add_filters, add_indexing, add_matrices, add_norms, add_ordering,
+          add_pointwise, add_products, add_quantizers, add_random, add_reductions})
       add(table_);
   }
 

@@ -12,15 +12,17 @@ void announce(const Op& op, Device device) {
   check(settings()->allow_fallback, "{} has no kernel for these arguments on {}, and allow_fallback is off",
         op.name, device);
   if ((std::lock_guard(fallbacks_mutex), ++fallbacks[std::string(op.name)]) > 1) return;
-  const std::string warning =
-      format("{} has no kernel for these arguments on {}, so it runs on the CPU", op.name, device);
-  const auto handler = warning_handler.load();
-  handler ? handler(warning) : void(std::fprintf(stderr, "warning: %s\n", warning.c_str()));
+  warn(format("{} has no kernel for these arguments on {}, so it runs on the CPU", op.name, device));
 }
 
 }  // namespace
 
 constinit std::atomic<void (*)(const std::string&)> warning_handler{nullptr};
+
+void warn(const std::string& warning) {
+  const auto handler = warning_handler.load();
+  handler ? handler(warning) : void(std::fprintf(stderr, "warning: %s\n", warning.c_str()));
+}
 
 TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device device,
                       FunctionRef<TensorList(const Values&)> kernel) {

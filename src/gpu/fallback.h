@@ -13,7 +13,8 @@ TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device dev
 
 std::map<std::string, int64_t> fallback_counts();
 
-// Gets each operator's one warning. Without it, that goes to standard error.
+void warn(const std::string& warning);
+// Gets the warnings. Without it, they go to standard error.
 extern constinit std::atomic<void (*)(const std::string&)> warning_handler;
 
 }  // namespace taper::detail::gpu

@@ -233,10 +233,11 @@ void Kernel::launch(std::string_view body, int64_t blocks) {
   std::string parameters;
   for (size_t i = 0; i < buffers_.size(); ++i) parameters += text("GLOBAL char* buffer", i, ", ");
   Handle function = gpu_.function(
-      name_, text("typedef ", type_name(compute_), " T;\n", needs_long_ ? kLongDivision : kShortDivision,
-                  "typedef struct { long v[", words_.size(), "]; } Words;\n#define WORD(i) ", word, "\n", helpers_,
-                  macros_, "\nKERNEL ", name_, "(", parameters, "const Words words) {\n", declarations_,
-                  "  const I block = (I)(GROUP + words.v[", words_.size() - 1, "]);\n", body, "\n}\n"));
+      name_,
+      text("typedef ", type_name(compute_), " T;\n", needs_long_ ? kLongDivision : kShortDivision,
+           "typedef struct { long v[", words_.size(), "]; } Words;\n#define WORD(i) ", word, "\n", helpers_,
+           macros_, "\nKERNEL ", name_, "(", parameters, "const Words words) {\n", declarations_,
+           "  const I block = (I)(GROUP + words.v[", words_.size() - 1, "]);\n", body, "\n}\n"));
   const TimedWork timed(gpu_, name_);
   for (int64_t& first = words_.back(); first < blocks; first += kMostBlocks, ++counters.launches)
     gpu_.driver().launch(gpu_.stream(), {function, std::min(blocks - first, kMostBlocks), buffers_, words_});

@@ -43,7 +43,8 @@ std::string compile_for(const Source& source, const std::string& architecture) {
   return (dialect_of(architecture) == Device::Type::cuda ? compile_cuda : compile_hip)(source, architecture);
 }
 
-std::optional<std::string> read_kernel(const std::string& directory, Device::Type dialect, const Source& source) {
+std::optional<std::string> read_kernel(const std::string& directory, Device::Type dialect,
+                                       const Source& source) {
   if (directory.empty()) return std::nullopt;
   try {
     std::string binary(read_file(binary_path(directory, dialect, source), false).text());

@@ -21,7 +21,8 @@ std::string stem_of(const Source& source);
 void write_kernel(const std::string& directory, Device::Type dialect, const Source& source,
                   const std::string& binary);
 // Nothing if a file is missing, is damaged, or is of another source.
-std::optional<std::string> read_kernel(const std::string& directory, Device::Type dialect, const Source& source);
+std::optional<std::string> read_kernel(const std::string& directory, Device::Type dialect,
+                                       const Source& source);
 std::string source_path(const std::string& directory, Device::Type dialect, const Source& source);
 
 }  // namespace taper::detail::gpu

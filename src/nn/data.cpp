@@ -24,7 +24,8 @@ DataLoader::DataLoader(TensorList tensors, Options options)
 
 TensorList DataLoader::Iterator::operator*() const {
   TensorList batch;
-  for (const Tensor& t : loader_->tensors_) batch.push_back(t.index_select(0, batches_[next_].to(t.device())));
+  for (const Tensor& t : loader_->tensors_)
+    batch.push_back(t.index_select(0, batches_[next_].to(t.device())));
   return batch;
 }
 

@@ -92,10 +92,12 @@ std::vector<Field> fields_for(const EventList& events, const Event& total, const
       {{{"CPU Mem"}, memory(&Event::cpu_memory_usage)},
        {{"Self CPU Mem"}, memory(&Event::self_cpu_memory_usage)}});
   add(true, {{{"# of Calls"}, [](const Event& e) { return std::to_string(e.count); }}});
-  add(total.counted_time > 0,
-      {{{"Total FLOPs"}, amount(&Event::flops, "FLOP")},
-       {{"Bytes moved"}, amount(&Event::bytes, "B")},
-       {{"% of limit"}, [](const Event& e) { return e.least_time > 0 ? show_percent(e.least_time / e.counted_time) : "--"; }}});
+  add(total.counted_time > 0, {{{"Total FLOPs"}, amount(&Event::flops, "FLOP")},
+                               {{"Bytes moved"}, amount(&Event::bytes, "B")},
+                               {{"% of limit"}, [](const Event& e) {
+                                  return e.least_time > 0 ? show_percent(e.least_time / e.counted_time)
+                                                          : "--";
+                                }}});
   add(any([](const Event& e) { return !e.description->input_shapes.empty(); }),
       {{{"Input Shapes", true, options.max_shapes_column_width},
         [](const Event& e) { return show_shapes(e.description->input_shapes); }}});

@@ -112,10 +112,13 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
   std::map<std::pair<const void*, bool>, size_t> indices;
   int64_t steps = 0;
   std::vector<size_t> sum_of;  // By event.
-  const bool on_gpu = std::ranges::any_of(timeline.events, [](const Event& e) { return e.device_time_total > 0; });
+  const bool on_gpu =
+      std::ranges::any_of(timeline.events, [](const Event& e) { return e.device_time_total > 0; });
   for (Event event : timeline.events) {
     steps += is_step(*event.description) ? 1 : 0;
-    if (on_gpu) event.self_cpu_time_total = event.self_device_time_total, event.cpu_time_total = event.device_time_total;
+    if (on_gpu)
+      event.self_cpu_time_total = event.self_device_time_total,
+      event.cpu_time_total = event.device_time_total;
     if (is_inner(timeline.events, event) || (event.description->kind == Kind::device && event.parent >= 0)) {
       sums[sum_of.emplace_back(size_t{sum_of[event.parent]})].self_cpu_time_total +=
           event.self_cpu_time_total;

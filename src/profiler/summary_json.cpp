@@ -15,7 +15,8 @@ std::string row_json(const Row& row) {
   if (!row.shapes.empty()) json.add("shapes", row.shapes);
   json.add("calls", row.calls).add("self_ms", row.self_time / 1e3).add("total_ms", row.total_time / 1e3);
   json.add("flops", row.flops).add("bytes", row.bytes).add("counted_ms", row.counted_time / 1e3);
-  return json.add("share_of_limit", row.least_time > 0 ? row.least_time / row.counted_time : std::nan("")).text();
+  return json.add("share_of_limit", row.least_time > 0 ? row.least_time / row.counted_time : std::nan(""))
+      .text();
 }
 
 JsonObject machine_json(const Ceilings& ceilings) {

@@ -97,7 +97,8 @@ std::string change_table(const char* title, const std::vector<Comparison::Change
 std::string to_text(const Summary& summary, size_t rows) {
   const double whole = summary.wall_time;
   std::string text = format("{}: {} a run, the mean of {}. {} times add up to {} of that.\n", summary.title,
-                            show_time(whole), summary.runs, summary.on_gpu ? "The GPU's" : "Self", show_percent(summary.self_time / whole));
+                            show_time(whole), summary.runs, summary.on_gpu ? "The GPU's" : "Self",
+                            show_percent(summary.self_time / whole));
   if (const auto& limits = summary.ceilings) {
     text +=
         format("The machine's limits on {} thread{}: {} in float32, and {} from memory.\n", limits->threads,

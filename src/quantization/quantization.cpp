@@ -130,7 +130,8 @@ Program Quantization::program_of(Exported model, bool optimize) const {
 
 Program Quantization::prepared() const {
   const Plainly plainly;
-  return beside(source_, program_of(with_own_weights(with_fake_quantization(model_, quantized_layers(), scheme_))));
+  return beside(source_,
+                program_of(with_own_weights(with_fake_quantization(model_, quantized_layers(), scheme_))));
 }
 
 Program Quantization::quantized() const {

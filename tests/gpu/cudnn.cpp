@@ -11,7 +11,7 @@ namespace {
 
 #define REAL(function)                   \
   reinterpret_cast<decltype(&function)>( \
-      dlsym(dlopen("libcudnn_graph.so.9", RTLD_NOW | RTLD_DEEPBIND), #function))
+      dlsym(dlopen(CUDA_LIBRARIES "/libcudnn_graph.so.9", RTLD_NOW | RTLD_DEEPBIND), #function))
 
 struct Node {
   long operator[](int name) const { return values.at(name).at(0); }

@@ -28,7 +28,8 @@ TEST(Gpu, RunsAKernelOnAStream) {
 TEST(Gpu, ReadsKernelFilesOfFormat1) {
   using namespace detail::gpu;
   Source source{"taper_nothing", "extern \"C\" __global__ void taper_nothing() {}\n", ""};
-  EXPECT_TRUE(read_kernel(TEST_DATA "kernels-1", Device::Type::cuda, source).value_or("").starts_with("\177ELF"));
+  EXPECT_TRUE(
+      read_kernel(TEST_DATA "kernels-1", Device::Type::cuda, source).value_or("").starts_with("\177ELF"));
   source.text += "\n";
   EXPECT_FALSE(read_kernel(TEST_DATA "kernels-1", Device::Type::cuda, source));
 }

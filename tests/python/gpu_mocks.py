@@ -8,6 +8,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from oracle import CUDA
+
 SOURCES = Path(__file__).parents[1] / "gpu"
 SCENARIOS = Path(__file__).with_name("gpu_scenarios.py")
 # The libraries' files in each release.
@@ -30,7 +32,8 @@ def build(folder):
     def build_one(kind, own, flags):
         unit = "".join(f'#include "{name}.cpp"\n' for name in ("runtime", "algebra", "nccl", own))
         command = ["g++", "-std=c++20", "-shared", "-fPIC", "-Wl,-Bsymbolic", *flags, f"-I{SOURCES}"]
-        command += ["-idirafter", "/usr/local/cuda/include", "-x", "c++", "-", "-o", folder / f"{kind}.so"]
+        command += [f'-DCUDA_LIBRARIES="{CUDA}/lib64"']
+        command += ["-idirafter", CUDA / "include", "-x", "c++", "-", "-o", folder / f"{kind}.so"]
         subprocess.run(command, input=unit, text=True, check=True)
 
     with ThreadPoolExecutor() as pool:

@@ -317,6 +317,50 @@ def fault():
     assert time.monotonic() - start < 20
 
 
+ARCHITECTURE, ENDING = ("sm_90", ".cubin") if KIND == "cuda" else ("gfx90a", ".hsaco")
+
+
+def compile_body(body, architecture=ARCHITECTURE):
+    return taper._C._gpu.compile_body("k", body, architecture)
+
+
+def compiler_errors():
+    assert compile_body("KERNEL k(GLOBAL float* x) { x[THREAD] = 1; }") > 0
+    with refused(rf"(?s)k does not compile for {ARCHITECTURE}.*error.*oops"):
+        compile_body("KERNEL k() { oops; }")
+    for unknown in (ARCHITECTURE[:3] + "999", ARCHITECTURE[:3], ARCHITECTURE + ":xnack+"):
+        with refused(r"does not know the architecture|invalid value"):
+            compile_body("KERNEL k() {}", unknown)
+
+
+def line_tables():
+    for debug in (False, True):
+        folder = Path(f"kept-{debug}").absolute()
+        with taper.gpu.flags(debug=debug):
+            (name,) = taper.gpu.compile("m.pt2", ARCHITECTURE, folder)
+        binary = (folder / (name + ENDING)).read_bytes()
+        # Clang writes a path in two parts if it begins as the current folder does.
+        assert (b".debug_line" in binary, folder.name.encode() in binary) == (debug, debug)
+        assert KIND == "cuda" or b"amdhsa--gfx90a" in binary  # By which the driver knows one for its device.
+
+
+def works_or_is_refused(work):
+    """Only Debian 12's ROCm is refused beside OpenCL."""
+    try:
+        work()
+    except taper.Error as error:
+        assert KIND == "hip" and "cannot share a process" in str(error), error
+
+
+def opencl_afterwards():
+    works_or_is_refused(taper.opencl.synchronize)
+
+
+def opencl_first():
+    taper.opencl.synchronize()
+    works_or_is_refused(lambda: compile_body("KERNEL k() {}"))
+
+
 if __name__ == "__main__":
     taper.gpu.settings.allow_fallback = False
     for scenario in sys.argv[1:]:

@@ -13,6 +13,7 @@ import taper
 COMMAND = Path(os.environ.get("TAPER_TEST_COMMAND", Path(taper.__file__).parent / "bin" / "taper"))
 BUILD = Path(taper.__file__).parent.parent.parent
 LIBRARY, EXAMPLES = BUILD / "src/libtaper.so", BUILD / "examples"
+CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 ENUMS = (torch.dtype, torch.layout, torch.memory_format)
 
 

@@ -5,11 +5,9 @@ import re
 import pytest
 import torch
 
-import taper
 from gpu_mocks import gpu_scenario, mocked
 from jobs import all_passed, outcomes
 from oracle import save
-from taper import _C
 
 
 def run(folder, variables, *scenarios):
@@ -87,26 +85,12 @@ def test_what_is_missing_is_named(tmp_path, kind, version, more, message):
     assert status == 1 and message in output.splitlines()[-1], output
 
 
-@pytest.mark.parametrize("architecture", ["sm_90", "gfx90a"])
-def test_the_real_compilers_say_what_is_wrong(architecture):
-    assert _C._gpu.compile_body("k", "KERNEL k(GLOBAL float* x) { x[THREAD] = 1; }", architecture) > 0
-    with pytest.raises(_C.Error, match=rf"(?s)k does not compile for {architecture}.*error.*oops"):
-        _C._gpu.compile_body("k", "KERNEL k() { oops; }", architecture)
-    for unknown in (architecture[:3] + "999", architecture[:3], architecture + ":xnack+"):
-        with pytest.raises(_C.Error, match=r"does not know the architecture|invalid value"):
-            _C._gpu.compile_body("k", "KERNEL k() {}", unknown)
+@pytest.mark.parametrize("kind", ["cuda", "hip"])
+def test_the_real_compiler(tmp_path, kind):
+    """In a process of its own, as Debian's ROCm cannot share one with PoCL."""
+    save(tmp_path / "m.pt2", torch.nn.Tanh(), torch.ones(3))
+    all_passed(run(tmp_path, {"DEVICE": kind}, "compiler_errors", "line_tables", "opencl_afterwards"), 1)
 
 
-@pytest.mark.parametrize(("architecture", "ending"), [("sm_90", ".cubin"), ("gfx90a", ".hsaco")])
-def test_line_tables_name_the_source_file(tmp_path, architecture, ending):
-    model = save(tmp_path / "m.pt2", torch.nn.Tanh(), torch.ones(3))
-    for debug in (False, True):
-        folder = tmp_path / f"kept-{debug}"
-        with taper.gpu.flags(debug=debug):
-            (name,) = taper.gpu.compile(model, architecture, folder)
-        binary = (folder / (name + ending)).read_bytes()
-        # Clang writes a path in two parts if it begins as the current folder does.
-        assert (b".debug_line" in binary, folder.name.encode() in binary) == (debug, debug)
-        assert (
-            ending == ".cubin" or b"amdhsa--gfx90a" in binary
-        )  # By which the driver knows one for its device.
+def test_rocm_after_opencl_does_not_end_the_process(tmp_path):
+    all_passed(run(tmp_path, {"DEVICE": "hip"}, "opencl_first"), 1)

@@ -5,6 +5,7 @@ Debian has none for hipBLAS, rocBLAS, hipSOLVER, MIOpen, RCCL or a HIP later tha
     test_gpu_headers.py /opt/rocm/include
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -13,16 +14,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-CUDA = Path("/usr/local/cuda")
+CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 # By vendor: how each library's names begin, its header, and its file if this machine has that.
 LIBRARIES = {
     "nvidia": [
-        ("cublas|CUBLAS", "cublas_v2.h", "libcublas.so.13"),
-        ("cusolver|CUSOLVER", "cusolverDn.h", "libcusolver.so.12"),
-        ("cudnn|CUDNN", "cudnn.h", "libcudnn.so.9"),
+        ("cublas|CUBLAS", "cublas_v2.h", CUDA / "lib64/libcublas.so.13"),
+        ("cusolver|CUSOLVER", "cusolverDn.h", CUDA / "lib64/libcusolver.so.12"),
+        ("cudnn|CUDNN", "cudnn.h", CUDA / "lib64/libcudnn.so.9"),
         ("cu|CU", "cuda.h", CUDA / "lib64/stubs/libcuda.so"),
-        ("nvrtc|NVRTC", "nvrtc.h", "libnvrtc.so.13"),
-        ("nccl", "nccl.h", "libnccl.so.2"),
+        ("nvrtc|NVRTC", "nvrtc.h", CUDA / "lib64/libnvrtc.so.13"),
+        ("nccl", "nccl.h", CUDA / "lib64/libnccl.so.2"),
     ],
     "amd": [
         ("hipblas|HIPBLAS", "hipblas/hipblas.h", None),

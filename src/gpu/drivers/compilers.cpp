@@ -102,6 +102,7 @@ const Nvrtc& nvrtc_for(int capability, int cuda_version) {
 struct Hiprtc {
   static Places places() {
     hip_runtime_library().require(kInstallRocm);
+    check_room_for_rocm();
     return hip_runtime_library().beside();
   }
 

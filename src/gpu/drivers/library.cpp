@@ -1,10 +1,12 @@
 #include "gpu/drivers/library.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <array>
 #include <climits>
 #include <cstdlib>
+#include <cstring>
 
 #include "base/shared_library.h"
 
@@ -16,7 +18,25 @@ std::string folder_under(const char* variable, const char* folder) {
   return root && *root ? format("{}/{}", root, folder) : "";
 }
 
+bool is_loaded(const char* part) {
+  const auto matches = [](dl_phdr_info* library, size_t /*size*/, void* wanted) {
+    return std::strstr(library->dlpi_name, *static_cast<const char**>(wanted)) ? 1 : 0;
+  };
+  return dl_iterate_phdr(matches, static_cast<void*>(&part)) != 0;
+}
+
+constexpr const char* kOneLlvm =
+    "Debian 12's ROCm and OpenCL cannot share a process, and this one has opened {}";
+
 }  // namespace
+
+void check_room_for_rocm() {
+  check(!is_loaded("-linux-gnu/libamdhip64.so.5") || !is_loaded("/libclang-cpp.so.15"), kOneLlvm, "OpenCL");
+}
+
+void check_room_for_opencl() {
+  check(!is_loaded("-linux-gnu/libamd_comgr.so.2") || !is_loaded("/libLLVM-15."), kOneLlvm, "ROCm");
+}
 
 Places cuda_places() { return {folder_under("CUDA_HOME", "lib64"), "/usr/local/cuda/lib64"}; }
 Places rocm_places() { return {folder_under("ROCM_PATH", "lib"), "/opt/rocm/lib"}; }

@@ -17,6 +17,11 @@ struct Places {
 Places cuda_places();
 Places rocm_places();
 
+// Debian 12's ROCm and its OpenCL compilers each give the one LLVM 15 the same options, at which that ends
+// the process. So whichever comes second is refused.
+void check_room_for_rocm();
+void check_room_for_opencl();
+
 class Library {
  public:
   // The first of these files that opens. It stays open.

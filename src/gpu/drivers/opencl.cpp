@@ -104,7 +104,8 @@ class OpenClDriver : public Driver {
     properties_.total_memory = ask<int64_t>(cl().device_info, device, OpenClApi::kMemory);
     properties_.multi_processor_count = ask<int>(cl().device_info, device, OpenClApi::kUnits);
     properties_.has_float64 = has("cl_khr_fp64") && has("cl_khr_int64_base_atomics");
-    if ((ask<uint64_t>(cl().device_info, device, OpenClApi::kFloatFeatures) & OpenClApi::kRoundsDivision) != 0)
+    if ((ask<uint64_t>(cl().device_info, device, OpenClApi::kFloatFeatures) & OpenClApi::kRoundsDivision) !=
+        0)
       options_ += " -cl-fp32-correctly-rounded-divide-sqrt";  // Or x / x need not be 1.
     const auto threads = ask<size_t>(cl().device_info, device, OpenClApi::kMostThreads);
     check(threads >= kThreads, "{} has work groups of {}, and Taper needs {}", properties_.name, threads,
@@ -273,6 +274,7 @@ class OpenClPlatform final : public Platform {
     constexpr const char* kCure =
         "Install the GPU's OpenCL driver, or pocl-opencl-icd to run kernels on the CPU";
     cl().library.require(kCure);
+    check_room_for_opencl();
     std::array<Handle, 64> platforms{};
     uint32_t platform_count = 0;
     if (cl().get_platforms(platforms.size(), platforms.data(), &platform_count) != OpenClApi::kSuccess)

@@ -51,6 +51,7 @@ class RuntimePlatform final : public Platform {
 
   int count() override {
     api_.library.require(api_.either("Install NVIDIA's driver", kInstallRocm));
+    if (api_.is_amd) check_room_for_rocm();
     int found = 0;
     about(format("{} finds no GPU", api_.either("CUDA", "HIP")), [&] {
       call_runtime(api_, api_.start, 0);

@@ -26,10 +26,8 @@ class Lazy {
     } catch (const Error& error) {
       rethrow_if_interrupted(error);
       is_tried_ = true;
-      const std::string warning = format("{} is not used on {}, so Taper's own kernels do its work: {}",
-                                         name_, runtime.properties().name, error.what());
-      const auto handler = warning_handler.load();
-      handler ? handler(warning) : void(std::fprintf(stderr, "warning: %s\n", warning.c_str()));
+      warn(format("{} is not used on {}, so Taper's own kernels do its work: {}", name_,
+                  runtime.properties().name, error.what()));
     }
     return part_.get();
   }

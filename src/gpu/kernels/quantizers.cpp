@@ -13,7 +13,12 @@ void widen_bytes(const op_dequantize_bytes::Args& a, const Tensor& out) {
       .reads("scale", a.scale)
       .reads("zero", zero)
       .writes("out", out)
-      .for_each(Space{out.shape()}.with("out", out).with("in", a.self).with("scale", a.scale).with("zero", zero).sorted_by(),
+      .for_each(Space{out.shape()}
+                    .with("out", out)
+                    .with("in", a.self)
+                    .with("scale", a.scale)
+                    .with("zero", zero)
+                    .sorted_by(),
                 "  set_out(out_at, (in(in_at) - zero(zero_at)) * scale(scale_at));");
 }
 

@@ -1,4 +1,5 @@
-// The special functions that have kernels, with the values of cpu/special.h at poles and outside their domains.
+// The special functions that have kernels, with the values of cpu/special.h at poles and outside their
+// domains.
 #include "cpu/special.h"
 
 #include "gpu/kernels/steps.h"
@@ -167,7 +168,8 @@ bool has_special(int64_t function) { return !parts_of(static_cast<Special>(funct
 
 std::string print_special(Kernel& kernel, int64_t function, const std::string& a, std::string b) {
   const auto [needs, body] = parts_of(static_cast<Special>(function));
-  kernel.helper(kWide).helper(needs).helper(text("FUNCTION T special", function, "(T a, T b) { ", body, " }\n"));
+  kernel.helper(kWide).helper(needs).helper(
+      text("FUNCTION T special", function, "(T a, T b) { ", body, " }\n"));
   if (static_cast<Special>(function) >= Special::chebyshev_t) {
     kernel.may_fail("DEGREE_TOO_HIGH", Error::Kind::runtime, "a degree is above the limit of {}");
     b = text("(", b, " > 1000000 ? (DEGREE_TOO_HIGH(1000000, 0, 0), (T)0) : ", b, ")");
