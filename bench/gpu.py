@@ -1,4 +1,4 @@
-"""Times the workloads on a GPU beside PyTorch, which for OpenCL runs on the CPU. docs/gpu.md gives the method."""
+"""Times the workloads on a GPU beside PyTorch, which for OpenCL runs on the CPU. See docs/gpu.md."""
 
 import argparse
 import statistics
@@ -52,14 +52,18 @@ def time_workload(name: str, options: argparse.Namespace, peer: str) -> dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cuda", "hip", "opencl"])
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", default=list(WORKLOADS), help=", ".join(WORKLOADS)
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     options = parser.parse_args()
     peer = "cpu" if options.device == "opencl" else "cuda"  # PyTorch calls AMD's GPUs that too.
     if peer == "cuda" and not torch.cuda.is_available():
-        sys.exit(f"PyTorch {torch.__version__} sees no GPU. Name an environment whose PyTorch does in TAPER_ORACLE")
+        sys.exit(
+            f"PyTorch {torch.__version__} sees no GPU. Name an environment whose PyTorch does in TAPER_ORACLE"
+        )
     expose_sleef()
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
@@ -70,7 +74,8 @@ def main() -> None:
         ours, *peers = times.values()
         table.append([name, *map(report.milliseconds, times.values()), f"{min(peers) / ours:.2f}"])
     where = torch.cuda.get_device_name() if peer == "cuda" else "the CPU"
-    print(f"Taper on {getattr(taper, options.device).get_device_name()}; PyTorch {torch.__version__} on {where}.\n")
+    own = getattr(taper, options.device).get_device_name()
+    print(f"Taper on {own}; PyTorch {torch.__version__} on {where}.\n")
     print(report.markdown(table))
 
 

@@ -100,7 +100,7 @@ class Event {
 };
 
 enum class Attention : uint8_t {
-  automatic,  // Taper's flash kernel where it fits, and otherwise plain.
+  automatic,  // Taper's flash kernel where it fits and there are over 4 queries, or else plain.
   flash,      // That kernel, or an error.
   vendor,     // The vendor's library, or an error.
   plain,      // Two products and a softmax, which hold all the scores.

@@ -18,7 +18,10 @@ def _aliases(**names: str) -> _Any:
 
 
 cudnn = _aliases(
-    enabled="vendor_libraries", benchmark="benchmark", benchmark_limit="benchmark_limit", allow_tf32="allow_tf32"
+    enabled="vendor_libraries",
+    benchmark="benchmark",
+    benchmark_limit="benchmark_limit",
+    allow_tf32="allow_tf32",
 )
 miopen = _aliases(immediate="immediate")
 cuda = _Namespace(matmul=_aliases(allow_tf32="allow_tf32"))

@@ -28,7 +28,9 @@ class _Settings:
             raise AttributeError(f"there is no setting '{name}', only: {', '.join(dir(self))}")
         if name == "attention":
             if value not in _gpu.Attention.__members__:
-                raise ValueError(f"attention must be one of {list(_gpu.Attention.__members__)}, not {value!r}")
+                raise ValueError(
+                    f"attention must be one of {list(_gpu.Attention.__members__)}, not {value!r}"
+                )
             value = _gpu.Attention[value]
         setattr(changed, name, _os.fspath(value) if name.endswith("_directory") else value)
         _gpu.set_settings(changed)
@@ -71,7 +73,10 @@ def jiterator(code: str, outputs: int = 1, /, **defaults: float) -> _Callable[..
 
 
 def compile(
-    model: str | _os.PathLike[str], arch: str, directory: str | _os.PathLike[str], inputs: _Sequence[_Tensor] = ()
+    model: str | _os.PathLike[str],
+    arch: str,
+    directory: str | _os.PathLike[str],
+    inputs: _Sequence[_Tensor] = (),
 ) -> list[str]:
     """Writes the kernels that a model runs on its sample inputs, or on these, and returns their names."""
     return _gpu.compile(model, arch, directory, inputs)

@@ -24,7 +24,7 @@ std::atomic<Gpu*>& slot_of(Device device) {
 }
 
 struct CurrentQueues {
-  // A driver's own threads may still be at work when exit() takes its library down.
+  // A driver's own threads may still be at work when the process ends and takes its library down.
   ~CurrentQueues() {
     for (const auto& [gpu, queue] : all) {
       try {

@@ -18,8 +18,8 @@ API = getattr(taper, DEVICE.partition(":")[0])
 
 @pytest.fixture(autouse=True)
 def on_the_device_alone(tmp_path_factory, capfd):
-    """Nothing may fall back to the CPU. Each new kernel must also compile with NVRTC, unless a cache was named:
-    tools/test-gpu compiles all of that one's at its end."""
+    """Nothing may fall back to the CPU. Each new kernel must also compile with NVRTC, unless a cache was
+    named: tools/test-gpu compiles all of that one's at its end."""
     own = tmp_path_factory.mktemp("kernels")
     with taper.gpu.flags(allow_fallback=False, cache_directory=os.environ.get("TAPER_KERNEL_CACHE", own)):
         yield

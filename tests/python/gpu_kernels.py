@@ -30,8 +30,14 @@ def main(cache, *architectures):
         return ()
 
     jobs = [(architecture, part) for architecture in architectures for part in range(0, len(paths), 20)]
-    failed = sum(status != 0 for _, _, status in tqdm(in_processes(work, jobs), total=len(jobs), disable=None))
-    sys.exit("some kernels do not compile" if failed else print(f"{len(paths)} kernels compile for {architectures}"))
+    failed = sum(
+        status != 0 for _, _, status in tqdm(in_processes(work, jobs), total=len(jobs), disable=None)
+    )
+    sys.exit(
+        "some kernels do not compile"
+        if failed
+        else print(f"{len(paths)} kernels compile for {architectures}")
+    )
 
 
 if __name__ == "__main__":

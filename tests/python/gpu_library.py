@@ -78,7 +78,8 @@ def test_a_layer_moves_with_its_gradients(layer):
     there, x = copy.deepcopy(here).to(DEVICE), data(taper, 3, 2, 8, grad=True)
     results = [here(x)[0], there(x.to(DEVICE))[0]]
     expected, actual = (
-        taper.autograd.grad(y.sin().sum(), [x, *model.parameters()]) for y, model in zip(results, (here, there))
+        taper.autograd.grad(y.sin().sum(), [x, *model.parameters()])
+        for y, model in zip(results, (here, there))
     )
     assert [g.is_cpu for g in actual[:2]] == [True, False]
     torch.testing.assert_close(to_torch([results[1], *actual]), to_torch([results[0], *expected]))
@@ -89,7 +90,9 @@ def test_what_takes_any_tensor_takes_one_that_is_there(tmp_path):
     assert taper.autograd.gradgradcheck(taper.sin, (x.detach().requires_grad_(),))
     (batch,) = next(iter(taper.utils.data.DataLoader(taper.utils.data.TensorDataset(x), 4)))
     taper.save({"x": x}, tmp_path / "x.pt")
-    scale = taper.library.custom_op("gpu::same", lambda x: x.numpy(), mutates_args=(), schema="(Tensor x) -> Tensor")
+    scale = taper.library.custom_op(
+        "gpu::same", lambda x: x.numpy(), mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
     with taper.gpu.flags(allow_fallback=True):
         copies = [batch, taper.tensor(x), copy.deepcopy(x), scale(x)]
     copies.append(taper.load(tmp_path / "x.pt", map_location=DEVICE)["x"])
@@ -154,7 +157,9 @@ def test_random_graph(seed, tmp_path):
             del given
 
 
-@pytest.mark.parametrize("name", sorted(name for name in test_operators.ROWS if test_operators.TABLE[name][1]))
+@pytest.mark.parametrize(
+    "name", sorted(name for name in test_operators.ROWS if test_operators.TABLE[name][1])
+)
 def test_operator(name, monkeypatch):
     """The CPU's test of each operator that has a kernel there. PoCL compiles slowly, and gets fewer types."""
     left_out = (torch.float16, torch.int32, torch.int16, torch.int8) if DEVICE.startswith("opencl") else ()

@@ -4,12 +4,15 @@ import os
 
 import pytest
 import torch
+import transformers
 
 import architectures
+import generate
 import taper
 import workloads
-from gpu_device import DEVICE, on_device, on_the_device_alone  # noqa: F401
+from gpu_device import DEVICE, Counted, on_device, on_the_device_alone  # noqa: F401
 from oracle import assert_close_to_largest, data, is_compiled, save, to_torch
+from test_generation import LENGTH, MODELS, step
 from test_models import worst_error
 
 
@@ -37,3 +40,15 @@ def test_gradients(name, tmp_path):
         return {name: to_torch(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
     assert is_compiled() and worst_error(found(program), found(module))[0] < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_decoding_with_a_cache(tmp_path):
+    torch.manual_seed(0)
+    model, text = transformers.AutoModelForCausalLM.from_config(MODELS["llama"]()).eval(), torch.randint(99, (1, 20))
+    expected = model(text, use_cache=False).logits.detach()
+    generate.export(model, tmp_path / "m.pt2", LENGTH, False)
+    program, counted = taper.load(tmp_path / "m.pt2", device=DEVICE).clone(), Counted()
+    for start, end in [(0, 9), *((i, i + 1) for i in range(9, 20))]:
+        assert_close_to_largest(step(program, text, start, end), expected[:, start:end])
+    assert counted.graph_replays >= 6

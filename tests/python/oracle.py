@@ -43,7 +43,9 @@ def to_taper(value, device="cpu"):
 
 
 def to_torch(value):
-    return pytree.tree_map_only(taper.Tensor, lambda t: torch.from_dlpack(t.detach().to("cpu", copy=True)), value)
+    return pytree.tree_map_only(
+        taper.Tensor, lambda t: torch.from_dlpack(t.detach().to("cpu", copy=True)), value
+    )
 
 
 def assert_close_to_largest(actual, expected, tolerance=1e-4):

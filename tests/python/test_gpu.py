@@ -72,7 +72,10 @@ def test_tensors_move_and_keep_their_strides():
 def python(script, **environment):
     prologue = f"import taper; DEVICE = {DEVICE!r}\n"
     result = subprocess.run(
-        [sys.executable, "-c", prologue + script], env=os.environ | environment, capture_output=True, text=True
+        [sys.executable, "-c", prologue + script],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     return (result.stdout or result.stderr).splitlines()[-1]
 
@@ -142,7 +145,9 @@ SCALED = "template <typename T> T scaled(T x, T y, T alpha) { return ::abs(x) + 
 def test_the_jiterator():
     scaled, (a, b) = taper.gpu.jiterator(SCALED, alpha=1), on_device((x(3, 1), indices(9, 4)))
     torch.testing.assert_close(to_torch(scaled(a, b, alpha=0.5)), x(3, 1).abs() + 0.5 * indices(9, 4))
-    split = "template <class U> void split(U x, U& whole, U& rest) { whole = std::floor(x); rest = x - whole; }"
+    split = (
+        "template <class U> void split(U x, U& whole, U& rest) { whole = std::floor(x); rest = x - whole; }"
+    )
     whole, rest = to_torch(taper.cuda.jiterator._create_multi_output_jit_fn(split, 2)(a))
     assert torch.equal(whole, x(3, 1).floor()) and torch.equal(rest, x(3, 1) - whole)
     for call, message in (
@@ -158,7 +163,9 @@ def test_the_jiterator():
 
 def test_more_strides_than_a_kernels_parameters_hold():
     names = "abcdefghijklmnop"
-    total = taper.gpu.jiterator(f"T total({', '.join(f'T {n}' for n in names)}) {{ return {' + '.join(names)}; }}")
+    total = taper.gpu.jiterator(
+        f"T total({', '.join(f'T {n}' for n in names)}) {{ return {' + '.join(names)}; }}"
+    )
     tensors = [x(*[2] * 5, seed=i).movedim(0, i % 5) for i in range(16)]
     torch.testing.assert_close(to_torch(total(*on_device(tensors))), sum(tensors))
 
@@ -185,7 +192,9 @@ class Reader(nn.Module):
     def __init__(self):
         super().__init__()
         self.table, self.norm, self.head = nn.Embedding(9, 6), nn.LayerNorm(4), nn.Linear(4, 7)
-        self.image = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(1, 2))
+        self.image = nn.Sequential(
+            nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(1, 2)
+        )
         self.register_buffer("calls", torch.zeros(1))
 
     def forward(self, ids):
@@ -263,7 +272,10 @@ def test_the_profiler_sees_kernels(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [e["name"] for e in events if e.get("cat") == "kernel"].count("taper_linear") == 2
     assert sum(row.self_device_time_total for row in recorded.key_averages()) > 0
-    assert report("bench", tmp_path / "m.pt2", "--device", DEVICE, "--runs", 5, TAPER_KERNEL_CACHE="")["runs"] == 5
+    assert (
+        report("bench", tmp_path / "m.pt2", "--device", DEVICE, "--runs", 5, TAPER_KERNEL_CACHE="")["runs"]
+        == 5
+    )
     profile = report("profile", tmp_path / "m.pt2", "--device", DEVICE, "--runs", 2, TAPER_KERNEL_CACHE="")
     assert profile["on_gpu"] and "machine" not in profile and 0 < profile["self_ms"] < profile["wall_ms"]
 

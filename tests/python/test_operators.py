@@ -249,7 +249,9 @@ def test_packed_operators_match_their_refs(shape, groups, code):
     sequel = (taper.randn(shape[0]), [taper.randn(plain.shape)], code)
     assert_matches_ref(name, x, packed, shape, *sequel, *options)
     unpacked = taper_operator(f"taper::{name}".replace("packed", "fused"))(x, weight, *sequel, *options)
-    assert unpacked.allclose(taper_operator(f"taper::{name}")(x, packed, shape, *sequel, *options), 1e-5, 1e-4)
+    assert unpacked.allclose(
+        taper_operator(f"taper::{name}")(x, packed, shape, *sequel, *options), 1e-5, 1e-4
+    )
     for side in (2, 4) if shape == (70, 4, 3, 3) else ():
         assert_matches_ref(
             "winograd_convolution", x, pack(weight, side=side), weight, *sequel, None, [1], side

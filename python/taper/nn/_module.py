@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import _C, _support
-from .._tensor import cuda_device
 from .._C import Tensor
+from .._tensor import cuda_device
 
 if TYPE_CHECKING:
     from typing_extensions import Self

@@ -14,7 +14,7 @@ __all__ = ["SDPBackend", "sdpa_kernel"]
 class SDPBackend(_enum.Enum):
     MATH = "plain"
     FLASH_ATTENTION = "flash"
-    EFFICIENT_ATTENTION = "flash"  # noqa: PIE796
+    EFFICIENT_ATTENTION = "flash"
     CUDNN_ATTENTION = "vendor"
 
 

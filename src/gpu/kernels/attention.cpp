@@ -11,6 +11,8 @@ using taper::gpu::Attention;
 
 // Each thread keeps a sixteenth of the result's features for four queries.
 constexpr int64_t kMostValueFeatures = 256;
+// As in decoding. They would leave a tile nearly empty, and one block to walk all of a head's keys.
+constexpr int64_t kFewQueries = 4;
 
 // A block takes 64 queries through the keys, 64 at a time, with a running softmax. A thread has the scores of
 // 4 queries and 4 keys. Features pass through shared memory 16 at a time, for the scores and for the result.
@@ -176,7 +178,7 @@ void attend(const op_attention::Args& a, const Tensor& out) {
               by_vendor("attention", {&h.out, &h.query, &h.key, &h.value}, work),
           "the vendor's attention was chosen, but {} has none for {} of shape {}{}", out.device(),
           out.dtype(), a.query.shape(), a.attn_mask.defined() || a.keep.defined() ? " with a mask" : "");
-  } else if (chosen == Attention::flash || (chosen == Attention::automatic && fits)) {
+  } else if (chosen == Attention::flash || (chosen == Attention::automatic && fits && h.query.size(2) > kFewQueries)) {
     check(fits, "flash attention was chosen, but it takes values of at most {} features, not {}",
           kMostValueFeatures, a.value.size(-1));
     attend_by_tiles(a, h);
