@@ -247,9 +247,9 @@ def report_times(found: dict[str, Callable[[Path], Command]], original: Path, wo
         for index, (name, command) in enumerate(found.items()):
             times[name].append(run_tool(command, original, work / str(index)))
     medians = {name: [statistics.median(column) for column in zip(*rows)] for name, rows in times.items()}
-    print("| Tool | Wall, ms | CPU, ms | Wall, times Taper's |\n| --- | ---: | ---: | ---: |")
+    print("| Tool | Wall, ms | CPU, ms | CPU, times Taper's |\n| --- | ---: | ---: | ---: |")
     for name, (wall, cpu) in medians.items():
-        print(f"| {name} | {wall * 1e3:.1f} | {cpu * 1e3:.1f} | {wall / medians['Taper'][0]:.1f} |")
+        print(f"| {name} | {wall * 1e3:.1f} | {cpu * 1e3:.1f} | {cpu / medians['Taper'][1]:.1f} |")
 
 
 def report_scaling() -> None:

@@ -148,6 +148,7 @@ constexpr Argument kArguments[] = {
   {"cudaGetFuncBySymbol", 1, Form::kernel},
   {"cudaMalloc3DArray", 3, Form::flags},
   {"cudaMallocMipmappedArray", 4, Form::flags},
+  {"cudaStreamWaitEvent", 2, Form::flags},
   {"cudaEventCreate", 1, Form::with_flags},
   {"cudaGraphInstantiate", 2, Form::with_flags},
   {"cuGraphInstantiate", 2, Form::with_flags},

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "hipify/paths.h"
 
 namespace taper::detail::hipify {
 namespace {
@@ -159,9 +160,27 @@ class Translator {
         try_inside(*comment);
       if (i == tokens_.size() || tokens_.is(i, Token::line_end)) continue;
       try_at(tokens_[i].begin);
+      const size_t first_edit = editor_.changes.edits.size();
       if (tokens_.is(i, Token::header) || (options_.strings && tokens_.is(i, Token::string)))
         try_inside(tokens_[i]);
+      if (tokens_.is(i, Token::header)) finish_header(i, first_edit);
     }
+  }
+
+  // Where the user's map changed only a part of a path, the table still applies to the result.
+  void finish_header(size_t i, size_t first_edit) {
+    std::vector<Edit>& edits = editor_.changes.edits;
+    const Span inside{tokens_[i].begin + 1, tokens_[i].end - 1};
+    if (edits.size() == first_edit || edits.back().end > inside.end ||
+        (edits.back().begin == inside.begin && edits.back().end == inside.end))
+      return;
+    std::vector<Edit> parts(edits.begin() + static_cast<ptrdiff_t>(first_edit), edits.end());
+    for (Edit& part : parts) part.begin -= inside.begin, part.end -= inside.begin;
+    const std::optional<Mapping> mapping =
+        vocabulary_.header(with_slashes(without_splices(edited(tokens_.bytes(inside), parts))));
+    if (!mapping || mapping->target.empty()) return;
+    edits.resize(first_edit);
+    edits.push_back({inside, mapping->target + tokens_.splices(i)});
   }
 
   void mark(size_t i) {
@@ -311,8 +330,7 @@ class Translator {
     const Span inside{tokens_[i].begin + 1, tokens_[i].end - 1};
     const bool is_left = editor_.is_reserved(tokens_[i]) || is_local_(inside, written[0] == '"');
     const std::string splices = tokens_.splices(i);
-    std::string path = without_splices(tokens_.bytes(inside));
-    std::ranges::replace(path, '\\', '/');
+    std::string path = with_slashes(without_splices(tokens_.bytes(inside)));
     const std::optional<Mapping> mapping = is_left ? std::nullopt : vocabulary_.header(path);
     if (mapping) {
       if (!mapping->warning.empty()) editor_.warn(i, "unsupported", path, mapping->warning);

@@ -41,7 +41,8 @@ void feed_hipify(std::string_view input) {
   if (input.empty()) return;
   const auto bit = [&](int place) { return (input[0] >> place & 1) != 0; };
   hipify::Options options{bit(0), bit(1), bit(2), bit(3), bit(4), {}};
-  if (bit(5)) options.custom_map = {{"mine", "ours::mine"}, {"my/own.h", "your.h"}};
+  // A second run is the same only if the map leaves the shape of an expression as it was.
+  if (bit(5)) options.custom_map = {{"mine", "ours::mine"}, {"own.h", "your.h"}};
   const std::string_view source = input.substr(1), name = bit(6) ? "a.cu" : "a.h";
   check_tokens(source);
 

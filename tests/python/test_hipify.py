@@ -185,6 +185,11 @@ def test_where_the_runtime_is_included(name, source):
             "drop(b, aa); hipHostFree",
         ),
         ({"custom_map": {"at::cuda": "at::hip", "f": "my::f"}}, "at::cuda::f();", "at::hip::my::f();"),
+        (
+            {"custom_map": {"CUDAContext": "HIPContext"}, "extension": True},
+            "#include <ATen/cuda/CUDAContext.h>",
+            "#include <ATen/hip/HIPContext.h>",
+        ),
         ({"custom_map": {"cuda.h": "mine.h"}}, "#include <cuda.h>", "#include <mine.h>"),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 from oracle import command
 
 PROGRAMS = Path(__file__).parent.parent / "hipify/programs"
+pytestmark = pytest.mark.unsanitized  # The compilers would inherit the preloaded runtime.
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.cu"))
 
 

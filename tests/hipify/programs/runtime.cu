@@ -62,6 +62,7 @@ int main() {
   CHECK(cudaGraphLaunch(plan, stream));
   CHECK(cudaStreamAddCallback(stream, finished, nullptr, 0));
   CHECK(cudaEventRecord(done, stream));
+  CHECK(cudaStreamWaitEvent(stream, done));
   CHECK(cudaEventSynchronize(done));
   CHECK(cudaFreeHost(host));
   CHECK(cudaFree(in));
