@@ -19,6 +19,12 @@ bool has_part(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
+// Of the bytes from `at` that belong to words, or are among `also`.
+size_t run_end(std::string_view text, size_t at, std::string_view also) {
+  while (at < text.size() && (is_word_byte(text[at]) || also.find(text[at]) != std::string_view::npos)) ++at;
+  return at;
+}
+
 // Decides whether the source needs HIP's runtime header, which nvcc includes unasked and hipcc does not.
 class RuntimeInclude {
  public:
@@ -147,9 +153,21 @@ class Translator {
       if (tokens_.bytes(span) != found->target)
         rename(span, tokens_.bytes(span), std::string(found->target), "Custom");
     };
-    const auto try_inside = [&](Span span) {
-      for (size_t at = span.begin + 1; at < span.end; ++at) {
+    const auto try_inside = [&](size_t begin, size_t end) {
+      for (size_t at = begin; at < end; ++at) {
         if (!is_word_byte(source[at - 1]) || !is_word_byte(source[at])) try_at(at);
+      }
+    };
+    const auto try_path = [&](Span path, const std::string& splices) {
+      const size_t first_edit = editor_.changes.edits.size();
+      try_inside(path.begin, path.end);
+      finish_path(path, splices, first_edit);
+    };
+    const auto try_prose = [&](Span span) {
+      for (size_t at = span.begin + 1, end = 0; at < span.end; at = std::max(end, at + 1)) {
+        const bool may_be_path = (source[at - 1] == '<' || source[at - 1] == '"') && is_word_byte(source[at]);
+        end = may_be_path ? run_end(source.substr(0, span.end), at, "./") : at + 1;
+        may_be_path ? try_path(span_of(at, end), "") : try_inside(at, end);
       }
     };
     auto comment = tokens_.comments().begin();
@@ -157,20 +175,18 @@ class Translator {
       for (; options_.comments && comment != tokens_.comments().end() &&
              (i == tokens_.size() || comment->begin < tokens_[i].begin);
            ++comment)
-        try_inside(*comment);
+        try_prose(*comment);
       if (i == tokens_.size() || tokens_.is(i, Token::line_end)) continue;
       try_at(tokens_[i].begin);
-      const size_t first_edit = editor_.changes.edits.size();
-      if (tokens_.is(i, Token::header) || (options_.strings && tokens_.is(i, Token::string)))
-        try_inside(tokens_[i]);
-      if (tokens_.is(i, Token::header)) finish_header(i, first_edit);
+      if (tokens_.is(i, Token::header))
+        try_path({tokens_[i].begin + 1, tokens_[i].end - 1}, tokens_.splices(i));
+      if (tokens_.is(i, Token::string) && options_.strings) try_prose(tokens_[i]);
     }
   }
 
-  // Where the user's map changed only a part of a path, the table still applies to the result.
-  void finish_header(size_t i, size_t first_edit) {
+  // Where the user's map changed only a part of a header's path, the table still applies to the result.
+  void finish_path(Span inside, const std::string& splices, size_t first_edit) {
     std::vector<Edit>& edits = editor_.changes.edits;
-    const Span inside{tokens_[i].begin + 1, tokens_[i].end - 1};
     if (edits.size() == first_edit || edits.back().end > inside.end ||
         (edits.back().begin == inside.begin && edits.back().end == inside.end))
       return;
@@ -180,7 +196,7 @@ class Translator {
         vocabulary_.header(with_slashes(without_splices(edited(tokens_.bytes(inside), parts))));
     if (!mapping || mapping->target.empty()) return;
     edits.resize(first_edit);
-    edits.push_back({inside, mapping->target + tokens_.splices(i)});
+    edits.push_back({inside, mapping->target + splices});
   }
 
   void mark(size_t i) {
@@ -369,17 +385,11 @@ class Translator {
     for (size_t at = 1, end = 0; at < text.size(); at = std::max(end, at + 1)) {
       if (text[at - 1] == '\\' && end <= at) end = at + 1;  // The n of \n begins no word.
       if (end > at || !is_word_byte(text[at])) continue;
-      const auto run_end = [&](std::string_view also) {
-        size_t k = at;
-        while (k < text.size() && (is_word_byte(text[k]) || also.find(text[k]) != std::string_view::npos))
-          ++k;
-        return k;
-      };
       std::optional<Mapping> mapping;
       if (text[at - 1] == '<' || text[at - 1] == '"')
-        mapping = vocabulary_.header(text.substr(at, (end = run_end("./")) - at));
+        mapping = vocabulary_.header(text.substr(at, (end = run_end(text, at, "./")) - at));
       if (!mapping) {
-        const std::string_view word = text.substr(at, (end = run_end("")) - at);
+        const std::string_view word = text.substr(at, (end = run_end(text, at, "")) - at);
         const std::optional<Name> name = vocabulary_.find(word);
         if (name && (word != "cub" || text.substr(end, 2) == "::")) mapping = vocabulary_.mapped(word, *name);
       }
