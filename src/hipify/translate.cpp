@@ -180,7 +180,7 @@ class Translator {
       try_at(tokens_[i].begin);
       if (tokens_.is(i, Token::header))
         try_path({tokens_[i].begin + 1, tokens_[i].end - 1}, tokens_.splices(i));
-      if (tokens_.is(i, Token::string) && options_.strings) try_prose(tokens_[i]);
+      if (tokens_.is(i, Token::string) && options_.strings) try_prose(without_delimiters(i));
     }
   }
 
@@ -359,11 +359,20 @@ class Translator {
       runtime_.include(path, is_left || (!mapping && written[0] == '"'));
   }
 
+  // Those of a raw string must stay short and alike. Its round brackets then stand for the quotes.
+  Span without_delimiters(size_t i) const {
+    const std::string_view text = tokens_.text(i);
+    if (!is_word_byte(text[0])) return tokens_[i];
+    const size_t open = text.find('('),
+                 close = text.ends_with('"') ? text.rfind(')') : std::string_view::npos;
+    return span_of(tokens_[i].begin + open, tokens_[i].begin + std::clamp(close, open, text.size()));
+  }
+
   void string(size_t i) {
     const std::string_view text = tokens_.text(i);
     if (options_.extension && tokens_.text(i - 1) == "THC_GENERIC_FILE") return header(i);
     if (options_.strings || (options_.extension && text == "\"CUDA_LAUNCH_BLOCKING\""))
-      return void(prose(tokens_[i], true));
+      return void(prose(without_delimiters(i), true));
     bool is_code = has_part(text, "__global__") || has_part(text, "__device__");
     for (size_t back = 2; back < 8 && text.starts_with("\"cu"); ++back)
       is_code |=

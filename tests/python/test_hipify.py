@@ -190,6 +190,7 @@ def test_where_the_runtime_is_included(name, source):
             "#include <ATen/cuda/CUDAContext.h>",
             "#include <ATen/hip/HIPContext.h>",
         ),
+        ({"custom_map": {"a": "b c"}, "strings": True}, 'R"a(a cuInit)a"', 'R"a(b c hipInit)a"'),
         ({"custom_map": {"cuda.h": "mine.h"}}, "#include <cuda.h>", "#include <mine.h>"),
     ],
 )
