@@ -109,7 +109,8 @@ def tools(options: argparse.Namespace, work: Path) -> dict[str, Callable[[Path],
 
 def run_tool(command: Callable[[Path], Command], original: Path, tree: Path) -> tuple[float, float]:
     """Its wall time and CPU time."""
-    shutil.rmtree(tree, ignore_errors=True)
+    if tree.exists():  # It is not deleted yet: ext4 is slow to make files beside those that have just gone.
+        tree.rename(tempfile.mkdtemp(dir=tree.parent))
     words = command(shutil.copytree(original, tree))
     before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     done = subprocess.run(words, cwd=tree, capture_output=True, text=True, errors="replace")

@@ -158,16 +158,17 @@ class Translator {
         if (!is_word_byte(source[at - 1]) || !is_word_byte(source[at])) try_at(at);
       }
     };
-    const auto try_path = [&](Span path, const std::string& splices) {
+    const auto try_path = [&](Span path, const std::string& splices, size_t limit) {
       const size_t first_edit = editor_.changes.edits.size();
       try_inside(path.begin, path.end);
+      if (done > path.end && done <= limit) path = span_of(path.begin, done);  // In prose, a key may run on.
       finish_path(path, splices, first_edit);
     };
     const auto try_prose = [&](Span span) {
       for (size_t at = span.begin + 1, end = 0; at < span.end; at = std::max(end, at + 1)) {
         const bool may_be_path = (source[at - 1] == '<' || source[at - 1] == '"') && is_word_byte(source[at]);
         end = may_be_path ? run_end(source.substr(0, span.end), at, "./") : at + 1;
-        may_be_path ? try_path(span_of(at, end), "") : try_inside(at, end);
+        may_be_path ? try_path(span_of(at, end), "", span.end) : try_inside(at, end);
       }
     };
     auto comment = tokens_.comments().begin();
@@ -179,7 +180,7 @@ class Translator {
       if (i == tokens_.size() || tokens_.is(i, Token::line_end)) continue;
       try_at(tokens_[i].begin);
       if (tokens_.is(i, Token::header))
-        try_path({tokens_[i].begin + 1, tokens_[i].end - 1}, tokens_.splices(i));
+        try_path({tokens_[i].begin + 1, tokens_[i].end - 1}, tokens_.splices(i), 0);
       if (tokens_.is(i, Token::string) && options_.strings) try_prose(without_delimiters(i));
     }
   }

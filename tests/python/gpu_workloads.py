@@ -45,7 +45,10 @@ def test_gradients(name, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_decoding_with_a_cache(tmp_path):
     torch.manual_seed(0)
-    model, text = transformers.AutoModelForCausalLM.from_config(MODELS["llama"]()).eval(), torch.randint(99, (1, 20))
+    model, text = (
+        transformers.AutoModelForCausalLM.from_config(MODELS["llama"]()).eval(),
+        torch.randint(99, (1, 20)),
+    )
     expected = model(text, use_cache=False).logits.detach()
     generate.export(model, tmp_path / "m.pt2", LENGTH, False)
     program, counted = taper.load(tmp_path / "m.pt2", device=DEVICE).clone(), Counted()

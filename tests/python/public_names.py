@@ -78,7 +78,9 @@ def python_names():
 
 def command_names():
     for name in re.findall(r"(?m)^  ([a-z]+)  ", command("--help").stdout):
-        yield from (f"{name} {flag}" for flag in re.findall(r"--[a-z-]+", command(name, "--help").stdout))
+        yield from (
+            f"{name} {flag}" for flag in re.findall(r"--[a-z][a-z0-9-]*", command(name, "--help").stdout)
+        )
 
 
 def present():

@@ -289,3 +289,8 @@ def test_any_soup_of_tokens_keeps_its_lines_and_is_translated_once():
         source = "".join(draw.choices(pieces, k=draw.randrange(30)))
         options = {name: draw.random() < 0.5 for name in ("hip_launch", "extension", "comments", "strings")}
         assert hip(source, **options).count("\n") - source.count("\n") in (0, 1), (source, options)
+
+
+def test_a_key_that_runs_on_from_a_path_in_a_string():
+    text = hip('"<ATen/cuda/CUDA_LAUNCH_BLOCKING=1"', extension=True, strings=True)
+    assert text == '"<ATen/hip/AMD_SERIALIZE_KERNEL=3"'

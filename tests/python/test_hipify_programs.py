@@ -1,13 +1,12 @@
 """The programs in tests/hipify/programs compile with nvcc, and after translation with hipcc."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from oracle import command
+from oracle import CUDA, command
 
 PROGRAMS = Path(__file__).parent.parent / "hipify/programs"
 pytestmark = pytest.mark.unsanitized  # The compilers would inherit the preloaded runtime.
@@ -21,8 +20,7 @@ def compile_with(*words):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_nvcc_takes_the_original(name, tmp_path):
-    nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
-    compile_with(nvcc, "-c", PROGRAMS / f"{name}.cu", "-o", tmp_path / "program.o")
+    compile_with(CUDA / "bin/nvcc", "-c", PROGRAMS / f"{name}.cu", "-o", tmp_path / "program.o")
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,8 @@ void attend(const op_attention::Args& a, const Tensor& out) {
               by_vendor("attention", {&h.out, &h.query, &h.key, &h.value}, work),
           "the vendor's attention was chosen, but {} has none for {} of shape {}{}", out.device(),
           out.dtype(), a.query.shape(), a.attn_mask.defined() || a.keep.defined() ? " with a mask" : "");
-  } else if (chosen == Attention::flash || (chosen == Attention::automatic && fits && h.query.size(2) > kFewQueries)) {
+  } else if (chosen == Attention::flash ||
+             (chosen == Attention::automatic && fits && h.query.size(2) > kFewQueries)) {
     check(fits, "flash attention was chosen, but it takes values of at most {} features, not {}",
           kMostValueFeatures, a.value.size(-1));
     attend_by_tiles(a, h);
