@@ -169,11 +169,13 @@ Platform& platform_of(Device::Type type) {
 
 int open_device(Device::Type type, int index) {
   check_not_forked();
-  if (index < 0) index = current_indices[static_cast<size_t>(type)];
+  const bool has_index = index >= 0;
+  if (!has_index) index = current_indices[static_cast<size_t>(type)];
   const Device device = Device::named_(type, std::min(index, Device::kMost_ - 1));
   if (device.index() == index && slot_of(device)) return index;
   const std::string name = to_string(device);
-  about(format("device '{}:{}' is not available", name.substr(0, name.find(':')), index), [&] {
+  const std::string kind = name.substr(0, name.find(':'));
+  about(format("device '{}' is not available", has_index ? format("{}:{}", kind, index) : kind), [&] {
     const std::lock_guard lock(opening_mutex);
     const int count =
         std::min(platform_of(type).count(), Device::kMost_ - stand_ins[static_cast<size_t>(type)]);

@@ -83,7 +83,7 @@ def python(script, **environment):
 def test_a_missing_driver_is_a_clear_error(tmp_path):
     script = "assert not taper.opencl.is_available(); taper.ones(1).to('opencl')"
     message = python(script, OCL_ICD_VENDORS=str(tmp_path), OCL_ICD_FILENAMES="")
-    assert "device 'opencl:0' is not available" in message and "Install" in message
+    assert "device 'opencl' is not available" in message and "Install" in message
 
 
 def test_an_index_out_of_range_is_an_error_on_the_host():

@@ -469,7 +469,7 @@ def test_names_stay_text(tmp_path):
     assert lines[3].startswith('é"\\??[2J?' + "字" * 8 + "...  ") and len(lines[3]) == len(lines[4])
 
 
-def test_refusals(tmp_path):
+def test_refusals(tmp_path, monkeypatch):
     def refused(message, call, kind=taper.Error):
         with pytest.raises(kind, match=message):
             call()
@@ -493,6 +493,7 @@ def test_refusals(tmp_path):
     refused("active of 1 or more", lambda: profiler.schedule(wait=1, warmup=1, active=0))
     refused("must return", lambda: profile(schedule=lambda step: 2), TypeError)
     refused("cannot hold", profiler.EventList([1]).table, TypeError)
+    monkeypatch.setattr(taper._C._gpu, "device_count", lambda kind: 0)
     with pytest.warns(UserWarning, match="no CUDA"):
         profile(activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.CUDA])
     assert list(tmp_path.iterdir()) == [] and profile().key_averages().table() == ""
