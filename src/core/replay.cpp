@@ -16,8 +16,8 @@ Replay::~Replay() {
   for (const auto& [storage, contents, writes] : undos_) {
     try {
       copy_bytes(storage->data, storage->device, contents.data(), {}, std::ssize(contents));
-    } catch (
-        const Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, as its next use will say.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // The device has failed, as its next use will say.
     }
     storage->writes = writes;
   }

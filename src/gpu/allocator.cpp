@@ -59,8 +59,8 @@ void Allocator::keep(std::byte* block, int64_t size, Handle stream) noexcept {
       }
     }
     kept_[{stream, size}].insert(block);
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): a block that may be in use is never reused.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // A block that may be in use is never reused.
   }
 }
 

@@ -24,8 +24,8 @@ struct Recording {
       Driver& driver = gpu_of(queue->gpu.device()).driver();
       driver.synchronize(queue->stream);
       driver.destroy_graph(graph);
-    } catch (
-        const Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, or is a parent process's.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+      // The device has failed, or is a parent process's.
     }
   }
 
