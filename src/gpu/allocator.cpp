@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "base/cancel.h"
 #include "base/numbers.h"
 
 namespace taper::detail::gpu {
@@ -47,8 +46,7 @@ Bytes Allocator::allocate(int64_t bytes, Handle stream) {
 }
 
 void Allocator::keep(std::byte* block, int64_t size, Handle stream) noexcept {
-  const Uninterrupted whole;
-  try {
+  quietly([&] {  // After a failure the block may be in use, and is never reused.
     const std::lock_guard lock(mutex_);
     usage_.allocated -= size;
     if (const auto others = shared_.extract(block)) {
@@ -59,9 +57,7 @@ void Allocator::keep(std::byte* block, int64_t size, Handle stream) noexcept {
       }
     }
     kept_[{stream, size}].insert(block);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // A block that may be in use is never reused.
-  }
+  });
 }
 
 void Allocator::share(std::byte* block, Handle stream) {

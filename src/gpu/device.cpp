@@ -26,12 +26,8 @@ std::atomic<Gpu*>& slot_of(Device device) {
 struct CurrentQueues {
   // A driver's own threads may still be at work when the process ends and takes its library down.
   ~CurrentQueues() {
-    for (const auto& [gpu, queue] : all) {
-      try {
-        if (!is_forked) gpu->driver().synchronize(queue->stream);
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell.
-      }
-    }
+    if (is_forked) return;
+    for (const auto& [gpu, queue] : all) quietly([&] { gpu->driver().synchronize(queue->stream); });
   }
 
   std::map<Gpu*, std::shared_ptr<Queue>> all;
@@ -74,6 +70,15 @@ constinit thread_local Rehearsal* rehearsal = nullptr;
 std::shared_ptr<const Settings> settings() {
   const std::lock_guard lock(settings_mutex);
   return current_settings();
+}
+
+void quietly(FunctionRef<void()> work) noexcept {
+  const Uninterrupted whole;
+  try {
+    work();
+  } catch (const std::exception&) {
+    return;
+  }
 }
 
 void note_host_work() {

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/check.h"
+#include "base/function_ref.h"
 
 namespace taper::detail::gpu {
 
@@ -34,6 +35,9 @@ struct Source {
   std::string name, text;
   std::string debug_path;  // If it is not empty, the binary has line tables that name this file.
 };
+
+// For destructors, it drops any error. A device that has failed says so at its next use.
+void quietly(FunctionRef<void()> work) noexcept;
 
 class Vendor;
 

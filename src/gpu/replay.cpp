@@ -20,13 +20,11 @@ struct Recording {
   Recording& operator=(const Recording&) = delete;
   ~Recording() {
     if (!graph) return;
-    try {
+    quietly([&] {  // The device may have failed, or be a parent process's.
       Driver& driver = gpu_of(queue->gpu.device()).driver();
       driver.synchronize(queue->stream);
       driver.destroy_graph(graph);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-      // The device has failed, or is a parent process's.
-    }
+    });
   }
 
   std::shared_ptr<Queue> queue;

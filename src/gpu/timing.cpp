@@ -2,7 +2,6 @@
 
 #include <deque>
 
-#include "base/cancel.h"
 #include "core/watch.h"
 #include "profiler/watcher.h"
 
@@ -38,8 +37,7 @@ struct Anchor {
 };
 
 void report_pending() noexcept {
-  const Uninterrupted whole;
-  try {
+  quietly([] {
     const std::deque<Pending> all = (std::lock_guard(pending_mutex), std::exchange(pending_work, {}));
     for (const Pending& work : all) work.end->gpu.driver().wait_on_host(work.end->event);
     std::map<Gpu*, Anchor> anchors;
@@ -50,8 +48,7 @@ void report_pending() noexcept {
       profiling::add_device_event(launcher, name, gpu.device().index(), stream, began,
                                   began + gpu.driver().nanoseconds(start->event, end->event));
     }
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the device's next use says what failed.
-  }
+  });
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "base/cancel.h"
 #include "gpu/drivers/compilers.h"
 #include "gpu/drivers/vendors.h"
 
@@ -68,15 +67,6 @@ class RuntimePlatform final : public Platform {
 };
 
 }  // namespace
-
-void quietly(FunctionRef<void()> work) noexcept {
-  const Uninterrupted whole;
-  try {
-    work();
-  } catch (const std::exception&) {
-    return;
-  }
-}
 
 Platform& cuda_platform() {
   static auto& platform = *new RuntimePlatform(false, Library{"libcuda.so.1"});

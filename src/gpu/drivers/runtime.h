@@ -9,9 +9,6 @@
 
 namespace taper::detail::gpu {
 
-// For destructors, it drops any error. A device that has failed says so at its next use.
-void quietly(FunctionRef<void()> work) noexcept;
-
 class Runtime final : public Driver {
  public:
   // Makes the device this thread's while it lives. The host program may be using another, and gets that back.
