@@ -3,8 +3,9 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
-  zlib1g-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler libprotozero-dev)
-TEST_PACKAGES=(libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip patch
+  zlib1g-dev libdeflate-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler
+  libprotozero-dev)
+TEST_PACKAGES=(git libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip patch
   universal-ctags chromium chromium-driver fonts-dejavu-core libgloo-dev libopenmpi-dev openmpi-bin iproute2
   pocl-opencl-icd ocl-icd-opencl-dev hipcc libamdhip64-dev libamd-comgr-dev rocm-device-libs)
 
@@ -42,17 +43,46 @@ use_oracle() {
   export PATH=$home/bin:$PATH
 }
 
-# The tests hold the GPU code to CUDA 13 with cuDNN and NCCL, which needs no GPU. This names those in CUDA_HOME.
-use_cuda() {
-  export CUDA_HOME=${CUDA_HOME:-/usr/local/cuda}
-  [[ -e $CUDA_HOME/lib64/libnvrtc.so.13 && -e $CUDA_HOME/include/cudnn.h && -e $CUDA_HOME/include/nccl.h ]] && return
-  CUDA_HOME=${XDG_CACHE_HOME:-$HOME/.cache}/taper/cuda
-  [[ ! -e $CUDA_HOME/lib64 ]] || return 0
-  command -v micromamba >/dev/null ||
-    { echo "Install micromamba, or CUDA 13 with cuDNN and NCCL in the folder that CUDA_HOME names" >&2; return 1; }
+has_cuda() {
+  local file
+  for file in bin/nvcc lib64/libnvrtc.so.13 include/cudnn.h include/nccl.h; do
+    [[ -e $CUDA_HOME/$file ]] || return 1
+  done
+}
+
+install_cuda_from_conda() {
   micromamba create -y -q -p "$CUDA_HOME" -c conda-forge cuda-version=13.0 cuda-nvcc-impl cuda-nvrtc-dev cuda-driver-dev \
     libcublas-dev libcusolver-dev libcusparse-dev 'cudnn=9' nccl
   cp -rsn "$CUDA_HOME"/targets/*/{include,lib} "$CUDA_HOME"
+}
+
+# Lays NVIDIA's wheels out as a toolkit. PyPI's PyTorch has brought most of them. pip passes over those, as it sees
+# them on PYTHONPATH, and they are linked. The others are copied, as nvcc looks for headers beside its real file.
+install_cuda_from_wheels() {
+  local wheels=$CUDA_HOME/wheels shared folder
+  shared=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+  python -m venv --without-pip "$wheels"
+  PYTHONPATH=$shared "$wheels/bin/python" -m pip install -q --no-deps \
+    nvidia-{cuda-{nvcc,crt,cccl,runtime,nvrtc},nvvm}=='13.0.*' nvidia-{cublas,nvjitlink}=='13.*' \
+    nvidia-{cusolver,cusparse}=='12.*' nvidia-cudnn-cu13=='9.*' nvidia-nccl-cu13=='2.*'
+  for folder in "$wheels"/lib/python*/site-packages/nvidia/{cu13,cudnn,nccl}; do
+    [[ ! -d $folder ]] || cp -rln "$folder"/* "$CUDA_HOME"
+  done
+  for folder in "$shared"/nvidia/{cu13,cudnn,nccl}; do
+    [[ ! -d $folder ]] || cp -rsn "$folder"/* "$CUDA_HOME"
+  done
+  rm -r "$wheels"
+}
+
+# The tests hold the GPU code to CUDA 13 with cuDNN and NCCL, which needs no GPU. This names those in CUDA_HOME, and
+# installs them outside the checkout if need be. It follows use_oracle.
+use_cuda() {
+  export CUDA_HOME=${CUDA_HOME:-/usr/local/cuda}
+  has_cuda && return
+  CUDA_HOME=${XDG_CACHE_HOME:-$HOME/.cache}/taper/cuda
+  has_cuda && return
+  rm -rf "$CUDA_HOME"  # It is unfinished, or has links into an oracle that is gone.
+  if command -v micromamba >/dev/null; then install_cuda_from_conda; else install_cuda_from_wheels; fi
   ln -s lib "$CUDA_HOME/lib64"
 }
 
