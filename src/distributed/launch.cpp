@@ -27,6 +27,23 @@ constexpr Launcher kLaunchers[] = {{"RANK", "WORLD_SIZE", false},
                                    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", false},
                                    {"SLURM_PROCID", "SLURM_NTASKS", false}};
 
+// Whether the launcher's ranks are Slurm's own tasks, as with `srun --mpi=pmi2`, which also sets PMI_RANK.
+// The ranks of an mpirun inherit Slurm's variables from its daemons, but it tells them how many share their
+// node.
+bool is_srun(const Launcher& launcher) {
+  if (!variable("MPI_LOCALNRANKS").empty() || !variable("OMPI_COMM_WORLD_LOCAL_SIZE").empty()) return false;
+  const std::string tasks =
+      variable(variable("SLURM_STEP_NUM_TASKS").empty() ? "SLURM_NTASKS" : "SLURM_STEP_NUM_TASKS");
+  return !tasks.empty() && variable(launcher.size) == tasks &&
+         variable(launcher.rank) == variable("SLURM_PROCID");
+}
+
+// sbatch runs its script once, as task 0 of as many as were asked for, and starts no others.
+bool is_batch_script() {
+  return variable("ENVIRONMENT") == "BATCH" && variable("SLURM_STEP_ID").empty() &&
+         variable("SLURM_STEP_NUM_TASKS").empty();
+}
+
 int parse_number(std::string_view text, std::string_view what) {
   int number = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
@@ -35,7 +52,7 @@ int parse_number(std::string_view text, std::string_view what) {
   return number;
 }
 
-// It returns whether the launcher is MPI's.
+// It returns whether the launcher is an mpirun.
 bool find_place(Launch& launch, const distributed::InitOptions& options, bool is_needed) {
   const Launcher* const found = std::ranges::find_if(kLaunchers, [&](const Launcher& launcher) {
     return (options.rank >= 0 || !variable(launcher.rank).empty()) &&
@@ -52,7 +69,12 @@ bool find_place(Launch& launch, const distributed::InitOptions& options, bool is
   check(launch.rank < launch.size && launch.size <= kMostRanks,
         "the rank is {} and the world size {}, but the rank must be the lower, and the size at most {}",
         launch.rank, launch.size, kMostRanks);
-  return found->is_mpi;
+  check(options.rank >= 0 || launch.size == 1 || std::string_view(found->rank) != "SLURM_PROCID" ||
+            !is_batch_script(),
+        "sbatch started this process alone, so the other ranks of {} would never come. Put srun before its "
+        "command, or set RANK=0 and WORLD_SIZE=1",
+        launch.size);
+  return found->is_mpi && !is_srun(*found);
 }
 
 int checked_port(int port) {
@@ -103,7 +125,7 @@ Endpoint endpoint_through_mpi(Launch& launch, Milliseconds timeout, void (*at_ex
   return parse_endpoint(text.substr(0, text.find('\0')));
 }
 
-Endpoint endpoint_from_variables() {
+Endpoint endpoint_from_variables(bool is_under_mpi) {
   const std::string nodes =
       variable(variable("SLURM_STEP_NODELIST").empty() ? "SLURM_JOB_NODELIST" : "SLURM_STEP_NODELIST");
   const std::string host =
@@ -111,10 +133,21 @@ Endpoint endpoint_from_variables() {
   check(!host.empty(),
         "MASTER_ADDR is not set. It names the host of rank 0, and MASTER_PORT a free port there");
   std::optional<int> port = number_variable("MASTER_PORT");
-  // So that jobs which share a node seldom collide.
-  if (const std::string job = variable("SLURM_JOB_ID"); !port && !job.empty())
-    port = 20000 + static_cast<int>(std::hash<std::string>()(job + "." + variable("SLURM_STEP_ID")) % 10000);
+  // So that jobs which share a node seldom collide. An mpirun's ranks are in no step on its own node, and in
+  // that of its daemons on the others.
+  if (const std::string job = variable("SLURM_JOB_ID"); !port && !job.empty()) {
+    const std::string step = is_under_mpi ? "" : variable("SLURM_STEP_ID");
+    port = 20000 + static_cast<int>(std::hash<std::string>()(job + "." + step) % 10000);
+  }
   return {host, checked_port(port.value_or(29500))};
+}
+
+Endpoint find_endpoint(Launch& launch, bool is_under_mpi, Milliseconds timeout, void (*at_exit)()) {
+  if (variable("MASTER_ADDR").empty()) {
+    if (launch.size == 1) return {"127.0.0.1", 0};
+    if (is_under_mpi) return endpoint_through_mpi(launch, timeout, at_exit);
+  }
+  return endpoint_from_variables(is_under_mpi);
 }
 
 // A store may hold what an earlier job left. So each rank says hello with a word of its own, under which rank
@@ -246,10 +279,7 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)()) {
   check(is_given || method.empty() || method == "env://",
         "the init_method '{}' must be env://, tcp://HOST:PORT or file://PATH", method);
   Endpoint endpoint = is_given ? parse_endpoint(method.substr(6))
-                      : is_under_mpi && variable("MASTER_ADDR").empty()
-                          ? endpoint_through_mpi(result, options.timeout, at_exit)
-                      : result.size == 1 && variable("MASTER_ADDR").empty() ? Endpoint{"127.0.0.1", 0}
-                                                                            : endpoint_from_variables();
+                               : find_endpoint(result, is_under_mpi, options.timeout, at_exit);
   const bool is_served =
       variable("TORCHELASTIC_USE_AGENT_STORE") == "True" && endpoint.port == number_variable("MASTER_PORT");
   if (result.rank == 0 && !is_served && !result.server) result.server = serve_tcp_store(endpoint);
