@@ -109,7 +109,14 @@ enum class Attention : uint8_t {
 // For the whole process. docs/gpu.md says more of each.
 struct Settings {
   bool vendor_libraries = true;
+  // Without it, convolutions use Taper's kernels, and other work still goes to the libraries.
+  bool vendor_convolutions = true;
   bool allow_tf32 = false;
+  // Where one is set, it takes the place of `allow_tf32` for that kind of work.
+  std::optional<bool> matmul_tf32 = {};
+  std::optional<bool> convolution_tf32 = {};
+  // Allows the vendor's Winograd and FFT convolutions, in which an outlier or a NaN spoils other results.
+  bool allow_fast_convolutions = false;
   // Times the vendor's ways to convolve on meeting a shape, and at most that many of them. 0 is all.
   bool benchmark = false;
   int benchmark_limit = 10;

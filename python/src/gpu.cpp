@@ -6,6 +6,7 @@
 #include <taper/gpu.h>
 
 #include "bindings.h"
+#include "gpu/drivers/compilers.h"
 #include "gpu/fallback.h"
 #include "gpu/kernel_files.h"
 #include "gpu/prelude.h"
@@ -53,7 +54,11 @@ void bind_settings(nb::module_& module) {
       .value("plain", Attention::plain);
   nb::class_<Settings>(module, "Settings")
       .def_rw("vendor_libraries", &Settings::vendor_libraries)
+      .def_rw("vendor_convolutions", &Settings::vendor_convolutions)
       .def_rw("allow_tf32", &Settings::allow_tf32)
+      .def_rw("matmul_tf32", &Settings::matmul_tf32, nb::for_setter(nb::arg().none()))
+      .def_rw("convolution_tf32", &Settings::convolution_tf32, nb::for_setter(nb::arg().none()))
+      .def_rw("allow_fast_convolutions", &Settings::allow_fast_convolutions)
       .def_rw("benchmark", &Settings::benchmark)
       .def_rw("benchmark_limit", &Settings::benchmark_limit)
       .def_rw("immediate", &Settings::immediate)
@@ -75,9 +80,20 @@ void bind_settings(nb::module_& module) {
   module.def("get_statistics", api::get_statistics);
 }
 
+// A library is opened on any thread, with locks held, so Python cannot be asked at that time.
+void share_python_folders() {
+  const nb::module_ sys = nb::module_::import_("sys");
+  std::vector<std::string> path;
+  for (const nb::handle entry : sys.attr("path")) {
+    if (nb::isinstance<nb::str>(entry)) path.push_back(path_of(entry));
+  }
+  detail::gpu::set_python_folders(std::move(path), path_of(sys.attr("prefix")));
+}
+
 }  // namespace
 
 void bind_gpu(nb::module_ module) {
+  share_python_folders();
   detail::gpu::warning_handler = [](const std::string& text) {
     const nb::gil_scoped_acquire locked;
     warn(text);
@@ -117,6 +133,11 @@ void bind_gpu(nb::module_ module) {
                using namespace detail::gpu;
                return compile_for({name, prelude(dialect_of(architecture)) + body, ""}, architecture).size();
              });
+  // For the tests too. A device that is newer than NVRTC gets PTX.
+  module.def("ptx_of", [](const std::string& source) {
+    constexpr int kLatest = std::numeric_limits<int>::max();
+    return detail::gpu::compile_for_cuda_device({"kernel", source, ""}, kLatest, kLatest);
+  });
   module.def("compile", [](nb::handle model, const std::string& architecture, nb::handle directory,
                            const TensorList& inputs) {
     return maybe_interruptibly(true, [&, from = path_of(model), to = path_of(directory)] {

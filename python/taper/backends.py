@@ -10,18 +10,32 @@ from .gpu import settings as _settings
 __all__ = ["cuda", "cudnn", "miopen"]
 
 
-def _aliases(**names: str) -> _Any:
-    def alias(own: str) -> property:
-        return property(lambda _: getattr(_settings, own), lambda _, value: setattr(_settings, own, value))
+def _alias(own: str, fallback: str | None = None) -> property:
+    def get(_: object) -> _Any:
+        value = getattr(_settings, own)
+        return getattr(_settings, fallback) if value is None and fallback else value
 
-    return type("Settings", (), {"__slots__": ()} | {name: alias(own) for name, own in names.items()})()
+    return property(get, lambda _, value: setattr(_settings, own, value))
 
 
-cudnn = _aliases(
-    enabled="vendor_libraries",
-    benchmark="benchmark",
-    benchmark_limit="benchmark_limit",
-    allow_tf32="allow_tf32",
-)
-miopen = _aliases(immediate="immediate")
-cuda = _Namespace(matmul=_aliases(allow_tf32="allow_tf32"))
+class _Cudnn:
+    __slots__ = ()
+    enabled = _alias("vendor_convolutions")
+    benchmark = _alias("benchmark")
+    benchmark_limit = _alias("benchmark_limit")
+    allow_tf32 = _alias("convolution_tf32", "allow_tf32")
+
+
+class _Miopen:
+    __slots__ = ()
+    immediate = _alias("immediate")
+
+
+class _Matmul:
+    __slots__ = ()
+    allow_tf32 = _alias("matmul_tf32", "allow_tf32")
+
+
+cudnn: _Any = _Cudnn()
+miopen: _Any = _Miopen()
+cuda = _Namespace(matmul=_Matmul())

@@ -14,6 +14,9 @@ from ._C import _gpu
 
 __all__ = ["compile", "flags", "get_statistics", "jiterator", "settings"]
 
+# Setting `allow_tf32` decides for every kind of work, so it clears these.
+_OVERRIDES = {"allow_tf32": ("matmul_tf32", "convolution_tf32")}
+
 
 class _Settings:
     """The process's settings, as attributes. docs/gpu.md lists them."""
@@ -33,6 +36,8 @@ class _Settings:
                 )
             value = _gpu.Attention[value]
         setattr(changed, name, _os.fspath(value) if name.endswith("_directory") else value)
+        for override in _OVERRIDES.get(name, ()):
+            setattr(changed, override, None)
         _gpu.set_settings(changed)
 
     def __dir__(self) -> list[str]:
@@ -50,10 +55,11 @@ get_statistics = _gpu.get_statistics
 def flags(**changes: _Any) -> _Iterator[None]:
     """Changes those settings for a block, on every thread."""
     with _contextlib.ExitStack() as undo:
-        for name, value in changes.items():
-            before = getattr(settings, name, None)
-            setattr(settings, name, value)
-            undo.callback(setattr, settings, name, before)
+        for name in sorted(changes, key=lambda name: name not in _OVERRIDES):
+            before = {each: getattr(settings, each, None) for each in (*_OVERRIDES.get(name, ()), name)}
+            setattr(settings, name, changes[name])
+            for each, value in before.items():
+                undo.callback(setattr, settings, each, value)
         yield
 
 

@@ -22,6 +22,9 @@ constexpr std::string_view kShortDivision =
 constexpr std::string_view kLongDivision =
     "typedef long I;\n#define QUOTIENT(n, size, magic) ((n) / (size))\n";
 
+constexpr std::string_view kRealMultiplyAdd = "#define MULTIPLY_ADD(a, b, c) fma((T)(a), (T)(b), (T)(c))\n";
+constexpr std::string_view kIntegerMultiplyAdd = "#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))\n";
+
 constexpr std::string_view kReport =
     R"(FUNCTION void report(GLOBAL long* fault, long code, long a, long b, long c) {
   if (SWAP32(fault, 0u, (u32)code) == 0) fault[1] = a, fault[2] = b, fault[3] = c;
@@ -235,9 +238,10 @@ void Kernel::launch(std::string_view body, int64_t blocks) {
   Handle function = gpu_.function(
       name_,
       text("typedef ", type_name(compute_), " T;\n", needs_long_ ? kLongDivision : kShortDivision,
-           "typedef struct { long v[", words_.size(), "]; } Words;\n#define WORD(i) ", word, "\n", helpers_,
-           macros_, "\nKERNEL ", name_, "(", parameters, "const Words words) {\n", declarations_,
-           "  const I block = (I)(GROUP + words.v[", words_.size() - 1, "]);\n", body, "\n}\n"));
+           is_floating_point(compute_) ? kRealMultiplyAdd : kIntegerMultiplyAdd, "typedef struct { long v[",
+           words_.size(), "]; } Words;\n#define WORD(i) ", word, "\n", helpers_, macros_, "\nKERNEL ", name_,
+           "(", parameters, "const Words words) {\n", declarations_, "  const I block = (I)(GROUP + words.v[",
+           words_.size() - 1, "]);\n", body, "\n}\n"));
   const TimedWork timed(gpu_, name_);
   for (int64_t& first = words_.back(); first < blocks; first += kMostBlocks, ++counters.launches)
     gpu_.driver().launch(gpu_.stream(), {function, std::min(blocks - first, kMostBlocks), buffers_, words_});

@@ -40,7 +40,8 @@ struct Space {
   std::vector<std::pair<std::string, Shape>> operands = {};
 };
 
-// In a body, T is the compute type, I an integer that holds any offset, and `block` the block's number.
+// In a body, T is the compute type, I an integer that holds any offset, and `block` the block's number. Each
+// operation rounds, but MULTIPLY_ADD(a, b, c) rounds a * b + c once, and is one instruction.
 class Kernel {
  public:
   // `work` is about how many elements it goes through. A large one is compiled for its ranks and unit

@@ -11,8 +11,13 @@ typedef unsigned long u64;
 typedef struct { long low, high; } u128;
 )";
 
+// A row's formula computes a product again after a reduction of it. A compiler that fused only one of the two
+// into a sum would make x * y - min(x * y) negative. So no dialect contracts, and a loop that wants a fused
+// multiply-add writes one. Kept binaries are found by their source, so each prelude records this.
+
 // A buffer has no address to add to, so it comes with an offset.
-constexpr std::string_view kOpenCl = R"(#ifdef cl_khr_fp64
+constexpr std::string_view kOpenCl = R"(#pragma OPENCL FP_CONTRACT OFF
+#ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 #ifdef cl_khr_int64_base_atomics
@@ -54,12 +59,14 @@ constexpr std::string_view kCudaAndHip = R"(#define KERNEL extern "C" __global__
 )";
 
 constexpr std::string_view kCuda =
-    R"(FUNCTION float from_float16(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
+    R"(// Compile this with --fmad=false.
+FUNCTION float from_float16(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
 FUNCTION u16 to_float16(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
 )";
 
 constexpr std::string_view kHip =
-    R"(FUNCTION float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+    R"(#pragma clang fp contract(off)
+FUNCTION float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 FUNCTION u16 to_float16(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 )";
 

@@ -26,8 +26,12 @@ struct Node {
   const Node* graph = nullptr;
 };
 
-// Ways 5 and 6 come first. One narrows its inputs, and the other uses tensor cores.
-const Sizes kWays{5, 6, 0, 1, 2, 3, 4};
+// The ways that round more come first.
+const Sizes kWays{5, 6, 7, 8, 0, 1, 2, 3, 4};
+const std::map<long, int> kNotes{{5, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS},
+                                 {6, CUDNN_NUMERICAL_NOTE_TENSOR_CORE},
+                                 {7, CUDNN_NUMERICAL_NOTE_WINOGRAD},
+                                 {8, CUDNN_NUMERICAL_NOTE_FFT}};
 
 class Interpreter {
  public:
@@ -204,8 +208,8 @@ cudnnStatus_t cudnnBackendGetAttribute(void* const descriptor, cudnnBackendAttri
   };
   REQUIRE(node.is_final), *count = 1;
   if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS) {
-    const long first = node[CUDNN_ATTR_ENGINEHEUR_MODE] == CUDNN_HEUR_MODE_A ? 0 : 6;
-    *count = first == 0 ? 6 : 1;
+    const long first = node[CUDNN_ATTR_ENGINEHEUR_MODE] == CUDNN_HEUR_MODE_A ? 0 : 8;
+    *count = first == 0 ? 8 : 1;
     for (long i = 0; i < std::min(room, *count); ++i)
       give(i, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kWays[first + i],
            &node.node(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH));
@@ -213,9 +217,8 @@ cudnnStatus_t cudnnBackendGetAttribute(void* const descriptor, cudnnBackendAttri
     give(0, CUDNN_BACKEND_ENGINE_DESCRIPTOR, node.way, node.graph);
   } else if (name == CUDNN_ATTR_ENGINE_NUMERICAL_NOTE) {
     REQUIRE(type == CUDNN_TYPE_NUMERICAL_NOTE && room >= CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
-    *static_cast<int*>(values) = node.way == 5   ? CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
-                                 : node.way == 6 ? CUDNN_NUMERICAL_NOTE_TENSOR_CORE
-                                                 : CUDNN_NUMERICAL_NOTE_WINOGRAD;
+    *static_cast<int*>(values) =
+        kNotes.contains(node.way) ? kNotes.at(node.way) : CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC;
   } else {
     REQUIRE(name == CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE && type == CUDNN_TYPE_INT64);
     *static_cast<int64_t*>(values) = workspace_of(node.node(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG).way);

@@ -15,6 +15,10 @@ struct Solution {
 
 namespace {
 
+// Ways 7 and 8 come first, and are Winograd's and an FFT.
+const std::vector<Solution> kSolutions{{1, 0, 107, 3}, {1, 0, 108, 2}, {1, 0, 100, 0}, {1, 0, 101, 0},
+                                       {1, 0, 102, 1}, {1, 0, 103, 5}, {1, 0, 104, 0}};
+
 // 1 if it is packed with its channels first, 2 with them last, and 3 if both are so.
 int layouts_of(const Array& t) {
   const auto is_packed = [&](bool is_last) {
@@ -67,19 +71,19 @@ int miopenSetConvolutionAttribute(Window*, int name, int value) {
   return REQUIRE(name == 3 && value == 0 && setting("MOCK_VERSION", 0) >= 7), ++mock.counts["tf32"], 0;
 }
 
-#define SOLUTIONS(Direction)                                                                              \
-  int miopenConvolution##Direction##GetSolutionCount(Session*, Array*, Array*, Window*, Array*,           \
-                                                     size_t* count) {                                     \
-    return *count = 6, 0;                                                                                 \
-  }                                                                                                       \
-  int miopenConvolution##Direction##GetSolution(Session*, Array*, Array*, Window*, Array*, size_t room,   \
-                                                size_t* count, Solution* all) {                           \
-    for (*count = 0; *count < std::min<size_t>(room, 5); ++*count) all[*count] = {1, 0, 100 + *count, 0}; \
-    return 0;                                                                                             \
-  }                                                                                                       \
-  int miopenConvolution##Direction##GetSolutionWorkspaceSize(Session*, Array*, Array*, Window*, Array*,   \
-                                                             uint64_t id, size_t* size) {                 \
-    return *size = workspace_of(id - 100), 0;                                                             \
+#define SOLUTIONS(Direction)                                                                                 \
+  int miopenConvolution##Direction##GetSolutionCount(Session*, Array*, Array*, Window*, Array*,              \
+                                                     size_t* count) {                                        \
+    return *count = 8, 0;                                                                                    \
+  }                                                                                                          \
+  int miopenConvolution##Direction##GetSolution(Session*, Array*, Array*, Window*, Array*, size_t room,      \
+                                                size_t* count, Solution* all) {                              \
+    for (*count = 0; *count < std::min(room, kSolutions.size()); ++*count) all[*count] = kSolutions[*count]; \
+    return 0;                                                                                                \
+  }                                                                                                          \
+  int miopenConvolution##Direction##GetSolutionWorkspaceSize(Session*, Array*, Array*, Window*, Array*,      \
+                                                             uint64_t id, size_t* size) {                    \
+    return *size = workspace_of(id - 100), 0;                                                                \
   }
 SOLUTIONS(Forward)
 SOLUTIONS(BackwardWeights)

@@ -110,6 +110,10 @@ def products():
         by(1, taper.mm, (3, 4), (4, 5))
     with taper.gpu.flags(vendor_libraries=False):
         by(0, taper.mm, (3, 4), (4, 5))
+    with calls(tf32=0), taper.gpu.flags(convolution_tf32=True, vendor_convolutions=False):
+        by(1, taper.mm, (3, 4), (4, 5))
+    with calls(tf32=1), taper.gpu.flags(matmul_tf32=True):
+        by(1, taper.mm, (3, 4), (4, 5))
 
 
 def factorizations():
@@ -156,11 +160,23 @@ def convolutions():
     ):
         with (
             taper.gpu.flags(**settings),
+            calls(**{"way 7": 0, "way 8": 0}),
             calls(tf32=0, **{f"way {i}": n for i, n in enumerate((1, 0, *runs))}),
         ):
             agrees(F.conv2d, values(0, 1, 1, 2, 2 + size), values(1, 1, 1, 2, 2))
-    with taper.gpu.flags(allow_tf32=True), calls(tf32=int(os.environ["MOCK_VERSION"]) > 6):
-        agrees(F.conv2d, values(0, 1, 1, 2, 2), values(1, 1, 1, 2, 2))
+    has_tf32 = int(os.environ["MOCK_VERSION"]) > 6
+    for size, (settings, counts) in enumerate(
+        (
+            ({"allow_tf32": True}, {"tf32": has_tf32}),
+            ({"convolution_tf32": True}, {"tf32": has_tf32}),
+            ({"allow_tf32": True, "convolution_tf32": False}, {"tf32": 0}),
+            ({"matmul_tf32": True}, {"tf32": 0}),
+            ({"allow_fast_convolutions": True}, {"way 7": 1}),
+            ({"vendor_convolutions": False}, {CONVOLVE: 0}),
+        )
+    ):
+        with taper.gpu.flags(**settings), calls(**counts):
+            agrees(F.conv2d, values(0, 1, 1, 3, 2 + size), values(1, 1, 1, 2, 2))
 
 
 def attention():

@@ -307,6 +307,34 @@ def test_settings_are_checked():
         assert taper.gpu.settings.benchmark
 
 
+def test_cudnn_flags_leave_matrix_products_alone():
+    cudnn, matmul = taper.backends.cudnn, taper.backends.cuda.matmul
+    for both in (False, True):
+        for changed, other in ((cudnn, matmul), (matmul, cudnn)):
+            with taper.gpu.flags(allow_tf32=both):
+                changed.allow_tf32 = not both
+                assert (changed.allow_tf32, other.allow_tf32) == (not both, both)
+                with taper.gpu.flags(allow_tf32=both):
+                    assert changed.allow_tf32 == both
+                assert changed.allow_tf32 != both
+    assert not cudnn.allow_tf32 and not matmul.allow_tf32
+    with taper.gpu.flags(vendor_convolutions=True):
+        cudnn.enabled = False
+        assert taper.gpu.settings.vendor_libraries and not taper.gpu.settings.vendor_convolutions
+
+
+def test_a_product_does_not_differ_from_itself(tmp_path):
+    def spread(a, b):
+        return (a * b - (a * b).amin(-1, keepdim=True)).sqrt()
+
+    inputs = x(64, 70), x(64, 70, seed=1)
+    actual = to_torch(taper.load(save(tmp_path / "m.pt2", spread, *inputs), device=DEVICE)(*inputs))
+    assert (actual.amin(-1) == 0).all()
+    torch.testing.assert_close(actual, spread(*inputs))
+    rest = taper.gpu.jiterator("T rest(T a, T b, T product) { return a * b - product; }")
+    assert not to_torch(rest(*on_device((*inputs, inputs[0] * inputs[1])))).any()
+
+
 @pytest.mark.parametrize(("arch", "endings"), [("sm_90", {".cu", ".cubin"}), ("gfx90a", {".hip", ".hsaco"})])
 def test_compiling_ahead_of_time(arch, endings, tmp_path):
     path = save(tmp_path / "m.pt2", nn.Sequential(nn.Linear(6, 20), nn.Tanh()), x(16, 6))

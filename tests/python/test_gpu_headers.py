@@ -155,6 +155,8 @@ def test_the_libraries_export_the_functions():
         assert rows, f"{name} is no library's"
         if is_function and (file := rows[0][2]) and not re.fullmatch(AFTER_ROCM[5], name):
             exported.setdefault(file, []).append(name)
+    if not (CUDA / "lib64/stubs").exists():  # NVIDIA's wheels have the driver's header, but no library.
+        del exported[CUDA / "lib64/stubs/libcuda.so"]
     known = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True, check=True).stdout
     for file, names in exported.items():
         path = file if isinstance(file, Path) else re.search(rf"{file} .*=> (.*)", known)[1]

@@ -75,7 +75,8 @@ class VendorBlas final : public Blas {
 
     const DType dtype = out.dtype();
     const bool is_double = dtype == DType::float64;
-    const bool is_tf32 = dtype == DType::float32 && settings()->allow_tf32;
+    const std::shared_ptr<const Settings> now = settings();
+    const bool is_tf32 = dtype == DType::float32 && now->matmul_tf32.value_or(now->allow_tf32);
     const int type = is_double                 ? BlasApi::kFloat64
                      : dtype == DType::float32 ? BlasApi::kFloat32
                      : dtype == DType::float16 ? BlasApi::kFloat16
@@ -176,7 +177,7 @@ std::unique_ptr<Solver> open_solver(Runtime& runtime) { return std::make_unique<
 // Their files are named for their architectures. Where the folder is not found, nothing is known.
 void check_rocblas_kernels(const Runtime& runtime) {
   const char* chosen = std::getenv("ROCBLAS_TENSILE_LIBPATH");
-  const std::string folder = chosen ? chosen : open_blas_library(runtime).beside().first + "/rocblas";
+  const std::string folder = chosen ? chosen : open_blas_library(runtime).folder() + "/rocblas";
   const std::string& architecture = runtime.properties().architecture;
   std::error_code error;
   std::filesystem::recursive_directory_iterator file(folder, error);

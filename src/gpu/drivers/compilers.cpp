@@ -42,7 +42,8 @@ std::string run_compiler(const CompilerApi& api, const Source& source, const std
   };
 
   const std::string architecture = api.either("--gpu-architecture=", "--offload-arch=") + target;
-  std::vector options{architecture.c_str(), "-std=c++17", "-w"};
+  const char* const no_contraction = api.either("--fmad=false", "-ffp-contract=off");  // See prelude.cpp.
+  std::vector options{architecture.c_str(), "-std=c++17", "-w", no_contraction};
   if (!source.debug_path.empty()) options.push_back(api.either("--generate-line-info", "-gline-tables-only"));
   const int status = api.compile(program, static_cast<int>(options.size()), options.data());
   if (status != CompilerApi::kSuccess) {
@@ -94,7 +95,8 @@ const Nvrtc& nvrtc_for(int capability, int cuda_version) {
 }
 
 [[noreturn]] void refuse_architecture(const Nvrtc& nvrtc, const std::string& architecture) {
-  nvrtc.api.library.require("Install NVRTC, which is in the CUDA toolkit, or set CUDA_HOME to its folder");
+  nvrtc.api.library.require(
+      "Install NVRTC with pip, conda or the CUDA toolkit, or set CUDA_HOME to its folder");
   fail("{} does not know the architecture '{}'. It knows sm_{}", nvrtc.name, architecture,
        join(nvrtc.capabilities, ", sm_"));
 }

@@ -220,15 +220,13 @@ class Cudnn final : public Networks {
     } catch (const Unsupported&) {
       return;
     }
-    // With float32, tensor cores mean TF32.
-    const bool bars_cores = problem.tensors[0].dtype == DType::float32 && !problem.allow_tf32;
     for (const int mode : {Dnn::kLikelyBest, Dnn::kSureToWork}) {
       const Descriptor advice =
           finalized(api_, Dnn::kAdvice,
                     {{Dnn::kAdviceGraph, graph->whole}, {Dnn::kAdviceMode, Dnn::kAsAdviceMode, mode}});
       if (!advice) continue;
       for (const Descriptor& configuration : configurations_of(advice)) {
-        if (!is_precise(configuration, bars_cores)) continue;
+        if (!is_precise(configuration, problem)) continue;
         const Descriptor plan = finalized(api_, Dnn::kPlan,
                                           {{Dnn::kPlanConfiguration, configuration.get()},
                                            {Dnn::kPlanHandle, Dnn::kAsHandle, &handle_, 1}});
@@ -265,14 +263,17 @@ class Cudnn final : public Networks {
     return all;
   }
 
-  bool is_precise(const Descriptor& configuration, bool bars_cores) const {
+  bool is_precise(const Descriptor& configuration, const Problem& problem) const {
     const Descriptor engine = blank(api_, Dnn::kEngine);
     Handle handle = engine.get();
     get(configuration, Dnn::kConfigurationEngine, Dnn::kAsDescriptor, 1, &handle);
     std::array<int, 64> notes{};
     const int64_t count = get(engine, Dnn::kEngineNotes, Dnn::kAsNote, notes.size(), notes.data());
     return std::ranges::none_of(std::span(notes).first(count), [&](int note) {
-      return note == Dnn::kNarrowsInputs || (note == Dnn::kUsesTensorCores && bars_cores);
+      if (note == Dnn::kUsesTensorCores)  // With float32, they mean TF32.
+        return problem.tensors[0].dtype == DType::float32 && !problem.allow_tf32;
+      if (note == Dnn::kUsesFft || note == Dnn::kUsesWinograd) return !problem.allow_fast_methods;
+      return note == Dnn::kNarrowsInputs;
     });
   }
 

@@ -116,6 +116,8 @@ struct CudnnApi {
   static constexpr int kSureToWork = 2;       // CUDNN_HEUR_MODE_FALLBACK
   static constexpr int kUsesTensorCores = 0;  // CUDNN_NUMERICAL_NOTE_TENSOR_CORE
   static constexpr int kNarrowsInputs = 1;    // CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
+  static constexpr int kUsesFft = 3;          // CUDNN_NUMERICAL_NOTE_FFT
+  static constexpr int kUsesWinograd = 5;     // CUDNN_NUMERICAL_NOTE_WINOGRAD
   static constexpr int kSum = 0;              // CUDNN_REDUCE_TENSOR_ADD
   static constexpr int kMaximum = 3;          // CUDNN_REDUCE_TENSOR_MAX
   static constexpr int kAdd = 0;              // CUDNN_POINTWISE_ADD

@@ -3,20 +3,15 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
-#include <cstdlib>
 #include <cstring>
 
 #include "base/shared_library.h"
 
 namespace taper::detail::gpu {
 namespace {
-
-std::string folder_under(const char* variable, const char* folder) {
-  const char* root = std::getenv(variable);
-  return root && *root ? format("{}/{}", root, folder) : "";
-}
 
 bool is_loaded(const char* part) {
   const auto matches = [](dl_phdr_info* library, size_t /*size*/, void* wanted) {
@@ -38,12 +33,15 @@ void check_room_for_opencl() {
   check(!is_loaded("-linux-gnu/libamd_comgr.so.2") || !is_loaded("/libLLVM-15."), kOneLlvm, "ROCm");
 }
 
-Places cuda_places() { return {folder_under("CUDA_HOME", "lib64"), "/usr/local/cuda/lib64"}; }
-Places rocm_places() { return {folder_under("ROCM_PATH", "lib"), "/opt/rocm/lib"}; }
-
 Library::Library(const std::vector<std::string>& files, const Places& places) {
+  // A second copy would find the first one's parts under their names, and they may be of another release.
+  for (const std::string& file : files) {
+    handle_ = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
+    if (is_open()) return;
+  }
   std::string cause;
-  const auto opens = [&](const std::string& path) {
+  const auto opens = [&](const std::string& place, const std::string& file) {
+    const std::string path = place.empty() ? file : place + "/" + file;
     handle_ = open_shared_library(path.c_str());
     // That a file is absent is said below. It matters more if one is there and something that it needs is
     // not.
@@ -51,20 +49,21 @@ Library::Library(const std::vector<std::string>& files, const Places& places) {
     if (cause.empty() && !error.starts_with(path + ": cannot open")) cause = error;
     return is_open();
   };
-  for (const std::string& file : files) {
-    if (!places.first.empty() && opens(places.first + "/" + file)) return;
-  }
-  // One that is in the first place and does not open is not passed over in silence.
-  for (const std::string& file : cause.empty() ? files : std::vector<std::string>()) {
-    if (opens(file) || (!places.last.empty() && opens(places.last + "/" + file))) return;
-  }
+  const auto opens_in = [&](const std::vector<std::string>& folders) {
+    return std::ranges::any_of(files, [&](const std::string& file) {
+      return std::ranges::any_of(folders, [&](const std::string& place) { return opens(place, file); });
+    });
+  };
+  if (opens_in(places.named) || (cause.empty() && opens_in(places.usual))) return;
   problem_ = cause.empty() ? format("cannot find {}", join(files, " or ")) : cause;
 }
 
-Places Library::beside() const {
-  std::array<char, PATH_MAX> folder{};
-  return {handle_ && dlinfo(handle_, RTLD_DI_ORIGIN, folder.data()) == 0 ? folder.data() : "", ""};
+std::string Library::folder() const {
+  std::array<char, PATH_MAX> origin{};
+  return handle_ && dlinfo(handle_, RTLD_DI_ORIGIN, origin.data()) == 0 ? origin.data() : "";
 }
+
+Places Library::beside() const { return is_open() ? Places{.named = {folder()}} : Places{}; }
 
 void Library::require(std::string_view cure) const { check(is_open(), "{}. {}", problem_, cure); }
 

@@ -6,16 +6,9 @@
 #include <vector>
 
 #include "base/check.h"
+#include "gpu/drivers/places.h"
 
 namespace taper::detail::gpu {
-
-// Folders to look in before and after those that the system's loader knows. Either may be empty.
-struct Places {
-  std::string first, last;
-};
-// Where the environment says that each is installed, and where it usually is.
-Places cuda_places();
-Places rocm_places();
 
 // Debian 12's ROCm and its OpenCL compilers each give the one LLVM 15 the same options, at which that ends
 // the process. So whichever comes second is refused.
@@ -24,11 +17,13 @@ void check_room_for_opencl();
 
 class Library {
  public:
-  // The first of these files that opens. It stays open.
+  // One of these files that the process has loaded, or else the first that opens. It stays open.
   Library(const std::vector<std::string>& files, const Places& places);
   Library(std::initializer_list<const char*> files) : Library({files.begin(), files.end()}, Places{}) {}
 
   bool is_open() const { return handle_ != nullptr; }
+  // Empty if it is not open.
+  std::string folder() const;
   // For what must be of the same release: its own folder first.
   Places beside() const;
   // Refuses if none opened, with that advice.

@@ -39,6 +39,9 @@ class Miopen final : public Networks {
     if (!ask(api_.list_convolutions, api_.list_correlations, solutions.size(), &count, solutions.data()))
       return;
     for (const MiopenApi::Solution& solution : std::span(solutions).first(count)) {
+      const bool is_fast =
+          solution.algorithm == MiopenApi::kFft || solution.algorithm == MiopenApi::kWinograd;
+      if (is_fast && !problem.allow_fast_methods) continue;
       size_t size = 0;
       if (!ask(api_.size_convolution, api_.size_correlation, solution.solution_id, &size)) continue;
       const auto run = [=, this, id = solution.solution_id](Handle later, std::span<std::byte* const> tensors,

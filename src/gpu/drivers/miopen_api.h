@@ -12,6 +12,8 @@ struct MiopenApi {
   static constexpr int kFloat32 = 1;           // miopenFloat
   static constexpr int kBFloat16 = 5;          // miopenBFloat16
   static constexpr int kPlainConvolution = 0;  // miopenConvolution
+  static constexpr int kFft = 2;               // miopenConvolutionAlgoFFT
+  static constexpr int kWinograd = 3;          // miopenConvolutionAlgoWinograd
   static constexpr int kMathType = 3;          // MIOPEN_CONVOLUTION_ATTRIB_MATH_TYPE. Since ROCm 7.
   static constexpr int kTf32Math = 0;          // miopenMathDefault. Since ROCm 7.
 

@@ -56,6 +56,7 @@ std::vector<int64_t> key_of(const Problem& p, int64_t timed) {
                            p.window.groups,
                            p.is_causal,
                            p.allow_tf32,
+                           p.allow_fast_methods,
                            timed};
   const auto add = [&](const Shape& list) { key.insert(key.end(), list.begin(), list.end()); };
   for (const Spec& t : p.tensors) add(t.shape), add(t.strides);
@@ -93,7 +94,7 @@ class Libraries final : public Vendor {
   bool attend(const Tensor& out, const Tensor& query, const Tensor& key, const Tensor& value, double scale,
               bool is_causal) override {
     const TensorList tensors{out, query, key, value};
-    Problem problem{Problem::Kind::attention, {}, {}, is_causal, false};
+    Problem problem{Problem::Kind::attention, {}, {}, is_causal};
     for (const Tensor& t : tensors) {
       // Heads and rows may come in either order.
       const Shape order =
@@ -114,6 +115,8 @@ class Libraries final : public Vendor {
 
   // All get the layout of the tensor at `image`.
   bool slide(Problem::Kind kind, TensorList tensors, size_t image, Window window) {
+    const std::shared_ptr<const Settings> now = settings();
+    if (!now->vendor_convolutions) return false;
     if (window.stride.size() == 1) {
       for (Tensor& t : tensors) t = t.unsqueeze(2);
       window.stride.insert(0, 1), window.padding.insert(0, 0), window.dilation.insert(0, 1);
@@ -124,7 +127,9 @@ class Libraries final : public Vendor {
     const bool is_last =
         tensors[image].stride(1) == 1 && !tensors[image].is_contiguous() && !(runtime_.is_amd() && rank == 5);
     const Shape order = is_last ? channels_last_order(rank) : row_major_order(rank);
-    Problem problem{kind, {}, std::move(window), false, settings()->allow_tf32};
+    Problem problem{kind, {}, std::move(window)};
+    problem.allow_tf32 = now->convolution_tf32.value_or(now->allow_tf32);
+    problem.allow_fast_methods = now->allow_fast_convolutions;
     for (const Tensor& t : tensors)
       problem.tensors.push_back({t.shape(), t.dtype(), dense_strides(t.shape(), order)});
     return solve(problem, tensors, 1);

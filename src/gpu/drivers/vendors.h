@@ -46,7 +46,9 @@ struct Problem {
   Kind kind;
   std::vector<Spec> tensors;  // As Vendor has them, with the result first. An image has 2 or 3 dimensions.
   Window window;
-  bool is_causal, allow_tf32;
+  bool is_causal = false;
+  bool allow_tf32 = false;
+  bool allow_fast_methods = false;  // Winograd's, and FFTs.
 };
 
 // One that such a library has to solve it.

@@ -46,7 +46,7 @@ constexpr std::string_view kFlash = R"(
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
 #pragma unroll
-          for (int j = 0; j < 4; ++j) scores[i][j] += left[f][high + 16 * i] * right[f][low + 16 * j];
+          for (int j = 0; j < 4; ++j) scores[i][j] = MULTIPLY_ADD(left[f][high + 16 * i], right[f][low + 16 * j], scores[i][j]);
         }
       }
       BARRIER;
@@ -94,7 +94,7 @@ constexpr std::string_view kFlash = R"(
       T part[4] = {0, 0, 0, 0};
       for (int k = 0; k < 64; ++k) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) part[i] += weights[high + 16 * i][k] * right[low][k];
+        for (int i = 0; i < 4; ++i) part[i] = MULTIPLY_ADD(weights[high + 16 * i][k], right[low][k], part[i]);
       }
 #pragma unroll
       for (int s = 0; s < SLABS; ++s) {

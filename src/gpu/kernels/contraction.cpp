@@ -53,7 +53,7 @@ constexpr std::string_view kTiled = R"(
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i][j] += a_tile[depth][high + 16 * i] * b_tile[depth][low + 16 * j];
+        for (int j = 0; j < 4; ++j) sums[i][j] = MULTIPLY_ADD(a_tile[depth][high + 16 * i], b_tile[depth][low + 16 * j], sums[i][j]);
       }
     }
     BARRIER;
@@ -140,7 +140,7 @@ void contract_by_rows(const Contraction& c, const Epilogue& epilogue, const Tens
   Rows(rows.sorted_by(out_place), columns, 32)
       .launch(kernel, text(R"(
   T sum = 0;
-  FOR_COLUMNS { COLUMN(column) sum += (IS_INSIDE ? a(a_start + a_row + a_column) : 0) * b(b_row + b_column); }
+  FOR_COLUMNS { COLUMN(column) sum = MULTIPLY_ADD(IS_INSIDE ? a(a_start + a_row + a_column) : 0, b(b_row + b_column), sum); }
   FOLD(sum, SUM)
   if (!is_active || lane > 0) return;
 )",

@@ -34,7 +34,7 @@ void factorize_cholesky(const op_linalg_cholesky_ex::Args& a, const TensorList& 
   for (I j = 0; j < n; ++j) {
     for (I i = j + lane; i < end_column && !failed; i += lanes) {
       T sum = m[j * n + i];
-      for (I k = 0; k < j; ++k) sum -= m[k * n + i] * m[k * n + j];
+      for (I k = 0; k < j; ++k) sum = MULTIPLY_ADD(-m[k * n + i], m[k * n + j], sum);
       m[j * n + i] = sum;
     }
     BARRIER;
@@ -73,7 +73,7 @@ void substitute(const op_linalg_solve_triangular::Args& a, const Tensor& out) {
     BARRIER;
     FOR_COLUMNS {
       if (column == j) x[j] = known;
-      if (is_upper ? column < j : column > j) x[column] -= triangle(triangle_row + column * down + j * along) * known;
+      if (is_upper ? column < j : column > j) x[column] = MULTIPLY_ADD(triangle(triangle_row + column * down + j * along), -known, x[column]);
     }
     BARRIER;
   })");
@@ -108,7 +108,7 @@ void factorize_lu(const op_linalg_lu_factor_ex::Args& a, const TensorList& out) 
     BARRIER;
     for (I i = j + 1 + lane; i < end_column && largest != 0; i += lanes) {
       const T factor = m[j * height + i] /= m[j * height + j];
-      for (I k = j + 1; k < n; ++k) m[k * height + i] -= factor * m[k * height + j];
+      for (I k = j + 1; k < n; ++k) m[k * height + i] = MULTIPLY_ADD(-factor, m[k * height + j], m[k * height + i]);
     }
     BARRIER;
   }
