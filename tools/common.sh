@@ -2,12 +2,12 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-BUILD_PACKAGES=(g++ cmake ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
+BUILD_PACKAGES=(g++ cmake make ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
   zlib1g-dev libdeflate-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler
   libprotozero-dev)
 TEST_PACKAGES=(git libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran libcpp-httplib-dev libutf8proc-dev zip patch
   universal-ctags chromium chromium-driver fonts-dejavu-core libgloo-dev libopenmpi-dev openmpi-bin iproute2
-  pocl-opencl-icd ocl-icd-opencl-dev hipcc libamdhip64-dev libamd-comgr-dev rocm-device-libs)
+  pocl-opencl-icd ocl-icd-opencl-dev hipcc libamdhip64-dev libamd-comgr-dev rocm-device-libs llvm-15)
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
@@ -121,4 +121,20 @@ python_of() {
     micromamba create -y -q -p "$home" -c conda-forge "python=$1" >&2
   fi
   echo "$home/bin/python"
+}
+
+# Prints the kind of GPU that was named. With none, it is the one whose driver is loaded, or else OpenCL.
+gpu_kind() {
+  if [[ $1 =~ ^(cuda|hip|opencl)$ ]]; then
+    echo "$1"
+  elif [[ -n $1 ]]; then
+    echo "The device must be cuda, hip or opencl, not '$1'" >&2
+    return 2
+  elif [[ -e /dev/nvidiactl ]]; then
+    echo cuda
+  elif [[ -e /dev/kfd ]]; then
+    echo hip
+  else
+    echo opencl
+  fi
 }
