@@ -8,6 +8,7 @@
 
 #include "autograd/saved.h"
 #include "compiler/passes.h"
+#include "compiler/rewriter.h"
 #include "core/autocast.h"
 #include "graph/aliases.h"
 #include "graph/capture.h"
@@ -141,7 +142,7 @@ class Differentiator {
         call(*node.op, arguments, results);
     }
     for (Node& added : std::span(graph.nodes).subspan(first)) {
-      added.module = node.module, added.origin = node.origin ? node.origin : node.op;
+      inherit(added, node);
       if (may_alias(*added.op)) continue;
       for (const Value& output : added.outputs)
         for_tensors(output, [&](const Tensor& t) { graph.pinned[symbol_of(t)] = is_dense(t); });
@@ -219,8 +220,10 @@ void prune_gradients(Graph& graph, const std::vector<bool>& given, const std::ve
     return kind;
   };
   Values replacements(graph.symbol_count());
+  Sizes sizes;
   for (Node& node : graph.nodes) {
     substitute_all(node.inputs, replacements);
+    sizes.learn(node);
     Kind kind = independent;
     for (const Value& input : node.inputs) kind = std::max(kind, kind_of(input));
     for (const Value& output : node.outputs)
@@ -230,7 +233,7 @@ void prune_gradients(Graph& graph, const std::vector<bool>& given, const std::ve
       continue;
     for (int i = 0; i < 2; ++i) {
       const auto& kept = node.inputs[i].get<Tensor>();
-      if (kind_of(node.inputs[1 - i]) == zero && kept.shape() == node.result().shape() &&
+      if (kind_of(node.inputs[1 - i]) == zero && sizes.spans(kept, node.result()) &&
           kept.dtype() == node.result().dtype())
         replacements[symbol_of(node.result())] = kept;
     }

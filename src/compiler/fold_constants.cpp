@@ -18,8 +18,10 @@ void fold(Graph& graph, bool keep_quantized) {
   Rewriter rewriter(graph);
   const auto is_visible = [&](const Value& v) { return rewriter.aliases().has_visible_layout(v); };
   rewriter.run([&](Node& node) {
-    if (!std::ranges::all_of(node.inputs, is_constant) || node.op->has(Tag::random) || writes(node) ||
-        is_packing(node) || (keep_quantized && dequantizes_weight(node)) || node.op->custom ||
+    // A check may as well run now, but what prints must do so in every run.
+    const bool prints = node.op->has(Tag::effect) && node.op->has(Tag::data_dependent);
+    if (!std::ranges::all_of(node.inputs, is_constant) || prints || node.op->has(Tag::random) ||
+        writes(node) || is_packing(node) || (keep_quantized && dequantizes_weight(node)) || node.op->custom ||
         std::ranges::any_of(node.outputs, is_visible) ||
         (!may_alias(*node.op) && bytes_of(node.outputs) > bytes_of(node.inputs) + kMaxGrowth))
       return false;

@@ -165,8 +165,10 @@ class Functionalizer {
     value.impl_().dynamic_dims = base.declared.impl_().dynamic_dims;
     graph_.pinned[symbol_of(value)] = true;
     base.present = value;
-    for (Node& added : std::span(nodes_).subspan(first))
-      added.module = node.module, added.origin = node.op, added.places = node.places;
+    for (Node& added : std::span(nodes_).subspan(first)) {
+      inherit(added, node);
+      added.places = node.places;
+    }
   }
 
   Tensor record(FunctionRef<Tensor()> body) {

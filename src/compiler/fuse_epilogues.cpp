@@ -7,10 +7,27 @@
 namespace taper::detail {
 namespace {
 
+// An epilogue reads a 16-bit product before that is rounded. Activations and factors barely tell. A sum is
+// taken once and only of tensors, as a second sum or a constant shift could be there to round.
+bool may_skip_rounding(const Node& product, const cpu::Code& code) {
+  constexpr std::array kGentle{Step::identity, Step::constant,   Step::neg,         Step::abs,
+                               Step::mul,      Step::tanh,       Step::sigmoid,     Step::silu,
+                               Step::gelu,     Step::gelu_tanh,  Step::hardsigmoid, Step::hardswish,
+                               Step::clamp,    Step::leaky_relu, Step::square};
+  bool may_add = !has_epilogue(product);
+  for (int64_t i = 0; i < cpu::length_of(code); ++i) {
+    const Step step = cpu::instruction_at(code, i).step;
+    if (std::ranges::count(kGentle, step) == 0 && !(step == Step::add && may_add)) return false;
+    may_add = false;
+  }
+  return true;
+}
+
 // Appends the formula of `fused`, whose input `which` is the product's result.
 bool absorb(Node& product, const Node& fused, size_t which) {
   const auto& inputs = fused.input("inputs").get<TensorList>();
   const auto& code = fused.input("code").get<Floats>();
+  if (is_half(product.result().dtype()) && !may_skip_rounding(product, code)) return false;
   auto& operands = product.input("operands").get<TensorList>();
   const Floats before = product.input("code").get<Floats>();
   const auto old_inputs = std::ssize(operands) + 1;
@@ -62,8 +79,10 @@ void fuse_epilogues(Graph& graph) {
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Node* product = r.sole_producer(inputs[i]);
       if (is_packed_product(product) && (!latest || product > latest) &&
-          inputs[i].shape() == node.result().shape() && inputs[i].dtype() == node.result().dtype())
-        latest = product, which = i;
+          inputs[i].dtype() == node.result().dtype() && r.sizes().spans(inputs[i], node.result())) {
+        latest = product;
+        which = i;
+      }
     }
     if (!latest) return false;
     Node moved = *latest;

@@ -67,9 +67,35 @@ Tensor channel_values(const Tensor& t, const Node& product) {
   return all(isfinite(values)).item<bool>() ? values : Tensor();
 }
 
+// Whether scaling the weight's rows by `scale` overflows nothing, and flushes to zero only what is too small
+// to count beside the row's largest entry.
+bool can_scale_weight(const Value& weights, const Tensor& scale) {
+  constexpr double kSmallest = 0x1p-100;
+  constexpr double kLargest = 0x1p100;
+  if (!is_constant(weights)) return false;
+  const Tensor& weight = weights.get<TensorList>()[0];
+  const Shape row = row_major_order(weight.dim()).slice(1, weight.dim());
+  const Tensor peaks = maximum(amax(weight, row).to(DType::float64), -amin(weight, row).to(DType::float64));
+  const auto is_in_range = [&](const Tensor& t) {
+    return all((t == 0) | ((t >= kSmallest) & (t <= kLargest))).item<bool>();
+  };
+  return is_in_range(abs(scale)) && is_in_range(peaks * abs(scale));
+}
+
+// The product rounds its sum with the bias before the next step sees it. Changing the bias skips that
+// rounding, which counts if the bias or the shift is large. A bare shift is left to the epilogue in any case.
+bool can_change_bias(const Tensor& bias, const Tensor& scale, const Tensor& shift) {
+  constexpr double kLargest = 32;
+  if (!bias.defined() || is_within(bias, 0)) return true;
+  return scale.defined() && is_within(bias, kLargest) && is_within(bias * scale, kLargest) &&
+         (!shift.defined() || is_within(shift, kLargest));
+}
+
 // A constant scale or shift for each channel, which is what a batch norm has become, goes into the weight
-// and the bias.
+// and the bias. A 16-bit result is rounded too coarsely for that.
 bool absorb_affine(Rewriter& r, const Node& node) {
+  // A larger scale could make terms overflow whose sum is finite.
+  constexpr double kLargestScale = 1024;
   const bool follows_product = std::ranges::any_of(node.inputs, [&](const Value& v) {
     return v.is<Tensor>() && is_packed_product(r.sole_producer(v.get<Tensor>()));
   });
@@ -82,7 +108,7 @@ bool absorb_affine(Rewriter& r, const Node& node) {
   const bool product_is_last = symbol_of(x.back()) != kNoSymbol;
   const Node* product = r.sole_producer(x[x.size() - (product_is_last ? 1 : 2)]);
   if (!is_packed_product(product) || product->result().shape() != node.result().shape() ||
-      product->result().dtype() != node.result().dtype())
+      product->result().dtype() != DType::float32 || node.result().dtype() != DType::float32)
     return false;
   const Tensor other = channel_values(x[x.size() - (product_is_last ? 2 : 1)], *product);
   const Tensor shift = is_sum ? other : has_both ? channel_values(x[0], *product) : Tensor();
@@ -90,10 +116,16 @@ bool absorb_affine(Rewriter& r, const Node& node) {
   if (!other.defined() || (has_both && !shift.defined()) || !packing || !is_constant(product->input("bias")))
     return false;
   Tensor bias = product->input("bias").as<Tensor>();
+  if (!can_change_bias(bias, is_sum ? Tensor() : other, shift)) return false;
   if (!is_sum) {
     Value& scale = packing->input("scale");
     if (!scale.is_none() && scale.get<Tensor>().dim() != 1) return false;
-    scale = scale.is_none() ? other : scale.get<Tensor>() * other;
+    const Tensor wide = other.to(DType::float64);
+    const Tensor total = scale.is_none() ? wide : scale.get<Tensor>() * wide;
+    if (!is_within(other, kLargestScale) || !is_within(total, kLargestScale) ||
+        !can_scale_weight(packing->input("weights"), total))
+      return false;
+    scale = total.to(DType::float32);
     if (bias.defined()) bias = bias * other;
   }
   Node moved = *product;
@@ -106,9 +138,7 @@ bool absorb_affine(Rewriter& r, const Node& node) {
 // A reshape that keeps the features is done to a linear layer's input instead, which leaves its result next
 // to what follows.
 bool hoist_reshape(Rewriter& r, const Node& node) {
-  if ((node.op != &op_view::op && node.op != &op_reshape::op) ||
-      r.aliases().has_visible_layout(node.outputs[0]))
-    return false;
+  if (node.op != &op_view::op && node.op != &op_reshape::op) return false;
   const Node* found = r.sole_producer(node.inputs[0].get<Tensor>());
   SizeList sizes = node.inputs[1].get<SizeList>();
   if (!found || found->op != &op_packed_linear::op || sizes.empty() || node.result().dim() != sizes.size() ||
@@ -117,10 +147,10 @@ bool hoist_reshape(Rewriter& r, const Node& node) {
   const Node product = *found;
   const Shape weight_shape = product.input("weight_shape").as<Shape>();
   sizes.back() = weight_shape[1];
-  return r.replace(node, [&] {
-    return Values{packed_linear(product.inputs[0].get<Tensor>().reshape(sizes),
-                                product.input("packed").get<Tensor>(), weight_shape,
-                                product.input("bias").as<Tensor>(), {}, {})};
+  return r.rewrite(node, [&] {
+    return packed_linear(product.inputs[0].get<Tensor>().reshape(sizes),
+                         product.input("packed").get<Tensor>(), weight_shape,
+                         product.input("bias").as<Tensor>(), {}, {});
   });
 }
 
@@ -131,11 +161,10 @@ bool gather_first(Rewriter& r, const Node& node, const QuantizedWeights& quantiz
   if (!scales.defined() || table->values.dim() != 2 || !is_constant(node.input("dim")) ||
       node.input("dim").as<int64_t>() != 0)
     return false;
-  return r.replace(node, [&] {
+  return r.rewrite(node, [&] {
     const auto& rows = node.input("index").get<Tensor>();
-    return Values{dequantize_bytes(table->values.index_select(0, rows),
-                                   scales.unsqueeze(1).index_select(0, rows), Tensor(),
-                                   node.result().dtype())};
+    return dequantize_bytes(table->values.index_select(0, rows), scales.unsqueeze(1).index_select(0, rows),
+                            Tensor(), node.result().dtype());
   });
 }
 
@@ -146,8 +175,10 @@ void lower_products(Graph& graph) {
   QuantizedWeights quantized;
   r.run([&](Node& node) {
     if (!node.outputs.empty() && !r.aliases().is_written(node.outputs[0])) quantized.note(node);
-    if (const auto packing = quantized_packing(node, quantized); can_pack(node, packing.has_value()))
-      return lower(r, node, packing), false;
+    if (const auto packing = quantized_packing(node, quantized); can_pack(node, packing.has_value())) {
+      lower(r, node, packing);
+      return false;
+    }
     return absorb_affine(r, node) || hoist_reshape(r, node) || gather_first(r, node, quantized);
   });
 }

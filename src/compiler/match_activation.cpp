@@ -1,9 +1,10 @@
-// GELU and its kin have too many spellings to list. So a few smooth steps that lead from one tensor to
-// another are tried on sample values, and compared with each activation that has a step of its own.
+// GELU and its kin have too many spellings to list. So the steps that lead from one tensor to another are
+// brought to a normal form, which is compared with those of the activations that have a step of their own.
 #include <taper/ops.h>
 
 #include <cmath>
 #include <map>
+#include <numbers>
 
 #include "compiler/patterns.h"
 
@@ -11,76 +12,211 @@ namespace taper::detail {
 namespace {
 
 constexpr int kMostSteps = 12;
+// A spelling whose coefficients leave this range on the way could overflow or underflow where the
+// activation does not.
+constexpr double kSmallestCoefficient = 1.0 / 32;
+constexpr double kLargestCoefficient = 8;
+// Constants are written with as many digits as float32 holds, and round a few times when multiplied.
+constexpr double kTolerance = 3e-7;
 
-// Steps that cannot hide a narrow difference between two samples.
-bool is_smooth(Step step) {
-  constexpr std::array kSmooth{Step::add,    Step::mul,  Step::div,        Step::mul_add,     Step::neg,
-                               Step::square, Step::cube, Step::reciprocal, Step::exp,         Step::erf,
-                               Step::erfc,   Step::tanh, Step::sigmoid,    Step::hardsigmoid, Step::clamp};
-  return std::ranges::count(kSmooth, step) > 0;
+// The coefficients of 1, x, x^2 and x^3.
+using Polynomial = std::array<double, 4>;
+
+// plain(x) + gain(x) * gate(argument(x)). A gate that clamps does so into [low, high].
+struct Form {
+  bool has_gate() const { return gate != Step::identity; }
+
+  Polynomial plain = {}, gain = {};
+  Step gate = Step::identity;
+  Polynomial argument = {};
+  double low = 0, high = 0;
+};
+using MaybeForm = std::optional<Form>;
+
+// Like terms are never combined, as they could cancel what the spelling rounds.
+bool add_term(Polynomial& sum, size_t power, double coefficient) {
+  if (power >= sum.size() || sum[power] != 0) return false;
+  sum[power] = coefficient;
+  return std::abs(coefficient) >= kSmallestCoefficient && std::abs(coefficient) <= kLargestCoefficient;
 }
 
-// Dense where activations bend, and then every power of two and the values that are not finite.
-Tensor samples() {
-  std::vector<float> values{0, INFINITY, -INFINITY, NAN};
-  for (int i = -128; i < 128; ++i) values.push_back((static_cast<float>(i) + 0.37F) / 16);
-  for (int power = -40; power <= 100; ++power)
-    values.insert(values.end(), {std::ldexp(1.0F, power), std::ldexp(-1.0F, power)});
-  return tensor(values);
-}
-
-// To the rounding of a few float32 steps.
-bool agree(const Tensor& x, const Tensor& a, const Tensor& b) {
-  for (int64_t i = 0; i < x.numel(); ++i) {
-    const float left = pointer<float>(a)[i];
-    const float right = pointer<float>(b)[i];
-    const float input = pointer<float>(x)[i];
-    const bool close = std::isfinite(input) && std::abs(left - right) <= 5e-7F * std::abs(input);
-    if (!close && left != right && !(std::isnan(left) && std::isnan(right))) return false;
+bool add_product(Polynomial& sum, const Polynomial& a, const Polynomial& b) {
+  for (size_t i = 0; i < a.size(); ++i) {
+    for (size_t j = 0; j < b.size(); ++j) {
+      if (a[i] != 0 && b[j] != 0 && !add_term(sum, i + j, a[i] * b[j])) return false;
+    }
   }
   return true;
 }
 
-Replacement identify(const Matcher& m, const Node& node, const Tensor& leaf) {
-  const Tensor x = samples();
-  Values arguments = node.inputs;
-  for (Value& argument : arguments) {
-    if (!argument.is<Tensor>()) continue;
-    argument = m.probe(argument.get<Tensor>(), leaf, x);
-    if (argument.is_none()) return {};
+MaybeForm constant(double value) {
+  Form form;
+  return add_term(form.plain, 0, value) ? MaybeForm(form) : std::nullopt;
+}
+
+MaybeForm sum_of(const MaybeForm& a, const MaybeForm& b) {
+  if (!a || !b || (a->has_gate() && b->has_gate())) return std::nullopt;
+  Form sum = a->has_gate() ? *a : *b;
+  return add_product(sum.plain, a->has_gate() ? b->plain : a->plain, {1}) ? MaybeForm(sum) : std::nullopt;
+}
+
+MaybeForm product_of(const MaybeForm& a, const MaybeForm& b) {
+  if (!a || !b || (a->has_gate() && b->has_gate())) return std::nullopt;
+  const Form& gated = a->has_gate() ? *a : *b;
+  const Polynomial& factor = a->has_gate() ? b->plain : a->plain;
+  Form result = gated;
+  result.plain = {};
+  result.gain = {};
+  const bool fits =
+      add_product(result.plain, gated.plain, factor) && add_product(result.gain, gated.gain, factor);
+  return fits ? MaybeForm(result) : std::nullopt;
+}
+
+// Of a constant, or of 1 + exp(u), which gives sigmoid(-u).
+MaybeForm reciprocal_of(const Form& a) {
+  if (!a.has_gate()) return a.plain == Polynomial{a.plain[0]} ? constant(1 / a.plain[0]) : std::nullopt;
+  if (a.gate != Step::exp || a.plain != Polynomial{1} || a.gain != Polynomial{1}) return std::nullopt;
+  Form result{.gain = {1}, .gate = Step::sigmoid};
+  return add_product(result.argument, a.argument, {-1}) ? MaybeForm(result) : std::nullopt;
+}
+
+MaybeForm gate_of(Step gate, const Form& a) {
+  return a.has_gate() ? std::nullopt : MaybeForm({.gain = {1}, .gate = gate, .argument = a.plain});
+}
+
+// The two limits may come in two steps.
+MaybeForm clamp_of(Form a, double low, double high) {
+  if (!a.has_gate())
+    return Form{.gain = {1}, .gate = Step::clamp, .argument = a.plain, .low = low, .high = high};
+  if (a.gate != Step::clamp || a.plain != Polynomial{} || a.gain != Polynomial{1}) return std::nullopt;
+  a.low = std::max(a.low, low);
+  a.high = std::min(a.high, high);
+  return a;
+}
+
+MaybeForm apply_to_forms(const Pointwise& step, const std::vector<Form>& x) {
+  switch (step.step) {
+    case Step::add:
+      return sum_of(x[0], product_of(x[1], constant(step.p)));
+    case Step::mul_add:
+      return sum_of(x[0], product_of(product_of(x[1], constant(step.p)), x[2]));
+    case Step::mul:
+      return product_of(x[0], x[1]);
+    case Step::div:
+      return product_of(x[0], reciprocal_of(x[1]));
+    case Step::reciprocal:
+      return reciprocal_of(x[0]);
+    case Step::neg:
+      return product_of(x[0], constant(-1));
+    case Step::square:
+      return product_of(x[0], x[0]);
+    case Step::cube:
+      return product_of(product_of(x[0], x[0]), x[0]);
+    case Step::clamp:
+      return clamp_of(x[0], step.p, step.q);
+    default:
+      return gate_of(step.step, x[0]);
   }
-  Values results;
-  call(*node.op, arguments, results);
-  const Tensor y = results[0].get<Tensor>().contiguous();
-  using Activation = Tensor (*)(const Tensor&);
-  for (const Activation activation : {Activation([](const Tensor& t) { return gelu(t, "none"); }),
-                                      Activation([](const Tensor& t) { return gelu(t, "tanh"); }),
-                                      Activation(silu), Activation(hardswish)}) {
-    if (y.numel() == x.numel() && agree(x, y, activation(x))) return [=] { return activation(leaf); };
+}
+
+bool is_gate(Step step) {
+  constexpr std::array kGates{Step::exp,     Step::erf,         Step::erfc, Step::tanh,
+                              Step::sigmoid, Step::hardsigmoid, Step::clamp};
+  return std::ranges::count(kGates, step) > 0;
+}
+
+bool has_form(Step step) {
+  constexpr std::array kArithmetic{Step::add,        Step::mul_add, Step::mul,    Step::div,
+                                   Step::reciprocal, Step::neg,     Step::square, Step::cube};
+  return is_gate(step) || std::ranges::count(kArithmetic, step) > 0;
+}
+
+bool agree(const Form& a, const Form& b) {
+  const auto same = [](const Polynomial& found, const Polynomial& exact) {
+    return std::ranges::equal(found, exact,
+                              [](double x, double y) { return std::abs(x - y) <= kTolerance * std::abs(y); });
+  };
+  return a.gate == b.gate && a.low == b.low && a.high == b.high && same(a.plain, b.plain) &&
+         same(a.gain, b.gain) && same(a.argument, b.argument);
+}
+
+// The step that computes `form`, if there is one.
+std::optional<Step> activation_of(const Form& form) {
+  constexpr double kRootHalf = std::numbers::sqrt2 / 2;
+  constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  constexpr double kCubic = kSlope * 0.044715;
+  constexpr Polynomial kX{0, 1};
+  constexpr Polynomial kHalfX{0, 0.5};
+  constexpr std::pair<Step, Form> kActivations[] = {
+    {Step::gelu, Form{kHalfX, kHalfX, Step::erf, {0, kRootHalf}}},
+    {Step::gelu, Form{{}, kHalfX, Step::erfc, {0, -kRootHalf}}},
+    {Step::gelu_tanh, Form{kHalfX, kHalfX, Step::tanh, {0, kSlope, 0, kCubic}}},
+    {Step::gelu_tanh, Form{{}, kX, Step::sigmoid, {0, 2 * kSlope, 0, 2 * kCubic}}},
+    {Step::silu, Form{{}, kX, Step::sigmoid, kX}},
+    {Step::silu, Form{kHalfX, kHalfX, Step::tanh, kHalfX}},
+    {Step::hardswish, Form{{}, kX, Step::hardsigmoid, kX}},
+    {Step::hardswish, Form{{}, {0, 1.0 / 6}, Step::clamp, {3, 1}, 0, 6}},
+    {Step::hardswish, Form{{}, kX, Step::clamp, {0.5, 1.0 / 6}, 0, 1}},
+  };
+  for (const auto& [step, known] : kActivations) {
+    if (agree(form, known)) return step;
   }
-  return {};
+  return std::nullopt;
+}
+
+// Each step with its result, latest first.
+using Spelling = std::vector<std::pair<Tensor, Pointwise>>;
+
+// The steps read only `leaf`, numbers and each other.
+std::optional<Step> identify(const Spelling& spelling, const Tensor& leaf) {
+  std::map<Symbol, Form> forms{{symbol_of(leaf), Form{.plain = {0, 1}}}};
+  for (auto entry = spelling.rbegin(); entry != spelling.rend(); ++entry) {
+    const auto& [result, step] = *entry;
+    std::vector<Form> operands;
+    for (const Tensor& t : step.operands) {
+      const std::optional<double> number = as_number(t);
+      const MaybeForm operand = number ? constant(*number) : MaybeForm(forms.at(symbol_of(t)));
+      if (!operand) return std::nullopt;
+      operands.push_back(*operand);
+    }
+    const MaybeForm form = apply_to_forms(step, operands);
+    if (!form) return std::nullopt;
+    forms[symbol_of(result)] = *form;
+  }
+  return activation_of(forms.at(symbol_of(spelling[0].first)));
+}
+
+Tensor activate(Step activation, const Tensor& x) {
+  if (activation == Step::silu) return silu(x);
+  if (activation == Step::hardswish) return hardswish(x);
+  return gelu(x, activation == Step::gelu ? "none" : "tanh");
 }
 
 }  // namespace
 
 Replacement match_activation(const Matcher& m, const Node& node) {
-  std::optional<Pointwise> step = node.result().dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
+  Tensor latest = node.result();
+  std::optional<Pointwise> step = latest.dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
   if (!step || (step->step != Step::mul && step->step != Step::div)) return {};
   // The tensors that the steps so far read, latest first.
   std::map<const Node*, Tensor, std::greater<>> frontier;
-  bool bends = false;
-  for (int count = 0; step && is_smooth(step->step) && count < kMostSteps; ++count) {
-    bends = bends || (step->step >= Step::exp && step->step <= Step::clamp);
+  Spelling spelling;
+  bool has_gate = false;
+  while (step && has_form(step->step) && std::ssize(spelling) < kMostSteps) {
+    has_gate = has_gate || is_gate(step->step);
+    spelling.emplace_back(latest, *step);
     for (const Tensor& t : step->operands) {
       if (as_number(t)) continue;
       const auto [place, added] = frontier.try_emplace(m.producer(t), t);
       if (t.dtype() != DType::float32 || !is_same_value(place->second, t)) return {};
     }
     if (frontier.empty()) return {};
-    const Tensor latest = frontier.begin()->second;
-    if (frontier.size() == 1 && bends) {
-      if (Replacement found = identify(m, node, latest)) return found;
-    }
+    latest = frontier.begin()->second;
+    const std::optional<Step> found =
+        frontier.size() == 1 && has_gate ? identify(spelling, latest) : std::nullopt;
+    // Each spelling of hardswish has its own gradient at the two corners.
+    if (found == Step::hardswish && m.keeps_gradients()) return {};
+    if (found) return [activation = *found, latest] { return activate(activation, latest); };
     frontier.erase(frontier.begin());
     step = m.step_of(latest);
   }

@@ -10,18 +10,18 @@ namespace {
 
 // Looks through what changes nothing: a reshape to the same shape, a factor of 1.
 Tensor plain(const Matcher& m, const Tensor& t) {
-  double factor = 1;
-  Tensor source = m.reshaped_from(t);
-  if (!source.defined()) source = m.scaled_from(t, factor);
-  return source.defined() && source.shape() == t.shape() && factor == 1 ? plain(m, source) : t;
+  if (const Tensor source = m.idly_reshaped_from(t); source.defined()) return plain(m, source);
+  const std::optional<Scaling> scaling = m.scaling_of(t);
+  return scaling && scaling->number == 1 ? plain(m, scaling->source) : t;
 }
 
 std::optional<Reduction> mean_of(const Matcher& m, const Tensor& t) {
-  double factor = 1;
-  const Node* node = m.producer(m.scaled_from(plain(m, t), factor));
+  const std::optional<Scaling> scaling = m.scaling_of(plain(m, t));
+  const Node* node = scaling ? m.producer(scaling->source) : nullptr;
   const std::optional<Reduction> sum = node ? as_reduction(*node) : std::nullopt;
-  const bool is_mean = sum && sum->step == Step::row_sum && sum->keepdim && is_static(sum->input, sum->dim) &&
-                       std::abs(factor * static_cast<double>(sum->input.size(sum->dim)) - 1) < 1e-7;
+  const bool is_mean =
+      sum && sum->step == Step::row_sum && sum->keepdim && m.sizes().is_fixed(sum->input, sum->dim) &&
+      std::abs(scaling->factor() * static_cast<double>(sum->input.size(sum->dim)) - 1) < 1e-7;
   return is_mean ? sum : std::nullopt;
 }
 

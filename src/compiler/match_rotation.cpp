@@ -22,14 +22,20 @@ Replacement match_sum(const Matcher& m, const TensorList& straight, const Tensor
   if (halves.size() != 2 || halves[0].shape() != piece || halves[1].shape() != piece ||
       wrap_dim(join->input("dim").as<int64_t>(), piece.size()) != piece.size() - 1)
     return {};
+  const Sizes& sizes = m.sizes();
   for (const Tensor& t : {straight[0], straight[1], sine, turned}) {
-    if (t.dim() == 0 || t.dtype() != DType::float32 || t.size(-1) != 2 * half || !is_static(t, -1)) return {};
+    if (t.dim() == 0 || t.dtype() != DType::float32 || t.size(-1) != 2 * half || !sizes.is_fixed(t, -1))
+      return {};
   }
-  for (Tensor& t :
-       halves) {  // The dimension that a stack adds would stand between a negation and its formula.
-    const Tensor source = m.reshaped_from(t);
-    if (in_pairs && (!source.defined() || source.shape() != piece.slice(0, rank))) return {};
-    if (in_pairs) t = source;
+  for (Tensor& t : halves) {
+    if (!sizes.is_fixed(t, rank - 1) || !sizes.is_fixed(t, -1)) return {};
+    if (!in_pairs) continue;
+    // The dimension that a stack adds would stand between a negation and its formula.
+    const Tensor stacked = std::exchange(t, m.reshaped_from(t));
+    if (!t.defined() || t.shape() != piece.slice(0, rank) || !sizes.is_fixed(t, -1) ||
+        !sizes.are_grouped_alike(t, stacked, rank - 1) ||
+        !sizes.are_grouped_alike(interleaved, turned, rank - 1))
+      return {};
   }
   // The result lies in memory as x does.
   const Tensor& x = straight[straight[0].shape() == turned.shape() ? 0 : 1];

@@ -21,21 +21,17 @@ Replacement match_longer_join(const Matcher& m, const Node& node) {
   const auto& pieces = node.inputs[0].get<TensorList>();
   const int64_t dim = node.input("dim").as<int64_t>();
   const Node* earlier = pieces.size() > 2 ? m.last_join() : nullptr;
-  if (!earlier || earlier->input("dim").as<int64_t>() != dim ||
-      earlier->result().dtype() != node.result().dtype())
-    return {};
   // The earlier join may itself have been shortened in this way.
   auto count = std::ssize(pieces) - 1;
   for (const Node* join = earlier; join;
        join = m.producer(join->inputs[0].get<TensorList>()[0], op_cat::op)) {
     const auto& joined = join->inputs[0].get<TensorList>();
+    if (join->result().dtype() != node.result().dtype() || join->input("dim").as<int64_t>() != dim) break;
     if (std::ssize(joined) == count &&
         std::ranges::equal(joined, std::span(pieces).first(count), is_same_value))
       return [whole = earlier->result(), last = pieces.back(), dim] { return cat({whole, last}, dim); };
     --count;
-    if (joined.size() != 2 || count < 1 || !is_same_value(joined[1], pieces[count]) ||
-        join->input("dim").as<int64_t>() != dim)
-      break;
+    if (joined.size() != 2 || count < 1 || !is_same_value(joined[1], pieces[count])) break;
   }
   return {};
 }
@@ -44,12 +40,14 @@ Replacement match_longer_join(const Matcher& m, const Node& node) {
 Replacement match_repeated_matrix(const Matcher& m, const Node& node) {
   const auto& input = node.inputs[0].get<Tensor>();
   Tensor weight = node.inputs[1].get<Tensor>();
-  if (const Tensor source = m.reshaped_from(weight); source.defined() && source.shape() == weight.shape())
-    weight = source;
+  const Sizes& sizes = m.sizes();
+  if (!sizes.spans(input, node.result(), 2) || !sizes.is_fixed(weight, -2) || !sizes.is_fixed(weight, -1))
+    return {};
+  if (const Tensor source = m.idly_reshaped_from(weight); source.defined()) weight = source;
   if (const Node* expand = m.producer(weight, op_expand::op)) weight = expand->inputs[0].get<Tensor>();
   if (symbol_of(weight) != kNoSymbol) return {};
   while (weight.dim() > 2 && (weight.size(0) == 1 || weight.stride(0) == 0)) weight = weight[0];
-  if (weight.dim() != 2 || input.impl_().dynamic_dims != node.result().impl_().dynamic_dims) return {};
+  if (weight.dim() != 2) return {};
   return [input, weight] { return linear(input, weight.t()); };
 }
 

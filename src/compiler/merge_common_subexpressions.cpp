@@ -16,8 +16,9 @@ void merge_common_subexpressions(Graph& graph) {
     return symbol_of(v) == kNoSymbol || aliases.has_visible_layout(v) || aliases.reaches_output(v);
   };
   rewriter.run([&](Node& node) {
-    if (node.outputs.empty() || node.op->has(Tag::random) || std::ranges::any_of(node.inputs, changes) ||
-        std::ranges::any_of(node.outputs, is_own))
+    // A user's operator may draw numbers or keep state without saying so.
+    if (node.outputs.empty() || node.op->has(Tag::random | Tag::effect) || node.op->custom ||
+        std::ranges::any_of(node.inputs, changes) || std::ranges::any_of(node.outputs, is_own))
       return false;
     Key key;
     key.add(node);

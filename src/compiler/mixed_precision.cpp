@@ -67,7 +67,7 @@ void apply_autocast(Graph& graph, DType low) {
     // PyTorch's rules name conv2d and its kin, which decomposing has made this.
     for (int i = 0; node.op == &op_convolution::op && !node.is_exact && i < 3; ++i)
       for_tensors(node.inputs[i], [&](Tensor& t) {
-        add_cast(graph, nodes, t, t.dtype() == DType::float64 ? t.dtype() : low, node.places);
+        if (t.dtype() != DType::float64) add_cast(graph, nodes, t, node.autocast.value_or(low), node.places);
       });
     if (node.op == &op__assert_tensor_metadata::op) node.input("dtype") = Value();
     const bool has_tensors = std::ranges::any_of(

@@ -31,11 +31,12 @@ std::optional<ByteInput> bytes_of_input(Rewriter& r, const Node& product) {
     return std::nullopt;
   ByteInput found{source->inputs[0].get<Tensor>(), source->input("scale").get<Tensor>(),
                   source->input("zero").get<Tensor>()};
+  const Sizes& sizes = r.sizes();
   const auto is_single = [](const Tensor& t) { return t.numel() == 1 && has_static_shape(t); };
   const auto is_by_row = [&](const Tensor& t) {
     return product.op == &op_packed_linear::op && t.dim() > 0 && t.dim() == found.bytes.dim() &&
-           t.size(-1) == 1 && found.bytes.size(-1) == input.size(-1) &&
-           t.numel() * input.size(-1) == found.bytes.numel();
+           t.size(-1) == 1 && sizes.is_fixed(t, -1) && sizes.are_equal(found.bytes, -1, input, -1) &&
+           sizes.spans(t, found.bytes, 1);
   };
   const bool suits = (found.scale.dim() == 0 && found.zero.dim() == 0) ||
                      (is_single(found.scale) && is_single(found.zero)) ||
@@ -67,7 +68,7 @@ void take_byte_residual(Rewriter& r, Node& product) {
   const cpu::Instruction sum = cpu::instruction_at(code, 0);
   cpu::Instruction last = cpu::instruction_at(code, cpu::length_of(code) - 1);
   const bool clamps = last.step == Step::clamp && last.operands[0] == 2;
-  if (bytes.dtype() != DType::uint8 || bytes.shape() != product.result().shape() || !scale || !zero ||
+  if (bytes.dtype() != DType::uint8 || !r.sizes().spans(operands[0], product.result()) || !scale || !zero ||
       *zero != static_cast<uint8_t>(std::clamp(*zero, 0.0, 255.0)) || sum.step != Step::add ||
       sum.constants.real[0] != 1 || sum.operands[0] + sum.operands[1] != 1 ||
       (cpu::length_of(code) == 2 && !clamps))

@@ -6,8 +6,9 @@ namespace taper::detail {
 void simplify_for_gradients(Graph& graph) {
   const NoGrad no_grad;
   constexpr auto open = +[](Graph& g) { decompose_to(g, Capture::Depth::gradients); };
-  for (const auto pass : {open, functionalize, open, remove_dead_code, fold_constants, choose_layouts,
-                          merge_common_subexpressions, rewrite_patterns, multiply_patches, remove_dead_code})
+  for (const auto pass :
+       {open, functionalize, open, remove_dead_code, fold_constants, choose_layouts,
+        merge_common_subexpressions, rewrite_patterns_keeping_gradients, multiply_patches, remove_dead_code})
     pass(graph);
 }
 
@@ -41,10 +42,18 @@ void optimize(Graph& graph, bool round, Device device) {
     stop_if_cancelled();
     pass(graph);
   }
-  if (device.is_gpu()) return unpack_products(graph), tidy(graph);
-  narrow_products(graph, false), choose_convolutions(graph), tidy(graph);
-  // Winograd's method and fused depthwise convolutions gain more than rounding does.
-  if (round) narrow_products(graph, true), tidy(graph);
+  if (device.is_gpu()) {
+    unpack_products(graph);
+    tidy(graph);
+    return;
+  }
+  narrow_products(graph, false);
+  choose_convolutions(graph);
+  tidy(graph);
+  if (!round) return;
+  // Winograd's method and fused depthwise convolutions gain more than rounding does, so it comes last.
+  narrow_products(graph, true);
+  tidy(graph);
 }
 
 }  // namespace taper::detail

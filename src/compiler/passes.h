@@ -31,6 +31,7 @@ void trace_sizes(Graph& graph);
 void merge_common_subexpressions(Graph& graph);
 // Applies the rules of patterns.h.
 void rewrite_patterns(Graph& graph);
+void rewrite_patterns_keeping_gradients(Graph& graph);
 // Gives convolutions, and linear layers with constant weights, their packed form, which takes in a batch norm
 // that follows.
 void lower_products(Graph& graph);

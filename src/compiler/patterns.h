@@ -13,10 +13,24 @@ namespace taper::detail {
 // Calls the operators that are to stand for a node. Empty where the pattern does not apply.
 using Replacement = std::function<Tensor()>;
 
+// A tensor times a constant, or divided by it.
+struct Scaling {
+  double factor() const { return divides ? 1 / number : number; }
+
+  Tensor source;
+  double number;
+  bool divides;
+};
+
 // Looks back from the node being visited.
 class Matcher {
  public:
-  explicit Matcher(Rewriter& rewriter) : rewriter_(rewriter) {}
+  Matcher(Rewriter& rewriter, bool keeps_gradients)
+      : rewriter_(rewriter), keeps_gradients_(keeps_gradients) {}
+
+  // Whether the graph is still to be differentiated, so that equal values are not enough.
+  bool keeps_gradients() const { return keeps_gradients_; }
+  const Sizes& sizes() const { return rewriter_.sizes(); }
 
   const Node* producer(const Tensor& t) const { return rewriter_.producer(t); }
   const Node* producer(const Tensor& t, const Op& op) const { return rewriter_.producer(t, op); }
@@ -28,14 +42,14 @@ class Matcher {
   std::optional<Pointwise> step_of(const Tensor& t, Step step) const;
   // What `t` is a view of, if that has the same elements in the same order. Otherwise undefined.
   Tensor reshaped_from(const Tensor& t) const;
-  // What `t` is a constant multiple of. `factor` is multiplied by the constant.
-  Tensor scaled_from(const Tensor& t, double& factor) const;
-  // What `t` would be if `leaf` held `values`. Undefined unless a few steps and sums over rows lead from the
-  // one to the other.
-  Tensor probe(const Tensor& t, const Tensor& leaf, const Tensor& values) const;
+  // The same, if it also has the same shape.
+  Tensor idly_reshaped_from(const Tensor& t) const;
+  // How `t` is a constant multiple of another tensor, if it is.
+  std::optional<Scaling> scaling_of(const Tensor& t) const;
 
  private:
   Rewriter& rewriter_;
+  bool keeps_gradients_;
 };
 
 // Each takes a node with one result.

@@ -1,5 +1,7 @@
 #include "compiler/pointwise.h"
 
+#include <taper/ops.h>
+
 #include "core/promotion.h"
 #include "cpu/convert.h"
 #include "op_args.h"
@@ -68,6 +70,10 @@ std::optional<double> as_number(const Tensor& t) {
   double value = 0;
   cpu::convert({reinterpret_cast<std::byte*>(&value), DType::float64}, {pointer(t), t.dtype()}, 1);
   return value;
+}
+
+bool is_within(const Tensor& t, double limit) {
+  return symbol_of(t) == kNoSymbol && !is_meta(t) && all(abs(t) <= limit).item<bool>();
 }
 
 }  // namespace taper::detail

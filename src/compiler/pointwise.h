@@ -26,5 +26,7 @@ std::optional<Reduction> as_reduction(const Node& node, DType compute = DType::f
 
 // The value of a constant of one element.
 std::optional<double> as_number(const Tensor& t);
+// Whether it is a constant with no element larger in magnitude than `limit`.
+bool is_within(const Tensor& t, double limit);
 
 }  // namespace taper::detail

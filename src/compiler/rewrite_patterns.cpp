@@ -16,6 +16,25 @@ bool keeps_order(const Tensor& t, const Shape& dims) {
   return std::ranges::is_sorted(moved);
 }
 
+void apply_patterns(Graph& graph, bool keeps_gradients) {
+  Rewriter rewriter(graph);
+  const Matcher matcher(rewriter, keeps_gradients);
+  rewriter.run([&](Node& node) {
+    if (node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() || writes(node)) return false;
+    for (const auto match : {match_attention, match_norm, match_activation, match_rotation, match_simpler}) {
+      Replacement replacement;
+      try {
+        replacement = match(matcher, node);
+      } catch (const Error& error) {  // The graph is wrong, and a run reports it.
+        rethrow_if_interrupted(error);
+      } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
+      }
+      if (replacement && rewriter.rewrite(node, replacement)) return true;
+    }
+    return false;
+  });
+}
+
 }  // namespace
 
 std::optional<Pointwise> Matcher::step_of(const Tensor& t) const {
@@ -32,7 +51,7 @@ Tensor Matcher::reshaped_from(const Tensor& t) const {
   const Node* node = producer(t);
   if (!node || node->inputs.empty() || !node->inputs[0].is<Tensor>()) return {};
   const auto& source = node->inputs[0].get<Tensor>();
-  if (node->op == &op_expand::op) return source.shape() == t.shape() ? source : Tensor();
+  if (node->op == &op_expand::op) return sizes().spans(source, t) ? source : Tensor();
   if (node->op == &op_permute::op)
     return keeps_order(source, node->inputs[1].as<Shape>()) ? source : Tensor();
   const bool reshapes =
@@ -40,67 +59,28 @@ Tensor Matcher::reshaped_from(const Tensor& t) const {
   return reshapes && source.numel() == t.numel() ? source : Tensor();
 }
 
-Tensor Matcher::scaled_from(const Tensor& t, double& factor) const {
+Tensor Matcher::idly_reshaped_from(const Tensor& t) const {
+  Tensor source = reshaped_from(t);
+  return source.defined() && sizes().is_idle_reshape(source, t) ? source : Tensor();
+}
+
+std::optional<Scaling> Matcher::scaling_of(const Tensor& t) const {
   const std::optional<Pointwise> step = step_of(t);
-  if (!step || (step->step != Step::mul && step->step != Step::div)) return {};
-  for (int i = step->step == Step::div ? 1 : 0; i < 2; ++i) {
+  if (!step || (step->step != Step::mul && step->step != Step::div)) return std::nullopt;
+  const bool divides = step->step == Step::div;
+  for (int i = divides ? 1 : 0; i < 2; ++i) {
     const std::optional<double> number = as_number(step->operands[i]);
     const Tensor& other = step->operands[1 - i];
-    if (!number || !std::isnormal(*number) || other.shape() != t.shape() || other.dtype() != t.dtype())
-      continue;
-    factor *= step->step == Step::div ? 1 / *number : *number;
-    return other;
+    // Both the number and its reciprocal are normal in float32.
+    const bool is_normal = number && std::abs(*number) >= 0x1p-126 && std::abs(*number) <= 0x1p126;
+    if (is_normal && other.dim() == t.dim() && other.dtype() == t.dtype())
+      return Scaling{other, *number, divides};
   }
-  return {};
+  return std::nullopt;
 }
 
-Tensor Matcher::probe(const Tensor& t, const Tensor& leaf, const Tensor& values) const {
-  int budget = 32;
-  const std::function<Tensor(const Tensor&)> evaluate = [&](const Tensor& wanted) -> Tensor {
-    if (is_same_value(wanted, leaf)) return values;
-    if (as_number(wanted)) return wanted;
-    const Node* node = producer(wanted);
-    if (!node || --budget < 0 ||
-        (!node->op->rules->map && node->op != &op__to_copy::op && node->op != &op_sum_dim_IntList::op))
-      return {};
-    Values arguments = node->inputs;
-    for (Value& argument : arguments) {
-      const bool is_tensor = argument.is<Tensor>();
-      if (is_tensor) argument = evaluate(argument.get<Tensor>());
-      if (is_tensor ? argument.is_none() : !is_constant(argument)) return {};
-    }
-    Values results;
-    call(*node->op, arguments, results);
-    return results[0].get<Tensor>();
-  };
-  return evaluate(t);
-}
+void rewrite_patterns(Graph& graph) { apply_patterns(graph, false); }
 
-void rewrite_patterns(Graph& graph) {
-  Rewriter rewriter(graph);
-  const Matcher matcher(rewriter);
-  rewriter.run([&](Node& node) {
-    if (node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() || writes(node) ||
-        (may_alias(*node.op) && rewriter.aliases().has_visible_layout(node.outputs[0])))
-      return false;
-    for (const auto match : {match_attention, match_norm, match_activation, match_rotation, match_simpler}) {
-      Replacement replacement;
-      try {
-        replacement = match(matcher, node);
-      } catch (const Error& error) {  // The graph is wrong, and a run reports it.
-        rethrow_if_interrupted(error);
-      } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
-      }
-      const auto body = [&] {
-        const Tensor result = replacement();
-        check(result.shape() == node.result().shape() && result.dtype() == node.result().dtype(),
-              "not the same");
-        return Values{result};
-      };
-      if (replacement && rewriter.replace(node, body)) return true;
-    }
-    return false;
-  });
-}
+void rewrite_patterns_keeping_gradients(Graph& graph) { apply_patterns(graph, true); }
 
 }  // namespace taper::detail

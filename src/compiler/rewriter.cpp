@@ -1,6 +1,9 @@
 #include "compiler/rewriter.h"
 
+#include <taper/ops.h>
+
 #include <map>
+#include <set>
 
 #include "graph/capture.h"
 
@@ -24,6 +27,15 @@ Values flattened(const Values& values) {
 
 }  // namespace
 
+void inherit(Node& made, const Node& source) {
+  made.module = source.module;
+  made.origin = source.origin ? source.origin : source.op;
+  // Autocast does not reach the products inside such an operator either.
+  const bool is_shielded =
+      source.op->has(Tag::autocast_float | Tag::autocast_whole) && made.op->has(Tag::autocast_low);
+  made.is_exact = made.is_exact || source.is_exact || is_shielded;
+}
+
 Rewriter::Rewriter(Graph& graph)
     : graph_(graph), aliases_(graph), replacements_(graph.symbol_count()), readers_(graph.symbol_count()) {
   const auto count = [&](Symbol symbol) { ++readers_[symbol]; };
@@ -36,8 +48,14 @@ void Rewriter::run(FunctionRef<bool(Node&)> visit) {
   for (Node& node : graph_.nodes) {
     substitute_all(node.inputs, replacements_);
     const size_t first = nodes_.size();
-    !node.op || node.autocast || !visit(node) ? add(std::move(node)) : pass_on_places(node, first);
+    visited_ = &node;
+    consulted_.clear();
+    if (node.op && !node.autocast && visit(node))
+      pass_on_places(node, first);
+    else
+      add(std::move(node));
   }
+  visited_ = nullptr;
   substitute_all(graph_.outputs, replacements_);
   graph_.nodes = std::move(nodes_);
 }
@@ -80,26 +98,63 @@ void Rewriter::forward(const Value& from, const Value& to) {
   if (symbol_of(to) != kNoSymbol) readers_[symbol_of(to)] += readers_[symbol_of(from)];
 }
 
+// `result` stands for a tensor that had memory of its own. If it is a view of an older value, and that could
+// show, it is copied.
+void Rewriter::copy_if_shared(const Value& declared, Value& result, const std::vector<Node>& added) const {
+  Value base = result;
+  for (auto node = added.rbegin(); node != added.rend(); ++node) {
+    bool makes_base = false;
+    for_symbols(node->outputs, [&](Symbol symbol) { makes_base = makes_base || symbol == symbol_of(base); });
+    if (makes_base && !may_alias(*node->op)) return;
+    if (makes_base) base = node->inputs[0];
+  }
+  const bool could_show =
+      aliases_.may_change(base) || aliases_.is_written(declared) || aliases_.reaches_output(declared);
+  if (result.is<Tensor>() && !is_constant(base) && could_show) result = result.get<Tensor>().clone();
+}
+
+// Of the nodes that lie between the replaced one and what the added ones read.
+bool Rewriter::absorbs_exact_node(const Node& replaced, const std::vector<Node>& added) const {
+  if (std::ranges::none_of(consulted_, [&](int64_t index) { return nodes_[index].is_exact; })) return false;
+  std::set<Symbol> still_read;
+  for (const Node& node : added) for_symbols(node.inputs, [&](Symbol symbol) { still_read.insert(symbol); });
+  std::set<Symbol> absorbed;
+  const auto absorb = [&](Symbol symbol) {
+    if (!still_read.contains(symbol)) absorbed.insert(symbol);
+  };
+  for_symbols(replaced.inputs, absorb);
+  for (const int64_t index : std::set<int64_t, std::greater<>>(consulted_.begin(), consulted_.end())) {
+    const Node& node = nodes_[index];
+    if (!absorbed.contains(symbol_of(node.result()))) continue;
+    if (node.is_exact) return true;
+    for_symbols(node.inputs, absorb);
+  }
+  return false;
+}
+
 bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::Depth depth) {
   const int64_t first_symbol = graph_.symbol_count();
   std::vector<Node> added;
+  const Values declared = flattened(node.outputs);
   Values results;
   try {
     const Capture capture(graph_, added, depth);
     results = flattened(body());
+    for (size_t i = 0; !may_alias(*node.op) && i < std::min(declared.size(), results.size()); ++i)
+      copy_if_shared(declared[i], results[i], added);
   } catch (const Undecided&) {
     return false;
   } catch (const Error& error) {
     rethrow_if_interrupted(error);
     return false;  // A run raises it again, if it is real.
   }
-  const Values declared = flattened(node.outputs);
   if (added.size() > kLongestRef || results.size() < declared.size() || std::ranges::any_of(added, writes))
     return false;
   for (size_t i = 0; i < declared.size(); ++i) {
     if (symbol_of(declared[i]) != kNoSymbol && declared[i].is<Tensor>() != results[i].is<Tensor>())
       return false;
   }
+  const bool is_exact = absorbs_exact_node(node, added);
   // A new result takes the old one's place, which knows its pinned order and which sizes are fixed.
   for (size_t i = 0; i < declared.size(); ++i) {
     const Symbol symbol = symbol_of(results[i]);
@@ -113,13 +168,28 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::De
   for (Node& part : added) {
     substitute_all(part.inputs, replacements_);
     substitute_all(part.outputs, replacements_);
-    part.module = node.module;
     part.places = nullptr;
-    part.is_exact = node.is_exact;
-    part.origin = node.origin ? node.origin : node.op;
+    part.is_exact = is_exact;
+    inherit(part, node);
     add(std::move(part));
   }
   return true;
+}
+
+bool Rewriter::rewrite(const Node& node, FunctionRef<Tensor()> body) {
+  if (may_alias(*node.op) && aliases_.has_visible_sharing(node.outputs[0])) return false;
+  return replace(node, [&] {
+    const Tensor result = body();
+    check(result.shape() == node.result().shape() && result.dtype() == node.result().dtype(),
+          "the rewrite changes the result's shape or type");
+    return Values{result};
+  });
+}
+
+const Sizes& Rewriter::sizes() {
+  for (; learned_ < nodes_.size(); ++learned_) sizes_.learn(nodes_[learned_]);
+  if (visited_) sizes_.learn(*visited_);
+  return sizes_;
 }
 
 Node* Rewriter::producer(const Tensor& t) {
@@ -127,9 +197,10 @@ Node* Rewriter::producer(const Tensor& t) {
   if (symbol == kNoSymbol || symbol >= std::ssize(producers_) || producers_[symbol] <= last_write_)
     return nullptr;
   Node& node = nodes_[producers_[symbol]];
-  return node.op && !node.autocast && node.outputs[0].is<Tensor>() && is_same_value(node.result(), t)
-             ? &node
-             : nullptr;
+  if (!node.op || node.autocast || !node.outputs[0].is<Tensor>() || !is_same_value(node.result(), t))
+    return nullptr;
+  consulted_.push_back(producers_[symbol]);
+  return &node;
 }
 
 Node* Rewriter::producer(const Tensor& t, const Op& op) {

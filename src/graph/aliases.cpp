@@ -43,7 +43,8 @@ Aliases::Aliases(const Graph& graph)
       written_(parent_.size()),
       strides_read_(parent_.size()),
       input_(parent_.size()),
-      output_(parent_.size()) {
+      output_(parent_.size()),
+      returned_twice_(parent_.size()) {
   std::iota(parent_.begin(), parent_.end(), 0);
   for (const Node& node : graph.nodes) {
     if (!node.op) {
@@ -67,6 +68,18 @@ Aliases::Aliases(const Graph& graph)
     }
   }
   writes_inputs_ = std::ranges::any_of(graph.inputs, [&](const Value& input) { return is_written(input); });
+  find_returned_twice(graph);
+}
+
+void Aliases::find_returned_twice(const Graph& graph) {
+  std::vector<Symbol> first_output(parent_.size(), kNoSymbol);
+  for (size_t i = 0; i < std::min(graph.visible_outputs, graph.outputs.size()); ++i) {
+    for_tensor_symbols(graph.outputs[i], [&](Symbol symbol) {
+      Symbol& first = first_output[group(symbol)];
+      if (first == kNoSymbol) first = symbol;
+      if (first != symbol) returned_twice_[group(symbol)] = true;
+    });
+  }
 }
 
 // What a block does to any of its inputs is taken as done to all of the node's.
@@ -105,7 +118,8 @@ Symbol Aliases::group(Symbol symbol) const {
 
 bool Aliases::any(const std::vector<bool>& flags, const Value& value) const {
   bool found = false;
-  for_tensor_symbols(value, [&](Symbol symbol) { found = found || flags[group(symbol)]; });
+  for_tensor_symbols(
+      value, [&](Symbol symbol) { found = found || (symbol < std::ssize(parent_) && flags[group(symbol)]); });
   return found;
 }
 

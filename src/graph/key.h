@@ -9,6 +9,8 @@ class Key {
  public:
   void add(const Node& node) {
     put(node.op);
+    put(node.is_exact);
+    put(node.autocast.value_or(DType::float32));
     add(node.inputs);
   }
 

@@ -1,5 +1,6 @@
 """What the optimizer finds and fuses, judged by the calls of the plan and by eager's answer."""
 
+import itertools
 import math
 
 import pytest
@@ -45,13 +46,21 @@ class Net(nn.ModuleList):
         (lambda x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2))), "gelu"),
         (lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))), "gelu_tanh"),
         (lambda x: 0.5 * x * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), "gelu_tanh"),
+        (lambda x: x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))), "gelu_tanh"),
+        (lambda x: 0.5 * x * (1.0 + torch.erf(x * 0.70710678)), "gelu"),
+        (lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2, "gelu"),
         (lambda x: x * torch.sigmoid(x), "silu"),
+        (lambda x: x / (1 + torch.exp(-x)), "silu"),
         (lambda x: x * F.relu6(x + 3) / 6, "hardswish"),
+        (lambda x: x.mul(F.relu6(x + 3.0).div_(6.0)), "hardswish"),
+        (lambda x: x * F.hardsigmoid(x), "hardswish"),
+        (lambda x: x * (x + 3).clamp(0, 5) / 6, "add clamp mul div"),
+        (lambda x: x * torch.sigmoid(x + 4 - 4), "add add sigmoid mul"),
         (lambda x: x * torch.sigmoid(1.702 * x), "mul sigmoid mul"),
         (lambda x: x * torch.sigmoid(1.0001 * x), "mul sigmoid mul"),
     ],
 )
-def test_activations_are_known_by_their_values(calls, spelling, step):
+def test_activations_are_known_by_their_structure(calls, spelling, step):
     assert calls(Net(lambda layer, x: spelling(layer(x)), nn.Linear(9, 20)), (3, 9)) == [
         f"packed_linear {step}"
     ]
@@ -97,7 +106,9 @@ LOWER = torch.ones(70, 70, dtype=torch.bool).tril()
     ],
 )
 def test_attention(calls, spelling):
-    first, *rest = calls(spelling, *[(2, 3, 70, 16)] * 3)
+    plan = calls(spelling, *[(2, 3, 70, 16)] * 3)
+    # A scale that the model puts on the queries or keys stays there.
+    first, *rest = itertools.dropwhile(lambda call: call == "fused mul", plan)
     assert first == "attention" and rest in ([], ["copy_"], ["clone"])  # To give the exported strides.
 
 
@@ -107,7 +118,10 @@ def test_query_key_and_value_are_one_product_and_heads_are_strides(calls):
         return x + out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
 
     module = Net(block, *(nn.Linear(64, 64) for _ in range(4)))
-    assert calls(module, (2, 9, 64)) == ["packed_linear", "attention", "packed_linear add"]
+    plan = calls(module, (2, 9, 64))
+    if plan[1] == "fused mul":  # Decomposing puts the scale in front of the product.
+        del plan[1]
+    assert plan == ["packed_linear", "attention", "packed_linear add"]
 
 
 def test_a_gated_layer_is_three_products(calls):
