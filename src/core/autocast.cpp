@@ -26,9 +26,9 @@ AutocastBlocks AutocastBlocks::current() {
 
 void AutocastBlocks::enter() const { autocast_blocks = *this, autocast_type = gpu ? gpu : cpu; }
 
-// A ref that has a gradient of its own must reach autograd whole.
+// A ref that has a gradient of its own must reach autograd whole, and so must an in-place or `out` form.
 bool may_autocast(const Op& op) {
-  return op.has(kCasts) || !(op.rules->has_kernel || op.is_derived() || op.has_gradient() ||
+  return op.has(kCasts) || !(op.rules->has_kernel || op.functional || op.has_gradient() ||
                              op.has(Tag::autocast_whole | Tag::widen_half | Tag::no_gradient));
 }
 

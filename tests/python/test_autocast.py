@@ -102,6 +102,17 @@ def test_training_keeps_float32_weights_and_gradients(way):
     assert_same_in_both(script, rtol=0.02, atol=0.004)
 
 
+def test_a_write_keeps_its_gradient():
+    def script(library):
+        x, rows = data(library, 4, 3, grad=True), data(library, 2, 3, seed=1, grad=True)
+        with library.autocast("cpu"):
+            y = (x * 2).index_copy_(0, library.arange(2), rows)
+        y.square().sum().backward()
+        return x.grad, rows.grad
+
+    assert_same_in_both(script)
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
