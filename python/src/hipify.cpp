@@ -36,6 +36,7 @@ Job job_in(const nb::dict& settings) {
   job.root = from_bytes(settings["root"]), job.output = from_bytes(settings["output"]);
   job.as_pytorch = true, job.folders = {"."}, job.only_files = nb::cast<bool>(settings["only_files"]);
   for (const auto& [key, list] : {std::pair{"files", &job.files},
+                                  {"settings_files", &job.settings_files},
                                   {"include_folders", &job.include_folders},
                                   {"includes", &job.includes},
                                   {"ignores", &job.ignores},
@@ -81,6 +82,7 @@ nb::dict project_to_hip(const nb::dict& settings) {
   for (const std::string& folder : done.new_folders) folders.append(to_bytes(folder));
   nb::dict result;
   result["files"] = files, result["new_folders"] = folders;
+  result["messages"] = python::to_str(backup_lines(done.backups));
   result["report"] = python::to_str(Summary(done.files).text());
   return result;
 }

@@ -185,6 +185,7 @@ def hipify(
         "root": os.fsencode(root),
         "output": os.fsencode(output_directory or root + "_amd"),
         "files": _paths(extra_files),
+        "settings_files": _paths([os.path.abspath(custom_map_list)] if custom_map_list else []),
         "include_folders": _paths(header_include_dirs),
         "includes": _paths(includes),
         "ignores": _paths(ignores),
@@ -199,7 +200,7 @@ def hipify(
         clean_ctx.dirs_to_clean.extend(map(os.fsdecode, done["new_folders"]))
     if errors := [file["error"] for file in done["files"] if file["failed"]]:
         raise _C.Error("\n".join(errors))
-    results, progress, messages = {}, [], []
+    results, progress, messages = {}, [], [done["messages"]]
     for file in done["files"]:
         source, output = os.fsdecode(file["source"]), os.fsdecode(file["output"]) or None
         warnings = [PortingWarning(*fields) for fields in file["warnings"]]

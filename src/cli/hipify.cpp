@@ -181,6 +181,9 @@ void make_job(Flags& flags) {
         job.options.custom_map[std::string(entry.name())] = entry.string();
     });
   }
+  for (const std::string& path : {flags.config, flags.custom_map}) {
+    if (!path.empty()) job.settings_files.push_back(absolute_path(path));
+  }
   if (!flags.includes.empty()) job.includes = flags.includes;
   job.ignores = flags.ignores, job.include_folders = flags.include_folders, job.output = flags.output;
   for (const std::string& path : flags.excluded) {
@@ -210,12 +213,12 @@ void print_lines(std::FILE* stream, std::string text) {
   if (!text.empty()) text.pop_back(), print_line(stream, std::move(text));
 }
 
-std::vector<FileResult> translate_all(Flags& flags) {
+ProjectResult translate_all(Flags& flags) {
   Job& job = flags.job;
   const bool is_alone = flags.paths.size() == 1 && job.files.size() == 1 && !flags.in_place &&
                         (flags.output.empty() || (!is_folder(flags.output) && !flags.output.ends_with('/')));
   const bool is_piped = flags.paths == std::vector<std::string>{"-"};
-  if (!is_alone && !is_piped) return translate_project(job).files;
+  if (!is_alone && !is_piped) return translate_project(job);
   if (job.output == "-") job.output.clear();
   const std::string path = is_piped ? "stdin.cu" : shown_path(job.files[0]);
   const std::string source =
@@ -223,7 +226,9 @@ std::vector<FileResult> translate_all(Flags& flags) {
   std::string text;
   FileResult file = translate_alone(job, path, source, text);
   if (job.output.empty() && job.writes && !flags.json) print_bytes(text);
-  return {std::move(file)};
+  ProjectResult result;
+  result.files.push_back(std::move(file));
+  return result;
 }
 
 std::string json_or_null(const std::string& text) { return text.empty() ? "null" : json_string(text); }
@@ -269,13 +274,18 @@ std::string report_json(const std::vector<FileResult>& files) {
 }
 
 // In hipify_torch's form.
-void write_dump(const std::string& path, const std::vector<FileResult>& files) {
+void write_dump(const std::string& path, const Job& job, const std::vector<FileResult>& files) {
   JsonObject json;
   for (const FileResult& file : files)
     json.add(file.source, JsonObject()
                               .encoded("hipified_path", json_or_null(file.output))
                               .add("status", to_string(file.status)));
-  about(path, [&] { write_output(absolute_path(path), json.text() + "\n"); });
+  const std::string dump = absolute_path(path);
+  const std::string backup = about(path, [&] {
+    check_is_no_input(dump, job, files);
+    return write_output(dump, json.text() + "\n");
+  });
+  if (!backup.empty()) print_lines(stderr, backup_lines({{dump, backup}}));
 }
 
 int run_job(Flags& flags) {
@@ -285,8 +295,9 @@ int run_job(Flags& flags) {
     for (const std::string& path : list_sources(flags.job)) print_line(stdout, path);
     return 0;
   }
-  std::vector<FileResult> files = translate_all(flags);
-  std::string messages;
+  ProjectResult result = translate_all(flags);
+  std::vector<FileResult>& files = result.files;
+  std::string messages = flags.quiet ? "" : backup_lines(result.backups);
   int status = 0;
   for (FileResult& file : files) {
     std::erase_if(file.changes.warnings, [&](const Warning& warning) {
@@ -304,7 +315,7 @@ int run_job(Flags& flags) {
   print_lines(stderr, messages);
   if (flags.json) print_bytes(report_json(files) + "\n");
   if (flags.report && !flags.json) print_lines(stdout, Summary(files).text());
-  if (flags.is_project() && flags.job.writes) write_dump(flags.dump, files);
+  if (flags.is_project() && flags.job.writes) write_dump(flags.dump, flags.job, files);
   return status;
 }
 

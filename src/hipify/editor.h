@@ -9,6 +9,8 @@
 
 namespace taper::detail::hipify {
 
+using Names = std::set<std::string, std::less<>>;
+
 struct Renaming {
   std::string cuda, hip;
   std::string_view library;
@@ -19,6 +21,7 @@ struct Changes {
   std::vector<Warning> warnings;
   std::vector<Renaming> renamings;    // One for each use.
   std::vector<std::string> declared;  // The source's own names that look like CUDA's.
+  Names ported;                       // Those of CUDA's that it defines for HIP itself.
   size_t launches = 0;
 };
 

@@ -3,10 +3,11 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <cerrno>
 #include <climits>
 #include <system_error>
@@ -57,6 +58,73 @@ void walk(const std::string& folder, FunctionRef<bool(const std::string&)> enter
     }
   }
   around.pop_back();
+}
+
+constexpr const char* kStampName = "user.taper.hipify";
+
+std::string stamp_of(Origin origin, std::string_view text) {
+  return format("{} {} {}", origin == Origin::copy ? "copy" : "translation", text.size(),
+                std::hash<std::string_view>()(text));
+}
+
+// If it fails, the file only gets a backup that it did not need.
+void stamp(const std::string& path, Origin origin, std::string_view text) {
+  const std::string value = stamp_of(origin, text);
+  setxattr(path.c_str(), kStampName, value.data(), value.size(), 0);
+}
+
+Bytes bytes_of(const std::string& path, const Status& status) {
+  return status.st_size > 0 ? read_file(path, false) : Bytes();
+}
+
+// As .prehip, or as the first free one of .prehip.1, .prehip.2 and so on. No backup is ever replaced.
+std::string back_up(const std::string& path) {
+  const std::optional<Status> status = status_of(path);
+  if (!status || status->st_size == 0) return "";
+  const Bytes bytes = bytes_of(path, *status);
+  for (int number = 0;; ++number) {
+    std::string name = number == 0 ? path + ".prehip" : format("{}.prehip.{}", path, number);
+    if (Status taken{}; lstat(name.c_str(), &taken) == 0) {
+      if (S_ISREG(taken.st_mode) && holds(name, bytes.text())) return name;
+      continue;
+    }
+    about(name, [&] {
+      AtomicFile file(name);
+      file.write(bytes.text());
+      file.commit();
+      check_call(chmod(name.c_str(), status->st_mode & 0777) == 0, "copy the file's permissions");
+    });
+    return name;
+  }
+}
+
+// The backup comes last but for the replacing itself, so that a file that cannot be written gets none.
+std::string replace(const std::string& path, std::string_view text, Origin origin, bool keeps) {
+  AtomicFile file(path);
+  file.write(text);
+  std::string backup = keeps ? back_up(path) : "";
+  file.commit();
+  stamp(path, origin, text);
+  return backup;
+}
+
+// Returns the path of the old file's backup, if it needed one.
+std::string copy_file(const std::string& source, const Status& status, const std::string& copy) {
+  const std::optional<Status> old = status_of(copy);
+  const auto time = [](const Status& of) { return std::tuple(of.st_mtim.tv_sec, of.st_mtim.tv_nsec); };
+  if (old && time(*old) == time(status) && old->st_size == status.st_size) return "";
+  const Origin origin = origin_of(copy);
+  // A copy that has been translated in place stays until its source changes.
+  if (origin == Origin::translation && time(*old) > time(status)) return "";
+  const Bytes bytes = about(source, [&] { return bytes_of(source, status); });
+  const bool keeps = origin == Origin::user && !holds(copy, bytes.text());
+  if (old && !keeps) chmod(copy.c_str(), old->st_mode | S_IWUSR);  // It has its source's permissions.
+  std::string backup = replace(copy, bytes.text(), Origin::copy, keeps);
+  const timespec times[] = {status.st_atim, status.st_mtim};
+  check_call(
+      chmod(copy.c_str(), status.st_mode & 0777) == 0 && utimensat(AT_FDCWD, copy.c_str(), times, 0) == 0,
+      "copy the file's permissions and times");
+  return backup;
 }
 
 }  // namespace
@@ -112,40 +180,29 @@ void make_folder(const std::string& path, std::vector<std::string>& made) {
         error == EEXIST ? "a file has its name" : std::generic_category().message(error));
 }
 
-void write_output(const std::string& path, std::string_view text) {
-  Status old{};
-  const bool exists = lstat(path.c_str(), &old) == 0;
-  if (exists && !S_ISREG(old.st_mode))
-    return write_for_good(path, text, path);  // It keeps a link, and refuses the rest.
-  check_call(!exists || access(path.c_str(), W_OK) == 0, "write the file");
-  static std::atomic<uint64_t> count;  // With the process's number, it makes the name of a temporary file.
-  std::string temporary;
-  int file = -1;
-  do {
-    temporary = format("{}/.taper-{}-{}.tmp", parent_path(path), getpid(), ++count);
-    file = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  } while (file < 0 && errno == EEXIST);
-  check_call(file >= 0, "create the file");
-  int error = exists && fchmod(file, old.st_mode & 0777) != 0 ? errno : 0;
-  while (!text.empty() && error == 0) {
-    const ssize_t done = write(file, text.data(), text.size());
-    done >= 0 ? text.remove_prefix(done) : void(error = errno == EINTR ? 0 : errno);
-  }
-  if (close(file) != 0 && error == 0) error = errno;
-  if (error == 0 && rename(temporary.c_str(), path.c_str()) != 0) error = errno;
-  if (error != 0) unlink(temporary.c_str()), errno = error;
-  check_call(error == 0, "write the file");
+Origin origin_of(const std::string& path) {
+  std::array<char, 64> buffer{};
+  const ssize_t length = getxattr(path.c_str(), kStampName, buffer.data(), buffer.size());
+  if (length <= 0 || !is_file(path)) return Origin::user;
+  const std::string_view value(buffer.data(), length);
+  const Origin origin = value.starts_with("copy") ? Origin::copy : Origin::translation;
+  const Bytes bytes = bytes_of(path, status_of(path).value_or(Status{}));
+  return value == stamp_of(origin, bytes.text()) ? origin : Origin::user;
 }
 
-void write_for_good(const std::string& path, std::string_view text, const std::string& like) {
-  check_call(access(path.c_str(), W_OK) == 0 || errno == ENOENT, "write the file");
-  AtomicFile file(path);
-  file.write(text);
-  file.commit();
-  if (const std::optional<Status> status = status_of(like)) chmod(path.c_str(), status->st_mode & 0777);
+void adopt_output(const std::string& path, std::string_view text) { stamp(path, Origin::translation, text); }
+
+std::string write_output(const std::string& path, std::string_view text) {
+  return replace(path, text, Origin::translation,
+                 origin_of(path) != Origin::translation && !holds(path, text));
 }
 
-void copy_tree(const std::string& from, const std::string& to) {
+std::string replace_source(const std::string& path, std::string_view text, bool keeps) {
+  return replace(path, text, Origin::translation, keeps);
+}
+
+std::vector<Backup> copy_tree(const std::string& from, const std::string& to) {
+  std::vector<Backup> backups;
   std::vector<std::string> made;
   make_folder(to, made);
   const std::string goal = identity(to);
@@ -155,23 +212,20 @@ void copy_tree(const std::string& from, const std::string& to) {
   for (const std::string& source : files_below(from, enters)) {
     stop_if_cancelled();
     const std::string copy = absolute_path(relative_path(source, from), to);
-    const std::optional<Status> status = status_of(source), old = status_of(copy);
-    const auto time = [](const Status& of) { return std::tuple(of.st_mtim.tv_sec, of.st_mtim.tv_nsec); };
-    if (status && (!S_ISREG(status->st_mode) || (old && time(*old) >= time(*status)))) continue;
+    const std::optional<Status> status = status_of(source);
+    if (status && !S_ISREG(status->st_mode)) continue;
     about(copy, [&] {
+      check(is_inside(to, from) || !is_inside(copy, from),
+            "the copy of {} would lie in the project itself. Choose another output folder", source);
       make_folder(std::string(parent_path(copy)), made);
       // A link that leads nowhere stays one, so that it is an error only if it is to be translated.
       if (!status)
         return check_call(symlink(source.c_str(), copy.c_str()) == 0 || errno == EEXIST, "make the link");
-      const Bytes bytes = status->st_size > 0 ? about(source, [&] { return read_file(source); }) : Bytes();
-      if (old) chmod(copy.c_str(), old->st_mode | S_IWUSR);
-      write_output(copy, bytes.text());
-      const timespec times[] = {status->st_atim, status->st_mtim};
-      check_call(chmod(copy.c_str(), status->st_mode & 0777) == 0 &&
-                     utimensat(AT_FDCWD, copy.c_str(), times, 0) == 0,
-                 "copy the file's permissions and times");
+      if (std::string backup = copy_file(source, *status, copy); !backup.empty())
+        backups.push_back({copy, std::move(backup)});
     });
   }
+  return backups;
 }
 
 }  // namespace taper::detail::hipify

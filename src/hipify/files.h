@@ -28,12 +28,27 @@ std::string read_source(const std::string& path);
 bool holds(const std::string& path, std::string_view text);
 // With its parents. Adds those that it made to `made`, outermost first.
 void make_folder(const std::string& path, std::vector<std::string>& made);
-// Atomically, but without waiting for the disk, which would take longer than all else: an output can be made
-// again.
-void write_output(const std::string& path, std::string_view text);
-// Atomically, and to the disk, with the permissions of `like`.
-void write_for_good(const std::string& path, std::string_view text, const std::string& like);
-// Copies what `to` lacks or has only in an older form, but for Git's and CMake's own folders.
-void copy_tree(const std::string& from, const std::string& to);
+
+// Each file that hipify writes gets a hash of its bytes as an extended attribute. A file that has been edited
+// since, or lies where there are no such attributes, counts as the user's.
+enum class Origin : uint8_t { user, copy, translation };
+Origin origin_of(const std::string& path);
+// For a file that holds this translation already.
+void adopt_output(const std::string& path, std::string_view text);
+
+// A file of the user's that was replaced, and where its bytes are kept.
+struct Backup {
+  std::string file, copy;
+};
+
+// These two write atomically. They return the path of the old file's backup, or nothing if it needed none.
+
+// It keeps any old file but an unedited translation.
+std::string write_output(const std::string& path, std::string_view text);
+// It keeps the old file if told to.
+std::string replace_source(const std::string& path, std::string_view text, bool keeps);
+
+// Makes `to` hold the files of `from`, but for Git's and CMake's own folders.
+std::vector<Backup> copy_tree(const std::string& from, const std::string& to);
 
 }  // namespace taper::detail::hipify

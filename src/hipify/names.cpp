@@ -1,8 +1,12 @@
 #include "hipify/names.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <iterator>
+#include <string>
+
+#include "hipify/lexer.h"
 
 namespace taper::detail::hipify {
 namespace {
@@ -34,6 +38,17 @@ std::optional<Name> find_name(std::string_view cuda) {
     if (cuda == &kStrings[row.cuda])
       return Name{&kStrings[row.hip], &kStrings[row.roc], &kStrings[row.library], &kStrings[row.advice],
                   row.begins_longer};
+  }
+  return {};
+}
+
+std::optional<Name> find_family(std::string_view name) {
+  constexpr size_t kShortestPrefix = 4;
+  constexpr size_t kLongestPrefix = 20;
+  if (name.size() <= kShortestPrefix) return {};
+  for (size_t end = std::min(name.size() - 1, kLongestPrefix); end >= kShortestPrefix; --end) {
+    if (name[end - 1] != '_' && (is_upper(name[end - 1]) || !is_upper(name[end]))) continue;
+    if (const std::optional<Name> family = find_name(std::string(name.substr(0, end)) + "...")) return family;
   }
   return {};
 }

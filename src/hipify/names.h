@@ -16,9 +16,11 @@ struct Name {
   bool begins_longer;       // As `thrust` begins `thrust::cuda`.
 };
 
-// Quickly false for nearly all other words, and true for all that begin with `cuda`.
+// Quickly false for nearly all words that have neither an entry nor a family.
 bool may_be_name(std::string_view word);
 // A word, words joined by `::`, a header's path, or a folder of headers with its last slash.
 std::optional<Name> find_name(std::string_view cuda);
+// The entry of the longest prefix, such as `nvml...`, after which a new word begins in the name.
+std::optional<Name> find_family(std::string_view name);
 
 }  // namespace taper::detail::hipify

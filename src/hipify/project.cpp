@@ -8,7 +8,6 @@
 #include "base/cancel.h"
 #include "base/check.h"
 #include "base/context.h"
-#include "hipify/files.h"
 #include "hipify/selection.h"
 #include "hipify/translate.h"
 
@@ -54,6 +53,13 @@ void attempt(FileResult& file, FileResult::Status otherwise, const std::string& 
   }
 }
 
+constexpr const char* kReplacesInput = "this output would replace the input {}. Choose another output";
+
+void check_is_not(const std::string& output, const std::string& input) {
+  const std::string file = identity(output);
+  check(file.empty() || file != identity(input), kReplacesInput, shown_path(input));
+}
+
 struct Link {
   Span span;
   Found header;
@@ -65,6 +71,7 @@ struct File : FileResult {
   std::string place;  // Where the output would be if it lay below the root. The source, if it needs none.
   std::vector<Link> links;
   std::vector<size_t> includers;
+  Names inherited;         // What the headers that it includes have ported.
   bool is_copied = false;  // A header that is left out, but that a mirror needs.
 
   bool moves() const { return place != source; }
@@ -84,8 +91,10 @@ class Project {
       each(wave, [&](File& file) { scan(file); });
       for (const size_t i : wave) follow(i);
     }
+    inherit_ported_names();
     place_outputs();
     refuse_clashes();
+    find_inputs();
     give_up();
     // If a header cannot be written, those that include it must go back to its source.
     for (std::vector<size_t> due = indices(0); !due.empty(); due = give_up()) {
@@ -146,8 +155,47 @@ class Project {
         return true;
       };
       Changes changes = find_changes(file.text, file.source, vocabulary_, is_local);
+      file.changes.ported = changes.ported;
       if (!file.is_copied) file.changes = std::move(changes);
     });
+  }
+
+  // A header that defines CUDA's names for HIP does so for all that include it, however indirectly.
+  void inherit_ported_names() {
+    std::set<size_t> heirs;
+    for (const File& header : files_) {
+      if (header.changes.ported.empty()) continue;
+      std::unordered_set<size_t> met;
+      for (std::vector<size_t> due = header.includers; !due.empty();) {
+        const size_t i = due.back();
+        due.pop_back();
+        if (!met.insert(i).second) continue;
+        files_[i].inherited.insert(header.changes.ported.begin(), header.changes.ported.end());
+        due.insert(due.end(), files_[i].includers.begin(), files_[i].includers.end());
+        if (!files_[i].is_copied) heirs.insert(i);
+      }
+    }
+    each({heirs.begin(), heirs.end()}, [&](File& file) {
+      const auto is_local = [&](Span span, bool /*quoted*/) {
+        return std::ranges::binary_search(file.links, span.begin, {},
+                                          [](const Link& link) { return link.span.begin; });
+      };
+      file.changes = find_changes(file.text, file.source, vocabulary_, is_local, file.inherited);
+    });
+  }
+
+  // The input that a path leads to, under whatever name, or null.
+  const std::string* input_at(const std::string& path) const {
+    const auto found = inputs_.find(identity(path));
+    return found == inputs_.end() ? nullptr : found->second;
+  }
+
+  void find_inputs() {
+    for (const std::string& path : job_.settings_files) inputs_.emplace(identity(path), &path);
+    for (const File& file : files_) {
+      if (file.status != FileResult::generated) inputs_.emplace(identity(file.source), &file.source);
+    }
+    inputs_.erase("");
   }
 
   void follow(size_t from) {
@@ -295,24 +343,21 @@ class Project {
     const std::string text = edited(file.text, edits), output = output_of(file);
     if (job_.diffs) file.diff = diff_of(file.text, edits, file.source, output);
     const bool is_free = identity(output).empty();
-    if (!is_free && holds(output, text)) return void(file.status = FileResult::current);
-    file.status = FileResult::written, file.is_new |= is_free;
+    const std::string* const input = is_free || output == file.source ? nullptr : input_at(output);
+    if (!is_free && holds(output, text)) {
+      file.status = FileResult::current;
+      if (job_.writes && !input && output != file.source) adopt_output(output, text);
+      return;
+    }
+    if (input) fail(kReplacesInput, shown_path(*input));
+    file.status = FileResult::written;
+    file.is_new |= is_free;
     if (!job_.writes) return;
-    if (output == file.source) {
-      // The first backup is the CUDA source. A later one would be HIP.
-      if (job_.naming == Naming::in_place && identity(output + ".prehip").empty())
-        write_for_good(file.backup = output + ".prehip", file.text, output);
-      return write_for_good(output, text, output);
-    }
-    check(is_free || identity(output) != identity(file.source), "this is the source itself");
-    if (const std::string old = marks && !is_free && is_file(output) ? read_source(output) : "";
-        !old.empty() && !is_marked(old)) {
-      file.backup = output + ".prehip";
-      check(identity(file.backup).empty() || holds(file.backup, old),
-            "this was not written by hipify, and its backup's name is taken. Move one of the two away");
-      write_for_good(file.backup, old, output);
-    }
-    write_output(output, text);
+    std::string backup = output == file.source ? replace_source(output, text,
+                                                                job_.naming == Naming::in_place ||
+                                                                    origin_of(output) == Origin::user)
+                                               : write_output(output, text);
+    if (!backup.empty()) file.backup = std::move(backup);  // A file may be written twice.
   }
 
   // A name that one file calls and another declares is the project's own.
@@ -322,7 +367,7 @@ class Project {
       declared.insert(file.changes.declared.begin(), file.changes.declared.end());
     for (File& file : files_) {
       std::erase_if(file.changes.warnings, [&](const Warning& warning) {
-        return warning.kind == "unknown" && declared.contains(warning.name);
+        return is_among(warning.kind, "unknown unsupported") && declared.contains(warning.name);
       });
     }
   }
@@ -332,20 +377,21 @@ class Project {
   const Selection selection_;
   std::deque<File> files_;  // References to them outlive the adding of others.
   std::unordered_map<std::string, size_t> by_path_, by_place_;
-  size_t known_places_ = 0;  // How many of the files `by_place_` has seen.
+  std::unordered_map<std::string, const std::string*> inputs_;  // By identity.
+  size_t known_places_ = 0;                                     // How many of the files `by_place_` has seen.
   ProjectResult result_;
 };
 
 // Makes the job's paths absolute, and copies the tree where it is to be copied. Returns the root's other
 // name.
-std::string prepare(Job& job) {
+std::string prepare(Job& job, std::vector<Backup>& backups) {
   const std::string root = job.root = absolute_path(job.root);
   check(is_folder(root), "{}: there is no such folder", root);
   job.output = job.output.empty() ? root : absolute_path(job.output);
   if (identity(job.output) == identity(root) && job.naming == Naming::mirror)
     job.naming = Naming::extension, job.output = root;
   if (job.output != root && job.naming != Naming::mirror && job.writes) {
-    if (identity(job.output) != identity(root)) copy_tree(root, job.output);
+    if (identity(job.output) != identity(root)) backups = copy_tree(root, job.output);
     job.root = job.output;
   }
   for (std::vector<std::string>* paths : {&job.folders, &job.files, &job.include_folders}) {
@@ -369,8 +415,11 @@ std::string_view to_string(FileResult::Status status) {
 }
 
 ProjectResult translate_project(Job job) {
-  const std::string root = absolute_path(job.root), alias = prepare(job);
+  const std::string root = absolute_path(job.root);
+  std::vector<Backup> backups;
+  const std::string alias = prepare(job, backups);
   ProjectResult result = Project(job, alias).run();
+  result.backups = std::move(backups);
   for (FileResult& file : result.files) {
     const std::string original = absolute_path(relative_path(file.source, job.root), root);
     file.original =
@@ -379,9 +428,18 @@ ProjectResult translate_project(Job job) {
   return result;
 }
 
+void check_is_no_input(const std::string& path, const Job& job, const std::vector<FileResult>& files) {
+  if (identity(path).empty()) return;
+  for (const std::string& input : job.settings_files) check_is_not(path, input);
+  for (const FileResult& file : files) {
+    for (const std::string* input : {&file.original, &file.source, &file.output}) check_is_not(path, *input);
+  }
+}
+
 std::vector<std::string> list_sources(Job job) {
   job.writes = false;
-  const std::string alias = prepare(job);
+  std::vector<Backup> none;
+  const std::string alias = prepare(job, none);
   return Selection(job, alias).sources();
 }
 
@@ -405,9 +463,16 @@ FileResult translate_alone(const Job& job, const std::string& path, std::string_
   attempt(file, FileResult::unwritable, job.output, [&] {
     check(identity(file.output).empty() || identity(file.output) != identity(file.source),
           "this is the source itself. To replace it and keep a backup, pass --inplace");
-    if (holds(file.output, text)) return void(file.status = FileResult::current);
+    check_is_no_input(file.output, job, {});
+    if (holds(file.output, text)) {
+      file.status = FileResult::current;
+      if (job.writes) adopt_output(file.output, text);
+      return;
+    }
+    if (!job.writes) return;
     std::vector<std::string> made;
-    if (job.writes) make_folder(std::string(parent_path(file.output)), made), write_output(file.output, text);
+    make_folder(std::string(parent_path(file.output)), made);
+    file.backup = write_output(file.output, text);
   });
   return file;
 }

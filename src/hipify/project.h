@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hipify/editor.h"
+#include "hipify/files.h"
 #include "hipify/paths.h"
 
 namespace taper::detail::hipify {
@@ -23,6 +24,7 @@ struct Job {
   std::vector<std::string> extensions{".cu", ".cuh", ".c", ".cc", ".cpp", ".h", ".in", ".hpp"};
   std::vector<std::string> header_extensions{".cuh", ".h", ".hpp"};  // For the include folders.
 
+  std::vector<std::string> settings_files;  // The custom map and the like, which no output may replace.
   bool writes = true, diffs = false;
 };
 
@@ -51,10 +53,13 @@ std::string_view to_string(FileResult::Status status);
 struct ProjectResult {
   std::vector<FileResult> files;
   std::vector<std::string> new_folders;  // Outermost first.
+  std::vector<Backup> backups;           // Of the files that the copy of the project replaced.
 };
 
 // What is wrong with one file goes into its result, and the others are still translated.
 ProjectResult translate_project(Job job);
+// An Error if the path leads to one of the files that the job has read, or to a translation.
+void check_is_no_input(const std::string& path, const Job& job, const std::vector<FileResult>& files);
 // The files that it would begin with.
 std::vector<std::string> list_sources(Job job);
 

@@ -58,9 +58,17 @@ std::string warning_lines(const FileResult& file) {
   for (const Warning& warning : file.changes.warnings)
     text += format("{}:{}:{}: warning: {} [{}]\n", path, warning.line, warning.column, warning.message,
                    warning.kind);
-  if (!file.backup.empty() && file.output != file.source)
-    text += format("{}: warning: this was not written by hipify, and is kept as {}\n",
-                   shown_path(file.output), shown_path(file.backup));
+  // A source's first backup is what was asked for, and needs no word.
+  if (!file.backup.empty() && (file.output != file.source || !file.backup.ends_with(".prehip")))
+    text += backup_lines({{file.output, file.backup}});
+  return text;
+}
+
+std::string backup_lines(const std::vector<Backup>& backups) {
+  std::string text;
+  for (const auto& [file, copy] : backups)
+    text += format("{}: warning: this was not written by hipify, or was edited since, and is kept as {}\n",
+                   shown_path(file), shown_path(copy));
   return text;
 }
 

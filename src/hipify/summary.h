@@ -28,5 +28,6 @@ struct Summary {
 
 // As a compiler prints them, with the end of each line.
 std::string warning_lines(const FileResult& file);
+std::string backup_lines(const std::vector<Backup>& backups);
 
 }  // namespace taper::detail::hipify

@@ -3,7 +3,10 @@
 #include <algorithm>
 
 #include "base/check.h"
+#include "hipify/branches.h"
+#include "hipify/definitions.h"
 #include "hipify/paths.h"
+#include "hipify/unlisted.h"
 
 namespace taper::detail::hipify {
 namespace {
@@ -12,6 +15,7 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view kRuntimeHeader = "hip/hip_runtime.h";
 constexpr std::string_view kDeleted = "-";  // As a target in the table.
+constexpr std::string_view kGroups = "cooperative_groups";
 
 Span span_of(size_t begin, size_t end) { return {static_cast<uint32_t>(begin), static_cast<uint32_t>(end)}; }
 
@@ -61,6 +65,9 @@ class RuntimeInclude {
     if (path.ends_with(".cuh") || path.ends_with(".cu")) need_in_cu();
   }
 
+  // A source that includes the runtime in a branch for HIP has seen to it.
+  void include_for_hip(std::string_view path) { is_ported_ |= path == kRuntimeHeader; }
+
   // At a directive's `#`.
   void directive(size_t i) {
     const std::string_view name = tokens_.text(i + 1);
@@ -73,6 +80,7 @@ class RuntimeInclude {
   }
 
   std::optional<Edit> edit() const {
+    if (is_ported_) return {};
     // A fragment with no bodies and no includes is not a whole source, and stays a fragment.
     if (!is_needed_ && !(uses_api_ && (has_body_ || has_includes_)) && !(may_rely_ && has_body_)) return {};
     return Edit{{place_, place_}, format("#include \"{}\"{}", kRuntimeHeader, line_ending(tokens_.source()))};
@@ -84,24 +92,33 @@ class RuntimeInclude {
   uint32_t place_;
   int depth_ = 0;
   bool is_needed_ = false, uses_api_ = false, is_included_ = false, has_api_ = false;
-  bool has_includes_ = false, has_body_ = false, may_rely_ = false;
+  bool has_includes_ = false, has_body_ = false, may_rely_ = false, is_ported_ = false;
 };
 
 class Translator {
  public:
   Translator(std::string_view source, std::string_view file_name, const Vocabulary& vocabulary,
-             IsLocal is_local)
+             IsLocal is_local, const Names& ported)
       : editor_(source),
         tokens_(editor_.tokens),
         vocabulary_(vocabulary),
         options_(vocabulary.options()),
         is_local_(is_local),
+        ported_(ported),
+        branches_(tokens_),
+        definitions_(editor_),
+        unlisted_(editor_),
         warps_(editor_),
         runtime_(tokens_, file_name.ends_with(".cu")) {}
 
   Changes run() {
     if (vocabulary_.may_have_custom(tokens_.source())) apply_custom_map();
     for (size_t i = 0; i < tokens_.size(); ++i) {
+      platform_ = branches_.at(tokens_[i].begin);
+      if (platform_ == Platform::cuda) {
+        pass_over(i);
+        continue;
+      }
       switch (tokens_[i].kind) {
         case Token::word:
           i = word(i);
@@ -110,7 +127,7 @@ class Translator {
           mark(i);
           break;
         case Token::number:
-          warps_.number(i);
+          if (platform_ != Platform::hip) warps_.number(i);
           break;
         case Token::string:
           string(i);
@@ -126,9 +143,11 @@ class Translator {
           keeps_version_ = false;
       }
     }
-    if (options_.comments)
-      std::ranges::for_each(tokens_.comments(), [&](Span comment) { prose(comment, true); });
-    warn_of_unknown_calls();
+    for (const Span comment : tokens_.comments()) {
+      if (options_.comments && branches_.at(comment.begin) != Platform::cuda) prose(comment, true);
+    }
+    unlisted_.finish();
+    editor_.changes.ported = definitions_.ported();
     std::vector<Edit>& edits = editor_.changes.edits;
     if (std::optional<Edit> include = runtime_.edit()) edits.insert(edits.begin(), *std::move(include));
     return editor_.finish();
@@ -200,6 +219,16 @@ class Translator {
     edits.push_back({inside, mapping->target + splices});
   }
 
+  // A token that is for CUDA alone stays as it is. An include of HIP's runtime counts even there, as a
+  // translation puts one there when it turns `#ifndef __CUDACC__` into `#ifndef __HIPCC__`.
+  void pass_over(size_t i) {
+    if (tokens_.is(i, Token::directive)) runtime_.directive(i);
+    if (!tokens_.is(i, Token::header) || !tokens_.is(i - 2, Token::directive)) return;
+    const std::string path = with_slashes(without_splices(tokens_.bytes(tokens_[i])));
+    if (path.size() > 2 && path.substr(1).starts_with("hip/"))
+      runtime_.include(path.substr(1, path.size() - 2), false);
+  }
+
   void mark(size_t i) {
     if ((tokens_.is(i, '{') && tokens_.is(i - 1, ')')) || (tokens_.is(i, '}') && tokens_.is(i - 1, ';')))
       runtime_.body();
@@ -212,53 +241,90 @@ class Translator {
   size_t word(size_t i) {
     const std::string_view text = tokens_.text(i);
     runtime_.word(text);
-    if (text[0] == '_') warps_.intrinsic(i);
+    if (text[0] == '_') intrinsic(i);
     if (text == "asm"sv || (text[0] == '_' && is_among(text, "__asm__ __asm"))) assembly(i);
+    if (text == groups_alias_) return qualified(i, kGroups);
 
     if (!may_be_name(text)) return i;
     const std::optional<Name> name = vocabulary_.find(text);
-    if (name && name->begins_longer) return qualified(i);
+    if (text == kGroups && is_alias_target(i)) groups_alias_ = tokens_.text(i - 2);
+    if (name && name->begins_longer) return qualified(i, text);
+    if (ported_.contains(text)) return i;
     if (name && !editor_.is_reserved(tokens_[i])) known(i, *name);
-    if (!name && text.size() > 4 && is_upper(text[4]) && text.starts_with("cuda"sv)) unknown(i);
+    if (!name) unlisted_.meet(i);
     return i;
+  }
+
+  // Code in a branch for HIP was written with its waves in mind.
+  void intrinsic(size_t i) {
+    const std::string_view text = tokens_.text(i);
+    if ((text.starts_with("__") && text.ends_with("_sync")) || text == "__activemask")
+      definitions_.meet(i, "", platform_);
+    if (platform_ != Platform::hip && !ported_.contains(text)) warps_.intrinsic(i);
   }
 
   void known(size_t i, const Name& name) {
     const std::string_view text = tokens_.text(i);
     Mapping mapping = vocabulary_.mapped(text, name);
+    if (is_own_word(i)) return;
+    const bool has_equivalent = name.advice.empty() && mapping.target != kDeleted;
+    definitions_.meet(i, has_equivalent ? std::string_view(mapping.target) : "", platform_);
     if (text == "CUDA_VERSION" && options_.extension && !keeps_version_)
       mapping = {"TORCH_HIP_VERSION", kPyTorch, ""};
-    if (text == "cub" && !is_cub_namespace(i)) return;
-    if (mapping.target == kDeleted) {
-      // Only from a declaration: `#ifdef CUDA_CB` must keep its word.
-      if ((!editor_.is_declared_at(i) && !is_among(tokens_.text(i - 1), "( * & >")) ||
-          tokens_.is(i - 2, Token::directive) || (!tokens_.is(i + 1, Token::word) && !tokens_.is(i + 1, '*')))
-        return;
-      return rename(tokens_[i], text, "", name.library, tokens_.splices(i));
-    }
+    if (mapping.target == kDeleted) return calling_convention(i, name);
     if (!mapping.warning.empty()) editor_.warn(i, "unsupported", text, std::move(mapping.warning));
     if (mapping.target.empty()) return;
+    if (defines_hip_name(tokens_, i, mapping.target)) {
+      return editor_.warn(
+          i, "unsupported", text,
+          format("{} is what {} is defined as here, so it stays. Keep this definition for CUDA "
+                 "alone, under #ifndef __HIP_PLATFORM_AMD__.",
+                 text, mapping.target));
+    }
     rename(tokens_[i], text, std::move(mapping.target), mapping.library,
            tokens_[i].spliced ? tokens_.splices(i) : "");
     if (name.library == "Runtime" && text.starts_with("cuda")) runtime_.runtime_name();
     if (tokens_.is(i + 1, '(')) adapt_arguments(editor_, i);
   }
 
-  // A variable may be called that too, and PyTorch has an at::cuda::cub of its own.
-  bool is_cub_namespace(size_t i) const {
-    const size_t before = tokens_.spells(i - 2, "::") ? i - 3 : i - 1;
-    if (before != i - 1 && tokens_.text(before) == "cuda") return false;
-    return tokens_.spells(i + 1, "::") || tokens_.text(before) == "namespace" ||
-           (tokens_.is(before, '=') && tokens_.text(before - 2) == "namespace");
+  // It is deleted only from a declaration: `#ifdef CUDA_CB` must keep its word.
+  void calling_convention(size_t i, const Name& name) {
+    const std::string_view text = tokens_.text(i);
+    if ((editor_.is_declared_at(i) || is_among(tokens_.text(i - 1), "( * & >")) &&
+        !tokens_.is(i - 2, Token::directive) && (tokens_.is(i + 1, Token::word) || tokens_.is(i + 1, '*')))
+      return rename(tokens_[i], text, "", name.library, tokens_.splices(i));
+    editor_.warn(i, "unsupported", text, no_equivalent(text, "It is empty on Linux, so remove it."));
   }
 
-  // Such as thrust::cuda. The longest wins, and only the words that differ are replaced.
-  size_t qualified(size_t first) {
+  bool is_alias_target(size_t i) const {
+    return tokens_.is(i - 1, '=') && tokens_.text(i - 3) == "namespace";
+  }
+
+  // A few of CUDA's namespaces and functions have names that a program's variables may have too.
+  bool is_own_word(size_t i) const {
+    const std::string_view text = tokens_.text(i);
+    if (text.size() > 6) return false;
+    if (is_among(text, "umin umax llmin llmax ullmin ullmax"))
+      return tokens_.is(i + 1, Token::mark) && !tokens_.is(i + 1, '(');
+    if (!is_among(text, "cub cute nvtx3 nvcomp")) return false;
+    const size_t first = tokens_.spells(i - 2, "::") ? i - 2 : i;
+    if (first != i && tokens_.text(first - 1) == "cuda") return true;  // PyTorch has an at::cuda::cub.
+    return !tokens_.spells(i + 1, "::") && tokens_.text(first - 1) != "namespace" && !is_alias_target(first);
+  }
+
+  // Such as thrust::cuda. The longest wins, and only the words that differ are replaced. The first word
+  // stands for `head`.
+  size_t qualified(size_t first, std::string_view head) {
+    // Other libraries have namespaces such as at::cuda and cv::cuda.
+    const bool is_nested =
+        tokens_.spells(first - 2, "::") && editor_.is_declared_at(first - 2) &&
+        !is_among(tokens_.text(first - 3), "const constexpr static inline using namespace");
+    if (is_nested && head == "cuda") return first;
     for (size_t last = first + 6; last > first; last -= 3) {
       bool is_chain = true;
       for (size_t i = first; i < last; i += 3)
         is_chain &= tokens_.spells(i + 1, "::") && tokens_.is(i + 3, Token::word);
-      const std::string text = is_chain ? editor_.short_text({first, last + 1}) : "";
+      const std::string text = is_chain ? std::string(head) + editor_.short_text({first + 1, last + 1}) : "";
       const std::optional<Name> name = vocabulary_.find(text);
       if (!name || editor_.is_reserved({tokens_[first].begin, tokens_[last].end})) continue;
       const Mapping mapping = vocabulary_.mapped(text, *name);
@@ -288,33 +354,11 @@ class Translator {
     return false;
   }
 
-  void unknown(size_t i) {
-    const bool is_member = tokens_.is(i - 1, '.') || tokens_.is(i - 1, '>') || tokens_.spells(i - 2, "::");
-    if (!tokens_.is(i + 1, '(') || is_member || editor_.is_declared_at(i) || tokens_.is(i - 1, '*')) {
-      editor_.changes.declared.emplace_back(tokens_.text(i));
-    } else if (!editor_.is_reserved(tokens_[i])) {
-      unknown_calls_.push_back(i);
-    }
-  }
-
-  void warn_of_unknown_calls() {
-    std::vector<std::string>& declared = editor_.changes.declared;
-    std::ranges::sort(declared);
-    for (const size_t i : unknown_calls_) {
-      const std::string name(tokens_.text(i));
-      // Nearly every program has a cudaCheck or a cudaSafeCall of its own.
-      if (has_part(name, "Check") || has_part(name, "Safe") || std::ranges::binary_search(declared, name))
-        continue;
-      editor_.warn(
-          i, "unknown", name,
-          format("{} is not in the table, and was left. If it is CUDA's, map it with a custom map.", name));
-    }
-  }
-
   void pasted(size_t i) {
     const std::string_view text = tokens_.text(i);
     if (is_among(text,
-                 "cuda cu cublas cusparse cusolver cusolverDn cufft curand cudnn nvrtc CUDA_ CUBLAS_ CU_") &&
+                 "cuda cu cublas cusparse cusolver cusolverDn cufft curand cudnn nvrtc nvtx "
+                 "CUDA_ CU_ CUBLAS_ CUSPARSE_ CUSOLVER_ CUFFT_ CURAND_ CUDNN_") &&
         !editor_.is_reserved(tokens_[i]))
       editor_.warn(
           i, "unknown", text,
@@ -326,15 +370,21 @@ class Translator {
     size_t i = word + 1;
     while (is_among(tokens_.text(i), "volatile __volatile__ __volatile inline")) ++i;
     if (!tokens_.is(i, '(')) return;
-    bool has_end = false, has_type = false;
+    bool has_end = false, has_type = false, has_macro = false;
     for (++i; tokens_.is(i, Token::string) || tokens_.is(i, Token::word) || tokens_.is(i, '#'); ++i) {
       const std::string_view text = tokens_.text(i);
+      has_macro |= tokens_.is(i, Token::word);
       has_end |= has_part(text, ";");
-      has_type |= has_part(text, "trap;") || has_part(text, "exit;") || has_part(text, "brkpt;");
+      has_type |= has_part(text, "trap;") || has_part(text, "exit;") || has_part(text, "brkpt;") ||
+                  has_part(text, "pmevent ");
       for (size_t at = 1; at + 1 < text.size(); ++at)
         has_type |= text[at] == '.' && is_word_byte(text[at - 1]) && is_lower(text[at + 1]);
     }
-    if (has_end && has_type)
+    // Where a macro hides the instructions, the constraints of PTX's registers still show.
+    bool has_register = false;
+    for (const size_t end = i + 64; has_macro && i < end && !tokens_.is(i, ';'); ++i)
+      has_register |= is_among(tokens_.text(i), R"("=f" "+f" "f" "=l" "+l" "l" "=h" "+h" "h")");
+    if ((has_end && has_type) || has_register)
       editor_.warn(
           word, "ptx", tokens_.text(word),
           "Inline PTX does not run on AMD GPUs. Use HIP's device functions or a __builtin_amdgcn_ one, "
@@ -356,8 +406,9 @@ class Translator {
         path = mapping->target;
       }
     }
-    if (tokens_.is(i - 2, Token::directive))
-      runtime_.include(path, is_left || (!mapping && written[0] == '"'));
+    if (!tokens_.is(i - 2, Token::directive)) return;
+    runtime_.include(path, is_left || (!mapping && written[0] == '"'));
+    if (platform_ == Platform::hip) runtime_.include_for_hip(path);
   }
 
   // Those of a raw string must stay short and alike. Its round brackets then stand for the quotes.
@@ -417,20 +468,41 @@ class Translator {
   const Vocabulary& vocabulary_;
   const Options& options_;
   IsLocal is_local_;
+  const Names& ported_;
+  const Branches branches_;
+  Definitions definitions_;
+  UnlistedNames unlisted_;
   WarpRules warps_;
   RuntimeInclude runtime_;
   bool keeps_version_ = false;
-  std::vector<size_t> unknown_calls_;
+  Platform platform_ = Platform::both;  // Of the token at hand.
+  std::string_view groups_alias_ = "cg";
 };
 
 }  // namespace
 
 Changes find_changes(std::string_view source, std::string_view file_name, const Vocabulary& vocabulary,
-                     IsLocal is_local) {
+                     IsLocal is_local, const Names& ported) {
   check(!source.starts_with("\xFF\xFE") && !source.starts_with("\xFE\xFF") &&
             !has_part(source.substr(0, 4), "\0"sv),
         "this is UTF-16, UTF-32 or not text, and hipcc reads none of those. Save it as UTF-8");
-  return Translator(source, file_name, vocabulary, is_local).run();
+  std::vector<uint32_t> local_headers;
+  const auto ask = [&](Span path, bool quoted) {
+    const bool is_own = is_local(path, quoted);
+    if (is_own) local_headers.push_back(path.begin);
+    return is_own;
+  };
+  Changes changes = Translator(source, file_name, vocabulary, ask, ported).run();
+  if (changes.ported.empty()) return changes;
+  // A use may come before the definition, so the few sources that have one are translated again.
+  Names all = changes.ported;
+  all.insert(ported.begin(), ported.end());
+  const auto recall = [&](Span path, bool /*quoted*/) {
+    return std::ranges::binary_search(local_headers, path.begin);
+  };
+  Changes again = Translator(source, file_name, vocabulary, recall, all).run();
+  again.ported = std::move(changes.ported);
+  return again;
 }
 
 }  // namespace taper::detail::hipify

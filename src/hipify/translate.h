@@ -10,7 +10,8 @@ namespace taper::detail::hipify {
 // project's own, the line is left to the caller.
 using IsLocal = FunctionRef<bool(Span path, bool quoted)>;
 
+// `ported` are the names that the source's headers define for HIP.
 Changes find_changes(std::string_view source, std::string_view file_name, const Vocabulary& vocabulary,
-                     IsLocal is_local);
+                     IsLocal is_local, const Names& ported = {});
 
 }  // namespace taper::detail::hipify

@@ -9,6 +9,10 @@
 
 namespace taper::detail::hipify {
 
+std::string no_equivalent(std::string_view cuda, std::string_view advice) {
+  return format("{} has no HIP equivalent. {}", cuda, advice);
+}
+
 Vocabulary::Vocabulary(const Options& options)
     : options_(options), custom_(options.custom_map.begin(), options.custom_map.end()) {
   if (options.extension) custom_.emplace("CUDA_LAUNCH_BLOCKING=1", "AMD_SERIALIZE_KERNEL=3");
@@ -35,7 +39,7 @@ Mapping Vocabulary::mapped(std::string_view cuda, const Name& name) const {
           format("{} has no roc form, and became {}. That needs the hip library's header and handle.", cuda,
                  name.hip);
   } else if (name.hip.empty()) {
-    mapping.warning = format("{} has no HIP equivalent. {}", cuda, name.advice);
+    mapping.warning = no_equivalent(cuda, name.advice);
   } else if (name.hip.find('/') != std::string_view::npos) {
     mapping.warning = format("{} became {}. {}", cuda, name.hip, name.advice);
   } else {
@@ -54,8 +58,11 @@ std::optional<Mapping> Vocabulary::header(std::string_view path) const {
     return Mapping{hip_file_path(path, Naming::mirror), kPyTorch, ""};
   const std::string_view head = path.substr(0, 64);  // No folder in the table is longer.
   for (size_t end = 0; (end = head.find('/', end) + 1) != 0;) {
-    const std::optional<Name> folder = find(head.substr(0, end));
+    const std::optional<Name> folder = find_name(head.substr(0, end));
     if (!folder) continue;
+    if (folder->library == kPyTorch && !options_.extension)
+      return Mapping{"", kPyTorch,
+                     format("{} is PyTorch's header for CUDA. Pass --extension to map it.", path)};
     Mapping mapping = mapped(path, *folder);
     if (folder->library == kPyTorch) {
       mapping.target = hip_file_path(path, Naming::mirror);

@@ -24,6 +24,9 @@ struct Mapping {
   std::string warning;  // Empty if there is nothing to say.
 };
 
+// The warning for a name that stays.
+std::string no_equivalent(std::string_view cuda, std::string_view advice);
+
 // Many threads may read one. The options must outlive it.
 class Vocabulary {
  public:

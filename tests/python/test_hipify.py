@@ -245,7 +245,8 @@ def test_over_5000_names_map_and_the_others_warn():
     mapped = {cuda for cuda, line in zip(words, text.splitlines()) if line != cuda}
     assert len(mapped - {warning.name for warning in warnings}) > 5000
     silent = set(words) - mapped - {warning.name for warning in warnings}
-    assert silent == {"cub", "cuda", "thrust"}  # Without their `::`.
+    # These count only as namespaces.
+    assert silent == {"cooperative_groups", "cub", "cuda", "cute", "nvcomp", "nvtx3", "thrust"}
 
 
 @pytest.mark.parametrize("roc", [False, True])

@@ -192,6 +192,86 @@ def test_no_file_of_the_users_is_lost():
     assert "pass --inplace" in command("hipify", "a.h", "-o", "a.h", status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "output"),
+    [
+        ("p", "p/a.hip"),
+        ("p -o q", "q/a.hip"),
+        ("p/a.cu -o b.hip", "b.hip"),
+        ("--project-directory p --output-directory q", "q/a.hip"),
+        ("--project-directory p --output-directory q", "q/a.cu"),
+        ("--project-directory p --dump-dict-file dump", "dump"),
+    ],
+)
+def test_only_an_unedited_output_is_replaced_without_a_backup(arguments, output):
+    def translate(count):
+        write({"p/a.cu": CUDA * count})
+        return command("hipify", *arguments.split()).stderr
+
+    def backups():
+        return {name.removeprefix(output): text for name, text in read().items() if ".prehip" in name}
+
+    write({output: "ported earlier"})
+    assert f"is kept as {output}.prehip" in translate(1)
+    assert translate(2) == "" and backups() == {".prehip": "ported earlier"}
+    edited = read()[output] + "// tuned"
+    write({output: edited})
+    translate(3)
+    assert backups() == {".prehip": "ported earlier", ".prehip.1": edited}
+    assert any(text.endswith(HIP * 3) for text in read().values())
+
+
+def test_in_place_each_new_source_is_kept():
+    for text in (CUDA, CUDA * 2, CUDA):
+        write({"a.cu": text})
+        command("hipify", "a.cu", "--inplace")
+    assert read() == {"a.cu": HIP, "a.cu.prehip": CUDA, "a.cu.prehip.1": CUDA * 2}
+
+
+def test_a_source_that_pytorchs_naming_replaces_is_kept():
+    write({"torch/a.cpp": CUDA})
+    extension(is_pytorch_extension=False)
+    assert read() == {"torch/a.cpp": HIP, "torch/a.cpp.prehip": CUDA}
+
+
+def test_a_copy_follows_a_source_that_goes_back_in_time():
+    for count in (1, 2):
+        write({"p/a.cu": CUDA * count})
+        os.utime("p/a.cu", (100 - count, 100 - count))
+        ours.hipify("p", is_pytorch_extension=True)
+    assert read("p_amd") == {"a.cu": CUDA * 2, "a.hip": MARK + HIP * 2}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "p -o .",
+        "p -o linked",
+        "p/a.h -o map.json --custom-map-json map.json",
+        "--project-directory p --dump-dict-file p/a.h",
+        "--project-directory p --dump-dict-file map.json --custom-map-json map.json",
+        "--project-directory p --output-directory .",
+    ],
+)
+def test_an_output_that_is_an_input_is_refused(arguments):
+    inputs = {"p/a.h": CUDA, "p/p/a.h": CUDA * 2, "map.json": '{"custom_map": {}}'}
+    write(inputs)
+    os.mkdir("linked")
+    os.symlink("../p/p/a.h", "linked/a.h")
+    assert "Choose another output" in command("hipify", *arguments.split(), status=1).stderr
+    assert inputs.items() <= read().items()
+
+
+def test_a_header_ports_names_for_all_that_include_it():
+    shim = "#define cudaFree hipFree\n#define __ldcs(p) (*(p))\n"
+    use = "cudaFree(__ldcs(p)); nvmlMine();\n"
+    files = {"shim.h": shim, "b.h": '#include "shim.h"\nvoid nvmlMine();\n', "a.h": '#include "b.h"\n' + use}
+    write(files | {"other.h": use}, "p")
+    warnings = command("hipify", "p", "-o", "q").stderr.splitlines()
+    assert read("q") == files | {"other.h": use.replace("cudaFree", "hipFree")}
+    assert len(warnings) == 1 and warnings[0].startswith("p/other.h:1:10: warning: __ldcs")
+
+
 @pytest.mark.parametrize("tool", [ours, hipify_python])
 def test_a_cleaner_removes_what_was_new(tool):
     write(EXTENSION)
