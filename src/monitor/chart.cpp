@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <filesystem>
 
 #include "base/file.h"
 #include "formats/json.h"
@@ -152,7 +153,21 @@ std::string Chart::svg(std::string_view title) const {
   return svg + "</svg>\n";
 }
 
+void check_apart(const std::string& output, const std::string& other) {
+  namespace fs = std::filesystem;
+  if (output.empty() || other.empty()) return;
+  std::error_code error;  // A path that cannot be followed is no other file's.
+  const auto place = [&](const std::string& path) {
+    return fs::weakly_canonical(fs::absolute(path, error), error);
+  };
+  const bool is_same = fs::exists(output, error)
+                           ? fs::is_regular_file(output, error) && fs::equivalent(output, other, error)
+                           : !place(output).empty() && place(output) == place(other);
+  check(!is_same, "{}: this output would replace {}. Choose another name", output, other);
+}
+
 void chart_log(const std::string& log, const std::string& chart) {
+  check_apart(chart, log);
   Chart drawing;
   about(log, [&] {
     const Bytes bytes = read_file(log, false);

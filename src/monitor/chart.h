@@ -16,4 +16,7 @@ class Chart {
   int each_ = 1, in_last_ = 0;  // How many windows a point stands for.
 };
 
+// An Error if writing the first of the two would replace the second. Either may be empty, or not there yet.
+void check_apart(const std::string& output, const std::string& other);
+
 }  // namespace taper::monitor

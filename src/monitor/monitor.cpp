@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cmath>
 #include <csignal>
+#include <filesystem>
 #include <thread>
 #include <utility>
 
@@ -181,6 +182,13 @@ int end_like(int status) {
 }  // namespace
 
 int run(const Options& options) {
+  check_apart(options.chart, options.log);
+  for (const std::string& word : options.command) {
+    // The command may be told to read its own log, which is an input only if it is there already.
+    if (std::error_code error; !std::filesystem::exists(word, error)) continue;
+    check_apart(options.log, word);
+    check_apart(options.chart, word);
+  }
   if (!options.chart.empty()) about(options.chart, [&] { AtomicFile(options.chart).path(); });
   LogFile log(options.log);
   // Before a vendor's library starts threads, which would take the signals.

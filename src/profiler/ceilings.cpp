@@ -100,7 +100,7 @@ double Ceilings::bandwidth(int64_t working_set) const {
 }
 
 double Ceilings::compute_time(const Work& work) const {
-  return 1e6 * static_cast<double>(work.flops - work.flops_spared) / peak(work.arithmetic);
+  return 1e6 * static_cast<double>(work.flops) / peak(work.arithmetic);
 }
 
 double Ceilings::memory_time(const Work& work) const {

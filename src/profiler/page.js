@@ -181,7 +181,7 @@ function drawRoofline() {
     return;
   }
   if (kernels.some(k => k.name.includes("winograd")))
-    $("winograd").textContent = "Winograd's method is counted as the direct one, so it can lie above.";
+    $("winograd").textContent = "Winograd's method is counted as the direct one, so it can lie above, and pass 100% of the limit.";
   const width = $("roofline").clientWidth, box = {left: 84, right: width - 14, top: 10, bottom: 300};
   const intensity = k => k.flops / k.bytes, rate = k => k.flops / k.counted_ms * 1000;
   const peaks = machine.flops_per_second, decades = (values, low, high) =>

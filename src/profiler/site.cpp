@@ -86,8 +86,7 @@ void Invocation::add_key(std::string& key, bool with_shapes) const {
   put(key, std::array{static_cast<uintptr_t>(kind), reinterpret_cast<uintptr_t>(&op),
                       reinterpret_cast<uintptr_t>(places.get())});
   if (work.bytes > 0 || work.flops > 0) {
-    put(key, std::array{work.flops, work.flops_spared, work.bytes, work.cold_bytes, work.cold_in_all,
-                        work.weight_bits});
+    put(key, std::array{work.flops, work.bytes, work.cold_bytes, work.cold_in_all, work.weight_bits});
     put(key, work.arithmetic);
   }
   for (size_t i = 0; kind == Kind::kernel && i < arguments.size(); ++i) {
@@ -163,9 +162,7 @@ Work work_of(const Op& op, std::span<const Value> arguments, std::span<const Val
   if (!picks || !op.parameters[0].written) for_entries(results, add_whole);
   if (picks) add(arguments[0].get<Tensor>(), largest);
   if (op.name == "taper::winograd_convolution") {
-    const auto side = arguments[op.find("side")].as<int64_t>();
-    work.flops_spared = work.flops - work.flops / (9 * side * side) * (side + 2) * (side + 2);
-    const auto& spare = arguments[op.find("weight")].get<Tensor>();  // Read only where a sum is not finite.
+    const auto& spare = arguments[op.find("weight")].get<Tensor>();  // Only the plain method reads it.
     work.bytes -= bytes_touched(spare), work.cold_bytes -= is_cold(spare) ? bytes_touched(spare) : 0;
   }
   return work;

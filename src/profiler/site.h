@@ -15,8 +15,8 @@ enum class Arithmetic : uint8_t { float32, float64, bfloat16, int8 };
 
 // The least that a call must do: its products, and each operand read or written once.
 struct Work {
+  // Winograd's method counts as the direct one, here and so in every rate and share of the limit.
   int64_t flops = 0, bytes = 0;
-  int64_t flops_spared = 0;  // Of those, by Winograd's method.
   // Those of the bytes that are a plan's weights and inputs, and all such bytes of that plan. They are read
   // once in a run, so the whole decides which cache holds them.
   int64_t cold_bytes = 0, cold_in_all = 0;

@@ -105,6 +105,9 @@ std::string to_text(const Summary& summary, size_t rows) {
                limits->threads == 1 ? "" : "s", show_amount(limits->peak(Arithmetic::float32), "FLOP/s"),
                show_amount(limits->levels.back().bandwidth, "B/s"));
   }
+  const auto is_winograd = [](const Row& row) { return row.name.find("winograd") != std::string::npos; };
+  if (summary.ceilings && std::ranges::any_of(summary.operators, is_winograd))
+    text += "Winograd's method is counted as the direct one, so its share of the limit can pass 100%.\n";
   if (summary.peak_bytes > 0)
     text += format("Values take at most {} at one time, beside the weights.\n",
                    show_amount(static_cast<double>(summary.peak_bytes), "B"));

@@ -166,6 +166,22 @@ def test_the_log_outlives_a_kill(victim):
     assert Path("chart.svg").exists() == (victim == "command")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--from mine --chart link",
+        "-o link -- sh mine",
+        "--chart mine -- sh mine",
+        "-o new --chart ./new -- true",
+    ],
+)
+def test_an_output_does_not_replace_an_input(words):
+    Path("mine").write_text("touch ran")
+    Path("link").symlink_to("mine")
+    assert "would replace" in command("monitor", *words.split(), status=1).stderr
+    assert Path("mine").read_text() == "touch ran" and not Path("ran").exists()
+
+
 def test_a_log_that_cannot_be_written_does_not_stop_the_command():
     result = command(
         "monitor", "--window", 0.02, "-o", "/dev/full", "--", "sh", "-c", "sleep 0.2; exit 3", status=3

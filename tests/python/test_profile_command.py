@@ -64,6 +64,21 @@ def test_the_report():
         assert part in text
 
 
+def test_winograds_method_counts_as_the_direct_one_throughout(tmp_path):
+    model = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 64, 3, padding=1)).eval()
+    save(tmp_path / "c.pt2", model, torch.randn(1, 64, 56, 56))
+    facts = report("profile", tmp_path / "c.pt2", "--runs", 2, "--threads", 1)
+    (row,) = (
+        row for row in facts["operators"] if "winograd" in row["name"] and "relu" in row.get("fuses", "")
+    )
+    assert row["flops"] == 2 * 64 * 64 * 9 * 56 * 56
+    peak = facts["machine"]["flops_per_second"]["float32"]
+    for each in (row, *facts["modules"], *facts["kernels"]):
+        least_ms = each["counted_ms"] * (each["share_of_limit"] or 0)
+        assert least_ms >= each["flops"] / peak * 1e3 * 0.999, each
+    assert "counted as the direct one" in command("profile", tmp_path / "c.pt2", "--runs", 1).stdout
+
+
 def test_advice_fits_the_cause(tmp_path):
     def advice(work):
         with taper.profiler.profile(with_flops=True) as prof:
