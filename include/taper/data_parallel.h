@@ -125,12 +125,14 @@ struct SamplerOptions {
 // This rank's share of the indices of `count` examples, in an epoch.
 Tensor sample_indices(int64_t count, int64_t epoch, const SamplerOptions& options = {});
 
-// All ranks of the group call it, on a folder that they share. Of entries with one name, the lowest rank's is
-// kept. The folder's old checkpoint stays until the new one is whole. Without a job, this process saves
-// alone.
+// All ranks of the group call it, on a folder that they share. An entry that they have alike is stored once,
+// and any other for each rank. The folder's old checkpoint stays until the new one is whole. Without a job,
+// this process saves alone.
 void save_checkpoint(const TensorDict& state, const std::string& folder, const ProcessGroup& group = {},
                      const detail::cluster::Site& site = std::source_location::current());
-// The entries of all ranks that saved. It needs no job, and the files are mapped.
-TensorDict load_checkpoint(const std::string& folder);
+// The entries of all ranks that saved. It needs no job. Where they differ it takes those of `rank`, a place
+// in the group that saved, which by default is this rank if the job has as many. With neither, it is an
+// Error.
+TensorDict load_checkpoint(const std::string& folder, std::optional<int> rank = {});
 
 }  // namespace taper::distributed

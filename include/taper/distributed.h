@@ -29,7 +29,15 @@ struct Site {
   Site(std::source_location where) : frames{Frame{where.function_name(), where.file_name(), where.line()}} {}
   explicit Site(std::vector<Frame> stack) : frames(std::move(stack)) {}
 
+  // The same place, for a call that Taper makes on the program's behalf. `why` must be a constant.
+  Site on_behalf(std::string_view why) const {
+    Site site = *this;
+    site.purpose = why;
+    return site;
+  }
+
   std::vector<Frame> frames;
+  std::string_view purpose;
 };
 
 }  // namespace taper::detail::cluster

@@ -1,6 +1,7 @@
 // The distributed library, for taper.distributed and taper.nn.parallel. Collectives are only started here,
 // with the GIL, and then waited for without it.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <taper/data_parallel.h>
@@ -175,6 +176,20 @@ void bind_training(nb::module_& module) {
                  });
                });
              });
+}
+
+void bind_checkpoints(nb::module_& module) {
+  nb::enum_<cluster::Part>(module, "Part")
+      .value("NONE", cluster::Part::none)
+      .value("COMMON", cluster::Part::common)
+      .value("OWN", cluster::Part::own);
+  module.def("parts_of", [](const std::vector<std::pair<std::string, TensorList>>& given,
+                            const std::optional<ProcessGroup>& group) {
+    std::vector<cluster::StateEntry> entries;
+    for (const auto& [description, tensors] : given) entries.push_back({description, tensors});
+    return maybe_interruptibly(true,
+                               [&, site = caller()] { return cluster::parts_of(entries, group, site); });
+  });
   module.def("write_shards",
              [](nb::handle folder, const std::optional<ProcessGroup>& group, nb::handle write) {
                interruptibly([&, path = path_of(folder), site = caller()] {
@@ -188,18 +203,25 @@ void bind_training(nb::module_& module) {
                  });
                });
              });
-  module.def("shard_paths", [](nb::handle folder) {
+  module.def("read_index", [](nb::handle folder) {
+    const cluster::CheckpointIndex index = cluster::read_index(path_of(folder));
     nb::list paths;
-    for (const std::string& path : cluster::shard_paths(path_of(folder)))
-      paths.append(nb::bytes(path.c_str()));
-    return paths;
+    for (const std::string& path : index.shards) paths.append(nb::bytes(path.c_str()));
+    return nb::make_tuple(paths, index.has_parts);
+  });
+  module.def("saver_for", cluster::saver_for);
+  module.def("refuse_entry", [](nb::handle folder, const std::string& name, int savers) {
+    cluster::refuse_entry(path_of(folder), name, savers);
   });
 }
 
 }  // namespace
 
 void bind_distributed(nb::module_ module) {
-  bind_groups(module), bind_collectives(module), bind_training(module);
+  bind_groups(module);
+  bind_collectives(module);
+  bind_training(module);
+  bind_checkpoints(module);
 }
 
 }  // namespace taper::python

@@ -13,6 +13,31 @@ using namespace detail::flight;
 
 constexpr size_t kMostLines = 5;
 
+std::string side_json(const Side& side) {
+  JsonObject json;
+  json.encoded("ranks", json_integers(side.ranks)).add("site", side.site).add("purpose", side.purpose);
+  return json.text();
+}
+
+// `call` is such as "The call".
+void print_site(const std::string& call, const std::string& site, const std::string& purpose) {
+  if (!purpose.empty()) {
+    print_line(stdout, format("  {} is part of {}{}{}", call, purpose,
+                              site.empty() ? "" : ", for the line at ", site));
+  } else if (!site.empty()) {
+    print_line(stdout, format("  {} is at {}", call, site));
+  }
+}
+
+void print_sites(const Finding& finding) {
+  const std::vector<Side>& sides = finding.sides;
+  if (sides.empty()) print_site("The call", finding.site, finding.purpose);
+  for (size_t i = 0; i < std::min(sides.size(), kMostLines); ++i)
+    print_site("The call of " + name_ranks(sides[i].ranks), sides[i].site, sides[i].purpose);
+  if (sides.size() > kMostLines)
+    print_line(stdout, format("  And {} more places, which --json lists.", sides.size() - kMostLines));
+}
+
 JsonObject finding_json(const Finding& finding) {
   JsonObject json;
   json.add("summary", finding.sentence)
@@ -20,7 +45,8 @@ JsonObject finding_json(const Finding& finding) {
       .encoded("ranks", json_integers(finding.ranks));
   if (finding.operation.empty()) return json;
   json.add("operation", finding.operation).add("sequence", finding.sequence).add("group", finding.group);
-  return json.encoded("group_ranks", json_integers(finding.members)).add("site", finding.site);
+  json.encoded("group_ranks", json_integers(finding.members)).add("site", finding.site);
+  return json.add("purpose", finding.purpose).encoded("sides", json_array(finding.sides, side_json));
 }
 
 }  // namespace
@@ -56,8 +82,7 @@ int explain_flight(const Options& options) {
   if (flight.warnings.size() > kMostLines)
     print_line(stderr, format("warning: and {} more", flight.warnings.size() - kMostLines));
   print_line(stdout, findings.empty() ? calm : findings[0].sentence);
-  if (!findings.empty() && !findings[0].site.empty())
-    print_line(stdout, "  The call is at " + findings[0].site);
+  if (!findings.empty()) print_sites(findings[0]);
   for (size_t i = 1; i < std::min(findings.size(), kMostLines); ++i)
     print_line(stdout, "  Also: " + findings[i].sentence);
   if (findings.size() > kMostLines)

@@ -3,8 +3,11 @@
 #include <taper/data_parallel.h>
 
 #include <filesystem>
+#include <unordered_set>
 
+#include "distributed/operands.h"
 #include "distributed/sharding.h"
+#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -12,7 +15,9 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kIndexFormat = "taper checkpoint";
-constexpr int kIndexVersion = 1;
+constexpr int kIndexVersion = 2;
+constexpr std::string_view kCommon = "common.";
+constexpr std::string_view kOwn = "own.";
 
 bool is_shard_name(std::string_view name) {
   return name.starts_with("taper-shard-") && name.ends_with(".pt") &&
@@ -30,6 +35,23 @@ void remove_other_shards(const std::string& folder, const std::vector<std::strin
   }
 }
 
+void check_is_index(const Json& root) {
+  const std::optional<Json> kind = root.find("format");
+  check(kind && kind->string() == kIndexFormat, "this is not the index of a checkpoint");
+}
+
+// Other programs have files of that name too.
+void check_is_replaceable(const std::string& index) {
+  if (std::error_code error; !fs::exists(index, error) || fs::is_empty(index, error)) return;
+  try {
+    check_is_index(JsonDocument(read_file(index, false).text()).root());
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
+    fail("checkpoint.json is not Taper's, and would be lost ({}). Move it away, or choose another folder",
+         error.what());
+  }
+}
+
 void write_index(const std::string& folder, const std::vector<std::string>& shards) {
   for (size_t i = 0; i < shards.size(); ++i) {
     std::error_code error;
@@ -44,14 +66,101 @@ void write_index(const std::string& folder, const std::vector<std::string>& shar
   remove_other_shards(folder, shards);
 }
 
+int64_t hash_of(std::string_view bytes) { return static_cast<int64_t>(std::hash<std::string_view>()(bytes)); }
+
+int64_t hash_of(const StateEntry& entry) {
+  std::string text = entry.description;
+  for (const Tensor& t : entry.tensors) {
+    if (!t.defined() || is_meta(t)) continue;  // Writing it is an error, which all ranks then get.
+    const Tensor flat = flat_on(bare(t), {});
+    text += format(" {} {} {}", t.dtype(), t.shape(), t.numel() == 0 ? 0 : hash_of(bytes_of(flat).text()));
+  }
+  return hash_of(text);
+}
+
+// Those of the keys that every member has.
+std::unordered_set<int64_t> common_keys(const std::vector<int64_t>& keys,
+                                        const distributed::ProcessGroup& group, const Site& site) {
+  const Tensor count = tensor<int64_t>({std::ssize(keys)});
+  distributed::broadcast(count, group.ranks()[0], {group}, site);
+  const Tensor first = group.rank() == 0 ? tensor(keys) : empty({count.item<int64_t>()}, DType::int64);
+  distributed::broadcast(first, group.ranks()[0], {group}, site);
+  const std::vector<int64_t> offered = first.to_vector<int64_t>();
+  const std::unordered_set<int64_t> own(keys.begin(), keys.end());
+  const Tensor is_held = empty({first.numel()}, DType::bool_);
+  for (size_t i = 0; i < offered.size(); ++i) pointer<bool>(is_held)[i] = own.contains(offered[i]);
+  distributed::all_reduce(is_held, ReduceOp::band, {group}, site);
+  std::unordered_set<int64_t> common;
+  for (size_t i = 0; i < offered.size(); ++i) {
+    if (pointer<bool>(is_held)[i]) common.insert(offered[i]);
+  }
+  return common;
+}
+
+// By their memory, so that they are found in any state dict, however it was made.
+std::unordered_set<const void*> broadcast_buffers_of(const Group& savers) {
+  std::vector<std::shared_ptr<const TensorList>> lists;
+  Lock lock = savers.job->lock();
+  for (const std::shared_ptr<Group>& group : savers.job->groups) {
+    if (group->ranks != savers.ranks) continue;
+    for (const auto& list : group->broadcast_buffers) lists.push_back(list.lock());
+  }
+  lock.unlock();
+  std::unordered_set<const void*> addresses;
+  for (const auto& list : lists) {
+    for (const Tensor& buffer : list ? *list : TensorList()) addresses.insert(address(buffer));
+  }
+  return addresses;
+}
+
+TensorDict part_of(const TensorDict& shard, std::string_view prefix) {
+  TensorDict part;
+  for (const auto& [name, tensor] : shard) {
+    if (name.starts_with(prefix)) part[name.substr(prefix.size())] = tensor;
+  }
+  return part;
+}
+
+std::optional<distributed::ProcessGroup> if_in_job(const distributed::ProcessGroup& group) {
+  return distributed::is_initialized() ? std::optional(group) : std::nullopt;
+}
+
 }  // namespace
+
+std::vector<Part> parts_of(const std::vector<StateEntry>& entries,
+                           const std::optional<distributed::ProcessGroup>& group, const Site& site) {
+  check(!group || group->rank() >= 0, "this rank is not in the process group");
+  std::vector<Part> parts(entries.size(), Part::common);
+  if (!group || group->size() == 1) return parts;
+  const Eagerly eagerly;
+  const NoGrad no_grad;
+  const std::unordered_set<const void*> buffers = broadcast_buffers_of(*group->group_());
+  // Two for each entry: that of its value, and one that leaves out the value of a broadcast buffer.
+  std::vector<int64_t> keys;
+  for (const StateEntry& entry : entries) {
+    const int64_t whole = hash_of(entry);
+    const bool is_broadcast = entry.tensors.size() == 1 && entry.tensors[0].defined() &&
+                              buffers.contains(address(entry.tensors[0]));
+    keys.insert(keys.end(), {whole, is_broadcast ? hash_of(entry.description) : whole});
+  }
+  const std::unordered_set<int64_t> common =
+      common_keys(keys, *group, site.on_behalf(flight::kCheckpointSave));
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (group->rank() == 0) {
+      parts[i] = common.contains(keys[2 * i]) || common.contains(keys[2 * i + 1]) ? Part::common : Part::own;
+    } else {
+      parts[i] = common.contains(keys[2 * i]) ? Part::none : Part::own;
+    }
+  }
+  return parts;
+}
 
 void write_shards(const std::string& folder, const std::optional<distributed::ProcessGroup>& group,
                   const Site& site, FunctionRef<void(const std::string& path)> write) {
   const int rank = group ? group->rank() : 0;
   check(rank >= 0, "this rank is not in the process group");
   const auto gather = [&](const std::string& text) {
-    return group ? gather_texts(text, *group, site) : std::vector{text};
+    return group ? gather_texts(text, *group, site.on_behalf(flight::kCheckpointSave)) : std::vector{text};
   };
   // What fails on one rank is an Error on all.
   const auto together = [&](FunctionRef<void()> part) {
@@ -70,6 +179,7 @@ void write_shards(const std::string& folder, const std::optional<distributed::Pr
     std::error_code error;
     fs::create_directories(folder, error);
     check(fs::is_directory(folder), "cannot make the folder: {}", error.message());
+    if (rank == 0) check_is_replaceable(index_of(folder));
     write(fs::path(folder) / own);
   });
   together([&] {
@@ -77,14 +187,13 @@ void write_shards(const std::string& folder, const std::optional<distributed::Pr
   });
 }
 
-std::vector<std::string> shard_paths(const std::string& folder) {
+CheckpointIndex read_index(const std::string& folder) {
   return about(index_of(folder), [&] {
     const JsonDocument index(read_file(index_of(folder), false).text());
-    const std::optional<Json> kind = index.root().find("format");
-    check(kind && kind->string() == kIndexFormat, "this is not the index of a checkpoint");
+    check_is_index(index.root());
     const int64_t version = index.root()["version"].integer();
-    check(version == kIndexVersion,
-          "the checkpoint has version {}, and this release of Taper reads version {}", version,
+    check(version >= 1 && version <= kIndexVersion,
+          "the checkpoint has version {}, and this release of Taper reads versions 1 to {}", version,
           kIndexVersion);
     std::vector<std::string> paths;
     for (const Json& name : index.root()["shards"].items()) {
@@ -92,8 +201,25 @@ std::vector<std::string> shard_paths(const std::string& folder) {
       paths.push_back(fs::path(folder) / name.string());
     }
     check(!paths.empty(), "the index names no shard");
-    return paths;
+    return CheckpointIndex{std::move(paths), version > 1};
   });
+}
+
+std::optional<int> saver_for(int savers, std::optional<int> chosen,
+                             const std::optional<distributed::ProcessGroup>& group) {
+  check(!chosen || (*chosen >= 0 && *chosen < savers), "`rank` is {}, but the checkpoint has ranks 0 to {}",
+        chosen.value_or(0), savers - 1);
+  if (chosen) return chosen;
+  const int rank = group ? group->rank() : 0;
+  return rank >= 0 && savers == (group ? group->size() : 1) ? std::optional(rank) : std::nullopt;
+}
+
+void refuse_entry(const std::string& folder, const std::string& name, int savers) {
+  fail(
+      "{0}: '{1}' differs among the {2} ranks that saved it, and none of them is this process's own. Load it "
+      "on "
+      "{2} ranks, or pass `rank` to say whose values to take",
+      folder, name, savers);
 }
 
 }  // namespace taper::detail::cluster
@@ -105,29 +231,51 @@ using namespace detail::cluster;
 
 void save_checkpoint(const TensorDict& state, const std::string& folder, const ProcessGroup& group,
                      const Site& site) {
-  const std::optional<ProcessGroup> savers = is_initialized() ? std::optional(group) : std::nullopt;
-  std::set<std::string> taken;
-  if (savers && group.rank() >= 0) {
-    const std::vector<std::string> lists = gather_texts(
-        json_array(state, [](const auto& item) { return json_string(item.first); }), group, site);
-    for (int rank = 0; rank < group.rank(); ++rank) {
-      const JsonDocument names(lists[rank]);
-      for (const Json& name : names.root().items()) taken.emplace(name.string());
-    }
+  const std::optional<ProcessGroup> savers = if_in_job(group);
+  std::vector<StateEntry> entries;
+  for (const auto& [name, tensor] : state) entries.push_back(StateEntry{name, {tensor}});
+  const std::vector<Part> parts = parts_of(entries, savers, site);
+  TensorDict shard;
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (parts[i] == Part::none) continue;
+    shard[std::string(parts[i] == Part::common ? kCommon : kOwn) + entries[i].description] =
+        entries[i].tensors[0];
   }
-  TensorDict own;
-  for (const auto& [name, tensor] : state) {
-    if (!taken.contains(name)) own[name] = tensor;
-  }
-  write_shards(folder, savers, site, [&](const std::string& path) { save_tensors(own, path); });
+  write_shards(folder, savers, site, [&](const std::string& path) { save_tensors(shard, path); });
 }
 
-TensorDict load_checkpoint(const std::string& folder) {
+TensorDict load_checkpoint(const std::string& folder, std::optional<int> rank) {
+  const CheckpointIndex index = read_index(folder);
+  const auto savers = static_cast<int>(index.shards.size());
+  const std::optional<int> saver = saver_for(savers, rank, if_in_job({}));
   TensorDict state;
-  for (const std::string& path : shard_paths(folder)) {
-    for (const auto& [name, tensor] : load_tensors(path)) {
+  std::vector<TensorDict> own;
+  for (const std::string& path : index.shards) {
+    const TensorDict shard = load_tensors(path);
+    for (const auto& [name, tensor] : index.has_parts ? part_of(shard, kCommon) : shard) {
       if (!state.contains(name)) state[name] = tensor;
     }
+    own.push_back(index.has_parts ? part_of(shard, kOwn) : TensorDict());
+  }
+  if (saver) {
+    for (const auto& [name, tensor] : own[*saver]) state[name] = tensor;
+  }
+  // What other ranks alone have, such as their share of an optimizer's state.
+  TensorDict others;
+  std::unordered_set<std::string> disputed;
+  for (const TensorDict& part : own) {
+    for (const auto& [name, tensor] : part) {
+      if (state.contains(name)) continue;
+      if (!others.contains(name)) {
+        others[name] = tensor;
+      } else if (hash_of(StateEntry{name, {tensor}}) != hash_of(StateEntry{name, {others[name]}})) {
+        if (!saver) refuse_entry(folder, name, savers);
+        disputed.insert(name);
+      }
+    }
+  }
+  for (const auto& [name, tensor] : others) {
+    if (!disputed.contains(name)) state[name] = tensor;
   }
   return state;
 }

@@ -27,6 +27,8 @@ class Collective {
       return goes_by_ring(*call.group, call.device.value_or(Device()), call.reduction);
     });
     if (by_ring) call.entry.detail += call.entry.detail.empty() ? "between GPUs" : " between GPUs";
+    if (const std::string_view purpose = call.entry.site.purpose; !purpose.empty())
+      call.entry.detail += format("{}({})", call.entry.detail.empty() ? "" : " ", purpose);
     auto whole = [body = std::move(call.body), handover = Handover(call.device.value_or(Device())),
                   where = by_ring ? *call.device : Device()](Task& task) {
       handover.run([&] { body(Carrier(task, where)); });

@@ -48,6 +48,8 @@ struct Group {
   Device gpu = {};  // The ring's.
   std::deque<std::shared_ptr<Task>> queue = {};
   std::condition_variable has_work = {};
+  // Of each model whose calls begin by taking the first member's.
+  std::vector<std::weak_ptr<const TensorList>> broadcast_buffers = {};
 
   std::atomic<int> replicas = 0;  // Models that have been wrapped for it.
   std::mutex posting = {};        // Holds the numbers of messages to the order in which they are sent.

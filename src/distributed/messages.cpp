@@ -2,6 +2,7 @@
 // overrun. It names the tag under which the tensor follows. NCCL has no tags, so a GPU's tensors go by the
 // CPU.
 #include "distributed/carrier.h"
+#include "distributed/greeting.h"
 #include "distributed/operands.h"
 
 namespace taper::detail::cluster {
@@ -10,6 +11,7 @@ namespace {
 struct Header {
   int64_t sender, message;
   FixedText<48> content;
+  SiteText site;
 };
 
 int payload_tag(int64_t message) {
@@ -74,6 +76,7 @@ Work send(const Tensor& tensor, int dst, int tag, const Options& options, Site s
       std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
         const Shared<Header> header;
         header[0].sender = group->rank, header[0].content.set(describe(t));
+        header[0].site = text_of(entry.site);
         header[0].message = entry.message = group->messages_sent[entry.peer]++;
         keep(engine.send(header.bytes(), entry.peer, kFirstHeaderTag + tag));
         if (t.numel() > 0) keep(engine.send(bytes_of(t), entry.peer, payload_tag(entry.message)));
@@ -99,8 +102,12 @@ Work recv(const Tensor& tensor, std::optional<int> src, int tag, const Options& 
     Lock lock(group->job->mutex);
     task.entry->peer = sender, task.entry->message = header[0].message;
     lock.unlock();
-    check(header[0].content.get() == describe(t), "rank {} sent {}, but rank {} expects {}",
-          group->ranks.at(sender), header[0].content.get(), group->ranks[group->rank], describe(t));
+    if (header[0].content.get() != describe(t)) {
+      const flight::Side from{{group->ranks.at(sender)}, header[0].site.get()};
+      const flight::Side to{{group->ranks[group->rank]}, text_of(task.entry->site).get()};
+      fail("rank {} sent {}, but rank {} expects {}{}", from.ranks[0], header[0].content.get(), to.ranks[0],
+           describe(t), name_sites({from, to}));
+    }
     const Written own(t, false, {});
     std::vector<Task::Awaited> payload;
     if (t.numel() > 0)

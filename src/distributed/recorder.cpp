@@ -110,18 +110,15 @@ std::string Recorder::dump(JsonObject facts) const {
                 facts.members());
 }
 
-// Not as an AtomicFile, which waits for the disk: a launcher may kill the process within a second.
 void Recorder::write(const std::string& dump) const {
-  std::error_code error;  // Opening the file reports it.
-  fs::create_directories(fs::path(path_).parent_path(), error);
-  const std::string temporary = format("{}.{}.tmp", path_, new_job_name());
-  std::FILE* file = std::fopen(temporary.c_str(), "wxe");
-  const bool is_written = file && std::fwrite(dump.data(), 1, dump.size(), file) == dump.size();
-  if (file && std::fclose(file) == 0 && is_written && std::rename(temporary.c_str(), path_.c_str()) == 0)
-    return;
-  const int cause = errno;
-  std::remove(temporary.c_str());
-  fail("{}: cannot write: {}", path_, std::strerror(cause));
+  about(path_, [&] {
+    std::error_code error;
+    fs::create_directories(fs::path(path_).parent_path(), error);
+    check(!error, "cannot make its folder: {}", error.message());
+    AtomicFile file(path_);
+    file.write(dump);
+    file.commit();
+  });
 }
 
 }  // namespace taper::detail::cluster

@@ -4,6 +4,7 @@
 
 #include "distributed/operands.h"
 #include "distributed/reduction.h"
+#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -118,7 +119,9 @@ void Reducer::reset() {
 void Reducer::prepare(bool reduces, Site site) {
   if (is_running_ && is_in_backward()) return;  // Checkpointing runs the call again.
   reset();
-  site_ = std::move(site), is_armed_ = reduces;
+  site_ = std::move(site);
+  site_.purpose = flight::kGradientReduction;
+  is_armed_ = reduces;
   // Parameters may have been frozen, thawed, converted or moved since.
   const bool has_changed = std::ranges::any_of(parameters_, [&](const Parameter& p) {
     return p.is_trained != p.tensor.requires_grad() ||
@@ -274,7 +277,7 @@ void Reducer::follow_first_rank() {
       own.push_back(static_cast<int64_t>(index));
   }
   const Tensor shared = tensor(own);
-  distributed::broadcast(shared, group.ranks()[0], {group}, site_);
+  distributed::broadcast(shared, group.ranks()[0], {group}, site_.on_behalf(flight::kBucketOrder));
   const std::vector<int64_t> order = shared.to_vector<int64_t>();
   std::vector<int64_t> sorted = order;
   std::ranges::sort(own), std::ranges::sort(sorted);

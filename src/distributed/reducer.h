@@ -22,6 +22,8 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   const distributed::ProcessGroup group;
   // What a Replica keeps.
   bool syncs = true, broadcasts_buffers = true, has_stale_buffers = true;
+  // The buffers that it broadcasts, which the group can find for as long as the model lives.
+  const std::shared_ptr<TensorList> buffers = std::make_shared<TensorList>();
 
  private:
   struct Parameter {

@@ -3,6 +3,7 @@
 
 #include "distributed/operands.h"
 #include "distributed/reducer.h"
+#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -48,6 +49,7 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
                  const nn::parallel::Options& options, Site site) {
   const Eagerly eagerly;
   const distributed::ProcessGroup group(options.process_group.group_());
+  site.purpose = flight::kReplicaSetup;
   check(group.rank() >= 0, "this rank is not in the process group");
   check(options.bucket_cap_mb >= 0, "bucket_cap_mb must not be negative, but is {}", options.bucket_cap_mb);
   if (options.init_sync)
@@ -60,6 +62,12 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
                                        static_cast<int64_t>(std::min(options.bucket_cap_mb, 1e9) * (1 << 20)),
                                        std::move(site));
   reducer_->broadcasts_buffers = options.broadcast_buffers;
+  if (!options.broadcast_buffers) return;
+  *reducer_->buffers = values_of(buffers);
+  const Lock lock = group.group_()->job->lock();
+  auto& known = group.group_()->broadcast_buffers;
+  std::erase_if(known, [](const auto& each) { return each.expired(); });
+  known.emplace_back(reducer_->buffers);
 }
 
 // As in PyTorch, buffers are sent by the first call, and by each one after a call whose gradients are
@@ -67,8 +75,11 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
 void Replica::before_forward(const TensorList& buffers, Site site) const {
   const Eagerly eagerly;
   Reducer& reducer = *reducer_;
-  if (std::exchange(reducer.has_stale_buffers, grad_enabled && reducer.syncs) && reducer.broadcasts_buffers)
-    take_from_first_rank(buffers, reducer.group, site);
+  const bool are_stale = std::exchange(reducer.has_stale_buffers, grad_enabled && reducer.syncs);
+  if (reducer.broadcasts_buffers && !buffers.empty()) {
+    *reducer.buffers = buffers;
+    if (are_stale) take_from_first_rank(buffers, reducer.group, site.on_behalf(flight::kBufferBroadcast));
+  }
   if (grad_enabled) reducer.prepare(reducer.syncs, std::move(site));
 }
 

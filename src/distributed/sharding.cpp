@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "distributed/operands.h"
+#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -62,7 +63,7 @@ void sharded_step(const std::vector<TensorList>& param_groups, const distributed
     throw;
   }
   restore();
-  broadcast_all(trained, sources, false, group, site);
+  broadcast_all(trained, sources, false, group, site.on_behalf(flight::kShardedStep));
 }
 
 }  // namespace taper::detail::cluster

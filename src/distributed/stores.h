@@ -26,8 +26,8 @@ std::string to_string(const Endpoint& endpoint);
 // An Error if nothing answers there. It speaks as much of the protocol of PyTorch's TCPStore as it needs,
 // since that is what torchrun offers.
 std::shared_ptr<PolledStore> connect_tcp_store(const Endpoint& server, Milliseconds timeout);
-// Serves for as long as the result lives: on all interfaces, unless the host is this one's loopback. Port 0
-// is replaced by a free one.
+// Serves for as long as the result lives: at the host's address if that is a loopback or a numeric one, and
+// else on all interfaces. Port 0 is replaced by a free one.
 std::shared_ptr<void> serve_tcp_store(Endpoint& endpoint);
 
 // A file that all ranks can reach. It may be left from an earlier job.

@@ -1,4 +1,5 @@
 // A store on a TCP port. A request is a byte that names it, and then its strings, each after its length.
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -51,6 +52,11 @@ std::vector<Address> resolve(const Endpoint& endpoint) {
     std::memcpy(&address.storage, each->ai_addr, address.size = each->ai_addrlen);
   }
   return found[found[0].empty() ? 1 : 0];
+}
+
+bool is_numeric(const std::string& host) {
+  in6_addr ignored{};
+  return inet_pton(AF_INET, host.c_str(), &ignored) == 1 || inet_pton(AF_INET6, host.c_str(), &ignored) == 1;
 }
 
 Descriptor open_socket(int family) {
@@ -135,15 +141,16 @@ class TcpStore : public PolledStore {
 class Server {
  public:
   explicit Server(Endpoint& endpoint) {
-    Address address = resolve(is_loopback(endpoint.host) ? endpoint : Endpoint{"::", endpoint.port})[0];
-    listener_ = open_socket(address.storage.ss_family);
-    if (!listener_) {  // The host has no IPv6.
-      address = resolve({"0.0.0.0", endpoint.port})[0];
-      listener_ = open_socket(AF_INET);
+    // Other hosts may know a name by another address than this one does, so a name takes all interfaces. So
+    // does an address that is not this host's own, but is forwarded to it.
+    const bool is_exact = is_loopback(endpoint.host) || is_numeric(endpoint.host);
+    Address address;
+    bool is_bound = is_exact && bind_to(address = resolve(endpoint)[0]);
+    if (!is_bound && !is_loopback(endpoint.host) && (!is_exact || errno == EADDRNOTAVAIL)) {
+      is_bound = bind_to(address = resolve({"::", endpoint.port})[0]);
+      if (!listener_) is_bound = bind_to(address = resolve({"0.0.0.0", endpoint.port})[0]);  // No IPv6 here.
     }
-    set_option(listener_, SOL_SOCKET, SO_REUSEADDR, 1), set_option(listener_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    const bool listens =
-        stop_ && bind(*listener_, address.pointer(), address.size) == 0 && listen(*listener_, SOMAXCONN) == 0;
+    const bool listens = stop_ && is_bound && listen(*listener_, SOMAXCONN) == 0;
     check(listens, "rank 0 cannot listen on port {}: {}. Set MASTER_PORT to a free one", endpoint.port,
           std::strerror(errno));
     getsockname(*listener_, address.pointer(), &address.size);
@@ -163,6 +170,14 @@ class Server {
     std::string asked = {}, answers = {};
     bool is_valid = false;
   };
+
+  bool bind_to(Address& address) {
+    listener_ = open_socket(address.storage.ss_family);
+    if (!listener_) return false;
+    set_option(listener_, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (address.storage.ss_family == AF_INET6) set_option(listener_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    return bind(*listener_, address.pointer(), address.size) == 0;
+  }
 
   void serve() {
     for (std::vector<Client> clients;;) {

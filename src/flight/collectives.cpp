@@ -22,24 +22,52 @@ Finding finding_of(const Scene& scene, const Call& call, const Callers& callers)
   return scene.finding_for(call, format("{} #{}", call.what->name, call.sequence), ranks_of(callers));
 }
 
-// The most common value is taken to be right, and of equally common ones the lowest rank's.
-template <class Key>
-std::optional<Finding> compare(const Scene& scene, const Callers& callers, Kind kind, Key key,
-                               std::string (*show)(const Form&)) {
-  const auto key_of = [&](const auto& caller) { return key(*caller.second->what); };
-  if (std::ranges::all_of(callers, [&](const auto& caller) { return key_of(caller) == key_of(callers[0]); }))
-    return std::nullopt;
-  std::map<decltype(key_of(callers[0])), Callers> sides;
-  for (const auto& caller : callers) sides[key_of(caller)].push_back(caller);
-  const Callers& most = std::ranges::max_element(sides, {}, [](const auto& side) {
-                          return std::pair(side.second.size(), -side.second[0].first);
-                        })->second;
+void add_sides(const Callers& callers, Finding& finding) {
+  const size_t first = finding.sides.size();
+  for (const auto& [rank, call] : callers)
+    join_side(finding.sides, first, rank, call->what->site, call->what->purpose);
+}
+
+using Show = std::string (*)(const Form&);
+
+// Each of `parties` agrees within itself, and they are in the order of their lowest ranks.
+Finding without_majority(const Scene& scene, const Callers& callers, Kind kind,
+                         const std::vector<Callers>& parties, Show show) {
+  constexpr size_t kMostShown = 4;
+  Finding finding = finding_of(scene, *callers[0].second, callers);
+  finding.kind = kind;
+  finding.site = finding.purpose = "";
+  const bool by_operation = kind == Kind::different_operation;
+  std::vector<std::string> parts;
+  for (const Callers& party : parties) {
+    add_sides(party, finding);
+    if (parts.size() < kMostShown)
+      parts.push_back(format("{} called {}{}", name_ranks(ranks_of(party)), by_operation ? "" : "it ",
+                             show(*party[0].second->what)));
+  }
+  if (parts.size() < parties.size()) parts.emplace_back("the others differ again");
+  finding.sentence =
+      format("the ranks disagree on {}, with no majority: {}",
+             by_operation ? format("collective #{}{}", finding.sequence, scene.where) : finding.call,
+             join(parts, ", and "));
+  return finding;
+}
+
+Finding against_majority(const Scene& scene, const Callers& callers, Kind kind,
+                         const std::vector<Callers>& parties, const Callers& most, Show show) {
   Callers odd;
   std::ranges::set_difference(callers, most, std::back_inserter(odd));
-  const Callers& shown = sides[key_of(odd[0])];
-  const Form& wrong = *odd[0].second->what;
+  const Callers& shown = parties[parties[0] == most ? 1 : 0];
+  const Form& wrong = *shown[0].second->what;
   Finding finding = finding_of(scene, *most[0].second, callers);
-  finding.kind = kind, finding.ranks = ranks_of(odd), finding.site = wrong.site;
+  finding.kind = kind;
+  finding.ranks = ranks_of(odd);
+  finding.site = wrong.site;
+  finding.purpose = wrong.purpose;
+  for (const Callers& party : parties) {
+    if (party != most) add_sides(party, finding);
+  }
+  add_sides(most, finding);
   const std::string right =
       format("{} {}", name_ranks(ranks_of(most)), kind == Kind::different_operation ? "called" : "did so");
   finding.sentence = kind == Kind::different_operation
@@ -49,6 +77,25 @@ std::optional<Finding> compare(const Scene& scene, const Callers& callers, Kind 
   finding.sentence += format(", but {} {}", right, show(*most[0].second->what));
   if (shown.size() < odd.size()) finding.sentence += format(". In all, {} differ", name_ranks(finding.ranks));
   return finding;
+}
+
+// A value that more than half of the callers have is taken to be right.
+template <class Key>
+std::optional<Finding> compare(const Scene& scene, const Callers& callers, Kind kind, Key key, Show show) {
+  const auto key_of = [&](const auto& caller) { return key(*caller.second->what); };
+  if (std::ranges::all_of(callers, [&](const auto& caller) { return key_of(caller) == key_of(callers[0]); }))
+    return std::nullopt;
+  std::map<decltype(key_of(callers[0])), size_t> places;
+  std::vector<Callers> parties;
+  for (const auto& caller : callers) {
+    const auto [place, is_new] = places.try_emplace(key_of(caller), parties.size());
+    if (is_new) parties.emplace_back();
+    parties[place->second].push_back(caller);
+  }
+  const Callers& most = *std::ranges::max_element(parties, {}, &Callers::size);
+  return is_majority(most.size(), callers.size())
+             ? against_majority(scene, callers, kind, parties, most, show)
+             : without_majority(scene, callers, kind, parties, show);
 }
 
 // Ranks may send each other any amounts. Taper records each, and PyTorch only their sums.
@@ -82,6 +129,16 @@ std::optional<Finding> compare_all_to_all(const Scene& scene, const Callers& cal
   for (const auto& [rank, count] : quarrels) {
     if (count == most) finding.ranks.push_back(rank);
   }
+  if (finding.ranks.size() > 1) finding.ranks.clear();  // Of two that disagree, either may be right.
+  const auto blamed =
+      std::ranges::find(callers, finding.ranks.empty() ? -1 : finding.ranks[0], &Callers::value_type::first);
+  if (!quarrels.empty()) finding.site = blamed == callers.end() ? "" : blamed->second->what->site;
+  Callers others = callers;
+  if (blamed != callers.end()) {
+    add_sides({*blamed}, finding);
+    std::erase(others, *blamed);
+  }
+  add_sides(others, finding);
   finding.kind = Kind::different_size;
   finding.sentence = format(
       "in {}, {}", finding.call,
@@ -112,6 +169,12 @@ std::optional<Finding> find_difference(const Scene& scene, const Callers& caller
         scene, callers, Kind::different_argument,
         [](const Form& what) { return std::string_view(what.detail); },
         [](const Form& what) { return what.detail.empty() ? "plainly" : what.detail; });
+  // PyTorch's ranks need not agree on this, and their dumps may lack the frames that tell it.
+  if (!found && scene.is_taper)
+    found = compare(
+        scene, callers, Kind::different_argument,
+        [](const Form& what) { return std::string_view(what.purpose); },
+        [](const Form& what) { return what.purpose.empty() ? "directly" : "in " + what.purpose; });
   return found ? found : compare_all_to_all(scene, callers);
 }
 

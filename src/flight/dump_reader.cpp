@@ -123,6 +123,28 @@ std::optional<int> rank_in_name(std::string_view path) {
   return numbers_in(path.substr(first, last + 1 - first))[0];
 }
 
+// What a collective is for, if it was made inside that frame of PyTorch's.
+std::string_view purpose_in_pytorch(std::string_view file, std::string_view function, bool is_innermost) {
+  // The reducer is written in C++, so no frame lies between the backward pass and its calls.
+  if (file.ends_with("/autograd/graph.py") || file.ends_with("/autograd/__init__.py"))
+    return is_innermost ? kGradientReduction : "";
+  if (file.ends_with("/zero_redundancy_optimizer.py")) return function == "step" ? kShardedStep : "";
+  if (!file.ends_with("/nn/parallel/distributed.py")) return "";
+  if (function == "__init__") return kReplicaSetup;
+  if (function == "_sync_buffers") return kBufferBroadcast;
+  return function == "_pre_forward" && is_innermost ? kBucketOrder : "";
+}
+
+// Moves the purpose out of a detail of Taper's. Some dumps name a bucket, and no purpose.
+void split_detail(Form& what) {
+  if (const size_t open = what.detail.rfind('('); open != std::string::npos && what.detail.ends_with(')')) {
+    what.purpose = what.detail.substr(open + 1, what.detail.size() - open - 2);
+    what.detail.resize(open > 0 ? open - 1 : 0);
+  } else if (what.detail.find(" of model ") != std::string::npos) {
+    what.purpose = kGradientReduction;
+  }
+}
+
 template <class Node>
 class Reader {
  public:
@@ -232,14 +254,26 @@ class Reader {
     log.collectives.push_back(call);
   }
 
-  // The innermost frame of the user's own.
-  static std::optional<Node> own_frame(const Node& entry) {
-    const std::vector<Node> frames = list(entry, "frames");
-    const auto own = std::ranges::find_if(frames, [](const Node& frame) {
+  struct Caller {
+    std::optional<Node> frame;  // The innermost of the user's own.
+    std::string_view purpose;   // As far as PyTorch's frames inside that one tell it.
+  };
+
+  static Caller caller_of(const Node& entry) {
+    Caller caller;
+    bool is_innermost = true;
+    for (const Node& frame : list(entry, "frames")) {
       const std::string_view file = text(frame, "filename");
-      return file.find("/torch/") == std::string_view::npos && !file.starts_with("??") && !file.empty();
-    });
-    return own == frames.end() ? std::nullopt : std::optional(*own);
+      if (file.empty() || file.starts_with("??")) continue;
+      if (file.find("/torch/") == std::string_view::npos) {
+        caller.frame = frame;
+        break;
+      }
+      if (caller.purpose.empty())
+        caller.purpose = purpose_in_pytorch(file, text(frame, "name"), is_innermost);
+      if (file.ends_with(".py")) is_innermost = false;
+    }
+    return caller;
   }
 
   // A job repeats a few calls, so each is read in full only once.
@@ -265,16 +299,17 @@ class Reader {
     if (dump_.is_taper)
       add_text(text(entry, "detail")), add_number(number(entry, "tag", 0)), add_numbers(list(entry, "sends")),
           add_numbers(list(entry, "receives"));
-    const std::optional<Node> frame = own_frame(entry);
+    const auto [frame, purpose] = caller_of(entry);
+    add_text(purpose);
     if (frame) add_text(text(*frame, "filename")), add_number(number(*frame, "line", 0));
     // A pickle can name one large list many times.
     check((work_ += key_.size()) < (size_t{1} << 30), "its entries are too large");
     const Form*& known = forms_[key_];
-    if (!known) known = &dump_.forms.emplace_back(describe(entry, frame));
+    if (!known) known = &dump_.forms.emplace_back(describe(entry, frame, purpose));
     return *known;
   }
 
-  Form describe(const Node& entry, const std::optional<Node>& frame) const {
+  Form describe(const Node& entry, const std::optional<Node>& frame, std::string_view purpose) const {
     Form what;
     const std::string_view whole = entry["profiling_name"].string();
     const std::string_view name = whole.substr(whole.find(':') + 1);
@@ -284,10 +319,12 @@ class Reader {
       if (places.size() == 2) what.own = places[0], what.peer = places[1];
     }
     if (frame)
-      what.site =
-          format("{}:{}, in {}", text(*frame, "filename"), number(*frame, "line", 0), text(*frame, "name"));
+      what.site = name_site(text(*frame, "filename"), number(*frame, "line", 0), text(*frame, "name"));
+    // Other collectives in a backward pass are those of operators, such as a sharded tensor's.
+    if (purpose != kGradientReduction || what.family == "all_reduce") what.purpose = purpose;
     if (dump_.is_taper) {
       what.detail = text(entry, "detail"), what.tag = static_cast<int>(number(entry, "tag", 0));
+      split_detail(what);
       for (const Node& count : list(entry, "sends")) what.sends.push_back(count.integer());
       for (const Node& count : list(entry, "receives")) what.receives.push_back(count.integer());
     }

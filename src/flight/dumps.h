@@ -23,6 +23,8 @@ struct Form {
   // Of a send or a receive: places in the group. The other's is -1 for any.
   int own = -1, peer = -1, tag = 0;
   std::string site;
+  std::string
+      purpose;  // Such as "DistributedDataParallel's buffer broadcast". Empty for a program's own call.
 };
 
 struct Call {

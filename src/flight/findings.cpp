@@ -95,6 +95,19 @@ std::optional<Finding> other_cause(const Scene& scene) {
     absent};
 }
 
+// The ranks that a call lacks wait in the other one.
+void tell_of_deadlock(Finding& finding, const Finding& other) {
+  finding.sentence += format(". Rank {} waits in {} instead", finding.ranks[0], other.call);
+  finding.sides = {Side{other.waiting, other.site, other.purpose},
+                   Side{finding.waiting, finding.site, finding.purpose}};
+  if (other.waiting.size() != finding.waiting.size()) return;
+  finding.sentence =
+      format("there is no majority: {} {} in {}, and {} in {}", name_ranks(finding.waiting),
+             verb(finding.waiting, "waits", "wait"), finding.call, name_ranks(other.waiting), other.call);
+  finding.ranks.clear();
+  finding.site = finding.purpose = "";
+}
+
 // A rank that waits in one call is not the cause of missing another.
 void put_cause_first(std::vector<Finding>& findings) {
   std::map<int, std::vector<const Finding*>> waits;
@@ -115,9 +128,7 @@ void put_cause_first(std::vector<Finding>& findings) {
                                                                                       : 0,
                                              finding);
     if (!free.empty()) copy.ranks = free;
-    if (tier == 1)
-      copy.sentence +=
-          format(". Rank {} waits in {} instead", finding.ranks[0], held_by(finding, finding.ranks[0])->call);
+    if (tier == 1) tell_of_deadlock(copy, *held_by(finding, finding.ranks[0]));
     if (tier == 0 && free.size() < finding.ranks.size())
       copy.sentence +=
           format(". Of these, only {} {} for no other call", name_ranks(free), verb(free, "waits", "wait"));
@@ -156,7 +167,8 @@ Finding Scene::finding_for(const Call& call, std::string name, std::vector<int> 
           call.what->name,
           call.sequence,
           std::move(name) + where,
-          call.what->site};
+          call.what->site,
+          call.what->purpose};
 }
 
 std::optional<Finding> Scene::blame(Finding finding, const std::vector<int>& behind,

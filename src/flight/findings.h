@@ -4,6 +4,7 @@
 #include <set>
 
 #include "flight/dumps.h"
+#include "flight/words.h"
 
 namespace taper::detail::flight {
 
@@ -23,14 +24,15 @@ struct Finding {
 
   Kind kind;
   std::string sentence;
-  std::vector<int> ranks;         // To blame.
+  std::vector<int> ranks;         // To blame. None where ranks disagree and there is no majority.
   std::vector<int> waiting = {};  // That made the call.
   std::string group = {};
   std::vector<int> members = {};
   std::string operation = {};
   int64_t sequence = -1;
-  std::string call = {};  // Such as "all_reduce #5 in group 1 (ranks 0 and 2)".
-  std::string site = {};
+  std::string call = {};                // Such as "all_reduce #5 in group 1 (ranks 0 and 2)".
+  std::string site = {}, purpose = {};  // Of the call that is meant. Empty where no side is to blame.
+  std::vector<Side> sides = {};  // Where ranks disagree: all of them, with any that are to blame first.
 };
 std::string to_string(Finding::Kind kind);
 
@@ -60,6 +62,9 @@ struct Scene {
 // With `by_shape`, operands with as many elements but other shapes differ too, which stalls nothing.
 void examine_collectives(const Scene& scene, bool by_shape, std::vector<Finding>& findings);
 void examine_messages(const Scene& scene, std::vector<Finding>& findings);
+inline Side side_of(std::vector<int> ranks, const Form& what) {
+  return {std::move(ranks), what.site, what.purpose};
+}
 // Such as "float32 [2, 3]".
 std::string operands_of(const Form& what);
 

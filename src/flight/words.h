@@ -41,6 +41,37 @@ inline std::string in_group(const std::string& name, const std::vector<int>& ran
   return name == "0" ? "" : format(" in group {} ({})", name, name_ranks(ranks));
 }
 
+// Some ranks that made one call at one place in the source, where other ranks made another.
+struct Side {
+  std::vector<int> ranks;
+  std::string site;          // Such as "train.py:40, in step". Empty if it is not known.
+  std::string purpose = {};  // One of those below, if the call was not the program's own.
+};
+
+// Only more than half of the ranks can say what the right call was.
+inline bool is_majority(size_t count, size_t all) { return 2 * count > all; }
+
+// Adds a rank to the side from `first` on that has its site and purpose, or else as a new one.
+inline void join_side(std::vector<Side>& sides, size_t first, int rank, const std::string& site,
+                      const std::string& purpose) {
+  const auto same =
+      std::find_if(sides.begin() + static_cast<ptrdiff_t>(first), sides.end(),
+                   [&](const Side& side) { return side.site == site && side.purpose == purpose; });
+  same == sides.end() ? sides.push_back({{rank}, site, purpose}) : same->ranks.push_back(rank);
+}
+
+// A call's `detail` ends in one of these, in round brackets, if Taper made the call for the program.
+inline constexpr std::string_view kGradientReduction = "DistributedDataParallel's gradient reduction";
+inline constexpr std::string_view kBufferBroadcast = "DistributedDataParallel's buffer broadcast";
+inline constexpr std::string_view kBucketOrder = "DistributedDataParallel's ordering of buckets";
+inline constexpr std::string_view kReplicaSetup = "DistributedDataParallel's constructor";
+inline constexpr std::string_view kShardedStep = "ZeroRedundancyOptimizer's step";
+inline constexpr std::string_view kCheckpointSave = "the saving of a checkpoint";
+
+inline std::string name_site(std::string_view file, int64_t line, std::string_view function) {
+  return format("{}:{}, in {}", file, line, function);
+}
+
 inline std::string capitalized(std::string text) {
   if (!text.empty() && text[0] >= 'a' && text[0] <= 'z') text[0] = static_cast<char>(text[0] - 'a' + 'A');
   return text;

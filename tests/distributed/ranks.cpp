@@ -71,5 +71,15 @@ TEST_F(Ranks, AModuleIsCalledByItsOwnForward) {
   EXPECT_FLOAT_EQ(model.module.weight.grad().item<float>(), size - 1);
 }
 
+TEST_F(Ranks, ACheckpointKeepsWhatDiffersByRank) {
+  const std::string alone = detail::format("only{}", rank);
+  dist::save_checkpoint({{"alike", ones({2})}, {"place", tensor({rank})}, {alone, tensor({rank})}}, "saved");
+  const TensorDict own = dist::load_checkpoint("saved");
+  EXPECT_EQ(std::ssize(own), 2 + size);
+  EXPECT_EQ(own.at("alike").to_vector<int>(), std::vector<int>(2, 1));
+  EXPECT_EQ(own.at("place").item<int>(), rank);
+  EXPECT_EQ(dist::load_checkpoint("saved", size - 1).at("place").item<int>(), size - 1);
+}
+
 }  // namespace
 }  // namespace taper

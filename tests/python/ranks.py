@@ -497,6 +497,69 @@ def failed_save():
     assert len(os.listdir("latest")) == 3
 
 
+def normed_model():
+    return taper.nn.Sequential(taper.nn.BatchNorm1d(1, momentum=1.0), taper.nn.Linear(1, 1))
+
+
+def uneven_state():
+    rank, _ = join()
+    taper.manual_seed(rank)
+
+    def new_state():
+        model = DistributedDataParallel(normed_model())
+        return {
+            "model": model,
+            "local": DistributedDataParallel(normed_model(), broadcast_buffers=False),
+            "optimizer": ZeroRedundancyOptimizer(model.parameters(), taper.optim.Adam),
+        }
+
+    state = new_state()
+    for key in ("model", "local"):
+        state[key](taper.full((2, 1), rank + 5.0)).sum().backward()
+    state["optimizer"].step()
+    plain = {"step": 1, "rng": taper.get_rng_state(), "place": rank, "seen": {f"file{rank}": 1, "all": 2}}
+    others = {"weights": state["model"].state_dict(), "unwrapped": state["model"].module}
+    others["pair"] = taper.nn.Sequential(state["model"], state["local"])
+    checkpoint.save(state | plain | others | ({"best": 0.5} if rank == 1 else {}), checkpoint_id="latest")
+
+    loaded = new_state() | dict.fromkeys(plain) | {"unwrapped": DistributedDataParallel(normed_model())}
+    loaded["pair"] = taper.nn.Sequential(normed_model(), normed_model())
+    checkpoint.load(loaded, checkpoint_id="latest")
+    same(loaded["rng"], plain.pop("rng"))
+    assert plain.items() <= loaded.items()
+    for model, saved in [
+        *((loaded[key], state[key]) for key in ("model", "local")),
+        (loaded["unwrapped"], state["model"]),
+        (loaded["pair"], others["pair"]),
+    ]:
+        for got, expected in zip(model.state_dict().values(), saved.state_dict().values(), strict=True):
+            same(got, expected)
+    assert loaded["local"].module[0].running_mean.item() == rank + 5
+    kept = [each["optimizer"].optim.state_dict()["state"].keys() for each in (loaded, state)]
+    assert kept[0] == kept[1] and len(kept[0]) == 2
+
+
+def disagreement(kind):
+    """The lower half of the ranks does one thing, and the upper half another."""
+    rank, size = join()
+    model = DistributedDataParallel(normed_model(), broadcast_buffers=kind == "buffers")
+
+    def lower():
+        if kind in ("buffers", "gradients"):
+            return model(taper.ones(2, 1)).sum().backward()
+        if kind == "all_to_all":
+            return dist.all_to_all_single(taper.ones(2), taper.ones(2))
+        return dist.send(taper.ones(2), 1) if kind == "message" else dist.all_reduce(taper.ones(2))
+
+    def upper():
+        if kind == "all_to_all":
+            return dist.all_to_all_single(taper.ones(4), taper.ones(4))
+        return dist.recv(taper.ones(3), 0) if kind == "message" else dist.all_reduce(taper.ones(3))
+
+    lower() if rank < size // 2 else upper()
+    dist.barrier()
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
     print("passed;", flush=True)

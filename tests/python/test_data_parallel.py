@@ -10,7 +10,7 @@ import torch
 import taper
 from jobs import all_passed, job, scenario
 from oracle import EXAMPLES, report, save, to_torch
-from ranks import branching_model
+from ranks import branching_model, normed_model
 from taper.distributed import checkpoint
 from taper.utils.data.distributed import DistributedSampler
 
@@ -98,6 +98,61 @@ def test_a_failed_save_keeps_the_old_checkpoint(tmp_path):
     all_passed(job(scenario("failed_save"), tmp_path, 2), 2)
 
 
+@pytest.fixture(scope="module")
+def uneven(tmp_path_factory):
+    """A checkpoint of two ranks, which have checked that each gets its own values back."""
+    folder = tmp_path_factory.mktemp("uneven")
+    all_passed(job(scenario("uneven_state"), folder, 2), 2)
+    return folder / "latest"
+
+
+@pytest.mark.parametrize("key", ["model", "weights", "unwrapped"])
+def test_a_replicas_checkpoint_loads_into_the_plain_model(uneven, key):
+    model = normed_model()
+    optimizer = taper.optim.Adam(model.parameters())
+    checkpoint.load({key: model, "optimizer": optimizer}, checkpoint_id=uneven)
+    assert model[0].running_mean.item() == 5  # That of rank 0, which the next call would have broadcast.
+    assert [state["step"].item() for state in optimizer.state.values()] == [1] * 4
+    tensors = {name: taper.zeros_like(t) for name, t in model.state_dict().items()}
+    checkpoint.load({key: tensors}, checkpoint_id=uneven)
+    assert all(t.equal(model.state_dict()[name]) for name, t in tensors.items())
+
+
+@pytest.mark.parametrize("key", ["local", "rng", "place", "seen"])
+def test_a_value_that_differs_by_rank_needs_its_rank(uneven, key):
+    state = {"step": None, key: normed_model() if key == "local" else None}
+    with pytest.raises(taper.Error, match=f"'{key}.* differs among the 2 ranks .* pass `rank`"):
+        checkpoint.load(state, checkpoint_id=uneven)
+    assert state["step"] is None
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_one_process_takes_a_chosen_ranks_values(uneven, stored):
+    folder = DATA / "checkpoint-2" if stored else uneven
+    for rank in range(2):
+        state = {"local": normed_model(), "place": None, "seen": None, "best": None}
+        checkpoint.load(state, checkpoint_id=folder, rank=rank)
+        assert (state["local"][0].running_mean.item(), state["place"]) == (5 + rank, rank)
+        assert list(state["seen"].items()) == [(f"file{rank}", 1), ("all", 2)] and state["best"] == 0.5
+    with pytest.raises(taper.Error, match="`rank` is 2, but the checkpoint has ranks 0 to 1"):
+        checkpoint.load(state, checkpoint_id=folder, rank=2)
+
+
+def test_a_part_called_module_is_not_taken_for_the_wrapper(tmp_path):
+    saved = {"module.w": taper.tensor(1), "module.module.w": taper.tensor(2)}
+    checkpoint.save({"model": saved}, checkpoint_id=tmp_path)
+    state = {"model": {"w": None, "module.w": None}}
+    checkpoint.load(state, checkpoint_id=tmp_path)
+    assert {name: t.item() for name, t in state["model"].items()} == {"w": 1, "module.w": 2}
+
+
+def test_another_programs_index_is_not_replaced(tmp_path):
+    (tmp_path / "checkpoint.json").write_text('{"epoch": 7}')
+    with pytest.raises(taper.Error, match="is not Taper's"):
+        checkpoint.save({"step": 1}, checkpoint_id=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"epoch": 7}']
+
+
 def test_the_cpp_example_follows_one_rank_and_resumes(tmp_path):
     def losses(folder, size, backend, epochs):
         folder.mkdir(exist_ok=True)
@@ -142,7 +197,7 @@ def test_a_checkpoint_of_version_1_opens():
 @pytest.mark.parametrize(
     ("change", "wanted", "message"),
     [
-        ({"version": 2}, {}, "has version 2, and this release of Taper reads version 1"),
+        ({"version": 3}, {}, "has version 3, and this release of Taper reads versions 1 to 2"),
         ({"shards": ["../taper-shard-0.pt"]}, {}, "is not the name of a shard"),
         ({"shards": ["taper-shard-9.pt"]}, {}, "taper-shard-9.pt"),
         ({"format": "other"}, {}, "not the index of a checkpoint"),

@@ -24,7 +24,7 @@ def test_every_collective(tmp_path, backend, size):
 
 def test_the_cpp_interface(tmp_path):
     for status, output in job([BUILD / "tests/ranks"], tmp_path, 3):
-        assert status == 0 and "[  PASSED  ] 4 tests" in output, output
+        assert status == 0 and "[  PASSED  ] 5 tests" in output, output
 
 
 def test_the_command_lists_the_back_ends():
@@ -178,6 +178,29 @@ def test_a_fault_ends_the_job_and_is_explained(tmp_path, backend, fault):
         assert verdict["site"].split("/")[-1].startswith("ranks.py:") and verdict["site"].endswith(
             ", in fault"
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "purpose"),
+    [
+        ("size", 4, ""),
+        ("all_to_all", 2, ""),
+        ("message", 2, ""),
+        ("buffers", 2, "DistributedDataParallel's buffer broadcast"),
+        ("gradients", 2, "DistributedDataParallel's gradient reduction"),
+    ],
+)
+def test_without_a_majority_each_side_has_its_site(tmp_path, kind, size, purpose):
+    outputs = [output.splitlines()[-1] for _, output in job(scenario("disagreement", kind), tmp_path, size)]
+    verdict, text = report("flight", tmp_path), command("flight", tmp_path).stdout
+    lower, upper = verdict["sides"]
+    assert (lower["ranks"] + upper["ranks"], len(lower["ranks"])) == (list(range(size)), size // 2)
+    assert lower["site"].endswith(", in lower") and upper["site"].endswith(", in upper")
+    assert (lower["purpose"], upper["purpose"]) == (purpose, "")
+    assert verdict["ranks"] == ([0, 1] if kind == "message" else [])
+    for said in (*outputs, "\n".join(text.splitlines()[:3])):
+        assert all(side["site"].split("/")[-1] in said for side in (lower, upper)) and purpose in said, said
+        assert kind in ("all_to_all", "message") or "no majority" in said
 
 
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])

@@ -167,6 +167,48 @@ def test_simulated_jobs(tmp_path, sentence, ring):
         assert command("flight", job.write(tmp_path, ring, as_json)).stdout.startswith(sentence)
 
 
+def frames(line, *inside):
+    """A call at that line of train.py, made inside those files and functions of PyTorch's."""
+    own = [{"filename": f"/site-packages/torch/{file}", "name": name, "line": 1} for file, name in inside]
+    return {"frames": [*own, {"filename": "train.py", "name": "step", "line": line}], **OPEN}
+
+
+@pytest.mark.parametrize("parties", [[[0], [1]], [[0, 1], [2, 3]], [[0, 3], [1], [2]]])
+def test_without_a_majority_no_rank_is_blamed(tmp_path, parties):
+    job = Job(sum(map(len, parties)))
+    for line, ranks in enumerate(parties):
+        job.call(ranks, size=line + 1, **frames(line))
+    verdict = report("flight", job.write(tmp_path))
+    assert (verdict["kind"], verdict["ranks"], verdict["site"]) == ("different_size", [], "")
+    assert [(side["ranks"], side["site"]) for side in verdict["sides"]] == [
+        (ranks, f"train.py:{line}, in step") for line, ranks in enumerate(parties)
+    ]
+
+
+def test_two_ranks_that_wait_for_each_other(tmp_path):
+    job = Job(2)
+    job.groups["1"] = [0, 1]
+    job.call([0], **frames(1)).call([1], group="1", **frames(2)).write(tmp_path)
+    assert report("flight", tmp_path)["ranks"] == []
+    text = command("flight", tmp_path).stdout
+    assert "rank 0 is at train.py:1," in text and "rank 1 is at train.py:2," in text
+
+
+@pytest.mark.parametrize(
+    ("name", "inside", "purpose"),
+    [
+        ("broadcast", [("nn/parallel/distributed.py", "_sync_buffers")], "buffer broadcast"),
+        ("all_reduce", [("autograd/graph.py", "_engine_run_backward")], "gradient reduction"),
+        ("all_reduce", [("distributed/distributed_c10d.py", "all_reduce"), ("autograd/graph.py", "f")], ""),
+    ],
+)
+def test_pytorchs_frames_tell_a_call_of_ddps(tmp_path, name, inside, purpose):
+    Job(3).call([0, 1], name, **frames(7, *inside)).write(tmp_path)
+    verdict = report("flight", tmp_path)
+    assert verdict["ranks"] == [2]
+    assert verdict["purpose"] == (purpose and f"DistributedDataParallel's {purpose}")
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_one_wrong_call_is_found_among_many(tmp_path, seed):
     draw = random.Random(seed)

@@ -8,30 +8,35 @@ checkpoint.load(state, checkpoint_id="run/latest")
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 from .. import _C
 from .._C import Tensor
 from .._C import _distributed as _core
-from ._groups import is_initialized, own
-from ._objects import all_gather_object
-from .optim import ZeroRedundancyOptimizer, joined
+from ..nn import Module
+from ._groups import is_initialized, member_of, own
+from ._shards import SHARED_OUT, Saved, entries_of, shard_of
+from .optim import ZeroRedundancyOptimizer
 
 __all__ = ["load", "save"]
+
+_WRAPPER = "module."  # What DistributedDataParallel puts before the names of its model.
 
 
 def _has_state(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _leaves(state: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    for key, value in state.items():
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, (*path, key))
-        else:
-            yield (*path, key), value
+def _as_data(value: Any) -> Any:
+    """With each object's state in its place."""
+    if isinstance(value, ZeroRedundancyOptimizer):
+        share = value.optim.state_dict()
+        return share | {"state": {SHARED_OUT: True} | share["state"]}
+    if _has_state(value):
+        return value.state_dict()
+    return {key: _as_data(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
 def save(
@@ -39,57 +44,82 @@ def save(
 ) -> None:
     """All ranks call it, on a folder that they share. Its old checkpoint stays until the new one is whole.
 
-    The state holds, in nested dicts, what taper.save() takes and objects that have a state_dict(). Of entries
-    with one name the lowest rank's is kept, but each rank writes its own part of a ZeroRedundancyOptimizer.
+    The state holds, in nested dicts, what taper.save() takes and objects that have a state_dict(). A value
+    that all ranks have alike is stored once, and any other for each rank.
     """
     group = own(process_group) if is_initialized() else None
-    leaves = dict(_leaves(state_dict))
-    paths: list[Any] = [None] * (group.size() if group else 0)
-    if group:
-        all_gather_object(paths, list(leaves), group)
-    taken = {path for earlier in paths[: group.rank() if group else 0] for path in earlier}
+    failure = None
+    try:
+        data = _as_data(state_dict)
+        entries = list(entries_of(data))
+    except Exception as error:  # The other ranks wait for this one, and learn of it when they write.
+        failure, entries = error, []
+    parts = _core.parts_of(entries, group)
 
     def write(file: bytes) -> None:
-        shard: dict[Any, Any] = {}
-        for path, value in leaves.items():
-            if isinstance(value, ZeroRedundancyOptimizer):
-                value = value.optim
-            elif path in taken:
-                continue
-            place = shard
-            for key in path[:-1]:
-                place = place.setdefault(key, {})
-            place[path[-1]] = value.state_dict() if _has_state(value) else value
-        _C.save(shard, file)
+        if failure is not None:
+            raise failure
+        _C.save(shard_of(data, parts), file)
 
     _core.write_shards(checkpoint_id, group, write)
 
 
-def _plan(state: MutableMapping[Any, Any], parts: list[Any], name: str) -> Iterator[Callable[[], object]]:
-    """The steps that fill `state` from each shard's part of it."""
+def _unwrapped(name: str) -> str:
+    *path, last = name.split(".")
+    return ".".join([*(part for part in path if f"{part}." != _WRAPPER), last])
+
+
+def _renamed(saved: Collection[Any], wanted: Collection[Any]) -> dict[Any, Any]:
+    """The saved names, by what they are called once DistributedDataParallel is put on or taken off, around
+    the whole model or around parts of it."""
+    choices = [{name: name for name in saved}]
+    if all(isinstance(name, str) for name in (*saved, *wanted)):
+        # A model may have a part called `module` of its own, so the whole model's prefix is tried first.
+        choices.append({_WRAPPER + name: name for name in saved})
+        choices.append({name.removeprefix(_WRAPPER): name for name in saved})
+        plain = {_unwrapped(name): name for name in wanted}
+        if len(plain) == len(wanted):
+            choices.append({plain.get(_unwrapped(name), name): name for name in saved})
+    distinct = (names for names in choices if len(names) == len(saved))
+    return max(distinct, key=lambda names: sum(name in names for name in wanted))
+
+
+def _plan(state: MutableMapping[Any, Any], saved: Saved) -> Iterator[Callable[[], object]]:
+    """The steps that fill `state`."""
+    names = _renamed(saved.names(), state)
     for key, value in state.items():
-        found = [part[key] for part in parts if isinstance(part, dict) and key in part]
-        if not found:
-            raise KeyError(f"the checkpoint has no '{name}{key}'")
+        entry = saved.child(names.get(key, key))
+        if isinstance(value, MutableMapping) and value and not _has_state(value):
+            yield from _plan(value, entry)
+            continue
+        found = entry.value()
+        if isinstance(value, Module | _C.Program) and isinstance(found, dict):
+            found = {new: found[old] for new, old in _renamed(found, value.state_dict()).items()}
         if _has_state(value):
-            is_shared_out = isinstance(found[0], dict) and {"state", "param_groups"} <= found[0].keys()
-            yield partial(value.load_state_dict, joined(found) if is_shared_out else found[0])
-        elif isinstance(value, MutableMapping) and value:
-            yield from _plan(value, found, f"{name}{key}.")
+            yield partial(value.load_state_dict, found)
         elif not isinstance(value, Tensor):
-            yield partial(state.__setitem__, key, found[0])
-        elif isinstance(found[0], Tensor) and found[0].shape == value.shape:
-            yield partial(value.detach().copy_, found[0])
+            yield partial(state.__setitem__, key, found)
+        elif isinstance(found, Tensor) and found.shape == value.shape:
+            yield partial(value.detach().copy_, found)
         else:
-            saved = getattr(found[0], "shape", None)
-            raise ValueError(f"'{name}{key}' has shape {value.shape}, but {saved} in the checkpoint")
+            shape = getattr(found, "shape", None)
+            raise ValueError(f"'{entry.name}' has shape {value.shape}, but {shape} in the checkpoint")
 
 
 def load(
-    state_dict: MutableMapping[str, Any], *, checkpoint_id: str | os.PathLike[str], process_group: Any = None
+    state_dict: MutableMapping[str, Any],
+    *,
+    checkpoint_id: str | os.PathLike[str],
+    process_group: Any = None,
+    rank: int | None = None,
 ) -> None:
     """Fills in the entries of `state_dict`: objects by load_state_dict(), tensors in place, and the rest by
-    replacing them. Each rank reads what it needs by itself, so no job is needed."""
-    shards = [_C.load(path, weights_only=True) for path in _core.shard_paths(checkpoint_id)]
-    for step in list(_plan(state_dict, shards, "")):
+    replacing them. Each rank reads by itself, so no job is needed.
+
+    A model may have been saved with DistributedDataParallel around it and be loaded without, or the reverse.
+    Of a value that differed by rank it takes that of `rank`, a place in the group that saved. By default that
+    is this process's own, if the group is as large. With neither, such a value is refused.
+    """
+    group = member_of(process_group) if is_initialized() else None
+    for step in list(_plan(state_dict, Saved.read(checkpoint_id, rank, group))):
         step()

@@ -14,7 +14,7 @@ from ._objects import gather_object
 __all__ = ["ZeroRedundancyOptimizer"]
 
 
-def joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
+def _joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
     """The whole state dict, from each rank's part."""
     return parts[0] | {"state": dict(sorted(item for part in parts for item in part["state"].items()))}
 
@@ -59,7 +59,7 @@ class ZeroRedundancyOptimizer(Optimizer):
         """All ranks call it. Until the next step, state_dict() then works at that place in the group."""
         parts: list[Any] = [None] * self.process_group.size()
         gather_object(self.optim.state_dict(), parts, group=self.process_group, group_dst=to)
-        self._whole = joined(parts) if self.process_group.rank() == to else None
+        self._whole = _joined(parts) if self.process_group.rank() == to else None
 
     def state_dict(self) -> dict[str, Any]:
         """That of a plain `optimizer_class`, so any number of ranks can load it."""
