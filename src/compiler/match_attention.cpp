@@ -120,15 +120,29 @@ std::optional<Scores> find_scores(const Matcher& m, const Tensor& t, Scores foun
 
 bool shrinks(double factor) { return std::abs(factor) <= 1 && std::abs(factor) >= 0x1p-16; }
 
+// What `t` takes all its elements from, such as the table behind a relative position bias.
+Tensor picked_from(const Matcher& m, Tensor t) {
+  while (const Node* node = m.producer(t)) {
+    const Op& op = *node->op;
+    const bool picks = op.rules->view || op.has(Tag::identity) || &op == &op_reshape::op ||
+                       &op == &op_index_select::op || &op == &op_gather::op;
+    if (!picks || op.has(Tag::reads_strides)) break;
+    t = node->inputs[0].get<Tensor>();
+  }
+  return t;
+}
+
 // The kernel multiplies the scores once and adds one bias. Several steps may become those two only where
 // that neither overflows nor skips a rounding that counts.
-bool can_merge_steps(const Scores& scores) {
+bool can_merge_steps(const Matcher& m, const Scores& scores) {
   constexpr double kLargestMergedBias = 128;
   const auto is_scaled_exactly = [](const Term& bias) {
     int exponent = 0;
     return shrinks(bias.factor) && std::frexp(bias.factor, &exponent) == 0.5;
   };
-  const auto may_be_large = [&](const Term& bias) { return !is_within(bias.tensor, kLargestMergedBias); };
+  const auto may_be_large = [&](const Term& bias) {
+    return !is_within(picked_from(m, bias.tensor), kLargestMergedBias);
+  };
   return (scores.factors.size() <= 1 || std::ranges::all_of(scores.factors, shrinks)) &&
          std::ranges::all_of(scores.biases, is_scaled_exactly) &&
          (scores.biases.size() <= 1 || std::ranges::count_if(scores.biases, may_be_large) <= 1);
@@ -263,7 +277,7 @@ Replacement match_products(const Matcher& m, const Node& node) {
       wrap_dim(softmax->input("dim").as<int64_t>(), weights.dim()) != weights.dim() - 1)
     return {};
   std::optional<Scores> found = find_scores(m, softmax->inputs[0].get<Tensor>(), start, 10);
-  if (!found || !can_merge_steps(*found) || !has_definite_batch(m, found->product) ||
+  if (!found || !can_merge_steps(m, *found) || !has_definite_batch(m, found->product) ||
       !has_definite_batch(m, node.result()))
     return {};
   Scores& s = *found;

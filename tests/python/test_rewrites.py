@@ -173,6 +173,19 @@ def test_scales_stay_on_their_side_of_the_scores(scores):
     check(lambda q, k, v: scores(q, k).softmax(-1) @ v, torch.full((1, 2, 4), 1e19), keys, randn(1, 2, 4))
 
 
+def test_a_position_bias_and_a_mask_are_one_bias():
+    def function(self, q, k, v, mask):
+        positions = torch.arange(q.shape[-2])
+        bias = self.table((positions - positions[:, None]).abs().clamp(max=3)).permute(2, 0, 1)
+        return (q @ k.mT + bias + mask).softmax(-1) @ v
+
+    model = Net(function, table=nn.Embedding(4, 2))
+    program = load(model, *randn(3, 2, 5, 4), randn(5), vary=[[1], [1], [1], [0]])
+    inputs = (*randn(3, 2, 7, 4), (randn(7) > 0.5) * -1e9)
+    assert "attention" in plan_of(program)
+    same(call(program, *inputs), model(*inputs))
+
+
 def test_two_large_biases_round_the_scores():
     large = torch.full((3,), ROUNDER)
     inputs = (*randn(3, 1, 3, 4), large, -large)
