@@ -1,5 +1,10 @@
-"""Seeded random programs, with views, writes, broadcasting, odd sizes and values that are not finite."""
+"""Seeded random programs, with views, writes, broadcasting, odd sizes and values that are not finite.
 
+They also have blocks under no_grad and autocast, the optimizer's patterns with their near misses, sizes that
+are equal only in the example, and results that share memory.
+"""
+
+import functools
 import math
 import random
 from itertools import zip_longest
@@ -8,81 +13,137 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from random_patterns import PATTERNS
+
 SIZES = (1, 2, 3, 5, 7, 16, 17, 33, 67)
-LARGEST = 400_000
+LARGEST = 60_000
 
 
 def broadcast_size(x, y):
     return math.prod(map(max, zip_longest(x.shape[::-1], y.shape[::-1], fillvalue=1)))
 
 
+def home_of(tensor):
+    return tensor.untyped_storage().data_ptr()
+
+
 class RandomGraph(nn.Module):
-    """Each step is tried in eager PyTorch as it is drawn, and kept if that takes it."""
+    """Each step is tried in eager PyTorch as it is drawn, and kept if that takes it.
+
+    Exporting costs about 3 ms for each operator, so most graphs are short.
+    """
 
     def __init__(self, seed):
         super().__init__()
         torch.manual_seed(seed)
         self.random = r = random.Random(seed)
-        shape = [r.choice(SIZES[: 9 if rank < 4 else 7]) for rank in [r.randint(2, 4)] for _ in range(rank)]
-        self.shapes = [shape, shape, [r.choice([n, 1]) for n in shape][r.randrange(len(shape)) :]]
-        self.finite = r.random() < 0.7
-        self.state = nn.Buffer(torch.randn(shape[1:]))
-        self.weights = nn.ParameterList()
-        self.steps = []
-        values = [*self.inputs(finite=True), self.state.clone()]
-        self.rounded = set()  # The storages whose last bits may depend on the order of a sum.
-        with torch.no_grad():
-            for _ in range(r.randint(5, 45)):
-                self.draw(values)
-        self.results = sorted({len(values) - 1, *r.choices(range(len(values)), k=3)})
+        self.finite = r.random() < 0.8
+        # Every product then stands in a block that turns autocast off, so bfloat16 must change nothing.
+        self.is_exact = r.random() < 0.12
+        self.has_autocast = self.has_patterns = False
+        # Whether its gradient does. Decomposing drops detach, spells some corners differently, and puts off a
+        # write to an input until that input has been saved for the gradient.
+        self.survives_decomposing = True
+        shape = [
+            r.choice(SIZES[: {2: 9, 3: 8, 4: 6}[rank]]) for rank in [r.randint(2, 4)] for _ in range(rank)
+        ]
+        # The first two sizes of the first two inputs may vary. The example has them equal.
+        self.other_sizes = None
+        if len(shape) > 2 and r.random() < 0.25:
+            shape[0] = shape[1] = n = r.choice([2, 3, 4])
+            self.other_sizes = r.choice([(n + 1, n + 2), (n, n + 1), (2 * n, n)])
+        fixed = shape[2:] if self.other_sizes else shape
+        self.shapes = [shape, shape, [r.choice([n, 1]) for n in fixed][r.randrange(len(fixed)) :]]
+        self.state = nn.Buffer(torch.randn(fixed[-2:] if self.other_sizes else shape[1:]))
+        self.weights, self.steps = [], []
 
-    def inputs(self, rows=None, finite=False):
-        """With `rows`, the first two have that as their first size."""
-        shapes = [[rows, *s[1:]] if rows and i < 2 else s for i, s in enumerate(self.shapes)]
+        sizes = [None, self.other_sizes] if self.other_sizes else [None]
+        runs = [[*self.inputs(each, finite=True), self.state.clone()] for each in sizes]
+        self.input_homes = {home_of(t) for t in runs[0]}
+        length = r.randint(12, 30) if r.random() < 0.06 and not self.other_sizes else r.randint(2, 7)
+        while len(self.steps) < length:
+            self.draw(runs)
+        self.weights = nn.ParameterList(self.weights).requires_grad_(False)
+        count = len(runs[0])
+        unread = set(range(4, count)) - {i for _, i, _ in self.steps}
+        self.results = sorted({*unread, *r.choices(range(count), k=r.randint(0, 2))})
+
+    def inputs(self, sizes=None, finite=False):
+        shapes = [[*sizes, *s[2:]] if sizes and i < 2 else s for i, s in enumerate(self.shapes)]
         tensors = [torch.randn(shape) for shape in shapes]
+        # Round numbers make ties, and meet the corners of activations.
+        tensors = [torch.where(torch.rand_like(t) < 0.2, (t * 2).round() / 2, t) for t in tensors]
         for value in [] if finite or self.finite else [torch.inf, -torch.inf, torch.nan]:
             flat = self.random.choice(tensors).view(-1)
             flat[self.random.randrange(len(flat))] = value
         return tensors
 
     def forward(self, a, b, c):
-        values = [a, b, c, self.state]
+        return self.run(a, b, c, self.state)
+
+    def run(self, *inputs_and_state):
+        values = list(inputs_and_state)
         for step, i, j in self.steps:
             values.append(step(values[i], values[j]))
         return [values[i] for i in self.results]
 
-    def draw(self, values):
-        r = self.random
-        i = len(values) - 1 if r.random() < 0.6 else r.randrange(len(values))
+    def draw(self, runs):
+        """Tries to add a step. `runs` has the values so far, at the example's sizes and perhaps at others."""
+        r, values = self.random, runs[0]
+        i = len(values) - 1 if self.steps and r.random() < 0.6 else r.choice([0, 1, *range(len(values))])
         alike = [j for j, value in enumerate(values) if value.shape == values[i].shape]
-        j = r.choice(alike) if r.random() < 0.6 else r.randrange(len(values))
+        j = r.choice(alike) if r.random() < 0.7 else r.randrange(len(values))
         if broadcast_size(values[i], values[j]) > LARGEST:
             j = i
         x, y = values[i], values[j]
-        homes = [t.untyped_storage().data_ptr() for t in (x, y)]
-        kinds = [self.view] * 4 + [self.pointwise] * 4 + [self.write] * 3 + [self.join, self.reduction]
-        kinds += [self.product] * (max(x.shape + y.shape, default=0) <= 100)
-        kind = r.choice(kinds + [self.jump] * self.rounded.isdisjoint(homes))
+        kinds = [self.view] * 4 + [self.pointwise] * 3 + [self.write] * 2
+        kinds += [self.join, self.reduction, self.jump, self.without_gradient]
+        if max(x.shape + y.shape, default=0) <= 100:
+            kinds += [self.product, self.under_autocast, *[self.pattern] * 6]
+        kind, weight_count = r.choice(kinds), len(self.weights)
         try:
             step = kind(x, y)
-            if kind == self.write and (0 in x.stride() or homes[0] == homes[1]):
-                if 0 in x.stride():
-                    return
-                step = lambda x, y, write=step: write(x, y.clone())  # noqa: E731
-            result = step(x, y)
+            results = [step(each[i], each[j]) for each in runs]
+            fits = all(0 < t.numel() < LARGEST and t.abs().max() < 1000 for t in results)
         except (RuntimeError, IndexError, ValueError):
+            fits = False
+        if not fits:
+            del self.weights[weight_count:]
             return
-        if kind != self.write and not (0 < result.numel() < LARGEST and result.abs().max() < 1000):
-            return
-        if kind in (self.reduction, self.product) or not self.rounded.isdisjoint(homes):
-            self.rounded.add(result.untyped_storage().data_ptr())
-        values.append(result)
+        for each, result in zip(runs, results):
+            each.append(result)
         self.steps.append((step, i, j))
 
     def weight(self, *shape, scale=1.0):
-        self.weights.append(torch.randn(shape) * scale)
-        index = len(self.weights) - 1
-        return lambda: self.weights[index]
+        """A function that gives the weight, which the graph gains only if that is called."""
+
+        @functools.cache
+        def index():
+            self.weights.append(torch.randn(shape) * scale)
+            return len(self.weights) - 1
+
+        return lambda: self.weights[index()]
+
+    def multiplying(self, product):
+        return torch.autocast("cpu", enabled=False)(product) if self.is_exact else product
+
+    def pattern(self, x, _):
+        self.has_patterns = True
+        return self.random.choice(PATTERNS)(self, x)
+
+    def without_gradient(self, x, y):
+        self.survives_decomposing = False
+        step = self.random.choice([self.write, self.write, self.pointwise, self.reduction])(x, y)
+        return self.random.choice(
+            [torch.no_grad()(step), lambda x, y: step(x.detach(), y), lambda x, y: step(x, y.detach())]
+        )
+
+    def under_autocast(self, x, y):
+        if self.is_exact or not self.finite or self.random.random() < 0.6:
+            raise ValueError
+        self.has_autocast = True
+        step = torch.autocast("cpu")(self.product(x, y))
+        return lambda x, y: step(x, y).float()
 
     def view(self, x, _):
         r = self.random
@@ -115,6 +176,7 @@ class RandomGraph(nn.Module):
         unary = r.choice(
             [torch.relu, torch.tanh, torch.sigmoid, torch.abs, torch.neg, F.gelu, F.silu, F.hardswish]
         )
+        self.survives_decomposing &= unary is not F.hardswish
         binary = r.choice([torch.add, torch.sub, torch.mul, torch.maximum, torch.minimum])
         return r.choice(
             [
@@ -144,21 +206,26 @@ class RandomGraph(nn.Module):
             ]
         )
 
-    def write(self, x, _):
+    def write(self, x, y):
+        if 0 in x.stride():
+            raise ValueError
+        self.survives_decomposing &= home_of(x) not in self.input_homes
         r = self.random
         d = r.randrange(x.dim())
         index = r.randrange(x.shape[d])
-        return r.choice(
+        step = r.choice(
             [
                 lambda x, y: x.add_(y),
                 lambda x, y: x.mul_(y.tanh()),
                 lambda x, y: x.copy_(y),
                 lambda x, _: x.relu_(),
+                lambda x, _: x.clamp_(-1, 1),
                 lambda x, _: x.mul_(-0.5),
                 lambda x, _: x.select(d, index).fill_(3),
                 lambda x, y: x.index_copy_(d, torch.tensor([index]), y.narrow(d, 0, 1)),
             ]
         )
+        return (lambda x, y: step(x, y.clone())) if home_of(x) == home_of(y) else step
 
     def join(self, x, _):
         d = self.random.randrange(x.dim())
@@ -190,6 +257,7 @@ class RandomGraph(nn.Module):
 
     def product(self, x, _):
         r = self.random
+        linear, matmul, conv2d = map(self.multiplying, (F.linear, torch.matmul, F.conv2d))
         outputs = r.choice([x.shape[-1], *SIZES])
         if x.dim() == 4 and r.random() < 0.7:
             channels, side, stride = x.shape[1], r.choice([1, 3, 3, 5]), r.choice([1, 1, 2])
@@ -198,15 +266,15 @@ class RandomGraph(nn.Module):
                 outputs, channels // groups, side, side, scale=(groups / channels) ** 0.5 / side
             )
             bias = self.weight(outputs)
-            return lambda x, _: F.conv2d(x, weight(), bias(), stride, side // 2, 1, groups)
+            return lambda x, _: conv2d(x, weight(), bias(), stride, side // 2, 1, groups)
         first, second = (self.weight(outputs, x.shape[-1], scale=x.shape[-1] ** -0.5) for _ in range(2))
         bias = self.weight(outputs)
         return r.choice(
             [
-                lambda x, _: F.linear(x, first(), bias()),
-                lambda x, _: x @ first().T,
-                lambda x, _: F.silu(F.linear(x, first())) * F.linear(x, second(), bias()),
-                lambda x, _: torch.cat([F.linear(x, first()), F.linear(x, second()).relu()], -1),
-                lambda x, y: (x.tanh() @ y.tanh().mT / 4).softmax(-1) @ y,
+                lambda x, _: linear(x, first(), bias()),
+                lambda x, _: matmul(x, first().T),
+                lambda x, _: F.silu(linear(x, first())) * linear(x, second(), bias()),
+                lambda x, _: torch.cat([linear(x, first()), linear(x, second()).relu()], -1),
+                lambda x, y: matmul((matmul(x.tanh(), y.tanh().mT) / 4).softmax(-1), y),
             ]
         )

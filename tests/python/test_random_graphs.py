@@ -1,78 +1,178 @@
-"""A random graph must give the same results, inputs and state interpreted, optimized and as ONNX.
+"""A random graph must agree with eager in its results, inputs, state, aliasing and gradients.
 
+It is run optimized and interpreted, and some are run as ONNX.
 SEEDS=1000:5000 tools/test -k random_graph tries more of them.
 """
 
+import gc
+import io
 import os
+from unittest import mock
 
 import onnx
 import pytest
 import torch
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 import taper
 from onnx_runner import open_checked, run, with_reference_arithmetic
-from oracle import to_taper, to_torch
-from random_graphs import RandomGraph
+from oracle import data, to_taper, to_torch
+from random_graphs import RandomGraph, home_of
+from rounding_noise import spread_of
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:200").split(":")))
+SEEDS = range(*map(int, os.environ.get("SEEDS", "0:400").split(":")))
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_exports():
+    """Half of an export's time goes to source code, stack traces, sorting and collecting garbage."""
+    gc.freeze()
+    with (
+        _use_lazy_graph_module(True),
+        mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
+        mock.patch("torch._export.serde.serialize.canonicalize", lambda program, *_, **__: program),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # Its GELU of infinity is NaN.
+    ):
+        yield
+    gc.unfreeze()
+
+
+def archive_of(graph, decomposed):
+    varying = (dict.fromkeys((0, 1), torch.export.Dim.AUTO),) * 2 + (None,) if graph.other_sizes else None
+    exported = torch.export.export(graph.eval(), tuple(graph.inputs()), dynamic_shapes=varying)
+    file = io.BytesIO()
+    torch.export.save(exported.run_decompositions() if decomposed else exported, file)
+    return file.getvalue()
+
+
+def assert_agree(actual, compute, expected, graph, what):
+    """`expected` came from compute(). An element may miss it only by what rounding is seen to do there."""
+    spreads = None
+    for i, (got, want) in enumerate(zip(actual, expected, strict=True)):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{what}: tensor {i}"
+        allowed = (3e-2 if graph.has_autocast else 1e-4) * max(want.nan_to_num(0, 0, 0).abs().max().item(), 1)
+        wrong = ~torch.isclose(got, want, 0, allowed, equal_nan=True)
+        if wrong.any():
+            spreads = spreads or spread_of(compute, expected)
+            wrong &= ~(spreads[i].isinf() | ((got - want).abs() <= allowed + 4 * spreads[i]))
+        assert not wrong.any(), (
+            f"{what}: tensor {i} has {got[wrong][:4].tolist()} for {want[wrong][:4].tolist()},"
+            f" in {wrong.sum()} of {wrong.numel()} elements"
+        )
+
+
+def first_homes(homes):
+    return [homes.index(home) for home in homes]
 
 
 def observe(program, inputs):
-    """The values that a call leaves, and which results lie in which inputs."""
+    """The values that a call leaves, and for each input and result the first that shares its memory."""
     inputs = to_taper(inputs)
     results = program(*inputs)
     homes = [t.data_ptr() - t.storage_offset() * t.dtype.itemsize for t in (*inputs, *results)]
-    return to_torch([*results, *inputs, program.state_dict()["state"]]), [homes.index(home) for home in homes]
+    return to_torch([*results, *inputs, program.state_dict()["state"]]), first_homes(homes)
 
 
-def assert_near(actual, expected):
-    for got, want in zip(actual, expected, strict=True):
-        scale = max(want.nan_to_num(0, 0, 0).abs().max().item(), 1)
-        torch.testing.assert_close(got, want, rtol=0, atol=1e-4 * scale, equal_nan=True)
+def observe_eager(graph, inputs, state):
+    """The same, with None for a result that lies in the state, of which a program returns a copy."""
+    inputs, state = [t.clone(memory_format=torch.contiguous_format) for t in inputs], state.clone()
+    results = graph.run(*inputs, state)
+    homes = [home_of(t) for t in (*inputs, *results)]
+    firsts = [None if home == home_of(state) else first for home, first in zip(homes, first_homes(homes))]
+    return [*results, *inputs, state], firsts
 
 
-def check_onnx(program, calls, path):
+def check_call(graph, inputs, state, actual, what):
+    """Compares what observe() gave with eager, and returns eager's homes."""
+    expected, homes = observe_eager(graph, inputs, state)
+    assert_agree(actual, lambda: observe_eager(graph, inputs, state)[0], expected, graph, what)
+    return homes
+
+
+def check_results(graph, programs, decomposed):
+    strided = [t.mT.contiguous().mT if t.dim() > 1 else t for t in graph.inputs()]
+    for number, inputs in enumerate([graph.inputs(), strided, graph.inputs(graph.other_sizes)]):
+        state = to_torch(programs["interpreted"].state_dict()["state"])
+        for name, program in programs.items():
+            try:
+                actual, homes = observe(program, inputs)
+            except taper.Error:
+                if name == "interpreted" and number == 2 and graph.other_sizes:
+                    return  # PyTorch may have tied the export to the example's sizes.
+                raise
+            what = f"{name}, call {number}"
+            eager_homes = check_call(graph, inputs, state, actual, what)
+            if name == "interpreted":
+                expected_homes = homes if decomposed else eager_homes  # Decomposing makes copies of its own.
+            if inputs is not strided:  # A strided input may be copied.
+                compared = [None if other is None else home for home, other in zip(homes, expected_homes)]
+                assert compared == expected_homes, what
+
+
+def gradients(library, function, inputs, weights):
+    """Of a weighted sum of the results, for the inputs and those weights. Zeros stand for a missing one."""
+    leaves = [(t.clone() if library is torch else to_taper(t)).requires_grad_() for t in inputs]
+    results = [t for t in function(*[t.clone() for t in leaves]) if t.requires_grad]
+    loss = sum((t * data(library, *t.shape)).sum() for t in results) + 0 * leaves[0].sum()
+    found = library.autograd.grad(loss, [*leaves, *weights], allow_unused=True)
+    return to_torch(
+        [library.zeros_like(t) if grad is None else grad for t, grad in zip([*leaves, *weights], found)]
+    )
+
+
+def check_gradients(graph, programs, trains):
+    inputs = graph.inputs()
+    names = [name for name, _ in graph.requires_grad_(trains).named_parameters() if trains]
+
+    def eager():
+        weights = [graph.get_parameter(name) for name in names]
+        return gradients(torch, lambda *x: graph.run(*x, graph.state.clone()), inputs, weights)
+
+    try:
+        expected = eager()
+    except RuntimeError as error:
+        assert "inplace" in str(error) or "in-place" in str(error)
+        return  # A write has spoiled what PyTorch saved, so there is no gradient to compare with.
+    if not all(t.isfinite().all() for t in expected):
+        return  # Which elements are then NaN is left open.
+    for name, program in programs.items():
+        program.reset()
+        parameters = dict(program.requires_grad_(trains).named_parameters())
+        actual = gradients(taper, program, inputs, [parameters[name] for name in names])
+        assert_agree(actual, eager, expected, graph, f"{name}, gradients")
+
+
+def check_onnx(graph, program, path):
     """On finite inputs, as ONNX leaves open what becomes of NaN."""
+    program.reset()
     program.save(path)
-    session = open_checked(path)
+    session = open_checked(path, optimize=not graph.has_patterns)  # ONNX Runtime's own folds overflow.
     if any(
         a.name == "to" and a.i == onnx.TensorProto.FLOAT16
         for node in onnx.load(path).graph.node
         for a in node.attribute
     ):
         session = with_reference_arithmetic(session, path)  # ONNX Runtime drops a cast to float16 and back.
-    for inputs in calls:
-        inputs = [t.nan_to_num(0, 1, -1) if t.is_floating_point() else t for t in inputs]
-        program.reset()
-        results = run(session, *inputs)
-        first = dict(zip(program.input_names, inputs)) | {"state": to_torch(program.state_dict()["state"])}
-        written = [results.pop(f"{name}.next", value) for name, value in first.items()]
-        assert_near([*results.values(), *written], observe(program, inputs)[0])
+    inputs = graph.inputs(finite=True)
+    results = run(session, *inputs)
+    first = dict(zip(program.input_names, inputs)) | {"state": graph.state}
+    written = [results.pop(f"{name}.next", value) for name, value in first.items()]
+    check_call(graph, inputs, graph.state, [*results.values(), *written], "ONNX")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_graph(seed, tmp_path):
+def test_random_graph(seed, tmp_path_factory):
     graph = RandomGraph(seed)
-    varying = ({0: torch.export.Dim.AUTO},) * 2 + (None,) if seed % 3 == 0 else None
-    with torch.no_grad():
-        exported = torch.export.export(graph.eval(), tuple(graph.inputs()), dynamic_shapes=varying)
-    torch.export.save(exported.run_decompositions() if seed % 4 == 0 else exported, tmp_path / "m.pt2")
-    optimized, interpreted = (taper.load(tmp_path / "m.pt2", optimize=flag) for flag in (True, False))
-    strided = [t.mT.contiguous().mT if t.dim() > 1 else t for t in graph.inputs()]
-    calls = [graph.inputs(), graph.inputs(), strided, graph.inputs(rows=4), graph.inputs()]
-    for number, inputs in enumerate(calls):
-        try:
-            expected, expected_homes = observe(interpreted, inputs)
-        except (taper.Error, IndexError):
-            assert number == 3  # The graph may not take that size.
-            optimized.reset(), interpreted.reset()
-            calls[3] = calls[0]
-            continue
-        actual, homes = observe(optimized, inputs)
-        for i, (home, expected_home) in enumerate(zip(homes, expected_homes)):
-            # A strided input may be copied, and so is each result that depends on weights alone.
-            assert home == expected_home or inputs is strided or (home == i and expected_home >= len(inputs))
-        assert_near(actual, expected)
-    interpreted.reset()
-    check_onnx(interpreted, calls[2:4], tmp_path / "m.onnx")
+    decomposed = seed % 20 == 0 and not graph.is_exact
+    archive = archive_of(graph, decomposed)
+    precision = "bfloat16" if graph.is_exact else None
+    programs = {
+        name: taper.load(io.BytesIO(archive), optimize=name == "optimized", precision=precision)
+        for name in ("interpreted", "optimized")
+    }
+    check_results(graph, programs, decomposed)
+    if seed % 4 == 1 and not graph.is_exact and not graph.has_autocast:
+        check_onnx(graph, programs["interpreted"], tmp_path_factory.getbasetemp() / "random.onnx")
+    if graph.finite and (graph.survives_decomposing or not decomposed):
+        check_gradients(graph, programs, trains=seed % 2 == 0)
