@@ -105,6 +105,14 @@ std::string first_slurm_host(std::string_view list) {
   return host;
 }
 
+// By what the launcher tells each rank alike.
+bool is_on_one_host(int size) {
+  const auto is_all = [size](const char* name) { return variable(name) == std::to_string(size); };
+  return size == 1 || is_all("LOCAL_WORLD_SIZE") || is_all("OMPI_COMM_WORLD_LOCAL_SIZE") ||
+         is_all("MPI_LOCALNRANKS") ||
+         (is_all("SLURM_STEP_NUM_TASKS") && variable("SLURM_STEP_NUM_NODES") == "1");
+}
+
 // mpirun names no host, so rank 0 tells the others through MPI.
 Endpoint endpoint_through_mpi(Launch& launch, Milliseconds timeout, void (*at_exit)()) {
   Backend& mpi = about("MASTER_ADDR is not set, and MPI cannot stand in",
@@ -112,9 +120,7 @@ Endpoint endpoint_through_mpi(Launch& launch, Milliseconds timeout, void (*at_ex
   check(mpi.place()->size == launch.size,
         "MASTER_ADDR is not set, and the launcher is not that of Taper's MPI library");
   Endpoint endpoint{host_name(), number_variable("MASTER_PORT").value_or(0)};
-  if (number_variable("OMPI_COMM_WORLD_LOCAL_SIZE") == launch.size ||
-      number_variable("MPI_LOCALNRANKS") == launch.size)
-    endpoint.host = "127.0.0.1";
+  if (is_on_one_host(launch.size)) endpoint.host = "127.0.0.1";
   if (launch.rank == 0) launch.server = serve_tcp_store(endpoint);
   std::string text = to_string(endpoint);
   text.resize(512);
@@ -282,6 +288,8 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)()) {
                                : find_endpoint(result, is_under_mpi, options.timeout, at_exit);
   const bool is_served =
       variable("TORCHELASTIC_USE_AGENT_STORE") == "True" && endpoint.port == number_variable("MASTER_PORT");
+  // Under a host's name the store would listen on all interfaces, which no other host needs.
+  if (!is_served && is_on_one_host(result.size)) endpoint.host = "127.0.0.1";
   if (result.rank == 0 && !is_served && !result.server) result.server = serve_tcp_store(endpoint);
   Meeting(result, options.timeout, [&] { return connect_tcp_store(endpoint, options.timeout); }).hold();
   return result;

@@ -45,6 +45,12 @@ def test_the_ranks_meet(tmp_path, name):
     all_passed(outcomes(scenario("hello", "env://", 30), tmp_path, variables), len(variables))
 
 
+@pytest.mark.parametrize("hint", [{"SLURM_STEP_NUM_NODES": 1}, {"LOCAL_WORLD_SIZE": 2}])
+def test_ranks_of_one_host_meet_on_the_loopback(tmp_path, hint):
+    variables = [task(rank, 2) | hint | {"SLURM_STEP_NODELIST": "host.invalid"} for rank in range(2)]
+    all_passed(outcomes(scenario("hello", "env://", 30), tmp_path, variables), 2)
+
+
 def test_mpirun_is_not_taken_for_srun(tmp_path):
     """Open MPI would take over an allocation that it saw, so only its ranks get Slurm's variables."""
     inherited = task(0, 2) | {"SLURM_STEP_NODELIST": "elsewhere.invalid"}
