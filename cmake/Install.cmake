@@ -5,6 +5,20 @@ file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FUL
 set_target_properties(taper_cli PROPERTIES INSTALL_RPATH $ORIGIN/${lib_from_bin})
 install(TARGETS taper EXPORT taper)
 install(TARGETS taper_cli)
+if(SKBUILD)
+  # The command is also the wheel's script, as a wrapper in Python would take longer to start than a model does.
+  # These are the places of packages as seen from scripts: in a virtual or conda environment or with --user, on
+  # Fedora, on Debian, and with --target. The last path is that of the copy inside the package.
+  set(python python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR})
+  if(Python_SOABI MATCHES "^cpython-[0-9]+t")  # It is free-threaded.
+    string(APPEND python t)
+  endif()
+  set(paths lib/${python}/site-packages lib64/${python}/site-packages lib/${python}/dist-packages
+            lib/python3/dist-packages .)
+  list(TRANSFORM paths REPLACE ".+" "$ORIGIN/../\\0/taper/${CMAKE_INSTALL_LIBDIR}")
+  set_target_properties(taper_cli PROPERTIES INSTALL_RPATH "${paths};$ORIGIN/${lib_from_bin}")
+  install(TARGETS taper_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})
+endif()
 if(TAPER_DISTRIBUTED)
   install(TARGETS taper_distributed EXPORT taper)
   foreach(backend ${TAPER_BACKENDS})
