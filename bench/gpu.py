@@ -49,6 +49,17 @@ def time_workload(name: str, options: argparse.Namespace, peer: str) -> dict[str
     return dict(zip(calls, map(statistics.median, zip(*rounds))))
 
 
+def print_times(rows: dict[str, dict[str, float]], device: str, peer: str) -> None:
+    table = [["Time, ms", *next(iter(rows.values())), "Lead"]]
+    for name, times in rows.items():
+        ours, *peers = times.values()
+        table.append([name, *map(report.milliseconds, times.values()), f"{min(peers) / ours:.2f}"])
+    where = torch.cuda.get_device_name() if peer == "cuda" else "the CPU"
+    own = getattr(taper, device).get_device_name()
+    print(f"Taper on {own}; PyTorch {torch.__version__} on {where}.\n")
+    print(report.markdown(table))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", choices=["cuda", "hip", "opencl"])
@@ -68,15 +79,13 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     taper.gpu.settings.allow_fallback = False
-    rows = {name: time_workload(name, options, peer) for name in options.names}
-    table = [["Time, ms", *rows[options.names[0]], "Lead"]]
-    for name, times in rows.items():
-        ours, *peers = times.values()
-        table.append([name, *map(report.milliseconds, times.values()), f"{min(peers) / ours:.2f}"])
-    where = torch.cuda.get_device_name() if peer == "cuda" else "the CPU"
-    own = getattr(taper, options.device).get_device_name()
-    print(f"Taper on {own}; PyTorch {torch.__version__} on {where}.\n")
-    print(report.markdown(table))
+    rows = {}
+    try:
+        for name in options.names:
+            rows[name] = time_workload(name, options, peer)
+    finally:  # A run that is interrupted still gives the times that it has.
+        if rows:
+            print_times(rows, options.device, peer)
 
 
 if __name__ == "__main__":

@@ -147,13 +147,14 @@ def test_random_graph(seed, tmp_path):
     graph = RandomGraph(seed)
     with torch.no_grad():
         path = save(tmp_path / "m.pt2", graph.eval(), *graph.inputs(), decompose=seed % 4 == 0)
-    there, here = taper.load(path, device=DEVICE), taper.load(path, optimize=False)
-    with taper.gpu.flags(graph_warmup=1):
+    there = taper.load(path, device=DEVICE)
+    # oneDNN's gelu(inf) is NaN, unlike PyTorch's own.
+    with taper.gpu.flags(graph_warmup=1), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         for _ in range(4):
             inputs = graph.inputs()
-            given = on_device(inputs)
+            given, state = on_device(inputs), to_torch(there.state_dict()["state"])
             actual = to_torch([*there(*given), *given, there.state_dict()["state"]])
-            test_random_graphs.assert_near(actual, test_random_graphs.observe(here, inputs)[0])
+            test_random_graphs.check_call(graph, inputs, state, actual, DEVICE)
             del given
 
 

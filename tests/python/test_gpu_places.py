@@ -28,7 +28,7 @@ print(place[0].decode())
 """
 PACKAGES = "env/lib/python3.12/site-packages"
 ON_THE_PATH = f"sys.path.append(os.path.abspath('{PACKAGES}'))"
-AS_A_WHEEL = f"ctypes.CDLL('{PACKAGES}/taper/lib/libtaper_gpu.so')"
+AS_A_WHEEL = f"for name in 'taper.so.1', 'taper_gpu.so': ctypes.CDLL('{PACKAGES}/taper/lib/lib' + name)"
 
 
 def install(folder):
@@ -60,6 +60,7 @@ def opened(folder, before="", **variables):
 def test_where_pip_and_conda_put_it(tmp_path, folder, before, variables):
     (tmp_path / PACKAGES / "taper/lib").mkdir(parents=True)
     shutil.copy(BUILD / "src/libtaper_gpu.so", tmp_path / PACKAGES / "taper/lib")
+    (tmp_path / PACKAGES / "taper/lib/libtaper.so.1").symlink_to(BUILD / "src/libtaper.so.1")
     expected = install(tmp_path / folder)
     assert opened(tmp_path, before, **variables) == expected
 

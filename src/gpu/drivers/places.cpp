@@ -71,8 +71,8 @@ void add_library_path(std::vector<std::string>& folders) {
 
 void add_python(std::vector<std::string>& folders) {
   const std::lock_guard lock(python_folders_mutex);
-  for (const Folder packages : python_path) {
-    if (packages.is_absolute()) add_wheels(folders, packages);
+  for (const std::string& packages : python_path) {
+    if (packages.starts_with('/')) add_wheels(folders, packages);
   }
   if (!python_prefix.empty()) folders.push_back(Folder(python_prefix) / "lib");
 }
