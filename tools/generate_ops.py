@@ -39,7 +39,7 @@ TYPES = {
 RESULTS = {
     "": ("nothing", "void", "void", "None"),
     "Tensor": ("tensor", "Tensor", "Tensor", "Tensor"),
-    "Tensor[]": ("tensors", "TensorList", "TensorList", "list[Tensor]"),
+    "Tensor[]": ("tensors", "TensorList", "TensorList", "tuple[Tensor, ...]"),
     "Tensor,Tensor[]": ("tensor_and_list", "TensorList", "TensorList", "tuple[Tensor, list[Tensor]]"),
     "Scalar": ("scalar", "Scalar", "Scalar", "float"),
     "SymInt": ("scalar", "Size", "Scalar", "int"),
@@ -62,6 +62,9 @@ ENUM_DEFAULTS = {
 }
 # Methods that python/taper/_C.pyi declares itself, as they differ from their schemas.
 BY_HAND = ("to", "mT", "mH", "real", "imag")
+# Functions that python/taper/_functions.py gives more arguments than their schemas have.
+IN_PYTHON = """atleast_1d atleast_2d atleast_3d block_diag broadcast_tensors cartesian_prod cdist einsum
+meshgrid nonzero norm rand_like randn_like split stft tensordot unique_consecutive""".split()
 # What an `out` form of a factory takes from the tensor that it writes.
 OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # Other spellings of atan2_out, which are public.
@@ -402,6 +405,8 @@ def stub(op: Operator, method: bool) -> str:
 
 def stubs(operators: list[Operator]) -> str:
     def overloads(group: list[Operator], method: bool) -> list[str]:
+        if group and group[0].function in IN_PYTHON:
+            return [f"def {group[0].function}({'self, ' * method}*args: Any, **kwargs: Any) -> Any: ..."]
         texts = [stub(op, method) for op in group]
         for op in group:  # x.view(2, 3), beside x.view((2, 3)).
             positional = [p for p in op.parameters[method:] if not p.keyword_only]
@@ -416,7 +421,7 @@ def stubs(operators: list[Operator]) -> str:
     lines = [
         HEADER.replace("//", "#") + '# mypy: disable-error-code="overload-overlap,overload-cannot-match"'
     ]
-    lines += ["import builtins", "from collections.abc import Sequence", "from typing import overload"]
+    lines += ["import builtins", "from collections.abc import Sequence", "from typing import Any, overload"]
     lines.append("\nfrom . import _C\n")
     lines.append(f"__all__ = {[group[0].function for group in groups]}\n")
     lines += [line for group in groups for line in overloads(group, False)]

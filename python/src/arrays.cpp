@@ -96,6 +96,12 @@ Tensor try_share(nb::handle object) {
   return {};
 }
 
+// PyTorch conjugates and negates lazily, by flags that DLPack does not carry.
+bool has_lazy_flags(nb::handle object) {
+  if (is_ndarray(object) || !nb::hasattr(object, "resolve_conj")) return false;
+  return nb::bool_(object.attr("is_conj")()) || nb::bool_(object.attr("is_neg")());
+}
+
 // While another library holds the memory, a program cannot know when it is written.
 struct Loan {
   explicit Loan(const Tensor& t) : storage(t.impl_().storage) { storage->lend(); }
@@ -123,6 +129,14 @@ bool is_ndarray(nb::handle object) {
 
 Tensor import_array(nb::handle object, bool may_copy) {
   if (const Tensor* own = tensor_in(object)) return own->detach();
+  if (has_lazy_flags(object)) {
+    check(may_copy,
+          "PyTorch has marked the tensor as conjugated or negated, so its memory does not hold its values. "
+          "Call resolve_conj() and resolve_neg() on it first");
+    Tensor copy = import_array(object.attr("resolve_conj")().attr("resolve_neg")(), true);
+    storage_of(copy)->read_only = true;  // A write would not reach the caller's tensor.
+    return copy;
+  }
   if (Tensor shared = try_share(object); shared.defined()) return shared;
   if (!nb::hasattr(object, "__array_interface__"))
     fail_type("this {} is not a NumPy array, and does not share aligned memory through DLPack",

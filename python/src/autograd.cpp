@@ -16,7 +16,7 @@ using namespace nb::literals;
 TensorFunction from_python(nb::handle function) {
   return [held = hold(function)](const TensorList& inputs) {
     const nb::gil_scoped_acquire locked;
-    return nb::cast<TensorList>(nb::handle(held.get())(inputs));
+    return nb::cast<TensorList>(call_python(held.get(), inputs));
   };
 }
 
@@ -25,7 +25,7 @@ TensorList apply_function(const std::string& name, nb::handle forward, nb::handl
                           const TensorList& inputs) {
   const auto run_forward = [&](const autograd::FunctionContext& context, const TensorList&) {
     auto [outputs, saved, dirty, constant, materializes] =
-        nb::cast<std::tuple<TensorList, TensorList, TensorList, TensorList, bool>>(forward());
+        nb::cast<std::tuple<TensorList, TensorList, TensorList, TensorList, bool>>(call_python(forward));
     context.save_for_backward(saved);
     context.mark_dirty(dirty);
     context.mark_non_differentiable(constant);
@@ -36,19 +36,39 @@ TensorList apply_function(const std::string& name, nb::handle forward, nb::handl
                                                     const TensorList& grads) {
     const TensorList saved = context.saved_tensors();
     const nb::gil_scoped_acquire locked;
-    return nb::cast<TensorList>(nb::handle(held.get())(saved, grads));
+    return nb::cast<TensorList>(call_python(held.get(), saved, grads));
   };
   return autograd::Function{name, run_forward, run_backward}(inputs);
 }
 
-HookHandle register_hook(const Tensor& t, const nb::callable& hook) {
-  return t.register_hook([held = hold(hook)](const Tensor& grad) {
+struct PythonHook {
+  Tensor operator()(const Tensor& grad) const {
     const nb::gil_scoped_acquire locked;
-    const nb::object result = nb::handle(held.get())(grad);
+    const nb::object result = call_python(function.get(), grad);
     if (!result.is_none() && !tensor_in(result))
       fail_type("a hook must return a tensor or None, not a {}", class_of(result));
     return nb::cast<Tensor>(result);
-  });
+  }
+
+  std::shared_ptr<PyObject> function;
+};
+
+HookHandle register_hook(const Tensor& t, const nb::callable& hook) {
+  HookHandle handle = t.register_hook(PythonHook{hold(hook)});
+  // Only a tensor with a hook can be part of a cycle, so the collector is spared all others.
+  const nb::object wrapper = to_python(t);
+  if (PyObject_GC_IsTracked(wrapper.ptr()) == 0) PyObject_GC_Track(wrapper.ptr());
+  return handle;
+}
+
+// The hooks of the tensor's step, unless something other than this Python object can still reach them.
+std::span<const std::shared_ptr<Hook>> hooks_owned_by(PyObject* object) {
+  const Tensor* t = tensor_in(object);
+  if (!t || t->impl_().references != 1 || t->impl_().tracking.use_count() != 1) return {};
+  const Variable& variable = variable_of(*t);
+  const std::shared_ptr<Backward>& step = variable.edge.node;
+  if (!step || step.use_count() != (step == variable.leaf ? 2 : 1)) return {};
+  return step->hooks;
 }
 
 std::string python_stack() {
@@ -59,9 +79,27 @@ std::string python_stack() {
 
 }  // namespace
 
+int visit_hooks(PyObject* tensor, visitproc visit, void* argument) {
+  for (const std::shared_ptr<Hook>& hook : hooks_owned_by(tensor)) {
+    const auto* own = hook->function.target<PythonHook>();
+    if (!own || own->function.use_count() != 1) continue;
+    if (const int status = visit(own->function.get(), argument); status != 0) return status;
+  }
+  return visit(reinterpret_cast<PyObject*>(Py_TYPE(tensor)), argument);
+}
+
+int clear_hooks(PyObject* tensor) {
+  const std::span<const std::shared_ptr<Hook>> owned = hooks_owned_by(tensor);
+  for (const std::shared_ptr<Hook>& hook : std::vector(owned.begin(), owned.end())) hook->function = nullptr;
+  return 0;
+}
+
 void bind_autograd(nb::module_& module) {
   describe_caller = python_stack;
-  nb::class_<HookHandle>(module, "HookHandle").def("remove", &HookHandle::remove);
+  nb::class_<HookHandle>(module, "HookHandle")
+      .def("remove", &HookHandle::remove)
+      .def("__enter__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__exit__", [](const HookHandle& handle, const nb::args& /*exception*/) { handle.remove(); });
   nb::class_<Edge>(module, "Node", "A step of the backward pass.")
       .def("name", [](const Edge& edge) { return edge.node->name(); })
       .def("__repr__", [](const Edge& edge) { return format("<gradient of {}>", edge.node->name()); });
@@ -115,7 +153,7 @@ void bind_autograd(nb::module_& module) {
         const nb::gil_scoped_release released;
         compiler.run([&] {
           const nb::gil_scoped_acquire locked;
-          result = body();
+          result = call_python(body);
         });
         return result;
       });

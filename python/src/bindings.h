@@ -11,6 +11,7 @@ namespace taper::python {
 namespace nb = nanobind;
 using namespace detail;
 
+void bind_size(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_operators(nb::module_& module);
 void bind_program(nb::module_& module);
@@ -40,9 +41,14 @@ struct Wrapper : Tensor {
 // The Tensor inside `object`, or null.
 const Tensor* tensor_in(nb::handle object);
 nb::object to_python(Tensor tensor);
+nb::object to_size(const Shape& shape);
+
+// For Python's collector: the hooks that only this tensor keeps alive, which may refer back to it.
+int visit_hooks(PyObject* tensor, visitproc visit, void* argument);
+int clear_hooks(PyObject* tensor);
 
 // Shares the memory of a NumPy array or DLPack producer. What cannot be shared, such as negative
-// strides, is copied if `may_copy` and otherwise refused.
+// strides or PyTorch's lazy conjugate, is copied if `may_copy` and otherwise refused.
 Tensor import_array(nb::handle object, bool may_copy);
 bool is_ndarray(nb::handle object);
 nb::object export_numpy(const Tensor& tensor);
@@ -68,6 +74,16 @@ void warn(std::string_view text);
 // Text from a file may not be UTF-8.
 nb::str to_str(std::string_view text);
 std::string class_of(nb::handle object);
+
+// Calls Python code, with the GIL held. At exit Python may end the thread in there, and `noexcept` then has
+// it parked before any destructor touches the interpreter (see interrupts.cpp).
+template <class... Arguments>
+nb::object call_python(nb::handle function, const Arguments&... arguments) {
+  const nb::tuple boxed = nb::make_tuple(arguments...);
+  PyObject* result = [&]() noexcept { return PyObject_Call(function.ptr(), boxed.ptr(), nullptr); }();
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
 
 // Sets the Python exception for the C++ one that is being handled.
 void set_python_error() noexcept;

@@ -1,8 +1,9 @@
-// Stopping long work from Python, and waiting without the GIL.
+// Stopping long work from Python, waiting without the GIL, and outliving the interpreter.
 #include <unistd.h>
 
 #include <csignal>
 #include <ctime>
+#include <exception>
 
 #include "base/cancel.h"
 #include "base/mutex.h"
@@ -38,6 +39,21 @@ void handle_signals() {
   }
 }
 
+// Before Python 3.14, a daemon thread that asks for the GIL during shutdown is ended by pthread_exit, which
+// unwinds its stack. That calls std::terminate at the first `noexcept` frame, such as the destructor that was
+// taking the GIL back. The thread sleeps there until the process ends, as it does in later Pythons.
+void park_threads_that_python_ends() {
+  static std::terminate_handler previous = nullptr;
+  previous = std::set_terminate([] {
+    const bool is_ended_by_python = !Py_IsInitialized() && gettid() != getpid() && !std::current_exception();
+    if (is_ended_by_python) {
+      for (;;) pause();
+    }
+    if (previous) previous();
+    std::abort();
+  });
+}
+
 }  // namespace
 
 void interruptibly(FunctionRef<void()> body) {
@@ -48,7 +64,7 @@ void interruptibly(FunctionRef<void()> body) {
     if (has_cancel_tests || gettid() == getpid()) {
       const nb::gil_scoped_acquire locked;
       handle_signals();
-      stops = has_cancel_tests && support("is_cancelled")().ptr() == Py_True;
+      stops = has_cancel_tests && call_python(support("is_cancelled")).ptr() == Py_True;
     }
     next = coarse_milliseconds() + (has_cancel_tests ? kTestMilliseconds : kSignalMilliseconds);
     return stops;
@@ -58,6 +74,7 @@ void interruptibly(FunctionRef<void()> body) {
 }
 
 void bind_interrupts(nb::module_& module) {
+  park_threads_that_python_ends();
   module.def("_set_has_cancel_tests", [](bool any) { has_cancel_tests = any; });
   while_blocked = [](FunctionRef<void()> wait) {
     maybe_unlocked(Py_IsInitialized() && PyGILState_Check(), wait);

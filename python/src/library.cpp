@@ -17,7 +17,7 @@ Function from_python(nb::handle function) {
     const nb::gil_scoped_acquire locked;
     nb::list given;
     for (const library::Argument& argument : arguments) given.append(to_python(argument.value_()));
-    return nb::cast<TensorList>(nb::handle(held.get())(nb::tuple(given), more...));
+    return nb::cast<TensorList>(call_python(held.get(), nb::tuple(given), more...));
   };
 }
 

@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "core/autocast.h"
+#include "core/promotion.h"
 
 namespace taper::python {
 namespace {
@@ -26,6 +27,7 @@ void bind_errors(nb::module_& module) {
                      nb::make_tuple(error, nb::handle(PyExc_MemoryError))),
                  add("CancelledError", "cancel_when() stopped the work.", error)};
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    if (!thrown) std::terminate();  // Python is ending this thread, which the handler then parks.
     try {
       std::rethrow_exception(thrown);
     } catch (...) {
@@ -78,7 +80,7 @@ NB_MODULE(_C, module) {
   bind_enum<MemoryFormat>(module, "memory_format",
                           {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"});
 
-  const auto seed_bits = [](const nb::int_& seed) { return PyLong_AsUnsignedLongLongMask(seed.ptr()); };
+  const auto seed_bits = [](nb::handle seed) { return PyLong_AsUnsignedLongLongMask(nb::int_(seed).ptr()); };
   nb::class_<Generator>(module, "Generator")
       .def(
           "__init__",
@@ -90,11 +92,17 @@ NB_MODULE(_C, module) {
       .def("get_state", &Generator::get_state)
       .def("set_state",
            [](const Generator& self, const Tensor& state) { return self.set_state(state), self; })
-      .def("manual_seed", [=](const Generator& self, const nb::int_& seed) {
+      .def("manual_seed", [=](const Generator& self, nb::handle seed) {
         self.manual_seed(seed_bits(seed));
         return self;
       });
-  module.def("manual_seed", [=](const nb::int_& seed) { manual_seed(seed_bits(seed)); }, nb::arg("seed"));
+  module.def(
+      "manual_seed",
+      [=](nb::handle seed) {
+        manual_seed(seed_bits(seed));
+        return default_generator();
+      },
+      nb::arg("seed"));
   module.def("get_rng_state", [] { return default_generator().get_state(); });
   module.def(
       "set_rng_state", [](const Tensor& state) { default_generator().set_state(state); },
@@ -112,9 +120,16 @@ NB_MODULE(_C, module) {
       "_set_autocast_types",
       [](std::optional<DType> cpu, std::optional<DType> gpu) { AutocastBlocks{cpu, gpu}.enter(); },
       nb::arg().none(), nb::arg().none());
+  module.def("_promote_types", promote_types);
+  module.def("_as_dtype", [](nb::handle type) {
+    const Value value = to_value(type);
+    if (!value.is<DType>()) fail_type("expected a dtype, not a {}", class_of(type));
+    return value.get<DType>();
+  });
   module.attr("__version__") = version();
 
   bind_interrupts(module);
+  bind_size(module);
   bind_tensor(module);
   bind_operators(module);
   bind_program(module);

@@ -31,8 +31,10 @@ bool gather_sizes(const Op& op, std::vector<Argument>& arguments) {
   const auto begin = arguments.begin() + static_cast<ptrdiff_t>(list);
   auto end = begin;
   for (; end != arguments.end() && end->name.empty(); ++end) {
-    if (!end->value.is<Scalar>() || !end->value.get<Scalar>().is_integer()) return false;
-    sizes.push_back(end->value.as<Size>());
+    Value size = end->value;
+    if (size.is<Tensor>() && size.get<Tensor>().numel() == 1) size = size.get<Tensor>().item();
+    if (!size.is<Scalar>() || !size.get<Scalar>().is_integer()) return false;
+    sizes.push_back(size.as<Size>());
   }
   arguments.insert(arguments.erase(begin, end), {"", sizes});
   return true;
@@ -41,7 +43,13 @@ bool gather_sizes(const Op& op, std::vector<Argument>& arguments) {
 // PyTorch's Python functions take these names beside the schemas'.
 bool rename_arguments(const Op& op, std::vector<Argument>& arguments) {
   bool renamed = false;
-  for (const auto& [from, to] : {std::pair("input", "self"), {"axis", "dim"}, {"keepdims", "keepdim"}}) {
+  for (const auto& [from, to] : {std::pair("input", "self"),
+                                 {"x", "self"},
+                                 {"a", "self"},
+                                 {"x1", "self"},
+                                 {"x2", "other"},
+                                 {"axis", "dim"},
+                                 {"keepdims", "keepdim"}}) {
     const auto found = std::ranges::find(arguments, from, &Argument::name);
     if (found != arguments.end() && op.find(from) < 0) found->name = to, renamed = true;
   }
@@ -91,6 +99,19 @@ const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& argumen
   fail_type("no overload takes ({}). There are:\n  {}", join(given), join(schemas, "\n  "));
 }
 
+// As PyTorch's functions give them: a list of tensors is a tuple, and named results are a named tuple.
+nb::object results_of(const Op& op, const Values& results) {
+  const auto convert = [&](const Value& result) {
+    const nb::object object = to_python(result);
+    return result.is<TensorList>() && op.name.starts_with("aten::") ? nb::tuple(object) : object;
+  };
+  if (results.size() <= 1) return results.empty() ? nb::none() : convert(results[0]);
+  nb::list items;
+  for (const Value& result : results) items.append(convert(result));
+  if (op.schema.ends_with("Tensor)") || op.schema.ends_with("))")) return nb::tuple(items);
+  return call_python(call_python(support("result_type"), to_str(op.schema)).attr("_make"), items);
+}
+
 PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyObject* keywords) {
   return guarded([&] {
     const auto& callable = *reinterpret_cast<Callable*>(self);
@@ -104,7 +125,7 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
       const char* name = i < positional ? "" : PyUnicode_AsUTF8(PyTuple_GET_ITEM(keywords, i - positional));
       if (!name) throw nb::python_error();
       if (i >= positional && std::string_view(name) == "requires_grad") {
-        requires_grad = static_cast<bool>(nb::bool_(args[i]));
+        requires_grad = static_cast<bool>(nb::bool_(nb::handle(args[i])));
         continue;
       }
       if (args[i] == Py_None && std::string_view(name) == "out") continue;
@@ -120,9 +141,7 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
     is_large&& std::ranges::none_of(op.parameters, &Parameter::written) ? interruptibly(run)
                                                                         : maybe_unlocked(is_large, run);
     if (requires_grad) results.at(0).get<Tensor>().requires_grad_();
-    if (results.size() < 2 || op.schema.ends_with("Tensor)") || op.schema.ends_with("))"))
-      return to_python(results);
-    return support("result_type")(to_str(op.schema))(*to_python(results));
+    return results_of(op, results);
   });
 }
 
@@ -139,6 +158,9 @@ PyObject* describe_operator(PyObject* self) {
   });
 }
 
+// An operator cannot change, so it is its own copy. A layer may hold one as its activation.
+PyObject* copy_operator(PyObject* self, PyObject* /*memo*/) { return Py_NewRef(self); }
+
 void deallocate(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   Py_XDECREF(reinterpret_cast<Callable*>(self)->attributes);
@@ -152,7 +174,10 @@ nb::object make_type() {
     {"__dictoffset__", T_PYSSIZET, offsetof(Callable, attributes), READONLY, nullptr},
     {}};
   static PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+  static PyMethodDef methods[] = {
+    {"__copy__", copy_operator, METH_NOARGS, nullptr}, {"__deepcopy__", copy_operator, METH_O, nullptr}, {}};
   PyType_Slot slots[] = {{Py_tp_members, members},
+                         {Py_tp_methods, methods},
                          {Py_tp_getset, properties},
                          {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                          {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},

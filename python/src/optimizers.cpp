@@ -2,6 +2,7 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -44,16 +45,21 @@ void bind_schedules(nb::module_ module) {
   using namespace optim::lr_scheduler;
   module.def("step", step).def("multi_step", multi_step).def("exponential", exponential);
   module.def("constant", constant).def("linear", optim::lr_scheduler::linear).def("polynomial", polynomial);
-  module.def("cosine_annealing", cosine_annealing).def("one_cycle", one_cycle).def("sequential", sequential);
-  module.def("cosine_annealing_warm_restarts", cosine_annealing_warm_restarts).def("rate", scheduled_rate);
-  // Returns the factor, and then the state that has changed.
-  module.def("plateau", [](double metric, bool maximize, double factor, int64_t patience, double threshold,
-                           bool relative, int64_t cooldown, double best, int64_t bad, int64_t waiting) {
-    Plateau p{maximize, factor, patience, threshold, relative, cooldown, {}, bad, waiting};
-    if (std::isfinite(best)) p.best = best;
-    const double change = p.step(metric);
-    return nb::make_tuple(change, p.best.value_or(best), p.num_bad_epochs, p.cooldown_counter);
+  module.def("cosine_annealing", cosine_annealing).def("one_cycle", one_cycle).def("rate", scheduled_rate);
+  module.def("along_cosine", along_cosine).def("place_in_cycle", place_in_cycle);
+  module.def("is_better", [](double metric, double best, bool maximize, double threshold, bool relative) {
+    Plateau plateau{.maximize = maximize, .threshold = threshold, .relative = relative};
+    if (best != (maximize ? -INFINITY : INFINITY)) plateau.best = best;
+    return improves(plateau, metric);
   });
+  // Returns whether the rates are due to fall, and then the two counters.
+  module.def(
+      "count_epoch", [](bool is_better, int64_t patience, int64_t cooldown, int64_t bad, int64_t waiting) {
+        Plateau plateau{
+          .patience = patience, .cooldown = cooldown, .num_bad_epochs = bad, .cooldown_counter = waiting};
+        const bool is_due = count_epoch(plateau, is_better);
+        return nb::make_tuple(is_due, plateau.num_bad_epochs, plateau.cooldown_counter);
+      });
 }
 
 }  // namespace

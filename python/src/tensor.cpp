@@ -69,7 +69,7 @@ Tensor exclusive_or(const Term& a, const Term& b) { return bitwise_xor(a.tensor,
 Tensor matrix_product(const Term& a, const Term& b) { return matmul(a.tensor, b.tensor); }
 
 Tensor from_data(nb::handle data, nb::handle dtype) {
-  return nb::cast<Tensor>(nb::module_::import_("taper._tensor").attr("tensor")(data, dtype));
+  return nb::cast<Tensor>(call_python(nb::module_::import_("taper._creation").attr("tensor"), data, dtype));
 }
 
 // It saturates, as the ends of a slice do.
@@ -77,6 +77,10 @@ int64_t as_integer(nb::handle number) {
   const Py_ssize_t value = PyNumber_AsSsize_t(number.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred()) throw nb::python_error();
   return value;
+}
+
+bool is_sequence(nb::handle item) {
+  return PyList_Check(item.ptr()) || PyTuple_Check(item.ptr()) || PyRange_Check(item.ptr());
 }
 
 Index as_index(nb::handle item) {
@@ -89,13 +93,30 @@ Index as_index(nb::handle item) {
     const auto part = [](nb::handle end) { return end.is_none() ? None : std::optional(as_integer(end)); };
     return Slice{part(slice.start), part(slice.stop), part(slice.step).value_or(1)};
   }
-  const bool is_list = PyList_Check(item.ptr()) || PyTuple_Check(item.ptr());
-  if (PyLong_Check(item.ptr()) || (!is_list && !nb::hasattr(item, "__dlpack__"))) return as_integer(item);
-  return from_data(item, is_list && nb::len(item) == 0 ? nb::cast(DType::int64) : nb::none());
+  if (PyLong_Check(item.ptr())) return as_integer(item);
+  if (is_sequence(item)) {
+    const Tensor listed = from_data(item, nb::none());
+    return listed.numel() > 0 ? listed : listed.to(DType::int64);
+  }
+  if (nb::hasattr(item, "__dlpack__")) return from_data(item, nb::none());
+  return as_integer(item);
+}
+
+// PyTorch reads a short list as a tuple, with an index for each dimension, unless it holds only numbers.
+bool is_read_as_tuple(nb::handle key) {
+  constexpr size_t kLongest = 31;
+  if (PyTuple_Check(key.ptr())) return true;
+  if (!PyList_Check(key.ptr()) || nb::len(key) > kLongest) return false;
+  for (const nb::handle item : key) {
+    if (item.is_none() || item.is(Py_Ellipsis) || PySlice_Check(item.ptr()) || is_sequence(item) ||
+        nb::hasattr(item, "__dlpack__"))
+      return true;
+  }
+  return false;
 }
 
 std::vector<Index> as_key(nb::handle key) {
-  if (!PyTuple_Check(key.ptr())) return {as_index(key)};
+  if (!is_read_as_tuple(key)) return {as_index(key)};
   std::vector<Index> items;
   for (const nb::handle item : key) items.push_back(as_index(item));
   return items;
@@ -119,6 +140,7 @@ nb::object to_python(Tensor tensor) {
   if (auto* known = static_cast<PyObject*>(tensor.impl_().wrapper); known && Py_REFCNT(known) > 0)
     return nb::borrow(known);
   nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(tensor_type));
+  PyObject_GC_UnTrack(object.ptr());  // Until it has a hook.
   new (nb::inst_ptr<Wrapper>(object)) Wrapper(std::move(tensor), object.ptr());
   nb::inst_mark_ready(object);
   return object;
@@ -137,18 +159,21 @@ void bind_tensor(nb::module_& module) {
                                slot(Py_nb_matrix_multiply, binary<matrix_product>),
                                slot(Py_tp_richcompare, compare),
                                slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
+                               slot(Py_tp_traverse, visit_hooks),
+                               slot(Py_tp_clear, clear_hooks),
                                {0, nullptr}};
   using Dim = std::optional<int64_t>;
   nb::class_<Wrapper> type(module, "Tensor", nb::type_slots(slots), nb::is_final(),
                            nb::is_weak_referenceable());
   tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
-  type.def_prop_ro("shape", [](const Tensor& t) { return as_tuple(t.shape()); })
+  type.def_prop_ro("shape", [](const Tensor& t) { return to_size(t.shape()); })
       .def_prop_ro("dtype", &Tensor::dtype)
-      .def_prop_ro("device", [](const Tensor& t) { return support("device")(to_string(t.device())); })
+      .def_prop_ro("device",
+                   [](const Tensor& t) { return call_python(support("device"), to_string(t.device())); })
       .def("__init__",
            [](nb::handle self, const nb::args& args) {
              new (nb::inst_ptr<Wrapper>(self))
-                 Wrapper(nb::cast<Tensor>(nb::module_::import_("taper._tensor").attr("FloatTensor")(*args)),
+                 Wrapper(nb::cast<Tensor>(nb::module_::import_("taper._creation").attr("FloatTensor")(*args)),
                          self.ptr());
              nb::inst_mark_ready(self);
            })
@@ -168,7 +193,7 @@ void bind_tensor(nb::module_& module) {
       .def(
           "size",
           [](const Tensor& t, Dim dim) -> nb::object {
-            return dim ? nb::cast(t.size(*dim)) : as_tuple(t.shape());
+            return dim ? nb::cast(t.size(*dim)) : to_size(t.shape());
           },
           nb::arg("dim") = nb::none())
       .def(
@@ -200,6 +225,7 @@ void bind_tensor(nb::module_& module) {
   module.def(
       "from_numpy", [](nb::handle array) { return import_array(array, false); }, nb::arg("ndarray"),
       "A tensor that shares the array's memory.");
+  module.def("_read_array", [](nb::handle array) { return import_array(array, true); });
   module.def(
       "from_dlpack", [](nb::handle array) { return import_array(array, false); }, nb::arg("ext_tensor"),
       "A tensor that shares the memory of any DLPack producer.");

@@ -15,26 +15,40 @@ Scalar integer(nb::handle number) {
   return value;
 }
 
-// A list is of ints, of floats, or of tensors and Nones.
+// A list is of ints, of floats, or of tensors and Nones. Among numbers, a tensor of one element is a number.
 std::optional<Value> from_sequence(nb::handle sequence) {
-  TensorList tensors;
+  Values items;
+  for (const nb::handle item : sequence) {
+    std::optional<Value> value =
+        PyList_Check(item.ptr()) || PyTuple_Check(item.ptr()) ? std::nullopt : try_value(item);
+    if (!value) return std::nullopt;
+    items.push_back(std::move(*value));
+  }
+  const auto is_tensor = [](const Value& item) { return item.is_none() || item.is<Tensor>(); };
+  if (!items.empty() && std::ranges::all_of(items, is_tensor)) {
+    TensorList tensors;
+    for (const Value& item : items) tensors.push_back(item.as<Tensor>());
+    return Value(tensors);
+  }
   SizeList sizes;
   Floats floats;
-  for (const nb::handle item : sequence) {
-    const std::optional<Value> value =
-        PyList_Check(item.ptr()) || PyTuple_Check(item.ptr()) ? std::nullopt : try_value(item);
-    if (value && (value->is_none() || value->is<Tensor>())) {
-      tensors.push_back(value->as<Tensor>());
-    } else if (value && value->is<Scalar>()) {
-      floats.push_back(value->as<double>());
-      if (!value->get<Scalar>().is_floating_point() && !value->get<Scalar>().is_complex())
-        sizes.push_back(value->as<Size>());
-    } else {
-      return std::nullopt;
-    }
+  for (Value& item : items) {
+    if (item.is<Tensor>() && item.get<Tensor>().numel() == 1) item = item.get<Tensor>().item();
+    if (!item.is<Scalar>()) return std::nullopt;
+    floats.push_back(item.as<double>());
+    if (!item.get<Scalar>().is_floating_point() && !item.get<Scalar>().is_complex())
+      sizes.push_back(item.as<Size>());
   }
-  if (!tensors.empty()) return floats.empty() ? std::optional<Value>(tensors) : std::nullopt;
   return sizes.size() == std::ssize(floats) ? Value(sizes) : Value(floats);
+}
+
+// Python's own types stand for the dtypes that hold them.
+std::optional<Value> from_type(const PyTypeObject* type) {
+  if (type == &PyBool_Type) return Value(DType::bool_);
+  if (type == &PyLong_Type) return Value(DType::int64);
+  if (type == &PyFloat_Type) return Value(DType::float64);
+  if (type == &PyComplex_Type) return Value(DType::complex128);
+  return std::nullopt;
 }
 
 template <class T>
@@ -60,6 +74,7 @@ std::optional<Value> try_value(nb::handle object) {
     if (!text) throw nb::python_error();
     return Value(std::string_view(text, size));
   }
+  if (PyType_Check(o)) return from_type(reinterpret_cast<PyTypeObject*>(o));
   if (nb::hasattr(object, "__dlpack__")) return Value(import_array(object, true));
   std::optional<Value> value;
   if (try_bound<DType>(object, value) || try_bound<MemoryFormat>(object, value) ||

@@ -8,7 +8,7 @@ scores = model(numpy_array).numpy()
 import math as _math
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _support, _tensor
+from . import _functions, _support, _tensor
 from . import autograd as autograd
 from . import ops as ops
 from ._C import CancelledError as CancelledError
@@ -16,6 +16,7 @@ from ._C import Error as Error
 from ._C import Generator as Generator
 from ._C import OutOfMemoryError as OutOfMemoryError
 from ._C import Program as Program
+from ._C import Size as Size
 from ._C import Tensor as Tensor
 from ._C import __version__ as __version__
 from ._C import dtype as dtype
@@ -35,18 +36,23 @@ from ._C import save_tensors as save_tensors
 from ._C import set_limit as set_limit
 from ._C import set_num_threads as set_num_threads
 from ._C import set_rng_state as set_rng_state
+from ._creation import FloatTensor as FloatTensor
+from ._creation import LongTensor as LongTensor
+from ._creation import as_tensor as as_tensor
+from ._creation import promote_types as promote_types
+from ._creation import tensor as tensor
+from ._functions import broadcast_shapes as broadcast_shapes
+from ._functions import is_tensor as is_tensor
+from ._functions import lu as lu
+from ._functions import unique as unique
+from ._functions import unravel_index as unravel_index
 from ._limits import finfo as finfo
 from ._limits import iinfo as iinfo
 from ._support import cancel_when as cancel_when
 from ._support import device as device
-from ._tensor import FloatTensor as FloatTensor
-from ._tensor import LongTensor as LongTensor
-from ._tensor import as_tensor as as_tensor
-from ._tensor import is_tensor as is_tensor
-from ._tensor import tensor as tensor
-from ._tensor import unique as unique
 from .autograd import enable_grad as enable_grad
 from .autograd import inference_mode as inference_mode
+from .autograd import is_inference_mode_enabled as is_inference_mode_enabled
 from .autograd import no_grad as no_grad
 from .autograd import set_grad_enabled as set_grad_enabled
 
@@ -76,19 +82,18 @@ if _TYPE_CHECKING:
     from ._operators import *  # noqa: F403
     from ._quantize import quantize as quantize
 else:
-    globals().update(_support.public_functions(), stft=_tensor.stft)
+    globals().update(_support.public_functions(), **_functions.IN_PLACE_OF_OPERATORS)
     __getattr__ = _support.import_on_first_use
 
 _tensor.add_methods()
 
 numel, is_floating_point, is_complex = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex
-Size = tuple  # type: ignore[type-arg]
 e, pi, inf, nan = _math.e, _math.pi, _math.inf, _math.nan
 
 bool = dtype.bool
 uint8 = dtype.uint8
 int8 = dtype.int8
-int16 = dtype.int16
+int16 = short = dtype.int16
 int32 = int = dtype.int32
 int64 = long = dtype.int64
 uint16 = dtype.uint16

@@ -3,11 +3,32 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from . import _C
 from .nn._module import Module, as_module
+
+
+def _refuse_pytorch(item: Any) -> None:
+    """Taper cannot see PyTorch's operators, so it would run them as they are."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    if isinstance(item, (list, tuple, dict)):
+        for part in item.values() if isinstance(item, dict) else item:
+            _refuse_pytorch(part)
+    elif not isinstance(item, _C.Tensor) and isinstance(item, (torch.Tensor, torch.nn.Module)):
+        raise TypeError(
+            f"taper.compile optimizes code that is written in Taper, but this {type(item).__name__} is "
+            "PyTorch's. Export the model with taper.export.module, and open it with taper.load"
+        )
+
+
+def _run(compiler: _C._Compiler, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    result = compiler.run(lambda: function(*args, **kwargs))
+    _refuse_pytorch(result)
+    return result
 
 
 class _Compiled(Module):
@@ -22,7 +43,7 @@ class _Compiled(Module):
             object.__setattr__(self, name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiler.run(lambda: self._orig_mod(*args, **kwargs))
+        return _run(self._compiler, self._orig_mod, args, kwargs)
 
     forward = __call__
 
@@ -34,12 +55,27 @@ class _Compiled(Module):
 
         return _Compiled(copy.deepcopy(self._orig_mod, memo), self._compiler)
 
-    def train(self, mode: bool = True) -> _Compiled:
-        self._orig_mod.train(mode)
-        return self
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._orig_mod, name, value)
 
-    def _own_state(self) -> dict[str, _C.Tensor]:
-        return self._orig_mod._own_state()
+    def __delattr__(self, name: str) -> None:
+        delattr(self._orig_mod, name)
+
+
+def _forwarded(name: str, compiled: _Compiled) -> Any:
+    member = getattr(compiled._orig_mod, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = member(*args, **kwargs)
+        return compiled if result is compiled._orig_mod else result
+
+    return call if callable(member) else member
+
+
+# The module's own methods stand in for Module's, as its class may override them.
+for _name in vars(Module):
+    if not _name.startswith("__") and _name != "forward":
+        setattr(_Compiled, _name, property(functools.partial(_forwarded, _name)))
 
 
 def compile(model: Callable[..., Any] | None = None, *, memory_budget: float = 1.0) -> Any:
@@ -53,10 +89,9 @@ def compile(model: Callable[..., Any] | None = None, *, memory_budget: float = 1
         return functools.partial(compile, memory_budget=memory_budget)
     if isinstance(model, (Module, _C.Program)):
         return _Compiled(as_module(model), compiler)
+    _refuse_pytorch(model)
     if not callable(model):
         raise TypeError(f"a {type(model).__name__} cannot be called, and so cannot be compiled")
-    function: Any = functools.wraps(model)(
-        lambda *args, **kwargs: compiler.run(lambda: model(*args, **kwargs))
-    )
+    function: Any = functools.wraps(model)(lambda *args, **kwargs: _run(compiler, model, args, kwargs))
     function._compiler = compiler
     return function

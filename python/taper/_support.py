@@ -6,28 +6,11 @@ import collections
 import contextlib
 import functools
 import importlib
-import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import _C
-
-_LOOSE = {"einsum": 1} | dict.fromkeys(("meshgrid", "broadcast_tensors", "block_diag", "cartesian_prod"), 0)
-
-
-def _with_loose_tensors(name: str, place: int) -> Any:
-    """The operator, whose list of tensors at that place may also be given one by one."""
-    operator = _C.functions[f"aten::{name}"]
-
-    def call(*args: Any, **options: Any) -> Any:
-        if len(args) <= place or isinstance(args[place], (list, tuple)):
-            return operator(*args, **options)
-        return operator(*args[:place], args[place:], **options)
-
-    vars(call).update(vars(operator))
-    return call
 
 
 def public_functions() -> dict[str, Any]:
@@ -36,7 +19,7 @@ def public_functions() -> dict[str, Any]:
         name.removeprefix("aten::"): function
         for name, function in _C.functions.items()
         if name.startswith("aten::") and not name.startswith("aten::_")
-    } | {name: _with_loose_tensors(name, place) for name, place in _LOOSE.items()}
+    }
 
 
 def family(prefix: str) -> dict[str, _C.Operator]:
@@ -137,9 +120,3 @@ def result_type(schema: str) -> Any:
 def named_tuple(fields: tuple[str, ...]) -> Any:
     """The class of a result that was exported as a named tuple."""
     return collections.namedtuple("Output", fields, rename=True)
-
-
-def run_command() -> None:
-    """Becomes the native `taper` command, which lies beside the library in the package."""
-    command = os.path.join(os.path.dirname(__file__), "bin", "taper")
-    os.execv(command, [command, *sys.argv[1:]])

@@ -2,104 +2,14 @@
 
 from __future__ import annotations
 
-import array
-import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from . import _C, autograd
+from . import _C, _functions, autograd
 from ._C import Tensor, dtype
+from ._creation import tensor as tensor
 from .ops import aten
-
-
-def _from_numbers(data: Any) -> Tensor | None:
-    """Nested lists of Python's own real numbers, which need no NumPy."""
-    shape: list[int] = []
-    items = [data]
-    while items and all(type(item) in (list, tuple) for item in items):
-        if len({len(item) for item in items}) > 1 or len(shape) == 64:
-            raise ValueError(f"the lists at depth {len(shape)} differ in length, or are nested too deep")
-        shape.append(len(items[0]))
-        items = [inner for item in items for inner in item]
-    items = [item.item() if type(item) is Tensor and item.ndim == 0 else item for item in items]
-    kinds = {type(item) for item in items}
-    if not kinds <= {bool, int, float}:
-        return None
-    flat = _C.from_dlpack(array.array("q" if kinds and float not in kinds else "d", items))
-    return aten.view(flat.bool() if kinds == {bool} else flat, shape)
-
-
-def tensor(
-    data: Any, dtype: dtype | None = None, device: str | None = None, requires_grad: bool = False
-) -> Tensor:
-    """A copy of nested lists, a number or an array. Python's floats become float32."""
-    is_numpy = hasattr(data, "__array_interface__")
-    if isinstance(data, Tensor):
-        result: Tensor | None = data.detach()
-    else:
-        result = _C.from_dlpack(data) if hasattr(data, "__dlpack__") and not is_numpy else _from_numbers(data)
-    if result is None:
-        import numpy as np
-
-        values = np.asarray(data)
-        result = _C.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-    if dtype is None and not hasattr(data, "dtype"):
-        narrower = {_C.dtype.float64: _C.dtype.float32, _C.dtype.complex128: _C.dtype.complex64}
-        dtype = narrower.get(result.dtype)
-    return result.to(dtype=dtype, device=device, copy=True).requires_grad_(bool(requires_grad))
-
-
-def as_tensor(data: Any, dtype: dtype | None = None, device: str | None = None) -> Tensor:
-    """The same without the copy, where the memory can be shared."""
-    try:
-        shared = data if isinstance(data, Tensor) else _C.from_dlpack(data)
-    except (TypeError, _C.Error):
-        return tensor(data, dtype, device)
-    return shared.to(dtype=dtype, device=device)
-
-
-def _typed(target: dtype) -> Callable[..., Tensor]:
-    def make(*args: Any) -> Tensor:
-        """Takes sizes, and leaves the values unset, or takes the values."""
-        if all(isinstance(arg, int) for arg in args):
-            return aten.empty(args or [0], dtype=target)
-        (values,) = args
-        return tensor(values, dtype=target)
-
-    return make
-
-
-FloatTensor, LongTensor = _typed(dtype.float32), _typed(dtype.int64)
-
-
-def is_tensor(obj: object) -> bool:
-    return isinstance(obj, Tensor)
-
-
-def unique(
-    input: Tensor,
-    sorted: bool = True,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-    dim: int | None = None,
-) -> Any:
-    """The distinct values or slices in order, and then what else is asked for."""
-    flags = (sorted, return_inverse, return_counts)
-    results = aten._unique2(input, *flags) if dim is None else aten.unique_dim(input, dim, *flags)
-    wanted = tuple(itertools.compress(results, (True, return_inverse, return_counts)))
-    return wanted if len(wanted) > 1 else wanted[0]
-
-
-def stft(*args: Any, **kwargs: Any) -> Any:
-    """As in PyTorch, the function centres its frames unless told not to, though the operator does not."""
-    try:
-        return aten.stft.center(*args, **kwargs)
-    except TypeError:
-        return aten.stft(*args, **kwargs)
-
-
-vars(stft).update(vars(aten.stft))
 
 
 def _backward(
@@ -133,10 +43,15 @@ def _iterate(self: Tensor) -> Iterator[Tensor]:
 
 
 def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs and isinstance(args[0], str):
+        return aten.to.device(self, args[0], self.dtype)
+    if args and (args[0] is None or isinstance(args[0], str) or type(args[0]) is int):
+        kwargs.update(zip(("device", "dtype", "non_blocking", "copy")[: len(args)], args, strict=True))
+        args = ()
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = cuda_device(kwargs["device"])
     if not args and kwargs.get("dtype") is None:
         kwargs["dtype"] = self.dtype
-    if len(args) == 1 and isinstance(args[0], str):
-        return aten.to(self, device=args[0], **kwargs)
     return aten.to(self, *args, **kwargs)
 
 
@@ -144,8 +59,25 @@ def cuda_device(device: str | int | None) -> str:
     return "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device
 
 
-def _new_tensor(self: Tensor, data: Any, dtype: dtype | None = None, device: str | None = None) -> Tensor:
-    return tensor(data, dtype or self.dtype, device or (None if self.device == "meta" else self.device))
+def _new_tensor(
+    self: Tensor,
+    data: Any,
+    dtype: dtype | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    return tensor(
+        data, dtype or self.dtype, device or (None if self.device == "meta" else self.device), requires_grad
+    )
+
+
+def _format(self: Tensor, spec: str) -> str:
+    return format(self.item(), spec) if spec or (self.ndim == 0 and not self.is_meta) else repr(self)
+
+
+def _type(self: Tensor, dtype: Any, non_blocking: bool = False) -> Tensor:
+    """It takes a dtype, or a constructor such as FloatTensor."""
+    return aten.to.dtype(self, getattr(dtype, "dtype", dtype))
 
 
 def _to_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -154,7 +86,7 @@ def _to_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
 
 
 def _caster(target: dtype) -> Any:
-    return lambda self: aten.to.dtype(self, target)
+    return lambda self, memory_format=None: aten.to.dtype(self, target, False, False, memory_format)
 
 
 def add_methods() -> None:
@@ -166,22 +98,34 @@ def add_methods() -> None:
     casts = {"bool": dtype.bool, "int": dtype.int32, "long": dtype.int64, "half": dtype.float16}
     casts |= {"bfloat16": dtype.bfloat16, "float": dtype.float32, "double": dtype.float64}
     casts |= {"cfloat": dtype.complex64, "cdouble": dtype.complex128}
+    casts |= {"byte": dtype.uint8, "char": dtype.int8, "short": dtype.int16}
     members |= {name: _caster(target) for name, target in casts.items()}
     members |= {name: property(getattr(aten, name)) for name in ("mT", "mH", "real", "imag")}
     members |= {
         "T": property(aten.numpy_T),
         "H": property(aten.matrix_H),
-        "unique": unique,
-        "stft": stft,
+        "lu": _functions.lu,
+        "nonzero": _functions.nonzero,
+        "norm": _functions.norm,
+        "stft": _functions.stft,
+        "unique": _functions.unique,
+        "unique_consecutive": _functions.unique_consecutive,
+        "split": lambda self, split_size, dim=0: aten.split(self, split_size, dim),
+        "polygamma": lambda self, n: aten.polygamma(n, self),
         "to": _to,
         "where": lambda self, condition, other: aten.where(condition, self, other),
         "__array__": _to_array,
         "__array_priority__": 1000,
         "__deepcopy__": _deep_copy,
         "backward": _backward,
-        "cpu": lambda self: self.to("cpu"),
-        "type": lambda self, dtype: aten.to.dtype(self, dtype),
+        "cpu": lambda self, memory_format=None: self.to("cpu", memory_format=memory_format),
+        "type": _type,
         "nelement": Tensor.numel,
+        "ndimension": Tensor.dim,
+        "layout": property(lambda self: _C.layout.strided),
+        "is_sparse": property(lambda self: False),
+        "itemsize": property(lambda self: self.dtype.itemsize),
+        "nbytes": property(lambda self: self.numel() * self.dtype.itemsize),
         "element_size": lambda self: self.dtype.itemsize,
         "is_floating_point": lambda self: self.dtype.is_floating_point,
         "is_complex": lambda self: self.dtype.is_complex,
@@ -198,7 +142,9 @@ def add_methods() -> None:
         "__float__": lambda self: float(self.item()),
         "__complex__": lambda self: complex(self.item()),
         "__index__": lambda self: operator.index(self.item()),
-        "__format__": lambda self, spec: format(self.item(), spec) if spec else repr(self),
+        "__format__": _format,
+        "__contains__": lambda self, element: bool(aten.eq(self, element).any()),
+        "__reversed__": lambda self: self.flip(0) if self.ndim else self,
         "__neg__": aten.neg,
         "__pos__": aten.positive,
         "__abs__": aten.abs,
@@ -207,6 +153,11 @@ def add_methods() -> None:
         "__rpow__": lambda self, base: aten.pow(base, self),
         "__lshift__": aten.bitwise_left_shift,
         "__rshift__": aten.bitwise_right_shift,
+        "__rlshift__": lambda self, other: aten.bitwise_left_shift(other, self),
+        "__rrshift__": lambda self, other: aten.bitwise_right_shift(other, self),
+        "__rdiv__": lambda self, other: other / self,
+        "__ilshift__": aten.bitwise_left_shift_,
+        "__irshift__": aten.bitwise_right_shift_,
         "__iadd__": aten.add_,
         "__isub__": aten.sub_,
         "__imul__": aten.mul_,

@@ -9,14 +9,33 @@ bool is_empty_list(const Value& v) {
 }
 
 bool coerce_number(Type type, Value& v, Match match) {
-  if (match == Match::convert && v.is<Tensor>() && v.get<Tensor>().dim() == 0 && !is_meta(v.get<Tensor>()))
+  if (match == Match::convert && v.is<Tensor>() && v.get<Tensor>().dim() == 0 && !is_meta(v.get<Tensor>())) {
+    // An integer tensor is not a flag, or x.var(dim) would bind it to `unbiased`.
+    if (type == Type::bool_ && v.get<Tensor>().dtype() != DType::bool_) return false;
     v = v.get<Tensor>().item();
+  }
   if (!v.is<Scalar>()) return false;
   const Scalar& number = v.get<Scalar>();
   if (type == Type::bool_) return number.is_bool() || (match == Match::convert && number.is_integer());
   if (type == Type::int_ || type == Type::size)
     return number.is_integer() || (match == Match::convert && number.is_bool());
   return true;
+}
+
+// Tensors of one number each, where a list of numbers is wanted. Any other value is left as it is.
+void read_numbers(const Parameter& p, Value& v) {
+  const auto is_number = [](const Tensor& t) {
+    return t.defined() && t.dim() == 0 && !is_meta(t) && !is_complex(t.dtype());
+  };
+  if (p.length > 0 && v.is<Tensor>() && is_number(v.get<Tensor>())) v = v.get<Tensor>().item();
+  if (!v.is<TensorList>() || !std::ranges::all_of(v.get<TensorList>(), is_number)) return;
+  SizeList sizes;
+  Floats floats;
+  for (const Tensor& t : v.get<TensorList>()) {
+    floats.push_back(t.item<double>());
+    if (is_integral(t.dtype())) sizes.push_back(t.item<int64_t>());
+  }
+  v = sizes.size() == std::ssize(floats) ? Value(sizes) : Value(floats);
 }
 
 // `refuse` takes a message's pattern and subject.
@@ -59,12 +78,14 @@ bool coerce(const Parameter& p, Value& v, Match match) {
       return v.is<TensorList>() && (p.optional || std::ranges::all_of(v.get<TensorList>(), &Tensor::defined));
     case Type::ints:
     case Type::sizes:
+      if (match == Match::convert) read_numbers(p, v);
       if (is_empty_list(v)) v = SizeList();
       if (v.is<Scalar>() && v.get<Scalar>().is_integer() && (p.length > 0 || match == Match::convert)) {
         v = SizeList::filled(std::max<int>(p.length, 1), v.as<Size>());
       }
       return v.is<SizeList>();
     case Type::floats:
+      if (match == Match::convert) read_numbers(p, v);
       if (is_empty_list(v)) v = Floats();
       if (v.is<SizeList>()) {
         const Shape whole = examples(v.get<SizeList>());

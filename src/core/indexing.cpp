@@ -64,7 +64,7 @@ void Tensor::put_at(const std::vector<Index>& key, const Tensor& value) const {
   Tensor view = *this;
   const TensorList indices = narrow_down(view, key);
   Tensor source = value.to(dtype(), false, /*copy=*/detail::storage_of(value) == detail::storage_of(view));
-  while (indices.empty() && source.dim() > view.dim() && source.size(0) == 1) source = source[0];
+  while (source.dim() > (indices.empty() ? view.dim() : 0) && source.size(0) == 1) source = source[0];
   indices.empty() ? view.copy_(source) : view.index_put_(indices, source);
 }
 

@@ -1,8 +1,7 @@
 // Linear layers, convolutions, norms, embeddings, activations, pools and losses.
 #include <taper/ops.h>
 
-#include <cmath>
-
+#include "nn/functional.h"
 #include "nn/module.h"
 
 namespace taper::detail {
@@ -22,15 +21,13 @@ void fill_if_there(ModuleState& m, const char* name, double value) {
   if (const Tensor t = m.tensor(name); t.defined()) init::constant_(t, value);
 }
 
-void reset_uniformly(ModuleState& m, int64_t fan_in) {
-  const double bound = fan_in > 0 ? 1 / std::sqrt(static_cast<double>(fan_in)) : 0;
-  for (const char* name : {"weight", "bias"}) {
-    if (const Tensor t = m.tensor(name); t.defined()) init::uniform_(t, -bound, bound);
-  }
+void reset_product(ModuleState& m) {
+  const Tensor weight = m.tensor("weight");
+  reset_uniformly({weight, m.tensor("bias")}, product(weight.shape().slice(1, weight.dim())));
 }
 
-void reset_product(ModuleState& m) {
-  reset_uniformly(m, product(m.tensor("weight").shape().slice(1, m.tensor("weight").dim())));
+void reset_bilinear(ModuleState& m) {
+  reset_uniformly({m.tensor("weight"), m.tensor("bias")}, m.tensor("weight").size(1));
 }
 
 void build_linear(ModuleState& m) {
@@ -178,6 +175,13 @@ void check_probability(ModuleState& m) {
   check(p >= 0 && p <= 1, "a probability must be from 0 to 1, not {}", p);
 }
 
+// An input without a batch has its channels first.
+Values drop_channels(ModuleState& m, const Settings& inputs) {
+  const Tensor x = inputs.tensor("input");
+  if (x.dim() != dims_of(m) + 1) return m.run_operator("aten::feature_dropout", {x});
+  return {m.run_operator("aten::feature_dropout", {x.unsqueeze(0)})[0].get<Tensor>().squeeze(0)};
+}
+
 // A loss keeps its weights as buffers.
 void build_loss(ModuleState& m) {
   for (const char* name : {"weight", "pos_weight"}) {
@@ -228,7 +232,7 @@ constexpr LayerKind kLayers[] = {
     {"Flatten", "start_dim=1 end_dim=-1", kInput, "aten::flatten.using_ints"},
     {"Linear", "in_features out_features bias=True", kInput, "aten::linear", build_linear, reset_product},
     {"Bilinear", "in1_features in2_features out_features bias=True", "input1 input2", "aten::bilinear",
-     build_linear, [](ModuleState& m) { reset_uniformly(m, m.tensor("weight").size(1)); }},
+     build_linear, reset_bilinear},
     {"Conv1d", kConvolution, kInput, {}, build_convolution, reset_product, convolve},
     {"Conv2d", kConvolution, kInput, {}, build_convolution, reset_product, convolve},
     {"Conv3d", kConvolution, kInput, {}, build_convolution, reset_product, convolve},
@@ -252,9 +256,9 @@ constexpr LayerKind kLayers[] = {
     {"InstanceNorm3d", kInstanceNorm, kInput, {}, build_batch_norm, reset_norm, normalize_channels},
 
     {"Dropout", kDropout, kInput, "aten::dropout", check_probability},
-    {"Dropout1d", kDropout, kInput, "aten::feature_dropout", check_probability},
+    {"Dropout1d", kDropout, kInput, {}, check_probability, nullptr, drop_channels},
     {"Dropout2d", kDropout, kInput, "aten::feature_dropout", check_probability},
-    {"Dropout3d", kDropout, kInput, "aten::feature_dropout", check_probability},
+    {"Dropout3d", kDropout, kInput, {}, check_probability, nullptr, drop_channels},
     {"AlphaDropout", kDropout, kInput, "aten::alpha_dropout", check_probability},
 
     {"MaxPool1d", kMaxPool, kInput, {}, nullptr, nullptr, max_pool},

@@ -8,6 +8,7 @@
 #include "core/promotion.h"
 #include "core/random.h"
 #include "core/tracking.h"
+#include "nn/functional.h"
 
 namespace taper::nn::init {
 namespace {
@@ -15,23 +16,17 @@ namespace {
 using namespace detail;
 using Source = const std::optional<Generator>&;
 
-// How many inputs, and how many outputs, each value has to do with.
-std::pair<double, double> fans_of(const Tensor& t) {
-  check(t.dim() >= 2, "a tensor of shape {} has no fan in and fan out", t.shape());
-  const auto taps = static_cast<double>(product(t.shape().slice(2, t.dim())));
-  return {taps * static_cast<double>(t.size(1)), taps * static_cast<double>(t.size(0))};
-}
-
 double xavier_deviation(const Tensor& t, double gain) {
   const auto [in, out] = fans_of(t);
-  return gain * std::sqrt(2 / std::max(in + out, 1.0));
+  return gain * std::sqrt(2 / std::max(static_cast<double>(in + out), 1.0));
 }
 
 double kaiming_deviation(const Tensor& t, double slope, std::string_view mode,
                          std::string_view nonlinearity) {
   check(mode == "fan_in" || mode == "fan_out", "the mode must be 'fan_in' or 'fan_out', not '{}'", mode);
   const auto [in, out] = fans_of(t);
-  return calculate_gain(nonlinearity, slope) / std::sqrt(std::max(mode == "fan_in" ? in : out, 1.0));
+  return calculate_gain(nonlinearity, slope) /
+         std::sqrt(std::max(static_cast<double>(mode == "fan_in" ? in : out), 1.0));
 }
 
 Tensor uniform_by_deviation(const Tensor& t, double deviation, Source generator) {

@@ -1,4 +1,4 @@
-// What a Module is, and the table of layers that C++ and Python share.
+// What a Module is, and the table of C++'s layers.
 #pragma once
 
 #include <taper/nn.h>

@@ -27,4 +27,13 @@ std::function<void()> prepare_step(Method method, const TensorList& params, cons
 double scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base,
                       double present);
 
+// From `start` to `end`, as `progress` goes from 0 to 1.
+double along_cosine(double start, double end, double progress);
+// The steps since the latest restart, and the length of the present cycle.
+std::pair<int64_t, int64_t> place_in_cycle(int64_t step, int64_t first_length, int64_t growth);
+
+// The two halves of Plateau::step. The second returns whether the rates are due to fall.
+bool improves(const optim::lr_scheduler::Plateau& plateau, double metric);
+bool count_epoch(optim::lr_scheduler::Plateau& plateau, bool has_improved);
+
 }  // namespace taper::detail

@@ -7,24 +7,51 @@
 #include "base/numbers.h"
 #include "nn/optim.h"
 
-double taper::detail::scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base,
-                                     double present) {
+namespace taper::detail {
+
+double scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base,
+                      double present) {
   const double before = step == 0 ? base : schedule(step - 1, base);
-  return present == before || before == 0 ? schedule(step, base) : present / before * schedule(step, base);
+  if (present == before) return schedule(step, base);
+  return before == 0 ? present + schedule(step, base) : present / before * schedule(step, base);
 }
+
+double along_cosine(double start, double end, double progress) {
+  return end + (start - end) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+std::pair<int64_t, int64_t> place_in_cycle(int64_t step, int64_t first_length, int64_t growth) {
+  check(first_length > 0, "a schedule's length must be positive, not {}", first_length);
+  int64_t length = first_length;
+  for (; growth > 1 && step >= length; length = checked_mul(length, growth)) step -= length;
+  return {step % length, length};
+}
+
+bool improves(const optim::lr_scheduler::Plateau& plateau, double metric) {
+  if (!plateau.best) return !std::isnan(metric);
+  const double sign = plateau.maximize ? -1 : 1;
+  return sign * metric < sign * *plateau.best - plateau.threshold * (plateau.relative ? *plateau.best : 1);
+}
+
+bool count_epoch(optim::lr_scheduler::Plateau& plateau, bool has_improved) {
+  plateau.num_bad_epochs = has_improved || plateau.cooldown_counter > 0 ? 0 : plateau.num_bad_epochs + 1;
+  plateau.cooldown_counter = std::max<int64_t>(plateau.cooldown_counter - 1, 0);
+  if (plateau.num_bad_epochs <= plateau.patience) return false;
+  plateau.cooldown_counter = plateau.cooldown;
+  plateau.num_bad_epochs = 0;
+  return true;
+}
+
+}  // namespace taper::detail
 
 namespace taper::optim::lr_scheduler {
 namespace {
 
+using detail::along_cosine;
 using detail::check;
 
 double share(int64_t step, int64_t total) {
   return static_cast<double>(std::min(step, total)) / static_cast<double>(total);
-}
-
-// From `start` to `end`, as `progress` goes from 0 to 1.
-double along_cosine(double start, double end, double progress) {
-  return end + (start - end) * (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
 
 void check_positive(double count) { check(count > 0, "a schedule's length must be positive, not {}", count); }
@@ -70,9 +97,8 @@ Schedule cosine_annealing(double t_max, double eta_min) {
 Schedule cosine_annealing_warm_restarts(int64_t t_0, int64_t t_mult, double eta_min) {
   check_positive(static_cast<double>(std::min(t_0, t_mult)));
   return [=](int64_t at, double base) {
-    int64_t length = t_0;
-    for (; t_mult > 1 && at >= length; length = detail::checked_mul(length, t_mult)) at -= length;
-    return along_cosine(base, eta_min, share(at % length, length));
+    const auto [since_restart, length] = detail::place_in_cycle(at, t_0, t_mult);
+    return along_cosine(base, eta_min, share(since_restart, length));
   };
 }
 
@@ -127,16 +153,9 @@ void Scheduler::load_state_dict(const TensorDict& state) {
 }
 
 double Plateau::step(double metric) {
-  const double sign = maximize ? -1 : 1;
-  const bool is_better =
-      !best ? !std::isnan(metric) : sign * metric < sign * *best - threshold * (relative ? *best : 1);
-  if (is_better) best = metric;
-  num_bad_epochs = is_better || cooldown_counter > 0 ? 0 : num_bad_epochs + 1;
-  cooldown_counter = std::max<int64_t>(cooldown_counter - 1, 0);
-  if (num_bad_epochs <= patience) return 1;
-  cooldown_counter = cooldown;
-  num_bad_epochs = 0;
-  return factor;
+  const bool has_improved = detail::improves(*this, metric);
+  if (has_improved) best = metric;
+  return detail::count_epoch(*this, has_improved) ? factor : 1;
 }
 
 }  // namespace taper::optim::lr_scheduler

@@ -1,8 +1,7 @@
 // Recurrent layers, multi-head attention and transformers.
 #include <taper/ops.h>
 
-#include <cmath>
-
+#include "nn/functional.h"
 #include "nn/module.h"
 
 namespace taper::detail {
@@ -53,10 +52,9 @@ void build_recurrent(ModuleState& m) {
 }
 
 void reset_recurrent(ModuleState& m) {
-  const double bound = 1 / std::sqrt(m.settings["hidden_size"].as<double>());
-  for (const ModuleState::Slot& slot : m.slots) {
-    if (slot.tensor.defined()) init::uniform_(slot.tensor, -bound, bound);
-  }
+  TensorList tensors;
+  for (const ModuleState::Slot& slot : m.slots) tensors.push_back(slot.tensor);
+  reset_uniformly(tensors, m.settings.number("hidden_size"));
 }
 
 Values recur(ModuleState& m, const Settings& inputs) {
@@ -111,90 +109,34 @@ void build_attention(ModuleState& m) {
   m.add_layer("out_proj", "Linear", {{"", width}, {"", width}, {"", s["bias"]}});
 }
 
-void reset_attention(ModuleState& m) {
-  for (const auto& [name, t, role] : m.slots) {
-    if (t.defined())
-      name.ends_with("weight") ? init::xavier_uniform_(t)
-      : name.ends_with("bias") ? init::constant_(t, 0)
-                               : init::xavier_normal_(t);
-  }
-  if (const Tensor bias = m.child("out_proj").tensor("bias"); bias.defined()) init::constant_(bias, 0);
+TensorList projection_weights(ModuleState& m) {
+  if (const Tensor joined = m.tensor("in_proj_weight"); joined.defined()) return {joined};
+  return {m.tensor("q_proj_weight"), m.tensor("k_proj_weight"), m.tensor("v_proj_weight")};
 }
 
-// Query, key and value.
-TensorList project(ModuleState& m, const Settings& inputs) {
-  const TensorList given{inputs.tensor("query"), inputs.tensor("key"), inputs.tensor("value")};
-  const Tensor joined = m.tensor("in_proj_weight");
-  const Tensor bias = m.tensor("in_proj_bias");
-  if (joined.defined() && is_same(given[0], given[1]) && is_same(given[1], given[2]))
-    return linear(given[0], joined, bias).chunk(3, -1);
-  TensorList parts = joined.defined() ? joined.chunk(3)
-                                      : TensorList{m.tensor("q_proj_weight"), m.tensor("k_proj_weight"),
-                                                   m.tensor("v_proj_weight")};
-  const TensorList biases = bias.defined() ? bias.chunk(3) : TensorList(3);
-  for (int i = 0; i < 3; ++i) parts[i] = linear(given[i], parts[i], biases[i]);
-  return parts;
-}
-
-// What to add to the scores. In a mask of bools, true hides.
-Tensor as_bias(const Tensor& mask, DType dtype) {
-  check(mask.dtype() == DType::bool_ || is_floating_point(mask.dtype()),
-        "a mask must be bool or floating-point, not {}", mask.dtype());
-  return mask.dtype() == DType::bool_ ? zeros_like(mask, dtype).masked_fill(mask, -INFINITY) : mask.to(dtype);
+void reset_attention_layer(ModuleState& m) {
+  reset_attention(projection_weights(m), {m.tensor("in_proj_bias"), m.child("out_proj").tensor("bias")},
+                  {m.tensor("bias_k"), m.tensor("bias_v")});
 }
 
 Values attend(ModuleState& m, const Settings& inputs) {
   const Settings& s = m.settings;
-  const int64_t rank = inputs.tensor("query").dim();
-  check(rank == 2 || rank == 3, "the query must have 2 or 3 dimensions, but has shape {}",
-        inputs.tensor("query").shape());
-  const bool is_turned = rank == 3 && !s.flag("batch_first");
-  const int64_t heads = s.number("num_heads");
-  TensorList x = project(m, inputs);
-  for (Tensor& t : x) t = rank == 2 ? t.unsqueeze(0) : is_turned ? t.transpose(0, 1) : t;
-  const int64_t batch = x[0].size(0);
-  const Shape scores{x[0].size(1), x[1].size(1)};
-  const Tensor mask = inputs.tensor("attn_mask");
-  const Tensor padding = inputs.tensor("key_padding_mask");
-  const bool needs_weights = inputs.flag("need_weights");
-  const int64_t extra = (m.tensor("bias_k").defined() ? 1 : 0) + (s.flag("add_zero_attn") ? 1 : 0);
-  check(!inputs.flag("is_causal") || mask.defined(),
-        "is_causal only says that attn_mask is causal, so that must be given too");
-  const bool is_causal = inputs.flag("is_causal") && !padding.defined() && !needs_weights && extra == 0;
-  Tensor bias;
-  if (mask.defined() && !is_causal) {
-    check(mask.shape() == scores || mask.shape() == Shape{batch * heads} + scores,
-          "attn_mask must have shape {} or {}, not {}", scores, Shape{batch * heads} + scores, mask.shape());
-    bias = as_bias(mask.dim() == 3 ? mask.unflatten(0, {batch, heads}) : mask, x[0].dtype());
-  }
-  if (padding.defined()) {
-    const Shape expected = rank == 2 ? Shape{scores[1]} : Shape{batch, scores[1]};
-    check(padding.shape() == expected, "key_padding_mask must have shape {}, not {}", expected,
-          padding.shape());
-    const Tensor hidden = as_bias(padding, x[0].dtype()).reshape({batch, 1, 1, scores[1]});
-    bias = bias.defined() ? bias + hidden : hidden;
-  }
-  if (bias.defined() && extra > 0) bias = constant_pad_nd(bias, {0, extra});
-  for (int i = 0; i < 3; ++i) {
-    if (const Tensor row = m.tensor(i == 1 ? "bias_k" : "bias_v"); i > 0 && row.defined())
-      x[i] = cat({x[i], row.expand({batch, 1, -1})}, 1);
-    if (i > 0 && s.flag("add_zero_attn")) x[i] = constant_pad_nd(x[i], {0, 0, 0, 1});
-    x[i] = x[i].unflatten(2, {heads, -1}).transpose(1, 2);
-  }
-  const double p = m.training ? s["dropout"].as<double>() : 0;
-  Tensor weights;
-  if (needs_weights) {
-    weights = matmul(x[0] / std::sqrt(static_cast<double>(x[0].size(-1))), x[1].mT());
-    weights = dropout(softmax(bias.defined() ? weights + bias : weights, -1), p, true);
-  }
-  const Tensor mixed = needs_weights ? matmul(weights, x[2])
-                                     : scaled_dot_product_attention(x[0], x[1], x[2], bias, p, is_causal);
-  const Tensor joined = mixed.transpose(1, 2).flatten(2);
-  if (needs_weights && inputs.flag("average_attn_weights")) weights = mean(weights, {1});
-  return {m.call_child("out_proj", {rank == 2   ? joined.squeeze(0)
-                                    : is_turned ? joined.transpose(0, 1)
-                                                : joined}),
-          rank == 2 && needs_weights ? weights.squeeze(0) : weights};
+  MultiheadCall call;
+  call.inputs = {inputs.tensor("query"), inputs.tensor("key"), inputs.tensor("value")};
+  call.weights = projection_weights(m);
+  call.bias = m.tensor("in_proj_bias");
+  call.appended = {m.tensor("bias_k"), m.tensor("bias_v")};
+  call.attn_mask = inputs.tensor("attn_mask");
+  call.key_padding_mask = inputs.tensor("key_padding_mask");
+  call.heads = s.number("num_heads");
+  call.dropout = m.training ? s["dropout"].as<double>() : 0;
+  call.batch_first = s.flag("batch_first");
+  call.add_zero_attn = s.flag("add_zero_attn");
+  call.need_weights = inputs.flag("need_weights");
+  call.average_weights = inputs.flag("average_attn_weights");
+  call.is_causal = inputs.flag("is_causal");
+  const auto [mixed, weights] = multihead_attention(call);
+  return {m.call_child("out_proj", {mixed}), weights};
 }
 
 void build_transformer_layer(ModuleState& m) {
@@ -330,7 +272,8 @@ constexpr LayerKind kSequenceLayers[] = {
     {"LSTMCell", "input_size hidden_size bias=True", kSteps, {}, build_recurrent, reset_recurrent, recur},
     {"MultiheadAttention", "embed_dim num_heads dropout=0.0 bias=True add_bias_kv=False add_zero_attn=False "
      "kdim=None vdim=None batch_first=False", "query key value key_padding_mask=None need_weights=True "
-     "attn_mask=None average_attn_weights=True is_causal=False", {}, build_attention, reset_attention, attend},
+     "attn_mask=None average_attn_weights=True is_causal=False", {}, build_attention, reset_attention_layer,
+     attend},
     {"TransformerEncoderLayer", kTransformerLayer, "src src_mask=None src_key_padding_mask=None is_causal=False",
      {}, build_transformer_layer, nullptr, encode},
     {"TransformerDecoderLayer", kTransformerLayer, kDecoding, {}, build_transformer_layer, nullptr, decode},

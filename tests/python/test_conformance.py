@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import taper
-from conformance import compare, suite
+from conformance import compare, modules, public, suite
 from conformance.calls import Call, Mismatch, record
 
 SAMPLES = 2  # Of each entry in each column.
@@ -20,6 +20,28 @@ def test_entry(name):
             outcome = suite.run(name, column, share=None if is_known else SAMPLES)
             surprises.append(suite.surprise(name, column, outcome))
     assert not any(surprises), "\n".join(filter(None, surprises))
+
+
+@pytest.mark.parametrize("name", sorted(modules.MODULES))
+def test_module(name):
+    assert hasattr(taper.nn, name) != (name in modules.MISSING)
+    assert name in modules.MISSING or modules.check(name, share=4) > 0
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda x: tuple(t + 1 for t in x.unbind()), "element"),
+        (lambda x: list(x.unbind()), "nested as"),
+        (lambda x: x.no_such_method(), "no_such_method"),
+    ],
+)
+def test_the_harness_notices_a_wrong_public_function(wrong, message, monkeypatch):
+    call = next(public.calls(suite.ENTRIES["unbind"], ((torch.arange(3.0),), {})))
+    public.check_values(call, "cpu")
+    monkeypatch.setattr(taper, "unbind", wrong)
+    with pytest.raises(Mismatch, match=message):
+        public.check_values(call, "cpu")
 
 
 @pytest.mark.parametrize(

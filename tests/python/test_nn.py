@@ -166,13 +166,28 @@ def test_layer(layer, arguments, compiled):
     assert_same_in_both(run, atol=3e-5)
 
 
-def test_every_layer_has_a_row_and_the_defaults_of_pytorch():
-    assert {layer.split("(")[0] for layer, _ in LAYERS} >= set(taper._C._layers)
-    for kind, (signature, _, _) in taper._C._layers.items():
-        theirs = inspect.signature(getattr(torch.nn, kind)).parameters
-        for name, _, default in (word.partition("=") for word in signature.split()):
-            if default and name in theirs and name != "activation":
-                assert str(theirs[name].default) == default or theirs[name].default == float(default), kind
+def defaults_of(function):
+    """A default that is a function is compared by its name."""
+    parameters = inspect.signature(function).parameters.values()
+    return [(p.name, getattr(p.default, "__name__", p.default)) for p in parameters]
+
+
+@pytest.mark.parametrize("name", [name for name in dir(taper.nn) if name[0].isupper() and name != "RNNBase"])
+def test_a_layer_has_the_arguments_of_pytorch(name):
+    for method in ("__init__", "forward"):
+        ours, theirs = (defaults_of(getattr(getattr(t.nn, name), method, id)) for t in (taper, torch))
+        if not {"args", "kwargs"} & {key for key, _ in ours + theirs}:
+            assert ours == [item for item in theirs if item[0] not in ("min_value", "max_value")], method
+
+
+def test_a_function_has_the_arguments_of_pytorch():
+    for name, ours in vars(taper.nn.functional).items():
+        theirs = getattr(torch.nn.functional, name, None)
+        if name[0] != "_" and inspect.isfunction(ours) and inspect.isfunction(theirs):
+            wanted = [item for item in defaults_of(theirs) if item[0] not in ("args", "kwargs")]
+            for got, want in zip(defaults_of(ours), wanted):
+                assert got == want or (got[0], want[1]) == (want[0], "_empty"), name
+            assert len(defaults_of(ours)) >= len(wanted), name
 
 
 @pytest.mark.parametrize(
@@ -377,11 +392,11 @@ def test_functional_call():
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        ("nn.Linear(3)", TypeError, "'out_features' is missing"),
-        ("nn.Linear(3, 4, size=2)", TypeError, "no argument 'size'"),
+        ("nn.Linear(3)", TypeError, "missing.*'out_features'"),
+        ("nn.Linear(3, 4, size=2)", TypeError, "unexpected.*'size'"),
         ("nn.Linear(-3, 4)", taper.Error, "negative"),
         ("nn.Linear(3, 4)(x(2, 5))", taper.Error, r"\[2, 5\]"),
-        ("nn.Linear(3, 4)(None)", TypeError, "cannot be None"),
+        ("nn.Linear(3, 4)(None)", TypeError, r"takes \(None"),
         ("nn.Conv2d(3, 4, 3, groups=2)", taper.Error, "cannot form 2 groups"),
         ("nn.Dropout(2)", taper.Error, "from 0 to 1"),
         ("nn.BatchNorm1d(3)(x(1, 3))", taper.Error, "more than one value"),

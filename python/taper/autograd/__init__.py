@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -21,6 +22,7 @@ __all__ = [
     "gradcheck",
     "gradgradcheck",
     "inference_mode",
+    "is_inference_mode_enabled",
     "no_grad",
     "set_detect_anomaly",
     "set_grad_enabled",
@@ -33,11 +35,13 @@ _Seeds: TypeAlias = Tensor | Sequence[Tensor | None] | None
 class _Switch:
     """Sets a flag inside a `with` block, or during each call of a function that it decorates."""
 
-    _get: ClassVar[Callable[[], bool]] = staticmethod(_C.is_grad_enabled)
+    _get: ClassVar[Callable[[], Any]] = staticmethod(_C.is_grad_enabled)
     _set: ClassVar[Any] = staticmethod(_C._set_grad_enabled)
 
     def __init__(self, mode: bool, at_once: bool = False) -> None:
-        self._mode, self._before, self._is_set = bool(mode), [], False
+        self._mode: Any = bool(mode)
+        self._before: list[Any] = []
+        self._is_set = False
         if at_once:
             self.__enter__()
             self._is_set = True
@@ -80,8 +84,6 @@ class _Switch:
             return functools.wraps(function)(generate)
         return functools.wraps(function)(lambda *args, **kwargs: call(function, *args, **kwargs))
 
-    _before: list[bool]
-
 
 class _Bare(_Switch):
     """Also a decorator without parentheses."""
@@ -100,11 +102,31 @@ class enable_grad(_Bare):
         super().__init__(True)
 
 
+class _Inference(threading.local):
+    is_on = False
+
+
+_inference = _Inference()
+
+
+def is_inference_mode_enabled() -> bool:
+    return _inference.is_on
+
+
+def _set_inference_and_grad(modes: tuple[bool, bool]) -> None:
+    _inference.is_on = modes[0]
+    _C._set_grad_enabled(modes[1])
+
+
 class inference_mode(_Bare):
-    """The same as `no_grad`."""
+    """As `no_grad`. Its results are ordinary tensors, which may later be written or differentiated."""
+
+    _get = staticmethod(lambda: (_inference.is_on, _C.is_grad_enabled()))
+    _set = staticmethod(_set_inference_and_grad)
 
     def __init__(self, mode: bool = True) -> None:
         super().__init__(not mode)
+        self._mode = bool(mode), not mode
 
 
 class set_grad_enabled(_Switch):
@@ -169,7 +191,8 @@ def grad(
         _listed(outputs), targets, _listed(grad_outputs), retain, bool(create_graph), lenient, False
     )
     return tuple(
-        t.new_zeros(t.shape) if g is None and materialize_grads else g for g, t in zip(found, targets)
+        t.new_zeros(t.shape).requires_grad_(bool(create_graph)) if g is None and materialize_grads else g
+        for g, t in zip(found, targets)
     )
 
 
@@ -211,15 +234,31 @@ def _only_tensors(items: Sequence[Any]) -> list[Tensor | None]:
     return [item if isinstance(item, Tensor) else None for item in items]
 
 
+def _by_place(function: type[Function], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """`setup_context` is given all the arguments of `forward`, defaults included."""
+    import inspect
+
+    if not hasattr(function, "setup_context"):
+        raise TypeError(f"{function.__name__}.apply takes its arguments by position")
+    bound = inspect.signature(function.forward).bind(*args, **kwargs)
+    bound.apply_defaults()
+    if bound.kwargs:
+        raise TypeError(f"the forward of {function.__name__} cannot have keyword-only arguments")
+    return bound.args
+
+
 class Function:
     """An operation with a gradient of its own. Define static `forward` and `backward`, and call `apply`."""
 
     forward: ClassVar[Callable[..., Any]]
     backward: ClassVar[Callable[..., Any]]
+    vjp: ClassVar[Callable[..., Any]]  # Another name for `backward`.
     setup_context: ClassVar[Callable[..., None]]
 
     @classmethod
-    def apply(cls, *args: Any) -> Any:
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or hasattr(cls, "setup_context"):
+            args = _by_place(cls, args, kwargs)
         context, count, returned = FunctionCtx(), len(args), []
         context.needs_input_grad = tuple(isinstance(a, Tensor) and a.requires_grad for a in args)
 
@@ -236,7 +275,7 @@ class Function:
         def backward(saved: list[Tensor | None], grads: list[Tensor | None]) -> Any:
             context.saved_tensors = tuple(saved)
             try:
-                found = cls.backward(context, *grads)
+                found = (cls.vjp if hasattr(cls, "vjp") else cls.backward)(context, *grads)
             finally:
                 del context.saved_tensors
             found = tuple(found) if isinstance(found, list) else _as_tuple(found)

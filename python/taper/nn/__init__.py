@@ -1,12 +1,9 @@
 """Modules and layers, with PyTorch's names, arguments, initial values and state dict keys."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
-from typing import Any as _Any
-
-from . import _layers
 from . import attention as attention
 from . import functional as functional
 from . import init as init
+from . import modules as modules
 from . import parallel as parallel
 from . import utils as utils
 from ._containers import ModuleDict as ModuleDict
@@ -14,14 +11,19 @@ from ._containers import ModuleList as ModuleList
 from ._containers import ParameterDict as ParameterDict
 from ._containers import ParameterList as ParameterList
 from ._containers import Sequential as Sequential
-from ._layers import Unflatten as Unflatten
-from ._layers import Upsample as Upsample
 from ._module import Module as Module
 from ._module import Parameter as Parameter
-
-if _TYPE_CHECKING:
-
-    def __getattr__(name: str) -> _Any: ...
-
-else:
-    globals().update(_layers.CLASSES)
+from .modules.activation import *  # noqa: F403
+from .modules.batchnorm import *  # noqa: F403
+from .modules.conv import *  # noqa: F403
+from .modules.dropout import *  # noqa: F403
+from .modules.instancenorm import *  # noqa: F403
+from .modules.linear import *  # noqa: F403
+from .modules.loss import *  # noqa: F403
+from .modules.normalization import *  # noqa: F403
+from .modules.padding import *  # noqa: F403
+from .modules.pooling import *  # noqa: F403
+from .modules.reshaping import *  # noqa: F403
+from .modules.rnn import *  # noqa: F403
+from .modules.sparse import *  # noqa: F403
+from .modules.transformer import *  # noqa: F403

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,8 @@ class _List(_OfModules, MutableSequence[Any]):
         return iter(self._items.values())
 
     def __getitem__(self, index: Any) -> Any:
-        return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+        found = list(self._items.values())[index]
+        return type(self)(found) if isinstance(index, slice) else found  # type: ignore[call-arg]
 
     def __setitem__(self, index: Any, item: Any) -> None:
         self._put(list(self._items)[index], item)
@@ -57,12 +59,17 @@ class _List(_OfModules, MutableSequence[Any]):
         del items[index]
         self._refill(enumerate(items))
 
-    def insert(self, index: int, item: Any) -> None:
+    def insert(self, index: int, item: Any) -> Self:  # type: ignore[override]
         items = list(self)
-        self._refill(enumerate([*items[:index], item, *items[index:]]))
+        return self._refill(enumerate([*items[:index], item, *items[index:]]))
 
     def append(self, item: Any) -> Self:  # type: ignore[override]
         self._put(str(len(self)), item)
+        return self
+
+    def extend(self, items: Iterable[Any]) -> Self:  # type: ignore[override]
+        for item in list(items):
+            self._put(str(len(self)), item)
         return self
 
 
@@ -75,6 +82,9 @@ class _Dict(_OfModules, MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return self._items[name]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._items
+
     def __setitem__(self, name: str, item: Any) -> None:
         self._put(name, item)
 
@@ -85,16 +95,16 @@ class _Dict(_OfModules, MutableMapping[str, Any]):
 class ModuleList(_List):
     def __init__(self, modules: Iterable[Any] | None = None) -> None:
         super().__init__()
-        self.extend(modules or ())
+        self.extend(() if modules is None else modules)
+
+    def __add__(self, other: Iterable[Any]) -> ModuleList:
+        return ModuleList([*self, *other])
 
 
 class ParameterList(_OfParameters, _List):
     def __init__(self, values: Iterable[Tensor] | None = None) -> None:
         super().__init__()
-        self.extend(values or ())
-
-    def __getitem__(self, index: Any) -> Any:
-        return ParameterList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+        self.extend(() if values is None else values)
 
 
 class ModuleDict(_Dict):
@@ -117,13 +127,14 @@ class Sequential(_List):
         self._refill(args[0].items() if len(args) == 1 and isinstance(args[0], dict) else enumerate(args))
 
     def __getitem__(self, index: Any) -> Any:
-        return (
-            Sequential(dict(list(self._items.items())[index]))
-            if isinstance(index, slice)
-            else list(self)[index]
-        )
+        if isinstance(index, slice):
+            return type(self)(collections.OrderedDict(list(self._items.items())[index]))
+        return super().__getitem__(index)
+
+    def __add__(self, other: Sequential) -> Sequential:
+        return Sequential(*self, *other)
 
     def forward(self, input: Any) -> Any:
-        for module in self._modules.values():
+        for module in self:
             input = module(input)
         return input

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .. import _C, _support
 from .._C import Tensor
+from .._creation import as_tensor
 from .._tensor import cuda_device
+from ..autograd import no_grad
+from ..ops import aten
+from ._hooks import Hook, call_with_hooks
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 _GROUPS = ("_parameters", "_buffers", "_modules")
-_Keys = collections.namedtuple("_Keys", ["missing_keys", "unexpected_keys"])
+_HOOKS = ("_pre_hooks", "_hooks", "_pre_save_hooks", "_save_hooks", "_pre_load_hooks", "_load_hooks")
+_EXTRA_STATE = "_extra_state"
+_IncompatibleKeys = collections.namedtuple("_IncompatibleKeys", ["missing_keys", "unexpected_keys"])
 
 
 class _IsParameter(type):
@@ -30,23 +37,10 @@ class Parameter(metaclass=_IsParameter):
         parameter._is_parameter = True
         return parameter
 
-
-class _Hook:
-    def __init__(
-        self, hooks: list[_Hook], function: Callable[..., Any], prepend: bool, with_kwargs: bool
-    ) -> None:
-        self.hooks, self.function, self.with_kwargs = hooks, function, with_kwargs
-        hooks.insert(0 if prepend else len(hooks), self)
-
-    def remove(self) -> None:
-        if self in self.hooks:
-            self.hooks.remove(self)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
+    def __init_subclass__(cls) -> None:
+        raise TypeError(
+            "a parameter is a plain Tensor, so a subclass's methods would never be called. Use a Module"
+        )
 
 
 def _join(prefix: str, name: str) -> str:
@@ -60,39 +54,54 @@ class Module:
     _parameters: dict[str, Tensor | None]
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
-    _transient: set[str]
-    _pre_hooks: list[_Hook]
-    _hooks: list[_Hook]
+    _non_persistent_buffers_set: set[str]
+    _version = 1  # Of the class's state, for a `_load_from_state_dict` that reads older ones.
+    _optional_state: tuple[str, ...] = ()  # A state dict may lack these.
 
     def __init__(self) -> None:
-        vars(self).update(
-            {group: {} for group in _GROUPS}, _transient=set(), _pre_hooks=[], _hooks=[], training=True
-        )
+        own = vars(self)
+        own.update({group: {} for group in _GROUPS}, _non_persistent_buffers_set=set(), training=True)
+        own.update({hooks: [] for hooks in _HOOKS})
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for hook in tuple(self._pre_hooks):
-            if hook.with_kwargs:
-                args, kwargs = hook.function(self, args, kwargs) or (args, kwargs)
-            elif (changed := hook.function(self, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
-        result = self.forward(*args, **kwargs)
-        for hook in tuple(self._hooks):
-            changed = hook.function(self, args, *([kwargs] if hook.with_kwargs else []), result)
-            result = result if changed is None else changed
-        return result
+        if self._pre_hooks or self._hooks:
+            return call_with_hooks(self, args, kwargs)
+        return self.forward(*args, **kwargs)
 
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
-    ) -> _Hook:
-        return _Hook(self._pre_hooks, hook, prepend, with_kwargs)
+    ) -> Hook:
+        return Hook(self._pre_hooks, hook, prepend, with_kwargs)
 
     def register_forward_hook(
-        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
-    ) -> _Hook:
-        return _Hook(self._hooks, hook, prepend, with_kwargs)
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> Hook:
+        return Hook(self._hooks, hook, prepend, with_kwargs, always_call)
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> Hook:
+        return Hook(self._pre_save_hooks, hook)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> Hook:
+        return Hook(self._save_hooks, hook)
+
+    _register_state_dict_hook = register_state_dict_post_hook
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> Hook:
+        return Hook(self._pre_load_hooks, hook)
+
+    def _register_load_state_dict_pre_hook(self, hook: Callable[..., Any], with_module: bool = False) -> Hook:
+        return Hook(self._pre_load_hooks, hook if with_module else functools.partial(_without_module, hook))
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> Hook:
+        return Hook(self._load_hooks, hook)
 
     def _group_of(self, name: str) -> Any:
         own = vars(self)
@@ -102,17 +111,25 @@ class Module:
         return None
 
     def __getattr__(self, name: str) -> Any:
-        group = self._group_of(name)
-        if group is None:
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return group[name]
+        own = self.__dict__
+        for group in _GROUPS:
+            if name in own.get(group, ()):
+                return own[group][name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        parts = (name for group in _GROUPS for name in vars(self).get(group, ()))
+        return sorted({*super().__dir__(), *filter(str.isidentifier, parts)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         group = self._group_of(name)
         if isinstance(value, Tensor) and value._is_parameter:
             self.register_parameter(name, value)
         elif isinstance(value, (Module, _C.Program)):
-            self.add_module(name, value)
+            self._register("_modules", name, as_module(value), Module)
         elif group is None:
             object.__setattr__(self, name, value)
         elif value is None or (group is self._buffers and isinstance(value, Tensor)):
@@ -131,7 +148,7 @@ class Module:
         if (group := self._group_of(name)) is None:
             return object.__delattr__(self, name)
         del group[name]
-        self._transient.discard(name)
+        self._non_persistent_buffers_set.discard(name)
 
     def _register(self, group: str, name: str, value: Any, kind: type) -> None:
         if group not in vars(self):
@@ -143,6 +160,7 @@ class Module:
         vars(self).pop(name, None)
         if (other := self._group_of(name)) is not None and other is not vars(self)[group]:
             del other[name]
+            self._non_persistent_buffers_set.discard(name)
         vars(self)[group][name] = value
 
     def register_parameter(self, name: str, param: Tensor | None) -> None:
@@ -150,12 +168,16 @@ class Module:
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         self._register("_buffers", name, tensor, Tensor)
-        (self._transient.discard if persistent else self._transient.add)(name)
+        if persistent:
+            self._non_persistent_buffers_set.discard(name)
+        else:
+            self._non_persistent_buffers_set.add(name)
 
     def add_module(self, name: str, module: Module | _C.Program | None) -> None:
         self._register("_modules", name, as_module(module), Module)
 
-    register_module = add_module
+    def register_module(self, name: str, module: Module | _C.Program | None) -> None:
+        self.add_module(name, module)
 
     def get_submodule(self, target: str) -> Any:
         module = self
@@ -199,7 +221,9 @@ class Module:
 
     def _named(self, group: str, prefix: str, recurse: bool, distinct: bool) -> Iterator[tuple[str, Tensor]]:
         seen = set()
-        for path, module in self.named_modules(None, prefix, distinct) if recurse else [(prefix, self)]:
+        for path, module in (
+            self.named_modules(prefix=prefix, remove_duplicate=distinct) if recurse else [(prefix, self)]
+        ):
             for name, tensor in vars(module)[group].items():
                 if tensor is not None and not (distinct and tensor in seen):
                     seen.add(tensor)
@@ -228,28 +252,137 @@ class Module:
         return (tensor for _, tensor in self.named_buffers(recurse=recurse))
 
     def _own_state(self) -> dict[str, Tensor]:
-        tensors = self._parameters | self._buffers
-        return {name: t for name, t in tensors.items() if t is not None and name not in self._transient}
+        tensors, left_out = self._parameters | self._buffers, self._non_persistent_buffers_set
+        return {name: t for name, t in tensors.items() if t is not None and name not in left_out}
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
-        return collections.OrderedDict(
-            (prefix + _join(path, name), tensor if keep_vars else tensor.detach())
-            for path, module in self.named_modules(remove_duplicate=False)
-            for name, tensor in module._own_state().items()
-        )
+    def get_extra_state(self) -> Any:
+        """A subclass that overrides this and `set_extra_state` keeps the result in its state dict."""
+        raise NotImplementedError(f"{type(self).__name__} has no get_extra_state")
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _Keys:
-        """Copies the values in, or on any mismatch changes nothing."""
-        # Older checkpoints have no such count.
-        own = {
-            name: t
-            for name, t in self.state_dict().items()
-            if name in state_dict or not name.endswith("num_batches_tracked")
-        }
-        _C._copy_state_dict(own, state_dict, strict)
-        return _Keys(
-            [name for name in own if name not in state_dict], [name for name in state_dict if name not in own]
-        )
+    def set_extra_state(self, state: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no set_extra_state")
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, tensor in self._own_state().items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if _overrides(self, "get_extra_state"):
+            destination[prefix + _EXTRA_STATE] = self.get_extra_state()
+
+    def state_dict(
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        if destination is None:
+            destination = collections.OrderedDict()
+            destination._metadata = {}
+        metadata = {"version": self._version}
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]] = metadata
+        for hook in tuple(self._pre_save_hooks):
+            hook.function(self, prefix, keep_vars)
+        self._save_to_state_dict(destination, prefix, keep_vars)
+        for name, child in self._modules.items():
+            if child is not None:
+                child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        for hook in tuple(self._save_hooks):
+            changed = hook.function(self, destination, prefix, metadata)
+            destination = destination if changed is None else changed
+        return destination
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Loads this module's own state, and not its children's."""
+        reports = missing_keys, unexpected_keys, error_msgs
+        for hook in tuple(self._pre_load_hooks):
+            hook.function(self, state_dict, prefix, local_metadata, strict, *reports)
+        own = self._own_state()
+        targets = {}
+        for name, tensor in own.items():
+            key = prefix + name
+            if key not in state_dict:
+                missing_keys += [key] if strict and name not in self._optional_state else []
+            elif not hasattr(state_dict[key], "shape"):
+                error_msgs.append(f"{key!r} must be a tensor, not a {type(state_dict[key]).__name__}")
+            elif (shape := list(state_dict[key].shape)) != list(tensor.shape):
+                error_msgs.append(f"{key!r} must hold data of shape {list(tensor.shape)}, not {shape}")
+            elif local_metadata.get("assign_to_params_buffers"):
+                self._assign(name, state_dict[key])
+            else:
+                targets[key] = tensor
+        if "deferred_targets" in local_metadata:
+            local_metadata["deferred_targets"].update(targets)
+        else:
+            _copy_state(targets, state_dict)
+        known = set(own)
+        if _overrides(self, "set_extra_state"):
+            known.add(_EXTRA_STATE)
+            if prefix + _EXTRA_STATE in state_dict:
+                self.set_extra_state(state_dict[prefix + _EXTRA_STATE])
+            elif strict:
+                missing_keys.append(prefix + _EXTRA_STATE)
+        for key in state_dict if strict else ():
+            child, dot, _ = key[len(prefix) :].partition(".")
+            is_known = key[len(prefix) :] in known or (dot and self._modules.get(child) is not None)
+            if key.startswith(prefix) and not is_known:
+                unexpected_keys.append(key)
+
+    def _assign(self, name: str, value: Any) -> None:
+        tensor: Any = as_tensor(value)
+        if (old := self._parameters.get(name)) is not None:
+            tensor = (
+                tensor.requires_grad_(old.requires_grad)
+                if tensor._is_parameter
+                else Parameter(tensor, old.requires_grad)
+            )
+        setattr(self, name, tensor)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
+        """Copies the values in, or on any mismatch changes nothing.
+
+        An override or a hook must see the values as they arrive. With one, or with `assign`, what was loaded
+        before the mismatch stays, as in PyTorch.
+        """
+        if not hasattr(state_dict, "items"):
+            raise TypeError(f"expected a dict of tensors, not a {type(state_dict).__name__}")
+        keys, problems = _IncompatibleKeys([], []), list[str]()
+        targets: dict[str, Tensor] = {}
+        options: dict[str, Any] = {"assign_to_params_buffers": True} if assign else {}
+        if not any(module._has_own_loading() for module in self.modules()):
+            options["deferred_targets"] = targets
+        metadata = getattr(state_dict, "_metadata", None) or {}
+
+        def load(module: Module, state: dict[str, Any], prefix: str) -> None:
+            module._load_from_state_dict(
+                state, prefix, metadata.get(prefix[:-1], {}) | options, True, *keys, problems
+            )
+            for name, child in module._modules.items():
+                if child is not None:
+                    inner = f"{prefix}{name}."
+                    load(child, {key: value for key, value in state.items() if key.startswith(inner)}, inner)
+            for hook in tuple(module._load_hooks):
+                hook.function(module, keys)
+
+        load(self, dict(state_dict.items()), "")
+        if strict:
+            problems += [f"{key!r} is missing" for key in keys.missing_keys]
+            problems += [f"{key!r} is not expected" for key in keys.unexpected_keys]
+        if problems:
+            raise _C.Error(f"cannot load the state dict: {'; '.join(problems)}")
+        _copy_state(targets, state_dict)
+        return keys
+
+    def _has_own_loading(self) -> bool:
+        has_hooks = bool(self._pre_load_hooks or self._load_hooks)
+        return has_hooks or _overrides(self, "_load_from_state_dict") or _overrides(self, "set_extra_state")
 
     def apply(self, fn: Callable[[Any], object]) -> Self:
         for child in self.children():
@@ -258,9 +391,11 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
+        if mode not in (False, True):
+            raise ValueError(f"the mode must be True or False, not {mode!r}")
+        self.training = mode
         for child in self.children():
             child.train(mode)
-        self.training = mode
         return self
 
     def eval(self) -> Self:
@@ -274,34 +409,37 @@ class Module:
     def zero_grad(self, set_to_none: bool = True) -> None:
         _support.zero_grad(self.parameters(), set_to_none)
 
-    def to(self, *args: Any, **kwargs: Any) -> Self:
-        """Moves all parameters and buffers in place, and converts the floating-point ones."""
-        device = args[0].device if args and isinstance(args[0], Tensor) else kwargs.get("device")
-        device = args[0] if args and isinstance(args[0], str) else device
-        for module in self.modules():
-            if isinstance(module, Exported) and device not in (None, "meta"):
-                module._program.to(device)
-        for tensor in (*self.parameters(), *self.buffers()):
-            if not tensor.is_floating_point() and device not in (None, "meta"):
-                tensor.data = tensor.detach().to(device)
-            if tensor.is_floating_point():
-                converted = (
-                    tensor.detach().to(*args, **kwargs)
-                    if tensor.ndim == 4
-                    else tensor.detach().to(
-                        *args, **{k: v for k, v in kwargs.items() if k != "memory_format"}
-                    )
-                )
-                if not (converted.is_floating_point() or converted.is_complex()):
-                    raise TypeError(f"a module cannot be converted to {converted.dtype}")
-                tensor.data = converted
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every move and conversion comes here. A parameter stays the object that its optimizer has."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for parameter in self._parameters.values():
+            if parameter is not None:
+                _convert_in_place(parameter, fn)
+        self._buffers.update({name: fn(t) for name, t in self._buffers.items() if t is not None})
         return self
 
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Moves all parameters and buffers, and converts those that are floating-point or complex."""
+        device, dtype, memory_format = _conversion(*args, **kwargs)
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            raise TypeError(f"a module cannot be converted to {dtype}")
+
+        def convert(t: Tensor) -> Tensor:
+            is_inexact = t.is_floating_point() or t.is_complex()
+            layout = memory_format if t.ndim in (4, 5) else None
+            return t.to(device=device, dtype=dtype if is_inexact else None, memory_format=layout)
+
+        return self._apply(convert)
+
     def cpu(self) -> Self:
-        return self.to("cpu")
+        return self._apply(lambda t: t.cpu())
 
     def cuda(self, device: str | int | None = None) -> Self:
-        return self.to(cuda_device(device))
+        return self._apply(lambda t: t.to(cuda_device(device)))
+
+    def _get_name(self) -> str:
+        return type(self).__name__
 
     def extra_repr(self) -> str:
         return ""
@@ -311,19 +449,63 @@ class Module:
             f"({name}): {child}" for name, child in self._modules.items()
         ]
         inside = "".join(lines) if not self._modules else "\n".join(["", *lines]).replace("\n", "\n  ") + "\n"
-        return f"{type(self).__name__}({inside})"
+        return f"{self._get_name()}({inside})"
+
+    def _cast(self, dtype: _C.dtype) -> Self:
+        return self._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
 
     def half(self) -> Self:
-        return self.to(_C.dtype.float16)
+        return self._cast(_C.dtype.float16)
 
     def bfloat16(self) -> Self:
-        return self.to(_C.dtype.bfloat16)
+        return self._cast(_C.dtype.bfloat16)
 
     def float(self) -> Self:
-        return self.to(_C.dtype.float32)
+        return self._cast(_C.dtype.float32)
 
     def double(self) -> Self:
-        return self.to(_C.dtype.float64)
+        return self._cast(_C.dtype.float64)
+
+
+def _overrides(module: Module, method: str) -> bool:
+    return getattr(type(module), method) is not getattr(Module, method) or method in vars(module)
+
+
+def _without_module(hook: Callable[..., Any], module: Module, *args: Any) -> None:
+    hook(*args)
+
+
+def _copy_state(targets: dict[str, Tensor], state: Mapping[str, Any]) -> None:
+    _C._copy_state_dict(targets, {key: state[key] for key in targets})
+
+
+@no_grad()
+def _convert_in_place(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
+    grad = tensor.grad
+    tensor.data = convert(tensor)
+    if grad is not None and not tensor.is_meta:
+        tensor.grad = convert(grad)
+
+
+def _conversion(
+    *args: Any,
+    device: Any = None,
+    dtype: Any = None,
+    tensor: Any = None,
+    non_blocking: bool = False,
+    memory_format: Any = None,
+) -> tuple[Any, Any, Any]:
+    """The device, dtype and memory format that the arguments of `to` ask for."""
+    for arg in (*args, tensor):
+        if isinstance(arg, Tensor):
+            device, dtype = arg.device, arg.dtype
+        elif isinstance(arg, _C.dtype):
+            dtype = arg
+        elif isinstance(arg, str) or type(arg) is int:
+            device = arg
+        elif arg not in (None, False, True):
+            raise TypeError(f"expected a device, a dtype or a tensor, not a {type(arg).__name__}")
+    return None if device is None else cuda_device(device), dtype, memory_format
 
 
 class Exported(Module):
@@ -336,6 +518,7 @@ class Exported(Module):
         vars(self).update(
             _program=program, _originals=self._parameters | self._buffers, training=program.training
         )
+        self._optional_state = tuple(name for name in self._buffers if name.endswith("num_batches_tracked"))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         changed = {
@@ -352,12 +535,47 @@ class Exported(Module):
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_program"), name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._originals and value is self._originals[name]:
+            return
+        if isinstance(value, Tensor) or self._is_part(name):
+            self._refuse_change(name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_part(name):
+            self._refuse_change(name)
+        super().__delattr__(name)
+
+    def _is_part(self, name: str) -> bool:
+        return any(key.partition(".")[0] == name for key in self._originals)
+
+    def _register(self, group: str, name: str, value: Any, kind: type) -> None:
+        self._refuse_change(name)
+
+    def _refuse_change(self, name: str) -> None:
+        raise _C.Error(
+            f"a program runs the graph that was exported, so its {name!r} cannot be set or deleted. "
+            "Copy into its weights, or use func.functional_call"
+        )
+
     def train(self, mode: bool = True) -> Self:
         self._program.train(mode)
         return super().train(mode)
 
     def _own_state(self) -> dict[str, Tensor]:
         return self._program.state_dict()
+
+    def _assign(self, name: str, value: Any) -> None:
+        raise _C.Error("a program's weight cannot be given other memory. Load it without `assign`")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        device = fn(aten.empty(0, device=self._program.device)).device
+        if device != self._program.device:
+            self._program.to(device)
+        for tensor in self._originals.values():
+            _convert_in_place(tensor, fn)
+        return self
 
 
 def as_module(module: Any) -> Any:

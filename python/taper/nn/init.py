@@ -3,11 +3,11 @@
 from collections.abc import Callable as _Callable
 
 from .. import _C
+from ..autograd import no_grad as _no_grad
 
 _Filler = _Callable[..., _C.Tensor]
 
 calculate_gain: _Callable[..., float] = _C._init.calculate_gain
-constant_: _Filler = _C._init.constant_
 uniform_: _Filler = _C._init.uniform_
 normal_: _Filler = _C._init.normal_
 trunc_normal_: _Filler = _C._init.trunc_normal_
@@ -16,6 +16,14 @@ xavier_normal_: _Filler = _C._init.xavier_normal_
 kaiming_uniform_: _Filler = _C._init.kaiming_uniform_
 kaiming_normal_: _Filler = _C._init.kaiming_normal_
 orthogonal_: _Filler = _C._init.orthogonal_
+
+
+_calculate_fan_in_and_fan_out: _Callable[[_C.Tensor], tuple[int, int]] = _C._init.fans_of
+
+
+def constant_(tensor: _C.Tensor, val: float) -> _C.Tensor:
+    with _no_grad():
+        return tensor.fill_(val)
 
 
 def zeros_(tensor: _C.Tensor) -> _C.Tensor:

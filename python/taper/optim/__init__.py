@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import _C, _support
 from .._C import Tensor
-from .._tensor import tensor
+from .._creation import tensor
 from ..autograd import enable_grad
 from . import lr_scheduler
 
@@ -33,6 +33,8 @@ class Optimizer:
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group["params"]
+        if isinstance(given, set):
+            raise TypeError("a set's order differs between runs, and so would the state dict. Pass a list")
         params = (
             [given] if isinstance(given, Tensor) else [p[1] if isinstance(p, tuple) else p for p in given]
         )
@@ -78,12 +80,22 @@ class Optimizer:
                 state[param] = {key: self._copied(key, value, param) for key, value in kept.items()}
             saved.update(self.defaults | saved, params=own["params"])
             self._check(saved)
-        self.state, self.param_groups = collections.defaultdict(dict, state), groups
+        self.__setstate__({"state": collections.defaultdict(dict, state), "param_groups": groups})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A subclass overrides it to bring a loaded state up to date."""
+        vars(self).update(state)
 
     def _copied(self, key: str, value: Any, param: Tensor) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self._copied(key, item, param) for item in value)
+        if type(value) is dict:
+            return {name: self._copied(name, item, param) for name, item in value.items()}
         if not hasattr(value, "__dlpack__"):
             return copy.deepcopy(value)
-        return tensor(value, device=None if key == "step" else param.device)
+        if key == "step":
+            return tensor(value)
+        return tensor(value, param.dtype if param.is_floating_point() else None, param.device)
 
 
 class _Fused(Optimizer):
@@ -177,3 +189,8 @@ class AdamW(Adam):
         super().__init__(
             params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True

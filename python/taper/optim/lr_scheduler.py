@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import math
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,89 +42,136 @@ def _for_each_group(optimizer: Any, value: Any) -> list[Any]:
 class LRScheduler:
     """The base class. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`."""
 
-    _NOT_SAVED = ("optimizer", "lr_lambdas", "_schedulers")
+    _is_initial = False  # Whether this is the step that the constructor takes.
+    _get_lr_called_within_step = False
+    _step_count = 0
 
     def __init__(self, optimizer: Any, last_epoch: int = -1) -> None:
+        if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
+            raise KeyError(
+                "to resume at `last_epoch`, each group needs its 'initial_lr'. Load the optimizer first"
+            )
         self.optimizer, self.last_epoch = optimizer, last_epoch
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        self.step()
+        self._initial_step()
+
+    def _initial_step(self) -> None:
+        self._step_count, self._is_initial = 0, True
+        try:
+            self.step()
+        finally:
+            self._is_initial = False
 
     def get_lr(self) -> list[float]:
         raise NotImplementedError(f"{type(self).__name__} has no get_lr")
 
-    def get_last_lr(self) -> list[float]:
+    def _rates(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
-    def step(self) -> None:
-        self.last_epoch += 1
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr()):
+    def get_last_lr(self) -> list[float]:
+        return vars(self).get("_last_lr") or self._rates()
+
+    def step(self, epoch: Any = None) -> None:
+        self._step_count += 1
+        self._update_lr(epoch)
+
+    def _update_lr(self, epoch: Any = None) -> None:
+        """Goes to the next epoch, or jumps to the one given."""
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        compute = self.get_lr if epoch is None else getattr(self, "_get_closed_form_lr", self.get_lr)
+        self._get_lr_called_within_step = True
+        try:
+            rates = compute()
+        finally:
+            self._get_lr_called_within_step = False
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
+        self._last_lr = self._rates()
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in self._NOT_SAVED}
-        if "_schedulers" in vars(self):
-            state["_schedulers"] = [inner.state_dict() for inner in vars(self)["_schedulers"]]
-        return state
+        return {name: value for name, value in vars(self).items() if name != "optimizer"}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self).update({name: value for name, value in state_dict.items() if name not in self._NOT_SAVED})
-        for inner, state in zip(vars(self).get("_schedulers", ()), state_dict.get("_schedulers", ())):
-            inner.load_state_dict(state)
+        vars(self).pop("_last_lr", None)
+        vars(self).update(state_dict)
 
 
-class _Closed(LRScheduler):
-    """One of the library's schedules, whose arguments are the attributes that `_make` names."""
+_LRScheduler = LRScheduler
 
-    _function: str
-    _names: tuple[str, ...]
 
-    def _make(self, optimizer: Any, last_epoch: int, **arguments: Any) -> None:
-        vars(self).update(arguments, _names=tuple(arguments))
-        LRScheduler.__init__(self, optimizer, last_epoch)
+class _Chainable(LRScheduler):
+    """One of the library's schedules. Each step keeps what else has been done to the rates."""
 
-    def _schedule(self, group: int) -> _Schedule:
-        return getattr(_schedules, self._function)(*(getattr(self, name) for name in self._names))
+    _steps_on_resuming = False
+
+    def _schedule(self) -> _Schedule:
+        raise NotImplementedError
 
     def get_lr(self) -> list[float]:
-        rates = enumerate(zip(self.base_lrs, self.get_last_lr()))
-        return [_schedules.rate(self._schedule(i), self.last_epoch, base, now) for i, (base, now) in rates]
+        if self._is_initial and self.last_epoch > 0 and not self._steps_on_resuming:
+            return self._rates()
+        return [self._next_rate(base, now) for base, now in zip(self.base_lrs, self._rates())]
+
+    def _next_rate(self, base: float, now: float) -> float:
+        return _schedules.rate(self._schedule(), self.last_epoch, base, now)
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return [self._schedule()(self.last_epoch, base) for base in self.base_lrs]
 
 
-class StepLR(_Closed):
-    _function = "step"
+class StepLR(_Chainable):
+    _steps_on_resuming = True
 
     def __init__(self, optimizer: Any, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
-        self._make(optimizer, last_epoch, step_size=step_size, gamma=gamma)
+        self.step_size, self.gamma = step_size, gamma
+        super().__init__(optimizer, last_epoch)
+
+    def _schedule(self) -> _Schedule:
+        return _schedules.step(self.step_size, self.gamma)
 
 
-class MultiStepLR(_Closed):
-    _function = "multi_step"
+class MultiStepLR(_Chainable):
+    _steps_on_resuming = True
 
     def __init__(
         self, optimizer: Any, milestones: Sequence[int], gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
-        self._make(optimizer, last_epoch, milestones=list(milestones), gamma=gamma)
+        self.milestones, self.gamma = list(milestones), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def _schedule(self) -> _Schedule:
+        # A state from PyTorch has each milestone with its count.
+        return _schedules.multi_step(list(collections.Counter(self.milestones).elements()), self.gamma)
 
 
-class ExponentialLR(_Closed):
-    _function = "exponential"
-
+class ExponentialLR(_Chainable):
     def __init__(self, optimizer: Any, gamma: float, last_epoch: int = -1) -> None:
-        self._make(optimizer, last_epoch, gamma=gamma)
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def _schedule(self) -> _Schedule:
+        return _schedules.exponential(self.gamma)
+
+    def _next_rate(self, base: float, now: float) -> float:
+        # In a chain that begins a sequence, PyTorch's decays at step 0 too.
+        is_repeated_start = self.last_epoch == 0 and not self._is_initial
+        return now * self.gamma if is_repeated_start else super()._next_rate(base, now)
 
 
-class ConstantLR(_Closed):
-    _function = "constant"
+class ConstantLR(_Chainable):
+    _steps_on_resuming = True
 
     def __init__(
         self, optimizer: Any, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1
     ) -> None:
-        self._make(optimizer, last_epoch, factor=factor, total_iters=total_iters)
+        self.factor, self.total_iters = factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def _schedule(self) -> _Schedule:
+        return _schedules.constant(self.factor, self.total_iters)
 
 
-class LinearLR(_Closed):
-    _function = "linear"
-
+class LinearLR(_Chainable):
     def __init__(
         self,
         optimizer: Any,
@@ -130,62 +180,97 @@ class LinearLR(_Closed):
         total_iters: int = 5,
         last_epoch: int = -1,
     ) -> None:
-        self._make(
-            optimizer, last_epoch, start_factor=start_factor, end_factor=end_factor, total_iters=total_iters
-        )
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def _schedule(self) -> _Schedule:
+        return _schedules.linear(self.start_factor, self.end_factor, self.total_iters)
 
 
-class PolynomialLR(_Closed):
-    _function = "polynomial"
-
+class PolynomialLR(_Chainable):
     def __init__(
         self, optimizer: Any, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
     ) -> None:
-        self._make(optimizer, last_epoch, total_iters=total_iters, power=power)
+        self.total_iters, self.power = total_iters, power
+        super().__init__(optimizer, last_epoch)
+
+    def _schedule(self) -> _Schedule:
+        return _schedules.polynomial(self.total_iters, self.power)
 
 
-class CosineAnnealingLR(_Closed):
-    _function = "cosine_annealing"
-
+class CosineAnnealingLR(_Chainable):
     def __init__(self, optimizer: Any, T_max: float, eta_min: float = 0.0, last_epoch: int = -1) -> None:
-        self._make(optimizer, last_epoch, T_max=T_max, eta_min=eta_min)
+        self.T_max, self.eta_min = T_max, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def _schedule(self) -> _Schedule:
+        return _schedules.cosine_annealing(self.T_max, self.eta_min)
+
+    def _next_rate(self, base: float, now: float) -> float:
+        """What shrinks is the height above the floor."""
+        height, floor = _schedules.cosine_annealing(self.T_max, 0), self.eta_min
+        return floor + _schedules.rate(height, self.last_epoch, base - floor, now - floor)
 
 
-class _Absolute(_Closed):
-    """It ignores what else has been done to the rates."""
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """`step` may be given an epoch with a fraction."""
 
-    def get_lr(self) -> list[float]:
-        return [self._schedule(i)(self.last_epoch, base) for i, base in enumerate(self.base_lrs)]
-
-
-class CosineAnnealingWarmRestarts(_Absolute):
-    _function = "cosine_annealing_warm_restarts"
+    _fraction = 0.0
 
     def __init__(
         self, optimizer: Any, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
-        self._make(optimizer, last_epoch, T_0=T_0, T_mult=T_mult, eta_min=eta_min)
+        if min(T_0, T_mult) < 1:
+            raise ValueError(f"T_0 and T_mult must be at least 1, not {T_0} and {T_mult}")
+        self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return [_schedules.along_cosine(base, self.eta_min, self.T_cur / self.T_i) for base in self.base_lrs]
+
+    def _update_lr(self, epoch: Any = None) -> None:
+        epoch = self.last_epoch + 1 + self._fraction if epoch is None else epoch
+        if epoch < 0:
+            raise ValueError(f"the epoch must not be negative, but is {epoch}")
+        whole = math.floor(epoch)
+        self._fraction = epoch - whole
+        since_restart, self.T_i = _schedules.place_in_cycle(whole, self.T_0, self.T_mult)
+        self.T_cur = since_restart + self._fraction
+        super()._update_lr(whole)
 
 
-class LambdaLR(_Absolute):
+class LambdaLR(LRScheduler):
+    """The state dict keeps the attributes of a callable object, and nothing of a function."""
+
     def __init__(self, optimizer: Any, lr_lambda: Any, last_epoch: int = -1) -> None:
         self.lr_lambdas = _for_each_group(optimizer, lr_lambda)
-        self._make(optimizer, last_epoch)
+        super().__init__(optimizer, last_epoch)
 
-    def _schedule(self, group: int) -> _Schedule:
-        return lambda step, base: base * self.lr_lambdas[group](step)
+    def get_lr(self) -> list[float]:
+        return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas)]
+
+    def state_dict(self) -> dict[str, Any]:
+        functions = (types.FunctionType, types.MethodType)
+        states = [
+            None if isinstance(f, functions) else dict(getattr(f, "__dict__", {})) for f in self.lr_lambdas
+        ]
+        return super().state_dict() | {"lr_lambdas": states}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"lr_lambdas": self.lr_lambdas})
+        for function, state in zip(self.lr_lambdas, state_dict.get("lr_lambdas", ())):
+            if state:
+                vars(function).update(state)
 
 
-class OneCycleLR(_Absolute):
-    _function = "one_cycle"
-
+class OneCycleLR(LRScheduler):
     def __init__(
         self,
         optimizer: Any,
         max_lr: Any,
         total_steps: int | None = None,
-        epochs: int = 0,
-        steps_per_epoch: int = 0,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
         pct_start: float = 0.3,
         anneal_strategy: str = "cos",
         cycle_momentum: bool = True,
@@ -200,54 +285,94 @@ class OneCycleLR(_Absolute):
             raise ValueError(f"the strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
         columns = (_for_each_group(optimizer, value) for value in (max_lr, base_momentum, max_momentum))
         for group, peak, low, high in zip(optimizer.param_groups, *columns) if last_epoch == -1 else ():
-            group.update(initial_lr=peak / div_factor, base_momentum=low, max_momentum=high)
-        self.cycle_momentum = cycle_momentum
-        steps = total_steps or epochs * steps_per_epoch
-        self._make(
-            optimizer,
-            last_epoch,
-            total_steps=steps,
-            pct_start=pct_start,
-            peak=div_factor,
-            end=1 / final_div_factor,
-            cosine=anneal_strategy == "cos",
-        )
+            start = peak / div_factor
+            group.update(initial_lr=start, max_lr=peak, min_lr=start / final_div_factor)
+            group.update(base_momentum=low, max_momentum=high)
+        self.total_steps = total_steps or (epochs or 0) * (steps_per_epoch or 0)
+        self.pct_start, self.cosine, self.cycle_momentum = pct_start, anneal_strategy == "cos", cycle_momentum
+        self.peak, self.end = div_factor, 1 / final_div_factor
+        super().__init__(optimizer, last_epoch)
 
-    def step(self) -> None:
-        super().step()
-        steps, start, _, _, cosine = (getattr(self, name) for name in self._names)
+    def _cycle(self, peak: float, end: float) -> _Schedule:
+        return _schedules.one_cycle(self.total_steps, self.pct_start, peak, end, self.cosine)
+
+    def get_lr(self) -> list[float]:
         for group in self.optimizer.param_groups if self.cycle_momentum else ():
-            height = _schedules.one_cycle(steps, start, 2, 1, cosine)(self.last_epoch, 1) - 1
+            height = self._cycle(2, 1)(self.last_epoch, 1) - 1
             momentum = group["max_momentum"] + height * (group["base_momentum"] - group["max_momentum"])
             group.update(
-                {"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum}
+                {"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum}
             )
+        return [self._rate_of(group) for group in self.optimizer.param_groups]
+
+    def _rate_of(self, group: dict[str, Any]) -> float:
+        start = group["initial_lr"]
+        has_ends = "max_lr" in group and start != 0
+        peak, end = (group["max_lr"] / start, group["min_lr"] / start) if has_ends else (self.peak, self.end)
+        return self._cycle(peak, end)(self.last_epoch, start)
 
 
-class SequentialLR(_Absolute):
+class _Combined(LRScheduler):
+    def __init__(self, optimizer: Any, schedulers: Sequence[LRScheduler]) -> None:
+        if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
+            raise ValueError("ReduceLROnPlateau needs a metric at each step, so it cannot be combined")
+        if not schedulers or any(scheduler.optimizer is not optimizer for scheduler in schedulers):
+            raise ValueError("there must be at least one scheduler, and all must have the same optimizer")
+        self.optimizer, self._schedulers = optimizer, list(schedulers)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"_schedulers": [inner.state_dict() for inner in self._schedulers]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict | {"_schedulers": self._schedulers})
+        for inner, state in zip(self._schedulers, state_dict["_schedulers"]):
+            inner.load_state_dict(state)
+
+
+class SequentialLR(_Combined):
     """Each scheduler starts from its own step 0, at its milestone."""
 
     def __init__(
         self, optimizer: Any, schedulers: Sequence[Any], milestones: Sequence[int], last_epoch: int = -1
     ) -> None:
-        if not all(isinstance(scheduler, _Closed) for scheduler in schedulers):
-            raise TypeError(
-                "only this module's schedules by step can follow one another. Use LambdaLR for your own"
-            )
-        self._schedulers, self._milestones = list(schedulers), list(milestones)
-        self._make(optimizer, last_epoch)
+        super().__init__(optimizer, schedulers)
+        self._milestones = list(milestones)
+        if len(schedulers) != len(milestones) + 1 or sorted(milestones) != self._milestones:
+            raise ValueError("there must be one more scheduler than milestones, which must be in order")
+        self._update_lr(last_epoch + 1)
 
-    def _schedule(self, group: int) -> _Schedule:
-        return _schedules.sequential([inner._schedule(group) for inner in self._schedulers], self._milestones)
+    def _update_lr(self, epoch: Any = None) -> None:
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        passed = bisect.bisect_right(self._milestones, self.last_epoch)
+        inner = self._schedulers[passed]
+        own_epoch = self.last_epoch - (self._milestones[passed - 1] if passed else 0)
+        if self.last_epoch == 0:
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["initial_lr"]
+            _rewind(inner)
+            inner._initial_step()
+        elif own_epoch == 0 or epoch is not None:
+            inner._update_lr(own_epoch)
+        else:
+            inner.last_epoch = own_epoch - 1
+            inner.step()
+        self._last_lr = self._rates()
 
 
-class ChainedScheduler(LRScheduler):
+def _rewind(scheduler: LRScheduler) -> None:
+    scheduler.last_epoch = -1
+    for inner in scheduler._schedulers if isinstance(scheduler, _Combined) else ():
+        _rewind(inner)
+
+
+class ChainedScheduler(_Combined):
     def __init__(self, schedulers: Sequence[LRScheduler], optimizer: Any = None) -> None:
-        self._schedulers, self.optimizer = list(schedulers), optimizer or schedulers[0].optimizer
+        super().__init__(optimizer or (schedulers[0].optimizer if schedulers else None), schedulers)
 
-    def step(self) -> None:
+    def step(self) -> None:  # type: ignore[override]
         for scheduler in self._schedulers:
             scheduler.step()
+        self._last_lr = self._rates()
 
 
 class ReduceLROnPlateau(LRScheduler):
@@ -268,15 +393,35 @@ class ReduceLROnPlateau(LRScheduler):
                 "the mode must be 'min' or 'max', the threshold mode 'rel' or 'abs', and the factor below 1"
             )
         self.optimizer, self.min_lrs, self.eps = optimizer, _for_each_group(optimizer, min_lr), eps
-        self._rule = (mode == "max", factor, patience, threshold, threshold_mode == "rel", cooldown)
-        self.best = math.inf if mode == "min" else -math.inf
-        self.last_epoch = self.num_bad_epochs = self.cooldown_counter = 0
+        self.mode, self.threshold, self.threshold_mode = mode, threshold, threshold_mode
+        self.factor, self.patience, self.cooldown = factor, patience, cooldown
+        self.last_epoch = 0
+        self._reset()
 
-    def step(self, metrics: Any) -> None:  # type: ignore[override]
-        self.last_epoch += 1
-        factor, self.best, self.num_bad_epochs, self.cooldown_counter = _schedules.plateau(
-            float(metrics), *self._rule, self.best, self.num_bad_epochs, self.cooldown_counter
-        )
-        for group, lowest in zip(self.optimizer.param_groups, self.min_lrs):
-            if group["lr"] - (rate := max(group["lr"] * factor, lowest)) > self.eps:
+    def _reset(self) -> None:
+        self.best = math.inf if self.mode == "min" else -math.inf
+        self.num_bad_epochs = self.cooldown_counter = 0
+
+    @property
+    def in_cooldown(self) -> bool:
+        return self.cooldown_counter > 0
+
+    def _is_better(self, a: float, best: float) -> bool:
+        return _schedules.is_better(a, best, self.mode == "max", self.threshold, self.threshold_mode == "rel")
+
+    def _reduce_lr(self, epoch: int) -> None:
+        for group, lowest in zip(self.optimizer.param_groups, self.min_lrs, strict=True):
+            if group["lr"] - (rate := max(group["lr"] * self.factor, lowest)) > self.eps:
                 group["lr"] = rate
+
+    def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
+        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
+        is_better = bool(self._is_better(float(metrics), self.best))
+        if is_better:
+            self.best = float(metrics)
+        is_due, self.num_bad_epochs, self.cooldown_counter = _schedules.count_epoch(
+            is_better, self.patience, self.cooldown, self.num_bad_epochs, self.cooldown_counter
+        )
+        if is_due:
+            self._reduce_lr(self.last_epoch)
+        self._last_lr = self._rates()

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 import taper
 
+from . import modules
 from .running import in_processes, write_section
 from .suite import COLUMNS, ENTRIES, known_failures, run, surprise
 
@@ -54,13 +55,22 @@ def tables(results):
     return lines, failures
 
 
+def check_modules(patterns):
+    names = [name for name in modules.MODULES if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
+    counts = [modules.check(name) for name in tqdm(names, disable=None) if name not in modules.MISSING]
+    print(f"{sum(counts)} samples of {len(counts)} layers agree.")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="tools/conformance", description=__doc__)
     parser.add_argument("entries", nargs="*", help="names of entries, which may hold * and ?")
     parser.add_argument("--column", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--sample", type=int)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--modules", action="store_true", help="take the entries of module_db instead")
     options = parser.parse_args()
+    if options.modules:
+        return check_modules(options.entries or ["*"])
     names = [name for name in ENTRIES if any(fnmatch.fnmatchcase(name, p) for p in options.entries or "*")]
     if not names:
         parser.error("no entry has such a name")

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import itertools
 import random
+import re
 import warnings
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
-from . import compare
+import taper
+
+from . import compare, public
 from .calls import Mismatch, copied, record
 
 
@@ -28,7 +31,7 @@ common_utils.extract_test_fn = lambda: None
 common_utils.set_rng_seed = _seed
 
 DTYPES = ("float32", "float64", "int64", "bool", "bfloat16", "complex64")
-COLUMNS = (*DTYPES, "reference", "compiled", "gradient", "in-place", "out", "meta", "errors")
+COLUMNS = (*DTYPES, "reference", "compiled", "gradient", "in-place", "out", "meta", "errors", "python")
 ENTRIES = {e.full_name: e for e in op_db if e.supported_dtypes("cpu") and "sparse" not in e.full_name}
 KNOWN_FILE = Path(__file__).with_name("known_failures.txt")
 
@@ -79,6 +82,25 @@ def _out_calls(entry, arguments):
         yield from record(entry.op, (arguments[0], arguments[1] | {"out": out}), levels=[True])
 
 
+def _public_cases(entry):
+    """Gradients and errors are those of the operators, except where a function is more than an operator."""
+    if entry.name.startswith(("torch.", "jiterator")) or re.match(r"_[a-z]|.*_backward", entry.name):
+        return
+
+    def each(check, samples, **options):
+        return ((check, functools.partial(public.calls, entry, _arguments(s), **options)) for s in samples)
+
+    usual = usual_dtype(entry)
+    yield from each(public.check_values, entry.sample_inputs("cpu", usual))
+    for dtype in sorted({torch.int64, torch.complex64} & entry.supported_dtypes("cpu") - {usual}, key=str):
+        yield from each(public.check_values, itertools.islice(entry.sample_inputs("cpu", dtype), 10))
+    if entry.name.startswith("nn.functional") or entry.name in taper._functions.IN_PLACE_OF_OPERATORS:
+        if entry.supports_autograd and torch.float64 in entry.supported_backward_dtypes("cpu"):
+            yield from each(compare.check_gradients, entry.sample_inputs("cpu", torch.float64))
+        refused = entry.error_inputs("cpu") if entry.error_inputs_func else ()
+        yield from each(public.check_values, (e.sample_input for e in refused), is_error=True)
+
+
 def cases(entry, column):
     """Yields (check, function that records the calls). It yields nothing where the column does not apply."""
     supported, usual = entry.supported_dtypes("cpu"), usual_dtype(entry)
@@ -120,6 +142,8 @@ def cases(entry, column):
         yield from errors(compare.check_meta)
     elif column == "errors":
         yield from errors(compare.check_values)
+    elif column == "python":
+        yield from _public_cases(entry)
 
 
 def run(name, column, device="cpu", only=None, share=None):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,11 +11,12 @@ from typing import Any, Generic, TypeVar
 
 from ... import _C
 from ..._C import Tensor
-from ..._tensor import as_tensor, tensor
+from ..._creation import as_tensor, tensor
 from ...ops import aten
 from .distributed import DistributedSampler
 
 __all__ = [
+    "ConcatDataset",
     "DataLoader",
     "Dataset",
     "DistributedSampler",
@@ -21,6 +24,7 @@ __all__ = [
     "Subset",
     "TensorDataset",
     "default_collate",
+    "default_convert",
     "random_split",
 ]
 
@@ -28,7 +32,15 @@ _T = TypeVar("_T")
 
 
 class Dataset(Generic[_T]):
-    """Define `__len__` and `__getitem__`."""
+    """Define `__len__` and `__getitem__`, and perhaps `__getitems__` to fetch a list of indices at once."""
+
+    def __add__(self, other: Dataset[_T]) -> ConcatDataset:
+        return ConcatDataset([self, other])
+
+
+def _fetch(dataset: Any, indices: Sequence[Any]) -> Any:
+    fetch_all = getattr(dataset, "__getitems__", None)
+    return fetch_all(indices) if fetch_all else [dataset[i] for i in indices]
 
 
 class IterableDataset(Dataset[_T]):
@@ -55,8 +67,29 @@ class Subset(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.indices)
 
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[
+            [self.indices[i] for i in index] if isinstance(index, list) else self.indices[index]
+        ]
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        if type(self).__getitem__ is not Subset.__getitem__:
+            return [self[i] for i in indices]
+        return _fetch(self.dataset, [self.indices[i] for i in indices])
+
+
+class ConcatDataset(Dataset[Any]):
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = list(datasets)
+        self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
+
+    def __len__(self) -> int:
+        return self.cumulative_sizes[-1] if self.datasets else 0
+
     def __getitem__(self, index: int) -> Any:
-        return self.dataset[self.indices[index]]
+        index = range(len(self))[index]
+        part = bisect.bisect_right(self.cumulative_sizes, index)
+        return self.datasets[part][index - (self.cumulative_sizes[part - 1] if part else 0)]
 
 
 def random_split(
@@ -76,6 +109,26 @@ def random_split(
     ]
 
 
+def _like(original: Any, parts: Any) -> Any:
+    """A container of the original's type, if a dict or a list can make one. A tuple gives a list."""
+    if isinstance(original, tuple):
+        return type(original)(*parts) if hasattr(original, "_fields") else parts
+    with contextlib.suppress(TypeError):
+        return type(original)(parts)
+    return parts
+
+
+def default_convert(data: Any) -> Any:
+    """Makes a tensor of each array of numbers in one example."""
+    if hasattr(data, "dtype"):
+        return data if getattr(data.dtype, "kind", "f") in "OSU" else as_tensor(data)
+    if isinstance(data, Mapping):
+        return _like(data, {key: default_convert(value) for key, value in data.items()})
+    if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):
+        return _like(data, [default_convert(item) for item in data])
+    return data
+
+
 def default_collate(batch: Sequence[Any]) -> Any:
     """Stacks the tensors, arrays and numbers that stand at the same place in each example."""
     first = batch[0]
@@ -86,11 +139,10 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, (int, float)):
         return tensor(list(batch), _C.dtype.float64 if isinstance(first, float) else None)
     if isinstance(first, Mapping):
-        return {key: default_collate([item[key] for item in batch]) for key in first}
+        return _like(first, {key: default_collate([item[key] for item in batch]) for key in first})
     if not isinstance(first, Sequence):
         raise TypeError(f"examples that hold a {type(first).__name__} need a collate_fn")
-    columns = [default_collate(column) for column in zip(*batch, strict=True)]
-    return type(first)(*columns) if hasattr(first, "_fields") else columns
+    return _like(first, [default_collate(column) for column in zip(*batch, strict=True)])
 
 
 class DataLoader(Generic[_T]):
@@ -115,6 +167,12 @@ class DataLoader(Generic[_T]):
             sampler is not None or batch_sampler is not None or isinstance(dataset, IterableDataset)
         ):
             raise ValueError("a sampler or an IterableDataset gives the order, so it cannot be shuffled")
+        if batch_sampler is not None and (batch_size != 1 or sampler is not None or drop_last):
+            raise ValueError(
+                "a batch_sampler gives the batches, so it excludes batch_size, sampler and drop_last"
+            )
+        if isinstance(dataset, IterableDataset) and (sampler is not None or batch_sampler is not None):
+            raise ValueError("an IterableDataset gives its own order, so it cannot have a sampler")
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"the batch size must be positive, not {batch_size}")
         self.dataset, self.batch_size, self.shuffle, self.drop_last = (
@@ -124,7 +182,7 @@ class DataLoader(Generic[_T]):
             drop_last,
         )
         self.sampler, self.batch_sampler, self.generator = sampler, batch_sampler, generator
-        self.collate_fn = collate_fn or (default_collate if batch_size else lambda example: example)
+        self.collate_fn = collate_fn or (default_collate if batch_size else default_convert)
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -148,5 +206,9 @@ class DataLoader(Generic[_T]):
             if type(dataset) is TensorDataset and self.collate_fn is default_collate:
                 return ([t.index_select(0, part.to(t.device)) for t in dataset.tensors] for part in parts)
             order = (part.tolist() for part in parts)
-        batches = self._chunks(dataset) if order is None else ([dataset[i] for i in part] for part in order)
-        return (self.collate_fn(batch if self.batch_size else batch[0]) for batch in batches)
+        if self.batch_size is None:
+            return map(self.collate_fn, dataset if order is None else (dataset[i] for (i,) in order))
+        return map(
+            self.collate_fn,
+            self._chunks(dataset) if order is None else (_fetch(dataset, part) for part in order),
+        )

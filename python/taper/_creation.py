@@ -1,0 +1,149 @@
+"""Making tensors from Python's data."""
+
+from __future__ import annotations
+
+import array
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from . import _C
+from ._C import Tensor, dtype
+from .ops import aten
+
+_DTYPES = {bool: dtype.bool, int: dtype.int64, float: dtype.float32, complex: dtype.complex64}
+
+
+def promote_types(type1: dtype, type2: dtype) -> dtype:
+    return _C._promote_types(type1, type2)
+
+
+def _is_list(item: object) -> bool:
+    return type(item) not in _DTYPES and isinstance(item, Sequence) and not isinstance(item, (str, bytes))
+
+
+def _flattened(data: Any) -> tuple[list[int], list[Any]]:
+    """The shape of nested lists, and what is inside them."""
+    shape: list[int] = []
+    items = [data]
+    while items and all(map(_is_list, items)):
+        if len({len(item) for item in items}) > 1 or len(shape) == 64:
+            raise ValueError(f"the lists at depth {len(shape)} differ in length, or are nested too deep")
+        shape.append(len(items[0]))
+        items = [inner for item in items for inner in item]
+    return shape, items
+
+
+def _check_range(numbers: list[Any], target: dtype) -> None:
+    """As in PyTorch, an unsigned type takes a negative number, which wraps around."""
+    if not numbers:
+        return
+    bits = 8 * target.itemsize
+    low, high = (
+        (1 - 2**bits, 2**bits) if target.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1))
+    )
+    for number in (min(numbers), max(numbers)):
+        if not low <= number < high:
+            raise _C.Error(f"{number} does not fit in {target.name}")
+
+
+def _packed(code: str, numbers: Iterable[Any], target: dtype) -> Tensor:
+    return aten.to.dtype(_C.from_dlpack(array.array(code, numbers)), target, False, True)
+
+
+def _from_numbers(numbers: list[Any], kinds: set[type], target: dtype | None) -> Tensor:
+    """Python's own numbers, which need no NumPy."""
+    if target is None:
+        target = next((_DTYPES[kind] for kind in (complex, float, int, bool) if kind in kinds), dtype.float32)
+    if complex in kinds:
+        if not target.is_complex:
+            raise TypeError(f"a complex number cannot be converted to {target.name}")
+        parts = array.array("d", (part for n in numbers for part in (n.real, n.imag)))
+        return aten.view_as_complex(_C.from_dlpack(parts).view(-1, 2)).to(target, copy=True)
+    if target.is_floating_point or target.is_complex or target is dtype.bool:
+        return _packed("d", numbers, target)
+    _check_range(numbers, target)
+    whole = map(int, numbers) if float in kinds else numbers
+    return _packed("Q" if target is dtype.uint64 else "q", whole, target)
+
+
+def _from_array(data: Any) -> Tensor:
+    """It may share the memory of `data`."""
+    if isinstance(data, Tensor):
+        return data.detach()
+    if hasattr(data, "__dlpack__") and not hasattr(data, "__array_interface__"):
+        return _C._read_array(data)
+    import numpy as np
+
+    return _C._read_array(np.asarray(data))
+
+
+def _from_lists(data: Any, target: dtype | None) -> Tensor:
+    shape, items = _flattened(data)
+    kinds = {type(item) for item in items}
+    if kinds <= _DTYPES.keys():
+        return _from_numbers(items, kinds, target).view(shape)
+    # Arrays and their scalars keep their dtypes, which take part in the promotion.
+    are_scalars = all(hasattr(kind, "__array_interface__") and not hasattr(kind, "__len__") for kind in kinds)
+    if are_scalars and len(kinds) == 1:
+        return _from_array(items).to(dtype=target, copy=True).view(shape)
+    parts = [_from_item(item, target) for item in items]
+    if target is None:
+        # Python's numbers are read again, so that they are rounded only once.
+        target = functools.reduce(promote_types, (part.dtype for part in parts))
+        parts = [
+            part if hasattr(item, "dtype") else _from_item(item, target) for item, part in zip(items, parts)
+        ]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError(f"the items at depth {len(shape)} differ in shape")
+    return aten.stack([part.to("cpu", target) for part in parts]).view([*shape, *parts[0].shape])
+
+
+def _from_item(item: Any, target: dtype | None) -> Tensor:
+    if _is_list(item):
+        return _from_lists(item, target)
+    kind = next((kind for kind in _DTYPES if isinstance(item, kind)), None)
+    if kind is not None and not hasattr(item, "dtype"):
+        return _from_lists(kind(item), target)
+    part = _from_array(item)
+    # PyTorch reads a tensor of one element as a number, whatever its shape.
+    return part.reshape(()) if part.numel() == 1 and hasattr(item, "numel") else part
+
+
+def tensor(
+    data: Any, dtype: dtype | None = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
+    """A copy of nested lists, a number or an array. Python's floats become float32."""
+    if hasattr(data, "__dlpack__") or hasattr(data, "__array_interface__"):
+        result = _from_array(data).to(dtype=dtype, device=device, copy=True)
+    else:
+        result = _from_lists(data, None if dtype is None else _C._as_dtype(dtype))
+        result = result if device is None else result.to(device)
+    return result.requires_grad_(bool(requires_grad))
+
+
+def as_tensor(data: Any, dtype: dtype | None = None, device: str | None = None) -> Tensor:
+    """The same without the copy, where the memory can be shared."""
+    try:
+        shared = data if isinstance(data, Tensor) else _C.from_dlpack(data)
+    except (TypeError, _C.Error):
+        return tensor(data, dtype, device)
+    return shared.to(dtype=dtype, device=device)
+
+
+def _typed(target: dtype) -> Callable[..., Tensor]:
+    def make(*args: Any) -> Tensor:
+        """Takes sizes or a Size, and leaves the values unset, or takes the values."""
+        if len(args) == 1 and isinstance(args[0], Tensor):
+            return args[0].to(target).alias()
+        if len(args) == 1 and isinstance(args[0], _C.Size):
+            return aten.empty(args[0], dtype=target)
+        if len(args) == 1 and hasattr(args[0], "__len__"):
+            return as_tensor(args[0], target)
+        return aten.empty(args or [0], dtype=target)
+
+    vars(make)["dtype"] = target
+    return make
+
+
+FloatTensor, LongTensor = _typed(dtype.float32), _typed(dtype.int64)

@@ -1,0 +1,1 @@
+"""The parts of taper.nn.functional that are more than an operator."""

@@ -1,0 +1,93 @@
+"""Batch norms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import _C
+from ..._C import Tensor
+from ...ops import aten
+from .. import functional as F
+from .. import init
+from .._checks import check_rank
+from .utils import _add_parameter, _Layer
+
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"]
+
+
+class _NormBase(_Layer):
+    __constants__ = ("num_features", "eps", "momentum", "affine", "track_running_stats")
+    _version = 2
+    _optional_state = ("num_batches_tracked",)  # Older checkpoints have no such count.
+    _ranks: tuple[int, ...] = ()
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        _add_parameter(self, "weight", (num_features,), device, dtype, affine)
+        _add_parameter(self, "bias", (num_features,), device, dtype, affine and bias)
+        buffers = {
+            "running_mean": aten.zeros(num_features, device=device, dtype=dtype),
+            "running_var": aten.ones(num_features, device=device, dtype=dtype),
+            "num_batches_tracked": aten.zeros((), device=device, dtype=_C.dtype.int64),
+        }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer if track_running_stats else None)
+        self.reset_parameters()
+
+    def reset_running_stats(self) -> None:
+        if self.track_running_stats:
+            init.zeros_(self.running_mean)
+            init.ones_(self.running_var)
+            init.zeros_(self.num_batches_tracked)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        if self.weight is not None:
+            init.ones_(self.weight)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if self._ranks:
+            check_rank(type(self).__name__, input, *self._ranks)
+
+
+class _BatchNorm(_NormBase):
+    def forward(self, input: Tensor) -> Tensor:
+        self._check_input_dim(input)
+        mean, variance, momentum = self.running_mean, self.running_var, self.momentum
+        if self.training and not self.track_running_stats:
+            mean = variance = None
+        elif self.training and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if momentum is None:
+                momentum = 1 / float(self.num_batches_tracked)
+        from_input = self.training or (mean is None and variance is None)
+        return F.batch_norm(
+            input, mean, variance, self.weight, self.bias, from_input, momentum or 0.0, self.eps
+        )
+
+
+class BatchNorm1d(_BatchNorm):
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    _ranks = (5,)

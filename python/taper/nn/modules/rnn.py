@@ -1,0 +1,247 @@
+"""Recurrent layers and cells."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import _C
+from ..._C import Tensor
+from ...ops import aten
+from .._checks import ArgumentError, check_probability, check_rank, choice
+from .utils import _add_parameter, _Layer
+
+__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
+
+_GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
+
+
+def _mode_of(nonlinearity: str) -> str:
+    choice("nonlinearity", nonlinearity, "tanh", "relu")
+    return f"RNN_{nonlinearity.upper()}"
+
+
+class _Recurrent(_Layer):
+    def reset_parameters(self) -> None:
+        _C._nn.reset_uniformly(list(self.parameters()), self.hidden_size)
+
+    def flatten_parameters(self) -> None:
+        """Taper's kernels read the weights where they lie."""
+
+
+class RNNBase(_Recurrent):
+    __constants__ = (
+        "input_size",
+        "hidden_size",
+        "num_layers",
+        "bias",
+        "batch_first",
+        "dropout",
+        "bidirectional",
+    )
+
+    def __init__(
+        self,
+        mode: str,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        choice("mode", mode, *_GATES)
+        check_probability(dropout)
+        if num_layers <= 0 or not 0 <= proj_size < hidden_size:
+            raise ArgumentError(
+                "hidden_size and num_layers must be positive, and proj_size less than hidden_size"
+            )
+        self.mode, self.input_size = mode, input_size
+        self.hidden_size, self.num_layers = hidden_size, num_layers
+        self.bias, self.batch_first, self.dropout = bias, batch_first, dropout
+        self.bidirectional, self.proj_size = bidirectional, proj_size
+        self._all_weights: list[list[str]] = []
+        rows, width = _GATES[mode] * hidden_size, proj_size or hidden_size
+        directions = ("", "_reverse") if bidirectional else ("",)
+        for layer in range(num_layers):
+            inputs = width * len(directions) if layer else input_size
+            shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, inputs), "weight_hh": (rows, width)}
+            if bias:
+                shapes.update(bias_ih=(rows,), bias_hh=(rows,))
+            if proj_size:
+                shapes.update(weight_hr=(proj_size, hidden_size))
+            for direction in directions:
+                self._all_weights.append([f"{name}_l{layer}{direction}" for name in shapes])
+                for name, shape in zip(self._all_weights[-1], shapes.values()):
+                    _add_parameter(self, name, shape, device, dtype)
+        self.reset_parameters()
+
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        return [[getattr(self, name) for name in names] for names in self._all_weights]
+
+    def _run(self, input: Tensor, given: list[Tensor] | None) -> tuple[Tensor, ...]:
+        """Returns the output, and then the parts of the state."""
+        check_rank(type(self).__name__, input, 2, 3)
+        batch_dim = 0 if self.batch_first else 1
+        if input.ndim == 2:
+            batched = None if given is None else [t.unsqueeze(1) for t in given]
+            output, *last = self._run(input.unsqueeze(batch_dim), batched)
+            return output.squeeze(batch_dim), *(t.squeeze(1) for t in last)
+        is_lstm = self.mode == "LSTM"
+        widths = (self.proj_size or self.hidden_size, self.hidden_size) if is_lstm else (self.hidden_size,)
+        shapes = [(len(self._all_weights), input.size(batch_dim), width) for width in widths]
+        state = [input.new_zeros(shape) for shape in shapes] if given is None else given
+        if (found := [t.shape for t in state]) != shapes:
+            raise ArgumentError(f"the {self.mode.lower()}'s state must have shapes {shapes}, not {found}")
+        weights = [weight for group in self.all_weights for weight in group]
+        options = (
+            self.bias,
+            self.num_layers,
+            self.dropout,
+            self.training,
+            self.bidirectional,
+            self.batch_first,
+        )
+        return getattr(aten, self.mode.lower())(input, state if is_lstm else state[0], weights, *options)
+
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+        output, last = self._run(input, None if hx is None else [hx])
+        return output, last
+
+
+class RNN(RNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.nonlinearity = nonlinearity
+        options = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(_mode_of(nonlinearity), input_size, hidden_size, *options, 0, device, dtype)
+
+
+class GRU(RNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        options = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__("GRU", input_size, hidden_size, *options, 0, device, dtype)
+
+
+class LSTM(RNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        options = num_layers, bias, batch_first, dropout, bidirectional, proj_size
+        super().__init__("LSTM", input_size, hidden_size, *options, device, dtype)
+
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        output, hidden, cell = self._run(input, None if hx is None else list(hx))
+        return output, (hidden, cell)
+
+
+class RNNCellBase(_Recurrent):
+    __constants__ = ("input_size", "hidden_size", "bias", "nonlinearity")
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool,
+        num_chunks: int,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        rows = num_chunks * hidden_size
+        _add_parameter(self, "weight_ih", (rows, input_size), device, dtype)
+        _add_parameter(self, "weight_hh", (rows, hidden_size), device, dtype)
+        _add_parameter(self, "bias_ih", (rows,), device, dtype, bias)
+        _add_parameter(self, "bias_hh", (rows,), device, dtype, bias)
+        self.reset_parameters()
+
+    def _batched(self, input: Tensor, state: Tensor | None) -> Tensor:
+        """A part of the state as a matrix, which is zero if none is given."""
+        check_rank(type(self).__name__, input, 1, 2)
+        if state is None:
+            return input.new_zeros((input.size(0) if input.ndim == 2 else 1, self.hidden_size))
+        return state if input.ndim == 2 else state.unsqueeze(0)
+
+    def _step(self, cell: Any, input: Tensor, state: Any) -> Any:
+        weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        if input.ndim == 2:
+            return cell(input, state, *weights)
+        result = cell(input.unsqueeze(0), state, *weights)
+        return result.squeeze(0) if isinstance(result, Tensor) else tuple(t.squeeze(0) for t in result)
+
+
+class RNNCell(RNNCellBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, _GATES[_mode_of(nonlinearity)], device, dtype)
+        self.nonlinearity = nonlinearity
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        cell = getattr(aten, f"{_mode_of(self.nonlinearity).lower()}_cell")
+        return self._step(cell, input, self._batched(input, hx))
+
+
+class GRUCell(RNNCellBase):
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, _GATES["GRU"], device, dtype)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        return self._step(aten.gru_cell, input, self._batched(input, hx))
+
+
+class LSTMCell(RNNCellBase):
+    def __init__(
+        self, input_size: int, hidden_size: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, _GATES["LSTM"], device, dtype)
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        parts = (None, None) if hx is None else hx
+        return self._step(aten.lstm_cell, input, [self._batched(input, part) for part in parts])

@@ -1,0 +1,43 @@
+"""What the layers share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...ops import aten
+from .._checks import repeated
+from .._module import Module, Parameter
+
+__all__: list[str] = []
+
+
+def _single(value: Any) -> tuple[Any, ...]:
+    return repeated(value, 1)
+
+
+def _pair(value: Any) -> tuple[Any, ...]:
+    return repeated(value, 2)
+
+
+def _triple(value: Any) -> tuple[Any, ...]:
+    return repeated(value, 3)
+
+
+def _add_parameter(
+    module: Module, name: str, shape: Sequence[int], device: Any, dtype: Any, present: bool = True
+) -> None:
+    """Its values are not yet set. One that is not present is None."""
+    parameter: Any = Parameter(aten.empty(shape, device=device, dtype=dtype)) if present else None
+    module.register_parameter(name, parameter)
+
+
+class _Layer(Module):
+    """Prints the attributes that `__constants__` names."""
+
+    __constants__: Sequence[str] = ()
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            f"{name}={getattr(self, name)!r}" for name in self.__constants__ if hasattr(self, name)
+        )
