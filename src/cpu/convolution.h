@@ -2,6 +2,8 @@
 // quads, so has the image, and each word counts as a channel.
 #pragma once
 
+#include <vector>
+
 #include "base/memory.h"
 #include "cpu/gemm.h"
 
@@ -66,9 +68,21 @@ int64_t winograd_side(const Convolution& convolution, bool varies);
 // From [panels, 9 * inputs, width] to [panels, (side + 2)^2 * inputs, width].
 void transform_weight(const Context& context, float* out, const float* packed, int64_t side, int64_t panels,
                       int64_t inputs, int64_t width);
-// For 3 x 3 kernels with a stride of 1. Returns false, with `out` unfinished, if a sum is not finite: the
-// transforms would spread an infinity over its tile as NaN.
-bool convolve_winograd(const Context& context, const Convolution& convolution, const Pixels& out,
-                       const Operand& in, const float* weight, int64_t side);
+// For 3 x 3 kernels with a stride of 1, and an image with no padding. It returns the pixels of `out` that
+// need the plain method: those that screen_tiles picks, and the tiles in which a sum is not finite.
+std::vector<int64_t> convolve_winograd(const Context& context, const Convolution& convolution,
+                                       const Pixels& out, const Image& image, const float* weight,
+                                       int64_t side);
+
+// A weight that is not packed.
+struct PlainFilters {
+  RightMatrix matrix;       // A column for each output.
+  bool has_taps_innermost;  // Down a column. Otherwise the channels are.
+  const float* scales;      // One for each output, or null.
+};
+// Computes only those pixels of `out`. It is for two spatial dimensions, one group, a stride and a dilation
+// of 1, and an image with no padding.
+void convolve_at(const Context& context, const Convolution& convolution, const Pixels& out,
+                 const Image& image, const PlainFilters& filters, std::span<const int64_t> pixels);
 
 }  // namespace taper::detail::cpu

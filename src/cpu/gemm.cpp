@@ -3,7 +3,9 @@
 #include "cpu/gemm.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "base/machine.h"
 #include "base/memory.h"
@@ -159,6 +161,20 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
                   strip.integers.quantizer);
 }
 
+// Only in the columns that are so much longer that the change is far below their rounding error.
+void flush_subnormals(float* panel, int64_t k, int64_t width) {
+  constexpr float kLeastNormal = std::numeric_limits<float>::min();
+  const Scratch<float> limits(width);
+  std::fill_n(limits.data(), width, 0.0F);
+  for (const float* row = panel; row < panel + k * width; row += width) {
+    for (int64_t j = 0; j < width; ++j)
+      limits[j] = std::abs(row[j]) > 0x1p30F * kLeastNormal ? kLeastNormal : limits[j];
+  }
+  for (float* row = panel; row < panel + k * width; row += width) {
+    for (int64_t j = 0; j < width; ++j) row[j] = std::abs(row[j]) < limits[j] ? 0 : row[j];
+  }
+}
+
 }  // namespace
 
 int64_t panel_width(int64_t n) {
@@ -184,6 +200,7 @@ void pack_weight(const Context& context, float* out, const RightMatrix& b, int64
     const Scratch<float> source(kRows * width);
     const Scratch<float> block(kRows * width);
     for (int64_t column = begin * width; column < end * width; column += width) {
+      bool has_subnormals = false;
       for (int64_t row = 0; row < k; row += kRows) {
         const int64_t rows = std::min(kRows, k - row);
         const int64_t columns = std::min(width, n - column);
@@ -197,10 +214,12 @@ void pack_weight(const Context& context, float* out, const RightMatrix& b, int64
         pack_panel(block.data(), width, part, rows, columns);
         float* const to = out + column * k + row * width;
         if (b.words == Words::floats)
-          kernels().flush_subnormals(to, block.data(), rows * width);
+          has_subnormals =
+              kernels().copy_finding_subnormals(to, block.data(), rows * width) || has_subnormals;
         else
           std::memcpy(to, block.data(), rows * width * sizeof(float));
       }
+      if (has_subnormals) flush_subnormals(out + column * k, k, width);
     }
   });
 }

@@ -48,9 +48,9 @@ int64_t panel_width(int64_t n);
 // Writes `k` rows of `width` values: the first `columns` from strided `b`, then zeros.
 void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int64_t columns);
 
-// Packs all of `b` for use as a weight. Subnormal values become 0: they slow a multiplication a
-// hundredfold on some CPUs, and add nothing to a sum of ordinary numbers. Other words than floats stay as
-// they are.
+// Packs all of `b` for use as a weight. In a column that has ordinary numbers too, subnormal values become 0:
+// they slow a multiplication a hundredfold on some CPUs, and add nothing to its sum. Other words than floats
+// stay as they are.
 void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n);
 
 }  // namespace taper::detail::cpu

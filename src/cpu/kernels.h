@@ -230,13 +230,17 @@ struct Kernels {
   void (*winograd_input)(const WinogradInput&);
   // False if a sum is not finite.
   bool (*winograd_output)(const WinogradOutput&);
+  // For each row, the sum of its squares and that of its magnitudes.
+  void (*measure_rows)(float* squares, float* magnitudes, const float* in, int64_t ldi, int64_t rows,
+                       int64_t columns);
   // out[j] = dot(a, b + j * ldb), each of `length` values.
   void (*dots)(float* out, int64_t count, const float* a, const float* b, int64_t ldb, int64_t length);
   // out[j * ldo + i] = in[i * ldi + j]
   void (*transpose)(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns);
   // Fills each row of `out` to `width`, a whole number of vectors: `columns` values and then zeros.
   void (*copy_rows)(float* out, int64_t width, const float* in, int64_t ldi, int64_t rows, int64_t columns);
-  void (*flush_subnormals)(float* out, const float* in, int64_t count);
+  // Returns whether it met a subnormal value.
+  bool (*copy_finding_subnormals)(float* out, const float* in, int64_t count);
   // Converts the whole vectors among `count` values, and returns how many values those are.
   int64_t (*to_bfloat16)(uint16_t* out, const float* in, int64_t count);
   // On bools: out = c[0] ^ c[1] a ^ c[2] b ^ c[3] a b.

@@ -5,6 +5,7 @@
 
 #include "base/machine.h"
 #include "cpu/convolution.h"
+#include "cpu/winograd_screen.h"
 
 namespace taper::detail::cpu {
 namespace {
@@ -17,51 +18,97 @@ struct Tiling {
         per_image(across * ceil_div(c.window.output[0], side)),
         count(per_image * c.batch) {}
 
-  struct Corner {
-    int64_t image, y, x;
-  };
-  Corner corner(int64_t tile) const {
+  TileCorner corner(int64_t tile) const {
     return {tile / per_image, tile % per_image / across * side, tile % across * side};
   }
 
   int64_t side, points, across, per_image, count;
 };
 
+// The results that need the plain method: for each tile, a mask as screen_tiles gives it. Threads that share
+// a tile's channels may all add to its mask.
+class Rejections {
+ public:
+  explicit Rejections(int64_t tiles) : masks_(tiles) { std::fill_n(masks_.data(), tiles, 0); }
+
+  void add(int64_t tile, uint16_t mask) const {
+    if (mask != 0) std::atomic_ref(masks_[tile]).fetch_or(mask, std::memory_order_relaxed);
+  }
+
+  std::vector<int64_t> pixels(const Tiling& t, const Shape& size) const {
+    std::vector<int64_t> found;
+    for (int64_t tile = 0; tile < t.count; ++tile) {
+      if (masks_[tile] == 0) continue;
+      const auto [n, top, left] = t.corner(tile);
+      for (int64_t bit = 0; bit < t.side * t.side; ++bit) {
+        const int64_t y = top + bit / t.side;
+        const int64_t x = left + bit % t.side;
+        if ((masks_[tile] >> bit & 1) != 0 && y < size[0] && x < size[1])
+          found.push_back((n * size[0] + y) * size[1] + x);
+      }
+    }
+    return found;
+  }
+
+ private:
+  Scratch<uint16_t> masks_;
+};
+
 // One thread's buffers: a block of transformed tiles as [points, tiles, inputs], and their products with
 // one panel as [tiles, points, width].
 class Worker {
  public:
-  Worker(const Convolution& c, const Tiling& tiling, int64_t block)
+  Worker(const Convolution& c, const Tiling& tiling, const Rejections& rejections, int64_t block)
       : c_(c),
         t_(tiling),
+        rejections_(rejections),
         width_(panel_width(c.out_channels)),
         depth_(round_up(c.in_channels, simd_.lanes)),
         stride_(round_up(block * depth_, 2 * kSplat) +
                 kSplat),  // An odd number of lines, to spread over the cache.
         inputs_(t_.points * stride_),
         products_(block * (t_.points * width_ + kSplat)),
-        zeros_(c.in_channels) {
+        zeros_(c.in_channels),
+        patches_(block) {
     std::fill_n(zeros_.data(), c.in_channels, 0.0F);
   }
 
+  // It comes just before the transform, which then finds the pixels in the cache.
+  void screen(const Image& image, int64_t first, int64_t tiles) const {
+    std::array<uint16_t, kMostScreenedTiles> masks;
+    for (int64_t tile = first, count = 0; tile < first + tiles; tile += count) {
+      count = std::min({first + tiles - tile, t_.across - tile % t_.across, kMostScreenedTiles});
+      screen_tiles(c_, image, t_.side, t_.corner(tile), std::span(masks).first(count));
+      for (int64_t i = 0; i < count; ++i) rejections_.add(tile + i, masks[i]);
+    }
+  }
+
   void transform(const Image& image, int64_t first, int64_t tiles) {
-    const Window& w = c_.window;
+    // Copies, which no store can change.
+    const int64_t n = t_.side + 2;
+    const int64_t height = c_.window.input[0];
+    const int64_t width = c_.window.input[1];
+    const int64_t row_stride = image.strides[1];
+    const int64_t pixel_stride = image.strides[2];
     std::array<const float*, 36> pixels;
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      const auto [n, top, left] = t_.corner(first + tile);
-      const float** pixel = pixels.data();
-      for (int64_t y = top - w.padding[0]; y < top - w.padding[0] + t_.side + 2; ++y) {
-        for (int64_t x = left - w.padding[1]; x < left - w.padding[1] + t_.side + 2; ++x) {
-          const bool inside = y >= 0 && y < w.input[0] && x >= 0 && x < w.input[1];
-          *pixel++ = inside ? image.data + n * image.strides[0] + y * image.strides[1] + x * image.strides[2]
-                            : zeros_.data();
-        }
+      const TileCorner corner = t_.corner(first + tile);
+      patches_[tile] = patch(corner, 1);
+      const float* data = image.data + corner.image * image.strides[0];
+      const int64_t top = corner.y - c_.window.padding[0];
+      const int64_t left = corner.x - c_.window.padding[1];
+      if (top < 0 || top + n > height || left < 0 || left + n > width) pixels.fill(zeros_.data());
+      const int64_t begin = std::max<int64_t>(left, 0);
+      const int64_t end = std::min(left + n, width);
+      for (int64_t y = std::max<int64_t>(top, 0); y < std::min(top + n, height); ++y) {
+        for (int64_t x = begin; x < end; ++x)
+          pixels[(y - top) * n + x - left] = data + y * row_stride + x * pixel_stride;
       }
       simd_.winograd_input({t_.side, c_.in_channels, pixels.data(), inputs_.data() + tile * depth_, stride_});
     }
   }
 
-  bool multiply(const Pixels& out, const float* weight, int64_t first, int64_t tiles, int64_t channel) {
+  void multiply(const Pixels& out, const float* weight, int64_t first, int64_t tiles, int64_t channel) {
     const Segment inputs{0, c_.in_channels};
     const int64_t matrix = c_.in_channels * width_;
     const int64_t ldp = t_.points * width_ + kSplat;
@@ -78,31 +125,34 @@ class Worker {
                       .ldc = ldp,
                       .upcoming = std::span(b + matrix, matrix)});
     }
-    bool finite = true;
     const Tail tail = out.epilogue.at(0, channel).tail;
+    WinogradOutput results{.m = t_.side,
+                           .channels = std::min(width_, c_.out_channels - channel),
+                           .in = nullptr,
+                           .stride = width_,
+                           .rows = 0,
+                           .columns = 0,
+                           .width = c_.window.output[1],
+                           .out = nullptr,
+                           .ldo = out.stride,
+                           .tail = tail};
     for (int64_t tile = 0; tile < tiles; ++tile) {
-      const Patch p = patch(first + tile, 1);
-      WinogradOutput results{t_.side,
-                             std::min(width_, c_.out_channels - channel),
-                             products_.data() + tile * ldp,
-                             width_,
-                             p.rows,
-                             p.columns,
-                             c_.window.output[1],
-                             out.data + p.pixel * out.stride + channel,
-                             out.stride,
-                             tail};
-      if (tail.residual) results.tail.residual += p.pixel * tail.ldr;
-      finite = simd_.winograd_output(results) && finite;
+      const Patch& p = patches_[tile];
+      results.in = products_.data() + tile * ldp;
+      results.rows = p.rows;
+      results.columns = p.columns;
+      results.out = out.data + p.pixel * out.stride + channel;
+      if (tail.residual) results.tail.residual = tail.residual + p.pixel * tail.ldr;
+      // The screen does not see the weights, which may be infinite or make a transform overflow.
+      if (!simd_.winograd_output(results)) rejections_.add(first + tile, UINT16_MAX);
     }
-    return finite;
   }
 
   // Tiles that lie side by side are finished together.
   void finish(const Pixels& out, int64_t first, int64_t tiles, int64_t channel, int64_t channels) const {
     for (int64_t tile = first, count = 0; tile < first + tiles; tile += count) {
       count = std::min(first + tiles - tile, t_.across - tile % t_.across);
-      const Patch p = patch(tile, count);
+      const Patch p = patch(t_.corner(tile), count);
       for (int64_t y = 0, pixel = p.pixel; y < p.rows; ++y, pixel += c_.window.output[1]) {
         float* row = out.data + pixel * out.stride + channel;
         out.epilogue.at(pixel, channel).finish(row, out.stride, row, out.stride, p.columns, channels);
@@ -114,8 +164,8 @@ class Worker {
   struct Patch {
     int64_t pixel, rows, columns;
   };
-  Patch patch(int64_t tile, int64_t count) const {
-    const auto [n, y, x] = t_.corner(tile);
+  Patch patch(const TileCorner& corner, int64_t count) const {
+    const auto [n, y, x] = corner;
     const Shape& size = c_.window.output;
     return {(n * size[0] + y) * size[1] + x, std::min(t_.side, size[0] - y),
             std::min(count * t_.side, size[1] - x)};
@@ -124,8 +174,10 @@ class Worker {
   const Kernels& simd_ = kernels();
   const Convolution& c_;
   const Tiling& t_;
+  const Rejections& rejections_;
   int64_t width_, depth_, stride_;
   Scratch<float> inputs_, products_, zeros_;
+  Scratch<Patch> patches_;  // Of the tiles that were transformed last.
 };
 
 // Row i weighs the three taps for point i: the powers of the point, over its gaps to the other points.
@@ -177,7 +229,7 @@ void transform_weight(const Context& context, float* out, const float* packed, i
   const int64_t stretches = ceil_div(matrix, kStretch);
 
   context.parallel_for(panels * stretches, n * n * kStretch, [&](int64_t begin, int64_t end) {
-    const Scratch<float> half(4 * kStretch);
+    const Scratch<float> half(3 * kStretch);
     for (int64_t unit = begin; unit < end; ++unit) {
       const int64_t first = unit % stretches * kStretch;
       const int64_t count = std::min(kStretch, matrix - first);
@@ -190,20 +242,16 @@ void transform_weight(const Context& context, float* out, const float* packed, i
       float* to = out + unit / stretches * n * n * matrix + first;
       for (int64_t y = 0; y < n; ++y) {
         for (int64_t x = 0; x < 3; ++x) mix(&half[x * kStretch], taps + x * matrix, 3 * matrix, rows[y]);
-        for (int64_t x = 0; x < n; ++x, to += matrix) {
-          mix(&half[3 * kStretch], half.data(), kStretch, rows[x]);
-          kernels().flush_subnormals(to, &half[3 * kStretch], count);
-        }
+        for (int64_t x = 0; x < n; ++x, to += matrix) mix(to, half.data(), kStretch, rows[x]);
       }
     }
   });
 }
 
-bool convolve_winograd(const Context& context, const Convolution& c, const Pixels& out, const Operand& in,
-                       const float* weight, int64_t side) {
+std::vector<int64_t> convolve_winograd(const Context& context, const Convolution& c, const Pixels& out,
+                                       const Image& image, const float* weight, int64_t side) {
   const Tiling t(c, side);
-  if (t.count == 0) return true;
-  const Image image(context, c, in, {0, 0});
+  if (t.count == 0) return {};
   const int64_t width = panel_width(c.out_channels);
   const int64_t panels = ceil_div(c.out_channels, width);
   // A block of tiles takes half of L2. But every block reads all the weights, so it has 24 tiles at least.
@@ -212,9 +260,9 @@ bool convolve_winograd(const Context& context, const Convolution& c, const Pixel
   int64_t blocks = std::max<int64_t>(1, (t.count + most / 2) / most);
   if (blocks > context.threads()) blocks = round_up(blocks, context.threads());
   const int64_t block = ceil_div(t.count, blocks);
-  std::atomic<bool> finite = true;
+  const Rejections rejections(t.count);
   const auto run = [&](int64_t unit, int64_t end) {
-    Worker worker(c, t, block);
+    Worker worker(c, t, rejections, block);
     while (unit < end) {
       const int64_t first = unit / panels * t.count / blocks;
       const int64_t tiles = (unit / panels + 1) * t.count / blocks - first;
@@ -223,15 +271,15 @@ bool convolve_winograd(const Context& context, const Convolution& c, const Pixel
       const int64_t channels = std::min(count * width, c.out_channels - begin);
       unit += count;
       if (tiles == 0) continue;
+      if (begin == 0) worker.screen(image, first, tiles);
       worker.transform(image, first, tiles);
-      for (int64_t channel = begin; channel < begin + channels; channel += width) {
-        if (!worker.multiply(out, weight, first, tiles, channel)) finite = false;
-      }
+      for (int64_t channel = begin; channel < begin + channels; channel += width)
+        worker.multiply(out, weight, first, tiles, channel);
       if (out.epilogue.rest) worker.finish(out, first, tiles, begin, channels);
     }
   };
   context.parallel_for(blocks * panels, block * t.points * c.in_channels * width / 16, run, panels);
-  return finite;
+  return rejections.pixels(t, c.window.output);
 }
 
 }  // namespace taper::detail::cpu

@@ -28,11 +28,13 @@ Tensor scaled(const Tensor& weight, const Tensor& scale) {
   return scale.defined() ? weight * along(scale, 0, weight.dim()) : weight;
 }
 
+// Between the values of one filter, with its channels innermost, if that is always the same.
+std::optional<int64_t> stride_of_k(const Tensor& weight) {
+  const Tensor filter = weight.movedim(1, -1)[0];
+  return cpu::even_stride(filter.shape(), filter.strides());
+}
+
 void pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups) {
-  const auto stride_of_k = [](const Tensor& t) {
-    const Tensor rows = t.movedim(1, -1)[0];
-    return cpu::even_stride(rows.shape(), rows.strides());
-  };
   const bool usable = source.dtype() == DType::float32 && stride_of_k(source);
   const Tensor weight = usable ? source : dense(source, DType::float32, channels_last_order(source.dim()));
   const int64_t n = weight.size(0) / groups;
@@ -88,6 +90,19 @@ cpu::Convolution fused_plan(const op_fused_convolution::Args& a) {
 
 cpu::Convolution winograd_plan(const op_winograd_convolution::Args& a) {
   return plan_convolution(a.input.shape(), a.weight.shape(), {1}, a.padding, {1}, 1);
+}
+
+// The weight is copied only if neither order of its taps and channels has one stride.
+void convolve_plainly(const Context& c, const op_winograd_convolution::Args& a, const cpu::Pixels& result,
+                      const cpu::Image& image, std::span<const int64_t> pixels) {
+  const std::optional<int64_t> by_channels =
+      a.weight.dtype() == DType::float32 ? stride_of_k(a.weight) : kNone;
+  const Tensor weight = by_channels ? a.weight : dense(a.weight, DType::float32);
+  const Tensor scales =
+      a.scale.defined() ? dense(a.scale.expand({weight.size(0)}), DType::float32) : Tensor();
+  const cpu::RightMatrix matrix{pointer<float>(weight), by_channels.value_or(1), weight.stride(0)};
+  cpu::convolve_at(c, winograd_plan(a), result, image, {matrix, !by_channels, pointer<float>(scales)},
+                   pixels);
 }
 
 cpu::Convolution depthwise_plan(const op_expanded_depthwise::Args& a) {
@@ -237,7 +252,8 @@ TAPER_OP(fused_convolution,
   .flops = [](const Args& a) { return flops_of(fused_plan(a), a.weight.shape()); },
 };
 
-// `weight` and `scale` are what `packed` was made from. They are read only if a result is not finite.
+// `weight` and `scale` are what `packed` was made from. They are read only for the results that Winograd's
+// method leaves to the plain one.
 
 TAPER_OP(winograd_convolution,
          "taper::winograd_convolution(Tensor input, Tensor packed, Tensor weight, Tensor? bias, Tensor[] "
@@ -252,13 +268,12 @@ TAPER_OP(winograd_convolution,
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const cpu::Convolution plan = winograd_plan(a);
-        const Sequel sequel{a.bias, a.operands, a.code};
-        bool finite = true;
-        as_matrices(c, out, 1, sequel, [&](const cpu::Pixels& result) {
-          finite = cpu::convolve_winograd(c, plan, result, channels_innermost(a.input),
-                                          pointer<float>(a.packed), a.side);
+        const cpu::Image image(c, plan, channels_innermost(a.input), {0, 0});
+        as_matrices(c, out, 1, {a.bias, a.operands, a.code}, [&](const cpu::Pixels& result) {
+          const std::vector<int64_t> rejected =
+              cpu::convolve_winograd(c, plan, result, image, pointer<float>(a.packed), a.side);
+          if (!rejected.empty()) convolve_plainly(c, a, result, image, rejected);
         });
-        if (!finite) run_convolution(c, out, a.input, plan, pack_weight({a.weight}, a.scale, 1, 0), sequel);
       },
   .ref =
       [](const Args& a) {

@@ -202,12 +202,14 @@ TEST(Gemm, IsExactOnSmallIntegersInFloat64) {
   }
 }
 
-TEST(Gemm, PackingFlushesSubnormalWeights) {
-  const std::vector<float> weight{1e-41F, 2, -1e-41F, kNaN};
-  std::vector<float> panel(panel_width(4));
-  pack_weight(Context(), panel.data(), {weight.data(), 4, 1}, 1, 4);
-  EXPECT_EQ(std::vector(panel.begin(), panel.begin() + 3), (std::vector<float>{0, 2, 0}));
+TEST(Gemm, PackingFlushesSubnormalWeightsOnlyBesideLargerOnes) {
+  const std::vector<float> weight{1e-41F, 2, -1e-41F, kNaN, 3, -1e-41F, 1e-37F, 1};
+  const int64_t width = panel_width(4);
+  std::vector<float> panel(2 * width);
+  pack_weight(Context(), panel.data(), {weight.data(), 4, 1}, 2, 4);
+  EXPECT_EQ(std::vector(panel.begin(), panel.begin() + 3), (std::vector<float>{0, 2, -1e-41F}));
   EXPECT_TRUE(std::isnan(panel[3]));
+  EXPECT_EQ(std::vector(&panel[width], &panel[width + 3]), (std::vector<float>{3, 0, 1e-37F}));
 }
 
 }  // namespace

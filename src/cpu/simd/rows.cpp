@@ -99,12 +99,20 @@ HWY_FLATTEN Moments normalize(const NormRow& row) {
   const auto [out, in, count, weight, bias, eps, center] = row;
   const float* x = in;
   const auto length = static_cast<float>(count);
-  const float mean = center ? sum(count, [&](int64_t i, int64_t n) { return load(x + i, n); }) / length : 0;
+  float mean = center ? sum(count, [&](int64_t i, int64_t n) { return load(x + i, n); }) / length : 0;
+  const auto sum_squares = [&] {
+    return sum(count, [&](int64_t i, int64_t n) {
+      const V centered = load(x + i, n) - splat(mean);
+      return centered * centered;
+    });
+  };
+  float squares = sum_squares();
+  // In a row that is nearly constant, the mean's rounding error would pass for its spread.
+  if (squares / length < 1e-6F * mean * mean) {
+    mean += sum(count, [&](int64_t i, int64_t n) { return load(x + i, n) - splat(mean); }) / length;
+    squares = sum_squares();
+  }
   const V offset = splat(mean);
-  const float squares = sum(count, [&](int64_t i, int64_t n) {
-    const V centered = load(x + i, n) - offset;
-    return centered * centered;
-  });
   const float rstd = 1 / std::sqrt(squares / length + eps);
   float* const to = out;
   const float* const scale = weight;
@@ -126,11 +134,60 @@ HWY_FLATTEN void copy_rows(float* out, int64_t width, const float* in, int64_t l
   }
 }
 
-void flush_subnormals(float* out, const float* in, int64_t count) {
+HWY_FLATTEN bool copy_finding_subnormals(float* out, const float* in, int64_t count) {
+  V found = splat(0);
   for_vectors(count, [&](int64_t i, int64_t n) {
     const V x = load(in + i, n);
-    store(hn::IfThenZeroElse(hn::Abs(x) < splat(std::numeric_limits<float>::min()), x), out + i, n);
+    const V size = hn::Abs(x);
+    found = hn::Or(found, hn::IfThenElseZero(size < splat(std::numeric_limits<float>::min()), size));
+    store(x, out + i, n);
   });
+  return !hn::AllTrue(kI, hn::BitCast(kI, found) == hn::Zero(kI));
+}
+
+// Halves the lanes of two vectors of partial sums, and joins them in order.
+HWY_INLINE V add_pairs(V low, V high) { return hn::ConcatEven(kF, high, low) + hn::ConcatOdd(kF, high, low); }
+
+struct RowMeasures {
+  V squares, magnitudes;
+};
+
+// The sums of kRows rows from `first` on, each over an equal share of the lanes. Rows past `last` repeat it,
+// or are 0.
+template <int kRows>
+HWY_INLINE RowMeasures measure(const float* in, int64_t ldi, int64_t first, int64_t last, int64_t columns) {
+  if constexpr (kRows > 4) {
+    const RowMeasures low = measure<kRows / 2>(in, ldi, first, last, columns);
+    const RowMeasures high = measure<kRows / 2>(in, ldi, first + kRows / 2, last, columns);
+    return {add_pairs(low.squares, high.squares), add_pairs(low.magnitudes, high.magnitudes)};
+  } else {
+    if (first > last) return {splat(0), splat(0)};
+    const float* rows[4];
+    V squares[4];
+    V magnitudes[4];
+    unrolled<4>([&](auto r) {
+      rows[r] = in + std::min<int64_t>(first + r, last) * ldi;
+      squares[r] = magnitudes[r] = splat(0);
+    });
+    for_vectors(columns, [&](int64_t i, int64_t n) {
+      unrolled<4>([&](auto r) {
+        const V size = hn::Abs(load(rows[r] + i, n));
+        squares[r] = hn::MulAdd(size, size, squares[r]);
+        magnitudes[r] += size;
+      });
+    });
+    const auto join = [](const V(&v)[4]) { return add_pairs(add_pairs(v[0], v[1]), add_pairs(v[2], v[3])); };
+    return {join(squares), join(magnitudes)};
+  }
+}
+
+HWY_FLATTEN void measure_rows(float* squares, float* magnitudes, const float* in, int64_t ldi, int64_t rows,
+                              int64_t columns) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const RowMeasures sums = measure<kLanes>(in, ldi, row, rows - 1, columns);
+    store(sums.squares, squares + row, rows - row);
+    store(sums.magnitudes, magnitudes + row, rows - row);
+  }
 }
 
 int64_t to_bfloat16(uint16_t* out, const float* in, int64_t count) {
@@ -171,7 +228,8 @@ void add_rows(Kernels& table) {
   table.softmax_block = softmax_block;
   table.normalize = normalize;
   table.copy_rows = copy_rows;
-  table.flush_subnormals = flush_subnormals;
+  table.copy_finding_subnormals = copy_finding_subnormals;
+  table.measure_rows = measure_rows;
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA
