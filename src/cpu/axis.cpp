@@ -6,6 +6,7 @@
 
 #include "base/limits.h"
 #include "base/memory.h"
+#include "cpu/convert.h"
 #include "cpu/kernels.h"
 
 namespace taper::detail::cpu {
@@ -46,9 +47,39 @@ T fold_row(Step step, StepFunction function, const T* in, int64_t length) {
   return result;
 }
 
+// Folds `length` rows of `count` values of any type. The rows lie `in.stride` apart.
 template <class T>
-void reduce_typed(const Context& context, Step step, Axis axis, T* out, const T* in) {
+void fold(Step step, StepFunction function, T* out, const Run& in, int64_t length, int64_t count) {
+  constexpr int64_t kMostConverted = 8192;
+  const auto row = [&](int64_t i) { return in.data + i * in.stride * itemsize(in.dtype); };
+  const auto fold_values = [&](const T* values, int64_t stride) {
+    if (stride == 1)
+      *out = fold_row(step, function, values, length);
+    else
+      fold_rows(function, out, values, length, stride, count);
+  };
+  if (in.dtype == dtype_of<T>()) return fold_values(reinterpret_cast<const T*>(in.data), in.stride);
+  if (length * count <= kMostConverted) {
+    const Scratch<T> block(length * count);
+    const int64_t together = in.stride == count ? length : 1;
+    for (int64_t i = 0; i < length; i += together) {
+      convert({reinterpret_cast<std::byte*>(&block[i * count]), dtype_of<T>()}, {row(i), in.dtype},
+              together * count);
+    }
+    return fold_values(block.data(), count);
+  }
+  const Scratch<T> rest(count);
+  fold(step, function, out, in, length / 2, count);
+  fold(step, function, rest.data(), {row(length / 2), in.dtype, in.stride}, length - length / 2, count);
+  function({out, {out, rest.data()}, count});
+}
+
+template <class T>
+void reduce_typed(const Context& context, Step step, Axis axis, T* out, std::byte* in, DType stored) {
   const StepFunction function = step_function(step, dtype_of<T>());
+  const auto rows_from = [&](int64_t first) {
+    return Run{in + first * itemsize(stored), stored, axis.inner};
+  };
   // A few tall matrices are cut across, which is how the threads that wrote them share them.
   constexpr int64_t kParts = 8;
   if (axis.outer < kParts && axis.length >= (axis.inner > 1 ? 16 : Context::kGrain) * kParts) {
@@ -58,27 +89,27 @@ void reduce_typed(const Context& context, Step step, Axis axis, T* out, const T*
           for (int64_t part = begin; part < end; ++part) {
             const int64_t first = part * axis.length / kParts;
             const int64_t length = (part + 1) * axis.length / kParts - first;
-            if (axis.inner == 1) {
-              partial[part] = fold_row(step, function, in + first, length);
-              continue;
-            }
             for (int64_t column = 0; column < axis.inner; column += kColumns) {
-              fold_rows(function, &partial[part * axis.inner + column], in + first * axis.inner + column,
-                        length, axis.inner, std::min(kColumns, axis.inner - column));
+              fold(step, function, &partial[part * axis.inner + column],
+                   rows_from(first * axis.inner + column), length, std::min(kColumns, axis.inner - column));
             }
           }
         });
-    return reduce_typed(context, step, {axis.outer, kParts, axis.inner}, out, partial.data());
+    return reduce_typed(context, step, {axis.outer, kParts, axis.inner}, out,
+                        reinterpret_cast<std::byte*>(partial.data()), dtype_of<T>());
   }
   context.parallel_for(axis.outer * axis.inner, axis.length, [&](int64_t begin, int64_t end) {
+    // Many short rows would pay for the general way's calls.
+    if (axis.inner == 1 && stored == dtype_of<T>()) {
+      for (int64_t i = begin; i < end; ++i)
+        out[i] = fold_row(step, function, reinterpret_cast<const T*>(in) + i * axis.length, axis.length);
+      return;
+    }
     while (begin < end) {
       const int64_t column = begin % axis.inner;
       const int64_t count = std::min({kColumns, axis.inner - column, end - begin});
-      const T* from = in + (begin - column) * axis.length + column;
-      if (axis.inner == 1)
-        out[begin] = fold_row(step, function, from, axis.length);
-      else
-        fold_rows(function, out + begin, from, axis.length, axis.inner, count);
+      fold(step, function, out + begin, rows_from((begin - column) * axis.length + column), axis.length,
+           count);
       begin += count;
     }
   });
@@ -112,10 +143,9 @@ void filter_line(const Taps& taps, int64_t begin, int64_t end, T* __restrict out
 
 }  // namespace
 
-void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, const void* in) {
-  const auto run = [&]<class T>(T) {
-    reduce_typed(context, step, axis, static_cast<T*>(out), static_cast<const T*>(in));
-  };
+void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, std::byte* in,
+            DType stored) {
+  const auto run = [&]<class T>(T) { reduce_typed(context, step, axis, static_cast<T*>(out), in, stored); };
   is_complex(compute) && step_function(step, compute) ? run(std::complex<double>{})
                                                       : with_real_type(compute, run);
 }

@@ -12,8 +12,10 @@ struct Axis {
   int64_t outer, length, inner;
 };
 
-// Folds the axis, whose length is not 0, with add, mul, maximum, minimum or, for integers, xor.
-void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, const void* in);
+// Folds the axis, whose length is not 0, with add, mul, maximum, minimum or, for integers, xor. The input
+// holds `stored`, which is converted a block at a time.
+void reduce(const Context& context, Step step, DType compute, Axis axis, void* out, std::byte* in,
+            DType stored);
 
 // How many of the bytes are not 0.
 int64_t count_flags(const uint8_t* flags, int64_t length);

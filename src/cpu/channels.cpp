@@ -92,7 +92,8 @@ void sum_in_parts(const Context& context, int64_t rows, int64_t cost, int64_t wi
     for (int64_t part = begin; part < end; ++part)
       add(rows * part / parts, rows * (part + 1) / parts, partial.data() + part * width);
   });
-  reduce(context, Step::add, DType::float32, {1, parts, width}, out, partial.data());
+  reduce(context, Step::add, DType::float32, {1, parts, width}, out,
+         reinterpret_cast<std::byte*>(partial.data()), DType::float32);
 }
 
 void normalize_backward(const Context& context, const NormGradient& rows) {

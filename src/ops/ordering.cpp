@@ -66,23 +66,62 @@ Spec extreme_spec(const Tensor& t, std::optional<int64_t> dim, bool keepdim) {
 }
 
 // The first NaN wins, and otherwise the first of equals.
-void extreme_into(const Context& c, const Tensor& t, std::optional<int64_t> dim, bool largest,
+template <class T>
+int64_t place_of_extreme(const T* x, int64_t length, bool largest) {
+  if constexpr (std::is_same_v<T, float>) {
+    const float extreme = cpu::kernels().reduce(largest ? Step::maximum : Step::minimum, x, length);
+    if (const int64_t place = std::find(x, x + length, extreme) - x; place < length) return place;
+  }
+  int64_t best = 0;
+  for (int64_t i = 1; i < length && x[best] == x[best]; ++i) {
+    if (!(largest ? x[i] <= x[best] : x[i] >= x[best])) best = i;
+  }
+  return best;
+}
+
+// For a line of a narrower type than T. It is converted a block at a time, behind the best value so far.
+template <class T>
+int64_t place_of_narrow_extreme(const cpu::Run& line, int64_t length, bool largest) {
+  constexpr int64_t kBlock = 4096;
+  const Scratch<T> block(std::min(kBlock, length) + 1);
+  int64_t best = 0;
+  for (int64_t first = 0; first < length; first += kBlock) {
+    const int64_t count = std::min(kBlock, length - first);
+    cpu::convert({reinterpret_cast<std::byte*>(&block[1]), dtype_of<T>()},
+                 {line.data + first * line.stride * itemsize(line.dtype), line.dtype, line.stride}, count);
+    if (first == 0) block[0] = block[1];
+    const int64_t place = place_of_extreme(block.data(), count + 1, largest);
+    if (place > 0) best = first + place - 1;
+    block[0] = block[place];
+  }
+  return best;
+}
+
+void extreme_into(const Context& c, const Tensor& t, std::optional<int64_t> given_dim, bool largest,
                   const Tensor& out) {
-  const Tensor in = dim ? t : t.flatten();
-  for_lines<int64_t>(c, in, dim.value_or(0), out.view(extreme_spec(in, dim.value_or(0), true).shape), 2,
-                     [&]<class T>(const T* x, int64_t length, int64_t* place) {
-                       int64_t best = 0;
-                       if constexpr (std::is_same_v<T, float>) {
-                         const float extreme =
-                             cpu::kernels().reduce(largest ? Step::maximum : Step::minimum, x, length);
-                         *place = std::find(x, x + length, extreme) - x;
-                         if (*place < length) return;
-                       }
-                       for (int64_t i = 1; i < length && x[best] == x[best]; ++i) {
-                         if (!(largest ? x[i] <= x[best] : x[i] >= x[best])) best = i;
-                       }
-                       *place = best;
-                     });
+  const Tensor in = given_dim ? with_a_dimension(t) : t.flatten();
+  const int64_t dim = given_dim.value_or(0);
+  const Tensor places = out.view(extreme_spec(in, dim, true).shape);
+  if (in.dtype() == compute_type(in.dtype())) {
+    return for_lines<int64_t>(c, in, dim, places, 2, [&](const auto* x, int64_t length, int64_t* place) {
+      *place = place_of_extreme(x, length, largest);
+    });
+  }
+  const std::array operands{operand(places), operand(in)};
+  const cpu::Loop lines(places.shape(), operands);
+  const cpu::Loop::Offsets step = lines.strides[0];
+  const int64_t length = in.size(dim);
+  const int64_t stride = in.stride(dim);
+  const auto find =
+      is_integral(in.dtype()) ? place_of_narrow_extreme<int64_t> : place_of_narrow_extreme<float>;
+  c.parallel_for(lines.count, 2 * length, [&](int64_t begin, int64_t end) {
+    lines.for_runs(begin, end, [&](const cpu::Loop::Offsets& at, int64_t count) {
+      for (int64_t i = 0; i < count; ++i) {
+        pointer<int64_t>(places)[at[0] + i * step[0]] =
+            find({operands[1].at(at[1] + i * step[1]), in.dtype(), stride}, length, largest);
+      }
+    });
+  });
 }
 
 Tensor rows_along(const Tensor& t, int64_t dim) {
@@ -171,10 +210,14 @@ TAPER_OP(searchsorted_Tensor,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const DType compute = compute_type(result_type(a.sorted_sequence, a.self));
+        const DType common = result_type(a.sorted_sequence, a.self);
+        const DType compute = compute_type(common);
+        const auto comparable = [&](const Tensor& t) {
+          return dense(is_half(common) ? dense(t, common) : t, compute);
+        };
         const Tensor sorted =
-            dense(a.sorter.defined() ? a.sorted_sequence.gather(-1, a.sorter) : a.sorted_sequence, compute);
-        const Tensor wanted = dense(a.self, compute);
+            comparable(a.sorter.defined() ? a.sorted_sequence.gather(-1, a.sorter) : a.sorted_sequence);
+        const Tensor wanted = comparable(a.self);
         const int64_t length = sorted.size(-1);
         const int64_t per_line = sorted.dim() == 1 ? out.numel() : out.size(-1);
         const bool right = a.right || a.side == "right";

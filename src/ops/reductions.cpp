@@ -52,10 +52,10 @@ void reduce_into(const Context& c, Step step, const Tensor& t, const Shape& dims
   const DType compute = compute_type(out.dtype());
   const bool counts =
       t.dtype() == DType::bool_ && step == Step::add && compute == DType::int64 && axis.inner == 1;
-  const Tensor in = dense(can_cast(t.dtype(), out.dtype()) && !is_half(out.dtype()) ? t : t.to(out.dtype()),
-                          counts ? DType::bool_ : compute, order);
+  const DType stored = can_cast(t.dtype(), out.dtype()) && !is_half(out.dtype()) ? t.dtype() : out.dtype();
+  const Tensor in = dense(t, stored, order);
   write_as(c, out.view(reduced(t, dims, true, compute).shape), compute, order, [&](const Tensor& result) {
-    if (!counts) return cpu::reduce(c, step, compute, axis, pointer(result), pointer(in));
+    if (!counts) return cpu::reduce(c, step, compute, axis, pointer(result), pointer(in), stored);
     c.parallel_for(axis.outer, ceil_div(axis.length, 8), [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i)
         pointer<int64_t>(result)[i] = cpu::count_flags(pointer<uint8_t>(in) + i * axis.length, axis.length);
@@ -65,9 +65,16 @@ void reduce_into(const Context& c, Step step, const Tensor& t, const Shape& dims
 
 // As in PyTorch, uint8 stays uint8, and an empty list of dimensions reduces none.
 Tensor holds(const Tensor& t, const std::optional<Shape>& dims, bool keepdim, bool for_all) {
-  const Tensor hits = for_all ? t == 0 : t.dtype() == DType::bool_ ? t : t != 0;
-  const Tensor count = dims && dims->empty() ? hits : sum(hits, dims_or_none(dims), keepdim);
-  return (for_all ? count == 0 : count != 0).to(t.dtype() == DType::uint8 ? DType::uint8 : DType::bool_);
+  const DType dtype = t.dtype() == DType::uint8 ? DType::uint8 : DType::bool_;
+  if (dims && dims->empty()) return (t != 0).to(dtype);
+  const Shape over = dims_or_none(dims);
+  // Bools and unsigned bytes are read as they are, since a mask of them would be as large as they are.
+  const bool is_unsigned = t.dtype() == dtype;
+  if (!for_all) return (sum(is_unsigned ? t : t != 0, over, keepdim) != 0).to(dtype);
+  if (t.dtype() == DType::bool_) return sum(t, over, keepdim) == count_of(t, over);
+  if (is_unsigned && t.numel() > 0 && t.impl_().dynamic_dims == 0)
+    return (amin(t, over, keepdim) != 0).to(dtype);
+  return (sum(t == 0, over, keepdim) == 0).to(dtype);
 }
 
 // A result of reducing `t`, with the dimensions that were dropped.
@@ -187,9 +194,9 @@ TAPER_OP(all_dims, "aten::all.dims(Tensor self, int[]? dim=None, bool keepdim=Fa
   .ref = [](const Args& a) { return holds(a.self, a.dim, a.keepdim, true); },
 };
 TAPER_OP(count_nonzero_dim_IntList, "aten::count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor"){
-  .ref = [](const Args& a) { return sum(a.self != 0, a.dim); }};
+  .ref = [](const Args& a) { return sum(a.self.dtype() == DType::bool_ ? a.self : a.self != 0, a.dim); }};
 TAPER_OP(count_nonzero, "aten::count_nonzero(Tensor self, int? dim=None) -> Tensor"){
-  .ref = [](const Args& a) { return sum(a.self != 0, a.dim ? Shape{*a.dim} : Shape()); }};
+  .ref = [](const Args& a) { return count_nonzero(a.self, a.dim ? Shape{*a.dim} : Shape()); }};
 
 TAPER_OP(logsumexp, "aten::logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor"){
   .tags = Tag::widen_half,
