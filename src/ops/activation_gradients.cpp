@@ -84,6 +84,7 @@ TAPER_OP(gelu_backward,
 TAPER_OP(
         hardtanh_backward,
         "aten::hardtanh_backward(Tensor grad_output, Tensor self, Scalar min_val, Scalar max_val) -> Tensor"){
+  .tags = Tag::widen_half,
   .ref = [](const Args& a) { return where((a.self <= a.min_val) | (a.self >= a.max_val), 0, a.grad_output); },
 };
 
@@ -159,12 +160,14 @@ TAPER_OP(glu_backward, "aten::glu_backward(Tensor grad_output, Tensor self, int 
 };
 
 TAPER_OP(logit_backward, "aten::logit_backward(Tensor grad_output, Tensor self, float? eps=None) -> Tensor"){
-  .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
-        const double eps = a.eps.value_or(0);
-        return where((a.self < eps) | (a.self > 1 - eps), a.eps ? 0 : std::nan(""),
-                     a.grad_output / (a.self * (1 - a.self)));
+        // As in PyTorch, the limits are rounded to the input's type.
+        const Tensor low = a.self.new_full({}, a.eps.value_or(0));
+        const Tensor x = widened(a.self);
+        const Tensor slope = widened(a.grad_output) / (x * (1 - x));
+        return where((a.self < low) | (a.self > 1 - low), a.eps ? 0 : std::nan(""), slope)
+            .to(result_type(a.grad_output, a.self));
       },
 };
 

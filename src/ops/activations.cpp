@@ -164,6 +164,7 @@ TAPER_OP(mish, "aten::mish(Tensor self) -> Tensor"){
 TAPER_OP(log_sigmoid, "aten::log_sigmoid(Tensor self) -> Tensor"){
   .tags = Tag::widen_half, .ref = [](const Args& a) { return -softplus(-a.self, 1, 40); }};
 TAPER_OP(threshold, "aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor"){
+  .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
         return where(a.self <= a.threshold, scalar_tensor(a.value, a.self.dtype()), a.self);
@@ -181,6 +182,8 @@ TAPER_OP(softshrink, "aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor"
               "lambd must lie between 0 and the largest {}, not at {}", a.self.dtype(), lambd);
         return a.self - clamp(a.self, calculate(Arithmetic::neg, a.lambd), a.lambd);
       },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return softshrink_backward(b.grad, a.self, a.lambd); }},
 };
 
 TAPER_OP(prelu, "aten::prelu(Tensor self, Tensor weight) -> Tensor"){

@@ -22,6 +22,18 @@ Tensor over_squared_radius(const Tensor& t, const Tensor& y, const Tensor& x) {
   return t / masked_fill(radius, radius == 0, 1);
 }
 
+// Other arithmetic on 16-bit floats takes a number as it is. A remainder jumps by its whole divisor with that
+// number's last bit, so there it is rounded first, as in PyTorch.
+bool has_number_to_round(const Tensor& a, const Tensor& b) {
+  return (is_wrapped(a) && is_half(b.dtype())) || (is_wrapped(b) && is_half(a.dtype()));
+}
+
+template <class Args>
+std::array<Tensor, 2> in_common_type(const Args& a) {
+  const DType common = result_type(a.self, a.other);
+  return {a.self.to(common), a.other.to(common)};
+}
+
 }  // namespace
 
 TAPER_OP(add_Tensor, "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
@@ -55,13 +67,25 @@ TAPER_OP(div_Tensor, "aten::div.Tensor(Tensor self, Tensor other) -> Tensor"){
            [](const Args& a, const Back& b) { return -b.grad * conjugate(a.self / a.other / a.other); }}},
 };
 TAPER_OP(fmod_Tensor, "aten::fmod.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .accepts = [](const Args& a) { return !has_number_to_round(a.self, a.other); },
   .map = [](const Args& a) { return Map{Step::fmod, Promotion::common, {&a.self, &a.other}}; },
+  .ref =
+      [](const Args& a) {
+        const auto [dividend, divisor] = in_common_type(a);
+        return fmod(dividend, divisor);
+      },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::other, Arg::self | Arg::other,
            [](const Args& a, const Back& b) { return -b.grad * div(a.self, a.other, "trunc"); }}},
 };
 TAPER_OP(remainder_Tensor, "aten::remainder.Tensor(Tensor self, Tensor other) -> Tensor"){
+  .accepts = [](const Args& a) { return !has_number_to_round(a.self, a.other); },
   .map = [](const Args& a) { return Map{Step::remainder, Promotion::common, {&a.self, &a.other}}; },
+  .ref =
+      [](const Args& a) {
+        const auto [dividend, divisor] = in_common_type(a);
+        return remainder(dividend, divisor);
+      },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::other, Arg::self | Arg::other,
            [](const Args& a, const Back& b) { return -b.grad * div(a.self, a.other, "floor"); }}},

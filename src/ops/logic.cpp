@@ -198,7 +198,13 @@ TAPER_OP(isin_Scalar_Tensor,
          "aten::isin.Scalar_Tensor(Scalar element, Tensor test_elements, *, bool assume_unique=False, bool "
          "invert=False) -> Tensor"){
   .tags = Tag::writes_exact,
-  .ref = [](const Args& a) { return isin(wrap(a.element), a.test_elements, a.assume_unique, a.invert); },
+  .ref =
+      [](const Args& a) {
+        // PyTorch rounds the number to the tensor's type only if that has fewer than ten elements.
+        const Tensor element = a.test_elements.numel() < 10 ? wrap(a.element) : wrap(a.element).unsqueeze(0);
+        const Tensor found = any(a.test_elements == element);
+        return a.invert ? ~found : found;
+      },
 };
 
 }  // namespace taper::detail

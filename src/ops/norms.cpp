@@ -77,6 +77,15 @@ void check_channels(const Tensor& input, std::initializer_list<const Tensor*> pa
   }
 }
 
+// One value has no variance. Where the count varies, the check becomes part of the graph.
+void check_several_values(Size count) {
+  constexpr const char* kMessage =
+      "a norm that takes its statistics from the input needs more than one value for each channel. Give a "
+      "larger input, or use running statistics in eval mode";
+  if (count.id_() == kNoSymbol) return check(count.value() != 1, "{}", kMessage);
+  _assert_scalar(calculate(Arithmetic::ne, count, 1), kMessage);
+}
+
 void update_average(const Tensor& average, const Tensor& value, double momentum) {
   const NoGrad no_grad;
   if (average.defined()) average.copy_(value * momentum + average * (1 - momentum));
@@ -215,8 +224,9 @@ TAPER_OP(native_batch_norm,
         if (a.training) {
           check(x.numel() > 0, "training needs at least one value in each channel, but the shape is {}",
                 x.shape());
-          // Writes end a fused region, so they come before what a following activation can join.
           const Size count = numel_of(x) / size_of(x, 1);
+          if (a.running_mean.defined() || a.running_var.defined()) check_several_values(count);
+          // Writes end a fused region, so they come before what a following activation can join.
           update_average(a.running_mean, center, a.momentum);
           update_average(a.running_var, variance.detach() * count / (count - 1), a.momentum);
         }
@@ -235,6 +245,9 @@ TAPER_OP(batch_norm,
   .ref =
       [](const Args& a) {
         if (a.input.shape() == Shape{0}) return a.input.clone();
+        // The native operator refuses only what would ruin running statistics.
+        if (a.training && !a.running_var.defined() && a.input.dim() >= 2 && a.input.numel() > 0)
+          check_several_values(numel_of(a.input) / size_of(a.input, 1));
         return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var,
                                  a.training && a.input.numel() > 0, a.momentum, a.eps)[0];
       },
@@ -295,12 +308,13 @@ TAPER_OP(instance_norm,
           return batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var, false, a.momentum,
                             a.eps, false);
         check_channels(a.input, {&a.running_mean, &a.running_var});
+        const SizeList spatial = sizes_of(a.input).slice(2, a.input.dim());
+        check_several_values(product(spatial));
         if (a.running_mean.defined() || a.running_var.defined()) {
           const auto [variance, center] = var_mean(widened(a.input).flatten(2), {2}, Scalar(1), false);
           update_average(a.running_mean, mean(center, {0}), a.momentum);
           update_average(a.running_var, mean(variance, {0}), a.momentum);
         }
-        const SizeList spatial = sizes_of(a.input).slice(2, a.input.dim());
         const Tensor normalized = layer_norm(widened(a.input), spatial, Tensor(), Tensor(), a.eps);
         return scale_and_shift(normalized, along(a.weight, 1, a.input.dim()), along(a.bias, 1, a.input.dim()))
             .to(a.input.dtype());

@@ -235,6 +235,8 @@ TAPER_OP(logit, "aten::logit(Tensor self, float? eps=None) -> Tensor"){
         const Tensor x = a.eps ? clamp(a.self, *a.eps, 1 - *a.eps) : a.self.to(float_type(a.self.dtype()));
         return log(x / (1 - x));
       },
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return logit_backward(b.grad, a.self, a.eps); }},
 };
 
 TAPER_OP(round_decimals, "aten::round.decimals(Tensor self, *, int decimals) -> Tensor"){
