@@ -84,7 +84,7 @@ void add_shortcuts(const Graph& graph, std::vector<Layer>& layers) {
     const auto is_fresh = [&](int input) {
       return makers.contains(symbol_of(node.inputs[input])) && readers[symbol_of(node.inputs[input])] == 1;
     };
-    if (node.op && node.op->find("running_mean") >= 0 && is_fresh(0))
+    if (is_batch_norm(node) && is_fresh(0))
       makers[symbol_of(node.outputs[0])] = makers[symbol_of(node.inputs[0])];
     if (is_sum(node) && is_fresh(0) && is_fresh(1))
       makers[symbol_of(node.inputs[1])]->products.push_back({i, Product::Kind::shortcut, 1, -1, {}, false});
@@ -94,6 +94,8 @@ void add_shortcuts(const Graph& graph, std::vector<Layer>& layers) {
 }  // namespace
 
 bool is_sum(const Node& node) { return node.op == &op_add_Tensor::op || node.op == &form_add__Tensor; }
+
+bool is_batch_norm(const Node& node) { return node.op && node.op->find("running_mean") >= 0; }
 
 bool Layer::is_inside(const std::string& module) const {
   return std::ranges::any_of(paths, [&](const std::string& path) { return detail::is_inside(path, module); });

@@ -34,6 +34,7 @@ struct Layer {
 std::vector<Layer> find_layers(const Exported& model);
 
 bool is_sum(const Node& node);
+bool is_batch_norm(const Node& node);
 
 inline bool is_inside(std::string_view path, std::string_view module) {
   return path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.');

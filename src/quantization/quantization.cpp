@@ -74,6 +74,18 @@ double relative_error(const std::vector<TensorList>& actual, const std::vector<T
   return worst;
 }
 
+// Whether that input has one value throughout the samples.
+bool is_uniform(std::span<const Sample> samples, size_t input) {
+  Tensor value;
+  for (const Sample& sample : samples) {
+    const auto& t = sample[input].get<Tensor>();
+    if (t.numel() == 0) continue;
+    if (!value.defined()) value = t.flatten()[0];
+    if (any(t != value).item<bool>()) return false;
+  }
+  return true;
+}
+
 std::vector<Sample> samples_of(const Program& program, const std::vector<TensorList>& calibration) {
   std::vector<Sample> samples;
   samples.reserve(calibration.size());
@@ -88,6 +100,8 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
     : source_(program),
       scheme_(find_scheme(scheme)),
       samples_(std::move(calibration)),
+      has_calibration_(!samples_.empty()),
+      excluded_(options.exclude),
       progress_(progress ? std::move(progress) : [](auto...) {}) {
   const Plainly plainly;
   check(options.observer == "histogram" || options.observer == "min-max",
@@ -114,11 +128,56 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
             layers_.empty() ? "" : layers_[0].name);
       std::erase_if(layers_, [&](const Layer& layer) { return layer.is_inside(name); });
     }
-    progress_("calibrating", 0, 1);
-    if (scheme_ == Scheme::int8_static)
-      observe_ranges(model_, samples_, layers_, options.observer == "histogram");
   });
+  if (scheme_ == Scheme::int8_static || options.max_error)
+    observe(scheme_ == Scheme::int8_static && options.observer == "histogram");
   if (options.max_error) keep_until(*options.max_error);
+}
+
+// Of a layer that the samples give only zeros, or never reach, neither the range nor the error is known.
+void Quantization::observe(bool clip) {
+  check_samples();
+  progress_("calibrating", 0, 1);
+  about(source_.instance_().path(), [&] { observe_ranges(model_, samples_, layers_, clip); });
+  const auto is_unobserved = [](const Layer& layer) {
+    return std::ranges::any_of(layer.products, [](const Product& p) {
+      return p.kind != Product::Kind::table && p.range.first == p.range.second;
+    });
+  };
+  std::ranges::copy_if(layers_, std::back_inserter(unobserved_), is_unobserved);
+  std::erase_if(layers_, is_unobserved);
+}
+
+std::vector<Layer> Quantization::kept_layers() const {
+  std::vector<Layer> kept = unobserved_;
+  std::ranges::copy(std::span(layers_).first(kept_), std::back_inserter(kept));
+  return kept;
+}
+
+// Real calls have uniform inputs too, such as masks, so calibration is doubted only if it has no others. An
+// archive's sample is doubted as soon as its first or its largest input is uniform.
+bool Quantization::has_real_samples() {
+  if (!has_calibration_ && model_.sample_inputs.size == 0) return false;
+  const Plainly plainly;
+  const Sample& first = samples()[0];
+  std::vector<size_t> tensors;
+  for (size_t i = 0; i < first.size(); ++i) {
+    if (first[i].is<Tensor>()) tensors.push_back(i);
+  }
+  if (tensors.empty()) return true;
+  const auto varies = [&](size_t input) { return !is_uniform(samples_, input); };
+  if (has_calibration_) return std::ranges::any_of(tensors, varies);
+  const auto size = [&](size_t input) { return first[input].get<Tensor>().numel(); };
+  return varies(tensors[0]) && varies(std::ranges::max(tensors, {}, size));
+}
+
+void Quantization::check_samples() {
+  if (has_real_samples()) return;
+  check(!has_calibration_,
+        "each input of the calibration data repeats one value, as a dummy example does. Give real inputs");
+  fail(
+      "the archive's sample inputs are missing or a dummy, such as zeros, so the error cannot be measured on "
+      "them. Give real inputs as calibration data");
 }
 
 Program Quantization::program_of(Exported model, bool optimize) const {
@@ -130,13 +189,14 @@ Program Quantization::program_of(Exported model, bool optimize) const {
 
 Program Quantization::prepared() const {
   const Plainly plainly;
-  return beside(source_,
-                program_of(with_own_weights(with_fake_quantization(model_, quantized_layers(), scheme_))));
+  return beside(
+      source_,
+      program_of(with_own_weights(with_fake_quantization(model_, quantized_layers(), scheme_, excluded_))));
 }
 
 Program Quantization::quantized() const {
   const Plainly plainly;
-  Exported faked = with_fake_quantization(model_, quantized_layers(), scheme_);
+  Exported faked = with_fake_quantization(model_, quantized_layers(), scheme_, excluded_);
   if (!quantized_layers().empty()) faked = with_quantized_weights(std::move(faked));
   return beside(source_, program_of(with_own_weights(std::move(faked))));
 }
@@ -159,6 +219,7 @@ std::vector<TensorList> Quantization::outputs_of(Exported model, size_t count, b
 
 double Quantization::error_of(const Program& form) {
   const Plainly plainly;
+  check_samples();
   if (expected_.empty()) expected_ = outputs_of(model_, samples().size(), true);
   return relative_error(outputs_of(form.instance_().snapshot(), samples().size(), true), expected_);
 }
@@ -166,12 +227,14 @@ double Quantization::error_of(const Program& form) {
 const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
   if (sensitivities_.size() == layers_.size()) return sensitivities_;
   const Plainly plainly;
+  check_samples();
   const std::vector<TensorList> expected = outputs_of(model_, 1, false);
   std::vector<std::pair<double, Layer>> ranked;
   for (const Layer& layer : layers_) {
     progress_("measuring layers", ranked.size(), layers_.size());
     ranked.emplace_back(
-        relative_error(outputs_of(with_fake_quantization(model_, {&layer, 1}, scheme_), 1, false), expected),
+        relative_error(outputs_of(with_fake_quantization(model_, {&layer, 1}, scheme_, excluded_), 1, false),
+                       expected),
         layer);
   }
   std::ranges::stable_sort(ranked, std::greater(), &std::pair<double, Layer>::first);

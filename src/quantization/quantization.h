@@ -28,6 +28,8 @@ class Quantization {
 
   // The calibration, or else the archive's sample.
   const std::vector<Sample>& samples();
+  // False if there are none, or if they are a placeholder such as zeros, on which any error may vanish.
+  bool has_real_samples();
   // Of a form of the program, in eval mode: for its worst output, the norm of the difference over that of the
   // float program's, on all the samples.
   double error_of(const Program& form);
@@ -35,20 +37,24 @@ class Quantization {
   const std::vector<Sensitivity>& sensitivities();
 
   std::span<const Layer> quantized_layers() const { return std::span(layers_).subspan(kept_); }
-  // Those that max_error left in float.
-  std::span<const Layer> kept_layers() const { return std::span(layers_).first(kept_); }
+  // Those that stay in float: for max_error, or because the samples give them only zeros.
+  std::vector<Layer> kept_layers() const;
 
  private:
   Program program_of(Exported model, bool optimize = true) const;
   std::vector<TensorList> outputs_of(Exported model, size_t count, bool optimize);
+  void check_samples();
+  void observe(bool clip);
   void keep_until(double max_error);
 
   Program source_;
   Exported model_;
   Scheme scheme_;
   std::vector<Sample> samples_;
+  bool has_calibration_;
+  std::vector<std::string> excluded_;
   Progress progress_;
-  std::vector<Layer> layers_;
+  std::vector<Layer> layers_, unobserved_;
   size_t kept_ = 0;
   std::vector<TensorList> expected_;
   std::vector<Sensitivity> sensitivities_;

@@ -8,6 +8,7 @@
 #include "graph/aliases.h"
 #include "op_args.h"
 #include "quantization/constants.h"
+#include "quantization/finiteness.h"
 
 namespace taper::detail {
 namespace {
@@ -21,19 +22,34 @@ class Emitter {
   void keep(Node node) { graph_.nodes.push_back(std::move(node)); }
 
   Tensor add(const Node& beside, const Op& op, std::initializer_list<Argument> arguments) {
-    Node node{.op = &op,
-              .inputs = bind_arguments(op, arguments),
-              .module = beside.module,
-              .is_exact = beside.is_exact,
-              .places = beside.places};
+    Node node = node_like(beside, op, arguments);
     call_meta(op, examples_of(node.inputs), node.outputs);
-    Tensor result = graph_.add_tensor(node.result(), node.inputs[0].get<Tensor>().impl_().dynamic_dims);
+    const uint64_t varying = node.result().dim() == 0 ? 0 : node.inputs[0].get<Tensor>().impl_().dynamic_dims;
+    Tensor result = graph_.add_tensor(node.result(), varying);
     node.outputs = {result};
     keep(std::move(node));
     return result;
   }
 
+  // A sum is finite only if all its terms are.
+  void assert_finite(const Node& beside, const Tensor& x) {
+    const Tensor total = add(beside, op_sum::op, {{"", x}, {"dtype", DType::float32}});
+    const Tensor is_finite = add(beside, op_isfinite::op, {{"", total}});
+    const std::string_view message =
+        "the input of a layer holds a NaN or an infinity, which int8-static cannot represent. Give finite "
+        "inputs, or quantize with another scheme";
+    keep(node_like(beside, op__assert_async_msg::op, {{"", is_finite}, {"", message}}));
+  }
+
  private:
+  static Node node_like(const Node& beside, const Op& op, std::initializer_list<Argument> arguments) {
+    return {.op = &op,
+            .inputs = bind_arguments(op, arguments),
+            .module = beside.module,
+            .is_exact = beside.is_exact,
+            .places = beside.places};
+  }
+
   Graph& graph_;
   std::vector<Node> old_;
 };
@@ -52,28 +68,37 @@ class RoundedInputs {
   RoundedInputs(const Aliases& aliases, int64_t known, Emitter& emitter)
       : aliases_(aliases), known_(known), emitter_(emitter) {}
 
-  Tensor round(const Node& node, const Product& product, Scheme scheme) {
+  Tensor round(const Node& node, const Product& product, Scheme scheme, bool is_surely_finite) {
     const auto& x = node.inputs[product.input].get<Tensor>();
     if (symbol_of(x) == kNoSymbol) return x;
     Entry& entry = entries_[group_of(symbol_of(x))][symbol_of(x)];
     if (entry.value.defined()) return entry.value;
     if (scheme == Scheme::int8_dynamic)
       return entry.value = emitter_.add(node, op_fake_quantize_rows::op, {{"", x}});
+    if (!is_surely_finite) emitter_.assert_finite(node, x);
     const auto [scale, zero] = parameters_for(product.range);
     entry.serves_sums = product.kind == Product::Kind::convolution && zero == 0;
     return entry.value = emitter_.add(node, op_fake_quantize_per_tensor_affine::op,
                                       {{"", x}, {"", scale}, {"", zero}, {"", 0}, {"", 255}});
   }
 
-  // The skip connection around a convolution reads the same bytes, where they spend no bit on a sign. The
-  // floats then need never be stored.
-  void visit(Node& node) {
-    for (int i = 0; is_sum(node) && i < 2; ++i) {
-      const Symbol symbol = symbol_of(node.inputs[i]);
-      if (symbol == kNoSymbol || node.op->parameters[i].written) continue;
+  // A skip connection that is added to a quantized convolution's result reads the same bytes as the
+  // convolutions do, where they spend no bit on a sign. The floats then need never be stored.
+  void round_skip_connection(Node& sum) {
+    for (const int i : {0, 1}) {
+      const Symbol symbol = symbol_of(sum.inputs[i]);
+      if (symbol == kNoSymbol || sum.op->parameters[i].written ||
+          !convolved_.contains(symbol_of(sum.inputs[1 - i])))
+        continue;
       if (const Entry& entry = entries_[group_of(symbol)][symbol]; entry.serves_sums)
-        node.inputs[i] = entry.value;
+        sum.inputs[i] = entry.value;
     }
+  }
+
+  void visit(const Node& node, const Product* product) {
+    if ((product && product->kind == Product::Kind::convolution) ||
+        (is_batch_norm(node) && convolved_.contains(symbol_of(node.inputs[0]))))
+      convolved_.insert(symbol_of(node.outputs[0]));
     if (!node.op) entries_.clear();
     if (node.op)
       for_written(node,
@@ -92,6 +117,7 @@ class RoundedInputs {
   int64_t known_;  // The symbols that `aliases_` covers.
   Emitter& emitter_;
   std::map<Symbol, std::map<Symbol, Entry>> entries_;  // By group of aliases.
+  std::set<Symbol> convolved_;  // What quantized convolutions give, with or without a batch norm.
 };
 
 Tensor add_buffer(Exported& model, const std::string& name, const Tensor& t) {
@@ -129,7 +155,8 @@ void drop_unread_weights(Exported& model, const std::set<Symbol>& read_before) {
 
 }  // namespace
 
-Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme) {
+Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme,
+                                std::span<const std::string> excluded) {
   using enum Product::Kind;
   struct Rounding {
     int64_t bits;
@@ -149,6 +176,7 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
     for (const Product& product : layers[i].products) products[product.node] = {&product, &roundings[i]};
   }
   const Aliases aliases(model.graph);
+  Finiteness finiteness(model.graph, model.weights.size(), aliases);
   Emitter emitter(model.graph);
   RoundedInputs inputs(aliases, model.graph.symbol_count(), emitter);
   const auto round_weight = [&](const Node& node, const Product& product, Rounding& r) {
@@ -165,19 +193,24 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
   };
   for (size_t i = 0; Node & node : emitter.old_nodes()) {
     const auto found = products.find(i++);
+    const bool is_excluded =
+        std::ranges::any_of(excluded, [&](const std::string& name) { return is_inside(node.module, name); });
     const auto [product, rounding] =
-        found == products.end() ? decltype(products)::mapped_type() : found->second;
+        found == products.end() || is_excluded ? decltype(products)::mapped_type() : found->second;
+    const bool rounds_input = product && (scheme == Scheme::int8_static
+                                              ? product->kind != table
+                                              : scheme == Scheme::int8_dynamic && product->kind == linear);
+    const bool is_surely_finite = rounds_input && finiteness.is_sure(node.inputs[product->input]);
+    finiteness.visit(node, rounds_input ? product->input : -1);
     if (product && product->kind != shortcut)
       node.inputs[product->weight] = round_weight(node, *product, *rounding);
     if (product && node.op == &op_bmm::op) node.op = &op_matmul::op;
     if (product && product->kind == linear && rounding->balance.defined())
       node.inputs[product->input] =
           emitter.add(node, op_mul_Tensor::op, {{"", node.inputs[product->input]}, {"", rounding->balance}});
-    if (product &&
-        (scheme == Scheme::int8_static ? product->kind != table
-                                       : scheme == Scheme::int8_dynamic && product->kind == linear))
-      node.inputs[product->input] = inputs.round(node, *product, scheme);
-    inputs.visit(node);
+    if (rounds_input) node.inputs[product->input] = inputs.round(node, *product, scheme, is_surely_finite);
+    if (is_sum(node) && !is_excluded) inputs.round_skip_connection(node);
+    inputs.visit(node, product);
     if (product && product->kind == table && rounding->balance.defined()) {
       const Tensor rows = model.graph.add_tensor(node.result(), node.result().impl_().dynamic_dims);
       Node lookup = node;

@@ -87,7 +87,8 @@ def test_bytes_stay_bytes_through_a_residual_network(tmp_path):
     module(images[0])
     program = taper.load(save(tmp_path / "m.pt2", module.eval(), images[0]))
     quantized = taper.quantize(program, "int8-static", list(images))
-    assert calls(quantized)[:11] == [
+    checks = calls(quantized).index("quantize_per_tensor")  # That the image is finite.
+    assert checks <= 4 and calls(quantized)[checks : checks + 11] == [
         "quantize_per_tensor",
         "integer_product",
         "max_pool",
@@ -98,7 +99,7 @@ def test_bytes_stay_bytes_through_a_residual_network(tmp_path):
     assert calls(taper.quantize(program, "int4-weight")).count("narrow_product") == 7
     quantized.save(tmp_path / "q.taper")
     plan = report("inspect", tmp_path / "q.taper", "--plan")["plan"]
-    assert [call["result"].split()[0] for call in plan[:10]] == ["uint8"] * 9 + ["float32"]
+    assert [call["result"].split()[0] for call in plan[checks : checks + 10]] == ["uint8"] * 9 + ["float32"]
 
 
 def test_a_table_keeps_its_small_columns(tmp_path):
