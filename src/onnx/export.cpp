@@ -1,6 +1,7 @@
 #include "onnx/export.h"
 
 #include "graph/aliases.h"
+#include "onnx/integer_products.h"
 #include "onnx/lowering.h"
 
 namespace taper::detail::onnx {
@@ -73,6 +74,7 @@ class Exporter {
     }
     check(!builder().block().outputs.empty(),
           "an ONNX model needs an output, and this program has no tensor to give");
+    protect_integer_products(builder());
     return builder().finish();
   }
 

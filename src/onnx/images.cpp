@@ -21,11 +21,12 @@ Name convolved(const op_convolution::Args& a) {
 
 // `count` is how many results the statement has, of which this gives the last.
 template <class Args>
-Name pooled(const char* type, const Args& a, const Shape& dilation, Attributes more = {}, size_t count = 1) {
+Name pooled(const char* type, const Args& a, const Tensor& input, const Shape& dilation, Attributes more = {},
+            size_t count = 1) {
   const int64_t dims = a.kernel_size.size();
   const bool has_batch = a.self.dim() == dims + 2;
   require(is_floating_point(a.self.dtype()) || itemsize(a.self.dtype()) <= 2);
-  const Name x = has_batch ? a.self : a.self.unsqueeze(0);
+  const Name x = has_batch ? input : input.unsqueeze(0);
   for (Attribute& one : sliding(dims, a.stride.empty() ? a.kernel_size : a.stride, a.padding, dilation))
     more.push_back(std::move(one));
   more.insert(more.end(), {{"kernel_shape", a.kernel_size}, {"ceil_mode", a.ceil_mode}});
@@ -39,6 +40,26 @@ Name pooled(const char* type, const Args& a, const Shape& dilation, Attributes m
     result = node("Slice", {result, Shape{0}, SizeList{most}, Shape{2 + d}});
   }
   return has_batch ? result : node("Squeeze", {result, Shape{0}});
+}
+
+// A runtime's MaxPool may pass over a NaN, and may start from the lowest finite value. So a second one finds
+// the windows whose maximum is NaN or minus infinity.
+Name window_maxima(const op_max_pool::Args& a) {
+  Name maxima = pooled("MaxPool", a, a.self, a.dilation);
+  if (is_integral(a.self.dtype())) return maxima;
+  const Tensor is_not_lowest = (a.self != -INFINITY).to(DType::float32);
+  const Name kinds = pooled("MaxPool", a, masked_fill(is_not_lowest, isnan(a.self), 2), a.dilation);
+  return choose(test("Equal", kinds, like(kinds, 2)), like(maxima, NAN),
+                choose(test("Equal", kinds, like(kinds, 0)), like(maxima, -INFINITY), maxima));
+}
+
+// They are ordered as the values are, and lie above whatever a search for the maximum starts from.
+Tensor pooling_keys(const Tensor& t) {
+  if (is_integral(t.dtype())) return t;
+  const double lowest = t.dtype() == DType::float64
+                            ? std::nextafter(std::numeric_limits<double>::lowest(), 0.0)
+                            : std::nextafter(std::numeric_limits<float>::lowest(), 0.0F);
+  return clamp_min(with_nan_largest(t), lowest);
 }
 
 SizeList image_size(const Tensor& t, int64_t dims) { return sizes_of(t).slice(t.dim() - dims, t.dim()); }
@@ -72,7 +93,7 @@ Tensor adaptive_averages(const op_adaptive_avg_pool::Args& a) {
   for (int64_t d = 0; d < a.size.size(); ++d) {
     const int64_t dim = d - a.size.size();
     const Tensor covers = adaptive_windows(size_of(x, dim), a.size[d]).to(x.dtype());
-    x = matmul(x.transpose(dim, -1), (covers / covers.sum(1, true)).t()).transpose(dim, -1);
+    x = weighted_sums(x.transpose(dim, -1), (covers / covers.sum(1, true)).t()).transpose(dim, -1);
   }
   return x;
 }
@@ -84,7 +105,7 @@ Tensor adaptive_maxima(const op_adaptive_max_pool_places::Args& a) {
   Tensor covers = ones({1, 1}, DType::bool_);
   for (int64_t d = 0; d < a.size.size(); ++d)
     covers = kron(covers, adaptive_windows(size_of(a.self, d - a.size.size()), a.size[d]));
-  return where(covers, a.self.flatten(-a.size.size()).unsqueeze(-2), -INFINITY)
+  return where(covers, pooling_keys(a.self).flatten(-a.size.size()).unsqueeze(-2), -INFINITY)
       .argmax(-1)
       .unflatten(-1, a.size);
 }
@@ -98,15 +119,15 @@ Name suppressed(const op_nms::Args& a) {
 
 constexpr Mapping kImages[] = {
   rule<op_convolution>([](const auto& a) { return convolved(a); }),
-  rule<op_max_pool>([](const auto& a) { return pooled("MaxPool", a, a.dilation); }),
+  rule<op_max_pool>([](const auto& a) { return window_maxima(a); }),
   rule<op_max_pool_places>([](const auto& a) {  // ONNX counts through the whole batch.
-    return node("Mod", {pooled("MaxPool", a, a.dilation, {}, 2),
+    return node("Mod", {pooled("MaxPool", a, pooling_keys(a.self), a.dilation, {}, 2),
                         Scalar(product(image_size(a.self, a.kernel_size.size())))});
   }),
   rule<op_avg_pool>([](const op_avg_pool::Args& a) {
     require(is_floating_point(a.self.dtype()) && (!a.divisor_override || !a.ceil_mode));
-    Name mean =
-        pooled("AveragePool", a, {1}, {{"count_include_pad", a.count_include_pad || a.divisor_override}});
+    Name mean = pooled("AveragePool", a, a.self, {1},
+                       {{"count_include_pad", a.count_include_pad || a.divisor_override}});
     if (!a.divisor_override) return mean;
     return node("Mul", {mean, cast(Scalar(static_cast<double>(product(SizeList(a.kernel_size)).value()) /
                                           static_cast<double>(*a.divisor_override)),

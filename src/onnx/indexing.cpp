@@ -92,8 +92,15 @@ Name combined(const op_combine_at_::Args& a) {
   const Name source = node("Slice", {atleast_1d(a.src), Shape::filled(index.dim(), 0), shape_of(index)});
   // ONNX Runtime combines no 16-bit floats.
   const DType dtype = step == Step::identity ? source.dtype : wide_type(working_type(source.dtype));
-  const Name result = node("ScatterElements", {cast(atleast_1d(a.self), dtype), index, cast(source, dtype)},
-                           {{"axis", a.dim}, {"reduction", how}});
+  const auto scatter = [&](const Name& target, const Name& values, const char* reduction) {
+    return node("ScatterElements", {target, index, values}, {{"axis", a.dim}, {"reduction", reduction}});
+  };
+  const Name base = cast(atleast_1d(a.self), dtype);
+  Name result = scatter(base, cast(source, dtype), how);
+  if ((step == Step::maximum || step == Step::minimum) && !is_integral(dtype)) {
+    const Name nans = scatter(cast(is_nan(base), dtype), cast(is_nan(source), dtype), "max");
+    result = choose(cast(nans, DType::bool_), like(result, NAN), result);
+  }
   return a.self.dim() == 0 ? reshaped(result, Shape()) : result;
 }
 
@@ -105,12 +112,43 @@ Name reduced(const char* type, const Tensor& t, DType dtype, Shape dims, bool ke
   return node(type, {x, dims.empty() ? Name() : Name(dims)}, {{"keepdims", keepdim}});
 }
 
+Name holds_nan(const Tensor& t, const Shape& dims, bool keepdim) {
+  const Name most = reduced("ReduceMax", isnan(t), DType::bool_, dims, keepdim);
+  return test("Greater", most, like(most, 0));
+}
+
+// ONNX leaves open what these two do with a NaN. In PyTorch it wins.
+
+template <class Args>
+Name extreme(const char* type, const Args& a) {
+  Name found = reduced(type, a.self, a.self.dtype(), a.dim, a.keepdim);
+  if (is_integral(a.self.dtype())) return found;
+  return choose(holds_nan(a.self, a.dim, a.keepdim), like(found, NAN), found);
+}
+
 template <class Args>
 Name place_of_extreme(const char* type, const Args& a, const Tensor& out) {
   const bool is_flat = !a.dim || a.self.dim() == 0;
-  const Name found = node(type, {working(is_flat ? a.self.flatten() : a.self)},
-                          {{"axis", is_flat ? 0 : *a.dim}, {"keepdims", a.keepdim}}, DType::int64);
+  const Tensor x = is_flat ? a.self.flatten() : a.self;
+  const int64_t dim = is_flat ? 0 : *a.dim;
+  const Attributes attributes{{"axis", dim}, {"keepdims", a.keepdim}};
+  Name found = node(type, {working(x)}, attributes, DType::int64);
+  if (!is_integral(x.dtype())) {
+    const Name first_nan = node("ArgMax", {working(isnan(x))}, attributes, DType::int64);
+    found = choose(holds_nan(x, {dim}, a.keepdim), first_nan, found);
+  }
   return is_flat ? reshaped(found, out.shape()) : found;
+}
+
+// ONNX leaves the mean of nothing open.
+Name mean_of(const op_mean_dim::Args& a, const Tensor& out) {
+  const Shape dims = a.dim.value_or(Shape());
+  Name mean = reduced("ReduceMean", a.self, out.dtype(), dims, a.keepdim);
+  Size count = 1;
+  for (const int64_t dim : dims.empty() || a.self.dim() == 0 ? row_major_order(a.self.dim()) : dims)
+    count = count * size_of(a.self, dim);
+  if (count.id_() == kNoSymbol && count.value() > 0) return mean;
+  return choose(test("Equal", Scalar(count), Scalar(0)), like(mean, NAN), mean);
 }
 
 Name running_products(const op_cumprod::Args& a, DType dtype) {
@@ -148,14 +186,12 @@ constexpr Mapping kIndexing[] = {
   rule<op_sum_dim_IntList>([](const auto& a, const Tensor& out) {
     return reduced("ReduceSum", a.self, out.dtype(), a.dim.value_or(Shape()), a.keepdim);
   }),
-  rule<op_mean_dim>([](const auto& a, const Tensor& out) {
-    return reduced("ReduceMean", a.self, out.dtype(), a.dim.value_or(Shape()), a.keepdim);
-  }),
+  rule<op_mean_dim>([](const auto& a, const Tensor& out) { return mean_of(a, out); }),
   rule<op_prod_dim_int>([](const auto& a, const Tensor& out) {
     return reduced("ReduceProd", a.self, out.dtype(), {a.dim}, a.keepdim);
   }),
-  rule<op_amax>([](const auto& a) { return reduced("ReduceMax", a.self, a.self.dtype(), a.dim, a.keepdim); }),
-  rule<op_amin>([](const auto& a) { return reduced("ReduceMin", a.self, a.self.dtype(), a.dim, a.keepdim); }),
+  rule<op_amax>([](const auto& a) { return extreme("ReduceMax", a); }),
+  rule<op_amin>([](const auto& a) { return extreme("ReduceMin", a); }),
   rule<op_cumsum>([](const auto& a, const Tensor& out) {
     const Name x = cast(cast(a.self, held_type(out.dtype())), wide_type(working_type(out.dtype())));
     return a.self.dim() == 0 ? x : node("CumSum", {x, Scalar(a.dim)});
@@ -165,7 +201,7 @@ constexpr Mapping kIndexing[] = {
   rule<op_argmin>([](const auto& a, const Tensor& out) { return place_of_extreme("ArgMin", a, out); }),
   rule<op_rank>([](const auto& a, const Tensor& out) {
     if (a.self.dim() == 0) return Name(zeros({}, out.dtype()));
-    const Name x = working(a.self);
+    const Name x = working(with_nan_largest(a.self));
     return builder().add("TopK", {x, SizeList{a.count}}, {x.dtype, DType::int64},
                          {{"axis", a.dim}, {"largest", a.descending}})[1];
   }),

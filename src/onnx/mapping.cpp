@@ -49,6 +49,24 @@ Name cast(const Name& value, DType dtype) {
   return node("Cast", {value}, {{"to", code_of(dtype)}}, dtype);
 }
 
+Tensor with_nan_largest(const Tensor& t) {
+  if (is_integral(t.dtype())) return t;
+  return nan_to_num(t.to(wide_type(t.dtype())), INFINITY, std::nullopt, -INFINITY);
+}
+
+Tensor weighted_sums(const Tensor& x, const Tensor& weights) {
+  // A NaN counts as both infinities, whose sum it is.
+  const Tensor high = ~(x < INFINITY);
+  const Tensor low = ~(x > -INFINITY);
+  const auto infinity_where = [&](const Tensor& positive, const Tensor& negative) {
+    const Tensor count = matmul(positive.to(x.dtype()), (weights > 0).to(x.dtype())) +
+                         matmul(negative.to(x.dtype()), (weights < 0).to(x.dtype()));
+    return masked_fill(count, count > 0, INFINITY);
+  };
+  return matmul(masked_fill(x, high | low, 0), weights) + infinity_where(high, low) -
+         infinity_where(low, high);
+}
+
 Name shape_of(const Tensor& t) {
   return t.impl_().dynamic_dims == 0 ? Name(t.shape()) : node("Shape", {t}, {}, DType::int64);
 }

@@ -59,6 +59,21 @@ constexpr DType working_type(DType t) {
 Name cast(const Name& value, DType dtype);
 inline Name working(const Name& value) { return cast(value, working_type(value.dtype)); }
 
+inline Name like(const Name& x, const Scalar& number) { return cast(number, x.dtype); }
+inline Name test(const char* type, const Name& x, const Name& y) {
+  return node(type, {x, y}, {}, DType::bool_);
+}
+inline Name is_nan(const Name& x) { return node("IsNaN", {x}, {}, DType::bool_); }
+// ONNX Runtime keeps the sign of a zero only in `y`.
+inline Name choose(const Name& condition, const Name& x, const Name& y) {
+  return node("Where", {condition, x, y}, {}, x.dtype);
+}
+
+// ONNX leaves open how a NaN is ordered. This makes it infinity, and infinity the largest finite value.
+Tensor with_nan_largest(const Tensor& t);
+// matmul(x, weights), in which a weight of 0 hides even a value that is not finite.
+Tensor weighted_sums(const Tensor& x, const Tensor& weights);
+
 // Whether that size is the same in every run.
 inline bool is_fixed(const Tensor& t, int64_t dim) {
   return (t.impl_().dynamic_dims >> wrap_dim(dim, t.dim()) & 1) == 0;

@@ -1,6 +1,7 @@
 // The mappings of pointwise operators, and of arithmetic on numbers.
 #include <numbers>
 
+#include "cpu/steps.h"
 #include "onnx/mapping.h"
 
 namespace taper::detail::onnx {
@@ -11,23 +12,24 @@ template <class O>
 Names operands(const typename O::Args& a) {
   const Map map = O::op.rules->map(a);
   const size_t first = map.promotion == Promotion::condition ? 1 : 0;
-  DType dtype = result_type(std::span(map.operands).subspan(first));
-  if (map.promotion == Promotion::to_float) dtype = float_type(dtype);
-  // A number need not fit in float16.
-  if (std::ranges::any_of(map.operands, [](const Tensor* t) { return t && is_wrapped(*t); }))
-    dtype = wide_type(dtype);
+  DType common = result_type(std::span(map.operands).subspan(first));
+  if (map.promotion == Promotion::to_float) common = float_type(common);
+  // Arithmetic on 16-bit floats takes a number as it is, where a comparison or a remainder rounds it.
+  const bool keeps_numbers =
+      map.promotion != Promotion::to_bool && map.step != Step::fmod && map.step != Step::remainder &&
+      std::ranges::any_of(map.operands, [](const Tensor* t) { return t && is_wrapped(*t); });
+  const DType dtype = keeps_numbers ? wide_type(common) : held_type(common);
   Names names;
   for (const Tensor* t : map.operands) {
     if (!t) continue;
-    names.push_back(names.size() < first ? cast(*t, DType::bool_) : working(cast(*t, held_type(dtype))));
+    if (names.size() < first) {
+      names.push_back(cast(*t, DType::bool_));
+      continue;
+    }
+    const bool is_exact = t->dtype() == common || (keeps_numbers && is_wrapped(*t));
+    names.push_back(working(cast(is_exact ? Name(*t) : cast(*t, common), dtype)));
   }
   return names;
-}
-
-Name like(const Name& x, const Scalar& number) { return cast(number, x.dtype); }
-Name test(const char* type, const Name& x, const Name& y) { return node(type, {x, y}, {}, DType::bool_); }
-Name choose(const Name& condition, const Name& x, const Name& y) {
-  return node("Where", {condition, x, y}, {}, x.dtype);
 }
 
 template <size_t kLength>
@@ -58,29 +60,106 @@ Name scaled_sum(const char* type, const Names& x, const Scalar& alpha) {
 }
 
 Name truncated(const Name& x) {
-  return choose(test("Less", x, like(x, 0)), node("Ceil", {x}), node("Floor", {x}));
+  return choose(test("Greater", x, like(x, 0)), node("Floor", {x}), node("Ceil", {x}));
+}
+
+// With the dividend's sign. ONNX Runtime would take that of integers in float64.
+Name truncated_remainder(const Name& x, const Name& y) {
+  if (!is_integral(x.dtype)) return node("Mod", {x, y}, {{"fmod", 1}});
+  return node("Sub", {x, node("Mul", {node("Div", {x, y}), y})});
+}
+
+// Whether rounding the quotient down differs from rounding it towards 0, which leaves `rest`.
+Name floor_is_lower(const Name& rest, const Name& y) {
+  const Name zero = like(y, 0);
+  const Name signs_differ = node("Xor", {test("Less", rest, zero), test("Less", y, zero)});
+  return node("And", {signs_differ, node("Not", {test("Equal", rest, zero)})});
 }
 
 // With the divisor's sign.
 Name remainder_of(const Name& x, const Name& y) {
   if (is_integral(x.dtype)) return node("Mod", {x, y});
-  const Name rest = node("Mod", {x, y}, {{"fmod", 1}});
-  return choose(test("Less", node("Mul", {node("Sign", {rest}), y}), like(x, 0)), node("Add", {rest, y}),
-                rest);
+  const Name rest = truncated_remainder(x, y);
+  return choose(floor_is_lower(rest, y), node("Add", {rest, y}), rest);
 }
 
 Name floor_quotient(const Name& x, const Name& y) {
-  const Name whole = node("Div", {node("Sub", {x, remainder_of(x, y)}), y});
-  return is_integral(x.dtype) ? whole : node("Round", {whole});
+  const Name quotient = node("Div", {x, y});
+  const Name rest = truncated_remainder(x, y);
+  const Name correction = cast(floor_is_lower(rest, y), x.dtype);
+  if (is_integral(x.dtype)) return node("Sub", {quotient, correction});
+  const Name whole = node("Sub", {node("Round", {node("Div", {node("Sub", {x, rest}), y})}), correction});
+  // The quotient is the result of a division by 0, and gives its sign to a result of 0.
+  const Name zero = like(x, 0);
+  return choose(test("Equal", y, zero), quotient,
+                choose(node("Not", {test("Equal", whole, zero)}), whole, node("Mul", {quotient, zero})));
 }
 
+Name is_between(const Name& x, int64_t low, int64_t high) {
+  return node("And", {test("GreaterOrEqual", x, like(x, low)), test("LessOrEqual", x, like(x, high))});
+}
+
+// It is 0 for an exponent that shifts every bit out.
 Name power_of_two(const Name& exponent) {
-  return cast(node("BitShift", {cast(Scalar(1), DType::uint64), cast(exponent, DType::uint64)},
-                   {{"direction", "LEFT"}}),
-              exponent.dtype);
+  const Name fits = is_between(exponent, 0, 63);
+  const Name bits = cast(choose(fits, exponent, like(exponent, 0)), DType::uint64);
+  return cast(node("BitShift", {cast(fits, DType::uint64), bits}, {{"direction", "LEFT"}}), exponent.dtype);
+}
+
+// 2^63 is no int64, so the longest shifts are made in two.
+Name shifted_right(const Name& x, const Name& bits) {
+  const Name is_short = is_between(bits, 0, 62);
+  const Name shifted = floor_quotient(x, power_of_two(choose(is_short, bits, like(bits, 62))));
+  return floor_quotient(shifted, choose(is_short, like(x, 1), like(x, 2)));
+}
+
+// By squaring, since a runtime's Pow goes through float64.
+Name integer_power(const Name& base, const Name& exponent) {
+  const auto bit = [&](int place) {
+    return cast(node("BitwiseAnd", {exponent, like(exponent, int64_t{1} << place)}), DType::bool_);
+  };
+  const Name one = like(base, 1);
+  Name square = base;
+  Name power = choose(bit(0), base, one);
+  for (int place = 1; place < 8 * itemsize(base.dtype) - 1; ++place) {
+    square = node("Mul", {square, square});
+    power = node("Mul", {power, choose(bit(place), square, one)});
+  }
+  const Name is_fraction =
+      node("And", {test("Less", exponent, like(exponent, 0)), node("Not", {is_between(base, -1, 1)})});
+  return choose(is_fraction, like(base, 0), power);
 }
 
 Tensor as_floats(const Tensor& t) { return t.to(wide_type(float_type(t.dtype()))); }
+
+// 1 - erf(x) cancels as x grows, so there Laplace's continued fraction takes over.
+Tensor complementary_error(const Tensor& x) {
+  constexpr double kTail = 1.5;
+  Tensor fraction = x;
+  for (int term = x.dtype() == DType::float64 ? 96 : 24; term > 0; --term)
+    fraction = x + scalar_tensor(term / 2.0, x.dtype()) / fraction;
+  return where(x > kTail, exp(-square(x)) * std::numbers::inv_sqrtpi / fraction, 1 - erf(x));
+}
+
+// No square can overflow or underflow.
+Tensor hypotenuse(const Tensor& a, const Tensor& b) {
+  const Tensor is_first = a > b;
+  const Tensor longer = where(is_first, a, b);
+  const Tensor ratio = where(is_first, b, a) / masked_fill(longer, longer == 0, 1);
+  return masked_fill(longer * sqrt(1 + square(ratio)), (a == INFINITY) | (b == INFINITY), INFINITY);
+}
+
+Tensor angle_of(const Tensor& y, const Tensor& x) {
+  const auto unit = [](const Tensor& t) { return copysign(ones_like(t), t); };
+  // Neither 0 / 0 nor infinity / infinity has a value, but both have an angle.
+  const Tensor slope =
+      where(isinf(y) & isinf(x), unit(y) * unit(x), y / where((y == 0) & (x == 0), unit(x), x));
+  const Tensor angle = atan(slope);
+  return where(signbit(x), angle + unit(y) * std::numbers::pi, angle);
+}
+
+// In float64, so that a power of the base gives a whole number in float32.
+Tensor logarithm(const Tensor& x, double base) { return log(x.to(DType::float64)) / std::log(base); }
 
 Name calculation(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
   using enum Arithmetic;
@@ -112,7 +191,7 @@ Name calculation(Arithmetic function, const Scalar& a, const Scalar& b, const Sc
     case lshift:
       return node("Mul", {x, power_of_two(y)});
     case rshift:
-      return floor_quotient(x, power_of_two(y));
+      return shifted_right(x, y);
     case pow:
       return node("Pow", {cast(x, DType::float64), cast(y, DType::float64)});
     case ne:
@@ -139,7 +218,6 @@ Name calculation(Arithmetic function, const Scalar& a, const Scalar& b, const Sc
 constexpr Mapping kPointwise[] = {
   kSame<op_abs, "Abs">,
   kSame<op_neg, "Neg">,
-  kSame<op_sign, "Sign">,
   kSame<op_reciprocal, "Reciprocal">,
   kSame<op_sqrt, "Sqrt">,
   kSame<op_exp, "Exp">,
@@ -157,11 +235,9 @@ constexpr Mapping kPointwise[] = {
   kSame<op_acosh, "Acosh">,
   kSame<op_atanh, "Atanh">,
   kSame<op_erf, "Erf">,
-  kSame<op_sigmoid, "Sigmoid">,
   kSame<op_hardswish, "HardSwish">,
   kSame<op_mul_Tensor, "Mul">,
   kSame<op_div_Tensor, "Div">,
-  kSame<op_pow_Tensor_Tensor, "Pow">,
   kSame<op_maximum, "Max">,
   kSame<op_minimum, "Min">,
   kRounding<op_ceil, "Ceil">,
@@ -187,8 +263,7 @@ constexpr Mapping kPointwise[] = {
   }),
   rule<op_bitwise_right_shift_Tensor>([](const auto& a) {
     const Names x = operands<op_bitwise_right_shift_Tensor>(a);
-    return floor_quotient(cast(x[0], DType::int64),
-                          power_of_two(node("Min", {cast(x[1], DType::int64), Scalar(62)})));
+    return shifted_right(cast(x[0], DType::int64), cast(x[1], DType::int64));
   }),
   rule<op_where_self>([](const auto& a) {
     const Names x = operands<op_where_self>(a);
@@ -202,7 +277,23 @@ constexpr Mapping kPointwise[] = {
     const Names x = operands<op_addcmul>(a);
     return scaled_sum("Add", {x[0], node("Mul", {x[1], x[2]})}, a.value);
   }),
-  rule<op_fmod_Tensor>([](const auto& a) { return node("Mod", operands<op_fmod_Tensor>(a), {{"fmod", 1}}); }),
+  rule<op_sign>([](const auto& a) {
+    const Name x = working(a.self);
+    Name sign = node("Sign", {x});
+    return is_integral(x.dtype) ? sign : choose(is_nan(x), like(x, 0), sign);
+  }),
+  rule<op_pow_Tensor_Tensor>([](const auto& a) {
+    const Names x = operands<op_pow_Tensor_Tensor>(a);
+    return is_integral(x[0].dtype) ? integer_power(x[0], x[1]) : node("Pow", x);
+  }),
+  rule<op_pow_Tensor_Scalar>([](const op_pow_Tensor_Scalar::Args& a) {  // Squares need no such loop.
+    require(is_integral(a.self.dtype()) && a.exponent.is_integer() && a.exponent.to<int64_t>() == 2);
+    return node("Mul", {working(a.self), working(a.self)});
+  }),
+  rule<op_fmod_Tensor>([](const auto& a) {
+    const Names x = operands<op_fmod_Tensor>(a);
+    return truncated_remainder(x[0], x[1]);
+  }),
   rule<op_remainder_Tensor>([](const auto& a) {
     const Names x = operands<op_remainder_Tensor>(a);
     return remainder_of(x[0], x[1]);
@@ -215,9 +306,9 @@ constexpr Mapping kPointwise[] = {
   rule<op_trunc>(
       [](const auto& a) { return is_integral(a.self.dtype()) ? Name(a.self) : truncated(a.self); }),
   rule<op_rsqrt>([](const auto& a) { return reciprocal(sqrt(a.self)); }),
-  rule<op_log2>([](const auto& a) { return log(as_floats(a.self)) * std::numbers::log2e; }),
-  rule<op_log10>([](const auto& a) { return log(as_floats(a.self)) * std::numbers::log10e; }),
-  rule<op_erfc>([](const auto& a) { return 1 - erf(as_floats(a.self)); }),
+  rule<op_log2>([](const auto& a) { return logarithm(a.self, 2); }),
+  rule<op_log10>([](const auto& a) { return logarithm(a.self, 10); }),
+  rule<op_erfc>([](const auto& a) { return complementary_error(as_floats(a.self)); }),
   // These two keep their precision near 0.
   rule<op_expm1>([](const auto& a) {
     const Tensor x = as_floats(a.self);
@@ -229,13 +320,15 @@ constexpr Mapping kPointwise[] = {
                  log(1 + x));
   }),
   rule<op_signbit>([](const auto& a) { return (a.self < 0) | (reciprocal(as_floats(a.self)) < 0); }),
-  rule<op_copysign_Tensor>([](const auto& a) { return abs(a.self) * where(signbit(a.other), -1, 1); }),
-  rule<op_hypot>([](const auto& a) { return sqrt(square(as_floats(a.self)) + square(as_floats(a.other))); }),
+  rule<op_copysign_Tensor>(
+      [](const auto& a) { return abs(as_floats(a.self)) * where(signbit(a.other), -1, 1); }),
+  rule<op_hypot>([](const auto& a, const Tensor& out) {
+    const DType dtype = wide_type(out.dtype());
+    return hypotenuse(abs(a.self.to(dtype)), abs(a.other.to(dtype)));
+  }),
   rule<op_atan2>([](const auto& a, const Tensor& out) {
-    const Tensor y = a.self.to(wide_type(out.dtype()));
-    const Tensor x = a.other.to(y.dtype());
-    const Tensor angle = where(y == 0, y, atan(y / x));
-    return where(signbit(x), angle + copysign(full_like(y, std::numbers::pi), y), angle);
+    const DType dtype = wide_type(out.dtype());
+    return angle_of(a.self.to(dtype), a.other.to(dtype));
   }),
 
   rule<op_relu>([](const auto& a) { return require(!is_integral(a.self.dtype())), node("Relu", {a.self}); }),
@@ -248,7 +341,9 @@ constexpr Mapping kPointwise[] = {
   rule<op_leaky_relu>([](const op_leaky_relu::Args& a) {
     return node("LeakyRelu", {a.self}, {{"alpha", a.negative_slope.to<double>()}});
   }),
-  rule<op_silu>([](const auto& a) { return a.self * sigmoid(a.self); }),
+  // ONNX Runtime's Sigmoid is good to 1e-7 of 1, which suits an activation but not a small probability.
+  rule<op_sigmoid>([](const auto& a) { return reciprocal(1 + exp(-as_floats(a.self))); }),
+  rule<op_silu>([](const auto& a) { return node("Mul", {a.self, node("Sigmoid", {a.self})}); }),
   rule<op_hardsigmoid>(
       [](const auto& a) { return node("HardSigmoid", {a.self}, {{"alpha", 1.0 / 6}, {"beta", 0.5}}); }),
   rule<op_gelu>([](const auto& a) {

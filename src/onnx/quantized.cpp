@@ -51,9 +51,9 @@ Name dequantized(const op_dequantize_bytes::Args& a) {
   for (int64_t d = 0; d < a.scale.dim(); ++d) {
     if (!is_fixed(a.scale, d) || a.scale.size(d) != 1) axes.push_back(a.self.dim() - a.scale.dim() + d);
   }
-  const bool by_rows =
-      axes.size() > 1 && a.scale.shape() == a.self.shape().slice(0, a.self.dim() - 1) + Shape{1};
-  if ((axes.size() > 1 && !by_rows) ||
+  // ONNX Runtime fuses a product with the dequantization of its input, as if that had one scale.
+  const bool is_weight = builder().value_of(a.self).defined();
+  if (axes.size() > (is_weight ? 1 : 0) ||
       (a.zero.defined() && (a.zero.numel() != a.scale.numel() || !suits_levels(a.zero, a.self.dtype())))) {
     const Tensor levels = a.self.to(DType::float32);
     return (a.zero.defined() ? levels - a.zero.to(DType::float32) : levels) * a.scale.to(DType::float32);
@@ -62,11 +62,9 @@ Name dequantized(const op_dequantize_bytes::Args& a) {
     return cast(t.reshape(axes.empty() ? Shape() : Shape{-1}), dtype);
   };
   const Names inputs{
-    by_rows ? as_rows(a.self) : a.self, listed(a.scale, DType::float32),
+    a.self, listed(a.scale, DType::float32),
     a.zero.defined() ? listed(a.zero, a.self.dtype()) : zeros_for(a.self, a.scale, axes.empty())};
-  const Name result =
-      node("DequantizeLinear", inputs, {{"axis", axes.size() == 1 ? axes[0] : 0}}, DType::float32);
-  return by_rows ? reshaped(result, shape_of(a.self)) : result;
+  return node("DequantizeLinear", inputs, {{"axis", axes.empty() ? 0 : axes[0]}}, DType::float32);
 }
 
 Name dequantized_nibbles(const op_dequantize_int4::Args& a) {

@@ -42,7 +42,7 @@ Tensor resized_along(const op_resize::Args& a, const Tensor& x, int64_t d) {
     const Tensor distance =
         (arange(size_of(x, 2 + d), precision).unsqueeze(1) - center + 0.5) / clamp_min(step, 1);
     const Tensor weights = is_cubic(method) ? cubic_weights(distance, -0.5) : clamp_min(1 - abs(distance), 0);
-    return matmul(x.transpose(2 + d, -1), weights / weights.sum(0)).transpose(2 + d, -1);
+    return weighted_sums(x.transpose(2 + d, -1), weights / weights.sum(0)).transpose(2 + d, -1);
   }
   const Tensor place = (center - 0.5).view(SizeList{-1} + SizeList::filled(a.size.size() - 1 - d, 1));
   Tensor sum;
