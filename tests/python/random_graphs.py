@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from random_patterns import PATTERNS
+from random_patterns import PATTERNS, reshapes
 
 SIZES = (1, 2, 3, 5, 7, 16, 17, 33, 67)
 LARGEST = 60_000
@@ -97,7 +97,7 @@ class RandomGraph(nn.Module):
             j = i
         x, y = values[i], values[j]
         kinds = [self.view] * 4 + [self.pointwise] * 3 + [self.write] * 2
-        kinds += [self.join, self.reduction, self.jump, self.without_gradient]
+        kinds += [self.join, self.reduction, self.jump, self.without_gradient, lambda x, _: reshapes(self, x)]
         if max(x.shape + y.shape, default=0) <= 100:
             kinds += [self.product, self.under_autocast, *[self.pattern] * 6]
         kind, weight_count = r.choice(kinds), len(self.weights)

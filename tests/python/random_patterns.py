@@ -224,6 +224,7 @@ def reshapes(graph, x):
     return graph.random.choice(
         [
             lambda x, _: x.mT.reshape(-1).view(x.mT.shape),
+            lambda x, _: x.transpose(0, dim).flatten().view(x.transpose(0, dim).shape),
             lambda x, _: x.mT.reshape(-1).view(x.shape),
             lambda x, _: x.reshape(-1).view(x.shape),
             lambda x, _: x.unsqueeze(0).reshape(x.shape),
@@ -233,4 +234,4 @@ def reshapes(graph, x):
     )
 
 
-PATTERNS = (activation, norm, attention, attention, rotation, affine, affine, reshapes)
+PATTERNS = (activation, norm, attention, attention, rotation, affine, affine)

@@ -33,6 +33,7 @@ def quick_exports():
         mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
         mock.patch("torch._export.serde.serialize.canonicalize", lambda program, *_, **__: program),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # Its GELU of infinity is NaN.
+        torch.backends.nnpack.flags(enabled=False),  # Its convolution spreads a NaN beyond its windows.
     ):
         yield
     gc.unfreeze()
