@@ -1,5 +1,5 @@
-# Finds what the build needs. All of it but zlib is used as headers, so the library needs nothing on its
-# host beyond the base system.
+# Finds what the build needs. All of it but zlib is used as headers or linked statically, so the library needs
+# nothing on its host beyond the base system.
 set(missing "")
 set(TAPER_DEPENDENCY_INCLUDES "")
 
@@ -33,6 +33,8 @@ find_package(ZLIB)
 if(NOT ZLIB_FOUND)
   list(APPEND missing zlib1g-dev)
 endif()
+taper_find_header(libdeflate.h libdeflate-dev)
+find_library(TAPER_LIBDEFLATE NAMES libdeflate.a deflate)
 find_package(Threads REQUIRED)
 
 # Only their plug-ins link these. -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON leaves one out.

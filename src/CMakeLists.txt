@@ -3,7 +3,7 @@ foreach(layer base cpu core ops autograd graph compiler formats onnx runtime qua
   file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   list(APPEND sources ${${layer}_sources})
 endforeach()
-set_source_files_properties(${cpu_sources} core/random.cpp ops/matmul.cpp ops/random.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(${cpu_sources} core/random.cpp ops/matmul.cpp ops/random.cpp runtime/residue.cpp PROPERTIES COMPILE_OPTIONS
                             $<$<NOT:$<CONFIG:Debug>>:$<IF:$<CONFIG:MinSizeRel>,-O2,-O3>>)
 # A small build keeps only the kernels fast. These are for the types and functions that models seldom use.
 set_source_files_properties(cpu/steps.cpp ops/matmul.cpp PROPERTIES COMPILE_OPTIONS
@@ -80,7 +80,7 @@ endfunction()
 function(taper_add_shared target exports operators)
   add_library(${target} SHARED ${objects} ${operators})
   taper_offer_headers(${target})
-  target_link_libraries(${target} PRIVATE ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(${target} PRIVATE ${TAPER_LIBDEFLATE} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
   configure_file(${PROJECT_SOURCE_DIR}/cmake/${exports} ${exports} @ONLY)
   target_link_options(${target} PRIVATE -Wl,--version-script=${CMAKE_CURRENT_BINARY_DIR}/${exports} ${TAPER_SHARED_FLAGS})
   set_target_properties(${target} PROPERTIES OUTPUT_NAME taper LINKER_LANGUAGE CXX
@@ -93,7 +93,7 @@ endfunction()
 add_executable(taper_select cli/select_main.cpp)
 if(TAPER_SELECT_MODELS)
   target_sources(taper_select PRIVATE ${objects} $<TARGET_OBJECTS:taper_all_operators>)
-  target_link_libraries(taper_select PRIVATE ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(taper_select PRIVATE ${TAPER_LIBDEFLATE} ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
   set(operators ${TAPER_GENERATED}/selection.cpp)
   add_custom_command(OUTPUT ${operators} COMMAND taper_select ${operators} ${TAPER_SELECTED_FILES}
                      DEPENDS taper_select ${TAPER_SELECTED_FILES} COMMENT "Selecting operators" VERBATIM)
@@ -110,7 +110,7 @@ else()
 endif()
 add_library(taper_static STATIC ${objects} ${operators})
 taper_offer_headers(taper_static)
-target_link_libraries(taper_static INTERFACE z pthread ${CMAKE_DL_LIBS})
+target_link_libraries(taper_static INTERFACE deflate z pthread ${CMAKE_DL_LIBS})
 target_link_options(taper_static INTERFACE ${TAPER_DROP_UNUSED})
 set_target_properties(taper_static PROPERTIES OUTPUT_NAME taper EXPORT_NAME static LINKER_LANGUAGE CXX)
 
@@ -123,7 +123,7 @@ endif()
 
 add_subdirectory(hipify)
 
-set(running cli/inputs.cpp cli/report.cpp cli/run.cpp)
+set(running cli/inputs.cpp cli/outputs.cpp cli/report.cpp cli/run.cpp)
 file(GLOB monitor_sources CONFIGURE_DEPENDS monitor/*.cpp)
 file(GLOB flight_sources CONFIGURE_DEPENDS flight/*.cpp)
 set(commands cli/compile.cpp cli/convert.cpp cli/flight.cpp cli/hipify.cpp cli/inspect.cpp cli/main.cpp cli/profile.cpp)

@@ -102,9 +102,12 @@ taper_status taper_tensor_copy(taper_tensor* target, const taper_tensor* source)
 
 enum {
   TAPER_LOAD_UNOPTIMIZED = 1, /* Run the graph as it was exported. */
-  TAPER_LOAD_NO_MMAP = 2,     /* Read the file, so that it may be overwritten afterwards. */
-  TAPER_LOAD_VERIFY = 4,      /* Compare every weight with its checksum. */
-  TAPER_LOAD_BFLOAT16 = 8     /* Run under autocast. */
+  TAPER_LOAD_NO_MMAP = 2,     /* Read the file into memory, which is the default. */
+  TAPER_LOAD_VERIFY = 4,      /* Check a mapped file's checksums too, and refuse a file that has none. */
+  TAPER_LOAD_BFLOAT16 = 8,    /* Run under autocast. */
+  TAPER_LOAD_MMAP = 16,       /* Map the file, which must then stay as it is while the program lives. */
+  TAPER_LOAD_APPROXIMATE_TRAINING = 32, /* Allow training and gradients without what the export lost. */
+  TAPER_LOAD_QUIET = 64                 /* Do not print the program's warnings on standard error. */
 };
 
 /* Set `size` to sizeof(taper_load_options). Zero is every other field's default, and NULL stands for them
@@ -123,6 +126,11 @@ taper_status taper_load_from_memory(const void* data, size_t size, const taper_l
 /* The clone shares the weights, and has its own copy of the present state. */
 taper_status taper_program_clone(const taper_program* program, taper_program** clone);
 void taper_program_free(taper_program* program);
+
+/* What looks like an oversight in the export, such as a model left in training mode. A text lasts as long as
+ * the program. They give 0 and NULL for NULL, and the second gives NULL past the end. */
+size_t taper_program_warning_count(const taper_program* program);
+const char* taper_program_warning(const taper_program* program, size_t index);
 
 /* An input, an output or a parameter. Its pointers last as long as the program. */
 typedef struct taper_description {
@@ -149,7 +157,8 @@ taper_status taper_program_parameter(const taper_program* program, size_t index,
 taper_status taper_program_extra_file(const taper_program* program, const char* name, const char** data,
                                       size_t* size);
 
-/* Returns new row-major tensors, and NULL for an output of None. */
+/* Returns new row-major tensors, and NULL for an output of None. An input that has a default, such as
+ * token_type_ids, may be NULL, or left off the end. */
 taper_status taper_program_run(const taper_program* program, taper_tensor* const* inputs, size_t input_count,
                                taper_tensor** outputs, size_t output_count);
 /* Writes to your tensors, which must have the outputs' shapes and dtypes, and may have any strides. It passes
@@ -161,7 +170,8 @@ taper_status taper_program_run_into(const taper_program* program, taper_tensor* 
 taper_status taper_program_set_num_threads(taper_program* program, int32_t count);
 /* Puts the state back as it was loaded. */
 taper_status taper_program_reset(taper_program* program);
-/* Sets the mode of dropout and batch norm. */
+/* Sets the mode. It refuses one that the export has lost a part of. The outputs may differ between the two.
+ */
 taper_status taper_program_train(taper_program* program, int32_t training);
 /* Of all its parameters. Nothing requires grad until asked. */
 taper_status taper_program_set_requires_grad(taper_program* program, int32_t requires_grad);

@@ -41,10 +41,17 @@ class TensorDict {
 };
 
 // Reads a PyTorch state dict (.pt, .pth, .bin), safetensors, .npz, .npy or the .index.json of several shards,
-// told apart by content. Nested names are joined by dots; a file of one bare tensor names it "tensor". The
-// file is mapped, and writes to the tensors do not reach it. `verify` compares the data with its checksums,
-// and refuses a file that has none.
-TensorDict load_tensors(const std::string& path, bool mmap = true, bool verify = false);
+// told apart by content. Nested names are joined by dots; a file of one bare tensor names it "tensor".
+//
+// The file is read into memory, and compared with the checksums that it has. With `mmap` it is mapped
+// instead, is not compared, and must stay as it is while the tensors live; writes to them do not reach it.
+// `verify` compares in either case, and refuses a file that has no checksums.
+TensorDict load_tensors(const std::string& path, bool mmap = false, bool verify = false);
+
+// What load_state_dict() passed over.
+struct IncompatibleKeys {
+  std::vector<std::string> missing_keys, unexpected_keys;
+};
 
 // Writes .safetensors, .pt, .npz, or .npy if there is one tensor, by the extension. The file appears
 // whole or not at all.

@@ -21,16 +21,23 @@ struct LoadOptions {
   std::string model = {};
   // False runs the graph as it was exported, node by node.
   bool optimize = true;
-  // False reads the file into memory, so that it may be overwritten while the program lives.
-  bool mmap = true;
+  // True maps the file in place of reading it: the program starts at once, and processes share its pages.
+  // The file must then stay as it is while the program lives. If it is not set, a file is read, and an
+  // embedded model stays in place.
+  std::optional<bool> mmap = {};
   // Where the weights go, and where it runs.
   Device device = {};
-  // Reads every weight to compare it with its checksum.
+  // A file that is read is always compared with its checksums. This compares a mapped one too, and refuses a
+  // file that has none.
   bool verify = false;
   // As for Program::set_num_threads().
   int threads = 0;
   // bfloat16 runs the program under autocast, and float32 as it was exported. A .taper file has a default.
   std::optional<DType> precision = {};
+  // Allows train() and gradients where they lack something that the export lost, such as attention dropout.
+  bool approximate_training = false;
+  // Keeps Program::warnings() from being printed on standard error.
+  bool quiet = false;
 };
 
 // Copies of a Program are the same program. Any number of threads may call it at once; if it has
@@ -38,7 +45,8 @@ struct LoadOptions {
 class Program {
  public:
   // Inputs in the order of input_names(), and outputs in that of output_names(), with all nesting
-  // flattened. A number is a tensor of one element, and an output of None an undefined tensor.
+  // flattened. A number is a tensor of one element, and an output of None an undefined tensor. An input
+  // that has a default, such as token_type_ids, may be undefined, or left off the end.
   TensorList operator()(const TensorList& inputs) const;
   TensorList operator()(std::initializer_list<Tensor> inputs) const { return (*this)(TensorList(inputs)); }
   // Inputs by name.
@@ -62,13 +70,13 @@ class Program {
   TensorDict state_dict() const;
   // Copies the values in, or on any mismatch changes nothing. With `strict` the names must be exactly
   // those of state_dict().
-  void load_state_dict(const TensorDict& state, bool strict = true) const;
+  IncompatibleKeys load_state_dict(const TensorDict& state, bool strict = true) const;
 
   // Nothing requires grad until asked: all parameters by this, or each by its own.
   const Program& requires_grad_(bool requires_grad = true) const;
   void zero_grad() const;
-  // Set the flags of dropout, batch norm and attention. A program starts as it was exported. train() warns
-  // once on standard error of what the export has lost, and eval() refuses if the program would stay random.
+  // A program starts in the mode that it was exported in. train() refuses if the export has lost a part of
+  // training, and eval() if the program would stay random.
   const Program& train(bool mode = true) const;
   const Program& eval() const { return train(false); }
   bool training() const;
@@ -87,7 +95,7 @@ class Program {
 
   // A program that shares the weights, and has its own copy of the present state.
   Program clone() const;
-  // Puts the state back as it was loaded.
+  // Puts the state back as it was loaded. What only training writes is put back only in training mode.
   void reset() const;
 
   // The members that end in an underscore are for Taper's own use.

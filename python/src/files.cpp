@@ -4,6 +4,8 @@
 
 #include "bindings.h"
 #include "formats/pickle.h"
+#include "formats/pt2_manifest.h"
+#include "formats/tensor_files.h"
 #include "runtime/instance.h"
 
 namespace taper::python {
@@ -34,13 +36,26 @@ Stored to_stored(nb::handle object, int depth) {
   return stored;
 }
 
+// What stands for an object that Taper does not make. save() refuses it, so it is never lost unnoticed.
+struct UnreadObject {
+  std::string class_name;
+};
+
 nb::object from_stored(const Stored& stored, Mover& move) {
+  using enum Stored::Kind;
   if (stored.value.is<Tensor>()) return to_python(move(stored.value.get<Tensor>()));
-  if (stored.kind == Stored::Kind::plain) return to_python(stored.value);
+  if (stored.kind == plain) return to_python(stored.value);
+  if (stored.value.is<std::string>()) {
+    const auto& text = stored.value.get<std::string>();
+    if (stored.kind == unread) return nb::cast(UnreadObject{text});
+    nb::object data = nb::bytes(text.data(), text.size());
+    if (stored.kind == bytes) return data;
+    return nb::int_(0).attr("from_bytes")(data, "little", nb::arg("signed") = true);
+  }
   nb::list items;
   for (const Stored& item : stored.items) items.append(from_stored(item, move));
-  if (stored.kind != Stored::Kind::dict)
-    return stored.kind == Stored::Kind::list ? nb::object(items) : nb::tuple(items);
+  if (stored.kind == list) return items;
+  if (stored.kind != dict) return stored.kind == set ? nb::object(nb::set(items)) : nb::tuple(items);
   nb::dict result;
   for (size_t i = 0; i < items.size(); i += 2) result[items[i]] = items[i + 1];
   return result;
@@ -63,38 +78,57 @@ void save(nb::handle object, nb::handle path) {
 Bytes read_stream(nb::handle file) {
   const nb::object data = file.attr("read")();
   if (!PyBytes_Check(data.ptr())) fail_type("it gives {}, not bytes. Open it with 'rb'", class_of(data));
-  const Bytes bytes = Bytes::allocate(PyBytes_GET_SIZE(data.ptr()));
+  Bytes bytes =
+      Bytes::copy_of({PyBytes_AS_STRING(data.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(data.ptr()))});
   check(bytes.size > 0, "nothing is left to read. Call seek(0) first");
-  std::memcpy(bytes.data, PyBytes_AS_STRING(data.ptr()), bytes.size);
+  bytes.verify = true;
   return bytes;
 }
 
-Stored read_stored(const Bytes& bytes, bool verify) {
-  if (!verify) return read_torch_file(bytes).root;
+Stored read_stored(const Bytes& bytes, bool needs_checksums) {
+  if (!needs_checksums) return read_torch_file(bytes).root;
   check_has_checksums(is_zip(bytes));
-  ZipReader zip(bytes, true);
+  ZipReader zip(bytes);
   Stored root = read_torch_archive(zip).root;
   check_has_checksums(!zip.lacks_checksums());
   return root;
 }
 
+// For taper.export, which has checked the draft, and now knows what its manifest must say.
+void finish_export(nb::handle draft, nb::handle path, const std::string& manifest) {
+  const std::string source = path_of(draft);
+  const std::string target = path_of(path);
+  const Exported model = read_exported(source, {.mmap = true});
+  about(target, [&] {
+    AtomicFile file(target);
+    write_pt2(model, weights_of(model), file, {{kManifestFile, manifest}});
+    file.commit();
+  });
+}
+
 nb::object load_any(nb::handle path, const std::optional<std::string>& model, bool optimize,
                     const std::optional<std::string>& precision, const std::string& device, bool mmap,
-                    bool verify, int threads, const std::optional<std::string>& map_location,
-                    std::optional<bool> weights_only) {
+                    bool verify, int threads, bool approximate_training,
+                    const std::optional<std::string>& map_location, std::optional<bool> weights_only) {
   const Eagerly eagerly;
   const bool is_stream = nb::hasattr(path, "read");
   const std::string file = is_stream ? "the file object" : path_of(path);
   check(!Device(map_location.value_or("cpu")).is_meta(), "tensors cannot be loaded onto the meta device");
   const Device target(map_location.value_or(device));
   const Bytes bytes = about(file, [&] {
-    return is_stream ? read_stream(path) : maybe_unlocked(true, [&] { return read_file(file, mmap); });
+    if (is_stream) return read_stream(path);
+    return maybe_interruptibly(true, [&] {
+      const Turn turn(checked_threads(threads, 0));
+      return open_data_file(file, mmap, verify);
+    });
   });
   if (map_location || weights_only || about(file, [&] { return is_checkpoint(bytes); })) {
     Mover move(target.is_gpu() ? target : Device());
     return from_stored(about(file, [&] { return read_stored(bytes, verify); }), move);
   }
   LoadOptions options{model.value_or(""), optimize, mmap, Device(device), verify, threads};
+  options.approximate_training = approximate_training;
+  options.quiet = true;
   if (precision) options.precision = precision == "bfloat16" ? DType::bfloat16 : DType::float32;
   check(!precision || precision == to_string(*options.precision),
         "precision '{}' is not supported, only 'float32' and 'bfloat16'", precision.value_or(""));
@@ -114,9 +148,14 @@ std::string path_of(nb::handle path) {
 
 void bind_files(nb::module_& module) {
   using namespace nb::literals;
+  nb::class_<UnreadObject>(module, "_UnreadObject").def("__repr__", [](const UnreadObject& object) {
+    return to_str(format("<a {} that was not read>", object.class_name));
+  });
+  module.def("_finish_export", finish_export);
   module.def("load", load_any, "path"_a, nb::kw_only(), "model"_a = nb::none(), "optimize"_a = true,
-             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = true, "verify"_a = false,
-             "threads"_a = 0, "map_location"_a = nb::none(), "weights_only"_a = nb::none(),
+             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = false, "verify"_a = false,
+             "threads"_a = 0, "approximate_training"_a = false, "map_location"_a = nb::none(),
+             "weights_only"_a = nb::none(),
              "Opens a .pt2 archive from torch.export.save, a .taper file, or what save() wrote. With "
              "`weights_only` or "
              "`map_location`, it opens what torch.save wrote.");
@@ -125,9 +164,10 @@ void bind_files(nb::module_& module) {
   module.def(
       "load_tensors",
       [](nb::handle path, bool mmap, bool verify) {
-        return as_dict(load_tensors(path_of(path), mmap, verify));
+        const std::string file = path_of(path);
+        return as_dict(maybe_interruptibly(true, [&] { return load_tensors(file, mmap, verify); }));
       },
-      "path"_a, nb::kw_only(), "mmap"_a = true, "verify"_a = false,
+      "path"_a, nb::kw_only(), "mmap"_a = false, "verify"_a = false,
       "Reads a PyTorch state dict, .safetensors, .npz, .npy, or the index of shards.");
   module.def(
       "save_tensors",

@@ -6,6 +6,7 @@
 #include "bindings.h"
 #include "quantization/quantization.h"
 #include "runtime/instance.h"
+#include "runtime/modes.h"
 
 namespace taper::python {
 namespace {
@@ -31,11 +32,15 @@ class Flattener {
                   nb::cast<std::string>(key), usage());
     }
     for (size_t i = 0; i < names.size(); ++i) {
-      if (i >= args.size() && !kwargs.contains(to_str(names[i])))
-        fail_type("argument '{}' is missing. The model is called as {}", names[i], usage());
       const Tree& tree = i < positional.size()
                              ? positional[i]
                              : signature_.arguments.children[1].children[i - positional.size()];
+      if (i >= args.size() && !kwargs.contains(to_str(names[i]))) {
+        if (tree.kind != Tree::Kind::leaf || !signature_.defaults().contains(leaves_.size()))
+          fail_type("argument '{}' is missing. The model is called as {}", names[i], usage());
+        leaves_.emplace_back();
+        continue;
+      }
       visit(tree, i < args.size() ? nb::borrow(args[i]) : nb::object(kwargs[to_str(names[i])]), names[i]);
     }
     return std::move(leaves_);
@@ -100,12 +105,13 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
 
 nb::object call_program(Instance& instance, const nb::tuple& args, const nb::dict& kwargs,
                         const TensorList& substitutes) {
-  const Signature& signature = instance.model().signature;
-  Values leaves = about(instance.path(), [&] { return Flattener(signature).flatten(args, kwargs); });
+  const Exported& model = instance.model();
+  const bool training = instance.is_training();
+  Values leaves = about(instance.path(), [&] { return Flattener(model.signature).flatten(args, kwargs); });
   Values results;
-  interruptibly([&] { results = instance.run(std::move(leaves), substitutes); });
+  interruptibly([&] { results = instance.run(std::move(leaves), substitutes, training); });
   const Value* next = results.data();
-  return unflatten(signature.results, next);
+  return unflatten(signature_in_mode(model, training).results, next);
 }
 
 // Copies, as a loader may fill one buffer anew for each batch.
@@ -115,7 +121,7 @@ Sample sample_of(const Program& program, const nb::tuple& args, const nb::dict& 
   Sample leaves =
       about(instance.path(), [&] { return Flattener(instance.model().signature).flatten(args, kwargs); });
   for (Value& leaf : leaves) for_tensors(leaf, [](Tensor& t) { t = t.detach().clone(); });
-  return leaves;
+  return instance.completed(std::move(leaves));
 }
 
 Program quantize_program(const Program& program, const std::string& scheme, nb::handle calls,
@@ -148,7 +154,7 @@ nb::list as_list(const std::vector<std::string>& texts) {
 // The program keeps the Python objects, so that id() of a parameter never changes.
 nb::dict kept(nb::handle program, const char* name, TensorDict (Program::*select)() const) {
   nb::dict tensors = as_dict((nb::cast<const Program&>(program).*select)());
-  nb::setattr(program, name, tensors);
+  program.attr("__dict__")[name] = tensors;
   return tensors;
 }
 
@@ -156,10 +162,38 @@ nb::dict parameters_of(nb::handle p) { return kept(p, "_kept_parameters", &Progr
 nb::dict buffers_of(nb::handle p) { return kept(p, "_kept_buffers", &Program::named_buffers); }
 
 nb::handle set_training(nb::handle program, bool mode) {
-  if (const std::string warning = nb::cast<const Program&>(program).instance_().set_training(mode);
-      !warning.empty())
-    warn(warning);
+  nb::cast<const Program&>(program).train(mode);
   return program;
+}
+
+// Whether the exported model has a weight or a module of that name.
+bool is_part(const Exported& model, const std::string& name) {
+  const auto is_inside = [&](const std::string& path) {
+    return path == name || path.starts_with(name + ".");
+  };
+  return std::ranges::any_of(model.weights, is_inside, &Weight::name) ||
+         std::ranges::any_of(model.graph.nodes, is_inside, &Node::module);
+}
+
+// In PyTorch this changes the model, which a plain attribute would only seem to do.
+void set_attribute(nb::handle program, const nb::str& name, nb::handle value) {
+  const Instance& instance = nb::cast<const Program&>(program).instance_();
+  check(!is_part(instance.model(), name.c_str()),
+        "{}: '{}' is a part of the exported graph, and cannot be replaced. Copy values into its weights with "
+        "load_state_dict(), or change the module in PyTorch and export it again",
+        instance.path(), name.c_str());
+  if (PyObject_GenericSetAttr(program.ptr(), name.ptr(), value.ptr()) != 0) throw nb::python_error();
+}
+
+// The weights that a call may write, in either mode.
+nb::list written_names(const Program& program) {
+  const Exported& model = program.instance_().model();
+  const State state(model);
+  nb::list names;
+  for (const Weight& weight : model.weights) {
+    if (state.all.contains(storage_of(weight.tensor))) names.append(to_str(weight.name));
+  }
+  return names;
 }
 
 // Text where it is UTF-8, as PyTorch gives it, and otherwise bytes.
@@ -182,6 +216,7 @@ void bind_program(nb::module_& module) {
                       nb::is_weak_referenceable(), nb::dynamic_attr())
       .def("__call__", [](const Program& p, const nb::args& args,
                           const nb::kwargs& kwargs) { return call_program(p.instance_(), args, kwargs, {}); })
+      .def("__setattr__", set_attribute, nb::arg(), nb::arg().none())
       .def("_call_with",
            [](const Program& p, nb::handle tensors, bool tie_weights, const nb::tuple& args,
               const nb::dict& kwargs) {
@@ -192,6 +227,7 @@ void bind_program(nb::module_& module) {
       .def("_quantize", quantize_program, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg())
       .def("_convert", ao::quantization::convert, unlocked)
+      .def("_written_weights", written_names)
       .def("_inputs_by_module", inputs_by_name)
       .def_prop_ro("input_names", [](const Program& p) { return as_list(p.input_names()); })
       .def_prop_ro("output_names", [](const Program& p) { return as_list(p.output_names()); })
@@ -225,12 +261,14 @@ void bind_program(nb::module_& module) {
             const std::string file = path_of(path);
             maybe_unlocked(true, [&] { p.save(file); });
           },
-          "path"_a, "Writes .pt2 or .taper, with the present weights and state.")
+          "path"_a, "Writes .pt2, .taper or .onnx, with the present weights and state.")
       .def("state_dict", [](const Program& p) { return as_dict(p.state_dict()); })
       .def(
           "load_state_dict",
           [](const Program& p, nb::handle state, bool strict) {
-            p.load_state_dict(from_mapping(state), strict);
+            const IncompatibleKeys keys = p.load_state_dict(from_mapping(state), strict);
+            return nb::module_::import_("taper.nn._module")
+                .attr("_IncompatibleKeys")(as_list(keys.missing_keys), as_list(keys.unexpected_keys));
           },
           "state_dict"_a, "strict"_a = true)
       .def("get_num_threads", &Program::get_num_threads)

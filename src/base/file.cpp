@@ -2,113 +2,149 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
-#include <cerrno>
 #include <climits>
-#include <cstdlib>
-#include <random>
-#include <system_error>
 
+#include "base/checksum.h"
+#include "base/context.h"
 #include "base/memory.h"
+#include "base/system_calls.h"
 
 namespace taper::detail {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "the file formats are read as little-endian");
 
-void check_system(bool ok, const char* action) {
-  if (!ok && errno == ENOMEM) throw std::bad_alloc();
-  if (!ok) fail("cannot {} the file: {}", action, std::generic_category().message(errno));
+constexpr const char* kChangedWhileRead =
+    "the file changed while it was being read. Load it once it is written";
+
+void read_range(int file, const Bytes& bytes, int64_t begin, int64_t end) {
+  while (begin < end) {
+    const ssize_t count = pread(file, bytes.data + begin, end - begin, begin);
+    if (count < 0 && errno == EINTR) continue;
+    check_file_call(count >= 0, "read");
+    check(count > 0, kChangedWhileRead);
+    begin += count;
+  }
 }
 
-struct Descriptor {
-  int fd;
-  ~Descriptor() {
-    if (fd >= 0) close(fd);
-  }
-};
+// Each thread fills whole huge pages, in pieces that are still in its L2 cache when their checksums are
+// taken.
+void read_in_parallel(int file, const Bytes& bytes, BlockChecksums* checksums) {
+  constexpr int64_t kStretch = int64_t{2} << 20;
+  constexpr int64_t kPiece = 4 * BlockChecksums::kBlock;
+  Context().parallel_for(ceil_div(bytes.size, kStretch), kStretch, [&](int64_t first, int64_t last) {
+    const int64_t end = std::min(last * kStretch, bytes.size);
+    for (int64_t begin = first * kStretch; begin < end; begin += kPiece) {
+      const int64_t piece_end = std::min(begin + kPiece, end);
+      read_range(file, bytes, begin, piece_end);
+      if (checksums) checksums->take(begin, piece_end);
+    }
+  });
+}
+
+Bytes map_file(int file, int64_t size) {
+  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file, 0);
+  check_file_call(data != MAP_FAILED, "map");
+  return {.data = static_cast<std::byte*>(data),
+          .size = size,
+          .owner = std::shared_ptr<void>(data, [size](void* start) { munmap(start, size); }),
+          .mapped = true,
+          .is_private = true};
+}
 
 }  // namespace
 
 Bytes Bytes::allocate(int64_t size) {
   auto buffer = std::make_shared<Buffer>(size);
-  return {buffer->data(), size, buffer};
+  return {.data = buffer->data(), .size = size, .owner = buffer, .is_private = true};
+}
+
+Bytes Bytes::copy_of(std::string_view text) {
+  Bytes bytes = allocate(std::ssize(text));
+  std::ranges::copy(text, reinterpret_cast<char*>(bytes.data));
+  return bytes;
 }
 
 Bytes Bytes::slice(int64_t offset, int64_t length) const {
   check(offset >= 0 && length >= 0 && offset <= size && length <= size - offset,
         "the data ends after {} bytes, but {} bytes are expected at offset {}. Was the file cut short?", size,
         length, offset);
-  return {data + offset, length, owner, mapped};
+  Bytes part = *this;
+  part.data += offset;
+  part.size = length;
+  return part;
 }
 
-Bytes read_file(const std::string& path, bool map) {
-  check(path.find('\0') == std::string::npos, "the path holds a null character");
-  const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};  // A FIFO must not block.
-  struct stat status{};
-  check_system(file.fd >= 0 && fstat(file.fd, &status) == 0, "open");
-  check(!S_ISDIR(status.st_mode),
+uint32_t Bytes::checksum() const { return checksums ? checksums->of(text()) : checksum_of(text()); }
+
+Bytes read_file(const std::string& path, bool map, bool (*has_checksums)(const Bytes&)) {
+  check_path(path);
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));  // A FIFO must not block.
+  struct stat before{};
+  check_file_call(file.is_open() && fstat(file.get(), &before) == 0, "open");
+  check(!S_ISDIR(before.st_mode),
         "this is a folder, not a file. Name a file in it, or if it is an unpacked archive, zip it again");
-  check(S_ISREG(status.st_mode), "this is a pipe or a device, not a regular file");
-  const int64_t size = status.st_size;
-  check(size > 0, "the file is empty");
-  if (map) {
-    void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.fd, 0);
-    check_system(data != MAP_FAILED, "map");
-    return {static_cast<std::byte*>(data), size,
-            std::shared_ptr<void>(data, [size](void* p) { munmap(p, size); }), true};
+  check(S_ISREG(before.st_mode), "this is a pipe or a device, not a regular file");
+  check(before.st_size > 0, "the file is empty");
+  if (map) return map_file(file.get(), before.st_size);
+
+  Bytes bytes = Bytes::allocate(before.st_size);
+  std::shared_ptr<BlockChecksums> checksums;
+  if (has_checksums) {
+    const Bytes head = bytes.slice(0, std::min<int64_t>(bytes.size, 64));
+    read_range(file.get(), head, 0, head.size);
+    if (has_checksums(head)) checksums = std::make_shared<BlockChecksums>(bytes.text());
   }
-  Bytes bytes = Bytes::allocate(size);
-  for (int64_t done = 0; done < size;) {
-    const ssize_t count = read(file.fd, bytes.data + done, size - done);
-    if (count < 0 && errno == EINTR) continue;
-    check_system(count >= 0, "read");
-    check(count > 0, "the file shrank while it was being read");
-    done += count;
-  }
+  read_in_parallel(file.get(), bytes, checksums.get());
+  bytes.checksums = std::move(checksums);
+
+  struct stat after{};
+  check_file_call(fstat(file.get(), &after) == 0, "read");
+  check(after.st_size == before.st_size && after.st_mtim.tv_sec == before.st_mtim.tv_sec &&
+            after.st_mtim.tv_nsec == before.st_mtim.tv_nsec,
+        kChangedWhileRead);
   return bytes;
 }
 
-void drop_mapped_pages(std::byte* data, int64_t size) {
+void drop_pages(std::byte* data, int64_t size) {
   const int64_t page = sysconf(_SC_PAGESIZE);
   const auto lead = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(data) % page);
   if (size - lead >= page) madvise(data + lead, (size - lead) / page * page, MADV_DONTNEED);
 }
 
-AtomicFile::AtomicFile(const std::string& path) : path_(path) {
-  check(path.find('\0') == std::string::npos, "the path holds a null character");
-  struct stat old{};
-  const bool exists = stat(path.c_str(), &old) == 0;
-  check(!exists || S_ISREG(old.st_mode), "cannot write here: this is not a regular file");
-  if (char real[PATH_MAX]; exists && realpath(path.c_str(), real)) path_ = real;  // Keep a symbolic link.
-  temporary_ = format("{}.taper-{}.tmp", path_.substr(0, path_.rfind('/') + 1), std::random_device()());
-  stream_ = std::fopen(temporary_.c_str(), "wbxe");
-  check_system(stream_ != nullptr, "create");
-  if (exists) fchmod(fileno(stream_), old.st_mode & 0777);
+std::string extension_of(std::string_view path) {
+  const size_t dot = path.find_last_of("./");
+  std::string extension(dot == std::string_view::npos || path[dot] == '/' ? "" : path.substr(dot));
+  for (char& c : extension) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return extension;
 }
 
-AtomicFile::~AtomicFile() {
-  std::fclose(stream_);
-  if (!temporary_.empty()) unlink(temporary_.c_str());
+std::string follow_links(std::string path) {
+  constexpr int kMostLinks = 40;  // As in Linux.
+  for (int followed = 0; followed <= kMostLinks; ++followed) {
+    std::array<char, PATH_MAX> buffer{};
+    const ssize_t length = readlink(path.c_str(), buffer.data(), buffer.size());
+    if (length <= 0) return path;
+    const std::string target(buffer.data(), length);
+    path = target.starts_with('/') ? target : folder_of(path) + target;
+  }
+  fail("the symbolic link leads in a circle");
 }
 
-void AtomicFile::write(std::string_view bytes) {
-  check_system(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), stream_) == bytes.size(), "write");
-}
-
-Bytes AtomicFile::written() const {
-  check(std::fflush(stream_) == 0, "cannot write: {}", std::strerror(errno));
-  return read_file(temporary_, false);
-}
-
-void AtomicFile::commit() {
-  check_system(std::fflush(stream_) == 0 && std::ferror(stream_) == 0 && fsync(fileno(stream_)) == 0,
-               "write");
-  check_system(std::rename(temporary_.c_str(), path_.c_str()) == 0, "replace");
-  temporary_.clear();
+bool is_same_file(const std::string& a, const std::string& b) {
+  const auto are_one = [](const std::string& x, const std::string& y) {
+    struct stat first{};
+    struct stat second{};
+    return stat(x.c_str(), &first) == 0 && stat(y.c_str(), &second) == 0 && is_same_inode(first, second);
+  };
+  if (are_one(a, b)) return true;
+  const std::string x = follow_links(a);
+  const std::string y = follow_links(b);
+  return file_name_of(x) == file_name_of(y) && are_one(folder_of(x), folder_of(y));
 }
 
 }  // namespace taper::detail

@@ -1,17 +1,19 @@
-// Mapped reading and atomic writing of files.
+// Reading and mapping files.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <cstring>
 #include <memory>
 #include <string>
 #include <string_view>
 
+#include "base/atomic_file.h"
 #include "base/check.h"
 
 namespace taper::detail {
+
+class BlockChecksums;
 
 // Writable bytes that keep their owner alive. Writes never reach a file.
 struct Bytes {
@@ -19,8 +21,12 @@ struct Bytes {
   int64_t size = 0;
   std::shared_ptr<void> owner;
   bool mapped = false;
+  bool is_private = false;  // No other library has this memory.
+  bool verify = false;      // Readers compare the tensors in it with their checksums.
+  std::shared_ptr<const BlockChecksums> checksums = {};
 
   static Bytes allocate(int64_t size);
+  static Bytes copy_of(std::string_view text);
 
   std::string_view text() const { return {reinterpret_cast<const char*>(data), static_cast<size_t>(size)}; }
   // Refuses a range that the bytes do not hold.
@@ -32,31 +38,23 @@ struct Bytes {
     std::memcpy(&value, slice(offset, sizeof value).data, sizeof value);
     return value;
   }
+  uint32_t checksum() const;
+  // For bytes that are kept after loading, when tensors in them may be written.
+  Bytes unverified() const { return {data, size, owner, mapped, is_private}; }
 };
 
-// Maps the file copy-on-write, or with `map` false reads it into memory.
-Bytes read_file(const std::string& path, bool map = true);
+// Reads the file into memory, or with `map` maps it copy-on-write. If `has_checksums` says so of the file's
+// first bytes, the reading also does most of the work of Bytes::checksum().
+Bytes read_file(const std::string& path, bool map = false, bool (*has_checksums)(const Bytes&) = nullptr);
 
-// Gives unwritten pages of a mapped file back to the system; a later read brings them in again.
-void drop_mapped_pages(std::byte* data, int64_t size);
+// Gives the whole pages of that range back to the system. A later read finds the file's contents in a
+// mapping, and zeros in other memory.
+void drop_pages(std::byte* data, int64_t size);
 
-// Writes beside `path`, and replaces it on commit(). Without that call the old file stays as it was.
-class AtomicFile {
- public:
-  explicit AtomicFile(const std::string& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
+// Such as ".pt2", in lower case. It is empty if the file's name has no dot.
+std::string extension_of(std::string_view path);
 
-  void write(std::string_view bytes);
-  const std::string& path() const { return path_; }
-  // What has been written so far.
-  Bytes written() const;
-  void commit();
-
- private:
-  std::string path_, temporary_;
-  std::FILE* stream_ = nullptr;
-};
+// Whether both paths lead to one file, or would if that were created.
+bool is_same_file(const std::string& a, const std::string& b);
 
 }  // namespace taper::detail

@@ -35,15 +35,32 @@ struct taper_program {
     for (const Signature::Input& input : model.signature.inputs) {
       if (!input.is_constant) inputs.emplace_back(input.name, input.example, input.sizes);
     }
-    for (const std::string& name : model.signature.output_names)
-      outputs.emplace_back(name, model.graph.outputs.at(outputs.size()));
-    for (const auto& [name, tensor] : program.named_parameters())
-      parameters.emplace_back(name, tensor), weights.push_back(tensor);
+    add_outputs(model.signature, model.graph, outputs_by_mode[0]);
+    if (model.training) add_outputs(model.training->signature, model.training->graph, outputs_by_mode[1]);
+    // Asking for a parameter's values would unpack them all, so that waits until the caller does.
+    std::set<std::string> seen;
+    for (size_t i = 0; i < model.weights.size(); ++i) {
+      const auto& [name, kind, tensor] = model.weights[i];
+      if (kind != Weight::Kind::parameter || (tensor.numel() > 0 && !seen.insert(view_key(tensor)).second))
+        continue;
+      parameters.emplace_back(name, tensor);
+      parameter_indices.push_back(i);
+    }
+  }
+
+  static void add_outputs(const Signature& signature, const Graph& graph, std::vector<Port>& ports) {
+    for (const std::string& name : signature.output_names)
+      ports.emplace_back(name, graph.outputs.at(ports.size()));
+  }
+
+  const std::vector<Port>& outputs() const {
+    return outputs_by_mode[program.training() && program.instance_().model().training ? 1 : 0];
   }
 
   Program program;
-  std::vector<Port> inputs, outputs, parameters;
-  TensorList weights;
+  std::vector<Port> inputs, parameters;
+  std::array<std::vector<Port>, 2> outputs_by_mode;
+  std::vector<size_t> parameter_indices;
 };
 
 namespace {
@@ -58,15 +75,19 @@ LoadOptions to_load_options(const taper_load_options* options) {
   const auto* bytes = reinterpret_cast<const char*>(options);
   check(std::all_of(bytes + kKnown, bytes + options->size, std::logical_not()),
         "the options set a field that is unknown to Taper {}", version());
-  check_flags(options->flags,
-              TAPER_LOAD_UNOPTIMIZED | TAPER_LOAD_NO_MMAP | TAPER_LOAD_VERIFY | TAPER_LOAD_BFLOAT16);
-  return {
-    .model = options->model ? options->model : "",
-    .optimize = (options->flags & TAPER_LOAD_UNOPTIMIZED) == 0,
-    .mmap = (options->flags & TAPER_LOAD_NO_MMAP) == 0,
-    .verify = (options->flags & TAPER_LOAD_VERIFY) != 0,
-    .threads = options->threads,
-    .precision = (options->flags & TAPER_LOAD_BFLOAT16) != 0 ? std::optional(DType::bfloat16) : std::nullopt};
+  check_flags(options->flags, TAPER_LOAD_UNOPTIMIZED | TAPER_LOAD_NO_MMAP | TAPER_LOAD_VERIFY |
+                                  TAPER_LOAD_BFLOAT16 | TAPER_LOAD_MMAP | TAPER_LOAD_APPROXIMATE_TRAINING |
+                                  TAPER_LOAD_QUIET);
+  const auto has = [&](uint32_t flag) { return (options->flags & flag) != 0; };
+  check(!has(TAPER_LOAD_MMAP) || !has(TAPER_LOAD_NO_MMAP), "the flags ask both to map the file and not to");
+  return {.model = options->model ? options->model : "",
+          .optimize = !has(TAPER_LOAD_UNOPTIMIZED),
+          .mmap = has(TAPER_LOAD_MMAP),
+          .verify = has(TAPER_LOAD_VERIFY),
+          .threads = options->threads,
+          .precision = has(TAPER_LOAD_BFLOAT16) ? std::optional(DType::bfloat16) : std::nullopt,
+          .approximate_training = has(TAPER_LOAD_APPROXIMATE_TRAINING),
+          .quiet = has(TAPER_LOAD_QUIET)};
 }
 
 taper_status create(taper_program** place, FunctionRef<Program()> make) {
@@ -82,10 +103,11 @@ const T& at_index(const std::vector<T>& items, size_t index) {
   return items[index];
 }
 
-taper_status describe(const taper_program* program, std::vector<Port> taper_program::* ports, size_t index,
+template <class Ports>
+taper_status describe(const taper_program* program, Ports ports, size_t index,
                       taper_description* description) {
   return guarded([&] {
-    const auto& [name, shape, dtype] = at_index(given(program, "program")->*ports, index);
+    const auto& [name, shape, dtype] = at_index(std::invoke(ports, given(program, "program")), index);
     *given(description, "description") = {name.c_str(), shape.begin(), static_cast<int32_t>(shape.size()),
                                           dtype};
   });
@@ -123,14 +145,22 @@ taper_status taper_program_clone(const taper_program* program, taper_program** c
 
 void taper_program_free(taper_program* program) { delete program; }
 
+size_t taper_program_warning_count(const taper_program* program) {
+  return program ? program->program.warnings().size() : 0;
+}
+
+const char* taper_program_warning(const taper_program* program, size_t index) {
+  return index < taper_program_warning_count(program) ? program->program.warnings()[index].c_str() : nullptr;
+}
+
 size_t taper_program_input_count(const taper_program* program) {
   return program ? program->inputs.size() : 0;
 }
 size_t taper_program_output_count(const taper_program* program) {
-  return program ? program->outputs.size() : 0;
+  return program ? program->outputs().size() : 0;
 }
 size_t taper_program_parameter_count(const taper_program* program) {
-  return program ? program->weights.size() : 0;
+  return program ? program->parameters.size() : 0;
 }
 
 taper_status taper_program_describe_input(const taper_program* program, size_t index,
@@ -151,7 +181,8 @@ taper_status taper_program_describe_parameter(const taper_program* program, size
 taper_status taper_program_parameter(const taper_program* program, size_t index, taper_tensor** parameter) {
   return guarded([&] {
     taper_tensor*& result = cleared(parameter, "parameter");
-    result = to_handle(at_index(given(program, "program")->weights, index));
+    result = to_handle(program_of(program).instance_().handle(
+        at_index(given(program, "program")->parameter_indices, index)));
   });
 }
 
@@ -183,13 +214,13 @@ taper_status taper_program_run_into(const taper_program* program, taper_tensor* 
     const TensorList targets = from_handles(outputs, output_count, "outputs");
     const auto for_targets = [&](const auto& body) {
       for (size_t i = 0; i < targets.size(); ++i) {
-        if (targets[i].defined()) body(i, program->outputs[i], targets[i]);
+        if (targets[i].defined()) body(i, program->outputs()[i], targets[i]);
       }
     };
     // What can be refused before the call is, as that may change the program's state.
     for_targets([](size_t, const Port& port, const Tensor& target) {
       check_target(port, port.shape, target);
-      begin_write(target);
+      check_can_write(target);
     });
     const NoGrad no_grad;
     TensorList results = program->program(from_handles(inputs, input_count, "inputs"));

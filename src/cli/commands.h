@@ -14,7 +14,7 @@ struct Options {
   LoadOptions load;
   // An executable that holds its model has another.
   Program (*open)(const std::string& path, const LoadOptions& options) = taper::load;
-  std::vector<std::string> inputs;
+  std::vector<std::string> inputs, plugins;
   std::string output;
   bool json = false, plan = false;
   int runs = 0;  // 0 runs for `seconds`.

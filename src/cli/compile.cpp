@@ -12,7 +12,9 @@ namespace {
 // Those that are not constants. With no files there are none, which stands for the archive's samples.
 TensorList given_inputs(const Options& options) {
   if (options.inputs.empty()) return {};
-  const Program outline = load(options.path, {.model = options.load.model, .device = "meta"});
+  const Program outline =
+      load(options.path,
+           {.model = options.load.model, .mmap = options.load.mmap, .device = "meta", .quiet = true});
   const detail::Values leaves = read_inputs(outline, options.inputs);
   detail::Values given;
   for (size_t i = 0; i < leaves.size(); ++i) {

@@ -7,8 +7,10 @@
 
 #include "cli/inputs.h"
 #include "cli/report.h"
+#include "formats/tensor_files.h"
 #include "quantization/quantization.h"
 #include "runtime/instance.h"
+#include "runtime/saving.h"
 
 namespace taper::cli {
 namespace {
@@ -57,30 +59,37 @@ void add_sensitive_layers(Quantization& quantization, size_t most, Report& repor
 }  // namespace
 
 int convert(const Options& options) {
+  const std::string extension = extension_of(options.output);
+  if (!is_program_file_name(options.output)) {
+    try {
+      check_tensor_file_name(options.output);
+    } catch (const Error& error) {
+      fail("{}: {} for tensors, or in .pt2, .taper or .onnx for a program", options.output, error.what());
+    }
+  }
   Report report;
   report.add("input_bytes",
-             about(options.path, [&] { return static_cast<double>(read_file(options.path).size); }), "MB",
-             1e-6);
-  if (options.output.ends_with(".pt2") || options.output.ends_with(".taper") ||
-      options.output.ends_with(".onnx")) {
-    check(!options.load.precision || options.output.ends_with(".taper"),
-          "only a .taper file keeps a precision");
+             about(options.path, [&] { return static_cast<double>(read_file(options.path, true).size); }),
+             "MB", 1e-6);
+  if (is_program_file_name(options.output)) {
+    check(!options.load.precision || extension == ".taper", "only a .taper file keeps a precision");
     Options plain = options;
     plain.load.optimize = false;
-    load_and_warn(plain).save(options.output);
+    open_program(plain).save(options.output);
   } else {
     check(!options.load.precision && options.load.model.empty(),
           "--precision and --model are for programs, not for files of tensors");
-    save_tensors(load_tensors(options.path, true, options.load.verify), options.output);
+    save_tensors(load_tensors(options.path, options.load.mmap.value_or(false), options.load.verify),
+                 options.output);
   }
   report.add("output_bytes", size_of_file(options.output), "MB", 1e-6).print(options.json);
   return 0;
 }
 
 int quantize(const Options& options) {
-  check(options.output.ends_with(".taper"), "{}: the name of a quantized program must end in .taper",
+  check(extension_of(options.output) == ".taper", "{}: the name of a quantized program must end in .taper",
         options.output);
-  const Program program = load_and_warn(options);
+  const Program program = open_program(options);
   const double size = size_of_file(options.path);
   Quantization quantization(program, options.scheme, read_calls(program, options.inputs), options.quantize,
                             show_progress);

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "cli/commands.h"
+#include "cli/outputs.h"
 #include "cli/report.h"
 
 // Among the executable's sources, if it has operators of its own.
@@ -51,6 +52,8 @@ int parse_and_run(int argc, char** argv) {
     taper::set_num_threads(threads);
   }
   if (optind < argc) return std::fputs(kUsage, stderr), 2;
+  check_outputs({options.output}, {"/proc/self/exe"});
+  check_outputs({options.output}, options.inputs);
   if (taper_define_operators) taper_define_operators();
   return command(options);
 }

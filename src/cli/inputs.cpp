@@ -2,8 +2,6 @@
 
 #include <taper/ops.h>
 
-#include "cli/report.h"
-#include "formats/tensor_files.h"
 #include "runtime/instance.h"
 
 namespace taper::cli {
@@ -14,14 +12,26 @@ using namespace detail;
 // A batch that may vary is cut to this size, which bounds the memory of a call.
 constexpr int64_t kLargestBatch = 16;
 
+// A bare tensor, a tuple or list of them, or what numpy.savez was given by position.
+bool is_unnamed(const TensorDict& tensors, const Program& program) {
+  const std::vector<std::string> inputs = program.input_names();
+  for (size_t i = 0; const auto& [name, tensor] : tensors) {
+    const bool is_made_up =
+        name == std::to_string(i) || name == format("arr_{}", i) || (name == "tensor" && tensors.size() == 1);
+    if (!is_made_up || std::ranges::count(inputs, name) > 0) return false;
+    ++i;
+  }
+  return true;
+}
+
 // As they are, whatever their shapes.
 Values read_leaves(const Program& program, const std::vector<std::string>& paths) {
   TensorDict named;
   TensorList positional;
   for (const std::string& path : paths) {
     const TensorDict tensors = load_tensors(path);
-    if (is_npy(read_file(path))) {
-      positional.push_back(tensors.begin()->second);
+    if (is_unnamed(tensors, program)) {
+      for (const auto& [name, tensor] : tensors) positional.push_back(tensor);
       continue;
     }
     for (const auto& [name, tensor] : tensors) {
@@ -49,12 +59,7 @@ bool accepts(const Signature& signature, const Values& leaves) {
 
 }  // namespace
 
-Program load_and_warn(const Options& options) {
-  Program program = options.open(options.path, options.load);
-  for (const std::string& warning : program.warnings())
-    print_line(stderr, format("{}: warning: {}", options.path, warning));
-  return program;
-}
+Program open_program(const Options& options) { return options.open(options.path, options.load); }
 
 Values read_inputs(const Program& program, const std::vector<std::string>& paths) {
   return paths.empty() ? program.instance_().sample_leaves() : read_leaves(program, paths);

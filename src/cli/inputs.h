@@ -6,10 +6,10 @@
 
 namespace taper::cli {
 
-Program load_and_warn(const Options& options);
+Program open_program(const Options& options);
 
-// Of one call. Named files go to their inputs, and .npy files to the remaining ones in order. With no files
-// it is the archive's sample.
+// Of one call. Named files go to their inputs, and unnamed tensors to the remaining ones in order. With no
+// files it is the archive's sample.
 detail::Values read_inputs(const Program& program, const std::vector<std::string>& paths);
 
 // Of as many calls as the files hold. Those lie along a first dimension of their own, or along the batch.

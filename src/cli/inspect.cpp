@@ -100,7 +100,8 @@ std::vector<std::string> optional_parts() {
 }  // namespace
 
 int inspect(const Options& options) {
-  const Exported model = read_exported(options.path, {.model = options.load.model, .verify = true});
+  const Exported model =
+      read_exported(options.path, {.model = options.load.model, .mmap = options.load.mmap, .verify = true});
   const Cost cost = estimate_cost(model.graph);
   std::vector<std::string> extra_files;
   for (const auto& [name, content] : model.extra_files) extra_files.push_back(name);
@@ -112,6 +113,7 @@ int inspect(const Options& options) {
   report.add("flops", cost.flops, "GFLOP at the example's sizes", 1e-9)
       .add("activation_bytes", static_cast<double>(cost.peak_bytes), "MB at the example's sizes", 1e-6);
   report.add("nodes", static_cast<double>(model.graph.nodes.size())).add("extra_files", extra_files);
+  report.add("training", model.training_refusal.empty() ? "possible" : "refused: " + model.training_refusal);
   report.add("missing_operators", as_list(model.missing_operators)).add("warnings", model.warnings);
   if (options.plan)
     add_plan(about(options.path, [&] { return Instance(model, options.path, {}); }).plan(), report);

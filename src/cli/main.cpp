@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "cli/commands.h"
+#include "cli/outputs.h"
 #include "cli/report.h"
 #include "monitor/monitor.h"
 
@@ -22,7 +23,6 @@ int parse_and_run(int argc, char** argv) {
   Options options;
   int threads = 0;
   std::string device = "cpu";
-  std::vector<std::string> plugins;
   int (*chosen)(const Options&) = nullptr;
 
   const auto add = [&](const char* name, const char* description, int (*command)(const Options&)) {
@@ -30,7 +30,7 @@ int parse_and_run(int argc, char** argv) {
     sub->add_flag("--json", options.json, "Print the report as JSON");
     if (command == config || command == explain_flight) return sub;
     sub->add_option("--model", options.load.model, "Which of the archive's programs");
-    sub->add_option("--plugin", plugins, "A shared library that defines operators")
+    sub->add_option("--plugin", options.plugins, "A shared library that defines operators")
         ->type_name("FILE")
         ->allow_extra_args(false);
     const bool writes = command == convert || command == quantize;
@@ -39,6 +39,9 @@ int parse_and_run(int argc, char** argv) {
                       command == convert ? "A program, or a file of tensors" : "A .pt2 or .taper file")
           ->required();
     if (writes) sub->add_option("OUT", options.output, "The extension gives its format")->required();
+    sub->add_flag_callback(
+        "--mmap", [&] { options.load.mmap = true; },
+        "Map the file in place of reading it. It must not change meanwhile");
     if (command == list_operators) return sub;
     if (command != quantize) {
       const auto set = [&](const std::string& name) {
@@ -51,10 +54,12 @@ int parse_and_run(int argc, char** argv) {
     if (command == run || command == bench || command == profile)
       sub->add_option("--device", device, "cpu, cuda, hip or opencl, which may have an index, as in cuda:1");
     sub->add_option("--threads", threads, "Number of threads")->check(CLI::Range(1, 1024));
-    sub->add_flag("--verify", options.load.verify, "Compare the weights with their checksums first");
+    sub->add_flag("--verify", options.load.verify,
+                  "Check a mapped file's checksums too, and refuse a file that has none");
     if (writes) return sub;
     sub->add_option("-i,--input", options.inputs,
-                    ".npy by position, or .npz, .safetensors or .pt by name (default: the archive's samples)")
+                    "Tensors by name, or else by position, in .npy, .npz, .safetensors or .pt (default: the "
+                    "archive's samples)")
         ->type_name("FILE")
         ->allow_extra_args(false);
     sub->add_flag_callback(
@@ -162,10 +167,12 @@ int parse_and_run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  if (*monitoring) check_outputs({usage.log, usage.chart}, {old_log});
+  check_outputs(options);
   if (*monitoring)
     return old_log.empty() ? monitor::run(usage) : (monitor::chart_log(old_log, usage.chart), 0);
   if (threads > 0) taper::set_num_threads(threads);
-  for (const std::string& plugin : plugins) taper::library::load(plugin);
+  for (const std::string& plugin : options.plugins) taper::library::load(plugin);
   options.load.device = taper::Device(device);
   taper::detail::check(!options.load.device.is_meta(),
                        "a model cannot run on the meta device, which has no data");

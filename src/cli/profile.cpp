@@ -18,7 +18,7 @@ constexpr int kMostRuns = 100;
 // A saved profile is JSON, which no model is.
 std::optional<Summary> read_saved(const std::string& path) {
   return about(path, [&]() -> std::optional<Summary> {
-    const Bytes bytes = read_file(path);
+    const Bytes bytes = read_file(path, true);  // It may be a large model, which is read later.
     check(!bytes.text().starts_with("\x1F\x8B"), "a compressed trace cannot be read. Unpack it with gunzip");
     std::string_view text = bytes.text();
     if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
@@ -33,7 +33,7 @@ std::optional<Summary> read_saved(const std::string& path) {
 }
 
 profiler::Profile record(const Options& options) {
-  const Program program = load_and_warn(options);
+  const Program program = open_program(options);
   const Values inputs = read_inputs(program, options.inputs);
   const auto run = [&] { run_to_the_end(program, inputs); };
   // The first run plans, and the second finds its memory mapped.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <csignal>
 #include <utility>
 
 #include "base/check.h"
@@ -17,6 +18,8 @@ void print_line(std::FILE* stream, std::string text) {
 }
 
 int exit_status(detail::FunctionRef<int()> command) {
+  // A parent such as Python may have had it ignored. By default, a closed pipe ends the command quietly.
+  std::signal(SIGPIPE, SIG_DFL);
   try {
     const int status = command();
     detail::check(std::fflush(stdout) == 0 && std::ferror(stdout) == 0,

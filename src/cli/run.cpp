@@ -13,6 +13,7 @@
 #include "cli/inputs.h"
 #include "cli/report.h"
 #include "formats/json.h"
+#include "formats/tensor_files.h"
 #include "runtime/instance.h"
 
 namespace taper::cli {
@@ -45,7 +46,8 @@ std::string json_values(const Tensor& t) {
 }  // namespace
 
 int run(const Options& options) {
-  const Program program = load_and_warn(options);
+  if (!options.output.empty()) about(options.output, [&] { check_tensor_file_name(options.output); });
+  const Program program = open_program(options);
   const Values results = program.instance_().run(read_inputs(program, options.inputs));
   TensorDict outputs;
   for (size_t i = 0; i < results.size(); ++i) {
@@ -75,7 +77,7 @@ int run(const Options& options) {
 int bench(const Options& options) {
   constexpr size_t kMaxRuns = 1'000'000;
   Clock::time_point start = Clock::now();
-  const Program program = load_and_warn(options);
+  const Program program = open_program(options);
   const double load_time = milliseconds_since(start);
   const Values inputs = read_inputs(program, options.inputs);
   const auto timed_run = [&] {

@@ -27,6 +27,7 @@ std::set<std::string> operators_of(std::span<char*> paths) {
           join(model.missing_operators));
     names.merge(model.operators), names.merge(model.optimized_operators);
     add_operators(model.graph, names);
+    if (model.training) add_operators(model.training->graph, names);
   }
   std::erase_if(names, [](const std::string& name) { return find_op(name) == nullptr; });
   return names;
@@ -62,7 +63,7 @@ bool is_selective() {{ return true; }}
 }
 
 std::string embedding_source(const std::string& path) {
-  check(read_file(path).size < 2'000'000'000, "{}: an executable can hold a model of up to 2 GB", path);
+  check(read_file(path, true).size < 2'000'000'000, "{}: an executable can hold a model of up to 2 GB", path);
   std::string escaped;
   for (const unsigned char c : path) escaped += format("\\{}{}{}", c / 64, c / 8 % 8, c % 8);
   return format(R"source(

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "compiler/pack_weights.h"
 #include "compiler/passes.h"
 #include "compiler/products.h"
 
@@ -11,14 +12,15 @@ namespace {
 constexpr int64_t kAlignment = 16;  // A cache line.
 
 // The pages of a mapped weight are not needed once it is packed. Unwritten ones come back if they are.
-void drop_pages(const Tensor& weight) {
+void drop_mapped_pages(const Tensor& weight) {
   const Storage& storage = *storage_of(weight);
   if (storage.mapped && storage.stamp() == 0)
-    drop_mapped_pages(pointer(weight), extent(weight.shape(), weight.strides()) * itemsize(weight.dtype()));
+    drop_pages(pointer(weight), extent(weight.shape(), weight.strides()) * itemsize(weight.dtype()));
 }
 
-// Equal for nodes that pack the same weights in the same way.
-std::string key_of(const Node& node) {
+}  // namespace
+
+std::string packing_key(const Node& node) {
   const bool has_words = node.op == &op_pack_words::op;
   std::string key =
       format("{} {}", node.input("groups"),
@@ -28,14 +30,13 @@ std::string key_of(const Node& node) {
   return key;
 }
 
-}  // namespace
-
 void pack_weights(Graph& graph) {
-  pack_some_weights(graph, [](const Node&) { return true; });
+  pack_chosen_weights(graph, [](const Node&) { return true; });
 }
 
-std::vector<std::pair<TensorList, Tensor>> pack_some_weights(Graph& graph,
-                                                             FunctionRef<bool(const Node&)> is_chosen) {
+std::vector<std::pair<TensorList, Tensor>> pack_chosen_weights(Graph& graph,
+                                                               FunctionRef<bool(const Node&)> is_chosen,
+                                                               const AfterPacking& after) {
   const NoGrad no_grad;
   const Scoped no_mode(Mode::current, nullptr);
   struct Job {
@@ -49,7 +50,8 @@ std::vector<std::pair<TensorList, Tensor>> pack_some_weights(Graph& graph,
   std::map<std::string, Job> jobs;
   int64_t total = 0;
   for (const Node& node : graph.nodes) {
-    if (!is_constant_packing(node) || !jobs.try_emplace(key_of(node), Job{&node, total}).second) continue;
+    if (!is_constant_packing(node) || !jobs.try_emplace(packing_key(node), Job{&node, total}).second)
+      continue;
     Values results;  // The graph may come from a file.
     call_meta(*node.op, node.inputs, results);
     check(results[0].get<Tensor>().shape() == node.result().shape(),
@@ -68,7 +70,8 @@ std::vector<std::pair<TensorList, Tensor>> pack_some_weights(Graph& graph,
       const int64_t middle = job.offset + job.packed.numel() / 2;
       if (middle < begin || middle >= end || job.packed.numel() == 0) continue;
       call_kernel(Context(), *job.node->op, job.node->inputs, {job.packed});
-      for_tensors(job.node->inputs[0], drop_pages);
+      for_tensors(job.node->inputs[0], drop_mapped_pages);
+      if (after) after(*job.node, job.packed);
     }
   });
   std::vector<std::pair<TensorList, Tensor>> packed;
@@ -77,7 +80,7 @@ std::vector<std::pair<TensorList, Tensor>> pack_some_weights(Graph& graph,
   Rewriter rewriter(graph);
   rewriter.run([&](Node& node) {
     if (!is_constant_packing(node)) return false;
-    rewriter.forward(node.outputs[0], jobs.at(key_of(node)).packed);
+    rewriter.forward(node.outputs[0], jobs.at(packing_key(node)).packed);
     return true;
   });
   return packed;

@@ -64,7 +64,7 @@ bool fill_directly(const Op& op, std::span<const Value> inputs, const Tensor& ta
     if (result.shape() != target.shape() || result.dtype() != target.dtype() || is_integral(target.dtype()) ||
         !is_dense(target) || !std::ranges::all_of(map.operands, is_safe))
       return;
-    begin_write(target);
+    const Write write = begin_write(target);
     target.device().is_gpu() ? call_kernel(Context(), *op.functional, inputs, {target})
                              : rules.fill_map(Context(), map, target);
     filled = true;
@@ -106,7 +106,7 @@ void call_functional_form(const Op& op, std::span<const Value> arguments, Values
   }
   for (size_t i = 0; i < made.size(); ++i) {
     if (targets[i].shape() != made[i].shape()) {
-      if (op.functional->has(Tag::disjoint)) begin_write(targets[i]);  // It refuses an expanded tensor.
+      if (op.functional->has(Tag::disjoint)) check_can_write(targets[i]);  // It refuses an expanded tensor.
       targets[i].resize_(sizes_of(made[i]));
       if (op.functional->has(Tag::disjoint)) check_overlap(op, inputs, targets[i]);
     }

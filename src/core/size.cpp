@@ -2,6 +2,7 @@
 
 #include <taper/ops.h>
 
+#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -35,7 +36,29 @@ std::optional<Scalar> compare(Arithmetic function, T a, T b) {
   }
 }
 
+// Python rounds the exact decimal value, so round(2.675, 2) is 2.67.
+double round_to_decimals(double value, double decimals) {
+  if (!std::isfinite(value) || decimals > 323) return value;
+  if (decimals < 0) {
+    const double unit = std::pow(10.0, std::min(-decimals, 308.0));
+    return std::nearbyint(value / unit) * unit;
+  }
+  const std::string text = show_fixed(value, static_cast<int>(decimals));
+  std::from_chars(text.data(), text.data() + text.size(), value);
+  return value;
+}
+
+double apply_transcendental(Arithmetic function, double a) {
+  using Function = double (*)(double);
+  // In the order of Arithmetic.
+  static constexpr Function kFunctions[] = {std::sin,  std::cos,  std::tan,  std::asin, std::acos,
+                                            std::atan, std::sinh, std::cosh, std::tanh, std::asinh,
+                                            std::exp,  std::log,  std::log2};
+  return kFunctions[static_cast<int>(function) - static_cast<int>(sin)](a);
+}
+
 Scalar apply_real(Arithmetic function, double a, double b) {
+  if (function >= sin) return apply_transcendental(function, a);
   if (const auto result = compare(function, a, b)) return *result;
   check(b != 0 || function < truediv || function > mod, "division of {} by zero", a);
   switch (function) {
@@ -74,6 +97,8 @@ Scalar apply_real(Arithmetic function, double a, double b) {
     }
     case pow:
       return std::pow(a, b);
+    case round_decimal:
+      return round_to_decimals(a, b);
     default:
       fail_type("bitwise arithmetic needs integers, not {} and {}", a, b);
   }
@@ -161,7 +186,7 @@ std::optional<Arithmetic> find_arithmetic(std::string_view name) {
     {floor, " floor FloorToInt "},
     {ceil, " ceil ceiling CeilToInt "},
     {round, " round RoundToInt "},
-    {sqrt, " sqrt _sym_sqrt OpaqueUnaryFn_sqrt "},
+    {sqrt, " sqrt "},
     {add, " add Add "},
     {sub, " sub "},
     {mul, " mul Mul "},
@@ -184,7 +209,24 @@ std::optional<Arithmetic> find_arithmetic(std::string_view name) {
     {gt, " gt Gt StrictGreaterThan "},
     {ge, " ge Ge GreaterThan "},
     {if_else, " sym_ite Where "},
+    {round_decimal, " RoundDecimal "},
+    {sin, " sin "},
+    {cos, " cos "},
+    {tan, " tan "},
+    {asin, " asin "},
+    {acos, " acos "},
+    {atan, " atan "},
+    {sinh, " sinh "},
+    {cosh, " cosh "},
+    {tanh, " tanh "},
+    {asinh, " asinh "},
+    {exp, " exp "},
+    {log, " log "},
+    {log2, " log2 "},
   };
+  for (const std::string_view prefix : {"_sym_", "OpaqueUnaryFn_"}) {
+    if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
+  }
   const std::string word = " " + std::string(name) + " ";
   for (const auto& [function, names] : kNames) {
     if (names.find(word) != std::string_view::npos) return function;
@@ -192,7 +234,10 @@ std::optional<Arithmetic> find_arithmetic(std::string_view name) {
   return std::nullopt;
 }
 
-int operand_count(Arithmetic function) { return function < add ? 1 : function < if_else ? 2 : 3; }
+int operand_count(Arithmetic function) {
+  if (function < add || function >= sin) return 1;
+  return function == if_else ? 3 : 2;
+}
 
 Scalar apply(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
   if (function == not_) return !a.to<bool>();

@@ -51,7 +51,22 @@ enum class Arithmetic : uint8_t {
   gt,
   ge,
   if_else,
+  round_decimal,  // Two operands.
+  sin,            // One operand.
+  cos,
+  tan,
+  asin,
+  acos,
+  atan,
+  sinh,
+  cosh,
+  tanh,
+  asinh,
+  exp,
+  log,
+  log2,
 };
+inline constexpr Arithmetic kLastArithmetic = Arithmetic::log2;
 
 // By the name that Python, PyTorch or SymPy gives it, without any module.
 std::optional<Arithmetic> find_arithmetic(std::string_view name);

@@ -1,5 +1,6 @@
 #include "core/tensor.h"
 
+#include "core/conjugates.h"
 #include "core/device.h"
 #include "core/op.h"
 #include "core/replay.h"
@@ -41,6 +42,8 @@ Storage::Storage(int64_t bytes, Device device) : Storage(accelerator()->allocate
 }
 
 Storage::~Storage() {
+  if (conjugates.load(std::memory_order_relaxed)) [[unlikely]]
+    forget_conjugates();
   if (Watcher* watching = watcher(); watching && !external && !device.is_gpu()) [[unlikely]]
     watching->allocated(data, -size);
 }
@@ -56,6 +59,8 @@ void Storage::grow(int64_t bytes) {
   Bytes larger =
       device.is_gpu() ? accelerator()->allocate(device, bytes) : Bytes{on_cpu.data(), bytes, owner};
   copy_bytes(larger.data, device, data, device, size);
+  // A graph can resize a tensor, and must not see what the memory held before.
+  if (!device.is_gpu()) std::fill(larger.data + size, larger.data + bytes, std::byte{});
   data = larger.data, size = bytes, buffer = std::move(on_cpu), owner = std::move(larger.owner);
 }
 
@@ -151,19 +156,32 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
   return std::less()(address(a), end(b)) && std::less()(address(b), end(a));
 }
 
-void begin_write(const Tensor& t) {
+void check_can_write(const Tensor& t) {
   for (int64_t d = 0; d < t.dim(); ++d) {
     check(t.strides()[d] != 0 || t.shape()[d] <= 1 || t.numel() == 0,
           "cannot write to an expanded tensor, as several elements share one location. Clone it first");
   }
-  if (is_meta(t)) return;
-  check(!storage_of(t)->read_only, "cannot write to a tensor over read-only memory. Pass a writable copy");
-  note_write(t.impl_().storage);
+  check(is_meta(t) || !storage_of(t)->read_only,
+        "cannot write to a tensor over read-only memory. Pass a writable copy");
+  check(!is_tied_conjugate(t),
+        "cannot write to the result of conj(), mH or adjoint(), as the tensor that it came from would not "
+        "change. Use conj_physical() for a copy, or write to that tensor");
 }
 
-void note_write(const std::shared_ptr<Storage>& storage) {
+Write begin_write(const Tensor& t) {
+  check_can_write(t);
+  return is_meta(t) ? Write() : Write(t.impl_().storage);
+}
+
+Write::Write(const std::shared_ptr<Storage>& storage) : storage_(storage.get()) {
   if (Replay::current) Replay::current->before_write(storage);
   storage->writes.fetch_add(1, std::memory_order_relaxed);
+}
+
+void Write::end() noexcept {
+  if (storage_->conjugates.load(std::memory_order_relaxed)) [[unlikely]]
+    storage_->refresh_conjugates();
+  storage_->ended_writes.fetch_add(1, std::memory_order_release);
 }
 
 void become(const Tensor& t, const Tensor& other) {

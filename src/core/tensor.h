@@ -9,6 +9,8 @@
 
 namespace taper::detail {
 
+struct Conjugates;
+
 struct Storage {
   explicit Storage(int64_t bytes);
   Storage(int64_t bytes, Device device);
@@ -17,7 +19,8 @@ struct Storage {
         size(bytes.size),
         owner(std::move(bytes.owner)),
         external(true),
-        mapped(bytes.mapped) {}
+        mapped(bytes.mapped),
+        is_private(bytes.is_private) {}
   ~Storage();
 
   std::shared_ptr<Storage> copy() const { return copy(device); }
@@ -26,23 +29,30 @@ struct Storage {
   void grow(int64_t bytes);
   // Changes whenever the contents may have, so that what was derived from them can be redone.
   uint64_t stamp() const {
-    return writes.load(std::memory_order_relaxed) + lendings.load(std::memory_order_relaxed);
+    return writes.load(std::memory_order_relaxed) + lendings.load(std::memory_order_relaxed) +
+           ended_writes.load(std::memory_order_acquire);
   }
   // True while someone outside holds a writable pointer.
   bool is_lent() const { return loans.load(std::memory_order_relaxed) > 0; }
   void lend() { ++loans, ++lendings; }
   void end_loan() { --loans, ++lendings; }
+  // See core/conjugates.h.
+  void refresh_conjugates() noexcept;
+  void forget_conjugates() noexcept;
 
   std::byte* data;  // On a GPU, an address that only its driver can follow.
   int64_t size;
   Buffer buffer;
   std::shared_ptr<void> owner;
   std::shared_ptr<Storage> mirrored;  // The one on a GPU that this stands for while a graph is optimized.
-  std::atomic<uint64_t> writes{0}, lendings{0};
+  std::atomic<Conjugates*> conjugates{nullptr};  // The copies that are tied to this one, which owns the list.
+  std::weak_ptr<Storage> conjugated;             // The one that this is such a copy of.
+  std::atomic<uint64_t> writes{0}, ended_writes{0}, lendings{0};
   uint64_t replay = 0;  // The Replay under which it was made, if any.
   std::atomic<int64_t> loans{0};
   Device device;
   bool external = false, mapped = false, read_only = false;
+  bool is_private = false;          // It is external, but in a file's contents, which no other library has.
   bool planned = false;             // A plan's, which has memory only while that runs.
   alignas(16) std::byte small[64];  // Spares tiny tensors an allocation.
 };
@@ -117,9 +127,33 @@ std::string view_key(const Tensor& t);
 // Whether any byte lies between the first and last elements of both.
 bool may_overlap(const Tensor& a, const Tensor& b);
 
-// Call before changing a tensor's elements: refuses what cannot be written, and records the change.
-void begin_write(const Tensor& t);
-void note_write(const std::shared_ptr<Storage>& storage);
+// Refuses a tensor that cannot be written.
+void check_can_write(const Tensor& t);
+
+// Lives while a storage's elements change. The stamp moves at both ends, so whatever another thread derives
+// from half-written elements is out of date once the write is over.
+class Write {
+ public:
+  Write() = default;
+  explicit Write(const std::shared_ptr<Storage>& storage);
+  Write(Write&& other) noexcept : storage_(std::exchange(other.storage_, nullptr)) {}
+  Write& operator=(Write&& other) noexcept {
+    std::swap(storage_, other.storage_);
+    return *this;
+  }
+  ~Write() {
+    if (storage_) end();
+  }
+
+ private:
+  void end() noexcept;
+
+  Storage* storage_ = nullptr;
+};
+
+// Call before changing a tensor's elements, and keep the result until they are changed.
+Write begin_write(const Tensor& t);
+inline void note_write(const std::shared_ptr<Storage>& storage) { const Write write(storage); }
 // Has this very handle show the elements of `other`.
 void become(const Tensor& t, const Tensor& other);
 

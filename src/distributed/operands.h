@@ -36,7 +36,7 @@ struct Written {
         flat(is_read || (tensor.is_contiguous() && tensor.device() == device) ? flat_on(tensor, device)
                                                                               : blank_like(tensor, device)) {}
   void finish() const {
-    storage_of(flat) == storage_of(target) ? begin_write(target) : void(target.copy_(flat));
+    storage_of(flat) == storage_of(target) ? void(begin_write(target)) : void(target.copy_(flat));
   }
 
   Tensor target, flat;

@@ -5,13 +5,7 @@
 
 namespace taper::detail {
 
-inline constexpr uint32_t kPackedFileVersion = 1;
-
-// A weight that lies in rows [first, first + its size) of what pack_weight or pack_words made.
-struct Tiling {
-  Tensor weight, packed;
-  int64_t first, outputs;
-};
+inline constexpr uint32_t kPackedFileVersion = 2;
 
 // An optimized graph, and the weights that need not be stored beside it.
 struct OptimizedForFile {
@@ -24,9 +18,8 @@ inline bool is_packed_file(const Bytes& bytes) {
   return bytes.size >= 8 && bytes.text().substr(4, 4) == "TAPR";
 }
 
-// It takes the optimized graph only if that has this fingerprint. `verify` compares the data with its
-// checksums.
-Exported read_packed_file(const Bytes& bytes, const std::string& fingerprint, bool verify);
+// It takes the optimized graph only if that has this fingerprint.
+Exported read_packed_file(const Bytes& bytes, const std::string& fingerprint);
 void write_packed_file(const Exported& model, const OptimizedForFile& optimized, AtomicFile& file);
 
 // Where the FlatBuffer ends and its checksum begins, if the file can tell.

@@ -1,10 +1,11 @@
 // Reading a .taper file. FlatBuffers checks that its tables lie inside it, and this what they say.
 #include <taper/ops.h>
 
-#include "base/mutex.h"
 #include "core/bind.h"
+#include "formats/amendments.h"
 #include "formats/dtypes.h"
 #include "formats/packed_file.h"
+#include "formats/packed_migration.h"
 #include "formats/zip.h"
 #include "op_args.h"
 #include "program_generated.h"
@@ -48,40 +49,14 @@ Bytes zero_bytes(int64_t size) {
 // Of Taper's own operators, a program's graph holds only these. The others may change.
 bool is_lasting(const Op& op) {
   return !op.name.starts_with("taper::") || &op == &op_arithmetic::op || &op == &op_dequantize_int4::op ||
-         &op == &op_fake_quantize_rows::op || &op == &op_fake_quantize_weight::op;
-}
-
-// Fills the absent storages, once. It writes through other handles, as to everyone else nothing has changed.
-std::function<void()> weight_restorer(std::vector<Tiling> tilings) {
-  struct State {
-    Mutex mutex;
-    std::vector<Tiling> tilings;
-  };
-  const auto state = std::make_shared<State>();
-  state->tilings = std::move(tilings);
-  return [state] {
-    const std::lock_guard lock(state->mutex);
-    const NoGrad no_grad;
-    const Scoped no_mode(Mode::current, nullptr);
-    const Scoped with_data(shapes_only, false);
-    for (const Tiling& tiling : state->tilings)
-      std::fill_n(storage_of(tiling.weight)->data, storage_of(tiling.weight)->size, std::byte{});
-    for (const auto& [weight, packed, first, outputs] : state->tilings) {
-      Shape whole = weight.shape();
-      whole[0] = outputs;
-      const Tensor target = bare(weight);
-      target.impl_().storage =
-          std::make_shared<Storage>(Bytes{storage_of(weight)->data, storage_of(weight)->size, nullptr});
-      target.copy_(unpack_words(packed, whole, weight.dtype()).narrow(0, first, weight.size(0)));
-    }
-    state->tilings.clear();
-  };
+         &op == &op_fake_quantize_rows::op || &op == &op_fake_quantize_weight::op ||
+         &op == &op_print_value::op;
 }
 
 class PackedReader {
  public:
-  PackedReader(const Bytes& bytes, int64_t header_size, bool verify)
-      : bytes_(bytes), start_(round_up(header_size + 4, 4096)), budget_(2 * header_size), verify_(verify) {}
+  PackedReader(const Bytes& bytes, int64_t header_size)
+      : bytes_(bytes), start_(round_up(header_size + 4, 4096)), budget_(2 * header_size) {}
 
   Exported read(const stored::Program& p, const std::string& fingerprint) {
     for (const stored::Blob* b : *p.storages()) {
@@ -93,8 +68,8 @@ class PackedReader {
               : storage_over(b->content() == stored::Content::zeros ? zero_bytes(b->size()) : blob(*b),
                              DType::float64));
     }
-    out_.sample_inputs = blob(*p.sample_inputs());
-    out_.archive = blob(*p.archive());
+    out_.sample_inputs = blob(*p.sample_inputs()).unverified();
+    out_.archive = blob(*p.archive()).unverified();
     out_.deflated_archive_size = p.archive_size();
     expect(p.extra_files()->size() == p.extra_names()->size(), "the extra files do not match their names");
     for (uint32_t i = 0; i < p.extra_files()->size(); ++i) {
@@ -107,28 +82,28 @@ class PackedReader {
       out_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
 
     read_places(p);
-    out_.graph = graph(*p.graph(), true, 0);
-    expect(out_.graph.inputs.size() >= out_.weights.size(),
-           "the graph has fewer inputs than there are weights");
-    for (size_t i = 0; i < out_.weights.size(); ++i) {
-      const Tensor& declared = out_.graph.inputs[i].get<Tensor>();
-      expect(declared.shape() == out_.weights[i].tensor.shape() &&
-                 declared.dtype() == out_.weights[i].tensor.dtype(),
-             "a weight does not match the graph");
-    }
-    read_signature(*p.signature());
+    out_.graph = source_graph(*p.graph());
+    out_.signature = signature(*p.signature(), out_.graph);
     out_.warnings = texts(*p.warnings());
     out_.torch_version = text(p.torch_version());
-    out_.is_training = p.is_training(), out_.starts_training = p.starts_training();
-    out_.is_decomposed = p.is_decomposed(), out_.has_stochastic_depth = p.has_stochastic_depth();
     out_.precision = autocast_of_code(p.precision());
+    read_modes(p);
+    if (p.version() == 1) {
+      migrate_version_1({.is_decomposed = p.is_decomposed(),
+                         .has_stochastic_depth = p.has_stochastic_depth(),
+                         .from_no_grad = {}},
+                        out_);
+      return std::move(out_);
+    }
     if (!p.optimized() || !out_.missing_operators.empty()) return std::move(out_);
     for (const stored::Node* n : *p.optimized()->nodes()) {
       if (n->op()) out_.optimized_operators.insert(text(n->op()));
     }
     // A selective build may lack some, and then optimizes the graph again.
-    if (text(p.fingerprint()) == fingerprint && std::ranges::all_of(out_.optimized_operators, find_op))
+    if (text(p.fingerprint()) == fingerprint && std::ranges::all_of(out_.optimized_operators, find_op)) {
       out_.optimized = graph(*p.optimized(), false, 0);
+      clear_empty_tensors(*out_.optimized);
+    }
     return std::move(out_);
   }
 
@@ -157,7 +132,7 @@ class PackedReader {
     expect(b.offset() == end_ && b.content() == stored::Content::data, "its data is out of order");
     Bytes found = bytes_.slice(start_ + end_, b.size());
     end_ += round_up(b.size(), 64);
-    expect(!(verify_ || is_read_anyway) || checksum_of(found.text()) == b.checksum(),
+    expect(!(bytes_.verify || is_read_anyway) || found.checksum() == b.checksum(),
            "some data does not match its checksum");
     return found;
   }
@@ -192,7 +167,7 @@ class PackedReader {
              "a packed weight is not words");
     }
     expect(is_tiled == is_absent_, "a weight has no data, or has it twice");
-    if (!tilings.empty()) out_.restore_weights = weight_restorer(std::move(tilings));
+    out_.tilings = std::move(tilings);
   }
 
   Scalar number(const stored::Value& v) {
@@ -335,6 +310,39 @@ class PackedReader {
     return g;
   }
 
+  Graph source_graph(const stored::Graph& stored) {
+    Graph g = graph(stored, true, 0);
+    expect(g.inputs.size() >= out_.weights.size(), "the graph has fewer inputs than there are weights");
+    for (size_t i = 0; i < out_.weights.size(); ++i) {
+      const Tensor& declared = g.inputs[i].get<Tensor>();
+      const Tensor& weight = out_.weights[i].tensor;
+      expect(declared.shape() == weight.shape() && declared.dtype() == weight.dtype(),
+             "a weight does not match the graph");
+    }
+    if (clear_empty_tensors(g)) out_.operators.emplace(op_zero_::op.name);
+    return g;
+  }
+
+  LostGradients lost_gradients(const stored::LostGradients* stored) {
+    if (!stored) return {};
+    const std::vector<std::string> names = texts(*stored->names());
+    return {std::set<std::string>(names.begin(), names.end()), text(stored->reason())};
+  }
+
+  void read_modes(const stored::Program& p) {
+    out_.is_training = p.is_training();
+    out_.starts_training = p.starts_training();
+    out_.training_refusal = text(p.training_refusal());
+    out_.lost_gradients = lost_gradients(p.lost_gradients());
+    if (!p.training()) return;
+    TrainingGraph& training = out_.training.emplace();
+    training.graph = source_graph(*p.training()->graph());
+    training.signature = signature(*p.training()->signature(), training.graph);
+    training.lost_gradients = lost_gradients(p.training()->lost_gradients());
+    expect(p.version() > 1 && !out_.is_training && training.signature.takes_the_inputs_of(out_.signature),
+           "its two modes do not match");
+  }
+
   Tree tree(const stored::Tree& stored, int depth) {
     check_limit(Limit::nesting, depth, "the arguments or results are nested more than {} deep");
     Tree t{known<Tree::Kind>(stored.kind()), {}, values(stored.keys())};
@@ -348,18 +356,17 @@ class PackedReader {
     return t;
   }
 
-  void read_signature(const stored::Signature& stored) {
-    Signature& s = out_.signature;
+  Signature signature(const stored::Signature& stored, const Graph& g) {
+    Signature s;
     s.arguments = tree(*stored.arguments(), 0), s.results = tree(*stored.results(), 0);
     s.argument_names = texts(*stored.argument_names()), s.output_names = texts(*stored.output_names());
     for (uint32_t i = 0; stored.output_sizes() && i < stored.output_sizes()->size(); ++i)
       s.output_sizes.push_back((spend(1), texts(*stored.output_sizes()->Get(i)->formulas())));
     size_t next = out_.weights.size();
     for (const stored::Input* given : *stored.inputs()) {
-      expect(given->constant() || next < out_.graph.inputs.size(),
-             "the signature has more inputs than the graph");
+      expect(given->constant() || next < g.inputs.size(), "the signature has more inputs than the graph");
       Signature::Input input{text(given->name()),
-                             given->constant() ? value(*given->constant()) : out_.graph.inputs[next++],
+                             given->constant() ? value(*given->constant()) : g.inputs[next++],
                              given->constant() != nullptr};
       for (const Value& size : values(given->sizes()))
         input.sizes.push_back(size.is_none() ? std::nullopt
@@ -373,21 +380,26 @@ class PackedReader {
       s.inputs.push_back(std::move(input));
     }
     const std::vector<Tree>& parts = s.arguments.children;
-    expect(next == out_.graph.inputs.size() && parts.size() == 2 && parts[0].kind == Tree::Kind::tuple &&
+    expect(next == g.inputs.size() && parts.size() == 2 && parts[0].kind == Tree::Kind::tuple &&
                parts[1].kind == Tree::Kind::dict &&
                s.argument_names.size() == parts[0].children.size() + parts[1].children.size() &&
-               s.arguments.leaves() == std::ssize(s.inputs) &&
-               s.results.leaves() == std::ssize(out_.graph.outputs) &&
-               s.output_names.size() == out_.graph.outputs.size(),
+               s.arguments.leaves() == std::ssize(s.inputs) && s.results.leaves() == std::ssize(g.outputs) &&
+               s.output_names.size() == g.outputs.size(),
            "the signature does not match the graph's inputs and outputs");
     for (const stored::Range* range : *stored.ranges())
       s.add_range(text(range->key()), range->low(), range->high());
     for (const std::string& guard : texts(*stored.guards())) s.add_guard(guard);
+    for (uint32_t i = 0; stored.defaults() && i < stored.defaults()->size(); ++i) {
+      const stored::Default& fill = *stored.defaults()->Get(i);
+      s.add_default(fill.input(), {fill.like(), fill.value()});
+    }
+    for (uint32_t i = 0; stored.twins() && i < stored.twins()->size(); ++i)
+      s.add_twins(stored.twins()->Get(i)->unread(), stored.twins()->Get(i)->read());
+    return s;
   }
 
   Bytes bytes_;
   int64_t start_, end_ = 0, budget_;
-  bool verify_;
   std::vector<std::shared_ptr<const Place>> places_;
   Exported out_;
   std::vector<std::shared_ptr<Storage>> storages_;
@@ -413,17 +425,17 @@ std::optional<int64_t> packed_header_size(const Bytes& bytes) {
              : std::nullopt;
 }
 
-Exported read_packed_file(const Bytes& bytes, const std::string& fingerprint, bool verify) {
+Exported read_packed_file(const Bytes& bytes, const std::string& fingerprint) {
   const std::optional<int64_t> size = packed_header_size(bytes);
   check(size.has_value(), "the file is damaged or was cut short: its tables cannot be read");
   expect(checksum_of(bytes.text().substr(0, *size)) == bytes.number<uint32_t>(*size),
          "its graph does not match its checksum");
   const stored::Program& program = *stored::GetProgram(bytes.data);
-  check(program.version() == kPackedFileVersion,
-        "the file has format version {}, and this Taper reads version {}. A newer one may read it",
+  check(program.version() >= 1 && program.version() <= kPackedFileVersion,
+        "the file has format version {}, and this Taper reads up to version {}. A newer one may read it",
         program.version(), kPackedFileVersion);
   try {
-    return PackedReader(bytes, *size, verify).read(program, fingerprint);
+    return PackedReader(bytes, *size).read(program, fingerprint);
   } catch (const Undecided&) {
     fail(kDamaged, "a flag that must be a constant depends on the inputs");
   }

@@ -2,6 +2,7 @@
 #include "formats/dtypes.h"
 #include "formats/packed_file.h"
 #include "formats/pt2.h"
+#include "formats/pt2_metadata.h"
 #include "formats/zip.h"
 #include "program_generated.h"
 
@@ -43,6 +44,7 @@ class PackedWriter {
       return stored::CreateTiling(b_, weight, constant(t.packed), t.first, t.outputs);
     });
     const auto source = graph(model.graph);
+    const auto training = model.training ? training_graph(*model.training) : Offset<stored::TrainingGraph>();
     const auto cached = optimized.graph ? graph(*optimized.graph) : Offset<stored::Graph>();
     const auto payloads = list(model.payloads, [&](const auto& payload) {
       const auto entry = text(payload.second.first);
@@ -60,8 +62,9 @@ class PackedWriter {
       storages.push_back(content == stored::Content::data ? blob(bytes)
                                                           : stored::Blob(0, s->size, 0, content));
     }
-    const stored::Blob samples = blob(model.sample_inputs.text());
-    const auto [deflated, archive_size] = deflate_without_weights(model, file.path());
+    const Bytes example = own_elements_only(model.sample_inputs);
+    const stored::Blob samples = blob(example.text());
+    const auto [deflated, archive_size] = deflate_without_weights(model);
     const stored::Blob archive = blob(deflated.text());
     std::vector<stored::Blob> extras;
     std::vector<std::string> extra_names;
@@ -81,14 +84,17 @@ class PackedWriter {
       return stored::CreatePlace(b_, module, text(p->op), p->stack ? stacks.index_of(p->stack.get()) : -1,
                                  p->elements, p->is_product);
     });
-    const auto stack_list = list(stacks.items, [&](const std::string* stack) { return text(*stack); });
+    const auto stack_list =
+        list(stacks.items, [&](const std::string* stack) { return text(portable_stack(*stack)); });
+    const auto refusal = text(model.training_refusal);
+    const auto lost = lost_gradients(model.lost_gradients);
     stored::FinishProgramBuffer(
         b_, stored::CreateProgram(b_, kPackedFileVersion, &sizes, storage_list, &samples, &archive,
                                   extra_list, names, archive_size, payloads, weights, tilings, source,
                                   calling, warnings, torch_version, model.is_training,
-                                  model.starts_training.value_or(model.is_training), model.is_decomposed,
-                                  model.has_stochastic_depth, code_of(model.precision), cached,
-                                  text(optimized.fingerprint), places, stack_list));
+                                  model.starts_training.value_or(model.is_training), false, false,
+                                  code_of(model.precision), cached, text(optimized.fingerprint), places,
+                                  stack_list, training, refusal, lost));
     *const_cast<stored::Sizes*>(stored::GetProgram(b_.GetBufferPointer())->sizes()) =
         stored::Sizes(b_.GetSize());
 
@@ -246,8 +252,24 @@ class PackedWriter {
     const auto results = tree(s.results);
     const auto sizes = list(
         s.output_sizes, [&](const auto& formulas) { return stored::CreateOutputSizes(b_, texts(formulas)); });
+    const auto defaults = list(s.defaults(), [&](const auto& entry) {
+      return stored::CreateDefault(b_, entry.first, entry.second.like, entry.second.value);
+    });
+    const auto twins = list(
+        s.twins(), [&](const auto& entry) { return stored::CreateTwins(b_, entry.first, entry.second); });
     return stored::CreateSignature(b_, arguments, names, inputs, results, texts(s.output_names), ranges,
-                                   guards, sizes);
+                                   guards, sizes, defaults, twins);
+  }
+
+  Offset<stored::LostGradients> lost_gradients(const LostGradients& lost) {
+    const auto names = texts({lost.names.begin(), lost.names.end()});
+    return stored::CreateLostGradients(b_, names, text(lost.reason));
+  }
+
+  Offset<stored::TrainingGraph> training_graph(const TrainingGraph& training) {
+    const auto nodes = graph(training.graph);
+    const auto calling = signature(training.signature);
+    return stored::CreateTrainingGraph(b_, nodes, calling, lost_gradients(training.lost_gradients));
   }
 
   flatbuffers::FlatBufferBuilder b_;

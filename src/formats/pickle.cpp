@@ -3,6 +3,7 @@
 #include <taper/ops.h>
 
 #include <functional>
+#include <unordered_set>
 
 #include "formats/dtypes.h"
 #include "formats/tensor_files.h"
@@ -17,11 +18,10 @@ using Leaves = std::vector<std::pair<std::string, Value>>;
 constexpr size_t kMaxName = 1000;
 constexpr int64_t kBytesInValue = 1024;
 
-// These stand beside the weights in many checkpoints, and hold none. They are read as None.
-constexpr std::array<std::string_view, 11> kIncidental{
-  "torch.device",       "_codecs.encode",  "builtins.set",   "builtins.frozenset",
-  "builtins.range",     "builtins.xrange", "builtins.slice", "builtins.bytearray",
-  "argparse.Namespace", "datetime.",       "pathlib."};
+// Functions and classes of Python's and NumPy's that make plain values.
+constexpr std::array<std::string_view, 9> kMakersOfValues{
+  "builtins.range", "builtins.xrange", "builtins.slice",         "builtins.complex",       "datetime.",
+  "numpy.dtype",    "numpy.random.",   "copyreg._reconstructor", "copy_reg._reconstructor"};
 
 const Pickled& item(const Pickled* sequence, size_t index) {
   check(sequence && sequence->kind == Kind::sequence && index < sequence->items.size(),
@@ -33,6 +33,13 @@ std::string global_name(const Pickled& object) {
   if (object.kind != Kind::global) return "an object";
   const auto& name = object.value.get<std::string>();
   return name.starts_with("__builtin__.") ? "builtins" + name.substr(name.find('.')) : name;
+}
+
+// Such as "torch.float32".
+std::optional<DType> dtype_named(const std::string& name) {
+  const auto* row = std::ranges::find_if(
+      kDTypeNames, [&](const DTypeNames& r) { return name == "torch." + to_string(r.dtype); });
+  return row == std::end(kDTypeNames) ? std::nullopt : std::optional(row->dtype);
 }
 
 Shape shape_of(const Pickled& sequence) {
@@ -86,6 +93,25 @@ std::vector<const Pickled*> dict_items(const Pickled& object) {
   return items;
 }
 
+// What checkpoints keep beside their weights: arguments, configurations, paths and enumerators. A call of any
+// other function is refused, as a pickle that wants code to be run was not meant to be read as data.
+bool makes_a_plain_object(const std::string& maker) {
+  const char initial = maker[maker.rfind('.') + 1];
+  return (initial >= 'A' && initial <= 'Z') ||
+         std::ranges::any_of(kMakersOfValues, [&](std::string_view known) {
+           return known.ends_with('.') ? maker.starts_with(known) : maker == known;
+         });
+}
+
+bool holds_numbers(const Pickled& dtype) {
+  return find_dtype(&DTypeNames::numpy, item(dtype.arguments, 0).value.get<std::string>()).has_value();
+}
+
+bool is_numpy(const std::string& maker, const char* function) {
+  return maker == format("numpy.core.multiarray.{}", function) ||
+         maker == format("numpy._core.multiarray.{}", function);
+}
+
 class Walker {
  public:
   using OpenStorage = std::function<std::shared_ptr<Storage>(const std::string& key, DType dtype)>;
@@ -103,32 +129,102 @@ class Walker {
     count(object.value.is<std::string>() ? std::ssize(object.value.get<std::string>()) : 0);
     const std::string maker = object.kind == Kind::call ? global_name(*object.callee) : "";
     if (maker == "torch.Size") return visit(item(object.arguments, 0), name, depth + 1);
-    const auto child = [&](const std::string& key) { return name.empty() ? key : name + "." + key; };
-    Stored stored{.value = object.kind == Kind::plain ? object.value : Value()};
-    if (object.kind == Kind::plain) {
-      const bool long_text =
-          object.value.is<std::string>() && object.value.get<std::string>().size() > kMaxName;
-      leaves_.emplace_back(name, long_text ? Value() : object.value);
-    } else if (object.kind == Kind::sequence || maker == "collections.deque") {
-      stored.kind = object.is_tuple ? Stored::Kind::tuple : Stored::Kind::list;
-      for (size_t i = 0; i < object.items.size(); ++i)
-        stored.items.push_back(visit(*object.items[i], child(std::to_string(i)), depth + 1));
-    } else if (object.kind == Kind::dict || maker.starts_with("collections.")) {
-      stored.kind = Stored::Kind::dict;
-      const std::vector<const Pickled*> items = dict_items(object);
-      for (size_t i = 0; i + 1 < items.size(); i += 2) {
-        const Value& key = items[i]->value;
-        stored.items.push_back({.value = key});
-        stored.items.push_back(visit(*items[i + 1],
-                                     child(key.is<std::string>() ? key.get<std::string>() : to_string(key)),
-                                     depth + 1));
-      }
-    } else if (object.kind == Kind::call) {
-      leaves_.emplace_back(name, about(name.empty() ? "the saved object" : "'" + name + "'",
-                                       [&] { return rebuild(object, depth); }));
-      stored.value = leaves_.back().second;
+    if (object.kind == Kind::sequence || maker == "collections.deque") {
+      using enum Stored::Kind;
+      return visit_items(object.is_set ? set : object.is_tuple ? tuple : list, object.items, name, depth);
+    }
+    if (maker == "builtins.set" || maker == "builtins.frozenset")
+      return visit_items(Stored::Kind::set, item(object.arguments, 0).items, name, depth);
+    if (object.kind == Kind::dict || maker.starts_with("collections."))
+      return visit_dict(object, name, depth);
+
+    Stored stored = about(name.empty() ? "the saved object" : "'" + name + "'",
+                          [&] { return leaf(object, maker, depth); });
+    const bool is_long_text =
+        stored.value.is<std::string>() && stored.value.get<std::string>().size() > kMaxName;
+    leaves_.emplace_back(name, stored.kind != Stored::Kind::plain || is_long_text ? Value() : stored.value);
+    return stored;
+  }
+
+  static std::string child_name(const std::string& name, const std::string& key) {
+    return name.empty() ? key : name + "." + key;
+  }
+
+  Stored visit_items(Stored::Kind kind, const std::vector<const Pickled*>& items, const std::string& name,
+                     int depth) {
+    Stored stored{kind};
+    for (size_t i = 0; i < items.size(); ++i)
+      stored.items.push_back(visit(*items[i], child_name(name, std::to_string(i)), depth + 1));
+    return stored;
+  }
+
+  Stored visit_dict(const Pickled& object, const std::string& name, int depth) {
+    Stored stored{Stored::Kind::dict};
+    const std::vector<const Pickled*> items = dict_items(object);
+    for (size_t i = 0; i + 1 < items.size(); i += 2) {
+      const size_t leaves_before = leaves_.size();
+      Stored key = items[i]->kind == Kind::plain ? Stored{.value = items[i]->value}
+                                                 : visit(*items[i], name, depth + 1);
+      leaves_.resize(leaves_before);
+      const std::string text = key_text(key);
+      stored.items.push_back(std::move(key));
+      stored.items.push_back(visit(*items[i + 1], child_name(name, text), depth + 1));
     }
     return stored;
+  }
+
+  static std::string key_text(const Stored& key) {
+    if (key.items.empty())
+      return key.value.is<std::string>() ? key.value.get<std::string>() : to_string(key.value);
+    std::vector<std::string> parts;
+    for (const Stored& part : key.items) parts.push_back(key_text(part));
+    return join(parts, ".");
+  }
+
+  Stored leaf(const Pickled& object, const std::string& maker, int depth) {
+    const auto unread = [](std::string_view what) { return Stored{Stored::Kind::unread, what}; };
+    if (object.kind == Kind::plain) return {.value = object.value};
+    if (object.kind == Kind::long_integer) return {Stored::Kind::long_integer, object.value};
+    if (object.kind == Kind::bytes || maker == "_codecs.encode" || maker == "builtins.bytes")
+      return {Stored::Kind::bytes, std::string_view(counted(bytes_of(object)))};
+    if (maker == "builtins.bytearray") {
+      const std::string bytes = object.arguments->items.empty() ? "" : bytes_of(item(object.arguments, 0));
+      return {Stored::Kind::bytes, std::string_view(counted(bytes))};
+    }
+    if (object.kind == Kind::global) {
+      const std::optional<DType> dtype = dtype_named(global_name(object));
+      return dtype ? Stored{.value = *dtype} : unread(global_name(object));
+    }
+    check(object.kind == Kind::call, "it is a bare storage. Save a tensor over it");
+    if (maker == "torch.torch_version.TorchVersion" || maker == "torch.device") {
+      std::vector<std::string> parts;
+      for (const Pickled* part : object.arguments->items) parts.push_back(key_text({.value = part->value}));
+      return {.value = std::string_view(counted(join(parts, ":")))};
+    }
+    const bool is_other_numpy = (is_numpy(maker, "scalar") && !holds_numbers(item(object.arguments, 0))) ||
+                                (is_numpy(maker, "_reconstruct") && !holds_numbers(item(object.state, 2)));
+    if (depth > 0 && (is_other_numpy || makes_a_plain_object(maker)) && !holds_a_tensor(object))
+      return unread(is_other_numpy ? "numpy.ndarray" : maker);
+    return {.value = rebuild(object, depth)};
+  }
+
+  // An object that was searched before holds none, or the file would have been refused then.
+  bool holds_a_tensor(const Pickled& root) {
+    std::vector<const Pickled*> pending{&root};
+    while (!pending.empty()) {
+      const Pickled* object = pending.back();
+      pending.pop_back();
+      if (!object || !searched_.insert(object).second) continue;
+      if (object->kind == Kind::persistent) return true;
+      pending.insert(pending.end(), object->items.begin(), object->items.end());
+      pending.insert(pending.end(), {object->arguments, object->state});
+    }
+    return false;
+  }
+
+  const std::string& counted(const std::string& text) {
+    count(std::ssize(text));
+    return text;
   }
 
   // A shared object is visited once for each reference, which a small file can make very many. So what is
@@ -139,10 +235,7 @@ class Walker {
   }
 
   Tensor array(const Pickled& dtype, const Shape& shape, bool fortran_order, const Pickled& data) {
-    const std::string text = bytes_of(data);
-    count(std::ssize(text));
-    const Bytes bytes = Bytes::allocate(std::ssize(text));
-    std::ranges::copy(text, reinterpret_cast<char*>(bytes.data));
+    const Bytes bytes = Bytes::copy_of(counted(bytes_of(data)));
     return numpy_array(
         item(dtype.state, 1).value.get<std::string>() + item(dtype.arguments, 0).value.get<std::string>(),
         shape, fortran_order, bytes);
@@ -166,14 +259,10 @@ class Walker {
       return rebuild({.kind = Kind::call, .callee = &item(arguments, 0), .arguments = &item(arguments, 2)},
                      depth + 1);
     }
-    if (name == "numpy.core.multiarray.scalar" || name == "numpy._core.multiarray.scalar")
-      return array(item(arguments, 0), {}, false, item(arguments, 1)).item();
-    if (name == "numpy.core.multiarray._reconstruct" || name == "numpy._core.multiarray._reconstruct") {
+    if (is_numpy(name, "scalar")) return array(item(arguments, 0), {}, false, item(arguments, 1)).item();
+    if (is_numpy(name, "_reconstruct")) {
       return array(item(call.state, 2), shape_of(item(call.state, 1)), item(call.state, 3).value.as<bool>(),
                    item(call.state, 4));
-    }
-    for (const std::string_view other : kIncidental) {
-      if (other.ends_with('.') ? name.starts_with(other) : name == other) return {};
     }
     fail(
         "it is made by {}, and Taper reads only dense tensors in dicts and lists. Save the model's "
@@ -187,10 +276,9 @@ class Walker {
     Spec spec{shape_of(item(arguments, 2)), id.dtype, shape_of(item(arguments, 3))};
     if (has_dtype) {
       const std::string name = global_name(item(arguments, 6));
-      const auto* row = std::ranges::find_if(
-          kDTypeNames, [&](const DTypeNames& r) { return name == "torch." + to_string(r.dtype); });
-      check(row != std::end(kDTypeNames), "dtype {} is not supported", name);
-      spec.dtype = row->dtype;
+      const std::optional<DType> dtype = dtype_named(name);
+      check(dtype.has_value(), "dtype {} is not supported", name);
+      spec.dtype = *dtype;
     }
     std::shared_ptr<Storage>& storage = storages_[id.key];
     if (!storage) storage = open_(id.key, spec.dtype);
@@ -210,6 +298,7 @@ class Walker {
 
   OpenStorage open_;
   std::map<std::string, std::shared_ptr<Storage>> storages_;
+  std::unordered_set<const Pickled*> searched_;
   Leaves leaves_;
   int64_t visits_ = 0;
 };
@@ -256,7 +345,7 @@ TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note) {
         "the checkpoint is from a newer Taper");
   Unpickler unpickler(zip.read("data.pkl"));
   return Walker([&](const std::string& key, DType dtype) {
-           auto storage = storage_over(zip.read("data/" + key, false), dtype);
+           auto storage = storage_over(zip.read_payload("data/" + key), dtype);
            if (note) note(storage.get(), "data/" + key);
            return storage;
          })

@@ -17,7 +17,17 @@ inline bool is_legacy_torch_file(const Bytes& bytes) {
 
 // Containers of tensors, numbers, strings and None.
 struct Stored {
-  enum class Kind : uint8_t { plain, list, tuple, dict };
+  enum class Kind : uint8_t {
+    plain,
+    list,
+    tuple,
+    dict,
+    // These are only read, and `value` is a string for all but the first.
+    set,
+    bytes,
+    long_integer,  // Its bytes, least significant first.
+    unread,        // An object that holds no tensor, such as a script's arguments. The name of its class.
+  };
 
   Kind kind = Kind::plain;
   Value value = {};
@@ -35,11 +45,12 @@ using NoteEntry = std::function<void(const Storage*, const std::string&)>;
 TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note = {});
 TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note = {});
 
-void write_torch_file(const TensorDict& tensors, AtomicFile& file);
+void write_torch_file(const TensorDict& tensors, ByteSink& file);
+void write_torch_file(const Stored& root, ByteSink& file);
 
 // A checkpoint is such a file with one more entry, which marks it and gives the version of what Taper puts in
 // it.
-void write_checkpoint(const Stored& root, AtomicFile& file);
+void write_checkpoint(const Stored& root, ByteSink& file);
 bool is_checkpoint(const Bytes& bytes);
 inline constexpr const char* kCheckpointMark = ".taper_checkpoint";
 inline constexpr std::string_view kCheckpointVersion = "1";

@@ -32,7 +32,7 @@ std::string pickled(const Tensor& t, const std::string& key) {
 
 class Pickler {
  public:
-  explicit Pickler(AtomicFile& file) : zip_(file) {}
+  explicit Pickler(ByteSink& file) : zip_(file) {}
 
   void finish(const Stored& root, bool marked) {
     zip_.add("archive/byteorder", {"little"});
@@ -48,6 +48,8 @@ class Pickler {
     check_limit(Limit::nesting, depth, "a file is nested at most {} deep");
     check_limit(Limit::pickle_values, ++count_, "a file holds at most {} values");
     if (stored.kind == Stored::Kind::plain) return add(stored.value);
+    check(stored.kind <= Stored::Kind::dict,
+          "a file holds only tensors, numbers and strings, in dicts, lists and tuples");
     const bool is_dict = stored.kind == Stored::Kind::dict;
     const bool is_tuple = stored.kind == Stored::Kind::tuple;
     text_ += is_dict ? "}(" : is_tuple ? "(" : "](";
@@ -82,13 +84,15 @@ class Pickler {
 
 }  // namespace
 
-void write_torch_file(const TensorDict& tensors, AtomicFile& file) {
+void write_torch_file(const TensorDict& tensors, ByteSink& file) {
   Stored root{Stored::Kind::dict};
   for (const auto& [name, t] : tensors)
     root.items.insert(root.items.end(), {{.value = std::string_view(name)}, {.value = t}});
-  Pickler(file).finish(root, false);
+  write_torch_file(root, file);
 }
 
-void write_checkpoint(const Stored& root, AtomicFile& file) { Pickler(file).finish(root, true); }
+void write_torch_file(const Stored& root, ByteSink& file) { Pickler(file).finish(root, false); }
+
+void write_checkpoint(const Stored& root, ByteSink& file) { Pickler(file).finish(root, true); }
 
 }  // namespace taper::detail

@@ -2,6 +2,7 @@
 #include "formats/pt2.h"
 
 #include "formats/pickle.h"
+#include "formats/pt2_manifest.h"
 #include "formats/tensor_files.h"
 #include "formats/zip.h"
 
@@ -15,7 +16,7 @@ class Weights {
   // Up to PyTorch 2.8.
   void add_pickled(const std::string& entry) {
     if (!zip_.has(entry)) return;
-    const Bytes bytes = zip_.read(entry, false);
+    const Bytes bytes = zip_.read_payload(entry);
     if (bytes.size == 0) return;
     const auto note = [&](const Storage* storage, const std::string& inner) {
       out_.payloads[storage] = {entry, inner};
@@ -50,7 +51,7 @@ class Weights {
     const Spec spec = read_spec(meta);
     const std::string path = folder + std::string(entry["path_name"].string());
     std::shared_ptr<Storage>& storage = storages_[path];
-    if (!storage) storage = storage_over(zip_.read(path, false), spec.dtype);
+    if (!storage) storage = storage_over(zip_.read_payload(path), spec.dtype);
     out_.payloads[storage.get()] = {path, ""};
     check(storage->size > 0 || product(spec.shape) == 0,
           "it was saved with no data, as meta and fake tensors are. Load the real weights before export");
@@ -95,43 +96,118 @@ std::string choose_model(const std::vector<std::string>& entries, const std::str
   fail("this zip archive is not an exported program{}", describe_foreign_zip(zip));
 }
 
-}  // namespace
-
-Exported read_pt2(const Bytes& bytes, const std::string& model, bool verify) {
-  check(is_zip(bytes), "this is not a .pt2 archive: {}", describe_foreign_file(bytes));
-  ZipReader zip(bytes, verify);
-  Exported out;
-  out.archive = bytes;
-  Weights weights(zip, out);
-  std::string graph = "serialized_exported_program.json";  // Up to PyTorch 2.7.
+// The names of a program's entries, which differ between PyTorch's releases.
+struct Entries {
+  std::string model;  // Empty up to PyTorch 2.7.
+  std::string graph = "serialized_exported_program.json";
   std::string samples = "serialized_example_inputs.pt";
   std::string extra = "extra_files/";
+};
+
+Entries find_entries(ZipReader& zip, const std::string& model) {
   if (zip.enter_folder_of("archive_format")) {
     check(!zip.has("byteorder") || zip.read("byteorder").text() == "little",
           "the archive was written on a big-endian machine");
     const std::string name = choose_model(zip.names(), model);
-    graph = "models/" + name + ".json";
-    samples = "data/sample_inputs/" + name + ".pt";
-    extra = "extra/";
-    for (const std::string kind : {"weights", "constants"}) {
-      weights.add_pickled(format("data/{}/{}.pt", kind, name));
-      weights.add_raw(format("data/{}/", kind), format("{}_{}_config.json", name, kind));
+    return {name, "models/" + name + ".json", "data/sample_inputs/" + name + ".pt", "extra/"};
+  }
+  if (!zip.enter_folder_of(Entries().graph)) refuse_other_zip(zip);
+  choose_model({"models/model.json"}, model);
+  return {};
+}
+
+// The leaves of the example, if it can be read.
+std::optional<Values> read_samples(const Exported& model) {
+  try {
+    Values leaves;
+    for (const auto& [name, value] : read_torch_file(model.sample_inputs).leaves) leaves.push_back(value);
+    return leaves.size() == model.signature.inputs.size() ? std::optional(leaves) : std::nullopt;
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
+    return std::nullopt;
+  }
+}
+
+// An export that was given one tensor for two inputs reads only one of them, wherever the model read either.
+void find_twin_inputs(Exported& model) {
+  std::vector<bool> is_read(model.graph.symbol_count());
+  const auto note = [&](Symbol symbol) { is_read[symbol] = true; };
+  for (const Node& node : model.graph.nodes) for_symbols(node.inputs, note);
+  for_symbols(model.graph.outputs, note);
+  const std::vector<Signature::Input>& inputs = model.signature.inputs;
+  std::vector<size_t> read, unread;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].example.is<Tensor>()) (is_read[symbol_of(inputs[i].example)] ? read : unread).push_back(i);
+  }
+  if (unread.empty() || read.empty()) return;
+  const std::optional<Values> samples = read_samples(model);
+  for (const size_t i : unread) {
+    if (!samples) {
+      model.warnings.push_back(
+          format("input '{}' is never read. If export was given one tensor for two inputs, give each its own",
+                 inputs[i].name));
+      continue;
     }
-  } else if (zip.enter_folder_of(graph)) {
-    choose_model({"models/model.json"}, model);
+    const auto key = [&](size_t input) {
+      const Value& sample = (*samples)[input];
+      return sample.is<Tensor>() && sample.get<Tensor>().numel() > 0 ? view_key(sample.get<Tensor>()) : "";
+    };
+    const auto twin = std::ranges::find(read, key(i), key);
+    if (twin != read.end() && !key(i).empty()) model.signature.add_twins(i, *twin);
+  }
+}
+
+void read_contents(ZipReader& zip, const Entries& entries, FindWeight find_weight, Exported& out) {
+  {
+    const JsonDocument document(zip.read(entries.graph).text());
+    read_program(document.root(), find_weight, out);
+  }
+  if (zip.has(entries.samples)) out.sample_inputs = zip.read_payload(entries.samples).unverified();
+  const std::string manifest = entries.extra + kManifestFile;
+  const std::string training = entries.extra + kTrainingGraphFile;
+  for (const std::string& name : zip.names()) {
+    if (name.starts_with(entries.extra) && name != manifest && name != training)
+      out.extra_files[name.substr(entries.extra.size())] = zip.read(name).text();
+  }
+  if (zip.has(manifest)) {
+    const Bytes graph = zip.has(training) ? zip.read(training) : Bytes();
+    about(kManifestFile, [&] { read_manifest(zip.read(manifest).text(), graph.text(), find_weight, out); });
+  } else if (out.missing_operators.empty()) {
+    find_twin_inputs(out);
+  }
+}
+
+}  // namespace
+
+Exported read_pt2(const Bytes& bytes, const std::string& model) {
+  check(is_zip(bytes), "this is not a .pt2 archive: {}", describe_foreign_file(bytes));
+  ZipReader zip(bytes);
+  const Entries entries = find_entries(zip, model);
+  Exported out;
+  out.archive = bytes.unverified();
+  Weights weights(zip, out);
+  if (entries.model.empty()) {
     weights.add_pickled("serialized_state_dict.pt");
     weights.add_pickled("serialized_constants.pt");
   } else {
-    refuse_other_zip(zip);
+    for (const std::string kind : {"weights", "constants"}) {
+      weights.add_pickled(format("data/{}/{}.pt", kind, entries.model));
+      weights.add_raw(format("data/{}/", kind), format("{}_{}_config.json", entries.model, kind));
+    }
   }
-
-  const JsonDocument document(zip.read(graph).text());
-  read_program(document.root(), [&](const std::string& name) { return weights.find(name); }, out);
-  if (zip.has(samples)) out.sample_inputs = zip.read(samples, false);
-  for (const std::string& name : zip.names()) {
-    if (name.starts_with(extra)) out.extra_files[name.substr(extra.size())] = zip.read(name).text();
-  }
+  read_contents(zip, entries, [&](const std::string& name) { return weights.find(name); }, out);
+  // The storages that no graph takes end here, and their entries are copied as they are.
+  std::set<const Storage*> taken;
+  for (const Weight& weight : out.weights) taken.insert(storage_of(weight.tensor));
+  std::erase_if(out.payloads, [&](const auto& payload) { return !taken.contains(payload.first); });
   out.lacks_checksums = zip.lacks_checksums();
+  return out;
+}
+
+Exported read_pt2_without_weights(const Bytes& bytes, FindWeight find_weight) {
+  ZipReader zip(bytes);
+  Exported out;
+  read_contents(zip, find_entries(zip, ""), find_weight, out);
   return out;
 }
 

@@ -2,35 +2,15 @@
 #include <unordered_map>
 
 #include "core/bind.h"
-#include "formats/dtypes.h"
+#include "formats/amendments.h"
 #include "formats/pt2.h"
 #include "formats/pt2_metadata.h"
+#include "formats/pt2_modes.h"
+#include "formats/pt2_print.h"
 #include "op_args.h"
 
 namespace taper::detail {
 namespace {
-
-// Stands for the example of a size that depends on data.
-constexpr int64_t kUnknownSize = 2;
-
-// A plain number, or the example value of a formula if it has one.
-std::optional<Scalar> read_example(const Json& number) {
-  const Json choice = number.choice();
-  if (choice.name() != "as_expr") return read_literal(choice).get<Scalar>();
-  const std::optional<Json> hint = choice.find("hint");
-  return hint ? std::optional(read_literal(hint->choice()).get<Scalar>()) : std::nullopt;
-}
-
-// Nothing if any of them depends on data.
-std::optional<Shape> read_examples(const Json& list) {
-  Shape shape;
-  for (const Json& item : list.items()) {
-    const std::optional<Scalar> example = read_example(item);
-    if (!example) return std::nullopt;
-    shape.push_back(example->to<int64_t>());
-  }
-  return shape;
-}
 
 // "torch.ops.aten.add.Tensor" as "aten::add.Tensor".
 std::string operator_name(std::string_view target) {
@@ -41,12 +21,33 @@ std::string operator_name(std::string_view target) {
   return format("{}::{}", target.substr(0, dot), target.substr(std::min(dot + 1, target.size())));
 }
 
-// One scope of names. Blocks that only switch autocast or gradients are read into the graph around them.
+// Whether the node's result is the very tensor that it takes first, with that tensor's history.
+bool returns_its_argument(const Node& node) {
+  if (!node.op || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() || !node.inputs[0].is<Tensor>())
+    return false;
+  if (node.op->parameters[0].written) return true;
+  const int copy = node.op->find("copy");
+  return node.op->name.starts_with("aten::to.") && copy >= 0 && !node.inputs[copy].as<bool>() &&
+         node.input("memory_format").is_none() &&
+         node.result().dtype() == node.inputs[0].get<Tensor>().dtype();
+}
+
+// What the blocks around a node have switched.
+struct Surroundings {
+  std::optional<DType> autocast;  // float32 in a block that turns it off.
+  bool with_grad = true;
+  int depth = 0;
+
+  Surroundings deeper() const { return {autocast, with_grad, depth + 1}; }
+};
+
+// One scope of names. Blocks that are not control flow are read into the graph around them.
 class GraphReader {
  public:
-  GraphReader(const Json& json, Graph& graph, Exported& out, std::optional<DType> autocast, int depth)
-      : json_(json), graph_(graph), out_(out), autocast_(autocast), depth_(depth) {
-    check_limit(Limit::nesting, depth, "graphs are nested more than {} deep");
+  GraphReader(const Json& json, Graph& graph, Exported& out, ModeEvidence& evidence,
+              const Surroundings& around)
+      : json_(json), graph_(graph), out_(out), evidence_(evidence), around_(around) {
+    check_limit(Limit::nesting, around.depth, "graphs are nested more than {} deep");
     for (const char* table : {"tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values"}) {
       const std::optional<Json> found = json.find(table);
       for (const Json& entry : found ? found->members() : std::vector<Json>())
@@ -56,7 +57,8 @@ class GraphReader {
 
   void read_whole(const TensorList& examples) {
     const std::vector<Json> inputs = json_["inputs"].items();
-    check(depth_ > 0 || examples.size() == inputs.size(), "the signature does not match the graph's inputs");
+    check(around_.depth > 0 || examples.size() == inputs.size(),
+          "the signature does not match the graph's inputs");
     for (size_t i = 0; i < inputs.size(); ++i) {
       Value input = declare(inputs[i], true);
       if (i < examples.size() && examples[i].defined()) {
@@ -167,6 +169,11 @@ class GraphReader {
   Values flattened(std::span<const Json> inputs) const {
     Values result;
     for (const Json& input : inputs) {
+      // Where it holds a tensor, the list is called one of tensors, and may still hold sizes.
+      if (const std::optional<Json> list = input["arg"].find("as_tensors")) {
+        for (const Json& item : list->items()) result.push_back(lookup(item["name"]));
+        continue;
+      }
       const Value v = value(input["arg"]);
       if (v.is<TensorList>())
         result.insert(result.end(), v.get<TensorList>().begin(), v.get<TensorList>().end());
@@ -193,11 +200,35 @@ class GraphReader {
         node.outputs.push_back(std::move(declared));
     }
     check_node(node);
+    const std::string_view function = metadata_of(json, "torch_fn");
     if (node.op == &op_detach_::op) node.op = &op_detach::op;  // Later nodes read its result.
-    node.is_exact = autocast_ == DType::float32;
-    node.autocast = node.is_exact ? std::nullopt : autocast_;
+    // run_decompositions() makes an alias of a detach, which would let gradients through.
+    if (node.op == &op_alias::op && function.ends_with(".detach")) node.op = &op_detach::op;
+    node.is_exact = around_.autocast == DType::float32;
+    node.autocast = node.is_exact ? std::nullopt : around_.autocast;
     locator_.locate(node, json);
+    evidence_.note_node(node, function);
+    if (!around_.with_grad) hide_from_autograd(node, outputs);
     graph_.nodes.push_back(std::move(node));
+  }
+
+  // Under no_grad a node reads and writes its arguments' elements, and leaves their histories as they are.
+  void hide_from_autograd(Node& node, std::span<const Json> outputs) {
+    const bool keeps_identity = returns_its_argument(node);
+    if (keeps_identity) name_all(outputs, {node.inputs[0]});
+    if (node.op && node.op->has(Tag::changes_shape)) return;  // It must reach the tensor itself.
+    for (Value& input : node.inputs) {
+      for_tensors(input, [&](Tensor& t) {
+        if (symbol_of(t) == kNoSymbol || is_wrapped(t) || is_integral(t.dtype()) ||
+            without_history_.contains(symbol_of(t)))
+          return;
+        Node detaching{&op_detach::op, {t}, {graph_.add_tensor(t, t.impl_().dynamic_dims)}};
+        detaching.module = node.module;
+        t = detaching.result();
+        graph_.nodes.push_back(std::move(detaching));
+      });
+    }
+    for_symbols(node.outputs, [&](Symbol symbol) { without_history_.insert(symbol); });
   }
 
   void add_missing(const std::string& name, std::span<const Json> outputs) {
@@ -208,12 +239,23 @@ class GraphReader {
 
   void read_call(const Json& json, const std::string& name, std::span<const Json> inputs,
                  std::span<const Json> outputs) {
+    if (name == "aten::_print" || name == "higher_order::print") return read_print(json, name, inputs);
     const Op* op = name.starts_with("taper::") ? nullptr : find_op(name);
     if (!op) return read_gpu_call(json, name, inputs, outputs);
     out_.operators.insert(name);
     std::vector<Argument> arguments;
     for (const Json& input : inputs) arguments.push_back({input["name"].string(), value(input["arg"])});
     add({op, bind_arguments(*op, arguments)}, json, outputs);
+  }
+
+  void read_print(const Json& json, const std::string& name, std::span<const Json> inputs) {
+    check(!inputs.empty(), "it needs a text");
+    const std::string text = value(inputs[0]["arg"]).get<std::string>();
+    if (name == "aten::_print") return add(print_node(text + "\n"), json, {});
+    std::vector<Argument> arguments;
+    for (const Json& input : inputs.subspan(1))
+      arguments.push_back({input["name"].string(), value(input["arg"])});
+    for (Node& node : print_nodes(text, arguments)) add(std::move(node), json, {});
   }
 
   // Decomposing a model on a GPU leaves that device's kernels. Their first result is a common operator's, and
@@ -251,18 +293,31 @@ class GraphReader {
   }
 
   void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
-                   std::optional<DType> autocast, bool with_grad = true) {
+                   const Surroundings& around) {
     const Json json = block["arg"]["as_graph"]["graph"];
-    GraphReader inner(json, graph_, out_, autocast, depth_ + 1);
-    Values values = flattened(operands);
-    for (Value& operand : values) {
-      if (with_grad || !operand.is<Tensor>() || is_integral(operand.get<Tensor>().dtype())) continue;
-      const Tensor detached =
-          graph_.add_tensor(operand.get<Tensor>(), operand.get<Tensor>().impl_().dynamic_dims);
-      graph_.nodes.push_back({&op_detach::op, {std::exchange(operand, detached)}, {detached}});
-    }
-    inner.name_all(json["inputs"].items(), values);
+    GraphReader inner(json, graph_, out_, evidence_, around.deeper());
+    inner.name_all(json["inputs"].items(), flattened(operands));
     name_all(outputs, inner.read_body());
+  }
+
+  // The inputs are the device's type, the dtype, whether it is enabled, the cache's flag, the block and
+  // operands.
+  void read_autocast(std::span<const Json> inputs, std::span<const Json> outputs) {
+    const std::string device = value(inputs[0]["arg"]).get<std::string>();
+    const std::vector<Json> tensors = inputs[4]["arg"]["as_graph"]["graph"]["tensor_values"].members();
+    const bool applies = std::ranges::any_of(
+        tensors, [&](const Json& meta) { return meta["device"]["type"].string() == device; });
+    const Value dtype = value(inputs[1]["arg"]);
+    const DType by_default = device == "cpu" ? DType::bfloat16 : DType::float16;
+    const DType inherited =
+        around_.autocast == DType::float32 ? by_default : around_.autocast.value_or(by_default);
+    const DType low = dtype.is_none() ? inherited : dtype.get<DType>();
+    const bool is_on = value(inputs[2]["arg"]).as<bool>() && is_half(low);
+    // A block for another device does nothing. But one that turns autocast off still guards its nodes from
+    // the caller's autocast, as the program may come to run on that device.
+    Surroundings around = around_;
+    if (applies || (!is_on && !around_.autocast)) around.autocast = is_on ? low : DType::float32;
+    read_inline(inputs[4], inputs.subspan(5), outputs, around);
   }
 
   // Gives existing values the names that `arguments` declare.
@@ -286,7 +341,10 @@ class GraphReader {
                     std::span<const Json> outputs) {
     for (const Json& block : blocks) {
       Graph& graph = node.blocks.emplace_back();
-      GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, autocast_, depth_ + 1).read_whole({});
+      // A block has symbols of its own. Under no_grad, the node's operands are what is detached.
+      const Scoped own_symbols(evidence_.from_no_grad, std::vector<Symbol>());
+      const Surroundings around{around_.autocast, true, around_.depth + 1};
+      GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, evidence_, around).read_whole({});
     }
     add(std::move(node), json, outputs);
   }
@@ -301,9 +359,10 @@ class GraphReader {
       return matches;
     };
     const auto count = [&](size_t i) { return std::ssize(flattened(inputs.subspan(i, 1))); };
-    if (!target.starts_with("higher_order::")) {
+    if (!target.starts_with("higher_order::") || target == "higher_order::print") {
       const bool is_python = target.find("::") == std::string::npos;
-      const auto function = find_arithmetic(is_python ? target.substr(target.rfind('.') + 1) : "");
+      auto function = find_arithmetic(is_python ? target.substr(target.rfind('.') + 1) : "");
+      if (function == Arithmetic::round && inputs.size() == 2) function = Arithmetic::round_decimal;
       if (!function) return read_call(json, target, inputs, outputs);
       std::vector<Argument> arguments{{"", static_cast<int64_t>(*function)}};
       for (const Json& input : inputs) arguments.push_back({"", value(input["arg"])});
@@ -311,16 +370,15 @@ class GraphReader {
             operand_count(*function));
       add({&op_arithmetic::op, bind_arguments(op_arithmetic::op, arguments)}, json, outputs);
     } else if (is("wrap_with_set_grad_enabled", 2)) {
-      read_inline(inputs[1], inputs.subspan(2), outputs, autocast_, value(inputs[0]["arg"]).as<bool>());
+      Surroundings around = around_;
+      around.with_grad = value(inputs[0]["arg"]).as<bool>();
+      read_inline(inputs[1], inputs.subspan(2), outputs, around);
     } else if (is("wrap_with_autocast", 5)) {
-      const Value dtype = value(inputs[1]["arg"]);
-      const DType by_default =
-          value(inputs[0]["arg"]).get<std::string>() == "cpu" ? DType::bfloat16 : DType::float16;
-      const DType low = !dtype.is_none()              ? dtype.get<DType>()
-                        : autocast_ == DType::float32 ? by_default
-                                                      : autocast_.value_or(by_default);
-      read_inline(inputs[4], inputs.subspan(5), outputs,
-                  value(inputs[2]["arg"]).as<bool>() && is_half(low) ? low : DType::float32);
+      read_autocast(inputs, outputs);
+    } else if (is("invoke_subgraph", 2)) {
+      read_inline(inputs[0], inputs.subspan(2), outputs, around_);
+    } else if (is("hints_wrapper", 2)) {
+      read_inline(inputs[0], inputs.subspan(1, 1), outputs, around_);
     } else if (is("cond", 4)) {
       Values operands = flattened(inputs.subspan(3));
       operands.insert(operands.begin(), value(inputs[0]["arg"]));
@@ -362,82 +420,20 @@ class GraphReader {
   Graph& graph_;
   NodeLocator locator_;
   Exported& out_;
-  std::optional<DType> autocast_;  // float32 in a block that turns it off.
-  int depth_;
+  ModeEvidence& evidence_;
+  Surroundings around_;
+  std::set<Symbol> without_history_;
   std::unordered_map<std::string_view, Json> recorded_;
   std::unordered_map<std::string_view, Value> scope_;
 };
 
-// torchvision tells export that `nms` keeps at least two boxes, so the graph asserts that. Eager needs none.
-// Any such test of the model's own was decided at export, so each one that is left belongs to an assertion.
-void allow_few_boxes(Graph& graph) {
-  std::vector<bool> is_from_nms(graph.symbol_count());
-  for (Node& node : graph.nodes) {
-    const auto reads_nms = [&](int i) {
-      return symbol_of(node.inputs[i]) != kNoSymbol && is_from_nms[symbol_of(node.inputs[i])];
-    };
-    if (node.op == &op_nms::op || (node.op == &op_sym_size_int::op && reads_nms(0)))
-      for_symbols(node.outputs, [&](Symbol symbol) { is_from_nms[symbol] = true; });
-    if (node.op == &op_arithmetic::op &&
-        node.inputs[0].as<int64_t>() == static_cast<int64_t>(Arithmetic::ge) && reads_nms(1) &&
-        is_constant(node.inputs[2]) && node.inputs[2].as<double>() == 2)
-      node.inputs[2] = Scalar(0);
-  }
-}
-
 }  // namespace
 
-DType read_dtype(const Json& code) {
-  const auto* row = std::ranges::find(kDTypeNames, code.integer(), &DTypeNames::pt2);
-  check(row != std::end(kDTypeNames), "dtype {} of the archive's numbering is not supported{}",
-        code.integer(), code.integer() >= 29 && code.integer() <= 33 ? ": it is a float8 type" : "");
-  return row->dtype;
-}
-
-Spec read_spec(const Json& meta) {
-  check(meta["layout"].integer() == 7, "sparse and other non-strided tensors are not supported");
-  Spec spec{{}, read_dtype(meta["dtype"]), read_examples(meta["strides"]).value_or(Shape())};
-  for (const Json& size : meta["sizes"].items())
-    spec.shape.push_back(read_example(size).value_or(kUnknownSize).to<int64_t>());
-  return spec;
-}
-
-Value read_literal(const Json& choice) {
-  const std::string_view tag = choice.name();
-  if (tag == "as_none") return {};
-  if (tag == "as_int") return choice.integer();
-  if (tag == "as_float") return choice.real();
-  if (tag == "as_complex") return Scalar(Complex(choice["real"].real(), choice["imag"].real()));
-  if (tag == "as_bool") return choice.boolean();
-  if (tag == "as_string") return choice.string();
-  if (tag == "as_scalar_type") return read_dtype(choice);
-  if (tag == "as_device") return Device();  // Whatever was on a GPU runs here.
-  if (tag == "as_layout") {
-    check(choice.integer() == 7, "sparse and other non-strided tensors are not supported");
-    return Layout::strided;
-  }
-  if (tag == "as_memory_format") {
-    using enum MemoryFormat;
-    check(choice.integer() >= 1 && choice.integer() <= 4, "memory format {} is not known", choice.integer());
-    return std::array{contiguous_format, channels_last, channels_last_3d,
-                      preserve_format}[choice.integer() - 1];
-  }
-  if (tag == "as_floats") {
-    Floats list;
-    for (const Json& item : choice.items()) list.push_back(item.real());
-    return list;
-  }
-  check(tag == "as_ints" || tag == "as_bools" || (choice.is_list() && choice.items().empty()),
-        "arguments of kind '{}' are not supported", tag);
-  Shape list;
-  for (const Json& item : choice.items())
-    list.push_back(tag == "as_ints" ? item.integer() : item.boolean() ? 1 : 0);
-  return list;
-}
-
-void read_graph(const Json& graph, const TensorList& inputs, Exported& out) {
+void read_graph(const Json& graph, const TensorList& inputs, ModeEvidence& evidence, Exported& out) {
   try {
-    GraphReader(graph, out.graph, out, std::nullopt, 0).read_whole(inputs);
+    GraphReader(graph, out.graph, out, evidence, {}).read_whole(inputs);
+    if (clear_empty_tensors(out.graph)) out.operators.emplace(op_zero_::op.name);
+    check_conjugates(out.graph);
     allow_few_boxes(out.graph);
   } catch (const Undecided&) {
     fail("a flag that must be a constant depends on the inputs");

@@ -10,6 +10,23 @@ std::string_view innermost_module(std::string_view text) {
   return text.substr(0, text.find(','));
 }
 
+// A source file's path from its package on, or else its name. `backslash` is how the text spells Windows'
+// separator.
+std::string_view portable_path(std::string_view path, std::string_view backslash) {
+  // Python names generated code "<eval_with_key>.5 from /folder/file.py:12 in wrapped".
+  const bool is_absolute = path.starts_with('/') || path.starts_with(backslash) || path.starts_with('<') ||
+                           (path.size() > 1 && path[1] == ':');
+  size_t start = 0;
+  for (size_t i = 0; is_absolute && i < path.size(); ++i) {
+    const bool is_backslash = path.substr(i).starts_with(backslash);
+    if (path[i] != '/' && !is_backslash) continue;
+    start = i + (is_backslash ? backslash.size() : 1);
+    if (path.substr(0, i).ends_with("-packages")) break;
+    i = start - 1;
+  }
+  return path.substr(start);
+}
+
 // From a traceback's lines of the form: File "model.py", line 12, in forward
 std::string frames_of(std::string_view traceback) {
   constexpr std::string_view kFile = "File \"", kLine = "\", line ", kIn = ", in ";
@@ -30,14 +47,39 @@ std::string frames_of(std::string_view traceback) {
 
 }  // namespace
 
+std::string_view metadata_of(const Json& node, const char* name) {
+  const std::optional<Json> metadata = node.find("metadata");
+  const std::optional<Json> found = metadata ? metadata->find(name) : std::nullopt;
+  return found && found->is_string() ? found->string() : "";
+}
+
+std::string with_portable_tracebacks(std::string_view json) {
+  constexpr std::string_view kFile = R"(File \")", kEnd = R"(\", line )";
+  std::string result;
+  for (size_t start = 0; (start = json.find(kFile)) != std::string_view::npos;) {
+    result += json.substr(0, start + kFile.size());
+    json.remove_prefix(start + kFile.size());
+    const size_t quote = json.find('"');
+    if (quote == 0 || quote == std::string_view::npos || !json.substr(quote - 1).starts_with(kEnd)) continue;
+    result += portable_path(json.substr(0, quote - 1), R"(\\)");
+    json.remove_prefix(quote - 1);
+  }
+  return result += json;
+}
+
+std::string portable_stack(std::string_view stack) {
+  std::vector<std::string_view> frames;
+  while (!stack.empty()) {
+    const std::string_view frame = stack.substr(0, stack.find('\n'));
+    stack.remove_prefix(std::min(frame.size() + 1, stack.size()));
+    frames.push_back(portable_path(frame, R"(\)"));
+  }
+  return join(frames, "\n");
+}
+
 void NodeLocator::locate(Node& node, const Json& json) {
-  const std::optional<Json> metadata = json.find("metadata");
-  const auto entry = [&](const char* name) {
-    const std::optional<Json> found = metadata ? metadata->find(name) : std::nullopt;
-    return found && found->is_string() ? found->string() : "";
-  };
-  node.module = innermost_module(entry("nn_module_stack"));
-  const auto [known, is_new] = stacks_.try_emplace(entry("stack_trace"));
+  node.module = innermost_module(metadata_of(json, "nn_module_stack"));
+  const auto [known, is_new] = stacks_.try_emplace(metadata_of(json, "stack_trace"));
   if (is_new && !known->first.empty()) known->second = std::make_shared<std::string>(frames_of(known->first));
   node.places = place_of(node, known->second);
 }

@@ -8,6 +8,13 @@
 
 namespace taper::detail {
 
+// An entry of a node's metadata, or nothing.
+std::string_view metadata_of(const Json& node, const char* name);
+
+// A program's JSON, and a Place's stack, without the folders of the machine that exported it.
+std::string with_portable_tracebacks(std::string_view json);
+std::string portable_stack(std::string_view stack);
+
 // Valid while the JSON lives.
 class NodeLocator {
  public:

@@ -1,6 +1,7 @@
 // The top level of a .pt2 file's JSON: what the graph's inputs and outputs mean.
 #include "core/bind.h"
 #include "formats/pt2.h"
+#include "formats/pt2_modes.h"
 #include "graph/aliases.h"
 #include "op_args.h"
 
@@ -77,16 +78,43 @@ std::string name_of(const Json& argument) {
   return name ? std::string(name->string()) : "";
 }
 
+// For each leaf: the keys and indices that lead to it, joined by dots, if one of them is a key.
+void list_keys(const Tree& tree, const std::string& path, bool has_key, std::vector<std::string>& keys) {
+  if (tree.kind == Tree::Kind::leaf) keys.push_back(has_key ? path : "");
+  for (size_t i = 0; i < tree.children.size(); ++i) {
+    const Value key = tree.keys.empty() ? Value(i) : tree.keys[i];
+    const std::string step = key.is<std::string>() ? key.get<std::string>() : to_string(key);
+    list_keys(tree.children[i], path.empty() ? step : path + "." + step, has_key || !tree.keys.empty(), keys);
+  }
+}
+
+// An output is named by its key, or else as the graph names its value.
+void name_outputs(Signature& signature) {
+  std::vector<std::string> keys;
+  list_keys(signature.results, "", false, keys);
+  std::set<std::string> taken(keys.begin(), keys.end());
+  std::set<std::string> used;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    std::string& name = signature.output_names[i];
+    if (!keys[i].empty() && used.insert(keys[i]).second) {
+      name = keys[i];
+      continue;
+    }
+    if (name.empty()) name = "output";
+    while (!taken.insert(name).second) name += format("_{}", i);
+  }
+}
+
 class ProgramReader {
  public:
   ProgramReader(const Json& module, Exported& out)
       : module_(module), graph_json_(module["graph"]), out_(out), graph_(out.graph) {}
 
-  void read(FindWeight find_weight) {
+  void read(FindWeight find_weight, ModeEvidence& evidence) {
     const std::vector<Json> specs = module_["signature"]["input_specs"].items();
     TensorList weights;
     for (const Json& spec : specs) weights.push_back(read_weight(spec.choice(), find_weight));
-    read_graph(graph_json_, weights, out_);
+    read_graph(graph_json_, weights, evidence, out_);
     const Values declared = std::exchange(graph_.inputs, {});
     for (size_t i = 0; i < specs.size(); ++i) {
       if (!weights[i].defined()) continue;
@@ -100,6 +128,7 @@ class ProgramReader {
     check(out_.signature.arguments.leaves() == std::ssize(out_.signature.inputs) &&
               out_.signature.results.leaves() == std::ssize(graph_.outputs),
           "the signature does not match the graph's inputs and outputs");
+    name_outputs(out_.signature);
   }
 
  private:
@@ -170,10 +199,12 @@ class ProgramReader {
     }
     for (size_t i = 0; i < specs.size(); ++i) {
       const Json spec = specs[i].choice();
+      // The model can only have written a parameter under no_grad.
+      if (spec.name() == "parameter_mutation") targets[i] = emit(op_detach::op, {{"", targets[i]}});
       if (!targets[i].is_none()) emit(op_copy_::op, {{"", targets[i]}, {"", declared[i]}});
       if (!targets[i].is_none() || spec.name() == "token") continue;
       check(spec.name() == "user_output", "an output of kind '{}' is not supported", spec.name());
-      add_output_name(name_of(spec["arg"]));
+      out_.signature.output_names.push_back(name_of(spec["arg"]));
       out_.signature.output_sizes.push_back(declared[i].is<Tensor>() &&
                                                     declared[i].get<Tensor>().impl_().dynamic_dims != 0
                                                 ? size_formulas(name_of(spec["arg"]))
@@ -192,13 +223,6 @@ class ProgramReader {
     return formulas;
   }
 
-  void add_output_name(std::string name) {
-    std::vector<std::string>& names = out_.signature.output_names;
-    if (name.empty()) name = "output";
-    while (!taken_names_.insert(name).second) name += format("_{}", names.size());
-    names.push_back(name);
-  }
-
   Tensor emit(const Op& op, std::initializer_list<Argument> arguments) {
     const auto& like = arguments.begin()->value.get<Tensor>();
     graph_.nodes.push_back(
@@ -210,7 +234,6 @@ class ProgramReader {
   Exported& out_;
   Graph& graph_;
   std::map<std::string, Value> by_weight_name_, by_input_name_;
-  std::set<std::string> taken_names_;
 };
 
 void read_conditions(const Json& root, Exported& out) {
@@ -224,63 +247,8 @@ void read_conditions(const Json& root, Exported& out) {
   }
   const std::optional<Json> guards = root.find("guards_code");
   for (const Json& guard : guards ? guards->items() : std::vector<Json>()) {
-    try {
-      out.signature.add_guard(std::string(guard.string()));
-    } catch (const Error& error) {
-      rethrow_if_interrupted(error);
-      out.warnings.push_back(format("inputs cannot be checked against the export's condition {}: {}",
-                                    guard.string(), error.what()));
-    }
-  }
-}
-
-bool has_training_flag(const Node& node) {
-  const auto is_set = [&](const char* flag) {
-    const int i = node.op->find(flag);
-    return i >= 0 && node.inputs[i].is<Scalar>() && node.inputs[i].get<Scalar>().example_().to<bool>();
-  };
-  for (const Graph& block : node.blocks) {
-    if (std::ranges::any_of(block.nodes, has_training_flag)) return true;
-  }
-  return node.op && ((is_set("train") && (is_set("p") || is_set("dropout"))) || is_set("dropout_p") ||
-                     ((is_set("training") || is_set("use_input_stats")) &&
-                      node.op->find("running_mean") >= 0 && !node.input("running_mean").is_none()));
-}
-
-// What train() and eval() need to know.
-void read_mode(const Json& root, Exported& out) {
-  out.is_training = std::ranges::any_of(out.graph.nodes, has_training_flag) ||
-                    std::ranges::any_of(out.graph.nodes, is_random);
-  if (const std::optional<Json> verifiers = root.find("verifiers")) {
-    for (const Json& verifier : verifiers->items())
-      out.is_decomposed = out.is_decomposed || verifier.string() == "ATEN";
-  }
-  // A module that is idle in eval mode leaves only its name.
-  for (const Json& module : root["graph_module"]["module_call_graph"].items()) {
-    const std::optional<Json> name = module.find("fqn");
-    for (const char* word : {"stochastic_depth", "drop_path"})
-      out.has_stochastic_depth =
-          out.has_stochastic_depth || (name && name->string().find(word) != std::string_view::npos);
-  }
-}
-
-void add_warnings(Exported& out) {
-  if (std::ranges::any_of(out.graph.nodes, has_training_flag)) {
-    out.warnings.emplace_back(
-        "the model was exported in training mode, so dropout is random and batch norm uses each batch's "
-        "statistics. For inference, call .eval() on the program, or on the module before export");
-  }
-  if (!out.missing_operators.empty()) return;
-  std::vector<bool> used(out.graph.symbol_count());
-  const auto use = [&](Symbol symbol) { used[symbol] = true; };
-  for (const Node& node : out.graph.nodes) for_symbols(node.inputs, use);
-  for_symbols(out.graph.outputs, use);
-  for (const Signature::Input& input : out.signature.inputs) {
-    if (input.example.is<Tensor>() && !used[symbol_of(input.example)]) {
-      out.warnings.push_back(
-          format("input '{}' is never read. If export was given one tensor for two inputs, give each its own",
-                 input.name));
-    }
+    about(format("inputs cannot be checked against the export's condition {}", guard.string()),
+          [&] { out.signature.add_guard(std::string(guard.string())); });
   }
 }
 
@@ -291,10 +259,16 @@ void read_program(const Json& root, FindWeight find_weight, Exported& out) {
   check(major == 8, "the archive has schema version {}, and Taper reads version 8. {}", major,
         major < 8 ? "Export it again with PyTorch 2.6 or later" : "A newer Taper may read it");
   if (const std::optional<Json> version = root.find("torch_version")) out.torch_version = version->string();
-  ProgramReader(root["graph_module"], out).read(find_weight);
+  ModeEvidence evidence;
+  evidence.note_program(root);
+  ProgramReader(root["graph_module"], out).read(find_weight, evidence);
   read_conditions(root, out);
-  read_mode(root, out);
-  add_warnings(out);
+  infer_modes(evidence, out);
+  if (shows_training(out.graph)) {
+    out.warnings.push_back(std::string(kExportedInTraining) +
+                           ", so dropout is random and batch norm uses each batch's statistics. For "
+                           "inference, call .eval() on the program, or on the module before export");
+  }
 }
 
 }  // namespace taper::detail

@@ -1,4 +1,6 @@
 // A checkpoint in several files, as transformers saves one: an index maps each tensor to its file.
+#include <set>
+
 #include "formats/json.h"
 #include "formats/tensor_files.h"
 
@@ -16,6 +18,13 @@ bool is_shard_index(const Bytes& bytes) {
   const size_t first = text.find_first_not_of(" \t\r\n");
   return first != std::string_view::npos && text[first] == '{' && !is_safetensors(bytes) &&
          text.find("\"weight_map\"") != std::string_view::npos;
+}
+
+std::vector<std::string> shard_names(const Bytes& index) {
+  const JsonDocument document(without_byte_order_mark(index.text()));
+  std::set<std::string> names;
+  for (const Json& entry : document.root()["weight_map"].members()) names.emplace(entry.string());
+  return {names.begin(), names.end()};
 }
 
 TensorDict read_shards(const Bytes& index, FunctionRef<TensorDict(const std::string&)> open) {

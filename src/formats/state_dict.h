@@ -6,6 +6,6 @@
 namespace taper::detail {
 
 // Copies the values in, or on any mismatch changes nothing. With `strict` the names must be the same.
-void copy_state_dict(const TensorDict& own, const TensorDict& state, bool strict);
+IncompatibleKeys copy_state_dict(const TensorDict& own, const TensorDict& state, bool strict);
 
 }  // namespace taper::detail

@@ -19,11 +19,42 @@ TensorDict tensors_of(const TorchFile& file) {
   return tensors;
 }
 
+std::string beside(const std::string& path, const std::string& name) {
+  return path.substr(0, path.rfind('/') + 1) + name;
+}
+
+bool is_torch_extension(const std::string& extension) {
+  return extension == ".pt" || extension == ".pth" || extension == ".bin";
+}
+
 }  // namespace
 
-TensorDict read_tensors(const Bytes& bytes, bool verify) {
+Bytes open_data_file(const std::string& path, bool mmap, bool verify) {
+  Bytes bytes = read_file(path, mmap, [](const Bytes& head) { return is_zip(head) || is_packed_file(head); });
+  bytes.verify = verify || !mmap;
+  return bytes;
+}
+
+std::vector<std::string> shards_of(const std::string& path) {
+  const Bytes bytes = read_file(path, true);
+  std::vector<std::string> paths;
+  if (!is_shard_index(bytes)) return paths;
+  const auto list = [&] { return shard_names(bytes); };
+  for (const std::string& name : if_built<(kLoadsPt || kLoadsSafetensors)>("sharded files", list))
+    paths.push_back(beside(path, name));
+  return paths;
+}
+
+void check_tensor_file_name(const std::string& path) {
+  const std::string extension = extension_of(path);
+  check(is_torch_extension(extension) || extension == ".safetensors" || extension == ".npz" ||
+            extension == ".npy",
+        "the name must end in .safetensors, .pt, .npz or .npy");
+}
+
+TensorDict read_tensors(const Bytes& bytes, bool needs_checksums) {
   if (is_npy(bytes) || is_legacy_torch_file(bytes) || is_safetensors(bytes)) {
-    check_has_checksums(!verify);
+    check_has_checksums(!needs_checksums);
     if (is_npy(bytes))
       return {{"tensor", if_built<kLoadsNpy>(".npy files", [&] { return read_npy(bytes); })}};
     return is_legacy_torch_file(bytes)
@@ -34,14 +65,14 @@ TensorDict read_tensors(const Bytes& bytes, bool verify) {
       "this is an exported program, not a file of tensors. Open it with load(), and take its state_dict()";
   check(!is_packed_file(bytes), kProgram);
   if (!is_zip(bytes)) fail("this is not a file of tensors: {}", describe_foreign_file(bytes));
-  ZipReader zip(bytes, verify);
+  ZipReader zip(bytes);
   check(!zip.enter_folder_of("archive_format") && !zip.enter_folder_of("serialized_exported_program.json"),
         kProgram);
   TensorDict tensors =
       zip.enter_folder_of("data.pkl")
           ? if_built<kLoadsPt>(".pt files", [&] { return tensors_of(read_torch_archive(zip)); })
           : if_built<kLoadsNpy>(".npz files", [&] { return read_npz(zip); });
-  check_has_checksums(!verify || !zip.lacks_checksums());
+  check_has_checksums(!needs_checksums || !zip.lacks_checksums());
   return tensors;
 }
 
@@ -110,14 +141,13 @@ TensorDict load_tensors(const std::string& path, bool mmap, bool verify) {
   using namespace detail;
   const DefaultFloats floats;
   return about(path, [&] {
-    const Bytes bytes = read_file(path, mmap);
+    const Bytes bytes = open_data_file(path, mmap, verify);
     if (!is_shard_index(bytes)) return read_tensors(bytes, verify);
-    const std::string folder = path.substr(0, path.rfind('/') + 1);
     const auto open = [&](const std::string& name) {
-      return read_tensors(read_file(folder + name, mmap), verify);
+      return read_tensors(open_data_file(beside(path, name), mmap, verify), verify);
     };
-    return if_built < kLoadsPt ||
-           kLoadsSafetensors > ("sharded files", [&] { return read_shards(bytes, open); });
+    return if_built<(kLoadsPt || kLoadsSafetensors)>("sharded files",
+                                                     [&] { return read_shards(bytes, open); });
   });
 }
 
@@ -128,19 +158,18 @@ void save_tensors(const TensorDict& tensors, const std::string& path) {
   about(path, [&] {
     for (const auto& [name, tensor] : tensors)
       check(tensor.defined() && !is_meta(tensor), "tensor '{}' has no data", name);
-    const bool is_torch = path.ends_with(".pt") || path.ends_with(".pth") || path.ends_with(".bin");
-    check(is_torch || path.ends_with(".safetensors") || path.ends_with(".npz") || path.ends_with(".npy"),
-          "the name must end in .safetensors, .pt, .npz or .npy");
-    check(!path.ends_with(".npy") || tensors.size() == 1,
+    check_tensor_file_name(path);
+    const std::string extension = extension_of(path);
+    check(extension != ".npy" || tensors.size() == 1,
           "a .npy file holds one tensor, not {}. Use .npz or .safetensors", tensors.size());
     AtomicFile file(path);
-    if (is_torch)
+    if (is_torch_extension(extension))
       if_built<kLoadsPt>(".pt files", [&] { write_torch_file(tensors, file); });
-    else if (path.ends_with(".safetensors"))
+    else if (extension == ".safetensors")
       if_built<kLoadsSafetensors>(".safetensors files", [&] { write_safetensors(tensors, file); });
     else
       if_built<kLoadsNpy>("NumPy's files", [&] {
-        path.ends_with(".npy") ? write_npy(tensors.begin()->second, file) : write_npz(tensors, file);
+        extension == ".npy" ? write_npy(tensors.begin()->second, file) : write_npz(tensors, file);
       });
     file.commit();
   });

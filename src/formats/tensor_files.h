@@ -8,11 +8,21 @@
 
 namespace taper::detail {
 
-// Any of these formats, told apart by content.
-TensorDict read_tensors(const Bytes& bytes, bool verify);
+// Reads or maps a file of tensors or a program. A mapping is compared with its checksums only with `verify`,
+// as that touches every page.
+Bytes open_data_file(const std::string& path, bool mmap, bool verify);
+
+// Any of these formats, told apart by content. With `needs_checksums`, a file without them is refused.
+TensorDict read_tensors(const Bytes& bytes, bool needs_checksums);
+
+// The other files that load_tensors() would read for this one.
+std::vector<std::string> shards_of(const std::string& path);
+// Refuses a name that save_tensors() does not know the format of.
+void check_tensor_file_name(const std::string& path);
 
 // The JSON that says which of several files holds each tensor. `open` reads one by its name.
 bool is_shard_index(const Bytes& bytes);
+std::vector<std::string> shard_names(const Bytes& index);
 TensorDict read_shards(const Bytes& index, FunctionRef<TensorDict(const std::string&)> open);
 
 bool is_safetensors(const Bytes& bytes);

@@ -64,16 +64,11 @@ std::string_view Unpickler::line() {
   return whole.substr(0, whole.size() - 1);
 }
 
-// One that needs more than 64 bits becomes a float.
-Scalar Unpickler::long_integer(int64_t length) {
-  const std::string_view digits = text(length);
-  int64_t whole = length > 0 && static_cast<int8_t>(digits.back()) < 0 ? -1 : 0;
-  auto real = static_cast<double>(whole);
-  for (int64_t i = length - 1; i >= 0; --i) {
-    whole = whole * 256 + static_cast<uint8_t>(digits[i]);
-    real = real * 256 + static_cast<uint8_t>(digits[i]);
-  }
-  return length <= 8 ? Scalar(whole) : Scalar(real);
+void Unpickler::push_integer(std::string_view digits) {
+  if (digits.size() > sizeof(int64_t)) return push({Kind::long_integer, digits});
+  int64_t whole = !digits.empty() && static_cast<int8_t>(digits.back()) < 0 ? -1 : 0;
+  for (size_t i = digits.size(); i-- > 0;) whole = whole * 256 + static_cast<uint8_t>(digits[i]);
+  push({Kind::plain, whole});
 }
 
 void Unpickler::push(Pickled object) {
@@ -130,8 +125,8 @@ bool Unpickler::read_literal(uint8_t opcode) {
       value = number<uint16_t>();
       break;
     case long1:
-      value = long_integer(number<uint8_t>());
-      break;
+      push_integer(text(number<uint8_t>()));
+      return true;
     case binfloat:
       value = std::bit_cast<double>(__builtin_bswap64(number<uint64_t>()));
       break;
@@ -148,7 +143,7 @@ bool Unpickler::read_literal(uint8_t opcode) {
     default:
       return false;
   }
-  push({Kind::plain, std::move(value)});
+  push({opcode == binbytes || opcode == short_binbytes ? Kind::bytes : Kind::plain, std::move(value)});
   return true;
 }
 
@@ -177,11 +172,14 @@ void Unpickler::read_structure(uint8_t opcode) {
     case empty_list:
     case empty_tuple:
     case empty_set:
-      push({.kind = Kind::sequence, .is_tuple = opcode == empty_tuple});
+      push({.kind = Kind::sequence, .is_tuple = opcode == empty_tuple, .is_set = opcode == empty_set});
       break;
     case tuple:
     case frozenset:
-      push({.kind = Kind::sequence, .items = pop_to_mark(), .is_tuple = true});
+      push({.kind = Kind::sequence,
+            .items = pop_to_mark(),
+            .is_tuple = opcode == tuple,
+            .is_set = opcode == frozenset});
       break;
     case tuple1:
     case tuple2:

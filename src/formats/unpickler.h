@@ -10,12 +10,14 @@ namespace taper::detail {
 
 struct Pickled {
   enum class Kind : uint8_t {
-    plain,       // `value`: None, a number or a string.
-    sequence,    // `items`
-    dict,        // `items` are keys and values in turn.
-    global,      // `value` is its dotted name.
-    call,        // `callee` on the sequence `arguments`. `items` are those that were set on the result.
-    persistent,  // `arguments` is the id.
+    plain,         // `value`: None, a number or a string.
+    bytes,         // `value` is a string of them.
+    long_integer,  // `value` is a string of its bytes, least significant first. It needs over 64 bits.
+    sequence,      // `items`
+    dict,          // `items` are keys and values in turn.
+    global,        // `value` is its dotted name.
+    call,          // `callee` on the sequence `arguments`. `items` are those that were set on the result.
+    persistent,    // `arguments` is the id.
   };
 
   Kind kind = Kind::plain;
@@ -24,7 +26,7 @@ struct Pickled {
   const Pickled* callee = nullptr;
   const Pickled* arguments = nullptr;
   const Pickled* state = nullptr;  // What was then given to its __setstate__.
-  bool is_tuple = false;
+  bool is_tuple = false, is_set = false;
 };
 
 // Owns the objects, which may refer to each other in cycles.
@@ -51,7 +53,7 @@ class Unpickler {
     return bytes_.text().substr(std::exchange(position_, position_ + length), length);
   }
   std::string_view line();
-  Scalar long_integer(int64_t length);
+  void push_integer(std::string_view digits);
 
   void push(Pickled object);
   void push_global(std::string_view module, std::string_view name);

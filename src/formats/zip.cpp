@@ -61,20 +61,11 @@ T capped(uint64_t number) {
 
 }  // namespace
 
-uint32_t checksum_of(std::string_view data, uint32_t sum) {
-  for (size_t done = 0; done < data.size(); done += kChunk) {
-    stop_if_cancelled();
-    sum = crc32_z(sum, reinterpret_cast<const Bytef*>(data.data() + done),
-                  std::min<size_t>(data.size() - done, kChunk));
-  }
-  return sum;
-}
-
 void check_has_checksums(bool has_them) {
   check(has_them, "the file has no checksums, so it cannot be verified");
 }
 
-ZipReader::ZipReader(Bytes bytes, bool verify) : bytes_(std::move(bytes)), verifies_all_(verify) {
+ZipReader::ZipReader(Bytes bytes) : bytes_(std::move(bytes)) {
   read_directory(find_directory());
   std::erase_if(entries_, [&](const auto& entry) { return is_stray(entry.first); });
 }
@@ -144,7 +135,7 @@ bool ZipReader::is_stray(const std::string& name) {
   const std::string_view file = std::string_view(name).substr(name.rfind('/') + 1);
   return name.starts_with("__MACOSX/") || file == ".DS_Store" || file == "Thumbs.db" ||
          file == "desktop.ini" ||
-         (file.starts_with("._") && read(name, false).text().starts_with(kAppleDouble));
+         (file.starts_with("._") && read_entry(name, false).text().starts_with(kAppleDouble));
 }
 
 bool ZipReader::enter_folder_of(std::string_view marker) {
@@ -174,7 +165,7 @@ std::vector<std::string> ZipReader::names() const {
   return result;
 }
 
-Bytes ZipReader::read(const std::string& name, bool verify) {
+Bytes ZipReader::read_entry(const std::string& name, bool verify) {
   const auto found = entries_.find(folder_ + name);
   check(found != entries_.end(), "the archive has no entry '{}'", name);
   const auto& [number, offset, packed_size, size, checksum, flags, method] = found->second;
@@ -197,7 +188,7 @@ Bytes ZipReader::read(const std::string& name, bool verify) {
     const Bytes packed = std::exchange(data, Bytes::allocate(size));
     is_sound(inflate_into(data, packed));
   }
-  if ((verify || verifies_all_ || method != kStored) && checksum_of(data.text()) != checksum) {
+  if ((verify || method != kStored) && data.checksum() != checksum) {
     is_sound(checksum == 0, ": it does not match its checksum");
     lacks_checksums_ = true;
   }

@@ -1,11 +1,12 @@
 // Zip archives. A stored entry is a view of the archive's own bytes. Debian 12's minizip ignores the 64-bit
-// sizes and offsets of an archive over 4 GiB, so only deflate and the checksum come from a library, zlib.
+// sizes and offsets of an archive over 4 GiB, so only deflate and the checksum come from libraries.
 #pragma once
 
 #include <map>
 #include <string>
 #include <vector>
 
+#include "base/checksum.h"
 #include "base/file.h"
 
 namespace taper::detail {
@@ -14,16 +15,12 @@ inline bool is_zip(const Bytes& bytes) {
   return bytes.text().starts_with("PK\x03\x04") || bytes.text().starts_with("PK\x05\x06");
 }
 
-// CRC-32, continued from `sum`.
-uint32_t checksum_of(std::string_view data, uint32_t sum = 0);
-
 // Refuses a file that was to be verified, and cannot be.
 void check_has_checksums(bool has_them);
 
 class ZipReader {
  public:
-  // With `verify`, every entry that is read is compared with its checksum.
-  explicit ZipReader(Bytes bytes, bool verify = false);
+  explicit ZipReader(Bytes bytes);
 
   // Makes names relative to the folder that holds `marker`, if any does, and hides all else.
   bool enter_folder_of(std::string_view marker);
@@ -31,8 +28,10 @@ class ZipReader {
   // In the archive's order, without what a desktop adds to a folder that it zips.
   std::vector<std::string> names() const;
   bool has(const std::string& name) const { return entries_.contains(folder_ + name); }
-  // Checking the checksum of a stored entry reads all of it, so large payloads go unchecked.
-  Bytes read(const std::string& name, bool verify = true);
+  // Compares the entry with its checksum.
+  Bytes read(const std::string& name) { return read_entry(name, true); }
+  // For the data of tensors, which is compared only if the bytes ask for that or it is compressed.
+  Bytes read_payload(const std::string& name) { return read_entry(name, bytes_.verify); }
   // Whether an entry that was to be checked had no checksum. PyTorch can be told to write none.
   bool lacks_checksums() const { return lacks_checksums_; }
 
@@ -46,9 +45,10 @@ class ZipReader {
   Bytes find_directory() const;
   void read_directory(const Bytes& directory);
   bool is_stray(const std::string& name);
+  Bytes read_entry(const std::string& name, bool verify);
 
   Bytes bytes_;
-  bool verifies_all_, lacks_checksums_ = false;
+  bool lacks_checksums_ = false;
 
   std::string folder_;
   std::map<std::string, Entry> entries_;
@@ -57,13 +57,13 @@ class ZipReader {
 // Stores entries uncompressed and 64-byte aligned, so that they can be mapped.
 class ZipWriter {
  public:
-  explicit ZipWriter(AtomicFile& file) : file_(file) {}
+  explicit ZipWriter(ByteSink& file) : file_(file) {}
 
   void add(const std::string& name, std::initializer_list<std::string_view> parts);
   void finish();
 
  private:
-  AtomicFile& file_;
+  ByteSink& file_;
   std::string directory_;
   uint64_t written_ = 0, count_ = 0;
 };

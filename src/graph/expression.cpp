@@ -61,15 +61,28 @@ class Expression::Parser {
     check(take(token), "expected '{}' before '{}'", token, rest_.substr(0, 20));
   }
 
-  // A name, digits, or the inside of a quoted string.
+  // A name or digits.
   std::string word() {
-    const bool quoted = peek("'") || peek("\"");
-    const size_t end =
-        quoted ? rest_.find(rest_[0], 1) : std::ranges::find_if_not(rest_, is_word) - rest_.begin();
-    check(end != 0 && end != std::string_view::npos, "expected a name or a number before '{}'",
-          rest_.substr(0, 20));
-    std::string text(quoted ? rest_.substr(1, end - 1) : rest_.substr(0, end));
-    rest_.remove_prefix(end + (quoted ? 1 : 0));
+    at_end();
+    const auto end = static_cast<size_t>(std::ranges::find_if_not(rest_, is_word) - rest_.begin());
+    check(end != 0, "expected a name or a number before '{}'", rest_.substr(0, 20));
+    std::string text(rest_.substr(0, end));
+    rest_.remove_prefix(end);
+    return text;
+  }
+
+  // The inside of a string, as Python's repr() writes one.
+  std::string quoted() {
+    check(peek("'") || peek("\""), "expected a string before '{}'", rest_.substr(0, 20));
+    std::string text;
+    size_t i = 1;
+    for (; i + 1 < rest_.size() && rest_[i] != rest_[0]; ++i) {
+      const bool is_escaped = rest_[i] == '\\';
+      const char c = rest_[is_escaped ? ++i : i];
+      text += !is_escaped ? c : c == 'n' ? '\n' : c == 't' ? '\t' : c == 'r' ? '\r' : c;
+    }
+    check(i < rest_.size() && rest_[i] == rest_[0], "a string is never closed");
+    rest_.remove_prefix(i + 1);
     return text;
   }
 
@@ -80,7 +93,7 @@ class Expression::Parser {
   }
   size_t constant(Scalar value) { return add({Kind::constant, value}); }
   size_t call(Arithmetic function, size_t a, size_t b = 0, size_t c = 0) {
-    return add({Kind::call, {}, function, {a, b, c}});
+    return add({Kind::call, {}, function, std::vector{a, b, c}});
   }
   size_t variable(const VariableName& name) {
     const int index = number_(name);
@@ -117,7 +130,7 @@ class Expression::Parser {
         left = op->level == 1 ? call(Arithmetic::if_else, left, constant(true), right)
                               : call(Arithmetic::if_else, left, right, constant(false));
       } else if (op->level == kComparison && compared) {
-        check(compared->kind != Kind::call, "a chain of comparisons has a formula in its middle");
+        check(compared->operands.empty(), "a chain of comparisons has a formula in its middle");
         left = call(Arithmetic::and_, left, call(op->function, add(*compared), right));
       } else {
         left = call(op->function, left, right);
@@ -149,40 +162,64 @@ class Expression::Parser {
   }
 
   size_t named() {
-    VariableName name{word()};
+    using enum NameStep::Kind;
+    VariableName name{NameStep{attribute, word()}};
     for (;;) {
+      check(name.size() < kMaxDepth, "an expression is nested more than {} deep", kMaxDepth);
       if (take(".")) {
-        name.push_back(word());
+        name.push_back({attribute, word()});
       } else if (take("[")) {
-        name.push_back(word());
+        const bool is_key = peek("'") || peek("\"");
+        const std::string sign = take("-") ? "-" : "";
+        name.push_back(is_key ? NameStep{key, quoted()} : NameStep{index, sign + word()});
         expect("]");
-      } else if (!take("()")) {
+      } else if (name.back().kind == attribute && take("()")) {
+        name.back().kind = NameStep::Kind::call;
+      } else {
         break;
       }
     }
-    const std::string& last = name.back();
-    if (name[0] == "L") return variable(name);
+    const std::string& last = name.back().text;
+    if (name[0].text == "L") return variable(name);
     if (take("(")) return function(last);
     if (last == "True" || last == "true" || last == "False" || last == "false")
       return constant(last[1] == 'r');
     if (last == "inf" || last == "oo" || last == "int_oo")
       return constant(std::numeric_limits<double>::infinity());
+    if (last == "nan") return constant(std::numeric_limits<double>::quiet_NaN());
     return variable(name);
   }
 
-  size_t function(const std::string& name) {
-    if (name == "Symbol" || name == "Float") {
-      const std::string text = word();
-      while (take(",")) word(), expect("="), word();
-      expect(")");
-      std::string_view digits = text;
-      return name == "Symbol" ? variable({text}) : call(Arithmetic::to_float, constant(literal(digits)));
+  // Symbol('s0', integer=True) and Float('1.5', precision=53).
+  size_t constructor(const std::string& name) {
+    const std::string text = quoted();
+    while (take(",")) {
+      word();
+      expect("=");
+      word();
     }
-    const std::optional<Arithmetic> found = find_arithmetic(name);
-    if (!found) fail("the function '{}' is not known", name);
+    expect(")");
+    if (name == "Symbol") return variable({NameStep{NameStep::Kind::attribute, text}});
+    std::string_view digits = text;
+    return call(Arithmetic::to_float, constant(literal(digits)));
+  }
+
+  size_t function(const std::string& name) {
+    if (name == "Symbol" || name == "Float") return constructor(name);
     std::vector<size_t> operands{conditional()};
     while (take(",")) operands.push_back(conditional());
     expect(")");
+    if (name == "IsNonOverlappingAndDenseIndicator" && operands.size() % 2 == 0)
+      return add({Kind::is_dense, {}, {}, operands});
+    if (name == "ModularIndexing" && operands.size() == 3)
+      return call(Arithmetic::mod, call(Arithmetic::floordiv, operands[0], operands[1]), operands[2]);
+    if (name == "TruncToFloat" && operands.size() == 1)
+      return call(Arithmetic::to_float, call(Arithmetic::to_int, operands[0]));
+    if (name == "cast_symbool_to_symint_guardless" && operands.size() == 1)
+      return call(Arithmetic::add, operands[0], constant(0));
+    const std::optional<Arithmetic> found =
+        name == "round" && operands.size() == 2 ? Arithmetic::round_decimal : find_arithmetic(name);
+    if (!found) fail("the function '{}' is not known", name);
     const size_t count = operand_count(*found);
     check(operands.size() == count || (count == 2 && operands.size() > 2), "{} takes {} operands, not {}",
           name, count, operands.size());
@@ -200,12 +237,43 @@ class Expression::Parser {
   int depth_ = 0;
 };
 
+std::string to_string(const VariableName& name) {
+  std::string text;
+  for (const auto& [kind, word] : name) {
+    using enum NameStep::Kind;
+    if (kind == key || kind == index)
+      text += format(kind == key ? "['{}']" : "[{}]", word);
+    else
+      text += format("{}{}{}", text.empty() ? "" : ".", word, kind == call ? "()" : "");
+  }
+  return text;
+}
+
 Expression::Expression(std::string_view text, FunctionRef<int(const VariableName&)> number) : text_(text) {
   Parser(*this, text, number).parse();
 }
 
+// Its operands are sizes, and then as many strides.
+bool Expression::evaluate_is_dense(const Term& term, std::span<const Scalar> variables) const {
+  const size_t rank = term.operands.size() / 2;
+  std::vector<std::pair<int64_t, int64_t>> strides_and_sizes;
+  for (size_t d = 0; d < rank; ++d) {
+    const auto size = evaluate(term.operands[d], variables).to<int64_t>();
+    if (size > 1)
+      strides_and_sizes.emplace_back(evaluate(term.operands[rank + d], variables).to<int64_t>(), size);
+  }
+  std::ranges::sort(strides_and_sizes);
+  int64_t expected = 1;
+  for (const auto& [stride, size] : strides_and_sizes) {
+    if (stride != expected) return false;
+    expected = checked_mul(expected, size);
+  }
+  return true;
+}
+
 Scalar Expression::evaluate(size_t index, std::span<const Scalar> variables) const {
   const Term& term = terms_[index];
+  if (term.kind == Kind::is_dense) return evaluate_is_dense(term, variables) ? 1 : 0;
   if (term.kind != Kind::call)
     return term.kind == Kind::constant ? term.value : variables[term.value.to<size_t>()];
   const Scalar first = evaluate(term.operands[0], variables);
@@ -217,6 +285,7 @@ Scalar Expression::evaluate(size_t index, std::span<const Scalar> variables) con
 
 std::string Expression::show(size_t index, std::span<const std::string> names, bool nested) const {
   const Term& term = terms_[index];
+  if (term.kind == Kind::is_dense) return "?";
   if (term.kind != Kind::call)
     return term.kind == Kind::constant ? to_string(term.value) : names[term.value.to<size_t>()];
   const auto part = [&](int i) { return show(term.operands[i], names, true); };

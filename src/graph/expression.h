@@ -11,9 +11,20 @@
 
 namespace taper::detail {
 
-// A symbol is one name, such as {"s69"}. A guard's reference to an input is its whole path:
-// L['x'].size()[0] is {"L", "x", "size", "0"}.
-using VariableName = std::vector<std::string>;
+// One step of a variable's name. A symbol, such as s69, is a single attribute. A guard's reference to an
+// input is its whole path: L['x'].size()[0] is the attribute L, the key "x", the call size and the index 0.
+struct NameStep {
+  enum class Kind : uint8_t { attribute, call, key, index };
+
+  bool operator==(const NameStep&) const = default;
+
+  Kind kind;
+  std::string text;
+};
+using VariableName = std::vector<NameStep>;
+
+// As Python spells it.
+std::string to_string(const VariableName& name);
 
 class Expression {
  public:
@@ -29,16 +40,17 @@ class Expression {
   std::string show(std::span<const std::string> names) const { return show(terms_.size() - 1, names, false); }
 
  private:
-  enum class Kind : uint8_t { constant, variable, call };
+  enum class Kind : uint8_t { constant, variable, call, is_dense };
   struct Term {
     Kind kind;
     Scalar value = {};  // The constant, or the variable's index.
     Arithmetic function = {};
-    std::array<size_t, 3> operands = {};
+    std::vector<size_t> operands = {};
   };
   class Parser;
 
   Scalar evaluate(size_t index, std::span<const Scalar> variables) const;
+  bool evaluate_is_dense(const Term& term, std::span<const Scalar> variables) const;
   std::string show(size_t index, std::span<const std::string> names, bool nested) const;
 
   std::string text_;

@@ -1,26 +1,13 @@
 #include "graph/signature.h"
 
-#include <charconv>
+#include <taper/ops.h>
+
 #include <cmath>
+
+#include "core/op.h"
 
 namespace taper::detail {
 namespace {
-
-// Each leaf's path, with its keys joined by underscores.
-void list_paths(const Tree& tree, const std::string& prefix, std::vector<std::string>& paths) {
-  if (tree.kind == Tree::Kind::leaf) return paths.push_back(prefix);
-  for (size_t i = 0; i < tree.children.size(); ++i) {
-    const Value key = tree.keys.empty() ? Value(i) : tree.keys[i];
-    list_paths(tree.children[i],
-               prefix + "_" + (key.is<std::string>() ? key.get<std::string>() : to_string(key)), paths);
-  }
-}
-
-std::optional<size_t> as_index(const std::string& text) {
-  size_t index = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), index);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(index) : std::nullopt;
-}
 
 bool is_same_constant(const Value& a, const Value& b) {
   if (!a.is<Scalar>() || !b.is<Scalar>())
@@ -90,7 +77,9 @@ class Signature::Solver {
       if (s_.variables_[v].property != Property::symbol) values_[v] = read(*(origins_[v] = s_.variables_[v]));
     }
     for (const Expression& condition : s_.guards_) {
-      if (count_unknown(condition) > 0 || condition.evaluate(values_).to<bool>()) continue;
+      check(count_unknown(condition) == 0, "the inputs' sizes do not decide the export's condition {}",
+            condition.text());
+      if (condition.evaluate(values_).to<bool>()) continue;
       fail("{}, but the export holds only where {}", origin(condition), condition.text());
     }
   }
@@ -172,52 +161,38 @@ int Signature::add_variable(const std::string& name, Variable variable) {
 }
 
 Expression Signature::parse_size(std::string_view text) {
-  return {text, [&](const VariableName& name) { return add_variable(join(name, "."), {Property::symbol}); }};
+  return {text, [&](const VariableName& name) { return add_variable(to_string(name), {Property::symbol}); }};
 }
 
 void Signature::add_range(std::string_view key, std::optional<int64_t> low, std::optional<int64_t> high) {
   ranges_.push_back({parse_size(key), low, high});
 }
 
-// A guard names an input as forward() did, where it may have been part of *args or **kwargs.
-size_t Signature::find_input(VariableName path) const {
-  check(!path.empty(), "it names no input");
-  const size_t position = as_index(path[path.size() > 1 ? 1 : 0]).value_or(SIZE_MAX);
-  if (path[0] == "flat_args" && position < inputs.size()) return position;
-  std::vector<std::string> paths;
-  size_t argument = 0;
-  for (const Tree& part : arguments.children) {
-    for (const Tree& tree : part.children) list_paths(tree, argument_names[argument++], paths);
-  }
-  for (int attempt = 0; attempt < 2 && !path.empty(); ++attempt) {
-    const auto found = std::ranges::find(paths, join(path, "_"));
-    if (found != paths.end()) return found - paths.begin();
-    path.erase(path.begin());
-    if (attempt == 0 && !path.empty() && position < argument_names.size()) path[0] = argument_names[position];
-  }
-  fail("it names no input");
+void Signature::add_default(size_t input, Default fill) {
+  const auto is_tensor = [&](size_t i) { return i < inputs.size() && inputs[i].example.is<Tensor>(); };
+  check(is_tensor(input) && is_tensor(fill.like), "an input's default is not a tensor like another input");
+  defaults_[input] = fill;
 }
 
-void Signature::add_guard(const std::string& text) {
-  const auto number = [&](const VariableName& name) {
-    if (name[0] != "L") return add_variable(join(name, "."), {Property::symbol});
-    const std::optional<size_t> dim = as_index(name.back());
-    const std::string& method = name[name.size() - (dim ? 2 : 1)];
-    const Property property = dim && (method == "size" || method == "shape") ? Property::size
-                              : dim && method == "stride"                    ? Property::stride
-                              : method == "storage_offset"                   ? Property::offset
-                                                                             : Property::value;
-    const size_t input = find_input({name.begin() + 1, name.end() - (property == Property::value    ? 0
-                                                                     : property == Property::offset ? 1
-                                                                                                    : 2)});
-    const Value& example = inputs[input].example;
-    check(property == Property::value
-              ? example.is<Scalar>()
-              : example.is<Tensor>() && (!dim || std::cmp_less(*dim, example.get<Tensor>().dim())),
-          "it reads something of input '{}' other than a size", inputs[input].name);
-    return add_variable(join(name, "."), {property, input, static_cast<int64_t>(dim.value_or(0))});
-  };
-  guards_.emplace_back(text, number);
+void Signature::add_twins(size_t unread, size_t read) {
+  const auto is_tensor = [&](size_t i) { return i < inputs.size() && inputs[i].example.is<Tensor>(); };
+  check(is_tensor(unread) && is_tensor(read), "two inputs that must be one tensor are not tensors");
+  twins_[unread] = read;
+}
+
+size_t Signature::index_of(std::string_view input) const {
+  const auto found = std::ranges::find(inputs, input, &Input::name);
+  check(found != inputs.end(), "there is no input '{}'", input);
+  return found - inputs.begin();
+}
+
+bool Signature::takes_the_inputs_of(const Signature& other) const {
+  return std::ranges::equal(inputs, other.inputs, [](const Input& a, const Input& b) {
+    if (a.name != b.name || a.is_constant != b.is_constant || a.example.kind() != b.example.kind())
+      return false;
+    return !a.example.is<Tensor>() || (a.example.get<Tensor>().dtype() == b.example.get<Tensor>().dtype() &&
+                                       a.example.get<Tensor>().dim() == b.example.get<Tensor>().dim());
+  });
 }
 
 std::vector<std::string> Signature::input_names() const {
@@ -232,6 +207,21 @@ void Signature::check_inputs(std::span<const Value> leaves) const {
   check(leaves.size() == inputs.size(), "the model takes {} inputs, not {}", inputs.size(), leaves.size());
   for (size_t i = 0; i < leaves.size(); ++i) check_kind(inputs[i], leaves[i]);
   if (!variables_.empty() || !guards_.empty()) Solver(*this, leaves).check_all();
+  check_twins(leaves);
+}
+
+void Signature::check_twins(std::span<const Value> leaves) const {
+  for (const auto& [unread, read] : twins_) {
+    const auto& a = leaves[unread].get<Tensor>();
+    const auto& b = leaves[read].get<Tensor>();
+    if (is_same(a, b) || is_meta(a) || is_meta(b)) continue;
+    // All of the gradient would go to one of two tensors that only hold the same values.
+    const bool needs_gradients = grad_enabled && (is_tracked(a) || is_tracked(b));
+    check(!needs_gradients && a.shape() == b.shape() && all((a == b) | (isnan(a) & isnan(b))).item<bool>(),
+          "inputs '{}' and '{}' must be the same tensor, as the export was given one for both. Export again "
+          "with a tensor for each, or with taper.export",
+          inputs[unread].name, inputs[read].name);
+  }
 }
 
 std::string Signature::describe(const Input& input) const {

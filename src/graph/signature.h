@@ -34,15 +34,30 @@ class Signature {
     std::optional<int64_t> low, high;
   };
 
+  // An input that may be omitted is then filled with `value`, in the shape of input `like`.
+  struct Default {
+    size_t like;
+    int64_t value;
+  };
+
   Expression parse_size(std::string_view text);
   // `key` is a symbol or a formula. Both limits are inclusive.
   void add_range(std::string_view key, std::optional<int64_t> low, std::optional<int64_t> high);
-  // Python text over L['name']. Call it once the inputs are all there.
+  // Python text over L['name']. Call this and the next two once the inputs are all there.
   void add_guard(const std::string& text);
+  void add_default(size_t input, Default fill);
+  // The export was given one tensor for both, and reads only `read`.
+  void add_twins(size_t unread, size_t read);
 
   const std::vector<Range>& ranges() const { return ranges_; }
   const std::vector<Expression>& guards() const { return guards_; }
 
+  const std::map<size_t, Default>& defaults() const { return defaults_; }
+  const std::map<size_t, size_t>& twins() const { return twins_; }
+
+  size_t index_of(std::string_view input) const;
+  // Whether the inputs have the same names, dtypes and ranks.
+  bool takes_the_inputs_of(const Signature& other) const;
   // Of the inputs that are not constants.
   std::vector<std::string> input_names() const;
 
@@ -71,13 +86,17 @@ class Signature {
   class Solver;
 
   int add_variable(const std::string& name, Variable variable);
-  size_t find_input(VariableName path) const;
+  int add_input_variable(const VariableName& name);
+  size_t find_input(std::span<const NameStep> path) const;
+  void check_twins(std::span<const Value> leaves) const;
 
   std::vector<Variable> variables_;
   std::vector<std::string> variable_names_;
   std::map<std::string, int> variable_index_;
   std::vector<Range> ranges_;
   std::vector<Expression> guards_;
+  std::map<size_t, Default> defaults_;
+  std::map<size_t, size_t> twins_;
 };
 
 }  // namespace taper::detail

@@ -11,7 +11,7 @@ namespace {
 std::string size_name(const std::string& formula) {
   Texts symbols;
   const auto add = [&](const VariableName& name) {
-    return symbols.push_back(join(name, ".")), static_cast<int>(symbols.size() - 1);
+    return symbols.push_back(to_string(name)), static_cast<int>(symbols.size() - 1);
   };
   try {
     const Expression parsed(formula, add);

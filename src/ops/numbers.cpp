@@ -6,8 +6,8 @@ namespace taper::detail {
 TAPER_OP(arithmetic, "taper::arithmetic(int function, Scalar a, Scalar b=0, Scalar c=0) -> Scalar"){
   .direct =
       [](const Args& a) {
-        check(a.function >= 0 && a.function <= static_cast<int64_t>(Arithmetic::if_else),
-              "{} is not a function", a.function);
+        check(a.function >= 0 && a.function <= static_cast<int64_t>(kLastArithmetic), "{} is not a function",
+              a.function);
         return apply(static_cast<Arithmetic>(a.function), a.a, a.b, a.c);
       },
 };

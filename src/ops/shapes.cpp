@@ -1,4 +1,5 @@
 // Views that are spelled in terms of the primitive ones, and splitting.
+#include "core/conjugates.h"
 #include "ops/define.h"
 
 namespace taper::detail {
@@ -37,6 +38,12 @@ TensorList split_evenly(const Tensor& t, int64_t sections, int64_t dim) {
   return tensor_split(t, Size(sections), dim);
 }
 
+Tensor tied_conjugate(const Tensor& t) {
+  Tensor copy = conjugate(t);
+  tie_conjugate(copy, t);
+  return copy;
+}
+
 }  // namespace
 
 TAPER_OP(detach, "aten::detach(Tensor(a) self) -> Tensor(a)"){
@@ -54,8 +61,10 @@ TAPER_OP(detach_, "aten::detach_(Tensor(a!) self) -> Tensor(a!)"){
 
 TAPER_OP(lift_fresh, "aten::lift_fresh(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return a.self; }};
-TAPER_OP(resolve_conj, "aten::resolve_conj(Tensor(a) self) -> Tensor(a)"){
-  .ref = [](const Args& a) { return a.self; }};
+TAPER_OP(resolve_conj, "aten::resolve_conj(Tensor(a) self) -> Tensor(a)"){.ref = [](const Args& a) {
+  return is_complex(a.self.dtype()) && (is_meta(a.self) || is_tied_conjugate(a.self)) ? a.self.clone()
+                                                                                      : a.self;
+}};
 TAPER_OP(resolve_neg, "aten::resolve_neg(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return a.self; }};
 TAPER_OP(_unsafe_view, "aten::_unsafe_view(Tensor self, SymInt[] size) -> Tensor"){
@@ -326,13 +335,13 @@ TAPER_OP(cartesian_prod, "aten::cartesian_prod(Tensor[] tensors) -> Tensor"){
       },
 };
 
-// There is no lazy conjugate, so of a complex tensor these are copies.
+// Of a complex tensor these are copies, which core/conjugates.h ties to it.
 TAPER_OP(conj, "aten::conj(Tensor(a) self) -> Tensor(a)"){
-  .ref = [](const Args& a) { return conjugate(a.self); }};
+  .ref = [](const Args& a) { return tied_conjugate(a.self); }};
 TAPER_OP(_conj, "aten::_conj(Tensor(a) self) -> Tensor(a)"){
-  .ref = [](const Args& a) { return conjugate(a.self); }};
+  .ref = [](const Args& a) { return tied_conjugate(a.self); }};
 TAPER_OP(mH, "aten::mH(Tensor(a) self) -> Tensor(a)"){
-  .ref = [](const Args& a) { return conjugate(a.self).mT(); }};
+  .ref = [](const Args& a) { return tied_conjugate(a.self).mT(); }};
 
 TAPER_OP(matrix_H, "aten::matrix_H(Tensor(a) self) -> Tensor(a)"){
   .ref =

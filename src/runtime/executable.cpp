@@ -1,11 +1,13 @@
 #include "runtime/executable.h"
 
 #include "compiler/passes.h"
-#include "graph/aliases.h"
 #include "runtime/modes.h"
 
 namespace taper::detail {
 namespace {
+
+// Above this, comparing a session's state with the folded copy would cost more than folding gains.
+constexpr int64_t kLargestFoldedState = int64_t{1} << 20;
 
 bool is_given(const TensorList& substitutes, size_t i) {
   return !substitutes.empty() && substitutes[i].defined();
@@ -43,33 +45,68 @@ bool are_alike(const Values& a, const Values& b) {
 
 }  // namespace
 
-Storages find_state(const Exported& model, const Graph& graph) {
-  const Aliases aliases(graph);
-  Storages state;
-  for (size_t i = 0; i < model.weights.size(); ++i) {
-    if (aliases.is_written(graph.inputs[i])) state.insert(storage_of(model.weights[i].tensor));
+Executable::Executable(const Exported& model, const Variant& variant, const State& state,
+                       const TensorList& weights, const TensorList& substitutes, Options options)
+    : variant_(variant) {
+  Graph graph = graph_in_mode(model, variant.training);
+  bind_weights(graph, model, state, weights, substitutes, options.optimize);
+
+  // Without gradients, only the products round to bfloat16. Casting between them would cost time and
+  // accuracy. A GPU's products are fast only on tensors that hold 16 bits.
+  std::optional<Graph>& ready = options.ready;
+  std::optional<Graph> in_float32 = variant.precision == DType::bfloat16 && !ready && !variant.device.is_gpu()
+                                        ? std::optional(graph)
+                                        : std::nullopt;
+  if (variant.precision) apply_autocast(graph, *variant.precision);
+  if (in_float32) cast_outputs(*in_float32, graph.outputs);
+  check(!ready || (are_alike(ready->inputs, graph.inputs) && ready->outputs.size() == graph.outputs.size()),
+        "the file is damaged: its optimized graph does not match its graph");
+  if (options.store && options.optimize && !variant.device.is_gpu()) {
+    const Span span(profiler::Kind::compilation, "taper::optimize");
+    if (!ready)
+      ready = Compiled(graph, true, variant.device, Compiled::Inference{in_float32, std::nullopt})
+                  .optimized_graph();
+    if (ready) options.store->pack_and_release(*ready);
   }
-  return state;
+  compiled_.emplace(std::move(graph), options.optimize, variant.device,
+                    Compiled::Inference{std::move(in_float32), std::move(ready)});
 }
 
-Executable::Executable(const Exported& model, const Variant& variant, const Storages& state,
-                       const TensorList& weights, const TensorList& substitutes, bool optimized,
-                       std::optional<Graph> ready) {
-  Graph graph = graph_in_mode(model, variant.training);
+void Executable::bind_weights(Graph& graph, const Exported& model, const State& state,
+                              const TensorList& weights, const TensorList& substitutes, bool optimized) {
   const Storages written = find_state(model, graph);
   writes_weights_ = !written.empty();
+  std::vector<bool> is_read(graph.symbol_count());
+  const auto note = [&](Symbol symbol) { is_read[symbol] = true; };
+  for (const Node& node : graph.nodes) for_symbols(node.inputs, note);
+  for_symbols(graph.outputs, note);
+
   Values constants(graph.symbol_count());
   Values inputs;
   Mirrors mirrors;
   for (size_t i = 0; i < weights.size(); ++i) {
     const Tensor& loaded = model.weights[i].tensor;
-    const Storage* storage = storage_of(weights[i]);
-    const bool is_state = state.contains(storage_of(loaded)) || written.contains(storage_of(loaded));
-    const Role role = is_state ? Role::state : role_of(weights, substitutes, i);
+    const std::shared_ptr<Storage>& storage = weights[i].impl_().storage;
+    const Symbol symbol = symbol_of(graph.inputs[i]);
+    const bool is_own = state.all.contains(storage_of(loaded));
+    const bool stays_state =
+        written.contains(storage_of(loaded)) ||
+        (is_own && is_read[symbol] && (!optimized || storage->size > kLargestFoldedState));
+    const Role role = stays_state ? Role::state : role_of(weights, substitutes, i);
     roles_.push_back(role);
-    if (role == Role::fixed && optimized) stamps_.emplace_back(storage, storage->stamp());
+    if (role == Role::fixed && is_own) {
+      if (!is_read[symbol]) continue;
+      const uint64_t stamp = storage->stamp();
+      const FoldedState& folded =
+          folded_state_.emplace_back(FoldedState{i, storage, storage->copy({}), stamp});
+      const Tensor constant = bare(weights[i]);
+      constant.impl_().storage = folded.copy;
+      constants[symbol] = constant;
+      continue;
+    }
+    if (role == Role::fixed && optimized) stamps_.emplace_back(storage.get(), storage->stamp());
     if (role == Role::fixed && !(optimized && storage->is_lent())) {
-      constants[symbol_of(graph.inputs[i])] = mirrors.of(weights[i], loaded);
+      constants[symbol] = mirrors.of(weights[i], loaded);
     } else {
       variable_weights_.push_back(i);
       inputs.push_back(graph.inputs[i]);
@@ -79,18 +116,6 @@ Executable::Executable(const Exported& model, const Variant& variant, const Stor
   graph.inputs.insert(graph.inputs.begin(), inputs.begin(), inputs.end());
   for (Node& node : graph.nodes) substitute_all(node.inputs, constants);
   substitute_all(graph.outputs, constants);
-
-  // Without gradients, only the products round to bfloat16. Casting between them would cost time and
-  // accuracy. A GPU's products are fast only on tensors that hold 16 bits.
-  std::optional<Graph> in_float32 = variant.precision == DType::bfloat16 && !ready && !variant.device.is_gpu()
-                                        ? std::optional(graph)
-                                        : std::nullopt;
-  if (variant.precision) apply_autocast(graph, *variant.precision);
-  if (in_float32) cast_outputs(*in_float32, graph.outputs);
-  check(!ready || (are_alike(ready->inputs, graph.inputs) && ready->outputs.size() == graph.outputs.size()),
-        "the file is damaged: its optimized graph does not match its graph");
-  compiled_.emplace(std::move(graph), optimized, variant.device,
-                    Compiled::Inference{std::move(in_float32), std::move(ready)});
 }
 
 bool Executable::is_current() const {
@@ -101,7 +126,12 @@ bool Executable::suits(const TensorList& weights, const TensorList& substitutes)
   for (size_t i = 0; i < roles_.size(); ++i) {
     if (roles_[i] != Role::state && roles_[i] != role_of(weights, substitutes, i)) return false;
   }
-  return true;
+  return std::ranges::all_of(folded_state_, [&](const FoldedState& folded) {
+    const Storage& own = *storage_of(weights[folded.weight]);
+    if (&own == folded.source.get() && own.stamp() == folded.stamp && !own.is_lent()) return true;
+    return !own.device.is_gpu() && own.size == folded.copy->size &&
+           std::memcmp(own.data, folded.copy->data, own.size) == 0;
+  });
 }
 
 Executable::Role Executable::role_of(const TensorList& weights, const TensorList& substitutes, size_t i) {

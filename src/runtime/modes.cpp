@@ -6,6 +6,8 @@
 namespace taper::detail {
 namespace {
 
+constexpr std::string_view kApproximate =
+    "To go on without what the export lost, load it with approximate_training";
 constexpr std::string_view kCounter = "num_batches_tracked";
 
 // `names` has those of the graph's inputs that are weights.
@@ -30,6 +32,7 @@ void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool 
     }
     const auto has = [&](const char* parameter) { return node.op && node.op->find(parameter) >= 0; };
     if (has("train") && (has("p") || has("dropout"))) node.input("train") = training;
+    if (node.op && node.op->name.starts_with("aten::rrelu")) node.input("training") = training;
     if (has("dropout_p") && !training) node.input("dropout_p") = 0.0;
     if (!training && (node.op == &form_add__Tensor || node.op == &op_add_Tensor::op) &&
         name_of(node.inputs[0]).ends_with(kCounter))
@@ -58,7 +61,8 @@ void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool 
       fail(
           "eval() would leave the model random: it draws numbers with {}{}, which has no flag to turn it "
           "off. That is "
-          "how stochastic depth is exported in training mode. Export the model again after .eval()",
+          "how stochastic depth is exported in training mode. Export the model with taper.export, or after "
+          ".eval()",
           node.op->name, node.module.empty() ? "" : " in " + node.module);
     }
     nodes.push_back(std::move(node));
@@ -69,6 +73,7 @@ void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool 
 }  // namespace
 
 Graph graph_in_mode(const Exported& model, bool training) {
+  if (training && model.training) return model.training->graph;
   Graph graph = model.graph;
   if (training == model.is_training) return graph;
   std::map<Symbol, std::string> names;
@@ -77,18 +82,22 @@ Graph graph_in_mode(const Exported& model, bool training) {
   return graph;
 }
 
-std::string training_caveat(const Exported& model) {
-  if (model.is_training) return "";
-  std::vector<std::string> lost;
-  if (model.is_decomposed) lost.emplace_back("all dropout");
-  if (model.operators.contains(std::string(op_scaled_dot_product_attention::op.name)))
-    lost.emplace_back("attention dropout");
-  if (model.has_stochastic_depth) lost.emplace_back("stochastic depth");
-  if (lost.empty()) return "";
-  return format(
-      "the model was exported in eval mode, which leaves no trace of {}. So train() cannot bring that back, "
-      "if the model had it. Export it after .train() to keep it",
-      join(lost, " or "));
+void check_mode(const Exported& model, bool training) {
+  check(!training || model.training_refusal.empty() || model.approximate_training,
+        "training would not be the model's own: {}. {}", model.training_refusal, kApproximate);
+}
+
+void check_gradients(const Exported& model, bool training, FunctionRef<bool(size_t)> requires_grad) {
+  const LostGradients& lost =
+      training && model.training ? model.training->lost_gradients : model.lost_gradients;
+  if (lost.names.empty() || model.approximate_training) return;
+  const std::vector<std::string> inputs = model.signature.input_names();
+  for (size_t i = 0; i < model.graph.inputs.size(); ++i) {
+    const std::string& name =
+        i < model.weights.size() ? model.weights[i].name : inputs[i - model.weights.size()];
+    check(!requires_grad(i) || !lost.names.contains(name),
+          "the gradient of '{}' would not be the model's own: {}. {}", name, lost.reason, kApproximate);
+  }
 }
 
 }  // namespace taper::detail

@@ -3,7 +3,7 @@
 #include <taper/ops.h>
 #include <taper/settings.h>
 
-#include "compiler/passes.h"
+#include "compiler/pack_weights.h"
 #include "compiler/products.h"
 #include "cpu/kernels.h"
 #include "formats/zip.h"
@@ -12,17 +12,16 @@ namespace taper::detail {
 namespace {
 
 // Raise it when an operator of Taper's own changes its meaning but not its schema, or a pass is corrected.
-constexpr int kOptimizerRevision = 1;
+constexpr int kOptimizerRevision = 2;
 
-// Whether unpacking gives the weights back. Packing floats makes subnormal ones 0.
-bool is_reversible(const Node& node) {
-  const bool has_words = node.op == &op_pack_words::op;
-  if (!has_words && (!node.input("scale").is_none() || node.input("side").as<int64_t>() != 0)) return false;
-  return std::ranges::all_of(node.inputs[0].get<TensorList>(), [&](const Tensor& w) {
-    if (w.dtype() != (has_words ? node.input("dtype").get<DType>() : DType::float32) || !is_dense(w))
-      return false;
-    return has_words || !any((abs(w) < std::numeric_limits<float>::min()) & (w != 0)).item<bool>();
-  });
+// Whether unpacking alone gives the weights back. Packing floats makes subnormal ones 0.
+bool unpacks_exactly(const Node& node) {
+  if (!keeps_elements(node)) return false;
+  if (node.op == &op_pack_words::op) return true;
+  return node.input("scale").is_none() &&
+         std::ranges::none_of(node.inputs[0].get<TensorList>(), [](const Tensor& w) {
+           return any((abs(w) < std::numeric_limits<float>::min()) & (w != 0)).item<bool>();
+         });
 }
 
 // Whether these dense views show all of their storage.
@@ -44,23 +43,34 @@ std::string optimizer_fingerprint() {
                 cpu::kernels().max_panel_width);
 }
 
-OptimizedForFile pack_for_file(Graph graph, const Exported& model, const std::set<const Storage*>& state) {
-  std::set<const Storage*> weights;
-  for (const Weight& weight : model.weights) weights.insert(storage_of(weight.tensor));
-  std::set<const Storage*> plain = state;  // What must be stored as it is.
+bool keeps_elements(const Node& packing) {
+  const bool has_words = packing.op == &op_pack_words::op;
+  if (!has_words && packing.input("side").as<int64_t>() != 0) return false;
+  const DType dtype = has_words ? packing.input("dtype").get<DType>() : DType::float32;
+  return std::ranges::all_of(packing.inputs[0].get<TensorList>(), [&](const Tensor& w) {
+    return !is_meta(w) && w.dtype() == dtype && w.dim() >= 2 && is_dense(w);
+  });
+}
+
+std::set<Symbol> packings_that_replace_weights(const Graph& graph,
+                                               FunctionRef<bool(const Node&)> is_reversible,
+                                               FunctionRef<bool(const Storage*)> is_weight,
+                                               std::set<const Storage*> plain) {
   const auto keep_plain = [&](const Values& values) {
     for (const Value& value : values) {
       for_tensors(value, [&](const Tensor& t) {
-        if (weights.contains(storage_of(t))) plain.insert(storage_of(t));
+        if (!is_meta(t) && is_weight(storage_of(t))) plain.insert(storage_of(t));
       });
     }
   };
   std::map<Symbol, const Node*> chosen;
   for (const Node& node : graph.nodes) {
-    if (is_packing(node) && std::ranges::all_of(node.inputs, is_constant) && is_reversible(node))
+    if (is_packing(node) && std::ranges::all_of(node.inputs, is_constant) && is_reversible(node)) {
       chosen[symbol_of(node.result())] = &node;
-    else
+      keep_plain({node.inputs.begin() + 1, node.inputs.end()});
+    } else {
       keep_plain(node.inputs);
+    }
   }
   keep_plain(graph.outputs);
   for (size_t before = 0; before != plain.size() + 1;) {
@@ -75,18 +85,37 @@ OptimizedForFile pack_for_file(Graph graph, const Exported& model, const std::se
       return is_stored;
     });
     for (const auto& [storage, parts] : views) {
-      if (weights.contains(storage) && !covers(parts)) plain.insert(storage);
+      if (is_weight(storage) && !covers(parts)) plain.insert(storage);
     }
   }
 
+  std::set<Symbol> results;
+  for (const auto& [symbol, node] : chosen) results.insert(symbol);
+  return results;
+}
+
+std::vector<Tiling> tilings_of(const TensorList& weights, const Tensor& packed) {
+  int64_t outputs = 0;
+  for (const Tensor& weight : weights) outputs += weight.size(0);
+  std::vector<Tiling> tilings;
+  for (int64_t first = 0; const Tensor& weight : weights) {
+    tilings.push_back({weight, packed, first, outputs});
+    first += weight.size(0);
+  }
+  return tilings;
+}
+
+OptimizedForFile pack_for_file(Graph graph, const Exported& model, const std::set<const Storage*>& state) {
+  std::set<const Storage*> weights;
+  for (const Weight& weight : model.weights) weights.insert(storage_of(weight.tensor));
+  const auto is_weight = [&](const Storage* storage) { return weights.contains(storage); };
+  const std::set<Symbol> chosen = packings_that_replace_weights(graph, &unpacks_exactly, is_weight, state);
+
   OptimizedForFile result{std::nullopt, {}, optimizer_fingerprint()};
   const auto is_chosen = [&](const Node& node) { return chosen.contains(symbol_of(node.result())); };
-  for (const auto& [parts, packed] : pack_some_weights(graph, is_chosen)) {
-    int64_t outputs = 0;
-    for (const Tensor& part : parts) outputs += part.size(0);
-    for (int64_t first = 0; const Tensor& part : parts) {
-      if (weights.contains(storage_of(part))) result.tilings.push_back({part, packed, first, outputs});
-      first += part.size(0);
+  for (const auto& [parts, packed] : pack_chosen_weights(graph, is_chosen)) {
+    for (const Tiling& tiling : tilings_of(parts, packed)) {
+      if (is_weight(storage_of(tiling.weight))) result.tilings.push_back(tiling);
     }
   }
   result.graph = std::move(graph);

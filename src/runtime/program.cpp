@@ -1,6 +1,4 @@
 // The public face of an Instance.
-#include <taper/embedded.h>
-
 #include <set>
 
 #include "formats/state_dict.h"
@@ -37,36 +35,12 @@ TensorDict select(const detail::Instance& instance, std::initializer_list<Weight
 
 }  // namespace
 
-Program load(const std::string& path, const LoadOptions& options) {
-  return load_bytes(detail::about(path, [&] { return detail::read_file(path, options.mmap); }), path,
-                    options);
-}
-
-Program load_from_memory(const void* data, size_t size, const LoadOptions& options) {
-  constexpr const char* kName = "the archive in memory";
-  const detail::Bytes bytes = detail::about(kName, [&] {
-    detail::check(data && size > 0, "it is empty");
-    const auto copy = detail::Bytes::allocate(static_cast<int64_t>(size));
-    std::memcpy(copy.data, data, size);
-    return copy;
-  });
-  return load_bytes(bytes, kName, options);
-}
-
-Program detail::load_in_place(void* data, size_t size, const LoadOptions& options) {
-  if (!options.mmap) return load_from_memory(data, size, options);
-  return load_bytes({static_cast<std::byte*>(data), static_cast<int64_t>(size), nullptr},
-                    "the embedded model", options);
-}
-
 TensorList Program::operator()(const TensorList& inputs) const { return call_with(*shared_, inputs); }
 TensorList Program::operator()(const TensorDict& inputs) const { return call_with(*shared_, inputs); }
 
 std::vector<std::string> Program::input_names() const { return shared_->model().signature.input_names(); }
 
-const std::vector<std::string>& Program::output_names() const {
-  return shared_->model().signature.output_names;
-}
+const std::vector<std::string>& Program::output_names() const { return shared_->signature().output_names; }
 const std::map<std::string, std::string>& Program::extra_files() const {
   return shared_->model().extra_files;
 }
@@ -88,8 +62,8 @@ TensorDict Program::state_dict() const {
   return select(*shared_, {Weight::Kind::parameter, Weight::Kind::buffer}, false);
 }
 
-void Program::load_state_dict(const TensorDict& state, bool strict) const {
-  detail::about(shared_->path(), [&] { detail::copy_state_dict(state_dict(), state, strict); });
+IncompatibleKeys Program::load_state_dict(const TensorDict& state, bool strict) const {
+  return detail::about(shared_->path(), [&] { return detail::copy_state_dict(state_dict(), state, strict); });
 }
 
 const Program& Program::requires_grad_(bool requires_grad) const {
@@ -102,8 +76,7 @@ void Program::zero_grad() const {
 }
 
 const Program& Program::train(bool mode) const {
-  if (const std::string warning = shared_->set_training(mode); !warning.empty())
-    std::fprintf(stderr, "warning: %s\n", warning.c_str());
+  shared_->set_training(mode);
   return *this;
 }
 

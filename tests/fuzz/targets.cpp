@@ -65,7 +65,7 @@ void feed_safetensors(std::string_view input) {
 void feed_expression(std::string_view input) {
   const std::array<std::string, 4> names{"a", "b", "c", "d"};
   const Expression expression(
-      input, [](const VariableName& name) { return static_cast<int>(join(name).size() % 4); });
+      input, [](const VariableName& name) { return static_cast<int>(to_string(name).size() % 4); });
   expression.show(names);
   expression.evaluate(std::array<Scalar, 4>{3, 0, std::numeric_limits<int64_t>::min(), -1});
   expression.evaluate(std::array<Scalar, 4>{std::numeric_limits<int64_t>::max(), 2.5, true, 7});

@@ -1,0 +1,36 @@
+#include "base/checksum.h"
+
+#include <libdeflate.h>
+#include <zlib.h>
+
+#include "base/cancel.h"
+#include "base/numbers.h"
+
+namespace taper::detail {
+
+uint32_t checksum_of(std::string_view data, uint32_t sum) {
+  constexpr size_t kBetweenCancelTests = size_t{16} << 20;
+  for (size_t done = 0; done < data.size(); done += kBetweenCancelTests) {
+    stop_if_cancelled();
+    const std::string_view piece = data.substr(done, kBetweenCancelTests);
+    sum = libdeflate_crc32(sum, piece.data(), piece.size());
+  }
+  return sum;
+}
+
+void BlockChecksums::take(int64_t begin, int64_t end) {
+  for (int64_t block = begin / kBlock; block < end / kBlock; ++block)
+    sums_[block] = libdeflate_crc32(0, buffer_.data() + block * kBlock, kBlock);
+}
+
+uint32_t BlockChecksums::of(std::string_view part) const {
+  const int64_t begin = part.data() - buffer_.data();
+  const int64_t first = ceil_div(begin, kBlock);
+  const int64_t last = (begin + std::ssize(part)) / kBlock;
+  if (first >= last) return checksum_of(part);
+  uLong sum = checksum_of(part.substr(0, first * kBlock - begin));
+  for (int64_t block = first; block < last; ++block) sum = crc32_combine(sum, sums_[block], kBlock);
+  return checksum_of(part.substr(last * kBlock - begin), static_cast<uint32_t>(sum));
+}
+
+}  // namespace taper::detail

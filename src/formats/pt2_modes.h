@@ -1,0 +1,31 @@
+// What an archive shows of the model's two modes and of its gradients, and what the export lost of them.
+#pragma once
+
+#include "formats/json.h"
+#include "graph/exported.h"
+
+namespace taper::detail {
+
+// The signs that the nodes' metadata and the modules' names give.
+struct ModeEvidence {
+  // `function` is the node's "torch_fn": the Python function that made it.
+  void note_node(const Node& node, std::string_view function);
+  void note_program(const Json& root);
+
+  bool is_decomposed = false, has_metadata = false;
+  bool has_attention = false, has_stochastic_depth = false;
+  bool may_have_dropout = false;  // Which run_decompositions() would have removed.
+  // Results of a no_grad block that run_decompositions() dissolved.
+  std::vector<Symbol> from_no_grad;
+};
+
+// Sets is_training, training_refusal and lost_gradients for an archive of torch.export.save's.
+void infer_modes(const ModeEvidence& evidence, Exported& out);
+
+// Whether dropout, batch norm or stochastic depth are at work in it.
+bool shows_training(const Graph& graph);
+
+// The start of the warning that goes with that.
+inline constexpr std::string_view kExportedInTraining = "the model was exported in training mode";
+
+}  // namespace taper::detail

@@ -1,0 +1,109 @@
+#include "runtime/weight_store.h"
+
+#include <taper/ops.h>
+
+#include "compiler/pack_weights.h"
+#include "compiler/products.h"
+#include "core/autocast.h"
+#include "runtime/packing.h"
+
+namespace taper::detail {
+namespace {
+
+// A smaller weight would free few whole pages.
+constexpr int64_t kSmallestReleased = int64_t{32} << 10;
+
+// A mapping gives its pages back by itself.
+bool may_release(const Storage* storage) {
+  return storage->is_private && !storage->mapped && storage->size >= kSmallestReleased;
+}
+
+Tensor scale_of(const Node& packing) {
+  return packing.op == &op_pack_weight::op ? packing.input("scale").as<Tensor>() : Tensor();
+}
+
+bool has_residue(const Node& packing) {
+  const Tensor scale = scale_of(packing);
+  if (!scale.defined()) return keeps_elements(packing);
+  const auto has_whole_rows = [](const Tensor& w) { return w.stride(0) * w.size(0) == w.numel(); };
+  return keeps_elements(packing) && scale.dim() == 1 && scale.dtype() == DType::float32 &&
+         std::ranges::all_of(packing.inputs[0].get<TensorList>(), has_whole_rows);
+}
+
+}  // namespace
+
+WeightStore::WeightStore(std::vector<Tiling> tilings) : is_whole_(tilings.empty()) {
+  for (Tiling& tiling : tilings) {
+    never_filled_.insert(storage_of(tiling.weight));
+    absent_.push_back({std::move(tiling), Residue()});
+  }
+}
+
+void WeightStore::pack_and_release(Graph& graph) {
+  const std::set<Symbol> chosen = packings_that_replace_weights(graph, &has_residue, &may_release, {});
+  // A storage goes once the last packing that reads it is done, so that the peak stays near one copy.
+  struct Pending {
+    int packings = 0;
+    bool is_kept = false;
+    std::vector<Absent> parts;
+  };
+  std::map<Storage*, Pending> pending;
+  std::set<std::string> keys;
+  for (const Node& node : graph.nodes) {
+    if (!is_packing(node) || !chosen.contains(symbol_of(node.result())) ||
+        !keys.insert(packing_key(node)).second)
+      continue;
+    for (const Tensor& part : node.inputs[0].get<TensorList>()) {
+      if (may_release(storage_of(part))) ++pending[storage_of(part)].packings;
+    }
+  }
+
+  std::mutex mutex;
+  const auto release = [&](const Node& node, const Tensor& packed) {
+    if (!chosen.contains(symbol_of(node.result()))) return;
+    const Tensor scale = scale_of(node);
+    for (const Tiling& tiling : tilings_of(node.inputs[0].get<TensorList>(), packed)) {
+      Storage* const storage = storage_of(tiling.weight);
+      if (!may_release(storage)) continue;
+      std::optional<Residue> residue =
+          node.op == &op_pack_words::op ? Residue() : Residue::of(tiling.weight, scale, tiling.first);
+      std::unique_lock lock(mutex);
+      Pending& entry = pending.at(storage);
+      entry.is_kept = entry.is_kept || !residue;
+      if (residue) entry.parts.push_back({tiling, std::move(*residue)});
+      if (--entry.packings > 0 || entry.is_kept) continue;
+      is_whole_ = false;
+      std::ranges::move(entry.parts, std::back_inserter(absent_));
+      lock.unlock();
+      drop_pages(storage->data, storage->size);
+    }
+  };
+  pack_chosen_weights(graph, [](const Node&) { return true; }, release);
+}
+
+void WeightStore::restore() {
+  if (is_whole_.load(std::memory_order_acquire)) return;
+  const std::lock_guard lock(mutex_);
+  const NoGrad no_grad;
+  const DefaultFloats floats;
+  const Autocast no_casts(autocast_type, std::nullopt);
+  const Scoped no_mode(Mode::current, nullptr);
+  const Scoped with_data(shapes_only, false);
+  const Scoped on_the_cpu(inner_device, Device());
+  // A damaged file's tilings may leave gaps.
+  for (Storage* storage : std::exchange(never_filled_, {}))
+    std::fill_n(storage->data, storage->size, std::byte{});
+  for (; !absent_.empty(); absent_.pop_back()) {
+    const auto& [weight, packed, first, outputs] = absent_.back().tiling;
+    Shape whole = weight.shape();
+    whole[0] = outputs;
+    const Tensor target = bare(weight);
+    target.impl_().storage =
+        std::make_shared<Storage>(Bytes{storage_of(weight)->data, storage_of(weight)->size, nullptr});
+    target.copy_(unpack_words(packed, whole, weight.dtype()).narrow(0, first, weight.size(0)));
+    absent_.back().residue.apply(target);
+  }
+  is_whole_.store(true, std::memory_order_release);
+}
+
+}  // namespace taper::detail
