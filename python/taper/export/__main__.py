@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import _import_torch, module
+from . import _export, _import_torch
 
 
 def main() -> int:
@@ -19,7 +19,9 @@ def main() -> int:
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="the .pt2 archive to write")
     parser.add_argument("--random-weights", action="store_true", help="download no weights")
     parser.add_argument(
-        "--token-types", action="store_true", help="give a text encoder token_type_ids, for pairs of texts"
+        "--token-types",
+        action="store_true",
+        help="give a text model token_type_ids even if its tokenizer gives none",
     )
     options = parser.parse_args()
     try:
@@ -27,11 +29,13 @@ def main() -> int:
         from ._named import find
 
         found = find(options.name, not options.random_weights, options.token_types)
-        module(found.module, *found.inputs, path=options.output, dynamic=found.dynamic)
+        refusals = _export(found.module, found.inputs, options.output, found.dynamic, {})
     except (RuntimeError, OSError, ValueError, ImportError) as error:
         print(f"{options.name}: {error}", file=sys.stderr)
         return 1
-    print(f"{options.output}: {options.name} from {found.library}, checked against eager at two shapes")
+    print(f"{options.output}: {options.name} from {found.library}, checked against eager")
+    for refusal in refusals:
+        print(f"{options.output}: {refusal}", file=sys.stderr)
     return 0
 
 

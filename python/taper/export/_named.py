@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,34 +45,41 @@ def _torchvision(name: str, pretrained: bool) -> Found:
     )
 
 
-class _Wrapper(torch.nn.Module):
-    """Gives a transformers model plain tensor arguments, and no cache among its results."""
+def _with_plain_forward(model: Any, names: Sequence[str], **options: Any) -> Any:
+    """Has a transformers model take those tensors by position, and return tensors.
 
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
+    The model itself is changed, and not wrapped, so that its weights keep their names.
+    """
+    original = model.forward
 
-    def run(self, **inputs: Any) -> Any:
-        outputs = self.model(**inputs)
+    def run(**inputs: Any) -> Any:
+        outputs = original(**{name: inputs[name] for name in names}, **options)
         if "start_logits" in outputs:
             return outputs.start_logits, outputs.end_logits
         return outputs["logits" if "logits" in outputs else "last_hidden_state"]
 
+    def of_images(pixel_values: Any) -> Any:
+        return run(pixel_values=pixel_values)
 
-class _Images(_Wrapper):
-    def forward(self, pixel_values: Any) -> Any:
-        return self.run(pixel_values=pixel_values)
+    def of_text(input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None) -> Any:
+        return run(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
+
+    model.forward = of_images if "pixel_values" in names else of_text
+    return model
 
 
-class _Decoder(_Wrapper):
-    def forward(self, input_ids: Any) -> Any:
-        return self.run(input_ids=input_ids, use_cache=False)
+def _takes_token_types(name: str, model: Any) -> bool:
+    import transformers
 
-
-class _Encoder(_Wrapper):
-    def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return self.run(input_ids=input_ids, attention_mask=attention_mask, **types)
+    if "token_type_ids" not in inspect.signature(model.forward).parameters:
+        return False
+    if getattr(model.config, "type_vocab_size", 0) > 1:
+        return True
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError):  # A folder may hold the weights alone.
+        return False
+    return "token_type_ids" in tokenizer.model_input_names
 
 
 def _transformers(name: str, pretrained: bool, token_types: bool) -> Found:
@@ -94,18 +103,23 @@ def _transformers(name: str, pretrained: bool, token_types: bool) -> Found:
     if model.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 224)
         size = (side, side) if isinstance(side, int) else tuple(side)
-        return Found(
-            "transformers", _Images(model), (torch.randn(2, getattr(config, "num_channels", 3), *size),)
-        )
+        images = torch.randn(2, getattr(config, "num_channels", 3), *size)
+        return Found("transformers", _with_plain_forward(model, ["pixel_values"]), (images,))
     if model.main_input_name != "input_ids":
         raise taper.Error(
             f"'{name}' takes {model.main_input_name}. Export it with taper.export.module and an example input"
         )
     ids = torch.randint(model.get_input_embeddings().num_embeddings, (2, 8))
-    if causal:
-        return Found("transformers", _Decoder(model), (ids,), (0, 1))
     mask = (torch.arange(8) < torch.tensor([[8], [6]])).long()
-    return Found("transformers", _Encoder(model), (ids, mask, 1 - mask)[: 3 if token_types else 2], (0, 1))
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if token_types or _takes_token_types(name, model):
+        inputs["token_type_ids"] = (
+            (torch.arange(8) >= 4).long() * mask * (getattr(config, "type_vocab_size", 2) > 1)
+        )
+    options = {"use_cache": False} if causal else {}
+    return Found(
+        "transformers", _with_plain_forward(model, list(inputs), **options), (*inputs.values(),), (0, 1)
+    )
 
 
 def _library_of(name: str) -> str:
