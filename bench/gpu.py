@@ -32,7 +32,7 @@ def time_workload(name: str, options: argparse.Namespace, peer: str) -> dict[str
     expected = module(*inputs)
     with tempfile.TemporaryDirectory() as folder:
         torch.export.save(torch.export.export(module, inputs), path := Path(folder, "model.pt2"))
-        program = taper.load(path, device=options.device, mmap=False)
+        program = taper.load(path, device=options.device)
     ours, theirs = [taper.tensor(t, device=options.device) for t in inputs], [t.to(peer) for t in inputs]
     forms = {"Eager": module.to(peer)}
     if options.compile:

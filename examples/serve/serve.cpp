@@ -40,7 +40,7 @@ int main(int argc, char** argv) try {
     std::cerr << "usage: serve MODEL PORT\nPort 0 takes any that is free.\n";
     return 2;
   }
-  const taper::Program model = taper::load(argv[1], {.verify = true});
+  const taper::Program model = taper::load(argv[1]);
   if (!model.extra_files().contains("vocab.txt"))
     throw std::runtime_error("the archive has no extra/vocab.txt");
   const WordPiece tokenizer(model.extra_files().at("vocab.txt"));

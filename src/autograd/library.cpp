@@ -42,9 +42,7 @@ TensorList run_kernel(const Op& op, const Definition& definition, const Values& 
   const bool meta = is_meta(inputs) && !definition.is_composite;
   check(meta || definition.kernel, "it has no kernel");
   check(!meta || definition.shape, "it has no shape function, and a meta tensor has no data");
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (op.parameters[i].written) for_tensors(arguments[i], begin_write);
-  }
+  const std::vector<Write> writes = begin_writes(op, arguments);
   const Scoped users_code(inner_device, Device());
   const auto run = [&](const Values& given) {
     return (meta ? definition.shape : definition.kernel)(as_arguments(given));

@@ -167,7 +167,6 @@ int parse_and_run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
-  if (*monitoring) check_outputs({usage.log, usage.chart}, {old_log});
   check_outputs(options);
   if (*monitoring)
     return old_log.empty() ? monitor::run(usage) : (monitor::chart_log(old_log, usage.chart), 0);

@@ -41,7 +41,7 @@ class Lazy : public Mode {
   static bool is_deferred(const Tensor& t) { return symbol_of(t) != kNoSymbol; }
   // Another library may write its memory before the graph runs.
   static bool is_shared(const Tensor& t) {
-    return storage_of(t)->is_lent() || (storage_of(t)->external && !storage_of(t)->mapped);
+    return storage_of(t)->is_lent() || (storage_of(t)->external && !storage_of(t)->is_private);
   }
 
   Noted noted(const Tensor& t) const {

@@ -55,9 +55,6 @@ void unpack_products(Graph& graph);
 void place_on_device(Graph& graph, Device device);
 // Packs all constant weights into one block of huge pages.
 void pack_weights(Graph& graph);
-// The same for some. It returns the weights of each packing, with its result.
-std::vector<std::pair<TensorList, Tensor>> pack_some_weights(Graph& graph,
-                                                             FunctionRef<bool(const Node&)> is_chosen);
 
 // Has each node run under autocast, and gives the values the types that they then have.
 void apply_autocast(Graph& graph, DType low);

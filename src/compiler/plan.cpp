@@ -140,7 +140,8 @@ void Plan::hand_over(const Early& ready, const Values& slots, const Handover& ea
   early.take(ready.output, std::move(result));
 }
 
-void Plan::bind(const Values& slots, std::byte* arena) {
+std::vector<Write> Plan::bind(const Values& slots, std::byte* arena) {
+  std::vector<Write> writes;
   if (std::exchange(bound_to_, arena) != arena) {
     for (const auto& region : trace_.regions) {
       if (region->kind == Region::Kind::inner) region->data = arena + region->place;
@@ -152,13 +153,14 @@ void Plan::bind(const Values& slots, std::byte* arena) {
     const auto& given = slots[inputs_[i].symbol].get<Tensor>();
     region->data = address(given);
     region->read_only = storage_of(given)->read_only;
-    if (written_[i]) note_write(given.impl_().storage);
+    if (written_[i]) writes.emplace_back(given.impl_().storage);
   }
   for (auto& [region, storage] : fresh_) {
     storage = device_.is_gpu() ? std::make_shared<Storage>(region->size, device_)
                                : std::make_shared<Storage>(region->size);
     region->data = storage->data;
   }
+  return writes;
 }
 
 void Plan::run_calls(const Values& slots, const Handover* early) {
@@ -179,7 +181,7 @@ void Plan::run_calls(const Values& slots, const Handover* early) {
 // The allocator keeps the arena between runs, and knows which stream may have it.
 void Plan::run_on_gpu(const Values& slots, const Handover* early) {
   const Bytes arena = accelerator()->allocate(device_, arena_bytes_);
-  bind(slots, arena.data);
+  const std::vector<Write> writes = bind(slots, arena.data);
   std::vector<std::byte*> addresses{arena.data};
   bool can_replay = !early;
   for (const auto& region : trace_.regions) {
@@ -199,7 +201,7 @@ void Plan::run(Values& slots, Buffer& arena, const Handover* early) {
       arena = Buffer();
       arena = Buffer(std::max<int64_t>(arena_bytes_, 1));
     }
-    bind(slots, arena.data());
+    const std::vector<Write> writes = bind(slots, arena.data());
     run_calls(slots, early);
   }
   for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);

@@ -36,7 +36,8 @@ class Plan {
     size_t call, output, port;
   };
 
-  void bind(const Values& slots, std::byte* arena);
+  // Returns the writes to its inputs, which have then begun.
+  std::vector<Write> bind(const Values& slots, std::byte* arena);
   void run_calls(const Values& slots, const Handover* early);
   void run_on_gpu(const Values& slots, const Handover* early);
   void hand_over(const Early& ready, const Values& slots, const Handover& early);

@@ -74,6 +74,12 @@ bool fill_directly(const Op& op, std::span<const Value> inputs, const Tensor& ta
 
 }  // namespace
 
+std::vector<Write> begin_writes(const Op& op, std::span<const Value> arguments) {
+  std::vector<Write> writes;
+  for (const Tensor& target : targets_of(op, arguments)) writes.push_back(begin_write(target));
+  return writes;
+}
+
 void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results) {
   const bool is_out = op.is_out_form();
   const TensorList targets = targets_of(op, arguments);

@@ -255,6 +255,8 @@ void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
 
 // Runs an in-place or `out` form as the plain one and a copy.
 void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results);
+// begin_write() for each tensor that the operator writes.
+[[nodiscard]] std::vector<Write> begin_writes(const Op& op, std::span<const Value> arguments);
 // Whether the operator has a kernel that takes these arguments, on the inner_device.
 bool has_kernel_for(const Op& op, std::span<const Value> arguments);
 // Has such a kernel, a `cpu` or a `map`, fill results that were made from what call_meta() gives.

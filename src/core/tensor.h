@@ -152,7 +152,8 @@ class Write {
 };
 
 // Call before changing a tensor's elements, and keep the result until they are changed.
-Write begin_write(const Tensor& t);
+[[nodiscard]] Write begin_write(const Tensor& t);
+// For a write that is over, or whose end is noted by another call.
 inline void note_write(const std::shared_ptr<Storage>& storage) { const Write write(storage); }
 // Has this very handle show the elements of `other`.
 void become(const Tensor& t, const Tensor& other);

@@ -13,7 +13,10 @@ inline Tensor operand(const Tensor& t, bool is_written) {
   check(t.defined(), "a tensor is missing");
   const Eagerly eagerly;
   check(!is_meta(t), "a tensor has no data, as it is on the meta device or its function is being traced");
-  if (is_written) begin_write(t);
+  if (is_written) {
+    check_can_write(t);
+    note_write(t.impl_().storage);  // Written::finish() notes its end.
+  }
   return bare(t);
 }
 
@@ -36,7 +39,7 @@ struct Written {
         flat(is_read || (tensor.is_contiguous() && tensor.device() == device) ? flat_on(tensor, device)
                                                                               : blank_like(tensor, device)) {}
   void finish() const {
-    storage_of(flat) == storage_of(target) ? void(begin_write(target)) : void(target.copy_(flat));
+    storage_of(flat) == storage_of(target) ? note_write(target.impl_().storage) : void(target.copy_(flat));
   }
 
   Tensor target, flat;

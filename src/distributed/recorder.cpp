@@ -117,7 +117,7 @@ void Recorder::write(const std::string& dump) const {
     check(!error, "cannot make its folder: {}", error.message());
     AtomicFile file(path_);
     file.write(dump);
-    file.commit();
+    file.commit(AtomicFile::Sync::no);  // A launcher may kill the process within a second.
   });
 }
 

@@ -157,9 +157,7 @@ class Dispatcher final : public Accelerator {
     call_meta(op, arguments, made);
     TensorList out;
     if (op.rules->is_direct) {
-      for (size_t i = 0; i < arguments.size() && op.returns == Returns::nothing; ++i) {
-        if (op.parameters[i].written) for_tensors(arguments[i], begin_write);
-      }
+      const std::vector<Write> writes = op.returns == Returns::nothing ? begin_writes(op, arguments) : std::vector<Write>();
       if (op.returns != Returns::nothing) results.push_back(arguments[0]);
       return launch(op, arguments, out);
     }

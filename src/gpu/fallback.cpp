@@ -39,7 +39,10 @@ TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device dev
     });
   }
   TensorList results = kernel(copies);
-  for (const auto& [original, copy] : written) begin_write(original), copy_elements(original, copy);
+  for (const auto& [original, copy] : written) {
+    const Write write = begin_write(original);
+    copy_elements(original, copy);
+  }
   for (Tensor& result : results) {
     const auto is_copy = [&](const auto& pair) { return result.defined() && is_same(pair.second, result); };
     const auto same = std::ranges::find_if(written, is_copy);

@@ -103,7 +103,7 @@ std::string replace(const std::string& path, std::string_view text, Origin origi
   AtomicFile file(path);
   file.write(text);
   std::string backup = keeps ? back_up(path) : "";
-  file.commit();
+  file.commit(keeps ? AtomicFile::Sync::yes : AtomicFile::Sync::no);  // Its own output can be made again.
   stamp(path, origin, text);
   return backup;
 }

@@ -154,16 +154,11 @@ std::string Chart::svg(std::string_view title) const {
 }
 
 void check_apart(const std::string& output, const std::string& other) {
-  namespace fs = std::filesystem;
   if (output.empty() || other.empty()) return;
-  std::error_code error;  // A path that cannot be followed is no other file's.
-  const auto place = [&](const std::string& path) {
-    return fs::weakly_canonical(fs::absolute(path, error), error);
-  };
-  const bool is_same = fs::exists(output, error)
-                           ? fs::is_regular_file(output, error) && fs::equivalent(output, other, error)
-                           : !place(output).empty() && place(output) == place(other);
-  check(!is_same, "{}: this output would replace {}. Choose another name", output, other);
+  std::error_code error;  // A device such as /dev/stderr may serve twice.
+  check(std::filesystem::is_character_file(output, error) || std::filesystem::is_fifo(output, error) ||
+            !about(output, [&] { return is_same_file(output, other); }),
+        "{}: this output would replace {}. Choose another name", output, other);
 }
 
 void chart_log(const std::string& log, const std::string& chart) {

@@ -87,7 +87,7 @@ std::function<void()> prepare_step(Method method, const TensorList& params, cons
     const Tensor count = kept("step", true);
     check(count.numel() == 1 && count.dtype() == DType::float32 && count.device() == Device(),
           "a step count must be one float32, on the CPU");
-    begin_write(count);
+    const Write write = begin_write(count);
     batch.steps.push_back(++*pointer<float>(count));
     batch.kept[0].push_back(kept("exp_avg"));
     batch.kept[1].push_back(kept("exp_avg_sq"));

@@ -73,7 +73,7 @@ TAPER_OP(copy_, "aten::copy_(Tensor(a!) self, Tensor src, bool non_blocking=Fals
         if (overlaps && pointer(source) == pointer(a.self) && source.dtype() == a.self.dtype() &&
             source.shape() == a.self.shape() && source.strides() == a.self.strides())
           return a.self;
-        begin_write(a.self);
+        const Write write = begin_write(a.self);
         if (a.meta) return a.self;
         if (overlaps) source = source.clone();
         copy_into(Context(), a.self, source);

@@ -261,7 +261,7 @@ TAPER_OP(index_put_,
         Tensor source = a.values.to(a.self.dtype());
         while (source.dim() > shape.size() && source.size(0) == 1) source = source.squeeze(0);
         if (!a.meta || std::ranges::none_of(a.indices, is_mask)) broadcast_strides(source, shape);
-        begin_write(a.self);
+        const Write write = begin_write(a.self);
         if (!a.meta)
           write_selected(a.self, source, a.accumulate ? Step::add : Step::identity,
                          [&](const Tensor& base) { return by_indices(base, indices, false); });
@@ -284,7 +284,7 @@ TAPER_OP(combine_at_,
         same_dtype(a.self, a.src);
         check_covers(a.self, a.index, dim, "the input");
         check_covers(a.src, a.index, -1, "the source");
-        begin_write(a.self);
+        const Write write = begin_write(a.self);
         if (a.index.numel() == 0) return a.self;
         check_indices(a.index);
         if (a.meta) return a.self;

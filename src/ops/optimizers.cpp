@@ -30,7 +30,11 @@ bool lie_alike(Lists lists) {
 template <class Body>
 void for_stretches(Lists written, Body body) {
   const TensorList& params = **written.begin();
-  for (const TensorList* list : written) std::ranges::for_each(*list, begin_write);
+  std::vector<Write> writes;
+  writes.reserve(written.size() * params.size());
+  for (const TensorList* list : written) {
+    for (const Tensor& t : *list) writes.push_back(begin_write(t));
+  }
   int64_t total = 0;
   for (const Tensor& t : params) total += t.numel();
   // A model this small is run by one thread, in whose cache its parameters should stay.

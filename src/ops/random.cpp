@@ -14,7 +14,7 @@ namespace {
 template <class Args, class Fill>
 Tensor fill_blocks(const Args& a, DType dtype, Fill fill) {
   const Tensor& t = a.self;
-  begin_write(t);
+  const Write write = begin_write(t);
   if (a.meta) return t;
   write_as(Context(), t, dtype, row_major_order(t.dim()), [&](const Tensor& out) {
     Draws draws(a.generator);

@@ -19,34 +19,28 @@ namespace {
 constexpr auto kPatience = std::chrono::milliseconds(300);
 constexpr int64_t kMemory = int64_t{64} << 20;
 
-Bytes copy_of(std::string_view input) {
-  const Bytes bytes = Bytes::allocate(std::ssize(input));
-  std::ranges::copy(input, reinterpret_cast<char*>(bytes.data));
-  return bytes;
-}
-
 void read_all(const TensorDict& tensors) {
   for (const auto& [name, tensor] : tensors) tensor.clone();
 }
 
 void feed_archive(std::string_view input) {
-  const Bytes bytes = copy_of(input);
+  const Bytes bytes = Bytes::copy_of(input);
   if (input.find("archive_format") == std::string_view::npos &&
       input.find("program.json") == std::string_view::npos)
     return read_all(read_tensors(bytes, input.size() % 8 == 0));
-  const Program program = load_bytes(bytes, "fuzzed", {});
+  const Program program = load_bytes(bytes, "fuzzed", {.quiet = true});
   program.instance_().run(program.instance_().sample_leaves());
 }
 
 // Its checksum is mended, or no change to the graph would get past that.
 void feed_packed(std::string_view input) {
-  const Bytes bytes = copy_of(input);
+  const Bytes bytes = Bytes::copy_of(input);
   if (const std::optional<int64_t> size = is_packed_file(bytes) ? packed_header_size(bytes) : std::nullopt) {
     const uint32_t sum = checksum_of(input.substr(0, *size));
     std::memcpy(bytes.data + *size, &sum, sizeof sum);
   }
   for (const bool optimize : {true, false}) {
-    const Program program = load_bytes(bytes, "fuzzed", {.optimize = optimize});
+    const Program program = load_bytes(bytes, "fuzzed", {.optimize = optimize, .quiet = true});
     for (const Signature::Input& given : program.instance_().model().signature.inputs)
       program.instance_().model().signature.describe(given);
     for (const Tensor& t : as_tensors(program.instance_().run(program.instance_().sample_leaves()))) {
@@ -57,7 +51,7 @@ void feed_packed(std::string_view input) {
 }
 
 void feed_safetensors(std::string_view input) {
-  const Bytes bytes = copy_of(input);
+  const Bytes bytes = Bytes::copy_of(input);
   if (!is_shard_index(bytes)) return read_all(read_safetensors(bytes));
   read_all(read_shards(bytes, [](const std::string&) { return TensorDict{{"weight", tensor({1.0F})}}; }));
 }
@@ -77,10 +71,10 @@ constexpr Target kTargets[] = {
   {"expression", feed_expression},
   {"graph", feed_graph},
   {"hipify", feed_hipify},
-  {"npy", [](std::string_view input) { read_npy(copy_of(input)).clone(); }},
+  {"npy", [](std::string_view input) { read_npy(Bytes::copy_of(input)).clone(); }},
   {"operator", feed_operator},
   {"packed", feed_packed},
-  {"pickle", [](std::string_view input) { read_all(read_tensors(copy_of(input), false)); }},
+  {"pickle", [](std::string_view input) { read_all(read_tensors(Bytes::copy_of(input), false)); }},
   {"safetensors", feed_safetensors},
   {"schema", [](std::string_view input) { Schema{std::string(input)}; }},
 };

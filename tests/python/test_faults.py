@@ -20,7 +20,7 @@ from oracle import ISAS, command, save, to_taper, to_torch
 def load(request, tmp_path):
     def export_and_load(module, *args, **options):
         path = save(tmp_path / "m.pt2", module, *args, decompose=request.param == "decomposed", **options)
-        return taper.load(path, optimize=request.param != "interpreted", mmap=False)
+        return taper.load(path, optimize=request.param != "interpreted")
 
     return export_and_load
 

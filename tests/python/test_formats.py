@@ -124,11 +124,7 @@ def test_numbers_in_a_graph_are_read_exactly(text, tmp_path):
     assert repr(taper.load(tmp_path / "b.pt2")(x).item()) == repr(float(text))
 
 
-def test_without_mmap_the_file_may_be_overwritten(tmp_path):
-    module, x = nn.Embedding(2000, 8), torch.tensor([1999])
-    program = taper.load(save(tmp_path / "m.pt2", module, x), mmap=False)
-    (tmp_path / "m.pt2").write_bytes(b"")
-    assert_same(to_torch(program(x)), module(x))
+
 
 
 @pytest.mark.parametrize(
@@ -282,7 +278,7 @@ def test_damaged_graphs_are_refused_or_run(tmp_path):
     for trial in range(1500):
         source, args, kwargs = subjects[trial % 2]
         try:
-            taper.load(rezip(source, tmp_path / "b.pt2", damage), mmap=False)(*args, **kwargs)
+            taper.load(rezip(source, tmp_path / "b.pt2", damage))(*args, **kwargs)
         except REFUSALS:
             refused += 1
     assert refused > 300
@@ -419,7 +415,7 @@ def test_damaged_tensor_files_are_refused_or_read(extension, tmp_path):
         data[chance.randrange(len(data))] = chance.choice([0, 255, ord("9"), chance.randrange(256)])
         path.write_bytes(data)
         try:
-            for tensor in taper.load_tensors(path, mmap=False).values():
+            for tensor in taper.load_tensors(path).values():
                 tensor.clone()
         except REFUSALS:
             refused += 1

@@ -54,7 +54,7 @@ def net(tmp_path, monkeypatch):
 
 
 def test_a_packed_program_is_the_whole_program(net):
-    (module, ids), original, packed = net, taper.load("m.pt2"), taper.load("m.taper", verify=True)
+    (module, ids), original, packed = net, taper.load("m.pt2"), taper.load("m.taper", mmap=True)
     assert os.path.getsize("m.taper") < 1.03 * sum(p.nbytes for p in module.parameters())
     longer = ids.repeat(1, 3)
     torch.testing.assert_close(to_torch(packed(longer)), to_torch(original(longer)), rtol=0, atol=0)
@@ -64,7 +64,7 @@ def test_a_packed_program_is_the_whole_program(net):
         packed(ids.repeat(1, 5))
     torch.testing.assert_close(to_torch(packed.state_dict()), dict(module.state_dict()), rtol=0, atol=0)
 
-    for options in ({"optimize": False}, {"mmap": False}, {"precision": "bfloat16"}):
+    for options in ({"optimize": False}, {"mmap": True}, {"precision": "bfloat16"}):
         result = [t.float() for t in taper.load("m.taper", **options)(ids)]
         assert_close_to_largest(result, module(ids), 0.03 if "precision" in options else 1e-5)
     for isa in ISAS:
@@ -105,7 +105,7 @@ def test_the_mode_the_state_and_the_precision_are_kept(tmp_path):
 
 
 SHARER = """import sys, taper
-program = taper.load("m.taper")
+program = taper.load("m.taper", mmap=True)
 program(taper.ones(1, 1024))
 print(flush=True), sys.stdin.read()"""
 
@@ -138,14 +138,14 @@ def with_version(data, version):
 
 def test_damage_is_refused(net):
     data = Path("m.taper").read_bytes()
-    assert with_version(data, 1) == data
+    assert with_version(data, 2) == data
 
     def flipped(place):
         return data[:place] + bytes([data[place] ^ 16]) + data[place + 1 :]
 
     for content, options, message in [
-        (with_version(data, 2), {}, "format version 2.*A newer one"),
-        (flipped(len(data) // 2), {"verify": True}, "checksum"),
+        (with_version(data, 3), {}, "format version 3.*A newer one"),
+        (flipped(len(data) // 2), {}, "checksum"),
         (data, {"model": "other"}, "holds one program"),
         *((data[:size], {}, "cut short") for size in (8, 1000, len(data) // 2, len(data) - 1)),
         *((flipped(place), {}, "damaged") for place in range(8, 9000, 97)),
@@ -188,7 +188,6 @@ def test_tensors_are_converted_among_their_formats(tmp_path, monkeypatch):
         ("0.pt", "1.safetensors"),
         ("1.safetensors", "2.npz"),
         ("2.npz", "3.pt"),
-        ("3.pt", "3.pt"),
     ):
         assert report("convert", source, target)["output_bytes"] == os.path.getsize(target)
     torch.testing.assert_close(torch.load("3.pt"), tensors, rtol=0, atol=0)

@@ -141,7 +141,7 @@ def test_a_call_during_a_write_leaves_no_stale_weights():
     x, weight = np.ones((2, 2048), "f4"), next(program.parameters())
     for value in 1, 2, 1, 2:
         stop = threading.Event()
-        thread = threading.Thread(target=lambda: [program(x) for _ in iter(stop.is_set, True)])
+        thread = threading.Thread(target=lambda stop=stop: [program(x) for _ in iter(stop.is_set, True)])
         source = taper.full((2048, 2048), float(value), dtype=taper.float64).t()
         thread.start(), time.sleep(0.01), weight.copy_(source), stop.set(), thread.join()
         assert (program(x).numpy() == 2048 * value).all()

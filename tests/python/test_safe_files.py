@@ -48,16 +48,19 @@ def test_copying_over_the_file_does_not_undo_training():
 
 def test_a_shorter_file_in_its_place_kills_nothing():
     export(embedder(), IDS), export(embedder(10), IDS % 10, path="small.pt2")
-    code = "import shutil, taper; p = taper.load('m.pt2'); shutil.copy('small.pt2', 'm.pt2'); p(taper.tensor([1, 2, 4999]))"
+    code = """import shutil, taper
+program = taper.load("m.pt2")
+shutil.copy("small.pt2", "m.pt2")
+program(taper.tensor([1, 2, 4999]))"""
     assert python("-c", code).returncode == 0
 
 
 def test_a_checkpoint_survives_saving_it_back_with_pytorch():
     torch.save({"w": torch.arange(100000.0)}, "c.pt")
-    python(
-        "-c",
-        "import taper, torch; s = taper.load('c.pt', weights_only=True); torch.save({'w': torch.from_dlpack(s['w'])}, 'c.pt')",
-    )
+    code = """import taper, torch
+state = taper.load("c.pt", weights_only=True)
+torch.save({"w": torch.from_dlpack(state["w"])}, "c.pt")"""
+    assert python("-c", code).returncode == 0
     assert torch.load("c.pt")["w"][-1] == 99999
 
 
@@ -108,7 +111,10 @@ def test_saving_respects_a_files_owner_and_mode():
 
 
 def test_a_killed_save_leaves_no_litter():
-    code = "import taper\nt = {'w': taper.ones(8_000_000)}\nprint(flush=True)\nfor _ in range(50): taper.save(t, 'c.pt')"
+    code = """import taper
+state = {"w": taper.ones(8_000_000)}
+print(flush=True)
+for _ in range(50): taper.save(state, "c.pt")"""
     for attempt in range(5):
         with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
             process.stdout.readline(), time.sleep(0.02 + 0.005 * attempt), process.kill()
@@ -251,7 +257,7 @@ def test_no_command_replaces_its_input_under_any_name():
         "monitor --from log.jsonl --chart log.jsonl",
     ):
         done = command(*arguments.split())
-        assert done.returncode == 1 and "would replace the input" in done.stderr, arguments
+        assert done.returncode == 1 and "would replace" in done.stderr, arguments
     assert "two outputs" in command("profile", "m.pt2", "--trace", "out", "--html", "./out").stderr
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
@@ -312,7 +318,7 @@ def test_a_checkpoint_gives_its_plain_values_and_never_loses_the_others_unnotice
         with pytest.raises(TypeError, match="cannot save"):
             taper.save({key: state[key]}, "again.pt")
     torch.save({"args": argparse.Namespace(w=torch.ones(2))}, "c.pt")
-    with pytest.raises(taper.Error, match="made by argparse.Namespace"):
+    with pytest.raises(taper.Error, match=r"made by argparse\.Namespace"):
         taper.load_tensors("c.pt")
 
 

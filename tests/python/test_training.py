@@ -144,9 +144,10 @@ def test_what_an_export_has_lost(tmp_path):
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, 0.5), torch.randn(5, 2, 8)
     expected = layer.eval()(x)
     program = taper.load(save(tmp_path / "m.pt2", layer.eval(), x))
-    with pytest.warns(UserWarning, match="no trace of attention dropout") as caught:
-        program.train().eval().train()
-    assert len(caught) == 1 and not program(x).equal(program(x))
+    with pytest.raises(taper.Error, match="no trace of attention dropout"):
+        program.train()
+    program = taper.load(tmp_path / "m.pt2", approximate_training=True).train().eval().train()
+    assert not program(x).equal(program(x))
     assert_close_to_largest(taper.load(save(tmp_path / "m.pt2", layer.train(), x)).eval()(x), expected)
     drop_path = lambda t: t * t.new_empty(5, 1, 1).bernoulli_(0.5)  # noqa: E731
     with pytest.raises(taper.Error, match=r"would leave the model random.*bernoulli"):

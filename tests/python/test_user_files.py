@@ -286,12 +286,14 @@ def test_a_damaged_weight(clean, module, source, tmp_path):
     data[data.index(weights.numpy().tobytes()) + 5] ^= 1
     (path := tmp_path / source).write_bytes(data)
     load = taper.load_tensors if path.suffix == ".pt" else taper.load
-    load(path)
-    with pytest.raises(taper.Error, match=r"entry '.*' is damaged.*download the file again"):
-        load(path, verify=True)
+    load(path, mmap=True)
+    for options in ({}, {"mmap": True, "verify": True}):
+        with pytest.raises(taper.Error, match=r"entry '.*' is damaged.*download the file again"):
+            load(path, **options)
     if path.suffix == ".pt2":
         assert "checksum" in command("inspect", path, status=1).stderr
-        assert "checksum" in command("run", path, "--verify", status=1).stderr
+        assert "checksum" in command("run", path, status=1).stderr
+        assert "checksum" in command("run", path, "--mmap", "--verify", status=1).stderr
 
 
 def test_a_file_without_checksums_cannot_be_verified(module, tmp_path):
