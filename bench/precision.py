@@ -110,6 +110,7 @@ def packed_start(folder: Path, threads: int) -> Table:
         f"`taper run` on `.{kind}`": [COMMAND, "run", f"{stem}.{kind}", "--threads", str(threads)]
         for kind in ("taper", "pt2")
     }
+    commands["`taper run --mmap` on `.taper`"] = [*commands["`taper run` on `.taper`"], "--mmap"]
     peer, inside = "ONNX Runtime, from Python", "ONNX Runtime, without Python's start and imports"
     commands[peer] = [sys.executable, "-c", PEER, stem, str(threads)]
     times: dict[str, list[float]] = {label: [] for label in (*commands, inside)}

@@ -83,8 +83,7 @@ int main(int argc, char** argv) {
 
   taper_program* model;
   taper_description description;
-  const taper_load_options options = {.size = sizeof options, .flags = TAPER_LOAD_VERIFY};
-  check(taper_load(argv[1], &options, &model));
+  check(taper_load(argv[1], NULL, &model));
   check(taper_program_describe_input(model, 0, &description));
   print_description("Input", description);
   check(taper_program_describe_output(model, 0, &description));

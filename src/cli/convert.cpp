@@ -104,10 +104,10 @@ int quantize(const Options& options) {
       .add("layers", static_cast<double>(quantization.quantized_layers().size()))
       .add("kept_in_float", kept);
   report.add("input_bytes", size, "MB", 1e-6).add("output_bytes", size_of_file(options.output), "MB", 1e-6);
-  if (options.inputs.empty() && program.instance_().model().sample_inputs.size == 0) {
-    print_line(
-        stderr,
-        "warning: the archive has no sample inputs, so error and speed are not measured. Give --calibration");
+  if (!quantization.has_real_samples()) {
+    print_line(stderr,
+               "warning: the sample inputs are missing or a dummy, such as zeros, so error and speed are not "
+               "measured. Give real inputs with --calibration");
   } else {
     show_progress("measuring", 0, 1);
     report.add("samples", static_cast<double>(quantization.samples().size()))

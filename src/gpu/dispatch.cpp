@@ -157,7 +157,8 @@ class Dispatcher final : public Accelerator {
     call_meta(op, arguments, made);
     TensorList out;
     if (op.rules->is_direct) {
-      const std::vector<Write> writes = op.returns == Returns::nothing ? begin_writes(op, arguments) : std::vector<Write>();
+      const std::vector<Write> writes =
+          op.returns == Returns::nothing ? begin_writes(op, arguments) : std::vector<Write>();
       if (op.returns != Returns::nothing) results.push_back(arguments[0]);
       return launch(op, arguments, out);
     }

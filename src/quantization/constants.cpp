@@ -1,7 +1,8 @@
 #include "quantization/constants.h"
 
 #include "graph/aliases.h"
-#include "runtime/executable.h"
+#include "graph/interpreter.h"
+#include "runtime/state.h"
 
 namespace taper::detail {
 

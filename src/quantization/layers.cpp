@@ -128,4 +128,25 @@ std::vector<Layer> find_layers(const Exported& model) {
   return layers;
 }
 
+std::optional<std::vector<Layer>> same_layers_in_training(const Exported& model,
+                                                          std::span<const Layer> layers) {
+  Exported training = model;
+  training.graph = model.training->graph;
+  const std::vector<Layer> candidates = find_layers(training);
+  const auto is_shortcut = [](const Product& p) { return p.kind == Product::Kind::shortcut; };
+  std::vector<Layer> found;
+  for (const Layer& layer : layers) {
+    const auto same = std::ranges::find(candidates, layer.paths, &Layer::paths);
+    if (same == candidates.end()) return std::nullopt;
+    // Shortcuts come last. Stochastic depth, for one, takes them away.
+    std::vector<Product>& products = found.emplace_back(*same).products;
+    if (products.size() != layer.products.size()) std::erase_if(products, is_shortcut);
+    for (size_t i = 0; i < products.size(); ++i) {
+      if (products[i].kind != layer.products[i].kind) return std::nullopt;
+      products[i].range = layer.products[i].range;
+    }
+  }
+  return found;
+}
+
 }  // namespace taper::detail

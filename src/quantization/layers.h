@@ -32,6 +32,10 @@ struct Layer {
 // Those whose weights are constant, finite and of 32 bits or fewer. Depthwise convolutions have too few
 // weights to gain.
 std::vector<Layer> find_layers(const Exported& model);
+// The counterparts of those layers in the model's graph of training mode, with their ranges. Nothing if that
+// uses a weight in another way.
+std::optional<std::vector<Layer>> same_layers_in_training(const Exported& model,
+                                                          std::span<const Layer> layers);
 
 bool is_sum(const Node& node);
 bool is_batch_norm(const Node& node);

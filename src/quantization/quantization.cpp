@@ -229,11 +229,13 @@ const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
   const Plainly plainly;
   check_samples();
   const std::vector<TensorList> expected = outputs_of(model_, 1, false);
+  Exported in_eval = model_;
+  in_eval.training.reset();
   std::vector<std::pair<double, Layer>> ranked;
   for (const Layer& layer : layers_) {
     progress_("measuring layers", ranked.size(), layers_.size());
     ranked.emplace_back(
-        relative_error(outputs_of(with_fake_quantization(model_, {&layer, 1}, scheme_, excluded_), 1, false),
+        relative_error(outputs_of(with_fake_quantization(in_eval, {&layer, 1}, scheme_, excluded_), 1, false),
                        expected),
         layer);
   }

@@ -120,43 +120,67 @@ class RoundedInputs {
   std::set<Symbol> convolved_;  // What quantized convolutions give, with or without a batch norm.
 };
 
-Tensor add_buffer(Exported& model, const std::string& name, const Tensor& t) {
-  Tensor value = model.graph.add_tensor(t, 0);
-  model.graph.inputs.insert(model.graph.inputs.begin() + std::ssize(model.weights), value);
+// Calls `body` with the graph of each mode as model.graph in turn.
+void for_each_mode(Exported& model, FunctionRef<void(bool training)> body) {
+  body(false);
+  if (!model.training) return;
+  std::swap(model.graph, model.training->graph);
+  body(true);
+  std::swap(model.graph, model.training->graph);
+}
+
+// Returns its index, among the weights and among the inputs of each graph.
+size_t add_buffer(Exported& model, const std::string& name, const Tensor& t) {
+  for_each_mode(model, [&](bool) {
+    const Tensor value = model.graph.add_tensor(t, 0);
+    model.graph.inputs.insert(model.graph.inputs.begin() + std::ssize(model.weights), value);
+  });
   model.weights.push_back({name, Weight::Kind::buffer, t});
-  return value;
+  return model.weights.size() - 1;
 }
 
 void list_operators(Exported& model) {
-  for (const Node& node : model.graph.nodes) {
-    if (node.op && !node.op->name.starts_with("taper::")) model.operators.emplace(node.op->name);
-  }
+  for_each_mode(model, [&](bool) {
+    for (const Node& node : model.graph.nodes) {
+      if (node.op && !node.op->name.starts_with("taper::")) model.operators.emplace(node.op->name);
+    }
+  });
+}
+
+// By index: whether a graph of either mode reads that weight.
+std::vector<bool> find_read_weights(Exported& model) {
+  std::vector<bool> is_read(model.weights.size());
+  for_each_mode(model, [&](bool) {
+    std::set<Symbol> read;
+    const auto note = [&](Symbol symbol) { read.insert(symbol); };
+    for (const Node& node : model.graph.nodes) for_symbols(node.inputs, note);
+    for_symbols(model.graph.outputs, note);
+    for (size_t i = 0; i < is_read.size(); ++i)
+      is_read[i] = is_read[i] || read.contains(symbol_of(model.graph.inputs[i]));
+  });
+  return is_read;
 }
 
 // Weights that were never read stay, such as the counters that training adds to.
-void drop_unread_weights(Exported& model, const std::set<Symbol>& read_before) {
-  std::set<Symbol> read;
-  const auto note = [&](Symbol symbol) { read.insert(symbol); };
-  for (const Node& node : model.graph.nodes) for_symbols(node.inputs, note);
-  for_symbols(model.graph.outputs, note);
+void drop_unread_weights(Exported& model, const std::vector<bool>& was_read) {
+  const std::vector<bool> is_read = find_read_weights(model);
   std::map<const Storage*, bool> is_needed;  // A tied weight goes with its other names.
   for (size_t i = 0; i < model.weights.size(); ++i) {
-    const Symbol symbol = symbol_of(model.graph.inputs[i]);
-    if (read.contains(symbol) || read_before.contains(symbol))
-      is_needed[storage_of(model.weights[i].tensor)] |= read.contains(symbol);
+    if (is_read[i] || (i < was_read.size() && was_read[i]))
+      is_needed[storage_of(model.weights[i].tensor)] |= is_read[i];
   }
   for (auto i = std::ssize(model.weights) - 1; i >= 0; --i) {
     const auto found = is_needed.find(storage_of(model.weights[i].tensor));
     if (found == is_needed.end() || found->second) continue;
     model.weights.erase(model.weights.begin() + i);
-    model.graph.inputs.erase(model.graph.inputs.begin() + i);
+    for_each_mode(model, [&](bool) { model.graph.inputs.erase(model.graph.inputs.begin() + i); });
   }
 }
 
-}  // namespace
-
-Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme,
-                                std::span<const std::string> excluded) {
+// `balances` has the index of each layer's buffer, if it has one.
+void round_products(Exported& model, std::span<const Layer> layers,
+                    std::span<const std::optional<size_t>> balances, Scheme scheme,
+                    std::span<const std::string> excluded) {
   using enum Product::Kind;
   struct Rounding {
     int64_t bits;
@@ -171,8 +195,7 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
           return p.kind == linear && p.matrix.size(p.is_transposed ? 0 : 1) % cpu::kInt4Group == 0;
         });
     roundings[i].bits = takes_4_bits ? 4 : 8;
-    if (const Tensor& balance = layers[i].products[0].balance; balance.defined())
-      roundings[i].balance = add_buffer(model, layers[i].paths[1] + "_balance", balance);
+    if (balances[i]) roundings[i].balance = model.graph.inputs[*balances[i]].get<Tensor>();
     for (const Product& product : layers[i].products) products[product.node] = {&product, &roundings[i]};
   }
   const Aliases aliases(model.graph);
@@ -220,45 +243,91 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
     }
     emitter.keep(std::move(node));
   }
-  model.archive = {}, model.deflated_archive_size = 0;
+}
+
+// Turns each fake-quantized weight into a dequantization of integers and scales, which both modes share.
+class WeightQuantizer {
+ public:
+  explicit WeightQuantizer(Exported& model) : model_(model) {}
+
+  void rewrite_graph() {
+    const Exported before = model_;
+    const Constants constants(before);
+    for (size_t i = 0; i < before.graph.nodes.size(); ++i) {
+      const Node& old = before.graph.nodes[i];
+      const Tensor weight =
+          old.op == &op_fake_quantize_weight::op ? constants.value_of(old.inputs[0].get<Tensor>()) : Tensor();
+      if (!weight.defined()) continue;
+      const auto bits = old.input("bits").as<int64_t>();
+      const size_t index = find_or_add(weight, *constants.source_of(old.inputs[0].get<Tensor>()), bits);
+      const Value values = model_.graph.inputs[index];
+      const Value scales = model_.graph.inputs[index + 1];
+      Node& node = model_.graph.nodes[i];
+      node.op = bits == 4 ? &op_dequantize_int4::op : &op_dequantize_per_channel::op;
+      node.inputs = bits == 4 ? Values{values, scales, weight.dtype()}
+                              : Values{values, scales, Value(), 0, -127, 127, DType::int8, weight.dtype()};
+    }
+    remove_dead_code(model_.graph);
+  }
+
+ private:
+  // The index of the integers, which the scales follow.
+  size_t find_or_add(const Tensor& weight, const Weight& source, int64_t bits) {
+    // A weight that was computed may lie where an earlier one did, so those are known by their values.
+    const bool is_stored = storage_of(weight) == storage_of(source.tensor);
+    std::vector<size_t>& known = done_[format("{} {}", is_stored ? view_key(weight) : source.name, bits)];
+    if (is_stored && !known.empty()) return known[0];
+    const auto [values, scales] = quantize_weight(weight, bits);
+    check(all(isfinite(scales)).item<bool>(), "weight '{}' is not finite", source.name);
+    for (const size_t index : known) {
+      if (equal(model_.weights[index].tensor, values) && equal(model_.weights[index + 1].tensor, scales))
+        return index;
+    }
+    known.push_back(add_buffer(model_, source.name, values));
+    add_buffer(model_, source.name + "_scale", scales);
+    return known.back();
+  }
+
+  Exported& model_;
+  std::map<std::string, std::vector<size_t>> done_;
+};
+
+}  // namespace
+
+Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme,
+                                std::span<const std::string> excluded) {
+  const std::optional<std::vector<Layer>> in_training =
+      model.training ? same_layers_in_training(model, layers) : std::nullopt;
+  if (model.training && !in_training) {
+    model.training.reset();
+    model.training_refusal =
+        "the model uses a quantized weight in another way in training mode. Exclude that layer";
+  }
+  std::vector<std::optional<size_t>> balances;
+  for (const Layer& layer : layers) {
+    const Tensor& balance = layer.products[0].balance;
+    balances.push_back(balance.defined()
+                           ? std::optional(add_buffer(model, layer.paths[1] + "_balance", balance))
+                           : std::nullopt);
+  }
+  for_each_mode(model, [&](bool training) {
+    round_products(model, training ? std::span<const Layer>(*in_training) : layers, balances, scheme,
+                   excluded);
+  });
+  model.archive = {};
+  model.deflated_archive_size = 0;
   model.payloads.clear();
   list_operators(model);
   return model;
 }
 
 Exported with_quantized_weights(Exported model) {
-  const Exported before = model;
-  const Constants constants(before);
-  std::set<Symbol> read;
-  for (const Node& node : model.graph.nodes)
-    for_symbols(node.inputs, [&](Symbol symbol) { read.insert(symbol); });
-  struct Quantized {
-    Tensor values, scales;
-  };
-  std::map<std::string, Quantized> done;
-  const size_t first_new = model.weights.size();
-  for (Node& node : model.graph.nodes) {
-    const Tensor weight =
-        node.op == &op_fake_quantize_weight::op ? constants.value_of(node.inputs[0].get<Tensor>()) : Tensor();
-    if (!weight.defined()) continue;
-    const Weight& source = *constants.source_of(node.inputs[0].get<Tensor>());
-    const std::string& name = source.name;
-    const auto bits = node.input("bits").as<int64_t>();
-    Quantized& q = done[format("{} {}", view_key(weight), bits)];
-    // A weight that was computed may lie where an earlier one did.
-    if (!q.values.defined() || storage_of(weight) != storage_of(source.tensor)) {
-      const auto [values, scales] = quantize_weight(weight, bits);
-      check(all(isfinite(scales)).item<bool>(), "weight '{}' is not finite", name);
-      q = {add_buffer(model, name, values), add_buffer(model, name + "_scale", scales)};
-    }
-    node.op = bits == 4 ? &op_dequantize_int4::op : &op_dequantize_per_channel::op;
-    node.inputs = bits == 4 ? Values{q.values, q.scales, weight.dtype()}
-                            : Values{q.values, q.scales, Value(), 0, -127, 127, DType::int8, weight.dtype()};
-  }
-  check(model.weights.size() > first_new,
+  const std::vector<bool> was_read = find_read_weights(model);
+  WeightQuantizer quantizer(model);
+  for_each_mode(model, [&](bool) { quantizer.rewrite_graph(); });
+  check(model.weights.size() > was_read.size(),
         "the program has no fake-quantized weight. Call prepare_qat() first");
-  remove_dead_code(model.graph);
-  drop_unread_weights(model, read);
+  drop_unread_weights(model, was_read);
   std::set<std::string> names;
   for (Weight& weight : model.weights) {
     const std::string plain = weight.name;

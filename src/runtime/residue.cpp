@@ -84,8 +84,7 @@ void Residue::apply(const Tensor& weight) const noexcept {
       constexpr int64_t kQuarter = kBlock / 4;
       const uint32_t nudge = blocks[i / kBlock][i % kQuarter] >> (i % kBlock / kQuarter * 2) & 3;
       float& value = values[row * length + i];
-      value =
-          value == 0 ? 0 : std::bit_cast<float>(std::bit_cast<uint32_t>(value / scales_[row]) + nudge - 1);
+      value = std::bit_cast<float>(std::bit_cast<uint32_t>(value / scales_[row]) + nudge - 1);
     }
   }
   for (const auto& [place, value] : kept_) values[place] = value;

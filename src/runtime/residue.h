@@ -1,5 +1,4 @@
-// What packing loses of a float32 weight, from which the weight is made again bit for bit, but for the sign
-// of a zero.
+// What packing loses of a float32 weight, from which the weight is made again bit for bit.
 #pragma once
 
 #include <array>

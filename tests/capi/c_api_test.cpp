@@ -272,6 +272,36 @@ TEST(CApi, TakesTheOptionsOfALaterReleaseWhileTheyAreZero) {
           "sizeof(taper_load_options)");
 }
 
+TEST(CApi, MapsAFileOnlyWhenAsked) {
+  const auto is_mapped = [](uint32_t flags) {
+    const taper_load_options options{sizeof options, nullptr, flags, 0};
+    CProgram program;
+    ok(taper_load(TEST_DATA "packed-2-float32.taper", &options, program.place()));
+    std::string maps;
+    std::getline(std::ifstream("/proc/self/maps"), maps, '\0');
+    return maps.find("packed-2-float32.taper") != std::string::npos;
+  };
+  EXPECT_FALSE(is_mapped(0));
+  EXPECT_TRUE(is_mapped(TAPER_LOAD_MMAP));
+  const taper_load_options both{sizeof both, nullptr, TAPER_LOAD_MMAP | TAPER_LOAD_NO_MMAP, 0};
+  refused(taper_load(DIGITS_MODEL, &both, CProgram().place()), TAPER_ERROR, "both to map");
+}
+
+TEST(CApi, GivesTheWarningsOfALoad) {
+  for (const uint32_t flags : {0U, uint32_t{TAPER_LOAD_QUIET}}) {
+    const taper_load_options options{sizeof options, nullptr, flags, 0};
+    CProgram program;
+    testing::internal::CaptureStderr();
+    ok(taper_load(TEST_DATA "packed-2-training.taper", &options, program.place()));
+    const std::string printed = testing::internal::GetCapturedStderr();
+    ASSERT_EQ(taper_program_warning_count(program), 1U);
+    const std::string_view warning = taper_program_warning(program, 0);
+    EXPECT_TRUE(warning.starts_with("the model was exported in training mode"));
+    EXPECT_EQ(printed.find(warning) != std::string::npos, flags == 0);
+    EXPECT_EQ(taper_program_warning(program, 1), nullptr);
+  }
+}
+
 TEST(CApi, KeepsErrorsAndCancellingToOneThread) {
   int asked = 0;
   taper_set_cancel_callback([](void* count) { return ++*static_cast<int*>(count) > 3 ? 1 : 0; }, &asked);

@@ -19,6 +19,11 @@ def image():
     return torch.arange(2 * 4 * 5 * 5.0).view(2, 4, 5, 5).cos()
 
 
+class Modes(nn.Module):
+    def forward(self, input_ids, token_type_ids):
+        return (input_ids + token_type_ids) * (3 if self.training else 1)
+
+
 if __name__ == "__main__":
     stem = HERE / f"packed-{sys.argv[1]}"
     taper.load(HERE / "torch-2.9.pt2").save(f"{stem}-float32.taper")
@@ -34,4 +39,8 @@ if __name__ == "__main__":
             expected |= {
                 f"{scheme} {name}": t.float() for name, t in program.state_dict().items() if "weight" in name
             }
+        torch.export.save(torch.export.export(nn.Dropout(), (image(),)), file.name)
+        taper.load(file.name).save(f"{stem}-training.taper")
+        taper.export.module(Modes(), *torch.ones(2, 2, dtype=torch.int64), path=file.name)
+        taper.load(file.name).save(f"{stem}-modes.taper")
     taper.save_tensors(expected, f"{stem}.npz")

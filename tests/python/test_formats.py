@@ -124,9 +124,6 @@ def test_numbers_in_a_graph_are_read_exactly(text, tmp_path):
     assert repr(taper.load(tmp_path / "b.pt2")(x).item()) == repr(float(text))
 
 
-
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -158,9 +158,10 @@ def test_damage_is_refused(net):
 
 
 @pytest.mark.parametrize("optimize", [False, True])
-def test_version_1_opens(optimize):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens(version, optimize):
     packed, archive = (
-        taper.load(DATA / "packed-1-float32.taper", optimize=optimize),
+        taper.load(DATA / f"packed-{version}-float32.taper", optimize=optimize),
         taper.load(DATA / "torch-2.9.pt2"),
     )
     for sign in (1, -1):
@@ -169,11 +170,28 @@ def test_version_1_opens(optimize):
     torch.testing.assert_close(*to_torch([packed.state_dict(), archive.state_dict()]))
     assert packed.extra_files == archive.extra_files
 
-    for key, expected in taper.load_tensors(DATA / "packed-1.npz").items():
+    for key, expected in taper.load_tensors(DATA / f"packed-{version}.npz").items():
         scheme, _, name = key.partition(" ")
-        program = taper.load(DATA / f"packed-1-{scheme}.taper", optimize=optimize)
+        program = taper.load(DATA / f"packed-{version}-{scheme}.taper", optimize=optimize)
         actual = program.state_dict()[name] if name else program(torch.arange(200.0).view(2, 4, 5, 5).cos())
         torch.testing.assert_close(*to_torch([actual.float(), expected]))
+
+
+def test_version_2_keeps_both_modes_and_the_defaults(tmp_path):
+    taper.load(DATA / "packed-2-modes.taper").save(tmp_path / "m.pt2")
+    for program in map(taper.load, (DATA / "packed-2-modes.taper", tmp_path / "m.pt2")):
+        ids = taper.tensor([1, 2, 3])
+        assert (program(ids).tolist(), program.train()(ids, ids).tolist()) == ([1, 2, 3], [6, 12, 18])
+
+
+def test_version_1_is_read_again_from_its_archive():
+    """Its writer dropped a guard, cut a history under no_grad, and named no output by its key."""
+    program = taper.load(DATA / "packed-1-misread.taper")
+    x = taper.full((8,), 2.0).requires_grad_()
+    program(x)["sum"].sum().backward()
+    assert program.output_names == ["sum"] and x.grad.tolist() == [4] * 8
+    with pytest.raises(taper.Error, match="holds only where"):
+        program(taper.ones(2))
 
 
 def test_tensors_are_converted_among_their_formats(tmp_path, monkeypatch):

@@ -112,8 +112,7 @@ def test_a_traced_branch_is_guarded_however_its_input_is_passed(load, strict):
         (Starred(), lambda x: x, ((None, vary),)),
         (Nested(), lambda x: {"rows": [x]}, (None, {"rows": [vary]})),
     ]:
-        with pytest.warns(UserWarning, match="is never read"):
-            program = load(module, torch.ones(1), wrap(torch.ones(4)), dynamic_shapes=shapes, strict=strict)
+        program = load(module, torch.ones(1), wrap(torch.ones(4)), dynamic_shapes=shapes, strict=strict)
         assert program(ones(1), wrap(ones(5))).tolist() == [0] * 5
         for size in (6, 22):
             with pytest.raises(taper.Error, match="the export holds only where"):

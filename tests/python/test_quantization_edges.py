@@ -51,6 +51,8 @@ def test_no_error_is_promised_from_a_dummy_example(value):
     for scheme, options in (("int8-static", {}), ("int4-weight", {"max_error": 0.01})):
         with pytest.raises(taper.Error, match="calibration data repeats one value"):
             taper.quantize(taper.load(path), scheme, [(dummy,)], **options)
+    done = command("quantize", path, "q.taper", "--scheme", "int4-weight", "--json")
+    assert done.returncode == 0 and '"error"' not in done.stdout and "--calibration" in done.stderr
 
 
 def test_a_layer_that_calibration_gives_only_zeros_stays_in_float():
