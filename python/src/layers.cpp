@@ -9,6 +9,7 @@
 #include "bindings.h"
 #include "formats/state_dict.h"
 #include "nn/functional.h"
+#include "nn/module.h"
 
 namespace taper::python {
 namespace {
@@ -42,6 +43,38 @@ std::array<Tensor, 2> attend(const nb::kwargs& given) {
   return maybe_interruptibly(true, [&] { return multihead_attention(call); });
 }
 
+std::vector<Argument> arguments_of(const nb::args& args, const nb::kwargs& kwargs) {
+  std::vector<Argument> arguments;
+  for (const nb::handle arg : args) arguments.push_back({"", to_value(arg)});
+  for (const auto [name, arg] : kwargs)
+    arguments.push_back({nb::cast<std::string_view>(name), to_value(arg)});
+  return arguments;
+}
+
+// Only the tests use this, to hold the layers of C++ to PyTorch's.
+void bind_cpp_layers(nb::module_& module) {
+  const nb::dict signatures;
+  for (const std::span<const LayerKind> table : {basic_layers(), sequence_layers()}) {
+    for (const LayerKind& kind : table) signatures[to_str(kind.name)] = to_str(kind.signature);
+  }
+  module.attr("signatures") = signatures;
+  module.def("build", [](std::string_view kind, const nb::args& args, const nb::kwargs& kwargs) {
+    nn::Module layer;
+    layer.state_().build(find_layer(kind), arguments_of(args, kwargs));
+    return layer;
+  });
+  nb::class_<nn::Module>(module, "Layer")
+      .def("__call__",
+           [](const nn::Module& layer, const nb::args& args, const nb::kwargs& kwargs) {
+             return to_python(layer.state_().run(arguments_of(args, kwargs)));
+           })
+      .def("train", [](const nn::Module& layer, bool mode) { return nn::Module(layer.train(mode)); })
+      .def("parameters", &nn::Module::parameters)
+      .def("state_dict", [](const nn::Module& layer) { return as_dict(layer.state_dict()); })
+      .def("load_state_dict",
+           [](const nn::Module& layer, nb::handle state) { layer.load_state_dict(from_mapping(state)); });
+}
+
 void bind_initializers(nb::module_ module) {
   using namespace nb::literals;
   using namespace nn::init;
@@ -71,6 +104,8 @@ void bind_layers(nb::module_& module) {
   module.def("_copy_state_dict", [](nb::handle own, nb::handle state) {
     copy_state_dict(from_mapping(own), from_mapping(state), true);
   });
+  nb::module_ cpp_layers = module.def_submodule("_cpp_layers");
+  bind_cpp_layers(cpp_layers);
   bind_initializers(module.def_submodule("_init"));
 }
 

@@ -104,7 +104,7 @@ def add_methods() -> None:
     members |= {
         "T": property(aten.numpy_T),
         "H": property(aten.matrix_H),
-        "lu": _functions.lu,
+        "lu": lambda self, pivot=True, get_infos=False: tuple(_functions.lu(self, pivot, get_infos)),
         "nonzero": _functions.nonzero,
         "norm": _functions.norm,
         "stft": _functions.stft,

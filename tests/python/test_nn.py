@@ -2,14 +2,16 @@
 
 import collections
 import copy
+import functools
 import inspect
+import types
 
 import numpy as np
 import pytest
 import torch
 
 import taper
-from oracle import assert_same_in_both, data
+from oracle import assert_same_in_both, data, to_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -164,6 +166,48 @@ def test_layer(layer, arguments, compiled):
         return results, list(module.state_dict().items()), [name for name, _ in module.named_parameters()]
 
     assert_same_in_both(run, atol=3e-5)
+
+
+CPP_KINDS = taper._C._cpp_layers.signatures
+CPP_LAYERS = [row for row in LAYERS if row[0].split("(")[0] in CPP_KINDS and "nn." not in row[0]]
+CPP = types.SimpleNamespace(
+    **{kind: functools.partial(taper._C._cpp_layers.build, kind) for kind in CPP_KINDS}
+)
+
+
+@pytest.mark.parametrize(("layer", "arguments"), CPP_LAYERS)
+def test_the_layer_of_cpp(layer, arguments):
+    def seeded(nn):
+        taper.manual_seed(0)
+        return eval(f"nn.{layer}", {"nn": nn, "torch": taper})
+
+    def listed(module):
+        return [(name, t.tolist()) for name, t in module.state_dict().items()]
+
+    def run(library):
+        names, inputs = names_for(library)
+        module, results = seeded(CPP), []
+        if library is torch:
+            state, module = to_torch(module.state_dict()), eval(f"nn.{layer}", names)
+            module.load_state_dict(state)
+        for training in (True, False):
+            inputs.clear()
+            outputs = module.train(training)(*eval(f"({arguments},)", names))
+            results.append((outputs, gradients(library, outputs, [*inputs, *module.parameters()])))
+        return results, list(module.state_dict().items())
+
+    assert listed(seeded(CPP)) == listed(seeded(taper.nn))
+    assert_same_in_both(run, atol=3e-5)
+
+
+def test_every_layer_of_cpp_has_a_row_and_the_defaults_of_pytorch():
+    built_of_layers = {"Sequential", "TransformerEncoder", "TransformerDecoder"}
+    assert {layer.split("(")[0] for layer, _ in CPP_LAYERS} == set(CPP_KINDS) - built_of_layers
+    for kind, signature in CPP_KINDS.items():
+        theirs = inspect.signature(getattr(torch.nn, kind)).parameters
+        for name, _, default in (word.partition("=") for word in signature.split()):
+            if default and name in theirs and name != "activation":
+                assert str(theirs[name].default) == default or theirs[name].default == float(default), kind
 
 
 def defaults_of(function):

@@ -155,10 +155,13 @@ def test_a_reduction_in_the_place_of_size_average_is_refused():
         taper.nn.MSELoss("sum")
 
 
+@pytest.mark.parametrize(
+    "make", [lambda kind: getattr(taper.nn, kind)(), taper._C._cpp_layers.build], ids=["python", "c++"]
+)
 @pytest.mark.parametrize("dims", [1, 3])
-def test_dropout_without_a_batch_drops_whole_channels(dims):
+def test_dropout_without_a_batch_drops_whole_channels(dims, make):
     taper.manual_seed(0)
-    rows = getattr(taper.nn, f"Dropout{dims}d")()(taper.ones(50, *[3] * dims)).flatten(1)
+    rows = make(f"Dropout{dims}d")(taper.ones(50, *[3] * dims)).flatten(1)
     assert rows.amin(1).equal(rows.amax(1)) and 0 < rows[:, 0].count_nonzero() < 50
 
 

@@ -85,7 +85,7 @@ def invariants(call, arguments, results):
 
 def _parts(value):
     t = value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=torch.complex128)
-    t = t.detach().resolve_conj().resolve_neg()
+    t = t.detach().to_dense().resolve_conj().resolve_neg()
     return torch.view_as_real(t) if t.is_complex() else t
 
 
