@@ -285,7 +285,7 @@ Replacement match_products(const Matcher& m, const Node& node) {
   Origin keys = origin_of(m, s.key, s.regrouped);
   const Origin values = origin_of(m, node.inputs[1].get<Tensor>(), s.regrouped);
   gather_scalings(queries, keys, s.scale);
-  const Tensor query = queries.tensor;
+  const Tensor& query = queries.tensor;
   Tensor key = transposed_from(m, keys.tensor);
   Tensor value = values.tensor;
   const Shape batch = batch_of(query);

@@ -1,5 +1,6 @@
 """The optimizer keeps what a graph means: its precision marks, aliasing, sizes, roundings and gradients."""
 
+import itertools
 import math
 
 import pytest
@@ -79,6 +80,35 @@ def test_results_share_memory_as_in_eager(views):
     for results in (actual, expected):
         results[0].detach().zero_()
     same(theirs(actual[1]), expected[1])
+
+
+@pytest.mark.parametrize("written", [0, 1])
+@pytest.mark.parametrize(
+    "pair", [lambda x: ((y := x * 3), y[1:]), lambda x: (x.t(), x[1:]), lambda x: (x * 3,) * 2]
+)
+def test_a_write_to_one_result_reaches_the_gradient_of_another(pair, written):
+    x = randn(3, 2)
+    mine, other = ours(x).requires_grad_(), x.clone().requires_grad_()
+    for results in (load(pair, x)(mine.clone()), pair(other.clone())):
+        results[written].mul_(2)
+        results[1 - written].sum().backward()
+    assert is_compiled()
+    same(theirs(mine.grad), other.grad)
+
+
+def test_two_calls_of_a_custom_operator_both_run():
+    def define(library):
+        counter = itertools.count()
+        name, schema = "tests::add_count", "(Tensor x) -> Tensor"
+        add_count = library.library.custom_op(name, mutates_args=(), schema=schema)(
+            lambda x: x + next(counter)
+        )
+        add_count.register_fake(library.empty_like)
+        return add_count
+
+    add_count, x = define(torch), torch.zeros(2)
+    define(taper)
+    same(call(load(lambda x: add_count(x) - add_count(x), x), x), x - 1)
 
 
 def regrouped_attention(*inputs):
