@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import string
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -103,7 +102,7 @@ def cdist(
 
 
 def _subscripts(numbers: Sequence[Any]) -> str:
-    letters = string.ascii_uppercase + string.ascii_lowercase
+    letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
     if not all(n is ... or 0 <= n < len(letters) for n in numbers):
         raise ValueError(f"each subscript must be ... or from 0 to {len(letters) - 1}, unlike in {numbers}")
     return "".join("..." if n is ... else letters[n] for n in numbers)

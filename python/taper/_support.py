@@ -11,15 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import _C
+from .ops import aten
 
 
 def public_functions() -> dict[str, Any]:
     """ATen's operators by their bare names, but for those that begin with an underscore."""
-    return {
-        name.removeprefix("aten::"): function
-        for name, function in _C.functions.items()
-        if name.startswith("aten::") and not name.startswith("aten::_")
-    }
+    return {name: function for name, function in vars(aten).items() if name[0] != "_"}
 
 
 def family(prefix: str) -> dict[str, _C.Operator]:

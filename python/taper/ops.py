@@ -4,26 +4,34 @@ Beside `aten` are `torchvision`, `quantized_decomposed`, and the namespaces of t
 """
 
 import os as _os
+from collections import defaultdict as _defaultdict
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import _C
 
 
 class _Namespace:
-    def __init__(self, prefix: str, functions: dict[str, _C.Operator]) -> None:
-        for name, function in functions.items():
-            if name.startswith(prefix):
-                setattr(self, name.removeprefix(prefix), function)
-
     if _TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> _C.Operator:
             raise AttributeError(name)
 
 
-aten = _Namespace("aten::", _C.functions)
-quantized_decomposed = _Namespace("quantized_decomposed::", _C.functions)
-torchvision = _Namespace("torchvision::", _C.functions)
+def _by_namespace(functions: dict[str, _C.Operator]) -> dict[str, _Namespace]:
+    members: dict[str, dict[str, _C.Operator]] = _defaultdict(dict)
+    for name, function in functions.items():
+        prefix, _, bare = name.partition("::")
+        members[prefix][bare] = function
+    namespaces = {prefix: _Namespace() for prefix in members}
+    for prefix, namespace in namespaces.items():
+        namespace.__dict__ = members[prefix]
+    return namespaces
+
+
+_built_in = _by_namespace(_C.functions)
+aten = _built_in["aten"]
+quantized_decomposed = _built_in.get("quantized_decomposed", _Namespace())
+torchvision = _built_in.get("torchvision", _Namespace())
 
 
 def load_library(path: str | _os.PathLike[str]) -> None:
@@ -32,7 +40,7 @@ def load_library(path: str | _os.PathLike[str]) -> None:
 
 
 def __getattr__(name: str) -> _Namespace:
-    namespace = _Namespace(f"{name}::", _C._added_functions())
-    if not vars(namespace):
+    namespace = _by_namespace(_C._added_functions()).get(name)
+    if namespace is None:
         raise AttributeError(f"no operator is defined in the namespace {name!r}")
     return namespace

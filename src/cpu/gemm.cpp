@@ -3,6 +3,7 @@
 #include "cpu/gemm.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -161,9 +162,12 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
                   strip.integers.quantizer);
 }
 
+constinit std::atomic<uint64_t> subnormal_panels{0};
+
 // Only in the columns that are so much longer that the change is far below their rounding error.
 void flush_subnormals(float* panel, int64_t k, int64_t width) {
   constexpr float kLeastNormal = std::numeric_limits<float>::min();
+  ++subnormal_panels;
   const Scratch<float> limits(width);
   std::fill_n(limits.data(), width, 0.0F);
   for (const float* row = panel; row < panel + k * width; row += width) {
@@ -190,6 +194,8 @@ void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int6
     for (int64_t j = 0; j < columns; ++j) out[i * width + j] = b.data[i * b.row_stride + j * b.column_stride];
   }
 }
+
+uint64_t panels_with_subnormals() { return subnormal_panels; }
 
 void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n) {
   // Transposing jumps about in both operands. It works between two blocks in cache, so that memory is

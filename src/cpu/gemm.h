@@ -52,5 +52,8 @@ void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int6
 // they slow a multiplication a hundredfold on some CPUs, and add nothing to its sum. Other words than floats
 // stay as they are.
 void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n);
+// How many panels with subnormal values that has met in this process. While the count stands still, packing
+// has changed no value, and whoever cares need not search the weights again.
+uint64_t panels_with_subnormals();
 
 }  // namespace taper::detail::cpu

@@ -38,6 +38,21 @@ struct JsonTree : rapidjson::GenericDocument<rapidjson::UTF8<char>, JsonPool, Js
           std::string_view(text, length).substr(0, 40));
     return Double(real);
   }
+
+  bool StartObject() { return enter() && GenericDocument::StartObject(); }
+  bool StartArray() { return enter() && GenericDocument::StartArray(); }
+  bool EndObject(rapidjson::SizeType count) { return leave() && GenericDocument::EndObject(count); }
+  bool EndArray(rapidjson::SizeType count) { return leave() && GenericDocument::EndArray(count); }
+
+ private:
+  bool enter() {
+    if (++depth_ > deepest_)
+      check_limit(Limit::json_depth, deepest_ = depth_, "the JSON is nested more than {} deep");
+    return true;
+  }
+  bool leave() { return --depth_ >= 0; }
+
+  int64_t depth_ = 0, deepest_ = 0;
 };
 
 namespace {
@@ -130,7 +145,6 @@ Json Json::choice() const {
 }
 
 JsonDocument::JsonDocument(std::string_view text) : text_(text), document_(std::make_unique<JsonTree>()) {
-  check_limit(Limit::json_depth, depth_of(text), "the JSON is nested more than {} deep");
   // The iterative parser needs no stack. Older archives hold bare Infinity and NaN.
   constexpr unsigned kFlags = rapidjson::kParseInsituFlag | rapidjson::kParseIterativeFlag |
                               rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;

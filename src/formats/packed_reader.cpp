@@ -89,10 +89,8 @@ class PackedReader {
     out_.precision = autocast_of_code(p.precision());
     read_modes(p);
     if (p.version() == 1) {
-      migrate_version_1({.is_decomposed = p.is_decomposed(),
-                         .has_stochastic_depth = p.has_stochastic_depth(),
-                         .from_no_grad = {}},
-                        out_);
+      migrate_version_1(
+          {.is_decomposed = p.is_decomposed(), .has_stochastic_depth = p.has_stochastic_depth()}, out_);
       return std::move(out_);
     }
     if (!p.optimized() || !out_.missing_operators.empty()) return std::move(out_);

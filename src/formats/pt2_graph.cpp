@@ -207,7 +207,7 @@ class GraphReader {
     node.is_exact = around_.autocast == DType::float32;
     node.autocast = node.is_exact ? std::nullopt : around_.autocast;
     locator_.locate(node, json);
-    evidence_.note_node(node, function);
+    evidence_.note_node(node, function, metadata_of(json, "stack_trace"));
     if (!around_.with_grad) hide_from_autograd(node, outputs);
     graph_.nodes.push_back(std::move(node));
   }
@@ -342,7 +342,7 @@ class GraphReader {
     for (const Json& block : blocks) {
       Graph& graph = node.blocks.emplace_back();
       // A block has symbols of its own. Under no_grad, the node's operands are what is detached.
-      const Scoped own_symbols(evidence_.from_no_grad, std::vector<Symbol>());
+      const Scoped own_symbols(evidence_.with_lost_gradient, std::vector<Symbol>());
       const Surroundings around{around_.autocast, true, around_.depth + 1};
       GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, evidence_, around).read_whole({});
     }

@@ -105,12 +105,17 @@ std::set<std::string> sources_of(const std::vector<Symbol>& values, const Export
 
 }  // namespace
 
-void ModeEvidence::note_node(const Node& node, std::string_view function) {
+void ModeEvidence::note_node(const Node& node, std::string_view function, std::string_view traceback) {
   has_metadata = has_metadata || !function.empty();
   has_attention = has_attention || mentions(function, {"attention"});
   may_have_dropout = may_have_dropout || mentions(function, {"dropout", "rrelu", ".lstm", ".gru", ".rnn_"});
-  if (is_decomposed && mentions(function, {"set_grad_enabled"}))
-    for_symbols(node.outputs, [&](Symbol symbol) { from_no_grad.push_back(symbol); });
+  const bool is_from_no_grad = is_decomposed && mentions(function, {"set_grad_enabled"});
+  // A line that calls Function.apply(), and then the frame of that function's forward().
+  const bool is_custom = traceback.find(", in forward", traceback.find(".apply(")) != std::string_view::npos;
+  if (!is_from_no_grad && !is_custom) return;
+  for_symbols(node.outputs, [&](Symbol symbol) { with_lost_gradient.push_back(symbol); });
+  cause = is_custom ? "it passes through an autograd.Function, whose backward() an export cannot hold"
+                    : "run_decompositions() dissolved a no_grad block. Export the model without that call";
 }
 
 void ModeEvidence::note_program(const Json& root) {
@@ -136,9 +141,8 @@ void infer_modes(const ModeEvidence& evidence, Exported& out) {
   const bool shows_eval = any_node(out.graph, [](const Node& node) { return mode_of(node) == false; });
   out.is_training = shows_training(out.graph) || (!shows_eval && any_node(out.graph, &is_random));
   out.training_refusal = out.is_training ? "" : training_refusal(evidence, out.graph);
-  if (evidence.from_no_grad.empty()) return;
-  out.lost_gradients = {sources_of(evidence.from_no_grad, out),
-                        "run_decompositions() dissolved a no_grad block. Export the model without that call"};
+  if (!evidence.with_lost_gradient.empty())
+    out.lost_gradients = {sources_of(evidence.with_lost_gradient, out), std::string(evidence.cause)};
 }
 
 }  // namespace taper::detail

@@ -8,15 +8,16 @@ namespace taper::detail {
 
 // The signs that the nodes' metadata and the modules' names give.
 struct ModeEvidence {
-  // `function` is the node's "torch_fn": the Python function that made it.
-  void note_node(const Node& node, std::string_view function);
+  // `function` is the Python function that made the node, and `traceback` where that was called.
+  void note_node(const Node& node, std::string_view function, std::string_view traceback);
   void note_program(const Json& root);
 
   bool is_decomposed = false, has_metadata = false;
   bool has_attention = false, has_stochastic_depth = false;
   bool may_have_dropout = false;  // Which run_decompositions() would have removed.
-  // Results of a no_grad block that run_decompositions() dissolved.
-  std::vector<Symbol> from_no_grad;
+  // Values through which eager's gradient does not pass as it does in the graph, and why.
+  std::vector<Symbol> with_lost_gradient = {};
+  std::string_view cause = {};
 };
 
 // Sets is_training, training_refusal and lost_gradients for an archive of torch.export.save's.

@@ -1,5 +1,7 @@
 #include "graph/expression.h"
 
+#include <taper/ops.h>
+
 #include <cctype>
 #include <charconv>
 #include <limits>
@@ -281,6 +283,22 @@ Scalar Expression::evaluate(size_t index, std::span<const Scalar> variables) con
     return evaluate(term.operands[first.to<bool>() ? 1 : 2], variables);
   return apply(term.function, first,
                operand_count(term.function) == 2 ? evaluate(term.operands[1], variables) : 0);
+}
+
+Scalar Expression::trace(std::span<const Scalar> variables) const {
+  std::vector<Scalar> values;
+  for (const Term& term : terms_) {
+    check(term.kind != Kind::is_dense, "the condition {} depends on how an input lies in memory", text_);
+    if (term.kind != Kind::call) {
+      values.push_back(term.kind == Kind::constant ? term.value : variables[term.value.to<size_t>()]);
+      continue;
+    }
+    const auto operand = [&](int i) {
+      return i < operand_count(term.function) ? values[term.operands[i]] : Scalar(0);
+    };
+    values.push_back(arithmetic(static_cast<int64_t>(term.function), operand(0), operand(1), operand(2)));
+  }
+  return values.back();
 }
 
 std::string Expression::show(size_t index, std::span<const std::string> names, bool nested) const {

@@ -32,6 +32,8 @@ class Expression {
   Expression(std::string_view text, FunctionRef<int(const VariableName&)> number);
 
   Scalar evaluate(std::span<const Scalar> variables) const { return evaluate(terms_.size() - 1, variables); }
+  // The same by operators, so that a mode sees the steps. It takes both sides of a choice.
+  Scalar trace(std::span<const Scalar> variables) const;
   const std::string& text() const { return text_; }
   // Each once.
   const std::vector<int>& variables() const { return variables_; }

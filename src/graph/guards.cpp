@@ -1,4 +1,6 @@
-// Finding the inputs that a guard speaks of.
+// Guards: the inputs that they speak of, and their conditions as operators.
+#include <taper/ops.h>
+
 #include <charconv>
 
 #include "graph/signature.h"
@@ -95,6 +97,41 @@ int Signature::add_input_variable(const VariableName& name) {
       "it reads something of input '{}' other than a size", inputs[variable.input].name);
   variable.dim = has_dim ? static_cast<int64_t>(dim.value_or(0)) : 0;
   return add_variable(to_string(name), variable);
+}
+
+std::vector<Scalar> Signature::trace_conditions(std::span<const Value> leaves) const {
+  std::vector<std::optional<Variable>> places(variables_.begin(), variables_.end());
+  for (std::optional<Variable>& place : places) {
+    if (place->property != Property::size && place->property != Property::value) place.reset();
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    for (int64_t d = 0; d < std::ssize(inputs[i].sizes); ++d) {
+      const std::optional<Expression>& size = inputs[i].sizes[d];
+      if (size && size->is_variable()) places[size->variables()[0]] = Variable{Property::size, i, d};
+    }
+  }
+  const auto trace = [&](const Expression& expression) -> std::optional<Scalar> {
+    std::vector<Scalar> values(places.size());
+    for (const int v : expression.variables()) {
+      if (!places[v]) return std::nullopt;
+      const Value& leaf = leaves[places[v]->input];
+      values[v] =
+          leaf.is<Tensor>() ? Scalar(size_of(leaf.get<Tensor>(), places[v]->dim)) : leaf.get<Scalar>();
+    }
+    return expression.trace(values);
+  };
+  std::vector<Scalar> conditions;
+  for (const Expression& guard : guards_) {
+    if (const std::optional<Scalar> holds = trace(guard)) conditions.push_back(*holds);
+  }
+  for (const auto& [key, low, high] : ranges_) {
+    const bool has_low = low && *low > 2;  // As in check_inputs().
+    const std::optional<Scalar> value = has_low || high ? trace(key) : std::nullopt;
+    if (value && has_low)
+      conditions.push_back(arithmetic(static_cast<int64_t>(Arithmetic::ge), *value, *low));
+    if (value && high) conditions.push_back(arithmetic(static_cast<int64_t>(Arithmetic::le), *value, *high));
+  }
+  return conditions;
 }
 
 void Signature::add_guard(const std::string& text) {

@@ -64,6 +64,10 @@ class Signature {
   // Refuses leaves that the graph was not exported for.
   void check_inputs(std::span<const Value> leaves) const;
 
+  // Whether each guard and limit holds, as computed by operators on leaves that may be symbolic. It leaves
+  // out those on strides, and on symbols that are no size of an input by themselves.
+  std::vector<Scalar> trace_conditions(std::span<const Value> leaves) const;
+
   // Such as "float32 [s0, 3]", and "2 <= s0 <= 16".
   std::string describe(const Input& input) const;
   std::vector<std::string> describe_conditions() const;

@@ -60,12 +60,16 @@ class Exporter {
       ++i;
     }
     add_weights(inputs);
+    const std::optional<Name> check_zero = check_conditions(inputs);
     const Values outputs = lowering_.run(graph_, inputs);
     const std::vector<Texts>& sizes = model_.signature.output_sizes;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (outputs[i].is<Tensor>() || outputs[i].is<Scalar>())
-        builder().output(lowering_.name_of(outputs[i]), port_for(output_names_[i], graph_.outputs[i],
-                                                                 i < sizes.size() ? sizes[i] : Texts()));
+      if (!outputs[i].is<Tensor>() && !outputs[i].is<Scalar>()) continue;
+      Name value = lowering_.name_of(outputs[i]);
+      if (check_zero)
+        value = reshaped(value, node("Add", {node("Shape", {value}, {}, DType::int64), *check_zero}));
+      builder().output(value,
+                       port_for(output_names_[i], graph_.outputs[i], i < sizes.size() ? sizes[i] : Texts()));
     }
     for (auto& [port, value, first] : variables_) {
       if (lowering_.name_of(value).text == first) continue;
@@ -90,6 +94,23 @@ class Exporter {
     Value value = lowering_.define(example, {port.name, port.dtype});
     variables_.push_back({port, value, lowering_.name_of(value).text});
     return value;
+  }
+
+  // ONNX has no assertions, but a runtime refuses an index that is out of range. This gives 0 where the
+  // inputs meet the export's conditions, and fails elsewhere. Each output adds it to its own shape.
+  std::optional<Name> check_conditions(const Values& inputs) {
+    Values leaves;
+    for (size_t next = model_.weights.size(); const Signature::Input& input : model_.signature.inputs)
+      leaves.push_back(input.is_constant ? input.example : inputs[next++]);
+    std::optional<Name> all_hold;
+    for (const Scalar& condition : model_.signature.trace_conditions(leaves)) {
+      if (is_constant(condition) && condition.to<bool>()) continue;
+      const Name holds = cast(lowering_.name_of(condition), DType::bool_);
+      all_hold = all_hold ? node("And", {*all_hold, holds}) : holds;
+    }
+    if (!all_hold) return std::nullopt;
+    const Scoped named(builder().module, std::string("inputs outside the export's conditions"));
+    return node("Gather", {Name(Shape{0}), cast(node("Not", {*all_hold}), DType::int64)});
   }
 
   // A weight that is written is an input, with its present value as the default.

@@ -5,6 +5,7 @@
 #include "compiler/pack_weights.h"
 #include "compiler/products.h"
 #include "core/autocast.h"
+#include "cpu/gemm.h"
 #include "runtime/packing.h"
 
 namespace taper::detail {
@@ -58,15 +59,17 @@ void WeightStore::pack_and_release(Graph& graph) {
     }
   }
 
+  const uint64_t subnormals_before = cpu::panels_with_subnormals();
   std::mutex mutex;
   const auto release = [&](const Node& node, const Tensor& packed) {
     if (!chosen.contains(symbol_of(node.result()))) return;
     const Tensor scale = scale_of(node);
+    const bool is_exact = node.op == &op_pack_words::op ||
+                          (!scale.defined() && cpu::panels_with_subnormals() == subnormals_before);
     for (const Tiling& tiling : tilings_of(node.inputs[0].get<TensorList>(), packed)) {
       Storage* const storage = storage_of(tiling.weight);
       if (!may_release(storage)) continue;
-      std::optional<Residue> residue =
-          node.op == &op_pack_words::op ? Residue() : Residue::of(tiling.weight, scale, tiling.first);
+      std::optional<Residue> residue = is_exact ? Residue() : Residue::of(tiling.weight, scale, tiling.first);
       std::unique_lock lock(mutex);
       Pending& entry = pending.at(storage);
       entry.is_kept = entry.is_kept || !residue;

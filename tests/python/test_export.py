@@ -249,6 +249,24 @@ def test_a_plain_archive_refuses_what_else_eval_mode_hides():
             taper.load("m.pt2").train()
 
 
+def test_a_plain_archive_refuses_a_custom_backward_that_its_tracebacks_show():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.view_as(x)
+
+    class Adversary(nn.Sequential):
+        def forward(self, x):
+            features = Reverse.apply(self[0](x))
+            return self[1](features)
+
+    program = load(Adversary(nn.Linear(2, 2), nn.Linear(2, 2)), randn(3, 2))
+    dict(program.named_parameters())["1.bias"].requires_grad_()
+    assert program(taper.ones(3, 2)).requires_grad
+    with pytest.raises(taper.Error, match=r"gradient of '0\.weight'.*autograd\.Function"):
+        program.requires_grad_()(taper.ones(3, 2))
+
+
 def test_quantizing_keeps_both_modes():
     def f(self, x):
         return self.last(self.first(x).relu()) * (3 if self.training else 1)

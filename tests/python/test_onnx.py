@@ -95,6 +95,20 @@ def test_sizes_have_names_through_a_packed_file(tmp_path):
     assert model.opset_import[0].version == 21 and f"{rows} <= 64" in model.doc_string
 
 
+def test_inputs_outside_the_exports_conditions_are_refused(tmp_path):
+    def model(x):
+        return x + 1 if x.shape[0] % 3 and x.shape[1] < 20 else x - 1
+
+    taper.load(
+        save(tmp_path / "m.pt2", model, torch.zeros(4, 5), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))
+    ).save(tmp_path / "m.onnx")
+    session = open_checked(tmp_path / "m.onnx")
+    assert session.run(None, {"x": torch.zeros(7, 19).numpy()})[0].min() == 1
+    for shape in (6, 5), (4, 20):
+        with pytest.raises(Exception, match="out of data bounds"):
+            session.run(None, {"x": torch.zeros(shape).numpy()})
+
+
 def test_all_that_cannot_be_expressed_is_named_once_and_nothing_is_written(tmp_path):
     def model(x):
         unused = torch.lgamma(x)  # noqa: F841
