@@ -6,8 +6,8 @@ from typing import IO, Any, TypeAlias, final, overload
 from typing_extensions import Self
 
 from ._operators import _Methods
+from ._support import _IncompatibleKeys
 from ._support import device as _Device
-from .nn._module import _IncompatibleKeys
 
 __version__: str
 

@@ -11,12 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import _C
-from .ops import aten
+
+_IncompatibleKeys = collections.namedtuple("_IncompatibleKeys", ["missing_keys", "unexpected_keys"])
 
 
 def public_functions() -> dict[str, Any]:
     """ATen's operators by their bare names, but for those that begin with an underscore."""
-    return {name: function for name, function in vars(aten).items() if name[0] != "_"}
+    return {
+        name.removeprefix("aten::"): function
+        for name, function in _C.functions.items()
+        if name.startswith("aten::") and not name.startswith("aten::_")
+    }
 
 
 def family(prefix: str) -> dict[str, _C.Operator]:

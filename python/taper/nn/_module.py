@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _C, _support
 from .._C import Tensor
 from .._creation import as_tensor
+from .._support import _IncompatibleKeys
 from .._tensor import cuda_device
 from ..autograd import no_grad
 from ..ops import aten
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 _GROUPS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_pre_hooks", "_hooks", "_pre_save_hooks", "_save_hooks", "_pre_load_hooks", "_load_hooks")
 _EXTRA_STATE = "_extra_state"
-_IncompatibleKeys = collections.namedtuple("_IncompatibleKeys", ["missing_keys", "unexpected_keys"])
 
 
 class _IsParameter(type):
