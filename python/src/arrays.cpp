@@ -96,6 +96,23 @@ Tensor try_share(nb::handle object) {
   return {};
 }
 
+// A copy that can be shared, made by the array's own library. PyTorch's tensors are not aligned if they lie
+// in a mapped file that is not.
+Tensor plain_copy(nb::handle object) {
+  if (nb::hasattr(object, "__array_interface__")) {
+    const nb::object dtype = object.attr("dtype");
+    Tensor copy = try_share(nb::module_::import_("numpy").attr("array")(
+        object, nb::arg("dtype") = dtype.attr("newbyteorder")("="), nb::arg("order") = "C"));
+    if (!copy.defined()) fail_type("arrays of dtype {} are not supported", nb::str(dtype).c_str());
+    return copy;
+  }
+  Tensor copy = nb::hasattr(object, "clone") ? try_share(object.attr("clone")()) : Tensor();
+  if (!copy.defined())
+    fail_type("this {} is not a NumPy array, and does not share aligned memory through DLPack",
+              class_of(object));
+  return copy;
+}
+
 // PyTorch conjugates and negates lazily, by flags that DLPack does not carry.
 bool has_lazy_flags(nb::handle object) {
   if (is_ndarray(object) || !nb::hasattr(object, "resolve_conj")) return false;
@@ -138,13 +155,7 @@ Tensor import_array(nb::handle object, bool may_copy) {
     return copy;
   }
   if (Tensor shared = try_share(object); shared.defined()) return shared;
-  if (!nb::hasattr(object, "__array_interface__"))
-    fail_type("this {} is not a NumPy array, and does not share aligned memory through DLPack",
-              class_of(object));
-  const nb::object dtype = object.attr("dtype");
-  Tensor copy = try_share(nb::module_::import_("numpy").attr("array")(
-      object, nb::arg("dtype") = dtype.attr("newbyteorder")("="), nb::arg("order") = "C"));
-  if (!copy.defined()) fail_type("arrays of dtype {} are not supported", nb::str(dtype).c_str());
+  Tensor copy = plain_copy(object);
   check(may_copy,
         "the array's memory cannot be shared, because of negative strides, its byte order or its alignment. "
         "Pass a copy");

@@ -11,7 +11,22 @@
 namespace taper::python {
 namespace {
 
-Stored to_stored(nb::handle object, int depth) {
+// What stands for an object that Taper does not make. save() refuses it, so it is never lost unnoticed.
+struct UnreadObject {
+  std::string class_name;
+};
+
+[[noreturn]] void fail_to_store(nb::handle object, nb::handle key) {
+  const std::string where = key ? format(" (under the key {})", nb::repr(key).c_str()) : "";
+  if (nb::isinstance<UnreadObject>(object))
+    fail_type("cannot save the {} that load() did not read{}. Remove that entry",
+              nb::cast<const UnreadObject&>(object).class_name, where);
+  fail_type("cannot save a {}{}: a file holds tensors, numbers and strings, in dicts, lists and tuples.{}",
+            class_of(object), where, nb::hasattr(object, "state_dict") ? " Save its state_dict()" : "");
+}
+
+// `under` is the key of the innermost dict around it, if there is one.
+Stored to_stored(nb::handle object, int depth, nb::handle under = {}) {
   check_limit(Limit::nesting, depth, "the object is nested more than {} deep, or holds itself");
   const bool is_tuple = PyTuple_Check(object.ptr());
   Stored stored;
@@ -21,25 +36,18 @@ Stored to_stored(nb::handle object, int depth) {
       const Stored& key = stored.items.emplace_back(to_stored(item[0], depth + 1));
       if (!key.value.is<std::string>() && !key.value.is<Scalar>())
         fail_type("a key must be a string or a number, not a {}", class_of(item[0]));
-      stored.items.push_back(to_stored(item[1], depth + 1));
+      stored.items.push_back(to_stored(item[1], depth + 1, item[0]));
     }
   } else if (is_tuple || PyList_Check(object.ptr())) {
     stored.kind = is_tuple ? Stored::Kind::tuple : Stored::Kind::list;
-    for (const nb::handle item : object) stored.items.push_back(to_stored(item, depth + 1));
+    for (const nb::handle item : object) stored.items.push_back(to_stored(item, depth + 1, under));
   } else if (!object.is_none()) {
     stored.value = try_value(object).value_or(Value());
-    if (!stored.value.is<Tensor>() && !stored.value.is<Scalar>() && !stored.value.is<std::string>()) {
-      fail_type("cannot save a {}: a file holds tensors, numbers and strings, in dicts, lists and tuples.{}",
-                class_of(object), nb::hasattr(object, "state_dict") ? " Save its state_dict()" : "");
-    }
+    if (!stored.value.is<Tensor>() && !stored.value.is<Scalar>() && !stored.value.is<std::string>())
+      fail_to_store(object, under);
   }
   return stored;
 }
-
-// What stands for an object that Taper does not make. save() refuses it, so it is never lost unnoticed.
-struct UnreadObject {
-  std::string class_name;
-};
 
 nb::object from_stored(const Stored& stored, Mover& move) {
   using enum Stored::Kind;

@@ -267,8 +267,7 @@ void bind_program(nb::module_& module) {
           "load_state_dict",
           [](const Program& p, nb::handle state, bool strict) {
             const IncompatibleKeys keys = p.load_state_dict(from_mapping(state), strict);
-            return nb::module_::import_("taper._support")
-                .attr("_IncompatibleKeys")(as_list(keys.missing_keys), as_list(keys.unexpected_keys));
+            return support("_IncompatibleKeys")(as_list(keys.missing_keys), as_list(keys.unexpected_keys));
           },
           "state_dict"_a, "strict"_a = true)
       .def("get_num_threads", &Program::get_num_threads)

@@ -58,9 +58,7 @@ void migrate_version_1(const ModeEvidence& evidence, Exported& model) {
     infer_modes(evidence, model);
   }
   if (!was_switched) model.starts_training = model.is_training;
-  if (model.starts_training == false)
-    std::erase_if(model.warnings,
-                  [](const std::string& warning) { return warning.starts_with(kExportedInTraining); });
+  warn_of_training(model, model.starts_training == true);
 }
 
 }  // namespace taper::detail

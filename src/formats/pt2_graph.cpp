@@ -207,7 +207,8 @@ class GraphReader {
     node.is_exact = around_.autocast == DType::float32;
     node.autocast = node.is_exact ? std::nullopt : around_.autocast;
     locator_.locate(node, json);
-    evidence_.note_node(node, function, metadata_of(json, "stack_trace"));
+    evidence_.note_node(node,
+                        {function, metadata_of(json, "stack_trace"), metadata_of(json, "nn_module_stack")});
     if (!around_.with_grad) hide_from_autograd(node, outputs);
     graph_.nodes.push_back(std::move(node));
   }

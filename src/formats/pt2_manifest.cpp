@@ -62,8 +62,7 @@ void read_manifest(std::string_view manifest, std::string_view training_graph, F
         root["version"].integer(), kManifestVersion);
   // The exporter knows what had to be guessed: the graph is of eval mode, whatever it draws.
   out.is_training = false;
-  std::erase_if(out.warnings,
-                [](const std::string& warning) { return warning.starts_with(kExportedInTraining); });
+  warn_of_training(out, false);
   out.training_refusal = root["training"]["refusal"].string();
   read_mode_entry(root["eval"], out.signature, out.lost_gradients);
   if (!training_graph.empty())

@@ -10,6 +10,34 @@ bool mentions(std::string_view text, std::initializer_list<std::string_view> wor
       words, [&](std::string_view word) { return text.find(word) != std::string_view::npos; });
 }
 
+int occurrences(std::string_view text, std::string_view word) {
+  int count = 0;
+  for (size_t at = text.find(word); at != std::string_view::npos; at = text.find(word, at + 1)) ++count;
+  return count;
+}
+
+// A traceback shows only the functions named forward, each with the line that it was running.
+constexpr std::string_view kForwardFrame = ", in forward";
+
+// A line that calls Function.apply(), and then the frame of that function's forward().
+bool shows_apply(const NodeOrigin& origin) {
+  return origin.traceback.find(kForwardFrame, origin.traceback.find(".apply(")) != std::string_view::npos;
+}
+
+// A helper may have called apply(). Then the user's own code has a forward() that no module's call explains,
+// and no call by that name, and no wrapper that the export made.
+bool shows_stray_forward(const NodeOrigin& origin) {
+  const std::string_view traceback = origin.traceback;
+  const size_t innermost = traceback.rfind("File \"");
+  if (origin.modules.empty() || innermost == std::string_view::npos ||
+      mentions(traceback.substr(innermost), {"site-packages", "dist-packages"}))
+    return false;
+  int explained = occurrences(origin.modules, ";") + 1;
+  for (const std::string_view call : {".forward(", "._export_root(", "<eval_with_key>"})
+    explained += occurrences(traceback, call);
+  return occurrences(traceback, kForwardFrame) > explained;
+}
+
 bool names_stochastic_depth(std::string_view module) {
   return mentions(module, {"stochastic_depth", "drop_path", "droppath", "drop_block"});
 }
@@ -44,6 +72,16 @@ std::optional<bool> mode_of(const Node& node) {
 
 bool draws_a_mask(const Node& node) {
   return is_random(node) && (mentions(node.op->name, {"bernoulli"}) || names_stochastic_depth(node.module));
+}
+
+bool shows_eval(const Graph& graph) {
+  return any_node(graph, [](const Node& node) { return mode_of(node) == false; });
+}
+
+// Whether dropout, batch norm or stochastic depth are at work in it.
+bool shows_training(const Graph& graph) {
+  if (any_node(graph, [](const Node& node) { return mode_of(node) == true; })) return true;
+  return !shows_eval(graph) && any_node(graph, &draws_a_mask);
 }
 
 // transformers gives the dropout after an attention's softmax the rate 0 in eval mode.
@@ -105,17 +143,23 @@ std::set<std::string> sources_of(const std::vector<Symbol>& values, const Export
 
 }  // namespace
 
-void ModeEvidence::note_node(const Node& node, std::string_view function, std::string_view traceback) {
+void ModeEvidence::note_node(const Node& node, const NodeOrigin& origin) {
+  const std::string_view function = origin.function;
   has_metadata = has_metadata || !function.empty();
   has_attention = has_attention || mentions(function, {"attention"});
   may_have_dropout = may_have_dropout || mentions(function, {"dropout", "rrelu", ".lstm", ".gru", ".rnn_"});
-  const bool is_from_no_grad = is_decomposed && mentions(function, {"set_grad_enabled"});
-  // A line that calls Function.apply(), and then the frame of that function's forward().
-  const bool is_custom = traceback.find(", in forward", traceback.find(".apply(")) != std::string_view::npos;
-  if (!is_from_no_grad && !is_custom) return;
+  if (shows_apply(origin)) {
+    cause = "it passes through an autograd.Function, whose backward() an export cannot hold";
+  } else if (shows_stray_forward(origin)) {
+    cause =
+        "it passes through a forward() that may be an autograd.Function's, whose backward() an export cannot "
+        "hold. Export the model with taper.export, which checks its gradients";
+  } else if (is_decomposed && mentions(function, {"set_grad_enabled"})) {
+    cause = "run_decompositions() dissolved a no_grad block. Export the model without that call";
+  } else {
+    return;
+  }
   for_symbols(node.outputs, [&](Symbol symbol) { with_lost_gradient.push_back(symbol); });
-  cause = is_custom ? "it passes through an autograd.Function, whose backward() an export cannot hold"
-                    : "run_decompositions() dissolved a no_grad block. Export the model without that call";
 }
 
 void ModeEvidence::note_program(const Json& root) {
@@ -130,16 +174,23 @@ void ModeEvidence::note_program(const Json& root) {
   }
 }
 
-bool shows_training(const Graph& graph) {
-  if (any_node(graph, [](const Node& node) { return mode_of(node) == true; })) return true;
-  return !any_node(graph, [](const Node& node) { return mode_of(node) == false; }) &&
-         any_node(graph, &draws_a_mask);
+void warn_of_training(Exported& model, bool starts_training) {
+  constexpr std::string_view kRest =
+      " in training mode, so dropout is random and batch norm uses each batch's statistics. For inference, "
+      "call "
+      ".eval() on the program, or on the module before export";
+  std::erase_if(model.warnings, [&](const std::string& warning) { return warning.ends_with(kRest); });
+  if (!starts_training) return;
+  const bool mode_matters = model.is_training ? shows_training(model.graph)
+                            : model.training  ? shows_training(model.training->graph)
+                                              : shows_eval(model.graph);
+  if (mode_matters)
+    model.warnings.push_back(format("the model was {}{}", model.is_training ? "exported" : "saved", kRest));
 }
 
 void infer_modes(const ModeEvidence& evidence, Exported& out) {
   // Noise that no flag explains may belong to training. Then eval() must not seem to turn it off.
-  const bool shows_eval = any_node(out.graph, [](const Node& node) { return mode_of(node) == false; });
-  out.is_training = shows_training(out.graph) || (!shows_eval && any_node(out.graph, &is_random));
+  out.is_training = shows_training(out.graph) || (!shows_eval(out.graph) && any_node(out.graph, &is_random));
   out.training_refusal = out.is_training ? "" : training_refusal(evidence, out.graph);
   if (!evidence.with_lost_gradient.empty())
     out.lost_gradients = {sources_of(evidence.with_lost_gradient, out), std::string(evidence.cause)};

@@ -6,10 +6,14 @@
 
 namespace taper::detail {
 
+// The Python function that made a node, where that was called, and the modules whose calls were under way.
+struct NodeOrigin {
+  std::string_view function, traceback, modules;
+};
+
 // The signs that the nodes' metadata and the modules' names give.
 struct ModeEvidence {
-  // `function` is the Python function that made the node, and `traceback` where that was called.
-  void note_node(const Node& node, std::string_view function, std::string_view traceback);
+  void note_node(const Node& node, const NodeOrigin& origin);
   void note_program(const Json& root);
 
   bool is_decomposed = false, has_metadata = false;
@@ -23,10 +27,7 @@ struct ModeEvidence {
 // Sets is_training, training_refusal and lost_gradients for an archive of torch.export.save's.
 void infer_modes(const ModeEvidence& evidence, Exported& out);
 
-// Whether dropout, batch norm or stochastic depth are at work in it.
-bool shows_training(const Graph& graph);
-
-// The start of the warning that goes with that.
-inline constexpr std::string_view kExportedInTraining = "the model was exported in training mode";
+// Leaves the model with a warning if it starts with dropout or batch norm at work, and with none if not.
+void warn_of_training(Exported& model, bool starts_training);
 
 }  // namespace taper::detail

@@ -264,11 +264,7 @@ void read_program(const Json& root, FindWeight find_weight, Exported& out) {
   ProgramReader(root["graph_module"], out).read(find_weight, evidence);
   read_conditions(root, out);
   infer_modes(evidence, out);
-  if (shows_training(out.graph)) {
-    out.warnings.push_back(std::string(kExportedInTraining) +
-                           ", so dropout is random and batch norm uses each batch's statistics. For "
-                           "inference, call .eval() on the program, or on the module before export");
-  }
+  warn_of_training(out, out.is_training);
 }
 
 }  // namespace taper::detail

@@ -199,8 +199,7 @@ Exported Instance::snapshot() const {
   Exported present = model();
   present.starts_training = is_training_;
   present.payloads.clear();
-  if (!is_training_)
-    std::erase_if(present.warnings, [](const std::string& w) { return w.starts_with(kExportedInTraining); });
+  warn_of_training(present, is_training_);
   std::map<const Storage*, std::shared_ptr<Storage>> own;
   for (size_t i = 0; const Tensor& t : weights_on_cpu()) {
     const std::shared_ptr<Storage>& storage = t.impl_().storage;

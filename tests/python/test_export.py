@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -249,14 +250,20 @@ def test_a_plain_archive_refuses_what_else_eval_mode_hides():
             taper.load("m.pt2").train()
 
 
-def test_a_plain_archive_refuses_a_custom_backward_that_its_tracebacks_show():
+@pytest.mark.parametrize("through_helper", [False, True])
+def test_a_plain_archive_refuses_a_custom_backward_that_its_tracebacks_show(through_helper):
     class Reverse(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
             return x.view_as(x)
 
+    def reverse(x):
+        return Reverse.apply(x)
+
     class Adversary(nn.Sequential):
         def forward(self, x):
+            if through_helper:
+                return self[1](reverse(self[0](x)))
             features = Reverse.apply(self[0](x))
             return self[1](features)
 
@@ -265,6 +272,36 @@ def test_a_plain_archive_refuses_a_custom_backward_that_its_tracebacks_show():
     assert program(taper.ones(3, 2)).requires_grad
     with pytest.raises(taper.Error, match=r"gradient of '0\.weight'.*autograd\.Function"):
         program.requires_grad_()(taper.ones(3, 2))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_modules_forward_is_not_taken_for_a_custom_backward(strict):
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    class Tripled(Doubled):
+        def forward(self, x):
+            return super().forward(x) * 1.5
+
+    torch.export.save(
+        torch.export.export(nn.Sequential(Tripled(2, 1)), (randn(3, 2),), strict=strict), "m.pt2"
+    )
+    program = taper.load("m.pt2").requires_grad_()
+    program(taper.ones(3, 2)).sum().backward()
+    assert dict(program.named_parameters())["0.bias"].grad.item() == 9
+
+
+@pytest.mark.parametrize("make", [load, exported])
+def test_a_file_saved_in_training_mode_warns_at_load(make):
+    program = make(nn.Sequential(nn.Linear(2, 2), nn.Dropout()), randn(3, 2))
+    program.train().save("m.taper")
+    with pytest.warns(UserWarning, match=r"saved in training mode.*\.eval\(\)"):
+        program = taper.load("m.taper")
+    program.eval().save("m.taper")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert not taper.load("m.taper").training
 
 
 def test_quantizing_keeps_both_modes():

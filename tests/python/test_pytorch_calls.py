@@ -165,6 +165,17 @@ def test_dropout_without_a_batch_drops_whole_channels(dims, make):
     assert rows.amin(1).equal(rows.amax(1)) and 0 < rows[:, 0].count_nonzero() < 50
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_of_pytorchs_that_is_not_aligned(dtype):
+    values = torch.arange(4, dtype=dtype)
+    unaligned = torch.frombuffer(bytearray(1 + values.nbytes), dtype=dtype, offset=1).copy_(values)
+    program = load(torch.nn.Linear(4, 4, dtype=dtype), values)
+    program.load_state_dict({"weight": torch.eye(4, dtype=dtype), "bias": unaligned})
+    assert program(unaligned).tolist() == [0, 2, 4, 6] and taper.tensor(unaligned).tolist() == [0, 1, 2, 3]
+    with pytest.raises(taper.Error, match="alignment"):
+        taper.from_dlpack(unaligned)
+
+
 LAZY = {"conjugated": lambda z: z.conj(), "negated": lambda z: z.conj().imag}
 
 

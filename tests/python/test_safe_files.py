@@ -315,7 +315,7 @@ def test_a_checkpoint_gives_its_plain_values_and_never_loses_the_others_unnotice
     assert (state["version"], state["dtype"]) == (str(torch.__version__), taper.int8)
     for key in others:
         assert "was not read" in repr(state[key])
-        with pytest.raises(TypeError, match="cannot save"):
+        with pytest.raises(TypeError, match=rf"cannot save .*under the key '{key}'"):
             taper.save({key: state[key]}, "again.pt")
     torch.save({"args": argparse.Namespace(w=torch.ones(2))}, "c.pt")
     with pytest.raises(taper.Error, match=r"made by argparse\.Namespace"):
