@@ -201,6 +201,11 @@ class Walker {
       for (const Pickled* part : object.arguments->items) parts.push_back(key_text({.value = part->value}));
       return {.value = std::string_view(counted(join(parts, ":")))};
     }
+    // Early releases of Python 3.11 save an enumerator as an attribute of its class.
+    if (depth > 0 && maker == "builtins.getattr" && item(object.arguments, 0).kind == Kind::global) {
+      const std::string owner = global_name(item(object.arguments, 0));
+      if (makes_a_plain_object(owner)) return unread(owner);
+    }
     const bool is_other_numpy = (is_numpy(maker, "scalar") && !holds_numbers(item(object.arguments, 0))) ||
                                 (is_numpy(maker, "_reconstruct") && !holds_numbers(item(object.state, 2)));
     if (depth > 0 && (is_other_numpy || makes_a_plain_object(maker)) && !holds_a_tensor(object))

@@ -24,14 +24,20 @@ bool shows_apply(const NodeOrigin& origin) {
   return origin.traceback.find(kForwardFrame, origin.traceback.find(".apply(")) != std::string_view::npos;
 }
 
+// Whether the last frame is of an installed package. An archive that Taper wrote names that from the package
+// on.
+bool ends_in_a_package(std::string_view traceback) {
+  std::string_view file = traceback.substr(0, traceback.rfind("\", line "));
+  file.remove_prefix(file.rfind('"') + 1);
+  const bool is_absolute = file.starts_with('/') || mentions(file, {":"});
+  return is_absolute ? mentions(file, {"site-packages", "dist-packages"}) : mentions(file, {"/", "\\"});
+}
+
 // A helper may have called apply(). Then the user's own code has a forward() that no module's call explains,
 // and no call by that name, and no wrapper that the export made.
 bool shows_stray_forward(const NodeOrigin& origin) {
   const std::string_view traceback = origin.traceback;
-  const size_t innermost = traceback.rfind("File \"");
-  if (origin.modules.empty() || innermost == std::string_view::npos ||
-      mentions(traceback.substr(innermost), {"site-packages", "dist-packages"}))
-    return false;
+  if (origin.modules.empty() || ends_in_a_package(traceback)) return false;
   int explained = occurrences(origin.modules, ";") + 1;
   for (const std::string_view call : {".forward(", "._export_root(", "<eval_with_key>"})
     explained += occurrences(traceback, call);

@@ -20,7 +20,7 @@ add_library(taper_hipify STATIC $<TARGET_OBJECTS:taper_hipify_objects>
 target_compile_features(taper_hipify PUBLIC cxx_std_20)
 target_include_directories(taper_hipify PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(taper_hipify INTERFACE pthread ${CMAKE_DL_LIBS})
+target_link_libraries(taper_hipify INTERFACE deflate z pthread ${CMAKE_DL_LIBS})
 set_target_properties(taper_hipify PROPERTIES EXPORT_NAME hipify LINKER_LANGUAGE CXX)
 add_library(taper::hipify ALIAS taper_hipify)
 
@@ -30,7 +30,8 @@ add_executable(taper-hipify EXCLUDE_FROM_ALL ${alone})
 taper_join(taper-hipify 20 ${base_sources})
 set_source_files_properties(../formats/json.cpp PROPERTIES COMPILE_OPTIONS "${TAPER_RAPIDJSON_OPTIONS}")
 set_source_files_properties(../cli/hipify.cpp PROPERTIES COMPILE_DEFINITIONS TAPER_HIPIFY_ALONE)
-target_link_libraries(taper-hipify PRIVATE taper_hipify_objects taper_internal Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(taper-hipify PRIVATE taper_hipify_objects taper_internal ${TAPER_LIBDEFLATE} ZLIB::ZLIB
+                      Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(taper-hipify PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin EXPORT_COMPILE_COMMANDS OFF)
 
 install(FILES ${PROJECT_SOURCE_DIR}/cmake/TaperHipify.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/taper)

@@ -62,8 +62,9 @@ std::vector<std::string> lines_of(const Place& place) {
 std::string source_of(const Place& place) {
   const std::vector<std::string> frames = lines_of(place);
   const auto own = std::ranges::find_if(frames, [](const std::string& frame) {
-    return frame.find("/torch/") == std::string::npos && frame.find("\\torch\\") == std::string::npos &&
-           !frame.starts_with('<');
+    // In a file that Taper wrote, a path starts at its package.
+    return ("/" + frame).find("/torch/") == std::string::npos &&
+           ("\\" + frame).find("\\torch\\") == std::string::npos && !frame.starts_with('<');
   });
   if (own != frames.end()) return *own;
   const auto typed =

@@ -1,5 +1,7 @@
 """The names that programs may rely on. Running this adds the new ones to public_names.txt, and drops none."""
 
+import contextlib
+import enum
 import importlib
 import inspect
 import json
@@ -48,11 +50,13 @@ def cpp_names():
 
 def with_parameters(name, thing):
     yield name
-    try:
-        parameters = list(inspect.signature(thing).parameters)
-    except (TypeError, ValueError):
-        texts = " ".join(signature[0] for signature in getattr(thing, "__nb_signature__", ()))
-        parameters = re.findall(r"[(,] ?(?!arg\d*:)(\w+):", texts)
+    parameters = []
+    # What inspect says of a native function or an enumeration depends on Python's version.
+    if signatures := getattr(thing, "__nb_signature__", None):
+        parameters = re.findall(r"[(,] ?(?!arg\d*:)(\w+):", " ".join(text for text, *_ in signatures))
+    elif not isinstance(thing, enum.EnumMeta):
+        with contextlib.suppress(TypeError, ValueError):
+            parameters = list(inspect.signature(thing).parameters)
     yield from (f"{name}({p})" for p in parameters if p not in ("self", "args", "kwargs") and p[0] != "_")
 
 

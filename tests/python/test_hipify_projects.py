@@ -426,7 +426,6 @@ def test_cmake(name):
 def test_the_library_needs_no_other_part_of_taper():
     main = 'int main() { return taper::hipify::translate("cudaFree").text != "hipFree"; }'
     write({"a.cpp": f"#include <taper/hipify.h>\n{main}"})
-    subprocess.check_call(
-        ["g++", "-std=c++20", f"-I{ROOT}/include", "a.cpp", BUILD / "src/hipify/libtaper_hipify.a"]
-    )
+    libraries = [BUILD / "src/hipify/libtaper_hipify.a", "-ldeflate", "-lz"]
+    subprocess.check_call(["g++", "-std=c++20", f"-I{ROOT}/include", "a.cpp", *libraries])
     assert subprocess.run(["./a.out"]).returncode == 0

@@ -1,5 +1,6 @@
 """Optimizers and schedules beside PyTorch's, and checkpoints."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -170,12 +171,20 @@ def test_what_cannot_be_saved_leaves_the_old_file(tmp_path):
         taper.set_rng_state(taper.from_dlpack(torch.get_rng_state()))
 
 
+def bytes_open_in(folder, process):
+    """A file that is being saved has no name yet."""
+    with contextlib.suppress(OSError):
+        files = Path(f"/proc/{process.pid}/fd").iterdir()
+        return sum(file.stat().st_size for file in files if file.readlink().parent == folder)
+    return 0
+
+
 def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
     path = tmp_path / "c.pt"
     taper.save({"step": 1, "weight": taper.ones(9)}, path)
     code = f"import taper; taper.save({{'step': 2, 'weight': taper.ones(10**8)}}, {str(path)!r})"
     with subprocess.Popen([sys.executable, "-c", code]) as process:
-        while process.poll() is None and sum(file.stat().st_size for file in tmp_path.iterdir()) < 10**5:
+        while process.poll() is None and bytes_open_in(tmp_path, process) < 10**5:
             time.sleep(0.001)
         process.kill()
     assert process.returncode == -signal.SIGKILL

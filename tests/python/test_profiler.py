@@ -158,8 +158,9 @@ def test_a_fused_kernel_is_charged_to_its_modules_and_lines(block, form, tmp_pat
         ("0.key", "aten::linear", 0.25),
     ]
     assert [(o.module, o.share) for o in fused.origins] == [("0.up", 1), ("0.act", 0)]
+    file = __file__ if form == "pt2" else __file__.rpartition("/")[2]  # Taper saves no absolute path.
     assert [o.source for o in (merged.origins[0], fused.origins[0])] == [
-        f"{__file__}({line}): forward" for line in (MIXED_LINE, UP_LINE)
+        f"{file}({line}): forward" for line in (MIXED_LINE, UP_LINE)
     ]
     assert "linear.py" in fused.stack[0] and any("test_a_fused_kernel" in frame for frame in fused.stack)
     assert (fused.input_shapes[0], fused.output_shapes, fused.fused) == ([8, 48], [[8, 32]], "gelu")

@@ -205,7 +205,7 @@ def test_refusals(fragile):
             attempt()
     assert (
         "must end in .taper"
-        in command("quantize", "m.pt2", "m.pt2", "--scheme", "int8-weight", status=1).stderr
+        in command("quantize", "m.pt2", "q.pt2", "--scheme", "int8-weight", status=1).stderr
     )
     command("quantize", "m.pt2", "q.taper", "--scheme", "int3", status=2)
 

@@ -73,12 +73,13 @@ GROUPS = {
     "vander": (v, 3),
 }
 SPELLINGS = {f"aten::{name}": arguments for names, arguments in GROUPS.items() for name in names.split()}
-# Refs that op_db reaches are made of the first, and test_numerics.py and test_detectors.py have the rest.
+# Refs that op_db reaches are made of the first, and test_numerics.py, test_detectors.py and test_reader.py
+# have the rest.
 ELSEWHERE = """
     taper::align taper::align_backward taper::eigenvalues taper::gamma_derivative taper::part_of_float
     taper::rank_rows taper::row_order taper::running_extreme taper::singular_values taper::special_beta
     taper::spread_windows aten::_standard_gamma_grad aten::_grouped_mm
-    taper::grouped_outer transformers::grouped_mm_fallback
+    taper::grouped_outer taper::print_value transformers::grouped_mm_fallback
     torchvision::_roi_align_backward torchvision::deform_conv2d torchvision::nms torchvision::roi_align
 """.split()
 

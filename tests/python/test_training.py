@@ -72,7 +72,8 @@ def test_modes_updates_and_saving(exported_training, decompose, optimize, tmp_pa
         decompose=decompose,
         dynamic_shapes=shapes,
     )
-    program = taper.load(path, optimize=optimize)
+    # Decomposing in eval mode erases the dropout's rate, so the archive cannot show that it is 0.
+    program = taper.load(path, optimize=optimize, approximate_training=decompose and not exported_training)
     assert program.training == exported_training and not any(p.requires_grad for p in program.parameters())
     program.eval()(x)  # Packs and folds the weights.
     optimizers = [
