@@ -31,14 +31,15 @@ void read_range(int file, const Bytes& bytes, int64_t begin, int64_t end) {
   }
 }
 
+constexpr int64_t kReadStretch = int64_t{2} << 20;  // A huge page.
+
 // Each thread fills whole huge pages, in pieces that are still in its L2 cache when their checksums are
 // taken.
 void read_in_parallel(int file, const Bytes& bytes, BlockChecksums* checksums) {
-  constexpr int64_t kStretch = int64_t{2} << 20;
   constexpr int64_t kPiece = 4 * BlockChecksums::kBlock;
-  Context().parallel_for(ceil_div(bytes.size, kStretch), kStretch, [&](int64_t first, int64_t last) {
-    const int64_t end = std::min(last * kStretch, bytes.size);
-    for (int64_t begin = first * kStretch; begin < end; begin += kPiece) {
+  Context().parallel_for(ceil_div(bytes.size, kReadStretch), kReadStretch, [&](int64_t first, int64_t last) {
+    const int64_t end = std::min(last * kReadStretch, bytes.size);
+    for (int64_t begin = first * kReadStretch; begin < end; begin += kPiece) {
       const int64_t piece_end = std::min(begin + kPiece, end);
       read_range(file, bytes, begin, piece_end);
       if (checksums) checksums->take(begin, piece_end);
@@ -101,6 +102,8 @@ Bytes read_file(const std::string& path, bool map, bool (*has_checksums)(const B
   }
   read_in_parallel(file.get(), bytes, checksums.get());
   bytes.checksums = std::move(checksums);
+  // It keeps the huge pages that it has. The kernel would otherwise fill the gaps of drop_pages() again.
+  if (bytes.size >= kReadStretch) madvise(bytes.data, bytes.size, MADV_NOHUGEPAGE);
 
   struct stat after{};
   check_file_call(fstat(file.get(), &after) == 0, "read");
