@@ -15,8 +15,6 @@ Tensor base_of(const Tensor& view) {
   return Tensor::adopt_(view.impl_().base);
 }
 
-// A view and its base may differ in being complex, so both are seen as real.
-Tensor as_real(const Tensor& t) { return is_complex(t.dtype()) ? view_as_real(t) : t; }
 Edge edge_as(const Tensor& real, const Tensor& like) {
   return edge_of(is_complex(like.dtype()) ? view_as_complex(real) : real);
 }
@@ -141,6 +139,8 @@ Tensor outline(const Tensor& t) {
   result.impl_().storage = nullptr;
   return result;
 }
+
+Tensor as_real(const Tensor& t) { return is_complex(t.dtype()) ? view_as_real(t) : t; }
 
 void check_writable(const Tensor& t) {
   const TensorImpl& root = t.impl_().base ? *t.impl_().base : t.impl_();

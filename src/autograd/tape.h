@@ -110,6 +110,8 @@ void set_history(const Tensor& t, Edge edge);
 Tensor with_history(const Tensor& t, Edge edge);
 // The shape, strides and type of `t`, without its memory.
 Tensor outline(const Tensor& t);
+// A view and its base may differ in being complex, so both are seen as real.
+Tensor as_real(const Tensor& t);
 
 // Refuses a write to a leaf that requires grad.
 void check_writable(const Tensor& t);

@@ -5,6 +5,7 @@
 #include "base/optional_parts.h"
 
 #include "autograd/saved.h"
+#include "autograd/shared_results.h"
 #include "compiler/differentiate.h"
 #include "compiler/passes.h"
 #include "core/replay.h"
@@ -219,33 +220,6 @@ Graph made_ready(Graph graph, bool optimized, Device device) {
   return graph;
 }
 
-// Makes each result a view of the tracked input, or of the other result, that holds all of its elements. A
-// write to either then reaches the other's history, as it would have on the tape.
-void link_views(std::span<const Value> inputs, const TensorList& results) {
-  const auto is_shared = [](const Tensor& t) { return t.impl_().storage.use_count() > 1; };
-  if (std::ranges::none_of(results, is_shared)) return;
-  std::map<const Storage*, Tensor> bases;
-  for (const Value& input : inputs) {
-    for_tensors(input, [&](const Tensor& t) {
-      if (!is_tracked(t)) return;
-      // Of two inputs in one storage, it is not known which a result came from.
-      const auto [entry, is_first] = bases.try_emplace(storage_of(t), t);
-      if (!is_first) entry->second = Tensor();
-    });
-  }
-  for (const Tensor& t : results) {
-    if (storage_of(t) && is_dense(t) && nbytes(t) == storage_of(t)->size) bases.try_emplace(storage_of(t), t);
-  }
-  for (const Tensor& t : results) {
-    const auto base = bases.find(storage_of(t));
-    if (!storage_of(t) || base == bases.end() || !base->second.defined() || is_same(base->second, t))
-      continue;
-    const Edge history = edge_of(t);
-    link_view(t, base->second);
-    set_history(t, history);
-  }
-}
-
 }  // namespace
 
 Runner::Runner(Graph graph, bool optimized, Device device)
@@ -350,7 +324,7 @@ Values Compiled::run(std::span<const Value> inputs, const Handover* early) {
     set_history(result, {step, step->outputs.size()});
     step->outputs.push_back(outline(result));
   }
-  link_views(inputs, with_gradients);
+  link_shared_results(inputs, with_gradients);
   return outputs;
 }
 

@@ -65,7 +65,9 @@ TAPER_OP(cosine_similarity,
       [](const Args& a) {
         const TensorList x = broadcast_tensors({a.x1, a.x2});
         const auto unit = [&](const Tensor& t) {
-          return t / clamp_min(linalg_vector_norm(t, 2, {a.dim}, true), a.eps);
+          const Tensor length = linalg_vector_norm(t, 2, {a.dim}, true);
+          // As in PyTorch, the gradient still reaches a length that is raised to `eps`.
+          return t / where(length < a.eps, length - length.detach() + a.eps, length);
         };
         return sum(unit(x[0]) * unit(x[1]), {a.dim});
       },

@@ -77,6 +77,16 @@ def test_one_value_is_refused_without_running_statistics_too():
         program(torch.randn(1, 3))
 
 
+def test_cosine_similarity_of_vectors_shorter_than_eps():
+    x, y = torch.randn(2, 5, 7) * torch.tensor([[0.0], [1e-4], [1e-2], [1.0], [1e3]])
+    mine, other = ours(x).requires_grad_(), x.requires_grad_()
+    got = taper.nn.functional.cosine_similarity(mine, ours(y), eps=0.1)
+    right = F.cosine_similarity(other, y, eps=0.1)
+    same(theirs(got), right)
+    got.sum().backward(), right.sum().backward()
+    same(theirs(mine.grad), other.grad)
+
+
 def test_a_constant_row_is_normalized_to_zero():
     x = torch.tensor([[12345.678], [-3.3e7], [0.1]]).expand(3, 777).contiguous()
     same(theirs(taper.ops.aten.layer_norm(ours(x), [777])), F.layer_norm(x, [777]))

@@ -84,7 +84,15 @@ def test_results_share_memory_as_in_eager(views):
 
 @pytest.mark.parametrize("written", [0, 1])
 @pytest.mark.parametrize(
-    "pair", [lambda x: ((y := x * 3), y[1:]), lambda x: (x.t(), x[1:]), lambda x: (x * 3,) * 2]
+    "pair",
+    [
+        lambda x: ((y := x * 3), y[1:]),
+        lambda x: (x.t(), x[1:]),
+        lambda x: (x * 3,) * 2,
+        lambda x: ((y := x * 3)[:2], y[1:]),
+        lambda x: ((y := x * 3)[0], y[:, 1]),
+        lambda x: ((y := x * 3)[:1], y[2:]),
+    ],
 )
 def test_a_write_to_one_result_reaches_the_gradient_of_another(pair, written):
     x = randn(3, 2)
@@ -92,6 +100,28 @@ def test_a_write_to_one_result_reaches_the_gradient_of_another(pair, written):
     for results in (load(pair, x)(mine.clone()), pair(other.clone())):
         results[written].mul_(2)
         results[1 - written].sum().backward()
+    assert is_compiled()
+    same(theirs(mine.grad), other.grad)
+
+
+@pytest.mark.parametrize(
+    "other_view",
+    [
+        lambda y: y[1].expand(4, 2),
+        lambda y: y[1:].flatten().unfold(0, 3, 1),
+        lambda y: torch.view_as_complex(y[1:]),
+    ],
+)
+def test_a_write_to_a_result_reaches_one_that_repeats_or_pairs_its_elements(other_view):
+    def pair(x):
+        y = x * 3
+        return y[:2], other_view(y)
+
+    x = randn(3, 2)
+    mine, other = ours(x).requires_grad_(), x.clone().requires_grad_()
+    for first, second in (load(pair, x)(mine), pair(other)):
+        first.mul_(2)
+        (first.sum() + second.abs().square().sum()).backward()
     assert is_compiled()
     same(theirs(mine.grad), other.grad)
 

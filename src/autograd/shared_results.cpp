@@ -1,0 +1,96 @@
+#include "autograd/shared_results.h"
+
+#include <taper/ops.h>
+
+#include <map>
+
+namespace taper::detail {
+namespace {
+
+// The history of a base of which only some views are known. The gradient of an element is divided evenly
+// among the places that show it, as they all lead to one value.
+class SpreadOverViews : public Backward {
+ public:
+  explicit SpreadOverViews(const TensorList& views) {
+    for (const Tensor& view : views) {
+      const Tensor real = as_real(view);
+      inputs.push_back(edge_of(real));
+      views_.push_back(outline(real));
+    }
+  }
+
+  TensorList apply(TensorList grads, const std::vector<bool>& /*needs*/,
+                   const std::shared_ptr<Backward>& /*self*/) override {
+    const Tensor& grad = grads[0];
+    const Tensor offsets = arange(grad.numel(), DType::int64, std::nullopt, grad.device());
+    TensorList shown = views_of(offsets);
+    for (Tensor& part : shown) part = part.flatten();
+    return views_of(grad / bincount(cat(shown), Tensor(), grad.numel()).clamp_min(1));
+  }
+
+  std::string name() const override { return "results that share memory"; }
+
+ private:
+  TensorList views_of(const Tensor& whole) const {
+    TensorList parts;
+    for (const Tensor& view : views_)
+      parts.push_back(whole.as_strided(view.shape(), view.strides(), view.storage_offset()));
+    return parts;
+  }
+
+  TensorList views_;  // Without data.
+};
+
+// All of the storage in which those views lie, as a vector of real numbers.
+Tensor base_under(const TensorList& views) {
+  const Scoped recording(grad_enabled, true);
+  const std::shared_ptr<Storage>& storage = views[0].impl_().storage;
+  const DType dtype = as_real(bare(views[0])).dtype();
+  const Tensor base = make_tensor(storage, {{storage->size / itemsize(dtype)}, dtype});
+  const auto step = make_step<SpreadOverViews>(views);
+  step->outputs = {outline(base)};
+  return with_history(base, {step, 0});
+}
+
+// By storage. It is undefined where two inputs lie in one, as it is not known which a result came from.
+std::map<const Storage*, Tensor> tracked_inputs(std::span<const Value> inputs) {
+  std::map<const Storage*, Tensor> found;
+  for (const Value& input : inputs) {
+    for_tensors(input, [&](const Tensor& t) {
+      if (!is_tracked(t)) return;
+      const auto [entry, is_first] = found.try_emplace(storage_of(t), t);
+      if (!is_first) entry->second = Tensor();
+    });
+  }
+  return found;
+}
+
+}  // namespace
+
+void link_shared_results(std::span<const Value> inputs, const TensorList& results) {
+  std::map<const Storage*, TensorList> sharing;
+  for (const Tensor& t : results) {
+    if (t.numel() > 0 && t.impl_().storage.use_count() > 1) sharing[storage_of(t)].push_back(t);
+  }
+  if (sharing.empty()) return;
+  const std::map<const Storage*, Tensor> given = tracked_inputs(inputs);
+  const auto fills_storage = [](const Tensor& t) { return is_dense(t) && nbytes(t) == storage_of(t)->size; };
+  for (const auto& [storage, views] : sharing) {
+    Tensor base;
+    if (const auto input = given.find(storage); input != given.end())
+      base = input->second;
+    else if (const auto whole = std::ranges::find_if(views, fills_storage); whole != views.end())
+      base = *whole;
+    else if (views.size() > 1)
+      base = base_under(views);
+    if (!base.defined()) continue;
+    for (const Tensor& view : views) {
+      if (is_same(view, base)) continue;
+      const Edge history = edge_of(view);
+      link_view(view, base);
+      set_history(view, history);
+    }
+  }
+}
+
+}  // namespace taper::detail
