@@ -119,8 +119,9 @@ MaybeForm apply_to_forms(const Pointwise& step, const std::vector<Form>& x) {
   }
 }
 
+// Not erfc: a GELU is spelled with it to keep the digits of its negative tail, which the gelu step drops.
 bool is_gate(Step step) {
-  constexpr std::array kGates{Step::exp,     Step::erf,         Step::erfc, Step::tanh,
+  constexpr std::array kGates{Step::exp,     Step::erf,         Step::tanh,
                               Step::sigmoid, Step::hardsigmoid, Step::clamp};
   return std::ranges::count(kGates, step) > 0;
 }
@@ -149,7 +150,6 @@ std::optional<Step> activation_of(const Form& form) {
   constexpr Polynomial kHalfX{0, 0.5};
   constexpr std::pair<Step, Form> kActivations[] = {
     {Step::gelu, Form{kHalfX, kHalfX, Step::erf, {0, kRootHalf}}},
-    {Step::gelu, Form{{}, kHalfX, Step::erfc, {0, -kRootHalf}}},
     {Step::gelu_tanh, Form{kHalfX, kHalfX, Step::tanh, {0, kSlope, 0, kCubic}}},
     {Step::gelu_tanh, Form{{}, kX, Step::sigmoid, {0, 2 * kSlope, 0, 2 * kCubic}}},
     {Step::silu, Form{{}, kX, Step::sigmoid, kX}},

@@ -157,6 +157,13 @@ class GraphReader {
     return list;
   }
 
+  // Python's integers have no limit. A true division makes a float of them, so it can take one past 64 bits.
+  Value operand(Arithmetic function, const Json& argument) const {
+    const Json choice = argument.choice();
+    const bool is_huge = choice.name() == "as_int" && !choice.is_integer();
+    return is_huge && function == Arithmetic::truediv ? Value(choice.real()) : value(argument);
+  }
+
   // A name, a tensor or a literal: what the optional and symbolic unions hold.
   Value element(const Json& item) const {
     const Json choice = item.choice();
@@ -366,7 +373,7 @@ class GraphReader {
       if (function == Arithmetic::round && inputs.size() == 2) function = Arithmetic::round_decimal;
       if (!function) return read_call(json, target, inputs, outputs);
       std::vector<Argument> arguments{{"", static_cast<int64_t>(*function)}};
-      for (const Json& input : inputs) arguments.push_back({"", value(input["arg"])});
+      for (const Json& input : inputs) arguments.push_back({"", operand(*function, input["arg"])});
       check(std::ssize(inputs) == operand_count(*function), "it needs {} arguments",
             operand_count(*function));
       add({&op_arithmetic::op, bind_arguments(op_arithmetic::op, arguments)}, json, outputs);

@@ -30,6 +30,7 @@ TEST(Steps, MatchLibmOverFloat32BitPatterns) {
     {Step::log1p, std::log1p, 3, kSubnormal},
     {Step::tanh, std::tanh, 3, kSubnormal},
     {Step::erf, std::erf, 3, kSubnormal},
+    {Step::erfc, std::erfc, 4, kSubnormal},
     {Step::sin, std::sin, 3, kSubnormal},
     {Step::cos, std::cos, 3, 0},
     {Step::rsqrt, [](double x) { return 1 / std::sqrt(x); }, 2, 0},

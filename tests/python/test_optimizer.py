@@ -48,7 +48,7 @@ class Net(nn.ModuleList):
         (lambda x: 0.5 * x * (1 + torch.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x))), "gelu_tanh"),
         (lambda x: x * 0.5 * (1.0 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x))), "gelu_tanh"),
         (lambda x: 0.5 * x * (1.0 + torch.erf(x * 0.70710678)), "gelu"),
-        (lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2, "gelu"),
+        (lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2, "neg div erfc mul div"),
         (lambda x: x * torch.sigmoid(x), "silu"),
         (lambda x: x / (1 + torch.exp(-x)), "silu"),
         (lambda x: x * F.relu6(x + 3) / 6, "hardswish"),

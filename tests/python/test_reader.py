@@ -72,6 +72,15 @@ def test_autocast_for_another_device_does_nothing():
     check(f, torch.full((1, 3), 200.0))
 
 
+@pytest.mark.parametrize("scale", [lambda n: 2**70 / n, lambda n: n / -(10**20)])
+def test_a_size_divides_with_an_integer_past_64_bits(scale):
+    def f(x):
+        return (x * scale(x.shape[0])).abs().log()
+
+    program, x = load(f, randn(3), vary=[[0]]), randn(5)
+    same(call(program, x), f(x))
+
+
 def test_a_guard_with_round():
     program = load(lambda x: x + 1 if round(x.shape[0] / 4, 1) > 1.5 else x - 1, torch.zeros(8), vary=[[0]])
     same(call(program, torch.zeros(12)), torch.ones(12))

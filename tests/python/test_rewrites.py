@@ -56,6 +56,22 @@ def test_attention_scores_from_a_float32_block():
     same(call(load(function, *inputs, precision="bfloat16"), *inputs), right, atol=0.05)
 
 
+@pytest.mark.parametrize(
+    "gelu",
+    [
+        lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,
+        lambda x: x * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
+    ],
+    ids=["erfc", "sigmoid"],
+)
+def test_a_gelu_spelled_without_cancellation_keeps_its_tail(gelu):
+    def function(x):
+        return (-gelu(x)).log()
+
+    x = torch.linspace(-9, -1, 33)
+    same(call(load(function, x), x), function(x))
+
+
 def test_merged_reshapes_do_not_alias_the_input():
     x = torch.arange(6.0).view(2, 3)
     for function in (lambda x: x.t().reshape(-1).view(3, 2), lambda x: x.t().reshape(-1).view(3, 2)[1:]):

@@ -116,6 +116,19 @@ HWY_INLINE V erf(V x) {
   return hn::CopySignToAbs(hn::IfThenElse(a < splat(1), small, large), x);
 }
 
+// For a >= 0, erfc(a) exp(a^2) is t times a polynomial in t = 2 / (2 + a). Above 10.2, erfc(a) rounds to 0.
+HWY_INLINE V erfc(V x) {
+  const V a = clamp(hn::Abs(x), splat(0), splat(10.2F));
+  const V t = splat(2) / (splat(2) + a);
+  const V scaled = t * polynomial(t - splat(0.5F), 0.510791361F, 0.68716085F, 0.558939099F, 0.145749763F,
+                                  -0.171870723F, -0.103148878F, 0.0954743475F, 0.0490461774F, -0.0601549409F);
+  // The square of the first 12 bits is exact. Rounding all of a^2 would cost up to 60 units in the last
+  // place.
+  const V head = hn::BitCast(kF, hn::And(hn::BitCast(kI, a), hn::Set(kI, ~0xFFF)));
+  const V tail = scaled * exp_nonpositive((head - a) * (head + a)) * exp(hn::Neg(head * head));
+  return hn::IfThenElse(x < splat(0), splat(2) - tail, tail);
+}
+
 HWY_INLINE V gelu(V x) {
   const V tail = normal_tail(hn::Abs(x));
   return x * hn::IfThenElse(x < splat(0), tail, splat(1) - tail);

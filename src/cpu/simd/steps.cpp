@@ -185,6 +185,8 @@ StepFunction find_float_step(Step step) {
       return loop<float>([](auto&, V a, V b) { return power(a, b); });
     case Step::erf:
       return loop<float>([](auto&, V x) { return erf(x); });
+    case Step::erfc:
+      return loop<float>([](auto&, V x) { return erfc(x); });
     case Step::gelu:
       return loop<float>([](auto&, V x) { return gelu(x); });
     case Step::gelu_tanh:
