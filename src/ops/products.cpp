@@ -6,11 +6,16 @@ namespace taper::detail {
 namespace {
 
 // `t`, broadcast to `shape`, as float32 rows that run along dimension `dim`, if it lies so in memory.
-std::optional<cpu::Place> as_rows(const Tensor& t, Shape shape, int64_t dim) {
+std::optional<cpu::Place> as_rows(const Tensor& t, const Shape& shape, int64_t dim) {
+  // The usual case is worth a short cut, as a small model's layer takes about a microsecond.
+  if (t.dtype() == DType::float32 && dim == t.dim() - 1 && t.shape() == shape && t.is_contiguous())
+    return cpu::Place(pointer(t), shape[dim]);
   Shape strides = broadcast_strides(t, shape);
   if (t.dtype() != DType::float32 || (strides[dim] != 1 && shape[dim] != 1)) return kNone;
-  shape.erase(dim), strides.erase(dim);
-  const std::optional<int64_t> stride = cpu::even_stride(shape, strides);
+  Shape rows = shape;
+  rows.erase(dim);
+  strides.erase(dim);
+  const std::optional<int64_t> stride = cpu::even_stride(rows, strides);
   return stride ? std::optional(cpu::Place(pointer(t), *stride)) : kNone;
 }
 
