@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from torch.utils import _pytree as pytree
 
 import architectures
@@ -29,7 +30,13 @@ def worst_error(actual, expected):
 
 def check_gradients(module, inputs, path):
     expected = gradients(torch, module, inputs)
-    error = worst_error(gradients(taper, taper.load(path), inputs), expected)
+    # BLOOM's GELU is an autograd.Function. Its backward is the true derivative, which no archive can show.
+    has_custom_backward = any(type(part).__name__ == "BloomGelu" for part in module.modules())
+    if has_custom_backward:
+        with pytest.raises(taper.Error, match=r"autograd\.Function.*approximate_training"):
+            gradients(taper, taper.load(path), inputs)
+    program = taper.load(path, approximate_training=has_custom_backward)
+    error = worst_error(gradients(taper, program, inputs), expected)
     assert is_compiled()
     if error[0] > 1e-4:
         # Rounding takes some inputs of a ReLU across zero. In ResNet-50 that puts PyTorch's own gradients 3%
@@ -91,6 +98,13 @@ ONLY_THE_BATCH_VARIES = (
     "timm/maxvit_pico_rw_256",
 )
 
+# The guards of these exports rule out twice the example's sizes. Each has a shape that they allow.
+GUARDED_SHAPES = {
+    "transformers/swin": (3, 3, 72, 72),
+    "torchvision/swin_v2": (3, 3, 72, 72),
+    "torchvision/r2plus1d": (3, 3, 3, 64, 64),
+}
+
 
 def grown(x, declared):
     """With one more in the batch, and twice any other size that varies."""
@@ -113,15 +127,22 @@ def test_onnx_at_a_second_shape(name, tmp_path):
     declared = [
         node.meta["val"] for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs
     ]
-    others = list(map(grown, inputs, declared))
+    doubled = list(map(grown, inputs, declared))
+    others = [torch.randn(GUARDED_SHAPES[name])] if name in GUARDED_SHAPES else doubled
     assert others[0].shape != inputs[0].shape
     # With the first size's statistics, EfficientNet explodes, and PyTorch itself is 2e-4 from float64.
     workloads.calibrate(module, others[0].shape[1:])  # The export shares the module's buffers.
     module.eval()
     torch.export.save(exported, tmp_path / "m.pt2")
     command("convert", tmp_path / "m.pt2", tmp_path / "m.onnx")
+    session = open_checked(tmp_path / "m.onnx")
     with torch.no_grad():
-        assert_close_to_largest(run(open_checked(tmp_path / "m.onnx"), *others), module(*others))
+        assert_close_to_largest(run(session, *others), module(*others))
+    if name in GUARDED_SHAPES:
+        with pytest.raises(AssertionError, match="Guard failed"):
+            exported.module()(*doubled)
+        with pytest.raises(InvalidArgument, match="outside the export's conditions"):
+            run(session, *doubled)
     (tmp_path / "m.pt2").unlink(), (tmp_path / "m.onnx").unlink()
 
 
