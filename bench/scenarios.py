@@ -26,7 +26,7 @@ import training
 import workloads
 from engines import median_time, memory
 from measure import measure_limits
-from prepare import streamed_bytes, write_once
+from prepare import prepare, streamed_bytes, write_once
 from report import Table, threads_of
 
 # The shortest program that gets an answer from each. ONNX Runtime always imports NumPy; Taper need not.
@@ -48,6 +48,7 @@ PEAK = "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0], fl
 
 
 def cold_start(folder: Path, threads: int) -> Table:
+    prepare(folder, "minilm-1x16", [])
     stem = str(folder / "minilm-1x16")
     inputs = [values.tolist() for values in np.load(f"{stem}.inputs.npz").values()]
     runs: dict[str, list[tuple[float, int]]] = {label: [] for label in FIRST_ANSWERS}
