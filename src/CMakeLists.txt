@@ -1,15 +1,20 @@
 # The libraries and the commands.
-foreach(layer base cpu core ops autograd graph compiler formats onnx runtime quantization nn profiler capi)
-  file(GLOB ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+set(layers base core ops autograd graph compiler formats runtime quantization nn profiler capi)
+foreach(layer ${layers})
+  file(GLOB_RECURSE ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  list(FILTER ${layer}_sources EXCLUDE REGEX "/profiler/monitor/[^/]*$")  # Only the command has the monitor.
   list(APPEND sources ${${layer}_sources})
 endforeach()
-set_source_files_properties(${cpu_sources} core/random.cpp ops/matmul.cpp ops/random.cpp runtime/residue.cpp PROPERTIES COMPILE_OPTIONS
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
+file(GLOB cpu_backend_sources CONFIGURE_DEPENDS backends/cpu/*.cpp backends/cpu/lowering/*.cpp)
+list(APPEND sources ${cpu_sources} ${cpu_backend_sources})
+set_source_files_properties(${cpu_sources} core/random.cpp ops/aten/linalg/matmul.cpp ops/aten/creation/random.cpp runtime/residue.cpp PROPERTIES COMPILE_OPTIONS
                             $<$<NOT:$<CONFIG:Debug>>:$<IF:$<CONFIG:MinSizeRel>,-O2,-O3>>)
 # A small build keeps only the kernels fast. These are for the types and functions that models seldom use.
-set_source_files_properties(cpu/steps.cpp ops/matmul.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(backends/cpu/kernels/pointwise/pointwise_ops.cpp ops/aten/linalg/matmul.cpp PROPERTIES COMPILE_OPTIONS
                             $<$<NOT:$<CONFIG:Debug,MinSizeRel>>:-O3>)
 
-list(APPEND ops_sources ${CMAKE_CURRENT_SOURCE_DIR}/ops/forms.txt)
+list(APPEND ops_sources ${CMAKE_CURRENT_SOURCE_DIR}/ops/aten/variants.txt)
 # The stamp is the rule's output, so that an edit that changes no schema recompiles one file.
 set(generated_sources ${TAPER_GENERATED}/op_functions.cpp ${TAPER_GENERATED}/op_table.cpp)
 add_custom_command(
@@ -22,8 +27,8 @@ add_custom_command(
   COMMENT "Generating the operator table")
 add_custom_command(
   OUTPUT ${TAPER_GENERATED}/program_generated.h
-  COMMAND ${TAPER_FLATC} --cpp --cpp-std c++17 --scoped-enums -o ${TAPER_GENERATED} ${CMAKE_CURRENT_SOURCE_DIR}/formats/program.fbs
-  DEPENDS formats/program.fbs
+  COMMAND ${TAPER_FLATC} --cpp --cpp-std c++17 --scoped-enums -o ${TAPER_GENERATED} ${CMAKE_CURRENT_SOURCE_DIR}/formats/packed/program.fbs
+  DEPENDS formats/packed/program.fbs
   COMMENT "Generating the .taper schema")
 add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp ${TAPER_GENERATED}/program_generated.h)
 
@@ -43,10 +48,11 @@ foreach(target taper_objects taper_all_operators)
   target_link_libraries(${target} PRIVATE taper_internal)
 endforeach()
 taper_join(taper_objects 4 ${ops_sources})  # Few, so that an edited operator is soon rebuilt.
-foreach(layer base core autograd graph compiler formats onnx runtime quantization nn profiler capi)
+list(REMOVE_ITEM layers ops)
+foreach(layer ${layers} cpu_backend)
   taper_join(taper_objects 9 ${${layer}_sources})
 endforeach()
-set_source_files_properties(formats/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
+set_source_files_properties(formats/containers/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
                             "${TAPER_RAPIDJSON_OPTIONS}")
 # A static executable has its own definition of this one's function.
 set_source_files_properties(base/shared_library.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -57,8 +63,8 @@ if(TAPER_SANITIZE STREQUAL address)  # The fuzzers' coverage. It leaves out the 
 endif()
 set(objects $<TARGET_OBJECTS:taper_objects>)
 
-# cpu/simd is compiled once for each instruction set.
-file(GLOB simd_sources CONFIGURE_DEPENDS cpu/simd/*.cpp)
+# backends/cpu/simd is compiled once for each instruction set.
+file(GLOB simd_sources CONFIGURE_DEPENDS backends/cpu/simd/*.cpp)
 foreach(isa ${TAPER_ISAS})
   add_library(taper_${isa} OBJECT ${simd_sources})
   target_link_libraries(taper_${isa} PRIVATE taper_internal)
@@ -118,14 +124,14 @@ if(TAPER_DISTRIBUTED)
   add_subdirectory(distributed)
 endif()
 if(TAPER_GPU)
-  add_subdirectory(gpu)
+  add_subdirectory(backends/gpu)
 endif()
 
 add_subdirectory(hipify)
 
 set(running cli/inputs.cpp cli/outputs.cpp cli/report.cpp cli/run.cpp)
-file(GLOB monitor_sources CONFIGURE_DEPENDS monitor/*.cpp)
-file(GLOB flight_sources CONFIGURE_DEPENDS flight/*.cpp)
+file(GLOB monitor_sources CONFIGURE_DEPENDS profiler/monitor/*.cpp)
+file(GLOB flight_sources CONFIGURE_DEPENDS distributed/flight/*.cpp)
 set(commands cli/compile.cpp cli/convert.cpp cli/flight.cpp cli/hipify.cpp cli/inspect.cpp cli/main.cpp cli/profile.cpp)
 add_library(taper_running OBJECT ${running})
 add_executable(taper_cli ${commands} ${monitor_sources} ${flight_sources} $<TARGET_OBJECTS:taper_running>)

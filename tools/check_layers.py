@@ -4,30 +4,35 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FRONT_ENDS = set("profiler quantization runtime compiler formats graph autograd core cpu".split())
-# What each folder may include besides itself and `base`.
+CPU_KERNELS = {"backends/cpu/kernels", "backends/cpu/simd"}
+CPU = CPU_KERNELS | {"backends/cpu"}
+FRONT_ENDS = set("profiler quantization runtime compiler formats graph autograd core".split()) | CPU
+# What each layer may include besides itself and `base`. A file is in the layer whose name is the longest
+# start of its path.
 ALLOWED = {
     "base": set(),
-    "cpu": set(),
     "core": set(),
-    "ops": {"core", "cpu"},
+    "ops": {"core"} | CPU_KERNELS,
     "autograd": {"core"},
     "graph": {"core"},
-    "compiler": {"graph", "autograd", "core", "cpu"},
+    "compiler": {"graph", "autograd", "core"} | CPU,
+    "backends/cpu/simd": CPU_KERNELS,
+    "backends/cpu/kernels": set(),
+    "backends/cpu": {"compiler", "graph", "core", "backends/cpu/kernels"},
+    "backends/gpu": {"profiler", "runtime", "compiler", "graph", "core"} | CPU_KERNELS,
     "formats": {"graph", "core"},
-    "onnx": {"formats", "graph", "core", "cpu"},
-    "runtime": {"onnx", "compiler", "formats", "graph", "autograd", "core", "cpu"},
-    "quantization": {"runtime", "compiler", "formats", "graph", "core", "cpu"},
+    "formats/onnx": {"formats", "graph", "core"} | CPU_KERNELS,
+    "runtime": {"formats/onnx", "compiler", "formats", "graph", "autograd", "core"} | CPU,
+    "quantization": {"runtime", "compiler", "formats", "graph", "core"} | CPU,
     "nn": {"runtime", "formats", "autograd", "core"},
     "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
-    "profiler": {"compiler", "formats", "graph", "core", "cpu"},
-    "monitor": {"formats"},
-    "flight": {"formats", "core"},
-    "gpu": {"profiler", "runtime", "core", "cpu"},
+    "profiler": {"compiler", "formats", "graph", "core"} | CPU_KERNELS,
+    "profiler/monitor": {"formats"},
+    "distributed": {"distributed/flight", "nn", "runtime", "formats", "autograd", "core"},
+    "distributed/flight": {"formats", "core"},
     "hipify": set(),
-    "distributed": {"flight", "nn", "runtime", "formats", "autograd", "core"},
-    "cli": FRONT_ENDS | {"flight", "gpu", "hipify", "monitor"},
-    "python": FRONT_ENDS | {"distributed", "gpu", "hipify", "onnx", "nn"},
+    "cli": FRONT_ENDS | {"distributed/flight", "backends/gpu", "hipify", "profiler/monitor"},
+    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -43,7 +48,7 @@ PUBLIC |= {
     "distributed.h": "distributed",
     "data_parallel.h": "distributed",
     "library.h": "autograd",
-    "gpu.h": "gpu",
+    "gpu.h": "backends/gpu",
     "hipify.h": "hipify",
     "c_api.h": "capi",
 }
@@ -54,7 +59,7 @@ def layer_of(header: str) -> str | None:
     folder, _, name = header.partition("/")
     if folder == "taper" or header == "op_args.h":
         return PUBLIC.get(name, "core")
-    return folder if name and folder in ALLOWED else None
+    return max((layer for layer in ALLOWED if header.startswith(f"{layer}/")), key=len, default=None)
 
 
 def violations(path: Path, text: str) -> list[str]:
@@ -64,8 +69,8 @@ def violations(path: Path, text: str) -> list[str]:
     ):
         return []
     public = path.parts[0] == "include"
-    layer = PUBLIC.get(path.name, "core") if public else path.parts[1] if path.parts[0] == "src" else "python"
-    if layer not in ALLOWED:
+    layer = layer_of(path.as_posix().removeprefix("include/").removeprefix("src/"))
+    if layer is None:
         return [f"{path}: the folder is not one of the layers"]
     found = []
     for header in re.findall(r'^\s*#\s*include\s*[<"](.*)[>"]', text, re.MULTILINE):
@@ -75,7 +80,7 @@ def violations(path: Path, text: str) -> list[str]:
             ".." in header
             or (target and target not in ALLOWED[layer] | {layer, "base"})
             or (target and public and not header.startswith("taper/"))
-            or (is_simd and layer != "cpu")
+            or (is_simd and layer not in CPU_KERNELS)
         ):
             found.append(f"{path}: {'a public header' if public else layer} may not include {header}")
     return found

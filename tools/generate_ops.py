@@ -2,7 +2,7 @@
 
     generate_ops.py OUTPUT_FOLDER SOURCE...
 
-It reads nothing but the schema strings, of blocks and of forms.txt. It leaves an unchanged file alone.
+It reads nothing but the schema strings, of blocks and of variants.txt. It leaves an unchanged file alone.
 """
 
 from __future__ import annotations
@@ -285,7 +285,7 @@ def methods(operators: list[Operator]) -> str:
 
 
 def argument_structs(operators: list[Operator]) -> str:
-    lines = [HEADER + '#pragma once\n\n#include "core/op.h"\n\nnamespace taper::detail {\n']
+    lines = [HEADER + '#pragma once\n\n#include "core/dispatch/op.h"\n\nnamespace taper::detail {\n']
     for op in operators:
         if op.is_form:
             lines.append(f"extern const Op {op.symbol};")

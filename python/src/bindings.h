@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <taper/taper.h>
 
-#include "core/op.h"
+#include "core/dispatch/op.h"
 
 namespace taper::python {
 

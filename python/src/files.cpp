@@ -3,9 +3,9 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
-#include "formats/pickle.h"
-#include "formats/pt2_manifest.h"
-#include "formats/tensor_files.h"
+#include "formats/containers/pickle.h"
+#include "formats/pt2/manifest.h"
+#include "formats/tensors/tensor_files.h"
 #include "runtime/instance.h"
 
 namespace taper::python {
@@ -126,7 +126,7 @@ nb::object load_any(nb::handle path, const std::optional<std::string>& model, bo
   const Bytes bytes = about(file, [&] {
     if (is_stream) return read_stream(path);
     return maybe_interruptibly(true, [&] {
-      const Turn turn(checked_threads(threads, 0));
+      const ThreadScope turn(checked_threads(threads, 0));
       return open_data_file(file, mmap, verify);
     });
   });

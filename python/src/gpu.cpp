@@ -5,11 +5,11 @@
 #include <nanobind/stl/vector.h>
 #include <taper/gpu.h>
 
+#include "backends/gpu/codegen/kernel_files.h"
+#include "backends/gpu/codegen/prelude.h"
+#include "backends/gpu/drivers/compilers.h"
+#include "backends/gpu/fallback.h"
 #include "bindings.h"
-#include "gpu/drivers/compilers.h"
-#include "gpu/fallback.h"
-#include "gpu/kernel_files.h"
-#include "gpu/prelude.h"
 
 namespace taper::python {
 namespace {

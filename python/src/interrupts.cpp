@@ -8,7 +8,7 @@
 #include "base/cancel.h"
 #include "base/mutex.h"
 #include "bindings.h"
-#include "core/replay.h"
+#include "core/dispatch/replay.h"
 
 namespace taper::python {
 namespace {

@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "formats/state_dict.h"
+#include "formats/tensors/state_dict.h"
 #include "nn/functional.h"
 #include "nn/module.h"
 

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
-#include "core/autocast.h"
+#include "core/dispatch/autocast.h"
 #include "core/promotion.h"
 
 namespace taper::python {

@@ -5,7 +5,7 @@
 #include <deque>
 
 #include "bindings.h"
-#include "core/bind.h"
+#include "core/dispatch/bind.h"
 
 namespace taper::python {
 namespace {

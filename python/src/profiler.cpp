@@ -211,7 +211,8 @@ void bind_profiler(nb::module_& module) {
       .def_ro("name", &Range::name)
       .def("__enter__",
            [](nb::pointer_and_handle<Range> self) {
-             self.p->open.push_back(watcher() ? begin_event(Kind::range, text_of(self.p->name)) : Mark());
+             self.p->open.push_back(profiler_hooks() ? begin_event(Kind::range, text_of(self.p->name))
+                                                     : Mark());
              return nb::borrow(self.h);
            })
       .def("__exit__", [](Range& self, const nb::args&) {

@@ -3,11 +3,11 @@
 
 #include "bindings.h"
 #include "compiler/compiled.h"
-#include "compiler/passes.h"
-#include "core/bind.h"
+#include "compiler/passes/passes.h"
+#include "core/dispatch/bind.h"
+#include "formats/onnx/export.h"
 #include "graph/capture.h"
 #include "graph/interpreter.h"
-#include "onnx/export.h"
 #include "runtime/instance.h"
 
 namespace taper::python {

@@ -3,8 +3,8 @@
 #include <taper/autograd.h>
 
 #include "autograd/saved.h"
-#include "core/autocast.h"
-#include "core/replay.h"
+#include "core/dispatch/autocast.h"
+#include "core/dispatch/replay.h"
 
 namespace taper {
 namespace {

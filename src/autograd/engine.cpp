@@ -120,8 +120,8 @@ class Pass {
 
   void visit(Task& task, bool retain) {
     const Backward& step = *task.step;
-    const Scoped here(current_places, step.is_leaf() ? nullptr : &step.places);
-    const Span span(profiler::Kind::backward, watcher() ? step.name() : "",
+    const Scoped here(current_sources, step.is_leaf() ? nullptr : &step.places);
+    const Span span(profiler::Kind::backward, profiler_hooks() ? step.name() : "",
                     step.is_leaf() ? -1 : static_cast<int64_t>(step.sequence));
     finish(task);
     if (task.runs) advance(task, retain);
@@ -180,7 +180,7 @@ class Pass {
       hand_on(step, i, leaf, std::move(grad));
       visit(leaf, retain);
     };
-    const Handover early{is_eager, take};
+    const OutputReadyCallback early{is_eager, take};
     TensorList grads(needs.size());
     if (std::ranges::any_of(task.grads, &Tensor::defined))
       grads = step.apply_early(std::move(task.grads), needs, task.step, is_eager.empty() ? nullptr : &early);
@@ -201,7 +201,7 @@ TensorList differentiate(const TensorList& outputs, const TensorList& inputs,
                          const autograd::Options& options, bool accumulates) {
   const Eagerly eagerly;
   const Scoped no_casts(autocast_type, std::nullopt);
-  const Turn turn;
+  const ThreadScope turn;
   Pass pass(outputs, inputs, accumulates);
   const Scoped recording(grad_enabled, options.create_graph);
   TensorList seeds = options.grad_outputs;

@@ -2,7 +2,7 @@
 #include <taper/autograd.h>
 #include <taper/ops.h>
 
-#include "core/tracking.h"
+#include "core/dispatch/tracking.h"
 
 namespace taper::autograd {
 namespace {

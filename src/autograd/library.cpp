@@ -5,8 +5,8 @@
 
 #include "autograd/plugins.h"
 #include "base/mutex.h"
-#include "core/bind.h"
-#include "core/schema.h"
+#include "core/dispatch/bind.h"
+#include "core/dispatch/schema.h"
 
 namespace taper::detail {
 namespace {

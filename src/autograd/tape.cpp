@@ -38,8 +38,8 @@ std::string (*describe_caller)() = nullptr;
 Backward::Backward() {
   static std::atomic<uint64_t> count{0};
   sequence = count.fetch_add(1, std::memory_order_relaxed);
-  if (current_places) places = *current_places;
-  if (Watcher* watching = watcher()) watching->made_step(static_cast<int64_t>(sequence));
+  if (current_sources) places = *current_sources;
+  if (ProfilerHooks* watching = profiler_hooks()) watching->made_step(static_cast<int64_t>(sequence));
   if (describe_caller && autograd::is_anomaly_enabled()) origin = describe_caller();
 }
 

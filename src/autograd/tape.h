@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/mutex.h"
-#include "core/handover.h"
-#include "core/op.h"
-#include "core/place.h"
+#include "core/dispatch/op.h"
+#include "core/dispatch/output_ready.h"
+#include "core/source_info.h"
 
 namespace taper::detail {
 
@@ -38,7 +38,8 @@ class Backward {
                            const std::shared_ptr<Backward>& self) = 0;
   // The same, for a step that is long enough to give some gradients early.
   virtual TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
-                                 const std::shared_ptr<Backward>& self, const Handover* /*early*/) {
+                                 const std::shared_ptr<Backward>& self,
+                                 const OutputReadyCallback* /*early*/) {
     return apply(std::move(grads), needs, self);
   }
   // Frees what was saved.
@@ -54,7 +55,7 @@ class Backward {
   std::vector<std::shared_ptr<Hook>> hooks;
   std::vector<std::pair<size_t, std::weak_ptr<Leaf>>> retained;  // Outputs that keep their gradient.
   std::string origin;  // Where in the user's code it was made, under anomaly detection.
-  Places places;       // Of the node that made it, if one did.
+  SourceInfos places;  // Of the node that made it, if one did.
   Backward* next_to_dispose = nullptr;
 };
 

@@ -15,13 +15,13 @@ inline constexpr int kMaxThreads = 1024;
 int checked_threads(int count, int least);
 
 // Lives for a call of a program, or a backward pass. Threads that are in one share the workers equally.
-class Turn {
+class ThreadScope {
  public:
   // With `threads`, its kernels use that many in place of the process's number.
-  explicit Turn(int threads = 0);
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn();
+  explicit ThreadScope(int threads = 0);
+  ThreadScope(const ThreadScope&) = delete;
+  ThreadScope& operator=(const ThreadScope&) = delete;
+  ~ThreadScope();
 
   // What the turns that this thread is in have asked for, or 0.
   static int threads();

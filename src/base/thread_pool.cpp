@@ -41,7 +41,7 @@ constexpr auto kCallerPause = std::chrono::milliseconds(5);
 
 constinit std::atomic<int> chosen_threads{0}, found_threads{0};  // 0 until set, and until first needed.
 constinit std::atomic<int> sharers{1};
-constinit std::atomic<int> callers{0};              // Threads that are in a Turn.
+constinit std::atomic<int> callers{0};              // Threads that are in a ThreadScope.
 constinit std::atomic<int> recent_callers{0};       // Their number before the last one left,
 constinit std::atomic<Clock::rep> recent_until{0};  // for as long as that counts.
 constinit thread_local int own_threads = 0;
@@ -189,13 +189,13 @@ int checked_threads(int count, int least) {
   return count;
 }
 
-Turn::Turn(int threads)
+ThreadScope::ThreadScope(int threads)
     : threads_(own_threads, threads > 0 ? threads : own_threads),
       is_outermost_(!std::exchange(is_caller, true)) {
   if (is_outermost_) callers.fetch_add(1, std::memory_order_relaxed);
 }
 
-Turn::~Turn() {
+ThreadScope::~ThreadScope() {
   if (!is_outermost_) return;
   is_caller = false;
   const int before = callers.fetch_sub(1, std::memory_order_relaxed);
@@ -204,7 +204,7 @@ Turn::~Turn() {
   recent_callers.store(before, std::memory_order_relaxed);
 }
 
-int Turn::threads() { return own_threads; }
+int ThreadScope::threads() { return own_threads; }
 
 Context::Context() : threads_(own_threads > 0 ? own_threads : get_num_threads()) {}
 

@@ -1,7 +1,7 @@
 // Tensors and operators in the C API.
 #include "base/cancel.h"
 #include "capi/boundary.h"
-#include "core/bind.h"
+#include "core/dispatch/bind.h"
 
 using namespace taper;
 using namespace taper::detail;

@@ -7,7 +7,7 @@
 
 #include "cli/inputs.h"
 #include "cli/report.h"
-#include "formats/tensor_files.h"
+#include "formats/tensors/tensor_files.h"
 #include "quantization/quantization.h"
 #include "runtime/instance.h"
 #include "runtime/saving.h"

@@ -1,9 +1,9 @@
 // `taper flight`.
 #include "cli/commands.h"
 #include "cli/report.h"
-#include "flight/findings.h"
-#include "flight/words.h"
-#include "formats/json_writer.h"
+#include "distributed/flight/findings.h"
+#include "distributed/flight/words.h"
+#include "formats/containers/json_writer.h"
 
 namespace taper::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/report.h"
-#include "formats/json_writer.h"
+#include "formats/containers/json_writer.h"
 #include "hipify/files.h"
 #include "hipify/summary.h"
 

@@ -9,7 +9,7 @@
 #include "cli/commands.h"
 #include "cli/outputs.h"
 #include "cli/report.h"
-#include "monitor/monitor.h"
+#include "profiler/monitor/monitor.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 #include "cli/outputs.h"
 
-#include "formats/tensor_files.h"
+#include "formats/tensors/tensor_files.h"
 
 namespace taper::cli {
 namespace {

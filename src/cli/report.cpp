@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/check.h"
-#include "formats/json.h"
+#include "formats/containers/json.h"
 
 namespace taper::cli {
 

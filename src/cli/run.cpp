@@ -12,8 +12,8 @@
 #include "base/machine.h"
 #include "cli/inputs.h"
 #include "cli/report.h"
-#include "formats/json.h"
-#include "formats/tensor_files.h"
+#include "formats/containers/json.h"
+#include "formats/tensors/tensor_files.h"
 #include "runtime/instance.h"
 
 namespace taper::cli {

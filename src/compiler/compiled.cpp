@@ -6,9 +6,9 @@
 
 #include "autograd/saved.h"
 #include "autograd/shared_results.h"
-#include "compiler/differentiate.h"
-#include "compiler/passes.h"
-#include "core/replay.h"
+#include "compiler/autodiff/differentiate.h"
+#include "compiler/passes/passes.h"
+#include "core/dispatch/replay.h"
 #include "graph/aliases.h"
 
 namespace taper::detail {
@@ -138,12 +138,12 @@ class CompiledBackward : public Backward {
   // A higher derivative needs the gradients as a function of the inputs. That is the joint graph, which is
   // then compiled in its turn. It also serves outputs that an earlier backward pass did not reach.
   TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
-                         const std::shared_ptr<Backward>& self, const Handover* early) override {
+                         const std::shared_ptr<Backward>& self, const OutputReadyCallback* early) override {
     if (is_opened_) return grads;
     check_not_released(!training_, *this);
     const bool from_inputs = grad_enabled || is_spent_;
     check_constants(false);
-    const Turn turn(threads_);
+    const ThreadScope turn(threads_);
     Values arguments = from_inputs ? given_again(self) : saved_.unpack(self);
     has_more_ = !std::ranges::all_of(grads, &Tensor::defined);
     std::vector<bool> given;
@@ -209,7 +209,7 @@ class CompiledBackward : public Backward {
   std::array<uint64_t, 2> writes_;
   SavedValues given_, saved_;
   std::unique_ptr<RandomEngine> draws_;
-  int threads_ = Turn::threads();
+  int threads_ = ThreadScope::threads();
   bool is_opened_ = false, is_spent_ = false, has_more_ = true;
 };
 
@@ -228,7 +228,7 @@ Runner::Runner(Graph graph, bool optimized, Device device)
       executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr),
       constants_(constants_of(interpreter_.graph())) {}
 
-Values Runner::run(std::span<const Value> inputs, const Handover* early) const {
+Values Runner::run(std::span<const Value> inputs, const OutputReadyCallback* early) const {
   const Scoped where(inner_device, device_);
   Values outputs = executor_ ? executor_->run(inputs, early) : interpreter_.run(inputs);
   std::map<const Storage*, std::shared_ptr<Storage>> copies;
@@ -296,7 +296,7 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   }
 }
 
-Values Compiled::run(std::span<const Value> inputs, const Handover* early) {
+Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* early) {
   if (!grad_enabled || !is_tracked(inputs)) return inference().run(inputs, early);
   if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;

@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "base/mutex.h"
-#include "compiler/executor.h"
+#include "compiler/plan/executor.h"
 
 namespace taper::detail {
 
@@ -21,7 +21,7 @@ class Runner {
   // An `optimized` graph comes from optimize().
   Runner(Graph graph, bool optimized, Device device);
 
-  Values run(std::span<const Value> inputs, const Handover* early = nullptr) const;
+  Values run(std::span<const Value> inputs, const OutputReadyCallback* early = nullptr) const;
   const Interpreter& interpreter() const { return interpreter_; }
 
  private:
@@ -47,7 +47,7 @@ class Compiled {
       : source_(std::move(graph)), optimized_(optimized), device_(device), stand_in_(std::move(inference)) {}
 
   // Any number of threads may call it at once.
-  Values run(std::span<const Value> inputs, const Handover* early = nullptr);
+  Values run(std::span<const Value> inputs, const OutputReadyCallback* early = nullptr);
   const Runner& inference();
   // For inference, with its weights not yet packed. Nothing if it cannot be optimized.
   std::optional<Graph> optimized_graph() const;

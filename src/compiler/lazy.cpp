@@ -19,7 +19,7 @@ constexpr size_t kMostNodes = 20000;
 // A deferred tensor has a symbol and no storage, until a flush fills it in.
 class Lazy : public Mode {
  public:
-  explicit Lazy(LazyCompiler& compiler) : Mode(Place::deferring), compiler_(compiler) {}
+  explicit Lazy(LazyCompiler& compiler) : Mode(ModeOrder::deferring), compiler_(compiler) {}
 
  private:
   struct Noted {

@@ -1,5 +1,5 @@
 #include "base/cancel.h"
-#include "compiler/passes.h"
+#include "compiler/passes/passes.h"
 
 namespace taper::detail {
 
@@ -15,7 +15,7 @@ void simplify_for_gradients(Graph& graph) {
 void optimize(Graph& graph, bool round, Device device) {
   const NoGrad no_grad;
   const Scoped no_mode(Mode::current, nullptr);
-  const Scoped nowhere(current_places, nullptr);
+  const Scoped nowhere(current_sources, nullptr);
   // The first decomposition removes the idle dropouts and casts that would hide a write's true target.
   // Passes that count readers have dead code removed before them.
   constexpr auto tidy = remove_dead_code;
@@ -32,13 +32,13 @@ void optimize(Graph& graph, bool round, Device device) {
                           decompose,
                           fold_constants,
                           merge_common_subexpressions,
-                          lower_products,
+                          lower_matmuls,
                           tidy,
                           fold_quantized_weights,
                           fuse_pointwise,
                           fuse_epilogues,
                           tidy,
-                          merge_products}) {
+                          merge_matmuls}) {
     stop_if_cancelled();
     pass(graph);
   }
@@ -47,12 +47,12 @@ void optimize(Graph& graph, bool round, Device device) {
     tidy(graph);
     return;
   }
-  narrow_products(graph, false);
+  lower_low_precision(graph, false);
   choose_convolutions(graph);
   tidy(graph);
   if (!round) return;
   // Winograd's method and fused depthwise convolutions gain more than rounding does, so it comes last.
-  narrow_products(graph, true);
+  lower_low_precision(graph, true);
   tidy(graph);
 }
 

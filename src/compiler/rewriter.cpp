@@ -71,8 +71,8 @@ void Rewriter::pass_on_places(const Node& replaced, size_t first_added) {
   };
   count_reads(replaced, 1);
   for (const Node& node : added) count_reads(node, -1);
-  Places places = replaced.places;
-  for (size_t steps = 0; !lost.empty() && steps < 4 * kMostPlaces; ++steps) {
+  SourceInfos places = replaced.places;
+  for (size_t steps = 0; !lost.empty() && steps < 4 * kMaxSources; ++steps) {
     const auto [index, reads] = *lost.begin();
     lost.erase(lost.begin());
     const Node& node = nodes_[index];

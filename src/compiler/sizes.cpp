@@ -4,8 +4,8 @@
 // broadcast to. Where it is 1 and varies, they promise nothing.
 #include "compiler/sizes.h"
 
+#include "backends/cpu/kernels/pointwise/fused_program.h"
 #include "core/size.h"
-#include "cpu/formula.h"
 #include "op_args.h"
 
 namespace taper::detail {

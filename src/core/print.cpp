@@ -1,7 +1,7 @@
 // A tensor as text.
 #include <taper/ops.h>
 
-#include "core/op.h"
+#include "core/dispatch/op.h"
 
 namespace taper {
 namespace {

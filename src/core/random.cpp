@@ -6,8 +6,8 @@
 #include <numbers>
 #include <random>
 
-#include "core/op.h"
-#include "core/replay.h"
+#include "core/dispatch/op.h"
+#include "core/dispatch/replay.h"
 
 namespace taper {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "core/conjugates.h"
 #include "core/device.h"
-#include "core/op.h"
-#include "core/replay.h"
+#include "core/dispatch/op.h"
+#include "core/dispatch/replay.h"
 
 #include <functional>
 
@@ -33,7 +33,7 @@ TensorImpl::~TensorImpl() { Tensor::adopt_(base); }
 Storage::Storage(int64_t bytes)
     : data(small), size(bytes), replay(Replay::current ? Replay::current->id() : 0) {
   if (bytes > (kExactBlocks ? 0 : int64_t{sizeof small})) data = (buffer = Buffer(bytes)).data();
-  if (Watcher* watching = watcher()) [[unlikely]]
+  if (ProfilerHooks* watching = profiler_hooks()) [[unlikely]]
     watching->allocated(data, size);
 }
 
@@ -44,7 +44,7 @@ Storage::Storage(int64_t bytes, Device device) : Storage(accelerator()->allocate
 Storage::~Storage() {
   if (conjugates.load(std::memory_order_relaxed)) [[unlikely]]
     forget_conjugates();
-  if (Watcher* watching = watcher(); watching && !external && !device.is_gpu()) [[unlikely]]
+  if (ProfilerHooks* watching = profiler_hooks(); watching && !external && !device.is_gpu()) [[unlikely]]
     watching->allocated(data, -size);
 }
 

@@ -1,7 +1,8 @@
 # The distributed library, and its back ends' plug-ins. All lie beside libtaper.so.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/src)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/(flight|plugins)/[^/]*$")  # The command reads the flight dumps.
 add_library(taper_distributed SHARED ${sources})
 add_library(taper::distributed ALIAS taper_distributed)
 taper_join(taper_distributed 10 ${sources})

@@ -74,14 +74,14 @@ struct Membership {
 // One for the process.
 class Backend {
  public:
-  struct Place {
+  struct RankInfo {
     int rank, size;
   };
 
   virtual ~Backend() = default;
 
   // Where the engine's own launcher has put this process, if it has one.
-  virtual std::optional<Place> place() const = 0;
+  virtual std::optional<RankInfo> place() const = 0;
   virtual int highest_tag() const = 0;
   // All members call it.
   virtual std::unique_ptr<Communicator> connect(const Membership& membership) = 0;

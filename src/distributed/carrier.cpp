@@ -3,9 +3,9 @@
 #include <thread>
 
 #include "core/device.h"
+#include "distributed/flight/words.h"
 #include "distributed/greeting.h"
 #include "distributed/plugins.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

@@ -5,9 +5,9 @@
 #include <filesystem>
 #include <unordered_set>
 
+#include "distributed/flight/words.h"
 #include "distributed/operands.h"
 #include "distributed/sharding.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

@@ -2,9 +2,9 @@
 // disagreement with a hang, wrong numbers or the end of the process, and would not say who is missing.
 #pragma once
 
+#include "distributed/flight/words.h"
 #include "distributed/job.h"
 #include "distributed/reduction.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include "base/cancel.h"
-#include "core/tracking.h"
+#include "core/dispatch/tracking.h"
+#include "distributed/flight/words.h"
 #include "distributed/signals.h"
 #include "distributed/threads.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

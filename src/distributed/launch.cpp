@@ -6,9 +6,9 @@
 #include <random>
 #include <thread>
 
+#include "distributed/flight/words.h"
 #include "distributed/plugins.h"
 #include "distributed/stores.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -263,7 +263,7 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)()) {
   const std::vector<std::string> built = distributed::available_backends();
   result.backend_name = !options.backend.empty() ? options.backend : built.empty() ? "gloo" : built[0];
   result.backend = &open_backend(result.backend_name, at_exit);
-  const std::optional<Backend::Place> place = result.backend->place();
+  const std::optional<Backend::RankInfo> place = result.backend->place();
   const bool is_under_mpi = find_place(result, options, !place);
   if (place) {
     check(result.size == 0 || (result.size == place->size && result.rank == place->rank),

@@ -6,12 +6,12 @@
 
 #include "base/cancel.h"
 #include "base/machine.h"
+#include "distributed/flight/words.h"
 #include "distributed/greeting.h"
 #include "distributed/plugins.h"
 #include "distributed/signals.h"
 #include "distributed/stores.h"
 #include "distributed/threads.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <taper/ops.h>
 
-#include "core/op.h"
+#include "core/dispatch/op.h"
 #include "core/tensor.h"
 
 namespace taper::detail::cluster {

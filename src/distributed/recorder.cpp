@@ -3,8 +3,8 @@
 #include <filesystem>
 
 #include "base/numbers.h"
+#include "distributed/flight/words.h"
 #include "distributed/launch.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "distributed/backend.h"
-#include "formats/json_writer.h"
+#include "formats/containers/json_writer.h"
 
 namespace taper::detail::cluster {
 

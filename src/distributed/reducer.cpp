@@ -2,9 +2,9 @@
 
 #include <numeric>
 
+#include "distributed/flight/words.h"
 #include "distributed/operands.h"
 #include "distributed/reduction.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

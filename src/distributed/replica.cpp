@@ -1,9 +1,9 @@
 // Keeps the copies of a model alike.
 #include <taper/data_parallel.h>
 
+#include "distributed/flight/words.h"
 #include "distributed/operands.h"
 #include "distributed/reducer.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

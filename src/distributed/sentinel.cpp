@@ -1,7 +1,7 @@
 // The thread that watches a job: its deadlines, its other ranks and the process's signals.
+#include "distributed/flight/words.h"
 #include "distributed/job.h"
 #include "distributed/signals.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

@@ -6,8 +6,8 @@
 #include <charconv>
 #include <numeric>
 
+#include "distributed/flight/words.h"
 #include "distributed/operands.h"
-#include "flight/words.h"
 
 namespace taper::detail::cluster {
 namespace {

@@ -57,7 +57,7 @@ void Capture::handle(const Op& op, std::span<const Value> arguments, Values& res
     results.resize(result_count);
   }
   Node node{&op, {arguments.begin(), arguments.end()}};
-  if (current_places) node.places = *current_places;
+  if (current_sources) node.places = *current_sources;
   call_meta(op, examples_of(arguments), node.outputs);
   const bool dynamic = std::ranges::any_of(arguments, varies);
   if (dynamic && op.returns == Returns::tensors) throw_undecided();  // The list's length may vary too.

@@ -19,7 +19,7 @@ Cost estimate_cost(const Graph& graph);
 // Counts the operators that this thread calls while it lives, under the names by which they were called.
 class FlopCounter : public Mode {
  public:
-  FlopCounter() : Mode(Place::observer) {}
+  FlopCounter() : Mode(ModeOrder::observer) {}
 
   double total = 0;
   std::map<std::string_view, double> by_operator;

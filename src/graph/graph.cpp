@@ -64,7 +64,7 @@ Scalar Graph::add_number(const Scalar& example) {
   return example.with_id_(static_cast<Symbol>(symbol_count() - 1));
 }
 
-Places place_of(const Node& node, std::shared_ptr<const std::string> stack) {
+SourceInfos place_of(const Node& node, std::shared_ptr<const std::string> stack) {
   const std::string_view op = node.op ? node.op->name.substr(0, node.op->name.find('.')) : "control flow";
   const bool has_result = !node.outputs.empty() && node.outputs[0].is<Tensor>();
   return only({node.module, std::string(op), std::move(stack), has_result ? node.result().numel() : 0,

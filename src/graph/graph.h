@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "core/op.h"
-#include "core/place.h"
+#include "core/dispatch/op.h"
+#include "core/source_info.h"
 
 namespace taper::detail {
 
@@ -43,7 +43,7 @@ struct Node {
   bool is_exact = false;               // It stands in a block that turns autocast off.
 
   const Op* origin = nullptr;  // The model's operator that a pass made it from, which errors name.
-  Places places = {};          // The model's nodes whose work it does, which a profile names.
+  SourceInfos places = {};     // The model's nodes whose work it does, which a profile names.
 
   Control control = Control::none;
   int64_t carried = 0, scanned = 0;
@@ -60,7 +60,7 @@ struct Node {
 void check_node(const Node& node);
 
 // Of a node as it was exported.
-Places place_of(const Node& node, std::shared_ptr<const std::string> stack);
+SourceInfos place_of(const Node& node, std::shared_ptr<const std::string> stack);
 
 // Whether it draws numbers, which dropout does only if its flag says so.
 bool is_random(const Node& node);

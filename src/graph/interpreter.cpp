@@ -3,7 +3,7 @@
 #include <taper/ops.h>
 
 #include "base/cancel.h"
-#include "core/autocast.h"
+#include "core/dispatch/autocast.h"
 #include "op_args.h"
 
 namespace taper::detail {
@@ -104,7 +104,7 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
   const Prepared& prepared = prepared_[index];
   Values& arguments = frame.arguments;
   Values& results = frame.results;
-  const Scoped here(current_places, &node.places);
+  const Scoped here(current_sources, &node.places);
   on_behalf_of(node, [&] {
     for (size_t j = 0; j < node.inputs.size(); ++j) {
       prepared.constant[j] ? arguments.push_back(node.inputs[j])

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "core/op.h"
+#include "core/dispatch/op.h"
 
 namespace taper::detail {
 namespace {

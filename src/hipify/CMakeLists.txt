@@ -1,5 +1,5 @@
 # The translator from CUDA to HIP. It is no part of libtaper: the command and the Python module link its objects.
-file(GLOB hipify_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE hipify_sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB lists CONFIGURE_DEPENDS names/*.txt)
 set(generator ${PROJECT_SOURCE_DIR}/tools/generate_hipify_names.py)
 set(table ${CMAKE_CURRENT_BINARY_DIR}/hipify_names.inc)
@@ -16,7 +16,7 @@ endif()
 
 # taper::hipify has those objects and the base layer's, and nothing else.
 add_library(taper_hipify STATIC $<TARGET_OBJECTS:taper_hipify_objects>
-            "$<FILTER:$<TARGET_OBJECTS:taper_objects>,INCLUDE,/(base/|unity_base)[^/]*$>")
+            "$<FILTER:$<TARGET_OBJECTS:taper_objects>,INCLUDE,/(base/|unity_src_base)[^/]*$>")
 target_compile_features(taper_hipify PUBLIC cxx_std_20)
 target_include_directories(taper_hipify PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
@@ -25,10 +25,10 @@ set_target_properties(taper_hipify PROPERTIES EXPORT_NAME hipify LINKER_LANGUAGE
 add_library(taper::hipify ALIAS taper_hipify)
 
 # The command alone, for those who want nothing else built.
-set(alone ${base_sources} ../formats/json.cpp ../cli/report.cpp ../cli/hipify.cpp)
+set(alone ${base_sources} ../formats/containers/json.cpp ../cli/report.cpp ../cli/hipify.cpp)
 add_executable(taper-hipify EXCLUDE_FROM_ALL ${alone})
 taper_join(taper-hipify 20 ${base_sources})
-set_source_files_properties(../formats/json.cpp PROPERTIES COMPILE_OPTIONS "${TAPER_RAPIDJSON_OPTIONS}")
+set_source_files_properties(../formats/containers/json.cpp PROPERTIES COMPILE_OPTIONS "${TAPER_RAPIDJSON_OPTIONS}")
 set_source_files_properties(../cli/hipify.cpp PROPERTIES COMPILE_DEFINITIONS TAPER_HIPIFY_ALONE)
 target_link_libraries(taper-hipify PRIVATE taper_hipify_objects taper_internal ${TAPER_LIBDEFLATE} ZLIB::ZLIB
                       Threads::Threads ${CMAKE_DL_LIBS})

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/dispatch/tracking.h"
 #include "core/promotion.h"
 #include "core/random.h"
-#include "core/tracking.h"
 #include "nn/functional.h"
 
 namespace taper::nn::init {

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "autograd/tape.h"
-#include "formats/state_dict.h"
+#include "formats/tensors/state_dict.h"
 
 namespace taper::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <taper/nn.h>
 
-#include "core/bind.h"
+#include "core/dispatch/bind.h"
 
 namespace taper::detail {
 

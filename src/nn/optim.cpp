@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/cancel.h"
-#include "core/op.h"
+#include "core/dispatch/op.h"
 
 namespace taper::detail {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "backends/cpu/kernels/kernels.h"
 #include "base/mutex.h"
-#include "cpu/kernels.h"
 #include "profiler/log.h"
 
 namespace taper::detail::profiling {
@@ -76,7 +76,7 @@ std::vector<Ceilings::Level> measure_levels(int threads) {
 }
 
 Ceilings measure(int threads) {
-  const Turn turn(threads);
+  const ThreadScope turn(threads);
   const cpu::Kernels& kernels = cpu::kernels();
   double floats = 0, pairs = 0, quads = 0;
   const auto multiply = [&] {

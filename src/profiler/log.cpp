@@ -41,7 +41,8 @@ Slots*& slots() {
   // The child of a fork starts afresh, as a thread that it lacks may have held any lock.
   static Slots* current = [] {
     pthread_atfork(nullptr, nullptr, [] {
-      active_watcher = nullptr, reasons_to_box &= ~kWatcherReadsValues, open_one = 0, slots() = new Slots;
+      active_profiler_hooks = nullptr, reasons_to_box &= ~kProfilerReadsValues, open_one = 0,
+      slots() = new Slots;
     });
     return new Slots;
   }();
@@ -151,7 +152,7 @@ int64_t now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-uint32_t open_recording(const Room& room, Watcher& watcher, FunctionRef<void()> prepare) {
+uint32_t open_recording(const Room& room, ProfilerHooks& profiler_hooks, FunctionRef<void()> prepare) {
   Slots& pool = *slots();
   const std::lock_guard lock(pool.mutex);
   check(open_one == 0, "another profile is recording, and it sees every thread. Stop that one first");
@@ -161,7 +162,7 @@ uint32_t open_recording(const Room& room, Watcher& watcher, FunctionRef<void()> 
   event_room = is_full ? 0 : room.events, site_room = room.site_bytes, full_since = is_full ? pool.start : 0;
   for (auto& count : dropped) count = 0;
   open_one = ++recordings;
-  active_watcher = &watcher;
+  active_profiler_hooks = &profiler_hooks;
   return recordings;
 }
 
@@ -173,7 +174,7 @@ Recording close_recording(uint32_t recording, Room& room) {
   const std::lock_guard lock(pool.mutex);
   Recording made;
   if (open_one != recording) return made;
-  active_watcher = nullptr, reasons_to_box &= ~kWatcherReadsValues, open_one = 0;
+  active_profiler_hooks = nullptr, reasons_to_box &= ~kProfilerReadsValues, open_one = 0;
   const size_t used = std::exchange(pool.used, 0);
   for (Slot* slot : std::span(pool.all).first(used)) {
     const std::lock_guard own(slot->mutex);

@@ -48,7 +48,7 @@ struct Recording {
 };
 
 // One may be open at a time. In the child of a fork, an open one is closed and has nothing.
-uint32_t open_recording(const Room& room, Watcher& watcher, FunctionRef<void()> prepare);
+uint32_t open_recording(const Room& room, ProfilerHooks& profiler_hooks, FunctionRef<void()> prepare);
 Recording close_recording(uint32_t recording, Room& room);
 
 // Names a site: `key` is equal only for equal ones, and `make` is called for a new one.

@@ -1,8 +1,8 @@
 #include "profiler/session.h"
 
-#include "formats/json.h"
+#include "formats/containers/json.h"
 #include "profiler/exports.h"
-#include "profiler/watcher.h"
+#include "profiler/hooks.h"
 
 namespace taper {
 namespace detail::profiling {

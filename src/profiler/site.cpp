@@ -1,6 +1,6 @@
 #include "profiler/site.h"
 
-#include "compiler/trace.h"
+#include "compiler/plan/trace.h"
 
 namespace taper::detail::profiling {
 namespace {
@@ -49,7 +49,7 @@ int64_t weight_bits_of(const Op& op, std::span<const Value> arguments, Arithmeti
   return dtype == DType::uint8 ? 4 : 8 * itemsize(dtype);  // A byte holds two nibbles.
 }
 
-std::vector<std::string> lines_of(const Place& place) {
+std::vector<std::string> lines_of(const SourceInfo& place) {
   std::vector<std::string> lines;
   for (std::string_view rest = place.stack ? std::string_view(*place.stack) : ""; !rest.empty();) {
     lines.emplace_back(rest.substr(0, rest.find('\n')));
@@ -59,7 +59,7 @@ std::vector<std::string> lines_of(const Place& place) {
 }
 
 // A layer of PyTorch's has the same line wherever it is used, so its caller says more.
-std::string source_of(const Place& place) {
+std::string source_of(const SourceInfo& place) {
   const std::vector<std::string> frames = lines_of(place);
   const auto own = std::ranges::find_if(frames, [](const std::string& frame) {
     // In a file that Taper wrote, a path starts at its package.
@@ -114,7 +114,7 @@ Site Invocation::site(bool with_shapes, bool with_stack) const {
              std::string(op.name.substr(std::min(dot + 1, op.name.size())))}};
   if (kind == Kind::kernel) site.fused = formula_of(op, arguments);
   site.work = work;
-  set_places(site, places, with_stack);
+  set_sources(site, places, with_stack);
   if (!with_shapes) return site;
   for_entries(arguments, [&](const Tensor& t) {
     site.input_shapes.push_back(t.defined() ? t.shape() : Shape());
@@ -169,7 +169,7 @@ Work work_of(const Op& op, std::span<const Value> arguments, std::span<const Val
   return work;
 }
 
-void set_places(Site& site, const Places& places, bool with_stack) {
+void set_sources(Site& site, const SourceInfos& places, bool with_stack) {
   site.places = places;
   if (!places) return;
   const bool has_product = std::ranges::any_of(*places, [](const auto& place) { return place->is_product; });

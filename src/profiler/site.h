@@ -3,8 +3,8 @@
 
 #include <taper/profiler.h>
 
-#include "core/op.h"
-#include "core/place.h"
+#include "core/dispatch/op.h"
+#include "core/source_info.h"
 
 namespace taper::detail::profiling {
 
@@ -25,7 +25,7 @@ struct Work {
 };
 
 struct Site : profiler::Description {
-  Places places = {};
+  SourceInfos places = {};
   Work work = {};
   int device = 0;
 };
@@ -43,7 +43,7 @@ struct Invocation {
   Kind kind;
   const Op& op;
   std::span<const Value> arguments, results;
-  const Places& places;
+  const SourceInfos& places;
   Work work = {};
 
   // Appends bytes that are equal only for calls with equal sites.
@@ -58,7 +58,7 @@ Work work_of(const Op& op, std::span<const Value> arguments, std::span<const Val
              FunctionRef<bool(const Tensor&)> is_cold);
 
 // Gives a site those places, their origins, and if asked the stack of the costliest.
-void set_places(Site& site, const Places& places, bool with_stack);
+void set_sources(Site& site, const SourceInfos& places, bool with_stack);
 
 // The one that bears most of the time, or null.
 const profiler::Origin* costliest_origin(const profiler::Description& what);

@@ -2,7 +2,7 @@
 // profile` prints, what the page shows, and what two profiles are compared by.
 #pragma once
 
-#include "formats/json_writer.h"
+#include "formats/containers/json_writer.h"
 #include "profiler/timeline.h"
 
 namespace taper::detail::profiling {

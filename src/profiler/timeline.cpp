@@ -125,7 +125,7 @@ class TimelineBuilder {
       int64_t& forward = events_[event].forward = maker->second;
       while (is_inner(events_, events_[forward])) forward = events_[forward].parent;
     }
-    std::map<std::pair<int64_t, const Place*>, int64_t> kernels;  // By parent and place, the first.
+    std::map<std::pair<int64_t, const SourceInfo*>, int64_t> kernels;  // By parent and place, the first.
     for (int64_t i = 0; i < std::ssize(events_); ++i) {
       const Site& site = site_of(events_[i]);
       if (site.kind != Kind::kernel || !site.places) continue;

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "core/autocast.h"
+#include "core/dispatch/autocast.h"
 #include "runtime/instance.h"
 
 namespace taper {

@@ -2,9 +2,9 @@
 
 #include <taper/ops.h>
 
-#include "compiler/passes.h"
-#include "core/bind.h"
-#include "cpu/kernels.h"
+#include "backends/cpu/kernels/kernels.h"
+#include "compiler/passes/passes.h"
+#include "core/dispatch/bind.h"
 #include "graph/aliases.h"
 #include "op_args.h"
 #include "quantization/constants.h"

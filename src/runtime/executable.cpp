@@ -1,6 +1,6 @@
 #include "runtime/executable.h"
 
-#include "compiler/passes.h"
+#include "compiler/passes/passes.h"
 #include "runtime/modes.h"
 
 namespace taper::detail {

@@ -3,7 +3,7 @@
 #include <taper/ops.h>
 
 #include "base/optional_parts.h"
-#include "formats/pickle.h"
+#include "formats/containers/pickle.h"
 
 namespace taper::detail {
 namespace {

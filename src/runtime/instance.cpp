@@ -1,9 +1,9 @@
 #include "runtime/instance.h"
 
 #include "autograd/tape.h"
-#include "compiler/passes.h"
-#include "core/autocast.h"
-#include "formats/pt2_modes.h"
+#include "compiler/passes/passes.h"
+#include "core/dispatch/autocast.h"
+#include "formats/pt2/modes.h"
 #include "runtime/inputs.h"
 #include "runtime/modes.h"
 #include "runtime/saving.h"
@@ -260,7 +260,7 @@ Values Instance::run(Values leaves, const TensorList& substitutes, bool training
     std::unique_lock lock(state_mutex_, std::defer_lock);
     const std::shared_ptr<Executable> chosen = executable(variant, substitutes, {shared_->optimize});
     if (chosen->writes_weights()) lock.lock();
-    const Turn turn(threads);
+    const ThreadScope turn(threads);
     const StagedInputs staged(leaves, variant.device);
     Values outputs = chosen->run(weights_, substitutes, std::move(leaves));
     staged.send_back();

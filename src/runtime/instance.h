@@ -4,7 +4,7 @@
 
 #include <taper/program.h>
 
-#include "compiler/executor.h"
+#include "compiler/plan/executor.h"
 #include "runtime/executable_cache.h"
 #include "runtime/loading.h"
 

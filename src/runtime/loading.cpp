@@ -3,8 +3,8 @@
 #include <taper/embedded.h>
 
 #include "base/optional_parts.h"
-#include "formats/pt2.h"
-#include "formats/tensor_files.h"
+#include "formats/pt2/pt2.h"
+#include "formats/tensors/tensor_files.h"
 #include "runtime/instance.h"
 #include "runtime/packing.h"
 
@@ -58,7 +58,7 @@ Program load_bytes(Bytes bytes, const std::string& name, const LoadOptions& opti
   const Span span(profiler::Kind::compilation, "taper::load");
   bytes.verify = bytes.verify || options.verify;
   Program program = about(name, [&] {
-    const Turn turn(checked_threads(options.threads, 0));
+    const ThreadScope turn(checked_threads(options.threads, 0));
     Exported model = read_program_file(bytes, options);
     check_has_checksums(!options.verify || !model.lacks_checksums);
     return Program(std::make_shared<Instance>(std::move(model), name, options));
@@ -78,7 +78,8 @@ Program load_in_place(void* data, size_t size, const LoadOptions& options) {
 }  // namespace detail
 
 Program load(const std::string& path, const LoadOptions& options) {
-  const detail::Turn turn(detail::about(path, [&] { return detail::checked_threads(options.threads, 0); }));
+  const detail::ThreadScope turn(
+      detail::about(path, [&] { return detail::checked_threads(options.threads, 0); }));
   return load_bytes(detail::open_program_file(path, options), path, options);
 }
 

@@ -3,10 +3,10 @@
 #include <taper/ops.h>
 #include <taper/settings.h>
 
-#include "compiler/pack_weights.h"
-#include "compiler/products.h"
-#include "cpu/kernels.h"
-#include "formats/zip.h"
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/lowering/pack_weights.h"
+#include "compiler/passes/packed_matmuls.h"
+#include "formats/containers/zip.h"
 
 namespace taper::detail {
 namespace {
@@ -38,7 +38,8 @@ bool covers(const TensorList& views) {
 
 std::string optimizer_fingerprint() {
   std::string own(own_schemas());
-  for (int step = 0; step <= static_cast<int>(Step::row_min); ++step) own += name_of(static_cast<Step>(step));
+  for (int step = 0; step <= static_cast<int>(PointwiseOp::row_min); ++step)
+    own += name_of(static_cast<PointwiseOp>(step));
   return format("{} {} {} {}x{}", version(), kOptimizerRevision, checksum_of(own), cpu::kernels().lanes,
                 cpu::kernels().max_panel_width);
 }

@@ -1,7 +1,7 @@
 // Which weights can be held in packed form alone, and what a .taper file keeps of the optimizer's work.
 #pragma once
 
-#include "formats/packed_file.h"
+#include "formats/packed/packed_file.h"
 
 namespace taper::detail {
 

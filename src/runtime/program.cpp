@@ -1,7 +1,7 @@
 // The public face of an Instance.
 #include <set>
 
-#include "formats/state_dict.h"
+#include "formats/tensors/state_dict.h"
 #include "runtime/instance.h"
 
 namespace taper {

@@ -1,7 +1,7 @@
 #include "runtime/saving.h"
 
-#include "formats/pt2.h"
-#include "onnx/export.h"
+#include "formats/onnx/export.h"
+#include "formats/pt2/pt2.h"
 #include "runtime/executable.h"
 #include "runtime/modes.h"
 #include "runtime/packing.h"

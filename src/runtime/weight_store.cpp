@@ -2,10 +2,10 @@
 
 #include <taper/ops.h>
 
-#include "compiler/pack_weights.h"
-#include "compiler/products.h"
-#include "core/autocast.h"
-#include "cpu/gemm.h"
+#include "backends/cpu/kernels/matmul/gemm.h"
+#include "backends/cpu/lowering/pack_weights.h"
+#include "compiler/passes/packed_matmuls.h"
+#include "core/dispatch/autocast.h"
 #include "runtime/packing.h"
 
 namespace taper::detail {

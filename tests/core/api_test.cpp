@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 #include <taper/taper.h>
 
-#include "core/op.h"
+#include "core/dispatch/op.h"
 
 namespace taper {
 namespace {

@@ -6,9 +6,9 @@
 #include <numbers>
 #include <random>
 
+#include "backends/cpu/kernels/matmul/double_gemm.h"
+#include "backends/cpu/kernels/matmul/gemm.h"
 #include "base/numbers.h"
-#include "cpu/double_gemm.h"
-#include "cpu/gemm.h"
 
 namespace taper::detail::cpu {
 namespace {
@@ -17,7 +17,7 @@ constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 struct Function {
-  Step step;
+  PointwiseOp step;
   double (*exact)(double);
   double ulps, absolute;  // The error may be their sum.
 };
@@ -25,22 +25,22 @@ struct Function {
 TEST(Steps, MatchLibmOverFloat32BitPatterns) {
   constexpr double kSubnormal = 0x1p-149;
   const Function functions[] = {
-    {Step::exp, std::exp, 2, kSubnormal},
-    {Step::log, std::log, 2, 0},
-    {Step::log1p, std::log1p, 3, kSubnormal},
-    {Step::tanh, std::tanh, 3, kSubnormal},
-    {Step::erf, std::erf, 3, kSubnormal},
-    {Step::erfc, std::erfc, 4, kSubnormal},
-    {Step::sin, std::sin, 3, kSubnormal},
-    {Step::cos, std::cos, 3, 0},
-    {Step::rsqrt, [](double x) { return 1 / std::sqrt(x); }, 2, 0},
-    {Step::round, std::nearbyint, 0, 0},
-    {Step::floor, std::floor, 0, 0},
-    {Step::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 4, 2e-38},
-    {Step::silu, [](double x) { return x / (1 + std::exp(-x)); }, 4, 2e-36},
+    {PointwiseOp::exp, std::exp, 2, kSubnormal},
+    {PointwiseOp::log, std::log, 2, 0},
+    {PointwiseOp::log1p, std::log1p, 3, kSubnormal},
+    {PointwiseOp::tanh, std::tanh, 3, kSubnormal},
+    {PointwiseOp::erf, std::erf, 3, kSubnormal},
+    {PointwiseOp::erfc, std::erfc, 4, kSubnormal},
+    {PointwiseOp::sin, std::sin, 3, kSubnormal},
+    {PointwiseOp::cos, std::cos, 3, 0},
+    {PointwiseOp::rsqrt, [](double x) { return 1 / std::sqrt(x); }, 2, 0},
+    {PointwiseOp::round, std::nearbyint, 0, 0},
+    {PointwiseOp::floor, std::floor, 0, 0},
+    {PointwiseOp::sigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 4, 2e-38},
+    {PointwiseOp::silu, [](double x) { return x / (1 + std::exp(-x)); }, 4, 2e-36},
     // PyTorch's own 1 + erf has an absolute error of 1e-7 on the negative side.
-    {Step::gelu, [](double x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); }, 3, 1e-7},
-    {Step::gelu_tanh,
+    {PointwiseOp::gelu, [](double x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); }, 3, 1e-7},
+    {PointwiseOp::gelu_tanh,
      [](double x) {
        return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
      },
@@ -51,7 +51,7 @@ TEST(Steps, MatchLibmOverFloat32BitPatterns) {
     in.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
   std::vector<float> out(in.size());
   for (const Function& f : functions) {
-    step_function(f.step, DType::float32)({out.data(), {in.data()}, std::ssize(in)});
+    pointwise_function(f.step, DType::float32)({out.data(), {in.data()}, std::ssize(in)});
     for (size_t i = 0; i < in.size(); ++i) {
       const double exact = f.exact(in[i]);
       const auto rounded = static_cast<float>(exact);
@@ -67,11 +67,15 @@ TEST(Steps, MatchLibmOverFloat32BitPatterns) {
 
 TEST(Steps, MatchLibmInFloat64) {
   using Wide = long double;
-  const std::pair<Step, Wide (*)(Wide)> functions[] = {
-    {Step::exp, std::exp},         {Step::log, std::log},
-    {Step::log1p, std::log1p},     {Step::tanh, std::tanh},
-    {Step::sin, std::sin},         {Step::cos, std::cos},
-    {Step::round, std::nearbyint}, {Step::sigmoid, [](Wide x) { return 1 / (1 + std::exp(-x)); }},
+  const std::pair<PointwiseOp, Wide (*)(Wide)> functions[] = {
+    {PointwiseOp::exp, std::exp},
+    {PointwiseOp::log, std::log},
+    {PointwiseOp::log1p, std::log1p},
+    {PointwiseOp::tanh, std::tanh},
+    {PointwiseOp::sin, std::sin},
+    {PointwiseOp::cos, std::cos},
+    {PointwiseOp::round, std::nearbyint},
+    {PointwiseOp::sigmoid, [](Wide x) { return 1 / (1 + std::exp(-x)); }},
   };
   std::vector<double> in{0.0, -0.0, -1, kInfinity, -kInfinity, kNaN, 709.78, 709.79, -745, 5e-324, -1e-310};
   std::mt19937_64 random(0);
@@ -82,7 +86,7 @@ TEST(Steps, MatchLibmInFloat64) {
   }
   std::vector<double> out(in.size());
   for (const auto& [step, function] : functions) {
-    step_function(step, DType::float64)({out.data(), {in.data()}, std::ssize(in)});
+    pointwise_function(step, DType::float64)({out.data(), {in.data()}, std::ssize(in)});
     for (size_t i = 0; i < in.size(); ++i) {
       const Wide exact = function(in[i]);
       const auto rounded = static_cast<double>(exact);
@@ -106,11 +110,11 @@ TEST(Steps, KeepANaNAtEveryPosition) {
         return std::ranges::count_if(out, [](float x) { return std::isnan(x); }) == 1 &&
                std::isnan(out[place]) && out[length] == 7;
       };
-      for (const Step step : {Step::clamp, Step::maximum, Step::minimum}) {
-        step_function(step, DType::float32)({out.data(), {in.data(), other.data()}, length, {{0, 6}}});
+      for (const PointwiseOp step : {PointwiseOp::clamp, PointwiseOp::maximum, PointwiseOp::minimum}) {
+        pointwise_function(step, DType::float32)({out.data(), {in.data(), other.data()}, length, {{0, 6}}});
         ASSERT_TRUE(only_there());
-        if (step == Step::clamp) continue;
-        step_function(step, DType::float32)({out.data(), {other.data(), in.data()}, length});
+        if (step == PointwiseOp::clamp) continue;
+        pointwise_function(step, DType::float32)({out.data(), {other.data(), in.data()}, length});
         ASSERT_TRUE(only_there());
         ASSERT_TRUE(std::isnan(kernels().reduce(step, in.data(), length)));
       }
@@ -149,10 +153,10 @@ TEST(Gemm, MatchesPlainLoopsAtRandomSizes) {
     const RightMatrix right = trial % 3 == 0 ? plain : RightMatrix::packed(panels.data(), panel_width(n));
     std::vector<float> c(m * n, kNaN);
     Code code;
-    append(code, {Step::add, {0, 1, -1}, kUnit});
-    append(code, {Step::abs, {2, -1, -1}, kUnit});
-    const Formula formula(code, 2);
-    const Epilogue epilogue(bias.data(), code, formula, std::array{Place(residual.data(), n)});
+    append(code, {PointwiseOp::add, {0, 1, -1}, kUnit});
+    append(code, {PointwiseOp::abs, {2, -1, -1}, kUnit});
+    const FusedProgram formula(code, 2);
+    const Epilogue epilogue(bias.data(), code, formula, std::array{StridedOperand(residual.data(), n)});
     gemm(Context(), {m, n, k},
          [&](int64_t) { return GemmOperands{a.data(), k, right, c.data(), n, &epilogue}; });
     for (int64_t i = 0; i < m * n; ++i) {

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <random>
 
+#include "backends/cpu/kernels/matmul/gemm.h"
 #include "base/numbers.h"
-#include "cpu/gemm.h"
 
 namespace taper::detail::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "core/op.h"
+#include "core/dispatch/op.h"
 #include "targets.h"
 
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);

@@ -3,11 +3,11 @@
 #include <taper/ops.h>
 
 #include "compiler/compiled.h"
-#include "core/bind.h"
-#include "formats/pt2.h"
+#include "core/dispatch/bind.h"
+#include "formats/onnx/export.h"
+#include "formats/pt2/pt2.h"
 #include "graph/capture.h"
 #include "graph/cost.h"
-#include "onnx/export.h"
 #include "runtime/instance.h"
 #include "targets.h"
 

@@ -5,10 +5,10 @@
 
 #include <chrono>
 
-#include "core/schema.h"
-#include "formats/packed_file.h"
-#include "formats/pickle.h"
-#include "formats/tensor_files.h"
+#include "core/dispatch/schema.h"
+#include "formats/containers/pickle.h"
+#include "formats/packed/packed_file.h"
+#include "formats/tensors/tensor_files.h"
 #include "graph/expression.h"
 #include "runtime/instance.h"
 

@@ -3,7 +3,7 @@
 #include <taper/gpu.h>
 #include <taper/taper.h>
 
-#include "gpu/kernel_files.h"
+#include "backends/gpu/codegen/kernel_files.h"
 
 namespace taper {
 namespace {

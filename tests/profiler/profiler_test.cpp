@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "base/file.h"
-#include "formats/json.h"
-#include "profiler/watcher.h"
+#include "formats/containers/json.h"
+#include "profiler/hooks.h"
 
 namespace taper {
 namespace {

@@ -1,4 +1,4 @@
-"""Has the compiler hold what src/gpu/drivers/*_api.h declare to the vendors' headers.
+"""Has the compiler hold what src/backends/gpu/drivers/*_api.h declare to the vendors' headers.
 
 Debian has none for hipBLAS, rocBLAS, hipSOLVER, MIOpen, RCCL or a HIP later than 5. With ROCm 6 or 7 at hand:
 
@@ -70,7 +70,7 @@ SEQUELS = {
 
 def declarations():
     """The structs, without what they include."""
-    texts = [path.read_text() for path in sorted(ROOT.glob("src/gpu/drivers/*_api.h"))]
+    texts = [path.read_text() for path in sorted(ROOT.glob("src/backends/gpu/drivers/*_api.h"))]
     return "".join(re.findall(r"(?ms)^struct .*?^};\n", "".join(texts)))
 
 

@@ -66,12 +66,12 @@ def test_public_names_are_those_on_the_list():
 @pytest.mark.parametrize(
     ("path", "header", "allowed"),
     [
-        ("src/ops/a.cpp", '"cpu/gemm.h"', True),
-        ("src/cpu/a.cpp", "<taper/dtype.h>", True),
-        ("src/cpu/a.cpp", "<taper/tensor.h>", False),
+        ("src/ops/a.cpp", '"backends/cpu/kernels/matmul/gemm.h"', True),
+        ("src/backends/cpu/kernels/a.cpp", "<taper/dtype.h>", True),
+        ("src/backends/cpu/kernels/a.cpp", "<taper/tensor.h>", False),
         ("src/core/a.cpp", '"graph/graph.h"', False),
         ("src/core/a.cpp", '"../graph/graph.h"', False),
-        ("python/src/a.cpp", '"ops/support.h"', False),
+        ("python/src/a.cpp", '"ops/support/support.h"', False),
         ("src/ops/a.cpp", "<immintrin.h>", False),
         ("include/taper/tensor.h", '"base/check.h"', False),
     ],

@@ -108,6 +108,6 @@ def test_every_operator_is_tested():
                 for is_above in (True, False):
                     with contextlib.suppress(Exception), torch.inference_mode(is_above), Reach():
                         entry.op(sample.input, *sample.args, **sample.kwargs)
-    forms = {line.partition("(")[0] for line in (ROOT / "src/ops/forms.txt").read_text().splitlines()}
+    forms = {line.partition("(")[0] for line in (ROOT / "src/ops/aten/variants.txt").read_text().splitlines()}
     assert set(TABLE) - reached - forms - {*ROWS, *PACKED, *SPELLINGS, *ELSEWHERE, *CALLS, *OWN} == set()
     assert {*ROWS, *ELSEWHERE} <= set(TABLE)

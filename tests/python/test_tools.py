@@ -59,10 +59,10 @@ def test_all_fixes_reach_a_changed_file_and_no_other(tmp_path, monkeypatch, caps
 
 @pytest.mark.unsanitized
 def test_a_header_brings_the_units_that_read_it():
-    assert [unit.rpartition("/src/")[2] for unit in linters.units_with(["src/cpu/samplers.cpp"])] == [
-        "cpu/samplers.cpp"
-    ]
-    assert len(linters.units_with(["src/cpu/samplers.h"])) == 2
+    assert [
+        unit.rpartition("/src/")[2] for unit in linters.units_with(["src/backends/cpu/kernels/samplers.cpp"])
+    ] == ["backends/cpu/kernels/samplers.cpp"]
+    assert len(linters.units_with(["src/backends/cpu/kernels/samplers.h"])) == 2
 
 
 def configure(folder, *options):
@@ -73,7 +73,7 @@ def configure(folder, *options):
 
 @pytest.mark.unsanitized
 def test_the_options_of_the_build(tmp_path):
-    source = ROOT / "src/ops/unary.cpp"
+    source = ROOT / "src/ops/aten/pointwise/unary.cpp"
     options = [
         "--preset=small",
         "-DCMAKE_CXX_STANDARD=23",

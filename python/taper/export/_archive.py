@@ -1,4 +1,4 @@
-"""Putting the graphs of both modes into one archive. src/formats/pt2_manifest.h describes the result."""
+"""Putting the graphs of both modes into one archive. src/formats/pt2/manifest.h describes the result."""
 
 from __future__ import annotations
 

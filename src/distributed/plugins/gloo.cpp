@@ -227,7 +227,7 @@ std::shared_ptr<gloo::transport::Device> create_device(const tcp::attr& where) {
 
 class GlooBackend : public Backend {
  public:
-  std::optional<Place> place() const override { return std::nullopt; }
+  std::optional<RankInfo> place() const override { return std::nullopt; }
   int highest_tag() const override { return std::numeric_limits<int>::max(); }
 
   // A job's communicators share one device, and so one thread.

@@ -180,8 +180,8 @@ class MpiBackend : public Backend {
     succeed(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
   }
 
-  std::optional<Place> place() const override {
-    Place place{};
+  std::optional<RankInfo> place() const override {
+    RankInfo place{};
     succeed(MPI_Comm_rank(world_, &place.rank)), succeed(MPI_Comm_size(world_, &place.size));
     return place;
   }

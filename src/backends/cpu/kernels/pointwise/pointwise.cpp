@@ -1,0 +1,99 @@
+#include "backends/cpu/kernels/pointwise/pointwise.h"
+
+#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/pointwise/fused_program.h"
+
+namespace taper::detail::cpu {
+namespace {
+
+// Copies 4-byte elements by tiles, where `to` is contiguous along dimension 0 and `from` along `across`.
+void copy_transposed(const Context& context, const Loop& loop, int64_t across, const Operand& to,
+                     const Operand& from) {
+  constexpr int64_t kTile = 64;
+  const int64_t rows = loop.sizes[0];
+  const int64_t columns = loop.sizes[across];
+  const int64_t ldi = loop.strides[0][1];
+  const int64_t ldo = loop.strides[across][0];
+  const int64_t tile_columns = kTile * std::max<int64_t>(1, kTile / rows);
+  const int64_t tile_rows = kTile * std::max<int64_t>(1, kTile / columns);
+  Loop tiles = loop;  // The third and fourth offsets count the tile's first row and column.
+  tiles.sizes[0] = ceil_div(rows, tile_rows);
+  tiles.sizes[across] = ceil_div(columns, tile_columns);
+  tiles.strides[0] = {tile_rows, tile_rows * ldi, tile_rows, 0};
+  tiles.strides[across] = {tile_columns * ldo, tile_columns, 0, tile_columns};
+  const int64_t count = product(tiles.sizes);
+  context.parallel_for(count, loop.count / count, [&](int64_t begin, int64_t end) {
+    tiles.for_runs(begin, end, [&](const Loop::Offsets& at, int64_t length) {
+      const int64_t height = std::min(length * tile_rows, rows - at[2]);
+      kernels().transpose(reinterpret_cast<float*>(to.at(at[0])), ldo,
+                          reinterpret_cast<const float*>(from.at(at[1])), ldi, height,
+                          std::min(tile_columns, columns - at[3]));
+    });
+  });
+}
+
+// A step whose result is bool, and whose two operands are bools or constants, has a truth table. From that,
+// one loop over bytes computes any such step.
+bool map_flags(const Context& context, PointwiseOp step, const Constants& constants, const Shape& shape,
+               std::span<const Operand> operands) {
+  const Loop loop(shape, operands);
+  const Loop::Offsets stride = loop.strides[0];
+  std::array<std::array<int64_t, 4>, 3> table{{{}, {0, 1, 0, 1}, {0, 0, 1, 1}}};
+  std::array<int, 3> source{0, 1, 2};
+  for (const int i : {1, 2}) {
+    if (operands[i].dtype == DType::bool_ && stride[i] == 1) continue;
+    if (std::ranges::any_of(loop.strides, [&](const Loop::Offsets& step) { return step[i] != 0; }))
+      return false;
+    convert({reinterpret_cast<std::byte*>(table[i].data()), DType::int64},
+            {operands[i].data, operands[i].dtype, 0}, 4);
+    source[i] = 3 - i;
+  }
+  if (stride[0] != 1 || source[1] > source[2]) return false;
+  pointwise_function(step, DType::int64)({table[0].data(), {table[1].data(), table[2].data()}, 4, constants});
+  const auto differ = [&](int i, int j) { return (table[0][i] != 0) != (table[0][j] != 0); };
+  const std::array<bool, 4> terms{table[0][0] != 0, differ(0, 1), differ(0, 2), differ(0, 1) != differ(2, 3)};
+  context.parallel_for(ceil_div(loop.count, 8), 1, [&](int64_t begin, int64_t end) {
+    loop.for_runs(begin * 8, std::min(end * 8, loop.count), [&](const Loop::Offsets& at, int64_t length) {
+      const auto bytes = [&](int i) {
+        return reinterpret_cast<uint8_t*>(operands[source[i]].at(at[source[i]]));
+      };
+      kernels().combine_flags(bytes(0), bytes(1), bytes(2), length, terms);
+    });
+  });
+  return true;
+}
+
+}  // namespace
+
+void map(const Context& context, PointwiseOp step, const Constants& constants, DType compute,
+         const Shape& shape, std::span<const Operand> operands) {
+  const bool is_logic = compute == DType::int64 && operands[0].dtype == DType::bool_ &&
+                        step >= PointwiseOp::maximum && step <= PointwiseOp::bitwise_xor;
+  if (is_logic && product(shape) > 0 && map_flags(context, step, constants, shape, operands)) return;
+  evaluate(context, FusedProgram(step, constants, compute), shape, operands);
+}
+
+void copy(const Context& context, const Shape& shape, const Operand& to, const Operand& from) {
+  const Operand operands[] = {to, from};
+  const Loop loop(shape, operands);
+  if (loop.count == 0) return;
+  const Loop::Offsets stride = loop.strides[0];
+  const bool is_direct =
+      stride[1] == 1 && (to.dtype == compute_type(to.dtype) || from.dtype == compute_type(from.dtype));
+  if (to.dtype != from.dtype && !is_direct) {
+    return map(context, PointwiseOp::identity, kUnit,
+               compute_type(to.dtype == DType::bool_ ? from.dtype : to.dtype), shape, operands);
+  }
+  if (itemsize(to.dtype) == sizeof(float) && stride[0] == 1 && stride[1] > 1) {
+    for (int64_t d = 1; d < loop.sizes.size(); ++d) {
+      if (loop.strides[d][1] == 1) return copy_transposed(context, loop, d, to, from);
+    }
+  }
+  context.parallel_for(loop.count, 1, [&](int64_t begin, int64_t end) {
+    loop.for_runs(begin, end, [&](const Loop::Offsets& at, int64_t length) {
+      convert({to.at(at[0]), to.dtype, stride[0]}, {from.at(at[1]), from.dtype, stride[1]}, length);
+    });
+  });
+}
+
+}  // namespace taper::detail::cpu

@@ -1,0 +1,230 @@
+#include "backends/gpu/codegen/kernels/pointwise_ops.h"
+
+namespace taper::detail::gpu {
+namespace {
+
+// Each is the body of a function of a, b and c, and of the constants p and q.
+std::string_view common_step(PointwiseOp step) {
+  switch (step) {
+    case PointwiseOp::identity:
+      return "return a;";
+    case PointwiseOp::neg:
+      return "return -a;";
+    case PointwiseOp::sign:
+      return "return (T)((a > 0) - (a < 0));";
+    case PointwiseOp::square:
+      return "return a * a;";
+    case PointwiseOp::cube:
+      return "return a * a * a;";
+    case PointwiseOp::clamp:
+      return "a = a < p || p != p ? p : a; return a > q || q != q ? q : a;";
+    case PointwiseOp::add:
+      return "return a + p * b;";
+    case PointwiseOp::mul:
+      return "return a * b;";
+    case PointwiseOp::maximum:
+      return "return a > b || a != a ? a : b;";
+    case PointwiseOp::minimum:
+      return "return a < b || a != a ? a : b;";
+    case PointwiseOp::eq:
+      return "return a == b;";
+    case PointwiseOp::ne:
+      return "return a != b;";
+    case PointwiseOp::lt:
+      return "return a < b;";
+    case PointwiseOp::le:
+      return "return a <= b;";
+    case PointwiseOp::mul_add:
+      return "return a + p * b * c;";
+    case PointwiseOp::where:
+      return "return a != 0 ? b : c;";
+    default:
+      return "";
+  }
+}
+
+// The divisor is not 0. Dividing the lowest integer by -1 can trap.
+std::string_view integer_step(PointwiseOp step) {
+  switch (step) {
+    case PointwiseOp::ceil:
+    case PointwiseOp::floor:
+    case PointwiseOp::round:
+    case PointwiseOp::trunc:
+      return "return a;";
+    case PointwiseOp::abs:
+      return "return (T)(a < 0 ? -(u64)a : (u64)a);";
+    case PointwiseOp::signbit:
+      return "return a < 0;";
+    case PointwiseOp::bitwise_not:
+      return "return ~a;";
+    case PointwiseOp::div_trunc:
+      return "return b == -1 ? (T)-(u64)a : a / b;";
+    case PointwiseOp::div_floor:
+      return "return b == -1 ? (T)-(u64)a : a / b - (a % b != 0 && (a < 0) != (b < 0));";
+    case PointwiseOp::fmod:
+      return "return b == -1 ? 0 : a % b;";
+    case PointwiseOp::remainder:
+      return "return b == -1 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);";
+    case PointwiseOp::pow:
+      return "if (b < 0) return a == 1 || a == -1 ? (b % 2 == 0 ? 1 : a) : 0; u64 r = 1, x = a; "
+             "for (; b != 0; b /= 2, x *= x) r *= b % 2 == 0 ? 1 : x; return (T)r;";
+    case PointwiseOp::bitwise_and:
+      return "return a & b;";
+    case PointwiseOp::bitwise_or:
+      return "return a | b;";
+    case PointwiseOp::bitwise_xor:
+      return "return a ^ b;";
+    case PointwiseOp::shift_left:
+      return "return b < 0 || b > 63 ? 0 : (T)((u64)a << b);";
+    case PointwiseOp::shift_right:
+      return "return a >> (b < 0 || b > 63 ? 63 : b);";
+    case PointwiseOp::special_of_two:
+      return "u64 x = a < 0 ? -(u64)a : (u64)a, y = b < 0 ? -(u64)b : (u64)b; "
+             "while (y != 0) { const u64 r = x % y; x = y, y = r; } return (T)x;";
+    default:
+      return common_step(step);
+  }
+}
+
+std::string_view real_step(PointwiseOp step) {
+  switch (step) {
+    case PointwiseOp::abs:
+      return "return fabs(a);";
+    case PointwiseOp::signbit:
+      return "return copysign((T)1, a) < 0;";
+    case PointwiseOp::round:
+      return "return rint(a);";
+    case PointwiseOp::reciprocal:
+      return "return 1 / a;";
+    case PointwiseOp::rsqrt:
+      return "return 1 / sqrt(a);";
+    case PointwiseOp::sigmoid:
+      return "return 1 / (1 + exp(-a));";
+    case PointwiseOp::silu:
+      return "return a / (1 + exp(-a));";
+    case PointwiseOp::gelu:
+      return "return a / 2 * (1 + erf(a * (T)0.70710678118654752440));";
+    case PointwiseOp::gelu_tanh:
+      return "return a / (1 + exp(-(T)1.5957691216057307118 * (a + (T)0.044715 * a * a * a)));";
+    case PointwiseOp::hardsigmoid:
+      return "return (a < -3 ? 0 : a > 3 ? 6 : a + 3) / 6;";
+    case PointwiseOp::hardswish:
+      return "return a * (a < -3 ? 0 : a > 3 ? 6 : a + 3) / 6;";
+    case PointwiseOp::leaky_relu:
+      return "return a > 0 ? a : a * p;";
+    case PointwiseOp::softplus:
+      return "return a * p > q ? a : log1p(exp(a * p)) / p;";
+    case PointwiseOp::div:
+      return "return a / b;";
+    case PointwiseOp::div_trunc:
+      return "return trunc(a / b);";
+    case PointwiseOp::div_floor:
+      return "if (b == 0) return a / b; const T r = fmod(a, b), "
+             "whole = round((a - r) / b) - (r != 0 && (r < 0) != (b < 0)); "
+             "return whole == 0 ? copysign((T)0, a / b) : whole;";
+    case PointwiseOp::remainder:
+      return "const T r = fmod(a, b); return r != 0 && (r < 0) != (b < 0) ? r + b : r;";
+    case PointwiseOp::threshold_backward:
+      return "return b <= p ? 0 : a;";
+    case PointwiseOp::sigmoid_backward:
+      return "return a * (b * (1 - b));";
+    case PointwiseOp::tanh_backward:
+      return "return a * (1 - b * b);";
+    case PointwiseOp::silu_backward:
+      return "const T s = 1 / (1 + exp(-b)); return a * s * (1 + b * (1 - s));";
+    case PointwiseOp::gelu_backward:
+      return "return a * ((1 + erf(b * (T)0.70710678118654752440)) / 2 + "
+             "b * exp(-b * b / 2) * (T)0.39894228040143267794);";
+    case PointwiseOp::gelu_tanh_backward:
+      return "const T k = (T)1.5957691216057307118, s = 1 / (1 + exp(-k * (b + (T)0.044715 * b * b * b))); "
+             "return a * s * (1 + (1 - s) * k * b * (1 + (T)0.134145 * b * b));";
+    default:
+      return common_step(step);
+  }
+}
+
+// Those that every dialect has under the step's own name.
+bool is_built_in(PointwiseOp step) {
+  return (step >= PointwiseOp::exp && step <= PointwiseOp::erfc) || step == PointwiseOp::ceil ||
+         step == PointwiseOp::floor || step == PointwiseOp::trunc || step == PointwiseOp::sqrt ||
+         step == PointwiseOp::fmod || (step >= PointwiseOp::pow && step <= PointwiseOp::copysign);
+}
+
+bool is_special(PointwiseOp step) {
+  return step == PointwiseOp::special || step == PointwiseOp::special_of_two;
+}
+
+int constants_of(PointwiseOp step) {
+  if (step == PointwiseOp::clamp || step == PointwiseOp::softplus) return 2;
+  return step == PointwiseOp::add || step == PointwiseOp::mul_add || step == PointwiseOp::leaky_relu ||
+                 step == PointwiseOp::threshold_backward
+             ? 1
+             : 0;
+}
+
+}  // namespace
+
+bool has_step(PointwiseOp step, DType compute, double p) {
+  if (compute == DType::int64) return !integer_step(step).empty();
+  if (is_complex(compute)) return false;
+  return is_special(step) ? has_special(static_cast<int64_t>(p))
+                          : step >= PointwiseOp::constant || is_built_in(step) || !real_step(step).empty();
+}
+
+std::string print_step(Kernel& kernel, PointwiseOp step, const std::vector<std::string>& operands,
+                       const cpu::Constants& constants) {
+  const bool is_real = kernel.compute() != DType::int64;
+  const auto constant = [&](int i) {
+    std::string name = kernel.fresh_name();
+    kernel.number(name, is_real ? Scalar(constants.real[i]) : Scalar(constants.whole[i]));
+    return name;
+  };
+  if (step == PointwiseOp::constant) return constant(0);
+  std::vector<std::string> arguments = operands;
+  if (is_real && is_built_in(step)) return text(name_of(step), "(", join(arguments), ")");
+  if (is_real && is_special(step))
+    return print_special(kernel, static_cast<int64_t>(constants.real[0]), arguments[0], arguments.back());
+  if (!is_real && step >= PointwiseOp::div_trunc && step <= PointwiseOp::remainder) {
+    kernel.may_fail("DIVIDES_BY_ZERO", Error::Kind::runtime, "integer division by zero");
+    arguments[1] = text("(", arguments[1], " != 0 ? ", arguments[1], " : (DIVIDES_BY_ZERO(0, 0, 0), (T)1))");
+  }
+  std::string parameters(std::string_view("T a, T b, T c").substr(0, 5 * arguments.size() - 2));
+  for (int i = 0; i < constants_of(step); ++i) {
+    parameters += i == 0 ? ", T p" : ", T q";
+    arguments.push_back(&constants == &cpu::kUnit ? "1" : constant(i));
+  }
+  kernel.helper(text("FUNCTION T step_", name_of(step), "(", parameters, ") { ",
+                     is_real ? real_step(step) : integer_step(step), " }\n"));
+  return text("step_", name_of(step), "(", join(arguments), ")");
+}
+
+bool has_steps(const cpu::Code& code, DType compute) {
+  for (int64_t i = 0; i < cpu::length_of(code); ++i) {
+    const cpu::Instruction instruction = cpu::instruction_at(code, i);
+    if (!has_step(instruction.step, compute, instruction.constants.real[0])) return false;
+  }
+  return true;
+}
+
+std::string print_instruction(Kernel& kernel, const cpu::Instruction& instruction,
+                              std::vector<std::string>& values) {
+  std::vector<std::string> operands(arity(instruction.step));
+  for (size_t i = 0; i < operands.size(); ++i) operands[i] = values[instruction.operands[i]];
+  const std::string value = print_step(kernel, instruction.step, operands, instruction.constants);
+  return text("  const T ", values.emplace_back(kernel.fresh_name()), " = ", value, ";\n");
+}
+
+std::string print_formula(Kernel& kernel, const cpu::Code& code, std::vector<std::string>& values) {
+  std::string statements;
+  for (int64_t i = 0; i < cpu::length_of(code); ++i)
+    statements += print_instruction(kernel, cpu::instruction_at(code, i), values);
+  return statements;
+}
+
+std::string_view neutral_of(PointwiseOp step, DType compute) {
+  if (step == PointwiseOp::maximum) return compute == DType::int64 ? "(-0x7fffffffffffffffL - 1)" : "-(T)INF";
+  if (step == PointwiseOp::minimum) return compute == DType::int64 ? "0x7fffffffffffffffL" : "(T)INF";
+  return step == PointwiseOp::mul ? "(T)1" : "(T)0";
+}
+
+}  // namespace taper::detail::gpu

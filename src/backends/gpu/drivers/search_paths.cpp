@@ -1,0 +1,111 @@
+#include "backends/gpu/drivers/search_paths.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <mutex>
+
+#include "base/mutex.h"
+
+namespace taper::detail::gpu {
+namespace {
+
+using Folder = std::filesystem::path;
+
+// The Python module sets these when it is imported. They are never destroyed, as a thread may outlive main().
+constinit Mutex python_folders_mutex;
+auto& python_path = *new std::vector<std::string>;
+auto& python_prefix = *new std::string;
+
+Folder folder_in_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+// Those whose names start so, in order. There are none if the folder cannot be read.
+std::vector<Folder> entries_of(const Folder& folder, std::string_view start) {
+  std::vector<Folder> entries;
+  std::error_code error;
+  std::filesystem::directory_iterator entry(folder, error);
+  for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+    if (entry->path().filename().string().starts_with(start)) entries.push_back(entry->path());
+  }
+  std::ranges::sort(entries);
+  return entries;
+}
+
+// CUDA 12's wheels have a folder each, such as nvidia/cublas/lib. Most of CUDA 13's share nvidia/cu13/lib.
+void add_wheels(std::vector<std::string>& folders, const Folder& packages) {
+  for (const Folder& wheel : entries_of(packages / "nvidia", "")) folders.push_back(wheel / "lib");
+}
+
+// `lib` is PREFIX/lib of a virtual or conda environment.
+void add_environment(std::vector<std::string>& folders, const Folder& lib) {
+  for (const Folder& python : entries_of(lib, "python")) add_wheels(folders, python / "site-packages");
+  folders.push_back(lib);
+}
+
+// The command, which has no Python to ask, finds its environment this way.
+void add_own_environment(std::vector<std::string>& folders) {
+  Dl_info own{};
+  if (dladdr(&python_folders_mutex, &own) == 0) return;
+  std::error_code error;
+  const Folder lib = std::filesystem::canonical(own.dli_fname, error).parent_path();
+  if (error) return;
+  const Folder packages = lib.parent_path().parent_path();  // A wheel's libraries are in taper/lib there.
+  if (!packages.string().ends_with("-packages")) return add_environment(folders, lib);
+  add_wheels(folders, packages);
+  folders.push_back(packages.parent_path().parent_path());
+}
+
+void add_library_path(std::vector<std::string>& folders) {
+  const std::string list = folder_in_variable("LD_LIBRARY_PATH");
+  for (size_t start = 0; start < list.size();) {
+    const size_t end = std::min(list.find(':', start), list.size());
+    if (end > start) folders.push_back(list.substr(start, end - start));
+    start = end + 1;
+  }
+}
+
+void add_python(std::vector<std::string>& folders) {
+  const std::lock_guard lock(python_folders_mutex);
+  for (const std::string& packages : python_path) {
+    if (packages.starts_with('/')) add_wheels(folders, packages);
+  }
+  if (!python_prefix.empty()) folders.push_back(Folder(python_prefix) / "lib");
+}
+
+}  // namespace
+
+// An environment's libraries come before the system's. A process has one library of each name, and a PyTorch
+// that is imported later needs the ones that were installed with it.
+SearchPaths cuda_places() {
+  SearchPaths places{.usual = {}};
+  if (const Folder home = folder_in_variable("CUDA_HOME"); !home.empty())
+    places.named = {home / "lib64", home / "lib"};
+  add_library_path(places.usual);
+  add_python(places.usual);
+  add_own_environment(places.usual);
+  for (const char* variable : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
+    if (const Folder prefix = folder_in_variable(variable); !prefix.empty())
+      add_environment(places.usual, prefix / "lib");
+  }
+  places.usual.insert(places.usual.end(), {"", "/usr/local/cuda/lib64"});
+  return places;
+}
+
+SearchPaths rocm_places() {
+  SearchPaths places{.usual = {"", "/opt/rocm/lib"}};
+  if (const Folder home = folder_in_variable("ROCM_PATH"); !home.empty()) places.named = {home / "lib"};
+  return places;
+}
+
+void set_python_folders(std::vector<std::string> path, std::string prefix) {
+  const std::lock_guard lock(python_folders_mutex);
+  python_path = std::move(path);
+  python_prefix = std::move(prefix);
+}
+
+}  // namespace taper::detail::gpu

@@ -1,0 +1,58 @@
+#include "backends/gpu/fallback.h"
+
+#include "backends/gpu/codegen/kernels/table.h"
+
+namespace taper::detail::gpu {
+namespace {
+
+constinit Mutex fallbacks_mutex;
+auto& fallbacks = *new std::map<std::string, int64_t>;
+
+void announce(const Op& op, Device device) {
+  check(settings()->allow_fallback, "{} has no kernel for these arguments on {}, and allow_fallback is off",
+        op.name, device);
+  if ((std::lock_guard(fallbacks_mutex), ++fallbacks[std::string(op.name)]) > 1) return;
+  warn(format("{} has no kernel for these arguments on {}, so it runs on the CPU", op.name, device));
+}
+
+}  // namespace
+
+constinit std::atomic<void (*)(const std::string&)> warning_handler{nullptr};
+
+void warn(const std::string& warning) {
+  const auto handler = warning_handler.load();
+  handler ? handler(warning) : void(std::fprintf(stderr, "warning: %s\n", warning.c_str()));
+}
+
+TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device device,
+                      FunctionRef<TensorList(const Values&)> kernel) {
+  note_host_work();
+  announce(op, device);
+  const Scoped on_the_cpu(inner_device, Device());
+  Values copies(arguments.begin(), arguments.end());
+  std::vector<std::pair<Tensor, Tensor>> written;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    if (copies[i].is<Device>()) copies[i] = Device();
+    for_tensors(copies[i], [&](Tensor& t) {
+      const Tensor original = std::exchange(t, moved(t, {}));
+      if (op.parameters[i].written && !is_same(original, t)) written.emplace_back(original, t);
+    });
+  }
+  TensorList results = kernel(copies);
+  for (const auto& [original, copy] : written) {
+    const Write write = begin_write(original);
+    copy_elements(original, copy);
+  }
+  for (Tensor& result : results) {
+    const auto is_copy = [&](const auto& pair) { return result.defined() && is_same(pair.second, result); };
+    const auto same = std::ranges::find_if(written, is_copy);
+    result = same != written.end() ? same->first : moved(result, device);
+  }
+  return results;
+}
+
+std::map<std::string, int64_t> fallback_counts() {
+  return std::lock_guard(fallbacks_mutex), std::map(fallbacks);
+}
+
+}  // namespace taper::detail::gpu

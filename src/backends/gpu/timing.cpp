@@ -1,0 +1,77 @@
+#include "backends/gpu/timing.h"
+
+#include <deque>
+
+#include "core/dispatch/profiler_hooks.h"
+#include "profiler/hooks.h"
+
+namespace taper::detail::gpu {
+namespace {
+
+// Past this the oldest are waited for, so that a long profile holds few of the driver's events.
+constexpr size_t kMostPending = 4096;
+
+struct Pending {
+  std::string name;
+  Mark launcher;
+  int stream;
+  std::unique_ptr<Marker> start, end;
+};
+
+constinit Mutex pending_mutex;
+auto& pending_work = *new std::deque<Pending>;
+
+// A device has a clock of its own. An event on an idle stream is reached at once, which ties it to the
+// host's.
+struct Anchor {
+  explicit Anchor(Gpu& gpu) : queue(gpu.new_queue()) {
+    gpu.driver().synchronize(queue->stream);
+    marker.emplace(*queue);
+    gpu.driver().wait_on_host(marker->event);
+    time = profiling::now();
+  }
+
+  std::shared_ptr<Queue> queue;
+  std::optional<Marker> marker;
+  int64_t time;
+};
+
+void report_pending() noexcept {
+  quietly([] {
+    const std::deque<Pending> all = (std::lock_guard(pending_mutex), std::exchange(pending_work, {}));
+    for (const Pending& work : all) work.end->gpu.driver().wait_on_host(work.end->event);
+    std::map<Gpu*, Anchor> anchors;
+    for (const auto& [name, launcher, stream, start, end] : all) {
+      Gpu& gpu = start->gpu;
+      const Anchor& anchor = anchors.try_emplace(&gpu, gpu).first->second;
+      const int64_t began = anchor.time - gpu.driver().nanoseconds(start->event, anchor.marker->event);
+      profiling::add_device_event(launcher, name, gpu.device().index(), stream, began,
+                                  began + gpu.driver().nanoseconds(start->event, end->event));
+    }
+  });
+}
+
+}  // namespace
+
+TimedWork::TimedWork(Gpu& gpu, std::string_view name) : name_(name) {
+  if (profiler_hooks() && !(rehearsal && rehearsal->capturing))
+    start_ = std::make_unique<Marker>(*gpu.current_queue());
+}
+
+TimedWork::~TimedWork() {
+  if (!start_) return;
+  try {
+    const Queue& queue = *start_->gpu.current_queue();
+    Pending work{std::string(name_), profiling::innermost_event(), queue.id, std::move(start_),
+                 std::make_unique<Marker>(queue)};
+    profiling::finish_device_events = report_pending;
+    const std::lock_guard lock(pending_mutex);
+    pending_work.push_back(std::move(work));
+    if (pending_work.size() < kMostPending) return;
+  } catch (const std::exception&) {  // The profile lacks this one.
+    return;
+  }
+  report_pending();
+}
+
+}  // namespace taper::detail::gpu

@@ -1,0 +1,22 @@
+#include "compiler/passes/passes.h"
+#include "compiler/rewriter.h"
+#include "graph/capture.h"
+
+namespace taper::detail {
+
+void decompose(Graph& graph) { decompose_to(graph, Capture::Depth::kernels); }
+
+void decompose_to(Graph& graph, Capture::Depth depth) {
+  Rewriter rewriter(graph);
+  rewriter.run([&](Node& node) {
+    if (!Capture::opens(depth, *node.op, node.inputs)) return false;
+    const auto ref = [&] {
+      Values results;
+      call_ref(*node.op, node.inputs, results);
+      return results;
+    };
+    return rewriter.replace(node, ref, depth);
+  });
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,230 @@
+#include "compiler/plan/plan.h"
+
+#include <unordered_map>
+
+namespace taper::detail {
+namespace {
+
+bool is_alike(const Value& planned, const Value& given) {
+  if (planned.is<Scalar>() && given.is<Scalar>()) {
+    const auto& a = planned.get<Scalar>();
+    const auto& b = given.get<Scalar>();
+    const auto bits = [](const Scalar& s) {
+      using Bits = std::array<int64_t, 2>;
+      return s.is_integer() ? Bits{s.to<int64_t>()} : std::bit_cast<Bits>(s.to<Complex>());
+    };
+    return a.is_bool() == b.is_bool() && a.is_integer() == b.is_integer() &&
+           a.is_complex() == b.is_complex() && bits(a) == bits(b);
+  }
+  if (!planned.is<Tensor>() || !given.is<Tensor>()) return planned.is_none() && given.is_none();
+  const TensorImpl& a = planned.get<Tensor>().impl_();
+  const TensorImpl& b = given.get<Tensor>().impl_();
+  return a.shape == b.shape && a.strides == b.strides && a.dtype == b.dtype &&
+         a.wrapped_number == b.wrapped_number && !a.storage == !b.storage &&
+         (!a.storage || a.storage->device == b.storage->device);
+}
+
+Region* region_in(const Value& value) {
+  return value.is<Tensor>() ? region_of(value.get<Tensor>()) : nullptr;
+}
+
+}  // namespace
+
+Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool examples)
+    : first_(first), end_(first) {
+  const Span span(profiler::Kind::compilation, "taper::plan");
+  record(interpreter, slots, examples);
+  for (const Port& output : outputs_) {
+    Region* region = region_in(output.value);
+    if (!region || region->kind != Region::Kind::inner) continue;
+    region->kind = Region::Kind::output;
+    fresh_.emplace_back(region, nullptr);
+  }
+  trace_.find_uses();
+  for (const Port& input : inputs_) {
+    const Region* region = region_in(input.value);
+    written_.push_back(region && std::ranges::any_of(region->uses, &Region::Use::writes));
+  }
+  fold_shape_constants(trace_);
+  if (device_.is_gpu()) accelerator()->synchronize(device_);  // Any stream may read what that made.
+  restore_in_place(trace_);
+  join_in_place(trace_);
+  arena_bytes_ = lay_out_arena(trace_);
+  std::erase_if(trace_.regions, [](const auto& region) { return region->uses.empty(); });
+  trace_.forget_uses();
+  std::erase_if(trace_.calls, [](const Call& call) { return !call.op; });
+  bytes_ = 1024;
+  for (const auto& region : trace_.regions)
+    bytes_ += (region->owner ? region->size : region->buffer.capacity()) + int64_t{sizeof(Region)};
+  for (const Call& call : trace_.calls) bytes_ += (std::ssize(call.arguments) + 4) * int64_t{sizeof(Value)};
+}
+
+void Plan::record(const Interpreter& interpreter, const Values& slots, bool examples) {
+  const std::vector<Node>& nodes = interpreter.graph().nodes;
+  Interpreter::Frame frame(interpreter.graph());
+  Recorder recorder(trace_);
+  for (; end_ < nodes.size() && nodes[end_].op; ++end_) {
+    recorder.node = &nodes[end_];
+    for_symbols(nodes[end_].inputs, [&](Symbol symbol) {
+      if (frame.slots[symbol].is_none()) add_input(symbol, slots[symbol], examples, frame.slots);
+    });
+    const size_t calls = trace_.calls.size();
+    try {
+      interpreter.run_node(end_, frame);
+    } catch (const Error& error) {  // The interpreter runs this node, and raises the error if it is real.
+      rethrow_if_interrupted(error);
+      trace_.calls.resize(calls);
+      break;
+    }
+  }
+  for (size_t i = first_; i < end_; ++i) {
+    for_symbols(nodes[i].outputs, [&](Symbol symbol) {
+      if (!frame.slots[symbol].is_none()) outputs_.push_back({symbol, frame.slots[symbol]});
+    });
+  }
+  for (const Port& input : inputs_) {
+    if (frame.slots[input.symbol].is_none()) released_.push_back(input.symbol);
+  }
+}
+
+void Plan::add_input(Symbol symbol, const Value& live, bool is_example, Values& traced) {
+  traced[symbol] = live;
+  if (live.is<Tensor>()) {
+    const auto& given = live.get<Tensor>();
+    Tensor t = allocate({given.shape(), given.dtype(), given.strides()}, true);
+    t.impl_().wrapped_number = is_wrapped(given);
+    traced[symbol] = is_meta(given) && !is_example ? t : trace_.place(t, Region::Kind::input);
+    if (!is_meta(given)) storage_of(t)->device = given.device();
+  }
+  inputs_.push_back({symbol, traced[symbol]});
+}
+
+bool Plan::suits(size_t first, const Values& slots) const {
+  return first == first_ && std::ranges::all_of(inputs_, [&](const Port& input) {
+           return is_alike(input.value, slots[input.symbol]);
+         });
+}
+
+void Plan::find_early_outputs(const Graph& graph) {
+  if (early_) return;
+  std::vector<Early> found;
+  std::unordered_map<const Region*, size_t> last_calls;
+  std::unordered_map<const Region*, int> ports;
+  std::unordered_map<Symbol, std::vector<size_t>> places;
+  for (size_t i = 0; i < trace_.calls.size(); ++i) {
+    const auto note = [&](const Tensor& t) { last_calls[region_of(t)] = i; };
+    for (const Value& argument : trace_.calls[i].arguments) for_tensors(argument, note);
+    for (const Tensor& result : trace_.calls[i].results) {
+      if (result.defined()) note(result);
+    }
+  }
+  for (const Port& output : outputs_) ++ports[region_in(output.value)];
+  for (size_t i = 0; i < graph.outputs.size(); ++i) places[symbol_of(graph.outputs[i])].push_back(i);
+  for (size_t port = 0; port < outputs_.size() && end_ == graph.nodes.size(); ++port) {
+    const Region* region = region_in(outputs_[port].value);
+    const std::vector<size_t>& own = places[outputs_[port].symbol];
+    if (region && region->kind == Region::Kind::output && ports[region] == 1 && own.size() == 1 &&
+        last_calls.contains(region))
+      found.push_back({last_calls[region], own[0], port});
+  }
+  std::ranges::sort(found, {}, [](const Early& each) { return std::pair(each.call, each.output); });
+  early_ = std::move(found);
+}
+
+// The plan keeps no share in it, so its taker need not copy it.
+void Plan::hand_over(const Early& ready, const Values& slots, const OutputReadyCallback& early) {
+  if (!early.is_wanted[ready.output]) return;
+  const Value& traced = outputs_[ready.port].value;
+  Tensor result = result_of(traced, slots).get<Tensor>();
+  std::ranges::find(fresh_, region_in(traced), [](const auto& fresh) { return fresh.first; })->second.reset();
+  early.take(ready.output, std::move(result));
+}
+
+std::vector<Write> Plan::bind(const Values& slots, std::byte* arena) {
+  std::vector<Write> writes;
+  if (std::exchange(bound_to_, arena) != arena) {
+    for (const auto& region : trace_.regions) {
+      if (region->kind == Region::Kind::inner) region->data = arena + region->place;
+    }
+  }
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    Region* region = region_in(inputs_[i].value);
+    if (!region) continue;
+    const auto& given = slots[inputs_[i].symbol].get<Tensor>();
+    region->data = address(given);
+    region->read_only = storage_of(given)->read_only;
+    if (written_[i]) writes.emplace_back(given.impl_().storage);
+  }
+  for (auto& [region, storage] : fresh_) {
+    storage = device_.is_gpu() ? std::make_shared<Storage>(region->size, device_)
+                               : std::make_shared<Storage>(region->size);
+    region->data = storage->data;
+  }
+  return writes;
+}
+
+void Plan::run_calls(const Values& slots, const OutputReadyCallback* early) {
+  const Context context;
+  if (ProfilerHooks* watching = profiler_hooks(); watching || early) [[unlikely]] {
+    size_t next = 0;
+    const auto run_call = [&](const Call& call) {
+      call.run(context, ignored_);
+      while (early && early_ && next < early_->size() && &trace_.calls[(*early_)[next].call] == &call)
+        hand_over((*early_)[next++], slots, *early);
+    };
+    watching ? watching->plan(trace_.calls, run_call) : void(std::ranges::for_each(trace_.calls, run_call));
+  } else {
+    for (const Call& call : trace_.calls) call.run(context, ignored_);
+  }
+}
+
+// The allocator keeps the arena between runs, and knows which stream may have it.
+void Plan::run_on_gpu(const Values& slots, const OutputReadyCallback* early) {
+  const Bytes arena = accelerator()->allocate(device_, arena_bytes_);
+  const std::vector<Write> writes = bind(slots, arena.data);
+  std::vector<std::byte*> addresses{arena.data};
+  bool can_replay = !early;
+  for (const auto& region : trace_.regions) {
+    if (region->kind == Region::Kind::input || region->kind == Region::Kind::output)
+      addresses.push_back(region->data);
+    can_replay = can_replay && region->device == device_;
+  }
+  if (!can_replay) addresses.clear();
+  accelerator()->run_plan(device_, recordings_, std::move(addresses), [&] { run_calls(slots, early); });
+}
+
+void Plan::run(Values& slots, Buffer& arena, const OutputReadyCallback* early) {
+  if (device_.is_gpu()) {
+    run_on_gpu(slots, early);
+  } else {
+    if (arena.capacity() < std::max<int64_t>(arena_bytes_, 1)) {
+      arena = Buffer();
+      arena = Buffer(std::max<int64_t>(arena_bytes_, 1));
+    }
+    const std::vector<Write> writes = bind(slots, arena.data());
+    run_calls(slots, early);
+  }
+  for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);
+  for (auto& [region, storage] : fresh_) storage.reset();
+  for (const Symbol symbol : released_) slots[symbol] = Value();
+}
+
+Value Plan::result_of(const Value& traced, const Values& slots) const {
+  if (!traced.is<Tensor>()) return traced;
+  const auto& t = traced.get<Tensor>();
+  const Region* region = region_of(t);
+  Tensor result = make_view(Geometry(t));
+  for (const auto& [fresh, storage] : fresh_) {
+    if (fresh == region) result.impl_().storage = storage;
+  }
+  if (!region || region->kind != Region::Kind::input) return result;
+  const Port& input =
+      *std::ranges::find(inputs_, region, [](const Port& port) { return region_in(port.value); });
+  const auto& given = slots[input.symbol].get<Tensor>();
+  if (is_same(t, input.value.get<Tensor>())) return given;
+  result.impl_().storage = given.impl_().storage;
+  result.impl_().offset += given.storage_offset() * itemsize(given.dtype()) / itemsize(t.dtype());
+  return result;
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,53 @@
+#include "core/dispatch/tracking.h"
+
+#include <taper/ops.h>
+
+namespace taper::detail {
+
+constinit thread_local bool grad_enabled = true;
+
+bool is_tracked(const TensorList& tensors) {
+  return std::ranges::any_of(tensors, [](const Tensor& t) { return is_tracked(t); });
+}
+
+bool is_tracked(std::span<const Value> values) {
+  bool found = false;
+  for (const Value& value : values)
+    for_tensors(value, [&](const Tensor& t) { found = found || is_tracked(t); });
+  return found;
+}
+
+Tensor bare(const Tensor& t) {
+  if (!t.defined()) return t;
+  Tensor result = make_view(Geometry(t));
+  result.impl_().wrapped_number = is_wrapped(t);
+  result.impl_().symbol = t.impl_().symbol;
+  result.impl_().dynamic_dims = t.impl_().dynamic_dims;
+  return result;
+}
+
+void link_view(const Tensor& view, const Tensor& source) {
+  if (is_integral(view.dtype()) || view.impl_().base) return;
+  TensorImpl* base = source.impl_().base ? source.impl_().base : &source.impl_();
+  base->references.fetch_add(1, std::memory_order_relaxed);
+  view.impl_().base = base;
+}
+
+void unlink_view(const Tensor& view) { Tensor::adopt_(std::exchange(view.impl_().base, nullptr)); }
+
+Tensor sum_to(const Tensor& grad, const Tensor& like) {
+  const int64_t added = grad.dim() - like.dim();
+  broadcast_strides(like, grad.shape());
+  const auto varies = [](const Tensor& t, int64_t d) { return (t.impl_().dynamic_dims >> d & 1) != 0; };
+  Shape dims = row_major_order(added);
+  for (int64_t d = 0; d < like.dim(); ++d) {
+    const bool is_one = grad.shape()[added + d] == 1;
+    if (like.shape()[d] != 1 || (is_one && !varies(grad, added + d))) continue;
+    if (is_one && varies(like, d)) return sum_to_size(grad, sizes_of(like));  // Only a run can tell.
+    dims.push_back(added + d);
+  }
+  if (dims.size() == added) return added == 0 ? grad : sum(grad, dims);
+  return added == 0 ? sum(grad, dims, true) : sum(grad, dims, true).squeeze(row_major_order(added));
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,366 @@
+#include "formats/containers/pickle.h"
+
+#include <taper/ops.h>
+
+#include <functional>
+#include <unordered_set>
+
+#include "formats/containers/unpickler.h"
+#include "formats/dtypes.h"
+#include "formats/tensors/tensor_files.h"
+
+namespace taper::detail {
+namespace {
+
+using Kind = Pickled::Kind;
+using Leaves = std::vector<std::pair<std::string, Value>>;
+
+constexpr size_t kMaxName = 1000;
+constexpr int64_t kBytesInValue = 1024;
+
+// Functions and classes of Python's and NumPy's that make plain values.
+constexpr std::array<std::string_view, 9> kMakersOfValues{
+  "builtins.range", "builtins.xrange", "builtins.slice",         "builtins.complex",       "datetime.",
+  "numpy.dtype",    "numpy.random.",   "copyreg._reconstructor", "copy_reg._reconstructor"};
+
+const Pickled& item(const Pickled* sequence, size_t index) {
+  check(sequence && sequence->kind == Kind::sequence && index < sequence->items.size(),
+        "a tensor's record is damaged");
+  return *sequence->items[index];
+}
+
+std::string global_name(const Pickled& object) {
+  if (object.kind != Kind::global) return "an object";
+  const auto& name = object.value.get<std::string>();
+  return name.starts_with("__builtin__.") ? "builtins" + name.substr(name.find('.')) : name;
+}
+
+// Such as "torch.float32".
+std::optional<DType> dtype_named(const std::string& name) {
+  const auto* row = std::ranges::find_if(
+      kDTypeNames, [&](const DTypeNames& r) { return name == "torch." + to_string(r.dtype); });
+  return row == std::end(kDTypeNames) ? std::nullopt : std::optional(row->dtype);
+}
+
+Shape shape_of(const Pickled& sequence) {
+  check_limit(Limit::rank, std::ssize(sequence.items), "a tensor has at most {} dimensions");
+  Shape shape;
+  for (const Pickled* size : sequence.items) shape.push_back(size->value.as<int64_t>());
+  return shape;
+}
+
+// A persistent id is ("storage", class, key, device, count). An old one may end in (name, offset, count), for
+// a storage that is a part of that one.
+struct StorageId {
+  explicit StorageId(const Pickled& id) : key(item(id.arguments, 2).value.get<std::string>()) {
+    const std::string type = global_name(item(id.arguments, 1));
+    const std::optional<DType> found = find_dtype(&DTypeNames::storage, type.substr(type.rfind('.') + 1));
+    check(found || type.ends_with(".UntypedStorage"), "storage of type {} is not supported", type);
+    dtype = found.value_or(DType::uint8);
+    if (id.arguments->items.size() > 5 && item(id.arguments, 5).kind == Kind::sequence)
+      offset = item(&item(id.arguments, 5), 1).value.as<int64_t>();
+  }
+  std::string key;
+  DType dtype;
+  int64_t offset = 0;
+};
+
+// Protocol 2 has no bytes, and holds them as text with a character for each.
+std::string bytes_of(const Pickled& object) {
+  if (object.kind != Kind::call) return object.value.get<std::string>();
+  if (object.arguments->items.empty()) return "";
+  const auto& text = item(object.arguments, 0).value.get<std::string>();
+  std::string bytes;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const bool is_pair = (text[i] & 0x80) != 0;
+    bytes += is_pair ? static_cast<char>((text[i] & 3) << 6 | (text[i + 1] & 0x3F)) : text[i];
+    i += is_pair ? 1 : 0;
+  }
+  return bytes;
+}
+
+// Keys and values in turn. Counter takes its items as an argument, and so did OrderedDict in Python 2.
+std::vector<const Pickled*> dict_items(const Pickled& object) {
+  std::vector<const Pickled*> items;
+  if (object.arguments && !object.arguments->items.empty()) {
+    const Pickled& given = *object.arguments->items[0];
+    for (const Pickled* entry : given.items) {
+      given.kind == Kind::dict ? items.push_back(entry)
+                               : void(items.insert(items.end(), {&item(entry, 0), &item(entry, 1)}));
+    }
+  }
+  items.insert(items.end(), object.items.begin(), object.items.end());
+  return items;
+}
+
+// What checkpoints keep beside their weights: arguments, configurations, paths and enumerators. A call of any
+// other function is refused, as a pickle that wants code to be run was not meant to be read as data.
+bool makes_a_plain_object(const std::string& maker) {
+  const char initial = maker[maker.rfind('.') + 1];
+  return (initial >= 'A' && initial <= 'Z') ||
+         std::ranges::any_of(kMakersOfValues, [&](std::string_view known) {
+           return known.ends_with('.') ? maker.starts_with(known) : maker == known;
+         });
+}
+
+bool holds_numbers(const Pickled& dtype) {
+  return find_dtype(&DTypeNames::numpy, item(dtype.arguments, 0).value.get<std::string>()).has_value();
+}
+
+bool is_numpy(const std::string& maker, const char* function) {
+  return maker == format("numpy.core.multiarray.{}", function) ||
+         maker == format("numpy._core.multiarray.{}", function);
+}
+
+class Walker {
+ public:
+  using OpenStorage = std::function<std::shared_ptr<Storage>(const std::string& key, DType dtype)>;
+  explicit Walker(OpenStorage open) : open_(std::move(open)) {}
+
+  TorchFile walk(const Pickled& root) && {
+    Stored stored = visit(root, "", 0);
+    return {std::move(stored), std::move(leaves_)};
+  }
+
+ private:
+  Stored visit(const Pickled& object, const std::string& name, int depth) {
+    check_limit(Limit::nesting, depth, "the file is nested more than {} deep");
+    check(name.size() <= kMaxName, "the file has a name of over {} bytes", kMaxName);
+    count(object.value.is<std::string>() ? std::ssize(object.value.get<std::string>()) : 0);
+    const std::string maker = object.kind == Kind::call ? global_name(*object.callee) : "";
+    if (maker == "torch.Size") return visit(item(object.arguments, 0), name, depth + 1);
+    if (object.kind == Kind::sequence || maker == "collections.deque") {
+      using enum Stored::Kind;
+      return visit_items(object.is_set ? set : object.is_tuple ? tuple : list, object.items, name, depth);
+    }
+    if (maker == "builtins.set" || maker == "builtins.frozenset")
+      return visit_items(Stored::Kind::set, item(object.arguments, 0).items, name, depth);
+    if (object.kind == Kind::dict || maker.starts_with("collections."))
+      return visit_dict(object, name, depth);
+
+    Stored stored = about(name.empty() ? "the saved object" : "'" + name + "'",
+                          [&] { return leaf(object, maker, depth); });
+    const bool is_long_text =
+        stored.value.is<std::string>() && stored.value.get<std::string>().size() > kMaxName;
+    leaves_.emplace_back(name, stored.kind != Stored::Kind::plain || is_long_text ? Value() : stored.value);
+    return stored;
+  }
+
+  static std::string child_name(const std::string& name, const std::string& key) {
+    return name.empty() ? key : name + "." + key;
+  }
+
+  Stored visit_items(Stored::Kind kind, const std::vector<const Pickled*>& items, const std::string& name,
+                     int depth) {
+    Stored stored{kind};
+    for (size_t i = 0; i < items.size(); ++i)
+      stored.items.push_back(visit(*items[i], child_name(name, std::to_string(i)), depth + 1));
+    return stored;
+  }
+
+  Stored visit_dict(const Pickled& object, const std::string& name, int depth) {
+    Stored stored{Stored::Kind::dict};
+    const std::vector<const Pickled*> items = dict_items(object);
+    for (size_t i = 0; i + 1 < items.size(); i += 2) {
+      const size_t leaves_before = leaves_.size();
+      Stored key = items[i]->kind == Kind::plain ? Stored{.value = items[i]->value}
+                                                 : visit(*items[i], name, depth + 1);
+      leaves_.resize(leaves_before);
+      const std::string text = key_text(key);
+      stored.items.push_back(std::move(key));
+      stored.items.push_back(visit(*items[i + 1], child_name(name, text), depth + 1));
+    }
+    return stored;
+  }
+
+  static std::string key_text(const Stored& key) {
+    if (key.items.empty())
+      return key.value.is<std::string>() ? key.value.get<std::string>() : to_string(key.value);
+    std::vector<std::string> parts;
+    for (const Stored& part : key.items) parts.push_back(key_text(part));
+    return join(parts, ".");
+  }
+
+  Stored leaf(const Pickled& object, const std::string& maker, int depth) {
+    const auto unread = [](std::string_view what) { return Stored{Stored::Kind::unread, what}; };
+    if (object.kind == Kind::plain) return {.value = object.value};
+    if (object.kind == Kind::long_integer) return {Stored::Kind::long_integer, object.value};
+    if (object.kind == Kind::bytes || maker == "_codecs.encode" || maker == "builtins.bytes")
+      return {Stored::Kind::bytes, std::string_view(counted(bytes_of(object)))};
+    if (maker == "builtins.bytearray") {
+      const std::string bytes = object.arguments->items.empty() ? "" : bytes_of(item(object.arguments, 0));
+      return {Stored::Kind::bytes, std::string_view(counted(bytes))};
+    }
+    if (object.kind == Kind::global) {
+      const std::optional<DType> dtype = dtype_named(global_name(object));
+      return dtype ? Stored{.value = *dtype} : unread(global_name(object));
+    }
+    check(object.kind == Kind::call, "it is a bare storage. Save a tensor over it");
+    if (maker == "torch.torch_version.TorchVersion" || maker == "torch.device") {
+      std::vector<std::string> parts;
+      for (const Pickled* part : object.arguments->items) parts.push_back(key_text({.value = part->value}));
+      return {.value = std::string_view(counted(join(parts, ":")))};
+    }
+    // Early releases of Python 3.11 save an enumerator as an attribute of its class.
+    if (depth > 0 && maker == "builtins.getattr" && item(object.arguments, 0).kind == Kind::global) {
+      const std::string owner = global_name(item(object.arguments, 0));
+      if (makes_a_plain_object(owner)) return unread(owner);
+    }
+    const bool is_other_numpy = (is_numpy(maker, "scalar") && !holds_numbers(item(object.arguments, 0))) ||
+                                (is_numpy(maker, "_reconstruct") && !holds_numbers(item(object.state, 2)));
+    if (depth > 0 && (is_other_numpy || makes_a_plain_object(maker)) && !holds_a_tensor(object))
+      return unread(is_other_numpy ? "numpy.ndarray" : maker);
+    return {.value = rebuild(object, depth)};
+  }
+
+  // An object that was searched before holds none, or the file would have been refused then.
+  bool holds_a_tensor(const Pickled& root) {
+    std::vector<const Pickled*> pending{&root};
+    while (!pending.empty()) {
+      const Pickled* object = pending.back();
+      pending.pop_back();
+      if (!object || !searched_.insert(object).second) continue;
+      if (object->kind == Kind::persistent) return true;
+      pending.insert(pending.end(), object->items.begin(), object->items.end());
+      pending.insert(pending.end(), {object->arguments, object->state});
+    }
+    return false;
+  }
+
+  const std::string& counted(const std::string& text) {
+    count(std::ssize(text));
+    return text;
+  }
+
+  // A shared object is visited once for each reference, which a small file can make very many. So what is
+  // copied then counts too.
+  void count(int64_t bytes) {
+    check_limit(Limit::pickle_values, visits_ += 1 + bytes / kBytesInValue,
+                "the file holds more than {} values");
+  }
+
+  Tensor array(const Pickled& dtype, const Shape& shape, bool fortran_order, const Pickled& data) {
+    const Bytes bytes = Bytes::copy_of(counted(bytes_of(data)));
+    return numpy_array(
+        item(dtype.state, 1).value.get<std::string>() + item(dtype.arguments, 0).value.get<std::string>(),
+        shape, fortran_order, bytes);
+  }
+
+  Value rebuild(const Pickled& call, int depth) {
+    check_limit(Limit::nesting, depth, "the file is nested more than {} deep");
+    const Pickled* arguments = call.arguments;
+    const std::string name = global_name(*call.callee);
+    if (name == "torch._utils._rebuild_tensor" || name == "torch._utils._rebuild_tensor_v2" ||
+        name == "torch._utils._rebuild_tensor_v3")
+      return tensor(arguments, name.ends_with('3'));
+    if (name == "torch._utils._rebuild_parameter" || name == "torch._utils._rebuild_parameter_with_state") {
+      const Pickled& data = item(arguments, 0);
+      check(data.kind == Kind::call, "a parameter's record is damaged");
+      return rebuild(data, depth + 1);
+    }
+    if (name == "torch._tensor._rebuild_from_type_v2") {
+      const std::string type = global_name(item(arguments, 1));
+      check(type == "torch.Tensor", "it is of the tensor subclass {}, whose behaviour lives in Python", type);
+      return rebuild({.kind = Kind::call, .callee = &item(arguments, 0), .arguments = &item(arguments, 2)},
+                     depth + 1);
+    }
+    if (is_numpy(name, "scalar")) return array(item(arguments, 0), {}, false, item(arguments, 1)).item();
+    if (is_numpy(name, "_reconstruct")) {
+      return array(item(call.state, 2), shape_of(item(call.state, 1)), item(call.state, 3).value.as<bool>(),
+                   item(call.state, 4));
+    }
+    fail(
+        "it is made by {}, and Taper reads only dense tensors in dicts and lists. Save the model's "
+        "state_dict(), or export it with torch.export.save",
+        name);
+  }
+
+  // The arguments are storage, offset, sizes, strides, requires_grad, hooks, (in v3) dtype, and flags.
+  Tensor tensor(const Pickled* arguments, bool has_dtype) {
+    const StorageId id(item(arguments, 0));
+    Spec spec{shape_of(item(arguments, 2)), id.dtype, shape_of(item(arguments, 3))};
+    if (has_dtype) {
+      const std::string name = global_name(item(arguments, 6));
+      const std::optional<DType> dtype = dtype_named(name);
+      check(dtype.has_value(), "dtype {} is not supported", name);
+      spec.dtype = *dtype;
+    }
+    std::shared_ptr<Storage>& storage = storages_[id.key];
+    if (!storage) storage = open_(id.key, spec.dtype);
+    Tensor result =
+        make_tensor(storage, spec, checked_add(id.offset, item(arguments, 1).value.as<int64_t>()));
+    if (arguments->items.size() <= (has_dtype ? 7U : 6U)) return result;
+    const std::vector<const Pickled*>& flags = arguments->items.back()->items;
+    for (size_t i = 0; i + 1 < flags.size(); i += 2) {
+      if (!flags[i + 1]->value.as<bool>()) continue;
+      const auto& flag = flags[i]->value.get<std::string>();
+      check(flag == "neg" || flag == "conj", "the tensor flag '{}' is not known", flag);
+      count(nbytes(result));
+      result = flag == "neg" ? -result : conj_physical(result);
+    }
+    return result;
+  }
+
+  OpenStorage open_;
+  std::map<std::string, std::shared_ptr<Storage>> storages_;
+  std::unordered_set<const Pickled*> searched_;
+  Leaves leaves_;
+  int64_t visits_ = 0;
+};
+
+// Five pickles (magic, version, system, object, keys), then each storage as its length and its data.
+// A length counts elements, whose size only the object tells, so the object is walked twice.
+TorchFile read_legacy(const Bytes& bytes) {
+  Unpickler unpickler(bytes);
+  for (int i = 0; i < 3; ++i) unpickler.load();
+  const Pickled& root = unpickler.load();
+  std::map<std::string, DType> dtypes;
+  Walker([&](const std::string& key, DType dtype) { return dtypes.emplace(key, dtype), nullptr; }).walk(root);
+  const Pickled& keys = unpickler.load();
+  std::map<std::string, Bytes> payloads;
+  int64_t position = unpickler.position();
+  for (const Pickled* key : keys.items) {
+    const auto dtype = dtypes.find(key->value.get<std::string>());
+    check(dtype != dtypes.end(), "a storage belongs to no tensor");
+    const Bytes data =
+        bytes.slice(position + 8, checked_mul(bytes.number<int64_t>(position), itemsize(dtype->second)));
+    payloads[dtype->first] = data;
+    position += 8 + data.size;
+  }
+  return Walker([&](const std::string& key, DType dtype) { return storage_over(payloads[key], dtype); })
+      .walk(root);
+}
+
+}  // namespace
+
+TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note) {
+  if (is_legacy_torch_file(bytes)) return read_legacy(bytes);
+  if (!is_zip(bytes)) fail("this is not a file of torch.save: {}", describe_foreign_file(bytes));
+  ZipReader zip(bytes);
+  return read_torch_archive(zip, note);
+}
+
+TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note) {
+  check(zip.enter_folder_of("data.pkl"), "this zip archive is not a PyTorch file: it has no data.pkl");
+  check(!zip.has("constants.pkl"),
+        "this is a TorchScript archive. Export the original model with torch.export.save");
+  check(!zip.has("byteorder") || zip.read("byteorder").text() == "little",
+        "the file was written on a big-endian machine");
+  check(!zip.has(kCheckpointMark) || zip.read(kCheckpointMark).text() == kCheckpointVersion,
+        "the checkpoint is from a newer Taper");
+  Unpickler unpickler(zip.read("data.pkl"));
+  return Walker([&](const std::string& key, DType dtype) {
+           auto storage = storage_over(zip.read_payload("data/" + key), dtype);
+           if (note) note(storage.get(), "data/" + key);
+           return storage;
+         })
+      .walk(unpickler.load());
+}
+
+bool is_checkpoint(const Bytes& bytes) {
+  if (!is_zip(bytes)) return false;
+  ZipReader zip(bytes);
+  return zip.enter_folder_of(kCheckpointMark);
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,357 @@
+#include "formats/onnx/lowering.h"
+
+#include "core/dispatch/autocast.h"
+#include "graph/aliases.h"
+
+namespace taper::detail::onnx {
+namespace {
+
+// A larger constant is left for the runtime to compute, which keeps the file small and tied weights shared.
+constexpr int64_t kMostFoldedElements = 1024;
+// Reading or writing a view recurses to its base.
+constexpr int64_t kMostViewsOfViews = 1000;
+
+constinit thread_local Lowering* active_lowering = nullptr;
+
+// Whether `body` ran to its end. It stops where it needs what only a run has, or what ONNX lacks.
+bool succeeds(FunctionRef<void()> body) {
+  try {
+    return body(), true;
+  } catch (const Undecided&) {
+    return false;
+  } catch (const std::out_of_range&) {  // A damaged graph's lists may not match.
+    return false;
+  } catch (const Error& error) {
+    return rethrow_if_interrupted(error), false;
+  }
+}
+
+bool has_complex(std::span<const Value> values) {
+  bool found = false;
+  for (const Value& value : values) {
+    found = found || (value.is<Scalar>() && value.get<Scalar>().is_complex());
+    for_tensors(value, [&](const Tensor& t) { found = found || is_complex(t.dtype()); });
+  }
+  return found;
+}
+
+bool gives_view(const Op& op, std::span<const Value> arguments) {
+  Values ignored;
+  return op.rules->view || (&op == &op_reshape::op &&
+                            succeeds([&] { call_meta(op_view::op, examples_of(arguments), ignored); }));
+}
+
+// An in-place operator whose plain form has the same arguments.
+bool is_update(const Op& op) {
+  return op.functional && op.is_derived() && op.parameters[0].written && op.returns == Returns::tensor &&
+         op.parameters.size() == op.functional->parameters.size();
+}
+
+// The refs of these count the pieces from the size. Where that varies, the export has fixed the count.
+std::optional<TensorList> cut_into_pieces(const Node& node, const Values& arguments) {
+  if (node.op != &op_chunk::op && node.op != &op_split_Tensor::op) return std::nullopt;
+  const auto& whole = arguments[0].get<Tensor>();
+  const auto given = arguments[1].as<Size>();
+  const auto dim = arguments[2].as<int64_t>();
+  const Size length = node.op == &op_chunk::op ? (size_of(whole, dim) + given - 1) / given : given;
+  TensorList pieces(node.outputs.at(0).get<TensorList>().size());
+  for (int64_t i = 0; Tensor & piece : pieces) piece = whole.slice(dim, length * i, length * (i + 1)), ++i;
+  return pieces;
+}
+
+}  // namespace
+
+DType dtype_of(const Value& value) {
+  if (value.is<Tensor>()) return value.get<Tensor>().dtype();
+  const auto& number = value.get<Scalar>();
+  return number.is_bool() ? DType::bool_ : number.is_integer() ? DType::int64 : DType::float64;
+}
+
+Lowering::Lowering() {
+  for (const auto table : {pointwise_mappings(), shape_mappings(), indexing_mappings(), layer_mappings(),
+                           image_mappings(), resampling_mappings(), quantization_mappings()}) {
+    for (const Mapping& mapping : table) mappings_[mapping.op] = &mapping;
+  }
+  active_lowering = this;
+}
+
+Lowering::~Lowering() { active_lowering = nullptr; }
+
+Lowering& Lowering::active() { return *active_lowering; }
+
+Value Lowering::define(const Value& example, const Name& name) {
+  const Name value = cast(name, held_type(dtype_of(example)));
+  Value made;
+  if (example.is<Tensor>()) {
+    made = symbols_.add_tensor(example.get<Tensor>(), example.get<Tensor>().impl_().dynamic_dims);
+  } else if (const Tensor known = builder.value_of(value); known.defined()) {
+    const Scoped no_mode(Mode::current, nullptr);
+    return known.item();
+  } else {
+    if (numbers_.contains(value.text)) return numbers_[value.text];
+    made = numbers_[value.text] = symbols_.add_number(example.get<Scalar>().example_());
+  }
+  cells_.push_back(std::make_shared<Cell>(Cell{value}));
+  return made;
+}
+
+Value Lowering::declare(const Value& declared, const Value& value) {
+  if (declared.is<Scalar>() && value.is<Scalar>() && !is_constant(value))
+    return declared.get<Scalar>().with_id_(symbol_of(value));
+  if (!declared.is<Tensor>() || !value.is<Tensor>()) return value;
+  if (is_constant(value)) return define(declared, name_of(value));
+  cells_.push_back(cells_[symbol_of(value)]);
+  return symbols_.add_tensor(declared.get<Tensor>(), declared.get<Tensor>().impl_().dynamic_dims);
+}
+
+Name Lowering::name_of(const Value& value) {
+  if (is_constant(value)) {
+    const Tensor t = value.is<Tensor>() ? value.get<Tensor>() : wrap(value.get<Scalar>());
+    require(!is_meta(t));
+    return cast(builder.constant(t), held_type(t.dtype()));
+  }
+  const std::shared_ptr<Cell> cell = cells_[symbol_of(value)];
+  if (!cell->view) return cell->name;
+  if (const std::string source = name_of(cell->arguments[0]).text; source != cell->source) {
+    const std::optional<Names> names = compute(*cell->view, cell->arguments, {cell->example});
+    cell->name = names ? cast(names->at(0), held_type(cell->example.dtype())) : refuse(cell->example);
+    cell->source = source;
+  }
+  return cell->name;
+}
+
+bool Lowering::is_base(const Tensor& t) const {
+  return symbol_of(t) != kNoSymbol && !cells_[symbol_of(t)]->view && is_dense(t) && t.storage_offset() == 0;
+}
+
+void Lowering::assign(const Tensor& target, const Name& value) {
+  require(symbol_of(target) != kNoSymbol);
+  const std::shared_ptr<Cell> cell = cells_[symbol_of(target)];
+  cell->name = cast(cast(value, target.dtype()), held_type(target.dtype()));
+  if (!cell->view) return;
+  const Op& op = *cell->view;
+  const Tensor source = cell->arguments[0].get<Tensor>();
+  const bool shows_all = op.rules->inverse && &op != &op_slice_Tensor::op && &op != &op_select_int::op &&
+                         &op != &op_diagonal::op;
+  Name whole;
+  if (shows_all) {
+    const Value updated = define(cell->example, cell->name);
+    op.unbox(cell->arguments.data(),
+             [&](const AnyArgs& a) { whole = op.rules->inverse(a, updated.get<Tensor>()); });
+  } else {
+    // The same view of the elements' numbers says where the new values go.
+    require(&op != &op_as_strided::op || source.is_contiguous());
+    Values arguments = cell->arguments;
+    arguments[0] = arange(numel_of(source)).view(sizes_of(source));
+    if (&op == &op_as_strided::op) arguments[0] = arguments[0].get<Tensor>().clone();
+    Values places;
+    call(op, arguments, places);
+    const auto flat = [](const Name& name) { return reshaped(name, Shape{-1}); };
+    whole = reshaped(node("ScatterElements", {flat(source), flat(places[0].get<Tensor>()), flat(cell->name)}),
+                     shape_of(source));
+  }
+  assign(source, whole);
+  cell->source = name_of(source).text;
+}
+
+Name Lowering::refuse(const Value& example, std::string_view reason) {
+  const std::string_view name = node_->op ? node_->op->name : "control flow";
+  const bool is_about_types = has_complex(node_->inputs) || has_complex(node_->outputs);
+  return builder.refuse(held_type(dtype_of(example)),
+                        format("{}{}", name, is_about_types ? " on complex numbers" : reason));
+}
+
+std::optional<Names> Lowering::fold(const Op& op, std::span<const Value> arguments) {
+  if (op.has(Tag::random | Tag::reads_strides) && &op != &op_view_as_complex::op) return std::nullopt;
+  Values known(arguments.begin(), arguments.end());
+  bool is_known = !op.custom && std::ranges::none_of(op.parameters, &Parameter::written);
+  for (Value& value : known) {
+    for_tensors(value, [&](Tensor& t) {
+      if (symbol_of(t) == kNoSymbol || !is_known) return;
+      const Tensor constant = builder.value_of(name_of(t));
+      is_known = constant.defined() && constant.dtype() == t.dtype();
+      if (is_known) t = constant;
+    });
+    if (!is_known || !is_constant(value)) return std::nullopt;
+  }
+  const Scoped no_mode(Mode::current, nullptr);
+  Values results;
+  if (!succeeds([&] { call(&op == &op_view::op ? op_reshape::op : op, known, results); }))
+    return std::nullopt;
+  Names names;
+  for (const Value& result : results) {
+    const Tensor t = result.is<Tensor>() ? result.get<Tensor>() : wrap(result.get<Scalar>());
+    // What `empty` holds must not reach the file.
+    names.push_back(builder.constant(op.name.find("empty") == std::string::npos ? t : zeros_like(t)));
+  }
+  return names;
+}
+
+std::optional<Names> Lowering::compute(const Op& op, std::span<const Value> arguments,
+                                       const Values& examples) {
+  const Scoped lowering(Mode::current, this);
+  const auto is_small = [](const Value& v) {
+    return !v.is<Tensor>() || v.get<Tensor>().numel() <= kMostFoldedElements;
+  };
+  const auto mapping = mappings_.find(&op);
+  const bool is_mapped = mapping != mappings_.end() && !has_complex(arguments) && !has_complex(examples);
+  std::optional<Names> names;
+  const bool marks_integers = &op == &op_dequantize_bytes::op || &op == &op_dequantize_int4::op;
+  if (!is_mapped || (std::ranges::all_of(examples, is_small) && !marks_integers)) names = fold(op, arguments);
+  if (names || !is_mapped) return names;
+  const Tensor out = examples[0].is<Tensor>() ? examples[0].get<Tensor>() : Tensor();
+  if (succeeds([&] {
+        op.unbox(arguments.data(), [&](const AnyArgs& a) { names = mapping->second->lower(a, out); });
+      }))
+    return names;
+  return fold(op, arguments);
+}
+
+Values Lowering::examples_for(const Op& op, std::span<const Value> arguments) const {
+  Values results;
+  if (&op == &op__local_scalar_dense::op) {
+    const DType dtype = dtype_of(arguments[0]);
+    return {dtype == DType::bool_ ? Scalar(true) : is_integral(dtype) ? Scalar(2) : Scalar(2.0)};
+  }
+  if (&op == &op_nonzero::op || &op == &op_nms::op) {
+    const Tensor found = allocate(
+        {&op == &op_nms::op ? Shape{2} : Shape{2, arguments[0].get<Tensor>().dim()}, DType::int64}, true);
+    found.impl_().dynamic_dims = 1;
+    return {found};
+  }
+  if (op.parameters[0].written && op.returns == Returns::tensor) return {arguments[0]};
+  try {
+    call_meta(op, examples_of(arguments), results);
+  } catch (const Error& error) {
+    // The examples of sizes that depend on data need not agree with each other.
+    if (rethrow_if_interrupted(error), &op != node_->op || op.rules->has_ref) throw;
+    return node_->outputs;
+  }
+  mark_varying_sizes(op, arguments, results);
+  return results;
+}
+
+void Lowering::lower(const Op& op, std::span<const Value> arguments, Values& results) {
+  if (op.returns == Returns::nothing && std::ranges::none_of(op.parameters, &Parameter::written))
+    return;  // ONNX has no assertions.
+  if (&op == &op_contiguous::op) return look_inside(op, arguments, results);
+  if (op.has(Tag::changes_shape)) {  // The graph goes on with the result.
+    std::string name(op.name);
+    const Op* view = &op == &op_transpose_::op ? &op_transpose_int::op
+                                               : find_op(name.erase(name.rfind('_', name.find('.')), 1));
+    require(view && view->parameters.size() == arguments.size() && may_alias(*view));
+    return call(*view, arguments, results);
+  }
+  if (is_update(op)) {
+    Values made;
+    call(*op.functional, arguments, made);
+    assign(arguments[0].get<Tensor>(), made[0].get<Tensor>());
+    return results.push_back(arguments[0]);
+  }
+  // A kernel's ref may only bring the arguments into the kernel's form, and then call it again.
+  const bool has_ref = (op.rules->has_ref || op.is_derived()) &&
+                       (!op.rules->has_kernel || std::ranges::count(callers_, &op) <= 3);
+  Values examples;
+  if (has_ref && (!mappings_.contains(&op) || !succeeds([&] { examples = examples_for(op, arguments); })))
+    return decompose(op, arguments, results);
+  if (!has_ref) examples = examples_for(op, arguments);
+  if (gives_view(op, arguments)) {
+    const int64_t depth = is_constant(arguments[0]) ? 1 : cells_[symbol_of(arguments[0])]->depth + 1;
+    require(depth <= kMostViewsOfViews);
+    results.push_back(define(examples[0], Name("", held_type(dtype_of(examples[0])))));
+    *cells_.back() = {.view = &op,
+                      .arguments = {arguments.begin(), arguments.end()},
+                      .example = examples[0].get<Tensor>(),
+                      .depth = depth};
+    name_of(results.back());  // Now, so that a refusal names this node.
+    return;
+  }
+  const std::optional<Names> names = compute(op, arguments, examples);
+  if (!names && has_ref) return decompose(op, arguments, results);
+  require(names || !op.parameters[0].written);
+  if (op.parameters[0].written)
+    return assign(arguments[0].get<Tensor>(), names->at(0)), results.push_back(arguments[0]);
+  for (size_t i = 0; i < examples.size(); ++i) {
+    Value& example = examples[i];
+    // What is known to be constant may have a shape that no example foresaw.
+    if (const Tensor known = names ? builder.value_of(names->at(i)) : Tensor();
+        known.defined() && op.has(Tag::data_dependent) && example.is<Tensor>())
+      example = allocate({known.shape(), known.dtype()}, true);
+    results.push_back(define(example, names ? names->at(i) : refuse(example)));
+  }
+}
+
+void Lowering::handle(const Op& op, std::span<const Value> arguments, Values& results) {
+  const Scoped lowering(Mode::current, this);
+  std::vector<const Op*> with_this = callers_;
+  with_this.push_back(&op);
+  const Scoped inside(callers_, with_this);
+  lower(op, arguments, results);
+}
+
+void Lowering::run_node(const Node& node, const Values& arguments, Values& results) {
+  const Scoped present(node_, &node);
+  builder.module = node.module;
+  const bool is_lowered = succeeds([&] {
+    if (!node.op) {
+      for (size_t i = 0; const Name& name : lower_control(node, arguments))
+        results.push_back(define(node.outputs.at(i++), name));
+      return;
+    }
+    require(!node.op->custom);
+    const Autocast autocast(autocast_type, node.autocast);
+    if (const auto pieces = cut_into_pieces(node, arguments)) return results.push_back(*pieces);
+    call(*node.op, arguments, results);
+    for (const Value& result : results) {  // PyTorch rounds each operator's.
+      for_tensors(result, [&](const Tensor& t) {
+        if (t.dtype() == DType::bfloat16 && !may_alias(*node.op) && is_base(t)) assign(t, t);
+      });
+    }
+  });
+  if (is_lowered && results.size() >= node.outputs.size()) return;
+  const std::string_view reason = std::ranges::any_of(arguments, varies) && node.op && node.op->rules->has_ref
+                                      ? " with sizes that vary"
+                                      : "";
+  results = node.outputs;
+  for (Value& result : results) {
+    if (result.is<Scalar>()) result = define(result, refuse(result, reason));
+    for_tensors(result, [&](Tensor& t) { t = define(t, refuse(t, reason)).get<Tensor>(); });
+  }
+  if (!writes(node)) return;
+  // It might have written any of its arguments, whose bases may reach an output.
+  for (const Value& argument : arguments) {
+    for_tensors(argument, [&](const Tensor& t) {
+      Cell* cell = symbol_of(t) == kNoSymbol ? nullptr : cells_[symbol_of(t)].get();
+      while (cell && cell->view)
+        cell = is_constant(cell->arguments[0]) ? nullptr : cells_[symbol_of(cell->arguments[0])].get();
+      if (cell) cell->name = refuse(t, reason);
+    });
+  }
+}
+
+Values Lowering::run(const Graph& graph, const Values& inputs) {
+  Values slots(graph.symbol_count());
+  const auto store = [&](const Value& declared, const Value& value) {
+    if (symbol_of(declared) != kNoSymbol) slots[symbol_of(declared)] = declare(declared, value);
+  };
+  for (size_t i = 0; i < graph.inputs.size(); ++i) store(graph.inputs[i], inputs.at(i));
+  for (const Node& node : graph.nodes) {
+    Values arguments = node.inputs;
+    substitute_all(arguments, slots);
+    Values results;
+    run_node(node, arguments, results);
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      store(node.outputs[i], results[i]);
+      if (!node.outputs[i].is<TensorList>()) continue;
+      const auto& list = results[i].get<TensorList>();
+      check(list.size() == node.outputs[i].get<TensorList>().size(),
+            "a list of results has the wrong length");
+      for (size_t j = 0; j < list.size(); ++j) store(node.outputs[i].get<TensorList>()[j], list[j]);
+    }
+  }
+  Values outputs = graph.outputs;
+  substitute_all(outputs, slots);
+  return outputs;
+}
+
+}  // namespace taper::detail::onnx

@@ -1,0 +1,84 @@
+#include "formats/onnx/mapping.h"
+
+#include "base/scoped.h"
+#include "formats/onnx/lowering.h"
+
+namespace taper::detail::onnx {
+
+Name::Name(const Tensor& tensor) : Name(tensor.defined() ? Lowering::active().name_of(tensor) : Name()) {}
+
+Name::Name(const Scalar& number) : Name(Lowering::active().name_of(number)) {}
+
+Name::Name(const SizeList& sizes) {
+  Names parts;
+  Shape run;
+  const auto end_run = [&] {
+    const Tensor t = allocate({{run.size()}, DType::int64});
+    std::ranges::copy(std::exchange(run, {}), pointer<int64_t>(t));
+    parts.push_back(builder().constant(t));
+  };
+  for (const Size size : sizes) {
+    if (size.id_() == kNoSymbol) {
+      run.push_back(size.value());
+      continue;
+    }
+    if (!run.empty()) end_run();
+    parts.push_back(node("Unsqueeze", {cast(Scalar(size), DType::int64), Shape{0}}));
+  }
+  if (!run.empty() || parts.empty()) end_run();
+  *this = parts.size() == 1 ? parts[0] : node("Concat", parts, {{"axis", 0}});
+}
+
+Builder& builder() { return Lowering::active().builder; }
+
+Name node(const std::string& type, const Names& inputs, const Attributes& attributes,
+          std::optional<DType> dtype) {
+  return builder().add(type, inputs, {dtype.value_or(inputs.at(0).dtype)}, attributes)[0];
+}
+
+Name cast(const Name& value, DType dtype) {
+  if (value.dtype == dtype || value.text.empty()) return value;
+  // Weights keep their own type in the file.
+  constexpr int64_t kMostCastElements = 1024;
+  if (const Tensor known = builder().value_of(value); known.defined() && known.numel() <= kMostCastElements) {
+    const Scoped no_mode(Mode::current, nullptr);
+    const Scoped no_casts(autocast_type, std::nullopt);
+    return builder().constant(known.to(dtype));
+  }
+  require(!is_complex(value.dtype) && !is_complex(dtype));
+  return node("Cast", {value}, {{"to", code_of(dtype)}}, dtype);
+}
+
+Tensor with_nan_largest(const Tensor& t) {
+  if (is_integral(t.dtype())) return t;
+  return nan_to_num(t.to(wide_type(t.dtype())), INFINITY, std::nullopt, -INFINITY);
+}
+
+Tensor weighted_sums(const Tensor& x, const Tensor& weights) {
+  // A NaN counts as both infinities, whose sum it is.
+  const Tensor high = ~(x < INFINITY);
+  const Tensor low = ~(x > -INFINITY);
+  const auto infinity_where = [&](const Tensor& positive, const Tensor& negative) {
+    const Tensor count = matmul(positive.to(x.dtype()), (weights > 0).to(x.dtype())) +
+                         matmul(negative.to(x.dtype()), (weights < 0).to(x.dtype()));
+    return masked_fill(count, count > 0, INFINITY);
+  };
+  return matmul(masked_fill(x, high | low, 0), weights) + infinity_where(high, low) -
+         infinity_where(low, high);
+}
+
+Name shape_of(const Tensor& t) {
+  return t.impl_().dynamic_dims == 0 ? Name(t.shape()) : node("Shape", {t}, {}, DType::int64);
+}
+
+Name reshaped(const Name& value, const Name& shape) {
+  return node("Reshape", {value, shape}, {{"allowzero", 1}});
+}
+
+Name permuted(const Name& value, const Shape& order) {
+  return std::ranges::is_sorted(order) ? value : node("Transpose", {value}, {{"perm", order}});
+}
+
+bool is_base(const Tensor& t) { return Lowering::active().is_base(t); }
+
+}  // namespace taper::detail::onnx

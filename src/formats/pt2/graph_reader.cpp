@@ -1,0 +1,451 @@
+// The nodes of a .pt2 file's JSON, as a Graph.
+#include <unordered_map>
+
+#include "core/dispatch/bind.h"
+#include "formats/pt2/amendments.h"
+#include "formats/pt2/metadata.h"
+#include "formats/pt2/modes.h"
+#include "formats/pt2/print_calls.h"
+#include "formats/pt2/pt2.h"
+#include "op_args.h"
+
+namespace taper::detail {
+namespace {
+
+// "torch.ops.aten.add.Tensor" as "aten::add.Tensor".
+std::string operator_name(std::string_view target) {
+  if (!target.starts_with("torch.ops.")) return std::string(target);
+  target.remove_prefix(std::string_view("torch.ops.").size());
+  if (target.ends_with(".default")) target.remove_suffix(std::string_view(".default").size());
+  const size_t dot = std::min(target.find('.'), target.size());
+  return format("{}::{}", target.substr(0, dot), target.substr(std::min(dot + 1, target.size())));
+}
+
+// Whether the node's result is the very tensor that it takes first, with that tensor's history.
+bool returns_its_argument(const Node& node) {
+  if (!node.op || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() || !node.inputs[0].is<Tensor>())
+    return false;
+  if (node.op->parameters[0].written) return true;
+  const int copy = node.op->find("copy");
+  return node.op->name.starts_with("aten::to.") && copy >= 0 && !node.inputs[copy].as<bool>() &&
+         node.input("memory_format").is_none() &&
+         node.result().dtype() == node.inputs[0].get<Tensor>().dtype();
+}
+
+// What the blocks around a node have switched.
+struct Surroundings {
+  std::optional<DType> autocast;  // float32 in a block that turns it off.
+  bool with_grad = true;
+  int depth = 0;
+
+  Surroundings deeper() const { return {autocast, with_grad, depth + 1}; }
+};
+
+// One scope of names. Blocks that are not control flow are read into the graph around them.
+class GraphReader {
+ public:
+  GraphReader(const Json& json, Graph& graph, Exported& out, ModeEvidence& evidence,
+              const Surroundings& around)
+      : json_(json), graph_(graph), out_(out), evidence_(evidence), around_(around) {
+    check_limit(Limit::nesting, around.depth, "graphs are nested more than {} deep");
+    for (const char* table : {"tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values"}) {
+      const std::optional<Json> found = json.find(table);
+      for (const Json& entry : found ? found->members() : std::vector<Json>())
+        recorded_.emplace(entry.name(), entry);
+    }
+  }
+
+  void read_whole(const TensorList& examples) {
+    const std::vector<Json> inputs = json_["inputs"].items();
+    check(around_.depth > 0 || examples.size() == inputs.size(),
+          "the signature does not match the graph's inputs");
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      Value input = declare(inputs[i], true);
+      if (i < examples.size() && examples[i].defined()) {
+        const auto& declared = input.get<Tensor>();
+        check(declared.shape() == examples[i].shape() && declared.dtype() == examples[i].dtype(),
+              "a weight is {} of shape {}, but the graph expects {} of shape {}", examples[i].dtype(),
+              examples[i].shape(), declared.dtype(), declared.shape());
+        declared.impl_().strides = examples[i].strides();
+      }
+      graph_.inputs.push_back(std::move(input));
+    }
+    graph_.outputs = read_body();
+  }
+
+ private:
+  Values read_body() {
+    for (const Json& node : json_["nodes"].items()) {
+      const std::string target = operator_name(node["target"].string());
+      about(target, [&] { read_node(node, target); });
+    }
+    Values outputs;
+    for (const Json& output : json_["outputs"].items()) outputs.push_back(value(output));
+    return outputs;
+  }
+
+  Tensor declare_tensor(const Json& argument, bool pin) {
+    const std::string_view name = argument["name"].string();
+    const auto meta = recorded_.find(name);
+    if (meta == recorded_.end())
+      return (scope_[name] = graph_.add_tensor(allocate({{0}, DType::float32}, true), 1))
+          .get<Tensor>();  // A token.
+    const Tensor example = allocate(read_spec(meta->second), true);
+    uint64_t dynamic = 0;
+    uint64_t bit = 1;
+    for (const Json& size : meta->second["sizes"].items())
+      dynamic |= std::exchange(bit, bit << 1) * (size.find("as_expr") ? 1 : 0);
+    Tensor result = graph_.add_tensor(example, dynamic);
+    graph_.pinned[symbol_of(result)] = pin && read_examples(meta->second["strides"]).has_value();
+    scope_[name] = result;
+    return result;
+  }
+
+  // A new value for an input or a result.
+  Value declare(const Json& argument, bool pin) {
+    const Json choice = argument.choice();
+    if (choice.name() == "as_tensor") return declare_tensor(choice, pin);
+    if (choice.name() == "as_tensors") {
+      TensorList list;
+      for (const Json& item : choice.items()) list.push_back(declare_tensor(item, pin));
+      return list;
+    }
+    const std::optional<Json> name =
+        choice.name().starts_with("as_sym_") ? choice.find("as_name") : std::nullopt;
+    if (!name) {
+      const Value literal = value(argument);
+      return is_constant(literal) ? literal : Value();  // A value is defined only once.
+    }
+    const auto meta = recorded_.find(name->string());
+    const Scalar unknown = choice.name() == "as_sym_int"    ? Scalar(kUnknownSize)
+                           : choice.name() == "as_sym_bool" ? Scalar(true)
+                                                            : Scalar(1.0);
+    return scope_[name->string()] = graph_.add_number(
+               meta == recorded_.end() ? unknown : read_example(meta->second).value_or(unknown));
+  }
+
+  const Value& lookup(const Json& name) const {
+    const auto found = scope_.find(name.string());
+    check(found != scope_.end(), "'{}' is used before it is defined", name.string());
+    return found->second;
+  }
+
+  Value value(const Json& argument) const {
+    const Json choice = argument.choice();
+    const std::string_view tag = choice.name();
+    if (tag == "as_name") return lookup(choice);
+    if (tag == "as_tensor") return lookup(choice["name"]);
+    if (tag == "as_optional_tensor" || tag == "as_sym_int" || tag == "as_sym_bool" || tag == "as_sym_float")
+      return element(choice);
+    if (tag == "as_tensors" || tag == "as_optional_tensors") {
+      TensorList list;
+      for (const Json& item : choice.items())
+        list.push_back(tag == "as_tensors" ? lookup(item["name"]).get<Tensor>() : element(item).as<Tensor>());
+      return list;
+    }
+    if (tag == "as_sym_ints" || tag == "as_sym_bools") {
+      SizeList list;
+      for (const Json& item : choice.items()) list.push_back(element(item).as<Size>());
+      return list;
+    }
+    if (tag != "as_sym_floats") return read_literal(choice);
+    Floats list;
+    for (const Json& item : choice.items()) {
+      check(is_constant(element(item)), "a list of floats that depend on the inputs is not supported");
+      list.push_back(element(item).as<double>());
+    }
+    return list;
+  }
+
+  // Python's integers have no limit. A true division makes a float of them, so it can take one past 64 bits.
+  Value operand(Arithmetic function, const Json& argument) const {
+    const Json choice = argument.choice();
+    const bool is_huge = choice.name() == "as_int" && !choice.is_integer();
+    return is_huge && function == Arithmetic::truediv ? Value(choice.real()) : value(argument);
+  }
+
+  // A name, a tensor or a literal: what the optional and symbolic unions hold.
+  Value element(const Json& item) const {
+    const Json choice = item.choice();
+    return choice.name() == "as_name"     ? lookup(choice)
+           : choice.name() == "as_tensor" ? lookup(choice["name"])
+                                          : read_literal(choice);
+  }
+
+  // Control flow passes lists of operands, which stand for their elements.
+  Values flattened(std::span<const Json> inputs) const {
+    Values result;
+    for (const Json& input : inputs) {
+      // Where it holds a tensor, the list is called one of tensors, and may still hold sizes.
+      if (const std::optional<Json> list = input["arg"].find("as_tensors")) {
+        for (const Json& item : list->items()) result.push_back(lookup(item["name"]));
+        continue;
+      }
+      const Value v = value(input["arg"]);
+      if (v.is<TensorList>())
+        result.insert(result.end(), v.get<TensorList>().begin(), v.get<TensorList>().end());
+      else if (v.is<SizeList>())
+        result.insert(result.end(), v.get<SizeList>().begin(), v.get<SizeList>().end());
+      else
+        result.push_back(v);
+    }
+    return result;
+  }
+
+  void add(Node node, const Json& json, std::span<const Json> outputs) {
+    const bool fresh =
+        node.op && !node.op->has(Tag::may_alias) &&
+        std::ranges::none_of(node.op->parameters, [](const Parameter& p) { return p.aliased; });
+    if (node.op && node.op->returns == Returns::nothing)  // Whatever the file calls its result, that is None.
+      name_all(outputs, Values(outputs.size())), outputs = {};
+    for (const Json& output : outputs) {
+      Value declared = declare(output, fresh);
+      if (!node.op && declared.is<TensorList>())
+        node.outputs.insert(node.outputs.end(), declared.get<TensorList>().begin(),
+                            declared.get<TensorList>().end());
+      else
+        node.outputs.push_back(std::move(declared));
+    }
+    check_node(node);
+    const std::string_view function = metadata_of(json, "torch_fn");
+    if (node.op == &op_detach_::op) node.op = &op_detach::op;  // Later nodes read its result.
+    // run_decompositions() makes an alias of a detach, which would let gradients through.
+    if (node.op == &op_alias::op && function.ends_with(".detach")) node.op = &op_detach::op;
+    node.is_exact = around_.autocast == DType::float32;
+    node.autocast = node.is_exact ? std::nullopt : around_.autocast;
+    locator_.locate(node, json);
+    evidence_.note_node(node,
+                        {function, metadata_of(json, "stack_trace"), metadata_of(json, "nn_module_stack")});
+    if (!around_.with_grad) hide_from_autograd(node, outputs);
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  // Under no_grad a node reads and writes its arguments' elements, and leaves their histories as they are.
+  void hide_from_autograd(Node& node, std::span<const Json> outputs) {
+    const bool keeps_identity = returns_its_argument(node);
+    if (keeps_identity) name_all(outputs, {node.inputs[0]});
+    if (node.op && node.op->has(Tag::changes_shape)) return;  // It must reach the tensor itself.
+    for (Value& input : node.inputs) {
+      for_tensors(input, [&](Tensor& t) {
+        if (symbol_of(t) == kNoSymbol || is_wrapped(t) || is_integral(t.dtype()) ||
+            without_history_.contains(symbol_of(t)))
+          return;
+        Node detaching{&op_detach::op, {t}, {graph_.add_tensor(t, t.impl_().dynamic_dims)}};
+        detaching.module = node.module;
+        t = detaching.result();
+        graph_.nodes.push_back(std::move(detaching));
+      });
+    }
+    for_symbols(node.outputs, [&](Symbol symbol) { without_history_.insert(symbol); });
+  }
+
+  void add_missing(const std::string& name, std::span<const Json> outputs) {
+    out_.operators.insert(name);
+    out_.missing_operators.insert(name);
+    for (const Json& output : outputs) declare(output, false);
+  }
+
+  void read_call(const Json& json, const std::string& name, std::span<const Json> inputs,
+                 std::span<const Json> outputs) {
+    if (name == "aten::_print" || name == "higher_order::print") return read_print(json, name, inputs);
+    const Op* op = name.starts_with("taper::") ? nullptr : find_op(name);
+    if (!op) return read_gpu_call(json, name, inputs, outputs);
+    out_.operators.insert(name);
+    std::vector<Argument> arguments;
+    for (const Json& input : inputs) arguments.push_back({input["name"].string(), value(input["arg"])});
+    add({op, bind_arguments(*op, arguments)}, json, outputs);
+  }
+
+  void read_print(const Json& json, const std::string& name, std::span<const Json> inputs) {
+    check(!inputs.empty(), "it needs a text");
+    const std::string text = value(inputs[0]["arg"]).get<std::string>();
+    if (name == "aten::_print") return add(print_node(text + "\n"), json, {});
+    std::vector<Argument> arguments;
+    for (const Json& input : inputs.subspan(1))
+      arguments.push_back({input["name"].string(), value(input["arg"])});
+    for (Node& node : print_nodes(text, arguments)) add(std::move(node), json, {});
+  }
+
+  // Decomposing a model on a GPU leaves that device's kernels. Their first result is a common operator's, and
+  // the others serve only their own gradients.
+  void read_gpu_call(const Json& json, const std::string& name, std::span<const Json> inputs,
+                     std::span<const Json> outputs) {
+    const bool is_flash = name == "aten::_scaled_dot_product_flash_attention";
+    const bool is_attention = is_flash || name == "aten::_scaled_dot_product_efficient_attention" ||
+                              name == "aten::_scaled_dot_product_cudnn_attention";
+    if ((!is_attention && name != "aten::_fused_rms_norm") || outputs.empty())
+      return add_missing(name, outputs);
+    const Op& op = is_attention ? op_scaled_dot_product_attention::op : op_rms_norm::op;
+    std::vector<Argument> arguments;
+    for (const Json& input : inputs) {
+      const std::string_view own = input["name"].string();
+      const std::string_view common = own == "attn_bias" ? "attn_mask" : own;
+      if (op.find(common) >= 0) arguments.push_back({common, value(input["arg"])});
+    }
+    if (is_attention) arguments.push_back({"enable_gqa", true});
+    Node node{&op, bind_arguments(op, arguments)};
+    // Its causal mask ends at the last key, where the common one begins at the first.
+    if (is_flash && node.input("is_causal").as<bool>() && length_of(inputs[0]) != length_of(inputs[1]))
+      return add_missing(name, outputs);
+    out_.operators.emplace(op.name);
+    add(std::move(node), json, outputs.first(1));
+  }
+
+  // The last size but one of a tensor argument, as a number or a formula.
+  std::string length_of(const Json& input) const {
+    const std::vector<Json> sizes =
+        json_["tensor_values"][input["arg"]["as_tensor"]["name"].string()]["sizes"].items();
+    check(sizes.size() >= 2, "attention needs two dimensions or more");
+    const Json size = sizes[sizes.size() - 2].choice();
+    return size.is_object() ? std::string(size["expr_str"].string()) : std::to_string(size.integer());
+  }
+
+  void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
+                   const Surroundings& around) {
+    const Json json = block["arg"]["as_graph"]["graph"];
+    GraphReader inner(json, graph_, out_, evidence_, around.deeper());
+    inner.name_all(json["inputs"].items(), flattened(operands));
+    name_all(outputs, inner.read_body());
+  }
+
+  // The inputs are the device's type, the dtype, whether it is enabled, the cache's flag, the block and
+  // operands.
+  void read_autocast(std::span<const Json> inputs, std::span<const Json> outputs) {
+    const std::string device = value(inputs[0]["arg"]).get<std::string>();
+    const std::vector<Json> tensors = inputs[4]["arg"]["as_graph"]["graph"]["tensor_values"].members();
+    const bool applies = std::ranges::any_of(
+        tensors, [&](const Json& meta) { return meta["device"]["type"].string() == device; });
+    const Value dtype = value(inputs[1]["arg"]);
+    const DType by_default = device == "cpu" ? DType::bfloat16 : DType::float16;
+    const DType inherited =
+        around_.autocast == DType::float32 ? by_default : around_.autocast.value_or(by_default);
+    const DType low = dtype.is_none() ? inherited : dtype.get<DType>();
+    const bool is_on = value(inputs[2]["arg"]).as<bool>() && is_half(low);
+    // A block for another device does nothing. But one that turns autocast off still guards its nodes from
+    // the caller's autocast, as the program may come to run on that device.
+    Surroundings around = around_;
+    if (applies || (!is_on && !around_.autocast)) around.autocast = is_on ? low : DType::float32;
+    read_inline(inputs[4], inputs.subspan(5), outputs, around);
+  }
+
+  // Gives existing values the names that `arguments` declare.
+  void name_all(std::span<const Json> arguments, const Values& values) {
+    size_t next = 0;
+    const auto name = [&](const std::optional<Json>& label) {
+      if (!label) return;
+      check(next < values.size(), "a block's inputs or results do not match its call");
+      scope_[label->string()] = values[next];
+    };
+    for (const Json& argument : arguments) {
+      const Json choice = argument.choice();
+      for (const Json& item : choice.name() == "as_tensors" ? choice.items() : std::vector{choice}) {
+        if (item.is_object()) name(item.find(item.name().starts_with("as_tensor") ? "name" : "as_name"));
+        ++next;
+      }
+    }
+  }
+
+  void read_control(const Json& json, Node node, std::span<const Json> blocks,
+                    std::span<const Json> outputs) {
+    for (const Json& block : blocks) {
+      Graph& graph = node.blocks.emplace_back();
+      // A block has symbols of its own. Under no_grad, the node's operands are what is detached.
+      const Scoped own_symbols(evidence_.with_lost_gradient, std::vector<Symbol>());
+      const Surroundings around{around_.autocast, true, around_.depth + 1};
+      GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, evidence_, around).read_whole({});
+    }
+    add(std::move(node), json, outputs);
+  }
+
+  void read_node(const Json& json, const std::string& target) {
+    const std::vector<Json> input_list = json["inputs"].items();
+    const std::vector<Json> outputs = json["outputs"].items();
+    const std::span<const Json> inputs(input_list);
+    const auto is = [&](std::string_view name, size_t count) {
+      const bool matches = target == format("higher_order::{}", name);
+      check(!matches || inputs.size() >= count, "it needs {} arguments", count);
+      return matches;
+    };
+    const auto count = [&](size_t i) { return std::ssize(flattened(inputs.subspan(i, 1))); };
+    if (!target.starts_with("higher_order::") || target == "higher_order::print") {
+      const bool is_python = target.find("::") == std::string::npos;
+      auto function = find_arithmetic(is_python ? target.substr(target.rfind('.') + 1) : "");
+      if (function == Arithmetic::round && inputs.size() == 2) function = Arithmetic::round_decimal;
+      if (!function) return read_call(json, target, inputs, outputs);
+      std::vector<Argument> arguments{{"", static_cast<int64_t>(*function)}};
+      for (const Json& input : inputs) arguments.push_back({"", operand(*function, input["arg"])});
+      check(std::ssize(inputs) == operand_count(*function), "it needs {} arguments",
+            operand_count(*function));
+      add({&op_arithmetic::op, bind_arguments(op_arithmetic::op, arguments)}, json, outputs);
+    } else if (is("wrap_with_set_grad_enabled", 2)) {
+      Surroundings around = around_;
+      around.with_grad = value(inputs[0]["arg"]).as<bool>();
+      read_inline(inputs[1], inputs.subspan(2), outputs, around);
+    } else if (is("wrap_with_autocast", 5)) {
+      read_autocast(inputs, outputs);
+    } else if (is("invoke_subgraph", 2)) {
+      read_inline(inputs[0], inputs.subspan(2), outputs, around_);
+    } else if (is("hints_wrapper", 2)) {
+      read_inline(inputs[0], inputs.subspan(1, 1), outputs, around_);
+    } else if (is("cond", 4)) {
+      Values operands = flattened(inputs.subspan(3));
+      operands.insert(operands.begin(), value(inputs[0]["arg"]));
+      read_control(json, {.inputs = operands, .control = Control::cond}, inputs.subspan(1, 2), outputs);
+    } else if (is("while_loop", 4)) {
+      read_control(
+          json,
+          {.inputs = flattened(inputs.subspan(2, 2)), .control = Control::while_loop, .carried = count(2)},
+          inputs.first(2), outputs);
+    } else if (is("scan", 4)) {
+      // PyTorch 2.6 puts a dimension and a direction before the extra operands.
+      const bool is_old = inputs.size() == 6;
+      check(!is_old || value(inputs[3]["arg"]).as<int64_t>() == 0,
+            "a scan along another dimension than 0 is not supported");
+      read_control(json,
+                   {.inputs = flattened(std::array{inputs[1], inputs[2], inputs[is_old ? 5 : 3]}),
+                    .control = Control::scan,
+                    .carried = count(1),
+                    .scanned = count(2),
+                    .reversed = is_old && value(inputs[4]["arg"]).as<bool>()},
+                   inputs.first(1), outputs);
+    } else if (is("map_impl", 3)) {
+      read_control(json,
+                   {.inputs = flattened(inputs.subspan(1, 2)), .control = Control::scan, .scanned = count(1)},
+                   inputs.first(1), outputs);
+    } else if (is("with_effects", 2) && !outputs.empty()) {  // Nodes run in order anyway, so a token is None.
+      name_all(std::span(outputs).first(1), {Value()});
+      read_call(json, operator_name(inputs[1]["arg"]["as_operator"].string()), inputs.subspan(2),
+                std::span(outputs).subspan(1));
+    } else {  // What auto_functionalized wraps is a custom operator.
+      const std::optional<Json> wrapped =
+          inputs.empty() ? std::nullopt : inputs[0]["arg"].find("as_operator");
+      const std::string name = wrapped ? operator_name(wrapped->string()) : target;
+      add_missing(find_op(name) ? name + " as run_decompositions() wraps it" : name, outputs);
+    }
+  }
+
+  Json json_;
+  Graph& graph_;
+  NodeLocator locator_;
+  Exported& out_;
+  ModeEvidence& evidence_;
+  Surroundings around_;
+  std::set<Symbol> without_history_;
+  std::unordered_map<std::string_view, Json> recorded_;
+  std::unordered_map<std::string_view, Value> scope_;
+};
+
+}  // namespace
+
+void read_graph(const Json& graph, const TensorList& inputs, ModeEvidence& evidence, Exported& out) {
+  try {
+    GraphReader(graph, out.graph, out, evidence, {}).read_whole(inputs);
+    if (clear_empty_tensors(out.graph)) out.operators.emplace(op_zero_::op.name);
+    check_conjugates(out.graph);
+    allow_few_boxes(out.graph);
+  } catch (const Undecided&) {
+    fail("a flag that must be a constant depends on the inputs");
+  }
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,23 @@
+// What taper.export adds to an archive, among its extra files: a manifest, and the graph of training mode.
+//
+// The manifest is JSON:
+//   version    1
+//   defaults   For each input that may be omitted: {"like": another input, "value": an integer}.
+//   eval       For the archive's own graph: "guards", a list in the form of the archive's, and
+//              "lost_gradients", which is {"names": weights and inputs, "reason": text}.
+//   training   The same for the graph of training mode, and "refusal": why that mode is not the model's.
+// The graph is the JSON of a second export, which names the weights of the first.
+#pragma once
+
+#include "formats/pt2/pt2.h"
+
+namespace taper::detail {
+
+inline constexpr const char* kManifestFile = "taper/export.json";
+inline constexpr const char* kTrainingGraphFile = "taper/training.json";
+
+// `training_graph` may be empty.
+void read_manifest(std::string_view manifest, std::string_view training_graph, FindWeight find_weight,
+                   Exported& out);
+
+}  // namespace taper::detail

@@ -1,0 +1,87 @@
+#include "formats/pt2/metadata.h"
+
+namespace taper::detail {
+namespace {
+
+// The innermost module of "key,path,class;key,path,class".
+std::string_view innermost_module(std::string_view text) {
+  text = text.substr(text.rfind(';') + 1);
+  text = text.substr(text.find(',') + 1);
+  return text.substr(0, text.find(','));
+}
+
+// A source file's path from its package on, or else its name. `backslash` is how the text spells Windows'
+// separator.
+std::string_view portable_path(std::string_view path, std::string_view backslash) {
+  // Python names generated code "<eval_with_key>.5 from /folder/file.py:12 in wrapped".
+  const bool is_absolute = path.starts_with('/') || path.starts_with(backslash) || path.starts_with('<') ||
+                           (path.size() > 1 && path[1] == ':');
+  size_t start = 0;
+  for (size_t i = 0; is_absolute && i < path.size(); ++i) {
+    const bool is_backslash = path.substr(i).starts_with(backslash);
+    if (path[i] != '/' && !is_backslash) continue;
+    start = i + (is_backslash ? backslash.size() : 1);
+    if (path.substr(0, i).ends_with("-packages")) break;
+    i = start - 1;
+  }
+  return path.substr(start);
+}
+
+// From a traceback's lines of the form: File "model.py", line 12, in forward
+std::string frames_of(std::string_view traceback) {
+  constexpr std::string_view kFile = "File \"", kLine = "\", line ", kIn = ", in ";
+  std::vector<std::string> frames;
+  while (!traceback.empty()) {
+    std::string_view line = traceback.substr(0, traceback.find('\n'));
+    traceback.remove_prefix(std::min(line.size() + 1, traceback.size()));
+    line.remove_prefix(std::min(line.find_first_not_of(' '), line.size()));
+    const size_t number = line.rfind(kLine), function = line.find(kIn, number);
+    if (!line.starts_with(kFile) || function == std::string_view::npos || number < kFile.size()) continue;
+    const auto part = [&](size_t begin, size_t end) { return line.substr(begin, end - begin); };
+    frames.push_back(format("{}({}): {}", part(kFile.size(), number), part(number + kLine.size(), function),
+                            line.substr(function + kIn.size())));
+  }
+  std::ranges::reverse(frames);
+  return join(frames, "\n");
+}
+
+}  // namespace
+
+std::string_view metadata_of(const Json& node, const char* name) {
+  const std::optional<Json> metadata = node.find("metadata");
+  const std::optional<Json> found = metadata ? metadata->find(name) : std::nullopt;
+  return found && found->is_string() ? found->string() : "";
+}
+
+std::string with_portable_tracebacks(std::string_view json) {
+  constexpr std::string_view kFile = R"(File \")", kEnd = R"(\", line )";
+  std::string result;
+  for (size_t start = 0; (start = json.find(kFile)) != std::string_view::npos;) {
+    result += json.substr(0, start + kFile.size());
+    json.remove_prefix(start + kFile.size());
+    const size_t quote = json.find('"');
+    if (quote == 0 || quote == std::string_view::npos || !json.substr(quote - 1).starts_with(kEnd)) continue;
+    result += portable_path(json.substr(0, quote - 1), R"(\\)");
+    json.remove_prefix(quote - 1);
+  }
+  return result += json;
+}
+
+std::string portable_stack(std::string_view stack) {
+  std::vector<std::string_view> frames;
+  while (!stack.empty()) {
+    const std::string_view frame = stack.substr(0, stack.find('\n'));
+    stack.remove_prefix(std::min(frame.size() + 1, stack.size()));
+    frames.push_back(portable_path(frame, R"(\)"));
+  }
+  return join(frames, "\n");
+}
+
+void NodeLocator::locate(Node& node, const Json& json) {
+  node.module = innermost_module(metadata_of(json, "nn_module_stack"));
+  const auto [known, is_new] = stacks_.try_emplace(metadata_of(json, "stack_trace"));
+  if (is_new && !known->first.empty()) known->second = std::make_shared<std::string>(frames_of(known->first));
+  node.places = place_of(node, known->second);
+}
+
+}  // namespace taper::detail

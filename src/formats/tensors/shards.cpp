@@ -1,0 +1,49 @@
+// A checkpoint in several files, as transformers saves one: an index maps each tensor to its file.
+#include <set>
+
+#include "formats/containers/json.h"
+#include "formats/tensors/tensor_files.h"
+
+namespace taper::detail {
+namespace {
+
+std::string_view without_byte_order_mark(std::string_view text) {
+  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
+
+}  // namespace
+
+bool is_shard_index(const Bytes& bytes) {
+  const std::string_view text = without_byte_order_mark(bytes.text());
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  return first != std::string_view::npos && text[first] == '{' && !is_safetensors(bytes) &&
+         text.find("\"weight_map\"") != std::string_view::npos;
+}
+
+std::vector<std::string> shard_names(const Bytes& index) {
+  const JsonDocument document(without_byte_order_mark(index.text()));
+  std::set<std::string> names;
+  for (const Json& entry : document.root()["weight_map"].members()) names.emplace(entry.string());
+  return {names.begin(), names.end()};
+}
+
+TensorDict read_shards(const Bytes& index, FunctionRef<TensorDict(const std::string&)> open) {
+  const JsonDocument document(without_byte_order_mark(index.text()));
+  std::map<std::string, TensorDict> shards;
+  TensorDict tensors;
+  for (const Json& entry : document.root()["weight_map"].members()) {
+    const std::string file(entry.string());
+    check(file.find('/') == std::string::npos, "the index names '{}', but shards must lie in its own folder",
+          file);
+    const auto [shard, is_new] = shards.try_emplace(file);
+    if (is_new)
+      shard->second = about(format("shard '{}', which must lie beside it", file), [&] { return open(file); });
+    check(shard->second.contains(entry.name()),
+          "shard '{}' has no tensor '{}'. Download the index and the shards of one revision", file,
+          entry.name());
+    tensors[entry.name()] = shard->second.at(entry.name());
+  }
+  return tensors;
+}
+
+}  // namespace taper::detail

@@ -1,0 +1,186 @@
+// Distributions beyond the uniform and the normal.
+#include <numbers>
+
+#include "backends/cpu/kernels/samplers.h"
+#include "core/random.h"
+#include "ops/support/define.h"
+
+namespace taper::detail {
+namespace {
+
+constexpr double kMaxCount = 1e18;
+
+Spec floats_like(const Tensor& t) {
+  check_floating(t);
+  return {t.shape(), t.dtype()};
+}
+
+template <class Args>
+Tensor draws_for(const Args& a) {
+  return a.self.new_empty(sizes_of(a.self), widest_type(floats_like(a.self).dtype));
+}
+
+double sample(cpu::Distribution distribution, Draws& draws, double a, double b = 0) {
+  return if_built<kHasRareMath>("rare functions (TAPER_RARE_MATH)", [&] {
+    return cpu::sample(distribution, a, b, [&] { return draws.bits(); });
+  });
+}
+
+void draw_each(const Context& c, const std::optional<Generator>& generator, const Tensor& first,
+               const Tensor& second, const Tensor& out, FunctionRef<double(Draws&, double, double)> draw) {
+  const Tensor x = dense(first.expand_as(out), DType::float64);
+  const Tensor y = dense(second.expand_as(out), DType::float64);
+  write_as(c, out, DType::float64, row_major_order(out.dim()), [&](const Tensor& result) {
+    Draws draws(generator);
+    for (int64_t i = 0; i < out.numel(); ++i)
+      pointer<double>(result)[i] = draw(draws, pointer<double>(x)[i], pointer<double>(y)[i]);
+  });
+}
+
+}  // namespace
+
+TAPER_OP(cauchy_,
+         "aten::cauchy_(Tensor(a!) self, float median=0., float sigma=1., *, Generator? generator=None) -> "
+         "Tensor(a!)"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        check(a.sigma > 0, "sigma must be positive, not {}", a.sigma);
+        return a.self.copy_(tan(draws_for(a).uniform_(-0.5, 0.5, a.generator) * std::numbers::pi) * a.sigma +
+                            a.median);
+      },
+};
+
+TAPER_OP(log_normal_,
+         "aten::log_normal_(Tensor(a!) self, float mean=1., float std=2., *, Generator? generator=None) -> "
+         "Tensor(a!)"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        check(a.std > 0, "the standard deviation must be positive, not {}", a.std);
+        return a.self.copy_(exp(draws_for(a).normal_(a.mean, a.std, a.generator)));
+      },
+};
+
+TAPER_OP(geometric_,
+         "aten::geometric_(Tensor(a!) self, float p, *, Generator? generator=None) -> Tensor(a!)"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        check(a.p > 0 && a.p < 1, "p must be between 0 and 1, not {}", a.p);
+        return a.self.copy_(
+            floor(empty_like(a.self, DType::float64).exponential_(-std::log1p(-a.p), a.generator)) + 1);
+      },
+};
+
+TAPER_OP(bernoulli__Tensor,
+         "aten::bernoulli_.Tensor(Tensor(a!) self, Tensor p, *, Generator? generator=None) -> Tensor(a!)"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return a.self.copy_(bernoulli(a.p.expand_as(a.self), a.generator)); },
+};
+
+// As in PyTorch, no gradient reaches the parameters.
+TAPER_OP(normal_Tensor_Tensor,
+         "aten::normal.Tensor_Tensor(Tensor mean, Tensor std, *, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        check_real(a.std);
+        _assert_async(all(a.std >= 0), "a standard deviation is negative");
+        const Tensor center = a.mean + zeros_like(a.std);
+        return center + a.std * empty_like(center).normal_(0, 1, a.generator);
+      },
+  .vjp = {Arg::mean | Arg::std, kNothing,
+          [](const Args& a, const Back&) { return std::array{zeros_for(a.mean), zeros_for(a.std)}; }},
+};
+
+TAPER_OP(normal_float_Tensor,
+         "aten::normal.float_Tensor(float mean, Tensor std, *, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return normal(wrap(a.mean), a.std, a.generator); },
+};
+
+TAPER_OP(normal_Tensor_float,
+         "aten::normal.Tensor_float(Tensor mean, float std=1., *, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        check(a.std >= 0, "the standard deviation is negative: {}", a.std);
+        return normal(a.mean, wrap(a.std), a.generator);
+      },
+};
+
+TAPER_OP(poisson, "aten::poisson(Tensor self, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random,
+  .meta = [](const Args& a) { return floats_like(a.self); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        draw_each(c, a.generator, a.self, a.self, out, [](Draws& draws, double rate, double) {
+          check(rate >= 0 && rate < kMaxCount, "a rate must be from 0 to {}, not {}", kMaxCount, rate);
+          return rate == 0 ? 0 : sample(cpu::Distribution::poisson, draws, rate);
+        });
+      },
+  .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
+};
+
+TAPER_OP(binomial, "aten::binomial(Tensor count, Tensor prob, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random | Tag::no_gradient,
+  .meta =
+      [](const Args& a) {
+        check_floating(a.count);
+        return Spec{broadcast_shapes(a.count.shape(), a.prob.shape()), same_dtype(a.count, a.prob)};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        draw_each(c, a.generator, a.count, a.prob, out, [](Draws& draws, double count, double p) {
+          check(count >= 0 && count < kMaxCount, "a count must be from 0 to {}, not {}", kMaxCount, count);
+          return sample(cpu::Distribution::binomial, draws, count, check_probability(p));
+        });
+      },
+};
+
+TAPER_OP(_standard_gamma, "aten::_standard_gamma(Tensor self, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random,
+  .meta = [](const Args& a) { return floats_like(a.self); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const double least = out.dtype() == DType::float64 ? std::numeric_limits<double>::min()
+                                                           : std::numeric_limits<float>::min();
+        draw_each(c, a.generator, a.self, a.self, out, [&](Draws& draws, double shape, double) {
+          check(shape > 0 && shape < kMaxCount, "a shape must be between 0 and {}, not {}", kMaxCount, shape);
+          return std::max(sample(cpu::Distribution::gamma, draws, shape), least);
+        });
+      },
+  .vjp = {Arg::self, Arg::self | kResult,
+          [](const Args& a, const Back& b) { return b.grad * _standard_gamma_grad(a.self, b.result); }},
+};
+
+// How a sample moves with the shape while its quantile stays. The smaller tail is differenced, in logarithms.
+TAPER_OP(_standard_gamma_grad, "aten::_standard_gamma_grad(Tensor self, Tensor output) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        const Tensor shape = a.self.to(DType::float64);
+        const Tensor x = a.output.to(DType::float64);
+        const Tensor is_low = x < shape;
+        const auto log_tail = [&](const Tensor& at) {
+          return log(where(is_low, igamma(at, x), igammac(at, x)));
+        };
+        const Tensor step = minimum(shape, sqrt(shape)) * 1e-5;
+        const Tensor slope = (log_tail(shape + step) - log_tail(shape - step)) / (step * 2);
+        return (where(is_low, -slope, slope) *
+                exp(log_tail(shape) - (shape - 1) * log(x) + x + lgamma(shape)))
+            .to(a.self.dtype());
+      },
+};
+
+TAPER_OP(_sample_dirichlet, "aten::_sample_dirichlet(Tensor self, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random,
+  .ref =
+      [](const Args& a) {
+        const Tensor parts = _standard_gamma(a.self.to(DType::float64), a.generator);
+        return (parts / sum(parts, {-1}, true)).to(floats_like(a.self).dtype);
+      },
+};
+
+}  // namespace taper::detail

@@ -1,0 +1,286 @@
+// The scatters, which are all written in the two that indexing.cpp has kernels for.
+#include "ops/support/define.h"
+
+namespace taper::detail {
+namespace {
+
+Tensor scatter_with(const Tensor& target, int64_t dim, const Tensor& index, const Tensor& source,
+                    PointwiseOp combine) {
+  return combine_at_(target, dim, index, source, static_cast<int64_t>(combine));
+}
+
+Tensor filled_like(const Tensor& index, const Scalar& value, DType dtype) {
+  return scalar_tensor(value, dtype).expand_as(index);
+}
+
+// A list of positions along `dim`, spread over the shape of `source` as scatter takes it.
+Tensor spread(const Tensor& target, int64_t dim, const Tensor& index, const Tensor& source) {
+  check_rank(index, 0, 1, "the index");
+  dim = wrap_dim(dim, target.dim());
+  Shape expected = with_a_dimension(target).shape();
+  expected[dim] = index.numel();
+  check(with_a_dimension(source).shape() == expected, "the source must have shape {}, not {}", expected,
+        source.shape());
+  return along(index, dim, source.dim()).expand_as(with_a_dimension(source));
+}
+
+// A scatter's source may be larger than its index.
+Tensor at_source(const Tensor& used, const Tensor& source) {
+  return used.numel() == 0
+             ? zeros_for(source)
+             : pad_to(with_a_dimension(used), sizes_of(with_a_dimension(source))).reshape(sizes_of(source));
+}
+
+template <class Args>
+std::array<Tensor, 2> scatter_reduce_gradients(const Args& a, const Back& b) {
+  Tensor source = a.src;
+  for (int64_t d = 0; d < std::min(source.dim(), a.index.dim()); ++d)
+    source = source.slice(d, 0, size_of(a.index, d));
+  const auto picked = [&](const Tensor& t) { return t.gather(a.dim, a.index); };
+  const auto own = [&](const Tensor& t, int left_out) {
+    return a.include_self ? t : t.scatter(a.dim, a.index, left_out);
+  };
+  const auto counted = [&](const Tensor& of_self, const Tensor& of_source) {
+    return own(of_self.to(b.grad.dtype()), 0).scatter_add(a.dim, a.index, of_source.to(b.grad.dtype()));
+  };
+  const auto shares = [&](const Tensor& grad, const Tensor& of_self, const Tensor& of_source) {
+    return std::array{own(grad * of_self, 0), at_source(picked(grad) * of_source, a.src)};
+  };
+  if (a.reduce == "sum") return shares(b.grad, wrap(1), wrap(1));
+  if (a.reduce == "mean")
+    return shares(b.grad / counted(ones_like(a.self), ones_like(source)), wrap(1), wrap(1));
+  if (a.reduce != "prod") {
+    const std::array hits{a.self == b.result, source == picked(b.result)};
+    return shares(b.grad / counted(hits[0], hits[1]), hits[0], hits[1]);
+  }
+  // The product of the other factors is that of all but the zeros, unless another is a zero.
+  const auto without_zeros = [](const Tensor& t) { return masked_fill(t, t == 0, 1); };
+  const Tensor zeros = counted(a.self == 0, source == 0);
+  const auto factor = [&](const Tensor& t, const Tensor& count) {
+    return (count == (t == 0)) / without_zeros(t);
+  };
+  return shares(b.grad * scatter_reduce(without_zeros(a.self), a.dim, a.index, without_zeros(source), "prod",
+                                        a.include_self),
+                factor(a.self, zeros), factor(source, picked(zeros)));
+}
+
+std::string_view reduction_for(std::string_view reduce) {
+  check(reduce == "add" || reduce == "multiply", "reduce must be 'add' or 'multiply', not '{}'", reduce);
+  return reduce == "add" ? "sum" : "prod";
+}
+
+}  // namespace
+
+TAPER_OP(scatter__src,
+         "aten::scatter_.src(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)"){
+  .ref = [](const Args& a) { return scatter_with(a.self, a.dim, a.index, a.src, PointwiseOp::identity); }};
+TAPER_OP(scatter__value,
+         "aten::scatter_.value(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)"){
+  .ref =
+      [](const Args& a) {
+        return a.self.scatter_(a.dim, a.index, filled_like(a.index, a.value, a.self.dtype()));
+      },
+};
+
+TAPER_OP(scatter_add_,
+         "aten::scatter_add_(Tensor(a!) self, int dim, Tensor index, Tensor src) -> Tensor(a!)"){
+  .ref = [](const Args& a) { return scatter_with(a.self, a.dim, a.index, a.src, PointwiseOp::add); }};
+TAPER_OP(scatter_src, "aten::scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor"){
+  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.src); },
+  .vjp = {{Arg::self, Arg::index,
+           [](const Args& a, const Back& b) { return b.grad.scatter(a.dim, a.index, 0); }},
+          {Arg::src, Arg::index,
+           [](const Args& a, const Back& b) { return at_source(b.grad.gather(a.dim, a.index), a.src); }}},
+};
+TAPER_OP(scatter_value, "aten::scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
+  .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.value); },
+  .vjp = {Arg::self, Arg::index,
+          [](const Args& a, const Back& b) { return b.grad.scatter(a.dim, a.index, 0); }},
+};
+TAPER_OP(scatter_add, "aten::scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor"){
+  .ref = [](const Args& a) { return a.self.clone().scatter_add_(a.dim, a.index, a.src); },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::src, Arg::index,
+           [](const Args& a, const Back& b) { return at_source(b.grad.gather(a.dim, a.index), a.src); }}},
+};
+TAPER_OP(index_copy_,
+         "aten::index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)"){
+  .ref =
+      [](const Args& a) {
+        return a.self.scatter_(a.dim, spread(a.self, a.dim, a.index, a.source), a.source);
+      },
+};
+
+TAPER_OP(index_add_,
+         "aten::index_add_(Tensor(a!) self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> "
+         "Tensor(a!)"){
+  .ref =
+      [](const Args& a) {
+        return a.self.scatter_add_(
+            a.dim, spread(a.self, a.dim, a.index, a.source),
+            is_constant(a.alpha, 1) ? a.source : a.source * scalar_tensor(a.alpha, a.source.dtype()));
+      },
+};
+
+TAPER_OP(index_copy, "aten::index_copy(Tensor self, int dim, Tensor index, Tensor source) -> Tensor"){
+  .tags = Tag::autocast_promote,
+  .ref = [](const Args& a) { return a.self.clone().index_copy_(a.dim, a.index, a.source); },
+  .vjp = {{Arg::self, Arg::index,
+           [](const Args& a, const Back& b) { return b.grad.index_fill(a.dim, a.index, 0); }},
+          {Arg::source, Arg::index,
+           [](const Args& a, const Back& b) {
+             return b.grad.index_select(a.dim, a.index).reshape(sizes_of(a.source));
+           }}},
+};
+TAPER_OP(index_add,
+         "aten::index_add(Tensor self, int dim, Tensor index, Tensor source, *, Scalar alpha=1) -> Tensor"){
+  .ref = [](const Args& a) { return a.self.clone().index_add_(a.dim, a.index, a.source, a.alpha); },
+  .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
+          {Arg::source, Arg::index,
+           [](const Args& a, const Back& b) {
+             const Tensor picked = times(b.grad.index_select(a.dim, a.index), conjugate(a.alpha));
+             return a.source.dim() == 0 ? picked.reshape({}) : picked;
+           }}},
+};
+
+TAPER_OP(index_fill_int_Scalar,
+         "aten::index_fill.int_Scalar(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.index, 0, 1, "the index");
+        Tensor result = a.self.clone();
+        index_put_(with_a_dimension(result).transpose(0, a.dim), {a.index},
+                   scalar_tensor(a.value, result.dtype()));
+        return result;
+      },
+  .vjp = {Arg::self, Arg::index,
+          [](const Args& a, const Back& b) { return b.grad.index_fill(a.dim, a.index, 0); }},
+};
+
+TAPER_OP(scatter_reduce_two,
+         "aten::scatter_reduce.two(Tensor self, int dim, Tensor index, Tensor src, str reduce, *, bool "
+         "include_self=True) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const DType dtype = a.self.dtype();
+        const PointwiseOp step = a.reduce == "prod"   ? PointwiseOp::mul
+                                 : a.reduce == "amax" ? PointwiseOp::maximum
+                                 : a.reduce == "amin" ? PointwiseOp::minimum
+                                                      : PointwiseOp::add;
+        check(step != PointwiseOp::add || a.reduce == "sum" || a.reduce == "mean",
+              "reduce must be 'sum', 'prod', 'mean', 'amax' or 'amin', not '{}'", a.reduce);
+        const Scalar neutral = step == PointwiseOp::add       ? 0
+                               : step == PointwiseOp::mul     ? 1
+                               : step == PointwiseOp::maximum ? lowest_value(dtype)
+                                                              : highest_value(dtype);
+        Tensor result =
+            scatter_with(a.include_self ? a.self.clone() : a.self.scatter(a.dim, a.index, neutral), a.dim,
+                         a.index, a.src, step);
+        if (a.reduce != "mean") return result;
+        const Tensor counts =
+            clamp_min(full_like(a.self, a.include_self ? 1 : 0, DType::int64)
+                          .scatter_add_(a.dim, a.index, filled_like(a.index, 1, DType::int64)),
+                      1);
+        return (is_integral(dtype) ? floor_divide(result, counts) : result / counts).to(dtype);
+      },
+  .vjp = {Arg::self | Arg::src, Arg::self | Arg::index | Arg::src | kResult,
+          [](const Args& a, const Back& b) { return scatter_reduce_gradients(a, b); }},
+};
+
+TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
+        same_dtype(a.self, a.source);
+        const Tensor mask = broadcast_tensors({a.self, a.mask})[1];
+        // Element 0 of the padded source stands in until the first true element.
+        const Tensor padded = cat({a.source.new_zeros({1}), a.source.flatten()});
+        return where(mask, padded.index_select(0, cumsum(mask.flatten(), 0)).view_as(mask), a.self);
+      },
+};
+
+TAPER_OP(scatter_reduce, "aten::scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor"){
+  .ref = [](const Args& a) {
+    return scatter_reduce(a.self, a.dim, a.index, a.src, reduction_for(a.reduce));
+  }};
+TAPER_OP(scatter_value_reduce, "aten::scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor"){
+  .ref = [](const Args& a) {
+    return scatter_reduce(a.self, a.dim, a.index, filled_like(a.index, a.value, a.self.dtype()),
+                          reduction_for(a.reduce));
+  }};
+
+TAPER_OP(index_reduce,
+         "aten::index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool "
+         "include_self=True) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check(a.reduce != "sum", "reduce must be 'prod', 'mean', 'amax' or 'amin'. For a sum, use index_add");
+        return scatter_reduce(a.self, a.dim, spread(a.self, a.dim, a.index, a.source),
+                              with_a_dimension(a.source), a.reduce, a.include_self);
+      },
+};
+
+TAPER_OP(index_fill_int_Tensor,
+         "aten::index_fill.int_Tensor(Tensor self, int dim, Tensor index, Tensor value) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.value, 0, 0, "the value");
+        return where(zeros_like(a.self, DType::bool_).index_fill(a.dim, a.index, true),
+                     a.value.to(a.self.dtype()), a.self);
+      },
+};
+
+TAPER_OP(put, "aten::put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        same_dtype(a.self, a.source);
+        check(a.index.dtype() == DType::int64 && a.index.numel() == a.source.numel(),
+              "expected an int64 index for each of the {} values", a.source.numel());
+        return index_put(a.self.flatten(), {a.index.flatten()}, a.source.flatten(), a.accumulate)
+            .reshape_as(a.self);
+      },
+};
+
+TAPER_OP(segment_reduce,
+         "aten::segment_reduce(Tensor data, str reduce, *, Tensor? lengths=None, Tensor? indices=None, "
+         "Tensor? offsets=None, int axis=0, bool unsafe=False, Scalar? initial=None) -> Tensor"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check_floating(a.data);
+        check(!a.indices.defined() && a.lengths.defined() != a.offsets.defined(),
+              "segments are given by lengths or else by offsets");
+        const int64_t axis = wrap_dim(a.axis, a.data.dim());
+        check_rank(a.lengths.defined() ? a.lengths : a.offsets, axis + 1, axis + 1, "the lengths or offsets");
+        const Tensor bounds =
+            (a.lengths.defined() ? constant_pad_nd(cumsum(a.lengths, -1), {1, 0}) : a.offsets)
+                .to(DType::int64);
+        const Tensor lengths = diff(bounds);
+        SizeList sizes = sizes_of(a.data);
+        if (a.lengths.defined() && !a.unsafe)
+          _assert_async(all(lengths >= 0) & all(bounds.select(-1, -1) == sizes[axis]),
+                        "the lengths must not be negative, and must add up to the data's");
+        // What lies before the first segment or after the last goes to spare ones.
+        const Tensor segment =
+            searchsorted(bounds, arange(sizes[axis]).expand(sizes.slice(0, axis + 1)), false, true);
+        sizes[axis] = size_of(lengths, -1) + 2;
+        const std::string_view how = a.reduce == "max"    ? "amax"
+                                     : a.reduce == "min"  ? "amin"
+                                     : a.reduce == "mean" ? "sum"
+                                                          : a.reduce;
+        const Tensor result =
+            a.data
+                .new_full(sizes, a.initial.value_or(how == "amax"   ? -kInfinity
+                                                    : how == "amin" ? kInfinity
+                                                    : how == "prod" ? 1
+                                                                    : 0))
+                .scatter_reduce(axis, along(segment, axis, a.data.dim()).expand_as(a.data), a.data, how)
+                .slice(axis, 1, -1)
+                .contiguous();
+        return a.reduce == "mean"
+                   ? result / along(a.initial ? clamp_min(lengths, 1) : lengths, axis, a.data.dim())
+                   : result;
+      },
+};
+
+}  // namespace taper::detail

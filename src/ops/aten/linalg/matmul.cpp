@@ -1,0 +1,359 @@
+// Matrix products.
+#include "backends/cpu/kernels/matmul/double_gemm.h"
+#include "backends/cpu/kernels/matmul/outer_products.h"
+#include "ops/aten/linalg/matrices.h"
+#include "ops/support/define.h"
+#include "ops/support/tuned_matmul.h"
+
+namespace taper::detail {
+namespace {
+
+// Where matrix `item` of a broadcast batch starts.
+struct Batch {
+  Batch(const Tensor& t, const Shape& batch)
+      : sizes(batch), strides(broadcast_strides(t, batch + t.shape().slice(t.dim() - 2, t.dim()))) {}
+  int64_t offset(int64_t item) const {
+    int64_t result = 0;
+    for (int64_t d = sizes.size() - 1; d >= 0; item /= sizes[d--]) result += item % sizes[d] * strides[d];
+    return result;
+  }
+  Shape sizes, strides;
+};
+
+void multiply_float32(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
+  const bool usable = left.dtype() == DType::float32 && (left.stride(-1) == 1 || left.size(-1) == 1);
+  const Tensor a = usable ? left : dense(left, DType::float32);
+  const Tensor b = right.to(DType::float32);
+  const Batch as(a, batch_of(out));
+  const Batch bs(b, batch_of(out));
+  const cpu::GemmShape shape{out.size(-2), out.size(-1), a.size(-1), product(as.sizes)};
+  const cpu::GemmOperands first{pointer<float>(a),
+                                a.stride(-2),
+                                {pointer<float>(b), b.stride(-2), b.stride(-1)},
+                                pointer<float>(out),
+                                shape.n};
+  if (shape.n == 1 && b.stride(-2) == 1) {  // One column would fill one lane. Transposed, it is one row.
+    return cpu::gemm(c, {1, shape.m, shape.k, shape.batch}, [&](int64_t item) {
+      return cpu::GemmOperands{first.b.data + bs.offset(item),
+                               shape.k,
+                               {first.a + as.offset(item), 1, first.lda},
+                               first.c + item * shape.m,
+                               shape.m};
+    });
+  }
+  cpu::gemm(c, shape, [&](int64_t item) {
+    cpu::GemmOperands g = first;
+    g.a += as.offset(item);
+    g.b.data += bs.offset(item);
+    g.c += item * shape.m * shape.n;
+    return g;
+  });
+}
+
+cpu::DoubleMatrix doubles_of(const Tensor& t, int64_t offset = 0) {
+  return {pointer<double>(t) + offset, t.stride(-2), t.stride(-1)};
+}
+
+void multiply_float64(const Context& c, const Tensor& out, const Tensor& a, const Tensor& b) {
+  const Batch as(a, batch_of(out));
+  const Batch bs(b, batch_of(out));
+  const int64_t m = out.size(-2);
+  const int64_t n = out.size(-1);
+  cpu::gemm(c, m, n, a.size(-1), product(as.sizes), [&](int64_t item) {
+    return cpu::DoubleOperands{doubles_of(a, as.offset(item)), doubles_of(b, bs.offset(item)),
+                               pointer<double>(out) + item * m * n};
+  });
+}
+
+// The untuned product for the other compute types.
+template <class T>
+void multiply_plainly(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
+  const Tensor a = computable(left);
+  const Tensor b = computable(right);
+  const Batch as(a, batch_of(out));
+  const Batch bs(b, batch_of(out));
+  const int64_t m = out.size(-2);
+  const int64_t n = out.size(-1);
+  const int64_t depth = a.size(-1);
+  c.parallel_for(out.numel() / n, n * depth, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      T* __restrict sums = pointer<T>(out) + row * n;
+      const T* x = pointer<T>(a) + as.offset(row / m) + row % m * depth;
+      const T* y = pointer<T>(b) + bs.offset(row / m);
+      std::fill_n(sums, n, T{});
+      for (int64_t k = 0; k < depth; ++k, y += n) {
+        for (int64_t j = 0; j < n; ++j) sums[j] += x[k] * y[j];
+      }
+    }
+  });
+}
+
+// beta * self + alpha * product, where a beta of 0 ignores even a NaN.
+Tensor scaled_sum(const Tensor& self, const Tensor& product, const Scalar& beta, const Scalar& alpha) {
+  same_dtype(self, product);
+  broadcast_strides(self, product.shape());
+  const auto scaled = [](const Tensor& t, const Scalar& by) {
+    return is_constant(by, 1) ? t : t * (is_integral(t.dtype()) ? Scalar(by.to<int64_t>()) : by);
+  };
+  return is_constant(beta, 0) ? scaled(product, alpha) : scaled(product, alpha) + scaled(self, beta);
+}
+
+void check_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_rank) {
+  check(a.dim() == a_rank && b.dim() == b_rank,
+        "expected tensors of {} and {} dimensions, but the shapes are {} and {}", a_rank, b_rank, a.shape(),
+        b.shape());
+}
+
+// All dimensions but the last as one.
+Tensor as_matrix(const Tensor& t) { return atleast_2d(t).flatten(0, -2); }
+
+// Whether it is a matrix that lies in memory column by column.
+bool is_transposed(const Tensor& t) {
+  return t.dim() == 2 && t.stride(0) == 1 && t.stride(1) != 1 && t.size(0) > 1 && t.size(1) > 1;
+}
+
+void linear_in_float64(const Context& c, const Tensor& out, const Tensor& input, const Tensor& weight,
+                       const Tensor& bias) {
+  const Tensor x = as_matrix(input);
+  const Tensor shift = bias.defined() ? bias.contiguous() : bias;
+  const cpu::DoubleOperands operands{doubles_of(x), doubles_of(weight.t()), pointer<double>(out),
+                                     shift.defined() ? pointer<double>(shift) : nullptr};
+  cpu::gemm(c, x.size(0), weight.size(0), x.size(1), 1, [&](int64_t) { return operands; });
+}
+
+void linear_in_pairs(const Context& c, const Tensor& out, const Tensor& input, const Tensor& weight,
+                     const Tensor& bias) {
+  const auto in_words = [](const Tensor& t) {
+    return t.is_contiguous() && reinterpret_cast<uintptr_t>(pointer(t)) % 4 == 0 ? t : t.clone(kContiguous);
+  };
+  const Tensor x = in_words(input);
+  const Tensor w = in_words(weight);
+  const int64_t k = w.size(1) / 2;
+  as_matrices(c, out, out.dim() - 1, {bias}, [&](const cpu::Pixels& result) {
+    cpu::gemm(c, {out.numel() / w.size(0), w.size(0), k}, [&](int64_t) {
+      return cpu::GemmOperands{pointer<float>(x),
+                               k,
+                               {pointer<float>(w), 1, k, 0, cpu::Words::bfloat16_pairs},
+                               result.data,
+                               result.stride,
+                               &result.epilogue};
+    });
+  });
+}
+
+}  // namespace
+
+// Every product with a matrix on the right comes here, so this is what the compiler packs.
+
+TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .accepts =
+      [](const Args& a) {
+        return is_floating_point(a.input.dtype()) && a.weight.dim() == 2 &&
+               (!a.bias.defined() || a.bias.shape() == Shape{a.weight.size(0)});
+      },
+  .meta =
+      [](const Args& a) {
+        check(a.input.dim() > 0 && a.input.size(-1) == a.weight.size(1), "inner sizes differ: {} times {}",
+              a.input.shape(), Shape{a.weight.size(1), a.weight.size(0)});
+        if (a.bias.defined()) same_dtype(a.input, a.bias);
+        Shape shape = a.input.shape();
+        shape.back() = a.weight.size(0);
+        return Spec{shape, same_dtype(a.input, a.weight)};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        if (out.dtype() == DType::float64) return linear_in_float64(c, out, a.input, a.weight, a.bias);
+        if (out.dtype() == DType::bfloat16 && cpu::kernels().multiply_pairs && a.weight.size(1) % 2 == 0 &&
+            a.weight.size(1) > 0)
+          return linear_in_pairs(c, out, a.input, a.weight, a.bias);
+        const Tensor weight = a.weight.to(DType::float32);
+        if (out.dtype() == DType::float32 && !a.bias.defined() && is_transposed(a.input) &&
+            is_transposed(weight)) {
+          return cpu::sum_outer_products(c, {.m = out.size(0),
+                                             .n = out.size(1),
+                                             .k = weight.size(1),
+                                             .a = pointer<float>(a.input),
+                                             .lda = a.input.stride(1),
+                                             .b = pointer<float>(weight),
+                                             .ldb = weight.stride(1),
+                                             .c = pointer<float>(out)});
+        }
+        run_linear(c, out, a.input, {pointer<float>(weight), weight.strides()[1], weight.strides()[0]},
+                   {a.bias});
+      },
+  .ref =
+      [](const Args& a) {
+        check_rank(a.input, 1, kMaxRank);
+        check_rank(a.weight, 1, 2, "the weight");
+        Tensor result = batched_matmul(atleast_2d(a.input), atleast_2d(a.weight).t());
+        if (a.input.dim() == 1) result = result.squeeze(0);
+        if (a.weight.dim() == 1) result = result.squeeze(-1);
+        return a.bias.defined() ? scaled_sum(a.bias, result, 1, 1) : result;
+      },
+  .vjp = {{Arg::input, Arg::weight,
+           [](const Args& a, const Back& b) {
+             return a.weight.dim() == 1 ? b.grad.unsqueeze(-1) * conjugate(a.weight)
+                                        : linear(b.grad, conjugate(a.weight).t());
+           }},
+          {Arg::weight, Arg::input,
+           [](const Args& a, const Back& b) {
+             const Tensor grad = as_matrix(a.weight.dim() == 1 ? b.grad.unsqueeze(-1) : b.grad).t();
+             const Tensor x = as_matrix(conjugate(a.input)).t();
+             // It comes out in the weight's own layout.
+             if (is_transposed(a.weight)) return linear(x, grad).t();
+             return a.weight.dim() == 1 ? linear(grad, x).squeeze(0) : linear(grad, x);
+           }},
+          {Arg::bias, kNothing, [](const Args& a, const Back& b) { return sum_to(b.grad, a.bias); }}},
+  .flops = [](const Args& a) { return 2 * a.input.numel() * (a.weight.dim() == 2 ? a.weight.size(0) : 1); },
+};
+
+TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .meta =
+      [](const Args& a) {
+        check(a.self.dim() >= 2 && a.other.dim() >= 2 && a.self.size(-1) == a.other.size(-2),
+              "inner sizes differ: {} times {}", a.self.shape(), a.other.shape());
+        check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
+        return Spec{
+          broadcast_shapes(batch_of(a.self), batch_of(a.other)) + Shape{a.self.size(-2), a.other.size(-1)},
+          same_dtype(a.self, a.other)};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const DType compute = compute_type(out.dtype());
+        const auto multiply = compute == DType::float32   ? multiply_float32
+                              : compute == DType::float64 ? multiply_float64
+                              : compute == DType::int64   ? multiply_plainly<int64_t>
+                                                          : multiply_plainly<std::complex<double>>;
+        write_as(c, out, compute, row_major_order(out.dim()),
+                 [&](const Tensor& result) { multiply(c, result, a.self, a.other); });
+      },
+  .vjp = {{Arg::self, Arg::other,
+           [](const Args& a, const Back& b) {
+             return sum_to(batched_matmul(b.grad, conjugate(a.other).mT()), a.self);
+           }},
+          {Arg::other, Arg::self,
+           [](const Args& a, const Back& b) {
+             return sum_to(batched_matmul(conjugate(a.self).mT(), b.grad), a.other);
+           }}},
+  .flops =
+      [](const Args& a) {
+        return 2 * product(broadcast_shapes(batch_of(a.self), batch_of(a.other))) * a.self.size(-2) *
+               a.self.size(-1) * a.other.size(-1);
+      },
+};
+
+TAPER_OP(matmul, "aten::matmul(Tensor self, Tensor other) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check(a.self.dim() > 0 && a.other.dim() > 0,
+              "both tensors need a dimension, but the shapes are {} and {}", a.self.shape(), a.other.shape());
+        if (a.other.dim() <= 2) return linear(a.self, a.other.t());
+        return a.self.dim() == 1 ? batched_matmul(a.self.unsqueeze(0), a.other).squeeze(-2)
+                                 : batched_matmul(a.self, a.other);
+      },
+};
+
+TAPER_OP(mm, "aten::mm(Tensor self, Tensor mat2) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 2, a.mat2, 2);
+        return linear(a.self, a.mat2.t());
+      },
+};
+
+TAPER_OP(bmm, "aten::bmm(Tensor self, Tensor mat2) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 3, a.mat2, 3);
+        check(a.self.size(0) == a.mat2.size(0), "batch sizes differ: {} times {}", a.self.shape(),
+              a.mat2.shape());
+        return batched_matmul(a.self, a.mat2);
+      },
+};
+
+TAPER_OP(mv, "aten::mv(Tensor self, Tensor vec) -> Tensor"){
+  .tags = Tag::autocast_whole,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 2, a.vec, 1);
+        return linear(a.self, a.vec);
+      },
+};
+
+TAPER_OP(dot, "aten::dot(Tensor self, Tensor tensor) -> Tensor"){
+  .tags = Tag::autocast_whole,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 1, a.tensor, 1);
+        return linear(a.self, a.tensor);
+      },
+};
+
+TAPER_OP(outer, "aten::outer(Tensor self, Tensor vec2) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.self, 1, a.vec2, 1);
+        return a.self.unsqueeze(1) * a.vec2;
+      },
+};
+
+TAPER_OP(addmm,
+         "aten::addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor") {
+  .tags = Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.mat1, 2, a.mat2, 2);
+        if (is_constant(a.beta, 1) && is_constant(a.alpha, 1)) return linear(a.mat1, a.mat2.t(), a.self);
+        return scaled_sum(a.self, mm(a.mat1, a.mat2), a.beta, a.alpha);
+      },
+};
+
+TAPER_OP(baddbmm,
+         "aten::baddbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> "
+         "Tensor"){
+  .tags = Tag::autocast_low,
+  .ref = [](const Args& a) { return scaled_sum(a.self, bmm(a.batch1, a.batch2), a.beta, a.alpha); },
+};
+
+TAPER_OP(addmv,
+         "aten::addmv(Tensor self, Tensor mat, Tensor vec, *, Scalar beta=1, Scalar alpha=1) -> Tensor"){
+  .tags = Tag::autocast_whole,
+  .ref = [](const Args& a) { return scaled_sum(a.self, mv(a.mat, a.vec), a.beta, a.alpha); },
+};
+
+TAPER_OP(linalg_matmul, "aten::linalg_matmul(Tensor self, Tensor other) -> Tensor"){
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return matmul(a.self, a.other); }};
+
+TAPER_OP(addbmm,
+         "aten::addbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> "
+         "Tensor"){
+  .tags = Tag::autocast_low,
+  .ref =
+      [](const Args& a) {
+        check_ranks(a.batch1, 3, a.batch2, 3);
+        check(a.batch1.size(0) == a.batch2.size(0), "batch sizes differ: {} times {}", a.batch1.shape(),
+              a.batch2.shape());
+        return addmm(a.self, a.batch1.transpose(0, 1).flatten(1), a.batch2.flatten(0, 1), a.beta, a.alpha);
+      },
+};
+
+TAPER_OP(addr,
+         "aten::addr(Tensor self, Tensor vec1, Tensor vec2, *, Scalar beta=1, Scalar alpha=1) -> Tensor"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        const DType dtype = promote_types(a.self.dtype(), result_type(a.vec1, a.vec2));
+        for (const Scalar& factor : {a.beta, a.alpha})
+          check((!factor.is_floating_point() || !is_integral(dtype)) &&
+                    (!factor.is_bool() || dtype == DType::bool_),
+                "the factor {} does not suit tensors of {}", factor, dtype);
+        return scaled_sum(a.self.to(dtype), outer(a.vec1, a.vec2).to(dtype), a.beta, a.alpha).to(dtype);
+      },
+};
+
+}  // namespace taper::detail

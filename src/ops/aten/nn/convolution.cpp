@@ -1,0 +1,413 @@
+// Convolution and its gradients.
+#include "ops/aten/image/windows.h"
+#include "ops/support/define.h"
+#include "ops/support/tuned_matmul.h"
+
+namespace taper::detail {
+namespace {
+
+SizeList spatial(const Tensor& t) { return sizes_of(t).slice(2, t.dim()); }
+
+// [batch, channels, spatial...] as [batch, groups, channels, pixels].
+Tensor grouped(const Tensor& t, int64_t groups) {
+  return t.flatten(2).unflatten(1, {groups, size_of(t, 1) / groups});
+}
+// [outputs, inputs, kernel...] as [groups, outputs, inputs, taps].
+Tensor grouped_weight(const Tensor& w, int64_t groups) {
+  return w.flatten(2).unflatten(0, {groups, size_of(w, 0) / groups});
+}
+
+Tensor grouped_windows(const Tensor& t, const Shape& kernel, const Sliding& s, int64_t groups) {
+  return windows(t, kernel, s).flatten(t.dim()).flatten(2, -2).unflatten(1, {groups, size_of(t, 1) / groups});
+}
+
+// A transposed convolution as plain ones: one for each phase of the stride, with the taps that reach it. This
+// takes the dimensions from `d` on, and its result has channels last.
+Tensor convolve_phases(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
+                       int64_t groups, const SizeList& pads = {}) {
+  const int64_t d = pads.size() / 2;
+  if (d == size.size()) {
+    bool is_even = true;
+    SizeList padding;
+    for (int64_t i = pads.size() - 2; i >= 0; i -= 2) {
+      is_even =
+          is_even && pads[i].value() >= 0 && is_constant(pads[i + 1], static_cast<double>(pads[i].value()));
+      padding.push_back(pads[i]);
+    }
+    return convolution(is_even ? x : constant_pad_nd(x, pads), turn_kernel(weight, groups), Tensor(), {1},
+                       is_even ? padding : SizeList{0}, s.dilation, false, {0}, groups)
+        .movedim(1, -1);
+  }
+  const int64_t stride = s.stride[d];
+  const Size count = (size[d] + (stride - 1)) / stride;
+  TensorList phases(stride);
+  Tensor some;
+  for (int64_t phase = 0; phase < stride; ++phase) {
+    const auto [ahead, first] = std::div(phase + s.padding[d], stride);
+    const int64_t taps = ceil_div(std::max<int64_t>(weight.size(2 + d) - first, 0), stride);
+    if (taps == 0) continue;
+    const SizeList pad{s.span(d, taps) - 1 - ahead, count + ahead - size_of(x, 2 + d)};
+    some = phases[phase] = convolve_phases(
+        x, stride == 1 ? weight : weight.slice(2 + d, first, kNone, stride), size, s, groups, pad + pads);
+  }
+  if (stride == 1) return some;
+  for (Tensor& phase : phases) phase = phase.defined() ? phase : some.new_zeros({}).expand(sizes_of(some));
+  return stack(phases, 2 + d).flatten(1 + d, 2 + d).slice(1 + d, 0, size[d]);
+}
+
+Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
+                           int64_t groups) {
+  bool by_phases = x.dtype() == DType::float32 && x.numel() > 0 && weight.numel() > 0;
+  for (int64_t d = 0, phases = 1; d < size.size(); ++d) {
+    phases *= std::min<int64_t>(s.stride[d], 16);
+    // With more padding than that, it could cut off more than the input has.
+    by_phases = by_phases && phases <= 8 && (s.stride[d] == 1 || s.dilation[d] == 1) &&
+                s.padding[d] < s.span(d, size_of(weight, 2 + d).value()) && size[d].example_() > 0;
+  }
+  if (by_phases) return convolve_phases(x, weight, size, s, groups).movedim(-1, 1);
+  const Tensor columns = matmul(grouped_weight(weight, groups).flatten(2).mT(), grouped(x, groups));
+  const SizeList shape = SizeList{size_of(x, 0), size_of(weight, 1) * groups} + spatial(weight) + spatial(x);
+  return fold(columns.view(shape), size, s.stride, s.padding, s.dilation);
+}
+
+void check_bias(const Tensor& bias, const Tensor& input, int64_t channels) {
+  if (!bias.defined()) return;
+  same_dtype(input, bias);
+  check(bias.shape() == Shape{channels}, "the bias has shape {}, but there are {} output channels",
+        bias.shape(), channels);
+}
+
+template <class Args>
+cpu::Convolution plan_of(const Args& a) {
+  return plan_convolution(a.input.shape(), a.weight.shape(), values(a.stride), values(a.padding),
+                          values(a.dilation), a.groups.value());
+}
+
+// The public forms also take one image without a batch dimension.
+template <class Args>
+Tensor convolve(const Args& a, int64_t dims, const Tensor& input, const SizeList& padding,
+                bool transposed = false, const SizeList& output_padding = {0}) {
+  check_rank(input, dims + 1, dims + 2);
+  const bool batched = input.dim() == dims + 2;
+  const Tensor result = convolution(batched ? input : input.unsqueeze(0), a.weight, a.bias, a.stride, padding,
+                                    a.dilation, transposed, output_padding, a.groups);
+  return batched ? result : result.squeeze(0);
+}
+
+// With "same", an odd amount of padding puts the extra element last.
+template <class Args>
+Tensor convolve_named(const Args& a, int64_t dims) {
+  if (a.padding == "valid") return convolve(a, dims, a.input, {0});
+  check(a.padding == "same", "the padding must be 'valid' or 'same', not '{}'", a.padding);
+  check_rank(a.weight, dims + 2, dims + 2, "the weight");
+  const Sliding s(dims, values(a.stride), {0}, values(a.dilation));
+  check(s.stride == Shape::filled(dims, 1), "padding 'same' needs a stride of 1, not {}", s.stride);
+  SizeList both;
+  Shape extra;
+  for (int64_t d = 0; d < dims; ++d) {
+    const int64_t total = s.span(d, size_of(a.weight, 2 + d).value()) - 1;
+    both.push_back(total / 2);
+    extra = Shape{0, total % 2} + extra;
+  }
+  return convolve(a, dims, std::ranges::max(extra) > 0 ? constant_pad_nd(a.input, extra) : a.input, both);
+}
+
+// A transposed convolution is the same relation between two images, read the other way. The larger may have
+// room for more windows than the smaller has pixels.
+Tensor cropped(Tensor t, const Tensor& small) {
+  for (int64_t d = 2; d < small.dim(); ++d) t = t.slice(d, 0, size_of(small, d));
+  return t;
+}
+
+template <class Args>
+Tensor input_gradient(const Args& a, const Tensor& grad) {
+  const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
+  if (!a.transposed)
+    return spread_windows(widened(grad), conjugate(widened(a.weight)), spatial(a.input), s.stride, s.padding,
+                          s.dilation, a.groups.value());
+  return cropped(
+      convolution(grad, conjugate(a.weight), Tensor(), s.stride, s.padding, s.dilation, false, {0}, a.groups),
+      a.input);
+}
+
+template <class Args>
+Tensor weight_gradient(const Args& a, const Tensor& grad) {
+  const Tensor input = conjugate(a.input);
+  return correlate(a.transposed ? input : grad, a.transposed ? grad : input, values(spatial(a.weight)),
+                   values(a.stride), values(a.padding), values(a.dilation), a.groups.value());
+}
+
+Tensor bias_gradient(const Tensor& grad) { return sum(grad.movedim(1, -1), row_major_order(grad.dim() - 1)); }
+
+// Of the convolution that makes `small` from `large`.
+cpu::Convolution correlation_plan(const op_correlate::Args& a) {
+  check_rank(a.large, 3, kMaxRank);
+  check_rank(a.small, a.large.dim(), a.large.dim(), "the gradient");
+  check(a.groups > 0, "there must be a group");
+  cpu::Convolution plan =
+      plan_convolution(a.large.shape(), Shape{a.small.size(1), a.large.size(1) / a.groups} + a.kernel,
+                       a.stride, a.padding, a.dilation, a.groups);
+  bool fits = a.small.size(0) == plan.batch;
+  for (int64_t d = 0; d < a.kernel.size(); ++d)
+    fits = fits && a.small.size(2 + d) <= std::exchange(plan.window.output[d], a.small.size(2 + d));
+  check(fits, "shape {} does not come from convolving shape {}", a.small.shape(), a.large.shape());
+  return plan;
+}
+
+}  // namespace
+
+cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const Shape& stride,
+                                  const Shape& padding, const Shape& dilation, int64_t groups) {
+  const int64_t dims = input.size() - 2;
+  check(dims >= 1 && weight.size() == input.size() && groups > 0 && weight[0] % groups == 0 &&
+            input[1] == checked_mul(weight[1], groups),
+        "an input of shape {} does not match a weight of shape {} in {} groups", input, weight, groups);
+  const Sliding s(dims, stride, padding, dilation);
+  cpu::Window w{
+    input.slice(2, input.size()), weight.slice(2, weight.size()), s.stride, s.padding, s.dilation, {}};
+  for (int64_t d = 0; d < dims; ++d) {
+    w.output.push_back(s.count(d, w.input[d], w.kernel[d]).value());
+    check(w.kernel[d] > 0 && w.output[d] > 0,
+          "a kernel of size {} with dilation {} does not fit an input of size {} with padding {}", w.kernel,
+          w.dilation, w.input, w.padding);
+  }
+  return {w, input[0], input[1], weight[0], groups};
+}
+
+// A transposed convolution to a given size. Its ref multiplies some padding too, which is not counted.
+TAPER_OP(spread_windows,
+         "taper::spread_windows(Tensor self, Tensor weight, SymInt[] size, int[] stride, int[] padding, "
+         "int[] dilation, int groups) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return convolve_transposed(a.self, a.weight, a.size,
+                                   Sliding(a.size.size(), a.stride, a.padding, a.dilation), a.groups);
+      },
+  .flops =
+      [](const Args& a) { return 2 * a.self.numel() * product(a.weight.shape().slice(1, a.weight.dim())); },
+};
+
+TAPER_OP(convolution,
+         "aten::convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
+         "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor"){
+  .accepts =
+      [](const Args& a) { return !a.transposed && fits_float32(a.input.dtype()) && a.weight.numel() > 0; },
+  .meta =
+      [](const Args& a) {
+        const Shape shape = output_shape(plan_of(a));
+        same_dtype(a.input, a.weight);
+        check_bias(a.bias, a.input, shape[1]);
+        return image_spec(shape, is_channels_last(a.weight) ? a.weight : a.input);
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        run_convolution(c, out, a.input, plan_of(a), pack_weight({a.weight}, Tensor(), a.groups.value(), 0),
+                        {a.bias});
+      },
+  .ref =
+      [](const Args& a) {
+        check_rank(a.input, 3, kMaxRank);
+        check_rank(a.weight, a.input.dim(), a.input.dim(), "the weight");
+        const int64_t dims = a.input.dim() - 2;
+        const int64_t groups = a.groups.value();
+        const Sliding s(dims, values(a.stride), values(a.padding), values(a.dilation));
+        const Shape kernel = values(spatial(a.weight));
+        const DType dtype = same_dtype(a.input, a.weight);
+        SizeList size;
+        Tensor result;
+        if (a.transposed) {
+          check(groups > 0 && a.input.size(1) == a.weight.size(0) && a.input.size(1) % groups == 0,
+                "an input of shape {} does not match a transposed weight of shape {} in {} groups",
+                a.input.shape(), a.weight.shape(), groups);
+          const Shape extra = per_dimension(values(a.output_padding), dims, "the output padding", 0);
+          for (int64_t d = 0; d < dims; ++d) {
+            check(extra[d] < std::max(s.stride[d], s.dilation[d]),
+                  "the output padding {} must be less than the stride or the dilation", extra);
+            size.push_back((size_of(a.input, 2 + d) - 1) * s.stride[d] - 2 * s.padding[d] +
+                           s.span(d, kernel[d]) + extra[d]);
+          }
+          result = spread_windows(widened(a.input), widened(a.weight), size, s.stride, s.padding, s.dilation,
+                                  groups);
+          result = result.contiguous(format_of(a.input));
+        } else {
+          plan_of(a);
+          for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));
+          result = einsum("gock,ngcpk->ngop", {grouped_weight(widened(a.weight), groups),
+                                               grouped_windows(widened(a.input), kernel, s, groups)});
+          result = result.reshape(SizeList{size_of(a.input, 0), size_of(a.weight, 0)} + size).contiguous();
+        }
+        check_bias(a.bias, a.input, result.size(1));
+        return scale_and_shift(result, Tensor(), along(a.bias, 1, result.dim())).to(dtype);
+      },
+  .vjp = {{Arg::input, Arg::weight, [](const Args& a, const Back& b) { return input_gradient(a, b.grad); }},
+          {Arg::weight, Arg::input, [](const Args& a, const Back& b) { return weight_gradient(a, b.grad); }},
+          {Arg::bias, kNothing, [](const Args&, const Back& b) { return bias_gradient(b.grad); }}},
+  .flops =
+      [](const Args& a) {
+        return 2 * a.input.size(0) * product(plan_of(a).window.output) * a.weight.numel();
+      },
+};
+
+TAPER_OP(conv1d,
+         "aten::conv1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], SymInt[1] "
+         "padding=[0], SymInt[1] dilation=[1], SymInt groups=1) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding); },
+};
+
+TAPER_OP(conv2d,
+         "aten::conv2d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], SymInt[2] "
+         "padding=[0, 0], SymInt[2] dilation=[1, 1], SymInt groups=1) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 2, a.input, a.padding); },
+};
+
+TAPER_OP(conv3d,
+         "aten::conv3d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], SymInt[3] "
+         "padding=[0, 0, 0], SymInt[3] dilation=[1, 1, 1], SymInt groups=1) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 3, a.input, a.padding); },
+};
+
+TAPER_OP(conv1d_padding,
+         "aten::conv1d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], str "
+         "padding=\"valid\", SymInt[1] dilation=[1], SymInt groups=1) -> Tensor"){
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 1); }};
+TAPER_OP(conv2d_padding,
+         "aten::conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], str "
+         "padding=\"valid\", SymInt[2] dilation=[1, 1], SymInt groups=1) -> Tensor"){
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 2); }};
+TAPER_OP(conv3d_padding,
+         "aten::conv3d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], "
+         "str padding=\"valid\", SymInt[3] dilation=[1, 1, 1], SymInt groups=1) -> Tensor"){
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 3); }};
+TAPER_OP(conv_transpose1d,
+         "aten::conv_transpose1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], "
+         "SymInt[1] padding=[0], SymInt[1] output_padding=[0], SymInt groups=1, SymInt[1] dilation=[1]) -> "
+         "Tensor"){
+  .tags = Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 1, a.input, a.padding, true, a.output_padding); },
+};
+
+TAPER_OP(conv_transpose2d_input,
+         "aten::conv_transpose2d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, "
+         "1], SymInt[2] padding=[0, 0], SymInt[2] output_padding=[0, 0], SymInt groups=1, SymInt[2] "
+         "dilation=[1, 1]) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 2, a.input, a.padding, true, a.output_padding); },
+};
+
+TAPER_OP(conv_transpose3d_input,
+         "aten::conv_transpose3d.input(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, "
+         "1, 1], SymInt[3] padding=[0, 0, 0], SymInt[3] output_padding=[0, 0, 0], SymInt groups=1, SymInt[3] "
+         "dilation=[1, 1, 1]) -> Tensor"){
+  .tags = Tag::autocast_low,
+  .ref = [](const Args& a) { return convolve(a, 3, a.input, a.padding, true, a.output_padding); },
+};
+
+TAPER_OP(_convolution,
+         "aten::_convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, "
+         "SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool benchmark, bool "
+         "deterministic, bool cudnn_enabled, bool allow_tf32) -> Tensor"){
+  .tags = Tag::autocast_whole,
+  .ref =
+      [](const Args& a) {
+        return convolution(a.input, a.weight, a.bias, a.stride, a.padding, a.dilation, a.transposed,
+                           a.output_padding, a.groups);
+      },
+};
+
+TAPER_OP(convolution_backward,
+         "aten::convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, "
+         "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, "
+         "SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::widen_half,
+  .ref =
+      [](const Args& a) {
+        check(a.output_mask.size() == 3, "output_mask must have 3 entries");
+        check_rank(a.grad_output, std::max<int64_t>(a.input.dim(), 3), a.input.dim(), "the gradient");
+        plan_convolution((a.transposed ? a.grad_output : a.input).shape(), a.weight.shape(), values(a.stride),
+                         values(a.padding), values(a.dilation), a.groups.value());
+        return std::array{a.output_mask[0] != 0 ? input_gradient(a, a.grad_output) : Tensor(),
+                          a.output_mask[1] != 0 ? weight_gradient(a, a.grad_output) : Tensor(),
+                          a.output_mask[2] != 0 ? bias_gradient(a.grad_output) : Tensor()};
+      },
+};
+
+// The gradient of the weight that makes `small` from `large`.
+TAPER_OP(correlate,
+         "taper::correlate(Tensor small, Tensor large, int[] kernel, int[] stride, int[] padding, int[] "
+         "dilation, int groups) -> Tensor"){
+  .tags = Tag::widen_half,
+  .accepts =
+      [](const Args& a) {
+        return a.small.dtype() == DType::float32 && a.small.numel() > 0 && a.large.numel() > 0;
+      },
+  .meta =
+      [](const Args& a) {
+        const cpu::Convolution plan = correlation_plan(a);
+        return Spec{Shape{plan.out_channels, plan.in_channels / a.groups} + a.kernel,
+                    same_dtype(a.small, a.large)};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor small = dense(a.small, DType::float32, channels_last_order(out.dim()));
+        write_as(c, out, DType::float32, channels_last_order(out.dim()), [&](const Tensor& result) {
+          cpu::correlate(c, correlation_plan(a), pointer<float>(result), pointer<float>(small),
+                         operand(a.large.movedim(1, -1)));
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        const cpu::Window w = correlation_plan(a).window;
+        const Tensor patches =
+            cropped(windows(a.large, a.kernel, {a.kernel.size(), w.stride, w.padding, w.dilation}), a.small)
+                .flatten(a.large.dim())
+                .flatten(2, -2);
+        const Size inputs = size_of(a.large, 1) / a.groups;
+        return einsum("ngop,ngcpk->gock",
+                      {grouped(a.small, a.groups), patches.unflatten(1, {a.groups, inputs})})
+            .reshape(SizeList{size_of(a.small, 1), inputs} + a.kernel);
+      },
+  .flops = [](const Args& a) { return 2 * a.small.numel() * a.large.size(1) / a.groups * product(a.kernel); },
+};
+
+// The weight that convolves the other way: inputs for outputs, and taps reversed. The kernel's result has
+// its outputs innermost, which is how they are packed.
+TAPER_OP(turn_kernel, "taper::turn_kernel(Tensor self, int groups) -> Tensor"){
+  .tags = Tag::may_alias,
+  .accepts =
+      [](const Args& a) {
+        return a.groups == 1 && a.self.dtype() == DType::float32 && a.self.dim() > 2 &&
+               a.self.numel() > a.self.size(0) * a.self.size(1);
+      },
+  .meta =
+      [](const Args& a) {
+        const Shape shape = a.self.transpose(0, 1).shape();
+        return Spec{shape, a.self.dtype(),
+                    dense_strides(shape, row_major_order(shape.size()).slice(2, shape.size()) + Shape{1, 0})};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor in = dense(a.self, DType::float32);
+        const int64_t pairs = in.size(0) * in.size(1);
+        const int64_t taps = in.numel() / pairs;
+        c.parallel_for(
+            pairs, taps,
+            [&](int64_t begin, int64_t end) {
+              cpu::kernels().transpose(pointer<float>(out) + (taps - 1) * pairs + begin, -pairs,
+                                       pointer<float>(in) + begin * taps, taps, end - begin, taps);
+            },
+            cpu::kSplat);
+      },
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 3, kMaxRank);
+        const Tensor swapped = a.self.unflatten(0, {a.groups, -1}).transpose(1, 2).flatten(0, 1);
+        return product(values(spatial(a.self))) == 1
+                   ? swapped
+                   : swapped.flip(row_major_order(a.self.dim()).slice(2, a.self.dim()));
+      },
+};
+
+}  // namespace taper::detail

@@ -1,0 +1,209 @@
+// LSTM, GRU and plain recurrent layers. The input's share of every step is one large product.
+#include "backends/cpu/kernels/matmul/gemm.h"
+#include "backends/cpu/kernels/recurrence.h"
+#include "ops/support/define.h"
+
+namespace taper::detail {
+namespace {
+
+struct State {
+  Tensor hidden, memory = {};  // Only an LSTM has the second.
+};
+
+// `x` and `h` are the input and the hidden state after their weights and biases.
+State advance(Cell cell, const Tensor& x, const Tensor& h, const State& state) {
+  check(x.shape() == h.shape(), "the input gives gates of shape {}, but the hidden state gives {}", x.shape(),
+        h.shape());
+  if (cell == Cell::tanh || cell == Cell::relu) return {cell == Cell::tanh ? tanh(x + h) : relu(x + h)};
+  const int64_t gates = gate_count(cell);
+  const Size width = size_of(x, -1) / gates;
+  const Shape expected = (cell == Cell::lstm ? state.memory : state.hidden).shape();
+  check(x.dim() == 2 && expected == Shape{x.size(0), x.size(1) / gates} && x.size(1) % gates == 0,
+        "gates of shape {} do not match a state of shape {}", x.shape(), expected);
+  const auto gate = [&](const Tensor& t, int64_t first, int64_t count = 1) {
+    return t.slice(-1, width * first, width * (first + count));
+  };
+  if (cell == Cell::gru) {
+    const Tensor open = sigmoid(gate(x, 0, 2) + gate(h, 0, 2));
+    const Tensor candidate = tanh(addcmul(gate(x, 2), gate(open, 0), gate(h, 2)));
+    return {addcmul(candidate, gate(open, 1), state.hidden - candidate)};
+  }
+  const Tensor total = x + h;
+  const Tensor open = sigmoid(total);
+  const Tensor memory = addcmul(gate(open, 1) * state.memory, gate(open, 0), tanh(gate(total, 2)));
+  return {gate(open, 3) * tanh(memory), memory};
+}
+
+// `gates` is the input's share of every step.
+Tensor run_steps(Cell cell, const Tensor& gates, const Tensor& weight, const Tensor& bias,
+                 const Tensor& projection, bool reverse, State& state) {
+  const TensorList steps = gates.unbind(0);
+  TensorList outputs(steps.size());
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const size_t time = reverse ? steps.size() - 1 - i : i;
+    state = advance(cell, steps[time], linear(state.hidden, weight, bias), state);
+    if (projection.defined()) state.hidden = linear(state.hidden, projection);
+    outputs[time] = state.hidden;
+  }
+  return stack(outputs);
+}
+
+// One direction of one layer. Its weights are input, hidden, then both biases and a projection if it has
+// them.
+Tensor run_direction(Cell cell, const Tensor& input, std::span<const Tensor> weights, bool has_biases,
+                     bool reverse, State& state) {
+  const Tensor gates = linear(input, weights[0], has_biases ? weights[2] : Tensor());
+  const Tensor bias = has_biases ? weights[3] : Tensor();
+  const bool projects = weights.size() % 2 == 1;
+  if (projects || gates.dtype() != DType::float32)
+    return run_steps(cell, gates, weights[1], bias, projects ? weights.back() : Tensor(), reverse, state);
+  same_dtype(gates, weights[1]);
+  check(weights[1].shape() == Shape{gates.size(-1), state.hidden.size(-1)},
+        "a hidden weight of shape {} does not match a state of shape {}", weights[1].shape(),
+        state.hidden.shape());
+  const auto [outputs, memory] = recur(gates, pack_weight({weights[1]}, Tensor(), 1, 0), bias, state.hidden,
+                                       state.memory, static_cast<int64_t>(cell), reverse);
+  state = {outputs[reverse ? 0 : -1], memory};
+  return outputs;
+}
+
+template <class Args>
+std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const State& initial) {
+  const int64_t directions = a.bidirectional ? 2 : 1;
+  check_rank(a.input, 3, 3);
+  check(a.num_layers > 0 && initial.hidden.dim() == 3 &&
+            initial.hidden.size(0) == checked_mul(a.num_layers, directions),
+        "a hidden state of shape {} does not suit {} layers in {} directions", initial.hidden.shape(),
+        a.num_layers, directions);
+  const int64_t each = (a.has_biases ? 4 : 2) +
+                       (cell == Cell::lstm && initial.memory.size(-1) != initial.hidden.size(-1) ? 1 : 0);
+  check(std::ssize(a.params) == each * a.num_layers * directions, "expected {} weights and biases, not {}",
+        each * a.num_layers * directions, a.params.size());
+  Tensor x = a.batch_first ? a.input.transpose(0, 1) : a.input;
+  check(x.size(0) > 0, "the sequence is empty");
+  TensorList hidden;
+  TensorList memory;
+  for (int64_t layer = 0; layer < a.num_layers; ++layer) {
+    if (layer > 0) x = dropout(x, a.dropout, a.train);
+    TensorList outputs;
+    for (int64_t i = layer * directions; i < (layer + 1) * directions; ++i) {
+      State state{initial.hidden[i], cell == Cell::lstm ? initial.memory[i] : Tensor()};
+      outputs.push_back(run_direction(cell, x, std::span(a.params).subspan(i * each, each), a.has_biases,
+                                      i % directions == 1, state));
+      hidden.push_back(state.hidden);
+      memory.push_back(state.memory);
+    }
+    x = directions == 1 ? outputs[0] : cat(outputs, -1);
+  }
+  return {a.batch_first ? x.transpose(0, 1) : x, stack(hidden),
+          cell == Cell::lstm ? stack(memory) : Tensor()};
+}
+
+template <class Args>
+std::array<Tensor, 2> run_simple_layers(Cell cell, const Args& a) {
+  const auto results = run_layers(cell, a, {a.hx});
+  return {results[0], results[1]};
+}
+
+template <class Args>
+State run_cell(Cell cell, const Args& a, const State& state) {
+  return advance(cell, linear(a.input, a.w_ih, a.b_ih), linear(state.hidden, a.w_hh, a.b_hh), state);
+}
+
+State lstm_state(const TensorList& hx) {
+  check(hx.size() == 2, "an LSTM's state is 2 tensors, not {}", hx.size());
+  return {hx[0], hx[1]};
+}
+
+}  // namespace
+
+// Every step of one direction. The results are each step's hidden state, and an LSTM's last memory.
+
+TAPER_OP(recur,
+         "taper::recur(Tensor gates, Tensor packed, Tensor? bias, Tensor hidden, Tensor? memory, int cell, "
+         "bool reverse) -> (Tensor, Tensor)"){
+  .meta =
+      [](const Args& a) {
+        check(a.cell >= 0 && a.cell <= static_cast<int64_t>(Cell::relu), "{} is not a kind of cell", a.cell);
+        const auto cell = static_cast<Cell>(a.cell);
+        check_rank(a.hidden, 2, 2, "the hidden state");
+        const int64_t width = gate_count(cell) * a.hidden.size(1);
+        check(a.gates.dim() == 3 && a.gates.size(1) == a.hidden.size(0) && a.gates.size(2) == width &&
+                  (cell != Cell::lstm || a.memory.shape() == a.hidden.shape()),
+              "gates of shape {} do not match a state of shape {}", a.gates.shape(), a.hidden.shape());
+        check(a.packed.dtype() == DType::float32 && a.packed.is_contiguous() &&
+                  a.packed.numel() == round_up(width, cpu::panel_width(width)) * a.hidden.size(1) &&
+                  (!a.bias.defined() || a.bias.shape() == Shape{width}),
+              "the weight or the bias does not suit {} gates", width);
+        return std::array{Spec{Shape{a.gates.size(0)} + a.hidden.shape(), same_dtype(a.packed, a.hidden)},
+                          Spec{cell == Cell::lstm ? a.hidden.shape() : Shape{0}, DType::float32}};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Result& out) {
+        const Tensor gates = dense(a.gates, DType::float32);
+        const Tensor bias = dense(a.bias, DType::float32);
+        const Tensor hidden = dense(a.hidden, DType::float32);
+        if (out[1].numel() > 0) copy_into(c, out[1], a.memory);
+        cpu::recur(c, {static_cast<Cell>(a.cell), gates.size(0), hidden.size(0), hidden.size(1), a.reverse,
+                       pointer<float>(gates), pointer<float>(a.packed), pointer<float>(bias),
+                       pointer<float>(hidden), pointer<float>(out[1]), pointer<float>(out[0])});
+      },
+  .ref =
+      [](const Args& a) {
+        State state{a.hidden, a.memory};
+        const Tensor weight = a.packed.mT().flatten(0, 2).slice(0, 0, size_of(a.gates, 2));
+        const Tensor outputs =
+            run_steps(static_cast<Cell>(a.cell), a.gates, weight, a.bias, Tensor(), a.reverse, state);
+        return std::array{outputs, state.memory.defined() ? state.memory : outputs.new_zeros({0})};
+      },
+  .flops = [](const Args& a) { return 2 * a.gates.numel() * a.hidden.size(1); },
+};
+
+TAPER_OP(lstm_input,
+         "aten::lstm.input(Tensor input, Tensor[] hx, Tensor[] params, bool has_biases, int num_layers, "
+         "float dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor, Tensor)"){
+  .tags = Tag::random,
+  .ref = [](const Args& a) { return run_layers(Cell::lstm, a, lstm_state(a.hx)); },
+};
+
+TAPER_OP(gru_input,
+         "aten::gru.input(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, float "
+         "dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor)"){
+  .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::gru, a); }};
+TAPER_OP(rnn_tanh_input,
+         "aten::rnn_tanh.input(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, "
+         "float dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor)"){
+  .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::tanh, a); }};
+TAPER_OP(rnn_relu_input,
+         "aten::rnn_relu.input(Tensor input, Tensor hx, Tensor[] params, bool has_biases, int num_layers, "
+         "float dropout, bool train, bool bidirectional, bool batch_first) -> (Tensor, Tensor)"){
+  .tags = Tag::random, .ref = [](const Args& a) { return run_simple_layers(Cell::relu, a); }};
+TAPER_OP(gru_cell,
+         "aten::gru_cell(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
+         "b_hh=None) -> Tensor"){
+  .ref = [](const Args& a) { return run_cell(Cell::gru, a, {a.hx}).hidden; },
+};
+
+TAPER_OP(rnn_tanh_cell,
+         "aten::rnn_tanh_cell(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
+         "b_hh=None) -> Tensor"){
+  .ref = [](const Args& a) { return run_cell(Cell::tanh, a, {a.hx}).hidden; },
+};
+
+TAPER_OP(rnn_relu_cell,
+         "aten::rnn_relu_cell(Tensor input, Tensor hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
+         "b_hh=None) -> Tensor"){
+  .ref = [](const Args& a) { return run_cell(Cell::relu, a, {a.hx}).hidden; },
+};
+
+TAPER_OP(lstm_cell,
+         "aten::lstm_cell(Tensor input, Tensor[] hx, Tensor w_ih, Tensor w_hh, Tensor? b_ih=None, Tensor? "
+         "b_hh=None) -> (Tensor, Tensor)"){
+  .ref =
+      [](const Args& a) {
+        const State state = run_cell(Cell::lstm, a, lstm_state(a.hx));
+        return std::array{state.hidden, state.memory};
+      },
+};
+
+}  // namespace taper::detail

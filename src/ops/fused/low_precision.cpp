@@ -1,0 +1,331 @@
+// Products over packed weights of 16, 8 or 4 bits. A weight of two dimensions makes a linear layer, which
+// ignores the arguments of a convolution.
+#include "ops/support/define.h"
+#include "ops/support/tuned_matmul.h"
+
+namespace taper::detail {
+namespace {
+
+int64_t in_a_word(DType dtype) {
+  check(itemsize(dtype) <= 4, "a word cannot hold {}", dtype);
+  return 4 / itemsize(dtype);
+}
+
+Shape in_words(Shape weight, DType dtype) {
+  check(weight.size() >= 2 && std::ranges::min(weight) > 0, "a weight of shape {} cannot be packed", weight);
+  weight[1] = ceil_div(weight[1], in_a_word(dtype));
+  return weight;
+}
+
+Shape packed_words_shape(const Shape& weight, DType dtype, int64_t groups) {
+  const Shape words = in_words(weight, dtype);
+  check(groups > 0 && weight[0] % groups == 0, "a weight of shape {} cannot be packed in {} groups", weight,
+        groups);
+  const int64_t width = cpu::panel_width(weight[0] / groups);
+  return {groups, ceil_div(weight[0] / groups, width), product(words.slice(1, words.size())), width};
+}
+
+// Dense, with `dim` innermost, and each of its groups filled up to whole words. An input of int8 is always a
+// copy, whose sign may be changed.
+Tensor whole_words(const Context& c, const Tensor& t, int64_t dim, int64_t groups, DType dtype,
+                   bool is_input = true) {
+  const int64_t channels = t.size(dim) / groups;
+  const int64_t padded = round_up(channels, in_a_word(dtype));
+  const Shape order = order_with_last(t.dim(), dim);
+  if (!(is_input && dtype == DType::int8) && padded == channels && t.dtype() == dtype && is_dense(t, order) &&
+      reinterpret_cast<uintptr_t>(pointer(t)) % 4 == 0)
+    return t;
+  Shape shape = t.shape();
+  shape[dim] = groups * padded;
+  Tensor words = allocate({shape, dtype, dense_strides(shape, order)});
+  if (padded == channels && dtype == DType::bfloat16 && t.dtype() == DType::float32 && is_input &&
+      is_dense(t, order)) {
+    c.parallel_for(ceil_div(t.numel(), 64), 16, [&](int64_t begin, int64_t end) {
+      cpu::kernels().round_to_pairs(pointer<float>(words) + begin * 32, pointer<float>(t) + begin * 64,
+                                    std::min(end * 64, t.numel()) - begin * 64);
+    });
+    return words;
+  }
+  if (padded == channels) return copy_into(c, words, t), words;
+  std::memset(pointer(words), 0, nbytes(words));
+  const Tensor to = words.unflatten(dim, {groups, padded});
+  const Tensor from = t.unflatten(dim, {groups, channels});
+  // An image's few channels are copied one by one, which makes the runs long.
+  const int64_t step = channels < 8 ? 1 : channels;
+  for (int64_t i = 0; i < channels; i += step)
+    copy_into(c, to.narrow(dim + 1, i, step), from.narrow(dim + 1, i, step));
+  return words;
+}
+
+template <class Args>
+bool is_linear(const Args& a) {
+  return a.weight_shape.size() == 2;
+}
+
+template <class Args>
+int64_t channel_dim(const Args& a) {
+  return is_linear(a) ? a.input.dim() - 1 : 1;
+}
+
+template <class Args>
+cpu::Convolution narrow_plan(const Args& a) {
+  return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+}
+
+template <class Args>
+Shape result_shape(const Args& a) {
+  if (!is_linear(a)) return output_shape(narrow_plan(a));
+  check(a.input.size(-1) == a.weight_shape[1] && a.input.dim() > 0 && a.groups == 1,
+        "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight_shape);
+  Shape shape = a.input.shape();
+  shape.back() = a.weight_shape[0];
+  return shape;
+}
+
+void check_packed_words(const Tensor& packed, const Shape& weight, DType dtype, int64_t groups) {
+  check(packed.defined() && packed.dtype() == DType::float32 && packed.is_contiguous() &&
+            packed.shape() == packed_words_shape(weight, dtype, groups),
+        "the packed weight is not what pack_words gives for {} of shape {}", dtype, weight);
+}
+
+void check_columns(const Tensor& t, DType dtype, int64_t count) {
+  check(!t.defined() || (t.dtype() == dtype && t.shape() == Shape{count} && t.is_contiguous()),
+        "expected {} contiguous values of {}, one for each output", count, dtype);
+}
+
+template <class Args>
+Spec narrow_spec(const Args& a, DType dtype) {
+  const Shape shape = result_shape(a);
+  check_columns(a.bias, DType::float32, a.weight_shape[0]);
+  check_columns(a.scales, DType::float32, a.weight_shape[0]);
+  check_epilogue(a.code, a.operands, shape);
+  return {shape, dtype, dense_strides(shape, order_with_last(shape.size(), channel_dim(a)))};
+}
+
+template <class Args>
+Tensor plain_product(const Args& a, const Tensor& input, const Tensor& weight) {
+  const Tensor scaled = a.scales.defined() ? weight * along(a.scales, 0, weight.dim()) : weight;
+  return is_linear(a)
+             ? linear(input, scaled, a.bias)
+             : convolution(input, scaled, a.bias, a.stride, a.padding, a.dilation, false, {0}, a.groups);
+}
+
+template <class Args>
+cpu::RightMatrix right_of(const Args& a, cpu::Words words) {
+  return {pointer<float>(a.packed), 0, 0, a.packed.shape().back(), words, pointer<float>(a.scales)};
+}
+
+// `input` comes from whole_words().
+template <class Args>
+void run_dots(const Context& c, const Args& a, const Tensor& out, const Tensor& input, cpu::Words words,
+              const cpu::IntegerTail* integers = nullptr) {
+  const int64_t dim = channel_dim(a);
+  const int64_t depth = input.shape()[dim] / in_a_word(input.dtype());
+  as_matrices(c, out, dim, {a.bias, a.operands, a.code, integers}, [&](const cpu::Pixels& result) {
+    if (is_linear(a)) {
+      return cpu::gemm(c, {out.numel() / a.weight_shape[0], a.weight_shape[0], depth}, [&](int64_t) {
+        return cpu::GemmOperands{pointer<float>(input), depth,         right_of(a, words),
+                                 result.data,           result.stride, &result.epilogue};
+      });
+    }
+    cpu::Convolution plan = narrow_plan(a);
+    plan.in_channels = depth;
+    if (integers) plan.fill = std::bit_cast<float>(static_cast<uint32_t>(*integers->zeros) * 0x01010101U);
+    const Shape strides = dense_strides(Shape{plan.batch} + plan.window.input + Shape{depth});
+    cpu::convolve(c, plan, result, {pointer(input), DType::float32, strides}, right_of(a, words),
+                  a.packed.numel() / a.groups);
+  });
+}
+
+template <class Args>
+int64_t narrow_flops(const Args& a) {
+  return 2 * product(result_shape(a)) * product(a.weight_shape.slice(1, a.weight_shape.size()));
+}
+
+// The shape of the tensor that was packed.
+Shape stored_shape(const op_narrow_product::Args& a) {
+  return a.weight_dtype == DType::uint8 ? Shape{a.weight_shape[0], a.weight_shape[1] / 2} : a.weight_shape;
+}
+
+Shape group_scales_shape(const Shape& weight) { return {weight[0], weight[1] / cpu::kInt4Group}; }
+
+cpu::Quantizer quantizer_of(const Floats& output) {
+  check(output.size() == 4 &&
+            std::ranges::all_of(std::span(output).subspan(1), [](double x) { return x >= 0 && x <= 255; }),
+        "the output needs a scale, and a zero point and two limits that are bytes");
+  return {static_cast<float>(1 / output[0]), static_cast<int32_t>(output[1]), static_cast<int32_t>(output[2]),
+          static_cast<int32_t>(output[3])};
+}
+
+}  // namespace
+
+// Joins the weights along their first dimension and converts them. The result is laid out as pack_weight's,
+// with a word in place of each float.
+
+TAPER_OP(pack_words, "taper::pack_words(Tensor[] weights, ScalarType dtype, int groups) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .meta =
+      [](const Args& a) {
+        return Spec{packed_words_shape(joined_shape(a.weights), a.dtype, a.groups), DType::float32};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor words =
+            whole_words(c, a.weights.size() == 1 ? a.weights[0] : cat(a.weights), 1, 1, a.dtype, false);
+        const int64_t n = words.size(0) / a.groups;
+        const int64_t k = out.size(2);
+        for (int64_t group = 0; group < a.groups; ++group) {
+          cpu::pack_weight(c, pointer<float>(out) + group * out.stride(0),
+                           {pointer<float>(words) + group * n * k, 1, k, 0, cpu::Words::byte_quads}, k, n);
+        }
+      },
+};
+
+// Undoes either kind of packing, for panels of any width.
+
+TAPER_OP(unpack_words, "taper::unpack_words(Tensor packed, int[] shape, ScalarType dtype) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .ref =
+      [](const Args& a) {
+        check_rank(a.packed, 4, 4);
+        const Tensor words = unpacked(a.packed, in_words(a.shape, a.dtype)).movedim(1, -1);
+        return words.flatten()
+            .contiguous()
+            .view(a.dtype)
+            .view(words.shape().slice(0, words.dim() - 1) + Shape{-1})
+            .narrow(-1, 0, a.shape[1])
+            .movedim(-1, 1);
+      },
+};
+
+// On floats. A `weight_dtype` of uint8 is that of dequantize_int4, whose scales are packed in `group_scales`.
+// With `round_input`, the input may be rounded to the weight's type.
+
+TAPER_OP(narrow_product,
+         "taper::narrow_product(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, "
+         "float[] code, int[] stride, int[] padding, int[] dilation, int groups, Tensor? scales, ScalarType "
+         "weight_dtype, Tensor? group_scales, bool round_input) -> Tensor"){
+  .tags = Tag::writes_strided | Tag::no_gradient,
+  .meta =
+      [](const Args& a) {
+        in_words(a.weight_shape, a.weight_dtype);
+        const bool has_nibbles = a.weight_dtype == DType::uint8;
+        check(fits_float32(a.input.dtype()) && (is_half(a.weight_dtype) || a.weight_dtype == DType::int8 ||
+                                                (has_nibbles && is_linear(a) && !a.scales.defined())),
+              "{} cannot be multiplied by packed {}", a.input.dtype(), a.weight_dtype);
+        check(a.weight_shape[1] % (has_nibbles ? cpu::kInt4Group : in_a_word(a.weight_dtype)) == 0,
+              "a weight of shape {} does not fill its words", a.weight_shape);
+        check_packed_words(a.packed, stored_shape(a), a.weight_dtype, a.groups);
+        if (has_nibbles)
+          check_packed_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16, 1);
+        return narrow_spec(a, a.input.dtype());
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        using enum cpu::Words;
+        const DType dtype = a.weight_dtype;
+        if (dtype == DType::bfloat16 && (a.round_input || a.input.dtype() == dtype) &&
+            cpu::kernels().multiply_pairs)
+          return run_dots(c, a, out, whole_words(c, a.input, channel_dim(a), a.groups, dtype),
+                          bfloat16_pairs);
+        cpu::RightMatrix weight = right_of(a, dtype == DType::bfloat16  ? bfloat16s
+                                              : dtype == DType::float16 ? float16s
+                                              : dtype == DType::int8    ? int8s
+                                                                        : int4s);
+        if (weight.words == int4s) weight.group_scales = pointer<float>(a.group_scales);
+        const Sequel sequel{a.bias, a.operands, a.code};
+        if (is_linear(a)) return run_linear(c, out, a.input, weight, sequel);
+        as_matrices(c, out, 1, sequel, [&](const cpu::Pixels& result) {
+          cpu::convolve(c, narrow_plan(a), result, channels_innermost(a.input), weight,
+                        a.packed.numel() / a.groups);
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        Tensor weight = unpack_words(a.packed, stored_shape(a), a.weight_dtype);
+        if (a.weight_dtype == DType::uint8)
+          weight = dequantize_int4(
+              weight, unpack_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16),
+              DType::float32);
+        return after_epilogue(plain_product(a, widened(a.input), weight.to(DType::float32)), a.operands,
+                              a.code)
+            .to(a.input.dtype());
+      },
+  .flops = [](const Args& a) { return narrow_flops(a); },
+};
+
+// On bytes, with an int8 weight. The input has one scale and zero point, or in a linear layer one for each
+// row. `sums` are the weight's, for each output. The `residual` of unsigned bytes is added before the
+// formula. `output` is empty for a float32 result, and for uint8 has its scale, zero point and limits.
+
+TAPER_OP(integer_product,
+         "taper::integer_product(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, "
+         "float[] code, int[] stride, int[] padding, int[] dilation, int groups, Tensor scales, Tensor sums, "
+         "Tensor "
+         "input_scale, Tensor input_zero, Tensor? residual, float residual_scale, int residual_zero, float[] "
+         "output) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .meta =
+      [](const Args& a) {
+        check(is_byte(a.input.dtype()), "expected int8 or uint8, not {}", a.input.dtype());
+        check_packed_words(a.packed, a.weight_shape, DType::int8, a.groups);
+        check_columns(a.sums, DType::int32, a.weight_shape[0]);
+        if (!a.output.empty()) quantizer_of(a.output);
+        Spec spec = narrow_spec(a, a.output.empty() ? DType::float32 : DType::uint8);
+        const int64_t count = a.input_scale.numel();
+        check(count == a.input_zero.numel() &&
+                  (count == 1 || (is_linear(a) && count == a.input.numel() / a.weight_shape[1])),
+              "an input of shape {} cannot have {} scales and {} zero points", a.input.shape(), count,
+              a.input_zero.numel());
+        check(!a.residual.defined() || a.residual.dtype() == DType::uint8, "the residual must be uint8");
+        if (a.residual.defined()) broadcast_strides(a.residual, spec.shape);
+        return spec;
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const bool is_signed = a.input.dtype() == DType::int8;
+        const Tensor input = whole_words(c, a.input, channel_dim(a), a.groups, a.input.dtype());
+        for (uint8_t& byte : std::span(pointer<uint8_t>(input), is_signed ? input.numel() : 0)) byte ^= 0x80;
+        const Tensor scales = dense(a.input_scale, DType::float32);
+        const Tensor zeros =
+            dense(is_signed ? a.input_zero.to(DType::int32) + 128 : a.input_zero, DType::int32);
+        check(is_linear(a) || (*pointer<int32_t>(zeros) >= 0 && *pointer<int32_t>(zeros) <= 255),
+              "the zero point lies outside {}", a.input.dtype());
+        const Shape order = order_with_last(out.dim(), channel_dim(a));
+        const Tensor residual =
+            a.residual.defined() ? dense(a.residual.expand(out.shape()), DType::uint8, order) : Tensor();
+        const int64_t n = a.weight_shape[0];
+        const cpu::IntegerTail tail{pointer<int32_t>(a.sums),
+                                    pointer<float>(scales),
+                                    pointer<int32_t>(zeros),
+                                    scales.numel() > 1,
+                                    pointer<uint8_t>(residual),
+                                    n,
+                                    static_cast<float>(a.residual_scale),
+                                    static_cast<int32_t>(a.residual_zero),
+                                    a.output.empty() ? nullptr : pointer<uint8_t>(out),
+                                    n,
+                                    a.output.empty() ? cpu::Quantizer() : quantizer_of(a.output)};
+        run_dots(c, a, out, input, cpu::Words::byte_quads, &tail);
+      },
+  .ref =
+      [](const Args& a) {
+        const Shape each =
+            a.input_scale.numel() == 1 ? Shape() : a.input.shape().slice(0, a.input.dim() - 1) + Shape{1};
+        const Tensor input = dequantize_bytes(a.input, a.input_scale.reshape(each),
+                                              a.input_zero.reshape(each), DType::float32);
+        Tensor result =
+            plain_product(a, input, unpack_words(a.packed, a.weight_shape, DType::int8).to(DType::float32));
+        if (a.residual.defined())
+          result = result + (a.residual.to(DType::float32) - a.residual_zero) * a.residual_scale;
+        result = after_epilogue(result, a.operands, a.code);
+        if (a.output.empty()) return result;
+        const cpu::Quantizer q = quantizer_of(a.output);
+        return quantize_per_tensor(result, a.output[0], q.zero, q.low, q.high, DType::uint8);
+      },
+  .flops = [](const Args& a) { return narrow_flops(a); },
+};
+
+}  // namespace taper::detail

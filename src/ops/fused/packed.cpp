@@ -1,0 +1,327 @@
+// Products over weights that were packed at load, with what follows them fused in.
+#include "ops/support/define.h"
+#include "ops/support/tuned_matmul.h"
+
+namespace taper::detail {
+namespace {
+
+// A weight is [outputs, inputs, kernel...]. Packed, it is [groups, panels, taps * inputs, width], where a
+// depthwise one counts as one group. For Winograd's method with results of that `side`, the taps are
+// transformed.
+Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0) {
+  check(weight.size() >= 2 && groups > 0 && weight[0] % groups == 0,
+        "a weight of shape {} cannot be packed in {} groups", weight, groups);
+  check(
+      side == 0 || ((side == 2 || side == 4) && groups == 1 && weight.slice(2, weight.size()) == Shape{3, 3}),
+      "a weight of shape {} in {} groups has no Winograd form of side {}", weight, groups, side);
+  if (cpu::is_depthwise(weight, groups)) groups = 1;
+  const int64_t width = cpu::panel_width(weight[0] / groups);
+  const int64_t depth =
+      side == 0 ? product(weight.slice(1, weight.size())) : (side + 2) * (side + 2) * weight[1];
+  return {groups, ceil_div(weight[0] / groups, width), depth, width};
+}
+
+Tensor scaled(const Tensor& weight, const Tensor& scale) {
+  if (weight.dtype() == DType::uint8 && scale.defined())
+    return dequantize_int4(weight, scale, DType::float32);
+  check(weight.dtype() != DType::uint8, "4-bit weights need their scales");
+  return scale.defined() ? weight * along(scale, 0, weight.dim()) : weight;
+}
+
+// Between the values of one filter, with its channels innermost, if that is always the same.
+std::optional<int64_t> stride_of_k(const Tensor& weight) {
+  const Tensor filter = weight.movedim(1, -1)[0];
+  return cpu::even_stride(filter.shape(), filter.strides());
+}
+
+void pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups) {
+  const bool usable = source.dtype() == DType::float32 && stride_of_k(source);
+  const Tensor weight = usable ? source : dense(source, DType::float32, channels_last_order(source.dim()));
+  const int64_t n = weight.size(0) / groups;
+  const int64_t k = weight.numel() / weight.size(0);
+  const int64_t row = weight.stride(0);
+  for (int64_t group = 0; group < groups; ++group) {
+    const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row, *stride_of_k(weight), row};
+    cpu::pack_weight(c, out + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
+  }
+}
+
+void check_weight(const Tensor& packed, const Tensor& bias, const Shape& weight, int64_t groups,
+                  int64_t side = 0) {
+  check(packed.dtype() == DType::float32 && packed.is_contiguous() &&
+            packed.shape() == packed_shape(weight, groups, side),
+        "the packed weight is not what pack_weight gives for shape {}", weight);
+  check(!bias.defined() || bias.shape() == Shape{weight[0]}, "the bias must have {} elements", weight[0]);
+}
+
+template <class Args>
+Spec product_spec(const Args& a, const Shape& shape, const Shape& order) {
+  check(fits_float32(a.input.dtype()), "expected float32 or a 16-bit float, not {}", a.input.dtype());
+  check_epilogue(a.code, a.operands, shape);
+  return {shape, a.input.dtype(), dense_strides(shape, order)};
+}
+
+// The result is channels-last, whatever the input is.
+template <class Args>
+Spec convolution_spec(const Args& a, const cpu::Convolution& convolution) {
+  return product_spec(a, output_shape(convolution), channels_last_order(a.input.dim()));
+}
+
+template <class Args>
+Tensor with_epilogue(const Args& a, const Tensor& product) {
+  return after_epilogue(product, a.operands, a.code).to(a.input.dtype());
+}
+
+template <class Args>
+cpu::Convolution packed_plan(const Args& a) {
+  return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+}
+
+template <class Args>
+void check_plain_weight(const Args& a) {
+  same_dtype(a.input, a.weight);
+  check(!a.bias.defined() || a.bias.shape() == Shape{a.weight.size(0)}, "the bias must have {} elements",
+        a.weight.size(0));
+}
+
+cpu::Convolution fused_plan(const op_fused_convolution::Args& a) {
+  return plan_convolution(a.input.shape(), a.weight.shape(), a.stride, a.padding, a.dilation, a.groups);
+}
+
+cpu::Convolution winograd_plan(const op_winograd_convolution::Args& a) {
+  return plan_convolution(a.input.shape(), a.weight.shape(), {1}, a.padding, {1}, 1);
+}
+
+// The weight is copied only if neither order of its taps and channels has one stride.
+void convolve_plainly(const Context& c, const op_winograd_convolution::Args& a, const cpu::Pixels& result,
+                      const cpu::Image& image, std::span<const int64_t> pixels) {
+  const std::optional<int64_t> by_channels =
+      a.weight.dtype() == DType::float32 ? stride_of_k(a.weight) : kNone;
+  const Tensor weight = by_channels ? a.weight : dense(a.weight, DType::float32);
+  const Tensor scales =
+      a.scale.defined() ? dense(a.scale.expand({weight.size(0)}), DType::float32) : Tensor();
+  const cpu::RightMatrix matrix{pointer<float>(weight), by_channels.value_or(1), weight.stride(0)};
+  cpu::convolve_at(c, winograd_plan(a), result, image, {matrix, !by_channels, pointer<float>(scales)},
+                   pixels);
+}
+
+cpu::Convolution depthwise_plan(const op_expanded_depthwise::Args& a) {
+  check_rank(a.input, 3, 5);
+  Shape expanded = a.input.shape();
+  expanded[1] = a.groups;
+  return plan_convolution(expanded, a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+}
+
+Shape expansion_shape(const op_expanded_depthwise::Args& a) {
+  return Shape{a.groups, a.input.size(1)} + Shape::filled(a.input.dim() - 2, 1);
+}
+
+int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
+  return 2 * c.batch * product(c.window.output) * product(weight);
+}
+
+}  // namespace
+
+// Joins the weights along their first dimension, scales each output and packs the whole. A uint8 weight
+// and its scale are those of dequantize_int4.
+
+TAPER_OP(pack_weight, "taper::pack_weight(Tensor[] weights, Tensor? scale, int groups, int side) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        Shape shape = joined_shape(a.weights);
+        if (a.weights[0].dtype() == DType::uint8) shape[1] *= 2;
+        return Spec{packed_shape(shape, a.groups, a.side), DType::float32};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const int64_t width = out.size(3);
+        const auto fills_panels = [&](const Tensor& w) {
+          return w.size(0) % cpu::kernels().max_panel_width == 0 && w.numel() > 0 &&
+                 w.dtype() != DType::uint8;
+        };
+        if (!a.scale.defined() && a.groups == 1 && a.side == 0 &&
+            std::ranges::all_of(a.weights, fills_panels)) {
+          auto* next = pointer<float>(out);
+          for (const Tensor& weight : a.weights)
+            pack_groups(c, std::exchange(next, next + weight.numel()), weight, 1);
+          return;
+        }
+        const Tensor weight = scaled(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale);
+        if (a.side == 0) return pack_groups(c, pointer<float>(out), weight, out.size(0));
+        const Scratch<float> plain(out.size(1) * 9 * weight.size(1) * width);
+        pack_groups(c, plain.data(), weight, 1);
+        cpu::transform_weight(c, pointer<float>(out), plain.data(), a.side, out.size(1), weight.size(1),
+                              width);
+      },
+  .vjp = {Arg::weights | Arg::scale, kNothing,
+          [](const Args& a, const Back& b) {
+            check(a.weights.size() == 1 && !a.scale.defined() && a.side == 0,
+                  "only the packing of one plain weight has a gradient");
+            return std::array{unpacked(b.grad, a.weights[0].shape()), Tensor()};
+          }},
+};
+
+TAPER_OP(packed_linear,
+         "taper::packed_linear(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, float[] code) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .meta =
+      [](const Args& a) {
+        check(a.weight_shape.size() == 2 && a.input.size(-1) == a.weight_shape[1],
+              "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight_shape);
+        check_weight(a.packed, a.bias, a.weight_shape, 1);
+        Shape shape = a.input.shape();
+        shape.back() = a.weight_shape[0];
+        return product_spec(a, shape, row_major_order(shape.size()));
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        run_linear(c, out, a.input,
+                   cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()),
+                   {a.bias, a.operands, a.code});
+      },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(a,
+                             linear(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias)));
+      },
+  .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight_shape[0]; },
+};
+
+TAPER_OP(packed_convolution,
+         "taper::packed_convolution(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, float[] code, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .meta =
+      [](const Args& a) {
+        check_weight(a.packed, a.bias, a.weight_shape, a.groups);
+        return convolution_spec(a, packed_plan(a));
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        run_convolution(c, out, a.input, packed_plan(a), a.packed, {a.bias, a.operands, a.code});
+      },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(
+            a, convolution(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias), a.stride,
+                           a.padding, a.dilation, false, {0}, a.groups));
+      },
+  .flops = [](const Args& a) { return flops_of(packed_plan(a), a.weight_shape); },
+};
+
+// These two take the places of those above on a GPU, whose kernels read a weight as it lies.
+
+TAPER_OP(fused_linear,
+         "taper::fused_linear(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] code) -> "
+         "Tensor"){
+  .tags = Tag::writes_strided,
+  .accepts = [](const Args& a) { return a.meta || inner_device.is_gpu(); },
+  .meta =
+      [](const Args& a) {
+        check(a.weight.dim() == 2 && a.input.size(-1) == a.weight.size(1),
+              "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight.shape());
+        check_plain_weight(a);
+        Shape shape = a.input.shape();
+        shape.back() = a.weight.size(0);
+        return product_spec(a, shape, row_major_order(shape.size()));
+      },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(a, linear(widened(a.input), widened(a.weight), widened(a.bias)));
+      },
+  .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight.size(0); },
+};
+
+TAPER_OP(fused_convolution,
+         "taper::fused_convolution(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] "
+         "code, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .accepts = [](const Args& a) { return a.meta || inner_device.is_gpu(); },
+  .meta =
+      [](const Args& a) {
+        const cpu::Convolution plan = fused_plan(a);
+        check_plain_weight(a);
+        return convolution_spec(a, plan);
+      },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(a, convolution(widened(a.input), widened(a.weight), widened(a.bias), a.stride,
+                                            a.padding, a.dilation, false, {0}, a.groups));
+      },
+  .flops = [](const Args& a) { return flops_of(fused_plan(a), a.weight.shape()); },
+};
+
+// `weight` and `scale` are what `packed` was made from. They are read only for the results that Winograd's
+// method leaves to the plain one.
+
+TAPER_OP(winograd_convolution,
+         "taper::winograd_convolution(Tensor input, Tensor packed, Tensor weight, Tensor? bias, Tensor[] "
+         "operands, float[] code, Tensor? scale, int[] padding, int side) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .meta =
+      [](const Args& a) {
+        check(a.side != 0, "the side must be 2 or 4");
+        check_weight(a.packed, a.bias, a.weight.shape(), 1, a.side);
+        return convolution_spec(a, winograd_plan(a));
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const cpu::Convolution plan = winograd_plan(a);
+        const cpu::Image image(c, plan, channels_innermost(a.input), {0, 0});
+        as_matrices(c, out, 1, {a.bias, a.operands, a.code}, [&](const cpu::Pixels& result) {
+          const std::vector<int64_t> rejected =
+              cpu::convolve_winograd(c, plan, result, image, pointer<float>(a.packed), a.side);
+          if (!rejected.empty()) convolve_plainly(c, a, result, image, rejected);
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        return with_epilogue(
+            a, conv2d(widened(a.input), scaled(widened(a.weight), a.scale), widened(a.bias), {1}, a.padding));
+      },
+  .flops = [](const Args& a) { return flops_of(winograd_plan(a), a.weight.shape()); },
+};
+
+// A 1 x 1 convolution to `groups` channels, with its own bias and formula, and then a depthwise one.
+
+TAPER_OP(expanded_depthwise,
+         "taper::expanded_depthwise(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
+         "operands, float[] code, int[] stride, int[] padding, int[] dilation, int groups, Tensor "
+         "first_packed, Tensor? first_bias, float[] first_code) -> Tensor"){
+  .tags = Tag::writes_strided,
+  .meta =
+      [](const Args& a) {
+        const cpu::Convolution plan = depthwise_plan(a);
+        check(cpu::is_depthwise(a.weight_shape, a.groups), "a weight of shape {} is not depthwise",
+              a.weight_shape);
+        check_weight(a.packed, a.bias, a.weight_shape, a.groups);
+        check_weight(a.first_packed, a.first_bias, expansion_shape(a), 1);
+        check_epilogue(a.first_code, {}, {});
+        return convolution_spec(a, plan);
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor bias = dense(a.first_bias, DType::float32);
+        const cpu::FusedProgram formula(a.first_code, 1);
+        const cpu::Epilogue epilogue(pointer<float>(bias), a.first_code, formula, {});
+        const cpu::Expansion expansion{a.input.size(1), pointer<float>(a.first_packed), epilogue};
+        as_matrices(c, out, 1, {a.bias, a.operands, a.code}, [&](const cpu::Pixels& result) {
+          cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input),
+                                  pointer<float>(a.packed), &expansion);
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        const Tensor expanded = packed_convolution(a.input, a.first_packed, expansion_shape(a), a.first_bias,
+                                                   {}, a.first_code, {1}, {0}, {1}, 1);
+        return packed_convolution(expanded, a.packed, a.weight_shape, a.bias, a.operands, a.code, a.stride,
+                                  a.padding, a.dilation, a.groups);
+      },
+  .flops =
+      [](const Args& a) {
+        return 2 * a.input.numel() * a.groups + flops_of(depthwise_plan(a), a.weight_shape);
+      },
+};
+
+}  // namespace taper::detail
