@@ -83,7 +83,10 @@ int main(int argc, char** argv) {
   constexpr size_t kBytes = size_t{1} << 30;
   const int threads = argc > 1 ? std::stoi(argv[1]) : 1;
   void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return std::perror("cannot allocate a gigabyte"), 1;
+  if (memory == MAP_FAILED) {
+    std::perror("cannot allocate a gigabyte");
+    return 1;
+  }
   madvise(memory, kBytes, MADV_HUGEPAGE);  // As Taper's weights are.
   std::memset(memory, 0x3F, kBytes);
   const size_t share = kBytes / sizeof(Vector) / threads;

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import check_commas
 import check_layers
 import lint_rules
 from check_layers import ROOT
@@ -79,6 +80,7 @@ def rules(files: Sequence[str], fix: bool) -> bool:
         if fix and (fixed := lint_rules.fixed(name, text)) != text:
             (ROOT / name).write_bytes((text := fixed).encode())
         found += lint_rules.violations(name, text) + check_layers.violations(Path(name), text)
+        found += check_commas.violations(name, text)
     print(*found, sep="\n", end="\n" if found else "")
     return not found
 

@@ -74,9 +74,10 @@ int main(int argc, char** argv) {
   }
   float pixels[kSide][kSide] = {{0}};
   for (int c, x = 0, y = 0; y < kSide && (c = fgetc(drawing)) != EOF;) {
-    if (c == '\n')
-      x = 0, ++y;
-    else if (x < kSide)
+    if (c == '\n') {
+      x = 0;
+      ++y;
+    } else if (x < kSide)
       pixels[y][x++] = c == '#' ? 1 : 0;
   }
   fclose(drawing);

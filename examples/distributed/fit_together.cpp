@@ -69,11 +69,15 @@ void fit(const std::string& folder, int64_t epochs) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (argc < 3) return std::fputs("usage: fit_together FOLDER EPOCHS [gloo|mpi]\n", stderr), 2;
+  if (argc < 3) {
+    std::fputs("usage: fit_together FOLDER EPOCHS [gloo|mpi]\n", stderr);
+    return 2;
+  }
   try {
     dist::init_process_group({.backend = argc > 3 ? argv[3] : ""});
     fit(argv[1], std::stoi(argv[2]));
   } catch (const std::exception& error) {
-    return std::fprintf(stderr, "%s\n", error.what()), 1;
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
   }
 }

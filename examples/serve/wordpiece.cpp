@@ -84,7 +84,10 @@ void WordPiece::add_word(const std::string& word, std::vector<int64_t>& ids) con
       found = ids_.find((begin > 0 ? "##" : "") + word.substr(begin, end - begin));
       if (found != ids_.end()) break;
     }
-    if (found == ids_.end()) return ids.resize(before), ids.push_back(ids_.at("[UNK]"));
+    if (found == ids_.end()) {
+      ids.resize(before);
+      return ids.push_back(ids_.at("[UNK]"));
+    }
     ids.push_back(found->second);
   }
 }

@@ -23,7 +23,10 @@ class DataLoader {
    public:
     Iterator(const DataLoader& loader, TensorList batches) : loader_(&loader), batches_(std::move(batches)) {}
     TensorList operator*() const;
-    Iterator& operator++() { return ++next_, *this; }
+    Iterator& operator++() {
+      ++next_;
+      return *this;
+    }
     bool operator==(std::default_sentinel_t /*end*/) const { return next_ == batches_.size(); }
 
    private:

@@ -99,7 +99,8 @@ void bind_groups(nb::module_& module) {
   module.def("available_backends", dist::available_backends).def("is_initialized", dist::is_initialized);
   module.def("has_rings", [] {
     try {
-      return cluster::gpu_links().require_rings(), true;
+      cluster::gpu_links().require_rings();
+      return true;
     } catch (const Error&) {
       return false;
     }
@@ -130,16 +131,20 @@ void bind_collectives(nb::module_& module) {
            })
       .def("is_completed", &dist::Work::is_completed)
       .def("source_rank", &dist::Work::source_rank);
-  bind_collective(module, "all_reduce", dist::all_reduce), bind_collective(module, "reduce", dist::reduce);
-  bind_collective(module, "broadcast", dist::broadcast), bind_collective(module, "barrier", dist::barrier);
-  bind_collective(module, "gather", dist::gather), bind_collective(module, "scatter", dist::scatter);
-  bind_collective(module, "all_gather", dist::all_gather),
-      bind_collective(module, "all_gather_single", dist::all_gather_single);
-  bind_collective(module, "reduce_scatter", dist::reduce_scatter),
-      bind_collective(module, "reduce_scatter_single", dist::reduce_scatter_single);
-  bind_collective(module, "all_to_all", dist::all_to_all),
-      bind_collective(module, "all_to_all_single", dist::all_to_all_single);
-  bind_collective(module, "send", dist::send), bind_collective(module, "recv", dist::recv);
+  bind_collective(module, "all_reduce", dist::all_reduce);
+  bind_collective(module, "reduce", dist::reduce);
+  bind_collective(module, "broadcast", dist::broadcast);
+  bind_collective(module, "barrier", dist::barrier);
+  bind_collective(module, "gather", dist::gather);
+  bind_collective(module, "scatter", dist::scatter);
+  bind_collective(module, "all_gather", dist::all_gather);
+  bind_collective(module, "all_gather_single", dist::all_gather_single);
+  bind_collective(module, "reduce_scatter", dist::reduce_scatter);
+  bind_collective(module, "reduce_scatter_single", dist::reduce_scatter_single);
+  bind_collective(module, "all_to_all", dist::all_to_all);
+  bind_collective(module, "all_to_all_single", dist::all_to_all_single);
+  bind_collective(module, "send", dist::send);
+  bind_collective(module, "recv", dist::recv);
   module.def("monitored_barrier", [](std::optional<int64_t> timeout, const ProcessGroup& group) {
     return cluster::barrier_within(time_of(timeout), {group, true}, caller());
   });

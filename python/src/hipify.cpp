@@ -33,8 +33,11 @@ Job job_in(const nb::dict& settings) {
   Job job;
   job.options = options_in(settings);
   job.naming = naming_of(nb::cast<bool>(settings["is_extension"]));
-  job.root = from_bytes(settings["root"]), job.output = from_bytes(settings["output"]);
-  job.as_pytorch = true, job.folders = {"."}, job.only_files = nb::cast<bool>(settings["only_files"]);
+  job.root = from_bytes(settings["root"]);
+  job.output = from_bytes(settings["output"]);
+  job.as_pytorch = true;
+  job.folders = {"."};
+  job.only_files = nb::cast<bool>(settings["only_files"]);
   for (const auto& [key, list] : {std::pair{"files", &job.files},
                                   {"settings_files", &job.settings_files},
                                   {"include_folders", &job.include_folders},
@@ -71,17 +74,20 @@ nb::dict project_to_hip(const nb::dict& settings) {
   nb::list files, folders;
   for (const FileResult& file : done.files) {
     nb::dict entry;
-    entry["source"] = to_bytes(file.source), entry["output"] = to_bytes(file.output);
+    entry["source"] = to_bytes(file.source);
+    entry["output"] = to_bytes(file.output);
     entry["status"] = python::to_str(to_string(file.status));
     entry["failed"] = file.status == FileResult::failed;
-    entry["error"] = python::to_str(file.error), entry["is_new"] = file.is_new && file.error.empty();
+    entry["error"] = python::to_str(file.error);
+    entry["is_new"] = file.is_new && file.error.empty();
     entry["warnings"] = warning_list(file.changes.warnings);
     entry["messages"] = python::to_str(warning_lines(file));
     files.append(entry);
   }
   for (const std::string& folder : done.new_folders) folders.append(to_bytes(folder));
   nb::dict result;
-  result["files"] = files, result["new_folders"] = folders;
+  result["files"] = files;
+  result["new_folders"] = folders;
   result["messages"] = python::to_str(backup_lines(done.backups));
   result["report"] = python::to_str(Summary(done.files).text());
   return result;

@@ -91,7 +91,10 @@ NB_MODULE(_C, module) {
           nb::arg("device") = "cpu")
       .def("get_state", &Generator::get_state)
       .def("set_state",
-           [](const Generator& self, const Tensor& state) { return self.set_state(state), self; })
+           [](const Generator& self, const Tensor& state) {
+             self.set_state(state);
+             return self;
+           })
       .def("manual_seed", [=](const Generator& self, nb::handle seed) {
         self.manual_seed(seed_bits(seed));
         return self;

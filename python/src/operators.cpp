@@ -51,7 +51,10 @@ bool rename_arguments(const Op& op, std::vector<Argument>& arguments) {
                                  {"axis", "dim"},
                                  {"keepdims", "keepdim"}}) {
     const auto found = std::ranges::find(arguments, from, &Argument::name);
-    if (found != arguments.end() && op.find(from) < 0) found->name = to, renamed = true;
+    if (found != arguments.end() && op.find(from) < 0) {
+      found->name = to;
+      renamed = true;
+    }
   }
   return renamed;
 }

@@ -19,9 +19,15 @@ optim::Options options_of(const nb::dict& group) {
     if (given.is_valid() && !nb::try_cast(given, option))
       fail_type("the option '{}' cannot be {}", name, nb::repr(given).c_str());
   };
-  read("lr", o.lr), read("momentum", o.momentum), read("dampening", o.dampening), read("betas", o.betas);
-  read("eps", o.eps), read("weight_decay", o.weight_decay), read("nesterov", o.nesterov);
-  read("amsgrad", o.amsgrad), read("maximize", o.maximize);
+  read("lr", o.lr);
+  read("momentum", o.momentum);
+  read("dampening", o.dampening);
+  read("betas", o.betas);
+  read("eps", o.eps);
+  read("weight_decay", o.weight_decay);
+  read("nesterov", o.nesterov);
+  read("amsgrad", o.amsgrad);
+  read("maximize", o.maximize);
   check_options(o);
   return o;
 }

@@ -39,13 +39,17 @@ class CallTracer {
 
   static int trace(PyObject* self, PyFrameObject* frame, int what, PyObject* /*argument*/) {
     CallTracer& tracer = *nb::inst_ptr<CallTracer>(self);
-    if (what == PyTrace_RETURN && !tracer.open_.empty())
-      end_event(tracer.open_.back()), tracer.open_.pop_back();
+    if (what == PyTrace_RETURN && !tracer.open_.empty()) {
+      end_event(tracer.open_.back());
+      tracer.open_.pop_back();
+    }
     if (what != PyTrace_CALL) return 0;
     try {
-      return tracer.enter(frame), 0;
+      tracer.enter(frame);
+      return 0;
     } catch (...) {
-      return set_python_error(), -1;
+      set_python_error();
+      return -1;
     }
   }
 
@@ -216,7 +220,10 @@ void bind_profiler(nb::module_& module) {
              return nb::borrow(self.h);
            })
       .def("__exit__", [](Range& self, const nb::args&) {
-        if (!self.open.empty()) end_event(self.open.back()), self.open.pop_back();
+        if (!self.open.empty()) {
+          end_event(self.open.back());
+          self.open.pop_back();
+        }
       });
   const nb::class_<CallTracer> opaque(module, "_CallTracer");
   module.def("_trace_calls", [](const nb::str& hidden) {

@@ -76,7 +76,10 @@ class Pass {
     for (Task* task : all) {
       for (Task*& next : task->next) {
         if (next && !next->runs && next->targets.empty()) next = nullptr;
-        if (next) ++next->waits_for, task->runs = true;
+        if (next) {
+          ++next->waits_for;
+          task->runs = true;
+        }
       }
       if (task->step->is_leaf()) task->runs = accumulates && (targets.empty() || !task->targets.empty());
     }

@@ -181,7 +181,8 @@ void set_data(const Tensor& t, const Tensor& data) {
   }
   // Steps that were recorded earlier keep the old leaf, whose shape they expect.
   const std::shared_ptr<Leaf> old = std::exchange(variable_of(t).leaf, nullptr);
-  leaf_of(t)->hooks = old->hooks, leaf_of(t)->listeners = old->listeners;
+  leaf_of(t)->hooks = old->hooks;
+  leaf_of(t)->listeners = old->listeners;
   if (old->grad.defined() && old->grad.shape() == t.shape())
     leaf_of(t)->grad = old->grad.to(t.device(), t.dtype());
   if (variable->requires_grad) variable_of(t).edge = {leaf_of(t), 0};

@@ -107,7 +107,10 @@ class Cache {
 
   void put(Block block) {
     std::unique_lock lock(cache_mutex);
-    if (block.capacity > most_bytes_ / 2) return lock.unlock(), deallocate(block);
+    if (block.capacity > most_bytes_ / 2) {
+      lock.unlock();
+      return deallocate(block);
+    }
     while (blocks_.size() >= most_blocks_ || bytes_ + block.capacity > most_bytes_) drop_oldest();
     blocks_.push_back(block);
     ASAN_POISON_MEMORY_REGION(block.data, block.capacity);
@@ -117,7 +120,8 @@ class Cache {
   void allow(int64_t bytes, int64_t blocks) {
     const std::lock_guard lock(cache_mutex);
     blocks_.reserve(most_blocks_ + blocks);
-    most_bytes_ += bytes, most_blocks_ += blocks;
+    most_bytes_ += bytes;
+    most_blocks_ += blocks;
     while (blocks_.size() > most_blocks_ || bytes_ > most_bytes_) drop_oldest();
   }
 

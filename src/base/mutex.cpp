@@ -44,13 +44,23 @@ void close_gate() {
 
 // Those inside the gate may need the allocator, so it is locked only after they have left.
 [[gnu::constructor]] void prepare_for_forks() {
-  pthread_atfork([] { close_gate(), lock_memory_cache(); },
-                 [] { unlock_memory_cache(), leave_gate(), --forks_waiting; },
-                 [] {
-                   unlock_memory_cache();
-                   ++fork_generation, threads_inside = 1, forks_waiting = 0;
-                   leave_gate();
-                 });
+  pthread_atfork(
+      [] {
+        close_gate();
+        lock_memory_cache();
+      },
+      [] {
+        unlock_memory_cache();
+        leave_gate();
+        --forks_waiting;
+      },
+      [] {
+        unlock_memory_cache();
+        ++fork_generation;
+        threads_inside = 1;
+        forks_waiting = 0;
+        leave_gate();
+      });
 }
 
 }  // namespace

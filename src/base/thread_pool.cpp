@@ -79,7 +79,10 @@ class Worker {
 
   // It stops spinning once there are more than `room` callers, who need its core.
   void offer(const Part& body, int part, int parts, int room) {
-    body_ = &body, part_ = part, parts_ = parts, room_ = room;
+    body_ = &body;
+    part_ = part;
+    parts_ = parts;
+    room_ = room;
     if (state_.exchange(offered, std::memory_order_acq_rel) == asleep) futex_wake(state_);
   }
 
@@ -106,7 +109,10 @@ class Worker {
     pthread_t thread{};
     const auto main = [](void* self) -> void* { static_cast<Worker*>(self)->work(); };
     const bool started = pthread_create(&thread, nullptr, main, this) == 0;
-    if (started) pthread_setname_np(thread, "taper"), pthread_detach(thread);
+    if (started) {
+      pthread_setname_np(thread, "taper");
+      pthread_detach(thread);
+    }
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
     return started;
   }
@@ -149,7 +155,9 @@ constinit std::array<Worker, kMaxThreads - 1> workers;
 [[gnu::constructor]] void start_afresh_after_forks() {
   pthread_atfork(nullptr, nullptr, [] {
     std::construct_at(&workers);
-    callers = is_caller ? 1 : 0, recent_callers = 0, found_threads = 0;
+    callers = is_caller ? 1 : 0;
+    recent_callers = 0;
+    found_threads = 0;
   });
 }
 
@@ -166,7 +174,10 @@ void run_parts(int wanted, int capacity, const Part& body) {
   for (int i = 0; i < helpers; ++i) workers[team[i]].offer(body, i + 1, helpers + 1, capacity - 1 - team[i]);
   body(0, helpers + 1);
   for (int i = helpers - 1; i >= 0; --i) workers[team[i]].help();
-  for (int i = 0; i < helpers; ++i) workers[team[i]].finish(), workers[team[i]].give_back();
+  for (int i = 0; i < helpers; ++i) {
+    workers[team[i]].finish();
+    workers[team[i]].give_back();
+  }
 }
 
 int default_threads() {
@@ -181,7 +192,10 @@ int default_threads() {
 
 }  // namespace
 
-void share_cpus(int processes) { sharers = processes, found_threads = 0; }
+void share_cpus(int processes) {
+  sharers = processes;
+  found_threads = 0;
+}
 
 int checked_threads(int count, int least) {
   check(count >= least && count <= kMaxThreads, "the number of threads must be from {} to {}, not {}", least,

@@ -125,7 +125,8 @@ taper_status taper_manual_seed(uint64_t seed) {
 }
 
 void taper_set_cancel_callback(int (*should_stop)(void*), void* data) {
-  cancel_callback = should_stop, cancel_data = data;
+  cancel_callback = should_stop;
+  cancel_data = data;
 }
 
 int32_t taper_set_grad_enabled(int32_t enabled) {

@@ -18,7 +18,8 @@ struct Port {
     dtype = static_cast<taper_dtype>(t.dtype());
     for (size_t d = 0; const int64_t size : t.shape()) {
       const bool varies = sizes.empty() ? (t.impl_().dynamic_dims >> d & 1) != 0 : sizes[d].has_value();
-      shape.push_back(varies ? -1 : size), ++d;
+      shape.push_back(varies ? -1 : size);
+      ++d;
     }
   }
 

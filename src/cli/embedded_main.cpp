@@ -39,19 +39,30 @@ int parse_and_run(int argc, char** argv) {
   options.open = [](const std::string&, const taper::LoadOptions& how) { return taper::load_embedded(how); };
   auto command = run;
   for (int letter = 0; (letter = getopt_long(argc, argv, "i:o:h", kOptions, nullptr)) != -1;) {
-    if (letter == 'h') return std::fputs(kUsage, stdout), 0;
-    if (letter == '?') return std::fputs(kUsage, stderr), 2;
+    if (letter == 'h') {
+      std::fputs(kUsage, stdout);
+      return 0;
+    }
+    if (letter == '?') {
+      std::fputs(kUsage, stderr);
+      return 2;
+    }
     if (letter == 'i') options.inputs.emplace_back(optarg);
     if (letter == 'o') options.output = optarg;
     if (letter == 'b') command = bench;
     if (letter == 'j') options.json = true;
     if (letter != 't') continue;
     int threads = 0;
-    if (*std::from_chars(optarg, optarg + std::strlen(optarg), threads).ptr != '\0' || threads < 1)
-      return std::fputs("--threads takes a positive number\n", stderr), 2;
+    if (*std::from_chars(optarg, optarg + std::strlen(optarg), threads).ptr != '\0' || threads < 1) {
+      std::fputs("--threads takes a positive number\n", stderr);
+      return 2;
+    }
     taper::set_num_threads(threads);
   }
-  if (optind < argc) return std::fputs(kUsage, stderr), 2;
+  if (optind < argc) {
+    std::fputs(kUsage, stderr);
+    return 2;
+  }
   check_outputs({options.output}, {"/proc/self/exe"});
   check_outputs({options.output}, options.inputs);
   if (taper_define_operators) taper_define_operators();

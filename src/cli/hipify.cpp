@@ -97,8 +97,10 @@ std::vector<std::string> usual_words(const CLI::App& app, int argc, char** argv)
     }
     std::string name = word.substr(0, word.find('='));
     if (name == "-o" || name == "--o") word.replace(0, name.size(), "--output");
-    if (name.size() > 2 && name[0] == '-' && name[1] != '-' && app.get_option_no_throw("-" + name))
-      word.insert(0, "-"), name.insert(0, "-");
+    if (name.size() > 2 && name[0] == '-' && name[1] != '-' && app.get_option_no_throw("-" + name)) {
+      word.insert(0, "-");
+      name.insert(0, "-");
+    }
     if (!is_among(name, "--includes --ignores --header-include-dirs") || (name == word && i + 1 == argc)) {
       words.push_back(word);
       continue;
@@ -185,7 +187,9 @@ void make_job(Flags& flags) {
     if (!path.empty()) job.settings_files.push_back(absolute_path(path));
   }
   if (!flags.includes.empty()) job.includes = flags.includes;
-  job.ignores = flags.ignores, job.include_folders = flags.include_folders, job.output = flags.output;
+  job.ignores = flags.ignores;
+  job.include_folders = flags.include_folders;
+  job.output = flags.output;
   for (const std::string& path : flags.excluded) {
     if (!path.empty()) job.ignores.push_back(as_glob(absolute_path(with_slashes(path))));
   }
@@ -193,7 +197,8 @@ void make_job(Flags& flags) {
   job.writes = !flags.no_output && !flags.check && !flags.diff && (has_goal || !flags.report);
   job.diffs = flags.diff;
   if (!flags.is_project()) return add_paths(flags);
-  job.root = with_slashes(flags.project), job.folders = {"."};
+  job.root = with_slashes(flags.project);
+  job.folders = {"."};
   job.options.extension = job.as_pytorch = true;
 }
 
@@ -210,7 +215,10 @@ void print_bytes(std::string_view text) { std::fwrite(text.data(), 1, text.size(
 
 // Its text has the end of each line.
 void print_lines(std::FILE* stream, std::string text) {
-  if (!text.empty()) text.pop_back(), print_line(stream, std::move(text));
+  if (!text.empty()) {
+    text.pop_back();
+    print_line(stream, std::move(text));
+  }
 }
 
 ProjectResult translate_all(Flags& flags) {

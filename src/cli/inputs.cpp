@@ -51,7 +51,8 @@ Values read_leaves(const Program& program, const std::vector<std::string>& paths
 
 bool accepts(const Signature& signature, const Values& leaves) {
   try {
-    return signature.check_inputs(leaves), true;
+    signature.check_inputs(leaves);
+    return true;
   } catch (const Error&) {
     return false;
   }

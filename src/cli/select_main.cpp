@@ -25,7 +25,8 @@ std::set<std::string> operators_of(std::span<char*> paths) {
                   [](const std::string& name) { return !name.starts_with("aten::"); });
     check(model.missing_operators.empty(), "{}: Taper does not have: {}", path,
           join(model.missing_operators));
-    names.merge(model.operators), names.merge(model.optimized_operators);
+    names.merge(model.operators);
+    names.merge(model.optimized_operators);
     add_operators(model.graph, names);
     if (model.training) add_operators(model.training->graph, names);
   }
@@ -97,8 +98,10 @@ int main(int argc, char** argv) {
   std::span<char*> arguments(argv + 1, argv + argc);
   const bool embeds = argc > 1 && std::string_view(argv[1]) == "--embed";
   arguments = arguments.subspan(embeds ? 1 : 0);
-  if (arguments.size() < 2 || (embeds && arguments.size() > 2))
-    return std::fputs("usage: taper-select [--embed] OUT MODEL...\n", stderr), 2;
+  if (arguments.size() < 2 || (embeds && arguments.size() > 2)) {
+    std::fputs("usage: taper-select [--embed] OUT MODEL...\n", stderr);
+    return 2;
+  }
   try {
     AtomicFile file(arguments[0]);
     file.write(list_source(operators_of(arguments.subspan(1))));
@@ -106,6 +109,7 @@ int main(int argc, char** argv) {
     file.commit();
     return 0;
   } catch (const std::exception& error) {
-    return std::fprintf(stderr, "%s\n", error.what()), 1;
+    std::fprintf(stderr, "%s\n", error.what());
+    return 1;
   }
 }

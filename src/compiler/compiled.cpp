@@ -166,7 +166,10 @@ class CompiledBackward : public Backward {
   void release() override {
     saved_ = {};
     is_spent_ = true;
-    if (!has_more_) training_.reset(), given_ = {};
+    if (!has_more_) {
+      training_.reset();
+      given_ = {};
+    }
   }
 
   // The graph runs again on the tape, and this step from then on only hands gradients to that.
@@ -181,7 +184,8 @@ class CompiledBackward : public Backward {
       const Values results = Runner(training_->source, false, training_->device).run(arguments);
       inputs.clear();
       for (const size_t i : training_->joint.tangents) inputs.push_back(edge_of(results[i].get<Tensor>()));
-      is_opened_ = true, has_more_ = false;
+      is_opened_ = true;
+      has_more_ = false;
       release();
     }
     return is_opened_ ? inputs[index] : Edge();

@@ -69,7 +69,10 @@ class Lazy : public Mode {
     }
     const std::optional<Device> device = sole_device(arguments);
     can_wait = can_wait && device;
-    if (is_stale || (can_wait && device != trace_.device)) flush(), has_deferred = false;
+    if (is_stale || (can_wait && device != trace_.device)) {
+      flush();
+      has_deferred = false;
+    }
     if (can_wait) trace_.device = *device;
     Node node{&op, {arguments.begin(), arguments.end()}};
     // Arithmetic on numbers, and views of what has data, need not wait and change nothing.
@@ -86,7 +89,8 @@ class Lazy : public Mode {
     std::optional<Device> found;
     bool is_sole = true;
     const auto note = [&](Device device) {
-      is_sole = is_sole && found.value_or(device) == device, found = device;
+      is_sole = is_sole && found.value_or(device) == device;
+      found = device;
     };
     for (const Value& argument : arguments) {
       if (argument.is<Device>()) note(argument.get<Device>());

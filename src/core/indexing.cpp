@@ -40,9 +40,11 @@ TensorList narrow_down(Tensor& view, std::vector<Index> key) {
     } else if (const auto* slice = std::get_if<Slice>(&value)) {
       if (slice->start || slice->stop || slice->step != 1)
         view = view.slice(dim, slice->start, slice->stop, slice->step);
-      indices.emplace_back(), ++dim;
+      indices.emplace_back();
+      ++dim;
     } else if (std::holds_alternative<EllipsisType>(value)) {
-      indices.resize(indices.size() + spare), dim += spare;
+      indices.resize(indices.size() + spare);
+      dim += spare;
     } else {
       view = view.unsqueeze(dim++);
       indices.push_back(std::holds_alternative<bool>(value) ? full({1}, std::get<bool>(value)) : Tensor());

@@ -38,7 +38,9 @@ Storage::Storage(int64_t bytes)
 }
 
 Storage::Storage(int64_t bytes, Device device) : Storage(accelerator()->allocate(device, bytes)) {
-  this->device = device, external = false, replay = Replay::current ? Replay::current->id() : 0;
+  this->device = device;
+  external = false;
+  replay = Replay::current ? Replay::current->id() : 0;
 }
 
 Storage::~Storage() {
@@ -61,7 +63,10 @@ void Storage::grow(int64_t bytes) {
   copy_bytes(larger.data, device, data, device, size);
   // A graph can resize a tensor, and must not see what the memory held before.
   if (!device.is_gpu()) std::fill(larger.data + size, larger.data + bytes, std::byte{});
-  data = larger.data, size = bytes, buffer = std::move(on_cpu), owner = std::move(larger.owner);
+  data = larger.data;
+  size = bytes;
+  buffer = std::move(on_cpu);
+  owner = std::move(larger.owner);
 }
 
 Tensor allocate(Spec spec, bool meta) {

@@ -34,8 +34,14 @@ struct Storage {
   }
   // True while someone outside holds a writable pointer.
   bool is_lent() const { return loans.load(std::memory_order_relaxed) > 0; }
-  void lend() { ++loans, ++lendings; }
-  void end_loan() { --loans, ++lendings; }
+  void lend() {
+    ++loans;
+    ++lendings;
+  }
+  void end_loan() {
+    --loans;
+    ++lendings;
+  }
   // See core/conjugates.h.
   void refresh_conjugates() noexcept;
   void forget_conjugates() noexcept;
@@ -76,9 +82,13 @@ struct Geometry {
         offset(tensor.storage_offset()),
         dtype(tensor.dtype()) {}
 
-  void erase(int64_t dim) { shape.erase(dim), strides.erase(dim); }
+  void erase(int64_t dim) {
+    shape.erase(dim);
+    strides.erase(dim);
+  }
   void insert(int64_t dim, int64_t size, int64_t stride) {
-    shape.insert(dim, size), strides.insert(dim, stride);
+    shape.insert(dim, size);
+    strides.insert(dim, stride);
   }
 
   const Tensor* base;

@@ -63,9 +63,12 @@ void broadcast_all(const TensorList& tensors, const std::vector<int>& sources, b
       continue;
     }
     auto& [bundle, bytes] = bundles[sources[i]];
-    bundle.push_back(t), bytes += nbytes(t);
-    if (bytes >= kBundleBytes)
-      broadcast_bundle(bundle, sources[i], if_changed, group, site), bundles.erase(sources[i]);
+    bundle.push_back(t);
+    bytes += nbytes(t);
+    if (bytes >= kBundleBytes) {
+      broadcast_bundle(bundle, sources[i], if_changed, group, site);
+      bundles.erase(sources[i]);
+    }
   }
   for (const auto& [source, bundle] : bundles)
     broadcast_bundle(bundle.first, source, if_changed, group, site);

@@ -69,7 +69,8 @@ void Carrier::on_ring(FunctionRef<void(GpuRing&)> start) const {
     start(*group.ring);
     const GpuLinks::Event end = gpu_links().record(device);
     for (const auto began = Clock::now(); !gpu_links().is_reached(end);) {
-      group.ring->check_health(), check_members(group);
+      group.ring->check_health();
+      check_members(group);
       std::this_thread::sleep_for(std::min<Clock::duration>((Clock::now() - began) / 16, kGlance));
     }
     group.ring->check_health();

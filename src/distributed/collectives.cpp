@@ -38,11 +38,13 @@ class Collective {
 
   Tensor input(const Tensor& t) {
     Tensor own = placed(operand(t, false));
-    return entry.inputs.add(own), own;
+    entry.inputs.add(own);
+    return own;
   }
   Tensor output(const Tensor& t, bool is_written = true) {
     Tensor own = placed(operand(t, is_written));
-    return entry.outputs.add(own), own;
+    entry.outputs.add(own);
+    return own;
   }
   // One for each member.
   TensorList list(const TensorList& tensors, bool is_output) {
@@ -69,7 +71,8 @@ class Collective {
   }
   TensorList only_at(int peer, const Tensor& t) const {
     TensorList tensors(group->size());
-    return tensors[peer] = t, tensors;
+    tensors[peer] = t;
+    return tensors;
   }
 
   // By member, with undefined tensors where nothing moves.
@@ -88,7 +91,8 @@ class Collective {
   Tensor placed(const Tensor& t) {
     check(device.value_or(t.device()) == t.device(), "the tensors must be on one device, not on {} and {}",
           device.value_or(Device()), t.device());
-    return device = t.device(), t;
+    device = t.device();
+    return t;
   }
 
   Collective(const char* name, std::shared_ptr<Group> of, Site site)
@@ -159,7 +163,8 @@ void Collective::all_to_all(TensorList receives, TensorList sends) {
   for (size_t peer = 0; peer < sends.size(); ++peer) {
     for (const DType other : {sends[peer].dtype(), receives[peer].dtype()})
       check(other == dtype, "all tensors must have one dtype, not {} and {}", dtype, other);
-    entry.sends.push_back(sends[peer].numel()), entry.receives.push_back(receives[peer].numel());
+    entry.sends.push_back(sends[peer].numel());
+    entry.receives.push_back(receives[peer].numel());
   }
   check(entry.sends[group->rank] == entry.receives[group->rank],
         "this rank sends {} elements to itself, but expects {}", entry.sends[group->rank],

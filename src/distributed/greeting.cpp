@@ -146,9 +146,12 @@ void greet(const Task& task, const std::string& operand) {
   std::vector<Bytes> receives;
   for (int peer = 0; peer < group.size(); ++peer) {
     said[peer].call.set(call);
-    if (!entry.sends.empty())
-      said[peer].sends = entry.sends[peer], said[peer].receives = entry.receives[peer];
-    sends.push_back(said.bytes(peer)), receives.push_back(heard.bytes(peer));
+    if (!entry.sends.empty()) {
+      said[peer].sends = entry.sends[peer];
+      said[peer].receives = entry.receives[peer];
+    }
+    sends.push_back(said.bytes(peer));
+    receives.push_back(heard.bytes(peer));
   }
   heard[group.rank] = said[group.rank];
   exchange(task, sends, receives, "called it");

@@ -144,7 +144,8 @@ void Job::glance(Lock& lock) {
 
 void Job::raise_alarm(const Lock& /*lock*/, const std::string& why) {
   if (!cause.empty()) return;
-  cause = why, reporter = launch.rank;
+  cause = why;
+  reporter = launch.rank;
   for (const auto& group : groups) group->has_work.notify_all();
   SignalWatch::wake();
 }

@@ -152,7 +152,10 @@ struct Shared {
 // Text that crosses the network in a fixed size. What does not fit is cut off.
 template <size_t kSize>
 struct FixedText {
-  void set(std::string_view text) { characters = {}, text.copy(characters.data(), kSize); }
+  void set(std::string_view text) {
+    characters = {};
+    text.copy(characters.data(), kSize);
+  }
   std::string get() const { return {characters.data(), strnlen(characters.data(), kSize)}; }
 
   std::array<char, kSize> characters;

@@ -62,7 +62,8 @@ bool find_place(Launch& launch, const distributed::InitOptions& options, bool is
     check(!is_needed,
           "this process does not know its rank. Start it with torchrun, mpirun or srun, set RANK and "
           "WORLD_SIZE, or pass `rank` and `world_size`");
-    return launch.size = 0, false;
+    launch.size = 0;
+    return false;
   }
   launch.rank = options.rank >= 0 ? options.rank : *number_variable(found->rank);
   launch.size = options.world_size >= 0 ? options.world_size : *number_variable(found->size);
@@ -192,7 +193,8 @@ class Meeting {
       is_host ? call_roll() : answer_roll();
     } catch (const Error& error) {
       rethrow_if_interrupted(error);
-      store_ = nullptr, trouble_ = error.what();
+      store_ = nullptr;
+      trouble_ = error.what();
     }
     return state_.starts_with('=') || state_.starts_with('!');
   }
@@ -271,7 +273,8 @@ Launch launch(const distributed::InitOptions& options, void (*at_exit)()) {
           "Taper's MPI "
           "library, or use the gloo back end",
           result.rank, result.size, place->rank, place->size);
-    result.rank = place->rank, result.size = place->size;
+    result.rank = place->rank;
+    result.size = place->size;
     return result;
   }
 

@@ -89,7 +89,8 @@ void leave(Job& job) {
   // One rank's order must be every rank's, as each waits for the others. After a failure they are closed
   // already.
   for (const auto& group : groups) group->ring = nullptr;
-  job.control = nullptr, job.launch.store = nullptr;
+  job.control = nullptr;
+  job.launch.store = nullptr;
 }
 
 }  // namespace
@@ -126,7 +127,8 @@ void init_process_group(const InitOptions& options) {
   const auto world = std::make_shared<Group>();
   world->ranks.resize(launched.size);
   std::iota(world->ranks.begin(), world->ranks.end(), 0);
-  world->rank = launched.rank, world->timeout = checked.timeout;
+  world->rank = launched.rank;
+  world->timeout = checked.timeout;
   world->communicator = connect(launched, "0", *world);
   const std::shared_ptr<Communicator> control = connect(launched, "control", *world);
   try {
@@ -135,7 +137,9 @@ void init_process_group(const InitOptions& options) {
     fail("a rank was lost while the job started: {}", error.what());
   }
   const auto job = std::make_shared<Job>(std::move(launched));
-  world->job = job, job->groups = {world}, job->control = control;
+  world->job = job;
+  job->groups = {world};
+  job->control = control;
   start_sentinel(job);
   open_group(world);
   const Lock lock(process.mutex);
@@ -177,7 +181,8 @@ ProcessGroup new_group(std::vector<int> ranks, std::optional<Milliseconds> timeo
         "a group needs ranks, each of them once, not [{}]", join(ranks));
   for (const int rank : ranks) world->place_of(rank);
   const auto group = std::make_shared<Group>();
-  group->job = world->job, group->ranks = ranks,
+  group->job = world->job;
+  group->ranks = ranks;
   group->timeout = checked_timeout(timeout.value_or(world->timeout));
   if (std::ranges::binary_search(ranks, world->rank)) group->rank = group->place_of(world->rank);
 
@@ -195,7 +200,9 @@ ProcessGroup new_group(std::vector<int> ranks, std::optional<Milliseconds> timeo
     lock.unlock();
     if (group->rank >= 0) {
       std::shared_ptr<Communicator> communicator = connect(job.launch, std::to_string(group->number), *group);
-      lock.lock(), group->communicator = std::move(communicator), lock.unlock();
+      lock.lock();
+      group->communicator = std::move(communicator);
+      lock.unlock();
       open_group(group);
     }
     greet(task);  // Rank 0 may have the store, so it must stay until the members have connected.

@@ -21,11 +21,14 @@ int payload_tag(int64_t message) {
 Entry message_entry(const char* name, const Group& group, std::optional<int> peer, int tag, const Tensor& t,
                     Site site) {
   Entry entry(name, std::move(site));
-  entry.is_p2p = true, entry.tag = tag, entry.peer = peer ? group.place_of(*peer) : Communicator::kAnyRank;
+  entry.is_p2p = true;
+  entry.tag = tag;
+  entry.peer = peer ? group.place_of(*peer) : Communicator::kAnyRank;
   check(entry.peer != group.rank && group.size() > 1, "a rank cannot send to itself");
   const int highest = group.job->launch.backend->highest_tag() - kFirstHeaderTag;
   check(tag >= 0 && tag <= highest, "the tag is {}, but must be from 0 to {}", tag, highest);
-  entry.inputs.add(t), entry.outputs.add(t);
+  entry.inputs.add(t);
+  entry.outputs.add(t);
   return entry;
 }
 
@@ -75,7 +78,8 @@ Work send(const Tensor& tensor, int dst, int tag, const Options& options, Site s
   const auto posted =
       std::make_shared<Posted>(*group, entry.peer, [&](Communicator& engine, const auto& keep) {
         const Shared<Header> header;
-        header[0].sender = group->rank, header[0].content.set(describe(t));
+        header[0].sender = group->rank;
+        header[0].content.set(describe(t));
         header[0].site = text_of(entry.site);
         header[0].message = entry.message = group->messages_sent[entry.peer]++;
         keep(engine.send(header.bytes(), entry.peer, kFirstHeaderTag + tag));
@@ -100,7 +104,8 @@ Work recv(const Tensor& tensor, std::optional<int> src, int tag, const Options& 
     posted->await(task, "sent it");
     const auto sender = static_cast<int>(header[0].sender);
     Lock lock(group->job->mutex);
-    task.entry->peer = sender, task.entry->message = header[0].message;
+    task.entry->peer = sender;
+    task.entry->message = header[0].message;
     lock.unlock();
     if (header[0].content.get() != describe(t)) {
       const flight::Side from{{group->ranks.at(sender)}, header[0].site.get()};

@@ -52,7 +52,9 @@ void Recorder::add(int group, std::shared_ptr<Entry> entry) {
   if (ring_.size() == capacity_) ring_.pop_front();
   Entry& added = *ring_.emplace_back(std::move(entry));
   ++(added.is_p2p ? counts.messages : counts.collectives);
-  added.group = group, added.id = count_++, added.sequence = counts.collectives,
+  added.group = group;
+  added.id = count_++;
+  added.sequence = counts.collectives;
   added.p2p_sequence = counts.messages;
   added.move_to(Entry::State::scheduled);
 }

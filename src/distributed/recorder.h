@@ -13,7 +13,10 @@ namespace taper::detail::cluster {
 struct Entry {
   enum class State : uint8_t { scheduled, started, completed, failed };
   struct Operands {
-    void add(const Tensor& t) { shapes.push_back(t.shape()), dtypes.push_back(t.dtype()); }
+    void add(const Tensor& t) {
+      shapes.push_back(t.shape());
+      dtypes.push_back(t.dtype());
+    }
     std::vector<Shape> shapes;
     std::vector<DType> dtypes;
   };

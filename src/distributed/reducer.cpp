@@ -96,10 +96,13 @@ void Reducer::fill_buckets(const std::vector<size_t>& order) {
     const std::tuple kind(dtype, device.type(), device.index());
     Bucket& bucket = open.try_emplace(kind, Bucket{{}, dtype, device}).first->second;
     p.offset = round_up(bucket.elements, 16);
-    bucket.members.push_back(index), bucket.elements = p.offset + p.tensor.numel();
+    bucket.members.push_back(index);
+    bucket.elements = p.offset + p.tensor.numel();
     if (bucket.elements * itemsize(dtype) >=
-        std::min(bucket_bytes_, buckets_.empty() ? kFirstBucketBytes : bucket_bytes_))
-      close(std::move(bucket)), open.erase(kind);
+        std::min(bucket_bytes_, buckets_.empty() ? kFirstBucketBytes : bucket_bytes_)) {
+      close(std::move(bucket));
+      open.erase(kind);
+    }
   }
   for (auto& [type, bucket] : open) close(std::move(bucket));
   allowance_.emplace(total, std::ssize(buckets_));
@@ -109,10 +112,12 @@ void Reducer::fill_buckets(const std::vector<size_t>& order) {
 void Reducer::reset() {
   for (Bucket& bucket : buckets_) {
     std::exchange(bucket.work, {}).wait();
-    bucket.flat = {}, bucket.awaited = bucket.members.size();
+    bucket.flat = {};
+    bucket.awaited = bucket.members.size();
   }
   for (Parameter& p : parameters_) p.has_come = p.is_new = false;
-  is_running_ = false, launched_ = 0;
+  is_running_ = false;
+  launched_ = 0;
   arrivals_.clear();
 }
 
@@ -132,7 +137,8 @@ void Reducer::prepare(bool reduces, Site site) {
   std::vector<size_t> order;
   for (size_t index = parameters_.size(); index-- > 0;) {
     Parameter& p = parameters_[index];
-    p.listener = nullptr, p.is_trained = p.tensor.requires_grad();
+    p.listener = nullptr;
+    p.is_trained = p.tensor.requires_grad();
     if (!p.is_trained) continue;
     order.push_back(index);
     p.listener = std::make_shared<Leaf::Listener>([weak = weak_from_this(), index](bool is_new) {
@@ -182,7 +188,8 @@ void Reducer::on_gradient(size_t index, bool is_new) {
         "inside a backward pass on parameters that are also used outside it",
         p.name);
   }
-  p.has_come = true, p.is_new = is_new;
+  p.has_come = true;
+  p.is_new = is_new;
   arrivals_.push_back(index);
   --buckets_[p.bucket].awaited;
   while (launched_ < buckets_.size() && buckets_[launched_].awaited == 0) launch(buckets_[launched_]);
@@ -280,7 +287,8 @@ void Reducer::follow_first_rank() {
   distributed::broadcast(shared, group.ranks()[0], {group}, site_.on_behalf(flight::kBucketOrder));
   const std::vector<int64_t> order = shared.to_vector<int64_t>();
   std::vector<int64_t> sorted = order;
-  std::ranges::sort(own), std::ranges::sort(sorted);
+  std::ranges::sort(own);
+  std::ranges::sort(sorted);
   check(own == sorted, "the parameters that require grad are not those of rank {}", group.ranks()[0]);
   fill_buckets({order.begin(), order.end()});
 }

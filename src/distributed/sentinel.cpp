@@ -33,7 +33,8 @@ class Sentinel {
     Lock lock(job_.mutex);
     const Shared<Note> note;
     const std::string cause = job_.cause;
-    note[0].reporter = job_.reporter, note[0].cause.set(cause);
+    note[0].reporter = job_.reporter;
+    note[0].cause.set(cause);
     lock.unlock();
     Transfers sends = send_to_all(note);  // First, so that a slow disk is not taken for silence.
     if (!cause.empty()) dump(cause);
@@ -129,7 +130,8 @@ class Sentinel {
       if (!ranks.empty())
         facts += format("{} {}. ", capitalized(name_ranks(ranks)), verb(ranks, one, several));
     };
-    add(dead, "has died", "have died"), add(left, "has left the job", "have left the job");
+    add(dead, "has died", "have died");
+    add(left, "has left the job", "have left the job");
     add(job_.silent, "does not answer: it is stopped, dead or cut off",
         "do not answer: they are stopped, dead or cut off");
     const std::string reporter =

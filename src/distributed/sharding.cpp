@@ -52,9 +52,14 @@ void sharded_step(const std::vector<TensorList>& param_groups, const distributed
   try {
     for (auto owner = owners.begin(); const TensorList& params : param_groups) {
       for (const Tensor& param : params) {
-        if (param.requires_grad() || param.grad().defined())
-          trained.push_back(param), sources.push_back(*owner);
-        if (*owner++ != group.rank()) hidden.emplace_back(param, param.grad()), param.set_grad({});
+        if (param.requires_grad() || param.grad().defined()) {
+          trained.push_back(param);
+          sources.push_back(*owner);
+        }
+        if (*owner++ != group.rank()) {
+          hidden.emplace_back(param, param.grad());
+          param.set_grad({});
+        }
       }
     }
     step();

@@ -64,7 +64,8 @@ SignalWatch::SignalWatch() {
     sigaction(signal.number, nullptr, &action);
     // A handler that came after an earlier watch may still pass signals on to this one.
     if (action.sa_handler == SIG_IGN || (signal.is_hooked && action.sa_handler != SIG_DFL)) continue;
-    signal.before = action, signal.is_hooked = true;
+    signal.before = action;
+    signal.is_hooked = true;
     action.sa_flags |= SA_SIGINFO | SA_ONSTACK | (action.sa_handler == SIG_DFL ? SA_RESTART : 0);
     action.sa_sigaction = on_signal;
     sigaction(signal.number, &action, nullptr);
@@ -76,8 +77,10 @@ SignalWatch::~SignalWatch() {
   for (Watched& signal : watched) {
     struct sigaction now{};
     sigaction(signal.number, nullptr, &now);
-    if (now.sa_sigaction == on_signal)
-      sigaction(signal.number, &signal.before, nullptr), signal.is_hooked = false;
+    if (now.sa_sigaction == on_signal) {
+      sigaction(signal.number, &signal.before, nullptr);
+      signal.is_hooked = false;
+    }
   }
   waiting = 0;
   futex_wake(waiting);

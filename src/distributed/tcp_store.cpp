@@ -83,7 +83,8 @@ class TcpStore : public PolledStore {
       getsockname(*socket_, own.pointer(), &own.size);
       // A socket that is given the very port that it asks for connects to itself.
       if (cause == 0 && std::memcmp(&own.storage, &address.storage, own.size) == 0) cause = ECONNREFUSED;
-      own_address = own.text(), server_address = address.text();
+      own_address = own.text();
+      server_address = address.text();
       if (cause == 0) break;
     }
     check(cause == 0, "cannot connect to {}: {}", server_, std::strerror(cause));
@@ -227,7 +228,8 @@ class Server {
     };
     const auto number = [&] {
       uint64_t value = 0;
-      return std::memcpy(&value, take(sizeof value).data(), sizeof value), value;
+      std::memcpy(&value, take(sizeof value).data(), sizeof value);
+      return value;
     };
     const char request = take(1)[0];
     check(client.is_valid || request == validate_request, "not a rank");

@@ -30,14 +30,19 @@ class Key {
   void add(const Tensor& t) {
     put(t.defined() ? symbol_of(t) : kNoSymbol - 1);
     if (!t.defined() || symbol_of(t) != kNoSymbol) return;
-    put(is_wrapped(t)), put(t.dtype()), put(t.dim());
+    put(is_wrapped(t));
+    put(t.dtype());
+    put(t.dim());
     t.numel() == 1 && !t.device().is_gpu()
         ? bytes.append(reinterpret_cast<const char*>(pointer(t)), nbytes(t))
         : bytes += view_key(t);
   }
 
   void add(const Scalar& number) {
-    put(number.id_()), put(number.is_bool()), put(number.is_integer()), put(number.is_complex());
+    put(number.id_());
+    put(number.is_bool());
+    put(number.is_integer());
+    put(number.is_complex());
     number.is_integer() ? put(number.example_().to<int64_t>()) : put(number.example_().to<Complex>());
   }
 

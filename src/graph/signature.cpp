@@ -125,7 +125,10 @@ class Signature::Solver {
       origins_[v] = place;
       values_[v] = given;
       if (size.is_variable()) return;
-      const auto at = [&](int64_t x) { return values_[v] = x, size.evaluate(values_); };
+      const auto at = [&](int64_t x) {
+        values_[v] = x;
+        return size.evaluate(values_);
+      };
       const Scalar base = at(0);
       values_[v] = apply(Arithmetic::floordiv, apply(Arithmetic::sub, given, base),
                          apply(Arithmetic::sub, at(1), base));

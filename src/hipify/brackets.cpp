@@ -47,7 +47,8 @@ class Pairing {
     return token;
   }
   void pair(size_t a, size_t b) {
-    partners_[a] = static_cast<uint32_t>(b), partners_[b] = static_cast<uint32_t>(a);
+    partners_[a] = static_cast<uint32_t>(b);
+    partners_[b] = static_cast<uint32_t>(a);
   }
 
   // The branches of an #if may each open a bracket that is closed once. A curly one recovers from that.
@@ -59,7 +60,10 @@ class Pairing {
 
   // This and the next return the last token that they took.
   size_t less(size_t i) {
-    if (begins_launch(tokens_, i)) return open(i, kLaunch), i + 2;
+    if (begins_launch(tokens_, i)) {
+      open(i, kLaunch);
+      return i + 2;
+    }
     if (tokens_.spells(i, "<<") || tokens_.spells(i, "<=")) return i + 1;
     if (tokens_.is(i - 1, Token::word) && tokens_.text(i - 1) != "operator") angles_.push_back(i);
     return i;

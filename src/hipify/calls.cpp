@@ -182,7 +182,10 @@ bool translate_launch(Editor& editor, size_t i, bool rewrite) {
   if (rewrite)
     editor.warn(i, "launch", "<<<",
                 format("The launch keeps its syntax, which hipcc takes, because {}.", obstacle));
-  if (close != kNone) join_three(editor, i, "<<<"), join_three(editor, close - 2, ">>>");
+  if (close != kNone) {
+    join_three(editor, i, "<<<");
+    join_three(editor, close - 2, ">>>");
+  }
   return false;
 }
 

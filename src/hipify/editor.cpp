@@ -51,10 +51,14 @@ Changes Editor::finish() {
   std::vector<Warning> kept;
   for (Warning& warning : changes.warnings) {
     for (; at < warning.column; ++at) {
-      if (source[at] == '\n' || (source[at] == '\r' && source[at + 1] != '\n'))
-        ++line, line_start = at + 1, on_line.clear();
+      if (source[at] == '\n' || (source[at] == '\r' && source[at + 1] != '\n')) {
+        ++line;
+        line_start = at + 1;
+        on_line.clear();
+      }
     }
-    warning.line = line, warning.column -= line_start - 1;
+    warning.line = line;
+    warning.column -= line_start - 1;
     if (on_line.insert(warning.name).second) kept.push_back(std::move(warning));
   }
   changes.warnings = std::move(kept);

@@ -57,8 +57,10 @@ std::vector<Block> changed_blocks(std::string_view source, const Lines& lines, s
     block.text = edited_part(source, lines.start(block.first), lines.start(block.end), edits.first(count));
     // A line that only had others put before it has not changed.
     const std::string_view last = block.end > 0 ? lines.text(block.end - 1, block.end) : "";
-    if (block.end > 0 && block.text.ends_with("\n" + std::string(last)))
-      block.text.resize(block.text.size() - last.size()), --block.end;
+    if (block.end > 0 && block.text.ends_with("\n" + std::string(last))) {
+      block.text.resize(block.text.size() - last.size());
+      --block.end;
+    }
     blocks.push_back(std::move(block));
     edits = edits.subspan(count);
   }
@@ -117,7 +119,8 @@ std::string unified_diff(std::string_view source, const std::vector<Edit>& edits
     diff += format("@@ -{},{} +{},{} @@\n", first + (end > first), end - first,
                    first + added - removed + (count > 0), count);
     diff += hunk;
-    added += count, removed += end - first;
+    added += count;
+    removed += end - first;
   }
   return diff;
 }

@@ -158,7 +158,8 @@ std::string read_source(const std::string& path) {
   if (Status link{}; !status) {
     const int error = errno;
     check(lstat(path.c_str(), &link) != 0, "this symbolic link leads to no file");
-    errno = error, check_call(false, "open the file");
+    errno = error;
+    check_call(false, "open the file");
   }
   check(static_cast<size_t>(status->st_size) <= kMostSourceBytes,
         "the source has {} bytes, and the limit is {}", status->st_size, kMostSourceBytes);

@@ -86,7 +86,8 @@ class Lexer {
 
   void end_line(size_t at) {
     if (in_directive_) add(Token::line_end, at, at);
-    in_directive_ = false, at_line_start_ = true;
+    in_directive_ = false;
+    at_line_start_ = true;
   }
 
   // The token that many from the end.
@@ -106,7 +107,8 @@ class Lexer {
     while (true) {
       while (end < text_.size() && kWordBytes[static_cast<unsigned char>(text_[end])]) ++end;
       if (peek(end) != '\\' || !is_word_byte(peek(past_splices(text_, end)))) break;
-      end = past_splices(text_, end), spliced = true;
+      end = past_splices(text_, end);
+      spliced = true;
     }
     if (peek(end) == '"' && is_among(text_.substr(begin, end - begin), "R LR uR UR u8R")) {
       if (const size_t raw_end = raw_string_end(end)) return add(Token::string, begin, raw_end);
@@ -191,7 +193,10 @@ class Lexer {
     if ((c == '"' || c == '<') && in_directive_ && expects_header())
       return add(Token::header, at, literal_end(at, c == '<' ? '>' : c, false));
     if (c == '"' || c == '\'') return add(Token::string, at, literal_end(at, c));
-    if (c == '#' && at_line_start_) return in_directive_ = true, add(Token::directive, at, at + 1);
+    if (c == '#' && at_line_start_) {
+      in_directive_ = true;
+      return add(Token::directive, at, at + 1);
+    }
     return add(Token::mark, at, at + 1);
   }
 

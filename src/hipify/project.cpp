@@ -49,7 +49,8 @@ void attempt(FileResult& file, FileResult::Status otherwise, const std::string& 
     about(subject, body);
   } catch (const Error& error) {
     rethrow_if_interrupted(error);
-    file.status = otherwise, file.error = error.what();
+    file.status = otherwise;
+    file.error = error.what();
   }
 }
 
@@ -126,7 +127,10 @@ class Project {
     const int64_t workers = std::min<int64_t>(context.threads(), static_cast<int64_t>(chosen.size() + 3) / 4);
     context.parallel_for(workers, Context::kGrain * 64, [&](int64_t /*begin*/, int64_t /*end*/) {
       try {
-        for (size_t i = 0; (i = next++) < chosen.size();) stop_if_cancelled(), body(files_[chosen[i]]);
+        for (size_t i = 0; (i = next++) < chosen.size();) {
+          stop_if_cancelled();
+          body(files_[chosen[i]]);
+        }
       } catch (...) {
         next = chosen.size();
         throw;
@@ -254,7 +258,8 @@ class Project {
       moved.pop_back();
       for (const size_t i : header.includers) {
         if (files_[i].status != FileResult::unchanged) continue;
-        files_[i].status = FileResult::written, files_[i].place = renamed(files_[i]);
+        files_[i].status = FileResult::written;
+        files_[i].place = renamed(files_[i]);
         moved.push_back(i);
       }
     }
@@ -285,8 +290,10 @@ class Project {
     for (const size_t i : due) {
       const std::string output = output_of(files_[i]), folder(parent_path(output));
       if (there.contains(folder)) continue;
-      attempt(files_[i], FileResult::unwritable, output,
-              [&] { make_folder(folder, result_.new_folders), there.insert(folder); });
+      attempt(files_[i], FileResult::unwritable, output, [&] {
+        make_folder(folder, result_.new_folders);
+        there.insert(folder);
+      });
     }
   }
 
@@ -388,8 +395,10 @@ std::string prepare(Job& job, std::vector<Backup>& backups) {
   const std::string root = job.root = absolute_path(job.root);
   check(is_folder(root), "{}: there is no such folder", root);
   job.output = job.output.empty() ? root : absolute_path(job.output);
-  if (identity(job.output) == identity(root) && job.naming == Naming::mirror)
-    job.naming = Naming::extension, job.output = root;
+  if (identity(job.output) == identity(root) && job.naming == Naming::mirror) {
+    job.naming = Naming::extension;
+    job.output = root;
+  }
   if (job.output != root && job.naming != Naming::mirror && job.writes) {
     if (identity(job.output) != identity(root)) backups = copy_tree(root, job.output);
     job.root = job.output;
@@ -458,8 +467,10 @@ FileResult translate_alone(const Job& job, const std::string& path, std::string_
   if (job.diffs)
     file.diff =
         diff_of(source, file.changes.edits, file.source, file.output.empty() ? file.source : file.output);
-  if (file.output.empty())
-    return file.status = text == source ? FileResult::unchanged : FileResult::written, file;
+  if (file.output.empty()) {
+    file.status = text == source ? FileResult::unchanged : FileResult::written;
+    return file;
+  }
   attempt(file, FileResult::unwritable, job.output, [&] {
     check(identity(file.output).empty() || identity(file.output) != identity(file.source),
           "this is the source itself. To replace it and keep a backup, pass --inplace");

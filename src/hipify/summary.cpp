@@ -28,7 +28,9 @@ Summary::Summary(const std::vector<FileResult>& files) {
     sources += file.status != FileResult::generated;
     changed += !changes.edits.empty();
     failed += !file.error.empty();
-    renamings += changes.renamings.size(), launches += changes.launches, warnings += changes.warnings.size();
+    renamings += changes.renamings.size();
+    launches += changes.launches;
+    warnings += changes.warnings.size();
     for (const Renaming& name : changes.renamings) {
       ++names.try_emplace(name.cuda, Uses{name.hip, name.library}).first->second.count;
       ++libraries[name.library];

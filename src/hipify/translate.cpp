@@ -211,7 +211,10 @@ class Translator {
         (edits.back().begin == inside.begin && edits.back().end == inside.end))
       return;
     std::vector<Edit> parts(edits.begin() + static_cast<ptrdiff_t>(first_edit), edits.end());
-    for (Edit& part : parts) part.begin -= inside.begin, part.end -= inside.begin;
+    for (Edit& part : parts) {
+      part.begin -= inside.begin;
+      part.end -= inside.begin;
+    }
     const std::optional<Mapping> mapping =
         vocabulary_.header(with_slashes(without_splices(edited(tokens_.bytes(inside), parts))));
     if (!mapping || mapping->target.empty()) return;

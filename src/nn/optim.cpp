@@ -22,11 +22,19 @@ struct Batch {
 // Every option as a number, under its name in a state dict.
 template <class Options, class Body>
 void for_options(Options& o, Method method, Body body) {
-  body("lr", o.lr), body("weight_decay", *o.weight_decay), body("maximize", o.maximize);
-  if (method == Method::sgd)
-    body("momentum", o.momentum), body("dampening", o.dampening), body("nesterov", o.nesterov);
-  else
-    body("betas.0", o.betas[0]), body("betas.1", o.betas[1]), body("eps", o.eps), body("amsgrad", o.amsgrad);
+  body("lr", o.lr);
+  body("weight_decay", *o.weight_decay);
+  body("maximize", o.maximize);
+  if (method == Method::sgd) {
+    body("momentum", o.momentum);
+    body("dampening", o.dampening);
+    body("nesterov", o.nesterov);
+  } else {
+    body("betas.0", o.betas[0]);
+    body("betas.1", o.betas[1]);
+    body("eps", o.eps);
+    body("amsgrad", o.amsgrad);
+  }
 }
 
 TensorList gradients_of(const TensorList& parameters) {
@@ -75,7 +83,10 @@ std::function<void()> prepare_step(Method method, const TensorList& params, cons
     bool is_first = false;
     const auto kept = [&](const char* key, bool is_count = false) {
       Tensor t = state.get(i, key);
-      if (!t.defined()) state.set(i, key, t = is_count ? zeros({}) : zeros_like(params[i])), is_first = true;
+      if (!t.defined()) {
+        state.set(i, key, t = is_count ? zeros({}) : zeros_like(params[i]));
+        is_first = true;
+      }
       return t;
     };
     const Tensor velocity = method == Method::sgd && o.momentum != 0 ? kept("momentum_buffer") : Tensor();
@@ -172,8 +183,10 @@ void Optimizer::load_state_dict(const TensorDict& state) {
   for (size_t i = 0; i < groups.size(); ++i) {
     groups[i].options.weight_decay = groups[i].options.weight_decay.value_or(0);
     for_options(groups[i].options, method_, [&]<class T>(const char* name, T& value) {
-      if (const std::string key = format("param_groups.{}.{}", i, name); state.contains(key))
-        value = state.at(key).item<T>(), ++used;
+      if (const std::string key = format("param_groups.{}.{}", i, name); state.contains(key)) {
+        value = state.at(key).item<T>();
+        ++used;
+      }
     });
     check_options(groups[i].options);
     for (const Tensor& param : groups[i].params) {
@@ -185,7 +198,8 @@ void Optimizer::load_state_dict(const TensorDict& state) {
         own[name] = name == "step" ? empty({}) : empty_like(param);
         check(state.at(key).shape() == own[name].shape(), "'{}' must have shape {}, not {}", key,
               own[name].shape(), state.at(key).shape());
-        own[name].copy_(state.at(key)), ++used;
+        own[name].copy_(state.at(key));
+        ++used;
       }
     }
   }

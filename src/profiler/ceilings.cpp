@@ -60,7 +60,10 @@ std::vector<Ceilings::Level> measure_levels(int threads) {
   const auto share_of = [&](int64_t bytes) { return bytes / threads / 256 * 64; };  // In floats.
   auto* const data = reinterpret_cast<float*>(memory.data());
   const int64_t apart = share_of(std::max(largest, smallest));
-  best_rate(1, [&](int64_t thread) { return std::fill_n(data + thread * apart, apart, 1.0F), 0.0; });
+  best_rate(1, [&](int64_t thread) {
+    std::fill_n(data + thread * apart, apart, 1.0F);
+    return 0.0;
+  });
   std::vector<Ceilings::Level> levels;
   for (int64_t bytes = std::max(largest, smallest); bytes >= smallest; bytes /= 4) {
     // An odd number of lines in each stream, or they would share cache sets.

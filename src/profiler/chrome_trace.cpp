@@ -31,7 +31,8 @@ class Output {
     stream_.avail_in = static_cast<uInt>(text.size());
     std::array<char, 16384> block;
     do {
-      stream_.next_out = reinterpret_cast<Bytef*>(block.data()), stream_.avail_out = block.size();
+      stream_.next_out = reinterpret_cast<Bytef*>(block.data());
+      stream_.avail_out = block.size();
       deflate(&stream_, is_last ? Z_FINISH : Z_NO_FLUSH);
       file_.write({block.data(), block.size() - stream_.avail_out});
     } while (stream_.avail_out == 0);
@@ -83,7 +84,8 @@ class TraceWriter {
     const int64_t today =
         std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
     const int64_t origin = today - (timeline.origin == 0 ? 0 : now() - timeline.origin);
-    base_ = origin / kDay * kDay, offset_ = origin - base_;
+    base_ = origin / kDay * kDay;
+    offset_ = origin - base_;
   }
 
   void write(const Summary& summary, const std::map<std::string, std::string>& metadata) {

@@ -41,7 +41,9 @@ Slots*& slots() {
   // The child of a fork starts afresh, as a thread that it lacks may have held any lock.
   static Slots* current = [] {
     pthread_atfork(nullptr, nullptr, [] {
-      active_profiler_hooks = nullptr, reasons_to_box &= ~kProfilerReadsValues, open_one = 0,
+      active_profiler_hooks = nullptr;
+      reasons_to_box &= ~kProfilerReadsValues;
+      open_one = 0;
       slots() = new Slots;
     });
     return new Slots;
@@ -86,7 +88,9 @@ void claim_slot(uint32_t recording) noexcept try {
   std::array<char, 16> name{};
   pthread_getname_np(pthread_self(), name.data(), name.size());
   const std::lock_guard own(slot.mutex);
-  slot.recording = recording, slot.log.thread = gettid(), slot.log.thread_name = name.data();
+  slot.recording = recording;
+  slot.log.thread = gettid();
+  slot.log.thread_name = name.data();
   own_slot = {&slot, recording};
   site_room -= 4096;
 } catch (const std::exception&) {
@@ -101,7 +105,10 @@ void add_record(Kind kind, Body body) noexcept {
   bool is_added = false;
   if (take_room()) {
     if (own_slot.recording != recording) claim_slot(recording);
-    with_slot(own_slot, [&](Slot& slot) { body(slot), is_added = true; });
+    with_slot(own_slot, [&](Slot& slot) {
+      body(slot);
+      is_added = true;
+    });
   }
   // Otherwise the recording has just been closed.
   if (!is_added && full_since != 0)
@@ -159,7 +166,9 @@ uint32_t open_recording(const Room& room, ProfilerHooks& profiler_hooks, Functio
   prepare();
   pool.start = now();
   const bool is_full = room.events <= 0 || room.site_bytes <= 0;
-  event_room = is_full ? 0 : room.events, site_room = room.site_bytes, full_since = is_full ? pool.start : 0;
+  event_room = is_full ? 0 : room.events;
+  site_room = room.site_bytes;
+  full_since = is_full ? pool.start : 0;
   for (auto& count : dropped) count = 0;
   open_one = ++recordings;
   active_profiler_hooks = &profiler_hooks;
@@ -174,7 +183,9 @@ Recording close_recording(uint32_t recording, Room& room) {
   const std::lock_guard lock(pool.mutex);
   Recording made;
   if (open_one != recording) return made;
-  active_profiler_hooks = nullptr, reasons_to_box &= ~kProfilerReadsValues, open_one = 0;
+  active_profiler_hooks = nullptr;
+  reasons_to_box &= ~kProfilerReadsValues;
+  open_one = 0;
   const size_t used = std::exchange(pool.used, 0);
   for (Slot* slot : std::span(pool.all).first(used)) {
     const std::lock_guard own(slot->mutex);
@@ -182,7 +193,8 @@ Recording close_recording(uint32_t recording, Room& room) {
     made.logs.push_back(std::exchange(slot->log, Log()));
   }
   const int64_t end = now();
-  made.start = pool.start, made.end = full_since != 0 ? full_since.load() : end;
+  made.start = pool.start;
+  made.end = full_since != 0 ? full_since.load() : end;
   made.dropped_time = end - made.end;
   std::ranges::copy(dropped, made.dropped.begin());
   room = {event_room, site_room};

@@ -73,10 +73,15 @@ JsonObject flame_json(const Timeline& timeline, double begin, double end) {
 JsonObject memory_json(const Timeline& timeline, const Summary& summary, double begin, double end) {
   for (const Event& event : timeline.events) {
     const double last = event.start + event.cpu_time_total;
-    if (is_step(*event.description) && event.start <= summary.peak_time && summary.peak_time <= last)
-      begin = event.start, end = last;
+    if (is_step(*event.description) && event.start <= summary.peak_time && summary.peak_time <= last) {
+      begin = event.start;
+      end = last;
+    }
   }
-  if (summary.peak_time < begin || summary.peak_time > end) begin = 0, end = std::max(end, summary.peak_time);
+  if (summary.peak_time < begin || summary.peak_time > end) {
+    begin = 0;
+    end = std::max(end, summary.peak_time);
+  }
   struct Point {
     double time;
     int64_t highest, last;
@@ -117,7 +122,8 @@ void write_page(const Timeline& timeline, const Summary& summary, const Comparis
   for (const auto& [mark, text] :
        {std::pair<std::string_view, std::string_view>("/* data */", json), {"/* script */", kScript}}) {
     const size_t at = rest.find(mark);
-    file.write(rest.substr(0, at)), file.write(text);
+    file.write(rest.substr(0, at));
+    file.write(text);
     rest.remove_prefix(at + mark.size());
   }
   file.write(rest);

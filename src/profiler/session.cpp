@@ -31,7 +31,9 @@ void Session::begin_step(Action action, std::optional<int64_t> numbered) {
     threads_ = get_num_threads();
     recording_ = start_watching(detail_, room);
     if (!accumulates_) recordings_.clear();
-    in_cycle_ = true, cycle_start_ = start, timeline_ = nullptr;
+    in_cycle_ = true;
+    cycle_start_ = start;
+    timeline_ = nullptr;
   }
   action_ = action;
   if (numbered && recording_ != 0) step_ = begin_event(Kind::range, format("{}{}", kStepPrefix, *numbered));
@@ -48,14 +50,17 @@ bool Session::end_step(Action next) {
 }
 
 void Session::collect(bool enable) {
-  if (enable && in_cycle_ && recording_ == 0)
-    recording_ = start_watching(detail_, room_), timeline_ = nullptr;
+  if (enable && in_cycle_ && recording_ == 0) {
+    recording_ = start_watching(detail_, room_);
+    timeline_ = nullptr;
+  }
   if (enable || recording_ == 0) return;
   Recording made = close_recording(std::exchange(recording_, 0), room_);
   if (!made.logs.empty() || recordings_.empty()) return recordings_.push_back(std::move(made));
   // Empty ones take up no memory, however many there are.
   Recording& last = recordings_.back();
-  last.idle_time += made.end - made.start, last.dropped_time += made.dropped_time;
+  last.idle_time += made.end - made.start;
+  last.dropped_time += made.dropped_time;
   for (size_t kind = 0; kind < kKinds; ++kind) last.dropped[kind] += made.dropped[kind];
 }
 

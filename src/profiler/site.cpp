@@ -102,7 +102,8 @@ void Invocation::add_key(std::string& key, bool with_shapes) const {
     for_entries(values, [&](const Tensor& t) {
       key += t.defined() ? 't' : '-';
       if (!t.defined()) return;
-      put(key, t.dtype()), put(key, static_cast<uint8_t>(t.dim()));
+      put(key, t.dtype());
+      put(key, static_cast<uint8_t>(t.dim()));
       key.append(reinterpret_cast<const char*>(t.shape().data()), t.dim() * sizeof(int64_t));
     });
   }
@@ -149,7 +150,8 @@ Work work_of(const Op& op, std::span<const Value> arguments, std::span<const Val
   int64_t largest = 0;
   const auto add = [&](const Tensor& t, int64_t most) {
     const int64_t bytes = std::min(bytes_touched(t), most);
-    work.bytes += bytes, largest = std::max(largest, bytes);
+    work.bytes += bytes;
+    largest = std::max(largest, bytes);
     if (bytes > 0 && is_cold(t)) work.cold_bytes += bytes;
   };
   const auto add_whole = [&](const Tensor& t) { add(t, INT64_MAX); };
@@ -164,7 +166,8 @@ Work work_of(const Op& op, std::span<const Value> arguments, std::span<const Val
   if (picks) add(arguments[0].get<Tensor>(), largest);
   if (op.name == "taper::winograd_convolution") {
     const auto& spare = arguments[op.find("weight")].get<Tensor>();  // Only the plain method reads it.
-    work.bytes -= bytes_touched(spare), work.cold_bytes -= is_cold(spare) ? bytes_touched(spare) : 0;
+    work.bytes -= bytes_touched(spare);
+    work.cold_bytes -= is_cold(spare) ? bytes_touched(spare) : 0;
   }
   return work;
 }

@@ -31,13 +31,16 @@ class Rows {
 };
 
 void add_share(Row& row, const Event& sum, double share) {
-  row.flops += sum.flops * share, row.bytes += sum.bytes * share;
-  row.least_time += sum.least_time * share, row.counted_time += sum.counted_time * share;
+  row.flops += sum.flops * share;
+  row.bytes += sum.bytes * share;
+  row.least_time += sum.least_time * share;
+  row.counted_time += sum.counted_time * share;
 }
 
 void add_whole(Row& row, const Event& sum, double per_run) {
   row.calls += static_cast<double>(sum.count) * per_run;
-  row.self_time += sum.self_cpu_time_total * per_run, row.total_time += sum.cpu_time_total * per_run;
+  row.self_time += sum.self_cpu_time_total * per_run;
+  row.total_time += sum.cpu_time_total * per_run;
   add_share(row, sum, per_run);
 }
 
@@ -70,7 +73,8 @@ void find_peak(const Timeline& timeline, Summary& summary) {
   const auto& all = timeline.allocations;
   const auto peak = std::ranges::max_element(all, {}, &profiler::Allocation::total);
   if (peak == all.end()) return;
-  summary.peak_bytes = peak->total, summary.peak_time = peak->time;
+  summary.peak_bytes = peak->total;
+  summary.peak_time = peak->time;
   // Back from the peak, until that much is accounted for. Each cycle counts from 0.
   std::set<int64_t> released;
   std::map<std::tuple<std::string, std::string, std::string>, Holding> groups;
@@ -85,7 +89,9 @@ void find_peak(const Timeline& timeline, Summary& summary) {
     const Holding like{Row{key_of(site), fused_operators(site)}.label(), origin ? origin->module : "",
                        join(site.output_shapes, " ")};
     Holding& group = groups.try_emplace({like.name, like.module, like.shapes}, like).first->second;
-    ++group.count, group.bytes += at->bytes, found += at->bytes;
+    ++group.count;
+    group.bytes += at->bytes;
+    found += at->bytes;
   }
   for (auto& [key, group] : groups) summary.alive_at_peak.push_back(std::move(group));
   std::ranges::stable_sort(summary.alive_at_peak, std::greater(), &Holding::bytes);
@@ -116,9 +122,10 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
       std::ranges::any_of(timeline.events, [](const Event& e) { return e.device_time_total > 0; });
   for (Event event : timeline.events) {
     steps += is_step(*event.description) ? 1 : 0;
-    if (on_gpu)
-      event.self_cpu_time_total = event.self_device_time_total,
+    if (on_gpu) {
+      event.self_cpu_time_total = event.self_device_time_total;
       event.cpu_time_total = event.device_time_total;
+    }
     if (is_inner(timeline.events, event) || (event.description->kind == Kind::device && event.parent >= 0)) {
       sums[sum_of.emplace_back(size_t{sum_of[event.parent]})].self_cpu_time_total +=
           event.self_cpu_time_total;
@@ -130,10 +137,12 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
     sum_of.push_back(entry->second);
   }
   Summary summary;
-  summary.title = title, summary.runs = std::max<int64_t>(steps, 1);
+  summary.title = title;
+  summary.runs = std::max<int64_t>(steps, 1);
   const double per_run = 1 / static_cast<double>(summary.runs);
   summary.wall_time = timeline.wall_time * per_run;
-  summary.on_gpu = on_gpu, summary.dropped = timeline.events.dropped;
+  summary.on_gpu = on_gpu;
+  summary.dropped = timeline.events.dropped;
   if (!on_gpu) summary.ceilings = timeline.ceilings;
   Rows operators, modules, sources, kernels;
   for (const Event& sum : sums) {
@@ -146,8 +155,10 @@ Summary summarize(const Timeline& timeline, const std::string& title) {
     add_whole(operators[like], sum, per_run);
     charge_origins(sum, per_run, modules, sources);
     if (site.kind != Kind::kernel && sum.counted_time == 0) continue;
-    if (const Origin* costliest = costliest_origin(site))
-      like.source = costliest->source, like.modules = {costliest->module};
+    if (const Origin* costliest = costliest_origin(site)) {
+      like.source = costliest->source;
+      like.modules = {costliest->module};
+    }
     for (const Origin& origin : site.origins) {
       if (std::ranges::count(like.modules, origin.module) == 0) like.modules.push_back(origin.module);
     }

@@ -59,7 +59,8 @@ class TimelineBuilder {
       Event event{
         .description = log.sites[record.site], .start = time_of(record.start), .thread = log.thread};
       if (kind == Kind::device) {
-        event.thread = record.stream, event.parent = made[record.tag];
+        event.thread = record.stream;
+        event.parent = made[record.tag];
         event.self_device_time_total = length_of(record.start, record.end);
       } else {
         Open own{made[i], record.start, std::max(record.start, std::min(record.end, limit))};
@@ -180,7 +181,8 @@ class TimelineBuilder {
       event.device_time_total += event.self_device_time_total;
       event.cpu_memory_usage += event.self_cpu_memory_usage;
       if (const Work& work = site_of(event).work; out_.ceilings && (work.flops > 0 || work.bytes > 0)) {
-        event.flops += static_cast<double>(work.flops), event.bytes += static_cast<double>(work.bytes);
+        event.flops += static_cast<double>(work.flops);
+        event.bytes += static_cast<double>(work.bytes);
         event.least_time += out_.ceilings->least_time(work);
       }
       for (const auto field : {&Event::flops, &Event::bytes, &Event::least_time}) {
@@ -188,7 +190,10 @@ class TimelineBuilder {
       }
       if (event.least_time > 0) event.counted_time = event.cpu_time_total;
       if (event.least_time > 0 && event.device_time_total > 0)  // A GPU's limits are not known.
-        event.least_time = 0, event.counted_time = event.device_time_total;
+      {
+        event.least_time = 0;
+        event.counted_time = event.device_time_total;
+      }
       if (event.parent < 0) continue;
       Event& parent = events_[event.parent];
       parent.self_cpu_time_total -= event.cpu_time_total;

@@ -14,18 +14,24 @@ Constants::Constants(const Exported& model)
   for (size_t i = 0; i < model.weights.size(); ++i) {
     const Symbol symbol = symbol_of(model.graph.inputs[i]);
     if (state.contains(storage_of(model.weights[i].tensor))) continue;
-    varies[symbol] = false, weights_[symbol] = model.weights[i].tensor, sources_[symbol] = &model.weights[i];
+    varies[symbol] = false;
+    weights_[symbol] = model.weights[i].tensor;
+    sources_[symbol] = &model.weights[i];
   }
   for (const Node& node : model.graph.nodes) {
     bool is_fixed =
         node.op && !node.op->has(Tag::random) && !node.op->custom && !node.autocast && !writes(node);
     const Weight* source = nullptr;
-    for_symbols(node.inputs,
-                [&](Symbol s) { is_fixed = is_fixed && !varies[s], source = source ? source : sources_[s]; });
+    for_symbols(node.inputs, [&](Symbol s) {
+      is_fixed = is_fixed && !varies[s];
+      source = source ? source : sources_[s];
+    });
     is_fixed =
         is_fixed && std::ranges::none_of(node.outputs, [&](const Value& v) { return aliases.is_written(v); });
     for_symbols(node.outputs, [&](Symbol s) {
-      varies[s] = !is_fixed, sources_[s] = is_fixed ? source : nullptr, producers_[s] = &node;
+      varies[s] = !is_fixed;
+      sources_[s] = is_fixed ? source : nullptr;
+      producers_[s] = &node;
     });
   }
 }

@@ -33,7 +33,10 @@ struct Observer {
       std::array tried = ends;
       for (tried[side] = side * kBins; side == 1 ? tried[1] > zero + 8 : tried[0] < zero - 8;
            tried[side] += side == 1 ? -8 : 8) {
-        if (const double e = error(tried[0], tried[1]); e < least) least = e, ends = tried;
+        if (const double e = error(tried[0], tried[1]); e < least) {
+          least = e;
+          ends = tried;
+        }
       }
     }
     return {static_cast<float>(low + width * static_cast<double>(ends[0])),
@@ -79,7 +82,8 @@ void watch(const Exported& model, std::span<const Sample> samples,
     }
     Interpreter::Frame frame(interpreter.graph());
     interpreter.run(inputs, frame, [&](size_t index) {
-      return visit(interpreter.graph().nodes[index], frame.slots), index;
+      visit(interpreter.graph().nodes[index], frame.slots);
+      return index;
     });
   }
 }
@@ -107,7 +111,8 @@ void observe_ranges(const Exported& model, std::span<const Sample> samples, std:
     const auto high = amax(x).item<float>();
     check(std::isfinite(low) && std::isfinite(high),
           "the input is not finite on the calibration data. Mend that, or exclude this module");
-    o.low = std::min(o.low, low), o.high = std::max(o.high, high);
+    o.low = std::min(o.low, low);
+    o.high = std::max(o.high, high);
   });
   if (clip) each_input([](Observer& o, const Tensor& x) { o.low < o.high ? o.count(x) : void(); });
   for (auto& [symbol, o] : observers)

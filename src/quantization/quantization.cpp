@@ -241,8 +241,10 @@ const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
   }
   std::ranges::stable_sort(ranked, std::greater(), &std::pair<double, Layer>::first);
   layers_.clear();
-  for (auto& [error, layer] : ranked)
-    sensitivities_.push_back({layer.name, error}), layers_.push_back(std::move(layer));
+  for (auto& [error, layer] : ranked) {
+    sensitivities_.push_back({layer.name, error});
+    layers_.push_back(std::move(layer));
+  }
   return sensitivities_;
 }
 

@@ -239,7 +239,8 @@ void round_products(Exported& model, std::span<const Layer> layers,
       Node lookup = node;
       lookup.outputs = {rows};
       emitter.keep(std::move(lookup));
-      node.op = &op_mul_Tensor::op, node.inputs = {rows, rounding->balance};
+      node.op = &op_mul_Tensor::op;
+      node.inputs = {rows, rounding->balance};
     }
     emitter.keep(std::move(node));
   }

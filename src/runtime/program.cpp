@@ -45,7 +45,10 @@ const std::map<std::string, std::string>& Program::extra_files() const {
   return shared_->model().extra_files;
 }
 Device Program::device() const { return shared_->device(); }
-const Program& Program::to(Device device) const { return shared_->move_to(device), *this; }
+const Program& Program::to(Device device) const {
+  shared_->move_to(device);
+  return *this;
+}
 const std::vector<std::string>& Program::warnings() const { return shared_->model().warnings; }
 
 TensorList Program::parameters() const {

@@ -34,7 +34,10 @@ bool must_fail() {
   return fails;
 }
 
-void* counted(void* block) { return live_blocks += block ? 1 : 0, block; }
+void* counted(void* block) {
+  live_blocks += block ? 1 : 0;
+  return block;
+}
 int64_t pages_in(size_t size) { return static_cast<int64_t>((size + getpagesize() - 1) / getpagesize()); }
 
 }  // namespace
@@ -54,7 +57,10 @@ void* aligned_alloc(size_t alignment, size_t size) noexcept {
 int posix_memalign(void** block, size_t alignment, size_t size) noexcept {
   return (*block = aligned_alloc(alignment, size)) ? 0 : ENOMEM;
 }
-void free(void* block) noexcept { live_blocks -= block ? 1 : 0, __libc_free(block); }
+void free(void* block) noexcept {
+  live_blocks -= block ? 1 : 0;
+  __libc_free(block);
+}
 void* mmap(void* address, size_t size, int protection, int flags, int file, off_t offset) noexcept {
   if (must_fail()) return MAP_FAILED;
   mapped_pages += pages_in(size);
@@ -71,7 +77,11 @@ namespace handles {
 namespace {
 
 struct Shortage {
-  Shortage(int64_t first, bool lasting) { attempts = 0, first_failure = first, is_lasting = lasting; }
+  Shortage(int64_t first, bool lasting) {
+    attempts = 0;
+    first_failure = first;
+    is_lasting = lasting;
+  }
   ~Shortage() { first_failure = INT64_MAX; }
 };
 

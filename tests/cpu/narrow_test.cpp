@@ -22,7 +22,10 @@ TEST(ByteProducts, AreExactAndNeverSaturate) {
       const int64_t words = trial < 2 ? 16 : 1 + trial % 23;
       std::vector<uint32_t> a(rows * words, 0xFFFFFFFF);
       std::vector<uint32_t> b(words * width, trial == 0 ? 0x7F7F7F7F : 0x80808080);
-      if (trial >= 2) std::ranges::generate(a, std::ref(random)), std::ranges::generate(b, std::ref(random));
+      if (trial >= 2) {
+        std::ranges::generate(a, std::ref(random));
+        std::ranges::generate(b, std::ref(random));
+      }
       const int32_t zero = trial < 2 ? 0 : trial * 4;
       std::vector<int32_t> sums(columns);
       std::vector<float> expected(rows * columns);

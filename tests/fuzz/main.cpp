@@ -35,7 +35,8 @@ std::vector<Place> places_in(std::string_view json) {
       open.emplace_back(i, key);
     } else if ((json[i] == ']' || json[i] == '}') && !open.empty()) {
       const size_t start = open.back().first;
-      key = open.back().second, open.pop_back();
+      key = open.back().second;
+      open.pop_back();
       add(start, i + 1);
     } else if (json[i] == '"') {
       for (++i; i < json.size() && json[i] != '"';) i += json[i] == '\\' ? 2 : 1;

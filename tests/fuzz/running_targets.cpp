@@ -21,7 +21,10 @@ void use_results(const Values& results) {
   for (const Tensor& t : as_tensors(results)) {
     if (!t.defined()) continue;
     const Tensor copy = t.detach().clone();
-    if (t.requires_grad()) tracked.push_back(t), seeds.push_back(copy);
+    if (t.requires_grad()) {
+      tracked.push_back(t);
+      seeds.push_back(copy);
+    }
   }
   if (!tracked.empty()) autograd::backward(tracked, {seeds});
 }
@@ -58,7 +61,10 @@ Tensor tensor_from(const Json& json) {
   Shape strides = dense_strides(shape);
   if (order == 3) return make_tensor(flat.impl_().storage, {shape, dtype, Shape::filled(shape.size(), 0)});
   Shape dims = row_major_order(shape.size());
-  if (order == 1) std::ranges::reverse(dims), strides = dense_strides(shape, dims);
+  if (order == 1) {
+    std::ranges::reverse(dims);
+    strides = dense_strides(shape, dims);
+  }
   for (int64_t& stride : strides) stride *= order == 2 ? 2 : 1;
   return allocate({shape, dtype, strides}).copy_(flat.view(shape));
 }

@@ -38,7 +38,8 @@ void cholesky(Type type, const void* data, long n, long leading, int* info) {
       double rest = a.get({i, j});
       for (long k = 0; k < j; ++k) rest -= a.get({i, k}) * a.get({j, k});
       failed = i == j && !(rest > 0) ? j + 1 : 0;
-      a.set({j, i}, NAN), a.set({i, j}, i == j ? std::sqrt(rest) : rest / a.get({j, j}));
+      a.set({j, i}, NAN);
+      a.set({i, j}, i == j ? std::sqrt(rest) : rest / a.get({j, j}));
     }
   }
 }
@@ -119,10 +120,12 @@ static Status gemm(GEMM_PARAMETERS) {
   return {};
 }
 Status EITHER(cublasGemmStridedBatchedEx, hipblasGemmStridedBatchedEx)(GEMM_PARAMETERS) {
-  return REQUIRE(setting("MOCK_VERSION", 0) > 6), gemm(GEMM_ARGUMENTS);
+  REQUIRE(setting("MOCK_VERSION", 0) > 6);
+  return gemm(GEMM_ARGUMENTS);
 }
 Status hipblasGemmStridedBatchedEx_v2(GEMM_PARAMETERS) {
-  return REQUIRE(setting("MOCK_VERSION", 0) == 6), gemm(GEMM_ARGUMENTS);
+  REQUIRE(setting("MOCK_VERSION", 0) == 6);
+  return gemm(GEMM_ARGUMENTS);
 }
 
 SolverStatus EITHER(cusolverDnCreate, hipsolverDnCreate)(Solver** solver) {

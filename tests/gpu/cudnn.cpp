@@ -151,9 +151,13 @@ class Interpreter {
 extern "C" {
 
 size_t cudnnGetVersion() { return CUDNN_VERSION; }
-cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) { return *handle = new cudnnContext, CUDNN_STATUS_SUCCESS; }
+cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
+  *handle = new cudnnContext;
+  return CUDNN_STATUS_SUCCESS;
+}
 cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, Stream* stream) {
-  return handle->stream = stream, CUDNN_STATUS_SUCCESS;
+  handle->stream = stream;
+  return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t kind, void** made) {
@@ -163,12 +167,14 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t kind, vo
                      CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR};
   if (std::ranges::count(on_gpu, kind) == 0)
     REQUIRE(REAL(cudnnBackendCreateDescriptor)(kind, &node->real) == 0);
-  return *made = node, CUDNN_STATUS_SUCCESS;
+  *made = node;
+  return CUDNN_STATUS_SUCCESS;
 }
 
 // It stays, so that a later use is found.
 cudnnStatus_t cudnnBackendDestroyDescriptor(void* descriptor) {
-  return static_cast<Node*>(descriptor)->is_final = false, CUDNN_STATUS_SUCCESS;
+  static_cast<Node*>(descriptor)->is_final = false;
+  return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnBackendSetAttribute(void* descriptor, cudnnBackendAttributeName_t name,
@@ -181,8 +187,10 @@ cudnnStatus_t cudnnBackendSetAttribute(void* descriptor, cudnnBackendAttributeNa
                                 : type == CUDNN_TYPE_BOOLEAN   ? ((bool*)values)[i]
                                                                : ((int*)values)[i]);
   }
-  if (type == CUDNN_TYPE_BACKEND_DESCRIPTOR)
-    REQUIRE(node.node(name).is_final), values = &node.node(name).real;
+  if (type == CUDNN_TYPE_BACKEND_DESCRIPTOR) {
+    REQUIRE(node.node(name).is_final);
+    values = &node.node(name).real;
+  }
   REQUIRE(!node.is_final &&
           (!node.real || REAL(cudnnBackendSetAttribute)(node.real, name, type, count, values) == 0));
   return CUDNN_STATUS_SUCCESS;
@@ -194,7 +202,8 @@ cudnnStatus_t cudnnBackendFinalize(void* descriptor) {
   for (const int name : {CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_ATTR_EXECUTION_PLAN_HANDLE}) {
     if (node.values.contains(name)) reinterpret_cast<Session*>(node[name])->check();
   }
-  return node.is_final = true, CUDNN_STATUS_SUCCESS;
+  node.is_final = true;
+  return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnBackendGetAttribute(void* const descriptor, cudnnBackendAttributeName_t name,
@@ -204,9 +213,12 @@ cudnnStatus_t cudnnBackendGetAttribute(void* const descriptor, cudnnBackendAttri
   const auto give = [&](long i, int kind, long way, const Node* graph) {
     Node& result = *static_cast<Node**>(values)[i];
     REQUIRE(type == CUDNN_TYPE_BACKEND_DESCRIPTOR && result.kind == kind);
-    result.is_final = true, result.way = way, result.graph = graph;
+    result.is_final = true;
+    result.way = way;
+    result.graph = graph;
   };
-  REQUIRE(node.is_final), *count = 1;
+  REQUIRE(node.is_final);
+  *count = 1;
   if (name == CUDNN_ATTR_ENGINEHEUR_RESULTS) {
     const long first = node[CUDNN_ATTR_ENGINEHEUR_MODE] == CUDNN_HEUR_MODE_A ? 0 : 8;
     *count = first == 0 ? 8 : 1;
@@ -230,7 +242,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, void* plan, void* varian
   ENTER;
   const Node& pack = *static_cast<Node*>(variant_pack);
   const Node& configuration = static_cast<Node*>(plan)->node(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG);
-  handle->check(), REQUIRE(static_cast<Node*>(plan)->is_final && pack.is_final && configuration.way != 5);
+  handle->check();
+  REQUIRE(static_cast<Node*>(plan)->is_final && pack.is_final && configuration.way != 5);
   mock.counts["tf32"] += configuration.way == 6;
   if (!begin_way(handle->stream, configuration.way, (void*)pack[CUDNN_ATTR_VARIANT_PACK_WORKSPACE]))
     return CUDNN_STATUS_NOT_SUPPORTED;

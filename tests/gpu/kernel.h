@@ -17,7 +17,8 @@ static void (*__syncthreads)();
 template <class T>
 T atomicCAS(T* place, T old, T next) {
   const T found = *place;
-  return *place = found == old ? next : found, found;
+  *place = found == old ? next : found;
+  return found;
 }
 template <class T, class U>
 T atomicAdd(T* place, U more) {

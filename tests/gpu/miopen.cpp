@@ -25,7 +25,10 @@ int layouts_of(const Array& t) {
     long next = is_last ? t.shape[1] : 1;
     bool fits = !is_last || t.strides[1] == 1;
     for (long d = t.shape.size() - 1; d >= 0; --d) {
-      if (!is_last || d != 1) fits = fits && t.strides[d] == next, next *= t.shape[d];
+      if (!is_last || d != 1) {
+        fits = fits && t.strides[d] == next;
+        next *= t.shape[d];
+      }
     }
     return fits;
   };
@@ -50,25 +53,50 @@ Array over(const Array* t, const void* data) { return {t->type, t->shape, t->str
 
 extern "C" {
 
-int miopenCreate(Session** session) { return *session = new Session, 0; }
-int miopenSetStream(Session* session, Stream* stream) { return session->stream = stream, 0; }
-int miopenCreateTensorDescriptor(Array** t) { return *t = new Array, 0; }
-int miopenDestroyTensorDescriptor(Array* t) { return delete t, 0; }
+int miopenCreate(Session** session) {
+  *session = new Session;
+  return 0;
+}
+int miopenSetStream(Session* session, Stream* stream) {
+  session->stream = stream;
+  return 0;
+}
+int miopenCreateTensorDescriptor(Array** t) {
+  *t = new Array;
+  return 0;
+}
+int miopenDestroyTensorDescriptor(Array* t) {
+  delete t;
+  return 0;
+}
 int miopenSetTensorDescriptor(Array* t, int type, int rank, const int* shape, const int* strides) {
   const std::map<int, Type> types{{0, Type::f16}, {1, Type::f32}, {5, Type::bf16}};
-  return *t = {types.at(type), {shape, shape + rank}, {strides, strides + rank}}, 0;
+  *t = {types.at(type), {shape, shape + rank}, {strides, strides + rank}};
+  return 0;
 }
-int miopenCreateConvolutionDescriptor(Window** w) { return *w = new Window, 0; }
-int miopenDestroyConvolutionDescriptor(Window* w) { return delete w, 0; }
+int miopenCreateConvolutionDescriptor(Window** w) {
+  *w = new Window;
+  return 0;
+}
+int miopenDestroyConvolutionDescriptor(Window* w) {
+  delete w;
+  return 0;
+}
 int miopenInitConvolutionNdDescriptor(Window* w, int rank, const int* padding, const int* stride,
                                       const int* dilation, int mode) {
-  return REQUIRE(mode == 0),
-         *w = {{padding, padding + rank}, {stride, stride + rank}, {dilation, dilation + rank}}, 0;
+  REQUIRE(mode == 0);
+  *w = {{padding, padding + rank}, {stride, stride + rank}, {dilation, dilation + rank}};
+  return 0;
 }
-int miopenSetConvolutionGroupCount(Window* w, int groups) { return w->groups = groups, 0; }
+int miopenSetConvolutionGroupCount(Window* w, int groups) {
+  w->groups = groups;
+  return 0;
+}
 int miopenSetConvolutionAttribute(Window*, int name, int value) {
   ENTER;
-  return REQUIRE(name == 3 && value == 0 && setting("MOCK_VERSION", 0) >= 7), ++mock.counts["tf32"], 0;
+  REQUIRE(name == 3 && value == 0 && setting("MOCK_VERSION", 0) >= 7);
+  ++mock.counts["tf32"];
+  return 0;
 }
 
 #define SOLUTIONS(Direction)                                                                                 \

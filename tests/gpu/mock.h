@@ -61,7 +61,10 @@ struct Machine {
     int device;
   };
 
-  int device() const { return REQUIRE(!current.empty()), current.back(); }
+  int device() const {
+    REQUIRE(!current.empty());
+    return current.back();
+  }
 
   // The CPU's address of memory that a step of the running stream may use.
   template <class T = char>
@@ -78,7 +81,10 @@ struct Machine {
     stream->graph ? stream->graph->push_back(step) : stream->steps.push_back(step);
   }
   void put(Stream* stream, std::function<void()> work) {
-    queue(stream, [work] { return work(), true; });
+    queue(stream, [work] {
+      work();
+      return true;
+    });
   }
 
   // Whether it has finished.
@@ -90,7 +96,11 @@ struct Machine {
     return true;
   }
   void finish(std::unique_lock<std::mutex>& lock, Stream* stream, const bool& enough = false) {
-    while (!advance(stream, enough)) lock.unlock(), usleep(200), lock.lock();
+    while (!advance(stream, enough)) {
+      lock.unlock();
+      usleep(200);
+      lock.lock();
+    }
   }
 
   // A library's scratch memory, which must be no tensor's.
@@ -189,6 +199,9 @@ inline size_t workspace_of(long way) { return way == 1 ? size_t{1} << 40 : 1024 
 inline bool begin_way(Stream* stream, long way, void* workspace) {
   ++mock.counts["way " + std::to_string(way)];
   if (way > 0)
-    mock.put(stream, [=] { mock.scribble(workspace, workspace_of(way)), mock.clock += 1000 / way; });
+    mock.put(stream, [=] {
+      mock.scribble(workspace, workspace_of(way));
+      mock.clock += 1000 / way;
+    });
   return way > 0;
 }

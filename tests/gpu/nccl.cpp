@@ -37,18 +37,22 @@ std::string file_of(const ncclComm& ring, int from, int to, long number) {
 // `take` gets each receive's place among them, and its bytes.
 ncclResult_t start(const Transfers& all, std::function<void(size_t, const std::vector<char>&)> take = {}) {
   ncclComm& ring = *all.ring;
-  ring.check(), REQUIRE(!ring.is_closed && !all.stream->graph);
+  ring.check();
+  REQUIRE(!ring.is_closed && !all.stream->graph);
   const std::string fault = getenv("MOCK_NCCL_FAULT") ? getenv("MOCK_NCCL_FAULT") : "";
   if (fault == "dies") _exit(9);
-  if (fault != "")
-    return ring.has_failed = fault == "network", mock.queue(all.stream, [&ring] { return ring.is_aborted; }),
-           ncclSuccess;
+  if (fault != "") {
+    ring.has_failed = fault == "network";
+    mock.queue(all.stream, [&ring] { return ring.is_aborted; });
+    return ncclSuccess;
+  }
   mock.put(all.stream, [all, &ring] {
     for (const auto& [data, bytes, peer] : all.sends) {
       const std::string name = file_of(ring, ring.rank, peer, ring.sent[peer]++);
       FILE* file = std::fopen((name + "+").c_str(), "w");
-      std::fwrite(mock.at(data, bytes), 1, bytes, file), std::fclose(file),
-          std::rename((name + "+").c_str(), name.c_str());
+      std::fwrite(mock.at(data, bytes), 1, bytes, file);
+      std::fclose(file);
+      std::rename((name + "+").c_str(), name.c_str());
     }
   });
   for (size_t i = 0; i < all.receives.size(); ++i) {
@@ -58,7 +62,9 @@ ncclResult_t start(const Transfers& all, std::function<void(size_t, const std::v
       if (!file) return ring.is_aborted;
       std::vector<char> bytes(piece.bytes);
       REQUIRE(std::fread(bytes.data(), 1, piece.bytes, file) == piece.bytes && std::fgetc(file) == EOF);
-      std::fclose(file), std::remove(name.c_str()), ++ring.received[piece.peer];
+      std::fclose(file);
+      std::remove(name.c_str());
+      ++ring.received[piece.peer];
       take&& i > 0 ? take(i, bytes)
                    : void(std::memcpy(mock.at(piece.data, piece.bytes), bytes.data(), piece.bytes));
       return true;
@@ -116,8 +122,10 @@ ncclResult_t reduce(const void* from, void* to, size_t count, size_t step, ncclD
 ncclResult_t post(bool is_send, const void* data, size_t bytes, ncclDataType_t type, int peer, ncclComm* ring,
                   Stream* stream) {
   REQUIRE(open_group && type == ncclUint8 && peer >= 0 && peer < ring->size);
-  open_group->ring = ring, open_group->stream = stream;
-  return (is_send ? open_group->sends : open_group->receives).push_back({data, bytes, peer}), ncclSuccess;
+  open_group->ring = ring;
+  open_group->stream = stream;
+  (is_send ? open_group->sends : open_group->receives).push_back({data, bytes, peer});
+  return ncclSuccess;
 }
 
 }  // namespace
@@ -128,22 +136,30 @@ const char* ncclGetErrorString(ncclResult_t) { return "the mock's words"; }
 const char* ncclGetLastError(ncclComm_t) { return "a cable is out"; }
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   ENTER;
-  return std::sprintf(id->internal, "ring-%d-%ld", getpid(), mock.counts[__func__]), ncclSuccess;
+  std::sprintf(id->internal, "ring-%d-%ld", getpid(), mock.counts[__func__]);
+  return ncclSuccess;
 }
 ncclResult_t ncclCommInitRank(ncclComm_t* ring, int size, ncclUniqueId id, int rank) {
   REQUIRE(std::string(id.internal).starts_with("ring-"));
-  return *ring = new ncclComm{{}, id.internal, size, rank}, ncclSuccess;
+  *ring = new ncclComm{{}, id.internal, size, rank};
+  return ncclSuccess;
 }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t ring, ncclResult_t* error) {
-  return REQUIRE(!ring->is_closed), *error = ring->has_failed ? ncclRemoteError : ncclSuccess, ncclSuccess;
+  REQUIRE(!ring->is_closed);
+  *error = ring->has_failed ? ncclRemoteError : ncclSuccess;
+  return ncclSuccess;
 }
 ncclResult_t ncclCommDestroy(ncclComm_t ring) {
   ENTER;
-  return REQUIRE(!ring->is_closed), ring->is_closed = true, ncclSuccess;
+  REQUIRE(!ring->is_closed);
+  ring->is_closed = true;
+  return ncclSuccess;
 }
 ncclResult_t ncclCommAbort(ncclComm_t ring) {
   ENTER;
-  return REQUIRE(!ring->is_closed), ring->is_closed = ring->is_aborted = true, ncclSuccess;
+  REQUIRE(!ring->is_closed);
+  ring->is_closed = ring->is_aborted = true;
+  return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
@@ -164,7 +180,8 @@ ncclResult_t ncclBroadcast(const void* from, void* to, size_t bytes, ncclDataTyp
   Transfers all{ring, stream, {}, {{to, bytes, root}}};
   for (int peer = 0; peer < ring->size && root == ring->rank; ++peer)
     all.sends.push_back({from, bytes, peer});
-  return REQUIRE(type == ncclUint8), start(all);
+  REQUIRE(type == ncclUint8);
+  return start(all);
 }
 ncclResult_t ncclSend(const void* from, size_t bytes, ncclDataType_t type, int peer, ncclComm_t ring,
                       Stream* stream) {
@@ -175,7 +192,9 @@ ncclResult_t ncclRecv(void* to, size_t bytes, ncclDataType_t type, int peer, ncc
   return post(false, to, bytes, type, peer, ring, stream);
 }
 ncclResult_t ncclGroupStart() {
-  return REQUIRE(!open_group), open_group = std::make_unique<Transfers>(), ncclSuccess;
+  REQUIRE(!open_group);
+  open_group = std::make_unique<Transfers>();
+  return ncclSuccess;
 }
 ncclResult_t ncclGroupEnd() {
   ENTER;

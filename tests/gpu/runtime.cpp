@@ -41,7 +41,10 @@ using Compiled = EITHER(nvrtcResult, hiprtcResult);
 
 namespace {
 
-Result failure(Result code) { return last_error = EITHER(0, code), code; }
+Result failure(Result code) {
+  last_error = E;
+  return code;
+}
 Result not_ready() { return failure(EITHER(CUDA_ERROR_NOT_READY, hipErrorNotReady)); }
 long capability() { return setting("MOCK_CAPABILITY", 90); }
 std::string target() { return EITHER("sm_" + std::to_string(capability()), "amdhsa--gfx90a"); }
@@ -59,11 +62,13 @@ void run_block(const Kernel& kernel, char** buffers, const long* words, unsigned
   std::vector<bool> is_done(256);
   fiber_body = [&] {
     kernel.enter(buffers, words, block, fiber, [] { swapcontext(&fibers[fiber], &scheduler); });
-    is_done[fiber] = true, ++finished;
+    is_done[fiber] = true;
+    ++finished;
   };
   for (fiber = finished = 0; fiber < 256; ++fiber) {
     getcontext(&fibers[fiber]);
-    fibers[fiber].uc_stack = {&stacks[fiber << 16], 0, 1 << 16}, fibers[fiber].uc_link = &scheduler;
+    fibers[fiber].uc_stack = {&stacks[fiber << 16], 0, 1 << 16};
+    fibers[fiber].uc_link = &scheduler;
     makecontext(&fibers[fiber], [] { fiber_body(); }, 0);
   }
   while (finished < 256) {
@@ -127,46 +132,79 @@ Result EITHER(cuInit, hipInit)(unsigned flags) {
   return setting("MOCK_DEVICES", 2) > 0 ? kOk : EITHER(CUDA_ERROR_NO_DEVICE, hipErrorNoDevice);
 }
 Result EITHER(cuDriverGetVersion, hipRuntimeGetVersion)(int* version) {
-  return *version = setting("MOCK_VERSION", 0) * EITHER(1000, 10'000'000), kOk;
+  *version = setting("MOCK_VERSION", 0) * EITHER(1000, 10'000'000);
+  return kOk;
 }
 Result EITHER(cuDeviceGetCount, hipGetDeviceCount)(int* count) {
-  return *count = setting("MOCK_DEVICES", 2), kOk;
+  *count = setting("MOCK_DEVICES", 2);
+  return kOk;
 }
-Result EITHER(cuDeviceGet, hipDeviceGet)(int* device, int index) { return *device = index, kOk; }
+Result EITHER(cuDeviceGet, hipDeviceGet)(int* device, int index) {
+  *device = index;
+  return kOk;
+}
 Result EITHER(cuDeviceGetName, hipDeviceGetName)(char* name, int room, int device) {
-  return std::snprintf(name, room, "Mock %d", device), kOk;
+  std::snprintf(name, room, "Mock %d", device);
+  return kOk;
 }
-Result EITHER(cuDeviceTotalMem, hipDeviceTotalMem)(size_t* bytes, int) { return *bytes = 1 << 30, kOk; }
+Result EITHER(cuDeviceTotalMem, hipDeviceTotalMem)(size_t* bytes, int) {
+  *bytes = 1 << 30;
+  return kOk;
+}
 
 #ifdef AMD
 const char* hipGetErrorName(Result) { return "the mock's words"; }
 Result hipGetLastError() { return Result(std::exchange(last_error, 0)); }
 Result hipDeviceGetAttribute(int* value, hipDeviceAttribute_t name, int) {
-  return REQUIRE(name == hipDeviceAttributeMultiprocessorCount), *value = 3, kOk;
+  REQUIRE(name == hipDeviceAttributeMultiprocessorCount);
+  *value = 3;
+  return kOk;
 }
 Result hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
-  return *properties = {}, std::strcpy(properties->gcnArchName, "gfx90a:sramecc+:xnack-"), kOk;
+  *properties = {};
+  std::strcpy(properties->gcnArchName, "gfx90a:sramecc+:xnack-");
+  return kOk;
 }
-Result hipGetDevice(int* device) { return *device = current.back(), kOk; }
-Result hipSetDevice(int device) { return current.back() = device, kOk; }
-amd_comgr_status_t amd_comgr_get_isa_count(size_t* count) { return *count = 1, AMD_COMGR_STATUS_SUCCESS; }
+Result hipGetDevice(int* device) {
+  *device = current.back();
+  return kOk;
+}
+Result hipSetDevice(int device) {
+  current.back() = device;
+  return kOk;
+}
+amd_comgr_status_t amd_comgr_get_isa_count(size_t* count) {
+  *count = 1;
+  return AMD_COMGR_STATUS_SUCCESS;
+}
 amd_comgr_status_t amd_comgr_get_isa_name(size_t, const char** name) {
-  return *name = "amdgcn-amd-amdhsa--gfx90a", AMD_COMGR_STATUS_SUCCESS;
+  *name = "amdgcn-amd-amdhsa--gfx90a";
+  return AMD_COMGR_STATUS_SUCCESS;
 }
 #else
-Result cuGetErrorString(Result, const char** text) { return *text = "the mock's words", kOk; }
+Result cuGetErrorString(Result, const char** text) {
+  *text = "the mock's words";
+  return kOk;
+}
 Result cuDeviceGetAttribute(int* value, CUdevice_attribute name, int) {
   const std::map<int, long> all{{CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 3},
                                 {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, capability() / 10},
                                 {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, capability() % 10}};
-  return *value = all.at(name), kOk;
+  *value = all.at(name);
+  return kOk;
 }
 Result cuDevicePrimaryCtxRetain(CUcontext* context, int device) {
-  return *context = CUcontext(device + 1L), kOk;
+  *context = CUcontext(device + 1L);
+  return kOk;
 }
-Result cuCtxPushCurrent(CUcontext context) { return current.push_back(long(context) - 1), kOk; }
+Result cuCtxPushCurrent(CUcontext context) {
+  current.push_back(long(context) - 1);
+  return kOk;
+}
 Result cuCtxPopCurrent(CUcontext* context) {
-  return *context = CUcontext(mock.device() + 1L), current.pop_back(), kOk;
+  *context = CUcontext(mock.device() + 1L);
+  current.pop_back();
+  return kOk;
 }
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   return *major = setting("MOCK_VERSION", 0), *minor = 99, Compiled{};
@@ -273,15 +311,19 @@ Result EITHER(cuStreamCreate, hipStreamCreateWithFlags)(Stream** stream, unsigne
   ENTER;
   REQUIRE(flags ==
           EITHER(CU_STREAM_NON_BLOCKING, hipStreamNonBlocking));  // Or any use of stream 0 ends a capture.
-  return *stream = mock.streams.emplace_back(new Stream{mock.device()}), kOk;
+  *stream = mock.streams.emplace_back(new Stream{mock.device()});
+  return kOk;
 }
 Result EITHER(cuStreamSynchronize, hipStreamSynchronize)(Stream* stream) {
   ENTER;
-  return REQUIRE(!stream->graph), mock.finish(lock, stream), kOk;
+  REQUIRE(!stream->graph);
+  mock.finish(lock, stream);
+  return kOk;
 }
 Result EITHER(cuStreamQuery, hipStreamQuery)(Stream* stream) {
   ENTER;
-  return REQUIRE(!stream->graph), stream->steps.empty() ? kOk : (mock.advance(stream), not_ready());
+  REQUIRE(!stream->graph);
+  return stream->steps.empty() ? kOk : (mock.advance(stream), not_ready());
 }
 Result EITHER(cuStreamWaitEvent, hipStreamWaitEvent)(Stream* stream, Event* event, unsigned flags) {
   ENTER;
@@ -291,14 +333,22 @@ Result EITHER(cuStreamWaitEvent, hipStreamWaitEvent)(Stream* stream, Event* even
 }
 
 Result EITHER(cuEventCreate, hipEventCreateWithFlags)(Event** event, unsigned flags) {
-  return REQUIRE(flags == 0), *event = new Event, kOk;
+  REQUIRE(flags == 0);
+  *event = new Event;
+  return kOk;
 }
-Result EITHER(cuEventDestroy, hipEventDestroy)(Event* event) { return delete event, kOk; }
+Result EITHER(cuEventDestroy, hipEventDestroy)(Event* event) {
+  delete event;
+  return kOk;
+}
 Result EITHER(cuEventRecord, hipEventRecord)(Event* event, Stream* stream) {
   ENTER;
   REQUIRE(event->device == stream->device && !stream->graph);
   event->state->stream = stream;
-  mock.put(stream, [state = event->state] { state->is_reached = true, state->time = mock.clock; });
+  mock.put(stream, [state = event->state] {
+    state->is_reached = true;
+    state->time = mock.clock;
+  });
   return kOk;
 }
 Result EITHER(cuEventQuery, hipEventQuery)(Event* event) {
@@ -310,14 +360,16 @@ Result EITHER(cuEventQuery, hipEventQuery)(Event* event) {
 }
 Result EITHER(cuEventSynchronize, hipEventSynchronize)(Event* event) {
   ENTER;
-  return REQUIRE(!event->state->stream->graph),
-         mock.finish(lock, event->state->stream, event->state->is_reached), kOk;
+  REQUIRE(!event->state->stream->graph);
+  mock.finish(lock, event->state->stream, event->state->is_reached);
+  return kOk;
 }
 #undef cuEventElapsedTime  // The drivers of CUDA 12 lack what it stands for.
 Result EITHER(cuEventElapsedTime, hipEventElapsedTime)(float* milliseconds, Event* start, Event* end) {
   ENTER;
   REQUIRE(start->state->is_reached && end->state->is_reached);
-  return *milliseconds = (end->state->time - start->state->time) / 1000.0F, kOk;
+  *milliseconds = (end->state->time - start->state->time) / 1000.0F;
+  return kOk;
 }
 
 Result EITHER(cuStreamBeginCapture,
@@ -325,7 +377,9 @@ Result EITHER(cuStreamBeginCapture,
   ENTER;
   REQUIRE(!stream->graph && mode == EITHER(CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed));
   stream->graph = new std::vector<Step>;
-  return lock.unlock(), usleep(5000), kOk;  // So that other threads get a turn meanwhile.
+  lock.unlock();
+  usleep(5000);
+  return kOk;  // So that other threads get a turn meanwhile.
 }
 Result EITHER(cuStreamEndCapture, hipStreamEndCapture)(Stream* stream, EITHER(CUgraph, hipGraph_t) * graph) {
   ENTER;
@@ -339,8 +393,8 @@ Result EITHER(cuGraphInstantiateWithFlags,
               hipGraphInstantiateWithFlags)(EITHER(CUgraphExec, hipGraphExec_t) * instance,
                                             EITHER(CUgraph, hipGraph_t) graph, unsigned long long flags) {
   REQUIRE(flags == 0);
-  return *reinterpret_cast<void**>(instance) = new std::vector(*reinterpret_cast<std::vector<Step>*>(graph)),
-         kOk;
+  *reinterpret_cast<void**>(instance) = new std::vector(*reinterpret_cast<std::vector<Step>*>(graph));
+  return kOk;
 }
 Result EITHER(cuGraphLaunch, hipGraphLaunch)(EITHER(CUgraphExec, hipGraphExec_t) instance, Stream* stream) {
   ENTER;
@@ -348,10 +402,12 @@ Result EITHER(cuGraphLaunch, hipGraphLaunch)(EITHER(CUgraphExec, hipGraphExec_t)
   return kOk;
 }
 Result EITHER(cuGraphDestroy, hipGraphDestroy)(EITHER(CUgraph, hipGraph_t) graph) {
-  return delete reinterpret_cast<std::vector<Step>*>(graph), kOk;
+  delete reinterpret_cast<std::vector<Step>*>(graph);
+  return kOk;
 }
 Result EITHER(cuGraphExecDestroy, hipGraphExecDestroy)(EITHER(CUgraphExec, hipGraphExec_t) instance) {
   ENTER;
-  return delete reinterpret_cast<std::vector<Step>*>(instance), kOk;
+  delete reinterpret_cast<std::vector<Step>*>(instance);
+  return kOk;
 }
 }

@@ -40,7 +40,10 @@ class Host : public testing::Test {
   // The exit status of a child that runs `body`. One that hangs is ended by an alarm.
   static int in_a_child(const std::function<bool()>& body) {
     const pid_t child = fork();
-    if (child == 0) alarm(60), _exit(body() ? 0 : 1);
+    if (child == 0) {
+      alarm(60);
+      _exit(body() ? 0 : 1);
+    }
     int status = -1;
     waitpid(child, &status, 0);
     return status;
@@ -67,8 +70,10 @@ TEST_F(Host, EightThreadsMakeAHundredThousandCallsOfChangingShapes) {
   constexpr int kRounds = 5;
   const Tensor expected = load(DIGITS_MODEL, {.optimize = false})({images_})[0];
   std::vector<int64_t> held;
-  std::barrier round_end(kThreads,
-                         [&]() noexcept { detail::release_cached_memory(), held.push_back(heap_bytes()); });
+  std::barrier round_end(kThreads, [&]() noexcept {
+    detail::release_cached_memory();
+    held.push_back(heap_bytes());
+  });
   std::atomic<int> wrong = 0;
   on_threads(kThreads, [&](int seed) {
     std::minstd_rand random(seed + 1);
@@ -136,7 +141,8 @@ TEST_F(Host, IdleWorkersSleepAndTakeNoSignals) {
     std::ifstream status(task / "status");
     std::string word;
     while (status >> word && word != name) continue;
-    return status >> word, word;
+    status >> word;
+    return word;
   };
   for (const auto& task : workers()) {
     for (int waits = 0; waits < 1000 && field(task, "State:") != "S"; ++waits)
@@ -157,8 +163,10 @@ TEST_F(Host, ForksWhileOtherThreadsCall) {
   std::vector<std::jthread> callers;
   for (int i = 0; i < 2; ++i) {
     callers.emplace_back([&](const std::stop_token& token) {
-      for (int64_t call = 0; !token.stop_requested(); ++call)
-        digits_({images_.narrow(0, 0, 1 + call % 50)}), stateful(inputs);
+      for (int64_t call = 0; !token.stop_requested(); ++call) {
+        digits_({images_.narrow(0, 0, 1 + call % 50)});
+        stateful(inputs);
+      }
     });
   }
   for (int forks = 0; forks < 10; ++forks)
@@ -182,8 +190,10 @@ TEST_F(Host, KeepsItsFloatingPointStateAndSignalHandlers) {
   const auto handlers = [] {
     std::vector<void*> all;
     struct sigaction action{};
-    for (int signal = 1; signal < 32; ++signal)
-      sigaction(signal, nullptr, &action), all.push_back(reinterpret_cast<void*>(action.sa_handler));
+    for (int signal = 1; signal < 32; ++signal) {
+      sigaction(signal, nullptr, &action);
+      all.push_back(reinterpret_cast<void*>(action.sa_handler));
+    }
     return all;
   };
   const std::vector<void*> before = handlers();

@@ -30,7 +30,10 @@ Bytes Allocator::allocate(int64_t bytes, Handle stream) {
     } else if (bytes <= total - usage_.allocated) {
       if (usage_.reserved + size > std::min(total, 2 * highest_ + kSlack)) release_kept();
       block = driver_.allocate(size);
-      if (!block) release_kept(), block = driver_.allocate(size);
+      if (!block) {
+        release_kept();
+        block = driver_.allocate(size);
+      }
       usage_.reserved += block ? size : 0;
     }
     if (!block) {

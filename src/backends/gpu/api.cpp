@@ -97,7 +97,8 @@ void Event::synchronize() const {
 double Event::elapsed_time(const Event& end) const {
   check(marker_ && end.marker_ && &marker_->gpu == &end.marker_->gpu,
         "both events must have been recorded, on one device");
-  synchronize(), end.synchronize();
+  synchronize();
+  end.synchronize();
   return static_cast<double>(marker_->gpu.driver().nanoseconds(marker_->event, end.marker_->event)) / 1e6;
 }
 

@@ -33,7 +33,10 @@ void Network::saturate(const std::vector<int>& distance) {
     if (at == kSink) {
       double flow = kUnbounded;
       for (const size_t arc : path) flow = std::min(flow, arcs_[arc].spare);
-      for (const size_t arc : path) arcs_[arc].spare -= flow, arcs_[arc ^ 1].spare += flow;
+      for (const size_t arc : path) {
+        arcs_[arc].spare -= flow;
+        arcs_[arc ^ 1].spare += flow;
+      }
       path.erase(std::ranges::find_if(path, [&](size_t arc) { return arcs_[arc].spare <= 0; }), path.end());
     } else if (tried[at] < leaving_[at].size()) {
       const size_t arc = leaving_[at][tried[at]];

@@ -60,8 +60,10 @@ class Splitter {
     for (int64_t i = 0; const Node& node : graph_.nodes) {
       bool follows = false;
       for_symbols(node.inputs, [&](Symbol symbol) { follows = follows || follows_tangent_[symbol]; });
-      for_symbols(node.outputs,
-                  [&](Symbol symbol) { producers_[symbol] = i, follows_tangent_[symbol] = follows; });
+      for_symbols(node.outputs, [&](Symbol symbol) {
+        producers_[symbol] = i;
+        follows_tangent_[symbol] = follows;
+      });
       std::ranges::for_each(node.outputs, declare);
       is_backward_.push_back(follows);
       ++i;
@@ -130,7 +132,10 @@ class Splitter {
     const auto bring_in = [&](const Values& needed) {
       std::vector<int64_t> found;
       const auto need = [&](Symbol symbol) {
-        if (const int64_t i = producers_[symbol]; i >= 0 && waits[i]) waits[i] = false, found.push_back(i);
+        if (const int64_t i = producers_[symbol]; i >= 0 && waits[i]) {
+          waits[i] = false;
+          found.push_back(i);
+        }
       };
       for_symbols(needed, need);
       for (size_t i = 0; i < found.size(); ++i) for_symbols(graph_.nodes[found[i]].inputs, need);

@@ -47,8 +47,10 @@ class Fuser {
     mark(graph.inputs);
     for (int64_t i = 0; const Node& node : graph.nodes) {
       bool reads_data = !node.op || node.op->has(Tag::random);
-      for_symbols(node.inputs,
-                  [&](Symbol symbol) { count(symbol), reads_data = reads_data || from_data_[symbol]; });
+      for_symbols(node.inputs, [&](Symbol symbol) {
+        count(symbol);
+        reads_data = reads_data || from_data_[symbol];
+      });
       if (reads_data) mark(node.outputs);
       for_symbols(node.outputs, [&](Symbol symbol) { producers_[symbol] = i; });
       const std::optional<Fusable> fusable = as_fusable(node);
@@ -160,9 +162,10 @@ class Fuser {
     const auto formula = encode(region);
     if (!formula || (region.size() == 1 && is_reduction(steps_[root]->step))) return node;
     SourceInfos places;
-    for (const int64_t member : region)
-      taken_[member] = true,
+    for (const int64_t member : region) {
+      taken_[member] = true;
       places = joined(places, member == root ? node.places : graph_.nodes[member].places);
+    }
     node.places = places;
     node.origin = node.origin ? node.origin : node.op;
     node.op = &op_fused::op;

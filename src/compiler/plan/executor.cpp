@@ -26,7 +26,8 @@ Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* e
     workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
   std::vector<size_t> taken;
   const auto take = [&](size_t output, Tensor t) {
-    taken.push_back(output), early->take(output, std::move(t));
+    taken.push_back(output);
+    early->take(output, std::move(t));
   };
   const std::optional<OutputReadyCallback> noted =
       early ? std::optional(OutputReadyCallback{early->is_wanted, take}) : std::nullopt;

@@ -26,7 +26,10 @@ void fold_shape_constants(Trace& trace) {
   std::vector<Region*> pending;
   std::unordered_map<const Region*, size_t> last_writes;
   const auto unfold = [&](Region& region) {
-    if (region.kind == Region::Kind::folded) region.kind = Region::Kind::inner, pending.push_back(&region);
+    if (region.kind == Region::Kind::folded) {
+      region.kind = Region::Kind::inner;
+      pending.push_back(&region);
+    }
   };
   const auto must_run = [&](size_t call) {
     if (runs[call]) return;
@@ -58,7 +61,8 @@ void fold_shape_constants(Trace& trace) {
     if (region.kind != Region::Kind::folded || region.data) return;
     if (region.device.is_gpu()) {
       const Bytes block = accelerator()->allocate(region.device, region.size);
-      region.data = block.data, region.owner = block.owner;
+      region.data = block.data;
+      region.owner = block.owner;
       return;
     }
     region.buffer = Buffer(region.size > static_cast<int64_t>(sizeof region.small) ? region.size : 0);
@@ -73,8 +77,10 @@ void fold_shape_constants(Trace& trace) {
     call.op = nullptr;
     for_regions(call, [&](Region& region) {
       const auto is_read = [&](const Region::Use& use) { return runs[use.call] || use.call > i; };
-      if (std::none_of(region.uses.rbegin(), region.uses.rend(), is_read))
-        region.buffer = Buffer(), region.owner.reset();
+      if (std::none_of(region.uses.rbegin(), region.uses.rend(), is_read)) {
+        region.buffer = Buffer();
+        region.owner.reset();
+      }
     });
   }
 }

@@ -57,8 +57,10 @@ void Recorder::handle(const Op& op, std::span<const Value> arguments, Values& re
   bool is_on_meta = false;
   for (const Value& argument : arguments) {
     is_on_meta = is_on_meta || (argument.is<Device>() && argument.get<Device>().is_meta());
-    for_tensors(argument,
-                [&](const Tensor& t) { has_tensors = true, is_on_meta = is_on_meta || is_meta(t); });
+    for_tensors(argument, [&](const Tensor& t) {
+      has_tensors = true;
+      is_on_meta = is_on_meta || is_meta(t);
+    });
   }
   check(!op.has(Tag::data_dependent | Tag::changes_shape) && !sees_storage && !is_on_meta,
         "cannot be planned");

@@ -16,7 +16,8 @@ struct Region : Storage {
   };
 
   Region(int64_t bytes, Kind kind) : Storage(Bytes{nullptr, bytes, nullptr}), kind(kind) {
-    planned = true, device = inner_device;
+    planned = true;
+    device = inner_device;
   }
 
   // A call's argument or result.

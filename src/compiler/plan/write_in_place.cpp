@@ -26,7 +26,10 @@ void move_uses(Region& from, const Tensor& to, FunctionRef<void(TensorImpl&)> ch
   std::vector<Region::Use>& uses = region_of(to)->uses;
   for (Region::Use& use : from.uses) {
     TensorImpl& t = use.tensor.impl_();
-    if (t.storage.get() == &from) change(t), t.storage = to.impl_().storage;
+    if (t.storage.get() == &from) {
+      change(t);
+      t.storage = to.impl_().storage;
+    }
     uses.insert(std::ranges::upper_bound(uses, use.call, {}, &Region::Use::call), use);
   }
   from.uses.clear();

@@ -24,7 +24,10 @@ AutocastBlocks AutocastBlocks::current() {
   return is_users ? autocast_blocks : AutocastBlocks{autocast_type, autocast_type};
 }
 
-void AutocastBlocks::enter() const { autocast_blocks = *this, autocast_type = gpu ? gpu : cpu; }
+void AutocastBlocks::enter() const {
+  autocast_blocks = *this;
+  autocast_type = gpu ? gpu : cpu;
+}
 
 // A ref that has a gradient of its own must reach autograd whole, and so must an in-place or `out` form.
 bool may_autocast(const Op& op) {
@@ -64,7 +67,8 @@ AutocastGuard::AutocastGuard(Device device, DType dtype, bool enabled) {
   detail::check(!device.is_meta(), "the meta device has no autocast");
   detail::check(!enabled || detail::is_half(dtype), "autocast takes bfloat16 or float16, not {}", dtype);
   AutocastBlocks blocks = AutocastBlocks::current();
-  cpu_before_ = blocks.cpu, gpu_before_ = blocks.gpu;
+  cpu_before_ = blocks.cpu;
+  gpu_before_ = blocks.gpu;
   (device.is_gpu() ? blocks.gpu : blocks.cpu) = enabled ? std::optional(dtype) : std::nullopt;
   blocks.enter();
 }

@@ -89,8 +89,10 @@ void call_functional_form(const Op& op, std::span<const Value> arguments, Values
     for (const Tensor& target : targets) check_overlap(op, inputs.subspan(is_out ? 0 : 1), target);
   }
   if (op.functional->rules->map && !Mode::current && !(grad_enabled && is_tracked(arguments)) &&
-      fill_directly(op, inputs, targets[0]))
-    return results.emplace_back(targets[0]), void();
+      fill_directly(op, inputs, targets[0])) {
+    results.emplace_back(targets[0]);
+    return void();
+  }
 
   Values completed;
   if (inputs.size() < op.functional->parameters.size() || op.functional->has(Tag::target_sets_dtype))

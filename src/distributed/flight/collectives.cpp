@@ -109,7 +109,8 @@ std::optional<Finding> compare_all_to_all(const Scene& scene, const Callers& cal
   int64_t sent = 0;
   int64_t expected = 0;
   for (const auto& [from, sender] : callers) {
-    sent += sender->what->input_elements, expected += sender->what->output_elements;
+    sent += sender->what->input_elements;
+    expected += sender->what->output_elements;
     if (sender->what->sends.size() != scene.members.size()) continue;
     for (const auto& [to, receiver] : callers) {
       if (receiver->what->receives.size() != scene.members.size()) continue;
@@ -118,7 +119,8 @@ std::optional<Finding> compare_all_to_all(const Scene& scene, const Callers& cal
       if (count == room) continue;
       if (quarrels.empty())
         first = format("rank {} sends {} elements to rank {}, which expects {}", from, count, to, room);
-      ++quarrels[from], ++quarrels[to];
+      ++quarrels[from];
+      ++quarrels[to];
     }
   }
   if (quarrels.empty() && (callers.size() < scene.members.size() || sent == expected)) return std::nullopt;
@@ -238,8 +240,10 @@ void examine_collectives(const Scene& scene, bool by_shape, std::vector<Finding>
     for (Cursor& cursor : cursors) {
       if (cursor.rest.empty() || cursor.rest[0].sequence != *sequence)
         without.push_back(&cursor);
-      else
-        callers.emplace_back(cursor.rank, cursor.rest.data()), cursor.rest = cursor.rest.subspan(1);
+      else {
+        callers.emplace_back(cursor.rank, cursor.rest.data());
+        cursor.rest = cursor.rest.subspan(1);
+      }
     }
     if (std::optional<Finding> difference = find_difference(scene, callers, by_shape))
       return findings.push_back(std::move(*difference));

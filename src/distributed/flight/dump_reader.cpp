@@ -20,7 +20,8 @@ class PickleNode {
   bool is_string() const { return object_->kind == Pickled::Kind::plain && object_->value.is<std::string>(); }
   bool is_object() const { return object_->kind == Pickled::Kind::dict; }
   std::string_view string() const {
-    return expect(is_string(), "a string"), object_->value.get<std::string>();
+    expect(is_string(), "a string");
+    return object_->value.get<std::string>();
   }
   bool boolean() const { return integer() != 0; }
   int64_t integer() const {
@@ -194,12 +195,14 @@ class Reader {
     const int64_t version = root["version"].integer();
     check(version == kVersion, "the dump has version {}, and this release of Taper reads version {}", version,
           kVersion);
-    dump_.rank = rank_of(root["rank"]), dump_.job = root["job"].string(),
+    dump_.rank = rank_of(root["rank"]);
+    dump_.job = root["job"].string();
     dump_.reason = root["reason"].string();
     dump_.time = root["time_ns"].integer();
     if (const std::optional<Node> reporter = root.find("reporter")) dump_.reporter = rank_of(*reporter);
-    add_ranks(dump_.lost, list(root, "dead")), add_ranks(dump_.lost, list(root, "silent")),
-        add_ranks(dump_.left, list(root, "left"));
+    add_ranks(dump_.lost, list(root, "dead"));
+    add_ranks(dump_.lost, list(root, "silent"));
+    add_ranks(dump_.left, list(root, "left"));
   }
 
   // PyTorch's Gloo files all groups under one empty name, which tells only how many ranks there are at least.
@@ -213,7 +216,8 @@ class Reader {
     if (!ranks.empty()) dump_.world_size = std::max(dump_.world_size, ranks.back() + 1);
     if (group.name().empty()) return;
     Log& log = dump_.groups[std::string(group.name())];
-    log.ranks = std::move(ranks), log.is_default = text(group, "desc") == "default_pg";
+    log.ranks = std::move(ranks);
+    log.is_default = text(group, "desc") == "default_pg";
     if (dump_.is_taper) log.count = group["collectives"].integer();
   }
 
@@ -235,9 +239,10 @@ class Reader {
               progress,
               progress == Call::State::started ||
                   (progress == Call::State::scheduled && !(retired && retired->boolean()))};
-    if (std::exchange(is_first_, false))
-      dump_.is_wrapped = number(entry, "record_id", 0) > 0 || call.sequence > 1,
+    if (std::exchange(is_first_, false)) {
+      dump_.is_wrapped = number(entry, "record_id", 0) > 0 || call.sequence > 1;
       dump_.oldest_time = call.time;
+    }
 
     // The calls of a batch share a number, and only the last has their state.
     const std::optional<Node> is_p2p = entry.find("is_p2p");
@@ -245,8 +250,10 @@ class Reader {
       call.sequence = number(entry, "p2p_seq_id", 0);
       if (call.what->own >= 0) return log.messages.push_back(call);
       for (auto earlier = log.messages.rbegin();
-           earlier != log.messages.rend() && earlier->sequence == call.sequence; ++earlier)
-        earlier->state = call.state, earlier->is_open = call.is_open;
+           earlier != log.messages.rend() && earlier->sequence == call.sequence; ++earlier) {
+        earlier->state = call.state;
+        earlier->is_open = call.is_open;
+      }
       return;
     }
     if (!log.collectives.empty() && log.collectives.back().sequence == call.sequence)
@@ -296,12 +303,18 @@ class Reader {
       for (const Node& dtype : list(entry, name)) add_text(dtype.string());
       add_number(-1);
     }
-    if (dump_.is_taper)
-      add_text(text(entry, "detail")), add_number(number(entry, "tag", 0)), add_numbers(list(entry, "sends")),
-          add_numbers(list(entry, "receives"));
+    if (dump_.is_taper) {
+      add_text(text(entry, "detail"));
+      add_number(number(entry, "tag", 0));
+      add_numbers(list(entry, "sends"));
+      add_numbers(list(entry, "receives"));
+    }
     const auto [frame, purpose] = caller_of(entry);
     add_text(purpose);
-    if (frame) add_text(text(*frame, "filename")), add_number(number(*frame, "line", 0));
+    if (frame) {
+      add_text(text(*frame, "filename"));
+      add_number(number(*frame, "line", 0));
+    }
     // A pickle can name one large list many times.
     check((work_ += key_.size()) < (size_t{1} << 30), "its entries are too large");
     const Form*& known = forms_[key_];
@@ -313,17 +326,22 @@ class Reader {
     Form what;
     const std::string_view whole = entry["profiling_name"].string();
     const std::string_view name = whole.substr(whole.find(':') + 1);
-    what.name = name.substr(0, name.find(' ')), what.family = family_of(what.name);
+    what.name = name.substr(0, name.find(' '));
+    what.family = family_of(what.name);
     if (what.family == "send" || what.family == "recv") {
       const std::vector<int> places = numbers_in(name.substr(what.name.size()));
-      if (places.size() == 2) what.own = places[0], what.peer = places[1];
+      if (places.size() == 2) {
+        what.own = places[0];
+        what.peer = places[1];
+      }
     }
     if (frame)
       what.site = name_site(text(*frame, "filename"), number(*frame, "line", 0), text(*frame, "name"));
     // Other collectives in a backward pass are those of operators, such as a sharded tensor's.
     if (purpose != kGradientReduction || what.family == "all_reduce") what.purpose = purpose;
     if (dump_.is_taper) {
-      what.detail = text(entry, "detail"), what.tag = static_cast<int>(number(entry, "tag", 0));
+      what.detail = text(entry, "detail");
+      what.tag = static_cast<int>(number(entry, "tag", 0));
       split_detail(what);
       for (const Node& count : list(entry, "sends")) what.sends.push_back(count.integer());
       for (const Node& count : list(entry, "receives")) what.receives.push_back(count.integer());

@@ -61,7 +61,8 @@ Flight read_flight(const std::vector<std::string>& paths) {
       }
     }
   });
-  std::erase(dumps, nullptr), std::erase(errors, "");
+  std::erase(dumps, nullptr);
+  std::erase(errors, "");
   if (dumps.empty()) fail("{}", errors[0]);
 
   Flight flight{{}, std::move(errors)};

@@ -184,7 +184,8 @@ std::optional<Finding> Scene::blame(Finding finding, const std::vector<int>& beh
       std::ranges::any_of(flight.dumps, [](const auto& dump) { return dump && dump->reporter >= 0; });
   const auto conclude = [&](Kind kind, const std::vector<int>& ranks, const std::string& what) {
     std::erase_if(finding.waiting, [&](int rank) { return std::ranges::binary_search(ranks, rank); });
-    finding.kind = kind, finding.ranks = ranks;
+    finding.kind = kind;
+    finding.ranks = ranks;
     finding.sentence = format("{} {}", name_ranks(ranks), what);
     if (!finding.waiting.empty())
       finding.sentence +=
@@ -210,8 +211,10 @@ std::optional<Finding> Scene::blame(Finding finding, const std::vector<int>& beh
   if (behind.empty()) return std::nullopt;
   conclude(Kind::missing_call, behind, format("never called {}", finding.call));
   if (!absent.empty()) finding.sentence += format(", and {} left no dump", name_ranks(absent));
-  if (!is_taper)
-    finding.ranks.clear(), std::ranges::set_union(behind, absent, std::back_inserter(finding.ranks));
+  if (!is_taper) {
+    finding.ranks.clear();
+    std::ranges::set_union(behind, absent, std::back_inserter(finding.ranks));
+  }
   return finding;
 }
 
@@ -221,7 +224,9 @@ std::vector<Finding> examine(const Flight& flight) {
   const std::map<std::string, std::vector<int>> groups = members_of(flight);
   for (const bool by_shape : {false, true}) {
     for (const auto& [name, members] : groups) {
-      scene.group = name, scene.members = members, scene.where = in_group(name, members);
+      scene.group = name;
+      scene.members = members;
+      scene.where = in_group(name, members);
       examine_collectives(scene, by_shape, findings);
       examine_messages(scene, findings);
     }

@@ -20,7 +20,7 @@ std::optional<Finding> examine_pair(const Scene& scene, int from, const Call* se
     const bool differs_in_size = send->what->counts != receive->what->counts;
     if (!differs_in_size && send->what->dtypes == receive->what->dtypes)
       return send->is_open || receive->is_open ? scene.blame(finding, {}, finding.waiting) : std::nullopt;
-    finding.kind = differs_in_size ? Finding::Kind::different_size : Finding::Kind::different_dtype,
+    finding.kind = differs_in_size ? Finding::Kind::different_size : Finding::Kind::different_dtype;
     finding.ranks = finding.waiting;
     finding.sides = {side_of({from}, *send->what), side_of({to}, *receive->what)};
     finding.sentence = format("rank {} sent {} to rank {}{}{}, which expected {}", from,

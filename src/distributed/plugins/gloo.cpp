@@ -35,7 +35,10 @@ class Timer {
     const auto own = timer.alarms_.emplace(Clock::now() + limit, std::move(interrupt));
     if (own->first < timer.next_) timer.changed_.notify_one();
     lock.unlock();
-    const auto remove = [&](void* /*unused*/) { lock.lock(), timer.alarms_.erase(own); };
+    const auto remove = [&](void* /*unused*/) {
+      lock.lock();
+      timer.alarms_.erase(own);
+    };
     const std::unique_ptr<void, decltype(remove)> removal(&timer, remove);
     return wait();
   }
@@ -84,7 +87,10 @@ class GlooTransfer : public Transfer {
     const auto interrupt = [&] { is_send_ ? buffer_->abortWaitSend() : buffer_->abortWaitRecv(); };
     const auto wait = [&] { return is_send_ ? buffer_->waitSend(kForEver) : buffer_->waitRecv(kForEver); };
     // A wait that is broken off beforehand tells only of a lost peer, but takes no time.
-    if (limit == Milliseconds(0) && has_mark() && bytes_.text().ends_with(kMark)) return interrupt(), wait();
+    if (limit == Milliseconds(0) && has_mark() && bytes_.text().ends_with(kMark)) {
+      interrupt();
+      return wait();
+    }
     return is_done_ = Timer::within(std::max(limit, Milliseconds(1)), interrupt, wait);
   }
 
@@ -166,7 +172,10 @@ class GlooCommunicator : public Communicator {
 
   std::unique_ptr<Transfer> receive(const Bytes& bytes, int peer, int tag) override {
     auto transfer = std::make_unique<GlooTransfer>(*context_, bytes, false);
-    if (peer != kAnyRank) return transfer->buffer().recv(peer, slot_of(tag)), std::move(transfer);
+    if (peer != kAnyRank) {
+      transfer->buffer().recv(peer, slot_of(tag));
+      return std::move(transfer);
+    }
     std::vector<int> peers;
     for (int other = 0; other < context_->size; ++other) {
       if (other != context_->rank) peers.push_back(other);
@@ -185,14 +194,16 @@ class GlooCommunicator : public Communicator {
   void reduce(const Bytes& bytes, const Reduction& reduction, int root) override {
     gloo::ReduceOptions options(context_);
     set_operand(options, bytes, reduction);
-    options.setRoot(root), options.setTag(next_tag_++);
+    options.setRoot(root);
+    options.setTag(next_tag_++);
     gloo::reduce(options);
   }
 
   void broadcast(const Bytes& bytes, int root) override {
     gloo::BroadcastOptions options(context_);
     options.setOutput(bytes.data, bytes.size);
-    options.setRoot(root), options.setTag(next_tag_++);
+    options.setRoot(root);
+    options.setTag(next_tag_++);
     gloo::broadcast(options);
   }
 

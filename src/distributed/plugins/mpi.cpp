@@ -122,7 +122,8 @@ class MpiCommunicator : public Communicator {
         MPI_Group_incl(all, static_cast<int>(membership.ranks.size()), membership.ranks.data(), &members));
     succeed(MPI_Comm_create_group(world, members, 0, &own_));
     succeed(MPI_Comm_set_errhandler(own_, MPI_ERRORS_RETURN));
-    MPI_Group_free(&members), MPI_Group_free(&all);
+    MPI_Group_free(&members);
+    MPI_Group_free(&all);
   }
 
   std::unique_ptr<Transfer> send(const Bytes& bytes, int peer, int tag) override {
@@ -170,7 +171,8 @@ class MpiBackend : public Backend {
     int is_started = 0;
     int is_finished = 0;
     int level = 0;
-    MPI_Initialized(&is_started), MPI_Finalized(&is_finished);
+    MPI_Initialized(&is_started);
+    MPI_Finalized(&is_finished);
     if (is_finished != 0) throw std::runtime_error("MPI has been finalized in this process");
     is_ours_ = is_started == 0;
     succeed(is_ours_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level)
@@ -182,7 +184,8 @@ class MpiBackend : public Backend {
 
   std::optional<RankInfo> place() const override {
     RankInfo place{};
-    succeed(MPI_Comm_rank(world_, &place.rank)), succeed(MPI_Comm_size(world_, &place.size));
+    succeed(MPI_Comm_rank(world_, &place.rank));
+    succeed(MPI_Comm_size(world_, &place.size));
     return place;
   }
 

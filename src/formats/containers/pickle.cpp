@@ -315,7 +315,10 @@ TorchFile read_legacy(const Bytes& bytes) {
   for (int i = 0; i < 3; ++i) unpickler.load();
   const Pickled& root = unpickler.load();
   std::map<std::string, DType> dtypes;
-  Walker([&](const std::string& key, DType dtype) { return dtypes.emplace(key, dtype), nullptr; }).walk(root);
+  Walker([&](const std::string& key, DType dtype) {
+    dtypes.emplace(key, dtype);
+    return nullptr;
+  }).walk(root);
   const Pickled& keys = unpickler.load();
   std::map<std::string, Bytes> payloads;
   int64_t position = unpickler.position();

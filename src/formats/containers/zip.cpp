@@ -88,7 +88,7 @@ Bytes ZipReader::find_directory() const {
     is_whole(has_record(bytes_, end, kEnd64, kEnd64Size));
     check_limit(Limit::entries, saturated(bytes_.number<uint64_t>(end + 32)),
                 "the archive has more than {} entries");
-    size = saturated(bytes_.number<uint64_t>(end + 40)),
+    size = saturated(bytes_.number<uint64_t>(end + 40));
     offset = saturated(bytes_.number<uint64_t>(end + 48));
   }
   // A download that broke off just after an archive inside this one has that one's end.
@@ -200,7 +200,10 @@ void ZipWriter::add(const std::string& name, std::initializer_list<std::string_v
         "a name is too long for a zip archive, or holds a null character");
   uint64_t size = 0;
   uint32_t checksum = 0;
-  for (const std::string_view part : parts) size += part.size(), checksum = checksum_of(part, checksum);
+  for (const std::string_view part : parts) {
+    size += part.size();
+    checksum = checksum_of(part, checksum);
+  }
   const bool is_large = size >= kSeeZip64 || written_ >= kSeeZip64;
   const auto version = static_cast<uint16_t>(is_large ? 45 : 20);
   const auto narrowed = [&](uint64_t value) { return is_large ? kSeeZip64 : static_cast<uint32_t>(value); };
@@ -219,7 +222,8 @@ void ZipWriter::add(const std::string& name, std::initializer_list<std::string_v
       std::string(kLocal) + shared + fields(capped<uint16_t>(extra.size())) + name + extra;
   file_.write(header);
   for (const std::string_view part : parts) file_.write(part);
-  written_ += header.size() + size, ++count_;
+  written_ += header.size() + size;
+  ++count_;
 }
 
 void ZipWriter::finish() {

@@ -99,7 +99,10 @@ Name Builder::refuse(DType dtype, const std::string& what) {
 
 void Builder::output(const Name& value, const Port& port) {
   Statement copy{"Identity", {value.text}, {port.name}, {}, format("output_{}", ++count_)};
-  if (value.dtype != port.dtype) copy.type = "Cast", copy.attributes.emplace_back("to", code_of(port.dtype));
+  if (value.dtype != port.dtype) {
+    copy.type = "Cast";
+    copy.attributes.emplace_back("to", code_of(port.dtype));
+  }
   block().statements.push_back(std::move(copy));
   block().outputs.push_back(port);
 }

@@ -51,8 +51,10 @@ Names lower_control(const Node& node, const Values& arguments) {
     for (int64_t i = 0; i < own; ++i) given[i] = builder().input(given[i].dtype);
   };
   if (node.control == Control::scan) {
-    const auto body =
-        builder().nested([&] { enter(), add_outputs(run_block(node.blocks[0], given), dtypes); });
+    const auto body = builder().nested([&] {
+      enter();
+      add_outputs(run_block(node.blocks[0], given), dtypes);
+    });
     Attributes attributes{{"body", body}, {"num_scan_inputs", node.scanned}};
     if (node.reversed) attributes.emplace_back("scan_input_directions", Shape::filled(node.scanned, 1));
     if (const int64_t rows = std::ssize(dtypes) - node.carried; node.reversed && rows > 0)
@@ -62,13 +64,15 @@ Names lower_control(const Node& node, const Values& arguments) {
   const auto test = [&] { return predicate(run_block(node.blocks[0], given).at(0)); };
   inputs.insert(inputs.begin(), {Name(), test()});
   const auto body = builder().nested([&] {
-    builder().input(DType::int64), builder().input(DType::bool_);
+    builder().input(DType::int64);
+    builder().input(DType::bool_);
     for (Port& port : builder().block().inputs) port.sizes.emplace();
     enter();
     const Names next = run_block(node.blocks[1], given);
     require(std::ssize(next) == own);
     std::ranges::copy(next, given.begin());
-    add_outputs({test()}, {DType::bool_}), add_outputs(next, dtypes);
+    add_outputs({test()}, {DType::bool_});
+    add_outputs(next, dtypes);
   });
   return builder().add("Loop", inputs, dtypes, {{"body", body}});
 }

@@ -11,14 +11,16 @@ namespace {
 std::string size_name(const std::string& formula) {
   Texts symbols;
   const auto add = [&](const VariableName& name) {
-    return symbols.push_back(to_string(name)), static_cast<int>(symbols.size() - 1);
+    symbols.push_back(to_string(name));
+    return static_cast<int>(symbols.size() - 1);
   };
   try {
     const Expression parsed(formula, add);
     const std::string shown = parsed.show(symbols);
     return shown.find('?') == std::string::npos ? shown : formula;
   } catch (const Error& error) {
-    return rethrow_if_interrupted(error), formula;
+    rethrow_if_interrupted(error);
+    return formula;
   }
 }
 

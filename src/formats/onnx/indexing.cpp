@@ -157,7 +157,8 @@ Name running_products(const op_cumprod::Args& a, DType dtype) {
   const auto body = builder().nested([&] {
     const Name before = builder().input(x.dtype());
     const Name product = node("Mul", {before, builder().input(x.dtype())});
-    builder().output(product), builder().output(product);
+    builder().output(product);
+    builder().output(product);
   });
   const Shape axis{wrap_dim(a.dim, x.dim())};
   SizeList rest = sizes_of(x);
@@ -180,7 +181,8 @@ constexpr Mapping kIndexing[] = {
     return a.index.dim() == 0 ? reshaped(found, Shape()) : found;
   }),
   rule<op_nonzero>([](const auto& a) {
-    return require(a.self.dim() > 0), permuted(node("NonZero", {a.self != 0}, {}, DType::int64), {1, 0});
+    require(a.self.dim() > 0);
+    return permuted(node("NonZero", {a.self != 0}, {}, DType::int64), {1, 0});
   }),
 
   rule<op_sum_dim_IntList>([](const auto& a, const Tensor& out) {

@@ -16,13 +16,15 @@ constinit thread_local Lowering* active_lowering = nullptr;
 // Whether `body` ran to its end. It stops where it needs what only a run has, or what ONNX lacks.
 bool succeeds(FunctionRef<void()> body) {
   try {
-    return body(), true;
+    body();
+    return true;
   } catch (const Undecided&) {
     return false;
   } catch (const std::out_of_range&) {  // A damaged graph's lists may not match.
     return false;
   } catch (const Error& error) {
-    return rethrow_if_interrupted(error), false;
+    rethrow_if_interrupted(error);
+    return false;
   }
 }
 
@@ -55,7 +57,10 @@ std::optional<TensorList> cut_into_pieces(const Node& node, const Values& argume
   const auto dim = arguments[2].as<int64_t>();
   const Size length = node.op == &op_chunk::op ? (size_of(whole, dim) + given - 1) / given : given;
   TensorList pieces(node.outputs.at(0).get<TensorList>().size());
-  for (int64_t i = 0; Tensor & piece : pieces) piece = whole.slice(dim, length * i, length * (i + 1)), ++i;
+  for (int64_t i = 0; Tensor & piece : pieces) {
+    piece = whole.slice(dim, length * i, length * (i + 1));
+    ++i;
+  }
   return pieces;
 }
 
@@ -269,8 +274,10 @@ void Lowering::lower(const Op& op, std::span<const Value> arguments, Values& res
   const std::optional<Names> names = compute(op, arguments, examples);
   if (!names && has_ref) return decompose(op, arguments, results);
   require(names || !op.parameters[0].written);
-  if (op.parameters[0].written)
-    return assign(arguments[0].get<Tensor>(), names->at(0)), results.push_back(arguments[0]);
+  if (op.parameters[0].written) {
+    assign(arguments[0].get<Tensor>(), names->at(0));
+    return results.push_back(arguments[0]);
+  }
   for (size_t i = 0; i < examples.size(); ++i) {
     Value& example = examples[i];
     // What is known to be constant may have a shape that no example foresaw.

@@ -110,7 +110,10 @@ struct FileLayout {
       m.add_int32(2, holds_nibbles ? 22 : code_of(tensor.dtype()));
       m.add_string(8, name);
       const auto add_entry = [&](const char* key, const std::string& value) {
-        add_message(m, 13, [&](Message& entry) { entry.add_string(1, key), entry.add_string(2, value); });
+        add_message(m, 13, [&](Message& entry) {
+          entry.add_string(1, key);
+          entry.add_string(2, value);
+        });
       };
       if (is_external) {
         add_entry("location", location);
@@ -148,7 +151,10 @@ void write_model(const Model& model, const std::string& path) {
   m.add_string(2, "taper");
   m.add_string(3, version());
   m.add_string(6, model.description);
-  add_message(m, 8, [](Message& opset) { opset.add_string(1, ""), opset.add_int64(2, kOpset); });
+  add_message(m, 8, [](Message& opset) {
+    opset.add_string(1, "");
+    opset.add_int64(2, kOpset);
+  });
 
   const int64_t room = kLargestMessage - std::ssize(head) - std::ssize(graph) - 16;
   FileLayout layout(model, "");

@@ -332,7 +332,10 @@ constexpr Mapping kPointwise[] = {
     return angle_of(a.self.to(dtype), a.other.to(dtype));
   }),
 
-  rule<op_relu>([](const auto& a) { return require(!is_integral(a.self.dtype())), node("Relu", {a.self}); }),
+  rule<op_relu>([](const auto& a) {
+    require(!is_integral(a.self.dtype()));
+    return node("Relu", {a.self});
+  }),
   rule<op_clamp>([](const auto& a, const Tensor& out) {
     require(!is_integral(out.dtype()) && op_clamp::op.rules->accepts(a));
     const Name x = cast(a.self, held_type(out.dtype()));

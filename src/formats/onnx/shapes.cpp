@@ -35,7 +35,8 @@ Name unfolded(const op_unfold::Args& a) {
   const int64_t dim = wrap_dim(a.dimension, a.self.dim());
   const Tensor starts = arange(0, size_of(a.self, dim) - a.size + 1, a.step);
   Shape order = row_major_order(a.self.dim() + 1);
-  order.erase(dim + 1), order.push_back(dim + 1);
+  order.erase(dim + 1);
+  order.push_back(dim + 1);
   return permuted(node("Gather", {a.self, starts.unsqueeze(1) + arange(a.size)}, {{"axis", dim}}), order);
 }
 

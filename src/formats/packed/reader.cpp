@@ -156,7 +156,8 @@ class PackedReader {
     std::vector<Tiling> tilings;
     std::vector<bool> is_tiled(storages_.size());
     for (const stored::Tiling* t : *p.tilings()) {
-      storage(t->weight()->storage()), storage(t->packed()->storage());
+      storage(t->weight()->storage());
+      storage(t->packed()->storage());
       is_tiled[t->weight()->storage()] = true;
       const Tiling& tiling = tilings.emplace_back(
           Tiling{tensor(*t->weight(), true), tensor(*t->packed()), t->first(), t->outputs()});
@@ -282,8 +283,10 @@ class PackedReader {
       const std::string name = n.op()->str();
       made.op = find_op(name);
       if (is_source && !name.starts_with("taper::")) out_.operators.insert(name);
-      if (!made.op || (is_source && !is_lasting(*made.op)))
-        return out_.missing_operators.insert(name), std::nullopt;
+      if (!made.op || (is_source && !is_lasting(*made.op))) {
+        out_.missing_operators.insert(name);
+        return std::nullopt;
+      }
       expect(made.inputs.size() <= made.op->parameters.size(), "an operator has too many arguments");
       std::vector<Argument> arguments;
       for (size_t i = 0; i < made.inputs.size(); ++i)
@@ -356,8 +359,10 @@ class PackedReader {
 
   Signature signature(const stored::Signature& stored, const Graph& g) {
     Signature s;
-    s.arguments = tree(*stored.arguments(), 0), s.results = tree(*stored.results(), 0);
-    s.argument_names = texts(*stored.argument_names()), s.output_names = texts(*stored.output_names());
+    s.arguments = tree(*stored.arguments(), 0);
+    s.results = tree(*stored.results(), 0);
+    s.argument_names = texts(*stored.argument_names());
+    s.output_names = texts(*stored.output_names());
     for (uint32_t i = 0; stored.output_sizes() && i < stored.output_sizes()->size(); ++i)
       s.output_sizes.push_back((spend(1), texts(*stored.output_sizes()->Get(i)->formulas())));
     size_t next = out_.weights.size();

@@ -68,8 +68,10 @@ class PackedWriter {
     const stored::Blob archive = blob(deflated.text());
     std::vector<stored::Blob> extras;
     std::vector<std::string> extra_names;
-    for (const auto& [name, content] : model.extra_files)
-      extras.push_back(blob(content)), extra_names.push_back(name);
+    for (const auto& [name, content] : model.extra_files) {
+      extras.push_back(blob(content));
+      extra_names.push_back(name);
+    }
 
     const stored::Sizes sizes(0);
     const auto storage_list = b_.CreateVectorOfStructs(storages);
@@ -165,7 +167,8 @@ class PackedWriter {
     const bool wrapped = v.is<Tensor>() && is_wrapped(v.get<Tensor>()) && !is_new;
     if (is_new) symbols_[id] = defined_++;
     if (id != kNoSymbol && !is_new) {
-      kind = symbol, whole = symbols_.at(id);
+      kind = symbol;
+      whole = symbols_.at(id);
     } else if (v.is<Scalar>() || wrapped) {
       const Scalar n = wrapped ? v.get<Tensor>().item() : v.get<Scalar>().example_();
       kind = n.is_bool() ? boolean : n.is_integer() ? integer : real;
@@ -174,11 +177,12 @@ class PackedWriter {
         reals = b_.CreateVector(std::bit_cast<std::array<double, 2>>(n.to<Complex>()).data(),
                                 n.is_complex() ? 2 : 1);
     } else if (v.is<Tensor>()) {
-      kind = stored::Kind::tensor, described = is_new
-                                                   ? this->tensor(v.get<Tensor>(), -1, defining->pinned[id])
-                                                   : constant(v.get<Tensor>());
+      kind = stored::Kind::tensor;
+      described =
+          is_new ? this->tensor(v.get<Tensor>(), -1, defining->pinned[id]) : constant(v.get<Tensor>());
     } else if (v.is<TensorList>()) {
-      kind = tensors, items = list(v.get<TensorList>(), [&](const Tensor& t) { return value(t, defining); });
+      kind = tensors;
+      items = list(v.get<TensorList>(), [&](const Tensor& t) { return value(t, defining); });
     } else if (v.is<SizeList>()) {
       kind = sizes;
       if (is_constant(v))
@@ -186,15 +190,20 @@ class PackedWriter {
       else
         items = list(v.get<SizeList>(), [&](Size size) { return value(size); });
     } else if (v.is<Floats>()) {
-      kind = floats, reals = b_.CreateVector(v.get<Floats>());
+      kind = floats;
+      reals = b_.CreateVector(v.get<Floats>());
     } else if (v.is<std::string>()) {
-      kind = stored::Kind::text, string = this->text(v.get<std::string>());
+      kind = stored::Kind::text;
+      string = this->text(v.get<std::string>());
     } else if (v.is<DType>()) {
-      kind = dtype, whole = code_of(v.get<DType>());
+      kind = dtype;
+      whole = code_of(v.get<DType>());
     } else if (v.is<MemoryFormat>()) {
-      kind = memory_format, whole = static_cast<int64_t>(v.get<MemoryFormat>());
+      kind = memory_format;
+      whole = static_cast<int64_t>(v.get<MemoryFormat>());
     } else if (v.is<Device>()) {
-      kind = device, whole = v.get<Device>().is_meta() ? 1 : 0;
+      kind = device;
+      whole = v.get<Device>().is_meta() ? 1 : 0;
     } else if (v.is<Layout>()) {
       kind = layout;
     } else {

@@ -197,7 +197,10 @@ class GraphReader {
         node.op && !node.op->has(Tag::may_alias) &&
         std::ranges::none_of(node.op->parameters, [](const Parameter& p) { return p.aliased; });
     if (node.op && node.op->returns == Returns::nothing)  // Whatever the file calls its result, that is None.
-      name_all(outputs, Values(outputs.size())), outputs = {};
+    {
+      name_all(outputs, Values(outputs.size()));
+      outputs = {};
+    }
     for (const Json& output : outputs) {
       Value declared = declare(output, fresh);
       if (!node.op && declared.is<TensorList>())

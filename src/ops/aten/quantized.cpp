@@ -91,7 +91,11 @@ TAPER_OP(quantize_per_tensor,
         return is_byte(a.dtype) && fits_float32(a.input.dtype()) && a.zero_point > -1024 &&
                a.zero_point < 1024 && a.quant_min <= a.quant_max;
       },
-  .meta = [](const Args& a) { return check_limits(a), like_spec(a.input, a.dtype); },
+  .meta =
+      [](const Args& a) {
+        check_limits(a);
+        return like_spec(a.input, a.dtype);
+      },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor x = dense(a.input, DType::float32, order_of(out));

@@ -46,7 +46,10 @@ Tensor whole_words(const Context& c, const Tensor& t, int64_t dim, int64_t group
     });
     return words;
   }
-  if (padded == channels) return copy_into(c, words, t), words;
+  if (padded == channels) {
+    copy_into(c, words, t);
+    return words;
+  }
   std::memset(pointer(words), 0, nbytes(words));
   const Tensor to = words.unflatten(dim, {groups, padded});
   const Tensor from = t.unflatten(dim, {groups, channels});

@@ -37,10 +37,14 @@ BFloat16 quantize_group(uint8_t* out, const float* x) {
     int32_t square = 0;
     for (const float value : unit) {
       const int32_t q = nearest(value * level, -8, 7);
-      cross += value * static_cast<float>(q), square += q * q;
+      cross += value * static_cast<float>(q);
+      square += q * q;
     }
     const float fitted = cross / static_cast<float>(square);
-    if (fitted * cross > best) best = fitted * cross, scale = fitted * extreme;
+    if (fitted * cross > best) {
+      best = fitted * cross;
+      scale = fitted * extreme;
+    }
   }
   const BFloat16 stored = BFloat16::from(scale);
   const auto nibble = [&](int64_t i) {
@@ -88,7 +92,10 @@ TAPER_OP(dequantize_bytes,
         check(is_byte(a.self.dtype()) && fits_float32(a.dtype), "cannot dequantize {} to {}", a.self.dtype(),
               a.dtype);
         for (const Tensor* t : {&a.scale, &a.zero}) {
-          if (t->defined()) check_real(*t), broadcast_strides(*t, a.self.shape());
+          if (t->defined()) {
+            check_real(*t);
+            broadcast_strides(*t, a.self.shape());
+          }
         }
         return like_spec(a.self, a.dtype);
       },

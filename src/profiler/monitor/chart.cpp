@@ -116,7 +116,8 @@ void Chart::add(const Window& window) {
       pair.merge(points_[2 * i + 1]);
       points_[i] = std::move(pair);
     }
-    points_.resize(kMostPoints / 2), each_ *= 2;
+    points_.resize(kMostPoints / 2);
+    each_ *= 2;
   }
   in_last_ == 0 ? points_.push_back(window) : points_.back().merge(window);
   in_last_ = (in_last_ + 1) % each_;
@@ -177,7 +178,8 @@ void chart_log(const std::string& log, const std::string& chart) {
       const bool has_figures = line.starts_with('{') && line.find(R"("rss_bytes")") != std::string_view::npos;
       if (!has_figures && !line.starts_with(R"({"version")")) continue;
       try {
-        drawing.add(Window::from_json(line)), ++windows;
+        drawing.add(Window::from_json(line));
+        ++windows;
       } catch (const Error& error) {
         check(is_cut, "line {}: {}", number, error.what());
       }

@@ -51,7 +51,8 @@ pid_t launch(const std::vector<std::string>& command, const sigset_t& mask,
   check(pipe2(report.data(), O_CLOEXEC) == 0, "cannot make a pipe: {}", std::strerror(errno));
   const pid_t pid = fork();
   if (pid == 0) {
-    sigaction(SIGCHLD, &on_child, nullptr), sigprocmask(SIG_SETMASK, &mask, nullptr);
+    sigaction(SIGCHLD, &on_child, nullptr);
+    sigprocmask(SIG_SETMASK, &mask, nullptr);
     execvp(words[0], words.data());
     const int cause = errno;
     _exit(write(report[1], &cause, sizeof cause) < 0 ? 126 : 127);
@@ -129,11 +130,14 @@ class Sampler {
     const auto level = [&](std::string name, double value) {
       window.figures.push_back({std::move(name), value, value, seconds});
     };
-    level("rss_bytes", held_.rss_bytes), level("pss_bytes", held_.pss_bytes);
-    rate("read_bytes_per_second", read_bytes, 1), rate("write_bytes_per_second", write_bytes, 1);
-    rate("disk_read_bytes_per_second", disk_read_bytes, 1),
-        rate("disk_write_bytes_per_second", disk_write_bytes, 1);
-    level("processes", held_.processes), level("threads", held_.threads);
+    level("rss_bytes", held_.rss_bytes);
+    level("pss_bytes", held_.pss_bytes);
+    rate("read_bytes_per_second", read_bytes, 1);
+    rate("write_bytes_per_second", write_bytes, 1);
+    rate("disk_read_bytes_per_second", disk_read_bytes, 1);
+    rate("disk_write_bytes_per_second", disk_write_bytes, 1);
+    level("processes", held_.processes);
+    level("threads", held_.threads);
     for (size_t i = 0; i < gpus_.size(); ++i) {
       const GpuLoad load = gpus_[i]();
       if (load.percent) level(format("gpu{}_percent", i), *load.percent);
@@ -173,8 +177,11 @@ int end_like(int status) {
   const int number = WTERMSIG(status);
   const rlimit no_core{0, 0};
   sigset_t one;
-  sigemptyset(&one), sigaddset(&one, number);
-  setrlimit(RLIMIT_CORE, &no_core), std::signal(number, SIG_DFL), sigprocmask(SIG_UNBLOCK, &one, nullptr);
+  sigemptyset(&one);
+  sigaddset(&one, number);
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::signal(number, SIG_DFL);
+  sigprocmask(SIG_UNBLOCK, &one, nullptr);
   std::raise(number);
   return 128 + number;  // The first process of a container cannot kill itself.
 }
@@ -195,7 +202,8 @@ int run(const Options& options) {
   const sigset_t awaited = awaited_signals();
   sigset_t mask;
   struct sigaction by_default{}, on_child{};
-  sigprocmask(SIG_BLOCK, &awaited, &mask), sigaction(SIGCHLD, &by_default, &on_child);
+  sigprocmask(SIG_BLOCK, &awaited, &mask);
+  sigaction(SIGCHLD, &by_default, &on_child);
   const double interval = std::min(options.interval, options.window);
   Sampler sampler(interval);
   sampler.start();

@@ -76,7 +76,8 @@ std::optional<Stat> read_stat(pid_t pid) {
 // False if it cannot be read.
 bool read_io(std::string_view text, Counters& counters) {
   if (text.empty()) return false;
-  counters[read_bytes] = entry_of(text, "rchar:"), counters[write_bytes] = entry_of(text, "wchar:");
+  counters[read_bytes] = entry_of(text, "rchar:");
+  counters[write_bytes] = entry_of(text, "wchar:");
   counters[disk_read_bytes] = entry_of(text, "\nread_bytes:");
   counters[disk_write_bytes] = entry_of(text, "\nwrite_bytes:");
   return true;
@@ -172,15 +173,19 @@ Usage ProcessTree::sample() {
     for (size_t i = 0; i < kCounters; ++i) gained[i] += total[i] - member->total[i];
     // A process's own time is sure, whatever becomes of its children's.
     const double own = stat->own_cpu - std::exchange(member->own_cpu, stat->own_cpu);
-    usage.spent[cpu_seconds] += own, gained[cpu_seconds] -= own;
+    usage.spent[cpu_seconds] += own;
+    gained[cpu_seconds] -= own;
     member->total = total;
     if (stat->is_zombie) continue;
-    usage.processes += 1, usage.threads += stat->threads, usage.rss_bytes += stat->rss_bytes;
+    usage.processes += 1;
+    usage.threads += stat->threads;
+    usage.rss_bytes += stat->rss_bytes;
     alive.emplace_back(pid, member, stat->rss_bytes);
   }
   for (size_t i = 0; i < kCounters; ++i) {
     const double left = std::max(gained[i] - owed_[i], 0.0) - gone[i];
-    usage.spent[i] += std::max(left, 0.0), owed_[i] = std::max(-left, 0.0);
+    usage.spent[i] += std::max(left, 0.0);
+    owed_[i] = std::max(-left, 0.0);
   }
   std::ranges::sort(alive, {}, [](const auto& entry) { return std::get<1>(entry)->pss_time; });
   for (const auto& [pid, member, rss] : alive) {

@@ -9,7 +9,10 @@ namespace taper::monitor {
 using namespace detail;
 
 void Window::merge(const Window& later) {
-  time = later.time, elapsed = later.elapsed, seconds += later.seconds, samples += later.samples;
+  time = later.time;
+  elapsed = later.elapsed;
+  seconds += later.seconds;
+  samples += later.samples;
   for (const Figure& added : later.figures) {
     const auto own = std::ranges::find(figures, added.name, &Figure::name);
     if (own == figures.end()) {

@@ -195,7 +195,10 @@ class Worker {
   void compute_scores(const float* query, int64_t rows, int64_t key, int64_t count) {
     const int64_t depth = pairs_ ? a_.features / 2 : a_.features;
     const int64_t ldq = pairs_ ? depth : a_.query.strides[2];
-    if (pairs_) round_rows(query, a_.query.strides[2], rows), query = rounded_.data();
+    if (pairs_) {
+      round_rows(query, a_.query.strides[2], rows);
+      query = rounded_.data();
+    }
     const int64_t ldk = a_.key.strides[2];
     for (int64_t i = 0; !pack_ && i < rows; ++i)
       simd_.dots(scores_.data() + i * lds_, count, query + i * ldq, key_ + key * ldk, ldk, a_.features);

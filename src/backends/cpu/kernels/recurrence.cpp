@@ -29,7 +29,10 @@ void recur_rows(const Context& context, const Recurrence& r, int64_t first, int6
     const float* x = r.gates + row * width;
     float* out = r.out + row * n;
     Epilogue epilogue(r.bias);
-    if (r.cell != Cell::gru) epilogue.tail.residual = x, epilogue.tail.ldr = width;
+    if (r.cell != Cell::gru) {
+      epilogue.tail.residual = x;
+      epilogue.tail.ldr = width;
+    }
     gemm(context, {rows, width, n}, [&](int64_t) {
       return GemmOperands{hidden,      n,     RightMatrix::packed(r.weight, panel_width(width)),
                           sums.data(), width, &epilogue};

@@ -170,7 +170,9 @@ HWY_FLATTEN std::array<float, 2> range(const float* in, int64_t count) {
   V poison = splat(0);
   for_vectors(count, [&](int64_t i, int64_t n) {
     const V x = load(in + i, n);
-    low = hn::Min(low, x), high = hn::Max(high, x), poison = hn::Or(poison, x * splat(0));
+    low = hn::Min(low, x);
+    high = hn::Max(high, x);
+    poison = hn::Or(poison, x * splat(0));
   });
   const float nan_or_zero = sum_of(poison);
   return {hn::GetLane(hn::MinOfLanes(kF, low)) + nan_or_zero,
@@ -235,13 +237,18 @@ class Finisher {
     const Quantizer q = t.out ? t.quantizer : Quantizer();
     const auto zero = static_cast<float>(q.zero);
     const bool has_one_scale = t.column_sums && !t.by_row;
-    inverse_ = q.inverse, residual_scale_ = t.residual_scale * q.inverse;
-    low_ = s.tail.clamp ? s.tail.low : -kInfinity, high_ = s.tail.clamp ? s.tail.high : kInfinity;
+    inverse_ = q.inverse;
+    residual_scale_ = t.residual_scale * q.inverse;
+    low_ = s.tail.clamp ? s.tail.low : -kInfinity;
+    high_ = s.tail.clamp ? s.tail.high : kInfinity;
     for (float* limit : {&low_, &high_}) {
       if (t.out)
         *limit = std::clamp(*limit * q.inverse + zero, static_cast<float>(q.low), static_cast<float>(q.high));
     }
-    unrolled<kMaxVectors>([&](auto v) { scales_[v] = biases_[v] = splat(0), offsets_[v] = hn::Zero(kI); });
+    unrolled<kMaxVectors>([&](auto v) {
+      scales_[v] = biases_[v] = splat(0);
+      offsets_[v] = hn::Zero(kI);
+    });
     for_vectors(s.columns, [&](int64_t j, int64_t n) {
       const int64_t v = j / kLanes;
       scales_[v] = (s.scales ? load(s.scales + j, n) : splat(1)) *
@@ -271,8 +278,11 @@ class Finisher {
     V scales[kMaxVectors];
     V biases[kMaxVectors];
     I offsets[kMaxVectors];
-    unrolled<kMaxVectors>(
-        [&](auto v) { scales[v] = scales_[v], biases[v] = biases_[v], offsets[v] = offsets_[v]; });
+    unrolled<kMaxVectors>([&](auto v) {
+      scales[v] = scales_[v];
+      biases[v] = biases_[v];
+      offsets[v] = offsets_[v];
+    });
     const V residual_scale = splat(residual_scale_);
     for (int64_t r = first; r < first + rows; ++r, sums += kWidth) {
       V x[kMaxVectors];
@@ -348,7 +358,8 @@ HWY_FLATTEN void multiply_words(const Strip& s) {
             [&](auto i) { __builtin_prefetch(first + r * stride + i * kLine / sizeof(T)); });
     };
     t.out ? fetch(t.out, t.ldo) : fetch(s.c, s.ldc);
-    fetch(t.residual, t.ldr), fetch(s.tail.residual, s.tail.ldr);
+    fetch(t.residual, t.ldr);
+    fetch(s.tail.residual, s.tail.ldr);
     alignas(64) float sums[Dot::kRows * kWidth];
     by_rows[rows - 1](s, row, prefetcher, sums, kWidth);
     (finisher.*finish)(row, rows, sums);

@@ -25,8 +25,10 @@ HWY_INLINE void sum_column_tile(const ColumnSums& s, int64_t column, int64_t n) 
     return row ? load(row + column + v * kLanes, n) : splat(0);
   };
   unrolled<kVectors>([&](auto v) {
-    center_a[v] = from(s.center_a, v), center_b[v] = from(s.center_b, v);
-    total[v] = from(s.total, v), product[v] = from(s.product, v);
+    center_a[v] = from(s.center_a, v);
+    center_b[v] = from(s.center_b, v);
+    total[v] = from(s.total, v);
+    product[v] = from(s.product, v);
   });
   for (int64_t row = 0; row < s.rows; ++row) {
     unrolled<kVectors>([&](auto v) {

@@ -16,7 +16,10 @@ namespace {
 
 class Collector final : public Driver, public Vendor {
  public:
-  Collector() { properties_.total_memory = int64_t{1} << 50, properties_.multi_processor_count = 128; }
+  Collector() {
+    properties_.total_memory = int64_t{1} << 50;
+    properties_.multi_processor_count = 128;
+  }
 
   bool has_libraries = false;
   std::map<Handle, Source> launched;

@@ -78,19 +78,24 @@ class Translation {
     if (peek() == "template") {
       check(peek(1) == "<" && peek(4) == ">",
             "a function may have one template parameter, which is the tensors' type");
-      type_ = peek(3), next_ += 5;
+      type_ = peek(3);
+      next_ += 5;
     }
     code += "FUNCTION ";
     while (peek(1) != "(") add_token();
     functions_.push_back(name = peek());
     add_token();
     pointers_.clear();
-    parameters = peek(1) == ")" ? 0 : 1, references = 0;
+    parameters = peek(1) == ")" ? 0 : 1;
+    references = 0;
     for (; peek() != ")"; add_token()) {
       parameters += peek() == "," ? 1 : 0;
       if (peek() != "&") continue;
       const bool is_constant = tokens_[next_ - 2] == "const";  // It may as well be a copy.
-      if (!is_constant) pointers_.push_back(peek(1)), ++references;
+      if (!is_constant) {
+        pointers_.push_back(peek(1));
+        ++references;
+      }
       code += text(is_constant ? "" : "* ", peek(1), " ");
       next_ += 2;
       if (peek() == ")") break;
@@ -110,7 +115,8 @@ class Translation {
     };
     const auto type_of = [&](const std::string& word) { return word == type_ ? "T" : word; };
     if (token == "static_cast" && follows("<") && follows(">", 3)) {
-      code += text("(", type_of(peek(2)), ")"), next_ += 3;
+      code += text("(", type_of(peek(2)), ")");
+      next_ += 3;
     } else if (is_among(functions_)) {
       code += "user_" + token;  // So that it may be called `max`.
       if (follows("<") && follows(">", 3)) next_ += 3;
@@ -143,7 +149,8 @@ Jiterator::Jiterator(const std::string& code, int outputs) : outputs_(outputs) {
     check(translation.references == outputs || (outputs == 1 && translation.references == 0),
           "{} takes {} references, but there are {} outputs", translation.name, translation.references,
           outputs);
-    name_ = translation.name, code_ = translation.code;
+    name_ = translation.name;
+    code_ = translation.code;
     parameters_ = translation.parameters - translation.references;
     if (translation.references == 0) outputs_ = 0;
   });
@@ -186,7 +193,8 @@ TensorList Jiterator::operator()(const TensorList& tensors, const std::vector<Sc
     std::string finish;
     for (const Tensor& t : tensors) {
       const std::string name = text("in", arguments.size());
-      kernel.reads(name, t.device().is_gpu() ? t : t.to(compute)), space.with(name, t);
+      kernel.reads(name, t.device().is_gpu() ? t : t.to(compute));
+      space.with(name, t);
       arguments.push_back(text(name, "(", name, "_at)"));
     }
     for (const Scalar& number : numbers) kernel.number(arguments.emplace_back(kernel.fresh_name()), number);

@@ -95,7 +95,10 @@ Handle obtain_function(Driver& driver, Device::Type dialect, const std::string& 
   if (settings.debug) source.debug_path = source_path(cache.empty() ? "." : cache, dialect, source);
   for (const std::string& directory : {settings.debug ? "" : settings.kernel_directory, cache}) {
     const std::optional<std::string> kept = read_kernel(directory, dialect, source);
-    if (Handle function = kept ? driver.load(name, *kept) : nullptr) return ++counters.kernels_read, function;
+    if (Handle function = kept ? driver.load(name, *kept) : nullptr) {
+      ++counters.kernels_read;
+      return function;
+    }
   }
   std::string binary;
   Handle function = driver.build(source, cache.empty() ? nullptr : &binary);

@@ -34,8 +34,10 @@ std::vector<Batch> batches_of(const std::array<const Tensor*, 3>& tensors) {
     Batch next{tensors[0]->size(d), {tensors[0]->stride(d), tensors[1]->stride(d), tensors[2]->stride(d)}};
     if (next.count == 1) continue;
     if (!batches.empty() && std::ranges::equal(batches.back().strides, next.strides, {}, {},
-                                               [&](int64_t stride) { return stride * next.count; }))
-      next.count *= batches.back().count, batches.pop_back();
+                                               [&](int64_t stride) { return stride * next.count; })) {
+      next.count *= batches.back().count;
+      batches.pop_back();
+    }
     batches.push_back(next);
   }
   if (batches.empty()) batches.push_back({1, {}});

@@ -64,7 +64,10 @@ class OperationGraph {
       Shape strides = t.strides;
       if (problem.kind == Problem::Kind::attention &&
           tensors.size() == 2)  // The keys are a product's right side.
-        std::swap(shape[2], shape[3]), std::swap(strides[2], strides[3]);
+      {
+        std::swap(shape[2], shape[3]);
+        std::swap(strides[2], strides[3]);
+      }
       tensors.push_back(tensor(shape, strides, cudnn_type(t.dtype), Role::given));
     }
     problem.kind == Problem::Kind::attention ? attend(problem, tensors) : slide(problem, tensors);
@@ -247,7 +250,8 @@ class Cudnn final : public Networks {
   // How many there are. Descriptors are written into ones that exist.
   int64_t get(const Descriptor& from, int name, int type, int64_t room, void* values) const {
     int64_t count = 0;
-    return call_library(api_.get, from.get(), name, type, room, &count, values), count;
+    call_library(api_.get, from.get(), name, type, room, &count, values);
+    return count;
   }
 
   std::vector<Descriptor> configurations_of(const Descriptor& advice) const {
@@ -282,7 +286,8 @@ class Cudnn final : public Networks {
     alignas(Problem::kAlignment) float factor = scale;
     alignas(Problem::kAlignment) float never = -std::numeric_limits<float>::infinity();
     std::vector<void*> addresses(tensors.begin(), tensors.end());
-    addresses.push_back(&factor), addresses.push_back(&never);
+    addresses.push_back(&factor);
+    addresses.push_back(&never);
     const Descriptor pack = finalized(api_, Dnn::kPack,
                                       {{Dnn::kPackAddresses, Dnn::kAsAddress, addresses.data(), ids.size()},
                                        {Dnn::kPackIds, ids},

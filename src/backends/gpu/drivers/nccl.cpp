@@ -11,10 +11,12 @@ namespace {
 const NcclApi& nccl_for(Device::Type type) {
   if (type == Device::Type::cuda) {
     static const auto& nccl = *new NcclApi{{false, Library({"libnccl.so.2"}, cuda_places())}};
-    return nccl.library.require("Install NCCL, or use the gloo back end"), nccl;
+    nccl.library.require("Install NCCL, or use the gloo back end");
+    return nccl;
   }
   static const auto& rccl = *new NcclApi{{true, Library({"librccl.so.1"}, hip_runtime_library().beside())}};
-  return rccl.library.require("Install RCCL, or use the gloo back end"), rccl;
+  rccl.library.require("Install RCCL, or use the gloo back end");
+  return rccl;
 }
 
 struct Arithmetic {
@@ -93,7 +95,8 @@ class NcclRing final : public GpuRing {
     };
     call(api_.begin_group);
     try {
-      post(api_.send, sends), post(api_.receive, receives);
+      post(api_.send, sends);
+      post(api_.receive, receives);
     } catch (const Error&) {
       api_.end_group();
       throw;

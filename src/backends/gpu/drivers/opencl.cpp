@@ -56,7 +56,10 @@ class Buffers {
  public:
   std::byte* add(Handle buffer) {
     const std::lock_guard lock(mutex_);
-    if (unused_.empty()) unused_.push_back(all_.size()), all_.emplace_back();
+    if (unused_.empty()) {
+      unused_.push_back(all_.size());
+      all_.emplace_back();
+    }
     const uint64_t number = unused_.back();
     check(number < kMostBuffers, "there are more than {} blocks of memory", kMostBuffers);
     unused_.pop_back();

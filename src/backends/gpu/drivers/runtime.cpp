@@ -118,13 +118,15 @@ Runtime::Runtime(const RuntimeApi& api, int index) : api_(api) {
   call_runtime(api, api.device, &device_, index);
   const auto attribute = [&](int name) {
     int value = 0;
-    return call_runtime(api, api.attribute, &value, name, device_), value;
+    call_runtime(api, api.attribute, &value, name, device_);
+    return value;
   };
   std::array<char, 256> name{};
   size_t memory = 0;
   call_runtime(api, api.device_name, name.data(), 255, device_);
   call_runtime(api, api.total_memory, &memory, device_);
-  properties_.name = name.data(), properties_.total_memory = static_cast<int64_t>(memory);
+  properties_.name = name.data();
+  properties_.total_memory = static_cast<int64_t>(memory);
   properties_.multi_processor_count = attribute(api.processors);
   if (is_amd()) {
     properties_.architecture = api.properties6
@@ -172,11 +174,13 @@ void Runtime::release(std::byte* block) { call(api_.release, block); }
 
 // A copy returns early if the CPU's memory is pinned, which that of a host program may be.
 void Runtime::upload(Handle stream, std::byte* to, const std::byte* from, int64_t bytes) {
-  call(api_.upload, to, from, bytes, stream), synchronize(stream);
+  call(api_.upload, to, from, bytes, stream);
+  synchronize(stream);
 }
 
 void Runtime::download(Handle stream, std::byte* to, const std::byte* from, int64_t bytes) {
-  call(api_.download, to, from, bytes, stream), synchronize(stream);
+  call(api_.download, to, from, bytes, stream);
+  synchronize(stream);
 }
 
 void Runtime::copy(Handle stream, std::byte* to, const std::byte* from, int64_t bytes) {
@@ -185,7 +189,8 @@ void Runtime::copy(Handle stream, std::byte* to, const std::byte* from, int64_t 
 
 Handle Runtime::create_stream() {
   Handle stream = nullptr;
-  return call(api_.create_stream, &stream, RuntimeApi::kNonBlocking), stream;
+  call(api_.create_stream, &stream, RuntimeApi::kNonBlocking);
+  return stream;
 }
 
 void Runtime::synchronize(Handle stream) { call(api_.synchronize, stream); }
@@ -196,7 +201,8 @@ Handle Runtime::record_event(Handle stream) {
   call(api_.create_event, &event, RuntimeApi::kTimedEvent);
   const int status = attempt(api_.record_event, event, stream);
   if (status != RuntimeApi::kSuccess) destroy_event(event);
-  return check_status(api_, status, api_.record_event.name), event;
+  check_status(api_, status, api_.record_event.name);
+  return event;
 }
 
 void Runtime::destroy_event(Handle event) noexcept {

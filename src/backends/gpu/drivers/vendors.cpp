@@ -22,7 +22,8 @@ class Lazy {
     if (rehearsal && rehearsal->capturing) note_host_work();
     try {
       if (runtime.is_amd()) check_rocblas_kernels(runtime);
-      part_ = open_(runtime), is_tried_ = true;
+      part_ = open_(runtime);
+      is_tried_ = true;
     } catch (const Error& error) {
       rethrow_if_interrupted(error);
       is_tried_ = true;
@@ -59,8 +60,14 @@ std::vector<int64_t> key_of(const Problem& p, int64_t timed) {
                            p.allow_fast_methods,
                            timed};
   const auto add = [&](const Shape& list) { key.insert(key.end(), list.begin(), list.end()); };
-  for (const Spec& t : p.tensors) add(t.shape), add(t.strides);
-  return add(p.window.stride), add(p.window.padding), add(p.window.dilation), key;
+  for (const Spec& t : p.tensors) {
+    add(t.shape);
+    add(t.strides);
+  }
+  add(p.window.stride);
+  add(p.window.padding);
+  add(p.window.dilation);
+  return key;
 }
 
 class Libraries final : public Vendor {
@@ -119,7 +126,9 @@ class Libraries final : public Vendor {
     if (!now->vendor_convolutions) return false;
     if (window.stride.size() == 1) {
       for (Tensor& t : tensors) t = t.unsqueeze(2);
-      window.stride.insert(0, 1), window.padding.insert(0, 0), window.dilation.insert(0, 1);
+      window.stride.insert(0, 1);
+      window.padding.insert(0, 0);
+      window.dilation.insert(0, 1);
     }
     const int64_t rank = tensors[0].dim();
     if (rank != 4 && rank != 5) return false;
@@ -195,7 +204,10 @@ class Libraries final : public Vendor {
         if (error.kind() != Error::Kind::memory) throw;
         return true;  // Its workspace does not fit.
       }
-      if (time < least) least = time, best = std::make_shared<Way>(std::move(way));
+      if (time < least) {
+        least = time;
+        best = std::make_shared<Way>(std::move(way));
+      }
       return --timed > 0;
     });
     return best;

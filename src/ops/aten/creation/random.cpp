@@ -92,8 +92,10 @@ TAPER_OP(uniform_,
   .tags = Tag::random,
   .direct =
       [](const Args& a) {
-        if (is_complex(a.self.dtype()))
-          return view_as_real(a.self).uniform_(a.from, a.to, a.generator), a.self;
+        if (is_complex(a.self.dtype())) {
+          view_as_real(a.self).uniform_(a.from, a.to, a.generator);
+          return a.self;
+        }
         check_floating(a.self);
         check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
         return fill_scaled(a, a.from, a.to - a.from, [&](Draws& d, std::span<double> block) {
@@ -109,8 +111,10 @@ TAPER_OP(normal_,
   .tags = Tag::random,
   .direct =
       [](const Args& a) {
-        if (is_complex(a.self.dtype()))
-          return view_as_real(a.self).normal_(a.mean, a.std / std::numbers::sqrt2, a.generator), a.self;
+        if (is_complex(a.self.dtype())) {
+          view_as_real(a.self).normal_(a.mean, a.std / std::numbers::sqrt2, a.generator);
+          return a.self;
+        }
         check_floating(a.self);
         check(a.std >= 0, "the standard deviation is negative: {}", a.std);
         return fill_scaled(a, a.mean, a.std, fill_normal);

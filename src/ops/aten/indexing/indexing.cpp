@@ -215,7 +215,10 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
         const int64_t dim = wrap_dim(a.dim, out.dim());
         const Tensor result = with_a_dimension(out);
         Geometry index(a.index);
-        while (index.shape.size() < result.dim() - dim) index.shape.push_back(1), index.strides.push_back(0);
+        while (index.shape.size() < result.dim() - dim) {
+          index.shape.push_back(1);
+          index.strides.push_back(0);
+        }
         cpu::gather(
             c, operand(result),
             along_dimension(with_a_dimension(a.self), dim, result.shape(), make_view(index)).in(a.self));

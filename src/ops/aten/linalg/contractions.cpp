@@ -18,7 +18,10 @@ class Chain {
         for (size_t cut = first; cut < last; ++cut) {
           const double cost =
               costs[first][cut] + costs[cut + 1][last] + size(first, 0) * size(cut, 1) * size(last, 1);
-          if (cost < costs[first][last]) costs[first][last] = cost, cuts_[first][last] = cut;
+          if (cost < costs[first][last]) {
+            costs[first][last] = cost;
+            cuts_[first][last] = cut;
+          }
         }
       }
     }

@@ -251,7 +251,8 @@ TAPER_OP(attention,
       [](const Context& c, const Args& a, const Tensor& out) {
         write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
           with_kernel_operands(a, result, [&](cpu::Attention attention) {
-            attention.may_round = a.may_round, cpu::attend(c, attention);
+            attention.may_round = a.may_round;
+            cpu::attend(c, attention);
           });
         });
       },

@@ -44,7 +44,8 @@ void for_stretches(Lists written, Body body) {
       const int64_t count = params[i].numel();
       const int64_t first = std::max<int64_t>(begin, 0);
       if (first < count) body(i, first, std::min(end, count) - first);
-      begin -= count, end -= count;
+      begin -= count;
+      end -= count;
     }
   });
 }

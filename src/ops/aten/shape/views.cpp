@@ -352,7 +352,8 @@ TAPER_OP(as_strided_,
   .tags = Tag::changes_shape | Tag::reads_strides,
   .direct =
       [](const Args& a) {
-        return become(a.self, a.self.as_strided(a.size, a.stride, a.storage_offset)), a.self;
+        become(a.self, a.self.as_strided(a.size, a.stride, a.storage_offset));
+        return a.self;
       },
 };
 

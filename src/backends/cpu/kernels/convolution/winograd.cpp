@@ -214,7 +214,10 @@ int64_t winograd_side(const Convolution& c, bool varies) {
     const double cost = static_cast<double>(t.points) *
                         (1.15 * weights * std::max(kRead, tiles) + (varies ? kMove * weights : 0) +
                          kMove * tiles * static_cast<double>(c.in_channels + c.out_channels));
-    if (cost < least) least = cost, best = side;
+    if (cost < least) {
+      least = cost;
+      best = side;
+    }
   }
   return best;
 }

@@ -65,7 +65,10 @@ struct Task {
 
 IntegerTail integers_at(IntegerTail t, int64_t row, int64_t column) {
   t.column_sums += column;
-  if (t.by_row) t.scales += row, t.zeros += row;
+  if (t.by_row) {
+    t.scales += row;
+    t.zeros += row;
+  }
   if (t.residual) t.residual += row * t.ldr + column;
   if (t.out) t.out += row * t.ldo + column;
   return t;
@@ -118,7 +121,10 @@ void multiply_panel(const GemmShape& shape, const GemmOperands& g, const Depth& 
   const auto multiply = [&](bool is_last) {
     strip.has_more = !is_last;
     if (is_last) strip.tail = epilogue.tail;
-    if (is_last && !epilogue.rest) strip.c = c, strip.ldc = g.ldc;
+    if (is_last && !epilogue.rest) {
+      strip.c = c;
+      strip.ldc = g.ldc;
+    }
     kernel(strip);
     strip.partial = sums.data();
   };
@@ -246,7 +252,8 @@ void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperan
                    std::min(width, shape.n - j));
       }
     });
-    g.b.data = packed.data(), g.b.width = width;
+    g.b.data = packed.data();
+    g.b.width = width;
     return gemm(context, shape, [&](int64_t) { return g; });
   }
   const int64_t block_rows = round_up(ceil_div(shape.m, ceil_div(shape.m, kMaxBlockRows)), 6);

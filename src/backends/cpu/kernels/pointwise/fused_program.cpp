@@ -246,7 +246,10 @@ void evaluate(const Context& context, const FusedProgram& formula, const Shape& 
               std::span<const Operand> operands) {
   WideLoop loop(shape, operands, formula.reduces());
   if (loop.count == 0) return;
-  if (loop.sizes.size() == 1) loop.sizes.push_back(1), loop.strides.push_back({});
+  if (loop.sizes.size() == 1) {
+    loop.sizes.push_back(1);
+    loop.strides.push_back({});
+  }
   const int64_t length = loop.sizes[0];
   const int64_t height = loop.sizes[1];
   const bool transposes = bring_transposed_forward(loop, operands.size());

@@ -145,7 +145,8 @@ double special(Special function, double x) {
   if (std::isnan(x)) return function == exponent ? 0 : x;
   switch (function) {
     case exponent:
-      return std::frexp(x, &power), power;
+      std::frexp(x, &power);
+      return power;
     case mantissa:
       return std::frexp(x, &power);
     case lgamma:

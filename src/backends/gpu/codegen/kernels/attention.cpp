@@ -147,10 +147,15 @@ void attend_by_tiles(const op_attention::Args& a, const Heads& h) {
     kernel.size(name + "_row", strides[2]).size(name + "_by", strides[3]);
   };
   kernel.reads("query", h.query).reads("key", h.key).reads("value", h.value).writes("out", h.out);
-  add("query", h.query.strides(), false), add("out", h.out.strides(), false);
-  add("key", h.key.strides(), true), add("value", h.value.strides(), true);
+  add("query", h.query.strides(), false);
+  add("out", h.out.strides(), false);
+  add("key", h.key.strides(), true);
+  add("value", h.value.strides(), true);
   for (const auto& [name, mask] : {std::pair("mask", &a.attn_mask), {"keep", &a.keep}}) {
-    if (mask->defined()) kernel.reads(name, *mask), add(name, broadcast_strides(*mask, scores), false);
+    if (mask->defined()) {
+      kernel.reads(name, *mask);
+      add(name, broadcast_strides(*mask, scores), false);
+    }
   }
   if (a.attn_mask.defined())
     kernel.define("MASKED(x)", a.attn_mask.dtype() == DType::bool_ ? "((x) != 0 ? 0 : -INF)" : "(x)");

@@ -136,7 +136,10 @@ void contract_by_rows(const Contraction& c, const Epilogue& epilogue, const Tens
   kernel.reads("a", c.a).reads("b", c.b);
   add_edges(kernel, c, "edge#_row", "column");
   if (c.b.numel() > c.a.numel())  // The larger is the one to read in order.
-    std::swap(rows.operands[0], rows.operands[1]), std::swap(columns.operands[0], columns.operands[1]);
+  {
+    std::swap(rows.operands[0], rows.operands[1]);
+    std::swap(columns.operands[0], columns.operands[1]);
+  }
   Rows(rows.sorted_by(out_place), columns, 32)
       .launch(kernel, text(R"(
   T sum = 0;
@@ -164,7 +167,9 @@ void contract_by_tiles(const Contraction& c, const Epilogue& epilogue, const Ten
   const std::string finish =
       print_epilogue(kernel, epilogue, out, [&](const std::string& name, const Tensor& t) {
         const auto strides = c.split(broadcast_strides(name == "out" ? one : t, one.shape()));
-        batch.with(name, strides[0]), m.with(name, strides[1]), n.with(name, strides[2]);
+        batch.with(name, strides[0]);
+        m.with(name, strides[1]);
+        n.with(name, strides[2]);
         return text(name, "_batch + ", name, "_m + ", name, "_n",
                     name == "out" ? " + part * part_stride" : "");
       });

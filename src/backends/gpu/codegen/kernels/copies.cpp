@@ -34,7 +34,10 @@ void copy_on_cpu(const Tensor& to, const Tensor& from) {
 void copy_complex(const Tensor& to, const Tensor& from) {
   if (is_complex(to.dtype()) && is_complex(from.dtype()))
     return copy_elements(view_as_real(to), view_as_real(from));
-  if (is_complex(to.dtype())) return copy_elements(real(to), from), copy_elements(imag(to), wrap(0));
+  if (is_complex(to.dtype())) {
+    copy_elements(real(to), from);
+    return copy_elements(imag(to), wrap(0));
+  }
   copy_elements(to, to.dtype() == DType::bool_ ? (real(from) != 0) | (imag(from) != 0) : real(from));
 }
 
@@ -115,7 +118,8 @@ void copy_elements(const Tensor& to, const Tensor& from) {
   if (either([](DType t) { return t == DType::float64; }) &&
       !gpu_of(target).driver().properties().has_float64) {
     const Tensor converted = allocate({from.shape(), to.dtype()});
-    return copy_elements(converted, from), copy_elements(to, converted);
+    copy_elements(converted, from);
+    return copy_elements(to, converted);
   }
   copy_by_strides(to, from, broadcast_strides(from, to.shape()));
 }

@@ -17,7 +17,8 @@ Shape times(Shape list, const Shape& factors) {
 // `t` as one matrix, if it lies as one.
 Tensor as_matrix(const Tensor& t) {
   Geometry matrix(t);
-  matrix.shape = {1, t.size(-1)}, matrix.strides = {t.size(-1) * t.stride(-1), t.stride(-1)};
+  matrix.shape = {1, t.size(-1)};
+  matrix.strides = {t.size(-1) * t.stride(-1), t.stride(-1)};
   for (int64_t d = t.dim() - 2; d >= 0; matrix.shape[0] *= t.size(d--)) {
     if (t.size(d) == 1) continue;
     if (matrix.shape[0] == 1) matrix.strides[0] = t.stride(d);
@@ -94,9 +95,13 @@ void read_windows(Contraction& c, const Tensor& image, const Shape& positions, c
                   const Window& w) {
   const int64_t channels = image.size(1) / w.groups;
   const Shape strides = from(image.strides(), 2);
-  c.a = image, c.batch = {w.groups}, c.a_batch = {channels * image.stride(1)};
-  c.m = Shape{image.size(0)} + positions, c.a_m = Shape{image.stride(0)} + times(strides, w.stride);
-  c.k = Shape{channels} + taps, c.a_k = Shape{image.stride(1)} + times(strides, w.dilation);
+  c.a = image;
+  c.batch = {w.groups};
+  c.a_batch = {channels * image.stride(1)};
+  c.m = Shape{image.size(0)} + positions;
+  c.a_m = Shape{image.stride(0)} + times(strides, w.stride);
+  c.k = Shape{channels} + taps;
+  c.a_k = Shape{image.stride(1)} + times(strides, w.dilation);
   for (int64_t d = 0; d < taps.size(); ++d) {
     if (w.padding[d] == 0) continue;
     c.a_start -= w.padding[d] * strides[d];
@@ -115,8 +120,12 @@ void convolve_into(const Tensor& out, const Tensor& x, const Tensor& weight, con
   const int64_t outputs = weight.size(0) / window.groups;
   Contraction c{};
   read_windows(c, x, from(out.shape(), 2), from(weight.shape(), 2), window);
-  c.name = "convolution", c.n = {outputs}, c.b = weight;
-  c.b_batch = {outputs * weight.stride(0)}, c.b_n = {weight.stride(0)}, c.b_k = from(weight.strides(), 1);
+  c.name = "convolution";
+  c.n = {outputs};
+  c.b = weight;
+  c.b_batch = {outputs * weight.stride(0)};
+  c.b_n = {weight.stride(0)};
+  c.b_k = from(weight.strides(), 1);
   c.split = [outputs](const Shape& s) {
     return Contraction::Parts{Shape{outputs * s[1]}, without(s, 1), Shape{s[1]}};
   };
@@ -131,10 +140,15 @@ void correlate_into(const Tensor& out, const Tensor& small, const Tensor& large,
   const int64_t outputs = small.size(1) / window.groups;
   Contraction c{};
   read_windows(c, large, from(small.shape(), 2), from(out.shape(), 2), window);
-  std::swap(c.m, c.k), std::swap(c.a_m, c.a_k);
+  std::swap(c.m, c.k);
+  std::swap(c.a_m, c.a_k);
   for (Contraction::Edge& edge : c.edges) std::swap(edge.m, edge.k);
-  c.name = "correlation", c.n = {outputs}, c.b = small;
-  c.b_batch = {outputs * small.stride(1)}, c.b_n = {small.stride(1)}, c.b_k = without(small.strides(), 1);
+  c.name = "correlation";
+  c.n = {outputs};
+  c.b = small;
+  c.b_batch = {outputs * small.stride(1)};
+  c.b_n = {small.stride(1)};
+  c.b_k = without(small.strides(), 1);
   c.split = [outputs](const Shape& s) {
     return Contraction::Parts{Shape{outputs * s[0]}, from(s, 1), Shape{s[0]}};
   };

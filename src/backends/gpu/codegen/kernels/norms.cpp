@@ -32,7 +32,10 @@ void normalize_rows(const Tensor& in, int64_t dims, const Tensor& weight, const 
   }
   kernel.reads("in", in).writes("out", out).number("epsilon", epsilon);
   for (const auto& [name, t] : {std::pair("weight", &weight), {"bias", &bias}}) {
-    if (t->defined()) kernel.reads(name, *t), columns.with(name, *t);
+    if (t->defined()) {
+      kernel.reads(name, *t);
+      columns.with(name, *t);
+    }
   }
   if (!statistics.empty()) kernel.writes("means", statistics[0]).writes("scales", statistics[1]);
   Rows(rows, columns).launch(kernel, R"(

@@ -36,13 +36,15 @@ void fuse_rows(const op_fused::Args& a, const Tensor& out, const Shape& shape) {
   std::string for_column;
   for (const Tensor& t : a.inputs) {
     const std::string name = text("in", values.size());
-    kernel.reads(name, t), add(name, t);
+    kernel.reads(name, t);
+    add(name, t);
     is_wide.push_back(t.dim() > 0 && t.size(-1) != 1);
     (is_wide.back() ? for_column : for_row) +=
         text("  const T ", values.emplace_back(kernel.fresh_name()), " = ", name, "(", name, "_row",
              is_wide.back() ? text(" + ", name, "_column") : "", ");\n");
   }
-  kernel.writes("out", out), add("out", out);
+  kernel.writes("out", out);
+  add("out", out);
   for (int64_t i = 0; i < cpu::length_of(a.code); ++i) {
     const cpu::Instruction instruction = cpu::instruction_at(a.code, i);
     const auto operands = std::span(instruction.operands).first(arity(instruction.step));
@@ -81,7 +83,8 @@ void fuse(const op_fused::Args& a, const Tensor& out) {
   std::vector<std::string> values;
   for (const Tensor& t : a.inputs) {
     const std::string name = text("in", values.size());
-    kernel.reads(name, t), space.with(name, t);
+    kernel.reads(name, t);
+    space.with(name, t);
     values.push_back(text(name, "(", name, "_at)"));
   }
   const std::string statements = print_formula(kernel, a.code, values);
@@ -166,7 +169,8 @@ void fill_map(const Map& map, const Tensor& out) {
   std::vector<std::string> operands;
   for (const Tensor* t : operands_of(map)) {
     const std::string name = text("in", operands.size());
-    kernel.reads(name, *t), space.with(name, *t);
+    kernel.reads(name, *t);
+    space.with(name, *t);
     // As on the CPU: operands are first rounded to the common type, but in 16-bit arithmetic a number is not.
     const bool is_exact = t->dtype() == common || t->dtype() == DType::bool_ ||
                           (is_wrapped(*t) && is_half(common) && out.dtype() == common);

@@ -81,7 +81,10 @@ void reduce_into(PointwiseOp step, const Tensor& in, const Tensor& out);
 void filter_image(Filter filter, const Tensor& in, const std::vector<cpu::Taps>& taps, const Tensor& out);
 
 inline Tensor with_a_dimension(const Tensor& t) { return t.dim() == 0 ? t.unsqueeze(0) : t; }
-inline Shape without(Shape list, int64_t dim) { return list.erase(dim), list; }
+inline Shape without(Shape list, int64_t dim) {
+  list.erase(dim);
+  return list;
+}
 // Strides by which an operand's offset is its place along one dimension, times `step`.
 inline Shape coordinate(int64_t rank, int64_t dim, int64_t step = 1) {
   Shape strides = Shape::filled(rank, 0);
