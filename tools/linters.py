@@ -20,6 +20,7 @@ MOST_ARGUMENT_BYTES = 100_000  # Of one command. Linux allows at least 128 KB.
 # Clang 19 warns inside libstdc++ 12's stable_sort, and rejects a template that RapidJSON 1.1 never uses.
 TIDY_FLAGS = [
     "-fno-caret-diagnostics",
+    "-Wcomma",  # For the code that the parser of check_commas.py cannot follow.
     "-Wno-unknown-warning-option",
     "-Wno-ignored-optimization-argument",
     "-Wno-deprecated-declarations",

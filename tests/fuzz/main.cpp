@@ -66,7 +66,10 @@ class Mutator {
     size_t length = place.text.size();
     std::string text;
     if (place.is_item && one_in(6)) {
-      json[begin - 1] == ',' ? (--begin, ++length) : length += json.substr(begin + length, 1) == "," ? 1 : 0;
+      // The item is removed, with the comma before or after it.
+      const bool follows_comma = json[begin - 1] == ',';
+      if (follows_comma || json.substr(begin + length, 1) == ",") ++length;
+      if (follows_comma) --begin;
     } else if (place.is_item && one_in(6)) {
       text = format("{},{}", place.text, place.text);
     } else {

@@ -63,16 +63,23 @@ SolverStatus factorize(Solver* solver, Fill fill, int n, T** table, T* single, i
 extern "C" {
 
 Status EITHER(cublasCreate, hipblasCreate)(Blas** blas) {
-  return setting("MOCK_BLAS_FAILS", 0) ? Status(1) : (*blas = new Blas, Status{});
+  if (setting("MOCK_BLAS_FAILS", 0)) return Status(1);
+  *blas = new Blas;
+  return Status{};
 }
 Status EITHER(cublasSetStream, hipblasSetStream)(Blas* blas, Stream* stream) {
-  return blas->stream = stream, blas->workspace = EITHER(nullptr, blas->workspace), Status{};
+  blas->stream = stream;
+  blas->workspace = EITHER(nullptr, blas->workspace);
+  return Status{};
 }
 Status EITHER(cublasSetMathMode, hipblasSetMathMode)(Blas* blas, EITHER(cublasMath_t, int) mode) {
-  return blas->mode = mode, Status{};
+  blas->mode = mode;
+  return Status{};
 }
 Status EITHER(cublasSetWorkspace, rocblas_set_workspace)(Blas* blas, void* workspace, size_t size) {
-  return blas->workspace = workspace, blas->workspace_size = size, Status{};
+  blas->workspace = workspace;
+  blas->workspace_size = size;
+  return Status{};
 }
 
 // ROCm 6 has this under two names, of which the plain one takes other constants, and ROCm 7 under that one.
@@ -129,26 +136,30 @@ Status hipblasGemmStridedBatchedEx_v2(GEMM_PARAMETERS) {
 }
 
 SolverStatus EITHER(cusolverDnCreate, hipsolverDnCreate)(Solver** solver) {
-  return *solver = new Solver, SolverStatus{};
+  *solver = new Solver;
+  return SolverStatus{};
 }
 // Its own scratch memory serves one stream.
 SolverStatus EITHER(cusolverDnSetStream, hipsolverDnSetStream)(Solver* solver, Stream* stream) {
-  return REQUIRE(!solver->stream || solver->stream == stream), solver->stream = stream, SolverStatus{};
+  REQUIRE(!solver->stream || solver->stream == stream);
+  solver->stream = stream;
+  return SolverStatus{};
 }
 
-#define FACTORIZATIONS(S, T)                                                                              \
-  SolverStatus EITHER(cusolverDn##S##potrfBatched, hipsolverDn##S##potrfBatched)(                         \
-      Solver * solver, Fill fill, int n, T** table, int leading, int* info, int count) {                  \
-    return factorize<T>(solver, fill, n, table, nullptr, leading, info, count);                           \
-  }                                                                                                       \
-  SolverStatus cusolverDn##S##potrf_bufferSize(Solver*, Fill, int, T*, int, int* size) {                  \
-    return *size = 1000, SolverStatus{};                                                                  \
-  }                                                                                                       \
-  SolverStatus cusolverDn##S##potrf(Solver* solver, Fill fill, int n, T* a, int leading, T* workspace,    \
-                                    int size, int* info) {                                                \
-    REQUIRE(size >= 1000), mock.put(solver->stream, [=] { mock.scribble(workspace, size * sizeof(T)); }); \
-    return factorize<T>(solver, fill, n, nullptr, a, leading, info, 1);                                   \
-  }
+#define FACTORIZATIONS(S, T)                                                             \
+  SolverStatus EITHER(cusolverDn##S##potrfBatched, hipsolverDn##S##potrfBatched)(        \
+      Solver * solver, Fill fill, int n, T** table, int leading, int* info, int count) { \
+    return factorize<T>(solver, fill, n, table, nullptr, leading, info, count);          \
+  }                                                                                      \
+  SolverStatus cusolverDn##S##potrf_bufferSize(Solver*, Fill, int, T*, int, int* size) { \
+    *size = 1000;
+return SolverStatus{};
+}
+SolverStatus cusolverDn##S##potrf(Solver* solver, Fill fill, int n, T* a, int leading, T* workspace, int size,
+                                  int* info) {
+  REQUIRE(size >= 1000), mock.put(solver->stream, [=] { mock.scribble(workspace, size * sizeof(T)); });
+  return factorize<T>(solver, fill, n, nullptr, a, leading, info, 1);
+}
 FACTORIZATIONS(S, float)
 FACTORIZATIONS(D, double)
 }

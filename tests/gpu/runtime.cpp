@@ -207,25 +207,38 @@ Result cuCtxPopCurrent(CUcontext* context) {
   return kOk;
 }
 nvrtcResult nvrtcVersion(int* major, int* minor) {
-  return *major = setting("MOCK_VERSION", 0), *minor = 99, Compiled{};
+  *major = setting("MOCK_VERSION", 0);
+  *minor = 99;
+  return Compiled{};
 }
-nvrtcResult nvrtcGetNumSupportedArchs(int* count) { return *count = 2, Compiled{}; }
-nvrtcResult nvrtcGetSupportedArchs(int* all) { return all[0] = 80, all[1] = 90, Compiled{}; }
+nvrtcResult nvrtcGetNumSupportedArchs(int* count) {
+  *count = 2;
+  return Compiled{};
+}
+nvrtcResult nvrtcGetSupportedArchs(int* all) {
+  all[0] = 80;
+  all[1] = 90;
+  return Compiled{};
+}
 nvrtcResult nvrtcGetPTXSize(Program* program, size_t* size) {
-  return *size = program->text.size() + 1, Compiled{};
+  *size = program->text.size() + 1;
+  return Compiled{};
 }
 nvrtcResult nvrtcGetPTX(Program* program, char* text) {
-  return std::strcpy(text, program->text.c_str()), Compiled{};
+  std::strcpy(text, program->text.c_str());
+  return Compiled{};
 }
 #endif
 
 Compiled EITHER(nvrtcCreateProgram, hiprtcCreateProgram)(Program** program, const char* text, const char*,
                                                          int, const char* EITHER(const, ) *,
                                                          const char* EITHER(const, ) *) {
-  return *program = new Program{text}, Compiled{};
+  *program = new Program{text};
+  return Compiled{};
 }
 Compiled EITHER(nvrtcDestroyProgram, hiprtcDestroyProgram)(Program** program) {
-  return delete *program, Compiled{};
+  delete *program;
+  return Compiled{};
 }
 Compiled EITHER(nvrtcCompileProgram, hiprtcCompileProgram)(Program* program, int,
                                                            const char* EITHER(const, ) * options) {
@@ -233,10 +246,12 @@ Compiled EITHER(nvrtcCompileProgram, hiprtcCompileProgram)(Program* program, int
   return {};
 }
 Compiled EITHER(nvrtcGetCUBINSize, hiprtcGetCodeSize)(Program* program, size_t* size) {
-  return *size = program->text.starts_with("compute_") ? 0 : program->text.size(), Compiled{};
+  *size = program->text.starts_with("compute_") ? 0 : program->text.size();
+  return Compiled{};
 }
 Compiled EITHER(nvrtcGetCUBIN, hiprtcGetCode)(Program* program, char* binary) {
-  return program->text.copy(binary, program->text.size()), Compiled{};
+  program->text.copy(binary, program->text.size());
+  return Compiled{};
 }
 
 Result EITHER(cuModuleLoadData, hipModuleLoadData)(EITHER(CUmodule, hipModule_t) * module,
@@ -323,7 +338,9 @@ Result EITHER(cuStreamSynchronize, hipStreamSynchronize)(Stream* stream) {
 Result EITHER(cuStreamQuery, hipStreamQuery)(Stream* stream) {
   ENTER;
   REQUIRE(!stream->graph);
-  return stream->steps.empty() ? kOk : (mock.advance(stream), not_ready());
+  if (stream->steps.empty()) return kOk;
+  mock.advance(stream);
+  return not_ready();
 }
 Result EITHER(cuStreamWaitEvent, hipStreamWaitEvent)(Stream* stream, Event* event, unsigned flags) {
   ENTER;
