@@ -1,4 +1,8 @@
-"""The names that programs may rely on. Running this adds the new ones to public_names.txt, and drops none."""
+"""The promised names: those that the manual shows, or covers by a rule such as "operators have ATen's names".
+
+public_names.txt lists them, and tools/docs makes the reference from that list. Running this script adds the
+names that are new to the list, and drops none. To keep a new name off the list, add it to NOT_PROMISED.
+"""
 
 import contextlib
 import enum
@@ -16,6 +20,41 @@ ROOT = Path(__file__).parent.parent.parent
 LIST = Path(__file__).with_suffix(".txt")
 PACKAGE = Path(taper.__file__).parent
 
+# Names that a program can reach, but that may change in any release. Each pattern also covers the members and
+# the parameters of the name that it matches.
+NOT_PROMISED = {
+    "c++": [
+        # Assignment is deleted or ordinary, and these constructors take Taper's internal types.
+        r".*::operator =",
+        r"taper::(Program::Program|HookHandle::HookHandle|autograd::FunctionContext::FunctionContext)",
+        r"taper::nn::parallel::NoSyncGuard::NoSyncGuard",
+        # A program passes values that convert to these types, and has no need to look inside.
+        r"taper::(EllipsisType|Index::value|SizeList|Size::value|Scalar::is_\w+|Device::is_gpu)",
+        # How layers take their arguments, and how a DataLoader makes its batches.
+        r"taper::nn::(Argument|Layer|Module::(call|set_forward))",
+        r"taper::data::(DataLoader::Iterator|batch_indices)",
+        # What the profiler's own reports are made from.
+        r"taper::profiler::(Origin|Description::(origins|fused|output_shapes))",
+        r"taper::profiler::(Event::(least_time|counted_time)|EventList::dropped)",
+        r"taper::distributed::available_backends",
+    ],
+    "python": [
+        # PyTorch has nothing under these names.
+        r"taper\.nn\.modules\.(reshaping|utils|loss\.CosineSimilarity)",
+        r"taper\.dtype\.(bool|(u?int|b?float|complex)\d+)",
+        r"taper\.(layout|memory_format)\.\w+",
+        r"taper\.autograd\.is_inference_mode_enabled",
+        r"taper\.distributed\.ProcessGroup\.(backend|ranks)",
+        r"taper\.nn\.functional\.(batch_norm\(use_input_stats\)|instance_norm\(training\))",
+        r"taper\.tensordot\(lists\)",
+        # A program receives objects of these classes, and never constructs one.
+        r"taper\.(distributed\.Work|library\.CustomOp|hipify\.PortingWarning)\(\w+\)",
+        r"taper\.profiler\.(Allocation|EventList|FunctionEvent|Interval)\(\w+\)",
+        # What the profiler's own reports are made from.
+        r"taper\.profiler\.(Origin|FunctionEvent\.origins)",
+    ],
+}
+
 
 def tags(*files):
     options = ["--output-format=json", "--language-force=c++", "--kinds-c++=+p-d", "--fields=+aS", "-o", "-"]
@@ -25,7 +64,7 @@ def tags(*files):
 
 
 def c_names():
-    """With their types, values and order, as the ABI is fixed too."""
+    """The C API's declarations, with their types, values and order, because the ABI is promised too."""
     text = re.sub(
         r"(?s)/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", (ROOT / "include/taper/c_api.h").read_text()
     )
@@ -51,12 +90,16 @@ def cpp_names():
 def with_parameters(name, thing):
     yield name
     parameters = []
-    # What inspect says of a native function or an enumeration depends on Python's version.
+    # What `inspect` says of a native function or an enumeration depends on Python's version.
     if signatures := getattr(thing, "__nb_signature__", None):
         parameters = re.findall(r"[(,] ?(?!arg\d*:)(\w+):", " ".join(text for text, *_ in signatures))
     elif not isinstance(thing, enum.EnumMeta):
         with contextlib.suppress(TypeError, ValueError):
-            parameters = list(inspect.signature(thing).parameters)
+            parameters = [
+                parameter.name
+                for parameter in inspect.signature(thing).parameters.values()
+                if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            ]
     yield from (f"{name}({p})" for p in parameters if p not in ("self", "args", "kwargs") and p[0] != "_")
 
 
@@ -74,6 +117,10 @@ def python_names():
             home = getattr(thing, "__name__" if inspect.ismodule(thing) else "__module__", None) or "taper"
             if name.startswith("_") or not home.startswith("taper"):
                 continue
+            if module.__name__.startswith("taper.nn.modules") and getattr(taper.nn, name, None) is thing:
+                # The layer's parameters and methods are listed once, under taper.nn.
+                yield f"{module.__name__}.{name}"
+                continue
             yield from with_parameters(f"{module.__name__}.{name}", thing)
             for member in vars(thing) if inspect.isclass(thing) else ():
                 if not member.startswith("_"):
@@ -87,9 +134,15 @@ def command_names():
         )
 
 
+def is_promised(kind, name):
+    members = r"((::|\.|\().*)?"
+    return not any(re.fullmatch(f"({pattern}){members}", name) for pattern in NOT_PROMISED.get(kind, ()))
+
+
 def present():
+    """The names of this build that belong on the list."""
     kinds = {"c": c_names, "c++": cpp_names, "python": python_names, "command": command_names}
-    return {f"{kind} {name}" for kind, names in kinds.items() for name in names()}
+    return {f"{kind} {name}" for kind, names in kinds.items() for name in names() if is_promised(kind, name)}
 
 
 def listed():
