@@ -10,6 +10,7 @@
 #include "compiler/passes/passes.h"
 #include "core/dispatch/replay.h"
 #include "graph/aliases.h"
+#include "graph/pass.h"
 
 namespace taper::detail {
 
@@ -73,7 +74,7 @@ struct Training {
     std::unique_ptr<Compiled>& found = variants[{given, wanted, from_inputs}];
     if (!found) {
       Graph graph = from_inputs ? joint.graph : backward;
-      prune_gradients(graph, given, wanted);
+      run_pass(graph, "prune_gradients", [&](Graph& g) { prune_gradients(g, given, wanted); });
       found = std::make_unique<Compiled>(std::move(graph), true, device);
     }
     return *found;
@@ -219,8 +220,8 @@ class CompiledBackward : public Backward {
 
 Graph made_ready(Graph graph, bool optimized, Device device) {
   const Scoped on_the_cpu(inner_device, Device());
-  if (optimized) pack_weights(graph);
-  if (device.is_gpu()) place_on_device(graph, device);
+  if (optimized) run_passes(graph, {{"pack_weights", pack_weights}});
+  if (device.is_gpu()) run_pass(graph, "place_on_device", [&](Graph& g) { place_on_device(g, device); });
   return graph;
 }
 
@@ -318,7 +319,11 @@ Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* e
   const Joint& joint = training->joint;
   const auto step =
       joint.tangents.empty() ? nullptr : make_step<CompiledBackward>(training, inputs, std::move(edges));
-  Values outputs = (NoGrad(), training->forward.run(inputs));
+  Values outputs;
+  {
+    const NoGrad no_grad;
+    outputs = training->forward.run(inputs);
+  }
   for (size_t i = joint.outputs; i < outputs.size(); ++i) step->save(outputs[i]);
   outputs.resize(joint.outputs);
   for (Value& output : outputs) for_tensors(output, [](Tensor& t) { t = bare(t); });

@@ -1,59 +1,70 @@
-#include "base/cancel.h"
+// The order of the passes.
 #include "compiler/passes/passes.h"
+#include "graph/pass.h"
 
 namespace taper::detail {
 
 void simplify_for_gradients(Graph& graph) {
   const NoGrad no_grad;
-  constexpr auto open = +[](Graph& g) { decompose_to(g, Capture::Depth::gradients); };
-  for (const auto pass :
-       {open, functionalize, open, remove_dead_code, fold_constants, choose_layouts,
-        merge_common_subexpressions, rewrite_patterns_keeping_gradients, multiply_patches, remove_dead_code})
-    pass(graph);
+  const Pass decompose_to_gradient_rules{"decompose_to_gradient_rules",
+                                         [](Graph& g) { decompose_to(g, Capture::Depth::gradients); }};
+  run_passes(graph, {
+                      decompose_to_gradient_rules,
+                      {"functionalize", functionalize},
+                      decompose_to_gradient_rules,
+                      {"remove_dead_code", remove_dead_code},
+                      {"fold_constants", fold_constants},
+                      {"choose_layouts", choose_layouts},
+                      {"merge_common_subexpressions", merge_common_subexpressions},
+                      {"rewrite_patterns_keeping_gradients", rewrite_patterns_keeping_gradients},
+                      {"multiply_patches", multiply_patches},
+                      {"remove_dead_code", remove_dead_code},
+                    });
 }
 
 void optimize(Graph& graph, bool round, Device device) {
   const NoGrad no_grad;
   const Scoped no_mode(Mode::current, nullptr);
-  const Scoped nowhere(current_sources, nullptr);
-  // The first decomposition removes the idle dropouts and casts that would hide a write's true target.
-  // Passes that count readers have dead code removed before them.
-  constexpr auto tidy = remove_dead_code;
-  for (const auto pass : {decompose,
-                          functionalize,
-                          decompose,
-                          tidy,
-                          fold_constants,
-                          trace_sizes,
-                          choose_layouts,
-                          merge_common_subexpressions,
-                          rewrite_patterns,
-                          tidy,
-                          decompose,
-                          fold_constants,
-                          merge_common_subexpressions,
-                          lower_matmuls,
-                          tidy,
-                          fold_quantized_weights,
-                          fuse_pointwise,
-                          fuse_epilogues,
-                          tidy,
-                          merge_matmuls}) {
-    stop_if_cancelled();
-    pass(graph);
-  }
+  const Scoped no_sources(current_sources, nullptr);
+  // The first decomposition removes the no-op dropouts and casts that would hide the true target of a write.
+  // Dead code is removed before each pass that counts a value's readers.
+  run_passes(graph, {
+                      {"decompose", decompose},
+                      {"functionalize", functionalize},
+                      {"decompose", decompose},
+                      {"remove_dead_code", remove_dead_code},
+                      {"fold_constants", fold_constants},
+                      {"trace_sizes", trace_sizes},
+                      {"choose_layouts", choose_layouts},
+                      {"merge_common_subexpressions", merge_common_subexpressions},
+                      {"rewrite_patterns", rewrite_patterns},
+                      {"remove_dead_code", remove_dead_code},
+                      {"decompose", decompose},
+                      {"fold_constants", fold_constants},
+                      {"merge_common_subexpressions", merge_common_subexpressions},
+                      {"lower_matmuls", lower_matmuls},
+                      {"remove_dead_code", remove_dead_code},
+                      {"fold_quantized_weights", fold_quantized_weights},
+                      {"fuse_pointwise", fuse_pointwise},
+                      {"fuse_epilogues", fuse_epilogues},
+                      {"remove_dead_code", remove_dead_code},
+                      {"merge_matmuls", merge_matmuls},
+                    });
   if (device.is_gpu()) {
-    unpack_products(graph);
-    tidy(graph);
+    run_passes(graph, {{"unpack_products", unpack_products}, {"remove_dead_code", remove_dead_code}});
     return;
   }
-  lower_low_precision(graph, false);
-  choose_convolutions(graph);
-  tidy(graph);
+  run_passes(graph, {
+                      {"lower_low_precision", [](Graph& g) { lower_low_precision(g, false); }},
+                      {"choose_convolutions", choose_convolutions},
+                      {"remove_dead_code", remove_dead_code},
+                    });
   if (!round) return;
-  // Winograd's method and fused depthwise convolutions gain more than rounding does, so it comes last.
-  lower_low_precision(graph, true);
-  tidy(graph);
+  // Winograd's method and fused depthwise convolutions gain more than rounding does, so rounding comes last.
+  run_passes(graph, {
+                      {"round_to_bfloat16", [](Graph& g) { lower_low_precision(g, true); }},
+                      {"remove_dead_code", remove_dead_code},
+                    });
 }
 
 }  // namespace taper::detail

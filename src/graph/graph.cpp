@@ -1,8 +1,12 @@
 #include "graph/graph.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace taper::detail {
 namespace {
 
+// A meta tensor with the same dtype, shape and strides, and with no symbol.
 Tensor without_data(const Tensor& t) {
   Tensor result = make_view(Geometry(t));
   result.impl_().storage = nullptr;
@@ -10,43 +14,64 @@ Tensor without_data(const Tensor& t) {
   return result;
 }
 
-const Value* entry(const Values& table, Symbol symbol) {
-  return symbol == kNoSymbol || symbol >= std::ssize(table) || table[symbol].is_none() ? nullptr
-                                                                                       : &table[symbol];
+// Null if the table does not replace the symbol.
+const Value* find_replacement(const Values& table, Symbol symbol) {
+  if (symbol == kNoSymbol || symbol >= std::ssize(table) || table[symbol].is_none()) return nullptr;
+  return &table[symbol];
 }
 
 Tensor substitute_tensor(const Tensor& t, const Values& table) {
-  const Value* found = entry(table, symbol_of(t));
-  return !found ? t : found->is<Scalar>() ? wrap(found->get<Scalar>()) : found->get<Tensor>();
-}
-
-// Passes take a node's results to be what its schema says.
-bool has_its_results(const Node& node) {
-  // In the order of Returns. An optional tensor may be None.
-  constexpr std::array<std::string_view, 9> kKinds{"", "T", "tt", "ttt", "tttt", "ttttt", "L", "TL", "S"};
-  return std::ranges::equal(kKinds[static_cast<size_t>(node.op->returns)], node.outputs,
-                            [](char kind, const Value& v) {
-                              return kind == 'L'   ? v.is<TensorList>()
-                                     : kind == 'S' ? v.is<Scalar>()
-                                                   : v.is<Tensor>() || (kind == 't' && v.is_none());
-                            });
-}
-
-bool has_its_blocks(const Node& node) {
-  const auto count = std::ssize(node.inputs);
-  if (node.control == Control::none || std::ssize(node.blocks) != (node.control == Control::scan ? 1 : 2))
-    return false;
-  if (node.control == Control::cond) return count > 0 && node.carried == 0 && node.scanned == 0;
-  return node.carried >= 0 && node.carried <= count && node.scanned <= count - node.carried &&
-         (node.control == Control::scan ? node.scanned > 0 : node.scanned == 0) &&
-         std::ssize(node.blocks.back().outputs) >= node.carried && !node.blocks[0].outputs.empty();
+  const Value* found = find_replacement(table, symbol_of(t));
+  if (!found) return t;
+  return found->is<Scalar>() ? wrap(found->get<Scalar>()) : found->get<Tensor>();
 }
 
 }  // namespace
 
+bool has_schema_results(const Node& node) {
+  const Values& results = node.outputs;
+  const auto is_tuple_of = [&](size_t count) {
+    const auto is_optional_tensor = [](const Value& v) { return v.is<Tensor>() || v.is_none(); };
+    return results.size() == count && std::ranges::all_of(results, is_optional_tensor);
+  };
+  switch (node.op->returns) {
+    case Returns::nothing:
+      return results.empty();
+    case Returns::tensor:
+      return results.size() == 1 && results[0].is<Tensor>();
+    case Returns::two:
+      return is_tuple_of(2);
+    case Returns::three:
+      return is_tuple_of(3);
+    case Returns::four:
+      return is_tuple_of(4);
+    case Returns::five:
+      return is_tuple_of(5);
+    case Returns::tensors:
+      return results.size() == 1 && results[0].is<TensorList>();
+    case Returns::tensor_and_list:
+      return results.size() == 2 && results[0].is<Tensor>() && results[1].is<TensorList>();
+    case Returns::scalar:
+      return results.size() == 1 && results[0].is<Scalar>();
+  }
+  return false;
+}
+
+bool has_expected_blocks(const Node& node) {
+  const int64_t input_count = std::ssize(node.inputs);
+  const bool is_scan = node.control == Control::scan;
+  if (node.control == Control::none || std::ssize(node.blocks) != (is_scan ? 1 : 2)) return false;
+  if (node.control == Control::cond) return input_count > 0 && node.carried == 0 && node.scanned == 0;
+  if (node.carried < 0 || node.carried > input_count || node.scanned > input_count - node.carried)
+    return false;
+  if (is_scan ? node.scanned <= 0 : node.scanned != 0) return false;
+  const Graph& body = node.blocks.back();
+  return std::ssize(body.outputs) >= node.carried && !node.blocks[0].outputs.empty();
+}
+
 void check_node(const Node& node) {
-  if (!node.op) return check(has_its_blocks(node), "a loop's body does not match its operands");
-  check(has_its_results(node) && node.control == Control::none && node.blocks.empty(),
+  if (!node.op) return check(has_expected_blocks(node), "a loop's body does not match its operands");
+  check(has_schema_results(node) && node.control == Control::none && node.blocks.empty(),
         "the results that the file declares are not those of {}", node.op->schema);
 }
 
@@ -67,31 +92,37 @@ Scalar Graph::add_number(const Scalar& example) {
 SourceInfos place_of(const Node& node, std::shared_ptr<const std::string> stack) {
   const std::string_view op = node.op ? node.op->name.substr(0, node.op->name.find('.')) : "control flow";
   const bool has_result = !node.outputs.empty() && node.outputs[0].is<Tensor>();
-  return only({node.module, std::string(op), std::move(stack), has_result ? node.result().numel() : 0,
-               node.op && (node.op->rules->flops || node.op->has(Tag::autocast_low))});
+  const int64_t elements = has_result ? node.result().numel() : 0;
+  const bool is_matmul = node.op && (node.op->rules->flops || node.op->has(Tag::autocast_low));
+  return only({node.module, std::string(op), std::move(stack), elements, is_matmul});
 }
 
 bool is_random(const Node& node) {
   if (!node.op || !node.op->has(Tag::random)) return false;
-  const auto is = [&](const char* parameter, double value) {
+  const auto argument_is = [&](const char* parameter, double value) {
     const int i = node.op->find(parameter);
     return i >= 0 && node.inputs[i].is<Scalar>() &&
            node.inputs[i].get<Scalar>().example_().to<double>() == value;
   };
-  const bool is_dropout = node.op->find("train") >= 0;
-  return !is("dropout_p", 0) &&
-         !(is_dropout && (is("train", 0) || is("p", 0) || is("dropout", 0) || is("num_layers", 1)));
+  if (argument_is("dropout_p", 0)) return false;  // Attention.
+  if (node.op->find("train") < 0) return true;
+  // Dropout, or a recurrent network, which applies dropout only between its layers.
+  return !argument_is("train", 0) && !argument_is("p", 0) && !argument_is("dropout", 0) &&
+         !argument_is("num_layers", 1);
 }
 
 void on_behalf_of(const Node& node, FunctionRef<void()> body) {
-  const auto named = [&] { node.op ? call_as(node.origin ? *node.origin : *node.op, body) : body(); };
-  node.module.empty() ? named() : about(node.module, named);
+  const auto naming_operator = [&] {
+    if (!node.op) return body();
+    call_as(node.origin ? *node.origin : *node.op, body);
+  };
+  if (node.module.empty()) return naming_operator();
+  about(node.module, naming_operator);
 }
 
 Symbol symbol_of(const Value& value) {
-  return value.is<Tensor>()   ? symbol_of(value.get<Tensor>())
-         : value.is<Scalar>() ? value.get<Scalar>().id_()
-                              : kNoSymbol;
+  if (value.is<Tensor>()) return symbol_of(value.get<Tensor>());
+  return value.is<Scalar>() ? value.get<Scalar>().id_() : kNoSymbol;
 }
 
 void for_symbols(const Value& value, FunctionRef<void(Symbol)> body) {
@@ -123,14 +154,14 @@ bool varies(const Value& value) {
 Value substitute(const Value& value, const Values& table) {
   if (value.is<Tensor>()) return substitute_tensor(value.get<Tensor>(), table);
   if (value.is<Scalar>()) {
-    const Value* found = entry(table, value.get<Scalar>().id_());
+    const Value* found = find_replacement(table, value.get<Scalar>().id_());
     return found ? found->get<Scalar>() : value.get<Scalar>();
   }
   Value result = value;
   for_tensors(result, [&](Tensor& t) { t = substitute_tensor(t, table); });
   if (!result.is<SizeList>()) return result;
   for (Size& size : result.get<SizeList>()) {
-    if (const Value* found = entry(table, size.id_())) size = found->as<Size>();
+    if (const Value* found = find_replacement(table, size.id_())) size = found->as<Size>();
   }
   return result;
 }

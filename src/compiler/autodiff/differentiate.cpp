@@ -12,6 +12,7 @@
 #include "core/dispatch/autocast.h"
 #include "graph/aliases.h"
 #include "graph/capture.h"
+#include "graph/pass.h"
 #include "op_args.h"
 
 namespace taper::detail {
@@ -200,7 +201,9 @@ std::optional<Joint> differentiate(Graph graph, const std::vector<bool>& tracked
   simplify_for_gradients(graph);
   try {
     const Scoped recording(grad_enabled, true);
-    return Differentiator(graph).run(tracked);
+    Joint joint = Differentiator(graph).run(tracked);
+    report_built_graph("differentiate", graph, joint.graph);
+    return joint;
   } catch (const Undecided&) {
     return std::nullopt;
   } catch (const Error& error) {  // A run raises it again, if it is real.

@@ -10,6 +10,7 @@
 #include "compiler/passes/passes.h"
 #include "graph/aliases.h"
 #include "graph/capture.h"
+#include "graph/pass.h"
 
 namespace taper::detail {
 namespace {
@@ -44,9 +45,13 @@ class Splitter {
  public:
   explicit Splitter(const Joint& joint) : joint_(joint), graph_(joint.graph) {
     const NoGrad no_grad;
-    for (const auto pass : {decompose, remove_dead_code, fold_constants, trace_sizes, choose_layouts,
-                            merge_common_subexpressions, remove_dead_code})
-      pass(graph_);
+    run_passes(graph_, {{"decompose", decompose},
+                        {"remove_dead_code", remove_dead_code},
+                        {"fold_constants", fold_constants},
+                        {"trace_sizes", trace_sizes},
+                        {"choose_layouts", choose_layouts},
+                        {"merge_common_subexpressions", merge_common_subexpressions},
+                        {"remove_dead_code", remove_dead_code}});
     values_.resize(graph_.symbol_count());
     producers_.resize(values_.size(), -1);
     follows_tangent_.resize(values_.size());
@@ -149,6 +154,8 @@ class Splitter {
       waits[i] = false;
     }
     bring_in(backward.outputs);
+    report_built_graph("partition (forward)", graph_, halves.forward);
+    report_built_graph("partition (backward)", graph_, backward);
     return halves;
   }
 
