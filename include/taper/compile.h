@@ -5,10 +5,11 @@
 
 namespace taper {
 
-// The result gives what `function` gives. It runs `function` on every call, but gathers its operators into
-// graphs that are optimized like a program's. Of the activations that would be saved for the backward pass,
-// about the share `memory_budget` is kept, and the rest is computed again. That holds for programs that
-// `function` calls too.
+// Returns a function that computes what `function` computes, but faster. `function` still runs on every call.
+// Its operators are recorded into graphs, which are optimized as a loaded program is, and cached.
+//
+// `memory_budget` is the fraction of the activations to save for the backward pass, which computes the rest
+// again. The budget also applies to programs that `function` calls.
 TensorFunction compile(TensorFunction function, double memory_budget = 1);
 
 }  // namespace taper

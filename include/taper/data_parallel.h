@@ -1,4 +1,5 @@
-// Training one model on several ranks, each with a part of the batch. Link taper::distributed.
+// Training one model on several ranks, each with a part of the batch. Link the CMake target
+// taper::distributed.
 //
 //   taper::nn::parallel::DistributedDataParallel model(taper::load("model.pt2").requires_grad_());
 //   taper::distributed::ZeroRedundancyOptimizer optimizer(taper::optim::AdamW(model.module.parameters()));
@@ -12,11 +13,16 @@
 
 namespace taper::nn::parallel {
 
+// Options of DistributedDataParallel.
 struct Options {
+  // The ranks that train together. The default is all ranks of the job.
   distributed::ProcessGroup process_group = {};
-  double bucket_cap_mb = 25;      // Gradients are reduced together until they fill this many MiB.
-  bool broadcast_buffers = true;  // A call in training first takes those of the group's first rank.
-  bool init_sync = true;          // So does the constructor, with the parameters.
+  // Gradients are reduced together, in buckets of up to this many MiB.
+  double bucket_cap_mb = 25;
+  // Copies the buffers of the group's first rank to the other ranks before each call in training mode.
+  bool broadcast_buffers = true;
+  // Copies the parameters and buffers of the group's first rank to the other ranks at construction.
+  bool init_sync = true;
 };
 
 }  // namespace taper::nn::parallel
@@ -25,7 +31,7 @@ namespace taper::detail::cluster {
 
 class Reducer;
 
-// What DistributedDataParallel is for any kind of module.
+// The part of DistributedDataParallel that does not depend on the module's type.
 class Replica {
  public:
   Replica(const TensorDict& parameters, const TensorDict& buffers, const nn::parallel::Options& options,
@@ -33,7 +39,7 @@ class Replica {
 
   void before_forward(const TensorList& buffers, Site site) const;
   void after_forward(const TensorList& outputs) const;
-  // It returns the setting before.
+  // Turns the averaging of gradients on or off, and returns the earlier setting.
   bool set_syncs(bool syncs) const;
 
  private:
@@ -44,7 +50,8 @@ class Replica {
 
 namespace taper::nn::parallel {
 
-// While it lives, the calls of a model are ones whose gradients are only added up locally.
+// The result of DistributedDataParallel::no_sync(). The gradients of calls made while the guard lives are
+// added up locally, and are not averaged over the ranks.
 class NoSyncGuard {
  public:
   explicit NoSyncGuard(detail::cluster::Replica replica)
@@ -58,19 +65,20 @@ class NoSyncGuard {
   bool before_;
 };
 
-// The backward pass of a call averages the gradients over the group, while it runs. A parameter that some
-// ranks did not use counts as zero there, and one that none used keeps no gradient. `M` is a Program or a
-// Module.
+// Wraps a model so that each backward pass averages the gradients over the group, while the pass runs. `M` is
+// a Program or a Module. A parameter that some ranks did not use counts as zero on those ranks. A parameter
+// that no rank used keeps no gradient.
 template <class M>
 class DistributedDataParallel {
  public:
+  // Checks that all ranks have the same model. Every rank of the group must construct one.
   explicit DistributedDataParallel(M wrapped, const Options& options = {},
                                    detail::cluster::Site site = std::source_location::current())
       : module(std::move(wrapped)),
         site_(std::move(site)),
         replica_(module.named_parameters(), module.named_buffers(), options, site_) {}
 
-  // By the module's own forward(), if it has one.
+  // Calls the model: its forward() if it has one, and otherwise its call operator.
   template <class... A>
   auto operator()(const A&... arguments) {
     TensorList buffers;
@@ -88,8 +96,10 @@ class DistributedDataParallel {
     return result;
   }
 
+  // Returns a guard that puts off the averaging, to accumulate gradients over several batches.
   [[nodiscard]] NoSyncGuard no_sync() const { return NoSyncGuard(replica_); }
 
+  // The wrapped model.
   M module;
 
  private:
@@ -101,38 +111,49 @@ class DistributedDataParallel {
 
 namespace taper::distributed {
 
-// Each rank updates a share of the parameters, keeps the state of those alone, and sends their new values to
-// the others. state_dict() is this rank's part of the state, and load_state_dict() takes the whole.
+// An optimizer whose state is divided among the ranks. Each rank keeps the state of a share of the
+// parameters, updates that share, and sends the new values to the other ranks. state_dict() returns only this
+// rank's share of the state.
 class ZeroRedundancyOptimizer : public optim::Optimizer {
  public:
+  // Takes over an ordinary optimizer that has all the parameters.
   explicit ZeroRedundancyOptimizer(optim::Optimizer optimizer, ProcessGroup process_group = {});
 
+  // Updates the parameters on all ranks. Every rank of the group must call it.
   void step(const detail::cluster::Site& site = std::source_location::current());
+  // Takes the whole state of an ordinary optimizer, and keeps this rank's share.
   void load_state_dict(const TensorDict& state);
 
  private:
   ProcessGroup group_;
 };
 
+// Options of sample_indices().
 struct SamplerOptions {
-  int num_replicas = -1, rank = -1;  // By default those of the job.
+  // The number of ranks, and this process's rank. -1 stands for the job's own values.
+  int num_replicas = -1, rank = -1;
+  // Draws a new order for each epoch.
   bool shuffle = true;
+  // The seed of the shuffled order, which must be the same on all ranks.
   int64_t seed = 0;
-  // Leaves out the last examples, in place of repeating the first, so that all ranks have as many.
+  // All ranks get equally many examples. To make the count even, true leaves out the last examples, and false
+  // repeats the first.
   bool drop_last = false;
 };
 
-// This rank's share of the indices of `count` examples, in an epoch.
+// Returns this rank's share of the indices of `count` examples in one epoch, like PyTorch's
+// DistributedSampler.
 Tensor sample_indices(int64_t count, int64_t epoch, const SamplerOptions& options = {});
 
-// All ranks of the group call it, on a folder that they share. An entry that they have alike is stored once,
-// and any other for each rank. The folder's old checkpoint stays until the new one is whole. Without a job,
-// this process saves alone.
+// Saves a checkpoint. Every rank of the group must call it, with a folder that the ranks share. An entry that
+// is equal on all ranks is stored once, and any other entry once for each rank. The folder's old checkpoint
+// stays until the new one is complete. Without a job, this process saves alone.
 void save_checkpoint(const TensorDict& state, const std::string& folder, const ProcessGroup& group = {},
                      const detail::cluster::Site& site = std::source_location::current());
-// The entries of all ranks that saved. It needs no job. Where they differ it takes those of `rank`, a place
-// in the group that saved, which by default is this rank if the job has as many. With neither, it is an
-// Error.
+
+// Loads the entries of a checkpoint, and needs no job. Where an entry differed between the ranks, it takes
+// the value of `rank`, which counts within the group that saved. If the present job has as many ranks as that
+// group, `rank` defaults to this process's rank. Otherwise such an entry is an Error unless `rank` is given.
 TensorDict load_checkpoint(const std::string& folder, std::optional<int> rank = {});
 
 }  // namespace taper::distributed

@@ -1,4 +1,4 @@
-// Element types.
+// The element types of tensors.
 #pragma once
 
 #include <complex>
@@ -8,6 +8,7 @@
 
 namespace taper {
 
+// An element type, with PyTorch's name. `bool_` has an underscore because `bool` is a keyword.
 enum class DType : uint8_t {
   bool_,
   uint8,
@@ -26,19 +27,24 @@ enum class DType : uint8_t {
   complex128,
 };
 
+// Returns whether the type is float16, bfloat16, float32 or float64.
 constexpr bool is_floating_point(DType t) { return t >= DType::float16 && t <= DType::float64; }
+
+// Returns whether the type is complex64 or complex128.
 constexpr bool is_complex(DType t) { return t == DType::complex64 || t == DType::complex128; }
 
+// Returns the size of one element, in bytes.
 constexpr int64_t itemsize(DType t) {
   constexpr int8_t kBytes[] = {1, 1, 1, 2, 4, 8, 2, 4, 8, 2, 2, 4, 8, 8, 16};
   return kBytes[static_cast<int>(t)];
 }
 
-// PyTorch's name, such as "float32".
+// Returns PyTorch's name for the type, such as "float32".
 std::string to_string(DType dtype);
 
 namespace detail {
 
+// Returns the dtype whose elements have the C++ type T.
 template <class T>
 constexpr DType dtype_of() {
   if constexpr (std::is_same_v<T, bool>) {

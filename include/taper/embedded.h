@@ -6,12 +6,14 @@
 namespace taper {
 namespace detail {
 
+// Loads a model whose weights stay in `data`. The source that taper_add_executable() generates calls it.
 Program load_in_place(void* data, size_t size, const LoadOptions& options);
 
 }  // namespace detail
 
-// Its weights are the executable's own pages, which all such programs share. They are compared with their
-// checksums only with `verify`. With `mmap` false the program has a copy.
+// Loads the executable's model. The weights stay in the executable's own pages, which all programs loaded in
+// this way share. Set `options.mmap` to false to give the program a copy. The weights are compared with their
+// checksums only if `options.verify` is set.
 Program load_embedded(const LoadOptions& options = {});
 
 }  // namespace taper

@@ -1,4 +1,4 @@
-// What a plug-in includes: all of Taper, and a short way to make an operator of a function.
+// The header for plug-ins. It has all of Taper, and a short way to turn a C++ function into an operator.
 #pragma once
 
 #include <taper/library.h>
@@ -9,7 +9,7 @@
 namespace taper {
 namespace detail {
 
-// A parameter's type in a schema, and how to get its value.
+// Returns the schema's name for the C++ type T, and a function that reads a T from an argument.
 template <class T>
 constexpr auto parameter_kind() {
   using A = const library::Argument&;
@@ -40,8 +40,8 @@ constexpr auto parameter_kind() {
 
 namespace library {
 
-// Defines a composite operator, such as "mine::scale", whose schema follows from the function's type. Its
-// parameters are named _0, _1 and so on. It returns a Tensor or a TensorList.
+// Defines a composite operator, such as "mine::scale", from a function that returns a Tensor or a TensorList.
+// The schema follows from the function's type, and names the parameters _0, _1 and so on.
 template <class Result, class... Parameters>
 void define(const std::string& name, Result (*function)(Parameters...)) {
   static_assert(std::is_same_v<Result, Tensor> || std::is_same_v<Result, TensorList>,

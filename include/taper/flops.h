@@ -5,8 +5,8 @@
 
 namespace taper {
 
-// Of the matrix products, convolutions and attention that `work` runs on this thread, forward or backward.
-// Meta tensors give the same count without the work.
+// Runs `work`, and returns the floating-point operations of the matmuls, convolutions and attention that it
+// ran on this thread, forward or backward. Meta tensors give the same count without computing anything.
 double count_flops(const std::function<void()>& work);
 
 }  // namespace taper

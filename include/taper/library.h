@@ -1,4 +1,4 @@
-// Operators of your own. Once one is defined, archives that name it load.
+// Custom operators. Once an operator is defined, archives that name it can be loaded.
 #pragma once
 
 #include <taper/tensor.h>
@@ -10,10 +10,12 @@ class Value;
 
 namespace library {
 
-// One argument of a call. Asking for another type than it has is an error.
+// One argument of an operator call. Reading an argument as a type that it does not have throws Error.
 class Argument {
  public:
-  Argument();  // None.
+  // Makes None.
+  Argument();
+  // Each type that a schema can name converts to an Argument.
   Argument(const Tensor& tensor);
   Argument(const TensorList& tensors);
   Argument(const Scalar& number);
@@ -26,15 +28,24 @@ class Argument {
   Argument(const char* text) : Argument(std::string(text)) {}
   Argument(DType dtype);
 
+  // Returns whether the argument is None.
   bool is_none() const;
-  Tensor tensor() const;  // Undefined for None.
+  // Reads a `Tensor` or a `Tensor?`. None gives an undefined tensor.
+  Tensor tensor() const;
+  // Reads a `Tensor[]`.
   TensorList tensors() const;
+  // Reads a `Scalar`, an `int`, a `float` or a `bool`.
   Scalar number() const;
+  // Reads an `int[]`.
   Shape integers() const;
+  // Reads a `float[]`.
   std::vector<double> floats() const;
+  // Reads a `str`.
   std::string text() const;
+  // Reads a `ScalarType`.
   DType dtype() const;
 
+  // For Taper's own use.
   explicit Argument(const detail::Value& value);
   const detail::Value& value_() const { return *shared_; }
 
@@ -42,37 +53,43 @@ class Argument {
   std::shared_ptr<const detail::Value> shared_;
 };
 
-// In the schema's order, with the defaults filled in.
+// The arguments of a call, in the schema's order and with the defaults filled in.
 using Arguments = std::vector<Argument>;
+
+// A function that computes an operator's results.
 using Kernel = std::function<TensorList(const Arguments&)>;
 
-// Its functions may be called from several threads at once.
+// A custom operator. Several threads may call its functions at once.
 struct Definition {
-  // As in PyTorch, such as "mine::scale(Tensor x, float by=2.) -> Tensor". The results must be tensors.
+  // The schema in PyTorch's syntax, such as "mine::scale(Tensor x, float by=2.) -> Tensor". The results must
+  // be tensors.
   std::string schema;
-  // Runs on data, and is not recorded.
+  // Computes the results from data. Autograd does not record what the kernel does.
   Kernel kernel;
-  // Runs on meta tensors in the kernel's place.
+  // Runs instead of `kernel` on meta tensors, and returns meta tensors with the results' shapes and dtypes.
   Kernel shape = {};
-  // From a gradient for each result, gives one for each tensor among the arguments. Any may be undefined.
+  // Takes a gradient for each result, and returns a gradient for each tensor among the arguments. Any
+  // gradient may be undefined.
   std::function<TensorList(const Arguments&, const TensorList& results, const TensorList& grads)> gradient =
       {};
-  // The kernel only calls Taper's operators, and is recorded. It then needs neither of the last two.
+  // Says that `kernel` only calls Taper's operators, which autograd then records. Such an operator needs
+  // neither `shape` nor `gradient`.
   bool is_composite = false;
 };
 
-// The operator lasts as long as the process. Defining its schema again replaces the functions.
+// Defines an operator for the rest of the process. Defining the same schema again replaces its functions.
 void define(Definition definition);
 
 // Calls any operator that returns tensors, by a name such as "mine::scale" or "aten::add.Tensor".
 TensorList call(const std::string& name, const Arguments& arguments);
 
-// Runs a plug-in: a shared library that defines operators. It returns their names. This runs the library's
-// code, so trust it as you would a program.
+// Loads a plug-in, which is a shared library that defines operators, and returns the operators' names. This
+// runs the library's code, so load only a library that you trust.
 std::vector<std::string> load(const std::string& path);
 
 }  // namespace library
 }  // namespace taper
 
-// A plug-in defines this, and calls taper::library::define() from it.
+// The entry point of a plug-in. The plug-in defines this function, and calls taper::library::define() from
+// it.
 extern "C" [[gnu::visibility("default")]] void taper_define_operators();

@@ -5,20 +5,24 @@
 
 namespace taper {
 
+// The limits that can be changed.
 enum class Limit : uint8_t {
-  entries,           // In a zip archive.
-  unpacked_bytes,    // Of all the compressed entries of one archive.
-  json_depth,        // Of lists and objects.
-  nesting,           // Of graphs, of arguments and results, and of a .pt file's containers.
-  pickle_objects,    // In one pickle.
-  pickle_values,     // The same, with a shared object counted each time that it appears.
-  rank,              // Dimensions of a tensor.
-  allocation_bytes,  // Of one tensor or arena.
-  memory_bytes,      // Of all that are alive, without mapped files and the caller's buffers.
+  entries,           // The entries in a zip archive.
+  unpacked_bytes,    // The unpacked size of all compressed entries of one archive.
+  json_depth,        // The nesting of JSON lists and objects.
+  nesting,           // The nesting of graphs, of arguments and results, and of a .pt file's containers.
+  pickle_objects,    // The objects in one pickle.
+  pickle_values,     // The objects in one pickle, counting a shared object each time that it appears.
+  rank,              // The dimensions of a tensor.
+  allocation_bytes,  // The size of one tensor or arena.
+  memory_bytes,      // The size of all live allocations, without mapped files and the caller's buffers.
 };
 
-// The defaults may be changed by the environment: TAPER_LIMITS=entries=1000,memory_bytes=2000000000
+// Returns a limit. The environment can change the defaults, as in
+// `TAPER_LIMITS=entries=1000,memory_bytes=2000000000`.
 int64_t get_limit(Limit limit);
+
+// Changes a limit.
 void set_limit(Limit limit, int64_t value);
 
 }  // namespace taper

@@ -16,89 +16,104 @@ namespace detail {
 class Instance;
 }
 
+// Options of load().
 struct LoadOptions {
-  // Which of an archive's several programs.
+  // The name of the program to load from an archive that has several.
   std::string model = {};
-  // False runs the graph as it was exported, node by node.
+  // If false, the graph runs as it was exported, node by node.
   bool optimize = true;
-  // True maps the file in place of reading it: the program starts at once, and processes share its pages.
-  // The file must then stay as it is while the program lives. If it is not set, a file is read, and an
-  // embedded model stays in place.
+  // Maps the file instead of reading it. The program starts sooner, and processes share its pages. The file
+  // must then stay unchanged while the program lives. By default a file is read, and an embedded model stays
+  // in place.
   std::optional<bool> mmap = {};
-  // Where the weights go, and where it runs.
+  // The device that holds the weights and runs the program.
   Device device = {};
-  // A file that is read is always compared with its checksums. This compares a mapped one too, and refuses a
-  // file that has none.
+  // Compares a mapped file with its checksums, and refuses a file that has none. A file that is read is
+  // always compared.
   bool verify = false;
-  // As for Program::set_num_threads().
+  // The maximum number of threads for one call. 0 means the process's number.
   int threads = 0;
-  // bfloat16 runs the program under autocast, and float32 as it was exported. A .taper file has a default.
+  // bfloat16 runs the program under autocast, and float32 runs it as exported. A .taper file stores a
+  // default.
   std::optional<DType> precision = {};
-  // Allows train() and gradients where they lack something that the export lost, such as attention dropout.
+  // Allows train() and gradients even though the export lost something that they need, such as attention
+  // dropout.
   bool approximate_training = false;
   // Keeps Program::warnings() from being printed on standard error.
   bool quiet = false;
 };
 
-// Copies of a Program are the same program. Any number of threads may call it at once; if it has
-// state, their calls take turns.
+// A loaded model. Copies of a Program refer to the same program. Any number of threads may call a program at
+// once. If the program has state, such as a key-value cache, their calls take turns.
 class Program {
  public:
-  // Inputs in the order of input_names(), and outputs in that of output_names(), with all nesting
-  // flattened. A number is a tensor of one element, and an output of None an undefined tensor. An input
-  // that has a default, such as token_type_ids, may be undefined, or left off the end.
+  // Runs the model. Inputs are in the order of input_names(), and outputs in the order of output_names(),
+  // with all nesting flattened. A number is a tensor of one element, and an output of None is an undefined
+  // tensor. An input that has a default, such as token_type_ids, may be undefined or left off the end.
   TensorList operator()(const TensorList& inputs) const;
   TensorList operator()(std::initializer_list<Tensor> inputs) const { return (*this)(TensorList(inputs)); }
-  // Inputs by name.
+  // Runs the model on inputs that are given by name.
   TensorList operator()(const TensorDict& inputs) const;
   TensorList operator()(std::initializer_list<TensorDict::value_type> inputs) const {
     return (*this)(TensorDict(inputs));
   }
 
+  // Returns the names of the inputs.
   std::vector<std::string> input_names() const;
+  // Returns the names of the outputs.
   const std::vector<std::string>& output_names() const;
-  // The archive's extra/ entries.
+  // Returns the extra files that were stored in the archive, by name.
   const std::map<std::string, std::string>& extra_files() const;
-  // What looks like an oversight in the export, such as a model left in training mode.
+  // Returns the likely oversights in the export, such as a model that was left in training mode.
   const std::vector<std::string>& warnings() const;
 
-  // These share memory with the program: a write to one changes later results. Tied weights appear
-  // once among the parameters, and under each name in the state dict.
+  // These return the parameters, without and with their names. The tensors share memory with the program, so
+  // a write to one changes later results. Tied weights appear once.
   TensorList parameters() const;
   TensorDict named_parameters() const;
+  // Returns the buffers, which share memory with the program.
   TensorDict named_buffers() const;
+  // Returns the parameters and persistent buffers, which share memory with the program. Tied weights appear
+  // under each of their names.
   TensorDict state_dict() const;
-  // Copies the values in, or on any mismatch changes nothing. With `strict` the names must be exactly
-  // those of state_dict().
+  // Copies values into the weights. On any mismatch it throws Error and changes nothing. With `strict`, the
+  // names must be exactly those of state_dict().
   IncompatibleKeys load_state_dict(const TensorDict& state, bool strict = true) const;
 
-  // Nothing requires grad until asked: all parameters by this, or each by its own.
+  // Sets requires_grad on all parameters. After loading, no parameter requires grad.
   const Program& requires_grad_(bool requires_grad = true) const;
+  // Removes the gradients of all parameters.
   void zero_grad() const;
-  // A program starts in the mode that it was exported in. train() refuses if the export has lost a part of
-  // training, and eval() if the program would stay random.
+  // Switches to training mode, or with false to eval mode. It throws Error if the export has lost a part of
+  // that mode. A program starts in the mode that it was exported in.
   const Program& train(bool mode = true) const;
+  // Switches to eval mode. It throws Error if the program would stay random.
   const Program& eval() const { return train(false); }
+  // Returns whether the program is in training mode.
   bool training() const;
-  // Writes .pt2, .taper or .onnx, by the extension, with the present weights and state. The file appears
-  // whole or not at all.
+  // Writes a .pt2, .taper or .onnx file, by the path's extension, with the present weights and state. The
+  // file appears whole or not at all.
   void save(const std::string& path) const;
 
-  // The most threads that a call of this program, or its backward pass, uses. 0 is the process's number.
+  // Sets the maximum number of threads for a call of this program or its backward pass. 0 means the process's
+  // number.
   void set_num_threads(int count) const;
+  // Returns the maximum number of threads for a call.
   int get_num_threads() const;
 
-  // On a GPU, a call copies its inputs there, and its outputs stay there.
+  // Returns the device that the program runs on. On a GPU, a call copies its inputs there, and leaves its
+  // outputs there.
   Device device() const;
-  // Moves the weights and the state in place. No call may be running, and it must have no clones.
+  // Moves the weights and the state in place. The program must have no clones, and no call in progress.
   const Program& to(Device device) const;
 
-  // A program that shares the weights, and has its own copy of the present state.
+  // Returns a program that shares the weights, and has its own copy of the present state.
   Program clone() const;
-  // Puts the state back as it was loaded. What only training writes is put back only in training mode.
+  // Restores the state to its values at load. State that only training writes, such as running statistics, is
+  // restored only in training mode.
   void reset() const;
 
-  // The members that end in an underscore are for Taper's own use.
+  // For Taper's own use.
   explicit Program(std::shared_ptr<detail::Instance> instance) : shared_(std::move(instance)) {}
   detail::Instance& instance_() const { return *shared_; }
 
@@ -106,13 +121,14 @@ class Program {
   std::shared_ptr<detail::Instance> shared_;
 };
 
-// Opens a .pt2 archive from torch.export.save, or a .taper file.
+// Loads a .pt2 archive from torch.export.save, or a .taper file.
 Program load(const std::string& path, const LoadOptions& options = {});
-// The same for an archive in memory, which is copied.
+
+// Loads a .pt2 or .taper file from memory. The bytes are copied.
 Program load_from_memory(const void* data, size_t size, const LoadOptions& options = {});
 
 namespace func {
-// Calls the program with those tensors in place of the parameters and buffers of those names.
+// Calls the program with `tensors` in place of the parameters and buffers that have the same names.
 TensorList functional_call(const Program& program, const TensorDict& tensors, const TensorList& inputs);
 }  // namespace func
 

@@ -1,4 +1,4 @@
-// Numbers as operators take them.
+// The types in which operators take numbers.
 #pragma once
 
 #include <taper/shape.h>
@@ -13,22 +13,24 @@
 namespace taper {
 namespace detail {
 
-// Names a value of a graph. While a graph is captured, a number that depends on the inputs carries
-// one, and reading it as a constant throws. In every other call numbers have none.
+// Identifies a value of a graph. While a graph is being captured, a number that depends on the inputs carries
+// a symbol, and reading that number as a constant throws. Outside capture, numbers carry no symbol.
 using Symbol = int32_t;
 inline constexpr Symbol kNoSymbol = -1;
 [[noreturn]] void throw_undecided();
 
 }  // namespace detail
 
-// A size, or an index that may be computed from sizes. Any integer converts to it.
+// An operator's argument that is a size or an index, like PyTorch's SymInt. Pass any integer.
 class Size {
  public:
+  // Makes 0, or the given integer.
   Size() = default;
   template <std::integral I>
     requires(!std::same_as<I, bool>)
   Size(I value) : value_(static_cast<int64_t>(value)) {}
 
+  // Returns the integer. It throws if the size is a value of a graph that is being captured.
   int64_t value() const {
     if (symbol_ != detail::kNoSymbol) detail::throw_undecided();
     return value_;
@@ -48,11 +50,14 @@ class Size {
   detail::Symbol symbol_ = detail::kNoSymbol;
 };
 
+// A list of sizes, which can be written as {2, 3}.
 using SizeList = detail::SmallVector<Size>;
 
-// A bool, an integer, a float or a complex number, which remembers its kind: 2 and 2.0 promote differently.
+// A bool, an integer, a float or a complex number. A Scalar remembers which it is, because 2 and 2.0 promote
+// differently.
 class Scalar {
  public:
+  // Any C++ number converts to a Scalar. The default is the integer 0.
   Scalar() = default;
   template <class T>
     requires std::is_arithmetic_v<T>
@@ -69,12 +74,14 @@ class Scalar {
   Scalar(std::complex<T> value) : real_(value.real()), imaginary_(value.imag()), kind_(Kind::complex) {}
   Scalar(Size size) : whole_(size.example_()), symbol_(size.id_()) {}
 
+  // These tell which kind of number the Scalar holds.
   bool is_bool() const { return kind_ == Kind::boolean; }
   bool is_integer() const { return kind_ == Kind::integer; }
   bool is_floating_point() const { return kind_ == Kind::floating; }
   bool is_complex() const { return kind_ == Kind::complex; }
 
-  // A float that no integer can hold is an error, and so is losing an imaginary part.
+  // Converts to a C++ number. It throws Error if a float is outside the range of integers, or if an imaginary
+  // part would be lost.
   template <class T>
   T to() const {
     if (symbol_ != detail::kNoSymbol) detail::throw_undecided();
@@ -89,6 +96,7 @@ class Scalar {
       return T(real_, imaginary_);
   }
 
+  // The members that end in an underscore are for Taper's own use.
   Scalar with_id_(detail::Symbol symbol) const {
     Scalar copy = *this;
     copy.symbol_ = symbol;
@@ -112,7 +120,7 @@ class Scalar {
   Kind kind_ = Kind::integer;
 };
 
-// As Python prints it.
+// Formats the number as Python does.
 std::string to_string(const Scalar& scalar);
 
 namespace detail {
@@ -124,7 +132,7 @@ struct Maybe : std::optional<List> {
   Maybe(std::initializer_list<typename List::value_type> items) : std::optional<List>(List(items)) {}
 };
 
-// A bool that no number converts to, so that var(x, 1) cannot mean "unbiased".
+// A bool that no number converts to, so that the 1 in var(x, 1) cannot mean `unbiased`.
 struct Flag {
   template <std::same_as<bool> B>
   Flag(B on) : value(on) {}
@@ -138,6 +146,7 @@ struct Text : std::string_view {
   Text(const S& text) : std::string_view(text) {}
 };
 
+// An optional bool that no number converts to.
 struct MaybeFlag : std::optional<bool> {
   template <class B>
     requires std::same_as<B, bool> || std::same_as<B, std::nullopt_t> || std::same_as<B, std::optional<bool>>

@@ -1,4 +1,5 @@
-// Lists of sizes, strides or dimensions, held inline so that making a tensor allocates none.
+// Lists of sizes, strides or dimensions. Short lists are stored inline, so making a tensor does not allocate
+// them.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +16,8 @@ namespace detail {
 
 [[noreturn, gnu::cold]] void fail_entry(int64_t index, int64_t size);
 
-// The part of std::vector that Taper needs, for trivially copyable elements. Its lengths come from files, so
-// an index past the end is an Error.
+// The part of std::vector that Taper needs, for trivially copyable elements. Lengths and indices can come
+// from a file, so an index past the end throws Error.
 template <class T>
 class SmallVector {
  public:
@@ -24,7 +25,7 @@ class SmallVector {
 
   SmallVector() = default;
   SmallVector(std::initializer_list<T> items) { append(items.begin(), items.end()); }
-  // A list of one, so that sum(x, 1) reads as in PyTorch.
+  // Makes a list of one item, so that sum(x, 1) reads as it does in PyTorch.
   template <std::integral I>
     requires(!std::same_as<I, bool>)
   SmallVector(I item) {
@@ -102,7 +103,7 @@ class SmallVector {
   void append(Iterator first, Iterator last) {
     for (; first != last; ++first) push_back(*first);
   }
-  // Elements [first, last).
+  // Returns the elements from `first` up to, but not including, `last`.
   SmallVector slice(int64_t first, int64_t last) const {
     return {begin() + within(first, within(last, size_ + 1) + 1), begin() + last};
   }
@@ -114,7 +115,7 @@ class SmallVector {
     }
     return true;
   }
-  // Concatenation.
+  // Concatenates two lists.
   friend SmallVector operator+(SmallVector a, const SmallVector& b) {
     a.append(b.begin(), b.end());
     return a;
@@ -147,6 +148,8 @@ std::string to_string(const SmallVector<int64_t>& shape);
 
 }  // namespace detail
 
+// A list of integers, such as a tensor's sizes or strides. Write one as {2, 3}, or pass a
+// std::vector<int64_t>. It has size(), operator[], begin() and end(), and to_string() formats it.
 using Shape = detail::SmallVector<int64_t>;
 using detail::to_string;
 

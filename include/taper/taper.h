@@ -1,4 +1,5 @@
-// All of Taper's public interface. Names in taper::detail carry no promise.
+// Includes all of the core library. Only <taper/embedded.h>, <taper/extension.h> and the headers of the other
+// libraries (GPU, distributed and hipify) must be included separately.
 #pragma once
 
 #include <taper/autocast.h>
