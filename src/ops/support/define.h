@@ -7,12 +7,15 @@
 #include "op_args.h"
 #include "ops/support/support.h"
 
-// The generator reads the schema, and declares `Args` with one member for each of its arguments.
+// Starts an operator's block. tools/generate_ops.py reads the schema and declares the class `op_<name>`, in
+// which `Args` has one member for each argument, `Arg` has one bit for each, and `Result` is the return type.
 #define TAPER_OP(name, schema) constinit const Rules<op_##name::Result> op_##name::rules = Block<Args, Result>
 
 namespace taper::detail {
 
-// A lambda over `Args`, kept as a function over AnyArgs.
+// The dispatcher knows only the base class AnyArgs. Each of the next four templates turns a block's lambda,
+// which takes the operator's own `Args` and captures nothing, into a plain function pointer that takes
+// AnyArgs.
 template <class Args, class R>
 struct Rule {
   constexpr Rule() = default;
@@ -47,7 +50,7 @@ struct KernelRule {
 template <class Args>
 struct GradientRule : Derivative {
   constexpr GradientRule() = default;
-  // The lambda returns a tensor, or an array or list of them.
+  // The lambda returns one gradient, or an array or list of gradients.
   template <class F>
   constexpr GradientRule(uint32_t of, uint32_t reads, F /*unused*/)
       : Derivative{of, reads, [](const AnyArgs& a, const Back& b) {
@@ -59,6 +62,7 @@ struct GradientRule : Derivative {
                    }} {}
 };
 
+// The value of `vjp`: one gradient rule, or a list of two or three.
 template <class Args>
 struct GradientRules {
   using One = GradientRule<Args>;
@@ -71,31 +75,36 @@ struct GradientRules {
   std::array<Derivative, 3> rules = {};
 };
 
-// A block gives one of meta, map, view and direct, or a ref, or both. In-place and `out` forms
-// need none: see variants.txt.
+// An operator needs a kernel, a ref, or both. A kernel is one of: `meta` with `cpu`, `map`, `view` or
+// `direct`. In-place and out variants need no block: each is one line of ops/aten/variants.txt.
 template <class Args, class Result>
 struct Block {
+  // Facts about the operator that passes and modes must know.
   Tag tags = Tag::none;
-  // Whether the kernel takes this call. If not, the ref does.
+  // Says whether the kernel supports these arguments. If not, the ref runs. The default is yes.
   Rule<Args, bool> accepts = {};
-  // Checks the arguments, and gives the results' shapes and types without reading data.
-  Rule<Args, typename Rules<Result>::Specs> meta = {};
-  // Fills results that were allocated from `meta`. Not called if they have no elements.
-  KernelRule<Args, typename Rules<Result>::Out> cpu = {};
-  // Names the pointwise step.
-  Rule<Args, Map> map = {};
-  // Gives the result as a view of an argument.
-  Rule<Args, Geometry> view = {};
-  // Does everything itself: for operators that write an argument, return a number or size their result by
+  // The shape function. It checks the arguments, and gives each result's shape and dtype without reading
   // data.
+  Rule<Args, typename Rules<Result>::Specs> meta = {};
+  // The CPU kernel. It fills the results that `meta` described, and is not called if they have no elements.
+  KernelRule<Args, typename Rules<Result>::Out> cpu = {};
+  // For a pointwise operator: names the pointwise op, its type promotion and its operands.
+  Rule<Args, Map> map = {};
+  // For a view operator: gives the result's sizes, strides and offset in an argument's storage.
+  Rule<Args, Geometry> view = {};
+  // A kernel that checks, allocates and computes by itself. It suits an operator that writes to an argument,
+  // returns a number, or has a result whose shape depends on data.
   Rule<Args, Result> direct = {};
-  // Of a view: what `self` becomes when the view is given new values, in operators that write nothing.
+  // For a view operator: computes the new value of `self` from new values of the view, without writing to
+  // either. Functionalization uses it to remove a write through the view.
   InverseRule<Args> inverse = {};
-  // The operator in terms of others.
+  // The reference implementation, or decomposition: the operator written in terms of other operators.
   Rule<Args, Result> ref = {};
-  // Each is {of, reads, rule}: see Derivative. With none, autograd follows the ref. What a pointwise step
-  // broadcast is summed afterwards; other rules call sum_to themselves.
+  // The gradient rules (vector-Jacobian products). Each is {arguments to differentiate, tensors to save,
+  // lambda}. Without any, autograd differentiates the ref. For an operator with a `map`, autograd sums each
+  // gradient over the broadcast dimensions. Other rules call sum_to() themselves.
   GradientRules<Args> vjp = {};
+  // Counts the floating-point operations of a call, for the FLOP counter and the profiler.
   Rule<Args, int64_t> flops = {};
 
   constexpr operator Rules<Result>() const {

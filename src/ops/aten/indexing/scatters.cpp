@@ -1,20 +1,21 @@
-// The scatters, which are all written in the two that indexing.cpp has kernels for.
+// Scatter operators. All are refs over two kernels in indexing.cpp: combine_at_ and index_put_.
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
+// Scatters in place, and applies `combine` to each old and new value. PointwiseOp::identity overwrites.
 Tensor scatter_with(const Tensor& target, int64_t dim, const Tensor& index, const Tensor& source,
                     PointwiseOp combine) {
   return combine_at_(target, dim, index, source, static_cast<int64_t>(combine));
 }
 
-Tensor filled_like(const Tensor& index, const Scalar& value, DType dtype) {
+Tensor scalar_per_index(const Tensor& index, const Scalar& value, DType dtype) {
   return scalar_tensor(value, dtype).expand_as(index);
 }
 
-// A list of positions along `dim`, spread over the shape of `source` as scatter takes it.
-Tensor spread(const Tensor& target, int64_t dim, const Tensor& index, const Tensor& source) {
+// Turns the 1-d index of index_add or index_copy into a scatter's index, which has the shape of `source`.
+Tensor expand_index(const Tensor& target, int64_t dim, const Tensor& index, const Tensor& source) {
   check_rank(index, 0, 1, "the index");
   dim = wrap_dim(dim, target.dim());
   Shape expected = with_a_dimension(target).shape();
@@ -24,49 +25,79 @@ Tensor spread(const Tensor& target, int64_t dim, const Tensor& index, const Tens
   return along(index, dim, source.dim()).expand_as(with_a_dimension(source));
 }
 
-// A scatter's source may be larger than its index.
-Tensor at_source(const Tensor& used, const Tensor& source) {
-  return used.numel() == 0
-             ? zeros_for(source)
-             : pad_to(with_a_dimension(used), sizes_of(with_a_dimension(source))).reshape(sizes_of(source));
+// A scatter's source may be larger than its index. This pads the gradient of the used part with zeros.
+Tensor pad_to_source(const Tensor& used, const Tensor& source) {
+  if (used.numel() == 0) return zeros_for(source);
+  return pad_to(with_a_dimension(used), sizes_of(with_a_dimension(source))).reshape(sizes_of(source));
 }
 
+// Returns the gradients of `self` and `src`.
 template <class Args>
-std::array<Tensor, 2> scatter_reduce_gradients(const Args& a, const Back& b) {
+std::array<Tensor, 2> scatter_reduce_backward(const Args& a, const Back& b) {
   Tensor source = a.src;
   for (int64_t d = 0; d < std::min(source.dim(), a.index.dim()); ++d)
     source = source.slice(d, 0, size_of(a.index, d));
-  const auto picked = [&](const Tensor& t) { return t.gather(a.dim, a.index); };
-  const auto own = [&](const Tensor& t, int left_out) {
-    return a.include_self ? t : t.scatter(a.dim, a.index, left_out);
+  const auto gathered = [&](const Tensor& t) { return t.gather(a.dim, a.index); };
+  // Without include_self, an element of `self` that is scattered to plays no part in the result.
+  const auto mask_overwritten = [&](const Tensor& t, int fill) {
+    return a.include_self ? t : t.scatter(a.dim, a.index, fill);
   };
-  const auto counted = [&](const Tensor& of_self, const Tensor& of_source) {
-    return own(of_self.to(b.grad.dtype()), 0).scatter_add(a.dim, a.index, of_source.to(b.grad.dtype()));
+  // For each element of the result, counts the contributions that are marked in `self` and in the source.
+  const auto count_per_target = [&](const Tensor& of_self, const Tensor& of_source) {
+    return mask_overwritten(of_self.to(b.grad.dtype()), 0)
+        .scatter_add(a.dim, a.index, of_source.to(b.grad.dtype()));
   };
-  const auto shares = [&](const Tensor& grad, const Tensor& of_self, const Tensor& of_source) {
-    return std::array{own(grad * of_self, 0), at_source(picked(grad) * of_source, a.src)};
+  // Sends `grad` to each contribution, times that contribution's factor.
+  const auto split_grad = [&](const Tensor& grad, const Tensor& of_self, const Tensor& of_source) {
+    return std::array{mask_overwritten(grad * of_self, 0), pad_to_source(gathered(grad) * of_source, a.src)};
   };
-  if (a.reduce == "sum") return shares(b.grad, wrap(1), wrap(1));
+  if (a.reduce == "sum") return split_grad(b.grad, wrap(1), wrap(1));
   if (a.reduce == "mean")
-    return shares(b.grad / counted(ones_like(a.self), ones_like(source)), wrap(1), wrap(1));
+    return split_grad(b.grad / count_per_target(ones_like(a.self), ones_like(source)), wrap(1), wrap(1));
   if (a.reduce != "prod") {
-    const std::array hits{a.self == b.result, source == picked(b.result)};
-    return shares(b.grad / counted(hits[0], hits[1]), hits[0], hits[1]);
+    // For amax and amin, the contributions that tie share the gradient equally.
+    const std::array hits{a.self == b.result, source == gathered(b.result)};
+    return split_grad(b.grad / count_per_target(hits[0], hits[1]), hits[0], hits[1]);
   }
-  // The product of the other factors is that of all but the zeros, unless another is a zero.
+  // For prod, the derivative is the product of the other factors. That is 0 if another factor is 0, and
+  // otherwise the product of all the nonzero factors, divided by this one unless it is 0 itself.
   const auto without_zeros = [](const Tensor& t) { return masked_fill(t, t == 0, 1); };
-  const Tensor zeros = counted(a.self == 0, source == 0);
+  const Tensor zeros = count_per_target(a.self == 0, source == 0);
   const auto factor = [&](const Tensor& t, const Tensor& count) {
     return (count == (t == 0)) / without_zeros(t);
   };
-  return shares(b.grad * scatter_reduce(without_zeros(a.self), a.dim, a.index, without_zeros(source), "prod",
-                                        a.include_self),
-                factor(a.self, zeros), factor(source, picked(zeros)));
+  const Tensor nonzero_product =
+      scatter_reduce(without_zeros(a.self), a.dim, a.index, without_zeros(source), "prod", a.include_self);
+  return split_grad(b.grad * nonzero_product, factor(a.self, zeros), factor(source, gathered(zeros)));
 }
 
-std::string_view reduction_for(std::string_view reduce) {
+// Translates the `reduce` argument of scatter to that of scatter_reduce.
+std::string_view scatter_reduce_name(std::string_view reduce) {
   check(reduce == "add" || reduce == "multiply", "reduce must be 'add' or 'multiply', not '{}'", reduce);
   return reduce == "add" ? "sum" : "prod";
+}
+
+// How scatter_reduce combines two values, and the value that changes nothing when combined.
+struct ScatterReduction {
+  PointwiseOp combine;
+  Scalar identity;
+};
+
+ScatterReduction scatter_reduction(std::string_view reduce, DType dtype) {
+  if (reduce == "prod") return {PointwiseOp::mul, 1};
+  if (reduce == "amax") return {PointwiseOp::maximum, lowest_value(dtype)};
+  if (reduce == "amin") return {PointwiseOp::minimum, highest_value(dtype)};
+  check(reduce == "sum" || reduce == "mean",
+        "reduce must be 'sum', 'prod', 'mean', 'amax' or 'amin', not '{}'", reduce);
+  return {PointwiseOp::add, 0};
+}
+
+// Translates the `reduce` argument of segment_reduce to that of scatter_reduce. A mean is a sum that is
+// divided later.
+std::string_view segment_reduce_name(std::string_view reduce) {
+  if (reduce == "max") return "amax";
+  if (reduce == "min") return "amin";
+  return reduce == "mean" ? "sum" : reduce;
 }
 
 }  // namespace
@@ -78,7 +109,7 @@ TAPER_OP(scatter__value,
          "aten::scatter_.value(Tensor(a!) self, int dim, Tensor index, Scalar value) -> Tensor(a!)"){
   .ref =
       [](const Args& a) {
-        return a.self.scatter_(a.dim, a.index, filled_like(a.index, a.value, a.self.dtype()));
+        return a.self.scatter_(a.dim, a.index, scalar_per_index(a.index, a.value, a.self.dtype()));
       },
 };
 
@@ -90,7 +121,7 @@ TAPER_OP(scatter_src, "aten::scatter.src(Tensor self, int dim, Tensor index, Ten
   .vjp = {{Arg::self, Arg::index,
            [](const Args& a, const Back& b) { return b.grad.scatter(a.dim, a.index, 0); }},
           {Arg::src, Arg::index,
-           [](const Args& a, const Back& b) { return at_source(b.grad.gather(a.dim, a.index), a.src); }}},
+           [](const Args& a, const Back& b) { return pad_to_source(b.grad.gather(a.dim, a.index), a.src); }}},
 };
 TAPER_OP(scatter_value, "aten::scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor"){
   .ref = [](const Args& a) { return a.self.clone().scatter_(a.dim, a.index, a.value); },
@@ -101,13 +132,13 @@ TAPER_OP(scatter_add, "aten::scatter_add(Tensor self, int dim, Tensor index, Ten
   .ref = [](const Args& a) { return a.self.clone().scatter_add_(a.dim, a.index, a.src); },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::src, Arg::index,
-           [](const Args& a, const Back& b) { return at_source(b.grad.gather(a.dim, a.index), a.src); }}},
+           [](const Args& a, const Back& b) { return pad_to_source(b.grad.gather(a.dim, a.index), a.src); }}},
 };
 TAPER_OP(index_copy_,
          "aten::index_copy_(Tensor(a!) self, int dim, Tensor index, Tensor source) -> Tensor(a!)"){
   .ref =
       [](const Args& a) {
-        return a.self.scatter_(a.dim, spread(a.self, a.dim, a.index, a.source), a.source);
+        return a.self.scatter_(a.dim, expand_index(a.self, a.dim, a.index, a.source), a.source);
       },
 };
 
@@ -117,7 +148,7 @@ TAPER_OP(index_add_,
   .ref =
       [](const Args& a) {
         return a.self.scatter_add_(
-            a.dim, spread(a.self, a.dim, a.index, a.source),
+            a.dim, expand_index(a.self, a.dim, a.index, a.source),
             is_constant(a.alpha, 1) ? a.source : a.source * scalar_tensor(a.alpha, a.source.dtype()));
       },
 };
@@ -138,8 +169,8 @@ TAPER_OP(index_add,
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::source, Arg::index,
            [](const Args& a, const Back& b) {
-             const Tensor picked = times(b.grad.index_select(a.dim, a.index), conjugate(a.alpha));
-             return a.source.dim() == 0 ? picked.reshape({}) : picked;
+             const Tensor gathered = times(b.grad.index_select(a.dim, a.index), conjugate(a.alpha));
+             return a.source.dim() == 0 ? gathered.reshape({}) : gathered;
            }}},
 };
 
@@ -163,28 +194,17 @@ TAPER_OP(scatter_reduce_two,
   .ref =
       [](const Args& a) {
         const DType dtype = a.self.dtype();
-        const PointwiseOp step = a.reduce == "prod"   ? PointwiseOp::mul
-                                 : a.reduce == "amax" ? PointwiseOp::maximum
-                                 : a.reduce == "amin" ? PointwiseOp::minimum
-                                                      : PointwiseOp::add;
-        check(step != PointwiseOp::add || a.reduce == "sum" || a.reduce == "mean",
-              "reduce must be 'sum', 'prod', 'mean', 'amax' or 'amin', not '{}'", a.reduce);
-        const Scalar neutral = step == PointwiseOp::add       ? 0
-                               : step == PointwiseOp::mul     ? 1
-                               : step == PointwiseOp::maximum ? lowest_value(dtype)
-                                                              : highest_value(dtype);
-        Tensor result =
-            scatter_with(a.include_self ? a.self.clone() : a.self.scatter(a.dim, a.index, neutral), a.dim,
-                         a.index, a.src, step);
+        const auto [combine, identity] = scatter_reduction(a.reduce, dtype);
+        const Tensor start = a.include_self ? a.self.clone() : a.self.scatter(a.dim, a.index, identity);
+        Tensor result = scatter_with(start, a.dim, a.index, a.src, combine);
         if (a.reduce != "mean") return result;
+        const Tensor own_count = full_like(a.self, a.include_self ? 1 : 0, DType::int64);
         const Tensor counts =
-            clamp_min(full_like(a.self, a.include_self ? 1 : 0, DType::int64)
-                          .scatter_add_(a.dim, a.index, filled_like(a.index, 1, DType::int64)),
-                      1);
+            clamp_min(own_count.scatter_add_(a.dim, a.index, scalar_per_index(a.index, 1, DType::int64)), 1);
         return (is_integral(dtype) ? floor_divide(result, counts) : result / counts).to(dtype);
       },
   .vjp = {Arg::self | Arg::src, Arg::self | Arg::index | Arg::src | kResult,
-          [](const Args& a, const Back& b) { return scatter_reduce_gradients(a, b); }},
+          [](const Args& a, const Back& b) { return scatter_reduce_backward(a, b); }},
 };
 
 TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor"){
@@ -193,7 +213,8 @@ TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor 
         check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
         same_dtype(a.self, a.source);
         const Tensor mask = broadcast_tensors({a.self, a.mask})[1];
-        // Element 0 of the padded source stands in until the first true element.
+        // The running count of true elements is a 1-based index into the source, so pad the source at the
+        // front.
         const Tensor padded = cat({a.source.new_zeros({1}), a.source.flatten()});
         return where(mask, padded.index_select(0, cumsum(mask.flatten(), 0)).view_as(mask), a.self);
       },
@@ -201,12 +222,12 @@ TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor 
 
 TAPER_OP(scatter_reduce, "aten::scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor"){
   .ref = [](const Args& a) {
-    return scatter_reduce(a.self, a.dim, a.index, a.src, reduction_for(a.reduce));
+    return scatter_reduce(a.self, a.dim, a.index, a.src, scatter_reduce_name(a.reduce));
   }};
 TAPER_OP(scatter_value_reduce, "aten::scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor"){
   .ref = [](const Args& a) {
-    return scatter_reduce(a.self, a.dim, a.index, filled_like(a.index, a.value, a.self.dtype()),
-                          reduction_for(a.reduce));
+    return scatter_reduce(a.self, a.dim, a.index, scalar_per_index(a.index, a.value, a.self.dtype()),
+                          scatter_reduce_name(a.reduce));
   }};
 
 TAPER_OP(index_reduce,
@@ -215,7 +236,7 @@ TAPER_OP(index_reduce,
   .ref =
       [](const Args& a) {
         check(a.reduce != "sum", "reduce must be 'prod', 'mean', 'amax' or 'amin'. For a sum, use index_add");
-        return scatter_reduce(a.self, a.dim, spread(a.self, a.dim, a.index, a.source),
+        return scatter_reduce(a.self, a.dim, expand_index(a.self, a.dim, a.index, a.source),
                               with_a_dimension(a.source), a.reduce, a.include_self);
       },
 };
@@ -260,26 +281,20 @@ TAPER_OP(segment_reduce,
         if (a.lengths.defined() && !a.unsafe)
           _assert_async(all(lengths >= 0) & all(bounds.select(-1, -1) == sizes[axis]),
                         "the lengths must not be negative, and must add up to the data's");
-        // What lies before the first segment or after the last goes to spare ones.
+        // Elements before the first segment or after the last go to two spare segments, which are dropped
+        // below.
         const Tensor segment =
             searchsorted(bounds, arange(sizes[axis]).expand(sizes.slice(0, axis + 1)), false, true);
         sizes[axis] = size_of(lengths, -1) + 2;
-        const std::string_view how = a.reduce == "max"    ? "amax"
-                                     : a.reduce == "min"  ? "amin"
-                                     : a.reduce == "mean" ? "sum"
-                                                          : a.reduce;
-        const Tensor result =
-            a.data
-                .new_full(sizes, a.initial.value_or(how == "amax"   ? -kInfinity
-                                                    : how == "amin" ? kInfinity
-                                                    : how == "prod" ? 1
-                                                                    : 0))
-                .scatter_reduce(axis, along(segment, axis, a.data.dim()).expand_as(a.data), a.data, how)
-                .slice(axis, 1, -1)
-                .contiguous();
-        return a.reduce == "mean"
-                   ? result / along(a.initial ? clamp_min(lengths, 1) : lengths, axis, a.data.dim())
-                   : result;
+        const std::string_view how = segment_reduce_name(a.reduce);
+        const Scalar initial = a.initial.value_or(scatter_reduction(how, a.data.dtype()).identity);
+        const Tensor index = along(segment, axis, a.data.dim()).expand_as(a.data);
+        Tensor result = a.data.new_full(sizes, initial)
+                            .scatter_reduce(axis, index, a.data, how)
+                            .slice(axis, 1, -1)
+                            .contiguous();
+        if (a.reduce != "mean") return result;
+        return result / along(a.initial ? clamp_min(lengths, 1) : lengths, axis, a.data.dim());
       },
 };
 

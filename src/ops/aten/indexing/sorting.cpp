@@ -9,51 +9,58 @@
 namespace taper::detail {
 namespace {
 
-// NaN is the largest value.
+// As in PyTorch, NaN sorts after every number.
 template <class T>
 bool sorts_before(T a, T b) {
   return a < b || (a == a && b != b);
 }
 
-// An unsigned number that sorts as the value does.
+// Maps a value to an unsigned integer of the same size that sorts in the same order.
 template <class T>
-auto key_of(T value) {
+auto sort_key(T value) {
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
   constexpr Bits kSign = Bits{1} << (8 * sizeof(T) - 1);
   const auto bits = std::bit_cast<Bits>(value + 0);  // Adding makes -0 the same as 0.
   if constexpr (std::is_integral_v<T>) return bits ^ kSign;
-  return value != value ? ~Bits{0} : bits ^ (kSign | -(bits / kSign));
+  if (value != value) return ~Bits{0};
+  // Flip the sign bit of a positive float, and every bit of a negative one.
+  return bits ^ (kSign | -(bits / kSign));
 }
 
-// An Item holds a value's key above its place, so that equal values keep their order.
+// Writes the indices of the first out.size() values in sorted order. An Item is an integer with a value's key
+// in its high half and the index in its low half. So one comparison orders two items, and the sort is stable.
 template <class Item, class T>
-void rank_line(const T* in, int64_t length, bool descending, std::span<int64_t> out) {
-  constexpr int kHalf = 4 * sizeof(Item);
+void argsort_line(const T* in, int64_t length, bool descending, std::span<int64_t> out) {
+  constexpr int kIndexBits = 4 * sizeof(Item);
   const Scratch<Item> scratch(length);
   Item* items = scratch.data();
   for (int64_t i = 0; i < length; ++i)
-    items[i] = Item{descending ? ~key_of(in[i]) : key_of(in[i])} << kHalf | i;
+    items[i] = Item{descending ? ~sort_key(in[i]) : sort_key(in[i])} << kIndexBits | i;
   const int64_t count = std::ssize(out);
+  // A heap is faster when only a few of the values are wanted.
   if (count * 32 < length) {
     std::partial_sort(items, items + count, items + length);
   } else {
     std::nth_element(items, items + count, items + length);
     boost::sort::pdqsort_branchless(items, items + count);
   }
-  std::transform(items, items + count, out.begin(), [](Item item) { return item << kHalf >> kHalf; });
+  std::transform(items, items + count, out.begin(),
+                 [](Item item) { return item << kIndexBits >> kIndexBits; });
 }
 
-// The places of the first values in sorted order.
-void rank_into(const Context& c, const Tensor& t, int64_t dim, bool descending, const Tensor& out) {
+// Writes the indices of the first values of each sorted line, as many as `out` has room for.
+void argsort_into(const Context& c, const Tensor& t, int64_t dim, bool descending, const Tensor& out) {
   const int64_t count = length_along(out, dim);
   for_lines<int64_t>(c, t, dim, out, 16, [&]<class T>(const T* in, int64_t length, int64_t* first) {
-    const std::span places(first, count);
-    sizeof(T) == 4 && length <= UINT32_MAX ? rank_line<uint64_t>(in, length, descending, places)
-                                           : rank_line<__uint128_t>(in, length, descending, places);
+    const std::span indices(first, count);
+    if (sizeof(T) == 4 && length <= UINT32_MAX)
+      argsort_line<uint64_t>(in, length, descending, indices);
+    else
+      argsort_line<__uint128_t>(in, length, descending, indices);
   });
 }
 
-Spec extreme_spec(const Tensor& t, std::optional<int64_t> dim, bool keepdim) {
+Spec arg_extremum_spec(const Tensor& t, std::optional<int64_t> dim, bool keepdim) {
   check_ordered(t);
   check_index((dim ? length_along(t, *dim) : t.numel()) > 0, "cannot reduce an empty dimension of shape {}",
               t.shape());
@@ -65,13 +72,15 @@ Spec extreme_spec(const Tensor& t, std::optional<int64_t> dim, bool keepdim) {
   return {shape, DType::int64};
 }
 
-// The first NaN wins, and otherwise the first of equals.
+// The index of the largest or smallest value. The first NaN wins, and otherwise the first of equal values.
 template <class T>
-int64_t place_of_extreme(const T* x, int64_t length, bool largest) {
+int64_t arg_extremum(const T* x, int64_t length, bool largest) {
   if constexpr (std::is_same_v<T, float>) {
+    // Find the value with SIMD, and then search for it. The search fails for a NaN, which the loop below
+    // handles.
     const float extreme =
         cpu::kernels().reduce(largest ? PointwiseOp::maximum : PointwiseOp::minimum, x, length);
-    if (const int64_t place = std::find(x, x + length, extreme) - x; place < length) return place;
+    if (const int64_t index = std::find(x, x + length, extreme) - x; index < length) return index;
   }
   int64_t best = 0;
   for (int64_t i = 1; i < length && x[best] == x[best]; ++i) {
@@ -80,9 +89,10 @@ int64_t place_of_extreme(const T* x, int64_t length, bool largest) {
   return best;
 }
 
-// For a line of a narrower type than T. It is converted a block at a time, behind the best value so far.
+// arg_extremum() for a line whose dtype is smaller than T. The line is converted one block at a time, so no
+// copy of the whole tensor is made. Slot 0 of the block holds the best value so far.
 template <class T>
-int64_t place_of_narrow_extreme(const cpu::Run& line, int64_t length, bool largest) {
+int64_t arg_extremum_converting(const cpu::Run& line, int64_t length, bool largest) {
   constexpr int64_t kBlock = 4096;
   const Scratch<T> block(std::min(kBlock, length) + 1);
   int64_t best = 0;
@@ -91,41 +101,42 @@ int64_t place_of_narrow_extreme(const cpu::Run& line, int64_t length, bool large
     cpu::convert({reinterpret_cast<std::byte*>(&block[1]), dtype_of<T>()},
                  {line.data + first * line.stride * itemsize(line.dtype), line.dtype, line.stride}, count);
     if (first == 0) block[0] = block[1];
-    const int64_t place = place_of_extreme(block.data(), count + 1, largest);
-    if (place > 0) best = first + place - 1;
-    block[0] = block[place];
+    const int64_t index = arg_extremum(block.data(), count + 1, largest);
+    if (index > 0) best = first + index - 1;
+    block[0] = block[index];
   }
   return best;
 }
 
-void extreme_into(const Context& c, const Tensor& t, std::optional<int64_t> given_dim, bool largest,
-                  const Tensor& out) {
+void arg_extremum_into(const Context& c, const Tensor& t, std::optional<int64_t> given_dim, bool largest,
+                       const Tensor& out) {
   const Tensor in = given_dim ? with_a_dimension(t) : t.flatten();
   const int64_t dim = given_dim.value_or(0);
-  const Tensor places = out.view(extreme_spec(in, dim, true).shape);
+  const Tensor indices = out.view(arg_extremum_spec(in, dim, true).shape);
   if (in.dtype() == compute_type(in.dtype())) {
-    return for_lines<int64_t>(c, in, dim, places, 2, [&](const auto* x, int64_t length, int64_t* place) {
-      *place = place_of_extreme(x, length, largest);
+    return for_lines<int64_t>(c, in, dim, indices, 2, [&](const auto* x, int64_t length, int64_t* index) {
+      *index = arg_extremum(x, length, largest);
     });
   }
-  const std::array operands{operand(places), operand(in)};
-  const cpu::Loop lines(places.shape(), operands);
+  const std::array operands{operand(indices), operand(in)};
+  const cpu::Loop lines(indices.shape(), operands);
   const cpu::Loop::Offsets step = lines.strides[0];
   const int64_t length = in.size(dim);
   const int64_t stride = in.stride(dim);
   const auto find =
-      is_integral(in.dtype()) ? place_of_narrow_extreme<int64_t> : place_of_narrow_extreme<float>;
+      is_integral(in.dtype()) ? arg_extremum_converting<int64_t> : arg_extremum_converting<float>;
   c.parallel_for(lines.count, 2 * length, [&](int64_t begin, int64_t end) {
     lines.for_runs(begin, end, [&](const cpu::Loop::Offsets& at, int64_t count) {
       for (int64_t i = 0; i < count; ++i) {
-        pointer<int64_t>(places)[at[0] + i * step[0]] =
+        pointer<int64_t>(indices)[at[0] + i * step[0]] =
             find({operands[1].at(at[1] + i * step[1]), in.dtype(), stride}, length, largest);
       }
     });
   });
 }
 
-Tensor rows_along(const Tensor& t, int64_t dim) {
+// A matrix with one flattened row for each slice of `t` along `dim`.
+Tensor slices_as_rows(const Tensor& t, int64_t dim) {
   check_rank(t, 1, kMaxRank);
   return t.movedim(dim, 0).unsqueeze(-1).flatten(1);
 }
@@ -133,15 +144,15 @@ Tensor rows_along(const Tensor& t, int64_t dim) {
 }  // namespace
 
 TAPER_OP(argmax, "aten::argmax(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"){
-  .meta = [](const Args& a) { return extreme_spec(a.self, a.dim, a.keepdim); },
+  .meta = [](const Args& a) { return arg_extremum_spec(a.self, a.dim, a.keepdim); },
   .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { extreme_into(c, a.self, a.dim, true, out); },
+            const Tensor& out) { arg_extremum_into(c, a.self, a.dim, true, out); },
 };
 
 TAPER_OP(argmin, "aten::argmin(Tensor self, int? dim=None, bool keepdim=False) -> Tensor"){
-  .meta = [](const Args& a) { return extreme_spec(a.self, a.dim, a.keepdim); },
+  .meta = [](const Args& a) { return arg_extremum_spec(a.self, a.dim, a.keepdim); },
   .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { extreme_into(c, a.self, a.dim, false, out); },
+            const Tensor& out) { arg_extremum_into(c, a.self, a.dim, false, out); },
 };
 
 TAPER_OP(max_dim,
@@ -154,6 +165,8 @@ TAPER_OP(min_dim,
   .ref = [](const Args& a) { return with_values(a.self, a.dim, argmin(a.self, a.dim, true), a.keepdim); },
 };
 
+// The indices of the first `count` values of each line in stable sorted order. sort, topk and kthvalue are
+// built on it.
 TAPER_OP(rank, "taper::rank(Tensor self, SymInt count, int dim, bool descending) -> Tensor"){
   .meta =
       [](const Args& a) {
@@ -166,7 +179,7 @@ TAPER_OP(rank, "taper::rank(Tensor self, SymInt count, int dim, bool descending)
         return Spec{shape, DType::int64};
       },
   .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { rank_into(c, a.self, a.dim, a.descending, out); },
+            const Tensor& out) { argsort_into(c, a.self, a.dim, a.descending, out); },
 };
 
 TAPER_OP(argsort, "aten::argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor"){
@@ -227,10 +240,8 @@ TAPER_OP(searchsorted_Tensor,
             for (int64_t i = 0; i < out.numel(); ++i) {
               const T* line = pointer<T>(sorted) + i / per_line * length;
               const T value = pointer<T>(wanted)[i];
-              pointer<int64_t>(result)[i] =
-                  std::partition_point(line, line + length,
-                                       [&](T x) { return !(right ? x > value : x >= value); }) -
-                  line;
+              const auto is_before = [&](T x) { return !(right ? x > value : x >= value); };
+              pointer<int64_t>(result)[i] = std::partition_point(line, line + length, is_before) - line;
             }
           });
         });
@@ -253,9 +264,9 @@ TAPER_OP(_unique2,
          "-> (Tensor, Tensor, Tensor)"){
   .ref =
       [](const Args& a) {
-        const auto [sorted, places] = sort(a.self.flatten());
+        const auto [sorted, indices] = sort(a.self.flatten());
         std::array result = unique_consecutive(sorted, a.return_inverse, a.return_counts);
-        if (a.return_inverse) result[1] = result[1].scatter(0, places, result[1]).view_as(a.self);
+        if (a.return_inverse) result[1] = result[1].scatter(0, indices, result[1]).view_as(a.self);
         return result;
       },
 };
@@ -291,13 +302,14 @@ TAPER_OP(unique_consecutive,
       },
 };
 
-// As in PyTorch, all three results are given, whatever was asked.
+// As in PyTorch, the inverse and the counts are returned even if they were not asked for.
 TAPER_OP(unique_dim_consecutive,
          "aten::unique_dim_consecutive(Tensor self, int dim, bool return_inverse=False, bool "
          "return_counts=False) -> (Tensor, Tensor, Tensor)"){
   .ref =
       [](const Args& a) {
-        const Tensor rows = rows_along(a.self, a.dim);
+        const Tensor rows = slices_as_rows(a.self, a.dim);
+        // A row starts a run if it is the first row, or differs from the row before it.
         const Tensor is_first = cat({rows.new_ones({min_size(size_of(rows, 0), 1)}, DType::bool_),
                                      any(rows.slice(0, 1) != rows.slice(0, 0, -1), 1)});
         const Tensor starts = nonzero(is_first).flatten();
@@ -311,10 +323,10 @@ TAPER_OP(unique_dim,
          "return_counts=False) -> (Tensor, Tensor, Tensor)"){
   .ref =
       [](const Args& a) {
-        const Tensor places = rank_rows(rows_along(a.self, a.dim));
+        const Tensor indices = rank_rows(slices_as_rows(a.self, a.dim));
         const auto [found, inverse, counts] =
-            unique_dim_consecutive(a.self.index_select(a.dim, places), a.dim);
-        return std::array{found, inverse.scatter(0, places, inverse), counts};
+            unique_dim_consecutive(a.self.index_select(a.dim, indices), a.dim);
+        return std::array{found, inverse.scatter(0, indices, inverse), counts};
       },
 };
 
@@ -327,7 +339,7 @@ TAPER_OP(_unique,
       },
 };
 
-// The places of a matrix's rows in a dictionary's order.
+// The indices that sort a matrix's rows lexicographically.
 TAPER_OP(rank_rows, "taper::rank_rows(Tensor self) -> Tensor"){
   .meta =
       [](const Args& a) {
@@ -338,13 +350,13 @@ TAPER_OP(rank_rows, "taper::rank_rows(Tensor self) -> Tensor"){
   .cpu =
       [](const Context&, const Args& a, const Tensor& out) {
         const Tensor rows = computable(a.self);
-        const std::span places(pointer<int64_t>(out), out.numel());
-        std::iota(places.begin(), places.end(), 0);
+        const std::span indices(pointer<int64_t>(out), out.numel());
+        std::iota(indices.begin(), indices.end(), 0);
         with_real_type(rows.dtype(), [&]<class T>(T) {
           const auto row = [x = pointer<T>(rows), width = rows.size(1)](int64_t i) {
             return std::span(x + i * width, width);
           };
-          std::ranges::stable_sort(places, [&](int64_t i, int64_t j) {
+          std::ranges::stable_sort(indices, [&](int64_t i, int64_t j) {
             return std::ranges::lexicographical_compare(row(i), row(j), sorts_before<T>);
           });
         });

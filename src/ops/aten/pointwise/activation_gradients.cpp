@@ -1,4 +1,4 @@
-// The gradients of activation functions, as ATen's operators. The common ones are a step each.
+// ATen's backward operators for activation functions. The common ones have a pointwise kernel of their own.
 #include <numbers>
 
 #include "ops/support/define.h"
@@ -6,8 +6,9 @@
 namespace taper::detail {
 namespace {
 
+// The kernels do no type promotion, so other dtypes go to the ref.
 template <class Args>
-bool suits_step(const Args& a, const Tensor& x) {
+bool has_backward_kernel(const Args& a, const Tensor& x) {
   return a.grad_output.dtype() == x.dtype() && (x.dtype() == DType::float32 || x.dtype() == DType::float64);
 }
 
@@ -16,7 +17,7 @@ bool suits_step(const Args& a, const Tensor& x) {
 TAPER_OP(threshold_backward,
          "aten::threshold_backward(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor"){
   .tags = Tag::widen_half,
-  .accepts = [](const Args& a) { return suits_step(a, a.self); },
+  .accepts = [](const Args& a) { return has_backward_kernel(a, a.self); },
   .map =
       [](const Args& a) {
         return Map{
@@ -27,7 +28,7 @@ TAPER_OP(threshold_backward,
 
 TAPER_OP(sigmoid_backward, "aten::sigmoid_backward(Tensor grad_output, Tensor output) -> Tensor"){
   .tags = Tag::widen_half,
-  .accepts = [](const Args& a) { return suits_step(a, a.output); },
+  .accepts = [](const Args& a) { return has_backward_kernel(a, a.output); },
   .map =
       [](const Args& a) {
         return Map{PointwiseOp::sigmoid_backward, Promotion::floats, {&a.grad_output, &a.output}};
@@ -37,7 +38,7 @@ TAPER_OP(sigmoid_backward, "aten::sigmoid_backward(Tensor grad_output, Tensor ou
 
 TAPER_OP(tanh_backward, "aten::tanh_backward(Tensor grad_output, Tensor output) -> Tensor"){
   .tags = Tag::widen_half,
-  .accepts = [](const Args& a) { return suits_step(a, a.output); },
+  .accepts = [](const Args& a) { return has_backward_kernel(a, a.output); },
   .map =
       [](const Args& a) {
         return Map{PointwiseOp::tanh_backward, Promotion::floats, {&a.grad_output, &a.output}};
@@ -47,7 +48,7 @@ TAPER_OP(tanh_backward, "aten::tanh_backward(Tensor grad_output, Tensor output) 
 
 TAPER_OP(silu_backward, "aten::silu_backward(Tensor grad_output, Tensor self) -> Tensor"){
   .tags = Tag::widen_half,
-  .accepts = [](const Args& a) { return suits_step(a, a.self); },
+  .accepts = [](const Args& a) { return has_backward_kernel(a, a.self); },
   .map =
       [](const Args& a) {
         return Map{PointwiseOp::silu_backward, Promotion::floats, {&a.grad_output, &a.self}};
@@ -64,7 +65,7 @@ TAPER_OP(gelu_backward,
   .tags = Tag::widen_half,
   .accepts =
       [](const Args& a) {
-        return suits_step(a, a.self) && a.self.dtype() == DType::float32 &&
+        return has_backward_kernel(a, a.self) && a.self.dtype() == DType::float32 &&
                (a.approximate == "none" || a.approximate == "tanh");
       },
   .map =
@@ -78,12 +79,17 @@ TAPER_OP(gelu_backward,
         check(a.approximate == "none" || a.approximate == "tanh",
               "approximate must be 'none' or 'tanh', not '{}'", a.approximate);
         const Tensor& x = a.self;
-        constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-        if (a.approximate == "none")
-          return a.grad_output * addcmul(erf(x / std::numbers::sqrt2) + 1, x, exp(square(x) * -0.5), kScale) *
-                 0.5;
-        const Tensor gate = sigmoid(add(x, pow(x, 3), 0.044715) * (2 * kScale));
-        return a.grad_output * addcmul(gate, add(x, pow(x, 3), 3 * 0.044715), gate * (1 - gate), 2 * kScale);
+        constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;  // sqrt(2 / pi)
+        if (a.approximate == "none") {
+          // gelu(x) = x * cdf(x) for the normal distribution, so its derivative is cdf(x) + x * pdf(x).
+          const Tensor twice_cdf = erf(x / std::numbers::sqrt2) + 1;
+          return a.grad_output * addcmul(twice_cdf, x, exp(square(x) * -0.5), kScale) * 0.5;
+        }
+        // The approximation x * (1 + tanh(u)) / 2 equals x * sigmoid(2 * u), where u = kScale * (x + kCubic *
+        // x^3).
+        constexpr double kCubic = 0.044715;
+        const Tensor gate = sigmoid(add(x, pow(x, 3), kCubic) * (2 * kScale));
+        return a.grad_output * addcmul(gate, add(x, pow(x, 3), 3 * kCubic), gate * (1 - gate), 2 * kScale);
       },
 };
 
@@ -121,8 +127,9 @@ TAPER_OP(elu_backward,
   .ref =
       [](const Args& a) {
         const Tensor& x = a.self_or_result;
-        const Scalar depth = calculate(Arithmetic::mul, a.alpha, a.scale);
-        const Tensor slope = a.is_result ? x + depth : exp(clamp_max(x, 0) * a.input_scale) * depth;
+        // Below zero the result is saturation * (exp(x * input_scale) - 1), so the slope follows from either.
+        const Scalar saturation = calculate(Arithmetic::mul, a.alpha, a.scale);
+        const Tensor slope = a.is_result ? x + saturation : exp(clamp_max(x, 0) * a.input_scale) * saturation;
         return where(x <= 0, a.grad_output * slope * a.input_scale, a.grad_output * a.scale);
       },
 };
@@ -146,6 +153,7 @@ TAPER_OP(mish_backward, "aten::mish_backward(Tensor grad_output, Tensor self) ->
       },
 };
 
+// Only PyTorch's backward kernel reads the buffer. It is returned here so that exported graphs run.
 TAPER_OP(log_sigmoid_forward, "aten::log_sigmoid_forward(Tensor self) -> (Tensor output, Tensor buffer)"){
   .tags = Tag::widen_half,
   .ref = [](const Args& a) { return std::array{log_sigmoid(a.self), exp(-abs(a.self.detach()))}; },
@@ -171,6 +179,7 @@ TAPER_OP(logit_backward, "aten::logit_backward(Tensor grad_output, Tensor self, 
         // As in PyTorch, the limits are rounded to the input's type.
         const Tensor low = a.self.new_full({}, a.eps.value_or(0));
         const Tensor x = widened(a.self);
+        // Outside the limits, the input was clamped if `eps` is given, and logit is undefined if not.
         const Tensor slope = widened(a.grad_output) / (x * (1 - x));
         return where((a.self < low) | (a.self > 1 - low), a.eps ? 0 : std::nan(""), slope)
             .to(result_type(a.grad_output, a.self));

@@ -6,11 +6,12 @@
 namespace taper::detail {
 namespace {
 
-// Whether the clamp step can take `bound` as a constant.
+// Whether the clamp kernel can take `bound` as a constant. It cannot if the bound is NaN or promotes the
+// dtype.
 bool is_plain_bound(const std::optional<Scalar>& bound, DType dtype) {
   if (!bound) return true;
-  return bound->is_floating_point() ? is_floating_point(dtype) && !std::isnan(bound->example_().to<double>())
-                                    : dtype != DType::bool_;
+  if (!bound->is_floating_point()) return dtype != DType::bool_;
+  return is_floating_point(dtype) && !std::isnan(bound->example_().to<double>());
 }
 
 Tensor wrap_bound(const std::optional<Scalar>& bound) { return bound ? wrap(*bound) : Tensor(); }
@@ -51,12 +52,14 @@ TAPER_OP(clamp_Tensor, "aten::clamp.Tensor(Tensor self, Tensor? min=None, Tensor
           [](const Args& a, const Back& b) {
             const Tensor low = a.min.defined() ? a.min : wrap(-kInfinity);
             const Tensor high = a.max.defined() ? a.max : wrap(kInfinity);
-            const auto part = [&](uint32_t which, const Tensor& t, const Tensor& counts) {
-              return b.needs(which) ? sum_to(where(counts, b.grad, 0), t) : Tensor();
+            // The gradient goes to whichever argument gave the result. If min exceeds max, that is always
+            // max.
+            const auto grad_for = [&](uint32_t argument, const Tensor& t, const Tensor& selected) {
+              return b.needs(argument) ? sum_to(where(selected, b.grad, 0), t) : Tensor();
             };
-            return std::array{part(Arg::self, a.self, (a.self >= low) & (a.self <= high)),
-                              part(Arg::min, low, (a.self < low) & (low < high)),
-                              part(Arg::max, high, (a.self > high) | (high < low))};
+            return std::array{grad_for(Arg::self, a.self, (a.self >= low) & (a.self <= high)),
+                              grad_for(Arg::min, low, (a.self < low) & (low < high)),
+                              grad_for(Arg::max, high, (a.self > high) | (high < low))};
           }},
 };
 
@@ -168,6 +171,7 @@ TAPER_OP(softplus, "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=
 
 TAPER_OP(mish, "aten::mish(Tensor self) -> Tensor"){
   .tags = Tag::widen_half, .ref = [](const Args& a) { return a.self * tanh(softplus(a.self)); }};
+// Above the threshold of 40, softplus(x) equals x even in float64.
 TAPER_OP(log_sigmoid, "aten::log_sigmoid(Tensor self) -> Tensor"){
   .tags = Tag::widen_half, .ref = [](const Args& a) { return -softplus(-a.self, 1, 40); }};
 TAPER_OP(threshold, "aten::threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor"){

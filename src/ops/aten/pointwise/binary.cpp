@@ -6,24 +6,26 @@
 namespace taper::detail {
 namespace {
 
-Map sum_of(const Tensor& a, const Tensor& b, const Scalar& alpha) {
+Map add_map(const Tensor& a, const Tensor& b, const Scalar& alpha) {
   check(!alpha.is_floating_point() || !is_integral(result_type(a, b)),
         "alpha is the float {}, but the tensors hold integers", alpha);
   return {PointwiseOp::add, Promotion::common, {&a, &b}, alpha};
 }
 
-// Equal operands share the gradient.
-Tensor where_wins(const Tensor& grad, const Tensor& loses, const Tensor& ties) {
+// The gradient of maximum or minimum for one operand: none where it loses, and half where the two are equal.
+Tensor extremum_grad(const Tensor& grad, const Tensor& loses, const Tensor& ties) {
   return masked_fill(where(ties, grad / 2, grad), loses, 0);
 }
 
-Tensor over_squared_radius(const Tensor& t, const Tensor& y, const Tensor& x) {
-  const Tensor radius = square(y) + square(x);
-  return t / masked_fill(radius, radius == 0, 1);
+// Returns t / (x^2 + y^2), for the gradient of atan2. At the origin it divides by 1, so the gradient is 0.
+Tensor divide_by_squared_radius(const Tensor& t, const Tensor& y, const Tensor& x) {
+  const Tensor squared_radius = square(y) + square(x);
+  return t / masked_fill(squared_radius, squared_radius == 0, 1);
 }
 
-// Other arithmetic on 16-bit floats takes a number as it is. A remainder jumps by its whole divisor with that
-// number's last bit, so there it is rounded first, as in PyTorch.
+// Whether a Python number meets a 16-bit tensor. Most arithmetic keeps the number's full precision. But a
+// tiny change in an operand can change a remainder by the whole divisor, so remainders round it first, as in
+// PyTorch.
 bool has_number_to_round(const Tensor& a, const Tensor& b) {
   return (is_wrapped(a) && is_half(b.dtype())) || (is_wrapped(b) && is_half(a.dtype()));
 }
@@ -37,7 +39,7 @@ std::array<Tensor, 2> in_common_type(const Args& a) {
 }  // namespace
 
 TAPER_OP(add_Tensor, "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
-  .map = [](const Args& a) { return sum_of(a.self, a.other, a.alpha); },
+  .map = [](const Args& a) { return add_map(a.self, a.other, a.alpha); },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::other, kNothing,
            [](const Args& a, const Back& b) { return times(b.grad, conjugate(a.alpha)); }}},
@@ -48,7 +50,7 @@ TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alph
       [](const Args& a) {
         check(a.self.dtype() != DType::bool_ && a.other.dtype() != DType::bool_,
               "bools cannot be subtracted. Use logical_xor or logical_not");
-        return sum_of(a.self, a.other, apply(Arithmetic::neg, a.alpha));
+        return add_map(a.self, a.other, apply(Arithmetic::neg, a.alpha));
       },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::other, kNothing,
@@ -100,17 +102,21 @@ TAPER_OP(pow_Tensor_Tensor, "aten::pow.Tensor_Tensor(Tensor self, Tensor exponen
           {Arg::exponent, Arg::self | Arg::exponent | kResult,
            [](const Args& a, const Back& b) {
              const Tensor base = a.self.to(b.grad.dtype());
-             return b.grad *
-                    conjugate(b.result * log(masked_fill(base, (base == 0) & (real(a.exponent) >= 0), 1)));
+             // 0^y is constant for y >= 0. Taking log(1) there gives a gradient of 0 in place of NaN.
+             const Tensor is_flat = (base == 0) & (real(a.exponent) >= 0);
+             return b.grad * conjugate(b.result * log(masked_fill(base, is_flat, 1)));
            }}},
 };
 TAPER_OP(atan2, "aten::atan2(Tensor self, Tensor other) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::atan2, Promotion::to_float, {&a.self, &a.other}}; },
-  .vjp =
-      {{Arg::self, Arg::self | Arg::other,
-        [](const Args& a, const Back& b) { return over_squared_radius(b.grad * a.other, a.self, a.other); }},
-       {Arg::other, Arg::self | Arg::other,
-        [](const Args& a, const Back& b) { return over_squared_radius(-b.grad * a.self, a.self, a.other); }}},
+  .vjp = {{Arg::self, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return divide_by_squared_radius(b.grad * a.other, a.self, a.other);
+           }},
+          {Arg::other, Arg::self | Arg::other,
+           [](const Args& a, const Back& b) {
+             return divide_by_squared_radius(-b.grad * a.self, a.self, a.other);
+           }}},
 };
 TAPER_OP(copysign_Tensor, "aten::copysign.Tensor(Tensor self, Tensor other) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::copysign, Promotion::to_float, {&a.self, &a.other}}; },
@@ -122,33 +128,33 @@ TAPER_OP(maximum, "aten::maximum(Tensor self, Tensor other) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::maximum, Promotion::common, {&a.self, &a.other}}; },
   .vjp = {{Arg::self, Arg::self | Arg::other,
            [](const Args& a, const Back& b) {
-             return where_wins(b.grad, a.self < a.other, a.self == a.other);
+             return extremum_grad(b.grad, a.self < a.other, a.self == a.other);
            }},
           {Arg::other, Arg::self | Arg::other,
            [](const Args& a, const Back& b) {
-             return where_wins(b.grad, a.other < a.self, a.self == a.other);
+             return extremum_grad(b.grad, a.other < a.self, a.self == a.other);
            }}},
 };
 TAPER_OP(minimum, "aten::minimum(Tensor self, Tensor other) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::minimum, Promotion::common, {&a.self, &a.other}}; },
   .vjp = {{Arg::self, Arg::self | Arg::other,
            [](const Args& a, const Back& b) {
-             return where_wins(b.grad, a.self > a.other, a.self == a.other);
+             return extremum_grad(b.grad, a.self > a.other, a.self == a.other);
            }},
           {Arg::other, Arg::self | Arg::other,
            [](const Args& a, const Back& b) {
-             return where_wins(b.grad, a.other > a.self, a.self == a.other);
+             return extremum_grad(b.grad, a.other > a.self, a.self == a.other);
            }}},
 };
 
 TAPER_OP(addcmul, "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor"){
   .map =
       [](const Args& a) {
-        const bool whole = is_integral(result_type(std::array{&a.self, &a.tensor1, &a.tensor2}));
+        const bool integral = is_integral(result_type(std::array{&a.self, &a.tensor1, &a.tensor2}));
         return Map{PointwiseOp::mul_add,
                    Promotion::common,
                    {&a.self, &a.tensor1, &a.tensor2},
-                   whole ? Scalar(a.value.to<int64_t>()) : a.value};
+                   integral ? Scalar(a.value.to<int64_t>()) : a.value};
       },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::tensor1, Arg::tensor2,
@@ -206,9 +212,9 @@ TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponen
   .vjp = {Arg::self, Arg::self,
           [](const Args& a, const Back& b) {
             if (is_constant(a.exponent, 0)) return zeros_like(b.grad);
-            const Tensor lower =
+            const Tensor lower_power =
                 is_constant(a.exponent, 2) ? a.self : pow(a.self, calculate(Arithmetic::sub, a.exponent, 1));
-            return b.grad * conjugate(lower) * conjugate(a.exponent);
+            return b.grad * conjugate(lower_power) * conjugate(a.exponent);
           }},
 };
 
@@ -267,14 +273,15 @@ TAPER_OP(xlogy_Tensor, "aten::xlogy.Tensor(Tensor self, Tensor other) -> Tensor"
       },
   .vjp = {{Arg::self, Arg::self | Arg::other,
            [](const Args& a, const Back& b) {
-             return sum_to(b.grad * log(where((a.self == 0) & (a.other <= 0), 1, a.other.to(b.grad.dtype()))),
-                           a.self);
+             // The result is defined as 0 where x is 0. Taking log(1) there keeps the gradient finite.
+             const Tensor y = where((a.self == 0) & (a.other <= 0), 1, a.other.to(b.grad.dtype()));
+             return sum_to(b.grad * log(y), a.self);
            }},
           {Arg::other, Arg::self | Arg::other,
            [](const Args& a, const Back& b) { return sum_to(b.grad * a.self / a.other, a.other); }}},
 };
 
-// From the nearer end, so that weights 0 and 1 give the ends exactly.
+// Interpolates from the nearer end, so that the weights 0 and 1 give the ends exactly.
 TAPER_OP(lerp_Tensor, "aten::lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor"){
   .tags = Tag::widen_half,
   .ref =
@@ -293,7 +300,10 @@ TAPER_OP(logaddexp, "aten::logaddexp(Tensor self, Tensor other) -> Tensor"){
         const Tensor y = a.other.to(x.dtype());
         const Tensor is_first = real(x) >= real(y);
         const Tensor larger = where(is_first, x, y);
-        return where(isinf(real(x)) & (x == y), x, larger + log1p(exp(where(is_first, y, x) - larger)));
+        const Tensor smaller = where(is_first, y, x);
+        // Factoring out the larger term avoids overflow. Equal infinities are set aside, as their difference
+        // is NaN.
+        return where(isinf(real(x)) & (x == y), x, larger + log1p(exp(smaller - larger)));
       },
 };
 

@@ -1,10 +1,10 @@
-// Comparisons, logic on masks and bits, and selection.
+// Comparisons, logical and bitwise operators, and selection by a mask.
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-Tensor truth(const Tensor& t) { return t.to(DType::bool_); }
+Tensor to_bool_mask(const Tensor& t) { return t.to(DType::bool_); }
 
 }  // namespace
 
@@ -77,7 +77,7 @@ TAPER_OP(__and___Tensor, "aten::__and__.Tensor(Tensor self, Tensor other) -> Ten
 TAPER_OP(__and___Scalar, "aten::__and__.Scalar(Tensor self, Scalar other) -> Tensor"){
   .ref = [](const Args& a) { return bitwise_and(a.self, a.other); }};
 TAPER_OP(logical_and, "aten::logical_and(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return bitwise_and(truth(a.self), truth(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_and(to_bool_mask(a.self), to_bool_mask(a.other)); }};
 
 TAPER_OP(bitwise_or_Tensor, "aten::bitwise_or.Tensor(Tensor self, Tensor other) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::bitwise_or, Promotion::integers, {&a.self, &a.other}}; },
@@ -90,7 +90,7 @@ TAPER_OP(__or___Tensor, "aten::__or__.Tensor(Tensor self, Tensor other) -> Tenso
 TAPER_OP(__or___Scalar, "aten::__or__.Scalar(Tensor self, Scalar other) -> Tensor"){
   .ref = [](const Args& a) { return bitwise_or(a.self, a.other); }};
 TAPER_OP(logical_or, "aten::logical_or(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return bitwise_or(truth(a.self), truth(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_or(to_bool_mask(a.self), to_bool_mask(a.other)); }};
 
 TAPER_OP(bitwise_xor_Tensor, "aten::bitwise_xor.Tensor(Tensor self, Tensor other) -> Tensor"){
   .map =
@@ -104,7 +104,7 @@ TAPER_OP(__xor___Tensor, "aten::__xor__.Tensor(Tensor self, Tensor other) -> Ten
 TAPER_OP(__xor___Scalar, "aten::__xor__.Scalar(Tensor self, Scalar other) -> Tensor"){
   .ref = [](const Args& a) { return bitwise_xor(a.self, a.other); }};
 TAPER_OP(logical_xor, "aten::logical_xor(Tensor self, Tensor other) -> Tensor"){
-  .ref = [](const Args& a) { return bitwise_xor(truth(a.self), truth(a.other)); }};
+  .ref = [](const Args& a) { return bitwise_xor(to_bool_mask(a.self), to_bool_mask(a.other)); }};
 
 TAPER_OP(where_self, "aten::where.self(Tensor condition, Tensor self, Tensor other) -> Tensor"){
   .map =

@@ -9,7 +9,8 @@ Map polynomial(Special family, const Tensor& x, const Tensor& degree) {
   return {PointwiseOp::special_of_two, Promotion::to_float, {&x, &degree}, static_cast<int>(family)};
 }
 
-Tensor shifted(const Tensor& x, const Tensor& degree) {
+// Maps [0, 1], where the shifted Chebyshev polynomials are defined, onto [-1, 1].
+Tensor shift_argument(const Tensor& x, const Tensor& degree) {
   return x.to(float_type(result_type(x, degree))) * 2 - 1;
 }
 
@@ -93,25 +94,25 @@ TAPER_OP(special_legendre_polynomial_p_n_scalar,
 
 TAPER_OP(special_shifted_chebyshev_polynomial_t,
          "aten::special_shifted_chebyshev_polynomial_t(Tensor x, Tensor n) -> Tensor"){
-  .ref = [](const Args& a) { return special_chebyshev_polynomial_t(shifted(a.x, a.n), a.n); }};
+  .ref = [](const Args& a) { return special_chebyshev_polynomial_t(shift_argument(a.x, a.n), a.n); }};
 TAPER_OP(special_shifted_chebyshev_polynomial_t_n_scalar,
          "aten::special_shifted_chebyshev_polynomial_t.n_scalar(Tensor x, Scalar n) -> Tensor"){
   .ref = [](const Args& a) { return special_shifted_chebyshev_polynomial_t(a.x, wrap(a.n)); }};
 TAPER_OP(special_shifted_chebyshev_polynomial_u,
          "aten::special_shifted_chebyshev_polynomial_u(Tensor x, Tensor n) -> Tensor"){
-  .ref = [](const Args& a) { return special_chebyshev_polynomial_u(shifted(a.x, a.n), a.n); }};
+  .ref = [](const Args& a) { return special_chebyshev_polynomial_u(shift_argument(a.x, a.n), a.n); }};
 TAPER_OP(special_shifted_chebyshev_polynomial_u_n_scalar,
          "aten::special_shifted_chebyshev_polynomial_u.n_scalar(Tensor x, Scalar n) -> Tensor"){
   .ref = [](const Args& a) { return special_shifted_chebyshev_polynomial_u(a.x, wrap(a.n)); }};
 TAPER_OP(special_shifted_chebyshev_polynomial_v,
          "aten::special_shifted_chebyshev_polynomial_v(Tensor x, Tensor n) -> Tensor"){
-  .ref = [](const Args& a) { return special_chebyshev_polynomial_v(shifted(a.x, a.n), a.n); }};
+  .ref = [](const Args& a) { return special_chebyshev_polynomial_v(shift_argument(a.x, a.n), a.n); }};
 TAPER_OP(special_shifted_chebyshev_polynomial_v_n_scalar,
          "aten::special_shifted_chebyshev_polynomial_v.n_scalar(Tensor x, Scalar n) -> Tensor"){
   .ref = [](const Args& a) { return special_shifted_chebyshev_polynomial_v(a.x, wrap(a.n)); }};
 TAPER_OP(special_shifted_chebyshev_polynomial_w,
          "aten::special_shifted_chebyshev_polynomial_w(Tensor x, Tensor n) -> Tensor"){
-  .ref = [](const Args& a) { return special_chebyshev_polynomial_w(shifted(a.x, a.n), a.n); }};
+  .ref = [](const Args& a) { return special_chebyshev_polynomial_w(shift_argument(a.x, a.n), a.n); }};
 TAPER_OP(special_shifted_chebyshev_polynomial_w_n_scalar,
          "aten::special_shifted_chebyshev_polynomial_w.n_scalar(Tensor x, Scalar n) -> Tensor"){
   .ref = [](const Args& a) { return special_shifted_chebyshev_polynomial_w(a.x, wrap(a.n)); }};

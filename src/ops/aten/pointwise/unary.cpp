@@ -6,22 +6,35 @@
 namespace taper::detail {
 namespace {
 
-const Tensor& not_bool(const Tensor& t) {
+const Tensor& check_not_bool(const Tensor& t) {
   check(t.dtype() != DType::bool_,
         "bool tensors are not supported. For a mask, use logical_not or logical_xor");
   return t;
 }
 
-Tensor erf_slope(const Tensor& x) { return exp(-square(x)) * (2 * std::numbers::inv_sqrtpi); }
+Tensor erf_derivative(const Tensor& x) { return exp(-square(x)) * (2 * std::numbers::inv_sqrtpi); }
+
+double largest_finite(DType dtype) {
+  switch (dtype) {
+    case DType::float16:
+      return 65504;
+    case DType::bfloat16:
+      return 0x1.FEp127;
+    case DType::float32:
+      return std::numeric_limits<float>::max();
+    default:
+      return std::numeric_limits<double>::max();
+  }
+}
 
 }  // namespace
 
 TAPER_OP(abs, "aten::abs(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{PointwiseOp::abs, Promotion::to_real, {&not_bool(a.self)}}; },
+  .map = [](const Args& a) { return Map{PointwiseOp::abs, Promotion::to_real, {&check_not_bool(a.self)}}; },
   .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * sgn(a.self); }},
 };
 TAPER_OP(neg, "aten::neg(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{PointwiseOp::neg, Promotion::common, {&not_bool(a.self)}}; },
+  .map = [](const Args& a) { return Map{PointwiseOp::neg, Promotion::common, {&check_not_bool(a.self)}}; },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return -b.grad; }},
 };
 TAPER_OP(sign, "aten::sign(Tensor self) -> Tensor"){
@@ -33,19 +46,19 @@ TAPER_OP(signbit, "aten::signbit(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::signbit, Promotion::to_bool, {&a.self}}; },
 };
 TAPER_OP(ceil, "aten::ceil(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{PointwiseOp::ceil, Promotion::common, {&not_bool(a.self)}}; },
+  .map = [](const Args& a) { return Map{PointwiseOp::ceil, Promotion::common, {&check_not_bool(a.self)}}; },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 TAPER_OP(floor, "aten::floor(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{PointwiseOp::floor, Promotion::common, {&not_bool(a.self)}}; },
+  .map = [](const Args& a) { return Map{PointwiseOp::floor, Promotion::common, {&check_not_bool(a.self)}}; },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 TAPER_OP(round, "aten::round(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{PointwiseOp::round, Promotion::common, {&not_bool(a.self)}}; },
+  .map = [](const Args& a) { return Map{PointwiseOp::round, Promotion::common, {&check_not_bool(a.self)}}; },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 TAPER_OP(trunc, "aten::trunc(Tensor self) -> Tensor"){
-  .map = [](const Args& a) { return Map{PointwiseOp::trunc, Promotion::common, {&not_bool(a.self)}}; },
+  .map = [](const Args& a) { return Map{PointwiseOp::trunc, Promotion::common, {&check_not_bool(a.self)}}; },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
 };
 
@@ -152,11 +165,12 @@ TAPER_OP(atanh, "aten::atanh(Tensor self) -> Tensor"){
 };
 TAPER_OP(erf, "aten::erf(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::erf, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * erf_slope(a.self); }},
+  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return b.grad * erf_derivative(a.self); }},
 };
 TAPER_OP(erfc, "aten::erfc(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::erfc, Promotion::to_float, {&a.self}}; },
-  .vjp = {Arg::self, Arg::self, [](const Args& a, const Back& b) { return -b.grad * erf_slope(a.self); }},
+  .vjp = {Arg::self, Arg::self,
+          [](const Args& a, const Back& b) { return -b.grad * erf_derivative(a.self); }},
 };
 TAPER_OP(sigmoid, "aten::sigmoid(Tensor self) -> Tensor"){
   .map = [](const Args& a) { return Map{PointwiseOp::sigmoid, Promotion::to_float, {&a.self}}; },
@@ -206,8 +220,8 @@ TAPER_OP(sgn, "aten::sgn(Tensor self) -> Tensor"){
   .ref =
       [](const Args& a) {
         if (!is_complex(a.self.dtype())) return sign(a.self);
-        const Tensor size = abs(a.self);
-        return a.self / masked_fill(size, size == 0, 1);
+        const Tensor magnitude = abs(a.self);
+        return a.self / masked_fill(magnitude, magnitude == 0, 1);
       },
 };
 TAPER_OP(frac,
@@ -223,7 +237,8 @@ TAPER_OP(sinc, "aten::sinc(Tensor self) -> Tensor"){
   .ref =
       [](const Args& a) {
         const Tensor angle = a.self * std::numbers::pi;
-        // The branch not taken must not divide by 0, or the gradient would be NaN.
+        // At 0 the Taylor series gives the right derivatives. The other branch must not divide by 0 there, or
+        // the gradient would be NaN.
         return where(angle == 0, 1 - square(angle) / 6, sin(angle) / masked_fill(angle, angle == 0, 1));
       },
 };
@@ -257,10 +272,7 @@ TAPER_OP(nan_to_num,
         if (is_integral(dtype)) return a.self.clone();
         if (is_complex(dtype))
           return view_as_complex(nan_to_num(view_as_real(a.self.contiguous()), a.nan, a.posinf, a.neginf));
-        const double largest = dtype == DType::float16    ? 65504
-                               : dtype == DType::bfloat16 ? 0x1.FEp127
-                               : dtype == DType::float32  ? std::numeric_limits<float>::max()
-                                                          : std::numeric_limits<double>::max();
+        const double largest = largest_finite(dtype);
         const Tensor finite = where(isposinf(a.self), a.posinf.value_or(largest),
                                     where(isneginf(a.self), a.neginf.value_or(-largest), a.self));
         return where(isnan(a.self), a.nan.value_or(0), finite);
@@ -271,6 +283,6 @@ TAPER_OP(isreal, "aten::isreal(Tensor self) -> Tensor"){.ref = [](const Args& a)
   return is_complex(a.self.dtype()) ? imag(a.self) == 0 : ones_like(a.self, DType::bool_);
 }};
 TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){
-  .ref = [](const Args& a) { return not_bool(a.self); }};
+  .ref = [](const Args& a) { return check_not_bool(a.self); }};
 
 }  // namespace taper::detail

@@ -1,14 +1,29 @@
-// Norms of vectors, and distances between them.
+// Vector norms, and distances between vectors.
 #include "backends/cpu/kernels/kernels.h"
 #include "ops/support/define.h"
 #include "ops/support/lines.h"
 
 namespace taper::detail {
+namespace {
+
+// The norm of a real tensor over `dims`.
+Tensor vector_norm_of_order(const Tensor& x, double order, const Shape& dims, bool keepdim) {
+  const auto total = [&](const Tensor& terms) { return sum(terms, dims, keepdim); };
+  if (order == 2) return power_of_size(total(square(x)), 0.5);
+  if (order == 1) return total(abs(x));
+  if (order == 0) return total(masked_fill(abs(x), x != 0, 1));
+  if (order == kInfinity) return amax(abs(x), dims, keepdim);
+  if (order == -kInfinity) return amin(abs(x), dims, keepdim);
+  return power_of_size(total(power_of_size(abs(x), order)), 1 / order);
+}
+
+}  // namespace
 
 TAPER_OP(linalg_vector_norm,
          "aten::linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, "
          "ScalarType? dtype=None) -> Tensor"){
-  // The kernel takes the lengths of rows that are short enough to sum in float32.
+  // The kernel computes the 2-norm over the last dimension, for rows short enough to sum accurately in
+  // float32.
   .accepts =
       [](const Args& a) {
         return a.self.dtype() == DType::float32 && !a.dtype && is_constant(a.ord, 2) && a.self.dim() > 0 &&
@@ -33,17 +48,8 @@ TAPER_OP(linalg_vector_norm,
         check(!is_integral(a.self.dtype()), "expected a floating-point tensor, not {}", a.self.dtype());
         const DType dtype = a.dtype.value_or(a.self.dtype());
         const Tensor x = is_complex(dtype) ? abs(a.self.to(dtype)) : a.self.to(wide_type(dtype));
-        const Shape dims = a.dim.value_or(Shape());
-        const auto order = a.ord.to<double>();
-        const auto total = [&](const Tensor& terms) { return sum(terms, dims, a.keepdim); };
-        const Tensor norm = order == 2           ? power_of_size(total(square(x)), 0.5)
-                            : order == 1         ? total(abs(x))
-                            : order == 0         ? total(masked_fill(abs(x), x != 0, 1))
-                            : order == kInfinity ? amax(abs(x), dims, a.keepdim)
-                            : order == -kInfinity
-                                ? amin(abs(x), dims, a.keepdim)
-                                : power_of_size(total(power_of_size(abs(x), order)), 1 / order);
-        return norm.to(real_type(dtype));
+        return vector_norm_of_order(x, a.ord.to<double>(), a.dim.value_or(Shape()), a.keepdim)
+            .to(real_type(dtype));
       },
 };
 
@@ -66,7 +72,7 @@ TAPER_OP(cosine_similarity,
         const TensorList x = broadcast_tensors({a.x1, a.x2});
         const auto unit = [&](const Tensor& t) {
           const Tensor length = linalg_vector_norm(t, 2, {a.dim}, true);
-          // As in PyTorch, the gradient still reaches a length that is raised to `eps`.
+          // As in PyTorch, a length is clamped to `eps` in a way that does not block its gradient.
           return t / where(length < a.eps, length - length.detach() + a.eps, length);
         };
         return sum(unit(x[0]) * unit(x[1]), {a.dim});
@@ -94,17 +100,20 @@ TAPER_OP(_cdist_forward, "aten::_cdist_forward(Tensor x1, Tensor x2, float p, in
         check_rank(a.x2, 2, kMaxRank, "x2");
         check(a.x1.size(-1) == a.x2.size(-1) && a.p >= 0,
               "cannot take the {}-distance between shapes {} and {}", a.p, a.x1.shape(), a.x2.shape());
-        // Mode 1 always goes through a matrix product, and mode 0 does for more than 25 points.
+        // For p = 2, |x - y|^2 = |x|^2 + |y|^2 - 2 x.y gives a faster but less accurate way, through a
+        // matmul. As in PyTorch, mode 1 always takes that way, mode 2 never does, and mode 0 does for more
+        // than 25 points.
         const int64_t mode = a.compute_mode.value_or(0);
-        if (a.p != 2 || mode == 2 || (mode == 0 && a.x1.size(-2) <= 25 && a.x2.size(-2) <= 25)) {
+        const bool has_few_points = a.x1.size(-2) <= 25 && a.x2.size(-2) <= 25;
+        if (a.p != 2 || mode == 2 || (mode == 0 && has_few_points)) {
           const Tensor gaps = abs(a.x1.unsqueeze(-2) - a.x2.unsqueeze(-3));
-          // Unlike the norms, these two count a NaN as NaN and pass over it.
+          // These two differ from the vector norms: p = 0 propagates a NaN, and p = infinity ignores one.
           if (a.p == 0) return sum(clamp_max(ceil(gaps), 1), {-1});
           if (a.p == kInfinity) return amax(constant_pad_nd(masked_fill(gaps, isnan(gaps), 0), {0, 1}), {-1});
           return linalg_vector_norm(gaps, a.p, {-1});
         }
-        const Tensor lengths = sum(square(a.x1), {-1}, true) + sum(square(a.x2), {-1}, true).mT();
-        return power_of_size(clamp_min(sub(lengths, matmul(a.x1, a.x2.mT()), 2), 0), 0.5);
+        const Tensor squared_norms = sum(square(a.x1), {-1}, true) + sum(square(a.x2), {-1}, true).mT();
+        return power_of_size(clamp_min(sub(squared_norms, matmul(a.x1, a.x2.mT()), 2), 0), 0.5);
       },
 };
 
@@ -114,7 +123,8 @@ TAPER_OP(_pdist_forward, "aten::_pdist_forward(Tensor self, float p=2.) -> Tenso
       [](const Args& a) {
         check_rank(a.self, 2, 2);
         const Size count = size_of(a.self, 0);
-        // The pairs above the diagonal come first in a stable sort, in row-major order.
+        // A stable sort of this mask lists the pairs above the diagonal first, in row-major order. Unlike
+        // nonzero(), it has a shape that does not depend on data.
         const Tensor below = (arange(count).unsqueeze(1) >= arange(count)).flatten();
         const Tensor pairs = sort(below, true, 0, false)[1].slice(0, 0, count * (count - 1) / 2);
         return _cdist_forward(a.self, a.self, a.p, 2).flatten().index_select(0, pairs);
@@ -137,7 +147,8 @@ TAPER_OP(_pdist_backward, "aten::_pdist_backward(Tensor grad, Tensor self, float
       },
 };
 
-// A power of what is not negative. At 0 its gradient is 0, which is what PyTorch gives a norm there.
+// pow() for magnitudes, which are never negative. Its gradient at 0 is 0, which is what PyTorch gives a norm
+// there.
 TAPER_OP(power_of_size, "taper::power_of_size(Tensor self, float exponent) -> Tensor"){
   .ref = [](const Args& a) { return pow(a.self, a.exponent); },
   .vjp = {Arg::self, Arg::self | kResult,
@@ -170,6 +181,7 @@ TAPER_OP(renorm, "aten::renorm(Tensor self, Scalar p, int dim, Scalar maxnorm) -
         Shape others = row_major_order(a.self.dim());
         others.erase(wrap_dim(a.dim, a.self.dim()));
         const Tensor norms = linalg_vector_norm(a.self, a.p, others, true);
+        // The 1e-7 is PyTorch's guard against dividing by zero.
         return a.self * where(norms > a.maxnorm, a.maxnorm / (norms + 1e-7), 1);
       },
 };

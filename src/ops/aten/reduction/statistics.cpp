@@ -1,4 +1,4 @@
-// Spreads, order statistics and covariances.
+// Variances, order statistics and covariances.
 #include "ops/support/define.h"
 #include "ops/support/lines.h"
 
@@ -7,29 +7,32 @@ namespace {
 
 Scalar correction_of(bool unbiased) { return unbiased ? 1 : 0; }
 
-Tensor squared_size(const Tensor& t) {
+Tensor squared_magnitude(const Tensor& t) {
   return is_complex(t.dtype()) ? square(real(t)) + square(imag(t)) : square(t);
 }
 
-// The lower median. A NaN that is not skipped is the result.
-std::array<Tensor, 2> middle(const Tensor& t, int64_t dim, bool keepdim, bool skip_nan) {
+// The lower median. NaNs sort last. Unless they are skipped, the first NaN is the result.
+std::array<Tensor, 2> median_along(const Tensor& t, int64_t dim, bool keepdim, bool skip_nan) {
   check_not_empty(t, dim);
   const Tensor count = sum(~isnan(t), {dim}, true);
   const Tensor half = div(clamp_min(count - 1, 0), 2, "floor");
-  const Tensor place = skip_nan ? half : where(count < size_of(with_a_dimension(t), dim), count, half);
-  return with_values(t, dim, argsort(t, dim).gather(dim, place), keepdim);
+  const Tensor position = skip_nan ? half : where(count < size_of(with_a_dimension(t), dim), count, half);
+  return with_values(t, dim, argsort(t, dim).gather(dim, position), keepdim);
 }
 
-Tensor middle_of_all(const Tensor& t, bool skip_nan) {
-  if (t.numel() > 0) return middle(t.flatten(), 0, false, skip_nan)[0];
+Tensor median_of_all(const Tensor& t, bool skip_nan) {
+  if (t.numel() > 0) return median_along(t.flatten(), 0, false, skip_nan)[0];
   return t.new_full({}, is_integral(t.dtype()) ? lowest_value(t.dtype()) : Scalar(std::nan("")));
 }
 
-Tensor shared_by_equals(const Tensor& t, const Back& b) {
+// As in PyTorch, the elements that equal the median share the gradient equally.
+Tensor median_backward(const Tensor& t, const Back& b) {
   const Tensor hits = (t == b.result) | (isnan(t) & isnan(b.result));
   return where(hits, b.grad / sum(hits), 0);
 }
 
+// The ref of quantile and nanquantile: sorts each line, and reads it at the fractional positions q * (count -
+// 1).
 template <class Args>
 Tensor quantiles(const Args& a, const Tensor& q, bool skip_nan) {
   check(a.self.numel() > 0 && (a.self.dtype() == DType::float32 || a.self.dtype() == DType::float64),
@@ -43,17 +46,24 @@ Tensor quantiles(const Args& a, const Tensor& q, bool skip_nan) {
   const Tensor sorted = sort(a.dim ? with_a_dimension(a.self).movedim(*a.dim, -1) : a.self.flatten())[0];
   const Tensor count = sum(~isnan(sorted), {-1}, true);
   const Size length = size_of(sorted, -1);
-  // float32 cannot count far enough for a long line.
+  // float32 holds integers exactly only up to 2^24, so positions in a longer line need float64.
   const Tensor wanted =
       (sorted.size(-1) > 1 << 24 ? q.to(DType::float64) : q).flatten() * clamp_min(count - 1, 0);
-  const Tensor place = skip_nan ? wanted : where(count < length, length - 1, wanted);
-  const auto at = [&](const Tensor& whole) { return sorted.gather(-1, whole.detach().to(DType::int64)); };
-  Tensor result = at(how == "higher" ? ceil(place) : how == "nearest" ? round(place) : place);
-  if (how == "linear" || how == "midpoint")
-    result = lerp(result, at(ceil(place)), how == "linear" ? frac(place).to(q.dtype()) : q.new_full({}, 0.5));
+  const Tensor position = skip_nan ? wanted : where(count < length, length - 1, wanted);
+  const auto at = [&](const Tensor& index) { return sorted.gather(-1, index.detach().to(DType::int64)); };
+  Tensor rounded = position;  // The conversion to an index rounds down.
+  if (how == "higher") rounded = ceil(position);
+  if (how == "nearest") rounded = round(position);
+  Tensor result = at(rounded);
+  if (how == "linear" || how == "midpoint") {
+    const Tensor weight = how == "linear" ? frac(position).to(q.dtype()) : q.new_full({}, 0.5);
+    result = lerp(result, at(ceil(position)), weight);
+  }
+  // The result has the quantiles as its first dimension.
   result = result.movedim(-1, 0);
-  for (int64_t d = 0; a.keepdim && d < a.self.dim(); ++d)
-    result = !a.dim || d == wrap_dim(*a.dim, a.self.dim()) ? result.unsqueeze(d + 1) : result;
+  for (int64_t d = 0; a.keepdim && d < a.self.dim(); ++d) {
+    if (!a.dim || d == wrap_dim(*a.dim, a.self.dim())) result = result.unsqueeze(d + 1);
+  }
   return (q.dim() == 0 ? result.squeeze(0) : result).contiguous();
 }
 
@@ -68,9 +78,9 @@ TAPER_OP(var_mean_correction,
         check_inexact(a.self);
         const Shape dims = a.dim.value_or(Shape());
         const Tensor center = mean(a.self, dims, true);
-        const Scalar freedom = calculate(
+        const Scalar degrees_of_freedom = calculate(
             Arithmetic::max, calculate(Arithmetic::sub, count_of(a.self, dims), a.correction.value_or(1)), 0);
-        const Tensor variance = sum(squared_size(a.self - center), dims, a.keepdim) / freedom;
+        const Tensor variance = sum(squared_magnitude(a.self - center), dims, a.keepdim) / degrees_of_freedom;
         return std::array{variance, center.view_as(variance)};
       },
 };
@@ -162,33 +172,33 @@ TAPER_OP(kthvalue,
 
 TAPER_OP(median_dim,
          "aten::median.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"){
-  .ref = [](const Args& a) { return middle(a.self, a.dim, a.keepdim, false); }};
+  .ref = [](const Args& a) { return median_along(a.self, a.dim, a.keepdim, false); }};
 TAPER_OP(nanmedian_dim,
          "aten::nanmedian.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"){
-  .ref = [](const Args& a) { return middle(a.self, a.dim, a.keepdim, true); }};
+  .ref = [](const Args& a) { return median_along(a.self, a.dim, a.keepdim, true); }};
 TAPER_OP(median, "aten::median(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return middle_of_all(a.self, false); },
+  .ref = [](const Args& a) { return median_of_all(a.self, false); },
   .vjp = {Arg::self, Arg::self | kResult,
-          [](const Args& a, const Back& b) { return shared_by_equals(a.self, b); }},
+          [](const Args& a, const Back& b) { return median_backward(a.self, b); }},
 };
 TAPER_OP(nanmedian, "aten::nanmedian(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return middle_of_all(a.self, true); },
+  .ref = [](const Args& a) { return median_of_all(a.self, true); },
   .vjp = {Arg::self, Arg::self | kResult,
-          [](const Args& a, const Back& b) { return shared_by_equals(a.self, b); }},
+          [](const Args& a, const Back& b) { return median_backward(a.self, b); }},
 };
 
-// The smallest of the commonest values, where it last occurs.
+// The smallest of the most frequent values, with the index of its last occurrence.
 TAPER_OP(mode, "aten::mode(Tensor self, int dim=-1, bool keepdim=False) -> (Tensor values, Tensor indices)"){
   .ref =
       [](const Args& a) {
         check_not_empty(a.self, a.dim);
-        const auto [sorted, places] = sort(with_a_dimension(a.self).transpose(a.dim, -1));
+        const auto [sorted, indices] = sort(with_a_dimension(a.self).transpose(a.dim, -1));
+        // For each element of a sorted line, find where its run of equal values ends, and how long the run
+        // is.
         const Tensor ends = searchsorted(sorted, sorted, false, true);
-        const Tensor last =
-            ends.gather(
-                -1, argmax(masked_fill(ends - searchsorted(sorted, sorted), isnan(sorted), 0), -1, true)) -
-            1;
-        const Tensor found = places.gather(-1, last).transpose(a.dim, -1);
+        const Tensor lengths = masked_fill(ends - searchsorted(sorted, sorted), isnan(sorted), 0);
+        const Tensor last = ends.gather(-1, argmax(lengths, -1, true)) - 1;
+        const Tensor found = indices.gather(-1, last).transpose(a.dim, -1);
         return with_values(a.self, a.dim, a.self.dim() == 0 ? found.squeeze(0) : found, a.keepdim);
       },
 };
@@ -230,11 +240,11 @@ TAPER_OP(cov,
         Tensor weights = x.new_ones({size_of(x, 1)}, DType::int64);
         for (const Tensor* given : {&a.fweights, &a.aweights}) {
           if (!given->defined()) continue;
-          const bool counts = given == &a.fweights;
+          const bool is_frequency = given == &a.fweights;
           check(given->dim() <= 1 && given->numel() == x.size(1) &&
-                    (counts ? is_integral(given->dtype()) : is_floating_point(given->dtype())),
+                    (is_frequency ? is_integral(given->dtype()) : is_floating_point(given->dtype())),
                 "{} for each of the {} observations, not {} of shape {}",
-                counts ? "fweights must hold an integer" : "aweights must hold a float", x.size(1),
+                is_frequency ? "fweights must hold an integer" : "aweights must hold a float", x.size(1),
                 given->dtype(), given->shape());
           weights = weights * *given;
           _assert_async(all(*given >= 0) & (any(weights > 0) | (x.size(1) == 0)),
@@ -242,9 +252,10 @@ TAPER_OP(cov,
         }
         const Tensor total = sum(weights);
         const Tensor centered = x - sum(x * weights, {1}, true) / total;
-        const Tensor freedom =
+        const Tensor degrees_of_freedom =
             total - (a.aweights.defined() ? sum(weights * a.aweights) / total : wrap(1)) * a.correction;
-        return (mm(centered, mH(centered * weights).to(centered.dtype())) / clamp_min(freedom, 0)).squeeze();
+        return (mm(centered, mH(centered * weights).to(centered.dtype())) / clamp_min(degrees_of_freedom, 0))
+            .squeeze();
       },
 };
 
@@ -254,11 +265,11 @@ TAPER_OP(corrcoef, "aten::corrcoef(Tensor self) -> Tensor"){
       [](const Args& a) {
         const Tensor c = cov(a.self);
         if (c.dim() == 0) return c / c;
-        const Tensor spread = sqrt(real(c.diagonal()));
-        const Tensor r = c / spread.unsqueeze(1) / spread;
-        // Rounding may have passed the limits. That is put right with no effect on the gradient.
-        const auto limited = [](const Tensor& t) { return clamp(t.detach(), -1, 1) + (t - t.detach()); };
-        return is_complex(r.dtype()) ? complex(limited(real(r)), limited(imag(r))) : limited(r);
+        const Tensor deviation = sqrt(real(c.diagonal()));
+        const Tensor r = c / deviation.unsqueeze(1) / deviation;
+        // Rounding may have pushed a value outside [-1, 1]. Clamp it without changing the gradient.
+        const auto clamped = [](const Tensor& t) { return clamp(t.detach(), -1, 1) + (t - t.detach()); };
+        return is_complex(r.dtype()) ? complex(clamped(real(r)), clamped(imag(r))) : clamped(r);
       },
 };
 
