@@ -311,6 +311,11 @@ def any_meta(op: Operator, names: list[str]) -> str:
     return " || ".join(tests) or "false"
 
 
+def any_for_backend(op: Operator) -> str:
+    with_device = [p.name for p in op.parameters if p.base in ("Tensor", "Tensor[]", "Device")]
+    return " || ".join(f"needs_backend_dispatch({name})" for name in with_device) or "false"
+
+
 def functions(operators: list[Operator]) -> str:
     lines = [HEADER + '#include <taper/ops.h>\n\n#include "op_args.h"\n\nnamespace taper {\n']
     lines.append("using namespace detail;\n")
@@ -321,7 +326,7 @@ def functions(operators: list[Operator]) -> str:
         tracked = " || ".join(f"is_tracked({p.name})" for p in op.parameters if "Tensor" in p.base)
         result = f"call_boxed<{inner}>({op.symbol}, {{{listed}}})"
         if not op.is_form:
-            test = f"needs_boxing({op.symbol}, {tracked or 'false'})"
+            test = f"needs_boxing({op.symbol}, {tracked or 'false'}, {any_for_backend(op)})"
             result = f"{test}\n      ? {result}\n      : evaluate<{inner}>({op.symbol}, {args})"
         converted = {"Size": f"as_size({result})", "bool": f"({result}).to<bool>()"}
         body = f"{{\n  return {converted.get(op.result[1], result)};\n}}"

@@ -131,8 +131,8 @@ struct Loan {
 nb::capsule lend(const Tensor& t) {
   const Eagerly eagerly;
   check(!is_meta(t), "a meta tensor has no data");
-  if (t.device().is_gpu()) fail_not_on_cpu(t);
-  check(!grad_enabled || !is_tracked(t),
+  require_cpu(t);
+  check(!dispatch_state().grad_enabled || !is_tracked(t),
         "a tensor that requires grad cannot be shared with another library. Call detach() first");
   return {new Loan(t), [](void* loan) noexcept { delete static_cast<Loan*>(loan); }};
 }

@@ -99,7 +99,7 @@ void bind_groups(nb::module_& module) {
   module.def("available_backends", dist::available_backends).def("is_initialized", dist::is_initialized);
   module.def("has_rings", [] {
     try {
-      cluster::gpu_links().require_rings();
+      cluster::require_rings();
       return true;
     } catch (const Error&) {
       return false;

@@ -131,7 +131,7 @@ nb::object load_any(nb::handle path, const std::optional<std::string>& model, bo
     });
   });
   if (map_location || weights_only || about(file, [&] { return is_checkpoint(bytes); })) {
-    Mover move(target.is_gpu() ? target : Device());
+    Mover move(target.is_meta() ? Device() : target);
     return from_stored(about(file, [&] { return read_stored(bytes, verify); }), move);
   }
   LoadOptions options{model.value_or(""), optimize, mmap, Device(device), verify, threads};

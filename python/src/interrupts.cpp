@@ -27,7 +27,8 @@ int64_t coarse_milliseconds() {
 // A handler may use Taper. Where that would wait for this very thread, or be recorded as part of its work,
 // only Python's own handler of Ctrl-C acts at once.
 void handle_signals() {
-  if (!holds_a_mutex() && !Mode::current && !Replay::current && !shapes_only) {
+  if (!holds_a_mutex() && !dispatch_state().mode && !dispatch_state().replay &&
+      !dispatch_state().shapes_only) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     return;
   }

@@ -49,7 +49,8 @@ void bind_library(nb::module_& module) {
     counters.push_back(std::make_unique<FlopCounter>());
   });
   module.def("_stop_counting", [] {
-    check(!counters.empty() && Mode::current == counters.back().get(), "this thread is not counting FLOPs");
+    check(!counters.empty() && dispatch_state().mode == counters.back().get(),
+          "this thread is not counting FLOPs");
     nb::dict counts;
     for (const auto& [name, flops] : counters.back()->by_operator) counts[to_str(name)] = flops;
     counters.pop_back();

@@ -117,8 +117,9 @@ NB_MODULE(_C, module) {
   module.def(
       "set_limit", [](const std::string& name, int64_t value) { set_limit(find_limit(name), value); },
       nb::arg("name"), nb::arg("value"));
-  module.def("_autocast_types",
-             [] { return nb::make_tuple(AutocastBlocks::current().cpu, AutocastBlocks::current().gpu); });
+  module.def("_autocast_types", [] {
+    return nb::make_tuple(AutocastBlocks::current().cpu, AutocastBlocks::current().accelerators);
+  });
   module.def(
       "_set_autocast_types",
       [](std::optional<DType> cpu, std::optional<DType> gpu) { AutocastBlocks{cpu, gpu}.enter(); },

@@ -67,13 +67,6 @@ nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict
   return to_python(Interpreter(graph).run(inputs.values));
 }
 
-Device device_of(const Values& arguments) {
-  Device found;
-  for (const Value& argument : arguments)
-    for_tensors(argument, [&](const Tensor& t) { found = t.device().is_gpu() ? t.device() : found; });
-  return found;
-}
-
 // Optimizes a graph of one call, and runs it by plans. Arguments from `first_weight` on are constants.
 nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
                         size_t first_weight) {
@@ -95,10 +88,7 @@ nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb
     return nb::not_implemented();  // Its result's size depends on data.
   }
   optimize(graph, false, device);
-  if (device.is_gpu()) return to_python(Runner(graph, true, device).run(inputs.values));
-  pack_weights(graph);
-  const Interpreter interpreter(graph);
-  return to_python(Executor(interpreter).run(inputs.values));
+  return to_python(Runner(graph, true, device).run(inputs.values));
 }
 
 // Writes an ONNX model of one call on the first arguments. It returns that model's inputs for the second.
@@ -137,7 +127,7 @@ void bind_testing(nb::module_& module) {
   module.def("_call_ref", [](const std::string& name, const nb::tuple& args, const nb::dict& kwargs) {
     Values results;
     const Values arguments = bound(op_named(name), args, kwargs);
-    const Scoped where(inner_device, device_of(arguments));
+    const DispatchGuard where(dispatch_state().on_device(device_of(arguments)));
     call_ref(op_named(name), arguments, results);
     return to_python(results);
   });

@@ -40,26 +40,29 @@ class Recomputation {
   };
 
   void recompute() {
-    const Scoped recording(grad_enabled, true);
+    const DispatchGuard recording(dispatch_state().with_grad(true));
     TensorList inputs;
     for (const Saved& saved : inputs_) inputs.push_back(saved.unpack(make_step<Name>()));
     std::vector<Saved> found;
-    const Packer collect = [&](const Tensor& t) {
+    const SavedTensorPacker collect = [&](const Tensor& t) {
       found.emplace_back(t);
       return [t] { return t; };
     };
     const Replay replay(draws_);
-    const Scoped same_casts(autocast_type, autocast_);
-    const Scoped same_blocks(autocast_blocks, blocks_);
-    (Scoped(packer, &collect), function_(inputs));
+    {
+      const DispatchState as_before =
+          dispatch_state().with_autocast_type(autocast_).with_autocast_blocks(blocks_);
+      const DispatchGuard guard(as_before.with_packer(&collect));
+      function_(inputs);
+    }
     tensors_.clear();
     for (const Saved& saved : found) tensors_.push_back(saved.unpack(make_step<Name>()));
   }
 
   TensorFunction function_;
   RandomEngine draws_;
-  std::optional<DType> autocast_ = autocast_type;
-  AutocastBlocks blocks_ = autocast_blocks;
+  std::optional<DType> autocast_ = dispatch_state().autocast_type;
+  AutocastBlocks blocks_ = dispatch_state().autocast_blocks;
   std::vector<Saved> inputs_;
   TensorList outlines_, tensors_;
 };
@@ -67,13 +70,13 @@ class Recomputation {
 }  // namespace
 
 TensorList checkpoint(const TensorFunction& function, const TensorList& inputs) {
-  if (!grad_enabled) return function(inputs);
+  if (!dispatch_state().grad_enabled) return function(inputs);
   const Eagerly eagerly;
   const auto recomputation = std::make_shared<Recomputation>(function, inputs);
-  const Packer forget = [&](const Tensor& t) {
+  const SavedTensorPacker forget = [&](const Tensor& t) {
     return [recomputation, index = recomputation->add(t)] { return recomputation->take(index); };
   };
-  const Scoped packing(packer, &forget);
+  const DispatchGuard packing(dispatch_state().with_packer(&forget));
   return function(inputs);
 }
 

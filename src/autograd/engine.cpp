@@ -123,7 +123,7 @@ class Pass {
 
   void visit(Task& task, bool retain) {
     const Backward& step = *task.step;
-    const Scoped here(current_sources, step.is_leaf() ? nullptr : &step.places);
+    const DispatchGuard here(dispatch_state().with_sources(step.is_leaf() ? nullptr : &step.places));
     const Span span(profiler::Kind::backward, profiler_hooks() ? step.name() : "",
                     step.is_leaf() ? -1 : static_cast<int64_t>(step.sequence));
     finish(task);
@@ -155,7 +155,7 @@ class Pass {
   // To the step of input `i`. It returns whether that now has all of its own.
   static bool hand_on(const Backward& step, size_t i, Task& next, Tensor grad) {
     if (grad.defined()) {
-      if (detects_anomalies && !is_meta(grad) && !Mode::current && any(grad != grad).item<bool>()) {
+      if (detects_anomalies && !is_meta(grad) && !dispatch_state().mode && any(grad != grad).item<bool>()) {
         fail("the gradient of {} holds a NaN, for its input {}{}{}", step.name(), i,
              step.origin.empty() ? "" : ". It was called from:\n", step.origin);
       }
@@ -167,8 +167,8 @@ class Pass {
 
   // A leaf that someone listens to, and that waits for nothing else.
   static bool is_eager_for_gradient(const Task* task) {
-    return task && task->runs && task->waits_for == 1 && task->step->is_leaf() && !grad_enabled &&
-           !static_cast<const Leaf&>(*task->step).listeners.empty();
+    return task && task->runs && task->waits_for == 1 && task->step->is_leaf() &&
+           !dispatch_state().grad_enabled && !static_cast<const Leaf&>(*task->step).listeners.empty();
   }
 
   void advance(Task& task, bool retain) {
@@ -203,10 +203,9 @@ class Pass {
 TensorList differentiate(const TensorList& outputs, const TensorList& inputs,
                          const autograd::Options& options, bool accumulates) {
   const Eagerly eagerly;
-  const Scoped no_casts(autocast_type, std::nullopt);
+  const DispatchGuard guard(dispatch_state().for_backward(options.create_graph));
   const ThreadScope turn;
   Pass pass(outputs, inputs, accumulates);
-  const Scoped recording(grad_enabled, options.create_graph);
   TensorList seeds = options.grad_outputs;
   check(seeds.empty() || seeds.size() == outputs.size(), "there are {} gradients for {} outputs",
         seeds.size(), outputs.size());
@@ -249,9 +248,8 @@ void after_backward(std::function<void(bool)> callback) { callbacks->push_back(s
 
 TensorList pull_back(FunctionRef<Tensor(const TensorList&)> forward, const TensorList& inputs,
                      const Tensor& grad) {
-  const bool create_graph = grad_enabled;
-  const Scoped recording(grad_enabled, true);
-  const Scoped kept_here(packer, nullptr);
+  const bool create_graph = dispatch_state().grad_enabled;
+  const DispatchGuard guard(dispatch_state().with_grad(true).with_packer(nullptr));
   TensorList own;
   TensorList targets;
   for (const Tensor& t : inputs) {

@@ -66,7 +66,7 @@ TensorList FunctionContext::saved_tensors() const {
 
 TensorList Function::operator()(const TensorList& inputs) const {
   const Eagerly eagerly;
-  const bool records = grad_enabled && is_tracked(inputs);
+  const bool records = dispatch_state().grad_enabled && is_tracked(inputs);
   std::vector<Edge> edges;
   for (const Tensor& t : inputs) edges.push_back(records ? edge_of(t) : Edge());
   const auto step = make_step<FunctionBackward>(*this);

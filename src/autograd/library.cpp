@@ -43,14 +43,14 @@ TensorList run_kernel(const Op& op, const Definition& definition, const Values& 
   check(meta || definition.kernel, "it has no kernel");
   check(!meta || definition.shape, "it has no shape function, and a meta tensor has no data");
   const std::vector<Write> writes = begin_writes(op, arguments);
-  const Scoped users_code(inner_device, Device());
+  const DispatchGuard guard(dispatch_state().for_callback());
   const auto run = [&](const Values& given) {
     return (meta ? definition.shape : definition.kernel)(as_arguments(given));
   };
-  const auto on_gpu = std::ranges::find_if(inputs, [](const Tensor& t) { return t.device().is_gpu(); });
-  TensorList results = meta || definition.is_composite || on_gpu == inputs.end()
+  const Device device = device_of(arguments);
+  TensorList results = meta || definition.is_composite
                            ? run(arguments)
-                           : accelerator()->fall_back(op, arguments, on_gpu->device(), run);
+                           : backend_of(device).run_on_host(op, arguments, device, run);
   check(op.returns == Returns::tensors || results.size() == static_cast<size_t>(op.returns),
         "it returned {} tensors, but its schema has {}", results.size(), static_cast<int>(op.returns));
   for (auto result = results.begin(); result != results.end(); ++result) {
@@ -69,7 +69,8 @@ void run_custom(const Op& op, std::span<const Value> given, Values& results) {
   const auto definition = (std::lock_guard(definitions_mutex), static_cast<const CustomOp&>(op).definition);
   const Values arguments(given.begin(), given.end());
   const TensorList inputs = tensors_in(arguments);
-  check(!grad_enabled || !is_tracked(inputs) || std::ranges::none_of(op.parameters, &Parameter::written),
+  check(!dispatch_state().grad_enabled || !is_tracked(inputs) ||
+            std::ranges::none_of(op.parameters, &Parameter::written),
         "it writes an argument, so it cannot take a tensor that requires grad");
   const auto give = [&](const TensorList& made) {
     if (op.returns == Returns::tensors)
@@ -105,7 +106,10 @@ constexpr AnyRules kCustomEffectRules{
 
 }  // namespace
 
-constinit thread_local std::vector<std::string>* names_defined = nullptr;
+std::vector<std::string>*& names_defined() {
+  static constinit thread_local std::vector<std::string>* names = nullptr;
+  return names;
+}
 
 }  // namespace taper::detail
 
@@ -138,7 +142,7 @@ void define(Definition definition) {
     auto parsed = std::make_unique<Schema>(shared->schema);
     check(!parsed->name.starts_with("aten::") && !parsed->name.starts_with("taper::"),
           "that namespace is reserved");
-    if (names_defined) names_defined->emplace_back(parsed->name);
+    if (names_defined()) names_defined()->emplace_back(parsed->name);
     const std::lock_guard lock(definitions_mutex);
     if (const Op* known = find_op(parsed->name)) {
       check(known->custom && known->schema == parsed->text, "there is already {}", known->schema);

@@ -17,7 +17,7 @@ std::vector<std::string> load(const std::string& path) {
   return about(path, [&] {
     check(path.find('\0') == std::string::npos, "the path holds a null character");
     std::vector<std::string> names;
-    const Scoped noting(names_defined, &names);
+    const Scoped noting(names_defined(), &names);
     // A bare name would be looked for among the system's libraries. It stays open, as its operators last.
     void* handle = open_shared_library((path.find('/') == std::string::npos ? "./" + path : path).c_str());
     if (const char* why = dlerror(); !handle)

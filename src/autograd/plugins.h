@@ -7,6 +7,6 @@
 namespace taper::detail {
 
 // While it is set, library::define() adds each operator's name to it.
-extern constinit thread_local std::vector<std::string>* names_defined;
+std::vector<std::string>*& names_defined();
 
 }  // namespace taper::detail

@@ -59,9 +59,11 @@ class OperatorBackward : public Backward {
       if ((reads_ & bit) != 0 && !is_wrapped(t)) t = saved++->unpack(self);
     });
     const auto is_on_meta = [](const Tensor& t) { return is_meta(t) && t.impl_().symbol == kNoSymbol; };
-    const Scoped without_data(shapes_only, Mode::only_observers() && std::ranges::any_of(grads, is_on_meta));
+    const DispatchGuard without_data(
+        dispatch_state().with_shapes_only(Mode::only_observers() && std::ranges::any_of(grads, is_on_meta)));
     const auto given = std::ranges::find_if(grads, &Tensor::defined);
-    const Scoped where(inner_device, given == grads.end() || is_meta(*given) ? Device() : given->device());
+    const DispatchGuard where(
+        dispatch_state().on_device(given == grads.end() || is_meta(*given) ? Device() : given->device()));
     TensorList results = outputs;
     for (size_t i = 0; saved != saved_.end(); ++i) results[i] = saved++->unpack(self);
     if (!grads[0].defined() && outputs[0].defined() && op_.returns != Returns::tensors)
@@ -114,7 +116,7 @@ std::shared_ptr<OperatorBackward> step_for(const Op& op, std::span<const Value> 
 // The modes below keep what they are given, and must not keep the tape with it.
 void call_below(const Op& op, std::span<const Value> arguments, Values& results) {
   const NoGrad no_grad;
-  if (!Mode::current) return call(op, arguments, results);
+  if (!dispatch_state().mode) return call(op, arguments, results);
   Values plain(arguments.begin(), arguments.end());
   for_arguments(plain, [](uint32_t, Tensor& t) { t = bare(t); });
   const size_t first = results.size();

@@ -2,13 +2,11 @@
 
 namespace taper::detail {
 
-constinit thread_local const Packer* packer = nullptr;
-
 Saved::Saved(const Tensor& t, Edge edge) : data_(bare(t)), edge_(std::move(edge)) {
   if (!t.defined() || is_meta(t)) return;
   writes_ = storage_of(t)->writes;
-  if (const Packer* pack = packer; pack && !is_wrapped(t)) {
-    const Scoped off(packer, nullptr);
+  if (const SavedTensorPacker* pack = dispatch_state().packer; pack && !is_wrapped(t)) {
+    const DispatchGuard off(dispatch_state().with_packer(nullptr));
     fetch_ = (*pack)(std::exchange(data_, {}));
   }
 }
@@ -27,7 +25,7 @@ Tensor Saved::unpack(const std::shared_ptr<Backward>& step) const {
         data_.dtype(), data_.shape(), step->name());
   }
   Tensor t = fetch_ ? fetch_() : data_;
-  if (!grad_enabled || !t.defined()) return t;
+  if (!dispatch_state().grad_enabled || !t.defined()) return t;
   return with_history(t, is_output_ ? Edge{step, edge_.index} : edge_);
 }
 

@@ -5,11 +5,6 @@
 
 namespace taper::detail {
 
-// Takes a tensor that is to be saved, and returns what gives it back.
-using Packer = std::function<std::function<Tensor()>(const Tensor&)>;
-// Null unless something like a checkpoint keeps this thread's saved tensors.
-extern constinit thread_local const Packer* packer;
-
 // It holds no tensor that has a history, as that could hold the step in its turn.
 class Saved {
  public:

@@ -43,7 +43,7 @@ class SpreadOverViews : public Backward {
 
 // All of the storage in which those views lie, as a vector of real numbers.
 Tensor base_under(const TensorList& views) {
-  const Scoped recording(grad_enabled, true);
+  const DispatchGuard recording(dispatch_state().with_grad(true));
   const std::shared_ptr<Storage>& storage = views[0].impl_().storage;
   const DType dtype = as_real(bare(views[0])).dtype();
   const Tensor base = make_tensor(storage, {{storage->size / itemsize(dtype)}, dtype});

@@ -21,7 +21,7 @@ Edge edge_as(const Tensor& real, const Tensor& like) {
 
 // The history of a view whose base has been written since it was taken.
 Edge retake(const Tensor& view, const Edge& base_edge) {
-  const Scoped recording(grad_enabled, true);
+  const DispatchGuard recording(dispatch_state().with_grad(true));
   const Tensor place = as_real(bare(view));
   const Tensor base = as_real(with_history(base_of(view), base_edge));
   return edge_as(base.as_strided(place.shape(), place.strides(), place.storage_offset()), view);
@@ -38,7 +38,7 @@ std::string (*describe_caller)() = nullptr;
 Backward::Backward() {
   static std::atomic<uint64_t> count{0};
   sequence = count.fetch_add(1, std::memory_order_relaxed);
-  if (current_sources) places = *current_sources;
+  if (dispatch_state().sources) places = *dispatch_state().sources;
   if (ProfilerHooks* watching = profiler_hooks()) watching->made_step(static_cast<int64_t>(sequence));
   if (describe_caller && autograd::is_anomaly_enabled()) origin = describe_caller();
 }
@@ -61,13 +61,13 @@ bool Leaf::add(Tensor added) {
   const Tensor& like = outputs[0];
   const std::lock_guard lock(mutex);
   if (grad.defined()) {
-    grad = grad_enabled ? grad + added : grad.add_(added);
+    grad = dispatch_state().grad_enabled ? grad + added : grad.add_(added);
     return false;
   }
   const TensorImpl& t = added.impl_();
   const bool is_free = t.references == 1 && t.storage.use_count() == 1 && !t.storage->external &&
                        !t.tracking && !t.wrapped_number;
-  if (!grad_enabled && is_free && lies_like(added, like))
+  if (!dispatch_state().grad_enabled && is_free && lies_like(added, like))
     grad = std::move(added);
   else
     grad = empty_strided(like.shape(), is_dense(like) ? like.strides() : dense_strides(like.shape()),

@@ -7,8 +7,8 @@ namespace taper {
 
 using namespace detail;
 
-bool is_grad_enabled() { return grad_enabled; }
-void set_grad_enabled(bool enabled) { grad_enabled = enabled; }
+bool is_grad_enabled() { return dispatch_state().grad_enabled; }
+void set_grad_enabled(bool enabled) { dispatch_state().grad_enabled = enabled; }
 
 bool Tensor::requires_grad() const {
   if (impl_().symbol != kNoSymbol) Eagerly();

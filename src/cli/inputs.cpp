@@ -104,7 +104,7 @@ std::vector<Values> read_calls(const Program& program, const std::vector<std::st
 
 void run_to_the_end(const Program& program, const Values& inputs) {
   program.instance_().run(inputs);
-  if (program.device().is_gpu()) accelerator()->synchronize(program.device());
+  backend_of(program.device()).synchronize(program.device());
 }
 
 }  // namespace taper::cli

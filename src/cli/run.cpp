@@ -106,7 +106,7 @@ int bench(const Options& options) {
   const double flops = count_flops(timed_run);
 
   Report report;
-  if (program.device().is_gpu()) report.add("device", to_string(program.device()));
+  if (const std::string device = to_string(program.device()); device != "cpu") report.add("device", device);
   report.add("instruction_set", to_string(active_isa())).add("threads", get_num_threads());
   report.add("load_ms", load_time, "ms")
       .add("first_run_ms", first, "ms")

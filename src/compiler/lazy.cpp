@@ -86,17 +86,9 @@ class Lazy : public Mode {
 
   // A graph runs on one device, so a call that spans two does not wait.
   static std::optional<Device> sole_device(std::span<const Value> arguments) {
-    std::optional<Device> found;
-    bool is_sole = true;
-    const auto note = [&](Device device) {
-      is_sole = is_sole && found.value_or(device) == device;
-      found = device;
-    };
-    for (const Value& argument : arguments) {
-      if (argument.is<Device>()) note(argument.get<Device>());
-      for_tensors(argument, [&](const Tensor& t) { is_wrapped(t) ? void() : note(home_of(t)); });
-    }
-    return is_sole ? std::optional(found.value_or(inner_device)) : std::nullopt;
+    const CommonDevice found = CommonDevice::of_arguments(arguments);
+    if (found.is_mixed) return std::nullopt;
+    return found.device.value_or(dispatch_state().device);
   }
 
   bool is_pending(std::span<const Value> arguments) const {
@@ -111,12 +103,12 @@ class Lazy : public Mode {
   bool can_write(const Node& node) const {
     bool can = true;
     const bool spreads_history =
-        grad_enabled && !node.op->has(Tag::updates_statistics) && any_tracked(node.inputs);
+        dispatch_state().grad_enabled && !node.op->has(Tag::updates_statistics) && any_tracked(node.inputs);
     for_written(node, [&](const Value& target) {
       can = can && !target.is<TensorList>();
       for_tensors(target, [&](const Tensor& t) {
         if (is_deferred(t)) {
-          can = can && !noted(t).borrowed && (grad_enabled || !noted(t).tracked) &&
+          can = can && !noted(t).borrowed && (dispatch_state().grad_enabled || !noted(t).tracked) &&
                 !node.op->has(Tag::no_gradient);
           return;
         }
@@ -151,7 +143,7 @@ class Lazy : public Mode {
     Tensor value = is_deferred(t) ? bare(t) : trace_.stand_ins[&t.impl_()];
     if (is_deferred(t)) value.impl_().home = {};
     if (!value.defined()) {
-      const Scoped recording(grad_enabled, true);
+      const DispatchGuard recording(dispatch_state().with_grad(true));
       const Tensor given = is_shared(t) ? t.clone() : t;
       trace_.inputs.emplace_back(given);
       trace_.graph.inputs.emplace_back(value = add_value(given, noted(t)));
@@ -159,7 +151,7 @@ class Lazy : public Mode {
       trace_.stand_ins.erase(&t.impl_());
       trace_.stand_ins[&given.impl_()] = value;
     }
-    if (grad_enabled || !noted(value).tracked) return value;
+    if (dispatch_state().grad_enabled || !noted(value).tracked) return value;
     return trace_.graph.nodes.emplace_back(Node{&op_detach::op, {value}, {add_value(value, {false, true})}})
         .result();
   }
@@ -183,7 +175,7 @@ class Lazy : public Mode {
     if (returns_first) results.push_back(arguments[0]);
     if (returns_first && !writes(node)) return true;
 
-    const bool tracked = grad_enabled && !op.has(Tag::no_gradient) && any_tracked(arguments);
+    const bool tracked = dispatch_state().grad_enabled && !op.has(Tag::no_gradient) && any_tracked(arguments);
     bool borrowed = false;
     if (may_alias(op))
       for_tensors(arguments[0], [&](const Tensor& t) { borrowed = borrowed || noted(t).borrowed; });
@@ -210,7 +202,7 @@ class Lazy : public Mode {
       for_tensors(result, [&](Tensor& t) {
         trace_.deferred.push_back(t = bare(t));
         t.impl_().home = trace_.device;
-        if (op.parameters[0].aliased && arguments[0].is<Tensor>() && grad_enabled &&
+        if (op.parameters[0].aliased && arguments[0].is<Tensor>() && dispatch_state().grad_enabled &&
             !op.has(Tag::no_gradient))
           link_view(t, arguments[0].get<Tensor>());
       });
@@ -232,7 +224,7 @@ class Lazy : public Mode {
     std::ranges::reverse(alive);
     Graph& graph = trace.graph;
     for (const Tensor& t : alive) graph.outputs.emplace_back(bare(t)).get<Tensor>().impl_().home = {};
-    const Scoped recording(grad_enabled, true);
+    const DispatchGuard recording(dispatch_state().with_grad(true));
     const Values outputs =
         compiler_
             .find(to_string(trace.device) + key_of(graph), trace.device, [&] { return std::move(graph); })
@@ -270,7 +262,7 @@ LazyCompiler::LazyCompiler(double budget) : budget_(budget) {
 void LazyCompiler::run(FunctionRef<void()> body) {
   const Eagerly eagerly;
   const Scoped budget(memory_budget, budget_);
-  if (Mode::current) return body();  // It must see each call.
+  if (dispatch_state().mode) return body();  // It must see each call.
   const Lazy lazy(*this);
   try {
     body();

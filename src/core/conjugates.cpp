@@ -1,5 +1,7 @@
 #include "core/conjugates.h"
 
+#include "core/backend.h"
+
 #include <complex>
 #include <mutex>
 #include <vector>
@@ -37,7 +39,7 @@ void refresh(const Conjugates::Copy& copy, const Storage& to, const Storage& fro
 }
 
 bool is_in_memory(const Tensor& t) {
-  return !is_meta(t) && !storage_of(t)->planned && storage_of(t)->device == Device();
+  return !is_meta(t) && !storage_of(t)->planned && has_host_memory(storage_of(t)->device);
 }
 
 }  // namespace

@@ -29,6 +29,12 @@ std::string nested(const Tensor& t, bool shorten, int64_t indent) {
   return "[" + detail::join(items, separator) + "]";
 }
 
+// As in PyTorch, the default device is not printed.
+std::string device_suffix(const Tensor& tensor) {
+  const std::string name = to_string(tensor.device());
+  return name == "cpu" || name == "meta" ? "" : detail::format(", device='{}'", name);
+}
+
 }  // namespace
 
 std::string to_string(const Tensor& tensor) {
@@ -39,8 +45,7 @@ std::string to_string(const Tensor& tensor) {
                      (tensor.dim() <= 8 || tensor.numel() <= kShortenAbove);
   return detail::format("tensor({}, shape={}, dtype={}{}{})",
                         shown ? nested(tensor.cpu(), tensor.numel() > kShortenAbove, 7) : "...",
-                        tensor.shape(), tensor.dtype(),
-                        tensor.device().is_gpu() ? detail::format(", device='{}'", tensor.device()) : "",
+                        tensor.shape(), tensor.dtype(), device_suffix(tensor),
                         detail::is_tracked(tensor) ? ", requires_grad=True" : "");
 }
 

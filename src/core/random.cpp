@@ -17,7 +17,8 @@ constexpr std::string_view kStateTag = "taprng\x01\x01";
 constexpr int64_t kStateBytes = kStateTag.size() + sizeof(detail::RandomEngine);
 
 const Generator& thread_generator() {
-  return detail::Replay::current ? detail::Replay::current->generator() : default_generator();
+  const detail::Replay* replay = detail::dispatch_state().replay;
+  return replay ? replay->generator() : default_generator();
 }
 
 }  // namespace

@@ -4,8 +4,6 @@
 
 namespace taper::detail {
 
-constinit thread_local const SourceInfos* current_sources = nullptr;
-
 SourceInfos only(SourceInfo place) {
   return std::make_shared<SourceInfos::element_type>(1, std::make_shared<const SourceInfo>(std::move(place)));
 }

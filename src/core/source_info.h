@@ -25,7 +25,4 @@ SourceInfos only(SourceInfo place);
 // Those of `a`, and then the others of `b`, up to kMaxSources.
 SourceInfos joined(const SourceInfos& a, const SourceInfos& b);
 
-// Those of the node or the backward step that this thread is running, or null.
-extern constinit thread_local const SourceInfos* current_sources;
-
 }  // namespace taper::detail

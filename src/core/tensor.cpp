@@ -26,47 +26,68 @@ int64_t checked_numel(const Shape& shape, DType dtype) {
   return count;
 }
 
+uint64_t current_replay_id() {
+  const Replay* replay = dispatch_state().replay;
+  return replay ? replay->id() : 0;
+}
+
+bool fits_inline(int64_t bytes) { return bytes <= (kExactBlocks ? 0 : int64_t{sizeof Storage::small}); }
+
 }  // namespace
 
 TensorImpl::~TensorImpl() { Tensor::adopt_(base); }
 
-Storage::Storage(int64_t bytes)
-    : data(small), size(bytes), replay(Replay::current ? Replay::current->id() : 0) {
-  if (bytes > (kExactBlocks ? 0 : int64_t{sizeof small})) data = (buffer = Buffer(bytes)).data();
-  if (ProfilerHooks* watching = profiler_hooks()) [[unlikely]]
-    watching->allocated(data, size);
+// Every eager operator on the CPU comes through here, so this constructor does not go through the back end.
+Storage::Storage(int64_t bytes) : data(small), size(bytes), replay(current_replay_id()) {
+  if (!fits_inline(bytes)) {
+    buffer = Buffer(bytes);
+    data = buffer.data();
+  }
+  if (ProfilerHooks* hooks = profiler_hooks()) [[unlikely]]
+    hooks->allocated(data, size);
 }
 
-Storage::Storage(int64_t bytes, Device device) : Storage(accelerator()->allocate(device, bytes)) {
-  this->device = device;
-  external = false;
-  replay = Replay::current ? Replay::current->id() : 0;
+Storage::Storage(int64_t bytes, Device device)
+    : data(nullptr), size(bytes), replay(current_replay_id()), device(device.is_meta() ? Device() : device) {
+  allocate_memory();
+  if (ProfilerHooks* hooks = profiler_hooks(); hooks && has_host_memory(device)) [[unlikely]]
+    hooks->allocated(data, size);
 }
 
 Storage::~Storage() {
   if (conjugates.load(std::memory_order_relaxed)) [[unlikely]]
     forget_conjugates();
-  if (ProfilerHooks* watching = profiler_hooks(); watching && !external && !device.is_gpu()) [[unlikely]]
-    watching->allocated(data, -size);
+  if (ProfilerHooks* hooks = profiler_hooks(); hooks && !external && has_host_memory(device)) [[unlikely]]
+    hooks->allocated(data, -size);
+}
+
+void Storage::allocate_memory() {
+  Backend& backend = backend_of(device);
+  if (backend.capabilities.host_memory && fits_inline(size)) {
+    data = small;
+    return;
+  }
+  Allocation block = backend.allocate(device, size);
+  data = block.data;
+  buffer = std::move(block.buffer);
+  owner = std::move(block.owner);
 }
 
 std::shared_ptr<Storage> Storage::copy(Device to) const {
-  auto result = to.is_gpu() ? std::make_shared<Storage>(size, to) : std::make_shared<Storage>(size);
+  auto result = std::make_shared<Storage>(size, to);
   copy_bytes(result->data, to, data, device, size);
   return result;
 }
 
 void Storage::grow(int64_t bytes) {
-  Buffer on_cpu = device.is_gpu() ? Buffer() : Buffer(bytes);
-  Bytes larger =
-      device.is_gpu() ? accelerator()->allocate(device, bytes) : Bytes{on_cpu.data(), bytes, owner};
+  Allocation larger = backend_of(device).allocate(device, bytes);
   copy_bytes(larger.data, device, data, device, size);
-  // A graph can resize a tensor, and must not see what the memory held before.
-  if (!device.is_gpu()) std::fill(larger.data + size, larger.data + bytes, std::byte{});
+  // A graph from a file can resize a tensor, and must not see what the memory held before.
+  if (has_host_memory(device)) std::fill(larger.data + size, larger.data + bytes, std::byte{});
   data = larger.data;
   size = bytes;
-  buffer = std::move(on_cpu);
-  owner = std::move(larger.owner);
+  buffer = std::move(larger.buffer);
+  if (larger.owner) owner = std::move(larger.owner);
 }
 
 Tensor allocate(Spec spec, bool meta) {
@@ -82,10 +103,10 @@ Tensor allocate(Spec spec, bool meta) {
 }
 
 Tensor allocate(Spec spec, Device device) {
-  Tensor t = allocate(std::move(spec), device != Device());
-  if (device.is_gpu())
-    t.impl_().storage =
-        std::make_shared<Storage>(checked_mul(extent(t.shape(), t.strides()), itemsize(t.dtype())), device);
+  Tensor t = allocate(std::move(spec), true);
+  if (device.is_meta()) return t;
+  const int64_t bytes = checked_mul(extent(t.shape(), t.strides()), itemsize(t.dtype()));
+  t.impl_().storage = std::make_shared<Storage>(bytes, device);
   return t;
 }
 
@@ -179,7 +200,7 @@ Write begin_write(const Tensor& t) {
 }
 
 Write::Write(const std::shared_ptr<Storage>& storage) : storage_(storage.get()) {
-  if (Replay::current) Replay::current->before_write(storage);
+  if (Replay* replay = dispatch_state().replay) replay->before_write(storage);
   storage->writes.fetch_add(1, std::memory_order_relaxed);
 }
 

@@ -25,6 +25,8 @@ struct Storage {
 
   std::shared_ptr<Storage> copy() const { return copy(device); }
   std::shared_ptr<Storage> copy(Device to) const;
+  // Gives a storage that has no memory yet `size` bytes on its `device`.
+  void allocate_memory();
   // Moves it to a larger block.
   void grow(int64_t bytes);
   // Changes whenever the contents may have, so that what was derived from them can be redone.
@@ -121,13 +123,17 @@ inline std::byte* address(const Tensor& t) {
 }
 
 [[noreturn]] void fail_not_on_cpu(const Tensor& t);
+// The CPU's kernels, and the libraries that Taper lends memory to, can only read a tensor on the CPU.
+inline void require_cpu(const Tensor& t) {
+  if (storage_of(t)->device != Device()) [[unlikely]]
+    fail_not_on_cpu(t);
+}
 
 // The first element, of any type, for the CPU to read. Null for an undefined tensor.
 template <class T = std::byte>
 T* pointer(const Tensor& t) {
   if (!t.defined()) return nullptr;
-  if (storage_of(t)->device != Device()) [[unlikely]]
-    fail_not_on_cpu(t);
+  require_cpu(t);
   return reinterpret_cast<T*>(address(t));
 }
 

@@ -3,7 +3,7 @@
 // found as they are for the CPU.
 #pragma once
 
-#include "core/gpu_links.h"
+#include "core/device_links.h"
 #include "distributed/job.h"
 
 namespace taper::detail::cluster {
@@ -22,7 +22,8 @@ class Handover {
 
  private:
   Device device_;
-  GpuLinks::Event ready_;
+  DeviceLinks* links_;  // Null if the device has no streams.
+  DeviceLinks::Event ready_;
 };
 
 // A task's way to the other members, for bytes on `device`. Its calls block, and work as Communicator's.
@@ -41,7 +42,7 @@ class Carrier {
   const Device device;
 
  private:
-  void on_ring(FunctionRef<void(GpuRing&)> start) const;
+  void on_ring(FunctionRef<void(DeviceRing&)> start) const;
 };
 
 }  // namespace taper::detail::cluster

@@ -99,9 +99,9 @@ class Collective {
       : group(std::move(of)), entry(name, std::move(site)) {}
 };
 
-// A GPU has no kernels for complex numbers.
 void divide(const Tensor& t, int64_t count) {
-  (is_complex(t.dtype()) && t.device().is_gpu() ? view_as_real(t) : t).div_(count);
+  const bool as_pairs = is_complex(t.dtype()) && !backend_of(t.device()).capabilities.complex_kernels;
+  (as_pairs ? view_as_real(t) : t).div_(count);
 }
 
 void move_all(const Carrier& carrier, TensorList sends, const TensorList& receives) {
@@ -144,8 +144,9 @@ void Collective::reduce_scatter(const Tensor& result, TensorList parts, ReduceOp
     greet(carrier.task, describe(result));
     const Tensor table = allocate({{std::ssize(parts), result.numel()}, result.dtype()}, carrier.device);
     const TensorList rows = table.unbind(0);
-    const Tensor& total = rows[carrier.device.is_gpu() ? carrier.task.group->rank : 0];
-    if (carrier.device.is_gpu()) {
+    const bool by_ring = !has_host_memory(carrier.device);
+    const Tensor& total = rows[by_ring ? carrier.task.group->rank : 0];
+    if (by_ring) {
       for (size_t i = 0; i < rows.size(); ++i) rows[i].view(parts[i].shape()).copy_(parts[i]);
       carrier.reduce_scatter(bytes_of(total), bytes_of(table), reduction);
     } else {

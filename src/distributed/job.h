@@ -11,7 +11,7 @@
 #include <set>
 
 #include "base/function_ref.h"
-#include "core/gpu_links.h"
+#include "core/device_links.h"
 #include "distributed/launch.h"
 #include "distributed/recorder.h"
 
@@ -42,10 +42,10 @@ struct Group {
   int rank = -1;  // This process's place among them.
   Milliseconds timeout{};
   std::shared_ptr<Communicator> communicator = {};
-  std::unique_ptr<GpuRing> ring = {};  // The worker's, which makes it on first use.
+  std::unique_ptr<DeviceRing> ring = {};  // The worker's, which makes it on first use.
 
   // Under the job's mutex.
-  Device gpu = {};  // The ring's.
+  std::optional<Device> ring_device = {};
   std::deque<std::shared_ptr<Task>> queue = {};
   std::condition_variable has_work = {};
   // Of each model whose calls begin by taking the first member's.

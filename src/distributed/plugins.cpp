@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <map>
 
+#include "core/backend.h"
+#include "core/device_links.h"
 #include "distributed/threads.h"
 
 namespace taper::detail::cluster {
@@ -27,7 +29,7 @@ std::string path_of(const std::string& backend) {
 
 Backend& open_backend(const std::string& name, void (*at_exit)()) {
   if (uses_rings(name)) {
-    about(format("cannot start the {} back end", name), [] { gpu_links().require_rings(); });
+    about(format("cannot start the {} back end", name), require_rings);
     const std::vector<std::string> built = distributed::available_backends();
     return open_backend(built.empty() ? "gloo" : built[0], at_exit);
   }
@@ -52,14 +54,11 @@ Backend& open_backend(const std::string& name, void (*at_exit)()) {
   }
 }
 
-GpuLinks& gpu_links() {
-  static GpuLinks& links = []() -> GpuLinks& {
-    void* library = dlopen(path_of("gpu").c_str(), RTLD_NOW | RTLD_LOCAL);
-    void* entry = library ? dlsym(library, "taper_gpu_links") : nullptr;
-    check(entry != nullptr, "Taper was built without the GPU library");
-    return *reinterpret_cast<decltype(&taper_gpu_links)>(entry)();
-  }();
-  return links;
+void require_rings() {
+  // One back end serves both NCCL's devices and RCCL's.
+  auto* gpus = find_backend(Device::Type::cuda);
+  check(gpus != nullptr, "Taper was built without the GPU library");
+  gpus->links()->require_rings();
 }
 
 void finish_backends() {

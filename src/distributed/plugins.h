@@ -1,7 +1,6 @@
 // Opening the back ends' plug-ins.
 #pragma once
 
-#include "core/gpu_links.h"
 #include "distributed/backend.h"
 
 namespace taper::detail::cluster {
@@ -12,7 +11,7 @@ void finish_backends();
 
 // Whether that is NCCL or RCCL, which run beside the first plug-in.
 inline bool uses_rings(const std::string& backend) { return backend == "nccl" || backend == "rccl"; }
-// An Error in a build without the GPU library.
-GpuLinks& gpu_links();
+// Raises an Error that says what is missing, unless NCCL or RCCL can run on this host.
+void require_rings();
 
 }  // namespace taper::detail::cluster

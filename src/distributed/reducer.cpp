@@ -37,7 +37,7 @@ Tensor place_in(const Tensor& flat, const Tensor& parameter, int64_t offset) {
 // Dividing comes before the sum, so that one of 16-bit floats does not overflow.
 void put_share(const Tensor& place, const Tensor& grad, double share) {
   mul_out(place, grad, wrap(share));
-  if (!place.device().is_gpu() && is_marked_unused(place)) sign_byte(place) = std::byte{0};
+  if (has_host_memory(place.device()) && is_marked_unused(place)) sign_byte(place) = std::byte{0};
 }
 
 // The rows in which any rank has a bit set.
@@ -82,7 +82,7 @@ void Reducer::fill_buckets(const std::vector<size_t>& order) {
   std::map<std::tuple<DType, Device::Type, int>, Bucket> open;
   const auto close = [&](Bucket bucket) {
     for (const size_t index : bucket.members) parameters_[index].bucket = buckets_.size();
-    if (!bucket.device.is_gpu()) total += bucket.elements * itemsize(bucket.dtype);
+    if (has_host_memory(bucket.device)) total += bucket.elements * itemsize(bucket.dtype);
     buckets_.push_back(std::move(bucket));
   };
   for (const size_t index : order) {
@@ -205,8 +205,8 @@ void Reducer::launch(Bucket& bucket) {
   bucket.flat = bucket.is_in_place ? make_tensor(whole.impl_().storage, {{bucket.elements}, bucket.dtype},
                                                  whole.storage_offset())
                                    : allocate({{bucket.elements}, bucket.dtype}, bucket.device);
-  const bool is_on_gpu = bucket.device.is_gpu();
-  if (is_on_gpu && !bucket.is_in_place) bucket.flat.zero_();
+  const bool in_host_memory = has_host_memory(bucket.device);
+  if (!in_host_memory && !bucket.is_in_place) bucket.flat.zero_();
   int64_t filled = 0;
   for (const size_t index : bucket.members) {
     const Parameter& p = parameters_[index];
@@ -214,7 +214,7 @@ void Reducer::launch(Bucket& bucket) {
     check(p.tensor.dtype() == bucket.dtype && p.offset + p.tensor.numel() <= bucket.elements,
           "'{}' has changed its shape or dtype during training", p.name);
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
-    if (is_on_gpu) {
+    if (!in_host_memory) {
       if (grad.defined()) put_share(place, bare(grad), share);
       continue;
     }
@@ -227,7 +227,7 @@ void Reducer::launch(Bucket& bucket) {
     if (grad.defined() && !bucket.is_in_place) put_share(place, bare(grad), share);
   }
   std::function<void(Communicator&)> method;
-  if (is_alone && !is_on_gpu) {
+  if (is_alone && in_host_memory) {
     const int64_t rows = first.dim() == 2 && nbytes(first) >= kFirstBucketBytes ? first.size(0) : 1;
     method = [table = bucket.flat.view({rows, -1}),
               share = bucket.is_in_place ? std::optional(share) : std::nullopt](Communicator& engine) {
@@ -240,7 +240,7 @@ void Reducer::launch(Bucket& bucket) {
 
 // By parameter. It is undefined if all are on the CPU.
 Tensor Reducer::used_anywhere() const {
-  if (std::ranges::none_of(buckets_, &Device::is_gpu, &Bucket::device)) return {};
+  if (std::ranges::all_of(buckets_, has_host_memory, &Bucket::device)) return {};
   const Tensor used = empty({std::ssize(parameters_)}, DType::bool_);
   for (size_t i = 0; i < parameters_.size(); ++i)
     pointer<bool>(used)[i] = parameters_[i].tensor.grad().defined();
@@ -255,7 +255,7 @@ void Reducer::unpack(const Bucket& bucket, const Tensor& used) const {
     const Parameter& p = parameters_[index];
     const Tensor place = place_in(bucket.flat, p.tensor, p.offset);
     if (bucket.is_in_place ||
-        (bucket.device.is_gpu() ? !pointer<bool>(used)[index] : is_marked_unused(place)))
+        (has_host_memory(bucket.device) ? is_marked_unused(place) : !pointer<bool>(used)[index]))
       continue;
     const Tensor grad = p.tensor.grad();
     !grad.defined() || (p.is_new && !is_tracked(grad)) ? p.tensor.set_grad(place)

@@ -24,9 +24,10 @@ void check_alike(const TensorDict& parameters, const TensorDict& buffers,
                  const distributed::ProcessGroup& group, const Site& site) {
   std::string lines;
   for (const auto& [name, t] : parameters) {
-    lines += format(
-        "'{}', {} of shape {}{}{}{}\n", name, t.dtype(), t.shape(), t.device().is_gpu() ? " on a GPU" : "",
-        t.is_contiguous() ? "" : format(" and strides {}", t.strides()), t.requires_grad() ? "" : ", frozen");
+    lines += format("'{}', {} of shape {}{}{}{}\n", name, t.dtype(), t.shape(),
+                    has_host_memory(t.device()) ? "" : " on a GPU",
+                    t.is_contiguous() ? "" : format(" and strides {}", t.strides()),
+                    t.requires_grad() ? "" : ", frozen");
   }
   for (const auto& [name, t] : buffers)
     lines += format("the buffer '{}', {} of shape {}\n", name, t.dtype(), t.shape());
@@ -75,17 +76,18 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
 void Replica::before_forward(const TensorList& buffers, Site site) const {
   const Eagerly eagerly;
   Reducer& reducer = *reducer_;
-  const bool are_stale = std::exchange(reducer.has_stale_buffers, grad_enabled && reducer.syncs);
+  const bool are_stale =
+      std::exchange(reducer.has_stale_buffers, dispatch_state().grad_enabled && reducer.syncs);
   if (reducer.broadcasts_buffers && !buffers.empty()) {
     *reducer.buffers = buffers;
     if (are_stale) take_from_first_rank(buffers, reducer.group, site.on_behalf(flight::kBufferBroadcast));
   }
-  if (grad_enabled) reducer.prepare(reducer.syncs, std::move(site));
+  if (dispatch_state().grad_enabled) reducer.prepare(reducer.syncs, std::move(site));
 }
 
 void Replica::after_forward(const TensorList& outputs) const {
   const Eagerly eagerly;
-  if (grad_enabled && reducer_->syncs) reducer_->watch(outputs);
+  if (dispatch_state().grad_enabled && reducer_->syncs) reducer_->watch(outputs);
 }
 
 bool Replica::set_syncs(bool syncs) const { return std::exchange(reducer_->syncs, syncs); }

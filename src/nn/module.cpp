@@ -117,7 +117,7 @@ void ModuleState::build(const LayerKind& layer, std::span<const Argument> argume
     const Value& named = settings["device"];
     const Device device = named.is_none() ? Device() : Device(named.get<std::string>());
     check(!device.is_meta(), "a layer cannot be made on the meta device");
-    const Scoped where(inner_device, named.is_none() ? inner_device : device);
+    const DispatchGuard where(dispatch_state().on_device(named.is_none() ? dispatch_state().device : device));
     if (layer.build) layer.build(*this);
     if (layer.reset) layer.reset(*this);
   });

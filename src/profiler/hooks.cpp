@@ -10,7 +10,8 @@ constinit thread_local Work* innermost_work = nullptr;  // Of the operator that 
 
 // Shapes are being worked out, or the call is put off: no kernel runs.
 bool computes_nothing(std::span<const Value> arguments) {
-  return shapes_only || !Mode::only_observers() || std::ranges::any_of(arguments, [](const Value& value) {
+  return dispatch_state().shapes_only || !Mode::only_observers() ||
+         std::ranges::any_of(arguments, [](const Value& value) {
            return value.is<Tensor>() ? is_meta(value.get<Tensor>())
                                      : value.is<TensorList>() && is_meta(value.get<TensorList>());
          });
@@ -88,13 +89,13 @@ class Lifetimes {
 
 const SourceInfos& sources_now() {
   static const SourceInfos kNowhere;
-  return current_sources ? *current_sources : kNowhere;
+  return dispatch_state().sources ? *dispatch_state().sources : kNowhere;
 }
 
 class EventHooks final : public ProfilerHooks {
  public:
   void call(const Op& op, FunctionRef<void()> run) override {
-    if (nest.is_muted || shapes_only || nest.op == &op) return run();
+    if (nest.is_muted || dispatch_state().shapes_only || nest.op == &op) return run();
     const OpenEvent event(
         begin({Kind::op, op, {}, {}, sources_now()}, false, detail_.load(std::memory_order_relaxed).stacks),
         op, false);
@@ -106,7 +107,8 @@ class EventHooks final : public ProfilerHooks {
     if (nest.is_muted || computes_nothing(arguments)) return run();
     const Detail detail = detail_.load(std::memory_order_relaxed);
     const size_t first = results.size();
-    const bool counts = detail.work && !nest.is_counted && !autocast_type && is_counted(op, arguments);
+    const bool counts =
+        detail.work && !nest.is_counted && !dispatch_state().autocast_type && is_counted(op, arguments);
     const auto count = [&](Work& work) {
       if (counts)
         work = work_of(op, arguments, std::span(results).subspan(first), [](const Tensor&) { return false; });
@@ -153,7 +155,7 @@ class EventHooks final : public ProfilerHooks {
       works[i].cold_in_all = cold_in_all;
       const Invocation invocation{Kind::kernel, *call.op,          call.arguments,
                                   results[i],   call.node->places, works[i]};
-      const Scoped here(current_sources, &call.node->places);
+      const DispatchGuard here(dispatch_state().with_sources(&call.node->places));
       const OpenEvent event(begin(invocation, detail.shapes, detail.stacks), *call.op, true);
       if (detail.memory) lifetimes.before(call);
       run(call);
@@ -184,8 +186,7 @@ class EventHooks final : public ProfilerHooks {
 
   void set(const Detail& detail) {
     detail_ = detail;
-    detail.shapes || detail.work ? reasons_to_box |= kProfilerReadsValues
-                                 : reasons_to_box &= ~kProfilerReadsValues;
+    profiler_reads_arguments = detail.shapes || detail.work;
   }
 
  private:

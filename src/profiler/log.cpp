@@ -42,7 +42,7 @@ Slots*& slots() {
   static Slots* current = [] {
     pthread_atfork(nullptr, nullptr, [] {
       active_profiler_hooks = nullptr;
-      reasons_to_box &= ~kProfilerReadsValues;
+      profiler_reads_arguments = false;
       open_one = 0;
       slots() = new Slots;
     });
@@ -184,7 +184,7 @@ Recording close_recording(uint32_t recording, Room& room) {
   Recording made;
   if (open_one != recording) return made;
   active_profiler_hooks = nullptr;
-  reasons_to_box &= ~kProfilerReadsValues;
+  profiler_reads_arguments = false;
   open_one = 0;
   const size_t used = std::exchange(pool.used, 0);
   for (Slot* slot : std::span(pool.all).first(used)) {

@@ -14,9 +14,7 @@ namespace {
 // No mode or gradient of the caller's may reach the weights that are made here.
 struct Plainly {
   Eagerly eagerly;
-  NoGrad no_grad;
-  Autocast no_casts{autocast_type, std::nullopt};
-  Scoped<Mode*> no_mode{Mode::current, nullptr};
+  DispatchGuard guard{dispatch_state().for_internal_work()};
   DefaultFloats floats;
 };
 
@@ -45,7 +43,7 @@ Exported with_own_weights(Exported model) {
 
 // The work is done on the CPU, and its result goes to the source's GPU.
 Program beside(const Program& source, const Program& made) {
-  return source.device().is_gpu() ? made.to(source.device()) : made;
+  return has_host_memory(source.device()) ? made : made.to(source.device());
 }
 
 // Outputs that are not floats count only in a model that has no others, by the share that differ.

@@ -19,7 +19,7 @@ class Mirrors {
   Tensor of(const Tensor& weight, const Tensor& loaded) {
     Tensor result = bare(weight);
     const std::shared_ptr<Storage>& real = weight.impl_().storage;
-    if (!real->device.is_gpu()) return result;
+    if (has_host_memory(real->device)) return result;
     std::shared_ptr<Storage>& mirror = made_[real.get()];
     if (!mirror) {
       const std::shared_ptr<Storage> source =
@@ -54,14 +54,15 @@ Executable::Executable(const Exported& model, const Variant& variant, const Stat
   // Without gradients, only the products round to bfloat16. Casting between them would cost time and
   // accuracy. A GPU's products are fast only on tensors that hold 16 bits.
   std::optional<Graph>& ready = options.ready;
-  std::optional<Graph> in_float32 = variant.precision == DType::bfloat16 && !ready && !variant.device.is_gpu()
-                                        ? std::optional(graph)
-                                        : std::nullopt;
+  const Capabilities& backend = backend_of(variant.device).capabilities;
+  std::optional<Graph> in_float32 =
+      variant.precision == DType::bfloat16 && !ready && backend.rounds_inside_matmuls ? std::optional(graph)
+                                                                                      : std::nullopt;
   if (variant.precision) apply_autocast(graph, *variant.precision);
   if (in_float32) cast_outputs(*in_float32, graph.outputs);
   check(!ready || (are_alike(ready->inputs, graph.inputs) && ready->outputs.size() == graph.outputs.size()),
         "the file is damaged: its optimized graph does not match its graph");
-  if (options.store && options.optimize && !variant.device.is_gpu()) {
+  if (options.store && options.optimize && backend.packs_weights) {
     const Span span(profiler::Kind::compilation, "taper::optimize");
     if (!ready)
       ready = Compiled(graph, true, variant.device, Compiled::Inference{in_float32, std::nullopt})
@@ -129,7 +130,7 @@ bool Executable::suits(const TensorList& weights, const TensorList& substitutes)
   return std::ranges::all_of(folded_state_, [&](const FoldedState& folded) {
     const Storage& own = *storage_of(weights[folded.weight]);
     if (&own == folded.source.get() && own.stamp() == folded.stamp && !own.is_lent()) return true;
-    return !own.device.is_gpu() && own.size == folded.copy->size &&
+    return has_host_memory(own.device) && own.size == folded.copy->size &&
            std::memcmp(own.data, folded.copy->data, own.size) == 0;
   });
 }

@@ -98,8 +98,8 @@ StagedInputs::StagedInputs(Values& inputs, Device device) {
   for (Value& input : inputs) {
     for_tensors(input, [&](Tensor& t) {
       if (t.device() == device) return;
-      check(t.device() == Device(), "an input is on {}, but the program is on {}. Move one with .to()",
-            t.device(), device);
+      check(!t.device().is_meta() && has_host_memory(t.device()),
+            "an input is on {}, but the program is on {}. Move one with .to()", t.device(), device);
       const Tensor original = std::exchange(t, t.to(device));
       staged_.push_back({original, t, storage_of(t)->stamp()});
     });

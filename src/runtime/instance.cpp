@@ -43,10 +43,10 @@ struct Instance::Shared {
 
 Instance::Instance(Exported model, const std::string& path, const LoadOptions& options)
     : threads(options.threads), is_training_(model.starts_training.value_or(model.is_training)) {
-  const Autocast off(autocast_type, std::nullopt);
+  const DispatchGuard guard(dispatch_state().without_autocast());
   check_has_operators(model);
   std::optional<Graph> ready = std::exchange(model.optimized, std::nullopt);
-  if (!options.optimize || options.device != Device()) ready.reset();
+  if (!options.optimize || !backend_of(options.device).capabilities.packs_weights) ready.reset();
   shared_ = std::make_shared<Shared>(std::move(model), path, options.optimize);
   // A file has its state whole, unless it is damaged.
   const auto is_whole = [](const Storage* storage) { return storage->external || storage->size == 0; };
@@ -111,7 +111,7 @@ void Instance::move_to(Device device) {
   const std::lock_guard lock(state_mutex_);
   TensorList copies;
   for (Mover move(device); const Tensor& t : weights()) copies.push_back(move(t));
-  if (device.is_gpu()) accelerator()->synchronize(device);
+  backend_of(device).synchronize(device);
   executables_.clear();
   shared_->device = device;
   for (size_t i = 0; i < weights_.size(); ++i) {
@@ -187,9 +187,7 @@ TensorList Instance::substitutes_for(const TensorDict& tensors, bool tie_weights
 
 void Instance::save(const std::string& path) const {
   about(path, [&] {
-    const NoGrad no_grad;
-    const Autocast off(autocast_type, std::nullopt);
-    const Scoped no_mode(Mode::current, nullptr);
+    const DispatchGuard guard(dispatch_state().for_internal_work());
     const std::lock_guard lock(state_mutex_);
     save_program(snapshot(), path);
   });
@@ -238,8 +236,7 @@ Values Instance::run(Values leaves, const TensorList& substitutes, bool training
     const DefaultFloats floats;
     const std::optional<DType> low = AutocastBlocks::current().on(shared_->device);
     const Variant variant{training, low ? low : model().precision, shared_->device};
-    const Scoped no_blocks(autocast_blocks, AutocastBlocks());
-    const Autocast off(autocast_type, std::nullopt);
+    const DispatchGuard guard(dispatch_state().for_program());
     check_mode(model(), training);
     leaves = completed(std::move(leaves));
     const Signature& signature = signature_in_mode(model(), training);
@@ -250,7 +247,7 @@ Values Instance::run(Values leaves, const TensorList& substitutes, bool training
     const auto has_no_data = [](const Value& v) { return v.is<Tensor>() && is_meta(v.get<Tensor>()); };
     if (!stand_ins_.empty() || std::ranges::any_of(leaves, has_no_data))
       return run_on_shapes(std::move(leaves), substitutes, variant);
-    if (grad_enabled) {
+    if (dispatch_state().grad_enabled) {
       check_gradients(model(), training, [&](size_t i) {
         if (i >= weights_.size()) return is_tracked(std::span<const Value>(&leaves[i - weights_.size()], 1));
         return is_tracked(!substitutes.empty() && substitutes[i].defined() ? substitutes[i] : weights_[i]);
@@ -278,7 +275,7 @@ Values Instance::run_on_shapes(Values inputs, const TensorList& substitutes, con
   all.insert(all.end(), inputs.begin(), inputs.end());
   for (Value& value : all)
     for_tensors(value, [](Tensor& t) { t = is_meta(t) ? t : outline(t).requires_grad_(is_tracked(t)); });
-  const Scoped without_data(shapes_only, true);
+  const DispatchGuard without_data(dispatch_state().with_shapes_only(true));
   Graph graph = graph_in_mode(model(), variant.training);
   if (variant.precision) apply_autocast(graph, *variant.precision);
   return Interpreter(std::move(graph)).run(all);
@@ -311,7 +308,7 @@ PlanSummary Instance::plan() const {
     const auto chosen =
         executable({is_training_, model().precision, shared_->device}, {}, {shared_->optimize});
     const Runner& runner = chosen->compiled().inference();
-    const Scoped where(inner_device, shared_->device);
+    const DispatchGuard where(dispatch_state().on_device(shared_->device));
     return summarize_plans(runner.interpreter());
   });
 }

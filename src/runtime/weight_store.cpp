@@ -87,12 +87,8 @@ void WeightStore::pack_and_release(Graph& graph) {
 void WeightStore::restore() {
   if (is_whole_.load(std::memory_order_acquire)) return;
   const std::lock_guard lock(mutex_);
-  const NoGrad no_grad;
   const DefaultFloats floats;
-  const Autocast no_casts(autocast_type, std::nullopt);
-  const Scoped no_mode(Mode::current, nullptr);
-  const Scoped with_data(shapes_only, false);
-  const Scoped on_the_cpu(inner_device, Device());
+  const DispatchGuard guard(dispatch_state().for_internal_work());
   // A damaged file's tilings may leave gaps.
   for (Storage* storage : std::exchange(never_filled_, {}))
     std::fill_n(storage->data, storage->size, std::byte{});

@@ -4,13 +4,63 @@
 #include <taper/taper.h>
 
 #include "backends/gpu/codegen/kernel_files.h"
+#include "core/dispatch/op.h"
 
 namespace taper {
 namespace {
 
-TEST(Gpu, RunsAKernelOnAStream) {
+Device test_device() {
   const char* named = std::getenv("TAPER_TEST_DEVICE");
-  const Device device(named ? named : "opencl");
+  return named ? named : "opencl";
+}
+
+// Counts operator calls by the path that they take. The profiler's hooks have one overload for each.
+class PathCounter final : public detail::ProfilerHooks {
+ public:
+  PathCounter() { detail::active_profiler_hooks = this; }
+  PathCounter(const PathCounter&) = delete;
+  PathCounter& operator=(const PathCounter&) = delete;
+  ~PathCounter() { detail::active_profiler_hooks = nullptr; }
+
+  int typed = 0;
+  int boxed = 0;
+
+ private:
+  void call(const detail::Op& /*op*/, detail::FunctionRef<void()> run) override {
+    ++typed;
+    run();
+  }
+  void call(const detail::Op& /*op*/, std::span<const detail::Value> /*arguments*/,
+            const detail::Values& /*results*/, detail::FunctionRef<void()> run) override {
+    ++boxed;
+    run();
+  }
+  void plan(std::span<const detail::Call> /*calls*/,
+            detail::FunctionRef<void(const detail::Call&)> /*run*/) override {
+    ADD_FAILURE() << "no plan should run";
+  }
+  Nest enter(profiler::Kind /*kind*/, std::string_view /*name*/, int64_t /*step*/) noexcept override {
+    return {};
+  }
+  void leave(const Nest& /*outer*/) noexcept override {}
+  void made_step(int64_t /*sequence*/) noexcept override {}
+  void allocated(const void* /*data*/, int64_t /*bytes*/) noexcept override {}
+};
+
+TEST(Gpu, LeavesCpuCallsOnTheTypedPath) {
+  const Tensor on_cpu = ones({4});
+  const Tensor on_gpu = on_cpu.to(test_device());
+  PathCounter counter;
+  const Tensor sum = on_cpu + on_cpu;
+  const Tensor joined = cat({on_cpu, zeros({2})});
+  EXPECT_GE(counter.typed, 3);
+  EXPECT_EQ(counter.boxed, 0);
+  EXPECT_EQ((on_gpu + on_gpu).device(), on_gpu.device());
+  EXPECT_GT(counter.boxed, 0);
+}
+
+TEST(Gpu, RunsAKernelOnAStream) {
+  const Device device = test_device();
   gpu::set_settings({.allow_fallback = false});
   const gpu::Stream side(device);
   const gpu::StreamGuard guard(side);

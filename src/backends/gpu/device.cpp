@@ -65,7 +65,11 @@ void check_not_forked() {
 }  // namespace
 
 constinit Counters counters{};
-constinit thread_local Rehearsal* rehearsal = nullptr;
+
+Rehearsal*& rehearsal() {
+  static constinit thread_local Rehearsal* current = nullptr;
+  return current;
+}
 
 std::shared_ptr<const Settings> settings() {
   const std::lock_guard lock(settings_mutex);
@@ -82,9 +86,9 @@ void quietly(FunctionRef<void()> work) noexcept {
 }
 
 void note_host_work() {
-  if (!rehearsal) return;
-  rehearsal->needs_host = true;
-  check(!rehearsal->capturing, "a graph cannot hold work on the CPU");
+  if (!rehearsal()) return;
+  rehearsal()->needs_host = true;
+  check(!rehearsal()->capturing, "a graph cannot hold work on the CPU");
 }
 
 Marker::Marker(const Queue& queue) : gpu(queue.gpu), event(gpu.driver().record_event(queue.stream)) {}
@@ -119,7 +123,7 @@ std::shared_ptr<Queue>& Gpu::current_queue() {
 }
 
 Handle Gpu::stream() {
-  return rehearsal && rehearsal->capturing ? rehearsal->capturing : current_queue()->stream;
+  return rehearsal() && rehearsal()->capturing ? rehearsal()->capturing : current_queue()->stream;
 }
 
 void Gpu::synchronize_all() {
@@ -128,7 +132,7 @@ void Gpu::synchronize_all() {
 
 Bytes Gpu::allocate(int64_t bytes) {
   Bytes block = allocator_.allocate(bytes, current_queue()->stream);
-  if (rehearsal && rehearsal->capturing) rehearsal->held.push_back(block.owner);
+  if (rehearsal() && rehearsal()->capturing) rehearsal()->held.push_back(block.owner);
   return block;
 }
 
@@ -142,7 +146,7 @@ Tensor Gpu::table(const std::vector<int64_t>& words) {
     if (tables_.size() == kMostTables) tables_.clear();
     found = tables_.emplace(key, made).first;
   }
-  if (rehearsal && rehearsal->capturing) rehearsal->held.push_back(found->second.impl_().storage);
+  if (rehearsal() && rehearsal()->capturing) rehearsal()->held.push_back(found->second.impl_().storage);
   return found->second;
 }
 
@@ -201,6 +205,7 @@ Gpu& gpu_of(Device device) {
 }
 
 Device add_stand_in(Device::Type type, std::unique_ptr<Driver> driver) {
+  backend_of(Device::named_(type, 0));  // The core may not have opened this library yet.
   const std::lock_guard lock(opening_mutex);
   const Device device = Device::named_(type, Device::kMost_ - ++stand_ins[static_cast<size_t>(type)]);
   check(!slot_of(device), "there are too many devices");

@@ -45,7 +45,8 @@ struct Rehearsal {
   Handle capturing = nullptr;
   std::vector<std::shared_ptr<void>> held = {};
 };
-extern constinit thread_local Rehearsal* rehearsal;
+// Null unless this thread is running a plan that may be captured.
+Rehearsal*& rehearsal();
 // Call before work that a replay could not repeat.
 void note_host_work();
 

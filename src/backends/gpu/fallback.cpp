@@ -28,7 +28,7 @@ TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device dev
                       FunctionRef<TensorList(const Values&)> kernel) {
   note_host_work();
   announce(op, device);
-  const Scoped on_the_cpu(inner_device, Device());
+  const DispatchGuard on_the_cpu(dispatch_state().on_device(Device()));
   Values copies(arguments.begin(), arguments.end());
   std::vector<std::pair<Tensor, Tensor>> written;
   for (size_t i = 0; i < copies.size(); ++i) {

@@ -7,7 +7,7 @@
 
 namespace taper::detail::gpu {
 
-// As Accelerator::fall_back().
+// As Backend::run_on_host().
 TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device device,
                       FunctionRef<TensorList(const Values&)> kernel);
 

@@ -39,18 +39,19 @@ Placement place(const Op& op, std::span<const Value> arguments) {
       const Device device = t.device();
       if (device.is_gpu() && !gpu) gpu = device;
       // What a ref or a program has on the CPU is copied.
-      if (device.is_gpu() ? device != gpu : !inner_device.is_gpu() && !may_stay_on_cpu(op.parameters[i], t))
+      if (device.is_gpu() ? device != gpu
+                          : !dispatch_state().device.is_gpu() && !may_stay_on_cpu(op.parameters[i], t))
         stray = device;
     });
   }
-  if (has_meta || (named && named->is_meta()) || (shapes_only && !has_tensors))
+  if (has_meta || (named && named->is_meta()) || (dispatch_state().shapes_only && !has_tensors))
     return {Device::named_(Device::Type::meta, 0)};
   if (named) return {*named, gpu.has_value()};
   if (by_first && has_tensors && !is_wrapped(arguments[0].get<Tensor>()))
     return {arguments[0].get<Tensor>().device(), gpu.has_value()};
   if (gpu && stray)
     fail("the tensors must be on one device, but are on {} and {}. Move one with .to()", *gpu, *stray);
-  return {gpu.value_or(has_tensors ? Device() : inner_device), gpu.has_value()};
+  return {gpu.value_or(has_tensors ? Device() : dispatch_state().device), gpu.has_value()};
 }
 
 }  // namespace taper::detail::gpu

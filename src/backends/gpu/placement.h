@@ -6,8 +6,8 @@
 namespace taper::detail::gpu {
 
 struct Placement {
-  // Where its results go: the device that it names, or its tensors', or else the inner_device. Meta if it has
-  // no data to work on.
+  // Where its results go: the device that it names, or its tensors', or else the dispatch_state().device.
+  // Meta if it has no data to work on.
   Device device;
   bool reads_gpu = false;
 };

@@ -45,7 +45,7 @@ struct Recordings {
 void capture(Gpu& gpu, Recording& recording, FunctionRef<void()> calls) {
   const std::shared_ptr<Queue> own = gpu.new_queue();  // Other threads may be using the current one.
   Rehearsal taping{.capturing = own->stream};
-  const Scoped active(rehearsal, &taping);
+  const Scoped active(rehearsal(), &taping);
   const Scoped none_yet(expected_faults(), {});
   gpu.driver().begin_capture(own->stream);
   try {
@@ -65,7 +65,7 @@ void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std:
                    FunctionRef<void()> calls) {
   const std::shared_ptr<const Settings> now = settings();
   // A profile is to show each kernel.
-  if (addresses.empty() || !now->graph_warmup || profiler_hooks() || rehearsal) return calls();
+  if (addresses.empty() || !now->graph_warmup || profiler_hooks() || rehearsal()) return calls();
   if (!recordings || static_cast<Recordings*>(recordings.get())->settings != now)
     recordings = std::make_shared<Recordings>(Recordings{now});
   Recordings& kept = *static_cast<Recordings*>(recordings.get());
@@ -97,7 +97,7 @@ void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std:
     return;
   }
   Rehearsal watched;
-  (Scoped(rehearsal, &watched), calls());
+  (Scoped(rehearsal(), &watched), calls());
   ++kept.runs;
   kept.needs_host = kept.needs_host || watched.needs_host;
 }

@@ -5,7 +5,7 @@
 
 namespace taper::detail::gpu {
 
-// As Accelerator::run_plan().
+// As Backend::run_plan().
 void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std::byte*> addresses,
                    FunctionRef<void()> calls);
 

@@ -54,7 +54,7 @@ void report_pending() noexcept {
 }  // namespace
 
 TimedWork::TimedWork(Gpu& gpu, std::string_view name) : name_(name) {
-  if (profiler_hooks() && !(rehearsal && rehearsal->capturing))
+  if (profiler_hooks() && !(rehearsal() && rehearsal()->capturing))
     start_ = std::make_unique<Marker>(*gpu.current_queue());
 }
 

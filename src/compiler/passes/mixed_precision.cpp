@@ -41,8 +41,7 @@ void keep_finite(Value& value, DType low) {
 TensorList infer(const Node& node) {
   try {
     Values results;
-    const Scoped without_data(shapes_only, true);
-    const Autocast autocast(autocast_type, node.autocast);
+    const DispatchGuard guard(dispatch_state().with_shapes_only(true).with_autocast_type(node.autocast));
     if (node.op && !node.op->custom) call(*node.op, examples_of(node.inputs), results);
     return as_tensors(results);
   } catch (const Error& error) {
@@ -54,8 +53,7 @@ TensorList infer(const Node& node) {
 }  // namespace
 
 void apply_autocast(Graph& graph, DType low) {
-  const NoGrad no_grad;
-  const Scoped no_mode(Mode::current, nullptr);
+  const DispatchGuard guard(dispatch_state().for_internal_work());
   Values retyped(graph.symbol_count());
   std::vector<Node> nodes;
   for (Node& node : graph.nodes) {

@@ -63,7 +63,7 @@ void unpack_products(Graph& graph) {
 void place_on_device(Graph& graph, Device device) {
   Mover move(device);
   place(graph, device, move);
-  accelerator()->synchronize(device);  // Any stream may read them.
+  backend_of(device).synchronize(device);  // Any stream may read them.
 }
 
 }  // namespace taper::detail

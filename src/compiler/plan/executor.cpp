@@ -15,7 +15,7 @@ std::string describe(const Value& value) {
 }  // namespace
 
 Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* early) {
-  if (Mode::current) return interpreter_.run(inputs);  // It must see each call.
+  if (dispatch_state().mode) return interpreter_.run(inputs);  // It must see each call.
   const NoGrad no_grad;
   std::unique_ptr<Workspace> workspace;
   if (const std::lock_guard lock(mutex_); !workspaces_.empty()) {

@@ -58,15 +58,7 @@ void fold_shape_constants(Trace& trace) {
   }
 
   const auto allocate_folded = [](Region& region) {
-    if (region.kind != Region::Kind::folded || region.data) return;
-    if (region.device.is_gpu()) {
-      const Bytes block = accelerator()->allocate(region.device, region.size);
-      region.data = block.data;
-      region.owner = block.owner;
-      return;
-    }
-    region.buffer = Buffer(region.size > static_cast<int64_t>(sizeof region.small) ? region.size : 0);
-    region.data = region.buffer.data() ? region.buffer.data() : region.small;
+    if (region.kind == Region::Kind::folded && !region.data) region.allocate_memory();
   };
   Values ignored;
   for (size_t i = 0; i < runs.size(); ++i) {

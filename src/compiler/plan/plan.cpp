@@ -46,7 +46,7 @@ Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bo
     written_.push_back(region && std::ranges::any_of(region->uses, &Region::Use::writes));
   }
   fold_shape_constants(trace_);
-  if (device_.is_gpu()) accelerator()->synchronize(device_);  // Any stream may read what that made.
+  backend_of(device_).synchronize(device_);  // Any stream may read what that made.
   restore_in_place(trace_);
   join_in_place(trace_);
   arena_bytes_ = lay_out_arena(trace_);
@@ -156,8 +156,7 @@ std::vector<Write> Plan::bind(const Values& slots, std::byte* arena) {
     if (written_[i]) writes.emplace_back(given.impl_().storage);
   }
   for (auto& [region, storage] : fresh_) {
-    storage = device_.is_gpu() ? std::make_shared<Storage>(region->size, device_)
-                               : std::make_shared<Storage>(region->size);
+    storage = std::make_shared<Storage>(region->size, device_);
     region->data = storage->data;
   }
   return writes;
@@ -178,32 +177,28 @@ void Plan::run_calls(const Values& slots, const OutputReadyCallback* early) {
   }
 }
 
-// The allocator keeps the arena between runs, and knows which stream may have it.
-void Plan::run_on_gpu(const Values& slots, const OutputReadyCallback* early) {
-  const Bytes arena = accelerator()->allocate(device_, arena_bytes_);
-  const std::vector<Write> writes = bind(slots, arena.data);
-  std::vector<std::byte*> addresses{arena.data};
-  bool can_replay = !early;
+std::vector<std::byte*> Plan::replay_addresses(std::byte* arena) const {
+  std::vector<std::byte*> addresses{arena};
   for (const auto& region : trace_.regions) {
+    if (region->device != device_) return {};
     if (region->kind == Region::Kind::input || region->kind == Region::Kind::output)
       addresses.push_back(region->data);
-    can_replay = can_replay && region->device == device_;
   }
-  if (!can_replay) addresses.clear();
-  accelerator()->run_plan(device_, recordings_, std::move(addresses), [&] { run_calls(slots, early); });
+  return addresses;
 }
 
 void Plan::run(Values& slots, Buffer& arena, const OutputReadyCallback* early) {
-  if (device_.is_gpu()) {
-    run_on_gpu(slots, early);
-  } else {
-    if (arena.capacity() < std::max<int64_t>(arena_bytes_, 1)) {
-      arena = Buffer();
-      arena = Buffer(std::max<int64_t>(arena_bytes_, 1));
-    }
-    const std::vector<Write> writes = bind(slots, arena.data());
-    run_calls(slots, early);
-  }
+  std::vector<Write> writes;
+  std::byte* bound_arena = nullptr;
+  const auto bind_to = [&](std::byte* memory) {
+    bound_arena = memory;
+    writes = bind(slots, memory);
+  };
+  // Handing outputs over early is work on the host, which a replay would leave out.
+  const auto addresses = [&] { return early ? std::vector<std::byte*>() : replay_addresses(bound_arena); };
+  const auto calls = [&] { run_calls(slots, early); };
+  backend_of(device_).run_plan({device_, arena_bytes_, arena, backend_data_, bind_to, addresses, calls});
+  writes.clear();
   for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);
   for (auto& [region, storage] : fresh_) storage.reset();
   for (const Symbol symbol : released_) slots[symbol] = Value();

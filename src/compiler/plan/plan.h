@@ -39,7 +39,8 @@ class Plan {
   // Returns the writes to its inputs, which have then begun.
   std::vector<Write> bind(const Values& slots, std::byte* arena);
   void run_calls(const Values& slots, const OutputReadyCallback* early);
-  void run_on_gpu(const Values& slots, const OutputReadyCallback* early);
+  // For PlanRun::addresses.
+  std::vector<std::byte*> replay_addresses(std::byte* arena) const;
   void hand_over(const Early& ready, const Values& slots, const OutputReadyCallback& early);
   void record(const Interpreter& interpreter, const Values& slots, bool examples);
   void add_input(Symbol symbol, const Value& live, bool is_example, Values& traced);
@@ -56,8 +57,8 @@ class Plan {
   int64_t arena_bytes_ = 0, bytes_ = 0;
   const std::byte* bound_to_ = nullptr;
   Values ignored_;
-  Device device_ = inner_device;
-  std::shared_ptr<void> recordings_;
+  Device device_ = dispatch_state().device;
+  std::shared_ptr<void> backend_data_;
 };
 
 }  // namespace taper::detail

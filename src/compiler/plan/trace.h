@@ -17,7 +17,7 @@ struct Region : Storage {
 
   Region(int64_t bytes, Kind kind) : Storage(Bytes{nullptr, bytes, nullptr}), kind(kind) {
     planned = true;
-    device = inner_device;
+    device = dispatch_state().device;
   }
 
   // A call's argument or result.

@@ -1,7 +1,6 @@
 #include "core/dispatch/autocast.h"
 
 #include <taper/autocast.h>
-#include "core/device.h"
 
 namespace taper {
 namespace detail {
@@ -13,50 +12,75 @@ bool is_castable(const Tensor& t) {
   return (is_half(t.dtype()) || t.dtype() == DType::float32) && !is_wrapped(t);
 }
 
+// The type that the arguments of an operator with one of kCasts are cast to.
+DType autocast_target(const Op& op, std::span<const Value> arguments, DType low) {
+  if (op.has(Tag::autocast_float)) return DType::float32;
+  DType target = low;
+  if (op.has(Tag::autocast_promote)) {
+    for (const Value& argument : arguments) {
+      for_tensors(argument, [&](const Tensor& t) {
+        if (is_castable(t) && t.dtype() != low) target = DType::float32;
+      });
+    }
+  }
+  return target;
+}
+
+// Makes the call with `low` as the low-precision type.
+void cast_and_call(const Op& op, std::span<const Value> arguments, DType low, Values& results) {
+  // The calls inside the ref are cast one by one.
+  if (may_autocast(op) && !op.has(kCasts)) return call_ref(op, arguments, results);
+  const DispatchGuard guard(dispatch_state().without_autocast());
+  if (!op.has(kCasts)) return call(op, arguments, results);
+  const DType target = autocast_target(op, arguments, low);
+  Values cast(arguments.begin(), arguments.end());
+  for (Value& argument : cast) {
+    for_tensors(argument, [&](Tensor& t) {
+      if (is_castable(t)) t = t.to(target);
+    });
+  }
+  call(op, cast, results);
+}
+
 }  // namespace
 
-constinit thread_local std::optional<DType> autocast_type;
-
-constinit thread_local AutocastBlocks autocast_blocks;
+std::optional<DType> AutocastBlocks::on(Device device) const {
+  return backend_of(device).capabilities.autocast_group == AutocastGroup::cpu ? cpu : accelerators;
+}
 
 AutocastBlocks AutocastBlocks::current() {
-  const bool is_users = autocast_type && (autocast_blocks.cpu || autocast_blocks.gpu);
-  return is_users ? autocast_blocks : AutocastBlocks{autocast_type, autocast_type};
+  const DispatchState& state = dispatch_state();
+  const bool is_in_users_block = state.autocast_type && state.autocast_blocks.any();
+  return is_in_users_block ? state.autocast_blocks : AutocastBlocks{state.autocast_type, state.autocast_type};
 }
 
 void AutocastBlocks::enter() const {
-  autocast_blocks = *this;
-  autocast_type = gpu ? gpu : cpu;
+  dispatch_state().autocast_blocks = *this;
+  dispatch_state().autocast_type = accelerators ? accelerators : cpu;
 }
 
-// A ref that has a gradient of its own must reach autograd whole, and so must an in-place or `out` form.
+// Autocast looks inside a ref, unless autograd must see the operator whole: that is so if the operator has a
+// gradient rule of its own, or is an in-place or `out` variant.
 bool may_autocast(const Op& op) {
-  return op.has(kCasts) || !(op.rules->has_kernel || op.functional || op.has_gradient() ||
-                             op.has(Tag::autocast_whole | Tag::widen_half | Tag::no_gradient));
+  const bool runs_whole = op.rules->has_kernel || op.functional || op.has_gradient() ||
+                          op.has(Tag::autocast_whole | Tag::widen_half | Tag::no_gradient);
+  return op.has(kCasts) || !runs_whole;
 }
 
 void call_under_autocast(const Op& op, std::span<const Value> arguments, Values& results) {
-  if (autocast_blocks.gpu || (autocast_blocks.cpu && accelerator())) {
-    Device device;
-    for (const Value& argument : arguments)
-      for_tensors(argument, [&](const Tensor& t) { device = t.device().is_gpu() ? t.device() : device; });
-    const Autocast chosen(autocast_type, autocast_blocks.on(device));
-    const Scoped decided(autocast_blocks, AutocastBlocks());
-    return autocast_type ? call_under_autocast(op, arguments, results) : call(op, arguments, results);
+  const DispatchState& state = dispatch_state();
+  const AutocastBlocks blocks = state.autocast_blocks;
+
+  if (blocks.any()) {
+    // With only a block for the CPU, `autocast_type` is already right for the calls that it applies to.
+    const std::optional<DType> for_device = blocks.on(device_of(arguments));
+    if (blocks.accelerators || !for_device) {
+      // The arguments' device decides for the calls inside the operator too.
+      const DispatchGuard guard(state.without_autocast().with_autocast_type(for_device));
+      return for_device ? cast_and_call(op, arguments, *for_device, results) : call(op, arguments, results);
+    }
   }
-  if (may_autocast(op) && !op.has(kCasts)) return call_ref(op, arguments, results);
-  DType dtype = op.has(Tag::autocast_float) ? DType::float32 : autocast_type.value_or(DType::float32);
-  const Autocast off(autocast_type, std::nullopt);
-  if (!op.has(kCasts)) return call(op, arguments, results);
-  Values cast(arguments.begin(), arguments.end());
-  for (const Value& argument : cast) {
-    for_tensors(argument, [&](const Tensor& t) {
-      if (op.has(Tag::autocast_promote) && is_castable(t) && t.dtype() != dtype) dtype = DType::float32;
-    });
-  }
-  for (Value& argument : cast)
-    for_tensors(argument, [&](Tensor& t) { t = is_castable(t) ? t.to(dtype) : t; });
-  call(op, cast, results);
+  cast_and_call(op, arguments, state.autocast_type.value_or(DType::float32), results);
 }
 
 }  // namespace detail
@@ -68,16 +92,16 @@ AutocastGuard::AutocastGuard(Device device, DType dtype, bool enabled) {
   detail::check(!enabled || detail::is_half(dtype), "autocast takes bfloat16 or float16, not {}", dtype);
   AutocastBlocks blocks = AutocastBlocks::current();
   cpu_before_ = blocks.cpu;
-  gpu_before_ = blocks.gpu;
-  (device.is_gpu() ? blocks.gpu : blocks.cpu) = enabled ? std::optional(dtype) : std::nullopt;
+  gpu_before_ = blocks.accelerators;
+  const detail::AutocastGroup group = detail::backend_of(device).capabilities.autocast_group;
+  blocks.of(group) = enabled ? std::optional(dtype) : std::nullopt;
   blocks.enter();
 }
 
 AutocastGuard::~AutocastGuard() { AutocastBlocks{cpu_before_, gpu_before_}.enter(); }
 
 bool is_autocast_enabled(Device device) {
-  const AutocastBlocks blocks = AutocastBlocks::current();
-  return !device.is_meta() && (device.is_gpu() ? blocks.gpu : blocks.cpu).has_value();
+  return !device.is_meta() && AutocastBlocks::current().on(device).has_value();
 }
 
 }  // namespace taper

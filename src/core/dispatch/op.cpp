@@ -35,13 +35,9 @@ auto on_behalf_of(const Op& op, Body body) {
   }
 }
 
-struct ModeSwitch : Scoped<Mode*> {
-  explicit ModeSwitch(Mode* mode) : Scoped(Mode::current, mode) {}
-};
-
 Tensor take_view(const Geometry& geometry, const Op& op) {
   Tensor view = make_view(geometry);
-  if (grad_enabled && !op.has(Tag::no_gradient)) link_view(view, *geometry.base);
+  if (dispatch_state().grad_enabled && !op.has(Tag::no_gradient)) link_view(view, *geometry.base);
   return view;
 }
 
@@ -59,7 +55,7 @@ template <class Result>
 Result run_ref(const Op& op, const AnyArgs& args) {
   const auto ref = static_cast<const Rules<Result>&>(*op.rules).ref;
   if (!args.meta || !Mode::only_observers()) return ref(args);
-  const Scoped without_data(shapes_only, true);
+  const DispatchGuard without_data(dispatch_state().with_shapes_only(true));
   return ref(args);
 }
 
@@ -75,7 +71,7 @@ Result run_rules(const Op& op, const AnyArgs& args) {
   if constexpr (std::is_same_v<Result, Tensor> || kIsTuple<Result>) {
     if (rules.meta) {
       auto specs = rules.meta(args);
-      const bool meta = args.meta || (op.parameters[0].type > Type::tensors && shapes_only);
+      const bool meta = args.meta || (op.parameters[0].type > Type::tensors && dispatch_state().shapes_only);
       Result out;
       bool has_elements = false;
       if constexpr (kIsTuple<Result>) {
@@ -109,19 +105,6 @@ void run_into_pair(const Op& op, const AnyArgs& args, bool use_ref, Values& resu
   const TensorList all = results.back().get<TensorList>();
   results.back() = all[0];
   results.emplace_back(TensorList(all.begin() + 1, all.end()));
-}
-
-template <class Result>
-void fill_results(const Context& context, const Op& op, const AnyArgs& args, const TensorList& results) {
-  const auto& rules = static_cast<const Rules<Result>&>(*op.rules);
-  if (!rules.cpu) return;
-  if constexpr (kIsTuple<Result>) {
-    Result out;
-    std::ranges::copy(results, out.begin());
-    rules.cpu(context, args, out);
-  } else {
-    rules.cpu(context, args, results[0]);
-  }
 }
 
 struct Route {
@@ -171,34 +154,47 @@ void run(const Op& op, std::span<const Value> arguments, Route route, Values& re
                             : run_unboxed(op, arguments, route, results);
   };
   on_behalf_of(op, [&] {
-    if (Accelerator* gpus = accelerator(); gpus && !route.meta) [[unlikely]]
-      return gpus->dispatch(op, arguments, results, plain, route.use_ref);
-    plain(route.use_ref);
+    if (route.meta) return plain(route.use_ref);
+    backend_for_call(arguments).dispatch(op, arguments, results, plain, route.use_ref);
   });
 }
 
 }  // namespace
 
-constinit thread_local Mode* Mode::current = nullptr;
-constinit thread_local bool shapes_only = false;
+DispatchState& dispatch_state() noexcept {
+  static constinit thread_local DispatchState state;
+  return state;
+}
+
+thread_local Mode*& Mode::current = dispatch_state().mode;
+thread_local bool& grad_enabled = dispatch_state().grad_enabled;
+thread_local bool& shapes_only = dispatch_state().shapes_only;
+thread_local std::optional<DType>& autocast_type = dispatch_state().autocast_type;
+thread_local Device& inner_device = dispatch_state().device;
+thread_local const SourceInfos*& current_sources = dispatch_state().sources;
+thread_local const SavedTensorPacker*& packer = dispatch_state().packer;
+
 constinit std::atomic<ProfilerHooks*> active_profiler_hooks{nullptr};
-constinit std::atomic<uint8_t> reasons_to_box{0};
+constinit std::atomic<bool> profiler_reads_arguments{false};
 
 void Mode::decompose(const Op& op, std::span<const Value> arguments, Values& results) {
-  const ModeSwitch on(this);
+  const DispatchGuard guard(dispatch_state().with_mode(this));
   call_ref(op, arguments, results);
 }
 
 void Mode::look_inside(const Op& op, std::span<const Value> arguments, Values& results) {
-  const ModeSwitch on(this);
+  const DispatchGuard guard(dispatch_state().with_mode(this));
   run(op, arguments, {}, results);
 }
 
 void Eagerly::suspend() {
-  Mode* mode = Mode::current;
-  const Autocast off(autocast_type, std::nullopt);  // Its casts are among the calls that were put off.
-  (ModeSwitch(mode->outer_), mode->flush());
-  suspended_ = std::exchange(Mode::current, mode->outer_);
+  Mode* mode = dispatch_state().mode;
+  {
+    // Autocast's casts are already among the postponed calls.
+    const DispatchGuard guard(dispatch_state().with_mode(mode->outer_).without_autocast());
+    mode->flush();
+  }
+  suspended_ = std::exchange(dispatch_state().mode, mode->outer_);
 }
 
 int Op::find(std::string_view parameter) const {
@@ -232,12 +228,13 @@ bool is_meta(const TensorList& tensors) {
 
 void call(const Op& op, std::span<const Value> arguments, Values& results) {
   const auto dispatch = [&] {
-    if (autocast_type) return call_under_autocast(op, arguments, results);
-    Mode* mode = Mode::current;
-    if (grad_enabled && (!mode || mode->place_ <= Mode::ModeOrder::below_autograd) && is_tracked(arguments))
+    if (dispatch_state().autocast_type) return call_under_autocast(op, arguments, results);
+    Mode* mode = dispatch_state().mode;
+    if (dispatch_state().grad_enabled && (!mode || mode->order_ <= Mode::ModeOrder::below_autograd) &&
+        is_tracked(arguments))
       return call_tracked(op, arguments, results);
     if (!mode) return run(op, arguments, {}, results);
-    const ModeSwitch off(mode->outer_);
+    const DispatchGuard guard(dispatch_state().with_mode(mode->outer_));
     mode->handle(op, arguments, results);
   };
   if (ProfilerHooks* watching = profiler_hooks()) [[unlikely]]
@@ -246,9 +243,7 @@ void call(const Op& op, std::span<const Value> arguments, Values& results) {
 }
 
 void call_meta(const Op& op, std::span<const Value> arguments, Values& results) {
-  const ModeSwitch off(nullptr);
-  const Autocast no_casts(autocast_type, std::nullopt);
-  const NoGrad no_grad;
+  const DispatchGuard guard(dispatch_state().for_kernel());
   run(op, arguments, {.meta = true}, results);
 }
 
@@ -261,20 +256,13 @@ bool has_kernel_for(const Op& op, std::span<const Value> arguments) {
   bool accepted = op.rules->has_kernel;
   if (accepted && op.rules->accepts)
     op.unbox(arguments.data(), [&](const AnyArgs& args) { accepted = op.rules->accepts(args); });
-  return accepted && !(inner_device.is_gpu() && accelerator()->prefers_ref(op, arguments, inner_device));
+  const Device device = dispatch_state().device;
+  return accepted && !backend_of(device).prefers_ref(op, arguments, device);
 }
 
 void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments,
                  const TensorList& results) {
-  if (storage_of(results[0])->device.is_gpu()) [[unlikely]]
-    return accelerator()->fill(op, arguments, results);
-  constexpr std::array kFill = {fill_results<Tensor>, fill_results<std::array<Tensor, 2>>,
-                                fill_results<std::array<Tensor, 3>>, fill_results<std::array<Tensor, 4>>,
-                                fill_results<std::array<Tensor, 5>>};
-  op.unbox(arguments.data(), [&](const AnyArgs& args) {
-    if (op.rules->map) return op.rules->fill_map(context, op.rules->map(args), results[0]);
-    kFill[results.size() - 1](context, op, args, results);
-  });
+  backend_of(storage_of(results[0])->device).run_kernel(context, op, arguments, results);
 }
 
 void call_as(const Op& op, FunctionRef<void()> body) { on_behalf_of(op, body); }

@@ -6,6 +6,7 @@
 
 #include "base/context.h"
 #include "core/device.h"
+#include "core/dispatch/mode.h"
 #include "core/dispatch/profiler_hooks.h"
 #include "core/dispatch/tracking.h"
 
@@ -186,67 +187,6 @@ const Op* find_op(std::string_view name);
 void add_op(const Op& op);
 std::vector<const Op*> added_ops();
 
-// While it is set, what operators make from numbers alone is on the meta device. A ref that was given a meta
-// tensor sets it, so that its masks and zeros take no memory.
-extern constinit thread_local bool shapes_only;
-// The low type of the autocast block that this thread is in.
-extern constinit thread_local std::optional<DType> autocast_type;
-
-// Sees every operator call on this thread while it lives. Modes nest; the newest sees a call first.
-// Autograd has its place among them: after a deferring one, and before all others.
-class Mode {
- public:
-  // An observer stands below autograd, and passes every call on. So to it a meta tensor is no stand-in.
-  enum class ModeOrder : uint8_t { observer, below_autograd, deferring };
-
-  explicit Mode(ModeOrder place = ModeOrder::below_autograd)
-      : outer_(std::exchange(current, this)), place_(place) {}
-  Mode(const Mode&) = delete;
-  Mode& operator=(const Mode&) = delete;
-  virtual ~Mode() { current = outer_; }
-
-  static constinit thread_local Mode* current;
-  static bool only_observers() {
-    const Mode* mode = current;
-    while (mode && mode->place_ == ModeOrder::observer) mode = mode->outer_;
-    return !mode;
-  }
-
- protected:
-  // Runs with this mode off, so that call() passes the operator on.
-  virtual void handle(const Op& op, std::span<const Value> arguments, Values& results) = 0;
-  // Of a deferring mode: runs the calls that it has put off.
-  virtual void flush() {}
-  // Runs the operator's ref, or its derived form, with this mode seeing the calls inside.
-  void decompose(const Op& op, std::span<const Value> arguments, Values& results);
-  // The same for whichever of its rules would run.
-  void look_inside(const Op& op, std::span<const Value> arguments, Values& results);
-
- private:
-  friend void call(const Op& op, std::span<const Value> arguments, Values& results);
-  friend class Eagerly;
-  Mode* outer_;
-  ModeOrder place_;
-};
-
-// For what needs data or a history at once. It has a deferring mode catch up, and holds that off meanwhile.
-class Eagerly {
- public:
-  Eagerly() {
-    if (Mode::current && Mode::current->place_ == Mode::ModeOrder::deferring) suspend();
-  }
-  Eagerly(const Eagerly&) = delete;
-  Eagerly& operator=(const Eagerly&) = delete;
-  ~Eagerly() {
-    if (suspended_) Mode::current = suspended_;
-  }
-
- private:
-  void suspend();
-
-  Mode* suspended_ = nullptr;
-};
-
 // The boxed call. `arguments` are as bind_arguments() leaves them, and `results` are appended to.
 void call(const Op& op, std::span<const Value> arguments, Values& results);
 // The same with no data and no modes: only the results' shapes and types.
@@ -258,7 +198,7 @@ void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
 void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results);
 // begin_write() for each tensor that the operator writes.
 [[nodiscard]] std::vector<Write> begin_writes(const Op& op, std::span<const Value> arguments);
-// Whether the operator has a kernel that takes these arguments, on the inner_device.
+// Whether the operator has a kernel that takes these arguments, on dispatch_state().device.
 bool has_kernel_for(const Op& op, std::span<const Value> arguments);
 // Has such a kernel, a `cpu` or a `map`, fill results that were made from what call_meta() gives.
 void call_kernel(const Context& context, const Op& op, std::span<const Value> arguments,
@@ -280,9 +220,13 @@ struct Boxer {
 template <class Result>
 Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
 
-inline bool needs_boxing(const Op& op, bool tracked) {
-  return (tracked && grad_enabled) || Mode::current != nullptr || autocast_type || op.is_derived() ||
-         op.has(Tag::widen_half) || reasons_to_box.load(std::memory_order_relaxed) != 0;
+// Whether a typed call must take the boxed path, because something other than the CPU's kernel has to see it.
+// `tracked` says that an argument requires grad, and `for_backend` that one needs_backend_dispatch().
+inline bool needs_boxing(const Op& op, bool tracked, bool for_backend) {
+  const DispatchState& state = dispatch_state();
+  return for_backend || (tracked && state.grad_enabled) || state.mode != nullptr || state.autocast_type ||
+         needs_backend_dispatch(state.device) || op.is_derived() || op.has(Tag::widen_half) ||
+         profiler_reads_arguments.load(std::memory_order_relaxed);
 }
 inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }
 bool is_meta(const TensorList& tensors);

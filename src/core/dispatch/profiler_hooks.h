@@ -44,9 +44,8 @@ class ProfilerHooks {
 // Null unless a profile is being recorded. A watcher lives as long as the process.
 extern constinit std::atomic<ProfilerHooks*> active_profiler_hooks;
 inline ProfilerHooks* profiler_hooks() { return active_profiler_hooks.load(std::memory_order_relaxed); }
-// Every call is boxed while a watcher wants to see operators' arguments, and once a GPU is in use.
-inline constexpr uint8_t kProfilerReadsValues = 1, kGpuIsInUse = 2;
-extern constinit std::atomic<uint8_t> reasons_to_box;
+// Every call is boxed while this is set, so that the profiler can see its arguments.
+extern constinit std::atomic<bool> profiler_reads_arguments;
 
 // An event for as long as it lives. A compilation hides the operators inside it. A backward step gives its
 // sequence number.

@@ -4,8 +4,6 @@
 
 namespace taper::detail {
 
-constinit thread_local Replay* Replay::current = nullptr;
-
 Replay::Replay(const std::optional<RandomEngine>& draws) {
   static std::atomic<uint64_t> count{0};
   id_ = ++count;

@@ -16,8 +16,6 @@ class Replay {
   explicit Replay(const std::optional<RandomEngine>& draws);
   ~Replay();
 
-  static constinit thread_local Replay* current;
-
   void before_write(const std::shared_ptr<Storage>& storage);
   const Generator& generator() const { return generator_; }
   uint64_t id() const { return id_; }
@@ -32,7 +30,7 @@ class Replay {
   uint64_t id_;
   Generator generator_;
   std::vector<Undo> undos_;
-  Scoped<Replay*> active_{current, this};
+  DispatchGuard active_{dispatch_state().with_replay(this)};
 };
 
 }  // namespace taper::detail

@@ -4,8 +4,6 @@
 
 namespace taper::detail {
 
-constinit thread_local bool grad_enabled = true;
-
 bool is_tracked(const TensorList& tensors) {
   return std::ranges::any_of(tensors, [](const Tensor& t) { return is_tracked(t); });
 }

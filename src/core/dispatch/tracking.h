@@ -4,7 +4,7 @@
 #include <span>
 
 #include "base/function_ref.h"
-#include "base/scoped.h"
+#include "core/dispatch/dispatch_state.h"
 #include "core/value.h"
 
 namespace taper::detail {
@@ -14,13 +14,6 @@ struct Op;
 // The base of autograd's record of a tensor.
 struct Tracking {
   bool requires_grad = false;
-};
-
-// Whether this thread records the operators that it calls on tracked tensors.
-extern constinit thread_local bool grad_enabled;
-
-struct NoGrad : Scoped<bool> {
-  NoGrad() : Scoped(grad_enabled, false) {}
 };
 
 inline bool is_tracked(const TensorImpl& t) { return t.tracking && t.tracking->requires_grad; }

@@ -65,8 +65,10 @@ bool fill_directly(const Op& op, std::span<const Value> inputs, const Tensor& ta
         !is_dense(target) || !std::ranges::all_of(map.operands, is_safe))
       return;
     const Write write = begin_write(target);
-    target.device().is_gpu() ? call_kernel(Context(), *op.functional, inputs, {target})
-                             : rules.fill_map(Context(), map, target);
+    if (needs_backend_dispatch(target))
+      call_kernel(Context(), *op.functional, inputs, {target});
+    else
+      rules.fill_map(Context(), map, target);
     filled = true;
   });
   return filled;
@@ -88,8 +90,8 @@ void call_functional_form(const Op& op, std::span<const Value> arguments, Values
   if (is_out || op.functional->has(Tag::disjoint)) {
     for (const Tensor& target : targets) check_overlap(op, inputs.subspan(is_out ? 0 : 1), target);
   }
-  if (op.functional->rules->map && !Mode::current && !(grad_enabled && is_tracked(arguments)) &&
-      fill_directly(op, inputs, targets[0])) {
+  if (op.functional->rules->map && !dispatch_state().mode &&
+      !(dispatch_state().grad_enabled && is_tracked(arguments)) && fill_directly(op, inputs, targets[0])) {
     results.emplace_back(targets[0]);
     return void();
   }

@@ -57,7 +57,7 @@ std::string Builder::claim(const std::string& wanted) {
 }
 
 Name Builder::constant(const Tensor& tensor, const std::string& text) {
-  const Scoped no_mode(Mode::current, nullptr);
+  const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
   const bool is_compared = text.empty() && nbytes(tensor) <= kMostComparedBytes;
   Name& name = constants_[is_compared ? format("{} {} {}", tensor.dtype(), tensor.shape(),
                                                raw_bytes(tensor.contiguous()))

@@ -106,7 +106,7 @@ class Protector {
 }  // namespace
 
 void protect_integer_products(Builder& builder) {
-  const Scoped no_mode(Mode::current, nullptr);
+  const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
   std::vector<Statement>& statements = builder.block().statements;
   Protector protector(builder);
   std::vector<size_t> in_floats;

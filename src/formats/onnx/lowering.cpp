@@ -90,7 +90,7 @@ Value Lowering::define(const Value& example, const Name& name) {
   if (example.is<Tensor>()) {
     made = symbols_.add_tensor(example.get<Tensor>(), example.get<Tensor>().impl_().dynamic_dims);
   } else if (const Tensor known = builder.value_of(value); known.defined()) {
-    const Scoped no_mode(Mode::current, nullptr);
+    const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
     return known.item();
   } else {
     if (numbers_.contains(value.text)) return numbers_[value.text];
@@ -179,7 +179,7 @@ std::optional<Names> Lowering::fold(const Op& op, std::span<const Value> argumen
     });
     if (!is_known || !is_constant(value)) return std::nullopt;
   }
-  const Scoped no_mode(Mode::current, nullptr);
+  const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
   Values results;
   if (!succeeds([&] { call(&op == &op_view::op ? op_reshape::op : op, known, results); }))
     return std::nullopt;
@@ -194,7 +194,7 @@ std::optional<Names> Lowering::fold(const Op& op, std::span<const Value> argumen
 
 std::optional<Names> Lowering::compute(const Op& op, std::span<const Value> arguments,
                                        const Values& examples) {
-  const Scoped lowering(Mode::current, this);
+  const DispatchGuard lowering(dispatch_state().with_mode(this));
   const auto is_small = [](const Value& v) {
     return !v.is<Tensor>() || v.get<Tensor>().numel() <= kMostFoldedElements;
   };
@@ -289,7 +289,7 @@ void Lowering::lower(const Op& op, std::span<const Value> arguments, Values& res
 }
 
 void Lowering::handle(const Op& op, std::span<const Value> arguments, Values& results) {
-  const Scoped lowering(Mode::current, this);
+  const DispatchGuard lowering(dispatch_state().with_mode(this));
   std::vector<const Op*> with_this = callers_;
   with_this.push_back(&op);
   const Scoped inside(callers_, with_this);
@@ -306,7 +306,7 @@ void Lowering::run_node(const Node& node, const Values& arguments, Values& resul
       return;
     }
     require(!node.op->custom);
-    const Autocast autocast(autocast_type, node.autocast);
+    const DispatchGuard autocast(dispatch_state().with_autocast_type(node.autocast));
     if (const auto pieces = cut_into_pieces(node, arguments)) return results.push_back(*pieces);
     call(*node.op, arguments, results);
     for (const Value& result : results) {  // PyTorch rounds each operator's.

@@ -41,8 +41,7 @@ Name cast(const Name& value, DType dtype) {
   // Weights keep their own type in the file.
   constexpr int64_t kMostCastElements = 1024;
   if (const Tensor known = builder().value_of(value); known.defined() && known.numel() <= kMostCastElements) {
-    const Scoped no_mode(Mode::current, nullptr);
-    const Scoped no_casts(autocast_type, std::nullopt);
+    const DispatchGuard guard(dispatch_state().with_mode(nullptr).without_autocast());
     return builder().constant(known.to(dtype));
   }
   require(!is_complex(value.dtype) && !is_complex(dtype));

@@ -33,7 +33,7 @@ Names quantized_rows(const op_quantize_rows::Args& a) {
 // Whether ONNX can hold it in the type of the levels. One that a run computes is taken to fit.
 bool suits_levels(const Tensor& zero, DType dtype) {
   const Tensor known = builder().value_of(zero);
-  const Scoped no_mode(Mode::current, nullptr);
+  const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
   return known.defined() ? equal(known.to(dtype).to(DType::float64), known.to(DType::float64))
                          : is_integral(zero.dtype());
 }
@@ -42,7 +42,7 @@ bool suits_levels(const Tensor& zero, DType dtype) {
 Name zeros_for(const Tensor& levels, const Tensor& scale, bool is_one) {
   if (!builder().value_of(levels).defined() || scale.impl_().dynamic_dims != 0) return {};
   const std::string name = builder().claim(Name(levels).text + "_zero");
-  const Scoped no_mode(Mode::current, nullptr);
+  const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
   return builder().constant(zeros(is_one ? Shape() : Shape{scale.numel()}, levels.dtype()), name);
 }
 

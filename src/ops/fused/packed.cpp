@@ -77,6 +77,9 @@ cpu::Convolution packed_plan(const Args& a) {
   return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
 }
 
+// A back end that packs its weights has no kernel for a plain one, and runs the ref.
+bool reads_unpacked_weights() { return !backend_of(dispatch_state().device).capabilities.packs_weights; }
+
 template <class Args>
 void check_plain_weight(const Args& a) {
   same_dtype(a.input, a.weight);
@@ -216,7 +219,7 @@ TAPER_OP(fused_linear,
          "taper::fused_linear(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] code) -> "
          "Tensor"){
   .tags = Tag::writes_strided,
-  .accepts = [](const Args& a) { return a.meta || inner_device.is_gpu(); },
+  .accepts = [](const Args& a) { return a.meta || reads_unpacked_weights(); },
   .meta =
       [](const Args& a) {
         check(a.weight.dim() == 2 && a.input.size(-1) == a.weight.size(1),
@@ -237,7 +240,7 @@ TAPER_OP(fused_convolution,
          "taper::fused_convolution(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] "
          "code, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor"){
   .tags = Tag::writes_strided,
-  .accepts = [](const Args& a) { return a.meta || inner_device.is_gpu(); },
+  .accepts = [](const Args& a) { return a.meta || reads_unpacked_weights(); },
   .meta =
       [](const Args& a) {
         const cpu::Convolution plan = fused_plan(a);

@@ -37,8 +37,7 @@ void pack_weights(Graph& graph) {
 std::vector<std::pair<TensorList, Tensor>> pack_chosen_weights(Graph& graph,
                                                                FunctionRef<bool(const Node&)> is_chosen,
                                                                const AfterPacking& after) {
-  const NoGrad no_grad;
-  const Scoped no_mode(Mode::current, nullptr);
+  const DispatchGuard guard(dispatch_state().for_internal_work());
   struct Job {
     const Node* node;
     int64_t offset;

@@ -5,7 +5,6 @@
 #include <list>
 
 #include "backends/gpu/codegen/kernel_files.h"
-#include "backends/gpu/dispatch.h"
 #include "backends/gpu/vendor.h"
 #include "base/cancel.h"
 #include "base/scoped.h"
@@ -84,7 +83,6 @@ std::map<Handle, Source> collect(const std::string& model, Device::Type dialect,
   const std::lock_guard lock(collecting_mutex);
   static auto& stand_ins = *new std::map<Device::Type, Device>;
   if (!stand_ins.contains(dialect)) stand_ins[dialect] = add_stand_in(dialect, std::make_unique<Collector>());
-  start_dispatching();
   auto& collector = static_cast<Collector&>(gpu_of(stand_ins[dialect]).driver());
   collector.launched.clear();
   options.device = stand_ins[dialect];

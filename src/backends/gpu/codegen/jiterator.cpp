@@ -172,7 +172,7 @@ TensorList Jiterator::operator()(const TensorList& tensors, const std::vector<Sc
     for (const Tensor& t : tensors) {
       check(t.device() == device || (t.device() == Device() && t.dim() == 0),
             "the tensors must be on one device, but are on {} and {}", device, t.device());
-      check(!grad_enabled || !is_tracked(t),
+      check(!dispatch_state().grad_enabled || !is_tracked(t),
             "it has no gradient. Call it under no_grad, or in an autograd.Function");
       shape = broadcast_shapes(shape, t.shape());
       all.push_back(&t);

@@ -1,9 +1,9 @@
-// GpuLinks: events for the distributed library's threads, and its collectives by NCCL or RCCL.
+// DeviceLinks: events for the distributed library's threads, and its collectives by NCCL or RCCL.
 #include "backends/gpu/device.h"
 #include "backends/gpu/drivers/compilers.h"
 #include "backends/gpu/drivers/nccl_api.h"
 #include "backends/gpu/drivers/runtime.h"
-#include "core/gpu_links.h"
+#include "backends/gpu/links.h"
 
 namespace taper::detail::gpu {
 namespace {
@@ -26,7 +26,7 @@ struct Arithmetic {
 
 // As in PyTorch, complex numbers add as pairs, and the sum and product of bools are their maximum and
 // minimum.
-std::optional<Arithmetic> arithmetic_for(DType dtype, GpuRing::Op op) {
+std::optional<Arithmetic> arithmetic_for(DType dtype, DeviceRing::Op op) {
   constexpr int kNone = -1;
   constexpr std::array<int, kDTypeCount> kTypes{NcclApi::kUint8,
                                                 NcclApi::kUint8,
@@ -47,11 +47,11 @@ std::optional<Arithmetic> arithmetic_for(DType dtype, GpuRing::Op op) {
   const std::array ops{is_bool ? NcclApi::kMax : NcclApi::kSum, is_bool ? NcclApi::kMin : NcclApi::kProduct,
                        NcclApi::kMin, NcclApi::kMax};
   const int type = kTypes[static_cast<size_t>(dtype)];
-  if (type == kNone || (is_complex(dtype) && op != GpuRing::Op::sum)) return std::nullopt;
+  if (type == kNone || (is_complex(dtype) && op != DeviceRing::Op::sum)) return std::nullopt;
   return Arithmetic{type, ops[static_cast<size_t>(op)], itemsize(dtype) / (is_complex(dtype) ? 2 : 1)};
 }
 
-class NcclRing final : public GpuRing {
+class NcclRing final : public DeviceRing {
  public:
   NcclRing(Device device, int rank, int size, FunctionRef<void(const Bytes&)> share)
       : api_(nccl_for(device.type())), gpu_(gpu_of(device)), runtime_(static_cast<Runtime&>(gpu_.driver())) {
@@ -138,7 +138,7 @@ class NcclRing final : public GpuRing {
   Handle ring_ = nullptr;
 };
 
-class Links final : public GpuLinks {
+class Links final : public DeviceLinks {
  public:
   Event record(Device device) override {
     note_host_work();
@@ -163,20 +163,25 @@ class Links final : public GpuLinks {
     fail("there is no CUDA or HIP device. Use the gloo back end");
   }
 
-  bool ring_reduces(DType dtype, GpuRing::Op op) const override {
+  bool has_rings(Device device) const override {
+    return device.type() == Device::Type::cuda || device.type() == Device::Type::hip;
+  }
+
+  bool ring_reduces(DType dtype, DeviceRing::Op op) const override {
     return arithmetic_for(dtype, op).has_value();
   }
 
-  std::unique_ptr<GpuRing> connect(Device device, int rank, int size,
-                                   FunctionRef<void(const Bytes&)> share) override {
+  std::unique_ptr<DeviceRing> connect(Device device, int rank, int size,
+                                      FunctionRef<void(const Bytes&)> share) override {
     return std::make_unique<NcclRing>(device, rank, size, share);
   }
 };
 
 }  // namespace
-}  // namespace taper::detail::gpu
 
-taper::detail::GpuLinks* taper_gpu_links() {
-  static taper::detail::gpu::Links links;
-  return &links;
+DeviceLinks& device_links() {
+  static Links links;
+  return links;
 }
+
+}  // namespace taper::detail::gpu

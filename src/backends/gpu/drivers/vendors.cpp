@@ -19,7 +19,7 @@ class Lazy {
 
   Part* get(Runtime& runtime) {
     if (is_tried_) return part_.get();
-    if (rehearsal && rehearsal->capturing) note_host_work();
+    if (rehearsal() && rehearsal()->capturing) note_host_work();
     try {
       if (runtime.is_amd()) check_rocblas_kernels(runtime);
       part_ = open_(runtime);
@@ -169,15 +169,15 @@ class Libraries final : public Vendor {
       };
 
       const bool is_new = known == choices_.end();
-      if (is_new && rehearsal && rehearsal->capturing) note_host_work();
+      if (is_new && rehearsal() && rehearsal()->capturing) note_host_work();
       if (is_new && choices_.size() == kMostChoices) choices_.clear();
       const std::shared_ptr<Way> way =
           is_new ? choices_[key] = choose(networks, problem, device, timed, run) : known->second;
       if (!way) return false;
       if (const int status = is_new && !is_timed ? 0 : run(*way))
         fail("{} failed with the status {}", runtime_.is_amd() ? "MIOpen" : "cuDNN", status);
-      if (rehearsal && rehearsal->capturing)
-        rehearsal->held.push_back(way);  // It may own the graph's kernels.
+      if (rehearsal() && rehearsal()->capturing)
+        rehearsal()->held.push_back(way);  // It may own the graph's kernels.
       if (!is_same(fitted[0], tensors[0])) copy_elements(tensors[0], fitted[0]);
       return true;
     });

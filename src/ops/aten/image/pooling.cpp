@@ -105,7 +105,7 @@ void scan_window(const T* plane, const AllTaps& taps, const Shape& sizes, const 
 
 // Where each window's maximum lies in its plane.
 void locate_maxima(const Context& c, const Tensor& t, const AllTaps& taps, const Tensor& out) {
-  if (out.device().is_gpu()) return accelerator()->filter(Filter::place_of_maximum, t, taps, out);
+  if (backend_of(out.device()).run_filter(Filter::index_of_maximum, t, taps, out)) return;
   const Tensor in = computable(t);
   const int64_t dims = std::ssize(taps);
   const Shape sizes = in.shape().slice(in.dim() - dims, in.dim());

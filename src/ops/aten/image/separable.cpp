@@ -13,9 +13,8 @@ Spec filtered_spec(const Tensor& t, const Shape& size) {
 
 void filter_image(const Context& context, PointwiseOp step, const Tensor& in,
                   const std::vector<cpu::Taps>& taps, const Tensor& out) {
-  if (out.device().is_gpu())
-    return accelerator()->filter(step == PointwiseOp::add ? Filter::weighted_sum : Filter::maximum, in, taps,
-                                 out);
+  const Filter filter = step == PointwiseOp::add ? Filter::weighted_sum : Filter::maximum;
+  if (backend_of(out.device()).run_filter(filter, in, taps, out)) return;
   const DType compute = is_integral(in.dtype()) && step == PointwiseOp::add ? DType::float64
                         : in.dtype() == DType::uint8                        ? DType::uint8
                                                                             : compute_type(in.dtype());

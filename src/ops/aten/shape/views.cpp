@@ -130,7 +130,7 @@ TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){
         const std::optional<Geometry> g = try_view(a.self, shape);
         if (!g) return a.self.clone(kContiguous).view(shape);
         Tensor view = make_view(*g);
-        if (grad_enabled) link_view(view, a.self);
+        if (dispatch_state().grad_enabled) link_view(view, a.self);
         return view;
       },
   .inverse = [](const Args& a, const Tensor& updated) { return updated.reshape(sizes_of(a.self)); },

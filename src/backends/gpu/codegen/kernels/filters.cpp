@@ -110,7 +110,7 @@ void filter_image(Filter filter, const Tensor& in, const std::vector<cpu::Taps>&
   const auto dims = std::ssize(taps);
   const int64_t lead = in.dim() - dims;
   const bool is_sum = filter == Filter::weighted_sum;
-  const bool finds_place = filter == Filter::place_of_maximum;
+  const bool finds_place = filter == Filter::index_of_maximum;
   Kernel kernel(is_sum        ? "filter"
                 : finds_place ? "max_pool_places"
                               : "max_pool",

@@ -148,7 +148,7 @@ void scatter_into(const Tensor& target, const Tensor& values, PointwiseOp combin
 
 bool can_combine(const Tensor& t) {
   return !is_complex(t.dtype()) && (compute_type(t.dtype()) == DType::float32 ||
-                                    gpu_of(inner_device).driver().properties().has_float64);
+                                    gpu_of(dispatch_state().device).driver().properties().has_float64);
 }
 
 // A mask stands for the coordinates of its true elements.

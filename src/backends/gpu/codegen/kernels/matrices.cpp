@@ -9,7 +9,7 @@ namespace {
 
 // A dense column-major copy as [count, rows, columns], in the compute type.
 Tensor working_copy(const Tensor& t) {
-  const Tensor work = allocate({t.mT().shape(), compute_type(t.dtype())}, inner_device).mT();
+  const Tensor work = allocate({t.mT().shape(), compute_type(t.dtype())}, dispatch_state().device).mT();
   copy_elements(work, t);
   return work.mT().view({product(t.shape().slice(0, t.dim() - 2)), t.size(-1), t.size(-2)}).mT();
 }

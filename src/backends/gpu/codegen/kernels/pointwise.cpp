@@ -152,7 +152,7 @@ void step_sgd(const op_sgd_step_::Args& a) {
 
 template <class Args>
 bool is_on_one_device(const Args& a) {
-  return std::ranges::all_of(a.params, [](const Tensor& t) { return t.device() == inner_device; });
+  return std::ranges::all_of(a.params, [](const Tensor& t) { return t.device() == dispatch_state().device; });
 }
 
 }  // namespace

@@ -1,9 +1,10 @@
-// The Accelerator: it sends each call to a kernel, to the operator's ref, or to the CPU.
-#include "backends/gpu/dispatch.h"
+// The back end of all GPUs. It sends each call to a kernel, to the operator's ref, or to the CPU.
+#include "core/backend.h"
 
 #include "backends/gpu/codegen/kernels/table.h"
 #include "backends/gpu/fallback.h"
 #include "backends/gpu/faults.h"
+#include "backends/gpu/links.h"
 #include "backends/gpu/placement.h"
 #include "backends/gpu/replay.h"
 
@@ -36,27 +37,21 @@ bool can_compute(std::span<const Value> arguments, Device device) {
 
 bool copies_onto_itself(const Tensor& to, const Tensor& from) { return view_key(to) == view_key(from); }
 
-class Dispatcher final : public Accelerator {
+class GpuBackend final : public Backend {
  public:
-  Dispatcher() {
+  GpuBackend() : Backend({}) {
     for (const auto add :
          {add_attention, add_copies, add_filters, add_indexing, add_matrices, add_norms, add_ordering,
           add_pointwise, add_products, add_quantizers, add_random, add_reductions})
       add(table_);
   }
 
-  int open(Device::Type type, int index) override {
-    const int opened = open_device(type, index);
-    activate();
-    return opened;
-  }
+  int open(Device::Type type, int index) override { return open_device(type, index); }
 
-  void activate() {
-    active_accelerator = this;
-    reasons_to_box |= kGpuIsInUse;
+  Allocation allocate(Device device, int64_t bytes) override {
+    Bytes block = gpu_of(device).allocate(bytes);
+    return {.data = block.data, .owner = std::move(block.owner)};
   }
-
-  Bytes allocate(Device device, int64_t bytes) override { return gpu_of(device).allocate(bytes); }
 
   void copy(std::byte* to, Device to_device, const std::byte* from, Device from_device,
             int64_t bytes) override {
@@ -72,7 +67,7 @@ class Dispatcher final : public Accelerator {
                 FunctionRef<void(bool)> plain, bool use_ref) override {
     const auto [device, reads_gpu] = place(op, arguments);
     if (device.is_meta()) return plain(use_ref);
-    const Scoped where(inner_device, device);
+    const DispatchGuard where(dispatch_state().on_device(device));
     const bool is_transfer = reads_gpu && (&op == &op__to_copy::op || &op == &op_copy_::op);
     if ((!device.is_gpu() && !is_transfer) || is_device_neutral(op)) return plain(use_ref);
     const size_t first = results.size();
@@ -80,36 +75,46 @@ class Dispatcher final : public Accelerator {
         [&] { use_ref || !has_kernel_for(op, arguments) ? plain(true) : run(op, arguments, results); });
     if (!device.is_gpu() || op.parameters[0].aliased) return;
     for (Value& result : std::span(results).subspan(first))  // A ref may have made one from numbers alone.
-      for_tensors(result,
-                  [&](Tensor& t) { t = t.device() == Device() && !is_meta(t) ? t.to(inner_device) : t; });
+      for_tensors(result, [&](Tensor& t) {
+        t = t.device() == Device() && !is_meta(t) ? t.to(dispatch_state().device) : t;
+      });
   }
 
   bool prefers_ref(const Op& op, std::span<const Value> arguments, Device device) override {
     return op.rules->has_ref && !is_device_neutral(op) && !has_kernel(op, arguments, device);
   }
 
-  void fill(const Op& op, std::span<const Value> arguments, const TensorList& results) override {
-    const Scoped where(inner_device, results[0].device());
-    if (has_kernel(op, arguments, inner_device))
+  void run_kernel(const Context& /*context*/, const Op& op, std::span<const Value> arguments,
+                  const TensorList& results) override {
+    const DispatchGuard where(dispatch_state().on_device(results[0].device()));
+    if (has_kernel(op, arguments, dispatch_state().device))
       return with_faults_raised([&] { launch(op, arguments, results); });
     const TensorList made = call_on_cpu(op, arguments);
     for (size_t i = 0; i < results.size(); ++i) copy_elements(results[i], made[i]);
   }
 
-  void filter(Filter filter, const Tensor& in, const std::vector<cpu::Taps>& taps,
-              const Tensor& out) override {
+  bool run_filter(Filter filter, const Tensor& in, const std::vector<cpu::Taps>& taps,
+                  const Tensor& out) override {
     filter_image(filter, in, taps, out);
+    return true;
   }
 
-  TensorList fall_back(const Op& op, std::span<const Value> arguments, Device device,
-                       FunctionRef<TensorList(const Values&)> kernel) override {
+  TensorList run_on_host(const Op& op, std::span<const Value> arguments, Device device,
+                         FunctionRef<TensorList(const Values&)> kernel) override {
     return run_on_cpu(op, arguments, device, kernel);
   }
 
-  void run_plan(Device device, std::shared_ptr<void>& recordings, std::vector<std::byte*> addresses,
-                FunctionRef<void()> calls) override {
-    with_faults_raised([&] { run_or_replay(gpu_of(device), recordings, std::move(addresses), calls); });
+  const GraphLowering* lowering() const override { return nullptr; }
+
+  // The allocator keeps the arena between runs, and knows which stream may use it next.
+  void run_plan(const PlanRun& run) override {
+    Gpu& gpu = gpu_of(run.device);
+    const Bytes arena = gpu.allocate(run.arena_bytes);
+    run.bind(arena.data);
+    with_faults_raised([&] { run_or_replay(gpu, run.backend_data, run.addresses(), run.run_calls); });
   }
+
+  DeviceLinks* links() override { return &device_links(); }
 
  private:
   bool has_kernel(const Op& op, std::span<const Value> arguments, Device device) const {
@@ -124,18 +129,15 @@ class Dispatcher final : public Accelerator {
 
   // A kernel may call operators, which nobody is to see.
   void launch(const Op& op, std::span<const Value> arguments, const TensorList& results) const {
-    const NoGrad no_grad;
-    const Scoped no_mode(Mode::current, nullptr);
-    const Scoped no_casts(autocast_type, std::nullopt);
+    const DispatchGuard guard(dispatch_state().for_kernel());
     op.unbox(arguments.data(), [&](const AnyArgs& a) {
       op.rules->map ? fill_map(op.rules->map(a), results[0]) : table_.find(op)->fill(a, results);
     });
   }
 
   static TensorList call_on_cpu(const Op& op, std::span<const Value> arguments) {
-    return run_on_cpu(op, arguments, inner_device, [&](const Values& copies) {
-      const NoGrad no_grad;
-      const Scoped no_mode(Mode::current, nullptr);
+    return run_on_cpu(op, arguments, dispatch_state().device, [&](const Values& copies) {
+      const DispatchGuard guard(dispatch_state().for_kernel());
       Values made;
       call(op, copies, made);
       return as_tensors(made);
@@ -149,7 +151,7 @@ class Dispatcher final : public Accelerator {
     if (&op == &op_nonzero::op) return void(results.emplace_back(places_of(arguments[0].get<Tensor>())));
     if (&op == &op_copy_::op && copies_onto_itself(arguments[0].get<Tensor>(), arguments[1].get<Tensor>()))
       return results.push_back(arguments[0]);
-    if (inner_device.is_gpu() && !has_kernel(op, arguments, inner_device)) {
+    if (dispatch_state().device.is_gpu() && !has_kernel(op, arguments, dispatch_state().device)) {
       for (Tensor& t : call_on_cpu(op, arguments)) results.emplace_back(std::move(t));
       return;
     }
@@ -163,7 +165,7 @@ class Dispatcher final : public Accelerator {
       return launch(op, arguments, out);
     }
     for (const Tensor& t : as_tensors(made))
-      out.push_back(detail::allocate({t.shape(), t.dtype(), t.strides()}, inner_device));
+      out.push_back(detail::allocate({t.shape(), t.dtype(), t.strides()}, dispatch_state().device));
     if (std::ranges::any_of(out, [](const Tensor& t) { return t.numel() > 0; })) launch(op, arguments, out);
     results.insert(results.end(), out.begin(), out.end());
   }
@@ -182,17 +184,11 @@ class Dispatcher final : public Accelerator {
   KernelTable table_;
 };
 
-Dispatcher& dispatcher() {
-  static auto& only = *new Dispatcher;
-  return only;
-}
-
 }  // namespace
-
-void start_dispatching() { dispatcher().activate(); }
-
 }  // namespace taper::detail::gpu
 
-taper::detail::Accelerator* taper_gpu_accelerator(const void* core) {
-  return core == &taper::detail::active_accelerator ? &taper::detail::gpu::dispatcher() : nullptr;
+taper::detail::Backend* taper_gpu_backend(const void* core) {
+  if (core != taper::detail::core_library_id()) return nullptr;
+  static auto* const kBackend = new taper::detail::gpu::GpuBackend;  // Other threads may use it during exit.
+  return kBackend;
 }

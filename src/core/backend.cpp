@@ -1,0 +1,84 @@
+#include "core/backend.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <atomic>
+#include <string>
+
+#include "base/shared_library.h"
+
+namespace taper::detail {
+namespace {
+
+// One back end serves CUDA, HIP and OpenCL. It is null until libtaper_gpu has been opened.
+constinit std::atomic<Backend*> gpu_backend{nullptr};
+
+// Looks for libtaper_gpu in the folder of this library.
+[[gnu::cold]] Backend* open_gpu_library() {
+  Dl_info own{};
+  const std::string own_path = dladdr(&gpu_backend, &own) != 0 ? own.dli_fname : "";
+  const std::string path = own_path.substr(0, own_path.rfind('/') + 1) + "libtaper_gpu.so";
+  void* library = open_shared_library(path.c_str());
+  void* entry = library ? dlsym(library, "taper_gpu_backend") : nullptr;
+  if (!entry) return nullptr;
+  Backend* opened = reinterpret_cast<decltype(&taper_gpu_backend)>(entry)(core_library_id());
+  gpu_backend.store(opened, std::memory_order_release);
+  return opened;
+}
+
+void add_tensors(CommonDevice& found, const Value& value) {
+  for_tensors(value, [&](const Tensor& t) {
+    if (!is_wrapped(t)) found.add(home_of(t));
+  });
+}
+
+}  // namespace
+
+const void* core_library_id() { return &gpu_backend; }
+
+Backend* find_backend(Device::Type type) {
+  if (type == Device::Type::cpu || type == Device::Type::meta) return &cpu_backend();
+  Backend* backend = gpu_backend.load(std::memory_order_acquire);
+  return backend ? backend : open_gpu_library();
+}
+
+Backend& require_backend(Device device) {
+  Backend* backend = find_backend(device.type());
+  if (!backend) fail("device '{}' is not available: this build lacks libtaper_gpu.so", device);
+  return *backend;
+}
+
+Backend& backend_for_call(std::span<const Value> arguments) {
+  // Most processes never open a second back end, and they need not look at the arguments.
+  if (!gpu_backend.load(std::memory_order_relaxed)) return cpu_backend();
+  CommonDevice found = CommonDevice::of_arguments(arguments);
+  found.add(dispatch_state().device);
+  return backend_of(found.device.value_or(Device()));
+}
+
+bool needs_backend_dispatch(const TensorList& tensors) {
+  return std::ranges::any_of(tensors, [](const Tensor& t) { return needs_backend_dispatch(t); });
+}
+
+CommonDevice CommonDevice::of_tensors(std::span<const Value> values) {
+  CommonDevice found;
+  for (const Value& value : values) add_tensors(found, value);
+  return found;
+}
+
+CommonDevice CommonDevice::of_arguments(std::span<const Value> values) {
+  CommonDevice found;
+  for (const Value& value : values) {
+    if (value.is<Device>()) found.add(value.get<Device>());
+    add_tensors(found, value);
+  }
+  return found;
+}
+
+void CommonDevice::add(Device other) {
+  if (device && *device != other) is_mixed = true;
+  if (!device || (needs_backend_dispatch(other) && !needs_backend_dispatch(*device))) device = other;
+}
+
+}  // namespace taper::detail
