@@ -19,9 +19,14 @@ _Float: TypeAlias = float
 _DType: TypeAlias = dtype
 _Term: TypeAlias = Tensor | complex
 
-class Error(RuntimeError): ...
-class OutOfMemoryError(Error, MemoryError): ...
-class CancelledError(Error): ...
+class Error(RuntimeError):
+    """Taper refused an input. The message says what was expected and what was found."""
+
+class OutOfMemoryError(Error, MemoryError):
+    """An allocation failed, or passed a limit."""
+
+class CancelledError(Error):
+    """`cancel_when()` stopped the work."""
 
 class dtype(enum.Enum):
     bool = 0
@@ -83,6 +88,10 @@ methods: set[str]
 
 @final
 class Tensor(_Methods):
+    """A strided view of shared storage, like `torch.Tensor`. Every operator whose first argument is `self` is
+    also a method.
+    """
+
     requires_grad: _Bool
     grad: Tensor | None
     data: Tensor
@@ -153,7 +162,8 @@ class Tensor(_Methods):
     def is_contiguous(self, memory_format: memory_format = ...) -> _Bool: ...
     def to(self, *args: Any, **kwargs: Any) -> Tensor: ...
     def where(self, condition: Tensor, other: _Term) -> Tensor: ...
-    def numpy(self, *, force: _Bool = False) -> Any: ...
+    def numpy(self, *, force: _Bool = False) -> Any:
+        """Returns a NumPy array that shares the tensor's memory. The tensor must be on the CPU."""
     def tolist(self) -> Any: ...
     def bool(self) -> Tensor: ...
     def byte(self) -> Tensor: ...
@@ -208,30 +218,56 @@ class Tensor(_Methods):
     def __ne__(self, other: _Term) -> Tensor: ...  # type: ignore[override]
 
 class Program:
+    """A model that `load()` opened. Call it as the exported module was called.
+
+    It takes Taper tensors, NumPy arrays and DLPack producers, and releases the GIL while it runs. Any
+    number of threads may call a program at once.
+    """
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     @property
-    def input_names(self) -> list[str]: ...
+    def input_names(self) -> list[str]:
+        """The names of the inputs, with all nesting flattened."""
     @property
-    def output_names(self) -> list[str]: ...
+    def output_names(self) -> list[str]:
+        """The names of the outputs, with all nesting flattened."""
     @property
-    def extra_files(self) -> dict[str, str | bytes]: ...
-    def parameters(self) -> Iterator[Tensor]: ...
-    def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
-    def named_buffers(self) -> Iterator[tuple[str, Tensor]]: ...
-    def state_dict(self) -> dict[str, Tensor]: ...
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _IncompatibleKeys: ...
+    def extra_files(self) -> dict[str, str | bytes]:
+        """The extra files that were stored in the archive, by name."""
+    def parameters(self) -> Iterator[Tensor]:
+        """Yields the parameters, which share memory with the program. Tied weights appear once."""
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the name and the tensor of each parameter."""
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the name and the tensor of each buffer."""
+    def state_dict(self) -> dict[str, Tensor]:
+        """Returns the weights by name. The tensors share memory with the program."""
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> _IncompatibleKeys:
+        """Copies values into the weights, and returns `missing_keys` and `unexpected_keys`.
+
+        On any mismatch it raises an error and changes nothing. With `strict`, the names must be exactly
+        those of `state_dict()`.
+        """
     def _written_weights(self) -> list[str]: ...
-    def buffers(self) -> Iterator[Tensor]: ...
-    def requires_grad_(self, requires_grad: bool = True) -> Program: ...
-    def zero_grad(self, set_to_none: bool = True) -> None: ...
+    def buffers(self) -> Iterator[Tensor]:
+        """Yields the buffers, which share memory with the program."""
+    def requires_grad_(self, requires_grad: bool = True) -> Program:
+        """Sets `requires_grad` on all parameters. After loading, no parameter requires grad."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Removes the gradients of all parameters, or with `set_to_none=False` fills them with zeros."""
     @property
-    def training(self) -> bool: ...
-    def train(self, mode: bool = True) -> Program: ...
-    def eval(self) -> Program: ...
-    def to(self, device: str) -> Program: ...
+    def training(self) -> bool:
+        """Whether the program is in training mode."""
+    def train(self, mode: bool = True) -> Program:
+        """Switches to training mode. It raises `Error` if the export has lost a part of that mode."""
+    def eval(self) -> Program:
+        """Switches to eval mode. It raises `Error` if the program would stay random."""
+    def to(self, device: str) -> Program:
+        """Moves the weights and the state in place. The program must have no clones."""
     @property
-    def device(self) -> _Device: ...
-    def save(self, path: _Path) -> None: ...
+    def device(self) -> _Device:
+        """The device that the program runs on."""
+    def save(self, path: _Path) -> None:
+        """Writes a .pt2, .taper or .onnx file, by the extension, with the present weights and state."""
     def _call_with(self, tensors: Any, tie_weights: bool, args: Any, kwargs: Any, /) -> Any: ...
     def _quantize(
         self,
@@ -245,10 +281,14 @@ class Program:
     ) -> Program: ...
     def _convert(self) -> Program: ...
     def _inputs_by_module(self, args: Any, kwargs: Any, /) -> dict[str, tuple[Tensor, ...]]: ...
-    def get_num_threads(self) -> int: ...
-    def set_num_threads(self, count: int) -> None: ...
-    def clone(self) -> Program: ...
-    def reset(self) -> None: ...
+    def get_num_threads(self) -> int:
+        """Returns the maximum number of threads for one call."""
+    def set_num_threads(self, count: int) -> None:
+        """Sets the maximum number of threads for one call. 0 means the process's number."""
+    def clone(self) -> Program:
+        """Returns a program that shares the weights, and has its own copy of the state."""
+    def reset(self) -> None:
+        """Restores the state, such as a key-value cache, to its values at load."""
 
 @overload
 def load(
@@ -262,7 +302,15 @@ def load(
     verify: bool = False,
     threads: int = 0,
     approximate_training: bool = False,
-) -> Program: ...
+) -> Program:
+    """Opens a model: a .pt2 archive from `torch.export.save`, or a .taper file.
+
+    `model` chooses among an archive's several programs. `optimize=False` runs the graph as exported.
+    `precision="bfloat16"` runs it under autocast. `mmap` maps the file, which must then stay unchanged.
+    `verify` checks a mapped file's checksums too. `threads` limits the threads of one call.
+    `approximate_training` allows training without what the export lost.
+    """
+
 @overload
 def load(
     path: _Path | IO[bytes],
@@ -271,20 +319,39 @@ def load(
     verify: bool = False,
     map_location: str | None = None,
     weights_only: bool | None = None,
-) -> Any: ...
+) -> Any:
+    """Opens a checkpoint that `save()` or `torch.save` wrote, and runs no code from it."""
+
 def _autocast_types() -> tuple[dtype | None, dtype | None]: ...
 def _set_autocast_types(cpu: dtype | None, gpu: dtype | None, /) -> None: ...
-def save(obj: Any, f: _Path) -> None: ...
-def load_tensors(path: _Path, *, mmap: bool = False, verify: bool = False) -> dict[str, Tensor]: ...
+def save(obj: Any, f: _Path) -> None:
+    """Writes tensors, numbers and strings, in dicts, lists and tuples, in the format of `torch.save`."""
+
+def load_tensors(path: _Path, *, mmap: bool = False, verify: bool = False) -> dict[str, Tensor]:
+    """Reads a PyTorch state dict, a safetensors, .npz or .npy file, or the index of a sharded checkpoint.
+
+    Nested names are joined by dots. `mmap` and `verify` mean what they mean in `load()`.
+    """
+
 def _finish_export(draft: str, path: _Path, manifest: str, /) -> None: ...
-def save_tensors(tensors: Mapping[str, Any], path: _Path) -> None: ...
-def from_numpy(ndarray: Any) -> Tensor: ...
-def from_dlpack(ext_tensor: Any) -> Tensor: ...
+def save_tensors(tensors: Mapping[str, Any], path: _Path) -> None:
+    """Writes a .safetensors, .pt, .npz or .npy file, by the extension."""
+
+def from_numpy(ndarray: Any) -> Tensor:
+    """Returns a tensor that shares the array's memory."""
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """Returns a tensor that shares the memory of any DLPack producer, such as a PyTorch tensor."""
+
 def manual_seed(seed: int) -> Generator: ...
 def get_num_threads() -> int: ...
 def set_num_threads(count: int) -> None: ...
-def get_limit(name: str) -> int: ...
-def set_limit(name: str, value: int) -> None: ...
+def get_limit(name: str) -> int:
+    """Returns a limit on what a file may ask for, such as "memory_bytes"."""
+
+def set_limit(name: str, value: int) -> None:
+    """Changes a limit on what a file may ask for, for the whole process."""
+
 def get_rng_state() -> Tensor: ...
 def set_rng_state(new_state: Tensor) -> None: ...
 def is_grad_enabled() -> bool: ...

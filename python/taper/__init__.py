@@ -1,7 +1,9 @@
 """Runs and trains models exported by PyTorch, without PyTorch.
 
-model = taper.load("model.pt2")
-scores = model(numpy_array).numpy()
+    model = taper.load("model.pt2")
+    scores = model(numpy_array).numpy()
+
+Tensors, operators and autograd have PyTorch's names and arguments.
 """
 
 # This module's names hide some builtins, such as `bool` and `sum`, so it holds no logic.

@@ -24,7 +24,10 @@ def _is_gpu(device_type: str) -> bool:
 
 
 class autocast(contextlib.ContextDecorator):
-    """Inside it, products take a 16-bit type, and what needs float32 takes that, by PyTorch's rules."""
+    """Runs matmuls and convolutions in a 16-bit type, inside a `with` block or a decorated function.
+
+    Operators that need float32 run in float32. The rules are PyTorch's for the CPU, on every device.
+    """
 
     def __init__(
         self,

@@ -81,8 +81,8 @@ for _name in vars(Module):
 def compile(model: Callable[..., Any] | None = None, *, memory_budget: float = 1.0) -> Any:
     """Optimizes a function, a module or a program, forward and backward.
 
-    The code still runs on every call, so a branch that has changed is followed. Of the activations that would
-    be saved for the backward pass, about the share `memory_budget` is kept, and the rest is computed again.
+    The Python code still runs on every call, so a branch that has changed is followed. `memory_budget` is
+    the fraction of the activations to save for the backward pass, which computes the rest again.
     """
     compiler = _C._Compiler(memory_budget)
     if model is None:

@@ -113,7 +113,7 @@ def _from_item(item: Any, target: dtype | None) -> Tensor:
 def tensor(
     data: Any, dtype: dtype | None = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """A copy of nested lists, a number or an array. Python's floats become float32."""
+    """Returns a copy of nested lists, a number or an array. Python's floats become float32."""
     if hasattr(data, "__dlpack__") or hasattr(data, "__array_interface__"):
         result = _from_array(data).to(dtype=dtype, device=device, copy=True)
     else:
@@ -123,7 +123,7 @@ def tensor(
 
 
 def as_tensor(data: Any, dtype: dtype | None = None, device: str | None = None) -> Tensor:
-    """The same without the copy, where the memory can be shared."""
+    """Converts like `tensor()`, but shares the memory where it can."""
     try:
         shared = data if isinstance(data, Tensor) else _C.from_dlpack(data)
     except (TypeError, _C.Error):

@@ -113,7 +113,7 @@ class Kind:
         return _gpu.index_of(self._kind)
 
     def set_device(self, device: Named) -> None:
-        """For this thread."""
+        """Chooses the GPU that a name without an index means, on the calling thread."""
         _gpu.set_device(_name(self._kind, device))
 
     @contextlib.contextmanager
@@ -163,7 +163,7 @@ class Kind:
             _gpu.empty_cache(self._kind)
 
     def manual_seed(self, seed: int) -> None:
-        """A device draws its keys from the one default generator, so this is `taper.manual_seed`."""
+        """Calls `taper.manual_seed`, because random numbers on a GPU come from the one default generator."""
         if self.is_available():
             _C.manual_seed(seed)
 

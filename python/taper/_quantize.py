@@ -39,10 +39,11 @@ def quantize(
     observer: str = "histogram",
     max_error: float | None = None,
 ) -> _C.Program:
-    """A new program, by "int8-dynamic", "int8-static", "int8-weight" or "int4-weight".
+    """Returns a quantized copy of a program.
 
-    Each item of `calibration` is one call's arguments: a tuple, or a dict of keywords. `exclude` names
-    modules to leave in float. `observer` is "histogram" or "min-max". With `max_error`, the most sensitive
-    layers stay in float until the outputs' relative error is no larger.
+    `scheme` is "int8-dynamic", "int8-static", "int8-weight" or "int4-weight". Each item of `calibration`
+    holds the arguments of one call, as a tuple or a dict of keywords. `exclude` names modules to leave in
+    float. `observer` is "histogram" or "min-max". With `max_error`, the most sensitive layers stay in
+    float until the relative error of the outputs is at most that.
     """
     return run(program, scheme, calibration, exclude, observer, max_error, True)

@@ -54,7 +54,7 @@ def import_on_first_use(name: str) -> Any:
 
 
 class device(str):
-    """Such as "cpu", "meta" or "cuda:1". Wherever one is taken, so is its name."""
+    """A device's name, such as "cpu", "meta" or "cuda:1". Whatever takes a device also takes a string."""
 
     __slots__ = ()
 
@@ -80,9 +80,12 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def cancel_when(should_stop: Callable[[], object]) -> Iterator[None]:
-    """In the block, this thread's loads, calls of programs, backward passes and large operators raise
-    CancelledError soon after `should_stop()` is true. It is asked at the start of each and every 10 ms, and
-    must not use Taper."""
+    """Lets this thread's work be cancelled inside a `with` block.
+
+    Loads, calls of programs, backward passes and large operators raise `CancelledError` soon after
+    `should_stop()` returns true. Taper calls `should_stop` when such work starts, and then every 10 ms. It
+    must not use Taper.
+    """
     tests = _thread.cancel_tests
     tests.append(should_stop)
     _C._set_has_cancel_tests(True)

@@ -1,4 +1,8 @@
-"""The settings in taper.gpu that PyTorch has too, under its names."""
+"""PyTorch's names for the settings in `taper.gpu.settings`.
+
+They are `cuda.matmul.allow_tf32`, `cudnn.allow_tf32`, `cudnn.enabled`, `cudnn.benchmark`,
+`cudnn.benchmark_limit` and `miopen.immediate`.
+"""
 
 from __future__ import annotations
 

@@ -21,7 +21,9 @@ def functional_call(
     tie_weights: bool = True,
     strict: bool = False,
 ) -> Any:
-    """Calls `module` with those tensors in place of the parameters and buffers of those names."""
+    """Calls `module` with the given tensors in place of the parameters and buffers that have the
+    same names.
+    """
     given = parameter_and_buffer_dicts
     parts = [given] if isinstance(given, Mapping) else given
     tensors = {name: t for part in parts for name, t in part.items()}

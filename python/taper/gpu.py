@@ -1,4 +1,8 @@
-"""What holds for every kind of GPU: settings, counts, and kernels of your own or compiled ahead of time."""
+"""What all kinds of GPU share: settings, statistics, custom kernels and compiling ahead of time.
+
+`settings` has an attribute for each setting of the process. `get_statistics()` returns the counts of
+compilations, launches, graph captures, replays and fallbacks to the CPU.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +57,7 @@ get_statistics = _gpu.get_statistics
 
 @_contextlib.contextmanager
 def flags(**changes: _Any) -> _Iterator[None]:
-    """Changes those settings for a block, on every thread."""
+    """Changes some of `settings` inside a `with` block, for every thread."""
     with _contextlib.ExitStack() as undo:
         for name in sorted(changes, key=lambda name: name not in _OVERRIDES):
             before = {each: getattr(settings, each, None) for each in (*_OVERRIDES.get(name, ()), name)}
@@ -64,9 +68,13 @@ def flags(**changes: _Any) -> _Iterator[None]:
 
 
 def jiterator(code: str, outputs: int = 1, /, **defaults: float) -> _Callable[..., _Any]:
-    """An elementwise operator from a scalar function, such as
-    `template <typename T> T scaled(T x, T y, T alpha) { return x + alpha * y; }` with `alpha=1`.
-    The function's first parameters take the tensors, and the next ones the named numbers, in their order."""
+    """Returns an elementwise GPU operator, made from the source code of a scalar function.
+
+        jiterator("template <typename T> T scaled(T x, T y, T alpha) { return x + alpha * y; }", alpha=1)
+
+    The function's first parameters take the tensors' elements. The next ones take the numbers that
+    `defaults` names, in their order.
+    """
     native = _gpu.Jiterator(code, outputs)
 
     def operator(*tensors: _Tensor, **numbers: float) -> _Any:
@@ -84,5 +92,9 @@ def compile(
     directory: str | _os.PathLike[str],
     inputs: _Sequence[_Tensor] = (),
 ) -> list[str]:
-    """Writes the kernels that a model runs on its sample inputs, or on these, and returns their names."""
+    """Compiles a model's kernels for an architecture such as "sm_90", and returns the kernels' names.
+
+    It writes into `directory` the kernels that the model runs on `inputs`, or else on its sample inputs.
+    It needs the vendor's run-time compiler, but no GPU.
+    """
     return _gpu.compile(model, arch, directory, inputs)

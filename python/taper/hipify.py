@@ -28,7 +28,7 @@ _Path = str | os.PathLike[str]
 
 
 class PortingWarning(NamedTuple):
-    """Something that a person has to look at. Lines and columns are the source's, from 1."""
+    """A place in the source that a person must port. Lines and columns count from 1."""
 
     line: int
     column: int
@@ -38,13 +38,19 @@ class PortingWarning(NamedTuple):
 
 
 class CurrentState(enum.Enum):
+    """The `current_state` of a `HipifyResult`, as in PyTorch's translator."""
+
     INITIALIZED = 1
     DONE = 2
 
 
 @dataclasses.dataclass
 class HipifyResult:
-    """`hipified_path` is the file to compile, or None for a source that is itself an output."""
+    """What became of one source.
+
+    `hipified_path` is the file to compile, or None for a source that is itself an output. `warnings` lists
+    what a person must port.
+    """
 
     current_state: CurrentState
     hipified_path: str | None
@@ -52,11 +58,12 @@ class HipifyResult:
     warnings: list[PortingWarning] = dataclasses.field(default_factory=list)
 
     def asdict(self) -> dict[str, str | None]:
+        """Returns `hipified_path` and `status` as a dict."""
         return {"hipified_path": self.hipified_path, "status": self.status}
 
 
 class GeneratedFileCleaner:
-    """As hipify()'s `clean_ctx`, it removes the new files and folders when its block ends."""
+    """Removes the new files and folders when its `with` block ends. Pass it as `hipify()`'s `clean_ctx`."""
 
     def __init__(self, keep_intermediates: bool = False) -> None:
         self.keep_intermediates = keep_intermediates
@@ -117,7 +124,11 @@ def translate(
     custom_map: Mapping[str, str] | None = None,
     file_name: _Path = "source.cu",
 ) -> tuple[AnyStr, list[PortingWarning]]:
-    """One source as HIP, and what a person has to look at. It touches no file."""
+    """Translates one source, and returns the HIP text and the warnings. It touches no file.
+
+    The options are those of the `taper hipify` command. The extension of `file_name` tells whether nvcc
+    would have included the runtime's header implicitly.
+    """
     settings = _settings(
         custom_map or {},
         hip_launch=hip_launch,
@@ -135,7 +146,7 @@ def translate(
 
 
 def get_hip_file_path(rel_filepath: _Path, is_pytorch_extension: bool = False) -> str:
-    """The name that hipify() gives to a source's output. Both are relative to the project."""
+    """Returns the path that `hipify()` gives to a source's output. Both paths are relative to the project."""
     if os.path.isabs(rel_filepath):  # PyTorch raises this type.
         raise AssertionError(f"{rel_filepath} must be relative to the project")
     return _C._hipify_path(os.fspath(rel_filepath), bool(is_pytorch_extension))

@@ -1,4 +1,6 @@
-"""Operators of your own, as in `torch.library`. Once one is defined, archives that name it load."""
+"""Custom operators, as in `torch.library`. Once an operator is defined, archives that name it can
+be loaded.
+"""
 
 from __future__ import annotations
 
@@ -108,12 +110,14 @@ def _register(op: str | CustomOp, field: str, function: _Function | None, **othe
 
 
 def define(qualname: str, schema: str) -> None:
-    """As in `define("mine::scale", "(Tensor x, float by=2.) -> Tensor")`."""
+    """Declares an operator, as in `define("mine::scale", "(Tensor x, float by=2.) -> Tensor")`."""
     _Definition(qualname, schema).install()
 
 
 def impl(qualname: str, types: str | _Sequence[str], func: _Function | None = None) -> _Any:
-    """Sets the kernel. It may return NumPy arrays. `types` names devices, of which there is only the CPU."""
+    """Sets an operator's kernel, which may return NumPy arrays. The kernel runs on the CPU, whatever `types`
+    is.
+    """
     if not {"cpu", "default"} & ({types} if isinstance(types, str) else set(types)):
         raise ValueError(f"a kernel must be for 'cpu' or 'default', not {types!r}")
     return _register(qualname, "kernel", func)
@@ -127,12 +131,16 @@ def register_fake(op: str | CustomOp, func: _Function | None = None) -> _Any:
 def register_autograd(
     op: str | CustomOp, backward: _Function, *, setup_context: _Function | None = None
 ) -> None:
-    """All inputs and results are kept, and `setup_context` gets them just before `backward` runs."""
+    """Sets an operator's gradient.
+
+    All inputs and results are kept for the backward pass. `setup_context` receives them just before
+    `backward` runs.
+    """
     _register(op, "backward", backward, setup_context=setup_context)
 
 
 class CustomOp:
-    """What `custom_op` makes of a function."""
+    """The result of `custom_op`. Calling it calls the operator."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -143,9 +151,11 @@ class CustomOp:
         return self._operator(*args, **kwargs)
 
     def register_fake(self, fn: _Function) -> _Any:
+        """Sets the shape function, which runs on meta tensors."""
         return register_fake(self, fn)
 
     def register_autograd(self, backward: _Function, *, setup_context: _Function | None = None) -> None:
+        """Sets the gradient, as `taper.library.register_autograd` does."""
         register_autograd(self, backward, setup_context=setup_context)
 
 
@@ -186,7 +196,9 @@ def _infer_schema(function: _Function, written: set[str]) -> str:
 def custom_op(
     name: str, fn: _Function | None = None, *, mutates_args: _Iterable[str], schema: str | None = None
 ) -> _Any:
-    """Defines an operator from a function, whose annotations give the schema. Without `fn`, a decorator."""
+    """Defines an operator from a function, whose annotations give the schema. Without `fn` it is a
+    decorator.
+    """
 
     def make(function: _Function) -> CustomOp:
         _Definition(name, schema or _infer_schema(function, set(mutates_args)), function).install()

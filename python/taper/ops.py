@@ -1,6 +1,6 @@
 """Every operator by its name: `aten.add.Tensor(a, b)`, or `aten.add(a, b)` for any overload.
 
-Beside `aten` are `torchvision`, `quantized_decomposed`, and the namespaces of the operators of users.
+The namespaces are `aten`, `torchvision`, `quantized_decomposed`, and those of your custom operators.
 """
 
 import os as _os
@@ -35,7 +35,7 @@ torchvision = _built_in.get("torchvision", _Namespace())
 
 
 def load_library(path: str | _os.PathLike[str]) -> None:
-    """Runs a plug-in, which defines operators."""
+    """Loads a plug-in, which is a shared library that defines operators."""
     _C._load_library(_os.fsencode(path))
 
 

@@ -1,4 +1,6 @@
-"""Special functions, with the names and arguments of `torch.special`."""
+"""Special functions, with the names and arguments of `torch.special`. Taper adds the beta
+function, `beta`.
+"""
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 

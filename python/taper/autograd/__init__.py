@@ -119,7 +119,7 @@ def _set_inference_and_grad(modes: tuple[bool, bool]) -> None:
 
 
 class inference_mode(_Bare):
-    """As `no_grad`. Its results are ordinary tensors, which may later be written or differentiated."""
+    """Acts like `no_grad`. Its results are ordinary tensors, which may later be written or differentiated."""
 
     _get = staticmethod(lambda: (_inference.is_on, _C.is_grad_enabled()))
     _set = staticmethod(_set_inference_and_grad)
@@ -183,7 +183,7 @@ def grad(
     *,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """The gradients of `inputs`. No `grad` is changed."""
+    """Returns the gradient of `outputs` with respect to each of `inputs`, and changes no tensor's `grad`."""
     targets = _listed(inputs)
     retain = bool(create_graph if retain_graph is None else retain_graph)
     lenient = bool(allow_unused or materialize_grads)
@@ -197,7 +197,7 @@ def grad(
 
 
 class FunctionCtx:
-    """What a custom function's forward leaves for its backward. It takes any other attribute too."""
+    """The `ctx` that carries information from a custom function's `forward` to its `backward`."""
 
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Any, ...]
@@ -248,7 +248,7 @@ def _by_place(function: type[Function], args: tuple[Any, ...], kwargs: dict[str,
 
 
 class Function:
-    """An operation with a gradient of its own. Define static `forward` and `backward`, and call `apply`."""
+    """An operation with a hand-written gradient. Define static `forward` and `backward`, and call `apply`."""
 
     forward: ClassVar[Callable[..., Any]]
     backward: ClassVar[Callable[..., Any]]
@@ -330,7 +330,7 @@ def gradgradcheck(
     raise_exception: bool = True,
     fast_mode: bool = False,
 ) -> bool:
-    """The same for the gradients of the gradients."""
+    """Checks second derivatives in the way that `gradcheck()` checks first derivatives."""
     return _check(_C._gradgradcheck, func, inputs, raise_exception, eps, atol, rtol, _listed(grad_outputs))
 
 

@@ -22,7 +22,10 @@ def _rows(output: Tensor, inputs: list[Tensor], create_graph: bool) -> list[Tens
 
 @enable_grad()
 def jacobian(func: Callable[..., Any], inputs: Any, create_graph: bool = False) -> Any:
-    """Entry [i][j] is the derivative of output i by input j. A level is left out where there is no tuple."""
+    """Returns the Jacobian, in which entry [i][j] is the derivative of output i by input j.
+
+    Where the inputs or the outputs are one tensor and not a tuple, that index is left out.
+    """
     given = [
         x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
         for x in _as_tuple(inputs)
@@ -34,7 +37,7 @@ def jacobian(func: Callable[..., Any], inputs: Any, create_graph: bool = False) 
 
 
 def hessian(func: Callable[..., Tensor], inputs: Any, create_graph: bool = False) -> Any:
-    """Entry [i][j] is the second derivative of a scalar by inputs i and j."""
+    """Returns the Hessian, in which entry [i][j] is the second derivative of a scalar by inputs i and j."""
 
     def scalar(*args: Tensor) -> Tensor:
         value = func(*args)

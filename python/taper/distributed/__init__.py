@@ -1,4 +1,4 @@
-"""Processes that work together, with PyTorch's interface.
+"""Communication between the processes of a job, with the interface of `torch.distributed`.
 
 taper.distributed.init_process_group()  # Under torchrun, mpirun or srun.
 taper.distributed.all_reduce(x)

@@ -49,17 +49,19 @@ class Work:
         self._work = work
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """An Error if the job has failed, or if `timeout` passes first. After the latter it can be called
-        again."""
+        """Waits for the operation. It raises `Error` if the job has failed, or if `timeout` passes first.
+
+        After a timeout it can be called again.
+        """
         self._work.wait(milliseconds(timeout) or None)
         return True
 
     def is_completed(self) -> bool:
-        """Whether wait() would return or raise at once."""
+        """Returns whether `wait()` would return or raise at once."""
         return self._work.is_completed()
 
     def source_rank(self) -> int:
-        """Of a receive. It waits."""
+        """Waits for a receive, and returns the sender's rank."""
         self.wait()
         return self._work.source_rank()
 
@@ -100,7 +102,7 @@ def reduce(
     async_op: bool = False,
     group_dst: int | None = None,
 ) -> Work | None:
-    """Only the tensor of `dst` changes."""
+    """Combines `tensor` over all ranks. Only the tensor of rank `dst` changes."""
     return _run(_core.reduce, group, async_op, tensor, _root(group, dst, group_dst), op)
 
 
@@ -174,7 +176,7 @@ def all_to_all(
     group: Any = None,
     async_op: bool = False,
 ) -> Work | None:
-    """Each pair of ranks may have sizes of its own."""
+    """Exchanges one tensor with each rank. Each pair of ranks may use its own sizes."""
     return _run(_core.all_to_all, group, async_op, output_tensor_list, input_tensor_list)
 
 
@@ -186,13 +188,13 @@ def all_to_all_single(
     group: Any = None,
     async_op: bool = False,
 ) -> Work | None:
-    """Both are cut along their first dimension, evenly by default."""
+    """Exchanges parts of one tensor, split along its first dimension. The splits are even by default."""
     sizes = ([] if each is None else list(each) for each in (output_split_sizes, input_split_sizes))
     return _run(_core.all_to_all_single, group, async_op, output, input, *sizes)
 
 
 def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -> Work | None:
-    """It uses no GPU, so `device_ids` is taken for PyTorch's sake alone."""
+    """Waits until all ranks have called it. It uses no GPU, so `device_ids` is accepted and ignored."""
     return _run(_core.barrier, group, async_op)
 
 
@@ -214,7 +216,7 @@ def isend(
 def irecv(
     tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None
 ) -> Work | None:
-    """With no source, it takes any rank's."""
+    """Starts to receive a tensor from rank `src`, or from any rank if `src` is not given."""
     return _run(_core.recv, group, True, tensor, peer(group, src, group_src), tag)
 
 
@@ -228,12 +230,14 @@ def send(
 def recv(
     tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None
 ) -> int:
-    """It returns the sender's rank."""
+    """Receives a tensor, and returns the sender's rank."""
     return work.source_rank() if (work := irecv(tensor, src, group, tag, group_src)) else -1
 
 
 @dataclasses.dataclass
 class P2POp:
+    """One send or receive for `batch_isend_irecv`."""
+
     op: Callable[..., Work | None]  # isend or irecv.
     tensor: Tensor
     peer: int | None = None

@@ -78,7 +78,7 @@ def milliseconds(timeout: timedelta | None) -> int | None:
 
 
 def is_available() -> bool:
-    """Whether Taper was built with a back end."""
+    """Returns whether Taper was built with a back end."""
     return bool(_core.available_backends())
 
 
@@ -91,7 +91,7 @@ def is_mpi_available() -> bool:
 
 
 def is_nccl_available() -> bool:
-    """Whether there is a GPU with NCCL or RCCL."""
+    """Returns whether there is a GPU, and its vendor's NCCL or RCCL."""
     return is_available() and _core.has_rings()
 
 
@@ -121,9 +121,10 @@ def init_process_group(
     *,
     device_id: Any = None,
 ) -> None:
-    """Returns once all ranks have called it. What is not given comes from the launcher's variables.
+    """Joins the job, and returns once all ranks have called it.
 
-    `device_id` is taken for PyTorch's sake alone: a group's GPU is that of its first tensor.
+    Arguments that are left out come from the launcher's environment variables. `device_id` is accepted and
+    ignored: a group's GPU is that of its first tensor.
     """
     _core.init_process_group(
         _backend_name(backend), init_method or "", milliseconds(timeout), world_size, rank
@@ -149,7 +150,7 @@ def _leave() -> None:
 def new_group(
     ranks: Iterable[int] | None = None, timeout: timedelta | None = None, backend: str | None = None
 ) -> Any:
-    """All ranks of the job call it, members or not."""
+    """Makes a group of some ranks. Every rank of the job must call it, member or not."""
     # NCCL runs beside Gloo, which carries the CPU's tensors in every group.
     allowed = ("gloo", "nccl", "rccl") if get_backend() in ("nccl", "rccl") else (get_backend(),)
     if _backend_name(backend) not in ("", *allowed):
@@ -159,7 +160,7 @@ def new_group(
 
 
 def get_rank(group: Any = None) -> int:
-    """-1 in a group that this rank is not in."""
+    """Returns this process's rank within the group, or -1 if the process is not a member."""
     return found.rank() if (found := member_of(group)) else -1
 
 
@@ -188,5 +189,5 @@ def get_global_rank(group: Any, group_rank: int) -> int:
 
 
 def dump_flight_recorder() -> str:
-    """Writes this rank's flight recorder now, and returns the file's path."""
+    """Writes this rank's record of its latest collectives to a file, and returns the file's path."""
     return _core.dump_flight_recorder()

@@ -42,10 +42,11 @@ def _as_data(value: Any) -> Any:
 def save(
     state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike[str], process_group: Any = None
 ) -> None:
-    """All ranks call it, on a folder that they share. Its old checkpoint stays until the new one is whole.
+    """Saves a checkpoint. Every rank must call it, with a folder that the ranks share.
 
-    The state holds, in nested dicts, what taper.save() takes and objects that have a state_dict(). A value
-    that all ranks have alike is stored once, and any other for each rank.
+    The state holds, in nested dicts, what `taper.save()` takes and objects that have a `state_dict()`. A
+    value that is equal on all ranks is stored once, and any other value once for each rank. The folder's
+    old checkpoint stays until the new one is complete.
     """
     group = own(process_group) if is_initialized() else None
     failure = None

@@ -20,9 +20,12 @@ def _joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 class ZeroRedundancyOptimizer(Optimizer):
-    """Each rank updates a share of the parameters, keeps the state of those alone, and sends their new values
-    to the others. `optimizer_class` must treat each parameter by itself, and pass over one that has no
-    gradient."""
+    """An optimizer whose state is divided among the ranks.
+
+    Each rank keeps the state of a share of the parameters, updates that share, and sends the new values to
+    the other ranks. `optimizer_class` must treat each parameter by itself, and skip one that has no
+    gradient.
+    """
 
     def __init__(
         self,
@@ -56,13 +59,16 @@ class ZeroRedundancyOptimizer(Optimizer):
         return loss
 
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """All ranks call it. Until the next step, state_dict() then works at that place in the group."""
+        """Gathers the whole state on the group's member `to`. Every rank must call it.
+
+        `state_dict()` then works on that member until the next step.
+        """
         parts: list[Any] = [None] * self.process_group.size()
         gather_object(self.optim.state_dict(), parts, group=self.process_group, group_dst=to)
         self._whole = _joined(parts) if self.process_group.rank() == to else None
 
     def state_dict(self) -> dict[str, Any]:
-        """That of a plain `optimizer_class`, so any number of ranks can load it."""
+        """Returns the state dict of a plain `optimizer_class`, which any number of ranks can load."""
         if self._whole is None:
             raise RuntimeError(
                 "this rank has only a part of the state. Call consolidate_state_dict() on all ranks "
@@ -71,7 +77,7 @@ class ZeroRedundancyOptimizer(Optimizer):
         return self._whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Of the whole state, it keeps this rank's part."""
+        """Takes the whole state, and keeps this rank's share."""
         places = (place for group in state_dict["param_groups"] for place in group["params"])
         owners = dict(zip(places, _core.owners_of(self._params(), self.process_group.size())))
         kept = {

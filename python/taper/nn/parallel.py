@@ -34,11 +34,11 @@ def _moved(item: Any, device: Any) -> Any:
 
 
 class DistributedDataParallel(Module):
-    """The backward pass of a call averages the gradients over the group, while it runs. `module` may be a
-    program. With `device_ids`, a call's tensors are first moved to the model's GPU.
+    """Wraps a module or a program, so that each backward pass averages the gradients over the group.
 
-    A parameter that some ranks did not use counts as zero there, and one that none used keeps no gradient. So
-    `find_unused_parameters`, `gradient_as_bucket_view` and `static_graph` are taken for PyTorch's sake alone.
+    With `device_ids`, a call's tensors are first moved to the model's GPU. A parameter that some ranks did
+    not use counts as zero on those ranks, and a parameter that no rank used keeps no gradient. So
+    `find_unused_parameters`, `gradient_as_bucket_view` and `static_graph` are accepted and ignored.
     """
 
     def __init__(
@@ -82,8 +82,9 @@ class DistributedDataParallel(Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """The gradients of calls in the block are only added up locally, until a later call's backward
-        pass."""
+        """Puts off the averaging: gradients of calls in the block add up locally, until a later call's
+        backward.
+        """
         before = self._replica.set_syncs(False)
         try:
             yield

@@ -1,4 +1,4 @@
-"""Where time and memory go, with PyTorch's interface.
+"""Measuring where time and memory go, with the interface of `torch.profiler`.
 
 with taper.profiler.profile(with_flops=True) as profile:
     model(x)
@@ -53,7 +53,7 @@ class ProfilerAction(enum.Enum):
 
 
 def supported_activities() -> set[ProfilerActivity]:
-    """CUDA stands for any GPU. Work on one is always recorded."""
+    """Returns what can be recorded. `CUDA` stands for any GPU, and work on a GPU is always recorded."""
     has_gpu = any(_C._gpu.device_count(kind) for kind in ("cuda", "hip", "opencl"))
     return {ProfilerActivity.CPU, ProfilerActivity.CUDA} if has_gpu else {ProfilerActivity.CPU}
 
@@ -61,8 +61,11 @@ def supported_activities() -> set[ProfilerActivity]:
 def schedule(
     *, wait: int, warmup: int, active: int, repeat: int = 0, skip_first: int = 0, skip_first_wait: int = 0
 ) -> Callable[[int], ProfilerAction]:
-    """After `skip_first` steps, cycles of `wait`, `warmup` and `active` steps: `repeat` of them, or for
-    ever."""
+    """Returns a schedule that records only some steps of a long run.
+
+    After `skip_first` steps, it runs cycles of `wait` idle steps, `warmup` discarded steps and `active`
+    recorded steps. It stops after `repeat` cycles, or never if `repeat` is 0.
+    """
     action_of = _C._schedule(wait, warmup, active, repeat, skip_first, bool(skip_first_wait))
     return lambda step: ProfilerAction(action_of(step))
 
@@ -70,7 +73,7 @@ def schedule(
 def tensorboard_trace_handler(
     dir_name: str | os.PathLike[str], worker_name: str | None = None, use_gzip: bool = False
 ) -> Callable[[profile], None]:
-    """An `on_trace_ready` that writes each cycle's trace into the folder."""
+    """Returns an `on_trace_ready` function that writes each cycle's trace into a folder."""
 
     def write(ready: profile) -> None:
         os.makedirs(dir_name, exist_ok=True)
@@ -161,7 +164,7 @@ class profile:
             self._end_cycle()
 
     def toggle_collection_dynamic(self, enable: bool, activities: Iterable[ProfilerActivity]) -> None:
-        """Pauses or resumes. Ranges that are open at a pause end there."""
+        """Pauses or resumes recording. A range that is open at a pause ends there."""
         if ProfilerActivity.CPU in activities:
             self._session.collect(bool(enable))
             self._follow_session()
@@ -183,7 +186,7 @@ class profile:
         return EventList(map(FunctionEvent, rows), self._session.dropped())
 
     def allocations(self) -> list[Allocation]:
-        """With `profile_memory`, in the order of time."""
+        """Returns the allocations and releases in the order of time. It needs `profile_memory`."""
         events = self.events()
         return [
             Allocation(at, size, total, events[event])
@@ -191,11 +194,11 @@ class profile:
         ]
 
     def dropped_events(self) -> dict[str, int]:
-        """How many of each kind found no room."""
+        """Returns how many events of each kind were dropped because the profile was full."""
         return self._session.dropped_events()
 
     def add_metadata(self, key: str, value: str) -> None:
-        """An entry at the top of the trace."""
+        """Adds a string to the top level of the trace."""
         self.add_metadata_json(key, json.dumps(value))
 
     def add_metadata_json(self, key: str, value: str) -> None:
@@ -205,15 +208,15 @@ class profile:
         self.add_metadata_json(key, value)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Of the latest cycle. A name that ends in .gz is compressed."""
+        """Writes the latest cycle as a trace for Perfetto. A path that ends in .gz is compressed."""
         self._session.export_trace(path)
 
     def export_html(self, path: str | os.PathLike[str]) -> None:
-        """One page of charts, which needs no other file."""
+        """Writes the profile as one web page that needs no other file."""
         self._session.export_page(path)
 
     def export_stacks(self, path: str | os.PathLike[str], metric: str = "self_cpu_time_total") -> None:
-        """A line for each stack, as flamegraph.pl reads them. It needs `with_stack`."""
+        """Writes a line for each stack, in the format of flamegraph.pl. It needs `with_stack`."""
         if metric not in ("self_cpu_time_total", "self_device_time_total"):
             raise ValueError(f"metric must be self_cpu_time_total or self_device_time_total, not {metric!r}")
         totals: dict[str, float] = collections.defaultdict(float)

@@ -15,6 +15,8 @@ class DeviceType(enum.Enum):
 
 
 class Interval(NamedTuple):
+    """The start and the end of an event, in microseconds."""
+
     start: float
     end: float
 
@@ -32,7 +34,11 @@ class Origin(NamedTuple):
 
 
 class Allocation(NamedTuple):
-    """A release has negative bytes. `total` is what is alive afterwards, of the profile's own allocations."""
+    """An allocation, or with negative `bytes` a release.
+
+    `total` is the bytes that are alive afterwards, of those allocated during the profile. `event` is the
+    innermost event at the time.
+    """
 
     time: float
     bytes: int
@@ -41,7 +47,10 @@ class Allocation(NamedTuple):
 
 
 class FunctionEvent(_C._Event):
-    """One event, or a row of key_averages()."""
+    """One event of a profile, or one row of `key_averages()`. Times are in microseconds.
+
+    For backward work, `forward` is the event whose gradient it computes.
+    """
 
     id = -1
     cpu_parent: FunctionEvent | None = None
@@ -85,7 +94,9 @@ class FunctionEvent(_C._Event):
 
     @property
     def share_of_limit(self) -> float | None:
-        """The least time in which this machine could do the work, over the time that it took."""
+        """The shortest time in which this machine could do the work, divided by the time that the
+        work took.
+        """
         return self.least_time / self.counted_time if self.least_time > 0 else None
 
     def __repr__(self) -> str:
@@ -97,6 +108,8 @@ class FunctionEvent(_C._Event):
 
 
 class EventList(list[FunctionEvent]):
+    """A list of events, or of the rows that `key_averages()` made from them."""
+
     def __init__(self, events: Iterable[FunctionEvent] = (), dropped: str = "") -> None:
         super().__init__(events)
         self.dropped = dropped  # A sentence on what the profile lacks, or nothing.
@@ -133,7 +146,7 @@ class EventList(list[FunctionEvent]):
         top_level_events_only: bool = False,
         time_unit: str | None = None,
     ) -> str:
-        """`sort_by` names a number of the events, such as "self_cpu_time_total"."""
+        """Formats the list as a table. `sort_by` names an attribute, such as "self_cpu_time_total"."""
         source, name, shapes = (
             -1 if width is None else width
             for width in (max_src_column_width, max_name_column_width, max_shapes_column_width)

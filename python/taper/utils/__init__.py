@@ -1,4 +1,8 @@
-"""Activation checkpointing, data loading, counting FLOPs and building extensions."""
+"""Activation checkpointing, data loading, counting FLOPs and building extensions.
+
+`cmake_prefix_path` is the folder to put on `CMAKE_PREFIX_PATH`, so that `find_package(taper)` finds the
+package's own library.
+"""
 
 import os as _os
 

@@ -19,9 +19,10 @@ def checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> Any:
-    """Calls `function`, and keeps none of what its gradient needs.
+    """Calls `function` without saving its activations.
 
-    The backward pass computes that again, with the same random numbers and no effect on running statistics.
+    The backward pass computes them again, with the same random numbers and no effect on running
+    statistics.
     """
     results: list[Any] | None = []
 

@@ -1,4 +1,4 @@
-"""Compiles C++ operators with Ninja, and loads them. docs/custom-operators.md has the rules."""
+"""Compiles C++ operators with Ninja, and loads them."""
 
 import fcntl as _fcntl
 import hashlib as _hashlib
@@ -183,7 +183,10 @@ def load(
     verbose: bool = False,
     is_python_module: bool = True,
 ) -> _Any:
-    """Returns a module of the operators that the sources define, or else the library's path."""
+    """Builds and loads a plug-in, and returns a module of the operators that the sources define.
+
+    With `is_python_module=False` it returns the library's path.
+    """
     files = [
         _Path(path).absolute()
         for path in ([sources] if isinstance(sources, (str, _os.PathLike)) else sources)
@@ -205,7 +208,10 @@ def load_inline(
     verbose: bool = False,
     is_python_module: bool = True,
 ) -> _Any:
-    """As `load`, from text that follows <taper/extension.h>. Each of `functions` becomes an operator."""
+    """Like `load()`, but takes source text, to which it adds `#include <taper/extension.h>`.
+
+    Each C++ function that `functions` names becomes an operator.
+    """
     text = cpp_sources if isinstance(cpp_sources, str) else "\n".join(cpp_sources)
     lines = ["#include <taper/extension.h>", '#line 1 "cpp_sources"', text, '#line 1 "functions"']
     flags = _flags(extra_cflags), _flags(extra_ldflags)

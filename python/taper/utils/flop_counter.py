@@ -1,4 +1,4 @@
-"""Counts the floating-point operations of matrix products, convolutions and attention."""
+"""Counts the floating-point operations of matmuls, convolutions and attention."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class FlopCounterMode:
         return sum(self._counts.values())
 
     def get_flop_counts(self) -> dict[str, dict[str, int]]:
-        """Under "Global", the count of each operator by its name."""
+        """Returns the count of each operator by its name, under the key "Global"."""
         return {"Global": dict(self._counts)}
 
     def get_table(self) -> str:

@@ -23,13 +23,14 @@ def prepare_qat(
     observer: str = "histogram",
     max_error: float | None = None,
 ) -> _C.Program:
-    """A new program with float weights, which rounds as taper.quantize() with these arguments would.
+    """Returns a copy of a program that keeps float weights, but rounds as `taper.quantize()` would.
 
-    Its gradients pass straight through the rounding. The ranges of "int8-static" stay as calibrated.
+    The arguments are those of `taper.quantize()`. Gradients pass straight through the rounding. The ranges
+    of "int8-static" stay as calibrated.
     """
     return _quantize.run(program, scheme, calibration, exclude, observer, max_error, False)
 
 
 def convert(program: _C.Program) -> _C.Program:
-    """The quantized program, in eval mode, for one that prepare_qat() made."""
+    """Returns the quantized program, in eval mode, for a program that `prepare_qat()` made."""
     return program._convert()

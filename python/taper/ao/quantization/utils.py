@@ -13,10 +13,10 @@ from ...nn import _module
 def get_fqn_to_example_inputs(
     model: _module.Module | _C.Program, example_inputs: Any
 ) -> dict[str, tuple[Any, ...]]:
-    """What each submodule is given in one call of the model, by its name. The model's own name is "".
+    """Calls the model, and returns the inputs of each submodule by its name. The model's own name is "".
 
-    A program has no calls inside it. So there they are the tensors that a module reads from outside itself,
-    in the order of their first use.
+    A loaded program has no calls of submodules. For a program, a submodule's inputs are the tensors that
+    it reads from outside itself, in the order of their first use.
     """
     args, kwargs = _quantize.as_call(example_inputs)
     if isinstance(model, _C.Program):

@@ -32,7 +32,9 @@ _T = TypeVar("_T")
 
 
 class Dataset(Generic[_T]):
-    """Define `__len__` and `__getitem__`, and perhaps `__getitems__` to fetch a list of indices at once."""
+    """The base of data sets. Define `__len__` and `__getitem__`, and optionally `__getitems__` for
+    a batch.
+    """
 
     def __add__(self, other: Dataset[_T]) -> ConcatDataset:
         return ConcatDataset([self, other])
@@ -44,7 +46,7 @@ def _fetch(dataset: Any, indices: Sequence[Any]) -> Any:
 
 
 class IterableDataset(Dataset[_T]):
-    """Define `__iter__`."""
+    """The base of data sets that are streams. Define `__iter__`."""
 
 
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
@@ -95,7 +97,7 @@ class ConcatDataset(Dataset[Any]):
 def random_split(
     dataset: Any, lengths: Sequence[float], generator: _C.Generator | None = None
 ) -> list[Subset]:
-    """The lengths are counts, or shares that add up to 1."""
+    """Splits a data set at random. `lengths` holds counts, or fractions that add up to 1."""
     counts = [int(n) for n in lengths]
     if math.isclose(sum(lengths), 1):
         counts = [int(share * len(dataset)) for share in lengths]
@@ -146,7 +148,10 @@ def default_collate(batch: Sequence[Any]) -> Any:
 
 
 class DataLoader(Generic[_T]):
-    """`num_workers`, `pin_memory` and `persistent_workers` are taken for PyTorch's sake, and do nothing."""
+    """Iterates over a data set in batches, on the calling thread.
+
+    `num_workers`, `pin_memory` and `persistent_workers` are accepted and ignored.
+    """
 
     def __init__(
         self,

@@ -10,8 +10,11 @@ __all__ = ["DistributedSampler"]
 
 
 class DistributedSampler:
-    """This rank's share of each epoch. Call `set_epoch` before each, or all are shuffled alike. So that all
-    ranks have as many, the first examples are repeated, or with `drop_last` the last are left out."""
+    """Yields this rank's share of each epoch. Call `set_epoch` before each, or all epochs have one order.
+
+    Each rank gets `num_samples` of `total_size` examples. To make the count even, the first examples are
+    repeated, or with `drop_last` the last are left out.
+    """
 
     def __init__(
         self,
