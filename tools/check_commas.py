@@ -14,18 +14,18 @@ COMMAS = tree_sitter.Query(LANGUAGE, "(comma_expression) @comma")
 MACROS = {
     r'^TAPER_OP\(\s*\w+,(\s*"(\\.|[^"\\])*")+\)': "Rules rules =",
     r"\bHWY_(FLATTEN|INLINE|NOINLINE|RESTRICT|ATTR)\b": "",
-    r"\bEITHER\(\w+,\s*\w+\)": "name",
+    r"\bEITHER\(([^,()]*),[^()]*\)": r"\1",
 }
 
 
 def without_macros(text: str) -> str:
     """Every line keeps its number."""
-
-    def replace(match: re.Match[str]) -> str:
-        return list(MACROS.values())[int(str(match.lastgroup)[1:])] + "\n" * match[0].count("\n")
-
-    pattern = "|".join(f"(?P<m{index}>{macro})" for index, macro in enumerate(MACROS))
-    return re.sub(pattern, replace, text, flags=re.MULTILINE)
+    for macro, replacement in MACROS.items():
+        for match in reversed(list(re.finditer(macro, text, re.MULTILINE))):
+            expansion = match.expand(replacement)
+            lost_lines = match[0].count("\n") - expansion.count("\n")
+            text = text[: match.start()] + expansion + "\n" * lost_lines + text[match.end() :]
+    return text
 
 
 def violations(path: str, text: str) -> list[str]:

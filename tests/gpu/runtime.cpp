@@ -261,14 +261,16 @@ Result EITHER(cuModuleLoadData, hipModuleLoadData)(EITHER(CUmodule, hipModule_t)
   const bool is_ptx = text.starts_with("compute_") && std::stoi(text.substr(8)) <= capability();
   if (!is_ptx && !text.starts_with(target() + "\n"))
     return failure(EITHER(CUDA_ERROR_NO_BINARY_FOR_GPU, hipErrorNoBinaryForGpu));
-  return *reinterpret_cast<Kernel**>(module) = build(text.substr(text.find('\n'))), kOk;
+  *reinterpret_cast<Kernel**>(module) = build(text.substr(text.find('\n')));
+  return kOk;
 }
 Result EITHER(cuModuleGetFunction, hipModuleGetFunction)(EITHER(CUfunction, hipFunction_t) * function,
                                                          EITHER(CUmodule, hipModule_t) module,
                                                          const char* name) {
   auto* kernel = reinterpret_cast<Kernel*>(module);
   REQUIRE(kernel->name == name && kernel->device == mock.device());
-  return *reinterpret_cast<Kernel**>(function) = kernel, kOk;
+  *reinterpret_cast<Kernel**>(function) = kernel;
+  return kOk;
 }
 Result EITHER(cuLaunchKernel,
               hipModuleLaunchKernel)(EITHER(CUfunction, hipFunction_t) function, unsigned blocks, unsigned y,
@@ -299,13 +301,16 @@ Result EITHER(cuMemAlloc, hipMalloc)(Address* address, size_t bytes) {
   void* memory =
       std::memset(std::aligned_alloc(256, (bytes + 255) / 256 * 256), 0xFF, std::min<size_t>(bytes, 1 << 20));
   mock.blocks[uintptr_t(memory) | Machine::kTag] = {bytes, mock.device()};
-  return *address = Address(uintptr_t(memory) | Machine::kTag), kOk;
+  *address = Address(uintptr_t(memory) | Machine::kTag);
+  return kOk;
 }
 Result EITHER(cuMemFree, hipFree)(Address address) {
   ENTER;
   for (Stream* stream : std::vector(mock.streams)) mock.finish(lock, stream);
   REQUIRE(mock.blocks.at(uintptr_t(address)).device == mock.device());
-  return mock.blocks.erase(uintptr_t(address)), std::free((void*)(uintptr_t(address) ^ Machine::kTag)), kOk;
+  mock.blocks.erase(uintptr_t(address));
+  std::free((void*)(uintptr_t(address) ^ Machine::kTag));
+  return kOk;
 }
 // As for pinned memory, which is the stricter case.
 Result EITHER(cuMemcpyHtoDAsync, hipMemcpyHtoDAsync)(Address to, EITHER(const, ) void* from, size_t bytes,
