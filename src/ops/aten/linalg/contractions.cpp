@@ -1,26 +1,27 @@
-// Products of vectors and tensors that are spelled in the matrix products.
+// Tensor contractions and products of vectors, written in terms of matmul and pointwise operators.
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-// The cheapest order for a product of several matrices, by dynamic programming.
-class Chain {
+// Finds the cheapest order in which to multiply several matrices, by the classic dynamic program. For the run
+// of matrices from `first` to `last`, splits_[first][last] is the last matrix of the left factor.
+class MatmulChain {
  public:
-  explicit Chain(const TensorList& matrices)
-      : matrices_(matrices), cuts_(matrices.size(), std::vector<size_t>(matrices.size())) {
+  explicit MatmulChain(const TensorList& matrices)
+      : matrices_(matrices), splits_(matrices.size(), std::vector<size_t>(matrices.size())) {
     const size_t n = matrices.size();
     std::vector costs(n, std::vector(n, 0.0));
     const auto size = [&](size_t i, int64_t dim) { return static_cast<double>(matrices[i].size(dim)); };
     for (size_t last = 1; last < n; ++last) {
       for (size_t first = last; first-- > 0;) {
         costs[first][last] = kInfinity;
-        for (size_t cut = first; cut < last; ++cut) {
+        for (size_t split = first; split < last; ++split) {
           const double cost =
-              costs[first][cut] + costs[cut + 1][last] + size(first, 0) * size(cut, 1) * size(last, 1);
+              costs[first][split] + costs[split + 1][last] + size(first, 0) * size(split, 1) * size(last, 1);
           if (cost < costs[first][last]) {
             costs[first][last] = cost;
-            cuts_[first][last] = cut;
+            splits_[first][last] = split;
           }
         }
       }
@@ -28,13 +29,14 @@ class Chain {
   }
 
   Tensor multiply(size_t first, size_t last) const {
-    return first == last ? matrices_[first]
-                         : mm(multiply(first, cuts_[first][last]), multiply(cuts_[first][last] + 1, last));
+    if (first == last) return matrices_[first];
+    const size_t split = splits_[first][last];
+    return mm(multiply(first, split), multiply(split + 1, last));
   }
 
  private:
   const TensorList& matrices_;
-  std::vector<std::vector<size_t>> cuts_;
+  std::vector<std::vector<size_t>> splits_;
 };
 
 }  // namespace
@@ -56,14 +58,17 @@ TAPER_OP(tensordot,
         const int64_t count = a.dims_self.size();
         check(count == a.dims_other.size(), "dimensions {} and {} differ in number", a.dims_self,
               a.dims_other);
+        // Move the contracted dimensions to the end of `self` and the front of `other`, and do one matmul.
         const int64_t kept = a.self.dim() - count;
         Tensor left = a.self.movedim(
             a.dims_self, row_major_order(a.self.dim()).slice(std::max<int64_t>(kept, 0), a.self.dim()));
         Tensor right = a.other.movedim(a.dims_other, row_major_order(count));
-        for (int64_t d = 0; d < count; ++d) {  // A size of 1 is broadcast, so the other side is just summed.
-          const int64_t ours = left.shape()[kept + d];
-          if (ours == 1 && right.shape()[d] != 1) right = sum(right, {d}, true, right.dtype());
-          if (ours != 1 && right.shape()[d] == 1) left = sum(left, {kept + d}, true, left.dtype());
+        // A contracted dimension of size 1 broadcasts, which is the same as summing the other operand over
+        // it.
+        for (int64_t d = 0; d < count; ++d) {
+          const int64_t left_size = left.shape()[kept + d];
+          if (left_size == 1 && right.shape()[d] != 1) right = sum(right, {d}, true, right.dtype());
+          if (left_size != 1 && right.shape()[d] == 1) left = sum(left, {kept + d}, true, left.dtype());
         }
         const SizeList rows = sizes_of(left).slice(0, kept);
         const SizeList inner = sizes_of(right).slice(0, count);
@@ -81,8 +86,8 @@ TAPER_OP(linalg_cross, "aten::linalg_cross(Tensor self, Tensor other, *, int dim
       [](const Args& a) {
         check(a.self.dim() == a.other.dim() && a.self.size(a.dim) == 3 && a.other.size(a.dim) == 3,
               "dimension {} of shapes {} and {} must have size 3", a.dim, a.self.shape(), a.other.shape());
-        const auto turned = [&](const Tensor& t, int64_t by) { return roll(t, {-by}, {a.dim}); };
-        return turned(a.self, 1) * turned(a.other, 2) - turned(a.self, 2) * turned(a.other, 1);
+        const auto rotated = [&](const Tensor& t, int64_t by) { return roll(t, {-by}, {a.dim}); };
+        return rotated(a.self, 1) * rotated(a.other, 2) - rotated(a.self, 2) * rotated(a.other, 1);
       },
 };
 
@@ -98,6 +103,7 @@ TAPER_OP(trace, "aten::trace(Tensor self) -> Tensor"){
 TAPER_OP(cross, "aten::cross(Tensor self, Tensor other, int? dim=None) -> Tensor"){
   .ref =
       [](const Args& a) {
+        // Without a `dim`, PyTorch takes the first dimension of size 3.
         int64_t dim = a.dim.value_or(0);
         while (!a.dim && size_of(a.self, dim) != 3) ++dim;
         return linalg_cross(a.self, a.other, dim);
@@ -135,6 +141,8 @@ TAPER_OP(kron, "aten::kron(Tensor self, Tensor other) -> Tensor"){
           return SizeList::filled(rank - t.dim(), 1) + sizes_of(t);
         };
         const std::array sizes{padded(a.self), padded(a.other)};
+        // Interleave the operands' dimensions, so that a broadcast multiplication forms every pair of
+        // elements.
         SizeList left;
         SizeList right;
         SizeList merged;
@@ -153,13 +161,16 @@ TAPER_OP(_trilinear,
   .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
-        const auto spread = [&](Tensor t, const Shape& dims) {
+        const auto unsqueeze_all = [&](Tensor t, const Shape& dims) {
           const int64_t rank = t.dim() + dims.size();
           const DimSet added(dims, rank);
-          for (int64_t d = 0; d < rank; ++d) t = added.has(d) ? t.unsqueeze(d) : t;
+          for (int64_t d = 0; d < rank; ++d) {
+            if (added.has(d)) t = t.unsqueeze(d);
+          }
           return t;
         };
-        const Tensor terms = spread(a.i1, a.expand1) * spread(a.i2, a.expand2) * spread(a.i3, a.expand3);
+        const Tensor terms =
+            unsqueeze_all(a.i1, a.expand1) * unsqueeze_all(a.i2, a.expand2) * unsqueeze_all(a.i3, a.expand3);
         return a.sumdim.empty() ? terms : sum(terms, a.sumdim, false, terms.dtype());
       },
 };
@@ -170,11 +181,14 @@ TAPER_OP(linalg_multi_dot, "aten::linalg_multi_dot(Tensor[] tensors) -> Tensor")
       [](const Args& a) {
         check(a.tensors.size() >= 2, "expected at least 2 tensors, not {}", a.tensors.size());
         TensorList chain = a.tensors;
-        for (size_t i = 0; i < chain.size(); ++i)
-          check_rank(chain[i], i == 0 || i + 1 == chain.size() ? 1 : 2, 2, "each tensor");
+        // The first tensor may be a row vector, and the last a column vector.
+        for (size_t i = 0; i < chain.size(); ++i) {
+          const bool may_be_vector = i == 0 || i + 1 == chain.size();
+          check_rank(chain[i], may_be_vector ? 1 : 2, 2, "each tensor");
+        }
         chain.front() = atleast_2d(chain.front());
         chain.back() = atleast_2d(chain.back().t()).t();
-        Tensor result = Chain(chain).multiply(0, chain.size() - 1);
+        Tensor result = MatmulChain(chain).multiply(0, chain.size() - 1);
         if (a.tensors.back().dim() == 1) result = result.squeeze(1);
         return a.tensors.front().dim() == 1 ? result.squeeze(0) : result;
       },

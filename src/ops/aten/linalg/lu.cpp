@@ -1,4 +1,5 @@
-// The LU and LDL factorizations, and the solutions, inverses and determinants that come of them.
+// The LU and LDL factorizations, and the solvers, inverses and determinants that are built on them. Pivots
+// are in LAPACK's form: pivots[i] is the 1-based row that was exchanged with row i.
 #include <numeric>
 
 #include "ops/aten/linalg/matrices.h"
@@ -14,13 +15,14 @@ void check_pivots(const Tensor& factors, const Tensor& pivots) {
         factors.shape());
 }
 
-// -1 for an odd number of exchanges of rows, and otherwise 1.
-Tensor parity(const Tensor& pivots) {
-  return 1 - remainder(sum(pivots != arange(size_of(pivots, -1)) + 1, {-1}), 2) * 2;
+// -1 if the pivots exchange rows an odd number of times, and otherwise 1.
+Tensor permutation_sign(const Tensor& pivots) {
+  const Tensor exchanges = sum(pivots != arange(size_of(pivots, -1)) + 1, {-1});
+  return 1 - remainder(exchanges, 2) * 2;
 }
 
 Tensor determinant(const Tensor& lu, const Tensor& pivots) {
-  return prod(diagonals(lu), -1) * parity(pivots);
+  return prod(diagonals(lu), -1) * permutation_sign(pivots);
 }
 
 }  // namespace
@@ -31,42 +33,50 @@ TAPER_OP(linalg_lu_factor_ex,
   .tags = Tag::autocast_float,
   .meta =
       [](const Args& a) {
-        check_matrices(a.A);
+        check_lapack_matrices(a.A);
         check(a.pivot, "LU without pivoting is not supported");
-        return std::array{columns_spec(a.A.shape(), a.A.dtype()),
-                          Spec{batch_of(a.A) + Shape{shorter_side(a.A).value()}, DType::int32},
-                          Spec{batch_of(a.A), DType::int32}};
+        return std::array{column_major_spec(a.A.shape(), a.A.dtype()),
+                          Spec{batch_shape(a.A) + Shape{shorter_side(a.A).value()}, DType::int32},
+                          Spec{batch_shape(a.A), DType::int32}};
       },
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
-        const Matrices all(a.A);
+        const LapackBatch batch(a.A);
         copy_into(c, out[0], a.A);
-        for (int64_t i = 0; i < all.count; ++i)
-          *all.at<int>(out[2], i) = all.k == 0 ? 0
-                                               : cpu::lapack(all.dtype, "getrf", all.m, all.n,
-                                                             all.at(out[0], i), all.m, all.at(out[1], i));
+        for (int64_t i = 0; i < batch.count; ++i) {
+          int& info = *batch.at<int>(out[2], i);
+          info = 0;
+          if (batch.k == 0) continue;
+          info = cpu::lapack(batch.dtype, "getrf", batch.m, batch.n, batch.at(out[0], i), batch.m,
+                             batch.at(out[1], i));
+        }
         if (a.check_errors) _linalg_check_errors(out[2], "linalg.lu_factor_ex", a.A.dim() == 2);
       },
   .vjp = {Arg::A, kResult,
           [](const Args&, const Back& b) {
+            // The result packs L below the diagonal and U on and above it, and so does its gradient.
             const auto [p, l, u] = lu_unpack(b.result, b.results[1]);
             const Size k = shorter_side(b.result);
-            const Tensor of_l = tril(b.grad, -1);
-            const Tensor of_u = triu(b.grad);
-            const Tensor gap = matmul(mH(l), of_l.slice(-1, 0, k)) - matmul(of_u.slice(-2, 0, k), mH(u));
-            const auto by_l = [&, l = l](const Tensor& t) {
+            const Tensor grad_l = tril(b.grad, -1);
+            const Tensor grad_u = triu(b.grad);
+            const Tensor difference =
+                matmul(mH(l), grad_l.slice(-1, 0, k)) - matmul(grad_u.slice(-2, 0, k), mH(u));
+            // These multiply by L^-H on the left and by U^-H on the right, using the square part of each
+            // factor.
+            const auto solve_with_l = [&, l = l](const Tensor& t) {
               return linalg_solve_triangular(mH(l.slice(-2, 0, k)), t, true, true, true);
             };
-            const auto by_u = [&, u = u](const Tensor& t) {
+            const auto solve_with_u = [&, u = u](const Tensor& t) {
               return linalg_solve_triangular(mH(u.slice(-1, 0, k)), t, false, false);
             };
             const SizeList sizes = sizes_of(b.result);
-            return matmul(p, is_wide(b.result) ? by_l(pad_to(by_u(tril(gap, -1)), sizes) + of_u)
-                                               : by_u(of_l - pad_to(by_l(triu(gap)), sizes)));
+            if (is_wide(b.result))
+              return matmul(p, solve_with_l(pad_to(solve_with_u(tril(difference, -1)), sizes) + grad_u));
+            return matmul(p, solve_with_u(grad_l - pad_to(solve_with_l(triu(difference)), sizes)));
           }},
 };
 
-// Row i of L U is this row of the matrix.
+// Turns pivots into a permutation: row i of L U is row result[i] of the matrix that was factored.
 TAPER_OP(row_order, "taper::row_order(Tensor pivots, SymInt rows) -> Tensor"){
   .meta =
       [](const Args& a) {
@@ -80,8 +90,8 @@ TAPER_OP(row_order, "taper::row_order(Tensor pivots, SymInt rows) -> Tensor"){
         const Tensor pivots = dense(a.pivots, DType::int64);
         const int64_t rows = out.size(-1);
         const int64_t* next = pointer<int64_t>(pivots);
-        for (int64_t* order = pointer<int64_t>(out); order != pointer<int64_t>(out) + out.numel();
-             order += rows) {
+        for (int64_t start = 0; start < out.numel(); start += rows) {
+          int64_t* order = pointer<int64_t>(out) + start;
           std::iota(order, order + rows, 0);
           for (int64_t i = 0; i < pivots.size(-1); ++i, ++next) {
             check(*next >= 1 && *next <= rows, "pivots must be from 1 to {}, but one is {}", rows, *next);
@@ -100,12 +110,12 @@ TAPER_OP(lu_unpack,
         const Size rows = size_of(a.LU_data, -2);
         const Size k = shorter_side(a.LU_data);
         const DType dtype = a.LU_data.dtype();
-        const auto nothing = [&] { return a.LU_data.new_zeros({0}); };
+        const auto unset = [&] { return a.LU_data.new_zeros({0}); };
         const Tensor p =
             a.unpack_pivots
                 ? (arange(rows).unsqueeze(1) == row_order(a.LU_pivots, rows).unsqueeze(-2)).to(dtype)
-                : nothing();
-        if (!a.unpack_data) return std::array{p, nothing(), nothing()};
+                : unset();
+        if (!a.unpack_data) return std::array{p, unset(), unset()};
         return std::array{p, tril(a.LU_data.slice(-1, 0, k), -1) + eye(rows, k, dtype),
                           triu(a.LU_data.slice(-2, 0, k))};
       },
@@ -144,7 +154,7 @@ TAPER_OP(linalg_lu_solve,
   .tags = Tag::autocast_whole,
   .ref =
       [](const Args& a) {
-        solution_shape(a.LU, a.B, a.left);
+        solution_shape(a.LU, a.B, a.left);  // Checks the shapes.
         check_pivots(a.LU, a.pivots);
         if (!a.left) return mH(linalg_lu_solve(a.LU, a.pivots, mH(a.B), true, !a.adjoint));
         const Tensor order = row_order(a.pivots, size_of(a.LU, -1));
@@ -152,13 +162,18 @@ TAPER_OP(linalg_lu_solve,
           const TensorList both = broadcast_tensors({t, rows.unsqueeze(-1)});
           return both[0].gather(-2, both[1]);
         };
-        if (!a.adjoint)
-          return linalg_solve_triangular(
-              a.LU, linalg_solve_triangular(a.LU, reordered(a.B, order), false, true, true), true);
-        const Tensor turned = mH(a.LU);
-        return reordered(
-            linalg_solve_triangular(turned, linalg_solve_triangular(turned, a.B, false), true, true, true),
-            argsort(order));
+        if (!a.adjoint) {
+          // A = P L U, so permute B, solve with the unit lower triangle, and then with the upper triangle.
+          const Tensor y = linalg_solve_triangular(a.LU, reordered(a.B, order), /*upper=*/false,
+                                                   /*left=*/true, /*unitriangular=*/true);
+          return linalg_solve_triangular(a.LU, y, /*upper=*/true);
+        }
+        // A^H = U^H L^H P^T, so the same steps run in reverse.
+        const Tensor lu_adjoint = mH(a.LU);
+        const Tensor y = linalg_solve_triangular(lu_adjoint, a.B, /*upper=*/false);
+        const Tensor x =
+            linalg_solve_triangular(lu_adjoint, y, /*upper=*/true, /*left=*/true, /*unitriangular=*/true);
+        return reordered(x, argsort(order));
       },
 };
 
@@ -175,7 +190,7 @@ TAPER_OP(_linalg_solve_ex,
       [](const Args& a) {
         check_square(a.A);
         const auto [lu, pivots, info] = linalg_lu_factor_ex(a.A, true, a.check_errors);
-        if (!is_vectors(a.A, a.B))
+        if (!is_vector_rhs(a.A, a.B))
           return std::array{linalg_lu_solve(lu, pivots, a.B, a.left), lu, pivots, info};
         check(a.left, "a vector cannot be solved for from the right. Give it a dimension of size 1");
         return std::array{linalg_lu_solve(lu, pivots, a.B.unsqueeze(-1)).squeeze(-1), lu, pivots, info};
@@ -241,11 +256,13 @@ TAPER_OP(_linalg_det, "aten::_linalg_det(Tensor A) -> (Tensor result, Tensor LU,
       },
   .vjp = {Arg::A, Arg::A,
           [](const Args& a, const Back& b) {
-            // The cofactors of a singular matrix are those of a matrix very near it.
+            // The gradient is det(A) A^-H. For a singular matrix, replacing each zero pivot by epsilon gives
+            // a nearby matrix that can be inverted, and whose cofactors are almost the same.
             const auto [lu, pivots, info] = linalg_lu_factor_ex(a.A);
-            const Tensor near = lu + diag_embed((diagonals(lu) == 0).to(lu.dtype()) * epsilon_of(lu.dtype()));
-            return linalg_lu_solve(near, pivots, identity_for(lu), true, true) *
-                   (b.grad * conjugate(determinant(near, pivots))).unsqueeze(-1).unsqueeze(-1);
+            const Tensor perturbed =
+                lu + diag_embed((diagonals(lu) == 0).to(lu.dtype()) * epsilon_of(lu.dtype()));
+            return linalg_lu_solve(perturbed, pivots, identity_for(lu), true, true) *
+                   (b.grad * conjugate(determinant(perturbed, pivots))).unsqueeze(-1).unsqueeze(-1);
           }},
 };
 
@@ -266,7 +283,7 @@ TAPER_OP(_linalg_slogdet,
         check_square(a.A);
         const auto [lu, pivots, info] = linalg_lu_factor_ex(a.A);
         const Tensor d = diagonals(lu);
-        return std::array{prod(sgn(d), -1) * parity(pivots), sum(log(abs(d)), {-1}), lu, pivots};
+        return std::array{prod(sgn(d), -1) * permutation_sign(pivots), sum(log(abs(d)), {-1}), lu, pivots};
       },
 };
 
@@ -274,8 +291,8 @@ TAPER_OP(linalg_slogdet, "aten::linalg_slogdet(Tensor A) -> (Tensor sign, Tensor
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const auto [phase, size, lu, pivots] = _linalg_slogdet(a.A);
-        return std::array{phase, size};
+        const auto [phase, logabsdet, lu, pivots] = _linalg_slogdet(a.A);
+        return std::array{phase, logabsdet};
       },
 };
 
@@ -288,8 +305,8 @@ TAPER_OP(logdet, "aten::logdet(Tensor self) -> Tensor"){
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const auto [phase, size] = linalg_slogdet(a.self);
-        return is_complex(phase.dtype()) ? log(phase) + size : where(phase < 0, std::nan(""), size);
+        const auto [phase, logabsdet] = linalg_slogdet(a.self);
+        return is_complex(phase.dtype()) ? log(phase) + logabsdet : where(phase < 0, std::nan(""), logabsdet);
       },
 };
 
@@ -326,19 +343,19 @@ TAPER_OP(linalg_ldl_factor_ex,
   .meta =
       [](const Args& a) {
         check_square(a.self);
-        check_matrices(a.self);
-        return std::array{columns_spec(a.self.shape(), a.self.dtype()),
-                          Spec{batch_of(a.self) + Shape{a.self.size(-1)}, DType::int32},
-                          Spec{batch_of(a.self), DType::int32}};
+        check_lapack_matrices(a.self);
+        return std::array{column_major_spec(a.self.shape(), a.self.dtype()),
+                          Spec{batch_shape(a.self) + Shape{a.self.size(-1)}, DType::int32},
+                          Spec{batch_shape(a.self), DType::int32}};
       },
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
-        const Matrices all(a.self);
+        const LapackBatch batch(a.self);
         copy_into(c, out[0], tril(a.self));
-        for (int64_t i = 0; i < all.count; ++i) {
-          *all.at<int>(out[2], i) = all.n == 0 ? 0 : all.with_workspace([&](void* work, int size) {
-            return cpu::lapack(all.dtype, a.hermitian && is_complex(all.dtype) ? "hetrf" : "sytrf", 'L',
-                               all.n, all.at(out[0], i), all.n, all.at(out[1], i), work, size);
+        for (int64_t i = 0; i < batch.count; ++i) {
+          *batch.at<int>(out[2], i) = batch.n == 0 ? 0 : batch.with_workspace([&](void* work, int size) {
+            return cpu::lapack(batch.dtype, a.hermitian && is_complex(batch.dtype) ? "hetrf" : "sytrf", 'L',
+                               batch.n, batch.at(out[0], i), batch.n, batch.at(out[1], i), work, size);
           });
         }
         if (a.check_errors) _linalg_check_errors(out[2], "linalg.ldl_factor_ex", a.self.dim() == 2);
@@ -360,24 +377,28 @@ TAPER_OP(linalg_ldl_solve,
   .tags = Tag::autocast_float,
   .meta =
       [](const Args& a) {
-        check_matrices(a.LD);
+        check_lapack_matrices(a.LD);
         check_pivots(a.LD, a.pivots);
-        return columns_spec(solution_shape(a.LD, a.B), a.B.dtype());
+        return column_major_spec(solution_shape(a.LD, a.B), a.B.dtype());
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Matrices all(out);
-        const Tensor ld = in_columns(c, a.LD.expand(batch_of(out) + Shape{all.m, all.m}), all.dtype);
-        const Tensor pivots = dense(a.pivots.expand(batch_of(out) + Shape{all.m}), DType::int32);
+        const LapackBatch batch(out);
+        const Tensor ld =
+            column_major_copy(c, a.LD.expand(batch_shape(out) + Shape{batch.m, batch.m}), batch.dtype);
+        const Tensor pivots = dense(a.pivots.expand(batch_shape(out) + Shape{batch.m}), DType::int32);
         copy_into(c, out, a.B);
-        for (int64_t i = 0; i < all.count; ++i) {
-          const int* p = all.at<int>(pivots, i);
-          for (int row = 0; row < all.m; row += p[row] < 0 ? 2 : 1)  // Two equal negative ones mark a block.
-            check(p[row] != 0 && p[row] >= -all.m && p[row] <= all.m &&
-                      (p[row] > 0 || (row + 1 < all.m && p[row + 1] == p[row])),
-                  "pivot {} is {}, which no LDL factorization of order {} gives", row, p[row], all.m);
-          cpu::lapack(all.dtype, a.hermitian && is_complex(all.dtype) ? "hetrs" : "sytrs", 'L', all.m, all.n,
-                      all.at(ld, i), all.m, p, all.at(out, i), all.m);
+        for (int64_t i = 0; i < batch.count; ++i) {
+          const int* p = batch.at<int>(pivots, i);
+          // LAPACK trusts the pivots as indices, so check them. Two equal negative pivots mark a 2 x 2 block.
+          for (int row = 0; row < batch.m; row += p[row] < 0 ? 2 : 1) {
+            const bool is_in_range = p[row] != 0 && p[row] >= -batch.m && p[row] <= batch.m;
+            const bool is_complete = p[row] > 0 || (row + 1 < batch.m && p[row + 1] == p[row]);
+            check(is_in_range && is_complete, "pivot {} is {}, which no LDL factorization of order {} gives",
+                  row, p[row], batch.m);
+          }
+          cpu::lapack(batch.dtype, a.hermitian && is_complex(batch.dtype) ? "hetrs" : "sytrs", 'L', batch.m,
+                      batch.n, batch.at(ld, i), batch.m, p, batch.at(out, i), batch.m);
         }
       },
 };

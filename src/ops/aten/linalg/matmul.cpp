@@ -1,4 +1,4 @@
-// Matrix products.
+// Matmuls. Two operators have kernels, `linear` and `batched_matmul`, and the others are refs over those.
 #include "backends/cpu/kernels/matmul/double_gemm.h"
 #include "backends/cpu/kernels/matmul/outer_products.h"
 #include "ops/aten/linalg/matrices.h"
@@ -8,78 +8,83 @@
 namespace taper::detail {
 namespace {
 
-// Where matrix `item` of a broadcast batch starts.
-struct Batch {
-  Batch(const Tensor& t, const Shape& batch)
+// Finds where each matrix of a tensor starts, once its batch dimensions are broadcast to `batch`.
+struct BatchOffsets {
+  BatchOffsets(const Tensor& t, const Shape& batch)
       : sizes(batch), strides(broadcast_strides(t, batch + t.shape().slice(t.dim() - 2, t.dim()))) {}
   int64_t offset(int64_t item) const {
     int64_t result = 0;
-    for (int64_t d = sizes.size() - 1; d >= 0; item /= sizes[d--]) result += item % sizes[d] * strides[d];
+    for (int64_t d = sizes.size() - 1; d >= 0; --d) {
+      result += item % sizes[d] * strides[d];
+      item /= sizes[d];
+    }
     return result;
   }
-  Shape sizes, strides;
+  Shape sizes;
+  Shape strides;
 };
 
-void multiply_float32(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
-  const bool usable = left.dtype() == DType::float32 && (left.stride(-1) == 1 || left.size(-1) == 1);
-  const Tensor a = usable ? left : dense(left, DType::float32);
+void matmul_float32(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
+  const bool has_dense_rows = left.dtype() == DType::float32 && (left.stride(-1) == 1 || left.size(-1) == 1);
+  const Tensor a = has_dense_rows ? left : dense(left, DType::float32);
   const Tensor b = right.to(DType::float32);
-  const Batch as(a, batch_of(out));
-  const Batch bs(b, batch_of(out));
-  const cpu::GemmShape shape{out.size(-2), out.size(-1), a.size(-1), product(as.sizes)};
+  const BatchOffsets a_batch(a, batch_shape(out));
+  const BatchOffsets b_batch(b, batch_shape(out));
+  const cpu::GemmShape shape{out.size(-2), out.size(-1), a.size(-1), product(a_batch.sizes)};
   const cpu::GemmOperands first{pointer<float>(a),
                                 a.stride(-2),
                                 {pointer<float>(b), b.stride(-2), b.stride(-1)},
                                 pointer<float>(out),
                                 shape.n};
-  if (shape.n == 1 && b.stride(-2) == 1) {  // One column would fill one lane. Transposed, it is one row.
+  // A result with one column would use one SIMD lane. Compute its transpose, which is one row.
+  if (shape.n == 1 && b.stride(-2) == 1) {
     return cpu::gemm(c, {1, shape.m, shape.k, shape.batch}, [&](int64_t item) {
-      return cpu::GemmOperands{first.b.data + bs.offset(item),
+      return cpu::GemmOperands{first.b.data + b_batch.offset(item),
                                shape.k,
-                               {first.a + as.offset(item), 1, first.lda},
+                               {first.a + a_batch.offset(item), 1, first.lda},
                                first.c + item * shape.m,
                                shape.m};
     });
   }
   cpu::gemm(c, shape, [&](int64_t item) {
     cpu::GemmOperands g = first;
-    g.a += as.offset(item);
-    g.b.data += bs.offset(item);
+    g.a += a_batch.offset(item);
+    g.b.data += b_batch.offset(item);
     g.c += item * shape.m * shape.n;
     return g;
   });
 }
 
-cpu::DoubleMatrix doubles_of(const Tensor& t, int64_t offset = 0) {
+cpu::DoubleMatrix double_matrix(const Tensor& t, int64_t offset = 0) {
   return {pointer<double>(t) + offset, t.stride(-2), t.stride(-1)};
 }
 
-void multiply_float64(const Context& c, const Tensor& out, const Tensor& a, const Tensor& b) {
-  const Batch as(a, batch_of(out));
-  const Batch bs(b, batch_of(out));
+void matmul_float64(const Context& c, const Tensor& out, const Tensor& a, const Tensor& b) {
+  const BatchOffsets a_batch(a, batch_shape(out));
+  const BatchOffsets b_batch(b, batch_shape(out));
   const int64_t m = out.size(-2);
   const int64_t n = out.size(-1);
-  cpu::gemm(c, m, n, a.size(-1), product(as.sizes), [&](int64_t item) {
-    return cpu::DoubleOperands{doubles_of(a, as.offset(item)), doubles_of(b, bs.offset(item)),
+  cpu::gemm(c, m, n, a.size(-1), product(a_batch.sizes), [&](int64_t item) {
+    return cpu::DoubleOperands{double_matrix(a, a_batch.offset(item)), double_matrix(b, b_batch.offset(item)),
                                pointer<double>(out) + item * m * n};
   });
 }
 
-// The untuned product for the other compute types.
+// A simple matmul for int64 and complex128, which have no tuned kernel.
 template <class T>
-void multiply_plainly(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
+void matmul_untuned(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
   const Tensor a = computable(left);
   const Tensor b = computable(right);
-  const Batch as(a, batch_of(out));
-  const Batch bs(b, batch_of(out));
+  const BatchOffsets a_batch(a, batch_shape(out));
+  const BatchOffsets b_batch(b, batch_shape(out));
   const int64_t m = out.size(-2);
   const int64_t n = out.size(-1);
   const int64_t depth = a.size(-1);
   c.parallel_for(out.numel() / n, n * depth, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       T* __restrict sums = pointer<T>(out) + row * n;
-      const T* x = pointer<T>(a) + as.offset(row / m) + row % m * depth;
-      const T* y = pointer<T>(b) + bs.offset(row / m);
+      const T* x = pointer<T>(a) + a_batch.offset(row / m) + row % m * depth;
+      const T* y = pointer<T>(b) + b_batch.offset(row / m);
       std::fill_n(sums, n, T{});
       for (int64_t k = 0; k < depth; ++k, y += n) {
         for (int64_t j = 0; j < n; ++j) sums[j] += x[k] * y[j];
@@ -88,10 +93,10 @@ void multiply_plainly(const Context& c, const Tensor& out, const Tensor& left, c
   });
 }
 
-// beta * self + alpha * product, where a beta of 0 ignores even a NaN.
+// beta * self + alpha * product. As in BLAS, a beta of 0 ignores `self`, even if it holds a NaN.
 Tensor scaled_sum(const Tensor& self, const Tensor& product, const Scalar& beta, const Scalar& alpha) {
   same_dtype(self, product);
-  broadcast_strides(self, product.shape());
+  broadcast_strides(self, product.shape());  // Checks that `self` broadcasts to the product's shape.
   const auto scaled = [](const Tensor& t, const Scalar& by) {
     return is_constant(by, 1) ? t : t * (is_integral(t.dtype()) ? Scalar(by.to<int64_t>()) : by);
   };
@@ -104,10 +109,10 @@ void check_ranks(const Tensor& a, int64_t a_rank, const Tensor& b, int64_t b_ran
         b.shape());
 }
 
-// All dimensions but the last as one.
+// Flattens all dimensions but the last.
 Tensor as_matrix(const Tensor& t) { return atleast_2d(t).flatten(0, -2); }
 
-// Whether it is a matrix that lies in memory column by column.
+// Whether `t` is a column-major matrix.
 bool is_transposed(const Tensor& t) {
   return t.dim() == 2 && t.stride(0) == 1 && t.stride(1) != 1 && t.size(0) > 1 && t.size(1) > 1;
 }
@@ -115,19 +120,20 @@ bool is_transposed(const Tensor& t) {
 void linear_in_float64(const Context& c, const Tensor& out, const Tensor& input, const Tensor& weight,
                        const Tensor& bias) {
   const Tensor x = as_matrix(input);
-  const Tensor shift = bias.defined() ? bias.contiguous() : bias;
-  const cpu::DoubleOperands operands{doubles_of(x), doubles_of(weight.t()), pointer<double>(out),
-                                     shift.defined() ? pointer<double>(shift) : nullptr};
+  const Tensor dense_bias = bias.defined() ? bias.contiguous() : bias;
+  const cpu::DoubleOperands operands{double_matrix(x), double_matrix(weight.t()), pointer<double>(out),
+                                     dense_bias.defined() ? pointer<double>(dense_bias) : nullptr};
   cpu::gemm(c, x.size(0), weight.size(0), x.size(1), 1, [&](int64_t) { return operands; });
 }
 
-void linear_in_pairs(const Context& c, const Tensor& out, const Tensor& input, const Tensor& weight,
-                     const Tensor& bias) {
-  const auto in_words = [](const Tensor& t) {
+// For CPUs that multiply pairs of bfloat16. The kernel reads each pair as one 32-bit word.
+void linear_in_bfloat16(const Context& c, const Tensor& out, const Tensor& input, const Tensor& weight,
+                        const Tensor& bias) {
+  const auto word_aligned = [](const Tensor& t) {
     return t.is_contiguous() && reinterpret_cast<uintptr_t>(pointer(t)) % 4 == 0 ? t : t.clone(kContiguous);
   };
-  const Tensor x = in_words(input);
-  const Tensor w = in_words(weight);
+  const Tensor x = word_aligned(input);
+  const Tensor w = word_aligned(weight);
   const int64_t k = w.size(1) / 2;
   as_matrices(c, out, out.dim() - 1, {bias}, [&](const cpu::Pixels& result) {
     cpu::gemm(c, {out.numel() / w.size(0), w.size(0), k}, [&](int64_t) {
@@ -143,8 +149,8 @@ void linear_in_pairs(const Context& c, const Tensor& out, const Tensor& input, c
 
 }  // namespace
 
-// Every product with a matrix on the right comes here, so this is what the compiler packs.
-
+// Every matmul whose right operand is a single matrix comes here, so this is the operator whose weight is
+// packed.
 TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor"){
   .tags = Tag::autocast_low,
   .accepts =
@@ -166,8 +172,10 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
         if (out.dtype() == DType::float64) return linear_in_float64(c, out, a.input, a.weight, a.bias);
         if (out.dtype() == DType::bfloat16 && cpu::kernels().multiply_pairs && a.weight.size(1) % 2 == 0 &&
             a.weight.size(1) > 0)
-          return linear_in_pairs(c, out, a.input, a.weight, a.bias);
+          return linear_in_bfloat16(c, out, a.input, a.weight, a.bias);
         const Tensor weight = a.weight.to(DType::float32);
+        // Two column-major operands are the gradient of a weight. That kernel reads both without packing
+        // them.
         if (out.dtype() == DType::float32 && !a.bias.defined() && is_transposed(a.input) &&
             is_transposed(weight)) {
           return cpu::sum_outer_products(c, {.m = out.size(0),
@@ -200,7 +208,7 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
            [](const Args& a, const Back& b) {
              const Tensor grad = as_matrix(a.weight.dim() == 1 ? b.grad.unsqueeze(-1) : b.grad).t();
              const Tensor x = as_matrix(conjugate(a.input)).t();
-             // It comes out in the weight's own layout.
+             // Give the gradient the same layout as the weight.
              if (is_transposed(a.weight)) return linear(x, grad).t();
              return a.weight.dim() == 1 ? linear(grad, x).squeeze(0) : linear(grad, x);
            }},
@@ -208,6 +216,7 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
   .flops = [](const Args& a) { return 2 * a.input.numel() * (a.weight.dim() == 2 ? a.weight.size(0) : 1); },
 };
 
+// Multiplies matrices whose batch dimensions broadcast.
 TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Tensor"){
   .tags = Tag::autocast_low,
   .meta =
@@ -215,19 +224,19 @@ TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Te
         check(a.self.dim() >= 2 && a.other.dim() >= 2 && a.self.size(-1) == a.other.size(-2),
               "inner sizes differ: {} times {}", a.self.shape(), a.other.shape());
         check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
-        return Spec{
-          broadcast_shapes(batch_of(a.self), batch_of(a.other)) + Shape{a.self.size(-2), a.other.size(-1)},
-          same_dtype(a.self, a.other)};
+        return Spec{broadcast_shapes(batch_shape(a.self), batch_shape(a.other)) +
+                        Shape{a.self.size(-2), a.other.size(-1)},
+                    same_dtype(a.self, a.other)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const DType compute = compute_type(out.dtype());
-        const auto multiply = compute == DType::float32   ? multiply_float32
-                              : compute == DType::float64 ? multiply_float64
-                              : compute == DType::int64   ? multiply_plainly<int64_t>
-                                                          : multiply_plainly<std::complex<double>>;
-        write_as(c, out, compute, row_major_order(out.dim()),
-                 [&](const Tensor& result) { multiply(c, result, a.self, a.other); });
+        write_as(c, out, compute, row_major_order(out.dim()), [&](const Tensor& result) {
+          if (compute == DType::float32) return matmul_float32(c, result, a.self, a.other);
+          if (compute == DType::float64) return matmul_float64(c, result, a.self, a.other);
+          if (compute == DType::int64) return matmul_untuned<int64_t>(c, result, a.self, a.other);
+          matmul_untuned<std::complex<double>>(c, result, a.self, a.other);
+        });
       },
   .vjp = {{Arg::self, Arg::other,
            [](const Args& a, const Back& b) {
@@ -239,7 +248,7 @@ TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Te
            }}},
   .flops =
       [](const Args& a) {
-        return 2 * product(broadcast_shapes(batch_of(a.self), batch_of(a.other))) * a.self.size(-2) *
+        return 2 * product(broadcast_shapes(batch_shape(a.self), batch_shape(a.other))) * a.self.size(-2) *
                a.self.size(-1) * a.other.size(-1);
       },
 };
@@ -338,6 +347,7 @@ TAPER_OP(addbmm,
         check_ranks(a.batch1, 3, a.batch2, 3);
         check(a.batch1.size(0) == a.batch2.size(0), "batch sizes differ: {} times {}", a.batch1.shape(),
               a.batch2.shape());
+        // A sum of matmuls is one matmul whose inner dimension also runs over the batch.
         return addmm(a.self, a.batch1.transpose(0, 1).flatten(1), a.batch2.flatten(0, 1), a.beta, a.alpha);
       },
 };

@@ -5,56 +5,62 @@
 namespace taper::detail {
 namespace {
 
-void check_plane(const Tensor& t, const Shape& dims) {
+void check_norm_dims(const Tensor& t, const Shape& dims) {
   check_rank(t, 2, kMaxRank);
   check_inexact(t);
   check(dims.size() == 2, "a matrix norm is over 2 dimensions, not {}", dims);
-  const DimSet distinct(dims, t.dim());
+  const DimSet distinct(dims, t.dim());  // Refuses a repeated dimension.
 }
 
 template <class Args>
-Tensor planes_last(const Args& a) {
+Tensor move_norm_dims_last(const Args& a) {
   return a.self.to(a.dtype.value_or(a.self.dtype())).movedim(a.dim, {-2, -1});
 }
 
+// With keepdim, puts back the two dimensions that a matrix norm reduced.
 template <class Args>
-Tensor with_plane(const Args& a, const Tensor& norms) {
+Tensor restore_norm_dims(const Args& a, const Tensor& norms) {
   return a.keepdim ? norms.unsqueeze(-1).unsqueeze(-1).movedim({-2, -1}, a.dim) : norms;
 }
 
+// The condition number as norm(A) * norm(A^-1), which is infinite for a singular matrix.
 template <class Order>
-Tensor condition(const Tensor& t, const Order& order) {
+Tensor condition_by_inverse(const Tensor& t, const Order& order) {
   const auto [inverted, info] = linalg_inv_ex(t);
   return where(info > 0, kInfinity, linalg_matrix_norm(t, order) * linalg_matrix_norm(inverted, order));
 }
 
-Tensor as_tensor(std::optional<double> number) {
+Tensor tolerance_tensor(std::optional<double> number) {
   return number ? scalar_tensor(*number, DType::float64) : Tensor();
 }
 
-// Which singular values count. The relative tolerance is left out if only a positive absolute one is given.
+// Marks the singular values that exceed max(atol, rtol * the largest one). As in PyTorch, rtol defaults to
+// epsilon times the longer side, or to 0 if a positive atol is given.
 Tensor is_significant(const Tensor& s, const Tensor& matrices, const Tensor& atol, const Tensor& rtol) {
-  const Tensor absolute = atol.defined() ? atol : as_tensor(0);
-  const Tensor usual =
-      as_tensor(epsilon_of(s.dtype())) * max_size(size_of(matrices, -2), size_of(matrices, -1));
-  const Tensor relative = rtol.defined() ? rtol : where(absolute > 0, 0, usual);
-  return s > maximum(absolute.unsqueeze(-1),
-                     relative.unsqueeze(-1) * amax(constant_pad_nd(s, {0, 1}), {-1}, true));
+  const Tensor absolute = atol.defined() ? atol : tolerance_tensor(0);
+  const Tensor default_rtol =
+      tolerance_tensor(epsilon_of(s.dtype())) * max_size(size_of(matrices, -2), size_of(matrices, -1));
+  const Tensor relative = rtol.defined() ? rtol : where(absolute > 0, 0, default_rtol);
+  // The padding gives an empty matrix a largest value of 0.
+  const Tensor largest = amax(constant_pad_nd(s, {0, 1}), {-1}, true);
+  return s > maximum(absolute.unsqueeze(-1), relative.unsqueeze(-1) * largest);
 }
 
-// Taylor's series to degree 19, which is exact in float64 up to a norm of 1, and then repeated squaring.
-Tensor exponential(const Tensor& t) {
+// The scaling and squaring method. Each matrix is halved until its norm is at most 1, where the Taylor series
+// to degree 19 is exact in float64. The result is then squared once for each halving.
+Tensor matrix_exponential(const Tensor& t) {
   const Tensor norms = linalg_matrix_norm(t, 1, {-2, -1}, true);
   const Tensor halvings = clamp_min(ceil(log2(nan_to_num(norms, 0, 0))), 0);
   TensorList powers{identity_for(t), t * exp2(-halvings)};
   while (powers.size() < 5) powers.push_back(matmul(powers.back(), powers[1]));
+  // Horner's rule in the fourth power needs only four more matmuls.
   Tensor total = zeros_like(t);
   for (int degree = 19; degree >= 0; --degree) {
     if (degree % 4 == 3 && degree < 19) total = matmul(total, powers[4]);
     total = add(total, powers[degree % 4], 1 / std::tgamma(degree + 1));
   }
-  for (int64_t i = 0, most = max(halvings).item().to<int64_t>(); i < most; ++i)
-    total = where(halvings > i, matmul(total, total), total);
+  const auto max_halvings = max(halvings).item().to<int64_t>();
+  for (int64_t i = 0; i < max_halvings; ++i) total = where(halvings > i, matmul(total, total), total);
   return total;
 }
 
@@ -65,17 +71,20 @@ TAPER_OP(linalg_matrix_norm,
          "ScalarType? dtype=None) -> Tensor"){
   .ref =
       [](const Args& a) {
-        check_plane(a.self, a.dim);
+        check_norm_dims(a.self, a.dim);
         const auto order = a.ord.to<double>();
-        const double size = std::abs(order);
-        check(size == 1 || size == 2 || size == kInfinity,
+        const double magnitude = std::abs(order);
+        check(magnitude == 1 || magnitude == 2 || magnitude == kInfinity,
               "a matrix norm's order must be 1, 2, inf or their negatives, not {}", a.ord);
-        const Tensor x = planes_last(a);
-        const Tensor lengths =
-            size == 2 ? linalg_svdvals(x) : linalg_vector_norm(x, 1, {size == 1 ? -2 : -1});
-        return with_plane(
-            a, order > 0 ? amax(constant_pad_nd(lengths, {0, 1 - min_size(size_of(lengths, -1), 1)}), {-1})
-                         : amin(lengths, {-1}));
+        const Tensor x = move_norm_dims_last(a);
+        // Each of these norms is the largest or smallest of: the singular values (2), the absolute column
+        // sums (1), or the absolute row sums (inf).
+        const Tensor values =
+            magnitude == 2 ? linalg_svdvals(x) : linalg_vector_norm(x, 1, {magnitude == 1 ? -2 : -1});
+        if (order < 0) return restore_norm_dims(a, amin(values, {-1}));
+        // An empty matrix has the norm 0, so an empty list is padded with one zero.
+        const Size padding = 1 - min_size(size_of(values, -1), 1);
+        return restore_norm_dims(a, amax(constant_pad_nd(values, {0, padding}), {-1}));
       },
 };
 
@@ -84,10 +93,10 @@ TAPER_OP(linalg_matrix_norm_str_ord,
          "keepdim=False, *, ScalarType? dtype=None) -> Tensor"){
   .ref =
       [](const Args& a) {
-        check_plane(a.self, a.dim);
+        check_norm_dims(a.self, a.dim);
         check(a.ord == "fro" || a.ord == "nuc", "a matrix norm must be 'fro' or 'nuc', not '{}'", a.ord);
         return a.ord == "fro" ? linalg_vector_norm(a.self, 2, a.dim, a.keepdim, a.dtype)
-                              : with_plane(a, sum(linalg_svdvals(planes_last(a)), {-1}));
+                              : restore_norm_dims(a, sum(linalg_svdvals(move_norm_dims_last(a)), {-1}));
       },
 };
 
@@ -125,7 +134,7 @@ TAPER_OP(linalg_cond, "aten::linalg_cond(Tensor self, Scalar? p=None) -> Tensor"
   .ref =
       [](const Args& a) {
         const Scalar order = a.p.value_or(2);
-        if (std::abs(order.to<double>()) != 2) return condition(a.self, order);
+        if (std::abs(order.to<double>()) != 2) return condition_by_inverse(a.self, order);
         const Tensor s = linalg_svdvals(a.self);
         if (size_of(s, -1) == 0) return sum(s, {-1});
         return order.to<double>() > 0 ? s.select(-1, 0) / s.select(-1, -1)
@@ -135,7 +144,7 @@ TAPER_OP(linalg_cond, "aten::linalg_cond(Tensor self, Scalar? p=None) -> Tensor"
 
 TAPER_OP(linalg_cond_p_str, "aten::linalg_cond.p_str(Tensor self, str p) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return condition(a.self, a.p); },
+  .ref = [](const Args& a) { return condition_by_inverse(a.self, a.p); },
 };
 
 TAPER_OP(linalg_matrix_rank_atol_rtol_tensor,
@@ -155,19 +164,21 @@ TAPER_OP(linalg_matrix_rank_atol_rtol_float,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        return linalg_matrix_rank(a.self, as_tensor(a.atol), as_tensor(a.rtol), a.hermitian);
+        return linalg_matrix_rank(a.self, tolerance_tensor(a.atol), tolerance_tensor(a.rtol), a.hermitian);
       },
 };
 TAPER_OP(linalg_matrix_rank,
          "aten::linalg_matrix_rank(Tensor self, float tol, bool hermitian=False) -> Tensor"){
   .tags = Tag::autocast_float,
   .ref =
-      [](const Args& a) { return linalg_matrix_rank(a.self, as_tensor(a.tol), as_tensor(0), a.hermitian); },
+      [](const Args& a) {
+        return linalg_matrix_rank(a.self, tolerance_tensor(a.tol), tolerance_tensor(0), a.hermitian);
+      },
 };
 TAPER_OP(linalg_matrix_rank_tol_tensor,
          "aten::linalg_matrix_rank.tol_tensor(Tensor input, Tensor tol, bool hermitian=False) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return linalg_matrix_rank(a.input, a.tol, as_tensor(0), a.hermitian); },
+  .ref = [](const Args& a) { return linalg_matrix_rank(a.input, a.tol, tolerance_tensor(0), a.hermitian); },
 };
 
 TAPER_OP(linalg_pinv_atol_rtol_tensor,
@@ -177,9 +188,8 @@ TAPER_OP(linalg_pinv_atol_rtol_tensor,
   .ref =
       [](const Args& a) {
         const auto inverted = [&](const Tensor& left, const Tensor& s, const Tensor& right) {
-          return matmul(
-              right * where(is_significant(abs(s), a.self, a.atol, a.rtol), reciprocal(s), 0).unsqueeze(-2),
-              mH(left));
+          const Tensor reciprocals = where(is_significant(abs(s), a.self, a.atol, a.rtol), reciprocal(s), 0);
+          return matmul(right * reciprocals.unsqueeze(-2), mH(left));
         };
         if (a.hermitian) {
           const auto [s, v] = linalg_eigh(a.self);
@@ -190,6 +200,8 @@ TAPER_OP(linalg_pinv_atol_rtol_tensor,
       },
   .vjp = {Arg::self, Arg::self | kResult,
           [](const Args& a, const Back& b) {
+            // The last term is the gradient of an ordinary inverse. The others vanish if the matrix is
+            // invertible.
             const Tensor& p = b.result;
             const Tensor tall = matmul(mH(b.grad), matmul(p, mH(p)));
             const Tensor wide = matmul(mH(p), matmul(p, mH(b.grad)));
@@ -202,23 +214,30 @@ TAPER_OP(linalg_pinv_atol_rtol_float,
          "aten::linalg_pinv.atol_rtol_float(Tensor self, *, float? atol=None, float? rtol=None, bool "
          "hermitian=False) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return linalg_pinv(a.self, as_tensor(a.atol), as_tensor(a.rtol), a.hermitian); },
+  .ref =
+      [](const Args& a) {
+        return linalg_pinv(a.self, tolerance_tensor(a.atol), tolerance_tensor(a.rtol), a.hermitian);
+      },
 };
 TAPER_OP(linalg_pinv, "aten::linalg_pinv(Tensor self, float rcond, bool hermitian=False) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return linalg_pinv(a.self, as_tensor(0), as_tensor(a.rcond), a.hermitian); },
+  .ref =
+      [](const Args& a) {
+        return linalg_pinv(a.self, tolerance_tensor(0), tolerance_tensor(a.rcond), a.hermitian);
+      },
 };
 TAPER_OP(linalg_pinv_rcond_tensor,
          "aten::linalg_pinv.rcond_tensor(Tensor self, Tensor rcond, bool hermitian=False) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return linalg_pinv(a.self, as_tensor(0), a.rcond, a.hermitian); },
+  .ref = [](const Args& a) { return linalg_pinv(a.self, tolerance_tensor(0), a.rcond, a.hermitian); },
 };
 TAPER_OP(pinverse, "aten::pinverse(Tensor self, float rcond=1.0000000000000001e-15) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return linalg_pinv(a.self, as_tensor(0), as_tensor(a.rcond)); },
+  .ref = [](const Args& a) { return linalg_pinv(a.self, tolerance_tensor(0), tolerance_tensor(a.rcond)); },
 };
 
-// Every driver gives the solution of least norm. They differ in which of the other results they fill.
+// Every driver gives the solution of minimum norm, through the pseudo-inverse. The drivers differ only in
+// which of the other results they fill, as they do in PyTorch.
 TAPER_OP(linalg_lstsq,
          "aten::linalg_lstsq(Tensor self, Tensor b, float? rcond=None, *, str? driver=None) -> (Tensor "
          "solution, Tensor residuals, Tensor rank, Tensor singular_values)"){
@@ -228,13 +247,15 @@ TAPER_OP(linalg_lstsq,
         const std::string_view driver = a.driver.value_or("gelsy");
         check(driver == "gels" || driver == "gelsy" || driver == "gelsd" || driver == "gelss",
               "the driver must be 'gels', 'gelsy', 'gelsd' or 'gelss', not '{}'", driver);
-        check_matrices(a.self);
+        check_lapack_matrices(a.self);
         check_rank(a.b, a.self.dim() - 1, a.self.dim(), "the right-hand side");
-        const bool vectors = is_vectors(a.self, a.b);
+        const bool vectors = is_vector_rhs(a.self, a.b);
         const Tensor b = vectors ? a.b.unsqueeze(-1) : a.b;
-        const Tensor cutoff = as_tensor(driver == "gels"          ? 0
-                                        : a.rcond.value_or(0) < 0 ? epsilon_of(b.dtype()) / 2
-                                                                  : a.rcond);
+        // "gels" assumes full rank, and a negative rcond means machine precision.
+        std::optional<double> rcond = a.rcond;
+        if (rcond.value_or(0) < 0) rcond = epsilon_of(b.dtype()) / 2;
+        if (driver == "gels") rcond = 0;
+        const Tensor cutoff = tolerance_tensor(rcond);
         const Tensor x = matmul(linalg_pinv(a.self, Tensor(), cutoff), b);
         const Tensor s = linalg_svdvals(a.self.detach()).expand(batch_sizes(x) + SizeList{-1}).clone();
         const Tensor rank = sum(is_significant(s, a.self, Tensor(), cutoff), {-1});
@@ -254,11 +275,14 @@ TAPER_OP(linalg_matrix_power, "aten::linalg_matrix_power(Tensor self, int n) -> 
               "expected square matrices, but the shape is {}", a.self.shape());
         if (a.n == 0) return copy(a.self, identity_for(a.self));
         Tensor power = a.n < 0 ? linalg_inv(a.self) : a.self.clone();
+        // Exponentiation by squaring.
         Tensor result;
-        for (int64_t rest = a.n;; power = matmul(power, power)) {
+        int64_t rest = a.n;
+        while (true) {
           if (rest % 2 != 0) result = result.defined() ? matmul(result, power) : power;
           rest /= 2;
           if (rest == 0) return result;
+          power = matmul(power, power);
         }
       },
 };
@@ -272,17 +296,18 @@ TAPER_OP(linalg_matrix_exp, "aten::linalg_matrix_exp(Tensor self) -> Tensor"){
         check_square(a.self);
         return Spec{a.self.shape(), a.self.dtype()};
       },
-  .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { copy_into(c, out, exponential(a.self.to(widest_type(out.dtype())))); },
-  // The derivative in a direction is a corner of the exponential of a matrix of twice the order.
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        copy_into(c, out, matrix_exponential(a.self.to(widest_type(out.dtype()))));
+      },
+  // The gradient is the upper right block of the exponential of [[A^H, grad], [0, A^H]].
   .vjp = {Arg::self, Arg::self,
           [](const Args& a, const Back& b) {
-            const Tensor turned = mH(a.self);
-            const Size n = size_of(turned, -1);
-            return linalg_matrix_exp(
-                       cat({cat({turned, b.grad}, -1), cat({zeros_like(turned), turned}, -1)}, -2))
-                .slice(-2, 0, n)
-                .slice(-1, n);
+            const Tensor adjoint = mH(a.self);
+            const Size n = size_of(adjoint, -1);
+            const Tensor top = cat({adjoint, b.grad}, -1);
+            const Tensor bottom = cat({zeros_like(adjoint), adjoint}, -1);
+            return linalg_matrix_exp(cat({top, bottom}, -2)).slice(-2, 0, n).slice(-1, n);
           }},
 };
 

@@ -1,4 +1,4 @@
-// Softmax and attention.
+// Scaled dot-product attention and its gradient.
 #include "backends/cpu/kernels/attention.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
@@ -6,43 +6,10 @@
 namespace taper::detail {
 namespace {
 
-bool suits_row_kernel(const Tensor& t, int64_t dim) {
-  return fits_float32(t.dtype()) && t.dim() > 0 && wrap_dim(dim, t.dim()) == t.dim() - 1;
-}
-
-void softmax_rows(const Context& c, const Tensor& t, bool log, const Tensor& out) {
-  const Tensor in = dense(t, DType::float32);
-  const int64_t length = in.size(-1);
-  write_as(c, out, DType::float32, row_major_order(out.dim()), [&](const Tensor& result) {
-    c.parallel_for(in.numel() / length, 4 * length, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin * length; i < end * length; i += length)
-        cpu::kernels().softmax(pointer<float>(result) + i, pointer<float>(in) + i, length, log);
-    });
-  });
-}
-
-template <class Args>
-DType softmax_type(const Args& a) {
-  check_floating(a.self);
-  wrap_dim(a.dim, a.self.dim());
-  return a.half_to_float ? wide_type(a.self.dtype()) : a.self.dtype();
-}
-
-template <class Args>
-Tensor softmax_ref(const Args& a, bool logarithm) {
-  const DType dtype = softmax_type(a);
-  const Tensor x = widened(a.self).contiguous();
-  if (x.numel() == 0) return x.to(dtype, false, true);
-  const Tensor shifted = x - amax(x, {a.dim}, true);
-  const Tensor exponentials = exp(shifted);
-  const Tensor total = sum(exponentials, {a.dim}, true);
-  return (logarithm ? shifted - log(total) : exponentials / total).to(dtype);
-}
-
 template <class Args>
 void check_attention(const Args& a) {
-  const bool ranked = a.query.dim() >= 2 && a.key.dim() >= 2 && a.value.dim() >= 2;
-  check(ranked && a.query.size(-1) == a.key.size(-1) && a.key.size(-2) == a.value.size(-2),
+  const bool are_matrices = a.query.dim() >= 2 && a.key.dim() >= 2 && a.value.dim() >= 2;
+  check(are_matrices && a.query.size(-1) == a.key.size(-1) && a.key.size(-2) == a.value.size(-2),
         "query, key and value of shapes {}, {} and {} do not match", a.query.shape(), a.key.shape(),
         a.value.shape());
   check_floating(a.query);
@@ -54,38 +21,42 @@ void check_attention(const Args& a) {
         "the mask must be bool, float32 or {}, not {}", a.query.dtype(), mask);
 }
 
-// Keys or values, with a head for each of the query's.
+// For grouped-query attention, repeats the heads of the keys or values until there is one for each query
+// head.
 template <class Args>
-Tensor ungrouped(const Args& a, const Tensor& t) {
+Tensor repeat_kv_heads(const Args& a, const Tensor& t) {
   if (!a.enable_gqa) return widened(t);
   check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0,
         "{} query heads cannot share {} key or value heads", a.query.size(-3), t.size(-3));
   return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
 }
 
+// The scaled and masked scores, before the softmax. Where `keep` is false, a score is replaced by `fill`.
 template <class Args>
-Tensor scores_of(const Args& a, const Tensor& keep = {}, double fill = 0) {
+Tensor attention_scores(const Args& a, const Tensor& keep = {}, double fill = 0) {
   check_attention(a);
   const Scalar scale =
       a.scale ? Scalar(*a.scale) : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
-  Tensor scores = matmul(widened(a.query), ungrouped(a, a.key).mT()) * scale;
-  const auto bias = [](const Tensor& mask) {
+  Tensor scores = matmul(widened(a.query), repeat_kv_heads(a, a.key).mT()) * scale;
+  const auto as_additive = [](const Tensor& mask) {
     return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
   };
-  if (a.attn_mask.defined()) scores = scores + bias(a.attn_mask);
+  if (a.attn_mask.defined()) scores = scores + as_additive(a.attn_mask);
   if (keep.defined()) scores = where(keep, scores, fill);
-  return a.is_causal ? scores + bias(arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1))
-                     : scores;
+  if (!a.is_causal) return scores;
+  const Tensor is_visible = arange(size_of(a.key, -2)) <= arange(size_of(a.query, -2)).unsqueeze(1);
+  return scores + as_additive(is_visible);
 }
 
 template <class Args>
 Tensor weighted_values(const Args& a, const Tensor& weights) {
-  return matmul(weights, ungrouped(a, a.value)).to(a.query.dtype());
+  return matmul(weights, repeat_kv_heads(a, a.value)).to(a.query.dtype());
 }
 
-// The kernel takes [batch, heads, rows, features], or the last two or three of those.
+// The kernel takes [batch, heads, rows, features], or the last two or three of those. It can share a key head
+// among query heads, but broadcasts nothing else.
 template <class Args>
-bool suits_attention_kernel(const Args& a) {
+bool has_attention_kernel(const Args& a) {
   const int64_t rank = a.query.dim();
   if (!fits_float32(a.query.dtype()) || rank < 2 || rank > 4 || a.key.dim() != rank || a.value.dim() != rank)
     return false;
@@ -97,21 +68,22 @@ bool suits_attention_kernel(const Args& a) {
          (a.enable_gqa && a.query.size(-3) % a.key.size(-3) == 0);
 }
 
-Shape padded_to_four(const Shape& list, int64_t with) { return Shape::filled(4 - list.size(), with) + list; }
+Shape pad_to_rank_4(const Shape& list, int64_t fill) { return Shape::filled(4 - list.size(), fill) + list; }
 
 cpu::Heads heads_of(const Tensor& t) {
-  const Shape strides = padded_to_four(t.strides(), 0);
+  const Shape strides = pad_to_rank_4(t.strides(), 0);
   return {pointer<float>(t), {strides[0], strides[1], strides[2]}};
 }
 
-Shape with_last(Shape shape, int64_t size) {
+Shape with_last_size(Shape shape, int64_t size) {
   shape.back() = size;
   return shape;
 }
 
-// Heads lie where those of `like` do, so that joining them again is usually a view.
-Spec heads_like(const Tensor& like, int64_t features) {
-  const Shape shape = with_last(like.shape(), features);
+// Describes a result in the memory order of `like`. A model usually splits heads by a transposed view, and in
+// that order, joining the result's heads again needs no copy.
+Spec heads_spec(const Tensor& like, int64_t features) {
+  const Shape shape = with_last_size(like.shape(), features);
   const Shape order = order_of(like);
   return {shape, like.dtype(), order.back() == shape.size() - 1 ? dense_strides(shape, order) : Shape()};
 }
@@ -119,27 +91,30 @@ Spec heads_like(const Tensor& like, int64_t features) {
 template <class Args>
 void check_masks(const Args& a) {
   check_attention(a);
+  // broadcast_strides() checks that a mask broadcasts to the shape of the scores.
   for (const Tensor* mask : {&a.attn_mask, &a.keep}) {
-    if (mask->defined()) broadcast_strides(*mask, with_last(a.query.shape(), a.key.size(-2)));
+    if (mask->defined()) broadcast_strides(*mask, with_last_size(a.query.shape(), a.key.size(-2)));
   }
   check(!a.keep.defined() || a.keep.dtype() == DType::bool_, "keep must be bool");
 }
 
-// `out` is the result, or its gradient.
+// Calls body(cpu::Attention) with the arguments converted for the kernel. `out` is the result or, in the
+// backward pass, the result's gradient.
 template <class Args, class Body>
 void with_kernel_operands(const Args& a, const Tensor& out, Body body) {
-  const auto usable = [](const Tensor& t) {
-    return t.dtype() == DType::float32 && (t.stride(-1) == 1 || t.size(-1) == 1) ? t
-                                                                                 : dense(t, DType::float32);
+  const auto with_dense_rows = [](const Tensor& t) {
+    const bool is_ready = t.dtype() == DType::float32 && (t.stride(-1) == 1 || t.size(-1) == 1);
+    return is_ready ? t : dense(t, DType::float32);
   };
-  const std::array heads{usable(a.query), usable(a.key), usable(a.value), usable(out)};
-  const Shape q = padded_to_four(a.query.shape(), 1);
-  const Shape v = padded_to_four(a.value.shape(), 1);
-  const auto spread = [&](const Tensor& t) {
+  const std::array heads{with_dense_rows(a.query), with_dense_rows(a.key), with_dense_rows(a.value),
+                         with_dense_rows(out)};
+  const Shape q = pad_to_rank_4(a.query.shape(), 1);
+  const Shape v = pad_to_rank_4(a.value.shape(), 1);
+  const auto mask_operand = [&](const Tensor& t) {
     return t.defined() ? operand(t, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
   };
   const Tensor mask = widened(a.attn_mask);
-  const std::array masks{spread(mask), spread(a.keep)};
+  const std::array masks{mask_operand(mask), mask_operand(a.keep)};
   const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
   body({q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(heads[0]), heads_of(heads[1]), heads_of(heads[2]),
         heads_of(heads[3]), mask.defined() ? &masks[0] : nullptr, a.keep.defined() ? &masks[1] : nullptr,
@@ -147,79 +122,37 @@ void with_kernel_operands(const Args& a, const Tensor& out, Body body) {
 }
 
 template <class Args>
-Tensor attend_plainly(const Args& a) {
-  const Tensor scores = scores_of(a, a.keep, a.fill);
+Tensor attention_ref(const Args& a) {
+  const Tensor scores = attention_scores(a, a.keep, a.fill);
   return weighted_values(a, a.safe ? _safe_softmax(scores, -1) : softmax(scores, -1));
 }
 
-// Of the query, the key, the value and, `with_mask`, the mask.
+// Differentiates the ref. It returns the gradients of the query, the key, the value and, if asked, the mask.
 template <class Args>
-TensorList plain_gradients(const Args& a, const Tensor& grad, bool with_mask) {
+TensorList attention_ref_backward(const Args& a, const Tensor& grad, bool with_mask) {
   const auto forward = [&](const TensorList& x) {
-    return attend_plainly(op_attention::Args{{},
-                                             x[0],
-                                             x[1],
-                                             x[2],
-                                             with_mask ? x[3] : a.attn_mask,
-                                             a.is_causal,
-                                             a.scale,
-                                             a.enable_gqa,
-                                             a.keep,
-                                             a.fill,
-                                             a.safe,
-                                             false});
+    return attention_ref(op_attention::Args{{},
+                                            x[0],
+                                            x[1],
+                                            x[2],
+                                            with_mask ? x[3] : a.attn_mask,
+                                            a.is_causal,
+                                            a.scale,
+                                            a.enable_gqa,
+                                            a.keep,
+                                            a.fill,
+                                            a.safe,
+                                            false});
   };
   return pull_back(forward, {a.query, a.key, a.value, with_mask ? a.attn_mask : Tensor()}, grad);
 }
 
 template <class Args>
 void check_no_dropout(const Args& a) {
-  check(a.dropout_p == 0, "this form of attention has no dropout");
+  check(a.dropout_p == 0, "this attention operator has no dropout. Use scaled_dot_product_attention");
 }
 
 }  // namespace
-
-TAPER_OP(_softmax, "aten::_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
-  .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
-  .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
-  .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, false, out); },
-  .ref = [](const Args& a) { return softmax_ref(a, false); },
-  .vjp = {Arg::self, kResult,
-          [](const Args& a, const Back& b) {
-            return _softmax_backward_data(b.grad, b.result, a.dim, a.self.dtype());
-          }},
-};
-
-TAPER_OP(_log_softmax, "aten::_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor"){
-  .accepts = [](const Args& a) { return suits_row_kernel(a.self, a.dim); },
-  .meta = [](const Args& a) { return Spec{a.self.shape(), softmax_type(a)}; },
-  .cpu = [](const Context& c, const Args& a, const Tensor& out) { softmax_rows(c, a.self, true, out); },
-  .ref = [](const Args& a) { return softmax_ref(a, true); },
-  .vjp = {Arg::self, kResult,
-          [](const Args& a, const Back& b) {
-            return _log_softmax_backward_data(b.grad, b.result, a.dim, a.self.dtype());
-          }},
-};
-
-TAPER_OP(softmax_int, "aten::softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
-  .ref = [](const Args& a) { return _softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false); },
-};
-
-TAPER_OP(log_softmax_int, "aten::log_softmax.int(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
-  .ref =
-      [](const Args& a) { return _log_softmax(a.self.to(a.dtype.value_or(a.self.dtype())), a.dim, false); },
-};
-
-TAPER_OP(_safe_softmax, "aten::_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"){
-  .ref =
-      [](const Args& a) {
-        return masked_fill(softmax(a.self, a.dim, a.dtype), all(isneginf(a.self), a.dim, true), 0);
-      },
-  .vjp = {Arg::self, kResult,
-          [](const Args& a, const Back& b) {
-            return _softmax_backward_data(b.grad, b.result, a.dim, a.self.dtype());
-          }},
-};
 
 TAPER_OP(scaled_dot_product_attention,
          "aten::scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, "
@@ -230,22 +163,23 @@ TAPER_OP(scaled_dot_product_attention,
         if (a.dropout_p == 0)
           return attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, a.enable_gqa, Tensor(),
                            0, true);
-        return weighted_values(a, dropout(_safe_softmax(scores_of(a), -1), a.dropout_p, true));
+        return weighted_values(a, dropout(_safe_softmax(attention_scores(a), -1), a.dropout_p, true));
       },
 };
 
-// What attention is when spelled in matrix products too: where `keep` is false a score becomes `fill`, and
-// unless it is `safe`, a query with every key masked gives NaN. With `may_round`, its products may take
-// bfloat16.
-
+// scaled_dot_product_attention without dropout, widened so that it can also stand for attention that a model
+// spells out in matmuls and a softmax:
+//   keep, fill  Where `keep` is false, the score is replaced by `fill`.
+//   safe        A query whose keys are all masked gives zeros. Otherwise it gives NaN, as a plain softmax
+//   does. may_round   The kernel may round the operands of its matmuls to bfloat16.
 TAPER_OP(attention,
          "taper::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? "
          "scale, bool enable_gqa, Tensor? keep, float fill, bool safe, bool may_round=False) -> Tensor"){
-  .accepts = [](const Args& a) { return suits_attention_kernel(a); },
+  .accepts = [](const Args& a) { return has_attention_kernel(a); },
   .meta =
       [](const Args& a) {
         check_masks(a);
-        return heads_like(a.query, a.value.size(-1));
+        return heads_spec(a.query, a.value.size(-1));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
@@ -256,11 +190,12 @@ TAPER_OP(attention,
           });
         });
       },
-  .ref = [](const Args& a) { return attend_plainly(a); },
+  .ref = [](const Args& a) { return attention_ref(a); },
   .vjp = {Arg::query | Arg::key | Arg::value | Arg::attn_mask,
           Arg::query | Arg::key | Arg::value | Arg::attn_mask | Arg::keep,
           [](const Args& a, const Back& b) {
-            if (b.needs(Arg::attn_mask)) return plain_gradients(a, b.grad, true);
+            // The backward kernel gives no gradient for the mask.
+            if (b.needs(Arg::attn_mask)) return attention_ref_backward(a, b.grad, true);
             const auto [query, key, value] =
                 attention_backward(b.grad, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale,
                                    a.enable_gqa, a.keep, a.fill, a.safe);
@@ -268,27 +203,28 @@ TAPER_OP(attention,
           }},
   .flops =
       [](const Args& a) {
-        return 2 * product(with_last(a.query.shape(), a.key.size(-2))) *
+        return 2 * product(with_last_size(a.query.shape(), a.key.size(-2))) *
                (a.query.size(-1) + a.value.size(-1));
       },
 };
 
-// The scores are computed again, a block of queries at a time, so the forward pass saves none.
+// The kernel computes the scores again, one block of queries at a time, so the forward pass need not save
+// them.
 TAPER_OP(attention_backward,
          "taper::attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
          "bool is_causal, float? scale, bool enable_gqa, Tensor? keep, float fill, bool safe) -> (Tensor, "
          "Tensor, Tensor)"){
   .accepts =
       [](const Args& a) {
-        return suits_attention_kernel(a) && a.query.dtype() == DType::float32 && a.query.numel() > 0;
+        return has_attention_kernel(a) && a.query.dtype() == DType::float32 && a.query.numel() > 0;
       },
   .meta =
       [](const Args& a) {
         check_masks(a);
-        check(a.grad.shape() == with_last(a.query.shape(), a.value.size(-1)),
+        check(a.grad.shape() == with_last_size(a.query.shape(), a.value.size(-1)),
               "a gradient of shape {} does not match the result", a.grad.shape());
-        return std::array{heads_like(a.query, a.query.size(-1)), heads_like(a.key, a.key.size(-1)),
-                          heads_like(a.value, a.value.size(-1))};
+        return std::array{heads_spec(a.query, a.query.size(-1)), heads_spec(a.key, a.key.size(-1)),
+                          heads_spec(a.value, a.value.size(-1))};
       },
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
@@ -298,12 +234,12 @@ TAPER_OP(attention_backward,
       },
   .ref =
       [](const Args& a) {
-        const TensorList grads = plain_gradients(a, a.grad, false);
+        const TensorList grads = attention_ref_backward(a, a.grad, false);
         return std::array{grads[0], grads[1], grads[2]};
       },
   .flops =
       [](const Args& a) {
-        return 2 * product(with_last(a.query.shape(), a.key.size(-2))) *
+        return 2 * product(with_last_size(a.query.shape(), a.key.size(-2))) *
                (3 * a.query.size(-1) + 2 * a.value.size(-1));
       },
 };
@@ -317,12 +253,9 @@ TAPER_OP(_scaled_dot_product_flash_attention_for_cpu,
       [](const Args& a) {
         check_no_dropout(a);
         const Tensor none;
-        const Tensor total = logsumexp(
-            scores_of(
-                op_attention::Args{
-                  {}, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true, false})
-                .detach(),
-            {-1});
+        const op_attention::Args args{{},      a.query, a.key, a.value, a.attn_mask, a.is_causal,
+                                      a.scale, true,    none,  0,       true,        false};
+        const Tensor total = logsumexp(attention_scores(args).detach(), {-1});
         return std::array{
           attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true),
           masked_fill(total, isneginf(total), 0)};

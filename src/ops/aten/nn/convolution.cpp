@@ -1,4 +1,4 @@
-// Convolution and its gradients.
+// Convolution, transposed convolution, and their gradients. A "tap" is one spatial position of the weight.
 #include "ops/aten/image/windows.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
@@ -6,67 +6,81 @@
 namespace taper::detail {
 namespace {
 
-SizeList spatial(const Tensor& t) { return sizes_of(t).slice(2, t.dim()); }
+SizeList spatial_sizes(const Tensor& t) { return sizes_of(t).slice(2, t.dim()); }
 
-// [batch, channels, spatial...] as [batch, groups, channels, pixels].
-Tensor grouped(const Tensor& t, int64_t groups) {
+// Reshapes [batch, channels, spatial...] to [batch, groups, channels per group, pixels].
+Tensor split_groups(const Tensor& t, int64_t groups) {
   return t.flatten(2).unflatten(1, {groups, size_of(t, 1) / groups});
 }
-// [outputs, inputs, kernel...] as [groups, outputs, inputs, taps].
-Tensor grouped_weight(const Tensor& w, int64_t groups) {
+// Reshapes [outputs, inputs, kernel...] to [groups, outputs per group, inputs, taps].
+Tensor split_weight_groups(const Tensor& w, int64_t groups) {
   return w.flatten(2).unflatten(0, {groups, size_of(w, 0) / groups});
 }
 
+// The sliding windows of `t` (im2col), as [batch, groups, channels per group, output pixels, taps].
 Tensor grouped_windows(const Tensor& t, const Shape& kernel, const Sliding& s, int64_t groups) {
   return windows(t, kernel, s).flatten(t.dim()).flatten(2, -2).unflatten(1, {groups, size_of(t, 1) / groups});
 }
 
-// A transposed convolution as plain ones: one for each phase of the stride, with the taps that reach it. This
-// takes the dimensions from `d` on, and its result has channels last.
+// Computes a transposed convolution as several ordinary ones, so that no work is spent on inserted zeros.
+// With a stride of s, the outputs at positions p, p + s, p + 2s... form phase p. Only every s-th tap reaches
+// a phase, so each phase is a convolution of stride 1 with those taps. The phases are then interleaved.
+//
+// The function recurses over the spatial dimensions. `pads` has the input's padding for those already
+// handled, in the order of constant_pad_nd, so its length gives the depth. The result has the channels as its
+// last dimension.
 Tensor convolve_phases(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
                        int64_t groups, const SizeList& pads = {}) {
   const int64_t d = pads.size() / 2;
   if (d == size.size()) {
-    bool is_even = true;
+    // The convolution can do the padding itself if that is the same on both sides, and not negative.
+    bool is_symmetric = true;
     SizeList padding;
     for (int64_t i = pads.size() - 2; i >= 0; i -= 2) {
-      is_even =
-          is_even && pads[i].value() >= 0 && is_constant(pads[i + 1], static_cast<double>(pads[i].value()));
+      is_symmetric = is_symmetric && pads[i].value() >= 0 &&
+                     is_constant(pads[i + 1], static_cast<double>(pads[i].value()));
       padding.push_back(pads[i]);
     }
-    return convolution(is_even ? x : constant_pad_nd(x, pads), turn_kernel(weight, groups), Tensor(), {1},
-                       is_even ? padding : SizeList{0}, s.dilation, false, {0}, groups)
+    return convolution(is_symmetric ? x : constant_pad_nd(x, pads), turn_kernel(weight, groups), Tensor(),
+                       {1}, is_symmetric ? padding : SizeList{0}, s.dilation, false, {0}, groups)
         .movedim(1, -1);
   }
   const int64_t stride = s.stride[d];
   const Size count = (size[d] + (stride - 1)) / stride;
   TensorList phases(stride);
-  Tensor some;
+  Tensor any_phase;
   for (int64_t phase = 0; phase < stride; ++phase) {
-    const auto [ahead, first] = std::div(phase + s.padding[d], stride);
+    const auto [shift, first] = std::div(phase + s.padding[d], stride);
     const int64_t taps = ceil_div(std::max<int64_t>(weight.size(2 + d) - first, 0), stride);
     if (taps == 0) continue;
-    const SizeList pad{s.span(d, taps) - 1 - ahead, count + ahead - size_of(x, 2 + d)};
-    some = phases[phase] = convolve_phases(
-        x, stride == 1 ? weight : weight.slice(2 + d, first, kNone, stride), size, s, groups, pad + pads);
+    const SizeList pad{s.span(d, taps) - 1 - shift, count + shift - size_of(x, 2 + d)};
+    const Tensor phase_weight = stride == 1 ? weight : weight.slice(2 + d, first, kNone, stride);
+    phases[phase] = convolve_phases(x, phase_weight, size, s, groups, pad + pads);
+    any_phase = phases[phase];
   }
-  if (stride == 1) return some;
-  for (Tensor& phase : phases) phase = phase.defined() ? phase : some.new_zeros({}).expand(sizes_of(some));
+  if (stride == 1) return any_phase;
+  // A phase that no tap reaches is all zeros.
+  for (Tensor& phase : phases) {
+    if (!phase.defined()) phase = any_phase.new_zeros({}).expand(sizes_of(any_phase));
+  }
   return stack(phases, 2 + d).flatten(1 + d, 2 + d).slice(1 + d, 0, size[d]);
 }
 
+// A transposed convolution with an output of spatial size `size`. It goes by phases if there are at most 8 of
+// them, and otherwise by a matmul whose columns are then summed into the image (col2im).
 Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
                            int64_t groups) {
-  bool by_phases = x.dtype() == DType::float32 && x.numel() > 0 && weight.numel() > 0;
+  bool use_phases = x.dtype() == DType::float32 && x.numel() > 0 && weight.numel() > 0;
   for (int64_t d = 0, phases = 1; d < size.size(); ++d) {
     phases *= std::min<int64_t>(s.stride[d], 16);
-    // With more padding than that, it could cut off more than the input has.
-    by_phases = by_phases && phases <= 8 && (s.stride[d] == 1 || s.dilation[d] == 1) &&
-                s.padding[d] < s.span(d, size_of(weight, 2 + d).value()) && size[d].example_() > 0;
+    // If the padding reached the kernel's span, a phase could crop more than the input has.
+    use_phases = use_phases && phases <= 8 && (s.stride[d] == 1 || s.dilation[d] == 1) &&
+                 s.padding[d] < s.span(d, size_of(weight, 2 + d).value()) && size[d].example_() > 0;
   }
-  if (by_phases) return convolve_phases(x, weight, size, s, groups).movedim(-1, 1);
-  const Tensor columns = matmul(grouped_weight(weight, groups).flatten(2).mT(), grouped(x, groups));
-  const SizeList shape = SizeList{size_of(x, 0), size_of(weight, 1) * groups} + spatial(weight) + spatial(x);
+  if (use_phases) return convolve_phases(x, weight, size, s, groups).movedim(-1, 1);
+  const Tensor columns = matmul(split_weight_groups(weight, groups).flatten(2).mT(), split_groups(x, groups));
+  const SizeList shape =
+      SizeList{size_of(x, 0), size_of(weight, 1) * groups} + spatial_sizes(weight) + spatial_sizes(x);
   return fold(columns.view(shape), size, s.stride, s.padding, s.dilation);
 }
 
@@ -78,12 +92,13 @@ void check_bias(const Tensor& bias, const Tensor& input, int64_t channels) {
 }
 
 template <class Args>
-cpu::Convolution plan_of(const Args& a) {
+cpu::Convolution convolution_plan(const Args& a) {
   return plan_convolution(a.input.shape(), a.weight.shape(), values(a.stride), values(a.padding),
                           values(a.dilation), a.groups.value());
 }
 
-// The public forms also take one image without a batch dimension.
+// The ref of conv1d, conv2d and so on. Unlike `convolution`, they also take one image without a batch
+// dimension.
 template <class Args>
 Tensor convolve(const Args& a, int64_t dims, const Tensor& input, const SizeList& padding,
                 bool transposed = false, const SizeList& output_padding = {0}) {
@@ -94,38 +109,40 @@ Tensor convolve(const Args& a, int64_t dims, const Tensor& input, const SizeList
   return batched ? result : result.squeeze(0);
 }
 
-// With "same", an odd amount of padding puts the extra element last.
+// For padding="valid" or "same". With "same", an odd total of padding puts the extra element at the end.
 template <class Args>
-Tensor convolve_named(const Args& a, int64_t dims) {
+Tensor convolve_with_padding_mode(const Args& a, int64_t dims) {
   if (a.padding == "valid") return convolve(a, dims, a.input, {0});
   check(a.padding == "same", "the padding must be 'valid' or 'same', not '{}'", a.padding);
   check_rank(a.weight, dims + 2, dims + 2, "the weight");
   const Sliding s(dims, values(a.stride), {0}, values(a.dilation));
   check(s.stride == Shape::filled(dims, 1), "padding 'same' needs a stride of 1, not {}", s.stride);
-  SizeList both;
+  SizeList each_side;
   Shape extra;
   for (int64_t d = 0; d < dims; ++d) {
     const int64_t total = s.span(d, size_of(a.weight, 2 + d).value()) - 1;
-    both.push_back(total / 2);
+    each_side.push_back(total / 2);
     extra = Shape{0, total % 2} + extra;
   }
-  return convolve(a, dims, std::ranges::max(extra) > 0 ? constant_pad_nd(a.input, extra) : a.input, both);
+  return convolve(a, dims, std::ranges::max(extra) > 0 ? constant_pad_nd(a.input, extra) : a.input,
+                  each_side);
 }
 
-// A transposed convolution is the same relation between two images, read the other way. The larger may have
-// room for more windows than the smaller has pixels.
-Tensor cropped(Tensor t, const Tensor& small) {
+// Crops the spatial dimensions of `t` to those of `small`. With output padding, a transposed convolution's
+// output may have room for more windows than its input has pixels.
+Tensor crop_like(Tensor t, const Tensor& small) {
   for (int64_t d = 2; d < small.dim(); ++d) t = t.slice(d, 0, size_of(small, d));
   return t;
 }
 
+// The input gradient of a convolution is a transposed convolution, and the other way round.
 template <class Args>
 Tensor input_gradient(const Args& a, const Tensor& grad) {
   const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
   if (!a.transposed)
-    return spread_windows(widened(grad), conjugate(widened(a.weight)), spatial(a.input), s.stride, s.padding,
-                          s.dilation, a.groups.value());
-  return cropped(
+    return spread_windows(widened(grad), conjugate(widened(a.weight)), spatial_sizes(a.input), s.stride,
+                          s.padding, s.dilation, a.groups.value());
+  return crop_like(
       convolution(grad, conjugate(a.weight), Tensor(), s.stride, s.padding, s.dilation, false, {0}, a.groups),
       a.input);
 }
@@ -133,13 +150,13 @@ Tensor input_gradient(const Args& a, const Tensor& grad) {
 template <class Args>
 Tensor weight_gradient(const Args& a, const Tensor& grad) {
   const Tensor input = conjugate(a.input);
-  return correlate(a.transposed ? input : grad, a.transposed ? grad : input, values(spatial(a.weight)),
+  return correlate(a.transposed ? input : grad, a.transposed ? grad : input, values(spatial_sizes(a.weight)),
                    values(a.stride), values(a.padding), values(a.dilation), a.groups.value());
 }
 
 Tensor bias_gradient(const Tensor& grad) { return sum(grad.movedim(1, -1), row_major_order(grad.dim() - 1)); }
 
-// Of the convolution that makes `small` from `large`.
+// Checks the arguments of `correlate`, and describes the convolution that computes `small` from `large`.
 cpu::Convolution correlation_plan(const op_correlate::Args& a) {
   check_rank(a.large, 3, kMaxRank);
   check_rank(a.small, a.large.dim(), a.large.dim(), "the gradient");
@@ -148,8 +165,11 @@ cpu::Convolution correlation_plan(const op_correlate::Args& a) {
       plan_convolution(a.large.shape(), Shape{a.small.size(1), a.large.size(1) / a.groups} + a.kernel,
                        a.stride, a.padding, a.dilation, a.groups);
   bool fits = a.small.size(0) == plan.batch;
-  for (int64_t d = 0; d < a.kernel.size(); ++d)
-    fits = fits && a.small.size(2 + d) <= std::exchange(plan.window.output[d], a.small.size(2 + d));
+  for (int64_t d = 0; d < a.kernel.size(); ++d) {
+    // `small` may cover fewer windows than `large` has room for. See crop_like().
+    fits = fits && a.small.size(2 + d) <= plan.window.output[d];
+    plan.window.output[d] = a.small.size(2 + d);
+  }
   check(fits, "shape {} does not come from convolving shape {}", a.small.shape(), a.large.shape());
   return plan;
 }
@@ -174,7 +194,8 @@ cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const
   return {w, input[0], input[1], weight[0], groups};
 }
 
-// A transposed convolution to a given size. Its ref multiplies some padding too, which is not counted.
+// A transposed convolution with a given output size. `flops` leaves out the padding that the ref also
+// multiplies.
 TAPER_OP(spread_windows,
          "taper::spread_windows(Tensor self, Tensor weight, SymInt[] size, int[] stride, int[] padding, "
          "int[] dilation, int groups) -> Tensor"){
@@ -194,15 +215,15 @@ TAPER_OP(convolution,
       [](const Args& a) { return !a.transposed && fits_float32(a.input.dtype()) && a.weight.numel() > 0; },
   .meta =
       [](const Args& a) {
-        const Shape shape = output_shape(plan_of(a));
+        const Shape shape = output_shape(convolution_plan(a));
         same_dtype(a.input, a.weight);
         check_bias(a.bias, a.input, shape[1]);
         return image_spec(shape, is_channels_last(a.weight) ? a.weight : a.input);
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_convolution(c, out, a.input, plan_of(a), pack_weight({a.weight}, Tensor(), a.groups.value(), 0),
-                        {a.bias});
+        run_convolution(c, out, a.input, convolution_plan(a),
+                        pack_weight({a.weight}, Tensor(), a.groups.value(), 0), {a.bias});
       },
   .ref =
       [](const Args& a) {
@@ -211,7 +232,7 @@ TAPER_OP(convolution,
         const int64_t dims = a.input.dim() - 2;
         const int64_t groups = a.groups.value();
         const Sliding s(dims, values(a.stride), values(a.padding), values(a.dilation));
-        const Shape kernel = values(spatial(a.weight));
+        const Shape kernel = values(spatial_sizes(a.weight));
         const DType dtype = same_dtype(a.input, a.weight);
         SizeList size;
         Tensor result;
@@ -230,9 +251,10 @@ TAPER_OP(convolution,
                                   groups);
           result = result.contiguous(format_of(a.input));
         } else {
-          plan_of(a);
+          convolution_plan(a);  // Checks the shapes.
           for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));
-          result = einsum("gock,ngcpk->ngop", {grouped_weight(widened(a.weight), groups),
+          // n: batch, g: group, o: output channel, c: input channel, p: output pixel, k: tap.
+          result = einsum("gock,ngcpk->ngop", {split_weight_groups(widened(a.weight), groups),
                                                grouped_windows(widened(a.input), kernel, s, groups)});
           result = result.reshape(SizeList{size_of(a.input, 0), size_of(a.weight, 0)} + size).contiguous();
         }
@@ -244,7 +266,7 @@ TAPER_OP(convolution,
           {Arg::bias, kNothing, [](const Args&, const Back& b) { return bias_gradient(b.grad); }}},
   .flops =
       [](const Args& a) {
-        return 2 * a.input.size(0) * product(plan_of(a).window.output) * a.weight.numel();
+        return 2 * a.input.size(0) * product(convolution_plan(a).window.output) * a.weight.numel();
       },
 };
 
@@ -272,15 +294,15 @@ TAPER_OP(conv3d,
 TAPER_OP(conv1d_padding,
          "aten::conv1d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], str "
          "padding=\"valid\", SymInt[1] dilation=[1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 1); }};
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_with_padding_mode(a, 1); }};
 TAPER_OP(conv2d_padding,
          "aten::conv2d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[2] stride=[1, 1], str "
          "padding=\"valid\", SymInt[2] dilation=[1, 1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 2); }};
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_with_padding_mode(a, 2); }};
 TAPER_OP(conv3d_padding,
          "aten::conv3d.padding(Tensor input, Tensor weight, Tensor? bias=None, SymInt[3] stride=[1, 1, 1], "
          "str padding=\"valid\", SymInt[3] dilation=[1, 1, 1], SymInt groups=1) -> Tensor"){
-  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_named(a, 3); }};
+  .tags = Tag::autocast_low, .ref = [](const Args& a) { return convolve_with_padding_mode(a, 3); }};
 TAPER_OP(conv_transpose1d,
          "aten::conv_transpose1d(Tensor input, Tensor weight, Tensor? bias=None, SymInt[1] stride=[1], "
          "SymInt[1] padding=[0], SymInt[1] output_padding=[0], SymInt groups=1, SymInt[1] dilation=[1]) -> "
@@ -326,6 +348,7 @@ TAPER_OP(convolution_backward,
       [](const Args& a) {
         check(a.output_mask.size() == 3, "output_mask must have 3 entries");
         check_rank(a.grad_output, std::max<int64_t>(a.input.dim(), 3), a.input.dim(), "the gradient");
+        // This call is here to check the shapes.
         plan_convolution((a.transposed ? a.grad_output : a.input).shape(), a.weight.shape(), values(a.stride),
                          values(a.padding), values(a.dilation), a.groups.value());
         return std::array{a.output_mask[0] != 0 ? input_gradient(a, a.grad_output) : Tensor(),
@@ -334,7 +357,8 @@ TAPER_OP(convolution_backward,
       },
 };
 
-// The gradient of the weight that makes `small` from `large`.
+// The weight gradient of a convolution. `large` is the convolution's input, and `small` its output's
+// gradient. For a transposed convolution the two change roles.
 TAPER_OP(correlate,
          "taper::correlate(Tensor small, Tensor large, int[] kernel, int[] stride, int[] padding, int[] "
          "dilation, int groups) -> Tensor"){
@@ -361,19 +385,20 @@ TAPER_OP(correlate,
       [](const Args& a) {
         const cpu::Window w = correlation_plan(a).window;
         const Tensor patches =
-            cropped(windows(a.large, a.kernel, {a.kernel.size(), w.stride, w.padding, w.dilation}), a.small)
+            crop_like(windows(a.large, a.kernel, {a.kernel.size(), w.stride, w.padding, w.dilation}), a.small)
                 .flatten(a.large.dim())
                 .flatten(2, -2);
         const Size inputs = size_of(a.large, 1) / a.groups;
         return einsum("ngop,ngcpk->gock",
-                      {grouped(a.small, a.groups), patches.unflatten(1, {a.groups, inputs})})
+                      {split_groups(a.small, a.groups), patches.unflatten(1, {a.groups, inputs})})
             .reshape(SizeList{size_of(a.small, 1), inputs} + a.kernel);
       },
   .flops = [](const Args& a) { return 2 * a.small.numel() * a.large.size(1) / a.groups * product(a.kernel); },
 };
 
-// The weight that convolves the other way: inputs for outputs, and taps reversed. The kernel's result has
-// its outputs innermost, which is how they are packed.
+// The weight with which an ordinary convolution computes a transposed one: input and output channels are
+// swapped, and the taps reversed. The CPU kernel's result has its output channels innermost, which suits
+// packing.
 TAPER_OP(turn_kernel, "taper::turn_kernel(Tensor self, int groups) -> Tensor"){
   .tags = Tag::may_alias,
   .accepts =
@@ -395,6 +420,7 @@ TAPER_OP(turn_kernel, "taper::turn_kernel(Tensor self, int groups) -> Tensor"){
         c.parallel_for(
             pairs, taps,
             [&](int64_t begin, int64_t end) {
+              // Transpose [channel pairs, taps]. The negative row stride reverses the taps.
               cpu::kernels().transpose(pointer<float>(out) + (taps - 1) * pairs + begin, -pairs,
                                        pointer<float>(in) + begin * taps, taps, end - begin, taps);
             },
@@ -404,7 +430,7 @@ TAPER_OP(turn_kernel, "taper::turn_kernel(Tensor self, int groups) -> Tensor"){
       [](const Args& a) {
         check_rank(a.self, 3, kMaxRank);
         const Tensor swapped = a.self.unflatten(0, {a.groups, -1}).transpose(1, 2).flatten(0, 1);
-        return product(values(spatial(a.self))) == 1
+        return product(values(spatial_sizes(a.self))) == 1
                    ? swapped
                    : swapped.flip(row_major_order(a.self.dim()).slice(2, a.self.dim()));
       },

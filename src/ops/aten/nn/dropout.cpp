@@ -1,4 +1,4 @@
-// Dropout, and other noise that only training adds.
+// Dropout, and other noise that is added only in training.
 #include "backends/cpu/kernels/kernels.h"
 #include "core/random.h"
 #include "ops/support/define.h"
@@ -6,21 +6,24 @@
 namespace taper::detail {
 namespace {
 
+// A bool mask in which each element is dropped (false) with probability `p`.
 Tensor keep_mask(const Tensor& like, const SizeList& sizes, double p) {
   return mask_from_key(random_key(like.device()), sizes, 1 - p);
 }
 
-double survivor_scale(double p) { return p == 1 ? 0 : 1 / (1 - p); }
+double dropout_scale(double p) { return p == 1 ? 0 : 1 / (1 - p); }
 
-SizeList channels_of(const Tensor& t) {
+// The shape of a mask that drops whole channels: [batch, channels, 1, 1...].
+SizeList channel_mask_sizes(const Tensor& t) {
   SizeList sizes = sizes_of(t);
   for (int64_t d = 2; d < t.dim(); ++d) sizes[d] = 1;
   return sizes;
 }
 
-// Dropped values become SELU's lower limit, and the result is rescaled to keep its mean and variance.
+// Alpha dropout sets dropped values to SELU's lower limit, and then restores the mean of 0 and the variance
+// of 1.
 template <class Args>
-Tensor drop_to_limit(const Args& a, const SizeList& sizes) {
+Tensor alpha_dropout_ref(const Args& a, const SizeList& sizes) {
   if (check_probability(a.p) == 0 || !a.train || a.input.numel() == 0) return a.input;
   if (a.p == 1) return a.input * 0;
   constexpr double kLimit = -1.7580993408473766;
@@ -38,7 +41,7 @@ TAPER_OP(native_dropout, "aten::native_dropout(Tensor input, float p, bool? trai
         if (a.input.numel() == 0) return std::array{a.input.clone(), empty_like(a.input)};
         if (!a.train.value_or(true)) return std::array{a.input.clone(), ones_like(a.input, DType::bool_)};
         const Tensor mask = keep_mask(a.input, sizes_of(a.input), a.p);
-        return std::array{a.input * mask * survivor_scale(a.p), mask};
+        return std::array{a.input * mask * dropout_scale(a.p), mask};
       },
 };
 
@@ -74,15 +77,16 @@ TAPER_OP(feature_dropout, "aten::feature_dropout(Tensor input, float p, bool tra
         if (check_probability(a.p) == 0 || !a.train) return a.input;
         if (a.p == 1) return a.input * 0;
         check_rank(a.input, 2, kMaxRank);
-        return a.input * keep_mask(a.input, channels_of(a.input), a.p) * survivor_scale(a.p);
+        return a.input * keep_mask(a.input, channel_mask_sizes(a.input), a.p) * dropout_scale(a.p);
       },
 };
 
 TAPER_OP(alpha_dropout, "aten::alpha_dropout(Tensor input, float p, bool train) -> Tensor"){
   .tags = Tag::random | Tag::may_alias,
-  .ref = [](const Args& a) { return drop_to_limit(a, sizes_of(a.input)); },
+  .ref = [](const Args& a) { return alpha_dropout_ref(a, sizes_of(a.input)); },
 };
 
+// Draws a random 64-bit key for mask_from_key.
 TAPER_OP(random_key, "taper::random_key(Device device) -> Tensor"){
   .tags = Tag::random,
   .meta = [](const Args&) { return Spec{{}, DType::int64}; },
@@ -90,8 +94,8 @@ TAPER_OP(random_key, "taper::random_key(Device device) -> Tensor"){
             const Tensor& out) { *pointer<uint64_t>(out) = Draws(kNone).bits(); },
 };
 
-// True with chance `p`. Each element is a hash of the key and its place, so threads share the work, and a
-// backward pass can make the mask again.
+// A mask whose elements are true with probability `p`. Each is a hash of the key and its own index, so
+// threads can share the work, and a backward pass can compute the mask again in place of saving it.
 TAPER_OP(mask_from_key, "taper::mask_from_key(Tensor key, SymInt[] size, float p) -> Tensor"){
   .meta =
       [](const Args& a) {
@@ -109,7 +113,7 @@ TAPER_OP(mask_from_key, "taper::mask_from_key(Tensor key, SymInt[] size, float p
 
 TAPER_OP(feature_alpha_dropout, "aten::feature_alpha_dropout(Tensor input, float p, bool train) -> Tensor"){
   .tags = Tag::random | Tag::may_alias,
-  .ref = [](const Args& a) { return drop_to_limit(a, channels_of(a.input)); },
+  .ref = [](const Args& a) { return alpha_dropout_ref(a, channel_mask_sizes(a.input)); },
 };
 
 TAPER_OP(rrelu,

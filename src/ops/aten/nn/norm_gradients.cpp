@@ -1,13 +1,14 @@
-// The gradients of norms, and the operators on channels that batch norm is made of.
+// The backward operators of the norms, and the per-channel operators that batch norm is built from.
 #include "backends/cpu/kernels/channels.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-// The gradient of normalizing over `dims`, given that of the normalized values.
-Tensor through_normalization(const Tensor& grad, const Tensor& normalized, const Tensor& rstd,
-                             const Shape& dims) {
+// Given the gradient of normalized = (x - mean) * rstd, returns that of x. The two subtracted terms are the
+// paths through the mean and the variance, which are taken over `dims`.
+Tensor normalization_backward(const Tensor& grad, const Tensor& normalized, const Tensor& rstd,
+                              const Shape& dims) {
   return (grad - mean(grad, dims, true) - normalized * mean(grad * normalized, dims, true)) * rstd;
 }
 
@@ -18,25 +19,26 @@ Shape all_but_channels(const Tensor& t) {
   return dims;
 }
 
-bool suits_channel_kernel(const Tensor& t) {
+bool has_channel_kernel(const Tensor& t) {
   return t.dtype() == DType::float32 && t.dim() >= 2 && t.numel() > 0;
 }
 
-// Channels are innermost, if they are so already, or else second.
-Shape kernel_order(const Tensor& t) {
+// The kernels take channels-last or contiguous data. This picks the one that `t` probably has already.
+Shape channel_kernel_order(const Tensor& t) {
   return t.stride(1) == 1 ? channels_last_order(t.dim()) : row_major_order(t.dim());
 }
 
+// Views `t`, dense in channel_kernel_order(), as [outer, channels, inner].
 cpu::Axis channel_axis(const Tensor& t) {
-  const int64_t inner = dense_strides(t.shape(), kernel_order(t))[1];
+  const int64_t inner = dense_strides(t.shape(), channel_kernel_order(t))[1];
   return {t.numel() / (t.size(1) * inner), t.size(1), inner};
 }
 
-std::array<Spec, 2> per_channel(const Tensor& t) {
+std::array<Spec, 2> per_channel_specs(const Tensor& t) {
   return {Spec{{t.size(1)}, t.dtype()}, Spec{{t.size(1)}, t.dtype()}};
 }
 
-Tensor on_channels(const Tensor& vector, const Tensor& t) { return along(vector, 1, t.dim()); }
+Tensor along_channels(const Tensor& vector, const Tensor& t) { return along(vector, 1, t.dim()); }
 
 }  // namespace
 
@@ -54,43 +56,46 @@ TAPER_OP(native_group_norm_backward,
         const Tensor rstd = a.rstd.reshape({a.N, a.group, 1, 1});
         const Tensor normalized = (a.input.reshape(grouped) - a.mean.reshape_as(rstd)) * rstd;
         const Tensor weighted = a.weight.defined() ? grad * a.weight.reshape({a.group, grouped[2], 1}) : grad;
-        return std::array{a.output_mask[0] != 0
-                              ? through_normalization(weighted, normalized, rstd, {2, 3}).reshape_as(a.input)
-                              : Tensor(),
-                          a.output_mask[1] != 0 ? sum(grad * normalized, {0, 3}).flatten() : Tensor(),
-                          a.output_mask[2] != 0 ? sum(grad, {0, 3}).flatten() : Tensor()};
+        Result grads;
+        if (a.output_mask[0] != 0)
+          grads[0] = normalization_backward(weighted, normalized, rstd, {2, 3}).reshape_as(a.input);
+        if (a.output_mask[1] != 0) grads[1] = sum(grad * normalized, {0, 3}).flatten();
+        if (a.output_mask[2] != 0) grads[2] = sum(grad, {0, 3}).flatten();
+        return grads;
       },
 };
 
-// Each channel's variance and mean.
+// The biased variance and the mean of each channel.
 TAPER_OP(channel_moments, "taper::channel_moments(Tensor self) -> (Tensor, Tensor)"){
-  .accepts = [](const Args& a) { return suits_channel_kernel(a.self); },
-  .meta = [](const Args& a) { return per_channel(a.self); },
+  .accepts = [](const Args& a) { return has_channel_kernel(a.self); },
+  .meta = [](const Args& a) { return per_channel_specs(a.self); },
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
-        const Tensor x = dense(a.self, DType::float32, kernel_order(a.self));
+        const Tensor x = dense(a.self, DType::float32, channel_kernel_order(a.self));
         cpu::channel_moments(c, channel_axis(a.self), pointer<float>(x), pointer<float>(out[0]),
                              pointer<float>(out[1]));
       },
   .ref = [](const Args& a) { return var_mean(a.self, all_but_channels(a.self), Scalar(0), false); },
   .vjp = {Arg::self, Arg::self | kResult,
           [](const Args& a, const Back& b) {
+            // d variance / dx = 2 (x - mean) / count, and d mean / dx = 1 / count.
             const Size count = numel_of(a.self) / size_of(a.self, 1);
             return scale_channels(a.self, b.results[1], b.grad * 2 / count,
                                   b.grads[1].defined() ? b.grads[1] / count : Tensor());
           }},
 };
 
-// (self - center) * scale + shift, with one of each for a channel.
+// (self - center) * scale + shift, where the last three have one value for each channel. The ref folds the
+// center into the shift, so that the large tensor sees one multiply-add.
 TAPER_OP(scale_channels,
          "taper::scale_channels(Tensor self, Tensor center, Tensor scale, Tensor? shift) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return addcmul(on_channels(scale_and_shift(-a.center, a.scale, a.shift), a.self), a.self,
-                       on_channels(a.scale, a.self));
+        return addcmul(along_channels(scale_and_shift(-a.center, a.scale, a.shift), a.self), a.self,
+                       along_channels(a.scale, a.self));
       },
   .vjp = {{Arg::self, Arg::scale,
-           [](const Args& a, const Back& b) { return b.grad * on_channels(a.scale, a.self); }},
+           [](const Args& a, const Back& b) { return b.grad * along_channels(a.scale, a.self); }},
           {Arg::center | Arg::scale | Arg::shift, Arg::self | Arg::center | Arg::scale,
            [](const Args& a, const Back& b) {
              const auto [total, product] = channel_sums(b.grad, a.self, a.center);
@@ -102,13 +107,13 @@ TAPER_OP(scale_channels,
 TAPER_OP(channel_sums, "taper::channel_sums(Tensor self, Tensor other, Tensor center) -> (Tensor, Tensor)"){
   .accepts =
       [](const Args& a) {
-        return suits_channel_kernel(a.self) && a.other.shape() == a.self.shape() &&
+        return has_channel_kernel(a.self) && a.other.shape() == a.self.shape() &&
                a.other.dtype() == a.self.dtype() && a.center.shape() == Shape{a.self.size(1)};
       },
-  .meta = [](const Args& a) { return per_channel(a.self); },
+  .meta = [](const Args& a) { return per_channel_specs(a.self); },
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
-        const Shape order = kernel_order(a.other);
+        const Shape order = channel_kernel_order(a.other);
         const std::array in{dense(a.self, DType::float32, order), dense(a.other, DType::float32, order),
                             dense(a.center, DType::float32)};
         cpu::channel_sums(c, channel_axis(a.other), pointer<float>(in[0]), pointer<float>(in[1]),
@@ -117,7 +122,8 @@ TAPER_OP(channel_sums, "taper::channel_sums(Tensor self, Tensor other, Tensor ce
   .ref =
       [](const Args& a) {
         const Shape dims = all_but_channels(a.self);
-        return std::array{sum(a.self, dims), sum(a.self * (a.other - on_channels(a.center, a.self)), dims)};
+        return std::array{sum(a.self, dims),
+                          sum(a.self * (a.other - along_channels(a.center, a.self)), dims)};
       },
 };
 
@@ -133,18 +139,22 @@ TAPER_OP(native_batch_norm_backward,
         const Tensor rstd = a.train ? a.save_invstd : rsqrt(a.running_var + a.eps);
         const auto [total, product] = channel_sums(a.grad_out, a.input, center);
         const Size count = numel_of(a.input) / size_of(a.input, 1);
-        const Tensor grad =
-            a.train
-                ? a.grad_out - scale_channels(a.input, center, product * square(rstd) / count, total / count)
-                : a.grad_out;
-        return std::array{
-          a.output_mask[0] != 0 ? grad * on_channels(scale_and_shift(rstd, a.weight, Tensor()), grad)
-                                : Tensor(),
-          a.output_mask[1] != 0 ? product * rstd : Tensor(), a.output_mask[2] != 0 ? total : Tensor()};
+        // In training the statistics depend on the input too. This is normalization_backward(), from the two
+        // sums.
+        Tensor grad = a.grad_out;
+        if (a.train)
+          grad = grad - scale_channels(a.input, center, product * square(rstd) / count, total / count);
+        Result grads;
+        if (a.output_mask[0] != 0)
+          grads[0] = grad * along_channels(scale_and_shift(rstd, a.weight, Tensor()), grad);
+        if (a.output_mask[1] != 0) grads[1] = product * rstd;
+        if (a.output_mask[2] != 0) grads[2] = total;
+        return grads;
       },
 };
 
-// The gradients of layer norm's input, weight and bias, or with no mean those of RMS norm.
+// The gradients of the input, weight and bias of a layer norm over the last `dims` dimensions. Without a
+// mean, they are those of an RMS norm.
 TAPER_OP(row_norm_backward,
          "taper::row_norm_backward(Tensor grad, Tensor input, int dims, Tensor? mean, Tensor rstd, Tensor? "
          "weight) -> (Tensor, Tensor, Tensor)"){
@@ -178,13 +188,14 @@ TAPER_OP(row_norm_backward,
         const Shape dims = row_major_order(a.input.dim()).slice(a.input.dim() - a.dims, a.input.dim());
         const Tensor normalized = (a.mean.defined() ? a.input - a.mean : a.input) * a.rstd;
         const Tensor weighted = scale_and_shift(a.grad, a.weight, Tensor());
-        const auto over_rows = [&](const Tensor& t) {
+        const auto sum_over_rows = [&](const Tensor& t) {
+          // The added dimension keeps the list of dimensions from being empty, which would mean all of them.
           return sum(t.unsqueeze(0), row_major_order(dims[0] + 1));
         };
-        return std::array{a.mean.defined()
-                              ? through_normalization(weighted, normalized, a.rstd, dims)
-                              : (weighted - normalized * mean(weighted * normalized, dims, true)) * a.rstd,
-                          over_rows(a.grad * normalized), over_rows(a.grad)};
+        const Tensor grad_input =
+            a.mean.defined() ? normalization_backward(weighted, normalized, a.rstd, dims)
+                             : (weighted - normalized * mean(weighted * normalized, dims, true)) * a.rstd;
+        return std::array{grad_input, sum_over_rows(a.grad * normalized), sum_over_rows(a.grad)};
       },
 };
 
@@ -196,7 +207,9 @@ TAPER_OP(native_layer_norm_backward,
         check(a.output_mask.size() == 3, "output_mask must have 3 entries");
         Result grads =
             row_norm_backward(a.grad_out, a.input, a.normalized_shape.size(), a.mean, a.rstd, a.weight);
-        for (int i = 0; i < 3; ++i) grads[i] = a.output_mask[i] != 0 ? grads[i] : Tensor();
+        for (int i = 0; i < 3; ++i) {
+          if (a.output_mask[i] == 0) grads[i] = Tensor();
+        }
         return grads;
       },
 };

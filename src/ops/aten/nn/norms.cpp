@@ -1,26 +1,28 @@
-// Layer, RMS, group, batch and instance norm.
+// Layer, RMS, group, batch, instance and weight norm.
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
 
 namespace taper::detail {
 namespace {
 
-Shape last_dims(const Tensor& t, const SizeList& normalized_shape,
-                std::initializer_list<const Tensor*> parameters = {}) {
+// Checks `t` and the weight and bias against `normalized_shape`, and returns the dimensions that are
+// normalized.
+Shape normalized_dims(const Tensor& t, const SizeList& normalized_shape,
+                      std::initializer_list<const Tensor*> parameters = {}) {
   const Shape shape = examples(normalized_shape);
-  const int64_t lead = t.dim() - shape.size();
+  const int64_t first = t.dim() - shape.size();
   check_floating(t);
-  check(!shape.empty() && lead >= 0 && t.shape().slice(lead, t.dim()) == shape,
+  check(!shape.empty() && first >= 0 && t.shape().slice(first, t.dim()) == shape,
         "shape {} does not end in the normalized shape {}", t.shape(), shape);
   for (const Tensor* p : parameters) {
     if (p->defined())
       check(p->shape() == shape, "a weight or bias has shape {}, not the normalized shape {}", p->shape(),
             shape);
   }
-  return row_major_order(t.dim()).slice(lead, t.dim());
+  return row_major_order(t.dim()).slice(first, t.dim());
 }
 
-// Statistics have the input's type, or the parameters' where those are float32 beside 16-bit floats.
+// The dtype of the mean and rstd. It is the input's, or float32 if a 16-bit input has float32 parameters.
 DType statistics_type(const Tensor& input, std::initializer_list<const Tensor*> parameters) {
   DType dtype = input.dtype();
   for (const Tensor* p : parameters) {
@@ -31,9 +33,10 @@ DType statistics_type(const Tensor& input, std::initializer_list<const Tensor*> 
   return dtype;
 }
 
-bool suits_row_kernel(const Tensor& t) { return fits_float32(t.dtype()) && t.numel() > 0; }
+bool has_norm_kernel(const Tensor& t) { return fits_float32(t.dtype()) && t.numel() > 0; }
 
-// `statistics` is null for RMS norm.
+// The CPU kernel of layer norm and RMS norm. `statistics` points to the two results, mean and rstd, or is
+// null for RMS norm.
 void normalize_rows(const Context& c, const Tensor& input, int64_t length, const Tensor& weight,
                     const Tensor& bias, double eps, const Tensor& out, const Tensor* statistics) {
   const Tensor x = dense(input, DType::float32);
@@ -54,12 +57,14 @@ void normalize_rows(const Context& c, const Tensor& input, int64_t length, const
         moments[i] = cpu::kernels().normalize(row);
     });
   });
-  for (int i = 0; statistics && i < 2; ++i) {
-    cpu::convert(
-        {pointer(statistics[i]), statistics[i].dtype()},
-        {reinterpret_cast<std::byte*>(i == 0 ? &moments[0].mean : &moments[0].rstd), DType::float32, 2},
-        rows);
-  }
+  if (!statistics) return;
+  // `moments` interleaves the two statistics, so each is read with a stride of 2.
+  const auto store = [&](const Tensor& result, float* first) {
+    cpu::convert({pointer(result), result.dtype()}, {reinterpret_cast<std::byte*>(first), DType::float32, 2},
+                 rows);
+  };
+  store(statistics[0], &moments[0].mean);
+  store(statistics[1], &moments[0].rstd);
 }
 
 double rms_epsilon(const Tensor& t, std::optional<double> eps) {
@@ -77,7 +82,7 @@ void check_channels(const Tensor& input, std::initializer_list<const Tensor*> pa
   }
 }
 
-// One value has no variance. Where the count varies, the check becomes part of the graph.
+// A single value has no variance. If the count varies between runs, the check becomes a node of the graph.
 void check_several_values(Size count) {
   constexpr const char* kMessage =
       "a norm that takes its statistics from the input needs more than one value for each channel. Give a "
@@ -86,14 +91,14 @@ void check_several_values(Size count) {
   _assert_scalar(calculate(Arithmetic::ne, count, 1), kMessage);
 }
 
-void update_average(const Tensor& average, const Tensor& value, double momentum) {
+void update_running_average(const Tensor& average, const Tensor& value, double momentum) {
   const NoGrad no_grad;
   if (average.defined()) average.copy_(value * momentum + average * (1 - momentum));
 }
 
 template <class Args>
 Tensor reciprocal_rms(const Args& a) {
-  const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight});
+  const Shape dims = normalized_dims(a.input, a.normalized_shape, {&a.weight});
   return rsqrt(mean(square(widened(a.input)), dims, true) + rms_epsilon(a.input, a.eps));
 }
 
@@ -102,11 +107,12 @@ Tensor reciprocal_rms(const Args& a) {
 TAPER_OP(native_layer_norm,
          "aten::native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, "
          "float eps) -> (Tensor, Tensor, Tensor)"){
-  .accepts = [](const Args& a) { return suits_row_kernel(a.input); },
+  .accepts = [](const Args& a) { return has_norm_kernel(a.input); },
   .meta =
       [](const Args& a) {
         Shape kept = a.input.shape();
-        for (const int64_t d : last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias})) kept[d] = 1;
+        for (const int64_t d : normalized_dims(a.input, a.normalized_shape, {&a.weight, &a.bias}))
+          kept[d] = 1;
         const Spec statistic{kept, statistics_type(a.input, {&a.weight, &a.bias})};
         return std::array{Spec{a.input.shape(), a.input.dtype()}, statistic, statistic};
       },
@@ -117,7 +123,7 @@ TAPER_OP(native_layer_norm,
       },
   .ref =
       [](const Args& a) {
-        const Shape dims = last_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
+        const Shape dims = normalized_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
         const DType dtype = statistics_type(a.input, {&a.weight, &a.bias});
         const Tensor x = widened(a.input).contiguous();
         const auto [variance, center] = var_mean(x, dims, Scalar(0), true);
@@ -126,12 +132,12 @@ TAPER_OP(native_layer_norm,
                           (x.numel() == 0 ? zeros_like(center) : center).to(dtype), rstd.to(dtype)};
       },
   .vjp = {Arg::input | Arg::weight | Arg::bias, Arg::input | Arg::weight | kOtherResults,
-          [](const Args& a,
-             const Back& b) {  // The statistics are results too, and have gradients in a second derivative.
+          [](const Args& a, const Back& b) {
             const Tensor& center = b.results[1];
             const Tensor& rstd = b.results[2];
             Result grads =
                 row_norm_backward(b.grad, a.input, a.normalized_shape.size(), center, rstd, a.weight);
+            // The mean and rstd are results too, and get gradients when a second derivative is taken.
             const Size count = product(a.normalized_shape);
             if (b.grads[1].defined()) grads[0] = grads[0] + b.grads[1] / count;
             if (b.grads[2].defined())
@@ -152,10 +158,10 @@ TAPER_OP(layer_norm,
 TAPER_OP(rms_norm,
          "aten::rms_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, float? eps=None) -> "
          "Tensor"){
-  .accepts = [](const Args& a) { return suits_row_kernel(a.input); },
+  .accepts = [](const Args& a) { return has_norm_kernel(a.input); },
   .meta =
       [](const Args& a) {
-        last_dims(a.input, a.normalized_shape, {&a.weight});
+        normalized_dims(a.input, a.normalized_shape, {&a.weight});  // Checks the shapes.
         return Spec{a.input.shape(), a.input.dtype()};
       },
   .cpu =
@@ -183,6 +189,7 @@ TAPER_OP(native_group_norm,
         check(a.group > 0 && a.input.size(1) % a.group == 0, "{} channels cannot form {} groups",
               a.input.size(1), a.group);
         const DType dtype = statistics_type(a.input, {&a.weight, &a.bias});
+        // Group norm is a layer norm over each group's channels and pixels.
         const Size length = a.C / a.group * a.HxW;
         const auto [normalized, center, rstd] = native_layer_norm(
             widened(a.input).reshape({a.N, a.group, length}), {length}, Tensor(), Tensor(), a.eps);
@@ -205,8 +212,8 @@ TAPER_OP(group_norm,
       },
 };
 
-// With running statistics this is one scale and one shift, which fold into a convolution before it.
-
+// With running statistics, this is one scale and one shift, which the compiler folds into a preceding
+// convolution.
 TAPER_OP(native_batch_norm,
          "aten::native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? "
          "running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)"){
@@ -226,9 +233,10 @@ TAPER_OP(native_batch_norm,
                 x.shape());
           const Size count = numel_of(x) / size_of(x, 1);
           if (a.running_mean.defined() || a.running_var.defined()) check_several_values(count);
-          // Writes end a fused region, so they come before what a following activation can join.
-          update_average(a.running_mean, center, a.momentum);
-          update_average(a.running_var, variance.detach() * count / (count - 1), a.momentum);
+          // A write ends a fused region, so the updates come first. A following activation can then fuse with
+          // the result.
+          update_running_average(a.running_mean, center, a.momentum);
+          update_running_average(a.running_var, variance.detach() * count / (count - 1), a.momentum);
         }
         const Tensor result =
             scale_channels(x, center, scale_and_shift(rstd, a.weight, Tensor()), widened(a.bias))
@@ -245,7 +253,7 @@ TAPER_OP(batch_norm,
   .ref =
       [](const Args& a) {
         if (a.input.shape() == Shape{0}) return a.input.clone();
-        // The native operator refuses only what would ruin running statistics.
+        // native_batch_norm checks the count only if it has running statistics to update.
         if (a.training && !a.running_var.defined() && a.input.dim() >= 2 && a.input.numel() > 0)
           check_several_values(numel_of(a.input) / size_of(a.input, 1));
         return native_batch_norm(a.input, a.weight, a.bias, a.running_mean, a.running_var,
@@ -312,8 +320,8 @@ TAPER_OP(instance_norm,
         check_several_values(product(spatial));
         if (a.running_mean.defined() || a.running_var.defined()) {
           const auto [variance, center] = var_mean(widened(a.input).flatten(2), {2}, Scalar(1), false);
-          update_average(a.running_mean, mean(center, {0}), a.momentum);
-          update_average(a.running_var, mean(variance, {0}), a.momentum);
+          update_running_average(a.running_mean, mean(center, {0}), a.momentum);
+          update_running_average(a.running_var, mean(variance, {0}), a.momentum);
         }
         const Tensor normalized = layer_norm(widened(a.input), spatial, Tensor(), Tensor(), a.eps);
         return scale_and_shift(normalized, along(a.weight, 1, a.input.dim()), along(a.bias, 1, a.input.dim()))
@@ -325,6 +333,7 @@ TAPER_OP(_weight_norm, "aten::_weight_norm(Tensor v, Tensor g, int dim=0) -> Ten
   .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
+        // Here a `dim` of -1 means one norm over the whole tensor, as in PyTorch.
         return a.dim == -1 ? a.v * (a.g / linalg_vector_norm(a.v))
                            : _weight_norm_interface(a.v, a.g, a.dim)[0];
       },
@@ -334,6 +343,7 @@ TAPER_OP(_weight_norm_interface,
          "aten::_weight_norm_interface(Tensor v, Tensor g, int dim=0) -> (Tensor, Tensor)"){
   .ref =
       [](const Args& a) {
+        // The added dimension keeps `others` from being empty for a vector, which would mean all dimensions.
         Shape others = row_major_order(a.v.dim() + 1);
         others.erase(wrap_dim(a.dim, a.v.dim()));
         const Tensor norms = linalg_vector_norm(widened(a.v).unsqueeze(-1), 2, others, true).squeeze(-1);
@@ -348,6 +358,7 @@ TAPER_OP(_batch_norm_with_update,
       [](const Args& a) {
         const auto [result, center, rstd] = native_batch_norm(a.input, a.weight, a.bias, a.running_mean,
                                                               a.running_var, true, a.momentum, a.eps);
+        // The last result is a workspace that only cuDNN uses.
         return std::array{result, center, rstd, result.new_empty({0}, DType::uint8)};
       },
 };

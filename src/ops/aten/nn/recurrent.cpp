@@ -1,4 +1,5 @@
-// LSTM, GRU and plain recurrent layers. The input's share of every step is one large product.
+// LSTM, GRU and plain recurrent layers. The input's contribution to the gates does not depend on the state,
+// so one large matmul computes it for all time steps.
 #include "backends/cpu/kernels/matmul/gemm.h"
 #include "backends/cpu/kernels/recurrence.h"
 #include "ops/support/define.h"
@@ -6,12 +7,13 @@
 namespace taper::detail {
 namespace {
 
-struct State {
-  Tensor hidden, memory = {};  // Only an LSTM has the second.
+struct RecurrentState {
+  Tensor hidden;
+  Tensor memory = {};  // The cell state, which only an LSTM has.
 };
 
-// `x` and `h` are the input and the hidden state after their weights and biases.
-State advance(Cell cell, const Tensor& x, const Tensor& h, const State& state) {
+// One time step. `x` and `h` are the input and the hidden state, each after its linear layer.
+RecurrentState cell_step(Cell cell, const Tensor& x, const Tensor& h, const RecurrentState& state) {
   check(x.shape() == h.shape(), "the input gives gates of shape {}, but the hidden state gives {}", x.shape(),
         h.shape());
   if (cell == Cell::tanh || cell == Cell::relu) return {cell == Cell::tanh ? tanh(x + h) : relu(x + h)};
@@ -24,39 +26,43 @@ State advance(Cell cell, const Tensor& x, const Tensor& h, const State& state) {
     return t.slice(-1, width * first, width * (first + count));
   };
   if (cell == Cell::gru) {
-    const Tensor open = sigmoid(gate(x, 0, 2) + gate(h, 0, 2));
-    const Tensor candidate = tanh(addcmul(gate(x, 2), gate(open, 0), gate(h, 2)));
-    return {addcmul(candidate, gate(open, 1), state.hidden - candidate)};
+    // The gates are in the order: reset, update, candidate.
+    const Tensor activated = sigmoid(gate(x, 0, 2) + gate(h, 0, 2));
+    const Tensor candidate = tanh(addcmul(gate(x, 2), gate(activated, 0), gate(h, 2)));
+    return {addcmul(candidate, gate(activated, 1), state.hidden - candidate)};
   }
+  // An LSTM's gates are in the order: input, forget, candidate, output.
   const Tensor total = x + h;
-  const Tensor open = sigmoid(total);
-  const Tensor memory = addcmul(gate(open, 1) * state.memory, gate(open, 0), tanh(gate(total, 2)));
-  return {gate(open, 3) * tanh(memory), memory};
+  const Tensor activated = sigmoid(total);
+  const Tensor memory = addcmul(gate(activated, 1) * state.memory, gate(activated, 0), tanh(gate(total, 2)));
+  return {gate(activated, 3) * tanh(memory), memory};
 }
 
-// `gates` is the input's share of every step.
+// Runs a sequence one step at a time in operators. `gates` is the input's contribution, as [time, batch,
+// gates].
 Tensor run_steps(Cell cell, const Tensor& gates, const Tensor& weight, const Tensor& bias,
-                 const Tensor& projection, bool reverse, State& state) {
+                 const Tensor& projection, bool reverse, RecurrentState& state) {
   const TensorList steps = gates.unbind(0);
   TensorList outputs(steps.size());
   for (size_t i = 0; i < steps.size(); ++i) {
     const size_t time = reverse ? steps.size() - 1 - i : i;
-    state = advance(cell, steps[time], linear(state.hidden, weight, bias), state);
+    state = cell_step(cell, steps[time], linear(state.hidden, weight, bias), state);
     if (projection.defined()) state.hidden = linear(state.hidden, projection);
     outputs[time] = state.hidden;
   }
   return stack(outputs);
 }
 
-// One direction of one layer. Its weights are input, hidden, then both biases and a projection if it has
-// them.
+// Runs one direction of one layer. `weights` holds weight_ih and weight_hh, then bias_ih and bias_hh if the
+// layer has biases, and then weight_hr if it has a projection.
 Tensor run_direction(Cell cell, const Tensor& input, std::span<const Tensor> weights, bool has_biases,
-                     bool reverse, State& state) {
+                     bool reverse, RecurrentState& state) {
   const Tensor gates = linear(input, weights[0], has_biases ? weights[2] : Tensor());
   const Tensor bias = has_biases ? weights[3] : Tensor();
-  const bool projects = weights.size() % 2 == 1;
-  if (projects || gates.dtype() != DType::float32)
-    return run_steps(cell, gates, weights[1], bias, projects ? weights.back() : Tensor(), reverse, state);
+  const bool has_projection = weights.size() % 2 == 1;
+  if (has_projection || gates.dtype() != DType::float32)
+    return run_steps(cell, gates, weights[1], bias, has_projection ? weights.back() : Tensor(), reverse,
+                     state);
   same_dtype(gates, weights[1]);
   check(weights[1].shape() == Shape{gates.size(-1), state.hidden.size(-1)},
         "a hidden weight of shape {} does not match a state of shape {}", weights[1].shape(),
@@ -67,18 +73,21 @@ Tensor run_direction(Cell cell, const Tensor& input, std::span<const Tensor> wei
   return outputs;
 }
 
+// Runs a stack of layers. It returns the output sequence, and the final hidden states and cell states.
 template <class Args>
-std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const State& initial) {
+std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const RecurrentState& initial) {
   const int64_t directions = a.bidirectional ? 2 : 1;
   check_rank(a.input, 3, 3);
   check(a.num_layers > 0 && initial.hidden.dim() == 3 &&
             initial.hidden.size(0) == checked_mul(a.num_layers, directions),
         "a hidden state of shape {} does not suit {} layers in {} directions", initial.hidden.shape(),
         a.num_layers, directions);
-  const int64_t each = (a.has_biases ? 4 : 2) +
-                       (cell == Cell::lstm && initial.memory.size(-1) != initial.hidden.size(-1) ? 1 : 0);
-  check(std::ssize(a.params) == each * a.num_layers * directions, "expected {} weights and biases, not {}",
-        each * a.num_layers * directions, a.params.size());
+  // Only an LSTM with a projection has a hidden state whose size differs from the cell state's.
+  const bool has_projection = cell == Cell::lstm && initial.memory.size(-1) != initial.hidden.size(-1);
+  const int64_t per_direction = (a.has_biases ? 4 : 2) + (has_projection ? 1 : 0);
+  const int64_t expected = per_direction * a.num_layers * directions;
+  check(std::ssize(a.params) == expected, "expected {} weights and biases, not {}", expected,
+        a.params.size());
   Tensor x = a.batch_first ? a.input.transpose(0, 1) : a.input;
   check(x.size(0) > 0, "the sequence is empty");
   TensorList hidden;
@@ -87,9 +96,9 @@ std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const State& initial)
     if (layer > 0) x = dropout(x, a.dropout, a.train);
     TensorList outputs;
     for (int64_t i = layer * directions; i < (layer + 1) * directions; ++i) {
-      State state{initial.hidden[i], cell == Cell::lstm ? initial.memory[i] : Tensor()};
-      outputs.push_back(run_direction(cell, x, std::span(a.params).subspan(i * each, each), a.has_biases,
-                                      i % directions == 1, state));
+      RecurrentState state{initial.hidden[i], cell == Cell::lstm ? initial.memory[i] : Tensor()};
+      outputs.push_back(run_direction(cell, x, std::span(a.params).subspan(i * per_direction, per_direction),
+                                      a.has_biases, i % directions == 1, state));
       hidden.push_back(state.hidden);
       memory.push_back(state.memory);
     }
@@ -99,6 +108,7 @@ std::array<Tensor, 3> run_layers(Cell cell, const Args& a, const State& initial)
           cell == Cell::lstm ? stack(memory) : Tensor()};
 }
 
+// For the cells that have no cell state.
 template <class Args>
 std::array<Tensor, 2> run_simple_layers(Cell cell, const Args& a) {
   const auto results = run_layers(cell, a, {a.hx});
@@ -106,19 +116,19 @@ std::array<Tensor, 2> run_simple_layers(Cell cell, const Args& a) {
 }
 
 template <class Args>
-State run_cell(Cell cell, const Args& a, const State& state) {
-  return advance(cell, linear(a.input, a.w_ih, a.b_ih), linear(state.hidden, a.w_hh, a.b_hh), state);
+RecurrentState run_cell(Cell cell, const Args& a, const RecurrentState& state) {
+  return cell_step(cell, linear(a.input, a.w_ih, a.b_ih), linear(state.hidden, a.w_hh, a.b_hh), state);
 }
 
-State lstm_state(const TensorList& hx) {
+RecurrentState lstm_state(const TensorList& hx) {
   check(hx.size() == 2, "an LSTM's state is 2 tensors, not {}", hx.size());
   return {hx[0], hx[1]};
 }
 
 }  // namespace
 
-// Every step of one direction. The results are each step's hidden state, and an LSTM's last memory.
-
+// Runs all time steps of one direction in one kernel call. `packed` is weight_hh after pack_weight(). The
+// results are the hidden state of each step, and an LSTM's last cell state.
 TAPER_OP(recur,
          "taper::recur(Tensor gates, Tensor packed, Tensor? bias, Tensor hidden, Tensor? memory, int cell, "
          "bool reverse) -> (Tensor, Tensor)"){
@@ -150,7 +160,8 @@ TAPER_OP(recur,
       },
   .ref =
       [](const Args& a) {
-        State state{a.hidden, a.memory};
+        RecurrentState state{a.hidden, a.memory};
+        // Undo the packing.
         const Tensor weight = a.packed.mT().flatten(0, 2).slice(0, 0, size_of(a.gates, 2));
         const Tensor outputs =
             run_steps(static_cast<Cell>(a.cell), a.gates, weight, a.bias, Tensor(), a.reverse, state);
@@ -201,7 +212,7 @@ TAPER_OP(lstm_cell,
          "b_hh=None) -> (Tensor, Tensor)"){
   .ref =
       [](const Args& a) {
-        const State state = run_cell(Cell::lstm, a, lstm_state(a.hx));
+        const RecurrentState state = run_cell(Cell::lstm, a, lstm_state(a.hx));
         return std::array{state.hidden, state.memory};
       },
 };
