@@ -55,7 +55,7 @@ endforeach()
 set_source_files_properties(formats/containers/json.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS
                             "${TAPER_RAPIDJSON_OPTIONS}")
 # A static executable has its own definition of this one's function.
-set_source_files_properties(base/shared_library.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(base/platform/load_library_posix.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 set_source_files_properties(runtime/build_info.cpp PROPERTIES COMPILE_DEFINITIONS
   "TAPER_VERSION=\"${PROJECT_VERSION}\";TAPER_COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")
 if(TAPER_SANITIZE STREQUAL address)  # The fuzzers' coverage. It leaves out the SIMD loops, which it would slow most.

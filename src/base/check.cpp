@@ -8,21 +8,22 @@ namespace taper::detail {
 
 std::string show_number(double value) {
   std::string text = fmt::format("{}", value);
-  return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
+  const bool looks_whole = text.find_first_of(".en") == std::string::npos;  // "inf" and "nan" have an n.
+  return looks_whole ? text + ".0" : text;
 }
 
 std::string show_digits(double value, int digits) { return fmt::format("{:.{}g}", value, digits); }
 
 std::string show_fixed(double value, int decimals) { return fmt::format("{:.{}f}", value, decimals); }
 
-std::string format_pieces(const char* pattern, std::initializer_list<Piece> pieces) {
+std::string format_arguments(const char* pattern, std::initializer_list<FormatArgument> arguments) {
   fmt::dynamic_format_arg_store<fmt::format_context> store;
-  for (const Piece& piece : pieces) store.push_back(piece.text());
+  for (const FormatArgument& argument : arguments) store.push_back(argument.text());
   return fmt::vformat(pattern, store);
 }
 
-void raise(Error::Kind kind, const char* pattern, std::initializer_list<Piece> pieces) {
-  throw Error(format_pieces(pattern, pieces), kind);
+void raise(Error::Kind kind, const char* pattern, std::initializer_list<FormatArgument> arguments) {
+  throw Error(format_arguments(pattern, arguments), kind);
 }
 
 Error caught_error() {

@@ -1,4 +1,5 @@
-// Formatting and raising errors. Arguments are type-erased, so that only one file compiles fmt.
+// Formatting text and throwing errors. A pattern has fmt's syntax, with {} for each argument. The arguments
+// are type-erased, so that only check.cpp compiles fmt.
 #pragma once
 
 #include <taper/error.h>
@@ -10,17 +11,21 @@
 
 namespace taper::detail {
 
+// These three ignore the locale.
+
+// The shortest text that reads back as `value`. A whole number ends in ".0", as in Python.
 std::string show_number(double value);
-// As printf's %g does.
+// With that many significant digits, like printf's %g.
 std::string show_digits(double value, int digits);
-// As its %f does, in any locale.
+// With that many decimals, like printf's %f.
 std::string show_fixed(double value, int decimals);
 
-// An argument of format(): a number, a string, or anything with a to_string().
-class Piece {
+// Refers to one argument of format(): a number, a string, or any value that has a to_string() function. The
+// value is turned into text only on demand, so a check that passes costs nothing.
+class FormatArgument {
  public:
   template <class T>
-  Piece(const T& value) : value_(&value), show_(&show<T>) {}
+  FormatArgument(const T& value) : value_(&value), show_(&show<T>) {}
   std::string text() const { return show_(value_); }
 
  private:
@@ -42,14 +47,17 @@ class Piece {
   std::string (*show_)(const void*);
 };
 
-std::string format_pieces(const char* pattern, std::initializer_list<Piece> pieces);
+std::string format_arguments(const char* pattern, std::initializer_list<FormatArgument> arguments);
 [[noreturn, gnu::cold]] void raise(Error::Kind kind, const char* pattern,
-                                   std::initializer_list<Piece> pieces);
+                                   std::initializer_list<FormatArgument> arguments);
 
-// An object, so that a call never finds std::format through its arguments.
+// This is an object and not a function, so that argument-dependent lookup never finds std::format instead.
 inline constexpr auto format = [](const char* pattern, const auto&... values) {
-  return format_pieces(pattern, {values...});
+  return format_arguments(pattern, {values...});
 };
+
+// fail() and check() throw an Error of the kind `runtime`, which is a RuntimeError in Python. fail_type()
+// throws the kind `type`, and check_index() the kind `index`.
 
 template <class... A>
 [[noreturn]] void fail(const char* pattern, const A&... values) {
@@ -73,10 +81,11 @@ void check_index(bool ok, const char* pattern, const A&... values) {
     raise(Error::Kind::index, pattern, {values...});
 }
 
-// In a handler: the exception as an Error, if it is one or means that memory ran out. Any other is rethrown.
+// Call this inside a catch block. It returns the current exception as an Error, if that exception is an Error
+// or means that memory ran out. It rethrows any other exception.
 Error caught_error();
 
-// Runs `body`, and puts "subject: " before the message of any Error that leaves it.
+// Runs `body`, and puts "subject: " before the message of any Error that `body` throws.
 template <class Body>
 decltype(auto) about(std::string_view subject, Body&& body) {
   try {
@@ -87,17 +96,19 @@ decltype(auto) about(std::string_view subject, Body&& body) {
   }
 }
 
-// For a handler that takes an Error to mean that the input is wrong, which these two kinds do not.
+// Call this in a catch block that takes an Error to mean bad input. Running out of memory and being cancelled
+// say nothing about the input, so it rethrows those two kinds.
 inline void rethrow_if_interrupted(const Error& error) {
   if (error.kind() == Error::Kind::memory || error.kind() == Error::Kind::cancelled) throw;
 }
 
+// Formats each item as format() would, with `separator` between the items.
 template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {
   std::string text;
   std::string_view before;
   for (const auto& item : items) {
-    text.append(before).append(Piece(item).text());
+    text.append(before).append(FormatArgument(item).text());
     before = separator;
   }
   return text;

@@ -7,21 +7,22 @@
 
 namespace taper::detail {
 
-// Continues from `sum`.
+// `sum` is the checksum of the bytes that came before `data`, if there were any.
 uint32_t checksum_of(std::string_view data, uint32_t sum = 0);
 
-// The checksum of each block of a buffer, taken while the block was still in cache from being read. Checking
-// any part of the buffer then reads only the two ends of that part again.
+// The checksum of each block of a buffer, computed while the block is still in cache from being read. The
+// checksum of any part of the buffer can be combined from those, and needs to read only the part's two ends.
 class BlockChecksums {
  public:
-  static constexpr int64_t kBlock = int64_t{32} << 10;
+  static constexpr int64_t kBlockBytes = int64_t{32} << 10;
 
-  explicit BlockChecksums(std::string_view buffer) : buffer_(buffer), sums_(buffer.size() / kBlock) {}
+  explicit BlockChecksums(std::string_view buffer) : buffer_(buffer), sums_(buffer.size() / kBlockBytes) {}
 
-  // Takes the whole blocks from `begin`, a multiple of kBlock, up to `end`. Threads may take different ones.
-  void take(int64_t begin, int64_t end);
-  // `part` lies in the buffer, and has not changed since its blocks were taken.
-  uint32_t of(std::string_view part) const;
+  // Computes the checksums of the whole blocks in [begin, end). `begin` is a multiple of kBlockBytes. Threads
+  // may compute different blocks at the same time.
+  void compute_blocks(int64_t begin, int64_t end);
+  // `part` lies in the buffer, and has not changed since its blocks were computed.
+  uint32_t checksum(std::string_view part) const;
 
  private:
   std::string_view buffer_;

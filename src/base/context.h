@@ -1,4 +1,4 @@
-// What a kernel may use besides its operands: the threads of the pool.
+// The thread pool, as kernels and their callers see it. thread_pool.cpp implements it.
 #pragma once
 
 #include <taper/settings.h>
@@ -12,18 +12,20 @@
 namespace taper::detail {
 
 inline constexpr int kMaxThreads = 1024;
-int checked_threads(int count, int least);
+// Returns `count`, or throws unless it is from `min` to kMaxThreads.
+int checked_threads(int count, int min);
 
-// Lives for a call of a program, or a backward pass. Threads that are in one share the workers equally.
+// Marks the thread as a caller of the pool, for one call of a program or one backward pass. The threads that
+// are inside a ThreadScope at the same time share the workers equally.
 class ThreadScope {
  public:
-  // With `threads`, its kernels use that many in place of the process's number.
+  // If `threads` is not 0, the kernels in this scope use that many threads instead of get_num_threads().
   explicit ThreadScope(int threads = 0);
   ThreadScope(const ThreadScope&) = delete;
   ThreadScope& operator=(const ThreadScope&) = delete;
   ~ThreadScope();
 
-  // What the turns that this thread is in have asked for, or 0.
+  // The number of threads that the enclosing scopes have asked for, or 0 if none has.
   static int threads();
 
  private:
@@ -32,21 +34,22 @@ class ThreadScope {
   bool is_outermost_;
 };
 
+// What a kernel may use besides its operands: a number of threads.
 class Context {
  public:
   // Handing work to another thread costs about as much as this many simple element operations.
   static constexpr int64_t kGrain = 16384;
 
   Context();
-  // For work inside a range of parallel_for.
+  // A context with one thread, for work that already runs inside a parallel_for().
   static Context serial() { return Context(1); }
 
   int threads() const { return threads_; }
 
-  // Calls body(begin, end) on ranges that cover [0, count). `cost` is the work of one item, in simple
-  // element operations. Beyond one range for each thread, cuts fall on multiples of `granule`. A caller
-  // that finds no idle worker, and a nested one, runs the whole range itself. An exception from any range is
-  // rethrown here. Long work can be cancelled between ranges.
+  // Calls body(begin, end) on ranges that cover [0, count). `cost` is the work of one item, in simple element
+  // operations. If the work is cut into more than one range for each thread, the cuts fall on multiples of
+  // `granule`. A nested call runs all the work on the calling thread, and so does a call that finds no idle
+  // worker. An exception from any range is rethrown here. Long work can be cancelled between ranges.
   void parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body,
                     int64_t granule = 1) const;
 

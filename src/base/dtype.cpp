@@ -1,3 +1,4 @@
+// The names of the dtypes, as PyTorch spells them.
 #include <taper/dtype.h>
 
 namespace taper {

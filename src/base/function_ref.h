@@ -1,4 +1,5 @@
-// A borrowed callable: no allocation, and the callee need not be a template.
+// A reference to a callable, for use as a parameter. Unlike std::function it never allocates, and it does not
+// own the callable, which must outlive the FunctionRef.
 #pragma once
 
 #include <type_traits>

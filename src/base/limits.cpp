@@ -2,26 +2,28 @@
 
 #include <array>
 #include <atomic>
-#include <charconv>
 #include <cstdlib>
 #include <limits>
 
-#include "base/machine.h"
+#include "base/platform/host.h"
+#include "base/text.h"
 
 namespace taper {
 namespace detail {
 namespace {
 
 constexpr int64_t kAnySize = std::numeric_limits<int64_t>::max();
-constexpr int64_t kHostMemory = 0;
+constexpr int64_t kHostMemory = 0;  // As a default, this stands for the memory that the process may use.
 
-struct LimitRow {
+struct LimitInfo {
   std::string_view name;
-  int64_t initial, highest;
+  int64_t default_value;
+  int64_t max_value;
 };
 
-// In the order of Limit. Nesting costs stack, which the highest keeps within half a megabyte.
-constexpr std::array<LimitRow, kLimitCount> kLimits{{
+// In the order of Limit. Nested structures are read by recursion, and the maximum of `nesting` keeps the
+// stack within half a megabyte.
+constexpr std::array<LimitInfo, kLimitCount> kLimits{{
   {"entries", 1'000'000, kAnySize},
   {"unpacked_bytes", kHostMemory, kAnySize},
   {"json_depth", 1000, kAnySize},
@@ -33,33 +35,41 @@ constexpr std::array<LimitRow, kLimitCount> kLimits{{
   {"memory_bytes", kHostMemory, kAnySize},
 }};
 
-constinit std::array<std::atomic<int64_t>, kLimitCount> limit_values{};  // 0 until first read or set.
+// A value is 0 until its limit is first read or set.
+constinit std::array<std::atomic<int64_t>, kLimitCount> limit_values{};
 
-const LimitRow& row_of(Limit limit) { return kLimits[static_cast<size_t>(limit)]; }
+const LimitInfo& info_of(Limit limit) { return kLimits[static_cast<size_t>(limit)]; }
+std::atomic<int64_t>& stored_value(Limit limit) { return limit_values[static_cast<size_t>(limit)]; }
 
-int64_t allowed(Limit limit, int64_t value) {
-  check(value >= 1 && value <= row_of(limit).highest, "the limit '{}' must be from 1 to {}, not {}", limit,
-        row_of(limit).highest, value);
+int64_t checked_limit_value(Limit limit, int64_t value) {
+  const int64_t max = info_of(limit).max_value;
+  check(value >= 1 && value <= max, "the limit '{}' must be from 1 to {}, not {}", limit, max, value);
   return value;
 }
 
-[[gnu::noinline]] int64_t first_value(Limit limit) {
-  int64_t value = row_of(limit).initial == kHostMemory ? usable_memory() : row_of(limit).initial;
+// The value that TAPER_LIMITS gives to `limit`, if any. The variable is a list such as "entries=10,rank=8".
+std::optional<int64_t> value_in_environment(Limit limit) {
   const char* variable = std::getenv("TAPER_LIMITS");
-  about("TAPER_LIMITS", [&] {
-    for (std::string_view rest = variable ? variable : ""; !rest.empty();) {
-      const std::string_view item = rest.substr(0, rest.find(','));
-      rest.remove_prefix(std::min(item.size() + 1, rest.size()));
-      const size_t sign = item.find('=');
-      int64_t number = 0;
-      check(sign != std::string_view::npos &&
-                std::from_chars(item.data() + sign + 1, item.end(), number).ptr == item.end(),
-            "'{}' must be a name, '=' and a whole number", item);
-      if (find_limit(item.substr(0, sign)) == limit) value = allowed(limit, number);
-    }
-  });
-  int64_t held = 0;
-  return limit_values[static_cast<size_t>(limit)].compare_exchange_strong(held, value) ? value : held;
+  std::optional<int64_t> found;
+  for (std::string_view rest = variable ? variable : ""; !rest.empty();) {
+    const std::string_view item = take_until(rest, ',');
+    std::string_view digits = item;
+    const std::string_view name = take_until(digits, '=');
+    const std::optional<int64_t> value = parse_decimal<int64_t>(digits);
+    if (!value) fail("'{}' must be a name, '=' and a whole number", item);
+    if (find_limit(name) == limit) found = checked_limit_value(limit, *value);
+  }
+  return found;
+}
+
+// This is kept out of line so that get_limit(), which each allocation calls, stays small.
+[[gnu::noinline]] int64_t initialize_limit(Limit limit) {
+  int64_t value = info_of(limit).default_value;
+  if (value == kHostMemory) value = platform::usable_memory();
+  value = about("TAPER_LIMITS", [&] { return value_in_environment(limit); }).value_or(value);
+  // Another thread may have set the limit meanwhile, and its value wins.
+  int64_t current = 0;
+  return stored_value(limit).compare_exchange_strong(current, value) ? value : current;
 }
 
 }  // namespace
@@ -75,22 +85,24 @@ Limit find_limit(std::string_view name) {
 
 void fail_limit(Limit limit, const char* pattern) {
   const int64_t value = get_limit(limit);
-  raise(limit >= Limit::allocation_bytes ? Error::Kind::memory : Error::Kind::runtime,
-        value == row_of(limit).highest ? "{}" : "{}. If that is expected, raise the limit '{}'",
-        {format(pattern, value), limit});
+  std::string message = format(pattern, value);
+  if (value < info_of(limit).max_value)
+    message += format(". If that is expected, raise the limit '{}'", limit);
+  const bool is_memory = limit == Limit::allocation_bytes || limit == Limit::memory_bytes;
+  raise(is_memory ? Error::Kind::memory : Error::Kind::runtime, "{}", {message});
 }
 
 }  // namespace detail
 
-std::string to_string(Limit limit) { return std::string(detail::row_of(limit).name); }
+std::string to_string(Limit limit) { return std::string(detail::info_of(limit).name); }
 
 int64_t get_limit(Limit limit) {
-  const int64_t value = detail::limit_values[static_cast<size_t>(limit)].load(std::memory_order_relaxed);
-  return value != 0 ? value : detail::first_value(limit);
+  const int64_t value = detail::stored_value(limit).load(std::memory_order_relaxed);
+  return value != 0 ? value : detail::initialize_limit(limit);
 }
 
 void set_limit(Limit limit, int64_t value) {
-  detail::limit_values[static_cast<size_t>(limit)] = detail::allowed(limit, value);
+  detail::stored_value(limit) = detail::checked_limit_value(limit, value);
 }
 
 }  // namespace taper

@@ -1,4 +1,4 @@
-// What this machine offers: instruction sets, cache, processors and memory.
+// What this CPU offers to kernels: its instruction sets and its cache.
 #pragma once
 
 #include <cstdint>
@@ -7,33 +7,29 @@
 
 namespace taper::detail {
 
+// The instruction sets that the SIMD kernels are compiled for. On x86, `baseline` is SSE4.2.
 enum class Isa : uint8_t { baseline, avx2, avx512, neon };
 
 std::string to_string(Isa isa);
 
-// The instruction sets that both this build and this CPU have, best last.
+// The instruction sets that both this build and this CPU have. The best one comes last.
 std::vector<Isa> available_isas();
-// The best of those, or the one that TAPER_ISA names.
+// The instruction set that kernels use: the best available one, or the one that TAPER_ISA names.
 Isa active_isa();
 
-// Instructions that multiply and add several narrow numbers in each lane.
+// The instructions that multiply several low-precision numbers and add them up in each 32-bit lane.
 struct DotProducts {
-  bool bytes = false, bfloat16 = false;
+  bool bytes = false;     // VNNI on x86, and SDOT on Arm.
+  bool bfloat16 = false;  // AVX-512 BF16.
 };
-// Those that this CPU has at the width of an available set.
+// The dot product instructions that this CPU has at the vector width of `isa`, which must be available.
 DotProducts dot_products(Isa isa);
 
+// The size of one core's L2 cache. It is a typical size if the system does not report one.
 int64_t l2_cache_bytes();
 
-// The CPUs that the affinity mask and the cgroup quota leave to this process.
-int usable_cpus();
-// That many processes have the same ones, so the default number of threads becomes a share of them.
+// Tells the thread pool that `processes` processes, this one included, run on the same CPUs. The default
+// number of threads then becomes this process's share of those CPUs.
 void share_cpus(int processes);
-// Memory and swap, or the cgroup's limit if that is less.
-int64_t usable_memory();
-// The tightest limit of `group` and its ancestors in a cgroup tree, in whole CPUs and in bytes. Where there
-// is none, the highest integer.
-int64_t cgroup_cpu_limit(const std::string& root, const std::string& group);
-int64_t cgroup_memory_limit(const std::string& root, const std::string& group);
 
 }  // namespace taper::detail

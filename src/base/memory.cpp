@@ -1,16 +1,16 @@
 #include "base/memory.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
-#include <cstdlib>
 #include <mutex>
+#include <new>
 #include <vector>
 
 #include "base/limits.h"
+#include "base/platform/pages.h"
+#include "base/platform/threads.h"
 
 #ifdef TAPER_EXACT_BLOCKS
 #include <sanitizer/asan_interface.h>
@@ -22,144 +22,155 @@
 namespace taper::detail {
 namespace {
 
-constexpr size_t kLine = 64;
-constexpr size_t kMapFrom = kExactBlocks ? SIZE_MAX : size_t{128} << 10;
-constexpr size_t kHugePage = size_t{2} << 20;
+constexpr size_t kCacheLineBytes = 64;
+// A block of at least this size gets pages of its own. A smaller block comes from the heap.
+constexpr size_t kMinPagedBytes = kExactBlocks ? SIZE_MAX : size_t{128} << 10;
 constexpr size_t kMaxCachedBytes = size_t{256} << 20;
 constexpr size_t kMaxCachedBlocks = 128;
+constexpr int64_t kAddressSpaceBytes = int64_t{1} << 47;
 
 struct Block {
   std::byte* data;
   size_t capacity;
 };
 
-// Four classes to a doubling, so that inputs of ever new lengths reuse few blocks. Very large
-// blocks, such as a model's packed weights, are only rounded to a page.
+// Rounds a size up to one of four classes between each two powers of two, so that inputs of ever new lengths
+// reuse a few blocks. A very large block, such as a model's packed weights, is only rounded to a huge page.
 size_t size_class(size_t bytes) {
-  const size_t step = std::clamp(std::bit_floor(bytes) / 4, kLine, kHugePage);
-  return kExactBlocks ? bytes : (bytes + step - 1) / step * step;
+  if (kExactBlocks) return bytes;
+  const size_t step = std::clamp(std::bit_floor(bytes) / 4, kCacheLineBytes, platform::kHugePageBytes);
+  return (bytes + step - 1) / step * step;
 }
 
-constinit std::atomic<int64_t> held_bytes{0};  // Kept blocks included.
+constinit std::atomic<int64_t> held_bytes{0};  // This includes the blocks in the cache.
 constinit std::mutex cache_mutex;
 
-std::byte* from_system(size_t capacity) {
-  if (void* data = nullptr; capacity < kMapFrom)
-    return static_cast<std::byte*>(posix_memalign(&data, kLine, capacity) == 0 ? data : nullptr);
-  const size_t slack = capacity >= kHugePage ? kHugePage : 0;
-  void* mapped = mmap(nullptr, capacity + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) return nullptr;
-  auto* start = static_cast<std::byte*>(mapped);
-  if (slack == 0) return start;
-  const size_t lead = -reinterpret_cast<uintptr_t>(start) % kHugePage;
-  if (lead != 0) munmap(start, lead);
-  munmap(start + lead + capacity, slack - lead);
-  madvise(start + lead, capacity, MADV_HUGEPAGE);
-  return start + lead;
-}
-
 bool is_within_limit(size_t capacity) {
-  return static_cast<int64_t>(capacity) <=
-         get_limit(Limit::memory_bytes) - held_bytes.load(std::memory_order_relaxed);
+  const int64_t room = get_limit(Limit::memory_bytes) - held_bytes.load(std::memory_order_relaxed);
+  return static_cast<int64_t>(capacity) <= room;
 }
 
-std::byte* allocate(size_t capacity) {
-  std::byte* data = is_within_limit(capacity) ? from_system(capacity) : nullptr;
+// Returns null if the limit or the system refuses.
+std::byte* allocate_block(size_t capacity) {
+  if (!is_within_limit(capacity)) return nullptr;
+  std::byte* data = capacity < kMinPagedBytes ? platform::allocate_aligned(capacity, kCacheLineBytes)
+                                              : platform::allocate_pages(capacity);
   if (data) held_bytes += static_cast<int64_t>(capacity);
   return data;
 }
 
-void deallocate(Block block) {
+void free_block(Block block) {
   held_bytes -= static_cast<int64_t>(block.capacity);
-  if (block.capacity < kMapFrom) {
-    std::free(block.data);
+  if (block.capacity < kMinPagedBytes) {
+    platform::free_aligned(block.data);
   } else {
-    munmap(block.data, block.capacity);
+    platform::free_pages(block.data, block.capacity);
   }
 }
 
-class Cache {
+// Whether a block of `capacity` bytes may serve a request for `wanted` bytes. It may be larger by half.
+bool can_serve(size_t capacity, size_t wanted) {
+  return capacity >= wanted && capacity <= wanted + wanted / 2;
+}
+
+// The freed blocks, oldest first.
+class BlockCache {
  public:
-  // Never destroyed: tensors in static storage may outlive any other object.
-  static Cache& get() {
-    static auto* const cache = new Cache;
+  // The cache is never destroyed, because tensors in static storage may outlive any other object.
+  static BlockCache& get() {
+    static auto* const cache = new BlockCache;
     return *cache;
   }
 
-  // The smallest block that suits, and of those the latest.
+  // Takes the smallest block that can serve, and the newest of equal ones. If there is none, the result's
+  // data is null.
   Block take(size_t capacity) {
     const std::lock_guard lock(cache_mutex);
     auto best = blocks_.end();
     auto outgrown = blocks_.end();
     for (auto block = blocks_.end(); block != blocks_.begin();) {
-      const size_t held = (--block)->capacity;
-      if (held == capacity) return remove(block);
-      if (!kExactBlocks && held > capacity && held <= capacity + capacity / 2 &&
-          (best == blocks_.end() || held < best->capacity))
-        best = block;
-      if (held < capacity && capacity <= held + held / 2) outgrown = block;
+      --block;
+      if (block->capacity == capacity) return remove(block);
+      const bool is_smallest = best == blocks_.end() || block->capacity < best->capacity;
+      if (!kExactBlocks && can_serve(block->capacity, capacity) && is_smallest) best = block;
+      if (can_serve(capacity, block->capacity)) outgrown = block;
     }
     if (best != blocks_.end()) return remove(best);
-    // The new block can serve in this one's place, so sizes that creep up leave nothing behind.
-    if (outgrown != blocks_.end()) deallocate(remove(outgrown));
+    // The block that the caller will allocate can serve in place of this slightly smaller one. Freeing the
+    // smaller one means that sizes which creep upwards leave no trail of useless blocks.
+    if (outgrown != blocks_.end()) free_block(remove(outgrown));
     return {nullptr, capacity};
   }
 
   void put(Block block) {
     std::unique_lock lock(cache_mutex);
-    if (block.capacity > most_bytes_ / 2) {
+    if (block.capacity > max_bytes_ / 2) {
       lock.unlock();
-      return deallocate(block);
+      free_block(block);
+      return;
     }
-    while (blocks_.size() >= most_blocks_ || bytes_ + block.capacity > most_bytes_) drop_oldest();
-    blocks_.push_back(block);
+    while (blocks_.size() >= max_blocks_ || bytes_ + block.capacity > max_bytes_) free_oldest();
+    blocks_.push_back(block);  // This never allocates, as the vector has room for `max_blocks_`.
     ASAN_POISON_MEMORY_REGION(block.data, block.capacity);
     bytes_ += block.capacity;
   }
 
-  void allow(int64_t bytes, int64_t blocks) {
+  // Negative amounts lower the limits.
+  void raise_limits(int64_t bytes, int64_t blocks) {
     const std::lock_guard lock(cache_mutex);
-    blocks_.reserve(most_blocks_ + blocks);
-    most_bytes_ += bytes;
-    most_blocks_ += blocks;
-    while (blocks_.size() > most_blocks_ || bytes_ > most_bytes_) drop_oldest();
+    blocks_.reserve(max_blocks_ + blocks);
+    max_bytes_ += bytes;
+    max_blocks_ += blocks;
+    while (blocks_.size() > max_blocks_ || bytes_ > max_bytes_) free_oldest();
   }
 
   void clear() {
     const std::lock_guard lock(cache_mutex);
-    while (!blocks_.empty()) drop_oldest();
+    while (!blocks_.empty()) free_oldest();
   }
 
  private:
-  Cache() { blocks_.reserve(kMaxCachedBlocks); }
+  BlockCache() { blocks_.reserve(kMaxCachedBlocks); }
 
-  Block remove(std::vector<Block>::iterator place) {
-    const Block block = *place;
+  Block remove(std::vector<Block>::iterator position) {
+    const Block block = *position;
     ASAN_UNPOISON_MEMORY_REGION(block.data, block.capacity);
-    blocks_.erase(place);
+    blocks_.erase(position);
     bytes_ -= block.capacity;
     return block;
   }
 
-  void drop_oldest() { deallocate(remove(blocks_.begin())); }
+  void free_oldest() { free_block(remove(blocks_.begin())); }
 
   std::vector<Block> blocks_;
-  size_t bytes_ = 0, most_bytes_ = kMaxCachedBytes, most_blocks_ = kMaxCachedBlocks;
+  size_t bytes_ = 0;
+  size_t max_bytes_ = kMaxCachedBytes;
+  size_t max_blocks_ = kMaxCachedBlocks;
 };
 
-constexpr int64_t kMaxKeptScratch = kExactBlocks ? 0 : int64_t{4} << 20;
+constexpr int64_t kMaxKeptScratchBytes = kExactBlocks ? 0 : int64_t{4} << 20;
 
-// A key frees them when the thread ends. A thread_local with a destructor would abort the process if memory
-// ran out at its first use.
+// The scratch buffers that this thread keeps. A ThreadExitHook frees them.
 using KeptScratch = std::array<Buffer, 8>;
 constinit thread_local KeptScratch* kept_scratch = nullptr;
 
+// Returns false if memory runs out.
 bool start_keeping_scratch() noexcept {
-  static pthread_key_t key;
-  static const bool has_key =
-      pthread_key_create(&key, [](void*) { delete std::exchange(kept_scratch, nullptr); }) == 0;
-  return has_key && pthread_setspecific(key, &key) == 0 &&
-         (kept_scratch = new (std::nothrow) KeptScratch) != nullptr;
+  static const platform::ThreadExitHook exit_hook([](void*) { delete std::exchange(kept_scratch, nullptr); });
+  if (!exit_hook.enable_for_this_thread(static_cast<void*>(&kept_scratch))) return false;
+  kept_scratch = new (std::nothrow) KeptScratch;
+  return kept_scratch != nullptr;
+}
+
+[[noreturn]] void fail_allocation(int64_t bytes) {
+  raise(Error::Kind::memory, "out of memory: cannot allocate {} bytes", {bytes});
+}
+
+// `scope` says what the limit applies to.
+[[noreturn]] void fail_allocation_past(Limit limit, int64_t bytes, const char* scope) {
+  const std::string pattern =
+      format("out of memory: cannot allocate {} bytes, as the limit is {{}} {}", bytes, scope);
+  fail_limit(limit, pattern.c_str());
 }
 
 }  // namespace
@@ -174,43 +185,42 @@ Buffer take_scratch(int64_t bytes) {
 }
 
 void keep_scratch(Buffer& buffer) noexcept {
-  if (buffer.capacity() > kMaxKeptScratch || (!kept_scratch && !start_keeping_scratch())) return;
+  if (buffer.capacity() > kMaxKeptScratchBytes) return;
+  if (!kept_scratch && !start_keeping_scratch()) return;
   Buffer& smallest = *std::ranges::min_element(*kept_scratch, {}, &Buffer::capacity);
   if (buffer.capacity() > smallest.capacity()) std::swap(smallest, buffer);
 }
 
 Buffer::Buffer(int64_t bytes) {
   if (bytes == 0) return;
-  const auto refuse = [&] { raise(Error::Kind::memory, "out of memory: cannot allocate {} bytes", {bytes}); };
-  const auto refuse_past = [&](Limit limit, const char* where) {
-    fail_limit(
-        limit,
-        format("out of memory: cannot allocate {} bytes, as the limit is {{}} {}", bytes, where).c_str());
-  };
-  if (bytes < 0 || bytes >= int64_t{1} << 47) refuse();
-  if (bytes > get_limit(Limit::allocation_bytes)) refuse_past(Limit::allocation_bytes, "at a time");
-  Block block = Cache::get().take(size_class(static_cast<size_t>(bytes)));
-  if (!block.data) block.data = allocate(block.capacity);
+  if (bytes < 0 || bytes >= kAddressSpaceBytes) fail_allocation(bytes);
+  if (bytes > get_limit(Limit::allocation_bytes))
+    fail_allocation_past(Limit::allocation_bytes, bytes, "at a time");
+  Block block = BlockCache::get().take(size_class(static_cast<size_t>(bytes)));
+  if (!block.data) block.data = allocate_block(block.capacity);
   if (!block.data) {
     release_cached_memory();
-    block.data = allocate(block.capacity);
+    block.data = allocate_block(block.capacity);
   }
-  if (!block.data) is_within_limit(block.capacity) ? refuse() : refuse_past(Limit::memory_bytes, "in all");
+  if (!block.data) {
+    if (!is_within_limit(block.capacity)) fail_allocation_past(Limit::memory_bytes, bytes, "in all");
+    fail_allocation(bytes);
+  }
   data_ = block.data;
   capacity_ = block.capacity;
 }
 
-void Buffer::release() noexcept { Cache::get().put({data_, capacity_}); }
+void Buffer::release() noexcept { BlockCache::get().put({data_, capacity_}); }
 
 CacheAllowance::CacheAllowance(int64_t bytes, int64_t blocks) : bytes_(bytes), blocks_(blocks) {
-  Cache::get().allow(bytes, blocks);
+  BlockCache::get().raise_limits(bytes, blocks);
 }
 
-CacheAllowance::~CacheAllowance() { Cache::get().allow(-bytes_, -blocks_); }
+CacheAllowance::~CacheAllowance() { BlockCache::get().raise_limits(-bytes_, -blocks_); }
 
 int64_t held_memory() { return held_bytes; }
 
-void release_cached_memory() { Cache::get().clear(); }
+void release_cached_memory() { BlockCache::get().clear(); }
 
 void lock_memory_cache() { cache_mutex.lock(); }
 void unlock_memory_cache() { cache_mutex.unlock(); }

@@ -1,5 +1,6 @@
-// Memory for tensors and scratch. Freed blocks are kept and handed out again, newest first, so that a
-// model's next value lands in a buffer that is already mapped and still in cache.
+// The allocator for tensors and for kernels' scratch memory. Freed blocks go to a cache and are handed out
+// again, newest first. So a model's next value lands in memory that is already mapped and still in the CPU's
+// cache.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,8 @@
 
 namespace taper::detail {
 
-// The address sanitizer must see where each block ends, so under it none is rounded up or held inline.
+// Set in a build with the address sanitizer, which must see where each block ends. No block is then rounded
+// up, and Scratch holds nothing inline.
 #ifdef TAPER_EXACT_BLOCKS
 inline constexpr bool kExactBlocks = true;
 #else
@@ -21,6 +23,7 @@ inline constexpr bool kExactBlocks = false;
 class Buffer {
  public:
   Buffer() = default;
+  // Throws an Error of the kind `memory` if the system has no memory, or if a limit would be passed.
   explicit Buffer(int64_t bytes);
   Buffer(Buffer&& other) noexcept { *this = std::move(other); }
   Buffer& operator=(Buffer&& other) noexcept {
@@ -33,6 +36,7 @@ class Buffer {
   }
 
   std::byte* data() const { return data_; }
+  // The usable size, which may be more than was asked for.
   int64_t capacity() const { return static_cast<int64_t>(capacity_); }
 
  private:
@@ -42,18 +46,21 @@ class Buffer {
   size_t capacity_ = 0;
 };
 
-// Each thread keeps its last few scratch buffers, so that taking one needs no lock.
+// Each thread keeps its last few scratch buffers, so that taking one needs no lock. Use these through
+// Scratch.
 Buffer take_scratch(int64_t bytes);
 void keep_scratch(Buffer& buffer) noexcept;
 
-// A kernel's working memory.
+// A kernel's working memory: `count` elements that are not initialized. A small array lives inside the
+// object.
 template <class T>
 class Scratch {
  public:
   explicit Scratch(int64_t count) {
-    if (count < 0 || count > (kExactBlocks ? 0 : kSmall) / int64_t{sizeof(T)})
-      buffer_ = take_scratch(checked_mul(count, sizeof(T)));
-    data_ = reinterpret_cast<T*>(buffer_.data() ? buffer_.data() : small_);
+    constexpr int64_t kInlineCount = kExactBlocks ? 0 : kInlineBytes / int64_t{sizeof(T)};
+    // take_scratch() refuses a negative count.
+    if (count < 0 || count > kInlineCount) buffer_ = take_scratch(checked_mul(count, sizeof(T)));
+    data_ = reinterpret_cast<T*>(buffer_.data() ? buffer_.data() : inline_);
   }
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
@@ -64,14 +71,14 @@ class Scratch {
   T& operator[](int64_t i) const { return data_[i]; }
 
  private:
-  static constexpr int64_t kSmall = 1024;
+  static constexpr int64_t kInlineBytes = 1024;
 
-  alignas(64) std::byte small_[kSmall];
+  alignas(64) std::byte inline_[kInlineBytes];
   Buffer buffer_;
   T* data_;
 };
 
-// While it lives, that many more freed bytes and blocks are kept.
+// While this object lives, the cache of freed blocks may keep that many more bytes and blocks.
 class CacheAllowance {
  public:
   CacheAllowance(int64_t bytes, int64_t blocks);
@@ -80,14 +87,15 @@ class CacheAllowance {
   ~CacheAllowance();
 
  private:
-  int64_t bytes_, blocks_;
+  int64_t bytes_;
+  int64_t blocks_;
 };
 
-// In all buffers, the kept ones included.
+// The bytes in all buffers, including the freed ones in the cache.
 int64_t held_memory();
-// Returns the kept blocks to the system.
+// Returns the cached blocks to the system.
 void release_cached_memory();
-// Held across fork().
+// The fork handlers hold this lock across fork(), so that the child finds the cache in a consistent state.
 void lock_memory_cache();
 void unlock_memory_cache();
 

@@ -1,4 +1,4 @@
-// Locks for a library inside someone else's process.
+// A lock for a library that lives in someone else's process, which may fork or be interrupted at any time.
 #pragma once
 
 #include <atomic>
@@ -9,26 +9,28 @@
 
 namespace taper::detail {
 
-// fork() waits until no other thread holds one, so that the child finds whole what they guard. It waits for
-// two seconds at most: a lock that was held for longer is then an error in the child, and not a hang. A wait
-// for one can be cancelled.
+// Use it with std::lock_guard, like a std::mutex. It differs in two ways.
+//
+// A fork() waits until no other thread holds any Mutex, so that the child finds the guarded data in a
+// consistent state. The fork waits for two seconds at most. If a Mutex is held for longer, locking it in the
+// child throws, where a std::mutex would hang.
+//
+// A thread that waits for a Mutex can be cancelled, and lock() then throws.
 class Mutex {
  public:
   void lock();
   void unlock();
 
  private:
-  std::atomic<uint32_t> holder_{0};  // The generation of forks in which it was locked, or 0.
+  std::atomic<uint32_t> holder_{0};  // The fork generation in which the lock was taken, or 0 if it is free.
   std::atomic<uint32_t> waiters_{0};
 };
 
+// Whether the calling thread holds any Mutex.
 bool holds_a_mutex();
 
-// Runs each wait for a Mutex. An interpreter gives up its own lock here, which the holder may be waiting for.
+// Every wait for a Mutex runs through this hook. The Python module sets it to release the GIL during the
+// wait, because the holder of the Mutex may be waiting for the GIL.
 extern void (*while_blocked)(FunctionRef<void()> wait);
-
-// Sleeps while `word` holds `value`, with `milliseconds` for no longer than that. It may return early.
-void futex_wait(std::atomic<uint32_t>& word, uint32_t value, int milliseconds = 0);
-void futex_wake(std::atomic<uint32_t>& word);
 
 }  // namespace taper::detail

@@ -16,16 +16,19 @@ using Complex = std::complex<double>;
 inline constexpr int kDTypeCount = static_cast<int>(DType::complex128) + 1;
 
 constexpr bool is_half(DType t) { return t == DType::float16 || t == DType::bfloat16; }
-// Integers and bool.
+// Whether the dtype is an integer or bool.
 constexpr bool is_integral(DType t) { return t < DType::float16; }
 
-// Kernels exist for these four types alone; all others are converted on the way in and out.
+// The dtype in which kernels compute on `t`. Kernels exist only for float32, float64, int64 and complex128.
+// Other dtypes are converted when they are loaded and stored.
 constexpr DType compute_type(DType t) {
   if (is_complex(t)) return DType::complex128;
-  return is_integral(t) ? DType::int64 : t == DType::float64 ? t : DType::float32;
+  if (is_integral(t)) return DType::int64;
+  return t == DType::float64 ? DType::float64 : DType::float32;
 }
 
-// Calls `body` with a value of the C++ type of a real compute type.
+// Calls `body` with a float, a double or an int64_t, whichever matches the compute type. Only the argument's
+// type matters. Throws for a complex type.
 template <class Body>
 void with_real_type(DType compute, Body&& body) {
   check(!is_complex(compute), "complex tensors are not supported here");
@@ -34,21 +37,27 @@ void with_real_type(DType compute, Body&& body) {
   body(int64_t{});
 }
 
+// Like with_real_type(), but also accepts complex128.
 template <class Body>
 void with_compute_type(DType compute, Body&& body) {
-  is_complex(compute) ? body(Complex{}) : with_real_type(compute, body);
+  if (is_complex(compute)) return body(Complex{});
+  with_real_type(compute, body);
 }
 
+// In these two, `b` is positive.
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0 ? 1 : 0); }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Python's // and %. `b` is not 0, and not -1 where `a` is the lowest integer.
+// Python's // and %, which round towards minus infinity. `b` must not be 0, and must not be -1 if `a` is the
+// lowest int64_t.
 constexpr int64_t floor_div(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
 }
 constexpr int64_t floor_mod(int64_t a, int64_t b) {
   return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
 }
+
+// The next three throw if the result overflows.
 
 inline int64_t checked_mul(int64_t a, int64_t b) {
   int64_t result = 0;
@@ -62,44 +71,59 @@ inline int64_t checked_add(int64_t a, int64_t b) {
   return result;
 }
 
+// The number of elements of a shape.
 inline int64_t product(const Shape& shape) {
   int64_t count = 1;
   for (int64_t size : shape) count = checked_mul(count, size);
   return count;
 }
 
-// Both 16-bit formats round to nearest even, and keep infinities, NaN and subnormals.
+// Conversions to both 16-bit formats round to nearest even, and keep infinities, NaN and subnormals.
+
+// The upper half of a float32: a sign, 8 bits of exponent and 7 bits of fraction.
 struct BFloat16 {
   uint16_t bits;
 
   static BFloat16 from(float value) {
-    const auto u = std::bit_cast<uint32_t>(value);
-    return {static_cast<uint16_t>(value != value ? 0x7FC0 : (u + 0x7FFF + ((u >> 16) & 1)) >> 16)};
+    constexpr uint32_t kNan = 0x7FC0;
+    const auto wide = std::bit_cast<uint32_t>(value);
+    // Adding just under half of the last kept bit, and that bit itself, makes a tie round to even.
+    const uint32_t rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16;
+    return {static_cast<uint16_t>(value != value ? kNan : rounded)};
   }
   explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
 };
 
+// IEEE 754's half precision: a sign, 5 bits of exponent and 10 bits of fraction. In the conversions,
+// 0x38000000 is the difference between the exponent biases of float32 and float16, at the place of float32's
+// exponent.
 struct Float16 {
   uint16_t bits;
 
   static Float16 from(float value) {
-    const auto u = std::bit_cast<uint32_t>(value);
-    const uint32_t magnitude = u & 0x7FFFFFFF;
+    const auto wide = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = wide & 0x7FFFFFFF;
     uint32_t result = 0;
-    if (magnitude >= 0x47800000) {  // 65536 and beyond.
+    if (magnitude >= 0x47800000) {  // From 65536 on, the result is infinity or NaN.
       result = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
-    } else if (magnitude < 0x38800000) {  // Subnormal: the spacing of floats near 0.5 does the rounding.
+    } else if (magnitude < 0x38800000) {
+      // The result is subnormal. Floats just above 0.5 are as far apart as float16's subnormals, so adding
+      // 0.5 does the rounding.
       result = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000;
     } else {
       result = (magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
     }
-    return {static_cast<uint16_t>(result | ((u >> 16) & 0x8000))};
+    return {static_cast<uint16_t>(result | ((wide >> 16) & 0x8000))};
   }
   explicit operator float() const {
     const uint32_t magnitude = bits & 0x7FFFU;
-    const uint32_t result = magnitude < 0x400
-                                ? std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F)
-                                : (magnitude << 13) + (magnitude >= 0x7C00 ? 0x70000000 : 0x38000000);
+    uint32_t result = 0;
+    if (magnitude < 0x400) {  // A subnormal is a multiple of 2^-24.
+      result = std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+    } else {
+      // Infinity and NaN get float32's highest exponent.
+      result = (magnitude << 13) + (magnitude >= 0x7C00 ? 0x70000000 : 0x38000000);
+    }
     return std::bit_cast<float>(result | (bits & 0x8000U) << 16);
   }
 };

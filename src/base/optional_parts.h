@@ -1,4 +1,4 @@
-// The parts that a build can leave out.
+// Calling the parts that a build can leave out. CMake writes their kHas and kLoads flags to build_options.h.
 #pragma once
 
 #include "base/check.h"
@@ -10,7 +10,8 @@ namespace taper::detail {
   fail("this build of Taper leaves out {}", part);
 }
 
-// Otherwise nothing refers to what `body` calls, and the linker drops it.
+// Runs `body` if the part is built, and throws otherwise. In a build without the part, nothing then refers to
+// the functions that `body` calls, so the linker drops them.
 template <bool kIsBuilt, class Body>
 std::invoke_result_t<Body> if_built([[maybe_unused]] const char* part, [[maybe_unused]] Body body) {
   if constexpr (kIsBuilt)

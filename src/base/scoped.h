@@ -1,4 +1,4 @@
-// Gives a variable another value for as long as it lives.
+// Scoped gives a variable another value, and restores the old value at the end of the scope.
 #pragma once
 
 #include <type_traits>

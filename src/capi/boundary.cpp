@@ -1,7 +1,6 @@
 // The boundary itself, and the settings.
 #include "capi/boundary.h"
 
-#include <pthread.h>
 #include <taper/autograd.h>
 #include <taper/cancel.h>
 #include <taper/settings.h>
@@ -11,6 +10,7 @@
 #include "base/floats.h"
 #include "base/limits.h"
 #include "base/numbers.h"
+#include "base/platform/threads.h"
 
 namespace taper::detail::capi {
 namespace {
@@ -53,11 +53,8 @@ taper_status run_reporting(FunctionRef<void()> body) {
 
 taper_status guarded(FunctionRef<void()> body) noexcept {
   const DefaultFloats floats;
-  int before = 0;
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before);  // pthread_cancel() would unwind through here.
-  const taper_status status = run_reporting(body);
-  pthread_setcancelstate(before, nullptr);
-  return status;
+  const platform::ThreadCancellationBlocked no_unwinding;
+  return run_reporting(body);
 }
 
 void check_flags(uint32_t flags, uint32_t known) {

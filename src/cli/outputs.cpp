@@ -1,5 +1,6 @@
 #include "cli/outputs.h"
 
+#include "base/platform/files.h"
 #include "formats/tensors/tensor_files.h"
 
 namespace taper::cli {
@@ -24,7 +25,7 @@ void check_outputs(const std::vector<std::string>& outputs, const std::vector<st
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& output = outputs[i];
     const auto is_output = [&](const std::string& path) {
-      return !path.empty() && about(output, [&] { return is_same_file(output, path); });
+      return !path.empty() && about(output, [&] { return platform::is_same_file(output, path); });
     };
     if (output.empty()) continue;
     check(std::none_of(outputs.begin(), outputs.begin() + static_cast<ptrdiff_t>(i), is_output),

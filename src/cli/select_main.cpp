@@ -81,8 +81,9 @@ taper_model_end:
 )");
 
 // dlopen would need the very C library that this was linked with.
-namespace taper::detail {{
-void* open_shared_library(const char*) {{ return nullptr; }}
+namespace taper::detail::platform {{
+enum class LoadMode : unsigned char;
+void* load_library(const char*, LoadMode) {{ return nullptr; }}
 }}
 
 taper::Program taper::load_embedded(const LoadOptions& options) {{

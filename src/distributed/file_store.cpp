@@ -1,16 +1,19 @@
 // A store in a file that only grows. Each line is a key, a space, its value in hexadecimal, and a full stop.
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <charconv>
 #include <map>
 #include <thread>
 
 #include "base/cancel.h"
-#include "distributed/descriptor.h"
+#include "base/platform/file_descriptor_posix.h"
 #include "distributed/stores.h"
 
 namespace taper::detail::cluster {
 namespace {
+
+using platform::FileDescriptor;
 
 constexpr std::string_view kFirstLine = "taper rendezvous 1\n";
 
@@ -18,9 +21,9 @@ class FileStore : public PolledStore {
  public:
   explicit FileStore(std::string path) : path_(std::move(path)) {
     own_address = server_address = host_address();
-    const Descriptor file = locked();
+    const FileDescriptor file = locked();
     std::string start(kFirstLine.size(), '\0');
-    const ssize_t count = pread(*file, start.data(), start.size(), 0);
+    const ssize_t count = pread(file.get(), start.data(), start.size(), 0);
     if (count == 0) append(file, kFirstLine);
     check(count == 0 || start == kFirstLine, "{}: this file holds something else. Name an empty or a new one",
           path_);
@@ -34,10 +37,11 @@ class FileStore : public PolledStore {
   }
 
   std::optional<std::string> find(const std::string& key) override {
-    const Descriptor file = locked();
+    const FileDescriptor file = locked();
     std::string text;
     std::array<char, 4096> block;
-    for (ssize_t count = 0; (count = pread(*file, block.data(), block.size(), read_)) > 0; read_ += count)
+    for (ssize_t count = 0; (count = pread(file.get(), block.data(), block.size(), read_)) > 0;
+         read_ += count)
       text.append(block.data(), count);
     for (size_t start = 0, end = 0; (end = text.find('\n', start)) != std::string::npos; start = end + 1) {
       const size_t space = text.find(' ', start);
@@ -55,22 +59,22 @@ class FileStore : public PolledStore {
 
  private:
   // Opening and locking are also what makes NFS show other hosts' writes.
-  Descriptor locked() const {
-    Descriptor file(open(path_.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  FileDescriptor locked() const {
+    FileDescriptor file(open(path_.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
     flock whole{};
     whole.l_type = F_WRLCK;
     bool is_locked = false;
     const auto try_lock = [&] {
-      return (is_locked = fcntl(*file, F_SETLK, &whole) == 0) || (errno != EAGAIN && errno != EACCES);
+      return (is_locked = fcntl(file.get(), F_SETLK, &whole) == 0) || (errno != EAGAIN && errno != EACCES);
     };
-    if (file) poll_until(Clock::now() + std::chrono::seconds(30), try_lock);
+    if (file.is_open()) poll_until(Clock::now() + std::chrono::seconds(30), try_lock);
     check(is_locked, "{}: cannot open and lock the file: {}", path_, std::strerror(errno));
     return file;
   }
 
-  void append(const Descriptor& file, std::string_view text) const {
+  void append(const FileDescriptor& file, std::string_view text) const {
     errno = ENOSPC;  // What a short write means.
-    check(write(*file, text.data(), text.size()) == std::ssize(text), "{}: cannot write: {}", path_,
+    check(write(file.get(), text.data(), text.size()) == std::ssize(text), "{}: cannot write: {}", path_,
           std::strerror(errno));
   }
 

@@ -1,9 +1,8 @@
 // Running a job's tasks, and waiting for them.
 #include "distributed/job.h"
 
-#include <unistd.h>
-
 #include "base/cancel.h"
+#include "base/platform/process.h"
 #include "core/dispatch/tracking.h"
 #include "distributed/flight/words.h"
 #include "distributed/signals.h"
@@ -121,11 +120,12 @@ void Task::await(std::vector<Awaited> transfers, const char* lack) const {
 
 Job::Job(Launch launched)
     : launch(std::move(launched)),
-      process(getpid()),
+      process(platform::process_id()),
       recorder(launch.job, launch.backend_name, launch.rank, launch.size) {}
 
 Lock Job::lock() {
-  check(process == getpid(), "this process was forked from a rank, and cannot take part in its job");
+  check(process == platform::process_id(),
+        "this process was forked from a rank, and cannot take part in its job");
   return Lock(mutex);
 }
 

@@ -1,11 +1,11 @@
 // Joining a job, making its groups, and leaving it.
-#include <sched.h>
-#include <unistd.h>
 
 #include <numeric>
 
 #include "base/cancel.h"
 #include "base/machine.h"
+#include "base/platform/host.h"
+#include "base/platform/process.h"
 #include "distributed/flight/words.h"
 #include "distributed/greeting.h"
 #include "distributed/plugins.h"
@@ -22,7 +22,7 @@ struct Process {
   std::mutex changing;  // Held while a job is joined or left.
   std::mutex mutex;
   std::shared_ptr<Job> job;
-  pid_t id = 0;  // Of the process that has joined one.
+  int64_t id = 0;  // Of the process that has joined one.
   bool has_failed = false;
 };
 Process& process = *new Process;
@@ -33,7 +33,7 @@ std::shared_ptr<Job> job_if_any() {
 }
 
 void leave_at_exit() {
-  if (process.id != getpid()) return;
+  if (process.id != platform::process_id()) return;
   distributed::destroy_process_group();
   if (!process.has_failed) finish_backends();
 }
@@ -57,11 +57,8 @@ void introduce(Launch& launch, Communicator& world) {
   world.broadcast(name.bytes(), 0);
   launch.job = name[0].get();
 
-  cpu_set_t mask{};
-  sched_getaffinity(0, sizeof mask, &mask);
   std::vector<uint64_t> seats(launch.size);
-  seats[launch.rank] =
-      std::hash<std::string>()(host_name().append(reinterpret_cast<const char*>(&mask), sizeof mask));
+  seats[launch.rank] = std::hash<std::string>()(host_name() + platform::cpu_affinity_mask());
   world.all_reduce(
       {reinterpret_cast<std::byte*>(seats.data()), launch.size * int64_t{sizeof(uint64_t)}, nullptr},
       reduction_for(DType::uint64, ReduceOp::bor));
@@ -104,7 +101,7 @@ std::shared_ptr<Job> current_job() {
 void leave_before_later_libraries() { check(std::atexit(leave_at_exit) == 0, "out of memory"); }
 
 void abandon_job(const std::string& why) {
-  if (const std::shared_ptr<Job> job = job_if_any(); job && job->process == getpid())
+  if (const std::shared_ptr<Job> job = job_if_any(); job && job->process == platform::process_id())
     job->raise_alarm(job->lock(), why);
 }
 
@@ -120,7 +117,7 @@ void init_process_group(const InitOptions& options) {
   check(!is_initialized(), "this process is in a job already. Call destroy_process_group() first");
   InitOptions checked = options;
   checked.timeout = checked_timeout(options.timeout);
-  process.id = getpid();
+  process.id = platform::process_id();
   Launch launched = launch(checked, leave_at_exit);
   check(!process.has_failed || !launched.backend->place(), "after a failed job, MPI needs new processes");
 
@@ -155,7 +152,7 @@ void destroy_process_group() {
   lock.unlock();
   if (!job) return;
   // A forked process has none of the threads, and shares the sockets.
-  if (job->process != getpid()) return;
+  if (job->process != platform::process_id()) return;
   leave(*job);
   job->launch.server = nullptr;
 }

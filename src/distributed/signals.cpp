@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <csignal>
 
-#include "base/mutex.h"
+#include "base/platform/threads.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -44,7 +44,7 @@ void on_signal(int number, siginfo_t* details, void* context) {
     waiting |= 1U << index;
     SignalWatch::wake();
     for (uint32_t tries = 0, now = 0; tries < 40 && ((now = waiting) >> index & 1) != 0; ++tries)
-      futex_wait(waiting, now, 50);
+      platform::futex_wait(waiting, now, 50);
   }
   errno = saved_errno;
   if ((signal.before.sa_flags & SA_SIGINFO) != 0) return signal.before.sa_sigaction(number, details, context);
@@ -83,23 +83,23 @@ SignalWatch::~SignalWatch() {
     }
   }
   waiting = 0;
-  futex_wake(waiting);
+  platform::futex_wake(waiting);
 }
 
 void SignalWatch::attend(int milliseconds, FunctionRef<void(const char*)> act) {
-  futex_wait(wakes, seen_, milliseconds);
+  platform::futex_wait(wakes, seen_, milliseconds);
   seen_ = wakes;
   for (size_t index = 0; index < watched.size(); ++index) {
     if ((waiting >> index & 1) == 0) continue;
     act(watched[index].name);
     waiting &= ~(1U << index);
-    futex_wake(waiting);
+    platform::futex_wake(waiting);
   }
 }
 
 void SignalWatch::wake() {
   ++wakes;
-  futex_wake(wakes);
+  platform::futex_wake(wakes);
 }
 
 }  // namespace taper::detail::cluster

@@ -4,16 +4,19 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <map>
 
 #include "base/cancel.h"
-#include "distributed/descriptor.h"
+#include "base/platform/file_descriptor_posix.h"
 #include "distributed/stores.h"
 #include "distributed/threads.h"
 
 namespace taper::detail::cluster {
 namespace {
+
+using platform::FileDescriptor;
 
 enum Request : uint8_t { validate_request = 0, set_request = 1, get_request = 3, check_request = 5 };
 constexpr uint32_t kMagic = 0x3C85F7CE;
@@ -59,12 +62,12 @@ bool is_numeric(const std::string& host) {
   return inet_pton(AF_INET, host.c_str(), &ignored) == 1 || inet_pton(AF_INET6, host.c_str(), &ignored) == 1;
 }
 
-Descriptor open_socket(int family) {
-  return Descriptor(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+FileDescriptor open_socket(int family) {
+  return FileDescriptor(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
 }
 
-void set_option(const Descriptor& socket, int level, int name, int value) {
-  setsockopt(*socket, level, name, &value, sizeof value);
+void set_option(const FileDescriptor& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
 class TcpStore : public PolledStore {
@@ -74,13 +77,13 @@ class TcpStore : public PolledStore {
     for (Address& address : resolve(server_)) {
       socket_ = open_socket(address.storage.ss_family);
       socklen_t size = sizeof cause;
-      cause = connect(*socket_, address.pointer(), address.size) == 0 ? 0 : errno;
+      cause = connect(socket_.get(), address.pointer(), address.size) == 0 ? 0 : errno;
       if (cause == EINPROGRESS &&
           !is_ready(POLLOUT, std::min<Milliseconds>(timeout, std::chrono::seconds(5))))
         cause = ETIMEDOUT;
-      if (cause == EINPROGRESS) getsockopt(*socket_, SOL_SOCKET, SO_ERROR, &cause, &size);
+      if (cause == EINPROGRESS) getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &cause, &size);
       Address own;
-      getsockname(*socket_, own.pointer(), &own.size);
+      getsockname(socket_.get(), own.pointer(), &own.size);
       // A socket that is given the very port that it asks for connects to itself.
       if (cause == 0 && std::memcmp(&own.storage, &address.storage, own.size) == 0) cause = ECONNREFUSED;
       own_address = own.text();
@@ -110,7 +113,7 @@ class TcpStore : public PolledStore {
 
  private:
   bool is_ready(short event, Milliseconds limit) const {
-    pollfd wanted{*socket_, event, 0};
+    pollfd wanted{socket_.get(), event, 0};
     return poll_until(Clock::now() + limit, [&] { return poll(&wanted, 1, 50) > 0; });
   }
 
@@ -126,17 +129,17 @@ class TcpStore : public PolledStore {
   }
   void write_all(const std::string& text) {
     move_all(text.size(), POLLOUT,
-             [&](size_t at) { return ::send(*socket_, &text[at], text.size() - at, MSG_NOSIGNAL); });
+             [&](size_t at) { return ::send(socket_.get(), &text[at], text.size() - at, MSG_NOSIGNAL); });
   }
   std::string read_all(size_t size) {
     std::string text(size, '\0');
-    move_all(size, POLLIN, [&](size_t at) { return ::recv(*socket_, &text[at], size - at, 0); });
+    move_all(size, POLLIN, [&](size_t at) { return ::recv(socket_.get(), &text[at], size - at, 0); });
     return text;
   }
 
   Endpoint server_;
   Milliseconds timeout_;
-  Descriptor socket_;
+  FileDescriptor socket_;
 };
 
 class Server {
@@ -149,51 +152,57 @@ class Server {
     bool is_bound = is_exact && bind_to(address = resolve(endpoint)[0]);
     if (!is_bound && !is_loopback(endpoint.host) && (!is_exact || errno == EADDRNOTAVAIL)) {
       is_bound = bind_to(address = resolve({"::", endpoint.port})[0]);
-      if (!listener_) is_bound = bind_to(address = resolve({"0.0.0.0", endpoint.port})[0]);  // No IPv6 here.
+      if (!listener_.is_open())
+        is_bound = bind_to(address = resolve({"0.0.0.0", endpoint.port})[0]);  // No IPv6 here.
     }
-    const bool listens = stop_ && is_bound && listen(*listener_, SOMAXCONN) == 0;
+    const bool listens = stop_.is_open() && is_bound && listen(listener_.get(), SOMAXCONN) == 0;
     check(listens, "rank 0 cannot listen on port {}: {}. Set MASTER_PORT to a free one", endpoint.port,
           std::strerror(errno));
-    getsockname(*listener_, address.pointer(), &address.size);
+    getsockname(listener_.get(), address.pointer(), &address.size);
     endpoint.port = ntohs(reinterpret_cast<const sockaddr_in&>(address.storage).sin_port);
     thread_ = start_thread("taper-store", [this] { serve(); });
   }
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server() {
-    eventfd_write(*stop_, 1);
+    eventfd_write(stop_.get(), 1);
     thread_.join();
   }
 
  private:
   struct Client {
-    Descriptor socket;
+    FileDescriptor socket;
     std::string asked = {}, answers = {};
     bool is_valid = false;
   };
 
   bool bind_to(Address& address) {
     listener_ = open_socket(address.storage.ss_family);
-    if (!listener_) return false;
+    if (!listener_.is_open()) return false;
     set_option(listener_, SOL_SOCKET, SO_REUSEADDR, 1);
     if (address.storage.ss_family == AF_INET6) set_option(listener_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    return bind(*listener_, address.pointer(), address.size) == 0;
+    return bind(listener_.get(), address.pointer(), address.size) == 0;
   }
 
   void serve() {
     for (std::vector<Client> clients;;) {
-      std::vector<pollfd> wanted{{*stop_, POLLIN, 0}, {*listener_, POLLIN, 0}};
+      std::vector<pollfd> wanted{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
       for (const Client& client : clients)
-        wanted.push_back({*client.socket, static_cast<short>(client.answers.empty() ? POLLIN : POLLOUT), 0});
+        wanted.push_back(
+            {client.socket.get(), static_cast<short>(client.answers.empty() ? POLLIN : POLLOUT), 0});
       poll(wanted.data(), wanted.size(), -1);
       for (size_t i = 0; i < clients.size(); ++i) {
-        if (wanted[i + 2].revents != 0 && !attend(clients[i])) clients[i].socket = Descriptor();
+        if (wanted[i + 2].revents != 0 && !attend(clients[i])) clients[i].socket = FileDescriptor();
       }
       std::erase_if(clients, [](const Client& client) { return !client.socket; });
       if (wanted[0].revents != 0) return;
       if (wanted[1].revents == 0) continue;
-      Descriptor socket(accept4(*listener_, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      socket ? clients.push_back({std::move(socket)}) : std::this_thread::sleep_for(Milliseconds(10));
+      FileDescriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (socket.is_open()) {
+        clients.push_back({std::move(socket)});
+      } else {
+        std::this_thread::sleep_for(Milliseconds(10));
+      }
     }
   }
 
@@ -201,7 +210,7 @@ class Server {
   bool attend(Client& client) {
     if (client.answers.empty()) {
       std::array<char, 4096> block;
-      const ssize_t count = ::recv(*client.socket, block.data(), block.size(), 0);
+      const ssize_t count = ::recv(client.socket.get(), block.data(), block.size(), 0);
       if (count <= 0) return count < 0 && errno == EAGAIN;
       client.asked.append(block.data(), count);
       try {
@@ -211,7 +220,8 @@ class Server {
         return false;
       }
     }
-    const ssize_t sent = ::send(*client.socket, client.answers.data(), client.answers.size(), MSG_NOSIGNAL);
+    const ssize_t sent =
+        ::send(client.socket.get(), client.answers.data(), client.answers.size(), MSG_NOSIGNAL);
     client.answers.erase(0, std::max<ssize_t>(sent, 0));
     return sent >= 0 || errno == EAGAIN;
   }
@@ -250,7 +260,7 @@ class Server {
     return true;
   }
 
-  Descriptor listener_, stop_{eventfd(0, EFD_CLOEXEC)};
+  FileDescriptor listener_, stop_{eventfd(0, EFD_CLOEXEC)};
   std::map<std::string, std::string> values_;
   std::thread thread_;
 };

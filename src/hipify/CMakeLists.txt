@@ -16,7 +16,7 @@ endif()
 
 # taper::hipify has those objects and the base layer's, and nothing else.
 add_library(taper_hipify STATIC $<TARGET_OBJECTS:taper_hipify_objects>
-            "$<FILTER:$<TARGET_OBJECTS:taper_objects>,INCLUDE,/(base/|unity_src_base)[^/]*$>")
+            "$<FILTER:$<TARGET_OBJECTS:taper_objects>,INCLUDE,/(base/|base/platform/|unity_src_base)[^/]*$>")
 target_compile_features(taper_hipify PUBLIC cxx_std_20)
 target_include_directories(taper_hipify PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

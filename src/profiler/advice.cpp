@@ -1,5 +1,5 @@
 // Each rule finds the time that one change could touch, and how much of that it could save at best.
-#include "base/machine.h"
+#include "base/platform/host.h"
 #include "profiler/summary.h"
 #include "profiler/text.h"
 
@@ -108,7 +108,7 @@ std::vector<Advice> advise(const Timeline& timeline, const Summary& summary) {
         "`--precision "
         "bfloat16`.",
         show_fixed(pairs, 1));
-    const int cpus = usable_cpus();
+    const int cpus = platform::usable_cpus();
     add(budget.parallel, budget.parallel * (1 - static_cast<double>(limits->threads) / cpus),
         "{} of the time is kernels that are long enough to share, but they use {} of the {} CPUs. Raise "
         "`--threads`.",

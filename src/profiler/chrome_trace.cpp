@@ -1,9 +1,9 @@
 // A profile in the Trace Event format, with the categories and argument names of PyTorch's Kineto.
-#include <unistd.h>
 #include <zlib.h>
 
 #include <chrono>
 
+#include "base/platform/process.h"
 #include "profiler/exports.h"
 
 namespace taper::detail::profiling {
@@ -205,7 +205,7 @@ class TraceWriter {
   const profiler::EventList& events_;
   double since_;
   Output out_;
-  int64_t base_, offset_, pid_ = getpid();
+  int64_t base_, offset_, pid_ = platform::process_id();
   std::unordered_map<const Site*, std::string> arguments_;
 };
 

@@ -11,8 +11,8 @@
 
 #include "base/context.h"
 #include "base/file.h"
-#include "base/machine.h"
 #include "base/memory.h"
+#include "base/platform/cgroups_linux.h"
 
 namespace taper::detail {
 namespace {
@@ -82,18 +82,18 @@ class Folder : public testing::Test {
 };
 
 TEST_F(Folder, TheTightestCgroupQuotaCounts) {
-  EXPECT_EQ(cgroup_cpu_limit(path(""), "/outer/inner"), INT64_MAX);
+  EXPECT_EQ(platform::cgroup_cpu_limit(path(""), "/outer/inner"), INT64_MAX);
   std::ofstream(path("/outer/inner/cpu.max")) << "max 100000\n";
   std::ofstream(path("/outer/cpu.max")) << "150000 100000\n";
   std::ofstream(path("/cpu.cfs_quota_us")) << "800000\n";
   std::ofstream(path("/cpu.cfs_period_us")) << "100000\n";
-  EXPECT_EQ(cgroup_cpu_limit(path(""), "/outer/inner"), 2);
+  EXPECT_EQ(platform::cgroup_cpu_limit(path(""), "/outer/inner"), 2);
   std::ofstream(path("/outer/inner/memory.max")) << "max\n";
   std::ofstream(path("/outer/memory.max")) << "3000\n";
   std::ofstream(path("/memory.limit_in_bytes")) << "5000\n";
-  EXPECT_EQ(cgroup_memory_limit(path(""), "/outer/inner"), 3000);
-  EXPECT_EQ(cgroup_memory_limit(path(""), "/other"), 5000);
-  EXPECT_EQ(cgroup_cpu_limit(path(""), "/"), 8);
+  EXPECT_EQ(platform::cgroup_memory_limit(path(""), "/outer/inner"), 3000);
+  EXPECT_EQ(platform::cgroup_memory_limit(path(""), "/other"), 5000);
+  EXPECT_EQ(platform::cgroup_cpu_limit(path(""), "/"), 8);
 }
 
 TEST_F(Folder, AnUnfinishedWriteLeavesTheOldFile) {

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "base/file.h"
+#include "base/platform/files.h"
 #include "formats/containers/json.h"
 #include "profiler/monitor/monitor.h"
 
@@ -158,7 +159,7 @@ void check_apart(const std::string& output, const std::string& other) {
   if (output.empty() || other.empty()) return;
   std::error_code error;  // A device such as /dev/stderr may serve twice.
   check(std::filesystem::is_character_file(output, error) || std::filesystem::is_fifo(output, error) ||
-            !about(output, [&] { return is_same_file(output, other); }),
+            !about(output, [&] { return platform::is_same_file(output, other); }),
         "{}: this output would replace {}. Choose another name", output, other);
 }
 

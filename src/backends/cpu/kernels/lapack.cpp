@@ -1,32 +1,30 @@
 #include "backends/cpu/kernels/lapack.h"
 
-#include <dlfcn.h>
-
 #include <cstdlib>
 #include <limits>
 
 #include "base/check.h"
-#include "base/shared_library.h"
+#include "base/platform/shared_library.h"
 
 namespace taper::detail::cpu {
 namespace {
 
 const char* chosen_library() { return std::getenv("TAPER_LAPACK"); }
 
-// It is never closed, as it may have threads of its own.
-void* library() {
-  static void* const handle = [] {
-    const auto open = open_shared_library;
-    if (chosen_library()) return open(chosen_library());
-    void* found = open("liblapack.so.3");
-    return found ? found : open("libopenblas.so.0");
-  }();
-  return handle;
+platform::SharedLibrary open_lapack() {
+  if (chosen_library()) return platform::SharedLibrary::open(chosen_library());
+  const auto found = platform::SharedLibrary::open("liblapack.so.3");
+  return found.is_open() ? found : platform::SharedLibrary::open("libopenblas.so.0");
+}
+
+const platform::SharedLibrary& library() {
+  static const platform::SharedLibrary opened = open_lapack();
+  return opened;
 }
 
 }  // namespace
 
-bool has_lapack() { return library() != nullptr; }
+bool has_lapack() { return library().is_open(); }
 
 void* lapack_routine(DType dtype, std::string_view name) {
   check(has_lapack(),
@@ -39,7 +37,7 @@ void* lapack_routine(DType dtype, std::string_view name) {
                                     : dtype == DType::complex64 ? "c"
                                                                 : "z",
                                     name);
-  void* routine = dlsym(library(), symbol.c_str());
+  void* routine = library().find(symbol.c_str());
   check(routine != nullptr, "the LAPACK library has no routine {}", symbol);
   return routine;
 }

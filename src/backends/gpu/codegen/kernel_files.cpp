@@ -1,6 +1,5 @@
 #include "backends/gpu/codegen/kernel_files.h"
 
-#include <sys/stat.h>
 #include <zlib.h>
 
 #include <filesystem>
@@ -70,15 +69,8 @@ void write_kernel(const std::string& directory, Device::Type dialect, const Sour
   std::error_code error;
   std::filesystem::create_directories(directory, error);
   check(!error, "cannot make the directory {}: {}", directory, error.message());
-  for (const auto& [path, contents] :
-       {std::pair(binary_path(directory, dialect, source), binary),
-        {source_path(directory, dialect, source), source_file(source, binary)}}) {
-    about(path, [&path = path, &contents = contents] {
-      AtomicFile file(path);
-      file.write(contents);
-      file.commit();
-    });
-  }
+  write_file_atomically(binary_path(directory, dialect, source), binary);
+  write_file_atomically(source_path(directory, dialect, source), source_file(source, binary));
 }
 
 Handle obtain_function(Driver& driver, Device::Type dialect, const std::string& name, const std::string& body,

@@ -7,6 +7,7 @@
 
 #include "backends/gpu/drivers/search_paths.h"
 #include "base/check.h"
+#include "base/platform/shared_library.h"
 
 namespace taper::detail::gpu {
 
@@ -21,7 +22,7 @@ class Library {
   Library(const std::vector<std::string>& files, const SearchPaths& places);
   Library(std::initializer_list<const char*> files) : Library({files.begin(), files.end()}, SearchPaths{}) {}
 
-  bool is_open() const { return handle_ != nullptr; }
+  bool is_open() const { return library_.is_open(); }
   // Empty if it is not open.
   std::string folder() const;
   // For what must be of the same release: its own folder first.
@@ -32,7 +33,7 @@ class Library {
   void* find(const char* name) const;
 
  private:
-  void* handle_ = nullptr;
+  platform::SharedLibrary library_;
   std::string problem_;
 };
 

@@ -1,13 +1,13 @@
 #include "backends/gpu/drivers/search_paths.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <mutex>
 
 #include "base/mutex.h"
+#include "base/platform/shared_library.h"
+#include "base/text.h"
 
 namespace taper::detail::gpu {
 namespace {
@@ -49,10 +49,10 @@ void add_environment(std::vector<std::string>& folders, const Folder& lib) {
 
 // The command, which has no Python to ask, finds its environment this way.
 void add_own_environment(std::vector<std::string>& folders) {
-  Dl_info own{};
-  if (dladdr(&python_folders_mutex, &own) == 0) return;
+  const std::string own = platform::path_of_library_at(&python_folders_mutex);
+  if (own.empty()) return;
   std::error_code error;
-  const Folder lib = std::filesystem::canonical(own.dli_fname, error).parent_path();
+  const Folder lib = std::filesystem::canonical(own, error).parent_path();
   if (error) return;
   const Folder packages = lib.parent_path().parent_path();  // A wheel's libraries are in taper/lib there.
   if (!packages.string().ends_with("-packages")) return add_environment(folders, lib);
@@ -62,11 +62,7 @@ void add_own_environment(std::vector<std::string>& folders) {
 
 void add_library_path(std::vector<std::string>& folders) {
   const std::string list = folder_in_variable("LD_LIBRARY_PATH");
-  for (size_t start = 0; start < list.size();) {
-    const size_t end = std::min(list.find(':', start), list.size());
-    if (end > start) folders.push_back(list.substr(start, end - start));
-    start = end + 1;
-  }
+  for (const std::string_view folder : split_text(list, ':')) folders.emplace_back(folder);
 }
 
 void add_python(std::vector<std::string>& folders) {

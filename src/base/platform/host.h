@@ -1,0 +1,25 @@
+// What the operating system reports about the machine, and how much of the machine this process may use.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace taper::detail::platform {
+
+// The number of CPUs that the affinity mask and the container's quota leave to this process. At least 1.
+int usable_cpus();
+
+// The affinity mask as opaque bytes. Two processes on one host get equal bytes if they run on the same CPUs.
+std::string cpu_affinity_mask();
+
+// The bytes of memory and swap, or the container's limit if that is lower.
+int64_t usable_memory();
+
+// The size of one core's L2 cache, or 0 if the system does not report it.
+int64_t reported_l2_cache_bytes();
+
+// Whether this is an Arm CPU with the SDOT and UDOT instructions. An x86 program can ask the CPU about its
+// features, but an Arm program must ask the system.
+bool has_arm_dot_product();
+
+}  // namespace taper::detail::platform
