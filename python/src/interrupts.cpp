@@ -1,12 +1,11 @@
 // Stopping long work from Python, waiting without the GIL, and outliving the interpreter.
-#include <unistd.h>
 
 #include <csignal>
-#include <ctime>
 #include <exception>
 
 #include "base/cancel.h"
 #include "base/mutex.h"
+#include "base/platform/threads.h"
 #include "bindings.h"
 #include "core/dispatch/replay.h"
 
@@ -17,12 +16,6 @@ namespace {
 constexpr int64_t kSignalMilliseconds = 100, kTestMilliseconds = 10;
 
 constinit thread_local bool has_cancel_tests = false;
-
-int64_t coarse_milliseconds() {
-  timespec now{};
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
-}
 
 // A handler may use Taper. Where that would wait for this very thread, or be recorded as part of its work,
 // only Python's own handler of Ctrl-C acts at once.
@@ -46,10 +39,9 @@ void handle_signals() {
 void park_threads_that_python_ends() {
   static std::terminate_handler previous = nullptr;
   previous = std::set_terminate([] {
-    const bool is_ended_by_python = !Py_IsInitialized() && gettid() != getpid() && !std::current_exception();
-    if (is_ended_by_python) {
-      for (;;) pause();
-    }
+    const bool is_ended_by_python =
+        !Py_IsInitialized() && !platform::is_main_thread() && !std::current_exception();
+    if (is_ended_by_python) platform::sleep_forever();
     if (previous) previous();
     std::abort();
   });
@@ -58,16 +50,16 @@ void park_threads_that_python_ends() {
 }  // namespace
 
 void interruptibly(FunctionRef<void()> body) {
-  int64_t next = has_cancel_tests ? 0 : coarse_milliseconds() + kSignalMilliseconds;
+  int64_t next = has_cancel_tests ? 0 : platform::coarse_milliseconds() + kSignalMilliseconds;
   const CancelGuard guard([&next] {
-    if (coarse_milliseconds() < next) return false;
+    if (platform::coarse_milliseconds() < next) return false;
     bool stops = false;
-    if (has_cancel_tests || gettid() == getpid()) {
+    if (has_cancel_tests || platform::is_main_thread()) {
       const nb::gil_scoped_acquire locked;
       handle_signals();
       stops = has_cancel_tests && call_python(support("is_cancelled")).ptr() == Py_True;
     }
-    next = coarse_milliseconds() + (has_cancel_tests ? kTestMilliseconds : kSignalMilliseconds);
+    next = platform::coarse_milliseconds() + (has_cancel_tests ? kTestMilliseconds : kSignalMilliseconds);
     return stops;
   });
   const nb::gil_scoped_release unlocked;

@@ -214,8 +214,12 @@ void open_group(const std::shared_ptr<Group>& group) {
   job.recorder.add_group(group->number, {group->ranks, group->rank, group->timeout});
   job.spawn(lock, "taper-group", [group] {
     work(*group);
-    // To close a ring in order waits for the other ranks.
-    if (group->ring && (Lock(group->job->mutex), !group->job->cause.empty())) group->ring->break_off();
+    if (!group->ring) return;
+    Lock job_lock(group->job->mutex);
+    const bool has_failed = !group->job->cause.empty();
+    job_lock.unlock();
+    // An orderly close of a ring would wait for the other ranks, which may be gone.
+    if (has_failed) group->ring->break_off();
   });
 }
 

@@ -96,7 +96,7 @@ struct Job {
   std::string dump(const std::string& reason);
 
   Launch launch;
-  const pid_t process;
+  const int64_t process;
   std::shared_ptr<Communicator> control;  // The sentinels', on which each sends each other one note.
 
   std::mutex mutex;

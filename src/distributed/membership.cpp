@@ -40,7 +40,7 @@ void leave_at_exit() {
 
 std::shared_ptr<Communicator> connect(const Launch& launch, const std::string& name, const Group& group) {
   try {
-    const SignalsBlocked for_its_threads;
+    const platform::SignalsBlocked for_its_threads;
     return launch.backend->connect(
         {launch.job + "/" + name, group.ranks, group.rank, group.timeout, launch.store, launch.address});
   } catch (const std::logic_error& error) {
@@ -82,7 +82,11 @@ void leave(Job& job) {
   const std::set<std::shared_ptr<Task>> unfinished = std::exchange(job.unfinished, {});
   lock.unlock();
   for (const std::shared_ptr<Task>& task : unfinished) task->body = nullptr;
-  for (const auto& group : groups) Lock(group->posting), group->queue.clear(), group->communicator = nullptr;
+  for (const auto& group : groups) {
+    const Lock posting(group->posting);
+    group->queue.clear();
+    group->communicator = nullptr;
+  }
   // One rank's order must be every rank's, as each waits for the others. After a failure they are closed
   // already.
   for (const auto& group : groups) group->ring = nullptr;

@@ -1,11 +1,10 @@
 #include "distributed/plugins.h"
 
-#include <dlfcn.h>
-#include <unistd.h>
-
 #include <cstdlib>
 #include <map>
 
+#include "base/platform/files.h"
+#include "base/platform/shared_library.h"
 #include "core/backend.h"
 #include "core/device_links.h"
 #include "distributed/threads.h"
@@ -18,12 +17,9 @@ const std::map<std::string, const char*> kPackages = {{"gloo", "libgloo-dev"}, {
 // Never destroyed, as a thread may be stuck in one.
 auto& opened = *new std::map<std::string, Backend*>;
 
-std::string path_of(const std::string& backend) {
-  Dl_info library{};
-  const std::string own =
-      dladdr(reinterpret_cast<void*>(&open_backend), &library) != 0 ? library.dli_fname : "";
-  return format("{}libtaper_{}.so", own.substr(0, own.rfind('/') + 1), backend);
-}
+std::string path_of(const std::string& backend) { return platform::path_beside_taper("taper_" + backend); }
+
+bool is_built(const std::string& backend) { return platform::file_status(path_of(backend)).has_value(); }
 
 }  // namespace
 
@@ -36,15 +32,17 @@ Backend& open_backend(const std::string& name, void (*at_exit)()) {
   if (opened.contains(name)) return *opened[name];
   check(kPackages.contains(name), "there is no back end '{}', only 'gloo', 'mpi', 'nccl' and 'rccl'", name);
   const std::string path = path_of(name);
-  check(access(path.c_str(), F_OK) == 0,
-        "Taper was built without the {} back end. Install {}, and build it again", name, kPackages.at(name));
+  check(is_built(name), "Taper was built without the {} back end. Install {}, and build it again", name,
+        kPackages.at(name));
   // Open MPI's own plug-ins look for its symbols among the global ones.
-  void* library = dlopen(path.c_str(), RTLD_NOW | (name == "mpi" ? RTLD_GLOBAL : RTLD_LOCAL));
-  if (!library) fail("cannot open the {} back end: {}", name, dlerror());
-  auto* const make = reinterpret_cast<decltype(&taper_new_backend_1)>(dlsym(library, "taper_new_backend_1"));
+  const platform::LoadMode mode = name == "mpi" ? platform::LoadMode::global : platform::LoadMode::local;
+  std::string reason;
+  const auto library = platform::SharedLibrary::open(path, mode, &reason);
+  check(library.is_open(), "cannot open the {} back end: {}", name, reason);
+  auto* const make = library.find_function<decltype(taper_new_backend_1)>("taper_new_backend_1");
   check(make != nullptr, "{} is from another release of Taper", path);
   try {
-    const SignalsBlocked for_its_threads;
+    const platform::SignalsBlocked for_its_threads;
     Backend* backend = make();
     opened[name] = backend;
     check(std::atexit(at_exit) == 0, "out of memory");
@@ -70,7 +68,7 @@ void finish_backends() {
 std::vector<std::string> taper::distributed::available_backends() {
   std::vector<std::string> names;
   for (const auto& [name, package] : detail::cluster::kPackages) {
-    if (access(detail::cluster::path_of(name).c_str(), F_OK) == 0) names.push_back(name);
+    if (detail::cluster::is_built(name)) names.push_back(name);
   }
   return names;
 }

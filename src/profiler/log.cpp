@@ -1,10 +1,10 @@
 #include "profiler/log.h"
 
-#include <pthread.h>
-#include <unistd.h>
-
 #include <chrono>
 #include <mutex>
+
+#include "base/platform/process.h"
+#include "base/platform/threads.h"
 
 namespace taper::detail::profiling {
 namespace {
@@ -40,12 +40,13 @@ constinit thread_local Mark own_slot;
 Slots*& slots() {
   // The child of a fork starts afresh, as a thread that it lacks may have held any lock.
   static Slots* current = [] {
-    pthread_atfork(nullptr, nullptr, [] {
+    const auto start_afresh = [] {
       active_profiler_hooks = nullptr;
       profiler_reads_arguments = false;
       open_one = 0;
       slots() = new Slots;
-    });
+    };
+    platform::add_fork_handlers({.in_child = start_afresh});
     return new Slots;
   }();
   return current;
@@ -85,12 +86,10 @@ void claim_slot(uint32_t recording) noexcept try {
   pool.all.reserve(pool.used + 1);
   if (pool.used == pool.all.size()) pool.all.push_back(new Slot);
   Slot& slot = *pool.all[pool.used++];
-  std::array<char, 16> name{};
-  pthread_getname_np(pthread_self(), name.data(), name.size());
   const std::lock_guard own(slot.mutex);
   slot.recording = recording;
-  slot.log.thread = gettid();
-  slot.log.thread_name = name.data();
+  slot.log.thread = platform::thread_id();
+  slot.log.thread_name = platform::thread_name();
   own_slot = {&slot, recording};
   site_room -= 4096;
 } catch (const std::exception&) {
