@@ -194,7 +194,7 @@ class Server {
       for (size_t i = 0; i < clients.size(); ++i) {
         if (wanted[i + 2].revents != 0 && !attend(clients[i])) clients[i].socket = FileDescriptor();
       }
-      std::erase_if(clients, [](const Client& client) { return !client.socket; });
+      std::erase_if(clients, [](const Client& client) { return !client.socket.is_open(); });
       if (wanted[0].revents != 0) return;
       if (wanted[1].revents == 0) continue;
       FileDescriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));

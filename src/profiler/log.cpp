@@ -188,7 +188,8 @@ Recording close_recording(uint32_t recording, Room& room) {
   const size_t used = std::exchange(pool.used, 0);
   for (Slot* slot : std::span(pool.all).first(used)) {
     const std::lock_guard own(slot->mutex);
-    slot->recording = 0, slot->sites = decltype(slot->sites)();
+    slot->recording = 0;
+    slot->sites = decltype(slot->sites)();
     made.logs.push_back(std::exchange(slot->log, Log()));
   }
   const int64_t end = now();
