@@ -2,15 +2,21 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "graph/graph.h"
 #include "graph/signature.h"
 
 namespace taper::detail {
 
+// Any tensor that the model holds.
 struct Weight {
-  // The first two make up the state dict.
+  // Parameters and buffers make up the state dict. A transient buffer was registered with persistent=False,
+  // and a constant is a plain tensor attribute or a literal.
   enum class Kind : uint8_t { parameter, buffer, transient_buffer, constant };
 
   std::string name;
@@ -18,13 +24,15 @@ struct Weight {
   Tensor tensor;
 };
 
-// A weight that lies in rows [first, first + its size) of what pack_weight or pack_words made.
+// A weight that a .taper file stores only in packed form. Several weights may be packed into one tensor.
 struct Tiling {
-  Tensor weight, packed;
-  int64_t first, outputs;
+  Tensor weight;
+  Tensor packed;    // What pack_weight or pack_words made.
+  int64_t first;    // The output channel of `packed` at which this weight starts.
+  int64_t outputs;  // The number of output channels in all of `packed`.
 };
 
-// The weights and inputs whose gradients through a graph would not be the model's own, and why.
+// The weights and inputs whose gradients would be wrong, because the export lost something that they need.
 struct LostGradients {
   std::set<std::string> names;
   std::string reason;
@@ -38,36 +46,41 @@ struct TrainingGraph {
 };
 
 struct Exported {
-  // Its inputs are the weights, then the signature's inputs that are not constants.
+  // The graph's inputs are the weights, and then those of the signature's inputs that are not constants.
   Graph graph;
   std::vector<Weight> weights;
   Signature signature;
   LostGradients lost_gradients;
 
-  bool is_training = false;  // The mode of `graph`.
-  // Without this, the other mode is made by setting the flags of dropout and batch norm in `graph`.
+  bool is_training = false;  // The mode in which `graph` was exported.
+  // If there is no training graph, the other mode is made by setting the flags of dropout and batch norm.
   std::optional<TrainingGraph> training;
-  std::string training_refusal;       // Why training would not be the model's own, or nothing.
-  bool approximate_training = false;  // The caller's choice, which lifts that and the refusal of gradients.
+  std::string training_refusal;  // Why training would differ from PyTorch's, or empty if it would not.
+  // The user's choice to allow training and gradients in spite of `training_refusal` and `lost_gradients`.
+  bool approximate_training = false;
 
-  // The graph leaves out the nodes of missing operators, and cannot run if there are any.
-  std::set<std::string> operators, missing_operators;
+  std::set<std::string> operators;  // Every operator that the file names.
+  // The operators that this build lacks. The graph leaves out their nodes, and cannot run if there are any.
+  std::set<std::string> missing_operators;
   std::vector<std::string> warnings;
   std::map<std::string, std::string> extra_files;
-  Bytes sample_inputs;  // A nested .pt file, or nothing.
+  Bytes sample_inputs;  // A nested .pt file, or empty.
   std::string torch_version;
   bool lacks_checksums = false;
-  // For saving: the file, and the entry that holds each storage. In an older one that is an archive itself,
-  // and the second name is of an entry in it.
+
+  // What is needed to save the model as a .pt2 archive again.
   Bytes archive;
+  // For each storage, the name of the archive's entry that holds it. In older archives that entry is itself
+  // an archive, and the second name is of the entry inside it.
   std::map<const Storage*, std::pair<std::string, std::string>> payloads;
-  int64_t deflated_archive_size = 0;  // If it is not 0, `archive` is deflated and its payloads are empty.
+  // If this is not 0, `archive` is deflated, and the entries that held the storages are empty.
+  int64_t deflated_archive_size = 0;
 
   // The rest is what a .taper file adds.
-  std::optional<bool> starts_training;
-  std::optional<DType> precision;             // Of autocast.
-  std::optional<Graph> optimized;             // For that mode and precision.
-  std::set<std::string> optimized_operators;  // Of the file's, whichever CPU that is for.
+  std::optional<bool> starts_training;  // The mode in which the program was saved.
+  std::optional<DType> precision;       // The autocast dtype with which it was saved.
+  std::optional<Graph> optimized;       // The cached graph for that mode and precision, if it suits this CPU.
+  std::set<std::string> optimized_operators;  // The operators of the cached graph, even if it does not.
   // These weights have no values until a WeightStore unpacks them. The optimized graph does not read them.
   std::vector<Tiling> tilings;
 };

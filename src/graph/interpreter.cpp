@@ -2,6 +2,9 @@
 
 #include <taper/ops.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "base/cancel.h"
 #include "core/dispatch/autocast.h"
 #include "op_args.h"
@@ -13,20 +16,23 @@ bool is_true(const Value& predicate) {
   return predicate.is<Tensor>() ? is_nonzero(predicate.get<Tensor>()) : predicate.as<bool>();
 }
 
-// `state` is the carried values and then the extra ones.
+// Moves a loop on by one iteration. `state` holds the body's inputs, and `next` its outputs. Both start with
+// the carried values.
 void carry(Values& state, const Values& next, int64_t carried) {
   check(std::ssize(next) >= carried, "a loop's body returns {} values, but carries {}", next.size(), carried);
   std::copy_n(next.begin(), carried, state.begin());
 }
 
+// Runs the body on each row of the scanned tensors. The outputs of the body that are not carried are stacked.
 void run_scan(const Node& node, const Interpreter& body, Values& state, Values& results) {
-  const Values whole(state.begin() + node.carried, state.begin() + node.carried + node.scanned);
-  const int64_t length = whole[0].get<Tensor>().size(0);
+  const Values scanned_tensors(state.begin() + node.carried, state.begin() + node.carried + node.scanned);
+  const int64_t length = scanned_tensors[0].get<Tensor>().size(0);
   check(length > 0, "cannot scan or map over a dimension of size 0");
   std::vector<TensorList> collected(body.graph().outputs.size() - node.carried);
   for (int64_t step = 0; step < length; ++step) {
+    const int64_t row = node.reversed ? length - 1 - step : step;
     for (int64_t i = 0; i < node.scanned; ++i)
-      state[node.carried + i] = whole[i].get<Tensor>()[node.reversed ? length - 1 - step : step];
+      state[node.carried + i] = scanned_tensors[i].get<Tensor>()[row];
     const Values next = body.run(state);
     carry(state, next, node.carried);
     for (size_t i = 0; i < collected.size(); ++i)
@@ -40,79 +46,91 @@ void run_scan(const Node& node, const Interpreter& body, Values& state, Values& 
 }  // namespace
 
 Interpreter::Interpreter(Graph graph)
-    : graph_(std::move(graph)), prepared_(graph_.nodes.size()), orders_(graph_.symbol_count()) {
-  const auto note_orders = [&](const Values& values) {
+    : graph_(std::move(graph)), prepared_(graph_.nodes.size()), pinned_orders_(graph_.symbol_count()) {
+  const auto record_pinned_orders = [&](const Values& values) {
     for (const Value& value : values) {
       for_tensors(value, [&](const Tensor& t) {
-        if (graph_.pinned[symbol_of(t)]) orders_[symbol_of(t)] = order_of(t);
+        if (graph_.pinned[symbol_of(t)]) pinned_orders_[symbol_of(t)] = order_of(t);
       });
     }
   };
-  note_orders(graph_.inputs);
+  record_pinned_orders(graph_.inputs);
+  // Going backward, the first use that is met is the last one of a run.
   std::vector<bool> used_later(graph_.symbol_count());
   for_symbols(graph_.outputs, [&](Symbol symbol) { used_later[symbol] = true; });
   for (size_t i = graph_.nodes.size(); i-- > 0;) {
     const Node& node = graph_.nodes[i];
-    Prepared& prepared = prepared_[i];
-    // Where a view could be written through, pinning keeps it a view. Elsewhere a copy is as good.
+    PreparedNode& prepared = prepared_[i];
+    // Kernels may choose other strides than PyTorch's, on which `view` would fail. Where a write could tell a
+    // view from a copy, the input is pinned, and so `reshape` gives a view too.
     prepared.op = node.op == &op_view::op ? &op_reshape::op : node.op;
-    note_orders(node.outputs);
-    const auto note_use = [&](Symbol symbol) {
+    record_pinned_orders(node.outputs);
+    const auto record_use = [&](Symbol symbol) {
       if (!used_later[symbol]) prepared.last_uses.push_back(symbol);
       used_later[symbol] = true;
     };
-    for_symbols(node.outputs, note_use);
-    for_symbols(node.inputs, note_use);
-    for (const Value& input : node.inputs) prepared.constant.push_back(is_constant(input));
+    for_symbols(node.outputs, record_use);
+    for_symbols(node.inputs, record_use);
+    for (const Value& input : node.inputs) prepared.is_constant.push_back(is_constant(input));
     for (const Graph& block : node.blocks) prepared.blocks.emplace_back(block);
   }
 }
 
 void Interpreter::store(const Value& declared, Value value, Values& slots) const {
   if (declared.is<TensorList>()) {
-    const auto& names = declared.get<TensorList>();
+    const auto& declared_tensors = declared.get<TensorList>();
     auto& tensors = value.get<TensorList>();
-    check(names.size() == tensors.size(), "there are {} results where the model expects {}", tensors.size(),
-          names.size());
-    for (size_t i = 0; i < names.size(); ++i) store(names[i], std::move(tensors[i]), slots);
+    check(declared_tensors.size() == tensors.size(), "there are {} results where the model expects {}",
+          tensors.size(), declared_tensors.size());
+    for (size_t i = 0; i < declared_tensors.size(); ++i)
+      store(declared_tensors[i], std::move(tensors[i]), slots);
   }
   const Symbol symbol = symbol_of(declared);
   if (symbol == kNoSymbol) return;
-  if (const std::optional<Shape>& order = orders_[symbol]; order && value.is<Tensor>()) {
+  if (const std::optional<Shape>& order = pinned_orders_[symbol]; order && value.is<Tensor>()) {
     auto& t = value.get<Tensor>();
-    if (t.dim() == order->size() && !is_dense(t, *order))
-      t = empty_strided(t.shape(), dense_strides(t.shape(), *order), t.dtype(), std::nullopt, t.device())
-              .copy_(t);
+    if (t.dim() == order->size() && !is_dense(t, *order)) {
+      const Shape strides = dense_strides(t.shape(), *order);
+      t = empty_strided(t.shape(), strides, t.dtype(), std::nullopt, t.device()).copy_(t);
+    }
   }
   slots[symbol] = std::move(value);
 }
 
-void Interpreter::run_control(const Node& node, const Prepared& prepared, Values& inputs, Values& results) {
+void Interpreter::run_control_flow(const Node& node, const PreparedNode& prepared, Values& inputs,
+                                   Values& results) {
   if (node.control == Control::cond) {
-    results = prepared.blocks[is_true(inputs[0]) ? 0 : 1].run(std::span(inputs).subspan(1));
+    const Interpreter& branch = prepared.blocks[is_true(inputs[0]) ? 0 : 1];
+    results = branch.run(std::span(inputs).subspan(1));
   } else if (node.control == Control::scan) {
     run_scan(node, prepared.blocks[0], inputs, results);
   } else {
-    while (is_true(prepared.blocks[0].run(inputs)[0]))
-      carry(inputs, prepared.blocks[1].run(inputs), node.carried);
+    const Interpreter& condition = prepared.blocks[0];
+    const Interpreter& body = prepared.blocks[1];
+    while (is_true(condition.run(inputs)[0])) carry(inputs, body.run(inputs), node.carried);
     results.assign(inputs.begin(), inputs.begin() + node.carried);
   }
 }
 
 void Interpreter::run_node(size_t index, Frame& frame) const {
   const Node& node = graph_.nodes[index];
-  const Prepared& prepared = prepared_[index];
+  const PreparedNode& prepared = prepared_[index];
   Values& arguments = frame.arguments;
   Values& results = frame.results;
   const Scoped here(current_sources, &node.places);
   on_behalf_of(node, [&] {
     for (size_t j = 0; j < node.inputs.size(); ++j) {
-      prepared.constant[j] ? arguments.push_back(node.inputs[j])
-                           : arguments.push_back(substitute(node.inputs[j], frame.slots));
+      if (prepared.is_constant[j])
+        arguments.push_back(node.inputs[j]);
+      else
+        arguments.push_back(substitute(node.inputs[j], frame.slots));
     }
-    // Not an optional one: Clang 19 destroys that when the call throws, though it is empty.
+    // The guard is not in a std::optional, because Clang 19 destroys an empty one when the call throws.
     const Autocast autocast(autocast_type, node.op && node.autocast ? node.autocast : autocast_type);
-    node.op ? call(*prepared.op, arguments, results) : run_control(node, prepared, arguments, results);
+    if (node.op)
+      call(*prepared.op, arguments, results);
+    else
+      run_control_flow(node, prepared, arguments, results);
     check(results.size() >= node.outputs.size(), "there are {} results where the model expects {}",
           results.size(), node.outputs.size());
     for (size_t j = 0; j < node.outputs.size(); ++j)
@@ -129,34 +147,40 @@ Values Interpreter::run(std::span<const Value> inputs) const {
 }
 
 Values Interpreter::run(std::span<const Value> inputs, Frame& frame,
-                        FunctionRef<size_t(size_t)> shortcut) const {
+                        FunctionRef<size_t(size_t)> run_ahead) const {
   check(inputs.size() == graph_.inputs.size(), "a graph takes {} inputs, not {}", graph_.inputs.size(),
         inputs.size());
-  stop_if_cancelled();  // A loop's blocks may have no nodes.
+  stop_if_cancelled();  // Operators check too, but a loop's blocks may have no nodes.
   Values& slots = frame.slots;
-  struct StandIn {
-    Tensor original, copy;
+  // An input that is not in its pinned order is copied. If the graph writes the copy, it is copied back.
+  struct CopiedInput {
+    Tensor original;
+    Tensor copy;
     uint64_t stamp;
   };
-  std::vector<StandIn> stand_ins;  // For inputs that were not in their pinned order.
+  std::vector<CopiedInput> copied_inputs;
   for (size_t i = 0; i < inputs.size(); ++i) {
     store(graph_.inputs[i], inputs[i], slots);
     if (!inputs[i].is<Tensor>() || !graph_.inputs[i].is<Tensor>()) continue;
     const auto& used = slots[symbol_of(graph_.inputs[i])].get<Tensor>();
     if (!is_same(used, inputs[i].get<Tensor>()) && !is_meta(used))
-      stand_ins.push_back({inputs[i].get<Tensor>(), used, storage_of(used)->stamp()});
+      copied_inputs.push_back({inputs[i].get<Tensor>(), used, storage_of(used)->stamp()});
   }
 
-  for (size_t i = 0; i < prepared_.size() && (i = shortcut(i)) < prepared_.size(); ++i) run_node(i, frame);
+  for (size_t next = 0; next < prepared_.size(); ++next) {
+    next = run_ahead(next);
+    if (next < prepared_.size()) run_node(next, frame);
+  }
 
-  for (const auto& [original, copy, stamp] : stand_ins) {
+  for (const auto& [original, copy, stamp] : copied_inputs) {
     if (storage_of(copy)->stamp() != stamp) original.copy_(copy);
   }
   Values results;
   results.reserve(graph_.outputs.size());
   for (const Value& output : graph_.outputs) results.push_back(substitute(output, slots));
-  for (const Values* ends : {&graph_.inputs, &graph_.outputs})
-    for_symbols(*ends, [&](Symbol symbol) { slots[symbol] = Value(); });
+  const auto release = [&](Symbol symbol) { slots[symbol] = Value(); };
+  for_symbols(graph_.inputs, release);
+  for_symbols(graph_.outputs, release);
   return results;
 }
 

@@ -2,6 +2,7 @@
 
 #include <taper/ops.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/dispatch/op.h"
@@ -9,6 +10,7 @@
 namespace taper::detail {
 namespace {
 
+// Compares numbers, strings and None. Two NaNs count as the same.
 bool is_same_constant(const Value& a, const Value& b) {
   if (!a.is<Scalar>() || !b.is<Scalar>())
     return (a.is_none() || a.is<std::string>()) && to_string(a) == to_string(b);
@@ -16,16 +18,17 @@ bool is_same_constant(const Value& a, const Value& b) {
          (std::isnan(a.as<double>()) && std::isnan(b.as<double>()));
 }
 
-void check_kind(const Signature::Input& input, const Value& given) {
+// Checks all that does not involve symbols: the type, the dtype, the rank and the fixed sizes.
+void check_fixed_properties(const Signature::Input& input, const Value& given) {
   if (input.is_constant) {
     if (is_same_constant(input.example, given)) return;
     fail("input '{}' is {}, but it was fixed at {} on export. Export again with the new value", input.name,
          given, input.example);
   }
   if (input.example.is<Scalar>()) {
-    const bool fits =
-        given.is<Scalar>() && !given.get<Scalar>().is_complex() &&
-        (input.example.get<Scalar>().is_floating_point() || !given.get<Scalar>().is_floating_point());
+    const bool takes_floats = input.example.get<Scalar>().is_floating_point();
+    const bool is_real = given.is<Scalar>() && !given.get<Scalar>().is_complex();
+    const bool fits = is_real && (takes_floats || !given.get<Scalar>().is_floating_point());
     if (!fits) fail_type("input '{}' must be {}, not {}", input.name, input.example.kind(), given.kind());
     return;
   }
@@ -48,104 +51,129 @@ void check_kind(const Signature::Input& input, const Value& given) {
 
 }  // namespace
 
-// Finds the symbols' values from one call's inputs.
+// Finds the symbols' values from the inputs of one call, and checks the sizes, ranges and guards against
+// them.
 class Signature::Solver {
  public:
   Solver(const Signature& signature, std::span<const Value> leaves)
-      : s_(signature), leaves_(leaves), values_(s_.variables_.size()), origins_(s_.variables_.size()) {}
+      : signature_(signature),
+        leaves_(leaves),
+        values_(signature_.variables_.size()),
+        read_from_(signature_.variables_.size()) {}
 
   void check_all() {
-    // Plain symbols first, then formulas in one unknown, then all that remains.
-    for (int round = 0; round < 3; ++round) {
-      for (size_t i = 0; i < leaves_.size(); ++i) {
-        for (int64_t d = 0; d < std::ssize(s_.inputs[i].sizes); ++d) {
-          const std::optional<Expression>& size = s_.inputs[i].sizes[d];
-          if (size && size->is_variable() == (round == 0)) match(*size, {Property::size, i, d});
-        }
-      }
-    }
-    for (const auto& [key, low, high] : s_.ranges_) {
-      if (key.variables().empty() || count_unknown(key) > 0) continue;
-      const auto value = key.evaluate(values_).to<int64_t>();
-      // Like PyTorch, this takes sizes 0 and 1 where the recorded minimum is 2.
-      const bool too_low = low && *low > 2 && value < *low;
-      if (!too_low && value <= high.value_or(value)) continue;
-      fail("{}, but the export needs {} to be at {} {}", origin(key), key.show(s_.variable_names_),
-           too_low ? "least" : "most", too_low ? low.value_or(0) : high.value_or(0));
-    }
-    for (size_t v = 0; v < values_.size(); ++v) {
-      if (s_.variables_[v].property != Property::symbol) values_[v] = read(*(origins_[v] = s_.variables_[v]));
-    }
-    for (const Expression& condition : s_.guards_) {
-      check(count_unknown(condition) == 0, "the inputs' sizes do not decide the export's condition {}",
-            condition.text());
-      if (condition.evaluate(values_).to<bool>()) continue;
-      fail("{}, but the export holds only where {}", origin(condition), condition.text());
-    }
+    // Sizes that are plain symbols bind those. Each derived size, such as 2*s0, then binds its one unknown
+    // symbol. A last round checks the derived sizes that had several unknowns.
+    match_sizes(/*plain_symbols=*/true);
+    match_sizes(/*plain_symbols=*/false);
+    match_sizes(/*plain_symbols=*/false);
+    for (const Range& range : signature_.ranges_) check_range(range);
+    read_input_properties();
+    for (const Expression& guard : signature_.guards_) check_guard(guard);
   }
 
  private:
+  void match_sizes(bool plain_symbols) {
+    for (size_t i = 0; i < leaves_.size(); ++i) {
+      for (int64_t d = 0; d < std::ssize(signature_.inputs[i].sizes); ++d) {
+        const std::optional<Expression>& size = signature_.inputs[i].sizes[d];
+        if (size && size->is_variable() == plain_symbols) match(*size, {Property::size, i, d});
+      }
+    }
+  }
+
+  void check_range(const Range& range) const {
+    const Expression& key = range.key;
+    if (key.variables().empty() || count_unknown(key) > 0) return;
+    const auto value = key.evaluate(values_).to<int64_t>();
+    const bool is_too_low = range.has_minimum() && value < range.low;
+    const bool is_too_high = range.high && value > range.high;
+    if (!is_too_low && !is_too_high) return;
+    const std::optional<int64_t>& limit = is_too_low ? range.low : range.high;
+    fail("{}, but the export needs {} to be at {} {}", describe_inputs_of(key),
+         key.show(signature_.variable_names_), is_too_low ? "least" : "most", limit.value_or(0));
+  }
+
+  // Binds the variables by which guards read the inputs directly.
+  void read_input_properties() {
+    for (size_t v = 0; v < values_.size(); ++v) {
+      const Variable& variable = signature_.variables_[v];
+      if (variable.property == Property::symbol) continue;
+      read_from_[v] = variable;
+      values_[v] = read(variable);
+    }
+  }
+
+  void check_guard(const Expression& guard) const {
+    check(count_unknown(guard) == 0, "the inputs' sizes do not decide the export's condition {}",
+          guard.text());
+    if (guard.evaluate(values_).to<bool>()) return;
+    fail("{}, but the export holds only where {}", describe_inputs_of(guard), guard.text());
+  }
+
   Scalar read(const Variable& v) const {
     const Value& leaf = leaves_[v.input];
     if (!leaf.is<Tensor>()) return leaf.get<Scalar>();
     if (v.property == Property::size) return leaf.get<Tensor>().size(v.dim);
-    // A run brings the input to its example's order, with no gaps.
-    const Shape strides =
-        dense_strides(leaf.get<Tensor>().shape(), order_of(s_.inputs[v.input].example.get<Tensor>()));
-    return v.property == Property::stride ? strides[v.dim]
-                                          : s_.inputs[v.input].example.get<Tensor>().storage_offset();
+    // A run copies the input into its example's memory order, so the caller's own strides do not matter.
+    const auto& example = signature_.inputs[v.input].example.get<Tensor>();
+    if (v.property == Property::offset) return example.storage_offset();
+    return dense_strides(leaf.get<Tensor>().shape(), order_of(example))[v.dim];
   }
 
   int64_t count_unknown(const Expression& e) const {
-    return std::ranges::count_if(e.variables(), [&](int v) { return !origins_[v]; });
+    return std::ranges::count_if(e.variables(), [&](int v) { return !read_from_[v]; });
   }
 
-  std::string state(size_t input) const {
+  std::string describe_input(size_t input) const {
     const Value& leaf = leaves_[input];
-    return format(
-        "input '{}' {}", s_.inputs[input].name,
-        leaf.is<Tensor>() ? "has shape " + to_string(leaf.get<Tensor>().shape()) : "is " + to_string(leaf));
+    const std::string& name = signature_.inputs[input].name;
+    if (leaf.is<Tensor>()) return format("input '{}' has shape {}", name, leaf.get<Tensor>().shape());
+    return format("input '{}' is {}", name, leaf);
   }
 
-  std::string origin(const Expression& e) const {
+  // The inputs that gave the expression's variables their values, for the start of an error message.
+  std::string describe_inputs_of(const Expression& e) const {
     std::vector<std::string> parts;
     for (const int v : e.variables()) {
-      const std::string part = state(origins_[v].value_or(Variable{}).input);
+      const std::string part = describe_input(read_from_[v].value_or(Variable{}).input);
       if (std::ranges::count(parts, part) == 0) parts.push_back(part);
     }
     return parts.empty() ? "the model cannot run" : join(parts, " and ");
   }
 
-  void match(const Expression& size, const Variable& place) {
-    const Scalar given = read(place);
+  // Checks an input's size against its expression. If one symbol in the expression is unknown, the size binds
+  // it.
+  void match(const Expression& size, const Variable& source) {
+    const Scalar given = read(source);
     const int64_t unknown = count_unknown(size);
     if (unknown > 1) return;
-    if (unknown == 1) {  // Export allows only formulas that are linear in their symbol.
-      const int v = *std::ranges::find_if(size.variables(), [&](int i) { return !origins_[i]; });
-      origins_[v] = place;
+    if (unknown == 1) {
+      const int v = *std::ranges::find_if(size.variables(), [&](int i) { return !read_from_[i]; });
+      read_from_[v] = source;
       values_[v] = given;
       if (size.is_variable()) return;
-      const auto at = [&](int64_t x) {
-        values_[v] = x;
-        return size.evaluate(values_);
-      };
-      const Scalar base = at(0);
-      values_[v] = apply(Arithmetic::floordiv, apply(Arithmetic::sub, given, base),
-                         apply(Arithmetic::sub, at(1), base));
+      // PyTorch allows only derived sizes that are linear in their symbol, so two points give the line.
+      values_[v] = 0;
+      const Scalar intercept = size.evaluate(values_);
+      values_[v] = 1;
+      const Scalar slope = apply(Arithmetic::sub, size.evaluate(values_), intercept);
+      values_[v] = apply(Arithmetic::floordiv, apply(Arithmetic::sub, given, intercept), slope);
     }
     const Scalar wanted = size.evaluate(values_);
     if (is_same_constant(wanted, given)) return;
-    const std::string formula = size.show(s_.variable_names_);
-    check(unknown == 0, "{}, but dimension {} must be {} for some whole number", state(place.input),
-          place.dim, formula);
-    fail("{}, but dimension {} is {}, which must be {} as {}", state(place.input), place.dim, formula, wanted,
-         origin(size));
+    const std::string formula = size.show(signature_.variable_names_);
+    check(unknown == 0, "{}, but dimension {} must be {} for some whole number", describe_input(source.input),
+          source.dim, formula);
+    fail("{}, but dimension {} is {}, which must be {} as {}", describe_input(source.input), source.dim,
+         formula, wanted, describe_inputs_of(size));
   }
 
-  const Signature& s_;
+  const Signature& signature_;
   std::span<const Value> leaves_;
+  // These are indexed by variable.
   std::vector<Scalar> values_;
-  std::vector<std::optional<Variable>> origins_;
+  std::vector<std::optional<Variable>> read_from_;  // Where the value came from. Empty while it is unknown.
 };
 
 int64_t Tree::leaves() const {
@@ -155,12 +183,12 @@ int64_t Tree::leaves() const {
 }
 
 int Signature::add_variable(const std::string& name, Variable variable) {
-  const auto [place, added] = variable_index_.emplace(name, variables_.size());
+  const auto [entry, added] = variable_index_.emplace(name, variables_.size());
   if (added) {
     variables_.push_back(variable);
     variable_names_.push_back(name);
   }
-  return place->second;
+  return entry->second;
 }
 
 Expression Signature::parse_size(std::string_view text) {
@@ -171,15 +199,19 @@ void Signature::add_range(std::string_view key, std::optional<int64_t> low, std:
   ranges_.push_back({parse_size(key), low, high});
 }
 
+bool Signature::is_tensor_input(size_t index) const {
+  return index < inputs.size() && inputs[index].example.is<Tensor>();
+}
+
 void Signature::add_default(size_t input, Default fill) {
-  const auto is_tensor = [&](size_t i) { return i < inputs.size() && inputs[i].example.is<Tensor>(); };
-  check(is_tensor(input) && is_tensor(fill.like), "an input's default is not a tensor like another input");
+  check(is_tensor_input(input) && is_tensor_input(fill.like),
+        "an input's default is not a tensor like another input");
   defaults_[input] = fill;
 }
 
 void Signature::add_twins(size_t unread, size_t read) {
-  const auto is_tensor = [&](size_t i) { return i < inputs.size() && inputs[i].example.is<Tensor>(); };
-  check(is_tensor(unread) && is_tensor(read), "two inputs that must be one tensor are not tensors");
+  check(is_tensor_input(unread) && is_tensor_input(read),
+        "two inputs that must be one tensor are not tensors");
   twins_[unread] = read;
 }
 
@@ -193,8 +225,10 @@ bool Signature::takes_the_inputs_of(const Signature& other) const {
   return std::ranges::equal(inputs, other.inputs, [](const Input& a, const Input& b) {
     if (a.name != b.name || a.is_constant != b.is_constant || a.example.kind() != b.example.kind())
       return false;
-    return !a.example.is<Tensor>() || (a.example.get<Tensor>().dtype() == b.example.get<Tensor>().dtype() &&
-                                       a.example.get<Tensor>().dim() == b.example.get<Tensor>().dim());
+    if (!a.example.is<Tensor>()) return true;
+    const auto& x = a.example.get<Tensor>();
+    const auto& y = b.example.get<Tensor>();
+    return x.dtype() == y.dtype() && x.dim() == y.dim();
   });
 }
 
@@ -208,7 +242,7 @@ std::vector<std::string> Signature::input_names() const {
 
 void Signature::check_inputs(std::span<const Value> leaves) const {
   check(leaves.size() == inputs.size(), "the model takes {} inputs, not {}", inputs.size(), leaves.size());
-  for (size_t i = 0; i < leaves.size(); ++i) check_kind(inputs[i], leaves[i]);
+  for (size_t i = 0; i < leaves.size(); ++i) check_fixed_properties(inputs[i], leaves[i]);
   if (!variables_.empty() || !guards_.empty()) Solver(*this, leaves).check_all();
   check_twins(leaves);
 }
@@ -218,7 +252,7 @@ void Signature::check_twins(std::span<const Value> leaves) const {
     const auto& a = leaves[unread].get<Tensor>();
     const auto& b = leaves[read].get<Tensor>();
     if (is_same(a, b) || is_meta(a) || is_meta(b)) continue;
-    // All of the gradient would go to one of two tensors that only hold the same values.
+    // Two tensors with equal values will do, unless gradients are needed: only one of the two would get any.
     const bool needs_gradients = grad_enabled && (is_tracked(a) || is_tracked(b));
     check(!needs_gradients && a.shape() == b.shape() && all((a == b) | (isnan(a) & isnan(b))).item<bool>(),
           "inputs '{}' and '{}' must be the same tensor, as the export was given one for both. Export again "
@@ -229,24 +263,25 @@ void Signature::check_twins(std::span<const Value> leaves) const {
 
 std::string Signature::describe(const Input& input) const {
   if (input.is_constant) return "fixed at " + to_string(input.example);
+  const Value& example = input.example;
   std::vector<std::string> sizes;
-  for (const std::optional<Expression>& size : input.sizes) {
-    sizes.push_back(size ? size->show(variable_names_)
-                    : input.example.is<Tensor>()
-                        ? std::to_string(input.example.get<Tensor>().size(std::ssize(sizes)))
-                        : "");
+  for (int64_t d = 0; d < std::ssize(input.sizes); ++d) {
+    if (const std::optional<Expression>& size = input.sizes[d])
+      sizes.push_back(size->show(variable_names_));
+    else if (example.is<Tensor>())
+      sizes.push_back(std::to_string(example.get<Tensor>().size(d)));
   }
-  return input.example.is<Tensor>() ? format("{} [{}]", input.example.get<Tensor>().dtype(), join(sizes))
-                                    : format("{} {}", input.example.kind(), join(sizes));
+  if (example.is<Tensor>()) return format("{} [{}]", example.get<Tensor>().dtype(), join(sizes));
+  return format("{} {}", example.kind(), join(sizes));
 }
 
 std::vector<std::string> Signature::describe_conditions() const {
   std::vector<std::string> lines;
-  for (const auto& [key, low, high] : ranges_) {
-    const bool bounded_below = low && *low > 2;
-    if (bounded_below || high)
-      lines.push_back((bounded_below ? format("{} <= ", *low) : "") + key.show(variable_names_) +
-                      (high ? format(" <= {}", *high) : ""));
+  for (const Range& range : ranges_) {
+    const std::string minimum = range.has_minimum() ? format("{} <= ", range.low.value_or(0)) : "";
+    const std::string maximum = range.high ? format(" <= {}", *range.high) : "";
+    if (!minimum.empty() || !maximum.empty())
+      lines.push_back(format("{}{}{}", minimum, range.key.show(variable_names_), maximum));
   }
   for (const Expression& guard : guards_) lines.push_back(guard.text());
   return lines;

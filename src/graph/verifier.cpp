@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/dispatch/autocast.h"
 #include "core/dispatch/bind.h"
 #include "graph/printer.h"
 #include "op_args.h"
@@ -24,13 +25,8 @@ void for_leaves(const Value& value, FunctionRef<void(const Value&)> body) {
   for (const Size size : value.get<SizeList>()) body(size);
 }
 
-// The example of a varying size is arbitrary if data decides the size, so only fixed sizes must agree.
 bool have_same_type(const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype() || a.dim() != b.dim()) return false;
-  for (int64_t dim = 0; dim < a.dim(); ++dim) {
-    if (a.size(dim) != b.size(dim)) return false;
-  }
-  return true;
+  return a.dtype() == b.dtype() && a.shape() == b.shape();
 }
 
 // Verifies one graph or block. Each has symbols of its own.
@@ -167,14 +163,22 @@ class GraphVerifier {
     // The interpreter runs `view` as `reshape`, so a view need not suit the example's strides.
     const Op& op = node.op == &op_view::op ? op_reshape::op : *node.op;
     const bool returns_tensors = op.returns != Returns::nothing && op.returns != Returns::scalar;
-    if (!returns_tensors || op.custom || op.has(Tag::data_dependent) || node.autocast) return std::nullopt;
+    if (!returns_tensors || op.custom || op.has(Tag::data_dependent)) return std::nullopt;
+    const Values examples = examples_of(node.inputs);
     Values results;
+    // A ref or a direct rule calls other operators, and may fail only because one of those needs data.
+    bool has_shape_function = false;
     try {
-      call_meta(op, examples_of(node.inputs), results);
+      has_shape_function = !op.rules->is_direct && has_kernel_for(op, examples);
+      if (node.autocast) {
+        const Autocast autocast(autocast_type, node.autocast);
+        call(op, examples, results);
+      } else {
+        call_meta(op, examples, results);
+      }
     } catch (const Error& error) {
       rethrow_if_interrupted(error);
-      // A ref may fail only because an operator inside it needs data.
-      require(!op.rules->has_kernel, "the operator refuses its arguments: {}", error.what());
+      require(!has_shape_function, "the operator refuses its arguments: {}", error.what());
       return std::nullopt;
     }
     return results;
@@ -205,7 +209,8 @@ class GraphVerifier {
 }  // namespace
 
 std::optional<std::string> find_fault(const Graph& graph) {
-  // Shape functions are called as they are for the CPU, and no mode or profiler is to see the calls.
+  // The calls of shape functions must not be recorded by a mode or by autograd, and must allocate no data.
+  const NoGrad no_grad;
   const Scoped no_mode(Mode::current, nullptr);
   const Scoped without_data(shapes_only, true);
   try {

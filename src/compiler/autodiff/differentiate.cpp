@@ -1,10 +1,13 @@
-// The graph is run on its own values under autograd, and backward from there, while a capture takes down
-// every call. So there is one set of gradient rules, and sizes that vary stay symbolic.
+// The graph is replayed on its own symbolic values with autograd on, and then run backward from its outputs,
+// while a Capture records every call. So compiled and eager training share one set of gradient rules, and
+// sizes that vary stay symbolic.
 #include "compiler/autodiff/differentiate.h"
 
 #include <taper/autograd.h>
 
+#include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "autograd/saved.h"
 #include "compiler/passes/passes.h"
@@ -18,9 +21,13 @@
 namespace taper::detail {
 namespace {
 
-Values bare_values(Values values) {
-  for (Value& value : values)
-    for_tensors(value, [](Tensor& t) { t = symbol_of(t) == kNoSymbol ? t : bare(t); });
+// The same values of the graph, with no autograd history. Constants stay as they are.
+Values without_history(Values values) {
+  for (Value& value : values) {
+    for_tensors(value, [](Tensor& t) {
+      if (symbol_of(t) != kNoSymbol) t = bare(t);
+    });
+  }
   return values;
 }
 
@@ -31,23 +38,30 @@ bool has_floats(const Values& values) {
   return found;
 }
 
-// Decomposing a global pool leaves an as_strided that changes only the strides of dimensions of size 1.
-bool keeps_its_elements(const Node& node) {
+// PyTorch decomposes a global pool into a mean, and an as_strided that changes only the strides of dimensions
+// of size 1. Such a node can be differentiated as a reshape, which is much cheaper.
+bool is_reshape_in_disguise(const Node& node) {
   if (node.op != &op_as_strided::op || !node.input("storage_offset").is_none() ||
       !is_constant(node.input("stride")))
     return false;
   const auto& input = node.inputs[0].get<Tensor>();
   const Shape strides = node.input("stride").as<Shape>();
-  return input.shape() == node.result().shape() && input.is_contiguous() && input.impl_().dynamic_dims <= 1 &&
-         node.result().impl_().dynamic_dims == input.impl_().dynamic_dims && input.dim() > 2 &&
-         input.numel() == input.size(0) * input.size(1) && strides.slice(0, 2) == Shape{input.size(1), 1};
+  const uint64_t dynamic_dims = input.impl_().dynamic_dims;
+  const bool only_batch_varies = dynamic_dims <= 1 && node.result().impl_().dynamic_dims == dynamic_dims;
+  const bool is_pooled = input.dim() > 2 && input.numel() == input.size(0) * input.size(1);
+  return only_batch_varies && is_pooled && input.is_contiguous() && input.shape() == node.result().shape() &&
+         strides.slice(0, 2) == Shape{input.size(1), 1};
 }
 
-std::vector<bool> find_inner(const TensorList& roots) {
+// For each root, whether another root is computed from it. See Joint::is_inner.
+std::vector<bool> find_inner_outputs(const TensorList& roots) {
   std::vector<const Backward*> steps;
   std::unordered_map<const Backward*, int> readers;
   const auto reach = [&](const Edge& edge) {
-    if (edge.node && readers[edge.node.get()]++ == 0) steps.push_back(edge.node.get());
+    if (!edge.node) return;
+    int& count = readers[edge.node.get()];
+    if (count == 0) steps.push_back(edge.node.get());
+    ++count;
   };
   for (const Tensor& root : roots) reach(edge_of(root));
   for (size_t i = 0; i < steps.size(); ++i) std::ranges::for_each(steps[i]->inputs, reach);
@@ -56,24 +70,26 @@ std::vector<bool> find_inner(const TensorList& roots) {
   return is_inner;
 }
 
+// Builds the joint graph. It throws Undecided where the source cannot be differentiated ahead of a run.
 class Differentiator {
  public:
   explicit Differentiator(const Graph& source)
       : source_(source),
         aliases_(source),
-        table_(source.symbol_count()),
+        replayed_(source.symbol_count()),
         last_write_(source.symbol_count(), -1) {
-    for (int64_t i = 0; const Node& node : source.nodes) {
-      const auto note = [&](const Value& target) {
+    for (int64_t i = 0; i < std::ssize(source.nodes); ++i) {
+      const Node& node = source.nodes[i];
+      const auto record_write = [&](const Value& target) {
         for_symbols(target, [&](Symbol symbol) { last_write_[aliases_.group(symbol)] = i; });
       };
-      if (node.op) for_written(node, note);
-      if (!node.op && writes(node)) std::ranges::for_each(node.inputs, note);
-      ++i;
+      if (node.op) for_written(node, record_write);
+      if (!node.op && writes(node)) std::ranges::for_each(node.inputs, record_write);
     }
   }
 
   Joint run(const std::vector<bool>& tracked) && {
+    // The joint graph keeps the source's symbols, so that nodes without gradients can be copied as they are.
     Joint joint{Graph{.inputs = source_.inputs, .nodes = {}, .pinned = source_.pinned},
                 source_.inputs.size(),
                 source_.outputs.size(),
@@ -82,62 +98,58 @@ class Differentiator {
     const Capture capture(graph, graph.nodes, Capture::Depth::whole);
     TensorList leaves;
     for (size_t i = 0; i < tracked.size(); ++i) {
-      if (tracked[i])
-        table_[symbol_of(graph.inputs[i])] =
-            leaves.emplace_back(bare(graph.inputs[i].get<Tensor>()).requires_grad_());
+      if (!tracked[i]) continue;
+      const Tensor leaf = bare(graph.inputs[i].get<Tensor>()).requires_grad_();
+      leaves.push_back(leaf);
+      replayed_[symbol_of(leaf)] = leaf;
     }
     for (size_t i = 0; i < source_.nodes.size(); ++i) replay(static_cast<int64_t>(i), graph);
 
     Values outputs = source_.outputs;
-    substitute_all(outputs, table_);
+    substitute_all(outputs, replayed_);
     TensorList roots;
     autograd::Options options{.allow_unused = true};
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!outputs[i].is<Tensor>() || !is_tracked(outputs[i].get<Tensor>())) continue;
-      const Tensor& root = roots.emplace_back(outputs[i].get<Tensor>());
-      options.grad_outputs.push_back(
-          graph.add_tensor(allocate({root.shape(), root.dtype()}, true), root.impl_().dynamic_dims));
-      graph.inputs.emplace_back(options.grad_outputs.back());
+      const auto& root = outputs[i].get<Tensor>();
+      const Tensor tangent =
+          graph.add_tensor(allocate({root.shape(), root.dtype()}, true), root.impl_().dynamic_dims);
+      roots.push_back(root);
+      options.grad_outputs.push_back(tangent);
+      graph.inputs.emplace_back(tangent);
       joint.tangents.push_back(i);
     }
-    joint.is_inner = find_inner(roots);
-    for (const Tensor& grad :
-         roots.empty() ? TensorList(leaves.size()) : autograd::grad(roots, leaves, options))
-      outputs.emplace_back(grad);
-    graph.outputs = bare_values(outputs);
+    joint.is_inner = find_inner_outputs(roots);
+    const TensorList grads =
+        roots.empty() ? TensorList(leaves.size()) : autograd::grad(roots, leaves, options);
+    outputs.insert(outputs.end(), grads.begin(), grads.end());
+    graph.outputs = without_history(outputs);
     graph.visible_outputs = joint.outputs;
     finish(graph);
     return joint;
   }
 
  private:
+  // Adds the work of one node of the source to the joint graph.
   void replay(int64_t index, Graph& graph) {
     const Node& node = source_.nodes[index];
     const Scoped here(current_sources, &node.places);
-    Values arguments = bare_values(node.inputs);
-    substitute_all(arguments, table_);
-    if (!is_tracked(arguments) || !has_floats(node.outputs) || (node.op && node.op->has(Tag::no_gradient))) {
+    Values arguments = without_history(node.inputs);
+    substitute_all(arguments, replayed_);
+    const bool needs_gradient =
+        is_tracked(arguments) && has_floats(node.outputs) && !(node.op && node.op->has(Tag::no_gradient));
+    if (!needs_gradient) {
       if (is_tracked(arguments) && writes(node)) throw_undecided();
       graph.nodes.push_back(node);
-      graph.nodes.back().inputs = bare_values(arguments);
+      graph.nodes.back().inputs = without_history(arguments);
       return;
     }
-    if (!node.op || node.op->custom || node.op->parameters[0].written) throw_undecided();
-    for (size_t i = 0; i < node.inputs.size(); ++i) {
-      // Batch norm's gradient does not read the statistics that it updates.
-      const bool is_statistic = node.op->parameters[i].name.starts_with("running_") &&
-                                node.op->find("training") >= 0 && is_constant(node.input("training")) &&
-                                node.input("training").as<bool>();
-      for_symbols(node.inputs[i], [&](Symbol symbol) {
-        if (last_write_[aliases_.group(symbol)] > index && !is_statistic) throw_undecided();
-      });
-      if (node.op->parameters[i].written && !is_statistic) throw_undecided();
-    }
+    if (!can_differentiate(index)) throw_undecided();
     const size_t first = graph.nodes.size();
     Values results;
     {
       const Autocast autocast(autocast_type, node.autocast ? node.autocast : autocast_type);
-      if (node.op == &op_view::op || keeps_its_elements(node))
+      if (node.op == &op_view::op || is_reshape_in_disguise(node))
         call(op_reshape::op, std::span(arguments).first(2), results);
       else
         call(*node.op, arguments, results);
@@ -145,58 +157,83 @@ class Differentiator {
     for (Node& added : std::span(graph.nodes).subspan(first)) {
       inherit(added, node);
       if (may_alias(*added.op)) continue;
+      // Like the nodes of an export, each new tensor is pinned until choose_layouts frees it.
       for (const Value& output : added.outputs)
         for_tensors(output, [&](const Tensor& t) { graph.pinned[symbol_of(t)] = is_dense(t); });
     }
-    for (size_t i = 0; i < node.outputs.size(); ++i) adopt(node.outputs[i], results[i], graph);
+    for (size_t i = 0; i < node.outputs.size(); ++i) bind_result(node.outputs[i], results[i], graph);
   }
 
-  // A result learns from the value that it stands for which of its sizes are fixed, and how it must lie.
-  void adopt(const Value& declared, const Value& result, Graph& graph) {
+  // The backward pass runs after the whole graph, so the node's arguments must not be written from now on.
+  bool can_differentiate(int64_t index) const {
+    const Node& node = source_.nodes[index];
+    if (!node.op || node.op->custom || node.op->parameters[0].written) return false;
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      const Parameter& parameter = node.op->parameters[i];
+      // In training, batch norm's gradient does not read the running statistics that it updates.
+      const bool is_running_statistic =
+          parameter.name.starts_with("running_") && node.op->find("training") >= 0 &&
+          is_constant(node.input("training")) && node.input("training").as<bool>();
+      if (is_running_statistic) continue;
+      bool is_written = parameter.written;
+      for_symbols(node.inputs[i], [&](Symbol symbol) {
+        is_written = is_written || last_write_[aliases_.group(symbol)] > index;
+      });
+      if (is_written) return false;
+    }
+    return true;
+  }
+
+  // Has `result` stand for the source's value `declared`. The source knows better than a Capture which sizes
+  // are fixed and how the tensor must lie in memory, so a new result takes those facts from `declared`.
+  void bind_result(const Value& declared, const Value& result, Graph& graph) {
     if (declared.is<TensorList>()) {
-      const auto& names = declared.get<TensorList>();
+      const auto& declared_tensors = declared.get<TensorList>();
       const auto& tensors = result.get<TensorList>();
-      if (names.size() != tensors.size()) throw_undecided();  // A run reports it.
-      for (size_t i = 0; i < names.size(); ++i) adopt(names[i], tensors[i], graph);
+      if (declared_tensors.size() != tensors.size()) throw_undecided();  // A run reports it.
+      for (size_t i = 0; i < declared_tensors.size(); ++i)
+        bind_result(declared_tensors[i], tensors[i], graph);
     }
     if (symbol_of(declared) == kNoSymbol) return;
-    table_[symbol_of(declared)] = result;
+    replayed_[symbol_of(declared)] = result;
     if (!result.is<Tensor>() || symbol_of(result) < source_.symbol_count()) return;
     const auto& t = result.get<Tensor>();
-    const auto& model = declared.get<Tensor>();
-    if (t.shape() != model.shape() || t.dtype() != model.dtype()) throw_undecided();
-    t.impl_().dynamic_dims = model.impl_().dynamic_dims;
+    const auto& original = declared.get<Tensor>();
+    if (t.shape() != original.shape() || t.dtype() != original.dtype()) throw_undecided();
+    t.impl_().dynamic_dims = original.impl_().dynamic_dims;
     if (const Edge edge = edge_of(t); edge.node)
       edge.node->outputs[edge.index].impl_().dynamic_dims = t.impl_().dynamic_dims;
-    exact_.resize(graph.symbol_count());
-    if (!exact_[symbol_of(t)].is_none() && !source_.pinned[symbol_of(model)]) return;
-    const Tensor exact = bare(model);
-    exact.impl_().symbol = symbol_of(t);
-    exact_[symbol_of(t)] = exact;
-    graph.pinned[symbol_of(t)] = source_.pinned[symbol_of(model)];
+    declarations_.resize(graph.symbol_count());
+    // One result may stand for several values of the source, of which a pinned one takes precedence.
+    if (!declarations_[symbol_of(t)].is_none() && !source_.pinned[symbol_of(original)]) return;
+    const Tensor declaration = bare(original);
+    declaration.impl_().symbol = symbol_of(t);
+    declarations_[symbol_of(t)] = declaration;
+    graph.pinned[symbol_of(t)] = source_.pinned[symbol_of(original)];
   }
 
+  // Drops the autograd history, and gives each new value the strides and the fixed sizes that the source had.
   void finish(Graph& graph) const {
     for (Node& node : graph.nodes) {
-      node.inputs = bare_values(std::move(node.inputs));
-      substitute_all(node.inputs, exact_);
-      substitute_all(node.outputs, exact_);
+      node.inputs = without_history(std::move(node.inputs));
+      substitute_all(node.inputs, declarations_);
+      substitute_all(node.outputs, declarations_);
     }
-    substitute_all(graph.outputs, exact_);
+    substitute_all(graph.outputs, declarations_);
   }
 
   const Graph& source_;
   Aliases aliases_;
-  Values table_;                     // What stands for each value of the source that is, or may be, tracked.
-  Values exact_;                     // By new symbol.
-  std::vector<int64_t> last_write_;  // By group of aliases.
+  Values replayed_;      // By symbol of the source: the value, with autograd history, that stands for it.
+  Values declarations_;  // By new symbol: the same value, with the strides that the source declares.
+  std::vector<int64_t> last_write_;  // By group of aliases: the index of the last node that writes it, or -1.
 };
 
 }  // namespace
 
 std::optional<Joint> differentiate(Graph graph, const std::vector<bool>& tracked) {
   const Scoped no_mode(Mode::current, nullptr);
-  const Scoped nowhere(current_sources, nullptr);
+  const Scoped no_sources(current_sources, nullptr);
   const Scoped no_packer(packer, nullptr);
   simplify_for_gradients(graph);
   try {
@@ -206,48 +243,10 @@ std::optional<Joint> differentiate(Graph graph, const std::vector<bool>& tracked
     return joint;
   } catch (const Undecided&) {
     return std::nullopt;
-  } catch (const Error& error) {  // A run raises it again, if it is real.
+  } catch (const Error& error) {  // If the error is real, a run raises it again.
     rethrow_if_interrupted(error);
     return std::nullopt;
   }
-}
-
-void prune_gradients(Graph& graph, const std::vector<bool>& given, const std::vector<bool>& wanted) {
-  enum Kind : uint8_t { independent, zero, live };
-  std::vector<Kind> kinds(graph.symbol_count());
-  for (size_t i = 0; i < given.size(); ++i)
-    kinds[symbol_of(graph.inputs[graph.inputs.size() - given.size() + i])] = given[i] ? live : zero;
-  const auto kind_of = [&](const Value& value) {
-    Kind kind = independent;
-    for_symbols(value, [&](Symbol symbol) { kind = std::max(kind, kinds[symbol]); });
-    return kind;
-  };
-  Values replacements(graph.symbol_count());
-  Sizes sizes;
-  for (Node& node : graph.nodes) {
-    substitute_all(node.inputs, replacements);
-    sizes.learn(node);
-    Kind kind = independent;
-    for (const Value& input : node.inputs) kind = std::max(kind, kind_of(input));
-    for (const Value& output : node.outputs)
-      for_tensors(output, [&](const Tensor& t) { kinds[symbol_of(t)] = kind; });
-    if (kind != live || node.op != &op_add_Tensor::op || !is_constant(node.inputs[2]) ||
-        node.inputs[2].as<double>() != 1)
-      continue;
-    for (int i = 0; i < 2; ++i) {
-      const auto& kept = node.inputs[i].get<Tensor>();
-      if (kind_of(node.inputs[1 - i]) == zero && sizes.spans(kept, node.result()) &&
-          kept.dtype() == node.result().dtype())
-        replacements[symbol_of(node.result())] = kept;
-    }
-  }
-  graph.outputs.erase(graph.outputs.begin(), graph.outputs.end() - std::ssize(wanted));
-  graph.visible_outputs = 0;
-  substitute_all(graph.outputs, replacements);
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    if (!wanted[i] || kind_of(graph.outputs[i]) == zero) graph.outputs[i] = Value();
-  }
-  remove_dead_code(graph);
 }
 
 }  // namespace taper::detail

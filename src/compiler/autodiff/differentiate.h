@@ -1,35 +1,47 @@
-// A graph's forward and backward passes, as one graph and then as two.
+// Compiled gradients, in the manner of PyTorch's AOTAutograd. differentiate() makes one joint graph of the
+// forward and the backward pass, and partition() splits that graph in two.
 #pragma once
+
+#include <optional>
+#include <vector>
 
 #include "graph/graph.h"
 
 namespace taper::detail {
 
-// Its inputs are the original's and then a tangent, the gradient, of each differentiable output. Its outputs
-// are the original's and then the gradient of each tracked input, which is None if it has none.
+// A graph that computes both the outputs of an original graph and the gradients of its inputs.
+//
+// Its inputs are the original's, and then a tangent for each differentiable output. A tangent is the gradient
+// of the loss with respect to that output. Its outputs are the original's, and then the gradient of each
+// input that requires grad, which is None if no output depends on that input.
 struct Joint {
   Graph graph;
-  size_t inputs, outputs;           // How many the original has.
-  std::vector<size_t> tangents;     // Which output each belongs to.
-  std::vector<bool> is_inner = {};  // By tangent: whether another output is made from that one.
+  size_t inputs;                 // How many inputs the original has.
+  size_t outputs;                // How many outputs the original has.
+  std::vector<size_t> tangents;  // For each tangent, the index of the output that it belongs to.
+  // For each tangent, whether another output is computed from its output. A user may ask for the gradient
+  // with respect to such an output, which the joint graph does not give.
+  std::vector<bool> is_inner = {};
 };
 
-// Nothing if the tape must be recorded as the graph runs: where gradients pass through control flow, through
-// a size that data decides, or through a write that stays one.
+// `tracked` says which inputs require grad. It returns nothing if autograd must record the graph as it runs.
+// That is so where gradients pass through control flow, through a size that data decides, or through an
+// in-place write that functionalization cannot remove.
 std::optional<Joint> differentiate(Graph graph, const std::vector<bool>& tracked);
 
-// The forward half returns the original's outputs and then what is saved. The backward half takes that and
-// then the tangents, and returns the gradients.
 struct Halves {
-  Graph forward, backward;
-  int64_t saved_bytes;  // At the examples' sizes, without the inputs.
+  Graph forward;        // Returns the original's outputs, and then the values that are saved for `backward`.
+  Graph backward;       // Takes the saved values and then the tangents, and returns the gradients.
+  int64_t saved_bytes;  // At the example's sizes. Saved inputs are not counted, as they exist anyway.
 };
 
-// `budget` is the share that may be saved of what would be saved for the best speed.
+// Chooses which values to save and which to compute again in the backward half. With a `budget` of 1 it
+// chooses for speed. A lower budget is the fraction of those bytes that may be saved.
 Halves partition(const Joint& joint, double budget);
 
-// For a graph that gives gradients: leaves out those that are not `wanted`, and the work on its last inputs,
-// the tangents, that are not `given`. A gradient that only those would reach becomes None.
+// Takes a joint graph or a backward half, and leaves it returning only gradients. It removes the work for the
+// gradients that are not `wanted`, and the work on the tangents that are not `given`. A gradient that is not
+// wanted, or that only missing tangents would reach, becomes None.
 void prune_gradients(Graph& graph, const std::vector<bool>& given, const std::vector<bool>& wanted);
 
 }  // namespace taper::detail

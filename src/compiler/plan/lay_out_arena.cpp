@@ -1,27 +1,33 @@
-// Each region takes the lowest place that is free for its lifetime, so that a model runs in a few
-// stretches of memory that stay in cache.
+// Gives each intermediate region an offset in the arena, by first fit in the order in which the regions are
+// first used. Reusing the lowest free offsets keeps a model in a few stretches of memory that stay in cache.
+#include <algorithm>
+#include <vector>
+
 #include "compiler/plan/trace.h"
 
 namespace taper::detail {
 
 int64_t lay_out_arena(Trace& trace) {
-  constexpr int64_t kLine = 64;
-  std::vector<Region*> waiting;
+  constexpr int64_t kCacheLine = 64;
+  const auto first_use = [](const Region* region) { return region->uses.front().call; };
+  std::vector<Region*> regions;
   for (const auto& region : trace.regions) {
-    if (region->kind == Region::Kind::inner && !region->uses.empty()) waiting.push_back(region.get());
+    if (region->kind == Region::Kind::inner && !region->uses.empty()) regions.push_back(region.get());
   }
-  std::ranges::stable_sort(waiting, {}, [](const Region* region) { return region->uses[0].call; });
-  std::vector<const Region*> alive;  // By place.
-  int64_t size = 0;
-  for (Region* region : waiting) {
-    std::erase_if(alive, [&](const Region* other) { return other->uses.back().call < region->uses[0].call; });
+  std::ranges::stable_sort(regions, {}, first_use);
+
+  std::vector<const Region*> alive;  // Sorted by offset.
+  int64_t arena_size = 0;
+  for (Region* region : regions) {
+    std::erase_if(alive, [&](const Region* other) { return other->uses.back().call < first_use(region); });
+    // Move past each live region until the gap before the next one is large enough.
     auto next = alive.begin();
     for (; next != alive.end() && (*next)->place - region->place < region->size; ++next)
-      region->place = round_up(checked_add((*next)->place, (*next)->size), kLine);
+      region->place = round_up(checked_add((*next)->place, (*next)->size), kCacheLine);
     alive.insert(next, region);
-    size = std::max(size, checked_add(region->place, region->size));
+    arena_size = std::max(arena_size, checked_add(region->place, region->size));
   }
-  return size;
+  return arena_size;
 }
 
 }  // namespace taper::detail
