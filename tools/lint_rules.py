@@ -52,6 +52,7 @@ PEERS = "numpy taper torch torchvision timm transformers"
 IMPORTS = {
     "python/taper/export/": PEERS,
     "python/": "numpy typing_extensions",  # The second only for type checkers.
+    "tools/manual/": "taper tree_sitter tree_sitter_cpp",
     "tools/": "tree_sitter tree_sitter_cpp",
     "examples/": f"{PEERS} PIL huggingface_hub tokenizers tqdm",
     "bench/": f"{PEERS} gguf huggingface_hub matplotlib onnx onnxruntime openvino tokenizers",
