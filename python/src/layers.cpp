@@ -9,7 +9,6 @@
 #include "bindings.h"
 #include "formats/tensors/state_dict.h"
 #include "nn/functional.h"
-#include "nn/module.h"
 
 namespace taper::python {
 namespace {
@@ -28,8 +27,8 @@ std::array<Tensor, 2> attend(const nb::kwargs& given) {
   call.weights.resize(nb::cast<nb::list>(given["weights"]).size());
   read_tensors("inputs", call.inputs);
   read_tensors("weights", call.weights);
-  read_tensors("appended", call.appended);
-  read_tensors("replaced", call.replaced);
+  read_tensors("bias_kv", call.bias_kv);
+  read_tensors("static_kv", call.static_kv);
   call.bias = to_value(given["bias"]).as<Tensor>();
   call.attn_mask = to_value(given["attn_mask"]).as<Tensor>();
   call.key_padding_mask = to_value(given["key_padding_mask"]).as<Tensor>();
@@ -43,30 +42,78 @@ std::array<Tensor, 2> attend(const nb::kwargs& given) {
   return maybe_interruptibly(true, [&] { return multihead_attention(call); });
 }
 
-std::vector<Argument> arguments_of(const nb::args& args, const nb::kwargs& kwargs) {
-  std::vector<Argument> arguments;
-  for (const nb::handle arg : args) arguments.push_back({"", to_value(arg)});
+nn::Argument to_layer_argument(nb::handle object) {
+  const Value value = to_value(object);
+  if (value.is_none()) return std::nullopt;
+  if (value.is<Tensor>()) return value.get<Tensor>();
+  if (value.is<TensorList>()) return value.get<TensorList>();
+  if (value.is<SizeList>()) return value.as<Shape>();
+  if (value.is<std::string>()) return value.get<std::string>();
+  if (value.is<DType>()) return value.get<DType>();
+  nn::Argument number = 0;
+  number.value = value.get<Scalar>();
+  return number;
+}
+
+std::vector<nn::Argument> layer_arguments(const nb::args& args, const nb::kwargs& kwargs) {
+  std::vector<nn::Argument> arguments;
+  for (const nb::handle arg : args) arguments.push_back(to_layer_argument(arg));
   for (const auto [name, arg] : kwargs)
-    arguments.push_back({nb::cast<std::string_view>(name), to_value(arg)});
+    arguments.push_back(nn::arg(nb::cast<std::string>(name), to_layer_argument(arg)));
   return arguments;
 }
 
-// Only the tests use this, to hold the layers of C++ to PyTorch's.
-void bind_cpp_layers(nb::module_& module) {
+using MakeLayer = nn::Module (*)(const std::vector<nn::Argument>&);
+
+template <class Layer>
+nn::Module make_layer(const std::vector<nn::Argument>& arguments) {
+  return Layer(arguments, typename Layer::Loose_());
+}
+
+template <class Layer>
+std::string layer_signature() {
+  typename Layer::Options options;
+  ArgumentBinder binder;
+  options.declare_(binder);
+  return binder.signature();
+}
+
+template <class... Layers>
+void bind_layer_makers(nb::module_& module) {
   const nb::dict signatures;
-  for (const std::span<const LayerKind> table : {basic_layers(), sequence_layers()}) {
-    for (const LayerKind& kind : table) signatures[to_str(kind.name)] = to_str(kind.signature);
-  }
+  for (const auto& [name, signature] : {std::pair(Layers::kName, &layer_signature<Layers>)...})
+    signatures[name] = signature();
   module.attr("signatures") = signatures;
   module.def("build", [](std::string_view kind, const nb::args& args, const nb::kwargs& kwargs) {
-    nn::Module layer;
-    layer.state_().build(find_layer(kind), arguments_of(args, kwargs));
-    return layer;
+    for (const auto& [name, make] :
+         {std::pair<const char*, MakeLayer>(Layers::kName, &make_layer<Layers>)...}) {
+      if (name == kind) return make(layer_arguments(args, kwargs));
+    }
+    fail("there is no layer {}", kind);
   });
+}
+
+// Only the tests use this, to compare the layers of C++ with PyTorch's.
+void bind_cpp_layers(nb::module_& module) {
+  using namespace nn;
+  bind_layer_makers<Identity, Flatten, Linear, Bilinear, Conv1d, Conv2d, Conv3d, ConvTranspose1d,
+                    ConvTranspose2d, ConvTranspose3d, Embedding, LayerNorm, RMSNorm, GroupNorm, BatchNorm1d,
+                    BatchNorm2d, BatchNorm3d, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d, Dropout,
+                    Dropout1d, Dropout2d, Dropout3d, AlphaDropout, MaxPool1d, MaxPool2d, MaxPool3d, AvgPool1d,
+                    AvgPool2d, AvgPool3d, AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d,
+                    AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d, PixelShuffle, ZeroPad2d,
+                    ReflectionPad2d, ReplicationPad2d, ReLU, ReLU6, LeakyReLU, PReLU, ELU, CELU, SELU, GELU,
+                    SiLU, Mish, GLU, Sigmoid, LogSigmoid, Tanh, Hardtanh, Hardsigmoid, Hardswish, Softplus,
+                    Softmax, LogSoftmax, MSELoss, L1Loss, SmoothL1Loss, HuberLoss, CrossEntropyLoss, NLLLoss,
+                    BCELoss, BCEWithLogitsLoss, KLDivLoss, MarginRankingLoss, CosineEmbeddingLoss,
+                    TripletMarginLoss, CosineSimilarity, RNN, GRU, LSTM, RNNCell, GRUCell, LSTMCell,
+                    MultiheadAttention, TransformerEncoderLayer, TransformerDecoderLayer, Transformer>(
+      module);
   nb::class_<nn::Module>(module, "Layer")
       .def("__call__",
            [](const nn::Module& layer, const nb::args& args, const nb::kwargs& kwargs) {
-             return to_python(layer.state_().run(arguments_of(args, kwargs)));
+             const TensorList results = layer.call(layer_arguments(args, kwargs));
+             return to_python(Values(results.begin(), results.end()));
            })
       .def("train", [](const nn::Module& layer, bool mode) { return nn::Module(layer.train(mode)); })
       .def("parameters", &nn::Module::parameters)

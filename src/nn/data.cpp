@@ -1,3 +1,4 @@
+// Shuffling and batching the examples of a data set.
 #include <taper/data.h>
 #include <taper/ops.h>
 

@@ -11,15 +11,15 @@
 namespace taper::detail {
 namespace {
 
-// The query, key and value, each of shape [batch, length, width].
+// Returns the projected query, key and value, each of shape [batch, length, width].
 TensorList project_inputs(const MultiheadCall& call) {
   const auto& [query, key, value] = call.inputs;
-  const bool is_joined = call.weights.size() == 1;
+  const bool is_packed = call.weights.size() == 1;
   TensorList parts;
-  if (is_joined && is_same(query, key) && is_same(key, value)) {
+  if (is_packed && is_same(query, key) && is_same(key, value)) {
     parts = linear(query, call.weights[0], call.bias).chunk(3, -1);
   } else {
-    parts = is_joined ? call.weights[0].chunk(3) : call.weights;
+    parts = is_packed ? call.weights[0].chunk(3) : call.weights;
     const TensorList biases = call.bias.defined() ? call.bias.chunk(3) : TensorList(3);
     for (size_t i = 0; i < 3; ++i) parts[i] = linear(call.inputs[i], parts[i], biases[i]);
   }
@@ -32,9 +32,9 @@ TensorList project_inputs(const MultiheadCall& call) {
   return parts;
 }
 
-// Both masks as one term to add to `scores`, which are of shape [queries, keys] for each head.
-Tensor joined_masks(const MultiheadCall& call, bool uses_attn_mask, int64_t batch, const Shape& scores,
-                    DType dtype) {
+// Returns both masks as one term to add to the scores. `scores` is their shape in one head: [queries, keys].
+Tensor combine_masks(const MultiheadCall& call, bool uses_attn_mask, int64_t batch, const Shape& scores,
+                     DType dtype) {
   Tensor bias;
   if (const Tensor& mask = call.attn_mask; mask.defined() && uses_attn_mask) {
     const Shape by_head = Shape{batch * call.heads} + scores;
@@ -64,8 +64,8 @@ void check_multihead_call(const MultiheadCall& call) {
         query.size(-1), call.heads);
   check(!call.is_causal || call.attn_mask.defined(),
         "is_causal only says that attn_mask is causal, so that must be given too");
-  check(call.appended[0].defined() == call.appended[1].defined(), "give both bias_k and bias_v, or neither");
-  check(!call.appended[0].defined() || std::ranges::none_of(call.replaced, &Tensor::defined),
+  check(call.bias_kv[0].defined() == call.bias_kv[1].defined(), "give both bias_k and bias_v, or neither");
+  check(!call.bias_kv[0].defined() || std::ranges::none_of(call.static_kv, &Tensor::defined),
         "bias_k and bias_v cannot be added to static keys or values");
 }
 
@@ -73,8 +73,8 @@ void check_multihead_call(const MultiheadCall& call) {
 
 std::pair<int64_t, int64_t> fans_of(const Tensor& weight) {
   check(weight.dim() >= 2, "a tensor of shape {} has no fan in and fan out", weight.shape());
-  const int64_t taps = product(weight.shape().slice(2, weight.dim()));
-  return {taps * weight.size(1), taps * weight.size(0)};
+  const int64_t kernel_elements = product(weight.shape().slice(2, weight.dim()));
+  return {kernel_elements * weight.size(1), kernel_elements * weight.size(0)};
 }
 
 void reset_uniformly(const TensorList& tensors, int64_t fan_in) {
@@ -84,14 +84,14 @@ void reset_uniformly(const TensorList& tensors, int64_t fan_in) {
   }
 }
 
-void reset_attention(const TensorList& weights, const TensorList& biases, const TensorList& appended) {
+void reset_attention(const TensorList& weights, const TensorList& biases, const TensorList& bias_kv) {
   for (const Tensor& t : weights) {
     if (t.defined()) nn::init::xavier_uniform_(t);
   }
   for (const Tensor& t : biases) {
     if (t.defined()) nn::init::constant_(t, 0);
   }
-  for (const Tensor& t : appended) {
+  for (const Tensor& t : bias_kv) {
     if (t.defined()) nn::init::xavier_normal_(t);
   }
 }
@@ -104,42 +104,49 @@ Tensor mask_as_bias(const Tensor& mask, DType dtype) {
 
 std::array<Tensor, 2> multihead_attention(const MultiheadCall& call) {
   check_multihead_call(call);
-  TensorList x = project_inputs(call);
-  const int64_t batch = x[0].size(0);
-  check(x[1].size(0) == batch && x[2].size(0) == batch,
-        "the query, key and value must have one batch size, but have {}, {} and {}", batch, x[1].size(0),
-        x[2].size(0));
-  const int64_t extra = (call.appended[0].defined() ? 1 : 0) + (call.add_zero_attn ? 1 : 0);
+  const TensorList projected = project_inputs(call);
+  const int64_t batch = projected[0].size(0);
+  check(projected[1].size(0) == batch && projected[2].size(0) == batch,
+        "the query, key and value must have one batch size, but have {}, {} and {}", batch,
+        projected[1].size(0), projected[2].size(0));
+  const int64_t added_keys = (call.bias_kv[0].defined() ? 1 : 0) + (call.add_zero_attn ? 1 : 0);
+  // The attention operator's own causal mask can replace attn_mask only where nothing is added to that mask.
   const bool is_causal =
-      call.is_causal && !call.key_padding_mask.defined() && !call.need_weights && extra == 0;
-  const Shape scores{x[0].size(1), (call.replaced[0].defined() ? call.replaced[0] : x[1]).size(1)};
-  Tensor bias = joined_masks(call, !is_causal, batch, scores, x[0].dtype());
-  if (bias.defined() && extra > 0) bias = constant_pad_nd(bias, {0, extra});
+      call.is_causal && !call.key_padding_mask.defined() && !call.need_weights && added_keys == 0;
+  const int64_t key_count = (call.static_kv[0].defined() ? call.static_kv[0] : projected[1]).size(1);
+  Tensor bias =
+      combine_masks(call, !is_causal, batch, {projected[0].size(1), key_count}, projected[0].dtype());
+  if (bias.defined() && added_keys > 0) bias = constant_pad_nd(bias, {0, added_keys});
 
-  const auto by_head = [&](const Tensor& t) {
+  // From here on, the query, key and value have shape [batch, heads, length, head width].
+  const auto split_heads = [&](const Tensor& t) {
     return t.unflatten(2, {call.heads, t.size(2) / call.heads}).transpose(1, 2);
   };
-  x[0] = by_head(x[0]);
-  for (size_t i = 0; i < 2; ++i) {
-    Tensor& t = x[i + 1];
-    if (call.appended[i].defined()) t = cat({t, call.appended[i].expand({batch, 1, -1})}, 1);
-    t = call.replaced[i].defined() ? call.replaced[i].unflatten(0, {batch, call.heads}) : by_head(t);
-    if (call.add_zero_attn) t = constant_pad_nd(t, {0, 0, 0, 1});
-  }
+  const auto key_or_value = [&](size_t i) {
+    Tensor t = projected[i + 1];
+    if (call.bias_kv[i].defined()) t = cat({t, call.bias_kv[i].expand({batch, 1, -1})}, 1);
+    t = call.static_kv[i].defined() ? call.static_kv[i].unflatten(0, {batch, call.heads}) : split_heads(t);
+    return call.add_zero_attn ? constant_pad_nd(t, {0, 0, 0, 1}) : t;
+  };
+  const Tensor query = split_heads(projected[0]);
+  const Tensor key = key_or_value(0);
+  const Tensor value = key_or_value(1);
 
   Tensor weights;
-  Tensor mixed;
+  Tensor output;
   if (call.need_weights) {
-    weights = matmul(x[0] / std::sqrt(static_cast<double>(x[0].size(-1))), x[1].mT());
-    weights = dropout(softmax(bias.defined() ? weights + bias : weights, -1), call.dropout, true);
-    mixed = matmul(weights, x[2]);
+    Tensor scores = matmul(query / std::sqrt(static_cast<double>(query.size(-1))), key.mT());
+    if (bias.defined()) scores = scores + bias;
+    weights = dropout(softmax(scores, -1), call.dropout, true);
+    output = matmul(weights, value);
     if (call.average_weights) weights = mean(weights, {1});
   } else {
-    mixed = scaled_dot_product_attention(x[0], x[1], x[2], bias, call.dropout, is_causal);
+    output = scaled_dot_product_attention(query, key, value, bias, call.dropout, is_causal);
   }
-  mixed = mixed.transpose(1, 2).flatten(2);
-  if (call.inputs[0].dim() == 2) return {mixed.squeeze(0), weights.defined() ? weights.squeeze(0) : weights};
-  return {call.batch_first ? mixed : mixed.transpose(0, 1), weights};
+  output = output.transpose(1, 2).flatten(2);
+  const bool is_batched = call.inputs[0].dim() == 3;
+  if (!is_batched) return {output.squeeze(0), weights.defined() ? weights.squeeze(0) : weights};
+  return {call.batch_first ? output : output.transpose(0, 1), weights};
 }
 
 }  // namespace taper::detail

@@ -9,31 +9,37 @@
 
 namespace taper::detail {
 
-// How many inputs, and how many outputs, each value of a weight has to do with.
+// Returns a weight's fan in and fan out: how many inputs feed one output, and how many outputs one input
+// feeds.
 std::pair<int64_t, int64_t> fans_of(const Tensor& weight);
-// Draws each tensor that is defined from within 1 / sqrt(fan_in) of zero.
+// Fills each defined tensor uniformly from within 1 / sqrt(fan_in) of zero, which is PyTorch's default.
 void reset_uniformly(const TensorList& tensors, int64_t fan_in);
-// Gives first values to those of an attention layer's tensors that are defined.
-void reset_attention(const TensorList& weights, const TensorList& biases, const TensorList& appended);
+// Initializes an attention layer's tensors, skipping any that is undefined.
+void reset_attention(const TensorList& weights, const TensorList& biases, const TensorList& bias_kv);
 
-// What a mask adds to the scores of attention. In a mask of bools, true hides.
+// Returns what a mask adds to the attention scores. In a mask of bools, true hides a position.
 Tensor mask_as_bias(const Tensor& mask, DType dtype);
 
-// A call of multi-head attention. Any tensor but the inputs and weights may be undefined.
+// The arguments of multi-head attention. Any tensor but the inputs and weights may be undefined.
 struct MultiheadCall {
-  std::array<Tensor, 3> inputs;  // The query, the key and the value.
-  TensorList weights;            // One for each input, or one that holds all three.
-  Tensor bias;
-  std::array<Tensor, 2> appended;  // A further row for the keys, and one for the values.
-  std::array<Tensor, 2> replaced;  // Keys and values that are already projected and split into heads.
-  Tensor attn_mask, key_padding_mask;
+  std::array<Tensor, 3> inputs;     // The query, the key and the value.
+  TensorList weights;               // A projection for each input, or one weight that holds all three.
+  Tensor bias;                      // The biases of the three projections, one after another.
+  std::array<Tensor, 2> bias_kv;    // One more position for the keys, and one for the values.
+  std::array<Tensor, 2> static_kv;  // Keys and values that are already projected and split into heads.
+  Tensor attn_mask;
+  Tensor key_padding_mask;
   int64_t heads = 1;
   double dropout = 0;
-  bool batch_first = false, add_zero_attn = false;
-  bool need_weights = true, average_weights = true, is_causal = false;
+  bool batch_first = false;
+  bool add_zero_attn = false;
+  bool need_weights = true;
+  bool average_weights = true;
+  bool is_causal = false;
 };
 
-// The heads' results side by side, for the output projection to read, and the weights if they are needed.
+// Returns the heads' concatenated results, which the output projection reads next, and the attention weights.
+// The weights are undefined without `need_weights`.
 std::array<Tensor, 2> multihead_attention(const MultiheadCall& call);
 
 }  // namespace taper::detail

@@ -1,4 +1,4 @@
-// Initializers.
+// The initializers of taper::nn::init.
 #include <taper/nn.h>
 #include <taper/ops.h>
 
@@ -14,7 +14,7 @@ namespace taper::nn::init {
 namespace {
 
 using namespace detail;
-using Source = const std::optional<Generator>&;
+using OptionalGenerator = const std::optional<Generator>&;
 
 double xavier_deviation(const Tensor& t, double gain) {
   const auto [in, out] = fans_of(t);
@@ -29,22 +29,31 @@ double kaiming_deviation(const Tensor& t, double slope, std::string_view mode,
          std::sqrt(std::max(static_cast<double>(mode == "fan_in" ? in : out), 1.0));
 }
 
-Tensor uniform_by_deviation(const Tensor& t, double deviation, Source generator) {
+// Draws from the uniform distribution around zero that has this standard deviation.
+Tensor uniform_by_deviation(const Tensor& t, double deviation, OptionalGenerator generator) {
   return init::uniform_(t, -std::numbers::sqrt3 * deviation, std::numbers::sqrt3 * deviation, generator);
 }
 
-// A standard normal value in [low, high]. A range that is narrow, or far out, is sampled by Robert's methods.
+// Draws a standard normal value in [low, high] by rejection. Plain normal draws would seldom hit a range that
+// is short or far out, so such ranges get the uniform and exponential proposals of Robert (1995).
 double draw_between(Draws& draws, double low, double high) {
   if (high <= 0) return -draw_between(draws, -high, -low);
-  const double nearest = std::max(low, 0.0);
+  const double nearest = std::max(low, 0.0);  // The point of the range where the density is highest.
   const double rate = (nearest + std::sqrt(nearest * nearest + 4)) / 2;
+  const bool is_short = (high - low) * rate < 2;
   for (;;) {
-    const bool is_narrow = (high - low) * rate < 2;
-    const double x = is_narrow ? low + (high - low) * draws.uniform()
-                     : low < 0 ? draws.normal()
-                               : low - std::log1p(-draws.uniform()) / rate;
-    const double excess = is_narrow ? x * x - nearest * nearest : low < 0 ? 0 : (x - rate) * (x - rate);
-    if (x >= low && x <= high && (excess == 0 || draws.uniform() < std::exp(-excess / 2))) return x;
+    double x = 0;
+    double penalty = 0;  // The proposal is accepted with probability exp(-penalty / 2).
+    if (is_short) {
+      x = low + (high - low) * draws.uniform();
+      penalty = x * x - nearest * nearest;
+    } else if (low < 0) {
+      x = draws.normal();
+    } else {
+      x = low - std::log1p(-draws.uniform()) / rate;
+      penalty = (x - rate) * (x - rate);
+    }
+    if (x >= low && x <= high && (penalty == 0 || draws.uniform() < std::exp(-penalty / 2))) return x;
   }
 }
 
@@ -56,20 +65,27 @@ double calculate_gain(std::string_view nonlinearity, std::optional<double> param
   if (nonlinearity == "selu") return 0.75;
   check(nonlinearity == "relu" || nonlinearity == "leaky_relu", "the nonlinearity '{}' has no known gain",
         nonlinearity);
-  return std::sqrt(2 / (1 + std::pow(nonlinearity == "relu" ? 0 : param.value_or(0.01), 2)));
+  const double slope = nonlinearity == "relu" ? 0 : param.value_or(0.01);
+  return std::sqrt(2 / (1 + std::pow(slope, 2)));
 }
 
-Tensor constant_(const Tensor& tensor, double val) { return (NoGrad(), tensor.fill_(val)); }
-
-Tensor uniform_(const Tensor& tensor, double a, double b, Source generator) {
-  return (NoGrad(), tensor.uniform_(a, b, generator));
+Tensor constant_(const Tensor& tensor, double val) {
+  const NoGrad no_grad;
+  return tensor.fill_(val);
 }
 
-Tensor normal_(const Tensor& tensor, double mean, double std, Source generator) {
-  return (NoGrad(), tensor.normal_(mean, std, generator));
+Tensor uniform_(const Tensor& tensor, double a, double b, OptionalGenerator generator) {
+  const NoGrad no_grad;
+  return tensor.uniform_(a, b, generator);
 }
 
-Tensor trunc_normal_(const Tensor& tensor, double mean, double std, double a, double b, Source generator) {
+Tensor normal_(const Tensor& tensor, double mean, double std, OptionalGenerator generator) {
+  const NoGrad no_grad;
+  return tensor.normal_(mean, std, generator);
+}
+
+Tensor trunc_normal_(const Tensor& tensor, double mean, double std, double a, double b,
+                     OptionalGenerator generator) {
   const double low = (a - mean) / std;
   const double high = (b - mean) / std;
   check(std > 0 && low < high && low < 1e100 && high > -1e100,
@@ -80,30 +96,31 @@ Tensor trunc_normal_(const Tensor& tensor, double mean, double std, double a, do
     Draws draws(generator);
     return mean + std * draw_between(draws, low, high);
   });
-  return (NoGrad(), tensor.copy_(values));
+  const NoGrad no_grad;
+  return tensor.copy_(values);
 }
 
-Tensor xavier_uniform_(const Tensor& tensor, double gain, Source generator) {
+Tensor xavier_uniform_(const Tensor& tensor, double gain, OptionalGenerator generator) {
   return uniform_by_deviation(tensor, xavier_deviation(tensor, gain), generator);
 }
 
-Tensor xavier_normal_(const Tensor& tensor, double gain, Source generator) {
+Tensor xavier_normal_(const Tensor& tensor, double gain, OptionalGenerator generator) {
   return init::normal_(tensor, 0, xavier_deviation(tensor, gain), generator);
 }
 
 Tensor kaiming_uniform_(const Tensor& tensor, double a, std::string_view mode, std::string_view nonlinearity,
-                        Source generator) {
+                        OptionalGenerator generator) {
   return uniform_by_deviation(tensor, kaiming_deviation(tensor, a, mode, nonlinearity), generator);
 }
 
 Tensor kaiming_normal_(const Tensor& tensor, double a, std::string_view mode, std::string_view nonlinearity,
-                       Source generator) {
+                       OptionalGenerator generator) {
   return init::normal_(tensor, 0, kaiming_deviation(tensor, a, mode, nonlinearity), generator);
 }
 
-// Gram-Schmidt, twice for each row, which leaves them orthogonal to rounding.
-Tensor orthogonal_(const Tensor& tensor, double gain, Source generator) {
-  fans_of(tensor);
+// This is the Gram-Schmidt process. A second pass over each row makes the rows orthogonal up to rounding.
+Tensor orthogonal_(const Tensor& tensor, double gain, OptionalGenerator generator) {
+  fans_of(tensor);  // It refuses a tensor of fewer than two dimensions.
   if (tensor.numel() == 0) return tensor;
   const NoGrad no_grad;
   const auto [count, length] = std::minmax({tensor.size(0), tensor.numel() / tensor.size(0)});

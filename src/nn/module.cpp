@@ -2,6 +2,8 @@
 
 #include <taper/ops.h>
 
+#include <algorithm>
+#include <map>
 #include <set>
 
 #include "autograd/tape.h"
@@ -10,267 +12,198 @@
 namespace taper::detail {
 namespace {
 
-using Role = ModuleState::Role;
 using nn::Module;
+using TensorKind = ModuleImpl::Kind;
 
-TensorList flattened(const Values& values) {
+// Returns the arguments of a function that takes only tensors. Lists are spread out, and None is undefined.
+TensorList flatten_arguments(const std::vector<nn::Argument>& arguments) {
   TensorList tensors;
-  for (const Value& value : values) {
-    if (value.is<TensorList>())
-      tensors.insert(tensors.end(), value.get<TensorList>().begin(), value.get<TensorList>().end());
-    else
-      tensors.push_back(value.as<Tensor>());
+  for (const nn::Argument& argument : arguments) {
+    if (const auto* list = std::get_if<TensorList>(&argument.value)) {
+      tensors.insert(tensors.end(), list->begin(), list->end());
+    } else if (const auto* tensor = std::get_if<Tensor>(&argument.value)) {
+      tensors.push_back(*tensor);
+    } else if (std::holds_alternative<std::monostate>(argument.value)) {
+      tensors.emplace_back();
+    } else {
+      fail_type("this module takes only tensors, but argument {} is not one", tensors.size());
+    }
   }
   return tensors;
 }
 
-std::vector<Argument> boxed(const std::vector<nn::Argument>& arguments) {
-  std::vector<Argument> result;
-  for (const nn::Argument& argument : arguments) {
-    const auto box = []<class T>(const T& value) {
-      if constexpr (std::is_same_v<T, std::monostate>)
-        return Value();
-      else if constexpr (std::is_same_v<T, std::string>)
-        return Value(std::string_view(value));
-      else
-        return Value(value);
-    };
-    result.push_back({argument.name, std::visit(box, argument.value)});
-  }
-  return result;
-}
-
-// Calls body(module, prefix) for the module and then for all inside it.
-void walk(const Module& module, FunctionRef<void(const Module&, const std::string&)> body,
-          const std::string& prefix = "") {
+// Calls body(module, prefix) for the module and then for every module inside it. A prefix ends in a dot.
+void for_each_module(const Module& module, FunctionRef<void(const Module&, const std::string&)> body,
+                     const std::string& prefix = "") {
   body(module, prefix);
-  for (const auto& [name, child] : module.state_().children) walk(child, body, prefix + name + ".");
+  for (const auto& [name, child] : module.impl_().children) for_each_module(child, body, prefix + name + ".");
 }
 
-TensorDict collect(const Module& root, std::initializer_list<Role> roles,
-                   TensorDict (Program::*of_program)() const, bool distinct) {
+// Gathers the defined tensors of the given kinds under their dotted names. `of_program` gives the same
+// tensors of a wrapped program. As in PyTorch, each module's parameters come before its buffers.
+TensorDict gather_tensors(const Module& root, std::initializer_list<TensorKind> kinds,
+                          TensorDict (Program::*of_program)() const, bool remove_duplicate) {
   TensorDict found;
   std::set<const TensorImpl*> seen;
-  walk(root, [&](const Module& module, const std::string& prefix) {
-    const auto add = [&](const std::string& name, const Tensor& t) {
-      if (t.defined() && (!distinct || seen.insert(&t.impl_()).second)) found[prefix + name] = t;
+  for_each_module(root, [&](const Module& module, const std::string& prefix) {
+    const auto add = [&](const std::string& name, const Tensor& tensor) {
+      if (!tensor.defined()) return;
+      const bool is_new = seen.insert(&tensor.impl_()).second;
+      if (is_new || !remove_duplicate) found[prefix + name] = tensor;
     };
-    for (const Role role : {Role::parameter, Role::buffer}) {
-      for (const auto& slot : module.state_().slots) {
-        if ((slot.role == Role::parameter) == (role == Role::parameter) &&
-            std::ranges::count(roles, slot.role) > 0)
-          add(slot.name, slot.tensor);
+    for (const bool wants_parameters : {true, false}) {
+      for (const auto& [name, tensor, kind] : module.impl_().tensors) {
+        const bool is_parameter = kind == TensorKind::parameter;
+        if (is_parameter == wants_parameters && std::ranges::count(kinds, kind) > 0) add(name, tensor);
       }
     }
-    if (const std::optional<Program>& program = module.state_().program) {
-      for (const auto& [name, t] : (*program.*of_program)()) add(name, t);
+    if (const std::optional<Program>& program = module.impl_().program) {
+      for (const auto& [name, tensor] : (*program.*of_program)()) add(name, tensor);
     }
   });
   return found;
 }
 
-Module copy_of(const Module& module, std::map<const TensorImpl*, Tensor>& copies) {
+// `copies` remembers the copy of each tensor, so that tied weights stay tied.
+Module deep_copy(const Module& module, std::map<const TensorImpl*, Tensor>& copies) {
+  check(!module.impl_().program, "a module that holds a program cannot be cloned. Load the program again");
   Module copy;
-  ModuleState& state = copy.state_() = module.state_();
-  check(!state.program, "a module that holds a program cannot be cloned. Load the program again");
-  for (ModuleState::Slot& slot : state.slots) {
-    if (!slot.tensor.defined()) continue;
-    Tensor& own = copies[&slot.tensor.impl_()];
-    if (!own.defined()) own = slot.tensor.detach().clone().requires_grad_(slot.tensor.requires_grad());
-    own.impl_().is_parameter = slot.tensor.impl_().is_parameter;
-    slot.tensor = own;
+  copy.impl_() = module.impl_();
+  for (ModuleImpl::NamedTensor& entry : copy.impl_().tensors) {
+    if (!entry.tensor.defined()) continue;
+    Tensor& own = copies[&entry.tensor.impl_()];
+    if (!own.defined()) own = entry.tensor.detach().clone().requires_grad_(entry.tensor.requires_grad());
+    own.impl_().is_parameter = entry.tensor.impl_().is_parameter;
+    entry.tensor = own;
   }
-  for (auto& [name, child] : state.children) child = copy_of(child, copies);
+  for (ModuleImpl::Child& child : copy.impl_().children) child.module = deep_copy(child.module, copies);
   return copy;
 }
 
-void check_name(const std::string& name) {
+void check_member_name(const std::string& name) {
   check(!name.empty() && name.find('.') == std::string::npos,
         "'{}' is empty or has a dot, and so cannot name a part of a module", name);
 }
 
-void stack_layers(const Module& stack, const Module& layer, int64_t count,
-                  const std::optional<Module>& norm) {
-  const nn::Sequential layers;
-  for (int64_t i = 0; i < count; ++i) layers.append(layer.clone());
-  stack.add_module("layers", layers);
-  if (norm) stack.add_module("norm", *norm);
-}
+// While it lives, a module has other tensors in place of some of its parameters and buffers. A tensor also
+// replaces every weight that is tied to the one that it names.
+class ScopedSubstitution {
+ public:
+  ScopedSubstitution(const Module& root, const TensorDict& tensors) {
+    const std::map<const TensorImpl*, Tensor> substitutes = by_original(root, tensors);
+    const auto substitute_for = [&](const Tensor& original) {
+      const auto found = original.defined() ? substitutes.find(&original.impl_()) : substitutes.end();
+      return found == substitutes.end() ? Tensor() : found->second;
+    };
+    // All changes are listed before any is made, as one module may appear twice in the tree.
+    for_each_module(root, [&](const Module& module, const std::string& /*prefix*/) {
+      for (const auto& [name, original, kind] : module.impl_().tensors) {
+        const Tensor substitute = substitute_for(original);
+        if (substitute.defined()) changes_.push_back({module, name, original, substitute});
+      }
+      const std::optional<Program>& program = module.impl_().program;
+      if (!program) return;
+      for (const TensorDict& weights : {program->named_parameters(), program->named_buffers()}) {
+        for (const auto& [name, original] : weights) {
+          const Tensor substitute = substitute_for(original);
+          if (substitute.defined()) changes_.push_back({module, name, Tensor(), substitute});
+        }
+      }
+    });
+    for (const auto& [module, name, original, substitute] : changes_) {
+      if (original.defined())
+        module.impl_().find_tensor(name)->tensor = substitute;
+      else
+        module.impl_().program_substitutes[name] = substitute;
+    }
+  }
+  ScopedSubstitution(const ScopedSubstitution&) = delete;
+  ScopedSubstitution& operator=(const ScopedSubstitution&) = delete;
+
+  ~ScopedSubstitution() {
+    for (const auto& [module, name, original, substitute] : changes_) {
+      module.impl_().program_substitutes = {};
+      if (ModuleImpl::NamedTensor* entry = module.impl_().find_tensor(name)) entry->tensor = original;
+    }
+  }
+
+ private:
+  struct Change {
+    Module module;
+    std::string name;
+    Tensor original;  // It is undefined for a weight of a wrapped program.
+    Tensor substitute;
+  };
+
+  static std::map<const TensorImpl*, Tensor> by_original(const Module& root, const TensorDict& tensors) {
+    TensorDict originals = root.named_parameters(false);
+    for (const auto& [name, buffer] : root.named_buffers(false)) originals[name] = buffer;
+    std::map<const TensorImpl*, Tensor> substitutes;
+    for (const auto& [name, tensor] : tensors) {
+      check(originals.contains(name), "there is no parameter or buffer '{}'", name);
+      const Tensor& first = substitutes.try_emplace(&originals.at(name).impl_(), tensor).first->second;
+      check(is_same(first, tensor), "'{}' is tied to a weight that was given another value", name);
+    }
+    return substitutes;
+  }
+
+  std::vector<Change> changes_;
+};
 
 }  // namespace
 
-const LayerKind& find_layer(std::string_view name) {
-  for (const std::span<const LayerKind> table : {basic_layers(), sequence_layers()}) {
-    if (const auto found = std::ranges::find(table, name, &LayerKind::name); found != table.end())
-      return *found;
-  }
-  fail("there is no layer {}", name);
+ModuleImpl::NamedTensor* ModuleImpl::find_tensor(std::string_view name) {
+  const auto found = std::ranges::find(tensors, name, &NamedTensor::name);
+  return found == tensors.end() ? nullptr : &*found;
 }
 
-void ModuleState::build(const LayerKind& layer, std::span<const Argument> arguments) {
+Module* ModuleImpl::find_child(std::string_view name) {
+  const auto found = std::ranges::find(children, name, &Child::name);
+  return found == children.end() ? nullptr : &found->module;
+}
+
+void ModuleImpl::set_tensor(const std::string& name, const Tensor& tensor, Kind kind) {
+  check_member_name(name);
+  std::erase_if(children, [&](const Child& child) { return child.name == name; });
+  if (NamedTensor* entry = find_tensor(name))
+    *entry = {name, tensor, kind};
+  else
+    tensors.push_back({name, tensor, kind});
+}
+
+void ModuleImpl::set_child(const std::string& name, const Module& child) {
+  check_member_name(name);
+  for_each_module(child, [&](const Module& inner, const std::string& /*prefix*/) {
+    check(&inner.impl_() != this, "a module cannot be a part of itself");
+  });
+  std::erase_if(tensors, [&](const NamedTensor& entry) { return entry.name == name; });
+  if (Module* present = find_child(name))
+    *present = child;
+  else
+    children.push_back({name, child});
+}
+
+const Module& child_of(const Module& module, std::string_view name) {
+  const Module* child = module.impl_().find_child(name);
+  if (!child) fail("the module has no child '{}'", name);
+  return *child;
+}
+
+Tensor empty_for(const nn::Placement& placement, const Shape& shape) {
+  return empty(shape, placement.dtype, std::nullopt, placement.device);
+}
+
+Tensor add_parameter(const Module& module, const std::string& name, const Shape& shape,
+                     const nn::Placement& placement, bool present) {
+  return module.register_parameter(name, present ? empty_for(placement, shape).requires_grad_() : Tensor());
+}
+
+void build_layer(std::string_view name, const nn::Placement& placement, const std::function<void()>& build) {
   const Eagerly eagerly;
-  kind = &layer;
-  settings = Settings(
-      layer.name, format("{}{}device=None dtype=None", layer.signature, layer.signature.empty() ? "" : " "),
-      arguments);
-  about(layer.name, [&] {
-    const Value& named = settings["device"];
-    const Device device = named.is_none() ? Device() : Device(named.get<std::string>());
-    check(!device.is_meta(), "a layer cannot be made on the meta device");
-    const DispatchGuard where(dispatch_state().on_device(named.is_none() ? dispatch_state().device : device));
-    if (layer.build) layer.build(*this);
-    if (layer.reset) layer.reset(*this);
+  about(name, [&] {
+    check(!placement.device || !placement.device->is_meta(), "a layer cannot be made on the meta device");
+    build();
   });
-  std::erase_if(settings.items,
-                [](const auto& item) { return item.first == "device" || item.first == "dtype"; });
-}
-
-Values ModuleState::call(const Values& inputs) {
-  if (override) return override(inputs);
-  std::vector<Argument> arguments;
-  for (const Value& input : inputs) arguments.push_back({"", input});
-  return run(arguments);
-}
-
-Values ModuleState::run(std::span<const Argument> inputs) {
-  if (program) {
-    TensorList tensors;
-    for (const Argument& input : inputs) tensors.push_back(input.value.as<Tensor>());
-    const TensorList results =
-        substitutes.empty() ? (*program)(tensors) : func::functional_call(*program, substitutes, tensors);
-    return {results.begin(), results.end()};
-  }
-  check(kind != nullptr, "the module has no forward. Give it one with set_forward()");
-  const Settings given(kind->name, kind->inputs, inputs);
-  if (kind->forward) return kind->forward(*this, given);
-  Values values;
-  for (const auto& item : given.items) values.push_back(item.second);
-  return run_operator(kind->op, values);
-}
-
-Values ModuleState::run_operator(std::string_view name, const Values& inputs) const {
-  // With `inplace`, an operator has an underscore.
-  const Value* inplace = settings.find("inplace");
-  const Op* writing = inplace && inplace->as<bool>() ? find_op(format("{}_", name)) : nullptr;
-  const Op* found = writing ? writing : find_op(name);
-  check(found != nullptr, "this build of Taper leaves out {}", name);
-  const Op& op = *found;
-  std::vector<Argument> arguments;
-  for (const Value& input : inputs) arguments.push_back({"", input});
-  for (const Parameter& p : op.parameters.subspan(inputs.size())) {
-    const auto slot = std::ranges::find(slots, p.name, &Slot::name);
-    const Value* setting = settings.find(p.name);
-    if (slot != slots.end()) {
-      arguments.push_back({p.name, slot->tensor});
-    } else if (p.name == "train") {
-      arguments.push_back({p.name, training});
-    } else if (p.name == "reduction") {
-      constexpr std::array<std::string_view, 3> kReductions{"none", "mean", "sum"};
-      const auto code = std::ranges::find(kReductions, setting->get<std::string>()) - kReductions.begin();
-      check(code < 3, "the reduction must be 'none', 'mean' or 'sum', not {}", *setting);
-      arguments.push_back({p.name, code});
-    } else if (setting && (!setting->is_none() || p.optional)) {
-      arguments.push_back({p.name, *setting});
-    }
-  }
-  Values results;
-  detail::call(op, bind_arguments(op, arguments), results);
-  return results;
-}
-
-ModuleState::Slot* ModuleState::find_slot(std::string_view name) {
-  const auto found = std::ranges::find(slots, name, &Slot::name);
-  return found == slots.end() ? nullptr : &*found;
-}
-
-void ModuleState::put(const std::string& name, const Tensor& tensor, Role role) {
-  check_name(name);
-  if (Slot* slot = find_slot(name)) return void(*slot = {name, tensor, role});
-  remove(name);
-  slots.push_back({name, tensor, role});
-}
-
-void ModuleState::put_child(const std::string& name, const Module& child) {
-  check_name(name);
-  walk(child, [&](const Module& inner, const std::string&) {
-    check(&inner.state_() != this, "a module cannot be a part of itself");
-  });
-  const auto found = std::ranges::find(children, name, &std::pair<std::string, Module>::first);
-  if (found != children.end()) return void(found->second = child);
-  remove(name);
-  children.emplace_back(name, child);
-}
-
-void ModuleState::remove(std::string_view name) {
-  std::erase_if(slots, [&](const Slot& slot) { return slot.name == name; });
-  std::erase_if(children, [&](const auto& child) { return child.first == name; });
-}
-
-void ModuleState::add_parameter(const std::string& name, const Shape& shape, bool present) {
-  const Tensor t =
-      present ? empty(shape, settings["dtype"].maybe<std::optional<DType>>()).requires_grad_() : Tensor();
-  if (present) t.impl_().is_parameter = true;
-  put(name, t, Role::parameter);
-}
-
-void ModuleState::add_layer(const std::string& name, std::string_view layer,
-                            const std::vector<Argument>& arguments) {
-  std::vector<Argument> all = arguments;
-  all.push_back({"dtype", settings["dtype"]});
-  const Module module;
-  module.state_().build(find_layer(layer), all);
-  put_child(name, module);
-}
-
-ModuleState* ModuleState::find_child(std::string_view name) const {
-  const auto found = std::ranges::find(children, name, &std::pair<std::string, Module>::first);
-  return found == children.end() ? nullptr : &found->second.state_();
-}
-
-ModuleState& ModuleState::child(std::string_view name) const {
-  check(find_child(name) != nullptr, "the module has no child '{}'", name);
-  return *find_child(name);
-}
-
-std::vector<Substitution> substitute_tensors(const Module& module, const TensorDict& tensors,
-                                             bool tie_weights) {
-  TensorDict all = module.named_parameters(false);
-  for (const auto& [name, t] : module.named_buffers(false)) all[name] = t;
-  std::map<const TensorImpl*, Tensor> by_original;
-  for (const auto& [name, t] : tensors) {
-    check(all.contains(name), "there is no parameter or buffer '{}'", name);
-    const Tensor& other = by_original.try_emplace(&all.at(name).impl_(), t).first->second;
-    check(!tie_weights || is_same(other, t), "'{}' is tied to a weight that was given another value", name);
-  }
-  std::vector<Substitution> done;
-  std::vector<Tensor> values;
-  walk(module, [&](const Module& part, const std::string& prefix) {
-    const auto consider = [&](const std::string& name, const Tensor& original, bool is_slot) {
-      const auto tied =
-          original.defined() && tie_weights ? by_original.find(&original.impl_()) : by_original.end();
-      if (tied == by_original.end() && !tensors.contains(prefix + name)) return;
-      values.push_back(tied != by_original.end() ? tied->second : tensors.at(prefix + name));
-      done.push_back({part, name, is_slot ? original : Tensor()});
-    };
-    for (const ModuleState::Slot& slot : part.state_().slots) consider(slot.name, slot.tensor, true);
-    if (const std::optional<Program>& program = part.state_().program) {
-      for (const TensorDict& weights : {program->named_parameters(), program->named_buffers()}) {
-        for (const auto& [name, t] : weights) consider(name, t, false);
-      }
-    }
-  });
-  for (size_t i = 0; i < done.size(); ++i) {
-    ModuleState& state = done[i].module.state_();
-    (state.program ? state.substitutes[done[i].name] : state.find_slot(done[i].name)->tensor) = values[i];
-  }
-  return done;
-}
-
-void restore_tensors(const std::vector<Substitution>& substitutions) {
-  for (const auto& [module, name, original] : substitutions) {
-    module.state_().substitutes = {};
-    if (ModuleState::Slot* slot = module.state_().find_slot(name)) slot->tensor = original;
-  }
 }
 
 }  // namespace taper::detail
@@ -279,60 +212,67 @@ namespace taper::nn {
 
 using namespace detail;
 
-Module::Module() : shared_(std::make_shared<ModuleState>()) {}
+Module::Module() : shared_(std::make_shared<ModuleImpl>()) {}
 
-Module::Module(const Program& program) : Module() { shared_->program = program; }
+Module::Module(const Program& program) : Module() {
+  shared_->program = program;
+  set_forward_([program](const Module& self, const std::vector<nn::Argument>& arguments) {
+    const TensorDict& substitutes = self.impl_().program_substitutes;
+    const TensorList inputs = flatten_arguments(arguments);
+    return substitutes.empty() ? program(inputs) : func::functional_call(program, substitutes, inputs);
+  });
+}
 
 Module::Module(std::function<Tensor(const Tensor&)> forward) : Module() {
   set_forward(
       [forward = std::move(forward)](const TensorList& inputs) { return TensorList{forward(inputs.at(0))}; });
 }
 
-Module::Module(std::string_view kind, const std::vector<nn::Argument>& arguments) : Module() {
-  shared_->build(find_layer(kind), boxed(arguments));
-}
-
 TensorList Module::call(const std::vector<nn::Argument>& arguments) const {
-  const std::vector<detail::Argument> given = boxed(arguments);
-  if (!shared_->override) return flattened(shared_->run(given));
-  Values inputs;
-  for (const auto& [name, value] : given) {
-    check(name.empty(), "a module's own forward takes no named arguments");
-    inputs.push_back(value);
-  }
-  return flattened(shared_->override(inputs));
+  check(shared_->forward != nullptr, "the module has no forward. Give it one with set_forward()");
+  return shared_->forward(*this, arguments);
 }
 
 void Module::set_forward(std::function<TensorList(const TensorList&)> forward) const {
-  shared_->override = [forward = std::move(forward)](const Values& inputs) {
-    const TensorList results = forward(flattened(inputs));
-    return Values(results.begin(), results.end());
-  };
+  set_forward_([forward = std::move(forward)](const Module&, const std::vector<nn::Argument>& arguments) {
+    for (const nn::Argument& argument : arguments)
+      check(argument.name.empty(), "a module's own forward takes no named arguments");
+    return forward(flatten_arguments(arguments));
+  });
+}
+
+void Module::set_forward_(Forward_ forward) const { shared_->forward = std::move(forward); }
+
+Tensor Module::own_tensor_(std::string_view name) const {
+  const ModuleImpl::NamedTensor* entry = shared_->find_tensor(name);
+  return entry ? entry->tensor : Tensor();
 }
 
 Tensor Module::register_parameter(const std::string& name, const Tensor& tensor) const {
   if (tensor.defined()) {
     check(tensor.is_leaf(), "parameter '{}' must be a leaf. Detach it first", name);
-    if (!std::exchange(tensor.impl_().is_parameter, true))
-      tensor.requires_grad_(!is_integral(tensor.dtype()));
+    // A tensor that is a parameter already may have been frozen on purpose.
+    if (!tensor.impl_().is_parameter) tensor.requires_grad_(!is_integral(tensor.dtype()));
+    tensor.impl_().is_parameter = true;
   }
-  shared_->put(name, tensor, Role::parameter);
+  shared_->set_tensor(name, tensor, TensorKind::parameter);
   return tensor;
 }
 
 Tensor Module::register_buffer(const std::string& name, const Tensor& tensor, bool persistent) const {
-  shared_->put(name, tensor, persistent ? Role::buffer : Role::transient_buffer);
+  shared_->set_tensor(name, tensor, persistent ? TensorKind::buffer : TensorKind::transient_buffer);
   return tensor;
 }
 
 void Module::add_module(const std::string& name, const Module& module) const {
-  shared_->put_child(name, module);
+  shared_->set_child(name, module);
 }
 
 Module Module::get_submodule(std::string_view name) const {
+  const std::string wanted = name.empty() ? "" : format("{}.", name);
   std::optional<Module> found;
-  walk(*this, [&](const Module& module, const std::string& prefix) {
-    if (prefix == (name.empty() ? "" : format("{}.", name))) found = module;
+  for_each_module(*this, [&](const Module& module, const std::string& prefix) {
+    if (prefix == wanted) found = module;
   });
   check(found.has_value(), "there is no submodule '{}'", name);
   return *found;
@@ -345,18 +285,20 @@ TensorList Module::parameters() const {
 }
 
 TensorDict Module::named_parameters(bool remove_duplicate) const {
-  return collect(*this, {Role::parameter}, &Program::named_parameters, remove_duplicate);
+  return gather_tensors(*this, {TensorKind::parameter}, &Program::named_parameters, remove_duplicate);
 }
 
 TensorDict Module::named_buffers(bool remove_duplicate) const {
-  return collect(*this, {Role::buffer, Role::transient_buffer}, &Program::named_buffers, remove_duplicate);
+  return gather_tensors(*this, {TensorKind::buffer, TensorKind::transient_buffer}, &Program::named_buffers,
+                        remove_duplicate);
 }
 
 TensorDict Module::state_dict() const {
   const Eagerly eagerly;
+  const TensorDict tensors =
+      gather_tensors(*this, {TensorKind::parameter, TensorKind::buffer}, &Program::state_dict, false);
   TensorDict state;
-  for (const auto& [name, t] : collect(*this, {Role::parameter, Role::buffer}, &Program::state_dict, false))
-    state[name] = bare(t);
+  for (const auto& [name, tensor] : tensors) state[name] = bare(tensor);
   return state;
 }
 
@@ -365,7 +307,7 @@ void Module::load_state_dict(const TensorDict& state, bool strict) const {
 }
 
 const Module& Module::train(bool mode) const {
-  walk(*this, [&](const Module& module, const std::string&) {
+  for_each_module(*this, [&](const Module& module, const std::string& /*prefix*/) {
     if (module.shared_->program) module.shared_->program->train(mode);
     module.shared_->training = mode;
   });
@@ -404,10 +346,17 @@ const Module& Module::to(Device device) const {
 
 Module Module::clone() const {
   std::map<const TensorImpl*, Tensor> copies;
-  return copy_of(*this, copies);
+  return deep_copy(*this, copies);
 }
 
-Sequential::Sequential(const std::vector<Module>& modules) : Module("Sequential", {}) {
+Sequential::Sequential(const std::vector<Module>& modules) {
+  set_forward_([](const Module& self, const std::vector<nn::Argument>& arguments) {
+    if (arguments.size() != 1 || (!arguments[0].name.empty() && arguments[0].name != "input"))
+      fail_type("Sequential: it takes one argument, 'input'");
+    nn::Argument value = arg("", arguments[0]);
+    for (const ModuleImpl::Child& child : self.impl_().children) value = child.module(value);
+    return flatten_arguments({value});
+  });
   for (const Module& module : modules) append(module);
 }
 
@@ -415,31 +364,15 @@ void Sequential::append(const Module& module) const { add_module(std::to_string(
 
 Module Sequential::operator[](int64_t index) const {
   check_index(index >= -size() && index < size(), "index {} is out of range for {} modules", index, size());
-  return state_().children[index < 0 ? index + size() : index].second;
+  return impl_().children[index < 0 ? index + size() : index].module;
 }
 
-int64_t Sequential::size() const { return std::ssize(state_().children); }
-
-TransformerEncoder::TransformerEncoder(const Module& layer, int64_t num_layers,
-                                       const std::optional<Module>& norm)
-    : Module("TransformerEncoder", {num_layers}) {
-  stack_layers(*this, layer, num_layers, norm);
-}
-
-TransformerDecoder::TransformerDecoder(const Module& layer, int64_t num_layers,
-                                       const std::optional<Module>& norm)
-    : Module("TransformerDecoder", {num_layers}) {
-  stack_layers(*this, layer, num_layers, norm);
-}
+int64_t Sequential::size() const { return std::ssize(impl_().children); }
 
 }  // namespace taper::nn
 
 taper::TensorList taper::func::functional_call(const nn::Module& module, const TensorDict& tensors,
                                                const TensorList& inputs) {
-  struct Restorer {
-    ~Restorer() { detail::restore_tensors(done); }
-    std::vector<detail::Substitution> done;
-  };
-  const Restorer restorer{detail::substitute_tensors(module, tensors, true)};
+  const detail::ScopedSubstitution substitution(module, tensors);
   return module.call({inputs.begin(), inputs.end()});
 }

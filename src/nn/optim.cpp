@@ -12,28 +12,102 @@
 namespace taper::detail {
 namespace {
 
-// Those of a group's parameters that have a gradient, with what is kept for each.
-struct Batch {
-  TensorList params, grads;
-  std::array<TensorList, 3> kept;
+// The arguments of one call of a fused optimizer kernel. Each list has an entry for each parameter, or is
+// empty where the options do not need it.
+struct StepOperands {
+  void add(const Tensor& param, const Tensor& grad) {
+    params.push_back(param);
+    grads.push_back(grad);
+  }
+
+  TensorList params;
+  TensorList grads;
+  TensorList momentum_buffers;
+  TensorList exp_avgs;
+  TensorList exp_avg_sqs;
+  TensorList max_exp_avg_sqs;
   Floats steps;
 };
 
-// Every option as a number, under its name in a state dict.
+// Returns a parameter's state of that key, which starts as zeros.
+Tensor state_or_zeros(const GroupState& state, size_t index, const char* key, const Tensor& param) {
+  Tensor tensor = state.get(index, key);
+  if (tensor.defined()) return tensor;
+  tensor = std::string_view(key) == "step" ? zeros({}) : zeros_like(param);
+  state.set(index, key, tensor);
+  return tensor;
+}
+
+// Returns the update of a group of parameters by SGD.
+std::function<void()> prepare_sgd(const TensorList& params, const optim::Options& options,
+                                  const GroupState& state) {
+  // A parameter's first momentum is its gradient itself, so its first step has no dampening.
+  StepOperands continuing;
+  StepOperands starting;
+  for (size_t i = 0; i < params.size(); ++i) {
+    const Tensor grad = params[i].grad();
+    if (!grad.defined()) continue;
+    const bool has_momentum = options.momentum != 0;
+    StepOperands& operands =
+        has_momentum && !state.get(i, "momentum_buffer").defined() ? starting : continuing;
+    operands.add(params[i], grad);
+    if (has_momentum)
+      operands.momentum_buffers.push_back(state_or_zeros(state, i, "momentum_buffer", params[i]));
+  }
+  return [options, continuing = std::move(continuing), starting = std::move(starting)] {
+    const auto update = [&](const StepOperands& operands, double dampening) {
+      if (operands.params.empty()) return;
+      sgd_step_(operands.params, operands.grads, operands.momentum_buffers, options.lr, options.momentum,
+                dampening, options.weight_decay.value_or(0), options.nesterov, options.maximize);
+    };
+    update(continuing, options.dampening);
+    update(starting, 0);
+  };
+}
+
+// Returns the update of a group of parameters by Adam, or with `decouples_decay` by AdamW.
+std::function<void()> prepare_adam(const TensorList& params, const optim::Options& options,
+                                   const GroupState& state, bool decouples_decay) {
+  StepOperands operands;
+  for (size_t i = 0; i < params.size(); ++i) {
+    const Tensor grad = params[i].grad();
+    if (!grad.defined()) continue;
+    operands.add(params[i], grad);
+    const auto state_of = [&](const char* key) { return state_or_zeros(state, i, key, params[i]); };
+    const Tensor count = state_of("step");
+    check(count.numel() == 1 && count.dtype() == DType::float32 && count.device() == Device(),
+          "a step count must be one float32, on the CPU");
+    const Write write = begin_write(count);
+    float& steps = *pointer<float>(count);
+    steps += 1;
+    operands.steps.push_back(steps);
+    operands.exp_avgs.push_back(state_of("exp_avg"));
+    operands.exp_avg_sqs.push_back(state_of("exp_avg_sq"));
+    if (options.amsgrad) operands.max_exp_avg_sqs.push_back(state_of("max_exp_avg_sq"));
+  }
+  return [options, decouples_decay, operands = std::move(operands)] {
+    if (operands.params.empty()) return;
+    adam_step_(operands.params, operands.grads, operands.exp_avgs, operands.exp_avg_sqs,
+               operands.max_exp_avg_sqs, operands.steps, options.lr, options.betas[0], options.betas[1],
+               options.eps, options.weight_decay.value_or(0), decouples_decay, options.maximize);
+  };
+}
+
+// Calls body(name, option) for each option that the method reads. The name is the one in a state dict.
 template <class Options, class Body>
-void for_options(Options& o, Method method, Body body) {
-  body("lr", o.lr);
-  body("weight_decay", *o.weight_decay);
-  body("maximize", o.maximize);
+void for_options(Options& options, Method method, Body body) {
+  body("lr", options.lr);
+  body("weight_decay", *options.weight_decay);
+  body("maximize", options.maximize);
   if (method == Method::sgd) {
-    body("momentum", o.momentum);
-    body("dampening", o.dampening);
-    body("nesterov", o.nesterov);
+    body("momentum", options.momentum);
+    body("dampening", options.dampening);
+    body("nesterov", options.nesterov);
   } else {
-    body("betas.0", o.betas[0]);
-    body("betas.1", o.betas[1]);
-    body("eps", o.eps);
-    body("amsgrad", o.amsgrad);
+    body("betas.0", options.betas[0]);
+    body("betas.1", options.betas[1]);
+    body("eps", options.eps);
+    body("amsgrad", options.amsgrad);
   }
 }
 
@@ -47,15 +121,15 @@ TensorList gradients_of(const TensorList& parameters) {
 
 }  // namespace
 
-void check_options(const optim::Options& o) {
-  for (const auto& [name, value] : {std::pair("lr", o.lr),
-                                    {"momentum", o.momentum},
-                                    {"eps", o.eps},
-                                    {"weight_decay", o.weight_decay.value_or(0)}})
+void check_options(const optim::Options& options) {
+  for (const auto& [name, value] : {std::pair("lr", options.lr),
+                                    {"momentum", options.momentum},
+                                    {"eps", options.eps},
+                                    {"weight_decay", options.weight_decay.value_or(0)}})
     check(value >= 0, "{} must not be negative, but is {}", name, value);
-  for (const double beta : o.betas)
+  for (const double beta : options.betas)
     check(beta >= 0 && beta < 1, "a beta must be at least 0 and less than 1, not {}", beta);
-  check(!o.nesterov || (o.momentum > 0 && o.dampening == 0),
+  check(!options.nesterov || (options.momentum > 0 && options.dampening == 0),
         "Nesterov momentum needs a momentum and no dampening");
 }
 
@@ -70,53 +144,19 @@ optim::Options with_option(optim::Options options, Method method, std::string_vi
   return options;
 }
 
-std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& o,
+std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& options,
                                    const GroupState& state) {
   const Eagerly eagerly;
   const NoGrad no_grad;
   const Uninterrupted whole;
-  // SGD's first velocity is the gradient itself, with no dampening.
-  std::array<Batch, 2> batches;
-  for (size_t i = 0; i < params.size(); ++i) {
-    const Tensor grad = params[i].grad();
-    if (!grad.defined()) continue;
-    bool is_first = false;
-    const auto kept = [&](const char* key, bool is_count = false) {
-      Tensor t = state.get(i, key);
-      if (!t.defined()) {
-        state.set(i, key, t = is_count ? zeros({}) : zeros_like(params[i]));
-        is_first = true;
-      }
-      return t;
-    };
-    const Tensor velocity = method == Method::sgd && o.momentum != 0 ? kept("momentum_buffer") : Tensor();
-    Batch& batch = batches[is_first ? 1 : 0];
-    batch.params.push_back(params[i]);
-    batch.grads.push_back(grad);
-    if (velocity.defined()) batch.kept[0].push_back(velocity);
-    if (method == Method::sgd) continue;
-    const Tensor count = kept("step", true);
-    check(count.numel() == 1 && count.dtype() == DType::float32 && count.device() == Device(),
-          "a step count must be one float32, on the CPU");
-    const Write write = begin_write(count);
-    batch.steps.push_back(++*pointer<float>(count));
-    batch.kept[0].push_back(kept("exp_avg"));
-    batch.kept[1].push_back(kept("exp_avg_sq"));
-    if (o.amsgrad) batch.kept[2].push_back(kept("max_exp_avg_sq"));
-  }
-  return [method, o, batches = std::move(batches)] {
+  std::function<void()> update = method == Method::sgd
+                                     ? prepare_sgd(params, options, state)
+                                     : prepare_adam(params, options, state, method == Method::adamw);
+  return [update = std::move(update)] {
     const Eagerly now;
     const NoGrad unrecorded;
     const Uninterrupted to_the_end;
-    const double decay = o.weight_decay.value_or(0);
-    for (int i = 0; i < 2; ++i) {
-      const auto& [own, grads, kept, steps] = batches[i];
-      if (own.empty()) continue;
-      method == Method::sgd ? sgd_step_(own, grads, kept[0], o.lr, o.momentum, i == 0 ? o.dampening : 0,
-                                        decay, o.nesterov, o.maximize)
-                            : adam_step_(own, grads, kept[0], kept[1], kept[2], steps, o.lr, o.betas[0],
-                                         o.betas[1], o.eps, decay, method == Method::adamw, o.maximize);
-    }
+    update();
   };
 }
 
@@ -138,18 +178,22 @@ void Optimizer::add_param_group(ParamGroup group) {
   for (const ParamGroup& other : param_groups) {
     for (const Tensor& t : other.params) seen.insert(&t.impl_());
   }
-  for (const Tensor& t : group.params)
-    check(t.is_leaf() && seen.insert(&t.impl_()).second, "each parameter must be a leaf, and be given once");
+  for (const Tensor& param : group.params) {
+    const bool is_new = seen.insert(&param.impl_()).second;
+    check(param.is_leaf() && is_new, "each parameter must be a leaf, and be given once");
+  }
   param_groups.push_back(std::move(group));
 }
 
 void Optimizer::step() {
   const DefaultFloats floats;
-  for (size_t first = 0; const auto& [params, options] : param_groups) {
+  size_t first = 0;  // Parameters are numbered through all groups, as in a state dict.
+  for (const auto& [params, options] : param_groups) {
     state_by_place_.resize(std::max(state_by_place_.size(), first + params.size()));
     const auto get = [&](size_t i, const char* key) { return state_by_place_[first + i][key]; };
     const auto set = [&](size_t i, const char* key, const Tensor& t) { state_by_place_[first + i][key] = t; };
-    prepare_step(method_, params, options, {get, set})();
+    const std::function<void()> update = prepare_step(method_, params, options, {get, set});
+    update();
     first += params.size();
   }
 }
@@ -194,7 +238,8 @@ void Optimizer::load_state_dict(const TensorDict& state) {
       for (const std::string_view name :
            {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}) {
         const std::string key = format("state.{}.{}", loaded.size() - 1, name);
-        if (!state.contains(key) || (name == "momentum_buffer") != (method_ == Method::sgd)) continue;
+        const bool suits_method = (name == "momentum_buffer") == (method_ == Method::sgd);
+        if (!state.contains(key) || !suits_method) continue;
         own[name] = name == "step" ? empty({}) : empty_like(param);
         check(state.at(key).shape() == own[name].shape(), "'{}' must have shape {}, not {}", key,
               own[name].shape(), state.at(key).shape());
@@ -226,7 +271,9 @@ Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double nor
   const auto norm = total.item<double>();
   detail::check(!error_if_nonfinite || std::isfinite(norm),
                 "the norm of the gradients is {}, so they cannot be clipped", norm);
-  if (const double factor = max_norm / (norm + 1e-6); !(factor >= 1)) {
+  // As in PyTorch, a norm of NaN makes every gradient NaN.
+  const double factor = max_norm / (norm + 1e-6);
+  if (factor < 1 || std::isnan(factor)) {
     for (const Tensor& grad : grads) grad.mul_(factor);
   }
   return total;

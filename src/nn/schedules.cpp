@@ -11,7 +11,7 @@ namespace taper::detail {
 
 double scheduled_rate(const optim::lr_scheduler::Schedule& schedule, int64_t step, double base,
                       double present) {
-  const double before = step == 0 ? base : schedule(step - 1, base);
+  const double before = step == 0 ? base : schedule(step - 1, base);  // What the schedule set last.
   if (present == before) return schedule(step, base);
   return before == 0 ? present + schedule(step, base) : present / before * schedule(step, base);
 }
@@ -23,14 +23,18 @@ double along_cosine(double start, double end, double progress) {
 std::pair<int64_t, int64_t> place_in_cycle(int64_t step, int64_t first_length, int64_t growth) {
   check(first_length > 0, "a schedule's length must be positive, not {}", first_length);
   int64_t length = first_length;
-  for (; growth > 1 && step >= length; length = checked_mul(length, growth)) step -= length;
+  while (growth > 1 && step >= length) {
+    step -= length;
+    length = checked_mul(length, growth);
+  }
   return {step % length, length};
 }
 
 bool improves(const optim::lr_scheduler::Plateau& plateau, double metric) {
   if (!plateau.best) return !std::isnan(metric);
   const double sign = plateau.maximize ? -1 : 1;
-  return sign * metric < sign * *plateau.best - plateau.threshold * (plateau.relative ? *plateau.best : 1);
+  const double margin = plateau.threshold * (plateau.relative ? *plateau.best : 1);
+  return sign * metric < sign * *plateau.best - margin;
 }
 
 bool count_epoch(optim::lr_scheduler::Plateau& plateau, bool has_improved) {
@@ -50,7 +54,7 @@ namespace {
 using detail::along_cosine;
 using detail::check;
 
-double share(int64_t step, int64_t total) {
+double fraction_done(int64_t step, int64_t total) {
   return static_cast<double>(std::min(step, total)) / static_cast<double>(total);
 }
 
@@ -65,8 +69,8 @@ Schedule step(int64_t step_size, double gamma) {
 
 Schedule multi_step(std::vector<int64_t> milestones, double gamma) {
   return [gamma, milestones = std::move(milestones)](int64_t at, double base) {
-    return base * std::pow(gamma, std::ranges::count_if(milestones,
-                                                        [&](int64_t milestone) { return milestone <= at; }));
+    const auto passed = std::ranges::count_if(milestones, [&](int64_t milestone) { return milestone <= at; });
+    return base * std::pow(gamma, passed);
   };
 }
 
@@ -79,13 +83,13 @@ Schedule constant(double factor, int64_t total_iters) {
 Schedule linear(double start_factor, double end_factor, int64_t total_iters) {
   check_positive(static_cast<double>(total_iters));
   return [=](int64_t at, double base) {
-    return base * std::lerp(start_factor, end_factor, share(at, total_iters));
+    return base * std::lerp(start_factor, end_factor, fraction_done(at, total_iters));
   };
 }
 
 Schedule polynomial(int64_t total_iters, double power) {
   check_positive(static_cast<double>(total_iters));
-  return [=](int64_t at, double base) { return base * std::pow(1 - share(at, total_iters), power); };
+  return [=](int64_t at, double base) { return base * std::pow(1 - fraction_done(at, total_iters), power); };
 }
 
 Schedule cosine_annealing(double t_max, double eta_min) {
@@ -98,7 +102,7 @@ Schedule cosine_annealing_warm_restarts(int64_t t_0, int64_t t_mult, double eta_
   check_positive(static_cast<double>(std::min(t_0, t_mult)));
   return [=](int64_t at, double base) {
     const auto [since_restart, length] = detail::place_in_cycle(at, t_0, t_mult);
-    return along_cosine(base, eta_min, share(since_restart, length));
+    return along_cosine(base, eta_min, fraction_done(since_restart, length));
   };
 }
 
@@ -107,11 +111,12 @@ Schedule one_cycle(int64_t total_steps, double pct_start, double peak, double en
   check(pct_start >= 0 && pct_start <= 1, "pct_start must be from 0 to 1, not {}", pct_start);
   return [=](int64_t at, double base) {
     check(at <= total_steps, "step {} is past the cycle's {}", at, total_steps);
-    const double turn = pct_start * static_cast<double>(total_steps) - 1;
+    const double peak_step = pct_start * static_cast<double>(total_steps) - 1;
     const auto now = static_cast<double>(at);
-    const bool rises = now <= turn;
-    const double length = rises ? turn : static_cast<double>(total_steps - 1) - turn;
-    const double progress = length > 0 ? (rises ? now : now - turn) / length : 1;
+    const bool rises = now <= peak_step;
+    const double phase_length = rises ? peak_step : static_cast<double>(total_steps - 1) - peak_step;
+    const double elapsed = rises ? now : now - peak_step;
+    const double progress = phase_length > 0 ? elapsed / phase_length : 1;
     const auto [from, to] = rises ? std::pair(1.0, peak) : std::pair(peak, end);
     return base * (cosine ? along_cosine(from, to, progress) : std::lerp(from, to, progress));
   };
@@ -128,8 +133,10 @@ Schedule sequential(std::vector<Schedule> schedules, std::vector<int64_t> milest
 
 Scheduler::Scheduler(Optimizer& optimizer, Schedule schedule)
     : optimizer_(optimizer), schedule_(std::move(schedule)) {
-  for (ParamGroup& group : optimizer.param_groups)
-    group.options.lr = schedule_(0, base_lrs_.emplace_back(group.options.lr));
+  for (ParamGroup& group : optimizer.param_groups) {
+    base_lrs_.push_back(group.options.lr);
+    group.options.lr = schedule_(0, group.options.lr);
+  }
 }
 
 void Scheduler::step() {

@@ -73,6 +73,54 @@ TEST(Training, NamesWeightsAsPyTorchDoes) {
   EXPECT_THROW(Net().load_state_dict(nn::Linear(3, 4).state_dict()), Error);
 }
 
+TEST(Layers, TypedOptionsMakeTheSameLayerAsArguments) {
+  manual_seed(1);
+  const nn::Conv2d typed({.in_channels = 2, .out_channels = 3, .kernel_size = {3, 1}, .padding = "same"});
+  manual_seed(1);
+  const nn::Conv2d loose(2, 3, Shape{3, 1}, nn::arg("padding", "same"));
+  const Tensor x = randn({1, 2, 4, 4});
+  EXPECT_TRUE(equal(typed.forward(x), loose(x)));
+  EXPECT_EQ(loose.options().out_channels, 3);
+  EXPECT_EQ(nn::LayerNorm({5, 6}).weight().shape(), (Shape{5, 6}));
+
+  const nn::Linear wide({.in_features = 2, .out_features = 3, .bias = false}, {.dtype = DType::float64});
+  EXPECT_EQ(wide.weight().dtype(), DType::float64);
+  EXPECT_FALSE(wide.bias().defined());
+}
+
+TEST(Layers, ReadTheirParametersFromTheModuleThatIsCalled) {
+  const nn::Linear layer(2, 1, false);
+  const Tensor x = ones({2});
+  layer.register_parameter("weight", full({1, 2}, 3.0));
+  const nn::Module copy = layer.clone();
+  nn::init::constant_(layer.weight(), 1);
+  EXPECT_EQ(layer(x).item<float>(), 2);
+  EXPECT_EQ(copy(x).item<float>(), 6);
+  EXPECT_EQ(
+      func::functional_call(nn::Sequential{layer}, {{"0.weight", full({1, 2}, 5.0)}}, {x})[0].item<float>(),
+      10);
+  EXPECT_EQ(layer(x).item<float>(), 2);
+}
+
+TEST(Layers, ExplainWrongArguments) {
+  const auto message = [](const std::function<void()>& make) -> std::string {
+    try {
+      make();
+    } catch (const Error& error) {
+      return error.what();
+    }
+    return "no error";
+  };
+  EXPECT_EQ(message([] { nn::Linear(3); }),
+            "Linear: argument 'out_features' is missing. It takes: in_features out_features bias=True "
+            "device=None dtype=None");
+  EXPECT_EQ(message([] { nn::Linear(3, "four"); }), "Linear: argument 'out_features' has the wrong type");
+  EXPECT_EQ(message([] { nn::Conv1d(3, 4, 1, nn::arg("groups", 2)); }),
+            "Conv1d: 3 and 4 channels cannot form 2 groups");
+  EXPECT_EQ(message([] { nn::MSELoss()(ones({1})); }),
+            "MSELoss: argument 'target' is missing. It takes: input target");
+}
+
 TEST(Training, TeachesALoadedProgram) {
   const Program model = load(DIGITS_MODEL).requires_grad_();
   const Tensor images = rand({4, 1, 16, 16});

@@ -32,6 +32,7 @@ NOT_PROMISED = {
         r"taper::(EllipsisType|Index::value|SizeList|Size::value|Scalar::is_\w+|Device::is_gpu)",
         # How layers take their arguments, and how a DataLoader makes its batches.
         r"taper::nn::(Argument|Layer|Module::(call|set_forward))",
+        r"taper::nn::(AffineLayer|NoOptions|\w+Nd|\w+::(kName|kInputs|build_|call_|set_forward_|own_tensor_))",
         r"taper::data::(DataLoader::Iterator|batch_indices)",
         # What the profiler's own reports are made from.
         r"taper::profiler::(Origin|Description::(origins|fused|output_shapes))",
@@ -75,7 +76,7 @@ def c_names():
 
 def cpp_names():
     headers = [
-        path for folder in (ROOT / "include", BUILD / "generated") for path in folder.glob("taper/*.h")
+        path for folder in (ROOT / "include", BUILD / "generated") for path in folder.glob("taper/**/*.h")
     ]
     for tag in tags(*(path for path in headers if path.name != "c_api.h")):
         name = f"{tag.get('scope', '')}::{tag['name']}".lstrip(":")

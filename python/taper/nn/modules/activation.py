@@ -376,8 +376,8 @@ class MultiheadAttention(_Layer):
             if separate
             else [self.in_proj_weight],
             bias=self.in_proj_bias,
-            appended=[self.bias_k, self.bias_v],
-            replaced=[None, None],
+            bias_kv=[self.bias_k, self.bias_v],
+            static_kv=[None, None],
             attn_mask=attn_mask,
             key_padding_mask=key_padding_mask,
             heads=self.num_heads,

@@ -1,0 +1,213 @@
+// Loss layers. A `reduction` is "none", "mean" or "sum". A `weight` or `pos_weight` becomes a buffer.
+#pragma once
+
+#include <taper/nn/layer.h>
+
+namespace taper::nn {
+
+struct LossOptions {
+  std::string reduction = "mean";
+
+  void declare_(detail::ArgumentBinder& binder) { binder.optional("reduction", &reduction); }
+};
+
+struct MSELoss : Layer<MSELoss, LossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "MSELoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+};
+
+struct L1Loss : Layer<L1Loss, LossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "L1Loss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+};
+
+struct SmoothL1LossOptions {
+  std::string reduction = "mean";
+  double beta = 1;
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("reduction", &reduction).optional("beta", &beta);
+  }
+};
+
+struct SmoothL1Loss : Layer<SmoothL1Loss, SmoothL1LossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "SmoothL1Loss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+};
+
+struct HuberLossOptions {
+  std::string reduction = "mean";
+  double delta = 1;
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("reduction", &reduction).optional("delta", &delta);
+  }
+};
+
+struct HuberLoss : Layer<HuberLoss, HuberLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "HuberLoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+};
+
+struct CrossEntropyLossOptions {
+  Tensor weight = {};
+  int64_t ignore_index = -100;
+  std::string reduction = "mean";
+  double label_smoothing = 0;
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("weight", &weight)
+        .optional("ignore_index", &ignore_index)
+        .optional("reduction", &reduction)
+        .optional("label_smoothing", &label_smoothing);
+  }
+};
+
+struct CrossEntropyLoss : Layer<CrossEntropyLoss, CrossEntropyLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "CrossEntropyLoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+  void build_(const Placement& placement) const;
+};
+
+struct NLLLossOptions {
+  Tensor weight = {};
+  int64_t ignore_index = -100;
+  std::string reduction = "mean";
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("weight", &weight)
+        .optional("ignore_index", &ignore_index)
+        .optional("reduction", &reduction);
+  }
+};
+
+struct NLLLoss : Layer<NLLLoss, NLLLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "NLLLoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+  void build_(const Placement& placement) const;
+};
+
+struct BCELossOptions {
+  Tensor weight = {};
+  std::string reduction = "mean";
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("weight", &weight).optional("reduction", &reduction);
+  }
+};
+
+struct BCELoss : Layer<BCELoss, BCELossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "BCELoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+  void build_(const Placement& placement) const;
+};
+
+struct BCEWithLogitsLossOptions {
+  Tensor weight = {};
+  std::string reduction = "mean";
+  Tensor pos_weight = {};
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("weight", &weight).optional("reduction", &reduction).optional("pos_weight", &pos_weight);
+  }
+};
+
+struct BCEWithLogitsLoss : Layer<BCEWithLogitsLoss, BCEWithLogitsLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "BCEWithLogitsLoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+  void build_(const Placement& placement) const;
+};
+
+struct KLDivLossOptions {
+  std::string reduction = "mean";  // This loss also takes "batchmean".
+  bool log_target = false;
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("reduction", &reduction).optional("log_target", &log_target);
+  }
+};
+
+struct KLDivLoss : Layer<KLDivLoss, KLDivLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "KLDivLoss";
+  static constexpr std::array kInputs{"input", "target"};
+  Tensor forward(const Tensor& input, const Tensor& target) const;
+};
+
+struct MarginLossOptions {
+  double margin = 0;
+  std::string reduction = "mean";
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("margin", &margin).optional("reduction", &reduction);
+  }
+};
+
+struct MarginRankingLoss : Layer<MarginRankingLoss, MarginLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "MarginRankingLoss";
+  static constexpr std::array kInputs{"input1", "input2", "target"};
+  Tensor forward(const Tensor& input1, const Tensor& input2, const Tensor& target) const;
+};
+
+struct CosineEmbeddingLoss : Layer<CosineEmbeddingLoss, MarginLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "CosineEmbeddingLoss";
+  static constexpr std::array kInputs{"input1", "input2", "target"};
+  Tensor forward(const Tensor& input1, const Tensor& input2, const Tensor& target) const;
+};
+
+struct TripletMarginLossOptions {
+  double margin = 1;
+  double p = 2;
+  double eps = 1e-6;
+  bool swap = false;
+  std::string reduction = "mean";
+
+  void declare_(detail::ArgumentBinder& binder) {
+    binder.optional("margin", &margin)
+        .optional("p", &p)
+        .optional("eps", &eps)
+        .optional("swap", &swap)
+        .optional("reduction", &reduction);
+  }
+};
+
+struct TripletMarginLoss : Layer<TripletMarginLoss, TripletMarginLossOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "TripletMarginLoss";
+  static constexpr std::array kInputs{"anchor", "positive", "negative"};
+  Tensor forward(const Tensor& anchor, const Tensor& positive, const Tensor& negative) const;
+};
+
+struct CosineSimilarityOptions {
+  int64_t dim = 1;
+  double eps = 1e-8;
+
+  void declare_(detail::ArgumentBinder& binder) { binder.optional("dim", &dim).optional("eps", &eps); }
+};
+
+struct CosineSimilarity : Layer<CosineSimilarity, CosineSimilarityOptions> {
+  using Layer::Layer;
+  static constexpr const char* kName = "CosineSimilarity";
+  static constexpr std::array kInputs{"x1", "x2"};
+  Tensor forward(const Tensor& x1, const Tensor& x2) const;
+};
+
+}  // namespace taper::nn
