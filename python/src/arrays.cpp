@@ -1,6 +1,7 @@
 // Sharing memory with NumPy and DLPack.
 #include <nanobind/ndarray.h>
 
+#include "base/dtype_names.h"
 #include "bindings.h"
 
 // NumPy's own interface, because DLPack's takes about as long as a small model does.
@@ -13,20 +14,33 @@ namespace {
 
 nb::dlpack::dtype dlpack_type(DType t) {
   using enum nb::dlpack::dtype_code;
-  const nb::dlpack::dtype_code code = t == DType::bool_                       ? Bool
-                                      : t == DType::bfloat16                  ? Bfloat
-                                      : is_complex(t)                         ? Complex
-                                      : is_floating_point(t)                  ? Float
-                                      : t >= DType::int8 && t <= DType::int64 ? Int
-                                                                              : UInt;
+  nb::dlpack::dtype_code code = UInt;
+  if (t >= DType::int8 && t <= DType::int64) code = Int;
+  if (is_floating_point(t)) code = Float;
+  if (is_complex(t)) code = Complex;
+  if (t == DType::bfloat16) code = Bfloat;
+  if (t == DType::bool_) code = Bool;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * itemsize(t)), 1};
 }
 
+// Asks NumPy for its number of each dtype, as those of the integers differ between platforms.
+std::array<int, kDTypeCount> read_numpy_types() {
+  std::array<int, kDTypeCount> types{};
+  types.fill(NPY_NOTYPE);
+  for (const DTypeNames& names : kDTypeNames) {
+    if (names.numpy.empty()) continue;
+    PyArray_Descr* descriptor = nullptr;
+    if (PyArray_DescrConverter(to_str(names.numpy).ptr(), &descriptor) == NPY_FAIL) throw nb::python_error();
+    types[static_cast<size_t>(names.dtype)] = descriptor->type_num;
+    Py_DECREF(descriptor);
+  }
+  return types;
+}
+
+// NumPy must have been imported.
 int numpy_type(DType t) {
-  constexpr std::array<int, kDTypeCount> kTypes{
-    NPY_BOOL,   NPY_UINT8,   NPY_INT8,   NPY_INT16,   NPY_INT32,   NPY_INT64,     NPY_UINT16,    NPY_UINT32,
-    NPY_UINT64, NPY_FLOAT16, NPY_NOTYPE, NPY_FLOAT32, NPY_FLOAT64, NPY_COMPLEX64, NPY_COMPLEX128};
-  return kTypes[static_cast<size_t>(t)];
+  static const std::array<int, kDTypeCount> types = read_numpy_types();
+  return types[static_cast<size_t>(t)];
 }
 
 template <class Matches>

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 
+#include "base/dtype_names.h"
 #include "base/numbers.h"
 #include "distributed/flight/words.h"
 #include "distributed/launch.h"
@@ -15,12 +16,7 @@ int64_t nanoseconds_now() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-std::string scalar_type_json(DType dtype) {
-  constexpr std::array<const char*, kDTypeCount> kNames = {
-    "Bool",   "Byte", "Char",     "Short", "Int",    "Long",         "UInt16",       "UInt32",
-    "UInt64", "Half", "BFloat16", "Float", "Double", "ComplexFloat", "ComplexDouble"};
-  return json_string(kNames[static_cast<size_t>(dtype)]);
-}
+std::string scalar_type_json(DType dtype) { return json_string(names_of(dtype).scalar_type); }
 
 std::string group_description(int number) { return number == 0 ? "default_pg" : "undefined"; }
 

@@ -5,7 +5,7 @@
 #include "compiler/compiled.h"
 #include "core/dispatch/bind.h"
 #include "formats/onnx/export.h"
-#include "formats/pt2/pt2.h"
+#include "formats/pt2/json_readers.h"
 #include "graph/capture.h"
 #include "graph/cost.h"
 #include "runtime/instance.h"

@@ -3,6 +3,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/dtype_names.h"
 #include "distributed/flight/dumps.h"
 #include "distributed/flight/words.h"
 #include "formats/containers/json.h"
@@ -85,19 +86,10 @@ std::string family_of(const std::string& name) {
   return name;
 }
 
-// From c10's name, such as "Float".
+// Turns c10's name, such as "Float", into PyTorch's. A dtype that Taper lacks keeps its name, in lower case.
 std::string dtype_name(std::string_view name) {
-  static const std::map<std::string_view, const char*> kNames = {{"Byte", "uint8"},
-                                                                 {"Char", "int8"},
-                                                                 {"Short", "int16"},
-                                                                 {"Int", "int32"},
-                                                                 {"Long", "int64"},
-                                                                 {"Half", "float16"},
-                                                                 {"Float", "float32"},
-                                                                 {"Double", "float64"},
-                                                                 {"ComplexFloat", "complex64"},
-                                                                 {"ComplexDouble", "complex128"}};
-  std::string result(kNames.contains(name) ? kNames.at(name) : name);
+  if (const std::optional<DType> dtype = find_dtype(&DTypeNames::scalar_type, name)) return to_string(*dtype);
+  std::string result(name);
   for (char& c : result) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
   return result;
 }

@@ -5,8 +5,8 @@
 #include <functional>
 #include <unordered_set>
 
+#include "base/dtype_names.h"
 #include "formats/containers/unpickler.h"
-#include "formats/dtypes.h"
 #include "formats/tensors/tensor_files.h"
 
 namespace taper::detail {
@@ -16,9 +16,10 @@ using Kind = Pickled::Kind;
 using Leaves = std::vector<std::pair<std::string, Value>>;
 
 constexpr size_t kMaxName = 1000;
+// For the limit on a file's values, this many copied bytes count as one value.
 constexpr int64_t kBytesInValue = 1024;
 
-// Functions and classes of Python's and NumPy's that make plain values.
+// Functions and classes of Python and NumPy that make plain values. A name that ends in a dot is a module.
 constexpr std::array<std::string_view, 9> kMakersOfValues{
   "builtins.range", "builtins.xrange", "builtins.slice",         "builtins.complex",       "datetime.",
   "numpy.dtype",    "numpy.random.",   "copyreg._reconstructor", "copy_reg._reconstructor"};
@@ -29,17 +30,18 @@ const Pickled& item(const Pickled* sequence, size_t index) {
   return *sequence->items[index];
 }
 
+// Returns a global's dotted name, with Python 2's name for the builtins replaced by Python 3's.
 std::string global_name(const Pickled& object) {
   if (object.kind != Kind::global) return "an object";
   const auto& name = object.value.get<std::string>();
   return name.starts_with("__builtin__.") ? "builtins" + name.substr(name.find('.')) : name;
 }
 
-// Such as "torch.float32".
-std::optional<DType> dtype_named(const std::string& name) {
-  const auto* row = std::ranges::find_if(
-      kDTypeNames, [&](const DTypeNames& r) { return name == "torch." + to_string(r.dtype); });
-  return row == std::end(kDTypeNames) ? std::nullopt : std::optional(row->dtype);
+// `name` is such as "torch.float32".
+std::optional<DType> dtype_named(std::string_view name) {
+  constexpr std::string_view kModule = "torch.";
+  if (!name.starts_with(kModule)) return std::nullopt;
+  return find_dtype(&DTypeNames::torch, name.substr(kModule.size()));
 }
 
 Shape shape_of(const Pickled& sequence) {
@@ -49,8 +51,8 @@ Shape shape_of(const Pickled& sequence) {
   return shape;
 }
 
-// A persistent id is ("storage", class, key, device, count). An old one may end in (name, offset, count), for
-// a storage that is a part of that one.
+// A storage's persistent id is ("storage", class, key, device, count). In an old file the id may end in
+// (name, offset, count), which means a part of the storage of that key.
 struct StorageId {
   explicit StorageId(const Pickled& id) : key(item(id.arguments, 2).value.get<std::string>()) {
     const std::string type = global_name(item(id.arguments, 1));
@@ -65,36 +67,44 @@ struct StorageId {
   int64_t offset = 0;
 };
 
-// Protocol 2 has no bytes, and holds them as text with a character for each.
+// Protocol 2 has no opcode for bytes. It holds a text with one character for each byte, in UTF-8, and a call
+// that encodes the text as Latin-1.
 std::string bytes_of(const Pickled& object) {
   if (object.kind != Kind::call) return object.value.get<std::string>();
   if (object.arguments->items.empty()) return "";
   const auto& text = item(object.arguments, 0).value.get<std::string>();
   std::string bytes;
   for (size_t i = 0; i < text.size(); ++i) {
-    const bool is_pair = (text[i] & 0x80) != 0;
-    bytes += is_pair ? static_cast<char>((text[i] & 3) << 6 | (text[i + 1] & 0x3F)) : text[i];
-    i += is_pair ? 1 : 0;
+    if ((text[i] & 0x80) == 0) {
+      bytes += text[i];
+    } else {
+      bytes += static_cast<char>((text[i] & 3) << 6 | (text[i + 1] & 0x3F));
+      ++i;
+    }
   }
   return bytes;
 }
 
-// Keys and values in turn. Counter takes its items as an argument, and so did OrderedDict in Python 2.
+// Returns a dict's keys and values in turn. A Counter gets its items as an argument of its constructor, and
+// so did an OrderedDict in Python 2.
 std::vector<const Pickled*> dict_items(const Pickled& object) {
   std::vector<const Pickled*> items;
   if (object.arguments && !object.arguments->items.empty()) {
     const Pickled& given = *object.arguments->items[0];
     for (const Pickled* entry : given.items) {
-      given.kind == Kind::dict ? items.push_back(entry)
-                               : void(items.insert(items.end(), {&item(entry, 0), &item(entry, 1)}));
+      if (given.kind == Kind::dict)
+        items.push_back(entry);
+      else
+        items.insert(items.end(), {&item(entry, 0), &item(entry, 1)});
     }
   }
   items.insert(items.end(), object.items.begin(), object.items.end());
   return items;
 }
 
-// What checkpoints keep beside their weights: arguments, configurations, paths and enumerators. A call of any
-// other function is refused, as a pickle that wants code to be run was not meant to be read as data.
+// Whether `maker` is a class, or a known function, of the kind that checkpoints use for their arguments,
+// configurations, paths and enumerators. A call of any other function is refused, as a pickle that wants code
+// to be run was not meant to be read as data.
 bool makes_a_plain_object(const std::string& maker) {
   const char initial = maker[maker.rfind('.') + 1];
   return (initial >= 'A' && initial <= 'Z') ||
@@ -112,10 +122,12 @@ bool is_numpy(const std::string& maker, const char* function) {
          maker == format("numpy._core.multiarray.{}", function);
 }
 
-class Walker {
+// Turns a pickle's objects into a TorchFile. Throughout, `maker` is the name of the function or class whose
+// call makes an object, or empty if the object is not a call.
+class ObjectReader {
  public:
   using OpenStorage = std::function<std::shared_ptr<Storage>(const std::string& key, DType dtype)>;
-  explicit Walker(OpenStorage open) : open_(std::move(open)) {}
+  explicit ObjectReader(OpenStorage open) : open_(std::move(open)) {}
 
   TorchFile walk(const Pickled& root) && {
     Stored stored = visit(root, "", 0);
@@ -130,8 +142,10 @@ class Walker {
     const std::string maker = object.kind == Kind::call ? global_name(*object.callee) : "";
     if (maker == "torch.Size") return visit(item(object.arguments, 0), name, depth + 1);
     if (object.kind == Kind::sequence || maker == "collections.deque") {
-      using enum Stored::Kind;
-      return visit_items(object.is_set ? set : object.is_tuple ? tuple : list, object.items, name, depth);
+      Stored::Kind kind = Stored::Kind::list;
+      if (object.is_tuple) kind = Stored::Kind::tuple;
+      if (object.is_set) kind = Stored::Kind::set;
+      return visit_items(kind, object.items, name, depth);
     }
     if (maker == "builtins.set" || maker == "builtins.frozenset")
       return visit_items(Stored::Kind::set, item(object.arguments, 0).items, name, depth);
@@ -165,7 +179,7 @@ class Walker {
       const size_t leaves_before = leaves_.size();
       Stored key = items[i]->kind == Kind::plain ? Stored{.value = items[i]->value}
                                                  : visit(*items[i], name, depth + 1);
-      leaves_.resize(leaves_before);
+      leaves_.resize(leaves_before);  // The parts of a key, such as a tuple, are not leaves.
       const std::string text = key_text(key);
       stored.items.push_back(std::move(key));
       stored.items.push_back(visit(*items[i + 1], child_name(name, text), depth + 1));
@@ -213,7 +227,7 @@ class Walker {
     return {.value = rebuild(object, depth)};
   }
 
-  // An object that was searched before holds none, or the file would have been refused then.
+  // No object is searched twice: had it held a tensor, the file would have been refused the first time.
   bool holds_a_tensor(const Pickled& root) {
     std::vector<const Pickled*> pending{&root};
     while (!pending.empty()) {
@@ -232,20 +246,21 @@ class Walker {
     return text;
   }
 
-  // A shared object is visited once for each reference, which a small file can make very many. So what is
-  // copied then counts too.
+  // Counts a visit that copies that many bytes. A shared object is visited once for each reference to it, so
+  // without this limit a small file could take very long to read.
   void count(int64_t bytes) {
-    check_limit(Limit::pickle_values, visits_ += 1 + bytes / kBytesInValue,
-                "the file holds more than {} values");
+    visits_ += 1 + bytes / kBytesInValue;
+    check_limit(Limit::pickle_values, visits_, "the file holds more than {} values");
   }
 
   Tensor array(const Pickled& dtype, const Shape& shape, bool fortran_order, const Pickled& data) {
     const Bytes bytes = Bytes::copy_of(counted(bytes_of(data)));
-    return numpy_array(
-        item(dtype.state, 1).value.get<std::string>() + item(dtype.arguments, 0).value.get<std::string>(),
-        shape, fortran_order, bytes);
+    const auto& byte_order = item(dtype.state, 1).value.get<std::string>();
+    const auto& code = item(dtype.arguments, 0).value.get<std::string>();
+    return numpy_array(byte_order + code, shape, fortran_order, bytes);
   }
 
+  // Does the work of one of the functions by which PyTorch and NumPy rebuild a tensor or an array.
   Value rebuild(const Pickled& call, int depth) {
     check_limit(Limit::nesting, depth, "the file is nested more than {} deep");
     const Pickled* arguments = call.arguments;
@@ -289,7 +304,9 @@ class Walker {
     if (!storage) storage = open_(id.key, spec.dtype);
     Tensor result =
         make_tensor(storage, spec, checked_add(id.offset, item(arguments, 1).value.as<int64_t>()));
-    if (arguments->items.size() <= (has_dtype ? 7U : 6U)) return result;
+    const size_t flags_index = has_dtype ? 7 : 6;
+    if (arguments->items.size() <= flags_index) return result;
+    // The flags are a dict that says whether the tensor is a negated or conjugated view of its storage.
     const std::vector<const Pickled*>& flags = arguments->items.back()->items;
     for (size_t i = 0; i + 1 < flags.size(); i += 2) {
       if (!flags[i + 1]->value.as<bool>()) continue;
@@ -308,14 +325,15 @@ class Walker {
   int64_t visits_ = 0;
 };
 
-// Five pickles (magic, version, system, object, keys), then each storage as its length and its data.
-// A length counts elements, whose size only the object tells, so the object is walked twice.
+// A legacy file is five pickles (a magic number, a version, the system, the object and the storages' keys),
+// and then each storage as its length and its data. A length counts elements, whose size only the object
+// tells, so the object is walked twice: first for the dtypes, and then with the data.
 TorchFile read_legacy(const Bytes& bytes) {
   Unpickler unpickler(bytes);
   for (int i = 0; i < 3; ++i) unpickler.load();
   const Pickled& root = unpickler.load();
   std::map<std::string, DType> dtypes;
-  Walker([&](const std::string& key, DType dtype) {
+  ObjectReader([&](const std::string& key, DType dtype) {
     dtypes.emplace(key, dtype);
     return nullptr;
   }).walk(root);
@@ -330,7 +348,7 @@ TorchFile read_legacy(const Bytes& bytes) {
     payloads[dtype->first] = data;
     position += 8 + data.size;
   }
-  return Walker([&](const std::string& key, DType dtype) { return storage_over(payloads[key], dtype); })
+  return ObjectReader([&](const std::string& key, DType dtype) { return storage_over(payloads[key], dtype); })
       .walk(root);
 }
 
@@ -352,12 +370,12 @@ TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note) {
   check(!zip.has(kCheckpointMark) || zip.read(kCheckpointMark).text() == kCheckpointVersion,
         "the checkpoint is from a newer Taper");
   Unpickler unpickler(zip.read("data.pkl"));
-  return Walker([&](const std::string& key, DType dtype) {
-           auto storage = storage_over(zip.read_payload("data/" + key), dtype);
-           if (note) note(storage.get(), "data/" + key);
-           return storage;
-         })
-      .walk(unpickler.load());
+  const auto open_storage = [&](const std::string& key, DType dtype) {
+    std::shared_ptr<Storage> storage = storage_over(zip.read_payload("data/" + key), dtype);
+    if (note) note(storage.get(), "data/" + key);
+    return storage;
+  };
+  return ObjectReader(open_storage).walk(unpickler.load());
 }
 
 bool is_checkpoint(const Bytes& bytes) {

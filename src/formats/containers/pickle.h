@@ -1,5 +1,6 @@
-// The files of torch.save. Their pickles are read as data: a global is a tag from a fixed list, and
-// nothing that a file names is ever imported or called.
+// Reading and writing the files of torch.save: a pickle of containers, and the storages of the tensors in it.
+// The pickle is read as data. A global is only compared with a fixed list of names, and nothing that a file
+// names is ever imported or called.
 #pragma once
 
 #include <taper/io.h>
@@ -9,38 +10,38 @@
 
 namespace taper::detail {
 
-// The format before PyTorch 1.6, which is not a zip archive.
+// The format before PyTorch 1.6 is not a zip archive. It starts with the pickle of a magic number.
 inline bool is_legacy_torch_file(const Bytes& bytes) {
   return bytes.text().starts_with('\x80') &&
          bytes.text().substr(0, 20).find("\x8a\x0a\x6c\xfc") != std::string_view::npos;
 }
 
-// Containers of tensors, numbers, strings and None.
+// A saved object: a tensor, number, string or None, or a container of such objects.
 struct Stored {
   enum class Kind : uint8_t {
     plain,
     list,
     tuple,
     dict,
-    // These are only read, and `value` is a string for all but the first.
+    // The kinds below can be read but not written.
     set,
-    bytes,
-    long_integer,  // Its bytes, least significant first.
-    unread,        // An object that holds no tensor, such as a script's arguments. The name of its class.
+    bytes,         // `value` is a string that holds the bytes.
+    long_integer,  // `value` is a string of its bytes, least significant first.
+    unread,        // An object without tensors, such as a script's arguments. `value` names its class.
   };
 
   Kind kind = Kind::plain;
   Value value = {};
-  std::vector<Stored> items = {};  // Of a dict, keys and values in turn.
+  std::vector<Stored> items = {};  // A dict has its keys and values in turn.
 };
 
 struct TorchFile {
   Stored root;
-  // What the containers hold, in order, under its keys and indices joined by dots.
+  // Each object that is not a container, in order, named by its keys and indices joined by dots.
   std::vector<std::pair<std::string, Value>> leaves;
 };
 
-// `note` learns which entry each storage came from.
+// A callback that is told which entry of the archive each storage came from.
 using NoteEntry = std::function<void(const Storage*, const std::string&)>;
 TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note = {});
 TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note = {});
@@ -48,8 +49,8 @@ TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note = {});
 void write_torch_file(const TensorDict& tensors, ByteSink& file);
 void write_torch_file(const Stored& root, ByteSink& file);
 
-// A checkpoint is such a file with one more entry, which marks it and gives the version of what Taper puts in
-// it.
+// A checkpoint is a torch.save file with one more entry, kCheckpointMark, which holds the version of Taper's
+// layout of the saved object.
 void write_checkpoint(const Stored& root, ByteSink& file);
 bool is_checkpoint(const Bytes& bytes);
 inline constexpr const char* kCheckpointMark = ".taper_checkpoint";

@@ -1,35 +1,89 @@
 // Writing the files of torch.save.
+#include "base/dtype_names.h"
 #include "formats/containers/pickle.h"
-#include "formats/dtypes.h"
 #include "formats/tensors/tensor_files.h"
 
 namespace taper::detail {
 namespace {
 
+// The opcodes of pickle's protocol 2 that the writer uses, by Python's names.
+namespace opcodes {
+constexpr const char* kProtocol2 = "\x80\x02";
+constexpr const char* kStop = ".";
+constexpr const char* kMark = "(";
+constexpr const char* kNone = "N";
+constexpr const char* kNewTrue = "\x88";
+constexpr const char* kNewFalse = "\x89";
+constexpr const char* kLong1 = "\x8a";
+constexpr const char* kBinFloat = "G";
+constexpr const char* kBinUnicode = "X";
+constexpr const char* kGlobal = "c";
+constexpr const char* kTuple = "t";
+constexpr const char* kEmptyTuple = ")";
+constexpr const char* kEmptyList = "]";
+constexpr const char* kAppends = "e";
+constexpr const char* kEmptyDict = "}";
+constexpr const char* kSetItems = "u";
+constexpr const char* kReduce = "R";
+constexpr const char* kBinPersId = "Q";
+}  // namespace opcodes
+
 std::string little_endian(uint64_t value, size_t size) {
   return {reinterpret_cast<const char*>(&value), size};
 }
-std::string pickled(std::string_view text) { return "X" + little_endian(text.size(), 4) + std::string(text); }
-std::string pickled(int64_t value) { return "\x8a\x08" + little_endian(value, 8); }
+
+std::string pickled(std::string_view text) {
+  return opcodes::kBinUnicode + little_endian(text.size(), 4) + std::string(text);
+}
+
+std::string pickled(int64_t value) { return opcodes::kLong1 + little_endian(8, 1) + little_endian(value, 8); }
+
+std::string pickled_global(std::string_view module, std::string_view name) {
+  return format("{}{}\n{}\n", opcodes::kGlobal, module, name);
+}
+
+// `items` are pickled already.
+std::string pickled_tuple(const std::vector<std::string>& items) {
+  return opcodes::kMark + join(items, "") + opcodes::kTuple;
+}
 
 std::string pickled(const Shape& shape) {
-  std::string text = "(";
-  for (const int64_t size : shape) text += pickled(size);
-  return text + "t";
+  std::vector<std::string> sizes;
+  for (const int64_t size : shape) sizes.push_back(pickled(size));
+  return pickled_tuple(sizes);
 }
 
-// A call that rebuilds a contiguous tensor like `t` over storage `key`.
-std::string pickled(const Tensor& t, const std::string& key) {
-  const std::string type(names_of(t.dtype()).storage);
-  const bool typed = !type.empty();
-  const std::string storage = "(" + pickled("storage") +
-                              (typed ? "ctorch\n" + type + "\n" : "ctorch.storage\nUntypedStorage\n") +
-                              pickled(key) + pickled("cpu") + pickled(typed ? t.numel() : nbytes(t)) + "tQ";
-  return format("ctorch._utils\n_rebuild_tensor_v{}\n(", typed ? 2 : 3) + storage + pickled(int64_t{0}) +
-         pickled(t.shape()) + pickled(dense_strides(t.shape())) + "\x89" + "ccollections\nOrderedDict\n)R" +
-         (typed ? "" : "ctorch\n" + to_string(t.dtype()) + "\n") + "tR";
+std::string pickled_number(const Scalar& number) {
+  check(!number.is_complex(), "the complex number {} cannot be saved. Put it in a tensor", number);
+  if (number.is_integer()) return pickled(number.to<int64_t>());
+  if (number.is_bool()) return number.to<bool>() ? opcodes::kNewTrue : opcodes::kNewFalse;
+  const uint64_t big_endian = __builtin_bswap64(std::bit_cast<uint64_t>(number.to<double>()));
+  return opcodes::kBinFloat + little_endian(big_endian, 8);
 }
 
+// Returns a call that rebuilds a contiguous tensor like `t` over the storage `key`. A dtype that has no class
+// of storage needs the third version of PyTorch's function, which takes the dtype as an argument.
+std::string pickled_tensor(const Tensor& t, const std::string& key) {
+  const DTypeNames& names = names_of(t.dtype());
+  const bool is_typed = !names.storage.empty();
+  const std::string storage_class =
+      is_typed ? pickled_global("torch", names.storage) : pickled_global("torch.storage", "UntypedStorage");
+  const int64_t storage_size = is_typed ? t.numel() : nbytes(t);
+  const std::string storage = pickled_tuple({pickled("storage"), storage_class, pickled(key), pickled("cpu"),
+                                             pickled(storage_size)}) +
+                              opcodes::kBinPersId;
+  const std::string offset = pickled(int64_t{0});
+  const std::string requires_grad = opcodes::kNewFalse;
+  const std::string hooks =
+      pickled_global("collections", "OrderedDict") + opcodes::kEmptyTuple + opcodes::kReduce;
+  std::vector<std::string> arguments{
+    storage, offset, pickled(t.shape()), pickled(dense_strides(t.shape())), requires_grad, hooks};
+  if (!is_typed) arguments.push_back(pickled_global("torch", names.torch));
+  const char* function = is_typed ? "_rebuild_tensor_v2" : "_rebuild_tensor_v3";
+  return pickled_global("torch._utils", function) + pickled_tuple(arguments) + opcodes::kReduce;
+}
+
+// Writes each tensor's data to the archive as it meets the tensor, and the pickle last.
 class Pickler {
  public:
   explicit Pickler(ByteSink& file) : zip_(file) {}
@@ -39,46 +93,52 @@ class Pickler {
     zip_.add("archive/version", {"3\n"});
     if (marked) zip_.add(std::string("archive/") + kCheckpointMark, {kCheckpointVersion});
     add(root, 0);
-    zip_.add("archive/data.pkl", {"\x80\x02", text_, "."});
+    zip_.add("archive/data.pkl", {opcodes::kProtocol2, text_, opcodes::kStop});
     zip_.finish();
   }
 
  private:
   void add(const Stored& stored, int depth) {
     check_limit(Limit::nesting, depth, "a file is nested at most {} deep");
-    check_limit(Limit::pickle_values, ++count_, "a file holds at most {} values");
+    ++count_;
+    check_limit(Limit::pickle_values, count_, "a file holds at most {} values");
     if (stored.kind == Stored::Kind::plain) return add(stored.value);
     check(stored.kind <= Stored::Kind::dict,
           "a file holds only tensors, numbers and strings, in dicts, lists and tuples");
-    const bool is_dict = stored.kind == Stored::Kind::dict;
-    const bool is_tuple = stored.kind == Stored::Kind::tuple;
-    text_ += is_dict ? "}(" : is_tuple ? "(" : "](";
+    // A dict or a list is made empty and then filled. A tuple is made from its items.
+    const char* finish = opcodes::kTuple;
+    if (stored.kind == Stored::Kind::dict) {
+      text_ += opcodes::kEmptyDict;
+      finish = opcodes::kSetItems;
+    } else if (stored.kind == Stored::Kind::list) {
+      text_ += opcodes::kEmptyList;
+      finish = opcodes::kAppends;
+    }
+    text_ += opcodes::kMark;
     for (const Stored& item : stored.items) add(item, depth + 1);
-    text_ += is_dict ? "u" : is_tuple ? "t" : "e";
+    text_ += finish;
   }
 
   void add(const Value& value) {
     if (value.is<Tensor>()) {
       const auto& t = value.get<Tensor>();
       check(!is_meta(t), "a meta tensor has no data");
-      const auto [place, added] = keys_.try_emplace(view_key(t), std::to_string(keys_.size()));
-      if (added) zip_.add("archive/data/" + place->second, {raw_bytes(t.cpu().contiguous())});
-      text_ += pickled(t, place->second);
+      const auto [entry, is_new] = keys_.try_emplace(view_key(t), std::to_string(keys_.size()));
+      const std::string& key = entry->second;
+      if (is_new) zip_.add("archive/data/" + key, {raw_bytes(t.cpu().contiguous())});
+      text_ += pickled_tensor(t, key);
     } else if (value.is<std::string>()) {
       text_ += pickled(std::string_view(value.get<std::string>()));
     } else if (value.is_none()) {
-      text_ += "N";
-    } else if (const auto& number = value.get<Scalar>(); number.is_floating_point()) {
-      text_ += "G" + little_endian(__builtin_bswap64(std::bit_cast<uint64_t>(number.to<double>())), 8);
+      text_ += opcodes::kNone;
     } else {
-      check(!number.is_complex(), "the complex number {} cannot be saved. Put it in a tensor", number);
-      text_ += number.is_integer() ? pickled(number.to<int64_t>()) : number.to<bool>() ? "\x88" : "\x89";
+      text_ += pickled_number(value.get<Scalar>());
     }
   }
 
   ZipWriter zip_;
   std::string text_;
-  std::map<std::string, std::string> keys_;  // Tied tensors stay tied.
+  std::map<std::string, std::string> keys_;  // Storage keys by view_key(), so that tied tensors stay tied.
   int64_t count_ = 0;
 };
 

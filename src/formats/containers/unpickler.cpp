@@ -64,6 +64,7 @@ std::string_view Unpickler::line() {
   return whole.substr(0, whole.size() - 1);
 }
 
+// `digits` is a two's complement number in base 256, least significant byte first.
 void Unpickler::push_integer(std::string_view digits) {
   if (digits.size() > sizeof(int64_t)) return push({Kind::long_integer, digits});
   int64_t whole = !digits.empty() && static_cast<int8_t>(digits.back()) < 0 ? -1 : 0;
@@ -104,6 +105,14 @@ std::vector<const Pickled*> Unpickler::pop_to_mark() {
   const size_t count = stack_.size() - marks_.back();
   marks_.pop_back();
   return pop_many(count);
+}
+
+void Unpickler::extend_top(std::vector<const Pickled*> items) {
+  std::vector<const Pickled*>& all = top().items;
+  if (all.empty())
+    all = std::move(items);
+  else
+    all.insert(all.end(), items.begin(), items.end());
 }
 
 bool Unpickler::read_literal(uint8_t opcode) {
@@ -187,15 +196,16 @@ void Unpickler::read_structure(uint8_t opcode) {
       push({.kind = Kind::sequence, .items = pop_many(opcode - tuple1 + 1), .is_tuple = true});
       break;
     case append:
+      extend_top(pop_many(1));
+      break;
     case setitem:
+      extend_top(pop_many(2));
+      break;
     case appends:
     case setitems:
-    case additems: {
-      auto items = opcode == append ? pop_many(1) : opcode == setitem ? pop_many(2) : pop_to_mark();
-      std::vector<const Pickled*>& all = top().items;
-      all.empty() ? all.swap(items) : void(all.insert(all.end(), items.begin(), items.end()));
+    case additems:
+      extend_top(pop_to_mark());
       break;
-    }
     case binput:
       memo_[number<uint8_t>()] = &top();
       break;
@@ -225,11 +235,11 @@ void Unpickler::read_structure(uint8_t opcode) {
     case reduce:
     case newobj: {
       const auto parts = pop_many(2);
-      push({Kind::call, {}, {}, parts[0], parts[1]});
+      push({.kind = Kind::call, .callee = parts[0], .arguments = parts[1]});
       break;
     }
     case binpersid:
-      push({Kind::persistent, {}, {}, nullptr, pop()});
+      push({.kind = Kind::persistent, .arguments = pop()});
       break;
     default:
       fail("the pickle has the unsupported opcode {} at byte {}", opcode, position_ - 1);

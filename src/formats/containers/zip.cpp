@@ -10,30 +10,47 @@
 namespace taper::detail {
 namespace {
 
-// The records, with their sizes, as PKWARE's APPNOTE.TXT gives them.
-constexpr std::string_view kLocal = "PK\x03\x04", kCentral = "PK\x01\x02", kEnd = "PK\x05\x06",
-                           kEnd64 = "PK\x06\x06", kLocator = "PK\x06\x07";
-constexpr int64_t kLocalSize = 30, kCentralSize = 46, kEndSize = 22, kEnd64Size = 56, kLocatorSize = 20;
-constexpr uint32_t kSeeZip64 = 0xFFFFFFFF;
-constexpr uint16_t kZip64Field = 1, kEncrypted = 1, kUtf8Names = 1 << 11, kStored = 0;
+// An archive is its entries, each a local header and then data, followed by a directory with a central header
+// for each entry, and an end record that says where the directory is. If a number does not fit the end
+// record, a 64-bit end record and a locator for it stand before that. Signatures, sizes and the offsets of
+// fields are those of PKWARE's APPNOTE.TXT.
+constexpr std::string_view kLocal = "PK\x03\x04";
+constexpr std::string_view kCentral = "PK\x01\x02";
+constexpr std::string_view kEnd = "PK\x05\x06";
+constexpr std::string_view kEnd64 = "PK\x06\x06";
+constexpr std::string_view kLocator = "PK\x06\x07";
+constexpr int64_t kLocalSize = 30;
+constexpr int64_t kCentralSize = 46;
+constexpr int64_t kEndSize = 22;
+constexpr int64_t kEnd64Size = 56;
+constexpr int64_t kLocatorSize = 20;
+constexpr int64_t kMaxCommentSize = 0xFFFF;  // A comment may follow the end record.
 
+constexpr uint32_t kSeeZip64 = 0xFFFFFFFF;  // The real number is in the extra field kZip64Field.
+constexpr uint16_t kZip64Field = 1;
+constexpr uint16_t kEncrypted = 1;        // A flag.
+constexpr uint16_t kUtf8Names = 1 << 11;  // A flag.
+constexpr uint16_t kStored = 0;           // The method of an entry that is not compressed.
+
+// The first bytes of the "._" files in which macOS keeps a file's attributes.
 constexpr std::string_view kAppleDouble("\x00\x05\x16\x07", 4);
-constexpr int64_t kMaxDeflateRatio = 1032;  // The format's own limit.
+constexpr int64_t kMaxDeflateRatio = 1032;  // Deflate cannot compress by more.
+// zlib counts in 32 bits, and a cancellation is noticed only between its calls.
 constexpr int64_t kChunk = int64_t{16} << 20;
 
-// So that two of them can be added.
+// Limits a size from the file, so that adding two of them cannot overflow.
 int64_t saturated(uint64_t size) { return static_cast<int64_t>(std::min(size, uint64_t{1} << 61)); }
 
 bool has_record(const Bytes& bytes, int64_t offset, std::string_view signature, int64_t size) {
   return offset >= 0 && offset <= bytes.size - size && bytes.text().substr(offset).starts_with(signature);
 }
 
-// Whether `packed` held exactly that many bytes.
+// Returns whether `packed` is a deflate stream of exactly the size of `plain`.
 bool inflate_into(const Bytes& plain, const Bytes& packed) {
   z_stream stream{};
   int status = inflateInit2(&stream, -MAX_WBITS);
   const std::unique_ptr<z_stream, int (*)(z_stream*)> ending(&stream, inflateEnd);
-  Bytef nothing = 0;  // It refuses a null pointer.
+  Bytef nothing = 0;  // zlib refuses a null output, even an empty one.
   stream.next_in = reinterpret_cast<Bytef*>(packed.data);
   stream.next_out = plain.size > 0 ? reinterpret_cast<Bytef*>(plain.data) : &nothing;
   while (status == Z_OK) {
@@ -46,7 +63,7 @@ bool inflate_into(const Bytes& plain, const Bytes& packed) {
   return status == Z_STREAM_END && std::cmp_equal(stream.total_out, plain.size);
 }
 
-// Numbers of as many bytes as their types have.
+// Returns the numbers as little-endian fields, each as wide as its type.
 template <class... Numbers>
 std::string fields(Numbers... numbers) {
   std::string text;
@@ -67,71 +84,92 @@ void check_has_checksums(bool has_them) {
 
 ZipReader::ZipReader(Bytes bytes) : bytes_(std::move(bytes)) {
   read_directory(find_directory());
-  std::erase_if(entries_, [&](const auto& entry) { return is_stray(entry.first); });
+  std::erase_if(entries_, [&](const auto& entry) { return is_desktop_file(entry.first); });
 }
 
 Bytes ZipReader::find_directory() const {
-  const int64_t earliest =
-      std::max<int64_t>(bytes_.size - kEndSize - 0xFFFF, 0);  // A comment may follow the end.
+  const int64_t earliest = std::max<int64_t>(bytes_.size - kEndSize - kMaxCommentSize, 0);
   int64_t end = bytes_.size - kEndSize;
   while (end >= earliest && !has_record(bytes_, end, kEnd, kEndSize)) --end;
-  const auto is_whole = [](bool ok) {
+  const auto expect_whole = [](bool ok) {
     check(ok,
           "this starts as a zip archive but has no directory at its end, so it was probably cut short. Copy "
           "or download it again");
   };
-  is_whole(end >= earliest);
+  expect_whole(end >= earliest);
   int64_t size = bytes_.number<uint32_t>(end + 12);
   int64_t offset = bytes_.number<uint32_t>(end + 16);
   if (has_record(bytes_, end - kLocatorSize, kLocator, kLocatorSize)) {
     end = saturated(bytes_.number<uint64_t>(end - kLocatorSize + 8));
-    is_whole(has_record(bytes_, end, kEnd64, kEnd64Size));
+    expect_whole(has_record(bytes_, end, kEnd64, kEnd64Size));
     check_limit(Limit::entries, saturated(bytes_.number<uint64_t>(end + 32)),
                 "the archive has more than {} entries");
     size = saturated(bytes_.number<uint64_t>(end + 40));
     offset = saturated(bytes_.number<uint64_t>(end + 48));
   }
-  // A download that broke off just after an archive inside this one has that one's end.
-  is_whole(offset + size <= end && (size == 0 || has_record(bytes_, offset, kCentral, kCentralSize)));
+  // A download that broke off just after a nested archive ends in that archive's end record.
+  expect_whole(offset + size <= end && (size == 0 || has_record(bytes_, offset, kCentral, kCentralSize)));
   return bytes_.slice(offset, size);
 }
 
-// It goes by the directory's size, as some writers cannot count past 65,535.
-void ZipReader::read_directory(const Bytes& directory) {
-  int64_t packed = 0;
-  int64_t unpacked = 0;
-  for (int64_t at = 0, number = 0; at < directory.size; ++number) {
-    check_limit(Limit::entries, number + 1, "the archive has more than {} entries");
-    const auto is_sound = [&](bool ok) {
-      check(ok, "the archive's directory is damaged at entry {}. Copy or download the file again", number);
-    };
-    is_sound(has_record(directory, at, kCentral, kCentralSize));
-    const auto u16 = [&](int64_t offset) { return directory.number<uint16_t>(at + offset); };
-    const auto u32 = [&](int64_t offset) { return directory.number<uint32_t>(at + offset); };
-    Entry entry{number, u32(42), u32(20), u32(24), u32(16), u16(8), u16(10)};
-    const int64_t name_end = kCentralSize + u16(28);
-    const int64_t fields_end = name_end + u16(30);
-    is_sound(at + fields_end <= directory.size);
-    for (int64_t field = name_end; field + 4 <= fields_end; field += 4 + u16(field + 2)) {
-      for (int64_t next = field + 4; int64_t* value : {&entry.size, &entry.packed_size, &entry.offset}) {
-        if (u16(field) != kZip64Field || *value != kSeeZip64 || next + 8 > fields_end) continue;
-        *value = saturated(directory.number<uint64_t>(at + next));
-        next += 8;
-      }
+// Each extra field is an id, a length and data. The zip64 field holds 64 bits for each number that the
+// header marks with kSeeZip64.
+void ZipReader::read_zip64_sizes(const Bytes& extra_fields, Entry& entry) {
+  for (int64_t field = 0; field + 4 <= extra_fields.size;
+       field += 4 + extra_fields.number<uint16_t>(field + 2)) {
+    if (extra_fields.number<uint16_t>(field) != kZip64Field) continue;
+    int64_t next = field + 4;
+    for (int64_t* value : {&entry.size, &entry.compressed_size, &entry.offset}) {
+      if (*value != kSeeZip64 || next + 8 > extra_fields.size) continue;
+      *value = saturated(extra_fields.number<uint64_t>(next));
+      next += 8;
     }
-    is_sound((packed += entry.packed_size) <=
-             bytes_.size);  // Entries that overlap would let a small file hold its bytes many times.
-    if (entry.method != kStored) unpacked = saturated(unpacked + entry.size);
-    check_limit(Limit::unpacked_bytes, unpacked, "the archive unpacks to more than {} bytes");
-    std::string path(directory.text().substr(at + kCentralSize, u16(28)));
-    std::ranges::replace(path, '\\', '/');  // As some Windows tools write it.
-    if (!path.ends_with('/')) entries_[path] = entry;
-    at += fields_end + u16(32);
   }
 }
 
-// A tensor or an extra file may also have a name that begins with "._", so those go by their contents.
-bool ZipReader::is_stray(const std::string& name) {
+// The loop goes by the directory's size, as some writers' count of entries wraps around at 65,536.
+void ZipReader::read_directory(const Bytes& directory) {
+  int64_t compressed_total = 0;
+  int64_t inflated_total = 0;
+  int64_t at = 0;
+  for (int64_t index = 0; at < directory.size; ++index) {
+    check_limit(Limit::entries, index + 1, "the archive has more than {} entries");
+    const auto expect_sound = [&](bool ok) {
+      check(ok, "the archive's directory is damaged at entry {}. Copy or download the file again", index);
+    };
+    expect_sound(has_record(directory, at, kCentral, kCentralSize));
+    const auto u16 = [&](int64_t offset) { return directory.number<uint16_t>(at + offset); };
+    const auto u32 = [&](int64_t offset) { return directory.number<uint32_t>(at + offset); };
+    Entry entry{.index = index,
+                .offset = u32(42),
+                .compressed_size = u32(20),
+                .size = u32(24),
+                .checksum = u32(16),
+                .flags = u16(8),
+                .method = u16(10)};
+    const int64_t name_size = u16(28);
+    const int64_t extra_size = u16(30);
+    const int64_t comment_size = u16(32);
+    const int64_t name_start = at + kCentralSize;
+    expect_sound(name_start + name_size + extra_size <= directory.size);
+    read_zip64_sizes(directory.slice(name_start + name_size, extra_size), entry);
+
+    // Entries that overlap would let a small file hold its bytes many times.
+    compressed_total += entry.compressed_size;
+    expect_sound(compressed_total <= bytes_.size);
+    if (entry.method != kStored) inflated_total = saturated(inflated_total + entry.size);
+    check_limit(Limit::unpacked_bytes, inflated_total, "the archive unpacks to more than {} bytes");
+
+    std::string path(directory.text().substr(name_start, name_size));
+    std::ranges::replace(path, '\\', '/');  // Some Windows tools write backslashes.
+    if (!path.ends_with('/')) entries_[path] = entry;
+    at = name_start + name_size + extra_size + comment_size;
+  }
+}
+
+// A tensor or an extra file may also have a name that begins with "._", so the contents decide for such a
+// name.
+bool ZipReader::is_desktop_file(const std::string& name) {
   const std::string_view file = std::string_view(name).substr(name.rfind('/') + 1);
   return name.starts_with("__MACOSX/") || file == ".DS_Store" || file == "Thumbs.db" ||
          file == "desktop.ini" ||
@@ -157,19 +195,19 @@ bool ZipReader::enter_folder_of(std::string_view marker) {
 std::vector<std::string> ZipReader::names() const {
   std::map<uint64_t, std::string> ordered;
   for (const auto& [name, entry] : entries_) {
-    if (name.starts_with(folder_)) ordered[entry.number] = name.substr(folder_.size());
+    if (name.starts_with(folder_)) ordered[entry.index] = name.substr(folder_.size());
   }
   std::vector<std::string> result;
   result.reserve(ordered.size());
-  for (auto& [number, name] : ordered) result.push_back(std::move(name));
+  for (auto& [index, name] : ordered) result.push_back(std::move(name));
   return result;
 }
 
 Bytes ZipReader::read_entry(const std::string& name, bool verify) {
   const auto found = entries_.find(folder_ + name);
   check(found != entries_.end(), "the archive has no entry '{}'", name);
-  const auto& [number, offset, packed_size, size, checksum, flags, method] = found->second;
-  const auto is_sound = [&](bool ok, const char* sign = "") {
+  const auto& [index, offset, compressed_size, size, checksum, flags, method] = found->second;
+  const auto expect_sound = [&](bool ok, const char* sign = "") {
     check(ok, "the archive's entry '{}' is damaged{}. Copy or download the file again", name, sign);
   };
   check((flags & kEncrypted) == 0,
@@ -179,18 +217,18 @@ Bytes ZipReader::read_entry(const std::string& name, bool verify) {
       "the archive's entry '{}' is compressed by a method other than deflate. Unpack the archive, and zip it "
       "again with `zip -r`",
       name);
-  is_sound(has_record(bytes_, offset, kLocal, kLocalSize) &&
-           (method == kStored ? size == packed_size : size / kMaxDeflateRatio <= packed_size));
-  Bytes data = bytes_.slice(
-      offset + kLocalSize + bytes_.number<uint16_t>(offset + 26) + bytes_.number<uint16_t>(offset + 28),
-      packed_size);
+  expect_sound(has_record(bytes_, offset, kLocal, kLocalSize));
+  expect_sound(method == kStored ? size == compressed_size : size / kMaxDeflateRatio <= compressed_size);
+  const int64_t name_size = bytes_.number<uint16_t>(offset + 26);
+  const int64_t extra_size = bytes_.number<uint16_t>(offset + 28);
+  Bytes data = bytes_.slice(offset + kLocalSize + name_size + extra_size, compressed_size);
   if (method != kStored) {
     const Bytes packed = std::exchange(data, Bytes::allocate(size));
-    is_sound(inflate_into(data, packed));
+    expect_sound(inflate_into(data, packed));
   }
   if ((verify || method != kStored) && data.checksum() != checksum) {
-    is_sound(checksum == 0, ": it does not match its checksum");
-    lacks_checksums_ = true;
+    expect_sound(checksum == 0, ": it does not match its checksum");
+    lacks_checksums_ = true;  // A writer that computes no checksums puts 0.
   }
   return data;
 }
@@ -205,15 +243,17 @@ void ZipWriter::add(const std::string& name, std::initializer_list<std::string_v
     checksum = checksum_of(part, checksum);
   }
   const bool is_large = size >= kSeeZip64 || written_ >= kSeeZip64;
-  const auto version = static_cast<uint16_t>(is_large ? 45 : 20);
-  const auto narrowed = [&](uint64_t value) { return is_large ? kSeeZip64 : static_cast<uint32_t>(value); };
+  const auto version = static_cast<uint16_t>(is_large ? 45 : 20);  // Of the format: 4.5 has zip64.
+  const auto as_32_bits = [&](uint64_t value) { return is_large ? kSeeZip64 : static_cast<uint32_t>(value); };
   constexpr uint32_t kDate = 0x00210000;  // 1980-01-01, so that equal tensors give equal files.
-  const std::string shared = fields(version, kUtf8Names, kStored, kDate, checksum, narrowed(size),
-                                    narrowed(size), capped<uint16_t>(name.size()));
+  // The local header and the central one both have these fields.
+  const std::string shared = fields(version, kUtf8Names, kStored, kDate, checksum, as_32_bits(size),
+                                    as_32_bits(size), capped<uint16_t>(name.size()));
 
   std::string extra = is_large ? fields(kZip64Field, uint16_t{24}, size, size, written_) : "";
   directory_.append(kCentral).append(fields(version) + shared + fields(capped<uint16_t>(extra.size())));
-  directory_.append(10, '\0').append(fields(narrowed(written_)) + name + extra);
+  directory_.append(10, '\0');  // The comment's length, the disk and the attributes.
+  directory_.append(fields(as_32_bits(written_)) + name + extra);
 
   extra = is_large ? fields(kZip64Field, uint16_t{16}, size, size) : "";
   const auto padding = static_cast<uint16_t>(-(written_ + kLocalSize + name.size() + extra.size() + 4) % 64);

@@ -24,7 +24,8 @@ bool makes_conjugate(const Node& node) {
 void check_conjugates(const Graph& graph) {
   if (std::ranges::none_of(graph.nodes, makes_conjugate)) return;
   const Aliases aliases(graph);
-  std::set<Symbol> conjugates, stale;
+  std::set<Symbol> conjugates;  // The conjugates, and the views of them.
+  std::set<Symbol> stale;       // The conjugates whose source has been written since.
   const auto check_not_in = [](const std::set<Symbol>& symbols, const Value& value) {
     for_symbols(value, [&](Symbol symbol) {
       check(!symbols.contains(symbol),
@@ -74,8 +75,8 @@ bool clear_empty_tensors(Graph& graph) {
   return true;
 }
 
-// Any test of that count in the model's own code was decided at export, so each one that is left belongs to
-// an assertion.
+// It turns each `count >= 2` on the result of `nms` into `count >= 0`. A test of that count in the model's
+// own code was decided at export, so every comparison that is left belongs to an assertion.
 void allow_few_boxes(Graph& graph) {
   std::vector<bool> is_from_nms(graph.symbol_count());
   for (Node& node : graph.nodes) {

@@ -1,18 +1,18 @@
-// The nodes of a .pt2 file's JSON, as a Graph.
+// Reads the nodes of a .pt2 file's JSON into a Graph.
 #include <unordered_map>
 
 #include "core/dispatch/bind.h"
 #include "formats/pt2/amendments.h"
+#include "formats/pt2/json_readers.h"
 #include "formats/pt2/metadata.h"
 #include "formats/pt2/modes.h"
 #include "formats/pt2/print_calls.h"
-#include "formats/pt2/pt2.h"
 #include "op_args.h"
 
 namespace taper::detail {
 namespace {
 
-// "torch.ops.aten.add.Tensor" as "aten::add.Tensor".
+// Turns "torch.ops.aten.add.Tensor" into "aten::add.Tensor".
 std::string operator_name(std::string_view target) {
   if (!target.starts_with("torch.ops.")) return std::string(target);
   target.remove_prefix(std::string_view("torch.ops.").size());
@@ -21,7 +21,8 @@ std::string operator_name(std::string_view target) {
   return format("{}::{}", target.substr(0, dot), target.substr(std::min(dot + 1, target.size())));
 }
 
-// Whether the node's result is the very tensor that it takes first, with that tensor's history.
+// Whether the node returns its first argument itself, as an in-place operator or a `to` that changes nothing
+// does.
 bool returns_its_argument(const Node& node) {
   if (!node.op || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() || !node.inputs[0].is<Tensor>())
     return false;
@@ -32,20 +33,21 @@ bool returns_its_argument(const Node& node) {
          node.result().dtype() == node.inputs[0].get<Tensor>().dtype();
 }
 
-// What the blocks around a node have switched.
-struct Surroundings {
+// The settings of the autocast and no_grad blocks that a node stands in.
+struct BlockSettings {
   std::optional<DType> autocast;  // float32 in a block that turns it off.
   bool with_grad = true;
   int depth = 0;
 
-  Surroundings deeper() const { return {autocast, with_grad, depth + 1}; }
+  BlockSettings deeper() const { return {autocast, with_grad, depth + 1}; }
 };
 
-// One scope of names. Blocks that are not control flow are read into the graph around them.
+// Reads one graph of the JSON, which is one scope of names. A block that is not control flow, such as an
+// autocast block, is inlined: a second reader adds its nodes to the same Graph.
 class GraphReader {
  public:
   GraphReader(const Json& json, Graph& graph, Exported& out, ModeEvidence& evidence,
-              const Surroundings& around)
+              const BlockSettings& around)
       : json_(json), graph_(graph), out_(out), evidence_(evidence), around_(around) {
     check_limit(Limit::nesting, around.depth, "graphs are nested more than {} deep");
     for (const char* table : {"tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values"}) {
@@ -55,6 +57,7 @@ class GraphReader {
     }
   }
 
+  // Reads the inputs, nodes and outputs. `examples` has a tensor for each input that is a weight.
   void read_whole(const TensorList& examples) {
     const std::vector<Json> inputs = json_["inputs"].items();
     check(around_.depth > 0 || examples.size() == inputs.size(),
@@ -84,24 +87,29 @@ class GraphReader {
     return outputs;
   }
 
+  // With `pin`, a run must give the tensor the memory order that the archive records.
   Tensor declare_tensor(const Json& argument, bool pin) {
     const std::string_view name = argument["name"].string();
     const auto meta = recorded_.find(name);
-    if (meta == recorded_.end())
-      return (scope_[name] = graph_.add_tensor(allocate({{0}, DType::float32}, true), 1))
-          .get<Tensor>();  // A token.
+    if (meta == recorded_.end()) {  // An effect token has no description.
+      Tensor token = graph_.add_tensor(allocate({{0}, DType::float32}, true), 1);
+      scope_[name] = token;
+      return token;
+    }
     const Tensor example = allocate(read_spec(meta->second), true);
-    uint64_t dynamic = 0;
+    uint64_t dynamic = 0;  // It has a bit for each symbolic size.
     uint64_t bit = 1;
-    for (const Json& size : meta->second["sizes"].items())
-      dynamic |= std::exchange(bit, bit << 1) * (size.find("as_expr") ? 1 : 0);
+    for (const Json& size : meta->second["sizes"].items()) {
+      if (size.find("as_expr")) dynamic |= bit;
+      bit <<= 1;
+    }
     Tensor result = graph_.add_tensor(example, dynamic);
     graph_.pinned[symbol_of(result)] = pin && read_examples(meta->second["strides"]).has_value();
     scope_[name] = result;
     return result;
   }
 
-  // A new value for an input or a result.
+  // Defines a value of the graph for an input or a node's result.
   Value declare(const Json& argument, bool pin) {
     const Json choice = argument.choice();
     if (choice.name() == "as_tensor") return declare_tensor(choice, pin);
@@ -117,11 +125,14 @@ class GraphReader {
       return is_constant(literal) ? literal : Value();  // A value is defined only once.
     }
     const auto meta = recorded_.find(name->string());
-    const Scalar unknown = choice.name() == "as_sym_int"    ? Scalar(kUnknownSize)
-                           : choice.name() == "as_sym_bool" ? Scalar(true)
-                                                            : Scalar(1.0);
-    return scope_[name->string()] = graph_.add_number(
-               meta == recorded_.end() ? unknown : read_example(meta->second).value_or(unknown));
+    // A number that depends on data has no example, so it is given one of its type.
+    Scalar example = 1.0;
+    if (choice.name() == "as_sym_int") example = kUnknownSize;
+    if (choice.name() == "as_sym_bool") example = true;
+    if (meta != recorded_.end()) example = read_example(meta->second).value_or(example);
+    Value number = graph_.add_number(example);
+    scope_[name->string()] = number;
+    return number;
   }
 
   const Value& lookup(const Json& name) const {
@@ -130,6 +141,7 @@ class GraphReader {
     return found->second;
   }
 
+  // Reads an argument: a literal, a value that is already defined, or a list of either.
   Value value(const Json& argument) const {
     const Json choice = argument.choice();
     const std::string_view tag = choice.name();
@@ -157,26 +169,27 @@ class GraphReader {
     return list;
   }
 
-  // Python's integers have no limit. A true division makes a float of them, so it can take one past 64 bits.
+  // Reads an operand of arithmetic on sizes. A true division may have an integer of over 64 bits, which is
+  // read as a float, as the division would convert it anyway.
   Value operand(Arithmetic function, const Json& argument) const {
     const Json choice = argument.choice();
     const bool is_huge = choice.name() == "as_int" && !choice.is_integer();
     return is_huge && function == Arithmetic::truediv ? Value(choice.real()) : value(argument);
   }
 
-  // A name, a tensor or a literal: what the optional and symbolic unions hold.
+  // Reads what the optional and symbolic unions hold: a name, a tensor or a literal.
   Value element(const Json& item) const {
     const Json choice = item.choice();
-    return choice.name() == "as_name"     ? lookup(choice)
-           : choice.name() == "as_tensor" ? lookup(choice["name"])
-                                          : read_literal(choice);
+    if (choice.name() == "as_name") return lookup(choice);
+    if (choice.name() == "as_tensor") return lookup(choice["name"]);
+    return read_literal(choice);
   }
 
-  // Control flow passes lists of operands, which stand for their elements.
+  // Reads the operands of control flow, with each list replaced by its elements.
   Values flattened(std::span<const Json> inputs) const {
     Values result;
     for (const Json& input : inputs) {
-      // Where it holds a tensor, the list is called one of tensors, and may still hold sizes.
+      // A list with any tensor in it is tagged "as_tensors", though some of its names may be sizes.
       if (const std::optional<Json> list = input["arg"].find("as_tensors")) {
         for (const Json& item : list->items()) result.push_back(lookup(item["name"]));
         continue;
@@ -192,8 +205,10 @@ class GraphReader {
     return result;
   }
 
+  // Declares the node's results, adds what its metadata and the blocks around it say, and appends it to the
+  // graph.
   void add(Node node, const Json& json, std::span<const Json> outputs) {
-    const bool fresh =
+    const bool has_own_memory =
         node.op && !node.op->has(Tag::may_alias) &&
         std::ranges::none_of(node.op->parameters, [](const Parameter& p) { return p.aliased; });
     if (node.op && node.op->returns == Returns::nothing)  // Whatever the file calls its result, that is None.
@@ -202,7 +217,7 @@ class GraphReader {
       outputs = {};
     }
     for (const Json& output : outputs) {
-      Value declared = declare(output, fresh);
+      Value declared = declare(output, has_own_memory);
       if (!node.op && declared.is<TensorList>())
         node.outputs.insert(node.outputs.end(), declared.get<TensorList>().begin(),
                             declared.get<TensorList>().end());
@@ -223,11 +238,12 @@ class GraphReader {
     graph_.nodes.push_back(std::move(node));
   }
 
-  // Under no_grad a node reads and writes its arguments' elements, and leaves their histories as they are.
+  // Gives a node in a no_grad block detached arguments. It then reads and writes their elements, but passes
+  // no gradient and leaves their autograd histories as they are.
   void hide_from_autograd(Node& node, std::span<const Json> outputs) {
     const bool keeps_identity = returns_its_argument(node);
     if (keeps_identity) name_all(outputs, {node.inputs[0]});
-    if (node.op && node.op->has(Tag::changes_shape)) return;  // It must reach the tensor itself.
+    if (node.op && node.op->has(Tag::changes_shape)) return;  // Reshaping a detached alias would do nothing.
     for (Value& input : node.inputs) {
       for_tensors(input, [&](Tensor& t) {
         if (symbol_of(t) == kNoSymbol || is_wrapped(t) || is_integral(t.dtype()) ||
@@ -242,6 +258,8 @@ class GraphReader {
     for_symbols(node.outputs, [&](Symbol symbol) { without_history_.insert(symbol); });
   }
 
+  // Records an operator that Taper lacks. Its results are still declared, so that reading can go on to find
+  // all missing operators.
   void add_missing(const std::string& name, std::span<const Json> outputs) {
     out_.operators.insert(name);
     out_.missing_operators.insert(name);
@@ -269,8 +287,8 @@ class GraphReader {
     for (Node& node : print_nodes(text, arguments)) add(std::move(node), json, {});
   }
 
-  // Decomposing a model on a GPU leaves that device's kernels. Their first result is a common operator's, and
-  // the others serve only their own gradients.
+  // run_decompositions() on a GPU leaves operators that are specific to that device. Each is read as the
+  // common operator that gives its first result. The other results serve only its backward pass.
   void read_gpu_call(const Json& json, const std::string& name, std::span<const Json> inputs,
                      std::span<const Json> outputs) {
     const bool is_flash = name == "aten::_scaled_dot_product_flash_attention";
@@ -287,14 +305,15 @@ class GraphReader {
     }
     if (is_attention) arguments.push_back({"enable_gqa", true});
     Node node{&op, bind_arguments(op, arguments)};
-    // Its causal mask ends at the last key, where the common one begins at the first.
+    // Flash attention aligns its causal mask with the last key, and the common operator with the first. The
+    // two agree only where there are as many queries as keys.
     if (is_flash && node.input("is_causal").as<bool>() && length_of(inputs[0]) != length_of(inputs[1]))
       return add_missing(name, outputs);
     out_.operators.emplace(op.name);
     add(std::move(node), json, outputs.first(1));
   }
 
-  // The last size but one of a tensor argument, as a number or a formula.
+  // Returns the sequence length of an argument of attention, as the text of a number or an expression.
   std::string length_of(const Json& input) const {
     const std::vector<Json> sizes =
         json_["tensor_values"][input["arg"]["as_tensor"]["name"].string()]["sizes"].items();
@@ -303,8 +322,9 @@ class GraphReader {
     return size.is_object() ? std::string(size["expr_str"].string()) : std::to_string(size.integer());
   }
 
+  // Reads a block's nodes into this graph, with `operands` as the block's inputs.
   void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
-                   const Surroundings& around) {
+                   const BlockSettings& around) {
     const Json json = block["arg"]["as_graph"]["graph"];
     GraphReader inner(json, graph_, out_, evidence_, around.deeper());
     inner.name_all(json["inputs"].items(), flattened(operands));
@@ -326,7 +346,7 @@ class GraphReader {
     const bool is_on = value(inputs[2]["arg"]).as<bool>() && is_half(low);
     // A block for another device does nothing. But one that turns autocast off still guards its nodes from
     // the caller's autocast, as the program may come to run on that device.
-    Surroundings around = around_;
+    BlockSettings around = around_;
     if (applies || (!is_on && !around_.autocast)) around.autocast = is_on ? low : DType::float32;
     read_inline(inputs[4], inputs.subspan(5), outputs, around);
   }
@@ -354,34 +374,45 @@ class GraphReader {
       Graph& graph = node.blocks.emplace_back();
       // A block has symbols of its own. Under no_grad, the node's operands are what is detached.
       const Scoped own_symbols(evidence_.with_lost_gradient, std::vector<Symbol>());
-      const Surroundings around{around_.autocast, true, around_.depth + 1};
+      const BlockSettings around{around_.autocast, true, around_.depth + 1};
       GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, evidence_, around).read_whole({});
     }
     add(std::move(node), json, outputs);
   }
 
+  // Reads a call of Python's arithmetic on sizes, such as operator.add.
+  void read_arithmetic(const Json& json, Arithmetic function, std::span<const Json> inputs,
+                       std::span<const Json> outputs) {
+    if (function == Arithmetic::round && inputs.size() == 2) function = Arithmetic::round_decimal;
+    std::vector<Argument> arguments{{"", static_cast<int64_t>(function)}};
+    for (const Json& input : inputs) arguments.push_back({"", operand(function, input["arg"])});
+    check(std::ssize(inputs) == operand_count(function), "it needs {} arguments", operand_count(function));
+    add({&op_arithmetic::op, bind_arguments(op_arithmetic::op, arguments)}, json, outputs);
+  }
+
   void read_node(const Json& json, const std::string& target) {
-    const std::vector<Json> input_list = json["inputs"].items();
+    const std::vector<Json> inputs = json["inputs"].items();
     const std::vector<Json> outputs = json["outputs"].items();
-    const std::span<const Json> inputs(input_list);
-    const auto is = [&](std::string_view name, size_t count) {
+    if (target.starts_with("higher_order::") && target != "higher_order::print")
+      return read_higher_order(json, target, inputs, outputs);
+    const bool is_python = target.find("::") == std::string::npos;
+    if (const auto function = find_arithmetic(is_python ? target.substr(target.rfind('.') + 1) : ""))
+      return read_arithmetic(json, *function, inputs, outputs);
+    read_call(json, target, inputs, outputs);
+  }
+
+  // A higher-order operator takes graphs or other operators among its arguments.
+  void read_higher_order(const Json& json, const std::string& target, std::span<const Json> inputs,
+                         std::span<const Json> outputs) {
+    const auto is = [&](std::string_view name, size_t min_inputs) {
       const bool matches = target == format("higher_order::{}", name);
-      check(!matches || inputs.size() >= count, "it needs {} arguments", count);
+      check(!matches || inputs.size() >= min_inputs, "it needs {} arguments", min_inputs);
       return matches;
     };
+    // Returns how many operands the list at that position stands for.
     const auto count = [&](size_t i) { return std::ssize(flattened(inputs.subspan(i, 1))); };
-    if (!target.starts_with("higher_order::") || target == "higher_order::print") {
-      const bool is_python = target.find("::") == std::string::npos;
-      auto function = find_arithmetic(is_python ? target.substr(target.rfind('.') + 1) : "");
-      if (function == Arithmetic::round && inputs.size() == 2) function = Arithmetic::round_decimal;
-      if (!function) return read_call(json, target, inputs, outputs);
-      std::vector<Argument> arguments{{"", static_cast<int64_t>(*function)}};
-      for (const Json& input : inputs) arguments.push_back({"", operand(*function, input["arg"])});
-      check(std::ssize(inputs) == operand_count(*function), "it needs {} arguments",
-            operand_count(*function));
-      add({&op_arithmetic::op, bind_arguments(op_arithmetic::op, arguments)}, json, outputs);
-    } else if (is("wrap_with_set_grad_enabled", 2)) {
-      Surroundings around = around_;
+    if (is("wrap_with_set_grad_enabled", 2)) {
+      BlockSettings around = around_;
       around.with_grad = value(inputs[0]["arg"]).as<bool>();
       read_inline(inputs[1], inputs.subspan(2), outputs, around);
     } else if (is("wrap_with_autocast", 5)) {
@@ -432,10 +463,10 @@ class GraphReader {
   NodeLocator locator_;
   Exported& out_;
   ModeEvidence& evidence_;
-  Surroundings around_;
-  std::set<Symbol> without_history_;
-  std::unordered_map<std::string_view, Json> recorded_;
-  std::unordered_map<std::string_view, Value> scope_;
+  BlockSettings around_;
+  std::set<Symbol> without_history_;                     // Results under no_grad, which need no detach.
+  std::unordered_map<std::string_view, Json> recorded_;  // The archive's description of each value, by name.
+  std::unordered_map<std::string_view, Value> scope_;    // The values that are defined so far, by name.
 };
 
 }  // namespace

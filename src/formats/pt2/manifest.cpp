@@ -15,7 +15,8 @@ void read_mode_entry(const Json& entry, Signature& signature, LostGradients& los
 
 Value add_input(Graph& graph, const Tensor& weight) { return graph.add_tensor(weight, 0); }
 
-// Both graphs come to take all weights, in one order. Each may have constants that the other lacks.
+// Makes both graphs take all weights, in one order. Before that, each may have constants that the other
+// lacks.
 void join_weights(Exported& training, Exported& out) {
   std::map<std::string, Value> own;
   for (size_t i = 0; i < training.weights.size(); ++i)
@@ -60,7 +61,7 @@ void read_manifest(std::string_view manifest, std::string_view training_graph, F
   const Json root = document.root();
   check(root["version"].integer() == kManifestVersion, "it has version {}, and this Taper reads version {}",
         root["version"].integer(), kManifestVersion);
-  // The exporter knows what had to be guessed: the graph is of eval mode, whatever it draws.
+  // The manifest overrides what infer_modes() guessed. The main graph is of eval mode, even if it is random.
   out.is_training = false;
   warn_of_training(out, false);
   out.training_refusal = root["training"]["refusal"].string();

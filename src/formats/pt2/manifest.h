@@ -9,14 +9,14 @@
 // The graph is the JSON of a second export, which names the weights of the first.
 #pragma once
 
-#include "formats/pt2/pt2.h"
+#include "formats/pt2/json_readers.h"
 
 namespace taper::detail {
 
 inline constexpr const char* kManifestFile = "taper/export.json";
 inline constexpr const char* kTrainingGraphFile = "taper/training.json";
 
-// `training_graph` may be empty.
+// Adds to `out` what the manifest says. `training_graph` is empty if the archive has none.
 void read_manifest(std::string_view manifest, std::string_view training_graph, FindWeight find_weight,
                    Exported& out);
 

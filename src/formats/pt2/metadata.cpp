@@ -3,15 +3,15 @@
 namespace taper::detail {
 namespace {
 
-// The innermost module of "key,path,class;key,path,class".
+// Returns the last path in a module stack, which has the form "key,path,class;key,path,class".
 std::string_view innermost_module(std::string_view text) {
   text = text.substr(text.rfind(';') + 1);
   text = text.substr(text.find(',') + 1);
   return text.substr(0, text.find(','));
 }
 
-// A source file's path from its package on, or else its name. `backslash` is how the text spells Windows'
-// separator.
+// Returns a source file's path from its package on, or only the file's name if it is in no package.
+// `backslash` is how the text spells Windows' separator, which JSON doubles.
 std::string_view portable_path(std::string_view path, std::string_view backslash) {
   // Python names generated code "<eval_with_key>.5 from /folder/file.py:12 in wrapped".
   const bool is_absolute = path.starts_with('/') || path.starts_with(backslash) || path.starts_with('<') ||
@@ -27,15 +27,19 @@ std::string_view portable_path(std::string_view path, std::string_view backslash
   return path.substr(start);
 }
 
-// From a traceback's lines of the form: File "model.py", line 12, in forward
+// Turns each line of the form `File "model.py", line 12, in forward` into `model.py(12): forward`, with the
+// innermost frame first.
 std::string frames_of(std::string_view traceback) {
-  constexpr std::string_view kFile = "File \"", kLine = "\", line ", kIn = ", in ";
+  constexpr std::string_view kFile = "File \"";
+  constexpr std::string_view kLine = "\", line ";
+  constexpr std::string_view kIn = ", in ";
   std::vector<std::string> frames;
   while (!traceback.empty()) {
     std::string_view line = traceback.substr(0, traceback.find('\n'));
     traceback.remove_prefix(std::min(line.size() + 1, traceback.size()));
     line.remove_prefix(std::min(line.find_first_not_of(' '), line.size()));
-    const size_t number = line.rfind(kLine), function = line.find(kIn, number);
+    const size_t number = line.rfind(kLine);
+    const size_t function = line.find(kIn, number);
     if (!line.starts_with(kFile) || function == std::string_view::npos || number < kFile.size()) continue;
     const auto part = [&](size_t begin, size_t end) { return line.substr(begin, end - begin); };
     frames.push_back(format("{}({}): {}", part(kFile.size(), number), part(number + kLine.size(), function),
@@ -54,9 +58,10 @@ std::string_view metadata_of(const Json& node, const char* name) {
 }
 
 std::string with_portable_tracebacks(std::string_view json) {
-  constexpr std::string_view kFile = R"(File \")", kEnd = R"(\", line )";
+  constexpr std::string_view kFile = R"(File \")";
+  constexpr std::string_view kEnd = R"(\", line )";
   std::string result;
-  for (size_t start = 0; (start = json.find(kFile)) != std::string_view::npos;) {
+  for (size_t start = json.find(kFile); start != std::string_view::npos; start = json.find(kFile)) {
     result += json.substr(0, start + kFile.size());
     json.remove_prefix(start + kFile.size());
     const size_t quote = json.find('"');
@@ -64,7 +69,8 @@ std::string with_portable_tracebacks(std::string_view json) {
     result += portable_path(json.substr(0, quote - 1), R"(\\)");
     json.remove_prefix(quote - 1);
   }
-  return result += json;
+  result += json;
+  return result;
 }
 
 std::string portable_stack(std::string_view stack) {

@@ -8,17 +8,18 @@
 
 namespace taper::detail {
 
-// An entry of a node's metadata, or nothing.
+// Returns an entry of a node's metadata, or an empty string if there is none.
 std::string_view metadata_of(const Json& node, const char* name);
 
-// A program's JSON, and a SourceInfo's stack, without the folders of the machine that exported it.
+// These remove the folders of the exporting machine: from a program's JSON, and from a SourceInfo's stack.
 std::string with_portable_tracebacks(std::string_view json);
 std::string portable_stack(std::string_view stack);
 
-// Valid while the JSON lives.
+// Turns metadata into source info. Nodes with one traceback share one stack. The JSON must outlive the
+// locator.
 class NodeLocator {
  public:
-  // Gives a node that is otherwise complete its module and its place.
+  // Gives a node that is otherwise completeits module and its source info.
   void locate(Node& node, const Json& json);
 
  private:

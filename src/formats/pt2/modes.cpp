@@ -19,13 +19,13 @@ int occurrences(std::string_view text, std::string_view word) {
 // A traceback shows only the functions named forward, each with the line that it was running.
 constexpr std::string_view kForwardFrame = ", in forward";
 
-// A line that calls Function.apply(), and then the frame of that function's forward().
+// Whether the traceback has a line that calls Function.apply(), and then a frame of a forward().
 bool shows_apply(const NodeOrigin& origin) {
   return origin.traceback.find(kForwardFrame, origin.traceback.find(".apply(")) != std::string_view::npos;
 }
 
-// Whether the last frame is of an installed package. An archive that Taper wrote names that from the package
-// on.
+// Whether the last frame is in an installed package. In an archive that Taper wrote, such a file's path is
+// relative and starts at the package, and any other file has only its name.
 bool ends_in_a_package(std::string_view traceback) {
   std::string_view file = traceback.substr(0, traceback.rfind("\", line "));
   file.remove_prefix(file.rfind('"') + 1);
@@ -33,8 +33,9 @@ bool ends_in_a_package(std::string_view traceback) {
   return is_absolute ? mentions(file, {"site-packages", "dist-packages"}) : mentions(file, {"/", "\\"});
 }
 
-// A helper may have called apply(). Then the user's own code has a forward() that no module's call explains,
-// and no call by that name, and no wrapper that the export made.
+// A traceback hides a call of apply() that a helper function made. What gives it away is one more frame named
+// forward than can be explained by the modules' calls, by direct calls of forward(), and by export's
+// wrappers.
 bool shows_stray_forward(const NodeOrigin& origin) {
   const std::string_view traceback = origin.traceback;
   if (origin.modules.empty() || ends_in_a_package(traceback)) return false;
@@ -55,7 +56,7 @@ bool any_node(const Graph& graph, FunctionRef<bool(const Node&)> test) {
   });
 }
 
-// Nothing if the operator has no such argument, or it is None.
+// Returns nothing if the operator has no such argument, or if the argument is None.
 std::optional<double> number_argument(const Node& node, const char* name) {
   const int i = node.op->find(name);
   if (i < 0 || !node.inputs[i].is<Scalar>()) return std::nullopt;
@@ -66,7 +67,7 @@ bool has_statistics(const Node& node) {
   return node.op->find("running_mean") >= 0 && !node.input("running_mean").is_none();
 }
 
-// The mode that a node's flag shows, if the flag makes a difference.
+// Returns whether a node's flag says training mode. Returns nothing if no flag changes the node's result.
 std::optional<bool> mode_of(const Node& node) {
   const auto is_set = [&](const char* name) { return number_argument(node, name).value_or(0) != 0; };
   if (is_set("dropout_p")) return true;
@@ -84,7 +85,7 @@ bool shows_eval(const Graph& graph) {
   return any_node(graph, [](const Node& node) { return mode_of(node) == false; });
 }
 
-// Whether dropout, batch norm or stochastic depth are at work in it.
+// Whether the graph has dropout, batch norm or stochastic depth in training mode.
 bool shows_training(const Graph& graph) {
   if (any_node(graph, [](const Node& node) { return mode_of(node) == true; })) return true;
   return !shows_eval(graph) && any_node(graph, &draws_a_mask);
@@ -104,6 +105,7 @@ bool has_attention_with_idle_dropout(const Graph& graph) {
   return false;
 }
 
+// Returns why a graph of eval mode cannot be trained as its module would be, or an empty string if it can.
 std::string training_refusal(const ModeEvidence& evidence, const Graph& graph) {
   const auto is_attention = [](const Node& node) { return node.op->find("dropout_p") >= 0; };
   // With momentum=None, a batch norm passes 0 in eval mode, and 1 over its count of batches in training.
@@ -124,7 +126,7 @@ std::string training_refusal(const ModeEvidence& evidence, const Graph& graph) {
       join(lost, " or "));
 }
 
-// The weights and inputs from which a gradient would reach those values.
+// Returns the names of the weights and inputs whose gradients pass through any of `values`.
 std::set<std::string> sources_of(const std::vector<Symbol>& values, const Exported& model) {
   std::vector<bool> is_source(model.graph.symbol_count());
   for (const Symbol symbol : values) is_source[symbol] = true;
@@ -172,7 +174,7 @@ void ModeEvidence::note_program(const Json& root) {
   const std::optional<Json> verifiers = root.find("verifiers");
   for (const Json& verifier : verifiers ? verifiers->items() : std::vector<Json>())
     is_decomposed = is_decomposed || verifier.string() == "ATEN";
-  // A module that is idle in eval mode leaves only its name.
+  // A module that does nothing in eval mode leaves no node, but its name is still listed.
   for (const Json& module : root["graph_module"]["module_call_graph"].items()) {
     const std::optional<Json> name = module.find("fqn");
     has_stochastic_depth = has_stochastic_depth || (name && names_stochastic_depth(name->string()));
@@ -187,15 +189,20 @@ void warn_of_training(Exported& model, bool starts_training) {
       ".eval() on the program, or on the module before export";
   std::erase_if(model.warnings, [&](const std::string& warning) { return warning.ends_with(kRest); });
   if (!starts_training) return;
-  const bool mode_matters = model.is_training ? shows_training(model.graph)
-                            : model.training  ? shows_training(model.training->graph)
-                                              : shows_eval(model.graph);
+  bool mode_matters = false;
+  if (model.is_training)
+    mode_matters = shows_training(model.graph);
+  else if (model.training)
+    mode_matters = shows_training(model.training->graph);
+  else
+    mode_matters = shows_eval(model.graph);  // train() will switch those flags.
   if (mode_matters)
     model.warnings.push_back(format("the model was {}{}", model.is_training ? "exported" : "saved", kRest));
 }
 
 void infer_modes(const ModeEvidence& evidence, Exported& out) {
-  // Noise that no flag explains may belong to training. Then eval() must not seem to turn it off.
+  // Randomness that no flag explains may belong to training. The model is then taken to be in training mode,
+  // so that eval() refuses and does not seem to turn the randomness off.
   out.is_training = shows_training(out.graph) || (!shows_eval(out.graph) && any_node(out.graph, &is_random));
   out.training_refusal = out.is_training ? "" : training_refusal(evidence, out.graph);
   if (!evidence.with_lost_gradient.empty())

@@ -1,7 +1,8 @@
-// The top level of a .pt2 file's JSON: what the graph's inputs and outputs mean.
+// Reads the top level of a .pt2 file's JSON, which says what the graph's inputs and outputs mean: which are
+// weights, how the user's are nested, and which conditions their sizes must meet.
 #include "core/dispatch/bind.h"
+#include "formats/pt2/json_readers.h"
 #include "formats/pt2/modes.h"
-#include "formats/pt2/pt2.h"
 #include "graph/aliases.h"
 #include "op_args.h"
 
@@ -10,8 +11,9 @@ namespace {
 
 Value read_key(const Json& key) { return key.is_string() ? Value(key.string()) : Value(key.integer()); }
 
-// A dict's context is its keys, as JSON in a string. A library's own class usually keeps the same, or
-// that beside other things; without keys it becomes a tuple.
+// Returns the `count` keys of a pytree node, or nothing if its context does not give them. A dict's context
+// is its keys, as JSON in a string. A library's own class usually has the keys too, alone or beside other
+// things.
 Values read_keys(const Json& context, size_t count) {
   Values keys;
   try {
@@ -28,6 +30,7 @@ Values read_keys(const Json& context, size_t count) {
   return keys.size() == count ? keys : Values();
 }
 
+// Reads a pytree's structure. A container whose keys are not known becomes a tuple.
 Tree read_tree(const Json& json, const std::optional<Json>& named_tuples, int depth) {
   check_limit(Limit::nesting, depth, "the arguments or results are nested more than {} deep");
   Tree tree;
@@ -70,7 +73,7 @@ void read_trees(const Json& module, Signature& signature) {
   for (const Value& key : parts[1].keys) signature.argument_names.push_back(key.get<std::string>());
 }
 
-// The name in {"as_tensor": {"name": ...}} or {"as_sym_int": {"as_name": ...}}, or nothing for a literal.
+// Returns the name in {"as_tensor": {"name": x}} or {"as_sym_int": {"as_name": x}}. A literal has no name.
 std::string name_of(const Json& argument) {
   const Json choice = argument.choice();
   const std::optional<Json> name =
@@ -78,7 +81,8 @@ std::string name_of(const Json& argument) {
   return name ? std::string(name->string()) : "";
 }
 
-// For each leaf: the keys and indices that lead to it, joined by dots, if one of them is a key.
+// Appends each leaf's path: the keys and indices that lead to it, joined by dots. A path of indices alone is
+// given as an empty string.
 void list_keys(const Tree& tree, const std::string& path, bool has_key, std::vector<std::string>& keys) {
   if (tree.kind == Tree::Kind::leaf) keys.push_back(has_key ? path : "");
   for (size_t i = 0; i < tree.children.size(); ++i) {
@@ -96,7 +100,8 @@ void name_outputs(Signature& signature) {
   std::set<std::string> used;
   for (size_t i = 0; i < keys.size(); ++i) {
     std::string& name = signature.output_names[i];
-    if (!keys[i].empty() && used.insert(keys[i]).second) {
+    const bool is_new_key = !keys[i].empty() && used.insert(keys[i]).second;
+    if (is_new_key) {
       name = keys[i];
       continue;
     }
@@ -115,10 +120,11 @@ class ProgramReader {
     TensorList weights;
     for (const Json& spec : specs) weights.push_back(read_weight(spec.choice(), find_weight));
     read_graph(graph_json_, weights, evidence, out_);
+    // The graph's inputs are put in Taper's order: the weights, and then the user's inputs.
     const Values declared = std::exchange(graph_.inputs, {});
     for (size_t i = 0; i < specs.size(); ++i) {
       if (!weights[i].defined()) continue;
-      graph_.pinned[symbol_of(declared[i])] = false;  // A weight has the strides that it had.
+      graph_.pinned[symbol_of(declared[i])] = false;  // A weight keeps the strides of its tensor.
       by_weight_name_[out_.weights[graph_.inputs.size()].name] = declared[i];
       graph_.inputs.push_back(declared[i]);
     }
@@ -132,19 +138,18 @@ class ProgramReader {
   }
 
  private:
+  // Returns an undefined tensor for an input that is not a weight.
   Tensor read_weight(const Json& spec, FindWeight find_weight) {
     const std::string kind(spec.name());
     if (kind == "user_input" || kind == "constant_input" || kind == "token") return {};
     check(kind == "parameter" || kind == "buffer" || kind == "tensor_constant",
           "an input of kind '{}' is not supported", kind);
     const std::string name(spec[kind + "_name"].string());
-    using enum Weight::Kind;
-    out_.weights.push_back({name,
-                            kind == "parameter"            ? parameter
-                            : kind != "buffer"             ? constant
-                            : spec["persistent"].boolean() ? buffer
-                                                           : transient_buffer,
-                            find_weight(name)});
+    Weight::Kind weight_kind = Weight::Kind::constant;
+    if (kind == "parameter") weight_kind = Weight::Kind::parameter;
+    if (kind == "buffer")
+      weight_kind = spec["persistent"].boolean() ? Weight::Kind::buffer : Weight::Kind::transient_buffer;
+    out_.weights.push_back({name, weight_kind, find_weight(name)});
     return out_.weights.back().tensor;
   }
 
@@ -167,10 +172,14 @@ class ProgramReader {
       check(std::ssize(input.sizes) == declared.get<Tensor>().dim(),
             "the signature's input '{}' is not the graph's", input.name);
     } else if (!input.is_constant) {
-      input.sizes.push_back(
-          read_size(graph_json_[format("{}_values", spec["arg"].choice().name().substr(3))][input.name]));
+      // A number of the kind "as_sym_int" is described in the table "sym_int_values".
+      const std::string_view kind = spec["arg"].choice().name().substr(std::string_view("as_").size());
+      input.sizes.push_back(read_size(graph_json_[format("{}_values", kind)][input.name]));
     }
-    if (!input.is_constant) graph_.inputs.push_back(by_input_name_[input.name] = declared);
+    if (!input.is_constant) {
+      by_input_name_[input.name] = declared;
+      graph_.inputs.push_back(declared);
+    }
     out_.signature.inputs.push_back(std::move(input));
   }
 
@@ -193,7 +202,7 @@ class ProgramReader {
       overwritten.insert(aliases.group(symbol_of(targets[i])));
     }
     for (size_t i = 0; i < specs.size(); ++i) {
-      // A result that is still a view of an old value is copied before that is overwritten.
+      // A result that is a view of a mutated input must be copied before that input is overwritten.
       if (declared[i].is<Tensor>() && overwritten.contains(aliases.group(symbol_of(declared[i]))))
         declared[i] = emit(op_clone::op, {{"", declared[i]}});
     }
@@ -204,15 +213,17 @@ class ProgramReader {
       if (!targets[i].is_none()) emit(op_copy_::op, {{"", targets[i]}, {"", declared[i]}});
       if (!targets[i].is_none() || spec.name() == "token") continue;
       check(spec.name() == "user_output", "an output of kind '{}' is not supported", spec.name());
-      out_.signature.output_names.push_back(name_of(spec["arg"]));
-      out_.signature.output_sizes.push_back(declared[i].is<Tensor>() &&
-                                                    declared[i].get<Tensor>().impl_().dynamic_dims != 0
-                                                ? size_formulas(name_of(spec["arg"]))
-                                                : std::vector<std::string>());
+      const std::string name = name_of(spec["arg"]);
+      const bool has_dynamic_sizes =
+          declared[i].is<Tensor>() && declared[i].get<Tensor>().impl_().dynamic_dims != 0;
+      out_.signature.output_names.push_back(name);
+      out_.signature.output_sizes.push_back(has_dynamic_sizes ? size_formulas(name)
+                                                              : std::vector<std::string>());
       graph_.outputs.push_back(declared[i]);
     }
   }
 
+  // Returns SymPy's text for each size of a tensor, or an empty string where the size is fixed.
   std::vector<std::string> size_formulas(const std::string& tensor) const {
     std::vector<std::string> formulas;
     const std::optional<Json> recorded = graph_json_["tensor_values"].find(tensor);
@@ -223,6 +234,7 @@ class ProgramReader {
     return formulas;
   }
 
+  // Appends a node whose result has the shape and dtype of its first argument.
   Tensor emit(const Op& op, std::initializer_list<Argument> arguments) {
     const auto& like = arguments.begin()->value.get<Tensor>();
     graph_.nodes.push_back(
@@ -230,10 +242,13 @@ class ProgramReader {
     return graph_.nodes.back().result();
   }
 
-  Json module_, graph_json_;
+  Json module_;
+  Json graph_json_;
   Exported& out_;
   Graph& graph_;
-  std::map<std::string, Value> by_weight_name_, by_input_name_;
+  // The graph's inputs, by the names that a mutation gives its target.
+  std::map<std::string, Value> by_weight_name_;
+  std::map<std::string, Value> by_input_name_;
 };
 
 void read_conditions(const Json& root, Exported& out) {

@@ -9,11 +9,12 @@
 namespace taper::detail {
 namespace {
 
-class Weights {
+// The tensors of an archive, by their names in the model.
+class ArchiveWeights {
  public:
-  Weights(ZipReader& zip, Exported& out) : zip_(zip), out_(out) {}
+  ArchiveWeights(ZipReader& zip, Exported& out) : zip_(zip), out_(out) {}
 
-  // Up to PyTorch 2.8.
+  // Up to PyTorch 2.8, the weights are a torch.save file inside the archive.
   void add_pickled(const std::string& entry) {
     if (!zip_.has(entry)) return;
     const Bytes bytes = zip_.read_payload(entry);
@@ -26,7 +27,8 @@ class Weights {
     }
   }
 
-  // From PyTorch 2.9 on, each payload is a whole storage, and a config gives the views of it.
+  // From PyTorch 2.9 on, each storage is an entry of its own, and a JSON file describes the tensors over
+  // them.
   void add_raw(const std::string& folder, const std::string& config) {
     if (!zip_.has(folder + config)) return;
     const JsonDocument document(zip_.read(folder + config).text());
@@ -64,12 +66,15 @@ class Weights {
   std::map<std::string, Tensor> tensors_;
 };
 
+// Returns the name of the program to read. `wanted` is the user's choice, or empty.
 std::string choose_model(const std::vector<std::string>& entries, const std::string& wanted) {
   std::vector<std::string> models;
   bool compiled = false;
   for (const std::string& name : entries) {
-    if (name.starts_with("models/") && name.ends_with(".json"))
-      models.push_back(name.substr(7, name.size() - 12));
+    constexpr std::string_view kFolder = "models/";
+    constexpr std::string_view kExtension = ".json";
+    if (name.starts_with(kFolder) && name.ends_with(kExtension))
+      models.push_back(name.substr(kFolder.size(), name.size() - kFolder.size() - kExtension.size()));
     compiled = compiled || name.starts_with("data/aotinductor/");
   }
   check(!models.empty() || !compiled,
@@ -97,26 +102,26 @@ std::string choose_model(const std::vector<std::string>& entries, const std::str
 }
 
 // The names of a program's entries, which differ between PyTorch's releases.
-struct Entries {
+struct EntryNames {
   std::string model;  // Empty up to PyTorch 2.7.
   std::string graph = "serialized_exported_program.json";
   std::string samples = "serialized_example_inputs.pt";
   std::string extra = "extra_files/";
 };
 
-Entries find_entries(ZipReader& zip, const std::string& model) {
+EntryNames find_entries(ZipReader& zip, const std::string& model) {
   if (zip.enter_folder_of("archive_format")) {
     check(!zip.has("byteorder") || zip.read("byteorder").text() == "little",
           "the archive was written on a big-endian machine");
     const std::string name = choose_model(zip.names(), model);
     return {name, "models/" + name + ".json", "data/sample_inputs/" + name + ".pt", "extra/"};
   }
-  if (!zip.enter_folder_of(Entries().graph)) refuse_other_zip(zip);
-  choose_model({"models/model.json"}, model);
+  if (!zip.enter_folder_of(EntryNames().graph)) refuse_other_zip(zip);
+  choose_model({"models/model.json"}, model);  // An old archive holds one program, which is named "model".
   return {};
 }
 
-// The leaves of the example, if it can be read.
+// Returns the example inputs, one for each input of the signature, or nothing if they cannot be read.
 std::optional<Values> read_samples(const Exported& model) {
   try {
     Values leaves;
@@ -128,16 +133,22 @@ std::optional<Values> read_samples(const Exported& model) {
   }
 }
 
-// An export that was given one tensor for two inputs reads only one of them, wherever the model read either.
+// If export was given one tensor for two inputs, the graph reads only one of them wherever the model read
+// either. Such inputs are recorded as twins, so that a call which gives them different values is refused.
 void find_twin_inputs(Exported& model) {
   std::vector<bool> is_read(model.graph.symbol_count());
   const auto note = [&](Symbol symbol) { is_read[symbol] = true; };
   for (const Node& node : model.graph.nodes) for_symbols(node.inputs, note);
   for_symbols(model.graph.outputs, note);
   const std::vector<Signature::Input>& inputs = model.signature.inputs;
-  std::vector<size_t> read, unread;
+  std::vector<size_t> read;
+  std::vector<size_t> unread;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].example.is<Tensor>()) (is_read[symbol_of(inputs[i].example)] ? read : unread).push_back(i);
+    if (!inputs[i].example.is<Tensor>()) continue;
+    if (is_read[symbol_of(inputs[i].example)])
+      read.push_back(i);
+    else
+      unread.push_back(i);
   }
   if (unread.empty() || read.empty()) return;
   const std::optional<Values> samples = read_samples(model);
@@ -157,7 +168,7 @@ void find_twin_inputs(Exported& model) {
   }
 }
 
-void read_contents(ZipReader& zip, const Entries& entries, FindWeight find_weight, Exported& out) {
+void read_contents(ZipReader& zip, const EntryNames& entries, FindWeight find_weight, Exported& out) {
   {
     const JsonDocument document(zip.read(entries.graph).text());
     read_program(document.root(), find_weight, out);
@@ -182,10 +193,10 @@ void read_contents(ZipReader& zip, const Entries& entries, FindWeight find_weigh
 Exported read_pt2(const Bytes& bytes, const std::string& model) {
   check(is_zip(bytes), "this is not a .pt2 archive: {}", describe_foreign_file(bytes));
   ZipReader zip(bytes);
-  const Entries entries = find_entries(zip, model);
+  const EntryNames entries = find_entries(zip, model);
   Exported out;
   out.archive = bytes.unverified();
-  Weights weights(zip, out);
+  ArchiveWeights weights(zip, out);
   if (entries.model.empty()) {
     weights.add_pickled("serialized_state_dict.pt");
     weights.add_pickled("serialized_constants.pt");
@@ -196,7 +207,8 @@ Exported read_pt2(const Bytes& bytes, const std::string& model) {
     }
   }
   read_contents(zip, entries, [&](const std::string& name) { return weights.find(name); }, out);
-  // The storages that no graph takes end here, and their entries are copied as they are.
+  // A storage that no graph reads is freed on return, so its entry must be forgotten. Saving copies that
+  // entry.
   std::set<const Storage*> taken;
   for (const Weight& weight : out.weights) taken.insert(storage_of(weight.tensor));
   std::erase_if(out.payloads, [&](const auto& payload) { return !taken.contains(payload.first); });

@@ -1,8 +1,16 @@
 // The numbers, dtypes and shapes in a .pt2 file's JSON.
-#include "formats/dtypes.h"
-#include "formats/pt2/pt2.h"
+#include "base/dtype_names.h"
+#include "formats/pt2/json_readers.h"
 
 namespace taper::detail {
+namespace {
+
+void check_is_strided(const Json& layout) {
+  constexpr int64_t kStrided = 7;  // In the archive's numbering.
+  check(layout.integer() == kStrided, "sparse and other non-strided tensors are not supported");
+}
+
+}  // namespace
 
 std::optional<Scalar> read_example(const Json& number) {
   const Json choice = number.choice();
@@ -22,14 +30,15 @@ std::optional<Shape> read_examples(const Json& list) {
 }
 
 DType read_dtype(const Json& code) {
-  const auto* row = std::ranges::find(kDTypeNames, code.integer(), &DTypeNames::pt2);
-  check(row != std::end(kDTypeNames), "dtype {} of the archive's numbering is not supported{}",
-        code.integer(), code.integer() >= 29 && code.integer() <= 33 ? ": it is a float8 type" : "");
-  return row->dtype;
+  const std::optional<DType> dtype = find_dtype(&DTypeNames::pt2, code.integer());
+  const bool is_float8 = code.integer() >= 29 && code.integer() <= 33;
+  check(dtype.has_value(), "dtype {} of the archive's numbering is not supported{}", code.integer(),
+        is_float8 ? ": it is a float8 type" : "");
+  return *dtype;
 }
 
 Spec read_spec(const Json& meta) {
-  check(meta["layout"].integer() == 7, "sparse and other non-strided tensors are not supported");
+  check_is_strided(meta["layout"]);
   Spec spec{{}, read_dtype(meta["dtype"]), read_examples(meta["strides"]).value_or(Shape())};
   for (const Json& size : meta["sizes"].items())
     spec.shape.push_back(read_example(size).value_or(kUnknownSize).to<int64_t>());
@@ -45,9 +54,9 @@ Value read_literal(const Json& choice) {
   if (tag == "as_bool") return choice.boolean();
   if (tag == "as_string") return choice.string();
   if (tag == "as_scalar_type") return read_dtype(choice);
-  if (tag == "as_device") return Device();  // Whatever was on a GPU runs here.
+  if (tag == "as_device") return Device();  // Loading decides the device, and not the export.
   if (tag == "as_layout") {
-    check(choice.integer() == 7, "sparse and other non-strided tensors are not supported");
+    check_is_strided(choice);
     return Layout::strided;
   }
   if (tag == "as_memory_format") {
@@ -65,7 +74,7 @@ Value read_literal(const Json& choice) {
         "arguments of kind '{}' are not supported", tag);
   Shape list;
   for (const Json& item : choice.items())
-    list.push_back(tag == "as_ints" ? item.integer() : item.boolean() ? 1 : 0);
+    list.push_back(tag == "as_ints" ? item.integer() : int64_t{item.boolean()});
   return list;
 }
 

@@ -1,4 +1,4 @@
-// Saving a program: the archive that it came from, with other weights.
+// Saving a program as .pt2. The archive that it came from is copied, with new contents for the weights.
 #include <zlib.h>
 
 #include "base/optional_parts.h"
@@ -11,8 +11,9 @@
 namespace taper::detail {
 namespace {
 
-// By the name of an entry. Up to PyTorch 2.8 that is an archive itself, and the second name is of one in it.
-using Contents = std::map<std::string, std::map<std::string, std::string_view>>;
+// New contents, by an entry's name and an inner name. Up to PyTorch 2.8 the entry of the weights is an
+// archive itself, and the inner name is of an entry in that archive. Otherwise the inner name is empty.
+using NewContents = std::map<std::string, std::map<std::string, std::string_view>>;
 
 bool is_program_json(const std::string& name) {
   return (name.starts_with("models/") && name.ends_with(".json")) ||
@@ -23,7 +24,7 @@ bool is_example(const std::string& name) {
   return name.starts_with("data/sample_inputs/") || name == "serialized_example_inputs.pt";
 }
 
-// Whether each storage is all shown by one of its tensors.
+// Whether each storage has a tensor that covers all of it.
 bool shows_all_of_its_storages(const TorchFile& file) {
   std::map<const Storage*, bool> is_shown;
   for (const auto& [name, value] : file.leaves) {
@@ -38,8 +39,9 @@ bool shows_all_of_its_storages(const TorchFile& file) {
   return std::ranges::all_of(is_shown, [](const auto& entry) { return entry.second; });
 }
 
-// `is_trusted` says that taper.export made the archive, from copies of the example.
-void copy_entries(ZipReader& from, const std::string& folder, const Contents& contents, bool is_trusted,
+// Copies an archive into `folder` of a new one. `is_trusted` says that taper.export made the archive, so that
+// its example inputs are already copies, and not views of larger tensors.
+void copy_entries(ZipReader& from, const std::string& folder, const NewContents& contents, bool is_trusted,
                   ByteSink& file) {
   ZipWriter to(file);
   for (const std::string& name : from.names()) {
@@ -48,14 +50,16 @@ void copy_entries(ZipReader& from, const std::string& folder, const Contents& co
       const Bytes entry = from.read(name);
       if (is_program_json(name) || name.ends_with(kTrainingGraphFile))
         to.add(folder + name, {with_portable_tracebacks(entry.text())});
+      else if (is_example(name) && !is_trusted)
+        to.add(folder + name, {own_elements_only(entry).text()});
       else
-        to.add(folder + name, {(is_example(name) && !is_trusted ? own_elements_only(entry) : entry).text()});
+        to.add(folder + name, {entry.text()});
     } else if (changed->second.contains("")) {
       to.add(folder + name, {changed->second.at("")});
     } else {
       ZipReader inner(from.read_payload(name));
       inner.enter_folder_of("data.pkl");
-      Contents storages;
+      NewContents storages;
       for (const auto& [key, data] : changed->second) storages[key][""] = data;
       MemorySink nested;
       copy_entries(inner, "archive/", storages, is_trusted, nested);
@@ -65,7 +69,7 @@ void copy_entries(ZipReader& from, const std::string& folder, const Contents& co
   to.finish();
 }
 
-void write_with(const Bytes& archive, Contents contents,
+void write_with(const Bytes& archive, NewContents contents,
                 const std::map<std::string, std::string>& extra_files, ByteSink& file) {
   ZipReader zip(archive);
   const bool has_folder = zip.enter_folder_of("archive_format");
@@ -97,14 +101,14 @@ Bytes inflated_archive(const Exported& model) {
   if (model.deflated_archive_size == 0) return model.archive;
   check_limit(Limit::unpacked_bytes, model.deflated_archive_size,
               "the archive in the file unpacks to more than {} bytes");
+  // Deflate cannot compress by anything near 2048, so such a size is refused before it is allocated.
   check(model.deflated_archive_size > 0 && model.deflated_archive_size / 2048 <= model.archive.size,
         "the archive in the file is damaged");
   Bytes whole = Bytes::allocate(model.deflated_archive_size);
   uLongf size = whole.size;
-  check(uncompress(reinterpret_cast<Bytef*>(whole.data), &size,
-                   reinterpret_cast<const Bytef*>(model.archive.data), model.archive.size) == Z_OK &&
-            std::cmp_equal(size, whole.size),
-        "the archive in the file is damaged");
+  const int status = uncompress(reinterpret_cast<Bytef*>(whole.data), &size,
+                                reinterpret_cast<const Bytef*>(model.archive.data), model.archive.size);
+  check(status == Z_OK && std::cmp_equal(size, whole.size), "the archive in the file is damaged");
   return whole;
 }
 
@@ -114,15 +118,15 @@ std::pair<Bytes, int64_t> deflate_without_weights(const Exported& model) {
   ZipReader zip(archive);
   zip.enter_folder_of("archive_format");
   if (std::ranges::count_if(zip.names(), is_program_json) > 1) return {};
-  Contents empty;
-  for (const auto& [storage, place] : model.payloads) empty[place.first][place.second] = "";
+  NewContents empty;
+  for (const auto& [storage, names] : model.payloads) empty[names.first][names.second] = "";
   MemorySink whole;
   write_with(archive, empty, {}, whole);
   uLongf size = compressBound(whole.text.size());
   const Bytes deflated = Bytes::allocate(static_cast<int64_t>(size));
-  check(compress(reinterpret_cast<Bytef*>(deflated.data), &size,
-                 reinterpret_cast<const Bytef*>(whole.text.data()), whole.text.size()) == Z_OK,
-        "the archive cannot be compressed");
+  const int status = compress(reinterpret_cast<Bytef*>(deflated.data), &size,
+                              reinterpret_cast<const Bytef*>(whole.text.data()), whole.text.size());
+  check(status == Z_OK, "the archive cannot be compressed");
   return {deflated.slice(0, static_cast<int64_t>(size)), std::ssize(whole.text)};
 }
 
@@ -132,7 +136,7 @@ void write_pt2(const Exported& model, const TensorList& weights, ByteSink& file,
   check(model.archive.size > 0 && std::ranges::all_of(model.weights, has_entry),
         "the program was quantized, or packed from an archive of several, and so has no .pt2 form. Save it "
         "as .taper");
-  Contents contents;
+  NewContents contents;
   for (size_t i = 0; i < weights.size(); ++i) {
     const auto& [entry, inner] = model.payloads.at(storage_of(model.weights[i].tensor));
     const Storage& storage = *storage_of(weights[i]);

@@ -1,14 +1,15 @@
-// NumPy's .npy, a Python dict as text and then the data, and .npz, a zip archive of those.
+// NumPy's formats. A .npy file is six magic bytes, two of version, the header's length, a header that is a
+// Python dict as text, and then the data. A .npz file is a zip archive of .npy files.
 #include <charconv>
 
+#include "base/dtype_names.h"
 #include "core/promotion.h"
-#include "formats/dtypes.h"
 #include "formats/tensors/tensor_files.h"
 
 namespace taper::detail {
 namespace {
 
-// The header from the value of `key` on.
+// Returns the rest of the header, from the value of `key` on.
 std::string_view field(std::string_view header, const std::string& key) {
   const size_t start =
       header.find_first_not_of("'\": ", std::min(header.find(key), header.size()) + key.size());
@@ -20,12 +21,14 @@ Shape parse_shape(std::string_view text) {
   check(text.starts_with('(') && text.find(')') != std::string_view::npos,
         "the .npy header has a broken shape");
   Shape shape;
-  for (size_t i = 1; text[i = text.find_first_not_of(" ,L", i)] != ')';) {
+  constexpr std::string_view kSeparators = " ,L";  // Python 2 wrote an L after a long integer.
+  size_t i = text.find_first_not_of(kSeparators, 1);
+  while (text[i] != ')') {
     int64_t size = 0;
     const auto [end, error] = std::from_chars(text.data() + i, text.data() + text.size(), size);
     check(error == std::errc(), "the .npy header has a broken shape");
     shape.push_back(size);
-    i = end - text.data();
+    i = text.find_first_not_of(kSeparators, end - text.data());
   }
   return shape;
 }
@@ -36,7 +39,9 @@ std::string header_of(const Tensor& t) {
   std::string text =
       format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
              itemsize(t.dtype()) == 1 ? "|" : "<", code, join(t.shape()), t.dim() == 1 ? "," : "");
-  text.resize(round_up(std::ssize(text) + 11, 64) - 11, ' ');
+  // The data starts at a multiple of 64 bytes, counting the ten bytes before the header and its newline.
+  constexpr int64_t kOverhead = 11;
+  text.resize(round_up(std::ssize(text) + kOverhead, 64) - kOverhead, ' ');
   text += '\n';
   return std::string("\x93NUMPY\x01") + '\0' + static_cast<char>(text.size() & 0xFF) +
          static_cast<char>(text.size() >> 8) + text;
@@ -46,7 +51,7 @@ std::string header_of(const Tensor& t) {
 
 Tensor read_npy(const Bytes& bytes) {
   check(is_npy(bytes), "this is not a .npy file");
-  const bool short_length = bytes.number<uint8_t>(6) == 1;
+  const bool short_length = bytes.number<uint8_t>(6) == 1;  // Only version 1 has a 16-bit length.
   const Bytes header =
       short_length ? bytes.slice(10, bytes.number<uint16_t>(8)) : bytes.slice(12, bytes.number<uint32_t>(8));
   std::string_view code = field(header.text(), "descr");
@@ -68,9 +73,10 @@ Tensor numpy_array(std::string_view code, const Shape& shape, bool fortran_order
     std::ranges::reverse(order);
     spec.strides = dense_strides(shape, order);
   }
-  if (code[0] == '>') {
+  if (code[0] == '>') {  // The data is big-endian.
     elements = Bytes::allocate(elements.size);
-    for (int64_t i = 0, width = itemsize(real_type(spec.dtype)); i < elements.size; i += width)
+    const int64_t width = itemsize(real_type(spec.dtype));
+    for (int64_t i = 0; i < elements.size; i += width)
       std::reverse_copy(data.data + i, data.data + i + width, elements.data + i);
   }
   return make_tensor(storage_over(elements, spec.dtype), spec);

@@ -1,6 +1,7 @@
-// Safetensors: an 8-byte length, a JSON header, and row-major data.
+// Reading and writing safetensors. A file is the header's length in 8 bytes, a JSON header that gives each
+// tensor's dtype, shape and range of bytes, and then the row-major data.
+#include "base/dtype_names.h"
 #include "formats/containers/json.h"
-#include "formats/dtypes.h"
 #include "formats/tensors/tensor_files.h"
 
 namespace taper::detail {
@@ -50,7 +51,10 @@ void write_safetensors(const TensorDict& tensors, AtomicFile& file) {
                            [](const auto* item) { return itemsize(item->second.dtype()); });
   std::map<std::string_view, int64_t> starts;
   int64_t end = 0;
-  for (const auto* item : by_width) starts[item->first] = std::exchange(end, end + nbytes(item->second));
+  for (const auto* item : by_width) {
+    starts[item->first] = end;
+    end += nbytes(item->second);
+  }
 
   std::vector<std::string> entries;
   for (const auto& [name, t] : tensors) {

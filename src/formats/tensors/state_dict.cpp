@@ -8,7 +8,8 @@
 namespace taper::detail {
 namespace {
 
-// Rounding to a narrower float is what users expect. Cutting off fractions or imaginary parts is not.
+// Whether `source` may be converted to `dtype`. Users expect rounding to a lower precision, but not the loss
+// of fractions or imaginary parts.
 bool fits_dtype(const Tensor& source, DType dtype) {
   if (source.dtype() == dtype || is_complex(dtype)) return true;
   if (is_complex(source.dtype())) return false;
@@ -28,13 +29,17 @@ IncompatibleKeys copy_state_dict(const TensorDict& own, const TensorDict& state,
     if (!state.contains(name)) {
       keys.missing_keys.push_back(name);
       if (strict) problems.push_back(format("'{}' is missing", name));
-    } else if (const Tensor& source = state.at(name); source.shape() != target.shape() || is_meta(source)) {
+      continue;
+    }
+    const Tensor& source = state.at(name);
+    if (source.shape() != target.shape() || is_meta(source)) {
       problems.push_back(
           format("'{}' must hold data of shape {}, not {}", name, target.shape(), source.shape()));
     } else if (!fits_dtype(source, target.dtype())) {
-      problems.push_back(format(
-          "'{}' is {}, which cannot hold these {} values{}", name, target.dtype(), source.dtype(),
-          itemsize(target.dtype()) == 1 ? ". Load them into the float model, and quantize that again" : ""));
+      const bool may_be_quantized = itemsize(target.dtype()) == 1;
+      const char* cure = may_be_quantized ? ". Load them into the float model, and quantize that again" : "";
+      problems.push_back(format("'{}' is {}, which cannot hold these {} values{}", name, target.dtype(),
+                                source.dtype(), cure));
     } else {
       about(name, [&] { check_can_write(target); });
       copies.emplace_back(target, source);

@@ -5,7 +5,8 @@
 
 namespace taper::detail {
 
-// Copies the values in, or on any mismatch changes nothing. With `strict` the names must be the same.
+// Copies each tensor of `state` into the tensor of `own` that has its name. On any mismatch it throws, and
+// changes nothing. With `strict`, both must have the same names.
 IncompatibleKeys copy_state_dict(const TensorDict& own, const TensorDict& state, bool strict);
 
 }  // namespace taper::detail

@@ -9,6 +9,12 @@ namespace taper {
 namespace detail {
 namespace {
 
+// The first bytes of the compressed files that a user may forget to unpack.
+constexpr std::pair<std::string_view, const char*> kCompressors[] = {
+  {"\x1f\x8b", "gzip"},         {"BZh", "bzip2"},        {"\3757zXZ", "xz"},
+  {"\x28\xb5\x2f\xfd", "zstd"}, {"7z\xbc\xaf", "7-Zip"}, {"Rar!", "RAR"},
+};
+
 TensorDict tensors_of(const TorchFile& file) {
   TensorDict tensors;
   for (const auto& [name, value] : file.leaves) {
@@ -19,7 +25,7 @@ TensorDict tensors_of(const TorchFile& file) {
   return tensors;
 }
 
-std::string beside(const std::string& path, const std::string& name) {
+std::string sibling_path(const std::string& path, const std::string& name) {
   return path.substr(0, path.rfind('/') + 1) + name;
 }
 
@@ -41,7 +47,7 @@ std::vector<std::string> shards_of(const std::string& path) {
   if (!is_shard_index(bytes)) return paths;
   const auto list = [&] { return shard_names(bytes); };
   for (const std::string& name : if_built<(kLoadsPt || kLoadsSafetensors)>("sharded files", list))
-    paths.push_back(beside(path, name));
+    paths.push_back(sibling_path(path, name));
   return paths;
 }
 
@@ -53,14 +59,14 @@ void check_tensor_file_name(const std::string& path) {
 }
 
 TensorDict read_tensors(const Bytes& bytes, bool needs_checksums) {
-  if (is_npy(bytes) || is_legacy_torch_file(bytes) || is_safetensors(bytes)) {
+  if (is_npy(bytes) || is_legacy_torch_file(bytes) || is_safetensors(bytes))
     check_has_checksums(!needs_checksums);
-    if (is_npy(bytes))
-      return {{"tensor", if_built<kLoadsNpy>(".npy files", [&] { return read_npy(bytes); })}};
-    return is_legacy_torch_file(bytes)
-               ? if_built<kLoadsPt>(".pt files", [&] { return tensors_of(read_torch_file(bytes)); })
-               : if_built<kLoadsSafetensors>(".safetensors files", [&] { return read_safetensors(bytes); });
-  }
+  if (is_npy(bytes)) return {{"tensor", if_built<kLoadsNpy>(".npy files", [&] { return read_npy(bytes); })}};
+  if (is_legacy_torch_file(bytes))
+    return if_built<kLoadsPt>(".pt files", [&] { return tensors_of(read_torch_file(bytes)); });
+  if (is_safetensors(bytes))
+    return if_built<kLoadsSafetensors>(".safetensors files", [&] { return read_safetensors(bytes); });
+
   constexpr const char* kProgram =
       "this is an exported program, not a file of tensors. Open it with load(), and take its state_dict()";
   check(!is_packed_file(bytes), kProgram);
@@ -90,20 +96,13 @@ std::string describe_foreign_file(const Bytes& bytes) {
   }
   if (text.starts_with("<")) return "it looks like a web page, so the download probably failed";
   if (text.starts_with("GGUF")) return "it is a GGUF file. Export the model with torch.export.save";
-  using Packer = std::pair<std::string_view, const char*>;
-  for (const auto& [magic, name] : {Packer{"\x1f\x8b", "gzip"},
-                                    {"BZh", "bzip2"},
-                                    {"\xfd"
-                                     "7zXZ",
-                                     "xz"},
-                                    {"\x28\xb5\x2f\xfd", "zstd"},
-                                    {"7z\xbc\xaf", "7-Zip"},
-                                    {"Rar!", "RAR"}}) {
+  for (const auto& [magic, name] : kCompressors) {
     if (text.starts_with(magic)) return format("it is compressed with {}. Unpack it first", name);
   }
   if (text.size() > 262 && text.substr(257, 5) == "ustar")
     return "it is a tar archive. Unpack it, or if an early PyTorch saved it, have a later one load and save "
            "it again";
+  // An ONNX model starts with protobuf's tags for its version and its producer's name.
   if (text.size() > 2 && text[0] == 0x08 && text[2] == 0x12)
     return "it looks like an ONNX model. Export the model with torch.export.save";
   if (text.starts_with("\x80"))
@@ -125,7 +124,7 @@ std::string describe_foreign_zip(const ZipReader& zip) {
 
 Tensor& TensorDict::operator[](std::string_view name) {
   if (const auto place = places_.find(name); place != places_.end()) return items_[place->second].second;
-  // In this order, running out of memory leaves no place without its item.
+  // The item is added first, so that running out of memory leaves no index without an item.
   items_.emplace_back(name, Tensor());
   places_.emplace(name, items_.size() - 1);
   return items_.back().second;
@@ -144,7 +143,7 @@ TensorDict load_tensors(const std::string& path, bool mmap, bool verify) {
     const Bytes bytes = open_data_file(path, mmap, verify);
     if (!is_shard_index(bytes)) return read_tensors(bytes, verify);
     const auto open = [&](const std::string& name) {
-      return read_tensors(open_data_file(beside(path, name), mmap, verify), verify);
+      return read_tensors(open_data_file(sibling_path(path, name), mmap, verify), verify);
     };
     return if_built<(kLoadsPt || kLoadsSafetensors)>("sharded files",
                                                      [&] { return read_shards(bytes, open); });
@@ -167,10 +166,10 @@ void save_tensors(const TensorDict& tensors, const std::string& path) {
       if_built<kLoadsPt>(".pt files", [&] { write_torch_file(tensors, file); });
     else if (extension == ".safetensors")
       if_built<kLoadsSafetensors>(".safetensors files", [&] { write_safetensors(tensors, file); });
+    else if (extension == ".npy")
+      if_built<kLoadsNpy>("NumPy's files", [&] { write_npy(tensors.begin()->second, file); });
     else
-      if_built<kLoadsNpy>("NumPy's files", [&] {
-        extension == ".npy" ? write_npy(tensors.begin()->second, file) : write_npz(tensors, file);
-      });
+      if_built<kLoadsNpy>("NumPy's files", [&] { write_npz(tensors, file); });
     file.commit();
   });
 }
