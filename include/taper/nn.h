@@ -20,22 +20,31 @@ namespace taper::nn {
 
 // Each initializer fills a tensor in place, without recording a gradient, and returns the tensor.
 namespace init {
+// Returns the factor on the standard deviation that suits a nonlinearity. `param` is leaky_relu's slope.
 double calculate_gain(std::string_view nonlinearity, std::optional<double> param = {});
+// Fills with one value.
 Tensor constant_(const Tensor& tensor, double val);
+// Draws uniformly from `a` to `b`.
 Tensor uniform_(const Tensor& tensor, double a = 0, double b = 1,
                 const std::optional<Generator>& generator = {});
+// Draws from a normal distribution.
 Tensor normal_(const Tensor& tensor, double mean = 0, double std = 1,
                const std::optional<Generator>& generator = {});
+// Draws from a normal distribution, within the range from `a` to `b`.
 Tensor trunc_normal_(const Tensor& tensor, double mean = 0, double std = 1, double a = -2, double b = 2,
                      const std::optional<Generator>& generator = {});
+// These draw with the standard deviation gain * sqrt(2 / (fan_in + fan_out)).
 Tensor xavier_uniform_(const Tensor& tensor, double gain = 1, const std::optional<Generator>& generator = {});
 Tensor xavier_normal_(const Tensor& tensor, double gain = 1, const std::optional<Generator>& generator = {});
+// These draw with the standard deviation gain / sqrt(fan), where `mode` chooses the fan. `a` is leaky_relu's
+// slope.
 Tensor kaiming_uniform_(const Tensor& tensor, double a = 0, std::string_view mode = "fan_in",
                         std::string_view nonlinearity = "leaky_relu",
                         const std::optional<Generator>& generator = {});
 Tensor kaiming_normal_(const Tensor& tensor, double a = 0, std::string_view mode = "fan_in",
                        std::string_view nonlinearity = "leaky_relu",
                        const std::optional<Generator>& generator = {});
+// Makes the rows orthogonal, or the columns if there are fewer of those.
 Tensor orthogonal_(const Tensor& tensor, double gain = 1, const std::optional<Generator>& generator = {});
 }  // namespace init
 
@@ -43,6 +52,7 @@ namespace utils {
 // Scales the gradients so that their joint norm is at most `max_norm`, and returns the norm from before.
 Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double norm_type = 2,
                        bool error_if_nonfinite = false);
+// Clamps each element of the gradients to within `clip_value` of zero.
 void clip_grad_value_(const TensorList& parameters, double clip_value);
 }  // namespace utils
 

@@ -32,7 +32,8 @@ NOT_PROMISED = {
         r"taper::(EllipsisType|Index::value|SizeList|Size::value|Scalar::is_\w+|Device::is_gpu)",
         # How layers take their arguments, and how a DataLoader makes its batches.
         r"taper::nn::(Argument|Layer|Module::(call|set_forward))",
-        r"taper::nn::(AffineLayer|NoOptions|\w+Nd|\w+::(kName|kInputs|build_|call_|set_forward_|own_tensor_))",
+        r"taper::nn::(AffineLayer|Padding|Placement|\w+(Options|Masks|Nd))",
+        r"taper::nn::\w+::(kName|kInputs|forward|weight|build_|call_)",
         r"taper::data::(DataLoader::Iterator|batch_indices)",
         # What the profiler's own reports are made from.
         r"taper::profiler::(Origin|Description::(origins|fused|output_shapes))",

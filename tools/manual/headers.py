@@ -190,12 +190,18 @@ def c_page() -> Page:
     return header_page(Page("c.md", "C API"), "c_api.h", "c", lambda name: True)
 
 
+def page_file(header: str) -> str:
+    return f"cpp/{header.removesuffix('.h').replace('/', '_')}.md"
+
+
 def cpp_pages() -> list[Page]:
     names = set(promised("c++"))
-    headers = sorted(path for path in (ROOT / "include/taper").glob("*.h") if path.name != "c_api.h")
+    folder = ROOT / "include/taper"
+    headers = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.h"))
     pages = [
-        header_page(Page(f"cpp/{path.stem}.md", f"taper/{path.name}"), path.name, "cpp", names.__contains__)
-        for path in headers
+        header_page(Page(page_file(name), f"taper/{name}"), name, "cpp", names.__contains__)
+        for name in headers
+        if name != "c_api.h"
     ]
     for page in pages:
         # A namespace is accounted for by its members.

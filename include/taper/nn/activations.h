@@ -11,60 +11,70 @@ struct InPlaceOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.optional("inplace", &inplace); }
 };
 
+// Computes max(x, 0).
 struct ReLU : Layer<ReLU, InPlaceOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "ReLU";
   Tensor forward(const Tensor& input) const;
 };
 
+// Clamps to the range from 0 to 6.
 struct ReLU6 : Layer<ReLU6, InPlaceOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "ReLU6";
   Tensor forward(const Tensor& input) const;
 };
 
+// The scaled exponential linear unit.
 struct SELU : Layer<SELU, InPlaceOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "SELU";
   Tensor forward(const Tensor& input) const;
 };
 
+// Computes x * sigmoid(x).
 struct SiLU : Layer<SiLU, InPlaceOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "SiLU";
   Tensor forward(const Tensor& input) const;
 };
 
+// Computes x * tanh(softplus(x)).
 struct Mish : Layer<Mish, InPlaceOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Mish";
   Tensor forward(const Tensor& input) const;
 };
 
+// Computes relu6(x + 3) / 6.
 struct Hardsigmoid : Layer<Hardsigmoid, InPlaceOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Hardsigmoid";
   Tensor forward(const Tensor& input) const;
 };
 
+// Computes x * hardsigmoid(x).
 struct Hardswish : Layer<Hardswish, InPlaceOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Hardswish";
   Tensor forward(const Tensor& input) const;
 };
 
+// Computes 1 / (1 + exp(-x)).
 struct Sigmoid : Layer<Sigmoid> {
   using Layer::Layer;
   static constexpr const char* kName = "Sigmoid";
   Tensor forward(const Tensor& input) const;
 };
 
+// Computes log(sigmoid(x)).
 struct LogSigmoid : Layer<LogSigmoid> {
   using Layer::Layer;
   static constexpr const char* kName = "LogSigmoid";
   Tensor forward(const Tensor& input) const;
 };
 
+// The hyperbolic tangent.
 struct Tanh : Layer<Tanh> {
   using Layer::Layer;
   static constexpr const char* kName = "Tanh";
@@ -80,6 +90,7 @@ struct LeakyReLUOptions {
   }
 };
 
+// Multiplies negative values by `negative_slope`.
 struct LeakyReLU : Layer<LeakyReLU, LeakyReLUOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "LeakyReLU";
@@ -95,6 +106,7 @@ struct PReLUOptions {
   }
 };
 
+// Multiplies negative values by a learned slope: one for all channels, or one for each.
 struct PReLU : Layer<PReLU, PReLUOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "PReLU";
@@ -112,12 +124,14 @@ struct ELUOptions {
   }
 };
 
+// Maps a negative x to alpha * (exp(x) - 1).
 struct ELU : Layer<ELU, ELUOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "ELU";
   Tensor forward(const Tensor& input) const;
 };
 
+// Maps a negative x to alpha * (exp(x / alpha) - 1).
 struct CELU : Layer<CELU, ELUOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "CELU";
@@ -130,6 +144,7 @@ struct GELUOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.optional("approximate", &approximate); }
 };
 
+// Multiplies x by the normal distribution function of x.
 struct GELU : Layer<GELU, GELUOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "GELU";
@@ -142,6 +157,7 @@ struct GLUOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.optional("dim", &dim); }
 };
 
+// Splits a dimension into halves a and b, and computes a * sigmoid(b).
 struct GLU : Layer<GLU, GLUOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "GLU";
@@ -158,6 +174,7 @@ struct HardtanhOptions {
   }
 };
 
+// Clamps to the range from `min_val` to `max_val`.
 struct Hardtanh : Layer<Hardtanh, HardtanhOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Hardtanh";
@@ -173,6 +190,7 @@ struct SoftplusOptions {
   }
 };
 
+// Computes log(1 + exp(beta * x)) / beta.
 struct Softplus : Layer<Softplus, SoftplusOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Softplus";
@@ -185,12 +203,14 @@ struct SoftmaxOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.required("dim", &dim); }
 };
 
+// Turns the values along `dim` into probabilities.
 struct Softmax : Layer<Softmax, SoftmaxOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Softmax";
   Tensor forward(const Tensor& input) const;
 };
 
+// Turns the values along `dim` into log probabilities.
 struct LogSoftmax : Layer<LogSoftmax, SoftmaxOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "LogSoftmax";

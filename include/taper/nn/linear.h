@@ -6,6 +6,7 @@
 
 namespace taper::nn {
 
+// Returns its input.
 struct Identity : Layer<Identity> {
   using Layer::Layer;
   static constexpr const char* kName = "Identity";
@@ -21,6 +22,7 @@ struct FlattenOptions {
   }
 };
 
+// Joins a range of dimensions into one.
 struct Flatten : Layer<Flatten, FlattenOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Flatten";
@@ -33,6 +35,7 @@ struct PixelShuffleOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.required("upscale_factor", &upscale_factor); }
 };
 
+// Rearranges channels into a larger image.
 struct PixelShuffle : Layer<PixelShuffle, PixelShuffleOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "PixelShuffle";
@@ -45,18 +48,21 @@ struct PadOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.required("padding", &padding); }
 };
 
+// Pads an image with zeros.
 struct ZeroPad2d : Layer<ZeroPad2d, PadOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "ZeroPad2d";
   Tensor forward(const Tensor& input) const;
 };
 
+// Pads an image with its mirror image.
 struct ReflectionPad2d : Layer<ReflectionPad2d, PadOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "ReflectionPad2d";
   Tensor forward(const Tensor& input) const;
 };
 
+// Pads an image by repeating its edges.
 struct ReplicationPad2d : Layer<ReplicationPad2d, PadOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "ReplicationPad2d";
@@ -75,6 +81,7 @@ struct LinearOptions {
   }
 };
 
+// Computes `input @ weight.T + bias`.
 struct Linear : AffineLayer<Linear, LinearOptions> {
   using AffineLayer::AffineLayer;
   static constexpr const char* kName = "Linear";
@@ -96,6 +103,7 @@ struct BilinearOptions {
   }
 };
 
+// Computes `input1 @ weight[k] @ input2 + bias[k]` for each output k.
 struct Bilinear : AffineLayer<Bilinear, BilinearOptions> {
   using AffineLayer::AffineLayer;
   static constexpr const char* kName = "Bilinear";
@@ -124,6 +132,7 @@ struct EmbeddingOptions {
   }
 };
 
+// Looks up rows of a table by their indices.
 struct Embedding : Layer<Embedding, EmbeddingOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Embedding";
@@ -163,6 +172,8 @@ struct ConvNd : AffineLayer<ConvNd<kDims>, ConvOptions> {
   Tensor forward(const Tensor& input) const;
   void build_(const Placement& placement) const;
 };
+
+// Convolutions over 1, 2 and 3 spatial dimensions.
 using Conv1d = ConvNd<1>;
 using Conv2d = ConvNd<2>;
 using Conv3d = ConvNd<3>;
@@ -201,6 +212,8 @@ struct ConvTransposeNd : AffineLayer<ConvTransposeNd<kDims>, ConvTransposeOption
   Tensor forward(const Tensor& input) const;
   void build_(const Placement& placement) const;
 };
+
+// Transposed convolutions over 1, 2 and 3 spatial dimensions.
 using ConvTranspose1d = ConvTransposeNd<1>;
 using ConvTranspose2d = ConvTransposeNd<2>;
 using ConvTranspose3d = ConvTransposeNd<3>;

@@ -11,6 +11,7 @@ struct LossOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.optional("reduction", &reduction); }
 };
 
+// The squared error.
 struct MSELoss : Layer<MSELoss, LossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "MSELoss";
@@ -18,6 +19,7 @@ struct MSELoss : Layer<MSELoss, LossOptions> {
   Tensor forward(const Tensor& input, const Tensor& target) const;
 };
 
+// The absolute error.
 struct L1Loss : Layer<L1Loss, LossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "L1Loss";
@@ -34,6 +36,7 @@ struct SmoothL1LossOptions {
   }
 };
 
+// The absolute error, made quadratic below `beta`.
 struct SmoothL1Loss : Layer<SmoothL1Loss, SmoothL1LossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "SmoothL1Loss";
@@ -50,6 +53,7 @@ struct HuberLossOptions {
   }
 };
 
+// Half the squared error, made linear above `delta`.
 struct HuberLoss : Layer<HuberLoss, HuberLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "HuberLoss";
@@ -71,6 +75,7 @@ struct CrossEntropyLossOptions {
   }
 };
 
+// The cross entropy of logits with class indices or class probabilities.
 struct CrossEntropyLoss : Layer<CrossEntropyLoss, CrossEntropyLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "CrossEntropyLoss";
@@ -91,6 +96,7 @@ struct NLLLossOptions {
   }
 };
 
+// The negative log likelihood of class indices, given log probabilities.
 struct NLLLoss : Layer<NLLLoss, NLLLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "NLLLoss";
@@ -108,6 +114,7 @@ struct BCELossOptions {
   }
 };
 
+// The binary cross entropy of probabilities.
 struct BCELoss : Layer<BCELoss, BCELossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "BCELoss";
@@ -126,6 +133,7 @@ struct BCEWithLogitsLossOptions {
   }
 };
 
+// The binary cross entropy of logits.
 struct BCEWithLogitsLoss : Layer<BCEWithLogitsLoss, BCEWithLogitsLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "BCEWithLogitsLoss";
@@ -143,6 +151,7 @@ struct KLDivLossOptions {
   }
 };
 
+// The Kullback-Leibler divergence. The input is log probabilities.
 struct KLDivLoss : Layer<KLDivLoss, KLDivLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "KLDivLoss";
@@ -159,6 +168,8 @@ struct MarginLossOptions {
   }
 };
 
+// Asks the first input to exceed the second by a margin where the target is 1, and the reverse where it is
+// -1.
 struct MarginRankingLoss : Layer<MarginRankingLoss, MarginLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "MarginRankingLoss";
@@ -166,6 +177,7 @@ struct MarginRankingLoss : Layer<MarginRankingLoss, MarginLossOptions> {
   Tensor forward(const Tensor& input1, const Tensor& input2, const Tensor& target) const;
 };
 
+// Asks two inputs to be similar where the target is 1, and dissimilar where it is -1.
 struct CosineEmbeddingLoss : Layer<CosineEmbeddingLoss, MarginLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "CosineEmbeddingLoss";
@@ -189,6 +201,7 @@ struct TripletMarginLossOptions {
   }
 };
 
+// Asks an anchor to be nearer to a positive example than to a negative one, by a margin.
 struct TripletMarginLoss : Layer<TripletMarginLoss, TripletMarginLossOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "TripletMarginLoss";
@@ -203,6 +216,7 @@ struct CosineSimilarityOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.optional("dim", &dim).optional("eps", &eps); }
 };
 
+// The cosine of the angle between two tensors along `dim`.
 struct CosineSimilarity : Layer<CosineSimilarity, CosineSimilarityOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "CosineSimilarity";

@@ -44,6 +44,7 @@ inline Argument arg(std::string name, Argument argument) {
 // A tree of named parameters, buffers and submodules. A Module is a handle: its copies are the same module.
 class Module {
  public:
+  // Makes a module with nothing in it.
   Module();
   // Wraps a loaded program, so that it can be a part of a larger model.
   Module(const Program& program);
@@ -75,17 +76,23 @@ class Module {
   Tensor get_parameter(std::string_view name) const { return named_parameters(false).at(name); }
   Tensor get_buffer(std::string_view name) const { return named_buffers(false).at(name); }
 
+  // These return the tensors of this module and of all modules in it. With `remove_duplicate`, a tied tensor
+  // appears under its first name only.
   TensorList parameters() const;
   TensorDict named_parameters(bool remove_duplicate = true) const;
   TensorDict named_buffers(bool remove_duplicate = true) const;
+  // Returns the parameters and persistent buffers, which share memory with the module.
   TensorDict state_dict() const;
   // Copies the values in. On any mismatch it throws, and changes nothing.
   void load_state_dict(const TensorDict& state, bool strict = true) const;
 
+  // These set and return the mode. A change reaches all submodules.
   const Module& train(bool mode = true) const;
   const Module& eval() const { return train(false); }
   bool training() const;
+  // Sets requires_grad on all parameters.
   const Module& requires_grad_(bool requires_grad = true) const;
+  // Removes the gradients of all parameters.
   void zero_grad() const;
   // Converts the floating-point parameters and buffers in place.
   const Module& to(DType dtype) const;
@@ -111,13 +118,17 @@ class Module {
 
 // Calls its submodules in order, each on the result of the one before. They are named "0", "1" and so on.
 struct Sequential : Module {
+  // These start with the given modules.
   explicit Sequential(const std::vector<Module>& modules = {});
   Sequential(std::initializer_list<Module> modules) : Sequential(std::vector(modules)) {}
+  // Adds a module at the end.
   void append(const Module& module) const;
-  // A negative index counts from the end.
+  // Returns a submodule. A negative index counts from the end.
   Module operator[](int64_t index) const;
+  // Returns the number of submodules.
   int64_t size() const;
 };
+// A list of submodules, for a model that calls them itself.
 using ModuleList = Sequential;
 
 }  // namespace taper::nn

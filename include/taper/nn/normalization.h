@@ -19,6 +19,7 @@ struct LayerNormOptions {
   }
 };
 
+// Normalizes the last dimensions to a mean of 0 and a variance of 1.
 struct LayerNorm : AffineLayer<LayerNorm, LayerNormOptions> {
   using AffineLayer::AffineLayer;
   static constexpr const char* kName = "LayerNorm";
@@ -38,6 +39,7 @@ struct RMSNormOptions {
   }
 };
 
+// Divides the last dimensions by their root mean square.
 struct RMSNorm : Layer<RMSNorm, RMSNormOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "RMSNorm";
@@ -62,6 +64,7 @@ struct GroupNormOptions {
   }
 };
 
+// Normalizes each group of channels in each example.
 struct GroupNorm : AffineLayer<GroupNorm, GroupNormOptions> {
   using AffineLayer::AffineLayer;
   static constexpr const char* kName = "GroupNorm";
@@ -95,6 +98,8 @@ struct BatchNormNd : AffineLayer<BatchNormNd<kDims>, BatchNormOptions> {
   Tensor forward(const Tensor& input) const;
   void build_(const Placement& placement) const;
 };
+
+// These normalize each channel over the batch, or in eval mode by its running statistics.
 using BatchNorm1d = BatchNormNd<1>;
 using BatchNorm2d = BatchNormNd<2>;
 using BatchNorm3d = BatchNormNd<3>;
@@ -125,6 +130,8 @@ struct InstanceNormNd : AffineLayer<InstanceNormNd<kDims>, InstanceNormOptions> 
   Tensor forward(const Tensor& input) const;
   void build_(const Placement& placement) const;
 };
+
+// These normalize each channel of each example.
 using InstanceNorm1d = InstanceNormNd<1>;
 using InstanceNorm2d = InstanceNormNd<2>;
 using InstanceNorm3d = InstanceNormNd<3>;
@@ -136,6 +143,7 @@ struct DropoutOptions {
   void declare_(detail::ArgumentBinder& binder) { binder.optional("p", &p).optional("inplace", &inplace); }
 };
 
+// In training mode, sets each element to 0 with probability `p`, and scales up the others.
 struct Dropout : Layer<Dropout, DropoutOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Dropout";
@@ -143,7 +151,6 @@ struct Dropout : Layer<Dropout, DropoutOptions> {
   void build_(const Placement& placement) const;
 };
 
-// Drops whole channels.
 template <int kDims>
 struct DropoutNd : Layer<DropoutNd<kDims>, DropoutOptions> {
   using Layer<DropoutNd<kDims>, DropoutOptions>::Layer;
@@ -151,10 +158,13 @@ struct DropoutNd : Layer<DropoutNd<kDims>, DropoutOptions> {
   Tensor forward(const Tensor& input) const;
   void build_(const Placement& placement) const;
 };
+
+// These are dropout of whole channels.
 using Dropout1d = DropoutNd<1>;
 using Dropout2d = DropoutNd<2>;
 using Dropout3d = DropoutNd<3>;
 
+// Dropout that keeps the mean and variance of SELU's results.
 struct AlphaDropout : Layer<AlphaDropout, DropoutOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "AlphaDropout";

@@ -30,6 +30,8 @@ struct MaxPoolNd : Layer<MaxPoolNd<kDims>, MaxPoolOptions> {
   static constexpr const char* kName = detail::name_for_dims(kDims, {"MaxPool1d", "MaxPool2d", "MaxPool3d"});
   TensorList forward(const Tensor& input) const;
 };
+
+// These take the maximum of each window. With `return_indices`, call() also gives the maxima's indices.
 using MaxPool1d = MaxPoolNd<1>;
 using MaxPool2d = MaxPoolNd<2>;
 using MaxPool3d = MaxPoolNd<3>;
@@ -59,6 +61,8 @@ struct AvgPoolNd : Layer<AvgPoolNd<kDims>, AvgPoolOptions> {
   Tensor forward(const Tensor& input) const;
   void build_(const Placement& placement) const;
 };
+
+// These take the mean of each window.
 using AvgPool1d = AvgPoolNd<1>;
 using AvgPool2d = AvgPoolNd<2>;
 using AvgPool3d = AvgPoolNd<3>;
@@ -76,6 +80,8 @@ struct AdaptiveAvgPoolNd : Layer<AdaptiveAvgPoolNd<kDims>, AdaptiveAvgPoolOption
       detail::name_for_dims(kDims, {"AdaptiveAvgPool1d", "AdaptiveAvgPool2d", "AdaptiveAvgPool3d"});
   Tensor forward(const Tensor& input) const;
 };
+
+// These take the means of windows that are sized to give `output_size`.
 using AdaptiveAvgPool1d = AdaptiveAvgPoolNd<1>;
 using AdaptiveAvgPool2d = AdaptiveAvgPoolNd<2>;
 using AdaptiveAvgPool3d = AdaptiveAvgPoolNd<3>;
@@ -97,6 +103,8 @@ struct AdaptiveMaxPoolNd : Layer<AdaptiveMaxPoolNd<kDims>, AdaptiveMaxPoolOption
       detail::name_for_dims(kDims, {"AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "AdaptiveMaxPool3d"});
   TensorList forward(const Tensor& input) const;
 };
+
+// These take the maxima of windows that are sized to give `output_size`.
 using AdaptiveMaxPool1d = AdaptiveMaxPoolNd<1>;
 using AdaptiveMaxPool2d = AdaptiveMaxPoolNd<2>;
 using AdaptiveMaxPool3d = AdaptiveMaxPoolNd<3>;

@@ -27,6 +27,7 @@ struct RNNOptions {
   }
 };
 
+// Elman's recurrent network.
 // The results are the output and the last hidden state.
 struct RNN : Layer<RNN, RNNOptions> {
   using Layer::Layer;
@@ -56,6 +57,7 @@ struct GRUOptions {
   }
 };
 
+// Layers of gated recurrent units.
 // The results are the output and the last hidden state.
 struct GRU : Layer<GRU, GRUOptions> {
   using Layer::Layer;
@@ -87,6 +89,7 @@ struct LSTMOptions {
   }
 };
 
+// Layers of long short-term memory.
 // `hx` holds the hidden state and the cell state. The results are the output and the last values of those
 // two.
 struct LSTM : Layer<LSTM, LSTMOptions> {
@@ -111,6 +114,7 @@ struct RNNCellOptions {
   }
 };
 
+// One time step of an RNN.
 struct RNNCell : Layer<RNNCell, RNNCellOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "RNNCell";
@@ -129,6 +133,7 @@ struct CellOptions {
   }
 };
 
+// One time step of a GRU.
 struct GRUCell : Layer<GRUCell, CellOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "GRUCell";
@@ -137,6 +142,7 @@ struct GRUCell : Layer<GRUCell, CellOptions> {
   TensorList call_(const std::vector<Argument>& arguments) const;
 };
 
+// One time step of an LSTM.
 // `hx` and the results each hold the hidden state and the cell state.
 struct LSTMCell : Layer<LSTMCell, CellOptions> {
   using Layer::Layer;

@@ -46,6 +46,7 @@ struct AttentionCallOptions {
   }
 };
 
+// Attention with several heads, between projections of its inputs and of its output.
 // The results are the output and the attention weights, which are undefined without `need_weights`.
 struct MultiheadAttention : Layer<MultiheadAttention, MultiheadAttentionOptions> {
   using Layer::Layer;
@@ -110,6 +111,7 @@ struct DecoderMasks {
   }
 };
 
+// Self-attention, and then a feed-forward network.
 // A submodule that is added under the name "activation" takes the place of that option, here and in the
 // decoder layer.
 struct TransformerEncoderLayer : Layer<TransformerEncoderLayer, TransformerLayerOptions> {
@@ -120,6 +122,7 @@ struct TransformerEncoderLayer : Layer<TransformerEncoderLayer, TransformerLayer
   TensorList call_(const std::vector<Argument>& arguments) const;
 };
 
+// Self-attention, attention to the encoder's output, and then a feed-forward network.
 struct TransformerDecoderLayer : Layer<TransformerDecoderLayer, TransformerLayerOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "TransformerDecoderLayer";
@@ -196,6 +199,7 @@ struct TransformerMasks {
   }
 };
 
+// An encoder and a decoder.
 struct Transformer : Layer<Transformer, TransformerOptions> {
   using Layer::Layer;
   static constexpr const char* kName = "Transformer";
