@@ -4,7 +4,7 @@
 namespace taper::detail {
 namespace {
 
-Tensor copied(const Tensor& t) { return t.clone(kContiguous); }
+Tensor contiguous_copy(const Tensor& t) { return t.clone(kContiguous); }
 
 }  // namespace
 
@@ -116,58 +116,62 @@ TAPER_OP(nll_loss2d,
   .tags = Tag::autocast_float,
   .ref = [](const Args& a) { return nll_loss_nd(a.self, a.target, a.weight, a.reduction, a.ignore_index); }};
 
-// Views that copy.
+// The `_copy` variants of the views, which return a contiguous copy of the view.
 TAPER_OP(alias_copy, "aten::alias_copy(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return copied(alias(a.self)); }};
+  .ref = [](const Args& a) { return contiguous_copy(alias(a.self)); }};
 TAPER_OP(as_strided_copy,
          "aten::as_strided_copy(Tensor self, SymInt[] size, SymInt[] stride, SymInt? storage_offset=None) -> "
          "Tensor"){
   .tags = Tag::reads_strides,
-  .ref = [](const Args& a) { return copied(as_strided(a.self, a.size, a.stride, a.storage_offset)); },
+  .ref =
+      [](const Args& a) { return contiguous_copy(as_strided(a.self, a.size, a.stride, a.storage_offset)); },
 };
 TAPER_OP(detach_copy, "aten::detach_copy(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return copied(detach(a.self)); }};
+  .ref = [](const Args& a) { return contiguous_copy(detach(a.self)); }};
 TAPER_OP(diagonal_copy, "aten::diagonal_copy(Tensor self, int offset=0, int dim1=0, int dim2=1) -> Tensor"){
-  .ref = [](const Args& a) { return copied(diagonal(a.self, a.offset, a.dim1, a.dim2)); }};
+  .ref = [](const Args& a) { return contiguous_copy(diagonal(a.self, a.offset, a.dim1, a.dim2)); }};
 TAPER_OP(expand_copy, "aten::expand_copy(Tensor self, SymInt[] size, *, bool implicit=False) -> Tensor"){
-  .ref = [](const Args& a) { return copied(expand(a.self, a.size, a.implicit)); }};
+  .ref = [](const Args& a) { return contiguous_copy(expand(a.self, a.size, a.implicit)); }};
 TAPER_OP(narrow_copy, "aten::narrow_copy(Tensor self, int dim, SymInt start, SymInt length) -> Tensor"){
-  .ref = [](const Args& a) { return copied(narrow(a.self, a.dim, a.start, a.length)); }};
+  .ref = [](const Args& a) { return contiguous_copy(narrow(a.self, a.dim, a.start, a.length)); }};
 TAPER_OP(permute_copy, "aten::permute_copy(Tensor self, int[] dims) -> Tensor"){
-  .ref = [](const Args& a) { return copied(permute(a.self, a.dims)); }};
+  .ref = [](const Args& a) { return contiguous_copy(permute(a.self, a.dims)); }};
 TAPER_OP(select_copy_int, "aten::select_copy.int(Tensor self, int dim, SymInt index) -> Tensor"){
-  .ref = [](const Args& a) { return copied(select(a.self, a.dim, a.index)); }};
-TAPER_OP(slice_copy_Tensor, "aten::slice_copy.Tensor(Tensor self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor"){.ref = [](const Args& a) { return copied(slice(a.self, a.dim, a.start, a.end, a.step)); }};
+  .ref = [](const Args& a) { return contiguous_copy(select(a.self, a.dim, a.index)); }};
+TAPER_OP(slice_copy_Tensor,
+         "aten::slice_copy.Tensor(Tensor self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt "
+         "step=1) -> Tensor"){
+  .ref = [](const Args& a) { return contiguous_copy(slice(a.self, a.dim, a.start, a.end, a.step)); }};
 TAPER_OP(squeeze_copy, "aten::squeeze_copy(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return copied(squeeze(a.self)); }};
+  .ref = [](const Args& a) { return contiguous_copy(squeeze(a.self)); }};
 TAPER_OP(squeeze_copy_dim, "aten::squeeze_copy.dim(Tensor self, int dim) -> Tensor"){
-  .ref = [](const Args& a) { return copied(squeeze(a.self, a.dim)); }};
+  .ref = [](const Args& a) { return contiguous_copy(squeeze(a.self, a.dim)); }};
 TAPER_OP(squeeze_copy_dims, "aten::squeeze_copy.dims(Tensor self, int[] dim) -> Tensor"){
-  .ref = [](const Args& a) { return copied(squeeze(a.self, a.dim)); }};
-TAPER_OP(t_copy,
-         "aten::t_copy(Tensor self) -> Tensor"){.ref = [](const Args& a) { return copied(t(a.self)); }};
+  .ref = [](const Args& a) { return contiguous_copy(squeeze(a.self, a.dim)); }};
+TAPER_OP(t_copy, "aten::t_copy(Tensor self) -> Tensor"){
+  .ref = [](const Args& a) { return contiguous_copy(t(a.self)); }};
 TAPER_OP(transpose_copy_int, "aten::transpose_copy.int(Tensor self, int dim0, int dim1) -> Tensor"){
-  .ref = [](const Args& a) { return copied(transpose(a.self, a.dim0, a.dim1)); }};
+  .ref = [](const Args& a) { return contiguous_copy(transpose(a.self, a.dim0, a.dim1)); }};
 TAPER_OP(unfold_copy, "aten::unfold_copy(Tensor self, int dimension, int size, int step) -> Tensor"){
-  .ref = [](const Args& a) { return copied(unfold(a.self, a.dimension, a.size, a.step)); }};
+  .ref = [](const Args& a) { return contiguous_copy(unfold(a.self, a.dimension, a.size, a.step)); }};
 TAPER_OP(unsqueeze_copy, "aten::unsqueeze_copy(Tensor self, int dim) -> Tensor"){
-  .ref = [](const Args& a) { return copied(unsqueeze(a.self, a.dim)); }};
+  .ref = [](const Args& a) { return contiguous_copy(unsqueeze(a.self, a.dim)); }};
 TAPER_OP(view_copy, "aten::view_copy(Tensor self, SymInt[] size) -> Tensor"){
-  .ref = [](const Args& a) { return copied(reshape(a.self, a.size)); }};
+  .ref = [](const Args& a) { return contiguous_copy(reshape(a.self, a.size)); }};
 TAPER_OP(view_copy_dtype, "aten::view_copy.dtype(Tensor self, ScalarType dtype) -> Tensor"){
   .tags = Tag::reads_strides,
-  .ref = [](const Args& a) { return copied(view(a.self, a.dtype)); },
+  .ref = [](const Args& a) { return contiguous_copy(view(a.self, a.dtype)); },
 };
 TAPER_OP(view_as_real_copy, "aten::view_as_real_copy(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return copied(view_as_real(a.self)); }};
+  .ref = [](const Args& a) { return contiguous_copy(view_as_real(a.self)); }};
 TAPER_OP(view_as_complex_copy, "aten::view_as_complex_copy(Tensor self) -> Tensor"){
-  .ref = [](const Args& a) { return copied(view_as_complex(a.self)); }};
+  .ref = [](const Args& a) { return contiguous_copy(view_as_complex(a.self)); }};
 TAPER_OP(split_copy_Tensor, "aten::split_copy.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]"){
-  .ref = [](const Args& a) { return each(split(a.self, a.split_size, a.dim), copied); }};
+  .ref = [](const Args& a) { return each(split(a.self, a.split_size, a.dim), contiguous_copy); }};
 TAPER_OP(split_with_sizes_copy,
          "aten::split_with_sizes_copy(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]"){
-  .ref = [](const Args& a) { return each(split_with_sizes(a.self, a.split_sizes, a.dim), copied); }};
+  .ref = [](const Args& a) { return each(split_with_sizes(a.self, a.split_sizes, a.dim), contiguous_copy); }};
 TAPER_OP(unbind_copy_int, "aten::unbind_copy.int(Tensor self, int dim=0) -> Tensor[]"){
-  .ref = [](const Args& a) { return each(unbind(a.self, a.dim), copied); }};
+  .ref = [](const Args& a) { return each(unbind(a.self, a.dim), contiguous_copy); }};
 
 }  // namespace taper::detail

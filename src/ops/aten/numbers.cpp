@@ -1,8 +1,9 @@
-// Operators that return a number or check a condition.
+// Operators that return a Python number, and the assertions that exported graphs hold.
 #include "ops/support/define.h"
 
 namespace taper::detail {
 
+// Python's arithmetic on numbers and symbolic sizes. `function` is an Arithmetic.
 TAPER_OP(arithmetic, "taper::arithmetic(int function, Scalar a, Scalar b=0, Scalar c=0) -> Scalar"){
   .direct =
       [](const Args& a) {
@@ -34,8 +35,10 @@ TAPER_OP(_local_scalar_dense, "aten::_local_scalar_dense(Tensor self) -> Scalar"
   .direct =
       [](const Args& a) {
         check(a.self.numel() > 0, "the tensor is empty");
+        // View the first element as a 0-d tensor.
         Geometry first(a.self);
-        first.shape = first.strides = {};
+        first.shape = {};
+        first.strides = {};
         if (is_complex(first.dtype))
           return Scalar(*pointer<Complex>(dense(make_view(first), DType::complex128)));
         if (!is_integral(first.dtype))
@@ -83,8 +86,7 @@ TAPER_OP(_assert_async, "aten::_assert_async(Tensor self) -> ()"){
   .ref = [](const Args& a) { return _assert_async(a.self, "a check in the model failed"); },
 };
 
-// Strides and devices are Taper's to choose, so they are not compared.
-
+// Taper chooses strides and devices for itself, so only the sizes and the dtype are compared.
 TAPER_OP(_assert_tensor_metadata,
          "aten::_assert_tensor_metadata(Tensor a, SymInt[]? size=None, SymInt[]? stride=None, ScalarType? "
          "dtype=None, *, Device? device=None, Layout? layout=None) -> ()"){

@@ -1,4 +1,6 @@
-// PyTorch's operators between floats and integers, and its fake quantization.
+// PyTorch's quantize, dequantize and fake-quantize operators. A value x is stored as the integer "level"
+// round(x / scale) + zero_point, clamped to [quant_min, quant_max]. Each ref rounds in the same order as
+// PyTorch's.
 #include "backends/cpu/kernels/kernels.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
@@ -7,7 +9,7 @@ namespace taper::detail {
 namespace {
 
 template <class Args>
-void check_limits(const Args& a) {
+void check_quant_range(const Args& a) {
   check(is_integral(a.dtype) && a.dtype != DType::bool_ && itemsize(a.dtype) <= 4, "cannot quantize to {}",
         a.dtype);
   check(a.quant_min >= lowest_value(a.dtype).template to<int64_t>() &&
@@ -15,12 +17,12 @@ void check_limits(const Args& a) {
         "{} cannot hold the range from {} to {}", a.dtype, a.quant_min, a.quant_max);
 }
 
-// One value for each index of `axis`.
-Tensor by_channel(const Tensor& values, int64_t axis, const Tensor& like) {
+// Views one value for each index of `axis` so that it broadcasts over `like`.
+Tensor per_channel_view(const Tensor& values, int64_t axis, const Tensor& like) {
   return values.defined() ? along(values, wrap_dim(axis, like.dim()), like.dim()) : values;
 }
 
-Tensor levels_of(const Tensor& x, const Tensor& scale, const Tensor& zero) {
+Tensor unclamped_levels(const Tensor& x, const Tensor& scale, const Tensor& zero) {
   return round(widened(x) * reciprocal(scale).to(wide_type(x.dtype()))) + zero.to(wide_type(x.dtype()));
 }
 
@@ -28,29 +30,34 @@ Tensor to_integers(const Tensor& levels, const Tensor& low, const Tensor& high, 
   return minimum(maximum(levels, low), high).to(dtype);
 }
 
-Tensor from_integers(const Tensor& q, DType dtype, const Tensor& scale, const Tensor& zero, DType result) {
+Tensor dequantize_levels(const Tensor& q, DType dtype, const Tensor& scale, const Tensor& zero,
+                         DType result) {
   check(q.dtype() == dtype, "expected {}, not {}", dtype, q.dtype());
   if (is_byte(dtype) && result != DType::float64) return dequantize_bytes(q, scale, zero, result);
   const Tensor wide = q.to(wide_type(result));
   return ((zero.defined() ? wide - zero : wide) * scale).to(result);
 }
 
-// [rows, groups, size], and a value for each group.
-Tensor in_groups(const Tensor& t, const Tensor& scales, int64_t size) {
+// Views a matrix as [rows, groups, group size].
+Tensor split_into_groups(const Tensor& t, const Tensor& scales, int64_t size) {
   check_rank(t, 2, 2);
   check(size > 0, "the group size must be positive");
   return t.unflatten(1, {scales.size(-1), -1});
 }
-Tensor by_group(const Tensor& values, const Tensor& grouped) {
+
+// Views one value for each group so that it broadcasts over `grouped`.
+Tensor per_group_view(const Tensor& values, const Tensor& grouped) {
   return values.defined() ? values.reshape({size_of(grouped, 0), size_of(grouped, 1), 1}) : values;
 }
 
-// The least and the greatest value, with 0 between them.
-std::array<Tensor, 2> span_of_all(const Tensor& t) {
+// The minimum and the maximum, widened to include 0 so that 0 can be represented exactly.
+std::array<Tensor, 2> range_including_zero(const Tensor& t) {
   return {clamp_max(amin(t), 0).reshape({1}), clamp_min(amax(t), 0).reshape({1})};
 }
 
-std::array<Tensor, 2> choose_for_tokens(const Tensor& x) {
+// The int8 scale and zero point of each row. The zero point is computed from the end that gives the smaller
+// error.
+std::array<Tensor, 2> asymmetric_token_qparams(const Tensor& x) {
   const Tensor low = clamp_max(amin(x, {-1}, true), 0);
   const Tensor high = clamp_min(amax(x, {-1}, true), 0);
   const Tensor scale = clamp_min((high - low) / 255.0, epsilon_of(DType::float32));
@@ -59,26 +66,27 @@ std::array<Tensor, 2> choose_for_tokens(const Tensor& x) {
   return {scale.to(DType::float64), round(clamp(zero, -128, 127)).to(DType::int64)};
 }
 
-// A NaN takes the lowest level.
+// Quantizes and dequantizes in floating point. A NaN takes the lowest level.
 template <class Args>
-Tensor faked(const Args& a, const Tensor& x, const Tensor& scale, const Tensor& zero) {
+Tensor fake_quantize_ref(const Args& a, const Tensor& x, const Tensor& scale, const Tensor& zero) {
   check_floating(x);
   check(a.quant_min <= a.quant_max, "quant_min must not be above quant_max");
-  const Tensor levels = levels_of(x, scale, zero);
+  const Tensor levels = unclamped_levels(x, scale, zero);
   return ((where(levels > a.quant_min, clamp_max(levels, a.quant_max), a.quant_min) - zero) * scale)
       .to(x.dtype());
 }
 
-// The gradient passes straight through, but for where the value was clamped.
+// The straight-through estimator: the gradient passes unchanged, except where the value was clamped.
 template <class Args>
-Tensor straight_through(const Args& a, const Tensor& grad, const Tensor& x, const Tensor& scale,
-                        const Tensor& zero) {
-  const Tensor levels = levels_of(x, scale, zero);
+Tensor straight_through_grad(const Args& a, const Tensor& grad, const Tensor& x, const Tensor& scale,
+                             const Tensor& zero) {
+  const Tensor levels = unclamped_levels(x, scale, zero);
   return grad * ((levels >= a.quant_min) & (levels <= a.quant_max));
 }
 
-Tensor number(double value) { return scalar_tensor(value, DType::float32); }
-Tensor only(const Tensor& t) { return t.reshape(Shape()); }
+Tensor float32_scalar(double value) { return scalar_tensor(value, DType::float32); }
+// For a scale or a zero point that is given as a tensor of one element.
+Tensor as_0d(const Tensor& t) { return t.reshape(Shape()); }
 
 }  // namespace
 
@@ -93,7 +101,7 @@ TAPER_OP(quantize_per_tensor,
       },
   .meta =
       [](const Args& a) {
-        check_limits(a);
+        check_quant_range(a);
         return like_spec(a.input, a.dtype);
       },
   .cpu =
@@ -108,7 +116,7 @@ TAPER_OP(quantize_per_tensor,
       },
   .ref =
       [](const Args& a) {
-        check_limits(a);
+        check_quant_range(a);
         return clamp(round(widened(a.input) * (1 / a.scale)) + a.zero_point, a.quant_min, a.quant_max)
             .to(a.dtype);
       },
@@ -120,8 +128,8 @@ TAPER_OP(quantize_per_tensor_tensor,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        check_limits(a);
-        return clamp(levels_of(a.input, only(a.scale), only(a.zero_point)), a.quant_min, a.quant_max)
+        check_quant_range(a);
+        return clamp(unclamped_levels(a.input, as_0d(a.scale), as_0d(a.zero_point)), a.quant_min, a.quant_max)
             .to(a.dtype);
       },
 };
@@ -132,8 +140,8 @@ TAPER_OP(quantize_per_tensor_tensor2,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return to_integers(levels_of(a.input, only(a.scale), only(a.zero_point)), only(a.quant_min),
-                           only(a.quant_max), a.dtype);
+        return to_integers(unclamped_levels(a.input, as_0d(a.scale), as_0d(a.zero_point)), as_0d(a.quant_min),
+                           as_0d(a.quant_max), a.dtype);
       },
 };
 
@@ -143,9 +151,10 @@ TAPER_OP(quantize_per_channel,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        check_limits(a);
-        const Tensor levels = round(widened(a.input) * reciprocal(by_channel(a.scales, a.axis, a.input)));
-        return clamp(levels + by_channel(a.zero_points, a.axis, a.input), a.quant_min, a.quant_max)
+        check_quant_range(a);
+        const Tensor levels =
+            round(widened(a.input) * reciprocal(per_channel_view(a.scales, a.axis, a.input)));
+        return clamp(levels + per_channel_view(a.zero_points, a.axis, a.input), a.quant_min, a.quant_max)
             .to(a.dtype);
       },
 };
@@ -156,7 +165,7 @@ TAPER_OP(quantize_per_token,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        check_limits(a);
+        check_quant_range(a);
         return clamp(round(a.input * reciprocal(a.scales) + a.zero_points), a.quant_min, a.quant_max)
             .to(a.dtype);
       },
@@ -168,9 +177,9 @@ TAPER_OP(quantize_per_channel_group,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        const Tensor x = in_groups(a.input, a.scales, a.group_size);
-        return quantize_per_token(x, by_group(a.scales, x), by_group(a.zero_points, x), a.quant_min,
-                                  a.quant_max, a.dtype)
+        const Tensor x = split_into_groups(a.input, a.scales, a.group_size);
+        return quantize_per_token(x, per_group_view(a.scales, x), per_group_view(a.zero_points, x),
+                                  a.quant_min, a.quant_max, a.dtype)
             .flatten(1);
       },
 };
@@ -181,8 +190,9 @@ TAPER_OP(dequantize_per_tensor,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return from_integers(a.input, a.dtype, scalar_tensor(a.scale, DType::float64),
-                             scalar_tensor(a.zero_point, DType::int32), a.out_dtype.value_or(DType::float32));
+        return dequantize_levels(a.input, a.dtype, scalar_tensor(a.scale, DType::float64),
+                                 scalar_tensor(a.zero_point, DType::int32),
+                                 a.out_dtype.value_or(DType::float32));
       },
 };
 
@@ -192,8 +202,8 @@ TAPER_OP(dequantize_per_tensor_tensor,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return from_integers(a.input, a.dtype, only(a.scale), only(a.zero_point),
-                             a.out_dtype.value_or(DType::float32));
+        return dequantize_levels(a.input, a.dtype, as_0d(a.scale), as_0d(a.zero_point),
+                                 a.out_dtype.value_or(DType::float32));
       },
 };
 
@@ -213,9 +223,9 @@ TAPER_OP(dequantize_per_channel,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return from_integers(a.input, a.dtype, by_channel(a.scales, a.axis, a.input),
-                             by_channel(a.zero_points, a.axis, a.input),
-                             a.out_dtype.value_or(DType::float32));
+        return dequantize_levels(a.input, a.dtype, per_channel_view(a.scales, a.axis, a.input),
+                                 per_channel_view(a.zero_points, a.axis, a.input),
+                                 a.out_dtype.value_or(DType::float32));
       },
 };
 
@@ -225,7 +235,7 @@ TAPER_OP(dequantize_per_token,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return from_integers(a.input, a.input.dtype(), a.scales, a.zero_points, a.output_dtype);
+        return dequantize_levels(a.input, a.input.dtype(), a.scales, a.zero_points, a.output_dtype);
       },
 };
 
@@ -236,8 +246,9 @@ TAPER_OP(dequantize_per_channel_group,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        const Tensor q = in_groups(a.input, a.scales, a.group_size);
-        return from_integers(q, q.dtype(), by_group(a.scales, q), by_group(a.zero_points, q), a.output_dtype)
+        const Tensor q = split_into_groups(a.input, a.scales, a.group_size);
+        return dequantize_levels(q, q.dtype(), per_group_view(a.scales, q), per_group_view(a.zero_points, q),
+                                 a.output_dtype)
             .flatten(1);
       },
 };
@@ -248,8 +259,8 @@ TAPER_OP(choose_qparams_tensor,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        check_limits(a);
-        const auto [low, high] = span_of_all(a.input);
+        check_quant_range(a);
+        const auto [low, high] = range_including_zero(a.input);
         const Tensor scale =
             clamp_min(widened((high - low) / static_cast<double>(a.quant_max - a.quant_min)), a.eps);
         const Tensor zero = clamp(a.quant_min - round(low / scale), a.quant_min, a.quant_max);
@@ -263,8 +274,8 @@ TAPER_OP(choose_qparams_symmetric_tensor,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        check_limits(a);
-        const auto [low, high] = span_of_all(a.input);
+        check_quant_range(a);
+        const auto [low, high] = range_including_zero(a.input);
         const Tensor scale = clamp_min(
             widened(maximum(-low, high) / (static_cast<double>(a.quant_max - a.quant_min) / 2)), a.eps);
         return std::array{scale.to(DType::float64),
@@ -290,14 +301,14 @@ TAPER_OP(choose_qparams_per_token_asymmetric,
          "quantized_decomposed::choose_qparams_per_token_asymmetric(Tensor input, ScalarType dtype) -> "
          "(Tensor, Tensor)"){
   .tags = Tag::no_gradient,
-  .ref = [](const Args& a) { return choose_for_tokens(a.input); },
+  .ref = [](const Args& a) { return asymmetric_token_qparams(a.input); },
 };
 
 TAPER_OP(_choose_qparams_per_token_asymmetric_impl,
          "quantized_decomposed::_choose_qparams_per_token_asymmetric_impl(Tensor input, ScalarType dtype) -> "
          "(Tensor, Tensor)"){
   .tags = Tag::no_gradient,
-  .ref = [](const Args& a) { return choose_for_tokens(a.input); },
+  .ref = [](const Args& a) { return asymmetric_token_qparams(a.input); },
 };
 
 TAPER_OP(convert_element_type_no_fuse,
@@ -306,8 +317,8 @@ TAPER_OP(convert_element_type_no_fuse,
   .ref = [](const Args& a) { return a.input.to(a.dtype); },
 };
 
-// Through real bytes where it can, so that a product that follows may take those.
-
+// Where the range fits in a byte, this quantizes to real bytes and back, so that a following matmul can use
+// the bytes.
 TAPER_OP(fake_quantize_per_tensor_affine,
          "aten::fake_quantize_per_tensor_affine(Tensor self, float scale, int zero_point, int quant_min, int "
          "quant_max) -> Tensor"){
@@ -318,7 +329,8 @@ TAPER_OP(fake_quantize_per_tensor_affine,
               "the zero point must lie between quant_min and quant_max");
         if (a.quant_min < -255 || a.quant_max > 255 || a.quant_max - a.quant_min > 255 ||
             !fits_float32(a.self.dtype()))
-          return faked(a, a.self, number(a.scale), number(static_cast<double>(a.zero_point)));
+          return fake_quantize_ref(a, a.self, float32_scalar(a.scale),
+                                   float32_scalar(static_cast<double>(a.zero_point)));
         const double scale = static_cast<float>(a.scale);
         const int64_t zero = a.zero_point - a.quant_min;
         const Tensor bytes =
@@ -327,18 +339,18 @@ TAPER_OP(fake_quantize_per_tensor_affine,
       },
   .vjp = {Arg::self, Arg::self,
           [](const Args& a, const Back& b) {
-            return straight_through(a, b.grad, a.self, number(a.scale),
-                                    number(static_cast<double>(a.zero_point)));
+            return straight_through_grad(a, b.grad, a.self, float32_scalar(a.scale),
+                                         float32_scalar(static_cast<double>(a.zero_point)));
           }},
 };
 
 TAPER_OP(fake_quantize_per_tensor_affine_tensor_qparams,
          "aten::fake_quantize_per_tensor_affine.tensor_qparams(Tensor self, Tensor scale, Tensor zero_point, "
          "int quant_min, int quant_max) -> Tensor"){
-  .ref = [](const Args& a) { return faked(a, a.self, only(a.scale), only(a.zero_point)); },
+  .ref = [](const Args& a) { return fake_quantize_ref(a, a.self, as_0d(a.scale), as_0d(a.zero_point)); },
   .vjp = {Arg::self, Arg::self | Arg::scale | Arg::zero_point,
           [](const Args& a, const Back& b) {
-            return straight_through(a, b.grad, a.self, only(a.scale), only(a.zero_point));
+            return straight_through_grad(a, b.grad, a.self, as_0d(a.scale), as_0d(a.zero_point));
           }},
 };
 
@@ -347,13 +359,13 @@ TAPER_OP(fake_quantize_per_channel_affine,
          "quant_min, int quant_max) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return faked(a, a.self, by_channel(a.scale, a.axis, a.self),
-                     by_channel(a.zero_point, a.axis, a.self));
+        return fake_quantize_ref(a, a.self, per_channel_view(a.scale, a.axis, a.self),
+                                 per_channel_view(a.zero_point, a.axis, a.self));
       },
   .vjp = {Arg::self, Arg::self | Arg::scale | Arg::zero_point,
           [](const Args& a, const Back& b) {
-            return straight_through(a, b.grad, a.self, by_channel(a.scale, a.axis, a.self),
-                                    by_channel(a.zero_point, a.axis, a.self));
+            return straight_through_grad(a, b.grad, a.self, per_channel_view(a.scale, a.axis, a.self),
+                                         per_channel_view(a.zero_point, a.axis, a.self));
           }},
 };
 

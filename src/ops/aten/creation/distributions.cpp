@@ -1,4 +1,4 @@
-// Distributions beyond the uniform and the normal.
+// Sampling from distributions other than the uniform and the normal one.
 #include <numbers>
 
 #include "backends/cpu/kernels/samplers.h"
@@ -8,16 +8,19 @@
 namespace taper::detail {
 namespace {
 
+// The limit on a rate, count or shape parameter. It keeps a sampled count within int64.
 constexpr double kMaxCount = 1e18;
 
-Spec floats_like(const Tensor& t) {
+Spec floating_spec_like(const Tensor& t) {
   check_floating(t);
   return {t.shape(), t.dtype()};
 }
 
+// An empty float64 tensor with the shape of `self`, in which to draw numbers before they are transformed and
+// rounded.
 template <class Args>
-Tensor draws_for(const Args& a) {
-  return a.self.new_empty(sizes_of(a.self), widest_type(floats_like(a.self).dtype));
+Tensor wide_buffer(const Args& a) {
+  return a.self.new_empty(sizes_of(a.self), widest_type(floating_spec_like(a.self).dtype));
 }
 
 double sample(cpu::Distribution distribution, Draws& draws, double a, double b = 0) {
@@ -26,6 +29,8 @@ double sample(cpu::Distribution distribution, Draws& draws, double a, double b =
   });
 }
 
+// Sets each element of `out` to draw(draws, first, second), with the two parameters broadcast. It runs on one
+// thread in row-major order, so that a seed always gives the same result.
 void draw_each(const Context& c, const std::optional<Generator>& generator, const Tensor& first,
                const Tensor& second, const Tensor& out, FunctionRef<double(Draws&, double, double)> draw) {
   const Tensor x = dense(first.expand_as(out), DType::float64);
@@ -46,8 +51,8 @@ TAPER_OP(cauchy_,
   .ref =
       [](const Args& a) {
         check(a.sigma > 0, "sigma must be positive, not {}", a.sigma);
-        return a.self.copy_(tan(draws_for(a).uniform_(-0.5, 0.5, a.generator) * std::numbers::pi) * a.sigma +
-                            a.median);
+        const Tensor angle = wide_buffer(a).uniform_(-0.5, 0.5, a.generator) * std::numbers::pi;
+        return a.self.copy_(tan(angle) * a.sigma + a.median);
       },
 };
 
@@ -58,7 +63,7 @@ TAPER_OP(log_normal_,
   .ref =
       [](const Args& a) {
         check(a.std > 0, "the standard deviation must be positive, not {}", a.std);
-        return a.self.copy_(exp(draws_for(a).normal_(a.mean, a.std, a.generator)));
+        return a.self.copy_(exp(wide_buffer(a).normal_(a.mean, a.std, a.generator)));
       },
 };
 
@@ -68,6 +73,7 @@ TAPER_OP(geometric_,
   .ref =
       [](const Args& a) {
         check(a.p > 0 && a.p < 1, "p must be between 0 and 1, not {}", a.p);
+        // An exponential variable with the rate -log(1 - p), rounded up to the next integer, is geometric.
         return a.self.copy_(
             floor(empty_like(a.self, DType::float64).exponential_(-std::log1p(-a.p), a.generator)) + 1);
       },
@@ -79,7 +85,7 @@ TAPER_OP(bernoulli__Tensor,
   .ref = [](const Args& a) { return a.self.copy_(bernoulli(a.p.expand_as(a.self), a.generator)); },
 };
 
-// As in PyTorch, no gradient reaches the parameters.
+// As in PyTorch, the gradients of the mean and the standard deviation are zero.
 TAPER_OP(normal_Tensor_Tensor,
          "aten::normal.Tensor_Tensor(Tensor mean, Tensor std, *, Generator? generator=None) -> Tensor"){
   .tags = Tag::random,
@@ -112,7 +118,7 @@ TAPER_OP(normal_Tensor_float,
 
 TAPER_OP(poisson, "aten::poisson(Tensor self, Generator? generator=None) -> Tensor"){
   .tags = Tag::random,
-  .meta = [](const Args& a) { return floats_like(a.self); },
+  .meta = [](const Args& a) { return floating_spec_like(a.self); },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         draw_each(c, a.generator, a.self, a.self, out, [](Draws& draws, double rate, double) {
@@ -141,21 +147,25 @@ TAPER_OP(binomial, "aten::binomial(Tensor count, Tensor prob, Generator? generat
 
 TAPER_OP(_standard_gamma, "aten::_standard_gamma(Tensor self, Generator? generator=None) -> Tensor"){
   .tags = Tag::random,
-  .meta = [](const Args& a) { return floats_like(a.self); },
+  .meta = [](const Args& a) { return floating_spec_like(a.self); },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const double least = out.dtype() == DType::float64 ? std::numeric_limits<double>::min()
-                                                           : std::numeric_limits<float>::min();
+        // As in PyTorch, a sample is never 0, so that its logarithm is finite.
+        const double smallest = out.dtype() == DType::float64 ? std::numeric_limits<double>::min()
+                                                              : std::numeric_limits<float>::min();
         draw_each(c, a.generator, a.self, a.self, out, [&](Draws& draws, double shape, double) {
           check(shape > 0 && shape < kMaxCount, "a shape must be between 0 and {}, not {}", kMaxCount, shape);
-          return std::max(sample(cpu::Distribution::gamma, draws, shape), least);
+          return std::max(sample(cpu::Distribution::gamma, draws, shape), smallest);
         });
       },
   .vjp = {Arg::self, Arg::self | kResult,
           [](const Args& a, const Back& b) { return b.grad * _standard_gamma_grad(a.self, b.result); }},
 };
 
-// How a sample moves with the shape while its quantile stays. The smaller tail is differenced, in logarithms.
+// The reparameterization gradient: how a sample x moves with the shape parameter while its quantile stays
+// fixed. That is
+// -(d cdf / d shape) / pdf(x). The derivative is a central difference of the log of the smaller tail, which
+// is accurate.
 TAPER_OP(_standard_gamma_grad, "aten::_standard_gamma_grad(Tensor self, Tensor output) -> Tensor"){
   .tags = Tag::no_gradient,
   .ref =
@@ -168,9 +178,8 @@ TAPER_OP(_standard_gamma_grad, "aten::_standard_gamma_grad(Tensor self, Tensor o
         };
         const Tensor step = minimum(shape, sqrt(shape)) * 1e-5;
         const Tensor slope = (log_tail(shape + step) - log_tail(shape - step)) / (step * 2);
-        return (where(is_low, -slope, slope) *
-                exp(log_tail(shape) - (shape - 1) * log(x) + x + lgamma(shape)))
-            .to(a.self.dtype());
+        const Tensor tail_over_density = exp(log_tail(shape) - (shape - 1) * log(x) + x + lgamma(shape));
+        return (where(is_low, -slope, slope) * tail_over_density).to(a.self.dtype());
       },
 };
 
@@ -179,7 +188,7 @@ TAPER_OP(_sample_dirichlet, "aten::_sample_dirichlet(Tensor self, Generator? gen
   .ref =
       [](const Args& a) {
         const Tensor parts = _standard_gamma(a.self.to(DType::float64), a.generator);
-        return (parts / sum(parts, {-1}, true)).to(floats_like(a.self).dtype);
+        return (parts / sum(parts, {-1}, true)).to(floating_spec_like(a.self).dtype);
       },
 };
 

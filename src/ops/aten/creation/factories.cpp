@@ -1,21 +1,21 @@
-// Operators that make tensors from numbers.
+// Factory operators, which make a tensor from sizes and numbers. `empty` has no `cpu`, since allocating is
+// all it does.
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-DType default_type(const Scalar& value) {
-  return value.is_bool()      ? DType::bool_
-         : value.is_integer() ? DType::int64
-         : value.is_complex() ? DType::complex64
-                              : DType::float32;
+DType default_dtype(const Scalar& value) {
+  if (value.is_bool()) return DType::bool_;
+  if (value.is_integer()) return DType::int64;
+  return value.is_complex() ? DType::complex64 : DType::float32;
 }
 
 void fill_with(const Context& c, const Tensor& out, const Scalar& value) {
   copy_into(c, out, dense(wrap(check_fits(value, out.dtype())), out.dtype()));
 }
 
-// out[i] = element(i), computed as a T.
+// Sets out[i] = element(i) for a vector, computing in the type T.
 template <class T, class Element>
 void tabulate(const Context& c, const Tensor& out, Element element) {
   write_as(c, out, dtype_of<T>(), {0}, [&](const Tensor& t) {
@@ -24,12 +24,13 @@ void tabulate(const Context& c, const Tensor& out, Element element) {
   });
 }
 
-bool all_whole(const Scalar& a, const Scalar& b, const Scalar& c) {
+bool all_integral(const Scalar& a, const Scalar& b, const Scalar& c) {
   return !a.is_floating_point() && !b.is_floating_point() && !c.is_floating_point();
 }
 
+// Checks the ends of linspace or logspace, and returns the result's dtype.
 template <class Args>
-DType range_type(const Args& a) {
+DType linspace_dtype(const Args& a) {
   check(a.start.dim() == 0 && a.end.dim() == 0, "the ends must be numbers, but have shapes {} and {}",
         a.start.shape(), a.end.shape());
   const bool has_complex = is_complex(a.start.dtype()) || is_complex(a.end.dtype());
@@ -39,19 +40,21 @@ DType range_type(const Args& a) {
 }
 
 template <class Args>
-Tensor triangle(const Args& a, bool lower) {
+Tensor triangle_indices(const Args& a, bool lower) {
   check(a.row >= 0 && a.col >= 0, "a matrix cannot have {} rows and {} columns", a.row, a.col);
   const int64_t offset = std::clamp(a.offset, -a.row, a.col);
   const Tensor all = ones({a.row, a.col}, DType::bool_, a.layout, a.device);
-  // What lies on or below a diagonal is a triangle, less its parts below and beside the matrix.
-  const auto below = [&](int64_t diagonal) {
-    const auto corner = [](int64_t side) {
+  // The count is worked out ahead, so that the result's shape does not depend on data. The elements on or
+  // below a diagonal form a triangle, less the parts of it that lie outside the matrix.
+  const auto count_below = [&](int64_t diagonal) {
+    const auto triangle_number = [](int64_t side) {
       return side > 0 ? checked_mul(side, checked_add(side, 1)) / 2 : 0;
     };
     const int64_t side = checked_add(a.row, diagonal);
-    return corner(side) - corner(diagonal) - corner(side - a.col) + corner(diagonal - a.col);
+    return triangle_number(side) - triangle_number(diagonal) - triangle_number(side - a.col) +
+           triangle_number(diagonal - a.col);
   };
-  const int64_t count = lower ? below(offset) : all.numel() - below(offset - 1);
+  const int64_t count = lower ? count_below(offset) : all.numel() - count_below(offset - 1);
   return nonzero_static(lower ? tril(all, offset) : triu(all, offset), count)
       .t()
       .to(a.dtype.value_or(DType::int64));
@@ -75,7 +78,7 @@ TAPER_OP(empty_strided,
          "layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
   .meta =
       [](const Args& a) {
-        extent(values(a.size), values(a.stride));
+        extent(values(a.size), values(a.stride));  // Checks the sizes and strides.
         return Spec{values(a.size), a.dtype.value_or(DType::float32), values(a.stride)};
       },
 };
@@ -108,7 +111,7 @@ TAPER_OP(empty_permuted,
 TAPER_OP(full,
          "aten::full(SymInt[] size, Scalar fill_value, *, ScalarType? dtype=None, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
-  .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(default_type(a.fill_value))}; },
+  .meta = [](const Args& a) { return Spec{values(a.size), a.dtype.value_or(default_dtype(a.fill_value))}; },
   .cpu = [](const Context& c, const Args& a, const Tensor& out) { fill_with(c, out, a.fill_value); },
 };
 
@@ -187,27 +190,28 @@ TAPER_OP(arange_start_step,
          "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
   .meta =
       [](const Args& a) {
-        const bool whole = all_whole(a.start, a.end, a.step);
-        const DType dtype = a.dtype.value_or(whole ? DType::int64 : DType::float32);
+        const bool integral = all_integral(a.start, a.end, a.step);
+        const DType dtype = a.dtype.value_or(integral ? DType::int64 : DType::float32);
         const double span = a.end.to<double>() - a.start.to<double>();
         const auto step = a.step.to<double>();
         check(dtype != DType::bool_ && step != 0 && std::isfinite(span) && span * step >= 0,
               "steps of {} do not lead from {} to {} in {}", a.step, a.start, a.end, dtype);
-        if (!whole && dtype != DType::int64)
+        if (!integral && dtype != DType::int64)
           return Spec{{Scalar(std::ceil(span / step)).to<int64_t>()}, dtype};
+        // Integer arithmetic gives the exact length even beyond 2^53.
         const Scalar length = apply(Arithmetic::sub, a.end.to<int64_t>(), a.start.to<int64_t>());
         return Spec{{apply(Arithmetic::ceildiv, length, a.step.to<int64_t>()).to<int64_t>()}, dtype};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        if (is_integral(out.dtype()))
-          return tabulate<int64_t>(c, out,
-                                   [start = a.start.to<int64_t>(), step = a.step.to<int64_t>()](int64_t i) {
-                                     return start + i * step;
-                                   });
-        tabulate<double>(c, out, [start = a.start.to<double>(), step = a.step.to<double>()](int64_t i) {
-          return start + static_cast<double>(i) * step;
-        });
+        if (is_integral(out.dtype())) {
+          const auto start = a.start.to<int64_t>();
+          const auto step = a.step.to<int64_t>();
+          return tabulate<int64_t>(c, out, [=](int64_t i) { return start + i * step; });
+        }
+        const auto start = a.start.to<double>();
+        const auto step = a.step.to<double>();
+        tabulate<double>(c, out, [=](int64_t i) { return start + static_cast<double>(i) * step; });
       },
 };
 
@@ -229,9 +233,14 @@ TAPER_OP(linspace,
       },
 };
 
-TAPER_OP(logspace, "aten::logspace(Scalar start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
-  return logspace(wrap(a.start), wrap(a.end), a.steps, a.base, a.dtype, a.layout, a.device);
-}};
+TAPER_OP(logspace,
+         "aten::logspace(Scalar start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, "
+         "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return logspace(wrap(a.start), wrap(a.end), a.steps, a.base, a.dtype, a.layout, a.device);
+      },
+};
 
 TAPER_OP(eye,
          "aten::eye(SymInt n, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? "
@@ -259,25 +268,29 @@ TAPER_OP(one_hot, "aten::one_hot(Tensor self, int num_classes=-1) -> Tensor"){
 TAPER_OP(triu_indices,
          "aten::triu_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, "
          "Device? device=None, bool? pin_memory=None) -> Tensor"){
-  .ref = [](const Args& a) { return triangle(a, false); }};
+  .ref = [](const Args& a) { return triangle_indices(a, false); }};
 
-TAPER_OP(tril_indices, "aten::tril_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) { return triangle(a, true); }};
+TAPER_OP(tril_indices,
+         "aten::tril_indices(int row, int col, int offset=0, *, ScalarType? dtype=4, Layout? layout=None, "
+         "Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref = [](const Args& a) { return triangle_indices(a, true); }};
 
-// From the nearer end, so that both are exact.
+// Each value is computed from the nearer end, so that both ends are exact.
 TAPER_OP(linspace_Tensor_Tensor,
          "aten::linspace.Tensor_Tensor(Tensor start, Tensor end, int steps, *, ScalarType? dtype=None, "
          "Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        const DType dtype = range_type(a);
+        const DType dtype = linspace_dtype(a);
         check(a.steps >= 0 && (dtype != DType::bool_ || a.steps <= 1), "cannot make {} steps of {}", a.steps,
               dtype);
-        const auto exact = [&](const Tensor& t) {
+        // As in PyTorch, the ends are truncated first if the result holds integers.
+        const auto endpoint = [&](const Tensor& t) {
           return (is_integral(dtype) ? trunc(t) : t).to(widest_type(dtype));
         };
-        const Tensor start = exact(a.start);
-        const Tensor end = exact(a.end);
+        const Tensor start = endpoint(a.start);
+        const Tensor end = endpoint(a.end);
         const Tensor i = arange(a.steps, DType::float64, a.layout, a.device);
         const int64_t last = std::max<int64_t>(a.steps - 1, 1);
         const Tensor step = (end - start) / last;
@@ -301,22 +314,30 @@ TAPER_OP(logspace_Tensor_Tensor,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        const DType dtype = range_type(a);
-        const auto exact = [&](const Tensor& t) { return is_integral(dtype) ? trunc(t) : t; };
-        return pow(a.base,
-                   linspace(exact(a.start), exact(a.end), a.steps, widest_type(dtype), a.layout, a.device))
+        const DType dtype = linspace_dtype(a);
+        const auto endpoint = [&](const Tensor& t) { return is_integral(dtype) ? trunc(t) : t; };
+        return pow(a.base, linspace(endpoint(a.start), endpoint(a.end), a.steps, widest_type(dtype), a.layout,
+                                    a.device))
             .to(dtype);
       },
 };
 
-TAPER_OP(logspace_Tensor_Scalar, "aten::logspace.Tensor_Scalar(Tensor start, Scalar end, int steps, float base=10., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-  .ref = [](const Args& a) {
-    return logspace(a.start, wrap(a.end), a.steps, a.base, a.dtype, a.layout, a.device);
-  }};
-TAPER_OP(logspace_Scalar_Tensor, "aten::logspace.Scalar_Tensor(Scalar start, Tensor end, int steps, float base=10., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
-  .ref = [](const Args& a) {
-    return logspace(wrap(a.start), a.end, a.steps, a.base, a.dtype, a.layout, a.device);
-  }};
+TAPER_OP(logspace_Tensor_Scalar,
+         "aten::logspace.Tensor_Scalar(Tensor start, Scalar end, int steps, float base=10., *, ScalarType? "
+         "dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return logspace(a.start, wrap(a.end), a.steps, a.base, a.dtype, a.layout, a.device);
+      },
+};
+TAPER_OP(logspace_Scalar_Tensor,
+         "aten::logspace.Scalar_Tensor(Scalar start, Tensor end, int steps, float base=10., *, ScalarType? "
+         "dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return logspace(wrap(a.start), a.end, a.steps, a.base, a.dtype, a.layout, a.device);
+      },
+};
 
 TAPER_OP(new_empty_strided,
          "aten::new_empty_strided(Tensor self, SymInt[] size, SymInt[] stride, *, ScalarType? dtype=None, "

@@ -1,4 +1,5 @@
-// Random numbers. The distributions are PyTorch's; the sequence for a seed is not.
+// Uniform and normal random numbers, and the operators built directly on them. The distributions are
+// PyTorch's, but the sequence for a given seed is not.
 #include <numbers>
 #include <numeric>
 
@@ -9,8 +10,8 @@
 namespace taper::detail {
 namespace {
 
-// Fills `self` in row-major order, whatever its strides and the number of threads. fill(draws, place, count)
-// writes a block of `dtype`.
+// Fills `self` in row-major order, so that the values do not depend on its strides or on the number of
+// threads. fill(draws, destination, count) writes one block of elements of `dtype`.
 template <class Args, class Fill>
 Tensor fill_blocks(const Args& a, DType dtype, Fill fill) {
   const Tensor& t = a.self;
@@ -26,27 +27,29 @@ Tensor fill_blocks(const Args& a, DType dtype, Fill fill) {
   return t;
 }
 
+// Sets each element to draw(draws), which returns a T.
 template <class T, class Args, class Draw>
 Tensor fill_randomly(const Args& a, Draw draw) {
-  return fill_blocks(a, dtype_of<T>(), [&](Draws& draws, std::byte* place, int64_t count) {
-    std::generate_n(reinterpret_cast<T*>(place), count, [&] { return draw(draws); });
+  return fill_blocks(a, dtype_of<T>(), [&](Draws& draws, std::byte* destination, int64_t count) {
+    std::generate_n(reinterpret_cast<T*>(destination), count, [&] { return draw(draws); });
   });
 }
 
-// With offset + scale * x, for floats that draw(draws, block) makes many at a time.
+// Sets each element to offset + scale * x, where draw(draws, block) fills a block with values of x.
 template <class Args, class Draw>
 Tensor fill_scaled(const Args& a, double offset, double scale, Draw draw) {
-  return fill_blocks(a, a.self.dtype(), [&](Draws& draws, std::byte* place, int64_t count) {
+  return fill_blocks(a, a.self.dtype(), [&](Draws& draws, std::byte* destination, int64_t count) {
     std::array<double, Draws::kBlock> numbers;
     const std::span block(numbers.data(), count);
     draw(draws, block);
     for (double& x : block) x = offset + scale * x;
-    cpu::convert({place, a.self.dtype()}, {reinterpret_cast<std::byte*>(block.data()), DType::float64},
+    cpu::convert({destination, a.self.dtype()}, {reinterpret_cast<std::byte*>(block.data()), DType::float64},
                  count);
   });
 }
 
-// What Draws::normal() would give for each, by vectors.
+// A vectorized Draws::normal(). It is the Box-Muller transform: sqrt(-2 log(1 - u)) * cos(2 pi v) for uniform
+// u and v.
 void fill_normal(Draws& draws, std::span<double> out) {
   constexpr int64_t kPairs = Draws::kBlock / 2;
   std::array<double, Draws::kBlock> pairs;
@@ -70,10 +73,20 @@ void fill_normal(Draws& draws, std::span<double> out) {
   }
 }
 
-int precision(DType dtype) {
-  return dtype == DType::bfloat16 ? 8 : dtype == DType::float16 ? 11 : dtype == DType::float32 ? 24 : 53;
+int significand_bits(DType dtype) {
+  switch (dtype) {
+    case DType::bfloat16:
+      return 8;
+    case DType::float16:
+      return 11;
+    case DType::float32:
+      return 24;
+    default:
+      return 53;
+  }
 }
 
+// The Fisher-Yates shuffle.
 void permute_randomly(const Context& c, const Tensor& out, const std::optional<Generator>& generator) {
   check_fits(out.numel() - 1, out.dtype());
   write_as(c, out, DType::int64, {0}, [&](const Tensor& t) {
@@ -98,8 +111,9 @@ TAPER_OP(uniform_,
         }
         check_floating(a.self);
         check(a.from <= a.to, "the range from {} to {} is empty", a.from, a.to);
+        // Drawing only as many bits as the dtype holds keeps a value from rounding up to 1.
         return fill_scaled(a, a.from, a.to - a.from, [&](Draws& d, std::span<double> block) {
-          d.fill_uniform(block, precision(a.self.dtype()));
+          d.fill_uniform(block, significand_bits(a.self.dtype()));
         });
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return zeros_like(b.grad); }},
@@ -150,8 +164,10 @@ TAPER_OP(
   .tags = Tag::random,
   .direct =
       [](const Args& a) {
+        // Without `to`, the range ends at the dtype's largest value, or where a float stops holding every
+        // integer.
         const int64_t to =
-            a.to.value_or(is_integral(a.self.dtype()) ? 0 : int64_t{1} << precision(a.self.dtype()));
+            a.to.value_or(is_integral(a.self.dtype()) ? 0 : int64_t{1} << significand_bits(a.self.dtype()));
         const int64_t last =
             a.to || !is_integral(a.self.dtype()) ? to - 1 : highest_value(a.self.dtype()).to<int64_t>();
         check(a.from <= last && last - a.from != -1, "the range from {} to {} is empty or too wide", a.from,
@@ -244,8 +260,6 @@ TAPER_OP(randperm,
       },
 };
 
-// The largest of weight / Exp(1) falls on each class with a chance in proportion to its weight.
-
 TAPER_OP(multinomial,
          "aten::multinomial(Tensor self, SymInt num_samples, bool replacement=False, *, Generator? "
          "generator=None) -> Tensor"){
@@ -259,8 +273,10 @@ TAPER_OP(multinomial,
         _assert_async(all(isfinite(a.self) & (a.self >= 0)) & all(sum(a.self, {-1}) > 0),
                       "the weights must be finite, not negative and not all 0");
         const Tensor weights = a.self.to(DType::float64);
+        // The largest of weight / Exp(1) falls on each class with a probability in proportion to its weight.
         if (!a.replacement)
           return topk(weights / empty_like(weights).exponential_(1, a.generator), a.num_samples)[1];
+        // With replacement, look up uniform draws in the cumulative weights.
         const Tensor bounds = cumsum(weights, -1);
         const Tensor draws =
             bounds.new_empty(sizes_of(bounds).slice(0, bounds.dim() - 1) + SizeList{a.num_samples})

@@ -1,4 +1,5 @@
-// Max and average pooling, with fixed or adaptive windows.
+// Max and average pooling, with fixed or adaptive windows. ATen's 1-d, 2-d and 3-d operators are refs over
+// operators of Taper's own that take any number of dimensions. Those are separable filters: see separable.h.
 #include "backends/cpu/kernels/channels.h"
 #include "ops/aten/image/separable.h"
 #include "ops/support/define.h"
@@ -6,12 +7,13 @@
 namespace taper::detail {
 namespace {
 
-using AllTaps = std::vector<cpu::Taps>;
+using TapsPerDim = std::vector<cpu::Taps>;
 
-struct Pooling {
+// The checked geometry of a pooling with fixed windows.
+struct PoolingWindows {
   // The number of dimensions is that of the kernel. An empty stride means the kernel size.
-  Pooling(const Tensor& t, const Shape& kernel_size, const Shape& strides, const Shape& pads,
-          const Shape& dilations, bool ceil_mode)
+  PoolingWindows(const Tensor& t, const Shape& kernel_size, const Shape& strides, const Shape& pads,
+                 const Shape& dilations, bool ceil_mode)
       : dims(kernel_size.size()),
         kernel(per_dimension(kernel_size, dims, "the kernel size", 1)),
         stride(strides.empty() ? kernel : per_dimension(strides, dims, "the stride", 1)),
@@ -26,57 +28,64 @@ struct Pooling {
             kernel);
       int64_t count =
           floor_div(input[d] + 2 * padding[d] - span + (ceil_mode ? stride[d] - 1 : 0), stride[d]) + 1;
-      if (ceil_mode && (count - 1) * stride[d] >= input[d] + padding[d])
-        --count;  // No window starts in the far padding.
+      // As in PyTorch, no window may start in the padding at the far end.
+      if (ceil_mode && (count - 1) * stride[d] >= input[d] + padding[d]) --count;
       check(count > 0, "a kernel of size {} does not fit an input of size {} with padding {}", kernel, input,
             padding);
       output.push_back(count);
     }
   }
 
-  // weight(d, elements inside the image, elements inside the padded image) is each tap's weight.
+  // Lists the pixels of each window. Each gets the weight weight(d, inside, padded), where `inside` is the
+  // length of the window within the image, and `padded` its length within the padded image.
   template <class Weight>
-  AllTaps taps(Weight weight) const {
-    AllTaps all(dims);
+  TapsPerDim taps(Weight weight) const {
+    TapsPerDim all(dims);
     for (int64_t d = 0; d < dims; ++d) {
       for (int64_t i = 0; i < output[d]; ++i) {
         const int64_t start = i * stride[d] - padding[d];
         const int64_t first = start < 0 ? floor_mod(start, dilation[d]) : start;
         const int64_t end = start + (kernel[d] - 1) * dilation[d] + 1;
-        const double by =
+        const double tap_weight =
             weight(d, std::min(end, input[d]) - first, std::min(end, input[d] + padding[d]) - start);
-        for (int64_t x = first; x < std::min(end, input[d]); x += dilation[d]) all[d].add(x, by);
+        for (int64_t x = first; x < std::min(end, input[d]); x += dilation[d]) all[d].add(x, tap_weight);
         all[d].end_output();
       }
     }
     return all;
   }
-  AllTaps taps() const {
+  TapsPerDim taps() const {
     return taps([](int64_t, int64_t, int64_t) { return 1.0; });
   }
 
   int64_t dims;
-  Shape kernel, stride, padding, dilation, input, output;
+  Shape kernel;
+  Shape stride;
+  Shape padding;
+  Shape dilation;
+  Shape input;
+  Shape output;
 };
 
 template <class Args>
-Pooling max_pooling(const Args& a) {
+PoolingWindows max_pool_windows(const Args& a) {
   return {a.self, a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode};
 }
 
 template <class Args>
-AllTaps average_taps(const Args& a, const Tensor& image) {
+TapsPerDim average_taps(const Args& a, const Tensor& image) {
   check(a.divisor_override != 0, "the divisor must not be 0");
-  return Pooling(image, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode)
+  return PoolingWindows(image, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode)
       .taps([&](int64_t d, int64_t inside, int64_t padded) {
-        return 1 / static_cast<double>(a.divisor_override    ? (d == 0 ? *a.divisor_override : 1)
-                                       : a.count_include_pad ? padded
-                                                             : inside);
+        // The dimensions' weights multiply, so a given divisor is applied along the first only.
+        if (a.divisor_override) return d == 0 ? 1 / static_cast<double>(*a.divisor_override) : 1.0;
+        return 1 / static_cast<double>(a.count_include_pad ? padded : inside);
       });
 }
 
-AllTaps adaptive_taps(const Tensor& in, const Tensor& out, int64_t dims) {
-  AllTaps all(dims);
+// Adaptive window i runs from floor(i * from / to) to ceil((i + 1) * from / to), so neighbors may overlap.
+TapsPerDim adaptive_taps(const Tensor& in, const Tensor& out, int64_t dims) {
+  TapsPerDim all(dims);
   for (int64_t d = 0; d < dims; ++d) {
     const int64_t from = in.size(d - dims);
     const int64_t to = out.size(d - dims);
@@ -90,9 +99,10 @@ AllTaps adaptive_taps(const Tensor& in, const Tensor& out, int64_t dims) {
   return all;
 }
 
-// Scans one window in row-major order. The first of equal values wins, and the last NaN.
+// Scans one window in row-major order, recursing over the dimensions from `d` on, and leaves the index of its
+// maximum in `best`. As in PyTorch, the first of equal values wins, and the last NaN.
 template <class T>
-void scan_window(const T* plane, const AllTaps& taps, const Shape& sizes, const Shape& window, int64_t d,
+void scan_window(const T* plane, const TapsPerDim& taps, const Shape& sizes, const Shape& window, int64_t d,
                  int64_t at, int64_t& best) {
   for (int64_t t = taps[d].first[window[d]]; t < taps[d].first[window[d] + 1]; ++t) {
     const int64_t i = at * sizes[d] + taps[d].index[t];
@@ -103,8 +113,8 @@ void scan_window(const T* plane, const AllTaps& taps, const Shape& sizes, const 
   }
 }
 
-// Where each window's maximum lies in its plane.
-void locate_maxima(const Context& c, const Tensor& t, const AllTaps& taps, const Tensor& out) {
+// Writes the index of each window's maximum, within its channel's flattened image.
+void max_indices_into(const Context& c, const Tensor& t, const TapsPerDim& taps, const Tensor& out) {
   if (backend_of(out.device()).run_filter(Filter::index_of_maximum, t, taps, out)) return;
   const Tensor in = computable(t);
   const int64_t dims = std::ssize(taps);
@@ -116,8 +126,10 @@ void locate_maxima(const Context& c, const Tensor& t, const AllTaps& taps, const
         Shape window = sizes;
         for (int64_t i = begin; i < end; ++i) {
           int64_t rest = i;
-          for (int64_t d = dims - 1; d >= 0; rest /= taps[d--].outputs())
+          for (int64_t d = dims - 1; d >= 0; --d) {
             window[d] = rest % taps[d].outputs();
+            rest /= taps[d].outputs();
+          }
           int64_t best = -1;
           scan_window(pointer<T>(in) + rest * plane, taps, sizes, window, 0, 0, best);
           pointer<int64_t>(result)[i] = std::max<int64_t>(best, 0);
@@ -132,50 +144,51 @@ Spec as_indices(Spec spec) {
   return spec;
 }
 
-Shape kernel_of(const Shape& kernel_size, int64_t dims) {
+Shape pool_kernel_size(const Shape& kernel_size, int64_t dims) {
   return per_dimension(kernel_size, dims, "the kernel size", 1);
 }
 
-SizeList size_list(const SizeList& size, int64_t dims) {
+SizeList pool_output_size(const SizeList& size, int64_t dims) {
   check(size.size() == dims || size.size() == 1, "the output size must have {} entries, but is {}", dims,
         examples(size));
   return size.size() == dims ? size : SizeList::filled(dims, size[0]);
 }
 
 template <class Args>
-Tensor maxima(const Args& a, int64_t dims) {
+Tensor max_pool_ref(const Args& a, int64_t dims) {
   check(a.self.dim() <= dims || a.self.shape()[a.self.dim() - dims - 1] > 0, "shape {} has no channels",
         a.self.shape());
-  return max_pool(a.self, kernel_of(a.kernel_size, dims), a.stride, a.padding, a.dilation, a.ceil_mode);
+  return max_pool(a.self, pool_kernel_size(a.kernel_size, dims), a.stride, a.padding, a.dilation,
+                  a.ceil_mode);
 }
 
 template <class Args>
-std::array<Tensor, 2> maxima_with_places(const Args& a, int64_t dims) {
-  return {maxima(a, dims), max_pool_places(a.self, kernel_of(a.kernel_size, dims), a.stride, a.padding,
-                                           a.dilation, a.ceil_mode)};
+std::array<Tensor, 2> max_pool_with_indices_ref(const Args& a, int64_t dims) {
+  return {max_pool_ref(a, dims), max_pool_places(a.self, pool_kernel_size(a.kernel_size, dims), a.stride,
+                                                 a.padding, a.dilation, a.ceil_mode)};
 }
 
-std::array<Tensor, 2> adaptive_maxima(const Tensor& t, const Shape& size, int64_t dims) {
-  const Tensor places = adaptive_max_pool_places(t, size_list(size, dims));
-  return {t.flatten(-dims).gather(-1, places.flatten(-dims)).view_as(places), places};
+std::array<Tensor, 2> adaptive_max_pool_ref(const Tensor& t, const Shape& size, int64_t dims) {
+  const Tensor indices = adaptive_max_pool_places(t, pool_output_size(size, dims));
+  return {t.flatten(-dims).gather(-1, indices.flatten(-dims)).view_as(indices), indices};
 }
 
-// Adds each window's gradient where its maximum was.
-Tensor at_maxima(const Tensor& grad, const Tensor& image, const Tensor& places, int64_t dims) {
-  check(grad.shape() == places.shape(), "the gradient must have shape {}, not {}", places.shape(),
+// The gradient of max pooling: adds each window's gradient at the index of its maximum.
+Tensor scatter_to_maxima(const Tensor& grad, const Tensor& image, const Tensor& indices, int64_t dims) {
+  check(grad.shape() == indices.shape(), "the gradient must have shape {}, not {}", indices.shape(),
         grad.shape());
   check_rank(image, dims + 1, dims + 2);
   const SizeList sizes = sizes_of(image);
   return grad.new_zeros(sizes.slice(0, image.dim() - dims) + SizeList{product(last_sizes(image, dims))})
-      .scatter_add(-1, places.flatten(-dims), grad.flatten(-dims))
+      .scatter_add(-1, indices.flatten(-dims), grad.flatten(-dims))
       .view(sizes);
 }
 
 template <class Args>
-Tensor average_gradient(const Args& a, int64_t dims) {
+Tensor avg_pool_backward_ref(const Args& a, int64_t dims) {
   same_dtype(a.grad_output, a.self);
-  return avg_pool_backward(a.grad_output, last_sizes(a.self, dims), kernel_of(a.kernel_size, dims), a.stride,
-                           a.padding, a.ceil_mode, a.count_include_pad, a.divisor_override);
+  return avg_pool_backward(a.grad_output, last_sizes(a.self, dims), pool_kernel_size(a.kernel_size, dims),
+                           a.stride, a.padding, a.ceil_mode, a.count_include_pad, a.divisor_override);
 }
 
 }  // namespace
@@ -183,9 +196,11 @@ Tensor average_gradient(const Args& a, int64_t dims) {
 TAPER_OP(max_pool,
          "taper::max_pool(Tensor self, int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool "
          "ceil_mode) -> Tensor"){
-  .meta = [](const Args& a) { return filtered_spec(a.self, max_pooling(a).output); },
-  .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { filter_image(c, PointwiseOp::maximum, a.self, max_pooling(a).taps(), out); },
+  .meta = [](const Args& a) { return filtered_spec(a.self, max_pool_windows(a).output); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        filter_image(c, PointwiseOp::maximum, a.self, max_pool_windows(a).taps(), out);
+      },
   .vjp = {Arg::self, Arg::self,
           [](const Args& a, const Back& b) {
             return max_pool_backward(b.grad, a.self, a.kernel_size, a.stride, a.padding, a.dilation,
@@ -193,12 +208,14 @@ TAPER_OP(max_pool,
           }},
 };
 
+// The indices of max_pool's maxima. They are an operator apart, so that a graph which ignores them skips the
+// work.
 TAPER_OP(max_pool_places,
          "taper::max_pool_places(Tensor self, int[] kernel_size, int[] stride, int[] padding, int[] "
          "dilation, bool ceil_mode) -> Tensor"){
-  .meta = [](const Args& a) { return as_indices(filtered_spec(a.self, max_pooling(a).output)); },
+  .meta = [](const Args& a) { return as_indices(filtered_spec(a.self, max_pool_windows(a).output)); },
   .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { locate_maxima(c, a.self, max_pooling(a).taps(), out); },
+            const Tensor& out) { max_indices_into(c, a.self, max_pool_windows(a).taps(), out); },
 };
 
 TAPER_OP(avg_pool,
@@ -209,8 +226,8 @@ TAPER_OP(avg_pool,
       [](const Args& a) {
         check_floating(a.self);
         check(a.divisor_override != 0, "the divisor must not be 0");
-        return filtered_spec(a.self,
-                             Pooling(a.self, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output);
+        return filtered_spec(
+            a.self, PoolingWindows(a.self, a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output);
       },
   .cpu = [](const Context& c, const Args& a,
             const Tensor& out) { filter_image(c, PointwiseOp::add, a.self, average_taps(a, a.self), out); },
@@ -219,6 +236,7 @@ TAPER_OP(avg_pool,
         const auto pooled = [&](const Tensor& t, std::optional<int64_t> divisor) {
           return avg_pool(t, a.kernel_size, a.stride, a.padding, a.ceil_mode, a.count_include_pad, divisor);
         };
+        // This ref serves int64. Recovering each window's exact divisor keeps the truncated quotient exact.
         const Tensor x = a.self.to(DType::float64);
         const Tensor divisors = round(pooled(ones_like(x), 1) / pooled(ones_like(x), a.divisor_override));
         return (pooled(x, 1) / divisors).to(a.self.dtype());
@@ -232,6 +250,7 @@ TAPER_OP(avg_pool,
 };
 
 TAPER_OP(adaptive_avg_pool, "taper::adaptive_avg_pool(Tensor self, SymInt[] size) -> Tensor"){
+  // Pooling to a single value goes to the ref, which is a mean.
   .accepts =
       [](const Args& a) {
         return std::ranges::any_of(a.size, [](Size size) { return size.example_() != 1; }) || a.size.empty();
@@ -250,7 +269,7 @@ TAPER_OP(adaptive_avg_pool, "taper::adaptive_avg_pool(Tensor self, SymInt[] size
       [](const Args& a) {
         check(values(a.size) == Shape::filled(a.size.size(), 1),
               "the ref covers only pooling to a single value");
-        filtered_spec(a.self, values(a.size));
+        filtered_spec(a.self, values(a.size));  // Checks the shape.
         return mean(a.self, row_major_order(a.self.dim()).slice(a.self.dim() - a.size.size(), a.self.dim()),
                     true);
       },
@@ -269,41 +288,46 @@ TAPER_OP(adaptive_max_pool_places, "taper::adaptive_max_pool_places(Tensor self,
         check(!a.size.empty(), "the output size is empty");
         return as_indices(filtered_spec(a.self, values(a.size)));
       },
-  .cpu = [](const Context& c, const Args& a,
-            const Tensor& out) { locate_maxima(c, a.self, adaptive_taps(a.self, out, a.size.size()), out); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        max_indices_into(c, a.self, adaptive_taps(a.self, out, a.size.size()), out);
+      },
 };
 
 TAPER_OP(max_pool1d,
          "aten::max_pool1d(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], int[1] "
-         "dilation=[1], bool ceil_mode=False) -> Tensor"){.ref = [](const Args& a) { return maxima(a, 1); }};
+         "dilation=[1], bool ceil_mode=False) -> Tensor"){
+  .ref = [](const Args& a) { return max_pool_ref(a, 1); }};
 TAPER_OP(max_pool2d,
          "aten::max_pool2d(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] "
-         "dilation=1, bool ceil_mode=False) -> Tensor"){.ref = [](const Args& a) { return maxima(a, 2); }};
+         "dilation=1, bool ceil_mode=False) -> Tensor"){
+  .ref = [](const Args& a) { return max_pool_ref(a, 2); },
+};
 TAPER_OP(max_pool3d,
          "aten::max_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, int[3] "
          "dilation=1, bool ceil_mode=False) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return maxima(a, 3); },
+  .ref = [](const Args& a) { return max_pool_ref(a, 3); },
 };
 
 TAPER_OP(max_pool1d_with_indices,
          "aten::max_pool1d_with_indices(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] "
          "padding=[0], int[1] dilation=[1], bool ceil_mode=False) -> (Tensor, Tensor)"){
-  .ref = [](const Args& a) { return maxima_with_places(a, 1); }};
+  .ref = [](const Args& a) { return max_pool_with_indices_ref(a, 1); }};
 TAPER_OP(max_pool2d_with_indices,
          "aten::max_pool2d_with_indices(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, "
          "int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){
-  .ref = [](const Args& a) { return maxima_with_places(a, 2); }};
+  .ref = [](const Args& a) { return max_pool_with_indices_ref(a, 2); }};
 TAPER_OP(max_pool3d_with_indices,
          "aten::max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, "
          "int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"){
-  .ref = [](const Args& a) { return maxima_with_places(a, 3); }};
+  .ref = [](const Args& a) { return max_pool_with_indices_ref(a, 3); }};
 TAPER_OP(avg_pool1d,
          "aten::avg_pool1d(Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0], bool "
          "ceil_mode=False, bool count_include_pad=True) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return avg_pool(a.self, kernel_of(a.kernel_size, 1), a.stride, a.padding, a.ceil_mode,
+        return avg_pool(a.self, pool_kernel_size(a.kernel_size, 1), a.stride, a.padding, a.ceil_mode,
                         a.count_include_pad, kNone);
       },
 };
@@ -313,7 +337,7 @@ TAPER_OP(avg_pool2d,
          "ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return avg_pool(a.self, kernel_of(a.kernel_size, 2), a.stride, a.padding, a.ceil_mode,
+        return avg_pool(a.self, pool_kernel_size(a.kernel_size, 2), a.stride, a.padding, a.ceil_mode,
                         a.count_include_pad, a.divisor_override);
       },
 };
@@ -324,18 +348,18 @@ TAPER_OP(avg_pool3d,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        return avg_pool(a.self, kernel_of(a.kernel_size, 3), a.stride, a.padding, a.ceil_mode,
+        return avg_pool(a.self, pool_kernel_size(a.kernel_size, 3), a.stride, a.padding, a.ceil_mode,
                         a.count_include_pad, a.divisor_override);
       },
 };
 
 TAPER_OP(adaptive_avg_pool1d, "aten::adaptive_avg_pool1d(Tensor self, int[1] output_size) -> Tensor"){
-  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 1)); }};
+  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, pool_output_size(a.output_size, 1)); }};
 TAPER_OP(adaptive_avg_pool2d, "aten::adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor"){
-  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 2)); }};
+  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, pool_output_size(a.output_size, 2)); }};
 TAPER_OP(adaptive_avg_pool3d, "aten::adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, size_list(a.output_size, 3)); },
+  .ref = [](const Args& a) { return adaptive_avg_pool(a.self, pool_output_size(a.output_size, 3)); },
 };
 
 TAPER_OP(_adaptive_avg_pool2d, "aten::_adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor"){
@@ -347,20 +371,20 @@ TAPER_OP(_adaptive_avg_pool3d, "aten::_adaptive_avg_pool3d(Tensor self, SymInt[3
 
 TAPER_OP(adaptive_max_pool1d,
          "aten::adaptive_max_pool1d(Tensor self, int[1] output_size) -> (Tensor, Tensor)"){
-  .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 1); }};
+  .ref = [](const Args& a) { return adaptive_max_pool_ref(a.self, a.output_size, 1); }};
 TAPER_OP(adaptive_max_pool2d,
          "aten::adaptive_max_pool2d(Tensor self, int[2] output_size) -> (Tensor, Tensor)"){
-  .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 2); }};
+  .ref = [](const Args& a) { return adaptive_max_pool_ref(a.self, a.output_size, 2); }};
 TAPER_OP(adaptive_max_pool3d,
          "aten::adaptive_max_pool3d(Tensor self, int[3] output_size) -> (Tensor, Tensor)"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return adaptive_maxima(a.self, a.output_size, 3); },
+  .ref = [](const Args& a) { return adaptive_max_pool_ref(a.self, a.output_size, 3); },
 };
 
 TAPER_OP(avg_pool2d_backward,
          "aten::avg_pool2d_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, "
          "int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor"){
-  .ref = [](const Args& a) { return average_gradient(a, 2); }};
+  .ref = [](const Args& a) { return avg_pool_backward_ref(a, 2); }};
 
 TAPER_OP(_adaptive_avg_pool2d_backward,
          "aten::_adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor"){
@@ -369,11 +393,12 @@ TAPER_OP(_adaptive_avg_pool2d_backward,
 TAPER_OP(max_pool2d_with_indices_backward,
          "aten::max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] "
          "stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor"){
-  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 2); }};
+  .ref = [](const Args& a) { return scatter_to_maxima(a.grad_output, a.self, a.indices, 2); }};
 
 TAPER_OP(max_pool_backward,
          "taper::max_pool_backward(Tensor grad, Tensor self, int[] kernel_size, int[] stride, int[] padding, "
          "int[] dilation, bool ceil_mode) -> Tensor"){
+  // The kernel numbers a window's pixels in float32, which is exact below 2^24.
   .accepts =
       [](const Args& a) {
         return a.self.dim() == 4 && a.kernel_size.size() == 2 && a.self.dtype() == DType::float32 &&
@@ -381,7 +406,7 @@ TAPER_OP(max_pool_backward,
       },
   .meta =
       [](const Args& a) {
-        const Shape expected = filtered_spec(a.self, max_pooling(a).output).shape;
+        const Shape expected = filtered_spec(a.self, max_pool_windows(a).output).shape;
         check(a.grad.shape() == expected, "the gradient must have shape {}, not {}", expected,
               a.grad.shape());
         return like_spec(a.self, same_dtype(a.grad, a.self));
@@ -392,15 +417,16 @@ TAPER_OP(max_pool_backward,
         const Tensor image = dense(a.self, DType::float32, order);
         const Tensor grad = dense(a.grad, DType::float32, order);
         write_as(c, out, DType::float32, order, [&](const Tensor& result) {
-          cpu::route_to_maxima(c, image.shape(), max_pooling(a).taps(), pointer<float>(result),
+          cpu::route_to_maxima(c, image.shape(), max_pool_windows(a).taps(), pointer<float>(result),
                                pointer<float>(image), pointer<float>(grad));
         });
       },
   .ref =
       [](const Args& a) {
-        return at_maxima(a.grad, a.self,
-                         max_pool_places(a.self, a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode),
-                         a.kernel_size.size());
+        return scatter_to_maxima(
+            a.grad, a.self,
+            max_pool_places(a.self, a.kernel_size, a.stride, a.padding, a.dilation, a.ceil_mode),
+            a.kernel_size.size());
       },
 };
 
@@ -412,7 +438,7 @@ TAPER_OP(avg_pool_backward,
         check_floating(a.self);
         Spec spec = filtered_spec(a.self, values(a.size));
         const Shape pooled =
-            Pooling(allocate(spec, true), a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output;
+            PoolingWindows(allocate(spec, true), a.kernel_size, a.stride, a.padding, {1}, a.ceil_mode).output;
         check(pooled == values(last_sizes(a.self, a.size.size())),
               "a gradient of shape {} does not end in {}", a.self.shape(), pooled);
         return spec;
@@ -447,7 +473,7 @@ TAPER_OP(adaptive_avg_pool_backward,
 TAPER_OP(avg_pool3d_backward,
          "aten::avg_pool3d_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] stride, "
          "int[3] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor"){
-  .ref = [](const Args& a) { return average_gradient(a, 3); },
+  .ref = [](const Args& a) { return avg_pool_backward_ref(a, 3); },
 };
 
 TAPER_OP(_adaptive_avg_pool3d_backward,
@@ -458,17 +484,17 @@ TAPER_OP(_adaptive_avg_pool3d_backward,
 TAPER_OP(max_pool3d_with_indices_backward,
          "aten::max_pool3d_with_indices_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] "
          "stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor indices) -> Tensor"){
-  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 3); },
+  .ref = [](const Args& a) { return scatter_to_maxima(a.grad_output, a.self, a.indices, 3); },
 };
 
 TAPER_OP(adaptive_max_pool2d_backward,
          "aten::adaptive_max_pool2d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor"){
-  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 2); },
+  .ref = [](const Args& a) { return scatter_to_maxima(a.grad_output, a.self, a.indices, 2); },
 };
 
 TAPER_OP(adaptive_max_pool3d_backward,
          "aten::adaptive_max_pool3d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor"){
-  .ref = [](const Args& a) { return at_maxima(a.grad_output, a.self, a.indices, 3); },
+  .ref = [](const Args& a) { return scatter_to_maxima(a.grad_output, a.self, a.indices, 3); },
 };
 
 }  // namespace taper::detail

@@ -15,9 +15,10 @@ void filter_image(const Context& context, PointwiseOp step, const Tensor& in,
                   const std::vector<cpu::Taps>& taps, const Tensor& out) {
   const Filter filter = step == PointwiseOp::add ? Filter::weighted_sum : Filter::maximum;
   if (backend_of(out.device()).run_filter(filter, in, taps, out)) return;
-  const DType compute = is_integral(in.dtype()) && step == PointwiseOp::add ? DType::float64
-                        : in.dtype() == DType::uint8                        ? DType::uint8
-                                                                            : compute_type(in.dtype());
+  // A weighted sum of integers needs fractions. A maximum of bytes needs no conversion.
+  DType compute = compute_type(in.dtype());
+  if (in.dtype() == DType::uint8) compute = DType::uint8;
+  if (is_integral(in.dtype()) && step == PointwiseOp::add) compute = DType::float64;
   const Shape order = is_channels_last(in) ? channels_last_order(in.dim()) : row_major_order(in.dim());
   const int64_t lead = in.dim() - std::ssize(taps);
   // Dimensions that shrink go first, outermost first; those that grow go last, outermost last. So the
@@ -41,6 +42,7 @@ void filter_image(const Context& context, PointwiseOp step, const Tensor& in,
 }
 
 void filter_backward(const Context& c, const Tensor& grad, std::vector<cpu::Taps> taps, const Tensor& out) {
+  // Transpose the taps: list, for each input pixel, the outputs that read it.
   for (int64_t d = 0, dims = std::ssize(taps); d < dims; ++d) {
     std::vector<std::vector<std::pair<int64_t, double>>> readers(out.size(d - dims));
     for (int64_t i = 0; i < taps[d].outputs(); ++i) {
@@ -53,7 +55,8 @@ void filter_backward(const Context& c, const Tensor& grad, std::vector<cpu::Taps
       taps[d].end_output();
     }
   }
-  grad.numel() == 0 ? copy_into(c, out, wrap(0)) : filter_image(c, PointwiseOp::add, grad, taps, out);
+  if (grad.numel() == 0) return copy_into(c, out, wrap(0));
+  filter_image(c, PointwiseOp::add, grad, taps, out);
 }
 
 }  // namespace taper::detail

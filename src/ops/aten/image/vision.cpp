@@ -1,4 +1,4 @@
-// torchvision's operators for detection.
+// torchvision's operators for object detection.
 #include "backends/cpu/kernels/axis.h"
 #include "ops/aten/image/windows.h"
 #include "ops/support/define.h"
@@ -6,9 +6,10 @@
 namespace taper::detail {
 namespace {
 
-// `boxes` has a row for each coordinate, and the best box first.
+// Greedy non-maximum suppression, which returns the indices of the boxes that it keeps. `boxes` has the shape
+// [4, n], and is sorted by falling score.
 template <class T>
-std::vector<int64_t> survivors(const Tensor& boxes, double threshold) {
+std::vector<int64_t> suppress_overlaps(const Tensor& boxes, double threshold) {
   const int64_t count = boxes.size(1);
   const T* left = pointer<T>(boxes);
   const T* top = left + count;
@@ -17,13 +18,13 @@ std::vector<int64_t> survivors(const Tensor& boxes, double threshold) {
   const auto area = [&](int64_t i) { return (right[i] - left[i]) * (bottom[i] - top[i]); };
   std::vector<int64_t> kept;
   for (int64_t i = 0; i < count; ++i) {
-    const auto covers = [&](int64_t j) {
+    const auto overlaps = [&](int64_t j) {
       const T width = std::min(right[i], right[j]) - std::max(left[i], left[j]);
-      const T shared =
+      const T intersection =
           std::max<T>(0, width) * std::max<T>(0, std::min(bottom[i], bottom[j]) - std::max(top[i], top[j]));
-      return shared / (area(j) + area(i) - shared) > threshold;
+      return intersection / (area(j) + area(i) - intersection) > threshold;
     };
-    if (std::ranges::none_of(kept, covers)) kept.push_back(i);
+    if (std::ranges::none_of(kept, overlaps)) kept.push_back(i);
   }
   return kept;
 }
@@ -36,7 +37,8 @@ void check_regions(const Args& a, const Tensor& values) {
         a.rois.shape());
 }
 
-// Each bin of a region's side is the mean of linear interpolations at evenly spaced points.
+// The taps of one side of a region, which is divided into `bins`. Each bin is the mean of linear
+// interpolations at evenly spaced points.
 template <class T, class Args>
 cpu::Taps bin_taps(const Args& a, T from, T to, int64_t bins, int64_t size) {
   constexpr int kMaxSamples = 1 << 20;
@@ -48,23 +50,27 @@ cpu::Taps bin_taps(const Args& a, T from, T to, int64_t bins, int64_t size) {
   check(!(count > kMaxSamples), "a bin would take {} samples along one side, and the limit is {}", count,
         kMaxSamples);
   cpu::Taps taps;
-  for (int64_t bin = 0; bin < bins; ++bin, taps.end_output()) {
+  for (int64_t bin = 0; bin < bins; ++bin) {
     for (int i = 0; static_cast<T>(i) < count && size > 0; ++i) {
       const T x = start + static_cast<T>(bin) * width + (static_cast<T>(i) + T{0.5}) * width / count;
       if (!(x >= -1 && x <= static_cast<T>(size))) continue;
       const T inside = std::clamp<T>(x, 0, static_cast<T>(size - 1));
       const auto low = static_cast<int64_t>(inside);
-      const T part = inside - static_cast<T>(low);
-      taps.add(low, (1 - part) / count);
-      taps.add(std::min(low + 1, size - 1), part / count);
+      const T fraction = inside - static_cast<T>(low);
+      taps.add(low, (1 - fraction) / count);
+      taps.add(std::min(low + 1, size - 1), fraction / count);
     }
+    taps.end_output();
   }
   return taps;
 }
 
-// Both tensors are channels-last. Backward, the image is written from the bins.
+// Computes `pooled` from `image`, or with `backward`, the gradient `image` from the gradient `pooled`. Both
+// are channels-last, so each tap is one vectorized addition over the channels. A region is (image index, x1,
+// y1, x2, y2).
 template <class T, class Args>
-void pool_typed(const Context& c, const Args& a, const Tensor& image, const Tensor& pooled, bool backward) {
+void roi_align_typed(const Context& c, const Args& a, const Tensor& image, const Tensor& pooled,
+                     bool backward) {
   const Tensor rois = dense(a.rois, image.dtype());
   const Shape& size = image.shape();
   const int64_t channels = size[1];
@@ -77,16 +83,16 @@ void pool_typed(const Context& c, const Args& a, const Tensor& image, const Tens
                   box[0], size[0]);
       const cpu::Taps rows = bin_taps(a, box[2], box[4], pooled.size(2), size[2]);
       const cpu::Taps columns = bin_taps(a, box[1], box[3], pooled.size(3), size[3]);
-      for (int64_t bin = 0, bins = rows.outputs() * columns.outputs(); bin < bins; ++bin) {
+      const auto image_index = static_cast<int64_t>(box[0]);
+      const int64_t bins = rows.outputs() * columns.outputs();
+      for (int64_t bin = 0; bin < bins; ++bin) {
+        const int64_t row = bin / columns.outputs();
+        const int64_t column = bin % columns.outputs();
         T* cell = pointer<T>(pooled) + (region * bins + bin) * channels;
-        for (int64_t y = rows.first[bin / columns.outputs()]; y < rows.first[bin / columns.outputs() + 1];
-             ++y) {
-          for (int64_t x = columns.first[bin % columns.outputs()];
-               x < columns.first[bin % columns.outputs() + 1]; ++x) {
-            T* pixel =
-                pointer<T>(image) +
-                ((static_cast<int64_t>(box[0]) * size[2] + rows.index[y]) * size[3] + columns.index[x]) *
-                    channels;
+        for (int64_t y = rows.first[row]; y < rows.first[row + 1]; ++y) {
+          for (int64_t x = columns.first[column]; x < columns.first[column + 1]; ++x) {
+            T* pixel = pointer<T>(image) +
+                       ((image_index * size[2] + rows.index[y]) * size[3] + columns.index[x]) * channels;
             T* total = backward ? pixel : cell;
             add({total, {total, backward ? cell : pixel}, channels, {{rows.weight[y] * columns.weight[x]}}});
           }
@@ -97,9 +103,10 @@ void pool_typed(const Context& c, const Args& a, const Tensor& image, const Tens
 }
 
 template <class Args>
-void pool_regions(const Context& c, const Args& a, const Tensor& image, const Tensor& pooled, bool backward) {
-  (image.dtype() == DType::float64 ? pool_typed<double, Args> : pool_typed<float, Args>)(c, a, image, pooled,
-                                                                                         backward);
+void roi_align_kernel(const Context& c, const Args& a, const Tensor& image, const Tensor& pooled,
+                      bool backward) {
+  if (image.dtype() == DType::float64) return roi_align_typed<double>(c, a, image, pooled, backward);
+  roi_align_typed<float>(c, a, image, pooled, backward);
 }
 
 }  // namespace
@@ -115,9 +122,9 @@ TAPER_OP(nms, "torchvision::nms(Tensor dets, Tensor scores, float iou_threshold)
         same_dtype(a.dets, a.scores);
         const Tensor order = argsort(a.scores, 0, true);
         const Tensor boxes = computable(a.dets.index_select(0, order).t());
-        return order.index_select(
-            0, tensor((boxes.dtype() == DType::float64 ? survivors<double>
-                                                       : survivors<float>)(boxes, a.iou_threshold)));
+        const auto suppress =
+            boxes.dtype() == DType::float64 ? suppress_overlaps<double> : suppress_overlaps<float>;
+        return order.index_select(0, tensor(suppress(boxes, a.iou_threshold)));
       },
 };
 
@@ -136,7 +143,7 @@ TAPER_OP(roi_align,
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor image = dense(a.input, compute_type(out.dtype()), channels_last_order(4));
         write_as(c, out, image.dtype(), channels_last_order(4),
-                 [&](const Tensor& pooled) { pool_regions(c, a, image, pooled, false); });
+                 [&](const Tensor& pooled) { roi_align_kernel(c, a, image, pooled, false); });
       },
   .vjp = {Arg::input, Arg::rois,
           [](const Args& a, const Back& b) {
@@ -160,8 +167,9 @@ TAPER_OP(_roi_align_backward,
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor pooled = dense(a.grad, compute_type(out.dtype()), channels_last_order(4));
+        // Regions may overlap, so the backward pass runs on one thread.
         write_as(c, out, pooled.dtype(), channels_last_order(4),
-                 [&](const Tensor& image) { pool_regions(Context::serial(), a, image, pooled, true); });
+                 [&](const Tensor& image) { roi_align_kernel(Context::serial(), a, image, pooled, true); });
       },
   .vjp = {Arg::grad, Arg::rois,
           [](const Args& a, const Back& b) {
@@ -170,7 +178,7 @@ TAPER_OP(_roi_align_backward,
           }},
 };
 
-// A sampling of the image at each tap's own place, and then a convolution of 1 by 1.
+// Samples the image at each tap's displaced position, and then applies the weight as a 1 x 1 convolution.
 TAPER_OP(deform_conv2d,
          "torchvision::deform_conv2d(Tensor input, Tensor weight, Tensor offset, Tensor mask, Tensor bias, "
          "SymInt stride_h, SymInt stride_w, SymInt pad_h, SymInt pad_w, SymInt dilation_h, SymInt "
@@ -186,14 +194,15 @@ TAPER_OP(deform_conv2d,
         const int64_t taps = a.weight.size(2) * a.weight.size(3);
         const SizeList out{s.count(0, size_of(a.input, 2), a.weight.size(2)),
                            s.count(1, size_of(a.input, 3), a.weight.size(3))};
-        const auto check_shape = [&](const Tensor& t, int64_t each, const char* name) {
-          const Shape wanted = examples(SizeList{batch, a.offset_groups * taps * each} + out);
+        const auto check_shape = [&](const Tensor& t, int64_t per_tap, const char* name) {
+          const Shape wanted = examples(SizeList{batch, a.offset_groups * taps * per_tap} + out);
           check(t.shape() == wanted, "the {} must have shape {}, not {}", name, wanted, t.shape());
         };
         check_shape(a.offset, 2, "offset");
         if (a.use_mask) check_shape(a.mask, 1, "mask");
         const Tensor offsets =
             a.offset.reshape(SizeList{batch * a.offset_groups, a.weight.size(2), a.weight.size(3), 2} + out);
+        // Every tap's position along dimension d, scaled to the range of -1 to 1 that grid_sampler takes.
         const auto coordinate = [&](int64_t d) {
           const Tensor regular = along(arange(a.weight.size(2 + d)) * s.dilation[d], d, 4) +
                                  along(arange(out[d]) * s.stride[d] - s.padding[d], 2 + d, 4);

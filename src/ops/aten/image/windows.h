@@ -1,10 +1,11 @@
-// The windows that a kernel slides over.
+// The sliding windows of a convolution.
 #pragma once
 
 #include "ops/support/support.h"
 
 namespace taper::detail {
 
+// How the windows move: the checked stride, padding and dilation, with one entry for each spatial dimension.
 struct Sliding {
   Sliding(int64_t dims, const Shape& stride, const Shape& padding, const Shape& dilation)
       : stride(per_dimension(stride, dims, "the stride", 1)),
@@ -15,12 +16,15 @@ struct Sliding {
   Size count(int64_t d, Size input, int64_t kernel) const {
     return (input + 2 * padding[d] - span(d, kernel)) / stride[d] + 1;
   }
+  // How many pixels a dilated window stretches over.
   int64_t span(int64_t d, int64_t kernel) const { return checked_mul(dilation[d], kernel - 1) + 1; }
 
-  Shape stride, padding, dilation;
+  Shape stride;
+  Shape padding;
+  Shape dilation;
 };
 
-// [batch, channels, spatial...] as [batch, channels, windows..., kernel...].
+// Pads [batch, channels, spatial...] and views it as [batch, channels, windows..., kernel...].
 Tensor windows(const Tensor& t, const Shape& kernel, const Sliding& s);
 
 }  // namespace taper::detail

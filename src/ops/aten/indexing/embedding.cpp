@@ -1,18 +1,22 @@
-// Looking up rows of a table, singly and in bags.
+// embedding and embedding_bag, which look up rows of a table.
 #include "ops/support/define.h"
 
 namespace taper::detail {
-
 namespace {
 
-// Mode 0 sums each bag, 1 averages it and 2 takes its maximum. The other results are for the
-// gradient: each index's bag, each bag's size and the row that each maximum came from. As in PyTorch,
-// they are empty or zero where the gradient does not need them.
+// ATen's codes for `mode`.
+constexpr int64_t kBagSum = 0;
+constexpr int64_t kBagMean = 1;
+constexpr int64_t kBagMax = 2;
+
+// Looks up every index, and reduces the rows of each bag with scatter_reduce. The other three results are for
+// ATen's backward pass: each index's bag, each bag's size, and the row that each maximum came from. As in
+// PyTorch, they are empty or zero where that pass does not need them.
 template <class Args>
-std::array<Tensor, 4> reduce_bags(const Args& a, int64_t padding, bool for_gradient) {
+std::array<Tensor, 4> embedding_bag_ref(const Args& a, int64_t padding, bool for_gradient) {
   check_rank(a.indices, 1, 1, "the indices");
   check_rank(a.offsets, 1, 1, "the offsets");
-  check(a.mode >= 0 && a.mode <= 2 && (a.mode == 0 || !a.per_sample_weights.defined()),
+  check(a.mode >= kBagSum && a.mode <= kBagMax && (a.mode == kBagSum || !a.per_sample_weights.defined()),
         "mode must be 0, 1 or 2, and 0 with per-sample weights, not {}", a.mode);
   const DType index_type = promote_types(a.indices.dtype(), a.offsets.dtype());
   const Size count = size_of(a.indices, 0);
@@ -28,27 +32,32 @@ std::array<Tensor, 4> reduce_bags(const Args& a, int64_t padding, bool for_gradi
     return values.new_zeros({bags + 1, size_of(values, 1)})
         .scatter_reduce(0, slot.unsqueeze(1).expand_as(values), values, how, false);
   };
-  const Tensor place = arange(count).unsqueeze(1);
+  const Tensor position = arange(count).unsqueeze(1);
   Tensor rows = widened(embedding(a.weight, a.indices, -1, a.scale_grad_by_freq));
   if (a.per_sample_weights.defined()) rows = rows * a.per_sample_weights.view({count, 1});
-  // A maximum passes over a NaN, unless that comes first in its bag.
-  if (a.mode == 2)
-    rows =
-        masked_fill(rows, isnan(rows) & (per_bag(place, "amin").index_select(0, slot) != place), -kInfinity);
-  const Tensor result = per_bag(rows, a.mode == 0 ? "sum" : a.mode == 1 ? "mean" : "amax");
-  const Tensor sizes = per_bag(ones_like(place), "sum").squeeze(1) * (a.mode == 0 ? 0 : 1);
-  Tensor origins = sizes.clone();
-  if (a.mode == 2) {
-    const Tensor first =
-        per_bag(where(isnan(rows) | (rows == result.index_select(0, slot)), place, count), "amin");
-    origins = masked_fill(take(constant_pad_nd(a.indices, {0, 1}), first), (sizes == 0).unsqueeze(1), 0);
+  // PyTorch's maximum ignores a NaN, unless the NaN comes first in its bag.
+  if (a.mode == kBagMax) {
+    const Tensor is_later = per_bag(position, "amin").index_select(0, slot) != position;
+    rows = masked_fill(rows, isnan(rows) & is_later, -kInfinity);
   }
+  std::string_view reduce = "sum";
+  if (a.mode == kBagMean) reduce = "mean";
+  if (a.mode == kBagMax) reduce = "amax";
+  const Tensor result = per_bag(rows, reduce);
+  const Tensor sizes = per_bag(ones_like(position), "sum").squeeze(1) * (a.mode == kBagSum ? 0 : 1);
+  Tensor max_indices = sizes.clone();
+  if (a.mode == kBagMax) {
+    const Tensor first =
+        per_bag(where(isnan(rows) | (rows == result.index_select(0, slot)), position, count), "amin");
+    max_indices = masked_fill(take(constant_pad_nd(a.indices, {0, 1}), first), (sizes == 0).unsqueeze(1), 0);
+  }
+  // These are the conditions of PyTorch's fast path, which leaves the indices' bags empty.
   const bool plain_sum =
-      a.mode == 0 && padding < 0 && a.weight.dtype() != DType::float64 && a.weight.stride(1) == 1;
-  const Size kept = a.mode == 0 && !for_gradient ? size_of(a.offsets, 0) : bags;
+      a.mode == kBagSum && padding < 0 && a.weight.dtype() != DType::float64 && a.weight.stride(1) == 1;
+  const Size kept = a.mode == kBagSum && !for_gradient ? size_of(a.offsets, 0) : bags;
   return {result.slice(0, 0, bags).to(a.weight.dtype()),
           bag.slice(0, 0, plain_sum ? 0 : count).to(index_type), sizes.slice(0, 0, kept).to(index_type),
-          origins.slice(0, 0, kept).to(index_type)};
+          max_indices.slice(0, 0, kept).to(index_type)};
 }
 
 }  // namespace
@@ -91,16 +100,17 @@ TAPER_OP(_embedding_bag,
          "aten::_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, "
          "int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, "
          "int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)"){
-  .ref = [](const Args& a) { return reduce_bags(a, a.padding_idx, true); }};
+  .ref = [](const Args& a) { return embedding_bag_ref(a, a.padding_idx, true); }};
 TAPER_OP(_embedding_bag_forward_only,
          "aten::_embedding_bag_forward_only(Tensor weight, Tensor indices, Tensor offsets, bool "
          "scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool "
          "include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)"){
-  .ref = [](const Args& a) { return reduce_bags(a, a.padding_idx, false); }};
+  .ref = [](const Args& a) { return embedding_bag_ref(a, a.padding_idx, false); }};
 TAPER_OP(embedding_bag,
          "aten::embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, "
          "int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False) -> "
-         "(Tensor, Tensor, Tensor, Tensor)"){.ref = [](const Args& a) { return reduce_bags(a, -1, false); }};
+         "(Tensor, Tensor, Tensor, Tensor)"){
+  .ref = [](const Args& a) { return embedding_bag_ref(a, -1, false); }};
 
 TAPER_OP(embedding_bag_padding_idx,
          "aten::embedding_bag.padding_idx(Tensor weight, Tensor indices, Tensor offsets, bool "
@@ -109,8 +119,8 @@ TAPER_OP(embedding_bag_padding_idx,
   .ref =
       [](const Args& a) {
         const bool from_end = a.padding_idx.value_or(0) < 0;
-        return reduce_bags(a, a.padding_idx.value_or(-1) + (from_end ? size_of(a.weight, 0).value() : 0),
-                           false);
+        return embedding_bag_ref(
+            a, a.padding_idx.value_or(-1) + (from_end ? size_of(a.weight, 0).value() : 0), false);
       },
 };
 

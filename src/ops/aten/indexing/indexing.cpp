@@ -1,4 +1,4 @@
-// Reading and writing elements that tensors of indices name.
+// Reading and writing the elements that index tensors select.
 #include "backends/cpu/kernels/axis.h"
 #include "backends/cpu/kernels/indexed.h"
 #include "ops/support/define.h"
@@ -6,52 +6,57 @@
 namespace taper::detail {
 namespace {
 
-// The same values as int64. An expanded index is converted once.
+// Converts an index to int64. A broadcast dimension shrinks to size 1, so that each value is converted only
+// once.
 Tensor as_int64(const Tensor& index) {
   if (index.dtype() == DType::int64) return index;
   Geometry distinct(index);
-  for (int64_t d = 0; d < index.dim(); ++d)
-    distinct.shape[d] =
-        distinct.strides[d] == 0 ? std::min<int64_t>(distinct.shape[d], 1) : distinct.shape[d];
+  for (int64_t d = 0; d < index.dim(); ++d) {
+    if (distinct.strides[d] == 0) distinct.shape[d] = std::min<int64_t>(distinct.shape[d], 1);
+  }
   return dense(make_view(distinct), DType::int64);
 }
 
-cpu::IndexedDimension dimension_of(const Tensor& base, int64_t dim, bool from_end) {
+// With `from_end`, a negative index counts from the end. Otherwise it is an error.
+cpu::IndexedDimension indexed_dimension(const Tensor& base, int64_t dim, bool from_end) {
   return {dim, base.shape()[dim], base.strides()[dim], from_end};
 }
 
-Tensor offsets_of(const Tensor& index, const cpu::IndexedDimension& along) {
+// Checks each index, and turns it into an offset in elements.
+Tensor element_offsets(const Tensor& index, const cpu::IndexedDimension& along) {
   Tensor offsets = allocate({index.shape(), DType::int64});
   copy_into(Context(), offsets, index);
   for (int64_t& i : std::span(pointer<int64_t>(offsets), offsets.numel())) i = along.offset(i);
   return offsets;
 }
 
-void check_indices(const Tensor& index) {
+void check_index_dtype(const Tensor& index) {
   check_index(index.dtype() == DType::int64 || index.dtype() == DType::int32,
               "indices must be int64 or int32, not {}", index.dtype());
 }
 
-// A cpu::Indexed that holds its index.
-struct Selection {
-  Shape shape;
-  Shape base_strides;
-  Tensor index;  // Broadcasts to the shape. Undefined on the meta device.
-  cpu::IndexedDimension along;
+// Which elements of a base tensor an indexing operator selects. It is a cpu::Indexed that owns its index.
+struct IndexedElements {
+  Shape shape;         // The shape of the selection.
+  Shape base_strides;  // The base's stride for each dimension of the selection, or 0 where the index decides.
+  Tensor index;        // Broadcasts to `shape`. It is undefined on the meta device.
+  cpu::IndexedDimension along;  // How an index becomes an offset.
 
   cpu::Indexed in(const Tensor& base) const {
     return {shape, cpu::Operand{pointer(base), base.dtype(), base_strides}, operand(index, shape), along};
   }
 };
 
-// As gather and scatter select: along `dim` by the index, and elsewhere by position.
-Selection along_dimension(const Tensor& base, int64_t dim, const Shape& shape, const Tensor& index) {
+// The selection of gather and scatter: by the index along `dim`, and by position along the other dimensions.
+IndexedElements select_along_dim(const Tensor& base, int64_t dim, const Shape& shape, const Tensor& index) {
   Shape strides = base.strides();
   strides[dim] = 0;
-  return {shape, strides, as_int64(index), dimension_of(base, dim, false)};
+  return {shape, strides, as_int64(index), indexed_dimension(base, dim, false)};
 }
 
-void check_covers(const Tensor& whole, const Tensor& index, int64_t except, const char* name) {
+// Checks that the index of a gather or scatter has the rank of `whole`, and is no larger except along
+// `except`.
+void check_index_fits(const Tensor& whole, const Tensor& index, int64_t except, const char* name) {
   check(index.numel() == 0 || std::max<int64_t>(whole.dim(), 1) == std::max<int64_t>(index.dim(), 1),
         "the index has shape {}, but {} has {}: their ranks must be equal", index.shape(), name,
         whole.shape());
@@ -65,9 +70,9 @@ bool is_mask(const Tensor& index) {
   return index.defined() && (index.dtype() == DType::bool_ || index.dtype() == DType::uint8);
 }
 
-// A mask stands for the indices of its true elements, in as many dimensions as it has. With `as_one` it is
-// not read, and stands for one element.
-TensorList without_masks(const Tensor& base, const TensorList& indices, bool as_one = false) {
+// Replaces each mask with the indices of its true elements, one index tensor for each of the mask's
+// dimensions. In a `shapes_only_call` a mask has no data, and is taken to have one true element.
+TensorList expand_masks(const Tensor& base, const TensorList& indices, bool shapes_only_call = false) {
   TensorList result;
   for (const Tensor& index : indices) {
     const auto dim = static_cast<int64_t>(result.size());
@@ -80,49 +85,52 @@ TensorList without_masks(const Tensor& base, const TensorList& indices, bool as_
     check_index(index.dim() > 0 && index.shape() == base.shape().slice(dim, dim + index.dim()),
                 "a mask of shape {} does not match shape {} at dimension {}", index.shape(), base.shape(),
                 dim);
-    for (const Tensor& coordinate :
-         (as_one ? index.new_empty({1, index.dim()}, DType::int64) : nonzero(index)).unbind(1))
-      result.push_back(coordinate);
+    const Tensor coordinates =
+        shapes_only_call ? index.new_empty({1, index.dim()}, DType::int64) : nonzero(index);
+    for (const Tensor& coordinate : coordinates.unbind(1)) result.push_back(coordinate);
   }
   return result;
 }
 
-// NumPy's advanced indexing. The indexed dimensions give way to the indices' common shape: in their
-// place if they are adjacent, and otherwise first.
-Selection by_indices(const Tensor& base, const TensorList& indices, bool meta) {
-  Selection s;
+// NumPy's advanced indexing. The indices broadcast to a common shape, which replaces the indexed dimensions.
+// It stands where they stood if they are adjacent, and otherwise at the front.
+IndexedElements select_by_indices(const Tensor& base, const TensorList& indices, bool meta) {
+  IndexedElements s;
   Shape common;
-  int64_t place = -1;
+  int64_t insert_at = -1;
   for (int64_t d = 0; d < base.dim(); ++d) {
     if (d >= std::ssize(indices) || !indices[d].defined()) {
       s.shape.push_back(base.shape()[d]);
       s.base_strides.push_back(base.strides()[d]);
       continue;
     }
-    check_indices(indices[d]);
+    check_index_dtype(indices[d]);
     common = broadcast_shapes(common, indices[d].shape());
-    place = place < 0 || place == s.shape.size() ? s.shape.size() : 0;
+    insert_at = insert_at < 0 || insert_at == s.shape.size() ? s.shape.size() : 0;
   }
-  check_index(place >= 0, "at least one index must be given");
+  check_index(insert_at >= 0, "at least one index must be given");
+  // Several indices are merged into one tensor of offsets.
   for (int64_t d = 0; !meta && d < std::ssize(indices); ++d) {
     if (!indices[d].defined() || product(common) == 0) continue;
-    if (s.shape.size() + 1 == base.dim()) {  // The only index needs no table of offsets.
+    if (s.shape.size() + 1 == base.dim()) {  // A single index is used as it is.
       s.index = as_int64(indices[d]);
-      s.along = dimension_of(base, d, true);
+      s.along = indexed_dimension(base, d, true);
       break;
     }
-    const Tensor offsets = offsets_of(indices[d], dimension_of(base, d, true));
+    const Tensor offsets = element_offsets(indices[d], indexed_dimension(base, d, true));
     s.index = s.index.defined() ? s.index + offsets : offsets;
   }
-  s.index = along(s.index, place, s.shape.size() + 1);
+  s.index = along(s.index, insert_at, s.shape.size() + 1);
   for (int64_t d = common.size() - 1; d >= 0; --d) {
-    s.shape.insert(place, common[d]);
-    s.base_strides.insert(place, 0);
+    s.shape.insert(insert_at, common[d]);
+    s.base_strides.insert(insert_at, 0);
   }
   return s;
 }
 
-// Combines `source` into the elements of `target` that select(target) names.
+// Combines `source` into the elements of `target` that select(target) returns. Arithmetic is done on a copy
+// in the compute type if `target` has another dtype. A source or an index that overlaps the target is copied
+// first.
 template <class Select>
 void write_selected(const Tensor& target, const Tensor& source, PointwiseOp combine, Select select) {
   const DType dtype = combine == PointwiseOp::identity ? target.dtype() : compute_type(target.dtype());
@@ -130,15 +138,16 @@ void write_selected(const Tensor& target, const Tensor& source, PointwiseOp comb
         dtype);
   const Tensor base = target.to(dtype);
   const Tensor from = source.to(dtype, false, may_overlap(source, base));
-  Selection s = select(base);
+  IndexedElements s = select(base);
   if (product(s.shape) == 0) return;
   if (may_overlap(s.index, base)) s.index = s.index.clone();
   cpu::scatter(Context(), s.in(base), operand(from, s.shape), combine);
   if (!is_same(base, target)) copy_into(Context(), target, base);
 }
 
-// The coordinates of the true elements. Each block is counted first, so that threads know where to write.
-Tensor places_of(const Tensor& mask) {
+// The coordinates of a contiguous mask's true elements, as a column-major [count, rank] matrix. The true
+// elements of each block are counted first, so that every thread knows where to write.
+Tensor nonzero_coordinates(const Tensor& mask) {
   constexpr int64_t kBlock = 1 << 14;
   const auto* flags = pointer<uint8_t>(mask);
   const int64_t blocks = ceil_div(mask.numel(), kBlock);
@@ -154,20 +163,28 @@ Tensor places_of(const Tensor& mask) {
     auto* columns = pointer<int64_t>(out) + last * count;
     const int64_t stop = starts[end];
     int64_t n = starts[begin];
-    for (int64_t row = begin * kBlock / width, column = begin * kBlock % width; n < stop; ++row, column = 0) {
+    int64_t column = begin * kBlock % width;
+    for (int64_t row = begin * kBlock / width; n < stop; ++row) {
       const int64_t first = n;
-      for (; column < width && n < stop; ++column) {  // With no branch on the data.
+      // Always store the column, and keep it only if the flag is set. That avoids an unpredictable branch.
+      for (; column < width && n < stop; ++column) {
         columns[n] = column;
         n += flags[row * width + column] != 0 ? 1 : 0;
       }
-      for (int64_t d = last - 1, rest = row; d >= 0 && n > first; rest /= mask.shape()[d--])
+      column = 0;
+      // All the elements of one row share their other coordinates.
+      int64_t rest = row;
+      for (int64_t d = last - 1; d >= 0 && n > first; --d) {
         std::fill_n(pointer<int64_t>(out) + d * count + first, n - first, rest % mask.shape()[d]);
+        rest /= mask.shape()[d];
+      }
     }
   });
   return out;
 }
 
-TensorList clamped(const Tensor& base, const TensorList& indices) {
+// Clamps each index into range. The masked operators may hold any value where the mask is false.
+TensorList clamp_indices(const Tensor& base, const TensorList& indices) {
   int64_t d = -1;
   return each(indices, [&](const Tensor& index) {
     ++d;
@@ -181,8 +198,8 @@ TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool spars
   .tags = Tag::writes_exact | Tag::disjoint | Tag::picks,
   .meta =
       [](const Args& a) {
-        if (a.index.numel() > 0) check_indices(a.index);
-        check_covers(a.self, a.index, wrap_dim(a.dim, a.self.dim()), "the input");
+        if (a.index.numel() > 0) check_index_dtype(a.index);
+        check_index_fits(a.self, a.index, wrap_dim(a.dim, a.self.dim()), "the input");
         return Spec{a.index.shape(), a.self.dtype()};
       },
   .cpu =
@@ -190,7 +207,7 @@ TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool spars
         const Tensor result = with_a_dimension(out);
         cpu::gather(
             c, operand(result),
-            along_dimension(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), result.shape(), a.index)
+            select_along_dim(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), result.shape(), a.index)
                 .in(a.self));
       },
   .vjp = {Arg::self, Arg::index,
@@ -201,7 +218,7 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
   .tags = Tag::writes_exact | Tag::disjoint | Tag::picks,
   .meta =
       [](const Args& a) {
-        check_indices(a.index);
+        check_index_dtype(a.index);
         check_rank(a.index, 0, 1, "the index");
         const int64_t dim = wrap_dim(a.dim, a.self.dim());
         check_index(a.self.dim() > 0 || a.index.numel() == 1,
@@ -214,6 +231,7 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
       [](const Context& c, const Args& a, const Tensor& out) {
         const int64_t dim = wrap_dim(a.dim, out.dim());
         const Tensor result = with_a_dimension(out);
+        // Broadcast the index along the dimensions after `dim`, which makes this a gather.
         Geometry index(a.index);
         while (index.shape.size() < result.dim() - dim) {
           index.shape.push_back(1);
@@ -221,7 +239,7 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
         }
         cpu::gather(
             c, operand(result),
-            along_dimension(with_a_dimension(a.self), dim, result.shape(), make_view(index)).in(a.self));
+            select_along_dim(with_a_dimension(a.self), dim, result.shape(), make_view(index)).in(a.self));
       },
   .vjp = {Arg::self, Arg::index,
           [](const Args& a, const Back& b) {
@@ -234,19 +252,21 @@ TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Te
   .accepts = [](const Args& a) { return std::ranges::none_of(a.indices, is_mask); },
   .meta =
       [](const Args& a) {
-        return Spec{by_indices(a.self, without_masks(a.self, a.indices), true).shape, a.self.dtype()};
+        return Spec{select_by_indices(a.self, expand_masks(a.self, a.indices), true).shape, a.self.dtype()};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        cpu::gather(c, operand(out), by_indices(a.self, a.indices, false).in(a.self));
+        cpu::gather(c, operand(out), select_by_indices(a.self, a.indices, false).in(a.self));
       },
   .ref =
       [](const Args& a) {
+        // The ref takes the calls with masks. A mask over the whole tensor needs only one index if both are
+        // flattened.
         const Tensor& mask = a.indices[0];
         if (a.indices.size() == 1 && mask.dim() > 1 && mask.shape() == a.self.shape() &&
             a.self.is_contiguous())
           return index(a.self.flatten(), {mask.flatten()});
-        return index(a.self, without_masks(a.self, a.indices));
+        return index(a.self, expand_masks(a.self, a.indices));
       },
   .vjp = {Arg::self, Arg::indices,
           [](const Args& a, const Back& b) { return index_put(zeros_for(a.self), a.indices, b.grad, true); }},
@@ -260,21 +280,22 @@ TAPER_OP(index_put_,
       [](const Args& a) {
         check(a.values.dim() == 0 || a.values.dtype() == a.self.dtype(),
               "the values are {}, but the tensor holds {}", a.values.dtype(), a.self.dtype());
-        const TensorList indices = without_masks(a.self, a.indices, a.meta);
-        const Shape shape = by_indices(a.self, indices, true).shape;
+        const TensorList indices = expand_masks(a.self, a.indices, a.meta);
+        const Shape shape = select_by_indices(a.self, indices, true).shape;
         Tensor source = a.values.to(a.self.dtype());
         while (source.dim() > shape.size() && source.size(0) == 1) source = source.squeeze(0);
+        // Check that the values broadcast, unless the shape depends on a mask that has no data.
         if (!a.meta || std::ranges::none_of(a.indices, is_mask)) broadcast_strides(source, shape);
         const Write write = begin_write(a.self);
         if (!a.meta)
           write_selected(a.self, source, a.accumulate ? PointwiseOp::add : PointwiseOp::identity,
-                         [&](const Tensor& base) { return by_indices(base, indices, false); });
+                         [&](const Tensor& base) { return select_by_indices(base, indices, false); });
         return a.self;
       },
 };
 
-// Every scatter: `step` merges each source value into the element that it lands on.
-
+// The kernel of the scatter operators. `step` is the PointwiseOp that merges a source value into its target
+// element.
 TAPER_OP(combine_at_,
          "taper::combine_at_(Tensor(a!) self, int dim, Tensor index, Tensor src, int step) -> Tensor(a!)"){
   .tags = Tag::picks,
@@ -286,25 +307,25 @@ TAPER_OP(combine_at_,
                   step == PointwiseOp::maximum || step == PointwiseOp::minimum,
               "step {} cannot combine values", a.step);
         same_dtype(a.self, a.src);
-        check_covers(a.self, a.index, dim, "the input");
-        check_covers(a.src, a.index, -1, "the source");
+        check_index_fits(a.self, a.index, dim, "the input");
+        check_index_fits(a.src, a.index, -1, "the source");
         const Write write = begin_write(a.self);
         if (a.index.numel() == 0) return a.self;
-        check_indices(a.index);
+        check_index_dtype(a.index);
         if (a.meta) return a.self;
         const Tensor index = with_a_dimension(a.index);
         const Tensor source = with_a_dimension(a.src);
         Geometry used(source);
         used.shape = index.shape();
         write_selected(with_a_dimension(a.self), make_view(used), step,
-                       [&](const Tensor& base) { return along_dimension(base, dim, index.shape(), index); });
+                       [&](const Tensor& base) { return select_along_dim(base, dim, index.shape(), index); });
         return a.self;
       },
 };
 
 TAPER_OP(nonzero, "aten::nonzero(Tensor self) -> Tensor"){
   .tags = Tag::data_dependent,
-  .direct = [](const Args& a) { return places_of(dense(a.self, DType::bool_)); },
+  .direct = [](const Args& a) { return nonzero_coordinates(dense(a.self, DType::bool_)); },
 };
 
 TAPER_OP(nonzero_numpy, "aten::nonzero_numpy(Tensor self) -> Tensor[]"){
@@ -337,6 +358,7 @@ TAPER_OP(take_along_dim, "aten::take_along_dim(Tensor self, Tensor indices, int?
         if (!a.dim) return a.self.flatten().gather(0, a.indices.flatten());
         const int64_t dim = wrap_dim(*a.dim, a.self.dim());
         check_rank(a.indices, a.self.dim(), a.self.dim(), "the indices");
+        // Broadcast the two tensors along every dimension but `dim`.
         SizeList sizes =
             sizes_of(broadcast_tensors({a.self.slice(dim, 0, 0), a.indices.slice(dim, 0, 0)})[0]);
         sizes[dim] = -1;
@@ -364,14 +386,14 @@ TAPER_OP(nonzero_static, "aten::nonzero_static(Tensor self, *, SymInt size, int 
   .ref =
       [](const Args& a) {
         check(a.size.example_() >= 0, "the size is negative: {}", a.size.example_());
-        // The n-th element that is not zero lies where the count of them reaches n.
-        Tensor places = searchsorted(cumsum(a.self.flatten() != 0, 0), arange(a.size) + 1).unsqueeze(1);
-        const Tensor is_missing = places == numel_of(a.self);
-        TensorList coordinates{places.slice(1, 0, 0)};
+        // The n-th nonzero element is where the running count of nonzero elements first reaches n.
+        Tensor positions = searchsorted(cumsum(a.self.flatten() != 0, 0), arange(a.size) + 1).unsqueeze(1);
+        const Tensor is_missing = positions == numel_of(a.self);
+        TensorList coordinates{positions.slice(1, 0, 0)};
         for (int64_t d = a.self.dim() - 1; d >= 0; --d) {
           const Size size = max_size(size_of(a.self, d), 1);
-          coordinates.insert(coordinates.begin(), remainder(places, size));
-          places = div(places, size, "floor");
+          coordinates.insert(coordinates.begin(), remainder(positions, size));
+          positions = div(positions, size, "floor");
         }
         return masked_fill(cat(coordinates, 1), is_missing, a.fill_value);
       },
@@ -381,19 +403,25 @@ TAPER_OP(_unsafe_masked_index,
          "aten::_unsafe_masked_index(Tensor self, Tensor mask, Tensor?[] indices, Scalar fill) -> Tensor"){
   .ref =
       [](const Args& a) {
-        // With nothing to read, every element is masked.
+        // If an indexed dimension is empty, every element is masked. Pad it so that there is something to
+        // read.
         SizeList sizes = sizes_of(a.self);
-        for (size_t d = 0; d < std::min<size_t>(a.indices.size(), sizes.size()); ++d)
-          sizes[d] = a.indices[d].defined() ? max_size(sizes[d], 1) : sizes[d];
+        for (size_t d = 0; d < std::min<size_t>(a.indices.size(), sizes.size()); ++d) {
+          if (a.indices[d].defined()) sizes[d] = max_size(sizes[d], 1);
+        }
         const Tensor source = pad_to(a.self, sizes);
-        return masked_fill(index(source, clamped(source, a.indices)), ~a.mask, a.fill);
+        return masked_fill(index(source, clamp_indices(source, a.indices)), ~a.mask, a.fill);
       },
 };
 
-TAPER_OP(_unsafe_masked_index_put_accumulate, "aten::_unsafe_masked_index_put_accumulate(Tensor self, Tensor mask, Tensor?[] indices, Tensor values) -> Tensor"){.ref = [](const Args& a) {
-  return a.self.numel() == 0
-             ? a.self.clone()
-             : index_put(a.self, clamped(a.self, a.indices), masked_fill(a.values, ~a.mask, 0), true);
-}};
+TAPER_OP(_unsafe_masked_index_put_accumulate,
+         "aten::_unsafe_masked_index_put_accumulate(Tensor self, Tensor mask, Tensor?[] indices, Tensor "
+         "values) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        if (a.self.numel() == 0) return a.self.clone();
+        return index_put(a.self, clamp_indices(a.self, a.indices), masked_fill(a.values, ~a.mask, 0), true);
+      },
+};
 
 }  // namespace taper::detail

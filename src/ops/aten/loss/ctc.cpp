@@ -1,54 +1,62 @@
-// The loss of connectionist temporal classification.
+// The CTC (connectionist temporal classification) loss, by the forward-backward algorithm in float64.
 #include "ops/aten/loss/losses.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-double log_sum(double a, double b, double c = -kInfinity) {
-  const double most = std::max({a, b, c});
-  return most == -kInfinity ? most
-                            : most + std::log(std::exp(a - most) + std::exp(b - most) + std::exp(c - most));
+double log_sum_exp(double a, double b, double c = -kInfinity) {
+  const double largest = std::max({a, b, c});
+  if (largest == -kInfinity) return largest;
+  return largest + std::log(std::exp(a - largest) + std::exp(b - largest) + std::exp(c - largest));
 }
 
-// One item of the batch. Its states are its labels, with a blank before, between and after them.
-struct Alignment {
+// One item of the batch. Its states are its target labels, with a blank before, between and after them. A
+// path visits one state in each frame, and the loss is minus the log of the total probability of all paths
+// from start to end.
+struct CtcItem {
   int64_t states() const { return std::ssize(labels); }
+  // The log probability of a state's label in a frame.
   double at(int64_t frame, int64_t state) const { return logs[frame * stride + labels[state]]; }
 
-  // For each frame and state, the log of the chance of all paths from the start to there, or from the end.
+  // The table alpha, or beta with `from_end`, as [frames, states]. An entry is the log probability of all the
+  // paths from the start (or the end) to that state and frame.
   std::vector<double> paths(bool from_end) const {
     std::vector table(frames * states(), -kInfinity);
-    const int64_t way = from_end ? -1 : 1;
+    const int64_t direction = from_end ? -1 : 1;
     for (int64_t i = 0; i < frames; ++i) {
       for (int64_t j = 0; j < states(); ++j) {
         const int64_t t = from_end ? frames - 1 - i : i;
         const int64_t s = from_end ? states() - 1 - j : j;
         const auto before = [&](int64_t by) {
-          return j < by ? -kInfinity : table[(t - way) * states() + s - by * way];
+          return j < by ? -kInfinity : table[(t - direction) * states() + s - by * direction];
         };
-        const bool may_skip = j >= 2 && labels[s] != labels[s - 2 * way];
-        table[t * states() + s] =
-            at(t, s) + (i > 0   ? log_sum(before(0), before(1), may_skip ? before(2) : -kInfinity)
-                        : j < 2 ? 0
-                                : -kInfinity);
+        // A path stays in its state, moves to the next, or skips a blank that lies between two different
+        // labels.
+        const bool may_skip = j >= 2 && labels[s] != labels[s - 2 * direction];
+        // It starts at the first blank or at the first label.
+        double arriving = j < 2 ? 0 : -kInfinity;
+        if (i > 0) arriving = log_sum_exp(before(0), before(1), may_skip ? before(2) : -kInfinity);
+        table[t * states() + s] = at(t, s) + arriving;
       }
     }
     return table;
   }
 
+  // A path ends at the last label or at the last blank.
   double loss(const std::vector<double>& from_start) const {
     if (frames == 0) return states() == 1 ? 0 : kInfinity;
-    return states() == 1 ? -from_start.back() : -log_sum(from_start.back(), from_start.end()[-2]);
+    return states() == 1 ? -from_start.back() : -log_sum_exp(from_start.back(), from_start.end()[-2]);
   }
 
-  const double* logs;
-  int64_t stride, frames;
-  std::vector<int64_t> labels;
+  const double* logs;  // This item's log probabilities, with `stride` elements from one frame to the next.
+  int64_t stride;
+  int64_t frames;
+  std::vector<int64_t> labels;  // One for each state.
 };
 
 template <class Args>
-void check_alignment(const Args& a) {
+void check_ctc_arguments(const Args& a) {
   check_rank(a.log_probs, 3, 3, "log_probs");
   check_floating(a.log_probs);
   check_rank(a.targets, 1, 2, "the targets");
@@ -62,30 +70,32 @@ void check_alignment(const Args& a) {
         a.log_probs.size(2));
 }
 
+// Checks the lengths and targets, and calls body(index, item) for each item of the batch, in parallel.
 template <class Args>
-void for_alignments(const Context& c, const Args& a, FunctionRef<void(int64_t, const Alignment&)> body) {
+void for_each_ctc_item(const Context& c, const Args& a, FunctionRef<void(int64_t, const CtcItem&)> body) {
   const Tensor logs = dense(a.log_probs, DType::float64);
   const std::vector<int64_t> targets = a.targets.template to_vector<int64_t>();
   const std::vector<int64_t> frames = a.input_lengths.template to_vector<int64_t>();
   const int64_t classes = logs.size(2);
+  // The targets are either a padded matrix, or all the items' labels one after another.
   const bool is_padded = a.targets.dim() == 2;
-  std::vector<Alignment> all;
+  std::vector<CtcItem> items;
   int64_t start = 0;
   for (const int64_t length : a.target_lengths.template to_vector<int64_t>()) {
-    const int64_t item = std::ssize(all);
+    const int64_t item = std::ssize(items);
     check(frames[item] >= 0 && frames[item] <= logs.size(0) && length >= 0 &&
               length <= a.targets.size(-1) - (is_padded ? 0 : start),
           "item {} has {} frames and {} targets, which are not all there", item, frames[item], length);
-    Alignment& x = all.emplace_back(
-        Alignment{pointer<double>(logs) + item * classes, logs.size(1) * classes, frames[item], {a.blank}});
+    CtcItem& x = items.emplace_back(
+        CtcItem{pointer<double>(logs) + item * classes, logs.size(1) * classes, frames[item], {a.blank}});
     for (const int64_t label : std::span(targets).subspan(start, length)) {
       check_index(label >= 0 && label < classes, "target {} is out of range for {} classes", label, classes);
       x.labels.insert(x.labels.end(), {label, a.blank});
     }
     start += is_padded ? a.targets.size(1) : length;
   }
-  c.parallel_for(std::ssize(all), 256 * logs.size(0), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) body(i, all[i]);
+  c.parallel_for(std::ssize(items), 256 * logs.size(0), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i, items[i]);
   });
 }
 
@@ -97,13 +107,13 @@ Tensor lengths_tensor(const Shape& numbers) {
 
 }  // namespace
 
-// The losses, and the first `states` columns of the table from which they come.
+// Returns each item's loss, and the first `states` columns of its table alpha, which ATen calls log_alpha.
 TAPER_OP(align,
          "taper::align(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, int "
          "blank, bool zero_infinity, SymInt states) -> (Tensor, Tensor)"){
   .meta =
       [](const Args& a) {
-        check_alignment(a);
+        check_ctc_arguments(a);
         const int64_t batch = a.log_probs.size(1);
         return std::array{Spec{{batch}, a.log_probs.dtype()},
                           Spec{{batch, a.log_probs.size(0), a.states.value()}, a.log_probs.dtype()}};
@@ -112,7 +122,7 @@ TAPER_OP(align,
       [](const Context& c, const Args& a, const Result& out) {
         const Tensor losses = empty_like(out[0], DType::float64);
         const Tensor table = full_like(out[1], -kInfinity, DType::float64);
-        for_alignments(c, a, [&](int64_t item, const Alignment& x) {
+        for_each_ctc_item(c, a, [&](int64_t item, const CtcItem& x) {
           const std::vector<double> alpha = x.paths(false);
           pointer<double>(losses)[item] = x.loss(alpha);
           for (int64_t t = 0; t < x.frames; ++t)
@@ -130,24 +140,26 @@ TAPER_OP(align,
           }},
 };
 
-// As in PyTorch, this is the gradient for the scores before a log-softmax, which that passes on unchanged.
+// As in PyTorch, this is the gradient with respect to the scores before a log_softmax. Its rows sum to 0, so
+// the backward pass of that log_softmax leaves it unchanged.
 TAPER_OP(align_backward,
          "taper::align_backward(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor "
          "target_lengths, int blank, bool zero_infinity) -> Tensor"){
   .meta =
       [](const Args& a) {
-        check_alignment(a);
+        check_ctc_arguments(a);
         return Spec{a.log_probs.shape(), a.log_probs.dtype()};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor grad = zeros_like(out, DType::float64);
         const int64_t classes = out.size(2);
-        for_alignments(c, a, [&](int64_t item, const Alignment& x) {
+        for_each_ctc_item(c, a, [&](int64_t item, const CtcItem& x) {
           const std::vector<double> alpha = x.paths(false);
           const std::vector<double> beta = x.paths(true);
           const double loss = x.loss(alpha);
           for (int64_t t = 0; t < x.frames && !(a.zero_infinity && loss == kInfinity); ++t) {
+            // Each class gets its probability, minus the share of all paths that emit it in this frame.
             double* row = pointer<double>(grad) + t * x.stride + item * classes;
             for (int64_t k = 0; k < classes; ++k)
               row[k] = loss == kInfinity ? std::nan("") : std::exp(x.logs[t * x.stride + k]);
@@ -195,8 +207,8 @@ TAPER_OP(ctc_loss_Tensor,
         Tensor losses = align(is_single ? a.log_probs.unsqueeze(1) : a.log_probs, a.targets,
                               a.input_lengths.flatten(), lengths, a.blank, a.zero_infinity, 0)[0];
         if (a.zero_infinity) losses = masked_fill(losses, isposinf(losses), 0);
-        if (a.reduction == 1) losses = losses / clamp_min(lengths, 1);
-        return reduced(is_single ? losses.squeeze(0) : losses, a.reduction);
+        if (a.reduction == kReduceMean) losses = losses / clamp_min(lengths, 1);
+        return apply_reduction(is_single ? losses.squeeze(0) : losses, a.reduction);
       },
 };
 

@@ -1,4 +1,4 @@
-// Losses on differences and on likelihoods.
+// Regression losses and likelihood losses.
 #include <numbers>
 #include <numeric>
 
@@ -9,15 +9,15 @@
 namespace taper::detail {
 namespace {
 
-// A mean is by the weights, and not by the count.
-Tensor weighted_total(const Tensor& losses, int64_t reduction, const Tensor& weights) {
-  return reduction == 1 ? sum(losses) / sum(weights) : reduced(losses, reduction);
+// As in PyTorch, a mean divides by the sum of the weights, and not by the number of losses.
+Tensor apply_weighted_reduction(const Tensor& losses, int64_t reduction, const Tensor& weights) {
+  return reduction == kReduceMean ? sum(losses) / sum(weights) : apply_reduction(losses, reduction);
 }
 
-// The gradient of each loss.
+// The gradient of each element's loss, given that of the reduced loss.
 template <class Args>
-Tensor spread(const Args& a) {
-  return a.reduction == 1 ? a.grad_output / max_size(numel_of(a.self), 1) : a.grad_output;
+Tensor grad_per_element(const Args& a) {
+  return a.reduction == kReduceMean ? a.grad_output / max_size(numel_of(a.self), 1) : a.grad_output;
 }
 
 Tensor huber(const Tensor& error, double delta) {
@@ -42,66 +42,74 @@ void check_classes(const Tensor& scores, const Tensor& target) {
         target.dtype());
 }
 
-// Each target's class, with 0 for an ignored one, and its weight.
-struct Targets {
+// The checked targets of a classification loss, with `ignore_index` and the class weights applied.
+struct ClassTargets {
   template <class Args>
-  explicit Targets(const Args& a) : dim(class_dim(a.self)) {
+  explicit ClassTargets(const Args& a) : dim(class_dim(a.self)) {
     check_classes(a.self, a.target);
     check(!a.weight.defined() || a.weight.shape() == Shape{a.self.size(dim)},
           "there must be a weight for each of the {} classes", a.self.size(dim));
     target = (dim == 0 ? a.target.reshape({}) : a.target).to(DType::int64);
-    counts = target != a.ignore_index;
-    if (a.weight.defined()) weights = take(a.weight, classes().squeeze(dim)) * counts;
+    is_counted = target != a.ignore_index;
+    if (a.weight.defined()) weights = take(a.weight, classes().squeeze(dim)) * is_counted;
   }
 
-  Tensor classes() const { return where(counts, target, 0).unsqueeze(dim); }
+  // The targets as an index for gather, with class 0 standing in for an ignored one.
+  Tensor classes() const { return where(is_counted, target, 0).unsqueeze(dim); }
   Tensor weighted(const Tensor& losses) const { return scale_and_shift(losses, weights, Tensor()); }
-  const Tensor& shares() const { return weights.defined() ? weights : counts; }
+  // What a mean divides by the sum of.
+  const Tensor& mean_weights() const { return weights.defined() ? weights : is_counted; }
 
-  int64_t dim;
-  Tensor target, counts, weights;
+  int64_t dim;  // The scores' class dimension.
+  Tensor target;
+  Tensor is_counted;  // False where the target is ignored.
+  Tensor weights;     // Each target's weight. It is undefined if there are no class weights.
 };
 
+// Returns the loss and ATen's total_weight.
 template <class Args>
-std::array<Tensor, 2> negative_likelihood(const Args& a) {
-  const Targets t(a);
-  const Tensor losses = t.weighted(where(t.counts, -a.self.gather(t.dim, t.classes()).squeeze(t.dim), 0));
-  return {weighted_total(losses, a.reduction, t.shares()), a.reduction == 0 && t.dim == 1
-                                                               ? a.self.new_zeros({})
-                                                               : sum(t.shares().detach()).to(a.self.dtype())};
+std::array<Tensor, 2> nll_loss_ref(const Args& a) {
+  const ClassTargets t(a);
+  const Tensor losses = t.weighted(where(t.is_counted, -a.self.gather(t.dim, t.classes()).squeeze(t.dim), 0));
+  // PyTorch leaves total_weight at 0 for a batch that is not reduced.
+  const bool skips_total = a.reduction == kReduceNone && t.dim == 1;
+  return {apply_weighted_reduction(losses, a.reduction, t.mean_weights()),
+          skips_total ? a.self.new_zeros({}) : sum(t.mean_weights().detach()).to(a.self.dtype())};
 }
 
 template <class Args>
-Tensor negative_likelihood_gradient(const Args& a) {
-  const Targets t(a);
-  const Tensor each =
-      where(t.counts, -t.weighted(a.reduction == 1 ? a.grad_output / a.total_weight : a.grad_output), 0);
-  return zeros_for(a.self).scatter(t.dim, t.classes(), each.unsqueeze(t.dim));
+Tensor nll_loss_backward_ref(const Args& a) {
+  const ClassTargets t(a);
+  const Tensor grad_at_target =
+      where(t.is_counted,
+            -t.weighted(a.reduction == kReduceMean ? a.grad_output / a.total_weight : a.grad_output), 0);
+  return zeros_for(a.self).scatter(t.dim, t.classes(), grad_at_target.unsqueeze(t.dim));
 }
 
 template <class Args>
-bool suits_row_kernel(const Args& a) {
+bool has_cross_entropy_kernel(const Args& a) {
   return a.self.dtype() == DType::float32 && a.self.dim() == 2 && a.self.size(1) > 0;
 }
 
-// Calls body(row, scores, class), with a class of -1 for an ignored target.
+// Calls body(row, scores, target) for each row in parallel. An ignored target is passed as -1.
 template <class Args, class Body>
-void for_targets(const Context& c, const Args& a, Body body) {
+void for_each_target(const Context& c, const Args& a, Body body) {
   const Tensor scores = dense(a.self, DType::float32);
   const Tensor targets = dense(a.target, DType::int64);
   const int64_t classes = scores.size(1);
   c.parallel_for(scores.size(0), 4 * classes, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t target = pointer<int64_t>(targets)[i];
-      const bool counts = target != a.ignore_index.value();
-      check_index(!counts || (target >= 0 && target < classes), "target {} is out of range for {} classes",
-                  target, classes);
-      body(i, pointer<float>(scores) + i * classes, counts ? target : -1);
+      const bool is_counted = target != a.ignore_index.value();
+      check_index(!is_counted || (target >= 0 && target < classes),
+                  "target {} is out of range for {} classes", target, classes);
+      body(i, pointer<float>(scores) + i * classes, is_counted ? target : -1);
     }
   });
 }
 
-// Of row-major float32 tensors, by blocks whose differences stay in the cache.
+// The sum of (a - b)^2 over two contiguous float32 tensors. It works in blocks whose differences stay in the
+// cache, and adds the blocks' sums in a fixed order, so the result does not depend on the number of threads.
 double squared_distance(const Context& c, const Tensor& a, const Tensor& b) {
   constexpr int64_t kBlock = 2048;
   const int64_t blocks = ceil_div(a.numel(), kBlock);
@@ -124,21 +132,22 @@ TAPER_OP(mse_loss, "aten::mse_loss(Tensor self, Tensor target, int reduction=1) 
   .tags = Tag::widen_half | Tag::autocast_float,
   .accepts =
       [](const Args& a) {
-        return (a.reduction == 1 || a.reduction == 2) && a.self.dtype() == DType::float32 &&
-               a.target.dtype() == DType::float32 && a.self.shape() == a.target.shape();
+        return (a.reduction == kReduceMean || a.reduction == kReduceSum) &&
+               a.self.dtype() == DType::float32 && a.target.dtype() == DType::float32 &&
+               a.self.shape() == a.target.shape();
       },
   .meta = [](const Args&) { return Spec{{}, DType::float32}; },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const double total = squared_distance(c, computable(a.self), computable(a.target));
         *pointer<float>(out) =
-            static_cast<float>(total / static_cast<double>(a.reduction == 1 ? a.self.numel() : 1));
+            static_cast<float>(total / static_cast<double>(a.reduction == kReduceMean ? a.self.numel() : 1));
       },
-  .ref = [](const Args& a) { return reduced(square(a.self - a.target), a.reduction); },
+  .ref = [](const Args& a) { return apply_reduction(square(a.self - a.target), a.reduction); },
   .vjp = {Arg::self | Arg::target, Arg::self | Arg::target,
           [](const Args& a, const Back& b) {
             const Tensor error = a.self - a.target;
-            const Scalar count = a.reduction == 1 ? max_size(numel_of(error), 1) : 1;
+            const Scalar count = a.reduction == kReduceMean ? max_size(numel_of(error), 1) : 1;
             const Tensor grad = error * (b.grad * calculate(Arithmetic::truediv, 2, count));
             return std::array{sum_to(grad, a.self),
                               b.needs(Arg::target) ? sum_to(-grad, a.target) : Tensor()};
@@ -148,12 +157,12 @@ TAPER_OP(mse_loss, "aten::mse_loss(Tensor self, Tensor target, int reduction=1) 
 TAPER_OP(mse_loss_backward,
          "aten::mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return (a.self - a.target) * (spread(a) * 2); },
+  .ref = [](const Args& a) { return (a.self - a.target) * (grad_per_element(a) * 2); },
 };
 
 TAPER_OP(l1_loss, "aten::l1_loss(Tensor self, Tensor target, int reduction=1) -> Tensor"){
   .tags = Tag::widen_half | Tag::autocast_float,
-  .ref = [](const Args& a) { return reduced(abs(a.self - a.target), a.reduction); },
+  .ref = [](const Args& a) { return apply_reduction(abs(a.self - a.target), a.reduction); },
 };
 
 TAPER_OP(smooth_l1_loss,
@@ -163,7 +172,7 @@ TAPER_OP(smooth_l1_loss,
       [](const Args& a) {
         check(a.beta >= 0, "beta is negative: {}", a.beta);
         return a.beta == 0 ? l1_loss(a.self, a.target, a.reduction)
-                           : reduced(huber(a.self - a.target, a.beta) / a.beta, a.reduction);
+                           : apply_reduction(huber(a.self - a.target, a.beta) / a.beta, a.reduction);
       },
 };
 
@@ -174,7 +183,7 @@ TAPER_OP(smooth_l1_loss_backward,
   .ref =
       [](const Args& a) {
         return (a.beta == 0 ? sign(a.self - a.target) : clamp((a.self - a.target) / a.beta, -1, 1)) *
-               spread(a);
+               grad_per_element(a);
       },
 };
 
@@ -184,7 +193,7 @@ TAPER_OP(huber_loss,
   .ref =
       [](const Args& a) {
         check(a.delta > 0, "delta must be positive, not {}", a.delta);
-        return reduced(huber(a.self - a.target, a.delta), a.reduction);
+        return apply_reduction(huber(a.self - a.target, a.delta), a.reduction);
       },
 };
 
@@ -192,32 +201,33 @@ TAPER_OP(huber_loss_backward,
          "aten::huber_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction, float "
          "delta) -> Tensor"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return clamp(a.self - a.target, -a.delta, a.delta) * spread(a); },
+  .ref = [](const Args& a) { return clamp(a.self - a.target, -a.delta, a.delta) * grad_per_element(a); },
 };
 
-TAPER_OP(binary_cross_entropy, "aten::binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=1) -> Tensor")
-    {
-      .tags = Tag::widen_half | Tag::autocast_float,
-      .ref =
-          [](const Args& a) {
-            check_same_shape(a.self, a.target);
-            _assert_async(all((a.self >= 0) & (a.self <= 1) & (a.target >= 0) & (a.target <= 1)),
-                          "the input and the target must be from 0 to 1. For logits, use "
-                          "binary_cross_entropy_with_logits");
-            const Tensor losses =
-                (a.target - 1) * clamp_min(log1p(-a.self), -100) - a.target * clamp_min(log(a.self), -100);
-            return reduced(scale_and_shift(losses, a.weight, Tensor()), a.reduction);
-          },
-      .vjp = {{Arg::self, Arg::self | Arg::target | Arg::weight,
-               [](const Args& a, const Back& b) {
-                 return binary_cross_entropy_backward(b.grad, a.self, a.target, a.weight, a.reduction);
-               }},
-              {Arg::target, Arg::self | Arg::weight,
-               [](const Args& a, const Back& b) {
-                 return scale_and_shift(
-                     -logit(a.self) * (a.reduction == 1 ? b.grad / max_size(numel_of(a.self), 1) : b.grad),
-                     a.weight, Tensor());
-               }}},
+TAPER_OP(binary_cross_entropy,
+         "aten::binary_cross_entropy(Tensor self, Tensor target, Tensor? weight=None, int reduction=1) -> "
+         "Tensor"){
+  .tags = Tag::widen_half | Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        check_same_shape(a.self, a.target);
+        _assert_async(all((a.self >= 0) & (a.self <= 1) & (a.target >= 0) & (a.target <= 1)),
+                      "the input and the target must be from 0 to 1. For logits, use "
+                      "binary_cross_entropy_with_logits");
+        // As in PyTorch, each log is clamped at -100, so that the loss stays finite at 0 and 1.
+        const Tensor losses =
+            (a.target - 1) * clamp_min(log1p(-a.self), -100) - a.target * clamp_min(log(a.self), -100);
+        return apply_reduction(scale_and_shift(losses, a.weight, Tensor()), a.reduction);
+      },
+  .vjp = {{Arg::self, Arg::self | Arg::target | Arg::weight,
+           [](const Args& a, const Back& b) {
+             return binary_cross_entropy_backward(b.grad, a.self, a.target, a.weight, a.reduction);
+           }},
+          {Arg::target, Arg::self | Arg::weight,
+           [](const Args& a, const Back& b) {
+             const Tensor grad = a.reduction == kReduceMean ? b.grad / max_size(numel_of(a.self), 1) : b.grad;
+             return scale_and_shift(-logit(a.self) * grad, a.weight, Tensor());
+           }}},
 };
 
 TAPER_OP(binary_cross_entropy_backward,
@@ -226,8 +236,9 @@ TAPER_OP(binary_cross_entropy_backward,
   .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
-        return scale_and_shift((a.self - a.target) / clamp_min(a.self * (1 - a.self), 1e-12) * spread(a),
-                               a.weight, Tensor());
+        return scale_and_shift(
+            (a.self - a.target) / clamp_min(a.self * (1 - a.self), 1e-12) * grad_per_element(a), a.weight,
+            Tensor());
       },
 };
 
@@ -238,11 +249,12 @@ TAPER_OP(binary_cross_entropy_with_logits,
   .ref =
       [](const Args& a) {
         check_same_shape(a.self, a.target);
+        // This uses log(1 - sigmoid(x)) = log_sigmoid(x) - x, which cannot overflow.
         const Tensor likelihood = log_sigmoid(a.self);
         const Tensor losses =
             (1 - a.target) * a.self -
             (a.pos_weight.defined() ? likelihood * ((a.pos_weight - 1) * a.target + 1) : likelihood);
-        return reduced(scale_and_shift(losses, a.weight, Tensor()), a.reduction);
+        return apply_reduction(scale_and_shift(losses, a.weight, Tensor()), a.reduction);
       },
 };
 
@@ -251,9 +263,9 @@ TAPER_OP(kl_div,
   .tags = Tag::widen_half | Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        return reduced(a.log_target ? exp(a.target) * (a.target - a.self)
-                                    : xlogy(a.target, a.target) - a.target * a.self,
-                       a.reduction);
+        return apply_reduction(a.log_target ? exp(a.target) * (a.target - a.self)
+                                            : xlogy(a.target, a.target) - a.target * a.self,
+                               a.reduction);
       },
 };
 
@@ -261,42 +273,42 @@ TAPER_OP(nll_loss,
          "aten::nll_loss(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt "
          "ignore_index=-100) -> Tensor"){
   .tags = Tag::widen_half | Tag::autocast_float,
-  .ref = [](const Args& a) { return negative_likelihood(a)[0]; },
+  .ref = [](const Args& a) { return nll_loss_ref(a)[0]; },
 };
 
 TAPER_OP(nll_loss_nd,
          "aten::nll_loss_nd(Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt "
          "ignore_index=-100) -> Tensor"){
   .tags = Tag::widen_half | Tag::autocast_float,
-  .ref = [](const Args& a) { return negative_likelihood(a)[0]; },
+  .ref = [](const Args& a) { return nll_loss_ref(a)[0]; },
 };
 
 TAPER_OP(nll_loss_forward,
          "aten::nll_loss_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt "
          "ignore_index) -> (Tensor output, Tensor total_weight)"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return negative_likelihood(a); },
+  .ref = [](const Args& a) { return nll_loss_ref(a); },
 };
 
 TAPER_OP(nll_loss_backward,
          "aten::nll_loss_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int "
          "reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return negative_likelihood_gradient(a); },
+  .ref = [](const Args& a) { return nll_loss_backward_ref(a); },
 };
 
 TAPER_OP(nll_loss2d_forward,
          "aten::nll_loss2d_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt "
          "ignore_index) -> (Tensor output, Tensor total_weight)"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return negative_likelihood(a); },
+  .ref = [](const Args& a) { return nll_loss_ref(a); },
 };
 
 TAPER_OP(nll_loss2d_backward,
          "aten::nll_loss2d_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int "
          "reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"){
   .tags = Tag::widen_half,
-  .ref = [](const Args& a) { return negative_likelihood_gradient(a); },
+  .ref = [](const Args& a) { return nll_loss_backward_ref(a); },
 };
 
 TAPER_OP(cross_entropy_loss,
@@ -311,25 +323,29 @@ TAPER_OP(cross_entropy_loss,
         const auto weighted_logs = [&] {
           return scale_and_shift(log_softmax(a.self, dim), along(a.weight, dim, a.self.dim()), Tensor());
         };
+        // Label smoothing mixes in the loss against a uniform distribution.
         const auto smoothed = [&](const Tensor& loss, const Tensor& uniform) {
           return loss * (1 - a.label_smoothing) + uniform * a.label_smoothing;
         };
+        // The target holds either class probabilities or class indices.
         if (is_floating_point(a.target.dtype()) && a.target.shape() == a.self.shape()) {
           const Tensor logs = weighted_logs();
           const Tensor losses = -sum(logs * a.target, {dim});
-          return reduced(a.label_smoothing == 0 ? losses : smoothed(losses, -mean(logs, {dim})), a.reduction);
+          return apply_reduction(a.label_smoothing == 0 ? losses : smoothed(losses, -mean(logs, {dim})),
+                                 a.reduction);
         }
-        const Targets t(a);
+        const ClassTargets t(a);
         Tensor losses = t.weighted(softmax_loss(a.self, t.target, a.ignore_index));
         if (a.label_smoothing > 0)
-          losses = smoothed(losses, where(t.counts, -mean(weighted_logs(), {dim}), 0));
-        return weighted_total(losses, a.reduction, t.shares());
+          losses = smoothed(losses, where(t.is_counted, -mean(weighted_logs(), {dim}), 0));
+        return apply_weighted_reduction(losses, a.reduction, t.mean_weights());
       },
 };
 
-// Each row's cross-entropy. Neither it nor its gradient writes the probabilities to memory on the way.
+// Each row's cross-entropy: log_softmax and nll_loss in one, so that the probabilities are never stored as a
+// tensor.
 TAPER_OP(softmax_loss, "taper::softmax_loss(Tensor self, Tensor target, SymInt ignore_index) -> Tensor"){
-  .accepts = [](const Args& a) { return suits_row_kernel(a); },
+  .accepts = [](const Args& a) { return has_cross_entropy_kernel(a); },
   .meta =
       [](const Args& a) {
         check_classes(a.self, a.target);
@@ -337,7 +353,7 @@ TAPER_OP(softmax_loss, "taper::softmax_loss(Tensor self, Tensor target, SymInt i
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        for_targets(c, a, [&, classes = a.self.size(1)](int64_t i, const float* scores, int64_t target) {
+        for_each_target(c, a, [&, classes = a.self.size(1)](int64_t i, const float* scores, int64_t target) {
           const Scratch<float> logs(classes);
           if (target >= 0) cpu::kernels().softmax(logs.data(), scores, classes, true);
           pointer<float>(out)[i] = target < 0 ? 0 : -logs[target];
@@ -345,7 +361,8 @@ TAPER_OP(softmax_loss, "taper::softmax_loss(Tensor self, Tensor target, SymInt i
       },
   .ref =
       [](const Args& a) {
-        return nll_loss_nd(log_softmax(a.self, class_dim(a.self)), a.target, Tensor(), 0, a.ignore_index);
+        return nll_loss_nd(log_softmax(a.self, class_dim(a.self)), a.target, Tensor(), kReduceNone,
+                           a.ignore_index);
       },
   .vjp = {Arg::self, Arg::self | Arg::target,
           [](const Args& a, const Back& b) {
@@ -356,7 +373,7 @@ TAPER_OP(softmax_loss, "taper::softmax_loss(Tensor self, Tensor target, SymInt i
 TAPER_OP(softmax_loss_backward,
          "taper::softmax_loss_backward(Tensor grad, Tensor self, Tensor target, SymInt ignore_index) -> "
          "Tensor"){
-  .accepts = [](const Args& a) { return suits_row_kernel(a) && a.grad.shape() == a.target.shape(); },
+  .accepts = [](const Args& a) { return has_cross_entropy_kernel(a) && a.grad.shape() == a.target.shape(); },
   .meta =
       [](const Args& a) {
         check_classes(a.self, a.target);
@@ -365,9 +382,13 @@ TAPER_OP(softmax_loss_backward,
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor grad = dense(a.grad, DType::float32);
-        for_targets(c, a, [&, classes = a.self.size(1)](int64_t i, const float* scores, int64_t target) {
+        for_each_target(c, a, [&, classes = a.self.size(1)](int64_t i, const float* scores, int64_t target) {
           float* row = pointer<float>(out) + i * classes;
-          if (target < 0) return void(std::fill_n(row, classes, 0.0F));
+          if (target < 0) {
+            std::fill_n(row, classes, 0.0F);
+            return;
+          }
+          // The gradient is (softmax - one-hot target) times the row's incoming gradient.
           cpu::kernels().softmax(row, scores, classes, false);
           row[target] -= 1;
           std::array<float, cpu::kSplat> factor{};
@@ -394,11 +415,11 @@ TAPER_OP(poisson_nll_loss,
       [](const Args& a) {
         const Tensor losses =
             a.log_input ? exp(a.input) - a.target * a.input : a.input - a.target * log(a.input + a.eps);
-        if (!a.full) return reduced(losses, a.reduction);
+        if (!a.full) return apply_reduction(losses, a.reduction);
+        // The full loss adds Stirling's approximation of log(target!).
         const Tensor count = masked_fill(a.target, a.target <= 1, 1);
-        return reduced(losses + where(a.target <= 1, 0,
-                                      count * log(count) - count + log(count * (2 * std::numbers::pi)) / 2),
-                       a.reduction);
+        const Tensor stirling = count * log(count) - count + log(count * (2 * std::numbers::pi)) / 2;
+        return apply_reduction(losses + where(a.target <= 1, 0, stirling), a.reduction);
       },
 };
 

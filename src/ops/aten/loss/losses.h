@@ -1,14 +1,19 @@
-// What the loss functions share.
+// The `reduction` argument that all loss functions share.
 #pragma once
 
 #include "ops/support/support.h"
 
 namespace taper::detail {
 
-// A reduction of 0 keeps each loss, 1 takes their mean and 2 their sum.
-inline Tensor reduced(const Tensor& losses, int64_t reduction) {
-  check(reduction >= 0 && reduction <= 2, "the reduction must be 0, 1 or 2, not {}", reduction);
-  return reduction == 0 ? losses : reduction == 1 ? mean(losses) : sum(losses);
+inline constexpr int64_t kReduceNone = 0;
+inline constexpr int64_t kReduceMean = 1;
+inline constexpr int64_t kReduceSum = 2;
+
+inline Tensor apply_reduction(const Tensor& losses, int64_t reduction) {
+  check(reduction >= kReduceNone && reduction <= kReduceSum, "the reduction must be 0, 1 or 2, not {}",
+        reduction);
+  if (reduction == kReduceNone) return losses;
+  return reduction == kReduceMean ? mean(losses) : sum(losses);
 }
 
 }  // namespace taper::detail

@@ -1,10 +1,11 @@
-// Losses that ask for a margin between scores.
+// Margin losses, which penalize scores that are not far enough apart.
 #include "ops/aten/loss/losses.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
+// Checks the scores, and returns them as [batch, classes].
 Tensor score_rows(const Tensor& scores) {
   check_rank(scores, 0, 2);
   check_floating(scores);
@@ -20,7 +21,7 @@ TAPER_OP(margin_ranking_loss,
   .tags = Tag::widen_half | Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        return reduced(clamp_min(a.target * (a.input2 - a.input1) + a.margin, 0), a.reduction);
+        return apply_reduction(clamp_min(a.target * (a.input2 - a.input1) + a.margin, 0), a.reduction);
       },
 };
 
@@ -33,11 +34,10 @@ TAPER_OP(triplet_margin_loss,
         const auto distance = [&](const Tensor& x, const Tensor& y) {
           return pairwise_distance(x, y, a.p, a.eps);
         };
-        const Tensor far = distance(a.anchor, a.negative);
-        return reduced(clamp_min(distance(a.anchor, a.positive) + a.margin -
-                                     (a.swap ? minimum(far, distance(a.positive, a.negative)) : far),
-                                 0),
-                       a.reduction);
+        Tensor to_negative = distance(a.anchor, a.negative);
+        if (a.swap) to_negative = minimum(to_negative, distance(a.positive, a.negative));
+        return apply_reduction(clamp_min(distance(a.anchor, a.positive) + a.margin - to_negative, 0),
+                               a.reduction);
       },
 };
 
@@ -47,9 +47,10 @@ TAPER_OP(cosine_embedding_loss,
   .tags = Tag::widen_half | Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const auto length = [](const Tensor& x) { return sum(square(x), {-1}) + 1e-12; };
-        const Tensor cosine = sum(a.input1 * a.input2, {-1}) / sqrt(length(a.input1) * length(a.input2));
-        return reduced(
+        const auto squared_norm = [](const Tensor& x) { return sum(square(x), {-1}) + 1e-12; };
+        const Tensor cosine =
+            sum(a.input1 * a.input2, {-1}) / sqrt(squared_norm(a.input1) * squared_norm(a.input2));
+        return apply_reduction(
             where(a.target == 1, 1 - cosine, where(a.target == -1, clamp_min(cosine - a.margin, 0), 0)),
             a.reduction);
       },
@@ -61,7 +62,7 @@ TAPER_OP(
   .tags = Tag::widen_half | Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        return reduced(
+        return apply_reduction(
             where(a.target != 1, clamp_min(a.margin - a.self, 0), 0) + where(a.target != -1, a.self, 0),
             a.reduction);
       },
@@ -73,7 +74,7 @@ TAPER_OP(soft_margin_loss, "aten::soft_margin_loss(Tensor self, Tensor target, i
       [](const Args& a) {
         check(a.self.shape() == broadcast_shapes(a.self.shape(), a.target.shape()),
               "a target of shape {} does not match shape {}", a.target.shape(), a.self.shape());
-        return reduced(-log_sigmoid(a.self * a.target), a.reduction);
+        return apply_reduction(-log_sigmoid(a.self * a.target), a.reduction);
       },
 };
 
@@ -94,11 +95,11 @@ TAPER_OP(multi_margin_loss,
         const Tensor shortfalls = pow(relu(x - x.gather(1, classes) + a.margin), a.p).scatter(1, classes, 0);
         const Tensor losses =
             mean(a.weight.defined() ? shortfalls * take(a.weight, classes) : shortfalls, {1});
-        return reduced(a.target.dim() == 0 ? losses.squeeze(0) : losses, a.reduction);
+        return apply_reduction(a.target.dim() == 0 ? losses.squeeze(0) : losses, a.reduction);
       },
 };
 
-// A row's targets end at its first negative one.
+// Each row of `target` lists classes, and ends at its first negative entry.
 TAPER_OP(multilabel_margin_loss_forward,
          "aten::multilabel_margin_loss_forward(Tensor self, Tensor target, int reduction) -> (Tensor output, "
          "Tensor is_target)"){
@@ -112,12 +113,13 @@ TAPER_OP(multilabel_margin_loss_forward,
               a.target.dtype(), a.target.shape());
         const Tensor classes = a.target.reshape_as(x);
         _assert_async(all((classes >= -1) & (classes < size_of(x, 1))), "a target is out of range");
+        // How often each class is listed. Every listed class should beat every other class by a margin of 1.
         const Tensor counts =
             zeros_like(x).scatter_add(1, clamp_min(classes, 0), (cumsum(classes < 0, 1) == 0).to(x.dtype()));
         const Tensor shortfalls =
             relu(1 - x.unsqueeze(2) + x.unsqueeze(1)) * counts.unsqueeze(2) * (counts == 0).unsqueeze(1);
         const Tensor losses = sum(shortfalls, {1, 2}) / size_of(x, 1);
-        return std::array{reduced(a.self.dim() < 2 ? losses.squeeze(0) : losses, a.reduction),
+        return std::array{apply_reduction(a.self.dim() < 2 ? losses.squeeze(0) : losses, a.reduction),
                           sign(counts).reshape_as(a.target)};
       },
 };

@@ -4,10 +4,12 @@
 namespace taper::detail {
 namespace {
 
-enum class Border : uint8_t { reflect, replicate, circular };
+enum class PadMode : uint8_t { reflect, replicate, circular };
 
-// `padding` holds a pair for each of the last dimensions, the very last one first.
-Tensor pad_from_inside(const Tensor& t, const SizeList& padding, int64_t dims, Border border) {
+// Pads with the tensor's own elements, by one index_select for each padded dimension. `padding` holds a pair
+// (before, after) for each of the last `dims` dimensions, starting from the very last. A negative amount
+// crops.
+Tensor pad_by_indexing(const Tensor& t, const SizeList& padding, int64_t dims, PadMode mode) {
   check(padding.size() == 2 * dims, "the padding must have {} entries, but is {}", 2 * dims,
         examples(padding));
   check_rank(t, dims + 1, dims + 2);
@@ -17,22 +19,25 @@ Tensor pad_from_inside(const Tensor& t, const SizeList& padding, int64_t dims, B
     const Size size = size_of(t, dim);
     const Size before = padding[2 * i];
     const Size after = padding[2 * i + 1];
-    const int64_t most = std::max(before.example_(), after.example_());
-    check(
-        size.example_() > 0 &&
-            (border == Border::replicate || most < size.example_() + (border == Border::circular ? 1 : 0)) &&
-            (size + before + after).example_() > 0,
-        "padding {} does not suit dimension {} of shape {}", examples(padding), dim, t.shape());
-    const Tensor place = arange(size + before + after) - before;
-    // What wraps around is what negative padding leaves.
+    // A reflection does not repeat the edge, and circular padding may wrap around only once.
+    const int64_t widest = std::max(before.example_(), after.example_());
+    const int64_t limit = mode == PadMode::circular ? size.example_() : size.example_() - 1;
+    const bool is_in_reach = mode == PadMode::replicate || widest <= limit;
+    check(size.example_() > 0 && is_in_reach && (size + before + after).example_() > 0,
+          "padding {} does not suit dimension {} of shape {}", examples(padding), dim, t.shape());
+    // Each output's position in the input, which is out of range for the padding.
+    const Tensor position = arange(size + before + after) - before;
+    // Circular padding repeats only the part that negative padding did not crop.
     const Size cut = max_size(before * -1, 0);
     const Size kept = size - cut + min_size(after, 0);
-    check(border != Border::circular || kept.example_() > 0, "padding {} leaves nothing to repeat",
+    check(mode != PadMode::circular || kept.example_() > 0, "padding {} leaves nothing to repeat",
           examples(padding));
     const Size last = size - 1;
-    result = result.index_select(dim, border == Border::reflect    ? last - abs(last - abs(place))
-                                      : border == Border::circular ? remainder(place - cut, kept) + cut
-                                                                   : clamp(place, 0, last));
+    Tensor index;
+    if (mode == PadMode::reflect) index = last - abs(last - abs(position));
+    if (mode == PadMode::circular) index = remainder(position - cut, kept) + cut;
+    if (mode == PadMode::replicate) index = clamp(position, 0, last);
+    result = result.index_select(dim, index);
   }
   return result;
 }
@@ -48,7 +53,8 @@ Spec triangle_spec(const Tensor& t) {
   return {t.shape(), t.dtype()};
 }
 
-// Copies each row on one side of column `row + edge`, and clears it on the other.
+// The kernel of tril and triu. It copies each row on one side of column `row + edge`, and zeroes the other
+// side.
 void copy_triangle(const Context& c, const Tensor& t, int64_t edge, bool lower, const Tensor& out) {
   const Tensor in = dense(t, t.dtype());
   const int64_t rows = t.size(-2);
@@ -57,6 +63,8 @@ void copy_triangle(const Context& c, const Tensor& t, int64_t edge, bool lower, 
   edge = std::clamp(edge, -rows - 1, columns) + (lower ? 1 : 0);
   c.parallel_for(t.numel() / columns, columns, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
+      // `left` and `right` are the byte counts of the row's two sides, and `kept` is where the copied side
+      // starts.
       const int64_t left = std::clamp<int64_t>(i % rows + edge, 0, columns) * size;
       const int64_t right = columns * size - left;
       const int64_t kept = i * columns * size + (lower ? 0 : left);
@@ -71,12 +79,13 @@ void copy_triangle(const Context& c, const Tensor& t, int64_t edge, bool lower, 
 TAPER_OP(flip, "aten::flip(Tensor self, int[] dims) -> Tensor"){
   .meta =
       [](const Args& a) {
-        const DimSet distinct(a.dims, a.self.dim());
+        const DimSet distinct(a.dims, a.self.dim());  // Refuses a repeated dimension.
         return like_spec(a.self, a.self.dtype());
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const DimSet flipped(a.dims, a.self.dim());
+        // Copy from the far end of each flipped dimension, with a negative stride.
         cpu::Operand from = operand(a.self);
         for (int64_t d = 0; d < out.dim(); ++d) {
           if (!flipped.has(d)) continue;
@@ -111,15 +120,16 @@ TAPER_OP(repeat, "aten::repeat(Tensor self, SymInt[] repeats) -> Tensor"){
         check(added >= 0 && std::ranges::all_of(a.repeats, [](Size count) { return count.example_() >= 0; }),
               "repeats {} do not suit shape {}", examples(a.repeats), a.self.shape());
         const SizeList sizes = SizeList::filled(added, 1) + sizes_of(a.self);
-        SizeList spread;
+        // Put a dimension of size 1 before each dimension, expand it to the repeat count, and merge the two.
+        SizeList interleaved;
         SizeList expanded;
         SizeList merged;
         for (int64_t d = 0; d < sizes.size(); ++d) {
-          spread = spread + SizeList{1, sizes[d]};
+          interleaved = interleaved + SizeList{1, sizes[d]};
           expanded = expanded + SizeList{a.repeats[d], sizes[d]};
           merged.push_back(a.repeats[d] * sizes[d]);
         }
-        return a.self.view(spread).expand(expanded).clone(kContiguous).view(merged);
+        return a.self.view(interleaved).expand(expanded).clone(kContiguous).view(merged);
       },
 };
 
@@ -161,7 +171,7 @@ TAPER_OP(repeat_interleave_Tensor,
         check_rank(a.repeats, 1, 1, "repeats");
         check(a.repeats.dtype() == DType::int64 || a.repeats.dtype() == DType::int32,
               "repeats must be int64 or int32, not {}", a.repeats.dtype());
-        // The bound keeps the sum from wrapping around.
+        // The upper bound keeps the int64 sum from overflowing.
         _assert_async(all(a.repeats >= 0) & (sum(a.repeats, DType::float64) < 0x1p62),
                       "the number of repeats is negative or too large");
         const Size total = a.output_size ? *a.output_size : as_size(sum(a.repeats).item());
@@ -189,6 +199,7 @@ TAPER_OP(constant_pad_nd, "aten::constant_pad_nd(Tensor self, SymInt[] pad, Scal
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
+        // For each padded dimension, fill the two borders, and then narrow both tensors to what is left.
         Tensor from = a.self;
         Tensor inside = out;
         const Tensor value = dense(wrap(a.value), out.dtype());
@@ -206,37 +217,37 @@ TAPER_OP(constant_pad_nd, "aten::constant_pad_nd(Tensor self, SymInt[] pad, Scal
       },
   .vjp = {Arg::self, kNothing,
           [](const Args& a, const Back& b) {
-            SizeList back = a.pad;
-            for (Size& amount : back) amount = amount * -1;
-            return constant_pad_nd(b.grad, back);
+            SizeList negated = a.pad;
+            for (Size& amount : negated) amount = amount * -1;
+            return constant_pad_nd(b.grad, negated);
           }},
 };
 
 TAPER_OP(reflection_pad1d, "aten::reflection_pad1d(Tensor self, SymInt[2] padding) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 1, Border::reflect); },
+  .ref = [](const Args& a) { return pad_by_indexing(a.self, a.padding, 1, PadMode::reflect); },
 };
 
 TAPER_OP(reflection_pad2d, "aten::reflection_pad2d(Tensor self, SymInt[4] padding) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 2, Border::reflect); },
+  .ref = [](const Args& a) { return pad_by_indexing(a.self, a.padding, 2, PadMode::reflect); },
 };
 
 TAPER_OP(reflection_pad3d, "aten::reflection_pad3d(Tensor self, SymInt[6] padding) -> Tensor"){
-  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 3, Border::reflect); }};
+  .ref = [](const Args& a) { return pad_by_indexing(a.self, a.padding, 3, PadMode::reflect); }};
 TAPER_OP(replication_pad1d, "aten::replication_pad1d(Tensor self, SymInt[2] padding) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 1, Border::replicate); },
+  .ref = [](const Args& a) { return pad_by_indexing(a.self, a.padding, 1, PadMode::replicate); },
 };
 
 TAPER_OP(replication_pad2d, "aten::replication_pad2d(Tensor self, SymInt[4] padding) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 2, Border::replicate); },
+  .ref = [](const Args& a) { return pad_by_indexing(a.self, a.padding, 2, PadMode::replicate); },
 };
 
 TAPER_OP(replication_pad3d, "aten::replication_pad3d(Tensor self, SymInt[6] padding) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return pad_from_inside(a.self, a.padding, 3, Border::replicate); },
+  .ref = [](const Args& a) { return pad_by_indexing(a.self, a.padding, 3, PadMode::replicate); },
 };
 
 TAPER_OP(pad, "aten::pad(Tensor self, SymInt[] pad, str mode=\"constant\", float? value=None) -> Tensor"){
@@ -246,19 +257,18 @@ TAPER_OP(pad, "aten::pad(Tensor self, SymInt[] pad, str mode=\"constant\", float
         check(a.mode == "reflect" || a.mode == "replicate" || a.mode == "circular",
               "mode must be 'constant', 'reflect', 'replicate' or 'circular', not '{}'", a.mode);
         check(a.value.value_or(0) == 0, "mode '{}' takes no value", a.mode);
-        // Autocast has rules for these.
-        if (const int64_t dims = a.pad.size() / 2;
-            a.pad.size() % 2 == 0 && a.self.dim() > dims && a.self.dim() <= dims + 2) {
+        // Call the specific operators where autocast has a rule for them.
+        const int64_t dims = a.pad.size() / 2;
+        if (a.pad.size() % 2 == 0 && a.self.dim() > dims && a.self.dim() <= dims + 2) {
           if (a.mode == "reflect" && dims == 1) return reflection_pad1d(a.self, a.pad);
           if (a.mode == "reflect" && dims == 2) return reflection_pad2d(a.self, a.pad);
           if (a.mode == "replicate" && dims == 1) return replication_pad1d(a.self, a.pad);
           if (a.mode == "replicate" && dims == 2) return replication_pad2d(a.self, a.pad);
           if (a.mode == "replicate" && dims == 3) return replication_pad3d(a.self, a.pad);
         }
-        return pad_from_inside(a.self, a.pad, a.pad.size() / 2,
-                               a.mode == "reflect"    ? Border::reflect
-                               : a.mode == "circular" ? Border::circular
-                                                      : Border::replicate);
+        if (a.mode == "reflect") return pad_by_indexing(a.self, a.pad, dims, PadMode::reflect);
+        if (a.mode == "circular") return pad_by_indexing(a.self, a.pad, dims, PadMode::circular);
+        return pad_by_indexing(a.self, a.pad, dims, PadMode::replicate);
       },
 };
 
@@ -344,17 +354,19 @@ TAPER_OP(channel_shuffle, "aten::channel_shuffle(Tensor self, SymInt groups) -> 
 
 TAPER_OP(fliplr,
          "aten::fliplr(Tensor self) -> Tensor"){.ref = [](const Args& a) { return flip(a.self, {1}); }};
-TAPER_OP(flipud,
-         "aten::flipud(Tensor self) -> Tensor"){.ref = [](const Args& a) {
-  check_rank(a.self, 1, kMaxRank);
-  return flip(a.self, {0});
-}};
+TAPER_OP(flipud, "aten::flipud(Tensor self) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        check_rank(a.self, 1, kMaxRank);
+        return flip(a.self, {0});
+      },
+};
 
 TAPER_OP(rot90, "aten::rot90(Tensor self, int k=1, int[] dims=[0, 1]) -> Tensor"){
   .ref =
       [](const Args& a) {
         check(a.dims.size() == 2, "a rotation needs 2 dimensions, not {}", a.dims);
-        const DimSet distinct(a.dims, a.self.dim());
+        const DimSet distinct(a.dims, a.self.dim());  // Refuses a repeated dimension.
         const int64_t turns = floor_mod(a.k, 4);
         if (turns % 2 == 0) return turns == 0 ? a.self.clone() : flip(a.self, a.dims);
         return flip(a.self, {a.dims[turns == 1 ? 1 : 0]}).transpose(a.dims[0], a.dims[1]);
@@ -418,7 +430,7 @@ TAPER_OP(replication_pad3d_backward,
 TAPER_OP(diagflat, "aten::diagflat(Tensor self, int offset=0) -> Tensor"){
   .ref = [](const Args& a) { return diag_embed(a.self.flatten(), a.offset); }};
 TAPER_OP(_pad_circular, "aten::_pad_circular(Tensor self, SymInt[] pad) -> Tensor"){
-  .ref = [](const Args& a) { return pad_from_inside(a.self, a.pad, a.pad.size() / 2, Border::circular); }};
+  .ref = [](const Args& a) { return pad_by_indexing(a.self, a.pad, a.pad.size() / 2, PadMode::circular); }};
 
 TAPER_OP(combinations, "aten::combinations(Tensor self, int r=2, bool with_replacement=False) -> Tensor"){
   .ref =
@@ -426,11 +438,12 @@ TAPER_OP(combinations, "aten::combinations(Tensor self, int r=2, bool with_repla
         check_rank(a.self, 1, 1);
         check(a.r >= 0 && a.r <= kMaxRank, "r must be from 0 to {}, not {}", kMaxRank, a.r);
         if (a.r == 0) return a.self.slice(0, 0, 0).clone();
-        // Each choice so far goes on with every element that may follow its last.
-        const Tensor places = arange(size_of(a.self, 0));
-        Tensor chosen = places.unsqueeze(1);
+        // Each row of `chosen` is a partial combination. A step extends it by every index that may follow its
+        // last.
+        const Tensor indices = arange(size_of(a.self, 0));
+        Tensor chosen = indices.unsqueeze(1);
         for (int64_t i = 1; i < a.r; ++i) {
-          const Tensor pairs = nonzero(places >= chosen.slice(1, -1) + (a.with_replacement ? 0 : 1));
+          const Tensor pairs = nonzero(indices >= chosen.slice(1, -1) + (a.with_replacement ? 0 : 1));
           chosen = cat({chosen.index_select(0, pairs.select(1, 0)), pairs.slice(1, 1)}, 1);
         }
         return index(a.self, {chosen});

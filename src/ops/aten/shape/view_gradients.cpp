@@ -1,14 +1,17 @@
-// The gradients of views, which put a part back among zeros or sum what was repeated.
-#include "ops/aten/shape/strided_pair.h"
+// The backward operators of views. Each puts the gradient back among zeros, and sums where the view repeated
+// elements.
+#include "ops/aten/shape/as_strided_gradient.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-// False may also be said of a few layouts that interleave without meeting.
-bool is_distinct(const Shape& shape, const Shape& strides) {
+// Whether every element has an address of its own. The test is conservative: it also says no for a few
+// layouts whose dimensions interleave without colliding.
+bool has_no_self_overlap(const Shape& shape, const Shape& strides) {
   const Shape order = order_of(shape, strides);
-  for (int64_t i = order.size() - 1, reach = 1; i >= 0; --i) {
+  int64_t reach = 1;  // The extent of the dimensions inside this one.
+  for (int64_t i = order.size() - 1; i >= 0; --i) {
     const int64_t d = order[i];
     if (shape[d] > 1 && strides[d] < reach) return false;
     reach += (shape[d] - 1) * strides[d];
@@ -18,30 +21,30 @@ bool is_distinct(const Shape& shape, const Shape& strides) {
 
 }  // namespace
 
-Tensor StridedPair::spread(const Tensor& values, const Placed& place) const {
-  const Tensor line = values.new_zeros({length_});
-  if (is_distinct(place.shape, place.strides))
-    return as_strided_scatter(line, values, place.shape, place.strides, place.offset - first_);
-  return line.index_add(0, read(arange(length_), place).flatten(), values.flatten());
+Tensor AsStridedGradient::add_to_storage(const Tensor& values, const StridedLayout& layout) const {
+  const Tensor storage = values.new_zeros({length_});
+  if (has_no_self_overlap(layout.shape, layout.strides))
+    return as_strided_scatter(storage, values, layout.shape, layout.strides, layout.offset - first_);
+  return storage.index_add(0, read_from_storage(arange(length_), layout).flatten(), values.flatten());
 }
 
-Tensor StridedPair::read(const Tensor& line, const Placed& place) const {
-  return line.as_strided(place.shape, place.strides, place.offset - first_);
+Tensor AsStridedGradient::read_from_storage(const Tensor& storage, const StridedLayout& layout) const {
+  return storage.as_strided(layout.shape, layout.strides, layout.offset - first_);
 }
 
-Tensor StridedPair::gradient_of_whole(const Tensor& grad) const {
-  Tensor line = spread(grad, part_);
-  // Elements that share a place share its gradient.
-  if (!is_distinct(whole_.shape, whole_.strides))
-    line = line / clamp_min(spread(grad.new_ones(whole_.shape), whole_), 1);
-  return read(line, whole_);
+Tensor AsStridedGradient::view_gradient(const Tensor& grad) const {
+  Tensor storage = add_to_storage(grad, view_);
+  // Input elements that share an address share its gradient equally.
+  if (!has_no_self_overlap(input_.shape, input_.strides))
+    storage = storage / clamp_min(add_to_storage(grad.new_ones(input_.shape), input_), 1);
+  return read_from_storage(storage, input_);
 }
 
-std::array<Tensor, 2> StridedPair::gradients_of_scatter(const Tensor& grad) const {
-  const Tensor line = spread(grad, whole_);
+std::array<Tensor, 2> AsStridedGradient::scatter_gradients(const Tensor& grad) const {
+  const Tensor storage = add_to_storage(grad, input_);
   const Tensor rest =
-      as_strided_scatter(line, grad.new_zeros({}), part_.shape, part_.strides, part_.offset - first_);
-  return {read(rest, whole_), read(line, part_)};
+      as_strided_scatter(storage, grad.new_zeros({}), view_.shape, view_.strides, view_.offset - first_);
+  return {read_from_storage(rest, input_), read_from_storage(storage, view_)};
 }
 
 TAPER_OP(slice_backward,
@@ -87,9 +90,9 @@ TAPER_OP(
       [](const Args& a) {
         if (a.input_sizes.empty()) return sum(a.grad_in);
         const int64_t dim = wrap_dim(a.dim, a.input_sizes.size());
-        const Tensor places = arange(a.input_sizes[dim]).unfold(0, a.size, a.step).flatten();
+        const Tensor indices = arange(a.input_sizes[dim]).unfold(0, a.size, a.step).flatten();
         return index_select_backward(a.grad_in.movedim(-1, dim + 1).flatten(dim, dim + 1), a.input_sizes, dim,
-                                     places);
+                                     indices);
       },
 };
 
@@ -111,14 +114,14 @@ TAPER_OP(sum_to_size, "aten::sum_to_size(Tensor self, SymInt[] size) -> Tensor")
   .tags = Tag::may_alias,
   .ref =
       [](const Args& a) {
-        values(sizes_of(a.self));  // Which sizes are 1 must be known.
+        values(sizes_of(a.self));  // Under capture this refuses sizes that vary, as any of them might be 1.
         if (a.size.empty()) return sum(a.self);
         return sum_to(a.self, allocate({values(a.size), a.self.dtype()}, true));
       },
   .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.expand(sizes_of(a.self)); }},
 };
 
-// Adds zeros at the end of each dimension.
+// Pads the end of each dimension with zeros, up to the given size.
 TAPER_OP(pad_to, "taper::pad_to(Tensor self, SymInt[] size) -> Tensor"){
   .tags = Tag::may_alias,
   .ref =

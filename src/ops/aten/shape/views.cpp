@@ -1,10 +1,12 @@
-// Operators that give a new geometry to the same storage.
-#include "ops/aten/shape/strided_pair.h"
+// The primitive views, which give new sizes, strides and an offset over the same storage, and their in-place
+// variants.
+#include "ops/aten/shape/as_strided_gradient.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
+// Checks that `sizes` fits the elements of `t`, and works out a size of -1.
 Shape infer_shape(const SizeList& sizes, const Tensor& t) {
   Shape shape = values(sizes);
   int64_t* unknown = std::ranges::find(shape, -1);
@@ -18,25 +20,28 @@ Shape infer_shape(const SizeList& sizes, const Tensor& t) {
   return shape;
 }
 
-// Each run of dimensions that is contiguous in itself may be cut up anew; no new one may span two runs.
+// Finds strides with which `t` has the new shape, if there are any. The dimensions of `t` form runs that are
+// contiguous within themselves. A run may be split into new dimensions in any way, but no new dimension may
+// span two runs.
 std::optional<Geometry> try_view(const Tensor& t, const Shape& shape) {
   Geometry g(t);
   g.shape = shape;
   g.strides = dense_strides(shape);
   if (t.is_contiguous()) return g;
-  int64_t old = t.dim() - 1;
-  int64_t left = 1;  // Elements of the current run that no new dimension covers yet.
+  int64_t source_dim = t.dim() - 1;
+  int64_t uncovered = 1;  // The factor of the current run that no new dimension covers yet.
   int64_t stride = 1;
   for (int64_t d = shape.size() - 1; d >= 0; --d) {
-    for (; old >= 0 && left % shape[d] != 0; --old) {
-      if (t.shape()[old] == 1) continue;
-      if (left == 1) stride = t.strides()[old];
-      if (t.strides()[old] != stride * left) return kNone;
-      left *= t.shape()[old];
+    // Add source dimensions to the run until new dimension d divides it.
+    for (; source_dim >= 0 && uncovered % shape[d] != 0; --source_dim) {
+      if (t.shape()[source_dim] == 1) continue;
+      if (uncovered == 1) stride = t.strides()[source_dim];
+      if (t.strides()[source_dim] != stride * uncovered) return kNone;
+      uncovered *= t.shape()[source_dim];
     }
     g.strides[d] = stride;
     stride *= shape[d];
-    left /= shape[d];
+    uncovered /= shape[d];
   }
   return g;
 }
@@ -49,15 +54,15 @@ Geometry squeezed(const Tensor& t, const DimSet& dims) {
   return g;
 }
 
-// The same bytes as another type, with the last dimension taking up any difference in size.
-Geometry reinterpreted(Geometry g, DType dtype) {
+// Views the same bytes as another dtype. The last dimension takes up any difference in element size.
+Geometry view_as_dtype(Geometry g, DType dtype) {
   const int64_t from = itemsize(g.dtype);
   const int64_t to = itemsize(dtype);
   if (from != to) {
     check(!g.shape.empty() && (g.strides.back() == 1 || g.shape.back() == 1),
           "viewing {} as {} needs a contiguous last dimension", g.dtype, dtype);
-    const auto rescale = [&](int64_t& count, bool matters) {
-      check(!matters || count * from % to == 0,
+    const auto rescale = [&](int64_t& count, bool must_divide) {
+      check(!must_divide || count * from % to == 0,
             "shape {}, strides {} and offset {} do not divide into elements of {}", g.base->shape(),
             g.base->strides(), g.base->storage_offset(), dtype);
       count = count * from / to;
@@ -103,12 +108,13 @@ TAPER_OP(as_strided,
         g.shape = values(a.size);
         g.strides = values(a.stride);
         g.offset = offset;
+        // These two calls check the geometry, and that it stays inside the storage.
         extent(g.shape, g.strides);
         make_tensor(a.self.impl_().storage, {g.shape, g.dtype, g.strides}, offset);
         return g;
       },
   .vjp = {Arg::self, kNothing,
-          [](const Args& a, const Back& b) { return StridedPair(a).gradient_of_whole(b.grad); }},
+          [](const Args& a, const Back& b) { return AsStridedGradient(a).view_gradient(b.grad); }},
 };
 
 TAPER_OP(view, "aten::view(Tensor(a) self, SymInt[] size) -> Tensor(a)"){
@@ -139,7 +145,7 @@ TAPER_OP(reshape, "aten::reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)"){
 
 TAPER_OP(view_dtype, "aten::view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)"){
   .tags = Tag::no_gradient | Tag::reads_strides,
-  .view = [](const Args& a) { return reinterpreted(Geometry(a.self), a.dtype); },
+  .view = [](const Args& a) { return view_as_dtype(Geometry(a.self), a.dtype); },
 };
 
 TAPER_OP(view_as_real, "aten::view_as_real(Tensor(a) self) -> Tensor(a)"){
@@ -147,8 +153,9 @@ TAPER_OP(view_as_real, "aten::view_as_real(Tensor(a) self) -> Tensor(a)"){
       [](const Args& a) {
         check(is_complex(a.self.dtype()), "expected a complex tensor, not {}", a.self.dtype());
         Geometry g(a.self);
+        // Add a last dimension of one complex number, which becomes two real ones.
         g.insert(a.self.dim(), 1, 1);
-        return reinterpreted(g, real_type(g.dtype));
+        return view_as_dtype(g, real_type(g.dtype));
       },
   .inverse = [](const Args&,
                 const Tensor& updated) { return complex(updated.select(-1, 0), updated.select(-1, 1)); },
@@ -163,7 +170,7 @@ TAPER_OP(view_as_complex, "aten::view_as_complex(Tensor(a) self) -> Tensor(a)"){
         const DType dtype = a.self.dtype();
         check((dtype == DType::float32 || dtype == DType::float64) && a.self.size(-1) == 2,
               "expected float32 or float64 with a last size of 2, not {} of shape {}", dtype, a.self.shape());
-        Geometry g = reinterpreted(Geometry(a.self), complex_type(dtype));
+        Geometry g = view_as_dtype(Geometry(a.self), complex_type(dtype));
         g.erase(a.self.dim() - 1);
         return g;
       },
@@ -190,7 +197,7 @@ TAPER_OP(permute, "aten::permute(Tensor(a) self, int[] dims) -> Tensor(a)"){
       [](const Args& a) {
         const int64_t rank = a.self.dim();
         check(a.dims.size() == rank, "{} is not an order of {} dimensions", a.dims, rank);
-        const DimSet distinct(a.dims, rank);
+        const DimSet distinct(a.dims, rank);  // Refuses a repeated dimension.
         Geometry g(a.self);
         for (int64_t d = 0; d < rank; ++d) {
           g.shape[d] = a.self.shape()[wrap_dim(a.dims[d], rank)];
@@ -256,6 +263,7 @@ TAPER_OP(slice_Tensor,
         Geometry g(a.self);
         g.offset += start * g.strides[dim];
         g.shape[dim] = ceil_div(std::max<int64_t>(bound(a.end.value_or(size)) - start, 0), step);
+        // A step beyond the size gives one element, so limiting it changes nothing and avoids overflow.
         g.strides[dim] *= std::min(step, std::max<int64_t>(size, 1));
         return g;
       },
@@ -406,11 +414,16 @@ TAPER_OP(squeeze_, "aten::squeeze_(Tensor(a!) self) -> Tensor(a!)"){
   .vjp = {Arg::self, kNothing, [](const Args& a, const Back& b) { return b.grad.reshape(sizes_of(a.self)); }},
 };
 
-TAPER_OP(resize_as_, "aten::resize_as_(Tensor(a!) self, Tensor the_template, *, MemoryFormat? memory_format=None) -> Tensor(a!)"){.tags = Tag::changes_shape | Tag::reads_strides, .direct = [](const Args& a) {
-                     return a.self.resize_(
-                         sizes_of(a.the_template),
-                         a.memory_format == MemoryFormat::preserve_format ? kNone : a.memory_format);
-                   }};
+TAPER_OP(resize_as_,
+         "aten::resize_as_(Tensor(a!) self, Tensor the_template, *, MemoryFormat? memory_format=None) -> "
+         "Tensor(a!)"){
+  .tags = Tag::changes_shape | Tag::reads_strides,
+  .direct =
+      [](const Args& a) {
+        const bool preserve = a.memory_format == MemoryFormat::preserve_format;
+        return a.self.resize_(sizes_of(a.the_template), preserve ? kNone : a.memory_format);
+      },
+};
 
 TAPER_OP(squeeze__dims, "aten::squeeze_.dims(Tensor(a!) self, int[] dim) -> Tensor(a!)"){
   .tags = Tag::changes_shape,

@@ -1,16 +1,19 @@
-// Fourier transforms.
+// Fourier transforms. All are refs over the one complex-to-complex kernel, _fft_c2c.
 #include "backends/cpu/kernels/fft.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-// 0 leaves a transform unscaled, 1 divides it by the root of its length, and 2 by its length.
-int64_t normalization_of(std::optional<std::string_view> norm, bool forward) {
+// Translates `norm` to ATen's code: 0 leaves a transform unscaled, 1 divides it by the square root of its
+// length, and 2 by its length.
+int64_t fft_normalization(std::optional<std::string_view> norm, bool forward) {
   const std::string_view name = norm.value_or("backward");
   check(name == "backward" || name == "forward" || name == "ortho",
         "norm must be 'backward', 'forward' or 'ortho', not '{}'", name);
-  return name == "ortho" ? 1 : (name == "forward") == forward ? 2 : 0;
+  if (name == "ortho") return 1;
+  // The name says which direction is scaled.
+  return (name == "forward") == forward ? 2 : 0;
 }
 
 Tensor as_complex(const Tensor& t) {
@@ -18,17 +21,18 @@ Tensor as_complex(const Tensor& t) {
   return t.to(complex_type(t.dtype()));
 }
 
-// Cuts or zero-pads a dimension.
-Tensor with_length(const Tensor& t, int64_t dim, std::optional<Size> length) {
+// Crops a dimension, or pads it with zeros, to the given length.
+Tensor crop_or_pad(const Tensor& t, int64_t dim, std::optional<Size> length) {
   if (!length) return t;
   check(length->example_() > 0, "the length must be positive, not {}", length->example_());
   return constant_pad_nd(t.transpose(dim, -1), {0, *length - size_of(t, dim)}).transpose(dim, -1);
 }
 
-// The arguments of fftn and its kin.
-struct Signal {
-  Signal(Tensor input, const std::optional<SizeList>& sizes, const std::optional<Shape>& chosen,
-         bool halved = false)
+// The input of fftn and its relatives, with the defaults of `s` and `dim` applied. With `is_onesided`, the
+// last dimension holds only the first n / 2 + 1 frequencies of a real signal of length n.
+struct FftInput {
+  FftInput(Tensor input, const std::optional<SizeList>& sizes, const std::optional<Shape>& chosen,
+           bool is_onesided = false)
       : tensor(std::move(input)) {
     const int64_t rank = tensor.dim();
     dims = chosen.value_or(
@@ -36,26 +40,32 @@ struct Signal {
     check(!sizes || sizes->size() == dims.size(), "there must be one size for each of the dimensions {}",
           dims);
     for (int64_t i = 0; i < dims.size(); ++i) {
-      const bool half = halved && i + 1 == dims.size();
+      const bool half = is_onesided && i + 1 == dims.size();
       const bool given = sizes && (*sizes)[i].example_() != -1;
-      last = given ? (*sizes)[i] : half ? (size_of(tensor, dims[i]) - 1) * 2 : size_of(tensor, dims[i]);
-      if (given) tensor = with_length(tensor, dims[i], half ? last / 2 + 1 : last);
+      if (given)
+        last_length = (*sizes)[i];
+      else if (half)
+        last_length = (size_of(tensor, dims[i]) - 1) * 2;
+      else
+        last_length = size_of(tensor, dims[i]);
+      if (given) tensor = crop_or_pad(tensor, dims[i], half ? last_length / 2 + 1 : last_length);
     }
   }
   Tensor tensor;
   Shape dims;
-  Size last;  // The length of the last transformed dimension, in the real domain.
+  Size last_length;  // The signal's length along the last transformed dimension.
 };
 
-Tensor shifted(const Tensor& t, const std::optional<Shape>& chosen, int64_t direction) {
+Tensor fft_shift(const Tensor& t, const std::optional<Shape>& chosen, int64_t direction) {
   const Shape dims = chosen.value_or(row_major_order(t.dim()));
   SizeList shifts;
   for (const int64_t dim : dims) shifts.push_back(size_of(t, dim) / 2 * direction);
   return roll(t, shifts, dims);
 }
 
-Maybe<SizeList> one_size(std::optional<Size> n) { return n ? Maybe<SizeList>{*n} : kNone; }
+Maybe<SizeList> optional_size_list(std::optional<Size> n) { return n ? Maybe<SizeList>{*n} : kNone; }
 
+// Converts cycles per window of n samples to cycles per unit of the sample spacing d.
 template <class Args>
 Tensor frequencies(const Args& a, const Tensor& cycles) {
   return (cycles.to(DType::float64) / (static_cast<double>(a.n) * a.d)).to(a.dtype.value_or(DType::float32));
@@ -69,13 +79,14 @@ TAPER_OP(_fft_c2c, "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization,
         check(is_complex(a.self.dtype()), "expected a complex tensor, not {}", a.self.dtype());
         check(a.normalization >= 0 && a.normalization <= 2, "the normalization must be 0, 1 or 2, not {}",
               a.normalization);
-        const DimSet distinct(values(a.dim), a.self.dim());
+        const DimSet distinct(values(a.dim), a.self.dim());  // Refuses a repeated dimension.
         for (const int64_t dim : values(a.dim))
           check(a.self.size(dim) > 0, "dimension {} of shape {} is empty", dim, a.self.shape());
         return Spec{a.self.shape(), a.self.dtype()};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
+        // One pass for each dimension, in complex128 with that dimension innermost.
         Tensor x = a.self;
         for (const int64_t dim : values(a.dim)) {
           const Shape order = order_with_last(x.dim(), wrap_dim(dim, x.dim()));
@@ -116,7 +127,9 @@ TAPER_OP(_fft_c2r,
               "there must be a dimension to transform, and a positive length");
         const int64_t last = a.dim.back();
         const Size length = a.last_dim_size;
-        const Tensor half = with_length(
+        // Transform the other dimensions, and then restore the missing half of the last by conjugate
+        // symmetry.
+        const Tensor half = crop_or_pad(
             _fft_c2c(a.self, a.dim.slice(0, a.dim.size() - 1), a.normalization, false), last, length / 2 + 1);
         const Tensor whole =
             cat({half, conj_physical(half.slice(last, 1, (length + 1) / 2)).flip({last})}, last);
@@ -129,8 +142,8 @@ TAPER_OP(fft_fftn,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const Signal x(as_complex(a.self), a.s, a.dim);
-        return _fft_c2c(x.tensor, x.dims, normalization_of(a.norm, true), true);
+        const FftInput x(as_complex(a.self), a.s, a.dim);
+        return _fft_c2c(x.tensor, x.dims, fft_normalization(a.norm, true), true);
       },
 };
 
@@ -139,8 +152,8 @@ TAPER_OP(fft_ifftn,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const Signal x(as_complex(a.self), a.s, a.dim);
-        return _fft_c2c(x.tensor, x.dims, normalization_of(a.norm, false), false);
+        const FftInput x(as_complex(a.self), a.s, a.dim);
+        return _fft_c2c(x.tensor, x.dims, fft_normalization(a.norm, false), false);
       },
 };
 
@@ -149,8 +162,8 @@ TAPER_OP(fft_rfftn,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const Signal x(a.self.to(float_type(a.self.dtype())), a.s, a.dim);
-        return _fft_r2c(x.tensor, x.dims, normalization_of(a.norm, true), true);
+        const FftInput x(a.self.to(float_type(a.self.dtype())), a.s, a.dim);
+        return _fft_r2c(x.tensor, x.dims, fft_normalization(a.norm, true), true);
       },
 };
 
@@ -159,29 +172,29 @@ TAPER_OP(fft_irfftn,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const Signal x(as_complex(a.self), a.s, a.dim, true);
-        return _fft_c2r(x.tensor, x.dims, normalization_of(a.norm, false), x.last);
+        const FftInput x(as_complex(a.self), a.s, a.dim, true);
+        return _fft_c2r(x.tensor, x.dims, fft_normalization(a.norm, false), x.last_length);
       },
 };
 
 TAPER_OP(fft_fft, "aten::fft_fft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return fft_fftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+  .ref = [](const Args& a) { return fft_fftn(a.self, optional_size_list(a.n), {a.dim}, a.norm); },
 };
 
 TAPER_OP(fft_ifft, "aten::fft_ifft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return fft_ifftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+  .ref = [](const Args& a) { return fft_ifftn(a.self, optional_size_list(a.n), {a.dim}, a.norm); },
 };
 
 TAPER_OP(fft_rfft, "aten::fft_rfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return fft_rfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+  .ref = [](const Args& a) { return fft_rfftn(a.self, optional_size_list(a.n), {a.dim}, a.norm); },
 };
 
 TAPER_OP(fft_irfft, "aten::fft_irfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return fft_irfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+  .ref = [](const Args& a) { return fft_irfftn(a.self, optional_size_list(a.n), {a.dim}, a.norm); },
 };
 
 TAPER_OP(fft_fft2,
@@ -209,17 +222,17 @@ TAPER_OP(fft_irfft2,
 };
 
 TAPER_OP(fft_fftshift, "aten::fft_fftshift(Tensor self, int[1]? dim=None) -> Tensor"){
-  .ref = [](const Args& a) { return shifted(a.self, a.dim, 1); }};
+  .ref = [](const Args& a) { return fft_shift(a.self, a.dim, 1); }};
 TAPER_OP(fft_ifftshift, "aten::fft_ifftshift(Tensor self, int[1]? dim=None) -> Tensor"){
-  .ref = [](const Args& a) { return shifted(a.self, a.dim, -1); }};
+  .ref = [](const Args& a) { return fft_shift(a.self, a.dim, -1); }};
 
 TAPER_OP(fft_hfftn,
          "aten::fft_hfftn(Tensor self, SymInt[1]? s=None, int[1]? dim=None, str? norm=None) -> Tensor"){
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const Signal x(conj_physical(as_complex(a.self)), a.s, a.dim, true);
-        return _fft_c2r(x.tensor, x.dims, normalization_of(a.norm, true), x.last);
+        const FftInput x(conj_physical(as_complex(a.self)), a.s, a.dim, true);
+        return _fft_c2r(x.tensor, x.dims, fft_normalization(a.norm, true), x.last_length);
       },
 };
 
@@ -228,18 +241,18 @@ TAPER_OP(fft_ihfftn,
   .tags = Tag::autocast_float,
   .ref =
       [](const Args& a) {
-        const Signal x(a.self.to(float_type(a.self.dtype())), a.s, a.dim);
-        return conj_physical(_fft_r2c(x.tensor, x.dims, normalization_of(a.norm, false), true));
+        const FftInput x(a.self.to(float_type(a.self.dtype())), a.s, a.dim);
+        return conj_physical(_fft_r2c(x.tensor, x.dims, fft_normalization(a.norm, false), true));
       },
 };
 
 TAPER_OP(fft_hfft, "aten::fft_hfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return fft_hfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+  .ref = [](const Args& a) { return fft_hfftn(a.self, optional_size_list(a.n), {a.dim}, a.norm); },
 };
 TAPER_OP(fft_ihfft, "aten::fft_ihfft(Tensor self, SymInt? n=None, int dim=-1, str? norm=None) -> Tensor"){
   .tags = Tag::autocast_float,
-  .ref = [](const Args& a) { return fft_ihfftn(a.self, one_size(a.n), {a.dim}, a.norm); },
+  .ref = [](const Args& a) { return fft_ihfftn(a.self, optional_size_list(a.n), {a.dim}, a.norm); },
 };
 TAPER_OP(fft_hfft2,
          "aten::fft_hfft2(Tensor self, SymInt[1]? s=None, int[1] dim=[-2, -1], str? norm=None) -> Tensor"){
@@ -251,9 +264,14 @@ TAPER_OP(fft_ihfft2,
   .tags = Tag::autocast_float,
   .ref = [](const Args& a) { return fft_ihfftn(a.self, a.s, a.dim, a.norm); },
 };
-TAPER_OP(fft_fftfreq, "aten::fft_fftfreq(int n, float d=1., *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor"){.ref = [](const Args& a) {
-  return frequencies(a, remainder(arange(a.n, kNone, a.layout, a.device) + a.n / 2, a.n) - a.n / 2);
-}};
+TAPER_OP(fft_fftfreq,
+         "aten::fft_fftfreq(int n, float d=1., *, ScalarType? dtype=None, Layout? layout=None, Device? "
+         "device=None, bool? pin_memory=None) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return frequencies(a, remainder(arange(a.n, kNone, a.layout, a.device) + a.n / 2, a.n) - a.n / 2);
+      },
+};
 TAPER_OP(fft_rfftfreq,
          "aten::fft_rfftfreq(int n, float d=1., *, ScalarType? dtype=None, Layout? layout=None, Device? "
          "device=None, bool? pin_memory=None) -> Tensor"){

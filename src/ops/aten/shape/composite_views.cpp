@@ -1,43 +1,11 @@
-// Views that are spelled in terms of the primitive ones, and splitting.
+// View operators that are refs over the primitive views in views.cpp.
 #include "core/conjugates.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-// An expanded or empty tensor can be cut into more pieces than memory can describe.
-int64_t piece_count(int64_t count) {
-  check_limit(Limit::allocation_bytes, checked_mul(count, sizeof(TensorImpl)),
-              "out of memory: a list of so many pieces takes more than {} bytes");
-  return count;
-}
-
-// Pieces of `length` along `dim`, the last of which may be shorter.
-TensorList pieces(const Tensor& t, int64_t dim, int64_t count, Size length) {
-  SizeList lengths = SizeList::filled(piece_count(count), length);
-  lengths.back() = size_of(t, dim) - length * (count - 1);
-  return split_with_sizes(t, lengths, dim);
-}
-
-// The gradient of a tensor that was cut into the results.
-TensorList gradients_of_pieces(const Back& b) {
-  TensorList grads = b.grads;
-  for (size_t i = 0; i < grads.size(); ++i)
-    grads[i] = grads[i].defined() ? grads[i] : zeros_for(b.results[i]);
-  return grads;
-}
-
-int64_t split_dim(const Tensor& t, int64_t least_rank, int64_t dim) {
-  check_rank(t, least_rank, kMaxRank);
-  return std::min(dim, t.dim() - 1);
-}
-
-TensorList split_evenly(const Tensor& t, int64_t sections, int64_t dim) {
-  check(sections > 0 && t.size(dim) % sections == 0,
-        "dimension {} of shape {} cannot be cut into {} equal parts", dim, t.shape(), sections);
-  return tensor_split(t, Size(sections), dim);
-}
-
+// PyTorch's conj() is a lazy view. Here it is a copy, which core/conjugates.h keeps tied to the original.
 Tensor tied_conjugate(const Tensor& t) {
   Tensor copy = conjugate(t);
   tie_conjugate(copy, t);
@@ -61,10 +29,13 @@ TAPER_OP(detach_, "aten::detach_(Tensor(a!) self) -> Tensor(a!)"){
 
 TAPER_OP(lift_fresh, "aten::lift_fresh(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return a.self; }};
-TAPER_OP(resolve_conj, "aten::resolve_conj(Tensor(a) self) -> Tensor(a)"){.ref = [](const Args& a) {
-  return is_complex(a.self.dtype()) && (is_meta(a.self) || is_tied_conjugate(a.self)) ? a.self.clone()
-                                                                                      : a.self;
-}};
+TAPER_OP(resolve_conj, "aten::resolve_conj(Tensor(a) self) -> Tensor(a)"){
+  .ref =
+      [](const Args& a) {
+        const bool may_be_tied = is_complex(a.self.dtype()) && (is_meta(a.self) || is_tied_conjugate(a.self));
+        return may_be_tied ? a.self.clone() : a.self;
+      },
+};
 TAPER_OP(resolve_neg, "aten::resolve_neg(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return a.self; }};
 TAPER_OP(_unsafe_view, "aten::_unsafe_view(Tensor self, SymInt[] size) -> Tensor"){
@@ -138,6 +109,7 @@ TAPER_OP(movedim_intlist,
         Shape order = row_major_order(rank);
         for (int64_t i = 0; rank > 0 && i < a.source.size(); ++i)
           order[wrap_dim(a.destination[i], rank)] = wrap_dim(a.source[i], rank);
+        // The dimensions that are not moved fill the remaining positions in their original order.
         for (int64_t d = 0, next = 0; d < rank; ++d) {
           while (next < rank && moved.has(next)) ++next;
           if (!taken.has(d)) order[d] = next++;
@@ -166,6 +138,7 @@ TAPER_OP(unflatten_int, "aten::unflatten.int(Tensor(a) self, int dim, SymInt[] s
         const Size whole = size_of(a.self, a.dim);
         const int64_t dim = wrap_dim(a.dim, a.self.dim());
         SizeList parts = a.sizes;
+        // With one size of -1, the product of all the sizes is minus the product of the others.
         for (Size& part : parts) {
           if (part.example_() == -1) part = whole / (product(a.sizes) * -1);
         }
@@ -195,6 +168,7 @@ TAPER_OP(broadcast_tensors, "aten::broadcast_tensors(Tensor[] tensors) -> Tensor
   .ref =
       [](const Args& a) {
         if (a.tensors.empty()) return TensorList();
+        // Let a pointwise operator find the common shape, so that sizes which vary stay symbolic.
         Tensor whole = scalar_tensor(false, DType::bool_);
         for (const Tensor& t : a.tensors) whole = whole | scalar_tensor(false, DType::bool_).expand_as(t);
         TensorList result;
@@ -228,102 +202,14 @@ TAPER_OP(meshgrid_indexing, "aten::meshgrid.indexing(Tensor[] tensors, *, str in
       },
 };
 
-TAPER_OP(split_with_sizes,
-         "aten::split_with_sizes(Tensor(a -> *) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]"){
+TAPER_OP(narrow_Tensor,
+         "aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)"){
   .ref =
       [](const Args& a) {
-        TensorList result;
-        Size start = 0;
-        for (const Size length : a.split_sizes) {
-          result.push_back(a.self.narrow(a.dim, start, length));
-          start = start + length;
-        }
-        check(start.example_() == a.self.size(a.dim),
-              "sizes {} do not add up to {}, the size of dimension {}", examples(a.split_sizes),
-              a.self.size(a.dim), a.dim);
-        return result;
+        check(a.start.dim() == 0 && is_integral(a.start.dtype()) && a.start.dtype() != DType::bool_,
+              "the start must be an integer with no dimensions");
+        return a.self.narrow(a.dim, as_size(a.start.item()), a.length);
       },
-  .vjp = {Arg::self, kNothing,
-          [](const Args& a, const Back& b) { return cat(gradients_of_pieces(b), a.dim); }},
-};
-
-TAPER_OP(split_Tensor,
-         "aten::split.Tensor(Tensor(a -> *) self, SymInt split_size, int dim=0) -> Tensor(a)[]"){
-  .ref =
-      [](const Args& a) {
-        const int64_t size = size_of(a.self, a.dim).value();
-        const int64_t length = a.split_size.value();
-        check(length > 0 || (length == 0 && size == 0), "the split size must be positive, not {}", length);
-        return pieces(a.self, a.dim, size == 0 ? 1 : ceil_div(size, length), std::min(length, size));
-      },
-};
-
-TAPER_OP(split_sizes,
-         "aten::split.sizes(Tensor(a -> *) self, SymInt[] split_size, int dim=0) -> Tensor(a)[]"){
-  .ref = [](const Args& a) { return split_with_sizes(a.self, a.split_size, a.dim); }};
-TAPER_OP(unsafe_split_Tensor, "aten::unsafe_split.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]")
-    {.tags = Tag::may_alias, .ref = [](const Args& a) { return split(a.self, a.split_size, a.dim); }};
-TAPER_OP(unsafe_chunk, "aten::unsafe_chunk(Tensor self, int chunks, int dim=0) -> Tensor[]"){
-  .tags = Tag::may_alias, .ref = [](const Args& a) { return chunk(a.self, a.chunks, a.dim); }};
-
-TAPER_OP(chunk, "aten::chunk(Tensor(a -> *) self, int chunks, int dim=0) -> Tensor(a)[]"){
-  .ref =
-      [](const Args& a) {
-        check(a.chunks > 0, "the number of chunks must be positive, not {}", a.chunks);
-        const int64_t size = size_of(a.self, a.dim).value();
-        const int64_t length = ceil_div(size, a.chunks);
-        return pieces(a.self, a.dim, size == 0 ? a.chunks : ceil_div(size, length), length);
-      },
-};
-
-TAPER_OP(tensor_split_indices,
-         "aten::tensor_split.indices(Tensor(a -> *) self, SymInt[] indices, int dim=0) -> Tensor(a)[]"){
-  .ref =
-      [](const Args& a) {
-        TensorList result;
-        Size start = 0;
-        for (const Size end : a.indices)
-          result.push_back(a.self.slice(a.dim, std::exchange(start, end), end));
-        result.push_back(a.self.slice(a.dim, start));
-        return result;
-      },
-};
-
-TAPER_OP(tensor_split_sections,
-         "aten::tensor_split.sections(Tensor(a -> *) self, SymInt sections, int dim=0) -> Tensor(a)[]"){
-  .ref =
-      [](const Args& a) {
-        const int64_t count = piece_count(a.sections.value());
-        check(count > 0, "the number of sections must be positive, not {}", count);
-        const Size size = size_of(a.self, a.dim);
-        SizeList cuts;
-        for (int64_t i = 1; i < count; ++i) cuts.push_back(size / count * i + min_size(size % count, i));
-        return tensor_split(a.self, cuts, a.dim);
-      },
-};
-
-TAPER_OP(unbind_int, "aten::unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]"){
-  .ref =
-      [](const Args& a) {
-        TensorList result;
-        for (int64_t i = 0, size = piece_count(size_of(a.self, a.dim).value()); i < size; ++i)
-          result.push_back(a.self.select(a.dim, i));
-        return result;
-      },
-  .vjp = {Arg::self, kNothing,
-          [](const Args& a, const Back& b) { return stack(gradients_of_pieces(b), a.dim); }},
-};
-
-TAPER_OP(narrow_Tensor, "aten::narrow.Tensor(Tensor(a) self, int dim, Tensor start, SymInt length) -> Tensor(a)")
-    {.ref = [](const Args& a) {
-      check(a.start.dim() == 0 && is_integral(a.start.dtype()) && a.start.dtype() != DType::bool_,
-            "the start must be an integer with no dimensions");
-      return a.self.narrow(a.dim, as_size(a.start.item()), a.length);
-    }};
-TAPER_OP(unsafe_split_with_sizes,
-         "aten::unsafe_split_with_sizes(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]"){
-  .tags = Tag::may_alias,
-  .ref = [](const Args& a) { return split_with_sizes(a.self, a.split_sizes, a.dim); },
 };
 
 TAPER_OP(cartesian_prod, "aten::cartesian_prod(Tensor[] tensors) -> Tensor"){
@@ -335,7 +221,6 @@ TAPER_OP(cartesian_prod, "aten::cartesian_prod(Tensor[] tensors) -> Tensor"){
       },
 };
 
-// Of a complex tensor these are copies, which core/conjugates.h ties to it.
 TAPER_OP(conj, "aten::conj(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return tied_conjugate(a.self); }};
 TAPER_OP(_conj, "aten::_conj(Tensor(a) self) -> Tensor(a)"){
@@ -368,33 +253,5 @@ TAPER_OP(atleast_3d_Sequence, "aten::atleast_3d.Sequence(Tensor[] tensors) -> Te
   .tags = Tag::may_alias,
   .ref = [](const Args& a) { return each(a.tensors, [](const Tensor& t) { return atleast_3d(t); }); },
 };
-
-TAPER_OP(tensor_split_tensor_indices_or_sections,
-         "aten::tensor_split.tensor_indices_or_sections(Tensor(a -> *) self, Tensor "
-         "tensor_indices_or_sections, int dim=0) -> Tensor(a)[]"){
-  .ref =
-      [](const Args& a) {
-        const Tensor& cuts = a.tensor_indices_or_sections;
-        check(cuts.dtype() == DType::int64 && cuts.dim() <= 1,
-              "expected one int64 or a list of them, not {} of shape {}", cuts.dtype(), cuts.shape());
-        if (cuts.dim() == 0) return tensor_split(a.self, as_size(cuts.item()), a.dim);
-        SizeList indices;
-        for (const Tensor& cut : cuts.unbind(0)) indices.push_back(as_size(cut.item()));
-        return tensor_split(a.self, indices, a.dim);
-      },
-};
-
-TAPER_OP(hsplit_int, "aten::hsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]"){
-  .ref = [](const Args& a) { return split_evenly(a.self, a.sections, split_dim(a.self, 1, 1)); }};
-TAPER_OP(vsplit_int, "aten::vsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]"){
-  .ref = [](const Args& a) { return split_evenly(a.self, a.sections, split_dim(a.self, 2, 0)); }};
-TAPER_OP(dsplit_int, "aten::dsplit.int(Tensor(a -> *) self, int sections) -> Tensor(a)[]"){
-  .ref = [](const Args& a) { return split_evenly(a.self, a.sections, split_dim(a.self, 3, 2)); }};
-TAPER_OP(hsplit_array, "aten::hsplit.array(Tensor(a -> *) self, int[] indices) -> Tensor(a)[]"){
-  .ref = [](const Args& a) { return tensor_split(a.self, SizeList(a.indices), split_dim(a.self, 1, 1)); }};
-TAPER_OP(vsplit_array, "aten::vsplit.array(Tensor(a -> *) self, int[] indices) -> Tensor(a)[]"){
-  .ref = [](const Args& a) { return tensor_split(a.self, SizeList(a.indices), split_dim(a.self, 2, 0)); }};
-TAPER_OP(dsplit_array, "aten::dsplit.array(Tensor(a -> *) self, int[] indices) -> Tensor(a)[]"){
-  .ref = [](const Args& a) { return tensor_split(a.self, SizeList(a.indices), split_dim(a.self, 3, 2)); }};
 
 }  // namespace taper::detail
