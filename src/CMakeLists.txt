@@ -129,10 +129,11 @@ endif()
 
 add_subdirectory(hipify)
 
-set(running cli/inputs.cpp cli/outputs.cpp cli/report.cpp cli/run.cpp)
+set(running cli/progress.cpp cli/report.cpp cli/run.cpp)
 file(GLOB monitor_sources CONFIGURE_DEPENDS profiler/monitor/*.cpp)
 file(GLOB flight_sources CONFIGURE_DEPENDS distributed/flight/*.cpp)
-set(commands cli/compile.cpp cli/convert.cpp cli/flight.cpp cli/hipify.cpp cli/inspect.cpp cli/main.cpp cli/profile.cpp)
+set(commands cli/compile.cpp cli/convert.cpp cli/flight.cpp cli/hipify.cpp cli/inspect.cpp cli/main.cpp cli/profile.cpp
+    cli/quantize.cpp)
 add_library(taper_running OBJECT ${running})
 add_executable(taper_cli ${commands} ${monitor_sources} ${flight_sources} $<TARGET_OBJECTS:taper_running>)
 add_library(taper_main STATIC cli/embedded_main.cpp $<TARGET_OBJECTS:taper_running>)

@@ -73,7 +73,7 @@ def read_names(paths: Iterable[Path]) -> dict[str, Name]:
 
 
 def hashed(text: str) -> int:
-    """FNV-1a, as in names.cpp."""
+    """FNV-1a, as in src/hipify/names/table.cpp."""
     value = 2166136261
     for byte in text.encode():
         value = (value ^ byte) * 16777619 & 0xFFFFFFFF

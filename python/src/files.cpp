@@ -156,6 +156,9 @@ std::string path_of(nb::handle path) {
 
 void bind_files(nb::module_& module) {
   using namespace nb::literals;
+  module.def("_write_file_atomically", [](nb::handle path, const nb::bytes& contents) {
+    write_file_atomically(path_of(path), {contents.c_str(), contents.size()});
+  });
   nb::class_<UnreadObject>(module, "_UnreadObject").def("__repr__", [](const UnreadObject& object) {
     return to_str(format("<a {} that was not read>", object.class_name));
   });

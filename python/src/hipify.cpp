@@ -1,6 +1,7 @@
 // The translator from CUDA to HIP. Paths and sources cross as bytes, as neither need be UTF-8.
 #include "bindings.h"
-#include "hipify/summary.h"
+#include "hipify/project/project.h"
+#include "hipify/project/summary.h"
 
 namespace taper::detail::hipify {
 namespace {

@@ -232,13 +232,6 @@ void bind_profiler(nb::module_& module) {
     PyEval_SetProfile(CallTracer::trace, tracer.ptr());
     return tracer;
   });
-  module.def("_write_text", [](nb::handle path, const nb::str& text) {
-    about(path_of(path), [&] {
-      AtomicFile file(path_of(path));
-      file.write(text_of(text));
-      file.commit();
-    });
-  });
 }
 
 }  // namespace taper::python

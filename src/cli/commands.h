@@ -1,4 +1,5 @@
-// The subcommands. Each prints its report, as text or as JSON, and returns the exit status.
+// The subcommands of `taper`. Each calls the libraries, prints a report as text or as JSON, and returns the
+// exit status.
 #pragma once
 
 #include <taper/quantize.h>
@@ -8,22 +9,40 @@
 
 namespace taper::cli {
 
+// The parsed arguments of every subcommand but `monitor` and `hipify`.
 struct Options {
-  std::string path;
-  std::vector<std::string> paths;  // For `ops` and `flight`.
+  Program open_program() const { return loader(path, load); }
+
+  std::string path;                // The model, or the file to convert.
+  std::vector<std::string> paths;  // `ops` and `flight` take several files instead.
   LoadOptions load;
-  // An executable that holds its model has another.
-  Program (*open)(const std::string& path, const LoadOptions& options) = taper::load;
-  std::vector<std::string> inputs, plugins;
+  // An executable that holds its model has a loader of its own.
+  Program (*loader)(const std::string& path, const LoadOptions& options) = taper::load;
+  std::vector<std::string> inputs;  // Files of tensors.
+  std::vector<std::string> plugins;
   std::string output;
-  bool json = false, plan = false;
-  int runs = 0;  // 0 runs for `seconds`.
+  bool json = false;
+
+  // For `inspect`.
+  bool plan = false;
+
+  // For `bench` and `profile`. If `runs` is 0, they run for `seconds`.
+  int runs = 0;
   double seconds = 3;
-  std::string scheme, architecture;
-  QuantizeOptions quantize;
-  size_t sensitive = 5;
-  std::string trace, html, baseline;  // For `profile`.
+
+  // For `profile`.
+  std::string trace;
+  std::string html;
+  std::string baseline;  // The model or the saved profile to compare with.
   size_t rows = 20;
+
+  // For `quantize`.
+  std::string scheme;
+  QuantizeOptions quantize;
+  size_t sensitive_layers = 5;
+
+  // For `compile`.
+  std::string architecture;
 };
 
 int run(const Options& options);
@@ -36,7 +55,7 @@ int compile_kernels(const Options& options);
 int list_operators(const Options& options);
 int explain_flight(const Options& options);
 int config(const Options& options);
-// It reads its own arguments, which follow `argv[0]`.
+// `taper hipify` parses its own arguments, which follow `argv[0]`.
 int translate_to_hip(int argc, char** argv);
 
 }  // namespace taper::cli

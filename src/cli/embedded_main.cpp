@@ -1,19 +1,22 @@
-// The main() that taper_add_executable() offers: `taper run` and `taper bench` on the embedded model. It
-// reads its arguments with getopt, as CLI11 would add a megabyte.
-#include <getopt.h>
+// The main() that taper_add_executable() offers, which does `taper run` or `taper bench` on the embedded
+// model. It parses its few options itself, because CLI11 would add a megabyte to the executable.
 #include <taper/embedded.h>
 #include <taper/settings.h>
 
-#include <charconv>
-#include <cstring>
+#include <optional>
+#include <span>
 
+#include "base/check.h"
+#include "base/platform/process.h"
+#include "base/text.h"
 #include "cli/commands.h"
-#include "cli/outputs.h"
 #include "cli/report.h"
+#include "formats/tensors/overwriting.h"
 
-// Among the executable's sources, if it has operators of its own.
+// The executable's own sources define this function if they have operators of their own.
 extern "C" [[gnu::weak]] void taper_define_operators();
 
+namespace taper::cli {
 namespace {
 
 constexpr const char* kUsage = R"(Runs the model that this executable holds.
@@ -25,52 +28,84 @@ constexpr const char* kUsage = R"(Runs the model that this executable holds.
   --json             Print the report as JSON
 )";
 
-int parse_and_run(int argc, char** argv) {
-  using namespace taper::cli;
-  static constexpr option kOptions[] = {{"input", required_argument, nullptr, 'i'},
-                                        {"output", required_argument, nullptr, 'o'},
-                                        {"threads", required_argument, nullptr, 't'},
-                                        {"bench", no_argument, nullptr, 'b'},
-                                        {"json", no_argument, nullptr, 'j'},
-                                        {"help", no_argument, nullptr, 'h'},
-                                        {}};
+struct KnownOption {
+  std::string_view name;
+  std::string_view short_name;
+  bool takes_value;
+};
+
+constexpr KnownOption kKnownOptions[] = {{"--input", "-i", true}, {"--output", "-o", true},
+                                         {"--threads", "", true}, {"--bench", "", false},
+                                         {"--json", "", false},   {"--help", "-h", false}};
+
+struct ParsedOption {
+  std::string_view name;  // Always the full long name.
+  std::string value;
+};
+
+// Removes one option from the front of `words`. It accepts `--input x`, `--input=x`, `-i x` and `-ix`, and a
+// long name may be cut short. Returns nothing if the option is unknown, or if its value is missing or
+// unwanted.
+std::optional<ParsedOption> take_option(std::span<char*>& words) {
+  const std::string_view word = words[0];
+  words = words.subspan(1);
+  const bool is_long = word.starts_with("--");
+  const std::string_view name = word.substr(0, is_long ? word.find('=') : 2);
+  const bool has_attached_value = name.size() < word.size();
+  for (const KnownOption& option : kKnownOptions) {
+    const bool matches = is_long ? name != "--" && option.name.starts_with(name) : name == option.short_name;
+    if (!matches || name.empty()) continue;
+    if (has_attached_value && !option.takes_value) return std::nullopt;
+    if (has_attached_value)
+      return ParsedOption{option.name, std::string(word.substr(name.size() + (is_long ? 1 : 0)))};
+    if (!option.takes_value) return ParsedOption{option.name, ""};
+    if (words.empty()) return std::nullopt;
+    const std::string value = words[0];
+    words = words.subspan(1);
+    return ParsedOption{option.name, value};
+  }
+  return std::nullopt;
+}
+
+int parse_and_run(std::span<char*> words) {
   Options options;
   options.path = "the embedded model";
-  options.open = [](const std::string&, const taper::LoadOptions& how) { return taper::load_embedded(how); };
-  auto command = run;
-  for (int letter = 0; (letter = getopt_long(argc, argv, "i:o:h", kOptions, nullptr)) != -1;) {
-    if (letter == 'h') {
+  options.loader = [](const std::string& /*path*/, const LoadOptions& load) { return load_embedded(load); };
+  auto* command = run;
+  while (!words.empty()) {
+    const std::string word = words[0];
+    const std::optional<ParsedOption> option = take_option(words);
+    if (!option) {
+      print_line(stderr, detail::format("'{}' is not an option, or its value is missing or unwanted", word));
+      std::fputs(kUsage, stderr);
+      return kWrongUsage;
+    }
+    if (option->name == "--help") {
       std::fputs(kUsage, stdout);
       return 0;
     }
-    if (letter == '?') {
-      std::fputs(kUsage, stderr);
-      return 2;
+    if (option->name == "--input") options.inputs.push_back(option->value);
+    if (option->name == "--output") options.output = option->value;
+    if (option->name == "--bench") command = bench;
+    if (option->name == "--json") options.json = true;
+    if (option->name == "--threads") {
+      const int threads = detail::parse_decimal<int>(option->value).value_or(0);
+      if (threads < 1) {
+        print_line(stderr, "--threads takes a positive number");
+        return kWrongUsage;
+      }
+      set_num_threads(threads);
     }
-    if (letter == 'i') options.inputs.emplace_back(optarg);
-    if (letter == 'o') options.output = optarg;
-    if (letter == 'b') command = bench;
-    if (letter == 'j') options.json = true;
-    if (letter != 't') continue;
-    int threads = 0;
-    if (*std::from_chars(optarg, optarg + std::strlen(optarg), threads).ptr != '\0' || threads < 1) {
-      std::fputs("--threads takes a positive number\n", stderr);
-      return 2;
-    }
-    taper::set_num_threads(threads);
   }
-  if (optind < argc) {
-    std::fputs(kUsage, stderr);
-    return 2;
-  }
-  check_outputs({options.output}, {"/proc/self/exe"});
-  check_outputs({options.output}, options.inputs);
+  detail::check_no_overwriting({options.output}, {detail::platform::executable_path()});
+  detail::check_no_overwriting({options.output}, options.inputs);
   if (taper_define_operators) taper_define_operators();
   return command(options);
 }
 
 }  // namespace
+}  // namespace taper::cli
 
 int main(int argc, char** argv) {
-  return taper::cli::exit_status([&] { return parse_and_run(argc, argv); });
+  return taper::cli::run_main([&] { return taper::cli::parse_and_run({argv + 1, argv + argc}); });
 }

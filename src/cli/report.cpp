@@ -1,25 +1,27 @@
 #include "cli/report.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
-#include <csignal>
-#include <utility>
 
 #include "base/check.h"
-#include "formats/containers/json.h"
+#include "base/file.h"
+#include "base/platform/process.h"
 
 namespace taper::cli {
+namespace {
 
-void print_line(std::FILE* stream, std::string text) {
-  std::ranges::replace_if(text, [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7F; }, '?');
-  std::fputs((text + "\n").c_str(), stream);
+std::string label_of(std::string key) {
+  for (const std::string_view unit : {"_bytes", "_ms"}) {
+    if (key.ends_with(unit)) key.resize(key.size() - unit.size());
+  }
+  std::ranges::replace(key, '_', ' ');
+  return key;
 }
 
-int exit_status(detail::FunctionRef<int()> command) {
-  // A parent such as Python may have had it ignored. By default, a closed pipe ends the command quietly.
-  std::signal(SIGPIPE, SIG_DFL);
+}  // namespace
+
+int run_main(detail::FunctionRef<int()> command) {
+  detail::platform::exit_on_closed_pipe();
   try {
     const int status = command();
     detail::check(std::fflush(stdout) == 0 && std::ferror(stdout) == 0,
@@ -27,14 +29,23 @@ int exit_status(detail::FunctionRef<int()> command) {
     return status;
   } catch (const std::exception& error) {
     print_line(stderr, error.what());
-    return 1;
+    return kFailure;
   }
 }
 
-std::string json_list(const std::vector<std::string>& encoded) { return "[" + detail::join(encoded) + "]"; }
+void print_line(std::FILE* stream, std::string text) {
+  const auto is_control = [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7F; };
+  std::ranges::replace_if(text, is_control, '?');
+  std::fputs((text + "\n").c_str(), stream);
+}
+
+void print_json(const std::string& json) { std::puts(json.c_str()); }
 
 Report& Report::add(const std::string& key, std::string json, std::vector<std::string> text) {
-  fields_.push_back({key, std::move(json), std::move(text)});
+  json_.encoded(key, std::move(json));
+  // Only a field's first line has the label.
+  for (size_t i = 0; i < text.size(); ++i)
+    lines_.push_back(detail::format("{:<19} {}", i == 0 ? label_of(key) : "", text[i]));
   return *this;
 }
 
@@ -43,35 +54,30 @@ Report& Report::add(const std::string& key, const std::string& value) {
 }
 
 Report& Report::add(const std::string& key, const std::vector<std::string>& values) {
-  std::vector<std::string> encoded(values.size());
-  std::ranges::transform(values, encoded.begin(), detail::json_string);
-  return add(key, json_list(encoded), values.empty() ? std::vector<std::string>{"none"} : values);
+  return add(key, detail::json_array(values, detail::json_string),
+             values.empty() ? std::vector<std::string>{"none"} : values);
 }
 
 Report& Report::add(const std::string& key, double value, const std::string& unit, double scale) {
-  const bool whole = value == std::floor(value);
-  const std::string exact = whole ? fmt::format("{:.0f}", value) : fmt::format("{:.6g}", value);
-  return add(key, exact, {unit.empty() ? exact : fmt::format("{:.4g} {}", value * scale, unit)});
+  std::string text;
+  if (!unit.empty()) {
+    text = detail::show_digits(value * scale, 4) + " " + unit;
+  } else if (value == std::floor(value)) {
+    text = detail::show_fixed(value, 0);
+  } else {
+    text = detail::show_digits(value, 6);
+  }
+  return add(key, detail::json_number(value), {text});
 }
 
-std::string Report::json() const {
-  std::vector<std::string> members;
-  members.reserve(fields_.size());
-  for (const Field& field : fields_) members.push_back(detail::json_string(field.key) + ": " + field.json);
-  return "{" + detail::join(members) + "}";
+Report& Report::add_file_size(const std::string& key, const std::string& path) {
+  const int64_t size = detail::about(path, [&] { return detail::read_file(path, /*map=*/true).size; });
+  return add(key, static_cast<double>(size), "MB", 1e-6);
 }
 
 void Report::print(bool as_json) const {
-  if (as_json) return static_cast<void>(std::puts(json().c_str()));
-  for (const Field& field : fields_) {
-    std::string label = field.key;
-    for (const std::string_view unit : {"_bytes", "_ms"}) {
-      if (label.ends_with(unit)) label.resize(label.size() - unit.size());
-    }
-    std::ranges::replace(label, '_', ' ');
-    for (const std::string& line : field.text)
-      print_line(stdout, fmt::format("{:<19} {}", std::exchange(label, ""), line));
-  }
+  if (as_json) return print_json(json());
+  for (const std::string& line : lines_) print_line(stdout, line);
 }
 
 }  // namespace taper::cli

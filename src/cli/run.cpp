@@ -1,122 +1,107 @@
 // `taper run` and `taper bench`.
-#include <sys/resource.h>
+#include <taper/flops.h>
 #include <taper/ops.h>
 #include <taper/program.h>
-#include <unistd.h>
 
-#include <chrono>
-#include <cmath>
-
-#include <taper/flops.h>
+#include <optional>
 
 #include "base/machine.h"
-#include "cli/inputs.h"
+#include "base/platform/process.h"
+#include "cli/commands.h"
+#include "cli/progress.h"
 #include "cli/report.h"
-#include "formats/containers/json.h"
 #include "formats/tensors/tensor_files.h"
+#include "runtime/benchmark.h"
+#include "runtime/input_files.h"
 #include "runtime/instance.h"
 
 namespace taper::cli {
 namespace {
 
 using namespace detail;
-using Clock = std::chrono::steady_clock;
 
-double milliseconds_since(Clock::time_point start) {
-  return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+// The elements as nested arrays. A complex number is an array of two.
+std::string elements_json(const Tensor& tensor) {
+  if (is_complex(tensor.dtype())) return elements_json(view_as_real(tensor));
+  if (tensor.dim() > 0) return json_array(tensor.unbind(0), elements_json);
+  const Scalar value = tensor.item();
+  if (value.is_bool()) return json_boolean(value.to<bool>());
+  return is_integral(tensor.dtype()) ? to_string(value) : json_real(value.to<double>());
 }
 
-// JSON has no NaN or infinity, so those are strings.
-std::string json_values(const Tensor& t) {
-  if (is_complex(t.dtype())) return json_values(view_as_real(t));
-  if (t.dim() == 0) {
-    const Scalar value = t.item();
-    if (value.is_bool()) return value.to<bool>() ? "true" : "false";
-    const auto real = value.to<double>();
-    return std::isfinite(real) ? to_string(value)
-           : std::isnan(real)  ? R"("NaN")"
-           : real > 0          ? R"("Infinity")"
-                               : R"("-Infinity")";
+// A number becomes a tensor with no dimensions. Results that are neither numbers nor tensors are left out.
+TensorDict named_outputs(const Program& program, const Values& results) {
+  const std::vector<std::string> names = program.output_names();
+  TensorDict outputs;
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (results[i].is<Tensor>()) outputs[names[i]] = results[i].get<Tensor>();
+    if (results[i].is<Scalar>()) outputs[names[i]] = wrap(results[i].get<Scalar>());
   }
-  std::vector<std::string> items;
-  for (const Tensor& row : t.unbind(0)) items.push_back(json_values(row));
-  return json_list(items);
+  return outputs;
+}
+
+std::string outputs_json(const TensorDict& outputs, bool with_values) {
+  std::vector<std::string> entries;
+  for (const auto& [name, tensor] : outputs) {
+    JsonObject entry;
+    entry.add("name", name)
+        .add("dtype", to_string(tensor.dtype()))
+        .encoded("shape", json_integers(tensor.shape()));
+    if (with_values) entry.encoded("values", elements_json(tensor.cpu()));
+    entries.push_back(entry.text());
+  }
+  return JsonObject().encoded("outputs", json_list(entries)).text();
 }
 
 }  // namespace
 
 int run(const Options& options) {
-  if (!options.output.empty()) about(options.output, [&] { check_tensor_file_name(options.output); });
-  const Program program = open_program(options);
-  const Values results = program.instance_().run(read_inputs(program, options.inputs));
-  TensorDict outputs;
-  for (size_t i = 0; i < results.size(); ++i) {
-    const Value& result = results[i];
-    if (result.is<Tensor>() || result.is<Scalar>())
-      outputs[program.output_names()[i]] =
-          result.is<Scalar>() ? wrap(result.get<Scalar>()) : result.get<Tensor>();
+  const bool saves = !options.output.empty();
+  if (saves) about(options.output, [&] { check_tensor_file_name(options.output); });
+  const Program program = options.open_program();
+  const Values results = program.instance_().run(read_input_files(program, options.inputs));
+  const TensorDict outputs = named_outputs(program, results);
+  if (saves) save_tensors(outputs, options.output);
+  if (options.json) {
+    print_json(outputs_json(outputs, /*with_values=*/!saves));
+    return 0;
   }
-  const bool saved = !options.output.empty();
-  if (saved) save_tensors(outputs, options.output);
-  std::vector<std::string> entries;
-  for (const auto& [name, t] : outputs) {
-    if (!options.json) {
-      print_line(stdout,
-                 saved ? format("{}: {} {}", name, t.dtype(), t.shape()) : format("{}:\n{}", name, t));
-      continue;
-    }
-    Report entry;
-    entry.add("name", name).add("dtype", to_string(t.dtype())).add("shape", to_string(t.shape()), {});
-    if (!saved) entry.add("values", json_values(t.cpu()), {});
-    entries.push_back(entry.json());
+  for (const auto& [name, tensor] : outputs) {
+    print_line(stdout, saves ? format("{}: {} {}", name, tensor.dtype(), tensor.shape())
+                             : format("{}:\n{}", name, tensor));
   }
-  Report().add("outputs", json_list(entries), {}).print(options.json);
   return 0;
 }
 
 int bench(const Options& options) {
-  constexpr size_t kMaxRuns = 1'000'000;
-  Clock::time_point start = Clock::now();
-  const Program program = open_program(options);
-  const double load_time = milliseconds_since(start);
-  const Values inputs = read_inputs(program, options.inputs);
-  const auto timed_run = [&] {
-    const Clock::time_point before = Clock::now();
-    run_to_the_end(program, inputs);
-    return milliseconds_since(before);
-  };
-  const double first = timed_run();
-  const bool show_progress = isatty(STDERR_FILENO) != 0;
-  std::vector<double> times;
-  start = Clock::now();
-  for (int shown = -1, percent = 0; percent < 100;) {
-    times.push_back(timed_run());
-    const auto done = static_cast<double>(times.size());
-    percent = static_cast<int>(
-        100 * (options.runs > 0
-                   ? done / options.runs
-                   : std::max(milliseconds_since(start) / 1000 / options.seconds, done / kMaxRuns)));
-    if (show_progress && std::exchange(shown, percent) != percent)
-      std::fprintf(stderr, percent < 100 ? "\r%3d%%" : "\r    \r", percent);
-  }
-  std::ranges::sort(times);
-  const auto percentile = [&](size_t p) { return times[(times.size() - 1) * p / 100]; };
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  const double flops = count_flops(timed_run);
+  std::optional<Program> loaded;
+  const double load_time = time_in_milliseconds([&] { loaded = options.open_program(); });
+  const Program& program = loaded.value();
+  const Values inputs = read_input_files(program, options.inputs);
+  const auto run_once = [&] { run_and_wait(program, inputs); };
+  const double first_time = time_in_milliseconds(run_once);
+  ProgressLine progress;
+  const RunTimes times = time_runs(program, inputs, options.runs, options.seconds,
+                                   [&](double done) { progress.show_fraction(done); });
+  progress.clear();
+  // Counting runs the program without its plan, which takes more memory. So the peak is read first.
+  const auto peak_bytes = static_cast<double>(platform::peak_resident_bytes());
+  const double flops = count_flops(run_once);
 
   Report report;
-  if (const std::string device = to_string(program.device()); device != "cpu") report.add("device", device);
-  report.add("instruction_set", to_string(active_isa())).add("threads", get_num_threads());
-  report.add("load_ms", load_time, "ms")
-      .add("first_run_ms", first, "ms")
-      .add("runs", static_cast<double>(times.size()));
-  report.add("min_ms", times[0], "ms")
-      .add("p50_ms", percentile(50), "ms")
-      .add("p90_ms", percentile(90), "ms")
-      .add("p99_ms", percentile(99), "ms");
-  report.add("flops_per_second", flops / percentile(50) * 1e3, "GFLOP/s", 1e-9);
-  report.add("peak_memory_bytes", static_cast<double>(usage.ru_maxrss) * 1024, "MB", 1e-6)
+  const std::string device = to_string(program.device());
+  if (device != "cpu") report.add("device", device);
+  report.add("instruction_set", to_string(active_isa()))
+      .add("threads", get_num_threads())
+      .add("load_ms", load_time, "ms")
+      .add("first_run_ms", first_time, "ms")
+      .add("runs", static_cast<double>(times.size()))
+      .add("min_ms", times.percentile(0), "ms")
+      .add("p50_ms", times.percentile(50), "ms")
+      .add("p90_ms", times.percentile(90), "ms")
+      .add("p99_ms", times.percentile(99), "ms")
+      .add("flops_per_second", flops / times.percentile(50) * 1e3, "GFLOP/s", 1e-9)
+      .add("peak_memory_bytes", peak_bytes, "MB", 1e-6)
       .print(options.json);
   return 0;
 }

@@ -103,9 +103,12 @@ std::string Recorder::dump(JsonObject facts) const {
       .add("time_ns", nanoseconds_now())
       .add("pg_config", config);
   facts.encoded("entries", json_array(ring_, [&](const auto& entry) { return entry_json(*entry); }));
-  return format("{{{}, {}}}\n",
-                JsonObject().add("format", flight::kFormat).add("version", flight::kVersion).members(),
-                facts.members());
+  return JsonObject()
+             .add("format", flight::kFormat)
+             .add("version", flight::kVersion)
+             .add_members(facts)
+             .text() +
+         "\n";
 }
 
 void Recorder::write(const std::string& dump) const {

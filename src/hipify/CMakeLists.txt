@@ -14,8 +14,9 @@ if(TAPER_SANITIZE STREQUAL address)
   target_compile_options(taper_hipify_objects PRIVATE -fsanitize=fuzzer-no-link -fno-sanitize-coverage=stack-depth)
 endif()
 
-# taper::hipify has those objects and the base layer's, and nothing else.
-add_library(taper_hipify STATIC $<TARGET_OBJECTS:taper_hipify_objects>
+# taper::hipify has those objects and the base layer's. It leaves out command/, which alone needs JSON.
+add_library(taper_hipify STATIC
+            "$<FILTER:$<TARGET_OBJECTS:taper_hipify_objects>,EXCLUDE,/(command/|unity_src_hipify_command)[^/]*$>"
             "$<FILTER:$<TARGET_OBJECTS:taper_objects>,INCLUDE,/(base/|base/platform/|unity_src_base)[^/]*$>")
 target_compile_features(taper_hipify PUBLIC cxx_std_20)
 target_include_directories(taper_hipify PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
@@ -24,8 +25,9 @@ target_link_libraries(taper_hipify INTERFACE deflate z pthread ${CMAKE_DL_LIBS})
 set_target_properties(taper_hipify PROPERTIES EXPORT_NAME hipify LINKER_LANGUAGE CXX)
 add_library(taper::hipify ALIAS taper_hipify)
 
-# The command alone, for those who want nothing else built.
-set(alone ${base_sources} ../formats/containers/json.cpp ../cli/report.cpp ../cli/hipify.cpp)
+# The command alone, for users who want nothing else built.
+set(alone ${base_sources} ../formats/containers/json.cpp ../formats/containers/json_writer.cpp
+    ../cli/report.cpp ../cli/hipify.cpp)
 add_executable(taper-hipify EXCLUDE_FROM_ALL ${alone})
 taper_join(taper-hipify 20 ${base_sources})
 set_source_files_properties(../formats/containers/json.cpp PROPERTIES COMPILE_OPTIONS "${TAPER_RAPIDJSON_OPTIONS}")

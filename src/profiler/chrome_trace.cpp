@@ -52,14 +52,15 @@ std::string_view category_of(Kind kind) {
 }
 
 // The arguments that all events of a site have.
-std::string site_arguments(const Site& site) {
+JsonObject site_arguments(const Site& site) {
   JsonObject json;
   json.add("Kind", name_of(site.kind));
-  const auto shape = [](const Shape& s) { return to_string(s); };
   if (!site.overload_name.empty()) json.add("Overload name", site.overload_name);
   if (!site.input_shapes.empty())
-    json.encoded("Input Dims", json_array(site.input_shapes, shape)).add("Input type", site.input_dtypes);
-  if (!site.output_shapes.empty()) json.encoded("Output Dims", json_array(site.output_shapes, shape));
+    json.encoded("Input Dims", json_array(site.input_shapes, json_integers<Shape>))
+        .add("Input type", site.input_dtypes);
+  if (!site.output_shapes.empty())
+    json.encoded("Output Dims", json_array(site.output_shapes, json_integers<Shape>));
   if (!site.fused.empty()) json.add("Fused", site.fused);
   for (const auto& [key, field] : {std::pair("Operators", &profiler::Origin::op),
                                    {"Modules", &profiler::Origin::module},
@@ -72,7 +73,7 @@ std::string site_arguments(const Site& site) {
     if (!distinct.empty()) json.add(key, distinct);
   }
   if (!site.stack.empty()) json.add("Call stack", join(site.stack, ";"));
-  return json.members();
+  return json;
 }
 
 class TraceWriter {
@@ -91,7 +92,7 @@ class TraceWriter {
   void write(const Summary& summary, const std::map<std::string, std::string>& metadata) {
     JsonObject head;
     head.add("schemaVersion", 1)
-        .encoded("deviceProperties", "[]")
+        .encoded("deviceProperties", json_list({}))
         .add("displayTimeUnit", "ms")
         .add("baseTimeNanoseconds", base_);
     const Detail& detail = timeline_.detail;
@@ -100,7 +101,7 @@ class TraceWriter {
         .add("with_stack", int{detail.stacks})
         .add("with_flops", int{detail.work});
     for (const auto& [key, json] : metadata) head.encoded(key, json);
-    out_.write("{" + head.add("taper", to_json(summary)).members() + ",\n\"traceEvents\": [\n");
+    out_.write(head.add("taper", to_json(summary)).text_up_to_array("traceEvents") + "\n");
     out_.write(name_entry("process_name", pid_, 0, "taper"));
     for (const auto& [thread, name] : timeline_.thread_names)
       add(name_entry("thread_name", pid_, thread, format("thread {} ({})", thread, name)));
@@ -179,7 +180,7 @@ class TraceWriter {
     json.encoded("ts", stamp(event.start));
     event.is_async ? json.add("id", index + 1)
                    : json.encoded("dur", in_microseconds(std::llround(length * 1e3)));
-    add(json.encoded("args", "{" + own.members() + ", " + known->second + "}").text());
+    add(json.add("args", own.add_members(known->second)).text());
     if (event.is_async)
       add(entry("e", category_of(site.kind), site.name, event)
               .encoded("ts", stamp(event.start + length))
@@ -206,7 +207,7 @@ class TraceWriter {
   double since_;
   Output out_;
   int64_t base_, offset_, pid_ = platform::process_id();
-  std::unordered_map<const Site*, std::string> arguments_;
+  std::unordered_map<const Site*, JsonObject> arguments_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 namespace taper::detail::profiling {
 namespace {
 
+#include "base/text.h"
 #include "page.inc"
 
 using profiler::Event;
@@ -57,10 +58,11 @@ JsonObject flame_json(const Timeline& timeline, double begin, double end) {
     if (is_new) sites.push_back(site->first);
     const Event* parent = event->parent < 0 ? nullptr : &timeline.events[event->parent];
     const auto found = std::ranges::lower_bound(kept, parent);
-    return format("[{},{},{},{},{},{},{},{}]", site->second,
-                  parent && *found == parent ? found - kept.begin() : -1, show_fixed(event->start - begin, 3),
-                  show_fixed(event->cpu_time_total, 3), event->is_async ? -event->thread : event->thread,
-                  show_fixed(event->least_time, 3), json_number(event->flops), json_number(event->bytes));
+    const int64_t parent_index = parent && *found == parent ? found - kept.begin() : -1;
+    return json_list(
+        {json_unsigned(site->second), json_integer(parent_index), json_fixed(event->start - begin, 3),
+         json_fixed(event->cpu_time_total, 3), json_integer(event->is_async ? -event->thread : event->thread),
+         json_fixed(event->least_time, 3), json_number(event->flops), json_number(event->bytes)});
   });
   return JsonObject()
       .add("length", end - begin)
@@ -98,7 +100,7 @@ JsonObject memory_json(const Timeline& timeline, const Summary& summary, double 
       .add("length", end - begin)
       .add("peak_time", summary.peak_time - begin)
       .encoded("points", json_array(points, [](const Point& p) {
-                 return format("[{},{},{}]", show_fixed(p.time, 3), p.highest, p.last);
+                 return json_list({json_fixed(p.time, 3), json_integer(p.highest), json_integer(p.last)});
                }));
 }
 
@@ -115,8 +117,7 @@ void write_page(const Timeline& timeline, const Summary& summary, const Comparis
   if (summary.peak_bytes > 0) data.add("memory", memory_json(timeline, summary, begin, end));
   if (comparison) data.add("comparison", to_json(*comparison));
   // With no '<' in it, no name can end the element or open a comment.
-  std::string json;
-  for (const char c : data.text()) c == '<' ? json += "\\u003c" : json += c;
+  const std::string json = replace_all(data.text(), "<", "\\u003c");
 
   std::string_view rest = kPage;
   for (const auto& [mark, text] :

@@ -1,6 +1,7 @@
 #include "profiler/session.h"
 
 #include "formats/containers/json.h"
+#include "formats/containers/json_writer.h"
 #include "profiler/exports.h"
 #include "profiler/hooks.h"
 

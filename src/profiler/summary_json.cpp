@@ -1,4 +1,5 @@
 // A summary as JSON, which users keep to compare with later. Times in it are in milliseconds.
+#include "formats/containers/json.h"
 #include "profiler/summary.h"
 
 namespace taper::detail::profiling {

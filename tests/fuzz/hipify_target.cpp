@@ -47,13 +47,13 @@ void feed_hipify(std::string_view input) {
   check_tokens(source);
 
   const hipify::Changes changes =
-      find_changes(source, name, hipify::Vocabulary(options), [](hipify::Span, bool) { return false; });
+      find_changes(source, name, hipify::NameMap(options), [](hipify::Span, bool) { return false; });
   uint32_t at = 0;
   for (const hipify::Edit& edit : changes.edits) {
     require(at <= edit.begin && edit.begin <= edit.end && edit.end <= source.size(), "edits do not overlap");
     at = edit.end;
   }
-  const std::string text = edited(source, changes.edits);
+  const std::string text = apply_edits(source, changes.edits);
   require(unified_diff(source, changes.edits, "a", "b").empty() == changes.edits.empty(),
           "edits give a diff");
   const auto added = std::ranges::count(text, '\n') - std::ranges::count(source, '\n');

@@ -225,9 +225,8 @@ class profile:
             if row.stack:
                 frames = (frame.translate(separators) for frame in (*reversed(row.stack), row.name))
                 totals[";".join(frames)] += getattr(row, metric)
-        _C._write_text(
-            path, "".join(f"{stack} {round(total)}\n" for stack, total in totals.items() if total >= 0.5)
-        )
+        lines = "".join(f"{stack} {round(total)}\n" for stack, total in totals.items() if total >= 0.5)
+        _C._write_file_atomically(path, lines.encode(errors="backslashreplace"))
 
     def _action_of(self, step: int) -> ProfilerAction:
         action = self.schedule(step) if self.schedule else ProfilerAction.RECORD

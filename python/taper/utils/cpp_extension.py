@@ -63,8 +63,7 @@ def _flags(given: _Iterable[str] | None) -> list[str]:
 def _write(path: _Path, content: bytes) -> None:
     """Only under the folder's lock. It leaves an equal file alone, so that Ninja does too."""
     if not path.exists() or path.read_bytes() != content:
-        path.with_suffix(".new").write_bytes(content)
-        path.with_suffix(".new").replace(path)
+        _C._write_file_atomically(path, content)
 
 
 def _contents_read(object_file: _Path) -> bytes | None:

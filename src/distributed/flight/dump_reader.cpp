@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/dtype_names.h"
+#include "base/text.h"
 #include "distributed/flight/dumps.h"
 #include "distributed/flight/words.h"
 #include "formats/containers/json.h"
@@ -384,9 +385,8 @@ std::unique_ptr<Dump> read_dump(const std::string& path) {
       Reader<PickleNode>(*dump).read({unpickler.load(), "the dump"});
       return dump;
     }
-    if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-    const size_t first = text.find_first_not_of(" \t\r\n");
-    check(first != std::string_view::npos && text[first] == '{',
+    text = without_byte_order_mark(text);
+    check(starts_like_json_object(text),
           "this is not the dump of a flight recorder, which is JSON or a pickle");
     const JsonDocument document(text);
     Reader<Json>(*dump).read(document.root());

@@ -3,74 +3,80 @@
 #include <rapidjson/document.h>
 #include <rapidjson/error/en.h>
 #include <rapidjson/memorystream.h>
-#include <rapidjson/stringbuffer.h>
-#include <rapidjson/writer.h>
 
 #include <algorithm>
-
-#include <charconv>
 #include <limits>
 
 #include "base/limits.h"
+#include "base/text.h"
+#include "formats/containers/json_allocator.h"
 
 namespace taper::detail {
 
-struct JsonAllocator : rapidjson::CrtAllocator {
-  void* Malloc(size_t size) { return checked(CrtAllocator::Malloc(size), size); }
-  void* Realloc(void* old, size_t old_size, size_t size) {
-    return checked(CrtAllocator::Realloc(old, old_size, size), size);
-  }
-  static void* checked(void* block, size_t size) {
-    return block || size == 0 ? block : throw std::bad_alloc();
-  }
-};
-
-// RapidJSON 1.1 misreads some numbers, such as 0e-62, so it only finds where each ends.
+// RapidJSON's document, with handlers of its own for numbers and for nesting.
 struct JsonTree : rapidjson::GenericDocument<rapidjson::UTF8<char>, JsonPool, JsonAllocator> {
-  bool RawNumber(const char* text, rapidjson::SizeType length, bool /*copy*/) {
-    const auto read = [&](auto& number) {
-      const auto [end, error] = std::from_chars(text, text + length, number);
-      return error == std::errc() && end == text + length;
-    };
-    if (int64_t whole = 0; read(whole)) return Int64(whole);
-    double real = 0;
-    check(read(real), "the JSON has a number that float64 cannot hold: {}",
-          std::string_view(text, length).substr(0, 40));
-    return Double(real);
+  // RapidJSON 1.1 misreads some numbers, such as 0e-62. So it only finds each number's text, which is read
+  // here.
+  bool RawNumber(const char* start, rapidjson::SizeType length, bool /*copy*/) {
+    const std::string_view text(start, length);
+    if (const std::optional<int64_t> whole = parse_decimal<int64_t>(text)) return Int64(*whole);
+    const std::optional<double> real = parse_decimal<double>(text);
+    if (!real) fail("the JSON has a number that float64 cannot hold: {}", text.substr(0, 40));
+    return Double(*real);
   }
 
-  bool StartObject() { return enter() && GenericDocument::StartObject(); }
-  bool StartArray() { return enter() && GenericDocument::StartArray(); }
-  bool EndObject(rapidjson::SizeType count) { return leave() && GenericDocument::EndObject(count); }
-  bool EndArray(rapidjson::SizeType count) { return leave() && GenericDocument::EndArray(count); }
+  bool StartObject() {
+    enter();
+    return GenericDocument::StartObject();
+  }
+  bool StartArray() {
+    enter();
+    return GenericDocument::StartArray();
+  }
+  bool EndObject(rapidjson::SizeType count) {
+    --depth_;
+    return GenericDocument::EndObject(count);
+  }
+  bool EndArray(rapidjson::SizeType count) {
+    --depth_;
+    return GenericDocument::EndArray(count);
+  }
 
  private:
-  bool enter() {
-    if (++depth_ > deepest_)
-      check_limit(Limit::json_depth, deepest_ = depth_, "the JSON is nested more than {} deep");
-    return true;
+  void enter() {
+    ++depth_;
+    if (depth_ <= max_depth_) return;
+    max_depth_ = depth_;
+    check_limit(Limit::json_depth, depth_, "the JSON is nested more than {} deep");
   }
-  bool leave() { return --depth_ >= 0; }
 
-  int64_t depth_ = 0, deepest_ = 0;
+  int64_t depth_ = 0;
+  int64_t max_depth_ = 0;
 };
 
 namespace {
 
-int64_t depth_of(std::string_view text) {
-  int64_t deepest = 0;
+using JsonReader = rapidjson::GenericReader<rapidjson::UTF8<>, rapidjson::UTF8<>, JsonAllocator>;
+
+// The greatest depth of lists and objects in the text, found without parsing it.
+int64_t max_depth_of(std::string_view text) {
+  int64_t depth = 0;
+  int64_t max_depth = 0;
   bool is_in_string = false;
-  for (int64_t i = 0, depth = 0; i < std::ssize(text); ++i) {
-    if (text[i] == '"')
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') {
       is_in_string = !is_in_string;
-    else if (is_in_string)
-      i += text[i] == '\\' ? 1 : 0;
-    else if (text[i] == '[' || text[i] == '{')
-      deepest = std::max(deepest, ++depth);
-    else if (text[i] == ']' || text[i] == '}')
+    } else if (is_in_string) {
+      if (c == '\\') ++i;  // The next character is escaped.
+    } else if (c == '[' || c == '{') {
+      ++depth;
+      max_depth = std::max(max_depth, depth);
+    } else if (c == ']' || c == '}') {
       --depth;
+    }
   }
-  return deepest;
+  return max_depth;
 }
 
 std::string_view view(const JsonValue& string) { return {string.GetString(), string.GetStringLength()}; }
@@ -99,9 +105,10 @@ int64_t Json::integer() const {
 double Json::real() const {
   if (value_->IsNumber()) return value_->GetDouble();
   const std::string_view text = is_string() ? string() : "";
-  expect(text == "Infinity" || text == "-Infinity" || text == "NaN", "a number");
-  return text == "NaN" ? std::numeric_limits<double>::quiet_NaN()
-                       : (text[0] == '-' ? -1 : 1) * std::numeric_limits<double>::infinity();
+  if (text == "Infinity") return std::numeric_limits<double>::infinity();
+  if (text == "-Infinity") return -std::numeric_limits<double>::infinity();
+  expect(text == "NaN", "a number");
+  return std::numeric_limits<double>::quiet_NaN();
 }
 
 std::string_view Json::string() const {
@@ -145,10 +152,11 @@ Json Json::choice() const {
 }
 
 JsonDocument::JsonDocument(std::string_view text) : text_(text), document_(std::make_unique<JsonTree>()) {
-  // The iterative parser needs no stack. Older archives hold bare Infinity and NaN.
+  // The iterative parser does not recurse, so deep nesting cannot overflow the stack. Older archives hold
+  // bare Infinity and NaN.
   constexpr unsigned kFlags = rapidjson::kParseInsituFlag | rapidjson::kParseIterativeFlag |
                               rapidjson::kParseNanAndInfFlag | rapidjson::kParseNumbersAsStringsFlag;
-  rapidjson::GenericReader<rapidjson::UTF8<>, rapidjson::UTF8<>, JsonAllocator> reader;
+  JsonReader reader;
   rapidjson::InsituStringStream stream(text_.data());
   const auto parse = [&](auto& /*base*/) { return !reader.Parse<kFlags>(stream, *document_).IsError(); };
   document_->Populate(parse);
@@ -160,32 +168,19 @@ JsonDocument::~JsonDocument() = default;
 
 Json JsonDocument::root() const { return {*document_, "the document"}; }
 
+bool starts_like_json_object(std::string_view text) {
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  return first != std::string_view::npos && text[first] == '{';
+}
+
 bool is_strict_json(std::string_view text) {
-  rapidjson::GenericReader<rapidjson::UTF8<>, rapidjson::UTF8<>, JsonAllocator> reader;
+  JsonReader reader;
   rapidjson::MemoryStream stream(text.data(), text.size());
   rapidjson::BaseReaderHandler<> ignored;
   constexpr unsigned kFlags = rapidjson::kParseIterativeFlag | rapidjson::kParseValidateEncodingFlag |
                               rapidjson::kParseNumbersAsStringsFlag;
-  return depth_of(text) < get_limit(Limit::json_depth) && !reader.Parse<kFlags>(stream, ignored).IsError() &&
-         stream.Tell() == text.size();
-}
-
-std::string json_string(std::string_view text) {
-  if (std::ranges::all_of(text, [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; }))
-    return std::string(1, '"').append(text) += '"';
-  std::string valid;
-  while (!text.empty()) {
-    rapidjson::MemoryStream stream(text.data(), text.size());
-    unsigned code_point = 0;
-    const bool ok = rapidjson::UTF8<>::Decode(stream, &code_point);
-    valid += ok ? text.substr(0, stream.Tell()) : "\xEF\xBF\xBD";
-    text.remove_prefix(ok ? stream.Tell() : 1);
-  }
-  using Utf8 = rapidjson::UTF8<>;
-  rapidjson::GenericStringBuffer<Utf8, JsonAllocator> buffer;
-  rapidjson::Writer<decltype(buffer), Utf8, Utf8, JsonAllocator>(buffer).String(
-      valid.data(), static_cast<rapidjson::SizeType>(valid.size()));
-  return {buffer.GetString(), buffer.GetSize()};
+  return max_depth_of(text) < get_limit(Limit::json_depth) &&
+         !reader.Parse<kFlags>(stream, ignored).IsError() && stream.Tell() == text.size();
 }
 
 }  // namespace taper::detail

@@ -1,4 +1,5 @@
-// Checked access to JSON: a missing member or a wrong type is an error that names the place.
+// Reading JSON. Every access is checked: a missing member or a wrong type throws an Error that names the
+// member.
 #pragma once
 
 #include <rapidjson/fwd.h>
@@ -11,18 +12,18 @@
 
 namespace taper::detail {
 
-// RapidJSON's own allocator returns null when memory runs out, and RapidJSON then writes through that.
+// These are only declared here, so that few files have to compile RapidJSON.
 struct JsonAllocator;
 using JsonPool = rapidjson::MemoryPoolAllocator<JsonAllocator>;
 using JsonValue = rapidjson::GenericValue<rapidjson::UTF8<char>, JsonPool>;
 struct JsonTree;
 
-// Valid while its JsonDocument lives.
+// A view of one value in a JsonDocument. It is valid while the document lives.
 class Json {
  public:
   Json(const JsonValue& value, std::string_view name) : value_(&value), name_(name) {}
 
-  // The member's name, or that of the list which holds it.
+  // The key under which this value stands. An item of a list has the list's key.
   std::string_view name() const { return name_; }
   bool is_null() const;
   bool is_boolean() const;
@@ -31,18 +32,22 @@ class Json {
   bool is_object() const;
   bool is_list() const;
 
+  // Each of these throws if the value has another type.
   bool boolean() const;
   int64_t integer() const;
-  // Also from the strings "Infinity", "-Infinity" and "NaN".
+  // Also accepts the strings "Infinity", "-Infinity" and "NaN".
   double real() const;
   std::string_view string() const;
+  // The items of a list.
   std::vector<Json> items() const;
+  // The members of an object, in their order. Each has its key as its name().
   std::vector<Json> members() const;
 
+  // Throws if the member is absent or null.
   Json operator[](std::string_view key) const;
-  // Nothing if the member is absent or null.
+  // Returns nothing if the member is absent or null.
   std::optional<Json> find(std::string_view key) const;
-  // The one member of a tagged union.
+  // The only member of an object. PyTorch writes a tagged union that way, with the tag as the key.
   Json choice() const;
 
  private:
@@ -52,21 +57,23 @@ class Json {
   std::string_view name_;
 };
 
+// Owns a parsed document.
 class JsonDocument {
  public:
+  // Throws if the text is not JSON, or is nested past Limit::json_depth. Bare NaN and Infinity are accepted.
   explicit JsonDocument(std::string_view text);
   ~JsonDocument();
   Json root() const;
 
  private:
-  std::string text_;  // Parsed in place.
+  std::string text_;  // It is parsed in place, so the document's strings point into it.
   std::unique_ptr<JsonTree> document_;
 };
 
-// One value, in UTF-8, with no bare NaN: what any reader takes.
-bool is_strict_json(std::string_view text);
+// Whether the first character after any white space is an opening brace.
+bool starts_like_json_object(std::string_view text);
 
-// `text` as a JSON string, with its quotes. Bytes that are not UTF-8 become U+FFFD.
-std::string json_string(std::string_view text);
+// Whether any reader would accept the text: it is one value, in valid UTF-8, with no bare NaN or Infinity.
+bool is_strict_json(std::string_view text);
 
 }  // namespace taper::detail

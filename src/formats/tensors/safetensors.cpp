@@ -2,6 +2,7 @@
 // tensor's dtype, shape and range of bytes, and then the row-major data.
 #include "base/dtype_names.h"
 #include "formats/containers/json.h"
+#include "formats/containers/json_writer.h"
 #include "formats/tensors/tensor_files.h"
 
 namespace taper::detail {
@@ -56,15 +57,18 @@ void write_safetensors(const TensorDict& tensors, AtomicFile& file) {
     end += nbytes(item->second);
   }
 
-  std::vector<std::string> entries;
+  JsonObject entries;
   for (const auto& [name, t] : tensors) {
     const std::string_view dtype = names_of(t.dtype()).safetensors;
     check(!dtype.empty() && name != "__metadata__", "safetensors cannot hold a tensor of {} named '{}'",
           t.dtype(), name);
-    entries.push_back(format(R"({}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", json_string(name),
-                             dtype, t.shape(), starts[name], starts[name] + nbytes(t)));
+    JsonObject entry;
+    entry.add("dtype", dtype)
+        .encoded("shape", json_integers(t.shape()))
+        .encoded("data_offsets", json_integers(std::array{starts[name], starts[name] + nbytes(t)}));
+    entries.add(name, entry);
   }
-  std::string header = "{" + join(entries, ",") + "}";
+  std::string header = entries.text();
   header.resize(round_up(std::ssize(header), 8), ' ');
   const uint64_t length = header.size();
   file.write({reinterpret_cast<const char*>(&length), sizeof length});

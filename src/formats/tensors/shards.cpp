@@ -1,22 +1,15 @@
 // A checkpoint in several files, as transformers saves one: an index maps each tensor to its file.
 #include <set>
 
+#include "base/text.h"
 #include "formats/containers/json.h"
 #include "formats/tensors/tensor_files.h"
 
 namespace taper::detail {
-namespace {
-
-std::string_view without_byte_order_mark(std::string_view text) {
-  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
-}
-
-}  // namespace
 
 bool is_shard_index(const Bytes& bytes) {
   const std::string_view text = without_byte_order_mark(bytes.text());
-  const size_t first = text.find_first_not_of(" \t\r\n");
-  return first != std::string_view::npos && text[first] == '{' && !is_safetensors(bytes) &&
+  return starts_like_json_object(text) && !is_safetensors(bytes) &&
          text.find("\"weight_map\"") != std::string_view::npos;
 }
 

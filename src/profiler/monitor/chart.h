@@ -1,4 +1,4 @@
-// A log as a picture: a panel for each kind of figure, over time.
+// Draws the monitor's log as an SVG image, with one panel for each kind of metric and time along the x axis.
 #pragma once
 
 #include "profiler/monitor/window.h"
@@ -7,16 +7,23 @@ namespace taper::monitor {
 
 class Chart {
  public:
-  // Neighbours are merged as they pile up, so a run of any length takes little memory.
+  // Once there are many windows, neighbouring ones are merged. So a run of any length takes little memory.
   void add(const Window& window);
   std::string svg(std::string_view title) const;
 
  private:
+  void halve_points();
+
   std::vector<Window> points_;
-  int each_ = 1, in_last_ = 0;  // How many windows a point stands for.
+  int windows_per_point_ = 1;
+  int windows_in_last_point_ = 0;  // This is 0 if the last point is full.
 };
 
-// An Error if writing the first of the two would replace the second. Either may be empty, or not there yet.
-void check_apart(const std::string& output, const std::string& other);
+// Reads the log at the path `log`, and writes its chart to the path `chart`.
+void chart_log(const std::string& log, const std::string& chart);
+
+// Throws if writing `output` would replace the file `other`. Either path may be empty, or lead to no file
+// yet.
+void check_does_not_replace(const std::string& output, const std::string& other);
 
 }  // namespace taper::monitor

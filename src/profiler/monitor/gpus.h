@@ -1,4 +1,4 @@
-// The load of each GPU, from NVIDIA's or AMD's management library where the host has one.
+// Reads the load of each GPU from NVIDIA's or AMD's management library, if the host has one.
 #pragma once
 
 #include <functional>
@@ -7,12 +7,16 @@
 
 namespace taper::monitor {
 
-// Of the whole device, whoever uses it. What a device does not report is absent.
+// The load of a whole device, whichever processes cause it. A value is absent if the device does not report
+// it.
 struct GpuLoad {
-  std::optional<double> percent, memory_bytes;
+  std::optional<double> percent;
+  std::optional<double> memory_bytes;
 };
 
-// A reader for each device, NVIDIA's first.
-std::vector<std::function<GpuLoad()>> find_gpus();
+using GpuReader = std::function<GpuLoad()>;
+
+// Returns a reader for each device. NVIDIA's devices come first.
+std::vector<GpuReader> find_gpus();
 
 }  // namespace taper::monitor

@@ -1,5 +1,6 @@
-// `taper monitor`: runs a command, and logs what its whole process tree uses. It takes over the process's
-// signals and children, so it is part of the command and not of the library.
+// `taper monitor` runs a command, and logs the resources that the command's whole process tree uses. The
+// monitor takes over its process's signals and children, so it is linked into the command and not into the
+// library. It needs Linux.
 #pragma once
 
 #include <string>
@@ -9,13 +10,13 @@ namespace taper::monitor {
 
 struct Options {
   std::vector<std::string> command;
-  double interval = 0.5, window = 5;  // In seconds.
-  std::string log, chart;             // With no log, its lines go to standard error.
+  double interval = 0.5;  // The seconds between two samples.
+  double window = 5;      // The seconds that one line of the log covers.
+  std::string log;        // If this is empty, the log goes to standard error.
+  std::string chart;      // If this is empty, no chart is drawn.
 };
 
-// Returns the command's exit status. If a signal killed the command, the same one kills this process.
+// Returns the command's exit status. If a signal killed the command, the same signal kills this process.
 int run(const Options& options);
-
-void chart_log(const std::string& log, const std::string& chart);
 
 }  // namespace taper::monitor

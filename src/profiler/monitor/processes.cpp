@@ -10,207 +10,261 @@
 #include <algorithm>
 #include <charconv>
 #include <chrono>
+#include <ctime>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "base/check.h"
+#include "base/platform/file_descriptor_posix.h"
+#include "base/platform/pages.h"
+#include "base/text.h"
 
 namespace taper::monitor {
 namespace {
 
-// Reading a process's proportional size walks its page tables, so that gets only this share of a core.
-constexpr double kPssShare = 0.002;
-
-// Nothing if the process has gone, or is another user's.
-std::string read_proc(pid_t pid, const char* name) {
-  const int file = open(("/proc/" + std::to_string(pid) + "/" + name).c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return "";
+// Returns an empty string if the process has gone, or belongs to another user.
+std::string read_proc_file(pid_t pid, const char* name) {
+  const std::string path = "/proc/" + std::to_string(pid) + "/" + name;
+  const detail::platform::FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file.is_open()) return "";
   std::array<char, 4096> text;
-  const ssize_t size = read(file, text.data(), text.size());
-  close(file);
+  const ssize_t size = read(file.get(), text.data(), text.size());
   return {text.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
 }
 
-double number_at(std::string_view text, size_t at) {
+// The integer at the start of the text, after any spaces. It is 0 if there is none.
+double leading_integer(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
   int64_t value = 0;
-  at = std::min(text.find_first_not_of(' ', at), text.size());
-  std::from_chars(text.data() + at, text.data() + text.size(), value);
+  std::from_chars(text.data(), text.data() + text.size(), value);
   return static_cast<double>(value);
 }
 
-// From lines such as "rchar: 12".
-double entry_of(std::string_view text, std::string_view name) {
-  const size_t at = text.find(name);
-  return at == std::string_view::npos ? 0 : number_at(text, at + name.size());
+// The number after a label, in lines such as "rchar: 12".
+double number_after(std::string_view text, std::string_view label) {
+  const size_t at = text.find(label);
+  return at == std::string_view::npos ? 0 : leading_integer(text.substr(at + label.size()));
 }
 
-struct Stat {
-  bool is_zombie;
+// What /proc/PID/stat says about a process.
+struct ProcessStat {
+  bool has_ended;
   pid_t parent;
-  double own_cpu, children_cpu, threads, rss_bytes;
+  double own_cpu_seconds;
+  double children_cpu_seconds;  // Of the children that the process has waited for.
+  double threads;
+  double rss_bytes;
 };
 
-std::optional<Stat> read_stat(pid_t pid) {
-  const std::string text = read_proc(pid, "stat");
-  size_t at = text.rfind(") ");  // The name before it may hold anything.
-  if (at == std::string::npos) return std::nullopt;
-  const bool is_zombie = text[at + 2] == 'Z';
-  std::array<double, 25> field{};  // Numbered as in proc(5).
-  for (size_t i = 3; i < field.size() && (at = text.find(' ', at + 1)) != std::string::npos; ++i)
-    field[i] = number_at(text, at);
-  const auto ticks = static_cast<double>(sysconf(_SC_CLK_TCK));
-  // The process's clock is finer than its ticks.
-  double own_cpu = (field[14] + field[15]) / ticks;
+// A process's CPU clock is finer than the ticks in its stat file.
+std::optional<double> read_cpu_clock(pid_t pid) {
+  clockid_t clock{};
   timespec time{};
-  if (clockid_t clock{}; clock_getcpuclockid(pid, &clock) == 0 && clock_gettime(clock, &time) == 0)
-    own_cpu = static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
-  return Stat{is_zombie && field[20] <= 1,
-              static_cast<pid_t>(field[4]),
-              own_cpu,
-              (field[16] + field[17]) / ticks,
-              field[20],
-              field[24] * static_cast<double>(sysconf(_SC_PAGESIZE))};
+  if (clock_getcpuclockid(pid, &clock) != 0 || clock_gettime(clock, &time) != 0) return std::nullopt;
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
 }
 
-// False if it cannot be read.
-bool read_io(std::string_view text, Counters& counters) {
-  if (text.empty()) return false;
-  counters[read_bytes] = entry_of(text, "rchar:");
-  counters[write_bytes] = entry_of(text, "wchar:");
-  counters[disk_read_bytes] = entry_of(text, "\nread_bytes:");
-  counters[disk_write_bytes] = entry_of(text, "\nwrite_bytes:");
-  return true;
+std::optional<ProcessStat> read_stat(pid_t pid) {
+  // The fields have the numbers that proc(5) gives them.
+  enum Field : uint8_t { state = 3, ppid = 4, utime = 14, stime, cutime, cstime, num_threads = 20, rss = 24 };
+  const std::string text = read_proc_file(pid, "stat");
+  const size_t name_end = text.rfind(") ");  // The process's name may hold any character, even these two.
+  if (name_end == std::string::npos) return std::nullopt;
+  std::string_view rest = std::string_view(text).substr(name_end + 2);
+  const bool is_zombie = rest.starts_with('Z');
+  std::array<double, rss + 1> fields{};
+  for (size_t i = state; i < fields.size(); ++i) fields[i] = leading_integer(detail::take_until(rest, ' '));
+
+  const auto ticks_per_second = static_cast<double>(sysconf(_SC_CLK_TCK));
+  return ProcessStat{
+    // A process whose first thread has exited shows as a zombie, even while its other threads run.
+    .has_ended = is_zombie && fields[num_threads] <= 1,
+    .parent = static_cast<pid_t>(fields[ppid]),
+    .own_cpu_seconds = read_cpu_clock(pid).value_or((fields[utime] + fields[stime]) / ticks_per_second),
+    .children_cpu_seconds = (fields[cutime] + fields[cstime]) / ticks_per_second,
+    .threads = fields[num_threads],
+    .rss_bytes = fields[rss] * static_cast<double>(detail::platform::page_bytes())};
+}
+
+// Sets the four I/O counters from the text of /proc/PID/io. If that could not be read, they stay as they are.
+void parse_io(std::string_view text, Counters& counters) {
+  if (text.empty()) return;
+  counters[read_bytes] = number_after(text, "rchar:");
+  counters[write_bytes] = number_after(text, "wchar:");
+  counters[disk_read_bytes] = number_after(text, "\nread_bytes:");
+  counters[disk_write_bytes] = number_after(text, "\nwrite_bytes:");
+}
+
+double cpu_seconds_in(const rusage& usage) {
+  const auto seconds_of = [](const timeval& time) {
+    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
+  };
+  return seconds_of(usage.ru_utime) + seconds_of(usage.ru_stime);
 }
 
 }  // namespace
 
-double cpu_seconds_in(const rusage& used) {
-  const auto seconds_of = [](const timeval& time) {
-    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
-  };
-  return seconds_of(used.ru_utime) + seconds_of(used.ru_stime);
+double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+double own_cpu_seconds() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return cpu_seconds_in(usage);
 }
 
 ProcessTree::ProcessTree() {
   detail::check(read_stat(getpid()).has_value(), "cannot read /proc, which the monitor needs");
   prctl(PR_SET_CHILD_SUBREAPER, 1);
+  // A shell may have started children before it became this process. Those do not belong to the command.
   find_members();
-  // Children that a shell started before it became this process are not the command's.
-  for (const auto& [pid, member] : members_) strangers_[pid] = member.inode;
+  for (const auto& [pid, member] : members_) outsiders_[pid] = member.inode;
   members_.clear();
 }
 
-// Only the processes that are new since the last time are read, so a busy host costs little.
+// Only the processes that are new since the previous call are read, so a busy host costs little.
 void ProcessTree::find_members() {
   const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir("/proc"), closedir);
   if (!folder) return;
-  std::unordered_map<pid_t, uint64_t> strangers;
-  std::unordered_multimap<pid_t, pid_t> new_children;
-  strangers.reserve(strangers_.size());
+  std::unordered_map<pid_t, uint64_t> outsiders;
+  std::unordered_multimap<pid_t, pid_t> new_by_parent;
+  outsiders.reserve(outsiders_.size());
   while (const dirent* entry = readdir(folder.get())) {
-    const auto pid = static_cast<pid_t>(number_at(entry->d_name, 0));
+    const auto pid = static_cast<pid_t>(leading_integer(entry->d_name));
     if (pid <= 0 || members_.contains(pid)) continue;
-    strangers[pid] = entry->d_ino;
-    if (const auto known = strangers_.find(pid); known != strangers_.end() && known->second == entry->d_ino)
-      continue;
-    if (const std::optional<Stat> stat = read_stat(pid)) new_children.emplace(stat->parent, pid);
+    outsiders[pid] = entry->d_ino;
+    const auto known = outsiders_.find(pid);
+    if (known != outsiders_.end() && known->second == entry->d_ino) continue;
+    if (const std::optional<ProcessStat> stat = read_stat(pid)) new_by_parent.emplace(stat->parent, pid);
   }
+
+  // A new process joins the tree if its parent is in the tree, or has just joined.
   std::vector<pid_t> parents{getpid()};
   for (const auto& [pid, member] : members_) parents.push_back(pid);
   for (size_t i = 0; i < parents.size(); ++i) {
-    for (auto [child, end] = new_children.equal_range(parents[i]); child != end; ++child) {
-      if (!members_.try_emplace(child->second, Member{strangers[child->second], ++ranks_}).second) continue;
-      strangers.erase(child->second);
-      parents.push_back(child->second);
+    const auto [first, end] = new_by_parent.equal_range(parents[i]);
+    for (auto entry = first; entry != end; ++entry) {
+      const pid_t child = entry->second;
+      if (members_.contains(child)) continue;
+      members_.emplace(child, Member{.inode = outsiders[child], .order = members_found_});
+      ++members_found_;
+      outsiders.erase(child);
+      parents.push_back(child);
     }
   }
-  // One whose parent ended during the listing is looked at again.
-  for (const auto& [parent, child] : new_children) {
-    if (parent != 0 && parent != getpid() && !strangers.contains(parent)) strangers.erase(child);
+
+  // If a process's parent ended during the listing, it is not known where the process belongs. It is left out
+  // of the outsiders, so that the next call reads it again.
+  for (const auto& [parent, child] : new_by_parent) {
+    if (parent != 0 && parent != getpid() && !outsiders.contains(parent)) outsiders.erase(child);
   }
-  strangers_ = std::move(strangers);
+  outsiders_ = std::move(outsiders);
 }
 
-void ProcessTree::refresh_pss(pid_t pid, Member& member, double rss) {
-  const double start = seconds_now();
+// To report a process's PSS, the kernel walks the process's page tables, which is slow. So these reads get
+// only a small share of a core, and a process keeps its old value until its turn comes.
+void ProcessTree::refresh_pss(pid_t pid, Member& member, double rss_bytes) {
+  constexpr double kShareOfCore = 0.002;
+  // The share may be saved up for this long, so that one sample can read several processes.
+  constexpr double kMaxSavedSeconds = 2;
+  const double start = steady_seconds();
   if (start < next_pss_time_) return;
-  const std::string text = read_proc(pid, "smaps_rollup");
-  if (!text.empty())
-    member.shared_bytes = std::min(1024 * (entry_of(text, "\nRss:") - entry_of(text, "\nPss:")), rss);
-  member.pss_time = seconds_now();
-  // Up to two seconds' worth may be saved up, so that a sample can read several processes.
-  next_pss_time_ = std::max(next_pss_time_, start - 2) + (member.pss_time - start) / kPssShare;
+  const std::string text = read_proc_file(pid, "smaps_rollup");
+  if (!text.empty()) {
+    const double shared_kilobytes = number_after(text, "\nRss:") - number_after(text, "\nPss:");
+    member.shared_bytes = std::min(1024 * shared_kilobytes, rss_bytes);
+  }
+  member.pss_read_time = steady_seconds();
+  const double cost = member.pss_read_time - start;
+  next_pss_time_ = std::max(next_pss_time_, start - kMaxSavedSeconds) + cost / kShareOfCore;
 }
 
-// The kernel adds a child's counters to its parent's when that waits for it. So what has been counted of a
-// process that has gone is taken off once. A parent is read before its children, and if it waits between the
-// two readings the debt stands until the next sample. It stands no longer, as the counters of a child that
-// nobody waits for reach no one.
+// When a parent waits for a child, the kernel adds the child's counters to the parent's. Earlier samples have
+// counted most of those already, so the counters of a process that has gone are subtracted from the gain,
+// once.
+//
+// A parent is read before its children. If it waits for a child between the two reads, this sample sees the
+// child gone but not yet the parent's gain. What cannot be subtracted now is then a debt, which the next
+// sample pays. A debt lasts no longer than that, because the counters of a child that nobody waits for never
+// reach any parent.
 Usage ProcessTree::sample() {
   find_members();
-  std::vector<std::pair<pid_t, Member*>> order;
-  for (auto& [pid, member] : members_) order.emplace_back(pid, &member);
-  std::ranges::sort(order, {}, [](const auto& entry) { return entry.second->rank; });
+  std::vector<pid_t> parents_first;
+  parents_first.reserve(members_.size());
+  for (const auto& [pid, member] : members_) parents_first.push_back(pid);
+  std::ranges::sort(parents_first, {}, [&](pid_t pid) { return members_.at(pid).order; });
+
+  struct LiveProcess {
+    pid_t pid;
+    Member* member;
+    double rss_bytes;
+  };
+  std::vector<LiveProcess> alive;
   Usage usage;
-  Counters gained = std::exchange(reaped_, {}), gone = {};
-  std::vector<std::tuple<pid_t, Member*, double>> alive;
-  for (const auto& [pid, member] : order) {
-    const std::optional<Stat> stat = read_stat(pid);
-    // With a stranger for a parent, it is another process that has the number of one which has gone.
-    if (!stat || (stat->parent != getpid() && strangers_.contains(stat->parent))) {
-      for (size_t i = 0; i < kCounters; ++i) gone[i] += member->total[i];
+  Counters gained = std::exchange(reaped_, {});
+  Counters gone = {};
+  for (const pid_t pid : parents_first) {
+    Member& member = members_.at(pid);
+    const std::optional<ProcessStat> stat = read_stat(pid);
+    // If the parent is an outsider, the member has gone and another process has been given its id.
+    if (!stat || (stat->parent != getpid() && outsiders_.contains(stat->parent))) {
+      for (size_t i = 0; i < kCounters; ++i) gone[i] += member.total[i];
       members_.erase(pid);
       continue;
     }
-    Counters total = member->total;
-    total[cpu_seconds] = stat->own_cpu + stat->children_cpu;
-    read_io(read_proc(pid, "io"), total);
-    for (size_t i = 0; i < kCounters; ++i) gained[i] += total[i] - member->total[i];
-    // A process's own time is sure, whatever becomes of its children's.
-    const double own = stat->own_cpu - std::exchange(member->own_cpu, stat->own_cpu);
-    usage.spent[cpu_seconds] += own;
-    gained[cpu_seconds] -= own;
-    member->total = total;
-    if (stat->is_zombie) continue;
+    Counters total = member.total;
+    total[cpu_seconds] = stat->own_cpu_seconds + stat->children_cpu_seconds;
+    parse_io(read_proc_file(pid, "io"), total);
+    for (size_t i = 0; i < kCounters; ++i) gained[i] += total[i] - member.total[i];
+    member.total = total;
+    // A process's own CPU time cannot have been counted before, so nothing is subtracted from that.
+    const double own_gain = stat->own_cpu_seconds - member.own_cpu_seconds;
+    member.own_cpu_seconds = stat->own_cpu_seconds;
+    usage.spent[cpu_seconds] += own_gain;
+    gained[cpu_seconds] -= own_gain;
+    if (stat->has_ended) continue;
     usage.processes += 1;
     usage.threads += stat->threads;
     usage.rss_bytes += stat->rss_bytes;
-    alive.emplace_back(pid, member, stat->rss_bytes);
+    alive.push_back({pid, &member, stat->rss_bytes});
   }
   for (size_t i = 0; i < kCounters; ++i) {
-    const double left = std::max(gained[i] - owed_[i], 0.0) - gone[i];
-    usage.spent[i] += std::max(left, 0.0);
-    owed_[i] = std::max(-left, 0.0);
+    const double balance = std::max(gained[i] - debt_[i], 0.0) - gone[i];
+    usage.spent[i] += std::max(balance, 0.0);
+    debt_[i] = std::max(-balance, 0.0);
   }
-  std::ranges::sort(alive, {}, [](const auto& entry) { return std::get<1>(entry)->pss_time; });
-  for (const auto& [pid, member, rss] : alive) {
-    refresh_pss(pid, *member, rss);
-    usage.pss_bytes += std::max(rss - member->shared_bytes, 0.0);
+
+  // The process whose PSS is the oldest gets the first turn.
+  std::ranges::sort(alive, {}, [](const LiveProcess& process) { return process.member->pss_read_time; });
+  for (const LiveProcess& process : alive) {
+    refresh_pss(process.pid, *process.member, process.rss_bytes);
+    usage.pss_bytes += std::max(process.rss_bytes - process.member->shared_bytes, 0.0);
   }
   return usage;
 }
 
-std::optional<int> ProcessTree::reap(pid_t wanted) {
-  std::optional<int> found;
-  for (;;) {
-    // A child's I/O shows as a step in this process's own, to which the first reading adds itself.
-    const std::string text = read_proc(getpid(), "io");
+std::optional<int> ProcessTree::reap_children(pid_t wanted) {
+  std::optional<int> wanted_status;
+  while (true) {
+    // wait4() reports a child's CPU time. Its I/O shows only as a step in this process's own counters.
+    const std::string io_before = read_proc_file(getpid(), "io");
     int status = 0;
-    rusage used{};
-    const pid_t pid = wait4(-1, &status, WNOHANG, &used);
-    if (pid <= 0) return found;
-    if (pid == wanted) found = status;
-    Counters before = {}, after = {};
-    if (read_io(text, before) && read_io(read_proc(getpid(), "io"), after))
-      before[read_bytes] += static_cast<double>(text.size());
-    else
-      before = {};
-    after[cpu_seconds] = cpu_seconds_in(used);
+    rusage child_usage{};
+    const pid_t pid = wait4(-1, &status, WNOHANG, &child_usage);
+    if (pid <= 0) return wanted_status;
+    if (pid == wanted) wanted_status = status;
+    reaped_[cpu_seconds] += cpu_seconds_in(child_usage);
+
+    const std::string io_after = read_proc_file(getpid(), "io");
+    if (io_before.empty() || io_after.empty()) continue;
+    Counters before = {};
+    Counters after = {};
+    parse_io(io_before, before);
+    parse_io(io_after, after);
+    before[read_bytes] +=
+        static_cast<double>(io_before.size());  // That first read is itself part of the step.
     for (size_t i = 0; i < kCounters; ++i) reaped_[i] += after[i] - before[i];
   }
 }

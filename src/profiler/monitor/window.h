@@ -1,33 +1,35 @@
-// The mean and the maximum of each figure over a stretch of time, which is one line of the log.
+// The mean and the maximum of each metric over a stretch of time. One window is one line of the log.
 #pragma once
 
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "formats/containers/json_writer.h"
+
 namespace taper::monitor {
 
-inline constexpr int kLogVersion = 1;
+struct Metric {
+  std::string name;
+  double mean = 0;
+  double max = 0;
+  double seconds = 0;  // How much of the window the metric is known for. This is the weight of its mean.
+};
 
 struct Window {
-  struct Figure {
-    std::string name;
-    double mean = 0, max = 0;
-    double seconds = 0;  // For which it is known.
-  };
-
-  // Takes in a later one.
+  // Extends this window with the one that follows it.
   void merge(const Window& later);
-  const Figure* find(std::string_view name) const;
+  // Returns null if the window has no such metric.
+  const Metric* find(std::string_view name) const;
 
-  // Without the braces, so that more can be added.
-  std::string json_members() const;
+  detail::JsonObject to_json() const;
   static Window from_json(std::string_view line);
 
-  double time = 0;  // Of its end, since 1970.
-  double elapsed = 0, seconds = 0;
+  double time = 0;     // The window's end, in seconds since 1970.
+  double elapsed = 0;  // The window's end, in seconds since the command started.
+  double seconds = 0;  // The window's length.
   double samples = 0;
-  std::vector<Figure> figures = {};
+  std::vector<Metric> metrics;
 };
 
 }  // namespace taper::monitor
