@@ -1,5 +1,6 @@
-// Checkpointing by hand. The tape is recorded as usual, but each saved tensor is only a number: its place
-// among those that a second run saves.
+// Activation checkpointing. The function's calls are recorded on the tape as usual, but each saved tensor is
+// replaced by its position in the order of saving. The backward pass runs the function again, and takes the
+// tensors that the second run saves at those positions.
 #include <taper/autograd.h>
 
 #include "autograd/saved.h"
@@ -18,12 +19,13 @@ class Recomputation {
     for (const Tensor& t : inputs) inputs_.emplace_back(t);
   }
 
+  // Notes a tensor that the first run would have saved, and returns its position.
   size_t add(const Tensor& t) {
     outlines_.push_back(outline(t));
     return outlines_.size() - 1;
   }
 
-  // Each is handed over once, so that memory is freed as the backward pass goes.
+  // Gives the tensor away, so that memory is freed as the backward pass proceeds.
   Tensor take(size_t index) {
     if (index >= tensors_.size() || !tensors_[index].defined()) recompute();
     const Tensor& expected = outlines_[index];
@@ -35,19 +37,21 @@ class Recomputation {
   }
 
  private:
-  struct Name : Leaf {
+  // Saved::unpack() names a node in its error, and this one stands for the checkpoint.
+  struct CheckpointName : Leaf {
     std::string name() const override { return "a checkpoint"; }
   };
 
   void recompute() {
     const DispatchGuard recording(dispatch_state().with_grad(true));
     TensorList inputs;
-    for (const Saved& saved : inputs_) inputs.push_back(saved.unpack(make_step<Name>()));
-    std::vector<Saved> found;
+    for (const Saved& saved : inputs_) inputs.push_back(saved.unpack(make_step<CheckpointName>()));
+    std::vector<Saved> collected;
     const SavedTensorPacker collect = [&](const Tensor& t) {
-      found.emplace_back(t);
+      collected.emplace_back(t);
       return [t] { return t; };
     };
+    // The second run has the random numbers and the autocast types of the first.
     const Replay replay(draws_);
     {
       const DispatchState as_before =
@@ -56,7 +60,7 @@ class Recomputation {
       function_(inputs);
     }
     tensors_.clear();
-    for (const Saved& saved : found) tensors_.push_back(saved.unpack(make_step<Name>()));
+    for (const Saved& saved : collected) tensors_.push_back(saved.unpack(make_step<CheckpointName>()));
   }
 
   TensorFunction function_;
@@ -64,7 +68,8 @@ class Recomputation {
   std::optional<DType> autocast_ = dispatch_state().autocast_type;
   AutocastBlocks blocks_ = dispatch_state().autocast_blocks;
   std::vector<Saved> inputs_;
-  TensorList outlines_, tensors_;
+  TensorList outlines_;  // What the first run saved, without data.
+  TensorList tensors_;   // What the latest rerun saved.
 };
 
 }  // namespace
@@ -73,10 +78,10 @@ TensorList checkpoint(const TensorFunction& function, const TensorList& inputs) 
   if (!dispatch_state().grad_enabled) return function(inputs);
   const Eagerly eagerly;
   const auto recomputation = std::make_shared<Recomputation>(function, inputs);
-  const SavedTensorPacker forget = [&](const Tensor& t) {
+  const SavedTensorPacker save_position = [&](const Tensor& t) {
     return [recomputation, index = recomputation->add(t)] { return recomputation->take(index); };
   };
-  const DispatchGuard packing(dispatch_state().with_packer(&forget));
+  const DispatchGuard packing(dispatch_state().with_packer(&save_position));
   return function(inputs);
 }
 

@@ -1,4 +1,4 @@
-// The backward pass: it runs the tape's steps on the calling thread, latest first.
+// The backward pass. It runs the tape's nodes on the calling thread, newest first.
 #include <taper/autograd.h>
 #include <taper/ops.h>
 
@@ -13,16 +13,18 @@ namespace {
 
 std::atomic<bool> detects_anomalies{false};
 
-constinit thread_local std::vector<std::function<void(bool)>>* callbacks = nullptr;  // Of the outermost pass.
+using FinalCallbacks = std::vector<std::function<void(bool has_succeeded)>>;
+// Those of this thread's outermost backward pass. Null outside one.
+constinit thread_local FinalCallbacks* final_callbacks = nullptr;
 constinit thread_local bool is_for_all_leaves = false;
 
-// A gradient in the shape and type of what it belongs to.
-Tensor conformed(Tensor grad, const Tensor& like, const Backward& from) {
+// Gives a gradient the shape, type and device of the tensor that it belongs to. `from` computed it.
+Tensor conform_gradient(Tensor grad, const Tensor& like, const Backward& from) {
   if (grad.shape() != like.shape()) {
-    bool fits = grad.dim() >= like.dim();
-    for (int64_t d = 1; fits && d <= like.dim(); ++d)
-      fits = like.size(-d) == 1 || like.size(-d) == grad.size(-d);
-    if (!fits)
+    bool is_broadcast = grad.dim() >= like.dim();
+    for (int64_t d = 1; is_broadcast && d <= like.dim(); ++d)
+      is_broadcast = like.size(-d) == 1 || like.size(-d) == grad.size(-d);
+    if (!is_broadcast)
       fail("{} gave a gradient of shape {} for a tensor of {}", from.name(), grad.shape(), like.shape());
     grad = sum_to(grad, like);
   }
@@ -33,11 +35,15 @@ Tensor conformed(Tensor grad, const Tensor& like, const Backward& from) {
   return grad;
 }
 
-class Pass {
+// One backward pass. The constructor finds the nodes that lie between the roots and the targets. run() then
+// runs each node once all the nodes that contribute to its gradients have run.
+class BackwardPass {
  public:
-  // With no `targets`, every leaf is one. Unless it `accumulates`, their gradients are returned.
-  Pass(const TensorList& roots, const TensorList& targets, bool accumulates)
-      : accumulates_(accumulates), found_(targets.size()) {
+  // With no `targets`, every leaf is a target. If the pass `accumulates`, the targets' gradients are added to
+  // their `grad`. Otherwise run() returns them.
+  BackwardPass(const TensorList& roots, const TensorList& targets, bool accumulates)
+      : accumulates_(accumulates), target_grads_(targets.size()) {
+    // This can change a target's history, so it must come before the graph is walked.
     std::ranges::for_each(targets, watched_edge);
     for (const Tensor& t : roots) {
       roots_.push_back(edge_of(t));
@@ -46,222 +52,299 @@ class Pass {
             "the inputs or parameters first, and compute it outside no_grad",
             roots_.size() - 1);
     }
-    std::vector<Task*> all;
-    const auto reach = [&](const Edge& edge) -> Task& {
-      const auto [place, added] = tasks_.try_emplace(edge.node.get());
-      if (added) all.push_back(&(place->second = {edge.node, TensorList(edge.node->outputs.size())}));
-      return place->second;
-    };
-    for (const Edge& edge : roots_) reach(edge);
-    for (size_t i = 0; i < all.size(); ++i) {
-      for (const Edge& edge : all[i]->step->inputs) {
-        Task* next = all[i]->next.emplace_back(edge.node ? &reach(edge) : nullptr);
-        if (next) ++next->waits_for;
-      }
-    }
-    for (size_t i = 0; i < targets.size(); ++i) {
-      const Edge edge = edge_of(targets[i]);
-      check(edge.node != nullptr, "input {} does not require grad", i);
-      if (const auto task = tasks_.find(edge.node.get()); task != tasks_.end())
-        task->second.targets.emplace_back(edge.index, i);
-    }
-    // Into an order in which each step comes after those that read it, and then back through that.
-    std::erase_if(all, [](const Task* task) { return task->waits_for > 0; });
-    for (size_t i = 0; i < all.size(); ++i) {
-      for (Task* next : all[i]->next) {
-        if (next && --next->waits_for == 0) all.push_back(next);
-      }
-    }
-    std::ranges::reverse(all);
-    for (Task* task : all) {
-      for (Task*& next : task->next) {
-        if (next && !next->runs && next->targets.empty()) next = nullptr;
-        if (next) {
-          ++next->waits_for;
-          task->runs = true;
-        }
-      }
-      if (task->step->is_leaf()) task->runs = accumulates && (targets.empty() || !task->targets.empty());
-    }
+    std::vector<Task*> tasks = create_tasks();
+    mark_targets(targets);
+    sort_topologically(tasks);
+    prune(tasks, targets.empty());
   }
 
-  TensorList run(const TensorList& seeds, bool retain) && {
-    for (size_t i = 0; i < roots_.size(); ++i) add(tasks_[roots_[i].node.get()], roots_[i].index, seeds[i]);
-    for (auto& [step, task] : tasks_) {
-      if (task.waits_for == 0 && (task.runs || !task.targets.empty())) ready_.push(&task);
+  // `seeds` are the gradients of the roots.
+  TensorList run(const TensorList& seeds, bool retain_graph) && {
+    for (size_t i = 0; i < roots_.size(); ++i)
+      add_gradient(tasks_[roots_[i].node.get()], roots_[i].index, seeds[i]);
+    for (auto& [node, task] : tasks_) {
+      if (task.dependencies == 0 && task.is_needed()) ready_.push(&task);
     }
     while (!ready_.empty()) {
       Task& task = *ready_.top();
       ready_.pop();
-      visit(task, retain);
+      run_task(task, retain_graph);
     }
-    return std::move(found_);
+    return std::move(target_grads_);
   }
 
  private:
+  struct Target {
+    size_t output;    // Of the node.
+    size_t position;  // In the list of targets.
+  };
+
+  // What this pass knows of a node.
   struct Task {
-    std::shared_ptr<Backward> step;
+    bool is_needed() const { return runs || !targets.empty(); }
+
+    std::shared_ptr<Backward> node;
+    // By output: the sum of the gradients that have arrived.
     TensorList grads;
-    std::vector<Task*> next = {};                         // By input. Null where no gradient is wanted.
-    std::vector<std::pair<size_t, size_t>> targets = {};  // An output, and its place among the targets.
-    int64_t waits_for = 0;
+    // By input: the task that the gradient goes to, or null if none is wanted.
+    std::vector<Task*> next = {};
+    std::vector<Target> targets = {};
+    // How many gradients have yet to arrive.
+    int64_t dependencies = 0;
+    // Whether the node's apply() is needed.
     bool runs = false;
   };
-  // Leaves go first, which frees their gradients' memory early.
-  struct Order {
+
+  // Leaves run first, which frees their incoming gradients early. Other nodes run newest first.
+  struct RunsLater {
     bool operator()(const Task* a, const Task* b) const {
-      return std::pair(a->step->is_leaf(), a->step->sequence) <
-             std::pair(b->step->is_leaf(), b->step->sequence);
+      return std::pair(a->node->is_leaf(), a->node->sequence) <
+             std::pair(b->node->is_leaf(), b->node->sequence);
     }
   };
 
-  static void add(Task& task, size_t index, Tensor grad) {
-    Tensor& total = task.grads[index];
-    total =
-        total.defined() ? conformed(total + grad, task.step->outputs[index], *task.step) : std::move(grad);
-  }
-
-  void visit(Task& task, bool retain) {
-    const Backward& step = *task.step;
-    const DispatchGuard here(dispatch_state().with_sources(step.is_leaf() ? nullptr : &step.places));
-    const Span span(profiler::Kind::backward, profiler_hooks() ? step.name() : "",
-                    step.is_leaf() ? -1 : static_cast<int64_t>(step.sequence));
-    finish(task);
-    if (task.runs) advance(task, retain);
-  }
-
-  // The gradients of a step's outputs are complete.
-  void finish(Task& task) {
-    Backward& step = *task.step;
-    for (const auto& hook : std::vector(step.hooks)) {
-      Tensor& grad = task.grads[hook->index];
-      const auto function = hook->function;  // It may remove itself.
-      const Tensor changed = function && grad.defined() ? function(grad) : Tensor();
-      if (!changed.defined()) continue;
-      check(changed.shape() == grad.shape() && changed.dtype() == grad.dtype(),
-            "a hook returned {} of shape {} for a gradient that is {} of shape {}", changed.dtype(),
-            changed.shape(), grad.dtype(), grad.shape());
-      grad = changed;
-    }
-    for (const auto& [index, keeper] : step.retained) {
-      const std::shared_ptr<Leaf> leaf = keeper.lock();
-      if (leaf && accumulates_ && task.grads[index].defined()) leaf->apply({task.grads[index]}, {}, leaf);
-    }
-    for (const auto& [index, place] : task.targets) {
-      if (!accumulates_) found_[place] = task.grads[index];
-    }
-  }
-
-  // To the step of input `i`. It returns whether that now has all of its own.
-  static bool hand_on(const Backward& step, size_t i, Task& next, Tensor grad) {
-    if (grad.defined()) {
-      if (detects_anomalies && !is_meta(grad) && !dispatch_state().mode && any(grad != grad).item<bool>()) {
-        fail("the gradient of {} holds a NaN, for its input {}{}{}", step.name(), i,
-             step.origin.empty() ? "" : ". It was called from:\n", step.origin);
+  // Creates a task for each node that the roots reach, and counts the edges into each.
+  std::vector<Task*> create_tasks() {
+    std::vector<Task*> tasks;
+    const auto task_for = [&](const Edge& edge) {
+      const auto [entry, is_new] = tasks_.try_emplace(edge.node.get());
+      Task* task = &entry->second;
+      if (is_new) {
+        *task = {edge.node, TensorList(edge.node->outputs.size())};
+        tasks.push_back(task);
       }
-      const size_t index = step.inputs[i].index;
-      add(next, index, conformed(std::move(grad), next.step->outputs[index], step));
-    }
-    return --next.waits_for == 0;
-  }
-
-  // A leaf that someone listens to, and that waits for nothing else.
-  static bool is_eager_for_gradient(const Task* task) {
-    return task && task->runs && task->waits_for == 1 && task->step->is_leaf() &&
-           !dispatch_state().grad_enabled && !static_cast<const Leaf&>(*task->step).listeners.empty();
-  }
-
-  void advance(Task& task, bool retain) {
-    Backward& step = *task.step;
-    std::vector<bool> needs;
-    std::vector<bool> is_eager;
-    for (const Task* next : task.next) needs.push_back(next != nullptr);
-    if (std::ranges::any_of(task.next, is_eager_for_gradient))
-      std::ranges::transform(task.next, std::back_inserter(is_eager), is_eager_for_gradient);
-    const auto take = [&](size_t i, Tensor grad) {
-      Task& leaf = *std::exchange(task.next[i], nullptr);
-      hand_on(step, i, leaf, std::move(grad));
-      visit(leaf, retain);
+      return task;
     };
-    const OutputReadyCallback early{is_eager, take};
+    for (const Edge& edge : roots_) task_for(edge);
+    for (size_t i = 0; i < tasks.size(); ++i) {  // The list grows meanwhile.
+      for (const Edge& edge : tasks[i]->node->inputs) {
+        Task* next = edge.node ? task_for(edge) : nullptr;
+        tasks[i]->next.push_back(next);
+        if (next) ++next->dependencies;
+      }
+    }
+    return tasks;
+  }
+
+  void mark_targets(const TensorList& targets) {
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const Edge edge = edge_of(targets[i]);
+      check(edge.node != nullptr, "input {} does not require grad", i);
+      if (const auto found = tasks_.find(edge.node.get()); found != tasks_.end())
+        found->second.targets.push_back({edge.index, i});
+    }
+  }
+
+  // Puts each task after all those that send it a gradient. This counts every `dependencies` down to 0.
+  static void sort_topologically(std::vector<Task*>& tasks) {
+    std::erase_if(tasks, [](const Task* task) { return task->dependencies > 0; });
+    for (size_t i = 0; i < tasks.size(); ++i) {
+      for (Task* next : tasks[i]->next) {
+        if (!next) continue;
+        --next->dependencies;
+        if (next->dependencies == 0) tasks.push_back(next);
+      }
+    }
+  }
+
+  // Works from the leaves to the roots. It cuts the edges that lead to no target, and counts the others.
+  void prune(const std::vector<Task*>& sorted, bool targets_all_leaves) const {
+    for (size_t i = sorted.size(); i > 0; --i) {
+      Task& task = *sorted[i - 1];
+      for (Task*& next : task.next) {
+        if (next && !next->is_needed()) next = nullptr;
+        if (!next) continue;
+        ++next->dependencies;
+        task.runs = true;
+      }
+      if (task.node->is_leaf()) task.runs = accumulates_ && (targets_all_leaves || !task.targets.empty());
+    }
+  }
+
+  static void add_gradient(Task& task, size_t output, Tensor grad) {
+    Tensor& total = task.grads[output];
+    if (total.defined())
+      total = conform_gradient(total + grad, task.node->outputs[output], *task.node);
+    else
+      total = std::move(grad);
+  }
+
+  void run_task(Task& task, bool retain_graph) {
+    const Backward& node = *task.node;
+    const DispatchGuard guard(dispatch_state().with_sources(node.is_leaf() ? nullptr : &node.places));
+    const Span span(profiler::Kind::backward, profiler_hooks() ? node.name() : "",
+                    node.is_leaf() ? -1 : static_cast<int64_t>(node.sequence));
+    run_hooks(task);
+    store_gradients(task);
+    if (task.runs) propagate(task, retain_graph);
+  }
+
+  static void run_hooks(Task& task) {
+    // A hook may add or remove hooks, so both the list and each function are copied.
+    for (const auto& hook : std::vector(task.node->hooks)) {
+      Tensor& grad = task.grads[hook->index];
+      const auto function = hook->function;
+      if (!function || !grad.defined()) continue;
+      const Tensor replacement = function(grad);
+      if (!replacement.defined()) continue;
+      check(replacement.shape() == grad.shape() && replacement.dtype() == grad.dtype(),
+            "a hook returned {} of shape {} for a gradient that is {} of shape {}", replacement.dtype(),
+            replacement.shape(), grad.dtype(), grad.shape());
+      grad = replacement;
+    }
+  }
+
+  // Gives the finished gradients of a node's outputs to retain_grad(), or to the caller of run().
+  void store_gradients(const Task& task) {
+    if (!accumulates_) {
+      for (const Target& target : task.targets) target_grads_[target.position] = task.grads[target.output];
+      return;
+    }
+    for (const auto& [output, keeper] : task.node->retained) {
+      const std::shared_ptr<Leaf> leaf = keeper.lock();
+      if (leaf && task.grads[output].defined()) leaf->apply({task.grads[output]}, {}, leaf);
+    }
+  }
+
+  // Sends the gradient of one of the node's inputs to `next`. Returns whether `next` now has all its
+  // gradients.
+  static bool send_gradient(const Backward& node, size_t input, Task& next, Tensor grad) {
+    if (grad.defined()) {
+      const bool can_inspect = detects_anomalies && !is_meta(grad) && !dispatch_state().mode;
+      if (can_inspect && any(grad != grad).item<bool>()) {
+        fail("the gradient of {} holds a NaN, for its input {}{}{}", node.name(), input,
+             node.origin.empty() ? "" : ". It was called from:\n", node.origin);
+      }
+      const size_t output = node.inputs[input].index;
+      add_gradient(next, output, conform_gradient(std::move(grad), next.node->outputs[output], node));
+    }
+    --next.dependencies;
+    return next.dependencies == 0;
+  }
+
+  // True for a leaf that has a listener and lacks only one more gradient. Accumulating that gradient early
+  // lets data parallelism overlap its reduction with the rest of a long node.
+  static bool wants_gradient_early(const Task* task) {
+    return task && task->runs && task->dependencies == 1 && task->node->is_leaf() &&
+           !dispatch_state().grad_enabled && !static_cast<const Leaf&>(*task->node).listeners.empty();
+  }
+
+  // Applies the node, and sends its inputs' gradients on.
+  void propagate(Task& task, bool retain_graph) {
+    Backward& node = *task.node;
+    std::vector<bool> needs;
+    for (const Task* next : task.next) needs.push_back(next != nullptr);
+    std::vector<bool> wanted_early;
+    if (std::ranges::any_of(task.next, wants_gradient_early))
+      std::ranges::transform(task.next, std::back_inserter(wanted_early), wants_gradient_early);
+    const auto accumulate_now = [&](size_t input, Tensor grad) {
+      Task& leaf = *std::exchange(task.next[input], nullptr);
+      send_gradient(node, input, leaf, std::move(grad));
+      run_task(leaf, retain_graph);
+    };
+    const OutputReadyCallback early{wanted_early, accumulate_now};
     TensorList grads(needs.size());
-    if (std::ranges::any_of(task.grads, &Tensor::defined))
-      grads = step.apply_early(std::move(task.grads), needs, task.step, is_eager.empty() ? nullptr : &early);
-    if (!retain) step.release();
+    if (std::ranges::any_of(task.grads, &Tensor::defined)) {
+      grads =
+          node.apply_early(std::move(task.grads), needs, task.node, wanted_early.empty() ? nullptr : &early);
+    }
+    if (!retain_graph) node.release();
     for (size_t i = 0; i < needs.size(); ++i) {
-      if (Task* next = task.next[i]; next && hand_on(step, i, *next, std::move(grads[i]))) ready_.push(next);
+      Task* next = task.next[i];
+      if (!next) continue;
+      const bool is_ready = send_gradient(node, i, *next, std::move(grads[i]));
+      if (is_ready) ready_.push(next);
     }
   }
 
   bool accumulates_;
   std::vector<Edge> roots_;
   std::unordered_map<const Backward*, Task> tasks_;
-  std::priority_queue<Task*, std::vector<Task*>, Order> ready_;
-  TensorList found_;
+  std::priority_queue<Task*, std::vector<Task*>, RunsLater> ready_;
+  TensorList target_grads_;
 };
 
-TensorList differentiate(const TensorList& outputs, const TensorList& inputs,
-                         const autograd::Options& options, bool accumulates) {
-  const Eagerly eagerly;
-  const DispatchGuard guard(dispatch_state().for_backward(options.create_graph));
-  const ThreadScope turn;
-  Pass pass(outputs, inputs, accumulates);
-  TensorList seeds = options.grad_outputs;
+// Checks the gradients that the caller gave for the outputs, and supplies 1 for a scalar that has none.
+TensorList seed_gradients(const TensorList& outputs, TensorList seeds) {
   check(seeds.empty() || seeds.size() == outputs.size(), "there are {} gradients for {} outputs",
         seeds.size(), outputs.size());
   seeds.resize(outputs.size());
   for (size_t i = 0; i < seeds.size(); ++i) {
     const Tensor& output = outputs[i];
-    if (!seeds[i].defined()) {
+    Tensor& seed = seeds[i];
+    if (!seed.defined()) {
       check(output.numel() == 1 && !is_complex(output.dtype()),
             "output {} is {} of shape {}. Only a real scalar needs no gradient to be given", i,
             output.dtype(), output.shape());
-      seeds[i] = ones_like(output);
+      seed = ones_like(output);
     }
-    check(seeds[i].shape() == output.shape() && is_complex(seeds[i].dtype()) == is_complex(output.dtype()),
+    check(seed.shape() == output.shape() && is_complex(seed.dtype()) == is_complex(output.dtype()),
           "output {} is {} of shape {}, but its gradient is {} of shape {}", i, output.dtype(),
-          output.shape(), seeds[i].dtype(), seeds[i].shape());
-    if (seeds[i].dtype() != output.dtype()) seeds[i] = seeds[i].to(output.dtype());
+          output.shape(), seed.dtype(), seed.shape());
+    if (seed.dtype() != output.dtype()) seed = seed.to(output.dtype());
   }
-  std::vector<std::function<void(bool)>> own;
-  TensorList found;
-  size_t called = 0;
+  return seeds;
+}
+
+TensorList run_backward(const TensorList& outputs, const TensorList& inputs, const autograd::Options& options,
+                        bool accumulates) {
+  const Eagerly eagerly;
+  const DispatchGuard guard(dispatch_state().for_backward(options.create_graph));
+  const ThreadScope threads;
+  BackwardPass pass(outputs, inputs, accumulates);
+  const TensorList seeds = seed_gradients(outputs, options.grad_outputs);
+
+  // A nested pass leaves this empty, as its callbacks go to the outermost one.
+  FinalCallbacks callbacks;
+  size_t next_callback = 0;
+  // Each callback runs once, even if an earlier one throws.
+  const auto run_callbacks = [&](bool has_succeeded) {
+    while (next_callback < callbacks.size()) callbacks[next_callback++](has_succeeded);
+  };
+  TensorList grads;
   try {
     {
-      const Scoped outermost(callbacks, callbacks ? callbacks : &own);
-      const Scoped whole(is_for_all_leaves, accumulates && inputs.empty());
-      found = std::move(pass).run(seeds, options.retain_graph.value_or(options.create_graph));
+      const Scoped outermost(final_callbacks, final_callbacks ? final_callbacks : &callbacks);
+      const Scoped all_leaves(is_for_all_leaves, accumulates && inputs.empty());
+      grads = std::move(pass).run(seeds, options.retain_graph.value_or(options.create_graph));
     }
-    while (called < own.size()) own[called++](true);
+    run_callbacks(true);
   } catch (...) {
-    while (called < own.size()) own[called++](false);
+    run_callbacks(false);
     throw;
   }
-  return found;
+  return grads;
 }
 
 }  // namespace
 
-bool is_in_backward() { return callbacks != nullptr; }
+bool is_in_backward() { return final_callbacks != nullptr; }
 bool reaches_all_leaves() { return is_for_all_leaves; }
-void after_backward(std::function<void(bool)> callback) { callbacks->push_back(std::move(callback)); }
+void after_backward(std::function<void(bool)> callback) { final_callbacks->push_back(std::move(callback)); }
 
 TensorList pull_back(FunctionRef<Tensor(const TensorList&)> forward, const TensorList& inputs,
                      const Tensor& grad) {
   const bool create_graph = dispatch_state().grad_enabled;
   const DispatchGuard guard(dispatch_state().with_grad(true).with_packer(nullptr));
-  TensorList own;
+  // The inner pass stops at these new handles. For a higher derivative they stay connected to the inputs.
+  TensorList handles(inputs.size());
   TensorList targets;
-  for (const Tensor& t : inputs) {
-    own.push_back(!t.defined() ? t : create_graph && is_tracked(t) ? t.alias() : bare(t).requires_grad_());
-    if (t.defined()) targets.push_back(own.back());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor& t = inputs[i];
+    if (!t.defined()) continue;
+    handles[i] = create_graph && is_tracked(t) ? t.alias() : bare(t).requires_grad_();
+    targets.push_back(handles[i]);
   }
   const bool records = create_graph && (is_tracked(inputs) || is_tracked(grad));
-  const TensorList found = differentiate({forward(own)}, targets, {{grad}, {}, records}, false);
-  for (auto next = found.begin(); Tensor & t : own) {
-    if (t.defined()) t = next++->defined() ? next[-1] : zeros_like(t);
+  const TensorList target_grads = run_backward({forward(handles)}, targets, {{grad}, {}, records}, false);
+  TensorList grads(inputs.size());
+  size_t target = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].defined()) continue;
+    grads[i] = target_grads[target].defined() ? target_grads[target] : zeros_like(handles[i]);
+    ++target;
   }
-  return own;
+  return grads;
 }
 
 }  // namespace taper::detail
@@ -272,12 +355,12 @@ void backward(const TensorList& outputs, const Options& options, const TensorLis
   for (const Tensor& t : inputs) {
     if (t.requires_grad()) t.retain_grad();
   }
-  detail::differentiate(outputs, inputs, options, true);
+  detail::run_backward(outputs, inputs, options, true);
 }
 
 TensorList grad(const TensorList& outputs, const TensorList& inputs, const Options& options) {
   detail::check(!inputs.empty(), "there are no inputs to differentiate by");
-  TensorList grads = detail::differentiate(outputs, inputs, options, false);
+  TensorList grads = detail::run_backward(outputs, inputs, options, false);
   for (size_t i = 0; i < grads.size(); ++i) {
     detail::check(grads[i].defined() || options.allow_unused,
                   "the outputs do not depend on input {}. Pass allow_unused=True if that is expected", i);

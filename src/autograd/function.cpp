@@ -1,4 +1,4 @@
-// Custom functions.
+// Custom autograd functions, whose forward and backward the user writes.
 #include <taper/autograd.h>
 #include <taper/ops.h>
 
@@ -13,28 +13,34 @@ class FunctionBackward : public Backward {
 
   TensorList apply(TensorList grads, const std::vector<bool>& /*needs*/,
                    const std::shared_ptr<Backward>& /*self*/) override {
-    for (size_t i = 0; materializes && i < grads.size(); ++i) {
+    for (size_t i = 0; materializes_grads && i < grads.size(); ++i) {
       if (!grads[i].defined() && results[i].defined())
         grads[i] = zeros(results[i].shape(), results[i].dtype());
     }
-    TensorList found = backward_(autograd::FunctionContext(*this), grads);
-    check(found.size() == inputs.size(), "the backward of {} returned {} gradients for {} inputs", name_,
-          found.size(), inputs.size());
-    return found;
+    TensorList input_grads = backward_(autograd::FunctionContext(*this), grads);
+    check(input_grads.size() == inputs.size(), "the backward of {} returned {} gradients for {} inputs",
+          name_, input_grads.size(), inputs.size());
+    return input_grads;
   }
 
   void release() override {
-    released = released || !saved.empty();
+    is_released = is_released || !saved.empty();
     saved.clear();
   }
 
   std::string name() const override { return name_; }
 
   std::weak_ptr<Backward> self;
-  TensorList to_save, dirty, constant;  // Only until forward has returned.
-  TensorList results;                   // Without data.
+  // What forward() has told its context. They are emptied when it returns, as they would keep this node
+  // alive.
+  TensorList to_save;
+  TensorList dirty;
+  TensorList non_differentiable;
+  // All results, without data. Unlike `outputs`, this includes those that have no gradient.
+  TensorList results;
   std::vector<Saved> saved;
-  bool materializes = true, released = false;
+  bool materializes_grads = true;
+  bool is_released = false;
 
  private:
   std::string name_;
@@ -49,8 +55,12 @@ using namespace detail;
 
 void FunctionContext::save_for_backward(const TensorList& tensors) const { node_.to_save = tensors; }
 void FunctionContext::mark_dirty(const TensorList& inputs) const { node_.dirty = inputs; }
-void FunctionContext::mark_non_differentiable(const TensorList& outputs) const { node_.constant = outputs; }
-void FunctionContext::set_materialize_grads(bool materialize) const { node_.materializes = materialize; }
+void FunctionContext::mark_non_differentiable(const TensorList& outputs) const {
+  node_.non_differentiable = outputs;
+}
+void FunctionContext::set_materialize_grads(bool materialize) const {
+  node_.materializes_grads = materialize;
+}
 
 bool FunctionContext::needs_input_grad(size_t index) const {
   check_index(index < node_.inputs.size(), "{} has no input {}", node_.name(), index);
@@ -58,54 +68,69 @@ bool FunctionContext::needs_input_grad(size_t index) const {
 }
 
 TensorList FunctionContext::saved_tensors() const {
-  check_not_released(node_.released, node_);
+  check_not_released(node_.is_released, node_);
   TensorList tensors;
   for (const Saved& saved : node_.saved) tensors.push_back(saved.unpack(node_.self.lock()));
   return tensors;
 }
+
+namespace {
+
+// The position of that very handle in the list.
+std::optional<size_t> position_in(const TensorList& list, const Tensor& t) {
+  for (size_t i = 0; i < list.size(); ++i) {
+    if (t.defined() && list[i].defined() && is_same(list[i], t)) return i;
+  }
+  return std::nullopt;
+}
+
+bool is_among(const TensorList& list, const Tensor& t) { return position_in(list, t).has_value(); }
+
+}  // namespace
 
 TensorList Function::operator()(const TensorList& inputs) const {
   const Eagerly eagerly;
   const bool records = dispatch_state().grad_enabled && is_tracked(inputs);
   std::vector<Edge> edges;
   for (const Tensor& t : inputs) edges.push_back(records ? edge_of(t) : Edge());
-  const auto step = make_step<FunctionBackward>(*this);
-  step->self = step;
-  step->inputs = std::move(edges);
-  TensorList results = (NoGrad(), forward(FunctionContext(*step), inputs));
+  const auto node = make_step<FunctionBackward>(*this);
+  node->self = node;
+  node->inputs = std::move(edges);
+  TensorList results;
+  {
+    const NoGrad no_grad;
+    results = forward(FunctionContext(*node), inputs);
+  }
   if (!records) return results;
 
-  const TensorList to_save = std::move(step->to_save);
-  const TensorList dirty = std::move(step->dirty);
-  const TensorList constant = std::move(step->constant);
-  const TensorList returned = results;
-  const auto place = [](const TensorList& list, const Tensor& t) -> size_t {
-    return std::ranges::find_if(
-               list, [&](const Tensor& x) { return x.defined() && t.defined() && is_same(x, t); }) -
-           list.begin();
-  };
+  const TensorList to_save = std::move(node->to_save);
+  const TensorList dirty = std::move(node->dirty);
+  const TensorList non_differentiable = std::move(node->non_differentiable);
+  const TensorList returned = results;  // The handles in `results` are replaced below.
   for (const Tensor& t : dirty) {
-    check(place(inputs, t) < inputs.size() && place(results, t) < results.size(),
+    check(is_among(inputs, t) && is_among(results, t),
           "{} marked a tensor as dirty that is not both an input and an output", name);
     check_writable(t);
   }
   for (const Tensor& t : results) {
-    const bool has_gradient = t.defined() && !is_integral(t.dtype()) && place(constant, t) == constant.size();
-    step->results.push_back(t.defined() ? outline(t) : t);
-    step->outputs.push_back(has_gradient ? step->results.back() : Tensor());
+    const bool has_gradient = t.defined() && !is_integral(t.dtype()) && !is_among(non_differentiable, t);
+    node->results.push_back(t.defined() ? outline(t) : t);
+    node->outputs.push_back(has_gradient ? node->results.back() : Tensor());
   }
   for (size_t i = 0; i < results.size(); ++i) {
-    const Edge edge{step->outputs[i].defined() ? step : nullptr, i};
-    if (edge.node && place(dirty, results[i]) < dirty.size())
+    const Edge edge{node->outputs[i].defined() ? node : nullptr, i};
+    if (edge.node && is_among(dirty, results[i]))
       rebase(results[i], edge);
     else
       results[i] = with_history(results[i], edge);
   }
   for (const Tensor& t : to_save) {
-    const size_t i = place(returned, t);
-    const bool is_input = place(inputs, t) < inputs.size() && place(dirty, t) == dirty.size();
-    step->saved.push_back(i < returned.size() && !is_input && step->outputs[i].defined() ? Saved::output(t, i)
-                                                                                         : Saved(t));
+    const std::optional<size_t> output = position_in(returned, t);
+    const bool is_unchanged_input = is_among(inputs, t) && !is_among(dirty, t);
+    if (output && !is_unchanged_input && node->outputs[*output].defined())
+      node->saved.push_back(Saved::output(t, *output));
+    else
+      node->saved.emplace_back(t);
   }
   return results;
 }

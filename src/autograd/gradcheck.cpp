@@ -1,18 +1,16 @@
-// Checking gradients against central differences. A complex number counts as two real ones.
+// gradcheck(), which compares gradients with central differences. A complex number counts as two real ones.
 #include <taper/autograd.h>
 #include <taper/ops.h>
 
-#include "core/dispatch/tracking.h"
+#include "autograd/tape.h"
 
 namespace taper::autograd {
 namespace {
 
 using namespace detail;
 
-Tensor as_real(const Tensor& t) { return is_complex(t.dtype()) ? view_as_real(t) : t; }
-
-// The elements of all that can have a gradient, in one vector.
-Tensor joined(const TensorList& tensors) {
+// Concatenates the elements of the floating-point and complex tensors into one float64 vector.
+Tensor flatten_all(const TensorList& tensors) {
   TensorList parts{zeros({0}, DType::float64)};
   for (const Tensor& t : tensors) {
     if (t.defined() && !is_integral(t.dtype()))
@@ -26,19 +24,32 @@ TensorList tracked_among(TensorList tensors) {
   return tensors;
 }
 
+// Like grad(), but an input that the outputs do not depend on gets zeros.
 TensorList gradients(const TensorList& outputs, const TensorList& inputs, Options options) {
   options.allow_unused = true;
   TensorList grads = outputs.empty() ? TensorList(inputs.size()) : grad(outputs, inputs, options);
-  for (size_t i = 0; i < grads.size(); ++i) grads[i] = grads[i].defined() ? grads[i] : zeros_like(inputs[i]);
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (!grads[i].defined()) grads[i] = zeros_like(inputs[i]);
+  }
   return grads;
 }
 
-// A row for each element of the outputs, and a column for each of the inputs.
+// The Jacobian has a row for each element of the outputs, and a column for each element of the inputs.
 Tensor analytical_jacobian(const Tensor& outputs, const TensorList& inputs) {
   TensorList rows;
   for (int64_t i = 0; i < outputs.numel(); ++i)
-    rows.push_back(joined(gradients(tracked_among({outputs[i]}), inputs, {.retain_graph = true})));
+    rows.push_back(flatten_all(gradients(tracked_among({outputs[i]}), inputs, {.retain_graph = true})));
   return stack(rows);
+}
+
+// A view of one element, by its row-major index.
+Tensor element_at(const Tensor& t, int64_t index) {
+  Tensor element = t;
+  for (int64_t d = t.dim() - 1; d >= 0; --d) {
+    element = element.select(d, index % t.size(d));
+    index /= t.size(d);
+  }
+  return element;
 }
 
 }  // namespace
@@ -47,26 +58,26 @@ void gradcheck(const TensorFunction& function, const TensorList& inputs, const T
   const TensorList tracked = tracked_among(inputs);
   check(!tracked.empty(), "gradcheck needs an input that requires grad");
   const GradModeGuard recording(true);
-  const Tensor outputs = joined(function(inputs));
+  const Tensor outputs = flatten_all(function(inputs));
   if (outputs.numel() == 0) return;
   const Tensor jacobian = analytical_jacobian(outputs, tracked);
-  // The inputs themselves are moved, so that a function may also reach them as a module's parameters.
-  for (int64_t which = 0, column = 0; which < std::ssize(inputs); ++which) {
+  // The inputs are perturbed in place, so that a function may also reach them as a module's parameters.
+  int64_t column = 0;
+  for (size_t which = 0; which < inputs.size(); ++which) {
     if (!is_tracked(inputs[which])) continue;
     const Tensor x = as_real(inputs[which].detach());
     for (int64_t i = 0; i < x.numel(); ++i, ++column) {
-      Tensor element = x;
-      for (int64_t d = x.dim() - 1, rest = i; d >= 0; rest /= x.size(d--))
-        element = element.select(d, rest % x.size(d));
+      const Tensor element = element_at(x, i);
       const auto original = element.item<double>();
-      const auto moved_by = [&](double step) {
+      const auto perturbed_by = [&](double step) {
         element.fill_(original + step);
-        Tensor result = joined(function(inputs)).detach();
+        Tensor result = flatten_all(function(inputs)).detach();
         element.fill_(original);
         check(result.numel() == outputs.numel(), "finite differences change the size of the result");
         return result;
       };
-      const Tensor numerical = (moved_by(tolerance.eps) - moved_by(-tolerance.eps)) / (2 * tolerance.eps);
+      const Tensor numerical =
+          (perturbed_by(tolerance.eps) - perturbed_by(-tolerance.eps)) / (2 * tolerance.eps);
       const Tensor analytical = jacobian.select(1, column);
       const Tensor agrees = isclose(analytical, numerical, tolerance.rtol, tolerance.atol);
       if (all(agrees).item<bool>()) continue;
@@ -84,8 +95,10 @@ void gradgradcheck(const TensorFunction& function, const TensorList& inputs, con
   const GradModeGuard recording(true);
   TensorList all = inputs;
   all.insert(all.end(), grad_outputs.begin(), grad_outputs.end());
+  // The gradients of the outputs become further inputs. They are random unless the caller gave them.
   const Generator generator(0);
-  for (const Tensor& output : grad_outputs.empty() ? tracked_among(function(inputs)) : TensorList()) {
+  const TensorList without_gradient = grad_outputs.empty() ? tracked_among(function(inputs)) : TensorList();
+  for (const Tensor& output : without_gradient) {
     all.push_back(empty(output.shape(), output.dtype(), std::nullopt, output.device()));
     as_real(all.back()).uniform_(-1, 1, generator);
     all.back().requires_grad_();

@@ -1,4 +1,4 @@
-// The operators that users define, which run as custom functions.
+// The operators that users define through <taper/library.h>. Each call runs as a custom autograd function.
 #include <taper/autograd.h>
 #include <taper/library.h>
 #include <taper/ops.h>
@@ -28,7 +28,7 @@ TensorList tensors_in(std::span<const Value> values) {
   return tensors;
 }
 
-// With the first of `tensors` in the places of the arguments' own.
+// Replaces the tensors among `values`, in order, with the first entries of `tensors`.
 Values with_tensors(Values values, const TensorList& tensors) {
   auto next = tensors.begin();
   for (Value& value : values) for_tensors(value, [&](Tensor& t) { t = *next++; });
@@ -37,7 +37,8 @@ Values with_tensors(Values values, const TensorList& tensors) {
 
 Arguments as_arguments(const Values& values) { return {values.begin(), values.end()}; }
 
-TensorList run_kernel(const Op& op, const Definition& definition, const Values& arguments) {
+// Runs the user's kernel, or the user's shape function if an argument is a meta tensor.
+TensorList run_users_kernel(const Op& op, const Definition& definition, const Values& arguments) {
   const TensorList inputs = tensors_in(arguments);
   const bool meta = is_meta(inputs) && !definition.is_composite;
   check(meta || definition.kernel, "it has no kernel");
@@ -47,6 +48,7 @@ TensorList run_kernel(const Op& op, const Definition& definition, const Values& 
   const auto run = [&](const Values& given) {
     return (meta ? definition.shape : definition.kernel)(as_arguments(given));
   };
+  // A composite only calls other operators. Any other kernel may read elements, and so needs host memory.
   const Device device = device_of(arguments);
   TensorList results = meta || definition.is_composite
                            ? run(arguments)
@@ -65,27 +67,35 @@ TensorList run_kernel(const Op& op, const Definition& definition, const Values& 
   return results;
 }
 
+// Another thread may redefine the operator during a call, so the call keeps the definition that it began
+// with.
+std::shared_ptr<const Definition> definition_of(const Op& op) {
+  const std::lock_guard lock(definitions_mutex);
+  return static_cast<const CustomOp&>(op).definition;
+}
+
 void run_custom(const Op& op, std::span<const Value> given, Values& results) {
-  const auto definition = (std::lock_guard(definitions_mutex), static_cast<const CustomOp&>(op).definition);
+  const auto definition = definition_of(op);
   const Values arguments(given.begin(), given.end());
   const TensorList inputs = tensors_in(arguments);
   check(!dispatch_state().grad_enabled || !is_tracked(inputs) ||
             std::ranges::none_of(op.parameters, &Parameter::written),
         "it writes an argument, so it cannot take a tensor that requires grad");
-  const auto give = [&](const TensorList& made) {
+  const auto append_results = [&](const TensorList& made) {
     if (op.returns == Returns::tensors)
       results.emplace_back(made);
     else
       results.insert(results.end(), made.begin(), made.end());
   };
-  if (definition->is_composite) return give(run_kernel(op, *definition, arguments));
+  if (definition->is_composite) return append_results(run_users_kernel(op, *definition, arguments));
   const auto forward = [&](const autograd::FunctionContext& context, const TensorList&) {
-    const TensorList made = run_kernel(op, *definition, arguments);
+    const TensorList made = run_users_kernel(op, *definition, arguments);
     TensorList saved = inputs;
     saved.insert(saved.end(), made.begin(), made.end());
     if (definition->gradient) context.save_for_backward(saved);
     return made;
   };
+  // The backward function keeps the other arguments, but gets the tensors from the saved ones.
   TensorList outlines;
   for (const Tensor& t : inputs) outlines.push_back(allocate({t.shape(), t.dtype()}, true));
   const auto backward = [&op, definition, count = std::ssize(inputs),
@@ -96,10 +106,10 @@ void run_custom(const Op& op, std::span<const Value> given, Values& results) {
     return definition->gradient(as_arguments(with_tensors(rest, saved)), {saved.begin() + count, saved.end()},
                                 grads);
   };
-  give(autograd::Function{std::string(op.name), forward, backward}(inputs));
+  append_results(autograd::Function{std::string(op.name), forward, backward}(inputs));
 }
 
-// A plan cannot look inside, so it ends before such a call.
+// A plan cannot see inside a user's kernel. Tag::data_dependent makes it end before the call.
 constexpr AnyRules kCustomRules{.tags = Tag::data_dependent, .has_kernel = true, .is_direct = true};
 constexpr AnyRules kCustomEffectRules{
   .tags = Tag::data_dependent | Tag::effect, .has_kernel = true, .is_direct = true};
@@ -137,7 +147,8 @@ std::string Argument::text() const { return shared_->get<std::string>(); }
 DType Argument::dtype() const { return shared_->get<DType>(); }
 
 void define(Definition definition) {
-  auto shared = std::make_shared<const Definition>(std::move(definition));  // The old one dies unlocked.
+  // A replaced definition is swapped into this variable, so that it is destroyed after the lock is released.
+  auto shared = std::make_shared<const Definition>(std::move(definition));
   about(format("cannot define '{}'", shared->schema), [&] {
     auto parsed = std::make_unique<Schema>(shared->schema);
     check(!parsed->name.starts_with("aten::") && !parsed->name.starts_with("taper::"),
@@ -158,7 +169,7 @@ void define(Definition definition) {
                 nullptr,
                 nullptr,
                 run_custom};
-    add_op(*new CustomOp{op, std::move(parsed), shared});  // Graphs point to it for as long as they like.
+    add_op(*new CustomOp{op, std::move(parsed), shared});  // Never freed, as any graph may point to it.
   });
 }
 

@@ -18,12 +18,13 @@ std::vector<std::string> load(const std::string& path) {
     check(path.find('\0') == std::string::npos, "the path holds a null character");
     std::vector<std::string> names;
     const Scoped noting(names_defined(), &names);
-    // A bare name would be looked for among the system's libraries. It stays open, as its operators last.
+    // Without a slash, the name would be looked up among the system's libraries. The library is never closed,
+    // because its operators are never removed.
     void* handle = open_shared_library((path.find('/') == std::string::npos ? "./" + path : path).c_str());
     if (const char* why = dlerror(); !handle)
       fail("cannot load the plug-in: {}", why ? why : "this executable is static");
     {
-      // Static initializers run only on the first load.
+      // Static initializers run only on the first load, so the names that they defined are remembered.
       static constinit Mutex mutex;
       static auto& by_initializers =
           *new std::map<void*, std::vector<std::string>>;  // Threads may outlive main().

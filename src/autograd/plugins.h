@@ -1,4 +1,4 @@
-// How the loader of a plug-in learns what that defines.
+// How library::load() learns which operators a plug-in defines.
 #pragma once
 
 #include <string>
@@ -6,7 +6,7 @@
 
 namespace taper::detail {
 
-// While it is set, library::define() adds each operator's name to it.
+// While this thread's pointer is set, library::define() appends each operator's name to the list.
 std::vector<std::string>*& names_defined();
 
 }  // namespace taper::detail

@@ -1,4 +1,5 @@
-// The autograd mode: it runs an operator and puts a step on the tape, from the rules in the operator's block.
+// Recording operator calls on the tape. The backward node of a call runs the `vjp` rules of the operator's
+// block.
 #include <taper/ops.h>
 
 #include "autograd/saved.h"
@@ -8,12 +9,14 @@
 namespace taper::detail {
 namespace {
 
-// The storage that the call in progress is about to overwrite, so that what is saved of it must be a copy.
-constinit thread_local const Storage* doomed = nullptr;
+// The storage that the in-place or `out` call in progress is about to overwrite. A tensor in it must be
+// copied when it is saved.
+constinit thread_local const Storage* storage_to_overwrite = nullptr;
 
-// Calls body(bit of the parameter, tensor) for each tensor among the arguments.
+// Calls body(bit, tensor) for each tensor among the arguments, where `bit` is its parameter's bit in `Arg`.
+// These tensors, in this order, are the inputs of a backward node.
 template <class Arguments, class Body>
-void for_arguments(Arguments& arguments, Body body) {
+void for_input_tensors(Arguments& arguments, Body body) {
   for (size_t i = 0; i < arguments.size(); ++i) for_tensors(arguments[i], [&](auto& t) { body(1U << i, t); });
 }
 
@@ -23,26 +26,23 @@ class OperatorBackward : public Backward {
       : op_(op), arguments_(arguments.begin(), arguments.end()) {
     inputs = std::move(edges);
     uint32_t tracked = 0;
-    size_t next = 0;
-    for_arguments(arguments, [&](uint32_t bit, const Tensor&) { tracked |= inputs[next++].node ? bit : 0; });
-    for (const Derivative& derivative : op.rules->vjp)
-      reads_ |= (derivative.of & tracked) != 0 ? derivative.reads : 0;
-    next = 0;
-    for_arguments(arguments_, [&](uint32_t bit, Tensor& t) {
-      const Edge& edge = inputs[next++];
-      if (is_wrapped(t)) return;
-      if ((reads_ & bit) != 0) {
-        const NoGrad no_grad;
-        saved_.emplace_back(doomed && storage_of(t) == doomed ? t.clone() : t, edge);
-      }
-      t = outline(t);
+    size_t input = 0;
+    for_input_tensors(arguments, [&](uint32_t bit, const Tensor&) {
+      if (inputs[input].node) tracked |= bit;
+      ++input;
     });
+    // Only what the rules for the tracked arguments read is saved.
+    for (const Derivative& derivative : op.rules->vjp) {
+      if ((derivative.of & tracked) != 0) reads_ |= derivative.reads;
+    }
+    save_arguments();
   }
 
   void save_results(const TensorList& results) {
-    for (size_t i = 0; (reads_ & kResult) != 0 && i < results.size(); ++i)
-      saved_.push_back(
-          Saved::output(i == 0 && (reads_ & kResult) != kResult ? outline(results[0]) : results[i], i));
+    if ((reads_ & kResult) == 0) return;
+    const bool reads_first = (reads_ & kResult) == kResult;
+    for (size_t i = 0; i < results.size(); ++i)
+      saved_.push_back(Saved::output(i == 0 && !reads_first ? outline(results[0]) : results[i], i));
   }
 
   TensorList apply(TensorList grads, const std::vector<bool>& needs,
@@ -50,46 +50,31 @@ class OperatorBackward : public Backward {
     if (!op_.has_gradient()) fail("{} has no gradient", name());
     check_not_released(released_, *this);
     Values arguments = arguments_;
-    std::vector<uint32_t> bits;
+    std::vector<uint32_t> input_bits;
     uint32_t wanted = 0;
-    auto saved = saved_.begin();
-    for_arguments(arguments, [&](uint32_t bit, Tensor& t) {
-      wanted |= needs[bits.size()] ? bit : 0;
-      bits.push_back(bit);
-      if ((reads_ & bit) != 0 && !is_wrapped(t)) t = saved++->unpack(self);
+    size_t next_saved = 0;
+    for_input_tensors(arguments, [&](uint32_t bit, Tensor& t) {
+      if (needs[input_bits.size()]) wanted |= bit;
+      input_bits.push_back(bit);
+      if (is_saved(bit, t)) t = saved_[next_saved++].unpack(self);
     });
-    const auto is_on_meta = [](const Tensor& t) { return is_meta(t) && t.impl_().symbol == kNoSymbol; };
-    const DispatchGuard without_data(
-        dispatch_state().with_shapes_only(Mode::only_observers() && std::ranges::any_of(grads, is_on_meta)));
-    const auto given = std::ranges::find_if(grads, &Tensor::defined);
-    const DispatchGuard where(
-        dispatch_state().on_device(given == grads.end() || is_meta(*given) ? Device() : given->device()));
+    const DispatchGuard guard(state_for_rules(grads));
     TensorList results = outputs;
-    for (size_t i = 0; saved != saved_.end(); ++i) results[i] = saved++->unpack(self);
+    for (size_t i = 0; next_saved + i < saved_.size(); ++i) results[i] = saved_[next_saved + i].unpack(self);
+    // Rules may assume that the first result has a gradient.
     if (!grads[0].defined() && outputs[0].defined() && op_.returns != Returns::tensors)
       grads[0] = zeros(sizes_of(outputs[0]), outputs[0].dtype());
 
-    TensorList found(inputs.size());
+    TensorList input_grads(inputs.size());
     const Back back{grads[0], results[0], grads, results, wanted};
     op_.unbox(arguments.data(), [&](const AnyArgs& args) {
       for (const Derivative& derivative : op_.rules->vjp) {
         if ((derivative.of & wanted) == 0) continue;
-        TensorList computed = derivative.function(args, back);
-        // An optional tensor that was not given has a place in `computed`, but is no input.
-        for (size_t i = 0, next = 0, input = 0; i < arguments.size(); ++i) {
-          const bool is_own = (derivative.of >> i & 1) != 0;
-          next += is_own && arguments[i].is_none() ? 1 : 0;
-          for (; input < bits.size() && bits[input] == 1U << i; ++input) {
-            if (is_own) found[input] = std::move(computed[next++]);
-          }
-        }
+        assign_to_inputs(derivative.function(args, back), derivative.of, input_bits, input_grads);
       }
     });
-    for (size_t i = 0; op_.rules->map && i < found.size(); ++i) {
-      if (needs[i] && found[i].defined())
-        found[i] = sum_to(found[i], inputs[i].node->outputs[inputs[i].index]);
-    }
-    return found;
+    if (op_.rules->map) undo_broadcasts(needs, input_grads);
+    return input_grads;
   }
 
   void release() override {
@@ -100,94 +85,170 @@ class OperatorBackward : public Backward {
   std::string name() const override { return std::string(op_.name.substr(op_.name.find("::") + 2)); }
 
  private:
+  // A wrapped number stays in `arguments_`, so it need not be saved.
+  bool is_saved(uint32_t bit, const Tensor& t) const { return (reads_ & bit) != 0 && !is_wrapped(t); }
+
+  void save_arguments() {
+    size_t input = 0;
+    for_input_tensors(arguments_, [&](uint32_t bit, Tensor& t) {
+      const Edge& edge = inputs[input++];
+      if (is_saved(bit, t)) {
+        const NoGrad no_grad;
+        const bool needs_copy = storage_to_overwrite && storage_of(t) == storage_to_overwrite;
+        saved_.emplace_back(needs_copy ? t.clone() : t, edge);
+      }
+      if (!is_wrapped(t)) t = outline(t);
+    });
+  }
+
+  // What a rule creates with a factory, such as zeros(), must be on the device of the incoming gradients.
+  static DispatchState state_for_rules(const TensorList& grads) {
+    const auto is_on_meta = [](const Tensor& t) { return is_meta(t) && t.impl_().symbol == kNoSymbol; };
+    const bool shapes_only = Mode::only_observers() && std::ranges::any_of(grads, is_on_meta);
+    const auto first = std::ranges::find_if(grads, &Tensor::defined);
+    const Device device = first == grads.end() || is_meta(*first) ? Device() : first->device();
+    return dispatch_state().with_shapes_only(shapes_only).on_device(device);
+  }
+
+  // A rule returns a gradient for each tensor of the parameters in `of`. An optional tensor that was None has
+  // an entry there too, though it is not an input.
+  void assign_to_inputs(TensorList computed, uint32_t of, const std::vector<uint32_t>& input_bits,
+                        TensorList& input_grads) const {
+    size_t next = 0;
+    size_t input = 0;
+    for (size_t parameter = 0; parameter < arguments_.size(); ++parameter) {
+      const uint32_t bit = 1U << parameter;
+      const bool is_computed = (of & bit) != 0;
+      if (is_computed && arguments_[parameter].is_none()) ++next;
+      for (; input < input_bits.size() && input_bits[input] == bit; ++input) {
+        if (is_computed) input_grads[input] = std::move(computed[next++]);
+      }
+    }
+  }
+
+  // A pointwise operator's rules return gradients in the shape of the result.
+  void undo_broadcasts(const std::vector<bool>& needs, TensorList& input_grads) const {
+    for (size_t i = 0; i < input_grads.size(); ++i) {
+      if (needs[i] && input_grads[i].defined())
+        input_grads[i] = sum_to(input_grads[i], inputs[i].node->outputs[inputs[i].index]);
+    }
+  }
+
   const Op& op_;
-  Values arguments_;  // Their tensors have no data.
-  uint32_t reads_ = 0;
-  std::vector<Saved> saved_;  // The arguments that are read, and then the results.
+  Values arguments_;          // Their tensors have no data.
+  uint32_t reads_ = 0;        // The bits of the arguments and results that the rules will read.
+  std::vector<Saved> saved_;  // Those arguments, and then the results.
   bool released_ = false;
 };
 
-std::shared_ptr<OperatorBackward> step_for(const Op& op, std::span<const Value> arguments) {
+std::shared_ptr<OperatorBackward> node_for(const Op& op, std::span<const Value> arguments) {
   std::vector<Edge> edges;
-  for_arguments(arguments, [&](uint32_t, const Tensor& t) { edges.push_back(edge_of(t)); });
+  for_input_tensors(arguments, [&](uint32_t, const Tensor& t) { edges.push_back(edge_of(t)); });
   return make_step<OperatorBackward>(op, arguments, std::move(edges));
 }
 
-// The modes below keep what they are given, and must not keep the tape with it.
-void call_below(const Op& op, std::span<const Value> arguments, Values& results) {
+// Runs the call without recording it. A mode may keep the tensors that it sees, so it gets them without their
+// history: otherwise it would keep the tape alive.
+void call_below_autograd(const Op& op, std::span<const Value> arguments, Values& results) {
   const NoGrad no_grad;
   if (!dispatch_state().mode) return call(op, arguments, results);
-  Values plain(arguments.begin(), arguments.end());
-  for_arguments(plain, [](uint32_t, Tensor& t) { t = bare(t); });
+  Values detached(arguments.begin(), arguments.end());
+  for_input_tensors(detached, [](uint32_t, Tensor& t) { t = bare(t); });
   const size_t first = results.size();
-  // A capture cannot know that the length of a list is fixed, but a ref can.
-  op.returns == Returns::tensors ? call_ref(op, plain, results) : call(op, plain, results);
+  // A capture cannot know that the length of a returned list is fixed. The ref makes each tensor separately.
+  if (op.returns == Returns::tensors)
+    call_ref(op, detached, results);
+  else
+    call(op, detached, results);
   for (Value& result : std::span(results).subspan(first)) for_tensors(result, [](Tensor& t) { t = bare(t); });
 }
 
-void record_write(const Op& op, std::span<const Value> arguments, Values& results) {
+// Records an operator that writes to its first argument.
+void record_in_place(const Op& op, std::span<const Value> arguments, Values& results) {
   const auto& target = arguments[0].get<Tensor>();
   check_writable(target);
-  if (op.has(Tag::changes_shape) && !op.has_gradient()) fail("a tensor that requires grad cannot be resized");
-  const auto step = step_for(op, arguments);
+  const bool changes_shape = op.has(Tag::changes_shape);
+  if (changes_shape && !op.has_gradient()) fail("a tensor that requires grad cannot be resized");
+  const auto node = node_for(op, arguments);
   Values ignored;
-  op.has(Tag::changes_shape) ? (NoGrad(), call(op, arguments, ignored)) : call_below(op, arguments, ignored);
+  if (changes_shape) {
+    // The operator changes the handle itself, so it must get this very handle.
+    const NoGrad no_grad;
+    call(op, arguments, ignored);
+  } else {
+    call_below_autograd(op, arguments, ignored);
+  }
   results.emplace_back(target);
   if (is_integral(target.dtype())) return;
-  step->outputs = {outline(target)};
-  op.has(Tag::changes_shape) ? set_history(target, {step, 0}) : rebase(target, {step, 0});
+  node->outputs = {outline(target)};
+  if (changes_shape)
+    set_history(target, {node, 0});
+  else
+    rebase(target, {node, 0});
 }
 
-void record(const Op& op, std::span<const Value> arguments, Values& results) {
-  const auto step = step_for(op, arguments);
+// Records an operator that writes to no argument.
+void record_functional(const Op& op, std::span<const Value> arguments, Values& results) {
+  const auto node = node_for(op, arguments);
   const size_t first = results.size();
-  call_below(op, arguments, results);
-  TensorList made;
+  call_below_autograd(op, arguments, results);
+  TensorList outputs;
   for (const Value& result : std::span(results).subspan(first)) {
     if (result.is<TensorList>())
-      made = result.get<TensorList>();
+      outputs = result.get<TensorList>();
     else
-      made.push_back(result.as<Tensor>());
+      outputs.push_back(result.as<Tensor>());
   }
-  const Tensor& source = arguments[0].is<Tensor>() ? arguments[0].get<Tensor>() : Tensor();
+  const Tensor& self = arguments[0].is<Tensor>() ? arguments[0].get<Tensor>() : Tensor();
   const bool may_alias = op.parameters[0].aliased || op.has(Tag::may_alias);
-  if (made.empty() || (may_alias && is_same(made[0], source))) return;
-  for (const Tensor& t : made) {
+  // An operator such as contiguous() may return its argument, whose history then stays as it is.
+  if (outputs.empty() || (may_alias && is_same(outputs[0], self))) return;
+  for (const Tensor& t : outputs) {
     const bool has_gradient = t.defined() && !is_integral(t.dtype());
-    step->outputs.push_back(has_gradient ? outline(t) : Tensor());
+    node->outputs.push_back(has_gradient ? outline(t) : Tensor());
     if (!has_gradient) continue;
-    if (may_alias && !is_meta(t) && storage_of(t) == storage_of(source)) link_view(t, source);
-    set_history(t, {step, step->outputs.size() - 1});
+    if (may_alias && !is_meta(t) && storage_of(t) == storage_of(self)) link_view(t, self);
+    set_history(t, {node, node->outputs.size() - 1});
   }
-  step->save_results(made);
+  node->save_results(outputs);
 }
 
 }  // namespace
 
 std::shared_ptr<Backward> make_operator_step(const Op& op, std::span<const Value> arguments) {
-  return step_for(op, arguments);
+  return node_for(op, arguments);
 }
 
 void call_tracked(const Op& op, std::span<const Value> arguments, Values& results) {
   if constexpr (!kHasTraining) fail_not_built("training");
+  // A user's operator records itself, as a custom function.
   if (op.custom) return call_as(op, [&] { op.custom(op, arguments, results); });
-  const bool writes = op.parameters[0].written;
-  if (op.has(Tag::no_gradient) && writes) {
+  const bool is_in_place = op.parameters[0].written;
+  if (op.has(Tag::no_gradient) && is_in_place) {  // This is detach_().
     const auto& target = arguments[0].get<Tensor>();
     unlink_view(target);
     set_history(target, {});
-    return results.push_back(target);
+    results.emplace_back(target);
+    return;
   }
-  if (op.returns == Returns::scalar || (op.returns == Returns::nothing && !op.functional) ||
-      op.has(Tag::no_gradient))
-    return call_below(op, arguments, results);
+  const bool makes_no_tensor =
+      op.returns == Returns::scalar || (op.returns == Returns::nothing && !op.functional);
+  if (makes_no_tensor || op.has(Tag::no_gradient)) return call_below_autograd(op, arguments, results);
+  // An in-place or `out` variant is recorded as its functional operator and a copy.
   if (!op.has_gradient() && op.functional && !op.has(Tag::random)) {
-    const Value& target = writes ? arguments[0] : arguments.back();
-    const Scoped overwriting(doomed, target.is<Tensor>() ? storage_of(target.get<Tensor>()) : nullptr);
+    const Value& target = is_in_place ? arguments[0] : arguments.back();
+    const Scoped overwriting(storage_to_overwrite,
+                             target.is<Tensor>() ? storage_of(target.get<Tensor>()) : nullptr);
     return call_as(op, [&] { call_functional_form(op, arguments, results); });
   }
+  // Without gradient rules, the calls inside the ref are recorded.
   if (!op.has_gradient() && op.rules->has_ref) return call_ref(op, arguments, results);
-  call_as(op, [&] { (writes ? record_write : record)(op, arguments, results); });
+  call_as(op, [&] {
+    if (is_in_place)
+      record_in_place(op, arguments, results);
+    else
+      record_functional(op, arguments, results);
+  });
 }
 
 }  // namespace taper::detail

@@ -4,9 +4,10 @@ namespace taper::detail {
 
 Saved::Saved(const Tensor& t, Edge edge) : data_(bare(t)), edge_(std::move(edge)) {
   if (!t.defined() || is_meta(t)) return;
-  writes_ = storage_of(t)->writes;
+  version_ = storage_of(t)->writes;
   if (const SavedTensorPacker* pack = dispatch_state().packer; pack && !is_wrapped(t)) {
-    const DispatchGuard off(dispatch_state().with_packer(nullptr));
+    // The packer may save tensors of its own, which must not come back to it.
+    const DispatchGuard guard(dispatch_state().with_packer(nullptr));
     fetch_ = (*pack)(std::exchange(data_, {}));
   }
 }
@@ -17,24 +18,24 @@ Saved Saved::output(const Tensor& t, size_t index) {
   return saved;
 }
 
-Tensor Saved::unpack(const std::shared_ptr<Backward>& step) const {
-  if (data_.defined() && !is_meta(data_) && storage_of(data_)->writes != writes_) {
+Tensor Saved::unpack(const std::shared_ptr<Backward>& node) const {
+  if (data_.defined() && !is_meta(data_) && storage_of(data_)->writes != version_) {
     fail(
         "a {} tensor of shape {} that the gradient of {} needs was modified by an in-place operation after "
         "it was saved. Change a clone of it, or call backward first",
-        data_.dtype(), data_.shape(), step->name());
+        data_.dtype(), data_.shape(), node->name());
   }
   Tensor t = fetch_ ? fetch_() : data_;
   if (!dispatch_state().grad_enabled || !t.defined()) return t;
-  return with_history(t, is_output_ ? Edge{step, edge_.index} : edge_);
+  return with_history(t, is_output_ ? Edge{node, edge_.index} : edge_);
 }
 
-void check_not_released(bool released, const Backward& step) {
+void check_not_released(bool released, const Backward& node) {
   if (released) {
     fail(
         "cannot go backward through {} a second time, as its saved tensors were freed by the first. Pass "
         "retain_graph=True to that one",
-        step.name());
+        node.name());
   }
 }
 

@@ -1,31 +1,33 @@
-// A tensor that a step keeps for the backward pass.
+// A tensor that a backward node saves for the backward pass.
 #pragma once
 
 #include "autograd/tape.h"
 
 namespace taper::detail {
 
-// It holds no tensor that has a history, as that could hold the step in its turn.
+// The data and the history are kept apart. A saved output's history is the very node that saves it, so
+// keeping the tensor whole would make a cycle of references.
 class Saved {
  public:
   Saved() = default;
   explicit Saved(const Tensor& input) : Saved(input, edge_of(input)) {}
   Saved(const Tensor& t, Edge edge);
-  // Of the step's own output.
+  // Saves output `index` of the node that will unpack it.
   static Saved output(const Tensor& t, size_t index);
 
-  // With its history, if this thread is recording.
-  Tensor unpack(const std::shared_ptr<Backward>& step) const;
+  // Returns the tensor, with its history if gradients are being recorded. `node` is the node that saved it.
+  // It raises an Error if the tensor has been written since.
+  Tensor unpack(const std::shared_ptr<Backward>& node) const;
 
  private:
   Tensor data_;
-  uint64_t writes_ = 0;
-  std::function<Tensor()> fetch_;
+  uint64_t version_ = 0;           // The storage's count of writes when the tensor was saved.
+  std::function<Tensor()> fetch_;  // Takes the place of `data_` under a SavedTensorPacker.
   Edge edge_;
   bool is_output_ = false;
 };
 
-// Refuses a second backward pass through a step that has freed what it saved.
-void check_not_released(bool released, const Backward& step);
+// Raises the Error for a second backward pass through a node that has freed its saved tensors.
+void check_not_released(bool released, const Backward& node);
 
 }  // namespace taper::detail

@@ -7,8 +7,8 @@
 namespace taper::detail {
 namespace {
 
-// The history of a base of which only some views are known. The gradient of an element is divided evenly
-// among the places that show it, as they all lead to one value.
+// The history of a base that was never returned itself, but only through some views. Each element's gradient
+// is divided evenly among the view elements that show it, since they all lead back to the same value.
 class SpreadOverViews : public Backward {
  public:
   explicit SpreadOverViews(const TensorList& views) {
@@ -41,18 +41,19 @@ class SpreadOverViews : public Backward {
   TensorList views_;  // Without data.
 };
 
-// All of the storage in which those views lie, as a vector of real numbers.
+// Creates a base for the views: their whole storage, as a vector of real numbers.
 Tensor base_under(const TensorList& views) {
   const DispatchGuard recording(dispatch_state().with_grad(true));
   const std::shared_ptr<Storage>& storage = views[0].impl_().storage;
   const DType dtype = as_real(bare(views[0])).dtype();
   const Tensor base = make_tensor(storage, {{storage->size / itemsize(dtype)}, dtype});
-  const auto step = make_step<SpreadOverViews>(views);
-  step->outputs = {outline(base)};
-  return with_history(base, {step, 0});
+  const auto node = make_step<SpreadOverViews>(views);
+  node->outputs = {outline(base)};
+  return with_history(base, {node, 0});
 }
 
-// By storage. It is undefined where two inputs lie in one, as it is not known which a result came from.
+// The tracked inputs, by storage. An entry is undefined if two inputs share the storage, because it is then
+// unknown which of them a result is a view of.
 std::map<const Storage*, Tensor> tracked_inputs(std::span<const Value> inputs) {
   std::map<const Storage*, Tensor> found;
   for (const Value& input : inputs) {
@@ -76,6 +77,7 @@ void link_shared_results(std::span<const Value> inputs, const TensorList& result
   const std::map<const Storage*, Tensor> given = tracked_inputs(inputs);
   const auto fills_storage = [](const Tensor& t) { return is_dense(t) && nbytes(t) == storage_of(t)->size; };
   for (const auto& [storage, views] : sharing) {
+    // The base is the input that owns the storage, or a result that spans it, or else a new tensor.
     Tensor base;
     if (const auto input = given.find(storage); input != given.end())
       base = input->second;

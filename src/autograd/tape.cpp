@@ -10,25 +10,36 @@ namespace {
 
 Variable* find_variable(const TensorImpl& t) { return static_cast<Variable*>(t.tracking.get()); }
 
+// Returns a counted handle to the base of a view.
 Tensor base_of(const Tensor& view) {
   view.impl_().base->references.fetch_add(1, std::memory_order_relaxed);
   return Tensor::adopt_(view.impl_().base);
 }
 
+// Undoes as_real(): the history of `real`, seen with the type of `like`.
 Edge edge_as(const Tensor& real, const Tensor& like) {
   return edge_of(is_complex(like.dtype()) ? view_as_complex(real) : real);
 }
 
-// The history of a view whose base has been written since it was taken.
-Edge retake(const Tensor& view, const Edge& base_edge) {
-  const DispatchGuard recording(dispatch_state().with_grad(true));
-  const Tensor place = as_real(bare(view));
+// Derives the history of a view again, after its base has been written. The view is taken anew from the base,
+// with as_strided().
+Edge derive_view_history(const Tensor& view, const Edge& base_edge) {
+  const DispatchGuard guard(dispatch_state().with_grad(true));
+  const Tensor part = as_real(bare(view));
   const Tensor base = as_real(with_history(base_of(view), base_edge));
-  return edge_as(base.as_strided(place.shape(), place.strides(), place.storage_offset()), view);
+  return edge_as(base.as_strided(part.shape(), part.strides(), part.storage_offset()), view);
 }
 
-bool lies_like(const Tensor& t, const Tensor& like) {
-  return is_dense(t, is_dense(like) ? order_of(like) : row_major_order(like.dim()));
+// As in PyTorch, a gradient has its tensor's strides if that is dense, and is otherwise contiguous.
+bool has_gradient_layout(const Tensor& grad, const Tensor& like) {
+  return is_dense(grad, is_dense(like) ? order_of(like) : row_major_order(like.dim()));
+}
+
+// Whether nothing else can see this tensor or its memory.
+bool is_sole_owner(const Tensor& tensor) {
+  const TensorImpl& t = tensor.impl_();
+  return t.references == 1 && t.storage.use_count() == 1 && !t.storage->external && !t.tracking &&
+         !t.wrapped_number;
 }
 
 }  // namespace
@@ -39,14 +50,14 @@ Backward::Backward() {
   static std::atomic<uint64_t> count{0};
   sequence = count.fetch_add(1, std::memory_order_relaxed);
   if (dispatch_state().sources) places = *dispatch_state().sources;
-  if (ProfilerHooks* watching = profiler_hooks()) watching->made_step(static_cast<int64_t>(sequence));
+  if (ProfilerHooks* hooks = profiler_hooks()) hooks->made_step(static_cast<int64_t>(sequence));
   if (describe_caller && autograd::is_anomaly_enabled()) origin = describe_caller();
 }
 
 TensorList Leaf::apply(TensorList grads, const std::vector<bool>& /*needs*/,
                        const std::shared_ptr<Backward>& /*self*/) {
-  const bool is_new = add(std::move(grads[0]));
-  for (size_t i = 0; i < listeners.size(); ++i) {  // One may add another.
+  const bool is_new = accumulate(std::move(grads[0]));
+  for (size_t i = 0; i < listeners.size(); ++i) {  // A listener may add another.
     if (const std::shared_ptr<Listener> listener = listeners[i].lock()) (*listener)(is_new);
   }
   return {};
@@ -57,30 +68,40 @@ void Leaf::listen(const std::shared_ptr<Listener>& listener) {
   listeners.push_back(listener);
 }
 
-bool Leaf::add(Tensor added) {
+bool Leaf::accumulate(Tensor added) {
   const Tensor& like = outputs[0];
+  // With create_graph, the sum is itself recorded, so it cannot be made in place.
+  const bool is_recording = dispatch_state().grad_enabled;
   const std::lock_guard lock(mutex);
   if (grad.defined()) {
-    grad = dispatch_state().grad_enabled ? grad + added : grad.add_(added);
+    grad = is_recording ? grad + added : grad.add_(added);
     return false;
   }
-  const TensorImpl& t = added.impl_();
-  const bool is_free = t.references == 1 && t.storage.use_count() == 1 && !t.storage->external &&
-                       !t.tracking && !t.wrapped_number;
-  if (!dispatch_state().grad_enabled && is_free && lies_like(added, like))
+  if (!is_recording && is_sole_owner(added) && has_gradient_layout(added, like)) {
     grad = std::move(added);
-  else
-    grad = empty_strided(like.shape(), is_dense(like) ? like.strides() : dense_strides(like.shape()),
-                         like.dtype(), std::nullopt, added.device())
-               .copy_(added);
+  } else {
+    const Shape strides = is_dense(like) ? like.strides() : dense_strides(like.shape());
+    grad = empty_strided(like.shape(), strides, like.dtype(), std::nullopt, added.device()).copy_(added);
+  }
   return true;
 }
 
+// Deleting a node releases the nodes of its inputs, which calls this function again. Such a nested call only
+// adds its node to the outermost call's list.
 void dispose(Backward* node) noexcept {
-  static constinit thread_local Backward** waiting = nullptr;
-  if (waiting) return void(node->next_to_dispose = std::exchange(*waiting, node));
-  const Scoped active(waiting, &node);
-  while (node) delete std::exchange(node, node->next_to_dispose);
+  static constinit thread_local Backward** list = nullptr;
+  if (list) {
+    node->next_to_dispose = *list;
+    *list = node;
+    return;
+  }
+  Backward* head = node;
+  const Scoped outermost(list, &head);
+  while (head) {
+    const Backward* first = head;
+    head = first->next_to_dispose;
+    delete first;
+  }
 }
 
 Variable& variable_of(const Tensor& t) {
@@ -90,7 +111,10 @@ Variable& variable_of(const Tensor& t) {
 
 const std::shared_ptr<Leaf>& leaf_of(const Tensor& t) {
   std::shared_ptr<Leaf>& leaf = variable_of(t).leaf;
-  if (!leaf) (leaf = make_step<Leaf>())->outputs = {outline(t)};
+  if (!leaf) {
+    leaf = make_step<Leaf>();
+    leaf->outputs = {outline(t)};
+  }
   return leaf;
 }
 
@@ -98,8 +122,8 @@ Edge edge_of(const Tensor& t) {
   if (!is_tracked(t)) return {};
   Variable& variable = variable_of(t);
   if (const TensorImpl* base = t.impl_().base; base && is_tracked(*base)) {
-    if (const Edge& now = find_variable(*base)->edge; variable.base_edge != now)
-      set_history(t, retake(t, now));
+    const Edge& base_edge = find_variable(*base)->edge;
+    if (variable.base_edge != base_edge) set_history(t, derive_view_history(t, base_edge));
   }
   return variable.edge;
 }
@@ -114,6 +138,7 @@ Edge watched_edge(const Tensor& t) {
 
 void set_history(const Tensor& t, Edge edge) {
   Variable& variable = variable_of(t);
+  // retain_grad() follows the tensor to its new node.
   if (const Edge& old = variable.edge; variable.leaf && old.node && edge.node) {
     const auto is_own = [&](const auto& entry) { return entry.second.lock() == variable.leaf; };
     if (std::erase_if(old.node->retained, is_own) > 0) {
@@ -151,13 +176,15 @@ void check_writable(const Tensor& t) {
 
 void rebase(const Tensor& t, const Edge& edge) {
   if (!t.impl_().base) return set_history(t, edge);
+  // The new base is the old one with the view's new values scattered into it. Only the node is needed, since
+  // the write has already changed the data.
   const Tensor base = base_of(t);
   const Tensor whole = as_real(with_history(base, edge_of(base)));
   const Tensor part = as_real(with_history(t, edge));
-  const auto step = make_operator_step(
+  const auto node = make_operator_step(
       op_as_strided_scatter::op, Values{whole, part, part.shape(), part.strides(), part.storage_offset()});
-  step->outputs = {outline(whole)};
-  set_history(base, edge_as(with_history(whole, {step, 0}), base));
+  node->outputs = {outline(whole)};
+  set_history(base, edge_as(with_history(whole, {node, 0}), base));
 }
 
 void set_data(const Tensor& t, const Tensor& data) {
@@ -168,18 +195,18 @@ void set_data(const Tensor& t, const Tensor& data) {
         "a program's weight cannot be given other memory. Copy into it with .data.copy_()");
   check(!is_tracked(t) || !is_integral(data.dtype()), "a tensor that requires grad cannot hold {}",
         data.dtype());
-  const bool is_alike = t.shape() == data.shape() && t.dtype() == data.dtype();
-  check(is_alike || t.is_leaf(), "only a leaf can be given data of another shape or dtype");
-  edge_of(t);
+  const bool keeps_shape_and_type = t.shape() == data.shape() && t.dtype() == data.dtype();
+  check(keeps_shape_and_type || t.is_leaf(), "only a leaf can be given data of another shape or dtype");
+  edge_of(t);  // Brings a view's history up to date while it still has its base.
   unlink_view(t);
   become(t, data);
   if (!variable || !variable->leaf) return;
-  if (is_alike) {
+  if (keeps_shape_and_type) {
     variable->leaf->outputs = {outline(t)};
     if (Tensor& grad = variable->leaf->grad; grad.defined() && !is_meta(t)) grad = moved(grad, t.device());
     return;
   }
-  // Steps that were recorded earlier keep the old leaf, whose shape they expect.
+  // Nodes that were recorded earlier keep the old leaf, whose shape they expect.
   const std::shared_ptr<Leaf> old = std::exchange(variable_of(t).leaf, nullptr);
   leaf_of(t)->hooks = old->hooks;
   leaf_of(t)->listeners = old->listeners;

@@ -1,5 +1,11 @@
-// The tape: each tracked tensor points to the step that made it, and each step to those of its inputs.
+// The autograd graph, or tape. Each tensor that requires grad points to the backward node of the operator
+// that made it, and each node points to the nodes of that operator's inputs. A tensor's history is that edge.
 #pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
 
 #include "base/mutex.h"
 #include "core/dispatch/op.h"
@@ -9,8 +15,9 @@
 namespace taper::detail {
 
 class Backward;
+class Leaf;
 
-// One output of a step. With no step, it takes no gradient.
+// Names one output of the forward call that `node` differentiates. Without a node, no gradient is wanted.
 struct Edge {
   bool operator==(const Edge&) const = default;
 
@@ -18,14 +25,13 @@ struct Edge {
   size_t index = 0;
 };
 
+// A user's function that sees, and may replace, the gradient of output `index`.
 struct Hook {
-  size_t index;                                   // Of the output.
-  std::function<Tensor(const Tensor&)> function;  // Empty once it is removed.
+  size_t index;
+  std::function<Tensor(const Tensor&)> function;  // Empty once the hook is removed.
 };
 
-class Leaf;
-
-// A step of the backward pass.
+// A node of the backward pass, like PyTorch's grad_fn. "Inputs" and "outputs" are those of the forward call.
 class Backward {
  public:
   Backward();
@@ -33,33 +39,41 @@ class Backward {
   Backward& operator=(const Backward&) = delete;
   virtual ~Backward() = default;
 
-  // From a gradient for each output, of which some may be undefined, to one for each input that `needs` it.
+  // Takes a gradient for each output, of which some may be undefined. Returns one for each input, which may
+  // be left undefined where `needs` is false. `self` is this node.
   virtual TensorList apply(TensorList grads, const std::vector<bool>& needs,
                            const std::shared_ptr<Backward>& self) = 0;
-  // The same, for a step that is long enough to give some gradients early.
+  // Like apply(). A long-running node overrides this to hand some gradients to `early` as they are finished.
   virtual TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
                                  const std::shared_ptr<Backward>& self,
                                  const OutputReadyCallback* /*early*/) {
     return apply(std::move(grads), needs, self);
   }
-  // Frees what was saved.
+  // Frees the saved tensors.
   virtual void release() {}
   virtual std::string name() const = 0;
   virtual bool is_leaf() const { return false; }
-  // Where the whole gradient of an output can be seen, if not here: a step may stand for many.
+  // A node that stands for a whole graph may itself read one of its outputs, and then only part of that
+  // output's gradient arrives from outside. It returns an edge that gets all of the gradient.
   virtual Edge inner_edge(size_t /*index*/, const std::shared_ptr<Backward>& /*self*/) { return {}; }
 
   std::vector<Edge> inputs;
-  TensorList outputs;  // Without data. Undefined where there is no gradient.
-  uint64_t sequence;   // In the order in which steps were made.
+  // The outputs' shapes and types, without data. An entry is undefined if that output has no gradient.
+  TensorList outputs;
+  // Nodes are numbered as they are created, and the backward pass runs the newest first.
+  uint64_t sequence;
   std::vector<std::shared_ptr<Hook>> hooks;
-  std::vector<std::pair<size_t, std::weak_ptr<Leaf>>> retained;  // Outputs that keep their gradient.
-  std::string origin;  // Where in the user's code it was made, under anomaly detection.
-  SourceInfos places;  // Of the node that made it, if one did.
+  // For retain_grad(): an output's index, and where its gradient is kept.
+  std::vector<std::pair<size_t, std::weak_ptr<Leaf>>> retained;
+  // Under anomaly detection, the user's stack when the node was created.
+  std::string origin;
+  // The source of the graph node whose call created this node, if there was one.
+  SourceInfos places;
+  // Links the list that dispose() works through.
   Backward* next_to_dispose = nullptr;
 };
 
-// Where a gradient is added up.
+// The node that accumulates a tensor's `grad`.
 class Leaf : public Backward {
  public:
   TensorList apply(TensorList grads, const std::vector<bool>& needs,
@@ -67,65 +81,76 @@ class Leaf : public Backward {
   std::string name() const override { return "AccumulateGrad"; }
   bool is_leaf() const override { return true; }
 
-  // It is called after each addition, for as long as it lives, and told whether that made the gradient.
+  // A listener is called after each accumulation, for as long as its owner keeps it alive. `is_new` says that
+  // there was no gradient before. Data parallelism uses this to start its reductions.
   using Listener = std::function<void(bool is_new)>;
   void listen(const std::shared_ptr<Listener>& listener);
 
-  Mutex mutex;
+  Mutex mutex;  // Guards `grad`.
   Tensor grad;
   std::vector<std::weak_ptr<Listener>> listeners;
 
  private:
-  bool add(Tensor added);
+  // Returns whether there was no gradient before.
+  bool accumulate(Tensor added);
 };
 
-// Whether this thread is in a backward pass, and in one that adds to the gradient of every leaf.
 bool is_in_backward();
+// Whether this thread's backward pass accumulates into every leaf, as it does unless it was given `inputs`.
 bool reaches_all_leaves();
-// Has the thread's outermost backward pass call that at its end, or when an exception ends it.
+// Registers a callback for the end of this thread's outermost backward pass. It also runs if the pass throws.
 void after_backward(std::function<void(bool has_succeeded)> callback);
 
+// What autograd keeps for a tensor.
 struct Variable : Tracking {
   Edge edge;
-  Edge base_edge;              // Of a view: its base's, when `edge` was made.
-  std::shared_ptr<Leaf> leaf;  // A leaf's own step, or where another tensor keeps its gradient.
-  bool anchored = false;       // A program reads this memory, so the tensor cannot be given other memory.
+  // For a view: its base's edge at the time `edge` was set. If the two no longer match, the base has been
+  // written since, and the view's history must be derived again.
+  Edge base_edge;
+  // Holds the `grad` of a leaf, or of another tensor after retain_grad().
+  std::shared_ptr<Leaf> leaf;
+  // A program reads this tensor's memory, so set_data() must not replace that memory.
+  bool anchored = false;
 };
 
-// Deletes steps in a loop, however long the chain that the first one holds.
+// The deleter of all nodes. It frees a chain in a loop, since recursion would overflow the stack on a long
+// one.
 void dispose(Backward* node) noexcept;
 template <class T, class... Arguments>
 std::shared_ptr<T> make_step(Arguments&&... arguments) {
   return std::shared_ptr<T>(new T(std::forward<Arguments>(arguments)...), dispose);
 }
 
-// Made on first use.
+// These two create what they return on first use.
 Variable& variable_of(const Tensor& t);
-// The step of a leaf, or the place for another tensor's gradient.
 const std::shared_ptr<Leaf>& leaf_of(const Tensor& t);
+
+// The history of `t`, which is empty unless `t` requires grad.
 Edge edge_of(const Tensor& t);
-// The same for what watches or asks for the gradient of `t`.
+// Like edge_of(), for a caller that must see all of the gradient of `t`. See Backward::inner_edge().
 Edge watched_edge(const Tensor& t);
 void set_history(const Tensor& t, Edge edge);
-// The same elements, with that history.
+// Another handle to the elements of `t`, with the given history.
 Tensor with_history(const Tensor& t, Edge edge);
-// The shape, strides and type of `t`, without its memory.
+// The shape, strides, type and device of `t`, without its memory.
 Tensor outline(const Tensor& t);
-// A view and its base may differ in being complex, so both are seen as real.
+// Views a complex tensor as pairs of reals. A view and its base may differ in being complex, so offsets
+// between the two are counted in reals.
 Tensor as_real(const Tensor& t);
 
-// Refuses a write to a leaf that requires grad.
+// Raises an Error if `t` is a leaf that requires grad, or a view of one.
 void check_writable(const Tensor& t);
-// Gives a tensor that was written, and its base if it is a view, the history of the new values.
+// After an in-place write to `t`, makes `edge` its history. If `t` is a view, its base gets a new history
+// too.
 void rebase(const Tensor& t, const Edge& edge);
 
-// The step for a call of `op`, which has yet to get its outputs.
+// Creates the node for a call of `op`. The caller fills in its `outputs`.
 std::shared_ptr<Backward> make_operator_step(const Op& op, std::span<const Value> arguments);
 
-// Gives `t` other memory, as assigning to `data` does in Python.
+// Points `t` at the memory of `data`, as assigning to `t.data` does in Python.
 void set_data(const Tensor& t, const Tensor& data);
 
-// Says where the user's code is, for anomaly detection. A front end may set it, before any other thread runs.
+// Returns the user's stack, for anomaly detection. A front end may set it before it starts other threads.
 extern std::string (*describe_caller)();
 
 }  // namespace taper::detail

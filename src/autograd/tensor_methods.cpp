@@ -11,7 +11,9 @@ bool is_grad_enabled() { return dispatch_state().grad_enabled; }
 void set_grad_enabled(bool enabled) { dispatch_state().grad_enabled = enabled; }
 
 bool Tensor::requires_grad() const {
-  if (impl_().symbol != kNoSymbol) Eagerly();
+  if (impl_().symbol != kNoSymbol) {
+    const Eagerly flush;  // The result of a postponed call has no history until the call has run.
+  }
   return is_tracked(*this);
 }
 
@@ -44,7 +46,7 @@ void Tensor::set_grad(const Tensor& grad) const {
           grad.dtype(), grad.shape());
   }
   Leaf& leaf = *leaf_of(*this);
-  Tensor old;  // Freed without the lock.
+  Tensor old;  // Declared before the lock, so that it is freed after the lock is released.
   const std::lock_guard lock(leaf.mutex);
   old = std::exchange(leaf.grad, grad);
 }

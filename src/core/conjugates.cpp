@@ -1,10 +1,10 @@
 #include "core/conjugates.h"
 
-#include "core/backend.h"
-
 #include <complex>
 #include <mutex>
 #include <vector>
+
+#include "core/backend.h"
 
 namespace taper::detail {
 
@@ -12,8 +12,11 @@ struct Conjugates {
   struct Copy {
     std::weak_ptr<Storage> storage;
     DType dtype;
-    Shape shape, strides, source_strides;
-    int64_t offset, source_offset;
+    Shape shape;
+    Shape strides;
+    Shape source_strides;
+    int64_t offset;
+    int64_t source_offset;
   };
 
   std::mutex mutex;
@@ -48,7 +51,7 @@ void tie_conjugate(const Tensor& copy, const Tensor& source) {
   if (!is_complex(source.dtype()) || !is_in_memory(copy) || !is_in_memory(source)) return;
   Storage& storage = *storage_of(source);
   Conjugates* all = storage.conjugates.load(std::memory_order_acquire);
-  if (!all) {  // Threads may conjugate one weight at once.
+  if (!all) {  // Several threads may conjugate one weight at once, and only one list must win.
     auto made = std::make_unique<Conjugates>();
     if (storage.conjugates.compare_exchange_strong(all, made.get())) all = made.release();
   }
@@ -65,7 +68,10 @@ void Storage::refresh_conjugates() noexcept {
   for (const Conjugates::Copy& copy : all.copies) {
     const std::shared_ptr<Storage> storage = copy.storage.lock();
     if (!storage) continue;
-    (copy.dtype == DType::complex64 ? refresh<std::complex<float>> : refresh<Complex>)(copy, *storage, *this);
+    if (copy.dtype == DType::complex64)
+      refresh<std::complex<float>>(copy, *storage, *this);
+    else
+      refresh<Complex>(copy, *storage, *this);
     ++storage->writes;
     if (storage->conjugates) storage->refresh_conjugates();
   }

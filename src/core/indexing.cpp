@@ -1,3 +1,4 @@
+// Python-style indexing for C++, which Tensor::at() and Tensor::put_at() offer.
 #include <taper/indexing.h>
 #include <taper/ops.h>
 
@@ -6,28 +7,31 @@
 namespace taper {
 namespace {
 
+// How many of the tensor's dimensions an item indexes. A mask indexes as many as it has.
 int64_t dimensions_taken(const Index& item) {
   if (const auto* t = std::get_if<Tensor>(&item.value))
     return t->dtype() == DType::bool_ || t->dtype() == DType::uint8 ? t->dim() : 1;
   return std::holds_alternative<int64_t>(item.value) || std::holds_alternative<Slice>(item.value) ? 1 : 0;
 }
 
-// Applies integers and slices, and returns the indices that remain for aten::index.
-TensorList narrow_down(Tensor& view, std::vector<Index> key) {
-  int64_t spare = view.dim();
+// Applies the integers, slices and new axes of `key` to `view`. Returns the tensor indices that remain for
+// aten::index, with an undefined entry for each dimension that is kept whole.
+TensorList apply_basic_indices(Tensor& view, std::vector<Index> key) {
+  int64_t unindexed = view.dim();
   int ellipses = 0;
   for (Index& item : key) {
+    // A tensor without dimensions indexes like a number.
     if (const auto* t = std::get_if<Tensor>(&item.value); t && t->dim() == 0) {
       if (t->dtype() == DType::bool_)
         item = t->item<bool>();
       else if (t->dtype() == DType::int64 || t->dtype() == DType::int32)
         item = t->item<int64_t>();
     }
-    spare -= dimensions_taken(item);
+    unindexed -= dimensions_taken(item);
     ellipses += std::holds_alternative<EllipsisType>(item.value) ? 1 : 0;
   }
-  detail::check_index(spare >= 0 && ellipses <= 1, "too many indices or ellipses for a tensor of shape {}",
-                      view.shape());
+  detail::check_index(unindexed >= 0 && ellipses <= 1,
+                      "too many indices or ellipses for a tensor of shape {}", view.shape());
   TensorList indices;
   int64_t dim = 0;
   for (const Index& item : key) {
@@ -43,9 +47,9 @@ TensorList narrow_down(Tensor& view, std::vector<Index> key) {
       indices.emplace_back();
       ++dim;
     } else if (std::holds_alternative<EllipsisType>(value)) {
-      indices.resize(indices.size() + spare);
-      dim += spare;
-    } else {
+      indices.resize(indices.size() + unindexed);
+      dim += unindexed;
+    } else {  // None adds a dimension. A bool adds one too, and then selects from it as a mask.
       view = view.unsqueeze(dim++);
       indices.push_back(std::holds_alternative<bool>(value) ? full({1}, std::get<bool>(value)) : Tensor());
     }
@@ -58,16 +62,21 @@ TensorList narrow_down(Tensor& view, std::vector<Index> key) {
 
 Tensor Tensor::at(const std::vector<Index>& key) const {
   Tensor view = *this;
-  const TensorList indices = narrow_down(view, key);
-  return !indices.empty() ? view.index(indices) : detail::is_same(view, *this) ? alias() : view;
+  const TensorList indices = apply_basic_indices(view, key);
+  if (!indices.empty()) return view.index(indices);
+  return detail::is_same(view, *this) ? alias() : view;
 }
 
 void Tensor::put_at(const std::vector<Index>& key, const Tensor& value) const {
   Tensor view = *this;
-  const TensorList indices = narrow_down(view, key);
+  const TensorList indices = apply_basic_indices(view, key);
   Tensor source = value.to(dtype(), false, /*copy=*/detail::storage_of(value) == detail::storage_of(view));
+  // As in PyTorch, the value may have extra leading dimensions of size 1.
   while (source.dim() > (indices.empty() ? view.dim() : 0) && source.size(0) == 1) source = source[0];
-  indices.empty() ? view.copy_(source) : view.index_put_(indices, source);
+  if (indices.empty())
+    view.copy_(source);
+  else
+    view.index_put_(indices, source);
 }
 
 }  // namespace taper

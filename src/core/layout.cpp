@@ -15,13 +15,14 @@ Shape channels_last_order(int64_t rank) {
   return order;
 }
 
-// Dimensions of size 1 and broadcast ones say nothing about the order, and stay where they are.
+// Sorts the dimensions by falling stride. Those of size 1 and broadcast ones say nothing about the order, so
+// they keep their positions.
 Shape order_of(const Shape& shape, const Shape& strides) {
   Shape order = row_major_order(shape.size());
-  const auto counts = [&](int64_t d) { return shape[d] != 1 && strides[d] != 0; };
+  const auto has_order = [&](int64_t d) { return shape[d] != 1 && strides[d] != 0; };
   for (int64_t i = 0; i < order.size(); ++i) {
-    for (int64_t j = i + 1; counts(order[i]) && j < order.size(); ++j) {
-      if (counts(order[j]) && strides[order[j]] > strides[order[i]]) std::swap(order[i], order[j]);
+    for (int64_t j = i + 1; has_order(order[i]) && j < order.size(); ++j) {
+      if (has_order(order[j]) && strides[order[j]] > strides[order[i]]) std::swap(order[i], order[j]);
     }
   }
   return order;
@@ -37,22 +38,31 @@ Shape order_of(MemoryFormat format, int64_t rank) {
 
 Shape dense_strides(const Shape& shape, const Shape& order) {
   Shape strides = shape;
-  for (int64_t i = shape.size() - 1, stride = 1; i >= 0; stride *= std::max<int64_t>(shape[order[i--]], 1))
+  int64_t stride = 1;
+  for (int64_t i = shape.size() - 1; i >= 0; --i) {
     strides[order[i]] = stride;
+    stride *= std::max<int64_t>(shape[order[i]], 1);
+  }
   return strides;
 }
 
 Shape dense_strides(const Shape& shape) {
   Shape strides = shape;
-  for (int64_t d = shape.size() - 1, stride = 1; d >= 0; stride *= std::max<int64_t>(shape[d--], 1))
+  int64_t stride = 1;
+  for (int64_t d = shape.size() - 1; d >= 0; --d) {
     strides[d] = stride;
+    stride *= std::max<int64_t>(shape[d], 1);
+  }
   return strides;
 }
 
 bool is_dense(const Tensor& t, const Shape& order) {
   const Shape& shape = t.shape();
-  for (int64_t i = shape.size() - 1, expected = 1; i >= 0; expected *= shape[order[i--]]) {
-    if (shape[order[i]] != 1 && t.strides()[order[i]] != expected) return t.numel() == 0;
+  int64_t expected = 1;
+  for (int64_t i = shape.size() - 1; i >= 0; --i) {
+    const int64_t d = order[i];
+    if (shape[d] != 1 && t.strides()[d] != expected) return t.numel() == 0;
+    expected *= shape[d];
   }
   return true;
 }
@@ -72,7 +82,8 @@ int64_t extent(const Shape& shape, const Shape& strides) {
 Shape broadcast_shapes(const Shape& a, const Shape& b) {
   Shape result = a.size() >= b.size() ? a : b;
   const Shape& shorter = a.size() >= b.size() ? b : a;
-  for (int64_t i = 0, d = result.size() - shorter.size(); i < shorter.size(); ++i, ++d) {
+  for (int64_t i = 0; i < shorter.size(); ++i) {
+    const int64_t d = result.size() - shorter.size() + i;
     check(result[d] == shorter[i] || result[d] == 1 || shorter[i] == 1, "shapes {} and {} do not broadcast",
           a, b);
     if (result[d] == 1) result[d] = shorter[i];

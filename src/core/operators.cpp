@@ -1,4 +1,4 @@
-// The C++ operators on tensors.
+// C++'s arithmetic and comparison operators for tensors.
 #include <taper/ops.h>
 
 #include "core/tensor.h"

@@ -3,11 +3,22 @@
 namespace taper::detail {
 namespace {
 
-int category(DType t) { return t == DType::bool_ ? 0 : is_integral(t) ? 1 : is_floating_point(t) ? 2 : 3; }
+enum class Category : uint8_t { boolean, integer, floating, complex };
 
-using Rank = std::optional<DType>;
+Category category(DType t) {
+  if (t == DType::bool_) return Category::boolean;
+  if (is_integral(t)) return Category::integer;
+  return is_floating_point(t) ? Category::floating : Category::complex;
+}
 
-Rank combine(Rank higher, Rank lower) {
+// A wrapped float or complex number holds a double, but promotes as the default type.
+DType type_for_promotion(const Tensor& t) {
+  if (!is_wrapped(t) || is_integral(t.dtype())) return t.dtype();
+  return is_complex(t.dtype()) ? DType::complex64 : DType::float32;
+}
+
+// The operands of lower priority only change the result if they are in a higher category.
+std::optional<DType> combine(std::optional<DType> higher, std::optional<DType> lower) {
   if (!higher || !lower) return higher ? higher : lower;
   if (category(*lower) <= category(*higher)) return higher;
   return is_floating_point(*higher) ? complex_type(*higher) : *lower;
@@ -15,6 +26,7 @@ Rank combine(Rank higher, Rank lower) {
 
 }  // namespace
 
+// This relies on the order of the enumerators of DType.
 DType promote_types(DType a, DType b) {
   if (a == b) return a;
   if (a > b) std::swap(a, b);
@@ -25,18 +37,23 @@ DType promote_types(DType a, DType b) {
 }
 
 DType result_type(std::span<const Tensor* const> tensors) {
-  Rank sized;
-  Rank unsized;
-  Rank numbers;
+  std::optional<DType> with_dims;
+  std::optional<DType> without_dims;
+  std::optional<DType> numbers;
+  const auto add = [](std::optional<DType>& group, DType dtype) {
+    group = group ? promote_types(*group, dtype) : dtype;
+  };
   for (const Tensor* t : tensors) {
     if (!t) continue;
-    Rank& rank = t->dim() > 0 ? sized : is_wrapped(*t) ? numbers : unsized;
-    const DType dtype = !is_wrapped(*t) || is_integral(t->dtype()) ? t->dtype()
-                        : is_complex(t->dtype())                   ? DType::complex64
-                                                                   : DType::float32;
-    rank = rank ? promote_types(*rank, dtype) : dtype;
+    const DType dtype = type_for_promotion(*t);
+    if (t->dim() > 0)
+      add(with_dims, dtype);
+    else if (is_wrapped(*t))
+      add(numbers, dtype);
+    else
+      add(without_dims, dtype);
   }
-  return combine(sized, combine(unsized, numbers)).value_or(DType::float32);
+  return combine(with_dims, combine(without_dims, numbers)).value_or(DType::float32);
 }
 
 bool can_cast(DType from, DType to) { return category(from) <= category(to); }

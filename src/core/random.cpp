@@ -12,10 +12,12 @@
 namespace taper {
 namespace {
 
-// A state is this tag, which ends in the format's version, and then the engine's little-endian words.
+// A saved state is this tag, which ends in the format's version, followed by the engine's little-endian
+// words.
 constexpr std::string_view kStateTag = "taprng\x01\x01";
 constexpr int64_t kStateBytes = kStateTag.size() + sizeof(detail::RandomEngine);
 
+// The default generator, unless a Replay has replaced it on this thread.
 const Generator& thread_generator() {
   const detail::Replay* replay = detail::dispatch_state().replay;
   return replay ? replay->generator() : default_generator();
@@ -54,6 +56,7 @@ void Generator::set_state(const Tensor& state) const {
   const Tensor bytes = state.contiguous();
   detail::RandomEngine engine{};
   if (fits) std::memcpy(&engine, bytes.data<const uint8_t>() + kStateTag.size(), sizeof engine);
+  // An engine whose words are nearly all 0 would give only zeros, and rejection sampling would never end.
   const auto is_set = [](uint64_t word) { return word != 0; };
   detail::check(
       fits && std::ranges::equal(kStateTag, std::span(detail::pointer<char>(bytes), kStateTag.size())) &&
@@ -70,24 +73,30 @@ namespace detail {
 using Standard = std::mt19937_64;
 
 void RandomEngine::seed(uint64_t value) {
-  for (size_t i = 0; i < kWords; value = Standard::initialization_multiplier * (value ^ value >> 62) + ++i)
+  for (size_t i = 0; i < kWords; ++i) {
     words[i] = value;
+    value = Standard::initialization_multiplier * (value ^ (value >> 62)) + i + 1;
+  }
   next = 0;
 }
 
 void RandomEngine::fill(std::span<uint64_t> out) {
   constexpr uint64_t kLow = (uint64_t{1} << Standard::mask_bits) - 1;
   while (!out.empty()) {
-    // A stretch in which none of the three places wraps around.
+    // Each new word depends on the words at `next`, `after` and `far`. The loops cover a stretch in which
+    // none of the three wraps around, so that the compiler can vectorize them.
     const size_t after = (next + 1) % kWords;
     const size_t far = (next + Standard::shift_size) % kWords;
     const size_t count = std::min(out.size(), kWords - std::max<size_t>({next, after, far}));
-    for (size_t i = 0, at = next; i < count; ++i) {
+    const size_t at = next;
+    for (size_t i = 0; i < count; ++i) {
       const uint64_t joined = (words[at + i] & ~kLow) | (words[after + i] & kLow);
       out[i] = words[far + i] ^ joined >> 1 ^ (-(joined & 1) & Standard::xor_mask);
     }
-    for (size_t i = 0, at = next; i < count; ++i) {
-      uint64_t x = words[at + i] = out[i];
+    // Store the new words, and temper them for output.
+    for (size_t i = 0; i < count; ++i) {
+      uint64_t x = out[i];
+      words[at + i] = x;
       x ^= x >> Standard::tempering_u & Standard::tempering_d;
       x ^= x << Standard::tempering_s & Standard::tempering_b;
       x ^= x << Standard::tempering_t & Standard::tempering_c;
@@ -113,6 +122,7 @@ RandomEngine default_engine() {
 Draws::Draws(const std::optional<Generator>& generator)
     : state_((generator ? *generator : thread_generator()).state_()), lock_(state_.mutex) {}
 
+// The Box-Muller transform.
 double Draws::normal() {
   const double radius = std::sqrt(-2 * std::log(1 - uniform()));
   return radius * std::cos(2 * std::numbers::pi * uniform());
@@ -127,7 +137,8 @@ void Draws::fill_uniform(std::span<double> out, int bits) {
 }
 
 uint64_t Draws::below(uint64_t count) {
-  const uint64_t biased = -count % count;  // Rejecting these leaves a multiple of `count`.
+  const uint64_t biased =
+      -count % count;  // Rejecting this many of the 2^64 values leaves a multiple of `count`.
   uint64_t draw = state_.engine();
   while (draw < biased) draw = state_.engine();
   return draw % count;

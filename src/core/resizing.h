@@ -1,4 +1,4 @@
-// The `method` of taper::resize.
+// The values of the `method` argument of the operator taper::resize.
 #pragma once
 
 #include <cstdint>
@@ -8,14 +8,14 @@ namespace taper::detail {
 enum class ResizeMethod : uint8_t {
   nearest,
   nearest_exact,
-  nearest_by_size,  // It ignores the scale where the size stays or doubles.
+  nearest_by_size,  // Like `nearest`, but ignores the scale where the size stays the same or doubles.
   linear,
   cubic,
   linear_antialiased,
   cubic_antialiased
 };
 
-// Up to this sum of an output's height and width, `nearest` is `nearest_by_size`.
+// `nearest` acts as `nearest_by_size` if the output's height and width add up to at most this.
 inline constexpr int64_t kMostResizedBySize = 128;
 
 }  // namespace taper::detail

@@ -12,6 +12,9 @@ namespace {
 
 using enum Arithmetic;
 
+bool is_division(Arithmetic function) { return function >= truediv && function <= mod; }
+
+// Applies a comparison, max or min. It returns nothing for any other function.
 template <class T>
 std::optional<Scalar> compare(Arithmetic function, T a, T b) {
   switch (function) {
@@ -38,6 +41,7 @@ std::optional<Scalar> compare(Arithmetic function, T a, T b) {
 
 // Python rounds the exact decimal value, so round(2.675, 2) is 2.67.
 double round_to_decimals(double value, double decimals) {
+  // The range of a double is about 1e-324 to 1e308.
   if (!std::isfinite(value) || decimals > 323) return value;
   if (decimals < 0) {
     const double unit = std::pow(10.0, std::min(-decimals, 308.0));
@@ -60,7 +64,7 @@ double apply_transcendental(Arithmetic function, double a) {
 Scalar apply_real(Arithmetic function, double a, double b) {
   if (function >= sin) return apply_transcendental(function, a);
   if (const auto result = compare(function, a, b)) return *result;
-  check(b != 0 || function < truediv || function > mod, "division of {} by zero", a);
+  check(b != 0 || !is_division(function), "division of {} by zero", a);
   switch (function) {
     case neg:
       return -a;
@@ -108,11 +112,18 @@ Scalar apply_complex(Arithmetic function, Complex a, Complex b) {
   if (function == eq || function == ne) return (a == b) == (function == eq);
   check(function == neg || (function >= add && function <= truediv), "expected a real number, not {}",
         Scalar(a));
-  return function == neg   ? -a
-         : function == add ? a + b
-         : function == sub ? a - b
-         : function == mul ? a * b
-                           : a / b;
+  switch (function) {
+    case neg:
+      return -a;
+    case add:
+      return a + b;
+    case sub:
+      return a - b;
+    case mul:
+      return a * b;
+    default:
+      return a / b;
+  }
 }
 
 int64_t power(int64_t base, int64_t exponent) {
@@ -121,9 +132,9 @@ int64_t power(int64_t base, int64_t exponent) {
   return checked_mul(checked_mul(half, half), exponent % 2 == 0 ? 1 : base);
 }
 
-Scalar apply_whole(Arithmetic function, int64_t a, int64_t b) {
+Scalar apply_integer(Arithmetic function, int64_t a, int64_t b) {
   if (const auto result = compare(function, a, b)) return *result;
-  check(b != 0 || function < truediv || function > mod, "division of {} by zero", a);
+  check(b != 0 || !is_division(function), "division of {} by zero", a);
   check(b >= 0 || (function != lshift && function != rshift), "cannot shift by {} bits", b);
   switch (function) {
     case neg:
@@ -142,6 +153,7 @@ Scalar apply_whole(Arithmetic function, int64_t a, int64_t b) {
       return checked_add(a, checked_mul(b, -1));
     case mul:
       return checked_mul(a, b);
+    // Dividing the most negative integer by -1 would trap, so that divisor is handled apart.
     case floordiv:
       return b == -1 ? checked_mul(a, b) : floor_div(a, b);
     case ceildiv:
@@ -159,14 +171,15 @@ Scalar apply_whole(Arithmetic function, int64_t a, int64_t b) {
     case xor_:
       return a ^ b;
     default:
-      return function == pow && b >= 0 ? power(a, b)
-                                       : apply_real(function, static_cast<double>(a), static_cast<double>(b));
+      if (function == pow && b >= 0) return power(a, b);
+      return apply_real(function, static_cast<double>(a), static_cast<double>(b));
   }
 }
 
+// With a symbolic operand, this calls an operator, which the active capture records.
 Size on_sizes(Arithmetic function, Size a, Size b) {
   const bool constant = a.id_() == kNoSymbol && b.id_() == kNoSymbol;
-  return as_size(constant ? apply_whole(function, a.value(), b.value())
+  return as_size(constant ? apply_integer(function, a.value(), b.value())
                           : arithmetic(static_cast<int64_t>(function), a, b));
 }
 
@@ -245,9 +258,10 @@ Scalar apply(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar
   if (a.is_complex() || b.is_complex()) return apply_complex(function, a.to<Complex>(), b.to<Complex>());
   if (a.is_floating_point() || b.is_floating_point())
     return apply_real(function, a.to<double>(), b.to<double>());
-  const Scalar result = apply_whole(function, a.to<int64_t>(), b.to<int64_t>());
-  return a.is_bool() && b.is_bool() && function >= and_ && function <= min ? Scalar(result.to<bool>())
-                                                                           : result;
+  const Scalar result = apply_integer(function, a.to<int64_t>(), b.to<int64_t>());
+  // The bitwise functions, max and min of two bools give a bool.
+  const bool stays_bool = a.is_bool() && b.is_bool() && function >= and_ && function <= min;
+  return stays_bool ? Scalar(result.to<bool>()) : result;
 }
 
 Size size_of(const Tensor& t, int64_t dim) {

@@ -10,15 +10,17 @@
 namespace taper {
 namespace detail {
 
-// Thrown when a ref branches on a size that the graph's inputs decide. The capture keeps that node whole.
+// Thrown when code needs the value of a size that depends on a graph's inputs. If a ref throws it during a
+// capture, the operator stays in the graph and is not decomposed.
 struct Undecided : std::exception {
   const char* what() const noexcept override {
     return "a value that must be a constant depends on the inputs";
   }
 };
 
-// Saved programs hold these numbers, so add to them only at the end.
+// The functions of numbers that a graph can apply. Files store these values, so add new ones only at the end.
 enum class Arithmetic : uint8_t {
+  // One operand.
   neg,
   pos,
   abs,
@@ -28,7 +30,8 @@ enum class Arithmetic : uint8_t {
   floor,
   ceil,
   round,
-  sqrt,  // One operand.
+  sqrt,
+  // Two operands, except that if_else has three.
   add,
   sub,
   mul,
@@ -51,8 +54,9 @@ enum class Arithmetic : uint8_t {
   gt,
   ge,
   if_else,
-  round_decimal,  // Two operands.
-  sin,            // One operand.
+  round_decimal,
+  // One operand.
+  sin,
   cos,
   tan,
   asin,
@@ -68,16 +72,17 @@ enum class Arithmetic : uint8_t {
 };
 inline constexpr Arithmetic kLastArithmetic = Arithmetic::log2;
 
-// By the name that Python, PyTorch or SymPy gives it, without any module.
+// Looks a function up by its name in Python, PyTorch or SymPy, without the module's name.
 std::optional<Arithmetic> find_arithmetic(std::string_view name);
 int operand_count(Arithmetic function);
-// On constants. Overflow and division by zero are errors.
+// Applies a function to constants. Overflow and division by zero are errors.
 Scalar apply(Arithmetic function, const Scalar& a, const Scalar& b = 0, const Scalar& c = 0);
 
 inline Size as_size(const Scalar& number) {
   return Size::symbolic_(number.example_().to<int64_t>(), number.id_());
 }
 
+// These keep a size symbolic if it varies with a graph's inputs. Refs use them in place of Tensor::size().
 Size size_of(const Tensor& t, int64_t dim);
 SizeList sizes_of(const Tensor& t);
 Size numel_of(const Tensor& t);
@@ -85,14 +90,16 @@ Size product(const SizeList& sizes);
 Size max_size(Size a, Size b);
 Size min_size(Size a, Size b);
 
-// For kernels and shape functions, which never see a symbol.
+// The sizes as plain numbers, for kernels and shape functions. A symbolic size throws Undecided.
 Shape values(const SizeList& sizes);
-// For a ref's checks, which must not decide its result.
+// The sizes that the example inputs had. A ref may check its arguments by these, but its result must not
+// depend on them.
 Shape examples(const SizeList& sizes);
 
 }  // namespace detail
 
-// Division and remainder round down, as in Python. A comparison throws Undecided where it has to.
+// Division and remainder round down, as in Python. A comparison throws Undecided if its result depends on
+// a graph's inputs.
 Size operator+(Size a, Size b);
 Size operator-(Size a, Size b);
 Size operator*(Size a, Size b);

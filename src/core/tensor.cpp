@@ -11,7 +11,7 @@ namespace taper {
 namespace detail {
 namespace {
 
-// Also checks the product that leaves out zeros, which is what strides are made from.
+// Counts the elements. The check for overflow treats a size of 0 as 1, because dense strides do too.
 int64_t checked_numel(const Shape& shape, DType dtype) {
   if (shape.size() > get_limit(Limit::rank))
     fail_limit(Limit::rank, format("a tensor has at most {{}} dimensions, not {}", shape.size()).c_str());
@@ -19,8 +19,8 @@ int64_t checked_numel(const Shape& shape, DType dtype) {
   int64_t bytes = itemsize(dtype);
   for (const int64_t size : shape) {
     check(size >= 0, "shape {} has a negative size", shape);
-    check(!__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes),
-          "shape {} is too large for any memory", shape);
+    const bool overflows = __builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes);
+    check(!overflows, "shape {} is too large for any memory", shape);
     count *= size;
   }
   return count;
@@ -31,10 +31,17 @@ uint64_t current_replay_id() {
   return replay ? replay->id() : 0;
 }
 
+DType widest_type_for(const Scalar& number) {
+  if (number.is_bool()) return DType::bool_;
+  if (number.is_integer()) return DType::int64;
+  return number.is_complex() ? DType::complex128 : DType::float64;
+}
+
 bool fits_inline(int64_t bytes) { return bytes <= (kExactBlocks ? 0 : int64_t{sizeof Storage::small}); }
 
 }  // namespace
 
+// The temporary handle releases the reference to the base.
 TensorImpl::~TensorImpl() { Tensor::adopt_(base); }
 
 // Every eager operator on the CPU comes through here, so this constructor does not go through the back end.
@@ -148,11 +155,7 @@ std::shared_ptr<Storage> storage_over(Bytes bytes, DType dtype) {
 }
 
 Tensor wrap(const Scalar& number) {
-  const DType dtype = number.is_bool()      ? DType::bool_
-                      : number.is_integer() ? DType::int64
-                      : number.is_complex() ? DType::complex128
-                                            : DType::float64;
-  Tensor result = allocate({{}, dtype}, number.id_() != kNoSymbol);
+  Tensor result = allocate({{}, widest_type_for(number)}, number.id_() != kNoSymbol);
   result.impl_().wrapped_number = true;
   result.impl_().symbol = number.id_();
   if (is_meta(result)) return result;
@@ -213,8 +216,13 @@ void Write::end() noexcept {
 void become(const Tensor& t, const Tensor& other) {
   TensorImpl& to = t.impl_();
   const TensorImpl& from = other.impl_();
-  std::tie(to.dtype, to.symbol, to.offset, to.numel, to.shape, to.strides, to.storage) =
-      std::tie(from.dtype, from.symbol, from.offset, from.numel, from.shape, from.strides, from.storage);
+  to.dtype = from.dtype;
+  to.symbol = from.symbol;
+  to.offset = from.offset;
+  to.numel = from.numel;
+  to.shape = from.shape;
+  to.strides = from.strides;
+  to.storage = from.storage;
 }
 
 int64_t wrap_dim(int64_t dim, int64_t rank) {
@@ -245,7 +253,7 @@ int64_t Tensor::size(int64_t dim) const {
 }
 
 int64_t Tensor::stride(int64_t dim) const {
-  size(dim);
+  size(dim);  // Raises the error for a bad dimension.
   return strides()[detail::wrap_dim(dim, this->dim())];
 }
 
@@ -255,8 +263,10 @@ bool Tensor::is_contiguous(MemoryFormat memory_format) const {
            detail::is_dense(*this, detail::channels_last_order(dim()));
   }
   const detail::TensorImpl& t = impl_();
-  for (int64_t d = t.shape.size() - 1, expected = 1; d >= 0; expected *= t.shape[d--]) {
+  int64_t expected = 1;
+  for (int64_t d = t.shape.size() - 1; d >= 0; --d) {
     if (t.shape[d] != 1 && t.strides[d] != expected) return t.numel == 0;
+    expected *= t.shape[d];
   }
   return true;
 }
@@ -268,7 +278,7 @@ void* Tensor::checked_data(DType dtype, bool writable) const {
   void* const first = detail::pointer(*this);
   if (writable) {
     check(!storage_of(*this)->read_only, "the tensor is over read-only memory. Ask for a const pointer");
-    storage_of(*this)->lend();
+    storage_of(*this)->lend();  // The loan never ends, as there is no telling when the pointer is dropped.
   }
   return first;
 }

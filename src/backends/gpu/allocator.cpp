@@ -7,16 +7,28 @@
 namespace taper::detail::gpu {
 namespace {
 
-// Sizes that keep changing would fill the device with kept blocks. So when those pass what was ever in use by
-// this much, they are given back.
+// Sizes that keep changing would fill the device with cached blocks. So the cache is emptied when the
+// reserved memory would exceed twice the peak by this much.
 constexpr int64_t kSlack = int64_t{256} << 20;
 
-// Eight sizes for each power of two, so at most a ninth is wasted.
+// Rounds up to one of eight sizes for each power of two, so that at most a ninth of a large block is wasted.
 int64_t size_class(int64_t bytes) {
   return round_up(std::max<int64_t>(bytes, 1), std::max<int64_t>(std::bit_floor<uint64_t>(bytes) / 8, 512));
 }
 
 }  // namespace
+
+std::byte* Allocator::allocate_from_driver(int64_t size) {
+  const int64_t limit = std::min(driver_.properties().total_memory, 2 * all_time_peak_ + kSlack);
+  if (usage_.reserved + size > limit) release_cached();
+  std::byte* block = driver_.allocate(size);
+  if (!block) {
+    release_cached();
+    block = driver_.allocate(size);
+  }
+  if (block) usage_.reserved += size;
+  return block;
+}
 
 Bytes Allocator::allocate(int64_t bytes, Handle stream) {
   const int64_t total = driver_.properties().total_memory;
@@ -24,60 +36,56 @@ Bytes Allocator::allocate(int64_t bytes, Handle stream) {
   std::byte* block = nullptr;
   {
     const std::lock_guard lock(mutex_);
-    std::set<std::byte*>& kept = kept_[{stream, size}];
-    if (!kept.empty() && bytes <= size) {
-      block = kept.extract(kept.begin()).value();
-    } else if (bytes <= total - usage_.allocated) {
-      if (usage_.reserved + size > std::min(total, 2 * highest_ + kSlack)) release_kept();
-      block = driver_.allocate(size);
-      if (!block) {
-        release_kept();
-        block = driver_.allocate(size);
-      }
-      usage_.reserved += block ? size : 0;
-    }
+    std::set<std::byte*>& cached = cached_[{stream, size}];
+    if (!cached.empty() && bytes <= size)
+      block = cached.extract(cached.begin()).value();
+    else if (bytes <= total - usage_.allocated)
+      block = allocate_from_driver(size);
     if (!block) {
       raise(Error::Kind::memory,
             "{} is out of memory: {} bytes were asked for, and tensors hold {} of its {}",
             {device_, bytes, usage_.allocated, total});
     }
-    usage_.peak = std::max(usage_.peak, usage_.allocated += size);
-    highest_ = std::max(highest_, usage_.peak);
+    usage_.allocated += size;
+    usage_.peak = std::max(usage_.peak, usage_.allocated);
+    all_time_peak_ = std::max(all_time_peak_, usage_.peak);
   }
-  const auto give_back = [this, size, stream](std::byte* freed) { keep(freed, size, stream); };
+  const auto give_back = [this, size, stream](std::byte* freed) { cache(freed, size, stream); };
   return {block, bytes, std::shared_ptr<std::byte>(block, give_back)};
 }
 
-void Allocator::keep(std::byte* block, int64_t size, Handle stream) noexcept {
-  quietly([&] {  // After a failure the block may be in use, and is never reused.
+void Allocator::cache(std::byte* block, int64_t size, Handle stream) noexcept {
+  quietly([&] {  // If the driver fails here, the block may still be in use, so it is not cached.
     const std::lock_guard lock(mutex_);
     usage_.allocated -= size;
-    if (const auto others = shared_.extract(block)) {
+    if (const auto others = other_streams_.extract(block)) {
       for (Handle other : others.mapped()) {
         Handle event = driver_.record_event(other);
         driver_.wait_in_stream(stream, event);
         driver_.destroy_event(event);
       }
     }
-    kept_[{stream, size}].insert(block);
+    cached_[{stream, size}].insert(block);
   });
 }
 
 void Allocator::share(std::byte* block, Handle stream) {
   const std::lock_guard lock(mutex_);
-  shared_[block].insert(stream);
+  other_streams_[block].insert(stream);
 }
 
-void Allocator::release_kept() {
-  for (auto& [key, blocks] : kept_) {
-    for (; !blocks.empty(); usage_.reserved -= key.second)
+void Allocator::release_cached() {
+  for (auto& [key, blocks] : cached_) {
+    while (!blocks.empty()) {
       driver_.release(blocks.extract(blocks.begin()).value());
+      usage_.reserved -= key.second;
+    }
   }
 }
 
 void Allocator::empty_cache() {
   const std::lock_guard lock(mutex_);
-  release_kept();
+  release_cached();
 }
 
 Allocator::Usage Allocator::usage() {

@@ -1,4 +1,4 @@
-// Devices, memory, streams and events, as <taper/gpu.h> offers them.
+// The public functions of <taper/gpu.h> for devices, memory, streams and events.
 #include "backends/gpu/device.h"
 #include "backends/gpu/fallback.h"
 #include "backends/gpu/faults.h"
@@ -52,8 +52,11 @@ void Stream::synchronize() const {
 void Stream::wait_event(const Event& event) const {
   if (!event.marker_) return;
   Gpu& gpu = gpu_of(device());
-  &event.marker_->gpu == &gpu ? gpu.driver().wait_in_stream(queue_->stream, event.marker_->event)
-                              : event.synchronize();
+  // A stream can only wait for an event of its own device.
+  if (&event.marker_->gpu == &gpu)
+    gpu.driver().wait_in_stream(queue_->stream, event.marker_->event);
+  else
+    event.synchronize();
 }
 
 void Stream::wait_stream(const Stream& stream) const {
@@ -66,8 +69,9 @@ Stream default_stream(Device device) { return Stream(gpu_of(device).default_queu
 Stream current_stream(Device device) { return Stream(gpu_of(device).current_queue()); }
 
 void set_stream(const Stream& stream) {
-  const Eagerly eagerly;  // What has been put off belongs on the old one.
+  const Eagerly eagerly;  // Postponed calls belong on the old stream.
   Gpu& gpu = gpu_of(stream.device());
+  // Faults are read on the current stream, which must therefore come after the kernels that may write them.
   if (std::ranges::count(expected_faults(), stream.device()) > 0)
     stream.wait_stream(current_stream(stream.device()));
   gpu.current_queue() = stream.queue_;
@@ -82,7 +86,7 @@ void record_stream(const Tensor& tensor, const Stream& stream) {
 
 void Event::record(const Stream& stream) {
   const Eagerly eagerly;
-  gpu_of(stream.device());
+  gpu_of(stream.device());  // Raises an error in the child of a fork().
   marker_ = std::make_shared<Marker>(*stream.queue_);
 }
 

@@ -11,7 +11,8 @@
 namespace taper::detail::gpu {
 namespace {
 
-// It reads no element itself: it takes a view, reads a size, or calls other operators.
+// Whether the operator's own rules work on any device. They do if they read no element themselves, but take a
+// view, read a size, or call other operators.
 bool is_device_neutral(const Op& op) {
   if (op.is_derived() || op.custom || op.rules->view) return true;
   if (!op.rules->is_direct || &op == &op__local_scalar_dense::op) return false;
@@ -19,20 +20,22 @@ bool is_device_neutral(const Op& op) {
          (!op.parameters[0].written && (op.parameters[0].aliased || op.returns == Returns::nothing));
 }
 
-bool can_compute(std::span<const Value> arguments, Device device) {
+// No GPU kernel computes with complex numbers, and some devices lack float64.
+bool supports_types(std::span<const Value> arguments, Device device) {
   const bool has_float64 = gpu_of(device).driver().properties().has_float64;
-  bool can = true;
+  bool is_supported = true;
   const auto note = [&](DType dtype) {
-    can = can && !is_complex(dtype) && (has_float64 || dtype != DType::float64);
+    if (is_complex(dtype) || (dtype == DType::float64 && !has_float64)) is_supported = false;
   };
   for (const Value& argument : arguments) {
     if (argument.is<DType>()) note(argument.get<DType>());
-    if (argument.is<Scalar>()) can = can && !argument.get<Scalar>().is_complex();
+    if (argument.is<Scalar>() && argument.get<Scalar>().is_complex()) is_supported = false;
+    // A wrapped number holds a double, but is passed in the type of the computation.
     for_tensors(argument, [&](const Tensor& t) {
-      note(is_wrapped(t) && !is_complex(t.dtype()) ? DType::float32 : t.dtype());
+      if (!is_wrapped(t) || is_complex(t.dtype())) note(t.dtype());
     });
   }
-  return can;
+  return is_supported;
 }
 
 bool copies_onto_itself(const Tensor& to, const Tensor& from) { return view_key(to) == view_key(from); }
@@ -64,20 +67,28 @@ class GpuBackend final : public Backend {
   }
 
   void dispatch(const Op& op, std::span<const Value> arguments, Values& results,
-                FunctionRef<void(bool)> plain, bool use_ref) override {
-    const auto [device, reads_gpu] = place(op, arguments);
-    if (device.is_meta()) return plain(use_ref);
-    const DispatchGuard where(dispatch_state().on_device(device));
-    const bool is_transfer = reads_gpu && (&op == &op__to_copy::op || &op == &op_copy_::op);
-    if ((!device.is_gpu() && !is_transfer) || is_device_neutral(op)) return plain(use_ref);
+                FunctionRef<void(bool)> run_rules, bool use_ref) override {
+    const Placement placement = place(op, arguments);
+    const Device device = placement.device;
+    if (device.is_meta()) return run_rules(use_ref);
+    const DispatchGuard guard(dispatch_state().on_device(device));
+    // A copy from a GPU needs this back end even though its result is on the CPU.
+    const bool is_transfer = placement.reads_gpu && (&op == &op__to_copy::op || &op == &op_copy_::op);
+    if ((!device.is_gpu() && !is_transfer) || is_device_neutral(op)) return run_rules(use_ref);
     const size_t first = results.size();
-    with_faults_raised(
-        [&] { use_ref || !has_kernel_for(op, arguments) ? plain(true) : run(op, arguments, results); });
+    with_faults_raised([&] {
+      if (use_ref || !has_kernel_for(op, arguments))
+        run_rules(/*use_ref=*/true);
+      else
+        run_eagerly(op, arguments, results);
+    });
     if (!device.is_gpu() || op.parameters[0].aliased) return;
-    for (Value& result : std::span(results).subspan(first))  // A ref may have made one from numbers alone.
+    // A ref may have made a result on the CPU, from numbers alone.
+    for (Value& result : std::span(results).subspan(first)) {
       for_tensors(result, [&](Tensor& t) {
-        t = t.device() == Device() && !is_meta(t) ? t.to(dispatch_state().device) : t;
+        if (t.device() == Device() && !is_meta(t)) t = t.to(device);
       });
+    }
   }
 
   bool prefers_ref(const Op& op, std::span<const Value> arguments, Device device) override {
@@ -86,9 +97,9 @@ class GpuBackend final : public Backend {
 
   void run_kernel(const Context& /*context*/, const Op& op, std::span<const Value> arguments,
                   const TensorList& results) override {
-    const DispatchGuard where(dispatch_state().on_device(results[0].device()));
-    if (has_kernel(op, arguments, dispatch_state().device))
-      return with_faults_raised([&] { launch(op, arguments, results); });
+    const Device device = results[0].device();
+    const DispatchGuard guard(dispatch_state().on_device(device));
+    if (has_kernel(op, arguments, device)) return with_faults_raised([&] { launch(op, arguments, results); });
     const TensorList made = call_on_cpu(op, arguments);
     for (size_t i = 0; i < results.size(); ++i) copy_elements(results[i], made[i]);
   }
@@ -120,18 +131,22 @@ class GpuBackend final : public Backend {
   bool has_kernel(const Op& op, std::span<const Value> arguments, Device device) const {
     const Implementation* found = table_.find(op);
     if (!found && !op.rules->map) return false;
-    bool accepts = (found && found->only_moves) || can_compute(arguments, device);
-    if (accepts && (!found || found->accepts))
-      op.unbox(arguments.data(),
-               [&](const AnyArgs& a) { accepts = found ? found->accepts(a) : takes_map(op.rules->map(a)); });
+    // A kernel that only moves elements works for any type.
+    if (!(found && found->only_moves) && !supports_types(arguments, device)) return false;
+    if (found && !found->accepts) return true;
+    bool accepts = false;
+    op.unbox(arguments.data(),
+             [&](const AnyArgs& a) { accepts = found ? found->accepts(a) : takes_map(op.rules->map(a)); });
     return accepts;
   }
 
-  // A kernel may call operators, which nobody is to see.
   void launch(const Op& op, std::span<const Value> arguments, const TensorList& results) const {
     const DispatchGuard guard(dispatch_state().for_kernel());
     op.unbox(arguments.data(), [&](const AnyArgs& a) {
-      op.rules->map ? fill_map(op.rules->map(a), results[0]) : table_.find(op)->fill(a, results);
+      if (op.rules->map)
+        fill_map(op.rules->map(a), results[0]);
+      else
+        table_.find(op)->fill(a, results);
     });
   }
 
@@ -144,39 +159,53 @@ class GpuBackend final : public Backend {
     });
   }
 
-  // Of an operator whose own kernel takes these arguments.
-  void run(const Op& op, std::span<const Value> arguments, Values& results) const {
-    if (&op == &op__local_scalar_dense::op)
-      return void(results.emplace_back(first_element(arguments[0].get<Tensor>())));
-    if (&op == &op_nonzero::op) return void(results.emplace_back(places_of(arguments[0].get<Tensor>())));
-    if (&op == &op_copy_::op && copies_onto_itself(arguments[0].get<Tensor>(), arguments[1].get<Tensor>()))
-      return results.push_back(arguments[0]);
-    if (dispatch_state().device.is_gpu() && !has_kernel(op, arguments, dispatch_state().device)) {
+  // Allocates the results and launches the kernel, for a call that the CPU has a kernel for. If the GPU has
+  // none, the call runs on the CPU.
+  void run_eagerly(const Op& op, std::span<const Value> arguments, Values& results) const {
+    // The results of the first two depend on data, so the shape function cannot describe them.
+    if (&op == &op__local_scalar_dense::op) {
+      results.emplace_back(first_element(arguments[0].get<Tensor>()));
+      return;
+    }
+    if (&op == &op_nonzero::op) {
+      results.emplace_back(nonzero_indices(arguments[0].get<Tensor>()));
+      return;
+    }
+    if (&op == &op_copy_::op && copies_onto_itself(arguments[0].get<Tensor>(), arguments[1].get<Tensor>())) {
+      results.push_back(arguments[0]);
+      return;
+    }
+    const Device device = dispatch_state().device;
+    if (device.is_gpu() && !has_kernel(op, arguments, device)) {
       for (Tensor& t : call_on_cpu(op, arguments)) results.emplace_back(std::move(t));
       return;
     }
-    Values made;
-    call_meta(op, arguments, made);
-    TensorList out;
+    Values described;
+    call_meta(op, arguments, described);
     if (op.rules->is_direct) {
+      // The kernel writes to its arguments. If the operator returns one, call_meta() has counted that write.
       const std::vector<Write> writes =
           op.returns == Returns::nothing ? begin_writes(op, arguments) : std::vector<Write>();
       if (op.returns != Returns::nothing) results.push_back(arguments[0]);
-      return launch(op, arguments, out);
+      return launch(op, arguments, {});
     }
-    for (const Tensor& t : as_tensors(made))
-      out.push_back(detail::allocate({t.shape(), t.dtype(), t.strides()}, dispatch_state().device));
+    TensorList out;
+    for (const Tensor& t : as_tensors(described))
+      out.push_back(detail::allocate({t.shape(), t.dtype(), t.strides()}, device));
     if (std::ranges::any_of(out, [](const Tensor& t) { return t.numel() > 0; })) launch(op, arguments, out);
     results.insert(results.end(), out.begin(), out.end());
   }
 
   static Scalar first_element(const Tensor& t) {
     Geometry first(t);
-    if (t.numel() > 0) first.shape = first.strides = {};
-    return _local_scalar_dense(moved(make_view(first), {}));
+    if (t.numel() > 0) {
+      first.shape = {};
+      first.strides = {};
+    }
+    return _local_scalar_dense(moved(make_view(first), Device()));
   }
 
-  static Tensor places_of(const Tensor& t) {
+  static Tensor nonzero_indices(const Tensor& t) {
     const Tensor mask = t.to(DType::bool_);
     return nonzero_static(mask, sum(mask).item<int64_t>());
   }

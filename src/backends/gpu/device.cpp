@@ -11,20 +11,27 @@
 namespace taper::detail::gpu {
 namespace {
 
-constexpr size_t kMostTables = 256;
+constexpr size_t kMaxTables = 256;
+
+// The arrays of this length are indexed by Device::Type.
+constexpr size_t kDeviceTypes = 5;
 
 using Slots = std::array<std::atomic<Gpu*>, Device::kMost_>;
-constinit std::array<Slots, 5> open_gpus{};
-constinit std::array<int, 5> stand_ins{};
-constinit Mutex opening_mutex, settings_mutex;
+constinit std::array<Slots, kDeviceTypes> open_gpus{};
+// How many stand-ins each type has. They take the highest indices.
+constinit std::array<int, kDeviceTypes> stand_ins{};
+constinit Mutex opening_mutex;
+constinit Mutex settings_mutex;
 constinit std::atomic<bool> is_forked{false};
 
 std::atomic<Gpu*>& slot_of(Device device) {
   return open_gpus[static_cast<size_t>(device.type())][device.index()];
 }
 
+// A thread's current queue on each device that it has used.
 struct CurrentQueues {
-  // A driver's own threads may still be at work when the process ends and takes its library down.
+  // Waits for the queued work. Otherwise a driver's threads could still be running it when the process exits
+  // and unloads the driver.
   ~CurrentQueues() {
     if (is_forked) return;
     for (const auto& [gpu, queue] : all) quietly([&] { gpu->driver().synchronize(queue->stream); });
@@ -33,22 +40,26 @@ struct CurrentQueues {
   std::map<Gpu*, std::shared_ptr<Queue>> all;
 };
 
-constinit thread_local std::array<int, 5> current_indices{};
+constinit thread_local std::array<int, kDeviceTypes> current_indices{};
+
+std::optional<std::string> environment_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? std::optional(value) : std::nullopt;
+}
+
+// An empty result means that there is no cache.
+std::string default_cache_directory() {
+  const std::string caches = environment_variable("XDG_CACHE_HOME").value_or("");
+  if (!caches.empty()) return caches + "/taper/kernels";
+  const std::string home = environment_variable("HOME").value_or("");
+  return home.empty() ? "" : home + "/.cache/taper/kernels";
+}
 
 Settings settings_from_environment() {
-  const auto variable = [](const char* name) -> std::optional<std::string> {
-    const char* value = std::getenv(name);
-    return value ? std::optional(value) : std::nullopt;
-  };
-  const std::string caches = variable("XDG_CACHE_HOME").value_or("");
-  const std::string home = variable("HOME").value_or("");
   Settings read;
-  read.cache_directory = variable("TAPER_KERNEL_CACHE")
-                             .value_or(!caches.empty() ? caches + "/taper/kernels"
-                                       : !home.empty() ? home + "/.cache/taper/kernels"
-                                                       : "");
-  read.kernel_directory = variable("TAPER_KERNELS").value_or("");
-  read.debug = variable("TAPER_KERNEL_DEBUG").value_or("0") == "1";
+  read.cache_directory = environment_variable("TAPER_KERNEL_CACHE").value_or(default_cache_directory());
+  read.kernel_directory = environment_variable("TAPER_KERNELS").value_or("");
+  read.debug = environment_variable("TAPER_KERNEL_DEBUG").value_or("0") == "1";
   return read;
 }
 
@@ -101,7 +112,7 @@ Gpu::Gpu(Device device, std::unique_ptr<Driver> driver)
 
 std::shared_ptr<Queue> Gpu::new_queue() {
   const std::lock_guard lock(mutex_);
-  idle_.reserve(streams_.size() + 1);
+  idle_.reserve(streams_.size() + 1);  // So that the deleter below cannot fail.
   if (idle_.empty()) {
     streams_.push_back(driver_->create_stream());
     idle_.push_back(static_cast<int>(streams_.size()) - 1);
@@ -110,29 +121,39 @@ std::shared_ptr<Queue> Gpu::new_queue() {
   idle_.pop_back();
   return {new Queue{*this, streams_[id], id}, [this](const Queue* queue) {
             const Uninterrupted whole;
-            if (!is_forked) (std::lock_guard(mutex_), idle_.push_back(queue->id));
+            if (!is_forked) {
+              const std::lock_guard lock(mutex_);
+              idle_.push_back(queue->id);
+            }
             delete queue;
           }};
 }
 
 std::shared_ptr<Queue>& Gpu::current_queue() {
-  // What a thread made first ends last. So the driver makes its own state for the thread before this does.
-  [[maybe_unused]] thread_local const bool kDriverWasFirst = (Marker(*default_), true);
+  // A thread's objects are destroyed in reverse order, and ~CurrentQueues() calls the driver. Recording an
+  // event makes the driver create its own state for this thread first, so that this state is still there by
+  // then.
+  static constinit thread_local bool has_called_driver = false;
+  if (!has_called_driver) {
+    const Marker first_call(*default_);
+    has_called_driver = true;
+  }
   thread_local CurrentQueues queues;
   return queues.all.try_emplace(this, default_).first->second;
 }
 
-Handle Gpu::stream() {
-  return rehearsal() && rehearsal()->capturing ? rehearsal()->capturing : current_queue()->stream;
-}
+Handle Gpu::stream() { return is_capturing() ? rehearsal()->capturing : current_queue()->stream; }
 
 void Gpu::synchronize_all() {
-  for (Handle stream : (std::lock_guard(mutex_), std::vector(streams_))) driver_->synchronize(stream);
+  std::unique_lock lock(mutex_);
+  const std::vector<Handle> streams = streams_;
+  lock.unlock();
+  for (Handle stream : streams) driver_->synchronize(stream);
 }
 
 Bytes Gpu::allocate(int64_t bytes) {
   Bytes block = allocator_.allocate(bytes, current_queue()->stream);
-  if (rehearsal() && rehearsal()->capturing) rehearsal()->held.push_back(block.owner);
+  if (is_capturing()) rehearsal()->held.push_back(block.owner);
   return block;
 }
 
@@ -143,10 +164,10 @@ Tensor Gpu::table(const std::vector<int64_t>& words) {
   if (found == tables_.end()) {
     const Tensor made = detail::allocate({{std::ssize(words)}, DType::int64}, device_);
     driver_->upload(key.first, address(made), reinterpret_cast<const std::byte*>(words.data()), nbytes(made));
-    if (tables_.size() == kMostTables) tables_.clear();
+    if (tables_.size() == kMaxTables) tables_.clear();
     found = tables_.emplace(key, made).first;
   }
-  if (rehearsal() && rehearsal()->capturing) rehearsal()->held.push_back(found->second.impl_().storage);
+  if (is_capturing()) rehearsal()->held.push_back(found->second.impl_().storage);
   return found->second;
 }
 
@@ -163,7 +184,8 @@ Handle Gpu::function(const std::string& name, const std::string& source) {
   if (Handle found = known()) return found;
   Handle made = obtain_function(*driver_, device_.type(), name, source, *now);
   const std::lock_guard lock(mutex_);
-  return functions[source] = made;
+  functions[source] = made;
+  return made;
 }
 
 Platform& platform_of(Device::Type type) {
@@ -171,9 +193,8 @@ Platform& platform_of(Device::Type type) {
   check_not_forked();
   static const int kHandlerIsSet = pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
   check(kHandlerIsSet == 0, "out of memory");
-  return type == Device::Type::cuda  ? cuda_platform()
-         : type == Device::Type::hip ? hip_platform()
-                                     : opencl_platform();
+  if (type == Device::Type::cuda) return cuda_platform();
+  return type == Device::Type::hip ? hip_platform() : opencl_platform();
 }
 
 int open_device(Device::Type type, int index) {
@@ -207,7 +228,9 @@ Gpu& gpu_of(Device device) {
 Device add_stand_in(Device::Type type, std::unique_ptr<Driver> driver) {
   backend_of(Device::named_(type, 0));  // The core may not have opened this library yet.
   const std::lock_guard lock(opening_mutex);
-  const Device device = Device::named_(type, Device::kMost_ - ++stand_ins[static_cast<size_t>(type)]);
+  int& count = stand_ins[static_cast<size_t>(type)];
+  ++count;
+  const Device device = Device::named_(type, Device::kMost_ - count);
   check(!slot_of(device), "there are too many devices");
   slot_of(device) = new Gpu(device, std::move(driver));
   return device;
@@ -218,10 +241,11 @@ void transfer(std::byte* to, Device to_device, const std::byte* from, Device fro
   if (to_device == from_device) return gpu.driver().copy(gpu.stream(), to, from, bytes);
   note_host_work();
   if (!from_device.is_gpu()) return gpu.driver().upload(gpu.stream(), to, from, bytes);
-  const Buffer between(to_device.is_gpu() ? bytes : 0);
-  gpu.driver().download(gpu.stream(), to_device.is_gpu() ? between.data() : to, from, bytes);
-  raise_faults();
-  if (to_device.is_gpu()) transfer(to, to_device, between.data(), {}, bytes);
+  // A copy from one GPU to another goes through the host.
+  const Buffer staging(to_device.is_gpu() ? bytes : 0);
+  gpu.driver().download(gpu.stream(), to_device.is_gpu() ? staging.data() : to, from, bytes);
+  raise_faults();  // The host must not use the result of a kernel that failed.
+  if (to_device.is_gpu()) transfer(to, to_device, staging.data(), Device(), bytes);
 }
 
 }  // namespace taper::detail::gpu

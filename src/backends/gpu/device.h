@@ -1,4 +1,4 @@
-// The state of an open device, and what each thread keeps for it.
+// An open GPU, with its driver, allocator, streams and compiled kernels.
 #pragma once
 
 #include <unordered_map>
@@ -10,24 +10,30 @@ namespace taper::detail::gpu {
 
 using taper::gpu::Settings;
 
-// A snapshot. set_settings() makes a new one, so its address says whether they have changed.
+// The current settings. set_settings() replaces the object, so comparing addresses shows whether they
+// changed.
 std::shared_ptr<const Settings> settings();
 
+// What gpu::get_statistics() reports.
 struct Counters {
-  std::atomic<int64_t> kernels_compiled, kernels_read, launches, graphs_captured, graph_replays;
+  std::atomic<int64_t> kernels_compiled;
+  std::atomic<int64_t> kernels_read;
+  std::atomic<int64_t> launches;
+  std::atomic<int64_t> graphs_captured;
+  std::atomic<int64_t> graph_replays;
 };
 extern constinit Counters counters;
 
 class Gpu;
 
-// A stream. Its handle goes to a later one when it dies.
+// What a public Stream points to. The driver's stream is never destroyed: a later Queue reuses it.
 struct Queue {
   Gpu& gpu;
   Handle stream;
   int id;
 };
 
-// An event that has been recorded.
+// An event that was recorded at the end of a stream.
 struct Marker {
   explicit Marker(const Queue& queue);
   Marker(const Marker&) = delete;
@@ -38,19 +44,22 @@ struct Marker {
   Handle event;
 };
 
-// While a plan runs on a thread, what its calls do that a graph would have to know of.
+// Watches a run of a plan, to learn whether the run can be captured as a graph, or while it is being
+// captured.
 struct Rehearsal {
-  bool needs_host = false;  // Something crossed to or from the CPU, or was drawn there.
-  // Only while it is captured: the stream that records, and the memory that the graph must keep.
+  // The run did something that a graph cannot repeat, such as a copy to the host or a draw of random numbers.
+  bool needs_host = false;
+  // During a capture: the stream that records the graph, and the memory that the graph must keep alive.
   Handle capturing = nullptr;
   std::vector<std::shared_ptr<void>> held = {};
 };
 // Null unless this thread is running a plan that may be captured.
 Rehearsal*& rehearsal();
-// Call before work that a replay could not repeat.
+inline bool is_capturing() { return rehearsal() && rehearsal()->capturing; }
+// Call this before work that a replay could not repeat. During a capture it raises an Error, which ends that.
 void note_host_work();
 
-// It lives as long as the process, unless it only compiles.
+// A device, once opened, lives as long as the process.
 class Gpu {
  public:
   Gpu(Device device, std::unique_ptr<Driver> driver);
@@ -61,39 +70,42 @@ class Gpu {
 
   std::shared_ptr<Queue> new_queue();
   const std::shared_ptr<Queue>& default_queue() const { return default_; }
-  // This thread's.
+  // This thread's current queue on the device.
   std::shared_ptr<Queue>& current_queue();
-  // Where work goes now: that queue's stream, or the one that records a graph.
+  // The stream to launch work on: the current queue's, or the one that is recording a graph.
   Handle stream();
   void synchronize_all();
 
   Bytes allocate(int64_t bytes);
-  // Words on the device that are never written. The latest tables are kept, and are not copied again.
+  // Returns a read-only copy of `words` on the device. Recent tables are cached, so most need no upload.
   Tensor table(const std::vector<int64_t>& words);
-  // It is compiled, or read from the cache, on first use.
+  // Returns the kernel with that source. On first use it is compiled, or read from the cache on disk.
   Handle function(const std::string& name, const std::string& source);
 
  private:
   Device device_;
   std::unique_ptr<Driver> driver_;
   Allocator allocator_;
-  Mutex mutex_, compiling_;
-  std::vector<Handle> streams_;  // By id.
-  std::vector<int> idle_;
+  Mutex mutex_;                  // Guards the members below.
+  Mutex compiling_;              // Held during a compilation, so that two threads do not compile one kernel.
+  std::vector<Handle> streams_;  // By a Queue's id.
+  std::vector<int> idle_;        // The ids that no Queue has.
   std::shared_ptr<Queue> default_;
   std::map<std::pair<Handle, std::vector<int64_t>>, Tensor> tables_;
-  std::array<std::unordered_map<std::string, Handle>, 2> functions_;  // Without and with line tables.
+  // By source. The second map has the kernels that were compiled with line tables for a debugger.
+  std::array<std::unordered_map<std::string, Handle>, 2> functions_;
 };
 
 Platform& platform_of(Device::Type type);
-// With -1, this thread's current one.
+// Opens a device if need be, and returns its index. An index of -1 means this thread's current device.
 int open_device(Device::Type type, int index);
 void set_current_device(Device device);
 Gpu& gpu_of(Device device);
-// Gives a driver an index that no real device has.
+// Registers a driver that has no hardware, such as the one that collects kernels for `taper compile`. It gets
+// an index that no real device has.
 Device add_stand_in(Device::Type type, std::unique_ptr<Driver> driver);
 
-// Between any two devices, on their current streams.
+// Copies between two GPUs, or between a GPU and the host, on the current streams.
 void transfer(std::byte* to, Device to_device, const std::byte* from, Device from_device, int64_t bytes);
 
 }  // namespace taper::detail::gpu

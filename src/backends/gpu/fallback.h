@@ -1,4 +1,4 @@
-// Running on the CPU an operator that has no kernel on a device.
+// The fallback for an operator that has no kernel on a GPU: running it on the CPU.
 #pragma once
 
 #include <map>
@@ -7,14 +7,15 @@
 
 namespace taper::detail::gpu {
 
-// As Backend::run_on_host().
+// Implements Backend::run_on_host(). It warns the first time for each operator.
 TensorList run_on_cpu(const Op& op, std::span<const Value> arguments, Device device,
                       FunctionRef<TensorList(const Values&)> kernel);
 
+// How many times each operator has fallen back.
 std::map<std::string, int64_t> fallback_counts();
 
 void warn(const std::string& warning);
-// Gets the warnings. Without it, they go to standard error.
+// A front end may set this to receive the warnings, which otherwise go to standard error.
 extern constinit std::atomic<void (*)(const std::string&)> warning_handler;
 
 }  // namespace taper::detail::gpu

@@ -9,11 +9,16 @@ namespace {
 using Words = std::array<int64_t, 4>;
 
 constinit Mutex kinds_mutex;
-// A code counts from 1 in this list, which only grows.
+// A fault's code is its index in this list plus 1. The list only grows.
 auto& fault_kinds = *new std::vector<std::pair<Error::Kind, const char*>>;
 
 thread_local std::vector<std::pair<Device, Tensor>> fault_words;
 constinit thread_local bool is_in_a_call = false;
+
+std::pair<Error::Kind, const char*> fault_kind(int64_t code) {
+  const std::lock_guard lock(kinds_mutex);
+  return fault_kinds.at(code - 1);
+}
 
 void clear(const Tensor& words) {
   Gpu& gpu = gpu_of(words.device());
@@ -63,7 +68,7 @@ void raise_faults() {
                           address(on_device), sizeof words);
     if (words[0] == 0) continue;
     clear(on_device);
-    const auto [kind, pattern] = (std::lock_guard(kinds_mutex), fault_kinds.at(words[0] - 1));
+    const auto [kind, pattern] = fault_kind(words[0]);
     raise(kind, pattern, {words[1], words[2], words[3]});
   }
 }
@@ -74,7 +79,7 @@ void with_faults_raised(FunctionRef<void()> call) {
   try {
     call();
   } catch (const Error&) {
-    raise_faults();  // It came first, and may be the cause.
+    raise_faults();  // A fault happened before this error, and may be its cause.
     throw;
   }
   if (!expected_faults().empty() && !settings()->defer_errors) raise_faults();

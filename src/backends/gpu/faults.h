@@ -1,5 +1,6 @@
-// Errors that a kernel finds, such as an index out of range. The first is written to a few words that each
-// thread has on the device, and the kernel goes on without the bad access. The host reads them afterwards.
+// Faults: errors that a kernel finds, such as an index out of range. A trap would lose the device's whole
+// context, so the kernel skips the bad access, and writes the first fault to four words that each thread has
+// on the device. The host reads those words afterwards, and raises the Error.
 #pragma once
 
 #include "base/function_ref.h"
@@ -7,19 +8,21 @@
 
 namespace taper::detail::gpu {
 
-// What a kernel writes first. It never is 0. The pattern has up to three fields, for the words after it.
+// The code, never 0, that a kernel writes to the first word. `pattern` is the error's message, with up to
+// three fields for the other words.
 int64_t fault_code(Error::Kind kind, const char* pattern);
 
-// This thread's words. From now on they have to be read.
+// Returns this thread's words on the device, and notes that a kernel may write them.
 const Tensor& expect_fault(Device device);
-// Those that have to be.
+// The devices whose words this thread has yet to read.
 std::vector<Device>& expected_faults();
-// Their address, for which it makes them.
+// The address of this thread's words, which are created if need be.
 std::byte* fault_address(Device device);
 // Waits for the kernels that may have failed, and raises the first error.
 void raise_faults();
 
-// Runs a call, and unless it is inside another or errors are deferred, raises what its kernels found.
+// Runs `call`, and then raises any fault of its kernels. Inside another such call, or with the setting
+// `defer_errors`, the fault is left for later.
 void with_faults_raised(FunctionRef<void()> call);
 
 }  // namespace taper::detail::gpu

@@ -5,8 +5,9 @@
 namespace taper::detail::gpu {
 namespace {
 
-// Its other tensors are copied from anywhere, or lend only their shape, dtype or device.
-bool follows_its_first(const Op& op) {
+// Whether the operator runs where its first argument is. Its other tensors may be anywhere, because they are
+// copied, or only lend their shape, type or device.
+bool follows_first_argument(const Op& op) {
   const Parameter& first = op.parameters[0];
   return first.type == Type::tensor &&
          (&op == &op_copy_::op || &op == &op_copy::op || &op == &op_type_as::op ||
@@ -15,21 +16,22 @@ bool follows_its_first(const Op& op) {
 
 // As in PyTorch, single numbers, indices and lengths may stay on the CPU.
 bool may_stay_on_cpu(const Parameter& parameter, const Tensor& t) {
-  const auto says = [&](std::string_view word) {
+  const auto is_named = [&](std::string_view word) {
     return parameter.name.find(word) != std::string_view::npos;
   };
-  return !parameter.written && (t.dim() == 0 || says("indices") || says("lengths") || says("batch_sizes"));
+  return !parameter.written &&
+         (t.dim() == 0 || is_named("indices") || is_named("lengths") || is_named("batch_sizes"));
 }
 
 }  // namespace
 
 Placement place(const Op& op, std::span<const Value> arguments) {
-  std::optional<Device> named;
-  std::optional<Device> gpu;
-  std::optional<Device> stray;
+  std::optional<Device> named;  // By a `device` argument.
+  std::optional<Device> gpu;    // Of the first tensor that is on one.
+  std::optional<Device> stray;  // Of a tensor that cannot be used with that GPU.
   bool has_tensors = false;
   bool has_meta = false;
-  const bool by_first = !arguments.empty() && follows_its_first(op);
+  const bool by_first = !arguments.empty() && follows_first_argument(op);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].is<Device>()) named = arguments[i].get<Device>();
     for_tensors(arguments[i], [&](const Tensor& t) {
@@ -38,10 +40,9 @@ Placement place(const Op& op, std::span<const Value> arguments) {
       has_tensors = true;
       const Device device = t.device();
       if (device.is_gpu() && !gpu) gpu = device;
-      // What a ref or a program has on the CPU is copied.
-      if (device.is_gpu() ? device != gpu
-                          : !dispatch_state().device.is_gpu() && !may_stay_on_cpu(op.parameters[i], t))
-        stray = device;
+      // Inside a ref or a program that runs on a GPU, any tensor on the CPU is copied as needed.
+      const bool may_be_on_cpu = dispatch_state().device.is_gpu() || may_stay_on_cpu(op.parameters[i], t);
+      if (device.is_gpu() ? device != gpu : !may_be_on_cpu) stray = device;
     });
   }
   if (has_meta || (named && named->is_meta()) || (dispatch_state().shapes_only && !has_tensors))

@@ -1,4 +1,4 @@
-// Which device a call runs on.
+// Deciding which device a call runs on.
 #pragma once
 
 #include "core/dispatch/op.h"
@@ -6,13 +6,13 @@
 namespace taper::detail::gpu {
 
 struct Placement {
-  // Where its results go: the device that it names, or its tensors', or else the dispatch_state().device.
-  // Meta if it has no data to work on.
+  // Where the results go: the device that the call names, or else that of its tensors, or else
+  // dispatch_state().device. It is the meta device if the call has no data to work on.
   Device device;
-  bool reads_gpu = false;
+  bool reads_gpu = false;  // Some argument is on a GPU.
 };
 
-// It refuses tensors on devices that do not go together.
+// Raises an Error if the tensors are on devices that cannot be combined.
 Placement place(const Op& op, std::span<const Value> arguments);
 
 }  // namespace taper::detail::gpu

@@ -1,5 +1,5 @@
-// A graph holds addresses. The allocator gives a loop the same few in each round, so a plan keeps a graph for
-// each set of them that it has met often enough, and copies nothing in or out.
+// A captured graph has its addresses built in. The allocator gives each iteration of a loop the same few
+// addresses, so a plan keeps a graph for each set of addresses that it has seen before, and copies nothing.
 #include "backends/gpu/replay.h"
 
 #include <list>
@@ -11,8 +11,9 @@
 namespace taper::detail::gpu {
 namespace {
 
-constexpr size_t kMostRecordings = 8;
+constexpr size_t kMaxRecordings = 8;
 
+// The graph, once captured, for one stream and one set of addresses.
 struct Recording {
   Recording(Gpu& gpu, std::vector<std::byte*> addresses)
       : queue(gpu.current_queue()), addresses(std::move(addresses)) {}
@@ -20,7 +21,7 @@ struct Recording {
   Recording& operator=(const Recording&) = delete;
   ~Recording() {
     if (!graph) return;
-    quietly([&] {  // The device may have failed, or be a parent process's.
+    quietly([&] {  // The device may have failed, or may belong to the parent of a fork().
       Driver& driver = gpu_of(queue->gpu.device()).driver();
       driver.synchronize(queue->stream);
       driver.destroy_graph(graph);
@@ -30,23 +31,24 @@ struct Recording {
   std::shared_ptr<Queue> queue;
   std::vector<std::byte*> addresses;
   Handle graph = nullptr;
-  bool may_fail = false;
-  std::vector<std::shared_ptr<void>> held;
+  bool may_fail = false;                    // Some kernel in the graph can write a fault.
+  std::vector<std::shared_ptr<void>> held;  // The temporary memory that the graph uses.
 };
 
+// What this back end keeps with a plan.
 struct Recordings {
-  std::shared_ptr<const Settings> settings;  // They decide which kernels run.
+  std::shared_ptr<const Settings> settings;  // The graphs are dropped when these change.
   int64_t runs = 0;
-  bool needs_host = false;
-  std::list<Recording> all = {};  // The latest to be used is first.
+  bool needs_host = false;        // The plan can never be captured.
+  std::list<Recording> all = {};  // The most recently used is first.
 };
 
-// Nothing runs meanwhile, so after a failure the calls can still be made.
+// No kernel runs during a capture, so if the capture fails the calls can still be run.
 void capture(Gpu& gpu, Recording& recording, FunctionRef<void()> calls) {
   const std::shared_ptr<Queue> own = gpu.new_queue();  // Other threads may be using the current one.
-  Rehearsal taping{.capturing = own->stream};
-  const Scoped active(rehearsal(), &taping);
-  const Scoped none_yet(expected_faults(), {});
+  Rehearsal capturing{.capturing = own->stream};
+  const Scoped active(rehearsal(), &capturing);
+  const Scoped no_faults(expected_faults(), {});
   gpu.driver().begin_capture(own->stream);
   try {
     calls();
@@ -56,7 +58,7 @@ void capture(Gpu& gpu, Recording& recording, FunctionRef<void()> calls) {
   }
   recording.graph = gpu.driver().end_capture(own->stream);
   recording.may_fail = !expected_faults().empty();
-  recording.held = std::move(taping.held);
+  recording.held = std::move(capturing.held);
 }
 
 }  // namespace
@@ -64,7 +66,7 @@ void capture(Gpu& gpu, Recording& recording, FunctionRef<void()> calls) {
 void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std::byte*> addresses,
                    FunctionRef<void()> calls) {
   const std::shared_ptr<const Settings> now = settings();
-  // A profile is to show each kernel.
+  // A profile should show each kernel, and a plan inside another is part of the outer plan's graph.
   if (addresses.empty() || !now->graph_warmup || profiler_hooks() || rehearsal()) return calls();
   if (!recordings || static_cast<Recordings*>(recordings.get())->settings != now)
     recordings = std::make_shared<Recordings>(Recordings{now});
@@ -76,19 +78,21 @@ void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std:
     return recording.addresses == addresses && recording.queue == gpu.current_queue();
   });
   const bool is_known = found != kept.all.end();
-  is_known ? kept.all.splice(kept.all.begin(), kept.all, found)
-           : void(kept.all.emplace_front(gpu, std::move(addresses)));
-  if (kept.all.size() > kMostRecordings) kept.all.pop_back();
+  if (is_known)
+    kept.all.splice(kept.all.begin(), kept.all, found);
+  else
+    kept.all.emplace_front(gpu, std::move(addresses));
+  if (kept.all.size() > kMaxRecordings) kept.all.pop_back();
   Recording& recording = kept.all.front();
 
   if (!recording.graph && is_known && kept.runs >= *now->graph_warmup) {
     try {
       capture(gpu, recording, calls);
-    } catch (const Error& error) {  // If it is real, the calls raise it again.
+    } catch (const Error& error) {  // If the error is not due to the capture, the calls raise it again below.
       if (error.kind() == Error::Kind::cancelled) throw;
     }
     kept.needs_host = !recording.graph;
-    counters.graphs_captured += recording.graph ? 1 : 0;
+    if (recording.graph) ++counters.graphs_captured;
   }
   if (recording.graph) {
     if (recording.may_fail) expect_fault(gpu.device());
@@ -97,7 +101,10 @@ void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std:
     return;
   }
   Rehearsal watched;
-  (Scoped(rehearsal(), &watched), calls());
+  {
+    const Scoped active(rehearsal(), &watched);
+    calls();
+  }
   ++kept.runs;
   kept.needs_host = kept.needs_host || watched.needs_host;
 }

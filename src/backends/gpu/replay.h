@@ -1,11 +1,12 @@
-// Capturing a plan's launches as a graph, and launching that in their place.
+// Capturing a plan's kernel launches as a graph, such as a CUDA graph, and replaying that graph in later
+// runs.
 #pragma once
 
 #include "backends/gpu/device.h"
 
 namespace taper::detail::gpu {
 
-// As Backend::run_plan().
+// Runs `calls`, or replays the graph that was captured from them. The arguments are those of a PlanRun.
 void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std::byte*> addresses,
                    FunctionRef<void()> calls);
 

@@ -8,21 +8,24 @@
 namespace taper::detail::gpu {
 namespace {
 
-// Past this the oldest are waited for, so that a long profile holds few of the driver's events.
-constexpr size_t kMostPending = 4096;
+// When this many events are pending they are all reported, so that a long profile holds few of the driver's
+// events.
+constexpr size_t kMaxPending = 4096;
 
+// Work that has been queued, but whose times have not been read yet.
 struct Pending {
   std::string name;
   Mark launcher;
   int stream;
-  std::unique_ptr<Marker> start, end;
+  std::unique_ptr<Marker> start;
+  std::unique_ptr<Marker> end;
 };
 
 constinit Mutex pending_mutex;
 auto& pending_work = *new std::deque<Pending>;
 
-// A device has a clock of its own. An event on an idle stream is reached at once, which ties it to the
-// host's.
+// Relates a device's clock to the host's. An event on an idle stream is reached at once, so it marks a known
+// time on both.
 struct Anchor {
   explicit Anchor(Gpu& gpu) : queue(gpu.new_queue()) {
     gpu.driver().synchronize(queue->stream);
@@ -36,9 +39,14 @@ struct Anchor {
   int64_t time;
 };
 
+std::deque<Pending> take_pending() {
+  const std::lock_guard lock(pending_mutex);
+  return std::exchange(pending_work, {});
+}
+
 void report_pending() noexcept {
   quietly([] {
-    const std::deque<Pending> all = (std::lock_guard(pending_mutex), std::exchange(pending_work, {}));
+    const std::deque<Pending> all = take_pending();
     for (const Pending& work : all) work.end->gpu.driver().wait_on_host(work.end->event);
     std::map<Gpu*, Anchor> anchors;
     for (const auto& [name, launcher, stream, start, end] : all) {
@@ -54,8 +62,7 @@ void report_pending() noexcept {
 }  // namespace
 
 TimedWork::TimedWork(Gpu& gpu, std::string_view name) : name_(name) {
-  if (profiler_hooks() && !(rehearsal() && rehearsal()->capturing))
-    start_ = std::make_unique<Marker>(*gpu.current_queue());
+  if (profiler_hooks() && !is_capturing()) start_ = std::make_unique<Marker>(*gpu.current_queue());
 }
 
 TimedWork::~TimedWork() {
@@ -67,8 +74,8 @@ TimedWork::~TimedWork() {
     profiling::finish_device_events = report_pending;
     const std::lock_guard lock(pending_mutex);
     pending_work.push_back(std::move(work));
-    if (pending_work.size() < kMostPending) return;
-  } catch (const std::exception&) {  // The profile lacks this one.
+    if (pending_work.size() < kMaxPending) return;
+  } catch (const std::exception&) {  // The profile goes without this event.
     return;
   }
   report_pending();

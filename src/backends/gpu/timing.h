@@ -1,11 +1,11 @@
-// Work on a device as events of a profile.
+// Timing a device's work for the profiler.
 #pragma once
 
 #include "backends/gpu/device.h"
 
 namespace taper::detail::gpu {
 
-// While a profile is recorded, what is queued during its life becomes an event of that name.
+// While a profile is being recorded, the work that is queued during this object's lifetime becomes an event.
 class TimedWork {
  public:
   TimedWork(Gpu& gpu, std::string_view name);
@@ -13,7 +13,7 @@ class TimedWork {
   TimedWork& operator=(const TimedWork&) = delete;
   ~TimedWork();
 
-  // Nothing was queued after all.
+  // Cancels the event, if nothing was queued after all.
   void drop() { start_.reset(); }
 
  private:

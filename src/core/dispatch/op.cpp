@@ -1,34 +1,38 @@
-// Dispatch: from a typed or boxed call, through the modes, to an operator's rules.
+// Dispatch: the way from a call to an operator's rules.
+//
+// A typed call that nothing needs to intercept goes to evaluate(), which runs the CPU's rules at once. Any
+// other call is boxed, and call() takes it through the profiler, autocast, autograd, the modes and the
+// device's back end, in that order.
 #include "core/dispatch/op.h"
-
-#include "core/dispatch/autocast.h"
 
 #include <taper/ops.h>
 
 #include <algorithm>
-#include <map>
 
 #include "base/cancel.h"
-#include "base/mutex.h"
+#include "core/dispatch/autocast.h"
 #include "core/promotion.h"
 
 namespace taper::detail {
 namespace {
 
-// Carries the name of the outermost operator only: that is the one the user called.
+// An Error whose message starts with an operator's name. Each enclosing operator replaces that name with its
+// own, so the user reads the name of the operator that they called.
 struct OpError : Error {
   OpError(const Op& op, const Error& cause, const std::string& text)
-      : Error(format("{}: {}", op.name.substr(op.name.find("::") + 2), text), cause.kind()), bare(text) {}
-  std::string bare;
+      : Error(format("{}: {}", op.name.substr(op.name.find("::") + 2), text), cause.kind()),
+        without_name(text) {}
+  std::string without_name;
 };
 
+// Every operator runs inside this, so it is also where a cancelled thread stops.
 template <class Body>
 auto on_behalf_of(const Op& op, Body body) {
   stop_if_cancelled();
   try {
     return body();
   } catch (const OpError& error) {
-    throw OpError(op, error, error.bare);
+    throw OpError(op, error, error.without_name);
   } catch (const std::exception&) {
     const Error error = caught_error();
     throw OpError(op, error, error.what());
@@ -44,13 +48,6 @@ Tensor take_view(const Geometry& geometry, const Op& op) {
 template <class Result>
 constexpr bool kIsTuple = !std::is_same_v<typename Rules<Result>::Specs, Spec>;
 
-// The operators that users have registered, which every thread and every load must see.
-constinit Mutex added_mutex;
-std::map<std::string_view, const Op*>& added_by_name() {
-  static auto& ops = *new std::map<std::string_view, const Op*>;  // Other threads may run during exit.
-  return ops;
-}
-
 template <class Result>
 Result run_ref(const Op& op, const AnyArgs& args) {
   const auto ref = static_cast<const Rules<Result>&>(*op.rules).ref;
@@ -59,6 +56,28 @@ Result run_ref(const Op& op, const AnyArgs& args) {
   return ref(args);
 }
 
+// Allocates the results that the shape function describes, and has the CPU kernel fill them.
+template <class Result>
+Result allocate_and_fill(const Op& op, const Rules<Result>& rules, const AnyArgs& args) {
+  auto specs = rules.meta(args);
+  const bool is_factory = op.parameters[0].type > Type::tensors;
+  const bool meta = args.meta || (is_factory && dispatch_state().shapes_only);
+  Result out;
+  bool has_elements = false;
+  if constexpr (kIsTuple<Result>) {
+    for (size_t i = 0; i < out.size(); ++i) {
+      out[i] = allocate(std::move(specs[i]), meta);
+      has_elements = has_elements || out[i].numel() > 0;
+    }
+  } else {
+    out = allocate(std::move(specs), meta);
+    has_elements = out.numel() > 0;
+  }
+  if (has_elements && !meta && rules.cpu) rules.cpu(Context(), args, out);
+  return out;
+}
+
+// Runs the operator's kernel, of whichever kind it is, or else its ref.
 template <class Result>
 Result run_rules(const Op& op, const AnyArgs& args) {
   const auto& rules = static_cast<const Rules<Result>&>(*op.rules);
@@ -69,24 +88,12 @@ Result run_rules(const Op& op, const AnyArgs& args) {
     if (rules.view) return take_view(rules.view(args), op);
   }
   if constexpr (std::is_same_v<Result, Tensor> || kIsTuple<Result>) {
-    if (rules.meta) {
-      auto specs = rules.meta(args);
-      const bool meta = args.meta || (op.parameters[0].type > Type::tensors && dispatch_state().shapes_only);
-      Result out;
-      bool has_elements = false;
-      if constexpr (kIsTuple<Result>) {
-        for (size_t i = 0; i < out.size(); ++i)
-          has_elements |= (out[i] = allocate(std::move(specs[i]), meta)).numel() > 0;
-      } else {
-        has_elements = (out = allocate(std::move(specs), meta)).numel() > 0;
-      }
-      if (has_elements && !meta && rules.cpu) rules.cpu(Context(), args, out);
-      return out;
-    }
+    if (rules.meta) return allocate_and_fill(op, rules, args);
   }
   return rules.direct(args);
 }
 
+// Runs the rules, and boxes their results.
 template <class Result>
 void run_into(const Op& op, const AnyArgs& args, bool use_ref, Values& results) {
   const auto run = [&] { return use_ref ? run_ref<Result>(op, args) : run_rules<Result>(op, args); };
@@ -99,7 +106,8 @@ void run_into(const Op& op, const AnyArgs& args, bool use_ref, Values& results) 
   }
 }
 
-// In C++ the tensor is the first of the list.
+// For a schema that returns (Tensor, Tensor[]). Its rules return one list, which starts with the single
+// tensor.
 void run_into_pair(const Op& op, const AnyArgs& args, bool use_ref, Values& results) {
   run_into<TensorList>(op, args, use_ref, results);
   const TensorList all = results.back().get<TensorList>();
@@ -108,10 +116,12 @@ void run_into_pair(const Op& op, const AnyArgs& args, bool use_ref, Values& resu
 }
 
 struct Route {
-  bool use_ref = false, meta = false;
+  bool use_ref = false;  // Run the ref even if there is a kernel.
+  bool meta = false;     // Ignore the arguments' data, and give results without any.
 };
 
 void run_unboxed(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
+  // In the order of Returns.
   constexpr std::array kRun = {run_into<void>,
                                run_into<Tensor>,
                                run_into<std::array<Tensor, 2>>,
@@ -122,11 +132,12 @@ void run_unboxed(const Op& op, std::span<const Value> arguments, Route route, Va
                                run_into_pair,
                                run_into<Scalar>};
   op.unbox(arguments.data(), [&](const AnyArgs& args) {
-    const_cast<AnyArgs&>(args).meta |= route.meta;  // The unboxer's own local.
+    const_cast<AnyArgs&>(args).meta |= route.meta;  // `args` is a non-const local of the unboxer.
     kRun[static_cast<int>(op.returns)](op, args, route.use_ref, results);
   });
 }
 
+// For Tag::widen_half: computes in float32 if the result would be a 16-bit float.
 void run_widened(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
   SmallVector<const Tensor*> tensors;
   for (const Value& argument : arguments)
@@ -143,19 +154,20 @@ void run_widened(const Op& op, std::span<const Value> arguments, Route route, Va
   }
 }
 
+// The last stage of a boxed call, below all modes.
 void run(const Op& op, std::span<const Value> arguments, Route route, Values& results) {
   const DefaultFloats floats;
-  const auto plain = [&](bool use_ref) {
+  const auto run_own_rules = [&](bool use_ref) {
     route.use_ref = use_ref;
     if (op.is_derived()) return call_functional_form(op, arguments, results);
     check(!op.custom || !route.meta, "the result depends on data, and a meta tensor has none");
     if (op.custom) return op.custom(op, arguments, results);
-    op.has(Tag::widen_half) ? run_widened(op, arguments, route, results)
-                            : run_unboxed(op, arguments, route, results);
+    if (op.has(Tag::widen_half)) return run_widened(op, arguments, route, results);
+    run_unboxed(op, arguments, route, results);
   };
   on_behalf_of(op, [&] {
-    if (route.meta) return plain(route.use_ref);
-    backend_for_call(arguments).dispatch(op, arguments, results, plain, route.use_ref);
+    if (route.meta) return run_own_rules(route.use_ref);
+    backend_for_call(arguments).dispatch(op, arguments, results, run_own_rules, route.use_ref);
   });
 }
 
@@ -202,43 +214,24 @@ int Op::find(std::string_view parameter) const {
   return found == parameters.end() ? -1 : static_cast<int>(found - parameters.begin());
 }
 
-const Op* find_op(std::string_view name) {
-  const auto ops = all_ops();
-  const auto found = std::ranges::lower_bound(ops, name, {}, &Op::name);
-  if (found != ops.end() && (*found)->name == name) return *found;
-  const std::lock_guard lock(added_mutex);
-  return added_by_name().contains(name) ? added_by_name()[name] : nullptr;
-}
-
-void add_op(const Op& op) {
-  const std::lock_guard lock(added_mutex);
-  added_by_name().emplace(op.name, &op);
-}
-
-std::vector<const Op*> added_ops() {
-  const std::lock_guard lock(added_mutex);
-  std::vector<const Op*> ops;
-  for (const auto& [name, op] : added_by_name()) ops.push_back(op);
-  return ops;
-}
-
 bool is_meta(const TensorList& tensors) {
   return std::ranges::any_of(tensors, [](const Tensor& t) { return is_meta(t); });
 }
 
 void call(const Op& op, std::span<const Value> arguments, Values& results) {
   const auto dispatch = [&] {
-    if (dispatch_state().autocast_type) return call_under_autocast(op, arguments, results);
-    Mode* mode = dispatch_state().mode;
-    if (dispatch_state().grad_enabled && (!mode || mode->order_ <= Mode::ModeOrder::below_autograd) &&
-        is_tracked(arguments))
+    const DispatchState& state = dispatch_state();
+    if (state.autocast_type) return call_under_autocast(op, arguments, results);
+    Mode* mode = state.mode;
+    const bool is_deferred = mode && mode->order_ == Mode::ModeOrder::deferring;
+    if (state.grad_enabled && !is_deferred && is_tracked(arguments))
       return call_tracked(op, arguments, results);
     if (!mode) return run(op, arguments, {}, results);
     const DispatchGuard guard(dispatch_state().with_mode(mode->outer_));
     mode->handle(op, arguments, results);
   };
-  if (ProfilerHooks* watching = profiler_hooks()) [[unlikely]]
-    return watching->call(op, arguments, results, dispatch);
+  if (ProfilerHooks* hooks = profiler_hooks()) [[unlikely]]
+    return hooks->call(op, arguments, results, dispatch);
   dispatch();
 }
 
@@ -268,14 +261,14 @@ void call_kernel(const Context& context, const Op& op, std::span<const Value> ar
 void call_as(const Op& op, FunctionRef<void()> body) { on_behalf_of(op, body); }
 
 template <class Result>
-[[gnu::cold, gnu::noinline]] static Result evaluate_watched(ProfilerHooks& watching, const Op& op,
-                                                            const AnyArgs& args) {
+[[gnu::cold, gnu::noinline]] static Result evaluate_profiled(ProfilerHooks& hooks, const Op& op,
+                                                             const AnyArgs& args) {
   const auto run = [&] { return on_behalf_of(op, [&] { return run_rules<Result>(op, args); }); };
   if constexpr (std::is_void_v<Result>) {
-    watching.call(op, run);
+    hooks.call(op, run);
   } else {
     std::optional<Result> result;
-    watching.call(op, [&] { result = run(); });
+    hooks.call(op, [&] { result = run(); });
     return std::move(*result);
   }
 }
@@ -283,8 +276,8 @@ template <class Result>
 template <class Result>
 Result evaluate(const Op& op, const AnyArgs& args) {
   const DefaultFloats floats;
-  if (ProfilerHooks* watching = profiler_hooks(); watching && !args.meta) [[unlikely]]
-    return evaluate_watched<Result>(*watching, op, args);
+  if (ProfilerHooks* hooks = profiler_hooks(); hooks && !args.meta) [[unlikely]]
+    return evaluate_profiled<Result>(*hooks, op, args);
   return on_behalf_of(op, [&] { return run_rules<Result>(op, args); });
 }
 

@@ -1,4 +1,4 @@
-// For work that can give some of its results before it has finished the others.
+// Lets long-running work hand over some of its results before it has finished the others.
 #pragma once
 
 #include <taper/tensor.h>
@@ -7,9 +7,10 @@
 
 namespace taper::detail {
 
-// A result that has been handed over is None among the rest. Any of them may still come with the rest.
+// The work may call `take` for a wanted result, and then returns None in that result's position. It may also
+// ignore the callback, and return the result with the others.
 struct OutputReadyCallback {
-  const std::vector<bool>& is_wanted;  // By result.
+  const std::vector<bool>& is_wanted;  // By the result's index.
   FunctionRef<void(size_t, Tensor)> take;
 };
 

@@ -1,4 +1,4 @@
-// Running a computation again as it first ran, and leaving no trace of that.
+// Repeating a computation for the backward pass, with the same random numbers and without side effects.
 #pragma once
 
 #include <optional>
@@ -9,15 +9,17 @@
 
 namespace taper::detail {
 
-// While it lives, this thread draws from a copy of `draws` in place of the default generator. At its end, all
-// that was written to older tensors, such as running statistics, is undone.
+// While a Replay lives, this thread draws from a copy of `draws` in place of the default generator. Its
+// destructor undoes all writes to storages that existed before it, such as updates of running statistics.
 class Replay {
  public:
   explicit Replay(const std::optional<RandomEngine>& draws);
   ~Replay();
 
+  // Keeps a copy of the storage, if it is older than this replay and has not been copied yet.
   void before_write(const std::shared_ptr<Storage>& storage);
   const Generator& generator() const { return generator_; }
+  // Later replays have larger ids.
   uint64_t id() const { return id_; }
 
  private:

@@ -31,21 +31,25 @@ void link_view(const Tensor& view, const Tensor& source) {
   view.impl_().base = base;
 }
 
+// The temporary handle releases the reference to the base.
 void unlink_view(const Tensor& view) { Tensor::adopt_(std::exchange(view.impl_().base, nullptr)); }
 
 Tensor sum_to(const Tensor& grad, const Tensor& like) {
   const int64_t added = grad.dim() - like.dim();
-  broadcast_strides(like, grad.shape());
+  broadcast_strides(like, grad.shape());  // Raises the error if the shapes do not fit.
   const auto varies = [](const Tensor& t, int64_t d) { return (t.impl_().dynamic_dims >> d & 1) != 0; };
-  Shape dims = row_major_order(added);
+  Shape dims = row_major_order(added);  // The leading dimensions that `like` lacks.
   for (int64_t d = 0; d < like.dim(); ++d) {
     const bool is_one = grad.shape()[added + d] == 1;
     if (like.shape()[d] != 1 || (is_one && !varies(grad, added + d))) continue;
-    if (is_one && varies(like, d)) return sum_to_size(grad, sizes_of(like));  // Only a run can tell.
+    // Both sizes are 1 in the example but may vary, so only a run can tell whether there is a broadcast.
+    if (is_one && varies(like, d)) return sum_to_size(grad, sizes_of(like));
     dims.push_back(added + d);
   }
-  if (dims.size() == added) return added == 0 ? grad : sum(grad, dims);
-  return added == 0 ? sum(grad, dims, true) : sum(grad, dims, true).squeeze(row_major_order(added));
+  if (dims.empty()) return grad;
+  if (dims.size() == added) return sum(grad, dims);
+  const Tensor summed = sum(grad, dims, /*keepdim=*/true);
+  return added == 0 ? summed : summed.squeeze(row_major_order(added));
 }
 
 }  // namespace taper::detail

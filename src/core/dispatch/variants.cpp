@@ -1,4 +1,5 @@
-// In-place and `out` forms, which run the plain operator and write its results.
+// In-place and `out` variants. Each runs its functional operator, and copies the results to the target
+// tensors.
 #include <taper/ops.h>
 
 #include "core/dispatch/op.h"
@@ -17,46 +18,57 @@ TensorList targets_of(const Op& op, std::span<const Value> arguments) {
 
 bool has_data(const Tensor& t) { return !is_meta(t) && !storage_of(t)->planned && t.numel() > 0; }
 
-bool shows_the_same(const Tensor& a, const Tensor& b) {
+bool is_same_view(const Tensor& a, const Tensor& b) {
   return address(a) == address(b) && a.shape() == b.shape() && a.strides() == b.strides() &&
          a.dtype() == b.dtype();
 }
 
-// As in PyTorch, overlap is looked for only between tensors without gaps.
+// An input may be exactly the target, but may not overlap it in part. As in PyTorch, overlap is only detected
+// between dense tensors.
 void check_overlap(const Op& op, std::span<const Value> inputs, const Tensor& target) {
   for (const Value& input : inputs) {
     for_tensors(input, [&](const Tensor& t) {
       const bool overlaps = is_same(t, target) || (has_data(t) && has_data(target) &&
                                                    may_overlap(t, target) && is_dense(t) && is_dense(target));
-      check(!overlaps || (!op.functional->has(Tag::disjoint) && shows_the_same(t, target)),
+      check(!overlaps || (!op.functional->has(Tag::disjoint) && is_same_view(t, target)),
             "an input shares memory with the tensor to write. Clone one of them first");
     });
   }
 }
 
-// The `out` form of a factory leaves out the options, which the tensor to write decides.
-Values with_options(const Op& op, std::span<const Value> arguments, const Tensor& target) {
-  Values all;
-  for (const Parameter& p : op.functional->parameters) {
-    const int i = op.find(p.name);
-    const bool is_open = p.type == Type::dtype && i >= 0 && arguments[i].is_none() &&
-                         op.functional->has(Tag::target_sets_dtype);
-    all.push_back(i >= 0 && !is_open                                             ? arguments[i]
-                  : p.type == Type::dtype                                        ? Value(target.dtype())
-                  : p.type == Type::device && target.impl_().symbol == kNoSymbol ? Value(target.device())
-                                                                                 : Value());
+// The argument that a variant passes for a parameter of its functional operator. The `out` variant of a
+// factory has no `dtype` or `device`, because the target decides those.
+Value functional_argument(const Op& op, const Parameter& p, std::span<const Value> arguments,
+                          const Tensor& target) {
+  if (const int i = op.find(p.name); i >= 0) {
+    const bool defaults_to_target =
+        p.type == Type::dtype && arguments[i].is_none() && op.functional->has(Tag::target_sets_dtype);
+    if (!defaults_to_target) return arguments[i];
   }
-  return all;
+  if (p.type == Type::dtype) return target.dtype();
+  if (p.type == Type::device && target.impl_().symbol == kNoSymbol) return target.device();
+  return {};
 }
 
-// A pointwise operator whose result has the target's shape and type writes it there directly.
+void check_fits_target(const Op& op, const Tensor& result, const Tensor& target) {
+  const DType from = result.dtype();
+  const DType to = target.dtype();
+  const bool is_exact = from == to || (from == DType::bool_ && to == DType::uint8);
+  check(op.functional->has(Tag::writes_exact) ? is_exact : can_cast(from, to),
+        "the result is {}, which cannot be written to a tensor of {}", from, to);
+  check(op.is_out_form() || target.shape() == result.shape(),
+        "the result has shape {}, but the tensor to write has {}", result.shape(), target.shape());
+}
+
+// The fast path: a pointwise operator writes straight to a target that has the result's shape and type. It
+// returns false, having done nothing, if that is not safe.
 bool fill_directly(const Op& op, std::span<const Value> inputs, const Tensor& target) {
   const AnyRules& rules = *op.functional->rules;
   bool filled = false;
   op.functional->unbox(inputs.data(), [&](const AnyArgs& args) {
     if (args.meta || !has_data(target) || (rules.accepts && !rules.accepts(args))) return;
     const Map map = rules.map(args);
-    const Tensor result = rules.run_map(map, true);
+    const Tensor result = rules.run_map(map, /*meta=*/true);
     const auto is_safe = [&](const Tensor* t) {
       return !t || is_same(*t, target) ||
              (!may_overlap(*t, target) && (target.device() == t->device() || is_wrapped(*t)));
@@ -90,33 +102,33 @@ void call_functional_form(const Op& op, std::span<const Value> arguments, Values
   if (is_out || op.functional->has(Tag::disjoint)) {
     for (const Tensor& target : targets) check_overlap(op, inputs.subspan(is_out ? 0 : 1), target);
   }
-  if (op.functional->rules->map && !dispatch_state().mode &&
-      !(dispatch_state().grad_enabled && is_tracked(arguments)) && fill_directly(op, inputs, targets[0])) {
-    results.emplace_back(targets[0]);
-    return void();
+  // A mode or autograd must see the functional call and the copy.
+  const DispatchState& state = dispatch_state();
+  if (op.functional->rules->map && !state.mode && !(state.grad_enabled && is_tracked(arguments))) {
+    if (fill_directly(op, inputs, targets[0])) {
+      results.emplace_back(targets[0]);
+      return;
+    }
   }
 
   Values completed;
-  if (inputs.size() < op.functional->parameters.size() || op.functional->has(Tag::target_sets_dtype))
-    inputs = completed = with_options(op, arguments, targets[0]);
+  if (inputs.size() < op.functional->parameters.size() || op.functional->has(Tag::target_sets_dtype)) {
+    for (const Parameter& p : op.functional->parameters)
+      completed.push_back(functional_argument(op, p, arguments, targets[0]));
+    inputs = completed;
+  }
   Values computed;
   call(*op.functional, inputs, computed);
   TensorList made;
   for (const Value& value : computed) for_tensors(value, [&](const Tensor& t) { made.push_back(t); });
   check(made.size() == targets.size(), "there are {} results, but {} tensors to write", made.size(),
         targets.size());
-  for (size_t i = 0; i < made.size(); ++i) {
-    const DType from = made[i].dtype();
-    const DType to = targets[i].dtype();
-    check(op.functional->has(Tag::writes_exact) ? from == to || (from == DType::bool_ && to == DType::uint8)
-                                                : can_cast(from, to),
-          "the result is {}, which cannot be written to a tensor of {}", from, to);
-    check(is_out || targets[i].shape() == made[i].shape(),
-          "the result has shape {}, but the tensor to write has {}", made[i].shape(), targets[i].shape());
-  }
+  // Check all the targets before writing any.
+  for (size_t i = 0; i < made.size(); ++i) check_fits_target(op, made[i], targets[i]);
   for (size_t i = 0; i < made.size(); ++i) {
     if (targets[i].shape() != made[i].shape()) {
-      if (op.functional->has(Tag::disjoint)) check_can_write(targets[i]);  // It refuses an expanded tensor.
+      if (op.functional->has(Tag::disjoint))
+        check_can_write(targets[i]);  // Resizing would hide that it is expanded.
       targets[i].resize_(sizes_of(made[i]));
       if (op.functional->has(Tag::disjoint)) check_overlap(op, inputs, targets[i]);
     }
