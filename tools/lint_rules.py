@@ -5,6 +5,7 @@ import re
 import sys
 from typing import NamedTuple
 
+import check_platform
 from check_layers import ROOT
 
 
@@ -115,6 +116,7 @@ def forbidden_imports(path: str, text: str) -> list[tuple[int, str]]:
 def violations(path: str, text: str) -> list[str]:
     """`path` is relative to the project's root."""
     found = forbidden_imports(path, text) if path.endswith(".py") else []
+    found += check_platform.violations(path, text)
     for rule in rules_for(path):
         matches = re.finditer(rule.pattern, text, re.MULTILINE)
         found += [(text.count("\n", 0, match.start()) + 1, rule.message) for match in matches]

@@ -30,6 +30,33 @@ def test_the_projects_rules(path, text, message):
     assert len(found) == (message is not None) and all(message in line for line in found)
 
 
+@pytest.mark.parametrize(
+    ("path", "text", "message"),
+    [
+        ("src/core/a.cpp", "int a;\n#include <unistd.h>\n", "a.cpp:2: <unistd.h> is a system header"),
+        ("python/src/a.cpp", "#  include <sys/mman.h>\n", "<sys/mman.h> is a system header"),
+        ("include/taper/a.cpp", "#include <windows.h>\n", "<windows.h> is a system header"),
+        ("src/cli/a.cpp", "int f() { return ::getpid(); }\n", "getpid() calls the operating system"),
+        ("src/core/a.cpp", "void f() { pthread_atfork(a, b, c); }\n", "pthread_atfork() calls"),
+        ("src/core/a.cpp", "void f() { std::signal(2, g); }\n", "signal() calls"),
+        ("src/core/a.cpp", 'auto a = "/proc/self/exe";\n', "is a file of Linux's"),
+        ("src/core/a.cpp", '#include "base/platform/cgroups_linux.h"\n', "belongs to one system"),
+        ("src/base/platform/a.h", "#pragma once\n#include <pthread.h>\n", "a.h:2: <pthread.h> is a system"),
+        ("src/base/platform/a.cpp", "#include <pthread.h>\n", "is a system header"),
+        ("src/base/platform/a_posix.cpp", "#include <unistd.h>\nint a = getpid();\n", None),
+        ("src/profiler/monitor/a.cpp", "#include <unistd.h>\n", None),
+        ("src/distributed/tcp_store.cpp", "#include <poll.h>\n", None),
+        ("src/distributed/reducer.cpp", "#include <poll.h>\n", "is a system header"),
+        ("src/core/a.cpp", "#include <cstdio>\n#include <fmt/format.h>\n#include <zlib.h>\n", None),
+        ("src/core/a.cpp", '// After fork().\nauto a = f("dlsym(") + b.mmap() + c->fork();\n', None),
+        ("tests/core/a_test.cpp", "#include <unistd.h>\n", None),
+    ],
+)
+def test_only_the_platform_layer_calls_the_system(path, text, message):
+    found = lint_rules.violations(path, text)
+    assert len(found) == (message is not None) and all(message in line for line in found)
+
+
 def test_long_lists_of_files_go_in_batches():
     files = [f"folder/é{i}.cpp" for i in range(30_000)]
     batches = list(linters.batches(files))
