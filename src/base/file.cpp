@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <filesystem>
 
 #include "base/checksum.h"
 #include "base/context.h"
@@ -107,11 +108,12 @@ void drop_pages(std::byte* data, int64_t size) {
   if (pages > 0) platform::discard_pages(data + to_next_page, pages * page);
 }
 
-// This does not use std::filesystem::path, which would bring the locales into a static executable.
 std::string extension_of(std::string_view path) {
-  const size_t dot = path.find_last_of("./");
-  if (dot == std::string_view::npos || path[dot] == '/') return "";
-  std::string extension(path.substr(dot));
+  // Unlike path::extension(), this takes a name such as ".pt2" to have an extension.
+  const std::string name = std::filesystem::path(path).filename().string();
+  const size_t dot = name.rfind('.');
+  if (dot == std::string::npos) return "";
+  std::string extension = name.substr(dot);
   for (char& c : extension) {
     if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
   }

@@ -1,12 +1,10 @@
 #include "core/backend.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <atomic>
 #include <string>
 
-#include "base/shared_library.h"
+#include "base/platform/shared_library.h"
 
 namespace taper::detail {
 namespace {
@@ -16,13 +14,10 @@ constinit std::atomic<Backend*> gpu_backend{nullptr};
 
 // Looks for libtaper_gpu in the folder of this library.
 [[gnu::cold]] Backend* open_gpu_library() {
-  Dl_info own{};
-  const std::string own_path = dladdr(&gpu_backend, &own) != 0 ? own.dli_fname : "";
-  const std::string path = own_path.substr(0, own_path.rfind('/') + 1) + "libtaper_gpu.so";
-  void* library = open_shared_library(path.c_str());
-  void* entry = library ? dlsym(library, "taper_gpu_backend") : nullptr;
+  const auto library = platform::SharedLibrary::open(platform::path_beside_taper("taper_gpu"));
+  auto* const entry = library.find_function<decltype(taper_gpu_backend)>("taper_gpu_backend");
   if (!entry) return nullptr;
-  Backend* opened = reinterpret_cast<decltype(&taper_gpu_backend)>(entry)(core_library_id());
+  Backend* opened = entry(core_library_id());
   gpu_backend.store(opened, std::memory_order_release);
   return opened;
 }

@@ -1,12 +1,11 @@
 #include "backends/gpu/device.h"
 
-#include <pthread.h>
-
 #include <cstdlib>
 
 #include "backends/gpu/codegen/kernel_files.h"
 #include "backends/gpu/faults.h"
 #include "base/cancel.h"
+#include "base/platform/process.h"
 
 namespace taper::detail::gpu {
 namespace {
@@ -191,8 +190,8 @@ Handle Gpu::function(const std::string& name, const std::string& source) {
 Platform& platform_of(Device::Type type) {
   check(type >= Device::Type::cuda, "expected a kind of GPU, not '{}'", Device::named_(type, 0));
   check_not_forked();
-  static const int kHandlerIsSet = pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
-  check(kHandlerIsSet == 0, "out of memory");
+  static const bool kHandlerIsSet = platform::add_fork_handlers({.in_child = [] { is_forked = true; }});
+  check(kHandlerIsSet, "out of memory");
   if (type == Device::Type::cuda) return cuda_platform();
   return type == Device::Type::hip ? hip_platform() : opencl_platform();
 }

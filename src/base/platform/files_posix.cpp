@@ -12,6 +12,7 @@
 #include <cerrno>
 #include <climits>
 #include <cstdio>
+#include <filesystem>
 #include <new>
 #include <system_error>
 
@@ -40,14 +41,13 @@ FileStatus to_file_status(const struct stat& info) {
   return status;
 }
 
-// These two stand in for std::filesystem::path, which would bring the locales into a static executable. The
-// folder keeps its last slash.
+// The result ends in a slash.
 std::string folder_of(const std::string& path) {
-  const size_t slash = path.rfind('/');
-  return slash == std::string::npos ? "./" : path.substr(0, slash + 1);
+  const std::string folder = std::filesystem::path(path).remove_filename().string();
+  return folder.empty() ? "./" : folder;
 }
 
-std::string file_name_of(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+std::string file_name_of(const std::string& path) { return std::filesystem::path(path).filename().string(); }
 
 // The path at which a chain of symbolic links ends, whether or not a file is there.
 std::string follow_links(std::string path) {
