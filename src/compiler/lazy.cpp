@@ -2,7 +2,12 @@
 
 #include <taper/ops.h>
 
+#include <algorithm>
+#include <mutex>
+#include <optional>
 #include <unordered_map>
+#include <utility>
+#include <vector>
 
 #include "autograd/tape.h"
 #include "graph/aliases.h"
@@ -12,227 +17,286 @@
 namespace taper::detail {
 namespace {
 
-constexpr size_t kMostGraphs = 64;
+constexpr size_t kMaxCachedGraphs = 64;
 // A loop that never needs data is compiled in pieces of this length.
-constexpr size_t kMostNodes = 20000;
+constexpr size_t kMaxRecordedNodes = 20000;
 
-// A deferred tensor has a symbol and no storage, until a flush fills it in.
-class Lazy : public Mode {
+// Records operator calls in a graph, and gives the caller deferred tensors for their results. A deferred
+// tensor has a symbol and no storage. flush() runs the graph, and fills in each deferred tensor that the
+// caller still holds.
+class LazyMode : public Mode {
  public:
-  explicit Lazy(LazyCompiler& compiler) : Mode(ModeOrder::deferring), compiler_(compiler) {}
+  explicit LazyMode(LazyCompiler& compiler) : Mode(ModeOrder::deferring), compiler_(compiler) {}
 
  private:
-  struct Noted {
-    bool tracked;   // It will be.
-    bool borrowed;  // It may share memory with a tensor that has data.
+  struct ValueFacts {
+    bool will_require_grad;
+    bool may_share_real_memory;  // It is an input of the graph, or may be a view of one.
   };
 
-  struct Trace {
+  // All that has been recorded since the last flush.
+  struct Recording {
     Graph graph;
     Device device;
-    std::vector<Noted> values;  // By symbol.
-    Values inputs;
-    TensorList deferred;
-    std::unordered_map<const TensorImpl*, Tensor> stand_ins;
-    std::unordered_map<const Storage*, int> readers;                // How many inputs lie in each.
-    std::unordered_map<const Storage*, const TensorImpl*> written;  // And through which.
+    std::vector<ValueFacts> values;  // By symbol.
+    Values inputs;                   // The real tensors for the graph's inputs.
+    TensorList deferred;             // The tensors that the caller was given, in the order of their symbols.
+    // The graph's input for each real tensor.
+    std::unordered_map<const TensorImpl*, Tensor> graph_inputs;
+    // How many of the graph's inputs lie in each storage.
+    std::unordered_map<const Storage*, int> input_counts;
+    // The real storages that the graph will write, each with the tensor through which it does so.
+    std::unordered_map<const Storage*, const TensorImpl*> pending_writes;
   };
 
   static bool is_deferred(const Tensor& t) { return symbol_of(t) != kNoSymbol; }
-  // Another library may write its memory before the graph runs.
-  static bool is_shared(const Tensor& t) {
+  // Whether another library, such as NumPy, could write the tensor's memory before the graph runs.
+  static bool is_shared_externally(const Tensor& t) {
     return storage_of(t)->is_lent() || (storage_of(t)->external && !storage_of(t)->is_private);
   }
 
-  Noted noted(const Tensor& t) const {
-    return is_deferred(t) ? trace_.values[symbol_of(t)] : Noted{is_tracked(t), true};
+  template <class Predicate>
+  static bool any_tensor(std::span<const Value> values, Predicate predicate) {
+    bool found = false;
+    for (const Value& value : values)
+      for_tensors(value, [&](const Tensor& t) { found = found || predicate(t); });
+    return found;
+  }
+
+  ValueFacts facts(const Tensor& t) const {
+    return is_deferred(t) ? recording_.values[symbol_of(t)] : ValueFacts{is_tracked(t), true};
   }
 
   void handle(const Op& op, std::span<const Value> arguments, Values& results) override {
-    bool has_deferred = false;
-    bool is_stale = trace_.graph.nodes.size() >= kMostNodes;
-    bool can_wait = !op.has(Tag::data_dependent | Tag::changes_shape | Tag::reads_strides) &&
-                    op.returns != Returns::scalar;
-    for (const Value& argument : arguments) {
-      can_wait = can_wait && !argument.is<Generator>() &&
-                 !(argument.is<Device>() && argument.get<Device>().is_meta());
-      for_tensors(argument, [&](const Tensor& t) {
-        has_deferred = has_deferred || is_deferred(t);
-        check(!is_deferred(t) || std::ranges::binary_search(trace_.deferred, symbol_of(t), {},
-                                                            [](const Tensor& x) { return symbol_of(x); }),
-              "the tensor has no data: the compiled call that made it failed, or is still running on another "
-              "thread");
-        can_wait = can_wait && (is_deferred(t) || !is_meta(t));
-        const auto writer = trace_.written.find(storage_of(t));
-        is_stale = is_stale || (writer != trace_.written.end() && writer->second != &t.impl_());
-      });
-    }
+    check(!any_tensor(arguments, [&](const Tensor& t) { return is_foreign(t); }),
+          "the tensor has no data: the compiled call that made it failed, or is still running on another "
+          "thread");
     const std::optional<Device> device = sole_device(arguments);
-    can_wait = can_wait && device;
-    if (is_stale || (can_wait && device != trace_.device)) {
-      flush();
-      has_deferred = false;
-    }
-    if (can_wait) trace_.device = *device;
+    const bool can_defer = device && is_recordable(op, arguments);
+    const bool must_flush = recording_.graph.nodes.size() >= kMaxRecordedNodes ||
+                            any_tensor(arguments, [&](const Tensor& t) { return would_miss_a_write(t); }) ||
+                            (can_defer && device != recording_.device);
+    if (must_flush) flush();
+    if (can_defer) recording_.device = *device;
+
     Node node{&op, {arguments.begin(), arguments.end()}};
-    // Arithmetic on numbers, and views of what has data, need not wait and change nothing.
-    const bool is_free = !has_deferred && !writes(node) && !op.has(Tag::random) &&
-                         (may_alias(op) || op.returns == Returns::scalar);
-    if (is_free && !is_pending(arguments)) return call(op, arguments, results);
-    if (!is_free && can_wait && can_write(node) && defer(std::move(node), arguments, results)) return;
+    // Arithmetic on numbers, and views of real tensors, cost nothing and change nothing, so they run at once.
+    const bool is_free = (may_alias(op) || op.returns == Returns::scalar) && !op.has(Tag::random) &&
+                         !writes(node) && !any_tensor(arguments, is_deferred);
+    if (is_free && !has_pending_write(arguments)) return call(op, arguments, results);
+    if (!is_free && can_defer && can_defer_writes(node) && defer(std::move(node), arguments, results)) return;
     flush();
     call(op, arguments, results);
   }
 
-  // A graph runs on one device, so a call that spans two does not wait.
+  // Whether the tensor was deferred by another recording than this one.
+  bool is_foreign(const Tensor& t) const {
+    const auto symbol = [](const Tensor& x) { return symbol_of(x); };
+    return is_deferred(t) && !std::ranges::binary_search(recording_.deferred, symbol_of(t), {}, symbol);
+  }
+
+  // Whether the graph writes the tensor's memory through another tensor. It would take the two for unrelated
+  // inputs.
+  bool would_miss_a_write(const Tensor& t) const {
+    const auto writer = recording_.pending_writes.find(storage_of(t));
+    return writer != recording_.pending_writes.end() && writer->second != &t.impl_();
+  }
+
+  static bool is_recordable(const Op& op, std::span<const Value> arguments) {
+    if (op.has(Tag::data_dependent | Tag::changes_shape | Tag::reads_strides)) return false;
+    if (op.returns == Returns::scalar) return false;
+    for (const Value& argument : arguments) {
+      if (argument.is<Generator>() || (argument.is<Device>() && argument.get<Device>().is_meta()))
+        return false;
+    }
+    return !any_tensor(arguments, [](const Tensor& t) { return is_meta(t) && !is_deferred(t); });
+  }
+
+  // A graph runs on one device, so a call that spans two is not deferred.
   static std::optional<Device> sole_device(std::span<const Value> arguments) {
     const CommonDevice found = CommonDevice::of_arguments(arguments);
     if (found.is_mixed) return std::nullopt;
     return found.device.value_or(dispatch_state().device);
   }
 
-  bool is_pending(std::span<const Value> arguments) const {
-    bool found = false;
-    for (const Value& argument : arguments)
-      for_tensors(argument,
-                  [&](const Tensor& t) { found = found || trace_.written.contains(storage_of(t)); });
-    return found;
+  bool has_pending_write(std::span<const Value> arguments) const {
+    return any_tensor(arguments,
+                      [&](const Tensor& t) { return recording_.pending_writes.contains(storage_of(t)); });
   }
 
-  // A write can wait if it stays inside the graph, or is to plain state that nothing else in the graph shows.
-  bool can_write(const Node& node) const {
-    bool can = true;
-    const bool spreads_history =
-        dispatch_state().grad_enabled && !node.op->has(Tag::updates_statistics) && any_tracked(node.inputs);
+  bool any_requires_grad(std::span<const Value> values) const {
+    return any_tensor(values, [&](const Tensor& t) { return facts(t).will_require_grad; });
+  }
+
+  bool can_defer_writes(const Node& node) const {
+    const bool is_out_variant = node.op->functional && !node.op->parameters[0].written;
+    bool can_defer = !is_out_variant;  // An `out` variant may resize its target.
     for_written(node, [&](const Value& target) {
-      can = can && !target.is<TensorList>();
-      for_tensors(target, [&](const Tensor& t) {
-        if (is_deferred(t)) {
-          can = can && !noted(t).borrowed && (dispatch_state().grad_enabled || !noted(t).tracked) &&
-                !node.op->has(Tag::no_gradient);
-          return;
-        }
-        const auto readers = trace_.readers.find(storage_of(t));
-        const int others = (readers == trace_.readers.end() ? 0 : readers->second) -
-                           static_cast<int>(trace_.stand_ins.contains(&t.impl_()));
-        can = can && !is_tracked(t) && !spreads_history && !is_shared(t) && others == 0;
-        for (const Value& other : node.inputs)
-          for_tensors(other, [&](const Tensor& x) {
-            can = can && (storage_of(x) != storage_of(t) || is_same(x, t));
-          });
-      });
+      if (target.is<TensorList>()) can_defer = false;
+      if (target.is<Tensor>()) can_defer = can_defer && can_defer_write(node, target.get<Tensor>());
     });
-    return can && (node.op->parameters[0].written || !node.op->functional);  // An `out` form may resize.
+    return can_defer;
   }
 
-  bool any_tracked(std::span<const Value> values) const {
-    bool found = false;
-    for (const Value& value : values)
-      for_tensors(value, [&](const Tensor& t) { found = found || noted(t).tracked; });
-    return found;
+  // A write can be deferred if it stays inside the graph, or if it goes to plain state that the graph reaches
+  // in no other way.
+  bool can_defer_write(const Node& node, const Tensor& target) const {
+    const bool grad_is_on = dispatch_state().grad_enabled;
+    if (is_deferred(target)) {
+      const ValueFacts known = facts(target);
+      return !known.may_share_real_memory && (grad_is_on || !known.will_require_grad) &&
+             !node.op->has(Tag::no_gradient);
+    }
+    const bool gains_history =
+        grad_is_on && !node.op->has(Tag::updates_statistics) && any_requires_grad(node.inputs);
+    if (is_tracked(target) || gains_history || is_shared_externally(target)) return false;
+    const auto count = recording_.input_counts.find(storage_of(target));
+    const int inputs_in_storage = count == recording_.input_counts.end() ? 0 : count->second;
+    if (inputs_in_storage != (recording_.graph_inputs.contains(&target.impl_()) ? 1 : 0)) return false;
+    const auto is_other_view = [&](const Tensor& t) {
+      return storage_of(t) == storage_of(target) && !is_same(t, target);
+    };
+    return !any_tensor(node.inputs, is_other_view);
   }
 
-  Tensor add_value(const Tensor& example, Noted noted) {
-    trace_.values.push_back(noted);
-    return trace_.graph.add_tensor(example, 0);
+  Tensor add_value(const Tensor& example, ValueFacts known) {
+    recording_.values.push_back(known);
+    return recording_.graph.add_tensor(example, 0);
   }
 
-  // The graph's value for an argument.
+  // The graph's value for a deferred tensor. Graphs do not record devices.
+  static Tensor as_graph_value(const Tensor& deferred) {
+    Tensor value = bare(deferred);
+    value.impl_().home = {};
+    return value;
+  }
+
+  // The graph's input for a real tensor. Memory that another library could change is copied now, on each use.
+  Tensor input_for(const Tensor& t) {
+    const auto found = recording_.graph_inputs.find(&t.impl_());
+    if (found != recording_.graph_inputs.end()) return found->second;
+    const DispatchGuard with_grad(dispatch_state().with_grad(true));
+    const Tensor given = is_shared_externally(t) ? t.clone() : t;
+    Tensor input = add_value(given, facts(t));
+    recording_.inputs.emplace_back(given);
+    recording_.graph.inputs.emplace_back(input);
+    ++recording_.input_counts[storage_of(given)];
+    recording_.graph_inputs[&given.impl_()] = input;
+    return input;
+  }
+
+  // The graph's value for an argument. The whole graph runs with grad on, so under no_grad an argument is
+  // detached.
   Tensor value_of(const Tensor& t) {
     if (is_wrapped(t)) return t;
-    Tensor value = is_deferred(t) ? bare(t) : trace_.stand_ins[&t.impl_()];
-    if (is_deferred(t)) value.impl_().home = {};
-    if (!value.defined()) {
-      const DispatchGuard recording(dispatch_state().with_grad(true));
-      const Tensor given = is_shared(t) ? t.clone() : t;
-      trace_.inputs.emplace_back(given);
-      trace_.graph.inputs.emplace_back(value = add_value(given, noted(t)));
-      ++trace_.readers[storage_of(given)];
-      trace_.stand_ins.erase(&t.impl_());
-      trace_.stand_ins[&given.impl_()] = value;
-    }
-    if (dispatch_state().grad_enabled || !noted(value).tracked) return value;
-    return trace_.graph.nodes.emplace_back(Node{&op_detach::op, {value}, {add_value(value, {false, true})}})
-        .result();
+    Tensor value = is_deferred(t) ? as_graph_value(t) : input_for(t);
+    if (dispatch_state().grad_enabled || !facts(value).will_require_grad) return value;
+    Tensor detached = add_value(value, {.will_require_grad = false, .may_share_real_memory = true});
+    recording_.graph.nodes.push_back(Node{&op_detach::op, {value}, {detached}});
+    return detached;
   }
 
-  bool defer(Node node, std::span<const Value> arguments, Values& results) {
-    const Op& op = *node.op;
+  // The arguments as the shape function is to see them.
+  static Values shape_arguments(const Op& op, std::span<const Value> arguments) {
     Values examples = examples_of(arguments);
     for (size_t i = 0; i < examples.size(); ++i) {
       if (arguments[i].is<Tensor>() && is_wrapped(arguments[i].get<Tensor>())) examples[i] = arguments[i];
       if (examples[i].is<Device>() && op.parameters[i].optional) examples[i] = Value();
     }
-    Values made;
-    try {
-      call_meta(op, examples, made);
-    } catch (const Error& error) {  // It needs data, or is wrong.
-      rethrow_if_interrupted(error);
-      return false;
-    }
-    const bool returns_first = made.size() == 1 && made[0].is<Tensor>() && examples[0].is<Tensor>() &&
-                               is_same(made[0].get<Tensor>(), examples[0].get<Tensor>());
-    if (returns_first) results.push_back(arguments[0]);
-    if (returns_first && !writes(node)) return true;
+    return examples;
+  }
 
-    const bool tracked = dispatch_state().grad_enabled && !op.has(Tag::no_gradient) && any_tracked(arguments);
-    bool borrowed = false;
-    if (may_alias(op))
-      for_tensors(arguments[0], [&](const Tensor& t) { borrowed = borrowed || noted(t).borrowed; });
+  void record_writes(const Node& node, bool will_require_grad) {
     for_written(node, [&](const Value& target) {
       for_tensors(target, [&](const Tensor& t) {
-        if (!is_deferred(t)) trace_.written[storage_of(t)] = &t.impl_();
-        // Which values share its memory is not known, so all may have a history from now on.
-        if (is_deferred(t) && tracked && !noted(t).tracked && !op.has(Tag::updates_statistics)) {
-          for (Noted& value : trace_.values) value.tracked = value.tracked || !value.borrowed;
+        if (!is_deferred(t)) {
+          recording_.pending_writes[storage_of(t)] = &t.impl_();
+        } else if (will_require_grad && !facts(t).will_require_grad &&
+                   !node.op->has(Tag::updates_statistics)) {
+          // Which values share the target's memory is not known, so from now on any of them may require grad.
+          for (ValueFacts& value : recording_.values)
+            value.will_require_grad = value.will_require_grad || !value.may_share_real_memory;
         }
       });
     });
+  }
+
+  // The tensor that the caller gets for a result of the graph.
+  Tensor make_deferred(const Tensor& value, const Op& op, std::span<const Value> arguments) {
+    Tensor deferred = bare(value);
+    deferred.impl_().home = recording_.device;
+    recording_.deferred.push_back(deferred);
+    const bool is_view = op.parameters[0].aliased && arguments[0].is<Tensor>();
+    if (is_view && dispatch_state().grad_enabled && !op.has(Tag::no_gradient))
+      link_view(deferred, arguments[0].get<Tensor>());
+    return deferred;
+  }
+
+  // Adds the node to the graph. It returns false, and records nothing, if the shape function fails.
+  bool defer(Node node, std::span<const Value> arguments, Values& results) {
+    const Op& op = *node.op;
+    const Values examples = shape_arguments(op, arguments);
+    Values outputs;
+    try {
+      call_meta(op, examples, outputs);
+    } catch (const Error& error) {  // The operator needs data, or the call is wrong. Running it will tell.
+      rethrow_if_interrupted(error);
+      return false;
+    }
+    // An in-place operator returns its first argument, and so does one with nothing to do, such as
+    // contiguous().
+    const bool returns_self = outputs.size() == 1 && outputs[0].is<Tensor>() && examples[0].is<Tensor>() &&
+                              is_same(outputs[0].get<Tensor>(), examples[0].get<Tensor>());
+    if (returns_self) results.push_back(arguments[0]);
+    if (returns_self && !writes(node)) return true;
+
+    const bool will_require_grad =
+        dispatch_state().grad_enabled && !op.has(Tag::no_gradient) && any_requires_grad(arguments);
+    const auto shares_real_memory = [&](const Tensor& t) { return facts(t).may_share_real_memory; };
+    const bool may_share_real_memory = may_alias(op) && any_tensor(arguments.first(1), shares_real_memory);
+    record_writes(node, will_require_grad);
     for (Value& input : node.inputs) {
-      if (input.is<Device>()) input = Device();
+      if (input.is<Device>()) input = Device();  // Compiling places the whole graph on its device.
       for_tensors(input, [&](Tensor& t) { t = value_of(t); });
     }
-    for (Value& result : made) {
-      for_tensors(result, [&](Tensor& t) {
-        t = add_value(t, {tracked && !is_integral(t.dtype()), borrowed});
-        trace_.graph.pinned.back() = !may_alias(op) && is_dense(t);
+    for (Value& output : outputs) {
+      for_tensors(output, [&](Tensor& t) {
+        t = add_value(t, {will_require_grad && !is_integral(t.dtype()), may_share_real_memory});
+        recording_.graph.pinned[symbol_of(t)] = !may_alias(op) && is_dense(t);
       });
-      node.outputs.push_back(result);
-      if (returns_first) continue;
-      for_tensors(result, [&](Tensor& t) {
-        trace_.deferred.push_back(t = bare(t));
-        t.impl_().home = trace_.device;
-        if (op.parameters[0].aliased && arguments[0].is<Tensor>() && dispatch_state().grad_enabled &&
-            !op.has(Tag::no_gradient))
-          link_view(t, arguments[0].get<Tensor>());
-      });
-      results.push_back(std::move(result));
+      node.outputs.push_back(output);
+      if (returns_self) continue;
+      for_tensors(output, [&](Tensor& t) { t = make_deferred(t, op, arguments); });
+      results.push_back(std::move(output));
     }
-    trace_.graph.nodes.push_back(std::move(node));
+    recording_.graph.nodes.push_back(std::move(node));
     return true;
   }
 
   void flush() override {
-    Trace trace = std::exchange(trace_, {});
-    if (trace.graph.nodes.empty()) return;
+    Recording recording = std::exchange(recording_, {});
+    if (recording.graph.nodes.empty()) return;
     const Span span(profiler::Kind::program, "taper::compiled");
-    // The outputs are what the user's code still holds. A view that has gone lets go of its base.
+    // The graph's outputs are the tensors that the user's code still holds. The newest is examined first,
+    // because dropping a dead view releases its reference to its base.
     TensorList alive;
-    for (; !trace.deferred.empty(); trace.deferred.pop_back()) {
-      if (trace.deferred.back().impl_().references > 1) alive.push_back(trace.deferred.back());
+    while (!recording.deferred.empty()) {
+      if (recording.deferred.back().impl_().references > 1) alive.push_back(recording.deferred.back());
+      recording.deferred.pop_back();
     }
     std::ranges::reverse(alive);
-    Graph& graph = trace.graph;
-    for (const Tensor& t : alive) graph.outputs.emplace_back(bare(t)).get<Tensor>().impl_().home = {};
-    const DispatchGuard recording(dispatch_state().with_grad(true));
-    const Values outputs =
-        compiler_
-            .find(to_string(trace.device) + key_of(graph), trace.device, [&] { return std::move(graph); })
-            ->run(trace.inputs);
+    Graph& graph = recording.graph;
+    for (const Tensor& t : alive) graph.outputs.emplace_back(as_graph_value(t));
+    const DispatchGuard with_grad(dispatch_state().with_grad(true));
+    const std::string key = to_string(recording.device) + key_of(graph);
+    const std::shared_ptr<Compiled> compiled =
+        compiler_.find(key, recording.device, [&] { return std::move(graph); });
+    const Values outputs = compiled->run(recording.inputs);
     for (size_t i = 0; i < alive.size(); ++i) {
       const Tensor& t = alive[i];
       const auto& result = outputs[i].get<Tensor>();
       become(t, result);
+      // The optimizer may have made a copy where the recording had a view.
       if (t.impl_().base && t.impl_().base->storage != t.impl_().storage) unlink_view(t);
       if (is_tracked(result)) set_history(t, edge_of(result));
     }
@@ -250,7 +314,7 @@ class Lazy : public Mode {
   }
 
   LazyCompiler& compiler_;
-  Trace trace_;
+  Recording recording_;
 };
 
 }  // namespace
@@ -262,29 +326,29 @@ LazyCompiler::LazyCompiler(double budget) : budget_(budget) {
 void LazyCompiler::run(FunctionRef<void()> body) {
   const Eagerly eagerly;
   const Scoped budget(memory_budget, budget_);
-  if (dispatch_state().mode) return body();  // It must see each call.
-  const Lazy lazy(*this);
+  if (dispatch_state().mode) return body();  // A mode must see each operator call.
+  const LazyMode lazy(*this);
   try {
     body();
   } catch (...) {
-    const Eagerly caught_up;
+    const Eagerly flush;  // What ran before the exception takes effect, as it would have in eager mode.
     throw;
   }
-  const Eagerly caught_up;
+  const Eagerly flush;
 }
 
 std::shared_ptr<Compiled> LazyCompiler::find(const std::string& key, Device device,
                                              FunctionRef<Graph()> make) {
   const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::find(graphs_, key, &decltype(graphs_)::value_type::first);
+  const auto found = std::ranges::find(graphs_, key, &CachedGraph::key);
   if (found != graphs_.end()) {
     graphs_.splice(graphs_.begin(), graphs_, found);
   } else {
-    graphs_.emplace_front(key, std::make_shared<Compiled>(make(), true, device));
+    graphs_.push_front(CachedGraph{key, std::make_shared<Compiled>(make(), /*optimized=*/true, device)});
     ++compilations_;
   }
-  if (graphs_.size() > kMostGraphs) graphs_.pop_back();
-  return graphs_.front().second;
+  if (graphs_.size() > kMaxCachedGraphs) graphs_.pop_back();
+  return graphs_.front().compiled;
 }
 
 }  // namespace taper::detail

@@ -60,7 +60,7 @@ void FlowNetwork::add_blocking_flow(const std::vector<int>& distance) {
   }
 }
 
-std::vector<bool> FlowNetwork::min_cut() && {
+std::vector<bool> FlowNetwork::min_cut() {
   std::vector<int> distance = distances_to_sink();
   while (distance[kSource] >= 0) {
     add_blocking_flow(distance);

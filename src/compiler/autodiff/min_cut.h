@@ -19,7 +19,7 @@ class FlowNetwork {
   void connect(size_t from, size_t to, double capacity);
   // For each vertex, whether it lies on the sink's side of the cut. Among the minimum cuts, this is the one
   // with the fewest vertices on that side. Every path from the source to the sink must have a bounded arc.
-  std::vector<bool> min_cut() &&;
+  std::vector<bool> min_cut();
 
  private:
   // Arcs are stored in pairs: arc `i ^ 1` is the reverse of arc `i`.

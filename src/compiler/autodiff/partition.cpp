@@ -109,7 +109,7 @@ class Partitioner {
     for_symbols(gradients(), [&](Symbol symbol) {
       network.connect(value_vertex(symbol), FlowNetwork::kSink, kUnbounded);
     });
-    const std::vector<bool> is_on_sink_side = std::move(network).min_cut();
+    const std::vector<bool> is_on_sink_side = network.min_cut();
     std::vector<bool> in_backward(node_count);
     for (size_t i = 0; i < node_count; ++i) in_backward[i] = is_on_sink_side[node_vertex(i)];
     return in_backward;

@@ -1,67 +1,85 @@
 #include "compiler/plan/executor.h"
 
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
 namespace taper::detail {
 namespace {
 
-// The cache drops its oldest plans while it holds more than both of these.
+// The cache drops its least recently used plans while it exceeds both of these limits.
 constexpr size_t kPlansAlwaysKept = 4;
-constexpr int64_t kPlanBytes = int64_t{8} << 20;
+constexpr int64_t kMaxPlanBytes = int64_t{8} << 20;
 
-std::string describe(const Value& value) {
-  return value.is<Tensor>() ? format("{} {}", value.get<Tensor>().dtype(), value.get<Tensor>().shape())
-                            : value.kind();
+std::string describe_result(const Value& value) {
+  if (!value.is<Tensor>()) return value.kind();
+  return format("{} {}", value.get<Tensor>().dtype(), value.get<Tensor>().shape());
 }
 
 }  // namespace
 
-Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* early) {
-  if (dispatch_state().mode) return interpreter_.run(inputs);  // It must see each call.
+Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) {
+  if (dispatch_state().mode) return interpreter_.run(inputs);  // A mode must see each operator call.
   const NoGrad no_grad;
-  std::unique_ptr<Workspace> workspace;
-  if (const std::lock_guard lock(mutex_); !workspaces_.empty()) {
-    workspace = std::move(workspaces_.back());
-    workspaces_.pop_back();
-  }
-  if (!workspace)
-    workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
-  std::vector<size_t> taken;
-  const auto take = [&](size_t output, Tensor t) {
-    taken.push_back(output);
-    early->take(output, std::move(t));
+  std::unique_ptr<Workspace> workspace = take_workspace();
+  std::vector<size_t> handed_over;
+  const auto hand_over = [&](size_t output, Tensor t) {
+    handed_over.push_back(output);
+    on_ready->take(output, std::move(t));
   };
-  const std::optional<OutputReadyCallback> noted =
-      early ? std::optional(OutputReadyCallback{early->is_wanted, take}) : std::nullopt;
+  std::optional<OutputReadyCallback> recording;
+  if (on_ready) recording.emplace(OutputReadyCallback{on_ready->is_wanted, hand_over});
   Values outputs = interpreter_.run(inputs, workspace->frame, [&](size_t first) {
-    return run_plan(first, *workspace, early ? &*noted : nullptr);
+    return run_plan(first, *workspace, recording ? &*recording : nullptr);
   });
-  for (const size_t output : taken) outputs[output] = Value();
+  for (const size_t output : handed_over) outputs[output] = Value();
+  // A run that throws does not get here. Its workspace, which may still hold values, is destroyed.
   const std::lock_guard lock(mutex_);
   workspaces_.push_back(std::move(workspace));
   return outputs;
 }
 
-size_t Executor::run_plan(size_t first, Workspace& workspace, const OutputReadyCallback* early) {
-  Values& slots = workspace.frame.slots;
-  std::unique_ptr<Plan> plan;
+std::unique_ptr<Executor::Workspace> Executor::take_workspace() {
+  if (const std::lock_guard lock(mutex_); !workspaces_.empty()) {
+    std::unique_ptr<Workspace> workspace = std::move(workspaces_.back());
+    workspaces_.pop_back();
+    return workspace;
+  }
+  return std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
+}
+
+std::unique_ptr<Plan> Executor::take_plan(size_t first, const Values& slots) {
   {
     const std::lock_guard lock(mutex_);
-    const auto found =
-        std::find_if(plans_.rbegin(), plans_.rend(), [&](const auto& p) { return p->suits(first, slots); });
+    const auto suits = [&](const std::unique_ptr<Plan>& plan) { return plan->suits(first, slots); };
+    const auto found = std::find_if(plans_.rbegin(), plans_.rend(), suits);
     if (found != plans_.rend()) {
-      plan = std::move(*found);
+      std::unique_ptr<Plan> plan = std::move(*found);
       plans_.erase(std::next(found).base());
       plan_bytes_ -= plan->bytes();
+      return plan;
     }
   }
-  if (!plan) plan = std::make_unique<Plan>(interpreter_, first, slots);
-  if (early) plan->find_early_outputs(interpreter_.graph());
-  plan->run(slots, workspace.arena, early);
-  const size_t end = plan->end();
+  return std::make_unique<Plan>(interpreter_, first, slots);
+}
+
+void Executor::put_back(std::unique_ptr<Plan> plan) {
   const std::lock_guard lock(mutex_);
-  plan_bytes_ += plan->bytes();
   plans_.push_back(std::move(plan));
-  for (; plans_.size() > kPlansAlwaysKept && plan_bytes_ > kPlanBytes; plans_.erase(plans_.begin()))
+  plan_bytes_ += plans_.back()->bytes();
+  while (plans_.size() > kPlansAlwaysKept && plan_bytes_ > kMaxPlanBytes) {
     plan_bytes_ -= plans_.front()->bytes();
+    plans_.erase(plans_.begin());
+  }
+}
+
+size_t Executor::run_plan(size_t first, Workspace& workspace, const OutputReadyCallback* on_ready) {
+  Values& slots = workspace.frame.slots;
+  std::unique_ptr<Plan> plan = take_plan(first, slots);
+  if (on_ready) plan->find_early_outputs(interpreter_.graph());
+  plan->run(slots, workspace.arena, on_ready);
+  const size_t end = plan->end();
+  put_back(std::move(plan));
   return end;
 }
 
@@ -78,18 +96,19 @@ PlanSummary summarize_plans(const Interpreter& interpreter) {
   for (const Node& node : graph.nodes) declare(node.outputs);
   PlanSummary summary;
   for (size_t first = 0; first < graph.nodes.size(); ++first) {
-    const Plan plan(interpreter, first, examples, true);
+    const Plan plan(interpreter, first, examples, /*from_examples=*/true);
     summary.arena_bytes = std::max(summary.arena_bytes, plan.arena_bytes());
     for (const Call& call : plan.calls()) {
       summary.entries.push_back({std::string(call.op->name), formula_of(*call.op, call.arguments),
-                                 describe(call.results.empty() ? call.arguments[0] : call.results[0]),
+                                 describe_result(call.results.empty() ? call.arguments[0] : call.results[0]),
                                  call.node->module, true});
     }
     first = plan.end();
     if (first == graph.nodes.size()) break;
     const Node& node = graph.nodes[first];
     summary.entries.push_back({std::string(node.op ? node.op->name : "control flow"), "",
-                               node.outputs.empty() ? "" : describe(node.outputs[0]), node.module, false});
+                               node.outputs.empty() ? "" : describe_result(node.outputs[0]), node.module,
+                               false});
   }
   return summary;
 }

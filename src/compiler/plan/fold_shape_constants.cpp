@@ -1,15 +1,19 @@
+// With the sizes known, much more is constant than the graph's passes could see: masks, position tables, and
+// whatever else depends only on shapes. Such calls run once, when the plan is made, and the plan keeps their
+// results.
+#include <algorithm>
 #include <unordered_map>
+#include <vector>
 
 #include "compiler/plan/trace.h"
 
 namespace taper::detail {
 namespace {
 
-// Anything larger is cheaper to compute again than to keep for each shape.
-constexpr int64_t kLargestFolded = int64_t{16} << 20;
+// Anything larger is cheaper to compute again than to keep for each set of sizes.
+constexpr int64_t kMaxFoldedBytes = int64_t{16} << 20;
 
-template <class Body>
-void for_regions(const Call& call, Body body) {
+void for_regions(const Call& call, FunctionRef<void(Region&)> body) {
   const auto visit = [&](const Tensor& t) {
     if (Region* region = region_of(t)) body(*region);
   };
@@ -17,62 +21,66 @@ void for_regions(const Call& call, Body body) {
   std::ranges::for_each(call.results, visit);
 }
 
-}  // namespace
-
-void fold_shape_constants(Trace& trace) {
-  // Everything starts as folded. A call that touches something else must run, and then so must whatever
-  // writes a region that it writes, or that changes after it has read it.
-  std::vector<bool> runs(trace.calls.size());
-  std::vector<Region*> pending;
+// Marks the regions that can be folded, and returns for each call whether it must stay in the plan.
+//
+// Every small inner region starts as folded. A call that touches a region that is not folded must stay. If
+// that call writes a folded region, or reads one that a later call changes, that region cannot be folded
+// after all, and so on.
+std::vector<bool> find_remaining_calls(Trace& trace) {
+  std::vector<Region*> worklist;  // Regions that are not folded, and whose uses have not been visited.
   std::unordered_map<const Region*, size_t> last_writes;
-  const auto unfold = [&](Region& region) {
-    if (region.kind == Region::Kind::folded) {
-      region.kind = Region::Kind::inner;
-      pending.push_back(&region);
-    }
-  };
-  const auto must_run = [&](size_t call) {
-    if (runs[call]) return;
-    runs[call] = true;
-    for_regions(trace.calls[call], [&](Region& region) {
-      if (const auto last = last_writes.find(&region); last != last_writes.end() && last->second >= call)
-        unfold(region);
-    });
-  };
   for (const auto& region : trace.regions) {
     for (const Region::Use& use : region->uses) {
       if (use.writes) last_writes[region.get()] = use.call;
     }
-    if (region->kind == Region::Kind::inner && region->size <= kLargestFolded)
+    if (region->kind == Region::Kind::inner && region->size <= kMaxFoldedBytes)
       region->kind = Region::Kind::folded;
     else
-      pending.push_back(region.get());
-  }
-  for (size_t i = 0; i < runs.size(); ++i) {
-    if (trace.calls[i].op->has(Tag::random | Tag::effect)) must_run(i);
-  }
-  while (!pending.empty()) {
-    const Region* region = pending.back();
-    pending.pop_back();
-    for (const Region::Use& use : region->uses) must_run(use.call);
+      worklist.push_back(region.get());
   }
 
-  const auto allocate_folded = [](Region& region) {
-    if (region.kind == Region::Kind::folded && !region.data) region.allocate_memory();
+  std::vector<bool> remains(trace.calls.size());
+  const auto keep = [&](size_t call) {
+    if (remains[call]) return;
+    remains[call] = true;
+    for_regions(trace.calls[call], [&](Region& region) {
+      const auto last_write = last_writes.find(&region);
+      const bool changes_from_here = last_write != last_writes.end() && last_write->second >= call;
+      if (!changes_from_here || region.kind != Region::Kind::folded) return;
+      region.kind = Region::Kind::inner;
+      worklist.push_back(&region);
+    });
   };
+  for (size_t i = 0; i < trace.calls.size(); ++i) {
+    if (trace.calls[i].op->has(Tag::random | Tag::effect)) keep(i);
+  }
+  while (!worklist.empty()) {
+    const Region* region = worklist.back();
+    worklist.pop_back();
+    for (const Region::Use& use : region->uses) keep(use.call);
+  }
+  return remains;
+}
+
+}  // namespace
+
+void fold_shape_constants(Trace& trace) {
+  const std::vector<bool> remains = find_remaining_calls(trace);
   Values ignored;
-  for (size_t i = 0; i < runs.size(); ++i) {
+  for (size_t i = 0; i < trace.calls.size(); ++i) {
     Call& call = trace.calls[i];
-    for_regions(call, allocate_folded);
-    if (runs[i]) continue;
+    for_regions(call, [](Region& region) {
+      if (region.kind == Region::Kind::folded && !region.data) region.allocate_memory();
+    });
+    if (remains[i]) continue;
     call.run(Context(), ignored);
     call.op = nullptr;
+    // Free each region that was only a step on the way to another folded one.
     for_regions(call, [&](Region& region) {
-      const auto is_read = [&](const Region::Use& use) { return runs[use.call] || use.call > i; };
-      if (std::none_of(region.uses.rbegin(), region.uses.rend(), is_read)) {
-        region.buffer = Buffer();
-        region.owner.reset();
-      }
+      const auto is_still_to_come = [&](const Region::Use& use) { return remains[use.call] || use.call > i; };
+      if (std::any_of(region.uses.rbegin(), region.uses.rend(), is_still_to_come)) return;
+      region.buffer = Buffer();
+      region.owner.reset();
     });
   }
 }

@@ -22,10 +22,10 @@ int64_t lay_out_arena(Trace& trace) {
     std::erase_if(alive, [&](const Region* other) { return other->uses.back().call < first_use(region); });
     // Move past each live region until the gap before the next one is large enough.
     auto next = alive.begin();
-    for (; next != alive.end() && (*next)->place - region->place < region->size; ++next)
-      region->place = round_up(checked_add((*next)->place, (*next)->size), kCacheLine);
+    for (; next != alive.end() && (*next)->arena_offset - region->arena_offset < region->size; ++next)
+      region->arena_offset = round_up(checked_add((*next)->arena_offset, (*next)->size), kCacheLine);
     alive.insert(next, region);
-    arena_size = std::max(arena_size, checked_add(region->place, region->size));
+    arena_size = std::max(arena_size, checked_add(region->arena_offset, region->size));
   }
   return arena_size;
 }

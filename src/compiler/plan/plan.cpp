@@ -1,21 +1,29 @@
 #include "compiler/plan/plan.h"
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <unordered_map>
+#include <utility>
 
 namespace taper::detail {
 namespace {
 
-bool is_alike(const Value& planned, const Value& given) {
-  if (planned.is<Scalar>() && given.is<Scalar>()) {
-    const auto& a = planned.get<Scalar>();
-    const auto& b = given.get<Scalar>();
-    const auto bits = [](const Scalar& s) {
-      using Bits = std::array<int64_t, 2>;
-      return s.is_integer() ? Bits{s.to<int64_t>()} : std::bit_cast<Bits>(s.to<Complex>());
-    };
-    return a.is_bool() == b.is_bool() && a.is_integer() == b.is_integer() &&
-           a.is_complex() == b.is_complex() && bits(a) == bits(b);
-  }
+// Compares the kinds and the bits, so that 0.0 differs from -0.0, and a NaN equals itself.
+bool is_identical_number(const Scalar& a, const Scalar& b) {
+  using Bits = std::array<int64_t, 2>;
+  const auto bits = [](const Scalar& s) {
+    return s.is_integer() ? Bits{s.to<int64_t>()} : std::bit_cast<Bits>(s.to<Complex>());
+  };
+  return a.is_bool() == b.is_bool() && a.is_integer() == b.is_integer() && a.is_complex() == b.is_complex() &&
+         bits(a) == bits(b);
+}
+
+// A plan is specialized to the values of numbers, and to everything about a tensor but its elements and
+// address.
+bool matches_planned_input(const Value& planned, const Value& given) {
+  if (planned.is<Scalar>() && given.is<Scalar>())
+    return is_identical_number(planned.get<Scalar>(), given.get<Scalar>());
   if (!planned.is<Tensor>() || !given.is<Tensor>()) return planned.is_none() && given.is_none();
   const TensorImpl& a = planned.get<Tensor>().impl_();
   const TensorImpl& b = given.get<Tensor>().impl_();
@@ -30,43 +38,56 @@ Region* region_in(const Value& value) {
 
 }  // namespace
 
-Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool examples)
+Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool from_examples)
     : first_(first), end_(first) {
   const Span span(profiler::Kind::compilation, "taper::plan");
-  record(interpreter, slots, examples);
+  record(interpreter, slots, from_examples);
   for (const Port& output : outputs_) {
     Region* region = region_in(output.value);
     if (!region || region->kind != Region::Kind::inner) continue;
     region->kind = Region::Kind::output;
-    fresh_.emplace_back(region, nullptr);
+    output_buffers_.push_back({region});
   }
   trace_.find_uses();
   for (const Port& input : inputs_) {
     const Region* region = region_in(input.value);
-    written_.push_back(region && std::ranges::any_of(region->uses, &Region::Use::writes));
+    is_input_written_.push_back(region && std::ranges::any_of(region->uses, &Region::Use::writes));
   }
   fold_shape_constants(trace_);
-  backend_of(device_).synchronize(device_);  // Any stream may read what that made.
+  backend_of(device_).synchronize(device_);  // A run on any stream may read the folded constants.
   restore_in_place(trace_);
   join_in_place(trace_);
   arena_bytes_ = lay_out_arena(trace_);
   std::erase_if(trace_.regions, [](const auto& region) { return region->uses.empty(); });
   trace_.forget_uses();
   std::erase_if(trace_.calls, [](const Call& call) { return !call.op; });
-  bytes_ = 1024;
-  for (const auto& region : trace_.regions)
-    bytes_ += (region->owner ? region->size : region->buffer.capacity()) + int64_t{sizeof(Region)};
-  for (const Call& call : trace_.calls) bytes_ += (std::ssize(call.arguments) + 4) * int64_t{sizeof(Value)};
+  bytes_ = estimate_bytes();
 }
 
-void Plan::record(const Interpreter& interpreter, const Values& slots, bool examples) {
+int64_t Plan::estimate_bytes() const {
+  constexpr int64_t kFixedBytes = 1024;
+  constexpr int64_t kValuesPerCall =
+      4;  // Besides its arguments, a call takes about as much room as this many.
+  int64_t bytes = kFixedBytes;
+  for (const auto& region : trace_.regions) {
+    const int64_t folded_bytes = region->owner ? region->size : region->buffer.capacity();
+    bytes += folded_bytes + int64_t{sizeof(Region)};
+  }
+  for (const Call& call : trace_.calls)
+    bytes += (std::ssize(call.arguments) + kValuesPerCall) * int64_t{sizeof(Value)};
+  return bytes;
+}
+
+// Interprets the nodes on traced tensors, while a Recorder takes down the kernel calls. The interpreter
+// releases each value after its last use, so what is left in the frame at the end is what later nodes need.
+void Plan::record(const Interpreter& interpreter, const Values& slots, bool from_examples) {
   const std::vector<Node>& nodes = interpreter.graph().nodes;
   Interpreter::Frame frame(interpreter.graph());
   Recorder recorder(trace_);
   for (; end_ < nodes.size() && nodes[end_].op; ++end_) {
     recorder.node = &nodes[end_];
     for_symbols(nodes[end_].inputs, [&](Symbol symbol) {
-      if (frame.slots[symbol].is_none()) add_input(symbol, slots[symbol], examples, frame.slots);
+      if (frame.slots[symbol].is_none()) add_input(symbol, slots[symbol], from_examples, frame.slots);
     });
     const size_t calls = trace_.calls.size();
     try {
@@ -83,7 +104,7 @@ void Plan::record(const Interpreter& interpreter, const Values& slots, bool exam
     });
   }
   for (const Port& input : inputs_) {
-    if (frame.slots[input.symbol].is_none()) released_.push_back(input.symbol);
+    if (frame.slots[input.symbol].is_none()) released_inputs_.push_back(input.symbol);
   }
 }
 
@@ -93,6 +114,7 @@ void Plan::add_input(Symbol symbol, const Value& live, bool is_example, Values& 
     const auto& given = live.get<Tensor>();
     Tensor t = allocate({given.shape(), given.dtype(), given.strides()}, true);
     t.impl_().wrapped_number = is_wrapped(given);
+    // A tensor that really is on the meta device gets no region, so the plan ends at its first use.
     traced[symbol] = is_meta(given) && !is_example ? t : trace_.place(t, Region::Kind::input);
     if (!is_meta(given)) storage_of(t)->device = given.device();
   }
@@ -101,16 +123,16 @@ void Plan::add_input(Symbol symbol, const Value& live, bool is_example, Values& 
 
 bool Plan::suits(size_t first, const Values& slots) const {
   return first == first_ && std::ranges::all_of(inputs_, [&](const Port& input) {
-           return is_alike(input.value, slots[input.symbol]);
+           return matches_planned_input(input.value, slots[input.symbol]);
          });
 }
 
 void Plan::find_early_outputs(const Graph& graph) {
-  if (early_) return;
-  std::vector<Early> found;
+  if (early_outputs_) return;
+  std::vector<EarlyOutput> found;
   std::unordered_map<const Region*, size_t> last_calls;
-  std::unordered_map<const Region*, int> ports;
-  std::unordered_map<Symbol, std::vector<size_t>> places;
+  std::unordered_map<const Region*, int> port_counts;
+  std::unordered_map<Symbol, std::vector<size_t>> output_positions;
   for (size_t i = 0; i < trace_.calls.size(); ++i) {
     const auto note = [&](const Tensor& t) { last_calls[region_of(t)] = i; };
     for (const Value& argument : trace_.calls[i].arguments) for_tensors(argument, note);
@@ -118,33 +140,37 @@ void Plan::find_early_outputs(const Graph& graph) {
       if (result.defined()) note(result);
     }
   }
-  for (const Port& output : outputs_) ++ports[region_in(output.value)];
-  for (size_t i = 0; i < graph.outputs.size(); ++i) places[symbol_of(graph.outputs[i])].push_back(i);
+  for (const Port& output : outputs_) ++port_counts[region_in(output.value)];
+  for (size_t i = 0; i < graph.outputs.size(); ++i)
+    output_positions[symbol_of(graph.outputs[i])].push_back(i);
+  // An output is handed over only if it is the sole owner of its memory. Only a graph's last plan can tell
+  // that.
   for (size_t port = 0; port < outputs_.size() && end_ == graph.nodes.size(); ++port) {
     const Region* region = region_in(outputs_[port].value);
-    const std::vector<size_t>& own = places[outputs_[port].symbol];
-    if (region && region->kind == Region::Kind::output && ports[region] == 1 && own.size() == 1 &&
+    const std::vector<size_t>& positions = output_positions[outputs_[port].symbol];
+    if (region && region->kind == Region::Kind::output && port_counts[region] == 1 && positions.size() == 1 &&
         last_calls.contains(region))
-      found.push_back({last_calls[region], own[0], port});
+      found.push_back({last_calls[region], positions[0], port});
   }
-  std::ranges::sort(found, {}, [](const Early& each) { return std::pair(each.call, each.output); });
-  early_ = std::move(found);
+  std::ranges::sort(found, {}, [](const EarlyOutput& each) { return std::pair(each.call, each.output); });
+  early_outputs_ = std::move(found);
 }
 
-// The plan keeps no share in it, so its taker need not copy it.
-void Plan::hand_over(const Early& ready, const Values& slots, const OutputReadyCallback& early) {
-  if (!early.is_wanted[ready.output]) return;
+// The plan drops its own reference to the storage, so that the receiver can use the tensor without a copy.
+void Plan::hand_over(const EarlyOutput& ready, const Values& slots, const OutputReadyCallback& on_ready) {
+  if (!on_ready.is_wanted[ready.output]) return;
   const Value& traced = outputs_[ready.port].value;
   Tensor result = result_of(traced, slots).get<Tensor>();
-  std::ranges::find(fresh_, region_in(traced), [](const auto& fresh) { return fresh.first; })->second.reset();
-  early.take(ready.output, std::move(result));
+  std::ranges::find(output_buffers_, region_in(traced), &OutputBuffer::region)->storage.reset();
+  on_ready.take(ready.output, std::move(result));
 }
 
 std::vector<Write> Plan::bind(const Values& slots, std::byte* arena) {
   std::vector<Write> writes;
-  if (std::exchange(bound_to_, arena) != arena) {
+  if (arena != bound_arena_) {
+    bound_arena_ = arena;
     for (const auto& region : trace_.regions) {
-      if (region->kind == Region::Kind::inner) region->data = arena + region->place;
+      if (region->kind == Region::Kind::inner) region->data = arena + region->arena_offset;
     }
   }
   for (size_t i = 0; i < inputs_.size(); ++i) {
@@ -153,28 +179,35 @@ std::vector<Write> Plan::bind(const Values& slots, std::byte* arena) {
     const auto& given = slots[inputs_[i].symbol].get<Tensor>();
     region->data = address(given);
     region->read_only = storage_of(given)->read_only;
-    if (written_[i]) writes.emplace_back(given.impl_().storage);
+    if (is_input_written_[i]) writes.emplace_back(given.impl_().storage);
   }
-  for (auto& [region, storage] : fresh_) {
+  for (auto& [region, storage] : output_buffers_) {
     storage = std::make_shared<Storage>(region->size, device_);
     region->data = storage->data;
   }
   return writes;
 }
 
-void Plan::run_calls(const Values& slots, const OutputReadyCallback* early) {
+void Plan::run_calls(const Values& slots, const OutputReadyCallback* on_ready) {
   const Context context;
-  if (ProfilerHooks* watching = profiler_hooks(); watching || early) [[unlikely]] {
-    size_t next = 0;
-    const auto run_call = [&](const Call& call) {
-      call.run(context, ignored_);
-      while (early && early_ && next < early_->size() && &trace_.calls[(*early_)[next].call] == &call)
-        hand_over((*early_)[next++], slots, *early);
-    };
-    watching ? watching->plan(trace_.calls, run_call) : void(std::ranges::for_each(trace_.calls, run_call));
-  } else {
+  ProfilerHooks* hooks = profiler_hooks();
+  if (!hooks && !on_ready) [[likely]] {
     for (const Call& call : trace_.calls) call.run(context, ignored_);
+    return;
   }
+  std::span<const EarlyOutput> waiting;
+  if (on_ready && early_outputs_) waiting = *early_outputs_;
+  const auto run_call = [&](const Call& call) {
+    call.run(context, ignored_);
+    while (!waiting.empty() && &trace_.calls[waiting.front().call] == &call) {
+      hand_over(waiting.front(), slots, *on_ready);
+      waiting = waiting.subspan(1);
+    }
+  };
+  if (hooks)
+    hooks->plan(trace_.calls, run_call);
+  else
+    std::ranges::for_each(trace_.calls, run_call);
 }
 
 std::vector<std::byte*> Plan::replay_addresses(std::byte* arena) const {
@@ -187,7 +220,7 @@ std::vector<std::byte*> Plan::replay_addresses(std::byte* arena) const {
   return addresses;
 }
 
-void Plan::run(Values& slots, Buffer& arena, const OutputReadyCallback* early) {
+void Plan::run(Values& slots, Buffer& arena, const OutputReadyCallback* on_ready) {
   std::vector<Write> writes;
   std::byte* bound_arena = nullptr;
   const auto bind_to = [&](std::byte* memory) {
@@ -195,13 +228,13 @@ void Plan::run(Values& slots, Buffer& arena, const OutputReadyCallback* early) {
     writes = bind(slots, memory);
   };
   // Handing outputs over early is work on the host, which a replay would leave out.
-  const auto addresses = [&] { return early ? std::vector<std::byte*>() : replay_addresses(bound_arena); };
-  const auto calls = [&] { run_calls(slots, early); };
+  const auto addresses = [&] { return on_ready ? std::vector<std::byte*>() : replay_addresses(bound_arena); };
+  const auto calls = [&] { run_calls(slots, on_ready); };
   backend_of(device_).run_plan({device_, arena_bytes_, arena, backend_data_, bind_to, addresses, calls});
   writes.clear();
   for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);
-  for (auto& [region, storage] : fresh_) storage.reset();
-  for (const Symbol symbol : released_) slots[symbol] = Value();
+  for (auto& [region, storage] : output_buffers_) storage.reset();
+  for (const Symbol symbol : released_inputs_) slots[symbol] = Value();
 }
 
 Value Plan::result_of(const Value& traced, const Values& slots) const {
@@ -209,10 +242,11 @@ Value Plan::result_of(const Value& traced, const Values& slots) const {
   const auto& t = traced.get<Tensor>();
   const Region* region = region_of(t);
   Tensor result = make_view(Geometry(t));
-  for (const auto& [fresh, storage] : fresh_) {
-    if (fresh == region) result.impl_().storage = storage;
+  for (const OutputBuffer& buffer : output_buffers_) {
+    if (buffer.region == region) result.impl_().storage = buffer.storage;
   }
   if (!region || region->kind != Region::Kind::input) return result;
+  // The result is an input or a view of one, so it must share the caller's storage.
   const Port& input =
       *std::ranges::find(inputs_, region, [](const Port& port) { return region_in(port.value); });
   const auto& given = slots[input.symbol].get<Tensor>();

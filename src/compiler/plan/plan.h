@@ -1,6 +1,14 @@
-// The bound calls for a stretch of a graph, at one set of input sizes. The stretch ends at the graph's end,
-// or before a node that needs data to know its result's size, is control flow, or fails.
+// A plan runs consecutive nodes of a graph at one set of input sizes, as kernel calls whose arguments are
+// bound in advance, with all intermediate values in one arena.
+//
+// A plan ends at the end of the graph, or before the first node that cannot be traced: control flow, a node
+// whose result's size depends on data, or a node that fails. The interpreter runs that node, and another plan
+// follows.
 #pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
 
 #include "compiler/plan/trace.h"
 #include "core/dispatch/output_ready.h"
@@ -10,53 +18,73 @@ namespace taper::detail {
 
 class Plan {
  public:
-  // `slots` holds the values that are alive before node `first`. With `examples` they have no data, and
-  // the plan can only be read.
-  Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool examples = false);
+  // Plans from node `first` on. `slots` holds, by symbol, the values that are alive before that node. With
+  // `from_examples` they are meta tensors, and the plan can be examined but not run.
+  Plan(const Interpreter& interpreter, size_t first, const Values& slots, bool from_examples = false);
 
+  // Whether this plan starts at node `first`, and was made for values with these shapes, strides and numbers.
   bool suits(size_t first, const Values& slots) const;
-  // Leaves in `slots` what is alive before node end(). One thread at a time may run a plan.
-  void run(Values& slots, Buffer& arena, const OutputReadyCallback* early);
-  // After which call each of the graph's outputs can be handed over. Until this is called, none is.
+  // Leaves in `slots` the values that are alive before node end(). Only one thread at a time may run a plan.
+  void run(Values& slots, Buffer& arena, const OutputReadyCallback* on_ready);
+  // Works out after which call each output of the graph is complete. Until then, run() reports none as ready.
   void find_early_outputs(const Graph& graph);
 
+  // The index of the first node that the plan does not cover.
   size_t end() const { return end_; }
   const std::vector<Call>& calls() const { return trace_.calls; }
   int64_t arena_bytes() const { return arena_bytes_; }
-  // About what the plan itself takes up.
+  // An estimate of the memory that the plan itself holds, including its folded constants.
   int64_t bytes() const { return bytes_; }
 
  private:
+  // A value of the graph that enters or leaves the plan.
   struct Port {
     Symbol symbol;
     Value value;  // A number, or a traced tensor.
   };
 
-  struct Early {
-    size_t call, output, port;
+  // A region that outlives a run, with its storage for the run in progress.
+  struct OutputBuffer {
+    Region* region;
+    std::shared_ptr<Storage> storage = {};
   };
 
-  // Returns the writes to its inputs, which have then begun.
+  // An output of the graph that is complete before the plan ends.
+  struct EarlyOutput {
+    size_t call;    // The last call that touches it.
+    size_t output;  // Its position among the graph's outputs.
+    size_t port;    // Its position in `outputs_`.
+  };
+
+  // Making the plan.
+  void record(const Interpreter& interpreter, const Values& slots, bool from_examples);
+  void add_input(Symbol symbol, const Value& live, bool is_example, Values& traced);
+  int64_t estimate_bytes() const;
+
+  // Running it.
+
+  // Gives each region its address. It returns the writes to the plan's inputs, which have then begun.
   std::vector<Write> bind(const Values& slots, std::byte* arena);
-  void run_calls(const Values& slots, const OutputReadyCallback* early);
+  void run_calls(const Values& slots, const OutputReadyCallback* on_ready);
   // For PlanRun::addresses.
   std::vector<std::byte*> replay_addresses(std::byte* arena) const;
-  void hand_over(const Early& ready, const Values& slots, const OutputReadyCallback& early);
-  void record(const Interpreter& interpreter, const Values& slots, bool examples);
-  void add_input(Symbol symbol, const Value& live, bool is_example, Values& traced);
+  void hand_over(const EarlyOutput& ready, const Values& slots, const OutputReadyCallback& on_ready);
+  // The real value, in this run, of a traced one.
   Value result_of(const Value& traced, const Values& slots) const;
 
-  size_t first_, end_;
+  size_t first_;
+  size_t end_;
   Trace trace_;
-  std::vector<Port> inputs_, outputs_;
-  std::vector<Symbol> released_;
-  // The regions that outlive a run, each with the storage of the run in progress.
-  std::vector<std::pair<Region*, std::shared_ptr<Storage>>> fresh_;
-  std::optional<std::vector<Early>> early_;  // In the order of the calls.
-  std::vector<bool> written_;                // By input.
-  int64_t arena_bytes_ = 0, bytes_ = 0;
-  const std::byte* bound_to_ = nullptr;
-  Values ignored_;
+  std::vector<Port> inputs_;
+  std::vector<bool> is_input_written_;
+  std::vector<Symbol> released_inputs_;  // The inputs whose last use is in this plan.
+  std::vector<Port> outputs_;
+  std::vector<OutputBuffer> output_buffers_;
+  std::optional<std::vector<EarlyOutput>> early_outputs_;  // In the order of the calls.
+  int64_t arena_bytes_ = 0;
+  int64_t bytes_ = 0;
+  const std::byte* bound_arena_ = nullptr;  // The arena that the inner regions point into now.
+  Values ignored_;                          // For Call::run().
   Device device_ = dispatch_state().device;
   std::shared_ptr<void> backend_data_;
 };
