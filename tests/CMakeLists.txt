@@ -1,6 +1,8 @@
 # The C++ tests.
 add_library(taper_testing INTERFACE)
 target_link_libraries(taper_testing INTERFACE taper taper_internal GTest::gtest_main)
+target_include_directories(taper_testing INTERFACE .)
+target_sources(taper_testing INTERFACE support/verify_graphs.cpp)
 target_compile_definitions(taper_testing INTERFACE "DIGITS_MODEL=\"${PROJECT_SOURCE_DIR}/examples/digits/digits.pt2\""
                            "TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data/\""
                            "FUZZ_FINDINGS=\"${CMAKE_CURRENT_SOURCE_DIR}/fuzz/findings.txt\"")
@@ -17,7 +19,7 @@ endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER test_sources EXCLUDE REGEX "/gpu_test.cpp$")
-add_executable(taper_tests ${test_sources})
+add_executable(taper_tests ${test_sources} support/graph_text.cpp support/pass_testing.cpp)
 set_target_properties(taper_tests PROPERTIES UNITY_BUILD ${TAPER_UNITY} UNITY_BUILD_BATCH_SIZE 5)
 target_link_libraries(taper_tests PRIVATE taper_testing taper_fuzz_targets)
 
@@ -47,5 +49,6 @@ if(NOT TAPER_SANITIZE)
   add_executable(failing_allocations capi/failing_allocations.cpp)
   target_link_libraries(failing_allocations PRIVATE taper_testing)
   add_test(NAME failing_allocations COMMAND failing_allocations --gtest_brief=1)
-  set_tests_properties(failing_allocations PROPERTIES ENVIRONMENT TAPER_NUM_THREADS=1)
+  # It repeats its work once for each allocation, and the verifier makes many that a real run does not.
+  set_tests_properties(failing_allocations PROPERTIES ENVIRONMENT "TAPER_NUM_THREADS=1;TAPER_VERIFY_GRAPHS=0")
 endif()

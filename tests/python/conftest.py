@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# Every graph is verified after every pass, here and in the processes that the tests start.
+os.environ.setdefault("TAPER_VERIFY_GRAPHS", "1")
 
 
 @pytest.fixture
