@@ -89,7 +89,7 @@ class GraphPrinter {
   // If there is a `wanted` node, its line is kept apart as well.
   GraphPrinter(const Graph& graph, const PrintOptions& options, const Node* wanted = nullptr)
       : options_(options), wanted_(wanted) {
-    const Scoped no_mode(Mode::current, nullptr);
+    const DispatchGuard guard(dispatch_state().for_internal_work());  // It reads constants' elements.
     print_block("graph", graph, options.input_names, "");
   }
 

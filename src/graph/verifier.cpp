@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/dispatch/autocast.h"
 #include "core/dispatch/bind.h"
 #include "graph/printer.h"
 #include "op_args.h"
@@ -171,7 +170,7 @@ class GraphVerifier {
     try {
       has_shape_function = !op.rules->is_direct && has_kernel_for(op, examples);
       if (node.autocast) {
-        const Autocast autocast(autocast_type, node.autocast);
+        const DispatchGuard autocast(dispatch_state().with_autocast_type(node.autocast));
         call(op, examples, results);
       } else {
         call_meta(op, examples, results);
@@ -210,9 +209,7 @@ class GraphVerifier {
 
 std::optional<std::string> find_fault(const Graph& graph) {
   // The calls of shape functions must not be recorded by a mode or by autograd, and must allocate no data.
-  const NoGrad no_grad;
-  const Scoped no_mode(Mode::current, nullptr);
-  const Scoped without_data(shapes_only, true);
+  const DispatchGuard guard(dispatch_state().for_kernel().with_shapes_only(true));
   try {
     GraphVerifier(graph).run();
     return std::nullopt;

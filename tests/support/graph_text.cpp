@@ -11,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "core/dispatch/autocast.h"
 #include "core/dispatch/bind.h"
 #include "graph/capture.h"
 
@@ -291,7 +290,7 @@ class GraphParser {
     Graph scratch;
     Values results;
     try {
-      const Autocast autocast(autocast_type, node.autocast);
+      const DispatchGuard autocast(dispatch_state().with_autocast_type(node.autocast));
       const Capture capture(scratch, scratch.nodes, Capture::Depth::whole);
       call(*node.op, node.inputs, results);
     } catch (const Error&) {
