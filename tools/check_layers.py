@@ -7,11 +7,12 @@ ROOT = Path(__file__).resolve().parent.parent
 CPU_KERNELS = {"backends/cpu/kernels", "backends/cpu/simd"}
 CPU = CPU_KERNELS | {"backends/cpu"}
 FRONT_ENDS = set("profiler quantization runtime compiler formats graph autograd core".split()) | CPU
-# What each layer may include besides itself and `base`. A file is in the layer whose name is the longest
-# start of its path.
+# What each layer may include besides itself, `base` and `core/fused`. A file is in the layer whose name is
+# the longest start of its path.
 ALLOWED = {
     "base": set(),
     "core": set(),
+    "core/fused": set(),
     "ops": {"core"} | CPU_KERNELS,
     "autograd": {"core"},
     "graph": {"core"},
@@ -23,7 +24,7 @@ ALLOWED = {
     "formats": {"graph", "core"},
     "formats/onnx": {"formats", "graph", "core"} | CPU_KERNELS,
     "runtime": {"formats/onnx", "compiler", "formats", "graph", "autograd", "core"} | CPU,
-    "quantization": {"runtime", "compiler", "formats", "graph", "core"} | CPU,
+    "quantization": {"runtime", "compiler", "formats", "graph", "core"},
     "nn": {"runtime", "formats", "autograd", "core"},
     "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
     "profiler": {"compiler", "formats", "graph", "core"} | CPU_KERNELS,
@@ -57,7 +58,7 @@ PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "opti
 
 def layer_of(header: str) -> str | None:
     folder, _, name = header.partition("/")
-    if folder == "taper" or header == "op_args.h":
+    if folder == "taper" or header in ("op_args.h", "op_nodes.h"):
         return PUBLIC.get(name, "core")
     return max((layer for layer in ALLOWED if header.startswith(f"{layer}/")), key=len, default=None)
 
@@ -72,13 +73,15 @@ def violations(path: Path, text: str) -> list[str]:
     layer = layer_of(path.as_posix().removeprefix("include/").removeprefix("src/"))
     if layer is None:
         return [f"{path}: the folder is not one of the layers"]
+    # The descriptions of fused operations hold no tensor, so even the CPU's kernels may include them.
+    allowed = ALLOWED[layer] | {layer, "base"} | (set() if layer == "base" else {"core/fused"})
     found = []
     for header in re.findall(r'^\s*#\s*include\s*[<"](.*)[>"]', text, re.MULTILINE):
         target = layer_of(header)
         is_simd = header.startswith("hwy/") or header.endswith("intrin.h") or header == "arm_neon.h"
         if (
             ".." in header
-            or (target and target not in ALLOWED[layer] | {layer, "base"})
+            or (target and target not in allowed)
             or (target and public and not header.startswith("taper/"))
             or (is_simd and layer not in CPU_KERNELS)
         ):

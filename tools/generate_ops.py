@@ -34,6 +34,24 @@ TYPES = {
     "Device": ("device", "Device", "str"),
     "MemoryFormat": ("memory_format", "MemoryFormat", "memory_format"),
     "Generator": ("generator", "Generator", "Generator"),
+    "FusedProgram": ("fused_program", "FusedProgram", "str"),
+    "ConvParams": ("conv_params", "ConvParams", "str"),
+    "QuantParams": ("quant_params", "QuantParams", "str"),
+}
+# The types in src/core/fused, which only Taper's own operators take. The public header only declares them, so
+# they have no defaults there. In a schema, the default `{}` is the type's own.
+FUSED_TYPES = ("FusedProgram", "ConvParams", "QuantParams")
+# The types of the members in op_nodes.h, where they differ. In a graph any number may be symbolic, and a
+# member must own its data. `::std` is qualified because there is an operator of that name.
+NODE_TYPES = {
+    "int": "Size",
+    "float": "SymFloat",
+    "bool": "SymBool",
+    "int[]": "SizeList",
+    "bool[]": "SizeList",
+    "str": "::std::string",
+    "float[]": "Floats",
+    "Scalar[]": "Floats",
 }
 # Result: (Returns enumerator, C++ type, type inside the operator's block, Python annotation).
 RESULTS = {
@@ -104,7 +122,7 @@ class Parameter:
 
     @property
     def member(self) -> str:
-        by_reference = self.base in ("Tensor", "Scalar", "Generator") or "[" in self.base
+        by_reference = self.base in ("Tensor", "Scalar", "Generator", *FUSED_TYPES) or "[" in self.base
         return f"const {self.cpp}&" if by_reference else self.cpp
 
     @property
@@ -118,6 +136,8 @@ class Parameter:
         text = self.default or ""
         if text == "None":
             return "Tensor()" if self.base == "Tensor" else "std::nullopt"
+        if text == "{}":
+            return f"{self.plain}()"
         if "[" in self.base:
             items = text[1:-1] if text[0] == "[" else ", ".join([text] * self.length)
             return f"{self.plain}{{{items}}}"
@@ -208,7 +228,8 @@ def parse(schema: str, is_form: bool = False) -> Operator:
     op = Operator(
         schema, name, parameters, RESULTS[",".join(item.split(" ")[0] for item in results)], is_form
     )
-    op.required = max((i + 1 for i, p in enumerate(op.cpp_parameters) if p.default is None), default=0)
+    is_required = [p.default is None or p.base in FUSED_TYPES for p in op.cpp_parameters]
+    op.required = max((i + 1 for i, required in enumerate(is_required) if required), default=0)
     return op
 
 
@@ -266,6 +287,7 @@ def in_namespace(op: Operator, text: str) -> str:
 
 def declarations(operators: list[Operator]) -> str:
     lines = [HEADER + "#pragma once\n\n#include <taper/tensor.h>\n\nnamespace taper {\n"]
+    lines.append("namespace detail { class FusedProgram; struct ConvParams; struct QuantParams; }\n")
     for op in operators:
         text = f"{op.result[1]} {op.cpp_name}({op.signature(defaults=True)});"
         lines.append(f"// {op.schema}\n{in_namespace(op, text)}")
@@ -300,6 +322,53 @@ def argument_structs(operators: list[Operator]) -> str:
             "  static const Op op;\n};"
         )
     return "\n".join([*lines, "\n}  // namespace taper::detail\n"])
+
+
+def node_type(parameter: Parameter) -> str:
+    return NODE_TYPES.get(parameter.base, parameter.plain)
+
+
+def needs_optional(parameter: Parameter) -> bool:
+    """An undefined tensor stands for None, so tensors need no std::optional."""
+    return parameter.optional and not parameter.base.startswith("Tensor")
+
+
+def node_member(parameter: Parameter) -> str:
+    """A member without a default must be given, or the compiler warns of a missing initializer."""
+    kind = node_type(parameter)
+    declaration = f"::std::optional<{kind}>" if needs_optional(parameter) else kind
+    declaration += f" {parameter.name}"
+    if parameter.default is None:
+        return f"{declaration};"
+    if parameter.default == "None":
+        return f"{declaration} = {{}};"
+    literal = parameter.literal.replace("std::string_view", "::std::string")
+    return f"{declaration} = {literal.replace('std::vector<double>', 'Floats')};"
+
+
+def node_struct(op: Operator) -> str:
+    """The two conversions are templates, so that an operator that is not used compiles quickly."""
+    members = " ".join(node_member(parameter) for parameter in op.parameters)
+    unboxed = ", ".join(
+        f"unbox_{'optional' if needs_optional(parameter) else 'argument'}<{node_type(parameter)}>(v[{index}])"
+        for index, parameter in enumerate(op.parameters)
+    )
+    names = ", ".join(parameter.name for parameter in op.parameters)
+    return f"""// {op.schema}
+struct {op.identifier} {{
+  {members}
+  static constexpr const Op& kOp = {op.symbol};
+  template <class V> static auto unbox_(const V* v) {{ return nodes::{op.identifier}{{{unboxed}}}; }}
+  template <class Box> Values box_(Box box_all) const {{ return box_all({names}); }}
+}};"""
+
+
+def node_structs(operators: list[Operator]) -> str:
+    """The typed arguments with which passes read and build nodes. src/graph/node_builder.h explains them."""
+    lines = [HEADER + '#pragma once\n\n#include "core/dispatch/node_arguments.h"\n#include "op_args.h"\n']
+    lines.append("namespace taper::detail::nodes {\n")
+    lines += [node_struct(op) for op in operators if not op.is_form]
+    return "\n".join([*lines, "\n}  // namespace taper::detail::nodes\n"])
 
 
 def any_meta(op: Operator, names: list[str]) -> str:
@@ -449,6 +518,7 @@ def main() -> None:
         "taper/ops.h": declarations,
         "taper/tensor_methods.inc": methods,
         "op_args.h": argument_structs,
+        "op_nodes.h": node_structs,
         "op_functions.cpp": functions,
         "op_table.cpp": table,
         "op_list.cpp": whole_list,

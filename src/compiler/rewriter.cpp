@@ -5,16 +5,18 @@
 #include <map>
 #include <set>
 
-#include "graph/capture.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
 
-// A ref that is longer than this is a loop over some size, which a plan unrolls as well.
-constexpr size_t kLongestRef = 256;
+// A replacement with more nodes than this is a loop over some size. It stays one node, which a plan unrolls.
+constexpr size_t kMaxReplacementNodes = 256;
+// How many nodes back last() looks.
+constexpr int64_t kMaxLookBack = 64;
 
-// The tensors and numbers in `values`, with None for an undefined one.
-Values flattened(const Values& values) {
+// Replaces each list of tensors with its elements. An undefined tensor becomes None.
+Values flatten_lists(const Values& values) {
   Values leaves;
   for (const Value& value : values) {
     if (value.is<TensorList>())
@@ -25,33 +27,54 @@ Values flattened(const Values& values) {
   return leaves;
 }
 
+bool defines_symbol(const Node& node, Symbol wanted) {
+  bool found = false;
+  for_symbols(node.outputs, [&](Symbol symbol) { found = found || symbol == wanted; });
+  return found;
+}
+
+// Whether there is a result for each declared one, with tensors for tensors and numbers for numbers.
+bool can_stand_for(const Values& results, const Values& declared) {
+  if (results.size() < declared.size()) return false;
+  for (size_t i = 0; i < declared.size(); ++i) {
+    if (symbol_of(declared[i]) != kNoSymbol && declared[i].is<Tensor>() != results[i].is<Tensor>())
+      return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 void inherit(Node& made, const Node& source) {
   made.module = source.module;
   made.origin = source.origin ? source.origin : source.op;
-  // Autocast does not reach the products inside such an operator either.
+  // Autocast leaves some operators in float32, and so must not lower the matmuls that they decompose into.
   const bool is_shielded =
       source.op->has(Tag::autocast_float | Tag::autocast_whole) && made.op->has(Tag::autocast_low);
   made.is_exact = made.is_exact || source.is_exact || is_shielded;
 }
 
+Tensor add_tensor_like(Graph& graph, const Tensor& like, const Shape& shape, DType dtype) {
+  return graph.add_tensor(allocate({shape, dtype}, true), like.impl_().dynamic_dims);
+}
+
 Rewriter::Rewriter(Graph& graph)
     : graph_(graph), aliases_(graph), replacements_(graph.symbol_count()), readers_(graph.symbol_count()) {
-  const auto count = [&](Symbol symbol) { ++readers_[symbol]; };
-  for (const Node& node : graph.nodes) for_symbols(node.inputs, count);
-  for_symbols(graph.outputs, count);
+  const auto count_read = [&](Symbol symbol) { ++readers_[symbol]; };
+  for (const Node& node : graph.nodes) for_symbols(node.inputs, count_read);
+  for_symbols(graph.outputs, count_read);
 }
 
 void Rewriter::run(FunctionRef<bool(Node&)> visit) {
   nodes_.reserve(graph_.nodes.size());
   for (Node& node : graph_.nodes) {
     substitute_all(node.inputs, replacements_);
-    const size_t first = nodes_.size();
+    const size_t first_added = nodes_.size();
     visited_ = &node;
     consulted_.clear();
-    if (node.op && !node.autocast && visit(node))
-      pass_on_places(node, first);
+    const bool is_replaced = node.op && !node.autocast && visit(node);
+    if (is_replaced)
+      hand_on_source_info(node, first_added);
     else
       add(std::move(node));
   }
@@ -60,29 +83,32 @@ void Rewriter::run(FunctionRef<bool(Node&)> visit) {
   graph_.nodes = std::move(nodes_);
 }
 
-void Rewriter::pass_on_places(const Node& replaced, size_t first_added) {
+// Walks back from the replaced node to the nodes that have lost all their readers, as the added nodes now do
+// their work too.
+void Rewriter::hand_on_source_info(const Node& replaced, size_t first_added) {
   const std::span added = std::span(nodes_).subspan(first_added);
   if (added.empty() || !replaced.places) return;
-  std::map<int64_t, int64_t, std::greater<>> lost;  // By node, how many readers its result has lost.
+  std::map<int64_t, int64_t, std::greater<>> lost_reads;  // By the index of the producer, latest first.
   const auto count_reads = [&](const Node& reader, int change) {
     for_symbols(reader.inputs, [&](Symbol symbol) {
-      if (symbol < std::ssize(producers_) && producers_[symbol] >= 0) lost[producers_[symbol]] += change;
+      if (symbol < std::ssize(producers_) && producers_[symbol] >= 0)
+        lost_reads[producers_[symbol]] += change;
     });
   };
   count_reads(replaced, 1);
   for (const Node& node : added) count_reads(node, -1);
-  SourceInfos places = replaced.places;
-  for (size_t steps = 0; !lost.empty() && steps < 4 * kMaxSources; ++steps) {
-    const auto [index, reads] = *lost.begin();
-    lost.erase(lost.begin());
+
+  SourceInfos sources = replaced.places;
+  for (size_t steps = 0; !lost_reads.empty() && steps < 4 * kMaxSources; ++steps) {
+    const auto [index, reads] = *lost_reads.begin();
+    lost_reads.erase(lost_reads.begin());
     const Node& node = nodes_[index];
-    if (node.outputs.size() != 1 || !node.outputs[0].is<Tensor>() ||
-        reads < std::max<int64_t>(readers(node.result()), 1))
-      continue;
-    places = joined(node.places, places);
+    const bool is_dead = has_one_tensor_result(node) && reads >= std::max<int64_t>(readers(node.result()), 1);
+    if (!is_dead) continue;
+    sources = joined(node.places, sources);
     count_reads(node, 1);
   }
-  for (Node& node : added) node.places = joined(node.places, places);
+  for (Node& node : added) node.places = joined(node.places, sources);
 }
 
 void Rewriter::add(Node node) {
@@ -98,22 +124,22 @@ void Rewriter::forward(const Value& from, const Value& to) {
   if (symbol_of(to) != kNoSymbol) readers_[symbol_of(to)] += readers_[symbol_of(from)];
 }
 
-// `result` stands for a tensor that had memory of its own. If it is a view of an older value, and that could
-// show, it is copied.
+// `result` is to stand for `declared`, which had memory of its own. If `result` is a view of an older value,
+// and a write or the caller could notice that, it is replaced with a copy.
 void Rewriter::copy_if_shared(const Value& declared, Value& result, const std::vector<Node>& added) const {
   Value base = result;
   for (auto node = added.rbegin(); node != added.rend(); ++node) {
-    bool makes_base = false;
-    for_symbols(node->outputs, [&](Symbol symbol) { makes_base = makes_base || symbol == symbol_of(base); });
-    if (makes_base && !may_alias(*node->op)) return;
-    if (makes_base) base = node->inputs[0];
+    if (!defines_symbol(*node, symbol_of(base))) continue;
+    if (!may_alias(*node->op)) return;
+    base = self_of(*node);
   }
-  const bool could_show =
+  const bool is_noticeable =
       aliases_.may_change(base) || aliases_.is_written(declared) || aliases_.reaches_output(declared);
-  if (result.is<Tensor>() && !is_constant(base) && could_show) result = result.get<Tensor>().clone();
+  if (result.is<Tensor>() && !is_constant(base) && is_noticeable) result = result.get<Tensor>().clone();
 }
 
-// Of the nodes that lie between the replaced one and what the added ones read.
+// The absorbed nodes are those between the replaced node and the values that the added nodes read. A pass can
+// have found them only through producer(), so only those are searched.
 bool Rewriter::absorbs_exact_node(const Node& replaced, const std::vector<Node>& added) const {
   if (std::ranges::none_of(consulted_, [&](int64_t index) { return nodes_[index].is_exact; })) return false;
   std::set<Symbol> still_read;
@@ -123,7 +149,8 @@ bool Rewriter::absorbs_exact_node(const Node& replaced, const std::vector<Node>&
     if (!still_read.contains(symbol)) absorbed.insert(symbol);
   };
   for_symbols(replaced.inputs, absorb);
-  for (const int64_t index : std::set<int64_t, std::greater<>>(consulted_.begin(), consulted_.end())) {
+  const std::set<int64_t, std::greater<>> latest_first(consulted_.begin(), consulted_.end());
+  for (const int64_t index : latest_first) {
     const Node& node = nodes_[index];
     if (!absorbed.contains(symbol_of(node.result()))) continue;
     if (node.is_exact) return true;
@@ -132,39 +159,47 @@ bool Rewriter::absorbs_exact_node(const Node& replaced, const std::vector<Node>&
   return false;
 }
 
+// A new value takes on the symbol of the declared one, which knows its pinned layout and its static sizes. If
+// the result is an older value or a constant, or already has such a symbol, the readers are redirected
+// instead.
+void Rewriter::bind_results(const Values& declared, const Values& results, Symbol first_new_symbol) {
+  for (size_t i = 0; i < declared.size(); ++i) {
+    if (symbol_of(declared[i]) == kNoSymbol) continue;
+    replacements_.resize(graph_.symbol_count());
+    const Symbol symbol = symbol_of(results[i]);
+    if (symbol < first_new_symbol)
+      forward(declared[i], results[i]);
+    else if (replacements_[symbol].is_none())
+      replacements_[symbol] = declared[i];
+    else
+      forward(declared[i], replacements_[symbol]);
+  }
+}
+
 bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::Depth depth) {
-  const int64_t first_symbol = graph_.symbol_count();
+  const auto first_new_symbol = static_cast<Symbol>(graph_.symbol_count());
+  const Values declared = flatten_lists(node.outputs);
   std::vector<Node> added;
-  const Values declared = flattened(node.outputs);
   Values results;
   try {
     const Capture capture(graph_, added, depth);
-    results = flattened(body());
-    for (size_t i = 0; !may_alias(*node.op) && i < std::min(declared.size(), results.size()); ++i)
-      copy_if_shared(declared[i], results[i], added);
+    results = flatten_lists(body());
+    if (!may_alias(*node.op)) {
+      for (size_t i = 0; i < std::min(declared.size(), results.size()); ++i)
+        copy_if_shared(declared[i], results[i], added);
+    }
   } catch (const Undecided&) {
     return false;
   } catch (const Error& error) {
     rethrow_if_interrupted(error);
-    return false;  // A run raises it again, if it is real.
+    return false;  // If the error is real, the node raises it again when the graph runs.
   }
-  if (added.size() > kLongestRef || results.size() < declared.size() || std::ranges::any_of(added, writes))
+  if (added.size() > kMaxReplacementNodes || std::ranges::any_of(added, writes) ||
+      !can_stand_for(results, declared))
     return false;
-  for (size_t i = 0; i < declared.size(); ++i) {
-    if (symbol_of(declared[i]) != kNoSymbol && declared[i].is<Tensor>() != results[i].is<Tensor>())
-      return false;
-  }
+
   const bool is_exact = absorbs_exact_node(node, added);
-  // A new result takes the old one's place, which knows its pinned order and which sizes are fixed.
-  for (size_t i = 0; i < declared.size(); ++i) {
-    const Symbol symbol = symbol_of(results[i]);
-    if (symbol_of(declared[i]) == kNoSymbol) continue;
-    replacements_.resize(graph_.symbol_count());
-    if (symbol >= first_symbol && replacements_[symbol].is_none())
-      replacements_[symbol] = declared[i];
-    else
-      forward(declared[i], symbol >= first_symbol ? replacements_[symbol] : results[i]);
-  }
+  bind_results(declared, results, first_new_symbol);
   for (Node& part : added) {
     substitute_all(part.inputs, replacements_);
     substitute_all(part.outputs, replacements_);
@@ -187,7 +222,7 @@ bool Rewriter::rewrite(const Node& node, FunctionRef<Tensor()> body) {
 }
 
 const Sizes& Rewriter::sizes() {
-  for (; learned_ < nodes_.size(); ++learned_) sizes_.learn(nodes_[learned_]);
+  for (; nodes_with_sizes_ < nodes_.size(); ++nodes_with_sizes_) sizes_.learn(nodes_[nodes_with_sizes_]);
   if (visited_) sizes_.learn(*visited_);
   return sizes_;
 }
@@ -211,7 +246,8 @@ Node* Rewriter::producer(const Tensor& t, const Op& op) {
 Node* Rewriter::sole_producer(const Tensor& t) { return readers(t) == 1 ? producer(t) : nullptr; }
 
 Node* Rewriter::last(const Op& op) {
-  for (int64_t i = std::ssize(nodes_) - 1; i > std::max(last_write_, std::ssize(nodes_) - 64); --i) {
+  const int64_t too_early = std::max(last_write_, std::ssize(nodes_) - kMaxLookBack);
+  for (int64_t i = std::ssize(nodes_) - 1; i > too_early; --i) {
     if (nodes_[i].op == &op) return nodes_[i].outputs.size() == 1 ? producer(nodes_[i].result()) : nullptr;
   }
   return nullptr;

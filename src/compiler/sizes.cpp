@@ -1,41 +1,46 @@
-// The rules cover the operators that patterns look through. Any other result has unknown sizes of its own.
+// The rules cover the operators that patterns look through. Each dynamic size of any other result is an
+// unknown of its own.
 //
-// Where an operand's example size is not 1, the export's conditions keep it equal to the size that it is
-// broadcast to. Where it is 1 and varies, they promise nothing.
+// Broadcasting needs care. If an operand's size is not 1 in the example, the export's guards keep it equal to
+// the size that it is broadcast to. If it is 1 in the example and dynamic, they promise nothing.
 #include "compiler/sizes.h"
 
-#include "backends/cpu/kernels/pointwise/fused_program.h"
+#include "compiler/node_kinds.h"
 #include "core/size.h"
-#include "op_args.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
 
-// No real size is a product of more. The limit stops a file's repeated squaring.
-constexpr int64_t kMostUnknowns = 16;
-
-bool is_one_of(const Node& node, std::initializer_list<const Op*> ops) {
-  return std::ranges::find(ops, node.op) != ops.end();
-}
+// No real size is a product of more unknowns. The limit stops a malformed file that squares a size
+// repeatedly.
+constexpr int64_t kMaxUnknowns = 16;
 
 bool may_vary(const Tensor& t, int64_t dim) { return (t.impl_().dynamic_dims >> dim & 1) != 0; }
 
-bool is_pointwise(const Node& node) {
-  if (node.op != &op_fused::op) return node.op->rules->map != nullptr;
-  const auto& code = node.input("code").get<Floats>();
-  for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-    if (is_reduction(cpu::instruction_at(code, i).step)) return false;
-  }
-  return true;
+// Whether the result's shape is that to which the arguments broadcast.
+bool broadcasts_arguments(const Node& node) {
+  if (const auto fused = match<nodes::fused>(node)) return !fused->program.has_reduction();
+  return node.op->rules->map != nullptr;
+}
+
+// Whether the first result has the shape of the first argument.
+bool keeps_input_shape(const Node& node) {
+  return node.op->has(Tag::identity) ||
+         calls<nodes::_to_copy, nodes::_softmax, nodes::native_layer_norm, nodes::rms_norm, nodes::full_like,
+               nodes::quantize_rows, nodes::dequantize_bytes>(node);
 }
 
 }  // namespace
 
-Sizes::Monomial Sizes::unknown(Symbol symbol, int64_t dim) { return {1, Shape{int64_t{symbol} * 64 + dim}}; }
+Sizes::Monomial Sizes::unknown(Symbol symbol, int64_t dim) {
+  constexpr int64_t kIdsPerSymbol = 64;  // A tensor has no more dimensions.
+  return {1, Shape{symbol * kIdsPerSymbol + dim}};
+}
 
 Sizes::Monomial Sizes::multiply(const Monomial& a, const Monomial& b) {
   Monomial result{checked_mul(a.factor, b.factor), a.unknowns + b.unknowns};
-  if (result.unknowns.size() > kMostUnknowns) throw_undecided();
+  if (result.unknowns.size() > kMaxUnknowns) throw_undecided();
   std::ranges::sort(result.unknowns);
   return result;
 }
@@ -72,17 +77,15 @@ Sizes::Dims Sizes::sizes_of(const Tensor& t) const {
 }
 
 std::optional<Sizes::Monomial> Sizes::infer_number(const Node& node) const {
-  if (node.op == &op_sym_size_int::op)
-    return size_of(node.inputs[0].get<Tensor>(), node.inputs[1].as<int64_t>());
-  if (node.op != &op_arithmetic::op) return std::nullopt;
-  const auto& a = node.input("a").get<Scalar>();
-  const auto& b = node.input("b").get<Scalar>();
-  if (!a.is_integer() || !b.is_integer()) return std::nullopt;
-  const auto is = [&](Arithmetic function) {
-    return node.input("function").as<int64_t>() == static_cast<int64_t>(function);
-  };
-  if (is(Arithmetic::mul)) return multiply(value_of(as_size(a)), value_of(as_size(b)));
-  return is(Arithmetic::floordiv) ? divide(value_of(as_size(a)), value_of(as_size(b))) : std::nullopt;
+  if (const auto size = match<nodes::sym_size_int>(node)) return size_of(size->self, size->dim.value());
+  const auto arithmetic = match<nodes::arithmetic>(node);
+  if (!arithmetic || !arithmetic->a.is_integer() || !arithmetic->b.is_integer()) return std::nullopt;
+  const int64_t function = arithmetic->function.value();
+  const Monomial a = value_of(as_size(arithmetic->a));
+  const Monomial b = value_of(as_size(arithmetic->b));
+  if (function == static_cast<int64_t>(Arithmetic::mul)) return multiply(a, b);
+  if (function == static_cast<int64_t>(Arithmetic::floordiv)) return divide(a, b);
+  return std::nullopt;
 }
 
 // The last `ignored` sizes stay unknown.
@@ -92,6 +95,8 @@ Sizes::Dims Sizes::infer_broadcast(const Node& node, int64_t ignored) const {
   Dims sizes = sizes_of(node.result());
   const int64_t rank = node.result().dim();
   for (int64_t dim = -rank; dim < -ignored; ++dim) {
+    // An operand whose example is not 1 decides. Otherwise the size is known if at most one may differ
+    // from 1.
     Dims candidates;
     for (const Tensor& operand : operands) {
       if (operand.dim() < -dim) continue;
@@ -107,86 +112,100 @@ Sizes::Dims Sizes::infer_broadcast(const Node& node, int64_t ignored) const {
   return sizes;
 }
 
-// The number of elements gives the size that is written as -1, or else the only one that varies.
-Sizes::Dims Sizes::infer_reshape(const Node& node) const {
+// The number of elements decides one size: that which is written as -1, or else the only dynamic one.
+Sizes::Dims Sizes::infer_reshape(const Tensor& input, const SizeList& shape, const Tensor& result) const {
   Dims sizes;
-  for (const Size size : node.inputs[1].get<SizeList>()) sizes.push_back(value_of(size));
-  const auto is_varying = [](const Monomial& size) { return !size.unknowns.empty(); };
-  auto open = std::ranges::find(sizes, Monomial{-1});
-  if (open != sizes.end())
-    *open = unknown(symbol_of(node.result()), open - sizes.begin());
-  else if (std::ranges::count_if(sizes, is_varying) == 1)
-    open = std::ranges::find_if(sizes, is_varying);
+  for (const Size size : shape) sizes.push_back(value_of(size));
+  const auto is_dynamic = [](const Monomial& size) { return !size.unknowns.empty(); };
+  auto inferred = std::ranges::find(sizes, Monomial{-1});
+  if (inferred != sizes.end())
+    *inferred = unknown(symbol_of(result), inferred - sizes.begin());
+  else if (std::ranges::count_if(sizes, is_dynamic) == 1)
+    inferred = std::ranges::find_if(sizes, is_dynamic);
   else
     return sizes;
   Monomial elements;
+  for (const Monomial& size : sizes_of(input)) elements = multiply(elements, size);
   Monomial others;
-  for (const Monomial& size : sizes_of(node.inputs[0].get<Tensor>())) elements = multiply(elements, size);
   for (const Monomial& size : sizes) {
-    if (&size != &*open) others = multiply(others, size);
+    if (&size != &*inferred) others = multiply(others, size);
   }
-  *open = divide(elements, others).value_or(*open);
+  *inferred = divide(elements, others).value_or(*inferred);
   return sizes;
 }
 
-// Empty where there is no rule.
-Sizes::Dims Sizes::infer_sizes(const Node& node) const {
-  const Tensor& result = node.result();
-  if (is_pointwise(node)) return infer_broadcast(node, 0);
-  if (node.op == &op_cat::op) {
-    const auto& pieces = node.inputs[0].get<TensorList>();
-    const int64_t dim = wrap_dim(node.input("dim").as<int64_t>(), result.dim());
-    if (pieces.empty() || result.dim() == 0 || pieces[0].dim() != result.dim()) return {};
-    Dims sizes = sizes_of(pieces[0]);
-    sizes[dim] = unknown(symbol_of(result), dim);
-    return sizes;
-  }
-  if (node.inputs.empty() || !node.inputs[0].is<Tensor>()) return {};
-  if (is_one_of(node, {&op_view::op, &op_reshape::op})) return infer_reshape(node);
-
-  const auto& input = node.inputs[0].get<Tensor>();
-  const int64_t rank = input.dim();
-  if (rank == 0) return {};
+Sizes::Dims Sizes::infer_view(const Node& node) const {
+  const Tensor& input = self_tensor(node);
+  const auto index_of = [&](Size dim) { return wrap_dim(dim.value(), input.dim()); };
   Dims sizes = sizes_of(input);
-  const auto dim_at = [&](int argument) { return wrap_dim(node.inputs[argument].as<int64_t>(), rank); };
-  if (is_one_of(node, {&op_linear::op, &op_packed_linear::op, &op_attention::op})) {
-    sizes.back() = unknown(symbol_of(result), rank - 1);
-  } else if (node.op == &op_batched_matmul::op && result.dim() >= 2) {
-    sizes = infer_broadcast(node, 2);
-    sizes[result.dim() - 2] = size_of(input, -2);
-    sizes.back() = size_of(node.inputs[1].get<Tensor>(), -1);
-  } else if (node.op == &op_expand::op) {
+  if (const auto expand = match<nodes::expand>(node)) {
     sizes.clear();
-    const auto& wanted = node.inputs[1].get<SizeList>();
-    for (int64_t d = 0; d < wanted.size(); ++d) {
-      const Monomial size = value_of(wanted[d]);
-      sizes.push_back(size == Monomial{-1} ? size_of(input, d - wanted.size()) : size);
+    for (int64_t d = 0; d < expand->size.size(); ++d) {
+      const Monomial size = value_of(expand->size[d]);
+      sizes.push_back(size == Monomial{-1} ? size_of(input, d - expand->size.size()) : size);
     }
-  } else if (node.op == &op_permute::op) {
+  } else if (const auto permute = match<nodes::permute>(node)) {
     sizes.clear();
-    for (const int64_t dim : node.inputs[1].as<Shape>()) sizes.push_back(size_of(input, dim));
-  } else if (node.op == &op_transpose_int::op) {
-    std::swap(sizes[dim_at(1)], sizes[dim_at(2)]);
-  } else if (node.op == &op_unsqueeze::op) {
-    sizes.insert(sizes.begin() + wrap_dim(node.inputs[1].as<int64_t>(), rank + 1), Monomial{});
-  } else if (is_one_of(node, {&op_select_int::op, &op_squeeze_dim::op})) {
-    sizes.erase(sizes.begin() + dim_at(1));
-  } else if (node.op == &op_slice_Tensor::op) {
-    sizes[dim_at(1)] = unknown(symbol_of(result), dim_at(1));
-  } else if (is_one_of(node, {&op_sum_dim_IntList::op, &op_amax::op, &op_amin::op})) {
-    if (node.input("dim").is_none() || node.input("dim").get<SizeList>().empty()) return {};
-    for (const int64_t dim : node.input("dim").as<Shape>()) sizes[wrap_dim(dim, rank)] = Monomial{};
-  } else if (!node.op->has(Tag::identity) &&
-             !is_one_of(node,
-                        {&op__to_copy::op, &op__softmax::op, &op_native_layer_norm::op, &op_rms_norm::op,
-                         &op_full_like::op, &op_quantize_rows::op, &op_dequantize_bytes::op})) {
+    for (const Size dim : permute->dims) sizes.push_back(size_of(input, dim.value()));
+  } else if (const auto transpose = match<nodes::transpose_int>(node)) {
+    std::swap(sizes[index_of(transpose->dim0)], sizes[index_of(transpose->dim1)]);
+  } else if (const auto unsqueeze = match<nodes::unsqueeze>(node)) {
+    sizes.insert(sizes.begin() + wrap_dim(unsqueeze->dim.value(), input.dim() + 1), Monomial{});
+  } else if (const auto select = match<nodes::select_int>(node)) {
+    sizes.erase(sizes.begin() + index_of(select->dim));
+  } else if (const auto squeeze = match<nodes::squeeze_dim>(node)) {
+    sizes.erase(sizes.begin() + index_of(squeeze->dim));
+  } else if (const auto slice = match<nodes::slice_Tensor>(node)) {
+    const int64_t dim = index_of(slice->dim);
+    sizes[dim] = unknown(symbol_of(node.result()), dim);
+  } else {
     return {};
   }
   return sizes;
 }
 
-// The results after the first have one value for each of its rows.
-void Sizes::learn_row_values(const Node& node, Dims sizes) {
+// The rules for operators whose first argument is a tensor with at least one dimension.
+Sizes::Dims Sizes::infer_from_input(const Node& node) const {
+  const Tensor& input = self_tensor(node);
+  const Tensor& result = node.result();
+  Dims sizes = sizes_of(input);
+  if (calls<nodes::linear, nodes::packed_linear, nodes::attention>(node)) {
+    sizes.back() = unknown(symbol_of(result), input.dim() - 1);
+    return sizes;
+  }
+  if (const auto matmul = match<nodes::batched_matmul>(node); matmul && result.dim() >= 2) {
+    sizes = infer_broadcast(node, 2);
+    sizes[result.dim() - 2] = size_of(matmul->self, -2);
+    sizes.back() = size_of(matmul->other, -1);
+    return sizes;
+  }
+  if (const std::optional<Reduction> reduction = match_reduction(node)) {
+    if (reduction->dims.empty()) return {};
+    // Without keepdim the result has fewer dimensions than this, and learn() ignores it.
+    for (const Size dim : reduction->dims) sizes[wrap_dim(dim.value(), input.dim())] = Monomial{};
+    return sizes;
+  }
+  return keeps_input_shape(node) ? sizes : infer_view(node);
+}
+
+Sizes::Dims Sizes::infer_sizes(const Node& node) const {
+  const Tensor& result = node.result();
+  if (broadcasts_arguments(node)) return infer_broadcast(node, 0);
+  if (const auto cat = match<nodes::cat>(node)) {
+    const int64_t dim = wrap_dim(cat->dim.value(), result.dim());
+    if (cat->tensors.empty() || result.dim() == 0 || cat->tensors[0].dim() != result.dim()) return {};
+    Dims sizes = sizes_of(cat->tensors[0]);
+    sizes[dim] = unknown(symbol_of(result), dim);
+    return sizes;
+  }
+  if (const std::optional<Reshape> reshape = match_reshape(&node))
+    return infer_reshape(reshape->input, reshape->sizes, result);
+  if (node.inputs.empty() || !self_of(node).is<Tensor>() || self_tensor(node).dim() == 0) return {};
+  return infer_from_input(node);
+}
+
+// The node's other results have one element for each row of the first, whose sizes are `sizes`.
+void Sizes::learn_row_statistics(const Node& node, Dims sizes) {
   sizes.back() = Monomial{};
   for (const Value& output : std::span(node.outputs).subspan(1)) {
     if (output.is<Tensor>() && output.get<Tensor>().dim() == std::ssize(sizes))
@@ -204,11 +223,11 @@ void Sizes::learn(const Node& node) {
       Dims sizes = infer_sizes(node);
       if (std::ssize(sizes) != node.result().dim()) return;
       known_[symbol] = sizes;
-      if (node.op == &op_quantize_rows::op) learn_row_values(node, std::move(sizes));
+      if (calls<nodes::quantize_rows>(node)) learn_row_statistics(node, std::move(sizes));
     } else if (const std::optional<Monomial> number = infer_number(node)) {
       known_[symbol] = {*number};
     }
-  } catch (const Error& error) {  // The graph is wrong, and a run reports it.
+  } catch (const Error& error) {  // The graph is malformed, which a run will report.
     rethrow_if_interrupted(error);
   } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch)
   }
@@ -229,8 +248,8 @@ bool Sizes::spans(const Tensor& operand, const Tensor& result, int64_t ignored) 
   return true;
 }
 
-// If all sizes but one are equal, then so is that one.
-bool Sizes::are_grouped_alike(const Tensor& a, const Tensor& b, int64_t count) const {
+// As the products are equal, it is enough to prove that all sizes but one are equal.
+bool Sizes::have_equal_leading_sizes(const Tensor& a, const Tensor& b, int64_t count) const {
   int64_t unproven = 0;
   for (int64_t d = 0; d < count; ++d) {
     if (a.size(d) != b.size(d)) return false;

@@ -24,6 +24,9 @@ Value::Value(Device device) : data_(std::in_place_type<Device>, device) {}
 Value::Value(Layout layout) : data_(std::in_place_type<Layout>, layout) {}
 Value::Value(MemoryFormat format) : data_(std::in_place_type<MemoryFormat>, format) {}
 Value::Value(Generator generator) : data_(std::in_place_type<Generator>, std::move(generator)) {}
+Value::Value(FusedProgram program) : data_(std::in_place_type<FusedProgram>, std::move(program)) {}
+Value::Value(ConvParams params) : data_(std::in_place_type<ConvParams>, std::move(params)) {}
+Value::Value(QuantParams params) : data_(std::in_place_type<QuantParams>, params) {}
 
 const Tensor& Value::tensor_or_undefined() const {
   static const Tensor undefined;
@@ -33,9 +36,21 @@ const Tensor& Value::tensor_or_undefined() const {
 std::string Value::kind() const {
   if (is<Scalar>())
     return get<Scalar>().is_bool() ? "a bool" : get<Scalar>().is_integer() ? "an int" : "a float";
-  constexpr const char* kKinds[] = {"None",           "a tensor",         "a list of tensors", "",
-                                    "a list of ints", "a list of floats", "a string",          "a dtype",
-                                    "a device",       "a layout",         "a memory format",   "a generator"};
+  constexpr const char* kKinds[] = {"None",
+                                    "a tensor",
+                                    "a list of tensors",
+                                    "",
+                                    "a list of ints",
+                                    "a list of floats",
+                                    "a string",
+                                    "a dtype",
+                                    "a device",
+                                    "a layout",
+                                    "a memory format",
+                                    "a generator",
+                                    "a fused program",
+                                    "convolution parameters",
+                                    "quantization parameters"};
   return kKinds[data_.index()];
 }
 
@@ -54,7 +69,15 @@ TensorList as_tensors(const Values& values) {
   return tensors;
 }
 
+std::optional<std::string> text_form_of(const Value& value) {
+  if (value.is<FusedProgram>()) return to_string(value.get<FusedProgram>());
+  if (value.is<ConvParams>()) return to_string(value.get<ConvParams>());
+  if (value.is<QuantParams>()) return to_string(value.get<QuantParams>());
+  return std::nullopt;
+}
+
 std::string to_string(const Value& value) {
+  if (const std::optional<std::string> text = text_form_of(value)) return "'" + *text + "'";
   if (value.is<Scalar>()) return to_string(value.get<Scalar>());
   return value.is<std::string>() ? "'" + value.get<std::string>() + "'" : value.kind();
 }

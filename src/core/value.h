@@ -5,6 +5,9 @@
 #include <variant>
 #include <vector>
 
+#include "core/fused/conv_params.h"
+#include "core/fused/fused_program.h"
+#include "core/fused/quant_params.h"
 #include "core/size.h"
 
 namespace taper::detail {
@@ -38,6 +41,9 @@ class Value {
   Value(Layout layout);
   Value(MemoryFormat format);
   Value(Generator generator);
+  Value(FusedProgram program);
+  Value(ConvParams params);
+  Value(QuantParams params);
   template <class T>
   Value(const std::optional<T>& maybe) : Value(maybe ? Value(*maybe) : Value()) {}
 
@@ -85,7 +91,7 @@ class Value {
   [[noreturn]] void wrong_type() const;
 
   std::variant<std::monostate, Tensor, TensorList, Scalar, SizeList, Floats, std::string, DType, Device,
-               Layout, MemoryFormat, Generator>
+               Layout, MemoryFormat, Generator, FusedProgram, ConvParams, QuantParams>
       data_;
 };
 
@@ -94,7 +100,12 @@ using Values = std::vector<Value>;
 // Lists are spread out, a number becomes a tensor, and anything else an undefined one.
 TensorList as_tensors(const Values& values);
 
-// A number or a string as Python prints it; anything else by its kind.
+// Returns the text form of a FusedProgram, a ConvParams or a QuantParams, and nothing for any other value.
+// The text loses nothing, and binding it to a parameter of that type reads it back.
+std::optional<std::string> text_form_of(const Value& value);
+
+// Prints a number or a string as Python does, a value with a text form as that string, and any other by its
+// kind.
 std::string to_string(const Value& value);
 
 // Calls body(tensor) for the tensor, or each defined tensor of the list, that `value` holds.

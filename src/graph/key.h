@@ -65,11 +65,17 @@ class Key {
     return true;
   }
 
+  // A text form holds every field of a fused program or of a set of parameters, and so can stand for it.
+  bool add_text_form(const Value& value) {
+    const std::optional<std::string> text = text_form_of(value);
+    return text && add_if<std::string>(std::string_view(*text), 'x');
+  }
+
   void add(const Value& v) {
     const bool known = add_if<Tensor>(v, 't') || add_if<Scalar>(v, 'n') || add_if<TensorList>(v, 'T') ||
                        add_if<SizeList>(v, 'N') || add_if<Floats>(v, 'F') || add_if<std::string>(v, 's') ||
                        add_if<DType>(v, 'd') || add_if<Device>(v, 'D') || add_if<Layout>(v, 'l') ||
-                       add_if<MemoryFormat>(v, 'm');
+                       add_if<MemoryFormat>(v, 'm') || add_text_form(v);
     if (!known) put('-');
     complete = complete && (known || v.is_none());
   }

@@ -91,10 +91,14 @@ void Invocation::add_key(std::string& key, bool with_shapes) const {
     put(key, work.arithmetic);
   }
   for (size_t i = 0; kind == Kind::kernel && i < arguments.size(); ++i) {
-    if (!arguments[i].is<Floats>() || !op.parameters[i].name.ends_with("code")) continue;
-    const auto& code = arguments[i].get<Floats>();
-    put(key, code.size());
-    key.append(reinterpret_cast<const char*>(code.data()), code.size() * sizeof(double));
+    if (!arguments[i].is<FusedProgram>()) continue;
+    const auto& program = arguments[i].get<FusedProgram>();
+    put(key, program.size());
+    for (const FusedProgram::Instruction& instruction : program.instructions()) {
+      put(key, instruction.op);
+      put(key, instruction.operands);
+      put(key, std::array{instruction.p, instruction.q});
+    }
   }
   if (!with_shapes) return;
   for (const std::span<const Value> values : {arguments, results}) {

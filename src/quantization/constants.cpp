@@ -1,57 +1,75 @@
 #include "quantization/constants.h"
 
+#include <set>
+
 #include "graph/aliases.h"
 #include "graph/interpreter.h"
 #include "runtime/state.h"
 
 namespace taper::detail {
+namespace {
 
-Constants::Constants(const Exported& model)
+// Whether the node's results would be constant if its arguments were.
+bool is_pure(const Node& node, const Aliases& aliases) {
+  if (!node.op || node.op->has(Tag::random) || node.op->custom || node.autocast || writes(node)) return false;
+  return std::ranges::none_of(node.outputs, [&](const Value& v) { return aliases.is_written(v); });
+}
+
+}  // namespace
+
+ConstantValues::ConstantValues(const Exported& model)
     : weights_(model.graph.symbol_count()), sources_(weights_.size()), producers_(weights_.size()) {
   const Storages state = find_state(model, model.graph);
   const Aliases aliases(model.graph);
-  std::vector<bool> varies(weights_.size(), true);
+  std::vector<bool> is_fixed(weights_.size());
   for (size_t i = 0; i < model.weights.size(); ++i) {
+    const Weight& weight = model.weights[i];
+    if (state.contains(storage_of(weight.tensor))) continue;
     const Symbol symbol = symbol_of(model.graph.inputs[i]);
-    if (state.contains(storage_of(model.weights[i].tensor))) continue;
-    varies[symbol] = false;
-    weights_[symbol] = model.weights[i].tensor;
-    sources_[symbol] = &model.weights[i];
+    is_fixed[symbol] = true;
+    weights_[symbol] = weight.tensor;
+    sources_[symbol] = &weight;
   }
   for (const Node& node : model.graph.nodes) {
-    bool is_fixed =
-        node.op && !node.op->has(Tag::random) && !node.op->custom && !node.autocast && !writes(node);
+    bool has_fixed_results = is_pure(node, aliases);
     const Weight* source = nullptr;
-    for_symbols(node.inputs, [&](Symbol s) {
-      is_fixed = is_fixed && !varies[s];
-      source = source ? source : sources_[s];
+    for_symbols(node.inputs, [&](Symbol symbol) {
+      has_fixed_results = has_fixed_results && is_fixed[symbol];
+      if (!source) source = sources_[symbol];
     });
-    is_fixed =
-        is_fixed && std::ranges::none_of(node.outputs, [&](const Value& v) { return aliases.is_written(v); });
-    for_symbols(node.outputs, [&](Symbol s) {
-      varies[s] = !is_fixed;
-      sources_[s] = is_fixed ? source : nullptr;
-      producers_[s] = &node;
+    for_symbols(node.outputs, [&](Symbol symbol) {
+      is_fixed[symbol] = has_fixed_results;
+      sources_[symbol] = has_fixed_results ? source : nullptr;
+      producers_[symbol] = &node;
     });
   }
 }
 
-const Weight* Constants::source_of(const Tensor& t) const {
+const Weight* ConstantValues::source_of(const Tensor& t) const {
   return symbol_of(t) == kNoSymbol ? nullptr : sources_[symbol_of(t)];
 }
 
-Tensor Constants::value_of(const Tensor& t) const {
+const Node* ConstantValues::producer(const Tensor& t) const {
+  return symbol_of(t) == kNoSymbol ? nullptr : producers_[symbol_of(t)];
+}
+
+Tensor ConstantValues::value_of(const Tensor& t) const {
   if (!source_of(t)) return {};
   if (!producer(t)) return weights_[symbol_of(t)].get<Tensor>();
-  std::set<const Node*> needed{producer(t)};  // In the graph's order.
+  // The nodes lie in one vector, so the set has them in the graph's order. Walking it backwards therefore
+  // also reaches the producers that are inserted on the way.
+  std::set<const Node*> needed{producer(t)};
   for (auto node = needed.rbegin(); node != needed.rend(); ++node) {
-    for_symbols((*node)->inputs, [&](Symbol s) {
-      if (producers_[s]) needed.insert(producers_[s]);
+    for_symbols((*node)->inputs, [&](Symbol symbol) {
+      if (producers_[symbol]) needed.insert(producers_[symbol]);
     });
   }
-  Graph part{.outputs = {t}, .nodes = {}, .pinned = std::vector<bool>(weights_.size())};
-  for (const Node* node : needed) substitute_all(part.nodes.emplace_back(*node).inputs, weights_);
-  return Interpreter(std::move(part)).run({})[0].get<Tensor>();
+  Graph subgraph{.outputs = {t}, .nodes = {}, .pinned = std::vector<bool>(weights_.size())};
+  for (const Node* node : needed) {
+    subgraph.nodes.push_back(*node);
+    substitute_all(subgraph.nodes.back().inputs, weights_);
+  }
+  return Interpreter(std::move(subgraph)).run({})[0].get<Tensor>();
 }
 
 }  // namespace taper::detail

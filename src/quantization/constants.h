@@ -1,24 +1,28 @@
-// The values of a model's graph that depend only on weights which never change.
+// Finds the values of a model's graph that depend only on weights that never change, such as a transposed
+// weight.
 #pragma once
+
+#include <vector>
 
 #include "graph/exported.h"
 
 namespace taper::detail {
 
-class Constants {
+// It refers to the model, which must outlive it and must not change.
+class ConstantValues {
  public:
-  explicit Constants(const Exported& model);
+  explicit ConstantValues(const Exported& model);
 
-  // Undefined if it is not one of them. It is computed on demand.
+  // Computes a constant value. The result is undefined if `t` is not one.
   Tensor value_of(const Tensor& t) const;
-  // Of a constant: the first weight that it depends on.
+  // Returns the first weight that a constant value depends on, or null if `t` is not one.
   const Weight* source_of(const Tensor& t) const;
-  const Node* producer(const Tensor& t) const {
-    return symbol_of(t) == kNoSymbol ? nullptr : producers_[symbol_of(t)];
-  }
+  // Returns the node that makes `t`, whether it is constant or not. A graph's input has none.
+  const Node* producer(const Tensor& t) const;
 
  private:
-  Values weights_;  // These go by symbol.
+  // These three are indexed by symbol.
+  Values weights_;
   std::vector<const Weight*> sources_;
   std::vector<const Node*> producers_;
 };

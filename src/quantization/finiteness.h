@@ -1,5 +1,6 @@
-// Bytes with a fixed range cannot hold a NaN, so int8-static checks the values that it rounds. This finds
-// those that need no check, whose products can then be fused with their rounding.
+// A byte with a fixed range cannot stand for a NaN or an infinity, so int8-static asserts that each value is
+// finite before it quantizes it. This analysis finds the values that need no such assertion. Leaving it out
+// lets the matmul that makes such a value be fused with its quantization.
 #pragma once
 
 #include <set>
@@ -8,20 +9,23 @@
 
 namespace taper::detail {
 
-// It is told of a graph's nodes in order. Overflow is not foreseen, as calibrated values are far from it.
+// Weights count as finite, and a model's inputs do not. Overflow is ignored, as calibrated values are far
+// from it.
 class Finiteness {
  public:
-  Finiteness(const Graph& graph, size_t weights, const Aliases& aliases);
+  // The graph's first `weight_count` inputs are its weights.
+  Finiteness(const Graph& graph, size_t weight_count, const Aliases& aliases);
 
-  bool is_sure(const Value& value) const;
-  // `checked` is the index of an input that has been checked, or -1.
-  void visit(const Node& node, int checked);
+  bool is_surely_finite(const Value& value) const;
+  // Call it on the nodes in their order. `checked` is null, or the argument of this node that is known to be
+  // finite.
+  void visit(const Node& node, const Value* checked);
 
  private:
-  void doubt(const Value& value);
+  void mark_doubtful(const Value& value);
 
   const Aliases& aliases_;
-  std::set<Symbol> doubtful_;  // Groups of aliases.
+  std::set<Symbol> doubtful_groups_;
 };
 
 }  // namespace taper::detail

@@ -2,98 +2,120 @@
 
 #include <taper/ops.h>
 
-#include "op_args.h"
+#include <map>
+
+#include "graph/node_builder.h"
 #include "quantization/constants.h"
 
 namespace taper::detail {
 namespace {
 
-std::optional<Product> as_product(const Node& node, size_t index) {
-  if (!node.op || node.autocast || node.outputs.size() != 1 || !node.outputs[0].is<Tensor>())
-    return std::nullopt;
-  using enum Product::Kind;
-  const auto product = [&](Product::Kind kind, int input, int weight, bool is_transposed) {
-    return Product{index, kind, input, weight, node.inputs[weight].get<Tensor>(), is_transposed};
-  };
-  const Op* op = node.op;
-  if (op == &op_linear::op) return product(linear, 0, 1, false);
-  if (op == &op_addmm::op) return product(linear, 1, 2, true);
-  if (op == &op_mm::op || op == &op_matmul::op || op == &op_bmm::op) return product(linear, 0, 1, true);
-  if (op == &op_embedding::op) return product(table, 1, 0, false);
-  const bool convolves = op->name.find("conv") != std::string_view::npos && op->find("input") == 0 &&
-                         op->find("weight") == 1 && op->find("dilation") >= 0;
-  const bool is_plain = op->find("output_padding") < 0 ||
-                        (op->find("transposed") >= 0 && is_constant(node.input("transposed")) &&
-                         !node.input("transposed").as<bool>());
-  return convolves && is_plain ? std::optional(product(convolution, 0, 1, false)) : std::nullopt;
+// ATen has many convolution operators. They are known by their names and arguments.
+bool is_untransposed_convolution(const Node& node) {
+  const Op& op = *node.op;
+  if (op.name.find("conv") == std::string_view::npos || op.find("input") != 0 || op.find("weight") != 1 ||
+      op.find("dilation") < 0)
+    return false;
+  if (op.find("output_padding") < 0) return true;
+  return op.find("transposed") >= 0 && is_constant(node.input("transposed")) &&
+         !node.input("transposed").as<bool>();
 }
 
-// PyTorch decomposes a linear layer on a strided input into a batched product with the weight repeated.
-Tensor repeated_matrix(const Constants& constants, Tensor t) {
+// `index` is the node's position in the graph.
+std::optional<WeightUse> match_weight_use(const Node& node, size_t index) {
+  if (!node.op || node.autocast || !has_one_tensor_result(node)) return std::nullopt;
+  using Kind = WeightUse::Kind;
+  const auto use = [&](Kind kind, std::string_view input, std::string_view weight, bool is_transposed) {
+    return WeightUse{index, kind, input, weight, node.input(weight).get<Tensor>(), is_transposed};
+  };
+  if (calls<nodes::linear>(node)) return use(Kind::linear, "input", "weight", false);
+  if (calls<nodes::addmm>(node)) return use(Kind::linear, "mat1", "mat2", true);
+  if (calls<nodes::mm, nodes::bmm>(node)) return use(Kind::linear, "self", "mat2", true);
+  if (calls<nodes::matmul>(node)) return use(Kind::linear, "self", "other", true);
+  if (calls<nodes::embedding>(node)) return use(Kind::embedding, "indices", "weight", false);
+  if (is_untransposed_convolution(node)) return use(Kind::convolution, "input", "weight", false);
+  return std::nullopt;
+}
+
+// PyTorch decomposes a linear layer on a strided input into a bmm with the weight expanded. This returns the
+// matrix that `t` repeats, or an undefined tensor.
+Tensor repeated_matrix(const ConstantValues& constants, Tensor t) {
   const Shape matrix = t.shape().slice(std::max<int64_t>(t.dim() - 2, 0), t.dim());
   while (t.dim() > 2 && t.shape().slice(t.dim() - 2, t.dim()) == matrix) {
     const Node* node = constants.producer(t);
-    if (!node || (node->op != &op_view::op && node->op != &op_expand::op)) break;
-    t = node->inputs[0].get<Tensor>();
+    if (!calls<nodes::view, nodes::expand>(node)) break;
+    t = self_tensor(*node);
   }
   return t.shape() == matrix ? t : Tensor();
 }
 
-bool can_quantize(const Product& product, const Node& node, const Tensor& weight) {
-  if (!weight.defined() || weight.numel() == 0 ||
-      !(is_half(weight.dtype()) || weight.dtype() == DType::float32))
+// `weight` holds the values of the use's matrix.
+bool can_quantize(const WeightUse& use, const Node& node, const Tensor& weight) {
+  if (!weight.defined() || weight.numel() == 0) return false;
+  if (!is_half(weight.dtype()) && weight.dtype() != DType::float32) return false;
+  if (use.kind == WeightUse::Kind::convolution) {
+    if (weight.dim() < 3 || !is_constant(node.input("groups"))) return false;
+    const bool is_depthwise = weight.size(1) == 1 && node.input("groups").as<int64_t>() > 1;
+    if (is_depthwise) return false;
+  } else if (weight.dim() != 2) {
     return false;
-  if (product.kind != Product::Kind::convolution
-          ? weight.dim() != 2
-          : weight.dim() < 3 || !is_constant(node.input("groups")) ||
-                (weight.size(1) == 1 && node.input("groups").as<int64_t>() > 1))
-    return false;
+  }
   return isfinite(amax(weight) - amin(weight)).item<bool>();
 }
 
-// A table has a scale for each row, so its columns should be of one size. GPT-2's has small ones where its
-// activations are huge, and without this its perplexity rises by 5%.
-void balance_table(const Constants& constants, Layer& layer) {
-  const auto rows_of = [&](const Product& p) {
-    return p.is_transposed ? constants.value_of(p.matrix).t() : constants.value_of(p.matrix);
+// An embedding table has one scale for each row, so its columns should have similar magnitudes. GPT-2's table
+// has small columns where its activations are huge, and without this its perplexity rises by 5%.
+void equalize_embedding(const ConstantValues& constants, Layer& layer) {
+  constexpr double kMinColumnScale = 1.0 / 256;
+  if (std::ranges::count(layer.uses, WeightUse::Kind::embedding, &WeightUse::kind) == 0) return;
+  const auto table_of = [&](const WeightUse& use) {
+    const Tensor matrix = constants.value_of(use.matrix);
+    return use.is_transposed ? matrix.t() : matrix;
   };
-  if (std::ranges::count(layer.products, Product::Kind::table, &Product::kind) == 0) return;
-  const Tensor table = rows_of(layer.products[0]);
-  const auto is_alike = [&](const Product& p) {
-    return p.kind != Product::Kind::convolution && view_key(rows_of(p)) == view_key(table);
+  const Tensor table = table_of(layer.uses[0]);
+  const auto reads_same_table = [&](const WeightUse& use) {
+    return use.kind != WeightUse::Kind::convolution && view_key(table_of(use)) == view_key(table);
   };
-  if (!std::ranges::all_of(layer.products, is_alike)) return;
-  const Tensor sizes = maximum(amax(table, {0}), -amin(table, {0})).to(DType::float32);
-  const Tensor balance = clamp_min(nan_to_num(sizes / amax(sizes), 1), 1.0 / 256).to(table.dtype());
-  for (Product& product : layer.products) product.balance = balance;
+  if (!std::ranges::all_of(layer.uses, reads_same_table)) return;
+  const Tensor peaks = maximum(amax(table, {0}), -amin(table, {0})).to(DType::float32);
+  const Tensor scales = clamp_min(nan_to_num(peaks / amax(peaks), 1), kMinColumnScale).to(table.dtype());
+  for (WeightUse& use : layer.uses) use.column_scales = scales;
 }
 
-// A convolution on a skip connection would store floats only for the sum to read them. It can store bytes.
-void add_shortcuts(const Graph& graph, std::vector<Layer>& layers) {
-  std::map<Symbol, Layer*> makers;  // Of what a convolution gives, with or without a batch norm.
+// A convolution on a skip connection would store floats only for the sum to read them. If its result is
+// quantized too, it can store bytes.
+void add_skip_connections(const Graph& graph, std::vector<Layer>& layers) {
+  // The layer that makes each convolution's result, before or after a batch norm.
+  std::map<Symbol, Layer*> makers;
   for (Layer& layer : layers) {
-    for (const Product& product : layer.products) {
-      if (product.kind == Product::Kind::convolution)
-        makers[symbol_of(graph.nodes[product.node].result())] = &layer;
+    for (const WeightUse& use : layer.uses) {
+      if (use.kind == WeightUse::Kind::convolution)
+        makers[symbol_of(graph.nodes[use.node].result())] = &layer;
     }
   }
   std::vector<int64_t> readers(graph.symbol_count());
   for (const Node& node : graph.nodes) for_symbols(node.inputs, [&](Symbol symbol) { ++readers[symbol]; });
+  // Returns the layer that makes a value, if only one node reads that value.
+  const auto sole_maker = [&](const Value& value) -> Layer* {
+    const auto found = makers.find(symbol_of(value));
+    return found != makers.end() && readers[found->first] == 1 ? found->second : nullptr;
+  };
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];
-    const auto is_fresh = [&](int input) {
-      return makers.contains(symbol_of(node.inputs[input])) && readers[symbol_of(node.inputs[input])] == 1;
-    };
-    if (is_batch_norm(node) && is_fresh(0))
-      makers[symbol_of(node.outputs[0])] = makers[symbol_of(node.inputs[0])];
-    if (is_sum(node) && is_fresh(0) && is_fresh(1))
-      makers[symbol_of(node.inputs[1])]->products.push_back({i, Product::Kind::shortcut, 1, -1, {}, false});
+    if (is_batch_norm(node)) {
+      if (Layer* layer = sole_maker(self_of(node))) makers[symbol_of(node.outputs[0])] = layer;
+    } else if (is_tensor_sum(node) && sole_maker(node.input("self"))) {
+      if (Layer* layer = sole_maker(node.input("other")))
+        layer->uses.push_back({.node = i, .kind = WeightUse::Kind::skip_connection, .input = "other"});
+    }
   }
 }
 
 }  // namespace
 
-bool is_sum(const Node& node) { return node.op == &op_add_Tensor::op || node.op == &form_add__Tensor; }
+bool is_tensor_sum(const Node& node) {
+  return calls<nodes::add_Tensor>(node) || node.op == &form_add__Tensor;
+}
 
 bool is_batch_norm(const Node& node) { return node.op && node.op->find("running_mean") >= 0; }
 
@@ -102,29 +124,31 @@ bool Layer::is_inside(const std::string& module) const {
 }
 
 std::vector<Layer> find_layers(const Exported& model) {
-  const Constants constants(model);
+  const ConstantValues constants(model);
   std::vector<Layer> layers;
-  std::map<const Storage*, size_t> places;
+  std::map<const Storage*, size_t> layer_by_storage;
   for (size_t i = 0; i < model.graph.nodes.size(); ++i) {
     const Node& node = model.graph.nodes[i];
-    std::optional<Product> product = as_product(node, i);
-    if (product && node.op == &op_bmm::op) product->matrix = repeated_matrix(constants, product->matrix);
-    const Weight* source =
-        product && product->matrix.defined() ? constants.source_of(product->matrix) : nullptr;
-    const Node* maker = source ? constants.producer(product->matrix) : nullptr;
-    if (!source || !is_floating_point(source->tensor.dtype()) ||
-        (maker && maker->op == &op_fake_quantize_weight::op) ||
-        !can_quantize(*product, node, constants.value_of(product->matrix)))
-      continue;
-    const auto [place, is_new] = places.try_emplace(storage_of(source->tensor), layers.size());
-    Layer& layer = is_new ? layers.emplace_back() : layers[place->second];
-    if (is_new || layer.products.back().kind == Product::Kind::table)
+    std::optional<WeightUse> use = match_weight_use(node, i);
+    if (!use) continue;
+    if (calls<nodes::bmm>(node)) use->matrix = repeated_matrix(constants, use->matrix);
+    const Weight* source = use->matrix.defined() ? constants.source_of(use->matrix) : nullptr;
+    if (!source || !is_floating_point(source->tensor.dtype())) continue;
+    const bool is_prepared = calls<nodes::fake_quantize_weight>(constants.producer(use->matrix));
+    if (is_prepared || !can_quantize(*use, node, constants.value_of(use->matrix))) continue;
+
+    const auto [entry, is_new] = layer_by_storage.try_emplace(storage_of(source->tensor), layers.size());
+    if (is_new) layers.emplace_back();
+    Layer& layer = layers[entry->second];
+    // An embedding that is tied to an output layer goes by the name of that layer.
+    if (is_new || layer.uses.back().kind == WeightUse::Kind::embedding)
       layer.name = node.module.empty() ? source->name : node.module;
-    layer.paths.insert(layer.paths.end(), {node.module, source->name});
-    layer.products.push_back(*product);
+    layer.paths.push_back(node.module);
+    layer.paths.push_back(source->name);
+    layer.uses.push_back(*use);
   }
-  for (Layer& layer : layers) balance_table(constants, layer);
-  add_shortcuts(model.graph, layers);
+  for (Layer& layer : layers) equalize_embedding(constants, layer);
+  add_skip_connections(model.graph, layers);
   return layers;
 }
 
@@ -133,17 +157,20 @@ std::optional<std::vector<Layer>> same_layers_in_training(const Exported& model,
   Exported training = model;
   training.graph = model.training->graph;
   const std::vector<Layer> candidates = find_layers(training);
-  const auto is_shortcut = [](const Product& p) { return p.kind == Product::Kind::shortcut; };
+  const auto is_skip_connection = [](const WeightUse& use) {
+    return use.kind == WeightUse::Kind::skip_connection;
+  };
   std::vector<Layer> found;
   for (const Layer& layer : layers) {
-    const auto same = std::ranges::find(candidates, layer.paths, &Layer::paths);
-    if (same == candidates.end()) return std::nullopt;
-    // Shortcuts come last. Stochastic depth, for one, takes them away.
-    std::vector<Product>& products = found.emplace_back(*same).products;
-    if (products.size() != layer.products.size()) std::erase_if(products, is_shortcut);
-    for (size_t i = 0; i < products.size(); ++i) {
-      if (products[i].kind != layer.products[i].kind) return std::nullopt;
-      products[i].range = layer.products[i].range;
+    const auto counterpart = std::ranges::find(candidates, layer.paths, &Layer::paths);
+    if (counterpart == candidates.end()) return std::nullopt;
+    found.push_back(*counterpart);
+    std::vector<WeightUse>& uses = found.back().uses;
+    // The two modes may differ in their skip connections, as they do with stochastic depth.
+    if (uses.size() != layer.uses.size()) std::erase_if(uses, is_skip_connection);
+    for (size_t i = 0; i < uses.size(); ++i) {
+      if (uses[i].kind != layer.uses[i].kind) return std::nullopt;
+      uses[i].input_range = layer.uses[i].input_range;
     }
   }
   return found;

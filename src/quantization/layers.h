@@ -1,45 +1,66 @@
-// A model's products, grouped by their weights.
+// Finds what can be quantized in a model: the nodes that use a weight, grouped into layers by that weight.
 #pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
 #include "graph/exported.h"
 
 namespace taper::detail {
 
-// One use of a weight. Or a `shortcut`: a sum whose second input is a convolution's result, as is its first.
-struct Product {
-  enum class Kind : uint8_t { linear, convolution, table, shortcut };
-
-  size_t node;
-  Kind kind;
-  int input, weight;  // Among the node's arguments.
-  Tensor matrix;      // The graph's value that is the weight. A batched product reads a repetition of it.
-  bool is_transposed;
-  Tensor balance =
-      {};  // If it is defined, the weight's columns are divided by it, and the activations multiplied.
-  std::pair<float, float> range = {};  // Of the input, once it has been observed.
+// The lowest and the highest value of an activation.
+struct ValueRange {
+  float low = 0;
+  float high = 0;
 };
 
-// The products that share one stored weight. They are quantized together or not at all.
+// One node that uses a layer's weight. Or a `skip_connection`, which uses none: it is a sum of two
+// convolutions' results, whose second operand the layer makes and is to be quantized too.
+struct WeightUse {
+  enum class Kind : uint8_t { linear, convolution, embedding, skip_connection };
+
+  size_t node;  // Its index in the graph.
+  Kind kind;
+  // The names of two of the node's arguments. `input` is the activation, or an embedding's indices.
+  std::string_view input;
+  std::string_view weight = {};
+  // The graph's value that is the weight. For bmm, it is the matrix that the argument repeats.
+  Tensor matrix = {};
+  bool is_transposed = false;  // Whether `matrix` is [in, out], and not [out, in].
+  // If this is defined, the weight's columns are divided by it before quantizing, and activations are
+  // multiplied by it. That gives the columns equal magnitudes.
+  Tensor column_scales = {};
+  ValueRange input_range = {};  // observe_ranges() sets it.
+};
+
+// The uses of one stored weight. They are quantized together or not at all.
 struct Layer {
-  // Whether a module of that name is one of them or holds one.
+  // Whether any use, or the weight, lies in the module with that path or in one of its children.
   bool is_inside(const std::string& module) const;
 
   std::string name;
-  std::vector<std::string> paths;  // For each product, that of its module and that of its weight.
-  std::vector<Product> products;
+  // For each use of the weight, the path of its module and then the name of the weight.
+  std::vector<std::string> paths;
+  std::vector<WeightUse> uses;  // Skip connections come last.
 };
 
-// Those whose weights are constant, finite and of 32 bits or fewer. Depthwise convolutions have too few
-// weights to gain.
+// Returns the layers whose weights are constant, finite and floats of at most 32 bits. Depthwise convolutions
+// are left out, as they have too few weights to gain.
 std::vector<Layer> find_layers(const Exported& model);
-// The counterparts of those layers in the model's graph of training mode, with their ranges. Nothing if that
-// uses a weight in another way.
+
+// Returns the counterparts of those layers in the model's graph of training mode, with the same ranges. It
+// returns nothing if that graph uses one of the weights in another way.
 std::optional<std::vector<Layer>> same_layers_in_training(const Exported& model,
                                                           std::span<const Layer> layers);
 
-bool is_sum(const Node& node);
+// Whether the node is add.Tensor or add_.Tensor, whose operands are called `self` and `other`.
+bool is_tensor_sum(const Node& node);
 bool is_batch_norm(const Node& node);
 
+// Whether `path` is `module` or one of its children. For example, "a.b.c" is inside "a.b", and "a.bc" is not.
 inline bool is_inside(std::string_view path, std::string_view module) {
   return path.starts_with(module) && (path.size() == module.size() || path[module.size()] == '.');
 }

@@ -3,6 +3,7 @@
 #include <taper/ops.h>
 
 #include <cmath>
+#include <set>
 
 #include "runtime/instance.h"
 #include "runtime/modes.h"
@@ -10,68 +11,85 @@
 namespace taper::detail {
 namespace {
 
-constexpr int64_t kBins = 2048;
-
-struct Observer {
-  // A value inside the range is off by a step over the root of 12, but for 0, which is exact. One outside is
-  // off by its distance. Each end is moved in turn.
-  std::pair<float, float> best_range() const {
-    const double width = (double{high} - low) / kBins;
-    const auto error = [&](int64_t first, int64_t last) {
-      const double step = width * static_cast<double>(last - first) / 255;
-      double total = 0;
-      for (int64_t i = 0; i < kBins; ++i) {
-        const double outside = width * (static_cast<double>(std::max(first - i, i + 1 - last)) - 0.5);
-        total += counts[i] * (step * step / 12 + (outside > 0 ? outside * outside : 0));
-      }
-      return total;
-    };
-    const auto zero = static_cast<int64_t>(-low / width);
-    std::array<int64_t, 2> ends{0, kBins};
-    double least = error(0, kBins);
-    for (const int side : {1, 0, 1, 0}) {
-      std::array tried = ends;
-      for (tried[side] = side * kBins; side == 1 ? tried[1] > zero + 8 : tried[0] < zero - 8;
-           tried[side] += side == 1 ? -8 : 8) {
-        if (const double e = error(tried[0], tried[1]); e < least) {
-          least = e;
-          ends = tried;
-        }
-      }
-    }
-    return {static_cast<float>(low + width * static_cast<double>(ends[0])),
-            static_cast<float>(low + width * static_cast<double>(ends[1]))};
+// The distribution of one activation. A first pass over the samples finds the range, and a second may fill a
+// histogram over that range.
+class RangeObserver {
+ public:
+  void widen(const Tensor& t) {
+    const auto low = amin(t).item<float>();
+    const auto high = amax(t).item<float>();
+    check(std::isfinite(low) && std::isfinite(high),
+          "the input is not finite on the calibration data. Mend that, or exclude this module");
+    range_.low = std::min(range_.low, low);
+    range_.high = std::max(range_.high, high);
   }
 
+  // Zeros are not counted, as every range represents them exactly.
   void count(const Tensor& t) {
+    if (range_.low == range_.high) return;
     const Tensor values = t.to(DType::float32).contiguous();
-    const double factor = kBins / (double{high} - low);
-    counts.resize(kBins);
+    const double bins_per_unit = kBins / (double{range_.high} - range_.low);
+    counts_.resize(kBins);
     for (const float x : std::span(pointer<const float>(values), values.numel())) {
-      if (x != 0 && x >= low && x <= high)
-        ++counts[std::min(static_cast<int64_t>((x - double{low}) * factor), kBins - 1)];
+      if (x == 0 || !(x >= range_.low && x <= range_.high)) continue;
+      const auto bin = static_cast<int64_t>((x - double{range_.low}) * bins_per_unit);
+      ++counts_[std::min(bin, kBins - 1)];
     }
   }
 
-  Product* product = nullptr;
-  float low = 0, high = 0;
-  std::vector<double> counts;
+  // Without a histogram it is the whole range. Otherwise each end is searched in turn while the other stays,
+  // twice.
+  ValueRange best_range() const {
+    if (counts_.empty()) return range_;
+    const auto zero_bin = static_cast<int64_t>(-range_.low / bin_width());
+    int64_t first = 0;
+    int64_t last = kBins;
+    double min_error = squared_error(first, last);
+    const auto keep_if_better = [&](int64_t tried_first, int64_t tried_last) {
+      const double error = squared_error(tried_first, tried_last);
+      if (error >= min_error) return;
+      min_error = error;
+      first = tried_first;
+      last = tried_last;
+    };
+    for (int round = 0; round < 2; ++round) {
+      for (int64_t end = kBins; end > zero_bin + kSearchStep; end -= kSearchStep) keep_if_better(first, end);
+      for (int64_t start = 0; start < zero_bin - kSearchStep; start += kSearchStep)
+        keep_if_better(start, last);
+    }
+    return {edge_of(first), edge_of(last)};
+  }
+
+ private:
+  static constexpr int64_t kBins = 2048;
+  static constexpr int64_t kSearchStep = 8;  // In bins.
+
+  double bin_width() const { return (double{range_.high} - range_.low) / kBins; }
+  float edge_of(int64_t bin) const {
+    return static_cast<float>(range_.low + bin_width() * static_cast<double>(bin));
+  }
+
+  // Estimates the error of quantizing to the range of bins [first, last). Rounding costs each value step^2 /
+  // 12 on average, and a value outside the range is also off by its distance from it.
+  double squared_error(int64_t first, int64_t last) const {
+    const double width = bin_width();
+    const double step = width * static_cast<double>(last - first) / 255;
+    double total = 0;
+    for (int64_t i = 0; i < kBins; ++i) {
+      const double outside = width * (static_cast<double>(std::max(first - i, i + 1 - last)) - 0.5);
+      total += counts_[i] * (step * step / 12 + (outside > 0 ? outside * outside : 0));
+    }
+    return total;
+  }
+
+  ValueRange range_;
+  std::vector<double> counts_;
 };
 
-}  // namespace
-
-Exported in_eval_mode(Exported model) {
-  try {
-    graph_in_mode(model, false);
-    model.starts_training = false;
-  } catch (const Error& error) {
-    rethrow_if_interrupted(error);
-  }
-  return model;
-}
-
-void watch(const Exported& model, std::span<const Sample> samples,
-           FunctionRef<void(const Node&, const Values&)> visit) {
+// Runs the samples in turn on a copy of the model's state, in eval mode if there is one. Before each node, it
+// calls `visit` with the node and the values that are alive, indexed by symbol.
+void run_and_visit(const Exported& model, std::span<const Sample> samples,
+                   FunctionRef<void(const Node&, const Values&)> visit) {
   const Instance instance(in_eval_mode(model), "", {.optimize = false});
   const Interpreter interpreter(graph_in_mode(model, instance.is_training()));
   for (const Sample& sample : samples) {
@@ -88,58 +106,76 @@ void watch(const Exported& model, std::span<const Sample> samples,
   }
 }
 
+// Returns "a.b" for "a.b.c", and "" for "a".
+std::string parent_module(const std::string& path) {
+  const size_t dot = path.rfind('.');
+  return dot == std::string::npos ? std::string() : path.substr(0, dot);
+}
+
+}  // namespace
+
+Exported in_eval_mode(Exported model) {
+  try {
+    graph_in_mode(model, false);
+    model.starts_training = false;
+  } catch (const Error& error) {
+    rethrow_if_interrupted(error);
+  }
+  return model;
+}
+
 void observe_ranges(const Exported& model, std::span<const Sample> samples, std::span<Layer> layers,
                     bool clip) {
-  std::map<Symbol, Observer> observers;  // By the product's result.
+  struct ObservedUse {
+    WeightUse* use = nullptr;
+    RangeObserver observer;
+  };
+  std::map<Symbol, ObservedUse> by_result;
   for (Layer& layer : layers) {
-    for (Product& product : layer.products) {
-      if (product.kind != Product::Kind::table)
-        observers[symbol_of(model.graph.nodes[product.node].result())].product = &product;
+    for (WeightUse& use : layer.uses) {
+      if (use.kind != WeightUse::Kind::embedding)
+        by_result[symbol_of(model.graph.nodes[use.node].result())].use = &use;
     }
   }
-  const auto each_input = [&](auto body) {
-    watch(model, samples, [&](const Node& node, const Values& alive) {
-      const auto found = observers.find(node.outputs.empty() ? kNoSymbol : symbol_of(node.outputs[0]));
-      if (found == observers.end()) return;
-      Tensor x = substitute(node.inputs[found->second.product->input], alive).get<Tensor>();
-      if (const Tensor& balance = found->second.product->balance; balance.defined()) x = x * balance;
-      if (x.numel() > 0) on_behalf_of(node, [&] { body(found->second, x); });
+  const auto for_each_input = [&](FunctionRef<void(RangeObserver&, const Tensor&)> body) {
+    run_and_visit(model, samples, [&](const Node& node, const Values& alive) {
+      const auto found = by_result.find(node.outputs.empty() ? kNoSymbol : symbol_of(node.outputs[0]));
+      if (found == by_result.end()) return;
+      const WeightUse& use = *found->second.use;
+      Tensor input = substitute(node.input(use.input), alive).get<Tensor>();
+      if (use.column_scales.defined()) input = input * use.column_scales;
+      if (input.numel() > 0) on_behalf_of(node, [&] { body(found->second.observer, input); });
     });
   };
-  each_input([](Observer& o, const Tensor& x) {
-    const auto low = amin(x).item<float>();
-    const auto high = amax(x).item<float>();
-    check(std::isfinite(low) && std::isfinite(high),
-          "the input is not finite on the calibration data. Mend that, or exclude this module");
-    o.low = std::min(o.low, low);
-    o.high = std::max(o.high, high);
-  });
-  if (clip) each_input([](Observer& o, const Tensor& x) { o.low < o.high ? o.count(x) : void(); });
-  for (auto& [symbol, o] : observers)
-    o.product->range = o.counts.empty() ? std::pair(o.low, o.high) : o.best_range();
+  for_each_input([](RangeObserver& observer, const Tensor& input) { observer.widen(input); });
+  if (clip) for_each_input([](RangeObserver& observer, const Tensor& input) { observer.count(input); });
+  for (auto& [symbol, observed] : by_result) observed.use->input_range = observed.observer.best_range();
 }
 
 std::map<std::string, TensorList> inputs_by_module(const Exported& model, const Sample& sample) {
+  // For each value that depends on the model's inputs, the module that made it.
+  std::map<Symbol, std::string> makers;
+  for (const Value& input : std::span(model.graph.inputs).subspan(model.weights.size()))
+    for_symbols(input, [&](Symbol symbol) { makers[symbol] = ""; });
+
   std::map<std::string, TensorList> inputs;
   std::set<std::pair<std::string, Symbol>> seen;
-  std::map<Symbol, std::string> makers;  // Of the values that come from the model's inputs.
-  for_symbols(Values(model.graph.inputs.begin() + std::ssize(model.weights), model.graph.inputs.end()),
-              [&](Symbol symbol) { makers[symbol]; });
-  watch(model, {&sample, 1}, [&](const Node& node, const Values& alive) {
-    bool reads_input = false;
+  run_and_visit(model, {&sample, 1}, [&](const Node& node, const Values& alive) {
+    bool depends_on_input = false;
     for_symbols(node.inputs, [&](Symbol symbol) {
       const auto maker = makers.find(symbol);
       if (maker == makers.end()) return;
-      reads_input = true;
-      // From the innermost module out, up to the one in which the value was made.
-      for (std::string module = node.module;
-           !module.empty() && alive[symbol].is<Tensor>() && !is_inside(maker->second, module);
-           module.resize(module.find('.') == std::string::npos ? 0 : module.rfind('.'))) {
-        if (seen.emplace(module, symbol).second)
-          inputs[module].push_back(alive[symbol].get<Tensor>().clone());
+      depends_on_input = true;
+      if (!alive[symbol].is<Tensor>()) return;
+      // The value enters each module around this node, from the innermost out, that does not contain its
+      // maker.
+      std::string module = node.module;
+      for (; !module.empty() && !is_inside(maker->second, module); module = parent_module(module)) {
+        const bool is_new = seen.emplace(module, symbol).second;
+        if (is_new) inputs[module].push_back(alive[symbol].get<Tensor>().clone());
       }
     });
-    if (reads_input) for_symbols(node.outputs, [&](Symbol symbol) { makers[symbol] = node.module; });
+    if (depends_on_input) for_symbols(node.outputs, [&](Symbol symbol) { makers[symbol] = node.module; });
   });
   for (const Value& input : sample) for_tensors(input, [&](const Tensor& t) { inputs[""].push_back(t); });
   return inputs;

@@ -1,26 +1,26 @@
-// Watching a model's values during calls.
+// Runs a model on sample inputs, and observes the values inside it.
 #pragma once
+
+#include <map>
+#include <span>
+#include <string>
 
 #include "quantization/layers.h"
 
 namespace taper::detail {
 
-// One value for each of the signature's inputs.
+// The arguments of one call: a value for each input of the model's signature.
 using Sample = Values;
 
-// Runs the samples in turn on a copy of the state, in eval mode where there is one. `visit` gets each node
-// with the values that are alive before it.
-void watch(const Exported& model, std::span<const Sample> samples,
-           FunctionRef<void(const Node&, const Values&)> visit);
-
-// Sets the range of each product's input. With `clip`, that is the one whose bytes have the least squared
-// error.
+// Sets the input range of each use in those layers. It runs from the minimum to the maximum, and includes 0.
+// With `clip`, it is narrowed to the range whose quantization has the lowest squared error.
 void observe_ranges(const Exported& model, std::span<const Sample> samples, std::span<Layer> layers,
                     bool clip);
 
+// Returns, by each module's path, the tensors that enter it when the model runs on the sample.
 std::map<std::string, TensorList> inputs_by_module(const Exported& model, const Sample& sample);
 
-// The model, to start in eval mode unless that is refused.
+// Returns the model set to start in eval mode, or unchanged if it has no such mode.
 Exported in_eval_mode(Exported model);
 
 }  // namespace taper::detail

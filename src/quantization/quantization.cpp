@@ -11,8 +11,9 @@ namespace taper {
 namespace detail {
 namespace {
 
-// No mode or gradient of the caller's may reach the weights that are made here.
-struct Plainly {
+// While it lives, the caller's modes, autograd and default dtype do not affect the weights that are made
+// here.
+struct QuantizationScope {
   Eagerly eagerly;
   DispatchGuard guard{dispatch_state().for_internal_work()};
   DefaultFloats floats;
@@ -26,53 +27,71 @@ Scheme find_scheme(const std::string& name) {
   return static_cast<Scheme>(found - kNames.begin());
 }
 
-// So that writes to one program never reach another, and the first one's file may be replaced.
+// Copies the weights that lie in a file's memory or in the user's. Writes to the new program then never reach
+// the old one, and the old one's file may be replaced.
 Exported with_own_weights(Exported model) {
   std::map<const Storage*, std::shared_ptr<Storage>> copies;
   for (Weight& weight : model.weights) {
-    std::shared_ptr<Storage>& copy = copies[storage_of(weight.tensor)];
-    if (!copy)
-      copy = storage_of(weight.tensor)->external ? storage_of(weight.tensor)->copy()
-                                                 : weight.tensor.impl_().storage;
-    (weight.tensor = bare(weight.tensor)).impl_().storage = copy;
+    const std::shared_ptr<Storage> original = weight.tensor.impl_().storage;
+    std::shared_ptr<Storage>& copy = copies[original.get()];
+    if (!copy) copy = original->external ? original->copy() : original;
+    weight.tensor = bare(weight.tensor);
+    weight.tensor.impl_().storage = copy;
   }
   const Bytes samples = std::exchange(model.sample_inputs, Bytes::allocate(model.sample_inputs.size));
   std::copy_n(samples.data, samples.size, model.sample_inputs.data);
   return model;
 }
 
-// The work is done on the CPU, and its result goes to the source's GPU.
-Program beside(const Program& source, const Program& made) {
+// A program is quantized on the CPU. This moves the result to the device of the source.
+Program on_device_of(const Program& source, const Program& made) {
   return has_host_memory(source.device()) ? made : made.to(source.device());
 }
 
-// Outputs that are not floats count only in a model that has no others, by the share that differ.
+double squared_norm(const Tensor& t) { return sum(square(abs(t).to(DType::float64))).item<double>(); }
+
+// Returns the error of one of the model's outputs, over all samples. For floats it is the norm of the
+// difference over the norm of the expected values. Otherwise it is the fraction of the elements that differ.
+// Only outputs of the one kind are compared, and the error of the others is 0. It returns nothing if the
+// shapes differ.
+std::optional<double> output_error(const std::vector<TensorList>& actual,
+                                   const std::vector<TensorList>& expected, size_t output,
+                                   bool compares_floats) {
+  double difference = 0;
+  double total = 0;
+  for (size_t sample = 0; sample < actual.size(); ++sample) {
+    const Tensor& a = actual[sample][output];
+    const Tensor& b = expected[sample][output];
+    if (!b.defined() || is_integral(b.dtype()) == compares_floats) continue;
+    if (a.shape() != b.shape()) return std::nullopt;
+    const Tensor is_same = (a == b) | (isnan(a) & isnan(b));
+    if (compares_floats) {
+      difference += squared_norm(masked_fill(a - b, is_same, 0));
+      total += squared_norm(masked_fill(b, ~isfinite(b), 0));
+    } else {
+      difference += sum(~is_same).item<double>();
+      total += static_cast<double>(b.numel());
+    }
+  }
+  if (difference == 0) return 0;
+  return compares_floats ? std::sqrt(difference / total) : difference / total;
+}
+
+// Returns the error of the worst output. Both lists have the outputs for each sample. Outputs that are not
+// floats count only in a model that has no others.
 double relative_error(const std::vector<TensorList>& actual, const std::vector<TensorList>& expected) {
   const auto is_float = [](const Tensor& t) { return t.defined() && !is_integral(t.dtype()); };
   const bool has_floats = std::ranges::any_of(expected[0], is_float);
   double worst = 0;
   for (size_t output = 0; output < expected[0].size(); ++output) {
-    double off = 0;
-    double whole = 0;
-    for (size_t i = 0; i < actual.size(); ++i) {
-      const Tensor& a = actual[i][output];
-      const Tensor& b = expected[i][output];
-      if (!b.defined() || is_float(b) != has_floats) continue;
-      if (a.shape() != b.shape()) return 1;
-      const auto squared = [](const Tensor& t) {
-        return sum(square(abs(t).to(DType::float64))).item<double>();
-      };
-      const Tensor same = (a == b) | (isnan(a) & isnan(b));
-      off += has_floats ? squared(masked_fill(a - b, same, 0)) : sum(~same).item<double>();
-      whole += has_floats ? squared(masked_fill(b, ~isfinite(b), 0)) : static_cast<double>(b.numel());
-    }
-    const double error = off == 0 ? 0 : has_floats ? std::sqrt(off / whole) : off / whole;
-    worst = std::max(worst, std::isfinite(error) ? error : std::numeric_limits<float>::max());
+    const std::optional<double> error = output_error(actual, expected, output, has_floats);
+    if (!error) return 1;
+    worst = std::max(worst, std::isfinite(*error) ? *error : std::numeric_limits<float>::max());
   }
   return worst;
 }
 
-// Whether that input has one value throughout the samples.
+// Whether all elements of that input are equal, throughout the samples.
 bool is_uniform(std::span<const Sample> samples, size_t input) {
   Tensor value;
   for (const Sample& sample : samples) {
@@ -101,7 +120,7 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
       has_calibration_(!samples_.empty()),
       excluded_(options.exclude),
       progress_(progress ? std::move(progress) : [](auto...) {}) {
-  const Plainly plainly;
+  const QuantizationScope scope;
   check(options.observer == "histogram" || options.observer == "min-max",
         "the observer must be 'histogram' or 'min-max', not '{}'", options.observer);
   check(options.max_error.value_or(0) >= 0, "max_error must not be negative");
@@ -132,14 +151,15 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
   if (options.max_error) keep_until(*options.max_error);
 }
 
-// Of a layer that the samples give only zeros, or never reach, neither the range nor the error is known.
+// A layer that the samples give only zeros, or never reach, has no known range or error. So it stays in
+// floats.
 void Quantization::observe(bool clip) {
   check_samples();
   progress_("calibrating", 0, 1);
   about(source_.instance_().path(), [&] { observe_ranges(model_, samples_, layers_, clip); });
   const auto is_unobserved = [](const Layer& layer) {
-    return std::ranges::any_of(layer.products, [](const Product& p) {
-      return p.kind != Product::Kind::table && p.range.first == p.range.second;
+    return std::ranges::any_of(layer.uses, [](const WeightUse& use) {
+      return use.kind != WeightUse::Kind::embedding && use.input_range.low == use.input_range.high;
     });
   };
   std::ranges::copy_if(layers_, std::back_inserter(unobserved_), is_unobserved);
@@ -152,11 +172,12 @@ std::vector<Layer> Quantization::kept_layers() const {
   return kept;
 }
 
-// Real calls have uniform inputs too, such as masks, so calibration is doubted only if it has no others. An
-// archive's sample is doubted as soon as its first or its largest input is uniform.
+// Real calls have uniform inputs too, such as masks. So calibration data counts as a dummy only if all its
+// inputs are uniform. An archive's sample more often is one, and counts as one if its first or its largest
+// input is uniform.
 bool Quantization::has_real_samples() {
   if (!has_calibration_ && model_.sample_inputs.size == 0) return false;
-  const Plainly plainly;
+  const QuantizationScope scope;
   const Sample& first = samples()[0];
   std::vector<size_t> tensors;
   for (size_t i = 0; i < first.size(); ++i) {
@@ -186,17 +207,17 @@ Program Quantization::program_of(Exported model, bool optimize) const {
 }
 
 Program Quantization::prepared() const {
-  const Plainly plainly;
-  return beside(
+  const QuantizationScope scope;
+  return on_device_of(
       source_,
       program_of(with_own_weights(with_fake_quantization(model_, quantized_layers(), scheme_, excluded_))));
 }
 
 Program Quantization::quantized() const {
-  const Plainly plainly;
+  const QuantizationScope scope;
   Exported faked = with_fake_quantization(model_, quantized_layers(), scheme_, excluded_);
   if (!quantized_layers().empty()) faked = with_quantized_weights(std::move(faked));
-  return beside(source_, program_of(with_own_weights(std::move(faked))));
+  return on_device_of(source_, program_of(with_own_weights(std::move(faked))));
 }
 
 const std::vector<Sample>& Quantization::samples() {
@@ -208,23 +229,23 @@ std::vector<TensorList> Quantization::outputs_of(Exported model, size_t count, b
   const Program program = program_of(in_eval_mode(std::move(model)), optimize);
   std::vector<TensorList> outputs;
   for (Sample sample : std::span(samples()).first(count)) {
-    for (Value& input : sample)
-      for_tensors(input, [](Tensor& t) { t = t.clone(); });  // The model may write it.
+    // The model may write to its inputs.
+    for (Value& input : sample) for_tensors(input, [](Tensor& t) { t = t.clone(); });
     outputs.push_back(as_tensors(program.instance_().run(sample)));
   }
   return outputs;
 }
 
-double Quantization::error_of(const Program& form) {
-  const Plainly plainly;
+double Quantization::error_of(const Program& quantized) {
+  const QuantizationScope scope;
   check_samples();
   if (expected_.empty()) expected_ = outputs_of(model_, samples().size(), true);
-  return relative_error(outputs_of(form.instance_().snapshot(), samples().size(), true), expected_);
+  return relative_error(outputs_of(quantized.instance_().snapshot(), samples().size(), true), expected_);
 }
 
 const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
   if (sensitivities_.size() == layers_.size()) return sensitivities_;
-  const Plainly plainly;
+  const QuantizationScope scope;
   check_samples();
   const std::vector<TensorList> expected = outputs_of(model_, 1, false);
   Exported in_eval = model_;
@@ -232,10 +253,8 @@ const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
   std::vector<std::pair<double, Layer>> ranked;
   for (const Layer& layer : layers_) {
     progress_("measuring layers", ranked.size(), layers_.size());
-    ranked.emplace_back(
-        relative_error(outputs_of(with_fake_quantization(in_eval, {&layer, 1}, scheme_, excluded_), 1, false),
-                       expected),
-        layer);
+    Exported with_one_layer = with_fake_quantization(in_eval, {&layer, 1}, scheme_, excluded_);
+    ranked.emplace_back(relative_error(outputs_of(std::move(with_one_layer), 1, false), expected), layer);
   }
   std::ranges::stable_sort(ranked, std::greater(), &std::pair<double, Layer>::first);
   layers_.clear();
@@ -246,22 +265,26 @@ const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
   return sensitivities_;
 }
 
-// By bisection, in which the upper end always meets the limit. With every layer kept there is no error.
+// Keeps the most sensitive layers in floats, as few as meet the limit. It bisects on their number, and
+// `enough` always meets the limit, as there is no error with every layer kept.
 void Quantization::keep_until(double max_error) {
   if (error_of(quantized()) <= max_error) return;
-  sensitivities();
+  sensitivities();  // This sorts the layers.
   size_t too_few = 0;
   size_t enough = layers_.size();
   while (too_few + 1 < enough) {
     progress_("choosing layers", layers_.size() - (enough - too_few), layers_.size());
     kept_ = (too_few + enough) / 2;
-    (error_of(quantized()) <= max_error ? enough : too_few) = kept_;
+    if (error_of(quantized()) <= max_error)
+      enough = kept_;
+    else
+      too_few = kept_;
   }
   kept_ = enough;
 }
 
 std::map<std::string, TensorList> example_inputs_of(const Program& program, const Sample& sample) {
-  const Plainly plainly;
+  const QuantizationScope scope;
   return about(program.instance_().path(), [&] {
     program.instance_().model().signature.check_inputs(sample);
     return inputs_by_module(program.instance_().snapshot(), sample);
@@ -283,13 +306,14 @@ Program ao::quantization::prepare_qat(const Program& program, const std::string&
 
 Program ao::quantization::convert(const Program& prepared) {
   using namespace detail;
-  const Plainly plainly;
+  const QuantizationScope scope;
   const Instance& source = prepared.instance_();
   Exported model = about(source.path(), [&] {
     return with_own_weights(with_quantized_weights(in_eval_mode(source.snapshot())));
   });
   const LoadOptions options{.optimize = source.is_optimized(), .threads = source.threads};
-  return beside(prepared, Program(std::make_shared<Instance>(std::move(model), source.path(), options)));
+  return on_device_of(prepared,
+                      Program(std::make_shared<Instance>(std::move(model), source.path(), options)));
 }
 
 std::map<std::string, TensorList> ao::quantization::get_fqn_to_example_inputs(const Program& program,

@@ -1,4 +1,4 @@
-// Quantizing one program: choosing its layers, and measuring what that costs.
+// Quantizes one program: chooses and calibrates its layers, and measures the error that results.
 #pragma once
 
 #include <taper/quantize.h>
@@ -12,36 +12,42 @@ namespace taper::detail {
 
 class Quantization {
  public:
-  // Told the step, and how many of its parts are done.
+  // It is called with the name of the current stage, and with how many of its parts are done.
   using Progress = std::function<void(std::string_view, size_t done, size_t total)>;
 
+  // The model's error when one layer alone is quantized.
   struct Sensitivity {
     std::string layer;
     double error;
   };
 
+  // Finds the layers, calibrates them if the scheme needs it, and chooses those that meet options.max_error.
   Quantization(const Program& program, const std::string& scheme, std::vector<Sample> calibration,
                const QuantizeOptions& options, Progress progress = {});
 
+  // Returns the program with fake quantization in floats, for quantization-aware training.
   Program prepared() const;
+  // Returns the program with integer weights.
   Program quantized() const;
 
-  // The calibration, or else the archive's sample.
+  // Returns the calibration data, or without any the sample inputs that the archive stores.
   const std::vector<Sample>& samples();
-  // False if there are none, or if they are a placeholder such as zeros, on which any error may vanish.
+  // It is false if there are no samples, or if they are a dummy such as zeros, on which any error may vanish.
   bool has_real_samples();
-  // Of a form of the program, in eval mode: for its worst output, the norm of the difference over that of the
-  // float program's, on all the samples.
-  double error_of(const Program& form);
-  // The error on the first sample with each layer quantized alone, largest first.
+  // Compares a quantized program with the source on all the samples, in eval mode. It returns the relative
+  // error of the worst output: the norm of the difference over the norm of the source's result.
+  double error_of(const Program& quantized);
+  // Measures each layer's sensitivity on the first sample. The largest comes first.
   const std::vector<Sensitivity>& sensitivities();
 
   std::span<const Layer> quantized_layers() const { return std::span(layers_).subspan(kept_); }
-  // Those that stay in float: for max_error, or because the samples give them only zeros.
+  // Returns the layers that stay in floats, either to meet max_error or because the samples give them only
+  // zeros.
   std::vector<Layer> kept_layers() const;
 
  private:
   Program program_of(Exported model, bool optimize = true) const;
+  // Returns the model's outputs for each of the first `count` samples.
   std::vector<TensorList> outputs_of(Exported model, size_t count, bool optimize);
   void check_samples();
   void observe(bool clip);
@@ -54,12 +60,14 @@ class Quantization {
   bool has_calibration_;
   std::vector<std::string> excluded_;
   Progress progress_;
-  std::vector<Layer> layers_, unobserved_;
-  size_t kept_ = 0;
-  std::vector<TensorList> expected_;
+  std::vector<Layer> layers_;
+  size_t kept_ = 0;  // The first so many of `layers_` stay in floats.
+  std::vector<Layer> unobserved_;
+  std::vector<TensorList> expected_;  // The source's outputs, once they have been needed.
   std::vector<Sensitivity> sensitivities_;
 };
 
+// Checks the sample, and returns the inputs that each of the program's modules gets from it.
 std::map<std::string, TensorList> example_inputs_of(const Program& program, const Sample& sample);
 
 }  // namespace taper::detail

@@ -2,125 +2,238 @@
 
 #include <taper/ops.h>
 
-#include "backends/cpu/kernels/kernels.h"
+#include <cmath>
+#include <limits>
+#include <map>
+#include <set>
+
 #include "compiler/passes/passes.h"
-#include "core/dispatch/bind.h"
 #include "graph/aliases.h"
-#include "op_args.h"
+#include "graph/node_builder.h"
 #include "quantization/constants.h"
 #include "quantization/finiteness.h"
 
 namespace taper::detail {
 namespace {
 
-// Adds nodes whose results have the fixed and varying sizes of their first argument.
-class Emitter {
+// Returns the quantization that maps a range, widened to include 0, to all 256 unsigned bytes.
+QuantParams params_for_range(ValueRange range) {
+  const double low = std::min(range.low, 0.0F);
+  const double high = std::max(range.high, 0.0F);
+  const double scale = std::max<double>((high - low) / 255, std::numeric_limits<float>::min());
+  return {.scale = scale, .zero_point = static_cast<uint8_t>(std::lround(-low / scale))};
+}
+
+// Inserts the fake quantizers into one graph.
+class FakeQuantizer {
  public:
-  explicit Emitter(Graph& graph) : graph_(graph), old_(std::exchange(graph.nodes, {})) {}
+  // `column_scale_inputs` has, for each layer with column scales, the index of the graph's input that holds
+  // them.
+  FakeQuantizer(Exported& model, std::span<const Layer> layers,
+                std::span<const std::optional<size_t>> column_scale_inputs, Scheme scheme)
+      : graph_(model.graph),
+        scheme_(scheme),
+        old_symbol_count_(graph_.symbol_count()),
+        aliases_(graph_),
+        finiteness_(graph_, model.weights.size(), aliases_),
+        layers_(layers.size()) {
+    for (size_t i = 0; i < layers.size(); ++i) {
+      layers_[i].bits = weight_bits(layers[i]);
+      if (const std::optional<size_t> input = column_scale_inputs[i])
+        layers_[i].column_scales = graph_.inputs[*input].get<Tensor>();
+      for (const WeightUse& use : layers[i].uses) uses_[use.node] = {&use, &layers_[i]};
+    }
+  }
 
-  std::vector<Node>& old_nodes() { return old_; }
-  void keep(Node node) { graph_.nodes.push_back(std::move(node)); }
+  void run(std::span<const std::string> excluded) {
+    std::vector<Node> old_nodes = std::exchange(graph_.nodes, {});
+    for (size_t i = 0; i < old_nodes.size(); ++i) {
+      Node& node = old_nodes[i];
+      const bool is_excluded = std::ranges::any_of(
+          excluded, [&](const std::string& name) { return is_inside(node.module, name); });
+      const auto found = is_excluded ? uses_.end() : uses_.find(i);
+      const auto [use, layer] = found == uses_.end() ? LayerUse{} : found->second;
+      if (use)
+        quantize_arguments(node, *use, *layer);
+      else
+        finiteness_.visit(node, nullptr);
+      if (!is_excluded && is_tensor_sum(node)) reuse_quantized_operands(node);
+      note_effects(node, use);
+      if (use && use->kind == WeightUse::Kind::embedding && layer->column_scales.defined())
+        scale_result(node, layer->column_scales);
+      graph_.nodes.push_back(std::move(node));
+    }
+  }
 
-  Tensor add(const Node& beside, const Op& op, std::initializer_list<Argument> arguments) {
-    Node node = node_like(beside, op, arguments);
-    call_meta(op, examples_of(node.inputs), node.outputs);
-    const uint64_t varying = node.result().dim() == 0 ? 0 : node.inputs[0].get<Tensor>().impl_().dynamic_dims;
-    Tensor result = graph_.add_tensor(node.result(), varying);
+ private:
+  struct LayerState {
+    int64_t bits = 8;
+    Tensor column_scales;     // The graph's value, if the layer has any.
+    Tensor equalized_weight;  // The fake quantization of the weight over those, which all uses share.
+  };
+  struct LayerUse {
+    const WeightUse* use = nullptr;
+    LayerState* layer = nullptr;
+  };
+  // The fake quantization of an activation.
+  struct QuantizedInput {
+    Tensor value;
+    bool may_feed_sums = false;
+  };
+
+  // An embedding's errors go straight into every later layer. So it, and any layer tied to it, keeps 8 bits.
+  int64_t weight_bits(const Layer& layer) const {
+    const auto can_take_int4 = [](const WeightUse& use) {
+      return use.kind == WeightUse::Kind::linear &&
+             use.matrix.size(use.is_transposed ? 0 : 1) % kInt4Group == 0;
+    };
+    return scheme_ == Scheme::int4_weight && std::ranges::all_of(layer.uses, can_take_int4) ? 4 : 8;
+  }
+
+  bool quantizes_input(const WeightUse& use) const {
+    if (scheme_ == Scheme::int8_static) return use.kind != WeightUse::Kind::embedding;
+    return scheme_ == Scheme::int8_dynamic && use.kind == WeightUse::Kind::linear;
+  }
+
+  // Adds a node that works for `user`, and so has its module, source info and precision.
+  Node& add_node(const Node& user, Node node) {
+    node.module = user.module;
+    node.is_exact = user.is_exact;
+    node.places = user.places;
+    return graph_.nodes.emplace_back(std::move(node));
+  }
+
+  // Adds such a node, and returns its result. That must be a scalar, or vary in the sizes in which `self`
+  // does.
+  template <class Call>
+  Tensor add_call(const Node& user, const Call& arguments) {
+    Node& node = add_node(user, make_node(arguments));
+    call_meta(*node.op, examples_of(node.inputs), node.outputs);
+    const uint64_t dynamic_dims = node.result().dim() == 0 ? 0 : self_tensor(node).impl_().dynamic_dims;
+    Tensor result = graph_.add_tensor(node.result(), dynamic_dims);
     node.outputs = {result};
-    keep(std::move(node));
     return result;
   }
 
   // A sum is finite only if all its terms are.
-  void assert_finite(const Node& beside, const Tensor& x) {
-    const Tensor total = add(beside, op_sum::op, {{"", x}, {"dtype", DType::float32}});
-    const Tensor is_finite = add(beside, op_isfinite::op, {{"", total}});
-    const std::string_view message =
+  void assert_finite(const Node& user, const Tensor& x) {
+    const Tensor total = add_call(user, nodes::sum{.self = x, .dtype = DType::float32});
+    const Tensor is_finite = add_call(user, nodes::isfinite{.self = total});
+    const std::string message =
         "the input of a layer holds a NaN or an infinity, which int8-static cannot represent. Give finite "
         "inputs, or quantize with another scheme";
-    keep(node_like(beside, op__assert_async_msg::op, {{"", is_finite}, {"", message}}));
+    add_node(user, make_node(nodes::_assert_async_msg{.self = is_finite, .assert_msg = message}));
   }
 
- private:
-  static Node node_like(const Node& beside, const Op& op, std::initializer_list<Argument> arguments) {
-    return {.op = &op,
-            .inputs = bind_arguments(op, arguments),
-            .module = beside.module,
-            .is_exact = beside.is_exact,
-            .places = beside.places};
+  void quantize_arguments(Node& node, const WeightUse& use, LayerState& layer) {
+    const bool has_quantized_input = quantizes_input(use);
+    const bool needs_assertion = has_quantized_input && !finiteness_.is_surely_finite(node.input(use.input));
+    finiteness_.visit(node, has_quantized_input ? &node.input(use.input) : nullptr);
+
+    if (use.kind != WeightUse::Kind::skip_connection)
+      node.input(use.weight) = quantize_weight_of(node, use, layer);
+    // The new weight is one matrix, and no longer a batch of copies.
+    if (const auto bmm = match<nodes::bmm>(node))
+      set_call(node, nodes::matmul{.self = bmm->self, .other = bmm->mat2});
+
+    Tensor input = node.input(use.input).get<Tensor>();
+    if (use.kind == WeightUse::Kind::linear && layer.column_scales.defined())
+      input = add_call(node, nodes::mul_Tensor{.self = input, .other = layer.column_scales});
+    if (has_quantized_input) input = quantize_input(node, use, input, needs_assertion);
+    node.input(use.input) = input;
   }
 
-  Graph& graph_;
-  std::vector<Node> old_;
-};
+  Tensor quantize_weight_of(const Node& node, const WeightUse& use, LayerState& layer) {
+    // The quantizer takes a row for each output, so a transposed weight is turned around and back.
+    const auto transpose_if_needed = [&](const Tensor& t) {
+      return use.is_transposed ? add_call(node, nodes::t{.self = t}) : t;
+    };
+    const auto fake_quantize = [&](const Tensor& t) {
+      return add_call(node, nodes::fake_quantize_weight{.self = t, .bits = layer.bits});
+    };
+    if (!layer.column_scales.defined())
+      return transpose_if_needed(fake_quantize(transpose_if_needed(use.matrix)));
+    if (!layer.equalized_weight.defined()) {
+      const Tensor rows = transpose_if_needed(use.matrix);
+      layer.equalized_weight =
+          fake_quantize(add_call(node, nodes::div_Tensor{.self = rows, .other = layer.column_scales}));
+    }
+    return transpose_if_needed(layer.equalized_weight);
+  }
 
-// The scale and the zero point that take a range, with 0 in it, to unsigned bytes.
-std::pair<double, int64_t> parameters_for(std::pair<float, float> range) {
-  const double low = std::min(range.first, 0.0F);
-  const double scale =
-      std::max<double>((std::max(range.second, 0.0F) - low) / 255, std::numeric_limits<float>::min());
-  return {scale, std::lround(-low / scale)};
-}
-
-// The inputs that have been rounded, until they are written.
-class RoundedInputs {
- public:
-  RoundedInputs(const Aliases& aliases, int64_t known, Emitter& emitter)
-      : aliases_(aliases), known_(known), emitter_(emitter) {}
-
-  Tensor round(const Node& node, const Product& product, Scheme scheme, bool is_surely_finite) {
-    const auto& x = node.inputs[product.input].get<Tensor>();
-    if (symbol_of(x) == kNoSymbol) return x;
-    Entry& entry = entries_[group_of(symbol_of(x))][symbol_of(x)];
-    if (entry.value.defined()) return entry.value;
-    if (scheme == Scheme::int8_dynamic)
-      return entry.value = emitter_.add(node, op_fake_quantize_rows::op, {{"", x}});
-    if (!is_surely_finite) emitter_.assert_finite(node, x);
-    const auto [scale, zero] = parameters_for(product.range);
-    entry.serves_sums = product.kind == Product::Kind::convolution && zero == 0;
-    return entry.value = emitter_.add(node, op_fake_quantize_per_tensor_affine::op,
-                                      {{"", x}, {"", scale}, {"", zero}, {"", 0}, {"", 255}});
+  // Layers that read the same activation share its quantization.
+  Tensor quantize_input(const Node& node, const WeightUse& use, const Tensor& x, bool needs_assertion) {
+    if (is_constant(x)) return x;
+    QuantizedInput& quantized = quantized_input(symbol_of(x));
+    if (quantized.value.defined()) return quantized.value;
+    if (scheme_ == Scheme::int8_dynamic) {
+      quantized.value = add_call(node, nodes::fake_quantize_rows{.self = x});
+      return quantized.value;
+    }
+    if (needs_assertion) assert_finite(node, x);
+    const QuantParams params = params_for_range(use.input_range);
+    quantized.value = add_call(node, nodes::fake_quantize_per_tensor_affine{.self = x,
+                                                                            .scale = params.scale,
+                                                                            .zero_point = params.zero_point,
+                                                                            .quant_min = params.quant_min,
+                                                                            .quant_max = params.quant_max});
+    // With a zero point of 0 the bytes spend no bit on a sign, and are precise enough for a skip connection.
+    quantized.may_feed_sums = use.kind == WeightUse::Kind::convolution && params.zero_point == 0;
+    return quantized.value;
   }
 
   // A skip connection that is added to a quantized convolution's result reads the same bytes as the
-  // convolutions do, where they spend no bit on a sign. The floats then need never be stored.
-  void round_skip_connection(Node& sum) {
-    for (const int i : {0, 1}) {
-      const Symbol symbol = symbol_of(sum.inputs[i]);
-      if (symbol == kNoSymbol || sum.op->parameters[i].written ||
-          !convolved_.contains(symbol_of(sum.inputs[1 - i])))
-        continue;
-      if (const Entry& entry = entries_[group_of(symbol)][symbol]; entry.serves_sums)
-        sum.inputs[i] = entry.value;
+  // convolutions do. Its floats then need never be stored.
+  void reuse_quantized_operands(Node& sum) {
+    const auto reuse = [&](Value& operand, const Value& other) {
+      if (symbol_of(operand) == kNoSymbol || !convolution_results_.contains(symbol_of(other))) return;
+      const QuantizedInput& quantized = quantized_input(symbol_of(operand));
+      if (quantized.may_feed_sums) operand = quantized.value;
+    };
+    if (!writes(sum)) reuse(sum.input("self"), sum.input("other"));
+    reuse(sum.input("other"), sum.input("self"));
+  }
+
+  // Notes the results of convolutions, and forgets the quantization of whatever the node may write.
+  void note_effects(const Node& node, const WeightUse* use) {
+    const bool is_convolution = use && use->kind == WeightUse::Kind::convolution;
+    if (is_convolution || (is_batch_norm(node) && convolution_results_.contains(symbol_of(self_of(node)))))
+      convolution_results_.insert(symbol_of(node.outputs[0]));
+    if (!node.op) {
+      quantized_inputs_.clear();
+      return;
     }
+    for_written(node, [&](const Value& target) {
+      for_symbols(target, [&](Symbol symbol) { quantized_inputs_.erase(group_of(symbol)); });
+    });
   }
 
-  void visit(const Node& node, const Product* product) {
-    if ((product && product->kind == Product::Kind::convolution) ||
-        (is_batch_norm(node) && convolved_.contains(symbol_of(node.inputs[0]))))
-      convolved_.insert(symbol_of(node.outputs[0]));
-    if (!node.op) entries_.clear();
-    if (node.op)
-      for_written(node,
-                  [&](const Value& v) { for_symbols(v, [&](Symbol s) { entries_.erase(group_of(s)); }); });
+  // Adds a copy of the node, and turns the node itself into that copy's result times `scales`.
+  void scale_result(Node& node, const Tensor& scales) {
+    const Tensor unscaled = graph_.add_tensor(node.result(), node.result().impl_().dynamic_dims);
+    graph_.nodes.push_back(node);
+    graph_.nodes.back().outputs = {unscaled};
+    set_call(node, nodes::mul_Tensor{.self = unscaled, .other = scales});
   }
 
- private:
-  struct Entry {
-    Tensor value;
-    bool serves_sums = false;
-  };
+  Symbol group_of(Symbol symbol) const {
+    return symbol < old_symbol_count_ ? aliases_.group(symbol) : symbol;
+  }
+  QuantizedInput& quantized_input(Symbol symbol) { return quantized_inputs_[group_of(symbol)][symbol]; }
 
-  Symbol group_of(Symbol symbol) const { return symbol < known_ ? aliases_.group(symbol) : symbol; }
-
-  const Aliases& aliases_;
-  int64_t known_;  // The symbols that `aliases_` covers.
-  Emitter& emitter_;
-  std::map<Symbol, std::map<Symbol, Entry>> entries_;  // By group of aliases.
-  std::set<Symbol> convolved_;  // What quantized convolutions give, with or without a batch norm.
+  Graph& graph_;
+  Scheme scheme_;
+  int64_t old_symbol_count_;  // `aliases_` covers only these.
+  Aliases aliases_;
+  Finiteness finiteness_;
+  std::vector<LayerState> layers_;
+  std::map<size_t, LayerUse> uses_;  // By the index of the node.
+  // By the group of aliases, so that a write can forget them all, and then by symbol.
+  std::map<Symbol, std::map<Symbol, QuantizedInput>> quantized_inputs_;
+  std::set<Symbol> convolution_results_;  // Of quantized convolutions, before or after a batch norm.
 };
 
-// Calls `body` with the graph of each mode as model.graph in turn.
+// Calls `body` once for each mode, while model.graph is that mode's graph.
 void for_each_mode(Exported& model, FunctionRef<void(bool training)> body) {
   body(false);
   if (!model.training) return;
@@ -129,7 +242,8 @@ void for_each_mode(Exported& model, FunctionRef<void(bool training)> body) {
   std::swap(model.graph, model.training->graph);
 }
 
-// Returns its index, among the weights and among the inputs of each graph.
+// Adds a buffer to the model. It returns the buffer's index among the weights, and so among each graph's
+// inputs.
 size_t add_buffer(Exported& model, const std::string& name, const Tensor& t) {
   for_each_mode(model, [&](bool) {
     const Tensor value = model.graph.add_tensor(t, 0);
@@ -139,7 +253,8 @@ size_t add_buffer(Exported& model, const std::string& name, const Tensor& t) {
   return model.weights.size() - 1;
 }
 
-void list_operators(Exported& model) {
+// Adds the operators that the rewriting has brought in to the model's list of those that it needs.
+void update_operator_list(Exported& model) {
   for_each_mode(model, [&](bool) {
     for (const Node& node : model.graph.nodes) {
       if (node.op && !node.op->name.starts_with("taper::")) model.operators.emplace(node.op->name);
@@ -147,7 +262,7 @@ void list_operators(Exported& model) {
   });
 }
 
-// By index: whether a graph of either mode reads that weight.
+// Returns, for each weight, whether the graph of either mode reads it.
 std::vector<bool> find_read_weights(Exported& model) {
   std::vector<bool> is_read(model.weights.size());
   for_each_mode(model, [&](bool) {
@@ -155,16 +270,19 @@ std::vector<bool> find_read_weights(Exported& model) {
     const auto note = [&](Symbol symbol) { read.insert(symbol); };
     for (const Node& node : model.graph.nodes) for_symbols(node.inputs, note);
     for_symbols(model.graph.outputs, note);
-    for (size_t i = 0; i < is_read.size(); ++i)
-      is_read[i] = is_read[i] || read.contains(symbol_of(model.graph.inputs[i]));
+    for (size_t i = 0; i < is_read.size(); ++i) {
+      if (read.contains(symbol_of(model.graph.inputs[i]))) is_read[i] = true;
+    }
   });
   return is_read;
 }
 
-// Weights that were never read stay, such as the counters that training adds to.
+// Drops the weights that were read before the rewriting, and are not now. Those that were never read stay,
+// such as the counters that training adds to.
 void drop_unread_weights(Exported& model, const std::vector<bool>& was_read) {
   const std::vector<bool> is_read = find_read_weights(model);
-  std::map<const Storage*, bool> is_needed;  // A tied weight goes with its other names.
+  // This goes by storage, so that a tied weight is dropped under all its names or none.
+  std::map<const Storage*, bool> is_needed;
   for (size_t i = 0; i < model.weights.size(); ++i) {
     if (is_read[i] || (i < was_read.size() && was_read[i]))
       is_needed[storage_of(model.weights[i].tensor)] |= is_read[i];
@@ -177,72 +295,13 @@ void drop_unread_weights(Exported& model, const std::vector<bool>& was_read) {
   }
 }
 
-// `balances` has the index of each layer's buffer, if it has one.
-void round_products(Exported& model, std::span<const Layer> layers,
-                    std::span<const std::optional<size_t>> balances, Scheme scheme,
-                    std::span<const std::string> excluded) {
-  using enum Product::Kind;
-  struct Rounding {
-    int64_t bits;
-    Tensor balance = {}, balanced = {};
-  };
-  std::vector<Rounding> roundings(layers.size());
-  std::map<size_t, std::pair<const Product*, Rounding*>> products;
-  for (size_t i = 0; i < layers.size(); ++i) {
-    // A table's errors go straight into every later layer, so it and what is tied to it keep 8 bits.
-    const bool takes_4_bits =
-        scheme == Scheme::int4_weight && std::ranges::all_of(layers[i].products, [](const Product& p) {
-          return p.kind == linear && p.matrix.size(p.is_transposed ? 0 : 1) % cpu::kInt4Group == 0;
-        });
-    roundings[i].bits = takes_4_bits ? 4 : 8;
-    if (balances[i]) roundings[i].balance = model.graph.inputs[*balances[i]].get<Tensor>();
-    for (const Product& product : layers[i].products) products[product.node] = {&product, &roundings[i]};
-  }
-  const Aliases aliases(model.graph);
-  Finiteness finiteness(model.graph, model.weights.size(), aliases);
-  Emitter emitter(model.graph);
-  RoundedInputs inputs(aliases, model.graph.symbol_count(), emitter);
-  const auto round_weight = [&](const Node& node, const Product& product, Rounding& r) {
-    const auto turned = [&](const Tensor& t) {
-      return product.is_transposed ? emitter.add(node, op_t::op, {{"", t}}) : t;
-    };
-    const auto faked = [&](const Tensor& t) {
-      return emitter.add(node, op_fake_quantize_weight::op, {{"", t}, {"", r.bits}});
-    };
-    if (r.balance.defined() && !r.balanced.defined())
-      r.balanced =
-          faked(emitter.add(node, op_div_Tensor::op, {{"", turned(product.matrix)}, {"", r.balance}}));
-    return turned(r.balanced.defined() ? r.balanced : faked(turned(product.matrix)));
-  };
-  for (size_t i = 0; Node & node : emitter.old_nodes()) {
-    const auto found = products.find(i++);
-    const bool is_excluded =
-        std::ranges::any_of(excluded, [&](const std::string& name) { return is_inside(node.module, name); });
-    const auto [product, rounding] =
-        found == products.end() || is_excluded ? decltype(products)::mapped_type() : found->second;
-    const bool rounds_input = product && (scheme == Scheme::int8_static
-                                              ? product->kind != table
-                                              : scheme == Scheme::int8_dynamic && product->kind == linear);
-    const bool is_surely_finite = rounds_input && finiteness.is_sure(node.inputs[product->input]);
-    finiteness.visit(node, rounds_input ? product->input : -1);
-    if (product && product->kind != shortcut)
-      node.inputs[product->weight] = round_weight(node, *product, *rounding);
-    if (product && node.op == &op_bmm::op) node.op = &op_matmul::op;
-    if (product && product->kind == linear && rounding->balance.defined())
-      node.inputs[product->input] =
-          emitter.add(node, op_mul_Tensor::op, {{"", node.inputs[product->input]}, {"", rounding->balance}});
-    if (rounds_input) node.inputs[product->input] = inputs.round(node, *product, scheme, is_surely_finite);
-    if (is_sum(node) && !is_excluded) inputs.round_skip_connection(node);
-    inputs.visit(node, product);
-    if (product && product->kind == table && rounding->balance.defined()) {
-      const Tensor rows = model.graph.add_tensor(node.result(), node.result().impl_().dynamic_dims);
-      Node lookup = node;
-      lookup.outputs = {rows};
-      emitter.keep(std::move(lookup));
-      node.op = &op_mul_Tensor::op;
-      node.inputs = {rows, rounding->balance};
-    }
-    emitter.keep(std::move(node));
+// A weight that is quantized in two ways, such as whole and transposed, gives two buffers of one name.
+void make_weight_names_unique(Exported& model) {
+  std::set<std::string> names;
+  for (Weight& weight : model.weights) {
+    const std::string original = weight.name;
+    for (int count = 1; names.contains(weight.name); ++count) weight.name = format("{}_{}", original, count);
+    names.insert(weight.name);
   }
 }
 
@@ -252,45 +311,56 @@ class WeightQuantizer {
   explicit WeightQuantizer(Exported& model) : model_(model) {}
 
   void rewrite_graph() {
+    // Adding buffers moves the model's weights, so the constants are those of a copy.
     const Exported before = model_;
-    const Constants constants(before);
+    const ConstantValues constants(before);
     for (size_t i = 0; i < before.graph.nodes.size(); ++i) {
-      const Node& old = before.graph.nodes[i];
-      const Tensor weight =
-          old.op == &op_fake_quantize_weight::op ? constants.value_of(old.inputs[0].get<Tensor>()) : Tensor();
-      if (!weight.defined()) continue;
-      const auto bits = old.input("bits").as<int64_t>();
-      const size_t index = find_or_add(weight, *constants.source_of(old.inputs[0].get<Tensor>()), bits);
-      const Value values = model_.graph.inputs[index];
-      const Value scales = model_.graph.inputs[index + 1];
+      const auto fake = match<nodes::fake_quantize_weight>(before.graph.nodes[i]);
+      const Tensor weight = fake ? constants.value_of(fake->self) : Tensor();
+      if (!fake || !weight.defined()) continue;
+      const int64_t bits = fake->bits.value();
+      const size_t index = find_or_add(weight, *constants.source_of(fake->self), bits);
+      const auto& values = model_.graph.inputs[index].get<Tensor>();
+      const auto& scales = model_.graph.inputs[index + 1].get<Tensor>();
       Node& node = model_.graph.nodes[i];
-      node.op = bits == 4 ? &op_dequantize_int4::op : &op_dequantize_per_channel::op;
-      node.inputs = bits == 4 ? Values{values, scales, weight.dtype()}
-                              : Values{values, scales, Value(), 0, -127, 127, DType::int8, weight.dtype()};
+      if (bits == 4) {
+        set_call(node, nodes::dequantize_int4{.self = values, .scales = scales, .dtype = weight.dtype()});
+      } else {
+        set_call(node, nodes::dequantize_per_channel{.input = values,
+                                                     .scales = scales,
+                                                     .zero_points = {},
+                                                     .axis = 0,
+                                                     .quant_min = -127,
+                                                     .quant_max = 127,
+                                                     .dtype = DType::int8,
+                                                     .out_dtype = weight.dtype()});
+      }
     }
     remove_dead_code(model_.graph);
   }
 
  private:
-  // The index of the integers, which the scales follow.
+  // Returns the index of the buffer that holds the weight's integers. Its scales are the next buffer.
   size_t find_or_add(const Tensor& weight, const Weight& source, int64_t bits) {
-    // A weight that was computed may lie where an earlier one did, so those are known by their values.
+    // A stored weight is known by its address. A computed one may reuse the address of an earlier one, so it
+    // is known by its values.
     const bool is_stored = storage_of(weight) == storage_of(source.tensor);
-    std::vector<size_t>& known = done_[format("{} {}", is_stored ? view_key(weight) : source.name, bits)];
-    if (is_stored && !known.empty()) return known[0];
+    std::vector<size_t>& candidates =
+        added_[format("{} {}", is_stored ? view_key(weight) : source.name, bits)];
+    if (is_stored && !candidates.empty()) return candidates[0];
     const auto [values, scales] = quantize_weight(weight, bits);
     check(all(isfinite(scales)).item<bool>(), "weight '{}' is not finite", source.name);
-    for (const size_t index : known) {
+    for (const size_t index : candidates) {
       if (equal(model_.weights[index].tensor, values) && equal(model_.weights[index + 1].tensor, scales))
         return index;
     }
-    known.push_back(add_buffer(model_, source.name, values));
+    candidates.push_back(add_buffer(model_, source.name, values));
     add_buffer(model_, source.name + "_scale", scales);
-    return known.back();
+    return candidates.back();
   }
 
   Exported& model_;
-  std::map<std::string, std::vector<size_t>> done_;
+  std::map<std::string, std::vector<size_t>> added_;
 };
 
 }  // namespace
@@ -304,21 +374,21 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
     model.training_refusal =
         "the model uses a quantized weight in another way in training mode. Exclude that layer";
   }
-  std::vector<std::optional<size_t>> balances;
-  for (const Layer& layer : layers) {
-    const Tensor& balance = layer.products[0].balance;
-    balances.push_back(balance.defined()
-                           ? std::optional(add_buffer(model, layer.paths[1] + "_balance", balance))
-                           : std::nullopt);
+  std::vector<std::optional<size_t>> column_scale_inputs(layers.size());
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Tensor& scales = layers[i].uses[0].column_scales;
+    const std::string& weight_name = layers[i].paths[1];
+    if (scales.defined()) column_scale_inputs[i] = add_buffer(model, weight_name + "_balance", scales);
   }
   for_each_mode(model, [&](bool training) {
-    round_products(model, training ? std::span<const Layer>(*in_training) : layers, balances, scheme,
-                   excluded);
+    const std::span<const Layer> mode_layers = training ? std::span<const Layer>(*in_training) : layers;
+    FakeQuantizer(model, mode_layers, column_scale_inputs, scheme).run(excluded);
   });
+  // The archive that the model came from no longer describes it.
   model.archive = {};
   model.deflated_archive_size = 0;
   model.payloads.clear();
-  list_operators(model);
+  update_operator_list(model);
   return model;
 }
 
@@ -329,13 +399,8 @@ Exported with_quantized_weights(Exported model) {
   check(model.weights.size() > was_read.size(),
         "the program has no fake-quantized weight. Call prepare_qat() first");
   drop_unread_weights(model, was_read);
-  std::set<std::string> names;
-  for (Weight& weight : model.weights) {
-    const std::string plain = weight.name;
-    for (int count = 1; !names.insert(weight.name).second; ++count)
-      weight.name = format("{}_{}", plain, count);
-  }
-  list_operators(model);
+  make_weight_names_unique(model);
+  update_operator_list(model);
   return model;
 }
 

@@ -1,6 +1,12 @@
-// Quantizing a graph is two steps, so that training may come between: rounding is first imitated in floats,
-// and then the weights are replaced.
+// Rewrites an exported graph into its quantized form. That takes two steps, so that training may come between
+// them: rounding is first imitated in floats, and then the weights are replaced with integers.
+//
+// The result has PyTorch's own form, in which integers are dequantized for a float operator. The optimizer
+// later turns such pairs into integer kernels.
 #pragma once
+
+#include <span>
+#include <string>
 
 #include "quantization/layers.h"
 
@@ -8,10 +14,13 @@ namespace taper::detail {
 
 enum class Scheme : uint8_t { int8_dynamic, int8_static, int8_weight, int4_weight };
 
-// Nothing is rounded on behalf of a node in the `excluded` modules.
+// Inserts fake quantization of the layers' weights, and of their inputs if the scheme quantizes activations.
+// Nodes in the `excluded` modules are left as they are.
 Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme,
                                 std::span<const std::string> excluded);
-// Replaces each weight that is fake-quantized with integers and scales, and drops those that are left unused.
+
+// Replaces each fake-quantized weight with integers and scales, and drops the float weights that become
+// unused.
 Exported with_quantized_weights(Exported model);
 
 }  // namespace taper::detail

@@ -152,11 +152,9 @@ TEST(Gemm, MatchesPlainLoopsAtRandomSizes) {
     pack_weight(Context(), panels.data(), plain, k, n);
     const RightMatrix right = trial % 3 == 0 ? plain : RightMatrix::packed(panels.data(), panel_width(n));
     std::vector<float> c(m * n, kNaN);
-    Code code;
-    append(code, {PointwiseOp::add, {0, 1, -1}, kUnit});
-    append(code, {PointwiseOp::abs, {2, -1, -1}, kUnit});
-    const FusedProgram formula(code, 2);
-    const Epilogue epilogue(bias.data(), code, formula, std::array{StridedOperand(residual.data(), n)});
+    const auto program = FusedProgram::parse("(x0, x1) {x2 = add(x0, x1); x3 = abs(x2)}");
+    const Evaluator evaluator(program);
+    const Epilogue epilogue(bias.data(), program, evaluator, std::array{StridedOperand(residual.data(), n)});
     gemm(Context(), {m, n, k},
          [&](int64_t) { return GemmOperands{a.data(), k, right, c.data(), n, &epilogue}; });
     for (int64_t i = 0; i < m * n; ++i) {

@@ -114,25 +114,30 @@ def packed_calls():
     """Those that no table has, and that a .taper file may hold."""
     rows, image, ones = torch.ones(2, 32), torch.ones(1, 4, 5, 5), torch.ones(4)
     matrix, kernel, depthwise = torch.ones(4, 32), torch.ones(4, 4, 3, 3), torch.ones(4, 1, 3, 3)
+    conv, no_epilogue = "stride=[1], padding=[1], dilation=[1], groups=1", "(x0) {}"
+    params = "scale=0.5, zero_point=3, quant_min=0, quant_max=255"
     for x, w in ((rows, matrix), (image, kernel)):
         name = "packed_linear" if x is rows else "packed_convolution"
-        middle, window = (w.shape, ones, [torch.ones(1)], [45, 0, 1, -1, 1, 0]), ([1], [1], [1], 1)
+        middle = (w.shape, ones, [torch.ones(1)], "(x0, x1) {x2 = add(x0, x1)}")
         yield "pack_weight", ([w], ones, 1, 0)
-        yield name, (x, own("pack_weight", [w], None, 1, 0), *middle, *window[: 4 * (x is image)])
+        yield name, (x, own("pack_weight", [w], None, 1, 0), *middle, *([conv] if x is image else []))
         for dtype in (torch.bfloat16, torch.float16, torch.int8):
             words = own("pack_words", [w], dtype, 1)
             yield "pack_words", ([w], dtype, 1)
             yield "unpack_words", (words, w.shape, dtype)
-            yield "narrow_product", (x, words, *middle, *window, ones, dtype, None, True)
-        for output in ([], [0.5, 3, 0, 255]):
-            by = (ones, ones.int(), ones[0], ones[0].int(), ones[0].byte(), 0.5, 1, output)
-            yield "integer_product", (x.byte(), words, *middle, *window, *by)
+            yield "low_precision_matmul", (x, words, *middle, conv, ones, dtype, None, True)
+        for output in (None, params):
+            by = (ones, ones.int(), ones[0], ones[0].int(), ones[0].byte(), params, output)
+            yield "quantized_matmul", (x.byte(), words, *middle, conv, *by)
     nibbles, scales = own("quantize_weight", matrix, 4)
     words, groups = (
         own("pack_words", [nibbles], torch.uint8, 1),
         own("pack_words", [scales], torch.bfloat16, 1),
     )
-    yield "narrow_product", (rows, words, [4, 32], None, [], [], *window, None, torch.uint8, groups, False)
+    yield (
+        "low_precision_matmul",
+        (rows, words, [4, 32], None, [], no_epilogue, conv, None, torch.uint8, groups, False),
+    )
     yield "dequantize_int4", (nibbles, scales, torch.float32)
     yield "dequantize_bytes", (nibbles, ones[0], ones[0].int(), torch.float32)
     yield from (
@@ -141,13 +146,24 @@ def packed_calls():
     yield from ((name, (rows,)) for name in ("quantize_rows", "fake_quantize_rows"))
     yield (
         "winograd_convolution",
-        (image, own("pack_weight", [kernel], None, 1, 2), kernel, ones, [], [], None, [1], 2),
+        (image, own("pack_weight", [kernel], None, 1, 2), kernel, ones, [], no_epilogue, None, [1], 2),
     )
     first = own("pack_weight", [kernel[:, :, :1, :1]], None, 1, 0)
     second = own("pack_weight", [depthwise], None, 4, 0)
     yield (
         "expanded_depthwise",
-        (image, second, depthwise.shape, ones, [], [], *window[:3], 4, first, ones, []),
+        (
+            image,
+            second,
+            depthwise.shape,
+            ones,
+            [],
+            no_epilogue,
+            conv.replace("groups=1", "groups=4"),
+            first,
+            ones,
+            no_epilogue,
+        ),
     )
     yield "recur", (torch.ones(3, 2, 4), first, ones, torch.ones(2, 4), torch.ones(2, 4), 2, True)
 

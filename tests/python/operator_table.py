@@ -893,7 +893,7 @@ row("fft_fftshift fft_ifftshift", lambda g: (g.x(g.b, g.c),), lambda g: (g.x(), 
 
 row("taper::arithmetic", lambda g: (14, -g.c, 3), oracle=lambda _, a, b: a // b)
 row(
-    "taper::apply_step",
+    "taper::apply_pointwise",
     lambda g: ([g.x()], 2, 0.0, 0.0),
     oracle=lambda x, *_: -x[0] if x[0].is_floating_point() else x[0].sum("refused"),
 )
@@ -901,7 +901,7 @@ row(
     "taper::fused",  # The sum of each row of x times -y.
     lambda g: (
         [g.x(), g.x(g.c)],
-        [2, 1, -1, -1, 0, 0, 46, 0, 2, -1, 0, 0, 76, 3, -1, -1, 0, 0],
+        "(x0, x1) {x2 = neg(x1); x3 = mul(x0, x2); x4 = row_sum(x3)}",
         torch.float32,
     ),
     oracle=lambda x, *_: (

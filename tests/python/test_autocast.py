@@ -186,7 +186,7 @@ def test_weights_stay_at_16_bits(dtype, tmp_path):
     program = taper.load(
         save(tmp_path / "m.pt2", module, x), precision="bfloat16" if dtype == torch.float32 else None
     )
-    assert sum("narrow_product" in call for call in _C._operators_run(program)) == 2
+    assert sum("low_precision_matmul" in call for call in _C._operators_run(program)) == 2
     assert_close_to_largest(
         program(x).to(to_taper(dtype)), module(x), 0.002 if dtype == torch.float16 else 0.02
     )

@@ -19,7 +19,7 @@ def winograd(x, weight, side, padding=1, plain_weight=None):
     plain = ours(weight if plain_weight is None else plain_weight)
     convolve = taper_operator("taper::winograd_convolution")
     return theirs(
-        convolve(ours(x), pack(ours(weight), side=side), plain, None, [], [], None, [padding], side)
+        convolve(ours(x), pack(ours(weight), side=side), plain, scale=None, padding=[padding], side=side)
     )
 
 

@@ -21,7 +21,7 @@ NOT_CHECKED = {
     "aten::linalg_cholesky": "it reads one triangle, and its gradient is that among symmetric matrices",
     "aten::linalg_cholesky_ex": "the same",
     "aten::cholesky_solve": "as in PyTorch, the triangle that it does not read gets a gradient too",
-    "taper::apply_step": "only optimized graphs hold it, and they are differentiated beforehand",
+    "taper::apply_pointwise": "only optimized graphs hold it, and they are differentiated beforehand",
     "taper::fused": "the same",
     "taper::combine_at_": "only the refs of scatters hold it, and those have their own gradients",
     "aten::_unique2": "moving one of two equal elements changes the size of the result",

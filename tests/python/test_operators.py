@@ -217,7 +217,12 @@ def test_all_core_operators_are_there():
     assert core <= set(TABLE)
 
 
-ADD, GELU, CLAMP = [45, 0, 1, -1, 1, 0], [37, 2, -1, -1, 0, 0], [41, 2, -1, -1, -1, 2]
+NO_EPILOGUE = "(x0) {}"
+EPILOGUES = {
+    "add": "(x0, x1) {x2 = add(x0, x1)}",
+    "add gelu": "(x0, x1) {x2 = add(x0, x1); x3 = gelu(x2)}",
+    "add clamp": "(x0, x1) {x2 = add(x0, x1); x3 = clamp(x2, p=-1, q=2)}",
+}
 
 
 def pack(weight, groups=1, side=0):
@@ -230,35 +235,32 @@ def assert_matches_ref(name, *args):
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("code", [ADD, ADD + GELU, ADD + CLAMP])
+@pytest.mark.parametrize("epilogue", EPILOGUES)
 @pytest.mark.parametrize(
     ("shape", "groups"),
     [((70, 600), 1), ((9, 4, 3, 2), 1), ((70, 4, 3, 3), 1), ((6, 2, 3, 3), 2), ((4, 1, 3, 3), 4)],
 )
-def test_packed_operators_match_their_refs(shape, groups, code):
+def test_packed_operators_match_their_refs(shape, groups, epilogue):
     taper.manual_seed(0)
     is_linear = len(shape) == 2
     name = "packed_linear" if is_linear else "packed_convolution"
     weight, x = taper.randn(shape), taper.randn((2, 9, 600) if is_linear else (2, 4, 7, 8))
-    options = () if is_linear else ([1], [1], [1], groups)
-    plain = taper.linear(x, weight) if is_linear else taper.conv2d(x, weight, None, *options)
+    conv = () if is_linear else (f"stride=[1], padding=[1], dilation=[1], groups={groups}",)
+    plain = taper.linear(x, weight) if is_linear else taper.conv2d(x, weight, None, [1], [1], [1], groups)
     packed = pack(weight, groups)
-    assert taper_operator(f"taper::{name}")(x, packed, shape, None, [], [], *options).allclose(
-        plain, 1e-5, 1e-4
-    )
-    sequel = (taper.randn(shape[0]), [taper.randn(plain.shape)], code)
-    assert_matches_ref(name, x, packed, shape, *sequel, *options)
-    unpacked = taper_operator(f"taper::{name}".replace("packed", "fused"))(x, weight, *sequel, *options)
-    assert unpacked.allclose(
-        taper_operator(f"taper::{name}")(x, packed, shape, *sequel, *options), 1e-5, 1e-4
-    )
+    operator = taper_operator(f"taper::{name}")
+    assert operator(x, packed, shape, None, [], NO_EPILOGUE, *conv).allclose(plain, 1e-5, 1e-4)
+    after = (taper.randn(shape[0]), [taper.randn(plain.shape)], EPILOGUES[epilogue])
+    assert_matches_ref(name, x, packed, shape, *after, *conv)
+    unpacked = taper_operator(f"taper::{name}".replace("packed", "fused"))(x, weight, *after, *conv)
+    assert unpacked.allclose(operator(x, packed, shape, *after, *conv), 1e-5, 1e-4)
     for side in (2, 4) if shape == (70, 4, 3, 3) else ():
         assert_matches_ref(
-            "winograd_convolution", x, pack(weight, side=side), weight, *sequel, None, [1], side
+            "winograd_convolution", x, pack(weight, side=side), weight, *after, None, [1], side
         )
     if groups == 4:
-        expansion = (pack(taper.randn(4, 4, 1, 1)), taper.randn(4), [37, 0, -1, -1, 0, 0])
-        assert_matches_ref("expanded_depthwise", x, packed, shape, *sequel, *options, *expansion)
+        expansion = (pack(taper.randn(4, 4, 1, 1)), taper.randn(4), "(x0) {x1 = gelu(x0)}")
+        assert_matches_ref("expanded_depthwise", x, packed, shape, *after, *conv, *expansion)
 
 
 @pytest.mark.parametrize(("cell", "gates"), list(enumerate([4, 3, 1, 1])))

@@ -113,7 +113,7 @@ def test_comparing_models_and_saved_profiles():
         operators = {row["name"].split()[0]: row for row in facts["operators"]}
         assert (
             operators["taper::packed_linear"]["after_ms"]
-            == operators["taper::integer_product"]["before_ms"]
+            == operators["taper::quantized_matmul"]["before_ms"]
             == 0
         )
         module = next(row for row in facts["modules"] if row["name"] == "0.</script>.0")

@@ -68,7 +68,7 @@ def test_schemes_on_a_text_model(form, tmp_path):
             assert error(ours, theirs) < (1e-5 if "weight" in scheme and form[1] == torch.float32 else 0.02)
             assert torch.equal(*to_torch([quantized(x), taper.load(tmp_path / "q.taper")(x)]))
         products = [call for call in calls(quantized) if "product" in call or "linear" in call]
-        assert products == ["narrow_product" if "weight" in scheme else "integer_product"] * 6
+        assert products == ["low_precision_matmul" if "weight" in scheme else "quantized_matmul"] * 6
         state = quantized.state_dict()
         assert state["block.linear1.weight"].dtype == (taper.uint8 if "int4" in scheme else taper.int8)
         assert [t.dtype for t in state.values() if t.shape == (50, 64)] == [taper.int8]
@@ -90,13 +90,13 @@ def test_bytes_stay_bytes_through_a_residual_network(tmp_path):
     checks = calls(quantized).index("quantize_per_tensor")  # That the image is finite.
     assert checks <= 4 and calls(quantized)[checks : checks + 11] == [
         "quantize_per_tensor",
-        "integer_product",
+        "quantized_matmul",
         "max_pool",
-        *["integer_product"] * 7,
+        *["quantized_matmul"] * 7,
         "packed_convolution",
     ]
     assert error(quantized(images[0]), module(images[0])) < 0.03
-    assert calls(taper.quantize(program, "int4-weight")).count("narrow_product") == 7
+    assert calls(taper.quantize(program, "int4-weight")).count("low_precision_matmul") == 7
     quantized.save(tmp_path / "q.taper")
     plan = report("inspect", tmp_path / "q.taper", "--plan")["plan"]
     assert [call["result"].split()[0] for call in plan[checks : checks + 10]] == ["uint8"] * 9 + ["float32"]
@@ -303,4 +303,4 @@ def test_exports_that_pytorch_quantized(dtype, kind, decompose, tmp_path):
     for optimize in (False, True):
         program = taper.load(path, optimize=optimize)
         assert_close_to_largest(program(x), module(x), 5e-3)  # A value on the edge may take the next level.
-    assert calls(program).count("integer_product") == 2
+    assert calls(program).count("quantized_matmul") == 2

@@ -88,7 +88,8 @@ CALLS |= {
 OWN = {
     f"taper::{name}"
     for name in """
-        pack_words unpack_words narrow_product integer_product quantize_rows quantize_weight dequantize_bytes
+        pack_words unpack_words low_precision_matmul quantized_matmul quantize_rows quantize_weight
+        dequantize_bytes
         dequantize_int4 fake_quantize_rows fake_quantize_weight
     """.split()
 }
@@ -174,11 +175,17 @@ def by_channel(values, weight):
     return values.view(-1, *[1] * (weight.dim() - 2))
 
 
-ADD_ABS = [45, 0, 1, -1, 1, 0, 1, 2, -1, -1, 0, 0]
+def conv_params(options):
+    return "stride={}, padding={}, dilation={}, groups={}".format(*options)
+
+
+NO_EPILOGUE = "(x0) {}"
+ADD = "(x0, x1) {x2 = add(x0, x1)}"
+ADD_ABS = "(x0, x1) {x2 = add(x0, x1); x3 = abs(x2)}"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, i8, u8])
-def test_narrow_product(dtype):
+def test_low_precision_matmul(dtype):
     torch.manual_seed(0)
     for index, (x_shape, shape, options) in enumerate(shapes()):
         x, weight, bias = torch.randn(x_shape).bfloat16().float(), torch.randn(shape), torch.randn(shape[0])
@@ -197,21 +204,33 @@ def test_narrow_product(dtype):
         assert torch.equal(own("unpack_words", packed, stored.shape, dtype), stored)
         expected = product(x, weight, options) * (1 if scales is None else by_channel(scales, weight))
         expected += by_channel(bias, weight)
-        operands, code = (
-            ([torch.randn(expected.shape)], ADD_ABS[: 6 + index % 4 * 3]) if index % 2 == 0 else ([], [])
-        )
+        operands, epilogue = [], NO_EPILOGUE
+        if index % 2 == 0:
+            operands, epilogue = [torch.randn(expected.shape)], ADD_ABS if index % 4 else ADD
         expected = expected + sum(operands)
-        call = (x, packed, shape, bias, operands, code, *options, scales, dtype, group_scales, index % 5 < 3)
+        call = (
+            x,
+            packed,
+            shape,
+            bias,
+            operands,
+            epilogue,
+            conv_params(options),
+            scales,
+            dtype,
+            group_scales,
+            index % 5 < 3,
+        )
         for actual in (
-            own("narrow_product", *call),
-            to_torch(_C._call_ref("taper::narrow_product", to_taper(call), {})),
+            own("low_precision_matmul", *call),
+            to_torch(_C._call_ref("taper::low_precision_matmul", to_taper(call), {})),
         ):
-            want = expected.abs() if len(code) > 6 else expected
+            want = expected.abs() if epilogue == ADD_ABS else expected
             assert (actual - want).abs().max() < 1e-5 * want.abs().max(), (x_shape, shape)
 
 
 @pytest.mark.parametrize("dtype", [u8, i8])
-def test_integer_product(dtype):
+def test_quantized_matmul(dtype):
     torch.manual_seed(0)
     for index, (x_shape, shape, options) in enumerate(shapes()):
         low = torch.iinfo(dtype).min
@@ -225,11 +244,11 @@ def test_integer_product(dtype):
         expected = product((x - x_zero.double()) * x_scale, weight, options) * by_channel(scales, weight)
         expected += by_channel(bias, weight)
         residual = torch.randint(256, expected.shape, dtype=u8) if index % 3 == 0 else None
-        operands, code = (
-            ([torch.randn(expected.shape)], ADD_ABS[: 6 + index % 2 * 6]) if index % 5 < 3 else ([], [])
-        )
+        operands, epilogue = [], NO_EPILOGUE
+        if index % 5 < 3:
+            operands, epilogue = [torch.randn(expected.shape)], ADD_ABS if index % 2 else ADD
         expected = expected + sum(operands) + (0 if residual is None else (residual - 7.0) / 4)
-        expected = expected.abs() if len(code) > 6 else expected
+        expected = expected.abs() if epilogue == ADD_ABS else expected
         step = expected.abs().max().item() / 200
         packed, sums = (
             own("pack_words", [weight], i8, options[3]),
@@ -241,19 +260,20 @@ def test_integer_product(dtype):
             shape,
             bias,
             operands,
-            code,
-            *options,
+            epilogue,
+            conv_params(options),
             scales,
             sums,
             x_scale,
             x_zero,
             residual,
-            0.25,
-            7,
+            "scale=0.25, zero_point=7, quant_min=0, quant_max=255",
         )
         for run in (own, lambda name, *args: to_torch(_C._call_ref(f"taper::{name}", to_taper(args), {}))):
-            assert (run("integer_product", *call, []) - expected).abs().max() < 2e-3 * step, (x_shape, shape)
-            levels = run("integer_product", *call, [step, 100, 3, 250])
+            assert (run("quantized_matmul", *call) - expected).abs().max() < 2e-3 * step, (x_shape, shape)
+            levels = run(
+                "quantized_matmul", *call, f"scale={step}, zero_point=100, quant_min=3, quant_max=250"
+            )
             assert (levels - (expected / step + 100).clamp(3, 250)).abs().max() < 0.502, (x_shape, shape)
 
 

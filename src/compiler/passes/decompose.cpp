@@ -1,3 +1,5 @@
+// Replaces operators with their refs, which define them by other operators. Later passes then see only a few
+// primitives, however the model spelled its layers.
 #include "compiler/passes/passes.h"
 #include "compiler/rewriter.h"
 #include "graph/capture.h"

@@ -1,95 +1,112 @@
-// The product moves down to the formula's place. Of a gated layer's two products the later one takes the
-// formula, and reads the other's result as an operand.
-#include "backends/cpu/kernels/pointwise/fused_program.h"
+// Moves a fused program into the matmul whose result it reads, so that it runs while that result is in cache.
+//
+// The matmul moves down to the program's position, where the program's other inputs exist. If the program
+// reads two matmuls, as in a gated MLP, the later one takes it and reads the other's result as an operand.
+#include <numeric>
+
 #include "compiler/passes/packed_matmuls.h"
 #include "compiler/passes/passes.h"
 
 namespace taper::detail {
 namespace {
 
-// An epilogue reads a 16-bit product before that is rounded. Activations and factors barely tell. A sum is
-// taken once and only of tensors, as a second sum or a constant shift could be there to round.
-bool may_skip_rounding(const Node& product, const cpu::Code& code) {
-  constexpr std::array kGentle{PointwiseOp::identity,  PointwiseOp::constant,    PointwiseOp::neg,
-                               PointwiseOp::abs,       PointwiseOp::mul,         PointwiseOp::tanh,
-                               PointwiseOp::sigmoid,   PointwiseOp::silu,        PointwiseOp::gelu,
-                               PointwiseOp::gelu_tanh, PointwiseOp::hardsigmoid, PointwiseOp::hardswish,
-                               PointwiseOp::clamp,     PointwiseOp::leaky_relu,  PointwiseOp::square};
-  bool may_add = !has_epilogue(product);
-  for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-    const PointwiseOp step = cpu::instruction_at(code, i).step;
-    if (std::ranges::count(kGentle, step) == 0 && !(step == PointwiseOp::add && may_add)) return false;
-    may_add = false;
+using ValueIds = std::vector<FusedProgram::ValueId>;
+
+// An epilogue reads a 16-bit matmul's result before it is rounded. That barely changes what activations and
+// factors give. A sum is allowed only as the very first instruction, where it adds two tensors: a model may
+// add a constant, or add twice, precisely in order to round.
+bool may_skip_rounding(const FusedProgram& epilogue, const FusedProgram& appended) {
+  using enum PointwiseOp;
+  constexpr std::array kInsensitive{identity,    constant,  neg,   abs,        mul,
+                                    tanh,        sigmoid,   silu,  gelu,       gelu_tanh,
+                                    hardsigmoid, hardswish, clamp, leaky_relu, square};
+  bool is_first = epilogue.empty();
+  for (const FusedProgram::Instruction& instruction : appended.instructions()) {
+    const bool is_allowed =
+        std::ranges::count(kInsensitive, instruction.op) > 0 || (instruction.op == add && is_first);
+    if (!is_allowed) return false;
+    is_first = false;
   }
   return true;
 }
 
-// Appends the formula of `fused`, whose input `which` is the product's result.
-bool absorb(Node& product, const Node& fused, size_t which) {
-  const auto& inputs = fused.input("inputs").get<TensorList>();
-  const auto& code = fused.input("code").get<Floats>();
-  if (is_half(product.result().dtype()) && !may_skip_rounding(product, code)) return false;
-  auto& operands = product.input("operands").get<TensorList>();
-  const Floats before = product.input("code").get<Floats>();
-  const auto old_inputs = std::ssize(operands) + 1;
-  const auto added = std::ssize(inputs) - 1;
-  if (old_inputs + added > cpu::FusedProgram::kMaxInputs ||
-      cpu::length_of(before) + cpu::length_of(code) > cpu::FusedProgram::kMaxInstructions)
-    return false;
-  const int64_t first = old_inputs + added + cpu::length_of(before);
-  std::vector<int64_t> renamed;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    renamed.push_back(i != which ? std::ssize(operands) + 1 : before.empty() ? 0 : first - 1);
-    if (i == which) continue;
-    const Tensor& t = inputs[i];
-    const bool is_whole = t.shape() == product.result().shape();
-    if ((!is_whole && !is_per_channel(t, product)) ||
-        (t.dtype() != DType::float32 && t.dtype() != product.result().dtype()))
-      return false;
-    operands.push_back(t);
+// Appends the instructions of `part` to `program`, and returns their result. `values` says which values of
+// `program` are the inputs of `part`.
+FusedProgram::ValueId inline_program(FusedProgram& program, const FusedProgram& part, ValueIds values) {
+  for (FusedProgram::Instruction instruction : part.instructions()) {
+    for (FusedProgram::ValueId& operand : std::span(instruction.operands).first(arity(instruction.op)))
+      operand = values[operand];
+    values.push_back(program.append(instruction));
   }
-  cpu::Code joined;
-  const auto append = [&](const cpu::Code& part, auto rename) {
-    for (int64_t i = 0; i < cpu::length_of(part); ++i) {
-      cpu::Instruction instruction = cpu::instruction_at(part, i);
-      if (is_reduction(instruction.step)) return false;
-      for (int16_t& value : instruction.operands)
-        value = static_cast<int16_t>(value < 0 ? value : rename(value));
-      cpu::append(joined, instruction);
+  return values[part.result()];
+}
+
+bool can_be_epilogue_operand(const Tensor& t, const Node& matmul) {
+  const Tensor& result = matmul.result();
+  return (t.shape() == result.shape() || is_per_channel(t, matmul)) &&
+         (t.dtype() == DType::float32 || t.dtype() == result.dtype());
+}
+
+// Returns the arguments of `node` with the program of `fused` appended to its epilogue, if an epilogue can do
+// that work. The program's input number `position` is the node's result.
+std::optional<PackedMatmul> with_program_appended(const Node& node, const nodes::fused& fused,
+                                                  size_t position) {
+  std::optional<PackedMatmul> matmul = match_packed_matmul(&node);
+  if (!matmul || fused.program.has_reduction()) return std::nullopt;
+  const FusedProgram& epilogue = matmul->epilogue;
+  if (is_half(node.result().dtype()) && !may_skip_rounding(epilogue, fused.program)) return std::nullopt;
+  const int64_t input_count = epilogue.input_count() + fused.program.input_count() - 1;
+  if (input_count > FusedProgram::kMaxInputs ||
+      epilogue.size() + fused.program.size() > FusedProgram::kMaxInstructions)
+    return std::nullopt;
+
+  FusedProgram combined(input_count);
+  ValueIds epilogue_inputs(epilogue.input_count());
+  std::iota(epilogue_inputs.begin(), epilogue_inputs.end(), 0);
+  const FusedProgram::ValueId epilogue_result = inline_program(combined, epilogue, epilogue_inputs);
+  ValueIds program_inputs;
+  for (size_t i = 0; i < fused.inputs.size(); ++i) {
+    if (i == position) {
+      program_inputs.push_back(epilogue_result);
+      continue;
     }
-    return true;
-  };
-  const auto count = std::ssize(inputs);
-  if (!append(before, [&](int64_t value) { return value < old_inputs ? value : value + added; }) ||
-      !append(code, [&](int64_t value) { return value < count ? renamed[value] : first + value - count; }))
-    return false;
-  product.input("code") = joined;
-  product.outputs = fused.outputs;
+    if (!can_be_epilogue_operand(fused.inputs[i], node)) return std::nullopt;
+    matmul->operands.push_back(fused.inputs[i]);
+    program_inputs.push_back(static_cast<FusedProgram::ValueId>(matmul->operands.size()));
+  }
+  inline_program(combined, fused.program, program_inputs);
+  matmul->epilogue = std::move(combined);
+  return matmul;
+}
+
+bool fuse_into_matmul(Rewriter& rewriter, const Node& node, const nodes::fused& fused) {
+  const Node* latest = nullptr;
+  size_t position = 0;
+  for (size_t i = 0; i < fused.inputs.size(); ++i) {
+    const Tensor& input = fused.inputs[i];
+    const Node* producer = rewriter.sole_producer(input);
+    if (!is_packed_matmul(producer) || (latest && producer <= latest)) continue;
+    if (input.dtype() != node.result().dtype() || !rewriter.sizes().spans(input, node.result())) continue;
+    latest = producer;
+    position = i;
+  }
+  if (!latest) return false;
+  const std::optional<PackedMatmul> matmul = with_program_appended(*latest, fused, position);
+  if (!matmul) return false;
+  Node moved = *latest;
+  set_packed_matmul(moved, *matmul);
+  moved.outputs = node.outputs;
+  rewriter.add(std::move(moved));
   return true;
 }
 
 }  // namespace
 
 void fuse_epilogues(Graph& graph) {
-  Rewriter r(graph);
-  r.run([&](Node& node) {
-    if (node.op != &op_fused::op) return false;
-    const auto& inputs = node.input("inputs").get<TensorList>();
-    const Node* latest = nullptr;
-    size_t which = 0;
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const Node* product = r.sole_producer(inputs[i]);
-      if (is_packed_product(product) && (!latest || product > latest) &&
-          inputs[i].dtype() == node.result().dtype() && r.sizes().spans(inputs[i], node.result())) {
-        latest = product;
-        which = i;
-      }
-    }
-    if (!latest) return false;
-    Node moved = *latest;
-    if (!absorb(moved, node, which)) return false;
-    r.add(std::move(moved));
-    return true;
+  Rewriter rewriter(graph);
+  rewriter.run([&](Node& node) {
+    const auto fused = match<nodes::fused>(node);
+    return fused && fuse_into_matmul(rewriter, node, *fused);
   });
 }
 

@@ -1,188 +1,221 @@
-// A region grows backwards from its last node, over the nodes that nothing outside it reads.
+// Replaces each run of pointwise operators and row reductions with one `fused` node, so that the values
+// between them never reach memory.
+//
+// The nodes are visited last to first. Each one that is not yet fused starts a region, which grows backwards
+// over the nodes that nothing outside the region reads.
 #include <map>
 #include <set>
 
-#include "backends/cpu/kernels/pointwise/fused_program.h"
+#include "compiler/node_kinds.h"
 #include "compiler/passes/passes.h"
-#include "compiler/passes/pointwise.h"
 #include "compiler/rewriter.h"
-#include "op_args.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
 
+// A node that a fused program can hold, with the dtype in which it computes.
 struct Fusable {
-  Pointwise pointwise;
+  PointwiseCall call;
   DType compute;
 };
 
-std::optional<Fusable> as_fusable(const Node& node) {
+std::optional<Fusable> match_fusable(const Node& node) {
   if (!node.op) return std::nullopt;
   for (const DType compute : {DType::float32, DType::float64}) {
-    if (const std::optional<Pointwise> step = as_pointwise(node, compute)) return Fusable{*step, compute};
-    const std::optional<Reduction> reduction = as_reduction(node, compute);
+    if (const std::optional<PointwiseCall> call = match_pointwise(node, compute))
+      return Fusable{*call, compute};
+    const std::optional<DimReduction> reduction = match_dim_reduction(node, compute);
     if (reduction && reduction->keepdim && reduction->dim == reduction->input.dim() - 1)
-      return Fusable{Pointwise{reduction->step, {reduction->input}}, compute};
+      return Fusable{PointwiseCall{.op = reduction->op, .operands = {reduction->input}}, compute};
   }
   return std::nullopt;
 }
 
-// Numbers become instructions, and so take up no input.
-std::optional<double> immediate(const Tensor& t) { return t.dim() == 0 ? as_number(t) : std::nullopt; }
+// A constant number becomes an instruction, and so does not use up one of the program's inputs.
+std::optional<double> as_immediate(const Tensor& t) { return t.dim() == 0 ? as_number(t) : std::nullopt; }
 
-class Fuser {
+// Whether a value may join a region that loops over `shape`. A smaller value would be computed many times
+// over, unless it has one element for each row. If the region so far has only such values, this widens
+// `shape`.
+bool fits_loop(const Tensor& t, Shape& shape) {
+  if (t.shape() == shape) return true;
+  const int64_t last = shape.size() - 1;
+  if (t.dim() != shape.size() || t.shape().slice(0, last) != shape.slice(0, last)) return false;
+  if (shape[last] == 1) shape[last] = t.shape()[last];
+  return t.shape()[last] == shape[last] || t.shape()[last] == 1;
+}
+
+class PointwiseFuser {
  public:
-  explicit Fuser(Graph& graph)
-      : graph_(graph),
-        producers_(graph.symbol_count(), -1),
-        readers_(graph.symbol_count()),
-        from_data_(graph.symbol_count()),
-        taken_(graph.nodes.size()) {
-    const auto count = [&](Symbol symbol) { ++readers_[symbol]; };
+  explicit PointwiseFuser(Graph& graph) : graph_(graph), values_(graph.symbol_count()) {
+    mark_as_data(graph.inputs);
     int64_t last_write = -1;
-    const auto mark = [&](const Values& values) {
-      for (const Value& value : values)
-        for_tensors(value, [&](const Tensor& t) { from_data_[symbol_of(t)] = true; });
-    };
-    mark(graph.inputs);
-    for (int64_t i = 0; const Node& node : graph.nodes) {
+    for (int64_t index = 0; index < std::ssize(graph.nodes); ++index) {
+      const Node& node = graph.nodes[index];
       bool reads_data = !node.op || node.op->has(Tag::random);
       for_symbols(node.inputs, [&](Symbol symbol) {
-        count(symbol);
-        reads_data = reads_data || from_data_[symbol];
+        ++values_[symbol].readers;
+        reads_data = reads_data || values_[symbol].depends_on_data;
       });
-      if (reads_data) mark(node.outputs);
-      for_symbols(node.outputs, [&](Symbol symbol) { producers_[symbol] = i; });
-      const std::optional<Fusable> fusable = as_fusable(node);
-      steps_.push_back(fusable ? std::optional(fusable->pointwise) : std::nullopt);
-      in_float64_.push_back(fusable && fusable->compute == DType::float64);
-      last_write_.push_back(last_write);
-      if (writes(node)) last_write = i;
-      ++i;
+      if (reads_data) mark_as_data(node.outputs);
+      for_symbols(node.outputs, [&](Symbol symbol) { values_[symbol].producer = index; });
+      nodes_.push_back({.fusable = match_fusable(node), .last_write = last_write});
+      if (writes(node)) last_write = index;
     }
-    for_symbols(graph.outputs, count);
+    for_symbols(graph.outputs, [&](Symbol symbol) { ++values_[symbol].readers; });
   }
 
   void run() {
     std::vector<Node> kept;
-    for (auto i = std::ssize(graph_.nodes) - 1; i >= 0; --i) {
-      if (taken_[i]) continue;
-      // A formula's result tells which type it computes in.
-      const bool may_end = steps_[i] && in_float64_[i] == (result(i).dtype() == DType::float64);
-      kept.push_back(may_end ? fuse(i) : std::move(graph_.nodes[i]));
+    for (auto index = std::ssize(graph_.nodes) - 1; index >= 0; --index) {
+      if (nodes_[index].is_fused) continue;
+      if (can_end_region(index)) fuse(index, grow_region(index));
+      kept.push_back(std::move(graph_.nodes[index]));
     }
     std::ranges::reverse(kept);
     graph_.nodes = std::move(kept);
   }
 
  private:
-  using Region = std::set<int64_t>;  // Of nodes, in their order.
+  struct ValueInfo {
+    int64_t producer = -1;
+    int64_t readers = 0;
+    bool depends_on_data = false;  // Otherwise it depends only on constants and on the inputs' shapes.
+  };
+  struct NodeInfo {
+    std::optional<Fusable> fusable;
+    int64_t last_write;  // The latest earlier node that writes a tensor, or -1.
+    bool is_fused = false;
+  };
+  using Region = std::set<int64_t>;  // The indices of its nodes.
 
-  const Tensor& result(int64_t node) const { return graph_.nodes[node].result(); }
-  int64_t producer(const Tensor& t) const {
-    return symbol_of(t) == kNoSymbol ? -1 : producers_[symbol_of(t)];
+  void mark_as_data(const Values& values) {
+    for (const Value& value : values)
+      for_tensors(value, [&](const Tensor& t) { values_[symbol_of(t)].depends_on_data = true; });
   }
 
-  // Nothing if a formula cannot hold the region.
-  std::optional<std::pair<TensorList, cpu::Code>> encode(const Region& region) const {
-    TensorList inputs;
-    const auto input_of = [&](const Tensor& t) {
-      return std::ranges::find_if(inputs,
-                                  [&](const Tensor& in) { return is_same(in, t) || is_same_value(in, t); });
-    };
-    for (const int64_t node : region) {
-      for (const Tensor& t : steps_[node]->operands) {
-        if (!region.contains(producer(t)) && !immediate(t) && input_of(t) == inputs.end())
-          inputs.push_back(t);
-      }
-    }
-    cpu::Code code;
-    std::map<int64_t, int64_t> values;
-    const auto append = [&](const cpu::Instruction& instruction) {
-      cpu::append(code, instruction);
-      return std::ssize(inputs) + cpu::length_of(code) - 1;
-    };
-    for (const int64_t node : region) {
-      const auto& [step, operands, p, q] = *steps_[node];
-      cpu::Instruction instruction{step, {-1, -1, -1}, {{p, q}}};
-      for (size_t i = 0; i < operands.size(); ++i) {
-        const std::optional<double> number = immediate(operands[i]);
-        instruction.operands[i] = static_cast<int16_t>(
-            number ? append({PointwiseOp::constant, {-1, -1, -1}, {{*number}}})
-            : region.contains(producer(operands[i])) ? values[producer(operands[i])]
-                                                     : input_of(operands[i]) - inputs.begin());
-      }
-      values[node] = append(instruction);
-    }
-    if (inputs.empty() || inputs.size() > cpu::FusedProgram::kMaxInputs ||
-        cpu::length_of(code) > cpu::FusedProgram::kMaxInstructions)
-      return std::nullopt;
-    return std::pair(inputs, code);
+  const Tensor& result_of(int64_t node) const { return graph_.nodes[node].result(); }
+  const ValueInfo& result_info(int64_t node) const { return values_[symbol_of(result_of(node))]; }
+  // Call this only for a node that is known to be fusable.
+  const Fusable& fusable(int64_t node) const {
+    return *nodes_[node].fusable;  // NOLINT(bugprone-unchecked-optional-access)
+  }
+  int64_t producer_of(const Tensor& t) const {
+    return symbol_of(t) == kNoSymbol ? -1 : values_[symbol_of(t)].producer;
   }
 
-  // A node with fewer elements than the region would be computed many times over, unless it has one for each
-  // row.
-  static bool fits(const Tensor& t, Shape& whole) {
-    if (t.shape() == whole) return true;
-    const int64_t last = whole.size() - 1;
-    if (t.dim() != whole.size() || t.shape().slice(0, last) != whole.slice(0, last)) return false;
-    if (whole[last] == 1) whole[last] = t.shape()[last];
-    return t.shape()[last] == whole[last] || t.shape()[last] == 1;
+  // A `fused` node computes in float64 exactly if its result has that dtype.
+  bool can_end_region(int64_t node) const {
+    if (!nodes_[node].fusable) return false;
+    return (fusable(node).compute == DType::float64) == (result_of(node).dtype() == DType::float64);
   }
 
-  Node fuse(int64_t root) {
+  // Whether `node`, which the region reads `reads` times, may be computed at the position of `root` instead.
+  bool can_join(int64_t node, int64_t reads, int64_t root) const {
+    if (node <= nodes_[root].last_write || !nodes_[node].fusable || reads != result_info(node).readers)
+      return false;
+    // A fused program would not round an intermediate value to 16 bits.
+    if (is_half(result_of(node).dtype()) || fusable(node).compute != fusable(root).compute) return false;
+    // A plan computes only once what depends on shapes alone, so that must not be fused with what does not.
+    return result_info(node).depends_on_data == result_info(root).depends_on_data;
+  }
+
+  Region grow_region(int64_t root) const {
     Region region{root};
-    Shape whole = result(root).shape();
-    std::map<int64_t, int64_t, std::greater<>> candidates;  // With how often the region reads each.
-    const auto note_operands = [&](int64_t node) {
-      for (const Tensor& t : steps_[node]->operands) ++candidates[producer(t)];
+    Shape loop_shape = result_of(root).shape();
+    // The producers of the region's operands, latest first, with how often the region reads each.
+    std::map<int64_t, int64_t, std::greater<>> candidates;
+    const auto add_candidates = [&](int64_t node) {
+      for (const Tensor& t : fusable(node).call.operands) ++candidates[producer_of(t)];
     };
-    note_operands(root);
+    add_candidates(root);
     while (!candidates.empty()) {
       const auto [node, reads] = *candidates.begin();
       candidates.erase(candidates.begin());
-      if (node <= last_write_[root] || !steps_[node] || reads != readers_[symbol_of(result(node))]) continue;
-      // A formula would not round a 16-bit result, and a plan computes once what depends on shapes alone.
-      if (is_half(result(node).dtype()) || in_float64_[node] != in_float64_[root] ||
-          from_data_[symbol_of(result(node))] != from_data_[symbol_of(result(root))])
-        continue;
-      Shape grown = whole;
-      const bool suits = fits(result(node), grown) &&
-                         (!is_reduction(steps_[node]->step) || fits(steps_[node]->operands[0], grown));
+      if (!can_join(node, reads, root)) continue;
+      const PointwiseCall& call = fusable(node).call;
+      Shape widened = loop_shape;
+      if (!fits_loop(result_of(node), widened)) continue;
+      if (is_reduction(call.op) && !fits_loop(call.operands[0], widened)) continue;
       region.insert(node);
-      if (!suits || !encode(region)) {
+      if (!inputs_of(region)) {
         region.erase(node);
         continue;
       }
-      whole = grown;
-      note_operands(node);
+      loop_shape = widened;
+      add_candidates(node);
     }
-    Node node = std::move(graph_.nodes[root]);
-    graph_.nodes[root].outputs = node.outputs;
-    const auto formula = encode(region);
-    if (!formula || (region.size() == 1 && is_reduction(steps_[root]->step))) return node;
-    SourceInfos places;
+    return region;
+  }
+
+  static int64_t index_in(const TensorList& inputs, const Tensor& t) {
+    const auto is_t = [&](const Tensor& input) { return is_same(input, t) || is_same_value(input, t); };
+    return std::ranges::find_if(inputs, is_t) - inputs.begin();
+  }
+
+  // Returns the tensors that the region reads from outside, or nothing if no program can hold the region.
+  std::optional<TensorList> inputs_of(const Region& region) const {
+    TensorList inputs;
+    auto instruction_count = std::ssize(region);
+    for (const int64_t node : region) {
+      for (const Tensor& t : fusable(node).call.operands) {
+        if (region.contains(producer_of(t))) continue;
+        if (as_immediate(t))
+          ++instruction_count;
+        else if (index_in(inputs, t) == std::ssize(inputs))
+          inputs.push_back(t);
+      }
+    }
+    if (inputs.empty() || inputs.size() > FusedProgram::kMaxInputs ||
+        instruction_count > FusedProgram::kMaxInstructions)
+      return std::nullopt;
+    return inputs;
+  }
+
+  FusedProgram program_of(const Region& region, const TensorList& inputs) const {
+    FusedProgram program(std::ssize(inputs));
+    std::map<int64_t, FusedProgram::ValueId> results;  // By node.
+    const auto value_id = [&](const Tensor& t) {
+      if (const std::optional<double> number = as_immediate(t))
+        return program.append(PointwiseOp::constant, {}, *number);
+      if (region.contains(producer_of(t))) return results.at(producer_of(t));
+      return static_cast<FusedProgram::ValueId>(index_in(inputs, t));
+    };
+    for (const int64_t node : region) {
+      const PointwiseCall& call = fusable(node).call;
+      FusedProgram::Instruction instruction{.op = call.op, .p = call.p, .q = call.q};
+      for (size_t i = 0; i < call.operands.size(); ++i) instruction.operands[i] = value_id(call.operands[i]);
+      results[node] = program.append(instruction);
+    }
+    return program;
+  }
+
+  // Turns the region's last node, `root`, into the `fused` node that does the work of them all.
+  void fuse(int64_t root, const Region& region) {
+    const std::optional<TensorList> inputs = inputs_of(region);
+    // A reduction alone is left to its own kernel.
+    if (!inputs || (region.size() == 1 && is_reduction(fusable(root).call.op))) return;
+    SourceInfos sources;
     for (const int64_t member : region) {
-      taken_[member] = true;
-      places = joined(places, member == root ? node.places : graph_.nodes[member].places);
+      nodes_[member].is_fused = true;
+      sources = joined(sources, graph_.nodes[member].places);
     }
-    node.places = places;
-    node.origin = node.origin ? node.origin : node.op;
-    node.op = &op_fused::op;
-    node.inputs = {formula->first, formula->second, node.result().dtype()};
-    return node;
+    Node& node = graph_.nodes[root];
+    node.places = sources;
+    remember_origin(node);
+    set_call(node,
+             nodes::fused{
+               .inputs = *inputs, .program = program_of(region, *inputs), .dtype = node.result().dtype()});
   }
 
   Graph& graph_;
-  std::vector<int64_t> producers_, readers_;  // By symbol.
-  std::vector<std::optional<Pointwise>> steps_;
-  std::vector<int64_t> last_write_;
-  std::vector<bool> from_data_;           // By symbol.
-  std::vector<bool> taken_, in_float64_;  // By node.
+  std::vector<ValueInfo> values_;  // By symbol.
+  std::vector<NodeInfo> nodes_;
 };
 
 }  // namespace
 
-void fuse_pointwise(Graph& graph) { Fuser(graph).run(); }
+void fuse_pointwise(Graph& graph) { PointwiseFuser(graph).run(); }
 
 }  // namespace taper::detail

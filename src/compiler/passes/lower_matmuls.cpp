@@ -1,185 +1,236 @@
+// Turns linear layers and convolutions into packed matmuls, and then folds into each what follows it: a
+// constant scale or shift for each channel, which is what a batch norm has become, or a reshape.
 #include <taper/ops.h>
 
+#include "compiler/node_kinds.h"
 #include "compiler/passes/packed_matmuls.h"
 #include "compiler/passes/passes.h"
-#include "compiler/passes/pointwise.h"
 #include "compiler/passes/quantized_weights.h"
 
 namespace taper::detail {
 namespace {
 
-// The weight and the scale for pack_weight, if the node's weight was quantized in a way that it takes.
-std::optional<std::pair<Tensor, Tensor>> quantized_packing(const Node& node,
-                                                           const QuantizedWeights& quantized) {
-  const QuantizedWeight* found = node.op == &op_linear::op || node.op == &op_convolution::op
-                                     ? quantized.find(node.input("weight"))
-                                     : nullptr;
-  const Tensor scales = !found ? Tensor() : found->has_nibbles() ? found->scales : found->row_scales();
-  return scales.defined() ? std::optional(std::pair(found->values, scales)) : std::nullopt;
+// The arguments of aten::linear, or of an aten::convolution that a packed_convolution can express.
+struct PlainMatmul {
+  Tensor input;
+  Tensor weight;
+  Tensor bias;
+  std::optional<ConvParams> conv = {};
+};
+
+std::optional<PlainMatmul> match_plain_matmul(const Node& node) {
+  if (const auto linear = match<nodes::linear>(node))
+    return PlainMatmul{linear->input, linear->weight, linear->bias};
+  const auto convolution = match<nodes::convolution>(node);
+  const std::optional<ConvParams> conv = convolution ? conv_params_of(*convolution) : std::nullopt;
+  if (!convolution || !conv) return std::nullopt;
+  return PlainMatmul{convolution->input, convolution->weight, convolution->bias, conv};
 }
 
-bool can_pack(const Node& node, bool is_quantized) {
-  if ((node.op != &op_linear::op && node.op != &op_convolution::op) || node.outputs.size() != 1 ||
-      !node.outputs[0].is<Tensor>() || node.result().dtype() == DType::float64)
-    return false;
-  // A convolution packs its weight in any case, and gains a free layout and an epilogue by this form.
-  const bool may_vary = node.op == &op_convolution::op && node.result().dtype() == DType::float32 &&
-                        has_static_shape(node.input("weight").get<Tensor>());
-  if (!std::ranges::all_of(std::span(node.inputs).subspan(may_vary ? 3 : is_quantized ? 2 : 1), is_constant))
-    return false;
+// Returns the packing of the integers and scales that `weight` is dequantized from, if there can be one.
+std::optional<nodes::pack_weight> quantized_packing(const Tensor& weight, const QuantizedWeights& quantized) {
+  const QuantizedWeight* found = quantized.find(weight);
+  if (!found) return std::nullopt;
+  const Tensor scales = found->is_int4() ? found->scales : found->row_scales();
+  if (!scales.defined()) return std::nullopt;
+  return nodes::pack_weight{.weights = {found->values}, .scale = scales};
+}
+
+// Whether the operator's own kernel would take the call, and give the result that the graph declares.
+bool has_matching_kernel(const Node& node) {
   try {
     const Values examples = examples_of(node.inputs);
     Values results;
     call_meta(*node.op, examples, results);
     const auto& result = results[0].get<Tensor>();
     return has_kernel_for(*node.op, examples) && result.shape() == node.result().shape() &&
-           result.dtype() == node.result().dtype() && node.input("weight").get<Tensor>().numel() > 0;
+           result.dtype() == node.result().dtype();
   } catch (const Error& error) {
     rethrow_if_interrupted(error);
     return false;
   }
 }
 
-void lower(Rewriter& r, Node& node, const std::optional<std::pair<Tensor, Tensor>>& quantized) {
-  const bool is_linear = node.op == &op_linear::op;
-  const auto weight = node.input("weight").get<Tensor>();
-  const auto& bias = node.input("bias").as<Tensor>();
-  Values inputs{node.inputs[0],
-                add_packing(r, {TensorList{quantized ? quantized->first : weight},
-                                quantized ? quantized->second : Tensor(),
-                                is_linear ? Value(1) : node.input("groups"), 0}),
-                weight.shape(),
-                bias.defined() && is_constant(bias) ? bias.to(DType::float32).contiguous() : bias,
-                TensorList(),
-                Floats()};
-  for (const char* name : {"stride", "padding", "dilation", "groups"}) {
-    if (!is_linear) inputs.push_back(node.input(name));
-  }
-  node.origin = node.origin ? node.origin : node.op;
-  node.op = is_linear ? &op_packed_linear::op : &op_packed_convolution::op;
-  node.inputs = std::move(inputs);
+bool can_pack(const Node& node, const PlainMatmul& matmul, bool is_quantized) {
+  if (!has_one_tensor_result(node) || node.result().dtype() == DType::float64) return false;
+  const bool has_constant_parameters =
+      (is_quantized || is_constant(matmul.weight)) && is_constant(matmul.bias);
+  // A convolution packs its weight on each call anyway. So even if the weight varies, the packed form loses
+  // nothing, and gains a free layout and an epilogue.
+  const bool packs_anyway =
+      matmul.conv && node.result().dtype() == DType::float32 && has_static_shape(matmul.weight);
+  return (has_constant_parameters || packs_anyway) && matmul.weight.numel() > 0 && has_matching_kernel(node);
 }
 
-// Finite constants for each channel, if that is all that `t` is.
-Tensor channel_values(const Tensor& t, const Node& product) {
-  if (symbol_of(t) != kNoSymbol || !is_per_channel(t, product)) return {};
-  const Tensor values = t.flatten().to(DType::float32).expand({product.input("weight_shape").as<Shape>()[0]});
-  return all(isfinite(values)).item<bool>() ? values : Tensor();
-}
+// Changes the node in place, and returns whether it did.
+bool lower_to_packed(Rewriter& rewriter, Node& node, const QuantizedWeights& quantized) {
+  const std::optional<PlainMatmul> matmul = match_plain_matmul(node);
+  if (!matmul) return false;
+  const std::optional<nodes::pack_weight> from_integers = quantized_packing(matmul->weight, quantized);
+  if (!can_pack(node, *matmul, from_integers.has_value())) return false;
 
-// Whether scaling the weight's rows by `scale` overflows nothing, and flushes to zero only what is too small
-// to count beside the row's largest entry.
-bool can_scale_weight(const Value& weights, const Tensor& scale) {
-  constexpr double kSmallest = 0x1p-100;
-  constexpr double kLargest = 0x1p100;
-  if (!is_constant(weights)) return false;
-  const Tensor& weight = weights.get<TensorList>()[0];
-  const Shape row = row_major_order(weight.dim()).slice(1, weight.dim());
-  const Tensor peaks = maximum(amax(weight, row).to(DType::float64), -amin(weight, row).to(DType::float64));
-  const auto is_in_range = [&](const Tensor& t) {
-    return all((t == 0) | ((t >= kSmallest) & (t <= kLargest))).item<bool>();
-  };
-  return is_in_range(abs(scale)) && is_in_range(peaks * abs(scale));
-}
-
-// The product rounds its sum with the bias before the next step sees it. Changing the bias skips that
-// rounding, which counts if the bias or the shift is large. A bare shift is left to the epilogue in any case.
-bool can_change_bias(const Tensor& bias, const Tensor& scale, const Tensor& shift) {
-  constexpr double kLargest = 32;
-  if (!bias.defined() || is_within(bias, 0)) return true;
-  return scale.defined() && is_within(bias, kLargest) && is_within(bias * scale, kLargest) &&
-         (!shift.defined() || is_within(shift, kLargest));
-}
-
-// A constant scale or shift for each channel, which is what a batch norm has become, goes into the weight
-// and the bias. A 16-bit result is rounded too coarsely for that.
-bool absorb_affine(Rewriter& r, const Node& node) {
-  // A larger scale could make terms overflow whose sum is finite.
-  constexpr double kLargestScale = 1024;
-  const bool follows_product = std::ranges::any_of(node.inputs, [&](const Value& v) {
-    return v.is<Tensor>() && is_packed_product(r.sole_producer(v.get<Tensor>()));
-  });
-  const std::optional<Pointwise> step = follows_product ? as_pointwise(node) : std::nullopt;
-  if (!step) return false;
-  const TensorList& x = step->operands;
-  const bool is_sum = step->step == PointwiseOp::add && step->p == 1;
-  const bool has_both = step->step == PointwiseOp::mul_add && step->p == 1;
-  if (!is_sum && !has_both && step->step != PointwiseOp::mul) return false;
-  const bool product_is_last = symbol_of(x.back()) != kNoSymbol;
-  const Node* product = r.sole_producer(x[x.size() - (product_is_last ? 1 : 2)]);
-  if (!is_packed_product(product) || product->result().shape() != node.result().shape() ||
-      product->result().dtype() != DType::float32 || node.result().dtype() != DType::float32)
-    return false;
-  const Tensor other = channel_values(x[x.size() - (product_is_last ? 2 : 1)], *product);
-  const Tensor shift = is_sum ? other : has_both ? channel_values(x[0], *product) : Tensor();
-  Node* packing = r.producer(product->input("packed").get<Tensor>());
-  if (!other.defined() || (has_both && !shift.defined()) || !packing || !is_constant(product->input("bias")))
-    return false;
-  Tensor bias = product->input("bias").as<Tensor>();
-  if (!can_change_bias(bias, is_sum ? Tensor() : other, shift)) return false;
-  if (!is_sum) {
-    Value& scale = packing->input("scale");
-    if (!scale.is_none() && scale.get<Tensor>().dim() != 1) return false;
-    const Tensor wide = other.to(DType::float64);
-    const Tensor total = scale.is_none() ? wide : scale.get<Tensor>() * wide;
-    if (!is_within(other, kLargestScale) || !is_within(total, kLargestScale) ||
-        !can_scale_weight(packing->input("weights"), total))
-      return false;
-    scale = total.to(DType::float32);
-    if (bias.defined()) bias = bias * other;
-  }
-  Node moved = *product;
-  moved.input("bias") = !shift.defined() ? bias : bias.defined() ? bias + shift : shift.contiguous();
-  moved.outputs = node.outputs;
-  r.add(std::move(moved));
+  nodes::pack_weight packing = from_integers.value_or(nodes::pack_weight{.weights = {matmul->weight}});
+  if (matmul->conv) packing.groups = matmul->conv->groups;
+  const Tensor packed = add_packing(rewriter, make_node(packing));
+  Tensor bias = matmul->bias;
+  if (bias.defined() && is_constant(bias)) bias = bias.to(DType::float32).contiguous();
+  remember_origin(node);
+  set_packed_matmul(node, {.input = matmul->input,
+                           .packed = packed,
+                           .weight_shape = matmul->weight.shape(),
+                           .bias = bias,
+                           .conv = matmul->conv});
   return true;
 }
 
-// A reshape that keeps the features is done to a linear layer's input instead, which leaves its result next
-// to what follows.
-bool hoist_reshape(Rewriter& r, const Node& node) {
-  if (node.op != &op_view::op && node.op != &op_reshape::op) return false;
-  const Node* found = r.sole_producer(node.inputs[0].get<Tensor>());
-  SizeList sizes = node.inputs[1].get<SizeList>();
-  if (!found || found->op != &op_packed_linear::op || sizes.empty() || node.result().dim() != sizes.size() ||
-      !is_static(node.result(), -1) || node.result().size(-1) != found->result().size(-1))
+// input * scale + shift. Either of the two may be undefined.
+struct Affine {
+  Tensor input;
+  Tensor scale = {};
+  Tensor shift = {};
+};
+
+std::optional<Affine> match_affine(const Node& node) {
+  const std::optional<PointwiseCall> call = match_pointwise(node);
+  if (!call || call->operands.size() < 2) return std::nullopt;
+  // In all three operations the last two operands commute.
+  Tensor input = call->operands.back();
+  Tensor other = call->operands[call->operands.size() - 2];
+  if (is_constant(input)) std::swap(input, other);
+  if (call->op == PointwiseOp::mul) return Affine{.input = input, .scale = other};
+  if (call->op == PointwiseOp::add && call->p == 1) return Affine{.input = input, .shift = other};
+  if (call->op == PointwiseOp::mul_add && call->p == 1)
+    return Affine{.input = input, .scale = other, .shift = call->operands[0]};
+  return std::nullopt;
+}
+
+// Turns `t` into a float32 vector with an element for each channel of the matmul. It returns false unless `t`
+// is undefined, or a finite constant that varies only by channel.
+bool make_per_channel(Tensor& t, const Node& matmul, int64_t channels) {
+  if (!t.defined()) return true;
+  if (!is_constant(t) || !is_per_channel(t, matmul)) return false;
+  t = t.flatten().to(DType::float32).expand({channels});
+  return all(isfinite(t)).item<bool>();
+}
+
+// Whether scaling the weight's rows by `scale` overflows nothing, and flushes to zero only what is too small
+// to matter beside the row's largest entry.
+bool can_scale_weight(const Tensor& weight, const Tensor& scale) {
+  constexpr double kMinMagnitude = 0x1p-100;
+  constexpr double kMaxMagnitude = 0x1p100;
+  if (!is_constant(weight)) return false;
+  const Shape row_dims = row_major_order(weight.dim()).slice(1, weight.dim());
+  const Tensor row_peaks =
+      maximum(amax(weight, row_dims).to(DType::float64), -amin(weight, row_dims).to(DType::float64));
+  const auto is_in_range = [&](const Tensor& t) {
+    return all((t == 0) | ((t >= kMinMagnitude) & (t <= kMaxMagnitude))).item<bool>();
+  };
+  return is_in_range(abs(scale)) && is_in_range(row_peaks * abs(scale));
+}
+
+// The matmul rounds its sum with the bias before the scale and the shift see it. Folding those into the bias
+// skips that rounding, which matters if the bias or the shift is large. A shift alone is left to the
+// epilogue.
+bool can_change_bias(const Tensor& bias, const Affine& affine) {
+  constexpr double kMaxMagnitude = 32;
+  if (!bias.defined() || is_within(bias, 0)) return true;
+  return affine.scale.defined() && is_within(bias, kMaxMagnitude) &&
+         is_within(bias * affine.scale, kMaxMagnitude) &&
+         (!affine.shift.defined() || is_within(affine.shift, kMaxMagnitude));
+}
+
+// Has a pack_weight node multiply each row of its weight by `scale` too, if that is safe.
+bool fold_scale_into_packing(Node& node, const Tensor& scale) {
+  // A larger scale could make terms overflow whose sum is finite.
+  constexpr double kMaxScale = 1024;
+  auto packing = arguments_of<nodes::pack_weight>(node);
+  if (packing.scale.defined() && packing.scale.dim() != 1) return false;
+  Tensor total = scale.to(DType::float64);
+  if (packing.scale.defined()) total = packing.scale * total;
+  if (!is_within(scale, kMaxScale) || !is_within(total, kMaxScale) ||
+      !can_scale_weight(packing.weights[0], total))
     return false;
-  const Node product = *found;
-  const Shape weight_shape = product.input("weight_shape").as<Shape>();
-  sizes.back() = weight_shape[1];
-  return r.rewrite(node, [&] {
-    return packed_linear(product.inputs[0].get<Tensor>().reshape(sizes),
-                         product.input("packed").get<Tensor>(), weight_shape,
-                         product.input("bias").as<Tensor>(), {}, {});
+  packing.scale = total.to(DType::float32);
+  set_call(node, packing);
+  return true;
+}
+
+// Folds a constant scale and shift for each channel into the weight and the bias of the matmul before them. A
+// 16-bit result is rounded too coarsely for that.
+bool fold_affine(Rewriter& rewriter, const Node& node) {
+  // This test is only a short cut, as matching a pointwise node costs more.
+  const bool follows_matmul = std::ranges::any_of(node.inputs, [&](const Value& v) {
+    return v.is<Tensor>() && is_packed_matmul(rewriter.sole_producer(v.get<Tensor>()));
+  });
+  std::optional<Affine> affine = follows_matmul ? match_affine(node) : std::nullopt;
+  if (!affine) return false;
+  const Node* producer = rewriter.sole_producer(affine->input);
+  std::optional<PackedMatmul> matmul = match_packed_matmul(producer);
+  if (!matmul || producer->result().shape() != node.result().shape() ||
+      producer->result().dtype() != DType::float32 || node.result().dtype() != DType::float32)
+    return false;
+  const int64_t channels = matmul->weight_shape[0];
+  if (!make_per_channel(affine->scale, *producer, channels) ||
+      !make_per_channel(affine->shift, *producer, channels))
+    return false;
+  Node* packing = rewriter.producer(matmul->packed, nodes::pack_weight::kOp);
+  Tensor& bias = matmul->bias;
+  if (!packing || !is_constant(bias) || !can_change_bias(bias, *affine)) return false;
+
+  if (affine->scale.defined()) {
+    if (!fold_scale_into_packing(*packing, affine->scale)) return false;
+    if (bias.defined()) bias = bias * affine->scale;
+  }
+  if (affine->shift.defined()) bias = bias.defined() ? bias + affine->shift : affine->shift.contiguous();
+  Node moved = *producer;
+  set_packed_matmul(moved, *matmul);
+  moved.outputs = node.outputs;
+  rewriter.add(std::move(moved));
+  return true;
+}
+
+// If a reshape of a linear layer's result keeps the last dimension, this reshapes the layer's input instead.
+// The layer is then next to the operators after the reshape, and can take them as its epilogue.
+bool hoist_reshape(Rewriter& rewriter, const Node& node) {
+  const std::optional<Reshape> reshape = match_reshape(&node);
+  if (!reshape) return false;
+  auto linear = match<nodes::packed_linear>(rewriter.sole_producer(reshape->input));
+  SizeList sizes = reshape->sizes;
+  if (!linear || sizes.empty() || node.result().dim() != sizes.size() || !is_static(node.result(), -1) ||
+      node.result().size(-1) != reshape->input.size(-1))
+    return false;
+  sizes.back() = linear->weight_shape[1];
+  return rewriter.rewrite(node, [&] {
+    linear->input = linear->input.reshape(sizes);
+    return call_with(*linear);
   });
 }
 
-// Rows of a quantized table are looked up before they become floats.
-bool gather_first(Rewriter& r, const Node& node, const QuantizedWeights& quantized) {
-  const QuantizedWeight* table = node.op == &op_index_select::op ? quantized.find(node.inputs[0]) : nullptr;
-  const Tensor scales = table ? table->row_scales() : Tensor();
-  if (!scales.defined() || table->values.dim() != 2 || !is_constant(node.input("dim")) ||
-      node.input("dim").as<int64_t>() != 0)
-    return false;
-  return r.rewrite(node, [&] {
-    const auto& rows = node.input("index").get<Tensor>();
-    return dequantize_bytes(table->values.index_select(0, rows), scales.unsqueeze(1).index_select(0, rows),
-                            Tensor(), node.result().dtype());
+// Looks up the rows of a quantized embedding table first, and then dequantizes only those.
+bool look_up_before_dequantizing(Rewriter& rewriter, const Node& node, const QuantizedWeights& quantized) {
+  const auto lookup = match<nodes::index_select>(node);
+  if (!lookup || !is_constant(lookup->dim) || lookup->dim.value() != 0) return false;
+  const QuantizedWeight* table = quantized.find(lookup->self);
+  if (!table || table->values.dim() != 2) return false;
+  const Tensor scales = table->row_scales();
+  if (!scales.defined()) return false;
+  return rewriter.rewrite(node, [&] {
+    const Tensor row_scales = scales.unsqueeze(1).index_select(0, lookup->index);
+    const Tensor rows = table->values.index_select(0, lookup->index);
+    return dequantize_bytes(rows, row_scales, Tensor(), node.result().dtype());
   });
 }
 
 }  // namespace
 
 void lower_matmuls(Graph& graph) {
-  Rewriter r(graph);
+  Rewriter rewriter(graph);
   QuantizedWeights quantized;
-  r.run([&](Node& node) {
-    if (!node.outputs.empty() && !r.aliases().is_written(node.outputs[0])) quantized.note(node);
-    if (const auto packing = quantized_packing(node, quantized); can_pack(node, packing.has_value())) {
-      lower(r, node, packing);
-      return false;
-    }
-    return absorb_affine(r, node) || hoist_reshape(r, node) || gather_first(r, node, quantized);
+  rewriter.run([&](Node& node) {
+    if (!node.outputs.empty() && !rewriter.aliases().is_written(node.outputs[0])) quantized.learn(node);
+    if (lower_to_packed(rewriter, node, quantized)) return false;
+    return fold_affine(rewriter, node) || hoist_reshape(rewriter, node) ||
+           look_up_before_dequantizing(rewriter, node, quantized);
   });
 }
 

@@ -1,71 +1,102 @@
-// The merged product stands where the first did, and each of the others becomes a slice of it.
+// Merges the linear layers that read the same input, such as query, key and value, into one wider layer. The
+// merged layer stands where the first one did, and each of the old layers becomes a slice of its result.
 #include <taper/ops.h>
 
 #include <map>
+#include <tuple>
 
 #include "compiler/passes/packed_matmuls.h"
 #include "compiler/passes/passes.h"
 
 namespace taper::detail {
+namespace {
 
-void merge_matmuls(Graph& graph) {
-  const std::vector<Values> packings = find_packings(graph);
-  Rewriter r(graph);
-  const Aliases& aliases = r.aliases();
-  const auto packing_of = [&](const Node& node) -> const Values& {
-    return packings[symbol_of(node.input("packed"))];
-  };
-  const auto can_merge = [&](const Node& node) {
-    return node.op == &op_packed_linear::op && !has_epilogue(node) &&
-           symbol_of(node.inputs[0]) != kNoSymbol && !aliases.may_change(node.inputs[0]) &&
-           !aliases.has_visible_layout(node.outputs[0]) && !aliases.reaches_output(node.outputs[0]);
-  };
-  struct Group {
-    TensorList weights, scales, biases;
-    SourceInfos places = {};
-    Tensor result = {};
-    int64_t used = 0;
-  };
-  std::map<std::tuple<Symbol, DType, bool, bool>, Group> groups;
-  const auto group_of = [&](const Node& node) -> Group& {
-    const Values& packing = packing_of(node);
-    return groups[{symbol_of(node.inputs[0]), packing[0].get<TensorList>()[0].dtype(), packing[1].is_none(),
-                   node.is_exact}];
-  };
-  for (const Node& node : graph.nodes) {
-    if (!can_merge(node)) continue;
-    Group& group = group_of(node);
-    group.places = joined(group.places, node.places);
-    group.weights.push_back(packing_of(node)[0].get<TensorList>()[0]);
-    if (!packing_of(node)[1].is_none()) group.scales.push_back(packing_of(node)[1].get<Tensor>());
-    const Value& bias = node.input("bias");
-    group.biases.push_back(bias.is_none() ? zeros({node.result().size(-1)}) : bias.get<Tensor>());
+// The layers that become one.
+struct MergeGroup {
+  TensorList weights;
+  TensorList scales;  // Empty, or one for each weight.
+  TensorList biases;
+  SourceInfos sources;
+  Tensor merged_result;        // Undefined until the merged layer has been added.
+  int64_t sliced_columns = 0;  // How many of its columns the layers so far have taken.
+};
+
+// Layers merge if they agree in their input, their weight's dtype, having scales, and being exact.
+using MergeKey = std::tuple<Symbol, DType, bool, bool>;
+
+class MatmulMerger {
+ public:
+  explicit MatmulMerger(Graph& graph) : packings_(graph), rewriter_(graph) {
+    for (const Node& node : graph.nodes) add_to_group(node);
   }
 
-  r.run([&](Node& node) {
-    if (!can_merge(node)) return false;
-    Group& group = group_of(node);
-    if (group.weights.size() < 2) return false;
-    const Tensor result = node.result();
-    if (!group.result.defined()) {
-      Node merged = node;
-      merged.places = group.places;
-      const Tensor bias = cat(group.biases);
-      Shape shape = result.shape();
-      shape.back() = bias.numel();
-      merged.input("packed") =
-          add_packing(r, {group.weights, group.scales.empty() ? Tensor() : cat(group.scales), 1, 0});
-      merged.input("weight_shape") = Shape{bias.numel(), node.input("weight_shape").as<Shape>()[1]};
-      merged.input("bias") = bias;
-      merged.outputs = {group.result = graph.add_tensor(allocate({shape, result.dtype()}, true),
-                                                        result.impl_().dynamic_dims)};
-      r.add(std::move(merged));
-    }
-    node.op = &op_slice_Tensor::op;
-    node.inputs = {group.result, -1, group.used, group.used + result.size(-1), 1};
-    group.used += result.size(-1);
-    return false;
-  });
-}
+  void run() {
+    rewriter_.run([&](Node& node) {
+      const auto found = calls<nodes::packed_linear>(node) ? group_by_result_.find(symbol_of(node.result()))
+                                                           : group_by_result_.end();
+      if (found != group_by_result_.end() && found->second->weights.size() > 1)
+        slice_from(*found->second, node);
+      return false;
+    });
+  }
+
+ private:
+  void add_to_group(const Node& node) {
+    const auto linear = match<nodes::packed_linear>(node);
+    if (!linear || !linear->epilogue.empty()) return;
+    const nodes::pack_weight* packing = packings_.find(linear->packed);
+    const Aliases& aliases = rewriter_.aliases();
+    if (!packing || is_constant(linear->input) || aliases.may_change(linear->input)) return;
+    // A slice is strided and shares its memory, which nobody must be able to notice.
+    if (aliases.has_visible_layout(node.result()) || aliases.reaches_output(node.result())) return;
+
+    const Tensor& weight = packing->weights[0];
+    const bool has_scale = packing->scale.defined();
+    MergeGroup& group = groups_[{symbol_of(linear->input), weight.dtype(), has_scale, node.is_exact}];
+    group.sources = joined(group.sources, node.places);
+    group.weights.push_back(weight);
+    if (has_scale) group.scales.push_back(packing->scale);
+    group.biases.push_back(linear->bias.defined() ? linear->bias : zeros({node.result().size(-1)}));
+    group_by_result_[symbol_of(node.result())] = &group;
+  }
+
+  // `first` is the group's first layer.
+  Tensor add_merged_layer(const MergeGroup& group, const Node& first) {
+    auto linear = arguments_of<nodes::packed_linear>(first);
+    linear.bias = cat(group.biases);
+    const int64_t columns = linear.bias.numel();
+    linear.weight_shape[0] = columns;
+    const Tensor scale = group.scales.empty() ? Tensor() : cat(group.scales);
+    linear.packed =
+        add_packing(rewriter_, make_node(nodes::pack_weight{.weights = group.weights, .scale = scale}));
+
+    Shape shape = first.result().shape();
+    shape.back() = columns;
+    Tensor result = add_tensor_like(rewriter_.graph(), first.result(), shape, first.result().dtype());
+    Node merged = first;
+    set_call(merged, linear);
+    merged.outputs = {result};
+    merged.places = group.sources;
+    rewriter_.add(std::move(merged));
+    return result;
+  }
+
+  void slice_from(MergeGroup& group, Node& node) {
+    if (!group.merged_result.defined()) group.merged_result = add_merged_layer(group, node);
+    const int64_t start = group.sliced_columns;
+    group.sliced_columns += node.result().size(-1);
+    set_call(node, nodes::slice_Tensor{
+                     .self = group.merged_result, .dim = -1, .start = start, .end = group.sliced_columns});
+  }
+
+  Packings packings_;
+  Rewriter rewriter_;
+  std::map<MergeKey, MergeGroup> groups_;
+  std::map<Symbol, MergeGroup*> group_by_result_;
+};
+
+}  // namespace
+
+void merge_matmuls(Graph& graph) { MatmulMerger(graph).run(); }
 
 }  // namespace taper::detail

@@ -2,12 +2,38 @@
 
 #include <taper/ops.h>
 
-#include "op_args.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
+namespace {
+
+// Whether the node is a view that would select the same elements of a tensor with another dtype or other
+// strides.
+bool is_logical_view(const Node& node) {
+  return node.op->rules->view && node.op->find("dtype") < 0 && !node.op->has(Tag::reads_strides) &&
+         has_constant_options(node);
+}
+
+// `node` is one for which dequantizes_weight() holds.
+QuantizedWeight weight_dequantized_by(const Node& node) {
+  // Running the shape function raises an Error if the arguments do not fit together.
+  const Tensor floats = call_on(node, example_of(self_of(node)).get<Tensor>());
+  if (const auto int4 = match<nodes::dequantize_int4>(node))
+    return {.values = int4->self, .scales = int4->scales, .int4_view = floats};
+  const auto int8 = arguments_of<nodes::dequantize_bytes>(node);
+  return {.values = int8.self, .scales = int8.scale.to(DType::float32).expand(int8.self.shape())};
+}
+
+QuantizedWeight view_of_weight(const Node& view, const QuantizedWeight& base) {
+  if (base.is_int4())
+    return {.values = base.values, .scales = base.scales, .int4_view = call_on(view, base.int4_view)};
+  return {.values = call_on(view, base.values), .scales = call_on(view, base.scales)};
+}
+
+}  // namespace
 
 Tensor QuantizedWeight::row_scales() const {
-  if (has_nibbles() || values.dim() < 2 || values.numel() == 0) return {};
+  if (is_int4() || values.dim() < 2 || values.numel() == 0) return {};
   Tensor column = scales;
   for (; column.dim() > 1; column = column.select(1, 0)) {
     if (column.size(1) > 1 && column.stride(1) != 0) return {};
@@ -16,57 +42,35 @@ Tensor QuantizedWeight::row_scales() const {
 }
 
 bool dequantizes_weight(const Node& node) {
-  if ((node.op != &op_dequantize_bytes::op && node.op != &op_dequantize_int4::op) ||
+  if (!calls<nodes::dequantize_bytes, nodes::dequantize_int4>(node) ||
       !std::ranges::all_of(node.inputs, is_constant) || node.result().dim() < 2)
     return false;
-  if (node.op == &op_dequantize_int4::op) return true;
-  const Value& zero = node.input("zero");
-  return node.inputs[0].get<Tensor>().dtype() == DType::int8 &&
-         (zero.is_none() || !any(zero.get<Tensor>()).item<bool>());
+  const auto bytes = match<nodes::dequantize_bytes>(node);
+  if (!bytes) return true;
+  return bytes->self.dtype() == DType::int8 && (!bytes->zero.defined() || !any(bytes->zero).item<bool>());
 }
 
-void QuantizedWeights::note(const Node& node) {
-  const bool is_plain_view = node.op->rules->view && node.op->find("dtype") < 0 &&
-                             !node.op->has(Tag::reads_strides) &&
-                             std::ranges::all_of(std::span(node.inputs).subspan(1), is_constant);
-  const auto base = is_plain_view ? found_.find(symbol_of(node.inputs[0])) : found_.end();
-  const auto result_for = [&](const Tensor& first) {
-    Values arguments = node.inputs;
-    Values results;
-    arguments[0] = first;
-    call(*node.op, arguments, results);
-    return results[0].get<Tensor>();
-  };
+void QuantizedWeights::learn(const Node& node) {
+  const auto base = is_logical_view(node) ? weights_.find(symbol_of(self_of(node))) : weights_.end();
   try {
-    QuantizedWeight weight;
-    if (base != found_.end()) {
-      weight = base->second;
-      if (weight.has_nibbles())
-        weight.view = result_for(weight.view);
-      else
-        weight = {result_for(weight.values), result_for(weight.scales)};
-    } else if (dequantizes_weight(node)) {
-      weight = {node.inputs[0].get<Tensor>(), node.inputs[1].get<Tensor>(),
-                result_for(example_of(node.inputs[0]).get<Tensor>())};
-      if (!weight.has_nibbles())
-        weight.scales = weight.scales.to(DType::float32).expand(weight.values.shape());
-    } else {
-      return;
-    }
-    found_[symbol_of(node.result())] = weight;
-  } catch (const Error& error) {  // It is then used as floats.
+    if (base != weights_.end())
+      weights_.insert_or_assign(symbol_of(node.result()), view_of_weight(node, base->second));
+    else if (dequantizes_weight(node))
+      weights_.insert_or_assign(symbol_of(node.result()), weight_dequantized_by(node));
+  } catch (const Error& error) {  // The weight is then used as floats.
     rethrow_if_interrupted(error);
   }
 }
 
-const QuantizedWeight* QuantizedWeights::find(const Value& value) const {
-  const auto found = found_.find(symbol_of(value));
-  if (found == found_.end()) return nullptr;
-  const QuantizedWeight& w = found->second;
-  const bool is_usable =
-      !w.has_nibbles() || (w.view.shape() == Shape{w.values.size(0), 2 * w.values.size(1)} &&
-                           w.view.is_contiguous() && w.view.storage_offset() == 0);
-  return is_usable ? &w : nullptr;
+const QuantizedWeight* QuantizedWeights::find(const Tensor& t) const {
+  const auto found = weights_.find(symbol_of(t));
+  if (found == weights_.end()) return nullptr;
+  const QuantizedWeight& weight = found->second;
+  if (!weight.is_int4()) return &weight;
+  const Tensor& view = weight.int4_view;
+  const bool is_whole = view.shape() == Shape{weight.values.size(0), 2 * weight.values.size(1)} &&
+                        view.is_contiguous() && view.storage_offset() == 0;
+  return is_whole ? &weight : nullptr;
 }
 
 }  // namespace taper::detail

@@ -1,4 +1,4 @@
-// Which values of a graph are constants that were quantized.
+// Tracks which values of a graph are dequantized constants, so that a matmul can take the integers instead.
 #pragma once
 
 #include <map>
@@ -7,29 +7,34 @@
 
 namespace taper::detail {
 
-// A weight is `values` times `scales`. They are int8 and have one shape, or are what dequantize_int4 takes.
+// An int8 weight is `values * scales`, and the two have one shape. For a 4-bit weight they are the arguments
+// of dequantize_int4, with two values in each byte.
 struct QuantizedWeight {
-  bool has_nibbles() const { return values.dtype() == DType::uint8; }
-  // One scale for each index of the first dimension, if that is all that they depend on.
+  bool is_int4() const { return values.dtype() == DType::uint8; }
+  // Returns an int8 weight's scale for each index of the first dimension. It is undefined if the scales also
+  // vary along another dimension.
   Tensor row_scales() const;
 
-  Tensor values, scales;
-  Tensor view =
-      {};  // For nibbles: how the graph's value shows the floats that they stand for. It has no data.
+  Tensor values;
+  Tensor scales;
+  // A view cannot be taken of packed 4-bit values. So it is taken of this meta tensor of the dequantized
+  // floats.
+  Tensor int4_view = {};
 };
 
-// Whether the node makes floats of such a constant. Folding it would undo the quantization.
+// Whether the node dequantizes a constant weight whose zero point is 0. Folding such a node would undo the
+// quantization.
 bool dequantizes_weight(const Node& node);
 
 class QuantizedWeights {
  public:
-  // Takes each node in turn, and follows the views of a weight.
-  void note(const Node& node);
-  // Nothing for a view of nibbles that is not the whole as it lies.
-  const QuantizedWeight* find(const Value& value) const;
+  // Call it on the nodes in their order. It notes dequantized weights, and follows the views of them.
+  void learn(const Node& node);
+  // Returns null if `t` is not a quantized weight, or if it is a view that rearranges a 4-bit one.
+  const QuantizedWeight* find(const Tensor& t) const;
 
  private:
-  std::map<Symbol, QuantizedWeight> found_;
+  std::map<Symbol, QuantizedWeight> weights_;
 };
 
 }  // namespace taper::detail

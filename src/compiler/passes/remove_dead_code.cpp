@@ -1,3 +1,5 @@
+// Removes the nodes whose results are never read, unless they have an effect. Drawing random numbers counts
+// as one, since it changes what later nodes draw.
 #include "compiler/passes/passes.h"
 #include "graph/aliases.h"
 
@@ -10,9 +12,9 @@ void remove_dead_code(Graph& graph) {
   std::vector<Node> kept;
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     Node& node = graph.nodes[i];
-    bool needed = !node.op || node.op->has(Tag::effect | Tag::random) || writes(node);
-    for_symbols(node.outputs, [&](Symbol symbol) { needed = needed || used[symbol]; });
-    if (!needed) continue;
+    bool is_needed = !node.op || node.op->has(Tag::effect | Tag::random) || writes(node);
+    for_symbols(node.outputs, [&](Symbol symbol) { is_needed = is_needed || used[symbol]; });
+    if (!is_needed) continue;
     for_symbols(node.inputs, use);
     kept.push_back(std::move(node));
   }

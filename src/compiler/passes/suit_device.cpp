@@ -10,14 +10,15 @@ namespace taper::detail {
 namespace {
 
 // What pack_weight would have packed.
-Tensor plain_weight(Rewriter& r, const Values& packing, DType dtype) {
-  const auto& parts = packing[0].get<TensorList>();
+Tensor plain_weight(Rewriter& r, const nodes::pack_weight& packing, DType dtype) {
+  const TensorList& parts = packing.weights;
   Tensor weight = parts.size() == 1 ? parts[0] : cat(parts);
   const bool has_nibbles = weight.dtype() == DType::uint8;
-  Tensor scale = packing[1].as<Tensor>();
+  Tensor scale = packing.scale;
   while (scale.defined() && !has_nibbles && scale.dim() < weight.dim()) scale = scale.unsqueeze(-1);
   if (symbol_of(weight) != kNoSymbol)
-    return scale.defined() ? add_packing(r, {weight, scale}, op_mul_Tensor::op) : weight;
+    return scale.defined() ? add_packing(r, make_node(nodes::mul_Tensor{.self = weight, .other = scale}))
+                           : weight;
   if (scale.defined()) weight = has_nibbles ? dequantize_int4(weight, scale, DType::float32) : weight * scale;
   weight = weight.to(dtype);
   return weight.dim() == 2 ? weight : weight.movedim(1, -1).contiguous().movedim(-1, 1);
@@ -40,22 +41,36 @@ void place(Graph& graph, Device device, Mover& move) {
 }  // namespace
 
 void unpack_products(Graph& graph) {
-  const std::vector<Values> packings = find_packings(graph);
+  const Packings packings(graph);
   std::map<std::string, Tensor> shared;  // Layers that share their weights go on doing so.
   Rewriter r(graph);
   r.run([&](Node& node) {
-    const Symbol packed = is_packed_product(&node) ? symbol_of(node.input("packed")) : kNoSymbol;
-    if (packed == kNoSymbol || packings[packed].empty()) return false;
+    const std::optional<PackedMatmul> matmul = match_packed_matmul(&node);
+    const nodes::pack_weight* packing = matmul ? packings.find(matmul->packed) : nullptr;
+    if (!matmul || !packing) return false;
     const DType dtype = node.result().dtype();
     std::string key = to_string(dtype);
-    for (const Value& input : packings[packed])
-      for_tensors(input,
-                  [&](const Tensor& t) { key += is_meta(t) ? format(" {}", packed) : " " + view_key(t); });
+    for (const Value& input : Values{packing->weights, packing->scale}) {
+      for_tensors(input, [&](const Tensor& t) {
+        key += is_meta(t) ? format(" {}", symbol_of(matmul->packed)) : " " + view_key(t);
+      });
+    }
     Tensor& weight = shared[key];
-    if (!weight.defined()) weight = plain_weight(r, packings[packed], dtype);
-    node.input("packed") = weight;
-    node.inputs.erase(node.inputs.begin() + node.op->find("weight_shape"));
-    node.op = node.op == &op_packed_linear::op ? &op_fused_linear::op : &op_fused_convolution::op;
+    if (!weight.defined()) weight = plain_weight(r, *packing, dtype);
+    if (matmul->conv) {
+      set_call(node, nodes::fused_convolution{.input = matmul->input,
+                                              .weight = weight,
+                                              .bias = matmul->bias,
+                                              .operands = matmul->operands,
+                                              .epilogue = matmul->epilogue,
+                                              .conv = *matmul->conv});
+    } else {
+      set_call(node, nodes::fused_linear{.input = matmul->input,
+                                         .weight = weight,
+                                         .bias = matmul->bias,
+                                         .operands = matmul->operands,
+                                         .epilogue = matmul->epilogue});
+    }
     return false;
   });
 }

@@ -1,24 +1,35 @@
-// A value whose size is asked for has a reader, and so could not be fused away.
+// Has each `sym_size` node ask the earliest value that has that size. Otherwise it would count as a reader of
+// an intermediate value, which could then not be fused away.
 #include "compiler/passes/passes.h"
 #include "compiler/rewriter.h"
-#include "op_args.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
 
-// An argument that always has the result's size along `dim`, and its own dimension for that.
-std::optional<std::pair<Tensor, int64_t>> source_of(const Node& node, int64_t dim) {
+// The limit keeps the pass linear in the length of the graph.
+constexpr int kMaxTracedNodes = 256;
+
+struct TensorDim {
+  Tensor tensor;
+  int64_t dim;
+};
+
+// Returns a dimension of an argument that is always as large as dimension `dim` of the node's result.
+std::optional<TensorDim> source_of_size(const Node& node, int64_t dim) {
   const Tensor& result = node.result();
-  const auto first = [&] { return std::pair(node.inputs[0].get<Tensor>(), dim); };
-  if (node.op->has(Tag::identity) || node.op == &op__to_copy::op ||
-      (node.op == &op_linear::op && dim + 1 < result.dim() && result.dim() == first().first.dim()))
-    return first();
-  // Where the example is not 1, the export's conditions keep operands of equal size equal.
+  if (node.op->has(Tag::identity) || calls<nodes::_to_copy>(node)) return TensorDim{self_tensor(node), dim};
+  if (const auto linear = match<nodes::linear>(node)) {
+    if (dim + 1 < result.dim() && result.dim() == linear->input.dim()) return TensorDim{linear->input, dim};
+  }
+  // If a pointwise operand's size is not 1 in the example, the export's guards keep it equal to the result's.
   if (!node.op->rules->map || result.size(dim) == 1) return std::nullopt;
   for (const Value& input : node.inputs) {
-    const int64_t own = input.is<Tensor>() ? dim - result.dim() + input.get<Tensor>().dim() : -1;
-    if (own >= 0 && input.get<Tensor>().size(own) == result.size(dim))
-      return std::pair(input.get<Tensor>(), own);
+    if (!input.is<Tensor>()) continue;
+    const auto& operand = input.get<Tensor>();
+    const int64_t operand_dim = dim - result.dim() + operand.dim();
+    if (operand_dim >= 0 && operand.size(operand_dim) == result.size(dim))
+      return TensorDim{operand, operand_dim};
   }
   return std::nullopt;
 }
@@ -26,19 +37,20 @@ std::optional<std::pair<Tensor, int64_t>> source_of(const Node& node, int64_t di
 }  // namespace
 
 void trace_sizes(Graph& graph) {
-  constexpr int kMostSteps = 256;
-  Rewriter r(graph);
-  r.run([&](Node& node) {
-    if (node.op != &op_sym_size_int::op || !is_constant(node.inputs[1])) return false;
-    std::pair found(node.inputs[0].get<Tensor>(), node.inputs[1].as<int64_t>());
-    if (found.second < 0 || found.second >= found.first.dim()) return false;
-    for (int step = 0; step < kMostSteps; ++step) {
-      const Node* producer = r.producer(found.first);
-      const auto source = producer ? source_of(*producer, found.second) : std::nullopt;
+  Rewriter rewriter(graph);
+  rewriter.run([&](Node& node) {
+    const auto size = match<nodes::sym_size_int>(node);
+    if (!size || !is_constant(size->dim)) return false;
+    TensorDim earliest{size->self, size->dim.value()};
+    if (earliest.dim < 0 || earliest.dim >= earliest.tensor.dim()) return false;
+    for (int count = 0; count < kMaxTracedNodes; ++count) {
+      const Node* producer = rewriter.producer(earliest.tensor);
+      const std::optional<TensorDim> source =
+          producer ? source_of_size(*producer, earliest.dim) : std::nullopt;
       if (!source) break;
-      found = *source;
+      earliest = *source;
     }
-    node.inputs = {found.first, found.second};
+    set_call(node, nodes::sym_size_int{.self = earliest.tensor, .dim = earliest.dim});
     return false;
   });
 }

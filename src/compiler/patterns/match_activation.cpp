@@ -1,5 +1,8 @@
-// GELU and its kin have too many spellings to list. So the steps that lead from one tensor to another are
-// brought to a normal form, which is compared with those of the activations that have a step of their own.
+// Recognizes GELU, SiLU and hardswish where a model spells them out in arithmetic.
+//
+// There are too many spellings to list. So the pointwise calls that lead from one tensor x to another are
+// evaluated symbolically into a normal form, p(x) + q(x) * gate(r(x)), where p, q and r are polynomials and
+// the gate is a function such as tanh. That form is then compared with those of the known activations.
 #include <taper/ops.h>
 
 #include <cmath>
@@ -11,35 +14,39 @@
 namespace taper::detail {
 namespace {
 
-constexpr int kMostSteps = 12;
-// A spelling whose coefficients leave this range on the way could overflow or underflow where the
+constexpr int kMaxActivationCalls = 12;
+// If a coefficient leaves this range on the way, the spelling could overflow or underflow where the
 // activation does not.
-constexpr double kSmallestCoefficient = 1.0 / 32;
-constexpr double kLargestCoefficient = 8;
-// Constants are written with as many digits as float32 holds, and round a few times when multiplied.
-constexpr double kTolerance = 3e-7;
+constexpr double kMinCoefficient = 1.0 / 32;
+constexpr double kMaxCoefficient = 8;
+// Models write constants with as many digits as float32 holds, and those round a few times when multiplied.
+constexpr double kCoefficientTolerance = 3e-7;
 
 // The coefficients of 1, x, x^2 and x^3.
 using Polynomial = std::array<double, 4>;
 
-// plain(x) + gain(x) * gate(argument(x)). A gate that clamps does so into [low, high].
-struct Form {
+// plain(x) + gain(x) * gate(argument(x)). If the gate is `clamp`, its limits are `low` and `high`.
+struct NormalForm {
   bool has_gate() const { return gate != PointwiseOp::identity; }
 
-  Polynomial plain = {}, gain = {};
+  Polynomial plain = {};
+  Polynomial gain = {};
   PointwiseOp gate = PointwiseOp::identity;
   Polynomial argument = {};
-  double low = 0, high = 0;
+  double low = 0;
+  double high = 0;
 };
-using MaybeForm = std::optional<Form>;
+// It is empty if the expression has no normal form. The functions below pass that on.
+using MaybeForm = std::optional<NormalForm>;
 
-// Like terms are never combined, as they could cancel what the spelling rounds.
+// Fails if `sum` already has a term of that power. Combining the two could cancel what the spelling rounds.
 bool add_term(Polynomial& sum, size_t power, double coefficient) {
   if (power >= sum.size() || sum[power] != 0) return false;
   sum[power] = coefficient;
-  return std::abs(coefficient) >= kSmallestCoefficient && std::abs(coefficient) <= kLargestCoefficient;
+  return std::abs(coefficient) >= kMinCoefficient && std::abs(coefficient) <= kMaxCoefficient;
 }
 
+// Adds a * b to `sum`, on the terms of add_term().
 bool add_product(Polynomial& sum, const Polynomial& a, const Polynomial& b) {
   for (size_t i = 0; i < a.size(); ++i) {
     for (size_t j = 0; j < b.size(); ++j) {
@@ -49,145 +56,153 @@ bool add_product(Polynomial& sum, const Polynomial& a, const Polynomial& b) {
   return true;
 }
 
-MaybeForm constant(double value) {
-  Form form;
-  return add_term(form.plain, 0, value) ? MaybeForm(form) : std::nullopt;
+MaybeForm constant_form(double value) {
+  NormalForm form;
+  if (!add_term(form.plain, 0, value)) return std::nullopt;
+  return form;
 }
 
-MaybeForm sum_of(const MaybeForm& a, const MaybeForm& b) {
+MaybeForm add_forms(const MaybeForm& a, const MaybeForm& b) {
   if (!a || !b || (a->has_gate() && b->has_gate())) return std::nullopt;
-  Form sum = a->has_gate() ? *a : *b;
-  return add_product(sum.plain, a->has_gate() ? b->plain : a->plain, {1}) ? MaybeForm(sum) : std::nullopt;
+  NormalForm sum = a->has_gate() ? *a : *b;
+  const Polynomial& addend = a->has_gate() ? b->plain : a->plain;
+  if (!add_product(sum.plain, addend, {1})) return std::nullopt;
+  return sum;
 }
 
-MaybeForm product_of(const MaybeForm& a, const MaybeForm& b) {
+MaybeForm multiply_forms(const MaybeForm& a, const MaybeForm& b) {
   if (!a || !b || (a->has_gate() && b->has_gate())) return std::nullopt;
-  const Form& gated = a->has_gate() ? *a : *b;
+  const NormalForm& gated = a->has_gate() ? *a : *b;
   const Polynomial& factor = a->has_gate() ? b->plain : a->plain;
-  Form result = gated;
+  NormalForm result = gated;
   result.plain = {};
   result.gain = {};
-  const bool fits =
-      add_product(result.plain, gated.plain, factor) && add_product(result.gain, gated.gain, factor);
-  return fits ? MaybeForm(result) : std::nullopt;
+  if (!add_product(result.plain, gated.plain, factor) || !add_product(result.gain, gated.gain, factor))
+    return std::nullopt;
+  return result;
 }
 
-// Of a constant, or of 1 + exp(u), which gives sigmoid(-u).
-MaybeForm reciprocal_of(const Form& a) {
-  if (!a.has_gate()) return a.plain == Polynomial{a.plain[0]} ? constant(1 / a.plain[0]) : std::nullopt;
+// Only a constant has a reciprocal, and 1 + exp(u), whose reciprocal is sigmoid(-u).
+MaybeForm reciprocal_form(const NormalForm& a) {
+  if (!a.has_gate()) return a.plain == Polynomial{a.plain[0]} ? constant_form(1 / a.plain[0]) : std::nullopt;
   if (a.gate != PointwiseOp::exp || a.plain != Polynomial{1} || a.gain != Polynomial{1}) return std::nullopt;
-  Form result{.gain = {1}, .gate = PointwiseOp::sigmoid};
-  return add_product(result.argument, a.argument, {-1}) ? MaybeForm(result) : std::nullopt;
+  NormalForm result{.gain = {1}, .gate = PointwiseOp::sigmoid};
+  if (!add_product(result.argument, a.argument, {-1})) return std::nullopt;
+  return result;
 }
 
-MaybeForm gate_of(PointwiseOp gate, const Form& a) {
-  return a.has_gate() ? std::nullopt : MaybeForm({.gain = {1}, .gate = gate, .argument = a.plain});
+MaybeForm gated_form(PointwiseOp gate, const NormalForm& a) {
+  if (a.has_gate()) return std::nullopt;
+  return NormalForm{.gain = {1}, .gate = gate, .argument = a.plain};
 }
 
-// The two limits may come in two steps.
-MaybeForm clamp_of(Form a, double low, double high) {
+// A model may apply the two limits in two calls, so a clamp of a clamp is one clamp.
+MaybeForm clamped_form(NormalForm a, double low, double high) {
   if (!a.has_gate())
-    return Form{.gain = {1}, .gate = PointwiseOp::clamp, .argument = a.plain, .low = low, .high = high};
+    return NormalForm{.gain = {1}, .gate = PointwiseOp::clamp, .argument = a.plain, .low = low, .high = high};
   if (a.gate != PointwiseOp::clamp || a.plain != Polynomial{} || a.gain != Polynomial{1}) return std::nullopt;
   a.low = std::max(a.low, low);
   a.high = std::min(a.high, high);
   return a;
 }
 
-MaybeForm apply_to_forms(const Pointwise& step, const std::vector<Form>& x) {
-  switch (step.step) {
+// Returns the form of the call's result, given the forms `x` of its operands.
+MaybeForm apply_to_forms(const PointwiseCall& call, const std::vector<NormalForm>& x) {
+  switch (call.op) {
     case PointwiseOp::add:
-      return sum_of(x[0], product_of(x[1], constant(step.p)));
+      return add_forms(x[0], multiply_forms(x[1], constant_form(call.p)));
     case PointwiseOp::mul_add:
-      return sum_of(x[0], product_of(product_of(x[1], constant(step.p)), x[2]));
+      return add_forms(x[0], multiply_forms(multiply_forms(x[1], constant_form(call.p)), x[2]));
     case PointwiseOp::mul:
-      return product_of(x[0], x[1]);
+      return multiply_forms(x[0], x[1]);
     case PointwiseOp::div:
-      return product_of(x[0], reciprocal_of(x[1]));
+      return multiply_forms(x[0], reciprocal_form(x[1]));
     case PointwiseOp::reciprocal:
-      return reciprocal_of(x[0]);
+      return reciprocal_form(x[0]);
     case PointwiseOp::neg:
-      return product_of(x[0], constant(-1));
+      return multiply_forms(x[0], constant_form(-1));
     case PointwiseOp::square:
-      return product_of(x[0], x[0]);
+      return multiply_forms(x[0], x[0]);
     case PointwiseOp::cube:
-      return product_of(product_of(x[0], x[0]), x[0]);
+      return multiply_forms(multiply_forms(x[0], x[0]), x[0]);
     case PointwiseOp::clamp:
-      return clamp_of(x[0], step.p, step.q);
+      return clamped_form(x[0], call.p, call.q);
     default:
-      return gate_of(step.step, x[0]);
+      return gated_form(call.op, x[0]);
   }
 }
 
-// Not erfc: a GELU is spelled with it to keep the digits of its negative tail, which the gelu step drops.
-bool is_gate(PointwiseOp step) {
-  constexpr std::array kGates{PointwiseOp::exp,     PointwiseOp::erf,         PointwiseOp::tanh,
-                              PointwiseOp::sigmoid, PointwiseOp::hardsigmoid, PointwiseOp::clamp};
-  return std::ranges::count(kGates, step) > 0;
+// erfc is left out. A model spells GELU with it to keep the digits of the negative tail, which `gelu` drops.
+bool is_gate(PointwiseOp op) {
+  using enum PointwiseOp;
+  constexpr std::array kGates{exp, erf, tanh, sigmoid, hardsigmoid, clamp};
+  return std::ranges::count(kGates, op) > 0;
 }
 
-bool has_form(PointwiseOp step) {
-  constexpr std::array kArithmetic{PointwiseOp::add,    PointwiseOp::mul_add,    PointwiseOp::mul,
-                                   PointwiseOp::div,    PointwiseOp::reciprocal, PointwiseOp::neg,
-                                   PointwiseOp::square, PointwiseOp::cube};
-  return is_gate(step) || std::ranges::count(kArithmetic, step) > 0;
+// Whether apply_to_forms() knows the operation.
+bool has_form_rule(PointwiseOp op) {
+  using enum PointwiseOp;
+  constexpr std::array kArithmetic{add, mul_add, mul, div, reciprocal, neg, square, cube};
+  return is_gate(op) || std::ranges::count(kArithmetic, op) > 0;
 }
 
-bool agree(const Form& a, const Form& b) {
-  const auto same = [](const Polynomial& found, const Polynomial& exact) {
-    return std::ranges::equal(found, exact,
-                              [](double x, double y) { return std::abs(x - y) <= kTolerance * std::abs(y); });
+bool forms_agree(const NormalForm& found, const NormalForm& exact) {
+  const auto are_close = [](const Polynomial& a, const Polynomial& b) {
+    return std::ranges::equal(
+        a, b, [](double x, double y) { return std::abs(x - y) <= kCoefficientTolerance * std::abs(y); });
   };
-  return a.gate == b.gate && a.low == b.low && a.high == b.high && same(a.plain, b.plain) &&
-         same(a.gain, b.gain) && same(a.argument, b.argument);
+  return found.gate == exact.gate && found.low == exact.low && found.high == exact.high &&
+         are_close(found.plain, exact.plain) && are_close(found.gain, exact.gain) &&
+         are_close(found.argument, exact.argument);
 }
 
-// The step that computes `form`, if there is one.
-std::optional<PointwiseOp> activation_of(const Form& form) {
+// Returns the activation that computes `form`, if there is one.
+std::optional<PointwiseOp> activation_of(const NormalForm& form) {
   constexpr double kRootHalf = std::numbers::sqrt2 / 2;
   constexpr double kSlope = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
   constexpr double kCubic = kSlope * 0.044715;
   constexpr Polynomial kX{0, 1};
   constexpr Polynomial kHalfX{0, 0.5};
-  constexpr std::pair<PointwiseOp, Form> kActivations[] = {
-    {PointwiseOp::gelu, Form{kHalfX, kHalfX, PointwiseOp::erf, {0, kRootHalf}}},
-    {PointwiseOp::gelu_tanh, Form{kHalfX, kHalfX, PointwiseOp::tanh, {0, kSlope, 0, kCubic}}},
-    {PointwiseOp::gelu_tanh, Form{{}, kX, PointwiseOp::sigmoid, {0, 2 * kSlope, 0, 2 * kCubic}}},
-    {PointwiseOp::silu, Form{{}, kX, PointwiseOp::sigmoid, kX}},
-    {PointwiseOp::silu, Form{kHalfX, kHalfX, PointwiseOp::tanh, kHalfX}},
-    {PointwiseOp::hardswish, Form{{}, kX, PointwiseOp::hardsigmoid, kX}},
-    {PointwiseOp::hardswish, Form{{}, {0, 1.0 / 6}, PointwiseOp::clamp, {3, 1}, 0, 6}},
-    {PointwiseOp::hardswish, Form{{}, kX, PointwiseOp::clamp, {0.5, 1.0 / 6}, 0, 1}},
+  // Some have two forms, since 1 + tanh(u) = 2 * sigmoid(2u).
+  constexpr std::pair<PointwiseOp, NormalForm> kActivations[] = {
+    {PointwiseOp::gelu, NormalForm{kHalfX, kHalfX, PointwiseOp::erf, {0, kRootHalf}}},
+    {PointwiseOp::gelu_tanh, NormalForm{kHalfX, kHalfX, PointwiseOp::tanh, {0, kSlope, 0, kCubic}}},
+    {PointwiseOp::gelu_tanh, NormalForm{{}, kX, PointwiseOp::sigmoid, {0, 2 * kSlope, 0, 2 * kCubic}}},
+    {PointwiseOp::silu, NormalForm{{}, kX, PointwiseOp::sigmoid, kX}},
+    {PointwiseOp::silu, NormalForm{kHalfX, kHalfX, PointwiseOp::tanh, kHalfX}},
+    {PointwiseOp::hardswish, NormalForm{{}, kX, PointwiseOp::hardsigmoid, kX}},
+    {PointwiseOp::hardswish, NormalForm{{}, {0, 1.0 / 6}, PointwiseOp::clamp, {3, 1}, 0, 6}},
+    {PointwiseOp::hardswish, NormalForm{{}, kX, PointwiseOp::clamp, {0.5, 1.0 / 6}, 0, 1}},
   };
-  for (const auto& [step, known] : kActivations) {
-    if (agree(form, known)) return step;
+  for (const auto& [activation, known] : kActivations) {
+    if (forms_agree(form, known)) return activation;
   }
   return std::nullopt;
 }
 
-// Each step with its result, latest first.
-using Spelling = std::vector<std::pair<Tensor, Pointwise>>;
+// The calls of a candidate, each with its result, latest first.
+using Spelling = std::vector<std::pair<Tensor, PointwiseCall>>;
 
-// The steps read only `leaf`, numbers and each other.
-std::optional<PointwiseOp> identify(const Spelling& spelling, const Tensor& leaf) {
-  std::map<Symbol, Form> forms{{symbol_of(leaf), Form{.plain = {0, 1}}}};
+// The calls must read only `x`, numbers and each other.
+std::optional<PointwiseOp> identify_activation(const Spelling& spelling, const Tensor& x) {
+  std::map<Symbol, NormalForm> forms{{symbol_of(x), NormalForm{.plain = {0, 1}}}};
   for (auto entry = spelling.rbegin(); entry != spelling.rend(); ++entry) {
-    const auto& [result, step] = *entry;
-    std::vector<Form> operands;
-    for (const Tensor& t : step.operands) {
+    const auto& [result, call] = *entry;
+    std::vector<NormalForm> operands;
+    for (const Tensor& t : call.operands) {
       const std::optional<double> number = as_number(t);
-      const MaybeForm operand = number ? constant(*number) : MaybeForm(forms.at(symbol_of(t)));
+      const MaybeForm operand = number ? constant_form(*number) : MaybeForm(forms.at(symbol_of(t)));
       if (!operand) return std::nullopt;
       operands.push_back(*operand);
     }
-    const MaybeForm form = apply_to_forms(step, operands);
+    const MaybeForm form = apply_to_forms(call, operands);
     if (!form) return std::nullopt;
     forms[symbol_of(result)] = *form;
   }
   return activation_of(forms.at(symbol_of(spelling[0].first)));
 }
 
-Tensor activate(PointwiseOp activation, const Tensor& x) {
+Tensor call_activation(PointwiseOp activation, const Tensor& x) {
   if (activation == PointwiseOp::silu) return silu(x);
   if (activation == PointwiseOp::hardswish) return hardswish(x);
   return gelu(x, activation == PointwiseOp::gelu ? "none" : "tanh");
@@ -195,31 +210,34 @@ Tensor activate(PointwiseOp activation, const Tensor& x) {
 
 }  // namespace
 
+// Walks back from the node, always to the latest call that it has not yet seen. Whenever the calls so far
+// read only one tensor, that tensor may be the activation's input.
 Replacement match_activation(const Matcher& m, const Node& node) {
+  std::optional<PointwiseCall> call = match_float32_pointwise(node);
+  if (!call || (call->op != PointwiseOp::mul && call->op != PointwiseOp::div)) return {};
   Tensor latest = node.result();
-  std::optional<Pointwise> step = latest.dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
-  if (!step || (step->step != PointwiseOp::mul && step->step != PointwiseOp::div)) return {};
-  // The tensors that the steps so far read, latest first.
+  // The tensors that the calls so far read, by their producers, latest first.
   std::map<const Node*, Tensor, std::greater<>> frontier;
   Spelling spelling;
   bool has_gate = false;
-  while (step && has_form(step->step) && std::ssize(spelling) < kMostSteps) {
-    has_gate = has_gate || is_gate(step->step);
-    spelling.emplace_back(latest, *step);
-    for (const Tensor& t : step->operands) {
+  while (call && has_form_rule(call->op) && std::ssize(spelling) < kMaxActivationCalls) {
+    has_gate = has_gate || is_gate(call->op);
+    spelling.emplace_back(latest, *call);
+    for (const Tensor& t : call->operands) {
       if (as_number(t)) continue;
-      const auto [place, added] = frontier.try_emplace(m.producer(t), t);
-      if (t.dtype() != DType::float32 || !is_same_value(place->second, t)) return {};
+      // All tensors without a producer share one entry, so this also gives up on a second such tensor.
+      const Tensor& known = frontier.try_emplace(m.producer(t), t).first->second;
+      if (t.dtype() != DType::float32 || !is_same_value(known, t)) return {};
     }
     if (frontier.empty()) return {};
     latest = frontier.begin()->second;
     const std::optional<PointwiseOp> found =
-        frontier.size() == 1 && has_gate ? identify(spelling, latest) : std::nullopt;
+        frontier.size() == 1 && has_gate ? identify_activation(spelling, latest) : std::nullopt;
     // Each spelling of hardswish has its own gradient at the two corners.
     if (found == PointwiseOp::hardswish && m.keeps_gradients()) return {};
-    if (found) return [activation = *found, latest] { return activate(activation, latest); };
+    if (found) return [activation = *found, latest] { return call_activation(activation, latest); };
     frontier.erase(frontier.begin());
-    step = m.step_of(latest);
+    call = m.pointwise_of(latest);
   }
   return {};
 }

@@ -1,5 +1,9 @@
-// softmax(q k' * scale + biases, or a constant where masked) v, with any regrouping of the batch between
-// the steps. Keys and values whose heads were repeated are read where they lie.
+// Recognizes attention that a model spells out: softmax(q @ k.T * scale + biases) @ v, where a mask may
+// replace some scores with a constant. Between the steps, models often regroup the batch, as from [batch,
+// heads, ...] to [batch * heads, ...], and the pattern looks through that.
+//
+// It also recognizes grouped-query attention, in which each head of the keys and values is repeated. The
+// kernel then reads those heads where they lie.
 #include <taper/ops.h>
 
 #include <cmath>
@@ -7,196 +11,231 @@
 
 #include "compiler/patterns/patterns.h"
 #include "core/size.h"
-#include "op_args.h"
 
 namespace taper::detail {
 namespace {
 
+// How many nodes may lie between the matmul that makes the scores and the softmax.
+constexpr int kMaxScoreNodes = 10;
+
 Shape batch_of(const Tensor& t) { return t.shape().slice(0, t.dim() - 2); }
 Shape matrix_of(const Tensor& t) { return t.shape().slice(t.dim() - 2, t.dim()); }
 
-// `source` has as many elements as `t`.
+// Given that `source` has as many elements as `t`: whether their last two sizes are equal too.
 bool has_same_matrices(const Matcher& m, const Tensor& source, const Tensor& t) {
   if (source.dim() < 2) return false;
   const Sizes& sizes = m.sizes();
   return (sizes.are_equal(source, -2, t, -2) && sizes.are_equal(source, -1, t, -1)) ||
-         sizes.is_idle_reshape(source, t);
+         sizes.is_noop_reshape(source, t);
 }
 
-// Undoes reshapes as far as the first that had the same matrices.
+// Looks back through reshapes for the nearest tensor that differs from `t` at most in how its batch is
+// grouped.
 Tensor regrouped_from(const Matcher& m, const Tensor& t) {
   Tensor source = t.dim() >= 2 ? m.reshaped_from(t) : Tensor();
   while (source.defined() && !has_same_matrices(m, source, t)) source = m.reshaped_from(source);
   return source;
 }
 
-// [batch, heads, rows, features], if `t` is that with each head repeated.
-Tensor shared_heads(const Matcher& m, const Tensor& t) {
-  const Tensor spread = t.dim() == 4 ? regrouped_from(m, t) : Tensor();
-  const Node* expand = m.producer(spread, op_expand::op);
-  if (!expand || spread.dim() != 5 || spread.size(0) != t.size(0)) return {};
+// If `t` is x[:, :, None].expand(batch, heads, repeats, rows, features).flatten(1, 2), returns x.
+Tensor unrepeated_heads(const Matcher& m, const Tensor& t) {
+  const Tensor expanded = t.dim() == 4 ? regrouped_from(m, t) : Tensor();
+  const auto expand = m.made_by<nodes::expand>(expanded);
+  if (!expand || expanded.dim() != 5 || expanded.size(0) != t.size(0)) return {};
   const Sizes& sizes = m.sizes();
-  if (!sizes.is_fixed(t, 1) || !sizes.is_fixed(spread, 1) || !sizes.is_fixed(spread, 2)) return {};
-  const auto& column = expand->inputs[0].get<Tensor>();
-  Shape once = spread.shape();
-  once[2] = 1;
-  if (column.shape() != once) return {};
+  if (!sizes.is_fixed(t, 1) || !sizes.is_fixed(expanded, 1) || !sizes.is_fixed(expanded, 2)) return {};
+
+  // The expand must repeat only dimension 2, in every run.
+  Tensor single = expand->self;
+  Shape single_shape = expanded.shape();
+  single_shape[2] = 1;
+  if (single.shape() != single_shape) return {};
   for (const int64_t d : {0, 1, 3, 4}) {
-    if (once[d] == 1 && !sizes.are_equal(column, d, spread, d)) return {};
+    if (single_shape[d] == 1 && !sizes.are_equal(single, d, expanded, d)) return {};
   }
-  // Slices of everything, which older releases record for each `:`, change nothing.
-  const Node* source = m.producer(column);
-  while (source && source->op == &op_slice_Tensor::op && source->inputs[0].get<Tensor>().shape() == once &&
-         has_static_shape(source->result()) && has_static_shape(source->inputs[0].get<Tensor>()))
-    source = m.producer(source->inputs[0].get<Tensor>());
-  if (!source || source->op != &op_unsqueeze::op || wrap_dim(source->input("dim").as<int64_t>(), 5) != 2)
-    return {};
-  return source->inputs[0].get<Tensor>();
+
+  // Older releases of PyTorch record a slice of everything for each `:`.
+  while (const auto slice = m.made_by<nodes::slice_Tensor>(single)) {
+    if (slice->self.shape() != single_shape || !has_static_shape(single) || !has_static_shape(slice->self))
+      break;
+    single = slice->self;
+  }
+  const auto unsqueeze = m.made_by<nodes::unsqueeze>(single);
+  return unsqueeze && wrap_dim(unsqueeze->dim.value(), 5) == 2 ? unsqueeze->self : Tensor();
 }
 
-// Reads shared heads in place, if keys and values have them alike.
-bool share_heads(const Matcher& m, Tensor& key, Tensor& value) {
-  const Tensor keys = shared_heads(m, key);
-  const Tensor values = shared_heads(m, value);
-  if (!keys.defined() || !values.defined() || keys.size(1) != values.size(1)) return false;
-  key = keys;
-  value = values;
+// If both the keys and the values have their heads repeated alike, replaces them with what was repeated.
+bool unrepeat_heads(const Matcher& m, Tensor& key, Tensor& value) {
+  const Tensor key_heads = unrepeated_heads(m, key);
+  const Tensor value_heads = unrepeated_heads(m, value);
+  if (!key_heads.defined() || !value_heads.defined() || key_heads.size(1) != value_heads.size(1))
+    return false;
+  key = key_heads;
+  value = value_heads;
   return true;
 }
 
-// A bias, or a mask, and the scores that it met.
-struct Term {
-  Tensor tensor, scores;
-  double factor = 1;
+// A tensor that is added to the scores.
+struct ScoreBias {
+  Tensor bias;
+  Tensor scores;  // The sum, whose shape says how the batch was grouped at that point.
+  double factor;  // The product of the scales that come after the sum.
 };
 
+// A `where` that replaces some scores with a constant.
+struct ScoreMask {
+  Tensor condition;
+  Tensor scores;  // The result of the `where`.
+  double fill;    // The constant, times the scales that come after it.
+  bool keeps_where_true;
+};
+
+// Everything from the matmul of the queries and the keys to the softmax.
 struct Scores {
-  Tensor query = {}, key = {};  // The second is transposed.
-  Tensor product = {};
+  Tensor query = {};
+  Tensor transposed_key = {};
+  Tensor matmul_result = {};
   double scale = 1;
-  std::vector<double> factors = {};  // Of the scale, other than 1.
-  std::vector<Term> biases = {};
-  Term mask = {};  // Its factor is the constant.
-  bool mask_keeps = false, regrouped = false;
+  std::vector<double> factors = {};  // Those other than 1 whose product is `scale`.
+  std::vector<ScoreBias> biases = {};
+  std::optional<ScoreMask> mask = {};
+  bool is_regrouped = false;  // Whether the batch is regrouped anywhere in the pattern.
 };
 
-// `found` holds what lies between `t` and the softmax.
-std::optional<Scores> find_scores(const Matcher& m, const Tensor& t, Scores found, int budget) {
-  if (budget == 0) return std::nullopt;
-  if (const Node* product = m.producer(t, op_batched_matmul::op)) {
-    found.query = product->inputs[0].get<Tensor>();
-    found.key = product->inputs[1].get<Tensor>();
-    found.product = t;
+// Searches back from `t` for the matmul. `found` holds what lies between `t` and the softmax.
+std::optional<Scores> find_scores(const Matcher& m, const Tensor& t, Scores found, int nodes_left) {
+  if (nodes_left == 0) return std::nullopt;
+  if (const auto matmul = m.made_by<nodes::batched_matmul>(t)) {
+    found.query = matmul->self;
+    found.transposed_key = matmul->other;
+    found.matmul_result = t;
     return found;
   }
   if (const Tensor source = regrouped_from(m, t); source.defined()) {
-    found.regrouped = true;
-    return find_scores(m, source, found, budget - 1);
+    found.is_regrouped = true;
+    return find_scores(m, source, found, nodes_left - 1);
   }
   if (const std::optional<Scaling> scaling = m.scaling_of(t)) {
     found.scale *= scaling->factor();
     if (scaling->number != 1) found.factors.push_back(scaling->factor());
-    return find_scores(m, scaling->source, found, budget - 1);
+    return find_scores(m, scaling->source, found, nodes_left - 1);
   }
-  const std::optional<Pointwise> step = m.step_of(t);
-  for (int side = 0; step && side < 2; ++side) {
-    const TensorList& x = step->operands;
+
+  // The scores may be either operand of a sum, or either branch of a `where`, so both are tried.
+  const std::optional<PointwiseCall> call = m.pointwise_of(t);
+  if (!call) return std::nullopt;
+  const TensorList& x = call->operands;
+  const bool is_sum = call->op == PointwiseOp::add && call->p == 1;
+  // The kernel applies its one mask after the bias.
+  const bool may_be_mask =
+      call->op == PointwiseOp::where && x[0].dtype() == DType::bool_ && found.biases.empty() && !found.mask;
+  for (const int side : {0, 1}) {
     Scores next = found;
-    const Tensor* source = nullptr;
-    if (step->step == PointwiseOp::add && step->p == 1 && x[1 - side].dtype() == DType::float32) {
-      source = &x[side];
-      next.biases.push_back({x[1 - side], t, found.scale});
-    } else if (step->step == PointwiseOp::where && x[0].dtype() == DType::bool_ && found.biases.empty() &&
-               !found.mask.tensor.defined() && as_number(x[2 - side])) {
-      source = &x[1 + side];
-      next.mask = {x[0], t, *as_number(x[2 - side]) * found.scale};
-      next.mask_keeps = side == 0;
+    Tensor source;
+    if (is_sum && x[1 - side].dtype() == DType::float32) {
+      source = x[side];
+      next.biases.push_back({.bias = x[1 - side], .scores = t, .factor = found.scale});
+    } else if (const std::optional<double> fill = may_be_mask ? as_number(x[2 - side]) : std::nullopt) {
+      source = x[1 + side];
+      next.mask = ScoreMask{
+        .condition = x[0], .scores = t, .fill = *fill * found.scale, .keeps_where_true = side == 0};
     }
-    if (!source || !m.sizes().spans(*source, t)) continue;
-    if (auto scores = find_scores(m, *source, next, budget - 1)) return scores;
+    if (!source.defined() || !m.sizes().spans(source, t)) continue;
+    if (auto scores = find_scores(m, source, next, nodes_left - 1)) return scores;
   }
   return std::nullopt;
 }
 
-bool shrinks(double factor) { return std::abs(factor) <= 1 && std::abs(factor) >= 0x1p-16; }
+// Whether multiplying by the factor can neither overflow nor lose much to underflow.
+bool is_safe_factor(double factor) { return std::abs(factor) <= 1 && std::abs(factor) >= 0x1p-16; }
 
-// What `t` takes all its elements from, such as the table behind a relative position bias.
-Tensor picked_from(const Matcher& m, Tensor t) {
+// Returns the tensor from which `t` takes all its elements, such as the table behind a relative position
+// bias.
+Tensor gathered_from(const Matcher& m, Tensor t) {
   while (const Node* node = m.producer(t)) {
-    const Op& op = *node->op;
-    const bool picks = op.rules->view || op.has(Tag::identity) || &op == &op_reshape::op ||
-                       &op == &op_index_select::op || &op == &op_gather::op;
-    if (!picks || op.has(Tag::reads_strides)) break;
-    t = node->inputs[0].get<Tensor>();
+    const bool only_selects = node->op->rules->view || node->op->has(Tag::identity) ||
+                              calls<nodes::reshape, nodes::index_select, nodes::gather>(node);
+    if (!only_selects || node->op->has(Tag::reads_strides)) break;
+    t = self_tensor(*node);
   }
   return t;
 }
 
-// The kernel multiplies the scores once and adds one bias. Several steps may become those two only where
-// that neither overflows nor skips a rounding that counts.
-bool can_merge_steps(const Matcher& m, const Scores& scores) {
-  constexpr double kLargestMergedBias = 128;
-  const auto is_scaled_exactly = [](const Term& bias) {
+// The kernel scales the scores once and adds one bias. Several scales and biases may be merged into those
+// only if that neither overflows nor skips a rounding that matters.
+bool can_merge_scales_and_biases(const Matcher& m, const Scores& scores) {
+  constexpr double kMaxMergedBias = 128;
+  const auto has_power_of_two_factor = [](const ScoreBias& term) {
     int exponent = 0;
-    return shrinks(bias.factor) && std::frexp(bias.factor, &exponent) == 0.5;
+    return is_safe_factor(term.factor) && std::frexp(term.factor, &exponent) == 0.5;
   };
-  const auto may_be_large = [&](const Term& bias) {
-    return !is_within(picked_from(m, bias.tensor), kLargestMergedBias);
+  const auto may_be_large = [&](const ScoreBias& term) {
+    return !is_within(gathered_from(m, term.bias), kMaxMergedBias);
   };
-  return (scores.factors.size() <= 1 || std::ranges::all_of(scores.factors, shrinks)) &&
-         std::ranges::all_of(scores.biases, is_scaled_exactly) &&
+  return (scores.factors.size() <= 1 || std::ranges::all_of(scores.factors, is_safe_factor)) &&
+         std::ranges::all_of(scores.biases, has_power_of_two_factor) &&
          (scores.biases.size() <= 1 || std::ranges::count_if(scores.biases, may_be_large) <= 1);
 }
 
-// An operand compared with a number, and whether the result is true where they are equal.
-struct Comparison {
+// `operand == number`, or `operand != number`.
+struct NumberComparison {
   Tensor operand;
   double number;
   bool is_equal;
 };
 
-// Looks through negations, which by now compare a truth value with 0.
-std::optional<Comparison> comparison_of(const Matcher& m, const Tensor& t) {
+template <class Call>
+std::optional<NumberComparison> match_comparison(const Node* node, bool is_equal) {
+  const std::optional<Call> call = match<Call>(node);
+  const std::optional<double> number = call ? as_number(call->other) : std::nullopt;
+  if (!call || !number) return std::nullopt;
+  return NumberComparison{call->self, *number, is_equal};
+}
+
+// Returns the comparison that makes `t`. It looks through logical_not, which by now is a bool compared with
+// 0.
+std::optional<NumberComparison> comparison_of(const Matcher& m, const Tensor& t) {
   const Node* node = m.producer(t);
-  if (!node || (node->op != &op_eq_Tensor::op && node->op != &op_ne_Tensor::op)) return std::nullopt;
-  const auto& operand = node->inputs[0].get<Tensor>();
-  const std::optional<double> number = as_number(node->inputs[1].get<Tensor>());
-  if (!number || operand.dim() != t.dim()) return std::nullopt;
-  const bool is_equal = node->op == &op_eq_Tensor::op;
-  if (operand.dtype() != DType::bool_ || *number != 0) return Comparison{operand, *number, is_equal};
-  std::optional<Comparison> inner = comparison_of(m, operand);
-  if (inner && is_equal) inner->is_equal = !inner->is_equal;
+  std::optional<NumberComparison> outer = match_comparison<nodes::eq_Tensor>(node, true);
+  if (!outer) outer = match_comparison<nodes::ne_Tensor>(node, false);
+  if (!outer || outer->operand.dim() != t.dim()) return std::nullopt;
+  if (outer->operand.dtype() != DType::bool_ || outer->number != 0) return outer;
+  std::optional<NumberComparison> inner = comparison_of(m, outer->operand);
+  if (inner && outer->is_equal) inner->is_equal = !inner->is_equal;
   return inner;
 }
 
-// Whether `t` says, of each row of `scores`, that the count of its entries other than -inf is 0.
-bool marks_hidden_rows(const Matcher& m, const Tensor& t, const Tensor& scores) {
-  const std::optional<Comparison> rows = comparison_of(m, t);
-  const Node* node = rows && rows->is_equal && rows->number == 0 ? m.producer(rows->operand) : nullptr;
-  if (!node || node->op != &op_sum_dim_IntList::op || node->result().dtype() != DType::int64 ||
-      node->input("dim").is_none() || !node->input("keepdim").as<bool>())
-    return false;
-  const Shape dims = node->input("dim").as<Shape>();
-  const std::optional<Comparison> entries = comparison_of(m, node->inputs[0].get<Tensor>());
+// Whether `t` is (scores != -inf).sum(-1, keepdim=True) == 0, which marks the rows that are masked entirely.
+bool marks_masked_rows(const Matcher& m, const Tensor& t, const Tensor& scores) {
+  const std::optional<NumberComparison> rows = comparison_of(m, t);
+  if (!rows || !rows->is_equal || rows->number != 0 || rows->operand.dtype() != DType::int64) return false;
+  const auto count = m.made_by<nodes::sum_dim_IntList>(rows->operand);
+  if (!count || !count->dim || !count->keepdim.value()) return false;
+  const Shape dims = values(*count->dim);
+  const std::optional<NumberComparison> entries = comparison_of(m, count->self);
   return dims.size() == 1 && wrap_dim(dims[0], scores.dim()) == scores.dim() - 1 && entries &&
          !entries->is_equal && entries->number == -std::numeric_limits<double>::infinity() &&
          is_same_value(entries->operand, scores);
 }
 
-// The softmax's result, if `t` is that with zeros for the rows whose scores are all -inf.
-Tensor guarded_softmax(const Matcher& m, const Tensor& t) {
-  const std::optional<Pointwise> step = m.step_of(t, PointwiseOp::where);
-  const Node* softmax = step ? m.producer(step->operands[2], op__softmax::op) : nullptr;
-  if (!softmax || !m.sizes().spans(softmax->result(), t)) return {};
-  const Node* zeros = m.producer(step->operands[1], op_full_like::op);
-  if (zeros ? zeros->input("fill_value").as<double>() != 0 : as_number(step->operands[1]) != 0) return {};
-  return marks_hidden_rows(m, step->operands[0], softmax->inputs[0].get<Tensor>()) ? step->operands[2]
-                                                                                   : Tensor();
+// PyTorch's _safe_softmax gives zeros instead of NaN for a row that is masked entirely. If `t` is its
+// decomposition, this returns the result of the plain softmax inside it.
+Tensor softmax_inside_safe_softmax(const Matcher& m, const Tensor& t) {
+  const std::optional<PointwiseCall> where = m.pointwise_of(t, PointwiseOp::where);
+  if (!where) return {};
+  const Tensor& condition = where->operands[0];
+  const Tensor& fill = where->operands[1];
+  const Tensor& probabilities = where->operands[2];
+  const auto softmax = m.made_by<nodes::_softmax>(probabilities);
+  if (!softmax || !m.sizes().spans(probabilities, t)) return {};
+  const auto full = m.made_by<nodes::full_like>(fill);
+  const bool fills_zeros = full ? full->fill_value.to<double>() == 0 : as_number(fill) == 0;
+  return fills_zeros && marks_masked_rows(m, condition, softmax->self) ? probabilities : Tensor();
 }
 
-// What an operand of a product was before its batch was regrouped.
-struct Origin {
-  // The scalings stay in front of the product, which could overflow without them.
+// The queries, keys or values as they were before they were regrouped and scaled.
+struct AttentionOperand {
+  // Applies the scalings again. They stay in front of the matmul, which could overflow without them.
   Tensor scaled(Tensor t) const {
     for (auto scaling = scalings.rbegin(); scaling != scalings.rend(); ++scaling)
       t = scaling->divides ? t / scaling->number : t * scaling->number;
@@ -204,147 +243,202 @@ struct Origin {
   }
 
   Tensor tensor;
-  std::vector<Scaling> scalings = {};  // Those on the way from it to the operand, latest first.
+  std::vector<Scaling> scalings = {};  // Latest first.
 };
 
-Origin origin_of(const Matcher& m, const Tensor& operand, bool& regrouped) {
-  Origin origin{operand};
+// Sets `is_regrouped` if it looks through a regrouping.
+AttentionOperand trace_operand(const Matcher& m, const Tensor& t, bool& is_regrouped) {
+  AttentionOperand operand{t};
   for (;;) {
-    Tensor source = regrouped_from(m, origin.tensor);
-    while (source.defined() && source.dim() > 4 && !m.producer(source, op_expand::op))
+    Tensor source = regrouped_from(m, operand.tensor);
+    while (source.defined() && source.dim() > 4 && !calls<nodes::expand>(m.producer(source)))
       source = regrouped_from(m, source);
-    if (source.defined() && source.dim() > 4) return origin;
+    // An expand to five dimensions repeats heads, which is left for unrepeat_heads() to find.
+    if (source.defined() && source.dim() > 4) return operand;
     if (source.defined()) {
-      regrouped = true;
-      origin.tensor = source;
+      is_regrouped = true;
+      operand.tensor = source;
       continue;
     }
-    const std::optional<Scaling> scaling = m.scaling_of(origin.tensor);
-    if (!scaling) return origin;
-    if (scaling->number != 1) origin.scalings.push_back(*scaling);
-    origin.tensor = scaling->source;
+    const std::optional<Scaling> scaling = m.scaling_of(operand.tensor);
+    if (!scaling) return operand;
+    if (scaling->number != 1) operand.scalings.push_back(*scaling);
+    operand.tensor = scaling->source;
   }
 }
 
-// Has the queries take the keys' scalings too, as one factor, so that a long cache of keys is not copied. The
-// product's terms stay as large as they were, and what a query loses to underflow is too small for the
+// Moves the keys' scalings to the queries, as one factor, so that a long cache of keys is not copied. The
+// matmul's terms stay as large as they were, and what a query loses to underflow is too small to change the
 // softmax.
-void gather_scalings(Origin& queries, Origin& keys, double later_scale) {
+void move_scalings_to_queries(AttentionOperand& queries, AttentionOperand& keys, double later_scale) {
   double factor = 1;
-  for (const Origin* origin : {&queries, &keys}) {
-    for (const Scaling& scaling : origin->scalings) {
+  for (const AttentionOperand* operand : {&queries, &keys}) {
+    for (const Scaling& scaling : operand->scalings) {
+      if (!is_safe_factor(scaling.factor())) return;
       factor *= scaling.factor();
-      if (!shrinks(scaling.factor())) return;
     }
   }
-  if (keys.scalings.empty() || !shrinks(factor) || std::abs(later_scale) > 1) return;
+  if (keys.scalings.empty() || !is_safe_factor(factor) || std::abs(later_scale) > 1) return;
   queries.scalings = {Scaling{queries.tensor, factor, false}};
   keys.scalings.clear();
 }
 
-// Whether the example shows which operand of a product is broadcast along each dimension of its batch.
-bool has_definite_batch(const Matcher& m, const Tensor& product) {
-  for (int64_t d = 0; d < product.dim() - 2; ++d) {
-    if (product.size(d) == 1 && !m.sizes().is_fixed(product, d)) return false;
+// Whether the example shows which operand of a matmul is broadcast along each dimension of the batch. It does
+// not where a dynamic size is 1 in the example.
+bool has_definite_batch(const Matcher& m, const Tensor& matmul_result) {
+  for (int64_t d = 0; d < matmul_result.dim() - 2; ++d) {
+    if (matmul_result.size(d) == 1 && !m.sizes().is_fixed(matmul_result, d)) return false;
   }
   return true;
 }
 
-// The matrices that `t` is the transpose of, if the graph has them.
+// If `t` is x.mT, however that is spelled, returns x.
 Tensor transposed_from(const Matcher& m, const Tensor& t) {
   const Node* node = m.producer(t);
-  if (!node || (node->op != &op_transpose_int::op && node->op != &op_permute::op)) return {};
+  if (!calls<nodes::transpose_int, nodes::permute>(node)) return {};
+  // The view is applied to a meta tensor whose strides are 0, 1, 2..., so its result's strides are the
+  // permutation.
   Shape order = row_major_order(t.dim());
-  Values arguments = node->inputs;
-  Values results;
-  arguments[0] =
-      allocate({Shape::filled(t.dim(), 2), DType::float32, order}, true);  // Each stride names a dimension.
-  call_meta(*node->op, arguments, results);
+  Node probe{.op = node->op, .inputs = node->inputs};
+  self_of(probe) = allocate({Shape::filled(t.dim(), 2), DType::float32, order}, true);
+  call_meta(*probe.op, probe.inputs, probe.outputs);
   std::swap(order[t.dim() - 2], order.back());
-  return results[0].get<Tensor>().strides() == order ? node->inputs[0].get<Tensor>() : Tensor();
+  return probe.result().strides() == order ? self_tensor(*node) : Tensor();
 }
 
-Replacement match_products(const Matcher& m, const Node& node) {
-  Scores start;
-  Tensor weights = node.inputs[0].get<Tensor>();
-  while (m.has_one_reader(weights) && regrouped_from(m, weights).defined()) {
-    weights = regrouped_from(m, weights);
-    start.regrouped = true;
+// A whole match, which can call the fused operator in its place.
+class AttentionMatch {
+ public:
+  // `result` is that of the matmul of the probabilities and `value`.
+  AttentionMatch(const Matcher& m, Scores scores, const Tensor& value, Tensor result, bool is_safe_softmax)
+      : sizes_(&m.sizes()),
+        scores_(std::move(scores)),
+        result_(std::move(result)),
+        is_safe_softmax_(is_safe_softmax) {
+    queries_ = trace_operand(m, scores_.query, scores_.is_regrouped);
+    keys_ = trace_operand(m, scores_.transposed_key, scores_.is_regrouped);
+    values_ = trace_operand(m, value, scores_.is_regrouped);
+    move_scalings_to_queries(queries_, keys_, scores_.scale);
+    batch_ = batch_of(queries_.tensor);
+    key_rows_ = transposed_from(m, keys_.tensor);
+    has_grouped_heads_ = key_rows_.defined() && has_query_batch(key_rows_) &&
+                         has_query_batch(values_.tensor) && unrepeat_heads(m, key_rows_, values_.tensor);
   }
-  const Tensor guarded = guarded_softmax(m, weights);
-  const Node* softmax = m.producer(guarded.defined() ? guarded : weights, op__softmax::op);
-  if (!softmax || !m.has_one_reader(weights) || weights.dtype() != DType::float32 ||
-      wrap_dim(softmax->input("dim").as<int64_t>(), weights.dim()) != weights.dim() - 1)
-    return {};
-  std::optional<Scores> found = find_scores(m, softmax->inputs[0].get<Tensor>(), start, 10);
-  if (!found || !can_merge_steps(m, *found) || !has_definite_batch(m, found->product) ||
-      !has_definite_batch(m, node.result()))
-    return {};
-  Scores& s = *found;
-  Origin queries = origin_of(m, s.query, s.regrouped);
-  Origin keys = origin_of(m, s.key, s.regrouped);
-  const Origin values = origin_of(m, node.inputs[1].get<Tensor>(), s.regrouped);
-  gather_scalings(queries, keys, s.scale);
-  const Tensor& query = queries.tensor;
-  Tensor key = transposed_from(m, keys.tensor);
-  Tensor value = values.tensor;
-  const Shape batch = batch_of(query);
-  // So neither product repeats the queries, and each tensor that is not broadcast has as many matrices.
-  if (product(batch) != product(batch_of(node.result()))) return {};
-  const auto has_query_batch = [&sizes = m.sizes(), query, regrouped = s.regrouped](const Tensor& t) {
-    return batch_of(t) == batch_of(query) && (!regrouped || sizes.are_grouped_alike(t, query, t.dim() - 2));
-  };
-  const bool grouped =
-      key.defined() && has_query_batch(key) && has_query_batch(value) && share_heads(m, key, value);
 
-  return [=, result = node.result(), safe = guarded.defined()] {
-    // The kernel has two dimensions for the batch. Regrouping to them needs sizes that never vary.
-    const Shape target = batch.size() > 2 ? Shape{product(batch) / batch.back(), batch.back()} : batch;
-    const auto regroup = [&](const Tensor& t, const Tensor& like) {
-      if (batch == target && (!s.regrouped || has_query_batch(like))) return t;
-      if (!has_static_shape(like) || !has_static_shape(query)) throw_undecided();
-      return batch_of(like) == target ? t : t.expand(like.shape()).reshape(target + matrix_of(like));
-    };
-    Tensor bias;
-    for (const auto& [tensor, scores, factor] : s.biases) {
-      const Tensor term = regroup(factor == 1 ? tensor : tensor * factor, scores);
-      bias = bias.defined() ? bias + term : term;
+  // If this is false, neither matmul repeats the queries, and each operand that is not broadcast has as many
+  // matrices as they have.
+  bool broadcasts_queries() const { return product(batch_) != product(batch_of(result_)); }
+
+  Tensor operator()() const {
+    const Tensor bias = merged_bias();
+    const Tensor keep = keep_mask();
+    const Tensor key = key_operand();
+    const Tensor query = queries_.scaled(regroup(queries_.tensor));
+    const Tensor value = values_.scaled(has_grouped_heads_ ? values_.tensor : regroup(values_.tensor));
+    const double fill = scores_.mask ? scores_.mask->fill : 1;
+    return with_result_shape(attention(query, keys_.scaled(key), value, bias, false, scores_.scale,
+                                       has_grouped_heads_, keep, fill, is_safe_softmax_));
+  }
+
+ private:
+  // The kernel has at most two dimensions for the batch.
+  Shape kernel_batch() const {
+    return batch_.size() > 2 ? Shape{product(batch_) / batch_.back(), batch_.back()} : batch_;
+  }
+
+  // Whether the batch of `t` is grouped as the queries' is, in every run.
+  bool has_query_batch(const Tensor& t) const {
+    if (batch_of(t) != batch_) return false;
+    return !scores_.is_regrouped || sizes_->have_equal_leading_sizes(t, queries_.tensor, t.dim() - 2);
+  }
+
+  // Gives `t`, which broadcasts to `like`, the kernel's batch. Regrouping needs sizes that never vary.
+  Tensor regroup(const Tensor& t, const Tensor& like) const {
+    const Shape batch = kernel_batch();
+    if (batch_ == batch && (!scores_.is_regrouped || has_query_batch(like))) return t;
+    if (!has_static_shape(like) || !has_static_shape(queries_.tensor)) throw_undecided();
+    return batch_of(like) == batch ? t : t.expand(like.shape()).reshape(batch + matrix_of(like));
+  }
+  Tensor regroup(const Tensor& t) const { return regroup(t, t); }
+
+  Tensor merged_bias() const {
+    Tensor sum;
+    for (const auto& [bias, scores, factor] : scores_.biases) {
+      const Tensor term = regroup(factor == 1 ? bias : bias * factor, scores);
+      sum = sum.defined() ? sum + term : term;
     }
-    const Tensor& mask = s.mask.tensor;
-    const Tensor keep =
-        mask.defined() ? regroup(s.mask_keeps ? mask : bitwise_not(mask), s.mask.scores) : mask;
-    const Tensor key_rows = grouped         ? key
-                            : key.defined() ? regroup(key, key)
-                                            : regroup(keys.tensor, keys.tensor).transpose(-2, -1);
-    const Tensor query_rows = queries.scaled(regroup(query, query));
-    const Tensor value_rows = values.scaled(grouped ? value : regroup(value, value));
-    Tensor out = attention(query_rows, keys.scaled(key_rows), value_rows, bias, false, s.scale, grouped, keep,
-                           s.mask.factor, safe);
-    if (batch == target && has_query_batch(result)) return out;
-    if (has_static_shape(result)) return out.reshape(result.shape());
-    if (result.dim() != 3) throw_undecided();
+    return sum;
+  }
+
+  Tensor keep_mask() const {
+    if (!scores_.mask) return {};
+    const ScoreMask& mask = *scores_.mask;
+    return regroup(mask.keeps_where_true ? mask.condition : bitwise_not(mask.condition), mask.scores);
+  }
+
+  Tensor key_operand() const {
+    if (has_grouped_heads_) return key_rows_;
+    return key_rows_.defined() ? regroup(key_rows_) : regroup(keys_.tensor).transpose(-2, -1);
+  }
+
+  // Regroups the kernel's result as the replaced node's was.
+  Tensor with_result_shape(const Tensor& out) const {
+    if (batch_ == kernel_batch() && has_query_batch(result_)) return out;
+    if (has_static_shape(result_)) return out.reshape(result_.shape());
+    if (result_.dim() != 3) throw_undecided();
     const SizeList sizes = sizes_of(out);
     return out.reshape({product(sizes.slice(0, out.dim() - 2)), sizes[out.dim() - 2], sizes.back()});
-  };
+  }
+
+  const Sizes* sizes_;
+  Scores scores_;
+  Tensor result_;
+  bool is_safe_softmax_;
+  AttentionOperand queries_ = {};
+  AttentionOperand keys_ = {};  // They are transposed.
+  AttentionOperand values_ = {};
+  Shape batch_;      // That of the queries.
+  Tensor key_rows_;  // The keys before they were transposed, if the graph has them.
+  bool has_grouped_heads_ = false;
+};
+
+// `matmul` may be that of the probabilities and the values.
+Replacement match_unfused_attention(const Matcher& m, const nodes::batched_matmul& matmul,
+                                    const Tensor& result) {
+  Scores after_softmax;
+  Tensor probabilities = matmul.self;
+  while (m.has_one_reader(probabilities)) {
+    const Tensor source = regrouped_from(m, probabilities);
+    if (!source.defined()) break;
+    probabilities = source;
+    after_softmax.is_regrouped = true;
+  }
+  const Tensor inner = softmax_inside_safe_softmax(m, probabilities);
+  const auto softmax = m.made_by<nodes::_softmax>(inner.defined() ? inner : probabilities);
+  if (!softmax || !m.has_one_reader(probabilities) || probabilities.dtype() != DType::float32 ||
+      wrap_dim(softmax->dim.value(), probabilities.dim()) != probabilities.dim() - 1)
+    return {};
+  const std::optional<Scores> scores = find_scores(m, softmax->self, after_softmax, kMaxScoreNodes);
+  if (!scores || !can_merge_scales_and_biases(m, *scores) || !has_definite_batch(m, scores->matmul_result) ||
+      !has_definite_batch(m, result))
+    return {};
+  AttentionMatch found(m, *scores, matmul.other, result, inner.defined());
+  if (found.broadcasts_queries()) return {};
+  return found;
 }
 
 }  // namespace
 
 Replacement match_attention(const Matcher& m, const Node& node) {
-  if (node.op == &op_batched_matmul::op) return match_products(m, node);
-  if (node.op != &op_attention::op) return {};
-  Tensor key = node.input("key").get<Tensor>();
-  Tensor value = node.input("value").get<Tensor>();
-  if (batch_of(key) != batch_of(node.inputs[0].get<Tensor>()) || !share_heads(m, key, value)) return {};
-  Node shared = node;
-  shared.input("key") = key;
-  shared.input("value") = value;
-  shared.input("enable_gqa") = true;
-  return [shared] {
-    Values results;
-    call(*shared.op, shared.inputs, results);
-    return results[0].get<Tensor>();
-  };
+  if (const auto matmul = match<nodes::batched_matmul>(node))
+    return match_unfused_attention(m, *matmul, node.result());
+  // The model may have called scaled_dot_product_attention itself, but on repeated heads.
+  auto fused = match<nodes::attention>(node);
+  if (!fused || batch_of(fused->key) != batch_of(fused->query) ||
+      !unrepeat_heads(m, fused->key, fused->value))
+    return {};
+  fused->enable_gqa = true;
+  return [arguments = *fused] { return call_with(arguments); };
 }
 
 }  // namespace taper::detail

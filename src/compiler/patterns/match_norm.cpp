@@ -1,104 +1,154 @@
-// x / sqrt(mean(x^2) + eps) along one dimension is an RMS norm, and a layer norm if x has had its mean taken
-// off. A weight and then a bias that follow go into the norm.
+// Recognizes norms that a model spells out. x / sqrt(mean(x^2) + eps) along one dimension is an RMS norm, and
+// it is a layer norm if x has had its mean subtracted. A weight and then a bias that follow the norm are
+// moved into it, each when its own node is visited.
 #include <taper/ops.h>
 
+#include <cmath>
+
 #include "compiler/patterns/patterns.h"
-#include "op_args.h"
 
 namespace taper::detail {
 namespace {
 
-// Looks through what changes nothing: a reshape to the same shape, a factor of 1.
-Tensor plain(const Matcher& m, const Tensor& t) {
-  if (const Tensor source = m.idly_reshaped_from(t); source.defined()) return plain(m, source);
+// Looks through what changes nothing: a reshape to the same shape, or a factor of 1.
+Tensor skip_noops(const Matcher& m, const Tensor& t) {
+  if (const Tensor source = m.noop_reshaped_from(t); source.defined()) return skip_noops(m, source);
   const std::optional<Scaling> scaling = m.scaling_of(t);
-  return scaling && scaling->number == 1 ? plain(m, scaling->source) : t;
+  return scaling && scaling->number == 1 ? skip_noops(m, scaling->source) : t;
 }
 
-std::optional<Reduction> mean_of(const Matcher& m, const Tensor& t) {
-  const std::optional<Scaling> scaling = m.scaling_of(plain(m, t));
-  const Node* node = scaling ? m.producer(scaling->source) : nullptr;
-  const std::optional<Reduction> sum = node ? as_reduction(*node) : std::nullopt;
-  const bool is_mean =
-      sum && sum->step == PointwiseOp::row_sum && sum->keepdim && m.sizes().is_fixed(sum->input, sum->dim) &&
-      std::abs(scaling->factor() * static_cast<double>(sum->input.size(sum->dim)) - 1) < 1e-7;
-  return is_mean ? sum : std::nullopt;
+// If `t` is a sum with keepdim that is divided by the number of its terms, returns that sum.
+std::optional<DimReduction> match_mean(const Matcher& m, const Tensor& t) {
+  const std::optional<Scaling> scaling = m.scaling_of(skip_noops(m, t));
+  if (!scaling) return std::nullopt;
+  const Node* node = m.producer(scaling->source);
+  std::optional<DimReduction> sum = node ? match_dim_reduction(*node) : std::nullopt;
+  if (!sum || sum->op != PointwiseOp::row_sum || !sum->keepdim || !m.sizes().is_fixed(sum->input, sum->dim))
+    return std::nullopt;
+  const auto count = static_cast<double>(sum->input.size(sum->dim));
+  return std::abs(scaling->factor() * count - 1) < 1e-7 ? sum : std::nullopt;
 }
 
-// What `t` was before its mean along `dim` was taken off. Undefined if it was not.
-Tensor uncentered(const Matcher& m, const Tensor& t, int64_t dim) {
-  const std::optional<Pointwise> step = m.step_of(t, PointwiseOp::add);
-  const std::optional<Reduction> mean = step && step->p == -1 ? mean_of(m, step->operands[1]) : std::nullopt;
-  return mean && mean->dim == dim && is_same_value(mean->input, step->operands[0]) ? mean->input : Tensor();
+// If `t` is x - mean(x) along `dim`, returns x.
+Tensor centered_from(const Matcher& m, const Tensor& t, int64_t dim) {
+  const std::optional<PointwiseCall> difference = m.pointwise_of(t, PointwiseOp::add);
+  if (!difference || difference->p != -1) return {};
+  const std::optional<DimReduction> mean = match_mean(m, difference->operands[1]);
+  return mean && mean->dim == dim && is_same_value(mean->input, difference->operands[0]) ? mean->input
+                                                                                         : Tensor();
 }
 
-// What `t` is the root of, or with `inverse` one over the root of.
-Tensor radicand(const Matcher& m, const Tensor& t, bool inverse) {
-  const std::optional<Pointwise> step = m.step_of(plain(m, t));
-  if (!step) return {};
-  if (step->step == (inverse ? PointwiseOp::rsqrt : PointwiseOp::sqrt)) return step->operands[0];
-  const bool inverts = step->step == PointwiseOp::reciprocal ||
-                       (step->step == PointwiseOp::div && as_number(step->operands[0]) == 1);
-  return inverse && inverts ? radicand(m, step->operands.back(), false) : Tensor();
+// If `t` is x^2 or x * x, returns x.
+Tensor squared_from(const Matcher& m, const Tensor& t) {
+  const std::optional<PointwiseCall> call = m.pointwise_of(t);
+  if (!call) return {};
+  const TensorList& x = call->operands;
+  const bool is_square =
+      call->op == PointwiseOp::square || (call->op == PointwiseOp::mul && is_same_value(x[0], x[1]));
+  return is_square ? x[0] : Tensor();
 }
 
-Tensor normalized(const Tensor& x, bool centered, const Tensor& weight, const Tensor& bias, double eps) {
-  return centered ? native_layer_norm(x, {x.size(-1)}, weight, bias, eps)[0]
-                  : rms_norm(x, {x.size(-1)}, weight, eps);
+// If `t` is sqrt(x), returns x.
+Tensor sqrt_argument(const Matcher& m, const Tensor& t) {
+  const std::optional<PointwiseCall> call = m.pointwise_of(skip_noops(m, t), PointwiseOp::sqrt);
+  return call ? call->operands[0] : Tensor();
 }
 
-Replacement match_quotient(const Matcher& m, const Tensor& x, const Tensor& under_root) {
-  const std::optional<Pointwise> sum = m.step_of(under_root, PointwiseOp::add);
+// If `t` is 1 / sqrt(x), however that is spelled, returns x.
+Tensor rsqrt_argument(const Matcher& m, const Tensor& t) {
+  const std::optional<PointwiseCall> call = m.pointwise_of(skip_noops(m, t));
+  if (!call) return {};
+  if (call->op == PointwiseOp::rsqrt) return call->operands[0];
+  const bool is_reciprocal = call->op == PointwiseOp::reciprocal ||
+                             (call->op == PointwiseOp::div && as_number(call->operands[0]) == 1);
+  return is_reciprocal ? sqrt_argument(m, call->operands.back()) : Tensor();
+}
+
+// A layer norm or an RMS norm over the last dimension. Only a layer norm has a bias.
+struct LastDimNorm {
+  Tensor call() const {
+    if (is_layer_norm) return native_layer_norm(input, {input.size(-1)}, weight, bias, eps)[0];
+    return rms_norm(input, {input.size(-1)}, weight, eps);
+  }
+
+  Tensor input;
+  bool is_layer_norm;
+  double eps;
+  Tensor weight = {};
+  Tensor bias = {};
+};
+
+std::optional<LastDimNorm> match_last_dim_norm(const Node* node) {
+  const auto is_one_static_size = [](const SizeList& shape) {
+    return shape.size() == 1 && is_constant(shape);
+  };
+  if (const auto norm = match<nodes::native_layer_norm>(node);
+      norm && is_one_static_size(norm->normalized_shape))
+    return LastDimNorm{norm->input, true, norm->eps.value(), norm->weight, norm->bias};
+  if (const auto norm = match<nodes::rms_norm>(node);
+      norm && is_one_static_size(norm->normalized_shape) && norm->eps)
+    return LastDimNorm{norm->input, false, norm->eps->value(), norm->weight};
+  return std::nullopt;
+}
+
+// Matches `numerator / sqrt(variance_plus_eps)`.
+Replacement match_normalization(const Matcher& m, const Tensor& numerator, const Tensor& variance_plus_eps) {
+  const std::optional<PointwiseCall> sum = m.pointwise_of(variance_plus_eps, PointwiseOp::add);
   if (!sum || sum->p != 1) return {};
-  const int side = as_number(sum->operands[0]) ? 0 : 1;
-  const std::optional<double> eps = as_number(sum->operands[side]);
-  const std::optional<Reduction> mean = mean_of(m, sum->operands[1 - side]);
-  const std::optional<Pointwise> square = eps && mean ? m.step_of(mean->input) : std::nullopt;
-  if (!square ||
-      (square->step != PointwiseOp::square &&
-       (square->step != PointwiseOp::mul || !is_same_value(square->operands[0], square->operands[1]))))
-    return {};
+  const int eps_side = as_number(sum->operands[0]) ? 0 : 1;
+  const std::optional<double> eps = as_number(sum->operands[eps_side]);
+  const std::optional<DimReduction> mean = match_mean(m, sum->operands[1 - eps_side]);
+  if (!eps || !mean) return {};
+  const Tensor squared = squared_from(m, mean->input);
+  if (!squared.defined()) return {};
+
+  // A model may subtract the mean twice: once for the variance, and once for the numerator.
   const int64_t dim = mean->dim;
-  const Tensor& squared = square->operands[0];
-  const Tensor source = uncentered(m, squared, dim);
-  const Tensor own_source = uncentered(m, x, dim);
-  const bool centered = source.defined() && own_source.defined() && is_same_value(source, own_source);
-  if (!centered && !is_same_value(x, squared)) return {};
-  return [=] {
-    const Tensor& input = centered ? source : x;
-    if (dim == input.dim() - 1) return normalized(input, centered, {}, {}, *eps);
-    return normalized(input.movedim(dim, -1), centered, {}, {}, *eps).movedim(-1, dim);
+  const Tensor source = centered_from(m, squared, dim);
+  const Tensor numerator_source = centered_from(m, numerator, dim);
+  const bool is_centered =
+      source.defined() && numerator_source.defined() && is_same_value(source, numerator_source);
+  if (!is_centered && !is_same_value(numerator, squared)) return {};
+  LastDimNorm norm{.input = is_centered ? source : numerator, .is_layer_norm = is_centered, .eps = *eps};
+  return [norm, dim]() mutable {
+    if (dim == norm.input.dim() - 1) return norm.call();
+    norm.input = norm.input.movedim(dim, -1);
+    return norm.call().movedim(-1, dim);
   };
 }
 
-// `t` times or plus `other`, where `t` is a norm's result.
-Replacement match_parameter(const Matcher& m, const Tensor& t, const Tensor& other, bool is_weight) {
-  const Node* norm = m.has_one_reader(t) ? m.producer(t) : nullptr;
-  const bool centered = norm && norm->op == &op_native_layer_norm::op;
-  if (!norm || (!centered && (norm->op != &op_rms_norm::op || !is_weight)) || t.dtype() != DType::float32 ||
-      norm->input("normalized_shape").get<SizeList>().size() != 1 ||
-      !is_constant(norm->input("normalized_shape")) || norm->input("eps").is_none() ||
-      other.dtype() != t.dtype() || other.shape() != Shape{t.size(-1)} || !has_static_shape(other))
+// Matches `t * parameter` or `t + parameter`, where `t` is the result of a norm that can still take the
+// parameter.
+Replacement match_norm_parameter(const Matcher& m, const Tensor& t, const Tensor& parameter, bool is_weight) {
+  if (!m.has_one_reader(t)) return {};
+  const Node* producer = m.producer(t);
+  if (!calls<nodes::native_layer_norm, nodes::rms_norm>(producer) || t.dtype() != DType::float32 ||
+      parameter.dtype() != t.dtype() || parameter.shape() != Shape{t.size(-1)} ||
+      !has_static_shape(parameter))
     return {};
-  const Tensor weight = norm->input("weight").as<Tensor>();
-  if ((is_weight && weight.defined()) || (centered && !norm->input("bias").is_none())) return {};
-  return [=, x = norm->inputs[0].get<Tensor>(), eps = norm->input("eps").as<double>()] {
-    return normalized(x, centered, is_weight ? other : weight, is_weight ? Tensor() : other, eps);
-  };
+  std::optional<LastDimNorm> norm = match_last_dim_norm(producer);
+  if (!norm || norm->bias.defined()) return {};
+  if (is_weight && !norm->weight.defined())
+    norm->weight = parameter;
+  else if (!is_weight && norm->is_layer_norm)
+    norm->bias = parameter;
+  else
+    return {};
+  return [norm = *norm] { return norm.call(); };
 }
 
 }  // namespace
 
 Replacement match_norm(const Matcher& m, const Node& node) {
-  const std::optional<Pointwise> step =
-      node.result().dtype() == DType::float32 ? as_pointwise(node) : std::nullopt;
-  if (!step) return {};
-  const TensorList& x = step->operands;
-  if (step->step == PointwiseOp::div) return match_quotient(m, x[0], radicand(m, x[1], false));
-  const bool is_product = step->step == PointwiseOp::mul;
-  for (int side = 0; side < 2 && (is_product || (step->step == PointwiseOp::add && step->p == 1)); ++side) {
-    Replacement found = match_parameter(m, x[side], x[1 - side], is_product);
-    if (!found && is_product) found = match_quotient(m, x[side], radicand(m, x[1 - side], true));
+  const std::optional<PointwiseCall> call = match_float32_pointwise(node);
+  if (!call) return {};
+  const TensorList& x = call->operands;
+  if (call->op == PointwiseOp::div) return match_normalization(m, x[0], sqrt_argument(m, x[1]));
+  const bool is_mul = call->op == PointwiseOp::mul;
+  if (!is_mul && (call->op != PointwiseOp::add || call->p != 1)) return {};
+  for (const int side : {0, 1}) {
+    Replacement found = match_norm_parameter(m, x[side], x[1 - side], is_mul);
+    if (!found && is_mul) found = match_normalization(m, x[side], rsqrt_argument(m, x[1 - side]));
     if (found) return found;
   }
   return {};

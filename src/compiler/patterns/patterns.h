@@ -1,19 +1,24 @@
-// Patterns, which are found by what they compute. By now every operator is a primitive, so libraries'
-// many spellings have become few.
+// The patterns that rewrite_patterns() looks for. They are found by what they compute. By then every operator
+// has been decomposed into primitives, so the many ways in which libraries spell a layer have become few.
+//
+// A pattern is a function that looks back from one node. If it recognizes the computation that ends there, it
+// returns a Replacement. It changes nothing itself, and the nodes that become unused are removed later.
 #pragma once
 
 #include <functional>
+#include <optional>
 
-#include "compiler/passes/pointwise.h"
+#include "compiler/node_kinds.h"
 #include "compiler/rewriter.h"
-#include "op_args.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
 
-// Calls the operators that are to stand for a node. Empty where the pattern does not apply.
+// Calls the operators that are to stand for the node, while the rewriter records them. It is empty if the
+// pattern does not apply. It may throw Undecided to give up.
 using Replacement = std::function<Tensor()>;
 
-// A tensor times a constant, or divided by it.
+// A tensor that is multiplied or divided by a constant.
 struct Scaling {
   double factor() const { return divides ? 1 / number : number; }
 
@@ -22,29 +27,36 @@ struct Scaling {
   bool divides;
 };
 
-// Looks back from the node being visited.
+// Answers a pattern's questions about the nodes before the one being visited. Each method accepts an
+// undefined tensor, and then finds nothing, so that questions can be chained.
 class Matcher {
  public:
   Matcher(Rewriter& rewriter, bool keeps_gradients)
       : rewriter_(rewriter), keeps_gradients_(keeps_gradients) {}
 
-  // Whether the graph is still to be differentiated, so that equal values are not enough.
+  // Whether the graph is still to be differentiated, so that a replacement must also have the same gradients.
   bool keeps_gradients() const { return keeps_gradients_; }
   const Sizes& sizes() const { return rewriter_.sizes(); }
 
   const Node* producer(const Tensor& t) const { return rewriter_.producer(t); }
-  const Node* producer(const Tensor& t, const Op& op) const { return rewriter_.producer(t, op); }
-  const Node* last_join() const { return rewriter_.last(op_cat::op); }
+  // Returns the arguments of the node that makes `t`, if it calls that operator.
+  template <class Call>
+  std::optional<Call> made_by(const Tensor& t) const {
+    return match<Call>(producer(t));
+  }
+  const Node* last_cat() const { return rewriter_.last(nodes::cat::kOp); }
+  // `t` must be defined.
   bool has_one_reader(const Tensor& t) const { return rewriter_.readers(t) == 1; }
 
-  // How `t` is computed, if by a step, or by that step, with a float32 result.
-  std::optional<Pointwise> step_of(const Tensor& t) const;
-  std::optional<Pointwise> step_of(const Tensor& t, PointwiseOp step) const;
-  // What `t` is a view of, if that has the same elements in the same order. Otherwise undefined.
+  // Returns the pointwise call that makes `t`, if `t` is float32. The second form accepts only that
+  // operation.
+  std::optional<PointwiseCall> pointwise_of(const Tensor& t) const;
+  std::optional<PointwiseCall> pointwise_of(const Tensor& t, PointwiseOp op) const;
+  // If `t` is a view or a reshape that keeps all elements in their order, returns its input.
   Tensor reshaped_from(const Tensor& t) const;
-  // The same, if it also has the same shape.
-  Tensor idly_reshaped_from(const Tensor& t) const;
-  // How `t` is a constant multiple of another tensor, if it is.
+  // Like reshaped_from(), but only if the input also has the same shape.
+  Tensor noop_reshaped_from(const Tensor& t) const;
+  // If `t` is another tensor times a constant, or divided by one, returns the two.
   std::optional<Scaling> scaling_of(const Tensor& t) const;
 
  private:
@@ -52,12 +64,14 @@ class Matcher {
   bool keeps_gradients_;
 };
 
-// Each takes a node with one result.
+// Returns the pointwise call of a node whose result is float32.
+std::optional<PointwiseCall> match_float32_pointwise(const Node& node);
+
+// Each of these takes a node whose only result is a tensor.
 Replacement match_attention(const Matcher& m, const Node& node);
 Replacement match_norm(const Matcher& m, const Node& node);
 Replacement match_activation(const Matcher& m, const Node& node);
-Replacement match_rotation(const Matcher& m, const Node& node);
-// Simpler forms of reshapes, joins and row reductions.
-Replacement match_simpler(const Matcher& m, const Node& node);
+Replacement match_rotary_embedding(const Matcher& m, const Node& node);
+Replacement match_simplification(const Matcher& m, const Node& node);
 
 }  // namespace taper::detail

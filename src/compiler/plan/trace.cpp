@@ -1,6 +1,6 @@
 #include "compiler/plan/trace.h"
 
-#include "backends/cpu/kernels/pointwise/fused_program.h"
+#include "core/fused/fused_program.h"
 #include "graph/aliases.h"
 
 namespace taper::detail {
@@ -15,12 +15,11 @@ void Call::run(const Context& context, Values& ignored) const {
 
 std::string formula_of(const Op& op, std::span<const Value> arguments) {
   std::vector<std::string_view> names;
-  for (const char* parameter : {"first_code", "code"}) {
+  for (const char* parameter : {"expansion_epilogue", "epilogue", "program"}) {
     if (op.find(parameter) < 0) continue;
-    const auto& code = arguments[op.find(parameter)].get<Floats>();
-    for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-      if (const PointwiseOp step = cpu::instruction_at(code, i).step; step != PointwiseOp::constant)
-        names.push_back(name_of(step));
+    const auto& program = arguments[op.find(parameter)].get<FusedProgram>();
+    for (const FusedProgram::Instruction& instruction : program.instructions()) {
+      if (instruction.op != PointwiseOp::constant) names.push_back(name_of(instruction.op));
     }
   }
   return join(names, " ");

@@ -8,6 +8,13 @@ bool is_empty_list(const Value& v) {
          (v.is<TensorList>() && v.get<TensorList>().empty()) || (v.is<Floats>() && v.get<Floats>().empty());
 }
 
+// Python and .taper files give these types as strings.
+template <class T>
+bool coerce_text_form(Value& value) {
+  if (value.is<std::string>()) value = T::parse(value.get<std::string>());
+  return value.is<T>();
+}
+
 bool coerce_number(Type type, Value& v, Match match) {
   if (match == Match::convert && v.is<Tensor>() && v.get<Tensor>().dim() == 0 && !is_meta(v.get<Tensor>())) {
     // An integer tensor is not a flag, or x.var(dim) would bind it to `unbiased`.
@@ -105,6 +112,12 @@ bool coerce(const Parameter& p, Value& v, Match match) {
       return v.is<MemoryFormat>();
     case Type::generator:
       return v.is<Generator>();
+    case Type::fused_program:
+      return coerce_text_form<FusedProgram>(v);
+    case Type::conv_params:
+      return coerce_text_form<ConvParams>(v);
+    case Type::quant_params:
+      return coerce_text_form<QuantParams>(v);
     default:
       return coerce_number(p.type, v, match);
   }

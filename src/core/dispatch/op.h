@@ -12,8 +12,6 @@
 
 namespace taper::detail {
 
-enum class PointwiseOp : uint8_t;
-
 // What passes and modes ask about an operator, in place of its name.
 enum class Tag : uint32_t {
   none = 0,
@@ -58,6 +56,9 @@ enum class Type : uint8_t {
   device,
   memory_format,
   generator,
+  fused_program,
+  conv_params,
+  quant_params,
 };
 
 struct Parameter {

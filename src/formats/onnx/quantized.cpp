@@ -1,6 +1,6 @@
 // The mappings that give QuantizeLinear and DequantizeLinear, from which runtimes make integer products.
-#include "backends/cpu/kernels/kernels.h"
 #include "base/scoped.h"
+#include "core/fused/quant_params.h"
 #include "formats/onnx/mapping.h"
 
 namespace taper::detail::onnx {
@@ -72,7 +72,7 @@ Name dequantized_nibbles(const op_dequantize_int4::Args& a) {
   require(bytes.defined());
   const Name nibbles(builder().claim(Name(a.self).text + ".int4"), DType::int8);
   builder().add_initializer({nibbles.text, bytes, true});
-  return node("DequantizeLinear", {nibbles, a.scales}, {{"axis", 1}, {"block_size", cpu::kInt4Group}},
+  return node("DequantizeLinear", {nibbles, a.scales}, {{"axis", 1}, {"block_size", kInt4Group}},
               DType::float32);
 }
 

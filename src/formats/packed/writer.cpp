@@ -195,6 +195,9 @@ class PackedWriter {
     } else if (v.is<std::string>()) {
       kind = stored::Kind::text;
       string = this->text(v.get<std::string>());
+    } else if (const std::optional<std::string> text_form = text_form_of(v)) {
+      kind = stored::Kind::text;  // The reader parses and checks it when it binds the node's arguments.
+      string = this->text(*text_form);
     } else if (v.is<DType>()) {
       kind = dtype;
       whole = code_of(v.get<DType>());

@@ -1,105 +1,131 @@
-// Fused runs of pointwise operators and row reductions.
+// The operator that runs a fused program of pointwise operations and row reductions.
 #include "ops/fused/fused_program.h"
 
+#include "backends/cpu/kernels/pointwise/evaluator.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
-// A row is worked on whole, in as many buffers as the formula needs.
-constexpr int64_t kLongestRow = int64_t{1} << 16;
+// To reduce a row, the kernel keeps it whole in each of its buffers. Longer rows are left to the ref.
+constexpr int64_t kMaxReducedRow = int64_t{1} << 16;
 
-DType compute_for(DType result) { return result == DType::float64 ? result : DType::float32; }
+DType fused_compute_type(DType result) { return result == DType::float64 ? result : DType::float32; }
 
-// The shape that the inputs broadcast to, and the last size of the result.
-struct Extent {
-  Shape shape;
-  int64_t columns;
+struct FusedShapes {
+  Shape loop;  // The shape to which the inputs broadcast.
+  int64_t
+      result_columns;  // The result's last size, which is 1 if the program ends with a value for each row.
 };
 
-// Nothing where a reduction covers other rows than those of that shape.
-std::optional<Extent> extent_of(const TensorList& inputs, const cpu::Code& code, DType result) {
-  check(!inputs.empty() && !code.empty(), "the formula has no inputs or no instructions");
-  cpu::check_code(code, std::ssize(inputs), compute_for(result));
-  std::array<int64_t, cpu::FusedProgram::kMaxInputs + cpu::FusedProgram::kMaxInstructions> columns{};
-  int64_t count = 0;
-  int64_t widest = 1;
-  Shape shape;
-  for (const Tensor& t : inputs) {
-    const int64_t last = columns[count++] = t.dim() == 0 ? 1 : t.shape().back();
-    if (is_complex(t.dtype()) || (last != 1 && widest != 1 && last != widest)) return kNone;
-    if (last != 1) widest = last;
-    shape = broadcast_shapes(shape, t.shape());
+// Returns nothing if the kernel cannot run the program, as when a reduction covers less than the loop's rows.
+std::optional<FusedShapes> fused_shapes(const op_fused::Args& a) {
+  check(!a.program.empty(), "the fused program has no instructions");
+  cpu::check_program(a.program, std::ssize(a.inputs), fused_compute_type(a.dtype));
+  // The last size of each of the program's values.
+  std::array<int64_t, FusedProgram::kMaxInputs + FusedProgram::kMaxInstructions> columns{};
+  int64_t value_count = 0;
+  int64_t loop_columns = 1;
+  Shape loop;
+  for (const Tensor& t : a.inputs) {
+    const int64_t width = t.dim() == 0 ? 1 : t.shape().back();
+    if (is_complex(t.dtype()) || (width != 1 && loop_columns != 1 && width != loop_columns)) return kNone;
+    if (width != 1) loop_columns = width;
+    columns[value_count++] = width;
+    loop = broadcast_shapes(loop, t.shape());
   }
-  for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-    const auto [step, operands, constants] = cpu::instruction_at(code, i);
-    int64_t last = 1;
-    for (const int value : operands) last = value >= 0 && columns[value] != 1 ? columns[value] : last;
-    if (is_reduction(step) && (shape.empty() || last != widest || last == 0 || last > kLongestRow))
-      return kNone;
-    columns[count++] = is_reduction(step) ? 1 : last;
+  for (const FusedProgram::Instruction& instruction : a.program.instructions()) {
+    int64_t width = 1;
+    for (const int operand : instruction.operands) {
+      if (operand >= 0 && columns[operand] != 1) width = columns[operand];
+    }
+    if (is_reduction(instruction.op)) {
+      if (loop.empty() || width != loop_columns || width == 0 || width > kMaxReducedRow) return kNone;
+      width = 1;
+    }
+    columns[value_count++] = width;
   }
-  return Extent{shape, columns[count - 1]};
+  return FusedShapes{loop, columns[value_count - 1]};
+}
+
+Tensor run_instruction(const FusedProgram::Instruction& instruction, const TensorList& operands,
+                       DType compute) {
+  switch (instruction.op) {
+    case PointwiseOp::constant:
+      return scalar_tensor(instruction.p, compute);
+    case PointwiseOp::row_sum:
+      return sum(operands[0], {-1}, true);
+    case PointwiseOp::row_max:
+      return amax(operands[0], {-1}, true);
+    case PointwiseOp::row_min:
+      return amin(operands[0], {-1}, true);
+    default:
+      return apply_pointwise(operands, static_cast<int64_t>(instruction.op), instruction.p, instruction.q);
+  }
 }
 
 }  // namespace
 
-Tensor run_stepwise(TensorList values, const cpu::Code& code, DType compute) {
-  cpu::check_code(code, std::ssize(values), compute);
+Tensor run_unfused(TensorList inputs, const FusedProgram& program, DType compute) {
+  cpu::check_program(program, std::ssize(inputs), compute);
+  TensorList values = std::move(inputs);
   for (Tensor& value : values) value = value.to(compute);
-  if (code.empty()) return values[0];
-  for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-    const auto [step, operands, constants] = cpu::instruction_at(code, i);
-    TensorList x;
-    for (int j = 0; j < arity(step); ++j) x.push_back(values[operands[j]]);
-    const auto [p, q] = constants.real;
-    values.push_back(step == PointwiseOp::constant  ? scalar_tensor(p, compute)
-                     : step == PointwiseOp::row_sum ? sum(x[0], {-1}, true)
-                     : step == PointwiseOp::row_max ? amax(x[0], {-1}, true)
-                     : step == PointwiseOp::row_min ? amin(x[0], {-1}, true)
-                                                    : apply_step(x, static_cast<int64_t>(step), p, q));
+  for (const FusedProgram::Instruction& instruction : program.instructions()) {
+    TensorList operands;
+    for (int i = 0; i < arity(instruction.op); ++i) operands.push_back(values[instruction.operands[i]]);
+    values.push_back(run_instruction(instruction, operands, compute));
   }
-  return values.back();
+  return values[program.result()];
 }
 
-TAPER_OP(apply_step, "taper::apply_step(Tensor[] operands, int step, float p, float q) -> Tensor"){
+Tensor unfused_convolution(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                           const ConvParams& conv) {
+  return convolution(input, weight, bias, conv.stride, conv.padding, conv.dilation, false, {0}, conv.groups);
+}
+
+// Runs one pointwise operation on floats. `opcode` is a PointwiseOp.
+
+TAPER_OP(apply_pointwise,
+         "taper::apply_pointwise(Tensor[] operands, int opcode, float p, float q) -> Tensor"){
   .map =
       [](const Args& a) {
-        check(a.step >= 0 && a.step < static_cast<int64_t>(PointwiseOp::constant) &&
-                  arity(static_cast<PointwiseOp>(a.step)) == std::ssize(a.operands),
-              "{} is not a step of {} operands", a.step, a.operands.size());
-        Map map{static_cast<PointwiseOp>(a.step), Promotion::floats, {}, a.p, a.q};
+        const auto op = static_cast<PointwiseOp>(a.opcode);
+        check(a.opcode >= 0 && a.opcode < static_cast<int64_t>(PointwiseOp::constant) &&
+                  arity(op) == std::ssize(a.operands),
+              "{} is not the number of a pointwise operation with {} operands", a.opcode, a.operands.size());
+        Map map{op, Promotion::floats, {}, a.p, a.q};
         for (size_t i = 0; i < a.operands.size(); ++i) map.operands[i] = &a.operands[i];
         return map;
       },
 };
 
-// Computes in float64 if that is the result's type, and otherwise in float32.
+// `dtype` is the result's. The program computes in float64 if that is float64, and otherwise in float32.
 
-TAPER_OP(fused, "taper::fused(Tensor[] inputs, float[] code, ScalarType dtype) -> Tensor"){
+TAPER_OP(fused, "taper::fused(Tensor[] inputs, FusedProgram program, ScalarType dtype) -> Tensor"){
   .tags = Tag::writes_strided,
-  .accepts = [](const Args& a) { return extent_of(a.inputs, a.code, a.dtype).has_value(); },
+  .accepts = [](const Args& a) { return fused_shapes(a).has_value(); },
   .meta =
       [](const Args& a) {
-        auto [shape, columns] = *extent_of(a.inputs, a.code, a.dtype);
+        auto [shape, result_columns] = *fused_shapes(a);
         SmallVector<const Tensor*> inputs;
         for (const Tensor& t : a.inputs) inputs.push_back(&t);
         const Shape order = result_order(shape, inputs);
-        if (!shape.empty()) shape.back() = columns;
+        if (!shape.empty()) shape.back() = result_columns;
         return Spec{shape, a.dtype, dense_strides(shape, order)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        Shape shape = out.shape();
+        Shape loop = out.shape();
         for (const Tensor& t : a.inputs) {
-          if (t.dim() > 0 && t.shape().back() != 1) shape.back() = t.shape().back();
+          if (t.dim() > 0 && t.shape().back() != 1) loop.back() = t.shape().back();
         }
-        std::array<cpu::Operand, cpu::FusedProgram::kMaxInputs + 1> operands{operand(out, shape)};
-        for (size_t i = 0; i < a.inputs.size(); ++i) operands[i + 1] = operand(a.inputs[i], shape);
-        cpu::evaluate(c, cpu::FusedProgram(a.code, std::ssize(a.inputs), compute_for(a.dtype)), shape,
+        std::array<cpu::Operand, FusedProgram::kMaxInputs + 1> operands{operand(out, loop)};
+        for (size_t i = 0; i < a.inputs.size(); ++i) operands[i + 1] = operand(a.inputs[i], loop);
+        cpu::evaluate(c, cpu::Evaluator(a.program, fused_compute_type(a.dtype)), loop,
                       std::span(operands).first(a.inputs.size() + 1));
       },
-  .ref = [](const Args& a) { return run_stepwise(a.inputs, a.code, compute_for(a.dtype)).to(a.dtype); },
+  .ref =
+      [](const Args& a) { return run_unfused(a.inputs, a.program, fused_compute_type(a.dtype)).to(a.dtype); },
 };
 
 }  // namespace taper::detail

@@ -1,12 +1,17 @@
-// What the operators that carry a formula share.
+// The parts that the refs of Taper's fused operators share.
 #pragma once
 
-#include "backends/cpu/kernels/pointwise/fused_program.h"
-#include "ops/support/support.h"
+#include "core/fused/conv_params.h"
+#include "core/fused/fused_program.h"
+#include "core/tensor.h"
 
 namespace taper::detail {
 
-// The formula as one operator for each instruction, in float32. With no instructions it is the first input.
-Tensor run_stepwise(TensorList values, const cpu::Code& code, DType compute = DType::float32);
+// Runs the program as one operator call for each instruction, after casting the inputs to `compute`.
+Tensor run_unfused(TensorList inputs, const FusedProgram& program, DType compute = DType::float32);
+
+// Calls aten::convolution with these settings.
+Tensor unfused_convolution(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                           const ConvParams& conv);
 
 }  // namespace taper::detail

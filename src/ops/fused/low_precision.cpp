@@ -1,5 +1,6 @@
 // Products over packed weights of 16, 8 or 4 bits. A weight of two dimensions makes a linear layer, which
 // ignores the arguments of a convolution.
+#include "ops/fused/fused_program.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
 
@@ -72,13 +73,13 @@ int64_t channel_dim(const Args& a) {
 
 template <class Args>
 cpu::Convolution narrow_plan(const Args& a) {
-  return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+  return plan_convolution(a.input.shape(), a.weight_shape, a.conv);
 }
 
 template <class Args>
 Shape result_shape(const Args& a) {
   if (!is_linear(a)) return output_shape(narrow_plan(a));
-  check(a.input.size(-1) == a.weight_shape[1] && a.input.dim() > 0 && a.groups == 1,
+  check(a.input.size(-1) == a.weight_shape[1] && a.input.dim() > 0 && a.conv.groups == 1,
         "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight_shape);
   Shape shape = a.input.shape();
   shape.back() = a.weight_shape[0];
@@ -101,16 +102,14 @@ Spec narrow_spec(const Args& a, DType dtype) {
   const Shape shape = result_shape(a);
   check_columns(a.bias, DType::float32, a.weight_shape[0]);
   check_columns(a.scales, DType::float32, a.weight_shape[0]);
-  check_epilogue(a.code, a.operands, shape);
+  check_epilogue(a.epilogue, a.operands, shape);
   return {shape, dtype, dense_strides(shape, order_with_last(shape.size(), channel_dim(a)))};
 }
 
 template <class Args>
 Tensor plain_product(const Args& a, const Tensor& input, const Tensor& weight) {
   const Tensor scaled = a.scales.defined() ? weight * along(a.scales, 0, weight.dim()) : weight;
-  return is_linear(a)
-             ? linear(input, scaled, a.bias)
-             : convolution(input, scaled, a.bias, a.stride, a.padding, a.dilation, false, {0}, a.groups);
+  return is_linear(a) ? linear(input, scaled, a.bias) : unfused_convolution(input, scaled, a.bias, a.conv);
 }
 
 template <class Args>
@@ -124,7 +123,7 @@ void run_dots(const Context& c, const Args& a, const Tensor& out, const Tensor& 
               const cpu::IntegerTail* integers = nullptr) {
   const int64_t dim = channel_dim(a);
   const int64_t depth = input.shape()[dim] / in_a_word(input.dtype());
-  as_matrices(c, out, dim, {a.bias, a.operands, a.code, integers}, [&](const cpu::Pixels& result) {
+  as_matrices(c, out, dim, {a.bias, a.operands, a.epilogue, integers}, [&](const cpu::Pixels& result) {
     if (is_linear(a)) {
       return cpu::gemm(c, {out.numel() / a.weight_shape[0], a.weight_shape[0], depth}, [&](int64_t) {
         return cpu::GemmOperands{pointer<float>(input), depth,         right_of(a, words),
@@ -136,7 +135,7 @@ void run_dots(const Context& c, const Args& a, const Tensor& out, const Tensor& 
     if (integers) plan.fill = std::bit_cast<float>(static_cast<uint32_t>(*integers->zeros) * 0x01010101U);
     const Shape strides = dense_strides(Shape{plan.batch} + plan.window.input + Shape{depth});
     cpu::convolve(c, plan, result, {pointer(input), DType::float32, strides}, right_of(a, words),
-                  a.packed.numel() / a.groups);
+                  a.packed.numel() / a.conv.groups);
   });
 }
 
@@ -146,18 +145,14 @@ int64_t narrow_flops(const Args& a) {
 }
 
 // The shape of the tensor that was packed.
-Shape stored_shape(const op_narrow_product::Args& a) {
+Shape stored_shape(const op_low_precision_matmul::Args& a) {
   return a.weight_dtype == DType::uint8 ? Shape{a.weight_shape[0], a.weight_shape[1] / 2} : a.weight_shape;
 }
 
-Shape group_scales_shape(const Shape& weight) { return {weight[0], weight[1] / cpu::kInt4Group}; }
+Shape group_scales_shape(const Shape& weight) { return {weight[0], weight[1] / kInt4Group}; }
 
-cpu::Quantizer quantizer_of(const Floats& output) {
-  check(output.size() == 4 &&
-            std::ranges::all_of(std::span(output).subspan(1), [](double x) { return x >= 0 && x <= 255; }),
-        "the output needs a scale, and a zero point and two limits that are bytes");
-  return {static_cast<float>(1 / output[0]), static_cast<int32_t>(output[1]), static_cast<int32_t>(output[2]),
-          static_cast<int32_t>(output[3])};
+cpu::Quantizer quantizer_of(const QuantParams& params) {
+  return {static_cast<float>(1 / params.scale), params.zero_point, params.quant_min, params.quant_max};
 }
 
 }  // namespace
@@ -204,11 +199,10 @@ TAPER_OP(unpack_words, "taper::unpack_words(Tensor packed, int[] shape, ScalarTy
 // On floats. A `weight_dtype` of uint8 is that of dequantize_int4, whose scales are packed in `group_scales`.
 // With `round_input`, the input may be rounded to the weight's type.
 
-TAPER_OP(narrow_product,
-         "taper::narrow_product(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
-         "operands, "
-         "float[] code, int[] stride, int[] padding, int[] dilation, int groups, Tensor? scales, ScalarType "
-         "weight_dtype, Tensor? group_scales, bool round_input) -> Tensor"){
+TAPER_OP(low_precision_matmul,
+         "taper::low_precision_matmul(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
+         "Tensor[] operands=[], FusedProgram epilogue={}, ConvParams conv={}, Tensor? scales=None, "
+         "ScalarType weight_dtype, Tensor? group_scales=None, bool round_input=False) -> Tensor"){
   .tags = Tag::writes_strided | Tag::no_gradient,
   .meta =
       [](const Args& a) {
@@ -217,9 +211,9 @@ TAPER_OP(narrow_product,
         check(fits_float32(a.input.dtype()) && (is_half(a.weight_dtype) || a.weight_dtype == DType::int8 ||
                                                 (has_nibbles && is_linear(a) && !a.scales.defined())),
               "{} cannot be multiplied by packed {}", a.input.dtype(), a.weight_dtype);
-        check(a.weight_shape[1] % (has_nibbles ? cpu::kInt4Group : in_a_word(a.weight_dtype)) == 0,
+        check(a.weight_shape[1] % (has_nibbles ? kInt4Group : in_a_word(a.weight_dtype)) == 0,
               "a weight of shape {} does not fill its words", a.weight_shape);
-        check_packed_words(a.packed, stored_shape(a), a.weight_dtype, a.groups);
+        check_packed_words(a.packed, stored_shape(a), a.weight_dtype, a.conv.groups);
         if (has_nibbles)
           check_packed_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16, 1);
         return narrow_spec(a, a.input.dtype());
@@ -230,18 +224,18 @@ TAPER_OP(narrow_product,
         const DType dtype = a.weight_dtype;
         if (dtype == DType::bfloat16 && (a.round_input || a.input.dtype() == dtype) &&
             cpu::kernels().multiply_pairs)
-          return run_dots(c, a, out, whole_words(c, a.input, channel_dim(a), a.groups, dtype),
+          return run_dots(c, a, out, whole_words(c, a.input, channel_dim(a), a.conv.groups, dtype),
                           bfloat16_pairs);
         cpu::RightMatrix weight = right_of(a, dtype == DType::bfloat16  ? bfloat16s
                                               : dtype == DType::float16 ? float16s
                                               : dtype == DType::int8    ? int8s
                                                                         : int4s);
         if (weight.words == int4s) weight.group_scales = pointer<float>(a.group_scales);
-        const Sequel sequel{a.bias, a.operands, a.code};
+        const Sequel sequel{a.bias, a.operands, a.epilogue};
         if (is_linear(a)) return run_linear(c, out, a.input, weight, sequel);
         as_matrices(c, out, 1, sequel, [&](const cpu::Pixels& result) {
           cpu::convolve(c, narrow_plan(a), result, channels_innermost(a.input), weight,
-                        a.packed.numel() / a.groups);
+                        a.packed.numel() / a.conv.groups);
         });
       },
   .ref =
@@ -252,65 +246,65 @@ TAPER_OP(narrow_product,
               weight, unpack_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16),
               DType::float32);
         return after_epilogue(plain_product(a, widened(a.input), weight.to(DType::float32)), a.operands,
-                              a.code)
+                              a.epilogue)
             .to(a.input.dtype());
       },
   .flops = [](const Args& a) { return narrow_flops(a); },
 };
 
-// On bytes, with an int8 weight. The input has one scale and zero point, or in a linear layer one for each
-// row. `sums` are the weight's, for each output. The `residual` of unsigned bytes is added before the
-// formula. `output` is empty for a float32 result, and for uint8 has its scale, zero point and limits.
+// Multiplies an input of bytes by an int8 weight. The input has one scale and zero point, or in a linear
+// layer one for each row. `weight_sums` has the sum of each output channel's weights, which corrects for the
+// zero point. The `residual` of unsigned bytes is added before the epilogue. The result is uint8 if there are
+// `output_params`, and otherwise float32.
 
-TAPER_OP(integer_product,
-         "taper::integer_product(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
-         "operands, "
-         "float[] code, int[] stride, int[] padding, int[] dilation, int groups, Tensor scales, Tensor sums, "
-         "Tensor "
-         "input_scale, Tensor input_zero, Tensor? residual, float residual_scale, int residual_zero, float[] "
-         "output) -> Tensor"){
+TAPER_OP(quantized_matmul,
+         "taper::quantized_matmul(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
+         "Tensor[] operands=[], FusedProgram epilogue={}, ConvParams conv={}, Tensor scales, Tensor "
+         "weight_sums, Tensor input_scale, Tensor input_zero_point, Tensor? residual=None, QuantParams? "
+         "residual_params=None, QuantParams? output_params=None) -> Tensor"){
   .tags = Tag::no_gradient,
   .meta =
       [](const Args& a) {
         check(is_byte(a.input.dtype()), "expected int8 or uint8, not {}", a.input.dtype());
-        check_packed_words(a.packed, a.weight_shape, DType::int8, a.groups);
-        check_columns(a.sums, DType::int32, a.weight_shape[0]);
-        if (!a.output.empty()) quantizer_of(a.output);
-        Spec spec = narrow_spec(a, a.output.empty() ? DType::float32 : DType::uint8);
+        check_packed_words(a.packed, a.weight_shape, DType::int8, a.conv.groups);
+        check_columns(a.weight_sums, DType::int32, a.weight_shape[0]);
+        Spec spec = narrow_spec(a, a.output_params ? DType::uint8 : DType::float32);
         const int64_t count = a.input_scale.numel();
-        check(count == a.input_zero.numel() &&
+        check(count == a.input_zero_point.numel() &&
                   (count == 1 || (is_linear(a) && count == a.input.numel() / a.weight_shape[1])),
               "an input of shape {} cannot have {} scales and {} zero points", a.input.shape(), count,
-              a.input_zero.numel());
-        check(!a.residual.defined() || a.residual.dtype() == DType::uint8, "the residual must be uint8");
+              a.input_zero_point.numel());
+        check(!a.residual.defined() || (a.residual.dtype() == DType::uint8 && a.residual_params),
+              "the residual must be uint8, and have its quantization parameters");
         if (a.residual.defined()) broadcast_strides(a.residual, spec.shape);
         return spec;
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const bool is_signed = a.input.dtype() == DType::int8;
-        const Tensor input = whole_words(c, a.input, channel_dim(a), a.groups, a.input.dtype());
+        const Tensor input = whole_words(c, a.input, channel_dim(a), a.conv.groups, a.input.dtype());
         for (uint8_t& byte : std::span(pointer<uint8_t>(input), is_signed ? input.numel() : 0)) byte ^= 0x80;
         const Tensor scales = dense(a.input_scale, DType::float32);
         const Tensor zeros =
-            dense(is_signed ? a.input_zero.to(DType::int32) + 128 : a.input_zero, DType::int32);
+            dense(is_signed ? a.input_zero_point.to(DType::int32) + 128 : a.input_zero_point, DType::int32);
         check(is_linear(a) || (*pointer<int32_t>(zeros) >= 0 && *pointer<int32_t>(zeros) <= 255),
               "the zero point lies outside {}", a.input.dtype());
         const Shape order = order_with_last(out.dim(), channel_dim(a));
         const Tensor residual =
             a.residual.defined() ? dense(a.residual.expand(out.shape()), DType::uint8, order) : Tensor();
         const int64_t n = a.weight_shape[0];
-        const cpu::IntegerTail tail{pointer<int32_t>(a.sums),
+        const QuantParams residual_params = a.residual_params.value_or(QuantParams());
+        const cpu::IntegerTail tail{pointer<int32_t>(a.weight_sums),
                                     pointer<float>(scales),
                                     pointer<int32_t>(zeros),
                                     scales.numel() > 1,
                                     pointer<uint8_t>(residual),
                                     n,
-                                    static_cast<float>(a.residual_scale),
-                                    static_cast<int32_t>(a.residual_zero),
-                                    a.output.empty() ? nullptr : pointer<uint8_t>(out),
+                                    static_cast<float>(residual_params.scale),
+                                    residual_params.zero_point,
+                                    a.output_params ? pointer<uint8_t>(out) : nullptr,
                                     n,
-                                    a.output.empty() ? cpu::Quantizer() : quantizer_of(a.output)};
+                                    a.output_params ? quantizer_of(*a.output_params) : cpu::Quantizer()};
         run_dots(c, a, out, input, cpu::Words::byte_quads, &tail);
       },
   .ref =
@@ -318,15 +312,18 @@ TAPER_OP(integer_product,
         const Shape each =
             a.input_scale.numel() == 1 ? Shape() : a.input.shape().slice(0, a.input.dim() - 1) + Shape{1};
         const Tensor input = dequantize_bytes(a.input, a.input_scale.reshape(each),
-                                              a.input_zero.reshape(each), DType::float32);
+                                              a.input_zero_point.reshape(each), DType::float32);
         Tensor result =
             plain_product(a, input, unpack_words(a.packed, a.weight_shape, DType::int8).to(DType::float32));
-        if (a.residual.defined())
-          result = result + (a.residual.to(DType::float32) - a.residual_zero) * a.residual_scale;
-        result = after_epilogue(result, a.operands, a.code);
-        if (a.output.empty()) return result;
-        const cpu::Quantizer q = quantizer_of(a.output);
-        return quantize_per_tensor(result, a.output[0], q.zero, q.low, q.high, DType::uint8);
+        if (a.residual.defined() && a.residual_params) {
+          const QuantParams& params = *a.residual_params;
+          result = result + (a.residual.to(DType::float32) - params.zero_point) * params.scale;
+        }
+        result = after_epilogue(result, a.operands, a.epilogue);
+        if (!a.output_params) return result;
+        const QuantParams& params = *a.output_params;
+        return quantize_per_tensor(result, params.scale, params.zero_point, params.quant_min,
+                                   params.quant_max, DType::uint8);
       },
   .flops = [](const Args& a) { return narrow_flops(a); },
 };

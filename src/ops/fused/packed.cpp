@@ -1,4 +1,5 @@
 // Products over weights that were packed at load, with what follows them fused in.
+#include "ops/fused/fused_program.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
 
@@ -57,7 +58,7 @@ void check_weight(const Tensor& packed, const Tensor& bias, const Shape& weight,
 template <class Args>
 Spec product_spec(const Args& a, const Shape& shape, const Shape& order) {
   check(fits_float32(a.input.dtype()), "expected float32 or a 16-bit float, not {}", a.input.dtype());
-  check_epilogue(a.code, a.operands, shape);
+  check_epilogue(a.epilogue, a.operands, shape);
   return {shape, a.input.dtype(), dense_strides(shape, order)};
 }
 
@@ -69,12 +70,12 @@ Spec convolution_spec(const Args& a, const cpu::Convolution& convolution) {
 
 template <class Args>
 Tensor with_epilogue(const Args& a, const Tensor& product) {
-  return after_epilogue(product, a.operands, a.code).to(a.input.dtype());
+  return after_epilogue(product, a.operands, a.epilogue).to(a.input.dtype());
 }
 
 template <class Args>
 cpu::Convolution packed_plan(const Args& a) {
-  return plan_convolution(a.input.shape(), a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+  return plan_convolution(a.input.shape(), a.weight_shape, a.conv);
 }
 
 // A back end that packs its weights has no kernel for a plain one, and runs the ref.
@@ -88,7 +89,7 @@ void check_plain_weight(const Args& a) {
 }
 
 cpu::Convolution fused_plan(const op_fused_convolution::Args& a) {
-  return plan_convolution(a.input.shape(), a.weight.shape(), a.stride, a.padding, a.dilation, a.groups);
+  return plan_convolution(a.input.shape(), a.weight.shape(), a.conv);
 }
 
 cpu::Convolution winograd_plan(const op_winograd_convolution::Args& a) {
@@ -111,12 +112,12 @@ void convolve_plainly(const Context& c, const op_winograd_convolution::Args& a, 
 cpu::Convolution depthwise_plan(const op_expanded_depthwise::Args& a) {
   check_rank(a.input, 3, 5);
   Shape expanded = a.input.shape();
-  expanded[1] = a.groups;
-  return plan_convolution(expanded, a.weight_shape, a.stride, a.padding, a.dilation, a.groups);
+  expanded[1] = a.conv.groups;
+  return plan_convolution(expanded, a.weight_shape, a.conv);
 }
 
 Shape expansion_shape(const op_expanded_depthwise::Args& a) {
-  return Shape{a.groups, a.input.size(1)} + Shape::filled(a.input.dim() - 2, 1);
+  return Shape{a.conv.groups, a.input.size(1)} + Shape::filled(a.input.dim() - 2, 1);
 }
 
 int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
@@ -128,7 +129,8 @@ int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
 // Joins the weights along their first dimension, scales each output and packs the whole. A uint8 weight
 // and its scale are those of dequantize_int4.
 
-TAPER_OP(pack_weight, "taper::pack_weight(Tensor[] weights, Tensor? scale, int groups, int side) -> Tensor"){
+TAPER_OP(pack_weight,
+         "taper::pack_weight(Tensor[] weights, Tensor? scale=None, int groups=1, int side=0) -> Tensor"){
   .meta =
       [](const Args& a) {
         Shape shape = joined_shape(a.weights);
@@ -165,8 +167,8 @@ TAPER_OP(pack_weight, "taper::pack_weight(Tensor[] weights, Tensor? scale, int g
 };
 
 TAPER_OP(packed_linear,
-         "taper::packed_linear(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
-         "operands, float[] code) -> Tensor"){
+         "taper::packed_linear(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, Tensor[]"
+         " operands=[], FusedProgram epilogue={}) -> Tensor"){
   .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
@@ -181,7 +183,7 @@ TAPER_OP(packed_linear,
       [](const Context& c, const Args& a, const Tensor& out) {
         run_linear(c, out, a.input,
                    cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()),
-                   {a.bias, a.operands, a.code});
+                   {a.bias, a.operands, a.epilogue});
       },
   .ref =
       [](const Args& a) {
@@ -192,23 +194,22 @@ TAPER_OP(packed_linear,
 };
 
 TAPER_OP(packed_convolution,
-         "taper::packed_convolution(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
-         "operands, float[] code, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor"){
+         "taper::packed_convolution(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
+         "Tensor[] operands=[], FusedProgram epilogue={}, ConvParams conv) -> Tensor"){
   .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
-        check_weight(a.packed, a.bias, a.weight_shape, a.groups);
+        check_weight(a.packed, a.bias, a.weight_shape, a.conv.groups);
         return convolution_spec(a, packed_plan(a));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_convolution(c, out, a.input, packed_plan(a), a.packed, {a.bias, a.operands, a.code});
+        run_convolution(c, out, a.input, packed_plan(a), a.packed, {a.bias, a.operands, a.epilogue});
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(
-            a, convolution(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias), a.stride,
-                           a.padding, a.dilation, false, {0}, a.groups));
+        return with_epilogue(a, unfused_convolution(widened(a.input), unpacked(a.packed, a.weight_shape),
+                                                    widened(a.bias), a.conv));
       },
   .flops = [](const Args& a) { return flops_of(packed_plan(a), a.weight_shape); },
 };
@@ -216,8 +217,8 @@ TAPER_OP(packed_convolution,
 // These two take the places of those above on a GPU, whose kernels read a weight as it lies.
 
 TAPER_OP(fused_linear,
-         "taper::fused_linear(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] code) -> "
-         "Tensor"){
+         "taper::fused_linear(Tensor input, Tensor weight, Tensor? bias=None, Tensor[] operands=[], "
+         "FusedProgram epilogue={}) -> Tensor"){
   .tags = Tag::writes_strided,
   .accepts = [](const Args& a) { return a.meta || reads_unpacked_weights(); },
   .meta =
@@ -237,8 +238,8 @@ TAPER_OP(fused_linear,
 };
 
 TAPER_OP(fused_convolution,
-         "taper::fused_convolution(Tensor input, Tensor weight, Tensor? bias, Tensor[] operands, float[] "
-         "code, int[] stride, int[] padding, int[] dilation, int groups) -> Tensor"){
+         "taper::fused_convolution(Tensor input, Tensor weight, Tensor? bias=None, Tensor[] operands=[], "
+         "FusedProgram epilogue={}, ConvParams conv) -> Tensor"){
   .tags = Tag::writes_strided,
   .accepts = [](const Args& a) { return a.meta || reads_unpacked_weights(); },
   .meta =
@@ -249,8 +250,8 @@ TAPER_OP(fused_convolution,
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a, convolution(widened(a.input), widened(a.weight), widened(a.bias), a.stride,
-                                            a.padding, a.dilation, false, {0}, a.groups));
+        return with_epilogue(
+            a, unfused_convolution(widened(a.input), widened(a.weight), widened(a.bias), a.conv));
       },
   .flops = [](const Args& a) { return flops_of(fused_plan(a), a.weight.shape()); },
 };
@@ -259,8 +260,8 @@ TAPER_OP(fused_convolution,
 // method leaves to the plain one.
 
 TAPER_OP(winograd_convolution,
-         "taper::winograd_convolution(Tensor input, Tensor packed, Tensor weight, Tensor? bias, Tensor[] "
-         "operands, float[] code, Tensor? scale, int[] padding, int side) -> Tensor"){
+         "taper::winograd_convolution(Tensor input, Tensor packed, Tensor weight, Tensor? bias=None, "
+         "Tensor[] operands=[], FusedProgram epilogue={}, Tensor? scale, int[] padding, int side) -> Tensor"){
   .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
@@ -272,7 +273,7 @@ TAPER_OP(winograd_convolution,
       [](const Context& c, const Args& a, const Tensor& out) {
         const cpu::Convolution plan = winograd_plan(a);
         const cpu::Image image(c, plan, channels_innermost(a.input), {0, 0});
-        as_matrices(c, out, 1, {a.bias, a.operands, a.code}, [&](const cpu::Pixels& result) {
+        as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::Pixels& result) {
           const std::vector<int64_t> rejected =
               cpu::convolve_winograd(c, plan, result, image, pointer<float>(a.packed), a.side);
           if (!rejected.empty()) convolve_plainly(c, a, result, image, rejected);
@@ -289,41 +290,41 @@ TAPER_OP(winograd_convolution,
 // A 1 x 1 convolution to `groups` channels, with its own bias and formula, and then a depthwise one.
 
 TAPER_OP(expanded_depthwise,
-         "taper::expanded_depthwise(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias, Tensor[] "
-         "operands, float[] code, int[] stride, int[] padding, int[] dilation, int groups, Tensor "
-         "first_packed, Tensor? first_bias, float[] first_code) -> Tensor"){
+         "taper::expanded_depthwise(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
+         "Tensor[] operands=[], FusedProgram epilogue={}, ConvParams conv, Tensor expansion_packed, Tensor?"
+         " expansion_bias, FusedProgram expansion_epilogue) -> Tensor"){
   .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
         const cpu::Convolution plan = depthwise_plan(a);
-        check(cpu::is_depthwise(a.weight_shape, a.groups), "a weight of shape {} is not depthwise",
+        check(cpu::is_depthwise(a.weight_shape, a.conv.groups), "a weight of shape {} is not depthwise",
               a.weight_shape);
-        check_weight(a.packed, a.bias, a.weight_shape, a.groups);
-        check_weight(a.first_packed, a.first_bias, expansion_shape(a), 1);
-        check_epilogue(a.first_code, {}, {});
+        check_weight(a.packed, a.bias, a.weight_shape, a.conv.groups);
+        check_weight(a.expansion_packed, a.expansion_bias, expansion_shape(a), 1);
+        check_epilogue(a.expansion_epilogue, {}, {});
         return convolution_spec(a, plan);
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor bias = dense(a.first_bias, DType::float32);
-        const cpu::FusedProgram formula(a.first_code, 1);
-        const cpu::Epilogue epilogue(pointer<float>(bias), a.first_code, formula, {});
-        const cpu::Expansion expansion{a.input.size(1), pointer<float>(a.first_packed), epilogue};
-        as_matrices(c, out, 1, {a.bias, a.operands, a.code}, [&](const cpu::Pixels& result) {
+        const Tensor bias = dense(a.expansion_bias, DType::float32);
+        const cpu::Evaluator evaluator(a.expansion_epilogue);
+        const cpu::Epilogue epilogue(pointer<float>(bias), a.expansion_epilogue, evaluator, {});
+        const cpu::Expansion expansion{a.input.size(1), pointer<float>(a.expansion_packed), epilogue};
+        as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::Pixels& result) {
           cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input),
                                   pointer<float>(a.packed), &expansion);
         });
       },
   .ref =
       [](const Args& a) {
-        const Tensor expanded = packed_convolution(a.input, a.first_packed, expansion_shape(a), a.first_bias,
-                                                   {}, a.first_code, {1}, {0}, {1}, 1);
-        return packed_convolution(expanded, a.packed, a.weight_shape, a.bias, a.operands, a.code, a.stride,
-                                  a.padding, a.dilation, a.groups);
+        const Tensor expanded = packed_convolution(
+            a.input, a.expansion_packed, expansion_shape(a), a.expansion_bias, {}, a.expansion_epilogue,
+            ConvParams{.stride = {1}, .padding = {0}, .dilation = {1}});
+        return packed_convolution(expanded, a.packed, a.weight_shape, a.bias, a.operands, a.epilogue, a.conv);
       },
   .flops =
       [](const Args& a) {
-        return 2 * a.input.numel() * a.groups + flops_of(depthwise_plan(a), a.weight_shape);
+        return 2 * a.input.numel() * a.conv.groups + flops_of(depthwise_plan(a), a.weight_shape);
       },
 };
 

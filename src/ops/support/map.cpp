@@ -28,7 +28,7 @@ Tensors inputs_of(const Map& map) {
   return {map.operands.data(), map.operands[2] ? 3U : map.operands[1] ? 2U : 1U};
 }
 
-cpu::Constants constants_of(const Map& map) {
+PointwiseConstants constants_of(const Map& map) {
   if (map.p.is_complex()) return {{map.p.to<Complex>().real(), map.p.to<Complex>().imag()}};
   const auto whole = [](const Scalar& s) { return s.is_floating_point() ? 0 : s.to<int64_t>(); };
   return {{map.p.to<double>(), map.q.to<double>()}, {whole(map.p), whole(map.q)}};

@@ -49,28 +49,27 @@ Tensor unpacked(const Tensor& packed, const Shape& weight) {
   return rows.reshape(Shape{weight[0]} + weight.slice(2, weight.size()) + Shape{weight[1]}).movedim(-1, 1);
 }
 
-void check_epilogue(const cpu::Code& code, std::span<const Tensor> operands, const Shape& result) {
-  cpu::check_code(code, std::ssize(operands) + 1);
-  for (int64_t i = 0; i < cpu::length_of(code); ++i)
-    check(!is_reduction(cpu::instruction_at(code, i).step), "an epilogue cannot reduce");
+void check_epilogue(const FusedProgram& program, std::span<const Tensor> operands, const Shape& result) {
+  cpu::check_program(program, std::ssize(operands) + 1);
+  check(!program.has_reduction(), "an epilogue cannot reduce");
   for (const Tensor& t : operands) broadcast_strides(t, result);
 }
 
-Tensor after_epilogue(const Tensor& product, const TensorList& operands, const cpu::Code& code) {
+Tensor after_epilogue(const Tensor& product, const TensorList& operands, const FusedProgram& program) {
   TensorList values{product};
   values.insert(values.end(), operands.begin(), operands.end());
-  return run_stepwise(values, code);
+  return run_unfused(values, program);
 }
 
 void as_matrices(const Context& c, const Tensor& out, int64_t dim, const Sequel& sequel,
                  FunctionRef<void(const cpu::Pixels&)> run) {
   const Tensor bias = dense(sequel.bias, DType::float32);
-  std::array<Tensor, cpu::FusedProgram::kMaxInputs> held;
-  std::array<cpu::StridedOperand, cpu::FusedProgram::kMaxInputs> places;
+  std::array<Tensor, FusedProgram::kMaxInputs> held;
+  std::array<cpu::StridedOperand, FusedProgram::kMaxInputs> places;
   const size_t count = sequel.operands.size();
   for (size_t i = 0; i < count; ++i) places[i] = rows_of(sequel.operands[i], out.shape(), dim, held[i]);
-  const cpu::FusedProgram formula(sequel.code, static_cast<int64_t>(count) + 1);
-  cpu::Epilogue epilogue(pointer<float>(bias), sequel.code, formula, std::span(places).first(count));
+  const cpu::Evaluator evaluator(sequel.program);
+  cpu::Epilogue epilogue(pointer<float>(bias), sequel.program, evaluator, std::span(places).first(count));
   epilogue.integers = sequel.integers;
   if (sequel.integers && sequel.integers->out) return run({pointer<float>(out), 0, epilogue});
   if (const auto place = as_rows(out, out.shape(), dim))

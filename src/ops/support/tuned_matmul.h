@@ -14,15 +14,15 @@ inline bool is_byte(DType dtype) { return dtype == DType::int8 || dtype == DType
 struct Sequel {
   const Tensor& bias;
   std::span<const Tensor> operands = {};
-  const cpu::Code& code = kNoCode;
+  const FusedProgram& program = kNoProgram;
   const cpu::IntegerTail* integers = nullptr;
 
-  static inline const cpu::Code kNoCode;
+  static inline const FusedProgram kNoProgram;
 };
 
-void check_epilogue(const cpu::Code& code, std::span<const Tensor> operands, const Shape& result);
+void check_epilogue(const FusedProgram& program, std::span<const Tensor> operands, const Shape& result);
 // What the formula makes of a product, as a ref.
-Tensor after_epilogue(const Tensor& product, const TensorList& operands, const cpu::Code& code);
+Tensor after_epilogue(const Tensor& product, const TensorList& operands, const FusedProgram& program);
 // Calls `run` with the result and the sequel as matrices, whose columns are dimension `dim` of `out`.
 void as_matrices(const Context& c, const Tensor& out, int64_t dim, const Sequel& sequel,
                  FunctionRef<void(const cpu::Pixels&)> run);
@@ -39,6 +39,9 @@ void run_linear(const Context& context, const Tensor& out, const Tensor& input,
 // Checks that the arguments of a convolution that is not transposed agree.
 cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const Shape& stride,
                                   const Shape& padding, const Shape& dilation, int64_t groups);
+inline cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const ConvParams& conv) {
+  return plan_convolution(input, weight, conv.stride, conv.padding, conv.dilation, conv.groups);
+}
 inline Shape output_shape(const cpu::Convolution& c) {
   return Shape{c.batch, c.out_channels} + c.window.output;
 }

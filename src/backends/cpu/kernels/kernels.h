@@ -7,6 +7,7 @@
 
 #include "backends/cpu/kernels/pointwise/pointwise_ops.h"
 #include "base/machine.h"
+#include "core/fused/quant_params.h"
 
 namespace taper::detail::cpu {
 
@@ -33,8 +34,6 @@ enum class Words : uint8_t {
 };
 constexpr bool is_widened(Words words) { return words >= Words::bfloat16s; }
 constexpr int values_in_word(Words words) { return std::array{1, 2, 4, 2, 2, 4, 8}[static_cast<int>(words)]; }
-// So many 4-bit values share a scale.
-inline constexpr int64_t kInt4Group = 32;
 
 // byte = clamp(round(x * inverse) + zero, low, high), and `low` for a NaN.
 struct Quantizer {

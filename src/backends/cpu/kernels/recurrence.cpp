@@ -14,7 +14,7 @@ void recur_rows(const Context& context, const Recurrence& r, int64_t first, int6
   const int64_t width = gate_count(r.cell) * n;
   const Scratch<float> sums(rows * width);
   const auto apply = [&](PointwiseOp step, float* out, int64_t ldo, int64_t count,
-                         std::array<StridedOperand, 3> in, Constants constants = kUnit) {
+                         std::array<StridedOperand, 3> in, PointwiseConstants constants = kUnit) {
     kernels().step(step)({out, in, count, constants, rows, ldo});
   };
   const auto gate = [&](int64_t index) { return StridedOperand(sums.data() + index * n, width); };

@@ -1,6 +1,6 @@
-// The choices go by the example's sizes. They are right at any size, if not always the fastest.
-#include <taper/ops.h>
-
+// Chooses a faster algorithm for some packed convolutions: Winograd's, or one kernel for a 1 x 1 convolution
+// and the depthwise one after it. The choices go by the example's sizes. They are correct at any size, if not
+// always the fastest.
 #include "backends/cpu/kernels/convolution/convolution.h"
 #include "compiler/passes/packed_matmuls.h"
 #include "compiler/passes/passes.h"
@@ -8,83 +8,79 @@
 namespace taper::detail {
 namespace {
 
-// One entry for each spatial dimension.
-Shape list_of(const Node& node, const char* name) {
-  const Shape list = node.input(name).as<Shape>();
-  return list.size() == 1 ? Shape::filled(node.result().dim() - 2, list[0]) : list;
-}
-
-cpu::Convolution example_convolution(const Node& node) {
+// Describes the convolution as the kernels would see it for the example's input.
+cpu::Convolution example_convolution(const nodes::packed_convolution& convolution, const Tensor& result) {
   const auto spatial = [](const Shape& shape) { return shape.slice(2, shape.size()); };
-  const Shape& input = node.inputs[0].get<Tensor>().shape();
-  const Shape weight = node.input("weight_shape").as<Shape>();
-  return {cpu::Window{spatial(input), spatial(weight), list_of(node, "stride"), list_of(node, "padding"),
-                      list_of(node, "dilation"), spatial(node.result().shape())},
-          input[0], input[1], weight[0], node.input("groups").as<int64_t>()};
+  const Shape& input = convolution.input.shape();
+  const Shape weight = values(convolution.weight_shape);
+  const ConvParams& conv = convolution.conv;
+  const cpu::Window window{spatial(input),
+                           spatial(weight),
+                           for_each_spatial_dim(conv.stride, result),
+                           for_each_spatial_dim(conv.padding, result),
+                           for_each_spatial_dim(conv.dilation, result),
+                           spatial(result.shape())};
+  return {window, input[0], input[1], weight[0], conv.groups};
 }
 
-bool is_expansion(const Node* node) {
-  if (!node || node->op != &op_packed_convolution::op || !node->input("operands").get<TensorList>().empty())
-    return false;
-  const cpu::Convolution c = example_convolution(*node);
-  return c.groups == 1 && product(c.window.kernel) == 1 && product(c.window.stride) == 1 &&
-         std::ranges::max(c.window.padding) == 0;
+// Changes the node in place if the cost model favours Winograd's method, and returns whether it did.
+bool use_winograd(Rewriter& rewriter, Node& node, const nodes::packed_convolution& convolution,
+                  nodes::pack_weight packing) {
+  const cpu::Convolution example = example_convolution(convolution, node.result());
+  const int64_t side = cpu::winograd_side(example, !is_constant(packing.weights));
+  // The kernel reads the original weight too, which must still be what was packed.
+  if (side == 0 || rewriter.aliases().is_written(packing.weights)) return false;
+  packing.side = side;
+  set_call(node, nodes::winograd_convolution{.input = convolution.input,
+                                             .packed = add_packing(rewriter, make_node(packing)),
+                                             .weight = packing.weights[0],
+                                             .bias = convolution.bias,
+                                             .operands = convolution.operands,
+                                             .epilogue = convolution.epilogue,
+                                             .scale = packing.scale,
+                                             .padding = example.window.padding,
+                                             .side = side});
+  return true;
+}
+
+// Whether it is a plain 1 x 1 convolution, like that which expands the channels in an inverted residual
+// block.
+bool is_expansion(const nodes::packed_convolution& convolution, const Tensor& result) {
+  if (!convolution.operands.empty()) return false;
+  const cpu::Convolution example = example_convolution(convolution, result);
+  return example.groups == 1 && product(example.window.kernel) == 1 && product(example.window.stride) == 1 &&
+         std::ranges::max(example.window.padding) == 0;
+}
+
+// If the node is a depthwise convolution that alone reads an expansion, has it do the work of both.
+void fuse_expansion(Rewriter& rewriter, Node& node, const nodes::packed_convolution& depthwise) {
+  if (!cpu::is_depthwise(values(depthwise.weight_shape), depthwise.conv.groups)) return;
+  const Node* producer = rewriter.sole_producer(depthwise.input);
+  const auto expansion = match<nodes::packed_convolution>(producer);
+  if (!expansion || !is_expansion(*expansion, producer->result())) return;
+  node.places = joined(producer->places, node.places);
+  set_call(node, nodes::expanded_depthwise{.input = expansion->input,
+                                           .packed = depthwise.packed,
+                                           .weight_shape = depthwise.weight_shape,
+                                           .bias = depthwise.bias,
+                                           .operands = depthwise.operands,
+                                           .epilogue = depthwise.epilogue,
+                                           .conv = depthwise.conv,
+                                           .expansion_packed = expansion->packed,
+                                           .expansion_bias = expansion->bias,
+                                           .expansion_epilogue = expansion->epilogue});
 }
 
 }  // namespace
 
-void multiply_patches(Graph& graph) {
-  constexpr int64_t kMostPixels = 256;  // Beyond which a product packs its whole weight anyway.
-  Rewriter r(graph);
-  r.run([&](Node& node) {
-    if (node.op != &op_convolution::op || node.autocast || is_constant(node.input("weight")) ||
-        !std::ranges::all_of(std::span(node.inputs).subspan(3), is_constant) ||
-        node.input("transposed").as<bool>() || node.input("groups").as<int64_t>() != 1 ||
-        !node.outputs[0].is<Tensor>() || r.aliases().has_visible_layout(node.outputs[0]))
-      return false;
-    const auto& x = node.inputs[0].get<Tensor>();
-    const auto& weight = node.input("weight").get<Tensor>();
-    if (x.dtype() != DType::float32 || !has_static_shape(x) || !has_static_shape(weight) || x.numel() == 0 ||
-        weight.numel() == 0 || node.result().numel() > weight.size(0) * std::min(weight.size(0), kMostPixels))
-      return false;
-    return r.replace(node, [&] {
-      const Shape kernel = weight.shape().slice(2, weight.dim());
-      const Shape stride = list_of(node, "stride");
-      const Shape padding = list_of(node, "padding");
-      const bool is_plain = product(kernel) == 1 && product(stride) == 1 && std::ranges::max(padding) == 0;
-      const Tensor rows =
-          is_plain ? x.movedim(1, -1) : patches(x, kernel, stride, padding, list_of(node, "dilation"));
-      return Values{linear(rows, weight.flatten(1), node.input("bias").as<Tensor>()).movedim(-1, 1)};
-    });
-  });
-}
-
 void choose_convolutions(Graph& graph) {
-  const std::vector<Values> packings = find_packings(graph);
-  Rewriter r(graph);
-  r.run([&](Node& node) {
-    if (node.op != &op_packed_convolution::op) return false;
-    const cpu::Convolution c = example_convolution(node);
-    const Values& packing = packings[symbol_of(node.input("packed"))];
-    const bool may_change = r.aliases().is_written(packing[0]);
-    if (const int64_t side = cpu::winograd_side(c, !is_constant(packing[0])); side != 0 && !may_change) {
-      node.inputs = {node.inputs[0],
-                     add_packing(r, {packing[0], packing[1], 1, side}),
-                     packing[0].get<TensorList>()[0],
-                     node.input("bias"),
-                     node.input("operands"),
-                     node.input("code"),
-                     packing[1],
-                     c.window.padding,
-                     side};
-      node.op = &op_winograd_convolution::op;
-    } else if (const Node* first = r.sole_producer(node.inputs[0].get<Tensor>());
-               cpu::is_depthwise(node.input("weight_shape").as<Shape>(), c.groups) && is_expansion(first)) {
-      node.inputs[0] = first->inputs[0];
-      for (const char* name : {"packed", "bias", "code"}) node.inputs.push_back(first->input(name));
-      node.places = joined(first->places, node.places);
-      node.op = &op_expanded_depthwise::op;
-    }
+  const Packings packings(graph);
+  Rewriter rewriter(graph);
+  rewriter.run([&](Node& node) {
+    const auto convolution = match<nodes::packed_convolution>(node);
+    const nodes::pack_weight* packing = convolution ? packings.find(convolution->packed) : nullptr;
+    if (!convolution || !packing) return false;
+    if (!use_winograd(rewriter, node, *convolution, *packing)) fuse_expansion(rewriter, node, *convolution);
     return false;
   });
 }

@@ -1,161 +1,221 @@
-// The passes before this one treat all packed products alike. It looks at the types of their weights and at
-// where their inputs come from.
+// Gives the matmuls whose weights have 16 bits or fewer the kernels for those dtypes. The passes before this
+// one treat all packed matmuls alike.
+//
+// If the weight is int8 and the input is dequantized from bytes, the matmul becomes a quantized_matmul, which
+// multiplies integers. It also takes in a residual of bytes, and the quantization of its result. Any other
+// becomes a low_precision_matmul, whose input stays in floating point.
 #include <taper/ops.h>
 
 #include "backends/cpu/kernels/convolution/convolution.h"
+#include "compiler/node_kinds.h"
 #include "compiler/passes/packed_matmuls.h"
 #include "compiler/passes/passes.h"
-#include "compiler/passes/pointwise.h"
-#include "core/dispatch/bind.h"
 
 namespace taper::detail {
 namespace {
 
-// A longer sum of products of 255 and 128 could overflow.
-constexpr int64_t kMostIntegerTerms = 65536;
+// A longer sum of terms of 255 * 128 could overflow an int32.
+constexpr int64_t kMaxIntegerTerms = 65536;
 
-struct ByteInput {
-  Tensor bytes, scale, zero;
-};
+bool fits_uint8(double value) { return value >= 0 && value <= 255; }
 
-// The bytes that the product's input was made from, if the kernel takes their scales.
-std::optional<ByteInput> bytes_of_input(Rewriter& r, const Node& product) {
-  const Tensor input = product.inputs[0].get<Tensor>();
-  const auto is_reshape = [](const Node* node) {
-    return node && (node->op == &op_view::op || node->op == &op_reshape::op);
-  };
-  const Node* source = r.producer(input);
-  std::optional<Node> reshape = is_reshape(source) ? std::optional(*source) : std::nullopt;
-  while (is_reshape(source)) source = r.producer(source->inputs[0].get<Tensor>());
-  if (!source || source->op != &op_dequantize_bytes::op || source->input("zero").is_none())
-    return std::nullopt;
-  ByteInput found{source->inputs[0].get<Tensor>(), source->input("scale").get<Tensor>(),
-                  source->input("zero").get<Tensor>()};
-  const Sizes& sizes = r.sizes();
+// The kernel takes one scale and zero point for the whole input, or in a linear layer one for each row.
+bool has_supported_scales(const Sizes& sizes, const nodes::dequantize_bytes& source,
+                          const PackedMatmul& matmul) {
+  const Tensor& bytes = source.self;
   const auto is_single = [](const Tensor& t) { return t.numel() == 1 && has_static_shape(t); };
-  const auto is_by_row = [&](const Tensor& t) {
-    return product.op == &op_packed_linear::op && t.dim() > 0 && t.dim() == found.bytes.dim() &&
-           t.size(-1) == 1 && sizes.is_fixed(t, -1) && sizes.are_equal(found.bytes, -1, input, -1) &&
-           sizes.spans(t, found.bytes, 1);
+  const auto is_per_row = [&](const Tensor& t) {
+    return matmul.is_linear() && t.dim() > 0 && t.dim() == bytes.dim() && t.size(-1) == 1 &&
+           sizes.is_fixed(t, -1) && sizes.are_equal(bytes, -1, matmul.input, -1) && sizes.spans(t, bytes, 1);
   };
-  const bool suits = (found.scale.dim() == 0 && found.zero.dim() == 0) ||
-                     (is_single(found.scale) && is_single(found.zero)) ||
-                     (is_by_row(found.scale) && is_by_row(found.zero));
-  // A convolution is padded with the zero point.
-  const double zero = as_number(found.zero).value_or(0) + (found.bytes.dtype() == DType::int8 ? 128 : 0);
-  if (!suits || !is_integral(found.zero.dtype()) || zero < 0 || zero > 255) return std::nullopt;
-  if (is_constant(found.scale)) found.scale = found.scale.to(DType::float32);
-  if (reshape) {
-    reshape->op = &op_reshape::op;
-    reshape->inputs[0] = found.bytes;
-    found.bytes = r.graph().add_tensor(allocate({input.shape(), found.bytes.dtype()}, true),
-                                       input.impl_().dynamic_dims);
-    reshape->outputs = {found.bytes};
-    r.add(std::move(*reshape));
+  return (source.scale.dim() == 0 && source.zero.dim() == 0) ||
+         (is_single(source.scale) && is_single(source.zero)) ||
+         (is_per_row(source.scale) && is_per_row(source.zero));
+}
+
+// Returns the dequantization that makes the matmul's input, if the kernel can take its arguments instead. If
+// reshapes lie between the two, this adds a reshape of the bytes.
+std::optional<nodes::dequantize_bytes> take_quantized_input(Rewriter& rewriter, const PackedMatmul& matmul) {
+  const Node* const last = rewriter.producer(matmul.input);
+  const Node* first = last;
+  while (calls<nodes::view, nodes::reshape>(first)) first = rewriter.producer(self_tensor(*first));
+  std::optional<nodes::dequantize_bytes> source = match<nodes::dequantize_bytes>(first);
+  if (!source || !source->zero.defined() || !is_integral(source->zero.dtype()) ||
+      !has_supported_scales(rewriter.sizes(), *source, matmul))
+    return std::nullopt;
+  // The kernel makes signed bytes unsigned, and pads a convolution with the zero point, so that must be a
+  // byte.
+  const int sign_offset = source->self.dtype() == DType::int8 ? 128 : 0;
+  if (!fits_uint8(as_number(source->zero).value_or(0) + sign_offset)) return std::nullopt;
+
+  if (is_constant(source->scale)) source->scale = source->scale.to(DType::float32);
+  if (const std::optional<Reshape> reshape = match_reshape(last)) {
+    Node node = *last;
+    set_call(node, nodes::reshape{.self = source->self, .shape = reshape->sizes});
+    source->self =
+        add_tensor_like(rewriter.graph(), matmul.input, matmul.input.shape(), source->self.dtype());
+    node.outputs = {source->self};
+    rewriter.add(std::move(node));
   }
-  return found;
+  return source;
 }
 
-// Where the formula adds an operand that was bytes, and then at most clamps, the kernel reads those bytes.
-void take_byte_residual(Rewriter& r, Node& product) {
-  const TensorList operands = product.input("operands").get<TensorList>();
-  const Floats code = product.input("code").get<Floats>();
-  const Node* source = operands.size() == 1 ? r.producer(operands[0], op_dequantize_bytes::op) : nullptr;
-  if (!source || cpu::length_of(code) > 2 || source->input("zero").is_none()) return;
-  const auto& bytes = source->inputs[0].get<Tensor>();
-  const std::optional<double> scale = as_number(source->input("scale").get<Tensor>());
-  const std::optional<double> zero = as_number(source->input("zero").get<Tensor>());
-  const cpu::Instruction sum = cpu::instruction_at(code, 0);
-  cpu::Instruction last = cpu::instruction_at(code, cpu::length_of(code) - 1);
-  const bool clamps = last.step == PointwiseOp::clamp && last.operands[0] == 2;
-  if (bytes.dtype() != DType::uint8 || !r.sizes().spans(operands[0], product.result()) || !scale || !zero ||
-      *zero != static_cast<uint8_t>(std::clamp(*zero, 0.0, 255.0)) || sum.step != PointwiseOp::add ||
-      sum.constants.real[0] != 1 || sum.operands[0] + sum.operands[1] != 1 ||
-      (cpu::length_of(code) == 2 && !clamps))
-    return;
-  product.input("residual") = bytes;
-  product.input("residual_scale") = *scale;
-  product.input("residual_zero") = static_cast<int64_t>(*zero);
-  product.input("operands") = TensorList();
-  product.input("code") = Floats();
-  last.operands[0] = 0;
-  if (clamps) cpu::append(product.input("code").get<Floats>(), last);
+// If the epilogue only adds its one operand and perhaps clamps the sum, returns what is left without the sum.
+std::optional<FusedProgram> without_residual_sum(const FusedProgram& epilogue) {
+  const auto instructions = epilogue.instructions();
+  if (instructions.empty() || instructions.size() > 2 || !instructions[0].is_sum_of(0, 1))
+    return std::nullopt;
+  FusedProgram rest;
+  if (instructions.size() == 1) return rest;
+  const FusedProgram::Instruction& clamp = instructions[1];
+  const int64_t sum = epilogue.input_count();
+  if (clamp.op != PointwiseOp::clamp || clamp.operands[0] != sum) return std::nullopt;
+  rest.append(PointwiseOp::clamp, {0}, clamp.p, clamp.q);
+  return rest;
 }
 
-bool take_quantization(Rewriter& r, const Node& node) {
-  const Node* found = r.sole_producer(node.inputs[0].get<Tensor>());
-  if (!found || found->op != &op_integer_product::op || !found->input("output").get<Floats>().empty() ||
-      !std::ranges::all_of(std::span(node.inputs).subspan(1), is_constant) ||
-      node.input("dtype").get<DType>() != DType::uint8)
-    return false;
-  Floats output;
-  for (const char* name : {"scale", "zero_point", "quant_min", "quant_max"})
-    output.push_back(node.input(name).as<double>());
-  if (std::ranges::any_of(std::span(output).subspan(1), [](double x) { return x < 0 || x > 255; }) ||
-      !(output[0] > 1e-20 && output[0] < 1e20) || output[2] > output[3])
-    return false;
-  Node moved = *found;
-  moved.input("output") = output;
+// If the epilogue adds a tensor that is dequantized from bytes, has the kernel read those bytes.
+void take_quantized_residual(Rewriter& rewriter, nodes::quantized_matmul& matmul, const Tensor& result) {
+  if (matmul.operands.size() != 1) return;
+  const auto source = match<nodes::dequantize_bytes>(rewriter.producer(matmul.operands[0]));
+  if (!source || source->self.dtype() != DType::uint8 || !source->zero.defined()) return;
+  const std::optional<double> scale = as_number(source->scale);
+  const std::optional<double> zero = as_number(source->zero);
+  if (!scale || !zero || !fits_uint8(*zero) || *zero != static_cast<uint8_t>(*zero)) return;
+  const std::optional<FusedProgram> rest = without_residual_sum(matmul.epilogue);
+  if (!rest || !rewriter.sizes().spans(matmul.operands[0], result)) return;
+  matmul.residual = source->self;
+  matmul.residual_params = QuantParams{.scale = *scale, .zero_point = static_cast<uint8_t>(*zero)};
+  matmul.operands = {};
+  matmul.epilogue = *rest;
+}
+
+// Returns the parameters of a quantization, if the kernel can apply them to its result.
+std::optional<QuantParams> output_params_of(const nodes::quantize_per_tensor& quantize) {
+  if (quantize.dtype != DType::uint8 ||
+      !are_constant(quantize.scale, quantize.zero_point, quantize.quant_min, quantize.quant_max))
+    return std::nullopt;
+  for (const Size level : {quantize.zero_point, quantize.quant_min, quantize.quant_max}) {
+    if (!fits_uint8(static_cast<double>(level.value()))) return std::nullopt;
+  }
+  const QuantParams params{.scale = quantize.scale.value(),
+                           .zero_point = static_cast<uint8_t>(quantize.zero_point.value()),
+                           .quant_min = static_cast<uint8_t>(quantize.quant_min.value()),
+                           .quant_max = static_cast<uint8_t>(quantize.quant_max.value())};
+  // The kernel multiplies by the scale's reciprocal in float32.
+  const bool has_safe_scale = params.scale > 1e-20 && params.scale < 1e20;
+  if (!has_safe_scale || params.quant_min > params.quant_max) return std::nullopt;
+  return params;
+}
+
+// Moves a quantization into the quantized_matmul whose result it reads.
+bool fuse_output_quantization(Rewriter& rewriter, const Node& node,
+                              const nodes::quantize_per_tensor& quantize) {
+  const Node* producer = rewriter.sole_producer(quantize.input);
+  auto matmul = match<nodes::quantized_matmul>(producer);
+  if (!matmul || matmul->output_params) return false;
+  matmul->output_params = output_params_of(quantize);
+  if (!matmul->output_params) return false;
+  Node moved = *producer;
+  set_call(moved, *matmul);
   moved.outputs = node.outputs;
-  r.add(std::move(moved));
+  rewriter.add(std::move(moved));
   return true;
 }
 
-void narrow(Rewriter& r, Node& node, const Values& packing, bool round) {
-  const auto& weights = packing[0].get<TensorList>();
-  const Shape shape = node.input("weight_shape").as<Shape>();
-  const auto groups = packing[2].as<int64_t>();
-  const bool rounds = round && !node.is_exact && weights[0].dtype() == DType::float32;
-  const DType dtype = rounds ? DType::bfloat16 : weights[0].dtype();
-  if (itemsize(dtype) > 2 || !is_constant(packing[0]) || !is_constant(node.input("bias")) ||
-      cpu::is_depthwise(shape, groups))
-    return;
-  const bool may_be_integer = dtype == DType::int8 && product(shape) / shape[0] <= kMostIntegerTerms;
-  const std::optional<ByteInput> input = may_be_integer ? bytes_of_input(r, node) : std::nullopt;
-  if (!input && shape[1] * itemsize(dtype) % 4 != 0) return;
+Tensor add_word_packing(Rewriter& rewriter, const TensorList& weights, DType dtype, Size groups) {
+  return add_packing(rewriter,
+                     make_node(nodes::pack_words{.weights = weights, .dtype = dtype, .groups = groups}));
+}
 
-  const auto pack = [&](const TensorList& parts, DType as) {
-    return add_packing(r, {parts, as, groups}, op_pack_words::op);
-  };
-  node.input("packed") = pack(weights, dtype);
-  if (node.op == &op_packed_linear::op) node.inputs.insert(node.inputs.end(), {Shape(), Shape(), Shape(), 1});
-  const Value scales =
-      packing[1].is_none() || dtype == DType::uint8 ? Value() : packing[1].get<Tensor>().contiguous();
-  if (!input) {
-    node.op = &op_narrow_product::op;
-    node.inputs.insert(
-        node.inputs.end(),
-        {scales, dtype, dtype == DType::uint8 ? pack({packing[1].get<Tensor>()}, DType::bfloat16) : Tensor(),
-         rounds});
+Tensor channel_scales_of(const nodes::pack_weight& packing) {
+  return packing.scale.defined() ? packing.scale.contiguous() : Tensor();
+}
+
+// A `dtype` of uint8 stands for 4-bit values. If it differs from the weight's own, the weight is rounded to
+// it.
+void use_low_precision_matmul(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
+                              const nodes::pack_weight& packing, DType dtype) {
+  nodes::low_precision_matmul lowered{
+    .input = matmul.input,
+    .packed = add_word_packing(rewriter, packing.weights, dtype, packing.groups),
+    .weight_shape = matmul.weight_shape,
+    .bias = matmul.bias,
+    .operands = matmul.operands,
+    .epilogue = matmul.epilogue,
+    .conv = matmul.conv.value_or(ConvParams()),
+    .weight_dtype = dtype,
+    .round_input = dtype != packing.weights[0].dtype()};
+  if (dtype == DType::uint8)
+    lowered.group_scales = add_word_packing(rewriter, {packing.scale}, DType::bfloat16, packing.groups);
+  else
+    lowered.scales = channel_scales_of(packing);
+  set_call(node, lowered);
+}
+
+void use_quantized_matmul(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
+                          const nodes::pack_weight& packing, const nodes::dequantize_bytes& input) {
+  TensorList weight_sums;
+  for (const Tensor& weight : packing.weights)
+    weight_sums.push_back(sum(weight.flatten(1), {1}, false, DType::int32));
+  nodes::quantized_matmul lowered{
+    .input = input.self,
+    .packed = add_word_packing(rewriter, packing.weights, DType::int8, packing.groups),
+    .weight_shape = matmul.weight_shape,
+    .bias = matmul.bias,
+    .operands = matmul.operands,
+    .epilogue = matmul.epilogue,
+    .conv = matmul.conv.value_or(ConvParams()),
+    .scales = channel_scales_of(packing),
+    .weight_sums = cat(weight_sums),
+    .input_scale = input.scale,
+    .input_zero_point = input.zero};
+  const Tensor result = node.result();
+  take_quantized_residual(rewriter, lowered, result);
+  set_call(node, lowered);
+  if (result.dtype() == DType::float32) return;
+
+  // The kernel gives float32, so a 16-bit result needs a cast after it.
+  const Tensor floats = add_tensor_like(rewriter.graph(), result, result.shape(), DType::float32);
+  Node before_cast = node;
+  before_cast.outputs = {floats};
+  rewriter.add(std::move(before_cast));
+  set_call(node, nodes::_to_copy{.self = floats, .dtype = result.dtype()});
+}
+
+void choose_matmul_kernel(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
+                          const nodes::pack_weight& packing, bool round) {
+  DType dtype = packing.weights[0].dtype();
+  if (round && !node.is_exact && dtype == DType::float32) dtype = DType::bfloat16;
+  const Shape& shape = matmul.weight_shape;
+  if (itemsize(dtype) > 2 || !are_constant(packing.weights, matmul.bias) ||
+      cpu::is_depthwise(shape, packing.groups.value()))
     return;
+  if (dtype == DType::int8 && product(shape) / shape[0] <= kMaxIntegerTerms) {
+    if (const auto input = take_quantized_input(rewriter, matmul))
+      return use_quantized_matmul(rewriter, node, matmul, packing, *input);
   }
-  TensorList sums;
-  for (const Tensor& weight : weights) sums.push_back(sum(weight.flatten(1), {1}, false, DType::int32));
-  node.op = &op_integer_product::op;
-  node.inputs[0] = input->bytes;
-  node.inputs.insert(node.inputs.end(),
-                     {scales, cat(sums), input->scale, input->zero, Value(), 0.0, 0, Floats()});
-  take_byte_residual(r, node);
-  if (const Tensor result = node.result(); result.dtype() != DType::float32) {
-    const Tensor wide =
-        r.graph().add_tensor(allocate({result.shape(), DType::float32}, true), result.impl_().dynamic_dims);
-    Node product = node;
-    product.outputs = {wide};
-    r.add(std::move(product));
-    node.op = &op__to_copy::op;
-    node.inputs = bind_arguments(*node.op, std::array<Argument, 2>{{{"", wide}, {"dtype", result.dtype()}}});
-  }
+  // These kernels read the input channels in whole 32-bit words.
+  if (shape[1] * itemsize(dtype) % 4 == 0) use_low_precision_matmul(rewriter, node, matmul, packing, dtype);
 }
 
 }  // namespace
 
 void lower_low_precision(Graph& graph, bool round) {
-  const std::vector<Values> packings = find_packings(graph);
-  Rewriter r(graph);
-  r.run([&](Node& node) {
-    if (round && node.op == &op_attention::op && !node.is_exact) node.input("may_round") = true;
-    if (is_packed_product(&node)) narrow(r, node, packings[symbol_of(node.input("packed"))], round);
-    return node.op == &op_quantize_per_tensor::op && take_quantization(r, node);
+  const Packings packings(graph);
+  Rewriter rewriter(graph);
+  rewriter.run([&](Node& node) {
+    if (const auto quantize = match<nodes::quantize_per_tensor>(node))
+      return fuse_output_quantization(rewriter, node, *quantize);
+    if (auto attention = match<nodes::attention>(node); attention && round && !node.is_exact) {
+      attention->may_round = true;
+      set_call(node, *attention);
+    }
+    if (const std::optional<PackedMatmul> matmul = match_packed_matmul(&node)) {
+      if (const nodes::pack_weight* packing = packings.find(matmul->packed))
+        choose_matmul_kernel(rewriter, node, *matmul, *packing, round);
+    }
+    return false;
   });
 }
 

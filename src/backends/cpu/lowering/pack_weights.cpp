@@ -1,31 +1,80 @@
+#include "backends/cpu/lowering/pack_weights.h"
+
 #include <taper/ops.h>
 
 #include <map>
 
-#include "backends/cpu/lowering/pack_weights.h"
 #include "compiler/passes/packed_matmuls.h"
 #include "compiler/passes/passes.h"
 
 namespace taper::detail {
 namespace {
 
-constexpr int64_t kAlignment = 16;  // A cache line.
+// Each packed weight starts on a cache line, which holds this many floats.
+constexpr int64_t kPackedAlignment = 16;
 
-// The pages of a mapped weight are not needed once it is packed. Unwritten ones come back if they are.
+// One distinct packing, and where its result lies in the block that holds them all.
+struct PackingJob {
+  const Node* node;
+  int64_t offset;
+  Tensor packed = {};
+};
+using PackingJobs = std::map<std::string, PackingJob>;  // By packing_key().
+
+// Once a memory-mapped weight is packed, its pages are not needed. If they are unwritten and are read again,
+// the operating system brings them back from the file.
 void drop_mapped_pages(const Tensor& weight) {
   const Storage& storage = *storage_of(weight);
   if (storage.mapped && storage.stamp() == 0)
     drop_pages(pointer(weight), extent(weight.shape(), weight.strides()) * itemsize(weight.dtype()));
 }
 
+// The graph may come from a file, and the kernel is called without the usual checks.
+void check_packing(const Node& node) {
+  Values results;
+  call_meta(*node.op, node.inputs, results);
+  check(results[0].get<Tensor>().shape() == node.result().shape(),
+        "a weight does not match its packed shape");
+  for (const Value& input : node.inputs)
+    for_tensors(input, [](const Tensor& t) { check(!is_meta(t), "a weight has no data"); });
+}
+
+// Allocates one block of `total` floats, so that huge pages can back it, and packs the weights into it.
+void run_packing_jobs(PackingJobs& jobs, int64_t total, const AfterPacking& after) {
+  const Tensor block = allocate({{total}, DType::float32});
+  for (auto& [key, job] : jobs) {
+    const Tensor& declared = job.node->result();
+    job.packed = block.narrow(0, job.offset, declared.numel()).view(declared.shape());
+  }
+  // Each thread takes the jobs whose middle lies in its stretch of the block, so two seldom fault on one
+  // page.
+  Context().parallel_for(total, 1, [&](int64_t begin, int64_t end) {
+    for (const auto& [key, job] : jobs) {
+      const int64_t middle = job.offset + job.packed.numel() / 2;
+      if (middle < begin || middle >= end || job.packed.numel() == 0) continue;
+      call_kernel(Context(), *job.node->op, job.node->inputs, {job.packed});
+      for (const Tensor& weight : weights_of_packing(*job.node)) drop_mapped_pages(weight);
+      if (after) after(*job.node, job.packed);
+    }
+  });
+}
+
 }  // namespace
 
-std::string packing_key(const Node& node) {
-  const bool has_words = node.op == &op_pack_words::op;
-  std::string key =
-      format("{} {}", node.input("groups"),
-             has_words ? to_string(node.input("dtype").get<DType>()) : to_string(node.input("side")));
-  for (const Value& input : node.inputs)
+TensorList weights_of_packing(const Node& packing) {
+  if (const auto words = match<nodes::pack_words>(packing)) return words->weights;
+  return arguments_of<nodes::pack_weight>(packing).weights;
+}
+
+std::string packing_key(const Node& packing) {
+  std::string key;
+  if (const auto words = match<nodes::pack_words>(packing)) {
+    key = format("{} {}", words->groups.value(), words->dtype);
+  } else {
+    const auto floats = arguments_of<nodes::pack_weight>(packing);
+    key = format("{} {}", floats.groups.value(), floats.side.value());
+  }
+  for (const Value& input : packing.inputs)
     for_tensors(input, [&](const Tensor& t) { key += " " + view_key(t); });
   return key;
 }
@@ -38,48 +87,28 @@ std::vector<std::pair<TensorList, Tensor>> pack_chosen_weights(Graph& graph,
                                                                FunctionRef<bool(const Node&)> is_chosen,
                                                                const AfterPacking& after) {
   const DispatchGuard guard(dispatch_state().for_internal_work());
-  struct Job {
-    const Node* node;
-    int64_t offset;
-    Tensor packed = {};
-  };
-  const auto is_constant_packing = [&](const Node& node) {
+  const auto is_to_run = [&](const Node& node) {
     return is_packing(node) && std::ranges::all_of(node.inputs, is_constant) && is_chosen(node);
   };
-  std::map<std::string, Job> jobs;
+  PackingJobs jobs;
   int64_t total = 0;
   for (const Node& node : graph.nodes) {
-    if (!is_constant_packing(node) || !jobs.try_emplace(packing_key(node), Job{&node, total}).second)
-      continue;
-    Values results;  // The graph may come from a file.
-    call_meta(*node.op, node.inputs, results);
-    check(results[0].get<Tensor>().shape() == node.result().shape(),
-          "a weight does not match its packed shape");
-    for (const Value& input : node.inputs)
-      for_tensors(input, [](const Tensor& t) { check(!is_meta(t), "a weight has no data"); });
-    total = checked_add(total, round_up(node.result().numel(), kAlignment));
+    if (!is_to_run(node)) continue;
+    const bool is_new = jobs.try_emplace(packing_key(node), PackingJob{&node, total}).second;
+    if (!is_new) continue;
+    check_packing(node);
+    total = checked_add(total, round_up(node.result().numel(), kPackedAlignment));
   }
   if (jobs.empty()) return {};
-  const Tensor block = allocate({{total}, DType::float32});
-  for (auto& [key, job] : jobs)
-    job.packed = block.narrow(0, job.offset, job.node->result().numel()).view(job.node->result().shape());
-  // Each thread takes a stretch of the block, so that two seldom fault on one page.
-  Context().parallel_for(total, 1, [&](int64_t begin, int64_t end) {
-    for (const auto& [key, job] : jobs) {
-      const int64_t middle = job.offset + job.packed.numel() / 2;
-      if (middle < begin || middle >= end || job.packed.numel() == 0) continue;
-      call_kernel(Context(), *job.node->op, job.node->inputs, {job.packed});
-      for_tensors(job.node->inputs[0], drop_mapped_pages);
-      if (after) after(*job.node, job.packed);
-    }
-  });
+  run_packing_jobs(jobs, total, after);
+
   std::vector<std::pair<TensorList, Tensor>> packed;
   packed.reserve(jobs.size());
-  for (const auto& [key, job] : jobs) packed.emplace_back(job.node->inputs[0].get<TensorList>(), job.packed);
+  for (const auto& [key, job] : jobs) packed.emplace_back(weights_of_packing(*job.node), job.packed);
   Rewriter rewriter(graph);
   rewriter.run([&](Node& node) {
-    if (!is_constant_packing(node)) return false;
-    rewriter.forward(node.outputs[0], jobs.at(packing_key(node)).packed);
+    if (!is_to_run(node)) return false;
+    rewriter.forward(node.result(), jobs.at(packing_key(node)).packed);
     return true;
   });
   return packed;

@@ -1,19 +1,27 @@
-// Packing weights on behalf of those who keep track of what was packed.
+// Runs the packing nodes of a graph, for callers that must keep track of what was packed.
 #pragma once
 
 #include <functional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "graph/graph.h"
 
 namespace taper::detail {
 
-// Equal for nodes that pack the same weights in the same way. Only the first of them is run.
-std::string packing_key(const Node& node);
+// Returns the weights that a pack_weight or pack_words node packs.
+TensorList weights_of_packing(const Node& packing);
 
-// It is given a packing's node and result, on the thread that ran it.
+// Returns a key that is equal for nodes that pack the same weights in the same way. Such nodes share one
+// result.
+std::string packing_key(const Node& packing);
+
+// It is called with a packing node and its result, on the thread that ran the node.
 using AfterPacking = std::function<void(const Node&, const Tensor&)>;
 
-// As pack_weights(), for some. It returns the weights of each packing, with its result.
+// Does what pack_weights() does, but only for the chosen nodes. It returns the weights and the result of each
+// packing that it ran.
 std::vector<std::pair<TensorList, Tensor>> pack_chosen_weights(Graph& graph,
                                                                FunctionRef<bool(const Node&)> is_chosen,
                                                                const AfterPacking& after = {});

@@ -80,7 +80,7 @@ TAPER_OP(fold,
               from = from.slice(d - dims, 0, to.size(2 + d));
             }
             if (to.numel() > 0)
-              cpu::map(c, PointwiseOp::add, cpu::kUnit, to.dtype(), to.shape(),
+              cpu::map(c, PointwiseOp::add, kUnit, to.dtype(), to.shape(),
                        std::array{operand(to), operand(to), operand(from)});
           }
         });

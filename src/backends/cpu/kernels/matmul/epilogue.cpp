@@ -2,32 +2,31 @@
 
 namespace taper::detail::cpu {
 
-Epilogue::Epilogue(const float* bias, const Code& code, const FusedProgram& formula,
+Epilogue::Epilogue(const float* bias, const FusedProgram& program, const Evaluator& evaluator,
                    std::span<const StridedOperand> operands)
     : tail{bias} {
   Tail whole = tail;
   int64_t done = 0;
   int result = 0;
   const auto take = [&] { result = static_cast<int>(operands.size()) + static_cast<int>(++done); };
-  if (const Instruction sum = code.empty() ? Instruction{} : instruction_at(code, 0);
-      sum.step == PointwiseOp::add && sum.constants.real[0] == 1 && operands.size() == 1 &&
-      operands[0].wide && sum.operands[0] + sum.operands[1] == 1) {
+  if (!program.empty() && program.instructions()[0].is_sum_of(0, 1) && operands.size() == 1 &&
+      operands[0].wide) {
     whole.residual = static_cast<const float*>(operands[0].data);
     whole.ldr = operands[0].stride;
     take();
   }
-  if (const Instruction clamp = done < length_of(code) ? instruction_at(code, done) : Instruction{};
-      clamp.step == PointwiseOp::clamp && clamp.operands[0] == result) {
+  const FusedProgram::Instruction* next = done < program.size() ? &program.instructions()[done] : nullptr;
+  if (next && next->op == PointwiseOp::clamp && next->operands[0] == result) {
     whole.clamp = true;
-    whole.low = static_cast<float>(clamp.constants.real[0]);
-    whole.high = static_cast<float>(clamp.constants.real[1]);
+    whole.low = static_cast<float>(next->p);
+    whole.high = static_cast<float>(next->q);
     take();
   }
-  if (done == length_of(code)) {
+  if (done == program.size()) {
     tail = whole;
     return;
   }
-  rest = &formula;
+  rest = &evaluator;
   count = std::ssize(operands) + 1;
   std::ranges::copy(operands, inputs.begin() + 1);
 }

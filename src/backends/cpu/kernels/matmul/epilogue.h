@@ -2,15 +2,15 @@
 #pragma once
 
 #include "backends/cpu/kernels/kernels.h"
-#include "backends/cpu/kernels/pointwise/fused_program.h"
+#include "backends/cpu/kernels/pointwise/evaluator.h"
 
 namespace taper::detail::cpu {
 
 // The results form a matrix: a row for each pixel or token, and a column for each channel.
 struct Epilogue {
   Epilogue(const float* bias = nullptr) : tail{bias} {}
-  // Input 0 of `formula`, which is made of `code`, is the product with its bias. The others are `operands`.
-  Epilogue(const float* bias, const Code& code, const FusedProgram& formula,
+  // Input 0 of `program`, which `evaluator` runs, is the product with its bias. The others are `operands`.
+  Epilogue(const float* bias, const FusedProgram& program, const Evaluator& evaluator,
            std::span<const StridedOperand> operands);
 
   // The epilogue of the results from that row and column on.
@@ -20,7 +20,7 @@ struct Epilogue {
 
   Tail tail;
   const IntegerTail* integers = nullptr;  // Of the whole matrix, whatever at() is given.
-  const FusedProgram* rest = nullptr;     // Null where the tail does all.
+  const Evaluator* rest = nullptr;        // Null where the tail does all.
   int64_t count = 0;
   std::array<StridedOperand, FusedProgram::kMaxInputs> inputs;  // The first `count`, from the second on.
 };

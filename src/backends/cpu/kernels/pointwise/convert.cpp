@@ -10,7 +10,7 @@
 namespace taper::detail::cpu {
 namespace {
 
-// A file's bytes may hold any value where a bool is meant.
+// Stands for bool. A file may hold any byte where a bool is meant, and reading that as a bool is undefined.
 struct Boolean {
   uint8_t byte;
 };
@@ -20,6 +20,8 @@ constexpr bool kComplex = std::is_same_v<T, std::complex<float>> || std::is_same
 template <class T>
 constexpr bool kHalf = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 
+// Converts as PyTorch does on x86. A float that no int64 can hold becomes the lowest int64 before it is
+// narrowed.
 template <class To, class From>
 To cast(From x) {
   if constexpr (std::is_same_v<To, From>)
@@ -49,6 +51,7 @@ template <class To, class From>
 void convert_run(Run to, Run from, int64_t count) {
   auto* out = reinterpret_cast<To*>(to.data);
   const auto* in = reinterpret_cast<const From*>(from.data);
+  // The common strides have loops of their own, which the compiler vectorizes.
   if (to.stride == 1 && from.stride == 1) {
     for (int64_t i = 0; i < count; ++i) out[i] = cast<To>(in[i]);
   } else if (to.stride == 1 && from.stride == 0) {
@@ -60,6 +63,7 @@ void convert_run(Run to, Run from, int64_t count) {
   }
 }
 
+// Calls `body` with a value of the C++ type that stands for the dtype.
 template <class Body>
 void with_type(DType dtype, Body body) {
   switch (dtype) {
@@ -108,6 +112,7 @@ void convert(Run to, Run from, int64_t count) {
     return;
   }
   if (to.dtype == DType::bfloat16 && from.dtype == DType::float32 && to.stride == 1 && from.stride == 1) {
+    // The SIMD loop converts whole vectors, and leaves the rest to the general one.
     const int64_t done = kernels().to_bfloat16(reinterpret_cast<uint16_t*>(to.data),
                                                reinterpret_cast<float*>(from.data), count);
     to.data += done * sizeof(BFloat16);

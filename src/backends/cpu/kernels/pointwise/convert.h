@@ -1,4 +1,4 @@
-// Moving a strided run of elements from one type to another.
+// Converts a strided run of elements from one dtype to another.
 #pragma once
 
 #include <taper/dtype.h>
@@ -8,14 +8,15 @@
 
 namespace taper::detail::cpu {
 
-// The stride counts elements.
+// Elements that lie `stride` elements apart.
 struct Run {
   std::byte* data;
   DType dtype;
   int64_t stride = 1;
 };
 
-// The types are equal, or one of them is a compute type.
+// The two dtypes must be equal, or one must be a compute type: float32, float64, int64 or complex128. Having
+// a loop for every pair of dtypes would make the library much larger.
 void convert(Run to, Run from, int64_t count);
 
 }  // namespace taper::detail::cpu

@@ -1,7 +1,7 @@
 #include "backends/cpu/kernels/pointwise/pointwise.h"
 
 #include "backends/cpu/kernels/kernels.h"
-#include "backends/cpu/kernels/pointwise/fused_program.h"
+#include "backends/cpu/kernels/pointwise/evaluator.h"
 
 namespace taper::detail::cpu {
 namespace {
@@ -12,44 +12,52 @@ void copy_transposed(const Context& context, const Loop& loop, int64_t across, c
   constexpr int64_t kTile = 64;
   const int64_t rows = loop.sizes[0];
   const int64_t columns = loop.sizes[across];
-  const int64_t ldi = loop.strides[0][1];
-  const int64_t ldo = loop.strides[across][0];
+  const int64_t from_stride = loop.strides[0][1];
+  const int64_t to_stride = loop.strides[across][0];
   const int64_t tile_columns = kTile * std::max<int64_t>(1, kTile / rows);
   const int64_t tile_rows = kTile * std::max<int64_t>(1, kTile / columns);
-  Loop tiles = loop;  // The third and fourth offsets count the tile's first row and column.
+  // This loop runs over tiles. Its third and fourth offsets are the index of a tile's first row and column.
+  Loop tiles = loop;
   tiles.sizes[0] = ceil_div(rows, tile_rows);
   tiles.sizes[across] = ceil_div(columns, tile_columns);
-  tiles.strides[0] = {tile_rows, tile_rows * ldi, tile_rows, 0};
-  tiles.strides[across] = {tile_columns * ldo, tile_columns, 0, tile_columns};
+  tiles.strides[0] = {tile_rows, tile_rows * from_stride, tile_rows, 0};
+  tiles.strides[across] = {tile_columns * to_stride, tile_columns, 0, tile_columns};
   const int64_t count = product(tiles.sizes);
   context.parallel_for(count, loop.count / count, [&](int64_t begin, int64_t end) {
     tiles.for_runs(begin, end, [&](const Loop::Offsets& at, int64_t length) {
       const int64_t height = std::min(length * tile_rows, rows - at[2]);
-      kernels().transpose(reinterpret_cast<float*>(to.at(at[0])), ldo,
-                          reinterpret_cast<const float*>(from.at(at[1])), ldi, height,
+      kernels().transpose(reinterpret_cast<float*>(to.at(at[0])), to_stride,
+                          reinterpret_cast<const float*>(from.at(at[1])), from_stride, height,
                           std::min(tile_columns, columns - at[3]));
     });
   });
 }
 
-// A step whose result is bool, and whose two operands are bools or constants, has a truth table. From that,
-// one loop over bytes computes any such step.
-bool map_flags(const Context& context, PointwiseOp step, const Constants& constants, const Shape& shape,
-               std::span<const Operand> operands) {
+// An operation that gives a bool from two bools, or from a bool and a constant, has a truth table of four
+// entries. This computes the table with the int64 loop, and then has one SIMD loop over bytes apply it. It
+// returns false if the operands are not contiguous bools or constants.
+bool map_by_truth_table(const Context& context, PointwiseOp op, const PointwiseConstants& constants,
+                        const Shape& shape, std::span<const Operand> operands) {
   const Loop loop(shape, operands);
   const Loop::Offsets stride = loop.strides[0];
+  // The result's column, and then each operand's.
   std::array<std::array<int64_t, 4>, 3> table{{{}, {0, 1, 0, 1}, {0, 0, 1, 1}}};
+  // Which operand's bytes the loop reads for each. A constant is built into the table, so any bytes do for
+  // it.
   std::array<int, 3> source{0, 1, 2};
   for (const int i : {1, 2}) {
     if (operands[i].dtype == DType::bool_ && stride[i] == 1) continue;
-    if (std::ranges::any_of(loop.strides, [&](const Loop::Offsets& step) { return step[i] != 0; }))
+    if (std::ranges::any_of(loop.strides, [&](const Loop::Offsets& strides) { return strides[i] != 0; }))
       return false;
     convert({reinterpret_cast<std::byte*>(table[i].data()), DType::int64},
             {operands[i].data, operands[i].dtype, 0}, 4);
     source[i] = 3 - i;
   }
-  if (stride[0] != 1 || source[1] > source[2]) return false;
-  pointwise_function(step, DType::int64)({table[0].data(), {table[1].data(), table[2].data()}, 4, constants});
+  const bool are_both_constant = source[1] > source[2];
+  if (stride[0] != 1 || are_both_constant) return false;
+  pointwise_function(op, DType::int64)({table[0].data(), {table[1].data(), table[2].data()}, 4, constants});
+
+  // Any such table is terms[0] ^ (terms[1] & a) ^ (terms[2] & b) ^ (terms[3] & a & b).
   const auto differ = [&](int i, int j) { return (table[0][i] != 0) != (table[0][j] != 0); };
   const std::array<bool, 4> terms{table[0][0] != 0, differ(0, 1), differ(0, 2), differ(0, 1) != differ(2, 3)};
   context.parallel_for(ceil_div(loop.count, 8), 1, [&](int64_t begin, int64_t end) {
@@ -65,12 +73,12 @@ bool map_flags(const Context& context, PointwiseOp step, const Constants& consta
 
 }  // namespace
 
-void map(const Context& context, PointwiseOp step, const Constants& constants, DType compute,
+void map(const Context& context, PointwiseOp op, const PointwiseConstants& constants, DType compute,
          const Shape& shape, std::span<const Operand> operands) {
   const bool is_logic = compute == DType::int64 && operands[0].dtype == DType::bool_ &&
-                        step >= PointwiseOp::maximum && step <= PointwiseOp::bitwise_xor;
-  if (is_logic && product(shape) > 0 && map_flags(context, step, constants, shape, operands)) return;
-  evaluate(context, FusedProgram(step, constants, compute), shape, operands);
+                        op >= PointwiseOp::maximum && op <= PointwiseOp::bitwise_xor;
+  if (is_logic && product(shape) > 0 && map_by_truth_table(context, op, constants, shape, operands)) return;
+  evaluate(context, Evaluator(op, constants, compute), shape, operands);
 }
 
 void copy(const Context& context, const Shape& shape, const Operand& to, const Operand& from) {
@@ -78,6 +86,7 @@ void copy(const Context& context, const Shape& shape, const Operand& to, const O
   const Loop loop(shape, operands);
   if (loop.count == 0) return;
   const Loop::Offsets stride = loop.strides[0];
+  // convert() needs one of the two dtypes to be a compute type. Other pairs go through a buffer of one.
   const bool is_direct =
       stride[1] == 1 && (to.dtype == compute_type(to.dtype) || from.dtype == compute_type(from.dtype));
   if (to.dtype != from.dtype && !is_direct) {

@@ -1,4 +1,4 @@
-// The drivers that take any strides and types to the contiguous steps, block by block, on threads.
+// Single pointwise operations and copies over tensors with any strides and dtypes, on threads.
 #pragma once
 
 #include "backends/cpu/kernels/loop.h"
@@ -7,11 +7,11 @@
 
 namespace taper::detail::cpu {
 
-// operands[0] = step(operands[1], ...), computed in `compute`.
-void map(const Context& context, PointwiseOp step, const Constants& constants, DType compute,
+// Computes operands[0] = op(operands[1], ...) in the type `compute`.
+void map(const Context& context, PointwiseOp op, const PointwiseConstants& constants, DType compute,
          const Shape& shape, std::span<const Operand> operands);
 
-// With conversion. The two must not overlap.
+// Copies the elements, and converts them if the dtypes differ. The two operands must not overlap.
 void copy(const Context& context, const Shape& shape, const Operand& to, const Operand& from);
 
 }  // namespace taper::detail::cpu

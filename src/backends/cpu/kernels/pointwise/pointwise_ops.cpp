@@ -1,4 +1,5 @@
-// Steps one element at a time: all of int64 and complex128, and the floating-point ones without SIMD.
+// The scalar loops of the pointwise operations: all of those for int64 and complex128, and those for floats
+// that backends/cpu/simd does not vectorize. Each function here returns the loop for an operation, or null.
 #include "backends/cpu/kernels/pointwise/pointwise_ops.h"
 
 #include <cmath>
@@ -14,35 +15,37 @@ namespace taper::detail::cpu {
 namespace {
 
 template <class T>
-struct With {
-  T p, q;
+struct TypedConstants {
+  T p;
+  T q;
 };
 
-// F takes one to three elements, or the constants and then the elements.
+// F computes one element. It takes the operands, and before them the constants if it needs them.
 template <class T, class F>
-void run(const PointwiseArgs& args) {
-  const PointwiseArgs s = args;  // A copy, which no store can change.
-  With<T> k{};
+void run_loop(const PointwiseArgs& given) {
+  // The compiler can keep a copy in registers, as no store to the result can change it.
+  const PointwiseArgs args = given;
+  TypedConstants<T> k{};
   if constexpr (std::is_integral_v<T>) {
-    k = {s.constants.whole[0], s.constants.whole[1]};
+    k = {args.constants.whole[0], args.constants.whole[1]};
   } else if constexpr (std::is_same_v<T, Complex>) {
-    k.p = {s.constants.real[0], s.constants.real[1]};
+    k.p = {args.constants.real[0], args.constants.real[1]};
   } else {
-    k = {static_cast<T>(s.constants.real[0]), static_cast<T>(s.constants.real[1])};
+    k = {static_cast<T>(args.constants.real[0]), static_cast<T>(args.constants.real[1])};
   }
-  for (int64_t row = 0; row < s.rows; ++row) {
-    T* out = static_cast<T*>(s.out) + row * s.stride;
-    for (int64_t i = 0; i < s.count; ++i) {
+  for (int64_t row = 0; row < args.rows; ++row) {
+    T* out = static_cast<T*>(args.out) + row * args.stride;
+    for (int64_t i = 0; i < args.count; ++i) {
       const auto in = [&](int j) {
-        return static_cast<const T*>(s.in[j].data)[row * s.in[j].stride + (s.in[j].wide ? i : 0)];
+        return static_cast<const T*>(args.in[j].data)[row * args.in[j].stride + (args.in[j].wide ? i : 0)];
       };
       if constexpr (std::is_invocable_v<F, T>)
         out[i] = static_cast<T>(F{}(in(0)));
       else if constexpr (std::is_invocable_v<F, T, T>)
         out[i] = static_cast<T>(F{}(in(0), in(1)));
-      else if constexpr (std::is_invocable_v<F, With<T>, T>)
+      else if constexpr (std::is_invocable_v<F, TypedConstants<T>, T>)
         out[i] = F{}(k, in(0));
-      else if constexpr (std::is_invocable_v<F, With<T>, T, T>)
+      else if constexpr (std::is_invocable_v<F, TypedConstants<T>, T, T>)
         out[i] = F{}(k, in(0), in(1));
       else
         out[i] = F{}(k, in(0), in(1), in(2));
@@ -52,13 +55,13 @@ void run(const PointwiseArgs& args) {
 
 template <class T, class F>
 PointwiseFunction loop(F /*unused*/) {
-  return &run<T, F>;
+  return &run_loop<T, F>;
 }
 
-// What the standard library has for real and complex numbers alike.
+// The functions that the standard library has for real and complex numbers alike.
 template <class T>
-PointwiseFunction analytic_step(PointwiseOp step) {
-  switch (step) {
+PointwiseFunction analytic_loop(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::log10:
       return loop<T>([](T x) { return std::log10(x); });
     case PointwiseOp::tan:
@@ -84,35 +87,35 @@ PointwiseFunction analytic_step(PointwiseOp step) {
   }
 }
 
-// With their tables these take half a megabyte of a static executable.
+// With their tables these take half a megabyte of a static executable, so a small build leaves them out.
 template <class T>
-PointwiseFunction rare_step(PointwiseOp step) {
-  switch (step) {
+PointwiseFunction rare_loop(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::special:
-      return loop<T>([](With<T> k, T x) {
+      return loop<T>([](TypedConstants<T> k, T x) {
         return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), x));
       });
     case PointwiseOp::special_of_two:
-      return loop<T>([](With<T> k, T a, T b) {
+      return loop<T>([](TypedConstants<T> k, T a, T b) {
         return static_cast<T>(special(static_cast<Special>(static_cast<int>(k.p)), a, b));
       });
     case PointwiseOp::atan2:
       return loop<T>([](T a, T b) { return std::atan2(a, b); });
     default:
-      return analytic_step<T>(step);
+      return analytic_loop<T>(op);
   }
 }
 
-bool is_rare(PointwiseOp step) {
-  return step == PointwiseOp::log10 ||
-         (step >= PointwiseOp::tan && step <= PointwiseOp::atanh && step != PointwiseOp::tanh) ||
-         step == PointwiseOp::special || step == PointwiseOp::special_of_two || step == PointwiseOp::atan2;
+bool is_rare(PointwiseOp op) {
+  return op == PointwiseOp::log10 ||
+         (op >= PointwiseOp::tan && op <= PointwiseOp::atanh && op != PointwiseOp::tanh) ||
+         op == PointwiseOp::special || op == PointwiseOp::special_of_two || op == PointwiseOp::atan2;
 }
 
-// What neither float32 nor float64 has a SIMD step for.
+// The operations that are vectorized for neither float32 nor float64.
 template <class T>
-PointwiseFunction library_step(PointwiseOp step) {
-  switch (step) {
+PointwiseFunction library_loop(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::signbit:
       return loop<T>([](T x) { return std::signbit(x); });
     case PointwiseOp::expm1:
@@ -133,23 +136,25 @@ PointwiseFunction library_step(PointwiseOp step) {
         return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
       });
     case PointwiseOp::div_floor:
-      // Through the exact remainder, as floor(a / b) is one too high where the quotient rounds up.
+      // This goes through the exact remainder, as floor(a / b) is one too high where the quotient rounds up.
       return loop<T>([](T a, T b) {
         if (b == 0) return a / b;
         const T rest = std::fmod(a, b);
-        const T whole = std::round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0) ? 1 : 0);
+        const bool signs_differ = rest != 0 && (rest < 0) != (b < 0);
+        const T whole = std::round((a - rest) / b) - (signs_differ ? 1 : 0);
         return whole == 0 ? std::copysign(T{0}, a / b) : whole;
       });
     default:
-      return is_rare(step) ? if_built<kHasRareMath>("rare functions (TAPER_RARE_MATH)",
-                                                    [&] { return rare_step<T>(step); })
-                           : nullptr;
+      return is_rare(op) ? if_built<kHasRareMath>("rare functions (TAPER_RARE_MATH)",
+                                                  [&] { return rare_loop<T>(op); })
+                         : nullptr;
   }
 }
 
+// The operations that mean the same for integers and complex numbers.
 template <class T>
-PointwiseFunction ring_step(PointwiseOp step) {
-  switch (step) {
+PointwiseFunction arithmetic_loop(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::identity:
       return loop<T>([](T x) { return x; });
     case PointwiseOp::neg:
@@ -161,7 +166,7 @@ PointwiseFunction ring_step(PointwiseOp step) {
     case PointwiseOp::cube:
       return loop<T>([](T x) { return x * x * x; });
     case PointwiseOp::add:
-      return loop<T>([](With<T> k, T a, T b) { return a + k.p * b; });
+      return loop<T>([](TypedConstants<T> k, T a, T b) { return a + k.p * b; });
     case PointwiseOp::mul:
       return loop<T>([](T a, T b) { return a * b; });
     case PointwiseOp::eq:
@@ -169,17 +174,17 @@ PointwiseFunction ring_step(PointwiseOp step) {
     case PointwiseOp::ne:
       return loop<T>([](T a, T b) { return a != b; });
     case PointwiseOp::mul_add:
-      return loop<T>([](With<T> k, T a, T b, T c) { return a + k.p * b * c; });
+      return loop<T>([](TypedConstants<T> k, T a, T b, T c) { return a + k.p * b * c; });
     case PointwiseOp::where:
-      return loop<T>([](With<T>, T a, T b, T c) { return a != T{0} ? b : c; });
+      return loop<T>([](TypedConstants<T>, T a, T b, T c) { return a != T{0} ? b : c; });
     default:
       return nullptr;
   }
 }
 
-PointwiseFunction complex_step(PointwiseOp step) {
+PointwiseFunction complex_loop(PointwiseOp op) {
   using T = Complex;
-  switch (step) {
+  switch (op) {
     case PointwiseOp::reciprocal:
       return loop<T>([](T x) { return 1.0 / x; });
     case PointwiseOp::sqrt:
@@ -212,13 +217,13 @@ PointwiseFunction complex_step(PointwiseOp step) {
     case PointwiseOp::pow:
       return loop<T>([](T a, T b) { return b == 0.0 ? 1.0 : std::pow(a, b); });
     default:
-      return analytic_step<T>(step) ? analytic_step<T>(step) : ring_step<T>(step);
+      return analytic_loop<T>(op) ? analytic_loop<T>(op) : arithmetic_loop<T>(op);
   }
 }
 
-PointwiseFunction double_step(PointwiseOp step) {
+PointwiseFunction double_loop(PointwiseOp op) {
   using T = double;
-  switch (step) {
+  switch (op) {
     case PointwiseOp::erf:
       return loop<T>([](T x) { return std::erf(x); });
     case PointwiseOp::pow:
@@ -230,31 +235,37 @@ PointwiseFunction double_step(PointwiseOp step) {
         return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
       });
     default:
-      return library_step<T>(step);
+      return library_loop<T>(op);
   }
 }
 
-// Dividing the lowest integer by -1 traps, so the steps treat -1 apart.
+// Dividing the lowest integer by -1 traps, so the loops treat -1 as a special case. This also refuses 0.
 bool is_minus_one(int64_t divisor) {
   check(divisor != 0, "integer division by zero");
   return divisor == -1;
 }
 
 int64_t integer_power(int64_t base, int64_t exponent) {
-  if (exponent < 0) return base == 1 || base == -1 ? (exponent % 2 == 0 ? 1 : base) : 0;
+  if (exponent < 0) {  // The result is a fraction, which truncates to 0, unless the base is 1 or -1.
+    if (base != 1 && base != -1) return 0;
+    return exponent % 2 == 0 ? 1 : base;
+  }
   int64_t result = 1;
-  for (; exponent != 0; exponent /= 2, base *= base) result *= exponent % 2 == 0 ? 1 : base;
+  for (; exponent != 0; exponent /= 2) {
+    if (exponent % 2 != 0) result *= base;
+    base *= base;
+  }
   return result;
 }
 
-PointwiseFunction integer_step(PointwiseOp step) {
+PointwiseFunction integer_loop(PointwiseOp op) {
   using T = int64_t;
-  switch (step) {
+  switch (op) {
     case PointwiseOp::ceil:
     case PointwiseOp::floor:
     case PointwiseOp::round:
     case PointwiseOp::trunc:
-      return ring_step<T>(PointwiseOp::identity);
+      return arithmetic_loop<T>(PointwiseOp::identity);
     case PointwiseOp::signbit:
       return loop<T>([](T x) { return x < 0; });
     case PointwiseOp::bitwise_not:
@@ -281,13 +292,15 @@ PointwiseFunction integer_step(PointwiseOp step) {
       return loop<T>([](T a, T b) { return a >> (b < 0 || b > 63 ? 63 : b); });
     case PointwiseOp::special_of_two:  // For integers there is only the greatest common divisor.
       return loop<T>([](T a, T b) {
-        const auto size = [](T x) { return x < 0 ? -static_cast<uint64_t>(x) : static_cast<uint64_t>(x); };
-        return std::gcd(size(a), size(b));
+        const auto magnitude = [](T x) {
+          return x < 0 ? -static_cast<uint64_t>(x) : static_cast<uint64_t>(x);
+        };
+        return std::gcd(magnitude(a), magnitude(b));
       });
     case PointwiseOp::sign:
       return loop<T>([](T x) { return (x > 0 ? 1 : 0) - (x < 0 ? 1 : 0); });
     case PointwiseOp::clamp:
-      return loop<T>([](With<T> k, T x) { return std::min(std::max(x, k.p), k.q); });
+      return loop<T>([](TypedConstants<T> k, T x) { return std::min(std::max(x, k.p), k.q); });
     case PointwiseOp::maximum:
       return loop<T>([](T a, T b) { return std::max(a, b); });
     case PointwiseOp::minimum:
@@ -297,40 +310,27 @@ PointwiseFunction integer_step(PointwiseOp step) {
     case PointwiseOp::le:
       return loop<T>([](T a, T b) { return a <= b; });
     default:
-      return ring_step<T>(step);
+      return arithmetic_loop<T>(op);
   }
 }
 
 }  // namespace
 
-PointwiseFunction pointwise_function(PointwiseOp step, DType compute) {
+PointwiseFunction pointwise_function(PointwiseOp op, DType compute) {
   switch (compute) {
     case DType::float32: {
-      const PointwiseFunction vectorized = kernels().step(step);
-      return vectorized ? vectorized : library_step<float>(step);
+      const PointwiseFunction vectorized = kernels().step(op);
+      return vectorized ? vectorized : library_loop<float>(op);
     }
     case DType::float64: {
-      const PointwiseFunction vectorized = kernels().double_step(step);
-      return vectorized ? vectorized : double_step(step);
+      const PointwiseFunction vectorized = kernels().double_step(op);
+      return vectorized ? vectorized : double_loop(op);
     }
     case DType::int64:
-      return integer_step(step);
+      return integer_loop(op);
     default:
-      return if_built<kHasRareMath>("complex numbers (TAPER_RARE_MATH)", [&] { return complex_step(step); });
+      return if_built<kHasRareMath>("complex numbers (TAPER_RARE_MATH)", [&] { return complex_loop(op); });
   }
 }
 
 }  // namespace taper::detail::cpu
-
-std::string_view taper::detail::name_of(PointwiseOp step) {
-  std::string_view names =
-      "identity abs neg sign signbit ceil floor round trunc bitwise_not reciprocal sqrt rsqrt square cube "
-      "exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc "
-      "sigmoid silu gelu gelu_tanh hardsigmoid hardswish clamp leaky_relu softplus special add mul div "
-      "div_trunc div_floor fmod remainder pow atan2 copysign maximum minimum eq ne lt le bitwise_and "
-      "bitwise_or bitwise_xor shift_left shift_right special_of_two threshold_backward sigmoid_backward "
-      "tanh_backward silu_backward gelu_backward gelu_tanh_backward mul_add where constant row_sum row_max "
-      "row_min ";
-  for (int i = 0; i < static_cast<int>(step); ++i) names.remove_prefix(names.find(' ') + 1);
-  return names.substr(0, names.find(' '));
-}

@@ -5,9 +5,10 @@
 
 namespace taper::detail {
 
+// The constant p of PointwiseOp::special and PointwiseOp::special_of_two.
 enum class Special : uint8_t {
-  // Of one number.
-  exponent,  // As frexp gives it.
+  // Functions of one number.
+  exponent,  // This and the mantissa are the two results of frexp.
   mantissa,
   lgamma,
   erfinv,
@@ -26,14 +27,14 @@ enum class Special : uint8_t {
   k1,
   k0e,
   k1e,
-  // Of two.
+  // Functions of two numbers.
   hypot,
-  polygamma,  // The number, and then the order.
+  polygamma,  // Takes the number, and then the order.
   zeta,
   igamma,
   igammac,
   beta,
-  // Of a number and a degree.
+  // Orthogonal polynomials, which take a number and a degree.
   chebyshev_t,
   chebyshev_u,
   chebyshev_v,

@@ -88,8 +88,8 @@ std::string print_epilogue(Kernel& kernel, const Epilogue& epilogue, const Tenso
   std::vector<std::string> values{
     epilogue.bias.defined() ? text("(sum + ", element("bias", epilogue.bias), ")") : "sum"};
   for (const Tensor& t : epilogue.operands) values.push_back(element(text("in", values.size()), t));
-  const std::string statements = print_formula(kernel, epilogue.code, values);
-  return text(statements, "  set_out(", target, ", ", epilogue.code.empty() ? values[0] : values.back(),
+  const std::string statements = print_formula(kernel, epilogue.program, values);
+  return text(statements, "  set_out(", target, ", ", epilogue.program.empty() ? values[0] : values.back(),
               ");\n");
 }
 

@@ -3,18 +3,18 @@
 // Each of batch, m, n and k may stand for several dimensions, so nothing is copied or unfolded.
 #pragma once
 
-#include "backends/cpu/kernels/pointwise/fused_program.h"
 #include "backends/gpu/codegen/kernel.h"
+#include "core/fused/fused_program.h"
 
 namespace taper::detail::gpu {
 
 // What follows the sum. The tensors broadcast to the result.
 struct Epilogue {
-  bool is_empty() const { return !bias.defined() && code.empty(); }
+  bool is_empty() const { return !bias.defined() && program.empty(); }
 
   Tensor bias = {};
   TensorList operands = {};
-  cpu::Code code = {};
+  FusedProgram program = {};
 };
 
 struct Contraction {

@@ -158,12 +158,12 @@ void correlate_into(const Tensor& out, const Tensor& small, const Tensor& large,
 }  // namespace
 
 void add_products(KernelTable& table) {
-  const auto has_epilogue = [](const auto& a) { return has_steps(a.code, DType::float32); };
+  const auto has_epilogue = [](const auto& a) { return has_steps(a.epilogue, DType::float32); };
   table.add<op_linear>(
       [](const auto& a, const Tensor& out) { linear_into(out, a.input, a.weight, {a.bias}); });
   table.add<op_fused_linear>(
       [](const auto& a, const Tensor& out) {
-        linear_into(out, a.input, a.weight, {a.bias, a.operands, a.code});
+        linear_into(out, a.input, a.weight, {a.bias, a.operands, a.epilogue});
       },
       has_epilogue);
   table.add<op_pack_weight>(  // As a recurrent layer does, whose ref takes the panels apart again.
@@ -185,8 +185,8 @@ void add_products(KernelTable& table) {
   table.add<op_fused_convolution>(
       [](const auto& a, const Tensor& out) {
         convolve_into(out, a.input, a.weight,
-                      window_of(out.dim() - 2, a.stride, a.padding, a.dilation, a.groups),
-                      {a.bias, a.operands, a.code});
+                      window_of(out.dim() - 2, a.conv.stride, a.conv.padding, a.conv.dilation, a.conv.groups),
+                      {a.bias, a.operands, a.epilogue});
       },
       has_epilogue);
   table.add<op_correlate>([](const auto& a, const Tensor& out) {

@@ -45,18 +45,15 @@ void fuse_rows(const op_fused::Args& a, const Tensor& out, const Shape& shape) {
   }
   kernel.writes("out", out);
   add("out", out);
-  for (int64_t i = 0; i < cpu::length_of(a.code); ++i) {
-    const cpu::Instruction instruction = cpu::instruction_at(a.code, i);
-    const auto operands = std::span(instruction.operands).first(arity(instruction.step));
-    is_wide.push_back(!is_reduction(instruction.step) &&
+  for (const FusedProgram::Instruction& instruction : a.program.instructions()) {
+    const auto operands = std::span(instruction.operands).first(arity(instruction.op));
+    is_wide.push_back(!is_reduction(instruction.op) &&
                       std::ranges::any_of(operands, [&](int16_t j) -> bool { return is_wide[j]; }));
-    if (!is_reduction(instruction.step)) {
+    if (!is_reduction(instruction.op)) {
       (is_wide.back() ? for_column : for_row) += print_instruction(kernel, instruction, values);
       continue;
     }
-    const PointwiseOp step = instruction.step == PointwiseOp::row_sum   ? PointwiseOp::add
-                             : instruction.step == PointwiseOp::row_max ? PointwiseOp::maximum
-                                                                        : PointwiseOp::minimum;
+    const PointwiseOp step = combiner_of(instruction.op);
     const std::string total = kernel.fresh_name();
     kernel.define(text(total, "_of(a, b)"), print_step(kernel, step, {"a", "b"}));
     for_row += text("  T ", total, " = ", neutral_of(step, kernel.compute()),
@@ -74,9 +71,7 @@ void fuse_rows(const op_fused::Args& a, const Tensor& out, const Shape& shape) {
 void fuse(const op_fused::Args& a, const Tensor& out) {
   Shape shape = out.shape();
   for (const Tensor& t : a.inputs) shape = broadcast_shapes(shape, t.shape());
-  for (int64_t i = 0; i < cpu::length_of(a.code); ++i) {
-    if (is_reduction(cpu::instruction_at(a.code, i).step)) return fuse_rows(a, out, shape);
-  }
+  if (a.program.has_reduction()) return fuse_rows(a, out, shape);
   Kernel kernel("fused", out.device(), formula_type(a.dtype), out.numel());
   Space space = Space{out.shape()}.with("out", out);
   kernel.writes("out", out);
@@ -87,7 +82,7 @@ void fuse(const op_fused::Args& a, const Tensor& out) {
     space.with(name, t);
     values.push_back(text(name, "(", name, "_at)"));
   }
-  const std::string statements = print_formula(kernel, a.code, values);
+  const std::string statements = print_formula(kernel, a.program, values);
   kernel.for_each(space.sorted_by(), text(statements, "  set_out(out_at, ", values.back(), ");"));
 }
 
@@ -185,7 +180,7 @@ void fill_map(const Map& map, const Tensor& out) {
 
 void add_pointwise(KernelTable& table) {
   table.add<op_fused>([](const auto& a, const Tensor& out) { fuse(a, out); },
-                      [](const auto& a) { return has_steps(a.code, formula_type(a.dtype)); });
+                      [](const auto& a) { return has_steps(a.program, formula_type(a.dtype)); });
   table.add<op_adam_step_>([](const auto& a) { step_adam(a); },
                            [](const auto& a) { return is_on_one_device(a); });
   table.add<op_sgd_step_>([](const auto& a) { step_sgd(a); },

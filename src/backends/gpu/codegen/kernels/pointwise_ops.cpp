@@ -172,7 +172,7 @@ bool has_step(PointwiseOp step, DType compute, double p) {
 }
 
 std::string print_step(Kernel& kernel, PointwiseOp step, const std::vector<std::string>& operands,
-                       const cpu::Constants& constants) {
+                       const PointwiseConstants& constants) {
   const bool is_real = kernel.compute() != DType::int64;
   const auto constant = [&](int i) {
     std::string name = kernel.fresh_name();
@@ -191,33 +191,32 @@ std::string print_step(Kernel& kernel, PointwiseOp step, const std::vector<std::
   std::string parameters(std::string_view("T a, T b, T c").substr(0, 5 * arguments.size() - 2));
   for (int i = 0; i < constants_of(step); ++i) {
     parameters += i == 0 ? ", T p" : ", T q";
-    arguments.push_back(&constants == &cpu::kUnit ? "1" : constant(i));
+    arguments.push_back(&constants == &kUnit ? "1" : constant(i));
   }
   kernel.helper(text("FUNCTION T step_", name_of(step), "(", parameters, ") { ",
                      is_real ? real_step(step) : integer_step(step), " }\n"));
   return text("step_", name_of(step), "(", join(arguments), ")");
 }
 
-bool has_steps(const cpu::Code& code, DType compute) {
-  for (int64_t i = 0; i < cpu::length_of(code); ++i) {
-    const cpu::Instruction instruction = cpu::instruction_at(code, i);
-    if (!has_step(instruction.step, compute, instruction.constants.real[0])) return false;
+bool has_steps(const FusedProgram& program, DType compute) {
+  for (const FusedProgram::Instruction& instruction : program.instructions()) {
+    if (!has_step(instruction.op, compute, instruction.p)) return false;
   }
   return true;
 }
 
-std::string print_instruction(Kernel& kernel, const cpu::Instruction& instruction,
+std::string print_instruction(Kernel& kernel, const FusedProgram::Instruction& instruction,
                               std::vector<std::string>& values) {
-  std::vector<std::string> operands(arity(instruction.step));
+  std::vector<std::string> operands(arity(instruction.op));
   for (size_t i = 0; i < operands.size(); ++i) operands[i] = values[instruction.operands[i]];
-  const std::string value = print_step(kernel, instruction.step, operands, instruction.constants);
+  const std::string value = print_step(kernel, instruction.op, operands, instruction.constants());
   return text("  const T ", values.emplace_back(kernel.fresh_name()), " = ", value, ";\n");
 }
 
-std::string print_formula(Kernel& kernel, const cpu::Code& code, std::vector<std::string>& values) {
+std::string print_formula(Kernel& kernel, const FusedProgram& program, std::vector<std::string>& values) {
   std::string statements;
-  for (int64_t i = 0; i < cpu::length_of(code); ++i)
-    statements += print_instruction(kernel, cpu::instruction_at(code, i), values);
+  for (const FusedProgram::Instruction& instruction : program.instructions())
+    statements += print_instruction(kernel, instruction, values);
   return statements;
 }
 

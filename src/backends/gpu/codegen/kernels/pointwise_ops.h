@@ -1,8 +1,8 @@
-// The steps of backends/cpu/kernels/pointwise/pointwise_ops.h, and formulas of them, as source.
+// Prints pointwise operations and fused programs as source code.
 #pragma once
 
-#include "backends/cpu/kernels/pointwise/fused_program.h"
 #include "backends/gpu/codegen/kernel.h"
+#include "core/fused/fused_program.h"
 
 namespace taper::detail::gpu {
 
@@ -10,14 +10,14 @@ namespace taper::detail::gpu {
 bool has_step(PointwiseOp step, DType compute, double p);
 // The step of those expressions, each of which is evaluated once. The kernel gets what that needs.
 std::string print_step(Kernel& kernel, PointwiseOp step, const std::vector<std::string>& operands,
-                       const cpu::Constants& constants = cpu::kUnit);
+                       const PointwiseConstants& constants = kUnit);
 
-bool has_steps(const cpu::Code& code, DType compute);
+bool has_steps(const FusedProgram& program, DType compute);
 // Statements for a formula without reductions. `values` starts as the inputs' names, and ends with the
 // result's.
-std::string print_formula(Kernel& kernel, const cpu::Code& code, std::vector<std::string>& values);
+std::string print_formula(Kernel& kernel, const FusedProgram& program, std::vector<std::string>& values);
 // The same for one instruction.
-std::string print_instruction(Kernel& kernel, const cpu::Instruction& instruction,
+std::string print_instruction(Kernel& kernel, const FusedProgram::Instruction& instruction,
                               std::vector<std::string>& values);
 
 // The value that add, mul, maximum or minimum leaves any other unchanged with.

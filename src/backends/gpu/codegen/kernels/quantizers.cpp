@@ -1,5 +1,4 @@
 // Between floats and the integers of a quantized program.
-#include "backends/cpu/kernels/kernels.h"
 #include "backends/gpu/codegen/kernels/rows.h"
 #include "backends/gpu/codegen/kernels/table.h"
 
@@ -24,7 +23,7 @@ void widen_bytes(const op_dequantize_bytes::Args& a, const Tensor& out) {
 
 // Positions are rows, groups, a group's bytes, and a byte's halves.
 void widen_nibbles(const op_dequantize_int4::Args& a, const Tensor& out) {
-  constexpr int64_t kBytes = cpu::kInt4Group / 2;
+  constexpr int64_t kBytes = kInt4Group / 2;
   const int64_t by = a.self.stride(1);
   Kernel("dequantize_int4", out.device(), DType::float32, out.numel())
       .reads("in", a.self, DType::int64)

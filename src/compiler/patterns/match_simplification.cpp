@@ -1,0 +1,115 @@
+// Small rewrites that save a copy, or that let a later pass fuse more.
+#include <taper/ops.h>
+
+#include "compiler/patterns/patterns.h"
+
+namespace taper::detail {
+namespace {
+
+// Two reshapes in a row become one, which may be a view where the first alone was a copy.
+Replacement match_double_reshape(const Matcher& m, const Reshape& reshape) {
+  const Tensor source = m.reshaped_from(reshape.input);
+  if (!source.defined() || !m.has_one_reader(reshape.input) ||
+      calls<nodes::expand>(m.producer(reshape.input)))
+    return {};
+  return [source, sizes = reshape.sizes] { return source.reshape(sizes); };
+}
+
+// cat([a, b, c]) becomes cat([ab, c]) if the graph has just made ab = cat([a, b]), as a DenseNet's blocks do.
+// A plan then keeps both results in one buffer.
+Replacement match_growing_cat(const Matcher& m, const nodes::cat& call, const Tensor& result) {
+  const TensorList& pieces = call.tensors;
+  const int64_t dim = call.dim.value();
+  const Node* const previous = pieces.size() > 2 ? m.last_cat() : nullptr;
+  // The previous cat must hold the first `count` pieces. It may itself have been shortened in this way.
+  auto count = std::ssize(pieces) - 1;
+  const Node* node = previous;
+  while (const auto earlier = match<nodes::cat>(node)) {
+    if (node->result().dtype() != result.dtype() || earlier->dim.value() != dim) break;
+    if (std::ranges::equal(earlier->tensors, std::span(pieces).first(count), is_same_value))
+      return [head = previous->result(), last = pieces.back(), dim] { return cat({head, last}, dim); };
+    --count;
+    if (earlier->tensors.size() != 2 || count < 1 || !is_same_value(earlier->tensors[1], pieces[count]))
+      break;
+    node = m.producer(earlier->tensors[0]);
+  }
+  return {};
+}
+
+// PyTorch decomposes a linear layer on a strided input into a batched matmul with the weight expanded. This
+// makes it a linear layer again, whose weight can be packed.
+Replacement match_expanded_weight(const Matcher& m, const nodes::batched_matmul& matmul,
+                                  const Tensor& result) {
+  const Sizes& sizes = m.sizes();
+  Tensor weight = matmul.other;
+  if (!sizes.spans(matmul.self, result, 2) || !sizes.is_fixed(weight, -2) || !sizes.is_fixed(weight, -1))
+    return {};
+  if (const Tensor source = m.noop_reshaped_from(weight); source.defined()) weight = source;
+  if (const auto expand = m.made_by<nodes::expand>(weight)) weight = expand->self;
+  if (!is_constant(weight)) return {};
+  while (weight.dim() > 2 && (weight.size(0) == 1 || weight.stride(0) == 0)) weight = weight[0];
+  if (weight.dim() != 2) return {};
+  return [input = matmul.self, weight] { return linear(input, weight.t()); };
+}
+
+Tensor reduce_last_dim(PointwiseOp op, const Tensor& x) {
+  if (op == PointwiseOp::row_sum) return sum(x, {-1}, true);
+  return op == PointwiseOp::row_max ? amax(x, {-1}, true) : amin(x, {-1}, true);
+}
+
+// A fused program can hold a reduction only with keepdim. So one without becomes that and a squeeze, if there
+// is a pointwise node before it to fuse with.
+Replacement match_reduction_without_keepdim(const Matcher& m, const Node& node) {
+  const std::optional<DimReduction> reduction = match_dim_reduction(node);
+  if (!reduction || reduction->keepdim || reduction->dim != reduction->input.dim() - 1 ||
+      !m.pointwise_of(reduction->input))
+    return {};
+  return [op = reduction->op, x = reduction->input] { return reduce_last_dim(op, x).squeeze(-1); };
+}
+
+// A quantization to int8 and its inverse become ones to uint8, which the kernels take without a copy.
+Replacement match_signed_quantization(const Matcher& m, nodes::dequantize_bytes dequantize) {
+  auto quantize = m.made_by<nodes::quantize_per_tensor>(dequantize.self);
+  if (!quantize || dequantize.self.dtype() != DType::int8 || !dequantize.zero.defined() ||
+      dequantize.zero.dtype() != DType::int32 || !is_constant(dequantize.zero) ||
+      !is_constant(quantize->scale))
+    return {};
+  for (Size* level : {&quantize->zero_point, &quantize->quant_min, &quantize->quant_max}) {
+    // The clamp keeps a malformed level from overflowing, and leaves it out of range.
+    *level = std::clamp<int64_t>(level->value(), -4096, 4096) + 128;
+  }
+  quantize->dtype = DType::uint8;
+  dequantize.zero = dequantize.zero + 128;
+  return [quantize = *quantize, dequantize]() mutable {
+    dequantize.self = call_with(quantize);
+    return call_with(dequantize);
+  };
+}
+
+// Quantizing keeps the order of values, so it may come before a max pool instead of after it. A matmul before
+// the pool can then take the quantization in.
+Replacement match_quantized_max_pool(const Matcher& m, nodes::quantize_per_tensor quantize,
+                                     const Tensor& result) {
+  auto pool = m.has_one_reader(quantize.input) ? m.made_by<nodes::max_pool>(quantize.input) : std::nullopt;
+  if (!pool || result.dtype() != DType::uint8 || !(quantize.scale.value() > 0)) return {};
+  quantize.input = pool->self;
+  return [quantize, pool = *pool]() mutable {
+    pool.self = call_with(quantize);
+    return call_with(pool);
+  };
+}
+
+}  // namespace
+
+Replacement match_simplification(const Matcher& m, const Node& node) {
+  if (const std::optional<Reshape> reshape = match_reshape(&node)) return match_double_reshape(m, *reshape);
+  if (const auto call = match<nodes::cat>(node)) return match_growing_cat(m, *call, node.result());
+  if (const auto call = match<nodes::batched_matmul>(node))
+    return match_expanded_weight(m, *call, node.result());
+  if (const auto call = match<nodes::dequantize_bytes>(node)) return match_signed_quantization(m, *call);
+  if (const auto call = match<nodes::quantize_per_tensor>(node))
+    return match_quantized_max_pool(m, *call, node.result());
+  return match_reduction_without_keepdim(m, node);
+}
+
+}  // namespace taper::detail
