@@ -59,7 +59,7 @@ PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "opti
 def layer_of(header: str) -> str | None:
     folder, _, name = header.partition("/")
     if folder == "taper" or header in ("op_args.h", "op_nodes.h"):
-        return PUBLIC.get(name, "core")
+        return "nn" if name.startswith("nn/") else PUBLIC.get(name, "core")
     return max((layer for layer in ALLOWED if header.startswith(f"{layer}/")), key=len, default=None)
 
 
