@@ -167,11 +167,15 @@ TAPER_OP(view_as_real_copy, "aten::view_as_real_copy(Tensor self) -> Tensor"){
 TAPER_OP(view_as_complex_copy, "aten::view_as_complex_copy(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return contiguous_copy(view_as_complex(a.self)); }};
 TAPER_OP(split_copy_Tensor, "aten::split_copy.Tensor(Tensor self, SymInt split_size, int dim=0) -> Tensor[]"){
-  .ref = [](const Args& a) { return each(split(a.self, a.split_size, a.dim), contiguous_copy); }};
+  .ref = [](const Args& a) { return map_tensors(split(a.self, a.split_size, a.dim), contiguous_copy); }};
 TAPER_OP(split_with_sizes_copy,
          "aten::split_with_sizes_copy(Tensor self, SymInt[] split_sizes, int dim=0) -> Tensor[]"){
-  .ref = [](const Args& a) { return each(split_with_sizes(a.self, a.split_sizes, a.dim), contiguous_copy); }};
+  .ref =
+      [](const Args& a) {
+        return map_tensors(split_with_sizes(a.self, a.split_sizes, a.dim), contiguous_copy);
+      },
+};
 TAPER_OP(unbind_copy_int, "aten::unbind_copy.int(Tensor self, int dim=0) -> Tensor[]"){
-  .ref = [](const Args& a) { return each(unbind(a.self, a.dim), contiguous_copy); }};
+  .ref = [](const Args& a) { return map_tensors(unbind(a.self, a.dim), contiguous_copy); }};
 
 }  // namespace taper::detail

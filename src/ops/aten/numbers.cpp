@@ -59,7 +59,7 @@ TAPER_OP(item, "aten::item(Tensor self) -> Scalar"){
 };
 
 TAPER_OP(is_nonzero, "aten::is_nonzero(Tensor self) -> bool"){
-  .ref = [](const Args& a) { return calculate(Arithmetic::ne, a.self.item(), 0); }};
+  .ref = [](const Args& a) { return scalar_op(Arithmetic::ne, a.self.item(), 0); }};
 TAPER_OP(equal, "aten::equal(Tensor self, Tensor other) -> bool"){
   .ref =
       [](const Args& a) {

@@ -16,7 +16,7 @@ void check_floating(const Tensor& t) {
   check(is_floating_point(t.dtype()), "expected a floating-point tensor, not {}", t.dtype());
 }
 
-void check_inexact(const Tensor& t) {
+void check_floating_or_complex(const Tensor& t) {
   check(!is_integral(t.dtype()), "expected a floating-point or complex tensor, not {}", t.dtype());
 }
 

@@ -10,7 +10,7 @@ namespace taper::detail {
 // Checks that the two tensors have the same dtype, and returns that dtype.
 DType same_dtype(const Tensor& a, const Tensor& b);
 void check_floating(const Tensor& t);
-void check_inexact(const Tensor& t);
+void check_floating_or_complex(const Tensor& t);
 // Refuses a complex tensor.
 void check_real(const Tensor& t);
 // Checks that `t` has from `low` to `high` dimensions. Pass kMaxRank for no upper limit.

@@ -23,7 +23,7 @@ Tensor dense(const Tensor& t, DType dtype) {
   return dense(t, dtype, row_major_order(t.dim()));
 }
 
-Tensor computable(const Tensor& t) { return dense(t, compute_type(t.dtype())); }
+Tensor as_compute_type(const Tensor& t) { return dense(t, compute_type(t.dtype())); }
 
 void write_as(const Context& context, const Tensor& out, DType dtype, const Shape& order,
               FunctionRef<void(const Tensor&)> fill) {
@@ -50,7 +50,7 @@ bool is_channels_last(const Tensor& t) {
   return true;
 }
 
-MemoryFormat format_of(const Tensor& t) {
+MemoryFormat memory_format_of(const Tensor& t) {
   if (!is_channels_last(t)) return MemoryFormat::contiguous_format;
   return t.dim() == 4 ? MemoryFormat::channels_last : MemoryFormat::channels_last_3d;
 }

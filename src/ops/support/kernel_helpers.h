@@ -36,7 +36,7 @@ Tensor dense(const Tensor& t, DType dtype, const Shape& order);
 // Uses the contiguous order.
 Tensor dense(const Tensor& t, DType dtype);
 // Returns `t` contiguous and in its compute type: float32, float64, int64 or complex128.
-Tensor computable(const Tensor& t);
+Tensor as_compute_type(const Tensor& t);
 // Lets a kernel that writes only one dtype and order fill any `out`. It calls `fill` on `out` itself if `out`
 // has that dtype and order, and otherwise on a temporary that it then copies to `out`.
 void write_as(const Context& context, const Tensor& out, DType dtype, const Shape& order,
@@ -48,7 +48,7 @@ Shape order_with_last(int64_t rank, int64_t dim);
 // contiguous as well, as one with a single channel is, does not count.
 bool is_channels_last(const Tensor& t);
 // The memory format that the strides of `t` suggest.
-MemoryFormat format_of(const Tensor& t);
+MemoryFormat memory_format_of(const Tensor& t);
 // Describes a result with the dtype of `like`. It is channels-last if `like` is, and otherwise contiguous.
 Spec image_spec(const Shape& shape, const Tensor& like);
 // Describes a result with the shape of `t`, in the given memory format or else in the order of `t`.

@@ -7,7 +7,7 @@
 namespace taper::detail {
 
 // The length of a line. A 0-d tensor has one line of one element.
-inline int64_t length_along(const Tensor& t, int64_t dim) {
+inline int64_t line_length(const Tensor& t, int64_t dim) {
   const int64_t d = wrap_dim(dim, t.dim());
   return t.dim() == 0 ? 1 : t.size(d);
 }
@@ -17,10 +17,10 @@ inline int64_t length_along(const Tensor& t, int64_t dim) {
 // are supported only if Out is void. `cost` estimates the work for one element, and decides the number of
 // threads.
 template <class Out, class Kernel>
-void for_lines(const Context& c, const Tensor& t, int64_t dim, const Tensor& out, int64_t cost,
-               Kernel kernel) {
+void for_each_line(const Context& c, const Tensor& t, int64_t dim, const Tensor& out, int64_t cost,
+                   Kernel kernel) {
   const Shape order = order_with_last(t.dim(), wrap_dim(dim, t.dim()));
-  const int64_t length = length_along(t, dim);
+  const int64_t length = line_length(t, dim);
   const int64_t lines = t.numel() / length;
   const int64_t results_per_line = out.numel() / lines;
   const Tensor in = dense(t, compute_type(t.dtype()), order);
@@ -40,17 +40,17 @@ void for_lines(const Context& c, const Tensor& t, int64_t dim, const Tensor& out
 }
 
 // Refuses the dtypes that the kernels cannot compare. uint64 is among them because it is computed as int64.
-inline void check_ordered(const Tensor& t) {
+inline void check_comparable(const Tensor& t) {
   check(t.dtype() != DType::uint64 && !is_complex(t.dtype()), "{} tensors are not supported", t.dtype());
 }
 
 inline void check_not_empty(const Tensor& t, int64_t dim) {
-  check_index(length_along(t, dim) > 0, "cannot reduce an empty dimension of shape {}", t.shape());
+  check_index(line_length(t, dim) > 0, "cannot reduce an empty dimension of shape {}", t.shape());
 }
 
 // Returns the pair (values, indices) of an operator such as max or sort, given the indices.
-inline std::array<Tensor, 2> with_values(const Tensor& t, int64_t dim, const Tensor& indices,
-                                         bool keepdim = true) {
+inline std::array<Tensor, 2> values_and_indices(const Tensor& t, int64_t dim, const Tensor& indices,
+                                                bool keepdim = true) {
   const Tensor found = t.gather(dim, indices);
   if (keepdim) return {found, indices};
   return {found.squeeze(dim), indices.squeeze(dim)};

@@ -20,7 +20,7 @@ std::pair<int64_t, int64_t> integer_range(DType dtype) {
 
 }  // namespace
 
-Size count_of(const Tensor& t, const Shape& dims) {
+Size reduced_numel(const Tensor& t, const Shape& dims) {
   const DimSet set = DimSet::or_all(dims, t.dim());
   SizeList sizes;
   for (int64_t d = 0; d < t.dim(); ++d) {
@@ -36,14 +36,14 @@ Tensor along(const Tensor& vector, int64_t dim, int64_t rank) {
   return result;
 }
 
-Tensor zeros_for(const Tensor& like) { return zeros(sizes_of(like), like.dtype()); }
+Tensor zeros_shaped_like(const Tensor& like) { return zeros(sizes_of(like), like.dtype()); }
 
 Tensor scale_and_shift(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (weight.defined()) return bias.defined() ? addcmul(bias, x, weight) : x * weight;
   return bias.defined() ? x + bias : x;
 }
 
-Scalar calculate(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
+Scalar scalar_op(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
   return arithmetic(static_cast<int64_t>(function), a, b, c);
 }
 

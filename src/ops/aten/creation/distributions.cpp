@@ -97,7 +97,9 @@ TAPER_OP(normal_Tensor_Tensor,
         return center + a.std * empty_like(center).normal_(0, 1, a.generator);
       },
   .vjp = {Arg::mean | Arg::std, kNothing,
-          [](const Args& a, const Back&) { return std::array{zeros_for(a.mean), zeros_for(a.std)}; }},
+          [](const Args& a, const Back&) {
+            return std::array{zeros_shaped_like(a.mean), zeros_shaped_like(a.std)};
+          }},
 };
 
 TAPER_OP(normal_float_Tensor,

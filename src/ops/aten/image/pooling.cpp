@@ -116,7 +116,7 @@ void scan_window(const T* plane, const TapsPerDim& taps, const Shape& sizes, con
 // Writes the index of each window's maximum, within its channel's flattened image.
 void max_indices_into(const Context& c, const Tensor& t, const TapsPerDim& taps, const Tensor& out) {
   if (backend_of(out.device()).run_filter(Filter::index_of_maximum, t, taps, out)) return;
-  const Tensor in = computable(t);
+  const Tensor in = as_compute_type(t);
   const int64_t dims = std::ssize(taps);
   const Shape sizes = in.shape().slice(in.dim() - dims, in.dim());
   const int64_t plane = product(sizes);

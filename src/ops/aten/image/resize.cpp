@@ -150,7 +150,7 @@ Tensor resize_with_size_or_factors(const Args& a, int64_t dims, ResizeMethod met
   SizeList size = a.output_size.value_or(SizeList());
   for (int64_t d = 0; a.scale_factors && d < dims; ++d) {
     size.push_back(as_size(
-        calculate(Arithmetic::to_int, calculate(Arithmetic::mul, size_of(a.input, 2 + d), scales[d]))));
+        scalar_op(Arithmetic::to_int, scalar_op(Arithmetic::mul, size_of(a.input, 2 + d), scales[d]))));
   }
   return resize(a.input, size, scales, method_code(method, a.input), align_corners);
 }

@@ -121,7 +121,7 @@ TAPER_OP(nms, "torchvision::nms(Tensor dets, Tensor scores, float iou_threshold)
         check_floating(a.dets);
         same_dtype(a.dets, a.scores);
         const Tensor order = argsort(a.scores, 0, true);
-        const Tensor boxes = computable(a.dets.index_select(0, order).t());
+        const Tensor boxes = as_compute_type(a.dets.index_select(0, order).t());
         const auto suppress =
             boxes.dtype() == DType::float64 ? suppress_overlaps<double> : suppress_overlaps<float>;
         return order.index_select(0, tensor(suppress(boxes, a.iou_threshold)));

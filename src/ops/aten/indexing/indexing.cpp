@@ -23,10 +23,10 @@ cpu::IndexedDimension indexed_dimension(const Tensor& base, int64_t dim, bool fr
 }
 
 // Checks each index, and turns it into an offset in elements.
-Tensor element_offsets(const Tensor& index, const cpu::IndexedDimension& along) {
+Tensor element_offsets(const Tensor& index, const cpu::IndexedDimension& dimension) {
   Tensor offsets = allocate({index.shape(), DType::int64});
   copy_into(Context(), offsets, index);
-  for (int64_t& i : std::span(pointer<int64_t>(offsets), offsets.numel())) i = along.offset(i);
+  for (int64_t& i : std::span(pointer<int64_t>(offsets), offsets.numel())) i = dimension.offset(i);
   return offsets;
 }
 
@@ -40,10 +40,10 @@ struct IndexedElements {
   Shape shape;         // The shape of the selection.
   Shape base_strides;  // The base's stride for each dimension of the selection, or 0 where the index decides.
   Tensor index;        // Broadcasts to `shape`. It is undefined on the meta device.
-  cpu::IndexedDimension along;  // How an index becomes an offset.
+  cpu::IndexedDimension dimension;  // How an index becomes an offset.
 
   cpu::Indexed in(const Tensor& base) const {
-    return {shape, cpu::Operand{pointer(base), base.dtype(), base_strides}, operand(index, shape), along};
+    return {shape, cpu::Operand{pointer(base), base.dtype(), base_strides}, operand(index, shape), dimension};
   }
 };
 
@@ -61,7 +61,7 @@ void check_index_fits(const Tensor& whole, const Tensor& index, int64_t except, 
         "the index has shape {}, but {} has {}: their ranks must be equal", index.shape(), name,
         whole.shape());
   for (int64_t d = 0; index.numel() > 0 && d < index.dim(); ++d) {
-    check(d == except || index.shape()[d] <= with_a_dimension(whole).shape()[d],
+    check(d == except || index.shape()[d] <= unsqueeze_if_0d(whole).shape()[d],
           "the index has shape {}, which is larger than {} of shape {}", index.shape(), name, whole.shape());
   }
 }
@@ -114,7 +114,7 @@ IndexedElements select_by_indices(const Tensor& base, const TensorList& indices,
     if (!indices[d].defined() || product(common) == 0) continue;
     if (s.shape.size() + 1 == base.dim()) {  // A single index is used as it is.
       s.index = as_int64(indices[d]);
-      s.along = indexed_dimension(base, d, true);
+      s.dimension = indexed_dimension(base, d, true);
       break;
     }
     const Tensor offsets = element_offsets(indices[d], indexed_dimension(base, d, true));
@@ -186,7 +186,7 @@ Tensor nonzero_coordinates(const Tensor& mask) {
 // Clamps each index into range. The masked operators may hold any value where the mask is false.
 TensorList clamp_indices(const Tensor& base, const TensorList& indices) {
   int64_t d = -1;
-  return each(indices, [&](const Tensor& index) {
+  return map_tensors(indices, [&](const Tensor& index) {
     ++d;
     return index.defined() ? clamp(index, size_of(base, d) * -1, size_of(base, d) - 1) : index;
   });
@@ -204,14 +204,16 @@ TAPER_OP(gather, "aten::gather(Tensor self, int dim, Tensor index, *, bool spars
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor result = with_a_dimension(out);
+        const Tensor result = unsqueeze_if_0d(out);
         cpu::gather(
             c, operand(result),
-            select_along_dim(with_a_dimension(a.self), wrap_dim(a.dim, a.self.dim()), result.shape(), a.index)
+            select_along_dim(unsqueeze_if_0d(a.self), wrap_dim(a.dim, a.self.dim()), result.shape(), a.index)
                 .in(a.self));
       },
   .vjp = {Arg::self, Arg::index,
-          [](const Args& a, const Back& b) { return zeros_for(a.self).scatter_add(a.dim, a.index, b.grad); }},
+          [](const Args& a, const Back& b) {
+            return zeros_shaped_like(a.self).scatter_add(a.dim, a.index, b.grad);
+          }},
 };
 
 TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -> Tensor"){
@@ -230,7 +232,7 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const int64_t dim = wrap_dim(a.dim, out.dim());
-        const Tensor result = with_a_dimension(out);
+        const Tensor result = unsqueeze_if_0d(out);
         // Broadcast the index along the dimensions after `dim`, which makes this a gather.
         Geometry index(a.index);
         while (index.shape.size() < result.dim() - dim) {
@@ -239,7 +241,7 @@ TAPER_OP(index_select, "aten::index_select(Tensor self, int dim, Tensor index) -
         }
         cpu::gather(
             c, operand(result),
-            select_along_dim(with_a_dimension(a.self), dim, result.shape(), make_view(index)).in(a.self));
+            select_along_dim(unsqueeze_if_0d(a.self), dim, result.shape(), make_view(index)).in(a.self));
       },
   .vjp = {Arg::self, Arg::index,
           [](const Args& a, const Back& b) {
@@ -269,7 +271,9 @@ TAPER_OP(index_Tensor, "aten::index.Tensor(Tensor self, Tensor?[] indices) -> Te
         return index(a.self, expand_masks(a.self, a.indices));
       },
   .vjp = {Arg::self, Arg::indices,
-          [](const Args& a, const Back& b) { return index_put(zeros_for(a.self), a.indices, b.grad, true); }},
+          [](const Args& a, const Back& b) {
+            return index_put(zeros_shaped_like(a.self), a.indices, b.grad, true);
+          }},
 };
 
 TAPER_OP(index_put_,
@@ -313,11 +317,11 @@ TAPER_OP(combine_at_,
         if (a.index.numel() == 0) return a.self;
         check_index_dtype(a.index);
         if (a.meta) return a.self;
-        const Tensor index = with_a_dimension(a.index);
-        const Tensor source = with_a_dimension(a.src);
+        const Tensor index = unsqueeze_if_0d(a.index);
+        const Tensor source = unsqueeze_if_0d(a.src);
         Geometry used(source);
         used.shape = index.shape();
-        write_selected(with_a_dimension(a.self), make_view(used), step,
+        write_selected(unsqueeze_if_0d(a.self), make_view(used), step,
                        [&](const Tensor& base) { return select_along_dim(base, dim, index.shape(), index); });
         return a.self;
       },
@@ -329,7 +333,7 @@ TAPER_OP(nonzero, "aten::nonzero(Tensor self) -> Tensor"){
 };
 
 TAPER_OP(nonzero_numpy, "aten::nonzero_numpy(Tensor self) -> Tensor[]"){
-  .ref = [](const Args& a) { return nonzero(with_a_dimension(a.self)).unbind(1); }};
+  .ref = [](const Args& a) { return nonzero(unsqueeze_if_0d(a.self)).unbind(1); }};
 TAPER_OP(where, "aten::where(Tensor condition) -> Tensor[]"){
   .ref = [](const Args& a) { return nonzero_numpy(a.condition); }};
 TAPER_OP(argwhere, "aten::argwhere(Tensor self) -> Tensor"){
@@ -372,7 +376,7 @@ TAPER_OP(masked_select, "aten::masked_select(Tensor self, Tensor mask) -> Tensor
   .ref =
       [](const Args& a) {
         check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
-        const TensorList both = broadcast_tensors({with_a_dimension(a.self), a.mask});
+        const TensorList both = broadcast_tensors({unsqueeze_if_0d(a.self), a.mask});
         return index(both[0], {both[1]});
       },
 };

@@ -18,17 +18,17 @@ Tensor scalar_per_index(const Tensor& index, const Scalar& value, DType dtype) {
 Tensor expand_index(const Tensor& target, int64_t dim, const Tensor& index, const Tensor& source) {
   check_rank(index, 0, 1, "the index");
   dim = wrap_dim(dim, target.dim());
-  Shape expected = with_a_dimension(target).shape();
+  Shape expected = unsqueeze_if_0d(target).shape();
   expected[dim] = index.numel();
-  check(with_a_dimension(source).shape() == expected, "the source must have shape {}, not {}", expected,
+  check(unsqueeze_if_0d(source).shape() == expected, "the source must have shape {}, not {}", expected,
         source.shape());
-  return along(index, dim, source.dim()).expand_as(with_a_dimension(source));
+  return along(index, dim, source.dim()).expand_as(unsqueeze_if_0d(source));
 }
 
 // A scatter's source may be larger than its index. This pads the gradient of the used part with zeros.
 Tensor pad_to_source(const Tensor& used, const Tensor& source) {
-  if (used.numel() == 0) return zeros_for(source);
-  return pad_to(with_a_dimension(used), sizes_of(with_a_dimension(source))).reshape(sizes_of(source));
+  if (used.numel() == 0) return zeros_shaped_like(source);
+  return pad_to(unsqueeze_if_0d(used), sizes_of(unsqueeze_if_0d(source))).reshape(sizes_of(source));
 }
 
 // Returns the gradients of `self` and `src`.
@@ -169,7 +169,7 @@ TAPER_OP(index_add,
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::source, Arg::index,
            [](const Args& a, const Back& b) {
-             const Tensor gathered = times(b.grad.index_select(a.dim, a.index), conjugate(a.alpha));
+             const Tensor gathered = scale_by(b.grad.index_select(a.dim, a.index), conjugate(a.alpha));
              return a.source.dim() == 0 ? gathered.reshape({}) : gathered;
            }}},
 };
@@ -180,7 +180,7 @@ TAPER_OP(index_fill_int_Scalar,
       [](const Args& a) {
         check_rank(a.index, 0, 1, "the index");
         Tensor result = a.self.clone();
-        index_put_(with_a_dimension(result).transpose(0, a.dim), {a.index},
+        index_put_(unsqueeze_if_0d(result).transpose(0, a.dim), {a.index},
                    scalar_tensor(a.value, result.dtype()));
         return result;
       },
@@ -220,15 +220,22 @@ TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor 
       },
 };
 
-TAPER_OP(scatter_reduce, "aten::scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor"){
-  .ref = [](const Args& a) {
-    return scatter_reduce(a.self, a.dim, a.index, a.src, scatter_reduce_name(a.reduce));
-  }};
-TAPER_OP(scatter_value_reduce, "aten::scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> Tensor"){
-  .ref = [](const Args& a) {
-    return scatter_reduce(a.self, a.dim, a.index, scalar_per_index(a.index, a.value, a.self.dtype()),
-                          scatter_reduce_name(a.reduce));
-  }};
+TAPER_OP(scatter_reduce,
+         "aten::scatter.reduce(Tensor self, int dim, Tensor index, Tensor src, *, str reduce) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return scatter_reduce(a.self, a.dim, a.index, a.src, scatter_reduce_name(a.reduce));
+      },
+};
+TAPER_OP(scatter_value_reduce,
+         "aten::scatter.value_reduce(Tensor self, int dim, Tensor index, Scalar value, *, str reduce) -> "
+         "Tensor"){
+  .ref =
+      [](const Args& a) {
+        return scatter_reduce(a.self, a.dim, a.index, scalar_per_index(a.index, a.value, a.self.dtype()),
+                              scatter_reduce_name(a.reduce));
+      },
+};
 
 TAPER_OP(index_reduce,
          "aten::index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, bool "
@@ -237,7 +244,7 @@ TAPER_OP(index_reduce,
       [](const Args& a) {
         check(a.reduce != "sum", "reduce must be 'prod', 'mean', 'amax' or 'amin'. For a sum, use index_add");
         return scatter_reduce(a.self, a.dim, expand_index(a.self, a.dim, a.index, a.source),
-                              with_a_dimension(a.source), a.reduce, a.include_self);
+                              unsqueeze_if_0d(a.source), a.reduce, a.include_self);
       },
 };
 

@@ -50,8 +50,8 @@ void argsort_line(const T* in, int64_t length, bool descending, std::span<int64_
 
 // Writes the indices of the first values of each sorted line, as many as `out` has room for.
 void argsort_into(const Context& c, const Tensor& t, int64_t dim, bool descending, const Tensor& out) {
-  const int64_t count = length_along(out, dim);
-  for_lines<int64_t>(c, t, dim, out, 16, [&]<class T>(const T* in, int64_t length, int64_t* first) {
+  const int64_t count = line_length(out, dim);
+  for_each_line<int64_t>(c, t, dim, out, 16, [&]<class T>(const T* in, int64_t length, int64_t* first) {
     const std::span indices(first, count);
     if (sizeof(T) == 4 && length <= UINT32_MAX)
       argsort_line<uint64_t>(in, length, descending, indices);
@@ -61,8 +61,8 @@ void argsort_into(const Context& c, const Tensor& t, int64_t dim, bool descendin
 }
 
 Spec arg_extremum_spec(const Tensor& t, std::optional<int64_t> dim, bool keepdim) {
-  check_ordered(t);
-  check_index((dim ? length_along(t, *dim) : t.numel()) > 0, "cannot reduce an empty dimension of shape {}",
+  check_comparable(t);
+  check_index((dim ? line_length(t, *dim) : t.numel()) > 0, "cannot reduce an empty dimension of shape {}",
               t.shape());
   Shape shape = dim ? t.shape() : Shape::filled(keepdim ? t.dim() : 0, 1);
   if (dim && t.dim() > 0) {
@@ -110,11 +110,11 @@ int64_t arg_extremum_converting(const cpu::Run& line, int64_t length, bool large
 
 void arg_extremum_into(const Context& c, const Tensor& t, std::optional<int64_t> given_dim, bool largest,
                        const Tensor& out) {
-  const Tensor in = given_dim ? with_a_dimension(t) : t.flatten();
+  const Tensor in = given_dim ? unsqueeze_if_0d(t) : t.flatten();
   const int64_t dim = given_dim.value_or(0);
   const Tensor indices = out.view(arg_extremum_spec(in, dim, true).shape);
   if (in.dtype() == compute_type(in.dtype())) {
-    return for_lines<int64_t>(c, in, dim, indices, 2, [&](const auto* x, int64_t length, int64_t* index) {
+    return for_each_line<int64_t>(c, in, dim, indices, 2, [&](const auto* x, int64_t length, int64_t* index) {
       *index = arg_extremum(x, length, largest);
     });
   }
@@ -157,12 +157,14 @@ TAPER_OP(argmin, "aten::argmin(Tensor self, int? dim=None, bool keepdim=False) -
 
 TAPER_OP(max_dim,
          "aten::max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"){
-  .ref = [](const Args& a) { return with_values(a.self, a.dim, argmax(a.self, a.dim, true), a.keepdim); },
+  .ref =
+      [](const Args& a) { return values_and_indices(a.self, a.dim, argmax(a.self, a.dim, true), a.keepdim); },
 };
 
 TAPER_OP(min_dim,
          "aten::min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)"){
-  .ref = [](const Args& a) { return with_values(a.self, a.dim, argmin(a.self, a.dim, true), a.keepdim); },
+  .ref =
+      [](const Args& a) { return values_and_indices(a.self, a.dim, argmin(a.self, a.dim, true), a.keepdim); },
 };
 
 // The indices of the first `count` values of each line in stable sorted order. sort, topk and kthvalue are
@@ -170,8 +172,8 @@ TAPER_OP(min_dim,
 TAPER_OP(rank, "taper::rank(Tensor self, SymInt count, int dim, bool descending) -> Tensor"){
   .meta =
       [](const Args& a) {
-        check_ordered(a.self);
-        const int64_t length = length_along(a.self, a.dim);
+        check_comparable(a.self);
+        const int64_t length = line_length(a.self, a.dim);
         check(a.count.value() >= 0 && a.count.value() <= length,
               "cannot take {} of the {} values along dimension {}", a.count.value(), length, a.dim);
         Shape shape = a.self.shape();
@@ -185,7 +187,7 @@ TAPER_OP(rank, "taper::rank(Tensor self, SymInt count, int dim, bool descending)
 TAPER_OP(argsort, "aten::argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return rank(a.self, size_of(with_a_dimension(a.self), a.dim), a.dim, a.descending);
+        return rank(a.self, size_of(unsqueeze_if_0d(a.self), a.dim), a.dim, a.descending);
       },
 };
 
@@ -194,7 +196,8 @@ TAPER_OP(argsort_stable,
   .ref = [](const Args& a) { return argsort(a.self, a.dim, a.descending); }};
 TAPER_OP(sort,
          "aten::sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)"){
-  .ref = [](const Args& a) { return with_values(a.self, a.dim, argsort(a.self, a.dim, a.descending)); },
+  .ref =
+      [](const Args& a) { return values_and_indices(a.self, a.dim, argsort(a.self, a.dim, a.descending)); },
 };
 
 TAPER_OP(sort_stable,
@@ -203,7 +206,7 @@ TAPER_OP(sort_stable,
 TAPER_OP(topk,
          "aten::topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> (Tensor "
          "values, Tensor indices)"){
-  .ref = [](const Args& a) { return with_values(a.self, a.dim, rank(a.self, a.k, a.dim, a.largest)); },
+  .ref = [](const Args& a) { return values_and_indices(a.self, a.dim, rank(a.self, a.k, a.dim, a.largest)); },
 };
 
 TAPER_OP(searchsorted_Tensor,
@@ -344,12 +347,12 @@ TAPER_OP(rank_rows, "taper::rank_rows(Tensor self) -> Tensor"){
   .meta =
       [](const Args& a) {
         check_rank(a.self, 2, 2);
-        check_ordered(a.self);
+        check_comparable(a.self);
         return Spec{{a.self.size(0)}, DType::int64};
       },
   .cpu =
       [](const Context&, const Args& a, const Tensor& out) {
-        const Tensor rows = computable(a.self);
+        const Tensor rows = as_compute_type(a.self);
         const std::span indices(pointer<int64_t>(out), out.numel());
         std::iota(indices.begin(), indices.end(), 0);
         with_real_type(rows.dtype(), [&]<class T>(T) {

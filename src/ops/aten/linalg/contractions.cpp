@@ -119,7 +119,7 @@ TAPER_OP(linalg_vecdot, "aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) 
   .tags = Tag::widen_half | Tag::autocast_low,
   .ref =
       [](const Args& a) {
-        check_inexact(a.x);
+        check_floating_or_complex(a.x);
         same_dtype(a.x, a.y);
         return sum(conjugate(a.x) * a.y, {a.dim});
       },
@@ -197,7 +197,7 @@ TAPER_OP(linalg_multi_dot, "aten::linalg_multi_dot(Tensor[] tensors) -> Tensor")
 TAPER_OP(linalg_vander, "aten::linalg_vander(Tensor x, *, SymInt? N=None) -> Tensor"){
   .ref =
       [](const Args& a) {
-        const Tensor x = with_a_dimension(a.x).unsqueeze(-1);
+        const Tensor x = unsqueeze_if_0d(a.x).unsqueeze(-1);
         const Size count = a.N.value_or(size_of(x, -2));
         check(count.example_() > 1, "N must be above 1, not {}", count.example_());
         const Tensor powers = cumprod(x.expand(SizeList::filled(x.dim() - 1, -1) + SizeList{count - 1}), -1);

@@ -101,8 +101,8 @@ EinsumOperand contract(const EinsumOperand& a, const EinsumOperand& b, const Lab
   for (int64_t i = 0; i < inner.size(); ++i) {
     Size& left_size = left_sizes[n + rows.size() + i];
     Size& right_size = right_sizes[n + i];
-    const Scalar left_is_one = calculate(Arithmetic::eq, left_size, 1);
-    left_size = as_size(calculate(Arithmetic::if_else, left_is_one, right_size, left_size));
+    const Scalar left_is_one = scalar_op(Arithmetic::eq, left_size, 1);
+    left_size = as_size(scalar_op(Arithmetic::if_else, left_is_one, right_size, left_size));
     right_size = left_size;
   }
   const SizeList row_sizes = left_sizes.slice(n, n + rows.size());

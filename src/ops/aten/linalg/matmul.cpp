@@ -73,8 +73,8 @@ void matmul_float64(const Context& c, const Tensor& out, const Tensor& a, const 
 // A simple matmul for int64 and complex128, which have no tuned kernel.
 template <class T>
 void matmul_untuned(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
-  const Tensor a = computable(left);
-  const Tensor b = computable(right);
+  const Tensor a = as_compute_type(left);
+  const Tensor b = as_compute_type(right);
   const BatchOffsets a_batch(a, batch_shape(out));
   const BatchOffsets b_batch(b, batch_shape(out));
   const int64_t m = out.size(-2);

@@ -19,7 +19,7 @@ inline void check_lapack_matrices(const Tensor& t) {
 
 inline void check_square(const Tensor& t) {
   check(t.dim() >= 2 && t.size(-1) == t.size(-2), "expected square matrices, but the shape is {}", t.shape());
-  check_inexact(t);
+  check_floating_or_complex(t);
 }
 
 // Checks the system A X = B, or X A = B if `left` is false, and returns the shape of X.

@@ -7,7 +7,7 @@ namespace {
 
 void check_norm_dims(const Tensor& t, const Shape& dims) {
   check_rank(t, 2, kMaxRank);
-  check_inexact(t);
+  check_floating_or_complex(t);
   check(dims.size() == 2, "a matrix norm is over 2 dimensions, not {}", dims);
   const DimSet distinct(dims, t.dim());  // Refuses a repeated dimension.
 }

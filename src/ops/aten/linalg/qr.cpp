@@ -57,18 +57,19 @@ TAPER_OP(orgqr, "aten::orgqr(Tensor self, Tensor input2) -> Tensor"){
   .ref = [](const Args& a) { return linalg_householder_product(a.self, a.input2); },
 };
 
-TAPER_OP(ormqr, "aten::ormqr(Tensor self, Tensor input2, Tensor input3, bool left=True, bool transpose=False) -> Tensor")
-    {
-      .tags = Tag::autocast_float,
-      .ref =
-          [](const Args& a) {
-            check_lapack_matrices(a.self);
-            check_lapack_matrices(a.input3);
-            check(batch_shape(a.self) == batch_shape(a.input3), "the batches of shapes {} and {} differ",
-                  a.self.shape(), a.input3.shape());
-            return a.left ? apply_reflections(a.self, a.input2, a.input3, a.transpose)
-                          : mH(apply_reflections(a.self, a.input2, mH(a.input3), !a.transpose));
-          },
+TAPER_OP(ormqr,
+         "aten::ormqr(Tensor self, Tensor input2, Tensor input3, bool left=True, bool transpose=False) -> "
+         "Tensor"){
+  .tags = Tag::autocast_float,
+  .ref =
+      [](const Args& a) {
+        check_lapack_matrices(a.self);
+        check_lapack_matrices(a.input3);
+        check(batch_shape(a.self) == batch_shape(a.input3), "the batches of shapes {} and {} differ",
+              a.self.shape(), a.input3.shape());
+        return a.left ? apply_reflections(a.self, a.input2, a.input3, a.transpose)
+                      : mH(apply_reflections(a.self, a.input2, mH(a.input3), !a.transpose));
+      },
 };
 
 TAPER_OP(linalg_qr, "aten::linalg_qr(Tensor A, str mode=\"reduced\") -> (Tensor Q, Tensor R)"){

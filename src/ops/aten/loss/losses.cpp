@@ -83,7 +83,7 @@ Tensor nll_loss_backward_ref(const Args& a) {
   const Tensor grad_at_target =
       where(t.is_counted,
             -t.weighted(a.reduction == kReduceMean ? a.grad_output / a.total_weight : a.grad_output), 0);
-  return zeros_for(a.self).scatter(t.dim, t.classes(), grad_at_target.unsqueeze(t.dim));
+  return zeros_shaped_like(a.self).scatter(t.dim, t.classes(), grad_at_target.unsqueeze(t.dim));
 }
 
 template <class Args>
@@ -139,7 +139,7 @@ TAPER_OP(mse_loss, "aten::mse_loss(Tensor self, Tensor target, int reduction=1) 
   .meta = [](const Args&) { return Spec{{}, DType::float32}; },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const double total = squared_distance(c, computable(a.self), computable(a.target));
+        const double total = squared_distance(c, as_compute_type(a.self), as_compute_type(a.target));
         *pointer<float>(out) =
             static_cast<float>(total / static_cast<double>(a.reduction == kReduceMean ? a.self.numel() : 1));
       },
@@ -148,7 +148,7 @@ TAPER_OP(mse_loss, "aten::mse_loss(Tensor self, Tensor target, int reduction=1) 
           [](const Args& a, const Back& b) {
             const Tensor error = a.self - a.target;
             const Scalar count = a.reduction == kReduceMean ? max_size(numel_of(error), 1) : 1;
-            const Tensor grad = error * (b.grad * calculate(Arithmetic::truediv, 2, count));
+            const Tensor grad = error * (b.grad * scalar_op(Arithmetic::truediv, 2, count));
             return std::array{sum_to(grad, a.self),
                               b.needs(Arg::target) ? sum_to(-grad, a.target) : Tensor()};
           }},

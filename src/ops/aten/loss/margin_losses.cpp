@@ -9,7 +9,7 @@ namespace {
 Tensor score_rows(const Tensor& scores) {
   check_rank(scores, 0, 2);
   check_floating(scores);
-  check(with_a_dimension(scores).size(-1) > 0, "shape {} has no classes", scores.shape());
+  check(unsqueeze_if_0d(scores).size(-1) > 0, "shape {} has no classes", scores.shape());
   return atleast_2d(scores);
 }
 
@@ -108,7 +108,7 @@ TAPER_OP(multilabel_margin_loss_forward,
       [](const Args& a) {
         const Tensor x = score_rows(a.self);
         check(a.target.dtype() == DType::int64 &&
-                  with_a_dimension(a.target).shape() == with_a_dimension(a.self).shape(),
+                  unsqueeze_if_0d(a.target).shape() == unsqueeze_if_0d(a.self).shape(),
               "scores of shape {} need int64 targets of that shape, not {} of shape {}", a.self.shape(),
               a.target.dtype(), a.target.shape());
         const Tensor classes = a.target.reshape_as(x);

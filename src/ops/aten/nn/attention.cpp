@@ -36,7 +36,7 @@ template <class Args>
 Tensor attention_scores(const Args& a, const Tensor& keep = {}, double fill = 0) {
   check_attention(a);
   const Scalar scale =
-      a.scale ? Scalar(*a.scale) : calculate(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
+      a.scale ? Scalar(*a.scale) : scalar_op(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
   Tensor scores = matmul(widened(a.query), repeat_kv_heads(a, a.key).mT()) * scale;
   const auto as_additive = [](const Tensor& mask) {
     return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;

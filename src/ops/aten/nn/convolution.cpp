@@ -249,7 +249,7 @@ TAPER_OP(convolution,
           }
           result = spread_windows(widened(a.input), widened(a.weight), size, s.stride, s.padding, s.dilation,
                                   groups);
-          result = result.contiguous(format_of(a.input));
+          result = result.contiguous(memory_format_of(a.input));
         } else {
           convolution_plan(a);  // Checks the shapes.
           for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));

@@ -88,7 +88,7 @@ void check_several_values(Size count) {
       "a norm that takes its statistics from the input needs more than one value for each channel. Give a "
       "larger input, or use running statistics in eval mode";
   if (count.id_() == kNoSymbol) return check(count.value() != 1, "{}", kMessage);
-  _assert_scalar(calculate(Arithmetic::ne, count, 1), kMessage);
+  _assert_scalar(scalar_op(Arithmetic::ne, count, 1), kMessage);
 }
 
 void update_running_average(const Tensor& average, const Tensor& value, double momentum) {

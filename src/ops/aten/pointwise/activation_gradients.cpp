@@ -128,7 +128,7 @@ TAPER_OP(elu_backward,
       [](const Args& a) {
         const Tensor& x = a.self_or_result;
         // Below zero the result is saturation * (exp(x * input_scale) - 1), so the slope follows from either.
-        const Scalar saturation = calculate(Arithmetic::mul, a.alpha, a.scale);
+        const Scalar saturation = scalar_op(Arithmetic::mul, a.alpha, a.scale);
         const Tensor slope = a.is_result ? x + saturation : exp(clamp_max(x, 0) * a.input_scale) * saturation;
         return where(x <= 0, a.grad_output * slope * a.input_scale, a.grad_output * a.scale);
       },
@@ -139,7 +139,7 @@ TAPER_OP(softplus_backward,
   .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
-        const Tensor z = times(a.self, a.beta);
+        const Tensor z = scale_by(a.self, a.beta);
         return where(z > a.threshold, a.grad_output, a.grad_output * sigmoid(z));
       },
 };

@@ -155,7 +155,7 @@ TAPER_OP(elu, "aten::elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar inp
 TAPER_OP(selu, "aten::selu(Tensor self) -> Tensor"){
   .ref = [](const Args& a) { return elu(a.self, 1.6732632423543772, 1.0507009873554805); }};
 TAPER_OP(celu, "aten::celu(Tensor self, Scalar alpha=1.) -> Tensor"){
-  .ref = [](const Args& a) { return elu(a.self, a.alpha, 1, calculate(Arithmetic::truediv, 1, a.alpha)); },
+  .ref = [](const Args& a) { return elu(a.self, a.alpha, 1, scalar_op(Arithmetic::truediv, 1, a.alpha)); },
 };
 
 TAPER_OP(softplus, "aten::softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor"){
@@ -191,7 +191,7 @@ TAPER_OP(softshrink, "aten::softshrink(Tensor self, Scalar lambd=0.5) -> Tensor"
         const auto lambd = a.lambd.example_().to<double>();
         check(lambd >= 0 && lambd <= (a.self.dtype() == DType::float64 ? DBL_MAX : FLT_MAX),
               "lambd must lie between 0 and the largest {}, not at {}", a.self.dtype(), lambd);
-        return a.self - clamp(a.self, calculate(Arithmetic::neg, a.lambd), a.lambd);
+        return a.self - clamp(a.self, scalar_op(Arithmetic::neg, a.lambd), a.lambd);
       },
   .vjp = {Arg::self, Arg::self,
           [](const Args& a, const Back& b) { return softshrink_backward(b.grad, a.self, a.lambd); }},

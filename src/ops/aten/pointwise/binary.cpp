@@ -42,7 +42,7 @@ TAPER_OP(add_Tensor, "aten::add.Tensor(Tensor self, Tensor other, *, Scalar alph
   .map = [](const Args& a) { return add_map(a.self, a.other, a.alpha); },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::other, kNothing,
-           [](const Args& a, const Back& b) { return times(b.grad, conjugate(a.alpha)); }}},
+           [](const Args& a, const Back& b) { return scale_by(b.grad, conjugate(a.alpha)); }}},
 };
 
 TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor"){
@@ -54,7 +54,7 @@ TAPER_OP(sub_Tensor, "aten::sub.Tensor(Tensor self, Tensor other, *, Scalar alph
       },
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::other, kNothing,
-           [](const Args& a, const Back& b) { return -times(b.grad, conjugate(a.alpha)); }}},
+           [](const Args& a, const Back& b) { return -scale_by(b.grad, conjugate(a.alpha)); }}},
 };
 
 TAPER_OP(mul_Tensor, "aten::mul.Tensor(Tensor self, Tensor other) -> Tensor"){
@@ -159,11 +159,11 @@ TAPER_OP(addcmul, "aten::addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *,
   .vjp = {{Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
           {Arg::tensor1, Arg::tensor2,
            [](const Args& a, const Back& b) {
-             return times(b.grad * conjugate(a.tensor2), conjugate(a.value));
+             return scale_by(b.grad * conjugate(a.tensor2), conjugate(a.value));
            }},
           {Arg::tensor2, Arg::tensor1,
            [](const Args& a, const Back& b) {
-             return times(b.grad * conjugate(a.tensor1), conjugate(a.value));
+             return scale_by(b.grad * conjugate(a.tensor1), conjugate(a.value));
            }}},
 };
 
@@ -213,7 +213,7 @@ TAPER_OP(pow_Tensor_Scalar, "aten::pow.Tensor_Scalar(Tensor self, Scalar exponen
           [](const Args& a, const Back& b) {
             if (is_constant(a.exponent, 0)) return zeros_like(b.grad);
             const Tensor lower_power =
-                is_constant(a.exponent, 2) ? a.self : pow(a.self, calculate(Arithmetic::sub, a.exponent, 1));
+                is_constant(a.exponent, 2) ? a.self : pow(a.self, scalar_op(Arithmetic::sub, a.exponent, 1));
             return b.grad * conjugate(lower_power) * conjugate(a.exponent);
           }},
 };

@@ -349,8 +349,10 @@ TAPER_OP(special_xlog1py, "aten::special_xlog1py(Tensor self, Tensor other) -> T
 TAPER_OP(special_xlog1py_self_scalar,
          "aten::special_xlog1py.self_scalar(Scalar self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return special_xlog1py(wrap(a.self), a.other); }};
-TAPER_OP(special_xlog1py_other_scalar, "aten::special_xlog1py.other_scalar(Tensor self, Scalar other) -> Tensor")
-    {.ref = [](const Args& a) { return special_xlog1py(a.self, wrap(a.other)); }};
+TAPER_OP(special_xlog1py_other_scalar,
+         "aten::special_xlog1py.other_scalar(Tensor self, Scalar other) -> Tensor"){
+  .ref = [](const Args& a) { return special_xlog1py(a.self, wrap(a.other)); },
+};
 TAPER_OP(special_zeta_self_scalar, "aten::special_zeta.self_scalar(Scalar self, Tensor other) -> Tensor"){
   .ref = [](const Args& a) { return special_zeta(wrap(a.self), a.other); }};
 TAPER_OP(special_zeta_other_scalar, "aten::special_zeta.other_scalar(Tensor self, Scalar other) -> Tensor"){

@@ -279,9 +279,12 @@ TAPER_OP(nan_to_num,
       },
 };
 
-TAPER_OP(isreal, "aten::isreal(Tensor self) -> Tensor"){.ref = [](const Args& a) {
-  return is_complex(a.self.dtype()) ? imag(a.self) == 0 : ones_like(a.self, DType::bool_);
-}};
+TAPER_OP(isreal, "aten::isreal(Tensor self) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        return is_complex(a.self.dtype()) ? imag(a.self) == 0 : ones_like(a.self, DType::bool_);
+      },
+};
 TAPER_OP(positive, "aten::positive(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return check_not_bool(a.self); }};
 

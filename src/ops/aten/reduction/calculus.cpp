@@ -31,7 +31,7 @@ Tensor finite_difference(const Tensor& y, const Tensor& spacing, int64_t dim, in
   };
   // Newton's divided differences of first and second order.
   const Tensor first = diff(y, 1, dim) / gaps;
-  const Tensor span = is_uniform ? wrap(calculate(Arithmetic::mul, spacing.item(), 2))
+  const Tensor span = is_uniform ? wrap(scalar_op(Arithmetic::mul, spacing.item(), 2))
                                  : part(gaps, 0, -1) + part(gaps, 1, kNone);
   const Tensor second = diff(first, 1, dim) / span;
   // An end point takes the slope of the nearest line segment, or of the nearest parabola.
@@ -103,22 +103,26 @@ TAPER_OP(cumulative_trapezoid_dx,
          "aten::cumulative_trapezoid.dx(Tensor y, *, Scalar dx=1, int dim=-1) -> Tensor"){
   .ref = [](const Args& a) { return cumsum(trapezoid_areas(a.y, wrap(a.dx), a.dim), a.dim); }};
 TAPER_OP(gradient_scalarint,
-         "aten::gradient.scalarint(Tensor self, *, Scalar? spacing=None, int? dim=None, int edge_order=1) -> "
-         "Tensor[]"){.ref = [](const Args& a) {
-  return gradient_along_dims(a, given_dim_or_all(a), {wrap(a.spacing.value_or(1))}, true);
-}};
-TAPER_OP(
-        gradient_scalararray,
-        "aten::gradient.scalararray(Tensor self, *, Scalar spacing, int[] dim, int edge_order=1) -> "
-        "Tensor[]"){.ref = [](const Args& a) { return gradient_along_dims(a, a.dim, {wrap(a.spacing)}, true); }};
+         "aten::gradient.scalarint(Tensor self, *, Scalar? spacing=None, int? dim=None, int edge_order=1) "
+         "-> Tensor[]"){
+  .ref =
+      [](const Args& a) {
+        return gradient_along_dims(a, given_dim_or_all(a), {wrap(a.spacing.value_or(1))}, true);
+      },
+};
+TAPER_OP(gradient_scalararray,
+         "aten::gradient.scalararray(Tensor self, *, Scalar spacing, int[] dim, int edge_order=1) -> "
+         "Tensor[]"){
+  .ref = [](const Args& a) { return gradient_along_dims(a, a.dim, {wrap(a.spacing)}, true); },
+};
 TAPER_OP(gradient_array, "aten::gradient.array(Tensor self, *, int[] dim, int edge_order=1) -> Tensor[]"){
   .ref = [](const Args& a) { return gradient_along_dims(a, a.dim, {wrap(1)}, true); }};
-TAPER_OP(
-        gradient_scalarrayint,
-        "aten::gradient.scalarrayint(Tensor self, *, Scalar[] spacing, int? dim=None, int edge_order=1) -> "
-        "Tensor[]"){.ref = [](const Args& a) {
-  return gradient_along_dims(a, given_dim_or_all(a), wrap_each(a.spacing), false);
-}};
+TAPER_OP(gradient_scalarrayint,
+         "aten::gradient.scalarrayint(Tensor self, *, Scalar[] spacing, int? dim=None, int edge_order=1) "
+         "-> Tensor[]"){
+  .ref =
+      [](const Args& a) { return gradient_along_dims(a, given_dim_or_all(a), wrap_each(a.spacing), false); },
+};
 TAPER_OP(gradient_scalarrayarray,
          "aten::gradient.scalarrayarray(Tensor self, *, Scalar[] spacing, int[] dim, int edge_order=1) -> "
          "Tensor[]"){

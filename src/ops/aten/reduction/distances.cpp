@@ -37,11 +37,11 @@ TAPER_OP(linalg_vector_norm,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        for_lines<float>(c, a.self, -1, a.keepdim ? out : out.unsqueeze(-1), 1,
-                         []<class T>(const T* x, int64_t length, float* norm) {
-                           if constexpr (std::is_same_v<T, float>)
-                             *norm = std::sqrt(cpu::kernels().sum_products(x, 0, x, 0, length)[1]);
-                         });
+        for_each_line<float>(c, a.self, -1, a.keepdim ? out : out.unsqueeze(-1), 1,
+                             []<class T>(const T* x, int64_t length, float* norm) {
+                               if constexpr (std::is_same_v<T, float>)
+                                 *norm = std::sqrt(cpu::kernels().sum_products(x, 0, x, 0, length)[1]);
+                             });
       },
   .ref =
       [](const Args& a) {
@@ -161,9 +161,11 @@ TAPER_OP(power_of_size, "taper::power_of_size(Tensor self, float exponent) -> Te
 TAPER_OP(norm_ScalarOpt_dtype,
          "aten::norm.ScalarOpt_dtype(Tensor self, Scalar? p, *, ScalarType dtype) -> Tensor"){
   .ref = [](const Args& a) { return linalg_vector_norm(a.self, a.p.value_or(2), kNone, false, a.dtype); }};
-TAPER_OP(norm_ScalarOpt_dim_dtype, "aten::norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType dtype) -> Tensor"){.ref = [](const Args& a) {
-  return linalg_vector_norm(a.self, a.p.value_or(2), a.dim, a.keepdim, a.dtype);
-}};
+TAPER_OP(norm_ScalarOpt_dim_dtype,
+         "aten::norm.ScalarOpt_dim_dtype(Tensor self, Scalar? p, int[1] dim, bool keepdim, *, ScalarType "
+         "dtype) -> Tensor"){
+  .ref = [](const Args& a) { return linalg_vector_norm(a.self, a.p.value_or(2), a.dim, a.keepdim, a.dtype); },
+};
 TAPER_OP(dist, "aten::dist(Tensor self, Tensor other, Scalar p=2) -> Tensor"){
   .tags = Tag::widen_half,
   .ref = [](const Args& a) { return linalg_vector_norm(a.self - a.other, a.p); },

@@ -141,7 +141,7 @@ TAPER_OP(histogramdd_TensorList_bins,
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        TensorList results = each(a.bins, [](const Tensor& t) { return t.clone(); });
+        TensorList results = map_tensors(a.bins, [](const Tensor& t) { return t.clone(); });
         results.insert(results.begin(), _histogramdd_from_bin_tensors(a.self, a.bins, a.weight, a.density));
         return results;
       },

@@ -92,7 +92,7 @@ Tensor any_or_all(const Tensor& t, const std::optional<Shape>& dims, bool keepdi
   // bool and uint8 tensors are reduced directly, which saves a mask of the same size.
   const bool is_unsigned = t.dtype() == dtype;
   if (!for_all) return (sum(is_unsigned ? t : t != 0, over, keepdim) != 0).to(dtype);
-  if (t.dtype() == DType::bool_) return sum(t, over, keepdim) == count_of(t, over);
+  if (t.dtype() == DType::bool_) return sum(t, over, keepdim) == reduced_numel(t, over);
   // amin refuses an empty tensor, so it is safe only if no size can vary between runs.
   if (is_unsigned && t.numel() > 0 && t.impl_().dynamic_dims == 0)
     return (amin(t, over, keepdim) != 0).to(dtype);
@@ -195,7 +195,7 @@ TAPER_OP(mean_dim,
       [](const Args& a) {
         const DType dtype = a.dtype.value_or(a.self.dtype());
         check(!is_integral(dtype), "expected a floating-point dtype, not {}", dtype);
-        return (sum(a.self, a.dim, a.keepdim, wide_type(dtype)) / count_of(a.self, dims_or_empty(a.dim)))
+        return (sum(a.self, a.dim, a.keepdim, wide_type(dtype)) / reduced_numel(a.self, dims_or_empty(a.dim)))
             .to(dtype);
       },
 };

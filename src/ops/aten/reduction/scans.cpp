@@ -14,7 +14,7 @@ Spec scan_spec(const Tensor& t, int64_t dim, std::optional<DType> dtype) {
 template <class Combine>
 void scan_into(const Context& c, const Tensor& t, int64_t dim, const Tensor& out, int64_t cost,
                Combine combine) {
-  for_lines<void>(c, t, dim, out, cost, [&]<class T>(const T* in, int64_t length, T* result) {
+  for_each_line<void>(c, t, dim, out, cost, [&]<class T>(const T* in, int64_t length, T* result) {
     std::conditional_t<std::is_same_v<T, float>, double, T> total = in[0];
     result[0] = in[0];
     for (int64_t i = 1; i < length; ++i) {
@@ -71,7 +71,7 @@ TAPER_OP(cumprod, "aten::cumprod(Tensor self, int dim, *, ScalarType? dtype=None
 TAPER_OP(logcumsumexp, "aten::logcumsumexp(Tensor self, int dim) -> Tensor"){
   .meta =
       [](const Args& a) {
-        check_inexact(a.self);
+        check_floating_or_complex(a.self);
         return scan_spec(a.self, a.dim, kNone);
       },
   .cpu =
@@ -100,26 +100,30 @@ TAPER_OP(logcumsumexp, "aten::logcumsumexp(Tensor self, int dim) -> Tensor"){
 TAPER_OP(running_extreme, "taper::running_extreme(Tensor self, int dim, bool largest) -> Tensor"){
   .meta =
       [](const Args& a) {
-        check_ordered(a.self);
+        check_comparable(a.self);
         return scan_spec(a.self, a.dim, DType::int64);
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        for_lines<int64_t>(c, a.self, a.dim, out, 2,
-                           [&]<class T>(const T* x, int64_t length, int64_t* indices) {
-                             int64_t best = 0;
-                             for (int64_t i = 0; i < length; ++i) {
-                               const bool is_nan = x[i] != x[i];
-                               if (is_nan || (a.largest ? x[i] >= x[best] : x[i] <= x[best])) best = i;
-                               indices[i] = best;
-                             }
-                           });
+        for_each_line<int64_t>(c, a.self, a.dim, out, 2,
+                               [&]<class T>(const T* x, int64_t length, int64_t* indices) {
+                                 int64_t best = 0;
+                                 for (int64_t i = 0; i < length; ++i) {
+                                   const bool is_nan = x[i] != x[i];
+                                   if (is_nan || (a.largest ? x[i] >= x[best] : x[i] <= x[best])) best = i;
+                                   indices[i] = best;
+                                 }
+                               });
       },
 };
 
 TAPER_OP(cummax, "aten::cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)"){
-  .ref = [](const Args& a) { return with_values(a.self, a.dim, running_extreme(a.self, a.dim, true)); }};
+  .ref =
+      [](const Args& a) { return values_and_indices(a.self, a.dim, running_extreme(a.self, a.dim, true)); },
+};
 TAPER_OP(cummin, "aten::cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)"){
-  .ref = [](const Args& a) { return with_values(a.self, a.dim, running_extreme(a.self, a.dim, false)); }};
+  .ref =
+      [](const Args& a) { return values_and_indices(a.self, a.dim, running_extreme(a.self, a.dim, false)); },
+};
 
 }  // namespace taper::detail

@@ -16,8 +16,8 @@ std::array<Tensor, 2> median_along(const Tensor& t, int64_t dim, bool keepdim, b
   check_not_empty(t, dim);
   const Tensor count = sum(~isnan(t), {dim}, true);
   const Tensor half = div(clamp_min(count - 1, 0), 2, "floor");
-  const Tensor position = skip_nan ? half : where(count < size_of(with_a_dimension(t), dim), count, half);
-  return with_values(t, dim, argsort(t, dim).gather(dim, position), keepdim);
+  const Tensor position = skip_nan ? half : where(count < size_of(unsqueeze_if_0d(t), dim), count, half);
+  return values_and_indices(t, dim, argsort(t, dim).gather(dim, position), keepdim);
 }
 
 Tensor median_of_all(const Tensor& t, bool skip_nan) {
@@ -43,7 +43,7 @@ Tensor quantiles(const Args& a, const Tensor& q, bool skip_nan) {
   const std::string_view how = a.interpolation;
   check(how == "linear" || how == "lower" || how == "higher" || how == "nearest" || how == "midpoint",
         "the interpolation must be 'linear', 'lower', 'higher', 'nearest' or 'midpoint', not '{}'", how);
-  const Tensor sorted = sort(a.dim ? with_a_dimension(a.self).movedim(*a.dim, -1) : a.self.flatten())[0];
+  const Tensor sorted = sort(a.dim ? unsqueeze_if_0d(a.self).movedim(*a.dim, -1) : a.self.flatten())[0];
   const Tensor count = sum(~isnan(sorted), {-1}, true);
   const Size length = size_of(sorted, -1);
   // float32 holds integers exactly only up to 2^24, so positions in a longer line need float64.
@@ -75,20 +75,22 @@ TAPER_OP(var_mean_correction,
   .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
-        check_inexact(a.self);
+        check_floating_or_complex(a.self);
         const Shape dims = a.dim.value_or(Shape());
         const Tensor center = mean(a.self, dims, true);
-        const Scalar degrees_of_freedom = calculate(
-            Arithmetic::max, calculate(Arithmetic::sub, count_of(a.self, dims), a.correction.value_or(1)), 0);
+        const Scalar degrees_of_freedom =
+            scalar_op(Arithmetic::max,
+                      scalar_op(Arithmetic::sub, reduced_numel(a.self, dims), a.correction.value_or(1)), 0);
         const Tensor variance = sum(squared_magnitude(a.self - center), dims, a.keepdim) / degrees_of_freedom;
         return std::array{variance, center.view_as(variance)};
       },
 };
 
-TAPER_OP(
-        var_correction,
-        "aten::var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) "
-        "-> Tensor"){.ref = [](const Args& a) { return var_mean(a.self, a.dim, a.correction, a.keepdim)[0]; }};
+TAPER_OP(var_correction,
+         "aten::var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool "
+         "keepdim=False) -> Tensor"){
+  .ref = [](const Args& a) { return var_mean(a.self, a.dim, a.correction, a.keepdim)[0]; },
+};
 
 TAPER_OP(var_dim,
          "aten::var.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor"){
@@ -152,7 +154,7 @@ TAPER_OP(nanmean,
   .tags = Tag::widen_half,
   .ref =
       [](const Args& a) {
-        check_inexact(a.self);
+        check_floating_or_complex(a.self);
         return nansum(a.self, a.dim, a.keepdim, a.dtype) / sum(~isnan(a.self), a.dim, a.keepdim);
       },
 };
@@ -165,8 +167,8 @@ TAPER_OP(kthvalue,
       [](const Args& a) {
         check(a.k.example_() >= 1, "k must be at least 1, not {}", a.k.example_());
         const Tensor first = rank(a.self, a.k, a.dim, false);
-        return with_values(a.self, a.dim, a.self.dim() == 0 ? first : first.slice(a.dim, -1).contiguous(),
-                           a.keepdim);
+        return values_and_indices(a.self, a.dim,
+                                  a.self.dim() == 0 ? first : first.slice(a.dim, -1).contiguous(), a.keepdim);
       },
 };
 
@@ -192,14 +194,14 @@ TAPER_OP(mode, "aten::mode(Tensor self, int dim=-1, bool keepdim=False) -> (Tens
   .ref =
       [](const Args& a) {
         check_not_empty(a.self, a.dim);
-        const auto [sorted, indices] = sort(with_a_dimension(a.self).transpose(a.dim, -1));
+        const auto [sorted, indices] = sort(unsqueeze_if_0d(a.self).transpose(a.dim, -1));
         // For each element of a sorted line, find where its run of equal values ends, and how long the run
         // is.
         const Tensor ends = searchsorted(sorted, sorted, false, true);
         const Tensor lengths = masked_fill(ends - searchsorted(sorted, sorted), isnan(sorted), 0);
         const Tensor last = ends.gather(-1, argmax(lengths, -1, true)) - 1;
         const Tensor found = indices.gather(-1, last).transpose(a.dim, -1);
-        return with_values(a.self, a.dim, a.self.dim() == 0 ? found.squeeze(0) : found, a.keepdim);
+        return values_and_indices(a.self, a.dim, a.self.dim() == 0 ? found.squeeze(0) : found, a.keepdim);
       },
 };
 

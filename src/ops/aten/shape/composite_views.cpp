@@ -66,10 +66,10 @@ TAPER_OP(real, "aten::real(Tensor(a) self) -> Tensor(a)"){
 TAPER_OP(imag, "aten::imag(Tensor(a) self) -> Tensor(a)"){
   .ref = [](const Args& a) { return view_as_real(a.self).select(-1, 1); }};
 TAPER_OP(atleast_1d, "aten::atleast_1d(Tensor self) -> Tensor"){
-  .tags = Tag::may_alias, .ref = [](const Args& a) { return with_a_dimension(a.self); }};
+  .tags = Tag::may_alias, .ref = [](const Args& a) { return unsqueeze_if_0d(a.self); }};
 TAPER_OP(atleast_2d, "aten::atleast_2d(Tensor self) -> Tensor"){
   .tags = Tag::may_alias,
-  .ref = [](const Args& a) { return a.self.dim() >= 2 ? a.self : with_a_dimension(a.self).unsqueeze(0); },
+  .ref = [](const Args& a) { return a.self.dim() >= 2 ? a.self : unsqueeze_if_0d(a.self).unsqueeze(0); },
 };
 
 TAPER_OP(t, "aten::t(Tensor(a) self) -> Tensor(a)"){
@@ -125,7 +125,7 @@ TAPER_OP(flatten_using_ints,
         const int64_t first = wrap_dim(a.start_dim, a.self.dim());
         const int64_t last = wrap_dim(a.end_dim, a.self.dim());
         check(first <= last, "start_dim {} comes after end_dim {}", a.start_dim, a.end_dim);
-        if (first == last) return with_a_dimension(a.self);
+        if (first == last) return unsqueeze_if_0d(a.self);
         const SizeList sizes = sizes_of(a.self);
         return a.self.reshape(sizes.slice(0, first) + SizeList{product(sizes.slice(first, last + 1))} +
                               sizes.slice(last + 1, sizes.size()));
@@ -243,15 +243,15 @@ TAPER_OP(atleast_3d, "aten::atleast_3d(Tensor self) -> Tensor"){
 };
 TAPER_OP(atleast_1d_Sequence, "aten::atleast_1d.Sequence(Tensor[] tensors) -> Tensor[]"){
   .tags = Tag::may_alias,
-  .ref = [](const Args& a) { return each(a.tensors, with_a_dimension); },
+  .ref = [](const Args& a) { return map_tensors(a.tensors, unsqueeze_if_0d); },
 };
 TAPER_OP(atleast_2d_Sequence, "aten::atleast_2d.Sequence(Tensor[] tensors) -> Tensor[]"){
   .tags = Tag::may_alias,
-  .ref = [](const Args& a) { return each(a.tensors, [](const Tensor& t) { return atleast_2d(t); }); },
+  .ref = [](const Args& a) { return map_tensors(a.tensors, [](const Tensor& t) { return atleast_2d(t); }); },
 };
 TAPER_OP(atleast_3d_Sequence, "aten::atleast_3d.Sequence(Tensor[] tensors) -> Tensor[]"){
   .tags = Tag::may_alias,
-  .ref = [](const Args& a) { return each(a.tensors, [](const Tensor& t) { return atleast_3d(t); }); },
+  .ref = [](const Args& a) { return map_tensors(a.tensors, [](const Tensor& t) { return atleast_3d(t); }); },
 };
 
 }  // namespace taper::detail

@@ -139,7 +139,7 @@ TAPER_OP(slice_scatter,
       },
   .vjp = {{Arg::self, kNothing,
            [](const Args& a, const Back& b) {
-             return slice_scatter(b.grad, zeros_for(a.src), a.dim, a.start, a.end, a.step);
+             return slice_scatter(b.grad, zeros_shaped_like(a.src), a.dim, a.start, a.end, a.step);
            }},
           {Arg::src, kNothing,
            [](const Args& a, const Back& b) { return b.grad.slice(a.dim, a.start, a.end, a.step); }}},
@@ -152,7 +152,7 @@ TAPER_OP(select_scatter, "aten::select_scatter(Tensor self, Tensor src, int dim,
       },
   .vjp = {{Arg::self, kNothing,
            [](const Args& a, const Back& b) {
-             return select_scatter(b.grad, zeros_for(a.src), a.dim, a.index);
+             return select_scatter(b.grad, zeros_shaped_like(a.src), a.dim, a.index);
            }},
           {Arg::src, kNothing, [](const Args& a, const Back& b) { return b.grad.select(a.dim, a.index); }}},
 };
@@ -166,7 +166,7 @@ TAPER_OP(diagonal_scatter,
       },
   .vjp = {{Arg::self, kNothing,
            [](const Args& a, const Back& b) {
-             return diagonal_scatter(b.grad, zeros_for(a.src), a.offset, a.dim1, a.dim2);
+             return diagonal_scatter(b.grad, zeros_shaped_like(a.src), a.offset, a.dim1, a.dim2);
            }},
           {Arg::src, kNothing,
            [](const Args& a, const Back& b) { return b.grad.diagonal(a.offset, a.dim1, a.dim2); }}},
@@ -216,8 +216,9 @@ TAPER_OP(cat, "aten::cat(Tensor[] tensors, int dim=0) -> Tensor"){
   .vjp = {Arg::tensors, kNothing,
           [](const Args& a, const Back& b) {
             Size start = 0;
-            return each(a.tensors, [&](const Tensor& t) {
-              if (t.dim() != b.grad.dim() || (is_legacy_empty(t) && b.grad.numel() == 0)) return zeros_for(t);
+            return map_tensors(a.tensors, [&](const Tensor& t) {
+              if (t.dim() != b.grad.dim() || (is_legacy_empty(t) && b.grad.numel() == 0))
+                return zeros_shaped_like(t);
               const Size end = start + size_of(t, a.dim);
               Tensor piece = b.grad.slice(a.dim, start, end);
               start = end;
@@ -233,18 +234,22 @@ TAPER_OP(concatenate, "aten::concatenate(Tensor[] tensors, int dim=0) -> Tensor"
 TAPER_OP(stack, "aten::stack(Tensor[] tensors, int dim=0) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return cat(each(a.tensors, [&](const Tensor& t) { return t.unsqueeze(a.dim); }), a.dim);
+        return cat(map_tensors(a.tensors, [&](const Tensor& t) { return t.unsqueeze(a.dim); }), a.dim);
       },
 };
 
 TAPER_OP(vstack, "aten::vstack(Tensor[] tensors) -> Tensor"){
-  .ref = [](const Args& a) { return cat(each(a.tensors, [](const Tensor& t) { return atleast_2d(t); }), 0); },
+  .ref =
+      [](const Args& a) {
+        return cat(map_tensors(a.tensors, [](const Tensor& t) { return atleast_2d(t); }), 0);
+      },
 };
 
 TAPER_OP(hstack, "aten::hstack(Tensor[] tensors) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return cat(each(a.tensors, with_a_dimension), !a.tensors.empty() && a.tensors[0].dim() > 1 ? 1 : 0);
+        return cat(map_tensors(a.tensors, unsqueeze_if_0d),
+                   !a.tensors.empty() && a.tensors[0].dim() > 1 ? 1 : 0);
       },
 };
 
@@ -304,8 +309,9 @@ TAPER_OP(dstack, "aten::dstack(Tensor[] tensors) -> Tensor"){
 TAPER_OP(column_stack, "aten::column_stack(Tensor[] tensors) -> Tensor"){
   .ref =
       [](const Args& a) {
-        return cat(
-            each(a.tensors, [](const Tensor& t) { return t.dim() < 2 ? t.flatten().unsqueeze(1) : t; }), 1);
+        return cat(map_tensors(a.tensors,
+                               [](const Tensor& t) { return t.dim() < 2 ? t.flatten().unsqueeze(1) : t; }),
+                   1);
       },
 };
 
@@ -319,7 +325,7 @@ TAPER_OP(block_diag, "aten::block_diag(Tensor[] tensors) -> Tensor"){
         Size before = 0;
         Size after = 0;
         for (const Tensor& t : blocks) after = after + size_of(t, 1);
-        return cat(each(blocks, [&](const Tensor& t) {
+        return cat(map_tensors(blocks, [&](const Tensor& t) {
           after = after - size_of(t, 1);
           Tensor padded = constant_pad_nd(t, {before, after});
           before = before + size_of(t, 1);
@@ -344,7 +350,7 @@ TAPER_OP(_chunk_cat, "aten::_chunk_cat(Tensor[] tensors, int dim, int num_chunks
           sizes[dim] = length * a.num_chunks;
           return pad_to(t, sizes).unflatten(dim, {a.num_chunks, length}).flatten(dim + 1);
         };
-        return cat(each(a.tensors, chunked), -1);
+        return cat(map_tensors(a.tensors, chunked), -1);
       },
 };
 

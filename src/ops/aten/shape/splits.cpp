@@ -23,7 +23,7 @@ TensorList split_by_length(const Tensor& t, int64_t dim, int64_t count, Size len
 TensorList gradients_of_pieces(const Back& b) {
   TensorList grads = b.grads;
   for (size_t i = 0; i < grads.size(); ++i) {
-    if (!grads[i].defined()) grads[i] = zeros_for(b.results[i]);
+    if (!grads[i].defined()) grads[i] = zeros_shaped_like(b.results[i]);
   }
   return grads;
 }

@@ -125,7 +125,7 @@ TAPER_OP(stft,
   .ref =
       [](const Args& a) {
         check_rank(a.self, 1, 2);
-        check_inexact(a.self);
+        check_floating_or_complex(a.self);
         const Tensor window = padded_window(a, a.self.dtype());
         const int64_t left = (a.n_fft - a.win_length.value_or(a.n_fft)) / 2;
         const Tensor signal =
