@@ -1,6 +1,7 @@
 """Quantizing programs, training them so, and running what PyTorch has quantized."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -67,8 +68,8 @@ def test_schemes_on_a_text_model(form, tmp_path):
             )
             assert error(ours, theirs) < (1e-5 if "weight" in scheme and form[1] == torch.float32 else 0.02)
             assert torch.equal(*to_torch([quantized(x), taper.load(tmp_path / "q.taper")(x)]))
-        products = [call for call in calls(quantized) if "product" in call or "linear" in call]
-        assert products == ["low_precision_matmul" if "weight" in scheme else "quantized_matmul"] * 6
+        layers = [call for call in calls(quantized) if re.search("(?<!batched)_matmul|linear", call)]
+        assert layers == ["low_precision_matmul" if "weight" in scheme else "quantized_matmul"] * 6
         state = quantized.state_dict()
         assert state["block.linear1.weight"].dtype == (taper.uint8 if "int4" in scheme else taper.int8)
         assert [t.dtype for t in state.values() if t.shape == (50, 64)] == [taper.int8]
