@@ -8,6 +8,7 @@
 #include "distributed/flight/words.h"
 #include "distributed/operands.h"
 #include "distributed/sharding.h"
+#include "formats/containers/json.h"
 
 namespace taper::detail::cluster {
 namespace {

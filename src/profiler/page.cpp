@@ -1,10 +1,10 @@
 // A profile as one HTML page: page.html, with page.js and the data written into it.
+#include "base/text.h"
 #include "profiler/exports.h"
 
 namespace taper::detail::profiling {
 namespace {
 
-#include "base/text.h"
 #include "page.inc"
 
 using profiler::Event;
