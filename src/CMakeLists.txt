@@ -20,10 +20,10 @@ set(generated_sources ${TAPER_GENERATED}/op_functions.cpp ${TAPER_GENERATED}/op_
 add_custom_command(
   OUTPUT ${TAPER_GENERATED}/stamp
   BYPRODUCTS ${generated_sources} ${TAPER_GENERATED}/op_list.cpp ${TAPER_GENERATED}/op_args.h ${TAPER_GENERATED}/taper/ops.h
-             ${TAPER_GENERATED}/taper/tensor_methods.inc ${TAPER_GENERATED}/_operators.pyi
-  COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${TAPER_GENERATED} ${ops_sources}
+             ${TAPER_GENERATED}/op_nodes.h ${TAPER_GENERATED}/taper/tensor_methods.inc ${TAPER_GENERATED}/_operators.pyi
+  COMMAND Python::Interpreter -B ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${TAPER_GENERATED} ${ops_sources}
   COMMAND ${CMAKE_COMMAND} -E touch ${TAPER_GENERATED}/stamp
-  DEPENDS ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${ops_sources}
+  DEPENDS ${PROJECT_SOURCE_DIR}/tools/generate_ops.py ${PROJECT_SOURCE_DIR}/tools/op_schemas.py ${ops_sources}
   COMMENT "Generating the operator table")
 add_custom_command(
   OUTPUT ${TAPER_GENERATED}/program_generated.h
