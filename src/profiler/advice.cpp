@@ -38,8 +38,8 @@ Budget budget_of(const Timeline& timeline, double per_run) {
       budget.streaming += time;
       budget.streaming_saved += time * in_weights * (1 - 4.5 / static_cast<double>(work.weight_bits));
     } else if (work.arithmetic == Arithmetic::float32) {
-      (site.name.ends_with("linear") || site.name.ends_with("product") ? budget.linear
-                                                                       : budget.convolutions) += time;
+      const bool is_linear = site.name.ends_with("linear") || site.name.ends_with("matmul");
+      (is_linear ? budget.linear : budget.convolutions) += time;
     }
   }
   return budget;
