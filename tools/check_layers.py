@@ -16,7 +16,7 @@ ALLOWED = {
     "ops": {"core"} | CPU_KERNELS,
     "autograd": {"core"},
     "graph": {"core"},
-    "compiler": {"graph", "autograd", "core"} | CPU,
+    "compiler": {"graph", "autograd", "core"},
     "backends/cpu/simd": CPU_KERNELS,
     "backends/cpu/kernels": set(),
     "backends/cpu": {"compiler", "graph", "core", "backends/cpu/kernels"},

@@ -12,10 +12,10 @@
 #include <cmath>
 #include <utility>
 
-#include "backends/cpu/kernels/pointwise/pointwise_ops.h"
 #include "compiler/autodiff/differentiate.h"
 #include "compiler/autodiff/min_cut.h"
 #include "compiler/passes/passes.h"
+#include "core/fused/pointwise_op.h"
 #include "graph/aliases.h"
 #include "graph/capture.h"
 #include "graph/pass.h"
