@@ -18,7 +18,8 @@ foreach(backend ${TAPER_BACKENDS})
   add_library(taper_${backend} MODULE plugins/${backend}.cpp)
   add_dependencies(taper_${backend} taper_generate)
   add_dependencies(taper_distributed taper_${backend})
-  target_link_libraries(taper_${backend} PRIVATE taper_internal Threads::Threads $<IF:$<STREQUAL:${backend},mpi>,MPI::MPI_CXX,gloo>)
+  target_link_libraries(taper_${backend} PRIVATE taper taper_internal Threads::Threads
+                        $<IF:$<STREQUAL:${backend},mpi>,MPI::MPI_CXX,gloo>)
   # A cluster's MPI is seldom in the system's folders.
-  set_target_properties(taper_${backend} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(taper_${backend} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
 endforeach()
