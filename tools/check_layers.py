@@ -32,7 +32,9 @@ ALLOWED = {
     "distributed": {"distributed/flight", "nn", "runtime", "formats", "autograd", "core"},
     "distributed/flight": {"formats", "core"},
     "hipify": set(),
-    "cli": FRONT_ENDS | {"distributed/flight", "backends/gpu", "hipify", "profiler/monitor"},
+    "hipify/command": {"hipify", "formats"},
+    "cli": FRONT_ENDS
+    | {"distributed/flight", "backends/gpu", "hipify", "hipify/command", "profiler/monitor"},
     "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn"},
 }
 # The layer of each public or generated header that is not part of `core`.
