@@ -48,7 +48,7 @@ const Scalar& check_fits(const Scalar& number, DType dtype) {
   return number;
 }
 
-Shape per_dimension(const Shape& list, int64_t count, const char* name, int64_t lowest) {
+Shape expand_int_list(const Shape& list, int64_t count, const char* name, int64_t lowest) {
   check(list.size() == count || list.size() == 1, "{} must have 1 or {} entries, but is {}", name, count,
         list);
   // This limit keeps the arithmetic on window sizes from overflowing.

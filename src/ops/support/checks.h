@@ -22,7 +22,7 @@ const Scalar& check_fits(const Scalar& number, DType dtype);
 
 // Expands an argument such as `stride` or `padding`, which has one entry or `count` of them, to `count`
 // entries. It checks that no entry is below `lowest`.
-Shape per_dimension(const Shape& list, int64_t count, const char* name, int64_t lowest);
+Shape expand_int_list(const Shape& list, int64_t count, const char* name, int64_t lowest);
 
 // The dimensions that a `dim` argument lists. Negative ones count from the end, and a repeat is an error.
 class DimSet {

@@ -10,8 +10,8 @@ std::array<Tensor, 2> fractional_max_pool_ref(const Args& a, int64_t dims) {
   check_rank(a.self, dims + 1, dims + 2);
   check_floating(a.self);
   same_dtype(a.self, a.random_samples);
-  const Shape kernel = per_dimension(a.kernel_size, dims, "the kernel size", 1);
-  const Shape output = per_dimension(a.output_size, dims, "the output size", 1);
+  const Shape kernel = expand_int_list(a.kernel_size, dims, "the kernel size", 1);
+  const Shape output = expand_int_list(a.output_size, dims, "the output size", 1);
   const Tensor x = a.self.dim() == dims + 1 ? a.self.unsqueeze(0) : a.self;
   const Shape& samples_shape = a.random_samples.shape();
   check(samples_shape.size() == 3 && samples_shape[0] >= x.size(0) && samples_shape[1] == x.size(1) &&
@@ -83,8 +83,8 @@ TAPER_OP(max_unpool3d,
   .ref =
       [](const Args& a) {
         // The stride and the padding are only checked, because the output size is given.
-        per_dimension(a.stride, 3, "the stride", 1);
-        per_dimension(a.padding, 3, "the padding", 0);
+        expand_int_list(a.stride, 3, "the stride", 1);
+        expand_int_list(a.padding, 3, "the padding", 0);
         return unpool(a, 3);
       },
 };

@@ -15,10 +15,10 @@ struct PoolingWindows {
   PoolingWindows(const Tensor& t, const Shape& kernel_size, const Shape& strides, const Shape& pads,
                  const Shape& dilations, bool ceil_mode)
       : dims(kernel_size.size()),
-        kernel(per_dimension(kernel_size, dims, "the kernel size", 1)),
-        stride(strides.empty() ? kernel : per_dimension(strides, dims, "the stride", 1)),
-        padding(per_dimension(pads, dims, "the padding", 0)),
-        dilation(per_dimension(dilations, dims, "the dilation", 1)) {
+        kernel(expand_int_list(kernel_size, dims, "the kernel size", 1)),
+        stride(strides.empty() ? kernel : expand_int_list(strides, dims, "the stride", 1)),
+        padding(expand_int_list(pads, dims, "the padding", 0)),
+        dilation(expand_int_list(dilations, dims, "the dilation", 1)) {
     check(dims > 0, "the kernel size is empty");
     check_rank(t, dims + 1, dims + 2);
     input = t.shape().slice(t.dim() - dims, t.dim());
@@ -145,7 +145,7 @@ Spec as_indices(Spec spec) {
 }
 
 Shape pool_kernel_size(const Shape& kernel_size, int64_t dims) {
-  return per_dimension(kernel_size, dims, "the kernel size", 1);
+  return expand_int_list(kernel_size, dims, "the kernel size", 1);
 }
 
 SizeList pool_output_size(const SizeList& size, int64_t dims) {

@@ -187,8 +187,8 @@ TAPER_OP(deform_conv2d,
   .ref =
       [](const Args& a) {
         for (const Tensor* t : {&a.input, &a.weight, &a.offset}) check_rank(*t, 4, 4);
-        const Sliding s(2, values({a.stride_h, a.stride_w}), values({a.pad_h, a.pad_w}),
-                        values({a.dilation_h, a.dilation_w}));
+        const WindowSteps s(2, values({a.stride_h, a.stride_w}), values({a.pad_h, a.pad_w}),
+                            values({a.dilation_h, a.dilation_w}));
         const Size batch = size_of(a.input, 0);
         const Size channels = size_of(a.input, 1);
         const int64_t taps = a.weight.size(2) * a.weight.size(3);

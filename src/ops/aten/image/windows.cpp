@@ -1,4 +1,4 @@
-// Unfolding an image into its windows, and folding them back.
+// Unfolding an image into its sliding windows (im2col), and folding them back (col2im).
 #include "ops/aten/image/windows.h"
 
 #include "ops/support/define.h"
@@ -6,14 +6,15 @@
 namespace taper::detail {
 namespace {
 
-// Channels are innermost in the image if they lie closer together than its windows do.
+// The folded image is channels-last if the windows' channels are closer together in memory than their
+// positions are.
 Shape image_order(const Tensor& windows, int64_t dims) {
   return windows.stride(1) < windows.stride(-1) ? channels_last_order(dims + 2) : row_major_order(dims + 2);
 }
 
 }  // namespace
 
-Tensor windows(const Tensor& t, const Shape& kernel, const Sliding& s) {
+Tensor windows(const Tensor& t, const Shape& kernel, const WindowSteps& s) {
   SizeList pad;
   for (int64_t d = kernel.size() - 1; d >= 0; --d) pad = pad + SizeList{s.padding[d], s.padding[d]};
   Tensor result = constant_pad_nd(t, pad);
@@ -22,8 +23,8 @@ Tensor windows(const Tensor& t, const Shape& kernel, const Sliding& s) {
   return result;
 }
 
-// [batch, channels, spatial...] as [batch, windows..., channels * taps], which a weight multiplies as it
-// lies.
+// Unfolds [batch, channels, spatial...] to [batch, windows..., channels * taps]. A convolution is then a
+// linear layer over the last dimension, with the weight in its own layout.
 TAPER_OP(patches,
          "taper::patches(Tensor self, int[] kernel, int[] stride, int[] padding, int[] dilation) -> Tensor"){
   .tags = Tag::may_alias,
@@ -44,15 +45,14 @@ TAPER_OP(patches,
           }},
 };
 
-// Adds [batch, channels, kernel..., windows...] into an image of the given size.
-
+// Sums windows of shape [batch, channels, kernel..., windows...] into an image of the given spatial size.
 TAPER_OP(fold,
          "taper::fold(Tensor self, SymInt[] size, int[] stride, int[] padding, int[] dilation) -> Tensor"){
   .meta =
       [](const Args& a) {
         const int64_t dims = a.size.size();
         check_rank(a.self, 2 + 2 * dims, 2 + 2 * dims);
-        const Sliding s(dims, a.stride, a.padding, a.dilation);
+        const WindowSteps s(dims, a.stride, a.padding, a.dilation);
         for (int64_t d = 0; d < dims; ++d) {
           check(a.size[d].value() > 0 &&
                     s.count(d, a.size[d], a.self.size(2 + d)).value() >= a.self.size(2 + dims + d),
@@ -64,14 +64,19 @@ TAPER_OP(fold,
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const int64_t dims = a.size.size();
-        const Sliding s(dims, a.stride, a.padding, a.dilation);
+        const WindowSteps s(dims, a.stride, a.padding, a.dilation);
         write_as(c, out, compute_type(out.dtype()), image_order(a.self, dims), [&](const Tensor& image) {
           copy_into(c, image, wrap(0));
+          // One tap of all the windows lands on a strided slice of the image, so each tap is a single
+          // addition.
           for (int64_t tap = 0; tap < product(a.self.shape().slice(2, 2 + dims)); ++tap) {
             Tensor from = a.self;
             Tensor to = image;
-            for (int64_t d = dims - 1, rest = tap; d >= 0; rest /= a.self.size(2 + d--)) {
+            int64_t rest = tap;
+            for (int64_t d = dims - 1; d >= 0; --d) {
               const int64_t k = rest % a.self.size(2 + d);
+              rest /= a.self.size(2 + d);
+              // Leave out the windows in which this tap falls in the padding, at either end.
               const int64_t start = k * s.dilation[d] - s.padding[d];
               const int64_t skipped = ceil_div(std::max<int64_t>(-start, 0), s.stride[d]);
               from = from.select(2 + d, k).slice(d - dims, skipped);
@@ -104,7 +109,7 @@ TAPER_OP(im2col,
       [](const Args& a) {
         check_rank(a.self, 3, 4);
         const Tensor patches = windows(a.self.dim() == 3 ? a.self.unsqueeze(0) : a.self,
-                                       per_dimension(a.kernel_size, 2, "the kernel size", 1),
+                                       expand_int_list(a.kernel_size, 2, "the kernel size", 1),
                                        {2, a.stride, a.padding, a.dilation});
         const Tensor columns =
             patches.permute({0, 1, 4, 5, 2, 3}).clone(kContiguous).flatten(4).flatten(1, 3);
@@ -119,8 +124,8 @@ TAPER_OP(col2im,
       [](const Args& a) {
         check_rank(a.self, 2, 3);
         check(a.output_size.size() == 2, "the output size must have 2 entries");
-        const Shape kernel = per_dimension(a.kernel_size, 2, "the kernel size", 1);
-        const Sliding s(2, a.stride, a.padding, a.dilation);
+        const Shape kernel = expand_int_list(a.kernel_size, 2, "the kernel size", 1);
+        const WindowSteps s(2, a.stride, a.padding, a.dilation);
         const Tensor columns =
             (a.self.dim() == 2 ? a.self.unsqueeze(0) : a.self)
                 .unflatten(2,

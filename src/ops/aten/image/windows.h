@@ -6,11 +6,11 @@
 namespace taper::detail {
 
 // How the windows move: the checked stride, padding and dilation, with one entry for each spatial dimension.
-struct Sliding {
-  Sliding(int64_t dims, const Shape& stride, const Shape& padding, const Shape& dilation)
-      : stride(per_dimension(stride, dims, "the stride", 1)),
-        padding(per_dimension(padding, dims, "the padding", 0)),
-        dilation(per_dimension(dilation, dims, "the dilation", 1)) {}
+struct WindowSteps {
+  WindowSteps(int64_t dims, const Shape& stride, const Shape& padding, const Shape& dilation)
+      : stride(expand_int_list(stride, dims, "the stride", 1)),
+        padding(expand_int_list(padding, dims, "the padding", 0)),
+        dilation(expand_int_list(dilation, dims, "the dilation", 1)) {}
 
   // How many windows fit along spatial dimension `d`.
   Size count(int64_t d, Size input, int64_t kernel) const {
@@ -25,6 +25,6 @@ struct Sliding {
 };
 
 // Pads [batch, channels, spatial...] and views it as [batch, channels, windows..., kernel...].
-Tensor windows(const Tensor& t, const Shape& kernel, const Sliding& s);
+Tensor windows(const Tensor& t, const Shape& kernel, const WindowSteps& s);
 
 }  // namespace taper::detail

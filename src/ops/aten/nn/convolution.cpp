@@ -18,7 +18,7 @@ Tensor split_weight_groups(const Tensor& w, int64_t groups) {
 }
 
 // The sliding windows of `t` (im2col), as [batch, groups, channels per group, output pixels, taps].
-Tensor grouped_windows(const Tensor& t, const Shape& kernel, const Sliding& s, int64_t groups) {
+Tensor grouped_windows(const Tensor& t, const Shape& kernel, const WindowSteps& s, int64_t groups) {
   return windows(t, kernel, s).flatten(t.dim()).flatten(2, -2).unflatten(1, {groups, size_of(t, 1) / groups});
 }
 
@@ -29,7 +29,7 @@ Tensor grouped_windows(const Tensor& t, const Shape& kernel, const Sliding& s, i
 // The function recurses over the spatial dimensions. `pads` has the input's padding for those already
 // handled, in the order of constant_pad_nd, so its length gives the depth. The result has the channels as its
 // last dimension.
-Tensor convolve_phases(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
+Tensor convolve_phases(const Tensor& x, const Tensor& weight, const SizeList& size, const WindowSteps& s,
                        int64_t groups, const SizeList& pads = {}) {
   const int64_t d = pads.size() / 2;
   if (d == size.size()) {
@@ -68,7 +68,7 @@ Tensor convolve_phases(const Tensor& x, const Tensor& weight, const SizeList& si
 
 // A transposed convolution with an output of spatial size `size`. It goes by phases if there are at most 8 of
 // them, and otherwise by a matmul whose columns are then summed into the image (col2im).
-Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const SizeList& size, const Sliding& s,
+Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const SizeList& size, const WindowSteps& s,
                            int64_t groups) {
   bool use_phases = x.dtype() == DType::float32 && x.numel() > 0 && weight.numel() > 0;
   for (int64_t d = 0, phases = 1; d < size.size(); ++d) {
@@ -115,7 +115,7 @@ Tensor convolve_with_padding_mode(const Args& a, int64_t dims) {
   if (a.padding == "valid") return convolve(a, dims, a.input, {0});
   check(a.padding == "same", "the padding must be 'valid' or 'same', not '{}'", a.padding);
   check_rank(a.weight, dims + 2, dims + 2, "the weight");
-  const Sliding s(dims, values(a.stride), {0}, values(a.dilation));
+  const WindowSteps s(dims, values(a.stride), {0}, values(a.dilation));
   check(s.stride == Shape::filled(dims, 1), "padding 'same' needs a stride of 1, not {}", s.stride);
   SizeList each_side;
   Shape extra;
@@ -138,7 +138,7 @@ Tensor crop_like(Tensor t, const Tensor& small) {
 // The input gradient of a convolution is a transposed convolution, and the other way round.
 template <class Args>
 Tensor input_gradient(const Args& a, const Tensor& grad) {
-  const Sliding s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
+  const WindowSteps s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
   if (!a.transposed)
     return spread_windows(widened(grad), conjugate(widened(a.weight)), spatial_sizes(a.input), s.stride,
                           s.padding, s.dilation, a.groups.value());
@@ -182,7 +182,7 @@ cpu::Convolution plan_convolution(const Shape& input, const Shape& weight, const
   check(dims >= 1 && weight.size() == input.size() && groups > 0 && weight[0] % groups == 0 &&
             input[1] == checked_mul(weight[1], groups),
         "an input of shape {} does not match a weight of shape {} in {} groups", input, weight, groups);
-  const Sliding s(dims, stride, padding, dilation);
+  const WindowSteps s(dims, stride, padding, dilation);
   cpu::Window w{
     input.slice(2, input.size()), weight.slice(2, weight.size()), s.stride, s.padding, s.dilation, {}};
   for (int64_t d = 0; d < dims; ++d) {
@@ -202,7 +202,7 @@ TAPER_OP(spread_windows,
   .ref =
       [](const Args& a) {
         return convolve_transposed(a.self, a.weight, a.size,
-                                   Sliding(a.size.size(), a.stride, a.padding, a.dilation), a.groups);
+                                   WindowSteps(a.size.size(), a.stride, a.padding, a.dilation), a.groups);
       },
   .flops =
       [](const Args& a) { return 2 * a.self.numel() * product(a.weight.shape().slice(1, a.weight.dim())); },
@@ -231,7 +231,7 @@ TAPER_OP(convolution,
         check_rank(a.weight, a.input.dim(), a.input.dim(), "the weight");
         const int64_t dims = a.input.dim() - 2;
         const int64_t groups = a.groups.value();
-        const Sliding s(dims, values(a.stride), values(a.padding), values(a.dilation));
+        const WindowSteps s(dims, values(a.stride), values(a.padding), values(a.dilation));
         const Shape kernel = values(spatial_sizes(a.weight));
         const DType dtype = same_dtype(a.input, a.weight);
         SizeList size;
@@ -240,7 +240,7 @@ TAPER_OP(convolution,
           check(groups > 0 && a.input.size(1) == a.weight.size(0) && a.input.size(1) % groups == 0,
                 "an input of shape {} does not match a transposed weight of shape {} in {} groups",
                 a.input.shape(), a.weight.shape(), groups);
-          const Shape extra = per_dimension(values(a.output_padding), dims, "the output padding", 0);
+          const Shape extra = expand_int_list(values(a.output_padding), dims, "the output padding", 0);
           for (int64_t d = 0; d < dims; ++d) {
             check(extra[d] < std::max(s.stride[d], s.dilation[d]),
                   "the output padding {} must be less than the stride or the dilation", extra);
