@@ -6,7 +6,7 @@
 namespace taper::detail {
 namespace {
 
-// Nothing if this build cannot read it, as the file must still open.
+// Returns nothing if this build cannot read the archive, as the file must open even so.
 std::optional<Exported> read_archive_again(const Exported& model) {
   if (!kLoadsPt2 || model.archive.size == 0) return std::nullopt;
   std::map<std::string, Tensor> weights;
@@ -25,7 +25,8 @@ std::optional<Exported> read_archive_again(const Exported& model) {
   return std::nullopt;
 }
 
-// A guard that could not be parsed was kept as a warning: the text below, the guard, a colon and the cause.
+// Version 1 kept a guard that it could not parse as a warning: the text below, the guard, a colon and the
+// cause. This turns each such warning into a guard if it can.
 void recover_guards(Exported& model) {
   constexpr std::string_view kUnchecked = "inputs cannot be checked against the export's condition ";
   std::erase_if(model.warnings, [&](const std::string& warning) {

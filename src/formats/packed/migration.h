@@ -5,8 +5,8 @@
 
 namespace taper::detail {
 
-// Version 1 holds the graph as a reader understood it that lost some guards, no_grad blocks and the devices
-// of autocast blocks. Where the file has the archive too, the graph is read from that again.
+// The graph in a file of version 1 may lack some guards, no_grad blocks, and the devices of autocast blocks.
+// So the graph is read again from the .pt2 archive inside the file, if the file has one.
 void migrate_version_1(const ModeEvidence& evidence, Exported& model);
 
 }  // namespace taper::detail

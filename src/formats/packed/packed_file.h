@@ -6,8 +6,11 @@
 namespace taper::detail {
 
 inline constexpr uint32_t kPackedFileVersion = 2;
+inline constexpr int64_t kPackedDataAlignment = 4096;  // The data starts on a page, so that it can be mapped.
+inline constexpr int64_t kPackedBlobAlignment = 64;
 
-// An optimized graph, and the weights that need not be stored beside it.
+// An optimized graph, and the weights that it holds in packed form, which the file need not store a second
+// time.
 struct OptimizedForFile {
   std::optional<Graph> graph;
   std::vector<Tiling> tilings;
@@ -18,11 +21,11 @@ inline bool is_packed_file(const Bytes& bytes) {
   return bytes.size >= 8 && bytes.text().substr(4, 4) == "TAPR";
 }
 
-// It takes the optimized graph only if that has this fingerprint.
+// The file's optimized graph is read only if the file has this fingerprint.
 Exported read_packed_file(const Bytes& bytes, const std::string& fingerprint);
 void write_packed_file(const Exported& model, const OptimizedForFile& optimized, AtomicFile& file);
 
-// Where the FlatBuffer ends and its checksum begins, if the file can tell.
+// Returns the size of the FlatBuffer, which its checksum follows. Returns nothing if the tables are damaged.
 std::optional<int64_t> packed_header_size(const Bytes& bytes);
 
 }  // namespace taper::detail

@@ -1,9 +1,10 @@
-// Reading a .taper file. FlatBuffers checks that its tables lie inside it, and this what they say.
+// Reading a .taper file. The FlatBuffers verifier checks that the tables lie inside the file, and this reader
+// checks that what they say makes sense.
 #include <taper/ops.h>
 
+#include "base/dtype_names.h"
 #include "core/dispatch/bind.h"
 #include "formats/containers/zip.h"
-#include "formats/dtypes.h"
 #include "formats/packed/migration.h"
 #include "formats/packed/packed_file.h"
 #include "formats/pt2/amendments.h"
@@ -23,6 +24,7 @@ const stored::Program* verified(const Bytes& bytes, int64_t size) {
   return stored::VerifyProgramBuffer(verifier) ? stored::GetProgram(bytes.data) : nullptr;
 }
 
+// Converts an enumerator of the schema to Taper's enumerator of the same number.
 template <class Enum, class Stored>
 Enum known(Stored value) {
   expect(value <= Stored::MAX, "it has a kind that this version does not know");
@@ -30,14 +32,16 @@ Enum known(Stored value) {
 }
 
 DType dtype_of_code(int64_t code) {
-  const auto* row = std::ranges::find(kDTypeNames, code, &DTypeNames::pt2);
-  expect(row != std::end(kDTypeNames), "a dtype is not known");
-  return row->dtype;
+  const std::optional<DType> dtype = find_dtype(&DTypeNames::pt2, code);
+  expect(dtype.has_value(), "a dtype is not known");
+  return *dtype;
 }
 
 std::optional<DType> autocast_of_code(uint8_t code) {
-  expect(code == 0 || is_half(dtype_of_code(code)), "autocast has a type that is not a 16-bit float");
-  return code == 0 ? std::nullopt : std::optional(dtype_of_code(code));
+  if (code == 0) return std::nullopt;
+  const DType dtype = dtype_of_code(code);
+  expect(is_half(dtype), "autocast has a type that is not a 16-bit float");
+  return dtype;
 }
 
 Bytes zero_bytes(int64_t size) {
@@ -46,28 +50,29 @@ Bytes zero_bytes(int64_t size) {
   return bytes;
 }
 
-// Of Taper's own operators, a program's graph holds only these. The others may change.
+// Whether an exported graph may hold this operator. Taper's other operators may change between releases, so
+// only an optimized graph, which is a cache, may hold them.
 bool is_lasting(const Op& op) {
   return !op.name.starts_with("taper::") || &op == &op_arithmetic::op || &op == &op_dequantize_int4::op ||
          &op == &op_fake_quantize_rows::op || &op == &op_fake_quantize_weight::op ||
          &op == &op_print_value::op;
 }
 
+// A tensor has an entry in `sizes` for each dimension, a symbolic number has one, and a constant has none.
+bool has_fitting_sizes(const Signature::Input& input) {
+  const bool is_tensor = input.example.is<Tensor>();
+  if (input.is_constant) return input.sizes.empty() && !is_tensor;
+  const int64_t expected = is_tensor ? input.example.get<Tensor>().dim() : 1;
+  return symbol_of(input.example) != kNoSymbol && std::ssize(input.sizes) == expected;
+}
+
 class PackedReader {
  public:
   PackedReader(const Bytes& bytes, int64_t header_size)
-      : bytes_(bytes), start_(round_up(header_size + 4, 4096)), budget_(2 * header_size) {}
+      : bytes_(bytes), start_(round_up(header_size + 4, kPackedDataAlignment)), budget_(2 * header_size) {}
 
   Exported read(const stored::Program& p, const std::string& fingerprint) {
-    for (const stored::Blob* b : *p.storages()) {
-      expect(b->size() >= 0, "a size is negative");
-      is_absent_.push_back(known<stored::Content>(b->content()) == stored::Content::tiled);
-      storages_.push_back(
-          is_absent_.back()
-              ? std::make_shared<Storage>(b->size())
-              : storage_over(b->content() == stored::Content::zeros ? zero_bytes(b->size()) : blob(*b),
-                             DType::float64));
-    }
+    read_storages(p);
     out_.sample_inputs = blob(*p.sample_inputs()).unverified();
     out_.archive = blob(*p.archive()).unverified();
     out_.deflated_archive_size = p.archive_size();
@@ -76,7 +81,7 @@ class PackedReader {
       const Bytes content = blob(*p.extra_files()->Get(i), true);
       out_.extra_files[text(p.extra_names()->Get(i))] = content.text();
     }
-    bytes_.slice(start_, end_);
+    bytes_.slice(start_, end_);  // It throws if even the last blob's padding is missing.
     read_weights(p);
     for (const stored::Payload* payload : *p.payloads())
       out_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
@@ -97,7 +102,7 @@ class PackedReader {
     for (const stored::Node* n : *p.optimized()->nodes()) {
       if (n->op()) out_.optimized_operators.insert(text(n->op()));
     }
-    // A selective build may lack some, and then optimizes the graph again.
+    // A selective build may lack some of those operators, and then optimizes the graph again.
     if (text(p.fingerprint()) == fingerprint && std::ranges::all_of(out_.optimized_operators, find_op)) {
       out_.optimized = graph(*p.optimized(), false, 0);
       clear_empty_tensors(*out_.optimized);
@@ -106,17 +111,26 @@ class PackedReader {
   }
 
  private:
-  // Tables may share their lists and strings, so a small file could stand for a huge graph.
+  // Tables may share their lists and strings, so a small file could stand for a huge graph. Everything that
+  // is read is therefore charged to a budget in proportion to the file's size.
   void spend(int64_t count) {
-    expect((budget_ -= count) >= 0, "it repeats its parts more than a writer would");
+    budget_ -= count;
+    expect(budget_ >= 0, "it repeats its parts more than a writer would");
   }
 
-  std::string text(const flatbuffers::String* s) { return s ? (spend(s->size()), s->str()) : ""; }
+  std::string text(const flatbuffers::String* s) {
+    if (!s) return "";
+    spend(s->size());
+    return s->str();
+  }
+
   std::vector<std::string> texts(const flatbuffers::Vector<flatbuffers::Offset<flatbuffers::String>>& all) {
+    spend(all.size());
     std::vector<std::string> found;
-    for (const flatbuffers::String* s : all) found.push_back((spend(1), text(s)));
+    for (const flatbuffers::String* s : all) found.push_back(text(s));
     return found;
   }
+
   // FlatBuffers does not check that a list's elements are aligned.
   template <class T>
   std::vector<T> numbers(const flatbuffers::Vector<T>* list) {
@@ -126,20 +140,39 @@ class PackedReader {
     return found;
   }
 
+  // Returns the next part of the data. It is compared with its checksum if the caller will read all of it
+  // anyway.
   Bytes blob(const stored::Blob& b, bool is_read_anyway = false) {
     expect(b.offset() == end_ && b.content() == stored::Content::data, "its data is out of order");
     Bytes found = bytes_.slice(start_ + end_, b.size());
-    end_ += round_up(b.size(), 64);
+    end_ += round_up(b.size(), kPackedBlobAlignment);
     expect(!(bytes_.verify || is_read_anyway) || found.checksum() == b.checksum(),
            "some data does not match its checksum");
     return found;
   }
 
+  void read_storages(const stored::Program& p) {
+    for (const stored::Blob* b : *p.storages()) {
+      expect(b->size() >= 0, "a size is negative");
+      const auto content = known<stored::Content>(b->content());
+      is_absent_.push_back(content == stored::Content::tiled);
+      if (content == stored::Content::tiled) {
+        storages_.push_back(std::make_shared<Storage>(b->size()));
+      } else {
+        // The alignment of float64 is enough for a tensor of any dtype.
+        const Bytes data = content == stored::Content::zeros ? zero_bytes(b->size()) : blob(*b);
+        storages_.push_back(storage_over(data, DType::float64));
+      }
+    }
+  }
+
+  // Throws if there is no such storage, so it also serves as a check of an index.
   const std::shared_ptr<Storage>& storage(int index) const {
     expect(index >= 0 && index < std::ssize(storages_), "a tensor has no storage");
     return storages_[index];
   }
 
+  // Only a weight `may_be_absent`, which means that its storage is rebuilt from tilings.
   Tensor tensor(const stored::Tensor& t, bool may_be_absent = false) {
     const Spec spec{numbers(t.sizes()), dtype_of_code(t.dtype()), numbers(t.strides())};
     expect(spec.shape.size() == spec.strides.size(), "a tensor's sizes do not match its strides");
@@ -177,14 +210,14 @@ class PackedReader {
     return parts.size() == 1 ? Scalar(parts[0]) : Scalar(Complex(parts[0], parts[1]));
   }
 
-  // `defining` is the graph whose input or result it is.
+  // Reads a value. If the value is an input of a graph or the result of a node, `defining` is that graph.
   Value value(const stored::Value& v, Graph* defining = nullptr) {
     using enum stored::Kind;
     spend(1);
-    expect(defining
-               ? v.kind() != symbol && (v.is_new() || v.kind() != stored::Kind::tensor) && !v.is_wrapped()
-               : !v.is_new(),
-           "a value is defined in the wrong place");
+    // An input or a result is a new value or a constant number. Anywhere else, no value is new.
+    const bool suits_definition =
+        v.kind() != symbol && (v.is_new() || v.kind() != stored::Kind::tensor) && !v.is_wrapped();
+    expect(defining ? suits_definition : !v.is_new(), "a value is defined in the wrong place");
     for (uint32_t i = 0; v.items() && i < v.items()->size(); ++i)
       expect(!v.items()->Get(i)->items(), "a list holds a list");
     spend(v.items() ? v.items()->size() : 0);
@@ -265,7 +298,8 @@ class PackedReader {
     return found.empty() ? nullptr : std::make_shared<SourceInfos::element_type>(std::move(found));
   }
 
-  // Nothing if its operator is missing.
+  // Returns nothing if the node's operator is missing. `is_source` tells an exported graph from an optimized
+  // one.
   std::optional<Node> node(const stored::Node& n, Graph& g, bool is_source, int depth) {
     Node made{.inputs = values(n.inputs()),
               .autocast = autocast_of_code(n.autocast()),
@@ -311,6 +345,7 @@ class PackedReader {
     return g;
   }
 
+  // Reads an exported graph, whose first inputs must match the weights.
   Graph source_graph(const stored::Graph& stored) {
     Graph g = graph(stored, true, 0);
     expect(g.inputs.size() >= out_.weights.size(), "the graph has fewer inputs than there are weights");
@@ -363,23 +398,25 @@ class PackedReader {
     s.results = tree(*stored.results(), 0);
     s.argument_names = texts(*stored.argument_names());
     s.output_names = texts(*stored.output_names());
-    for (uint32_t i = 0; stored.output_sizes() && i < stored.output_sizes()->size(); ++i)
-      s.output_sizes.push_back((spend(1), texts(*stored.output_sizes()->Get(i)->formulas())));
-    size_t next = out_.weights.size();
+    for (uint32_t i = 0; stored.output_sizes() && i < stored.output_sizes()->size(); ++i) {
+      spend(1);
+      s.output_sizes.push_back(texts(*stored.output_sizes()->Get(i)->formulas()));
+    }
+    size_t next =
+        out_.weights.size();  // The graph's input that the next input which is not a constant stands for.
     for (const stored::Input* given : *stored.inputs()) {
-      expect(given->constant() || next < g.inputs.size(), "the signature has more inputs than the graph");
-      Signature::Input input{text(given->name()),
-                             given->constant() ? value(*given->constant()) : g.inputs[next++],
-                             given->constant() != nullptr};
+      Signature::Input input{text(given->name()), Value(), given->constant() != nullptr};
+      if (input.is_constant) {
+        input.example = value(*given->constant());
+      } else {
+        expect(next < g.inputs.size(), "the signature has more inputs than the graph");
+        input.example = g.inputs[next];
+        ++next;
+      }
       for (const Value& size : values(given->sizes()))
         input.sizes.push_back(size.is_none() ? std::nullopt
                                              : std::optional(s.parse_size(size.get<std::string>())));
-      const bool is_tensor = input.example.is<Tensor>();
-      expect(input.is_constant
-                 ? input.sizes.empty() && !is_tensor
-                 : symbol_of(input.example) != kNoSymbol &&
-                       std::ssize(input.sizes) == (is_tensor ? input.example.get<Tensor>().dim() : 1),
-             "an input of the signature is not the graph's");
+      expect(has_fitting_sizes(input), "an input of the signature is not the graph's");
       s.inputs.push_back(std::move(input));
     }
     const std::vector<Tree>& parts = s.arguments.children;
@@ -402,12 +439,14 @@ class PackedReader {
   }
 
   Bytes bytes_;
-  int64_t start_, end_ = 0, budget_;
+  int64_t start_;    // Where the data begins in the file.
+  int64_t end_ = 0;  // Where the next blob must begin in the data.
+  int64_t budget_;   // What spend() has left.
   std::vector<std::shared_ptr<const SourceInfo>> places_;
   Exported out_;
   std::vector<std::shared_ptr<Storage>> storages_;
-  std::vector<bool> is_absent_;
-  Values defined_;
+  std::vector<bool> is_absent_;  // For each storage, whether tilings must rebuild it.
+  Values defined_;  // The values of the graph that is being read, in the order of their definitions.
 };
 
 }  // namespace
@@ -423,9 +462,9 @@ std::optional<int64_t> packed_header_size(const Bytes& bytes) {
     if (blobs->size() > 0 && !is_aligned(blobs->Data())) return std::nullopt;
   }
   const int64_t size = program->sizes()->header();
-  return size >= 8 && size <= std::min<int64_t>(bytes.size - 4, FLATBUFFERS_MAX_BUFFER_SIZE - 1)
-             ? std::optional(size)
-             : std::nullopt;
+  if (size < 8 || size > std::min<int64_t>(bytes.size - 4, FLATBUFFERS_MAX_BUFFER_SIZE - 1))
+    return std::nullopt;
+  return size;
 }
 
 Exported read_packed_file(const Bytes& bytes, const std::string& fingerprint) {

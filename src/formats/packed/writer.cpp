@@ -1,6 +1,8 @@
-// Writing a .taper file.
+// Writing a .taper file. FlatBuffers builds a table's children before the table, and C++ does not order the
+// evaluation of arguments. So all children but one are named variables, which keeps the output the same on
+// every compiler.
+#include "base/dtype_names.h"
 #include "formats/containers/zip.h"
-#include "formats/dtypes.h"
 #include "formats/packed/packed_file.h"
 #include "formats/pt2/metadata.h"
 #include "formats/pt2/pt2.h"
@@ -15,7 +17,7 @@ uint8_t code_of(const std::optional<DType>& dtype) {
   return dtype ? static_cast<uint8_t>(names_of(*dtype).pt2) : 0;
 }
 
-// Numbers things in the order in which they are met.
+// Gives each item an index, in the order in which the items are first met.
 template <class T>
 struct Numbering {
   uint32_t index_of(const T* item) {
@@ -53,15 +55,7 @@ class PackedWriter {
 
     std::vector<stored::Blob> storages;
     storages.reserve(storages_.size());
-    for (const Storage* s : storages_) {
-      const std::string_view bytes(reinterpret_cast<const char*>(s->data), s->size);
-      const stored::Content content = absent_.contains(s) ? stored::Content::tiled
-                                      : bytes.find_first_not_of('\0') == std::string_view::npos
-                                          ? stored::Content::zeros
-                                          : stored::Content::data;
-      storages.push_back(content == stored::Content::data ? blob(bytes)
-                                                          : stored::Blob(0, s->size, 0, content));
-    }
+    for (const Storage* storage : storages_) storages.push_back(storage_blob(*storage));
     const Bytes example = own_elements_only(model.sample_inputs);
     const stored::Blob samples = blob(example.text());
     const auto [deflated, archive_size] = deflate_without_weights(model);
@@ -97,23 +91,29 @@ class PackedWriter {
                                   model.starts_training.value_or(model.is_training), false, false,
                                   code_of(model.precision), cached, text(optimized.fingerprint), places,
                                   stack_list, training, refusal, lost));
-    *const_cast<stored::Sizes*>(stored::GetProgram(b_.GetBufferPointer())->sizes()) =
-        stored::Sizes(b_.GetSize());
-
-    std::string header(reinterpret_cast<const char*>(b_.GetBufferPointer()), b_.GetSize());
-    const uint32_t sum = checksum_of(header);
-    header.append(reinterpret_cast<const char*>(&sum), sizeof sum);
-    header.resize(round_up(std::ssize(header), 4096));
-    file.write(header);
-    for (const std::string_view part : data_) {
-      file.write(part);
-      file.write(std::string(round_up(std::ssize(part), 64) - std::ssize(part), 0));
-    }
+    write_finished_buffer(file);
   }
 
  private:
   using Symbols = std::map<Symbol, int64_t>;
 
+  void write_finished_buffer(AtomicFile& file) {
+    // The buffer records its own size, which is known only now.
+    auto* sizes = const_cast<stored::Sizes*>(stored::GetProgram(b_.GetBufferPointer())->sizes());
+    *sizes = stored::Sizes(b_.GetSize());
+
+    std::string header(reinterpret_cast<const char*>(b_.GetBufferPointer()), b_.GetSize());
+    const uint32_t checksum = checksum_of(header);
+    header.append(reinterpret_cast<const char*>(&checksum), sizeof checksum);
+    header.resize(round_up(std::ssize(header), kPackedDataAlignment));
+    file.write(header);
+    for (const std::string_view part : data_) {
+      file.write(part);
+      file.write(std::string(round_up(std::ssize(part), kPackedBlobAlignment) - std::ssize(part), 0));
+    }
+  }
+
+  // Writes a vector of what `write_one` makes of each item.
   template <class Items, class Write>
   auto list(const Items& items, Write write_one)
       -> Offset<flatbuffers::Vector<decltype(write_one(*items.begin()))>> {
@@ -131,16 +131,26 @@ class PackedWriter {
     return b_.CreateVector(shape.data(), shape.size());
   }
 
+  // Appends bytes to the data, which is written after the tables. They must live until then.
   stored::Blob blob(std::string_view bytes) {
     data_.push_back(bytes);
-    return {std::exchange(end_, end_ + round_up(std::ssize(bytes), 64)), std::ssize(bytes),
-            checksum_of(bytes), stored::Content::data};
+    const int64_t offset = end_;
+    end_ += round_up(std::ssize(bytes), kPackedBlobAlignment);
+    return {offset, std::ssize(bytes), checksum_of(bytes), stored::Content::data};
+  }
+
+  stored::Blob storage_blob(const Storage& storage) {
+    if (absent_.contains(&storage)) return {0, storage.size, 0, stored::Content::tiled};
+    const std::string_view bytes(reinterpret_cast<const char*>(storage.data), storage.size);
+    if (bytes.find_first_not_of('\0') == std::string_view::npos)
+      return {0, storage.size, 0, stored::Content::zeros};
+    return blob(bytes);
   }
 
   int index_of(const Storage* storage) {
-    const auto [place, is_new] = indices_.try_emplace(storage, static_cast<int>(storages_.size()));
+    const auto [entry, is_new] = indices_.try_emplace(storage, static_cast<int>(storages_.size()));
     if (is_new) storages_.push_back(storage);
-    return place->second;
+    return entry->second;
   }
 
   Offset<stored::Tensor> tensor(const Tensor& t, int storage, bool is_pinned) {
@@ -152,7 +162,7 @@ class PackedWriter {
     return tensor(t, is_meta(t) ? -1 : index_of(storage_of(t)), false);
   }
 
-  // `defining` is the graph whose input or result it is.
+  // Writes a value. If the value is an input of a graph or the result of a node, `defining` is that graph.
   Offset<stored::Value> value(const Value& v, const Graph* defining = nullptr) {
     using enum stored::Kind;
     stored::Kind kind = none;
@@ -171,11 +181,14 @@ class PackedWriter {
       whole = symbols_.at(id);
     } else if (v.is<Scalar>() || wrapped) {
       const Scalar n = wrapped ? v.get<Tensor>().item() : v.get<Scalar>().example_();
-      kind = n.is_bool() ? boolean : n.is_integer() ? integer : real;
-      if (kind != real) whole = n.to<int64_t>();
-      if (kind == real)
-        reals = b_.CreateVector(std::bit_cast<std::array<double, 2>>(n.to<Complex>()).data(),
-                                n.is_complex() ? 2 : 1);
+      if (n.is_bool() || n.is_integer()) {
+        kind = n.is_bool() ? boolean : integer;
+        whole = n.to<int64_t>();
+      } else {
+        kind = real;
+        const auto parts = std::bit_cast<std::array<double, 2>>(n.to<Complex>());
+        reals = b_.CreateVector(parts.data(), n.is_complex() ? 2 : 1);
+      }
     } else if (v.is<Tensor>()) {
       kind = stored::Kind::tensor;
       described =
@@ -285,11 +298,13 @@ class PackedWriter {
   }
 
   flatbuffers::FlatBufferBuilder b_;
-  std::set<const Storage*> absent_;
+  std::set<const Storage*> absent_;  // The storages that tilings rebuild.
   std::map<const Storage*, int> indices_;
   std::vector<const Storage*> storages_;
   std::vector<std::string_view> data_;
-  int64_t end_ = 0, defined_ = 0;
+  int64_t end_ = 0;  // The size of the data so far.
+  // How many values the present graph has defined, and the index of each.
+  int64_t defined_ = 0;
   Symbols symbols_;
   Numbering<SourceInfo> places_;
 };
