@@ -13,7 +13,7 @@
 namespace taper {
 
 namespace detail {
-class Instance;
+class ProgramSession;
 }
 
 // Options of load().
@@ -114,11 +114,11 @@ class Program {
   void reset() const;
 
   // For Taper's own use.
-  explicit Program(std::shared_ptr<detail::Instance> instance) : shared_(std::move(instance)) {}
-  detail::Instance& instance_() const { return *shared_; }
+  explicit Program(std::shared_ptr<detail::ProgramSession> session) : shared_(std::move(session)) {}
+  detail::ProgramSession& session_() const { return *shared_; }
 
  private:
-  std::shared_ptr<detail::Instance> shared_;
+  std::shared_ptr<detail::ProgramSession> shared_;
 };
 
 // Loads a .pt2 archive from torch.export.save, or a .taper file.

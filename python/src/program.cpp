@@ -5,8 +5,9 @@
 
 #include "bindings.h"
 #include "quantization/quantization.h"
-#include "runtime/instance.h"
+#include "runtime/inputs.h"
 #include "runtime/modes.h"
+#include "runtime/session.h"
 
 namespace taper::python {
 namespace {
@@ -66,8 +67,13 @@ class Flattener {
   }
 
   void visit(const Tree& tree, nb::handle object, const std::string& argument) {
-    if (tree.kind == Tree::Kind::leaf)
-      return tensor_in(object) ? leaves_.emplace_back(*tensor_in(object)), void() : add_leaf(object);
+    if (tree.kind == Tree::Kind::leaf) {
+      if (const auto tensor = tensor_in(object))
+        leaves_.emplace_back(*tensor);
+      else
+        add_leaf(object);
+      return;
+    }
     const bool is_dict = tree.kind == Tree::Kind::dict;
     const bool fits =
         is_dict ? nb::hasattr(object, "keys") : PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
@@ -103,13 +109,13 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
   return result;
 }
 
-nb::object call_program(Instance& instance, const nb::tuple& args, const nb::dict& kwargs,
+nb::object call_program(ProgramSession& session, const nb::tuple& args, const nb::dict& kwargs,
                         const TensorList& substitutes) {
-  const Exported& model = instance.model();
-  const bool training = instance.is_training();
-  Values leaves = about(instance.path(), [&] { return Flattener(model.signature).flatten(args, kwargs); });
+  const Exported& model = session.model();
+  const bool training = session.is_training();
+  Values leaves = about(session.path(), [&] { return Flattener(model.signature).flatten(args, kwargs); });
   Values results;
-  interruptibly([&] { results = instance.run(std::move(leaves), substitutes, training); });
+  interruptibly([&] { results = session.run(std::move(leaves), substitutes, training); });
   const Value* next = results.data();
   return unflatten(signature_in_mode(model, training).results, next);
 }
@@ -117,11 +123,11 @@ nb::object call_program(Instance& instance, const nb::tuple& args, const nb::dic
 // Copies, as a loader may fill one buffer anew for each batch.
 Sample sample_of(const Program& program, const nb::tuple& args, const nb::dict& kwargs) {
   const Eagerly eagerly;
-  const Instance& instance = program.instance_();
+  const ProgramSession& session = program.session_();
   Sample leaves =
-      about(instance.path(), [&] { return Flattener(instance.model().signature).flatten(args, kwargs); });
+      about(session.path(), [&] { return Flattener(session.model().signature).flatten(args, kwargs); });
   for (Value& leaf : leaves) for_tensors(leaf, [](Tensor& t) { t = t.detach().clone(); });
-  return instance.completed(std::move(leaves));
+  return completed_leaves(session, std::move(leaves));
 }
 
 Program quantize_program(const Program& program, const std::string& scheme, nb::handle calls,
@@ -177,21 +183,21 @@ bool is_part(const Exported& model, const std::string& name) {
 
 // In PyTorch this changes the model, which a plain attribute would only seem to do.
 void set_attribute(nb::handle program, const nb::str& name, nb::handle value) {
-  const Instance& instance = nb::cast<const Program&>(program).instance_();
-  check(!is_part(instance.model(), name.c_str()),
+  const ProgramSession& session = nb::cast<const Program&>(program).session_();
+  check(!is_part(session.model(), name.c_str()),
         "{}: '{}' is a part of the exported graph, and cannot be replaced. Copy values into its weights with "
         "load_state_dict(), or change the module in PyTorch and export it again",
-        instance.path(), name.c_str());
+        session.path(), name.c_str());
   if (PyObject_GenericSetAttr(program.ptr(), name.ptr(), value.ptr()) != 0) throw nb::python_error();
 }
 
 // The weights that a call may write, in either mode.
 nb::list written_names(const Program& program) {
-  const Exported& model = program.instance_().model();
-  const State state(model);
+  const Exported& model = program.session_().model();
+  const StateLayout state(model);
   nb::list names;
   for (const Weight& weight : model.weights) {
-    if (state.all.contains(storage_of(weight.tensor))) names.append(to_str(weight.name));
+    if (state.in_any_mode.contains(storage_of(weight.tensor))) names.append(to_str(weight.name));
   }
   return names;
 }
@@ -215,14 +221,15 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program", "An exported model. Call it as the module was called.",
                       nb::is_weak_referenceable(), nb::dynamic_attr())
       .def("__call__", [](const Program& p, const nb::args& args,
-                          const nb::kwargs& kwargs) { return call_program(p.instance_(), args, kwargs, {}); })
+                          const nb::kwargs& kwargs) { return call_program(p.session_(), args, kwargs, {}); })
       .def("__setattr__", set_attribute, nb::arg(), nb::arg().none())
       .def("_call_with",
            [](const Program& p, nb::handle tensors, bool tie_weights, const nb::tuple& args,
               const nb::dict& kwargs) {
              const Eagerly eagerly;
-             return call_program(p.instance_(), args, kwargs,
-                                 p.instance_().substitutes_for(from_mapping(tensors), tie_weights));
+             return call_program(
+                 p.session_(), args, kwargs,
+                 p.session_().own_weights().substitutes_for(from_mapping(tensors), tie_weights));
            })
       .def("_quantize", quantize_program, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
            nb::arg())

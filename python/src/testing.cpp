@@ -5,10 +5,11 @@
 #include "compiler/compiled.h"
 #include "compiler/passes/passes.h"
 #include "core/dispatch/bind.h"
-#include "formats/onnx/export.h"
+#include "formats/onnx/export/export.h"
+#include "formats/onnx/writer.h"
 #include "graph/capture.h"
 #include "graph/interpreter.h"
-#include "runtime/instance.h"
+#include "runtime/session.h"
 
 namespace taper::python {
 namespace {
@@ -140,7 +141,7 @@ void bind_testing(nb::module_& module) {
   });
   module.def("_operators_run", [](const Program& program) {
     nb::list names;
-    for (const auto& entry : program.instance_().plan().entries)
+    for (const auto& entry : program.session_().plan().entries)
       names.append(to_str(entry.formula.empty() ? entry.op : entry.op + " " + entry.formula));
     return names;
   });

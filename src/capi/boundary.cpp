@@ -1,4 +1,4 @@
-// The boundary itself, and the settings.
+// Error reporting and handles for the C API, and its functions for settings.
 #include "capi/boundary.h"
 
 #include <taper/autograd.h>
@@ -15,7 +15,7 @@
 namespace taper::detail::capi {
 namespace {
 
-// A plain array, so that a lack of memory can be reported.
+// The message is in a plain array, so that running out of memory can be reported too.
 constinit thread_local std::array<char, 4096> last_error{};
 using Callback = int (*)(void*);
 constinit thread_local Callback cancel_callback = nullptr;
@@ -24,7 +24,7 @@ constinit thread_local void* cancel_data = nullptr;
 taper_status report(taper_status status, std::string_view message) {
   size_t length = std::min(message.size(), last_error.size() - 1);
   while (length > 0 && length < message.size() && (message[length] & 0xC0) == 0x80)
-    --length;  // Whole characters.
+    --length;  // A UTF-8 character must not be cut in two.
   *std::copy_n(message.data(), length, last_error.data()) = '\0';
   return status;
 }
@@ -86,9 +86,11 @@ TensorList from_handles(taper_tensor* const* handles, size_t count, const char* 
   return tensors;
 }
 
-void return_dense(TensorList tensors, std::span<taper_tensor*> places) {
-  for (Tensor& t : tensors) t = t.defined() && !t.is_contiguous() ? t.contiguous() : t;
-  std::ranges::transform(tensors, places.begin(), to_handle);
+void return_dense(TensorList tensors, std::span<taper_tensor*> slots) {
+  for (Tensor& t : tensors) {
+    if (t.defined() && !t.is_contiguous()) t = t.contiguous();
+  }
+  std::ranges::transform(tensors, slots.begin(), to_handle);
 }
 
 }  // namespace taper::detail::capi

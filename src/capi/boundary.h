@@ -1,4 +1,4 @@
-// What every function of the C API does with errors, pointers and handles.
+// The helpers that every function of the C API uses for errors, pointers and handles.
 #pragma once
 
 #include <taper/c_api.h>
@@ -14,19 +14,20 @@ namespace taper::detail::capi {
 // Runs `body` under this thread's cancel callback, and turns whatever it throws into a status.
 taper_status guarded(FunctionRef<void()> body) noexcept;
 
-// The pointer, which must not be null.
+// Returns the pointer, or throws if it is null. `name` is the parameter's, for the error.
 template <class T>
 T* given(T* pointer, const char* name) {
   if (!pointer) fail_type("'{}' is NULL", name);
   return pointer;
 }
 
+// Returns an array. Its pointer may be null only if the array is empty.
 template <class T>
 std::span<T> given(T* first, size_t count, const char* name) {
   return {count > 0 ? given(first, name) : first, count};
 }
 
-// The places for results, set to null.
+// Returns an array for results, after setting each to null, so that a failed call leaves no stale handle.
 template <class T>
 std::span<T*> cleared(T** first, size_t count, const char* name) {
   std::ranges::fill(given(first, count, name), nullptr);
@@ -34,18 +35,20 @@ std::span<T*> cleared(T** first, size_t count, const char* name) {
 }
 
 template <class T>
-T*& cleared(T** place, const char* name) {
-  return cleared(place, 1, name)[0];
+T*& cleared(T** slot, const char* name) {
+  return cleared(slot, 1, name)[0];
 }
 
+// Throws if `flags` has a bit that is not in `known`.
 void check_flags(uint32_t flags, uint32_t known);
 DType to_dtype(int64_t code);
 
-// A tensor's handle is one reference to it, so handing one out cannot fail. Null is the undefined tensor.
+// A tensor's handle is one reference to the tensor itself, so making a handle allocates nothing and cannot
+// fail. Null is the undefined tensor.
 taper_tensor* to_handle(const Tensor& tensor) noexcept;
 Tensor from_handle(const taper_tensor* handle) noexcept;
 TensorList from_handles(taper_tensor* const* handles, size_t count, const char* name);
-// All or none, as row-major tensors.
-void return_dense(TensorList tensors, std::span<taper_tensor*> places);
+// Stores a handle to a contiguous form of each tensor. If it throws, it has stored none.
+void return_dense(TensorList tensors, std::span<taper_tensor*> slots);
 
 }  // namespace taper::detail::capi

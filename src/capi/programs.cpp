@@ -1,7 +1,7 @@
 // Programs in the C API.
 #include "base/cancel.h"
 #include "capi/boundary.h"
-#include "runtime/instance.h"
+#include "runtime/session.h"
 
 using namespace taper;
 using namespace taper::detail;
@@ -9,9 +9,12 @@ using namespace taper::detail::capi;
 
 namespace taper::detail::capi {
 
-struct Port {
-  // With `sizes` for an input. A graph's other values mark their own.
-  Port(std::string text, const Value& example, std::span<const std::optional<Expression>> sizes = {})
+// The name, shape and dtype of an input, an output or a parameter. A dynamic size is -1.
+struct TensorDescription {
+  // An input's dynamic sizes are given by `sizes`. For any other value, the example's own marks say which
+  // they are.
+  TensorDescription(std::string text, const Value& example,
+                    std::span<const std::optional<Expression>> sizes = {})
       : name(std::move(text)) {
     if (!example.is<Tensor>() && !example.is<Scalar>()) return;
     const Tensor t = example.is<Tensor>() ? example.get<Tensor>() : wrap(example.get<Scalar>());
@@ -30,44 +33,51 @@ struct Port {
 
 }  // namespace taper::detail::capi
 
+// The descriptions are made once, as the C API returns pointers into them.
 struct taper_program {
   explicit taper_program(Program loaded) : program(std::move(loaded)) {
-    const Exported& model = program.instance_().model();
+    const Exported& model = program.session_().model();
     for (const Signature::Input& input : model.signature.inputs) {
       if (!input.is_constant) inputs.emplace_back(input.name, input.example, input.sizes);
     }
     add_outputs(model.signature, model.graph, outputs_by_mode[0]);
     if (model.training) add_outputs(model.training->signature, model.training->graph, outputs_by_mode[1]);
-    // Asking for a parameter's values would unpack them all, so that waits until the caller does.
+    // Asking for any parameter's values would unpack all weights, so only their indices are kept here.
     std::set<std::string> seen;
     for (size_t i = 0; i < model.weights.size(); ++i) {
       const auto& [name, kind, tensor] = model.weights[i];
-      if (kind != Weight::Kind::parameter || (tensor.numel() > 0 && !seen.insert(view_key(tensor)).second))
-        continue;
+      if (kind != Weight::Kind::parameter) continue;
+      const bool is_tied_to_earlier = tensor.numel() > 0 && !seen.insert(view_key(tensor)).second;
+      if (is_tied_to_earlier) continue;
       parameters.emplace_back(name, tensor);
       parameter_indices.push_back(i);
     }
   }
 
-  static void add_outputs(const Signature& signature, const Graph& graph, std::vector<Port>& ports) {
+  static void add_outputs(const Signature& signature, const Graph& graph,
+                          std::vector<TensorDescription>& descriptions) {
     for (const std::string& name : signature.output_names)
-      ports.emplace_back(name, graph.outputs.at(ports.size()));
+      descriptions.emplace_back(name, graph.outputs.at(descriptions.size()));
   }
 
-  const std::vector<Port>& outputs() const {
-    return outputs_by_mode[program.training() && program.instance_().model().training ? 1 : 0];
+  const std::vector<TensorDescription>& outputs() const {
+    return outputs_by_mode[program.training() && program.session_().model().training ? 1 : 0];
   }
 
   Program program;
-  std::vector<Port> inputs, parameters;
-  std::array<std::vector<Port>, 2> outputs_by_mode;
-  std::vector<size_t> parameter_indices;
+  std::vector<TensorDescription> inputs;
+  std::vector<TensorDescription> parameters;
+  std::array<std::vector<TensorDescription>, 2>
+      outputs_by_mode;                    // Of the main graph, and of the training graph.
+  std::vector<size_t> parameter_indices;  // Among the model's weights.
 };
 
 namespace {
 
 const Program& program_of(const taper_program* handle) { return given(handle, "program")->program; }
 
+// A caller that was compiled against a newer header has a longer struct. That is allowed if its new fields
+// are zero.
 LoadOptions to_load_options(const taper_load_options* options) {
   if (!options) return {};
   constexpr size_t kKnown = sizeof *options;
@@ -91,9 +101,9 @@ LoadOptions to_load_options(const taper_load_options* options) {
           .quiet = has(TAPER_LOAD_QUIET)};
 }
 
-taper_status create(taper_program** place, FunctionRef<Program()> make) {
+taper_status create(taper_program** slot, FunctionRef<Program()> make) {
   return guarded([&] {
-    taper_program*& result = cleared(place, "program");
+    taper_program*& result = cleared(slot, "program");
     result = new taper_program(make());
   });
 }
@@ -104,11 +114,12 @@ const T& at_index(const std::vector<T>& items, size_t index) {
   return items[index];
 }
 
-template <class Ports>
-taper_status describe(const taper_program* program, Ports ports, size_t index,
+// `descriptions` is the member of taper_program that holds or returns the list to read.
+template <class Descriptions>
+taper_status describe(const taper_program* program, Descriptions descriptions, size_t index,
                       taper_description* description) {
   return guarded([&] {
-    const auto& [name, shape, dtype] = at_index(std::invoke(ports, given(program, "program")), index);
+    const auto& [name, shape, dtype] = at_index(std::invoke(descriptions, given(program, "program")), index);
     *given(description, "description") = {name.c_str(), shape.begin(), static_cast<int32_t>(shape.size()),
                                           dtype};
   });
@@ -120,8 +131,8 @@ void check_output_count(const taper_program* program, size_t count) {
     fail_type("the model has {} outputs ({}), not {}", names.size(), join(names), count);
 }
 
-// -1 in `shape` stands for any size.
-void check_target(const Port& output, const Shape& shape, const Tensor& target) {
+// Throws unless `target` can take an output of this shape, in which -1 stands for any size.
+void check_target(const TensorDescription& output, const Shape& shape, const Tensor& target) {
   check(output.dtype != TAPER_NO_DTYPE, "output '{}' is None, so its place must be NULL", output.name);
   check(target.dtype() == to_dtype(output.dtype) && !is_meta(target) &&
             std::ranges::equal(shape, target.shape(), [](int64_t a, int64_t b) { return a < 0 || a == b; }),
@@ -182,8 +193,8 @@ taper_status taper_program_describe_parameter(const taper_program* program, size
 taper_status taper_program_parameter(const taper_program* program, size_t index, taper_tensor** parameter) {
   return guarded([&] {
     taper_tensor*& result = cleared(parameter, "parameter");
-    result = to_handle(program_of(program).instance_().handle(
-        at_index(given(program, "program")->parameter_indices, index)));
+    const size_t weight = at_index(given(program, "program")->parameter_indices, index);
+    result = to_handle(program_of(program).session_().own_weights().handle(weight));
   });
 }
 
@@ -202,9 +213,9 @@ taper_status taper_program_extra_file(const taper_program* program, const char* 
 taper_status taper_program_run(const taper_program* program, taper_tensor* const* inputs, size_t input_count,
                                taper_tensor** outputs, size_t output_count) {
   return guarded([&] {
-    const std::span places = cleared(outputs, output_count, "outputs");
+    const std::span slots = cleared(outputs, output_count, "outputs");
     check_output_count(program, output_count);
-    return_dense(program->program(from_handles(inputs, input_count, "inputs")), places);
+    return_dense(program->program(from_handles(inputs, input_count, "inputs")), slots);
   });
 }
 
@@ -218,21 +229,21 @@ taper_status taper_program_run_into(const taper_program* program, taper_tensor* 
         if (targets[i].defined()) body(i, program->outputs()[i], targets[i]);
       }
     };
-    // What can be refused before the call is, as that may change the program's state.
-    for_targets([](size_t, const Port& port, const Tensor& target) {
-      check_target(port, port.shape, target);
+    // The targets are checked before the call as far as possible, as the call may change the program's state.
+    for_targets([](size_t, const TensorDescription& description, const Tensor& target) {
+      check_target(description, description.shape, target);
       check_can_write(target);
     });
     const NoGrad no_grad;
     TensorList results = program->program(from_handles(inputs, input_count, "inputs"));
 
-    for_targets([&](size_t i, const Port& port, const Tensor& target) {
-      check_target(port, results[i].shape(), target);
-      // A view of an input may lie under another output's target.
+    for_targets([&](size_t i, const TensorDescription& description, const Tensor& target) {
+      check_target(description, results[i].shape(), target);
+      // A result may be a view of an input, whose memory may also be another output's target.
       if (storage_of(results[i])->external) results[i] = results[i].clone();
     });
     const Uninterrupted whole;
-    for_targets([&](size_t i, const Port&, const Tensor& target) { target.copy_(results[i]); });
+    for_targets([&](size_t i, const TensorDescription&, const Tensor& target) { target.copy_(results[i]); });
   });
 }
 

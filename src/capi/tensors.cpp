@@ -66,6 +66,7 @@ taper_status taper_tensor_wrap_const(const void* data, taper_dtype dtype, int32_
   return status;
 }
 
+// The temporary takes over the handle's reference, and releases it.
 void taper_tensor_free(taper_tensor* tensor) { Tensor::adopt_(reinterpret_cast<TensorImpl*>(tensor)); }
 
 taper_dtype taper_tensor_dtype(const taper_tensor* tensor) {
@@ -118,7 +119,7 @@ taper_status taper_tensor_copy(taper_tensor* target, const taper_tensor* source)
 taper_status taper_call(const char* name, const taper_argument* arguments, size_t argument_count,
                         taper_tensor** results, size_t result_count) {
   return guarded([&] {
-    const std::span places = cleared(results, result_count, "results");
+    const std::span slots = cleared(results, result_count, "results");
     const Op* op = find_op(given(name, "name"));
     check(op && !op->name.starts_with("taper::"),
           "there is no operator '{}'. `taper ops` lists them, with their overloads", name);
@@ -129,6 +130,6 @@ taper_status taper_call(const char* name, const taper_argument* arguments, size_
     call(*op, bind_arguments(*op, loose), values);
     const TensorList tensors = as_tensors(values);
     check(tensors.size() == result_count, "{} gave {} results, not {}", name, tensors.size(), result_count);
-    std::ranges::transform(tensors, places.begin(), to_handle);
+    std::ranges::transform(tensors, slots.begin(), to_handle);
   });
 }

@@ -18,15 +18,18 @@ namespace {
 
 autograd::Options to_grad_options(taper_tensor* const* grad_outputs, size_t count, uint32_t flags) {
   check_flags(flags, TAPER_RETAIN_GRAPH | TAPER_CREATE_GRAPH | TAPER_ALLOW_UNUSED);
-  return {from_handles(grad_outputs, grad_outputs ? count : 0, "grad_outputs"),
-          (flags & (TAPER_RETAIN_GRAPH | TAPER_CREATE_GRAPH)) != 0, (flags & TAPER_CREATE_GRAPH) != 0,
-          (flags & TAPER_ALLOW_UNUSED) != 0};
+  const bool create_graph = (flags & TAPER_CREATE_GRAPH) != 0;
+  const bool retain_graph = create_graph || (flags & TAPER_RETAIN_GRAPH) != 0;
+  const bool allow_unused = (flags & TAPER_ALLOW_UNUSED) != 0;
+  return {from_handles(grad_outputs, grad_outputs ? count : 0, "grad_outputs"), retain_graph, create_graph,
+          allow_unused};
 }
 
 Method to_method(std::string_view name) {
-  check(name == "sgd" || name == "adam" || name == "adamw",
-        "the method must be 'sgd', 'adam' or 'adamw', not '{}'", name);
-  return name == "sgd" ? Method::sgd : name == "adam" ? Method::adam : Method::adamw;
+  if (name == "sgd") return Method::sgd;
+  if (name == "adam") return Method::adam;
+  if (name == "adamw") return Method::adamw;
+  fail("the method must be 'sgd', 'adam' or 'adamw', not '{}'", name);
 }
 
 }  // namespace
@@ -37,8 +40,8 @@ taper_status taper_tensor_set_requires_grad(taper_tensor* tensor, int32_t requir
 
 taper_status taper_tensor_grad(const taper_tensor* tensor, taper_tensor** grad) {
   return guarded([&] {
-    const std::span place = cleared(grad, 1, "grad");
-    return_dense({from_handle(given(tensor, "tensor")).grad()}, place);
+    const std::span slot = cleared(grad, 1, "grad");
+    return_dense({from_handle(given(tensor, "tensor")).grad()}, slot);
   });
 }
 
@@ -58,11 +61,11 @@ taper_status taper_grad(taper_tensor* const* outputs, taper_tensor* const* grad_
                         taper_tensor* const* inputs, taper_tensor** grads, size_t input_count,
                         uint32_t flags) {
   return guarded([&] {
-    const std::span places = cleared(grads, input_count, "grads");
+    const std::span slots = cleared(grads, input_count, "grads");
     return_dense(autograd::grad(from_handles(outputs, output_count, "outputs"),
                                 from_handles(inputs, input_count, "inputs"),
                                 to_grad_options(grad_outputs, output_count, flags)),
-                 places);
+                 slots);
   });
 }
 

@@ -5,7 +5,7 @@
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "runtime/input_files.h"
-#include "runtime/instance.h"
+#include "runtime/session.h"
 
 namespace taper::cli {
 namespace {
@@ -21,7 +21,7 @@ TensorList given_inputs(const Options& options) {
   const detail::Values leaves = detail::read_input_files(program, options.inputs);
   detail::Values given;
   for (size_t i = 0; i < leaves.size(); ++i) {
-    if (!program.instance_().model().signature.inputs[i].is_constant) given.push_back(leaves[i]);
+    if (!program.session_().model().signature.inputs[i].is_constant) given.push_back(leaves[i]);
   }
   return detail::as_tensors(given);
 }

@@ -7,7 +7,8 @@
 #include "cli/report.h"
 #include "graph/cost.h"
 #include "runtime/build_info.h"
-#include "runtime/instance.h"
+#include "runtime/loading.h"
+#include "runtime/session.h"
 
 namespace taper::cli {
 namespace {
@@ -116,7 +117,8 @@ int inspect(const Options& options) {
   report.add("training", model.training_refusal.empty() ? "possible" : "refused: " + model.training_refusal);
   report.add("missing_operators", as_list(model.missing_operators)).add("warnings", model.warnings);
   if (options.plan)
-    add_plan(about(options.path, [&] { return Instance(model, options.path, {}); }).plan(), report);
+    add_plan(about(options.path, [&] { return make_program(model, options.path, {}); }).session_().plan(),
+             report);
   report.print(options.json);
   return 0;
 }

@@ -13,7 +13,7 @@
 #include "formats/tensors/tensor_files.h"
 #include "runtime/benchmark.h"
 #include "runtime/input_files.h"
-#include "runtime/instance.h"
+#include "runtime/session.h"
 
 namespace taper::cli {
 namespace {
@@ -59,7 +59,7 @@ int run(const Options& options) {
   const bool saves = !options.output.empty();
   if (saves) about(options.output, [&] { check_tensor_file_name(options.output); });
   const Program program = options.open_program();
-  const Values results = program.instance_().run(read_input_files(program, options.inputs));
+  const Values results = program.session_().run(read_input_files(program, options.inputs));
   const TensorDict outputs = named_outputs(program, results);
   if (saves) save_tensors(outputs, options.output);
   if (options.json) {

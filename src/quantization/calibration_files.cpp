@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "runtime/input_files.h"
-#include "runtime/instance.h"
+#include "runtime/session.h"
 
 namespace taper::detail {
 namespace {
@@ -54,7 +54,7 @@ std::vector<Values> read_calibration_files(const Program& program, const std::ve
   // If the batch size may vary, this one is used. It bounds the memory of a call.
   constexpr int64_t kMaxBatch = 16;
   if (paths.empty()) return {};
-  const Signature& signature = program.instance_().model().signature;
+  const Signature& signature = program.session_().model().signature;
   const Values inputs = read_input_files(program, paths);
 
   // The first input that has a dimension says how many samples there are, and how they lie.

@@ -5,8 +5,9 @@
 #include <cmath>
 #include <set>
 
-#include "runtime/instance.h"
+#include "runtime/loading.h"
 #include "runtime/modes.h"
+#include "runtime/session.h"
 
 namespace taper::detail {
 namespace {
@@ -90,10 +91,11 @@ class RangeObserver {
 // calls `visit` with the node and the values that are alive, indexed by symbol.
 void run_and_visit(const Exported& model, std::span<const Sample> samples,
                    FunctionRef<void(const Node&, const Values&)> visit) {
-  const Instance instance(in_eval_mode(model), "", {.optimize = false});
-  const Interpreter interpreter(graph_in_mode(model, instance.is_training()));
+  const Program program = make_program(in_eval_mode(model), "", {.optimize = false});
+  const ProgramSession& session = program.session_();
+  const Interpreter interpreter(graph_in_mode(model, session.is_training()));
   for (const Sample& sample : samples) {
-    Values inputs(instance.weights().begin(), instance.weights().end());
+    Values inputs(session.weights().begin(), session.weights().end());
     for (size_t i = 0; i < sample.size(); ++i) {
       if (!model.signature.inputs[i].is_constant)
         inputs.push_back(sample[i].is<Tensor>() ? sample[i].get<Tensor>().clone() : sample[i]);

@@ -5,7 +5,10 @@
 #include <cmath>
 
 #include "core/dispatch/autocast.h"
-#include "runtime/instance.h"
+#include "runtime/inputs.h"
+#include "runtime/loading.h"
+#include "runtime/saving.h"
+#include "runtime/session.h"
 
 namespace taper {
 namespace detail {
@@ -106,7 +109,7 @@ bool is_uniform(std::span<const Sample> samples, size_t input) {
 std::vector<Sample> samples_of(const Program& program, const std::vector<TensorList>& calibration) {
   std::vector<Sample> samples;
   samples.reserve(calibration.size());
-  for (const TensorList& inputs : calibration) samples.push_back(program.instance_().leaves_for(inputs));
+  for (const TensorList& inputs : calibration) samples.push_back(leaves_for(program.session_(), inputs));
   return samples;
 }
 
@@ -126,11 +129,11 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
   check(options.max_error.value_or(0) >= 0, "max_error must not be negative");
   check(scheme_ != Scheme::int8_static || !samples_.empty(),
         "int8-static needs calibration data: a few calls' worth of real inputs");
-  model_ = program.instance_().snapshot();
+  model_ = snapshot_of(program.session_());
   for (Sample& sample : samples_) {
     for (Value& input : sample) for_tensors(input, [](Tensor& t) { t = moved(t, {}); });
   }
-  about(program.instance_().path(), [&] {
+  about(program.session_().path(), [&] {
     for (size_t i = 0; i < samples_.size(); ++i)
       about(format("calibration sample {}", i), [&] { model_.signature.check_inputs(samples_[i]); });
     layers_ = find_layers(model_);
@@ -156,7 +159,7 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
 void Quantization::observe(bool clip) {
   check_samples();
   progress_("calibrating", 0, 1);
-  about(source_.instance_().path(), [&] { observe_ranges(model_, samples_, layers_, clip); });
+  about(source_.session_().path(), [&] { observe_ranges(model_, samples_, layers_, clip); });
   const auto is_unobserved = [](const Layer& layer) {
     return std::ranges::any_of(layer.uses, [](const WeightUse& use) {
       return use.kind != WeightUse::Kind::embedding && use.input_range.low == use.input_range.high;
@@ -200,10 +203,9 @@ void Quantization::check_samples() {
 }
 
 Program Quantization::program_of(Exported model, bool optimize) const {
-  const Instance& source = source_.instance_();
-  return Program(std::make_shared<Instance>(
-      std::move(model), source.path(),
-      LoadOptions{.optimize = optimize && source.is_optimized(), .threads = source.threads}));
+  const ProgramSession& source = source_.session_();
+  return make_program(std::move(model), source.path(),
+                      LoadOptions{.optimize = optimize && source.is_optimized(), .threads = source.threads});
 }
 
 Program Quantization::prepared() const {
@@ -221,7 +223,7 @@ Program Quantization::quantized() const {
 }
 
 const std::vector<Sample>& Quantization::samples() {
-  if (samples_.empty()) samples_.push_back(source_.instance_().sample_leaves());
+  if (samples_.empty()) samples_.push_back(sample_leaves(source_.session_()));
   return samples_;
 }
 
@@ -231,7 +233,7 @@ std::vector<TensorList> Quantization::outputs_of(Exported model, size_t count, b
   for (Sample sample : std::span(samples()).first(count)) {
     // The model may write to its inputs.
     for (Value& input : sample) for_tensors(input, [](Tensor& t) { t = t.clone(); });
-    outputs.push_back(as_tensors(program.instance_().run(sample)));
+    outputs.push_back(as_tensors(program.session_().run(sample)));
   }
   return outputs;
 }
@@ -240,7 +242,7 @@ double Quantization::error_of(const Program& quantized) {
   const QuantizationScope scope;
   check_samples();
   if (expected_.empty()) expected_ = outputs_of(model_, samples().size(), true);
-  return relative_error(outputs_of(quantized.instance_().snapshot(), samples().size(), true), expected_);
+  return relative_error(outputs_of(snapshot_of(quantized.session_()), samples().size(), true), expected_);
 }
 
 const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
@@ -285,9 +287,9 @@ void Quantization::keep_until(double max_error) {
 
 std::map<std::string, TensorList> example_inputs_of(const Program& program, const Sample& sample) {
   const QuantizationScope scope;
-  return about(program.instance_().path(), [&] {
-    program.instance_().model().signature.check_inputs(sample);
-    return inputs_by_module(program.instance_().snapshot(), sample);
+  return about(program.session_().path(), [&] {
+    program.session_().model().signature.check_inputs(sample);
+    return inputs_by_module(snapshot_of(program.session_()), sample);
   });
 }
 
@@ -307,18 +309,17 @@ Program ao::quantization::prepare_qat(const Program& program, const std::string&
 Program ao::quantization::convert(const Program& prepared) {
   using namespace detail;
   const QuantizationScope scope;
-  const Instance& source = prepared.instance_();
+  const ProgramSession& source = prepared.session_();
   Exported model = about(source.path(), [&] {
-    return with_own_weights(with_quantized_weights(in_eval_mode(source.snapshot())));
+    return with_own_weights(with_quantized_weights(in_eval_mode(snapshot_of(source))));
   });
   const LoadOptions options{.optimize = source.is_optimized(), .threads = source.threads};
-  return on_device_of(prepared,
-                      Program(std::make_shared<Instance>(std::move(model), source.path(), options)));
+  return on_device_of(prepared, make_program(std::move(model), source.path(), options));
 }
 
 std::map<std::string, TensorList> ao::quantization::get_fqn_to_example_inputs(const Program& program,
                                                                               const TensorList& inputs) {
-  return detail::example_inputs_of(program, program.instance_().leaves_for(inputs));
+  return detail::example_inputs_of(program, leaves_for(program.session_(), inputs));
 }
 
 }  // namespace taper

@@ -4,7 +4,7 @@
 #include <chrono>
 
 #include "core/backend.h"
-#include "runtime/instance.h"
+#include "runtime/session.h"
 
 namespace taper::detail {
 namespace {
@@ -32,7 +32,7 @@ void time_one_turn(const Program& program, const Values& inputs, std::vector<dou
 }  // namespace
 
 void run_and_wait(const Program& program, const Values& inputs) {
-  program.instance_().run(inputs);
+  program.session_().run(inputs);
   backend_of(program.device()).synchronize(program.device());
 }
 

@@ -3,6 +3,7 @@
 
 namespace taper::detail {
 
+// Returns the name and version of the C++ compiler.
 const char* compiler();
 
 }  // namespace taper::detail

@@ -1,3 +1,4 @@
+// taper::compile(), which records a function's operators and runs them as an optimized graph.
 #include <taper/compile.h>
 
 #include "compiler/lazy.h"

@@ -7,13 +7,10 @@ namespace taper::detail {
 namespace {
 
 // Above this, comparing a session's state with the folded copy would cost more than folding gains.
-constexpr int64_t kLargestFoldedState = int64_t{1} << 20;
+constexpr int64_t kMaxFoldedStateBytes = int64_t{1} << 20;
 
-bool is_given(const TensorList& substitutes, size_t i) {
-  return !substitutes.empty() && substitutes[i].defined();
-}
-
-// What the optimizer reads in place of a weight on a GPU: the file's copy, if neither has been written.
+// The optimizer reads weights on the CPU. For a weight on another device it is given a mirror: the loaded
+// tensor if neither has been written since loading, and otherwise a copy.
 class Mirrors {
  public:
   Tensor of(const Tensor& weight, const Tensor& loaded) {
@@ -22,8 +19,8 @@ class Mirrors {
     if (has_host_memory(real->device)) return result;
     std::shared_ptr<Storage>& mirror = made_[real.get()];
     if (!mirror) {
-      const std::shared_ptr<Storage> source =
-          real->stamp() == 0 && storage_of(loaded)->stamp() == 0 ? loaded.impl_().storage : real->copy({});
+      const bool is_as_loaded = real->stamp() == 0 && storage_of(loaded)->stamp() == 0;
+      const std::shared_ptr<Storage> source = is_as_loaded ? loaded.impl_().storage : real->copy({});
       mirror = std::make_shared<Storage>(Bytes{source->data, source->size, source});
       mirror->mirrored = real;
     }
@@ -35,7 +32,7 @@ class Mirrors {
   std::map<const Storage*, std::shared_ptr<Storage>> made_;
 };
 
-bool are_alike(const Values& a, const Values& b) {
+bool have_same_types(const Values& a, const Values& b) {
   return std::ranges::equal(a, b, [](const Value& x, const Value& y) {
     if (!x.is<Tensor>() || !y.is<Tensor>()) return x.kind() == y.kind();
     return x.get<Tensor>().dtype() == y.get<Tensor>().dtype() &&
@@ -45,36 +42,37 @@ bool are_alike(const Values& a, const Values& b) {
 
 }  // namespace
 
-Executable::Executable(const Exported& model, const Variant& variant, const State& state,
+Executable::Executable(const Exported& model, const ExecutableKey& key, const StateLayout& state,
                        const TensorList& weights, const TensorList& substitutes, Options options)
-    : variant_(variant) {
-  Graph graph = graph_in_mode(model, variant.training);
+    : key_(key) {
+  Graph graph = graph_in_mode(model, key.training);
   bind_weights(graph, model, state, weights, substitutes, options.optimize);
 
-  // Without gradients, only the products round to bfloat16. Casting between them would cost time and
-  // accuracy. A GPU's products are fast only on tensors that hold 16 bits.
-  std::optional<Graph>& ready = options.ready;
-  const Capabilities& backend = backend_of(variant.device).capabilities;
-  std::optional<Graph> in_float32 =
-      variant.precision == DType::bfloat16 && !ready && backend.rounds_inside_matmuls ? std::optional(graph)
-                                                                                      : std::nullopt;
-  if (variant.precision) apply_autocast(graph, *variant.precision);
+  // Where the back end's matmuls can round their own operands, inference keeps every tensor in float32, as
+  // casting between matmuls would cost time and accuracy. Gradients still use the graph with casts.
+  std::optional<Graph>& optimized = options.optimized;
+  const Capabilities& backend = backend_of(key.device).capabilities;
+  std::optional<Graph> in_float32;
+  if (key.precision == DType::bfloat16 && !optimized && backend.rounds_inside_matmuls) in_float32 = graph;
+  if (key.precision) apply_autocast(graph, *key.precision);
   if (in_float32) cast_outputs(*in_float32, graph.outputs);
-  check(!ready || (are_alike(ready->inputs, graph.inputs) && ready->outputs.size() == graph.outputs.size()),
+  check(!optimized || (have_same_types(optimized->inputs, graph.inputs) &&
+                       optimized->outputs.size() == graph.outputs.size()),
         "the file is damaged: its optimized graph does not match its graph");
   if (options.store && options.optimize && backend.packs_weights) {
     const Span span(profiler::Kind::compilation, "taper::optimize");
-    if (!ready)
-      ready = Compiled(graph, true, variant.device, Compiled::Inference{in_float32, std::nullopt})
-                  .optimized_graph();
-    if (ready) options.store->pack_and_release(*ready);
+    if (!optimized)
+      optimized =
+          Compiled(graph, true, key.device, Compiled::Inference{in_float32, std::nullopt}).optimized_graph();
+    if (optimized) options.store->pack_and_release(*optimized);
   }
-  compiled_.emplace(std::move(graph), options.optimize, variant.device,
-                    Compiled::Inference{std::move(in_float32), std::move(ready)});
+  compiled_.emplace(std::move(graph), options.optimize, key.device,
+                    Compiled::Inference{std::move(in_float32), std::move(optimized)});
 }
 
-void Executable::bind_weights(Graph& graph, const Exported& model, const State& state,
-                              const TensorList& weights, const TensorList& substitutes, bool optimized) {
+// Gives each weight its role, and replaces the graph's inputs for the fixed ones by constants.
+void Executable::bind_weights(Graph& graph, const Exported& model, const StateLayout& state,
+                              const TensorList& weights, const TensorList& substitutes, bool optimize) {
   const Storages written = find_state(model, graph);
   writes_weights_ = !written.empty();
   std::vector<bool> is_read(graph.symbol_count());
@@ -89,10 +87,10 @@ void Executable::bind_weights(Graph& graph, const Exported& model, const State& 
     const Tensor& loaded = model.weights[i].tensor;
     const std::shared_ptr<Storage>& storage = weights[i].impl_().storage;
     const Symbol symbol = symbol_of(graph.inputs[i]);
-    const bool is_own = state.all.contains(storage_of(loaded));
+    const bool is_own = state.in_any_mode.contains(storage_of(loaded));  // Each session has its own copy.
     const bool stays_state =
         written.contains(storage_of(loaded)) ||
-        (is_own && is_read[symbol] && (!optimized || storage->size > kLargestFoldedState));
+        (is_own && is_read[symbol] && (!optimize || storage->size > kMaxFoldedStateBytes));
     const Role role = stays_state ? Role::state : role_of(weights, substitutes, i);
     roles_.push_back(role);
     if (role == Role::fixed && is_own) {
@@ -105,8 +103,8 @@ void Executable::bind_weights(Graph& graph, const Exported& model, const State& 
       constants[symbol] = constant;
       continue;
     }
-    if (role == Role::fixed && optimized) stamps_.emplace_back(storage.get(), storage->stamp());
-    if (role == Role::fixed && !(optimized && storage->is_lent())) {
+    if (role == Role::fixed && optimize) stamps_.emplace_back(storage.get(), storage->stamp());
+    if (role == Role::fixed && !(optimize && storage->is_lent())) {
       constants[symbol] = mirrors.of(weights[i], loaded);
     } else {
       variable_weights_.push_back(i);
@@ -136,19 +134,21 @@ bool Executable::suits(const TensorList& weights, const TensorList& substitutes)
 }
 
 Executable::Role Executable::role_of(const TensorList& weights, const TensorList& substitutes, size_t i) {
-  return is_tracked(weights[i]) || is_given(substitutes, i) ? Role::variable : Role::fixed;
+  return is_tracked(weights[i]) || has_substitute(substitutes, i) ? Role::variable : Role::fixed;
 }
 
 Values Executable::run(const TensorList& weights, const TensorList& substitutes, Values inputs) {
   inputs.insert(inputs.begin(), variable_weights_.size(), Value());
   const std::span given(inputs.data(), variable_weights_.size());
-  for (size_t next = 0; const size_t i : variable_weights_) {
-    const Tensor& t = is_given(substitutes, i) ? substitutes[i] : weights[i];
-    // A history that a write gives to state ends with the call.
-    given[next++] = roles_[i] == Role::state && !is_tracked(t) ? bare(t) : t;
+  for (size_t input = 0; input < given.size(); ++input) {
+    const size_t i = variable_weights_[input];
+    const Tensor& t = has_substitute(substitutes, i) ? substitutes[i] : weights[i];
+    // State is passed as a new tensor, so that the autograd history that a write gives it ends with the call.
+    given[input] = roles_[i] == Role::state && !is_tracked(t) ? bare(t) : t;
   }
   Values outputs = compiled_->run(inputs);
-  // A result must stay as it is after later calls, and a write to it must not change the program.
+  // A result that is a view of a weight is copied. Otherwise a later call could change the result, and a
+  // write to the result would change the program.
   for (Value& output : outputs) {
     for_tensors(output, [&](Tensor& t) {
       const auto shares = [&](const Value& weight) {

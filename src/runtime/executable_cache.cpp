@@ -3,40 +3,41 @@
 namespace taper::detail {
 namespace {
 
-// Enough for both modes, each with and without substitutes.
-constexpr size_t kMostExecutables = 4;
+// A session keeps enough for both modes, each with and without substitutes.
+constexpr size_t kMaxExecutables = 4;
 
 }  // namespace
 
-std::shared_ptr<Executable> ExecutableCache::find_or_make(Kept& kept, const Variant& variant,
+std::shared_ptr<Executable> ExecutableCache::find_or_make(InUse& in_use, const ExecutableKey& key,
                                                           const TensorList& weights,
                                                           const TensorList& substitutes,
                                                           FunctionRef<std::shared_ptr<Executable>()> make) {
   const auto serves = [&](const std::shared_ptr<Executable>& executable) {
-    return executable && executable->variant() == variant && executable->is_current() &&
+    return executable && executable->key() == key && executable->is_current() &&
            executable->suits(weights, substitutes);
   };
   const std::lock_guard lock(mutex_);
-  if (const auto found = std::ranges::find_if(kept, serves); found != kept.end()) return *found;
+  if (const auto found = std::ranges::find_if(in_use, serves); found != in_use.end()) return *found;
 
-  // The old packed weights go first. Those of weights that are now trained will never serve again.
-  std::erase_if(kept, [&](const std::shared_ptr<Executable>& executable) {
-    return !executable->is_current() || (substitutes.empty() && executable->variant() == variant);
+  // Stale executables are dropped before a new one is made, so that two sets of packed weights do not exist
+  // at once. One with the same key was made for other trained weights, and is unlikely to be needed again.
+  std::erase_if(in_use, [&](const std::shared_ptr<Executable>& executable) {
+    return !executable->is_current() || (substitutes.empty() && executable->key() == key);
   });
-  if (kept.size() == kMostExecutables) kept.erase(kept.begin());
+  if (in_use.size() == kMaxExecutables) in_use.erase(in_use.begin());
   std::erase_if(all_, [](const std::weak_ptr<Executable>& other) { return other.expired(); });
   for (const std::weak_ptr<Executable>& other : all_) {
     if (std::shared_ptr<Executable> executable = other.lock(); serves(executable))
-      return kept.emplace_back(std::move(executable));
+      return in_use.emplace_back(std::move(executable));
   }
   std::shared_ptr<Executable> made = make();
   all_.push_back(made);
-  return kept.emplace_back(std::move(made));
+  return in_use.emplace_back(std::move(made));
 }
 
-ExecutableCache::Kept ExecutableCache::copy_of(const Kept& kept) {
+ExecutableCache::InUse ExecutableCache::copy_of(const InUse& in_use) {
   const std::lock_guard lock(mutex_);
-  return kept;
+  return in_use;
 }
 
 }  // namespace taper::detail

@@ -5,17 +5,20 @@
 
 namespace taper::detail {
 
-// Each session keeps the few executables that it has used alive, and finds those of the others here. So
-// clones share packed weights, and a clone whose state has diverged cannot push out another's executable.
+// The cache owns no executable. Each session keeps alive the few that it has used, and finds those of the
+// other sessions here. So clones share packed weights, and a clone whose state has diverged cannot evict
+// another's executable.
 class ExecutableCache {
  public:
-  using Kept = std::vector<std::shared_ptr<Executable>>;
+  // One session's executables. The list is touched only under the cache's lock.
+  using InUse = std::vector<std::shared_ptr<Executable>>;
 
-  // `kept` is the session's, and is touched only under this cache's lock.
-  std::shared_ptr<Executable> find_or_make(Kept& kept, const Variant& variant, const TensorList& weights,
+  // Returns an executable that is up to date and suits these weights, and adds it to `in_use`. It calls
+  // `make` only if no session has one.
+  std::shared_ptr<Executable> find_or_make(InUse& in_use, const ExecutableKey& key, const TensorList& weights,
                                            const TensorList& substitutes,
                                            FunctionRef<std::shared_ptr<Executable>()> make);
-  Kept copy_of(const Kept& kept);
+  InUse copy_of(const InUse& in_use);
 
  private:
   Mutex mutex_;

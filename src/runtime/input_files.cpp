@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/instance.h"
+#include "runtime/inputs.h"
+#include "runtime/session.h"
 
 namespace taper::detail {
 namespace {
@@ -23,7 +24,7 @@ bool has_made_up_names(const TensorDict& tensors, const std::vector<std::string>
 }  // namespace
 
 Values read_input_files(const Program& program, const std::vector<std::string>& paths) {
-  if (paths.empty()) return program.instance_().sample_leaves();
+  if (paths.empty()) return sample_leaves(program.session_());
   const std::vector<std::string> input_names = program.input_names();
   TensorDict named;
   TensorList positional;
@@ -39,7 +40,7 @@ Values read_input_files(const Program& program, const std::vector<std::string>& 
       }
     }
   }
-  if (named.empty()) return program.instance_().leaves_for(positional);
+  if (named.empty()) return leaves_for(program.session_(), positional);
   size_t used = 0;
   for (const std::string& name : input_names) {
     if (named.contains(name) || used == positional.size()) continue;
@@ -48,7 +49,7 @@ Values read_input_files(const Program& program, const std::vector<std::string>& 
   }
   check(used == positional.size(), "there are more input files than the model has inputs: {}",
         join(input_names));
-  return program.instance_().leaves_for(named);
+  return leaves_for(program.session_(), named);
 }
 
 }  // namespace taper::detail

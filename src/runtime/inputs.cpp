@@ -4,6 +4,7 @@
 
 #include "base/optional_parts.h"
 #include "formats/containers/pickle.h"
+#include "runtime/session.h"
 
 namespace taper::detail {
 namespace {
@@ -12,17 +13,16 @@ bool is_unsigned(DType dtype) {
   return dtype == DType::uint8 || dtype == DType::uint16 || dtype == DType::uint32 || dtype == DType::uint64;
 }
 
-// Pixels that were not scaled, and masks of another convention, are mistakes that a conversion would hide. So
-// floats and bools take no part.
+// Only integers are converted. Pixels that were not scaled to floats, and masks of another convention, are
+// mistakes that a conversion would hide.
 bool widens_to(DType from, DType to) {
   const auto is_integer = [](DType dtype) { return is_integral(dtype) && dtype != DType::bool_; };
   return is_integer(from) && is_integer(to) && itemsize(from) < itemsize(to) &&
          (is_unsigned(from) || !is_unsigned(to));
 }
 
-}  // namespace
-
-Values leaves_for(const Signature& signature, const TensorList& inputs) {
+// An input that was left off the end becomes None.
+Values bind_inputs(const Signature& signature, const TensorList& inputs) {
   Values leaves;
   leaves.reserve(signature.inputs.size());
   size_t next = 0;
@@ -44,7 +44,7 @@ Values leaves_for(const Signature& signature, const TensorList& inputs) {
   fail_type("the model takes {} inputs ({}), but was given {}", names.size(), join(names), inputs.size());
 }
 
-Values leaves_for(const Signature& signature, const TensorDict& inputs) {
+Values bind_inputs(const Signature& signature, const TensorDict& inputs) {
   const std::vector<std::string> names = signature.input_names();
   for (const auto& [name, tensor] : inputs) {
     if (std::ranges::count(names, name) == 0)
@@ -56,10 +56,10 @@ Values leaves_for(const Signature& signature, const TensorDict& inputs) {
       fail_type("input '{}' is missing. The inputs are: {}", name, join(names));
     ordered.push_back(inputs.contains(name) ? inputs.at(name) : Tensor());
   }
-  return leaves_for(signature, ordered);
+  return bind_inputs(signature, ordered);
 }
 
-Values sample_leaves(const Exported& model) {
+Values read_sample_inputs(const Exported& model) {
   const std::vector<Signature::Input>& inputs = model.signature.inputs;
   Values leaves;
   if (inputs.empty()) return leaves;
@@ -71,15 +71,36 @@ Values sample_leaves(const Exported& model) {
         "the archive's sample inputs do not match its signature, so inputs must be given");
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Value& sample = file.leaves[i].second;
-    leaves.push_back(inputs[i].is_constant ? inputs[i].example
-                     : sample.is<Tensor>() ? Value(sample.get<Tensor>().clone())
-                                           : sample);
+    if (inputs[i].is_constant)
+      leaves.push_back(inputs[i].example);
+    else if (sample.is<Tensor>())
+      leaves.emplace_back(sample.get<Tensor>().clone());  // The model may write its input.
+    else
+      leaves.push_back(sample);
   }
   return leaves;
 }
 
-void complete_inputs(const Signature& signature, const std::vector<bool>& is_written, Values& leaves) {
-  if (leaves.size() != signature.inputs.size()) return;  // The signature's own check says so.
+}  // namespace
+
+Values leaves_for(const ProgramSession& session, const TensorList& inputs) {
+  return about(session.path(),
+               [&] { return completed_leaves(session, bind_inputs(session.model().signature, inputs)); });
+}
+
+Values leaves_for(const ProgramSession& session, const TensorDict& inputs) {
+  return about(session.path(),
+               [&] { return completed_leaves(session, bind_inputs(session.model().signature, inputs)); });
+}
+
+Values sample_leaves(const ProgramSession& session) {
+  return about(session.path(), [&] { return read_sample_inputs(session.model()); });
+}
+
+Values completed_leaves(const ProgramSession& session, Values leaves) {
+  const Signature& signature = session.model().signature;
+  const std::vector<bool>& is_written = session.shared().state.is_input_written;
+  if (leaves.size() != signature.inputs.size()) return leaves;  // Signature::check_inputs() gives the error.
   for (const auto& [input, fill] : signature.defaults()) {
     if (!leaves[input].is_none() || !leaves[fill.like].is<Tensor>()) continue;
     const auto& like = leaves[fill.like].get<Tensor>();
@@ -92,6 +113,7 @@ void complete_inputs(const Signature& signature, const std::vector<bool>& is_wri
     const DType dtype = example.get<Tensor>().dtype();
     if (widens_to(leaves[i].get<Tensor>().dtype(), dtype)) leaves[i] = leaves[i].get<Tensor>().to(dtype);
   }
+  return leaves;
 }
 
 StagedInputs::StagedInputs(Values& inputs, Device device) {

@@ -1,4 +1,5 @@
-// From what a caller gives to the leaves of a signature.
+// Turning what a caller gives into the leaves of a signature. The leaves are the model's arguments with all
+// nesting flattened, and with constants included.
 #pragma once
 
 #include <taper/io.h>
@@ -7,29 +8,32 @@
 
 namespace taper::detail {
 
-// The leaves for tensors that stand for the inputs which are not constants. An omitted one is None.
-Values leaves_for(const Signature& signature, const TensorList& inputs);
-Values leaves_for(const Signature& signature, const TensorDict& inputs);
+class ProgramSession;
 
-// The archive's example.
-Values sample_leaves(const Exported& model);
+// Returns the completed leaves, given a tensor for each input that is not a constant.
+Values leaves_for(const ProgramSession& session, const TensorList& inputs);
+Values leaves_for(const ProgramSession& session, const TensorDict& inputs);
 
-// Fills in the inputs that were omitted, and widens integers to the exported dtype. An input that the model
-// writes is left as it is, as the caller would not see a write to a copy.
-void complete_inputs(const Signature& signature, const std::vector<bool>& is_written, Values& leaves);
+// Returns the example inputs that the archive holds.
+Values sample_leaves(const ProgramSession& session);
 
-// The copies on a program's GPU of inputs that were given on the CPU.
+// Fills in the inputs that are None and have a default, and widens integers to the exported dtype. An input
+// that the model writes is not widened, as the caller would not see a write to a copy.
+Values completed_leaves(const ProgramSession& session, Values leaves);
+
+// Replaces the inputs that are on the CPU by copies on the program's device.
 class StagedInputs {
  public:
   StagedInputs(Values& inputs, Device device);
 
-  // Copies back those that the program wrote.
+  // Copies each input that the program wrote back to the caller's tensor.
   void send_back() const;
 
  private:
   struct Staged {
-    Tensor original, copy;
-    uint64_t stamp;
+    Tensor original;
+    Tensor copy;
+    uint64_t stamp;  // The copy's version before the run.
   };
   std::vector<Staged> staged_;
 };

@@ -5,30 +5,50 @@
 #include "base/optional_parts.h"
 #include "formats/pt2/pt2.h"
 #include "formats/tensors/tensor_files.h"
-#include "runtime/instance.h"
+#include "runtime/moving.h"
 #include "runtime/packing.h"
 
 namespace taper {
 namespace detail {
 namespace {
 
+void check_has_operators(const Exported& model) {
+  const std::set<std::string>& missing = model.missing_operators;
+  if (missing.empty()) return;
+  const std::string names = join(missing);
+  const bool is_for_gpu =
+      std::ranges::any_of(std::array{"cudnn", "miopen", "flash_attention", "efficient_attention"},
+                          [&](const char* word) { return names.find(word) != std::string::npos; });
+  fail("the model needs {} that {} does not have: {}{}",
+       missing.size() == 1 ? "an operator" : format("{} operators", missing.size()),
+       is_selective() ? "this selective build of Taper" : "Taper", names,
+       is_for_gpu ? ". Export it on the CPU, or without run_decompositions()" : "");
+}
+
+// Sets the model's autocast type. A file's optimized graph is of no use for another type than its own.
+void set_precision(Exported& model, DType precision) {
+  check(precision == DType::float32 || precision == DType::bfloat16,
+        "the precision must be float32 or bfloat16, not {}", precision);
+  const std::optional<DType> autocast = precision == DType::float32 ? std::nullopt : std::optional(precision);
+  if (model.precision != autocast) model.optimized.reset();
+  model.precision = autocast;
+}
+
 Bytes open_program_file(const std::string& path, const LoadOptions& options) {
   return about(path, [&] { return open_data_file(path, options.mmap.value_or(false), options.verify); });
 }
 
 Exported read_program_file(const Bytes& bytes, const LoadOptions& options) {
-  const bool is_packed = is_packed_file(bytes);
-  check(!is_packed || options.model.empty(), "a .taper file holds one program, so `model` must not be given");
-  Exported model = is_packed
-                       ? if_built<kLoadsTaper>(
-                             ".taper files", [&] { return read_packed_file(bytes, optimizer_fingerprint()); })
-                       : if_built<kLoadsPt2>(".pt2 archives", [&] { return read_pt2(bytes, options.model); });
+  Exported model;
+  if (is_packed_file(bytes)) {
+    check(options.model.empty(), "a .taper file holds one program, so `model` must not be given");
+    model = if_built<kLoadsTaper>(".taper files",
+                                  [&] { return read_packed_file(bytes, optimizer_fingerprint()); });
+  } else {
+    model = if_built<kLoadsPt2>(".pt2 archives", [&] { return read_pt2(bytes, options.model); });
+  }
   model.approximate_training = options.approximate_training;
-  if (!options.precision) return model;
-  check(options.precision == DType::float32 || options.precision == DType::bfloat16,
-        "the precision must be float32 or bfloat16, not {}", *options.precision);
-  const std::optional<DType> wanted = options.precision == DType::float32 ? std::nullopt : options.precision;
-  if (std::exchange(model.precision, wanted) != wanted) model.optimized.reset();
+  if (options.precision) set_precision(model, *options.precision);
   return model;
 }
 
@@ -54,14 +74,32 @@ Exported read_exported(const std::string& path, const LoadOptions& options) {
   return about(path, [&] { return read_program_file(bytes, options); });
 }
 
+Program make_program(Exported model, const std::string& name, const LoadOptions& options) {
+  const DispatchGuard guard(dispatch_state().without_autocast());
+  check_has_operators(model);
+  std::optional<Graph> optimized = std::exchange(model.optimized, std::nullopt);
+  if (!options.optimize || !backend_of(options.device).capabilities.packs_weights) optimized.reset();
+
+  auto shared = std::make_shared<SharedProgram>(std::move(model), name, options.optimize);
+  auto session = std::make_shared<ProgramSession>(std::move(shared));
+  session->threads = options.threads;
+  if (options.device.is_meta()) {
+    session->own_weights().show_as_meta();
+  } else {
+    move_session(*session, options.device);
+    session->prepare(std::move(optimized));
+  }
+  return Program(std::move(session));
+}
+
 Program load_bytes(Bytes bytes, const std::string& name, const LoadOptions& options) {
   const Span span(profiler::Kind::compilation, "taper::load");
   bytes.verify = bytes.verify || options.verify;
   Program program = about(name, [&] {
-    const ThreadScope turn(checked_threads(options.threads, 0));
+    const ThreadScope thread_scope(checked_threads(options.threads, 0));
     Exported model = read_program_file(bytes, options);
     check_has_checksums(!options.verify || !model.lacks_checksums);
-    return Program(std::make_shared<Instance>(std::move(model), name, options));
+    return make_program(std::move(model), name, options);
   });
   for (const std::string& warning : program.warnings()) {
     if (!options.quiet) print_warning(name, warning);
@@ -78,8 +116,8 @@ Program load_in_place(void* data, size_t size, const LoadOptions& options) {
 }  // namespace detail
 
 Program load(const std::string& path, const LoadOptions& options) {
-  const detail::ThreadScope turn(
-      detail::about(path, [&] { return detail::checked_threads(options.threads, 0); }));
+  const int threads = detail::about(path, [&] { return detail::checked_threads(options.threads, 0); });
+  const detail::ThreadScope thread_scope(threads);
   return load_bytes(detail::open_program_file(path, options), path, options);
 }
 

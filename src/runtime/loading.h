@@ -7,12 +7,16 @@
 
 namespace taper::detail {
 
-// Reads a .pt2 or .taper file, and leaves the check for missing operators to its caller.
+// Reads a .pt2 or .taper file. The model may need operators that Taper lacks, which make_program() refuses.
 Exported read_exported(const std::string& path, const LoadOptions& options);
-// `name` stands for the file in errors.
+// Starts a session of the model on the device that the options name, and optimizes it. Errors name the
+// program by `name`.
+Program make_program(Exported model, const std::string& name, const LoadOptions& options);
+// Does both for the bytes of a file, and prints the model's warnings.
 Program load_bytes(Bytes bytes, const std::string& name, const LoadOptions& options);
 
-// Control characters are replaced, so that text from a file cannot steer a terminal.
+// Prints on standard error. Control characters are replaced, so that text from a file cannot steer a
+// terminal.
 void print_warning(const std::string& subject, const std::string& warning);
 
 }  // namespace taper::detail

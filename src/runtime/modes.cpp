@@ -10,65 +10,97 @@ constexpr std::string_view kApproximate =
     "To go on without what the export lost, load it with approximate_training";
 constexpr std::string_view kCounter = "num_batches_tracked";
 
-// `names` has those of the graph's inputs that are weights.
-void switch_mode(Graph& graph, const std::map<Symbol, std::string>& names, bool training) {
-  std::map<std::string, Value> counters;
-  for (const Value& input : graph.inputs) {
-    if (const auto name = names.find(symbol_of(input));
-        name != names.end() && name->second.ends_with(kCounter))
-      counters[name->second] = input;
+// Rewrites one graph for the other mode, by setting the flags of dropout and of the norms.
+class ModeSwitcher {
+ public:
+  // `weight_names` has a name for each of the graph's inputs that is a weight.
+  ModeSwitcher(Graph& graph, std::map<Symbol, std::string> weight_names, bool training)
+      : graph_(graph), weight_names_(std::move(weight_names)), training_(training) {
+    for (const Value& input : graph.inputs) {
+      const std::string name = weight_name(input);
+      if (name.ends_with(kCounter)) counters_[name] = input;
+    }
   }
-  const auto name_of = [&](const Value& value) {
-    return names.contains(symbol_of(value)) ? names.at(symbol_of(value)) : "";
-  };
-  std::vector<Node> nodes;
-  for (Node& node : graph.nodes) {
-    for (Graph& block : node.blocks) {
-      std::map<Symbol, std::string> inner;
-      for (size_t i = 1; i <= std::min(block.inputs.size(), node.inputs.size()); ++i)
-        inner[symbol_of(block.inputs[block.inputs.size() - i])] =
-            name_of(node.inputs[node.inputs.size() - i]);
-      switch_mode(block, inner, training);
-    }
-    const auto has = [&](const char* parameter) { return node.op && node.op->find(parameter) >= 0; };
-    if (has("train") && (has("p") || has("dropout"))) node.input("train") = training;
-    if (node.op && node.op->name.starts_with("aten::rrelu")) node.input("training") = training;
-    if (has("dropout_p") && !training) node.input("dropout_p") = 0.0;
-    if (!training && (node.op == &form_add__Tensor || node.op == &op_add_Tensor::op) &&
-        name_of(node.inputs[0]).ends_with(kCounter))
-      node.inputs[1] = wrap(0);
-    if (has("running_mean") && !node.input("running_mean").is_none() && !has("save_mean")) {
-      // Only a module has a counter. Statistics without one are frozen for good.
-      const std::string name = name_of(node.input("running_mean"));
-      const auto counter = counters.find(name.substr(0, name.rfind('.') + 1) + std::string(kCounter));
-      const bool is_instance = has("use_input_stats");
-      if (!training || counter != counters.end()) {
-        if (node.op == &op__native_batch_norm_legit_no_training::op) {
-          node.op = &op_native_batch_norm::op;
-          node.inputs.insert(node.inputs.begin() + node.op->find("training"), false);
-        }
-        node.input(is_instance ? "use_input_stats" : "training") = training;
-        node.outputs.resize(std::min<size_t>(node.outputs.size(), 5));
-        for (size_t i = 1; i < std::min<size_t>(node.outputs.size(), 3); ++i)
-          node.outputs[i] = Value();  // Their shapes change.
+
+  void run() {
+    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
+    for (Node& node : nodes) {
+      for (Graph& block : node.blocks) ModeSwitcher(block, names_in_block(node, block), training_).run();
+      if (node.op) {
+        switch_dropout(node);
+        switch_norm(node);
       }
-      if (training && !is_instance && counter != counters.end())
-        nodes.push_back({&form_add__Tensor,
-                         {counter->second, wrap(1), 1},
-                         {graph.add_tensor(counter->second.get<Tensor>(), 0)}});
+      check_is_deterministic_in_eval(node);
+      graph_.nodes.push_back(std::move(node));
     }
-    if (!training && is_random(node)) {
+  }
+
+ private:
+  static bool has(const Node& node, const char* parameter) { return node.op->find(parameter) >= 0; }
+
+  std::string weight_name(const Value& value) const {
+    const auto found = weight_names_.find(symbol_of(value));
+    return found == weight_names_.end() ? "" : found->second;
+  }
+
+  // A block's last inputs are the last operands of its node.
+  std::map<Symbol, std::string> names_in_block(const Node& node, const Graph& block) const {
+    std::map<Symbol, std::string> names;
+    for (size_t i = 1; i <= std::min(block.inputs.size(), node.inputs.size()); ++i)
+      names[symbol_of(block.inputs[block.inputs.size() - i])] =
+          weight_name(node.inputs[node.inputs.size() - i]);
+    return names;
+  }
+
+  void switch_dropout(Node& node) const {
+    if (has(node, "train") && (has(node, "p") || has(node, "dropout"))) node.input("train") = training_;
+    if (node.op->name.starts_with("aten::rrelu")) node.input("training") = training_;
+    if (has(node, "dropout_p") && !training_) node.input("dropout_p") = 0.0;
+  }
+
+  // A batch norm in training mode also counts its batches, in a node of its own.
+  void switch_norm(Node& node) {
+    const bool is_addition = node.op == &form_add__Tensor || node.op == &op_add_Tensor::op;
+    if (!training_ && is_addition && weight_name(node.inputs[0]).ends_with(kCounter))
+      node.inputs[1] = wrap(0);
+    if (!has(node, "running_mean") || node.input("running_mean").is_none() || has(node, "save_mean")) return;
+
+    // Only a norm module has a counter beside its statistics. Statistics without one are frozen for good.
+    const std::string name = weight_name(node.input("running_mean"));
+    const auto counter = counters_.find(name.substr(0, name.rfind('.') + 1) + std::string(kCounter));
+    if (training_ && counter == counters_.end()) return;
+
+    const bool is_instance_norm = has(node, "use_input_stats");
+    if (node.op == &op__native_batch_norm_legit_no_training::op) {
+      node.op = &op_native_batch_norm::op;
+      node.inputs.insert(node.inputs.begin() + node.op->find("training"), false);
+    }
+    node.input(is_instance_norm ? "use_input_stats" : "training") = training_;
+    // Results 1 and 2 are the batch's statistics, whose shapes depend on the mode.
+    node.outputs.resize(std::min<size_t>(node.outputs.size(), 5));
+    for (size_t i = 1; i < std::min<size_t>(node.outputs.size(), 3); ++i) node.outputs[i] = Value();
+    if (training_ && !is_instance_norm) {
+      const Value& count = counter->second;
+      graph_.nodes.push_back(
+          {&form_add__Tensor, {count, wrap(1), 1}, {graph_.add_tensor(count.get<Tensor>(), 0)}});
+    }
+  }
+
+  void check_is_deterministic_in_eval(const Node& node) const {
+    if (!training_ && is_random(node)) {
       fail(
           "eval() would leave the model random: it draws numbers with {}{}, which has no flag to turn it "
-          "off. That is "
-          "how stochastic depth is exported in training mode. Export the model with taper.export, or after "
-          ".eval()",
+          "off. That is how stochastic depth is exported in training mode. Export the model with "
+          "taper.export, or after .eval()",
           node.op->name, node.module.empty() ? "" : " in " + node.module);
     }
-    nodes.push_back(std::move(node));
   }
-  graph.nodes = std::move(nodes);
-}
+
+  Graph& graph_;
+  std::map<Symbol, std::string> weight_names_;
+  std::map<std::string, Value> counters_;  // Each norm's count of batches, by its name.
+  bool training_;
+};
 
 }  // namespace
 
@@ -78,7 +110,7 @@ Graph graph_in_mode(const Exported& model, bool training) {
   if (training == model.is_training) return graph;
   std::map<Symbol, std::string> names;
   for (size_t i = 0; i < model.weights.size(); ++i) names[symbol_of(graph.inputs[i])] = model.weights[i].name;
-  switch_mode(graph, names, training);
+  ModeSwitcher(graph, std::move(names), training).run();
   return graph;
 }
 

@@ -5,17 +5,17 @@
 
 namespace taper::detail {
 
-// Refuses an evaluation that would stay random.
+// Returns the model's graph for training or eval mode. It throws if the graph of eval mode would stay random.
 Graph graph_in_mode(const Exported& model, bool training);
 
 inline const Signature& signature_in_mode(const Exported& model, bool training) {
   return training && model.training ? model.training->signature : model.signature;
 }
 
-// Refuses a training that would not be the original module's.
+// Throws if `training` is set and the export has lost a part of the original module's training mode.
 void check_mode(const Exported& model, bool training);
-// Refuses a call whose gradients would not be the original module's. `requires_grad` is asked about an input
-// of the graph, by its index.
+// Throws if a call would give gradients that differ from the original module's. `requires_grad` takes the
+// index of an input of the graph.
 void check_gradients(const Exported& model, bool training, FunctionRef<bool(size_t)> requires_grad);
 
 }  // namespace taper::detail

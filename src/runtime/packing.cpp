@@ -11,10 +11,11 @@
 namespace taper::detail {
 namespace {
 
-// Raise it when an operator of Taper's own changes its meaning but not its schema, or a pass is corrected.
+// Raise this when one of Taper's own operators changes its meaning but not its schema, or a pass is
+// corrected.
 constexpr int kOptimizerRevision = 2;
 
-// Whether unpacking alone gives the weights back. Packing floats makes subnormal ones 0.
+// Whether unpacking alone gives the weights back, with no Residue. Packing turns subnormal floats into 0.
 bool unpacks_exactly(const Node& node) {
   if (!keeps_elements(node)) return false;
   if (node.op == &op_pack_words::op) return true;
@@ -24,13 +25,15 @@ bool unpacks_exactly(const Node& node) {
          });
 }
 
-// Whether these dense views show all of their storage.
+// Whether these dense views together cover all of their storage.
 bool covers(const TensorList& views) {
   std::map<const std::byte*, int64_t> lengths;
   for (const Tensor& t : views) lengths[pointer(t)] = std::max(lengths[pointer(t)], nbytes(t));
   const Storage& storage = *storage_of(views[0]);
   const std::byte* end = storage.data;
-  for (const auto& [start, length] : lengths) end = start <= end ? std::max(end, start + length) : end;
+  for (const auto& [start, length] : lengths) {
+    if (start <= end) end = std::max(end, start + length);
+  }
   return end == storage.data + storage.size;
 }
 
@@ -74,8 +77,11 @@ std::set<Symbol> packings_that_replace_weights(const Graph& graph,
     }
   }
   keep_plain(graph.outputs);
-  for (size_t before = 0; before != plain.size() + 1;) {
-    before = plain.size() + 1;
+  // A node that reads one plain storage is dropped, which makes its other weights plain too. So is a storage
+  // of which the chosen nodes pack only a part. This repeats until no more storages become plain.
+  std::optional<size_t> plain_before;
+  while (plain_before != plain.size()) {
+    plain_before = plain.size();
     std::map<const Storage*, TensorList> views;
     std::erase_if(chosen, [&](const auto& entry) {
       const TensorList& parts = entry.second->inputs[0].template get<TensorList>();

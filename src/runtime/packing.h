@@ -5,24 +5,26 @@
 
 namespace taper::detail {
 
-// Equal where an optimized graph means the same, and its weights are packed as the kernels want them.
+// Returns a text that names the optimizer and the kernels. A file's optimized graph is used only if the file
+// has the same fingerprint, as otherwise its operators or its packed layouts may mean something else.
 std::string optimizer_fingerprint();
 
-// Whether the node moves its weights' elements without converting them. It may still scale them.
+// Whether a packing node moves its weights' elements without converting them. It may still scale them.
 bool keeps_elements(const Node& packing);
 
-// The results of those packings that are reversible, and whose weights then need not be held in any other
-// form. `is_weight` tells a weight's storage from a folded constant's, and `plain` must stay as they are.
+// Returns the results of the packing nodes whose weights need not be held in any other form. Such a node is
+// reversible, and nothing else reads its weights. `is_weight` tells a weight's storage from a folded
+// constant's. The storages in `plain` must stay unpacked in any case.
 std::set<Symbol> packings_that_replace_weights(const Graph& graph,
                                                FunctionRef<bool(const Node&)> is_reversible,
                                                FunctionRef<bool(const Storage*)> is_weight,
                                                std::set<const Storage*> plain);
 
-// Where each of the weights lies in what they were packed into.
+// Returns where each weight lies in `packed`, which holds their rows one weight after another.
 std::vector<Tiling> tilings_of(const TensorList& weights, const Tensor& packed);
 
-// `graph` is optimized, and its weights are not yet packed. It packs those that need not then be stored
-// twice, and leaves the others to be packed at load.
+// Takes an optimized graph whose weights are not yet packed. A weight is packed now if the file can then
+// leave out its plain form. The other weights are left to be packed at load, so that none is stored twice.
 OptimizedForFile pack_for_file(Graph graph, const Exported& model, const std::set<const Storage*>& state);
 
 }  // namespace taper::detail

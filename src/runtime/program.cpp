@@ -1,36 +1,38 @@
-// The public face of an Instance.
+// The methods of Program, which is the public handle to a ProgramSession.
 #include <set>
 
 #include "formats/tensors/state_dict.h"
-#include "runtime/instance.h"
+#include "runtime/inputs.h"
+#include "runtime/moving.h"
+#include "runtime/saving.h"
 
 namespace taper {
 namespace {
 
+using detail::ProgramSession;
 using detail::Weight;
 
 template <class Inputs>
-TensorList call_with(detail::Instance& instance, const Inputs& inputs, const TensorList& substitutes = {}) {
+TensorList call_with(ProgramSession& session, const Inputs& inputs, const TensorList& substitutes = {}) {
   try {
-    return detail::as_tensors(instance.run(instance.leaves_for(inputs), substitutes));
+    return detail::as_tensors(session.run(detail::leaves_for(session, inputs), substitutes));
   } catch (const std::bad_alloc&) {
     throw detail::caught_error();
   }
 }
 
-// Unless they are `distinct`, they are for a state dict, and have no history.
-TensorDict select(const detail::Instance& instance, std::initializer_list<Weight::Kind> kinds,
-                  bool distinct) {
-  TensorDict result;
+// Returns the user's handles to the weights of those kinds. A tied weight appears under its first name only.
+TensorDict distinct_handles(const ProgramSession& session, std::initializer_list<Weight::Kind> kinds) {
+  TensorDict handles;
   std::set<std::string> seen;
-  for (size_t i = 0; i < instance.weights().size(); ++i) {
-    const Weight& weight = instance.model().weights[i];
-    const Tensor& t = instance.weights()[i];
+  const TensorList& tensors = session.weights();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const Weight& weight = session.model().weights[i];
     if (std::ranges::count(kinds, weight.kind) == 0) continue;
-    if (distinct && t.numel() > 0 && !seen.insert(detail::view_key(t)).second) continue;
-    result[weight.name] = distinct ? instance.handle(i) : detail::bare(t);
+    const bool is_new = tensors[i].numel() == 0 || seen.insert(detail::view_key(tensors[i])).second;
+    if (is_new) handles[weight.name] = session.own_weights().handle(i);
   }
-  return result;
+  return handles;
 }
 
 }  // namespace
@@ -46,7 +48,7 @@ const std::map<std::string, std::string>& Program::extra_files() const {
 }
 Device Program::device() const { return shared_->device(); }
 const Program& Program::to(Device device) const {
-  shared_->move_to(device);
+  detail::move_session(*shared_, device);
   return *this;
 }
 const std::vector<std::string>& Program::warnings() const { return shared_->model().warnings; }
@@ -57,12 +59,21 @@ TensorList Program::parameters() const {
   return tensors;
 }
 
-TensorDict Program::named_parameters() const { return select(*shared_, {Weight::Kind::parameter}, true); }
+TensorDict Program::named_parameters() const { return distinct_handles(*shared_, {Weight::Kind::parameter}); }
+
 TensorDict Program::named_buffers() const {
-  return select(*shared_, {Weight::Kind::buffer, Weight::Kind::transient_buffer}, true);
+  return distinct_handles(*shared_, {Weight::Kind::buffer, Weight::Kind::transient_buffer});
 }
+
 TensorDict Program::state_dict() const {
-  return select(*shared_, {Weight::Kind::parameter, Weight::Kind::buffer}, false);
+  TensorDict state;
+  const TensorList& tensors = shared_->weights();
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto& [name, kind, loaded] = shared_->model().weights[i];
+    if (kind == Weight::Kind::parameter || kind == Weight::Kind::buffer)
+      state[name] = detail::bare(tensors[i]);
+  }
+  return state;
 }
 
 IncompatibleKeys Program::load_state_dict(const TensorDict& state, bool strict) const {
@@ -87,7 +98,7 @@ bool Program::training() const { return shared_->is_training(); }
 
 void Program::save(const std::string& path) const {
   const detail::Eagerly eagerly;
-  shared_->save(path);
+  detail::save_session(*shared_, path);
 }
 
 void Program::set_num_threads(int count) const { shared_->threads = detail::checked_threads(count, 0); }
@@ -97,15 +108,15 @@ int Program::get_num_threads() const {
   return own > 0 ? own : taper::get_num_threads();
 }
 
-Program Program::clone() const { return Program(std::make_shared<detail::Instance>(*shared_)); }
+Program Program::clone() const { return Program(shared_->clone()); }
 
 void Program::reset() const { shared_->reset(); }
 
 TensorList func::functional_call(const Program& program, const TensorDict& tensors,
                                  const TensorList& inputs) {
   const detail::Eagerly eagerly;
-  detail::Instance& instance = program.instance_();
-  return call_with(instance, inputs, instance.substitutes_for(tensors, true));
+  ProgramSession& session = program.session_();
+  return call_with(session, inputs, session.own_weights().substitutes_for(tensors, true));
 }
 
 }  // namespace taper

@@ -7,15 +7,16 @@ namespace {
 
 uint32_t magnitude_bits(float x) { return std::bit_cast<uint32_t>(x) & 0x7FFFFFFF; }
 
-// These two have no branches, so that the loops over them are vectorized.
+// The next two functions have no branches, so that the loops over them are vectorized.
 
-// Whether packing may change it: it is subnormal, or NaN.
+// Returns 1 if packing may change the value, because it is subnormal or NaN.
 uint32_t is_fragile(float x) {
   const uint32_t bits = magnitude_bits(x);
   return static_cast<uint32_t>(bits - 1 < 0x007FFFFF) | static_cast<uint32_t>(bits > 0x7F800000);
 }
 
-// 0, 1 or 2 where the weight is 1 below, at or 1 above the quotient, in units of the last place. Otherwise 3.
+// Compares a weight with (weight * scale) / scale. Returns 0, 1 or 2 if the weight's bits are one less than,
+// equal to or one more than that quotient's. Returns 3 if the weight must be kept whole.
 uint32_t nudge_of(float weight, float scale) {
   const float packed = weight * scale;
   const uint32_t nudge = std::bit_cast<uint32_t>(weight) - std::bit_cast<uint32_t>(packed / scale) + 1;
@@ -27,7 +28,7 @@ uint32_t nudge_of(float weight, float scale) {
 
 }  // namespace
 
-// Returns whether any element must be kept.
+// Fills in a block's nudges, and returns whether any of its elements must be kept whole.
 bool Residue::find_nudges(const float* block, float scale, Nudges& nudges) {
   constexpr int64_t kQuarter = kBlock / 4;
   Nudges found;
@@ -36,7 +37,7 @@ bool Residue::find_nudges(const float* block, float scale, Nudges& nudges) {
     const uint32_t bits = nudge_of(block[i], scale) | nudge_of(block[kQuarter + i], scale) << 2 |
                           nudge_of(block[2 * kQuarter + i], scale) << 4 |
                           nudge_of(block[3 * kQuarter + i], scale) << 6;
-    missed |= bits & bits >> 1 & 0x55;
+    missed |= bits & (bits >> 1) & 0x55;  // A bit survives only where a nudge is 3.
     found[i] = static_cast<uint8_t>(bits);
   }
   nudges = found;
@@ -87,7 +88,7 @@ void Residue::apply(const Tensor& weight) const noexcept {
       value = std::bit_cast<float>(std::bit_cast<uint32_t>(value / scales_[row]) + nudge - 1);
     }
   }
-  for (const auto& [place, value] : kept_) values[place] = value;
+  for (const auto& [offset, value] : kept_) values[offset] = value;
 }
 
 }  // namespace taper::detail

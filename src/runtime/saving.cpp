@@ -1,6 +1,9 @@
 #include "runtime/saving.h"
 
-#include "formats/onnx/export.h"
+#include "core/device.h"
+#include "formats/onnx/export/export.h"
+#include "formats/onnx/writer.h"
+#include "formats/pt2/modes.h"
 #include "formats/pt2/pt2.h"
 #include "runtime/executable.h"
 #include "runtime/modes.h"
@@ -20,20 +23,13 @@ void save_onnx(Exported model, bool training, const std::string& path) {
 }
 
 OptimizedForFile optimize_for_file(const Exported& model, bool training) {
-  const State state(model);
+  const StateLayout state(model);
   Executable executable(model, {training, model.precision}, state, weights_of(model), {}, {.optimize = true});
   std::optional<Graph> optimized = executable.compiled().optimized_graph();
-  return optimized ? pack_for_file(std::move(*optimized), model, state.all) : OptimizedForFile();
+  return optimized ? pack_for_file(std::move(*optimized), model, state.in_any_mode) : OptimizedForFile();
 }
 
-}  // namespace
-
-bool is_program_file_name(const std::string& path) {
-  const std::string extension = extension_of(path);
-  return extension == ".pt2" || extension == ".taper" || extension == ".onnx";
-}
-
-void save_program(const Exported& model, const std::string& path) {
+void save_model(const Exported& model, const std::string& path) {
   check(is_program_file_name(path), "the name must end in .pt2, .taper or .onnx");
   const bool training = model.starts_training.value_or(model.is_training);
   if (extension_of(path) == ".onnx") return save_onnx(model, training, path);
@@ -43,6 +39,47 @@ void save_program(const Exported& model, const std::string& path) {
   else
     write_packed_file(model, optimize_for_file(model, training), file);
   file.commit();
+}
+
+}  // namespace
+
+bool is_program_file_name(const std::string& path) {
+  const std::string extension = extension_of(path);
+  return extension == ".pt2" || extension == ".taper" || extension == ".onnx";
+}
+
+Exported snapshot_of(const ProgramSession& session) {
+  const Exported& loaded = session.model();
+  const bool training = session.is_training();
+  Exported snapshot = loaded;
+  snapshot.starts_training = training;
+  snapshot.payloads.clear();
+  warn_of_training(snapshot, training);
+
+  Mover to_cpu{Device()};
+  std::map<std::shared_ptr<Storage>, std::shared_ptr<Storage>> external;
+  const TensorList& weights = session.weights();
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Tensor on_cpu = to_cpu(weights[i]);
+    const std::shared_ptr<Storage>& storage = on_cpu.impl_().storage;
+    std::shared_ptr<Storage>& shown = external[storage];
+    if (!shown) shown = std::make_shared<Storage>(Bytes{storage->data, storage->size, storage});
+    Tensor& weight = snapshot.weights[i].tensor;
+    weight = make_view(Geometry(on_cpu));
+    weight.impl_().storage = shown;
+    // The new storage is saved to the archive's entry that the loaded one came from.
+    const auto payload = loaded.payloads.find(storage_of(loaded.weights[i].tensor));
+    if (payload != loaded.payloads.end()) snapshot.payloads[shown.get()] = payload->second;
+  }
+  return snapshot;
+}
+
+void save_session(const ProgramSession& session, const std::string& path) {
+  about(path, [&] {
+    const DispatchGuard guard(dispatch_state().for_internal_work());
+    const auto lock = session.lock_state();
+    save_model(snapshot_of(session), path);
+  });
 }
 
 }  // namespace taper::detail

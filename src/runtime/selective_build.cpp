@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/instance.h"
+#include "runtime/loading.h"
 
 namespace taper::detail {
 namespace {

@@ -20,17 +20,19 @@ Storages find_state(const Exported& model, const Graph& graph) {
   return find_state(model, graph, Aliases(graph));
 }
 
-State::State(const Exported& model) : is_input_written(model.signature.inputs.size()) {
+StateLayout::StateLayout(const Exported& model) : is_input_written(model.signature.inputs.size()) {
   const auto add = [&](const Graph& graph) {
     const Aliases aliases(graph);
-    all.merge(find_state(model, graph, aliases));
-    for (size_t i = 0, next = model.weights.size(); i < is_input_written.size(); ++i) {
-      if (!model.signature.inputs[i].is_constant && aliases.is_written(graph.inputs[next++]))
-        is_input_written[i] = true;
+    in_any_mode.merge(find_state(model, graph, aliases));
+    size_t graph_input = model.weights.size();
+    for (size_t i = 0; i < is_input_written.size(); ++i) {
+      if (model.signature.inputs[i].is_constant) continue;
+      if (aliases.is_written(graph.inputs[graph_input])) is_input_written[i] = true;
+      ++graph_input;
     }
   };
   add(model.graph);
-  exported = all;
+  in_exported_mode = in_any_mode;
   const bool has_buffers =
       std::ranges::any_of(model.weights, [](const Weight& w) { return w.kind == Weight::Kind::buffer; });
   if (model.training)

@@ -1,7 +1,8 @@
-// What a model writes as it runs.
+// Finding a model's state, which is the memory that the model writes as it runs.
 #pragma once
 
-#include <array>
+#include <set>
+#include <vector>
 
 #include "graph/exported.h"
 
@@ -9,17 +10,17 @@ namespace taper::detail {
 
 using Storages = std::set<const Storage*>;
 
-// State is any storage of the model's weights that a graph writes, whatever the signature calls it.
-struct State {
-  explicit State(const Exported& model);
+// Which of a model's weights and inputs are written. Any storage of a weight that a graph writes is state,
+// whatever the signature calls that weight.
+struct StateLayout {
+  explicit StateLayout(const Exported& model);
 
-  Storages exported;  // What the graph writes in the mode that it was exported in.
-  Storages all;       // That, and what training adds, such as running statistics.
-  // By input of the signature.
-  std::vector<bool> is_input_written;
+  Storages in_exported_mode;
+  Storages in_any_mode;                // It adds what only training writes, such as running statistics.
+  std::vector<bool> is_input_written;  // It has an entry for each input of the signature.
 };
 
-// The storages of the weights that this graph of the model writes.
+// Returns the storages of the weights that this graph of the model writes.
 Storages find_state(const Exported& model, const Graph& graph);
 
 }  // namespace taper::detail

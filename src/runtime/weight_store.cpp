@@ -12,17 +12,18 @@ namespace taper::detail {
 namespace {
 
 // A smaller weight would free few whole pages.
-constexpr int64_t kSmallestReleased = int64_t{32} << 10;
+constexpr int64_t kMinReleasedBytes = int64_t{32} << 10;
 
-// A mapping gives its pages back by itself.
+// A mapped file's pages need no release, as the system can drop them whenever it likes.
 bool may_release(const Storage* storage) {
-  return storage->is_private && !storage->mapped && storage->size >= kSmallestReleased;
+  return storage->is_private && !storage->mapped && storage->size >= kMinReleasedBytes;
 }
 
 Tensor scale_of(const Node& packing) {
   return packing.op == &op_pack_weight::op ? packing.input("scale").as<Tensor>() : Tensor();
 }
 
+// Whether a Residue can describe what this packing node loses.
 bool has_residue(const Node& packing) {
   const Tensor scale = scale_of(packing);
   if (!scale.defined()) return keeps_elements(packing);
@@ -42,10 +43,11 @@ WeightStore::WeightStore(std::vector<Tiling> tilings) : is_whole_(tilings.empty(
 
 void WeightStore::pack_and_release(Graph& graph) {
   const std::set<Symbol> chosen = packings_that_replace_weights(graph, &has_residue, &may_release, {});
-  // A storage goes once the last packing that reads it is done, so that the peak stays near one copy.
+  // A storage is released as soon as the last packing that reads it is done, so that peak memory stays near
+  // one copy of the weights.
   struct Pending {
-    int packings = 0;
-    bool is_kept = false;
+    int packings = 0;      // Those that have yet to read the storage.
+    bool is_kept = false;  // Whether some part of the storage has no residue.
     std::vector<Absent> parts;
   };
   std::map<Storage*, Pending> pending;
@@ -74,7 +76,8 @@ void WeightStore::pack_and_release(Graph& graph) {
       Pending& entry = pending.at(storage);
       entry.is_kept = entry.is_kept || !residue;
       if (residue) entry.parts.push_back({tiling, std::move(*residue)});
-      if (--entry.packings > 0 || entry.is_kept) continue;
+      --entry.packings;
+      if (entry.packings > 0 || entry.is_kept) continue;
       is_whole_ = false;
       std::ranges::move(entry.parts, std::back_inserter(absent_));
       lock.unlock();
@@ -96,6 +99,8 @@ void WeightStore::restore() {
     const auto& [weight, packed, first, outputs] = absent_.back().tiling;
     Shape whole = weight.shape();
     whole[0] = outputs;
+    // The values are written through a second storage over the same memory, so that the weight's version
+    // stays.
     const Tensor target = bare(weight);
     target.impl_().storage =
         std::make_shared<Storage>(Bytes{storage_of(weight)->data, storage_of(weight)->size, nullptr});

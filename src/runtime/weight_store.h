@@ -10,25 +10,27 @@ namespace taper::detail {
 // packed, and unpacks it again when something first asks for its values.
 class WeightStore {
  public:
-  // Those weights have no values yet.
+  // `tilings` are the weights that a .taper file holds only in packed form. They have no values yet.
   explicit WeightStore(std::vector<Tiling> tilings);
 
-  // Packs the weights of an optimized graph, and releases those that can be made again exactly from that.
-  // No one else may have seen them yet.
+  // Packs the weights of an optimized graph, and releases each one that can be rebuilt exactly from its
+  // packed form. No user may have been given any weight yet.
   void pack_and_release(Graph& graph);
-  // From now on every weight has its values. It changes no stamp, as to everyone else nothing has changed.
+  // Gives every weight its values, for good. No version changes, as the values are those that the weights
+  // always had. SessionWeights::values() calls this.
   void restore();
 
  private:
+  // A weight that has no values, and how to rebuild them.
   struct Absent {
     Tiling tiling;
     Residue residue;
   };
 
   Mutex mutex_;
-  std::atomic<bool> is_whole_;
+  std::atomic<bool> is_whole_;  // Whether no weight is absent. It is read without the lock.
   std::vector<Absent> absent_;
-  std::set<Storage*> never_filled_;
+  std::set<Storage*> never_filled_;  // The storages of the file's tilings, whose memory is not initialized.
 };
 
 }  // namespace taper::detail

@@ -4,11 +4,12 @@
 
 #include "compiler/compiled.h"
 #include "core/dispatch/bind.h"
-#include "formats/onnx/export.h"
+#include "formats/onnx/export/export.h"
 #include "formats/pt2/json_readers.h"
 #include "graph/capture.h"
 #include "graph/cost.h"
-#include "runtime/instance.h"
+#include "runtime/loading.h"
+#include "runtime/session.h"
 #include "targets.h"
 
 namespace taper::detail::fuzz {
@@ -172,10 +173,10 @@ void feed_graph(std::string_view text) {
 
   // The text's length picks among the ways to run it.
   const size_t way = text.size();
-  const Program program(std::make_shared<Instance>(model, "fuzzed", LoadOptions{.optimize = way % 4 != 0}));
+  const Program program = make_program(model, "fuzzed", LoadOptions{.optimize = way % 4 != 0});
   if (way % 2 == 0) try_onnx(model, model.graph);
   if (way % 3 == 0) program.requires_grad_();
-  if (way % 7 == 0) program.instance_().set_training(!program.training());
+  if (way % 7 == 0) program.session_().set_training(!program.training());
   for (const int64_t growth : {0, 1}) {
     Values leaves;
     for (const auto& [name, example, is_constant, sizes] : model.signature.inputs) {
@@ -185,7 +186,7 @@ void feed_graph(std::string_view text) {
       for (int64_t d = 0; d < shape.size(); ++d) shape[d] += sizes[d] ? growth : 0;
       leaves.back() = made_up({shape, example.get<Tensor>().dtype()});
     }
-    use_results(program.instance_().run(leaves));
+    use_results(program.session_().run(leaves));
   }
 }
 

@@ -10,7 +10,9 @@
 #include "formats/packed/packed_file.h"
 #include "formats/tensors/tensor_files.h"
 #include "graph/expression.h"
-#include "runtime/instance.h"
+#include "runtime/inputs.h"
+#include "runtime/loading.h"
+#include "runtime/session.h"
 
 namespace taper::detail::fuzz {
 namespace {
@@ -29,7 +31,7 @@ void feed_archive(std::string_view input) {
       input.find("program.json") == std::string_view::npos)
     return read_all(read_tensors(bytes, input.size() % 8 == 0));
   const Program program = load_bytes(bytes, "fuzzed", {.quiet = true});
-  program.instance_().run(program.instance_().sample_leaves());
+  program.session_().run(sample_leaves(program.session_()));
 }
 
 // Its checksum is mended, or no change to the graph would get past that.
@@ -41,9 +43,9 @@ void feed_packed(std::string_view input) {
   }
   for (const bool optimize : {true, false}) {
     const Program program = load_bytes(bytes, "fuzzed", {.optimize = optimize, .quiet = true});
-    for (const Signature::Input& given : program.instance_().model().signature.inputs)
-      program.instance_().model().signature.describe(given);
-    for (const Tensor& t : as_tensors(program.instance_().run(program.instance_().sample_leaves()))) {
+    for (const Signature::Input& given : program.session_().model().signature.inputs)
+      program.session_().model().signature.describe(given);
+    for (const Tensor& t : as_tensors(program.session_().run(sample_leaves(program.session_())))) {
       if (t.defined()) t.clone();
     }
     read_all(program.state_dict());

@@ -8,7 +8,8 @@
 #include "backends/gpu/vendor.h"
 #include "base/cancel.h"
 #include "base/scoped.h"
-#include "runtime/instance.h"
+#include "runtime/inputs.h"
+#include "runtime/session.h"
 
 namespace taper::detail::gpu {
 namespace {
@@ -90,10 +91,10 @@ std::map<Handle, Source> collect(const std::string& model, Device::Type dialect,
   for (const bool has_libraries : {false, true}) {
     collector.has_libraries = has_libraries;
     const Program program = load(model, options);
-    Instance& instance = program.instance_();
+    ProgramSession& session = program.session_();
     TensorList copies;
     for (const Tensor& t : inputs) copies.push_back(t.cpu().clone());
-    instance.run(inputs.empty() ? instance.sample_leaves() : instance.leaves_for(copies));
+    session.run(inputs.empty() ? sample_leaves(session) : leaves_for(session, copies));
   }
   return std::move(collector.launched);
 }

@@ -1,9 +1,9 @@
-// The mappings of resizing and sampling. Resize derives a scale from the sizes or the sizes from a scale, in
-// float32. Where PyTorch would not come to the same, its arithmetic is spelled out.
+// The mappings of resizing and grid sampling. ONNX's Resize derives the scale from the sizes, in float32.
+// Where that would sample other positions than PyTorch does, PyTorch's arithmetic is written out.
 #include <bit>
 
 #include "core/resizing.h"
-#include "formats/onnx/mapping.h"
+#include "formats/onnx/export/mapping.h"
 
 namespace taper::detail::onnx {
 namespace {
@@ -17,7 +17,7 @@ Tensor cubic_weights(const Tensor& distance, double a) {
   return where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, where(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0));
 }
 
-// Resizes dimension 2 + d of `x`.
+// Resizes dimension 2 + d of `x` without ONNX's Resize.
 Tensor resized_along(const op_resize::Args& a, const Tensor& x, int64_t d) {
   using enum ResizeMethod;
   const auto method = static_cast<ResizeMethod>(a.method);
@@ -25,6 +25,7 @@ Tensor resized_along(const op_resize::Args& a, const Tensor& x, int64_t d) {
   const auto number = [&](const Scalar& value) { return scalar_tensor(value, precision); };
   const Tensor from = number(size_of(x, 2 + d));
   const Tensor to = number(a.size[d]);
+  // Whether PyTorch takes the step between samples from the two sizes, and not from the given scale.
   Tensor by_size = scalar_tensor(a.scales[d] == 0, DType::bool_);
   if (method == nearest_by_size || (method == nearest && a.size.size() == 2))
     by_size = by_size | (((to == from) | (to == 2 * from)) &
@@ -44,32 +45,32 @@ Tensor resized_along(const op_resize::Args& a, const Tensor& x, int64_t d) {
     const Tensor weights = is_cubic(method) ? cubic_weights(distance, -0.5) : clamp_min(1 - abs(distance), 0);
     return weighted_sums(x.transpose(2 + d, -1), weights / weights.sum(0)).transpose(2 + d, -1);
   }
-  const Tensor place = (center - 0.5).view(SizeList{-1} + SizeList::filled(a.size.size() - 1 - d, 1));
+  const Tensor position = (center - 0.5).view(SizeList{-1} + SizeList::filled(a.size.size() - 1 - d, 1));
   Tensor sum;
   for (const int offset : is_cubic(method) ? std::vector{-1, 0, 1, 2} : std::vector{0, 1}) {
-    const Tensor at = floor(place) + offset;
-    const Tensor part =
-        pixels(at.flatten()) * (is_cubic(method) ? cubic_weights(place - at, -0.75) : 1 - abs(place - at));
+    const Tensor at = floor(position) + offset;
+    const Tensor part = pixels(at.flatten()) *
+                        (is_cubic(method) ? cubic_weights(position - at, -0.75) : 1 - abs(position - at));
     sum = sum.defined() ? sum + part : part;
   }
   return sum;
 }
 
-// Whether the sizes alone give Resize the same positions.
+// Whether Resize, given only the sizes, samples the same positions as PyTorch along dimension 2 + d.
 bool suits_resize(const op_resize::Args& a, int64_t d) {
   const bool is_known = is_fixed(a.self, 2 + d) && a.size[d].id_() == kNoSymbol;
   const double ratio =
       is_known ? static_cast<double>(a.size[d].value()) / static_cast<double>(a.self.size(2 + d)) : 0;
   const double scale = a.scales[d] == 0 ? ratio : a.scales[d];
   const bool is_exact = is_known ? scale == ratio : scale == std::floor(scale);
-  // A rounding error would pick another nearest pixel.
+  // For nearest pixels, a rounding error would pick another pixel, so the scale must be a power of two.
   if (static_cast<ResizeMethod>(a.method) < ResizeMethod::linear)
     return is_exact && scale == std::floor(scale) &&
            std::has_single_bit(static_cast<uint64_t>(std::min(scale, 1e9)));
   return is_exact || a.align_corners;
 }
 
-Name resized(const op_resize::Args& a) {
+OnnxValue resized(const op_resize::Args& a) {
   using enum ResizeMethod;
   const auto method = static_cast<ResizeMethod>(a.method);
   const bool is_real = is_floating_point(a.self.dtype());
@@ -80,20 +81,20 @@ Name resized(const op_resize::Args& a) {
     for (int64_t d = 0; d < a.size.size(); ++d) x = resized_along(a, x, d);
     return x;
   }
-  return node("Resize", {x, Name(), Name(), sizes_of(x).slice(0, 2) + a.size},
-              {{"mode", method < linear    ? "nearest"
-                        : method == linear ? "linear"
-                                           : "cubic"},
-               {"nearest_mode", "floor"},
-               {"coordinate_transformation_mode", method < linear   ? "asymmetric"
-                                                  : a.align_corners ? "align_corners"
-                                                                    : "half_pixel"}});
+  const char* mode = method == linear ? "linear" : "cubic";
+  const char* coordinates = a.align_corners ? "align_corners" : "half_pixel";
+  if (method < linear) {
+    mode = "nearest";
+    coordinates = "asymmetric";
+  }
+  return emit("Resize", {x, OnnxValue(), OnnxValue(), sizes_of(x).slice(0, 2) + a.size},
+              {{"mode", mode}, {"nearest_mode", "floor"}, {"coordinate_transformation_mode", coordinates}});
 }
 
 constexpr Mapping kResampling[] = {
   rule<op_resize>([](const auto& a) { return resized(a); }),
   rule<op_grid_sampler>([](const auto& a) {
-    return node("GridSample", {a.input, a.grid},
+    return emit("GridSample", {a.input, a.grid},
                 {{"mode", std::array{"linear", "nearest", "cubic"}.at(a.interpolation_mode)},
                  {"padding_mode", std::array{"zeros", "border", "reflection"}.at(a.padding_mode)},
                  {"align_corners", a.align_corners}});

@@ -1,4 +1,4 @@
-#include "formats/onnx/integer_matmuls.h"
+#include "formats/onnx/export/integer_matmuls.h"
 
 #include <taper/ops.h>
 
@@ -12,50 +12,51 @@ bool is_one_of(const std::string& type, std::initializer_list<std::string_view> 
   return std::ranges::find(types, type) != types.end();
 }
 
-// A runtime's patterns see through these.
-bool only_moves_values(const Statement& statement) {
-  return is_one_of(statement.type,
+// A runtime looks through these operators when it matches its patterns.
+bool only_moves_values(const NodeProto& proto) {
+  return is_one_of(proto.type,
                    {"Cast", "Expand", "MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"});
 }
 
-class Protector {
+class OverflowGuard {
  public:
-  explicit Protector(Builder& builder) : builder_(builder) {
-    for (Statement& statement : builder.block().statements) {
-      for (const std::string& name : statement.outputs) producers_[name] = &statement;
-      for (const std::string& name : statement.inputs) readers_[name].push_back(&statement);
+  explicit OverflowGuard(Builder& builder) : builder_(builder) {
+    for (NodeProto& proto : builder.graph().nodes) {
+      for (const std::string& name : proto.outputs) producers_[name] = &proto;
+      for (const std::string& name : proto.inputs) readers_[name].push_back(&proto);
     }
   }
 
-  // Returns false if it must stay a product of floats.
-  bool prepare(const Statement& product) {
-    const Statement* input = dequantization_of(product.inputs[0]);
-    Statement* weight = dequantization_of(product.inputs[1]);
+  // Makes a matmul safe to run on integers, or returns false if it must stay in floats.
+  bool prepare(const NodeProto& matmul) {
+    const NodeProto* input = dequantization_of(matmul.inputs[0]);
+    NodeProto* weight = dequantization_of(matmul.inputs[1]);
     if (!input || !weight) return true;
-    // A bias becomes int32, in steps of the two scales' product. A row of zeros has a scale near 0.
-    const double bias = largest_bias(product);
-    if (bias > 0x1p30 * least_scale(*input) * least_scale(*weight)) return false;
+    // The runtime stores the bias as int32, in units of the two scales' product. That overflows if a scale is
+    // near 0, as it is for a row of zeros.
+    const double bias = largest_bias(matmul);
+    if (bias > 0x1p30 * min_scale(*input) * min_scale(*weight)) return false;
     make_unsigned(*weight);
     return true;
   }
 
  private:
-  // The name of the value whose elements it has.
+  // Follows a value back through the nodes that only move elements.
   std::string source_of(std::string name) const {
     while (producers_.contains(name) && only_moves_values(*producers_.at(name)))
       name = producers_.at(name)->inputs[0];
     return name;
   }
 
-  Statement* dequantization_of(const std::string& name) const {
+  NodeProto* dequantization_of(const std::string& name) const {
     const auto found = producers_.find(source_of(name));
     return found != producers_.end() && found->second->type == "DequantizeLinear" ? found->second : nullptr;
   }
 
   Tensor constant(const std::string& name) const { return builder_.value_of({name, DType()}); }
 
-  // It is 0 if only a run knows it.
-  double least_scale(const Statement& dequantization) const {
+  // Returns 0 if the scale is not a constant.
+  double min_scale(const NodeProto& dequantization) const {
     const Tensor scale = constant(source_of(dequantization.inputs[1]));
     return scale.defined() && scale.numel() > 0 ? amin(abs(scale)).item<double>() : 0;
   }
@@ -65,10 +66,10 @@ class Protector {
     return t.defined() && t.numel() > 0 ? amax(abs(t.to(DType::float64))).item<double>() : 0;
   }
 
-  // Of the constants that are added to that value next.
+  // Returns the largest magnitude among the constants that are added to a value next.
   double largest_addend(const std::string& name) {
     double largest = 0;
-    for (const Statement* reader : readers_[name]) {
+    for (const NodeProto* reader : readers_[name]) {
       if (only_moves_values(*reader)) largest = std::max(largest, largest_addend(reader->outputs[0]));
       if (reader->type == "Add")
         largest = std::max({largest, largest_of(reader->inputs[0]), largest_of(reader->inputs[1])});
@@ -76,13 +77,13 @@ class Protector {
     return largest;
   }
 
-  double largest_bias(const Statement& product) {
-    return product.inputs.size() > 2 ? largest_of(product.inputs[2]) : largest_addend(product.outputs[0]);
+  double largest_bias(const NodeProto& matmul) {
+    return matmul.inputs.size() > 2 ? largest_of(matmul.inputs[2]) : largest_addend(matmul.outputs[0]);
   }
 
   // On x86 without VNNI, ONNX Runtime's sums of unsigned times signed bytes saturate at 16 bits.
-  void make_unsigned(Statement& dequantization) {
-    Texts& inputs = dequantization.inputs;
+  void make_unsigned(NodeProto& dequantization) {
+    Strings& inputs = dequantization.inputs;
     const auto is_signed = [&](const std::string& name) {
       return constant(name).defined() && constant(name).dtype() == DType::int8;
     };
@@ -98,30 +99,29 @@ class Protector {
   }
 
   Builder& builder_;
-  std::map<std::string, Statement*> producers_;
-  std::map<std::string, std::vector<const Statement*>> readers_;
+  std::map<std::string, NodeProto*> producers_;
+  std::map<std::string, std::vector<const NodeProto*>> readers_;
   std::map<std::string, std::string> unsigned_names_;
 };
 
 }  // namespace
 
-void protect_integer_products(Builder& builder) {
+void protect_integer_matmuls(Builder& builder) {
   const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
-  std::vector<Statement>& statements = builder.block().statements;
-  Protector protector(builder);
+  std::vector<NodeProto>& nodes = builder.graph().nodes;
+  OverflowGuard guard(builder);
   std::vector<size_t> in_floats;
-  for (size_t i = 0; i < statements.size(); ++i) {
-    if (is_one_of(statements[i].type, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) &&
-        !protector.prepare(statements[i]))
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (is_one_of(nodes[i].type, {"Conv", "ConvTranspose", "Gemm", "MatMul"}) && !guard.prepare(nodes[i]))
       in_floats.push_back(i);
   }
-  // A sum of one term changes nothing, and no runtime's pattern of an integer product holds one.
+  // A Sum of one term keeps a matmul in floats: it changes nothing, but breaks the runtime's pattern.
   for (; !in_floats.empty(); in_floats.pop_back()) {
-    const auto product = statements.begin() + static_cast<int64_t>(in_floats.back());
-    const std::string floats = builder.claim(product->inputs[0] + ".floats");
-    Statement barrier{"Sum", {product->inputs[0]}, {floats}, {}, product->origin + "_input"};
-    product->inputs[0] = floats;
-    statements.insert(product, std::move(barrier));
+    const auto matmul = nodes.begin() + static_cast<int64_t>(in_floats.back());
+    const std::string floats = builder.claim(matmul->inputs[0] + ".floats");
+    NodeProto barrier{"Sum", {matmul->inputs[0]}, {floats}, {}, matmul->name + "_input"};
+    matmul->inputs[0] = floats;
+    nodes.insert(matmul, std::move(barrier));
   }
 }
 

@@ -1,24 +1,25 @@
 // The mappings of views, copies and factories.
-#include "formats/onnx/mapping.h"
+#include "formats/onnx/export/mapping.h"
 
 namespace taper::detail::onnx {
 namespace {
 
 constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
 
-Name filled(const Name& shape, const Scalar& value, const Tensor& out) {
-  return node("Expand", {cast(cast(value, out.dtype()), held_type(out.dtype())), shape});
+OnnxValue filled(const OnnxValue& shape, const Scalar& value, const Tensor& out) {
+  return emit("Expand", {cast(cast(value, out.dtype()), held_type(out.dtype())), shape});
 }
 
 // As in an exported graph, a size that varies is taken not to be 1.
-Name squeezed(const Tensor& t, const Shape& dims) {
+OnnxValue squeezed(const Tensor& t, const Shape& dims) {
   Shape axes;
   for (const int64_t dim : dims) {
     if (t.dim() > 0 && t.size(dim) == 1) axes.push_back(dim);
   }
-  return axes.empty() ? Name(t) : node("Squeeze", {t, axes});
+  return axes.empty() ? OnnxValue(t) : emit("Squeeze", {t, axes});
 }
 
+// In a flattened matrix, a diagonal is a slice whose step is one more than the row's length.
 Tensor diagonal_of(const op_diagonal::Args& a) {
   const Size columns = size_of(a.self, a.dim2);
   const int64_t down = std::max<int64_t>(-a.offset, 0);
@@ -30,45 +31,47 @@ Tensor diagonal_of(const op_diagonal::Args& a) {
       .slice(-1, start, start + length * (columns + 1), columns + 1);
 }
 
-Name unfolded(const op_unfold::Args& a) {
+OnnxValue unfolded(const op_unfold::Args& a) {
   require(a.self.dim() > 0);
   const int64_t dim = wrap_dim(a.dimension, a.self.dim());
   const Tensor starts = arange(0, size_of(a.self, dim) - a.size + 1, a.step);
   Shape order = row_major_order(a.self.dim() + 1);
   order.erase(dim + 1);
   order.push_back(dim + 1);
-  return permuted(node("Gather", {a.self, starts.unsqueeze(1) + arange(a.size)}, {{"axis", dim}}), order);
+  return permuted(emit("Gather", {a.self, starts.unsqueeze(1) + arange(a.size)}, {{"axis", dim}}), order);
 }
 
-Name strided(const op_as_strided::Args& a) {
+// Gathers the elements from the flattened storage, by their offsets.
+OnnxValue strided(const op_as_strided::Args& a) {
   require(is_base(a.self));
-  Tensor places = scalar_tensor(a.storage_offset.value_or(0), DType::int64);
-  for (int64_t d = 0; d < a.size.size(); ++d) places = places.unsqueeze(-1) + arange(a.size[d]) * a.stride[d];
-  return node("Gather", {reshaped(permuted(a.self, order_of(a.self)), Shape{-1}), places});
+  Tensor positions = scalar_tensor(a.storage_offset.value_or(0), DType::int64);
+  for (int64_t d = 0; d < a.size.size(); ++d)
+    positions = positions.unsqueeze(-1) + arange(a.size[d]) * a.stride[d];
+  return emit("Gather", {reshaped(permuted(a.self, order_of(a.self)), Shape{-1}), positions});
 }
 
-Name padded(const op_constant_pad_nd::Args& a) {
+OnnxValue padded(const op_constant_pad_nd::Args& a) {
   SizeList before;
   SizeList after;
   for (int64_t d = a.self.dim() - 1; d >= 0; --d) {
     before.push_back(2 * d < a.pad.size() ? a.pad[2 * d] : 0);
     after.push_back(2 * d < a.pad.size() ? a.pad[2 * d + 1] : 0);
   }
-  const Name x = working(a.self);
-  return a.pad.empty() ? x : node("Pad", {x, before + after, cast(cast(a.value, a.self.dtype()), x.dtype)});
+  const OnnxValue x = to_working_type(a.self);
+  return a.pad.empty() ? x : emit("Pad", {x, before + after, cast(cast(a.value, a.self.dtype()), x.dtype)});
 }
 
 constexpr Mapping kShapes[] = {
   rule<op_alias>([](const auto& a) { return a.self; }),
   rule<op_clone>([](const auto& a) { return a.self; }),
   rule<op__to_copy>([](const auto& a, const Tensor& out) { return cast(a.self, out.dtype()); }),
-  rule<op_copy_>([](const auto& a) { return node("Expand", {a.src, shape_of(a.self)}); }),
+  rule<op_copy_>([](const auto& a) { return emit("Expand", {a.src, shape_of(a.self)}); }),
   rule<op_view>([](const auto& a) { return reshaped(a.self, a.size); }),
   rule<op_reshape>([](const auto& a) { return reshaped(a.self, a.shape); }),
   rule<op_expand>([](const auto& a) {
     SizeList sizes = a.size;
     for (Size& size : sizes) size = size.id_() == kNoSymbol && size.value() < 0 ? 1 : size;
-    return node("Expand", {a.self, sizes});
+    return emit("Expand", {a.self, sizes});
   }),
   rule<op_permute>([](const auto& a) {
     Shape order = a.dims;
@@ -82,15 +85,15 @@ constexpr Mapping kShapes[] = {
     return permuted(a.self, order);
   }),
   rule<op_select_int>(
-      [](const auto& a) { return node("Gather", {a.self, Scalar(a.index)}, {{"axis", a.dim}}); }),
+      [](const auto& a) { return emit("Gather", {a.self, Scalar(a.index)}, {{"axis", a.dim}}); }),
   rule<op_slice_Tensor>([](const auto& a) {
-    return node("Slice", {a.self, SizeList{a.start.value_or(0)}, SizeList{a.end.value_or(kToTheEnd)},
+    return emit("Slice", {a.self, SizeList{a.start.value_or(0)}, SizeList{a.end.value_or(kToTheEnd)},
                           Shape{a.dim}, SizeList{a.step}});
   }),
   rule<op_squeeze>([](const auto& a) { return squeezed(a.self, row_major_order(a.self.dim())); }),
   rule<op_squeeze_dim>([](const auto& a) { return squeezed(a.self, {a.dim}); }),
   rule<op_squeeze_dims>([](const auto& a) { return squeezed(a.self, a.dim); }),
-  rule<op_unsqueeze>([](const auto& a) { return node("Unsqueeze", {a.self, Shape{a.dim}}); }),
+  rule<op_unsqueeze>([](const auto& a) { return emit("Unsqueeze", {a.self, Shape{a.dim}}); }),
   rule<op_diagonal>([](const auto& a) { return diagonal_of(a); }),
   rule<op_unfold>([](const auto& a) { return unfolded(a); }),
   rule<op_as_strided>([](const auto& a) { return strided(a); }),
@@ -98,15 +101,15 @@ constexpr Mapping kShapes[] = {
   rule<op_flip>([](const auto& a) {
     const auto each = [&](int64_t value) { return Shape::filled(a.dims.size(), value); };
     return a.self.dim() == 0 || a.dims.empty()
-               ? Name(a.self)
-               : node("Slice", {a.self, each(-1), each(-kToTheEnd), a.dims, each(-1)});
+               ? OnnxValue(a.self)
+               : emit("Slice", {a.self, each(-1), each(-kToTheEnd), a.dims, each(-1)});
   }),
   rule<op_cat>([](const auto& a, const Tensor& out) {
-    Names parts;
+    OnnxValues parts;
     for (const Tensor& t : a.tensors) {
       if (t.dim() == out.dim()) parts.push_back(cast(t, held_type(out.dtype())));
     }
-    return node("Concat", parts, {{"axis", out.dim() == 1 ? 0 : a.dim}});
+    return emit("Concat", parts, {{"axis", out.dim() == 1 ? 0 : a.dim}});
   }),
 
   rule<op_empty_memory_format>([](const auto& a, const Tensor& out) { return filled(a.size, 0, out); }),
@@ -121,14 +124,14 @@ constexpr Mapping kShapes[] = {
     const bool is_real =
         a.start.is_floating_point() || a.end.is_floating_point() || a.step.is_floating_point();
     const DType dtype = is_real ? DType::float64 : DType::int64;
-    return node("Range", {cast(a.start, dtype), cast(a.end, dtype), cast(a.step, dtype)});
+    return emit("Range", {cast(a.start, dtype), cast(a.end, dtype), cast(a.step, dtype)});
   }),
 
   // The runtime draws these numbers with its own generator.
   rule<op_uniform_>(
-      [](const auto& a) { return node("RandomUniformLike", {a.self}, {{"low", a.from}, {"high", a.to}}); }),
+      [](const auto& a) { return emit("RandomUniformLike", {a.self}, {{"low", a.from}, {"high", a.to}}); }),
   rule<op_normal_>(
-      [](const auto& a) { return node("RandomNormalLike", {a.self}, {{"mean", a.mean}, {"scale", a.std}}); }),
+      [](const auto& a) { return emit("RandomNormalLike", {a.self}, {{"mean", a.mean}, {"scale", a.std}}); }),
   rule<op_exponential_>([](const auto& a) { return -log1p(-rand_like(a.self)) / a.lambd; }),
   rule<op_bernoulli__float>([](const auto& a) { return rand_like(a.self, DType::float32) < a.p; }),
   rule<op_random__from>([](const auto& a) {

@@ -1,16 +1,18 @@
-#include "formats/onnx/mapping.h"
+#include "formats/onnx/export/mapping.h"
 
 #include "base/scoped.h"
-#include "formats/onnx/lowering.h"
+#include "formats/onnx/export/lowering.h"
 
 namespace taper::detail::onnx {
 
-Name::Name(const Tensor& tensor) : Name(tensor.defined() ? Lowering::active().name_of(tensor) : Name()) {}
+OnnxValue::OnnxValue(const Tensor& tensor)
+    : OnnxValue(tensor.defined() ? Lowering::active().onnx_value(tensor) : OnnxValue()) {}
 
-Name::Name(const Scalar& number) : Name(Lowering::active().name_of(number)) {}
+OnnxValue::OnnxValue(const Scalar& number) : OnnxValue(Lowering::active().onnx_value(number)) {}
 
-Name::Name(const SizeList& sizes) {
-  Names parts;
+// Each run of constant sizes is one initializer, and the runs are concatenated with the dynamic sizes.
+OnnxValue::OnnxValue(const SizeList& sizes) {
+  OnnxValues parts;
   Shape run;
   const auto end_run = [&] {
     const Tensor t = allocate({{run.size()}, DType::int64});
@@ -23,29 +25,29 @@ Name::Name(const SizeList& sizes) {
       continue;
     }
     if (!run.empty()) end_run();
-    parts.push_back(node("Unsqueeze", {cast(Scalar(size), DType::int64), Shape{0}}));
+    parts.push_back(emit("Unsqueeze", {cast(Scalar(size), DType::int64), Shape{0}}));
   }
   if (!run.empty() || parts.empty()) end_run();
-  *this = parts.size() == 1 ? parts[0] : node("Concat", parts, {{"axis", 0}});
+  *this = parts.size() == 1 ? parts[0] : emit("Concat", parts, {{"axis", 0}});
 }
 
 Builder& builder() { return Lowering::active().builder; }
 
-Name node(const std::string& type, const Names& inputs, const Attributes& attributes,
-          std::optional<DType> dtype) {
+OnnxValue emit(const std::string& type, const OnnxValues& inputs, const Attributes& attributes,
+               std::optional<DType> dtype) {
   return builder().add(type, inputs, {dtype.value_or(inputs.at(0).dtype)}, attributes)[0];
 }
 
-Name cast(const Name& value, DType dtype) {
+OnnxValue cast(const OnnxValue& value, DType dtype) {
   if (value.dtype == dtype || value.text.empty()) return value;
-  // Weights keep their own type in the file.
-  constexpr int64_t kMostCastElements = 1024;
-  if (const Tensor known = builder().value_of(value); known.defined() && known.numel() <= kMostCastElements) {
+  // Only small constants are converted here, so that weights keep their own dtype in the file.
+  constexpr int64_t kMaxCastElements = 1024;
+  if (const Tensor known = builder().value_of(value); known.defined() && known.numel() <= kMaxCastElements) {
     const DispatchGuard guard(dispatch_state().with_mode(nullptr).without_autocast());
     return builder().constant(known.to(dtype));
   }
   require(!is_complex(value.dtype) && !is_complex(dtype));
-  return node("Cast", {value}, {{"to", code_of(dtype)}}, dtype);
+  return emit("Cast", {value}, {{"to", code_of(dtype)}}, dtype);
 }
 
 Tensor with_nan_largest(const Tensor& t) {
@@ -54,7 +56,8 @@ Tensor with_nan_largest(const Tensor& t) {
 }
 
 Tensor weighted_sums(const Tensor& x, const Tensor& weights) {
-  // A NaN counts as both infinities, whose sum it is.
+  // The finite values are summed by one matmul, and the infinities are counted by others. A NaN counts as
+  // both infinities, whose sum it is.
   const Tensor high = ~(x < INFINITY);
   const Tensor low = ~(x > -INFINITY);
   const auto infinity_where = [&](const Tensor& positive, const Tensor& negative) {
@@ -66,16 +69,16 @@ Tensor weighted_sums(const Tensor& x, const Tensor& weights) {
          infinity_where(low, high);
 }
 
-Name shape_of(const Tensor& t) {
-  return t.impl_().dynamic_dims == 0 ? Name(t.shape()) : node("Shape", {t}, {}, DType::int64);
+OnnxValue shape_of(const Tensor& t) {
+  return t.impl_().dynamic_dims == 0 ? OnnxValue(t.shape()) : emit("Shape", {t}, {}, DType::int64);
 }
 
-Name reshaped(const Name& value, const Name& shape) {
-  return node("Reshape", {value, shape}, {{"allowzero", 1}});
+OnnxValue reshaped(const OnnxValue& value, const OnnxValue& shape) {
+  return emit("Reshape", {value, shape}, {{"allowzero", 1}});
 }
 
-Name permuted(const Name& value, const Shape& order) {
-  return std::ranges::is_sorted(order) ? value : node("Transpose", {value}, {{"perm", order}});
+OnnxValue permuted(const OnnxValue& value, const Shape& order) {
+  return std::ranges::is_sorted(order) ? value : emit("Transpose", {value}, {{"perm", order}});
 }
 
 bool is_base(const Tensor& t) { return Lowering::active().is_base(t); }

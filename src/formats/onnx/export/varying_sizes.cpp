@@ -1,10 +1,13 @@
-// Inside a ref, no archive says which sizes vary. Marking too many is safe, but stops the refs that need one.
-#include "formats/onnx/lowering.h"
+// Finds the dynamic sizes of a call's results. The archive records them for the model's own nodes, but not
+// for the calls inside a ref. Marking too many sizes is safe, but stops any ref that needs one of them as a
+// constant.
+#include "formats/onnx/export/lowering.h"
 
 namespace taper::detail::onnx {
 namespace {
 
-// With each size and number that varies replaced. Equal ones stay equal.
+// Returns example arguments in which each dynamic size and number has been put through `change`. Equal ones
+// stay equal.
 Values probe(std::span<const Value> arguments, int64_t (*change)(int64_t)) {
   Values probed(arguments.begin(), arguments.end());
   for (Value& value : probed) {
@@ -26,7 +29,8 @@ Values probe(std::span<const Value> arguments, int64_t (*change)(int64_t)) {
   return examples_of(probed);
 }
 
-// An operand's fixed size decides, unless it is 1.
+// Returns the dynamic dimensions of a broadcast. A dimension is fixed if any operand has a fixed size other
+// than 1 there.
 uint64_t of_broadcast(std::span<const Value> arguments, int64_t rank) {
   uint64_t varying = 0;
   uint64_t fixed = 0;
@@ -42,6 +46,7 @@ uint64_t of_broadcast(std::span<const Value> arguments, int64_t rank) {
   return varying & ~fixed;
 }
 
+// Returns the dynamic dimensions of a list of sizes. A size of -1 is inferred, and so counts as dynamic.
 uint64_t of_list(const SizeList& sizes) {
   uint64_t varying = 0;
   for (int64_t d = 0; d < sizes.size(); ++d)
@@ -53,17 +58,26 @@ uint64_t of_list(const SizeList& sizes) {
 
 void mark_varying_sizes(const Op& op, std::span<const Value> arguments, Values& results) {
   if (results.empty() || !results[0].is<Tensor>()) return;
-  // A shape function may return its argument.
-  for (Value& result : results)
-    for_tensors(result, [](Tensor& t) { (t = example_of(t).get<Tensor>()).impl_().dynamic_dims = 0; });
+  // A shape function may return its own argument, so the results are copied before they are marked.
+  for (Value& result : results) {
+    for_tensors(result, [](Tensor& t) {
+      t = example_of(t).get<Tensor>();
+      t.impl_().dynamic_dims = 0;
+    });
+  }
   if (std::ranges::none_of(arguments, varies)) return;
   const auto& first = results[0].get<Tensor>();
-  if (op.rules->map) return void(first.impl_().dynamic_dims = of_broadcast(arguments, first.dim()));
-  if (&op == &op_view::op || &op == &op_reshape::op || &op == &op_as_strided::op)
-    return void(first.impl_().dynamic_dims = of_list(arguments[1].get<SizeList>()));
+  if (op.rules->map) {
+    first.impl_().dynamic_dims = of_broadcast(arguments, first.dim());
+    return;
+  }
+  if (&op == &op_view::op || &op == &op_reshape::op || &op == &op_as_strided::op) {
+    first.impl_().dynamic_dims = of_list(arguments[1].get<SizeList>());
+    return;
+  }
 
-  // Each size of a result moves one way with each of the arguments', so a very large and a very small call
-  // show whether it can move. The small one may well be refused.
+  // Each size of a result is monotonic in each size of the arguments, so one very large and one very small
+  // call show whether it can change. The shape function may well refuse the small call.
   const auto large = +[](int64_t size) { return checked_add(checked_mul(size, 1024), 1); };
   for (const auto change : {large, +[](int64_t) { return int64_t{1}; }}) {
     Values probed;
