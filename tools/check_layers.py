@@ -22,7 +22,7 @@ ALLOWED = {
     "backends/cpu": {"compiler", "graph", "core", "backends/cpu/kernels"},
     "backends/gpu": {"profiler", "runtime", "compiler", "graph", "core"} | CPU_KERNELS,
     "formats": {"graph", "core"},
-    "formats/onnx": {"formats", "graph", "core"} | CPU_KERNELS,
+    "formats/onnx": {"formats", "graph", "core"},
     "runtime": {"formats/onnx", "compiler", "formats", "graph", "autograd", "core"} | CPU,
     "quantization": {"runtime", "compiler", "formats", "graph", "core"},
     "nn": {"runtime", "formats", "autograd", "core"},

@@ -1,7 +1,7 @@
 #include "runtime/modes.h"
 
 #include "graph/aliases.h"
-#include "op_args.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
@@ -61,8 +61,8 @@ class ModeSwitcher {
   // A batch norm in training mode also counts its batches, in a node of its own.
   void switch_norm(Node& node) {
     const bool is_addition = node.op == &form_add__Tensor || node.op == &op_add_Tensor::op;
-    if (!training_ && is_addition && weight_name(node.inputs[0]).ends_with(kCounter))
-      node.inputs[1] = wrap(0);
+    if (!training_ && is_addition && weight_name(self_of(node)).ends_with(kCounter))
+      node.input("other") = wrap(0);
     if (!has(node, "running_mean") || node.input("running_mean").is_none() || has(node, "save_mean")) return;
 
     // Only a norm module has a counter beside its statistics. Statistics without one are frozen for good.
@@ -71,9 +71,15 @@ class ModeSwitcher {
     if (training_ && counter == counters_.end()) return;
 
     const bool is_instance_norm = has(node, "use_input_stats");
-    if (node.op == &op__native_batch_norm_legit_no_training::op) {
-      node.op = &op_native_batch_norm::op;
-      node.inputs.insert(node.inputs.begin() + node.op->find("training"), false);
+    if (const auto norm = match<nodes::_native_batch_norm_legit_no_training>(node)) {
+      set_call(node, nodes::native_batch_norm{.input = norm->input,
+                                              .weight = norm->weight,
+                                              .bias = norm->bias,
+                                              .running_mean = norm->running_mean,
+                                              .running_var = norm->running_var,
+                                              .training = training_,
+                                              .momentum = norm->momentum,
+                                              .eps = norm->eps});
     }
     node.input(is_instance_norm ? "use_input_stats" : "training") = training_;
     // Results 1 and 2 are the batch's statistics, whose shapes depend on the mode.

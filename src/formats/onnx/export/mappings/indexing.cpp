@@ -1,5 +1,5 @@
 // The mappings of operators that gather, scatter, order or reduce.
-#include "backends/cpu/kernels/pointwise/pointwise_ops.h"
+#include "core/fused/pointwise_op.h"
 #include "formats/onnx/export/mapping.h"
 
 namespace taper::detail::onnx {

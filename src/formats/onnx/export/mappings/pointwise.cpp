@@ -1,7 +1,7 @@
 // The mappings of pointwise operators, and of arithmetic on numbers.
 #include <numbers>
 
-#include "backends/cpu/kernels/pointwise/pointwise_ops.h"
+#include "core/fused/pointwise_op.h"
 #include "formats/onnx/export/mapping.h"
 
 namespace taper::detail::onnx {
