@@ -17,6 +17,9 @@ class Rule(NamedTuple):
 
 
 LIBRARY = r"(src/(?!cli/)|include/).*\.(h|cpp)"
+# Only a GPU's own code, and the files that name devices or choose their back end, may ask what a device is.
+DEVICE_AWARE = r"src/backends/gpu/|src/core/(device\.cpp|backend\.(h|cpp)|tensor\.h)$"
+DEVICE_NEUTRAL = rf"(?!{DEVICE_AWARE})(python/)?src/.*\.(h|cpp)"
 TEXT = r"(?!tests/data/|.*\.svg$).*"
 RULES = [
     Rule(TEXT, r"[ \t\r]+$", "the line ends in white space", ""),
@@ -30,6 +33,16 @@ RULES = [
     ),
     Rule(
         LIBRARY, r"(?<![\w.])(std::)?(assert|abort|exit)\(", "bad input gets an Error: use check() or fail()"
+    ),
+    Rule(
+        DEVICE_NEUTRAL,
+        r"\bis_gpu\b|[=!]= Device(\(\)|\{\})|[=!<>]=? ((\w+::)?Device::Type::(cpu|cuda|hip|opencl))\b",
+        "do not ask what kind of device it is: ask backend_of(device) to do the work, or for a capability",
+    ),
+    Rule(
+        r"(src|include|python/src)/.*\.h",
+        r"^(?!\s*//).*\bthread_local\b",
+        "a thread_local cannot be exported from a DLL: define it in a source file, behind a function",
     ),
     Rule(
         r".*(CMakeLists\.txt|\.cmake)",

@@ -157,7 +157,7 @@ void bind_autograd(nb::module_& module) {
         });
         return result;
       });
-  module.def("_latest_saved_bytes", [] { return latest_saved_bytes; });
+  module.def("_latest_saved_bytes", [] { return latest_saved_bytes(); });
 }
 
 }  // namespace taper::python

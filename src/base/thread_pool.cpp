@@ -256,7 +256,7 @@ void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t
   const auto wanted = static_cast<int>(std::min<int64_t>(threads_, count / items_per_grain));
   // The most items that may run without a check for cancelling.
   const int64_t max_chunk =
-      cancel_guard ? round_up(std::max<int64_t>(1, kMaxCostBetweenCancelChecks / cost), granule) : count;
+      cancel_guard() ? round_up(std::max<int64_t>(1, kMaxCostBetweenCancelChecks / cost), granule) : count;
   const bool checks_cancel = count > max_chunk;
   if (wanted == 1 && !checks_cancel) return body(0, count);
 

@@ -7,6 +7,7 @@
 #include "autograd/saved.h"
 #include "autograd/shared_results.h"
 #include "compiler/autodiff/differentiate.h"
+#include "compiler/lowering.h"
 #include "compiler/passes/passes.h"
 #include "core/dispatch/replay.h"
 #include "graph/aliases.h"
@@ -14,8 +15,10 @@
 
 namespace taper::detail {
 
-constinit thread_local double memory_budget = 1;
-constinit thread_local int64_t latest_saved_bytes = -1;
+int64_t& latest_saved_bytes() {
+  static constinit thread_local int64_t bytes = -1;
+  return bytes;
+}
 
 namespace {
 
@@ -142,7 +145,7 @@ class CompiledBackward : public Backward {
                          const std::shared_ptr<Backward>& self, const OutputReadyCallback* early) override {
     if (is_opened_) return grads;
     check_not_released(!training_, *this);
-    const bool from_inputs = grad_enabled || is_spent_;
+    const bool from_inputs = dispatch_state().grad_enabled || is_spent_;
     check_constants(false);
     const ThreadScope turn(threads_);
     Values arguments = from_inputs ? given_again(self) : saved_.unpack(self);
@@ -177,8 +180,7 @@ class CompiledBackward : public Backward {
   Edge inner_edge(size_t index, const std::shared_ptr<Backward>& self) override {
     if (!is_opened_ && training_ && training_->joint.is_inner[index]) {
       const Eagerly eagerly;
-      const Scoped recording(grad_enabled, true);
-      const Scoped kept_here(packer, nullptr);
+      const DispatchGuard guard(dispatch_state().with_grad(true).with_packer(nullptr));
       const Values arguments = given_again(self);
       std::optional<Replay> replay;
       if (draws_) replay.emplace(*draws_);
@@ -219,9 +221,8 @@ class CompiledBackward : public Backward {
 };
 
 Graph made_ready(Graph graph, bool optimized, Device device) {
-  const Scoped on_the_cpu(inner_device, Device());
-  if (optimized) run_passes(graph, {{"pack_weights", pack_weights}});
-  if (device.is_gpu()) run_pass(graph, "place_on_device", [&](Graph& g) { place_on_device(g, device); });
+  const DispatchGuard guard(dispatch_state().for_internal_work());
+  lowering_for(device).prepare_constants(graph, optimized, device);
   return graph;
 }
 
@@ -234,7 +235,7 @@ Runner::Runner(Graph graph, bool optimized, Device device)
       constants_(constants_of(interpreter_.graph())) {}
 
 Values Runner::run(std::span<const Value> inputs, const OutputReadyCallback* early) const {
-  const Scoped where(inner_device, device_);
+  const DispatchGuard where(dispatch_state().on_device(device_));
   Values outputs = executor_ ? executor_->run(inputs, early) : interpreter_.run(inputs);
   std::map<const Storage*, std::shared_ptr<Storage>> copies;
   const auto is_shared = [&](const Storage* storage) {
@@ -245,7 +246,8 @@ Values Runner::run(std::span<const Value> inputs, const OutputReadyCallback* ear
   };
   for (Value& output : outputs) {
     for_tensors(output, [&](Tensor& t) {
-      if (device_.is_gpu() && t.device() == Device()) t = t.to(device_);
+      // A node may have made a result on the CPU, from numbers alone.
+      if (!has_host_memory(device_) && !is_meta(t) && has_host_memory(t.device())) t = t.to(device_);
       const Storage* storage = storage_of(t);
       if (storage && !constants_.contains(storage)) return;
       if (!storage || !is_shared(storage)) return void(t = t.clone());
@@ -273,7 +275,7 @@ const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
 }
 
 std::optional<Graph> Compiled::optimized_graph() const {
-  const Scoped on_the_cpu(inner_device, Device());
+  const DispatchGuard on_the_cpu(dispatch_state().on_device(Device()));
   try {
     return optimized_copy(stand_in_.rounding ? *stand_in_.rounding : source_, device_,
                           stand_in_.rounding.has_value());
@@ -286,10 +288,11 @@ const Runner& Compiled::inference() { return runner(inference_, optimized_); }
 
 std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   const std::lock_guard lock(mutex_);
+  const double memory_budget = dispatch_state().memory_budget;
   const std::pair key(tracked, memory_budget);
   if (const auto found = trainings_.find(key); found != trainings_.end()) return found->second;
   const Span span(profiler::Kind::compilation, "taper::differentiate");
-  const Scoped on_the_cpu(inner_device, Device());
+  const DispatchGuard on_the_cpu(dispatch_state().on_device(Device()));
   try {
     std::optional<Joint> joint = differentiate(source_, tracked);
     if (!joint) return trainings_[key] = nullptr;
@@ -302,7 +305,7 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
 }
 
 Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* early) {
-  if (!grad_enabled || !is_tracked(inputs)) return inference().run(inputs, early);
+  if (!dispatch_state().grad_enabled || !is_tracked(inputs)) return inference().run(inputs, early);
   if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;
   std::vector<Edge> edges;
@@ -312,8 +315,9 @@ Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* e
   }
   // Another mode must see each call, and anomaly detection is to name one.
   const std::shared_ptr<Training> training =
-      optimized_ && !Mode::current && !autograd::is_anomaly_enabled() ? this->training(tracked) : nullptr;
-  latest_saved_bytes = training ? training->saved_bytes : -1;
+      optimized_ && !dispatch_state().mode && !autograd::is_anomaly_enabled() ? this->training(tracked)
+                                                                              : nullptr;
+  latest_saved_bytes() = training ? training->saved_bytes : -1;
   if (!training) return runner(plain_, false).run(inputs);
 
   const Joint& joint = training->joint;

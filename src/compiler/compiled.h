@@ -10,10 +10,9 @@
 
 namespace taper::detail {
 
-// The share of its activations that a graph which this thread calls may save. See partition().
-extern constinit thread_local double memory_budget;
-// What the latest such call saved at its examples' sizes, in bytes, or -1 if it recorded a tape as it ran.
-extern constinit thread_local int64_t latest_saved_bytes;
+// How many bytes this thread's latest call of a compiled graph saved for the backward pass, at the examples'
+// sizes. It is -1 if that call recorded a tape as it ran.
+int64_t& latest_saved_bytes();
 
 // A graph that is ready to run. Its outputs never share memory with its constants.
 class Runner {

@@ -325,7 +325,7 @@ LazyCompiler::LazyCompiler(double budget) : budget_(budget) {
 
 void LazyCompiler::run(FunctionRef<void()> body) {
   const Eagerly eagerly;
-  const Scoped budget(memory_budget, budget_);
+  const DispatchGuard guard(dispatch_state().with_memory_budget(budget_));
   if (dispatch_state().mode) return body();  // A mode must see each operator call.
   const LazyMode lazy(*this);
   try {

@@ -1,4 +1,5 @@
 // The order of the passes.
+#include "compiler/lowering.h"
 #include "compiler/passes/passes.h"
 #include "graph/pass.h"
 
@@ -23,9 +24,7 @@ void simplify_for_gradients(Graph& graph) {
 }
 
 void optimize(Graph& graph, bool round, Device device) {
-  const NoGrad no_grad;
-  const Scoped no_mode(Mode::current, nullptr);
-  const Scoped no_sources(current_sources, nullptr);
+  const DispatchGuard guard(dispatch_state().for_internal_work());
   // The first decomposition removes the no-op dropouts and casts that would hide the true target of a write.
   // Dead code is removed before each pass that counts a value's readers.
   run_passes(graph, {
@@ -42,7 +41,7 @@ void optimize(Graph& graph, bool round, Device device) {
                       {"decompose", decompose},
                       {"fold_constants", fold_constants},
                       {"merge_common_subexpressions", merge_common_subexpressions},
-                      {"lower_matmuls", lower_matmuls},
+                      {"form_fused_matmuls", form_fused_matmuls},
                       {"remove_dead_code", remove_dead_code},
                       {"fold_quantized_weights", fold_quantized_weights},
                       {"fuse_pointwise", fuse_pointwise},
@@ -50,21 +49,7 @@ void optimize(Graph& graph, bool round, Device device) {
                       {"remove_dead_code", remove_dead_code},
                       {"merge_matmuls", merge_matmuls},
                     });
-  if (device.is_gpu()) {
-    run_passes(graph, {{"unpack_products", unpack_products}, {"remove_dead_code", remove_dead_code}});
-    return;
-  }
-  run_passes(graph, {
-                      {"lower_low_precision", [](Graph& g) { lower_low_precision(g, false); }},
-                      {"choose_convolutions", choose_convolutions},
-                      {"remove_dead_code", remove_dead_code},
-                    });
-  if (!round) return;
-  // Winograd's method and fused depthwise convolutions gain more than rounding does, so rounding comes last.
-  run_passes(graph, {
-                      {"round_to_bfloat16", [](Graph& g) { lower_low_precision(g, true); }},
-                      {"remove_dead_code", remove_dead_code},
-                    });
+  run_passes(graph, lowering_for(device).passes(round));
 }
 
 }  // namespace taper::detail

@@ -169,7 +169,7 @@ Sizes::Dims Sizes::infer_from_input(const Node& node) const {
   const Tensor& input = self_tensor(node);
   const Tensor& result = node.result();
   Dims sizes = sizes_of(input);
-  if (calls<nodes::linear, nodes::packed_linear, nodes::attention>(node)) {
+  if (calls<nodes::linear, nodes::fused_linear, nodes::packed_linear, nodes::attention>(node)) {
     sizes.back() = unknown(symbol_of(result), input.dim() - 1);
     return sizes;
   }

@@ -117,7 +117,7 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
   const PreparedNode& prepared = prepared_[index];
   Values& arguments = frame.arguments;
   Values& results = frame.results;
-  const Scoped here(current_sources, &node.places);
+  const DispatchGuard here(dispatch_state().with_sources(&node.places));
   on_behalf_of(node, [&] {
     for (size_t j = 0; j < node.inputs.size(); ++j) {
       if (prepared.is_constant[j])
@@ -126,7 +126,8 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
         arguments.push_back(substitute(node.inputs[j], frame.slots));
     }
     // The guard is not in a std::optional, because Clang 19 destroys an empty one when the call throws.
-    const Autocast autocast(autocast_type, node.op && node.autocast ? node.autocast : autocast_type);
+    const DispatchGuard autocast(dispatch_state().with_autocast_type(
+        node.op && node.autocast ? node.autocast : dispatch_state().autocast_type));
     if (node.op)
       call(*prepared.op, arguments, results);
     else

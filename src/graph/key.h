@@ -33,7 +33,7 @@ class Key {
     put(is_wrapped(t));
     put(t.dtype());
     put(t.dim());
-    t.numel() == 1 && !t.device().is_gpu()
+    t.numel() == 1 && has_host_memory(t.device())
         ? bytes.append(reinterpret_cast<const char*>(pointer(t)), nbytes(t))
         : bytes += view_key(t);
   }

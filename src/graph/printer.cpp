@@ -81,7 +81,8 @@ std::string print_elements(const Tensor& constant) {
 
 bool can_read_elements(const Tensor& constant) {
   // A Scalar cannot hold the largest values of uint64.
-  return constant.device() == Device() && !storage_of(constant)->planned && constant.dtype() != DType::uint64;
+  return !is_meta(constant) && has_host_memory(constant.device()) && !storage_of(constant)->planned &&
+         constant.dtype() != DType::uint64;
 }
 
 class GraphPrinter {
@@ -222,7 +223,8 @@ class GraphPrinter {
     if (is_meta(constant)) return declaration + " on 'meta'";
     const auto name = options_.constant_names.find(view_key(constant));
     if (name != options_.constant_names.end()) return declaration + " @" + print_name(name->second);
-    if (constant.device() != Device()) return format("{} on '{}'", declaration, constant.device());
+    if (is_meta(constant) || !has_host_memory(constant.device()))
+      return format("{} on '{}'", declaration, constant.device());
     const bool shows_elements = constant.numel() <= kMaxPrintedElements && can_read_elements(constant);
     return shows_elements ? declaration + " " + print_elements(constant) : declaration;
   }

@@ -253,7 +253,7 @@ void Signature::check_twins(std::span<const Value> leaves) const {
     const auto& b = leaves[read].get<Tensor>();
     if (is_same(a, b) || is_meta(a) || is_meta(b)) continue;
     // Two tensors with equal values will do, unless gradients are needed: only one of the two would get any.
-    const bool needs_gradients = grad_enabled && (is_tracked(a) || is_tracked(b));
+    const bool needs_gradients = dispatch_state().grad_enabled && (is_tracked(a) || is_tracked(b));
     check(!needs_gradients && a.shape() == b.shape() && all((a == b) | (isnan(a) & isnan(b))).item<bool>(),
           "inputs '{}' and '{}' must be the same tensor, as the export was given one for both. Export again "
           "with a tensor for each, or with taper.export",

@@ -75,7 +75,8 @@ std::function<void()> prepare_adam(const TensorList& params, const optim::Option
     operands.add(params[i], grad);
     const auto state_of = [&](const char* key) { return state_or_zeros(state, i, key, params[i]); };
     const Tensor count = state_of("step");
-    check(count.numel() == 1 && count.dtype() == DType::float32 && count.device() == Device(),
+    check(count.numel() == 1 && count.dtype() == DType::float32 && !is_meta(count) &&
+              has_host_memory(count.device()),
           "a step count must be one float32, on the CPU");
     const Write write = begin_write(count);
     float& steps = *pointer<float>(count);

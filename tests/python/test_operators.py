@@ -27,7 +27,7 @@ PACKED = {
     f"taper::{name}"
     for name in """
         pack_weight packed_linear packed_convolution winograd_convolution expanded_depthwise recur
-        fused_linear fused_convolution
+        fused_linear fused_convolution assemble_weight
     """.split()
 }
 REFUSALS = (taper.Error, IndexError, TypeError)
@@ -261,6 +261,17 @@ def test_packed_operators_match_their_refs(shape, groups, epilogue):
     if groups == 4:
         expansion = (pack(taper.randn(4, 4, 1, 1)), taper.randn(4), "(x0) {x1 = gelu(x0)}")
         assert_matches_ref("expanded_depthwise", x, packed, shape, *after, *conv, *expansion)
+
+
+def test_assemble_weight_joins_scales_and_casts():
+    assemble = taper_operator("taper::assemble_weight")
+    parts, scale = [taper.randn(2, 3, 2), taper.randn(4, 3, 2)], taper.randn(6)
+    weight = assemble(parts, scale, taper.float16)
+    assert weight.equal((taper.cat(parts) * scale.view(6, 1, 1)).to(taper.float16))
+    outline = assemble([part.to("meta") for part in parts], None, taper.float16)
+    assert (outline.shape, outline.dtype) == (weight.shape, weight.dtype)
+    with pytest.raises(taper.Error, match="cannot be joined"):
+        assemble([parts[0], taper.randn(2, 4, 2)], None, taper.float32)
 
 
 @pytest.mark.parametrize(("cell", "gates"), list(enumerate([4, 3, 1, 1])))

@@ -5,6 +5,7 @@
 #include "backends/gpu/fallback.h"
 #include "backends/gpu/faults.h"
 #include "backends/gpu/links.h"
+#include "backends/gpu/lowering/gpu_lowering.h"
 #include "backends/gpu/placement.h"
 #include "backends/gpu/replay.h"
 
@@ -115,7 +116,7 @@ class GpuBackend final : public Backend {
     return run_on_cpu(op, arguments, device, kernel);
   }
 
-  const GraphLowering* lowering() const override { return nullptr; }
+  const GraphLowering* lowering() const override { return &gpu_lowering(); }
 
   // The allocator keeps the arena between runs, and knows which stream may use it next.
   void run_plan(const PlanRun& run) override {

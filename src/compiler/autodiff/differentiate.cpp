@@ -133,7 +133,7 @@ class Differentiator {
   // Adds the work of one node of the source to the joint graph.
   void replay(int64_t index, Graph& graph) {
     const Node& node = source_.nodes[index];
-    const Scoped here(current_sources, &node.places);
+    const DispatchGuard here(dispatch_state().with_sources(&node.places));
     Values arguments = without_history(node.inputs);
     substitute_all(arguments, replayed_);
     const bool needs_gradient =
@@ -148,7 +148,8 @@ class Differentiator {
     const size_t first = graph.nodes.size();
     Values results;
     {
-      const Autocast autocast(autocast_type, node.autocast ? node.autocast : autocast_type);
+      const DispatchGuard autocast(dispatch_state().with_autocast_type(
+          node.autocast ? node.autocast : dispatch_state().autocast_type));
       if (node.op == &op_view::op || is_reshape_in_disguise(node))
         call(op_reshape::op, std::span(arguments).first(2), results);
       else
@@ -232,12 +233,10 @@ class Differentiator {
 }  // namespace
 
 std::optional<Joint> differentiate(Graph graph, const std::vector<bool>& tracked) {
-  const Scoped no_mode(Mode::current, nullptr);
-  const Scoped no_sources(current_sources, nullptr);
-  const Scoped no_packer(packer, nullptr);
+  const DispatchGuard guard(dispatch_state().for_internal_work());
   simplify_for_gradients(graph);
   try {
-    const Scoped recording(grad_enabled, true);
+    const DispatchGuard recording(dispatch_state().with_grad(true));
     Joint joint = Differentiator(graph).run(tracked);
     report_built_graph("differentiate", graph, joint.graph);
     return joint;

@@ -1,5 +1,5 @@
 // Runs the nodes whose arguments are all constants, and puts their results into the graph as constants.
-#include "compiler/passes/packed_matmuls.h"
+#include "compiler/passes/fused_matmuls.h"
 #include "compiler/passes/passes.h"
 #include "compiler/passes/quantized_weights.h"
 
@@ -20,8 +20,8 @@ bool can_fold(const Node& node, const Aliases& aliases) {
   // An assertion may as well run now, but a node that prints must do so in every run.
   const bool prints = node.op->has(Tag::effect) && node.op->has(Tag::data_dependent);
   if (prints || node.op->has(Tag::random) || node.op->custom || writes(node)) return false;
-  // Later passes still change packings, and pack_weights() runs them all at the end.
-  if (is_packing(node)) return false;
+  // Later passes still change these nodes, and the back end runs them at the end.
+  if (prepares_weight(node)) return false;
   if (std::ranges::any_of(node.outputs, [&](const Value& v) { return aliases.has_visible_layout(v); }))
     return false;
   return may_alias(*node.op) || total_bytes(node.outputs) <= total_bytes(node.inputs) + kMaxFoldGrowth;

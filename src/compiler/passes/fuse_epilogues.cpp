@@ -4,7 +4,7 @@
 // reads two matmuls, as in a gated MLP, the later one takes it and reads the other's result as an operand.
 #include <numeric>
 
-#include "compiler/passes/packed_matmuls.h"
+#include "compiler/passes/fused_matmuls.h"
 #include "compiler/passes/passes.h"
 
 namespace taper::detail {
@@ -49,9 +49,9 @@ bool can_be_epilogue_operand(const Tensor& t, const Node& matmul) {
 
 // Returns the arguments of `node` with the program of `fused` appended to its epilogue, if an epilogue can do
 // that work. The program's input number `position` is the node's result.
-std::optional<PackedMatmul> with_program_appended(const Node& node, const nodes::fused& fused,
-                                                  size_t position) {
-  std::optional<PackedMatmul> matmul = match_packed_matmul(&node);
+std::optional<FusedMatmul> with_program_appended(const Node& node, const nodes::fused& fused,
+                                                 size_t position) {
+  std::optional<FusedMatmul> matmul = match_fused_matmul(&node);
   if (!matmul || fused.program.has_reduction()) return std::nullopt;
   const FusedProgram& epilogue = matmul->epilogue;
   if (is_half(node.result().dtype()) && !may_skip_rounding(epilogue, fused.program)) return std::nullopt;
@@ -85,16 +85,16 @@ bool fuse_into_matmul(Rewriter& rewriter, const Node& node, const nodes::fused& 
   for (size_t i = 0; i < fused.inputs.size(); ++i) {
     const Tensor& input = fused.inputs[i];
     const Node* producer = rewriter.sole_producer(input);
-    if (!is_packed_matmul(producer) || (latest && producer <= latest)) continue;
+    if (!is_fused_matmul(producer) || (latest && producer <= latest)) continue;
     if (input.dtype() != node.result().dtype() || !rewriter.sizes().spans(input, node.result())) continue;
     latest = producer;
     position = i;
   }
   if (!latest) return false;
-  const std::optional<PackedMatmul> matmul = with_program_appended(*latest, fused, position);
+  const std::optional<FusedMatmul> matmul = with_program_appended(*latest, fused, position);
   if (!matmul) return false;
   Node moved = *latest;
-  set_packed_matmul(moved, *matmul);
+  set_fused_matmul(moved, *matmul);
   moved.outputs = node.outputs;
   rewriter.add(std::move(moved));
   return true;

@@ -5,7 +5,7 @@
 #include <map>
 #include <tuple>
 
-#include "compiler/passes/packed_matmuls.h"
+#include "compiler/passes/fused_matmuls.h"
 #include "compiler/passes/passes.h"
 
 namespace taper::detail {
@@ -26,14 +26,14 @@ using MergeKey = std::tuple<Symbol, DType, bool, bool>;
 
 class MatmulMerger {
  public:
-  explicit MatmulMerger(Graph& graph) : packings_(graph), rewriter_(graph) {
+  explicit MatmulMerger(Graph& graph) : assemblies_(graph), rewriter_(graph) {
     for (const Node& node : graph.nodes) add_to_group(node);
   }
 
   void run() {
     rewriter_.run([&](Node& node) {
-      const auto found = calls<nodes::packed_linear>(node) ? group_by_result_.find(symbol_of(node.result()))
-                                                           : group_by_result_.end();
+      const auto found = calls<nodes::fused_linear>(node) ? group_by_result_.find(symbol_of(node.result()))
+                                                          : group_by_result_.end();
       if (found != group_by_result_.end() && found->second->weights.size() > 1)
         slice_from(*found->second, node);
       return false;
@@ -42,33 +42,33 @@ class MatmulMerger {
 
  private:
   void add_to_group(const Node& node) {
-    const auto linear = match<nodes::packed_linear>(node);
+    const auto linear = match<nodes::fused_linear>(node);
     if (!linear || !linear->epilogue.empty()) return;
-    const nodes::pack_weight* packing = packings_.find(linear->packed);
+    const nodes::assemble_weight* assembly = assemblies_.find(linear->weight);
     const Aliases& aliases = rewriter_.aliases();
-    if (!packing || is_constant(linear->input) || aliases.may_change(linear->input)) return;
+    if (!assembly || is_constant(linear->input) || aliases.may_change(linear->input)) return;
     // A slice is strided and shares its memory, which nobody must be able to notice.
     if (aliases.has_visible_layout(node.result()) || aliases.reaches_output(node.result())) return;
 
-    const Tensor& weight = packing->weights[0];
-    const bool has_scale = packing->scale.defined();
+    const Tensor& weight = assembly->weights[0];
+    const bool has_scale = assembly->scale.defined();
     MergeGroup& group = groups_[{symbol_of(linear->input), weight.dtype(), has_scale, node.is_exact}];
     group.sources = joined(group.sources, node.places);
     group.weights.push_back(weight);
-    if (has_scale) group.scales.push_back(packing->scale);
+    if (has_scale) group.scales.push_back(assembly->scale);
     group.biases.push_back(linear->bias.defined() ? linear->bias : zeros({node.result().size(-1)}));
     group_by_result_[symbol_of(node.result())] = &group;
   }
 
   // `first` is the group's first layer.
   Tensor add_merged_layer(const MergeGroup& group, const Node& first) {
-    auto linear = arguments_of<nodes::packed_linear>(first);
+    auto linear = arguments_of<nodes::fused_linear>(first);
     linear.bias = cat(group.biases);
     const int64_t columns = linear.bias.numel();
-    linear.weight_shape[0] = columns;
     const Tensor scale = group.scales.empty() ? Tensor() : cat(group.scales);
-    linear.packed =
-        add_packing(rewriter_, make_node(nodes::pack_weight{.weights = group.weights, .scale = scale}));
+    const nodes::assemble_weight joined_weights{
+      .weights = group.weights, .scale = scale, .dtype = linear.weight.dtype()};
+    linear.weight = add_weight_node(rewriter_, make_node(joined_weights));
 
     Shape shape = first.result().shape();
     shape.back() = columns;
@@ -89,7 +89,7 @@ class MatmulMerger {
                      .self = group.merged_result, .dim = -1, .start = start, .end = group.sliced_columns});
   }
 
-  Packings packings_;
+  WeightAssemblies assemblies_;
   Rewriter rewriter_;
   std::map<MergeKey, MergeGroup> groups_;
   std::map<Symbol, MergeGroup*> group_by_result_;

@@ -3,7 +3,7 @@
 // reads it as it lies.
 #include <taper/ops.h>
 
-#include "compiler/passes/packed_matmuls.h"
+#include "compiler/passes/fused_matmuls.h"
 #include "compiler/passes/passes.h"
 
 namespace taper::detail {

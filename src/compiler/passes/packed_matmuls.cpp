@@ -13,11 +13,6 @@ PackedMatmul shared_arguments_of(const Call& call) {
           .epilogue = call.epilogue};
 }
 
-std::vector<int64_t> constant_list(const SizeList& sizes) {
-  const Shape list = values(sizes);
-  return {list.begin(), list.end()};
-}
-
 }  // namespace
 
 std::optional<PackedMatmul> match_packed_matmul(const Node* node) {
@@ -46,36 +41,6 @@ void set_packed_matmul(Node& node, const PackedMatmul& matmul) {
                                         .operands = matmul.operands,
                                         .epilogue = matmul.epilogue});
   }
-}
-
-bool is_per_channel(const Tensor& t, const Node& matmul) {
-  // Broadcasting aligns shapes at their ends, so the channel dimension is counted from the end.
-  const int64_t from_end = calls<nodes::packed_linear>(matmul) ? 1 : matmul.result().dim() - 1;
-  const int64_t channels = matmul.result().size(-from_end);
-  return t.numel() == 1 || (t.numel() == channels && t.dim() >= from_end && t.size(-from_end) == channels);
-}
-
-std::optional<ConvParams> conv_params_of(const nodes::convolution& convolution) {
-  if (!are_constant(convolution.stride, convolution.padding, convolution.dilation, convolution.transposed,
-                    convolution.output_padding, convolution.groups) ||
-      convolution.transposed.value())
-    return std::nullopt;
-  return ConvParams{.stride = constant_list(convolution.stride),
-                    .padding = constant_list(convolution.padding),
-                    .dilation = constant_list(convolution.dilation),
-                    .groups = convolution.groups.value()};
-}
-
-Shape for_each_spatial_dim(const Shape& list, const Tensor& result) {
-  return list.size() == 1 ? Shape::filled(result.dim() - 2, list[0]) : list;
-}
-
-Tensor add_packing(Rewriter& rewriter, Node packing) {
-  call_meta(*packing.op, packing.inputs, packing.outputs);
-  Tensor packed = rewriter.graph().add_tensor(packing.result(), 0);
-  packing.outputs = {packed};
-  rewriter.add(std::move(packing));
-  return packed;
 }
 
 Packings::Packings(const Graph& graph) {

@@ -1,13 +1,11 @@
-// What the passes over packed matmuls share. "Matmul" here means a linear layer or a convolution. Until
-// pack_weights() runs, each one reads its weight from a pack_weight node of its own, which passes may still
-// change.
+// What the CPU's passes over packed matmuls share. Until pack_weights() runs, each packed matmul reads its
+// weight from a pack_weight node of its own, which passes may still change.
 #pragma once
 
 #include <optional>
 #include <unordered_map>
 
-#include "compiler/rewriter.h"
-#include "graph/node_builder.h"
+#include "compiler/passes/fused_matmuls.h"
 
 namespace taper::detail {
 
@@ -32,18 +30,7 @@ std::optional<PackedMatmul> match_packed_matmul(const Node* node);
 // Makes the node a packed_linear or a packed_convolution, as set_call() does for one operator.
 void set_packed_matmul(Node& node, const PackedMatmul& matmul);
 
-// Whether `t`, broadcast to the result of a packed matmul, has one value for each channel or one for all.
-bool is_per_channel(const Tensor& t, const Node& matmul);
-
-// Returns the settings of a convolution that is not transposed, if they are all constants.
-std::optional<ConvParams> conv_params_of(const nodes::convolution& convolution);
-// Returns one of those lists with an entry for each spatial dimension of `result`.
-Shape for_each_spatial_dim(const Shape& list, const Tensor& result);
-
 inline bool is_packing(const Node& node) { return calls<nodes::pack_weight, nodes::pack_words>(node); }
-
-// Adds a node that prepares a weight, and returns its result, whose shape is static.
-Tensor add_packing(Rewriter& rewriter, Node packing);
 
 // The arguments of a graph's pack_weight nodes, as they were before a pass began.
 class Packings {

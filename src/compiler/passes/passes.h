@@ -7,8 +7,8 @@
 
 namespace taper::detail {
 
-// With `round`, products may round their float32 operands to bfloat16. It leaves the weights to
-// pack_weights().
+// Runs the shared passes, and then those of the device's back end. With `round`, matmuls may round their
+// float32 operands to bfloat16. The constants are left to GraphLowering::prepare_constants().
 void optimize(Graph& graph, bool round = false, Device device = {});
 // The part of that which keeps every gradient as it is, and which makes the gradients cheaper.
 void simplify_for_gradients(Graph& graph);
@@ -32,29 +32,18 @@ void merge_common_subexpressions(Graph& graph);
 // Applies the rules of patterns.h.
 void rewrite_patterns(Graph& graph);
 void rewrite_patterns_keeping_gradients(Graph& graph);
-// Gives convolutions, and linear layers with constant weights, their packed form, which takes in a batch norm
-// that follows.
-void lower_matmuls(Graph& graph);
+// Turns convolutions, and linear layers with constant weights, into fused matmuls, and folds in a batch norm
+// that follows. See fused_matmuls.h.
+void form_fused_matmuls(Graph& graph);
 // Makes one formula of each run of pointwise operators and row reductions.
 void fuse_pointwise(Graph& graph);
 // Moves a formula into the product whose result it reads.
 void fuse_epilogues(Graph& graph);
 // Makes one product of several that read the same input, such as query, key and value.
 void merge_matmuls(Graph& graph);
-// Gives the products whose weights have 16 bits or fewer the kernels for those. Where the input was bytes
-// too, the product takes those, and the quantization that follows it. `round` makes float32 weights bfloat16.
-void lower_low_precision(Graph& graph, bool round);
-// Picks Winograd's method where it pays, and fuses a 1 x 1 convolution into the depthwise one after it.
-void choose_convolutions(Graph& graph);
 // Makes a linear layer of each convolution whose weight is being trained and outweighs its patches, so that
 // neither it nor its gradient is rearranged on every step.
 void multiply_patches(Graph& graph);
-// For a GPU: gives packed products their weights as they were, with what was folded into them.
-void unpack_products(Graph& graph);
-// Copies the constants to a GPU, and has the nodes that name a device name that one.
-void place_on_device(Graph& graph, Device device);
-// Packs all constant weights into one block of huge pages.
-void pack_weights(Graph& graph);
 
 // Has each node run under autocast, and gives the values the types that they then have.
 void apply_autocast(Graph& graph, DType low);

@@ -29,7 +29,8 @@ bool coerce_number(Type type, Value& v, Match match) {
   return true;
 }
 
-// Tensors of one number each, where a list of numbers is wanted. Any other value is left as it is.
+// Where a list of numbers is expected, converts tensors that each hold one number. Other values stay as they
+// are.
 void read_numbers(const Parameter& p, Value& v) {
   const auto is_number = [](const Tensor& t) {
     return t.defined() && t.dim() == 0 && !is_meta(t) && !is_complex(t.dtype());
@@ -45,12 +46,13 @@ void read_numbers(const Parameter& p, Value& v) {
   v = sizes.size() == std::ssize(floats) ? Value(sizes) : Value(floats);
 }
 
-// `refuse` takes a message's pattern and subject.
+// On a mismatch this returns refuse(pattern, arguments...), which may raise an Error with that message
+// instead.
 template <class Refuse>
 bool bind_or(const Op& op, std::span<const Argument> arguments, Match match, Values& bound, Refuse refuse) {
   const auto count = static_cast<int>(op.parameters.size());
   bound.resize(count);
-  uint64_t given = 0;
+  uint64_t given = 0;  // A bit for each parameter.
   int position = 0;
   for (const auto& [name, value] : arguments) {
     const int i = name.empty() ? position++ : op.find(name);

@@ -32,8 +32,6 @@ class Mode {
   Mode& operator=(const Mode&) = delete;
   virtual ~Mode() { dispatch_state().mode = outer_; }
 
-  static thread_local Mode*& current;
-
   // Whether all of this thread's modes, if it has any, are observers.
   static bool only_observers() {
     const Mode* mode = dispatch_state().mode;
@@ -78,14 +76,5 @@ class Eagerly {
 
   Mode* suspended_ = nullptr;
 };
-
-// The settings under their former names, until their last users have moved to dispatch_state().
-extern thread_local bool& grad_enabled;
-extern thread_local bool& shapes_only;
-extern thread_local std::optional<DType>& autocast_type;
-extern thread_local Device& inner_device;
-extern thread_local const SourceInfos*& current_sources;
-extern thread_local const SavedTensorPacker*& packer;
-using Autocast = Scoped<std::optional<DType>>;
 
 }  // namespace taper::detail

@@ -178,14 +178,6 @@ DispatchState& dispatch_state() noexcept {
   return state;
 }
 
-thread_local Mode*& Mode::current = dispatch_state().mode;
-thread_local bool& grad_enabled = dispatch_state().grad_enabled;
-thread_local bool& shapes_only = dispatch_state().shapes_only;
-thread_local std::optional<DType>& autocast_type = dispatch_state().autocast_type;
-thread_local Device& inner_device = dispatch_state().device;
-thread_local const SourceInfos*& current_sources = dispatch_state().sources;
-thread_local const SavedTensorPacker*& packer = dispatch_state().packer;
-
 constinit std::atomic<ProfilerHooks*> active_profiler_hooks{nullptr};
 constinit std::atomic<bool> profiler_reads_arguments{false};
 

@@ -2,8 +2,8 @@
 // and the depthwise one after it. The choices go by the example's sizes. They are correct at any size, if not
 // always the fastest.
 #include "backends/cpu/kernels/convolution/convolution.h"
+#include "backends/cpu/lowering/cpu_passes.h"
 #include "compiler/passes/packed_matmuls.h"
-#include "compiler/passes/passes.h"
 
 namespace taper::detail {
 namespace {
@@ -32,7 +32,7 @@ bool use_winograd(Rewriter& rewriter, Node& node, const nodes::packed_convolutio
   if (side == 0 || rewriter.aliases().is_written(packing.weights)) return false;
   packing.side = side;
   set_call(node, nodes::winograd_convolution{.input = convolution.input,
-                                             .packed = add_packing(rewriter, make_node(packing)),
+                                             .packed = add_weight_node(rewriter, make_node(packing)),
                                              .weight = packing.weights[0],
                                              .bias = convolution.bias,
                                              .operands = convolution.operands,

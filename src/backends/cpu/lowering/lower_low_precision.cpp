@@ -7,9 +7,9 @@
 #include <taper/ops.h>
 
 #include "backends/cpu/kernels/convolution/convolution.h"
+#include "backends/cpu/lowering/cpu_passes.h"
 #include "compiler/node_kinds.h"
 #include "compiler/passes/packed_matmuls.h"
-#include "compiler/passes/passes.h"
 
 namespace taper::detail {
 namespace {
@@ -124,8 +124,8 @@ bool fuse_output_quantization(Rewriter& rewriter, const Node& node,
 }
 
 Tensor add_word_packing(Rewriter& rewriter, const TensorList& weights, DType dtype, Size groups) {
-  return add_packing(rewriter,
-                     make_node(nodes::pack_words{.weights = weights, .dtype = dtype, .groups = groups}));
+  return add_weight_node(rewriter,
+                         make_node(nodes::pack_words{.weights = weights, .dtype = dtype, .groups = groups}));
 }
 
 Tensor channel_scales_of(const nodes::pack_weight& packing) {

@@ -4,8 +4,8 @@
 
 #include <map>
 
+#include "backends/cpu/lowering/cpu_passes.h"
 #include "compiler/passes/packed_matmuls.h"
-#include "compiler/passes/passes.h"
 
 namespace taper::detail {
 namespace {

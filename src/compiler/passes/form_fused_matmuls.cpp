@@ -1,16 +1,16 @@
-// Turns linear layers and convolutions into packed matmuls, and then folds into each what follows it: a
+// Turns linear layers and convolutions into fused matmuls, and then folds into each what follows it: a
 // constant scale or shift for each channel, which is what a batch norm has become, or a reshape.
 #include <taper/ops.h>
 
 #include "compiler/node_kinds.h"
-#include "compiler/passes/packed_matmuls.h"
+#include "compiler/passes/fused_matmuls.h"
 #include "compiler/passes/passes.h"
 #include "compiler/passes/quantized_weights.h"
 
 namespace taper::detail {
 namespace {
 
-// The arguments of aten::linear, or of an aten::convolution that a packed_convolution can express.
+// The arguments of aten::linear, or of an aten::convolution that a fused_convolution can express.
 struct PlainMatmul {
   Tensor input;
   Tensor weight;
@@ -27,13 +27,14 @@ std::optional<PlainMatmul> match_plain_matmul(const Node& node) {
   return PlainMatmul{convolution->input, convolution->weight, convolution->bias, conv};
 }
 
-// Returns the packing of the integers and scales that `weight` is dequantized from, if there can be one.
-std::optional<nodes::pack_weight> quantized_packing(const Tensor& weight, const QuantizedWeights& quantized) {
+// The assembly of a plain weight, or of the integers and scales that the weight is dequantized from.
+nodes::assemble_weight assembly_for(const Tensor& weight, const QuantizedWeights& quantized) {
+  nodes::assemble_weight assembly{.weights = {weight}, .scale = Tensor(), .dtype = weight.dtype()};
   const QuantizedWeight* found = quantized.find(weight);
-  if (!found) return std::nullopt;
-  const Tensor scales = found->is_int4() ? found->scales : found->row_scales();
-  if (!scales.defined()) return std::nullopt;
-  return nodes::pack_weight{.weights = {found->values}, .scale = scales};
+  if (!found) return assembly;
+  assembly.scale = found->is_int4() ? found->scales : found->row_scales();
+  if (assembly.scale.defined()) assembly.weights = {found->values};
+  return assembly;
 }
 
 // Whether the operator's own kernel would take the call, and give the result that the graph declares.
@@ -51,35 +52,30 @@ bool has_matching_kernel(const Node& node) {
   }
 }
 
-bool can_pack(const Node& node, const PlainMatmul& matmul, bool is_quantized) {
+bool can_fuse(const Node& node, const PlainMatmul& matmul, bool is_quantized) {
   if (!has_one_tensor_result(node) || node.result().dtype() == DType::float64) return false;
   const bool has_constant_parameters =
       (is_quantized || is_constant(matmul.weight)) && is_constant(matmul.bias);
-  // A convolution packs its weight on each call anyway. So even if the weight varies, the packed form loses
-  // nothing, and gains a free layout and an epilogue.
-  const bool packs_anyway =
+  // A convolution rearranges its weight on each call anyway. So even if the weight varies, the fused form
+  // loses nothing, and gains a free layout and an epilogue.
+  const bool weight_may_vary =
       matmul.conv && node.result().dtype() == DType::float32 && has_static_shape(matmul.weight);
-  return (has_constant_parameters || packs_anyway) && matmul.weight.numel() > 0 && has_matching_kernel(node);
+  return (has_constant_parameters || weight_may_vary) && matmul.weight.numel() > 0 &&
+         has_matching_kernel(node);
 }
 
 // Changes the node in place, and returns whether it did.
-bool lower_to_packed(Rewriter& rewriter, Node& node, const QuantizedWeights& quantized) {
+bool make_fused(Rewriter& rewriter, Node& node, const QuantizedWeights& quantized) {
   const std::optional<PlainMatmul> matmul = match_plain_matmul(node);
   if (!matmul) return false;
-  const std::optional<nodes::pack_weight> from_integers = quantized_packing(matmul->weight, quantized);
-  if (!can_pack(node, *matmul, from_integers.has_value())) return false;
+  const nodes::assemble_weight assembly = assembly_for(matmul->weight, quantized);
+  if (!can_fuse(node, *matmul, /*is_quantized=*/assembly.scale.defined())) return false;
 
-  nodes::pack_weight packing = from_integers.value_or(nodes::pack_weight{.weights = {matmul->weight}});
-  if (matmul->conv) packing.groups = matmul->conv->groups;
-  const Tensor packed = add_packing(rewriter, make_node(packing));
+  const Tensor weight = add_weight_node(rewriter, make_node(assembly));
   Tensor bias = matmul->bias;
   if (bias.defined() && is_constant(bias)) bias = bias.to(DType::float32).contiguous();
   remember_origin(node);
-  set_packed_matmul(node, {.input = matmul->input,
-                           .packed = packed,
-                           .weight_shape = matmul->weight.shape(),
-                           .bias = bias,
-                           .conv = matmul->conv});
+  set_fused_matmul(node, {.input = matmul->input, .weight = weight, .bias = bias, .conv = matmul->conv});
   return true;
 }
 
@@ -139,19 +135,19 @@ bool can_change_bias(const Tensor& bias, const Affine& affine) {
          (!affine.shift.defined() || is_within(affine.shift, kMaxMagnitude));
 }
 
-// Has a pack_weight node multiply each row of its weight by `scale` too, if that is safe.
-bool fold_scale_into_packing(Node& node, const Tensor& scale) {
+// Has an assemble_weight node multiply each row of its weight by `scale` too, if that is safe.
+bool fold_scale_into_assembly(Node& node, const Tensor& scale) {
   // A larger scale could make terms overflow whose sum is finite.
   constexpr double kMaxScale = 1024;
-  auto packing = arguments_of<nodes::pack_weight>(node);
-  if (packing.scale.defined() && packing.scale.dim() != 1) return false;
+  auto assembly = arguments_of<nodes::assemble_weight>(node);
+  if (assembly.scale.defined() && assembly.scale.dim() != 1) return false;
   Tensor total = scale.to(DType::float64);
-  if (packing.scale.defined()) total = packing.scale * total;
+  if (assembly.scale.defined()) total = assembly.scale * total;
   if (!is_within(scale, kMaxScale) || !is_within(total, kMaxScale) ||
-      !can_scale_weight(packing.weights[0], total))
+      !can_scale_weight(assembly.weights[0], total))
     return false;
-  packing.scale = total.to(DType::float32);
-  set_call(node, packing);
+  assembly.scale = total.to(DType::float32);
+  set_call(node, assembly);
   return true;
 }
 
@@ -160,30 +156,30 @@ bool fold_scale_into_packing(Node& node, const Tensor& scale) {
 bool fold_affine(Rewriter& rewriter, const Node& node) {
   // This test is only a short cut, as matching a pointwise node costs more.
   const bool follows_matmul = std::ranges::any_of(node.inputs, [&](const Value& v) {
-    return v.is<Tensor>() && is_packed_matmul(rewriter.sole_producer(v.get<Tensor>()));
+    return v.is<Tensor>() && is_fused_matmul(rewriter.sole_producer(v.get<Tensor>()));
   });
   std::optional<Affine> affine = follows_matmul ? match_affine(node) : std::nullopt;
   if (!affine) return false;
   const Node* producer = rewriter.sole_producer(affine->input);
-  std::optional<PackedMatmul> matmul = match_packed_matmul(producer);
+  std::optional<FusedMatmul> matmul = match_fused_matmul(producer);
   if (!matmul || producer->result().shape() != node.result().shape() ||
       producer->result().dtype() != DType::float32 || node.result().dtype() != DType::float32)
     return false;
-  const int64_t channels = matmul->weight_shape[0];
+  const int64_t channels = matmul->weight.size(0);
   if (!make_per_channel(affine->scale, *producer, channels) ||
       !make_per_channel(affine->shift, *producer, channels))
     return false;
-  Node* packing = rewriter.producer(matmul->packed, nodes::pack_weight::kOp);
+  Node* assembly = rewriter.producer(matmul->weight, nodes::assemble_weight::kOp);
   Tensor& bias = matmul->bias;
-  if (!packing || !is_constant(bias) || !can_change_bias(bias, *affine)) return false;
+  if (!assembly || !is_constant(bias) || !can_change_bias(bias, *affine)) return false;
 
   if (affine->scale.defined()) {
-    if (!fold_scale_into_packing(*packing, affine->scale)) return false;
+    if (!fold_scale_into_assembly(*assembly, affine->scale)) return false;
     if (bias.defined()) bias = bias * affine->scale;
   }
   if (affine->shift.defined()) bias = bias.defined() ? bias + affine->shift : affine->shift.contiguous();
   Node moved = *producer;
-  set_packed_matmul(moved, *matmul);
+  set_fused_matmul(moved, *matmul);
   moved.outputs = node.outputs;
   rewriter.add(std::move(moved));
   return true;
@@ -194,12 +190,12 @@ bool fold_affine(Rewriter& rewriter, const Node& node) {
 bool hoist_reshape(Rewriter& rewriter, const Node& node) {
   const std::optional<Reshape> reshape = match_reshape(&node);
   if (!reshape) return false;
-  auto linear = match<nodes::packed_linear>(rewriter.sole_producer(reshape->input));
+  auto linear = match<nodes::fused_linear>(rewriter.sole_producer(reshape->input));
   SizeList sizes = reshape->sizes;
   if (!linear || sizes.empty() || node.result().dim() != sizes.size() || !is_static(node.result(), -1) ||
       node.result().size(-1) != reshape->input.size(-1))
     return false;
-  sizes.back() = linear->weight_shape[1];
+  sizes.back() = linear->weight.size(1);
   return rewriter.rewrite(node, [&] {
     linear->input = linear->input.reshape(sizes);
     return call_with(*linear);
@@ -223,12 +219,12 @@ bool look_up_before_dequantizing(Rewriter& rewriter, const Node& node, const Qua
 
 }  // namespace
 
-void lower_matmuls(Graph& graph) {
+void form_fused_matmuls(Graph& graph) {
   Rewriter rewriter(graph);
   QuantizedWeights quantized;
   rewriter.run([&](Node& node) {
     if (!node.outputs.empty() && !rewriter.aliases().is_written(node.outputs[0])) quantized.learn(node);
-    if (lower_to_packed(rewriter, node, quantized)) return false;
+    if (make_fused(rewriter, node, quantized)) return false;
     return fold_affine(rewriter, node) || hoist_reshape(rewriter, node) ||
            look_up_before_dequantizing(rewriter, node, quantized);
   });
