@@ -21,6 +21,8 @@ LIBRARY = r"(src/(?!cli/)|include/).*\.(h|cpp)"
 DEVICE_AWARE = r"src/backends/gpu/|src/core/(device\.cpp|backend\.(h|cpp)|tensor\.h)$"
 DEVICE_NEUTRAL = rf"(?!{DEVICE_AWARE})(python/)?src/.*\.(h|cpp)"
 TEXT = r"(?!tests/data/|.*\.svg$).*"
+# The code that changes graphs.
+PASSES = r"src/(compiler|quantization|backends/\w+/lowering)/.*\.(h|cpp)"
 RULES = [
     Rule(TEXT, r"[ \t\r]+$", "the line ends in white space", ""),
     Rule(TEXT, r"(?<=[^\n])\Z", "the last line has no end", "\n"),
@@ -43,6 +45,11 @@ RULES = [
         r"(src|include|python/src)/.*\.h",
         r"^(?!\s*//).*\bthread_local\b",
         "a thread_local cannot be exported from a DLL: define it in a source file, behind a function",
+    ),
+    Rule(
+        PASSES,
+        r"(\.|->)inputs\[\d|(\.|->)op = &|\{&op_|\bnode(\.|->)inputs(\.(insert|erase|\w+_back)\(| = \{)",
+        "a pass must not read or build a node's arguments by position: use graph/node_builder.h",
     ),
     Rule(
         r".*(CMakeLists\.txt|\.cmake)",

@@ -12,7 +12,7 @@
 #include "autograd/tape.h"
 #include "graph/aliases.h"
 #include "graph/key.h"
-#include "op_args.h"
+#include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
@@ -192,7 +192,9 @@ class LazyMode : public Mode {
     Tensor value = is_deferred(t) ? as_graph_value(t) : input_for(t);
     if (dispatch_state().grad_enabled || !facts(value).will_require_grad) return value;
     Tensor detached = add_value(value, {.will_require_grad = false, .may_share_real_memory = true});
-    recording_.graph.nodes.push_back(Node{&op_detach::op, {value}, {detached}});
+    Node detach = make_node(nodes::detach{.self = value});
+    detach.outputs = {detached};
+    recording_.graph.nodes.push_back(std::move(detach));
     return detached;
   }
 

@@ -28,6 +28,10 @@ from check_layers import ROOT
         ("python/taper/a.py", "import os, numpy\nfrom . import ops\n", None),
         ("python/taper/export/a.py", "import torch\n", None),
         ("tools/a.py", "import requests, check_layers\n", "requests is not among"),
+        ("src/compiler/passes/a.cpp", "auto a = node.inputs[3];\n", "by position"),
+        ("src/backends/cpu/lowering/a.cpp", "void f() { node.inputs = {a, b}; }\n", "by position"),
+        ("src/quantization/a.cpp", "Node a{&op_neg::op, {b}};\n", "by position"),
+        ("src/compiler/passes/a.cpp", "Node a = make_node(nodes::neg{.self = b});\n", None),
     ],
 )
 def test_the_projects_rules(path, text, message):

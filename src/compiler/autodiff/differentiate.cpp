@@ -15,8 +15,8 @@
 #include "core/dispatch/autocast.h"
 #include "graph/aliases.h"
 #include "graph/capture.h"
+#include "graph/node_builder.h"
 #include "graph/pass.h"
-#include "op_args.h"
 
 namespace taper::detail {
 namespace {
@@ -41,11 +41,10 @@ bool has_floats(const Values& values) {
 // PyTorch decomposes a global pool into a mean, and an as_strided that changes only the strides of dimensions
 // of size 1. Such a node can be differentiated as a reshape, which is much cheaper.
 bool is_reshape_in_disguise(const Node& node) {
-  if (node.op != &op_as_strided::op || !node.input("storage_offset").is_none() ||
-      !is_constant(node.input("stride")))
-    return false;
-  const auto& input = node.inputs[0].get<Tensor>();
-  const Shape strides = node.input("stride").as<Shape>();
+  const auto view = match<nodes::as_strided>(node);
+  if (!view || view->storage_offset || !is_constant(view->stride)) return false;
+  const Tensor& input = view->self;
+  const Shape strides = values(view->stride);
   const uint64_t dynamic_dims = input.impl_().dynamic_dims;
   const bool only_batch_varies = dynamic_dims <= 1 && node.result().impl_().dynamic_dims == dynamic_dims;
   const bool is_pooled = input.dim() > 2 && input.numel() == input.size(0) * input.size(1);
@@ -150,10 +149,14 @@ class Differentiator {
     {
       const DispatchGuard autocast(dispatch_state().with_autocast_type(
           node.autocast ? node.autocast : dispatch_state().autocast_type));
-      if (node.op == &op_view::op || is_reshape_in_disguise(node))
-        call(op_reshape::op, std::span(arguments).first(2), results);
-      else
+      if (calls<nodes::view>(node) || is_reshape_in_disguise(node)) {
+        // Both operators have these two arguments.
+        const Tensor& self = arguments[node.op->find("self")].get<Tensor>();
+        const SizeList& size = arguments[node.op->find("size")].get<SizeList>();
+        results.emplace_back(call_with(nodes::reshape{.self = self, .shape = size}));
+      } else {
         call(*node.op, arguments, results);
+      }
     }
     for (Node& added : std::span(graph.nodes).subspan(first)) {
       inherit(added, node);
