@@ -28,9 +28,11 @@ double best_rate(int rounds, FunctionRef<double(int64_t)> work) {
 }
 
 // Narrow products have instructions only inside their tile, so that runs on operands in the first cache.
-double tile_rate(void (*multiply)(const cpu::Strip&), int values_in_word) {
+double tile_rate(cpu::NumberFormat format) {
   constexpr int64_t kRows = 24, kWords = 96, kTurns = 100;
-  const int64_t width = cpu::kernels().max_panel_width;
+  const cpu::MicroKernel* kernel = cpu::kernels().default_micro_kernel(format);
+  if (!kernel) return 0;
+  const int64_t width = kernel->tile.columns;
   return best_rate(20, [&](int64_t) {
     const int64_t count = kRows * kWords + (kWords + kRows) * width;
     const Scratch<float> memory(count);
@@ -39,16 +41,16 @@ double tile_rate(void (*multiply)(const cpu::Strip&), int values_in_word) {
     float* const sums = memory.data() + kWords * width;
     const cpu::Strip strip{.rows = kRows,
                            .columns = width,
-                           .a = sums + kRows * width,
+                           .a = cpu::as_words(sums + kRows * width),
                            .lda = kWords,
                            .segments = {&all, 1},
-                           .b = memory.data(),
+                           .b = cpu::as_words(memory.data()),
                            .ldb = width,
                            .c = sums,
                            .ldc = width,
-                           .has_more = true};
-    for (int64_t turn = 0; turn < kTurns; ++turn) multiply(strip);
-    return static_cast<double>(2 * kTurns * kRows * width * kWords * values_in_word);
+                           .raw_sums = true};
+    for (int64_t turn = 0; turn < kTurns; ++turn) kernel->multiply(strip);
+    return static_cast<double>(2 * kTurns * kRows * width * kWords * cpu::values_per_word(format));
   });
 }
 
@@ -84,8 +86,8 @@ Ceilings measure(int threads) {
   double floats = 0, pairs = 0, quads = 0;
   const auto multiply = [&] {
     floats = std::max(floats, best_rate(30, [&](int64_t) { return kernels.multiply_in_registers(100'000); }));
-    pairs = std::max(pairs, kernels.multiply_pairs ? tile_rate(kernels.multiply_pairs, 2) : 0);
-    quads = std::max(quads, tile_rate(kernels.multiply_quads, 4));
+    pairs = std::max(pairs, tile_rate(cpu::NumberFormat::bfloat16));
+    quads = std::max(quads, tile_rate(cpu::NumberFormat::uint8));
   };
   // Twice, some time apart, as a shared machine has slow spells.
   multiply();

@@ -42,8 +42,9 @@ Tensor whole_words(const Context& c, const Tensor& t, int64_t dim, int64_t group
   if (padded == channels && dtype == DType::bfloat16 && t.dtype() == DType::float32 && is_input &&
       is_dense(t, order)) {
     c.parallel_for(ceil_div(t.numel(), 64), 16, [&](int64_t begin, int64_t end) {
-      cpu::kernels().round_to_pairs(pointer<float>(words) + begin * 32, pointer<float>(t) + begin * 64,
-                                    std::min(end * 64, t.numel()) - begin * 64);
+      cpu::kernels().round_to_bfloat16(cpu::as_words(pointer(words)) + begin * 32,
+                                       pointer<float>(t) + begin * 64,
+                                       std::min(end * 64, t.numel()) - begin * 64);
     });
     return words;
   }
@@ -112,30 +113,42 @@ Tensor plain_product(const Args& a, const Tensor& input, const Tensor& weight) {
   return is_linear(a) ? linear(input, scaled, a.bias) : unfused_convolution(input, scaled, a.bias, a.conv);
 }
 
-template <class Args>
-cpu::RightMatrix right_of(const Args& a, cpu::Words words) {
-  return {pointer<float>(a.packed), 0, 0, a.packed.shape().back(), words, pointer<float>(a.scales)};
+// A uint8 weight holds two int4 values in each byte.
+cpu::NumberFormat weight_format(DType dtype) {
+  if (dtype == DType::bfloat16) return cpu::NumberFormat::bfloat16;
+  if (dtype == DType::float16) return cpu::NumberFormat::float16;
+  return dtype == DType::uint8 ? cpu::NumberFormat::int4 : cpu::NumberFormat::int8;
 }
 
-// `input` comes from whole_words().
 template <class Args>
-void run_dots(const Context& c, const Args& a, const Tensor& out, const Tensor& input, cpu::Words words,
-              const cpu::IntegerTail* integers = nullptr) {
+cpu::PackedWeight scaled_weight(const Args& a, DType dtype) {
+  cpu::PackedWeight weight = as_packed_weight(a.packed, weight_format(dtype));
+  weight.column_scales = pointer<float>(a.scales);
+  return weight;
+}
+
+// Multiplies words by words: bytes by int8 if there is a `quantized` epilogue, and otherwise bfloat16 by
+// bfloat16. `input` comes from whole_words().
+template <class Args>
+void multiply_words(const Context& c, const Args& a, const Tensor& out, const Tensor& input,
+                    const cpu::QuantizedEpilogue* quantized = nullptr) {
   const int64_t dim = channel_dim(a);
   const int64_t depth = input.shape()[dim] / in_a_word(input.dtype());
-  as_matrices(c, out, dim, {a.bias, a.operands, a.epilogue, integers}, [&](const cpu::Pixels& result) {
+  const cpu::NumberFormat format = quantized ? cpu::NumberFormat::uint8 : cpu::NumberFormat::bfloat16;
+  const cpu::PackedWeight weight = scaled_weight(a, quantized ? DType::int8 : DType::bfloat16);
+  as_matrices(c, out, dim, {a.bias, a.operands, a.epilogue, quantized}, [&](const cpu::ResultMatrix& result) {
     if (is_linear(a)) {
-      return cpu::gemm(c, {out.numel() / a.weight_shape[0], a.weight_shape[0], depth}, [&](int64_t) {
-        return cpu::GemmOperands{pointer<float>(input), depth,         right_of(a, words),
-                                 result.data,           result.stride, &result.epilogue};
-      });
+      const cpu::LeftMatrix rows{cpu::as_words(pointer(input)), depth, format};
+      return cpu::gemm(c, {out.numel() / a.weight_shape[0], a.weight_shape[0], depth},
+                       cpu::GemmOperands{rows, weight, result.data, result.stride, &result.epilogue});
     }
     cpu::Convolution plan = narrow_plan(a);
     plan.in_channels = depth;
-    if (integers) plan.fill = std::bit_cast<float>(static_cast<uint32_t>(*integers->zeros) * 0x01010101U);
+    plan.input_format = format;
+    if (quantized)
+      plan.padding_word = cpu::Word{static_cast<uint32_t>(*quantized->input_zeros) * 0x01010101U};
     const Shape strides = dense_strides(Shape{plan.batch} + plan.window.input + Shape{depth});
-    cpu::convolve(c, plan, result, {pointer(input), DType::float32, strides}, right_of(a, words),
-                  a.packed.numel() / a.conv.groups);
+    cpu::convolve(c, plan, result, {pointer(input), DType::float32, strides}, weight);
   });
 }
 
@@ -173,8 +186,9 @@ TAPER_OP(pack_words, "taper::pack_words(Tensor[] weights, ScalarType dtype, int 
         const int64_t n = words.size(0) / a.groups;
         const int64_t k = out.size(2);
         for (int64_t group = 0; group < a.groups; ++group) {
-          cpu::pack_weight(c, pointer<float>(out) + group * out.stride(0),
-                           {pointer<float>(words) + group * n * k, 1, k, 0, cpu::Words::byte_quads}, k, n);
+          const cpu::StridedMatrix matrix{cpu::as_words(pointer(words)) + group * n * k, 1, k,
+                                          weight_format(a.dtype)};
+          cpu::pack_weight(c, cpu::as_words(pointer(out)) + group * out.stride(0), matrix, k, n);
         }
       },
 };
@@ -220,22 +234,16 @@ TAPER_OP(low_precision_matmul,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        using enum cpu::Words;
         const DType dtype = a.weight_dtype;
         if (dtype == DType::bfloat16 && (a.round_input || a.input.dtype() == dtype) &&
-            cpu::kernels().multiply_pairs)
-          return run_dots(c, a, out, whole_words(c, a.input, channel_dim(a), a.conv.groups, dtype),
-                          bfloat16_pairs);
-        cpu::RightMatrix weight = right_of(a, dtype == DType::bfloat16  ? bfloat16s
-                                              : dtype == DType::float16 ? float16s
-                                              : dtype == DType::int8    ? int8s
-                                                                        : int4s);
-        if (weight.words == int4s) weight.group_scales = pointer<float>(a.group_scales);
-        const Sequel sequel{a.bias, a.operands, a.epilogue};
-        if (is_linear(a)) return run_linear(c, out, a.input, weight, sequel);
-        as_matrices(c, out, 1, sequel, [&](const cpu::Pixels& result) {
-          cpu::convolve(c, narrow_plan(a), result, channels_innermost(a.input), weight,
-                        a.packed.numel() / a.conv.groups);
+            cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16))
+          return multiply_words(c, a, out, whole_words(c, a.input, channel_dim(a), a.conv.groups, dtype));
+        cpu::PackedWeight weight = scaled_weight(a, dtype);
+        if (dtype == DType::uint8) weight.group_scales = cpu::as_words(pointer(a.group_scales));
+        const EpilogueArgs epilogue{a.bias, a.operands, a.epilogue};
+        if (is_linear(a)) return run_linear(c, out, a.input, weight, epilogue);
+        as_matrices(c, out, 1, epilogue, [&](const cpu::ResultMatrix& result) {
+          cpu::convolve(c, narrow_plan(a), result, channels_innermost(a.input), weight);
         });
       },
   .ref =
@@ -294,18 +302,19 @@ TAPER_OP(quantized_matmul,
             a.residual.defined() ? dense(a.residual.expand(out.shape()), DType::uint8, order) : Tensor();
         const int64_t n = a.weight_shape[0];
         const QuantParams residual_params = a.residual_params.value_or(QuantParams());
-        const cpu::IntegerTail tail{pointer<int32_t>(a.weight_sums),
-                                    pointer<float>(scales),
-                                    pointer<int32_t>(zeros),
-                                    scales.numel() > 1,
-                                    pointer<uint8_t>(residual),
-                                    n,
-                                    static_cast<float>(residual_params.scale),
-                                    residual_params.zero_point,
-                                    a.output_params ? pointer<uint8_t>(out) : nullptr,
-                                    n,
-                                    a.output_params ? quantizer_of(*a.output_params) : cpu::Quantizer()};
-        run_dots(c, a, out, input, cpu::Words::byte_quads, &tail);
+        const cpu::QuantizedEpilogue quantized{
+          .column_sums = pointer<int32_t>(a.weight_sums),
+          .input_scales = pointer<float>(scales),
+          .input_zeros = pointer<int32_t>(zeros),
+          .per_row = scales.numel() > 1,
+          .residual = pointer<uint8_t>(residual),
+          .residual_stride = n,
+          .residual_scale = static_cast<float>(residual_params.scale),
+          .residual_zero = residual_params.zero_point,
+          .out = a.output_params ? pointer<uint8_t>(out) : nullptr,
+          .out_stride = n,
+          .quantizer = a.output_params ? quantizer_of(*a.output_params) : cpu::Quantizer()};
+        multiply_words(c, a, out, input, &quantized);
       },
   .ref =
       [](const Args& a) {

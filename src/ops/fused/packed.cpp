@@ -42,8 +42,9 @@ void pack_groups(const Context& c, float* out, const Tensor& source, int64_t gro
   const int64_t k = weight.numel() / weight.size(0);
   const int64_t row = weight.stride(0);
   for (int64_t group = 0; group < groups; ++group) {
-    const cpu::RightMatrix matrix{pointer<float>(weight) + group * n * row, *stride_of_k(weight), row};
-    cpu::pack_weight(c, out + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
+    const cpu::StridedMatrix matrix{cpu::as_words(pointer(weight)) + group * n * row, *stride_of_k(weight),
+                                    row};
+    cpu::pack_weight(c, cpu::as_words(out) + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
   }
 }
 
@@ -97,14 +98,15 @@ cpu::Convolution winograd_plan(const op_winograd_convolution::Args& a) {
 }
 
 // The weight is copied only if neither order of its taps and channels has one stride.
-void convolve_plainly(const Context& c, const op_winograd_convolution::Args& a, const cpu::Pixels& result,
-                      const cpu::Image& image, std::span<const int64_t> pixels) {
+void convolve_plainly(const Context& c, const op_winograd_convolution::Args& a,
+                      const cpu::ResultMatrix& result, const cpu::Image& image,
+                      std::span<const int64_t> pixels) {
   const std::optional<int64_t> by_channels =
       a.weight.dtype() == DType::float32 ? stride_of_k(a.weight) : kNone;
   const Tensor weight = by_channels ? a.weight : dense(a.weight, DType::float32);
   const Tensor scales =
       a.scale.defined() ? dense(a.scale.expand({weight.size(0)}), DType::float32) : Tensor();
-  const cpu::RightMatrix matrix{pointer<float>(weight), by_channels.value_or(1), weight.stride(0)};
+  const cpu::StridedMatrix matrix{cpu::as_words(pointer(weight)), by_channels.value_or(1), weight.stride(0)};
   cpu::convolve_at(c, winograd_plan(a), result, image, {matrix, !by_channels, pointer<float>(scales)},
                    pixels);
 }
@@ -155,8 +157,9 @@ TAPER_OP(pack_weight,
         if (a.side == 0) return pack_groups(c, pointer<float>(out), weight, out.size(0));
         const Scratch<float> plain(out.size(1) * 9 * weight.size(1) * width);
         pack_groups(c, plain.data(), weight, 1);
-        cpu::transform_weight(c, pointer<float>(out), plain.data(), a.side, out.size(1), weight.size(1),
-                              width);
+        const cpu::PackedWeight taps =
+            cpu::packed_weight(plain.data(), cpu::NumberFormat::float32, 9 * weight.size(1), weight.size(0));
+        cpu::transform_weight(c, pointer<float>(out), taps, weight.size(0), a.side);
       },
   .vjp = {Arg::weights | Arg::scale, kNothing,
           [](const Args& a, const Back& b) {
@@ -181,9 +184,7 @@ TAPER_OP(packed_linear,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_linear(c, out, a.input,
-                   cpu::RightMatrix::packed(pointer<float>(a.packed), a.packed.shape().back()),
-                   {a.bias, a.operands, a.epilogue});
+        run_linear(c, out, a.input, as_packed_weight(a.packed), {a.bias, a.operands, a.epilogue});
       },
   .ref =
       [](const Args& a) {
@@ -273,9 +274,9 @@ TAPER_OP(winograd_convolution,
       [](const Context& c, const Args& a, const Tensor& out) {
         const cpu::Convolution plan = winograd_plan(a);
         const cpu::Image image(c, plan, channels_innermost(a.input), {0, 0});
-        as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::Pixels& result) {
+        as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::ResultMatrix& result) {
           const std::vector<int64_t> rejected =
-              cpu::convolve_winograd(c, plan, result, image, pointer<float>(a.packed), a.side);
+              cpu::convolve_winograd(c, plan, result, image, as_packed_weight(a.packed), a.side);
           if (!rejected.empty()) convolve_plainly(c, a, result, image, rejected);
         });
       },
@@ -309,10 +310,10 @@ TAPER_OP(expanded_depthwise,
         const Tensor bias = dense(a.expansion_bias, DType::float32);
         const cpu::Evaluator evaluator(a.expansion_epilogue);
         const cpu::Epilogue epilogue(pointer<float>(bias), a.expansion_epilogue, evaluator, {});
-        const cpu::Expansion expansion{a.input.size(1), pointer<float>(a.expansion_packed), epilogue};
-        as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::Pixels& result) {
+        const cpu::Expansion expansion{as_packed_weight(a.expansion_packed), epilogue};
+        as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::ResultMatrix& result) {
           cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input),
-                                  pointer<float>(a.packed), &expansion);
+                                  as_packed_weight(a.packed), &expansion);
         });
       },
   .ref =

@@ -1,8 +1,15 @@
-// One thread takes all the queries that read a head's keys, a block at a time, and computes their whole rows
-// of scores again. The gradients of keys and values are summed transposed, so that those rows serve as they
-// lie.
+// The gradient of attention. One thread takes all the queries that read a head of keys, a block at a time,
+// and computes their whole rows of softmax weights W again. With G the gradient of the result and S that of
+// the scores,
+//
+//   grad W = G * V^T,   grad Q = S * K,   (grad K)^T += Q^T * S,   (grad V)^T += G^T * W.
+//
+// The last two are summed transposed, so that S and W serve as the right side of a matmul as they lie.
+#include <algorithm>
+#include <limits>
+
 #include "backends/cpu/kernels/attention.h"
-#include "backends/cpu/kernels/matmul/gemm.h"
+#include "backends/cpu/kernels/kernels.h"
 #include "base/memory.h"
 
 namespace taper::detail::cpu {
@@ -11,132 +18,191 @@ namespace {
 constexpr int64_t kQueryBlock = 64;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-class Worker {
- public:
-  Worker(const Attention& a, const std::array<Heads, 3>& grads)
-      : a_(a),
-        grads_(grads),
-        width_(simd_.max_panel_width),
-        padded_(round_up(a.keys, width_)),
-        lds_(padded_ + kSplat),
-        ldk_(round_up(a.features, kSplat)),
-        keys_(padded_ * a.features),
-        values_(padded_ * a.value_features),
-        key_rows_(a.keys * ldk_),
-        weights_(kQueryBlock * lds_),
-        changes_(kQueryBlock * lds_),
-        turned_(kQueryBlock * std::max(a.features, a.value_features)),
-        sums_((a.features + a.value_features) * lds_) {}
+// A matrix whose rows are contiguous, and lie `stride` apart.
+struct Rows {
+  float* row(int64_t index) const { return data + index * stride; }
 
+  float* data;
+  int64_t stride;
+};
+
+// The right side of a matmul. The panel whose first column is j starts at data + j * column_step.
+struct Panels {
+  const Word* data;
+  int64_t ldb;
+  int64_t column_step;
+};
+
+// A matrix whose rows are padded to whole vectors needs no packing.
+Panels as_panels(const Rows& matrix) { return {as_words(matrix.data), matrix.stride, 1}; }
+
+struct QueryIndex {
+  int64_t batch;
+  int64_t head;
+  int64_t query;
+};
+
+// Replaces each row[j] with change(row[j], mask[j]).
+template <class T, class Change>
+void apply_mask(float* row, int64_t count, const Operand& mask, const QueryIndex& index, Change change) {
+  const auto* values = reinterpret_cast<const T*>(mask_row(mask, index.batch, index.head, index.query));
+  const int64_t stride = mask.strides[3];
+  for (int64_t j = 0; j < count; ++j) row[j] = change(row[j], values[j * stride]);
+}
+
+// One thread's buffers.
+class BackwardWorker {
+ public:
+  BackwardWorker(const Attention& a, const std::array<Heads, 3>& grads)
+      : a_(a),
+        query_grad_(grads[0]),
+        key_grad_(grads[1]),
+        value_grad_(grads[2]),
+        width_(kernel_.tile.columns),
+        padded_keys_(round_up(a.keys, width_)),
+        scores_stride_(padded_keys_ + kSplat),
+        key_stride_(round_up(a.features, kSplat)),
+        packed_keys_(padded_keys_ * a.features),
+        packed_values_(padded_keys_ * a.value_features),
+        key_rows_(a.keys * key_stride_),
+        weights_(kQueryBlock * scores_stride_),
+        score_grads_(kQueryBlock * scores_stride_),
+        transposed_(kQueryBlock * std::max(a.features, a.value_features)),
+        sums_((a.features + a.value_features) * scores_stride_) {}
+
+  // Writes the gradients of one head of keys and values, and of all the query heads that read it.
   void run(int64_t batch, int64_t key_head) {
-    pack(keys_.data(), a_.key, batch, key_head, a_.features);
-    pack(values_.data(), a_.value, batch, key_head, a_.value_features);
-    simd_.copy_rows(key_rows_.data(), ldk_, a_.key.row(batch, key_head, 0), a_.key.strides[2], a_.keys,
-                    a_.features);
-    std::fill_n(sums_.data(), (a_.features + a_.value_features) * lds_, 0.0F);
+    pack_as_columns(packed_keys_.data(), a_.key, batch, key_head, a_.features);
+    pack_as_columns(packed_values_.data(), a_.value, batch, key_head, a_.value_features);
+    simd_.copy_rows(key_rows_.data(), key_stride_, a_.key.row(batch, key_head, 0), a_.key.row_stride(),
+                    a_.keys, a_.features);
+    std::fill_n(sums_.data(), (a_.features + a_.value_features) * scores_stride_, 0.0F);
     const int64_t group = a_.heads / a_.key_heads;
     const int64_t block = ceil_div(a_.queries, ceil_div(a_.queries, kQueryBlock));
     for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
       for (int64_t first = 0; first < a_.queries; first += block)
         run_block(batch, head, first, std::min(block, a_.queries - first));
     }
-    simd_.transpose(grads_[1].row(batch, key_head, 0), grads_[1].strides[2], sums_.data(), lds_, a_.features,
-                    a_.keys);
-    simd_.transpose(grads_[2].row(batch, key_head, 0), grads_[2].strides[2],
-                    sums_.data() + a_.features * lds_, lds_, a_.value_features, a_.keys);
+    simd_.transpose(key_grad_.row(batch, key_head, 0), key_grad_.row_stride(), key_sums().data,
+                    scores_stride_, a_.features, a_.keys);
+    simd_.transpose(value_grad_.row(batch, key_head, 0), value_grad_.row_stride(), value_sums().data,
+                    scores_stride_, a_.value_features, a_.keys);
   }
 
  private:
-  void pack(float* out, const Heads& heads, int64_t batch, int64_t head, int64_t features) const {
+  enum class Write : uint8_t { assign, add };
+
+  // The transposed gradients of the keys and of the values.
+  Rows key_sums() const { return {sums_.data(), scores_stride_}; }
+  Rows value_sums() const { return {sums_.data() + a_.features * scores_stride_, scores_stride_}; }
+
+  // Packs a head so that each of its rows is a column of a panel.
+  void pack_as_columns(Word* out, const Heads& heads, int64_t batch, int64_t head, int64_t features) const {
     for (int64_t j = 0; j < a_.keys; j += width_) {
-      pack_panel(out + j * features, width_, {heads.row(batch, head, j), 1, heads.strides[2]}, features,
-                 std::min(width_, a_.keys - j));
+      const StridedMatrix columns{as_words(heads.row(batch, head, j)), 1, heads.row_stride()};
+      kernel_.right_packer.pack(out + j * features, width_, columns, features, std::min(width_, a_.keys - j));
     }
   }
 
-  // C = A * B, or C += A * B. The panels of B start `panel_step` floats apart for each column.
-  void multiply(int64_t m, int64_t n, int64_t k, const float* a, int64_t lda, const float* b, int64_t ldb,
-                int64_t panel_step, float* c, int64_t ldc, bool adds) const {
-    const Segment run{0, k};
+  // C = A * B, or C += A * B, where A is m by k and B is k by n.
+  void multiply(int64_t m, int64_t n, int64_t k, const Rows& a, const Panels& b, const Rows& c,
+                Write write) const {
+    const Segment whole{0, k};
     for (int64_t j = 0; j < n; j += width_) {
-      simd_.multiply({.rows = m,
-                      .columns = std::min(width_, n - j),
-                      .a = a,
-                      .lda = lda,
-                      .segments = {&run, 1},
-                      .b = b + j * panel_step,
-                      .ldb = ldb,
-                      .c = c + j,
-                      .ldc = ldc,
-                      .partial = adds ? c + j : nullptr,
-                      .ldp = ldc});
+      kernel_.multiply({.rows = m,
+                        .columns = std::min(width_, n - j),
+                        .a = as_words(a.data),
+                        .lda = a.stride,
+                        .segments = {&whole, 1},
+                        .b = b.data + j * b.column_step,
+                        .ldb = b.ldb,
+                        .c = c.data + j,
+                        .ldc = c.stride,
+                        .partial = write == Write::add ? c.data + j : nullptr,
+                        .ldp = c.stride});
     }
   }
 
-  template <class T, class Change>
-  static void masked(float* row, int64_t count, const Operand& mask, const std::array<int64_t, 3>& at,
-                     Change change) {
-    const auto* m = reinterpret_cast<const T*>(
-        mask.at(at[0] * mask.strides[0] + at[1] * mask.strides[1] + at[2] * mask.strides[2]));
-    for (int64_t j = 0, stride = mask.strides[3]; j < count; ++j) row[j] = change(row[j], m[j * stride]);
+  // sums += left^T * right, where `left` is `rows` by `features` and `right` is `rows` by `keys`.
+  void add_transposed_product(const Rows& sums, const Rows& left, const Rows& right, int64_t rows,
+                              int64_t features, int64_t keys) const {
+    const Rows transposed{transposed_.data(), kQueryBlock};
+    simd_.transpose(transposed.data, transposed.stride, left.data, left.stride, rows, features);
+    multiply(features, keys, rows, transposed, as_panels(right), sums, Write::add);
   }
 
-  void finish_scores(float* row, int64_t count, const std::array<int64_t, 3>& at) const {
+  void scale_and_mask(float* scores, int64_t count, const QueryIndex& index) const {
     const float scale = a_.scale;
     const float fill = a_.fill;
     if (!a_.mask) {
-      for (int64_t j = 0; j < count; ++j) row[j] *= scale;
+      for (int64_t j = 0; j < count; ++j) scores[j] *= scale;
     } else if (a_.mask->dtype == DType::bool_) {
-      masked<uint8_t>(row, count, *a_.mask, at,
-                      [=](float s, uint8_t on) { return s * scale + (on != 0 ? 0 : kMinusInfinity); });
+      apply_mask<uint8_t>(scores, count, *a_.mask, index, [=](float score, uint8_t flag) {
+        return score * scale + (flag != 0 ? 0 : kMinusInfinity);
+      });
     } else {
-      masked<float>(row, count, *a_.mask, at, [=](float s, float bias) { return s * scale + bias; });
+      apply_mask<float>(scores, count, *a_.mask, index,
+                        [=](float score, float bias) { return score * scale + bias; });
     }
-    if (a_.keep)
-      masked<uint8_t>(row, count, *a_.keep, at, [=](float s, uint8_t on) { return on != 0 ? s : fill; });
-    if (a_.causal) std::fill(row + std::min(at[2] + 1, count), row + count, kMinusInfinity);
+    if (a_.keep) {
+      apply_mask<uint8_t>(scores, count, *a_.keep, index,
+                          [=](float score, uint8_t flag) { return flag != 0 ? score : fill; });
+    }
+    if (a_.causal) std::fill(scores + std::min(index.query + 1, count), scores + count, kMinusInfinity);
   }
 
   void run_block(int64_t batch, int64_t head, int64_t first, int64_t rows) {
-    const int64_t count = a_.causal ? std::min(a_.keys, first + rows) : a_.keys;
-    const int64_t whole = round_up(count, simd_.lanes);
-    const float* query = a_.query.row(batch, head, first);
-    const float* grad = a_.out.row(batch, head, first);
-    const int64_t ldq = a_.query.strides[2];
-    const int64_t ldg = a_.out.strides[2];
-    float* const weights = weights_.data();
-    float* const changes = changes_.data();
-    multiply(rows, whole, a_.features, query, ldq, keys_.data(), width_, a_.features, weights, lds_, false);
-    multiply(rows, whole, a_.value_features, grad, ldg, values_.data(), width_, a_.value_features, changes,
-             lds_, false);
-    for (int64_t i = 0; i < rows; ++i) finish_scores(weights + i * lds_, count, {batch, head, first + i});
+    const int64_t keys = a_.causal ? std::min(a_.keys, first + rows) : a_.keys;
+    const Rows query{a_.query.row(batch, head, first), a_.query.row_stride()};
+    const Rows out_grad{a_.out.row(batch, head, first), a_.out.row_stride()};
+    const Rows weights{weights_.data(), scores_stride_};
+    const Rows score_grads{score_grads_.data(), scores_stride_};
+
+    // The scores and the weights' gradient are computed in whole vectors, as later matmuls read them so.
+    const int64_t columns = round_up(keys, simd_.lanes);
+    multiply(rows, columns, a_.features, query, {packed_keys_.data(), width_, a_.features}, weights,
+             Write::assign);
+    multiply(rows, columns, a_.value_features, out_grad, {packed_values_.data(), width_, a_.value_features},
+             score_grads, Write::assign);
+
+    for (int64_t i = 0; i < rows; ++i) scale_and_mask(weights.row(i), keys, {batch, head, first + i});
     std::array<RunningSoftmax, kQueryBlock> state;
     state.fill({kMinusInfinity, 0, 1});
-    simd_.softmax_block(weights, lds_, count, 1, std::span(state).first(rows));
+    simd_.softmax_block(weights.data, weights.stride, keys, 1, std::span(state).first(rows));
     for (int64_t i = 0; i < rows; ++i) {
-      simd_.softmax_backward(weights + i * lds_, changes + i * lds_, count,
-                             state[i].sum == 0 && a_.safe ? 0 : 1 / state[i].sum, a_.scale);
+      const float normalizer = state[i].sum == 0 && a_.safe ? 0 : 1 / state[i].sum;
+      simd_.softmax_backward(weights.row(i), score_grads.row(i), keys, normalizer, a_.scale);
+      // A score that was replaced by the fill does not depend on the query or the key.
       if (a_.keep) {
-        masked<uint8_t>(changes + i * lds_, count, *a_.keep, {batch, head, first + i},
-                        [](float change, uint8_t on) { return on != 0 ? change : 0; });
+        apply_mask<uint8_t>(score_grads.row(i), keys, *a_.keep, {batch, head, first + i},
+                            [](float grad, uint8_t flag) { return flag != 0 ? grad : 0; });
       }
     }
-    multiply(rows, a_.features, count, changes, lds_, key_rows_.data(), ldk_, 1,
-             grads_[0].row(batch, head, first), grads_[0].strides[2], false);
-    const auto add_turned = [&](const float* left, int64_t stride, int64_t features, const float* right,
-                                float* sums) {
-      simd_.transpose(turned_.data(), kQueryBlock, left, stride, rows, features);
-      multiply(features, count, rows, turned_.data(), kQueryBlock, right, lds_, 1, sums, lds_, true);
-    };
-    add_turned(query, ldq, a_.features, changes, sums_.data());
-    add_turned(grad, ldg, a_.value_features, weights, sums_.data() + a_.features * lds_);
+
+    const Rows query_grad{query_grad_.row(batch, head, first), query_grad_.row_stride()};
+    multiply(rows, a_.features, keys, score_grads, as_panels({key_rows_.data(), key_stride_}), query_grad,
+             Write::assign);
+    add_transposed_product(key_sums(), query, score_grads, rows, a_.features, keys);
+    add_transposed_product(value_sums(), out_grad, weights, rows, a_.value_features, keys);
   }
 
-  const Attention& a_;
-  const std::array<Heads, 3>& grads_;
   const Kernels& simd_ = kernels();
-  int64_t width_, padded_, lds_, ldk_;
-  Scratch<float> keys_, values_, key_rows_, weights_, changes_, turned_, sums_;
+  const MicroKernel& kernel_ = *simd_.default_micro_kernel(NumberFormat::float32);
+  const Attention& a_;
+  const Heads& query_grad_;
+  const Heads& key_grad_;
+  const Heads& value_grad_;
+  int64_t width_;          // The width of a panel.
+  int64_t padded_keys_;    // The number of keys, rounded up to whole panels.
+  int64_t scores_stride_;  // The row stride of every buffer that has a column for each key.
+  int64_t key_stride_;
+  Scratch<Word> packed_keys_;
+  Scratch<Word> packed_values_;
+  Scratch<float> key_rows_;  // The keys, with each row padded to whole vectors.
+  Scratch<float> weights_;
+  Scratch<float> score_grads_;
+  Scratch<float> transposed_;
+  Scratch<float> sums_;
 };
 
 }  // namespace
@@ -144,7 +210,7 @@ class Worker {
 void attend_backward(const Context& context, const Attention& a, const std::array<Heads, 3>& grads) {
   const int64_t cost = a.heads / a.key_heads * a.queries * a.keys * (a.features + a.value_features + 32) / 4;
   context.parallel_for(a.batch * a.key_heads, cost, [&](int64_t begin, int64_t end) {
-    Worker worker(a, grads);
+    BackwardWorker worker(a, grads);
     for (int64_t head = begin; head < end; ++head) worker.run(head / a.key_heads, head % a.key_heads);
   });
 }

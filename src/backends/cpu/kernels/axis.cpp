@@ -12,130 +12,148 @@
 namespace taper::detail::cpu {
 namespace {
 
+// The columns that are reduced at a time. Their partial results fit on the stack.
 constexpr int64_t kColumns = 256;
 
-// Folds `length` rows of `count` values by halves, so that rounding error grows with its logarithm.
+// Reduces `length` rows of `count` values to one row. It halves the rows again and again, as in pairwise
+// summation, so that the rounding error grows only with the logarithm of the length.
 template <class T>
-void fold_rows(PointwiseFunction function, T* out, const T* in, int64_t length, int64_t stride,
-               int64_t count) {
+void reduce_rows(PointwiseFunction function, T* out, const T* in, int64_t length, int64_t stride,
+                 int64_t count) {
   if (length <= 64) {
+    // With an output stride of 0, each further row is combined with `out` in turn.
     std::copy_n(in, count, out);
     return function(
         {out, {StridedOperand(out), StridedOperand(in + stride, stride)}, count, kUnit, length - 1, 0});
   }
   T rest[kColumns];
-  fold_rows(function, out, in, length / 2, stride, count);
-  fold_rows(function, rest, in + length / 2 * stride, length - length / 2, stride, count);
+  reduce_rows(function, out, in, length / 2, stride, count);
+  reduce_rows(function, rest, in + length / 2 * stride, length - length / 2, stride, count);
   function({out, {out, rest}, count});
 }
 
+// Reduces one contiguous row to a value.
 template <class T>
-T fold_row(PointwiseOp step, PointwiseFunction function, const T* in, int64_t length) {
+T reduce_row(PointwiseOp op, PointwiseFunction function, const T* in, int64_t length) {
   if constexpr (std::is_same_v<T, float>) {
-    if (step != PointwiseOp::mul) return kernels().reduce(step, in, length);
+    if (op != PointwiseOp::mul) return kernels().reduce(op, in, length);
   }
   if constexpr (std::is_same_v<T, double>) {
-    if (step == PointwiseOp::add && length < 2 * kColumns) return kernels().sum_doubles(in, length);
+    if (op == PointwiseOp::add && length < 2 * kColumns) return kernels().sum_doubles(in, length);
   }
   T result{};
   if (length < 2 * kColumns) {
-    fold_rows(function, &result, in, length, 1, 1);
+    reduce_rows(function, &result, in, length, 1, 1);
     return result;
   }
+  // A long row is taken as a matrix, whose columns can be reduced side by side.
   T partial[kColumns];
-  fold_rows(function, partial, in, length / kColumns, kColumns, kColumns);
+  reduce_rows(function, partial, in, length / kColumns, kColumns, kColumns);
   function({partial, {partial, in + length / kColumns * kColumns}, length % kColumns});
-  fold_rows(function, &result, partial, kColumns, 1, 1);
+  reduce_rows(function, &result, partial, kColumns, 1, 1);
   return result;
 }
 
-// Folds `length` rows of `count` values of any type. The rows lie `in.stride` apart.
+// Reduces `length` rows of `count` values of any type, which lie `in.stride` apart. A block that is too large
+// to convert in cache is halved first.
 template <class T>
-void fold(PointwiseOp step, PointwiseFunction function, T* out, const Run& in, int64_t length,
-          int64_t count) {
-  constexpr int64_t kMostConverted = 8192;
+void reduce_converting(PointwiseOp op, PointwiseFunction function, T* out, const Run& in, int64_t length,
+                       int64_t count) {
+  constexpr int64_t kMaxConverted = 8192;
   const auto row = [&](int64_t i) { return in.data + i * in.stride * itemsize(in.dtype); };
-  const auto fold_values = [&](const T* values, int64_t stride) {
+  const auto reduce_values = [&](const T* values, int64_t stride) {
     if (stride == 1)
-      *out = fold_row(step, function, values, length);
+      *out = reduce_row(op, function, values, length);
     else
-      fold_rows(function, out, values, length, stride, count);
+      reduce_rows(function, out, values, length, stride, count);
   };
-  if (in.dtype == dtype_of<T>()) return fold_values(reinterpret_cast<const T*>(in.data), in.stride);
-  if (length * count <= kMostConverted) {
+  if (in.dtype == dtype_of<T>()) return reduce_values(reinterpret_cast<const T*>(in.data), in.stride);
+  if (length * count <= kMaxConverted) {
     const Scratch<T> block(length * count);
-    const int64_t together = in.stride == count ? length : 1;
-    for (int64_t i = 0; i < length; i += together) {
+    const int64_t rows_at_once = in.stride == count ? length : 1;
+    for (int64_t i = 0; i < length; i += rows_at_once) {
       convert({reinterpret_cast<std::byte*>(&block[i * count]), dtype_of<T>()}, {row(i), in.dtype},
-              together * count);
+              rows_at_once * count);
     }
-    return fold_values(block.data(), count);
+    return reduce_values(block.data(), count);
   }
   const Scratch<T> rest(count);
-  fold(step, function, out, in, length / 2, count);
-  fold(step, function, rest.data(), {row(length / 2), in.dtype, in.stride}, length - length / 2, count);
+  reduce_converting(op, function, out, in, length / 2, count);
+  reduce_converting(op, function, rest.data(), {row(length / 2), in.dtype, in.stride}, length - length / 2,
+                    count);
   function({out, {out, rest.data()}, count});
 }
 
 template <class T>
-void reduce_typed(const Context& context, PointwiseOp step, Axis axis, T* out, std::byte* in, DType stored) {
-  const PointwiseFunction function = pointwise_function(step, dtype_of<T>());
+void reduce_typed(const Context& context, PointwiseOp op, Axis axis, T* out, std::byte* in, DType stored) {
+  const PointwiseFunction function = pointwise_function(op, dtype_of<T>());
   const auto rows_from = [&](int64_t first) {
     return Run{in + first * itemsize(stored), stored, axis.inner};
   };
-  // A few tall matrices are cut across, which is how the threads that wrote them share them.
+  // A few tall matrices are cut into bands of rows, which is also how the threads that wrote them shared
+  // them. The number of bands is fixed, so the result does not depend on the number of threads.
   constexpr int64_t kParts = 8;
   if (axis.outer < kParts && axis.length >= (axis.inner > 1 ? 16 : Context::kGrain) * kParts) {
     const Scratch<T> partial(axis.outer * kParts * axis.inner);
-    context.parallel_for(
-        axis.outer * kParts, axis.length / kParts * axis.inner, [&](int64_t begin, int64_t end) {
-          for (int64_t part = begin; part < end; ++part) {
-            const int64_t first = part * axis.length / kParts;
-            const int64_t length = (part + 1) * axis.length / kParts - first;
-            for (int64_t column = 0; column < axis.inner; column += kColumns) {
-              fold(step, function, &partial[part * axis.inner + column],
-                   rows_from(first * axis.inner + column), length, std::min(kColumns, axis.inner - column));
-            }
-          }
-        });
-    return reduce_typed(context, step, {axis.outer, kParts, axis.inner}, out,
+    context.parallel_for(axis.outer * kParts, axis.length / kParts * axis.inner,
+                         [&](int64_t begin, int64_t end) {
+                           for (int64_t part = begin; part < end; ++part) {
+                             const int64_t first = part * axis.length / kParts;
+                             const int64_t length = (part + 1) * axis.length / kParts - first;
+                             for (int64_t column = 0; column < axis.inner; column += kColumns) {
+                               reduce_converting(op, function, &partial[part * axis.inner + column],
+                                                 rows_from(first * axis.inner + column), length,
+                                                 std::min(kColumns, axis.inner - column));
+                             }
+                           }
+                         });
+    return reduce_typed(context, op, {axis.outer, kParts, axis.inner}, out,
                         reinterpret_cast<std::byte*>(partial.data()), dtype_of<T>());
   }
   context.parallel_for(axis.outer * axis.inner, axis.length, [&](int64_t begin, int64_t end) {
-    // Many short rows would pay for the general way's calls.
+    // With many short rows, the calls of the general case below would take most of the time.
     if (axis.inner == 1 && stored == dtype_of<T>()) {
       for (int64_t i = begin; i < end; ++i)
-        out[i] = fold_row(step, function, reinterpret_cast<const T*>(in) + i * axis.length, axis.length);
+        out[i] = reduce_row(op, function, reinterpret_cast<const T*>(in) + i * axis.length, axis.length);
       return;
     }
     while (begin < end) {
       const int64_t column = begin % axis.inner;
       const int64_t count = std::min({kColumns, axis.inner - column, end - begin});
-      fold(step, function, out + begin, rows_from((begin - column) * axis.length + column), axis.length,
-           count);
+      reduce_converting(op, function, out + begin, rows_from((begin - column) * axis.length + column),
+                        axis.length, count);
       begin += count;
     }
   });
 }
 
+// Returns the value that changes no sum, or no maximum.
 template <class T>
-void filter_row(PointwiseOp step, const Taps& taps, int64_t output, T* __restrict out, const T* in,
-                int64_t inner) {
+T neutral_value(bool is_sum) {
   using Limits = std::numeric_limits<T>;
-  const bool is_sum = step == PointwiseOp::add;
-  std::fill_n(out, inner, is_sum ? T{0} : Limits::has_infinity ? -Limits::infinity() : Limits::lowest());
+  if (is_sum) return T{0};
+  return Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+}
+
+// Computes the `inner` values of one output.
+template <class T>
+void filter_row(PointwiseOp op, const Taps& taps, int64_t output, T* __restrict out, const T* in,
+                int64_t inner) {
+  const bool is_sum = op == PointwiseOp::add;
+  std::fill_n(out, inner, neutral_value<T>(is_sum));
   for (int64_t tap = taps.first[output]; tap < taps.first[output + 1]; ++tap) {
     const T* x = in + taps.index[tap] * inner;
     if (is_sum) {
       const auto weight = static_cast<T>(taps.weight[tap]);
       for (int64_t j = 0; j < inner; ++j) out[j] += weight * x[j];
     } else {
+      // A NaN on either side wins.
       for (int64_t j = 0; j < inner; ++j) out[j] = x[j] <= out[j] || out[j] != out[j] ? out[j] : x[j];
     }
   }
 }
 
-// Along the innermost dimension, where an output is one number.
+// Sums the taps of outputs [begin, end) along the innermost dimension, where each output is a single value.
 template <class T>
 void filter_line(const Taps& taps, int64_t begin, int64_t end, T* __restrict out, const T* in) {
   for (int64_t output = begin, tap = taps.first[begin]; output < end; ++output) {
@@ -147,15 +165,17 @@ void filter_line(const Taps& taps, int64_t begin, int64_t end, T* __restrict out
 
 }  // namespace
 
-void reduce(const Context& context, PointwiseOp step, DType compute, Axis axis, void* out, std::byte* in,
+void reduce(const Context& context, PointwiseOp op, DType compute, Axis axis, void* out, std::byte* in,
             DType stored) {
-  const auto run = [&]<class T>(T) { reduce_typed(context, step, axis, static_cast<T*>(out), in, stored); };
-  is_complex(compute) && pointwise_function(step, compute) ? run(std::complex<double>{})
-                                                           : with_real_type(compute, run);
+  const auto run = [&]<class T>(T) { reduce_typed(context, op, axis, static_cast<T*>(out), in, stored); };
+  if (is_complex(compute) && pointwise_function(op, compute))
+    run(std::complex<double>{});
+  else
+    with_real_type(compute, run);
 }
 
 int64_t count_flags(const uint8_t* flags, int64_t length) {
-  constexpr int64_t kBlock = 128;  // A byte holds its count.
+  constexpr int64_t kBlock = 128;  // The count of a block fits in a byte, so the loop vectorizes over bytes.
   int64_t total = 0;
   for (; length >= kBlock; length -= kBlock, flags += kBlock) {
     uint8_t count = 0;
@@ -165,23 +185,24 @@ int64_t count_flags(const uint8_t* flags, int64_t length) {
   return total + length - std::count(flags, flags + length, 0);
 }
 
-// An expanded image can ask for more than any memory holds.
-void Taps::add(int64_t input, double by) {
+void Taps::add(int64_t input, double factor) {
+  // An expanded tensor can be so large that its taps fit in no memory. A tap takes 16 bytes, and the vectors
+  // are about to double.
   if (index.size() == index.capacity())
     check_limit(Limit::allocation_bytes, std::ssize(index) * 32,
                 "out of memory: the windows take more than {} bytes");
   index.push_back(input);
-  weight.push_back(by);
+  weight.push_back(factor);
 }
 
-void filter(const Context& context, PointwiseOp step, DType compute, Axis axis, const Taps& taps, void* out,
+void filter(const Context& context, PointwiseOp op, DType compute, Axis axis, const Taps& taps, void* out,
             const void* in) {
   const int64_t outputs = taps.outputs();
   if (outputs == 0) return;
   const int64_t cost = axis.inner * ceil_div(static_cast<int64_t>(taps.index.size()), outputs);
   const auto run = [&]<class T>(T) {
     context.parallel_for(axis.outer * outputs, cost, [&](int64_t begin, int64_t end) {
-      if (step == PointwiseOp::add && axis.inner == 1) {
+      if (op == PointwiseOp::add && axis.inner == 1) {
         for (int64_t line = begin / outputs, first = line * outputs; first < end; ++line, first += outputs) {
           filter_line(taps, std::max(begin, first) - first, std::min(outputs, end - first),
                       static_cast<T*>(out) + first, static_cast<const T*>(in) + line * axis.length);
@@ -190,14 +211,18 @@ void filter(const Context& context, PointwiseOp step, DType compute, Axis axis, 
       }
       const T* from = static_cast<const T*>(in) + begin / outputs * axis.length * axis.inner;
       for (int64_t row = begin, output = begin % outputs; row < end; ++row) {
-        filter_row(step, taps, output, static_cast<T*>(out) + row * axis.inner, from, axis.inner);
-        if (++output < outputs) continue;
+        filter_row(op, taps, output, static_cast<T*>(out) + row * axis.inner, from, axis.inner);
+        ++output;
+        if (output < outputs) continue;
         output = 0;
         from += axis.length * axis.inner;
       }
     });
   };
-  compute == DType::uint8 ? run(uint8_t{}) : with_real_type(compute, run);
+  if (compute == DType::uint8)
+    run(uint8_t{});
+  else
+    with_real_type(compute, run);
 }
 
 }  // namespace taper::detail::cpu

@@ -1,6 +1,7 @@
-// Kernels along the middle axis of a contiguous [outer, length, inner] array of a compute type.
+// Reductions and filters along the middle axis of a contiguous [outer, length, inner] array.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "backends/cpu/kernels/pointwise/pointwise_ops.h"
@@ -9,30 +10,36 @@
 namespace taper::detail::cpu {
 
 struct Axis {
-  int64_t outer, length, inner;
+  int64_t outer;
+  int64_t length;
+  int64_t inner;
 };
 
-// Folds the axis, whose length is not 0, with add, mul, maximum, minimum or, for integers, xor. The input
-// holds `stored`, which is converted a block at a time.
-void reduce(const Context& context, PointwiseOp step, DType compute, Axis axis, void* out, std::byte* in,
+// Reduces the axis, whose length must not be 0, with add, mul, maximum, minimum or, for integers,
+// bitwise_xor. The input has the type `stored`, and is converted to `compute` a block at a time. The output
+// has the type `compute`.
+void reduce(const Context& context, PointwiseOp op, DType compute, Axis axis, void* out, std::byte* in,
             DType stored);
 
-// How many of the bytes are not 0.
+// Returns how many of the bytes are not 0.
 int64_t count_flags(const uint8_t* flags, int64_t length);
 
-// Output i draws on inputs index[first[i]] to index[first[i + 1] - 1], with those weights.
+// A sparse matrix from the inputs along an axis to the outputs, in compressed rows. The taps of output i are
+// the entries of `index` and `weight` from first[i] up to first[i + 1].
 struct Taps {
-  std::vector<int64_t> first{0}, index;
-  std::vector<double> weight;
-
   int64_t outputs() const { return static_cast<int64_t>(first.size()) - 1; }
-  void add(int64_t input, double by);
+  // Adds a tap to the output that is being built.
+  void add(int64_t input, double factor);
   void end_output() { first.push_back(static_cast<int64_t>(index.size())); }
+
+  std::vector<int64_t> first{0};
+  std::vector<int64_t> index;
+  std::vector<double> weight;
 };
 
-// Resizing and pooling: the weighted sum of each output's taps with add, or their maximum, which may
-// also be of uint8.
-void filter(const Context& context, PointwiseOp step, DType compute, Axis axis, const Taps& taps, void* out,
+// One dimension of resizing or pooling. With add, each output is the weighted sum of its taps. With maximum,
+// it is their maximum, and `compute` may also be uint8.
+void filter(const Context& context, PointwiseOp op, DType compute, Axis axis, const Taps& taps, void* out,
             const void* in);
 
 }  // namespace taper::detail::cpu

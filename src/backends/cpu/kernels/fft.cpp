@@ -1,11 +1,12 @@
 #include "backends/cpu/kernels/fft.h"
 
+#include <bit>
 #include <numbers>
 
 namespace taper::detail::cpu {
 namespace {
 
-bool is_smooth(int64_t length) {
+bool has_only_small_factors(int64_t length) {
   for (int64_t factor = 2; factor < 32; ++factor) {
     while (length % factor == 0) length /= factor;
   }
@@ -16,15 +17,23 @@ size_t padded_length(int64_t length) { return std::bit_ceil(2 * static_cast<size
 
 }  // namespace
 
-// Bluestein's way: the transform is a convolution with a chirp, which a power of 2 can hold.
-Fft::Fft(int64_t length, bool inverse) : plan_(is_smooth(length) ? length : padded_length(length), inverse) {
-  if (is_smooth(length)) return;
+// Bluestein's algorithm writes the transform as a convolution with the chirp exp(i * pi * k^2 / length). The
+// convolution can be padded to a power of 2, whose transforms are fast.
+Fft::Fft(int64_t length, bool inverse)
+    : plan_(has_only_small_factors(length) ? length : padded_length(length), inverse) {
+  if (has_only_small_factors(length)) return;
   const size_t size = padded_length(length);
-  filter_ = padded_ = spectrum_ = std::vector<Complex>(size);
-  for (int64_t k = 0, square = 0; k < length; square = (square + 2 * k++ + 1) % (2 * length)) {
-    chirp_.push_back(std::polar(1.0, (inverse ? 1 : -1) * std::numbers::pi * static_cast<double>(square) /
-                                         static_cast<double>(length)));
-    padded_[k] = padded_[(size - k) % size] = std::conj(chirp_[k]) / static_cast<double>(size);
+  filter_.resize(size);
+  padded_.resize(size);
+  spectrum_.resize(size);
+  const double sign = inverse ? 1 : -1;
+  int64_t square = 0;  // k^2 modulo the chirp's period, which keeps the angle small and exact.
+  for (int64_t k = 0; k < length; ++k) {
+    chirp_.push_back(
+        std::polar(1.0, sign * std::numbers::pi * static_cast<double>(square) / static_cast<double>(length)));
+    square = (square + 2 * k + 1) % (2 * length);
+    padded_[k] = std::conj(chirp_[k]) / static_cast<double>(size);
+    padded_[(size - k) % size] = padded_[k];
   }
   plan_.transform(padded_.data(), filter_.data());
 }
@@ -35,8 +44,8 @@ void Fft::transform(const Complex* in, Complex* out) {
   for (size_t k = 0; k < size; ++k) padded_[k] = k < chirp_.size() ? in[k] * chirp_[k] : 0;
   plan_.transform(padded_.data(), spectrum_.data());
   for (size_t k = 0; k < size; ++k) spectrum_[k] *= filter_[k];
-  plan_.transform(spectrum_.data(),
-                  padded_.data());  // The same transform again is its inverse, read backwards.
+  // The same transform again, read backwards, is its inverse.
+  plan_.transform(spectrum_.data(), padded_.data());
   for (size_t k = 0; k < chirp_.size(); ++k) out[k] = padded_[(size - k) % size] * chirp_[k];
 }
 

@@ -1,4 +1,4 @@
-// The discrete Fourier transform of one length, unscaled, on KISS FFT.
+// The discrete Fourier transform of one length, built on KISS FFT. Neither direction scales its result.
 #pragma once
 
 #include <kissfft/kissfft.hh>
@@ -8,7 +8,7 @@
 
 namespace taper::detail::cpu {
 
-// It holds scratch memory, so each thread needs its own.
+// An Fft holds scratch memory, so each thread needs its own.
 class Fft {
  public:
   Fft(int64_t length, bool inverse);
@@ -16,8 +16,12 @@ class Fft {
 
  private:
   kissfft<double> plan_;
-  // Only for a length with a large prime factor, which KISS FFT would take quadratic time over.
-  std::vector<Complex> chirp_, filter_, padded_, spectrum_;
+  // KISS FFT takes quadratic time on a length with a large prime factor. Only such a length fills these, for
+  // Bluestein's algorithm.
+  std::vector<Complex> chirp_;
+  std::vector<Complex> filter_;  // The transform of the chirp's conjugate.
+  std::vector<Complex> padded_;
+  std::vector<Complex> spectrum_;
 };
 
 }  // namespace taper::detail::cpu

@@ -4,38 +4,46 @@
 
 namespace taper::detail::cpu {
 
+// simd/table.cpp defines one of these each time that it is compiled.
 namespace baseline {
-Kernels make_kernels(const DotProducts& has);
+Kernels make_kernels(const DotProducts& cpu_features);
 }
 namespace avx2 {
-Kernels make_kernels(const DotProducts& has);
+Kernels make_kernels(const DotProducts& cpu_features);
 }
 namespace avx512 {
-Kernels make_kernels(const DotProducts& has);
+Kernels make_kernels(const DotProducts& cpu_features);
 }
-
 namespace neon {
-Kernels make_kernels(const DotProducts& has);
+Kernels make_kernels(const DotProducts& cpu_features);
 }
 
-Kernels kernels_for(Isa isa, const DotProducts& has) {
+namespace {
+
+// An instruction set below the machine's best stands for an older CPU, which has no dot products.
+DotProducts active_features() {
+  const bool is_best = active_isa() == available_isas().back();
+  return is_best ? dot_products(active_isa()) : DotProducts();
+}
+
+}  // namespace
+
+Kernels kernels_for(Isa isa, const DotProducts& cpu_features) {
   if constexpr (kHasAvx512) {
-    if (isa == Isa::avx512) return avx512::make_kernels(has);
+    if (isa == Isa::avx512) return avx512::make_kernels(cpu_features);
   }
   if constexpr (kHasAvx2) {
-    if (isa == Isa::avx2) return avx2::make_kernels(has);
+    if (isa == Isa::avx2) return avx2::make_kernels(cpu_features);
   }
   if constexpr (kHasNeon) {
-    if (isa == Isa::neon) return neon::make_kernels(has);
+    if (isa == Isa::neon) return neon::make_kernels(cpu_features);
   }
-  if constexpr (kHasBaseline) return baseline::make_kernels(has);
+  if constexpr (kHasBaseline) return baseline::make_kernels(cpu_features);
   fail_not_built(to_string(isa));
 }
 
-// A set below the machine's best stands for an older CPU, which has no dot products.
 const Kernels& kernels() {
-  static const Kernels active = kernels_for(
-      active_isa(), active_isa() == available_isas().back() ? dot_products(active_isa()) : DotProducts());
+  static const Kernels active = kernels_for(active_isa(), active_features());
   return active;
 }
 

@@ -22,6 +22,13 @@ const platform::SharedLibrary& library() {
   return opened;
 }
 
+// Returns the letter with which LAPACK's routines for that type begin.
+const char* type_prefix(DType dtype) {
+  if (dtype == DType::float32) return "s";
+  if (dtype == DType::float64) return "d";
+  return dtype == DType::complex64 ? "c" : "z";
+}
+
 }  // namespace
 
 bool has_lapack() { return library().is_open(); }
@@ -31,12 +38,7 @@ void* lapack_routine(DType dtype, std::string_view name) {
         "this needs LAPACK, and {} cannot be opened. Install libopenblas0 (Debian, Ubuntu) or openblas "
         "(Fedora, conda), or set TAPER_LAPACK to the library's path. A static executable cannot open it",
         chosen_library() ? chosen_library() : "liblapack.so.3");
-  const std::string symbol = format("{}{}_",
-                                    dtype == DType::float32     ? "s"
-                                    : dtype == DType::float64   ? "d"
-                                    : dtype == DType::complex64 ? "c"
-                                                                : "z",
-                                    name);
+  const std::string symbol = format("{}{}_", type_prefix(dtype), name);
   void* routine = library().find(symbol.c_str());
   check(routine != nullptr, "the LAPACK library has no routine {}", symbol);
   return routine;

@@ -7,6 +7,7 @@
 namespace taper::detail::cpu {
 namespace {
 
+// Gives a source of bits the interface of a standard random engine.
 struct Engine {
   using result_type = uint64_t;
   static constexpr uint64_t min() { return 0; }
@@ -21,10 +22,10 @@ struct Engine {
 double sample(Distribution distribution, double a, double b, FunctionRef<uint64_t()> bits) {
   Engine engine{bits};
   if (distribution == Distribution::gamma) return boost::random::gamma_distribution<>(a)(engine);
-  return static_cast<double>(
-      distribution == Distribution::poisson
-          ? boost::random::poisson_distribution<int64_t>(a)(engine)
-          : boost::random::binomial_distribution<int64_t>(static_cast<int64_t>(a), b)(engine));
+  if (distribution == Distribution::poisson)
+    return static_cast<double>(boost::random::poisson_distribution<int64_t>(a)(engine));
+  const auto trials = static_cast<int64_t>(a);
+  return static_cast<double>(boost::random::binomial_distribution<int64_t>(trials, b)(engine));
 }
 
 }  // namespace taper::detail::cpu

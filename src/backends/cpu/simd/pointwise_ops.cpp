@@ -1,53 +1,58 @@
-// The float32 and float64 steps, and the table of one instruction set.
+// The loops of the pointwise operations, in float32 and in float64.
 #include "backends/cpu/simd/double_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 namespace {
 
+// The operation's two constants, in every lane.
 template <class X>
-struct With {
-  X p, q;
+struct ConstantVectors {
+  X p;
+  X q;
 };
 
-// F takes the constants and then one to three vectors.
+// Applies F to each vector of the rows. F takes the constants, and then one to three vectors.
 template <class T, class F>
-HWY_FLATTEN void run(const PointwiseArgs& s) {
+HWY_FLATTEN void run_loop(const PointwiseArgs& args) {
   using X = Vector<T>;
-  const With<X> k{splat<T>(static_cast<T>(s.constants.real[0])),
-                  splat<T>(static_cast<T>(s.constants.real[1]))};
-  auto* out = static_cast<T*>(s.out);
-  const auto* a = static_cast<const T*>(s.in[0].data);
-  const auto* b = static_cast<const T*>(s.in[1].data);
-  const auto* c = static_cast<const T*>(s.in[2].data);
-  const int64_t count = s.count;
-  const std::array<int64_t, 3> mask{-int64_t{s.in[0].wide}, -int64_t{s.in[1].wide}, -int64_t{s.in[2].wide}};
-  for (int64_t rows = s.rows; rows > 0; --rows) {
+  const ConstantVectors<X> k{splat<T>(static_cast<T>(args.constants.real[0])),
+                             splat<T>(static_cast<T>(args.constants.real[1]))};
+  auto* out = static_cast<T*>(args.out);
+  const auto* a = static_cast<const T*>(args.in[0].data);
+  const auto* b = static_cast<const T*>(args.in[1].data);
+  const auto* c = static_cast<const T*>(args.in[2].data);
+  const int64_t count = args.count;
+  // A broadcast operand has one vector for a whole row. Its mask of 0 turns every index into 0, with no
+  // branch.
+  const std::array<int64_t, 3> mask{-int64_t{args.in[0].wide}, -int64_t{args.in[1].wide},
+                                    -int64_t{args.in[2].wide}};
+  for (int64_t rows = args.rows; rows > 0; --rows) {
     store_all(out, count, [&](int64_t i, int64_t n) {
       const X x = load(a + (i & mask[0]), n);
-      if constexpr (std::is_invocable_v<F, const With<X>&, X>)
+      if constexpr (std::is_invocable_v<F, const ConstantVectors<X>&, X>)
         return F{}(k, x);
-      else if constexpr (std::is_invocable_v<F, const With<X>&, X, X>)
+      else if constexpr (std::is_invocable_v<F, const ConstantVectors<X>&, X, X>)
         return F{}(k, x, load(b + (i & mask[1]), n));
       else
         return F{}(k, x, load(b + (i & mask[1]), n), load(c + (i & mask[2]), n));
     });
-    out += s.stride;
-    a += s.in[0].stride;
-    b += s.in[1].stride;
-    c += s.in[2].stride;
+    out += args.stride;
+    a += args.in[0].stride;
+    b += args.in[1].stride;
+    c += args.in[2].stride;
   }
 }
 
-// A lambda that captures nothing also converts to a function pointer, through a thunk that the
-// compiler builds without the target's instructions. A generic lambda has no such thunk until asked.
+// Returns the loop over a lambda, which must be generic. A lambda that is not generic converts to a function
+// pointer through a thunk, and the compiler would build that thunk without the target's instructions.
 template <class T, class F>
 PointwiseFunction loop(F /*unused*/) {
-  return &run<T, F>;
+  return &run_loop<T, F>;
 }
 
 template <class T>
-HWY_INLINE Vector<T> truth(hn::Mask<hn::ScalableTag<T>> mask) {
+HWY_INLINE Vector<T> one_or_zero(hn::Mask<hn::ScalableTag<T>> mask) {
   return hn::IfThenElseZero(mask, splat<T>(1));
 }
 template <class X, class T = hn::TFromV<X>>
@@ -55,13 +60,13 @@ HWY_INLINE X hardsigmoid(X x) {
   return clamp(x + splat<T>(3), splat<T>(0), splat<T>(6)) * splat<T>(T{1} / 6);
 }
 
-// Highway's plain loops lose the sign of a value that rounds to 0.
+// Highway's emulated target loses the sign of a value that rounds to 0.
 template <class X>
-HWY_INLINE X signed_as(X rounded, X x) {
+HWY_INLINE X with_sign_of(X rounded, X x) {
   return HWY_TARGET == HWY_EMU128 ? hn::CopySign(rounded, x) : rounded;
 }
 
-// The second term is what rounding 1 + x lost.
+// log(1 + x). The second term restores what was lost when 1 + x was rounded.
 template <class X, class T = hn::TFromV<X>>
 HWY_INLINE X log_of_one_plus(X x) {
   const X u = x + splat<T>(1);
@@ -70,7 +75,8 @@ HWY_INLINE X log_of_one_plus(X x) {
   return hn::IfThenElse(x == splat<T>(0), x, result);
 }
 
-// Through the logarithm in float64. Where that gives no number, or the base has a sign, the library decides.
+// Computes exp(exponent * log(base)) in float64. If a lane of that is NaN, or a base has its sign bit set,
+// the whole vector goes to std::pow instead.
 HWY_INLINE V power(V base, V exponent) {
   const hn::Half<Floats> half;
   const auto part = [&](auto a, auto b) {
@@ -87,10 +93,11 @@ HWY_INLINE V power(V base, V exponent) {
   return load(a);
 }
 
+// The operations that have loops in both types.
 template <class T>
-PointwiseFunction find_step(PointwiseOp step) {
+PointwiseFunction find_loop(PointwiseOp op) {
   using X = Vector<T>;
-  switch (step) {
+  switch (op) {
     case PointwiseOp::identity:
       return loop<T>([](auto&, X x) { return x; });
     case PointwiseOp::abs:
@@ -98,15 +105,16 @@ PointwiseFunction find_step(PointwiseOp step) {
     case PointwiseOp::neg:
       return loop<T>([](auto&, X x) { return hn::Neg(x); });
     case PointwiseOp::sign:
-      return loop<T>([](auto&, X x) { return truth<T>(x > splat<T>(0)) - truth<T>(x < splat<T>(0)); });
+      return loop<T>(
+          [](auto&, X x) { return one_or_zero<T>(x > splat<T>(0)) - one_or_zero<T>(x < splat<T>(0)); });
     case PointwiseOp::ceil:
-      return loop<T>([](auto&, X x) { return signed_as(hn::Ceil(x), x); });
+      return loop<T>([](auto&, X x) { return with_sign_of(hn::Ceil(x), x); });
     case PointwiseOp::floor:
-      return loop<T>([](auto&, X x) { return signed_as(hn::Floor(x), x); });
+      return loop<T>([](auto&, X x) { return with_sign_of(hn::Floor(x), x); });
     case PointwiseOp::round:
-      return loop<T>([](auto&, X x) { return signed_as(hn::Round(x), x); });
+      return loop<T>([](auto&, X x) { return with_sign_of(hn::Round(x), x); });
     case PointwiseOp::trunc:
-      return loop<T>([](auto&, X x) { return signed_as(hn::Trunc(x), x); });
+      return loop<T>([](auto&, X x) { return with_sign_of(hn::Trunc(x), x); });
     case PointwiseOp::reciprocal:
       return loop<T>([](auto&, X x) { return splat<T>(1) / x; });
     case PointwiseOp::sqrt:
@@ -155,13 +163,13 @@ PointwiseFunction find_step(PointwiseOp step) {
     case PointwiseOp::minimum:
       return loop<T>([](auto&, X a, X b) { return minimum(a, b); });
     case PointwiseOp::eq:
-      return loop<T>([](auto&, X a, X b) { return truth<T>(a == b); });
+      return loop<T>([](auto&, X a, X b) { return one_or_zero<T>(a == b); });
     case PointwiseOp::ne:
-      return loop<T>([](auto&, X a, X b) { return truth<T>(hn::Not(a == b)); });
+      return loop<T>([](auto&, X a, X b) { return one_or_zero<T>(hn::Not(a == b)); });
     case PointwiseOp::lt:
-      return loop<T>([](auto&, X a, X b) { return truth<T>(a < b); });
+      return loop<T>([](auto&, X a, X b) { return one_or_zero<T>(a < b); });
     case PointwiseOp::le:
-      return loop<T>([](auto&, X a, X b) { return truth<T>(a <= b); });
+      return loop<T>([](auto&, X a, X b) { return one_or_zero<T>(a <= b); });
     case PointwiseOp::threshold_backward:
       return loop<T>([](auto& k, X grad, X x) { return hn::IfThenZeroElse(x <= k.p, grad); });
     case PointwiseOp::sigmoid_backward:
@@ -179,8 +187,9 @@ PointwiseFunction find_step(PointwiseOp step) {
   }
 }
 
-PointwiseFunction find_float_step(PointwiseOp step) {
-  switch (step) {
+// Float32 has some more, whose polynomials are too short for float64.
+PointwiseFunction find_float_loop(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::pow:
       return loop<float>([](auto&, V a, V b) { return power(a, b); });
     case PointwiseOp::erf:
@@ -196,26 +205,15 @@ PointwiseFunction find_float_step(PointwiseOp step) {
     case PointwiseOp::gelu_tanh_backward:
       return loop<float>([](auto&, V grad, V x) { return grad * gelu_tanh_slope(x); });
     default:
-      return find_step<float>(step);
+      return find_loop<float>(op);
   }
 }
 
 }  // namespace
 
-Kernels make_kernels(const DotProducts& has) {
-  Kernels table{};
-  table.lanes = kLanes;
-  table.step = find_float_step;
-  table.double_step = find_step<double>;
-  add_tiles(table);
-  add_dot_tiles(table, has);
-  add_widening(table);
-  add_rows(table);
-  add_filters(table);
-  add_training(table);
-  add_doubles(table);
-  add_probes(table);
-  return table;
+void add_pointwise_loops(Kernels& table) {
+  table.float_pointwise = find_float_loop;
+  table.double_pointwise = find_loop<double>;
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA

@@ -1,43 +1,81 @@
-// What the tiles of every matrix product share: their size, and their walk along K.
+// What the micro-kernels share: the size of the default tile, the loop over the tiles of a strip, and the
+// loop along K with its prefetching.
 #pragma once
 
 #include "backends/cpu/simd/vector.h"
 
+// Whether this is NEON, and not Highway's plain loops on an ARM machine.
+#define TAPER_IS_NEON (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_EMU128)
+// Whether some CPUs with this instruction set have an instruction for the dot product of four bytes.
+#define TAPER_HAS_BYTE_DOT_PRODUCTS (TAPER_IS_NEON || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
+
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 
-// A tile needs rows * vectors sums, one row of B and one broadcast: 29 of 32 registers, or 15 of 16.
-// Either is more sums than FMA latency (4) times ports (2).
-inline constexpr int kMaxRows = 6;
-inline constexpr int kMaxVectors = kRegisters == 32 ? 4 : 2;
-inline constexpr int kUnroll = 4;
-inline constexpr int64_t kLine = 64;
+// The default tile needs a register for each of its sums, one for each vector of a row of B, and one for a
+// broadcast value of A. That makes 29 of 32 registers, or 15 of 16. Either way there are more independent
+// sums than the 8 that keep two FMA units with a latency of 4 cycles busy.
+inline constexpr int kTileRows = 6;
+inline constexpr int kTileVectors = kRegisters == 32 ? 4 : 2;
+inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
+// Without a dot product instruction, x86 splits each word of bytes over two registers, which leaves room for
+// fewer rows.
+inline constexpr int kPlainByteTileRows = TAPER_IS_NEON ? kTileRows : 4;
+
+// The steps along K in one iteration of the inner loop.
+inline constexpr int kUnroll = 4;
+inline constexpr int64_t kCacheLine = 64;
+
+// The micro-kernels and packers that the table in table.cpp names.
+void multiply_float32(const Strip& strip);
+int64_t float32_panels_at_once(int64_t rows);
+void multiply_bytes(const Strip& strip);
+void multiply_bytes_by_dot_products(const Strip& strip);  // Only with TAPER_HAS_BYTE_DOT_PRODUCTS.
+void multiply_bfloat16(const Strip& strip);               // Only for AVX-512.
+void pack_plain_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
+
+HWY_INLINE const float* as_floats(const Word* words) { return reinterpret_cast<const float*>(words); }
+
+// How far the tiles of a strip have come in prefetching Strip::prefetch.
 struct Prefetcher {
   uintptr_t next;
-  int64_t step;
+  int64_t step;  // The bytes to cover in each iteration of the inner loop.
 };
 
-HWY_INLINE void prefetch(uintptr_t address) {
+// The address may be invalid, which is why it is not a pointer.
+HWY_INLINE void prefetch_to_l2(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-// Calls step(k) for each place in the rows of A. A tile flattens it; as HWY_INLINE, GCC would leave `step` a
-// call.
-template <int kVectors, class Body>
-void for_depth(const Strip& s, Prefetcher& prefetcher, Body step) {
-  // Half the lines that a turn of the loop reads: two tiles are enough to bring in a whole block.
-  constexpr int kPrefetches =
-      kVectors > kMaxVectors ? 0 : (kUnroll * kVectors * kLanes * 2 + kLine - 1) / kLine;
+// Calls body(r, v) for each row and vector of a tile. Both indices are compile-time constants.
+template <int kRows, int kVectors, class Body>
+HWY_INLINE void for_tile_vectors(Body body) {
+  unrolled<kRows>([&](auto r) { unrolled<kVectors>([&](auto v) { body(r, v); }); });
+}
+
+// Calls step(k) for the offset of each word in a row of A, and prefetches along the way. The caller must be
+// HWY_FLATTEN. If this function were HWY_INLINE instead, GCC would leave `step` as a call.
+template <int kVectors, class Step>
+void for_depth(const Strip& strip, Prefetcher& prefetcher, Step step) {
+  // An iteration prefetches up to half as many bytes as it reads from B, so two tiles can bring in a whole
+  // block. A tile that spans several panels is the only one of its strip, and leaves prefetching to the
+  // hardware.
+  constexpr int64_t kBytesRead = kUnroll * kVectors * kLanes * int64_t{sizeof(Word)};
+  constexpr int kPrefetches = kVectors > kTileVectors ? 0 : (kBytesRead / 2 + kCacheLine - 1) / kCacheLine;
   uintptr_t ahead = prefetcher.next;
-  const int64_t advance = std::min(kLine, (prefetcher.step + kPrefetches - 1) / std::max(kPrefetches, 1));
-  for (const Segment& segment : s.segments) {
+  const int64_t advance =
+      std::min(kCacheLine, (prefetcher.step + kPrefetches - 1) / std::max(kPrefetches, 1));
+  for (const Segment& segment : strip.segments) {
     int64_t k = segment.offset;
     const int64_t end = k + segment.length;
     for (; kPrefetches > 0 && k + kUnroll <= end; k += kUnroll) {
       unrolled<kUnroll>([&](auto u) {
         step(k + u);
-        for (int i = u; i < kPrefetches; i += kUnroll, ahead += advance) prefetch(ahead);
+        for (int i = u; i < kPrefetches; i += kUnroll) {
+          prefetch_to_l2(ahead);
+          ahead += advance;
+        }
       });
     }
     for (; k < end; ++k) step(k);
@@ -45,22 +83,50 @@ void for_depth(const Strip& s, Prefetcher& prefetcher, Body step) {
   prefetcher.next = ahead;
 }
 
-// Calls tile(first row, rows, prefetcher) over the strip.
-template <int kMostRows, class Body>
-void for_tiles(const Strip& s, Body tile) {
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(s.b), 0};
-  const int64_t tiles = (s.rows + kMostRows - 1) / kMostRows;
-  if (!s.upcoming.empty()) {
-    int64_t turns = 0;
-    for (const Segment& segment : s.segments) turns += segment.length / kUnroll * tiles;
-    prefetcher = {reinterpret_cast<uintptr_t>(s.upcoming.data()),
-                  static_cast<int64_t>(s.upcoming.size_bytes()) / (turns + 1) + 1};
+// Cuts the strip into tiles of at most kMaxRows rows, and calls tile(first_row, rows, prefetcher) for each.
+template <int kMaxRows, class Tile>
+void for_tiles(const Strip& strip, Tile tile) {
+  const int64_t tiles = (strip.rows + kMaxRows - 1) / kMaxRows;
+  // With nothing to prefetch, the inner loop prefetches the start of B again and again, and so needs no
+  // branch.
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(strip.b), 0};
+  if (!strip.prefetch.empty()) {
+    int64_t iterations = 0;
+    for (const Segment& segment : strip.segments) iterations += segment.length / kUnroll * tiles;
+    prefetcher.next = reinterpret_cast<uintptr_t>(strip.prefetch.data());
+    prefetcher.step = static_cast<int64_t>(strip.prefetch.size_bytes()) / (iterations + 1) + 1;
   }
-  // Rows are shared out evenly, as a tile of one or two has too few sums to fill the pipeline.
-  const int64_t rows = s.rows / tiles;
-  const int64_t taller = s.rows % tiles;
+  // The rows are shared out evenly, as a last tile of one or two rows would have too few sums to fill the
+  // pipeline.
+  const int64_t rows = strip.rows / tiles;
+  const int64_t taller_tiles = strip.rows % tiles;
   for (int64_t i = 0; i < tiles; ++i)
-    tile(i * rows + std::min(i, taller), rows + (i < taller ? 1 : 0), prefetcher);
+    tile(i * rows + std::min(i, taller_tiles), rows + (i < taller_tiles ? 1 : 0), prefetcher);
+}
+
+// Adds the partial sums to a tile of float32 sums, applies the epilogue, and stores the tile in C. Only the
+// first `last_lanes` lanes of each row's last vector are read and written.
+template <int kRows, int kVectors>
+HWY_INLINE void store_tile(const Strip& strip, int64_t first_row, V (&sums)[kRows][kVectors],
+                           int64_t last_lanes) {
+  const auto lanes = [&](auto v) { return v == kVectors - 1 ? last_lanes : kLanes; };
+  const auto add_rows = [&](const float* matrix, int64_t stride) {
+    for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
+      sums[r][v] += load(matrix + (first_row + r) * stride + v * kLanes, lanes(v));
+    });
+  };
+  const TileEpilogue& epilogue = strip.epilogue;
+  if (strip.partial) add_rows(strip.partial, strip.ldp);
+  if (epilogue.bias) add_rows(epilogue.bias, 0);
+  if (epilogue.residual) add_rows(epilogue.residual, epilogue.residual_stride);
+  if (epilogue.clamp) {
+    for_tile_vectors<kRows, kVectors>(
+        [&](auto r, auto v) { sums[r][v] = clamp(sums[r][v], splat(epilogue.low), splat(epilogue.high)); });
+  }
+  const int64_t ldc = strip.ldc;
+  float* const c = strip.c + first_row * ldc;
+  for_tile_vectors<kRows, kVectors>(
+      [&](auto r, auto v) { store(sums[r][v], c + r * ldc + v * kLanes, lanes(v)); });
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA

@@ -1,12 +1,15 @@
-// The vector types of one instruction set. The build names the set in TAPER_ISA and gives Highway its
-// target; no -m flag is used, so shared inline functions never hold instructions that a CPU may lack.
+// The vector types and basic operations of one instruction set. The build names the set in TAPER_ISA, and
+// gives Highway its target. It uses no -m flag, so an inline function that is shared with other files never
+// holds an instruction that the CPU may lack.
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
 #include <numbers>
+#include <type_traits>
 #include <utility>
 
 #include "backends/cpu/kernels/kernels.h"
@@ -21,13 +24,15 @@ using Floats = hn::ScalableTag<float>;
 using Ints = hn::RebindToSigned<Floats>;
 template <class T>
 using Vector = hn::Vec<hn::ScalableTag<T>>;
-using V = Vector<float>;
+using V = Vector<float>;  // Nearly every loop computes in this type.
 
+// Highway's operations take one of these tags to say which type of vector they return.
 inline constexpr Floats kF;
 inline constexpr Ints kI;
 template <class T>
 inline constexpr int64_t kLanesOf = hn::MaxLanes(hn::ScalableTag<T>());
 inline constexpr int64_t kLanes = kLanesOf<float>;
+// The number of vector registers.
 inline constexpr int kRegisters = kLanes == 16 || HWY_ARCH_ARM_A64 ? 32 : 16;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -74,12 +79,13 @@ HWY_INLINE void store(Vector<T> v, T* to, int64_t count) {
 #endif
 }
 
-// `v` in the first `count` lanes and `rest` in the others.
-HWY_INLINE V first(V v, int64_t count, float rest) {
+// Returns `v` in the first `count` lanes, and `rest` in the others.
+HWY_INLINE V keep_first(V v, int64_t count, float rest) {
   return count >= kLanes ? v : hn::IfThenElse(hn::FirstN(kF, count), v, splat(rest));
 }
 
-// Calls body(index, lanes) over [0, count). All calls but the last have a whole vector's.
+// Calls body(index, lanes) for each vector of [0, count). Only the last call may have fewer lanes than a
+// vector.
 template <class T = float, class Body>
 HWY_INLINE void for_vectors(int64_t count, Body body) {
   int64_t i = 0;
@@ -87,8 +93,8 @@ HWY_INLINE void for_vectors(int64_t count, Body body) {
   if (i < count) body(i, count - i);
 }
 
-// Calls body(0) to body(kCount - 1). Each index is a constant from the start, if `body` takes it as `auto`,
-// and only then does GCC keep an array that it indexes in registers.
+// Calls body(0) to body(kCount - 1). If `body` takes its index as `auto`, the index is a compile-time
+// constant. Only then does GCC keep an array that the body indexes in registers.
 template <int kCount, class Body>
 HWY_INLINE void unrolled(Body body) {
   if constexpr (kCount > 0) {
@@ -97,8 +103,8 @@ HWY_INLINE void unrolled(Body body) {
   }
 }
 
-// Stores value(index, lanes) over [0, count), several vectors at a time. A polynomial is one long chain, and
-// cores do not look far enough ahead to overlap those of a plain loop.
+// Stores value(index, lanes) over [0, count), several vectors at a time. A polynomial is one long chain of
+// dependent operations, and a core does not look far enough ahead to overlap the chains of a plain loop.
 template <class T, class Value>
 HWY_INLINE void store_all(T* out, int64_t count, Value value) {
   constexpr int kGroup = kRegisters / 8;
@@ -130,8 +136,8 @@ HWY_INLINE void accumulate(X& sum, X a, X b) {
 
 HWY_INLINE float sum_of(V v) { return hn::GetLane(hn::SumOfLanes(kF, v)); }
 
-// Unlike Highway's Min and Max, these keep a NaN in `x`.
-#if HWY_ARCH_X86  // Whose instructions give their second operand when either is NaN.
+// Unlike Highway's Min and Max, these return NaN if `x` is NaN.
+#if HWY_ARCH_X86  // Its instructions return their second operand when either operand is NaN.
 template <class X>
 HWY_INLINE X at_least(X x, X low) {
   return hn::Max(low, x);
@@ -154,7 +160,7 @@ template <class X>
 HWY_INLINE X clamp(X x, X low, X high) {
   return at_most(at_least(x, low), high);
 }
-// And these a NaN in either.
+// These return NaN if either operand is NaN, as torch.maximum and torch.minimum do.
 template <class X>
 HWY_INLINE X maximum(X a, X b) {
   return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b));
@@ -164,15 +170,17 @@ HWY_INLINE X minimum(X a, X b) {
   return hn::IfThenElse(hn::IsNaN(b), b, at_most(a, b));
 }
 
-// Each file of this folder fills its part of the table.
-void add_tiles(Kernels& table);
-void add_dot_tiles(Kernels& table, const DotProducts& has);
-void add_widening(Kernels& table);
-void add_rows(Kernels& table);
-void add_filters(Kernels& table);
-void add_training(Kernels& table);
-void add_doubles(Kernels& table);
-void add_probes(Kernels& table);
+// Each of these fills in the entries of the table that one file of this folder defines.
+void add_pointwise_loops(Kernels& table);
+void add_copy_loops(Kernels& table);
+void add_row_loops(Kernels& table);
+void add_float32_matmul_loops(Kernels& table);
+void add_widening_loops(Kernels& table);
+void add_float64_loops(Kernels& table);
+void add_convolution_loops(Kernels& table);
+void add_quantization_loops(Kernels& table);
+void add_training_loops(Kernels& table);
+void add_probe_loops(Kernels& table);
 
 }  // namespace taper::detail::cpu::TAPER_ISA
 HWY_AFTER_NAMESPACE();

@@ -31,27 +31,27 @@ void matmul_float32(const Context& c, const Tensor& out, const Tensor& left, con
   const BatchOffsets a_batch(a, batch_shape(out));
   const BatchOffsets b_batch(b, batch_shape(out));
   const cpu::GemmShape shape{out.size(-2), out.size(-1), a.size(-1), product(a_batch.sizes)};
-  const cpu::GemmOperands first{pointer<float>(a),
-                                a.stride(-2),
-                                {pointer<float>(b), b.stride(-2), b.stride(-1)},
-                                pointer<float>(out),
-                                shape.n};
+  const cpu::Word* const a_words = cpu::as_words(pointer(a));
+  const cpu::Word* const b_words = cpu::as_words(pointer(b));
+  float* const results = pointer<float>(out);
+  const int64_t lda = a.stride(-2);
+  const int64_t b_row_stride = b.stride(-2);
+  const int64_t b_column_stride = b.stride(-1);
   // A result with one column would use one SIMD lane. Compute its transpose, which is one row.
-  if (shape.n == 1 && b.stride(-2) == 1) {
+  if (shape.n == 1 && b_row_stride == 1) {
     return cpu::gemm(c, {1, shape.m, shape.k, shape.batch}, [&](int64_t item) {
-      return cpu::GemmOperands{first.b.data + b_batch.offset(item),
-                               shape.k,
-                               {first.a + a_batch.offset(item), 1, first.lda},
-                               first.c + item * shape.m,
-                               shape.m};
+      return cpu::GemmOperands{.a = {b_words + b_batch.offset(item), shape.k},
+                               .b = cpu::StridedMatrix{a_words + a_batch.offset(item), 1, lda},
+                               .c = results + item * shape.m,
+                               .ldc = shape.m};
     });
   }
   cpu::gemm(c, shape, [&](int64_t item) {
-    cpu::GemmOperands g = first;
-    g.a += a_batch.offset(item);
-    g.b.data += b_batch.offset(item);
-    g.c += item * shape.m * shape.n;
-    return g;
+    return cpu::GemmOperands{
+      .a = {a_words + a_batch.offset(item), lda},
+      .b = cpu::StridedMatrix{b_words + b_batch.offset(item), b_row_stride, b_column_stride},
+      .c = results + item * shape.m * shape.n,
+      .ldc = shape.n};
   });
 }
 
@@ -135,15 +135,11 @@ void linear_in_bfloat16(const Context& c, const Tensor& out, const Tensor& input
   const Tensor x = word_aligned(input);
   const Tensor w = word_aligned(weight);
   const int64_t k = w.size(1) / 2;
-  as_matrices(c, out, out.dim() - 1, {bias}, [&](const cpu::Pixels& result) {
-    cpu::gemm(c, {out.numel() / w.size(0), w.size(0), k}, [&](int64_t) {
-      return cpu::GemmOperands{pointer<float>(x),
-                               k,
-                               {pointer<float>(w), 1, k, 0, cpu::Words::bfloat16_pairs},
-                               result.data,
-                               result.stride,
-                               &result.epilogue};
-    });
+  const cpu::LeftMatrix left{cpu::as_words(pointer(x)), k, cpu::NumberFormat::bfloat16};
+  const cpu::StridedMatrix right{cpu::as_words(pointer(w)), 1, k, cpu::NumberFormat::bfloat16};
+  as_matrices(c, out, out.dim() - 1, {bias}, [&](const cpu::ResultMatrix& result) {
+    cpu::gemm(c, {out.numel() / w.size(0), w.size(0), k},
+              cpu::GemmOperands{left, right, result.data, result.stride, &result.epilogue});
   });
 }
 
@@ -170,7 +166,8 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         if (out.dtype() == DType::float64) return linear_in_float64(c, out, a.input, a.weight, a.bias);
-        if (out.dtype() == DType::bfloat16 && cpu::kernels().multiply_pairs && a.weight.size(1) % 2 == 0 &&
+        if (out.dtype() == DType::bfloat16 &&
+            cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16) && a.weight.size(1) % 2 == 0 &&
             a.weight.size(1) > 0)
           return linear_in_bfloat16(c, out, a.input, a.weight, a.bias);
         const Tensor weight = a.weight.to(DType::float32);
@@ -187,8 +184,9 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
                                              .ldb = weight.stride(1),
                                              .c = pointer<float>(out)});
         }
-        run_linear(c, out, a.input, {pointer<float>(weight), weight.strides()[1], weight.strides()[0]},
-                   {a.bias});
+        const cpu::StridedMatrix transposed{cpu::as_words(pointer(weight)), weight.strides()[1],
+                                            weight.strides()[0]};
+        run_linear(c, out, a.input, transposed, {a.bias});
       },
   .ref =
       [](const Args& a) {

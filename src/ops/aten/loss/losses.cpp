@@ -118,7 +118,7 @@ double squared_distance(const Context& c, const Tensor& a, const Tensor& b) {
     float error[kBlock];
     for (int64_t i = begin; i < end; ++i) {
       const int64_t count = std::min(kBlock, a.numel() - i * kBlock);
-      cpu::kernels().step(PointwiseOp::add)(
+      cpu::kernels().float_pointwise(PointwiseOp::add)(
           {error, {pointer<float>(a) + i * kBlock, pointer<float>(b) + i * kBlock}, count, {{-1, 0}}});
       sums[i] = cpu::kernels().sum_products(error, 0, error, 0, count)[1];
     }
@@ -393,7 +393,7 @@ TAPER_OP(softmax_loss_backward,
           row[target] -= 1;
           std::array<float, cpu::kSplat> factor{};
           factor.fill(pointer<float>(grad)[i]);
-          cpu::kernels().step(PointwiseOp::mul)(
+          cpu::kernels().float_pointwise(PointwiseOp::mul)(
               {row, {cpu::StridedOperand(row), cpu::StridedOperand(factor.data(), 0, false)}, classes});
         });
       },

@@ -1,6 +1,6 @@
 // LSTM, GRU and plain recurrent layers. The input's contribution to the gates does not depend on the state,
 // so one large matmul computes it for all time steps.
-#include "backends/cpu/kernels/matmul/gemm.h"
+#include "backends/cpu/kernels/matmul/packed_weight.h"
 #include "backends/cpu/kernels/recurrence.h"
 #include "ops/support/define.h"
 
@@ -154,9 +154,11 @@ TAPER_OP(recur,
         const Tensor bias = dense(a.bias, DType::float32);
         const Tensor hidden = dense(a.hidden, DType::float32);
         if (out[1].numel() > 0) copy_into(c, out[1], a.memory);
+        const cpu::PackedWeight weight =
+            cpu::packed_weight(pointer(a.packed), cpu::NumberFormat::float32, hidden.size(1), gates.size(2));
         cpu::recur(c, {static_cast<Cell>(a.cell), gates.size(0), hidden.size(0), hidden.size(1), a.reverse,
-                       pointer<float>(gates), pointer<float>(a.packed), pointer<float>(bias),
-                       pointer<float>(hidden), pointer<float>(out[1]), pointer<float>(out[0])});
+                       pointer<float>(gates), weight, pointer<float>(bias), pointer<float>(hidden),
+                       pointer<float>(out[1]), pointer<float>(out[0])});
       },
   .ref =
       [](const Args& a) {

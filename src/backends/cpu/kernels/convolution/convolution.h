@@ -1,7 +1,12 @@
-// Convolution over any number of spatial dimensions, with channels innermost. Where the weight has pairs or
-// quads, so has the image, and each word counts as a channel.
+// Convolution over any number of spatial dimensions, with the channels innermost. The results form a matrix
+// with a row for each output pixel, in row-major order.
+//
+// Wherever a function takes an Operand `in`, that is [batch, spatial..., channels], of any strides and type.
 #pragma once
 
+#include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "backends/cpu/kernels/matmul/gemm.h"
@@ -11,22 +16,33 @@ namespace taper::detail::cpu {
 
 // How a kernel slides over an image. Each list has an entry for each spatial dimension.
 struct Window {
-  Shape input, kernel, stride, padding, dilation, output;
+  Shape input;
+  Shape kernel;
+  Shape stride;
+  Shape padding;
+  Shape dilation;
+  Shape output;
 };
 
 struct Convolution {
   Window window;
-  int64_t batch, in_channels, out_channels, groups;
-  float fill = 0;  // The word in the padding.
+  int64_t batch;
+  int64_t in_channels;
+  int64_t out_channels;
+  int64_t groups;
+  // An input of bytes or of bfloat16 is given as an Operand of float32, whose elements are really words. Each
+  // word then counts as one of `in_channels`.
+  NumberFormat input_format = NumberFormat::float32;
+  Word padding_word{};  // For bytes, the zero point four times.
 };
 
-// Whether a weight of [outputs, inputs, kernel...] is for convolve_depthwise.
+// Whether a weight of [outputs, inputs, kernel...] is one for convolve_depthwise().
 inline bool is_depthwise(const Shape& weight, int64_t groups) {
   return groups > 1 && weight[0] == groups && weight[1] == 1 && weight.size() <= 5;
 }
 
-// [batch, spatial..., channels] as float32, with contiguous channels and `padding` written out. It is `in`
-// itself where that will do.
+// The input as float32 with contiguous channels, and with `padding` written out around it. It is a view of
+// `in` where that needs no copy.
 struct Image {
   Image(const Context& context, const Convolution& convolution, const Operand& in, const Shape& padding);
 
@@ -35,54 +51,53 @@ struct Image {
   std::optional<Scratch<float>> storage;
 };
 
-// Where the results go: a row for each pixel, in row-major order.
-struct Pixels {
-  float* data;
-  int64_t stride;
-  const Epilogue& epilogue;
-};
+// The plain method, as a matmul for each group. `weight` is the first group's matrix, with a row for each tap
+// and input channel. The matrices of the other groups follow it.
+void convolve(const Context& context, const Convolution& convolution, const ResultMatrix& out,
+              const Operand& in, const PackedWeight& weight);
 
-// In all of these, `in` is [batch, spatial..., channels], of any strides and type.
-
-// Each group has a packed matrix of taps * channels rows, `group_stride` floats after the one before.
-void convolve(const Context& context, const Convolution& convolution, const Pixels& out, const Operand& in,
-              const RightMatrix& weight, int64_t group_stride);
-
-// The gradient of the weight, as [outputs, kernel..., inputs], from that of the result, which is contiguous.
+// Writes the gradient of the weight, as [outputs, kernel..., inputs]. `grad` is the contiguous gradient of
+// the result.
 void correlate(const Context& context, const Convolution& convolution, float* out, const float* grad,
                const Operand& in);
 
-// A 1 x 1 convolution that gives a depthwise one its input, a band at a time.
+// A 1 x 1 convolution whose result is the input of a depthwise one, as in an inverted residual block.
 struct Expansion {
-  int64_t in_channels;
-  const float* weight;       // Packed.
-  const Epilogue& epilogue;  // With no operands.
+  PackedWeight weight;       // Float32, with a row for each input channel.
+  const Epilogue& epilogue;  // It must have no operands.
 };
-// For up to three spatial dimensions. The weight is a packed matrix of a row for each tap.
-void convolve_depthwise(const Context& context, const Convolution& convolution, const Pixels& out,
-                        const Operand& in, const float* weight, const Expansion* expansion = nullptr);
 
-// The side of the results that a Winograd tile should give, or 0 where the plain method is faster.
-// A weight that `varies` is transformed on each call.
+// For up to three spatial dimensions. The weight is float32, with a row for each tap and a column for each
+// channel.
+void convolve_depthwise(const Context& context, const Convolution& convolution, const ResultMatrix& out,
+                        const Operand& in, const PackedWeight& weight, const Expansion* expansion = nullptr);
+
+// Returns the side of the Winograd tile that a cost model finds fastest, which is 2 or 4, or 0 for the plain
+// method. A weight that `varies` must be transformed on each call.
 int64_t winograd_side(const Convolution& convolution, bool varies);
-// From [panels, 9 * inputs, width] to [panels, (side + 2)^2 * inputs, width].
-void transform_weight(const Context& context, float* out, const float* packed, int64_t side, int64_t panels,
-                      int64_t inputs, int64_t width);
-// For 3 x 3 kernels with a stride of 1, and an image with no padding. It returns the pixels of `out` that
-// need the plain method: those that screen_tiles picks, and the tiles in which a sum is not finite.
-std::vector<int64_t> convolve_winograd(const Context& context, const Convolution& convolution,
-                                       const Pixels& out, const Image& image, const float* weight,
-                                       int64_t side);
 
-// A weight that is not packed.
+// Transforms a packed float32 weight of 3 x 3 taps and `outputs` columns for Winograd's method. The result
+// has the same layout, with (side + 2)^2 points in place of the 9 taps.
+void transform_weight(const Context& context, float* out, const PackedWeight& weight, int64_t outputs,
+                      int64_t side);
+
+// Winograd's method, for a 3 x 3 kernel with a stride of 1. `image` has no padding. It returns the pixels of
+// `out` that the caller must compute again with convolve_at(): those whose rounding error could be too large,
+// and those of the tiles in which a sum is not finite.
+std::vector<int64_t> convolve_winograd(const Context& context, const Convolution& convolution,
+                                       const ResultMatrix& out, const Image& image,
+                                       const PackedWeight& weight, int64_t side);
+
+// A float32 weight that is not packed.
 struct PlainFilters {
-  RightMatrix matrix;       // A column for each output.
-  bool has_taps_innermost;  // Down a column. Otherwise the channels are.
-  const float* scales;      // One for each output, or null.
+  StridedMatrix matrix;     // It has a column for each output channel.
+  bool has_taps_innermost;  // Whether a column is [inputs, taps]. Otherwise it is [taps, inputs].
+  const float* scales;      // Null, or a factor for each output channel.
 };
-// Computes only those pixels of `out`. It is for two spatial dimensions, one group, a stride and a dilation
-// of 1, and an image with no padding.
-void convolve_at(const Context& context, const Convolution& convolution, const Pixels& out,
+
+// Computes only the given pixels of `out`. It is for two spatial dimensions, one group, and a stride and a
+// dilation of 1. `image` has no padding.
+void convolve_at(const Context& context, const Convolution& convolution, const ResultMatrix& out,
                  const Image& image, const PlainFilters& filters, std::span<const int64_t> pixels);
 
 }  // namespace taper::detail::cpu

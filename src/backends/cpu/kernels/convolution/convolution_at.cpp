@@ -1,5 +1,5 @@
-// The plain convolution at chosen pixels. Their windows are gathered into rows, so the weight is read as it
-// lies, and a few pixels do not pay for packing it.
+// The plain convolution at chosen pixels. Their windows are gathered into the rows of a matrix, and the
+// weight is read where it lies, so a few pixels do not pay for packing it.
 #include <algorithm>
 
 #include "backends/cpu/kernels/convolution/convolution.h"
@@ -7,7 +7,10 @@
 namespace taper::detail::cpu {
 namespace {
 
-// Writes the window of one result as [taps, channels].
+// The windows that are gathered at a time, which bounds the scratch memory.
+constexpr int64_t kMaxWindows = 240;
+
+// Writes the window of one output pixel as [taps, channels].
 void gather_window(float* out, const Convolution& c, const Image& image, int64_t pixel) {
   const Window& w = c.window;
   const float* data = image.data + pixel / (w.output[0] * w.output[1]) * image.strides[0];
@@ -23,32 +26,34 @@ void gather_window(float* out, const Convolution& c, const Image& image, int64_t
   }
 }
 
-// `sums` is overwritten.
-void finish_pixel(const Pixels& out, int64_t pixel, float* sums, const float* scales, int64_t channels) {
+// Scales the sums of one pixel, applies the epilogue, and writes the results. It overwrites `sums`.
+void store_pixel(const ResultMatrix& out, int64_t pixel, float* sums, const float* scales, int64_t channels) {
   const Epilogue epilogue = out.epilogue.at(pixel, 0);
-  const Tail tail = epilogue.tail;
+  const TileEpilogue tile = epilogue.tile;
+  // Separate loops have no branches inside, so the compiler vectorizes them.
   for (int64_t i = 0; scales && i < channels; ++i) sums[i] *= scales[i];
-  for (int64_t i = 0; tail.bias && i < channels; ++i) sums[i] += tail.bias[i];
-  for (int64_t i = 0; tail.residual && i < channels; ++i) sums[i] += tail.residual[i];
-  for (int64_t i = 0; tail.clamp && i < channels; ++i)
-    sums[i] = std::min(std::max(sums[i], tail.low), tail.high);  // In this order, a NaN stays.
+  for (int64_t i = 0; tile.bias && i < channels; ++i) sums[i] += tile.bias[i];
+  for (int64_t i = 0; tile.residual && i < channels; ++i) sums[i] += tile.residual[i];
+  for (int64_t i = 0; tile.clamp && i < channels; ++i)
+    sums[i] = std::min(std::max(sums[i], tile.low), tile.high);  // In this order of arguments, a NaN stays.
   float* const results = out.data + pixel * out.stride;
-  if (epilogue.rest) return epilogue.finish(results, out.stride, sums, channels, 1, channels);
-  std::copy_n(sums, channels, results);
+  if (epilogue.program)
+    epilogue.run_program(results, out.stride, sums, channels, 1, channels);
+  else
+    std::copy_n(sums, channels, results);
 }
 
 }  // namespace
 
-void convolve_at(const Context& context, const Convolution& c, const Pixels& out, const Image& image,
+void convolve_at(const Context& context, const Convolution& c, const ResultMatrix& out, const Image& image,
                  const PlainFilters& filters, std::span<const int64_t> pixels) {
-  constexpr int64_t kMostRows = 240;
   const int64_t taps = product(c.window.kernel);
   const int64_t depth = taps * c.in_channels;
-  const int64_t most = std::min(kMostRows, std::ssize(pixels));
-  const Scratch<float> windows(most * depth);
-  const Scratch<float> sums(most * c.out_channels);
-  for (int64_t first = 0; first < std::ssize(pixels); first += most) {
-    const int64_t rows = std::min(most, std::ssize(pixels) - first);
+  const int64_t max_rows = std::min(kMaxWindows, std::ssize(pixels));
+  const Scratch<float> windows(max_rows * depth);
+  const Scratch<float> sums(max_rows * c.out_channels);
+  for (int64_t first = 0; first < std::ssize(pixels); first += max_rows) {
+    const int64_t rows = std::min(max_rows, std::ssize(pixels) - first);
     context.parallel_for(rows, depth, [&](int64_t begin, int64_t end) {
       const Scratch<float> by_taps(filters.has_taps_innermost ? depth : 0);
       for (int64_t row = begin; row < end; ++row) {
@@ -58,12 +63,11 @@ void convolve_at(const Context& context, const Convolution& c, const Pixels& out
           kernels().transpose(window, taps, by_taps.data(), c.in_channels, taps, c.in_channels);
       }
     });
-    gemm(context, {rows, c.out_channels, depth}, [&](int64_t) {
-      return GemmOperands{windows.data(), depth, filters.matrix, sums.data(), c.out_channels};
-    });
+    gemm(context, {rows, c.out_channels, depth},
+         GemmOperands{{as_words(windows.data()), depth}, filters.matrix, sums.data(), c.out_channels});
     context.parallel_for(rows, 4 * c.out_channels, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row)
-        finish_pixel(out, pixels[first + row], &sums[row * c.out_channels], filters.scales, c.out_channels);
+        store_pixel(out, pixels[first + row], &sums[row * c.out_channels], filters.scales, c.out_channels);
     });
   }
 }

@@ -1,45 +1,59 @@
 // A packed block of B stays in L2 while tiles of A, which is read where it lies, pass over it.
 #include "backends/cpu/kernels/matmul/double_gemm.h"
 
+#include <algorithm>
+
 #include "backends/cpu/kernels/kernels.h"
 #include "base/memory.h"
 
 namespace taper::detail::cpu {
 namespace {
 
-constexpr int64_t kBlockColumns = 128, kBlockDepth = 256;
+// A block of B takes 256 KB.
+constexpr int64_t kBlockColumns = 128;
+constexpr int64_t kBlockDepth = 256;
 
-// Rows [first, last) of C, in `columns` columns from `column` on.
-void multiply_block(const DoubleOperands& g, int64_t n, int64_t k, int64_t first, int64_t last,
+// Packs `depth` rows and `columns` columns as panels. The rows of each are padded to whole vectors.
+void pack_block(double* out, const DoubleMatrix& b, int64_t depth, int64_t columns) {
+  const int64_t width = kernels().double_tile.columns;
+  const int64_t lanes = kernels().lanes / 2;
+  for (int64_t column = 0; column < columns; column += width) {
+    const int64_t count = std::min(width, columns - column);
+    const int64_t padded = round_up(count, lanes);
+    for (int64_t row = 0; row < depth; ++row, out += padded) {
+      const double* from = b.data + row * b.row_stride + column * b.column_stride;
+      for (int64_t j = 0; j < count; ++j) out[j] = from[j * b.column_stride];
+      std::fill(out + count, out + padded, 0.0);
+    }
+  }
+}
+
+// Computes rows [first_row, end_row) of C, in `columns` columns from `column` on.
+void multiply_block(const DoubleOperands& operands, int64_t n, int64_t k, int64_t first_row, int64_t end_row,
                     int64_t column, int64_t columns) {
   const Kernels& simd = kernels();
-  const int64_t width = simd.double_panel_width;
-  const Scratch<double> packed(std::min(k, kBlockDepth) * round_up(columns, width));
-  for (int64_t done = 0; done < std::max<int64_t>(k, 1); done += kBlockDepth) {
-    const int64_t depth = std::min(kBlockDepth, k - done);
-    double* to = packed.data();
-    for (int64_t j = 0; j < columns; j += width) {
-      const int64_t count = std::min(width, columns - j);
-      const int64_t padded = round_up(count, simd.lanes / 2);
-      for (int64_t i = done; i < done + depth; ++i, to += padded) {
-        const double* from = g.b.data + i * g.b.row_stride + (column + j) * g.b.column_stride;
-        for (int64_t x = 0; x < count; ++x) to[x] = from[x * g.b.column_stride];
-        std::fill(to + count, to + padded, 0.0);
-      }
-    }
-    for (int64_t row = first; row < last; row += DoubleTile::kRows) {
-      for (int64_t j = 0; j < columns; j += width) {
-        double* const c = g.c + row * n + column + j;
-        const double* const bias = g.bias ? g.bias + column + j : nullptr;
-        simd.multiply_doubles({.rows = std::min<int64_t>(DoubleTile::kRows, last - row),
-                               .columns = std::min(width, columns - j),
+  const TileShape tile = simd.double_tile;
+  const DoubleMatrix& a = operands.a;
+  const Scratch<double> packed(std::min(k, kBlockDepth) * round_up(columns, tile.columns));
+  // With a K of 0 the loop still runs once, to write the bias.
+  for (int64_t first_k = 0; first_k < std::max<int64_t>(k, 1); first_k += kBlockDepth) {
+    const int64_t depth = std::min(kBlockDepth, k - first_k);
+    DoubleMatrix b = operands.b;
+    b.data += first_k * b.row_stride + column * b.column_stride;
+    pack_block(packed.data(), b, depth, columns);
+    for (int64_t row = first_row; row < end_row; row += tile.rows) {
+      for (int64_t j = 0; j < columns; j += tile.columns) {
+        double* const c = operands.c + row * n + column + j;
+        const double* const bias = operands.bias ? operands.bias + column + j : nullptr;
+        simd.multiply_doubles({.rows = std::min(tile.rows, end_row - row),
+                               .columns = std::min(tile.columns, columns - j),
                                .depth = depth,
-                               .a = g.a.data + row * g.a.row_stride + done * g.a.column_stride,
-                               .a_row_stride = g.a.row_stride,
-                               .a_column_stride = g.a.column_stride,
+                               .a = a.data + row * a.row_stride + first_k * a.column_stride,
+                               .a_row_stride = a.row_stride,
+                               .a_column_stride = a.column_stride,
                                .b = packed.data() + j * depth,
-                               .start = done > 0 ? c : bias,
-                               .start_stride = done > 0 ? n : 0,
+                               .start = first_k > 0 ? c : bias,
+                               .start_stride = first_k > 0 ? n : 0,
                                .c = c,
                                .ldc = n});
       }
@@ -51,20 +65,22 @@ void multiply_block(const DoubleOperands& g, int64_t n, int64_t k, int64_t first
 
 void gemm(const Context& context, int64_t m, int64_t n, int64_t k, int64_t batch,
           FunctionRef<DoubleOperands(int64_t)> operands) {
-  // The unit of work is one row of one block of columns. Each piece packs B anew, so none is short.
-  const int64_t blocks = ceil_div(n, kBlockColumns);
+  // The unit of work is one row of one block of columns.
+  const int64_t column_blocks = ceil_div(n, kBlockColumns);
   const auto run = [&](int64_t unit, int64_t end) {
     while (unit < end) {
       const int64_t row = unit % m;
       const int64_t rows = std::min(m - row, end - unit);
-      const int64_t column = unit / m % blocks * kBlockColumns;
-      multiply_block(operands(unit / m / blocks), n, k, row, row + rows, column,
-                     std::min(kBlockColumns, n - column));
+      const int64_t column = unit / m % column_blocks * kBlockColumns;
+      const int64_t item = unit / m / column_blocks;
+      multiply_block(operands(item), n, k, row, row + rows, column, std::min(kBlockColumns, n - column));
       unit += rows;
     }
   };
-  context.parallel_for(batch * blocks * m, (k / 8 + 1) * std::min(n, kBlockColumns), run,
-                       std::clamp<int64_t>(m, 1, 11 * DoubleTile::kRows));
+  // Each range packs B anew, so it should have enough tiles to repay that.
+  constexpr int64_t kMinTilesInRange = 11;
+  const int64_t granule = std::clamp<int64_t>(m, 1, kMinTilesInRange * kernels().double_tile.rows);
+  context.parallel_for(batch * column_blocks * m, (k / 8 + 1) * std::min(n, kBlockColumns), run, granule);
 }
 
 }  // namespace taper::detail::cpu

@@ -1,5 +1,7 @@
-// Matrix products in float64.
+// Matrix multiplication in float64. It has one tile and no epilogue, and so needs none of gemm.h's choices.
 #pragma once
+
+#include <cstdint>
 
 #include "base/context.h"
 
@@ -7,14 +9,15 @@ namespace taper::detail::cpu {
 
 struct DoubleMatrix {
   const double* data;
-  int64_t row_stride, column_stride;
+  int64_t row_stride;
+  int64_t column_stride;
 };
 
-// C is contiguous. The bias has one value for each column, or is null.
 struct DoubleOperands {
-  DoubleMatrix a, b;
-  double* c;
-  const double* bias = nullptr;
+  DoubleMatrix a;
+  DoubleMatrix b;
+  double* c;                     // Contiguous.
+  const double* bias = nullptr;  // Null, or one value for each column.
 };
 
 // C = A * B + bias for each item of the batch, where A is m by k and B is k by n.

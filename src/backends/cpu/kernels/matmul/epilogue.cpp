@@ -1,52 +1,65 @@
 #include "backends/cpu/kernels/matmul/epilogue.h"
 
-namespace taper::detail::cpu {
+#include <algorithm>
+#include <optional>
 
-Epilogue::Epilogue(const float* bias, const FusedProgram& program, const Evaluator& evaluator,
+namespace taper::detail::cpu {
+namespace {
+
+// Returns the tile's part that does all of `fused`, if that is at most a sum with a residual and then a
+// clamp.
+std::optional<TileEpilogue> as_tile_epilogue(const float* bias, const FusedProgram& fused,
+                                             std::span<const StridedOperand> operands) {
+  TileEpilogue tile{bias};
+  std::span<const FusedProgram::Instruction> rest = fused.instructions();
+  int64_t result = 0;  // The number of the value that `tile` computes so far.
+  if (!rest.empty() && rest[0].is_sum_of(0, 1) && operands.size() == 1 && operands[0].wide) {
+    tile.residual = static_cast<const float*>(operands[0].data);
+    tile.residual_stride = operands[0].stride;
+    result = fused.input_count();
+    rest = rest.subspan(1);
+  }
+  if (!rest.empty() && rest[0].op == PointwiseOp::clamp && rest[0].operands[0] == result) {
+    tile.clamp = true;
+    tile.low = static_cast<float>(rest[0].p);
+    tile.high = static_cast<float>(rest[0].q);
+    rest = rest.subspan(1);
+  }
+  if (!rest.empty()) return std::nullopt;
+  return tile;
+}
+
+}  // namespace
+
+Epilogue::Epilogue(const float* bias, const FusedProgram& fused, const Evaluator& evaluator,
                    std::span<const StridedOperand> operands)
-    : tail{bias} {
-  Tail whole = tail;
-  int64_t done = 0;
-  int result = 0;
-  const auto take = [&] { result = static_cast<int>(operands.size()) + static_cast<int>(++done); };
-  if (!program.empty() && program.instructions()[0].is_sum_of(0, 1) && operands.size() == 1 &&
-      operands[0].wide) {
-    whole.residual = static_cast<const float*>(operands[0].data);
-    whole.ldr = operands[0].stride;
-    take();
-  }
-  const FusedProgram::Instruction* next = done < program.size() ? &program.instructions()[done] : nullptr;
-  if (next && next->op == PointwiseOp::clamp && next->operands[0] == result) {
-    whole.clamp = true;
-    whole.low = static_cast<float>(next->p);
-    whole.high = static_cast<float>(next->q);
-    take();
-  }
-  if (done == program.size()) {
-    tail = whole;
+    : tile{bias} {
+  if (const std::optional<TileEpilogue> whole = as_tile_epilogue(bias, fused, operands)) {
+    tile = *whole;
     return;
   }
-  rest = &evaluator;
-  count = std::ssize(operands) + 1;
-  std::ranges::copy(operands, inputs.begin() + 1);
+  program = &evaluator;
+  input_count_ = std::ssize(operands) + 1;
+  std::ranges::copy(operands, inputs_.begin() + 1);
 }
 
 Epilogue Epilogue::at(int64_t row, int64_t column) const {
   Epilogue part = *this;
-  if (tail.bias) part.tail.bias += column;
-  if (tail.residual) part.tail.residual += row * tail.ldr + column;
-  for (int64_t i = 1; i < count; ++i) {
-    const StridedOperand& in = inputs[i];
-    part.inputs[i].data = static_cast<const float*>(in.data) + row * in.stride + (in.wide ? column : 0);
+  if (tile.bias) part.tile.bias += column;
+  if (tile.residual) part.tile.residual += row * tile.residual_stride + column;
+  for (int64_t i = 1; i < input_count_; ++i) {
+    const StridedOperand& input = inputs_[i];
+    const int64_t offset = row * input.stride + (input.wide ? column : 0);
+    part.inputs_[i].data = static_cast<const float*>(input.data) + offset;
   }
   return part;
 }
 
-void Epilogue::finish(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
-                      int64_t columns) const {
-  std::array places = inputs;
-  places[0] = {in, ldi};
-  rest->run(places.data(), out, ldo, rows, columns, columns);
+void Epilogue::run_program(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
+                           int64_t columns) const {
+  std::array inputs = inputs_;
+  inputs[0] = {in, ldi};
+  program->run(inputs.data(), out, ldo, rows, columns, columns);
 }
 
 }  // namespace taper::detail::cpu

@@ -1,59 +1,90 @@
-// Matrix products over 32-bit words: floats, or several narrower numbers.
+// The driver of matrix multiplication. It chooses a micro-kernel, cuts the work into blocks that suit the
+// caches, and shares the blocks among threads. The result does not depend on the number of threads.
 #pragma once
 
-#include <span>
+#include <cstdint>
+#include <variant>
 
 #include "backends/cpu/kernels/matmul/epilogue.h"
+#include "backends/cpu/kernels/matmul/packed_weight.h"
 #include "base/context.h"
 
 namespace taper::detail::cpu {
 
-// The right-hand matrix, K by N: strided, or packed as [panels, K, width] with zeros past column N.
-struct RightMatrix {
-  static RightMatrix packed(const float* data, int64_t width) { return {data, 0, 0, width}; }
-
-  const float* data;
-  int64_t row_stride, column_stride;
-  int64_t width = 0;  // Not 0 when packed, as widened words must be.
-  Words words = Words::floats;
-  const float* scales = nullptr;  // Unless it holds floats: one for each column of the epilogue, or null.
-  const float* group_scales = nullptr;  // Of 4-bit values, packed as bfloat16s.
+// A, whose rows are contiguous and lie `stride` words apart.
+struct LeftMatrix {
+  const Word* data;
+  int64_t stride;
+  NumberFormat format = NumberFormat::float32;
 };
 
-struct GemmShape {
-  int64_t m, n, k;
-  int64_t batch = 1;
-  // For a convolution: where each row of A starts, and the runs that make up its K values.
-  const int64_t* row_offsets = nullptr;
-  std::span<const Segment> segments = {};
-};
+// B. A strided matrix must have the format that a micro-kernel reads with that A. A packed weight may also
+// have a low-precision format where A is float32, and is then widened.
+using RightMatrix = std::variant<StridedMatrix, PackedWeight>;
 
-// Rows of A and of C are contiguous.
+// The operands of one item of the batch. The items differ only in their pointers and in `first_column`.
 struct GemmOperands {
-  const float* a;
-  int64_t lda;
+  LeftMatrix a;
   RightMatrix b;
-  float* c;
+  float* c;  // Its rows are contiguous.
   int64_t ldc;
   const Epilogue* epilogue = nullptr;
-  int64_t first_column = 0;  // Of C, among those of the epilogue.
+  int64_t first_column = 0;  // The index of C's first column among the epilogue's columns.
 };
 
+// Returns the operands of an item of the batch.
+using GemmBatch = FunctionRef<GemmOperands(int64_t item)>;
+
+// How the values of B reach the registers.
+enum class GemmStrategy : uint8_t {
+  // B is a packed weight. Each block is prefetched during the work on the one before it, so a weight streams
+  // from
+  // main memory at no extra cost.
+  prepacked,
+  // B is strided. Each block is packed into a buffer just before it is used.
+  pack_each_block,
+  // B is strided, and A has several blocks of rows, each of which would pack B again. So B is packed first.
+  pack_once,
+  // A has too few rows to repay packing, and the rows of B are contiguous. The kernel reads B where it lies.
+  read_in_place,
+  // A has too few rows to repay packing, and the columns of B are contiguous. Each result is one dot product.
+  dot_products,
+  // B is a low-precision weight and A is float32. Each block is widened into a buffer just before it is used.
+  widen_each_block,
+  // The same operands, where A has too few rows to repay the buffer. B is widened in registers.
+  widen_in_registers,
+};
+
+// The choices for one shape. A plan can be run many times, on any operands of the same formats and strides.
+struct GemmPlan {
+  GemmShape shape;
+  const MicroKernel* kernel;
+  GemmStrategy strategy;
+  PanelLayout layout;  // The layout of the panels that the kernel reads.
+  // The rows of A that share one pass over B. It is a multiple of the tile's rows.
+  int64_t block_rows;
+  // K is cut into even blocks of about this many words at most.
+  int64_t max_block_depth;
+  // The full panels that one call to the kernel may take.
+  int64_t panels_at_once;
+};
+
+// Returns the first row of the table that this CPU can run, that reads these formats and, if B is packed, its
+// layout, and that suits the sizes. It throws an Error if there is none.
+const MicroKernel& choose_micro_kernel(const GemmShape& shape, NumberFormat a, const RightMatrix& b);
+
+// Chooses the strategy and the blocks with which `kernel` should multiply by `b`. No size but K may be 0.
+GemmPlan plan_gemm(const GemmShape& shape, const MicroKernel& kernel, const RightMatrix& b);
+
 // C = epilogue(A * B) for each item of the batch.
-void gemm(const Context& context, const GemmShape& shape, FunctionRef<GemmOperands(int64_t)> operands);
+void run_gemm(const Context& context, const GemmPlan& plan, GemmBatch operands);
 
-// The panel width for N columns: a whole number of vectors, as even over the panels as can be.
-int64_t panel_width(int64_t n);
+// Chooses a kernel for the sizes, plans and runs.
+void gemm(const Context& context, const GemmShape& shape, GemmBatch operands);
 
-// Writes `k` rows of `width` values: the first `columns` from strided `b`, then zeros.
-void pack_panel(float* out, int64_t width, const RightMatrix& b, int64_t k, int64_t columns);
-
-// Packs all of `b` for use as a weight. In a column that has ordinary numbers too, subnormal values become 0:
-// they slow a multiplication a hundredfold on some CPUs, and add nothing to its sum. Other words than floats
-// stay as they are.
-void pack_weight(const Context& context, float* out, const RightMatrix& b, int64_t k, int64_t n);
-// How many panels with subnormal values that has met in this process. While the count stands still, packing
-// has changed no value, and whoever cares need not search the weights again.
-uint64_t panels_with_subnormals();
+// The same, for a batch of one.
+inline void gemm(const Context& context, const GemmShape& shape, const GemmOperands& operands) {
+  gemm(context, shape, [&](int64_t /*item*/) { return operands; });
+}
 
 }  // namespace taper::detail::cpu

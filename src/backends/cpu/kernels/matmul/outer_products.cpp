@@ -1,100 +1,144 @@
 // A block of A is transposed once and stays in L2, while panels of B are copied in and pass over it.
 #include "backends/cpu/kernels/matmul/outer_products.h"
 
+#include <algorithm>
+#include <bit>
+
+#include "backends/cpu/kernels/matmul/packed_weight.h"
 #include "base/machine.h"
 #include "base/memory.h"
 
 namespace taper::detail::cpu {
 namespace {
 
-constexpr int64_t kDepth = 256;
-
-// Columns [column, column + columns) of some rows of B, as a panel.
-void gather_panel(float* out, int64_t width, const OuterProducts& p, int64_t first, int64_t rows,
-                  int64_t column, int64_t columns) {
-  const Segment whole{0, p.n};
-  int64_t filled = 0;
-  for (const Segment& segment : p.segments.empty() ? std::span(&whole, 1) : p.segments) {
-    const int64_t length = std::min(segment.length - column, columns - filled);
-    if (length > 0) {
-      kernels().gather_rows(out + filled, width,
-                            p.b + segment.offset + column + (p.row_offsets ? 0 : first * p.ldb), p.ldb,
-                            p.row_offsets ? p.row_offsets + first : nullptr, rows, length);
-      filled += length;
-    }
-    column = std::max<int64_t>(column - segment.length, 0);
-  }
-}
+constexpr int64_t kBlockDepth = 256;
 
 struct Range {
-  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+
+  int64_t begin;
+  int64_t end;
 };
 
-Range share(int64_t count, int64_t part, int64_t parts, int64_t granule) {
+// Returns one of `parts` even ranges of [0, count), cut at multiples of `granule`.
+Range part_of(int64_t count, int64_t part, int64_t parts, int64_t granule) {
   const int64_t granules = ceil_div(count, granule);
   return {granules * part / parts * granule, std::min(count, granules * (part + 1) / parts * granule)};
 }
 
-void multiply_block(const OuterProducts& p, float* c, int64_t width, Range rows, Range columns, Range depth) {
+// Copies a block of B into a panel. Its columns may come from several segments.
+void gather_panel(float* out, int64_t width, const OuterProducts& p, Range rows, Range columns) {
+  const Segment whole{0, p.n};
+  const float* const b = p.row_offsets ? p.b : p.b + rows.begin * p.ldb;
+  const int64_t* const row_offsets = p.row_offsets ? p.row_offsets + rows.begin : nullptr;
+  int64_t skipped = columns.begin;  // The columns to pass over, from the start of this segment.
+  int64_t filled = 0;
+  for (const Segment& segment : p.segments.empty() ? std::span(&whole, 1) : p.segments) {
+    const int64_t length = std::min(segment.length - skipped, columns.size() - filled);
+    if (length > 0) {
+      kernels().gather_rows(out + filled, width, b + segment.offset + skipped, p.ldb, row_offsets,
+                            rows.size(), length);
+      filled += length;
+    }
+    skipped = std::max<int64_t>(skipped - segment.length, 0);
+  }
+}
+
+// Writes a block of `c`, summed over a range of K.
+void multiply_block(const OuterProducts& p, const MicroKernel& kernel, float* c, int64_t width, Range rows,
+                    Range columns, Range depth) {
   const Kernels& simd = kernels();
-  const int64_t count = rows.end - rows.begin;
-  const int64_t step = ceil_div(depth.end - depth.begin, ceil_div(depth.end - depth.begin, kDepth));
-  const int64_t lda = round_up(step, 2 * kSplat) + kSplat;  // An odd number of cache lines.
-  const Scratch<float> block(count * lda);
+  const int64_t step = ceil_div(depth.size(), ceil_div(depth.size(), kBlockDepth));
+  // Rows an odd number of cache lines apart spread over all the sets of the cache.
+  const int64_t lda = round_up(step, 2 * kSplat) + kSplat;
+  const Scratch<float> transposed(rows.size() * lda);
   const Scratch<float> panel(step * width);
   if (p.n % simd.lanes != 0) std::fill_n(panel.data(), step * width, 0.0F);
   for (int64_t k = depth.begin; k < depth.end; k += step) {
-    const Segment run{0, std::min(step, depth.end - k)};
-    simd.transpose(block.data(), lda, p.a + k * p.lda + rows.begin, p.lda, run.length, count);
+    const Segment segment{0, std::min(step, depth.end - k)};
+    simd.transpose(transposed.data(), lda, p.a + k * p.lda + rows.begin, p.lda, segment.length, rows.size());
     for (int64_t j = columns.begin; j < columns.end; j += width) {
-      const int64_t length = std::min(width, columns.end - j);
-      gather_panel(panel.data(), width, p, k, run.length, j, length);
-      float* out = c + rows.begin * p.n + j;
-      simd.multiply({.rows = count,
-                     .columns = length,
-                     .a = block.data(),
-                     .lda = lda,
-                     .segments = {&run, 1},
-                     .b = panel.data(),
-                     .ldb = width,
-                     .c = out,
-                     .ldc = p.n,
-                     .partial = k > depth.begin ? out : nullptr,
-                     .ldp = p.n});
+      const Range panel_columns{j, std::min(j + width, columns.end)};
+      gather_panel(panel.data(), width, p, {k, k + segment.length}, panel_columns);
+      float* const out = c + rows.begin * p.n + j;
+      kernel.multiply({.rows = rows.size(),
+                       .columns = panel_columns.size(),
+                       .a = as_words(transposed.data()),
+                       .lda = lda,
+                       .segments = {&segment, 1},
+                       .b = as_words(panel.data()),
+                       .ldb = width,
+                       .c = out,
+                       .ldc = p.n,
+                       .partial = k > depth.begin ? out : nullptr,
+                       .ldp = p.n});
     }
   }
+}
+
+// Into how many parts each dimension is cut. A task takes one part of each.
+struct Partition {
+  int64_t tasks() const { return depth_parts * row_parts * column_parts; }
+
+  int64_t depth_parts;
+  int64_t row_parts;
+  int64_t column_parts;
+};
+
+Partition choose_partition(const OuterProducts& p, int64_t threads, int64_t row_granule, int64_t width) {
+  Partition parts{1, 1, 1};
+  // A small result is summed in parts. Their number follows from the shape alone, so that the result does not
+  // depend on the number of threads.
+  if (p.m * p.n <= (1 << 16)) {
+    const int64_t wanted = std::clamp<int64_t>(p.k / (2 * kBlockDepth), 1, 8);
+    parts.depth_parts = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
+  }
+  // The transposed block of A takes half of L2.
+  const int64_t fitting_rows = l2_cache_bytes() / 2 / (kBlockDepth * int64_t{sizeof(float)});
+  parts.row_parts = ceil_div(p.m, std::clamp<int64_t>(fitting_rows, 96, 384));
+  // More cuts even out the threads' shares. A cut of the columns costs another transposition of A, and a cut
+  // of the rows costs another copy of B, which is cheaper.
+  while (parts.tasks() % threads != 0 && parts.tasks() < 4 * threads) {
+    if (3 * p.m / parts.row_parts > p.n / parts.column_parts) {
+      if (p.m < row_granule * (parts.row_parts + 1)) break;
+      ++parts.row_parts;
+    } else {
+      if (p.n < width * (parts.column_parts + 1)) break;
+      ++parts.column_parts;
+    }
+  }
+  return parts;
 }
 
 }  // namespace
 
 void sum_outer_products(const Context& context, const OuterProducts& p) {
+  const MicroKernel& kernel = *kernels().default_micro_kernel(NumberFormat::float32);
   const int64_t width = panel_width(p.n);
-  // A small result is summed in parts. Their number follows from the shape, so the threads' does not matter.
-  const int64_t layers =
-      p.m * p.n > (1 << 16) ? 1 : std::bit_floor<uint64_t>(std::clamp<int64_t>(p.k / (2 * kDepth), 1, 8));
-  const int64_t most_rows =
-      std::clamp<int64_t>(l2_cache_bytes() / 2 / (kDepth * int64_t{sizeof(float)}), 96, 384);
-  int64_t down = ceil_div(p.m, most_rows);
-  int64_t across = 1;
-  // A cut across costs another transposition of A, and one down another, cheaper, copy of B.
-  while (layers * down * across % context.threads() != 0 && layers * down * across < 4 * context.threads()) {
-    const bool cuts_down = 3 * p.m / down > p.n / across;
-    if (cuts_down ? p.m < 12 * (down + 1) : p.n < width * (across + 1)) break;
-    ++(cuts_down ? down : across);
-  }
+  const int64_t row_granule = 2 * kernel.tile.rows;
+  const Partition parts = choose_partition(p, context.threads(), row_granule, width);
   const int64_t size = p.m * p.n;
-  const Scratch<float> partial((layers - 1) * size);
-  const int64_t tasks = layers * down * across;
-  context.parallel_for(tasks, size / 16 * p.k / tasks + 1, [&](int64_t begin, int64_t end) {
+  // The first part of K is summed in C, and the others here.
+  const Scratch<float> partial((parts.depth_parts - 1) * size);
+  context.parallel_for(parts.tasks(), size / 16 * p.k / parts.tasks() + 1, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t layer = task / (down * across);
-      multiply_block(p, layer == 0 ? p.c : partial.data() + (layer - 1) * size, width,
-                     share(p.m, task / across % down, down, 12), share(p.n, task % across, across, width),
-                     share(p.k, layer, layers, 1));
+      const int64_t depth_part = task / (parts.row_parts * parts.column_parts);
+      const int64_t row_part = task / parts.column_parts % parts.row_parts;
+      const int64_t column_part = task % parts.column_parts;
+      float* const c = depth_part == 0 ? p.c : partial.data() + (depth_part - 1) * size;
+      multiply_block(p, kernel, c, width, part_of(p.m, row_part, parts.row_parts, row_granule),
+                     part_of(p.n, column_part, parts.column_parts, width),
+                     part_of(p.k, depth_part, parts.depth_parts, 1));
     }
   });
-  kernels().step(PointwiseOp::add)(
-      {p.c, {StridedOperand(p.c), StridedOperand(partial.data(), size)}, size, kUnit, layers - 1, 0});
+  // With an output stride of 0, each row of `partial` is added to C in turn.
+  const PointwiseFunction add = kernels().float_pointwise(PointwiseOp::add);
+  add({p.c,
+       {StridedOperand(p.c), StridedOperand(partial.data(), size)},
+       size,
+       kUnit,
+       parts.depth_parts - 1,
+       0});
 }
 
 }  // namespace taper::detail::cpu

@@ -319,11 +319,11 @@ PointwiseFunction integer_loop(PointwiseOp op) {
 PointwiseFunction pointwise_function(PointwiseOp op, DType compute) {
   switch (compute) {
     case DType::float32: {
-      const PointwiseFunction vectorized = kernels().step(op);
+      const PointwiseFunction vectorized = kernels().float_pointwise(op);
       return vectorized ? vectorized : library_loop<float>(op);
     }
     case DType::float64: {
-      const PointwiseFunction vectorized = kernels().double_step(op);
+      const PointwiseFunction vectorized = kernels().double_pointwise(op);
       return vectorized ? vectorized : double_loop(op);
     }
     case DType::int64:

@@ -1,4 +1,4 @@
-// Products of bytes and of narrow weights, against plain loops.
+// Matmuls of bytes at the ends of their range, and the widening of low-precision weights.
 #include <gtest/gtest.h>
 
 #include <numeric>
@@ -10,8 +10,8 @@
 namespace taper::detail::cpu {
 namespace {
 
-// Each way that this machine has: with and without its dot products.
-TEST(ByteProducts, AreExactAndNeverSaturate) {
+// It runs the kernel with the CPU's dot product instruction, and the kernel without.
+TEST(ByteMatmuls, AreExactAndNeverSaturate) {
   std::mt19937 random(0);
   for (const DotProducts& has : {DotProducts(), dot_products(active_isa())}) {
     const Kernels simd = kernels_for(active_isa(), has);
@@ -30,7 +30,8 @@ TEST(ByteProducts, AreExactAndNeverSaturate) {
       std::vector<int32_t> sums(columns);
       std::vector<float> expected(rows * columns);
       for (int64_t i = 0; i < rows * columns; ++i) {
-        int32_t total = sums[i % columns] = 0;
+        int32_t total = 0;
+        sums[i % columns] = 0;
         for (int64_t k = 0; k < 4 * words; ++k) {
           const int weight = static_cast<int32_t>(b[k / 4 * width + i % columns] << (24 - k % 4 * 8)) >> 24;
           total += (static_cast<uint8_t>(a[i / columns * words + k / 4] >> k % 4 * 8) - zero) * weight;
@@ -41,30 +42,30 @@ TEST(ByteProducts, AreExactAndNeverSaturate) {
       const float one = 1;
       const Segment whole{0, words};
       std::vector<float> c(rows * columns);
-      simd.multiply_quads({.rows = rows,
-                           .columns = columns,
-                           .a = reinterpret_cast<float*>(a.data()),
-                           .lda = words,
-                           .segments = {&whole, 1},
-                           .b = reinterpret_cast<float*>(b.data()),
-                           .ldb = width,
-                           .c = c.data(),
-                           .ldc = columns,
-                           .integers = {sums.data(), &one, &zero}});
+      simd.default_micro_kernel(NumberFormat::uint8)
+          ->multiply({.rows = rows,
+                      .columns = columns,
+                      .a = as_words(a.data()),
+                      .lda = words,
+                      .segments = {&whole, 1},
+                      .b = as_words(b.data()),
+                      .ldb = width,
+                      .c = c.data(),
+                      .ldc = columns,
+                      .quantized = {sums.data(), &one, &zero}});
       ASSERT_EQ(c, expected) << trial;
       ASSERT_TRUE(trial != 0 || c[0] == 2'072'640);
     }
   }
 }
 
-TEST(NarrowWeights, WidenEveryFloat16) {
+TEST(LowPrecisionWeights, WidenEveryFloat16) {
   const int64_t width = kernels().lanes;
   std::vector<uint16_t> bits(65536);
   std::iota(bits.begin(), bits.end(), uint16_t{0});
   std::vector<float> wide(bits.size());
-  kernels().widen(wide.data(),
-                  {Words::float16s, reinterpret_cast<float*>(bits.data()), width, width, nullptr, nullptr}, 0,
-                  65536 / width);
+  kernels().widen(wide.data(), {NumberFormat::float16, as_words(bits.data()), width, width, nullptr, nullptr},
+                  0, 65536 / width);
   for (int64_t i = 0; i < 65536; ++i) {
     const auto expected = static_cast<float>(std::bit_cast<Float16>(bits[i]));
     const float actual = wide[(i / (2 * width) * 2 + i % 2) * width + i / 2 % width];

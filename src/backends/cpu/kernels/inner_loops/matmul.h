@@ -1,0 +1,78 @@
+// The inner loops of matrix multiplication: the table of micro-kernels, and the loops that serve it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backends/cpu/kernels/inner_loops/micro_kernel.h"
+#include "core/fused/quant_params.h"
+
+namespace taper::detail::cpu {
+
+// One panel of a low-precision weight, which is widened to float32 when it meets a float32 input.
+struct LowPrecisionPanel {
+  NumberFormat format;
+  const Word* data;  // [K / values_per_word, width]
+  int64_t width;
+  int64_t columns;
+  const float* column_scales;  // Null, or a factor for each column.
+  // An int4 weight has these instead: a panel of bfloat16 factors, with a row for each kInt4Group rows.
+  const Word* group_scales;
+};
+
+// C = start + A * B in float64, for one tile. The rows of B are padded to a whole number of vectors.
+struct DoubleTile {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  const double* a;
+  int64_t a_row_stride;
+  int64_t a_column_stride;
+  const double* b;
+  const double* start;  // Null stands for zeros.
+  int64_t start_stride;
+  double* c;
+  int64_t ldc;
+};
+
+struct MatmulLoops {
+  // Returns the default micro-kernel for an A of that format. It is null if this CPU has none, as most have
+  // none for bfloat16.
+  const MicroKernel* default_micro_kernel(NumberFormat left) const {
+    for (const MicroKernel& kernel : micro_kernels) {
+      if (kernel.left == left && kernel.is_default() && kernel.runs_on(cpu_features)) return &kernel;
+    }
+    return nullptr;
+  }
+
+  // All the rows of this instruction set's table, in order of preference. `cpu_features` says which can run.
+  std::span<const MicroKernel> micro_kernels;
+  DotProducts cpu_features;
+  // The columns in the tile of every default micro-kernel.
+  int64_t max_panel_width;
+
+  // out[j] = dot(a, b + j * ldb) for j below `count`, where each vector has `length` values.
+  void (*dot_products)(float* out, int64_t count, const float* a, const float* b, int64_t ldb,
+                       int64_t length);
+
+  // Writes rows [first, first + count) of the panel as scaled floats. Both numbers must fall on whole words,
+  // or for int4 on whole groups.
+  void (*widen)(float* out, const LowPrecisionPanel&, int64_t first, int64_t count);
+  // Multiplies a few rows of A by the whole panel, which it widens in registers. The rows of `out` are as
+  // wide as the panel.
+  void (*multiply_widening)(float* out, const float* a, int64_t lda, int64_t rows, const LowPrecisionPanel&,
+                            int64_t depth);
+
+  // These two make the operands of the bfloat16 micro-kernel, and are null where the CPU cannot run that.
+  //
+  // Rounds `count` floats to bfloat16, and pads the last word with 0. Subnormal values become 0, as they
+  // would in the kernel. `out` may be `in`.
+  void (*round_to_bfloat16)(Word* out, const float* in, int64_t count);
+  // Rounds two rows of whole vectors, and writes a word for each column. A null second row stands for zeros.
+  void (*interleave_as_bfloat16)(Word* out, const float* first, const float* second, int64_t count);
+
+  TileShape double_tile;
+  void (*multiply_doubles)(const DoubleTile&);
+};
+
+}  // namespace taper::detail::cpu

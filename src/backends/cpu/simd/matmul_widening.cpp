@@ -1,0 +1,156 @@
+// Matmuls of float32 inputs with weights of 16, 8 or 4 bits. The weights become floats only in registers or
+// in a buffer that stays in cache, so main memory is read at their small size.
+#include "backends/cpu/simd/tile.h"
+#include "base/numbers.h"
+#include "core/fused/quant_params.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace taper::detail::cpu::TAPER_ISA {
+namespace {
+
+// How many bytes ahead of its reads a loop prefetches the weight.
+constexpr uintptr_t kPrefetchDistance = 4096;
+
+HWY_INLINE void prefetch_ahead(const Word* words) {
+  prefetch_to_l2(reinterpret_cast<uintptr_t>(words) + kPrefetchDistance);
+}
+
+// Loads a vector of words, and returns value number kIndex of each word as a float.
+template <NumberFormat kFormat, int kIndex>
+HWY_INLINE V load_widened(const Word* from) {
+  const auto words = hn::BitCast(kI, load(as_floats(from)));
+  if constexpr (kFormat == NumberFormat::bfloat16) {
+    return hn::BitCast(kF, kIndex == 0 ? hn::ShiftLeft<16>(words) : words & splat<int32_t>(-0x10000));
+  } else if constexpr (kFormat == NumberFormat::float16) {
+#if HWY_TARGET == HWY_SSE4 || HWY_TARGET == HWY_EMU128  // Highway's conversion loses infinities on these.
+    Float16 halves[2 * kLanes];
+    float lanes[kLanes];
+    std::memcpy(halves, as_floats(from), sizeof halves);
+    for (int64_t i = 0; i < kLanes; ++i) lanes[i] = static_cast<float>(halves[2 * i + kIndex]);
+    return load(lanes);
+#else
+    const hn::Rebind<hwy::float16_t, Floats> tag;
+    const auto* halves = reinterpret_cast<const hwy::float16_t*>(from);
+    const V low = hn::PromoteTo(kF, hn::LoadU(tag, halves));
+    const V high = hn::PromoteTo(kF, hn::LoadU(tag, halves + kLanes));
+    return kIndex == 0 ? hn::ConcatEven(kF, high, low) : hn::ConcatOdd(kF, high, low);
+#endif
+  } else {
+    constexpr int kBits = 32 / values_per_word(kFormat);
+#if HWY_TARGET == \
+    HWY_AVX3  // A permutation reads only the low four bits of each index, so it is a table look-up.
+    if constexpr (kBits == 4) {
+      const __m512 values = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
+      return V{_mm512_permutexvar_ps(hn::ShiftRight<4 * kIndex>(words).raw, values)};
+    }
+#endif
+    // Shifting the value to the top and back extends its sign.
+    return hn::ConvertTo(kF, hn::ShiftRight<32 - kBits>(hn::ShiftLeft<32 - kBits*(kIndex + 1)>(words)));
+  }
+}
+
+// Returns the scales of row `k` of the panel, for a vector of columns from `column` on.
+template <NumberFormat kFormat>
+HWY_INLINE V load_scales(const LowPrecisionPanel& panel, int64_t k, int64_t column) {
+  if constexpr (kFormat == NumberFormat::int4) {
+    const int64_t group = k / kInt4Group;
+    const Word* pairs = panel.group_scales + group / 2 * panel.width + column;
+    return group % 2 == 0 ? load_widened<NumberFormat::bfloat16, 0>(pairs)
+                          : load_widened<NumberFormat::bfloat16, 1>(pairs);
+  } else {
+    if (!panel.column_scales || column >= panel.columns) return splat(1);
+    return load(panel.column_scales + column, panel.columns - column);
+  }
+}
+
+template <NumberFormat kFormat>
+HWY_FLATTEN void widen_rows(float* out, const LowPrecisionPanel& given, int64_t first, int64_t count) {
+  constexpr int kPerWord = values_per_word(kFormat);
+  const LowPrecisionPanel panel = given;  // No store can alias a local copy.
+  const Word* words = panel.data + first / kPerWord * panel.width;
+  for (int64_t k = 0; k < count; k += kPerWord, words += panel.width, out += kPerWord * panel.width) {
+    for (int64_t j = 0; j < panel.width; j += kLanes) {
+      prefetch_ahead(words + j);
+      const V scale = load_scales<kFormat>(panel, first + k, j);
+      V values[kPerWord];
+      unrolled<kPerWord>([&](auto i) { values[i] = load_widened<kFormat, i>(words + j) * scale; });
+      unrolled<kPerWord>([&](auto i) { store(values[i], out + i * panel.width + j); });
+    }
+  }
+}
+
+// Multiplies one or two rows of A by the panel. The scales are applied to the sums: once for each group of
+// int4 values, and otherwise once in all.
+template <NumberFormat kFormat, int kRows, int kVectors>
+HWY_FLATTEN void widening_tile(float* out, const float* a, int64_t lda, const LowPrecisionPanel& panel,
+                               int64_t depth) {
+  constexpr int kPerWord = values_per_word(kFormat);
+  constexpr int64_t kWidth = kVectors * kLanes;
+  V totals[kRows][kVectors];
+  for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { totals[r][v] = splat(0); });
+  const Word* words = panel.data;
+  const int64_t group = kFormat == NumberFormat::int4 ? kInt4Group : depth;
+  for (int64_t first = 0; first < depth; first += group) {
+    // A single row also keeps two sets of sums, for the even and the odd k, or each FMA would wait for the
+    // last.
+    V sums[2][kVectors];
+    for_tile_vectors<2, kVectors>([&](auto r, auto v) { sums[r][v] = splat(0); });
+    for (int64_t k = first; k < first + group; k += kPerWord, words += kWidth) {
+      for (int64_t j = 0; j < kWidth; j += kCacheLine / int64_t{sizeof(Word)}) prefetch_ahead(words + j);
+      unrolled<kPerWord>([&](auto i) {
+        unrolled<kVectors>([&](auto v) {
+          const V weight = load_widened<kFormat, i>(words + v * kLanes);
+          unrolled<kRows>([&](auto r) {
+            accumulate(sums[kRows == 1 ? i % 2 : r][v], splat(a[r * lda + k + i]), weight);
+          });
+        });
+      });
+    }
+    unrolled<kVectors>([&](auto v) {
+      const V scale = load_scales<kFormat>(panel, first, v * kLanes);
+      unrolled<kRows>([&](auto r) {
+        const V sum = kRows == 1 ? sums[0][v] + sums[1][v] : sums[r][v];
+        totals[r][v] = hn::MulAdd(sum, scale, totals[r][v]);
+      });
+    });
+  }
+  for_tile_vectors<kRows, kVectors>(
+      [&](auto r, auto v) { store(totals[r][v], out + r * kWidth + v * kLanes); });
+}
+
+// Calls body(format), with the format as a compile-time constant.
+template <class Body>
+HWY_INLINE void with_format(NumberFormat format, Body body) {
+  using enum NumberFormat;
+  if (format == bfloat16) body(std::integral_constant<NumberFormat, bfloat16>());
+  if (format == float16) body(std::integral_constant<NumberFormat, float16>());
+  if (format == int8) body(std::integral_constant<NumberFormat, int8>());
+  if (format == int4) body(std::integral_constant<NumberFormat, int4>());
+}
+
+void widen(float* out, const LowPrecisionPanel& panel, int64_t first, int64_t count) {
+  with_format(panel.format, [&](auto format) { widen_rows<format>(out, panel, first, count); });
+}
+
+void multiply_widening(float* out, const float* a, int64_t lda, int64_t rows, const LowPrecisionPanel& panel,
+                       int64_t depth) {
+  with_format(panel.format, [&](auto format) {
+    unrolled<kTileVectors>([&](auto v) {
+      if (panel.width != (v + 1) * kLanes) return;
+      for (int64_t row = 0; row < rows; row += 2) {
+        const auto tile = row + 1 < rows ? widening_tile<format, 2, v + 1> : widening_tile<format, 1, v + 1>;
+        tile(out + row * panel.width, a + row * lda, lda, panel, depth);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void add_widening_loops(Kernels& table) {
+  table.widen = widen;
+  table.multiply_widening = multiply_widening;
+}
+
+}  // namespace taper::detail::cpu::TAPER_ISA
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,66 @@
+// The table of micro-kernels, and the function that gathers all the inner loops of one instruction set.
+#include "backends/cpu/simd/tile.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace taper::detail::cpu::TAPER_ISA {
+namespace {
+
+// The driver takes the first row that fits, so a special kernel stands before the default one for its
+// formats.
+constexpr MicroKernel kMicroKernels[] = {
+  {.name = "float32",
+   .left = NumberFormat::float32,
+   .right = NumberFormat::float32,
+   .tile = {kTileRows, kTileColumns},
+   .multiply = multiply_float32,
+   .right_packer = {pack_plain_panel},
+   .panels_at_once = float32_panels_at_once},
+#if HWY_TARGET == HWY_AVX3
+  {.name = "bfloat16_dot",
+   .left = NumberFormat::bfloat16,
+   .right = NumberFormat::bfloat16,
+   .tile = {kTileRows, kTileColumns},
+   .multiply = multiply_bfloat16,
+   .right_packer = {pack_plain_panel},
+   .needs = &DotProducts::bfloat16},
+#endif
+#if TAPER_HAS_BYTE_DOT_PRODUCTS
+  {.name = "int8_dot",
+   .left = NumberFormat::uint8,
+   .right = NumberFormat::int8,
+   .tile = {kTileRows, kTileColumns},
+   .multiply = multiply_bytes_by_dot_products,
+   .right_packer = {pack_plain_panel},
+   .needs = &DotProducts::bytes},
+#endif
+  {.name = "int8",
+   .left = NumberFormat::uint8,
+   .right = NumberFormat::int8,
+   .tile = {kPlainByteTileRows, kTileColumns},
+   .multiply = multiply_bytes,
+   .right_packer = {pack_plain_panel}},
+};
+
+}  // namespace
+
+Kernels make_kernels(const DotProducts& cpu_features) {
+  Kernels table{};
+  table.lanes = kLanes;
+  table.micro_kernels = kMicroKernels;
+  table.cpu_features = cpu_features;
+  table.max_panel_width = kTileColumns;
+  add_pointwise_loops(table);
+  add_copy_loops(table);
+  add_row_loops(table);
+  add_float32_matmul_loops(table);
+  add_widening_loops(table);
+  add_float64_loops(table);
+  add_convolution_loops(table);
+  add_quantization_loops(table);
+  add_training_loops(table);
+  add_probe_loops(table);
+  return table;
+}
+
+}  // namespace taper::detail::cpu::TAPER_ISA
+HWY_AFTER_NAMESPACE();
