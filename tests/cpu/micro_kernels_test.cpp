@@ -284,6 +284,38 @@ TEST(MicroKernels, TheStrategyFollowsTheOperandsAndTheRows) {
   }
 }
 
+TEST(MicroKernels, GroupsOfFewChannelsTakeTheGroupedTile) {
+  const Segment taps[] = {{0, 8}, {64, 8}};
+  const auto chosen = [&](int64_t outputs, int64_t groups, std::span<const Segment> segments) {
+    const GemmShape shape{.m = 49, .n = outputs, .k = 16, .batch = groups, .segments = segments};
+    const PackedWeight weight = packed_weight(nullptr, NumberFormat::float32, shape.k, outputs);
+    return choose_micro_kernel(shape, NumberFormat::float32, weight).name;
+  };
+  const int64_t lanes = kernels().lanes;
+  EXPECT_EQ(chosen(lanes, 8, taps), "float32_grouped");
+  EXPECT_EQ(chosen(lanes / 2, 8, taps), "float32_grouped");
+  EXPECT_EQ(chosen(lanes + 1, 8, taps), "float32");
+  EXPECT_EQ(chosen(lanes, 1, taps), "float32");
+  EXPECT_EQ(chosen(lanes, 8, {}), "float32");
+}
+
+// A kernel that pads an odd K must not multiply an infinity by the padding, or read the word after the row.
+TEST(MicroKernels, AnInfinityAtTheEndOfAnOddRowStaysInfinite) {
+  constexpr float kInf = std::numeric_limits<float>::infinity();
+  const float a[] = {1, 1, kInf, std::numeric_limits<float>::quiet_NaN()};
+  for (const MicroKernel& kernel : kernels().micro_kernels) {
+    if (kernel.left != NumberFormat::float32 || !kernel.runs_on(kernels().cpu_features)) continue;
+    for (const int64_t n : {int64_t{1}, kernels().lanes}) {
+      const std::vector<float> b(3 * n, kInf);
+      const StridedMatrix right{as_words(b.data()), n, 1};
+      std::vector<float> c(n);
+      run_gemm(Context(), plan_gemm({1, n, 3}, kernel, right),
+               [&](int64_t) { return GemmOperands{{as_words(a), 4}, right, c.data(), n}; });
+      EXPECT_EQ(c, std::vector(n, kInf)) << kernel.name;
+    }
+  }
+}
+
 TEST(MicroKernels, AWeightOfAnotherLayoutIsRefused) {
   PackedWeight weight = packed_weight(nullptr, NumberFormat::float32, 8, 8);
   weight.layout.width += kernels().lanes;

@@ -8,6 +8,13 @@ namespace {
 // The driver takes the first row that fits, so a special kernel stands before the default one for its
 // formats.
 constexpr MicroKernel kMicroKernels[] = {
+  {.name = "float32_grouped",
+   .left = NumberFormat::float32,
+   .right = NumberFormat::float32,
+   .tile = {kGroupedTileRows, kLanes},
+   .multiply = multiply_grouped,
+   .right_packer = {pack_plain_panel},
+   .suits = suits_grouped_convolution},
   {.name = "float32",
    .left = NumberFormat::float32,
    .right = NumberFormat::float32,

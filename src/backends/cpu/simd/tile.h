@@ -23,6 +23,10 @@ inline constexpr int64_t kTileColumns = kTileVectors * kLanes;
 // fewer rows.
 inline constexpr int kPlainByteTileRows = TAPER_IS_NEON ? kTileRows : 4;
 
+// The tile for grouped convolutions has two sums for each row. With 32 vector registers its height is limited
+// by the general registers, which hold a pointer to each row of A.
+inline constexpr int kGroupedTileRows = kRegisters == 32 ? 10 : 6;
+
 // The steps along K in one iteration of the inner loop.
 inline constexpr int kUnroll = 4;
 inline constexpr int64_t kCacheLine = 64;
@@ -30,6 +34,8 @@ inline constexpr int64_t kCacheLine = 64;
 // The micro-kernels and packers that the table in table.cpp names.
 void multiply_float32(const Strip& strip);
 int64_t float32_panels_at_once(int64_t rows);
+void multiply_grouped(const Strip& strip);
+bool suits_grouped_convolution(const GemmShape& shape);
 void multiply_bytes(const Strip& strip);
 void multiply_bytes_by_dot_products(const Strip& strip);  // Only with TAPER_HAS_BYTE_DOT_PRODUCTS.
 void multiply_bfloat16(const Strip& strip);               // Only for AVX-512.
