@@ -2,8 +2,8 @@
 //
 //   the items of the batch, the blocks of A's rows, the panels of B, the blocks of K, and the tiles of rows.
 //
-// Threads share the first three. The last is inside the micro-kernel, where a block of B stays in L2 while
-// tiles of A pass over it.
+// The plan's LoopOrder may swap the first two. Threads share the first three. The last is inside the
+// micro-kernel, where a block of B stays in L2 while tiles of A pass over it.
 #include "backends/cpu/kernels/matmul/gemm.h"
 
 #include <algorithm>
@@ -337,13 +337,21 @@ class TaskRunner {
 };
 
 // Numbers the work so that threads can share it. A unit is one row of one panel, which is fine enough to give
-// the threads equal shares of any shape. Units are ordered by item, block of rows, panel and row.
+// the threads equal shares of any shape.
+//
+// A sweep is one pass down the rows of A. Units are ordered by sweep, block of rows, panel and row. With
+// items_then_rows each item has its own sweep. With rows_then_items there is one sweep, which has the panels
+// of all items.
 class WorkUnits {
  public:
   explicit WorkUnits(const GemmPlan& plan)
-      : plan_(plan), panels_(ceil_div(plan.shape.n, plan.layout.width)), per_item_(plan.shape.m * panels_) {}
+      : plan_(plan),
+        panels_(ceil_div(plan.shape.n, plan.layout.width)),
+        items_in_sweep_(plan.order == LoopOrder::rows_then_items ? plan.shape.batch : 1),
+        panels_in_sweep_(items_in_sweep_ * panels_),
+        units_in_sweep_(panels_in_sweep_ * plan.shape.m) {}
 
-  int64_t count() const { return plan_.shape.batch * per_item_; }
+  int64_t count() const { return plan_.shape.batch * panels_ * plan_.shape.m; }
 
   // Returns the cost of a unit for parallel_for. With up to three rows, reading B takes longer than
   // multiplying.
@@ -364,20 +372,22 @@ class WorkUnits {
   Task take_task(int64_t& unit, int64_t end) const {
     const GemmShape& shape = plan_.shape;
     const int64_t width = plan_.layout.width;
-    const int64_t in_item = unit % per_item_;
-    const int64_t block_start = in_item / (plan_.block_rows * panels_) * plan_.block_rows;
+    const int64_t in_sweep = unit % units_in_sweep_;
+    const int64_t block_start = in_sweep / (plan_.block_rows * panels_in_sweep_) * plan_.block_rows;
     const int64_t block_rows = std::min(plan_.block_rows, shape.m - block_start);
-    const int64_t in_block = in_item - block_start * panels_;
+    const int64_t in_block = in_sweep - block_start * panels_in_sweep_;
     const int64_t row_in_block = in_block % block_rows;
-    const int64_t panel = in_block / block_rows;
+    const int64_t panel_in_sweep = in_block / block_rows;
+    const int64_t panel = panel_in_sweep % panels_;
     const int64_t rows = std::min(block_rows - row_in_block, end - unit);
 
     const int64_t joined = plan_.panels_at_once;
     const bool joins_panels = plan_.strategy == GemmStrategy::prepacked && rows == shape.m &&
                               unit + joined * rows <= end && (panel + joined) * width <= shape.n;
     const int64_t panels = joins_panels ? joined : 1;
-    const bool item_goes_on = in_item + rows * panels < per_item_;
-    const Task task{.item = unit / per_item_,
+    const bool item_goes_on =
+        items_in_sweep_ == 1 ? in_sweep + rows * panels < units_in_sweep_ : panel + panels < panels_;
+    const Task task{.item = unit / units_in_sweep_ * items_in_sweep_ + panel_in_sweep / panels_,
                     .row = block_start + row_in_block,
                     .rows = rows,
                     .panel = panel,
@@ -389,8 +399,10 @@ class WorkUnits {
 
  private:
   const GemmPlan& plan_;
-  int64_t panels_;
-  int64_t per_item_;
+  int64_t panels_;  // In one item.
+  int64_t items_in_sweep_;
+  int64_t panels_in_sweep_;
+  int64_t units_in_sweep_;
 };
 
 void run_tasks(const Context& context, const GemmPlan& plan, GemmBatch operands) {

@@ -55,11 +55,24 @@ enum class GemmStrategy : uint8_t {
   widen_in_registers,
 };
 
+// The order of the two outermost loops. Inside them come the panels of B, the blocks of K and the tiles of
+// rows.
+enum class LoopOrder : uint8_t {
+  // Each item of the batch is finished before the next one starts. This suits items that have their own
+  // memory.
+  items_then_rows,
+  // Each block of rows is finished for all items before the next one starts. This suits the groups of a
+  // convolution,
+  // which lie side by side in each pixel: the block's pixels stay in cache while all the groups read them.
+  rows_then_items,
+};
+
 // The choices for one shape. A plan can be run many times, on any operands of the same formats and strides.
 struct GemmPlan {
   GemmShape shape;
   const MicroKernel* kernel;
   GemmStrategy strategy;
+  LoopOrder order;
   PanelLayout layout;  // The layout of the panels that the kernel reads.
   // The rows of A that share one pass over B. It is a multiple of the tile's rows.
   int64_t block_rows;
@@ -73,7 +86,8 @@ struct GemmPlan {
 // layout, and that suits the sizes. It throws an Error if there is none.
 const MicroKernel& choose_micro_kernel(const GemmShape& shape, NumberFormat a, const RightMatrix& b);
 
-// Chooses the strategy and the blocks with which `kernel` should multiply by `b`. No size but K may be 0.
+// Chooses the strategy, the loop order and the blocks with which `kernel` should multiply by `b`. No size but
+// K may be 0.
 GemmPlan plan_gemm(const GemmShape& shape, const MicroKernel& kernel, const RightMatrix& b);
 
 // C = epilogue(A * B) for each item of the batch.

@@ -1,4 +1,5 @@
-// The choices of the matmul driver: the micro-kernel, the strategy and the sizes of the blocks.
+// The choices of the matmul driver: the micro-kernel, the strategy, the loop order and the sizes of the
+// blocks.
 #include <algorithm>
 #include <limits>
 
@@ -70,11 +71,13 @@ const MicroKernel& choose_micro_kernel(const GemmShape& shape, NumberFormat a, c
 GemmPlan plan_gemm(const GemmShape& shape, const MicroKernel& kernel, const RightMatrix& b) {
   const PanelLayout layout = panel_layout(kernel, shape.n);
   const int64_t row_blocks = ceil_div(shape.m, kMaxBlockRows);
+  const bool is_grouped_convolution = shape.batch > 1 && !shape.segments.empty();
   const bool may_join_panels =
       kernel.panels_at_once && format_of(b) == kernel.right && layout.width == kernel.tile.columns;
   return {.shape = shape,
           .kernel = &kernel,
           .strategy = choose_strategy(shape, kernel, b),
+          .order = is_grouped_convolution ? LoopOrder::rows_then_items : LoopOrder::items_then_rows,
           .layout = layout,
           .block_rows = round_up(ceil_div(shape.m, row_blocks), kernel.tile.rows),
           .max_block_depth = choose_block_depth(kernel, layout.width),
