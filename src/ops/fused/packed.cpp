@@ -1,4 +1,6 @@
-// Products over weights that were packed at load, with what follows them fused in.
+// The linear layers and convolutions that the optimizer makes. Each has an epilogue: a fused program whose
+// first input is the result with its bias, and whose other inputs are `operands`. Most read a weight that
+// pack_weight has rearranged for the CPU's kernels.
 #include "ops/fused/fused_program.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
@@ -6,9 +8,10 @@
 namespace taper::detail {
 namespace {
 
-// A weight is [outputs, inputs, kernel...]. Packed, it is [groups, panels, taps * inputs, width], where a
-// depthwise one counts as one group. For Winograd's method with results of that `side`, the taps are
-// transformed.
+// Returns the shape that a weight of [outputs, inputs, kernel...] has when packed. It is [groups, panels,
+// taps * inputs, width], where a panel holds `width` outputs and a tap is one position in the kernel. A
+// depthwise weight counts as one group. If `side` is not 0, the taps are those of Winograd's transform for
+// tiles of side x side results.
 Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0) {
   check(weight.size() >= 2 && groups > 0 && weight[0] % groups == 0,
         "a weight of shape {} cannot be packed in {} groups", weight, groups);
@@ -22,27 +25,29 @@ Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0) {
   return {groups, ceil_div(weight[0] / groups, width), depth, width};
 }
 
-Tensor scaled(const Tensor& weight, const Tensor& scale) {
+// Returns the floats that pack_weight packs.
+Tensor scaled_floats(const Tensor& weight, const Tensor& scale) {
   if (weight.dtype() == DType::uint8 && scale.defined())
     return dequantize_int4(weight, scale, DType::float32);
   check(weight.dtype() != DType::uint8, "4-bit weights need their scales");
   return scale.defined() ? weight * along(scale, 0, weight.dim()) : weight;
 }
 
-// Between the values of one filter, with its channels innermost, if that is always the same.
-std::optional<int64_t> stride_of_k(const Tensor& weight) {
+// Returns the stride between the values of one filter, taken with its channels innermost, if they are evenly
+// spaced.
+std::optional<int64_t> filter_stride(const Tensor& weight) {
   const Tensor filter = weight.movedim(1, -1)[0];
   return cpu::even_stride(filter.shape(), filter.strides());
 }
 
 void pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups) {
-  const bool usable = source.dtype() == DType::float32 && stride_of_k(source);
+  const bool usable = source.dtype() == DType::float32 && filter_stride(source);
   const Tensor weight = usable ? source : dense(source, DType::float32, channels_last_order(source.dim()));
   const int64_t n = weight.size(0) / groups;
   const int64_t k = weight.numel() / weight.size(0);
   const int64_t row = weight.stride(0);
   for (int64_t group = 0; group < groups; ++group) {
-    const cpu::StridedMatrix matrix{cpu::as_words(pointer(weight)) + group * n * row, *stride_of_k(weight),
+    const cpu::StridedMatrix matrix{cpu::as_words(pointer(weight)) + group * n * row, *filter_stride(weight),
                                     row};
     cpu::pack_weight(c, cpu::as_words(out) + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
   }
@@ -57,7 +62,7 @@ void check_weight(const Tensor& packed, const Tensor& bias, const Shape& weight,
 }
 
 template <class Args>
-Spec product_spec(const Args& a, const Shape& shape, const Shape& order) {
+Spec matmul_spec(const Args& a, const Shape& shape, const Shape& order) {
   check(fits_float32(a.input.dtype()), "expected float32 or a 16-bit float, not {}", a.input.dtype());
   check_epilogue(a.epilogue, a.operands, shape);
   return {shape, a.input.dtype(), dense_strides(shape, order)};
@@ -66,12 +71,12 @@ Spec product_spec(const Args& a, const Shape& shape, const Shape& order) {
 // The result is channels-last, whatever the input is.
 template <class Args>
 Spec convolution_spec(const Args& a, const cpu::Convolution& convolution) {
-  return product_spec(a, output_shape(convolution), channels_last_order(a.input.dim()));
+  return matmul_spec(a, output_shape(convolution), channels_last_order(a.input.dim()));
 }
 
 template <class Args>
-Tensor with_epilogue(const Args& a, const Tensor& product) {
-  return after_epilogue(product, a.operands, a.epilogue).to(a.input.dtype());
+Tensor with_epilogue(const Args& a, const Tensor& result) {
+  return after_epilogue(result, a.operands, a.epilogue).to(a.input.dtype());
 }
 
 template <class Args>
@@ -97,12 +102,14 @@ cpu::Convolution winograd_plan(const op_winograd_convolution::Args& a) {
   return plan_convolution(a.input.shape(), a.weight.shape(), {1}, a.padding, {1}, 1);
 }
 
-// The weight is copied only if neither order of its taps and channels has one stride.
-void convolve_plainly(const Context& c, const op_winograd_convolution::Args& a,
-                      const cpu::ResultMatrix& result, const cpu::Image& image,
-                      std::span<const int64_t> pixels) {
+// Computes the pixels that Winograd's method has rejected as too inexact, by the direct method. It reads the
+// original weight in place if the values of each filter are evenly spaced, with the channels either innermost
+// or outermost.
+void convolve_directly(const Context& c, const op_winograd_convolution::Args& a,
+                       const cpu::ResultMatrix& result, const cpu::Image& image,
+                       std::span<const int64_t> pixels) {
   const std::optional<int64_t> by_channels =
-      a.weight.dtype() == DType::float32 ? stride_of_k(a.weight) : kNone;
+      a.weight.dtype() == DType::float32 ? filter_stride(a.weight) : kNone;
   const Tensor weight = by_channels ? a.weight : dense(a.weight, DType::float32);
   const Tensor scales =
       a.scale.defined() ? dense(a.scale.expand({weight.size(0)}), DType::float32) : Tensor();
@@ -118,6 +125,7 @@ cpu::Convolution depthwise_plan(const op_expanded_depthwise::Args& a) {
   return plan_convolution(expanded, a.weight_shape, a.conv);
 }
 
+// Returns the shape of the 1 x 1 convolution's weight.
 Shape expansion_shape(const op_expanded_depthwise::Args& a) {
   return Shape{a.conv.groups, a.input.size(1)} + Shape::filled(a.input.dim() - 2, 1);
 }
@@ -128,8 +136,8 @@ int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
 
 }  // namespace
 
-// Joins the weights along their first dimension, scales each output and packs the whole. A uint8 weight
-// and its scale are those of dequantize_int4.
+// Concatenates the weights along their first dimension, multiplies each output channel by its `scale`, and
+// packs the result as float32. A uint8 weight and its scale are the arguments of dequantize_int4.
 
 TAPER_OP(pack_weight,
          "taper::pack_weight(Tensor[] weights, Tensor? scale=None, int groups=1, int side=0) -> Tensor"){
@@ -153,7 +161,7 @@ TAPER_OP(pack_weight,
             pack_groups(c, std::exchange(next, next + weight.numel()), weight, 1);
           return;
         }
-        const Tensor weight = scaled(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale);
+        const Tensor weight = scaled_floats(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale);
         if (a.side == 0) return pack_groups(c, pointer<float>(out), weight, out.size(0));
         const Scratch<float> plain(out.size(1) * 9 * weight.size(1) * width);
         pack_groups(c, plain.data(), weight, 1);
@@ -180,7 +188,7 @@ TAPER_OP(packed_linear,
         check_weight(a.packed, a.bias, a.weight_shape, 1);
         Shape shape = a.input.shape();
         shape.back() = a.weight_shape[0];
-        return product_spec(a, shape, row_major_order(shape.size()));
+        return matmul_spec(a, shape, row_major_order(shape.size()));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
@@ -229,7 +237,7 @@ TAPER_OP(fused_linear,
         check_plain_weight(a);
         Shape shape = a.input.shape();
         shape.back() = a.weight.size(0);
-        return product_spec(a, shape, row_major_order(shape.size()));
+        return matmul_spec(a, shape, row_major_order(shape.size()));
       },
   .ref =
       [](const Args& a) {
@@ -257,8 +265,9 @@ TAPER_OP(fused_convolution,
   .flops = [](const Args& a) { return flops_of(fused_plan(a), a.weight.shape()); },
 };
 
-// `weight` and `scale` are what `packed` was made from. They are read only for the results that Winograd's
-// method leaves to the plain one.
+// A 3 x 3 convolution by Winograd's method, in tiles of side x side results. `weight` and `scale` are what
+// `packed` was made from. They are read only for the results that would be too inexact, which are computed
+// directly.
 
 TAPER_OP(winograd_convolution,
          "taper::winograd_convolution(Tensor input, Tensor packed, Tensor weight, Tensor? bias=None, "
@@ -277,18 +286,20 @@ TAPER_OP(winograd_convolution,
         as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::ResultMatrix& result) {
           const std::vector<int64_t> rejected =
               cpu::convolve_winograd(c, plan, result, image, as_packed_weight(a.packed), a.side);
-          if (!rejected.empty()) convolve_plainly(c, a, result, image, rejected);
+          if (!rejected.empty()) convolve_directly(c, a, result, image, rejected);
         });
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(
-            a, conv2d(widened(a.input), scaled(widened(a.weight), a.scale), widened(a.bias), {1}, a.padding));
+        return with_epilogue(a, conv2d(widened(a.input), scaled_floats(widened(a.weight), a.scale),
+                                       widened(a.bias), {1}, a.padding));
       },
   .flops = [](const Args& a) { return flops_of(winograd_plan(a), a.weight.shape()); },
 };
 
-// A 1 x 1 convolution to `groups` channels, with its own bias and formula, and then a depthwise one.
+// The first two layers of an inverted residual block: a 1 x 1 convolution that expands the input to
+// `conv.groups` channels, and a depthwise convolution of that. The expanded tensor never reaches memory as a
+// whole.
 
 TAPER_OP(expanded_depthwise,
          "taper::expanded_depthwise(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
