@@ -1,4 +1,5 @@
-// Walking several strided arrays of one shape together, in memory order and in the longest runs.
+// Walks several strided arrays of one shape together, as ATen's TensorIterator does: in memory order, and in
+// the longest runs that their strides allow.
 #pragma once
 
 #include <taper/shape.h>
@@ -12,7 +13,8 @@
 
 namespace taper::detail::cpu {
 
-// Strides count elements; a broadcast dimension has stride 0.
+// A strided array, whose shape is given elsewhere. Strides count elements, and a broadcast dimension has a
+// stride of 0.
 struct Operand {
   std::byte* data;
   DType dtype;
@@ -21,7 +23,7 @@ struct Operand {
   std::byte* at(int64_t offset) const { return data + offset * itemsize(dtype); }
 };
 
-// The distance between neighbours in row-major order, if it is always the same.
+// Returns the distance between neighbouring elements in row-major order, if that is always the same.
 inline std::optional<int64_t> even_stride(const Shape& shape, const Shape& strides) {
   int64_t stride = 0;
   for (int64_t d = shape.size() - 1, count = 1; d >= 0; count *= shape[d--]) {
@@ -34,14 +36,16 @@ inline std::optional<int64_t> even_stride(const Shape& shape, const Shape& strid
 
 template <int kMaxOperands>
 struct BasicLoop {
+  // An offset or a stride for each operand, in elements.
   using Offsets = std::array<int64_t, kMaxOperands>;
 
-  // The first operand's strides set the order. With `by_rows` the last dimension is innermost, and stays
-  // whole.
+  // The first operand's strides set the order of the dimensions. With `by_rows`, the last dimension is
+  // innermost whatever its stride, and is not merged with another.
   BasicLoop(const Shape& shape, std::span<const Operand> operands, bool by_rows = false) {
     Shape order;
     if (by_rows) order.push_back(shape.size() - 1);
     const int64_t fixed = order.size();
+    // An insertion sort by stride, which leaves out dimensions of size 1.
     for (int64_t d = shape.size() - 1 - fixed; d >= 0; --d) {
       if (shape[d] == 1) continue;
       int64_t place = order.size();
@@ -64,6 +68,7 @@ struct BasicLoop {
       }
     }
     if (!sizes.empty()) return;
+    // A single element is a contiguous run of one.
     sizes.push_back(1);
     strides.push_back({});
     strides[0].fill(1);
@@ -83,6 +88,7 @@ struct BasicLoop {
       const int64_t length = std::min(sizes[0] - position[0], end - begin);
       body(offsets, length);
       begin += length;
+      // Go to the start of the next run, carrying into the outer dimensions as an odometer does.
       move(0, -std::exchange(position[0], 0));
       for (int64_t d = 1; d < sizes.size(); ++d) {
         move(d, 1);
@@ -92,8 +98,8 @@ struct BasicLoop {
     }
   }
 
-  int64_t count = 1;
-  // Innermost first, with dimensions merged where every operand allows. Never empty.
+  int64_t count = 1;  // The number of elements.
+  // The dimensions, innermost first, merged where every operand allows. There is always at least one.
   Shape sizes;
   SmallVector<Offsets> strides;
 };
