@@ -146,20 +146,21 @@ SolverStatus EITHER(cusolverDnSetStream, hipsolverDnSetStream)(Solver* solver, S
   return SolverStatus{};
 }
 
-#define FACTORIZATIONS(S, T)                                                             \
-  SolverStatus EITHER(cusolverDn##S##potrfBatched, hipsolverDn##S##potrfBatched)(        \
-      Solver * solver, Fill fill, int n, T** table, int leading, int* info, int count) { \
-    return factorize<T>(solver, fill, n, table, nullptr, leading, info, count);          \
-  }                                                                                      \
-  SolverStatus cusolverDn##S##potrf_bufferSize(Solver*, Fill, int, T*, int, int* size) { \
-    *size = 1000;
-return SolverStatus{};
-}
-SolverStatus cusolverDn##S##potrf(Solver* solver, Fill fill, int n, T* a, int leading, T* workspace, int size,
-                                  int* info) {
-  REQUIRE(size >= 1000), mock.put(solver->stream, [=] { mock.scribble(workspace, size * sizeof(T)); });
-  return factorize<T>(solver, fill, n, nullptr, a, leading, info, 1);
-}
+#define FACTORIZATIONS(S, T)                                                                           \
+  SolverStatus EITHER(cusolverDn##S##potrfBatched, hipsolverDn##S##potrfBatched)(                      \
+      Solver * solver, Fill fill, int n, T** table, int leading, int* info, int count) {               \
+    return factorize<T>(solver, fill, n, table, nullptr, leading, info, count);                        \
+  }                                                                                                    \
+  SolverStatus cusolverDn##S##potrf_bufferSize(Solver*, Fill, int, T*, int, int* size) {               \
+    *size = 1000;                                                                                      \
+    return SolverStatus{};                                                                             \
+  }                                                                                                    \
+  SolverStatus cusolverDn##S##potrf(Solver* solver, Fill fill, int n, T* a, int leading, T* workspace, \
+                                    int size, int* info) {                                             \
+    REQUIRE(size >= 1000);                                                                             \
+    mock.put(solver->stream, [=] { mock.scribble(workspace, size * sizeof(T)); });                     \
+    return factorize<T>(solver, fill, n, nullptr, a, leading, info, 1);                                \
+  }
 FACTORIZATIONS(S, float)
 FACTORIZATIONS(D, double)
 }

@@ -42,7 +42,7 @@ using Compiled = EITHER(nvrtcResult, hiprtcResult);
 namespace {
 
 Result failure(Result code) {
-  last_error = E;
+  last_error = EITHER(0, code);
   return code;
 }
 Result not_ready() { return failure(EITHER(CUDA_ERROR_NOT_READY, hipErrorNotReady)); }
