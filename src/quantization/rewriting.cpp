@@ -10,6 +10,7 @@
 #include "compiler/passes/passes.h"
 #include "graph/aliases.h"
 #include "graph/node_builder.h"
+#include "graph/pass.h"
 #include "quantization/constants.h"
 #include "quantization/finiteness.h"
 
@@ -382,7 +383,8 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
   }
   for_each_mode(model, [&](bool training) {
     const std::span<const Layer> mode_layers = training ? std::span<const Layer>(*in_training) : layers;
-    FakeQuantizer(model, mode_layers, column_scale_inputs, scheme).run(excluded);
+    run_pass(model.graph, "insert_fake_quantization",
+             [&](Graph&) { FakeQuantizer(model, mode_layers, column_scale_inputs, scheme).run(excluded); });
   });
   // The archive that the model came from no longer describes it.
   model.archive = {};
@@ -395,7 +397,9 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
 Exported with_quantized_weights(Exported model) {
   const std::vector<bool> was_read = find_read_weights(model);
   WeightQuantizer quantizer(model);
-  for_each_mode(model, [&](bool) { quantizer.rewrite_graph(); });
+  for_each_mode(model, [&](bool) {
+    run_pass(model.graph, "quantize_weights", [&](Graph&) { quantizer.rewrite_graph(); });
+  });
   check(model.weights.size() > was_read.size(),
         "the program has no fake-quantized weight. Call prepare_qat() first");
   drop_unread_weights(model, was_read);
