@@ -2,12 +2,16 @@
 
 #include <taper/autograd.h>
 #include <taper/ops.h>
-#include "base/optional_parts.h"
+
+#include <algorithm>
+#include <mutex>
+#include <tuple>
+#include <unordered_set>
 
 #include "autograd/saved.h"
 #include "autograd/shared_results.h"
+#include "base/optional_parts.h"
 #include "compiler/autodiff/differentiate.h"
-#include "compiler/lowering.h"
 #include "compiler/passes/passes.h"
 #include "core/dispatch/replay.h"
 #include "graph/aliases.h"
@@ -22,37 +26,29 @@ int64_t& latest_saved_bytes() {
 
 namespace {
 
-std::unordered_set<const Storage*> constants_of(const Graph& graph) {
-  std::unordered_set<const Storage*> found;
-  const auto add = [&](const Values& values) {
-    for (const Value& value : values)
-      for_tensors(value, [&](const Tensor& t) { found.insert(storage_of(t)); });
-  };
-  for (const Node& node : graph.nodes) add(node.inputs);
-  add(graph.outputs);
-  found.erase(nullptr);
-  return found;
-}
-
 Graph optimized_copy(Graph graph, Device device, bool round = false) {
   optimize(graph, round, device);
   return graph;
 }
 
+// The sum of the version counters, which changes whenever any of the storages is written.
 uint64_t count_writes(const std::unordered_set<const Storage*>& storages) {
   uint64_t total = 0;
-  for (const Storage* storage : storages) total += (storage->mirrored ? *storage->mirrored : *storage).writes;
+  for (const Storage* storage : storages) {
+    const Storage& real = storage->mirrored ? *storage->mirrored : *storage;
+    total += real.writes;
+  }
   return total;
 }
 
 }  // namespace
 
-// One graph, for one set of tracked inputs.
+// A graph compiled for training, for one choice of the inputs that require grad.
 struct Training {
-  Training(Graph graph, Joint whole, Halves halves, Device where)
-      : device(where),
+  Training(Graph graph, Joint joint_graph, Halves halves, Device target)
+      : device(target),
         source(std::move(graph)),
-        joint(std::move(whole)),
+        joint(std::move(joint_graph)),
         forward(optimized_copy(std::move(halves.forward), device), true, device),
         backward(std::move(halves.backward)),
         saved_bytes(halves.saved_bytes),
@@ -71,10 +67,11 @@ struct Training {
     return total;
   }
 
-  // From what was saved, or to record the gradients from the inputs themselves.
+  // The graph that computes the `wanted` gradients from the `given` tangents. It takes the saved values, or
+  // with `from_inputs` the original inputs.
   Compiled& gradients(const std::vector<bool>& given, const std::vector<bool>& wanted, bool from_inputs) {
     const std::lock_guard lock(mutex);
-    std::unique_ptr<Compiled>& found = variants[{given, wanted, from_inputs}];
+    std::unique_ptr<Compiled>& found = gradient_graphs[{given, wanted, from_inputs}];
     if (!found) {
       Graph graph = from_inputs ? joint.graph : backward;
       run_pass(graph, "prune_gradients", [&](Graph& g) { prune_gradients(g, given, wanted); });
@@ -89,29 +86,35 @@ struct Training {
   Runner forward;
   Graph backward;
   int64_t saved_bytes;
-  CacheAllowance allowance;  // So that each step finds the last one's memory still mapped.
-  // Frozen weights are constants, of the backward half and of the joint graph.
-  std::array<std::unordered_set<const Storage*>, 2> constants{constants_of(backward),
-                                                              constants_of(joint.graph)};
-  std::vector<bool> is_written;  // By input.
-  bool is_random;
-  Mutex mutex;
-  std::map<std::tuple<std::vector<bool>, std::vector<bool>, bool>, std::unique_ptr<Compiled>> variants;
+  // It lets the allocator cache as much as a step needs, so that each step finds the last one's memory still
+  // mapped.
+  CacheAllowance allowance;
+  // Frozen weights are constants of these graphs. A write to one between the passes would make the gradients
+  // wrong.
+  std::unordered_set<const Storage*> backward_constants = constant_storages(backward);
+  std::unordered_set<const Storage*> joint_constants = constant_storages(joint.graph);
+  std::vector<bool> is_written;  // For each input, whether the graph writes it in place.
+  bool is_random;                // Whether the graph may draw random numbers.
+  Mutex mutex;                   // It guards `gradient_graphs`, whose keys are the arguments of gradients().
+  std::map<std::tuple<std::vector<bool>, std::vector<bool>, bool>, std::unique_ptr<Compiled>> gradient_graphs;
 };
 
 namespace {
 
-// Numbers and tensors, as a step keeps them.
+// Values that are kept for the backward pass. Tensors go through Saved, which detects writes and applies the
+// hooks.
 class SavedValues {
  public:
   void add(const Value& value) {
-    values_.emplace_back(value.is<Tensor>() ? Value() : value,
-                         value.is<Tensor>() ? Saved(value.get<Tensor>()) : Saved());
+    if (value.is<Tensor>())
+      values_.emplace_back(Value(), Saved(value.get<Tensor>()));
+    else
+      values_.emplace_back(value, Saved());
   }
 
   Values unpack(const std::shared_ptr<Backward>& step) const {
     Values values;
-    values.reserve(values_.size() + step->outputs.size());
+    values.reserve(values_.size() + step->outputs.size());  // The tangents are appended later.
     for (const auto& [number, tensor] : values_)
       values.push_back(number.is_none() ? Value(tensor.unpack(step)) : number);
     return values;
@@ -121,15 +124,18 @@ class SavedValues {
   std::vector<std::pair<Value, Saved>> values_;
 };
 
+// The one node that a whole compiled graph adds to autograd.
 class CompiledBackward : public Backward {
  public:
   CompiledBackward(std::shared_ptr<Training> training, std::span<const Value> given, std::vector<Edge> edges)
       : training_(std::move(training)),
-        writes_{count_writes(training_->constants[0]), count_writes(training_->constants[1])} {
+        backward_writes_(count_writes(training_->backward_constants)),
+        joint_writes_(count_writes(training_->joint_constants)) {
     inputs = std::move(edges);
+    // An input that the graph writes is copied, so that the graph can be run again from its old value.
     for (size_t i = 0; i < given.size(); ++i)
-      given_.add(training_->is_written[i] ? Value(given[i].get<Tensor>().clone()) : given[i]);
-    if (training_->is_random) draws_ = std::make_unique<RandomEngine>(default_engine());
+      original_inputs_.add(training_->is_written[i] ? Value(given[i].get<Tensor>().clone()) : given[i]);
+    if (training_->is_random) random_state_ = std::make_unique<RandomEngine>(default_engine());
   }
 
   void save(const Value& value) { saved_.add(value); }
@@ -139,73 +145,80 @@ class CompiledBackward : public Backward {
     return apply_early(std::move(grads), needs, self, nullptr);
   }
 
-  // A higher derivative needs the gradients as a function of the inputs. That is the joint graph, which is
-  // then compiled in its turn. It also serves outputs that an earlier backward pass did not reach.
+  // The backward half usually computes the gradients, from the saved values. The joint graph does so instead,
+  // from the original inputs, in two cases: for a higher derivative, which needs the gradients as a function
+  // of the inputs, and for outputs that an earlier backward pass did not reach before it released the saved
+  // values.
   TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
-                         const std::shared_ptr<Backward>& self, const OutputReadyCallback* early) override {
-    if (is_opened_) return grads;
+                         const std::shared_ptr<Backward>& self,
+                         const OutputReadyCallback* on_ready) override {
+    if (is_expanded_) return grads;
     check_not_released(!training_, *this);
-    const bool from_inputs = dispatch_state().grad_enabled || is_spent_;
-    check_constants(false);
-    const ThreadScope turn(threads_);
-    Values arguments = from_inputs ? given_again(self) : saved_.unpack(self);
-    has_more_ = !std::ranges::all_of(grads, &Tensor::defined);
+    const bool from_inputs = dispatch_state().grad_enabled || has_released_saved_;
+    check_not_written(training_->backward_constants, backward_writes_);
+    const ThreadScope thread_scope(threads_);
+    Values arguments = from_inputs ? unpack_original_inputs(self) : saved_.unpack(self);
+    has_unreached_outputs_ = !std::ranges::all_of(grads, &Tensor::defined);
     std::vector<bool> given;
     for (size_t i = 0; i < grads.size(); ++i) {
       given.push_back(grads[i].defined());
-      arguments.emplace_back(
-          given[i]
-              ? std::move(grads[i])
-              : zeros({}, outputs[i].dtype(), std::nullopt, training_->device).expand(outputs[i].shape()));
+      // A missing tangent becomes zeros that take no memory. prune_gradients() removes most uses of it.
+      if (!given[i])
+        grads[i] = zeros({}, outputs[i].dtype(), std::nullopt, training_->device).expand(outputs[i].shape());
+      arguments.emplace_back(std::move(grads[i]));
     }
+    // Running the forward pass again must draw the same random numbers.
     std::optional<Replay> replay;
-    if (from_inputs && draws_) replay.emplace(*draws_);
-    TensorList found;
-    for (const Value& grad :
-         training_->gradients(given, needs, from_inputs).run(arguments, replay ? nullptr : early))
-      found.push_back(grad.as<Tensor>());
-    return found;
+    if (from_inputs && random_state_) replay.emplace(*random_state_);
+    Compiled& graph = training_->gradients(given, needs, from_inputs);
+    TensorList input_grads;
+    for (const Value& grad : graph.run(arguments, replay ? nullptr : on_ready))
+      input_grads.push_back(grad.as<Tensor>());
+    return input_grads;
   }
 
   void release() override {
     saved_ = {};
-    is_spent_ = true;
-    if (!has_more_) {
+    has_released_saved_ = true;
+    if (!has_unreached_outputs_) {
       training_.reset();
-      given_ = {};
+      original_inputs_ = {};
     }
   }
 
-  // The graph runs again on the tape, and this step from then on only hands gradients to that.
+  // The user wants the gradient of an output from which another output is computed. Part of that gradient
+  // arises inside the graph. So the graph runs again, unoptimized and recorded operator by operator, and from
+  // then on this node only passes its gradients on to that recording.
   Edge inner_edge(size_t index, const std::shared_ptr<Backward>& self) override {
-    if (!is_opened_ && training_ && training_->joint.is_inner[index]) {
+    if (!is_expanded_ && training_ && training_->joint.is_inner[index]) {
       const Eagerly eagerly;
       const DispatchGuard guard(dispatch_state().with_grad(true).with_packer(nullptr));
-      const Values arguments = given_again(self);
+      const Values arguments = unpack_original_inputs(self);
       std::optional<Replay> replay;
-      if (draws_) replay.emplace(*draws_);
+      if (random_state_) replay.emplace(*random_state_);
       const Values results = Runner(training_->source, false, training_->device).run(arguments);
       inputs.clear();
       for (const size_t i : training_->joint.tangents) inputs.push_back(edge_of(results[i].get<Tensor>()));
-      is_opened_ = true;
-      has_more_ = false;
+      is_expanded_ = true;
+      has_unreached_outputs_ = false;
       release();
     }
-    return is_opened_ ? inputs[index] : Edge();
+    return is_expanded_ ? inputs[index] : Edge();
   }
 
   std::string name() const override { return "a compiled graph"; }
 
  private:
-  void check_constants(bool of_joint) const {
-    check(count_writes(training_->constants[of_joint]) == writes_[of_joint],
+  static void check_not_written(const std::unordered_set<const Storage*>& constants,
+                                uint64_t writes_at_call) {
+    check(count_writes(constants) == writes_at_call,
           "a frozen weight that the gradient needs was modified by an in-place operation after the call. "
           "Call backward first");
   }
 
-  Values given_again(const std::shared_ptr<Backward>& self) const {
-    check_constants(true);
-    Values arguments = given_.unpack(self);
+  Values unpack_original_inputs(const std::shared_ptr<Backward>& self) const {
+    check_not_written(training_->joint_constants, joint_writes_);
+    Values arguments = original_inputs_.unpack(self);
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (training_->is_written[i]) arguments[i] = arguments[i].get<Tensor>().clone();
     }
@@ -213,73 +226,43 @@ class CompiledBackward : public Backward {
   }
 
   std::shared_ptr<Training> training_;
-  std::array<uint64_t, 2> writes_;
-  SavedValues given_, saved_;
-  std::unique_ptr<RandomEngine> draws_;
-  int threads_ = ThreadScope::threads();
-  bool is_opened_ = false, is_spent_ = false, has_more_ = true;
+  // count_writes() of the two sets of constants, at the time of the forward call.
+  uint64_t backward_writes_;
+  uint64_t joint_writes_;
+  SavedValues original_inputs_;
+  SavedValues saved_;
+  std::unique_ptr<RandomEngine>
+      random_state_;                      // From before the forward call, if the graph draws any numbers.
+  int threads_ = ThreadScope::threads();  // The backward pass uses as many threads as the forward call did.
+  bool is_expanded_ = false;              // See inner_edge().
+  bool has_released_saved_ = false;
+  bool has_unreached_outputs_ = true;  // Whether the latest backward pass lacked a gradient for some output.
 };
-
-Graph made_ready(Graph graph, bool optimized, Device device) {
-  const DispatchGuard guard(dispatch_state().for_internal_work());
-  lowering_for(device).prepare_constants(graph, optimized, device);
-  return graph;
-}
 
 }  // namespace
 
-Runner::Runner(Graph graph, bool optimized, Device device)
-    : device_(device),
-      interpreter_(made_ready(std::move(graph), optimized, device)),
-      executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr),
-      constants_(constants_of(interpreter_.graph())) {}
-
-Values Runner::run(std::span<const Value> inputs, const OutputReadyCallback* early) const {
-  const DispatchGuard where(dispatch_state().on_device(device_));
-  Values outputs = executor_ ? executor_->run(inputs, early) : interpreter_.run(inputs);
-  std::map<const Storage*, std::shared_ptr<Storage>> copies;
-  const auto is_shared = [&](const Storage* storage) {
-    const auto lies_there = [&](const Value& v) {
-      return v.is<Tensor>() && storage_of(v.get<Tensor>()) == storage;
-    };
-    return copies.contains(storage) || std::ranges::count_if(outputs, lies_there) > 1;
-  };
-  for (Value& output : outputs) {
-    for_tensors(output, [&](Tensor& t) {
-      // A node may have made a result on the CPU, from numbers alone.
-      if (!has_host_memory(device_) && !is_meta(t) && has_host_memory(t.device())) t = t.to(device_);
-      const Storage* storage = storage_of(t);
-      if (storage && !constants_.contains(storage)) return;
-      if (!storage || !is_shared(storage)) return void(t = t.clone());
-      std::shared_ptr<Storage>& copy = copies[storage];  // Views of one another stay so.
-      if (!copy) copy = storage->copy();
-      (t = bare(t)).impl_().storage = copy;
-    });
-  }
-  return outputs;
-}
-
-const Runner& Compiled::runner(std::unique_ptr<Runner>& kept, bool optimized) {
+const Runner& Compiled::runner(std::unique_ptr<Runner>& cached, bool optimized) {
   const std::lock_guard lock(mutex_);
-  if (!kept) {
+  if (!cached) {
     const Span span(profiler::Kind::compilation, "taper::optimize");
-    std::optional<Graph> graph = !optimized        ? std::nullopt
-                                 : stand_in_.ready ? stand_in_.ready
-                                                   : optimized_graph();
+    std::optional<Graph> graph;
+    if (optimized) graph = for_inference_.optimized ? for_inference_.optimized : optimized_graph();
     const bool is_optimized = graph.has_value();
-    kept = std::make_unique<Runner>(is_optimized ? std::move(*graph) : source_, is_optimized, device_);
-    if (optimized) stand_in_ = {};
-    if (optimized) release_cached_memory();
+    cached = std::make_unique<Runner>(is_optimized ? std::move(*graph) : source_, is_optimized, device_);
+    if (optimized) {
+      for_inference_ = {};
+      release_cached_memory();  // The optimizer's temporary tensors are not the sizes that runs will need.
+    }
   }
-  return *kept;
+  return *cached;
 }
 
 std::optional<Graph> Compiled::optimized_graph() const {
   const DispatchGuard on_the_cpu(dispatch_state().on_device(Device()));
   try {
-    return optimized_copy(stand_in_.rounding ? *stand_in_.rounding : source_, device_,
-                          stand_in_.rounding.has_value());
-  } catch (const Undecided&) {  // Something that passes read, such as a dimension, depends on the inputs.
+    if (for_inference_.in_float32) return optimized_copy(*for_inference_.in_float32, device_, /*round=*/true);
+    return optimized_copy(source_, device_);
+  } catch (const Undecided&) {  // A pass needed a constant, such as a `dim`, that depends on the inputs.
     return std::nullopt;
   }
 }
@@ -293,19 +276,20 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   if (const auto found = trainings_.find(key); found != trainings_.end()) return found->second;
   const Span span(profiler::Kind::compilation, "taper::differentiate");
   const DispatchGuard on_the_cpu(dispatch_state().on_device(Device()));
+  std::shared_ptr<Training> compiled;
   try {
-    std::optional<Joint> joint = differentiate(source_, tracked);
-    if (!joint) return trainings_[key] = nullptr;
-    Halves halves = partition(*joint, memory_budget);
-    return trainings_[key] =
-               std::make_shared<Training>(source_, std::move(*joint), std::move(halves), device_);
-  } catch (const Undecided&) {
-    return trainings_[key] = nullptr;
+    if (std::optional<Joint> joint = differentiate(source_, tracked)) {
+      Halves halves = partition(*joint, memory_budget);
+      compiled = std::make_shared<Training>(source_, std::move(*joint), std::move(halves), device_);
+    }
+  } catch (const Undecided&) {  // NOLINT(bugprone-empty-catch): autograd then records the graph as it runs.
   }
+  trainings_[key] = compiled;
+  return compiled;
 }
 
-Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* early) {
-  if (!dispatch_state().grad_enabled || !is_tracked(inputs)) return inference().run(inputs, early);
+Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) {
+  if (!dispatch_state().grad_enabled || !is_tracked(inputs)) return inference().run(inputs, on_ready);
   if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;
   std::vector<Edge> edges;
@@ -313,12 +297,11 @@ Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* e
     tracked.push_back(input.is<Tensor>() && is_tracked(input.get<Tensor>()));
     if (tracked.back()) edges.push_back(edge_of(input.get<Tensor>()));
   }
-  // Another mode must see each call, and anomaly detection is to name one.
-  const std::shared_ptr<Training> training =
-      optimized_ && !dispatch_state().mode && !autograd::is_anomaly_enabled() ? this->training(tracked)
-                                                                              : nullptr;
+  // A mode must see each operator call, and anomaly detection must be able to name the one at fault.
+  const bool can_compile = optimized_ && !dispatch_state().mode && !autograd::is_anomaly_enabled();
+  const std::shared_ptr<Training> training = can_compile ? this->training(tracked) : nullptr;
   latest_saved_bytes() = training ? training->saved_bytes : -1;
-  if (!training) return runner(plain_, false).run(inputs);
+  if (!training) return runner(unoptimized_, false).run(inputs);
 
   const Joint& joint = training->joint;
   const auto step =

@@ -1,12 +1,17 @@
-// A graph as a function. It is optimized on first use: for inference, or, when inputs are tracked, as a
-// forward and a backward half that take one step of the tape.
+// A graph as a function that can be called with or without gradients. It is compiled on first use: for
+// inference, or, if inputs require grad, as a forward and a backward half that together are one node of
+// autograd.
 #pragma once
 
 #include <map>
-#include <unordered_set>
+#include <memory>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
 
 #include "base/mutex.h"
-#include "compiler/plan/executor.h"
+#include "compiler/runner.h"
 
 namespace taper::detail {
 
@@ -14,54 +19,47 @@ namespace taper::detail {
 // sizes. It is -1 if that call recorded a tape as it ran.
 int64_t& latest_saved_bytes();
 
-// A graph that is ready to run. Its outputs never share memory with its constants.
-class Runner {
- public:
-  // An `optimized` graph comes from optimize().
-  Runner(Graph graph, bool optimized, Device device);
-
-  Values run(std::span<const Value> inputs, const OutputReadyCallback* early = nullptr) const;
-  const Interpreter& interpreter() const { return interpreter_; }
-
- private:
-  Device device_;
-  Interpreter interpreter_;
-  std::unique_ptr<Executor> executor_;
-  std::unordered_set<const Storage*> constants_;
-};
-
 struct Training;
 
 class Compiled {
  public:
-  // What may stand for the graph where no gradient is needed.
+  // Graphs that take the source's place when no gradient is needed.
   struct Inference {
-    std::optional<Graph> rounding;  // To be optimized with bfloat16 products.
-    std::optional<Graph> ready;     // What optimized_graph() gave.
+    // The graph without autocast's casts. It is optimized with matmuls that round to bfloat16 themselves.
+    std::optional<Graph> in_float32;
+    // An earlier result of optimized_graph(), such as the one that a .taper file caches.
+    std::optional<Graph> optimized;
   };
 
-  // Unless it is `optimized`, the graph is interpreted as it stands. Its constants are on the CPU, whatever
-  // device it runs on.
+  // If `optimized` is false, the graph is interpreted as it stands. Its constants must be on the CPU,
+  // whichever device it runs on.
   Compiled(Graph graph, bool optimized, Device device, Inference inference = {})
-      : source_(std::move(graph)), optimized_(optimized), device_(device), stand_in_(std::move(inference)) {}
+      : source_(std::move(graph)),
+        optimized_(optimized),
+        device_(device),
+        for_inference_(std::move(inference)) {}
 
-  // Any number of threads may call it at once.
-  Values run(std::span<const Value> inputs, const OutputReadyCallback* early = nullptr);
+  // Any number of threads may call this at once.
+  Values run(std::span<const Value> inputs, const OutputReadyCallback* on_ready = nullptr);
+  // What runs the calls that need no gradients. The first request compiles it.
   const Runner& inference();
-  // For inference, with its weights not yet packed. Nothing if it cannot be optimized.
+  // The graph optimized for inference, with its weights not yet packed. Nothing if it cannot be optimized.
   std::optional<Graph> optimized_graph() const;
 
  private:
-  const Runner& runner(std::unique_ptr<Runner>& kept, bool optimized);
+  // Fills `cached` if it is empty.
+  const Runner& runner(std::unique_ptr<Runner>& cached, bool optimized);
+  // Null if the graph cannot be differentiated ahead of a run. `tracked` says which inputs require grad.
   std::shared_ptr<Training> training(const std::vector<bool>& tracked);
 
   Graph source_;
   bool optimized_;
   Device device_;
-  Inference stand_in_;
-  Mutex mutex_;
-  std::unique_ptr<Runner> inference_, plain_;
-  // Null where the graph cannot be differentiated ahead of a run.
+  Inference for_inference_;
+  Mutex mutex_;  // It guards the members below.
+  std::unique_ptr<Runner> inference_;
+  std::unique_ptr<Runner> unoptimized_;  // For calls that autograd records operator by operator.
+  // By the inputs that require grad, and the memory budget.
   std::map<std::pair<std::vector<bool>, double>, std::shared_ptr<Training>> trainings_;
 };
 

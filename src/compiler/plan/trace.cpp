@@ -80,14 +80,15 @@ void Recorder::handle(const Op& op, std::span<const Value> arguments, Values& re
 
   if (!has_kernel_for(op, arguments)) return decompose(op, arguments, results);
   // Views, sizes and checks of numbers touch no data, so they are done now and leave no call.
-  const bool checks_numbers = op.returns == Returns::nothing && std::ranges::none_of(arguments, holds_tensors);
+  const bool checks_numbers =
+      op.returns == Returns::nothing && std::ranges::none_of(arguments, holds_tensors);
   if (op.rules->view || op.returns == Returns::scalar || checks_numbers) return call(op, arguments, results);
 
   const size_t first_result = results.size();
   Call recorded{&op, {arguments.begin(), arguments.end()}, {}, node};
   if (op.rules->is_direct) {
-    // A direct rule allocates its own results, so it can be planned only if it writes in place or just checks. One
-    // that may return a view, such as reshape, is traced through the operators that it calls.
+    // A direct rule allocates its own results, so it can be planned only if it writes in place or just
+    // checks. One that may return a view, such as reshape, is traced through the operators that it calls.
     const bool writes_self = op.parameters[0].written;
     if (!writes_self && may_alias(op)) return look_inside(op, arguments, results);
     require_plannable((writes_self && self_region) || op.returns == Returns::nothing);
