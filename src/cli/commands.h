@@ -25,6 +25,8 @@ struct Options {
 
   // For `inspect`.
   bool plan = false;
+  bool graph = false;
+  bool passes = false;
 
   // For `bench` and `profile`. If `runs` is 0, they run for `seconds`.
   int runs = 0;

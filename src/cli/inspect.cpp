@@ -1,11 +1,18 @@
 // `taper inspect`, `taper ops` and `taper config`.
 #include <taper/settings.h>
 
+#include <cstdio>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
 #include "base/machine.h"
 #include "base/optional_parts.h"
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "graph/cost.h"
+#include "graph/model_text.h"
 #include "runtime/build_info.h"
 #include "runtime/loading.h"
 #include "runtime/session.h"
@@ -15,43 +22,53 @@ namespace {
 
 using namespace detail;
 
-// Outputs show a size that may vary as "?", and in JSON as null.
-std::string output_shape(const Tensor& t, const char* varies) {
+// `unknown` stands for each size that may vary.
+std::vector<std::string> sizes_as_text(const Tensor& t, const std::string& unknown) {
   std::vector<std::string> sizes;
   for (int64_t d = 0; d < t.dim(); ++d)
-    sizes.push_back((t.impl_().dynamic_dims >> d & 1) != 0 ? varies : std::to_string(t.size(d)));
-  return json_list(sizes);
+    sizes.push_back(is_dynamic_dim(t, d) ? unknown : std::to_string(t.size(d)));
+  return sizes;
 }
 
-std::string json_entry(const std::string& name, const Value& example, const std::string& description) {
-  Report entry;
-  entry.add("name", name).add("description", description);
-  if (example.is<Tensor>())
-    entry.add("dtype", to_string(example.get<Tensor>().dtype()))
-        .add("shape", output_shape(example.get<Tensor>(), "null"), {});
-  return entry.json();
+// A list of a model's inputs or outputs, in both of a report's forms.
+struct ValueList {
+  void add(const std::string& name, const Value& example, const std::string& description) {
+    JsonObject entry;
+    entry.add("name", name).add("description", description);
+    if (example.is<Tensor>()) {
+      const auto& t = example.get<Tensor>();
+      entry.add("dtype", to_string(t.dtype())).encoded("shape", json_list(sizes_as_text(t, json_null())));
+    }
+    json.push_back(entry.text());
+    text.push_back(name + ": " + description);
+  }
+
+  std::vector<std::string> json;
+  std::vector<std::string> text;
+};
+
+std::string describe_output(const Value& output) {
+  if (!output.is<Tensor>()) return output.kind();
+  const auto& t = output.get<Tensor>();
+  return format("{} [{}]", t.dtype(), join(sizes_as_text(t, "?")));
 }
 
 void add_signature(const Exported& model, Report& report) {
-  std::vector<std::string> json;
-  std::vector<std::string> text;
-  const auto add = [&](const std::string& name, const Value& example, const std::string& description) {
-    json.push_back(json_entry(name, example, description));
-    text.push_back(name + ": " + description);
-  };
-  for (const Signature::Input& input : model.signature.inputs)
-    add(input.name, input.example, model.signature.describe(input));
-  report.add("inputs", json_list(std::exchange(json, {})), std::exchange(text, {}));
+  const Signature& signature = model.signature;
+  ValueList inputs;
+  for (const Signature::Input& input : signature.inputs)
+    inputs.add(input.name, input.example, signature.describe(input));
+  ValueList outputs;
   for (size_t i = 0; i < model.graph.outputs.size(); ++i) {
     const Value& output = model.graph.outputs[i];
-    const bool is_tensor = output.is<Tensor>();
-    add(model.signature.output_names[i], output,
-        is_tensor ? format("{} {}", output.get<Tensor>().dtype(), output_shape(output.get<Tensor>(), "?"))
-                  : output.kind());
+    outputs.add(signature.output_names[i], output, describe_output(output));
   }
-  report.add("outputs", json_list(json), text).add("shape_limits", model.signature.describe_conditions());
+  report.add("inputs", json_list(inputs.json), inputs.text);
+  report.add("outputs", json_list(outputs.json), outputs.text);
+  report.add("shape_limits", signature.describe_conditions());
 }
 
+// Tied weights are counted once.
 void add_weights(const Exported& model, Report& report) {
   std::set<const std::byte*> counted;
   std::set<const Storage*> stored;
@@ -68,12 +85,16 @@ void add_weights(const Exported& model, Report& report) {
 void add_plan(const PlanSummary& plan, Report& report) {
   std::vector<std::string> json;
   std::vector<std::string> text;
-  for (const auto& [op, formula, result, module, planned] : plan.entries) {
-    Report entry;
-    entry.add("operator", op).add("fused", formula).add("result", result).add("module", module);
-    json.push_back(entry.add("planned", planned ? "true" : "false", {}).json());
-    text.push_back(format("{}{}{} -> {}{}", op, formula.empty() ? "" : " (" + formula + ")",
-                          planned ? "" : ", interpreted", result, module.empty() ? "" : "  " + module));
+  for (const auto& [op, fused_ops, result, module, planned] : plan.entries) {
+    JsonObject entry;
+    entry.add("operator", op).add("fused", fused_ops).add("result", result).add("module", module);
+    json.push_back(entry.add("planned", planned).text());
+    std::string line = op;
+    if (!fused_ops.empty()) line += " (" + fused_ops + ")";
+    if (!planned) line += ", interpreted";
+    line += " -> " + result;
+    if (!module.empty()) line += "  " + module;
+    text.push_back(line);
   }
   report.add("arena_bytes", static_cast<double>(plan.arena_bytes), "MB at the example's sizes", 1e-6);
   report.add("plan", json_list(json), text);
@@ -98,11 +119,7 @@ std::vector<std::string> optional_parts() {
   return parts;
 }
 
-}  // namespace
-
-int inspect(const Options& options) {
-  const Exported model =
-      read_exported(options.path, {.model = options.load.model, .mmap = options.load.mmap, .verify = true});
+Report describe_model(const Exported& model) {
   const Cost cost = estimate_cost(model.graph);
   std::vector<std::string> extra_files;
   for (const auto& [name, content] : model.extra_files) extra_files.push_back(name);
@@ -116,10 +133,55 @@ int inspect(const Options& options) {
   report.add("nodes", static_cast<double>(model.graph.nodes.size())).add("extra_files", extra_files);
   report.add("training", model.training_refusal.empty() ? "possible" : "refused: " + model.training_refusal);
   report.add("missing_operators", as_list(model.missing_operators)).add("warnings", model.warnings);
-  if (options.plan)
-    add_plan(about(options.path, [&] { return make_program(model, options.path, {}); }).session_().plan(),
-             report);
-  report.print(options.json);
+  return report;
+}
+
+PlanSummary plan_of(const Exported& model, const std::string& path) {
+  const Program program = about(path, [&] { return make_program(model, path, {}); });
+  return program.session_().plan();
+}
+
+// Loading a program optimizes it, so the log sees every pass.
+std::vector<PassLog::Entry> log_passes(Exported model, const std::string& path) {
+  model.optimized.reset();  // No pass would run on the graph that a .taper file caches.
+  PassLog log(model);       // NOLINT(misc-const-correctness): the passes change it.
+  about(path, [&] { make_program(std::move(model), path, {}); });
+  return log.entries();
+}
+
+std::string pass_as_json(const PassLog::Entry& entry) {
+  return JsonObject().add("name", entry.pass).add("graph", entry.graph).text();
+}
+
+}  // namespace
+
+int inspect(const Options& options) {
+  LoadOptions load = options.load;
+  load.verify = true;
+  const Exported model = read_exported(options.path, load);
+  Report report = describe_model(model);
+  if (options.plan) add_plan(plan_of(model, options.path), report);
+
+  std::vector<std::string> sections;  // Each ends in a line break.
+  if (options.graph) {
+    const std::string graph = print_exported_graph(model);
+    report.add("graph", json_string(graph), {});
+    sections.push_back(graph);
+  }
+  if (options.passes) {
+    // A program releases the weights that it packs, so the one made for the plan has used up `model`.
+    Exported fresh = options.plan ? read_exported(options.path, load) : model;
+    const std::vector<PassLog::Entry> passes = log_passes(std::move(fresh), options.path);
+    report.add("passes", json_array(passes, pass_as_json), {});
+    for (const auto& [pass, graph] : passes) sections.push_back(format("# After {}\n{}", pass, graph));
+  }
+
+  // As text, graphs take the place of the description, so that they can be piped to other tools.
+  const bool prints_report = options.json || options.plan || !(options.graph || options.passes);
+  if (prints_report) report.print(options.json);
+  if (options.json) return 0;
+  if (prints_report) sections.insert(sections.begin(), "");  // For an empty line after the report.
+  std::fputs(join(sections, "\n").c_str(), stdout);
   return 0;
 }
 
@@ -151,15 +213,15 @@ int config(const Options& options) {
       .add("compiler", compiler())
       .add("instruction_sets", isas)
       .add("instruction_set", to_string(active_isa()));
-  Report limits;
+  JsonObject limits;
   std::vector<std::string> lines;
   for (int i = 0; i < kLimitCount; ++i) {
     const auto limit = static_cast<Limit>(i);
-    limits.add(to_string(limit), std::to_string(get_limit(limit)), {});
+    limits.add(to_string(limit), get_limit(limit));
     lines.push_back(format("{}={}", limit, get_limit(limit)));
   }
   report.add("threads", get_num_threads())
-      .add("limits", limits.json(), lines)
+      .add("limits", limits.text(), lines)
       .add("optional_parts", optional_parts())
       .print(options.json);
   return 0;

@@ -149,6 +149,9 @@ class CommandLine {
     CLI::App& sub = add_command("inspect", "Describe a model", inspect);
     add_model(sub);
     add_precision(sub);
+    sub.add_flag("--graph", options_.graph, "Print the exported graph");
+    sub.add_flag("--passes", options_.passes,
+                 "Print the graph after each pass of the optimizer that changes it");
     sub.add_flag("--plan", options_.plan, "List the kernel calls of a run, with what was fused into each");
   }
 

@@ -1,6 +1,7 @@
 #include "runtime/executable.h"
 
 #include "compiler/passes/passes.h"
+#include "graph/pass.h"
 #include "runtime/modes.h"
 
 namespace taper::detail {
@@ -54,8 +55,8 @@ Executable::Executable(const Exported& model, const ExecutableKey& key, const St
   const Capabilities& backend = backend_of(key.device).capabilities;
   std::optional<Graph> in_float32;
   if (key.precision == DType::bfloat16 && !optimized && backend.rounds_inside_matmuls) in_float32 = graph;
-  if (key.precision) apply_autocast(graph, *key.precision);
-  if (in_float32) cast_outputs(*in_float32, graph.outputs);
+  if (key.precision) run_pass(graph, "apply_autocast", [&](Graph& g) { apply_autocast(g, *key.precision); });
+  if (in_float32) run_pass(*in_float32, "cast_outputs", [&](Graph& g) { cast_outputs(g, graph.outputs); });
   check(!optimized || (have_same_types(optimized->inputs, graph.inputs) &&
                        optimized->outputs.size() == graph.outputs.size()),
         "the file is damaged: its optimized graph does not match its graph");

@@ -7,6 +7,7 @@
 #include "backends/cpu/lowering/pack_weights.h"
 #include "compiler/passes/packed_matmuls.h"
 #include "formats/containers/zip.h"
+#include "graph/pass.h"
 
 namespace taper::detail {
 namespace {
@@ -120,7 +121,9 @@ OptimizedForFile pack_for_file(Graph graph, const Exported& model, const std::se
 
   OptimizedForFile result{std::nullopt, {}, optimizer_fingerprint()};
   const auto is_chosen = [&](const Node& node) { return chosen.contains(symbol_of(node.result())); };
-  for (const auto& [parts, packed] : pack_chosen_weights(graph, is_chosen)) {
+  std::vector<std::pair<TensorList, Tensor>> packings;
+  run_pass(graph, "pack_weights", [&](Graph& g) { packings = pack_chosen_weights(g, is_chosen); });
+  for (const auto& [parts, packed] : packings) {
     for (const Tiling& tiling : tilings_of(parts, packed)) {
       if (is_weight(storage_of(tiling.weight))) result.tilings.push_back(tiling);
     }

@@ -3,6 +3,7 @@
 #include "autograd/tape.h"
 #include "compiler/passes/passes.h"
 #include "core/dispatch/autocast.h"
+#include "graph/pass.h"
 #include "runtime/inputs.h"
 #include "runtime/modes.h"
 
@@ -115,7 +116,7 @@ Values ProgramSession::run_on_shapes(const Values& inputs, const TensorList& sub
   }
   const DispatchGuard without_data(dispatch_state().with_shapes_only(true));
   Graph graph = graph_in_mode(model(), key.training);
-  if (key.precision) apply_autocast(graph, *key.precision);
+  if (key.precision) run_pass(graph, "apply_autocast", [&](Graph& g) { apply_autocast(g, *key.precision); });
   return Interpreter(std::move(graph)).run(arguments);
 }
 

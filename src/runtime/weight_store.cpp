@@ -6,6 +6,7 @@
 #include "backends/cpu/lowering/pack_weights.h"
 #include "compiler/passes/packed_matmuls.h"
 #include "core/dispatch/autocast.h"
+#include "graph/pass.h"
 #include "runtime/packing.h"
 
 namespace taper::detail {
@@ -84,7 +85,8 @@ void WeightStore::pack_and_release(Graph& graph) {
       drop_pages(storage->data, storage->size);
     }
   };
-  pack_chosen_weights(graph, [](const Node&) { return true; }, release);
+  const auto every_weight = [](const Node&) { return true; };
+  run_pass(graph, "pack_weights", [&](Graph& g) { pack_chosen_weights(g, every_weight, release); });
 }
 
 void WeightStore::restore() {

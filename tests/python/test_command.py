@@ -76,6 +76,37 @@ def test_inspect(model):
     assert "linear: float32 [?, 2]" in command("inspect", model).stdout
 
 
+GRAPH = """\
+graph(%weight: float32[2, 3], %bias: float32[2], %a: float32[4?, 3], %b: float32[4?, 3]):
+  %0: float32[4?, 3] = aten.sub.Tensor(%a, %b)
+  %1: float32[4?, 2] = aten.linear(%0, %weight, bias=%bias)
+  %2: float32[4?, 3] = aten.log(%a)
+  return %1, %2
+"""
+
+
+@pytest.mark.parametrize("path", ["m.pt2", "m.taper"])
+def test_inspect_prints_the_graph_and_the_passes(model, path):
+    command("convert", model, "m.taper")
+    assert command("inspect", path, "--graph").stdout == GRAPH
+    facts = report("inspect", path, "--graph", "--passes", "--plan")
+    assert facts["graph"] == GRAPH and facts["plan"] == report("inspect", path, "--plan")["plan"]
+
+    names = [entry["name"] for entry in facts["passes"]]
+    graphs = [entry["graph"] for entry in facts["passes"]]
+    assert (names[0], names[-1]) == ("choose_layouts", "pack_weights") and "decompose" not in names
+    assert "%0: float32[4?, 3] = aten.sub.Tensor(%a, %b)" in graphs[0] and " pinned = " in graphs[0]
+    assert "const float32[2, 3] @weight" in graphs[0] and "@weight" not in graphs[-1]
+    sections = [f"# After {name}\n{graph}" for name, graph in zip(names, graphs, strict=True)]
+    assert command("inspect", path, "--passes").stdout == "\n".join(sections)
+    assert command("inspect", path, "--plan", "--graph").stdout.endswith("\n\n" + GRAPH)
+
+
+def test_inspect_shows_the_passes_of_the_chosen_precision(model):
+    passes = report("inspect", model, "--passes", "--precision", "bfloat16")["passes"]
+    assert passes[0]["name"] == "apply_autocast" and "[autocast=bfloat16]" in passes[0]["graph"]
+
+
 def test_missing_operators_and_training_mode(tmp_path):
     path = save(tmp_path / "m.pt2", lambda x: torch._neg_view(nn.functional.dropout(x)), torch.ones(2))
     facts = report("inspect", path)
