@@ -20,8 +20,7 @@ constexpr int kOptimizerRevision = 2;
 bool unpacks_exactly(const Node& node) {
   if (!keeps_elements(node)) return false;
   if (node.op == &op_pack_words::op) return true;
-  return node.input("scale").is_none() &&
-         std::ranges::none_of(node.inputs[0].get<TensorList>(), [](const Tensor& w) {
+  return node.input("scale").is_none() && std::ranges::none_of(weights_of_packing(node), [](const Tensor& w) {
            return any((abs(w) < std::numeric_limits<float>::min()) & (w != 0)).item<bool>();
          });
 }
@@ -52,7 +51,7 @@ bool keeps_elements(const Node& packing) {
   const bool has_words = packing.op == &op_pack_words::op;
   if (!has_words && packing.input("side").as<int64_t>() != 0) return false;
   const DType dtype = has_words ? packing.input("dtype").get<DType>() : DType::float32;
-  return std::ranges::all_of(packing.inputs[0].get<TensorList>(), [&](const Tensor& w) {
+  return std::ranges::all_of(weights_of_packing(packing), [&](const Tensor& w) {
     return !is_meta(w) && w.dtype() == dtype && w.dim() >= 2 && is_dense(w);
   });
 }
@@ -72,7 +71,7 @@ std::set<Symbol> packings_that_replace_weights(const Graph& graph,
   for (const Node& node : graph.nodes) {
     if (is_packing(node) && std::ranges::all_of(node.inputs, is_constant) && is_reversible(node)) {
       chosen[symbol_of(node.result())] = &node;
-      keep_plain({node.inputs.begin() + 1, node.inputs.end()});
+      if (const auto packing = match<nodes::pack_weight>(node)) keep_plain({packing->scale});
     } else {
       keep_plain(node.inputs);
     }
@@ -85,7 +84,7 @@ std::set<Symbol> packings_that_replace_weights(const Graph& graph,
     plain_before = plain.size();
     std::map<const Storage*, TensorList> views;
     std::erase_if(chosen, [&](const auto& entry) {
-      const TensorList& parts = entry.second->inputs[0].template get<TensorList>();
+      const TensorList parts = weights_of_packing(*entry.second);
       const bool is_stored =
           std::ranges::any_of(parts, [&](const Tensor& t) { return plain.contains(storage_of(t)); });
       if (is_stored) keep_plain(entry.second->inputs);

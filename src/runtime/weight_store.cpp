@@ -30,7 +30,7 @@ bool has_residue(const Node& packing) {
   if (!scale.defined()) return keeps_elements(packing);
   const auto has_whole_rows = [](const Tensor& w) { return w.stride(0) * w.size(0) == w.numel(); };
   return keeps_elements(packing) && scale.dim() == 1 && scale.dtype() == DType::float32 &&
-         std::ranges::all_of(packing.inputs[0].get<TensorList>(), has_whole_rows);
+         std::ranges::all_of(weights_of_packing(packing), has_whole_rows);
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ void WeightStore::pack_and_release(Graph& graph) {
     if (!is_packing(node) || !chosen.contains(symbol_of(node.result())) ||
         !keys.insert(packing_key(node)).second)
       continue;
-    for (const Tensor& part : node.inputs[0].get<TensorList>()) {
+    for (const Tensor& part : weights_of_packing(node)) {
       if (may_release(storage_of(part))) ++pending[storage_of(part)].packings;
     }
   }
@@ -69,7 +69,7 @@ void WeightStore::pack_and_release(Graph& graph) {
     const Tensor scale = scale_of(node);
     const bool is_exact = node.op == &op_pack_words::op ||
                           (!scale.defined() && cpu::panels_with_subnormals() == subnormals_before);
-    for (const Tiling& tiling : tilings_of(node.inputs[0].get<TensorList>(), packed)) {
+    for (const Tiling& tiling : tilings_of(weights_of_packing(node), packed)) {
       Storage* const storage = storage_of(tiling.weight);
       if (!may_release(storage)) continue;
       std::optional<Residue> residue = is_exact ? Residue() : Residue::of(tiling.weight, scale, tiling.first);
