@@ -1,4 +1,4 @@
-"""A selective build and its static executable, beside the full build. tools/test-small runs it."""
+"""A selective build and its static executable, beside the full build. tools/test small runs it."""
 
 import json
 import os

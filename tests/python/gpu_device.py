@@ -11,7 +11,7 @@ import taper
 from oracle import to_taper, to_torch
 
 DEVICE = os.environ.get("TAPER_TEST_DEVICE", "opencl")
-# PoCL then compiles in a quarter of the time. tools/test-gpu leaves its optimizer on.
+# PoCL then compiles in a quarter of the time. tools/test gpu leaves its optimizer on.
 os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 API = getattr(taper, DEVICE.partition(":")[0])
 
@@ -19,7 +19,7 @@ API = getattr(taper, DEVICE.partition(":")[0])
 @pytest.fixture(autouse=True)
 def on_the_device_alone(tmp_path_factory, capfd):
     """Nothing may fall back to the CPU. Each new kernel must also compile with NVRTC, unless a cache was
-    named: tools/test-gpu compiles all of that one's at its end."""
+    named: tools/test gpu compiles all of that one's at its end."""
     own = tmp_path_factory.mktemp("kernels")
     with taper.gpu.flags(allow_fallback=False, cache_directory=os.environ.get("TAPER_KERNEL_CACHE", own)):
         yield

@@ -1,4 +1,4 @@
-"""Layers, precisions, draws, random graphs and operators on a GPU. tools/test-gpu runs these."""
+"""Layers, precisions, draws, random graphs and operators on a GPU. tools/test gpu runs these."""
 
 import copy
 import os

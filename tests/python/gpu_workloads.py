@@ -1,4 +1,4 @@
-"""Whole models on a GPU, with no help from the CPU. tools/test-gpu runs these."""
+"""Whole models on a GPU, with no help from the CPU. tools/test gpu runs these."""
 
 import os
 

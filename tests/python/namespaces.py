@@ -1,4 +1,4 @@
-"""Runs every collective with each rank in a network namespace of its own. tools/test-namespaces starts it."""
+"""Runs every collective with each rank in a network namespace of its own. tools/test namespaces starts it."""
 
 import subprocess
 import sys

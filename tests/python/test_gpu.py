@@ -1,4 +1,4 @@
-"""Tensors, kernels and programs on a GPU, or on PoCL in its place. tools/test-gpu runs many more."""
+"""Tensors, kernels and programs on a GPU, or on PoCL in its place. tools/test gpu runs many more."""
 
 import json
 import os

@@ -1,7 +1,5 @@
-#!/usr/bin/env bash
 # Runs the tests under the address and undefined-behaviour sanitizers, or under the thread sanitizer.
-#   tools/test-sanitizers address|thread [PYTEST ARGUMENT]...
-source "$(dirname "$0")/common.sh"
+#   tools/test sanitizers address|thread [PYTEST ARGUMENT]...
 kind=${1:?say address or thread}
 shift
 build_sanitized "$kind"

@@ -1,7 +1,5 @@
-#!/usr/bin/env bash
 # Builds the last commit as wheels for two Python versions, and from Git, and runs each outside the checkout.
 # It compiles the library twice, so it is not part of tools/test.
-source "$(dirname "$0")/common.sh"
 install_packages "${BUILD_PACKAGES[@]}" git python3-venv python3-dev
 root=$PWD
 work=$(mktemp -d)

@@ -1,7 +1,5 @@
-#!/usr/bin/env bash
 # Runs every collective on 2, 3 and 4 ranks with both back ends, each rank in a network namespace of its own. The
 # whole network is itself in one, and goes with it. That needs root or user namespaces, which tools/test does not.
-source "$(dirname "$0")/common.sh"
 build_everything
 options=(--net --mount)
 ((EUID == 0)) || options+=(--map-root-user)

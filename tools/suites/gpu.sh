@@ -1,11 +1,8 @@
-#!/usr/bin/env bash
-# tools/test-gpu [cuda|hip|opencl [ARGUMENT]...]
+# tools/test gpu [cuda|hip|opencl [ARGUMENT]...]
 #   Runs all GPU tests on that kind of device, and bench/gpu.py with the arguments. With no kind it takes the one
 #   whose driver is loaded, or else OpenCL. Every part runs, whatever became of the others.
-# tools/test-gpu --pack FILE [PYTHON VERSION]
+# tools/test gpu --pack FILE [PYTHON VERSION]
 #   Writes an archive that runs them on a host with PyTorch and no network.
-caller=$PWD
-source "$(dirname "$0")/common.sh"
 if [[ ${1:-} == --pack ]]; then
   file=$(cd "$caller" && realpath -m "${2:?name the archive to write}")
   build_everything

@@ -1,6 +1,4 @@
-#!/usr/bin/env bash
 # Makes the smallest static executable of a packed MiniLM, and compares it with the full build.
 # The argument is its instruction set, by default this machine's best.
-source "$(dirname "$0")/common.sh"
 build_everything
 PYTHONPATH+=:bench python bench/small.py "$@"

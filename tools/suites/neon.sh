@@ -1,7 +1,5 @@
-#!/usr/bin/env bash
 # Cross-compiles for 64-bit Arm, and runs the C++ tests and whole models under qemu. It adds Debian's arm64
 # architecture to the machine, for a few libraries. Arguments go to pytest.
-source "$(dirname "$0")/common.sh"
 build_everything
 as_root dpkg --add-architecture arm64
 install_packages g++-aarch64-linux-gnu qemu-user {libstdc++6,zlib1g-dev,libdeflate-dev,libgtest-dev}:arm64
