@@ -1,5 +1,9 @@
-// Nodes and values as bytes, which are equal only for those that compute the same.
+// Turns nodes and values into a string of bytes, for use as the key of a cache. Two nodes with equal keys
+// compute the same, so the key serves common-subexpression elimination and the cache of lazily traced graphs.
 #pragma once
+
+#include <string>
+#include <type_traits>
 
 #include "graph/graph.h"
 
@@ -7,6 +11,7 @@ namespace taper::detail {
 
 class Key {
  public:
+  // Adds the operator, the precision marks and the arguments. The node's results are not part of its key.
   void add(const Node& node) {
     put(node.op);
     put(node.is_exact);
@@ -18,8 +23,9 @@ class Key {
     put(values.size());
     for (const Value& value : values) add(value);
   }
+
   std::string bytes;
-  bool complete = true;
+  bool complete = true;  // False if a value, such as a generator, could not be represented.
 
  private:
   template <class T>
@@ -27,15 +33,18 @@ class Key {
     bytes.append(reinterpret_cast<const char*>(&plain), sizeof(T));  // NOLINT(bugprone-sizeof-expression)
   }
 
+  // A value of the graph is known by its symbol, a constant of one element by that element, and any other
+  // constant by where it lies in memory.
   void add(const Tensor& t) {
     put(t.defined() ? symbol_of(t) : kNoSymbol - 1);
     if (!t.defined() || symbol_of(t) != kNoSymbol) return;
     put(is_wrapped(t));
     put(t.dtype());
     put(t.dim());
-    t.numel() == 1 && has_host_memory(t.device())
-        ? bytes.append(reinterpret_cast<const char*>(pointer(t)), nbytes(t))
-        : bytes += view_key(t);
+    if (t.numel() == 1 && has_host_memory(t.device()))
+      bytes.append(reinterpret_cast<const char*>(pointer(t)), nbytes(t));
+    else
+      bytes += view_key(t);
   }
 
   void add(const Scalar& number) {
@@ -43,9 +52,13 @@ class Key {
     put(number.is_bool());
     put(number.is_integer());
     put(number.is_complex());
-    number.is_integer() ? put(number.example_().to<int64_t>()) : put(number.example_().to<Complex>());
+    if (number.is_integer())
+      put(number.example_().to<int64_t>());
+    else
+      put(number.example_().to<Complex>());
   }
 
+  // Adds the value if it holds a T. `kind` keeps values of different types apart.
   template <class T>
   bool add_if(const Value& value, char kind) {
     if (!value.is<T>()) return false;
