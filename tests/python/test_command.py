@@ -124,6 +124,11 @@ def test_bench(model):
     assert facts["flops_per_second"] * facts["p50_ms"] / 1e3 == pytest.approx(48, rel=1e-3)
 
 
+def test_bench_leaves_out_the_memory_of_the_process_that_started_it(model):
+    held = np.ones(400_000_000, np.uint8)
+    assert 1e6 < report("bench", model, "--runs", 2)["peak_memory_bytes"] < held.nbytes
+
+
 def test_config_follows_the_environment():
     facts = report("config", TAPER_ISA="baseline", TAPER_NUM_THREADS="3")
     assert (facts["instruction_set"], facts["threads"], facts["version"]) == (

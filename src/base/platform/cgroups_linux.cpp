@@ -1,30 +1,16 @@
 #include "base/platform/cgroups_linux.h"
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <limits>
-#include <memory>
 
 #include "base/numbers.h"
+#include "base/platform/kernel_files_linux.h"
 #include "base/text.h"
 
 namespace taper::detail::platform {
 namespace {
 
 constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
-
-// Returns nothing if there is no such file. These files report a size of 0, so read_file() cannot read them.
-std::string read_kernel_file(const std::string& path) {
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
-  std::string text;
-  if (!file) return text;
-  for (int c = std::fgetc(file.get()); c != EOF; c = std::fgetc(file.get())) text += static_cast<char>(c);
-  return text;
-}
-
-// The word "max", which means no limit, gives 0.
-int64_t leading_number(std::string_view text) { return std::strtoll(std::string(text).c_str(), nullptr, 10); }
 
 // These two read the limit of the one group in `folder`, and return 0 or less if that group has none. They
 // try the file of version 2 first, and then the files of version 1.

@@ -11,7 +11,7 @@ int64_t process_id();
 // A path that leads to the file that this process was started from.
 std::string executable_path();
 
-// The most physical memory that this process has held at any one time.
+// The most physical memory that this process has held at any one time, or 0 if that is unknown.
 int64_t peak_resident_bytes();
 
 // Functions to call around each fork(). The child has only the thread that forked.

@@ -1,0 +1,16 @@
+// Reading the small text files that Linux offers under /proc and /sys.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace taper::detail::platform {
+
+// Returns nothing if there is no such file. These files report a size of 0, so read_file() cannot read them.
+std::string read_kernel_file(const std::string& path);
+
+// The integer that `text` starts with, after any white space. A word such as "max" gives 0.
+int64_t leading_number(std::string_view text);
+
+}  // namespace taper::detail::platform
