@@ -91,12 +91,13 @@ int Signature::add_input_variable(const VariableName& name) {
   using enum NameStep::Kind;
   Variable variable{Property::value};
   Path path = Path(name).subspan(1);
-  const std::optional<size_t> dim = path.size() > 2 ? index_in(path.back()) : std::nullopt;
-  const size_t property_steps = dim ? 2 : 1;
+  const bool ends_in_index = path.size() > 2 && index_in(path.back());
+  const size_t dim = ends_in_index ? index_in(path.back()).value() : 0;
+  const size_t property_steps = ends_in_index ? 2 : 1;
   const NameStep& method = name[name.size() - property_steps];
-  if (dim && (method == NameStep{call, "size"} || method == NameStep{attribute, "shape"}))
+  if (ends_in_index && (method == NameStep{call, "size"} || method == NameStep{attribute, "shape"}))
     variable.property = Property::size;
-  else if (dim && method == NameStep{call, "stride"})
+  else if (ends_in_index && method == NameStep{call, "stride"})
     variable.property = Property::stride;
   else if (method == NameStep{call, "storage_offset"})
     variable.property = Property::offset;
@@ -106,9 +107,9 @@ int Signature::add_input_variable(const VariableName& name) {
   const Value& example = inputs[variable.input].example;
   const bool has_dim = variable.property == Property::size || variable.property == Property::stride;
   bool is_readable = variable.property == Property::value ? example.is<Scalar>() : example.is<Tensor>();
-  if (is_readable && has_dim) is_readable = std::cmp_less(dim.value_or(0), example.get<Tensor>().dim());
+  if (is_readable && has_dim) is_readable = std::cmp_less(dim, example.get<Tensor>().dim());
   check(is_readable, "it reads something of input '{}' other than a size", inputs[variable.input].name);
-  variable.dim = has_dim ? static_cast<int64_t>(dim.value_or(0)) : 0;
+  variable.dim = has_dim ? static_cast<int64_t>(dim) : 0;
   return add_variable(to_string(name), variable);
 }
 
