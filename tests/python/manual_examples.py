@@ -38,7 +38,7 @@ import taper
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(taper.__file__).parents[2]
 # The code in these pages is a part of Taper's source, or the output of a long run.
-NOT_EXAMPLES = re.compile(r"adding-.*|architecture.*|benchmark.*")
+NOT_EXAMPLES = re.compile(r"adding-.*|benchmark.*")
 BLOCK = re.compile(
     r"(?ms)^(?:<!-- (?P<mark>[^\n]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```\n"
     r"(?:\n```text\n(?P<output>.*?)^```\n)?"
