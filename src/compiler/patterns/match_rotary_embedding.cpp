@@ -69,8 +69,11 @@ Replacement match_rotated_sum(const Matcher& m, const TensorList& x_and_cosine, 
       const auto half_of = [&](const Tensor& t) {
         return is_interleaved ? t.slice(-1, i, 2 * half, 2) : t.slice(-1, i * half, (i + 1) * half);
       };
-      const Tensor result = half_of(x_and_cosine[0]) * half_of(x_and_cosine[1]) + halves[i] * half_of(sine);
-      results.push_back(result.permute(order));
+      // Separate statements fix the order of the nodes, which compilers would otherwise choose differently.
+      const Tensor first_factor = half_of(x_and_cosine[0]);
+      const Tensor cosine_term = first_factor * half_of(x_and_cosine[1]);
+      const Tensor sine_term = halves[i] * half_of(sine);
+      results.push_back((cosine_term + sine_term).permute(order));
     }
     const Tensor whole = is_interleaved ? stack(results, -1).flatten(-2) : cat(results, -1);
     return whole.movedim(row_major_order(rank), order);
