@@ -1,5 +1,6 @@
-"""Times Taper beside its peers, and rewrites the results in docs/benchmark.md, which gives the method.
+"""Times Taper beside its peers, and rewrites the results in docs/benchmark.md and benchmark-tables.md.
 
+docs/benchmark-method.md gives the method.
 Naming workloads or scenarios prints only their tables, and leaves the docs alone.
 """
 
@@ -58,6 +59,17 @@ def describe_machine(limits: dict[int, Limits]) -> str:
     )
 
 
+def as_text(machine: str, tables: list[report.Table]) -> str:
+    return "\n\n".join([machine, *map(report.markdown, tables)])
+
+
+def write_results(page: Path, text: str) -> None:
+    """Replaces what lies between the page's two markers."""
+    before, start, rest = page.read_text().partition("<!-- bench/run.py writes from here -->\n")
+    after = rest[rest.index("<!-- to here -->") :]
+    page.write_text(f"{before}{start}{text}\n{after}")
+
+
 def parse_options() -> argparse.Namespace:
     known = [*WORKLOADS, *OTHERS, *SCENARIOS]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -84,14 +96,11 @@ def main() -> None:
     workloads = time_models(options, WORKLOADS, engines + ["taper-avx2"] * has_wider, threads)
     others = time_models(options, OTHERS, ["taper", "eager", "onnxruntime"], threads)
     alone = time_models(options, WORKLOADS, engines, 1) if threads > 1 and not options.names else []
-    speeds = {
-        report.threads_of(threads): (workloads, threads),
-        "Other architectures": (others, threads),
-        "One thread": (alone, 1),
-    }
-    tables = [
-        report.speed_table(title, rows, limits[count]) for title, (rows, count) in speeds.items() if rows
+    main_rows = {report.threads_of(threads): workloads, "Other architectures": others}
+    main_tables = [
+        report.speed_table(title, rows, limits[threads]) for title, rows in main_rows.items() if rows
     ]
+    tables = [report.speed_table("One thread", alone, limits[1])] if alone else []
     if workloads and has_wider:
         tables.append(report.avx2_table(workloads, measure_limits(folder, threads, avx2=True)))
     if workloads:
@@ -99,13 +108,12 @@ def main() -> None:
     tables += [
         run(folder, threads) for name, run in SCENARIOS.items() if name in (options.names or SCENARIOS)
     ]
-    text = "\n\n".join([describe_machine(limits), *map(report.markdown, tables)])
-    print(text)
+    machine = describe_machine(limits)
+    print(as_text(machine, main_tables + tables))
     if options.names:
         return
-    page = ROOT / "docs/benchmark.md"
-    before, start, rest = page.read_text().partition("<!-- bench/run.py writes from here -->\n")
-    page.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- to here -->') :]}")
+    write_results(ROOT / "docs/benchmark.md", as_text(machine, main_tables))
+    write_results(ROOT / "docs/benchmark-tables.md", as_text(machine, tables))
     groups = {
         "Workloads, against four peers": workloads,
         "Other architectures, against eager and ONNX Runtime": others,
