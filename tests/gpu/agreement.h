@@ -10,7 +10,7 @@ using Handle = void*;
 struct Library {
   Library(auto...);
 };
-struct TwinApi {
+struct PairedApi {
   Library library;
   const char* either(const char*, const char*);
   int either(int, int);

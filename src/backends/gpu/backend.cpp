@@ -44,9 +44,8 @@ bool copies_onto_itself(const Tensor& to, const Tensor& from) { return view_key(
 class GpuBackend final : public Backend {
  public:
   GpuBackend() : Backend({}) {
-    for (const auto add :
-         {add_attention, add_copies, add_filters, add_indexing, add_matrices, add_norms, add_ordering,
-          add_pointwise, add_products, add_quantizers, add_random, add_reductions})
+    for (const auto add : {add_attention, add_copies, add_filters, add_indexing, add_matmuls, add_matrices,
+                           add_norms, add_pointwise, add_quantizers, add_random, add_reductions, add_sorting})
       add(table_);
   }
 
@@ -130,14 +129,14 @@ class GpuBackend final : public Backend {
 
  private:
   bool has_kernel(const Op& op, std::span<const Value> arguments, Device device) const {
-    const Implementation* found = table_.find(op);
+    const KernelEntry* found = table_.find(op);
     if (!found && !op.rules->map) return false;
     // A kernel that only moves elements works for any type.
-    if (!(found && found->only_moves) && !supports_types(arguments, device)) return false;
+    if (!(found && found->takes_any_dtype) && !supports_types(arguments, device)) return false;
     if (found && !found->accepts) return true;
     bool accepts = false;
     op.unbox(arguments.data(),
-             [&](const AnyArgs& a) { accepts = found ? found->accepts(a) : takes_map(op.rules->map(a)); });
+             [&](const AnyArgs& a) { accepts = found ? found->accepts(a) : supports_map(op.rules->map(a)); });
     return accepts;
   }
 

@@ -181,7 +181,7 @@ Handle Gpu::function(const std::string& name, const std::string& source) {
   if (Handle found = known()) return found;
   const std::lock_guard one_at_a_time(compiling_);
   if (Handle found = known()) return found;
-  Handle made = obtain_function(*driver_, device_.type(), name, source, *now);
+  Handle made = load_or_compile(*driver_, device_.type(), name, source, *now);
   const std::lock_guard lock(mutex_);
   functions[source] = made;
   return made;

@@ -1,5 +1,5 @@
-// Compiling a model's kernels with no GPU. The model runs on a stand-in that keeps each kernel's source,
-// computes nothing, and reads zeros.
+// Compiles a model's kernels ahead of time, with no GPU. A dry run of the model on a fake driver collects the
+// source of every kernel that it launches.
 #include <taper/program.h>
 
 #include <list>
@@ -14,19 +14,22 @@
 namespace taper::detail::gpu {
 namespace {
 
-class Collector final : public Driver, public Vendor {
+// A driver that records the launched kernels and computes nothing. Every download gives zeros.
+class DryRunDriver final : public Driver, public Vendor {
  public:
-  Collector() {
+  DryRunDriver() {
     properties_.total_memory = int64_t{1} << 50;
     properties_.multi_processor_count = 128;
   }
 
-  bool has_libraries = false;
+  bool has_libraries = false;  // Whether to pretend that the vendor's libraries accept every call.
   std::map<Handle, Source> launched;
 
   const Properties& properties() const override { return properties_; }
   std::byte* allocate(int64_t bytes) override {
-    return std::bit_cast<std::byte*>(next_address_ += bytes) - bytes;
+    auto* block = std::bit_cast<std::byte*>(next_address_);
+    next_address_ += bytes;
+    return block;
   }
   void release(std::byte* /*block*/) override {}
   void upload(Handle /*stream*/, std::byte* /*to*/, const std::byte* /*from*/, int64_t /*bytes*/) override {}
@@ -73,30 +76,33 @@ class Collector final : public Driver, public Vendor {
 
  private:
   Properties properties_;
-  uint64_t next_address_ = uint64_t{1} << 61;  // No process has these.
-  std::list<Source> sources_;
+  uint64_t next_address_ = uint64_t{1} << 61;  // Outside any process's address space.
+  std::list<Source> sources_;                  // A kernel's Handle points to its entry.
 };
 
-constinit Mutex collecting_mutex;
+// Each dialect has one DryRunDriver for the whole process, so dry runs take turns.
+constinit Mutex dry_run_mutex;
 
-std::map<Handle, Source> collect(const std::string& model, Device::Type dialect, const TensorList& inputs,
-                                 LoadOptions options) {
-  const std::lock_guard lock(collecting_mutex);
-  static auto& stand_ins = *new std::map<Device::Type, Device>;
-  if (!stand_ins.contains(dialect)) stand_ins[dialect] = add_stand_in(dialect, std::make_unique<Collector>());
-  auto& collector = static_cast<Collector&>(gpu_of(stand_ins[dialect]).driver());
-  collector.launched.clear();
-  options.device = stand_ins[dialect];
-  // Whether the host will have the vendor's libraries is not known, and what follows their calls differs.
+std::map<Handle, Source> collect_kernels(const std::string& model, Device::Type dialect,
+                                         const TensorList& inputs, LoadOptions options) {
+  const std::lock_guard lock(dry_run_mutex);
+  static auto& fake_devices = *new std::map<Device::Type, Device>;
+  if (!fake_devices.contains(dialect))
+    fake_devices[dialect] = add_stand_in(dialect, std::make_unique<DryRunDriver>());
+  auto& driver = static_cast<DryRunDriver&>(gpu_of(fake_devices[dialect]).driver());
+  driver.launched.clear();
+  options.device = fake_devices[dialect];
+  // The machine that runs the model may or may not have the vendor's libraries, and each case needs other
+  // kernels.
   for (const bool has_libraries : {false, true}) {
-    collector.has_libraries = has_libraries;
+    driver.has_libraries = has_libraries;
     const Program program = load(model, options);
     ProgramSession& session = program.session_();
     TensorList copies;
     for (const Tensor& t : inputs) copies.push_back(t.cpu().clone());
     session.run(inputs.empty() ? sample_leaves(session) : leaves_for(session, copies));
   }
-  return std::move(collector.launched);
+  return std::move(driver.launched);
 }
 
 }  // namespace
@@ -111,7 +117,7 @@ std::vector<std::string> taper::gpu::compile(const std::string& model, const std
   const detail::Eagerly eagerly;
   const detail::NoGrad no_grad;
   std::vector<std::string> names;
-  for (auto& [function, source] : collect(model, dialect, inputs, std::move(options))) {
+  for (auto& [function, source] : collect_kernels(model, dialect, inputs, std::move(options))) {
     detail::stop_if_cancelled();
     source.debug_path = settings()->debug ? source_path(directory, dialect, source) : "";
     write_kernel(directory, dialect, source, compile_for(source, architecture));

@@ -1,5 +1,6 @@
-// A user's scalar function as an elementwise operator. It is written as C++, which OpenCL C lacks, so a few
-// spellings are rewritten: the template's heading, references, casts and namespaces.
+// The jiterator turns a user's scalar function into an elementwise GPU operator. The function is written in
+// C++, which OpenCL C is not, so template headers, references, casts and namespaces are rewritten token by
+// token.
 #include <taper/gpu.h>
 
 #include "backends/gpu/codegen/kernels/table.h"
@@ -11,51 +12,64 @@ namespace {
 using namespace detail;
 using detail::gpu::text;
 
-constexpr size_t kLongestCode = 1 << 20, kMostTensors = 16;
+constexpr size_t kMaxCodeBytes = 1 << 20;
+constexpr size_t kMaxTensors = 16;
 
 using Tokens = std::vector<std::string>;
 
-bool is_name(const std::string& token) {
-  return std::isalpha(static_cast<unsigned char>(token[0])) != 0 || token[0] == '_';
+bool is_word_character(char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; }
+bool is_decimal_digit(char c) { return std::isdigit(static_cast<unsigned char>(c)) != 0; }
+
+// Returns the length of the identifier, number or operator with which `code` starts.
+size_t token_length(std::string_view code) {
+  const bool is_number =
+      is_decimal_digit(code[0]) || (code[0] == '.' && code.size() > 1 && is_decimal_digit(code[1]));
+  if (is_number || is_word_character(code[0])) {
+    size_t length = 1;
+    for (; length < code.size(); ++length) {
+      const char c = code[length];
+      const bool is_exponent_sign = (c == '+' || c == '-') && std::tolower(code[length - 1]) == 'e';
+      if (!is_word_character(c) && !(is_number && (c == '.' || is_exponent_sign))) break;
+    }
+    return length;
+  }
+  constexpr std::array<std::string_view, 22> kLongOperators = {
+    "<<=", ">>=", "::", "->", "++", "--", "<<", ">>", "<=", ">=", "==",
+    "!=",  "&&",  "||", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^="};
+  for (const std::string_view symbol : kLongOperators) {
+    if (code.starts_with(symbol)) return symbol.size();
+  }
+  return 1;
 }
 
-// Without comments. A preprocessor line is one token.
-Tokens tokens_of(std::string_view code) {
-  constexpr std::array kLong = {"<<=", ">>=", "::", "->", "++", "--", "<<", ">>", "<=", ">=", "==",
-                                "!=",  "&&",  "||", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^="};
-  const auto is_word = [](char c) { return std::isalnum(static_cast<unsigned char>(c)) != 0 || c == '_'; };
+// Splits code into tokens, and drops comments. A preprocessor line is one token, with a newline at each end.
+Tokens tokenize(std::string_view code) {
   Tokens tokens;
-  for (size_t length = 0; !code.empty(); code.remove_prefix(std::min(length, code.size()))) {
-    const char first = code[0];
-    const bool is_number =
-        std::isdigit(static_cast<unsigned char>(code[first == '.' && code.size() > 1 ? 1 : 0])) != 0;
-    const auto* symbol = std::ranges::find_if(kLong, [&](const char* s) { return code.starts_with(s); });
-    length = symbol == kLong.end() ? 1 : std::strlen(*symbol);
+  while (!code.empty()) {
+    size_t length = 1;
     if (code.starts_with("/*")) {
-      check(code.find("*/", 2) != std::string_view::npos, "a comment has no end");
-      length = code.find("*/", 2) + 2;
-    } else if (code.starts_with("//") || first == '#') {
-      length = code.find('\n');
-      if (first == '#') tokens.push_back(text("\n", code.substr(0, length), "\n"));
-    } else if (std::isspace(static_cast<unsigned char>(first)) == 0) {
-      const auto goes_on = [&](char c, char before) {
-        return is_word(c) ||
-               (is_number && (c == '.' || ((c == '+' || c == '-') && std::tolower(before) == 'e')));
-      };
-      while ((is_word(first) || is_number) && length < code.size() && goes_on(code[length], code[length - 1]))
-        ++length;
+      const size_t end = code.find("*/", 2);
+      check(end != std::string_view::npos, "a comment has no end");
+      length = end + 2;
+    } else if (code.starts_with("//") || code[0] == '#') {
+      length = std::min(code.find('\n'), code.size());
+      if (code[0] == '#') tokens.push_back(text("\n", code.substr(0, length), "\n"));
+    } else if (std::isspace(static_cast<unsigned char>(code[0])) == 0) {
+      length = token_length(code);
       tokens.emplace_back(code.substr(0, length));
     }
+    code.remove_prefix(length);
   }
   return tokens;
 }
 
-// The functions of a source, in the dialects' common C.
+// Translates the user's functions into the C that all the dialects share.
 class Translation {
  public:
   explicit Translation(Tokens tokens) : tokens_(std::move(tokens)) {
     while (next_ < tokens_.size()) {
-      if (tokens_[next_][0] == '\n' || tokens_[next_] == ";")
+      const bool is_directive = tokens_[next_][0] == '\n';
+      if (is_directive || tokens_[next_] == ";")
         code += tokens_[next_++];
       else
         add_function();
@@ -63,8 +77,11 @@ class Translation {
     check(!name.empty(), "the code holds no function");
   }
 
-  std::string code, name;  // The name of the last.
-  int parameters = 0, references = 0;
+  std::string code;
+  // These describe the last function, which is the one that the kernel calls.
+  std::string name;
+  int parameters = 0;
+  int references = 0;  // How many of the parameters are non-const references, and so are outputs.
 
  private:
   const std::string& peek(size_t ahead = 0) const {
@@ -74,85 +91,110 @@ class Translation {
   }
 
   void add_function() {
-    type_ = "T";
+    template_parameter_ = "T";
     if (peek() == "template") {
       check(peek(1) == "<" && peek(4) == ">",
             "a function may have one template parameter, which is the tensors' type");
-      type_ = peek(3);
+      template_parameter_ = peek(3);
       next_ += 5;
     }
     code += "FUNCTION ";
-    while (peek(1) != "(") add_token();
-    functions_.push_back(name = peek());
+    while (peek(1) != "(") add_token();  // The return type.
+    name = peek();
+    functions_.push_back(name);
     add_token();
+    add_parameters();
+    add_body();
+  }
+
+  // A non-const reference becomes a pointer, and a const one becomes a copy.
+  void add_parameters() {
     pointers_.clear();
     parameters = peek(1) == ")" ? 0 : 1;
     references = 0;
     for (; peek() != ")"; add_token()) {
-      parameters += peek() == "," ? 1 : 0;
+      if (peek() == ",") ++parameters;
       if (peek() != "&") continue;
-      const bool is_constant = tokens_[next_ - 2] == "const";  // It may as well be a copy.
-      if (!is_constant) {
+      const bool is_const = tokens_[next_ - 2] == "const";
+      if (!is_const) {
         pointers_.push_back(peek(1));
         ++references;
       }
-      code += text(is_constant ? "" : "* ", peek(1), " ");
+      code += text(is_const ? "" : "* ", peek(1), " ");
       next_ += 2;
       if (peek() == ")") break;
       ++parameters;
     }
     add_token();
-    check(peek() == "{", "the function {} has no body", name);
-    for (int depth = 0; (depth += peek() == "{" ? 1 : peek() == "}" ? -1 : 0) > 0;) add_token();
-    add_token();
   }
 
+  void add_body() {
+    check(peek() == "{", "the function {} has no body", name);
+    int depth = 0;
+    do {
+      if (peek() == "{") ++depth;
+      if (peek() == "}") --depth;
+      add_token();
+    } while (depth > 0);
+  }
+
+  // Translates the next token. A cast or a template argument consumes several.
   void add_token() {
     const std::string& token = peek();
     const auto is_among = [&](const Tokens& names) { return std::ranges::count(names, token) > 0; };
-    const auto follows = [&](const char* next, size_t ahead = 1) {
+    const auto is_followed_by = [&](const char* next, size_t ahead = 1) {
       return next_ + ahead < tokens_.size() && peek(ahead) == next;
     };
-    const auto type_of = [&](const std::string& word) { return word == type_ ? "T" : word; };
-    if (token == "static_cast" && follows("<") && follows(">", 3)) {
-      code += text("(", type_of(peek(2)), ")");
+    const auto renamed = [&](const std::string& word) { return word == template_parameter_ ? "T" : word; };
+    const bool has_template_argument = is_followed_by("<") && is_followed_by(">", 3);
+    const bool is_type =
+        token == template_parameter_ || token == "float" || token == "double" || token == "int";
+    const bool is_dropped = token == "::" || (token == "std" && is_followed_by("::")) || token == "inline" ||
+                            token == "__device__" || token == "static";
+    if (token == "static_cast" && has_template_argument) {
+      code += text("(", renamed(peek(2)), ")");
       next_ += 3;
     } else if (is_among(functions_)) {
-      code += "user_" + token;  // So that it may be called `max`.
-      if (follows("<") && follows(">", 3)) next_ += 3;
-    } else if ((token == type_ || token == "float" || token == "double" || token == "int") && follows("(")) {
-      code += text("(", type_of(token), ")");
-    } else if (token == "abs" && follows("(")) {
+      code += "user_" + token;  // The prefix lets a function have a built-in's name, such as `max`.
+      if (has_template_argument) next_ += 3;
+    } else if (is_type && is_followed_by("(")) {  // A cast such as T(1).
+      code += text("(", renamed(token), ")");
+    } else if (token == "abs" && is_followed_by("(")) {  // OpenCL's abs() takes only integers.
       code += "magnitude";
-    } else if (token != "::" && !(token == "std" && follows("::")) && token != "inline" &&
-               token != "__device__" && token != "static") {
-      code += is_among(pointers_) ? text("(*", token, ")") : type_of(token);
+    } else if (!is_dropped) {
+      code += is_among(pointers_) ? text("(*", token, ")") : renamed(token);
     }
-    code += token == ";" || token == "{" || token == "}" ? "\n" : is_name(token) || token != "::" ? " " : "";
+    if (token == ";" || token == "{" || token == "}") {
+      code += "\n";
+    } else if (token != "::") {
+      code += " ";
+    }
     ++next_;
   }
 
-  Tokens tokens_, functions_, pointers_;
+  Tokens tokens_;
+  Tokens functions_;  // The names of the functions so far.
+  Tokens pointers_;   // The current function's parameters that have become pointers.
   size_t next_ = 0;
-  std::string type_;
+  std::string template_parameter_;
 };
 
 }  // namespace
 
 Jiterator::Jiterator(const std::string& code, int outputs) : outputs_(outputs) {
   about("jiterator", [&] {
-    check(code.size() <= kLongestCode && code.find('\0') == std::string::npos,
-          "the code must be text of at most {} bytes", kLongestCode);
-    const Translation translation(tokens_of(code));
-    check(outputs >= 1 && std::cmp_less_equal(outputs, kMostTensors), "there must be 1 to {} outputs, not {}",
-          kMostTensors, outputs);
+    check(code.size() <= kMaxCodeBytes && code.find('\0') == std::string::npos,
+          "the code must be text of at most {} bytes", kMaxCodeBytes);
+    const Translation translation(tokenize(code));
+    check(outputs >= 1 && std::cmp_less_equal(outputs, kMaxTensors), "there must be 1 to {} outputs, not {}",
+          kMaxTensors, outputs);
     check(translation.references == outputs || (outputs == 1 && translation.references == 0),
           "{} takes {} references, but there are {} outputs", translation.name, translation.references,
           outputs);
     name_ = translation.name;
     code_ = translation.code;
     parameters_ = translation.parameters - translation.references;
-    if (translation.references == 0) outputs_ = 0;
+    if (translation.references == 0) outputs_ = 0;  // The function returns its one result.
   });
 }
 
@@ -162,7 +204,7 @@ TensorList Jiterator::operator()(const TensorList& tensors, const std::vector<Sc
   return about(name_, [&] {
     check(std::cmp_equal(tensors.size() + numbers.size(), parameters_),
           "it takes {} tensors and numbers, but was given {}", parameters_, tensors.size() + numbers.size());
-    check(tensors.size() <= kMostTensors, "at most {} tensors can be given, not {}", kMostTensors,
+    check(tensors.size() <= kMaxTensors, "at most {} tensors can be given, not {}", kMaxTensors,
           tensors.size());
     const auto first = std::ranges::find_if(tensors, [](const Tensor& t) { return t.device().is_gpu(); });
     check(first != tensors.end(), "it runs on a GPU, but no tensor is on one");
@@ -179,7 +221,7 @@ TensorList Jiterator::operator()(const TensorList& tensors, const std::vector<Sc
     }
     const DType dtype = result_type({all.begin(), all.end()});
     check(!is_complex(dtype), "{} tensors are not supported", dtype);
-    // Integers keep their own width, as they do in PyTorch's.
+    // Integers are computed in their own width, as in PyTorch's jiterator.
     const DType compute = is_integral(dtype) && dtype != DType::bool_ ? dtype : compute_type(dtype);
     detail::gpu::Kernel kernel(name_, device, compute, product(shape));
     kernel
@@ -189,23 +231,27 @@ TensorList Jiterator::operator()(const TensorList& tensors, const std::vector<Sc
     detail::gpu::Space space{shape};
     TensorList results;
     Tokens arguments;
-    std::string start;
-    std::string finish;
+    std::string declarations;
+    std::string stores;
     for (const Tensor& t : tensors) {
       const std::string name = text("in", arguments.size());
       kernel.reads(name, t.device().is_gpu() ? t : t.to(compute));
       space.with(name, t);
       arguments.push_back(text(name, "(", name, "_at)"));
     }
-    for (const Scalar& number : numbers) kernel.number(arguments.emplace_back(kernel.fresh_name()), number);
+    for (const Scalar& number : numbers) {
+      arguments.push_back(kernel.fresh_name());
+      kernel.number(arguments.back(), number);
+    }
     for (int i = 0; i < std::max(outputs_, 1); ++i) {
-      kernel.writes(text("out", i), results.emplace_back(allocate({shape, dtype}, device)));
-      start += text("  T result", i, " = 0;\n");
-      finish += text("\n  set_out", i, "(index, result", i, ");");
+      results.push_back(allocate({shape, dtype}, device));
+      kernel.writes(text("out", i), results.back());
+      declarations += text("  T result", i, " = 0;\n");
+      stores += text("\n  set_out", i, "(index, result", i, ");");
       if (outputs_ > 0) arguments.push_back(text("&result", i));
     }
-    kernel.for_each(space, text(start, outputs_ > 0 ? "  user_" : "  result0 = user_", name_, "(",
-                                join(arguments), ");", finish));
+    kernel.for_each(space, text(declarations, outputs_ > 0 ? "  user_" : "  result0 = user_", name_, "(",
+                                join(arguments), ");", stores));
     return results;
   });
 }

@@ -11,11 +11,12 @@ typedef unsigned long u64;
 typedef struct { long low, high; } u128;
 )";
 
-// A row's formula computes a product again after a reduction of it. A compiler that fused only one of the two
-// into a sum would make x * y - min(x * y) negative. So no dialect contracts, and a loop that wants a fused
-// multiply-add writes one. Kept binaries are found by their source, so each prelude records this.
+// No dialect may contract a * b + c into a fused multiply-add. A fused program with a reduction computes some
+// values twice, and if the compiler contracted only one of the two, x * y - min(x * y) could be negative. A
+// loop that wants a fused multiply-add writes MULTIPLY_ADD. Stored binaries are looked up by their source, so
+// each dialect's prelude states this rule, even CUDA's, where it is a compiler option.
 
-// A buffer has no address to add to, so it comes with an offset.
+// An OpenCL buffer argument cannot point into the middle of a buffer, so BUFFER adds an offset.
 constexpr std::string_view kOpenCl = R"(#pragma OPENCL FP_CONTRACT OFF
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -70,7 +71,7 @@ FUNCTION float from_float16(u16 bits) { return __builtin_bit_cast(_Float16, bits
 FUNCTION u16 to_float16(float x) { return __builtin_bit_cast(u16, (_Float16)x); }
 )";
 
-constexpr std::string_view kShared = R"(#define THREADS 256
+constexpr std::string_view kAllDialects = R"(#define THREADS 256
 #define INF as_float(0x7f800000u)
 #define NOT_A_NUMBER as_float(0x7fc00000u)
 FUNCTION float from_bfloat16(u16 bits) { return as_float((u32)bits << 16); }
@@ -84,11 +85,14 @@ FUNCTION u16 to_bfloat16(float x) {
 
 std::string prelude(Device::Type dialect) {
   std::string text(kTypes);
-  if (dialect == Device::Type::opencl)
+  if (dialect == Device::Type::opencl) {
     text += kOpenCl;
-  else
-    (text += kCudaAndHip) += dialect == Device::Type::cuda ? kCuda : kHip;
-  return text += kShared;
+  } else {
+    text += kCudaAndHip;
+    text += dialect == Device::Type::cuda ? kCuda : kHip;
+  }
+  text += kAllDialects;
+  return text;
 }
 
 }  // namespace taper::detail::gpu

@@ -1,4 +1,4 @@
-// Products of matrices by cuBLAS or hipBLAS, and factorizations by cuSOLVER or hipSOLVER.
+// Matmuls with cuBLAS or hipBLAS, and Cholesky factorizations with cuSOLVER or hipSOLVER.
 #include <filesystem>
 
 #include "backends/gpu/drivers/algebra_api.h"
@@ -7,34 +7,38 @@
 namespace taper::detail::gpu {
 namespace {
 
-// Batches that do not lie evenly take a call each. Past this many, one launch of Taper's kernel does better.
-constexpr int64_t kMostCalls = 16;
+// One strided batched GEMM covers only batch dimensions that have a single stride, and the others are looped
+// over. Past this many calls, one launch of Taper's own kernel is faster.
+constexpr int64_t kMaxGemmCalls = 16;
 
 Library open_blas_library(const Runtime& runtime) {
-  return runtime.open({"libcublas.so.12", "libcublas.so.13"}, {"libhipblas.so.2", "libhipblas.so.3"});
+  return runtime.open_library({"libcublas.so.12", "libcublas.so.13"}, {"libhipblas.so.2", "libhipblas.so.3"});
 }
 
-// The distance between the columns of a matrix whose rows run along dimension `rows`, if it is column-major.
+// Returns the leading dimension, as BLAS calls the distance between columns, of the matrix whose rows and
+// columns are indexed by those dimensions of `t`. Returns nothing if that matrix is not column-major, or is
+// too large.
 std::optional<int> leading_dimension(const Tensor& t, int64_t rows, int64_t columns) {
   const int64_t leading = t.size(columns) == 1 ? t.size(rows) : t.stride(columns);
   const bool fits = (t.size(rows) == 1 || t.stride(rows) == 1) && leading >= t.size(rows);
   return fits && fits_int(leading) && fits_int(t.size(columns)) ? std::optional<int>(leading) : std::nullopt;
 }
 
-// Leading dimensions that all three tensors go through with one stride each.
+// A run of batch dimensions that each of the three tensors steps through with a single stride.
 struct Batch {
   int64_t count;
   std::array<int64_t, 3> strides;
 };
 
-// The largest comes last.
-std::vector<Batch> batches_of(const std::array<const Tensor*, 3>& tensors) {
+// Merges adjacent batch dimensions where all three tensors allow it. The result is never empty, and is sorted
+// by count, with the largest last.
+std::vector<Batch> merged_batches(const std::array<const Tensor*, 3>& tensors) {
   std::vector<Batch> batches;
   for (int64_t d = 0; d < tensors[0]->dim() - 2; ++d) {
     Batch next{tensors[0]->size(d), {tensors[0]->stride(d), tensors[1]->stride(d), tensors[2]->stride(d)}};
     if (next.count == 1) continue;
-    if (!batches.empty() && std::ranges::equal(batches.back().strides, next.strides, {}, {},
-                                               [&](int64_t stride) { return stride * next.count; })) {
+    const auto span_of = [&](int64_t stride) { return stride * next.count; };
+    if (!batches.empty() && std::ranges::equal(batches.back().strides, next.strides, {}, {}, span_of)) {
       next.count *= batches.back().count;
       batches.pop_back();
     }
@@ -45,71 +49,80 @@ std::vector<Batch> batches_of(const std::array<const Tensor*, 3>& tensors) {
   return batches;
 }
 
+int blas_type(DType dtype) {
+  if (dtype == DType::float64) return BlasApi::kFloat64;
+  if (dtype == DType::float32) return BlasApi::kFloat32;
+  return dtype == DType::float16 ? BlasApi::kFloat16 : BlasApi::kBFloat16;
+}
+
+// Returns the address of a 0 or a 1 in the compute type, for a GEMM's alpha and beta.
+const void* gemm_scalar(int value, bool is_double) {
+  static constexpr std::array<float, 2> kFloats{0, 1};
+  static constexpr std::array<double, 2> kDoubles{0, 1};
+  return is_double ? static_cast<const void*>(&kDoubles[value]) : &kFloats[value];
+}
+
 class VendorBlas final : public Blas {
  public:
   explicit VendorBlas(Runtime& runtime)
       : runtime_(runtime), api_{{runtime.is_amd(), open_blas_library(runtime)}} {
-    api_.library.require("Install it for faster products");
+    api_.library.require("Install it for faster matmuls");
     call_library(api_.create, &handle_);
   }
 
   bool multiply(Handle stream, const Tensor& out, const Tensor& a, const Tensor& b) override {
-    // A row-major result is the column-major product of the transposes, in the other order.
-    const bool is_flipped = leading_dimension(out, -1, -2).has_value();
-    const int64_t rows = is_flipped ? -1 : -2;
-    const int64_t columns = is_flipped ? -2 : -1;
-    const std::array tensors{&out, is_flipped ? &b : &a, is_flipped ? &a : &b};
+    // BLAS is column-major. For a row-major result it computes transpose(out) = transpose(b) @ transpose(a).
+    const bool is_row_major = leading_dimension(out, -1, -2).has_value();
+    const int64_t rows = is_row_major ? -1 : -2;
+    const int64_t columns = is_row_major ? -2 : -1;
+    const std::array tensors{&out, is_row_major ? &b : &a, is_row_major ? &a : &b};
     std::array<int, 3> leading{};
-    std::array<int, 3> forms{};
+    std::array<int, 3> transposes{};
     for (size_t i = 0; i < 3; ++i) {
       std::optional<int> found = leading_dimension(*tensors[i], rows, columns);
-      forms[i] = found ? api_.plain : api_.transposed;
+      transposes[i] = found ? api_.no_transpose : api_.transpose;
       if (!found && i > 0) found = leading_dimension(*tensors[i], columns, rows);
       if (!found) return false;
       leading[i] = *found;
     }
-    std::vector<Batch> outer = batches_of(tensors);
+    // The largest batch is the GEMM's own, and each index into the others takes a call.
+    std::vector<Batch> outer = merged_batches(tensors);
     const Batch inner = outer.back();
     outer.pop_back();
     int64_t calls = 1;
     for (const Batch& batch : outer) calls *= batch.count;
-    if (calls > kMostCalls || !fits_int(inner.count)) return false;
+    if (calls > kMaxGemmCalls || !fits_int(inner.count)) return false;
 
     const DType dtype = out.dtype();
     const bool is_double = dtype == DType::float64;
-    const std::shared_ptr<const Settings> now = settings();
-    const bool is_tf32 = dtype == DType::float32 && now->matmul_tf32.value_or(now->allow_tf32);
-    const int type = is_double                 ? BlasApi::kFloat64
-                     : dtype == DType::float32 ? BlasApi::kFloat32
-                     : dtype == DType::float16 ? BlasApi::kFloat16
-                                               : BlasApi::kBFloat16;
-    const int compute = is_double                 ? api_.in_float64
-                        : is_tf32 && !api_.is_amd ? BlasApi::kInTf32
-                                                  : api_.in_float32;
-    const auto number = [&](int value) -> const void* {
-      static constexpr std::array<float, 2> kFloats{0, 1};
-      static constexpr std::array<double, 2> kDoubles{0, 1};
-      return is_double ? static_cast<const void*>(&kDoubles[value]) : &kFloats[value];
-    };
-    // The library's own would be shared by all streams and graphs. cuBLAS forgets it when it gets a stream.
-    const Bytes workspace =
-        runtime_.workspace(out.device(), int64_t{api_.is_amd || runtime_.capability() >= 90 ? 32 : 4} << 20);
+    const std::shared_ptr<const Settings> config = settings();
+    const bool is_tf32 = dtype == DType::float32 && config->matmul_tf32.value_or(config->allow_tf32);
+    const int type = blas_type(dtype);
+    // cuBLAS takes TF32 as the compute type, and hipBLAS takes it as the math mode.
+    int compute = is_double ? api_.compute_float64 : api_.compute_float32;
+    if (is_tf32 && !api_.is_amd) compute = BlasApi::kComputeTf32;
+    // The library's default workspace would be shared by all streams and graphs, so each call brings its own.
+    // It is set after the stream, because setting the stream makes cuBLAS forget it.
+    const int64_t workspace_mib = api_.is_amd || runtime_.capability() >= 90 ? 32 : 4;
+    const Bytes workspace = runtime_.workspace(out.device(), workspace_mib << 20);
     call_library(api_.set_stream, handle_, stream);
     call_library(api_.set_workspace, handle_, workspace.data, workspace.size);
-    call_library(api_.set_mode, handle_, is_tf32 && api_.is_amd ? BlasApi::kTf32Mode : api_.full_sums);
+    call_library(api_.set_math_mode, handle_,
+                 is_tf32 && api_.is_amd ? BlasApi::kTf32Mode : api_.full_precision_mode);
 
-    const auto& gemm = api_.is_amd && runtime_.version() == 6 ? api_.gemm_of_rocm6 : api_.gemm;
+    const auto& gemm = api_.is_amd && runtime_.version() == 6 ? api_.gemm_rocm6 : api_.gemm;
     for (int64_t call = 0; call < calls; ++call) {
       std::array starts{address(*tensors[0]), address(*tensors[1]), address(*tensors[2])};
       for (int64_t rest = call; const Batch& batch : outer) {
         for (size_t i = 0; i < 3; ++i) starts[i] += rest % batch.count * batch.strides[i] * itemsize(dtype);
         rest /= batch.count;
       }
-      const int status = gemm(handle_, forms[1], forms[2], out.size(rows), out.size(columns), a.size(-1),
-                              number(1), starts[1], type, leading[1], inner.strides[1], starts[2], type,
-                              leading[2], inner.strides[2], number(0), starts[0], type, leading[0],
-                              inner.strides[0], inner.count, compute, api_.any_algorithm);
-      if (status == api_.not_supported || status == BlasApi::kOtherArchitecture) return false;
+      const int status =
+          gemm(handle_, transposes[1], transposes[2], out.size(rows), out.size(columns), a.size(-1),
+               gemm_scalar(1, is_double), starts[1], type, leading[1], inner.strides[1], starts[2], type,
+               leading[2], inner.strides[2], gemm_scalar(0, is_double), starts[0], type, leading[0],
+               inner.strides[0], inner.count, compute, api_.default_algorithm);
+      if (status == api_.not_supported || status == BlasApi::kArchMismatch) return false;
       check(status == BlasApi::kSuccess, "{} failed with the status {}", gemm.name, status);
     }
     return true;
@@ -125,49 +138,51 @@ class VendorSolver final : public Solver {
  public:
   explicit VendorSolver(Runtime& runtime)
       : runtime_(runtime),
-        api_{{runtime.is_amd(), runtime.open({"libcusolver.so.11", "libcusolver.so.12"},
-                                             {"libhipsolver.so.0", "libhipsolver.so.1"})}} {
+        api_{{runtime.is_amd(), runtime.open_library({"libcusolver.so.11", "libcusolver.so.12"},
+                                                     {"libhipsolver.so.0", "libhipsolver.so.1"})}} {
     api_.library.require("Install it for faster factorizations");
-    call_library(api_.create, &spare_);
+    call_library(api_.create, &unused_handle_);
   }
 
   bool factorize_cholesky(Handle stream, const Tensor& matrices, const Tensor& info) override {
     const bool is_double = matrices.dtype() == DType::float64;
     if ((!is_double && matrices.dtype() != DType::float32) || !fits_int(matrices.numel())) return false;
-    // A handle has memory of its own, which it may replace. So no graph may hold it, and no two streams share
-    // it.
+    // A handle owns device memory, which it may reallocate. So this call cannot be captured in a graph, and
+    // each stream needs a handle of its own.
     note_host_work();
     Handle& handle = handles_[stream];
-    if (!handle) std::swap(handle, spare_);
+    if (!handle) std::swap(handle, unused_handle_);
     if (!handle) call_library(api_.create, &handle);
     call_library(api_.set_stream, handle, stream);
 
     const int64_t count = matrices.size(0);
-    const auto order = static_cast<int>(matrices.size(1));
-    auto* const failures = reinterpret_cast<int*>(address(info));
-    if (count == 1 && !api_.is_amd) {  // cuSOLVER's batched form is made for small ones.
+    const auto n = static_cast<int>(matrices.size(1));
+    auto* const info_data = reinterpret_cast<int*>(address(info));
+    // cuSOLVER's batched function is tuned for small matrices, so a single matrix takes the plain one.
+    if (count == 1 && !api_.is_amd) {
       int size = 0;
-      call_library(is_double ? api_.size64 : api_.size32, handle, api_.lower, order, address(matrices), order,
-                   &size);
+      call_library(is_double ? api_.potrf_workspace_size64 : api_.potrf_workspace_size32, handle,
+                   api_.fill_lower, n, address(matrices), n, &size);
       const Bytes workspace =
           runtime_.workspace(info.device(), std::max(size, 1) * itemsize(matrices.dtype()));
-      call_library(is_double ? api_.single64 : api_.single32, handle, api_.lower, order, address(matrices),
-                   order, workspace.data, size, failures);
+      call_library(is_double ? api_.potrf64 : api_.potrf32, handle, api_.fill_lower, n, address(matrices), n,
+                   workspace.data, size, info_data);
       return true;
     }
+    // The batched function takes an array, on the device, of the matrices' addresses.
     std::vector<int64_t> starts;
     for (int64_t i = 0; i < count; ++i)
       starts.push_back(std::bit_cast<int64_t>(address(matrices)) + i * (nbytes(matrices) / count));
     const Tensor table = gpu_of(info.device()).table(starts);
-    call_library(is_double ? api_.batched64 : api_.batched32, handle, api_.lower, order, address(table),
-                 order, failures, count);
+    call_library(is_double ? api_.potrf_batched64 : api_.potrf_batched32, handle, api_.fill_lower, n,
+                 address(table), n, info_data, count);
     return true;
   }
 
  private:
   Runtime& runtime_;
   SolverApi api_;
-  Handle spare_ = nullptr;
+  Handle unused_handle_ = nullptr;    // Made to check that the library works. The first stream takes it.
   std::map<Handle, Handle> handles_;  // By stream.
 };
 
@@ -176,10 +191,11 @@ class VendorSolver final : public Solver {
 std::unique_ptr<Blas> open_blas(Runtime& runtime) { return std::make_unique<VendorBlas>(runtime); }
 std::unique_ptr<Solver> open_solver(Runtime& runtime) { return std::make_unique<VendorSolver>(runtime); }
 
-// Their files are named for their architectures. Where the folder is not found, nothing is known.
+// The names of rocBLAS's kernel files contain their architecture. If the folder cannot be read, the check
+// passes, since nothing is known.
 void check_rocblas_kernels(const Runtime& runtime) {
-  const char* chosen = std::getenv("ROCBLAS_TENSILE_LIBPATH");
-  const std::string folder = chosen ? chosen : open_blas_library(runtime).folder() + "/rocblas";
+  const char* requested = std::getenv("ROCBLAS_TENSILE_LIBPATH");
+  const std::string folder = requested ? requested : open_blas_library(runtime).folder() + "/rocblas";
   const std::string& architecture = runtime.properties().architecture;
   std::error_code error;
   std::filesystem::recursive_directory_iterator file(folder, error);

@@ -1,4 +1,5 @@
-// The parts of NVRTC and hipRTC that Taper calls, and of the library in which hipRTC has its compiler.
+// The parts of NVRTC and hipRTC that Taper calls, and of AMD's code object manager (comgr), on which hipRTC
+// is built.
 #pragma once
 
 #include "backends/gpu/driver.h"
@@ -6,12 +7,12 @@
 
 namespace taper::detail::gpu {
 
-struct CompilerApi : TwinApi {
+struct CompilerApi : PairedApi {
   static constexpr int kSuccess = 0;  // NVRTC_SUCCESS, HIPRTC_SUCCESS
 
-  Function<int(Handle*, const char*, const char*, int, const char**, const char**)> create{
+  Function<int(Handle*, const char*, const char*, int, const char**, const char**)> create_program{
     library, either("nvrtcCreateProgram", "hiprtcCreateProgram")};
-  Function<int(Handle*)> destroy{library, either("nvrtcDestroyProgram", "hiprtcDestroyProgram")};
+  Function<int(Handle*)> destroy_program{library, either("nvrtcDestroyProgram", "hiprtcDestroyProgram")};
   Function<int(Handle, int, const char**)> compile{library,
                                                    either("nvrtcCompileProgram", "hiprtcCompileProgram")};
   Function<const char*(int)> error_text{library, either("nvrtcGetErrorString", "hiprtcGetErrorString")};

@@ -1,57 +1,59 @@
 #include "backends/gpu/drivers/library.h"
 
-#include <algorithm>
-
 namespace taper::detail::gpu {
 namespace {
 
 using platform::is_library_loaded;
 
-constexpr const char* kOneLlvm =
+constexpr const char* kLlvmConflict =
     "Debian 12's ROCm and OpenCL cannot share a process, and this one has opened {}";
 
 }  // namespace
 
-void check_room_for_rocm() {
+void check_rocm_can_load() {
   check(!is_library_loaded("-linux-gnu/libamdhip64.so.5") || !is_library_loaded("/libclang-cpp.so.15"),
-        kOneLlvm, "OpenCL");
+        kLlvmConflict, "OpenCL");
 }
 
-void check_room_for_opencl() {
-  check(!is_library_loaded("-linux-gnu/libamd_comgr.so.2") || !is_library_loaded("/libLLVM-15."), kOneLlvm,
-        "ROCm");
+void check_opencl_can_load() {
+  check(!is_library_loaded("-linux-gnu/libamd_comgr.so.2") || !is_library_loaded("/libLLVM-15."),
+        kLlvmConflict, "ROCm");
 }
 
-Library::Library(const std::vector<std::string>& files, const SearchPaths& places) {
-  // A second copy would find the first one's parts under their names, and they may be of another release.
+Library::Library(const std::vector<std::string>& files, const SearchPaths& paths) {
+  // Prefer a copy that is already loaded. A second copy would bind to the first one's dependencies, which may
+  // be of another release.
   for (const std::string& file : files) {
     library_ = platform::SharedLibrary::open(file, platform::LoadMode::already_loaded);
     if (is_open()) return;
   }
-  std::string cause;
-  const auto opens = [&](const std::string& place, const std::string& file) {
-    const std::string path = place.empty() ? file : place + "/" + file;
-    std::string error;
-    library_ = platform::SharedLibrary::open(path, platform::LoadMode::local, &error);
-    // That a file is absent is said below. It matters more if one is there and something that it needs is
-    // not.
-    if (cause.empty() && !error.starts_with(path + ": cannot open")) cause = error;
-    return is_open();
+  // The first error from a file that exists but does not load, as when one of its dependencies is missing.
+  std::string load_error;
+  const auto try_folders = [&](const std::vector<std::string>& folders) {
+    for (const std::string& file : files) {
+      for (const std::string& folder : folders) {
+        const std::string path = folder.empty() ? file : format("{}/{}", folder, file);
+        std::string error;
+        library_ = platform::SharedLibrary::open(path, platform::LoadMode::local, &error);
+        if (is_open()) return true;
+        const bool is_absent = error.starts_with(path + ": cannot open");
+        if (load_error.empty() && !is_absent) load_error = error;
+      }
+    }
+    return false;
   };
-  const auto opens_in = [&](const std::vector<std::string>& folders) {
-    return std::ranges::any_of(files, [&](const std::string& file) {
-      return std::ranges::any_of(folders, [&](const std::string& place) { return opens(place, file); });
-    });
-  };
-  if (opens_in(places.named) || (cause.empty() && opens_in(places.usual))) return;
-  problem_ = cause.empty() ? format("cannot find {}", join(files, " or ")) : cause;
+  if (try_folders(paths.requested)) return;
+  if (load_error.empty() && try_folders(paths.defaults)) return;
+  open_error_ = load_error.empty() ? format("cannot find {}", join(files, " or ")) : load_error;
 }
 
 std::string Library::folder() const { return library_.folder(); }
 
-SearchPaths Library::beside() const { return is_open() ? SearchPaths{.named = {folder()}} : SearchPaths{}; }
+SearchPaths Library::sibling_paths() const {
+  return is_open() ? SearchPaths{.requested = {folder()}} : SearchPaths{};
+}
 
-void Library::require(std::string_view cure) const { check(is_open(), "{}. {}", problem_, cure); }
+void Library::require(std::string_view advice) const { check(is_open(), "{}. {}", open_error_, advice); }
 
 void* Library::find(const char* name) const { return name ? library_.find(name) : nullptr; }
 

@@ -1,5 +1,6 @@
-// A vendor's shared library, opened at run time. Taper declares the functions that it calls, so that it
-// builds without the vendors' headers, and tests/python/test_gpu_headers.py holds the declarations to those.
+// Opens a vendor's shared library at run time, and calls its functions. The *_api.h files declare those
+// functions, so Taper builds without the vendors' headers. tests/python/test_gpu_headers.py compares the
+// declarations with the real headers. It finds each constant's official name in the comment after it.
 #pragma once
 
 #include <initializer_list>
@@ -11,34 +12,36 @@
 
 namespace taper::detail::gpu {
 
-// Debian 12's ROCm and its OpenCL compilers each give the one LLVM 15 the same options, at which that ends
-// the process. So whichever comes second is refused.
-void check_room_for_rocm();
-void check_room_for_opencl();
+// Debian 12's ROCm and its OpenCL compilers share one LLVM 15, which aborts the process when both register
+// the same command-line options. These functions raise an Error if the other one is already loaded.
+void check_rocm_can_load();
+void check_opencl_can_load();
 
 class Library {
  public:
-  // One of these files that the process has loaded, or else the first that opens. It stays open.
-  Library(const std::vector<std::string>& files, const SearchPaths& places);
+  // `files` are alternative names, in order of preference. One that the process has already loaded wins over
+  // a search. Failure is not an error until require() is called. The library is never unloaded.
+  Library(const std::vector<std::string>& files, const SearchPaths& paths);
   Library(std::initializer_list<const char*> files) : Library({files.begin(), files.end()}, SearchPaths{}) {}
 
   bool is_open() const { return library_.is_open(); }
-  // Empty if it is not open.
+  // The folder that holds the library, or an empty string if the library is not open.
   std::string folder() const;
-  // For what must be of the same release: its own folder first.
-  SearchPaths beside() const;
-  // Refuses if none opened, with that advice.
-  void require(std::string_view cure) const;
-  // Null if it has no such function, or is not open.
+  // Search paths that start with this library's folder, for a library that must be of the same release.
+  SearchPaths sibling_paths() const;
+  // Unless the library is open, raises an Error that gives the reason and then `advice`.
+  void require(std::string_view advice) const;
+  // Returns a function's address, or null if the library lacks the function or is not open.
   void* find(const char* name) const;
 
  private:
   platform::SharedLibrary library_;
-  std::string problem_;
+  std::string open_error_;
 };
 
-// The start of an interface that NVIDIA and AMD both offer, under different names.
-struct TwinApi {
+// The base of an API that NVIDIA and AMD both offer, with the same signatures but different names and
+// constants.
+struct PairedApi {
   template <class T>
   constexpr T either(T nvidia, T amd) const {
     return is_amd ? amd : nvidia;
@@ -48,6 +51,7 @@ struct TwinApi {
   Library library;
 };
 
+// A function of a Library. A missing function is an Error only when it is called.
 template <class Signature>
 class Function;
 

@@ -1,4 +1,4 @@
-// The part of MIOpen that Taper calls: its immediate mode, which names its solutions and times none itself.
+// The part of MIOpen that Taper calls. This is its immediate mode, which lists solutions without timing them.
 #pragma once
 
 #include "backends/gpu/driver.h"
@@ -25,10 +25,11 @@ struct MiopenApi {
     int algorithm;
   };
 
-  // After the handle come the descriptors of one input, the large image, the convolution and the result.
-  using Count = int(Handle, Handle, Handle, Handle, Handle, size_t*);
-  using List = int(Handle, Handle, Handle, Handle, Handle, size_t, size_t*, void*);
-  using Size = int(Handle, Handle, Handle, Handle, Handle, uint64_t, size_t*);
+  // After the handle, each function takes four descriptors: the weight (or, for the weight's gradient, the
+  // output's gradient), the input, the convolution and the result.
+  using SolutionCount = int(Handle, Handle, Handle, Handle, Handle, size_t*);
+  using Solutions = int(Handle, Handle, Handle, Handle, Handle, size_t, size_t*, void*);
+  using WorkspaceSize = int(Handle, Handle, Handle, Handle, Handle, uint64_t, size_t*);
   using Run = int(Handle, Handle, const void*, Handle, const void*, Handle, Handle, void*, void*, size_t,
                   uint64_t);
 
@@ -38,21 +39,23 @@ struct MiopenApi {
   Function<int(Handle*)> create_tensor{library, "miopenCreateTensorDescriptor"};
   Function<int(Handle, int, int, const int*, const int*)> set_tensor{library, "miopenSetTensorDescriptor"};
   Function<int(Handle)> destroy_tensor{library, "miopenDestroyTensorDescriptor"};
-  Function<int(Handle*)> create_window{library, "miopenCreateConvolutionDescriptor"};
-  Function<int(Handle, int, const int*, const int*, const int*, int)> set_window{
+  Function<int(Handle*)> create_convolution{library, "miopenCreateConvolutionDescriptor"};
+  Function<int(Handle, int, const int*, const int*, const int*, int)> init_convolution{
     library, "miopenInitConvolutionNdDescriptor"};
   Function<int(Handle, int)> set_groups{library, "miopenSetConvolutionGroupCount"};
   Function<int(Handle, int, int)> set_attribute{library, "miopenSetConvolutionAttribute"};
-  Function<int(Handle)> destroy_window{library, "miopenDestroyConvolutionDescriptor"};
+  Function<int(Handle)> destroy_convolution{library, "miopenDestroyConvolutionDescriptor"};
 
-  Function<Count> count_convolutions{library, "miopenConvolutionForwardGetSolutionCount"};
-  Function<List> list_convolutions{library, "miopenConvolutionForwardGetSolution"};
-  Function<Size> size_convolution{library, "miopenConvolutionForwardGetSolutionWorkspaceSize"};
-  Function<Run> convolve{library, "miopenConvolutionForwardImmediate"};
-  Function<Count> count_correlations{library, "miopenConvolutionBackwardWeightsGetSolutionCount"};
-  Function<List> list_correlations{library, "miopenConvolutionBackwardWeightsGetSolution"};
-  Function<Size> size_correlation{library, "miopenConvolutionBackwardWeightsGetSolutionWorkspaceSize"};
-  Function<Run> correlate{library, "miopenConvolutionBackwardWeightsImmediate"};
+  Function<SolutionCount> forward_solution_count{library, "miopenConvolutionForwardGetSolutionCount"};
+  Function<Solutions> forward_solutions{library, "miopenConvolutionForwardGetSolution"};
+  Function<WorkspaceSize> forward_workspace_size{library, "miopenConvolutionForwardGetSolutionWorkspaceSize"};
+  Function<Run> forward{library, "miopenConvolutionForwardImmediate"};
+  Function<SolutionCount> backward_weights_solution_count{library,
+                                                          "miopenConvolutionBackwardWeightsGetSolutionCount"};
+  Function<Solutions> backward_weights_solutions{library, "miopenConvolutionBackwardWeightsGetSolution"};
+  Function<WorkspaceSize> backward_weights_workspace_size{
+    library, "miopenConvolutionBackwardWeightsGetSolutionWorkspaceSize"};
+  Function<Run> backward_weights{library, "miopenConvolutionBackwardWeightsImmediate"};
 };
 
 }  // namespace taper::detail::gpu

@@ -1,4 +1,5 @@
-// DeviceLinks: events for the distributed library's threads, and its collectives by NCCL or RCCL.
+// Implements DeviceLinks for distributed training: events that order its threads' streams, and collectives
+// with NCCL or RCCL.
 #include "backends/gpu/device.h"
 #include "backends/gpu/drivers/compilers.h"
 #include "backends/gpu/drivers/nccl_api.h"
@@ -8,47 +9,54 @@
 namespace taper::detail::gpu {
 namespace {
 
+// Opens NCCL or RCCL on first use. A missing library is an Error.
 const NcclApi& nccl_for(Device::Type type) {
   if (type == Device::Type::cuda) {
-    static const auto& nccl = *new NcclApi{{false, Library({"libnccl.so.2"}, cuda_places())}};
+    static const auto& nccl = *new NcclApi{{false, Library({"libnccl.so.2"}, cuda_search_paths())}};
     nccl.library.require("Install NCCL, or use the gloo back end");
     return nccl;
   }
-  static const auto& rccl = *new NcclApi{{true, Library({"librccl.so.1"}, hip_runtime_library().beside())}};
+  static const auto& rccl =
+      *new NcclApi{{true, Library({"librccl.so.1"}, hip_runtime_library().sibling_paths())}};
   rccl.library.require("Install RCCL, or use the gloo back end");
   return rccl;
 }
 
-struct Arithmetic {
-  int type, op;
-  int64_t width;  // Of what NCCL counts.
+// How NCCL is to reduce a tensor.
+struct NcclReduction {
+  int type;              // An ncclDataType_t.
+  int op;                // An ncclRedOp_t.
+  int64_t element_size;  // The bytes in one of the elements that NCCL counts.
 };
 
-// As in PyTorch, complex numbers add as pairs, and the sum and product of bools are their maximum and
-// minimum.
-std::optional<Arithmetic> arithmetic_for(DType dtype, DeviceRing::Op op) {
+// Returns nothing if NCCL cannot do the reduction. As in PyTorch, a complex number is summed as two real
+// ones, and the sum and the product of bools are their maximum and minimum.
+std::optional<NcclReduction> nccl_reduction(DType dtype, DeviceRing::Op op) {
   constexpr int kNone = -1;
-  constexpr std::array<int, kDTypeCount> kTypes{NcclApi::kUint8,
-                                                NcclApi::kUint8,
-                                                NcclApi::kInt8,
-                                                kNone,
-                                                NcclApi::kInt32,
-                                                NcclApi::kInt64,
-                                                kNone,
-                                                NcclApi::kUint32,
-                                                NcclApi::kUint64,
-                                                NcclApi::kFloat16,
-                                                NcclApi::kBFloat16,
-                                                NcclApi::kFloat32,
-                                                NcclApi::kFloat64,
-                                                NcclApi::kFloat32,
-                                                NcclApi::kFloat64};
+  constexpr std::array<int, kDTypeCount> kTypes{
+    NcclApi::kUint8,     // bool
+    NcclApi::kUint8,     // uint8
+    NcclApi::kInt8,      // int8
+    kNone,               // int16
+    NcclApi::kInt32,     // int32
+    NcclApi::kInt64,     // int64
+    kNone,               // uint16
+    NcclApi::kUint32,    // uint32
+    NcclApi::kUint64,    // uint64
+    NcclApi::kFloat16,   // float16
+    NcclApi::kBFloat16,  // bfloat16
+    NcclApi::kFloat32,   // float32
+    NcclApi::kFloat64,   // float64
+    NcclApi::kFloat32,   // complex64
+    NcclApi::kFloat64,   // complex128
+  };
   const bool is_bool = dtype == DType::bool_;
+  // These are in the order of DeviceRing::Op.
   const std::array ops{is_bool ? NcclApi::kMax : NcclApi::kSum, is_bool ? NcclApi::kMin : NcclApi::kProduct,
                        NcclApi::kMin, NcclApi::kMax};
   const int type = kTypes[static_cast<size_t>(dtype)];
   if (type == kNone || (is_complex(dtype) && op != DeviceRing::Op::sum)) return std::nullopt;
-  return Arithmetic{type, ops[static_cast<size_t>(op)], itemsize(dtype) / (is_complex(dtype) ? 2 : 1)};
+  return NcclReduction{type, ops[static_cast<size_t>(op)], itemsize(dtype) / (is_complex(dtype) ? 2 : 1)};
 }
 
 class NcclRing final : public DeviceRing {
@@ -57,67 +65,71 @@ class NcclRing final : public DeviceRing {
       : api_(nccl_for(device.type())), gpu_(gpu_of(device)), runtime_(static_cast<Runtime&>(gpu_.driver())) {
     check(runtime_.shares_runtime(api_.library),
           "RCCL belongs to another release of ROCm than the HIP runtime");
+    // Rank 0 creates the communicator's id, and every rank must have it before any can join.
     const auto id = std::make_shared<NcclApi::Id>();
-    if (rank == 0) call(api_.new_id, id.get());
+    if (rank == 0) call(api_.get_unique_id, id.get());
     share({reinterpret_cast<std::byte*>(id.get()), sizeof(NcclApi::Id), id});
-    Handle made = nullptr;
-    call(api_.connect, &made, size, *id, rank);
-    ring_ = made;
+    Handle comm = nullptr;
+    call(api_.comm_init_rank, &comm, size, *id, rank);
+    comm_ = comm;
   }
   NcclRing(const NcclRing&) = delete;
   NcclRing& operator=(const NcclRing&) = delete;
-  ~NcclRing() override { close(api_.destroy); }
+  ~NcclRing() override { close(api_.comm_destroy); }
 
   void reduce(const Bytes& bytes, DType dtype, Op op, std::optional<int> root) override {
-    const auto [type, code, width] = arithmetic_for(dtype, op).value();
-    root
-        ? call(api_.reduce, bytes.data, bytes.data, bytes.size / width, type, code, *root, ring_,
-               gpu_.stream())
-        : call(api_.all_reduce, bytes.data, bytes.data, bytes.size / width, type, code, ring_, gpu_.stream());
+    const auto [type, nccl_op, element_size] = nccl_reduction(dtype, op).value();
+    const int64_t count = bytes.size / element_size;
+    if (root) {
+      call(api_.reduce, bytes.data, bytes.data, count, type, nccl_op, *root, comm_, gpu_.stream());
+    } else {
+      call(api_.all_reduce, bytes.data, bytes.data, count, type, nccl_op, comm_, gpu_.stream());
+    }
   }
 
   void broadcast(const Bytes& bytes, int root) override {
-    call(api_.broadcast, bytes.data, bytes.data, bytes.size, NcclApi::kUint8, root, ring_, gpu_.stream());
+    call(api_.broadcast, bytes.data, bytes.data, bytes.size, NcclApi::kUint8, root, comm_, gpu_.stream());
   }
 
   void reduce_scatter(const Bytes& result, const Bytes& parts, DType dtype, Op op) override {
-    const auto [type, code, width] = arithmetic_for(dtype, op).value();
-    call(api_.reduce_scatter, parts.data, result.data, result.size / width, type, code, ring_, gpu_.stream());
+    const auto [type, nccl_op, element_size] = nccl_reduction(dtype, op).value();
+    call(api_.reduce_scatter, parts.data, result.data, result.size / element_size, type, nccl_op, comm_,
+         gpu_.stream());
   }
 
-  // Transfers that wait for each other must start as one group.
+  // The sends and receives are issued as one group, because ranks that wait for each other would deadlock.
   void exchange(std::span<const Bytes> sends, std::span<const Bytes> receives) override {
-    const auto post = [&](const auto& function, std::span<const Bytes> all) {
-      for (size_t peer = 0; peer < all.size(); ++peer) {
-        if (all[peer].size > 0)
-          call(function, all[peer].data, all[peer].size, NcclApi::kUint8, peer, ring_, gpu_.stream());
+    const auto post = [&](const auto& function, std::span<const Bytes> buffers) {
+      for (size_t peer = 0; peer < buffers.size(); ++peer) {
+        if (buffers[peer].size > 0)
+          call(function, buffers[peer].data, buffers[peer].size, NcclApi::kUint8, peer, comm_, gpu_.stream());
       }
     };
-    call(api_.begin_group);
+    call(api_.group_start);
     try {
       post(api_.send, sends);
       post(api_.receive, receives);
     } catch (const Error&) {
-      api_.end_group();
+      api_.group_end();
       throw;
     }
-    call(api_.end_group);
+    call(api_.group_end);
   }
 
   void check_health() override {
     int status = NcclApi::kSuccess;
-    call(api_.later_error, ring_, &status);
+    call(api_.comm_async_error, comm_, &status);
     check_nccl(status, "a transfer");
   }
 
-  void break_off() noexcept override { close(api_.abort_all); }
+  void break_off() noexcept override { close(api_.comm_abort); }
 
  private:
   void check_nccl(int status, const char* what) const {
     if (status == NcclApi::kSuccess) return;
-    const char* more = api_.last_error ? api_.last_error(ring_) : nullptr;
+    const char* details = api_.last_error ? api_.last_error(comm_) : nullptr;
     fail("{} failed in {} ({}){}{}", what, api_.either("NCCL", "RCCL"), api_.error_text(status),
-         more && *more ? ": " : "", more ? more : "");
+         details && *details ? ": " : "", details ? details : "");
   }
 
   template <class F, class... Arguments>
@@ -126,19 +138,21 @@ class NcclRing final : public DeviceRing {
     check_nccl(function(arguments...), function.name);
   }
 
-  void close(const Function<int(Handle)>& how) noexcept {
+  // Ends the communicator with ncclCommDestroy or ncclCommAbort, unless it has been ended already.
+  void close(const Function<int(Handle)>& destroy_or_abort) noexcept {
     quietly([&] {
-      if (Handle open = std::exchange(ring_, nullptr)) call(how, open);
+      Handle comm = std::exchange(comm_, nullptr);
+      if (comm) call(destroy_or_abort, comm);
     });
   }
 
   const NcclApi& api_;
   Gpu& gpu_;
   Runtime& runtime_;
-  Handle ring_ = nullptr;
+  Handle comm_ = nullptr;
 };
 
-class Links final : public DeviceLinks {
+class GpuLinks final : public DeviceLinks {
  public:
   Event record(Device device) override {
     note_host_work();
@@ -158,7 +172,9 @@ class Links final : public DeviceLinks {
 
   void require_rings() override {
     for (const Device::Type type : {Device::Type::cuda, Device::Type::hip}) {
-      if (taper::gpu::device_count(type) > 0) return void(nccl_for(type));
+      if (taper::gpu::device_count(type) == 0) continue;
+      nccl_for(type);
+      return;
     }
     fail("there is no CUDA or HIP device. Use the gloo back end");
   }
@@ -168,7 +184,7 @@ class Links final : public DeviceLinks {
   }
 
   bool ring_reduces(DType dtype, DeviceRing::Op op) const override {
-    return arithmetic_for(dtype, op).has_value();
+    return nccl_reduction(dtype, op).has_value();
   }
 
   std::unique_ptr<DeviceRing> connect(Device device, int rank, int size,
@@ -180,7 +196,7 @@ class Links final : public DeviceLinks {
 }  // namespace
 
 DeviceLinks& device_links() {
-  static Links links;
+  static GpuLinks links;
   return links;
 }
 

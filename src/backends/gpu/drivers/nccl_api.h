@@ -6,7 +6,7 @@
 
 namespace taper::detail::gpu {
 
-struct NcclApi : TwinApi {
+struct NcclApi : PairedApi {
   static constexpr int kSuccess = 0;   // ncclSuccess
   static constexpr int kSum = 0;       // ncclSum
   static constexpr int kProduct = 1;   // ncclProd
@@ -30,11 +30,11 @@ struct NcclApi : TwinApi {
 
   Function<const char*(int)> error_text{library, "ncclGetErrorString"};
   Function<const char*(Handle)> last_error{library, "ncclGetLastError"};
-  Function<int(Id*)> new_id{library, "ncclGetUniqueId"};
-  Function<int(Handle*, int, Id, int)> connect{library, "ncclCommInitRank"};
-  Function<int(Handle, int*)> later_error{library, "ncclCommGetAsyncError"};
-  Function<int(Handle)> destroy{library, "ncclCommDestroy"};
-  Function<int(Handle)> abort_all{library, "ncclCommAbort"};
+  Function<int(Id*)> get_unique_id{library, "ncclGetUniqueId"};
+  Function<int(Handle*, int, Id, int)> comm_init_rank{library, "ncclCommInitRank"};
+  Function<int(Handle, int*)> comm_async_error{library, "ncclCommGetAsyncError"};
+  Function<int(Handle)> comm_destroy{library, "ncclCommDestroy"};
+  Function<int(Handle)> comm_abort{library, "ncclCommAbort"};
   Function<int(const void*, void*, size_t, int, int, Handle, Handle)> all_reduce{library, "ncclAllReduce"};
   Function<int(const void*, void*, size_t, int, int, int, Handle, Handle)> reduce{library, "ncclReduce"};
   Function<int(const void*, void*, size_t, int, int, Handle, Handle)> reduce_scatter{library,
@@ -42,8 +42,8 @@ struct NcclApi : TwinApi {
   Function<int(const void*, void*, size_t, int, int, Handle, Handle)> broadcast{library, "ncclBroadcast"};
   Function<int(const void*, size_t, int, int, Handle, Handle)> send{library, "ncclSend"};
   Function<int(void*, size_t, int, int, Handle, Handle)> receive{library, "ncclRecv"};
-  Function<int()> begin_group{library, "ncclGroupStart"};
-  Function<int()> end_group{library, "ncclGroupEnd"};
+  Function<int()> group_start{library, "ncclGroupStart"};
+  Function<int()> group_end{library, "ncclGroupEnd"};
 };
 
 }  // namespace taper::detail::gpu

@@ -1,4 +1,5 @@
-// The driver for a CUDA or HIP device, as the vendors' other libraries need it.
+// The Driver for a CUDA or HIP device. It also gives the wrappers of cuBLAS, cuDNN and NCCL, and of their AMD
+// counterparts, what they need of the device.
 #pragma once
 
 #include <list>
@@ -11,7 +12,8 @@ namespace taper::detail::gpu {
 
 class Runtime final : public Driver {
  public:
-  // Makes the device this thread's while it lives. The host program may be using another, and gets that back.
+  // Makes the device current on this thread. The destructor restores the device that was current before,
+  // which the host application may be using.
   class Current {
    public:
     explicit Current(const Runtime& runtime);
@@ -21,26 +23,29 @@ class Runtime final : public Driver {
 
    private:
     const Runtime& runtime_;
-    int before_ = 0;
+    int previous_device_ = 0;  // Only for HIP. CUDA keeps a stack of contexts.
   };
 
   Runtime(const RuntimeApi& api, int index);
 
   bool is_amd() const { return api_.is_amd; }
-  // The major version of CUDA that the driver runs, or that of ROCm.
+  // The major version of CUDA that the driver supports, or the major version of ROCm.
   int version() const { return version_ / api_.either(1000, 10'000'000); }
-  // Such as 90. For AMD it is 0.
+  // The compute capability, such as 90, or 0 for an AMD device.
   int capability() const { return capability_; }
-  // The stream that work for this one goes to, which differs during a capture.
-  Handle actual(Handle stream) const;
-  // One of the vendor's libraries, by its file in CUDA 12 and 13, or in ROCm 6 and 7.
-  Library open(std::array<const char*, 2> cuda_files, std::array<const char*, 2> rocm_files) const;
-  // Whether it has not brought the HIP runtime of another release with it, which would not know these
-  // streams.
+  // Returns the stream on which to queue work for `stream`. That is `stream` itself, unless this thread is
+  // capturing it into a graph.
+  Handle launch_stream(Handle stream) const;
+  // Opens the release of a vendor library that suits this device. The arrays have its file names in CUDA 12
+  // and 13, and in ROCm 6 and 7.
+  Library open_library(std::array<const char*, 2> cuda_files, std::array<const char*, 2> rocm_files) const;
+  // False if a ROCm library is linked to the HIP runtime of another release, in which this device's streams
+  // would be invalid.
   bool shares_runtime(const Library& library) const {
-    return !is_amd() || library.find(api_.start.name) == api_.library.find(api_.start.name);
+    return !is_amd() || library.find(api_.init.name) == api_.library.find(api_.init.name);
   }
-  // Memory for one call of such a library. A graph's calls run one after another, so they share theirs.
+  // Returns scratch memory for one call of a vendor library. The calls in a captured graph run in sequence,
+  // so they share one workspace.
   Bytes workspace(Device device, int64_t bytes);
 
   const Properties& properties() const override { return properties_; }
@@ -68,24 +73,28 @@ class Runtime final : public Driver {
   Vendor* vendor() override { return vendor_.get(); }
 
  private:
-  // On this device. It gives the status.
+  // Calls a function with this device current, and returns its status.
   template <class F, class... Arguments>
-  int attempt(const F& function, Arguments... arguments) const;
+  int try_call(const F& function, Arguments... arguments) const;
+  // Like try_call(), but a failure is an Error.
   template <class F, class... Arguments>
   void call(const F& function, Arguments... arguments) const;
-  // False if it gives the status `other`.
+  // Like call(), but the status `allowed` is no Error. Returns whether the call succeeded.
   template <class F, class... Arguments>
-  bool call_unless(int other, const F& function, Arguments... arguments) const;
-  int load_into(Handle& function, const std::string& name, std::string binary);
+  bool call_allowing(int allowed, const F& function, Arguments... arguments) const;
+  // Loads a binary as a module, sets `function` to its kernel of that name, and returns the status.
+  int load_function(Handle& function, const std::string& name, std::string binary);
 
   const RuntimeApi& api_;
-  int device_ = 0, version_ = 0, capability_ = 0;
-  Handle context_ = nullptr;
+  int device_ = 0;
+  int version_ = 0;  // As cuDriverGetVersion or hipRuntimeGetVersion encodes it.
+  int capability_ = 0;
+  Handle context_ = nullptr;  // Only for CUDA.
   Properties properties_;
   std::shared_ptr<Vendor> vendor_;
-  Mutex mutex_;
-  std::list<std::string> binaries_;  // HIP keeps pointers into those that it has loaded.
-  std::vector<Handle> spare_recorders_;
+  Mutex mutex_;                      // Guards the members below.
+  std::list<std::string> binaries_;  // HIP keeps pointers into the binaries that it has loaded.
+  std::vector<Handle> idle_capture_streams_;
 };
 
 }  // namespace taper::detail::gpu

@@ -1,5 +1,5 @@
-// The parts of CUDA's driver API and of HIP's runtime that Taper calls. A device's address is a pointer here,
-// and for CUDA an integer of that size.
+// The parts of CUDA's driver API and of HIP's runtime API that Taper calls. Device addresses are declared as
+// pointers. CUDA's CUdeviceptr is an integer of the same size, so it is passed in the same way.
 #pragma once
 
 #include "backends/gpu/driver.h"
@@ -7,19 +7,20 @@
 
 namespace taper::detail::gpu {
 
-struct RuntimeApi : TwinApi {
+struct RuntimeApi : PairedApi {
   static constexpr int kSuccess = 0;           // CUDA_SUCCESS, hipSuccess
-  static constexpr int kNoMemory = 2;          // CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory
+  static constexpr int kOutOfMemory = 2;       // CUDA_ERROR_OUT_OF_MEMORY, hipErrorOutOfMemory
   static constexpr int kNotReady = 600;        // CUDA_ERROR_NOT_READY, hipErrorNotReady
   static constexpr unsigned kNonBlocking = 1;  // CU_STREAM_NON_BLOCKING, hipStreamNonBlocking
   static constexpr unsigned kTimedEvent = 0;   // CU_EVENT_DEFAULT, hipEventDefault
-  static constexpr int kRelaxed = 2;           // CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed
-  static constexpr int kMajor = 75;            // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-  static constexpr int kMinor = 76;            // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-  const int processors =
+  static constexpr int kRelaxedCapture = 2;    // CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed
+  static constexpr int kCapabilityMajor = 75;  // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+  static constexpr int kCapabilityMinor = 76;  // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+  const int multiprocessor_count =
       either(16, 63);  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, hipDeviceAttributeMultiprocessorCount
 
-  // hipDeviceProp_t, in ROCm 5 and since.
+  // hipDeviceProp_t, of which only gcnArchName is read. Its offset is different in ROCm 5 and in later
+  // releases.
   template <size_t kBefore, size_t kAfter>
   struct alignas(8) HipProperties {
     std::array<char, kBefore> before;
@@ -29,11 +30,11 @@ struct RuntimeApi : TwinApi {
   using Properties5 = HipProperties<396, 140>;
   using Properties6 = HipProperties<1160, 56>;
 
-  Function<int(unsigned)> start{library, either("cuInit", "hipInit")};
+  Function<int(unsigned)> init{library, either("cuInit", "hipInit")};
   Function<int(int*)> version{library, either("cuDriverGetVersion", "hipRuntimeGetVersion")};
   Function<int(int, const char**)> cuda_error_text{library, "cuGetErrorString"};
   Function<const char*(int)> hip_error_text{library, "hipGetErrorName"};
-  Function<int()> forget_error{library, "hipGetLastError"};
+  Function<int()> clear_last_error{library, "hipGetLastError"};
 
   Function<int(int*)> device_count{library, either("cuDeviceGetCount", "hipGetDeviceCount")};
   Function<int(int*, int)> device{library, either("cuDeviceGet", "hipDeviceGet")};
@@ -67,12 +68,12 @@ struct RuntimeApi : TwinApi {
   Function<int(Handle)> destroy_event{library, either("cuEventDestroy_v2", "hipEventDestroy")};
   Function<int(Handle)> query_event{library, either("cuEventQuery", "hipEventQuery")};
   Function<int(Handle)> wait_on_host{library, either("cuEventSynchronize", "hipEventSynchronize")};
-  Function<int(float*, Handle, Handle)> milliseconds{library,
+  Function<int(float*, Handle, Handle)> elapsed_time{library,
                                                      either("cuEventElapsedTime", "hipEventElapsedTime")};
 
   Function<int(Handle*, const void*)> load_module{library, either("cuModuleLoadData", "hipModuleLoadData")};
-  Function<int(Handle*, Handle, const char*)> function{library,
-                                                       either("cuModuleGetFunction", "hipModuleGetFunction")};
+  Function<int(Handle*, Handle, const char*)> get_function{
+    library, either("cuModuleGetFunction", "hipModuleGetFunction")};
   Function<int(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**,
                void**)>
       launch{library, either("cuLaunchKernel", "hipModuleLaunchKernel")};
@@ -84,7 +85,7 @@ struct RuntimeApi : TwinApi {
     library, either("cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags")};
   Function<int(Handle, Handle)> launch_graph{library, either("cuGraphLaunch", "hipGraphLaunch")};
   Function<int(Handle)> destroy_graph{library, either("cuGraphDestroy", "hipGraphDestroy")};
-  Function<int(Handle)> destroy_instance{library, either("cuGraphExecDestroy", "hipGraphExecDestroy")};
+  Function<int(Handle)> destroy_graph_exec{library, either("cuGraphExecDestroy", "hipGraphExecDestroy")};
 };
 
 }  // namespace taper::detail::gpu

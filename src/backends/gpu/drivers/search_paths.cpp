@@ -24,13 +24,13 @@ Folder folder_in_variable(const char* name) {
   return value ? value : "";
 }
 
-// Those whose names start so, in order. There are none if the folder cannot be read.
-std::vector<Folder> entries_of(const Folder& folder, std::string_view start) {
+// Returns the sorted entries whose names start with `prefix`. A folder that cannot be read has none.
+std::vector<Folder> entries_of(const Folder& folder, std::string_view prefix) {
   std::vector<Folder> entries;
   std::error_code error;
   std::filesystem::directory_iterator entry(folder, error);
   for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
-    if (entry->path().filename().string().starts_with(start)) entries.push_back(entry->path());
+    if (entry->path().filename().string().starts_with(prefix)) entries.push_back(entry->path());
   }
   std::ranges::sort(entries);
   return entries;
@@ -41,26 +41,27 @@ void add_wheels(std::vector<std::string>& folders, const Folder& packages) {
   for (const Folder& wheel : entries_of(packages / "nvidia", "")) folders.push_back(wheel / "lib");
 }
 
-// `lib` is PREFIX/lib of a virtual or conda environment.
+// Adds the wheels and the libraries of a virtual or conda environment. `lib` is its PREFIX/lib.
 void add_environment(std::vector<std::string>& folders, const Folder& lib) {
   for (const Folder& python : entries_of(lib, "python")) add_wheels(folders, python / "site-packages");
   folders.push_back(lib);
 }
 
-// The command, which has no Python to ask, finds its environment this way.
+// Adds the environment in which Taper itself is installed. The `taper` command has no Python to ask.
 void add_own_environment(std::vector<std::string>& folders) {
-  const std::string own = platform::path_of_library_at(&python_folders_mutex);
-  if (own.empty()) return;
+  const std::string own_library = platform::path_of_library_at(&python_folders_mutex);
+  if (own_library.empty()) return;
   std::error_code error;
-  const Folder lib = std::filesystem::canonical(own, error).parent_path();
+  const Folder lib = std::filesystem::canonical(own_library, error).parent_path();
   if (error) return;
-  const Folder packages = lib.parent_path().parent_path();  // A wheel's libraries are in taper/lib there.
+  // A wheel keeps Taper's libraries in site-packages/taper/lib.
+  const Folder packages = lib.parent_path().parent_path();
   if (!packages.string().ends_with("-packages")) return add_environment(folders, lib);
   add_wheels(folders, packages);
   folders.push_back(packages.parent_path().parent_path());
 }
 
-void add_library_path(std::vector<std::string>& folders) {
+void add_ld_library_path(std::vector<std::string>& folders) {
   const std::string list = folder_in_variable("LD_LIBRARY_PATH");
   for (const std::string_view folder : split_text(list, ':')) folders.emplace_back(folder);
 }
@@ -75,27 +76,27 @@ void add_python(std::vector<std::string>& folders) {
 
 }  // namespace
 
-// An environment's libraries come before the system's. A process has one library of each name, and a PyTorch
-// that is imported later needs the ones that were installed with it.
-SearchPaths cuda_places() {
-  SearchPaths places{.usual = {}};
-  if (const Folder home = folder_in_variable("CUDA_HOME"); !home.empty())
-    places.named = {home / "lib64", home / "lib"};
-  add_library_path(places.usual);
-  add_python(places.usual);
-  add_own_environment(places.usual);
+// An environment's libraries come before the system's. A process can hold only one library of each name, and
+// a PyTorch that is imported later needs the ones that were installed with it.
+SearchPaths cuda_search_paths() {
+  SearchPaths paths{.defaults = {}};
+  const Folder home = folder_in_variable("CUDA_HOME");
+  if (!home.empty()) paths.requested = {home / "lib64", home / "lib"};
+  add_ld_library_path(paths.defaults);
+  add_python(paths.defaults);
+  add_own_environment(paths.defaults);
   for (const char* variable : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
     if (const Folder prefix = folder_in_variable(variable); !prefix.empty())
-      add_environment(places.usual, prefix / "lib");
+      add_environment(paths.defaults, prefix / "lib");
   }
-  places.usual.insert(places.usual.end(), {"", "/usr/local/cuda/lib64"});
-  return places;
+  paths.defaults.insert(paths.defaults.end(), {"", "/usr/local/cuda/lib64"});
+  return paths;
 }
 
-SearchPaths rocm_places() {
-  SearchPaths places{.usual = {"", "/opt/rocm/lib"}};
-  if (const Folder home = folder_in_variable("ROCM_PATH"); !home.empty()) places.named = {home / "lib"};
-  return places;
+SearchPaths rocm_search_paths() {
+  SearchPaths paths{.defaults = {"", "/opt/rocm/lib"}};
+  if (const Folder home = folder_in_variable("ROCM_PATH"); !home.empty()) paths.requested = {home / "lib"};
+  return paths;
 }
 
 void set_python_folders(std::vector<std::string> path, std::string prefix) {

@@ -1,4 +1,4 @@
-// The folders in which the vendors' libraries are looked for.
+// The folders in which Taper looks for the vendors' libraries.
 #pragma once
 
 #include <string>
@@ -7,16 +7,17 @@
 namespace taper::detail::gpu {
 
 struct SearchPaths {
-  // These were asked for, so a library in one that does not open is not passed over.
-  std::vector<std::string> named = {};
-  // Where else it may be. The empty name stands for all that the system's loader knows.
-  std::vector<std::string> usual = {""};
+  // Folders that were asked for, as with CUDA_HOME. If one holds a library that fails to load, the search
+  // reports that error and does not go on to the defaults.
+  std::vector<std::string> requested = {};
+  // The other folders to try. An empty string stands for the system loader's own search.
+  std::vector<std::string> defaults = {""};
 };
 
-SearchPaths cuda_places();
-SearchPaths rocm_places();
+SearchPaths cuda_search_paths();
+SearchPaths rocm_search_paths();
 
-// Python's sys.path and sys.prefix, under which pip and conda put CUDA.
+// Records Python's sys.path and sys.prefix, under which pip and conda install CUDA's libraries.
 void set_python_folders(std::vector<std::string> path, std::string prefix);
 
 }  // namespace taper::detail::gpu

@@ -1,4 +1,4 @@
-// What the vendors' libraries share behind Vendor.
+// The wrappers of the individual vendor libraries, which vendors.cpp combines into one Vendor.
 #pragma once
 
 #include "backends/gpu/drivers/runtime.h"
@@ -6,10 +6,10 @@
 
 namespace taper::detail::gpu {
 
-// It opens each library on first use.
+// The Vendor opens each library on first use.
 std::shared_ptr<Vendor> open_vendor(Runtime& runtime);
 
-// For a function whose status of success is 0, as that of all of them is.
+// Calls a function of a vendor library. All of them return 0 for success, and any other status is an Error.
 template <class F, class... Arguments>
 void call_library(const F& function, Arguments... arguments) {
   const int status = function(arguments...);
@@ -18,18 +18,22 @@ void call_library(const F& function, Arguments... arguments) {
 
 inline bool fits_int(int64_t value) { return value >= 0 && value <= std::numeric_limits<int>::max(); }
 
-// The following are made and called with their device current, by one thread at a time. Making one is an
-// Error if its library does not work. `stream` is the one that the work really goes to.
+// The wrappers below must be created and called with their device current, by one thread at a time. An
+// open_*() function raises an Error if its library does not work. `stream` is a result of
+// Runtime::launch_stream().
 
+// cuBLAS or hipBLAS.
 class Blas {
  public:
   virtual ~Blas() = default;
   virtual bool multiply(Handle stream, const Tensor& out, const Tensor& a, const Tensor& b) = 0;
 };
 std::unique_ptr<Blas> open_blas(Runtime& runtime);
-// rocBLAS ends the process on a GPU that it has no kernels for, and ROCm's other libraries call it.
+// Raises an Error if rocBLAS has no kernels for the device. rocBLAS would abort the process, and ROCm's other
+// libraries call it too.
 void check_rocblas_kernels(const Runtime& runtime);
 
+// cuSOLVER or hipSOLVER.
 class Solver {
  public:
   virtual ~Solver() = default;
@@ -37,37 +41,41 @@ class Solver {
 };
 std::unique_ptr<Solver> open_solver(Runtime& runtime);
 
-// Work for cuDNN or MIOpen. Its tensors are dense, start at multiples of 16 bytes and have under 2^31
-// elements.
-struct Problem {
-  enum class Kind : uint8_t { convolution, correlation, attention };
+// An operation for cuDNN or MIOpen. Its tensors are dense, are aligned to kAlignment bytes, and have fewer
+// than 2^31 elements.
+struct DnnProblem {
+  enum class Kind : uint8_t { convolution, weight_gradient, attention };
   static constexpr int kAlignment = 16;
 
   Kind kind;
-  std::vector<Spec> tensors;  // As Vendor has them, with the result first. An image has 2 or 3 dimensions.
+  // In the order of the parameters of Vendor's function, so the result is first. A convolution has 2 or 3
+  // spatial dimensions.
+  std::vector<Spec> tensors;
   Window window;
   bool is_causal = false;
   bool allow_tf32 = false;
-  bool allow_fast_methods = false;  // Winograd's, and FFTs.
+  bool allow_winograd_and_fft = false;
 };
 
-// One that such a library has to solve it.
-struct Way {
-  int64_t workspace;
-  // It gives the library's status.
+// One of a library's algorithms, prepared for one problem.
+struct DnnAlgorithm {
+  int64_t workspace_bytes;
+  // Queues the work, and returns the library's status. Only attention uses `scale`.
   std::function<int(Handle stream, std::span<std::byte* const> tensors, float scale, const Bytes& workspace)>
       run;
 };
 
-class Networks {
+// cuDNN or MIOpen.
+class DnnLibrary {
  public:
-  virtual ~Networks() = default;
-  // Whether it may have a way, which costs nothing to tell.
-  virtual bool may_solve(const Problem& problem) const = 0;
-  // The most promising first, for as long as `wants_more` says so.
-  virtual void offer(Handle stream, const Problem& problem, FunctionRef<bool(Way)> wants_more) = 0;
+  virtual ~DnnLibrary() = default;
+  // A cheap test. If it is false, the library has no algorithm for the problem.
+  virtual bool may_support(const DnnProblem& problem) const = 0;
+  // Passes the algorithms to `visit`, the most promising first, until it returns false.
+  virtual void for_each_algorithm(Handle stream, const DnnProblem& problem,
+                                  FunctionRef<bool(DnnAlgorithm)> visit) = 0;
 };
-std::unique_ptr<Networks> open_cudnn(Runtime& runtime);
-std::unique_ptr<Networks> open_miopen(Runtime& runtime);
+std::unique_ptr<DnnLibrary> open_cudnn(Runtime& runtime);
+std::unique_ptr<DnnLibrary> open_miopen(Runtime& runtime);
 
 }  // namespace taper::detail::gpu

@@ -1,4 +1,4 @@
-// Flash attention, and the choice between it, the vendor's and the plain form.
+// Flash attention, and the choice between that kernel, the vendor's, and the operator's ref.
 #include <cmath>
 
 #include "backends/gpu/codegen/kernels/table.h"
@@ -9,13 +9,29 @@ namespace {
 
 using taper::gpu::Attention;
 
-// Each thread keeps a sixteenth of the result's features for four queries.
-constexpr int64_t kMostValueFeatures = 256;
-// As in decoding. They would leave a tile nearly empty, and one block to walk all of a head's keys.
+// Each thread holds a sixteenth of the result's features for four queries, and more would not fit its
+// registers.
+constexpr int64_t kMaxValueFeatures = 256;
+// With this few queries, as in decoding, the ref is chosen. The flash kernel would leave its tile nearly
+// empty, and have one block walk all of a head's keys.
 constexpr int64_t kFewQueries = 4;
 
-// A block takes 64 queries through the keys, 64 at a time, with a running softmax. A thread has the scores of
-// 4 queries and 4 keys. Features pass through shared memory 16 at a time, for the scores and for the result.
+// A block takes 64 queries of one head through all the keys, 64 at a time, with an online softmax. The
+// threads form a 16 by 16 grid (`high` for queries, `low` for keys and features), and each has 4 queries. For
+// each tile of keys:
+//
+// 1. Each thread computes the scores of its 4 queries with 4 keys. The features pass through the shared
+// arrays `left`
+//    and `right`, 16 at a time.
+// 2. The scores are scaled and masked, and the threads exchange their maxima through `left`.
+// 3. Each query's running maximum (`highest`) is updated, its sum of exponentials (`total`) and its partial
+// results
+//    (`sums`) are rescaled, and the new exponentials go into the shared array `weights`.
+// 4. weights @ value is added to `sums`, in SLABS slabs of 16 features.
+//
+// At the end the threads add up their totals, and divide. With is_safe, a fully masked query gives 0 and not
+// NaN. For each tensor x, x_head is the head's offset, and x_row and x_by are the strides of the last two
+// dimensions.
 constexpr std::string_view kFlash = R"(
   SHARED T left[16][65];
   SHARED T right[16][65];
@@ -124,8 +140,9 @@ Tensor with_four_dims(Tensor t) {
   return t;
 }
 
-struct Heads {
-  Heads(const op_attention::Args& a, const Tensor& result)
+// The tensors as [batch, heads, rows, features], and the scale.
+struct AttentionTensors {
+  AttentionTensors(const op_attention::Args& a, const Tensor& result)
       : query(with_four_dims(a.query)),
         key(with_four_dims(a.key)),
         value(with_four_dims(a.value)),
@@ -136,21 +153,25 @@ struct Heads {
   double scale;
 };
 
-void attend_by_tiles(const op_attention::Args& a, const Heads& h) {
-  const int64_t sharing = h.query.size(1) / h.key.size(1);
-  const Shape scores = h.query.shape().slice(0, 3) + Shape{h.key.size(2)};
-  Kernel kernel("attention", h.out.device(), DType::float32, 0);
-  Space heads{{h.query.size(0), h.key.size(1), sharing}};
-  const auto add = [&](const std::string& name, const Shape& strides, bool is_shared) {
-    heads.with(name, is_shared ? Shape{strides[0], strides[1], 0}
-                               : Shape{strides[0], strides[1] * sharing, strides[1]});
+void launch_flash_attention(const op_attention::Args& a, const AttentionTensors& tensors) {
+  // In grouped-query attention, this many query heads share each head of the keys and values.
+  const int64_t group_size = tensors.query.size(1) / tensors.key.size(1);
+  const Shape scores = tensors.query.shape().slice(0, 3) + Shape{tensors.key.size(2)};
+  Kernel kernel("attention", tensors.out.device(), DType::float32, 0);
+  Space heads{{tensors.query.size(0), tensors.key.size(1), group_size}};
+  const auto add = [&](const std::string& name, const Shape& strides, bool is_per_group) {
+    heads.with(name, is_per_group ? Shape{strides[0], strides[1], 0}
+                                  : Shape{strides[0], strides[1] * group_size, strides[1]});
     kernel.size(name + "_row", strides[2]).size(name + "_by", strides[3]);
   };
-  kernel.reads("query", h.query).reads("key", h.key).reads("value", h.value).writes("out", h.out);
-  add("query", h.query.strides(), false);
-  add("out", h.out.strides(), false);
-  add("key", h.key.strides(), true);
-  add("value", h.value.strides(), true);
+  kernel.reads("query", tensors.query)
+      .reads("key", tensors.key)
+      .reads("value", tensors.value)
+      .writes("out", tensors.out);
+  add("query", tensors.query.strides(), false);
+  add("out", tensors.out.strides(), false);
+  add("key", tensors.key.strides(), true);
+  add("value", tensors.value.strides(), true);
   for (const auto& [name, mask] : {std::pair("mask", &a.attn_mask), {"keep", &a.keep}}) {
     if (mask->defined()) {
       kernel.reads(name, *mask);
@@ -162,32 +183,36 @@ void attend_by_tiles(const op_attention::Args& a, const Heads& h) {
   kernel.space("head", heads)
       .size("queries", scores[2])
       .size("keys", scores[3])
-      .size("features", h.query.size(3));
-  kernel.size("value_features", h.value.size(3)).define("SLABS", round_up(ceil_div(h.value.size(3), 16), 2));
+      .size("features", tensors.query.size(3));
+  kernel.size("value_features", tensors.value.size(3))
+      .define("SLABS", round_up(ceil_div(tensors.value.size(3), 16), 2));
   kernel.size("is_causal", a.is_causal ? 1 : 0)
       .size("is_safe", a.safe ? 1 : 0)
-      .number("scale", h.scale)
+      .number("scale", tensors.scale)
       .number("fill", a.fill);
   kernel.launch(kFlash, heads.count() * ceil_div(scores[2], 64));
 }
 
 void attend(const op_attention::Args& a, const Tensor& out) {
-  const Heads h(a, out);
+  const AttentionTensors tensors(a, out);
   const Attention chosen = settings()->attention;
-  const bool fits = a.value.size(-1) <= kMostValueFeatures;
+  const bool fits_flash = a.value.size(-1) <= kMaxValueFeatures;
   if (chosen == Attention::vendor) {
     const auto work = [&](Vendor& vendor) {
-      return vendor.attend(h.out, h.query, h.key, h.value, h.scale, a.is_causal);
+      return vendor.attend(tensors.out, tensors.query, tensors.key, tensors.value, tensors.scale,
+                           a.is_causal);
     };
-    check(!a.attn_mask.defined() && !a.keep.defined() &&
-              by_vendor("attention", {&h.out, &h.query, &h.key, &h.value}, work),
-          "the vendor's attention was chosen, but {} has none for {} of shape {}{}", out.device(),
-          out.dtype(), a.query.shape(), a.attn_mask.defined() || a.keep.defined() ? " with a mask" : "");
+    const bool has_mask = a.attn_mask.defined() || a.keep.defined();
+    const bool is_done =
+        !has_mask &&
+        by_vendor("attention", {&tensors.out, &tensors.query, &tensors.key, &tensors.value}, work);
+    check(is_done, "the vendor's attention was chosen, but {} has none for {} of shape {}{}", out.device(),
+          out.dtype(), a.query.shape(), has_mask ? " with a mask" : "");
   } else if (chosen == Attention::flash ||
-             (chosen == Attention::automatic && fits && h.query.size(2) > kFewQueries)) {
-    check(fits, "flash attention was chosen, but it takes values of at most {} features, not {}",
-          kMostValueFeatures, a.value.size(-1));
-    attend_by_tiles(a, h);
+             (chosen == Attention::automatic && fits_flash && tensors.query.size(2) > kFewQueries)) {
+    check(fits_flash, "flash attention was chosen, but it takes values of at most {} features, not {}",
+          kMaxValueFeatures, a.value.size(-1));
+    launch_flash_attention(a, tensors);
   } else {
     copy_elements(out, op_attention::rules.ref(a));
   }

@@ -7,10 +7,24 @@
 namespace taper::detail::gpu {
 namespace {
 
-constexpr int64_t kSide = 64, kDepth = 16;
+// The tile's sizes, which kTiled has as literals.
+constexpr int64_t kTileSide = 64;
+constexpr int64_t kTileDepth = 16;
 
-// A block makes a tile of 64 by 64, and each thread 4 by 4 of it. The operands pass through shared memory, 16
-// deep, and the next slab is read while this one is multiplied. Rows past the end repeat the last.
+// The tiled kernel. A block computes a 64 by 64 tile of the result, and each thread accumulates 4 by 4
+// elements of it in registers, 16 apart in each direction.
+//
+// - The operands pass through shared memory in slabs that are 16 deep in k. The next slab is loaded into
+// registers
+//   (a_next, b_next) while the current one is multiplied, so the first iteration only loads.
+// - The shared arrays have 65 columns, to avoid bank conflicts.
+// - a_runs_deep and b_runs_deep say that an operand's smallest stride is along k. They choose which threads
+// load which
+//   elements, so that the loads are coalesced.
+// - RowSchedule beyond the end of m or n repeat the last row, and are not stored.
+// - With split-K, `part` selects this block's range of k.
+//
+// The text ends inside the two loops over a thread's results, where the caller appends the epilogue.
 constexpr std::string_view kTiled = R"(
   SHARED T a_tile[16][65];
   SHARED T b_tile[16][65];
@@ -69,65 +83,69 @@ constexpr std::string_view kTiled = R"(
       M(m)
 )";
 
-// Indexing by a variable would put the sums in memory.
+// PICK(i, j) is sums[i][j]. Indexing the array by a variable would move it from registers to local memory.
 constexpr std::string_view kPick =
     R"(#define PICK_COLUMN(i, j) (j == 0 ? sums[i][0] : j == 1 ? sums[i][1] : j == 2 ? sums[i][2] : sums[i][3])
 #define PICK(i, j) (i == 0 ? PICK_COLUMN(0, j) : i == 1 ? PICK_COLUMN(1, j) : i == 2 ? PICK_COLUMN(2, j) : PICK_COLUMN(3, j))
 )";
 
-// The statements that take `sum` to the result. `place` has each tensor's strides added to the kernel's
-// spaces, and returns its offset.
-template <class Locate>
-std::string print_epilogue(Kernel& kernel, const Epilogue& epilogue, const Tensor& out, Locate place) {
+// Returns the statements that apply the epilogue to `sum` and store the result. offset_of(name, tensor) must
+// add a tensor to the kernel's iteration spaces, and return the expression for its offset.
+template <class OffsetOf>
+std::string print_epilogue(Kernel& kernel, const Epilogue& epilogue, const Tensor& out, OffsetOf offset_of) {
   kernel.writes("out", out);
-  const std::string target = place("out", out);
+  const std::string target = offset_of("out", out);
   const auto element = [&](const std::string& name, const Tensor& t) {
     kernel.reads(name, t);
-    return text(name, "(", place(name, t), ")");
+    return text(name, "(", offset_of(name, t), ")");
   };
   std::vector<std::string> values{
     epilogue.bias.defined() ? text("(sum + ", element("bias", epilogue.bias), ")") : "sum"};
   for (const Tensor& t : epilogue.operands) values.push_back(element(text("in", values.size()), t));
-  const std::string statements = print_formula(kernel, epilogue.program, values);
+  const std::string statements = print_program(kernel, epilogue.program, values);
   return text(statements, "  set_out(", target, ", ", epilogue.program.empty() ? values[0] : values.back(),
               ");\n");
 }
 
-// Defines IS_INSIDE. `along_m` is an expression in which # stands for an edge's number.
+// Defines IS_INSIDE, which is false where `a` reads padding. `along_m` is the expression for an edge's offset
+// over m, with # for the edge's number, and `along_k` is the name of the iteration space over k.
 void add_edges(Kernel& kernel, const Contraction& c, std::string_view along_m, std::string_view along_k) {
   std::string test = "true";
   for (size_t d = 0; d < c.edges.size(); ++d) {
     kernel.size(text("edge", d, "_start"), c.edges[d].start).size(text("edge", d, "_size"), c.edges[d].size);
-    std::string place = text("edge#_start + ", along_m, " + edge#_", along_k);
-    for (size_t at = place.find('#'); at != std::string::npos; at = place.find('#'))
-      place.replace(at, 1, text(d));
-    test += text(" && ", place, " >= 0 && ", place, " < edge", d, "_size");
+    std::string position = text("edge#_start + ", along_m, " + edge#_", along_k);
+    for (size_t at = position.find('#'); at != std::string::npos; at = position.find('#'))
+      position.replace(at, 1, text(d));
+    test += text(" && ", position, " >= 0 && ", position, " < edge", d, "_size");
   }
   kernel.size("a_start", c.a_start).define("IS_INSIDE", text("(", test, ")"));
 }
 
-Space depth_of(const Contraction& c) {
+// The iteration space over k, in the memory order of `a`.
+Space k_space(const Contraction& c) {
   Space k = Space{c.k}.with("a", c.a_k).with("b", c.b_k);
   for (size_t d = 0; d < c.edges.size(); ++d) k.with(text("edge", d), c.edges[d].k);
   return k.sorted_by();
 }
 
-int64_t work_of(const Contraction& c, const Tensor& out) {
+// The number of multiply-adds, limited so that it does not overflow.
+int64_t multiply_add_count(const Contraction& c, const Tensor& out) {
   return std::min(out.numel(), INT64_MAX / std::max<int64_t>(product(c.k), 1)) * product(c.k);
 }
 
-// For a matrix times a vector and for depthwise convolutions, which would fill little of a tile.
+// Computes each element of the result as a dot product. This suits matrix-vector multiplications and
+// depthwise convolutions, which would leave most of a tile empty.
 void contract_by_rows(const Contraction& c, const Epilogue& epilogue, const Tensor& out) {
-  Kernel kernel(text(c.name, "_rows"), out.device(), compute_type(out.dtype()), work_of(c, out));
-  const auto none = [](const Shape& shape) { return Shape::filled(shape.size(), 0); };
+  Kernel kernel(text(c.name, "_rows"), out.device(), compute_type(out.dtype()), multiply_add_count(c, out));
+  const auto zero_strides = [](const Shape& shape) { return Shape::filled(shape.size(), 0); };
   Space rows = Space{c.batch + c.m + c.n}
-                   .with("a", c.a_batch + c.a_m + none(c.n))
-                   .with("b", c.b_batch + none(c.m) + c.b_n);
-  Space columns = depth_of(c);
+                   .with("a", c.a_batch + c.a_m + zero_strides(c.n))
+                   .with("b", c.b_batch + zero_strides(c.m) + c.b_n);
+  Space columns = k_space(c);
   for (size_t d = 0; d < c.edges.size(); ++d)
-    rows.with(text("edge", d), none(c.batch) + c.edges[d].m + none(c.n));
-  const size_t out_place = rows.operands.size();
-  const std::string finish =
+    rows.with(text("edge", d), zero_strides(c.batch) + c.edges[d].m + zero_strides(c.n));
+  const size_t out_operand = rows.operands.size();
+  const std::string epilogue_code =
       print_epilogue(kernel, epilogue, out, [&](const std::string& name, const Tensor& t) {
         const auto [batch, m, n] = c.split(broadcast_strides(t, out.shape()));
         rows.with(name, batch + m + n);
@@ -135,38 +153,39 @@ void contract_by_rows(const Contraction& c, const Epilogue& epilogue, const Tens
       });
   kernel.reads("a", c.a).reads("b", c.b);
   add_edges(kernel, c, "edge#_row", "column");
-  if (c.b.numel() > c.a.numel())  // The larger is the one to read in order.
-  {
+  // The first operand's loads are the coalesced ones, so the larger operand goes first.
+  if (c.b.numel() > c.a.numel()) {
     std::swap(rows.operands[0], rows.operands[1]);
     std::swap(columns.operands[0], columns.operands[1]);
   }
-  Rows(rows.sorted_by(out_place), columns, 32)
+  RowSchedule(rows.sorted_by(out_operand), columns, 32)
       .launch(kernel, text(R"(
   T sum = 0;
   FOR_COLUMNS { COLUMN(column) sum = MULTIPLY_ADD(IS_INSIDE ? a(a_start + a_row + a_column) : 0, b(b_row + b_column), sum); }
   FOLD(sum, SUM)
   if (!is_active || lane > 0) return;
 )",
-                           finish));
+                           epilogue_code));
 }
 
-// With several parts, `out` has a first dimension for them.
+// Launches kTiled. If k is split into several parts, `out` has an extra first dimension for their partial
+// sums.
 void contract_by_tiles(const Contraction& c, const Epilogue& epilogue, const Tensor& out, int64_t tiles,
                        int64_t parts) {
-  const Tensor one = parts > 1 ? out[0] : out;
-  Kernel kernel(c.name, out.device(), compute_type(out.dtype()), work_of(c, one));
+  const Tensor one_part = parts > 1 ? out[0] : out;
+  Kernel kernel(c.name, out.device(), compute_type(out.dtype()), multiply_add_count(c, one_part));
   Space batch = Space{c.batch}.with("a", c.a_batch).with("b", c.b_batch);
   Space m = Space{c.m}.with("a", c.a_m);
   Space n = Space{c.n}.with("b", c.b_n);
-  const Space k = depth_of(c);
+  const Space k = k_space(c);
   std::string keep_edges;
   for (size_t d = 0; d < c.edges.size(); ++d) {
     m.with(text("edge", d), c.edges[d].m);
     keep_edges += text("edges[i][", d, "] = edge", d, "_m; ");
   }
-  const std::string finish =
+  const std::string epilogue_code =
       print_epilogue(kernel, epilogue, out, [&](const std::string& name, const Tensor& t) {
-        const auto strides = c.split(broadcast_strides(name == "out" ? one : t, one.shape()));
+        const auto strides = c.split(broadcast_strides(name == "out" ? one_part : t, one_part.shape()));
         batch.with(name, strides[0]);
         m.with(name, strides[1]);
         n.with(name, strides[2]);
@@ -179,13 +198,13 @@ void contract_by_tiles(const Contraction& c, const Epilogue& epilogue, const Ten
       .space("m", m.sorted_by())
       .space("n", n)
       .space("k", k);
-  kernel.size("a_runs_deep", k.finest_stride(0) <= m.finest_stride() ? 1 : 0);
-  kernel.size("b_runs_deep", k.finest_stride(1) <= n.finest_stride() ? 1 : 0);
-  kernel.size("part_depth", round_up(ceil_div(k.count(), parts), kDepth))
+  kernel.size("a_runs_deep", k.smallest_stride(0) <= m.smallest_stride() ? 1 : 0);
+  kernel.size("b_runs_deep", k.smallest_stride(1) <= n.smallest_stride() ? 1 : 0);
+  kernel.size("part_depth", round_up(ceil_div(k.count(), parts), kTileDepth))
       .size("part_stride", parts > 1 ? out.stride(0) : 0);
   kernel.define("EDGES", std::ssize(c.edges)).define("KEEP_EDGES", keep_edges).helper(kPick);
   add_edges(kernel, c, "edges[i][#]", "k");
-  kernel.launch(text(kTiled, finish, "    }\n  }"), tiles * parts);
+  kernel.launch(text(kTiled, epilogue_code, "    }\n  }"), tiles * parts);
 }
 
 }  // namespace
@@ -194,10 +213,11 @@ void contract(const Contraction& c, const Epilogue& epilogue, const Tensor& out)
   const int64_t m = product(c.m);
   const int64_t n = product(c.n);
   if (std::min(m, n) <= 4 || m * n <= 64) return contract_by_rows(c, epilogue, out);
-  // A few deep tiles, as in a weight's gradient, are cut along k so that the whole device works on them.
-  const int64_t tiles = product(c.batch) * ceil_div(m, kSide) * ceil_div(n, kSide);
-  const int64_t units = gpu_of(out.device()).driver().properties().multi_processor_count;
-  const int64_t parts = std::min(ceil_div(2 * units, tiles), product(c.k) / (32 * kDepth));
+  // Split-K: if there are few tiles and k is long, as in a weight's gradient, k is split so that each
+  // multiprocessor gets about two blocks. Each part has at least 32 slabs.
+  const int64_t tiles = product(c.batch) * ceil_div(m, kTileSide) * ceil_div(n, kTileSide);
+  const int64_t multiprocessors = gpu_of(out.device()).driver().properties().multi_processor_count;
+  const int64_t parts = std::min(ceil_div(2 * multiprocessors, tiles), product(c.k) / (32 * kTileDepth));
   if (parts < 2 || !epilogue.is_empty()) return contract_by_tiles(c, epilogue, out, tiles, 1);
   const Tensor partial = allocate({Shape{parts} + out.shape(), compute_type(out.dtype())}, out.device());
   contract_by_tiles(c, {}, partial, tiles, parts);
@@ -208,12 +228,12 @@ void apply_epilogue(const Epilogue& epilogue, const Tensor& out) {
   if (epilogue.is_empty()) return;
   Kernel kernel("epilogue", out.device(), compute_type(out.dtype()), out.numel());
   Space space{out.shape()};
-  const std::string finish =
+  const std::string epilogue_code =
       print_epilogue(kernel, epilogue, out, [&](const std::string& name, const Tensor& t) {
         space.with(name, t);
         return name + "_at";
       });
-  kernel.for_each(space.sorted_by(), "  const T sum = out(out_at);\n" + finish);
+  kernel.for_each(space.sorted_by(), "  const T sum = out(out_at);\n" + epilogue_code);
 }
 
 }  // namespace taper::detail::gpu

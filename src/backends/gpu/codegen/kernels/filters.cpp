@@ -1,12 +1,16 @@
-// Pooling, resizing, sampling at a grid, and adding windows back into an image.
+// Kernels for pooling, resizing, grid_sample and fold. Each has a thread for each output element, and a
+// generated nest of loops with one loop for each spatial dimension. A "tap" is an input element that
+// contributes to an output.
 #include "backends/cpu/kernels/axis.h"
 #include "backends/gpu/codegen/kernels/table.h"
 
 namespace taper::detail::gpu {
 namespace {
 
-// One table: where each output's taps start, and then their pixels and their weights.
-Tensor table_of(Gpu& gpu, const cpu::Taps& taps, DType compute) {
+// Uploads one dimension's taps as a table of words. Word i is the position in the table of output i's first
+// tap, and one more word ends the last output. Then each tap has two words: its input index and the bits of
+// its weight.
+Tensor upload_taps(Gpu& gpu, const cpu::Taps& taps, DType compute) {
   std::vector<int64_t> words;
   words.reserve(taps.first.size() + 2 * taps.index.size());
   for (const int64_t first : taps.first) words.push_back(std::ssize(taps.first) + 2 * first);
@@ -18,7 +22,8 @@ Tensor table_of(Gpu& gpu, const cpu::Taps& taps, DType compute) {
   return gpu.table(words);
 }
 
-// Each pixel gathers from the windows that cover it, so no two threads write one place.
+// fold, or col2im. Each output pixel sums the windows that cover it, so no atomics are needed. The input is
+// [batch, channels, taps..., windows...].
 void fold_windows(const op_fold::Args& a, const Tensor& out) {
   const int64_t dims = a.size.size();
   const auto entry = [](const Shape& list, int64_t d) { return list[list.size() == 1 ? 0 : d]; };
@@ -29,7 +34,7 @@ void fold_windows(const op_fold::Args& a, const Tensor& out) {
   std::string body = "  T total = 0;\n  const I from = in_at;\n";
   for (int64_t d = 0; d < dims; ++d) {
     const auto name = [d](const char* what) { return text(what, d); };
-    space.with(name("pixel"), coordinate(out.dim(), 2 + d));
+    space.with(name("pixel"), coordinate_strides(out.dim(), 2 + d));
     kernel.size(name("taps"), a.self.size(2 + d)).size(name("tap_by"), a.self.stride(2 + d));
     kernel.size(name("windows"), a.self.size(2 + dims + d))
         .size(name("window_by"), a.self.stride(2 + dims + d));
@@ -46,7 +51,9 @@ void fold_windows(const op_fold::Args& a, const Tensor& out) {
                                           std::string(dims, '}'), "\n  set_out(out_at, total);"));
 }
 
-// Padding 0 is zeros, 1 the border and 2 reflection. Mode 0 is linear, 1 nearest and 2 cubic.
+// Device functions for grid_sample. As in ATen, `padding` is 0 for zeros, 1 for border and 2 for reflection,
+// and `mode` is 0 for bilinear, 1 for nearest and 2 for bicubic. Those modes have 2, 1 and 4 taps in each
+// dimension.
 constexpr std::string_view kGridTaps = R"(FUNCTION T padded(T x, I size, I padding, bool aligns) {
   const T last = size - 1, low = aligns ? 0 : (T)-0.5, span = last - 2 * low;
   if (padding == 2) {
@@ -93,14 +100,15 @@ void sample_grid(const op_grid_sampler::Args& a, const Tensor& out) {
                        "\n  set_out(out_at, total);"));
 }
 
-// The block's own kernel finds the taps, and hands them to filter_image().
+// Registers a pooling or resizing operator. Its CPU kernel only computes the taps, and then passes them to
+// the back end's filter_image(), so that kernel serves the GPU too.
 template <class Block>
 void add_filter(KernelTable& table) {
   table.add<Block>([](const auto& a, const Tensor& out) { Block::rules.cpu(Context(), a, out); },
                    [](const auto& a) {
-                     const bool blends =
+                     const bool has_supported_dtype =
                          !std::is_same_v<Block, op_resize> || is_floating_point(a.self.dtype());
-                     return blends && (a.self.numel() > 0 || a.self.size(0) == 0);
+                     return has_supported_dtype && (a.self.numel() > 0 || a.self.size(0) == 0);
                    });
 }
 
@@ -108,38 +116,37 @@ void add_filter(KernelTable& table) {
 
 void filter_image(Filter filter, const Tensor& in, const std::vector<cpu::Taps>& taps, const Tensor& out) {
   const auto dims = std::ssize(taps);
-  const int64_t lead = in.dim() - dims;
+  const int64_t batch_dims = in.dim() - dims;
   const bool is_sum = filter == Filter::weighted_sum;
-  const bool finds_place = filter == Filter::index_of_maximum;
-  Kernel kernel(is_sum        ? "filter"
-                : finds_place ? "max_pool_places"
-                              : "max_pool",
-                out.device(), compute_type(in.dtype()), out.numel());
-  kernel.reads("in", in).writes("out", out, finds_place ? DType::int64 : kernel.compute());
+  const bool returns_indices = filter == Filter::index_of_maximum;
+  const char* max_pool_name = returns_indices ? "max_pool_places" : "max_pool";
+  Kernel kernel(is_sum ? "filter" : max_pool_name, out.device(), compute_type(in.dtype()), out.numel());
+  kernel.reads("in", in).writes("out", out, returns_indices ? DType::int64 : kernel.compute());
   kernel.define("WEIGHT(bits)",
                 kernel.compute() == DType::float64 ? "as_double(bits)" : "as_float((u32)bits)");
-  Space space =
-      Space{out.shape()}.with("out", out).with("in", in.strides().slice(0, lead) + Shape::filled(dims, 0));
+  Space space = Space{out.shape()}
+                    .with("out", out)
+                    .with("in", in.strides().slice(0, batch_dims) + Shape::filled(dims, 0));
   std::string body =
       text("  T total = ", is_sum || is_integral(in.dtype()) ? "0" : "-INF",
            ";\n  I best = -1;\n  const I from0 = in_at, place0 = 0;\n  const T weight0 = 1;\n");
   for (int64_t d = 0; d < dims; ++d) {
     const std::string table = text("taps", d);
-    kernel.reads(table, table_of(kernel.gpu(), taps[d], kernel.compute()), DType::int64);
-    kernel.size(text("size", d), in.size(lead + d)).size(text("by", d), in.stride(lead + d));
-    space.with(table, coordinate(out.dim(), lead + d));
+    kernel.reads(table, upload_taps(kernel.gpu(), taps[d], kernel.compute()), DType::int64);
+    kernel.size(text("size", d), in.size(batch_dims + d)).size(text("by", d), in.stride(batch_dims + d));
+    space.with(table, coordinate_strides(out.dim(), batch_dims + d));
     body += text(
         "  for (I tap = ", table, "(", table, "_at), end = ", table, "(", table,
         "_at + 1); tap < end; tap += 2) {\n", "  const I pixel = ", table, "(tap), from", d + 1, " = from", d,
         " + pixel * by", d, ", place", d + 1, " = place", d, " * size", d, " + pixel;\n",
         is_sum ? text("  const T weight", d + 1, " = weight", d, " * WEIGHT(", table, "(tap + 1));\n") : "");
   }
-  // The first of equal values wins, and the last NaN.
+  // For a maximum, the first of equal values wins, and the last NaN wins over everything.
   body += text("  const T x = in(from", dims, ");\n",
                is_sum ? text("  total += x * weight", dims)
                       : text("  if (best < 0 || x > total || x != x) total = x, best = place", dims),
                ";\n  ", std::string(dims, '}'), "\n  set_out(out_at, ",
-               finds_place ? "best < 0 ? 0 : best" : "total", ");");
+               returns_indices ? "best < 0 ? 0 : best" : "total", ");");
   kernel.for_each(space.sorted_by(), body);
 }
 

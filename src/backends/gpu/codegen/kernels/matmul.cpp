@@ -1,4 +1,5 @@
-// Matrix products and convolutions: the vendor's where it takes them, and otherwise a contraction.
+// Matmuls and convolutions. Each is offered to the vendor's library first, and otherwise runs as a
+// Contraction.
 #include "backends/gpu/codegen/kernels/contraction.h"
 #include "backends/gpu/codegen/kernels/pointwise_ops.h"
 #include "backends/gpu/codegen/kernels/table.h"
@@ -7,22 +8,24 @@
 namespace taper::detail::gpu {
 namespace {
 
-Shape from(const Shape& list, int64_t first) { return list.slice(first, list.size()); }
+Shape drop_first(const Shape& list, int64_t first) { return list.slice(first, list.size()); }
 
-Shape times(Shape list, const Shape& factors) {
+Shape multiply_entries(Shape list, const Shape& factors) {
   for (int64_t d = 0; d < list.size(); ++d) list[d] *= factors[d];
   return list;
 }
 
-// `t` as one matrix, if it lies as one.
+// Views `t` as a matrix by merging all dimensions but the last. Returns an undefined tensor if the strides
+// forbid that.
 Tensor as_matrix(const Tensor& t) {
   Geometry matrix(t);
   matrix.shape = {1, t.size(-1)};
   matrix.strides = {t.size(-1) * t.stride(-1), t.stride(-1)};
-  for (int64_t d = t.dim() - 2; d >= 0; matrix.shape[0] *= t.size(d--)) {
+  for (int64_t d = t.dim() - 2; d >= 0; --d) {
     if (t.size(d) == 1) continue;
     if (matrix.shape[0] == 1) matrix.strides[0] = t.stride(d);
     if (t.stride(d) != matrix.strides[0] * matrix.shape[0]) return {};
+    matrix.shape[0] *= t.size(d);
   }
   return make_view(matrix);
 }
@@ -35,8 +38,8 @@ void linear_into(const Tensor& out, const Tensor& x, const Tensor& weight, const
                 [&](Vendor& vendor) { return vendor.multiply(result, rows, columns); }))
     return apply_epilogue(epilogue, out);
   const int64_t last = x.dim() - 1;
-  const auto split = [last](const Shape& s) {
-    return Contraction::Parts{Shape(), s.slice(0, last), from(s, last)};
+  const auto split = [last](const Shape& strides) {
+    return Contraction::OutputStrides{Shape(), strides.slice(0, last), drop_first(strides, last)};
   };
   contract({.name = "linear",
             .batch = {},
@@ -56,13 +59,14 @@ void linear_into(const Tensor& out, const Tensor& x, const Tensor& weight, const
 }
 
 void multiply_batches(const Tensor& out, const Tensor& left, const Tensor& right) {
-  const int64_t lead = out.dim() - 2;
-  const Shape batch = out.shape().slice(0, lead);
-  const Tensor a = left.expand(batch + from(left.shape(), left.dim() - 2));
-  const Tensor b = right.expand(batch + from(right.shape(), right.dim() - 2));
+  const int64_t batch_dims = out.dim() - 2;
+  const Shape batch = out.shape().slice(0, batch_dims);
+  const Tensor a = left.expand(batch + drop_first(left.shape(), left.dim() - 2));
+  const Tensor b = right.expand(batch + drop_first(right.shape(), right.dim() - 2));
   if (by_vendor("gemm", {&out, &a, &b}, [&](Vendor& vendor) { return vendor.multiply(out, a, b); })) return;
-  const auto split = [lead](const Shape& s) {
-    return Contraction::Parts{s.slice(0, lead), Shape{s[lead]}, Shape{s[lead + 1]}};
+  const auto split = [batch_dims](const Shape& strides) {
+    return Contraction::OutputStrides{strides.slice(0, batch_dims), Shape{strides[batch_dims]},
+                                      Shape{strides[batch_dims + 1]}};
   };
   contract({.name = "matmul",
             .batch = batch,
@@ -71,47 +75,51 @@ void multiply_batches(const Tensor& out, const Tensor& left, const Tensor& right
             .k = {a.size(-1)},
             .a = a,
             .b = b,
-            .a_batch = a.strides().slice(0, lead),
+            .a_batch = a.strides().slice(0, batch_dims),
             .a_m = {a.stride(-2)},
             .a_k = {a.stride(-1)},
-            .b_batch = b.strides().slice(0, lead),
+            .b_batch = b.strides().slice(0, batch_dims),
             .b_n = {b.stride(-1)},
             .b_k = {b.stride(-2)},
             .split = split},
            {}, out);
 }
 
-// A list of one stands for every dimension.
+// A list with one entry applies to all `dims` spatial dimensions.
 Window window_of(int64_t dims, const Shape& stride, const Shape& padding, const Shape& dilation,
                  int64_t groups) {
-  const auto whole = [dims](const Shape& list) {
+  const auto expanded = [dims](const Shape& list) {
     return list.size() == dims ? list : Shape::filled(dims, list[0]);
   };
-  return {whole(stride), whole(padding), whole(dilation), groups};
+  return {expanded(stride), expanded(padding), expanded(dilation), groups};
 }
 
-// Makes `a` the image's windows, with their positions along m and their channels and taps along k.
+// Makes operand `a` the sliding windows of an image, as im2col would but with no copy. The contraction's
+// batch is the groups, m is the images and the window's positions, and k is a group's channels and the taps
+// within a window.
 void read_windows(Contraction& c, const Tensor& image, const Shape& positions, const Shape& taps,
                   const Window& w) {
   const int64_t channels = image.size(1) / w.groups;
-  const Shape strides = from(image.strides(), 2);
+  const Shape strides = drop_first(image.strides(), 2);
   c.a = image;
   c.batch = {w.groups};
   c.a_batch = {channels * image.stride(1)};
   c.m = Shape{image.size(0)} + positions;
-  c.a_m = Shape{image.stride(0)} + times(strides, w.stride);
+  c.a_m = Shape{image.stride(0)} + multiply_entries(strides, w.stride);
   c.k = Shape{channels} + taps;
-  c.a_k = Shape{image.stride(1)} + times(strides, w.dilation);
+  c.a_k = Shape{image.stride(1)} + multiply_entries(strides, w.dilation);
   for (int64_t d = 0; d < taps.size(); ++d) {
     if (w.padding[d] == 0) continue;
     c.a_start -= w.padding[d] * strides[d];
-    c.edges.push_back({coordinate(c.m.size(), 1 + d, w.stride[d]),
-                       coordinate(c.k.size(), 1 + d, w.dilation[d]), -w.padding[d], image.size(2 + d)});
+    c.edges.push_back({coordinate_strides(c.m.size(), 1 + d, w.stride[d]),
+                       coordinate_strides(c.k.size(), 1 + d, w.dilation[d]), -w.padding[d],
+                       image.size(2 + d)});
   }
 }
 
 void convolve_into(const Tensor& out, const Tensor& x, const Tensor& weight, const Window& window,
                    Epilogue epilogue) {
+  // Reshape the bias to [channels, 1, ...], so that it broadcasts to the result.
   while (epilogue.bias.defined() && epilogue.bias.dim() < out.dim() - 1)
     epilogue.bias = epilogue.bias.unsqueeze(-1);
   if (by_vendor("convolution", {&out, &x, &weight},
@@ -119,54 +127,58 @@ void convolve_into(const Tensor& out, const Tensor& x, const Tensor& weight, con
     return apply_epilogue(epilogue, out);
   const int64_t outputs = weight.size(0) / window.groups;
   Contraction c{};
-  read_windows(c, x, from(out.shape(), 2), from(weight.shape(), 2), window);
+  read_windows(c, x, drop_first(out.shape(), 2), drop_first(weight.shape(), 2), window);
   c.name = "convolution";
   c.n = {outputs};
   c.b = weight;
   c.b_batch = {outputs * weight.stride(0)};
   c.b_n = {weight.stride(0)};
-  c.b_k = from(weight.strides(), 1);
-  c.split = [outputs](const Shape& s) {
-    return Contraction::Parts{Shape{outputs * s[1]}, without(s, 1), Shape{s[1]}};
+  c.b_k = drop_first(weight.strides(), 1);
+  c.split = [outputs](const Shape& strides) {
+    return Contraction::OutputStrides{Shape{outputs * strides[1]}, without_dim(strides, 1),
+                                      Shape{strides[1]}};
   };
   contract(c, epilogue, out);
 }
 
-// The same windows, summed over their positions.
-void correlate_into(const Tensor& out, const Tensor& small, const Tensor& large, const Window& window) {
-  if (by_vendor("convolution_weight_gradient", {&out, &small, &large},
-                [&](Vendor& vendor) { return vendor.correlate(out, small, large, window); }))
+// The gradient of a convolution's weight. It reads the same windows as the convolution, but sums over their
+// positions, so m and k change places.
+void weight_gradient_into(const Tensor& out, const Tensor& grad_output, const Tensor& input,
+                          const Window& window) {
+  if (by_vendor("convolution_weight_gradient", {&out, &grad_output, &input},
+                [&](Vendor& vendor) { return vendor.correlate(out, grad_output, input, window); }))
     return;
-  const int64_t outputs = small.size(1) / window.groups;
+  const int64_t outputs = grad_output.size(1) / window.groups;
   Contraction c{};
-  read_windows(c, large, from(small.shape(), 2), from(out.shape(), 2), window);
+  read_windows(c, input, drop_first(grad_output.shape(), 2), drop_first(out.shape(), 2), window);
   std::swap(c.m, c.k);
   std::swap(c.a_m, c.a_k);
   for (Contraction::Edge& edge : c.edges) std::swap(edge.m, edge.k);
   c.name = "correlation";
   c.n = {outputs};
-  c.b = small;
-  c.b_batch = {outputs * small.stride(1)};
-  c.b_n = {small.stride(1)};
-  c.b_k = without(small.strides(), 1);
-  c.split = [outputs](const Shape& s) {
-    return Contraction::Parts{Shape{outputs * s[0]}, from(s, 1), Shape{s[0]}};
+  c.b = grad_output;
+  c.b_batch = {outputs * grad_output.stride(1)};
+  c.b_n = {grad_output.stride(1)};
+  c.b_k = without_dim(grad_output.strides(), 1);
+  c.split = [outputs](const Shape& strides) {
+    return Contraction::OutputStrides{Shape{outputs * strides[0]}, drop_first(strides, 1), Shape{strides[0]}};
   };
   contract(c, {}, out);
 }
 
 }  // namespace
 
-void add_products(KernelTable& table) {
-  const auto has_epilogue = [](const auto& a) { return has_steps(a.epilogue, DType::float32); };
+void add_matmuls(KernelTable& table) {
+  const auto supports_epilogue = [](const auto& a) { return supports_program(a.epilogue, DType::float32); };
   table.add<op_linear>(
       [](const auto& a, const Tensor& out) { linear_into(out, a.input, a.weight, {a.bias}); });
   table.add<op_fused_linear>(
       [](const auto& a, const Tensor& out) {
         linear_into(out, a.input, a.weight, {a.bias, a.operands, a.epilogue});
       },
-      has_epilogue);
-  table.add<op_pack_weight>(  // As a recurrent layer does, whose ref takes the panels apart again.
+      supports_epilogue);
+  // A recurrent layer packs its weights in the CPU's panel layout, and its ref unpacks them again.
+  table.add<op_pack_weight>(
       [](const auto& a, const Tensor& out) {
         const Tensor panels = out[0].mT();
         const int64_t missing = panels.size(0) * panels.size(1) - a.weights[0].size(0);
@@ -188,10 +200,10 @@ void add_products(KernelTable& table) {
                       window_of(out.dim() - 2, a.conv.stride, a.conv.padding, a.conv.dilation, a.conv.groups),
                       {a.bias, a.operands, a.epilogue});
       },
-      has_epilogue);
+      supports_epilogue);
   table.add<op_correlate>([](const auto& a, const Tensor& out) {
-    correlate_into(out, a.small, a.large,
-                   window_of(out.dim() - 2, a.stride, a.padding, a.dilation, a.groups));
+    weight_gradient_into(out, a.small, a.large,
+                         window_of(out.dim() - 2, a.stride, a.padding, a.dilation, a.groups));
   });
 }
 

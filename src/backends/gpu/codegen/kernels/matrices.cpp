@@ -1,5 +1,5 @@
-// Batches of factorizations and triangular systems. The lanes of a row share one matrix, or one solution, and
-// work on it in place.
+// Kernels for batched Cholesky and LU factorizations and for triangular solves. They use a RowSchedule in
+// which a "row" is one whole matrix, or one right-hand side, which its lanes update in place.
 #include "backends/gpu/codegen/kernels/rows.h"
 #include "backends/gpu/codegen/kernels/table.h"
 #include "backends/gpu/vendor.h"
@@ -7,15 +7,16 @@
 namespace taper::detail::gpu {
 namespace {
 
-// A dense column-major copy as [count, rows, columns], in the compute type.
+// Returns a dense column-major copy of shape [count, rows, columns], in the compute type.
 Tensor working_copy(const Tensor& t) {
   const Tensor work = allocate({t.mT().shape(), compute_type(t.dtype())}, dispatch_state().device).mT();
   copy_elements(work, t);
   return work.mT().view({product(t.shape().slice(0, t.dim() - 2)), t.size(-1), t.size(-2)}).mT();
 }
 
-// A row for each item, with a lane for each of its `order` rows.
-Rows items_of(int64_t count, int64_t order) {
+// Returns a schedule for `count` matrices, with up to one lane for each of a matrix's `order` rows. The
+// strides only make adjacent threads share a matrix.
+RowSchedule matrix_schedule(int64_t count, int64_t order) {
   return {Space{{count}}.with("item", Shape{order + 1}), Space{{order}}.with("item", Shape{1}), 1};
 }
 
@@ -27,7 +28,10 @@ void factorize_cholesky(const op_linalg_cholesky_ex::Args& a, const TensorList& 
                  [&](Vendor& vendor) { return vendor.factorize_cholesky(work, info); })) {
     Kernel kernel("cholesky", work.device(), work.dtype(), 0);
     kernel.writes("work", work).writes("info", info, DType::int64);
-    items_of(work.size(0), order).launch(kernel, R"(
+    // For each column j, subtract the contributions of the earlier columns, and then divide by the square
+    // root of the pivot. `failed` is LAPACK's info: the order of the first minor that is not positive
+    // definite.
+    matrix_schedule(work.size(0), order).launch(kernel, R"(
   const I n = column_count;
   GLOBAL T* const m = work_data + (is_active ? row : 0) * n * n;
   I failed = 0;
@@ -51,18 +55,21 @@ void factorize_cholesky(const op_linalg_cholesky_ex::Args& a, const TensorList& 
   copy_elements(out[0], a.upper ? factor.mT() : factor);
 }
 
-void substitute(const op_linalg_solve_triangular::Args& a, const Tensor& out) {
-  const int64_t lead = out.dim() - 2;
+// Forward or back substitution, with a row of the schedule for each column of the right-hand side. Each step
+// solves for one unknown, and the lanes then subtract its contribution from the remaining ones.
+void launch_triangular_solve(const op_linalg_solve_triangular::Args& a, const Tensor& out) {
+  const int64_t batch_dims = out.dim() - 2;
   const int64_t order = out.size(-2);
   const Tensor work = working_copy(a.B.expand(out.shape()));
-  const Shape strides = broadcast_strides(a.self, out.shape().slice(0, lead) + Shape{order, order});
-  Rows rows = items_of(out.numel() / order, order);
-  rows.rows = Space{without(out.shape(), lead)}.with("triangle", strides.slice(0, lead) + Shape{0});
+  const Shape strides = broadcast_strides(a.self, out.shape().slice(0, batch_dims) + Shape{order, order});
+  RowSchedule rows = matrix_schedule(out.numel() / order, order);
+  rows.rows =
+      Space{without_dim(out.shape(), batch_dims)}.with("triangle", strides.slice(0, batch_dims) + Shape{0});
   Kernel kernel("solve_triangular", out.device(), work.dtype(), 0);
   kernel.writes("work", work)
       .reads("triangle", a.self)
-      .size("down", strides[lead])
-      .size("along", strides[lead + 1]);
+      .size("down", strides[batch_dims])
+      .size("along", strides[batch_dims + 1]);
   kernel.size("is_upper", a.upper ? 1 : 0).size("is_unit", a.unitriangular ? 1 : 0);
   rows.launch(kernel, R"(
   const I n = column_count;
@@ -80,6 +87,8 @@ void substitute(const op_linalg_solve_triangular::Args& a, const Tensor& out) {
   copy_elements(out, work.mT().view(out.mT().shape()).mT());
 }
 
+// Gaussian elimination with partial pivoting. For each column, the lanes find the largest pivot, swap its row
+// into place, and eliminate the rows below. As in LAPACK, pivots count from 1.
 void factorize_lu(const op_linalg_lu_factor_ex::Args& a, const TensorList& out) {
   const Tensor work = working_copy(a.A);
   Kernel kernel("lu", work.device(), work.dtype(), 0);
@@ -88,7 +97,7 @@ void factorize_lu(const op_linalg_lu_factor_ex::Args& a, const TensorList& out) 
       .writes("info", out[2], DType::int64)
       .size("n", work.size(2));
   kernel.define("BEATS(a, a_place, b, b_place)", "(a > b || (a == b && a_place < b_place))");
-  items_of(work.size(0), work.size(1)).launch(kernel, R"(
+  matrix_schedule(work.size(0), work.size(1)).launch(kernel, R"(
   const I height = column_count, steps = height < n ? height : n;
   GLOBAL T* const m = work_data + (is_active ? row : 0) * height * n;
   I failed = 0;
@@ -117,7 +126,8 @@ void factorize_lu(const op_linalg_lu_factor_ex::Args& a, const TensorList& out) 
   if (a.check_errors) _linalg_check_errors(out[2], "linalg.lu_factor_ex", a.A.dim() == 2);
 }
 
-void order_rows(const op_row_order::Args& a, const Tensor& out) {
+// Turns LAPACK's pivots, which are a sequence of row swaps, into a permutation. One thread does each matrix.
+void pivots_to_permutation(const op_row_order::Args& a, const Tensor& out) {
   const int64_t last = out.dim() - 1;
   Kernel("row_order", out.device(), DType::int64, 0)
       .reads("pivots", a.pivots)
@@ -126,7 +136,8 @@ void order_rows(const op_row_order::Args& a, const Tensor& out) {
       .size("steps", a.pivots.size(last))
       .size("by", a.pivots.stride(last))
       .may_fail("BAD_PIVOT", Error::Kind::runtime, "pivots must be from 1 to {}, but one is {}")
-      .for_each(Space{without(out.shape(), last)}.with("pivots", without(a.pivots.strides(), last)), R"(
+      .for_each(Space{without_dim(out.shape(), last)}.with("pivots", without_dim(a.pivots.strides(), last)),
+                R"(
   GLOBAL long* const order = out_data + index * rows;
   for (I i = 0; i < rows; ++i) order[i] = i;
   for (I i = 0; i < steps; ++i) {
@@ -139,9 +150,10 @@ void order_rows(const op_row_order::Args& a, const Tensor& out) {
 
 void add_matrices(KernelTable& table) {
   table.add<op_linalg_cholesky_ex>([](const auto& a, const TensorList& out) { factorize_cholesky(a, out); });
-  table.add<op_linalg_solve_triangular>([](const auto& a, const Tensor& out) { substitute(a, out); });
+  table.add<op_linalg_solve_triangular>(
+      [](const auto& a, const Tensor& out) { launch_triangular_solve(a, out); });
   table.add<op_linalg_lu_factor_ex>([](const auto& a, const TensorList& out) { factorize_lu(a, out); });
-  table.add<op_row_order>([](const auto& a, const Tensor& out) { order_rows(a, out); });
+  table.add<op_row_order>([](const auto& a, const Tensor& out) { pivots_to_permutation(a, out); });
 }
 
 }  // namespace taper::detail::gpu

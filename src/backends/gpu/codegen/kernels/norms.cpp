@@ -1,16 +1,17 @@
-// Softmax and the norms of rows.
+// Kernels for softmax, layer norm and RMS norm.
 #include "backends/gpu/codegen/kernels/rows.h"
 #include "backends/gpu/codegen/kernels/table.h"
 
 namespace taper::detail::gpu {
 namespace {
 
+// Three passes over the last dimension: the maximum, the sum of the exponentials, and the results.
 void softmax_rows(const Tensor& in, const Tensor& out, bool is_log) {
   Kernel kernel(is_log ? "log_softmax" : "softmax", out.device(), DType::float32, out.numel());
   kernel.reads("in", in)
       .writes("out", out)
       .define("RESULT(x)", is_log ? "(x) - log(total)" : "exp(x) / total");
-  lines_of({{"in", in}, {"out", out}}, -1).launch(kernel, R"(
+  rows_along({{"in", in}, {"out", out}}, -1).launch(kernel, R"(
   T highest = -INF, total = 0;
   FOR_COLUMNS { COLUMN(column) highest = fmax(highest, in(in_row + in_column)); }
   FOLD(highest, fmax)
@@ -19,7 +20,8 @@ void softmax_rows(const Tensor& in, const Tensor& out, bool is_log) {
   FOR_COLUMNS { COLUMN(column) set_out(out_row + out_column, RESULT(in(in_row + in_column) - highest)); })");
 }
 
-// Layer norm has statistics, which are its mean and the reciprocal of its deviation. RMS norm has none.
+// Normalizes over the last `dims` dimensions. For layer norm, `statistics` holds the outputs for the mean and
+// for the reciprocal standard deviation. If it is empty this is RMS norm, which subtracts no mean.
 void normalize_rows(const Tensor& in, int64_t dims, const Tensor& weight, const Tensor& bias, double epsilon,
                     const Tensor& out, std::span<const Tensor> statistics) {
   Kernel kernel(statistics.empty() ? "rms_norm" : "layer_norm", out.device(), DType::float32, out.numel());
@@ -38,7 +40,7 @@ void normalize_rows(const Tensor& in, int64_t dims, const Tensor& weight, const 
     }
   }
   if (!statistics.empty()) kernel.writes("means", statistics[0]).writes("scales", statistics[1]);
-  Rows(rows, columns).launch(kernel, R"(
+  RowSchedule(rows, columns).launch(kernel, R"(
   T mean = 0, squares = 0;
 #ifdef means
   FOR_COLUMNS { COLUMN(column) mean += in(in_row + in_column); }

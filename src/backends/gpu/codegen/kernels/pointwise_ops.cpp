@@ -3,9 +3,11 @@
 namespace taper::detail::gpu {
 namespace {
 
-// Each is the body of a function of a, b and c, and of the constants p and q.
-std::string_view common_step(PointwiseOp step) {
-  switch (step) {
+// The next three functions return the body of a device function of the operands a, b and c and the constants
+// p and q, or an empty string if they have none for the operation. These bodies suit both integers and
+// floats.
+std::string_view generic_op_body(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::identity:
       return "return a;";
     case PointwiseOp::neg:
@@ -43,9 +45,11 @@ std::string_view common_step(PointwiseOp step) {
   }
 }
 
-// The divisor is not 0. Dividing the lowest integer by -1 can trap.
-std::string_view integer_step(PointwiseOp step) {
-  switch (step) {
+// Bodies for int64. print_op() ensures that no divisor is 0. A divisor of -1 is a separate case, because
+// dividing the lowest integer by it can trap. The only special function of integers is the greatest common
+// divisor.
+std::string_view integer_op_body(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::ceil:
     case PointwiseOp::floor:
     case PointwiseOp::round:
@@ -82,12 +86,13 @@ std::string_view integer_step(PointwiseOp step) {
       return "u64 x = a < 0 ? -(u64)a : (u64)a, y = b < 0 ? -(u64)b : (u64)b; "
              "while (y != 0) { const u64 r = x % y; x = y, y = r; } return (T)x;";
     default:
-      return common_step(step);
+      return generic_op_body(op);
   }
 }
 
-std::string_view real_step(PointwiseOp step) {
-  switch (step) {
+// Bodies for float32 and float64.
+std::string_view float_op_body(PointwiseOp op) {
+  switch (op) {
     case PointwiseOp::abs:
       return "return fabs(a);";
     case PointwiseOp::signbit:
@@ -139,68 +144,70 @@ std::string_view real_step(PointwiseOp step) {
       return "const T k = (T)1.5957691216057307118, s = 1 / (1 + exp(-k * (b + (T)0.044715 * b * b * b))); "
              "return a * s * (1 + (1 - s) * k * b * (1 + (T)0.134145 * b * b));";
     default:
-      return common_step(step);
+      return generic_op_body(op);
   }
 }
 
-// Those that every dialect has under the step's own name.
-bool is_built_in(PointwiseOp step) {
-  return (step >= PointwiseOp::exp && step <= PointwiseOp::erfc) || step == PointwiseOp::ceil ||
-         step == PointwiseOp::floor || step == PointwiseOp::trunc || step == PointwiseOp::sqrt ||
-         step == PointwiseOp::fmod || (step >= PointwiseOp::pow && step <= PointwiseOp::copysign);
+// Whether every dialect has a math function with the operation's own name.
+bool is_built_in(PointwiseOp op) {
+  return (op >= PointwiseOp::exp && op <= PointwiseOp::erfc) || op == PointwiseOp::ceil ||
+         op == PointwiseOp::floor || op == PointwiseOp::trunc || op == PointwiseOp::sqrt ||
+         op == PointwiseOp::fmod || (op >= PointwiseOp::pow && op <= PointwiseOp::copysign);
 }
 
-bool is_special(PointwiseOp step) {
-  return step == PointwiseOp::special || step == PointwiseOp::special_of_two;
-}
+bool is_special(PointwiseOp op) { return op == PointwiseOp::special || op == PointwiseOp::special_of_two; }
 
-int constants_of(PointwiseOp step) {
-  if (step == PointwiseOp::clamp || step == PointwiseOp::softplus) return 2;
-  return step == PointwiseOp::add || step == PointwiseOp::mul_add || step == PointwiseOp::leaky_relu ||
-                 step == PointwiseOp::threshold_backward
-             ? 1
-             : 0;
+// How many of the constants p and q the operation takes.
+int constant_count(PointwiseOp op) {
+  if (op == PointwiseOp::clamp || op == PointwiseOp::softplus) return 2;
+  const bool takes_p = op == PointwiseOp::add || op == PointwiseOp::mul_add ||
+                       op == PointwiseOp::leaky_relu || op == PointwiseOp::threshold_backward;
+  return takes_p ? 1 : 0;
 }
 
 }  // namespace
 
-bool has_step(PointwiseOp step, DType compute, double p) {
-  if (compute == DType::int64) return !integer_step(step).empty();
+bool supports_op(PointwiseOp op, DType compute, double p) {
+  if (compute == DType::int64) return !integer_op_body(op).empty();
   if (is_complex(compute)) return false;
-  return is_special(step) ? has_special(static_cast<int64_t>(p))
-                          : step >= PointwiseOp::constant || is_built_in(step) || !real_step(step).empty();
+  if (is_special(op)) return supports_special(static_cast<int64_t>(p));
+  return op == PointwiseOp::constant || is_reduction(op) || is_built_in(op) || !float_op_body(op).empty();
 }
 
-std::string print_step(Kernel& kernel, PointwiseOp step, const std::vector<std::string>& operands,
-                       const PointwiseConstants& constants) {
-  const bool is_real = kernel.compute() != DType::int64;
+std::string print_op(Kernel& kernel, PointwiseOp op, const std::vector<std::string>& operands,
+                     const PointwiseConstants& constants) {
+  const bool is_float = kernel.compute() != DType::int64;
   const auto constant = [&](int i) {
     std::string name = kernel.fresh_name();
-    kernel.number(name, is_real ? Scalar(constants.real[i]) : Scalar(constants.whole[i]));
+    kernel.number(name, is_float ? Scalar(constants.real[i]) : Scalar(constants.whole[i]));
     return name;
   };
-  if (step == PointwiseOp::constant) return constant(0);
+  if (op == PointwiseOp::constant) return constant(0);
   std::vector<std::string> arguments = operands;
-  if (is_real && is_built_in(step)) return text(name_of(step), "(", join(arguments), ")");
-  if (is_real && is_special(step))
+  if (is_float && is_built_in(op)) return text(name_of(op), "(", join(arguments), ")");
+  if (is_float && is_special(op))
     return print_special(kernel, static_cast<int64_t>(constants.real[0]), arguments[0], arguments.back());
-  if (!is_real && step >= PointwiseOp::div_trunc && step <= PointwiseOp::remainder) {
+  if (!is_float && op >= PointwiseOp::div_trunc && op <= PointwiseOp::remainder) {
     kernel.may_fail("DIVIDES_BY_ZERO", Error::Kind::runtime, "integer division by zero");
     arguments[1] = text("(", arguments[1], " != 0 ? ", arguments[1], " : (DIVIDES_BY_ZERO(0, 0, 0), (T)1))");
   }
-  std::string parameters(std::string_view("T a, T b, T c").substr(0, 5 * arguments.size() - 2));
-  for (int i = 0; i < constants_of(step); ++i) {
+  // One parameter for each operand.
+  std::string parameters = "T a";
+  if (arguments.size() > 1) parameters += ", T b";
+  if (arguments.size() > 2) parameters += ", T c";
+  for (int i = 0; i < constant_count(op); ++i) {
     parameters += i == 0 ? ", T p" : ", T q";
+    // The default constants are printed as a literal, so that the compiler can drop a multiplication by 1.
     arguments.push_back(&constants == &kUnit ? "1" : constant(i));
   }
-  kernel.helper(text("FUNCTION T step_", name_of(step), "(", parameters, ") { ",
-                     is_real ? real_step(step) : integer_step(step), " }\n"));
-  return text("step_", name_of(step), "(", join(arguments), ")");
+  kernel.helper(text("FUNCTION T step_", name_of(op), "(", parameters, ") { ",
+                     is_float ? float_op_body(op) : integer_op_body(op), " }\n"));
+  return text("step_", name_of(op), "(", join(arguments), ")");
 }
 
-bool has_steps(const FusedProgram& program, DType compute) {
+bool supports_program(const FusedProgram& program, DType compute) {
   for (const FusedProgram::Instruction& instruction : program.instructions()) {
-    if (!has_step(instruction.op, compute, instruction.p)) return false;
+    if (!supports_op(instruction.op, compute, instruction.p)) return false;
   }
   return true;
 }
@@ -209,21 +216,22 @@ std::string print_instruction(Kernel& kernel, const FusedProgram::Instruction& i
                               std::vector<std::string>& values) {
   std::vector<std::string> operands(arity(instruction.op));
   for (size_t i = 0; i < operands.size(); ++i) operands[i] = values[instruction.operands[i]];
-  const std::string value = print_step(kernel, instruction.op, operands, instruction.constants());
-  return text("  const T ", values.emplace_back(kernel.fresh_name()), " = ", value, ";\n");
+  const std::string value = print_op(kernel, instruction.op, operands, instruction.constants());
+  values.push_back(kernel.fresh_name());
+  return text("  const T ", values.back(), " = ", value, ";\n");
 }
 
-std::string print_formula(Kernel& kernel, const FusedProgram& program, std::vector<std::string>& values) {
+std::string print_program(Kernel& kernel, const FusedProgram& program, std::vector<std::string>& values) {
   std::string statements;
   for (const FusedProgram::Instruction& instruction : program.instructions())
     statements += print_instruction(kernel, instruction, values);
   return statements;
 }
 
-std::string_view neutral_of(PointwiseOp step, DType compute) {
-  if (step == PointwiseOp::maximum) return compute == DType::int64 ? "(-0x7fffffffffffffffL - 1)" : "-(T)INF";
-  if (step == PointwiseOp::minimum) return compute == DType::int64 ? "0x7fffffffffffffffL" : "(T)INF";
-  return step == PointwiseOp::mul ? "(T)1" : "(T)0";
+std::string_view identity_element(PointwiseOp op, DType compute) {
+  if (op == PointwiseOp::maximum) return compute == DType::int64 ? "(-0x7fffffffffffffffL - 1)" : "-(T)INF";
+  if (op == PointwiseOp::minimum) return compute == DType::int64 ? "0x7fffffffffffffffL" : "(T)INF";
+  return op == PointwiseOp::mul ? "(T)1" : "(T)0";
 }
 
 }  // namespace taper::detail::gpu

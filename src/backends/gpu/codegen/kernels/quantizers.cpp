@@ -1,11 +1,11 @@
-// Between floats and the integers of a quantized program.
+// Kernels that quantize and dequantize, for quantized programs.
 #include "backends/gpu/codegen/kernels/rows.h"
 #include "backends/gpu/codegen/kernels/table.h"
 
 namespace taper::detail::gpu {
 namespace {
 
-void widen_bytes(const op_dequantize_bytes::Args& a, const Tensor& out) {
+void launch_dequantize_bytes(const op_dequantize_bytes::Args& a, const Tensor& out) {
   const Tensor zero = a.zero.defined() ? a.zero : wrap(0);
   Kernel("dequantize", out.device(), DType::float32, out.numel())
       .reads("in", a.self)
@@ -21,26 +21,29 @@ void widen_bytes(const op_dequantize_bytes::Args& a, const Tensor& out) {
                 "  set_out(out_at, (in(in_at) - zero(zero_at)) * scale(scale_at));");
 }
 
-// Positions are rows, groups, a group's bytes, and a byte's halves.
-void widen_nibbles(const op_dequantize_int4::Args& a, const Tensor& out) {
-  constexpr int64_t kBytes = kInt4Group / 2;
-  const int64_t by = a.self.stride(1);
+// Each byte holds two signed 4-bit values, the low one first, and each group of values has a scale. The
+// iteration space is [rows, groups, bytes in a group, 2]. (x ^ 8) - 8 extends the sign.
+void launch_dequantize_int4(const op_dequantize_int4::Args& a, const Tensor& out) {
+  constexpr int64_t kGroupBytes = kInt4Group / 2;
+  const int64_t byte_stride = a.self.stride(1);
   Kernel("dequantize_int4", out.device(), DType::float32, out.numel())
       .reads("in", a.self, DType::int64)
       .reads("scale", a.scales)
       .writes("out", out)
-      .for_each(Space{a.scales.shape() + Shape{kBytes, 2}}
-                    .with("in", Shape{a.self.stride(0), kBytes * by, by, 0})
+      .for_each(Space{a.scales.shape() + Shape{kGroupBytes, 2}}
+                    .with("in", Shape{a.self.stride(0), kGroupBytes * byte_stride, byte_stride, 0})
                     .with("scale", a.scales.strides() + Shape{0, 0})
-                    .with("shift", coordinate(4, 3, 4)),
+                    .with("shift", coordinate_strides(4, 3, 4)),
                 "  set_out(index, (((in(in_at) >> shift_at & 15) ^ 8) - 8) * scale(scale_at));");
 }
 
-void narrow_rows(const Tensor& in, const TensorList& out) {
+// Dynamic quantization to uint8, with a scale and a zero point for each row. A row's range always includes 0,
+// and a row that holds an infinity or a NaN gets a scale of NaN.
+void launch_quantize_rows(const Tensor& in, const TensorList& out) {
   Kernel kernel("quantize_rows", out[0].device(), DType::float32, in.numel());
   kernel.reads("in", in).writes("out", out[0]).writes("scales", out[1]).writes("zeros", out[2]);
   kernel.number("least", std::numeric_limits<float>::min()).define("LEVEL(x)", "fmin(fmax(x, 0.f), 255.f)");
-  lines_of({{"in", in}, {"out", out[0]}, {"scales", out[1]}}, -1).launch(kernel, R"(
+  rows_along({{"in", in}, {"out", out[0]}, {"scales", out[1]}}, -1).launch(kernel, R"(
   T low = 0, high = 0;
   FOR_COLUMNS {
     COLUMN(column)
@@ -57,9 +60,10 @@ void narrow_rows(const Tensor& in, const TensorList& out) {
 }  // namespace
 
 void add_quantizers(KernelTable& table) {
-  table.add<op_dequantize_bytes>([](const auto& a, const Tensor& out) { widen_bytes(a, out); });
-  table.add<op_dequantize_int4>([](const auto& a, const Tensor& out) { widen_nibbles(a, out); });
-  table.add<op_quantize_rows>([](const auto& a, const TensorList& out) { narrow_rows(a.self, out); });
+  table.add<op_dequantize_bytes>([](const auto& a, const Tensor& out) { launch_dequantize_bytes(a, out); });
+  table.add<op_dequantize_int4>([](const auto& a, const Tensor& out) { launch_dequantize_int4(a, out); });
+  table.add<op_quantize_rows>(
+      [](const auto& a, const TensorList& out) { launch_quantize_rows(a.self, out); });
 }
 
 }  // namespace taper::detail::gpu

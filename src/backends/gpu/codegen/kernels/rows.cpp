@@ -5,11 +5,15 @@
 namespace taper::detail::gpu {
 namespace {
 
-// A lane's sum of more terms would lose digits.
-constexpr int64_t kLongestShare = 256;
-// Rows that lie side by side are read this many at a time.
+// A lane adds its terms in sequence, and a longer sum than this would lose precision.
+constexpr int64_t kMaxColumnsPerLane = 256;
+// A row is not split into parts that leave a lane fewer columns than this.
+constexpr int64_t kMinColumnsPerLane = 16;
+// When rows are adjacent in memory, a block takes at least this many, so that its loads are coalesced.
 constexpr int64_t kRowsAcross = 32;
 
+// The macros that rows.h describes. FOLD is a tree reduction in shared memory, and `gap` is the distance
+// between the threads of adjacent lanes.
 constexpr std::string_view kRowMacros = R"(#define shared_of(n) (THREAD + ((n) - lane) * gap)
 #define FOR_COLUMNS for (I column = first_column + lane; column < end_column; column += lanes)
 #define FOLD(x, f) \
@@ -31,6 +35,7 @@ constexpr std::string_view kRowMacros = R"(#define shared_of(n) (THREAD + ((n) -
 #define SUM(a, b) ((a) + (b))
 )";
 
+// The start of every body, which finds the thread's row, lane and range of columns. The 8 is log2(THREADS).
 constexpr std::string_view kRowStart = R"(  SHARED T shared[THREADS];
   SHARED I shared_places[THREADS];
   const int lanes = 1 << lane_bits, rows_in_block = THREADS >> lane_bits, gap = is_across ? rows_in_block : 1;
@@ -46,42 +51,46 @@ constexpr std::string_view kRowStart = R"(  SHARED T shared[THREADS];
 
 }  // namespace
 
-Rows::Rows(Space all_rows, Space all_columns, int64_t share)
+RowSchedule::RowSchedule(Space all_rows, Space all_columns, int64_t columns_per_lane)
     : rows(std::move(all_rows)),
       columns(std::move(all_columns)),
-      is_across(rows.finest_stride() < columns.finest_stride()) {
-  const auto side_by_side =
+      is_across(rows.smallest_stride() < columns.smallest_stride()) {
+  const auto adjacent_rows =
       static_cast<int64_t>(std::bit_ceil<uint64_t>(std::min(rows.count(), kRowsAcross)));
-  lanes = std::min(static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(columns.count(), share))),
-                   is_across ? kThreads / side_by_side : kThreads);
+  lanes = std::min(static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(columns.count(), columns_per_lane))),
+                   is_across ? kThreads / adjacent_rows : kThreads);
 }
 
-void Rows::cut(const Gpu& gpu) {
-  const int64_t share = ceil_div(columns.count(), lanes);
-  const int64_t to_fill = ceil_div(4 * int64_t{gpu.driver().properties().multi_processor_count}, blocks());
-  parts = std::max({int64_t{1}, std::min(to_fill, share / 16), ceil_div(share, kLongestShare)});
-  if (parts > 1)
-    parts = ceil_div(columns.count(), ceil_div(columns.count(), parts));  // So that none is empty.
+void RowSchedule::split_rows(const Gpu& gpu) {
+  const int64_t columns_per_lane = ceil_div(columns.count(), lanes);
+  // Four blocks for each multiprocessor keep the device busy.
+  const int64_t parts_to_fill =
+      ceil_div(4 * int64_t{gpu.driver().properties().multi_processor_count}, blocks());
+  parts = std::max({int64_t{1}, std::min(parts_to_fill, columns_per_lane / kMinColumnsPerLane),
+                    ceil_div(columns_per_lane, kMaxColumnsPerLane)});
+  // Rounding the parts' length up could leave the last parts empty, so count them again.
+  if (parts > 1) parts = ceil_div(columns.count(), ceil_div(columns.count(), parts));
 }
 
-void Rows::launch(Kernel& kernel, std::string_view body) const {
+void RowSchedule::launch(Kernel& kernel, std::string_view body) const {
   kernel.helper(kRowMacros).space("row", rows).space("column", columns);
   kernel.size("lane_bits", std::countr_zero<uint64_t>(lanes)).size("is_across", is_across ? 1 : 0);
   kernel.size("blocks_in_part", blocks()).size("part_length", ceil_div(columns.count(), parts));
   kernel.launch(text(kRowStart, body), blocks() * parts);
 }
 
-Rows lines_of(std::initializer_list<std::pair<const char*, Tensor>> tensors, int64_t dim, int64_t share) {
-  const Shape shape = with_a_dimension(tensors.begin()->second).shape();
+RowSchedule rows_along(std::initializer_list<std::pair<const char*, Tensor>> tensors, int64_t dim,
+                       int64_t columns_per_lane) {
+  const Shape shape = unsqueeze_if_scalar(tensors.begin()->second).shape();
   const int64_t d = wrap_dim(dim, shape.size());
-  Space rows{without(shape, d)};
+  Space rows{without_dim(shape, d)};
   Space columns{{shape[d]}};
   for (const auto& [name, t] : tensors) {
-    const Shape strides = with_a_dimension(t).strides();
-    rows.with(name, without(strides, d));
+    const Shape strides = unsqueeze_if_scalar(t).strides();
+    rows.with(name, without_dim(strides, d));
     columns.with(name, Shape{strides[d]});
   }
-  return {rows.sorted_by(), columns, share};
+  return {rows.sorted_by(), columns, columns_per_lane};
 }
 
 }  // namespace taper::detail::gpu

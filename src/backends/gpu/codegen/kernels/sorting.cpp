@@ -1,22 +1,25 @@
-// Sorting and searching.
+// Kernels for sorting and for searchsorted. A sort maps the values to int64 keys, pads each row to a power of
+// two, and runs a bitonic sorting network on the keys and their original indices.
 #include "backends/gpu/codegen/kernels/table.h"
 
 namespace taper::detail::gpu {
 namespace {
 
-// A block sorts two items for each thread in shared memory.
-constexpr int64_t kTile = 2 * kThreads;
+// The number of keys that one block sorts in shared memory: two for each thread.
+constexpr int64_t kSortTile = 2 * kThreads;
 
-// Signed integers that sort as the values do, with NaN last and -0 as 0.
-std::string_view key_of(DType compute) {
+// Returns an expression that maps x to an int64 with the same order. NaN sorts last, and -0 equals 0.
+std::string_view sort_key(DType compute) {
   if (compute == DType::int64) return "x";
   return compute == DType::float32
              ? "x != x ? 0x7fffffffL : x == 0 ? 0 : x > 0 ? (long)as_uint(x) : -(long)as_uint(-x)"
              : "x != x ? 0x7fffffffffffffffL : x == 0 ? 0 : x > 0 ? (long)as_ulong(x) : -(long)as_ulong(-x)";
 }
 
-// One step of a bitonic network, for the pair that this thread has. Places break ties, which makes it stable.
-constexpr std::string_view kExchange = R"(#define EXCHANGE(keys, places, pair, base) { \
+// One compare-and-swap of the network. `run` is the length of the sorted runs that are being built, `reach`
+// is the distance between the two keys, and `line` is the length of a row. Runs alternate between ascending
+// and descending. The original indices ("places") break ties, which makes the sort stable.
+constexpr std::string_view kCompareAndSwap = R"(#define EXCHANGE(keys, places, pair, base) { \
   const I low = (pair) / reach * reach * 2 + (pair) % reach, high = low + reach; \
   const long a = keys[low], b = keys[high], a_place = places[low], b_place = places[high]; \
   if ((a > b || (a == b && a_place > b_place)) == (((base + low) & (line - 1) & run) == 0)) \
@@ -24,15 +27,16 @@ constexpr std::string_view kExchange = R"(#define EXCHANGE(keys, places, pair, b
 }
 )";
 
-// Of lines that lie one after another, whose length is a power of two.
-void sort_lines(const Tensor& keys, const Tensor& places, int64_t line) {
-  const auto network = [&](const char* name) {
+// Sorts contiguous rows whose length is a power of two. Steps that stay within a tile run together in shared
+// memory, and each step that reaches further is a launch of its own.
+void bitonic_sort(const Tensor& keys, const Tensor& indices, int64_t row_length) {
+  const auto network_kernel = [&](const char* name) {
     Kernel kernel(name, keys.device(), DType::int64, INT64_MAX);
-    kernel.writes("keys", keys).writes("places", places).size("line", line).helper(kExchange);
+    kernel.writes("keys", keys).writes("places", indices).size("line", row_length).helper(kCompareAndSwap);
     return kernel;
   };
-  const auto finish_in_tiles = [&](int64_t first_run, int64_t last_run) {
-    network("sort_tiles")
+  const auto sort_in_tiles = [&](int64_t first_run, int64_t last_run) {
+    network_kernel("sort_tiles")
         .size("first_run", first_run)
         .size("last_run", last_run)
         .size("total", keys.numel())
@@ -51,53 +55,59 @@ void sort_lines(const Tensor& keys, const Tensor& places, int64_t line) {
   }
   for (int i = THREAD; i < 2 * THREADS && start + i < total; i += THREADS)
     set_keys(start + i, tile_keys[i]), set_places(start + i, tile_places[i]);)",
-                ceil_div(keys.numel(), kTile));
+                ceil_div(keys.numel(), kSortTile));
   };
-  finish_in_tiles(2, std::min(line, kTile));
-  for (int64_t run = 2 * kTile; run <= line; run *= 2) {
-    for (int64_t reach = run / 2; reach >= kTile; reach /= 2)
-      network("sort_step")
+  sort_in_tiles(2, std::min(row_length, kSortTile));
+  for (int64_t run = 2 * kSortTile; run <= row_length; run *= 2) {
+    for (int64_t reach = run / 2; reach >= kSortTile; reach /= 2)
+      network_kernel("sort_step")
           .size("run", run)
           .size("reach", reach)
           .for_each({{keys.numel() / 2}}, "  EXCHANGE(keys_data, places_data, index, 0)");
-    finish_in_tiles(run, run);
+    sort_in_tiles(run, run);
   }
 }
 
-void rank_into(const Tensor& values, int64_t dim, bool descending, const Tensor& out) {
-  const Tensor in = with_a_dimension(values).movedim(dim, -1);
+// Writes the indices that sort `values` along `dim`. If `out` is shorter in that dimension, it gets the first
+// ones.
+void argsort_into(const Tensor& values, int64_t dim, bool descending, const Tensor& out) {
+  const Tensor in = unsqueeze_if_scalar(values).movedim(dim, -1);
   const int64_t last = in.dim() - 1;
   Shape shape = in.shape();
   shape[last] = static_cast<int64_t>(std::bit_ceil<uint64_t>(shape[last]));
   const Tensor keys = allocate({shape, DType::int64}, out.device());
-  const Tensor places = allocate({shape, DType::int64}, out.device());
+  const Tensor indices = allocate({shape, DType::int64}, out.device());
   const DType compute = compute_type(in.dtype());
+  // Inverting a key's bits reverses the order. The padding has the largest key, so it stays at the end.
   Kernel("sort_keys", out.device(), compute, keys.numel())
       .reads("in", in)
       .writes("keys", keys, DType::int64)
-      .writes("places", places, DType::int64)
+      .writes("places", indices, DType::int64)
       .size("filled", in.size(last))
       .word("flip", descending ? -1 : 0)
-      .define("KEY", key_of(compute))
-      .for_each(Space{shape}.with("in", in.strides()).with("column", coordinate(in.dim(), last)), R"(
+      .define("KEY", sort_key(compute))
+      .for_each(Space{shape}.with("in", in.strides()).with("column", coordinate_strides(in.dim(), last)), R"(
   const T x = column_at < filled ? in(in_at) : 0;
   set_keys(index, column_at < filled ? (KEY) ^ flip : 0x7fffffffffffffffL);
   set_places(index, column_at);)");
-  sort_lines(keys, places, shape[last]);
-  const Tensor result = with_a_dimension(out).movedim(dim, -1);
-  copy_elements(result, places.narrow(last, 0, result.size(last)));
+  bitonic_sort(keys, indices, shape[last]);
+  const Tensor result = unsqueeze_if_scalar(out).movedim(dim, -1);
+  copy_elements(result, indices.narrow(last, 0, result.size(last)));
 }
 
-// By one stable sort for each column, from the last.
-void rank_rows_into(const Tensor& rows, const Tensor& out) {
+// Writes the indices that sort a matrix's rows lexicographically, by one stable sort for each column from the
+// last.
+void argsort_rows_into(const Tensor& rows, const Tensor& out) {
   Tensor order = arange(rows.size(0));
-  for (int64_t column = rows.size(1) - 1; column >= 0; --column)
-    order =
-        order.index_select(0, rank(rows.select(1, column).index_select(0, order), rows.size(0), 0, false));
+  for (int64_t column = rows.size(1) - 1; column >= 0; --column) {
+    const Tensor keys = rows.select(1, column).index_select(0, order);
+    order = order.index_select(0, rank(keys, rows.size(0), 0, false));
+  }
   copy_elements(out, order);
 }
 
-void search(const op_searchsorted_Tensor::Args& a, const Tensor& out) {
+// Each thread does a binary search for one value.
+void launch_searchsorted(const op_searchsorted_Tensor::Args& a, const Tensor& out) {
   const Tensor sorted = a.sorter.defined() ? a.sorted_sequence.gather(-1, a.sorter) : a.sorted_sequence;
   Shape strides = Shape::filled(out.dim(), 0);
   for (int64_t d = 0; d + 1 < sorted.dim(); ++d) strides[d] = sorted.stride(d);
@@ -121,10 +131,11 @@ void search(const op_searchsorted_Tensor::Args& a, const Tensor& out) {
 
 }  // namespace
 
-void add_ordering(KernelTable& table) {
-  table.add<op_rank>([](const auto& a, const Tensor& out) { rank_into(a.self, a.dim, a.descending, out); });
-  table.add<op_rank_rows>([](const auto& a, const Tensor& out) { rank_rows_into(a.self, out); });
-  table.add<op_searchsorted_Tensor>([](const auto& a, const Tensor& out) { search(a, out); });
+void add_sorting(KernelTable& table) {
+  table.add<op_rank>(
+      [](const auto& a, const Tensor& out) { argsort_into(a.self, a.dim, a.descending, out); });
+  table.add<op_rank_rows>([](const auto& a, const Tensor& out) { argsort_rows_into(a.self, out); });
+  table.add<op_searchsorted_Tensor>([](const auto& a, const Tensor& out) { launch_searchsorted(a, out); });
 }
 
 }  // namespace taper::detail::gpu

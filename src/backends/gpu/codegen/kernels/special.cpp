@@ -1,5 +1,5 @@
-// The special functions that have kernels, with the values of backends/cpu/kernels/pointwise/special.h at
-// poles and outside their domains.
+// GPU code for the special functions. At poles and outside their domains they give the same values as the
+// CPU's, in backends/cpu/kernels/pointwise/special.h.
 #include "backends/cpu/kernels/pointwise/special.h"
 
 #include "backends/gpu/codegen/kernels/pointwise_ops.h"
@@ -7,8 +7,9 @@
 namespace taper::detail::gpu {
 namespace {
 
-// Series cancel, so they are summed in float64 on a device that has it.
-constexpr std::string_view kWide = R"(#if defined(__OPENCL_VERSION__) && !defined(cl_khr_fp64)
+// W is the type in which these functions compute. Their series suffer from cancellation, so it is float64 on
+// every device that has that type.
+constexpr std::string_view kWideType = R"(#if defined(__OPENCL_VERSION__) && !defined(cl_khr_fp64)
 typedef float W;
 #else
 typedef double W;
@@ -17,7 +18,8 @@ typedef double W;
 #define IS_POLE(x) ((x) <= 0 && (x) == floor(x))
 )";
 
-// Halley's method, from formula 26.2.22 of Abramowitz and Stegun.
+// The inverses of erfc and erf, by three steps of Halley's method. The first guess for erfc is
+// formula 26.2.22 of Abramowitz and Stegun.
 constexpr std::string_view kInverses = R"(FUNCTION W inverse_erfc(W y) {
   const W tail = y > 1 ? 2 - y : y, t = sqrt(-2 * log(tail / 2));
   W x = (t - (2.30753f + 0.27061f * t) / (1 + t * (0.99229f + 0.04481f * t))) * 0.70710678f;
@@ -38,6 +40,8 @@ FUNCTION W inverse_erf(W y) {
 }
 )";
 
+// erfcx(x) = exp(x * x) * erfc(x). Above 8, where the factors would leave the type's range, it is an
+// asymptotic series.
 constexpr std::string_view kScaledErfc = R"(FUNCTION W scaled_erfc(W x) {
   if (!(x > 8)) return exp(x * x) * erfc(x);
   W sum = 1, term = 1;
@@ -46,7 +50,9 @@ constexpr std::string_view kScaledErfc = R"(FUNCTION W scaled_erfc(W x) {
 }
 )";
 
-// I(x) exp(-|x|) by its power series or by Hankel's, and K(x) exp(x) by the trapezoid rule on its integral.
+// The scaled modified Bessel functions of order 0 and 1. I(x) * exp(-|x|) is a power series below 25, and
+// Hankel's asymptotic series above. K(x) * exp(x) is its integral representation, summed by the trapezoid
+// rule.
 constexpr std::string_view kBessel = R"(FUNCTION W scaled_i(int order, W x) {
   const W size = fabs(x);
   W sum = 1, term = 1;
@@ -69,7 +75,7 @@ FUNCTION W scaled_k(int order, W x) {
 }
 )";
 
-// Both by the formula of Euler and Maclaurin.
+// The Hurwitz zeta function and the digamma function (psi), both by the Euler-Maclaurin formula.
 constexpr std::string_view kZeta = R"(FUNCTION W bernoulli(int n) {
   return n == 2 ? (W)1 / 6 : n == 4 || n == 8 ? (W)-1 / 30 : n == 6 ? (W)1 / 42 : n == 10 ? (W)5 / 66 : n == 12 ? (W)-691 / 2730 : (W)7 / 6;
 }
@@ -98,15 +104,21 @@ FUNCTION W psi(W x) {
 }
 )";
 
-// By a recurrence of three terms, in which x is the number and k the degree of `value`.
+// Returns the body for an orthogonal polynomial of degree b at a, by its three-term recurrence. `first` is
+// the polynomial of degree 1 in x. `next` gives degree k + 1 from `value` (degree k) and `before` (degree k -
+// 1).
 std::string polynomial(std::string_view first, std::string_view next) {
   return text("if (!(b >= 1)) return b > -1; const W x = a; W before = 1, value = ", first,
               "; for (int k = 1; k < (int)b && value == value; ++k) { const W after = ", next,
               "; before = value, value = after; } return value;");
 }
 
-// What it needs, and the body of a function of a and b.
-std::pair<std::string_view, std::string> parts_of(Special function) {
+struct SpecialSource {
+  std::string_view helpers = {};  // The device functions that the body calls.
+  std::string body = {};  // The body of a function of a and b. It is empty if the function has no GPU code.
+};
+
+SpecialSource source_of(Special function) {
   using enum Special;
   constexpr std::string_view kChebyshev = "2 * x * value - before";
   const int order = function == i1 || function == i1e || function == k1 || function == k1e ? 1 : 0;
@@ -164,12 +176,13 @@ std::pair<std::string_view, std::string> parts_of(Special function) {
 
 }  // namespace
 
-bool has_special(int64_t function) { return !parts_of(static_cast<Special>(function)).second.empty(); }
+bool supports_special(int64_t function) { return !source_of(static_cast<Special>(function)).body.empty(); }
 
 std::string print_special(Kernel& kernel, int64_t function, const std::string& a, std::string b) {
-  const auto [needs, body] = parts_of(static_cast<Special>(function));
-  kernel.helper(kWide).helper(needs).helper(
+  const auto [helpers, body] = source_of(static_cast<Special>(function));
+  kernel.helper(kWideType).helper(helpers).helper(
       text("FUNCTION T special", function, "(T a, T b) { ", body, " }\n"));
+  // A polynomial's time grows with its degree, so the degree is limited.
   if (static_cast<Special>(function) >= Special::chebyshev_t) {
     kernel.may_fail("DEGREE_TOO_HIGH", Error::Kind::runtime, "a degree is above the limit of {}");
     b = text("(", b, " > 1000000 ? (DEGREE_TOO_HIGH(1000000, 0, 0), (T)0) : ", b, ")");
