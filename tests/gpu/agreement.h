@@ -1,4 +1,5 @@
-// For test_gpu_headers.py: what Taper's declarations need around them, and what it means that they are right.
+// For test_gpu_headers.py. These are stand-ins for the types that Taper's *_api.h structs use, and the tests
+// of whether a declaration agrees with the vendor's.
 #pragma once
 
 #include <array>
@@ -21,8 +22,8 @@ struct Function {
   Function(Library, const char*);
 };
 
-// Two types agree if a call passes them alike. void* stands for any pointer, and for CUDA's integer
-// addresses.
+// Two types agree if they are passed to a function in the same way. Taper's void* agrees with any pointer,
+// and with CUDA's CUdeviceptr, which is an integer.
 template <class Ours, class Theirs>
 constexpr bool agree() {
   using A = std::remove_cv_t<Ours>;
@@ -42,6 +43,7 @@ constexpr bool agree() {
     return false;
 }
 
+// Whether two functions agree in their results and in all their parameters.
 template <class R, class... P, class S, class... Q>
 constexpr bool same_call(R (*)(P...), S (*)(Q...)) {
   if constexpr (sizeof...(P) == sizeof...(Q))
@@ -50,6 +52,7 @@ constexpr bool same_call(R (*)(P...), S (*)(Q...)) {
     return false;
 }
 
+// Asserts that two structs agree, and that a member has the same offset and size in both.
 #define FIELD(Ours, ours, Theirs, theirs)                                                    \
   static_assert(agree<Ours, Theirs>() && offsetof(Ours, ours) == offsetof(Theirs, theirs) && \
                 sizeof(Ours::ours) == sizeof(Theirs::theirs));

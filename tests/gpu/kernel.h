@@ -1,4 +1,5 @@
-// What a kernel in CUDA's or HIP's dialect needs to be C++ for the CPU.
+// The built-ins of CUDA and HIP that a generated kernel needs to compile as C++ for the CPU. Threads run one
+// at a time, so the atomics need no locks.
 #ifndef MOCK_KERNEL_H
 #define MOCK_KERNEL_H
 
@@ -15,14 +16,14 @@ struct {
 static void (*__syncthreads)();
 
 template <class T>
-T atomicCAS(T* place, T old, T next) {
-  const T found = *place;
-  *place = found == old ? next : found;
+T atomicCAS(T* address, T old, T next) {
+  const T found = *address;
+  *address = found == old ? next : found;
   return found;
 }
 template <class T, class U>
-T atomicAdd(T* place, U more) {
-  return atomicCAS(place, *place, T(*place + more));
+T atomicAdd(T* address, U more) {
+  return atomicCAS(address, *address, T(*address + more));
 }
 template <class T>
 T rsqrt(T x) {
@@ -42,7 +43,7 @@ inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); 
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline double __longlong_as_double(long x) { return __builtin_bit_cast(double, x); }
 inline long __double_as_longlong(double x) { return __builtin_bit_cast(long, x); }
-// In place of each dialect's own.
+// These replace the prelude's own, which the mock removes because CUDA's are PTX assembly.
 inline float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short to_float16(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
 

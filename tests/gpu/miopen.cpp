@@ -15,17 +15,19 @@ struct Solution {
 
 namespace {
 
-// Ways 7 and 8 come first, and are Winograd's and an FFT.
+// A solution's id is 100 plus the number of its algorithm (see mock.h). The first two are a Winograd and an
+// FFT solution.
 const std::vector<Solution> kSolutions{{1, 0, 107, 3}, {1, 0, 108, 2}, {1, 0, 100, 0}, {1, 0, 101, 0},
                                        {1, 0, 102, 1}, {1, 0, 103, 5}, {1, 0, 104, 0}};
 
-// 1 if it is packed with its channels first, 2 with them last, and 3 if both are so.
+// Returns the memory formats in which the tensor is dense: bit 0 for channels-first, and bit 1 for
+// channels-last.
 int layouts_of(const Array& t) {
-  const auto is_packed = [&](bool is_last) {
-    long next = is_last ? t.shape[1] : 1;
-    bool fits = !is_last || t.strides[1] == 1;
+  const auto is_packed = [&](bool is_channels_last) {
+    long next = is_channels_last ? t.shape[1] : 1;
+    bool fits = !is_channels_last || t.strides[1] == 1;
     for (long d = t.shape.size() - 1; d >= 0; --d) {
-      if (!is_last || d != 1) {
+      if (!is_channels_last || d != 1) {
         fits = fits && t.strides[d] == next;
         next *= t.shape[d];
       }
@@ -35,30 +37,30 @@ int layouts_of(const Array& t) {
   return is_packed(false) + 2 * is_packed(true);
 }
 
-int run_solution(bool is_forward, Session* session, Array small, Array large, Array weight, Window w,
+int run_solution(bool is_forward, LibraryHandle* handle, Array output, Array input, Array weight, Window w,
                  void* workspace, size_t size, uint64_t id) {
   ENTER;
-  session->check();
-  REQUIRE(layouts_of(small) & layouts_of(large) & layouts_of(weight));
-  REQUIRE(weight.shape[1] * w.groups == large.shape[1] && size >= workspace_of(id - 100));
-  if (!begin_way(session->stream, id - 100, workspace)) return 7;
-  mock.put(session->stream,
-           [=] { convolve(is_forward, small, large, weight, w.stride, w.padding, w.dilation); });
+  handle->check();
+  REQUIRE(layouts_of(output) & layouts_of(input) & layouts_of(weight));
+  REQUIRE(weight.shape[1] * w.groups == input.shape[1] && size >= workspace_of(id - 100));
+  if (!begin_algorithm(handle->stream, id - 100, workspace)) return 7;
+  mock.queue_work(handle->stream,
+                  [=] { convolve(is_forward, output, input, weight, w.stride, w.padding, w.dilation); });
   return 0;
 }
 
-Array over(const Array* t, const void* data) { return {t->type, t->shape, t->strides, data}; }
+Array with_data(const Array* t, const void* data) { return {t->type, t->shape, t->strides, data}; }
 
 }  // namespace
 
 extern "C" {
 
-int miopenCreate(Session** session) {
-  *session = new Session;
+int miopenCreate(LibraryHandle** handle) {
+  *handle = new LibraryHandle;
   return 0;
 }
-int miopenSetStream(Session* session, Stream* stream) {
-  session->stream = stream;
+int miopenSetStream(LibraryHandle* handle, Stream* stream) {
+  handle->stream = stream;
   return 0;
 }
 int miopenCreateTensorDescriptor(Array** t) {
@@ -99,33 +101,36 @@ int miopenSetConvolutionAttribute(Window*, int name, int value) {
   return 0;
 }
 
-#define SOLUTIONS(Direction)                                                                                 \
-  int miopenConvolution##Direction##GetSolutionCount(Session*, Array*, Array*, Window*, Array*,              \
-                                                     size_t* count) {                                        \
-    return *count = 8, 0;                                                                                    \
-  }                                                                                                          \
-  int miopenConvolution##Direction##GetSolution(Session*, Array*, Array*, Window*, Array*, size_t room,      \
-                                                size_t* count, Solution* all) {                              \
-    for (*count = 0; *count < std::min(room, kSolutions.size()); ++*count) all[*count] = kSolutions[*count]; \
-    return 0;                                                                                                \
-  }                                                                                                          \
-  int miopenConvolution##Direction##GetSolutionWorkspaceSize(Session*, Array*, Array*, Window*, Array*,      \
-                                                             uint64_t id, size_t* size) {                    \
-    return *size = workspace_of(id - 100), 0;                                                                \
+#define SOLUTIONS(Direction)                                                                          \
+  int miopenConvolution##Direction##GetSolutionCount(LibraryHandle*, Array*, Array*, Window*, Array*, \
+                                                     size_t* count) {                                 \
+    *count = 8;                                                                                       \
+    return 0;                                                                                         \
+  }                                                                                                   \
+  int miopenConvolution##Direction##GetSolution(LibraryHandle*, Array*, Array*, Window*, Array*,      \
+                                                size_t capacity, size_t* count, Solution* all) {      \
+    for (*count = 0; *count < std::min(capacity, kSolutions.size()); ++*count)                        \
+      all[*count] = kSolutions[*count];                                                               \
+    return 0;                                                                                         \
+  }                                                                                                   \
+  int miopenConvolution##Direction##GetSolutionWorkspaceSize(LibraryHandle*, Array*, Array*, Window*, \
+                                                             Array*, uint64_t id, size_t* size) {     \
+    *size = workspace_of(id - 100);                                                                   \
+    return 0;                                                                                         \
   }
 SOLUTIONS(Forward)
 SOLUTIONS(BackwardWeights)
 
-int miopenConvolutionForwardImmediate(Session* session, Array* w, const void* w_data, Array* x,
+int miopenConvolutionForwardImmediate(LibraryHandle* handle, Array* w, const void* w_data, Array* x,
                                       const void* x_data, Window* window, Array* y, void* y_data,
                                       void* workspace, size_t size, uint64_t id) {
-  return run_solution(true, session, over(y, y_data), over(x, x_data), over(w, w_data), *window, workspace,
-                      size, id);
+  return run_solution(true, handle, with_data(y, y_data), with_data(x, x_data), with_data(w, w_data), *window,
+                      workspace, size, id);
 }
-int miopenConvolutionBackwardWeightsImmediate(Session* session, Array* dy, const void* dy_data, Array* x,
+int miopenConvolutionBackwardWeightsImmediate(LibraryHandle* handle, Array* dy, const void* dy_data, Array* x,
                                               const void* x_data, Window* window, Array* dw, void* dw_data,
                                               void* workspace, size_t size, uint64_t id) {
-  return run_solution(false, session, over(dy, dy_data), over(x, x_data), over(dw, dw_data), *window,
-                      workspace, size, id);
+  return run_solution(false, handle, with_data(dy, dy_data), with_data(x, x_data), with_data(dw, dw_data),
+                      *window, workspace, size, id);
 }
 }

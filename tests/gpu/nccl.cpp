@@ -1,4 +1,5 @@
-// A mock of NCCL, whose ranks pass files in the current folder. AMD's mock borrows its header, as RCCL does.
+// A mock of NCCL, whose ranks exchange files in the current folder. The mock of RCCL uses NCCL's header too,
+// since the two APIs are the same.
 #include "mock.h"
 
 #ifdef AMD
@@ -8,65 +9,76 @@ using cudaStream_t = hipStream_t;
 #endif
 #include <nccl.h>
 
-struct ncclComm : Session {
+struct ncclComm : LibraryHandle {
   std::string name;
-  int size, rank;
-  std::map<int, long> sent, received;  // By peer.
-  bool is_aborted = false, is_closed = false, has_failed = false;
+  int size;
+  int rank;
+  std::map<int, long> sent;  // The number of messages so far, by peer.
+  std::map<int, long> received;
+  bool is_aborted = false;
+  bool is_closed = false;
+  bool has_failed = false;
 };
 
 namespace {
 
-// Sends start together, and receives then wait.
+// The messages of one collective or group. All the sends are written first, and then the receives wait in
+// turn.
 struct Transfers {
-  struct Piece {
+  struct Message {
     const void* data;
     size_t bytes;
     int peer;
   };
-  ncclComm* ring = nullptr;
+  ncclComm* comm = nullptr;
   Stream* stream = nullptr;
-  std::vector<Piece> sends, receives;
+  std::vector<Message> sends, receives;
 };
 thread_local std::unique_ptr<Transfers> open_group;
 
-std::string file_of(const ncclComm& ring, int from, int to, long number) {
-  return ring.name + "-" + std::to_string(from) + "-" + std::to_string(to) + "-" + std::to_string(number);
+std::string file_of(const ncclComm& comm, int from, int to, long number) {
+  return comm.name + "-" + std::to_string(from) + "-" + std::to_string(to) + "-" + std::to_string(number);
 }
 
-// `take` gets each receive's place among them, and its bytes.
-ncclResult_t start(const Transfers& all, std::function<void(size_t, const std::vector<char>&)> take = {}) {
-  ncclComm& ring = *all.ring;
-  ring.check();
-  REQUIRE(!ring.is_closed && !all.stream->graph);
+// Queues the transfers. The first message received is copied to its destination. For a reduction,
+// `accumulate` is called with each later one.
+ncclResult_t start(const Transfers& transfers,
+                   std::function<void(const std::vector<char>&)> accumulate = {}) {
+  ncclComm& comm = *transfers.comm;
+  comm.check();
+  REQUIRE(!comm.is_closed && !transfers.stream->graph);
   const std::string fault = getenv("MOCK_NCCL_FAULT") ? getenv("MOCK_NCCL_FAULT") : "";
   if (fault == "dies") _exit(9);
   if (fault != "") {
-    ring.has_failed = fault == "network";
-    mock.queue(all.stream, [&ring] { return ring.is_aborted; });
+    comm.has_failed = fault == "network";
+    mock.queue(transfers.stream, [&comm] { return comm.is_aborted; });
     return ncclSuccess;
   }
-  mock.put(all.stream, [all, &ring] {
-    for (const auto& [data, bytes, peer] : all.sends) {
-      const std::string name = file_of(ring, ring.rank, peer, ring.sent[peer]++);
+  mock.queue_work(transfers.stream, [transfers, &comm] {
+    for (const auto& [data, bytes, peer] : transfers.sends) {
+      // The file is renamed into place, so that a receiver never sees part of it.
+      const std::string name = file_of(comm, comm.rank, peer, comm.sent[peer]++);
       FILE* file = std::fopen((name + "+").c_str(), "w");
       std::fwrite(mock.at(data, bytes), 1, bytes, file);
       std::fclose(file);
       std::rename((name + "+").c_str(), name.c_str());
     }
   });
-  for (size_t i = 0; i < all.receives.size(); ++i) {
-    mock.queue(all.stream, [i, take, &ring, piece = all.receives[i]] {
-      const std::string name = file_of(ring, piece.peer, ring.rank, ring.received[piece.peer]);
+  for (size_t i = 0; i < transfers.receives.size(); ++i) {
+    mock.queue(transfers.stream, [i, accumulate, &comm, message = transfers.receives[i]] {
+      const std::string name = file_of(comm, message.peer, comm.rank, comm.received[message.peer]);
       FILE* file = std::fopen(name.c_str(), "r");
-      if (!file) return ring.is_aborted;
-      std::vector<char> bytes(piece.bytes);
-      REQUIRE(std::fread(bytes.data(), 1, piece.bytes, file) == piece.bytes && std::fgetc(file) == EOF);
+      if (!file) return comm.is_aborted;
+      std::vector<char> bytes(message.bytes);
+      REQUIRE(std::fread(bytes.data(), 1, message.bytes, file) == message.bytes && std::fgetc(file) == EOF);
       std::fclose(file);
       std::remove(name.c_str());
-      ++ring.received[piece.peer];
-      take&& i > 0 ? take(i, bytes)
-                   : void(std::memcpy(mock.at(piece.data, piece.bytes), bytes.data(), piece.bytes));
+      ++comm.received[message.peer];
+      if (accumulate && i > 0) {
+        accumulate(bytes);
+      } else {
+        std::memcpy(mock.at(message.data, message.bytes), bytes.data(), message.bytes);
+      }
       return true;
     });
   }
@@ -82,17 +94,20 @@ struct Bfloat16 {
 template <class T, class Wide = T>
 void combine(void* to, const void* from, size_t count, ncclRedOp_t op) {
   for (size_t i = 0; i < count; ++i) {
-    const Wide a = ((T*)to)[i], b = ((T*)from)[i];
-    ((T*)to)[i] = T(op == ncclSum    ? a + b
-                    : op == ncclProd ? a * b
-                    : op == ncclMin  ? std::min(a, b)
-                                     : std::max(a, b));
+    const Wide a = ((T*)to)[i];
+    const Wide b = ((T*)from)[i];
+    T& result = ((T*)to)[i];
+    if (op == ncclSum) result = T(a + b);
+    if (op == ncclProd) result = T(a * b);
+    if (op == ncclMin) result = T(std::min(a, b));
+    if (op == ncclMax) result = T(std::max(a, b));
   }
 }
 
-// Each rank gets the reduction of the parts that lie `step` elements apart, or only the root does.
+// Rank r gets the reduction of the `count` elements at offset r * step of every rank. If `root` is not
+// negative, only that rank gets its result.
 ncclResult_t reduce(const void* from, void* to, size_t count, size_t step, ncclDataType_t type,
-                    ncclRedOp_t op, int root, ncclComm* ring, Stream* stream) {
+                    ncclRedOp_t op, int root, ncclComm* comm, Stream* stream) {
   ENTER;
   const std::map<int, std::pair<size_t, decltype(&combine<float>)>> types{
     {ncclInt8, {1, combine<int8_t>}},
@@ -106,23 +121,23 @@ ncclResult_t reduce(const void* from, void* to, size_t count, size_t step, ncclD
     {ncclFloat32, {4, combine<float>}},
     {ncclFloat64, {8, combine<double>}}};
   const size_t bytes = count * types.at(type).first;
-  Transfers all{ring, stream};
-  for (int peer = 0; peer < ring->size; ++peer) {
+  Transfers transfers{comm, stream};
+  for (int peer = 0; peer < comm->size; ++peer) {
     if (root < 0 || root == peer)
-      all.sends.push_back({(char*)from + peer * step * types.at(type).first, bytes, peer});
-    if (root < 0 || root == ring->rank) all.receives.push_back({to, bytes, peer});
+      transfers.sends.push_back({(char*)from + peer * step * types.at(type).first, bytes, peer});
+    if (root < 0 || root == comm->rank) transfers.receives.push_back({to, bytes, peer});
   }
-  // In place means just this.
-  REQUIRE(to == (char*)from + ring->rank * step * types.at(type).first && op <= ncclMin);
-  return start(all, [=](size_t, const std::vector<char>& part) {
+  // Taper always reduces in place, and NCCL defines that as exactly this overlap.
+  REQUIRE(to == (char*)from + comm->rank * step * types.at(type).first && op <= ncclMin);
+  return start(transfers, [=](const std::vector<char>& part) {
     types.at(type).second(mock.at(to, bytes), part.data(), count, op);
   });
 }
 
-ncclResult_t post(bool is_send, const void* data, size_t bytes, ncclDataType_t type, int peer, ncclComm* ring,
+ncclResult_t post(bool is_send, const void* data, size_t bytes, ncclDataType_t type, int peer, ncclComm* comm,
                   Stream* stream) {
-  REQUIRE(open_group && type == ncclUint8 && peer >= 0 && peer < ring->size);
-  open_group->ring = ring;
+  REQUIRE(open_group && type == ncclUint8 && peer >= 0 && peer < comm->size);
+  open_group->comm = comm;
   open_group->stream = stream;
   (is_send ? open_group->sends : open_group->receives).push_back({data, bytes, peer});
   return ncclSuccess;
@@ -139,57 +154,57 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   std::sprintf(id->internal, "ring-%d-%ld", getpid(), mock.counts[__func__]);
   return ncclSuccess;
 }
-ncclResult_t ncclCommInitRank(ncclComm_t* ring, int size, ncclUniqueId id, int rank) {
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
   REQUIRE(std::string(id.internal).starts_with("ring-"));
-  *ring = new ncclComm{{}, id.internal, size, rank};
+  *comm = new ncclComm{{}, id.internal, size, rank};
   return ncclSuccess;
 }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t ring, ncclResult_t* error) {
-  REQUIRE(!ring->is_closed);
-  *error = ring->has_failed ? ncclRemoteError : ncclSuccess;
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  REQUIRE(!comm->is_closed);
+  *error = comm->has_failed ? ncclRemoteError : ncclSuccess;
   return ncclSuccess;
 }
-ncclResult_t ncclCommDestroy(ncclComm_t ring) {
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   ENTER;
-  REQUIRE(!ring->is_closed);
-  ring->is_closed = true;
+  REQUIRE(!comm->is_closed);
+  comm->is_closed = true;
   return ncclSuccess;
 }
-ncclResult_t ncclCommAbort(ncclComm_t ring) {
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
   ENTER;
-  REQUIRE(!ring->is_closed);
-  ring->is_closed = ring->is_aborted = true;
+  REQUIRE(!comm->is_closed);
+  comm->is_closed = comm->is_aborted = true;
   return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                           ncclComm_t ring, Stream* stream) {
-  return reduce(from, to, count, 0, type, op, -1, ring, stream);
+                           ncclComm_t comm, Stream* stream) {
+  return reduce(from, to, count, 0, type, op, -1, comm, stream);
 }
 ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                        int root, ncclComm_t ring, Stream* stream) {
-  return reduce(from, to, count, 0, type, op, root, ring, stream);
+                        int root, ncclComm_t comm, Stream* stream) {
+  return reduce(from, to, count, 0, type, op, root, comm, stream);
 }
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
-                               ncclComm_t ring, Stream* stream) {
-  return reduce(from, to, count, count, type, op, -1, ring, stream);
+                               ncclComm_t comm, Stream* stream) {
+  return reduce(from, to, count, count, type, op, -1, comm, stream);
 }
 ncclResult_t ncclBroadcast(const void* from, void* to, size_t bytes, ncclDataType_t type, int root,
-                           ncclComm_t ring, Stream* stream) {
+                           ncclComm_t comm, Stream* stream) {
   ENTER;
-  Transfers all{ring, stream, {}, {{to, bytes, root}}};
-  for (int peer = 0; peer < ring->size && root == ring->rank; ++peer)
-    all.sends.push_back({from, bytes, peer});
+  Transfers transfers{comm, stream, {}, {{to, bytes, root}}};
+  for (int peer = 0; peer < comm->size && root == comm->rank; ++peer)
+    transfers.sends.push_back({from, bytes, peer});
   REQUIRE(type == ncclUint8);
-  return start(all);
+  return start(transfers);
 }
-ncclResult_t ncclSend(const void* from, size_t bytes, ncclDataType_t type, int peer, ncclComm_t ring,
+ncclResult_t ncclSend(const void* from, size_t bytes, ncclDataType_t type, int peer, ncclComm_t comm,
                       Stream* stream) {
-  return post(true, from, bytes, type, peer, ring, stream);
+  return post(true, from, bytes, type, peer, comm, stream);
 }
-ncclResult_t ncclRecv(void* to, size_t bytes, ncclDataType_t type, int peer, ncclComm_t ring,
+ncclResult_t ncclRecv(void* to, size_t bytes, ncclDataType_t type, int peer, ncclComm_t comm,
                       Stream* stream) {
-  return post(false, to, bytes, type, peer, ring, stream);
+  return post(false, to, bytes, type, peer, comm, stream);
 }
 ncclResult_t ncclGroupStart() {
   REQUIRE(!open_group);
@@ -198,7 +213,7 @@ ncclResult_t ncclGroupStart() {
 }
 ncclResult_t ncclGroupEnd() {
   ENTER;
-  const std::unique_ptr<Transfers> all = std::move(open_group);
-  return all->ring ? start(*all) : ncclSuccess;
+  const std::unique_ptr<Transfers> transfers = std::move(open_group);
+  return transfers->comm ? start(*transfers) : ncclSuccess;
 }
 }

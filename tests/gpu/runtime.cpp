@@ -1,5 +1,6 @@
-// Mocks of CUDA's driver and NVRTC, or of HIP's runtime and hipRTC. A binary is its target's name and its
-// source, which g++ compiles in the folder MOCK_KERNELS when it is loaded.
+// Mocks of CUDA's driver and NVRTC, or of HIP's runtime and hipRTC. A mock binary is its target's name on one
+// line, followed by the kernel's source. Loading it compiles that source with g++, into the folder that
+// MOCK_KERNELS names.
 #include <dlfcn.h>
 #include <ucontext.h>
 
@@ -18,7 +19,8 @@ constexpr Result kOk{};
 struct EITHER(CUevent_st, ihipEvent_t) {
   struct State {
     Stream* stream = nullptr;
-    bool is_reached = false, was_asked = false;
+    bool is_reached = false;
+    bool was_queried = false;
     long time = 0;
   };
   int device = mock.device();
@@ -26,9 +28,13 @@ struct EITHER(CUevent_st, ihipEvent_t) {
 };
 using Event = EITHER(CUevent_st, ihipEvent_t);
 
+// A loaded kernel, which serves as both a module and a function.
 struct Kernel {
+  // Runs one thread of the kernel.
   void (*enter)(char** buffers, const long* words, unsigned block, unsigned thread, void (*barrier)());
-  int device, buffers, words;
+  int device;
+  int buffers;  // The number of buffer parameters.
+  int words;    // The number of 64-bit words in the last parameter.
   bool has_barriers;
   std::string name;
 };
@@ -49,15 +55,18 @@ Result not_ready() { return failure(EITHER(CUDA_ERROR_NOT_READY, hipErrorNotRead
 long capability() { return setting("MOCK_CAPABILITY", 90); }
 std::string target() { return EITHER("sm_" + std::to_string(capability()), "amdhsa--gfx90a"); }
 
-// Each thread of a block runs until its next barrier.
-ucontext_t scheduler, fibers[256];
-unsigned fiber, finished;
+// The threads of a block are fibers. The scheduler runs each in turn up to its next barrier.
+ucontext_t scheduler;
+ucontext_t fibers[256];
+unsigned fiber;  // The one that is running.
+unsigned finished;
 std::function<void()> fiber_body;
 
 void run_block(const Kernel& kernel, char** buffers, const long* words, unsigned block) {
-  for (fiber = 0; fiber < 256 && !kernel.has_barriers; ++fiber)
-    kernel.enter(buffers, words, block, fiber, nullptr);
-  if (!kernel.has_barriers) return;
+  if (!kernel.has_barriers) {
+    for (unsigned thread = 0; thread < 256; ++thread) kernel.enter(buffers, words, block, thread, nullptr);
+    return;
+  }
   static std::vector<char> stacks(256 << 16);
   std::vector<bool> is_done(256);
   fiber_body = [&] {
@@ -65,7 +74,8 @@ void run_block(const Kernel& kernel, char** buffers, const long* words, unsigned
     is_done[fiber] = true;
     ++finished;
   };
-  for (fiber = finished = 0; fiber < 256; ++fiber) {
+  finished = 0;
+  for (fiber = 0; fiber < 256; ++fiber) {
     getcontext(&fibers[fiber]);
     fibers[fiber].uc_stack = {&stacks[fiber << 16], 0, 1 << 16};
     fibers[fiber].uc_link = &scheduler;
@@ -78,6 +88,7 @@ void run_block(const Kernel& kernel, char** buffers, const long* words, unsigned
   }
 }
 
+// Compiles a kernel's source, with an entry point added, to a shared library, and loads it.
 Kernel* build(std::string text) {
   for (const char* own : {"FUNCTION float from_float16", "FUNCTION u16 to_float16"})
     text.erase(text.find(own), text.find('\n', text.find(own)) - text.find(own));
@@ -85,6 +96,7 @@ Kernel* build(std::string text) {
   auto* kernel =
       new Kernel{.device = mock.device(), .name = text.substr(start, text.find('(', start) - start)};
   kernel->words = std::stoi(text.substr(text.find("long v[") + 7));
+  // The first mention is the macro's definition.
   kernel->has_barriers = text.find("BARRIER") != text.rfind("BARRIER");
   std::string call = kernel->name + "(";
   for (; text.find("char* buffer" + std::to_string(kernel->buffers)) != text.npos; ++kernel->buffers)
@@ -108,10 +120,12 @@ Kernel* build(std::string text) {
   return kernel;
 }
 
-Result copy_later(void* to, const void* from, size_t bytes, Stream* stream, bool is_up, bool is_down) {
-  REQUIRE(!stream->graph || !(is_up || is_down));
-  mock.put(stream, [=] {
-    std::memcpy(is_down ? to : mock.at(to, bytes), is_up ? from : mock.at(from, bytes), bytes);
+// Queues a copy. Copies to or from the host must not be captured.
+Result copy_later(void* to, const void* from, size_t bytes, Stream* stream, bool is_upload,
+                  bool is_download) {
+  REQUIRE(!stream->graph || !(is_upload || is_download));
+  mock.queue_work(stream, [=] {
+    std::memcpy(is_download ? to : mock.at(to, bytes), is_upload ? from : mock.at(from, bytes), bytes);
   });
   return kOk;
 }
@@ -143,8 +157,8 @@ Result EITHER(cuDeviceGet, hipDeviceGet)(int* device, int index) {
   *device = index;
   return kOk;
 }
-Result EITHER(cuDeviceGetName, hipDeviceGetName)(char* name, int room, int device) {
-  std::snprintf(name, room, "Mock %d", device);
+Result EITHER(cuDeviceGetName, hipDeviceGetName)(char* name, int capacity, int device) {
+  std::snprintf(name, capacity, "Mock %d", device);
   return kOk;
 }
 Result EITHER(cuDeviceTotalMem, hipDeviceTotalMem)(size_t* bytes, int) {
@@ -284,7 +298,7 @@ Result EITHER(cuLaunchKernel,
   std::vector<char*> buffers;
   for (int i = 0; i < kernel.buffers; ++i) buffers.push_back(*static_cast<char**>(arguments[i]));
   const auto* first = static_cast<const long*>(arguments[kernel.buffers]);
-  mock.put(stream, [=, &kernel, words = Sizes(first, first + kernel.words)] {
+  mock.queue_work(stream, [=, &kernel, words = Sizes(first, first + kernel.words)] {
     std::vector<char*> own;
     for (char* buffer : buffers) own.push_back(mock.at(buffer, 0));
     for (unsigned block = 0; block < blocks; ++block) run_block(kernel, own.data(), words.data(), block);
@@ -292,7 +306,8 @@ Result EITHER(cuLaunchKernel,
   return kOk;
 }
 
-// Another program has three quarters of the memory.
+// Only a quarter of the device's memory is free, as if another process had the rest. New memory is filled
+// with NaNs.
 Result EITHER(cuMemAlloc, hipMalloc)(Address* address, size_t bytes) {
   ENTER;
   size_t used = bytes;
@@ -312,7 +327,7 @@ Result EITHER(cuMemFree, hipFree)(Address address) {
   std::free((void*)(uintptr_t(address) ^ Machine::kTag));
   return kOk;
 }
-// As for pinned memory, which is the stricter case.
+// Copies are asynchronous, as they are for pinned memory, which is the stricter case.
 Result EITHER(cuMemcpyHtoDAsync, hipMemcpyHtoDAsync)(Address to, EITHER(const, ) void* from, size_t bytes,
                                                      Stream* stream) {
   ENTER;
@@ -329,8 +344,8 @@ Result EITHER(cuMemcpyDtoDAsync, hipMemcpyDtoDAsync)(Address to, Address from, s
 
 Result EITHER(cuStreamCreate, hipStreamCreateWithFlags)(Stream** stream, unsigned flags) {
   ENTER;
-  REQUIRE(flags ==
-          EITHER(CU_STREAM_NON_BLOCKING, hipStreamNonBlocking));  // Or any use of stream 0 ends a capture.
+  // With a blocking stream, any use of the default stream would invalidate a capture.
+  REQUIRE(flags == EITHER(CU_STREAM_NON_BLOCKING, hipStreamNonBlocking));
   *stream = mock.streams.emplace_back(new Stream{mock.device()});
   return kOk;
 }
@@ -343,7 +358,7 @@ Result EITHER(cuStreamSynchronize, hipStreamSynchronize)(Stream* stream) {
 Result EITHER(cuStreamQuery, hipStreamQuery)(Stream* stream) {
   ENTER;
   REQUIRE(!stream->graph);
-  if (stream->steps.empty()) return kOk;
+  if (stream->tasks.empty()) return kOk;
   mock.advance(stream);
   return not_ready();
 }
@@ -367,7 +382,7 @@ Result EITHER(cuEventRecord, hipEventRecord)(Event* event, Stream* stream) {
   ENTER;
   REQUIRE(event->device == stream->device && !stream->graph);
   event->state->stream = stream;
-  mock.put(stream, [state = event->state] {
+  mock.queue_work(stream, [state = event->state] {
     state->is_reached = true;
     state->time = mock.clock;
   });
@@ -377,7 +392,8 @@ Result EITHER(cuEventQuery, hipEventQuery)(Event* event) {
   ENTER;
   Event::State& state = *event->state;
   REQUIRE(!state.stream->graph);
-  if (std::exchange(state.was_asked, true)) mock.advance(state.stream, state.is_reached);
+  // The first query makes no progress, so a caller that does not poll sees an event that is not ready.
+  if (std::exchange(state.was_queried, true)) mock.advance(state.stream, state.is_reached);
   return state.is_reached ? kOk : not_ready();
 }
 Result EITHER(cuEventSynchronize, hipEventSynchronize)(Event* event) {
@@ -386,7 +402,7 @@ Result EITHER(cuEventSynchronize, hipEventSynchronize)(Event* event) {
   mock.finish(lock, event->state->stream, event->state->is_reached);
   return kOk;
 }
-#undef cuEventElapsedTime  // The drivers of CUDA 12 lack what it stands for.
+#undef cuEventElapsedTime  // The macro names a later version, which the drivers of CUDA 12 lack.
 Result EITHER(cuEventElapsedTime, hipEventElapsedTime)(float* milliseconds, Event* start, Event* end) {
   ENTER;
   REQUIRE(start->state->is_reached && end->state->is_reached);
@@ -398,10 +414,10 @@ Result EITHER(cuStreamBeginCapture,
               hipStreamBeginCapture)(Stream* stream, EITHER(CUstreamCaptureMode, hipStreamCaptureMode) mode) {
   ENTER;
   REQUIRE(!stream->graph && mode == EITHER(CU_STREAM_CAPTURE_MODE_RELAXED, hipStreamCaptureModeRelaxed));
-  stream->graph = new std::vector<Step>;
+  stream->graph = new std::vector<Task>;
   lock.unlock();
-  usleep(5000);
-  return kOk;  // So that other threads get a turn meanwhile.
+  usleep(5000);  // Give other threads a chance to interfere with the capture.
+  return kOk;
 }
 Result EITHER(cuStreamEndCapture, hipStreamEndCapture)(Stream* stream, EITHER(CUgraph, hipGraph_t) * graph) {
   ENTER;
@@ -415,21 +431,21 @@ Result EITHER(cuGraphInstantiateWithFlags,
               hipGraphInstantiateWithFlags)(EITHER(CUgraphExec, hipGraphExec_t) * instance,
                                             EITHER(CUgraph, hipGraph_t) graph, unsigned long long flags) {
   REQUIRE(flags == 0);
-  *reinterpret_cast<void**>(instance) = new std::vector(*reinterpret_cast<std::vector<Step>*>(graph));
+  *reinterpret_cast<void**>(instance) = new std::vector(*reinterpret_cast<std::vector<Task>*>(graph));
   return kOk;
 }
 Result EITHER(cuGraphLaunch, hipGraphLaunch)(EITHER(CUgraphExec, hipGraphExec_t) instance, Stream* stream) {
   ENTER;
-  for (const Step& step : *reinterpret_cast<std::vector<Step>*>(instance)) mock.queue(stream, step);
+  for (const Task& task : *reinterpret_cast<std::vector<Task>*>(instance)) mock.queue(stream, task);
   return kOk;
 }
 Result EITHER(cuGraphDestroy, hipGraphDestroy)(EITHER(CUgraph, hipGraph_t) graph) {
-  delete reinterpret_cast<std::vector<Step>*>(graph);
+  delete reinterpret_cast<std::vector<Task>*>(graph);
   return kOk;
 }
 Result EITHER(cuGraphExecDestroy, hipGraphExecDestroy)(EITHER(CUgraphExec, hipGraphExec_t) instance) {
   ENTER;
-  delete reinterpret_cast<std::vector<Step>*>(instance);
+  delete reinterpret_cast<std::vector<Task>*>(instance);
   return kOk;
 }
 }

@@ -160,8 +160,8 @@ def convolutions():
     ):
         with (
             taper.gpu.flags(**settings),
-            calls(**{"way 7": 0, "way 8": 0}),
-            calls(tf32=0, **{f"way {i}": n for i, n in enumerate((1, 0, *runs))}),
+            calls(**{"algorithm 7": 0, "algorithm 8": 0}),
+            calls(tf32=0, **{f"algorithm {i}": n for i, n in enumerate((1, 0, *runs))}),
         ):
             agrees(F.conv2d, values(0, 1, 1, 2, 2 + size), values(1, 1, 1, 2, 2))
     has_tf32 = int(os.environ["MOCK_VERSION"]) > 6
@@ -171,7 +171,7 @@ def convolutions():
             ({"convolution_tf32": True}, {"tf32": has_tf32}),
             ({"allow_tf32": True, "convolution_tf32": False}, {"tf32": 0}),
             ({"matmul_tf32": True}, {"tf32": 0}),
-            ({"allow_fast_convolutions": True}, {"way 7": 1}),
+            ({"allow_fast_convolutions": True}, {"algorithm 7": 1}),
             ({"vendor_convolutions": False}, {CONVOLVE: 0}),
         )
     ):
