@@ -18,7 +18,9 @@ constexpr const char* kDamaged = "the file is damaged: {}";
 
 void expect(bool holds, const char* what) { check(holds, kDamaged, what); }
 
-const stored::Program* verified(const Bytes& bytes, int64_t size) {
+// Returns the root table if the first `size` bytes pass the FlatBuffers verifier, and otherwise null. Tables
+// may nest 1024 deep, and each takes at least four bytes.
+const stored::Program* verified_program(const Bytes& bytes, int64_t size) {
   flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(bytes.data), size, 1024,
                                  static_cast<uint32_t>(size / 4));
   return stored::VerifyProgramBuffer(verifier) ? stored::GetProgram(bytes.data) : nullptr;
@@ -26,7 +28,7 @@ const stored::Program* verified(const Bytes& bytes, int64_t size) {
 
 // Converts an enumerator of the schema to Taper's enumerator of the same number.
 template <class Enum, class Stored>
-Enum known(Stored value) {
+Enum checked_enum(Stored value) {
   expect(value <= Stored::MAX, "it has a kind that this version does not know");
   return static_cast<Enum>(value);
 }
@@ -52,14 +54,14 @@ Bytes zero_bytes(int64_t size) {
 
 // Whether an exported graph may hold this operator. Taper's other operators may change between releases, so
 // only an optimized graph, which is a cache, may hold them.
-bool is_lasting(const Op& op) {
+bool is_stable_op(const Op& op) {
   return !op.name.starts_with("taper::") || &op == &op_arithmetic::op || &op == &op_dequantize_int4::op ||
          &op == &op_fake_quantize_rows::op || &op == &op_fake_quantize_weight::op ||
          &op == &op_print_value::op;
 }
 
 // A tensor has an entry in `sizes` for each dimension, a symbolic number has one, and a constant has none.
-bool has_fitting_sizes(const Signature::Input& input) {
+bool has_matching_sizes(const Signature::Input& input) {
   const bool is_tensor = input.example.is<Tensor>();
   if (input.is_constant) return input.sizes.empty() && !is_tensor;
   const int64_t expected = is_tensor ? input.example.get<Tensor>().dim() : 1;
@@ -69,45 +71,50 @@ bool has_fitting_sizes(const Signature::Input& input) {
 class PackedReader {
  public:
   PackedReader(const Bytes& bytes, int64_t header_size)
-      : bytes_(bytes), start_(round_up(header_size + 4, kPackedDataAlignment)), budget_(2 * header_size) {}
+      : bytes_(bytes),
+        data_start_(round_up(header_size + 4, kPackedDataAlignment)),
+        budget_(2 * header_size) {}
 
-  Exported read(const stored::Program& p, const std::string& fingerprint) {
-    read_storages(p);
-    out_.sample_inputs = blob(*p.sample_inputs()).unverified();
-    out_.archive = blob(*p.archive()).unverified();
-    out_.deflated_archive_size = p.archive_size();
-    expect(p.extra_files()->size() == p.extra_names()->size(), "the extra files do not match their names");
-    for (uint32_t i = 0; i < p.extra_files()->size(); ++i) {
-      const Bytes content = blob(*p.extra_files()->Get(i), true);
-      out_.extra_files[text(p.extra_names()->Get(i))] = content.text();
+  Exported read(const stored::Program& program, const std::string& fingerprint) {
+    read_storages(program);
+    model_.sample_inputs = blob(*program.sample_inputs()).unverified();
+    model_.archive = blob(*program.archive()).unverified();
+    model_.deflated_archive_size = program.archive_size();
+    expect(program.extra_files()->size() == program.extra_names()->size(),
+           "the extra files do not match their names");
+    for (uint32_t i = 0; i < program.extra_files()->size(); ++i) {
+      const Bytes content = blob(*program.extra_files()->Get(i), true);
+      model_.extra_files[text(program.extra_names()->Get(i))] = content.text();
     }
-    bytes_.slice(start_, end_);  // It throws if even the last blob's padding is missing.
-    read_weights(p);
-    for (const stored::Payload* payload : *p.payloads())
-      out_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
+    bytes_.slice(data_start_, next_offset_);  // It throws if even the last blob's padding is missing.
+    read_weights(program);
+    for (const stored::Payload* payload : *program.payloads())
+      model_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
 
-    read_places(p);
-    out_.graph = source_graph(*p.graph());
-    out_.signature = signature(*p.signature(), out_.graph);
-    out_.warnings = texts(*p.warnings());
-    out_.torch_version = text(p.torch_version());
-    out_.precision = autocast_of_code(p.precision());
-    read_modes(p);
-    if (p.version() == 1) {
+    read_source_infos(program);
+    model_.graph = source_graph(*program.graph());
+    model_.signature = signature(*program.signature(), model_.graph);
+    model_.warnings = texts(*program.warnings());
+    model_.torch_version = text(program.torch_version());
+    model_.precision = autocast_of_code(program.precision());
+    read_modes(program);
+    if (program.version() == 1) {
       migrate_version_1(
-          {.is_decomposed = p.is_decomposed(), .has_stochastic_depth = p.has_stochastic_depth()}, out_);
-      return std::move(out_);
+          {.is_decomposed = program.is_decomposed(), .has_stochastic_depth = program.has_stochastic_depth()},
+          model_);
+      return std::move(model_);
     }
-    if (!p.optimized() || !out_.missing_operators.empty()) return std::move(out_);
-    for (const stored::Node* n : *p.optimized()->nodes()) {
-      if (n->op()) out_.optimized_operators.insert(text(n->op()));
+    if (!program.optimized() || !model_.missing_operators.empty()) return std::move(model_);
+    for (const stored::Node* node_entry : *program.optimized()->nodes()) {
+      if (node_entry->op()) model_.optimized_operators.insert(text(node_entry->op()));
     }
     // A selective build may lack some of those operators, and then optimizes the graph again.
-    if (text(p.fingerprint()) == fingerprint && std::ranges::all_of(out_.optimized_operators, find_op)) {
-      out_.optimized = graph(*p.optimized(), false, 0);
-      clear_empty_tensors(*out_.optimized);
+    if (text(program.fingerprint()) == fingerprint &&
+        std::ranges::all_of(model_.optimized_operators, find_op)) {
+      model_.optimized = graph(*program.optimized(), false, 0);
+      clear_empty_tensors(*model_.optimized);
     }
-    return std::move(out_);
+    return std::move(model_);
   }
 
  private:
@@ -118,49 +125,50 @@ class PackedReader {
     expect(budget_ >= 0, "it repeats its parts more than a writer would");
   }
 
-  std::string text(const flatbuffers::String* s) {
-    if (!s) return "";
-    spend(s->size());
-    return s->str();
+  std::string text(const flatbuffers::String* string) {
+    if (!string) return "";
+    spend(string->size());
+    return string->str();
   }
 
-  std::vector<std::string> texts(const flatbuffers::Vector<flatbuffers::Offset<flatbuffers::String>>& all) {
-    spend(all.size());
-    std::vector<std::string> found;
-    for (const flatbuffers::String* s : all) found.push_back(text(s));
-    return found;
+  std::vector<std::string> texts(const flatbuffers::Vector<flatbuffers::Offset<flatbuffers::String>>& list) {
+    spend(list.size());
+    std::vector<std::string> result;
+    for (const flatbuffers::String* string : list) result.push_back(text(string));
+    return result;
   }
 
   // FlatBuffers does not check that a list's elements are aligned.
   template <class T>
   std::vector<T> numbers(const flatbuffers::Vector<T>* list) {
-    std::vector<T> found(list ? list->size() : 0);
-    spend(std::ssize(found));
-    if (!found.empty()) std::memcpy(found.data(), list->Data(), found.size() * sizeof(T));
-    return found;
+    std::vector<T> result(list ? list->size() : 0);
+    spend(std::ssize(result));
+    if (!result.empty()) std::memcpy(result.data(), list->Data(), result.size() * sizeof(T));
+    return result;
   }
 
   // Returns the next part of the data. It is compared with its checksum if the caller will read all of it
   // anyway.
-  Bytes blob(const stored::Blob& b, bool is_read_anyway = false) {
-    expect(b.offset() == end_ && b.content() == stored::Content::data, "its data is out of order");
-    Bytes found = bytes_.slice(start_ + end_, b.size());
-    end_ += round_up(b.size(), kPackedBlobAlignment);
-    expect(!(bytes_.verify || is_read_anyway) || found.checksum() == b.checksum(),
+  Bytes blob(const stored::Blob& entry, bool is_read_anyway = false) {
+    expect(entry.offset() == next_offset_ && entry.content() == stored::Content::data,
+           "its data is out of order");
+    Bytes result = bytes_.slice(data_start_ + next_offset_, entry.size());
+    next_offset_ += round_up(entry.size(), kPackedBlobAlignment);
+    expect(!(bytes_.verify || is_read_anyway) || result.checksum() == entry.checksum(),
            "some data does not match its checksum");
-    return found;
+    return result;
   }
 
-  void read_storages(const stored::Program& p) {
-    for (const stored::Blob* b : *p.storages()) {
-      expect(b->size() >= 0, "a size is negative");
-      const auto content = known<stored::Content>(b->content());
+  void read_storages(const stored::Program& program) {
+    for (const stored::Blob* entry : *program.storages()) {
+      expect(entry->size() >= 0, "a size is negative");
+      const auto content = checked_enum<stored::Content>(entry->content());
       is_absent_.push_back(content == stored::Content::tiled);
       if (content == stored::Content::tiled) {
-        storages_.push_back(std::make_shared<Storage>(b->size()));
+        storages_.push_back(std::make_shared<Storage>(entry->size()));
       } else {
         // The alignment of float64 is enough for a tensor of any dtype.
-        const Bytes data = content == stored::Content::zeros ? zero_bytes(b->size()) : blob(*b);
+        const Bytes data = content == stored::Content::zeros ? zero_bytes(entry->size()) : blob(*entry);
         storages_.push_back(storage_over(data, DType::float64));
       }
     }
@@ -173,190 +181,197 @@ class PackedReader {
   }
 
   // Only a weight `may_be_absent`, which means that its storage is rebuilt from tilings.
-  Tensor tensor(const stored::Tensor& t, bool may_be_absent = false) {
-    const Spec spec{numbers(t.sizes()), dtype_of_code(t.dtype()), numbers(t.strides())};
+  Tensor tensor(const stored::Tensor& entry, bool may_be_absent = false) {
+    const Spec spec{numbers(entry.sizes()), dtype_of_code(entry.dtype()), numbers(entry.strides())};
     expect(spec.shape.size() == spec.strides.size(), "a tensor's sizes do not match its strides");
-    Tensor made = make_tensor(t.storage() == -1 ? nullptr : storage(t.storage()), spec, t.offset());
-    expect(t.storage() == -1 || may_be_absent || !is_absent_[t.storage()], "a constant has no data");
-    return made;
+    Tensor result =
+        make_tensor(entry.storage() == -1 ? nullptr : storage(entry.storage()), spec, entry.offset());
+    expect(entry.storage() == -1 || may_be_absent || !is_absent_[entry.storage()], "a constant has no data");
+    return result;
   }
 
-  void read_weights(const stored::Program& p) {
-    for (const stored::Weight* w : *p.weights()) {
-      storage(w->tensor()->storage());
-      out_.weights.push_back({text(w->name()), known<Weight::Kind>(w->kind()), tensor(*w->tensor(), true)});
+  void read_weights(const stored::Program& program) {
+    for (const stored::Weight* weight : *program.weights()) {
+      storage(weight->tensor()->storage());
+      model_.weights.push_back({text(weight->name()), checked_enum<Weight::Kind>(weight->kind()),
+                                tensor(*weight->tensor(), true)});
     }
     std::vector<Tiling> tilings;
     std::vector<bool> is_tiled(storages_.size());
-    for (const stored::Tiling* t : *p.tilings()) {
-      storage(t->weight()->storage());
-      storage(t->packed()->storage());
-      is_tiled[t->weight()->storage()] = true;
+    for (const stored::Tiling* entry : *program.tilings()) {
+      storage(entry->weight()->storage());
+      storage(entry->packed()->storage());
+      is_tiled[entry->weight()->storage()] = true;
       const Tiling& tiling = tilings.emplace_back(
-          Tiling{tensor(*t->weight(), true), tensor(*t->packed()), t->first(), t->outputs()});
+          Tiling{tensor(*entry->weight(), true), tensor(*entry->packed()), entry->first(), entry->outputs()});
       expect(tiling.weight.dim() >= 2 && tiling.packed.dtype() == DType::float32 &&
                  tiling.packed.is_contiguous(),
              "a packed weight is not words");
     }
     expect(is_tiled == is_absent_, "a weight has no data, or has it twice");
-    out_.tilings = std::move(tilings);
+    model_.tilings = std::move(tilings);
   }
 
-  Scalar number(const stored::Value& v) {
-    if (v.kind() != stored::Kind::real)
-      return v.kind() == stored::Kind::boolean ? Scalar(v.integer() != 0) : Scalar(v.integer());
-    const Floats parts = numbers(v.reals());
+  Scalar number(const stored::Value& entry) {
+    if (entry.kind() != stored::Kind::real)
+      return entry.kind() == stored::Kind::boolean ? Scalar(entry.integer() != 0) : Scalar(entry.integer());
+    const Floats parts = numbers(entry.reals());
     expect(parts.size() == 1 || parts.size() == 2, "a number has no value");
     return parts.size() == 1 ? Scalar(parts[0]) : Scalar(Complex(parts[0], parts[1]));
   }
 
   // Reads a value. If the value is an input of a graph or the result of a node, `defining` is that graph.
-  Value value(const stored::Value& v, Graph* defining = nullptr) {
+  Value value(const stored::Value& entry, Graph* defining = nullptr) {
     using enum stored::Kind;
     spend(1);
     // An input or a result is a new value or a constant number. Anywhere else, no value is new.
-    const bool suits_definition =
-        v.kind() != symbol && (v.is_new() || v.kind() != stored::Kind::tensor) && !v.is_wrapped();
-    expect(defining ? suits_definition : !v.is_new(), "a value is defined in the wrong place");
-    for (uint32_t i = 0; v.items() && i < v.items()->size(); ++i)
-      expect(!v.items()->Get(i)->items(), "a list holds a list");
-    spend(v.items() ? v.items()->size() : 0);
-    Value found;
-    switch (known<stored::Kind>(v.kind())) {
+    const bool suits_definition = entry.kind() != symbol &&
+                                  (entry.is_new() || entry.kind() != stored::Kind::tensor) &&
+                                  !entry.is_wrapped();
+    expect(defining ? suits_definition : !entry.is_new(), "a value is defined in the wrong place");
+    for (uint32_t i = 0; entry.items() && i < entry.items()->size(); ++i)
+      expect(!entry.items()->Get(i)->items(), "a list holds a list");
+    spend(entry.items() ? entry.items()->size() : 0);
+    Value result;
+    switch (checked_enum<stored::Kind>(entry.kind())) {
       case none:
         break;
       case symbol:
-        expect(v.integer() >= 0 && v.integer() < std::ssize(defined_),
+        expect(entry.integer() >= 0 && entry.integer() < std::ssize(defined_),
                "a value is used before it is defined");
-        found = defined_[v.integer()];
+        result = defined_[entry.integer()];
         break;
       case stored::Kind::tensor:
-        expect(v.tensor() != nullptr, "a tensor is not described");
-        found = this->tensor(*v.tensor());
-        if (!v.is_new()) break;
-        found = defined_.emplace_back(defining->add_tensor(found.get<Tensor>(), v.tensor()->dynamic_dims()));
-        defining->pinned.back() = v.tensor()->is_pinned();
+        expect(entry.tensor() != nullptr, "a tensor is not described");
+        result = this->tensor(*entry.tensor());
+        if (!entry.is_new()) break;
+        result = defining->add_tensor(result.get<Tensor>(), entry.tensor()->dynamic_dims());
+        defined_.push_back(result);
+        defining->pinned.back() = entry.tensor()->is_pinned();
         break;
       case tensors:
-        found = TensorList();
-        for (const Value& item : values(v.items(), defining))
-          found.get<TensorList>().push_back(item.as<Tensor>());
+        result = TensorList();
+        for (const Value& item : values(entry.items(), defining))
+          result.get<TensorList>().push_back(item.as<Tensor>());
         break;
       case boolean:
       case integer:
       case real:
-        found = v.is_new() ? defined_.emplace_back(defining->add_number(number(v))) : number(v);
+        result = entry.is_new() ? defined_.emplace_back(defining->add_number(number(entry))) : number(entry);
         break;
       case sizes:
         expect(!defining, "a list of sizes is a result");
-        found = Shape(numbers(v.integers()));
-        for (const Value& item : values(v.items())) found.get<SizeList>().push_back(item.as<Size>());
+        result = Shape(numbers(entry.integers()));
+        for (const Value& item : values(entry.items())) result.get<SizeList>().push_back(item.as<Size>());
         break;
       case floats:
-        return numbers(v.reals());
+        return numbers(entry.reals());
       case stored::Kind::text:
-        return std::string_view(this->text(v.text()));
+        return std::string_view(this->text(entry.text()));
       case dtype:
-        return dtype_of_code(v.integer());
+        return dtype_of_code(entry.integer());
       case device:
-        return Device(v.integer() == 1 ? "meta" : "cpu");
+        return Device(entry.integer() == 1 ? "meta" : "cpu");
       case layout:
         return Layout::strided;
       case memory_format:
-        expect(v.integer() >= 0 && v.integer() <= 3, "a memory format is not known");
-        return static_cast<MemoryFormat>(v.integer());
+        expect(entry.integer() >= 0 && entry.integer() <= 3, "a memory format is not known");
+        return static_cast<MemoryFormat>(entry.integer());
     }
-    return v.is_wrapped() && found.is<Scalar>() ? Value(wrap(found.get<Scalar>())) : found;
+    return entry.is_wrapped() && result.is<Scalar>() ? Value(wrap(result.get<Scalar>())) : result;
   }
 
   Values values(const flatbuffers::Vector<flatbuffers::Offset<stored::Value>>* list,
                 Graph* defining = nullptr) {
-    Values found;
-    for (uint32_t i = 0; list && i < list->size(); ++i) found.push_back(value(*list->Get(i), defining));
-    return found;
+    Values result;
+    for (uint32_t i = 0; list && i < list->size(); ++i) result.push_back(value(*list->Get(i), defining));
+    return result;
   }
 
-  void read_places(const stored::Program& p) {
-    if (!p.places() || !p.stacks()) return;
+  void read_source_infos(const stored::Program& program) {
+    if (!program.places() || !program.stacks()) return;
     std::vector<std::shared_ptr<const std::string>> stacks;
-    for (std::string& stack : texts(*p.stacks()))
+    for (std::string& stack : texts(*program.stacks()))
       stacks.push_back(std::make_shared<std::string>(std::move(stack)));
-    for (const stored::Place* place : *p.places()) {
+    for (const stored::Place* place : *program.places()) {
       expect(place->stack() < std::ssize(stacks) && place->elements() >= 0, "a node's place is not known");
-      places_.push_back(std::make_shared<SourceInfo>(SourceInfo{
+      sources_.push_back(std::make_shared<SourceInfo>(SourceInfo{
         text(place->module_path()), text(place->op()), place->stack() < 0 ? nullptr : stacks[place->stack()],
         place->elements(), place->is_product()}));
     }
   }
 
-  SourceInfos places(const stored::Node& n) {
-    std::vector<std::shared_ptr<const SourceInfo>> found;
-    for (const uint32_t index : numbers(n.places())) {
-      expect(index < places_.size() && found.size() < kMaxSources, "a node's place is not known");
-      found.push_back(places_[index]);
+  SourceInfos node_sources(const stored::Node& entry) {
+    std::vector<std::shared_ptr<const SourceInfo>> result;
+    for (const uint32_t index : numbers(entry.places())) {
+      expect(index < sources_.size() && result.size() < kMaxSources, "a node's place is not known");
+      result.push_back(sources_[index]);
     }
-    return found.empty() ? nullptr : std::make_shared<SourceInfos::element_type>(std::move(found));
+    return result.empty() ? nullptr : std::make_shared<SourceInfos::element_type>(std::move(result));
   }
 
   // Returns nothing if the node's operator is missing. `is_source` tells an exported graph from an optimized
   // one.
-  std::optional<Node> node(const stored::Node& n, Graph& g, bool is_source, int depth) {
-    Node made{.inputs = values(n.inputs()),
-              .autocast = autocast_of_code(n.autocast()),
-              .module = text(n.module_path()),
-              .is_exact = n.is_exact(),
-              .control = known<Control>(n.control()),
-              .carried = n.carried(),
-              .scanned = n.scanned(),
-              .reversed = n.reversed()};
-    made.outputs = values(n.outputs(), &g);
-    for (uint32_t i = 0; n.blocks() && i < n.blocks()->size(); ++i)
-      made.blocks.push_back(graph(*n.blocks()->Get(i), is_source, depth + 1));
-    if (n.op()) {
-      expect(n.op()->size() <= 1024, "an operator's name is too long");
-      const std::string name = n.op()->str();
-      made.op = find_op(name);
-      if (is_source && !name.starts_with("taper::")) out_.operators.insert(name);
-      if (!made.op || (is_source && !is_lasting(*made.op))) {
-        out_.missing_operators.insert(name);
+  std::optional<Node> node(const stored::Node& entry, Graph& owner, bool is_source, int depth) {
+    Node result{.inputs = values(entry.inputs()),
+                .autocast = autocast_of_code(entry.autocast()),
+                .module = text(entry.module_path()),
+                .is_exact = entry.is_exact(),
+                .control = checked_enum<Control>(entry.control()),
+                .carried = entry.carried(),
+                .scanned = entry.scanned(),
+                .reversed = entry.reversed()};
+    result.outputs = values(entry.outputs(), &owner);
+    for (uint32_t i = 0; entry.blocks() && i < entry.blocks()->size(); ++i)
+      result.blocks.push_back(graph(*entry.blocks()->Get(i), is_source, depth + 1));
+    if (entry.op()) {
+      expect(entry.op()->size() <= 1024, "an operator's name is too long");
+      const std::string name = entry.op()->str();
+      result.op = find_op(name);
+      if (is_source && !name.starts_with("taper::")) model_.operators.insert(name);
+      if (!result.op || (is_source && !is_stable_op(*result.op))) {
+        model_.missing_operators.insert(name);
         return std::nullopt;
       }
-      expect(made.inputs.size() <= made.op->parameters.size(), "an operator has too many arguments");
+      expect(result.inputs.size() <= result.op->parameters.size(), "an operator has too many arguments");
       std::vector<Argument> arguments;
-      for (size_t i = 0; i < made.inputs.size(); ++i)
-        arguments.push_back({made.op->parameters[i].name, made.inputs[i]});
-      made.inputs = bind_arguments(*made.op, arguments);
-      if (n.origin() && !is_source) made.origin = find_op(n.origin()->string_view().substr(0, 1024));
+      for (size_t i = 0; i < result.inputs.size(); ++i)
+        arguments.push_back({result.op->parameters[i].name, result.inputs[i]});
+      result.inputs = bind_arguments(*result.op, arguments);
+      if (entry.origin() && !is_source)
+        result.origin = find_op(entry.origin()->string_view().substr(0, 1024));
     }
-    check_node(made);
-    made.places = places_.empty() ? place_of(made, nullptr) : places(n);
-    return made;
+    check_node(result);
+    result.places = sources_.empty() ? place_of(result, nullptr) : node_sources(entry);
+    return result;
   }
 
   Graph graph(const stored::Graph& stored, bool is_source, int depth) {
     check_limit(Limit::nesting, depth, "graphs are nested more than {} deep");
     const Scoped own_values(defined_, Values());
-    Graph g;
-    g.inputs = values(stored.inputs(), &g);
-    for (const stored::Node* n : *stored.nodes()) {
-      if (std::optional<Node> made = node(*n, g, is_source, depth)) g.nodes.push_back(std::move(*made));
+    Graph result;
+    result.inputs = values(stored.inputs(), &result);
+    for (const stored::Node* node_entry : *stored.nodes()) {
+      if (std::optional<Node> next = node(*node_entry, result, is_source, depth))
+        result.nodes.push_back(std::move(*next));
     }
-    g.outputs = values(stored.outputs());
-    return g;
+    result.outputs = values(stored.outputs());
+    return result;
   }
 
   // Reads an exported graph, whose first inputs must match the weights.
   Graph source_graph(const stored::Graph& stored) {
-    Graph g = graph(stored, true, 0);
-    expect(g.inputs.size() >= out_.weights.size(), "the graph has fewer inputs than there are weights");
-    for (size_t i = 0; i < out_.weights.size(); ++i) {
-      const Tensor& declared = g.inputs[i].get<Tensor>();
-      const Tensor& weight = out_.weights[i].tensor;
+    Graph result = graph(stored, true, 0);
+    expect(result.inputs.size() >= model_.weights.size(),
+           "the graph has fewer inputs than there are weights");
+    for (size_t i = 0; i < model_.weights.size(); ++i) {
+      const Tensor& declared = result.inputs[i].get<Tensor>();
+      const Tensor& weight = model_.weights[i].tensor;
       expect(declared.shape() == weight.shape() && declared.dtype() == weight.dtype(),
              "a weight does not match the graph");
     }
-    if (clear_empty_tensors(g)) out_.operators.emplace(op_zero_::op.name);
-    return g;
+    if (clear_empty_tensors(result)) model_.operators.emplace(op_zero_::op.name);
+    return result;
   }
 
   LostGradients lost_gradients(const stored::LostGradients* stored) {
@@ -365,85 +380,88 @@ class PackedReader {
     return {std::set<std::string>(names.begin(), names.end()), text(stored->reason())};
   }
 
-  void read_modes(const stored::Program& p) {
-    out_.is_training = p.is_training();
-    out_.starts_training = p.starts_training();
-    out_.training_refusal = text(p.training_refusal());
-    out_.lost_gradients = lost_gradients(p.lost_gradients());
-    if (!p.training()) return;
-    TrainingGraph& training = out_.training.emplace();
-    training.graph = source_graph(*p.training()->graph());
-    training.signature = signature(*p.training()->signature(), training.graph);
-    training.lost_gradients = lost_gradients(p.training()->lost_gradients());
-    expect(p.version() > 1 && !out_.is_training && training.signature.takes_the_inputs_of(out_.signature),
+  void read_modes(const stored::Program& program) {
+    model_.is_training = program.is_training();
+    model_.starts_training = program.starts_training();
+    model_.training_refusal = text(program.training_refusal());
+    model_.lost_gradients = lost_gradients(program.lost_gradients());
+    if (!program.training()) return;
+    TrainingGraph& training = model_.training.emplace();
+    training.graph = source_graph(*program.training()->graph());
+    training.signature = signature(*program.training()->signature(), training.graph);
+    training.lost_gradients = lost_gradients(program.training()->lost_gradients());
+    expect(program.version() > 1 && !model_.is_training &&
+               training.signature.takes_the_inputs_of(model_.signature),
            "its two modes do not match");
   }
 
   Tree tree(const stored::Tree& stored, int depth) {
     check_limit(Limit::nesting, depth, "the arguments or results are nested more than {} deep");
-    Tree t{known<Tree::Kind>(stored.kind()), {}, values(stored.keys())};
-    for (const stored::Tree* child : *stored.children()) t.children.push_back(tree(*child, depth + 1));
-    const bool has_keys = t.kind == Tree::Kind::dict || t.kind == Tree::Kind::named_tuple;
-    expect((t.keys.size() == t.children.size() || (!has_keys && t.keys.empty())) &&
-               (t.kind != Tree::Kind::leaf || t.children.empty()) &&
+    Tree result{checked_enum<Tree::Kind>(stored.kind()), {}, values(stored.keys())};
+    for (const stored::Tree* child : *stored.children()) result.children.push_back(tree(*child, depth + 1));
+    const bool has_keys = result.kind == Tree::Kind::dict || result.kind == Tree::Kind::named_tuple;
+    expect((result.keys.size() == result.children.size() || (!has_keys && result.keys.empty())) &&
+               (result.kind != Tree::Kind::leaf || result.children.empty()) &&
                std::ranges::all_of(
-                   t.keys, [](const Value& key) { return key.is<Scalar>() || key.is<std::string>(); }),
+                   result.keys, [](const Value& key) { return key.is<Scalar>() || key.is<std::string>(); }),
            "the nesting of the arguments or results does not match its keys");
-    return t;
+    return result;
   }
 
-  Signature signature(const stored::Signature& stored, const Graph& g) {
-    Signature s;
-    s.arguments = tree(*stored.arguments(), 0);
-    s.results = tree(*stored.results(), 0);
-    s.argument_names = texts(*stored.argument_names());
-    s.output_names = texts(*stored.output_names());
+  Signature signature(const stored::Signature& stored, const Graph& owner) {
+    Signature result;
+    result.arguments = tree(*stored.arguments(), 0);
+    result.results = tree(*stored.results(), 0);
+    result.argument_names = texts(*stored.argument_names());
+    result.output_names = texts(*stored.output_names());
     for (uint32_t i = 0; stored.output_sizes() && i < stored.output_sizes()->size(); ++i) {
       spend(1);
-      s.output_sizes.push_back(texts(*stored.output_sizes()->Get(i)->formulas()));
+      result.output_sizes.push_back(texts(*stored.output_sizes()->Get(i)->formulas()));
     }
-    size_t next =
-        out_.weights.size();  // The graph's input that the next input which is not a constant stands for.
-    for (const stored::Input* given : *stored.inputs()) {
-      Signature::Input input{text(given->name()), Value(), given->constant() != nullptr};
+    // The index of the graph's input that matches the signature's next input that is not a constant.
+    size_t next_input = model_.weights.size();
+    for (const stored::Input* input_entry : *stored.inputs()) {
+      Signature::Input input{text(input_entry->name()), Value(), input_entry->constant() != nullptr};
       if (input.is_constant) {
-        input.example = value(*given->constant());
+        input.example = value(*input_entry->constant());
       } else {
-        expect(next < g.inputs.size(), "the signature has more inputs than the graph");
-        input.example = g.inputs[next];
-        ++next;
+        expect(next_input < owner.inputs.size(), "the signature has more inputs than the graph");
+        input.example = owner.inputs[next_input];
+        ++next_input;
       }
-      for (const Value& size : values(given->sizes()))
+      for (const Value& size : values(input_entry->sizes()))
         input.sizes.push_back(size.is_none() ? std::nullopt
-                                             : std::optional(s.parse_size(size.get<std::string>())));
-      expect(has_fitting_sizes(input), "an input of the signature is not the graph's");
-      s.inputs.push_back(std::move(input));
+                                             : std::optional(result.parse_size(size.get<std::string>())));
+      expect(has_matching_sizes(input), "an input of the signature is not the graph's");
+      result.inputs.push_back(std::move(input));
     }
-    const std::vector<Tree>& parts = s.arguments.children;
-    expect(next == g.inputs.size() && parts.size() == 2 && parts[0].kind == Tree::Kind::tuple &&
+    // The arguments are a pair of the positional ones and the keyword ones.
+    const std::vector<Tree>& parts = result.arguments.children;
+    expect(next_input == owner.inputs.size() && parts.size() == 2 && parts[0].kind == Tree::Kind::tuple &&
                parts[1].kind == Tree::Kind::dict &&
-               s.argument_names.size() == parts[0].children.size() + parts[1].children.size() &&
-               s.arguments.leaves() == std::ssize(s.inputs) && s.results.leaves() == std::ssize(g.outputs) &&
-               s.output_names.size() == g.outputs.size(),
+               result.argument_names.size() == parts[0].children.size() + parts[1].children.size() &&
+               result.arguments.leaves() == std::ssize(result.inputs) &&
+               result.results.leaves() == std::ssize(owner.outputs) &&
+               result.output_names.size() == owner.outputs.size(),
            "the signature does not match the graph's inputs and outputs");
     for (const stored::Range* range : *stored.ranges())
-      s.add_range(text(range->key()), range->low(), range->high());
-    for (const std::string& guard : texts(*stored.guards())) s.add_guard(guard);
+      result.add_range(text(range->key()), range->low(), range->high());
+    for (const std::string& guard : texts(*stored.guards())) result.add_guard(guard);
     for (uint32_t i = 0; stored.defaults() && i < stored.defaults()->size(); ++i) {
       const stored::Default& fill = *stored.defaults()->Get(i);
-      s.add_default(fill.input(), {fill.like(), fill.value()});
+      result.add_default(fill.input(), {fill.like(), fill.value()});
     }
     for (uint32_t i = 0; stored.twins() && i < stored.twins()->size(); ++i)
-      s.add_twins(stored.twins()->Get(i)->unread(), stored.twins()->Get(i)->read());
-    return s;
+      result.add_twins(stored.twins()->Get(i)->unread(), stored.twins()->Get(i)->read());
+    return result;
   }
 
   Bytes bytes_;
-  int64_t start_;    // Where the data begins in the file.
-  int64_t end_ = 0;  // Where the next blob must begin in the data.
-  int64_t budget_;   // What spend() has left.
-  std::vector<std::shared_ptr<const SourceInfo>> places_;
-  Exported out_;
+  int64_t data_start_;       // Where the data begins in the file.
+  int64_t next_offset_ = 0;  // Where the next blob must begin in the data.
+  int64_t budget_;           // What spend() has left.
+  std::vector<std::shared_ptr<const SourceInfo>> sources_;
+  Exported model_;
   std::vector<std::shared_ptr<Storage>> storages_;
   std::vector<bool> is_absent_;  // For each storage, whether tilings must rebuild it.
   Values defined_;  // The values of the graph that is being read, in the order of their definitions.
@@ -453,7 +471,7 @@ class PackedReader {
 
 std::optional<int64_t> packed_header_size(const Bytes& bytes) {
   const stored::Program* program =
-      verified(bytes, std::min<int64_t>(bytes.size, FLATBUFFERS_MAX_BUFFER_SIZE - 1));
+      verified_program(bytes, std::min<int64_t>(bytes.size, FLATBUFFERS_MAX_BUFFER_SIZE - 1));
   const auto is_aligned = [](const void* p) { return reinterpret_cast<uintptr_t>(p) % 8 == 0; };
   if (!program || !is_aligned(program->sizes()) || !is_aligned(program->sample_inputs()) ||
       !is_aligned(program->archive()))

@@ -33,24 +33,24 @@ struct Numbering {
 class PackedWriter {
  public:
   explicit PackedWriter(const std::vector<Tiling>& tilings) {
-    for (const Tiling& tiling : tilings) absent_.insert(storage_of(tiling.weight));
+    for (const Tiling& tiling : tilings) tiled_storages_.insert(storage_of(tiling.weight));
   }
 
   void write(const Exported& model, const OptimizedForFile& optimized, AtomicFile& file) {
-    const auto weights = list(model.weights, [&](const Weight& w) {
-      return stored::CreateWeight(b_, text(w.name), static_cast<stored::WeightKind>(w.kind),
-                                  constant(w.tensor));
+    const auto weights = list(model.weights, [&](const Weight& weight) {
+      return stored::CreateWeight(builder_, text(weight.name), static_cast<stored::WeightKind>(weight.kind),
+                                  constant(weight.tensor));
     });
-    const auto tilings = list(optimized.tilings, [&](const Tiling& t) {
-      const auto weight = constant(t.weight);
-      return stored::CreateTiling(b_, weight, constant(t.packed), t.first, t.outputs);
+    const auto tilings = list(optimized.tilings, [&](const Tiling& tiling) {
+      const auto weight = constant(tiling.weight);
+      return stored::CreateTiling(builder_, weight, constant(tiling.packed), tiling.first, tiling.outputs);
     });
     const auto source = graph(model.graph);
     const auto training = model.training ? training_graph(*model.training) : Offset<stored::TrainingGraph>();
     const auto cached = optimized.graph ? graph(*optimized.graph) : Offset<stored::Graph>();
     const auto payloads = list(model.payloads, [&](const auto& payload) {
       const auto entry = text(payload.second.first);
-      return stored::CreatePayload(b_, index_of(payload.first), entry, text(payload.second.second));
+      return stored::CreatePayload(builder_, index_of(payload.first), entry, text(payload.second.second));
     });
 
     std::vector<stored::Blob> storages;
@@ -68,29 +68,30 @@ class PackedWriter {
     }
 
     const stored::Sizes sizes(0);
-    const auto storage_list = b_.CreateVectorOfStructs(storages);
-    const auto extra_list = b_.CreateVectorOfStructs(extras);
+    const auto storage_list = builder_.CreateVectorOfStructs(storages);
+    const auto extra_list = builder_.CreateVectorOfStructs(extras);
     const auto names = texts(extra_names);
-    const auto calling = signature(model.signature);
+    const auto stored_signature = signature(model.signature);
     const auto warnings = texts(model.warnings);
     const auto torch_version = text(model.torch_version);
     Numbering<std::string> stacks;
-    const auto places = list(places_.items, [&](const SourceInfo* p) {
-      const auto module = text(p->module);
-      return stored::CreatePlace(b_, module, text(p->op), p->stack ? stacks.index_of(p->stack.get()) : -1,
-                                 p->elements, p->is_product);
+    const auto places = list(sources_.items, [&](const SourceInfo* info) {
+      const auto module = text(info->module);
+      return stored::CreatePlace(builder_, module, text(info->op),
+                                 info->stack ? stacks.index_of(info->stack.get()) : -1, info->elements,
+                                 info->is_product);
     });
     const auto stack_list =
         list(stacks.items, [&](const std::string* stack) { return text(portable_stack(*stack)); });
     const auto refusal = text(model.training_refusal);
     const auto lost = lost_gradients(model.lost_gradients);
     stored::FinishProgramBuffer(
-        b_, stored::CreateProgram(b_, kPackedFileVersion, &sizes, storage_list, &samples, &archive,
-                                  extra_list, names, archive_size, payloads, weights, tilings, source,
-                                  calling, warnings, torch_version, model.is_training,
-                                  model.starts_training.value_or(model.is_training), false, false,
-                                  code_of(model.precision), cached, text(optimized.fingerprint), places,
-                                  stack_list, training, refusal, lost));
+        builder_, stored::CreateProgram(builder_, kPackedFileVersion, &sizes, storage_list, &samples,
+                                        &archive, extra_list, names, archive_size, payloads, weights, tilings,
+                                        source, stored_signature, warnings, torch_version, model.is_training,
+                                        model.starts_training.value_or(model.is_training), false, false,
+                                        code_of(model.precision), cached, text(optimized.fingerprint), places,
+                                        stack_list, training, refusal, lost));
     write_finished_buffer(file);
   }
 
@@ -99,10 +100,10 @@ class PackedWriter {
 
   void write_finished_buffer(AtomicFile& file) {
     // The buffer records its own size, which is known only now.
-    auto* sizes = const_cast<stored::Sizes*>(stored::GetProgram(b_.GetBufferPointer())->sizes());
-    *sizes = stored::Sizes(b_.GetSize());
+    auto* sizes = const_cast<stored::Sizes*>(stored::GetProgram(builder_.GetBufferPointer())->sizes());
+    *sizes = stored::Sizes(builder_.GetSize());
 
-    std::string header(reinterpret_cast<const char*>(b_.GetBufferPointer()), b_.GetSize());
+    std::string header(reinterpret_cast<const char*>(builder_.GetBufferPointer()), builder_.GetSize());
     const uint32_t checksum = checksum_of(header);
     header.append(reinterpret_cast<const char*>(&checksum), sizeof checksum);
     header.resize(round_up(std::ssize(header), kPackedDataAlignment));
@@ -120,27 +121,30 @@ class PackedWriter {
     std::vector<decltype(write_one(*items.begin()))> written;
     written.reserve(items.size());
     for (const auto& item : items) written.push_back(write_one(item));
-    check(b_.GetSize() < (1U << 30), "the graph is too large for a .taper file, which has 1 GiB for it");
-    return b_.CreateVector(written);
+    check(builder_.GetSize() < (1U << 30),
+          "the graph is too large for a .taper file, which has 1 GiB for it");
+    return builder_.CreateVector(written);
   }
-  Offset<flatbuffers::String> text(std::string_view s) { return b_.CreateString(s.data(), s.size()); }
-  Offset<flatbuffers::Vector<Offset<flatbuffers::String>>> texts(const std::vector<std::string>& all) {
-    return list(all, [&](const std::string& s) { return text(s); });
+  Offset<flatbuffers::String> text(std::string_view string) {
+    return builder_.CreateString(string.data(), string.size());
+  }
+  Offset<flatbuffers::Vector<Offset<flatbuffers::String>>> texts(const std::vector<std::string>& strings) {
+    return list(strings, [&](const std::string& string) { return text(string); });
   }
   Offset<flatbuffers::Vector<int64_t>> numbers(const Shape& shape) {
-    return b_.CreateVector(shape.data(), shape.size());
+    return builder_.CreateVector(shape.data(), shape.size());
   }
 
   // Appends bytes to the data, which is written after the tables. They must live until then.
   stored::Blob blob(std::string_view bytes) {
     data_.push_back(bytes);
-    const int64_t offset = end_;
-    end_ += round_up(std::ssize(bytes), kPackedBlobAlignment);
+    const int64_t offset = data_size_;
+    data_size_ += round_up(std::ssize(bytes), kPackedBlobAlignment);
     return {offset, std::ssize(bytes), checksum_of(bytes), stored::Content::data};
   }
 
   stored::Blob storage_blob(const Storage& storage) {
-    if (absent_.contains(&storage)) return {0, storage.size, 0, stored::Content::tiled};
+    if (tiled_storages_.contains(&storage)) return {0, storage.size, 0, stored::Content::tiled};
     const std::string_view bytes(reinterpret_cast<const char*>(storage.data), storage.size);
     if (bytes.find_first_not_of('\0') == std::string_view::npos)
       return {0, storage.size, 0, stored::Content::zeros};
@@ -148,14 +152,14 @@ class PackedWriter {
   }
 
   int index_of(const Storage* storage) {
-    const auto [entry, is_new] = indices_.try_emplace(storage, static_cast<int>(storages_.size()));
+    const auto [entry, is_new] = storage_indices_.try_emplace(storage, static_cast<int>(storages_.size()));
     if (is_new) storages_.push_back(storage);
     return entry->second;
   }
 
   Offset<stored::Tensor> tensor(const Tensor& t, int storage, bool is_pinned) {
     const auto sizes = numbers(t.shape());
-    return stored::CreateTensor(b_, code_of(t.dtype()), sizes, numbers(t.strides()), storage,
+    return stored::CreateTensor(builder_, code_of(t.dtype()), sizes, numbers(t.strides()), storage,
                                 t.storage_offset(), t.impl_().dynamic_dims, is_pinned);
   }
   Offset<stored::Tensor> constant(const Tensor& t) {
@@ -163,150 +167,157 @@ class PackedWriter {
   }
 
   // Writes a value. If the value is an input of a graph or the result of a node, `defining` is that graph.
-  Offset<stored::Value> value(const Value& v, const Graph* defining = nullptr) {
+  Offset<stored::Value> value(const Value& item, const Graph* defining = nullptr) {
     using enum stored::Kind;
     stored::Kind kind = none;
-    int64_t whole = 0;
+    int64_t integer_field = 0;
     Offset<flatbuffers::Vector<int64_t>> integers;
     Offset<flatbuffers::Vector<double>> reals;
     Offset<flatbuffers::String> string;
-    Offset<stored::Tensor> described;
+    Offset<stored::Tensor> tensor_field;
     Offset<flatbuffers::Vector<Offset<stored::Value>>> items;
-    const Symbol id = symbol_of(v);
+    const Symbol id = symbol_of(item);
     const bool is_new = defining && id != kNoSymbol;
-    const bool wrapped = v.is<Tensor>() && is_wrapped(v.get<Tensor>()) && !is_new;
-    if (is_new) symbols_[id] = defined_++;
+    const bool wrapped = item.is<Tensor>() && is_wrapped(item.get<Tensor>()) && !is_new;
+    if (is_new) symbols_[id] = defined_count_++;
     if (id != kNoSymbol && !is_new) {
       kind = symbol;
-      whole = symbols_.at(id);
-    } else if (v.is<Scalar>() || wrapped) {
-      const Scalar n = wrapped ? v.get<Tensor>().item() : v.get<Scalar>().example_();
-      if (n.is_bool() || n.is_integer()) {
-        kind = n.is_bool() ? boolean : integer;
-        whole = n.to<int64_t>();
+      integer_field = symbols_.at(id);
+    } else if (item.is<Scalar>() || wrapped) {
+      const Scalar number = wrapped ? item.get<Tensor>().item() : item.get<Scalar>().example_();
+      if (number.is_bool() || number.is_integer()) {
+        kind = number.is_bool() ? boolean : integer;
+        integer_field = number.to<int64_t>();
       } else {
         kind = real;
-        const auto parts = std::bit_cast<std::array<double, 2>>(n.to<Complex>());
-        reals = b_.CreateVector(parts.data(), n.is_complex() ? 2 : 1);
+        const auto parts = std::bit_cast<std::array<double, 2>>(number.to<Complex>());
+        reals = builder_.CreateVector(parts.data(), number.is_complex() ? 2 : 1);
       }
-    } else if (v.is<Tensor>()) {
+    } else if (item.is<Tensor>()) {
       kind = stored::Kind::tensor;
-      described =
-          is_new ? this->tensor(v.get<Tensor>(), -1, defining->pinned[id]) : constant(v.get<Tensor>());
-    } else if (v.is<TensorList>()) {
+      tensor_field =
+          is_new ? this->tensor(item.get<Tensor>(), -1, defining->pinned[id]) : constant(item.get<Tensor>());
+    } else if (item.is<TensorList>()) {
       kind = tensors;
-      items = list(v.get<TensorList>(), [&](const Tensor& t) { return value(t, defining); });
-    } else if (v.is<SizeList>()) {
+      items = list(item.get<TensorList>(), [&](const Tensor& t) { return value(t, defining); });
+    } else if (item.is<SizeList>()) {
       kind = sizes;
-      if (is_constant(v))
-        integers = numbers(v.as<Shape>());
+      if (is_constant(item))
+        integers = numbers(item.as<Shape>());
       else
-        items = list(v.get<SizeList>(), [&](Size size) { return value(size); });
-    } else if (v.is<Floats>()) {
+        items = list(item.get<SizeList>(), [&](Size size) { return value(size); });
+    } else if (item.is<Floats>()) {
       kind = floats;
-      reals = b_.CreateVector(v.get<Floats>());
-    } else if (v.is<std::string>()) {
+      reals = builder_.CreateVector(item.get<Floats>());
+    } else if (item.is<std::string>()) {
       kind = stored::Kind::text;
-      string = this->text(v.get<std::string>());
-    } else if (const std::optional<std::string> text_form = text_form_of(v)) {
+      string = this->text(item.get<std::string>());
+    } else if (const std::optional<std::string> text_form = text_form_of(item)) {
       kind = stored::Kind::text;  // The reader parses and checks it when it binds the node's arguments.
       string = this->text(*text_form);
-    } else if (v.is<DType>()) {
+    } else if (item.is<DType>()) {
       kind = dtype;
-      whole = code_of(v.get<DType>());
-    } else if (v.is<MemoryFormat>()) {
+      integer_field = code_of(item.get<DType>());
+    } else if (item.is<MemoryFormat>()) {
       kind = memory_format;
-      whole = static_cast<int64_t>(v.get<MemoryFormat>());
-    } else if (v.is<Device>()) {
+      integer_field = static_cast<int64_t>(item.get<MemoryFormat>());
+    } else if (item.is<Device>()) {
       kind = device;
-      whole = v.get<Device>().is_meta() ? 1 : 0;
-    } else if (v.is<Layout>()) {
+      integer_field = item.get<Device>().is_meta() ? 1 : 0;
+    } else if (item.is<Layout>()) {
       kind = layout;
     } else {
-      check(v.is_none(), "{} cannot be saved", v.kind());
+      check(item.is_none(), "{} cannot be saved", item.kind());
     }
-    return stored::CreateValue(b_, kind, is_new, wrapped, whole, integers, reals, string, described, items);
+    return stored::CreateValue(builder_, kind, is_new, wrapped, integer_field, integers, reals, string,
+                               tensor_field, items);
   }
 
-  Offset<flatbuffers::Vector<Offset<stored::Value>>> values(const Values& all,
+  Offset<flatbuffers::Vector<Offset<stored::Value>>> values(const Values& items,
                                                             const Graph* defining = nullptr) {
-    return list(all, [&](const Value& v) { return value(v, defining); });
+    return list(items, [&](const Value& item) { return value(item, defining); });
   }
 
-  Offset<stored::Graph> graph(const Graph& g) {
+  Offset<stored::Graph> graph(const Graph& source) {
     const Scoped own_symbols(symbols_, Symbols());
-    const Scoped own_count(defined_, int64_t{0});
-    const auto inputs = values(g.inputs, &g);
-    const auto nodes = list(g.nodes, [&](const Node& n) {
+    const Scoped own_count(defined_count_, int64_t{0});
+    const auto inputs = values(source.inputs, &source);
+    const auto nodes = list(source.nodes, [&](const Node& node) {
       const auto name = [&](const Op* op) {
-        return op ? b_.CreateSharedString(op->name.data(), op->name.size()) : 0;
+        return op ? builder_.CreateSharedString(op->name.data(), op->name.size()) : 0;
       };
-      const auto op = name(n.op);
-      const auto origin = name(n.origin);
-      const auto arguments = values(n.inputs);
-      const auto results = values(n.outputs, &g);
-      const auto blocks = n.op ? 0 : list(n.blocks, [&](const Graph& block) { return graph(block); });
+      const auto op = name(node.op);
+      const auto origin = name(node.origin);
+      const auto arguments = values(node.inputs);
+      const auto results = values(node.outputs, &source);
+      const auto blocks = node.op ? 0 : list(node.blocks, [&](const Graph& block) { return graph(block); });
       const auto places =
-          n.places ? list(*n.places, [&](const auto& p) { return places_.index_of(p.get()); }) : 0;
-      return stored::CreateNode(b_, op, arguments, results, text(n.module), origin, code_of(n.autocast),
-                                n.is_exact, static_cast<stored::Control>(n.control), n.carried, n.scanned,
-                                n.reversed, blocks, places);
+          node.places ? list(*node.places, [&](const auto& info) { return sources_.index_of(info.get()); })
+                      : 0;
+      return stored::CreateNode(builder_, op, arguments, results, text(node.module), origin,
+                                code_of(node.autocast), node.is_exact,
+                                static_cast<stored::Control>(node.control), node.carried, node.scanned,
+                                node.reversed, blocks, places);
     });
-    return stored::CreateGraph(b_, inputs, nodes, values(g.outputs));
+    return stored::CreateGraph(builder_, inputs, nodes, values(source.outputs));
   }
 
-  Offset<stored::Tree> tree(const Tree& t) {
-    const auto children = list(t.children, [&](const Tree& child) { return tree(child); });
-    return stored::CreateTree(b_, static_cast<stored::TreeKind>(t.kind), children, values(t.keys));
+  Offset<stored::Tree> tree(const Tree& source) {
+    const auto children = list(source.children, [&](const Tree& child) { return tree(child); });
+    return stored::CreateTree(builder_, static_cast<stored::TreeKind>(source.kind), children,
+                              values(source.keys));
   }
 
-  Offset<stored::Signature> signature(const Signature& s) {
-    const auto inputs = list(s.inputs, [&](const Signature::Input& input) {
+  Offset<stored::Signature> signature(const Signature& source) {
+    const auto inputs = list(source.inputs, [&](const Signature::Input& input) {
       const auto name = text(input.name);
       const auto sizes = list(input.sizes, [&](const auto& size) {
         return value(size ? Value(std::string_view(size->text())) : Value());
       });
-      return stored::CreateInput(b_, name, input.is_constant ? value(input.example) : 0, sizes);
+      return stored::CreateInput(builder_, name, input.is_constant ? value(input.example) : 0, sizes);
     });
-    const auto ranges = list(s.ranges(), [&](const Signature::Range& r) {
-      return stored::CreateRange(b_, text(r.key.text()), r.low, r.high);
+    const auto ranges = list(source.ranges(), [&](const Signature::Range& range) {
+      return stored::CreateRange(builder_, text(range.key.text()), range.low, range.high);
     });
-    const auto guards = list(s.guards(), [&](const Expression& guard) { return text(guard.text()); });
-    const auto arguments = tree(s.arguments);
-    const auto names = texts(s.argument_names);
-    const auto results = tree(s.results);
-    const auto sizes = list(
-        s.output_sizes, [&](const auto& formulas) { return stored::CreateOutputSizes(b_, texts(formulas)); });
-    const auto defaults = list(s.defaults(), [&](const auto& entry) {
-      return stored::CreateDefault(b_, entry.first, entry.second.like, entry.second.value);
+    const auto guards = list(source.guards(), [&](const Expression& guard) { return text(guard.text()); });
+    const auto arguments = tree(source.arguments);
+    const auto names = texts(source.argument_names);
+    const auto results = tree(source.results);
+    const auto sizes = list(source.output_sizes, [&](const auto& formulas) {
+      return stored::CreateOutputSizes(builder_, texts(formulas));
     });
-    const auto twins = list(
-        s.twins(), [&](const auto& entry) { return stored::CreateTwins(b_, entry.first, entry.second); });
-    return stored::CreateSignature(b_, arguments, names, inputs, results, texts(s.output_names), ranges,
-                                   guards, sizes, defaults, twins);
+    const auto defaults = list(source.defaults(), [&](const auto& entry) {
+      return stored::CreateDefault(builder_, entry.first, entry.second.like, entry.second.value);
+    });
+    const auto twins = list(source.twins(), [&](const auto& entry) {
+      return stored::CreateTwins(builder_, entry.first, entry.second);
+    });
+    return stored::CreateSignature(builder_, arguments, names, inputs, results, texts(source.output_names),
+                                   ranges, guards, sizes, defaults, twins);
   }
 
   Offset<stored::LostGradients> lost_gradients(const LostGradients& lost) {
     const auto names = texts({lost.names.begin(), lost.names.end()});
-    return stored::CreateLostGradients(b_, names, text(lost.reason));
+    return stored::CreateLostGradients(builder_, names, text(lost.reason));
   }
 
   Offset<stored::TrainingGraph> training_graph(const TrainingGraph& training) {
     const auto nodes = graph(training.graph);
-    const auto calling = signature(training.signature);
-    return stored::CreateTrainingGraph(b_, nodes, calling, lost_gradients(training.lost_gradients));
+    const auto stored_signature = signature(training.signature);
+    return stored::CreateTrainingGraph(builder_, nodes, stored_signature,
+                                       lost_gradients(training.lost_gradients));
   }
 
-  flatbuffers::FlatBufferBuilder b_;
-  std::set<const Storage*> absent_;  // The storages that tilings rebuild.
-  std::map<const Storage*, int> indices_;
+  flatbuffers::FlatBufferBuilder builder_;
+  std::set<const Storage*> tiled_storages_;  // The storages that tilings rebuild.
+  std::map<const Storage*, int> storage_indices_;
   std::vector<const Storage*> storages_;
   std::vector<std::string_view> data_;
-  int64_t end_ = 0;  // The size of the data so far.
+  int64_t data_size_ = 0;  // The size of the data so far.
   // How many values the present graph has defined, and the index of each.
-  int64_t defined_ = 0;
+  int64_t defined_count_ = 0;
   Symbols symbols_;
-  Numbering<SourceInfo> places_;
+  Numbering<SourceInfo> sources_;
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// A checkpoint in several files, as transformers saves one: an index maps each tensor to its file.
+// Reads a checkpoint that is split into several files, or shards, as the transformers library saves large
+// models. A JSON index has a "weight_map" from each tensor's name to the name of its shard.
 #include <set>
 
 #include "base/text.h"
@@ -28,6 +29,7 @@ TensorDict read_shards(const Bytes& index, FunctionRef<TensorDict(const std::str
     const std::string file(entry.string());
     check(file.find('/') == std::string::npos, "the index names '{}', but shards must lie in its own folder",
           file);
+    // Each shard is opened once, when the index first names it.
     const auto [shard, is_new] = shards.try_emplace(file);
     if (is_new)
       shard->second = about(format("shard '{}', which must lie beside it", file), [&] { return open(file); });

@@ -6,7 +6,8 @@ namespace taper::detail::onnx {
 namespace {
 
 OnnxValue as_indices(const OnnxValue& value) { return cast(value, DType::int64); }
-OnnxValue part_of_shape(const OnnxValue& value, int64_t start, int64_t end) {
+// Returns the sizes of the dimensions from `start` up to `end`.
+OnnxValue shape_slice(const OnnxValue& value, int64_t start, int64_t end) {
   return emit("Shape", {value}, {{"start", start}, {"end", end}}, DType::int64);
 }
 
@@ -28,11 +29,14 @@ struct AdvancedIndex {
       dim += count;
     }
     indexed = order.size();
+    // As in NumPy, the indices' dimensions replace the indexed ones if those are adjacent, and otherwise come
+    // first.
     position = order.back() - order[0] + 1 == indexed ? order[0] : 0;
     for (int64_t d = 0; d < base.dim(); ++d) {
       if (std::ranges::count(order, d) == 0) order.push_back(d);
     }
     first = columns[0];
+    // The sum is computed only for its shape, to which all the indices broadcast.
     OnnxValue sum = first;
     for (const OnnxValue& column : std::span(columns).subspan(1)) sum = emit("Add", {sum, column});
     shape = emit("Shape", {sum});
@@ -50,39 +54,45 @@ struct AdvancedIndex {
 
   Shape order;            // The base's dimensions, with the indexed ones first.
   int64_t indexed = 0;    // How many dimensions are indexed.
-  int64_t rank = 0;       // Of the shape that the indices broadcast to.
+  int64_t rank = 0;       // The rank of the shape that the indices broadcast to.
   int64_t position = 0;   // Where that shape's dimensions stand in PyTorch's result.
   OnnxValue first;        // The first index.
   OnnxValue shape;        // The shape that the indices broadcast to.
   OnnxValue coordinates;  // All indices, stacked along a last dimension.
 };
 
-Shape inverse_of(const Shape& order) {
+Shape inverse_permutation(const Shape& order) {
   Shape inverse = order;
   for (int64_t d = 0; d < order.size(); ++d) inverse[order[d]] = d;
   return inverse;
 }
 
-OnnxValue gathered(const op_index_Tensor::Args& a) {
-  const AdvancedIndex s(a.self, a.indices);
-  if (s.indexed == 1) return emit("Gather", {a.self, s.first}, {{"axis", s.position}});
-  return permuted(emit("GatherND", {permuted(a.self, s.order), s.coordinates}), inverse_of(s.positions()));
+OnnxValue lower_index(const op_index_Tensor::Args& a) {
+  const AdvancedIndex selection(a.self, a.indices);
+  if (selection.indexed == 1)
+    return emit("Gather", {a.self, selection.first}, {{"axis", selection.position}});
+  return permuted(emit("GatherND", {permuted(a.self, selection.order), selection.coordinates}),
+                  inverse_permutation(selection.positions()));
 }
 
-OnnxValue scattered(const op_index_put_::Args& a) {
-  const AdvancedIndex s(a.self, a.indices);
-  const OnnxValue base = permuted(a.accumulate ? to_working_type(a.self) : a.self, s.order);
+// The values are broadcast to the selection's shape in PyTorch's order of dimensions, and then permuted to
+// ONNX's.
+OnnxValue lower_index_put(const op_index_put_::Args& a) {
+  const AdvancedIndex selection(a.self, a.indices);
+  const OnnxValue base = permuted(a.accumulate ? to_working_type(a.self) : a.self, selection.order);
   Tensor values = a.values;
-  while (values.dim() > s.positions().size()) values = values.squeeze(0);
-  const int64_t split = s.indexed + s.position;
+  while (values.dim() > selection.positions().size()) values = values.squeeze(0);
+  const int64_t split = selection.indexed + selection.position;
   const OnnxValue shape = emit(
-      "Concat", {part_of_shape(base, s.indexed, split), s.shape, part_of_shape(base, split, a.self.dim())},
+      "Concat",
+      {shape_slice(base, selection.indexed, split), selection.shape, shape_slice(base, split, a.self.dim())},
       {{"axis", 0}});
-  const OnnxValue updates = permuted(
-      emit("Expand", {cast(cast(values, held_type(a.self.dtype())), base.dtype), shape}), s.positions());
-  return permuted(
-      emit("ScatterND", {base, s.coordinates, updates}, {{"reduction", a.accumulate ? "add" : "none"}}),
-      inverse_of(s.order));
+  const OnnxValue updates =
+      permuted(emit("Expand", {cast(cast(values, held_type(a.self.dtype())), base.dtype), shape}),
+               selection.positions());
+  return permuted(emit("ScatterND", {base, selection.coordinates, updates},
+                       {{"reduction", a.accumulate ? "add" : "none"}}),
+                  inverse_permutation(selection.order));
 }
 
 // Returns ScatterElements' name for the way in which values are combined.
@@ -94,64 +104,66 @@ const char* scatter_reduction(PointwiseOp op) {
   return "none";
 }
 
-OnnxValue combined(const op_combine_at_::Args& a) {
-  const auto step = static_cast<PointwiseOp>(a.step);
+OnnxValue lower_combine_at(const op_combine_at_::Args& a) {
+  const auto op = static_cast<PointwiseOp>(a.step);
   const Tensor index = atleast_1d(a.index);
   const OnnxValue source = emit("Slice", {atleast_1d(a.src), Shape::filled(index.dim(), 0), shape_of(index)});
-  // ONNX Runtime combines no 16-bit floats.
-  const DType dtype = step == PointwiseOp::identity ? source.dtype : wide_type(working_type(source.dtype));
+  // ONNX Runtime has no reducing scatter for 16-bit floats.
+  const DType dtype = op == PointwiseOp::identity ? source.dtype : wide_type(working_type(source.dtype));
   const auto scatter = [&](const OnnxValue& target, const OnnxValue& values, const char* reduction) {
     return emit("ScatterElements", {target, index, values}, {{"axis", a.dim}, {"reduction", reduction}});
   };
   const OnnxValue base = cast(atleast_1d(a.self), dtype);
-  OnnxValue result = scatter(base, cast(source, dtype), scatter_reduction(step));
-  if ((step == PointwiseOp::maximum || step == PointwiseOp::minimum) && !is_integral(dtype)) {
+  OnnxValue result = scatter(base, cast(source, dtype), scatter_reduction(op));
+  // A runtime's max and min may drop a NaN, so a second scatter finds the elements that received one.
+  if ((op == PointwiseOp::maximum || op == PointwiseOp::minimum) && !is_integral(dtype)) {
     const OnnxValue nans = scatter(cast(is_nan(base), dtype), cast(is_nan(source), dtype), "max");
     result = emit_where(cast(nans, DType::bool_), constant_like(result, NAN), result);
   }
   return a.self.dim() == 0 ? reshaped(result, Shape()) : result;
 }
 
-// An empty list of dimensions means all of them, in ONNX as in PyTorch.
-OnnxValue reduced(const char* type, const Tensor& t, DType dtype, Shape dims, bool keepdim) {
+// Adds a reduction of `t` as `dtype`. An empty list of dimensions means all of them, in ONNX as in PyTorch.
+OnnxValue emit_reduction(const char* type, const Tensor& t, DType dtype, Shape dims, bool keepdim) {
   OnnxValue x = to_working_type(cast(t, held_type(dtype)));
   if (t.dim() == 0) return x;
   for (int64_t& dim : dims) dim = wrap_dim(dim, t.dim());
   return emit(type, {x, dims.empty() ? OnnxValue() : OnnxValue(dims)}, {{"keepdims", keepdim}});
 }
 
-OnnxValue holds_nan(const Tensor& t, const Shape& dims, bool keepdim) {
-  const OnnxValue any_nan = reduced("ReduceMax", isnan(t), DType::bool_, dims, keepdim);
+// Returns a mask of the reduction's results whose inputs include a NaN.
+OnnxValue reduces_nan(const Tensor& t, const Shape& dims, bool keepdim) {
+  const OnnxValue any_nan = emit_reduction("ReduceMax", isnan(t), DType::bool_, dims, keepdim);
   return compare("Greater", any_nan, constant_like(any_nan, 0));
 }
 
 // ONNX does not say what the next two functions' operators do with NaN. In PyTorch, NaN is the result.
 
 template <class Args>
-OnnxValue extreme(const char* type, const Args& a) {
-  OnnxValue found = reduced(type, a.self, a.self.dtype(), a.dim, a.keepdim);
-  if (is_integral(a.self.dtype())) return found;
-  return emit_where(holds_nan(a.self, a.dim, a.keepdim), constant_like(found, NAN), found);
+OnnxValue lower_max_or_min(const char* type, const Args& a) {
+  OnnxValue result = emit_reduction(type, a.self, a.self.dtype(), a.dim, a.keepdim);
+  if (is_integral(a.self.dtype())) return result;
+  return emit_where(reduces_nan(a.self, a.dim, a.keepdim), constant_like(result, NAN), result);
 }
 
 template <class Args>
-OnnxValue index_of_extreme(const char* type, const Args& a, const Tensor& out) {
+OnnxValue lower_arg_reduction(const char* type, const Args& a, const Tensor& out) {
   const bool is_flat = !a.dim || a.self.dim() == 0;
   const Tensor x = is_flat ? a.self.flatten() : a.self;
   const int64_t dim = is_flat ? 0 : *a.dim;
   const Attributes attributes{{"axis", dim}, {"keepdims", a.keepdim}};
-  OnnxValue found = emit(type, {to_working_type(x)}, attributes, DType::int64);
+  OnnxValue result = emit(type, {to_working_type(x)}, attributes, DType::int64);
   if (!is_integral(x.dtype())) {
     const OnnxValue first_nan = emit("ArgMax", {to_working_type(isnan(x))}, attributes, DType::int64);
-    found = emit_where(holds_nan(x, {dim}, a.keepdim), first_nan, found);
+    result = emit_where(reduces_nan(x, {dim}, a.keepdim), first_nan, result);
   }
-  return is_flat ? reshaped(found, out.shape()) : found;
+  return is_flat ? reshaped(result, out.shape()) : result;
 }
 
 // ONNX does not define the mean of no elements. In PyTorch it is NaN.
-OnnxValue mean_of(const op_mean_dim::Args& a, const Tensor& out) {
+OnnxValue lower_mean(const op_mean_dim::Args& a, const Tensor& out) {
   const Shape dims = a.dim.value_or(Shape());
-  OnnxValue mean = reduced("ReduceMean", a.self, out.dtype(), dims, a.keepdim);
+  OnnxValue mean = emit_reduction("ReduceMean", a.self, out.dtype(), dims, a.keepdim);
   Size count = 1;
   for (const int64_t dim : dims.empty() || a.self.dim() == 0 ? row_major_order(a.self.dim()) : dims)
     count = count * size_of(a.self, dim);
@@ -160,36 +172,36 @@ OnnxValue mean_of(const op_mean_dim::Args& a, const Tensor& out) {
 }
 
 // ONNX has no cumulative product, so this is a Scan of multiplications.
-OnnxValue running_products(const op_cumprod::Args& a, DType dtype) {
+OnnxValue lower_cumprod(const op_cumprod::Args& a, DType dtype) {
   const Tensor x = a.self.to(dtype).to(working_type(dtype));
   if (x.dim() == 0) return x;
   const auto body = builder().nested([&] {
-    const OnnxValue before = builder().input(x.dtype());
-    const OnnxValue product = emit("Mul", {before, builder().input(x.dtype())});
+    const OnnxValue running = builder().input(x.dtype());
+    const OnnxValue product = emit("Mul", {running, builder().input(x.dtype())});
     builder().output(product);
     builder().output(product);
   });
   const Shape axis{wrap_dim(a.dim, x.dim())};
-  SizeList rest = sizes_of(x);
-  rest.erase(axis[0]);
+  SizeList state_shape = sizes_of(x);
+  state_shape.erase(axis[0]);
   return builder().add(
-      "Scan", {x.new_ones(rest), x}, {x.dtype(), x.dtype()},
+      "Scan", {x.new_ones(state_shape), x}, {x.dtype(), x.dtype()},
       {{"body", body}, {"num_scan_inputs", 1}, {"scan_input_axes", axis}, {"scan_output_axes", axis}})[1];
 }
 
 constexpr Mapping kIndexing[] = {
-  rule<op_index_Tensor>([](const auto& a) { return gathered(a); }),
-  rule<op_index_put_>([](const auto& a) { return scattered(a); }),
-  rule<op_combine_at_>([](const auto& a) { return combined(a); }),
+  rule<op_index_Tensor>([](const auto& a) { return lower_index(a); }),
+  rule<op_index_put_>([](const auto& a) { return lower_index_put(a); }),
+  rule<op_combine_at_>([](const auto& a) { return lower_combine_at(a); }),
   rule<op_embedding>([](const auto& a) { return emit("Gather", {a.weight, a.indices}); }),
   rule<op_index_select>([](const auto& a) {
     return a.self.dim() == 0 ? OnnxValue(a.self)
                              : emit("Gather", {a.self, a.index.flatten()}, {{"axis", a.dim}});
   }),
   rule<op_gather>([](const auto& a) {
-    const OnnxValue found =
+    const OnnxValue result =
         emit("GatherElements", {atleast_1d(a.self), atleast_1d(a.index)}, {{"axis", a.dim}});
-    return a.index.dim() == 0 ? reshaped(found, Shape()) : found;
+    return a.index.dim() == 0 ? reshaped(result, Shape()) : result;
   }),
   rule<op_nonzero>([](const auto& a) {
     require(a.self.dim() > 0);
@@ -197,21 +209,21 @@ constexpr Mapping kIndexing[] = {
   }),
 
   rule<op_sum_dim_IntList>([](const auto& a, const Tensor& out) {
-    return reduced("ReduceSum", a.self, out.dtype(), a.dim.value_or(Shape()), a.keepdim);
+    return emit_reduction("ReduceSum", a.self, out.dtype(), a.dim.value_or(Shape()), a.keepdim);
   }),
-  rule<op_mean_dim>([](const auto& a, const Tensor& out) { return mean_of(a, out); }),
+  rule<op_mean_dim>([](const auto& a, const Tensor& out) { return lower_mean(a, out); }),
   rule<op_prod_dim_int>([](const auto& a, const Tensor& out) {
-    return reduced("ReduceProd", a.self, out.dtype(), {a.dim}, a.keepdim);
+    return emit_reduction("ReduceProd", a.self, out.dtype(), {a.dim}, a.keepdim);
   }),
-  rule<op_amax>([](const auto& a) { return extreme("ReduceMax", a); }),
-  rule<op_amin>([](const auto& a) { return extreme("ReduceMin", a); }),
+  rule<op_amax>([](const auto& a) { return lower_max_or_min("ReduceMax", a); }),
+  rule<op_amin>([](const auto& a) { return lower_max_or_min("ReduceMin", a); }),
   rule<op_cumsum>([](const auto& a, const Tensor& out) {
     const OnnxValue x = cast(cast(a.self, held_type(out.dtype())), wide_type(working_type(out.dtype())));
     return a.self.dim() == 0 ? x : emit("CumSum", {x, Scalar(a.dim)});
   }),
-  rule<op_cumprod>([](const auto& a, const Tensor& out) { return running_products(a, out.dtype()); }),
-  rule<op_argmax>([](const auto& a, const Tensor& out) { return index_of_extreme("ArgMax", a, out); }),
-  rule<op_argmin>([](const auto& a, const Tensor& out) { return index_of_extreme("ArgMin", a, out); }),
+  rule<op_cumprod>([](const auto& a, const Tensor& out) { return lower_cumprod(a, out.dtype()); }),
+  rule<op_argmax>([](const auto& a, const Tensor& out) { return lower_arg_reduction("ArgMax", a, out); }),
+  rule<op_argmin>([](const auto& a, const Tensor& out) { return lower_arg_reduction("ArgMin", a, out); }),
   rule<op_rank>([](const auto& a, const Tensor& out) {
     if (a.self.dim() == 0) return OnnxValue(zeros({}, out.dtype()));
     const OnnxValue x = to_working_type(with_nan_largest(a.self));

@@ -21,19 +21,20 @@ OnnxValues operands(const typename O::Args& a) {
       map.step != PointwiseOp::remainder &&
       std::ranges::any_of(map.operands, [](const Tensor* t) { return t && is_wrapped(*t); });
   const DType dtype = keeps_numbers ? wide_type(common) : held_type(common);
-  OnnxValues names;
+  OnnxValues converted;
   for (const Tensor* t : map.operands) {
     if (!t) continue;
-    if (names.size() < first) {
-      names.push_back(cast(*t, DType::bool_));
+    if (converted.size() < first) {
+      converted.push_back(cast(*t, DType::bool_));
       continue;
     }
     const bool is_exact = t->dtype() == common || (keeps_numbers && is_wrapped(*t));
-    names.push_back(to_working_type(cast(is_exact ? OnnxValue(*t) : cast(*t, common), dtype)));
+    converted.push_back(to_working_type(cast(is_exact ? OnnxValue(*t) : cast(*t, common), dtype)));
   }
-  return names;
+  return converted;
 }
 
+// A string literal that can be a template argument.
 template <size_t kLength>
 struct OperatorName {
   constexpr OperatorName(const char (&literal)[kLength]) { std::copy_n(literal, kLength, text); }
@@ -42,7 +43,8 @@ struct OperatorName {
 
 // These four make the mappings of operators that are a single ONNX operator.
 template <class O, OperatorName kType>
-constexpr Mapping kSame = rule<O>([](const typename O::Args& a) { return emit(kType.text, operands<O>(a)); });
+constexpr Mapping kDirect =
+    rule<O>([](const typename O::Args& a) { return emit(kType.text, operands<O>(a)); });
 template <class O, OperatorName kType>
 constexpr Mapping kRounding = rule<O>([](const typename O::Args& a) {
   return is_integral(a.self.dtype()) ? OnnxValue(a.self) : emit(kType.text, {a.self});
@@ -56,6 +58,7 @@ constexpr Mapping kBitwise = rule<O>([](const typename O::Args& a, const Tensor&
                                      : emit(kOnIntegers.text, operands<O>(a));
 });
 
+// Adds x[0] + alpha * x[1], or the difference if `type` is "Sub".
 OnnxValue scaled_sum(const char* type, const OnnxValues& x, const Scalar& alpha) {
   const bool is_one = alpha.id_() == kNoSymbol && alpha.to<double>() == 1;
   return emit(type, {x[0], is_one ? x[1] : emit("Mul", {x[1], constant_like(x[1], alpha)})});
@@ -73,26 +76,27 @@ OnnxValue truncated_remainder(const OnnxValue& x, const OnnxValue& y) {
 }
 
 // Whether rounding the quotient down differs from rounding it towards 0, which leaves `rest`.
-OnnxValue floor_is_lower(const OnnxValue& rest, const OnnxValue& y) {
+OnnxValue floor_needs_correction(const OnnxValue& remainder, const OnnxValue& y) {
   const OnnxValue zero = constant_like(y, 0);
-  const OnnxValue signs_differ = emit("Xor", {compare("Less", rest, zero), compare("Less", y, zero)});
-  return emit("And", {signs_differ, emit("Not", {compare("Equal", rest, zero)})});
+  const OnnxValue signs_differ = emit("Xor", {compare("Less", remainder, zero), compare("Less", y, zero)});
+  return emit("And", {signs_differ, emit("Not", {compare("Equal", remainder, zero)})});
 }
 
 // Returns the remainder with the divisor's sign.
 OnnxValue remainder_of(const OnnxValue& x, const OnnxValue& y) {
   if (is_integral(x.dtype)) return emit("Mod", {x, y});
-  const OnnxValue rest = truncated_remainder(x, y);
-  return emit_where(floor_is_lower(rest, y), emit("Add", {rest, y}), rest);
+  const OnnxValue remainder = truncated_remainder(x, y);
+  return emit_where(floor_needs_correction(remainder, y), emit("Add", {remainder, y}), remainder);
 }
 
+// Python's x // y.
 OnnxValue floor_quotient(const OnnxValue& x, const OnnxValue& y) {
   const OnnxValue quotient = emit("Div", {x, y});
-  const OnnxValue rest = truncated_remainder(x, y);
-  const OnnxValue correction = cast(floor_is_lower(rest, y), x.dtype);
+  const OnnxValue remainder = truncated_remainder(x, y);
+  const OnnxValue correction = cast(floor_needs_correction(remainder, y), x.dtype);
   if (is_integral(x.dtype)) return emit("Sub", {quotient, correction});
   const OnnxValue whole =
-      emit("Sub", {emit("Round", {emit("Div", {emit("Sub", {x, rest}), y})}), correction});
+      emit("Sub", {emit("Round", {emit("Div", {emit("Sub", {x, remainder}), y})}), correction});
   // The quotient is the result of a division by 0, and gives its sign to a result of 0.
   const OnnxValue zero = constant_like(x, 0);
   return emit_where(
@@ -133,6 +137,7 @@ OnnxValue integer_power(const OnnxValue& base, const OnnxValue& exponent) {
     square = emit("Mul", {square, square});
     power = emit("Mul", {power, emit_where(bit(bit_index), square, one)});
   }
+  // A negative power truncates to 0, unless the base is -1, 0 or 1.
   const OnnxValue is_fraction = emit(
       "And", {compare("Less", exponent, constant_like(exponent, 0)), emit("Not", {is_between(base, -1, 1)})});
   return emit_where(is_fraction, constant_like(base, 0), power);
@@ -140,8 +145,8 @@ OnnxValue integer_power(const OnnxValue& base, const OnnxValue& exponent) {
 
 Tensor as_floats(const Tensor& t) { return t.to(wide_type(float_type(t.dtype()))); }
 
-// 1 - erf(x) cancels as x grows, so there Laplace's continued fraction takes over.
-Tensor complementary_error(const Tensor& x) {
+// erfc(x). 1 - erf(x) loses its precision as x grows, so above kTail Laplace's continued fraction is used.
+Tensor lower_erfc(const Tensor& x) {
   constexpr double kTail = 1.5;
   Tensor fraction = x;
   for (int term = x.dtype() == DType::float64 ? 96 : 24; term > 0; --term)
@@ -150,14 +155,15 @@ Tensor complementary_error(const Tensor& x) {
 }
 
 // Divides by the longer side first, so that no square can overflow or underflow.
-Tensor hypotenuse(const Tensor& a, const Tensor& b) {
+Tensor lower_hypot(const Tensor& a, const Tensor& b) {
   const Tensor is_first = a > b;
   const Tensor longer = where(is_first, a, b);
   const Tensor ratio = where(is_first, b, a) / masked_fill(longer, longer == 0, 1);
   return masked_fill(longer * sqrt(1 + square(ratio)), (a == INFINITY) | (b == INFINITY), INFINITY);
 }
 
-Tensor angle_of(const Tensor& y, const Tensor& x) {
+// atan2(y, x), which ONNX lacks.
+Tensor lower_atan2(const Tensor& y, const Tensor& x) {
   const auto unit = [](const Tensor& t) { return copysign(ones_like(t), t); };
   // Neither 0 / 0 nor infinity / infinity has a value, but both have an angle.
   const Tensor slope =
@@ -167,14 +173,14 @@ Tensor angle_of(const Tensor& y, const Tensor& x) {
 }
 
 // Computes in float64, so that a power of the base gives a whole number in float32.
-Tensor logarithm(const Tensor& x, double base) { return log(x.to(DType::float64)) / std::log(base); }
+Tensor log_in_base(const Tensor& x, double base) { return log(x.to(DType::float64)) / std::log(base); }
 
 // Lowers Python's arithmetic on sizes and other symbolic numbers.
-OnnxValue scalar_arithmetic(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
+OnnxValue lower_scalar_arithmetic(Arithmetic function, const Scalar& a, const Scalar& b, const Scalar& c) {
   using enum Arithmetic;
-  const bool is_real =
+  const bool is_float =
       a.is_floating_point() || b.is_floating_point() || function == truediv || function == sqrt;
-  const DType dtype = is_real ? DType::float64 : DType::int64;
+  const DType dtype = is_float ? DType::float64 : DType::int64;
   OnnxValue x = cast(a, dtype);
   const OnnxValue y = cast(b, dtype);
   // NOLINTBEGIN(bugprone-branch-clone)
@@ -184,11 +190,11 @@ OnnxValue scalar_arithmetic(Arithmetic function, const Scalar& a, const Scalar& 
     case to_float:
       return x;
     case floor:
-      return is_real ? emit("Floor", {x}) : x;
+      return is_float ? emit("Floor", {x}) : x;
     case ceil:
-      return is_real ? emit("Ceil", {x}) : x;
+      return is_float ? emit("Ceil", {x}) : x;
     case round:
-      return is_real ? emit("Round", {x}) : x;
+      return is_float ? emit("Round", {x}) : x;
     case not_:
       return compare("Equal", x, constant_like(x, 0));
     case floordiv:
@@ -225,30 +231,30 @@ OnnxValue scalar_arithmetic(Arithmetic function, const Scalar& a, const Scalar& 
 }
 
 constexpr Mapping kPointwise[] = {
-  kSame<op_abs, "Abs">,
-  kSame<op_neg, "Neg">,
-  kSame<op_reciprocal, "Reciprocal">,
-  kSame<op_sqrt, "Sqrt">,
-  kSame<op_exp, "Exp">,
-  kSame<op_log, "Log">,
-  kSame<op_sin, "Sin">,
-  kSame<op_cos, "Cos">,
-  kSame<op_tan, "Tan">,
-  kSame<op_asin, "Asin">,
-  kSame<op_acos, "Acos">,
-  kSame<op_atan, "Atan">,
-  kSame<op_sinh, "Sinh">,
-  kSame<op_cosh, "Cosh">,
-  kSame<op_tanh, "Tanh">,
-  kSame<op_asinh, "Asinh">,
-  kSame<op_acosh, "Acosh">,
-  kSame<op_atanh, "Atanh">,
-  kSame<op_erf, "Erf">,
-  kSame<op_hardswish, "HardSwish">,
-  kSame<op_mul_Tensor, "Mul">,
-  kSame<op_div_Tensor, "Div">,
-  kSame<op_maximum, "Max">,
-  kSame<op_minimum, "Min">,
+  kDirect<op_abs, "Abs">,
+  kDirect<op_neg, "Neg">,
+  kDirect<op_reciprocal, "Reciprocal">,
+  kDirect<op_sqrt, "Sqrt">,
+  kDirect<op_exp, "Exp">,
+  kDirect<op_log, "Log">,
+  kDirect<op_sin, "Sin">,
+  kDirect<op_cos, "Cos">,
+  kDirect<op_tan, "Tan">,
+  kDirect<op_asin, "Asin">,
+  kDirect<op_acos, "Acos">,
+  kDirect<op_atan, "Atan">,
+  kDirect<op_sinh, "Sinh">,
+  kDirect<op_cosh, "Cosh">,
+  kDirect<op_tanh, "Tanh">,
+  kDirect<op_asinh, "Asinh">,
+  kDirect<op_acosh, "Acosh">,
+  kDirect<op_atanh, "Atanh">,
+  kDirect<op_erf, "Erf">,
+  kDirect<op_hardswish, "HardSwish">,
+  kDirect<op_mul_Tensor, "Mul">,
+  kDirect<op_div_Tensor, "Div">,
+  kDirect<op_maximum, "Max">,
+  kDirect<op_minimum, "Min">,
   kRounding<op_ceil, "Ceil">,
   kRounding<op_floor, "Floor">,
   kRounding<op_round, "Round">,
@@ -296,11 +302,11 @@ constexpr Mapping kPointwise[] = {
     const OnnxValues x = operands<op_pow_Tensor_Tensor>(a);
     return is_integral(x[0].dtype) ? integer_power(x[0], x[1]) : emit("Pow", x);
   }),
-  rule<op_pow_Tensor_Scalar>(
-      [](const op_pow_Tensor_Scalar::Args& a) {  // A square needs no repeated squaring.
-        require(is_integral(a.self.dtype()) && a.exponent.is_integer() && a.exponent.to<int64_t>() == 2);
-        return emit("Mul", {to_working_type(a.self), to_working_type(a.self)});
-      }),
+  // The square of an integer is one multiplication. Other powers go through the ref.
+  rule<op_pow_Tensor_Scalar>([](const op_pow_Tensor_Scalar::Args& a) {
+    require(is_integral(a.self.dtype()) && a.exponent.is_integer() && a.exponent.to<int64_t>() == 2);
+    return emit("Mul", {to_working_type(a.self), to_working_type(a.self)});
+  }),
   rule<op_fmod_Tensor>([](const auto& a) {
     const OnnxValues x = operands<op_fmod_Tensor>(a);
     return truncated_remainder(x[0], x[1]);
@@ -317,9 +323,9 @@ constexpr Mapping kPointwise[] = {
   rule<op_trunc>(
       [](const auto& a) { return is_integral(a.self.dtype()) ? OnnxValue(a.self) : truncated(a.self); }),
   rule<op_rsqrt>([](const auto& a) { return reciprocal(sqrt(a.self)); }),
-  rule<op_log2>([](const auto& a) { return logarithm(a.self, 2); }),
-  rule<op_log10>([](const auto& a) { return logarithm(a.self, 10); }),
-  rule<op_erfc>([](const auto& a) { return complementary_error(as_floats(a.self)); }),
+  rule<op_log2>([](const auto& a) { return log_in_base(a.self, 2); }),
+  rule<op_log10>([](const auto& a) { return log_in_base(a.self, 10); }),
+  rule<op_erfc>([](const auto& a) { return lower_erfc(as_floats(a.self)); }),
   // expm1 and log1p use their Taylor series near 0, to keep their precision there.
   rule<op_expm1>([](const auto& a) {
     const Tensor x = as_floats(a.self);
@@ -330,16 +336,17 @@ constexpr Mapping kPointwise[] = {
     return where(abs(x) < 0.01, x * (1 - x * (0.5 - x * (1.0 / 3 - x * (0.25 - x * (0.2 - x / 6))))),
                  log(1 + x));
   }),
+  // The reciprocal of -0 is minus infinity, which shows the sign of a zero.
   rule<op_signbit>([](const auto& a) { return (a.self < 0) | (reciprocal(as_floats(a.self)) < 0); }),
   rule<op_copysign_Tensor>(
       [](const auto& a) { return abs(as_floats(a.self)) * where(signbit(a.other), -1, 1); }),
   rule<op_hypot>([](const auto& a, const Tensor& out) {
     const DType dtype = wide_type(out.dtype());
-    return hypotenuse(abs(a.self.to(dtype)), abs(a.other.to(dtype)));
+    return lower_hypot(abs(a.self.to(dtype)), abs(a.other.to(dtype)));
   }),
   rule<op_atan2>([](const auto& a, const Tensor& out) {
     const DType dtype = wide_type(out.dtype());
-    return angle_of(a.self.to(dtype), a.other.to(dtype));
+    return lower_atan2(a.self.to(dtype), a.other.to(dtype));
   }),
 
   rule<op_relu>([](const auto& a) {
@@ -355,7 +362,8 @@ constexpr Mapping kPointwise[] = {
   rule<op_leaky_relu>([](const op_leaky_relu::Args& a) {
     return emit("LeakyRelu", {a.self}, {{"alpha", a.negative_slope.to<double>()}});
   }),
-  // ONNX Runtime's Sigmoid is good to 1e-7 of 1, which suits an activation but not a small probability.
+  // ONNX Runtime's Sigmoid has an absolute error of 1e-7, which suits an activation but not a small
+  // probability.
   rule<op_sigmoid>([](const auto& a) { return reciprocal(1 + exp(-as_floats(a.self))); }),
   rule<op_silu>([](const auto& a) { return emit("Mul", {a.self, emit("Sigmoid", {a.self})}); }),
   rule<op_hardsigmoid>(
@@ -370,8 +378,9 @@ constexpr Mapping kPointwise[] = {
                       emit("Div", {emit("Softplus", {z}), constant_like(x, a.beta)}));
   }),
 
-  rule<op_arithmetic>(
-      [](const auto& a) { return scalar_arithmetic(static_cast<Arithmetic>(a.function), a.a, a.b, a.c); }),
+  rule<op_arithmetic>([](const auto& a) {
+    return lower_scalar_arithmetic(static_cast<Arithmetic>(a.function), a.a, a.b, a.c);
+  }),
   rule<op_sym_numel>([](const auto& a) { return Scalar(numel_of(a.self)); }),
   rule<op_sym_size_int>([](const auto& a) {
     if (is_fixed(a.self, a.dim)) return OnnxValue(Scalar(a.self.size(a.dim)));

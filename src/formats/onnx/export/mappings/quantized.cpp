@@ -6,7 +6,7 @@
 namespace taper::detail::onnx {
 namespace {
 
-OnnxValue quantized(const op_quantize_per_tensor::Args& a) {
+OnnxValue lower_quantize(const op_quantize_per_tensor::Args& a) {
   const int64_t lowest = a.dtype == DType::int8 ? -128 : 0;
   require(itemsize(a.dtype) == 1 && a.zero_point >= lowest && a.zero_point <= lowest + 255);
   const OnnxValues inputs{cast(a.input, DType::float32), cast(Scalar(a.scale), DType::float32),
@@ -18,7 +18,8 @@ OnnxValue quantized(const op_quantize_per_tensor::Args& a) {
 
 Tensor as_rows(const Tensor& t) { return t.reshape({-1, size_of(t, -1)}); }
 
-OnnxValues quantized_rows(const op_quantize_rows::Args& a) {
+// Dynamic quantization to uint8. Returns the quantized values, and each row's scale and zero point.
+OnnxValues lower_quantize_rows(const op_quantize_rows::Args& a) {
   const Tensor x = a.self.to(DType::float32);
   const Tensor low = clamp_max(amin(x, -1, true), 0);
   const Tensor scale =
@@ -32,7 +33,7 @@ OnnxValues quantized_rows(const op_quantize_rows::Args& a) {
 
 // Whether a zero point fits the dtype of the quantized values, as ONNX requires. An integer zero point that
 // is computed in a run is taken to fit.
-bool suits_levels(const Tensor& zero, DType dtype) {
+bool zero_point_fits(const Tensor& zero, DType dtype) {
   const Tensor known = builder().value_of(zero);
   const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
   return known.defined() ? equal(known.to(dtype).to(DType::float64), known.to(DType::float64))
@@ -41,14 +42,14 @@ bool suits_levels(const Tensor& zero, DType dtype) {
 
 // Returns a new zero point of zeros. ONNX Runtime's option for CPUs without VNNI rewrites a weight's zero
 // point, so no two weights may share one.
-OnnxValue zeros_for(const Tensor& levels, const Tensor& scale, bool is_one) {
+OnnxValue new_zero_point(const Tensor& levels, const Tensor& scale, bool is_per_tensor) {
   if (!builder().value_of(levels).defined() || scale.impl_().dynamic_dims != 0) return {};
   const std::string name = builder().claim(OnnxValue(levels).text + "_zero");
   const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
-  return builder().constant(zeros(is_one ? Shape() : Shape{scale.numel()}, levels.dtype()), name);
+  return builder().constant(zeros(is_per_tensor ? Shape() : Shape{scale.numel()}, levels.dtype()), name);
 }
 
-OnnxValue dequantized(const op_dequantize_bytes::Args& a) {
+OnnxValue lower_dequantize(const op_dequantize_bytes::Args& a) {
   Shape axes;  // The dimensions along which the scale differs.
   for (int64_t d = 0; d < a.scale.dim(); ++d) {
     if (!is_fixed(a.scale, d) || a.scale.size(d) != 1) axes.push_back(a.self.dim() - a.scale.dim() + d);
@@ -57,20 +58,20 @@ OnnxValue dequantized(const op_dequantize_bytes::Args& a) {
   // that DequantizeLinear cannot safely express is written as arithmetic.
   const bool is_weight = builder().value_of(a.self).defined();
   if (axes.size() > (is_weight ? 1 : 0) ||
-      (a.zero.defined() && (a.zero.numel() != a.scale.numel() || !suits_levels(a.zero, a.self.dtype())))) {
+      (a.zero.defined() && (a.zero.numel() != a.scale.numel() || !zero_point_fits(a.zero, a.self.dtype())))) {
     const Tensor levels = a.self.to(DType::float32);
     return (a.zero.defined() ? levels - a.zero.to(DType::float32) : levels) * a.scale.to(DType::float32);
   }
-  const auto listed = [&](const Tensor& t, DType dtype) {
+  const auto flattened = [&](const Tensor& t, DType dtype) {
     return cast(t.reshape(axes.empty() ? Shape() : Shape{-1}), dtype);
   };
   const OnnxValues inputs{
-    a.self, listed(a.scale, DType::float32),
-    a.zero.defined() ? listed(a.zero, a.self.dtype()) : zeros_for(a.self, a.scale, axes.empty())};
+    a.self, flattened(a.scale, DType::float32),
+    a.zero.defined() ? flattened(a.zero, a.self.dtype()) : new_zero_point(a.self, a.scale, axes.empty())};
   return emit("DequantizeLinear", inputs, {{"axis", axes.empty() ? 0 : axes[0]}}, DType::float32);
 }
 
-OnnxValue dequantized_int4(const op_dequantize_int4::Args& a) {
+OnnxValue lower_dequantize_int4(const op_dequantize_int4::Args& a) {
   const Tensor bytes = builder().value_of(a.self);
   require(bytes.defined());
   const OnnxValue nibbles(builder().claim(OnnxValue(a.self).text + ".int4"), DType::int8);
@@ -80,10 +81,10 @@ OnnxValue dequantized_int4(const op_dequantize_int4::Args& a) {
 }
 
 constexpr Mapping kQuantization[] = {
-  rule<op_quantize_per_tensor>([](const auto& a) { return quantized(a); }),
-  rule<op_quantize_rows>([](const auto& a) { return quantized_rows(a); }),
-  rule<op_dequantize_bytes>([](const auto& a) { return dequantized(a); }),
-  rule<op_dequantize_int4>([](const auto& a) { return dequantized_int4(a); }),
+  rule<op_quantize_per_tensor>([](const auto& a) { return lower_quantize(a); }),
+  rule<op_quantize_rows>([](const auto& a) { return lower_quantize_rows(a); }),
+  rule<op_dequantize_bytes>([](const auto& a) { return lower_dequantize(a); }),
+  rule<op_dequantize_int4>([](const auto& a) { return lower_dequantize_int4(a); }),
 };
 
 }  // namespace

@@ -6,12 +6,13 @@ namespace {
 
 constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
 
-OnnxValue filled(const OnnxValue& shape, const Scalar& value, const Tensor& out) {
+// Returns a tensor of that shape, with the dtype of `out`, in which every element is `value`.
+OnnxValue emit_full(const OnnxValue& shape, const Scalar& value, const Tensor& out) {
   return emit("Expand", {cast(cast(value, out.dtype()), held_type(out.dtype())), shape});
 }
 
 // As in an exported graph, a size that varies is taken not to be 1.
-OnnxValue squeezed(const Tensor& t, const Shape& dims) {
+OnnxValue lower_squeeze(const Tensor& t, const Shape& dims) {
   Shape axes;
   for (const int64_t dim : dims) {
     if (t.dim() > 0 && t.size(dim) == 1) axes.push_back(dim);
@@ -20,7 +21,7 @@ OnnxValue squeezed(const Tensor& t, const Shape& dims) {
 }
 
 // In a flattened matrix, a diagonal is a slice whose step is one more than the row's length.
-Tensor diagonal_of(const op_diagonal::Args& a) {
+Tensor lower_diagonal(const op_diagonal::Args& a) {
   const Size columns = size_of(a.self, a.dim2);
   const int64_t down = std::max<int64_t>(-a.offset, 0);
   const int64_t right = std::max<int64_t>(a.offset, 0);
@@ -31,7 +32,8 @@ Tensor diagonal_of(const op_diagonal::Args& a) {
       .slice(-1, start, start + length * (columns + 1), columns + 1);
 }
 
-OnnxValue unfolded(const op_unfold::Args& a) {
+// Gathers each window's elements, and then moves the dimension within a window to the end.
+OnnxValue lower_unfold(const op_unfold::Args& a) {
   require(a.self.dim() > 0);
   const int64_t dim = wrap_dim(a.dimension, a.self.dim());
   const Tensor starts = arange(0, size_of(a.self, dim) - a.size + 1, a.step);
@@ -42,7 +44,7 @@ OnnxValue unfolded(const op_unfold::Args& a) {
 }
 
 // Gathers the elements from the flattened storage, by their offsets.
-OnnxValue strided(const op_as_strided::Args& a) {
+OnnxValue lower_as_strided(const op_as_strided::Args& a) {
   require(is_base(a.self));
   Tensor positions = scalar_tensor(a.storage_offset.value_or(0), DType::int64);
   for (int64_t d = 0; d < a.size.size(); ++d)
@@ -50,7 +52,9 @@ OnnxValue strided(const op_as_strided::Args& a) {
   return emit("Gather", {reshaped(permuted(a.self, order_of(a.self)), Shape{-1}), positions});
 }
 
-OnnxValue padded(const op_constant_pad_nd::Args& a) {
+// PyTorch lists the padding in pairs from the last dimension. ONNX lists all the starts, and then all the
+// ends.
+OnnxValue lower_pad(const op_constant_pad_nd::Args& a) {
   SizeList before;
   SizeList after;
   for (int64_t d = a.self.dim() - 1; d >= 0; --d) {
@@ -70,6 +74,7 @@ constexpr Mapping kShapes[] = {
   rule<op_reshape>([](const auto& a) { return reshaped(a.self, a.shape); }),
   rule<op_expand>([](const auto& a) {
     SizeList sizes = a.size;
+    // A size of -1 keeps the dimension, as a 1 does in ONNX.
     for (Size& size : sizes) size = size.id_() == kNoSymbol && size.value() < 0 ? 1 : size;
     return emit("Expand", {a.self, sizes});
   }),
@@ -90,40 +95,41 @@ constexpr Mapping kShapes[] = {
     return emit("Slice", {a.self, SizeList{a.start.value_or(0)}, SizeList{a.end.value_or(kToTheEnd)},
                           Shape{a.dim}, SizeList{a.step}});
   }),
-  rule<op_squeeze>([](const auto& a) { return squeezed(a.self, row_major_order(a.self.dim())); }),
-  rule<op_squeeze_dim>([](const auto& a) { return squeezed(a.self, {a.dim}); }),
-  rule<op_squeeze_dims>([](const auto& a) { return squeezed(a.self, a.dim); }),
+  rule<op_squeeze>([](const auto& a) { return lower_squeeze(a.self, row_major_order(a.self.dim())); }),
+  rule<op_squeeze_dim>([](const auto& a) { return lower_squeeze(a.self, {a.dim}); }),
+  rule<op_squeeze_dims>([](const auto& a) { return lower_squeeze(a.self, a.dim); }),
   rule<op_unsqueeze>([](const auto& a) { return emit("Unsqueeze", {a.self, Shape{a.dim}}); }),
-  rule<op_diagonal>([](const auto& a) { return diagonal_of(a); }),
-  rule<op_unfold>([](const auto& a) { return unfolded(a); }),
-  rule<op_as_strided>([](const auto& a) { return strided(a); }),
-  rule<op_constant_pad_nd>([](const auto& a) { return padded(a); }),
+  rule<op_diagonal>([](const auto& a) { return lower_diagonal(a); }),
+  rule<op_unfold>([](const auto& a) { return lower_unfold(a); }),
+  rule<op_as_strided>([](const auto& a) { return lower_as_strided(a); }),
+  rule<op_constant_pad_nd>([](const auto& a) { return lower_pad(a); }),
   rule<op_flip>([](const auto& a) {
-    const auto each = [&](int64_t value) { return Shape::filled(a.dims.size(), value); };
+    const auto repeated = [&](int64_t value) { return Shape::filled(a.dims.size(), value); };
     return a.self.dim() == 0 || a.dims.empty()
                ? OnnxValue(a.self)
-               : emit("Slice", {a.self, each(-1), each(-kToTheEnd), a.dims, each(-1)});
+               : emit("Slice", {a.self, repeated(-1), repeated(-kToTheEnd), a.dims, repeated(-1)});
   }),
   rule<op_cat>([](const auto& a, const Tensor& out) {
     OnnxValues parts;
     for (const Tensor& t : a.tensors) {
+      // PyTorch skips an empty tensor of shape [0], whatever the rank of the others.
       if (t.dim() == out.dim()) parts.push_back(cast(t, held_type(out.dtype())));
     }
     return emit("Concat", parts, {{"axis", out.dim() == 1 ? 0 : a.dim}});
   }),
 
-  rule<op_empty_memory_format>([](const auto& a, const Tensor& out) { return filled(a.size, 0, out); }),
-  rule<op_empty_strided>([](const auto& a, const Tensor& out) { return filled(a.size, 0, out); }),
-  rule<op_new_empty>([](const auto& a, const Tensor& out) { return filled(a.size, 0, out); }),
-  rule<op_empty_like>([](const auto& a, const Tensor& out) { return filled(shape_of(a.self), 0, out); }),
-  rule<op_full>([](const auto& a, const Tensor& out) { return filled(a.size, a.fill_value, out); }),
-  rule<op_new_full>([](const auto& a, const Tensor& out) { return filled(a.size, a.fill_value, out); }),
+  rule<op_empty_memory_format>([](const auto& a, const Tensor& out) { return emit_full(a.size, 0, out); }),
+  rule<op_empty_strided>([](const auto& a, const Tensor& out) { return emit_full(a.size, 0, out); }),
+  rule<op_new_empty>([](const auto& a, const Tensor& out) { return emit_full(a.size, 0, out); }),
+  rule<op_empty_like>([](const auto& a, const Tensor& out) { return emit_full(shape_of(a.self), 0, out); }),
+  rule<op_full>([](const auto& a, const Tensor& out) { return emit_full(a.size, a.fill_value, out); }),
+  rule<op_new_full>([](const auto& a, const Tensor& out) { return emit_full(a.size, a.fill_value, out); }),
   rule<op_full_like>(
-      [](const auto& a, const Tensor& out) { return filled(shape_of(a.self), a.fill_value, out); }),
+      [](const auto& a, const Tensor& out) { return emit_full(shape_of(a.self), a.fill_value, out); }),
   rule<op_arange_start_step>([](const auto& a) {
-    const bool is_real =
+    const bool is_float =
         a.start.is_floating_point() || a.end.is_floating_point() || a.step.is_floating_point();
-    const DType dtype = is_real ? DType::float64 : DType::int64;
+    const DType dtype = is_float ? DType::float64 : DType::int64;
     return emit("Range", {cast(a.start, dtype), cast(a.end, dtype), cast(a.step, dtype)});
   }),
 
