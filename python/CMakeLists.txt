@@ -9,11 +9,26 @@ endif()
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/taper)
 file(GLOB module_sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources})
+list(FILTER module_sources EXCLUDE REGEX "/(distributed|gpu|optional_libraries)\\.cpp$")
+nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources} src/optional_libraries.cpp)
 taper_join(_C 8 ${module_sources})
-target_link_libraries(_C PRIVATE taper taper_distributed taper_gpu taper_hipify_objects taper_internal Python::NumPy)
-# With RPATH and not RUNPATH, the interpreter's own search path applies too. In a conda environment that
-# finds its libstdc++, where the system's older one would stop PyTorch from being imported afterwards.
+target_link_libraries(_C PRIVATE taper taper_hipify_objects taper_internal Python::NumPy)
+
+# The bindings of the optional libraries form a unit of their own, and only optional_libraries.cpp is told which
+# of them are built. Changing TAPER_DISTRIBUTED or TAPER_GPU therefore recompiles no other part of the module.
+foreach(library distributed gpu)
+  string(TOUPPER ${library} option)
+  set_property(SOURCE src/optional_libraries.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+               TAPER_HAS_${option}=$<IF:$<BOOL:${TAPER_${option}}>,true,false>)
+  if(TAPER_${option})
+    target_sources(_C PRIVATE src/${library}.cpp)
+    set_source_files_properties(src/${library}.cpp PROPERTIES UNITY_GROUP optional_libraries)
+    target_link_libraries(_C PRIVATE taper_${library})
+  endif()
+endforeach()
+
+# With RPATH instead of RUNPATH, the interpreter's own search path applies too. In a conda environment, the loader
+# then finds conda's libstdc++. The system's older libstdc++ would stop PyTorch from being imported afterwards.
 target_link_options(_C PRIVATE -Wl,--disable-new-dtags)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
@@ -25,7 +40,7 @@ foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)
   file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin/taper ${package}/bin/taper SYMBOLIC)
-# What extensions are compiled against, where a wheel has it.
+# The headers and libraries that extensions are compiled against, at the paths that they have in a wheel.
 file(MAKE_DIRECTORY ${package}/include/taper)
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/src ${package}/lib SYMBOLIC)
 file(GLOB headers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/include/taper/*)

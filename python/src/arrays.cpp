@@ -1,10 +1,11 @@
-// Sharing memory with NumPy and DLPack.
+// Shares memory between tensors and the arrays of other libraries, through NumPy's C API and DLPack.
 #include <nanobind/ndarray.h>
 
 #include "base/dtype_names.h"
 #include "bindings.h"
 
-// NumPy's own interface, because DLPack's takes about as long as a small model does.
+// NumPy arrays go through NumPy's C API, because an exchange by DLPack takes about as long as a small model
+// runs.
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #include <numpy/arrayobject.h>
 #undef import_array
@@ -23,7 +24,7 @@ nb::dlpack::dtype dlpack_type(DType t) {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * itemsize(t)), 1};
 }
 
-// Asks NumPy for its number of each dtype, as those of the integers differ between platforms.
+// Asks NumPy for the type number of each dtype. The numbers of the integer types differ between platforms.
 std::array<int, kDTypeCount> read_numpy_types() {
   std::array<int, kDTypeCount> types{};
   types.fill(NPY_NOTYPE);
@@ -37,7 +38,7 @@ std::array<int, kDTypeCount> read_numpy_types() {
   return types;
 }
 
-// NumPy must have been imported.
+// Returns NumPy's type number for a dtype, or NPY_NOTYPE. load_numpy() must have been called.
 int numpy_type(DType t) {
   static const std::array<int, kDTypeCount> types = read_numpy_types();
   return types[static_cast<size_t>(t)];
@@ -51,7 +52,8 @@ std::optional<DType> find_dtype(Matches matches) {
   return std::nullopt;
 }
 
-// Undefined if the strides are negative or the address is not aligned.
+// Returns a tensor over foreign memory, which `owner` keeps alive. The tensor is undefined if a stride is
+// negative or the address is not aligned.
 Tensor share(const void* data, Spec spec, std::shared_ptr<void> owner, bool read_only) {
   for (int64_t d = 0; d < spec.shape.size(); ++d) {
     if (spec.strides[d] < 0 && spec.shape[d] > 1 && product(spec.shape) > 0) return {};
@@ -84,7 +86,8 @@ void load_numpy() {
   if (PyArray_ImportNumPyAPI() != 0) throw nb::python_error();
 }
 
-// Undefined for all but the plainest arrays.
+// Shares a NumPy array. The tensor is undefined if the array's dtype, byte order or strides do not fit a
+// tensor.
 Tensor share_numpy(nb::handle object) {
   load_numpy();
   if (!PyArray_CheckExact(object.ptr())) return {};
@@ -103,15 +106,19 @@ Tensor share_numpy(nb::handle object) {
   return share(PyArray_DATA(array), std::move(spec), hold(object), !PyArray_ISWRITEABLE(array));
 }
 
+// Shares an array by the fastest way that works. The tensor is undefined if no way does.
 Tensor try_share(nb::handle object) {
-  if (Tensor shared = is_ndarray(object) ? share_numpy(object) : Tensor(); shared.defined()) return shared;
+  if (is_ndarray(object)) {
+    Tensor shared = share_numpy(object);
+    if (shared.defined()) return shared;
+  }
   if (nb::ndarray<> array; nb::try_cast(object, array, false)) return share_dlpack(array, false);
   if (nb::ndarray<nb::ro> array; nb::try_cast(object, array, false)) return share_dlpack(array, true);
   return {};
 }
 
-// A copy that can be shared, made by the array's own library. PyTorch's tensors are not aligned if they lie
-// in a mapped file that is not.
+// Has the array's own library make an aligned copy in native byte order, and shares that copy. A PyTorch
+// tensor can need a copy too, if it lies at an unaligned offset in a mapped file.
 Tensor plain_copy(nb::handle object) {
   if (nb::hasattr(object, "__array_interface__")) {
     const nb::object dtype = object.attr("dtype");
@@ -133,27 +140,31 @@ bool has_lazy_flags(nb::handle object) {
   return nb::bool_(object.attr("is_conj")()) || nb::bool_(object.attr("is_neg")());
 }
 
-// While another library holds the memory, a program cannot know when it is written.
-struct Loan {
-  explicit Loan(const Tensor& t) : storage(t.impl_().storage) { storage->lend(); }
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
-  ~Loan() { storage->end_loan(); }
+// Marks a storage as shared with another library for as long as this object lives. That library can write to
+// the memory without changing the storage's version, so a program cannot trust what it has derived from the
+// values.
+struct ExportedStorage {
+  explicit ExportedStorage(const Tensor& t) : storage(t.impl_().storage) { storage->lend(); }
+  ExportedStorage(const ExportedStorage&) = delete;
+  ExportedStorage& operator=(const ExportedStorage&) = delete;
+  ~ExportedStorage() { storage->end_loan(); }
   std::shared_ptr<Storage> storage;
 };
 
-nb::capsule lend(const Tensor& t) {
+// Checks that the tensor can be shared. Returns a capsule that keeps the storage alive and marked as shared.
+nb::capsule export_storage(const Tensor& t) {
   const Eagerly eagerly;
   check(!is_meta(t), "a meta tensor has no data");
   require_cpu(t);
   check(!dispatch_state().grad_enabled || !is_tracked(t),
         "a tensor that requires grad cannot be shared with another library. Call detach() first");
-  return {new Loan(t), [](void* loan) noexcept { delete static_cast<Loan*>(loan); }};
+  return {new ExportedStorage(t),
+          [](void* exported) noexcept { delete static_cast<ExportedStorage*>(exported); }};
 }
 
 }  // namespace
 
-// By name, so that a program that has no arrays never imports NumPy.
+// The type is compared by name, so that a script that uses no arrays never imports NumPy.
 bool is_ndarray(nb::handle object) {
   return std::strcmp(Py_TYPE(object.ptr())->tp_name, "numpy.ndarray") == 0;
 }
@@ -179,7 +190,7 @@ Tensor import_array(nb::handle object, bool may_copy) {
 
 nb::object export_numpy(const Tensor& tensor) {
   if (tensor.dtype() == DType::bfloat16) fail_type("NumPy has no bfloat16. Call .float() first");
-  nb::capsule loan = lend(tensor);
+  nb::capsule owner = export_storage(tensor);
   load_numpy();
   Shape strides = tensor.strides();
   for (int64_t& stride : strides) stride *= itemsize(tensor.dtype());
@@ -187,16 +198,16 @@ nb::object export_numpy(const Tensor& tensor) {
       &PyArray_Type, static_cast<int>(tensor.dim()), tensor.shape().data(), numpy_type(tensor.dtype()),
       strides.data(), pointer(tensor), 0, storage_of(tensor)->read_only ? 0 : NPY_ARRAY_WRITEABLE, nullptr));
   if (!array.is_valid() ||
-      PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), loan.release().ptr()) != 0)
+      PyArray_SetBaseObject(reinterpret_cast<PyArrayObject*>(array.ptr()), owner.release().ptr()) != 0)
     throw nb::python_error();
   return array;
 }
 
 nb::object export_dlpack(const Tensor& t) {
-  const nb::capsule loan = lend(t);
+  const nb::capsule owner = export_storage(t);
   const std::vector<size_t> shape(t.shape().begin(), t.shape().end());
   const auto make = [&]<class... Access>() {
-    return nb::cast(nb::ndarray<nb::array_api, Access...>(pointer(t), shape.size(), shape.data(), loan,
+    return nb::cast(nb::ndarray<nb::array_api, Access...>(pointer(t), shape.size(), shape.data(), owner,
                                                           t.strides().data(), dlpack_type(t.dtype()),
                                                           nb::device::cpu::value));
   };

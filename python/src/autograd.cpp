@@ -1,4 +1,4 @@
-// What taper.autograd, taper.compile and Tensor's members for gradients are made of.
+// Binds autograd and the lazy compiler, for taper.autograd, taper.compile and the gradient members of Tensor.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -13,23 +13,25 @@ namespace {
 
 using namespace nb::literals;
 
-TensorFunction from_python(nb::handle function) {
+// Wraps a Python callable that takes and returns a list of tensors. Any thread may call the result.
+TensorFunction wrap_tensor_function(nb::handle function) {
   return [held = hold(function)](const TensorList& inputs) {
     const nb::gil_scoped_acquire locked;
     return nb::cast<TensorList>(call_python(held.get(), inputs));
   };
 }
 
-// Python keeps the context. `forward` returns what it was told, after the outputs.
+// Runs a custom autograd function. The Python side has its own `ctx` object, so `forward` returns the outputs
+// followed by what the user's code told that object.
 TensorList apply_function(const std::string& name, nb::handle forward, nb::handle backward,
                           const TensorList& inputs) {
   const auto run_forward = [&](const autograd::FunctionContext& context, const TensorList&) {
-    auto [outputs, saved, dirty, constant, materializes] =
+    auto [outputs, saved, dirty, non_differentiable, materialize_grads] =
         nb::cast<std::tuple<TensorList, TensorList, TensorList, TensorList, bool>>(call_python(forward));
     context.save_for_backward(saved);
     context.mark_dirty(dirty);
-    context.mark_non_differentiable(constant);
-    context.set_materialize_grads(materializes);
+    context.mark_non_differentiable(non_differentiable);
+    context.set_materialize_grads(materialize_grads);
     return outputs;
   };
   const auto run_backward = [held = hold(backward)](const autograd::FunctionContext& context,
@@ -41,6 +43,7 @@ TensorList apply_function(const std::string& name, nb::handle forward, nb::handl
   return autograd::Function{name, run_forward, run_backward}(inputs);
 }
 
+// A gradient hook that calls Python. It is a named type so that visit_hooks can find the callable inside it.
 struct PythonHook {
   Tensor operator()(const Tensor& grad) const {
     const nb::gil_scoped_acquire locked;
@@ -55,22 +58,25 @@ struct PythonHook {
 
 HookHandle register_hook(const Tensor& t, const nb::callable& hook) {
   HookHandle handle = t.register_hook(PythonHook{hold(hook)});
-  // Only a tensor with a hook can be part of a cycle, so the collector is spared all others.
+  // A hook may refer back to the tensor, so the garbage collector must track the tensor from now on.
   const nb::object wrapper = to_python(t);
   if (PyObject_GC_IsTracked(wrapper.ptr()) == 0) PyObject_GC_Track(wrapper.ptr());
   return handle;
 }
 
-// The hooks of the tensor's step, unless something other than this Python object can still reach them.
+// Returns the hooks of the tensor's backward node, if this Python object is the only owner of that node. If
+// anything else can still reach the hooks, the garbage collector must not free them, and the result is empty.
 std::span<const std::shared_ptr<Hook>> hooks_owned_by(PyObject* object) {
   const Tensor* t = tensor_in(object);
   if (!t || t->impl_().references != 1 || t->impl_().tracking.use_count() != 1) return {};
   const Variable& variable = variable_of(*t);
-  const std::shared_ptr<Backward>& step = variable.edge.node;
-  if (!step || step.use_count() != (step == variable.leaf ? 2 : 1)) return {};
-  return step->hooks;
+  const std::shared_ptr<Backward>& node = variable.edge.node;
+  // A leaf tensor refers to its node twice, through `edge` and through `leaf`.
+  if (!node || node.use_count() != (node == variable.leaf ? 2 : 1)) return {};
+  return node->hooks;
 }
 
+// Formats the innermost Python frames, with which anomaly detection shows where an operator was called.
 std::string python_stack() {
   const nb::gil_scoped_acquire locked;
   const nb::object lines = nb::module_::import_("traceback").attr("format_stack")("limit"_a = 8);
@@ -81,15 +87,16 @@ std::string python_stack() {
 
 int visit_hooks(PyObject* tensor, visitproc visit, void* argument) {
   for (const std::shared_ptr<Hook>& hook : hooks_owned_by(tensor)) {
-    const auto* own = hook->function.target<PythonHook>();
-    if (!own || own->function.use_count() != 1) continue;
-    if (const int status = visit(own->function.get(), argument); status != 0) return status;
+    const auto* python_hook = hook->function.target<PythonHook>();
+    if (!python_hook || python_hook->function.use_count() != 1) continue;
+    if (const int status = visit(python_hook->function.get(), argument); status != 0) return status;
   }
   return visit(reinterpret_cast<PyObject*>(Py_TYPE(tensor)), argument);
 }
 
 int clear_hooks(PyObject* tensor) {
   const std::span<const std::shared_ptr<Hook>> owned = hooks_owned_by(tensor);
+  // The loop runs over a copy, because dropping a callable can run code that changes the list.
   for (const std::shared_ptr<Hook>& hook : std::vector(owned.begin(), owned.end())) hook->function = nullptr;
   return 0;
 }
@@ -123,27 +130,30 @@ void bind_autograd(nb::module_& module) {
   module.def("is_anomaly_enabled", autograd::is_anomaly_enabled);
   module.def("_set_anomaly_enabled", autograd::set_detect_anomaly);
   module.def("_differentiate",
-             [](const TensorList& outputs, const TensorList& inputs, const TensorList& seeds,
+             [](const TensorList& outputs, const TensorList& inputs, const TensorList& grad_outputs,
                 bool retain_graph, bool create_graph, bool allow_unused, bool accumulates) {
-               const autograd::Options options{seeds, retain_graph, create_graph, allow_unused};
+               const autograd::Options options{grad_outputs, retain_graph, create_graph, allow_unused};
                TensorList grads;
                interruptibly([&] {
-                 accumulates ? autograd::backward(outputs, options, inputs)
-                             : void(grads = autograd::grad(outputs, inputs, options));
+                 if (accumulates) {
+                   autograd::backward(outputs, options, inputs);
+                 } else {
+                   grads = autograd::grad(outputs, inputs, options);
+                 }
                });
                return grads;
              });
   module.def("_apply_function", apply_function);
   module.def("_checkpoint", [](nb::handle function, const TensorList& inputs) {
-    checkpoint(from_python(function), inputs);
+    checkpoint(wrap_tensor_function(function), inputs);
   });
   module.def("_gradcheck",
              [](nb::handle function, const TensorList& inputs, double eps, double atol, double rtol) {
-               autograd::gradcheck(from_python(function), inputs, {eps, atol, rtol});
+               autograd::gradcheck(wrap_tensor_function(function), inputs, {eps, atol, rtol});
              });
   module.def("_gradgradcheck", [](nb::handle function, const TensorList& inputs, double eps, double atol,
-                                  double rtol, const TensorList& seeds) {
-    autograd::gradgradcheck(from_python(function), inputs, {eps, atol, rtol}, seeds);
+                                  double rtol, const TensorList& grad_outputs) {
+    autograd::gradgradcheck(wrap_tensor_function(function), inputs, {eps, atol, rtol}, grad_outputs);
   });
   nb::class_<LazyCompiler>(module, "_Compiler")
       .def(nb::init<double>())

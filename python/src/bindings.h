@@ -1,4 +1,5 @@
-// What the files of the extension module share: conversions between Python's objects and Taper's.
+// Declarations that the files of the extension module share: conversions between Python objects and Taper's
+// types, and helpers for exceptions and the GIL.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,6 +12,7 @@ namespace taper::python {
 namespace nb = nanobind;
 using namespace detail;
 
+// Each function adds one file's classes and functions to the module. See also optional_libraries.h.
 void bind_size(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_operators(nb::module_& module);
@@ -22,12 +24,11 @@ void bind_library(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 void bind_profiler(nb::module_& module);
-void bind_distributed(nb::module_ module);
-void bind_gpu(nb::module_ module);
 void bind_hipify(nb::module_& module);
 void bind_testing(nb::module_& module);
 
-// What a Python tensor holds. A Tensor has at most one at a time, so that `is` and dict keys work.
+// The C++ object inside a Python tensor. A Tensor has at most one Python object at a time, and remembers that
+// object, so that `is` works and tensors can be dict keys.
 struct Wrapper : Tensor {
   Wrapper(Tensor tensor, PyObject* self) : Tensor(std::move(tensor)), self(self) { impl_().wrapper = self; }
   Wrapper(const Wrapper&) = delete;
@@ -38,45 +39,57 @@ struct Wrapper : Tensor {
   PyObject* self;
 };
 
-// The Tensor inside `object`, or null.
+// Returns the Tensor inside `object`, or null if `object` is not a taper.Tensor.
 const Tensor* tensor_in(nb::handle object);
+// Returns the tensor's Python object, which is created if there is none. An undefined tensor gives None.
 nb::object to_python(Tensor tensor);
+// Returns a taper.Size.
 nb::object to_size(const Shape& shape);
 
-// For Python's collector: the hooks that only this tensor keeps alive, which may refer back to it.
+// The tp_traverse and tp_clear slots of a tensor. A hook may refer back to its tensor, so Python's garbage
+// collector must see the hooks that only this tensor keeps alive.
 int visit_hooks(PyObject* tensor, visitproc visit, void* argument);
 int clear_hooks(PyObject* tensor);
 
-// Shares the memory of a NumPy array or DLPack producer. What cannot be shared, such as negative
-// strides or PyTorch's lazy conjugate, is copied if `may_copy` and otherwise refused.
+// Returns a tensor that shares the memory of a NumPy array or a DLPack producer. Some arrays cannot be
+// shared, such as those with negative strides or with PyTorch's lazy conjugate flag. Such an array is copied
+// into a read-only tensor if `may_copy` is true, and is refused otherwise.
 Tensor import_array(nb::handle object, bool may_copy);
+// Returns whether the type of `object` is exactly numpy.ndarray.
 bool is_ndarray(nb::handle object);
+// Returns a NumPy array that shares the tensor's memory.
 nb::object export_numpy(const Tensor& tensor);
-// An object with __dlpack__.
+// Returns an object whose __dlpack__ method shares the tensor's memory.
 nb::object export_dlpack(const Tensor& tensor);
 
-// Nothing for an object that stands for no Value.
+// Converts a Python object to an operator's argument. If no kind of Value fits the object, try_value returns
+// nullopt and to_value throws a type error.
 std::optional<Value> try_value(nb::handle object);
 Value to_value(nb::handle object);
 nb::object to_python(const Value& value);
-// None, the one result, or a tuple.
+// Returns None for no results, the result itself for one, and a tuple for several.
 nb::object to_python(const Values& results);
 
 nb::dict as_dict(const TensorDict& tensors);
+// Converts a mapping from names to tensors or arrays.
 TensorDict from_mapping(nb::handle mapping);
+// Converts a str, bytes or os.PathLike to a path in the file system's encoding.
 std::string path_of(nb::handle path);
-// A reference that any thread may drop.
+// Returns a reference to `object` that any thread may drop, whether or not the thread holds the GIL.
 std::shared_ptr<PyObject> hold(nb::handle object);
-// A member of taper._support.
+// Returns the attribute `name` of the Python module taper._support.
 nb::object support(const char* name);
+// Issues a UserWarning.
 void warn(std::string_view text);
 
-// Text from a file may not be UTF-8.
+// Converts text to a str, replacing invalid UTF-8, which text from a file may contain.
 nb::str to_str(std::string_view text);
+// Returns the name of the object's type, for error messages.
 std::string class_of(nb::handle object);
 
-// Calls Python code, with the GIL held. At exit Python may end the thread in there, and `noexcept` then has
-// it parked before any destructor touches the interpreter (see interrupts.cpp).
+// Calls a Python function. The caller must hold the GIL. During shutdown, Python may end the thread inside
+// the call. The `noexcept` then parks the thread before any destructor touches the interpreter (see
+// interrupts.cpp).
 template <class... Arguments>
 nb::object call_python(nb::handle function, const Arguments&... arguments) {
   const nb::tuple boxed = nb::make_tuple(arguments...);
@@ -88,7 +101,8 @@ nb::object call_python(nb::handle function, const Arguments&... arguments) {
 // Sets the Python exception for the C++ one that is being handled.
 void set_python_error() noexcept;
 
-// For functions that CPython calls directly.
+// Wraps the body of a function that CPython calls directly. Returns a new reference to the body's result, or
+// sets the Python exception and returns null.
 template <class Body>
 PyObject* guarded(Body body) noexcept {
   try {
@@ -99,10 +113,10 @@ PyObject* guarded(Body body) noexcept {
   }
 }
 
-// Runs `body` without the GIL, and stops it on Ctrl-C or when cancel_when() says so.
+// Runs `body` without the GIL. Ctrl-C or a test from taper.cancel_when() cancels the body.
 void interruptibly(FunctionRef<void()> body);
 
-// Lets other Python threads run during work that is large enough to repay it.
+// Runs `body`, and releases the GIL meanwhile if the work is `large` enough to repay the cost of doing so.
 template <class Body>
 auto maybe_unlocked(bool large, const Body& body) {
   std::optional<nb::gil_scoped_release> unlocked;
@@ -110,7 +124,7 @@ auto maybe_unlocked(bool large, const Body& body) {
   return body();
 }
 
-// The same for work that may be left half done.
+// Like maybe_unlocked, but large work can also be cancelled. The body must be safe to leave half done.
 template <class Body>
 auto maybe_interruptibly(bool large, const Body& body) {
   if (!large) return body();
@@ -121,7 +135,7 @@ auto maybe_interruptibly(bool large, const Body& body) {
 
 }  // namespace taper::python
 
-// None is an undefined tensor.
+// Lets bound functions take and return a Tensor. None corresponds to an undefined tensor.
 template <>
 struct nanobind::detail::type_caster<taper::Tensor> {
   NB_TYPE_CASTER(taper::Tensor, const_name("Tensor"))

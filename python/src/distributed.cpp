@@ -1,5 +1,5 @@
-// The distributed library, for taper.distributed and taper.nn.parallel. Collectives are only started here,
-// with the GIL, and then waited for without it.
+// Binds the distributed library, for taper.distributed and taper.nn.parallel. A collective is started with
+// the GIL held, and Work.wait() then waits for it without the GIL.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +9,7 @@
 #include "bindings.h"
 #include "distributed/plugins.h"
 #include "distributed/sharding.h"
+#include "optional_libraries.h"
 
 namespace taper::python {
 namespace {
@@ -18,31 +19,37 @@ using cluster::Site;
 using dist::ProcessGroup;
 using dist::ReduceOp;
 
-// The innermost frames outside the package.
+// Returns a str as UTF-8, or "?" if the str cannot be encoded.
+std::string utf8_or_placeholder(PyObject* string) {
+  if (const char* utf8 = PyUnicode_AsUTF8(string)) return utf8;
+  PyErr_Clear();
+  return "?";
+}
+
+// Returns the innermost Python frames outside the taper package. Errors and the flight recorder use the
+// frames to show where a collective was called.
 Site caller() {
-  constexpr size_t kMostFrames = 4;
-  const auto text = [](PyObject* string) {
-    const char* utf8 = PyUnicode_AsUTF8(string);
-    return utf8 ? std::string(utf8) : (PyErr_Clear(), "?");
-  };
-  static const std::string package = [&] {
-    const std::string file = text(nb::object(support("__file__")).ptr());
+  constexpr size_t kMaxFrames = 4;
+  static const std::string package_folder = [] {
+    const std::string file = utf8_or_placeholder(nb::object(support("__file__")).ptr());
     return file.substr(0, file.rfind('/') + 1);
   }();
   std::vector<Site::Frame> frames;
-  for (nb::object own = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-       own.is_valid() && frames.size() < kMostFrames;) {
-    auto* const frame = reinterpret_cast<PyFrameObject*>(own.ptr());
+  nb::object current = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (current.is_valid() && frames.size() < kMaxFrames) {
+    auto* const frame = reinterpret_cast<PyFrameObject*>(current.ptr());
     PyCodeObject* code = PyFrame_GetCode(frame);
-    const nb::object held = nb::steal(reinterpret_cast<PyObject*>(code));
-    if (std::string file = text(code->co_filename); !file.starts_with(package))
-      frames.push_back({text(code->co_name), std::move(file), PyFrame_GetLineNumber(frame)});
-    own = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
+    const nb::object code_owner = nb::steal(reinterpret_cast<PyObject*>(code));
+    std::string file = utf8_or_placeholder(code->co_filename);
+    if (!file.starts_with(package_folder))
+      frames.push_back({utf8_or_placeholder(code->co_name), std::move(file), PyFrame_GetLineNumber(frame)});
+    current = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(frame)));
   }
   return Site(std::move(frames));
 }
 
-// An array is refused, as the result might go to a copy of it.
+// Converts one argument of a collective. A NumPy array is refused, because converting it may make a copy, and
+// the result would then be written to that copy.
 template <class T>
 T operand(nb::handle object) {
   if constexpr (std::is_same_v<T, Tensor>) {
@@ -63,20 +70,21 @@ T operand(nb::handle object) {
   }
 }
 
-// Its last two parameters become the group.
+// Binds a collective. The last two parameters of `start` are the options and the call site. Python passes the
+// other arguments and then the process group, and the collective is always asynchronous.
 template <class... A>
 void bind_collective(nb::module_& module, const char* name, dist::Work (*start)(A...)) {
   module.def(name, [start](const nb::args& given) {
     constexpr size_t kCount = sizeof...(A) - 2;
     const dist::Options options{nb::cast<ProcessGroup>(given[kCount]), true};
-    return [&]<size_t... kPlace>(std::index_sequence<kPlace...>) {
-      return start(operand<std::decay_t<std::tuple_element_t<kPlace, std::tuple<A...>>>>(given[kPlace])...,
+    return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return start(operand<std::decay_t<std::tuple_element_t<kIndex, std::tuple<A...>>>>(given[kIndex])...,
                    options, caller());
     }(std::make_index_sequence<kCount>());
   });
 }
 
-std::optional<cluster::Milliseconds> time_of(std::optional<int64_t> milliseconds) {
+std::optional<cluster::Milliseconds> to_timeout(std::optional<int64_t> milliseconds) {
   return milliseconds ? std::optional(cluster::Milliseconds(*milliseconds)) : std::nullopt;
 }
 
@@ -97,7 +105,8 @@ void bind_groups(nb::module_& module) {
       });
   module.def("world", [] { return ProcessGroup(ProcessGroup().group_()); });
   module.def("available_backends", dist::available_backends).def("is_initialized", dist::is_initialized);
-  module.def("has_rings", [] {
+  // Returns whether NCCL or RCCL can be used.
+  module.def("has_nccl", [] {
     try {
       cluster::require_rings();
       return true;
@@ -108,7 +117,7 @@ void bind_groups(nb::module_& module) {
   module.def("init_process_group", [](const std::string& backend, const std::string& method,
                                       std::optional<int64_t> timeout, int size, int rank) {
     dist::InitOptions options{.backend = backend, .init_method = method, .world_size = size, .rank = rank};
-    options.timeout = time_of(timeout).value_or(options.timeout);
+    options.timeout = to_timeout(timeout).value_or(options.timeout);
     interruptibly([&] { dist::init_process_group(options); });
   });
   module.def("destroy_process_group", dist::destroy_process_group, nb::call_guard<nb::gil_scoped_release>());
@@ -116,7 +125,7 @@ void bind_groups(nb::module_& module) {
   module.def("dump_flight_recorder", [] { return to_str(maybe_unlocked(true, dist::dump_flight_recorder)); });
   module.def("new_group", [](const std::vector<int>& ranks, std::optional<int64_t> timeout) {
     return maybe_interruptibly(
-        true, [&, site = caller()] { return dist::new_group(ranks, time_of(timeout), site); });
+        true, [&, site = caller()] { return dist::new_group(ranks, to_timeout(timeout), site); });
   });
 }
 
@@ -127,7 +136,7 @@ void bind_collectives(nb::module_& module) {
   nb::class_<dist::Work>(module, "Work")
       .def("wait",
            [](const dist::Work& self, std::optional<int64_t> timeout) {
-             interruptibly([&] { self.wait(time_of(timeout)); });
+             interruptibly([&] { self.wait(to_timeout(timeout)); });
            })
       .def("is_completed", &dist::Work::is_completed)
       .def("source_rank", &dist::Work::source_rank);
@@ -146,20 +155,22 @@ void bind_collectives(nb::module_& module) {
   bind_collective(module, "send", dist::send);
   bind_collective(module, "recv", dist::recv);
   module.def("monitored_barrier", [](std::optional<int64_t> timeout, const ProcessGroup& group) {
-    return cluster::barrier_within(time_of(timeout), {group, true}, caller());
+    return cluster::barrier_within(to_timeout(timeout), {group, true}, caller());
   });
 }
 
+// Binds what DistributedDataParallel, DistributedSampler and ZeroRedundancyOptimizer are built on.
 void bind_training(nb::module_& module) {
   using cluster::Replica;
   nb::class_<Replica>(module, "Replica")
       .def("__init__",
-           [](Replica* self, nb::handle parameters, nb::handle buffers, const ProcessGroup& group, double cap,
-              bool broadcasts, bool syncs) {
-             interruptibly(
-                 [&, own = from_mapping(parameters), state = from_mapping(buffers), site = caller()] {
-                   new (self) Replica(own, state, {group, cap, broadcasts, syncs}, site);
-                 });
+           [](Replica* self, nb::handle parameters, nb::handle buffers, const ProcessGroup& group,
+              double bucket_cap_mb, bool broadcast_buffers, bool init_sync) {
+             interruptibly([&, named_parameters = from_mapping(parameters),
+                            named_buffers = from_mapping(buffers), site = caller()] {
+               new (self) Replica(named_parameters, named_buffers,
+                                  {group, bucket_cap_mb, broadcast_buffers, init_sync}, site);
+             });
            })
       .def("before_forward",
            [](const Replica& self, const TensorList& buffers) {
@@ -183,6 +194,8 @@ void bind_training(nb::module_& module) {
              });
 }
 
+// Binds what taper.distributed.checkpoint is built on. Paths go to Python as bytes, since they need not be
+// UTF-8.
 void bind_checkpoints(nb::module_& module) {
   nb::enum_<cluster::Part>(module, "Part")
       .value("NONE", cluster::Part::none)

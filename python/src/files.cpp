@@ -1,4 +1,4 @@
-// Opening and writing files: programs, dicts of tensors, and checkpoints.
+// Binds the functions that read and write files: programs, dicts of tensors, and checkpoints.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
@@ -11,7 +11,8 @@
 namespace taper::python {
 namespace {
 
-// What stands for an object that Taper does not make. save() refuses it, so it is never lost unnoticed.
+// The placeholder that load() returns for a pickled object of a class that Taper cannot construct. save()
+// refuses a placeholder, so that loading and saving a checkpoint never loses an object silently.
 struct UnreadObject {
   std::string class_name;
 };
@@ -25,30 +26,32 @@ struct UnreadObject {
             class_of(object), where, nb::hasattr(object, "state_dict") ? " Save its state_dict()" : "");
 }
 
-// `under` is the key of the innermost dict around it, if there is one.
-Stored to_stored(nb::handle object, int depth, nb::handle under = {}) {
+// Converts a Python object to the tree that a checkpoint stores. `key` is the key of the innermost dict
+// around the object, if there is one, and is used in error messages.
+Stored to_stored(nb::handle object, int depth, nb::handle key = {}) {
   check_limit(Limit::nesting, depth, "the object is nested more than {} deep, or holds itself");
   const bool is_tuple = PyTuple_Check(object.ptr());
   Stored stored;
   if (PyDict_Check(object.ptr())) {
     stored.kind = Stored::Kind::dict;
     for (const nb::handle item : object.attr("items")()) {
-      const Stored& key = stored.items.emplace_back(to_stored(item[0], depth + 1));
-      if (!key.value.is<std::string>() && !key.value.is<Scalar>())
+      const Stored& stored_key = stored.items.emplace_back(to_stored(item[0], depth + 1));
+      if (!stored_key.value.is<std::string>() && !stored_key.value.is<Scalar>())
         fail_type("a key must be a string or a number, not a {}", class_of(item[0]));
       stored.items.push_back(to_stored(item[1], depth + 1, item[0]));
     }
   } else if (is_tuple || PyList_Check(object.ptr())) {
     stored.kind = is_tuple ? Stored::Kind::tuple : Stored::Kind::list;
-    for (const nb::handle item : object) stored.items.push_back(to_stored(item, depth + 1, under));
+    for (const nb::handle item : object) stored.items.push_back(to_stored(item, depth + 1, key));
   } else if (!object.is_none()) {
     stored.value = try_value(object).value_or(Value());
     if (!stored.value.is<Tensor>() && !stored.value.is<Scalar>() && !stored.value.is<std::string>())
-      fail_to_store(object, under);
+      fail_to_store(object, key);
   }
   return stored;
 }
 
+// Converts a checkpoint's tree to Python objects. `move` brings each tensor to the target device.
 nb::object from_stored(const Stored& stored, Mover& move) {
   using enum Stored::Kind;
   if (stored.value.is<Tensor>()) return to_python(move(stored.value.get<Tensor>()));
@@ -58,12 +61,15 @@ nb::object from_stored(const Stored& stored, Mover& move) {
     if (stored.kind == unread) return nb::cast(UnreadObject{text});
     nb::object data = nb::bytes(text.data(), text.size());
     if (stored.kind == bytes) return data;
+    // The remaining kind that is stored as a string is an integer too large for 64 bits.
     return nb::int_(0).attr("from_bytes")(data, "little", nb::arg("signed") = true);
   }
   nb::list items;
   for (const Stored& item : stored.items) items.append(from_stored(item, move));
   if (stored.kind == list) return items;
-  if (stored.kind != dict) return stored.kind == set ? nb::object(nb::set(items)) : nb::tuple(items);
+  if (stored.kind == set) return nb::set(items);
+  if (stored.kind != dict) return nb::tuple(items);
+  // A dict's items alternate between keys and values.
   nb::dict result;
   for (size_t i = 0; i < items.size(); i += 2) result[items[i]] = items[i + 1];
   return result;
@@ -82,7 +88,7 @@ void save(nb::handle object, nb::handle path) {
   });
 }
 
-// What is left of a file object.
+// Reads the rest of a Python file object.
 Bytes read_stream(nb::handle file) {
   const nb::object data = file.attr("read")();
   if (!PyBytes_Check(data.ptr())) fail_type("it gives {}, not bytes. Open it with 'rb'", class_of(data));
@@ -102,7 +108,8 @@ Stored read_stored(const Bytes& bytes, bool needs_checksums) {
   return root;
 }
 
-// For taper.export, which has checked the draft, and now knows what its manifest must say.
+// Copies the draft that taper.export has checked to its final path, with the manifest that the checks
+// produced.
 void finish_export(nb::handle draft, nb::handle path, const std::string& manifest) {
   const std::string source = path_of(draft);
   const std::string target = path_of(path);
@@ -114,6 +121,7 @@ void finish_export(nb::handle draft, nb::handle path, const std::string& manifes
   });
 }
 
+// Implements taper.load, which returns a Program for a model, and Python objects for a checkpoint.
 nb::object load_any(nb::handle path, const std::optional<std::string>& model, bool optimize,
                     const std::optional<std::string>& precision, const std::string& device, bool mmap,
                     bool verify, int threads, bool approximate_training,
@@ -126,7 +134,7 @@ nb::object load_any(nb::handle path, const std::optional<std::string>& model, bo
   const Bytes bytes = about(file, [&] {
     if (is_stream) return read_stream(path);
     return maybe_interruptibly(true, [&] {
-      const ThreadScope turn(checked_threads(threads, 0));
+      const ThreadScope thread_scope(checked_threads(threads, 0));
       return open_data_file(file, mmap, verify);
     });
   });
@@ -168,8 +176,7 @@ void bind_files(nb::module_& module) {
              "threads"_a = 0, "approximate_training"_a = false, "map_location"_a = nb::none(),
              "weights_only"_a = nb::none(),
              "Opens a .pt2 archive from torch.export.save, a .taper file, or what save() wrote. With "
-             "`weights_only` or "
-             "`map_location`, it opens what torch.save wrote.");
+             "`weights_only` or `map_location`, it opens what torch.save wrote.");
   module.def("save", save, "obj"_a.none(), "f"_a,
              "Writes tensors, numbers and strings, in dicts, lists and tuples, as torch.save does.");
   module.def(

@@ -1,4 +1,5 @@
-// Devices, streams, events, settings and the jiterator. taper/_devices.py gives them PyTorch's names.
+// Binds the GPU library: devices, streams, events, settings and the jiterator. taper/_devices.py gives them
+// PyTorch's names.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -10,6 +11,7 @@
 #include "backends/gpu/drivers/compilers.h"
 #include "backends/gpu/fallback.h"
 #include "bindings.h"
+#include "optional_libraries.h"
 
 namespace taper::python {
 namespace {
@@ -17,9 +19,9 @@ namespace {
 namespace api = taper::gpu;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-// For a function of a device, which Python names.
+// Adapts a function of a Device to take the device's name, which is how Python represents a device.
 template <auto kFunction>
-auto by_name(const std::string& device) {
+auto by_device_name(const std::string& device) {
   return kFunction(Device(device));
 }
 
@@ -40,8 +42,8 @@ void bind_streams(nb::module_& module) {
       .def("elapsed_time", [](const Event& start, const Event& end) {
         return maybe_unlocked(true, [start, end] { return start.elapsed_time(end); });
       });
-  module.def("default_stream", by_name<api::default_stream>)
-      .def("current_stream", by_name<api::current_stream>);
+  module.def("default_stream", by_device_name<api::default_stream>)
+      .def("current_stream", by_device_name<api::current_stream>);
   module.def("set_stream", api::set_stream).def("record_stream", api::record_stream);
 }
 
@@ -80,7 +82,8 @@ void bind_settings(nb::module_& module) {
   module.def("get_statistics", api::get_statistics);
 }
 
-// A library is opened on any thread, with locks held, so Python cannot be asked at that time.
+// Tells the GPU library where pip and conda may have installed vendor libraries. The GPU library opens those
+// on any thread and with locks held, so it cannot ask Python at that time.
 void share_python_folders() {
   const nb::module_ sys = nb::module_::import_("sys");
   std::vector<std::string> path;
@@ -88,6 +91,12 @@ void share_python_folders() {
     if (nb::isinstance<nb::str>(entry)) path.push_back(path_of(entry));
   }
   detail::gpu::set_python_folders(std::move(path), path_of(sys.attr("prefix")));
+}
+
+Device::Type device_type_named(const std::string& name) {
+  if (name == "cuda") return Device::Type::cuda;
+  if (name == "hip") return Device::Type::hip;
+  return Device::Type::opencl;
 }
 
 }  // namespace
@@ -105,20 +114,17 @@ void bind_gpu(nb::module_ module) {
       .def_ro("architecture", &api::DeviceProperties::architecture)
       .def_ro("total_memory", &api::DeviceProperties::total_memory)
       .def_ro("multi_processor_count", &api::DeviceProperties::multi_processor_count);
-  module.def("device_count", [](const std::string& kind) {
-    return api::device_count(kind == "cuda"  ? Device::Type::cuda
-                             : kind == "hip" ? Device::Type::hip
-                                             : Device::Type::opencl);
-  });
+  module.def("device_count",
+             [](const std::string& kind) { return api::device_count(device_type_named(kind)); });
   module.def("index_of", [](const std::string& device) { return Device(device).index(); });
-  module.def("set_device", by_name<api::set_device>);
-  module.def("get_device_properties", by_name<api::get_device_properties>);
-  module.def("synchronize", by_name<api::synchronize>, Unlocked());
-  module.def("memory_allocated", by_name<api::memory_allocated>);
-  module.def("max_memory_allocated", by_name<api::max_memory_allocated>);
-  module.def("memory_reserved", by_name<api::memory_reserved>);
-  module.def("reset_peak_memory_stats", by_name<api::reset_peak_memory_stats>);
-  module.def("empty_cache", by_name<api::empty_cache>, Unlocked());
+  module.def("set_device", by_device_name<api::set_device>);
+  module.def("get_device_properties", by_device_name<api::get_device_properties>);
+  module.def("synchronize", by_device_name<api::synchronize>, Unlocked());
+  module.def("memory_allocated", by_device_name<api::memory_allocated>);
+  module.def("max_memory_allocated", by_device_name<api::max_memory_allocated>);
+  module.def("memory_reserved", by_device_name<api::memory_reserved>);
+  module.def("reset_peak_memory_stats", by_device_name<api::reset_peak_memory_stats>);
+  module.def("empty_cache", by_device_name<api::empty_cache>, Unlocked());
   nb::class_<api::Jiterator>(module, "Jiterator")
       .def(nb::init<const std::string&, int>())
       .def("__call__",
@@ -127,13 +133,13 @@ void bind_gpu(nb::module_ module) {
              for (const nb::handle number : numbers) scalars.push_back(to_value(number).get<Scalar>());
              return jiterator(tensors, scalars);
            });
-  // For the tests. It gives the binary's size.
+  // For tests: compiles a kernel's body after the prelude, and returns the size of the binary.
   module.def("compile_body",
              [](const std::string& name, const std::string& body, const std::string& architecture) {
                using namespace detail::gpu;
                return compile_for({name, prelude(dialect_of(architecture)) + body, ""}, architecture).size();
              });
-  // For the tests too. A device that is newer than NVRTC gets PTX.
+  // For tests: compiles for a device that is newer than NVRTC, which gives PTX instead of a binary.
   module.def("ptx_of", [](const std::string& source) {
     constexpr int kLatest = std::numeric_limits<int>::max();
     return detail::gpu::compile_for_cuda_device({"kernel", source, ""}, kLatest, kLatest);

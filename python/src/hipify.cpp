@@ -1,4 +1,5 @@
-// The translator from CUDA to HIP. Paths and sources cross as bytes, as neither need be UTF-8.
+// Binds the translator from CUDA to HIP, for taper.hipify. Paths and source text are passed as bytes, because
+// they need not be UTF-8.
 #include "bindings.h"
 #include "hipify/project/project.h"
 #include "hipify/project/summary.h"
@@ -15,7 +16,8 @@ std::string from_bytes(nb::handle object) {
 
 nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
-Options options_in(const nb::dict& settings) {
+// `settings` is the dict that taper/hipify.py builds.
+Options read_options(const nb::dict& settings) {
   Options options;
   for (const auto& [key, flag] : {std::pair{"hip_launch", &options.hip_launch},
                                   {"roc", &options.roc},
@@ -30,9 +32,9 @@ Options options_in(const nb::dict& settings) {
 
 Naming naming_of(bool is_extension) { return is_extension ? Naming::extension : Naming::pytorch; }
 
-Job job_in(const nb::dict& settings) {
+Job read_job(const nb::dict& settings) {
   Job job;
-  job.options = options_in(settings);
+  job.options = read_options(settings);
   job.naming = naming_of(nb::cast<bool>(settings["is_extension"]));
   job.root = from_bytes(settings["root"]);
   job.output = from_bytes(settings["output"]);
@@ -60,8 +62,8 @@ nb::list warning_list(const std::vector<Warning>& warnings) {
   return list;
 }
 
-nb::tuple text_to_hip(const nb::bytes& source, const nb::dict& settings) {
-  const Options options = options_in(settings);
+nb::tuple translate_text(const nb::bytes& source, const nb::dict& settings) {
+  const Options options = read_options(settings);
   const std::string name = from_bytes(settings["file_name"]);
   const std::string_view text(source.c_str(), source.size());
   const auto done =
@@ -69,10 +71,10 @@ nb::tuple text_to_hip(const nb::bytes& source, const nb::dict& settings) {
   return nb::make_tuple(to_bytes(done.text), warning_list(done.warnings));
 }
 
-nb::dict project_to_hip(const nb::dict& settings) {
-  const Job job = job_in(settings);
+nb::dict translate_files(const nb::dict& settings) {
+  const Job job = read_job(settings);
   const ProjectResult done = python::maybe_interruptibly(true, [&] { return translate_project(job); });
-  nb::list files, folders;
+  nb::list files;
   for (const FileResult& file : done.files) {
     nb::dict entry;
     entry["source"] = to_bytes(file.source);
@@ -85,6 +87,7 @@ nb::dict project_to_hip(const nb::dict& settings) {
     entry["messages"] = python::to_str(warning_lines(file));
     files.append(entry);
   }
+  nb::list folders;
   for (const std::string& folder : done.new_folders) folders.append(to_bytes(folder));
   nb::dict result;
   result["files"] = files;
@@ -98,12 +101,12 @@ nb::dict project_to_hip(const nb::dict& settings) {
 }  // namespace taper::detail::hipify
 
 void taper::python::bind_hipify(nb::module_& module) {
-  namespace layer = detail::hipify;
-  module.def("_hipify_text", layer::text_to_hip);
-  module.def("_hipify_project", layer::project_to_hip);
+  namespace translator = detail::hipify;
+  module.def("_hipify_text", translator::translate_text);
+  module.def("_hipify_project", translator::translate_files);
   module.def("_hipify_path", [](nb::handle path, bool is_extension) {
-    const std::string name =
-        layer::hip_file_path(layer::with_slashes(path_of(path)), layer::naming_of(is_extension));
+    const std::string name = translator::hip_file_path(translator::with_slashes(path_of(path)),
+                                                       translator::naming_of(is_extension));
     return nb::steal(PyUnicode_DecodeFSDefault(name.c_str()));
   });
 }

@@ -1,4 +1,5 @@
-// Stopping long work from Python, waiting without the GIL, and outliving the interpreter.
+// Lets Ctrl-C and taper.cancel_when() stop long work, releases the GIL while a thread is blocked, and keeps
+// daemon threads from crashing the process when the interpreter shuts down.
 
 #include <csignal>
 #include <exception>
@@ -12,16 +13,21 @@
 namespace taper::python {
 namespace {
 
-// Taking the GIL from a busy thread takes 5 ms, so it is done seldom unless the user asked.
-constexpr int64_t kSignalMilliseconds = 100, kTestMilliseconds = 10;
+// How often long work checks for signals, and how often it runs the tests of cancel_when(). A check needs the
+// GIL, and taking the GIL from a busy thread takes 5 ms, so checks are rare unless the user has asked for
+// them.
+constexpr int64_t kSignalMilliseconds = 100;
+constexpr int64_t kTestMilliseconds = 10;
 
+// Whether this thread is inside a `with taper.cancel_when(...)` block.
 constinit thread_local bool has_cancel_tests = false;
 
-// A handler may use Taper. Where that would wait for this very thread, or be recorded as part of its work,
-// only Python's own handler of Ctrl-C acts at once.
+// Runs Python's pending signal handlers. A handler may call Taper, which is unsafe if this thread holds one
+// of Taper's mutexes, or if the handler's calls would be recorded as part of the interrupted work. In those
+// cases only the default action of Ctrl-C is taken at once, and other handlers run later.
 void handle_signals() {
-  if (!holds_a_mutex() && !dispatch_state().mode && !dispatch_state().replay &&
-      !dispatch_state().shapes_only) {
+  const bool is_recording = dispatch_state().mode || dispatch_state().replay || dispatch_state().shapes_only;
+  if (!holds_a_mutex() && !is_recording) {
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     return;
   }
@@ -35,7 +41,8 @@ void handle_signals() {
 
 // Before Python 3.14, a daemon thread that asks for the GIL during shutdown is ended by pthread_exit, which
 // unwinds its stack. That calls std::terminate at the first `noexcept` frame, such as the destructor that was
-// taking the GIL back. The thread sleeps there until the process ends, as it does in later Pythons.
+// taking the GIL back. The terminate handler makes the thread sleep until the process ends, as it does in
+// later Pythons.
 void park_threads_that_python_ends() {
   static std::terminate_handler previous = nullptr;
   previous = std::set_terminate([] {
@@ -50,17 +57,18 @@ void park_threads_that_python_ends() {
 }  // namespace
 
 void interruptibly(FunctionRef<void()> body) {
-  int64_t next = has_cancel_tests ? 0 : platform::coarse_milliseconds() + kSignalMilliseconds;
-  const CancelGuard guard([&next] {
-    if (platform::coarse_milliseconds() < next) return false;
-    bool stops = false;
+  int64_t next_check = has_cancel_tests ? 0 : platform::coarse_milliseconds() + kSignalMilliseconds;
+  const CancelGuard guard([&next_check] {
+    if (platform::coarse_milliseconds() < next_check) return false;
+    bool is_cancelled_now = false;
     if (has_cancel_tests || platform::is_main_thread()) {
       const nb::gil_scoped_acquire locked;
       handle_signals();
-      stops = has_cancel_tests && call_python(support("is_cancelled")).ptr() == Py_True;
+      is_cancelled_now = has_cancel_tests && call_python(support("is_cancelled")).ptr() == Py_True;
     }
-    next = platform::coarse_milliseconds() + (has_cancel_tests ? kTestMilliseconds : kSignalMilliseconds);
-    return stops;
+    next_check =
+        platform::coarse_milliseconds() + (has_cancel_tests ? kTestMilliseconds : kSignalMilliseconds);
+    return is_cancelled_now;
   });
   const nb::gil_scoped_release unlocked;
   body();
@@ -69,6 +77,7 @@ void interruptibly(FunctionRef<void()> body) {
 void bind_interrupts(nb::module_& module) {
   park_threads_that_python_ends();
   module.def("_set_has_cancel_tests", [](bool any) { has_cancel_tests = any; });
+  // A thread that waits for one of Taper's locks releases the GIL, which the lock's holder may need.
   while_blocked = [](FunctionRef<void()> wait) {
     maybe_unlocked(Py_IsInitialized() && PyGILState_Check(), wait);
   };

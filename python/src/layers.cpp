@@ -1,4 +1,4 @@
-// The functions that the layers of taper.nn share with those of C++.
+// Binds the functions that the layers of taper.nn share with the C++ layers, and the initializers.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -13,7 +13,7 @@
 namespace taper::python {
 namespace {
 
-// It takes the members of a MultiheadCall by name.
+// Runs multi-head attention up to the output projection. The keywords are the members of MultiheadCall.
 std::array<Tensor, 2> attend(const nb::kwargs& given) {
   MultiheadCall call;
   const auto read = [&]<class T>(const char* name, T& member) {
@@ -63,6 +63,7 @@ std::vector<nn::Argument> layer_arguments(const nb::args& args, const nb::kwargs
   return arguments;
 }
 
+// Constructs a C++ layer from positional and named arguments.
 using MakeLayer = nn::Module (*)(const std::vector<nn::Argument>&);
 
 template <class Layer>
@@ -78,6 +79,8 @@ std::string layer_signature() {
   return binder.signature();
 }
 
+// Adds `signatures`, which maps each layer's name to its constructor's signature, and `build(name, ...)`,
+// which constructs a layer.
 template <class... Layers>
 void bind_layer_makers(nb::module_& module) {
   const nb::dict signatures;
@@ -93,7 +96,7 @@ void bind_layer_makers(nb::module_& module) {
   });
 }
 
-// Only the tests use this, to compare the layers of C++ with PyTorch's.
+// Exposes the C++ layers to the tests, which compare them with PyTorch's layers.
 void bind_cpp_layers(nb::module_& module) {
   using namespace nn;
   bind_layer_makers<Identity, Flatten, Linear, Bilinear, Conv1d, Conv2d, Conv3d, ConvTranspose1d,

@@ -1,4 +1,4 @@
-// What taper.library and the FLOP counter are made of.
+// Binds custom operators, for taper.library, and the FLOP counter, for taper.utils.flop_counter.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -8,10 +8,10 @@
 namespace taper::python {
 namespace {
 
-// Calls a Python function with the tuple of the arguments, and then any lists of tensors. None gives no
-// function.
+// Wraps a Python callable as an operator's kernel, shape function or gradient. The callable receives a tuple
+// of the operator's arguments, followed by any lists of tensors. None gives a null function.
 template <class Function>
-Function from_python(nb::handle function) {
+Function wrap_callable(nb::handle function) {
   if (function.is_none()) return nullptr;
   return [held = hold(function)](const library::Arguments& arguments, const auto&... more) {
     const nb::gil_scoped_acquire locked;
@@ -21,8 +21,9 @@ Function from_python(nb::handle function) {
   };
 }
 
-// Modes nest on each thread, however Python's objects come and go.
-thread_local std::vector<std::unique_ptr<FlopCounter>> counters;
+// The active FLOP counters of this thread, innermost last. Dispatch modes must be destroyed in the reverse
+// order of their creation, so Python objects, which can die in any order, do not own the counters.
+thread_local std::vector<std::unique_ptr<FlopCounter>> flop_counters;
 
 }  // namespace
 
@@ -30,8 +31,9 @@ void bind_library(nb::module_& module) {
   module.def(
       "_define",
       [](const std::string& schema, nb::handle kernel, nb::handle shape, nb::handle gradient) {
-        library::define({schema, from_python<library::Kernel>(kernel), from_python<library::Kernel>(shape),
-                         from_python<decltype(library::Definition::gradient)>(gradient)});
+        library::define({schema, wrap_callable<library::Kernel>(kernel),
+                         wrap_callable<library::Kernel>(shape),
+                         wrap_callable<decltype(library::Definition::gradient)>(gradient)});
       },
       nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none());
   module.def("_load_library",
@@ -46,14 +48,14 @@ void bind_library(nb::module_& module) {
 
   module.def("_start_counting", [] {
     check(Mode::only_observers(), "FLOPs cannot be counted from inside a compiled function");
-    counters.push_back(std::make_unique<FlopCounter>());
+    flop_counters.push_back(std::make_unique<FlopCounter>());
   });
   module.def("_stop_counting", [] {
-    check(!counters.empty() && dispatch_state().mode == counters.back().get(),
+    check(!flop_counters.empty() && dispatch_state().mode == flop_counters.back().get(),
           "this thread is not counting FLOPs");
     nb::dict counts;
-    for (const auto& [name, flops] : counters.back()->by_operator) counts[to_str(name)] = flops;
-    counters.pop_back();
+    for (const auto& [name, flops] : flop_counters.back()->by_operator) counts[to_str(name)] = flops;
+    flop_counters.pop_back();
     return counts;
   });
 }

@@ -1,15 +1,17 @@
-// The extension module: errors, enumerations and settings.
+// The entry point of the extension module taper._C, and its exceptions, enumerations and global settings.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
 #include "core/dispatch/autocast.h"
 #include "core/promotion.h"
+#include "optional_libraries.h"
 
 namespace taper::python {
 namespace {
 
-std::array<PyObject*, 5> error_types{};  // By kind. They live as long as the interpreter.
+// The Python exception class for each kind of Error. The classes live as long as the interpreter.
+std::array<PyObject*, 5> error_types{};
 
 void set_error(const Error& error) {
   PyErr_SetObject(error_types[static_cast<size_t>(error.kind())], to_str(error.what()).ptr());
@@ -27,7 +29,8 @@ void bind_errors(nb::module_& module) {
                      nb::make_tuple(error, nb::handle(PyExc_MemoryError))),
                  add("CancelledError", "cancel_when() stopped the work.", error)};
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    if (!thrown) std::terminate();  // Python is ending this thread, which the handler then parks.
+    // With no exception, Python is ending this thread. The terminate handler of interrupts.cpp parks it.
+    if (!thrown) std::terminate();
     try {
       std::rethrow_exception(thrown);
     } catch (...) {
@@ -36,6 +39,8 @@ void bind_errors(nb::module_& module) {
   });
 }
 
+// Binds an enumeration whose values count from 0. A member prints as it does in PyTorch, as in
+// "taper.float32".
 template <class T>
 nb::enum_<T> bind_enum(nb::module_& module, const char* name, const std::vector<std::string>& members) {
   nb::enum_<T> type(module, name);
@@ -46,30 +51,8 @@ nb::enum_<T> bind_enum(nb::module_& module, const char* name, const std::vector<
   return type;
 }
 
-}  // namespace
-
-void set_python_error() noexcept {
-  try {
-    throw;
-  } catch (nb::python_error& error) {
-    error.restore();
-  } catch (const Error& error) {
-    set_error(error);
-  } catch (const std::bad_alloc&) {
-    set_error(caught_error());
-  } catch (const std::exception& error) {
-    PyErr_SetString(error_types[0], error.what());
-  }
-}
-
-}  // namespace taper::python
-
-NB_MODULE(_C, module) {
-  using namespace taper;
-  using namespace taper::python;
-  nb::set_leak_warnings(false);  // Tensors in a program's globals are alive at exit, and that is no fault.
-  bind_errors(module);
-
+// Binds dtypes, layouts and memory formats.
+void bind_dtypes(nb::module_& module) {
   std::vector<std::string> dtypes(kDTypeCount);
   for (int i = 0; i < kDTypeCount; ++i) dtypes[i] = to_string(static_cast<DType>(i));
   bind_enum<DType>(module, "dtype", dtypes)
@@ -79,7 +62,17 @@ NB_MODULE(_C, module) {
   bind_enum<Layout>(module, "layout", {"strided"});
   bind_enum<MemoryFormat>(module, "memory_format",
                           {"contiguous_format", "preserve_format", "channels_last", "channels_last_3d"});
+  module.def("_promote_types", promote_types);
+  module.def("_as_dtype", [](nb::handle type) {
+    const Value value = to_value(type);
+    if (!value.is<DType>()) fail_type("expected a dtype, not a {}", class_of(type));
+    return value.get<DType>();
+  });
+}
 
+// Binds random number generators.
+void bind_generators(nb::module_& module) {
+  // A seed may be negative or too large. Its low 64 bits are used.
   const auto seed_bits = [](nb::handle seed) { return PyLong_AsUnsignedLongLongMask(nb::int_(seed).ptr()); };
   nb::class_<Generator>(module, "Generator")
       .def(
@@ -110,6 +103,10 @@ NB_MODULE(_C, module) {
   module.def(
       "set_rng_state", [](const Tensor& state) { default_generator().set_state(state); },
       nb::arg("new_state"));
+}
+
+// Binds the number of threads, the limits and the autocast state.
+void bind_global_settings(nb::module_& module) {
   module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::arg("count"));
   module.def(
@@ -124,13 +121,35 @@ NB_MODULE(_C, module) {
       "_set_autocast_types",
       [](std::optional<DType> cpu, std::optional<DType> gpu) { AutocastBlocks{cpu, gpu}.enter(); },
       nb::arg().none(), nb::arg().none());
-  module.def("_promote_types", promote_types);
-  module.def("_as_dtype", [](nb::handle type) {
-    const Value value = to_value(type);
-    if (!value.is<DType>()) fail_type("expected a dtype, not a {}", class_of(type));
-    return value.get<DType>();
-  });
-  module.attr("__version__") = version();
+}
+
+}  // namespace
+
+void set_python_error() noexcept {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const Error& error) {
+    set_error(error);
+  } catch (const std::bad_alloc&) {
+    set_error(caught_error());
+  } catch (const std::exception& error) {
+    PyErr_SetString(error_types[0], error.what());
+  }
+}
+
+}  // namespace taper::python
+
+NB_MODULE(_C, module) {
+  using namespace taper::python;
+  nb::set_leak_warnings(false);  // Tensors in a script's global variables are still alive at exit.
+  module.attr("__version__") = taper::version();
+
+  bind_errors(module);
+  bind_dtypes(module);
+  bind_generators(module);
+  bind_global_settings(module);
 
   bind_interrupts(module);
   bind_size(module);
@@ -143,8 +162,7 @@ NB_MODULE(_C, module) {
   bind_layers(module);
   bind_optimizers(module);
   bind_profiler(module);
-  bind_distributed(module.def_submodule("_distributed"));
-  bind_gpu(module.def_submodule("_gpu"));
+  bind_optional_libraries(module);
   bind_hipify(module);
   bind_testing(module);
 }

@@ -1,4 +1,5 @@
-// The one callable type through which Python reaches every operator in the table.
+// Defines taper._C.Operator, the callable type through which Python reaches every operator, and chooses the
+// overload for a call. The type uses CPython's vectorcall protocol directly, to keep small calls cheap.
 #include <Python.h>  // Before structmember.h, which needs it up to Python 3.11.
 #include <structmember.h>
 
@@ -10,25 +11,26 @@
 namespace taper::python {
 namespace {
 
-// One overload, or all those of one name.
+// The memory layout of an Operator. It stands for one overload, or for all the overloads of one name.
 struct Callable {
   PyObject base;
   vectorcallfunc call;
-  PyObject* attributes;
-  const Op* const* first;
+  PyObject* attributes;    // The object's __dict__.
+  const Op* const* first;  // The overloads are the `count` entries from `first` on.
   size_t count;
 };
 
-// x.view(2, 3) stands for x.view((2, 3)) where the list is the only positional argument.
+// Rewrites the arguments of x.view(2, 3) as those of x.view((2, 3)), and returns whether it did. PyTorch
+// allows the first form if a list of integers is the operator's only positional parameter, apart from `self`.
 bool gather_sizes(const Op& op, std::vector<Argument>& arguments) {
-  const size_t list = op.parameters[0].name == "self" ? 1 : 0;
+  const size_t list_index = op.parameters[0].name == "self" ? 1 : 0;
   const auto positional =
       static_cast<size_t>(std::ranges::count(op.parameters, false, &Parameter::keyword_only));
-  if (positional != list + 1 || arguments.size() <= list ||
-      (op.parameters[list].type != Type::sizes && op.parameters[list].type != Type::ints))
-    return false;
+  if (positional != list_index + 1 || arguments.size() <= list_index) return false;
+  const Type list_type = op.parameters[list_index].type;
+  if (list_type != Type::sizes && list_type != Type::ints) return false;
   SizeList sizes;
-  const auto begin = arguments.begin() + static_cast<ptrdiff_t>(list);
+  const auto begin = arguments.begin() + static_cast<ptrdiff_t>(list_index);
   auto end = begin;
   for (; end != arguments.end() && end->name.empty(); ++end) {
     Value size = end->value;
@@ -40,7 +42,8 @@ bool gather_sizes(const Op& op, std::vector<Argument>& arguments) {
   return true;
 }
 
-// PyTorch's Python functions take these names beside the schemas'.
+// Replaces the other keywords that PyTorch's Python functions accept, such as `axis`, with the names in the
+// schema. Returns whether any argument was renamed.
 bool rename_arguments(const Op& op, std::vector<Argument>& arguments) {
   bool renamed = false;
   for (const auto& [from, to] : {std::pair("input", "self"),
@@ -59,8 +62,9 @@ bool rename_arguments(const Op& op, std::vector<Argument>& arguments) {
   return renamed;
 }
 
-// `out` holds the tensors to write, whatever the schema calls them.
-bool try_out_form(const Op& op, std::vector<Argument> arguments, Match match, Values& bound) {
+// Tries to bind a call that has `out=` to an out variant. The schema may give the outputs other names, and if
+// there are several outputs, `out` is a tuple of them.
+bool try_out_variant(const Op& op, std::vector<Argument> arguments, Match match, Values& bound) {
   const auto given = std::ranges::find(arguments, "out", &Argument::name);
   const Value out = given->value;
   const auto is_target = [](const Parameter& p) { return p.keyword_only && p.written; };
@@ -68,21 +72,39 @@ bool try_out_form(const Op& op, std::vector<Argument> arguments, Match match, Va
   if (count == 0 || (count > 1 && (!out.is<TensorList>() || std::ssize(out.get<TensorList>()) != count)))
     return false;
   arguments.erase(given);
-  for (size_t next = 0; const Parameter& p : op.parameters.last(count))
-    arguments.push_back({p.name, count > 1 ? Value(out.get<TensorList>()[next++]) : out});
+  const auto outputs = op.parameters.last(count);
+  for (size_t i = 0; i < outputs.size(); ++i)
+    arguments.push_back({outputs[i].name, count > 1 ? Value(out.get<TensorList>()[i]) : out});
   return try_bind(op, arguments, match, bound);
 }
 
+[[noreturn]] void fail_no_overload(std::span<const Op* const> ops, const std::vector<Argument>& arguments,
+                                   bool has_out) {
+  std::vector<std::string> given;
+  given.reserve(arguments.size());
+  for (const auto& [name, value] : arguments)
+    given.push_back(name.empty() ? value.kind() : format("{}={}", name, value.kind()));
+  std::vector<std::string_view> schemas;
+  for (const Op* op : ops) {
+    if (has_out == op->is_out_form() || ops.size() == 1) schemas.push_back(op->schema);
+  }
+  fail_type("no overload takes ({}). There are:\n  {}", join(given), join(schemas, "\n  "));
+}
+
+// Chooses the overload that fits the arguments, and fills `bound` with its full list of arguments. Exact
+// matches are tried first, then matches that convert, and then the arguments are rewritten in PyTorch's other
+// spellings.
 const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& arguments, Values& bound) {
   const bool has_names = !arguments.empty() && !arguments.back().name.empty();
   const bool has_out = has_names && std::ranges::count(arguments, "out", &Argument::name) > 0;
+  // The overloads are sorted by name, so the default overload is first if there is one.
   const size_t defaults = ops[0]->name.find('.') == std::string_view::npos ? 1 : 0;
   for (const Match match : {Match::exact, Match::convert}) {
-    // The default overload, and then backwards, since one on tensors sorts after the one on numbers and is
-    // the commoner.
+    // The default overload is tried first, and the others in reverse order. That puts ".Tensor", which is the
+    // more common, before ".Scalar".
     for (size_t i = 0; i < ops.size(); ++i) {
       const Op& op = *ops[i < defaults ? 0 : ops.size() - 1 - i + defaults];
-      if (has_out && try_out_form(op, arguments, match, bound)) return op;
+      if (has_out && try_out_variant(op, arguments, match, bound)) return op;
       if ((has_names || !op.is_out_form()) && try_bind(op, arguments, match, bound)) return op;
     }
   }
@@ -90,31 +112,29 @@ const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& argumen
     if (gather_sizes(*op, arguments) && try_bind(*op, arguments, Match::convert, bound)) return *op;
   }
   if (rename_arguments(*ops[0], arguments)) return resolve(ops, arguments, bound);
-  if (ops.size() == 1) bind_arguments(*ops[0], arguments);
-  std::vector<std::string> given;
-  std::vector<std::string_view> schemas;
-  given.reserve(arguments.size());
-  for (const auto& [name, value] : arguments)
-    given.push_back(name.empty() ? value.kind() : format("{}={}", name, value.kind()));
-  for (const Op* op : ops) {
-    if (has_out == op->is_out_form() || ops.size() == 1) schemas.push_back(op->schema);
-  }
-  fail_type("no overload takes ({}). There are:\n  {}", join(given), join(schemas, "\n  "));
+  if (ops.size() == 1) bind_arguments(*ops[0], arguments);  // This throws a more precise error.
+  fail_no_overload(ops, arguments, has_out);
 }
 
-// As PyTorch's functions give them: a list of tensors is a tuple, and named results are a named tuple.
+// Converts results as PyTorch's functions do: a list of tensors becomes a tuple, and results that have names
+// in the schema become a named tuple.
 nb::object results_of(const Op& op, const Values& results) {
   const auto convert = [&](const Value& result) {
     const nb::object object = to_python(result);
     return result.is<TensorList>() && op.name.starts_with("aten::") ? nb::tuple(object) : object;
   };
-  if (results.size() <= 1) return results.empty() ? nb::none() : convert(results[0]);
+  if (results.empty()) return nb::none();
+  if (results.size() == 1) return convert(results[0]);
   nb::list items;
   for (const Value& result : results) items.append(convert(result));
-  if (op.schema.ends_with("Tensor)") || op.schema.ends_with("))")) return nb::tuple(items);
-  return call_python(call_python(support("result_type"), to_str(op.schema)).attr("_make"), items);
+  const bool are_unnamed = op.schema.ends_with("Tensor)") || op.schema.ends_with("))");
+  if (are_unnamed) return nb::tuple(items);
+  const nb::object named_tuple = call_python(support("result_type"), to_str(op.schema));
+  return call_python(named_tuple.attr("_make"), items);
 }
 
+// The vectorcall function. `args` holds the positional arguments, followed by one value for each of
+// `keywords`.
 PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyObject* keywords) {
   return guarded([&] {
     const auto& callable = *reinterpret_cast<Callable*>(self);
@@ -140,14 +160,18 @@ PyObject* call_operator(PyObject* self, PyObject* const* args, size_t flags, PyO
     const Op& op = resolve({callable.first, callable.count}, arguments, bound);
     const auto run = [&] { call(op, bound, results); };
     const bool is_large = elements > Context::kGrain && !op.has(Tag::changes_shape);
-    // A write that has begun is finished.
-    is_large&& std::ranges::none_of(op.parameters, &Parameter::written) ? interruptibly(run)
-                                                                        : maybe_unlocked(is_large, run);
+    // An operator that writes to an argument is never interrupted, so that no tensor is left half written.
+    if (is_large && std::ranges::none_of(op.parameters, &Parameter::written)) {
+      interruptibly(run);
+    } else {
+      maybe_unlocked(is_large, run);
+    }
     if (requires_grad) results.at(0).get<Tensor>().requires_grad_();
     return results_of(op, results);
   });
 }
 
+// Implements __get__, which makes an operator act as a method when it is an attribute of Tensor.
 PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject* /*type*/) {
   return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
 }
@@ -161,7 +185,8 @@ PyObject* describe_operator(PyObject* self) {
   });
 }
 
-// An operator cannot change, so it is its own copy. A layer may hold one as its activation.
+// An operator is immutable, so copying returns the operator itself. A layer that is deep-copied may hold an
+// operator as its activation function.
 PyObject* copy_operator(PyObject* self, PyObject* /*memo*/) { return Py_NewRef(self); }
 
 void deallocate(PyObject* self) {
@@ -171,7 +196,7 @@ void deallocate(PyObject* self) {
   Py_DECREF(type);
 }
 
-nb::object make_type() {
+nb::object make_operator_type() {
   static PyMemberDef members[] = {
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Callable, call), READONLY, nullptr},
     {"__dictoffset__", T_PYSSIZET, offsetof(Callable, attributes), READONLY, nullptr},
@@ -194,10 +219,11 @@ nb::object make_type() {
   return nb::steal(PyType_FromSpec(&spec));
 }
 
+// Returns the operator's name without its overload: "aten::add" for "aten::add.Tensor".
 std::string_view function_of(const Op& op) { return op.name.substr(0, op.name.find('.')); }
 
-// From "aten::add" to a callable for all its overloads, which holds each one as an attribute. `ops` must
-// last.
+// Returns a dict from each name, such as "aten::add", to an Operator for all of that name's overloads. Each
+// overload is an attribute of that Operator. `ops` must be sorted by name, and must outlive the result.
 nb::dict functions_of(nb::handle type, std::span<const Op* const> ops) {
   const auto make = [&](const Op* const* first, size_t count) {
     nb::object object = nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
@@ -208,13 +234,16 @@ nb::dict functions_of(nb::handle type, std::span<const Op* const> ops) {
     return object;
   };
   const nb::dict functions;
-  for (size_t first = 0, end = 0; first < ops.size(); first = end) {
+  size_t end = 0;
+  for (size_t first = 0; first < ops.size(); first = end) {
     const std::string_view name = function_of(*ops[first]);
     while (end < ops.size() && function_of(*ops[end]) == name) ++end;
     const nb::object function = make(&ops[first], end - first);
-    for (size_t i = first; i < end; ++i)
-      nb::setattr(function, to_str(ops[i]->name == name ? "default" : ops[i]->name.substr(name.size() + 1)),
-                  make(&ops[i], 1));
+    for (size_t i = first; i < end; ++i) {
+      const std::string_view overload =
+          ops[i]->name == name ? "default" : ops[i]->name.substr(name.size() + 1);
+      nb::setattr(function, to_str(overload), make(&ops[i], 1));
+    }
     functions[to_str(name)] = function;
   }
   return functions;
@@ -223,7 +252,7 @@ nb::dict functions_of(nb::handle type, std::span<const Op* const> ops) {
 }  // namespace
 
 void bind_operators(nb::module_& module) {
-  const nb::object type = make_type();
+  const nb::object type = make_operator_type();
   module.attr("Operator") = type;
   module.attr("functions") = functions_of(type, all_ops());
   nb::set methods;
@@ -233,10 +262,12 @@ void bind_operators(nb::module_& module) {
   }
   module.attr("methods") = methods;
   module.def("_added_functions", [type = nb::handle(type)] {
-    static std::deque<std::vector<const Op*>>
-        lists;  // One for each state of the table, as callables point into them.
-    if (std::vector ops = added_ops(); lists.empty() || lists.back() != ops) lists.push_back(std::move(ops));
-    return functions_of(type, lists.back());
+    // Operators point into the list of custom operators that they were made from, so every version of the
+    // list is kept.
+    static std::deque<std::vector<const Op*>> versions;
+    std::vector ops = added_ops();
+    if (versions.empty() || versions.back() != ops) versions.push_back(std::move(ops));
+    return functions_of(type, versions.back());
   });
 }
 

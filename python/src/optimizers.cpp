@@ -1,4 +1,4 @@
-// The library's optimizers, schedules and batches, for taper.optim and taper.utils.data.
+// Binds optimizer steps, learning rate schedules and batching, for taper.optim and taper.utils.data.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
@@ -12,27 +12,28 @@
 namespace taper::python {
 namespace {
 
+// Reads and checks the options of a parameter group. An option that the group lacks keeps its default.
 optim::Options options_of(const nb::dict& group) {
-  optim::Options o;
+  optim::Options options;
   const auto read = [&]<class T>(const char* name, T& option) {
     const nb::handle given = PyDict_GetItemString(group.ptr(), name);
     if (given.is_valid() && !nb::try_cast(given, option))
       fail_type("the option '{}' cannot be {}", name, nb::repr(given).c_str());
   };
-  read("lr", o.lr);
-  read("momentum", o.momentum);
-  read("dampening", o.dampening);
-  read("betas", o.betas);
-  read("eps", o.eps);
-  read("weight_decay", o.weight_decay);
-  read("nesterov", o.nesterov);
-  read("amsgrad", o.amsgrad);
-  read("maximize", o.maximize);
-  check_options(o);
-  return o;
+  read("lr", options.lr);
+  read("momentum", options.momentum);
+  read("dampening", options.dampening);
+  read("betas", options.betas);
+  read("eps", options.eps);
+  read("weight_decay", options.weight_decay);
+  read("nesterov", options.nesterov);
+  read("amsgrad", options.amsgrad);
+  read("maximize", options.maximize);
+  check_options(options);
+  return options;
 }
 
-// `state` has a dict for each parameter, or makes one.
+// Updates the parameters of one group. `state` is a defaultdict from each parameter to a dict of its state.
 void step_group(const nb::dict& group, nb::handle state, bool is_adam) {
   const nb::list params{nb::object{group["params"]}};
   const auto get = [&](size_t i, const char* key) {
@@ -40,9 +41,9 @@ void step_group(const nb::dict& group, nb::handle state, bool is_adam) {
     return found.is_valid() ? to_value(found).as<Tensor>() : Tensor();
   };
   const auto set = [&](size_t i, const char* key, const Tensor& t) { state[params[i]][key] = t; };
-  const Method method = !is_adam                                     ? Method::sgd
-                        : nb::bool_(group["decoupled_weight_decay"]) ? Method::adamw
-                                                                     : Method::adam;
+  Method method = Method::sgd;
+  if (is_adam) method = nb::bool_(group["decoupled_weight_decay"]) ? Method::adamw : Method::adam;
+  // Preparing reads and creates the Python state, and needs the GIL. The update itself does not.
   const auto update = prepare_step(method, nb::cast<TensorList>(params), options_of(group), {get, set});
   maybe_unlocked(true, update);
 }
@@ -58,7 +59,8 @@ void bind_schedules(nb::module_ module) {
     if (best != (maximize ? -INFINITY : INFINITY)) plateau.best = best;
     return improves(plateau, metric);
   });
-  // Returns whether the rates are due to fall, and then the two counters.
+  // Advances ReduceLROnPlateau by one epoch. Returns whether to reduce the rates now, and the new values of
+  // num_bad_epochs and cooldown_counter.
   module.def(
       "count_epoch", [](bool is_better, int64_t patience, int64_t cooldown, int64_t bad, int64_t waiting) {
         Plateau plateau{

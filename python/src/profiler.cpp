@@ -1,5 +1,5 @@
-// The profiler's session and events, and the tracer of Python's calls. taper/profiler gives them PyTorch's
-// form.
+// Binds the profiler's session and events, and traces Python calls. taper/profiler wraps these classes in
+// PyTorch's interface.
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -17,17 +17,18 @@ using namespace profiling;
 using profiler::Event;
 using profiler::EventList;
 
-// Any str: what is not Unicode, such as a file's name may hold, is escaped.
+// Converts any str to UTF-8. Lone surrogates, which a file's name may contain, are escaped with backslashes.
 std::string text_of(nb::handle text) {
   const nb::object bytes = nb::steal(PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
   if (!bytes) throw nb::python_error();
   return {PyBytes_AS_STRING(bytes.ptr()), static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
 }
 
-// Makes an event of each call of a Python function on one thread, from its construction.
+// Records an event for each call of a Python function on one thread. The calls that are in progress when the
+// tracer is constructed get events too.
 class CallTracer {
  public:
-  // Functions in files that begin with `hidden` are left out.
+  // Functions in files whose paths begin with `hidden` get no events.
   explicit CallTracer(std::string hidden) : hidden_(std::move(hidden)) {
     std::vector<nb::object> frames;
     for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
@@ -37,6 +38,7 @@ class CallTracer {
       enter(reinterpret_cast<PyFrameObject*>(frame->ptr()));
   }
 
+  // The callback for PyEval_SetProfile.
   static int trace(PyObject* self, PyFrameObject* frame, int what, PyObject* /*argument*/) {
     CallTracer& tracer = *nb::inst_ptr<CallTracer>(self);
     if (what == PyTrace_RETURN && !tracer.open_.empty()) {
@@ -54,25 +56,28 @@ class CallTracer {
   }
 
  private:
-  static constexpr size_t kMostNames = 100'000;  // Code that is made on the fly has no end.
+  // A script can generate new code without end, so the cache of names is emptied when it reaches this size.
+  static constexpr size_t kMaxCachedNames = 100'000;
 
   void enter(PyFrameObject* frame) {
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     if (!names_.contains(code.ptr())) {
-      if (names_.size() >= kMostNames) names_.clear();
-      const auto* facts = reinterpret_cast<PyCodeObject*>(code.ptr());
-      const std::string file = text_of(facts->co_filename);
-      names_[code.ptr()] = {code,
-                            file.starts_with(hidden_)
-                                ? ""
-                                : format("{}({}): {}", file, facts->co_firstlineno, text_of(facts->co_name))};
+      if (names_.size() >= kMaxCachedNames) names_.clear();
+      const auto* info = reinterpret_cast<PyCodeObject*>(code.ptr());
+      const std::string file = text_of(info->co_filename);
+      std::string label;
+      if (!file.starts_with(hidden_))
+        label = format("{}({}): {}", file, info->co_firstlineno, text_of(info->co_name));
+      names_[code.ptr()] = {code, std::move(label)};
     }
     const std::string& name = names_[code.ptr()].second;
     open_.push_back(name.empty() ? Mark() : begin_event(Kind::python, name));
   }
 
   std::string hidden_;
-  std::vector<Mark> open_;
+  std::vector<Mark> open_;  // The events of the calls in progress, innermost last.
+  // The event name for each code object, which is empty for hidden code. An entry keeps its code object
+  // alive.
   std::unordered_map<PyObject*, std::pair<nb::object, std::string>> names_;
 };
 
@@ -88,7 +93,7 @@ std::vector<std::vector<int64_t>> lists_of(const std::vector<Shape>& shapes) {
   return lists;
 }
 
-EventList list_of(const nb::list& events, const std::string& dropped) {
+EventList to_event_list(const nb::list& events, const std::string& dropped) {
   EventList list;
   list.dropped = dropped;
   for (const nb::handle event : events) {
@@ -98,7 +103,7 @@ EventList list_of(const nb::list& events, const std::string& dropped) {
   return list;
 }
 
-const std::vector<Event>& plain(const EventList& events) { return events; }
+const std::vector<Event>& as_vector(const EventList& events) { return events; }
 
 void bind_events(nb::module_& module) {
   using Self = const Event&;
@@ -136,13 +141,14 @@ void bind_events(nb::module_& module) {
       .def_ro("_parent", &Event::parent)
       .def_ro("_forward", &Event::forward);
   module.def("_key_averages", [](const nb::list& events, bool by_shape, int64_t frames, bool by_overload) {
-    return std::vector(plain(list_of(events, "").key_averages({by_shape, frames, by_overload})));
+    return std::vector(as_vector(to_event_list(events, "").key_averages({by_shape, frames, by_overload})));
   });
-  module.def("_total_average", [](const nb::list& events) { return list_of(events, "").total_average(); });
+  module.def("_total_average",
+             [](const nb::list& events) { return to_event_list(events, "").total_average(); });
   module.def("_table", [](const nb::list& events, const std::string& dropped, const std::string& sort_by,
                           int64_t rows, int64_t source_width, int64_t name_width, int64_t shapes_width,
                           const nb::str& header, bool top_level, const std::string& unit) {
-    return to_str(list_of(events, dropped)
+    return to_str(to_event_list(events, dropped)
                       .table({sort_by, rows, source_width, name_width, shapes_width, text_of(header),
                               top_level, unit}));
   });
@@ -153,23 +159,24 @@ void bind_session(nb::module_& module) {
   nb::class_<Session>(module, "_ProfileSession")
       .def("__init__",
            [](Session* self, bool shapes, bool memory, bool stacks, bool flops, bool accumulates,
-              int64_t most) {
-             new (self) Session({{}, {}, shapes, memory, stacks, flops, accumulates, most});
+              int64_t max_events) {
+             new (self) Session({{}, {}, shapes, memory, stacks, flops, accumulates, max_events});
            })
       .def(
           "begin_step",
-          [=](Session& self, int now, std::optional<int64_t> numbered) {
-            self.begin_step(action(now), numbered);
+          [=](Session& self, int current, std::optional<int64_t> step_number) {
+            self.begin_step(action(current), step_number);
           },
           nb::arg(), nb::arg().none())
       .def("end_step", [=](Session& self, int next) { return self.end_step(action(next)); })
       .def("collect", &Session::collect)
       .def_prop_ro("is_started", &Session::is_started)
       .def_prop_ro("is_recording", &Session::is_recording)
-      .def("events", [](Session& self) { return std::vector(plain(self.results()->events)); })
+      .def("events", [](Session& self) { return std::vector(as_vector(self.results()->events)); })
       .def("key_averages",
            [](Session& self, bool by_shape, int64_t frames, bool by_overload) {
-             return std::vector(plain(self.results()->events.key_averages({by_shape, frames, by_overload})));
+             return std::vector(
+                 as_vector(self.results()->events.key_averages({by_shape, frames, by_overload})));
            })
       .def("allocations",
            [](Session& self) {
@@ -199,7 +206,8 @@ void bind_session(nb::module_& module) {
              });
 }
 
-// Its `with` runs no Python code, so it costs little, and no traced call stands between it and its block.
+// The base class of record_function. Its __enter__ and __exit__ run no Python code, so a range costs little,
+// and the tracer records no call that would overlap the range's ends.
 struct Range {
   nb::str name;
   std::vector<Mark> open = {};

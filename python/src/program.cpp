@@ -1,4 +1,5 @@
-// Programs.
+// Binds Program, and converts between Python's nested arguments and results and a graph's flat lists of
+// values.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -12,7 +13,8 @@
 namespace taper::python {
 namespace {
 
-// Collects the leaves of a call's arguments in the order of the signature.
+// Checks a call's arguments against the exported signature, and collects their leaves in the order of the
+// graph's inputs.
 class Flattener {
  public:
   explicit Flattener(const Signature& signature) : signature_(signature) {
@@ -21,33 +23,36 @@ class Flattener {
 
   Values flatten(const nb::tuple& args, const nb::dict& kwargs) && {
     const std::vector<std::string>& names = signature_.argument_names;
+    // The tree of arguments has two children, for the positional and for the keyword arguments.
     const std::vector<Tree>& positional = signature_.arguments.children[0].children;
+    const std::vector<Tree>& keywords = signature_.arguments.children[1].children;
     if (args.size() > positional.size())
       fail_type("the model takes {} positional arguments, but was given {}. It is called as {}",
                 positional.size(), args.size(), usage());
     for (const auto [key, value] : kwargs) {
-      const auto place =
+      const auto index =
           static_cast<size_t>(std::ranges::find(names, nb::cast<std::string>(key)) - names.begin());
-      if (place == names.size() || place < args.size())
+      if (index == names.size() || index < args.size())
         fail_type("argument '{}' is unexpected or given twice. The model is called as {}",
                   nb::cast<std::string>(key), usage());
     }
     for (size_t i = 0; i < names.size(); ++i) {
-      const Tree& tree = i < positional.size()
-                             ? positional[i]
-                             : signature_.arguments.children[1].children[i - positional.size()];
+      const Tree& tree = i < positional.size() ? positional[i] : keywords[i - positional.size()];
       if (i >= args.size() && !kwargs.contains(to_str(names[i]))) {
         if (tree.kind != Tree::Kind::leaf || !signature_.defaults().contains(leaves_.size()))
           fail_type("argument '{}' is missing. The model is called as {}", names[i], usage());
-        leaves_.emplace_back();
+        leaves_.emplace_back();  // None, for which the session fills in the default.
         continue;
       }
-      visit(tree, i < args.size() ? nb::borrow(args[i]) : nb::object(kwargs[to_str(names[i])]), names[i]);
+      const nb::object argument =
+          i < args.size() ? nb::borrow(args[i]) : nb::object(kwargs[to_str(names[i])]);
+      visit(tree, argument, names[i]);
     }
     return std::move(leaves_);
   }
 
  private:
+  // Returns the parameters for an error message, as in "(x, mask=...)".
   std::string usage() const {
     std::vector<std::string> parts = signature_.argument_names;
     for (size_t i = signature_.arguments.children[0].children.size(); i < parts.size(); ++i)
@@ -66,6 +71,8 @@ class Flattener {
     }
   }
 
+  // Adds the leaves of `object`, which must have the structure `tree`. `argument` names the enclosing
+  // argument.
   void visit(const Tree& tree, nb::handle object, const std::string& argument) {
     if (tree.kind == Tree::Kind::leaf) {
       if (const auto tensor = tensor_in(object))
@@ -75,13 +82,13 @@ class Flattener {
       return;
     }
     const bool is_dict = tree.kind == Tree::Kind::dict;
-    const bool fits =
+    const bool has_right_type =
         is_dict ? nb::hasattr(object, "keys") : PyList_Check(object.ptr()) || PyTuple_Check(object.ptr());
-    if (!fits || nb::len(object) != tree.children.size()) {
+    if (!has_right_type || nb::len(object) != tree.children.size()) {
       fail_type("argument '{}' was exported with a {} of {} items{}, where it now has a {}{}", argument,
                 is_dict ? "dict" : "list or tuple", tree.children.size(),
                 is_dict ? " (" + join(tree.keys) + ")" : "", class_of(object),
-                fits ? format(" of {}", nb::len(object)) : "");
+                has_right_type ? format(" of {}", nb::len(object)) : "");
     }
     for (size_t i = 0; i < tree.children.size(); ++i) {
       const nb::object key = is_dict ? to_python(tree.keys[i]) : nb::cast(i);
@@ -95,6 +102,7 @@ class Flattener {
   Values leaves_;
 };
 
+// Builds the nested result that `tree` describes, and advances `next` past the values that it uses.
 nb::object unflatten(const Tree& tree, const Value*& next) {
   if (tree.kind == Tree::Kind::leaf) return to_python(*next++);
   nb::list items;
@@ -102,13 +110,14 @@ nb::object unflatten(const Tree& tree, const Value*& next) {
   for (const Tree& child : tree.children) items.append(unflatten(child, next));
   for (const Value& key : tree.keys) keys.append(to_python(key));
   if (tree.kind == Tree::Kind::named_tuple) return support("named_tuple")(nb::tuple(keys))(*items);
-  if (tree.kind != Tree::Kind::dict)
-    return tree.kind == Tree::Kind::list ? nb::object(items) : nb::tuple(items);
+  if (tree.kind == Tree::Kind::list) return items;
+  if (tree.kind != Tree::Kind::dict) return nb::tuple(items);
   nb::dict result;
   for (size_t i = 0; i < keys.size(); ++i) result[keys[i]] = items[i];
   return result;
 }
 
+// Runs the program. `substitutes` is empty, or holds the tensors that replace weights for this one call.
 nb::object call_program(ProgramSession& session, const nb::tuple& args, const nb::dict& kwargs,
                         const TensorList& substitutes) {
   const Exported& model = session.model();
@@ -120,7 +129,8 @@ nb::object call_program(ProgramSession& session, const nb::tuple& args, const nb
   return unflatten(signature_in_mode(model, training).results, next);
 }
 
-// Copies, as a loader may fill one buffer anew for each batch.
+// Converts one call's arguments to a calibration sample. The tensors are copied, because a data loader may
+// reuse one buffer for every batch.
 Sample sample_of(const Program& program, const nb::tuple& args, const nb::dict& kwargs) {
   const Eagerly eagerly;
   const ProgramSession& session = program.session_();
@@ -136,12 +146,12 @@ Program quantize_program(const Program& program, const std::string& scheme, nb::
   std::vector<Sample> samples;
   for (const nb::handle call : calls)
     samples.push_back(sample_of(program, nb::borrow<nb::tuple>(call[0]), nb::borrow<nb::dict>(call[1])));
-  Program made = program;
+  Program result = program;
   interruptibly([&] {
     const Quantization quantization(program, scheme, std::move(samples), {exclude, observer, max_error});
-    made = convert ? quantization.quantized() : quantization.prepared();
+    result = convert ? quantization.quantized() : quantization.prepared();
   });
-  return made;
+  return result;
 }
 
 nb::dict inputs_by_name(const Program& program, const nb::tuple& args, const nb::dict& kwargs) {
@@ -157,23 +167,26 @@ nb::list as_list(const std::vector<std::string>& texts) {
   return list;
 }
 
-// The program keeps the Python objects, so that id() of a parameter never changes.
-nb::dict kept(nb::handle program, const char* name, TensorDict (Program::*select)() const) {
+// Returns the weights that `select` gives, and stores them in the program's __dict__ under `name`. That keeps
+// their Python objects alive, so that id() of a parameter never changes.
+nb::dict retained_weights(nb::handle program, const char* name, TensorDict (Program::*select)() const) {
   nb::dict tensors = as_dict((nb::cast<const Program&>(program).*select)());
   program.attr("__dict__")[name] = tensors;
   return tensors;
 }
 
-nb::dict parameters_of(nb::handle p) { return kept(p, "_kept_parameters", &Program::named_parameters); }
-nb::dict buffers_of(nb::handle p) { return kept(p, "_kept_buffers", &Program::named_buffers); }
+nb::dict parameters_of(nb::handle p) {
+  return retained_weights(p, "_kept_parameters", &Program::named_parameters);
+}
+nb::dict buffers_of(nb::handle p) { return retained_weights(p, "_kept_buffers", &Program::named_buffers); }
 
 nb::handle set_training(nb::handle program, bool mode) {
   nb::cast<const Program&>(program).train(mode);
   return program;
 }
 
-// Whether the exported model has a weight or a module of that name.
-bool is_part(const Exported& model, const std::string& name) {
+// Returns whether the exported model has a weight or a submodule of this name.
+bool has_weight_or_module(const Exported& model, const std::string& name) {
   const auto is_inside = [&](const std::string& path) {
     return path == name || path.starts_with(name + ".");
   };
@@ -181,17 +194,18 @@ bool is_part(const Exported& model, const std::string& name) {
          std::ranges::any_of(model.graph.nodes, is_inside, &Node::module);
 }
 
-// In PyTorch this changes the model, which a plain attribute would only seem to do.
+// Implements __setattr__, which refuses the name of a weight or a submodule. In PyTorch such an assignment
+// changes the model, but here it would only add an attribute that the graph never reads.
 void set_attribute(nb::handle program, const nb::str& name, nb::handle value) {
   const ProgramSession& session = nb::cast<const Program&>(program).session_();
-  check(!is_part(session.model(), name.c_str()),
+  check(!has_weight_or_module(session.model(), name.c_str()),
         "{}: '{}' is a part of the exported graph, and cannot be replaced. Copy values into its weights with "
         "load_state_dict(), or change the module in PyTorch and export it again",
         session.path(), name.c_str());
   if (PyObject_GenericSetAttr(program.ptr(), name.ptr(), value.ptr()) != 0) throw nb::python_error();
 }
 
-// The weights that a call may write, in either mode.
+// Returns the names of the weights that a call may write, in eval or in training mode.
 nb::list written_names(const Program& program) {
   const Exported& model = program.session_().model();
   const StateLayout state(model);
@@ -202,7 +216,7 @@ nb::list written_names(const Program& program) {
   return names;
 }
 
-// Text where it is UTF-8, as PyTorch gives it, and otherwise bytes.
+// Returns each extra file as a str, as PyTorch does, or as bytes if the file is not UTF-8.
 nb::dict extra_files(const Program& program) {
   nb::dict files;
   for (const auto& [name, content] : program.extra_files()) {
@@ -279,7 +293,7 @@ void bind_program(nb::module_& module) {
           "state_dict"_a, "strict"_a = true)
       .def("get_num_threads", &Program::get_num_threads)
       .def("set_num_threads", &Program::set_num_threads, "count"_a,
-           "The most threads that a call uses. 0 is the process's number.")
+           "Sets the maximum number of threads for one call. 0 means the process's number.")
       .def("clone", &Program::clone, unlocked,
            "A program that shares the weights, and has its own copy of the state.")
       .def("reset", &Program::reset, unlocked, "Puts the state back as it was loaded.");

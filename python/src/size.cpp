@@ -1,5 +1,5 @@
-// taper.Size, the tuple that a shape is. It has a type of its own, as Tensor(shape) and Tensor(values)
-// differ.
+// Defines taper.Size, the subclass of tuple that holds a shape. A shape needs a type of its own, because
+// Tensor(size) makes a tensor of that shape, while Tensor(tuple) makes a tensor of those values.
 #include "bindings.h"
 
 namespace taper::python {
@@ -7,7 +7,8 @@ namespace {
 
 PyTypeObject* size_type = nullptr;  // Set once, on import.
 
-// Takes over a new reference, which may be null, and makes a Size of it if it is a tuple.
+// Converts a plain tuple to a Size, and passes any other result through, including null. Steals the
+// reference.
 PyObject* as_size_if_tuple(PyObject* result) {
   if (!result || !PyTuple_CheckExact(result)) return result;
   const nb::object arguments = nb::steal(PyTuple_Pack(1, result));

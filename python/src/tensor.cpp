@@ -1,4 +1,5 @@
-// The Tensor class. Its operator methods come from the table, and some more from _tensor.py.
+// Binds the Tensor class: its attributes, arithmetic and indexing. taper/_tensor.py adds the operators as
+// methods.
 #include <nanobind/stl/complex.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -16,6 +17,7 @@ nb::tuple as_tuple(const Shape& shape) {
   return nb::tuple(items);
 }
 
+// Builds the lists for the dimensions from `dim` on, and advances `next` past the elements that it reads.
 template <class T>
 nb::object nested_list(const Shape& shape, int64_t dim, const T*& next) {
   if (dim == shape.size()) return nb::cast(*next++);
@@ -31,23 +33,24 @@ nb::object to_list(const Tensor& t) {
     const T* next = flat.data<const T>();
     return nested_list(t.shape(), 0, next);
   };
-  if (t.dtype() == DType::bool_ || t.dtype() == DType::uint64)
-    return t.dtype() == DType::bool_ ? as(bool{}) : as(uint64_t{});
-  return is_complex(t.dtype())    ? as(std::complex<double>{})
-         : is_integral(t.dtype()) ? as(int64_t{})
-                                  : as(double{});
+  if (t.dtype() == DType::bool_) return as(bool{});
+  if (t.dtype() == DType::uint64) return as(uint64_t{});
+  if (is_complex(t.dtype())) return as(std::complex<double>{});
+  if (is_integral(t.dtype())) return as(int64_t{});
+  return as(double{});
 }
 
-// Arithmetic is a type slot that calls the typed function: the shortest way from Python to a kernel.
+// Implements an arithmetic operator as a type slot that calls the typed C++ function. This skips overload
+// resolution, and is the shortest path from Python to a kernel.
 template <Tensor (*kFunction)(const Term&, const Term&)>
 PyObject* binary(PyObject* left, PyObject* right) {
   return guarded([&]() -> nb::object {
-    const auto operand = [](nb::handle object) {
+    const auto operand = [](nb::handle object) -> Tensor {
       if (const Tensor* tensor = tensor_in(object)) return *tensor;
       const Value value = try_value(object).value_or(Value());
-      return value.is<Scalar>()   ? wrap(value.get<Scalar>())
-             : value.is<Tensor>() ? value.get<Tensor>()
-                                  : Tensor();
+      if (value.is<Scalar>()) return wrap(value.get<Scalar>());
+      if (value.is<Tensor>()) return value.get<Tensor>();
+      return Tensor();
     };
     const Term a = operand(left);
     const Term b = operand(right);
@@ -58,6 +61,7 @@ PyObject* binary(PyObject* left, PyObject* right) {
 }
 
 PyObject* compare(PyObject* left, PyObject* right, int relation) {
+  // The order is that of CPython's constants Py_LT to Py_GE.
   constexpr std::array kByRelation{binary<(operator<)>,  binary<(operator<=)>, binary<(operator==)>,
                                    binary<(operator!=)>, binary<(operator>)>,  binary<(operator>=)>};
   return kByRelation[relation](left, right);
@@ -66,13 +70,14 @@ PyObject* compare(PyObject* left, PyObject* right, int relation) {
 Tensor remainder_of(const Term& a, const Term& b) { return remainder(a.tensor, b.tensor); }
 Tensor floor_quotient(const Term& a, const Term& b) { return floor_divide(a.tensor, b.tensor); }
 Tensor exclusive_or(const Term& a, const Term& b) { return bitwise_xor(a.tensor, b.tensor); }
-Tensor matrix_product(const Term& a, const Term& b) { return matmul(a.tensor, b.tensor); }
+Tensor matmul_of(const Term& a, const Term& b) { return matmul(a.tensor, b.tensor); }
 
+// Calls taper.tensor(data, dtype).
 Tensor from_data(nb::handle data, nb::handle dtype) {
   return nb::cast<Tensor>(call_python(nb::module_::import_("taper._creation").attr("tensor"), data, dtype));
 }
 
-// It saturates, as the ends of a slice do.
+// Converts an index. A value beyond 64 bits saturates, as the ends of a slice do in Python.
 int64_t as_integer(nb::handle number) {
   const Py_ssize_t value = PyNumber_AsSsize_t(number.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred()) throw nb::python_error();
@@ -83,6 +88,7 @@ bool is_sequence(nb::handle item) {
   return PyList_Check(item.ptr()) || PyTuple_Check(item.ptr()) || PyRange_Check(item.ptr());
 }
 
+// Converts one item of a subscript.
 Index as_index(nb::handle item) {
   if (const Tensor* tensor = tensor_in(item)) return *tensor;
   if (item.is_none()) return None;
@@ -102,11 +108,12 @@ Index as_index(nb::handle item) {
   return as_integer(item);
 }
 
-// PyTorch reads a short list as a tuple, with an index for each dimension, unless it holds only numbers.
+// Returns whether a subscript has one item for each dimension. That holds for a tuple. PyTorch also reads a
+// list of fewer than 32 items as a tuple, unless the list holds only numbers.
 bool is_read_as_tuple(nb::handle key) {
-  constexpr size_t kLongest = 31;
+  constexpr size_t kMaxItems = 31;
   if (PyTuple_Check(key.ptr())) return true;
-  if (!PyList_Check(key.ptr()) || nb::len(key) > kLongest) return false;
+  if (!PyList_Check(key.ptr()) || nb::len(key) > kMaxItems) return false;
   for (const nb::handle item : key) {
     if (item.is_none() || item.is(Py_Ellipsis) || PySlice_Check(item.ptr()) || is_sequence(item) ||
         nb::hasattr(item, "__dlpack__"))
@@ -130,17 +137,19 @@ PyType_Slot slot(int id, Function* function) {
 }  // namespace
 
 const Tensor* tensor_in(nb::handle object) {
-  return Py_IS_TYPE(object.ptr(), tensor_type) && nb::inst_ready(object) ? nb::inst_ptr<Wrapper>(object)
-                                                                         : nullptr;
+  if (!Py_IS_TYPE(object.ptr(), tensor_type) || !nb::inst_ready(object)) return nullptr;
+  return nb::inst_ptr<Wrapper>(object);
 }
 
 nb::object to_python(Tensor tensor) {
   if (!tensor.defined()) return nb::none();
-  // One that is being deleted can still be met, by the callback of a weak reference.
-  if (auto* known = static_cast<PyObject*>(tensor.impl_().wrapper); known && Py_REFCNT(known) > 0)
-    return nb::borrow(known);
+  // The callback of a weak reference can reach a Python object that is being deleted. That object must not be
+  // reused.
+  auto* existing = static_cast<PyObject*>(tensor.impl_().wrapper);
+  if (existing && Py_REFCNT(existing) > 0) return nb::borrow(existing);
   nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(tensor_type));
-  PyObject_GC_UnTrack(object.ptr());  // Until it has a hook.
+  // Only a tensor with a hook can be part of a cycle, so the garbage collector ignores the others.
+  PyObject_GC_UnTrack(object.ptr());
   new (nb::inst_ptr<Wrapper>(object)) Wrapper(std::move(tensor), object.ptr());
   nb::inst_mark_ready(object);
   return object;
@@ -156,7 +165,7 @@ void bind_tensor(nb::module_& module) {
                                slot(Py_nb_and, binary<(operator&)>),
                                slot(Py_nb_or, binary<(operator|)>),
                                slot(Py_nb_xor, binary<exclusive_or>),
-                               slot(Py_nb_matrix_multiply, binary<matrix_product>),
+                               slot(Py_nb_matrix_multiply, binary<matmul_of>),
                                slot(Py_tp_richcompare, compare),
                                slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
                                slot(Py_tp_traverse, visit_hooks),
@@ -172,9 +181,8 @@ void bind_tensor(nb::module_& module) {
                    [](const Tensor& t) { return call_python(support("device"), to_string(t.device())); })
       .def("__init__",
            [](nb::handle self, const nb::args& args) {
-             new (nb::inst_ptr<Wrapper>(self))
-                 Wrapper(nb::cast<Tensor>(nb::module_::import_("taper._creation").attr("FloatTensor")(*args)),
-                         self.ptr());
+             const nb::object created = nb::module_::import_("taper._creation").attr("FloatTensor")(*args);
+             new (nb::inst_ptr<Wrapper>(self)) Wrapper(nb::cast<Tensor>(created), self.ptr());
              nb::inst_mark_ready(self);
            })
       .def(
@@ -220,7 +228,7 @@ void bind_tensor(nb::module_& module) {
              if (copy) nb::del(options["copy"]);
              return export_dlpack(copy ? t.clone() : t).attr("__dlpack__")(**options);
            })
-      .def("__dlpack_device__", [](const Tensor&) { return nb::make_tuple(1, 0); })
+      .def("__dlpack_device__", [](const Tensor&) { return nb::make_tuple(1, 0); })  // CPU number 0.
       .def("__repr__", [](const Tensor& t) { return to_string(t); });
   module.def(
       "from_numpy", [](nb::handle array) { return import_array(array, false); }, nb::arg("ndarray"),

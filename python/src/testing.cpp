@@ -1,4 +1,5 @@
-// Private entry points through which the tests reach refs, capture and the optimized graph.
+// Private entry points through which the tests run one operator by its ref, its captured graph, its optimized
+// graph or its ONNX export.
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
@@ -20,20 +21,23 @@ const Op& op_named(const std::string& name) {
   return *op;
 }
 
-Values bound(const Op& op, const nb::tuple& args, const nb::dict& kwargs) {
+Values bind_call(const Op& op, const nb::tuple& args, const nb::dict& kwargs) {
   std::vector<Argument> arguments;
   for (const nb::handle arg : args) arguments.push_back({"", to_value(arg)});
   for (const auto [name, arg] : kwargs) arguments.push_back({PyUnicode_AsUTF8(name.ptr()), to_value(arg)});
   return bind_arguments(op, arguments);
 }
 
-// Makes a graph input of every tensor, and of every size that differs between two calls.
-struct Inputs {
-  void add(Tensor& t, const Tensor& other) {
-    if (!t.defined() || is_wrapped(t)) return;
-    uint64_t dynamic = 0;
-    for (int64_t d = 0; d < t.dim(); ++d) dynamic |= uint64_t{t.size(d) != other.size(d)} << d;
-    graph.inputs.emplace_back(t = graph.add_tensor(t, dynamic));
+// Builds the inputs of a graph from the arguments of two calls. Every tensor becomes an input, and so does
+// every number that differs between the calls. A size that differs is dynamic. Each add() replaces the first
+// call's argument with the graph's input, and appends the second call's argument to `values`.
+struct GraphInputs {
+  void add(Tensor& tensor, const Tensor& other) {
+    if (!tensor.defined() || is_wrapped(tensor)) return;
+    uint64_t dynamic_dims = 0;
+    for (int64_t d = 0; d < tensor.dim(); ++d) dynamic_dims |= uint64_t{tensor.size(d) != other.size(d)} << d;
+    tensor = graph.add_tensor(tensor, dynamic_dims);
+    graph.inputs.emplace_back(tensor);
     values.emplace_back(other);
   }
   Scalar add(const Scalar& number, const Scalar& other) {
@@ -41,26 +45,33 @@ struct Inputs {
     values.emplace_back(other);
     return graph.inputs.emplace_back(graph.add_number(number)).get<Scalar>();
   }
-  void add(Value& v, const Value& other) {
-    if (v.is<Tensor>()) add(v.get<Tensor>(), other.get<Tensor>());
-    if (v.is<Scalar>()) v = add(v.get<Scalar>(), other.get<Scalar>());
-    for (size_t i = 0; v.is<TensorList>() && i < v.get<TensorList>().size(); ++i)
-      add(v.get<TensorList>()[i], other.get<TensorList>().at(i));
-    for (int64_t i = 0; v.is<SizeList>() && i < v.get<SizeList>().size(); ++i)
-      v.get<SizeList>()[i] = as_size(add(Scalar(v.get<SizeList>()[i]), Scalar(other.get<SizeList>()[i])));
+  void add(Value& value, const Value& other) {
+    if (value.is<Tensor>()) {
+      add(value.get<Tensor>(), other.get<Tensor>());
+    } else if (value.is<Scalar>()) {
+      value = add(value.get<Scalar>(), other.get<Scalar>());
+    } else if (value.is<TensorList>()) {
+      auto& tensors = value.get<TensorList>();
+      for (size_t i = 0; i < tensors.size(); ++i) add(tensors[i], other.get<TensorList>().at(i));
+    } else if (value.is<SizeList>()) {
+      auto& sizes = value.get<SizeList>();
+      for (int64_t i = 0; i < sizes.size(); ++i)
+        sizes[i] = as_size(add(Scalar(sizes[i]), Scalar(other.get<SizeList>()[i])));
+    }
   }
 
   Graph graph;
   Values values;
 };
 
-// Captures the ref, down to primitives, on the first arguments, and runs that graph on the second.
-nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
-                  const nb::tuple& other_args, const nb::dict& other_kwargs) {
+// Captures the operator's ref as a graph of primitives on the first arguments, and runs that graph on the
+// second arguments. Returns NotImplemented if the ref cannot be captured.
+nb::object replay_ref(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
+                      const nb::tuple& other_args, const nb::dict& other_kwargs) {
   const Op& op = op_named(name);
-  Values arguments = bound(op, args, kwargs);
-  const Values others = bound(op, other_args, other_kwargs);
-  Inputs inputs;
+  Values arguments = bind_call(op, args, kwargs);
+  const Values others = bind_call(op, other_args, other_kwargs);
+  GraphInputs inputs;
   for (size_t i = 0; i < arguments.size(); ++i) inputs.add(arguments[i], others[i]);
   Graph& graph = inputs.graph;
   if (!Capture(graph, graph.nodes, Capture::Depth::kernels).try_inline(op, arguments, graph.outputs))
@@ -68,13 +79,14 @@ nb::object replay(const std::string& name, const nb::tuple& args, const nb::dict
   return to_python(Interpreter(graph).run(inputs.values));
 }
 
-// Optimizes a graph of one call, and runs it by plans. Arguments from `first_weight` on are constants.
+// Captures one call as a graph, optimizes the graph, and runs it through a plan. The arguments from
+// `first_weight` on become constants, unless the operator writes to them.
 nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
                         size_t first_weight) {
   const Op& op = op_named(name);
-  Values arguments = bound(op, args, kwargs);
+  Values arguments = bind_call(op, args, kwargs);
   const Device device = device_of(arguments);
-  Inputs inputs;
+  GraphInputs inputs;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Value given = arguments[i];
     for_tensors(arguments[i], [](Tensor& t) { t = Mover({})(t); });
@@ -86,19 +98,20 @@ nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb
     const Capture capture(graph, graph.nodes, Capture::Depth::whole);
     call(op, arguments, graph.outputs);
   } catch (const Error&) {
-    return nb::not_implemented();  // Its result's size depends on data.
+    return nb::not_implemented();  // The size of the result depends on the data.
   }
   optimize(graph, false, device);
   return to_python(Runner(graph, true, device).run(inputs.values));
 }
 
-// Writes an ONNX model of one call on the first arguments. It returns that model's inputs for the second.
+// Writes an ONNX model of one call on the first arguments, and returns the model's inputs for the second
+// arguments.
 nb::object export_call(const std::string& name, const nb::tuple& args, const nb::dict& kwargs,
                        const nb::tuple& other_args, const nb::dict& other_kwargs, const std::string& path) {
   const Op& op = op_named(name);
-  Values arguments = bound(op, args, kwargs);
-  const Values others = bound(op, other_args, other_kwargs);
-  Inputs inputs;
+  Values arguments = bind_call(op, args, kwargs);
+  const Values others = bind_call(op, other_args, other_kwargs);
+  GraphInputs inputs;
   for (size_t i = 0; i < arguments.size(); ++i) inputs.add(arguments[i], others[i]);
   Graph& graph = inputs.graph;
   Values results;
@@ -124,19 +137,20 @@ nb::object export_call(const std::string& name, const nb::tuple& args, const nb:
 void bind_testing(nb::module_& module) {
   module.def("_run_compiled", run_compiled);
   module.def("_export_call", export_call);
-  module.def("_replay_ref", replay);
+  module.def("_replay_ref", replay_ref);
   module.def("_call_ref", [](const std::string& name, const nb::tuple& args, const nb::dict& kwargs) {
     Values results;
-    const Values arguments = bound(op_named(name), args, kwargs);
-    const DispatchGuard where(dispatch_state().on_device(device_of(arguments)));
+    const Values arguments = bind_call(op_named(name), args, kwargs);
+    const DispatchGuard on_device(dispatch_state().on_device(device_of(arguments)));
     call_ref(op_named(name), arguments, results);
     return to_python(results);
   });
   module.def("_operator_table", [] {
     nb::dict table;
-    for (const Op* op : all_ops())
-      table[to_str(op->name)] =
-          nb::make_tuple(to_str(op->schema), op->rules->has_kernel, op->rules->has_ref || op->is_derived());
+    for (const Op* op : all_ops()) {
+      const bool has_ref = op->rules->has_ref || op->is_derived();
+      table[to_str(op->name)] = nb::make_tuple(to_str(op->schema), op->rules->has_kernel, has_ref);
+    }
     return table;
   });
   module.def("_operators_run", [](const Program& program) {

@@ -1,4 +1,4 @@
-// Python's objects as Values, and back.
+// Converts Python objects to Values, which are the arguments and results of operators, and back.
 #include <nanobind/stl/complex.h>
 #include <nanobind/stl/string.h>
 
@@ -7,7 +7,7 @@
 namespace taper::python {
 namespace {
 
-Scalar integer(nb::handle number) {
+Scalar int_to_scalar(nb::handle number) {
   int overflow = 0;
   const int64_t value = PyLong_AsLongLongAndOverflow(number.ptr(), &overflow);
   if (PyErr_Occurred()) throw nb::python_error();
@@ -15,12 +15,13 @@ Scalar integer(nb::handle number) {
   return value;
 }
 
-// A list is of ints, of floats, or of tensors and Nones. Among numbers, a tensor of one element is a number.
+// Converts a flat list or tuple of ints, of floats, or of tensors and Nones. In a list of numbers, a tensor
+// of one element counts as a number.
 std::optional<Value> from_sequence(nb::handle sequence) {
   Values items;
   for (const nb::handle item : sequence) {
-    std::optional<Value> value =
-        PyList_Check(item.ptr()) || PyTuple_Check(item.ptr()) ? std::nullopt : try_value(item);
+    if (PyList_Check(item.ptr()) || PyTuple_Check(item.ptr())) return std::nullopt;
+    std::optional<Value> value = try_value(item);
     if (!value) return std::nullopt;
     items.push_back(std::move(*value));
   }
@@ -42,7 +43,7 @@ std::optional<Value> from_sequence(nb::handle sequence) {
   return sizes.size() == std::ssize(floats) ? Value(sizes) : Value(floats);
 }
 
-// Python's own types stand for the dtypes that hold them.
+// Converts the types bool, int, float and complex to the dtypes that hold their values.
 std::optional<Value> from_type(const PyTypeObject* type) {
   if (type == &PyBool_Type) return Value(DType::bool_);
   if (type == &PyLong_Type) return Value(DType::int64);
@@ -51,6 +52,7 @@ std::optional<Value> from_type(const PyTypeObject* type) {
   return std::nullopt;
 }
 
+// If `object` is an instance of the bound C++ type T, stores the object in `value` and returns true.
 template <class T>
 bool try_bound(nb::handle object, std::optional<Value>& value) {
   if (nb::isinstance<T>(object)) value = Value(nb::cast<T>(object));
@@ -64,7 +66,7 @@ std::optional<Value> try_value(nb::handle object) {
   if (const Tensor* tensor = tensor_in(object)) return Value(*tensor);
   if (o == Py_None) return Value();
   if (PyBool_Check(o)) return Value(o == Py_True);
-  if (PyLong_Check(o)) return Value(integer(object));
+  if (PyLong_Check(o)) return Value(int_to_scalar(object));
   if (PyFloat_Check(o)) return Value(PyFloat_AsDouble(o));
   if (PyComplex_Check(o)) return Value(Scalar(Complex(PyComplex_RealAsDouble(o), PyComplex_ImagAsDouble(o))));
   if (PyList_Check(o) || PyTuple_Check(o)) return from_sequence(object);
@@ -81,10 +83,12 @@ std::optional<Value> try_value(nb::handle object) {
       try_bound<Layout>(object, value) || try_bound<Generator>(object, value))
     return value;
   if (!nb::hasattr(object, "__array_interface__") || !nb::hasattr(object, "item")) return std::nullopt;
-  const nb::object number = object.attr("item")();  // Of a NumPy scalar.
-  return PyLong_Check(number.ptr()) || PyFloat_Check(number.ptr()) || PyComplex_Check(number.ptr())
-             ? try_value(number)
-             : std::nullopt;
+  // The object is a NumPy scalar, and item() gives the Python number.
+  const nb::object number = object.attr("item")();
+  const bool is_number =
+      PyLong_Check(number.ptr()) || PyFloat_Check(number.ptr()) || PyComplex_Check(number.ptr());
+  if (!is_number) return std::nullopt;
+  return try_value(number);
 }
 
 Value to_value(nb::handle object) {
@@ -99,9 +103,9 @@ nb::object to_python(const Value& value) {
   if (value.is<Scalar>()) {
     const auto& number = value.get<Scalar>();
     if (number.is_complex()) return nb::cast(number.to<Complex>());
-    return number.is_bool()      ? nb::cast(number.to<bool>())
-           : number.is_integer() ? nb::cast(number.to<int64_t>())
-                                 : nb::cast(number.to<double>());
+    if (number.is_bool()) return nb::cast(number.to<bool>());
+    if (number.is_integer()) return nb::cast(number.to<int64_t>());
+    return nb::cast(number.to<double>());
   }
   nb::list list;
   if (value.is<SizeList>()) {
@@ -120,7 +124,8 @@ nb::object to_python(const Value& value) {
 }
 
 nb::object to_python(const Values& results) {
-  if (results.size() <= 1) return results.empty() ? nb::none() : to_python(results[0]);
+  if (results.empty()) return nb::none();
+  if (results.size() == 1) return to_python(results[0]);
   nb::list items;
   for (const Value& result : results) items.append(to_python(result));
   return nb::tuple(items);
@@ -148,7 +153,7 @@ TensorDict from_mapping(nb::handle mapping) {
 
 std::shared_ptr<PyObject> hold(nb::handle object) {
   const auto release = [](PyObject* held) {
-    if (!nb::is_alive()) return;
+    if (!nb::is_alive()) return;  // The interpreter has shut down.
     const nb::gil_scoped_acquire locked;
     Py_DECREF(held);
   };

@@ -1,3 +1,5 @@
+"""The types of the extension module, whose source is in python/src."""
+
 import enum
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -361,7 +363,7 @@ class _Compiler:
     def __init__(self, memory_budget: float, /) -> None: ...
     def run(self, body: Callable[[], Any], /) -> Any: ...
 
-# The rest is private to the package, which gives it types.
+# The remaining names are private. The package's wrappers give them types.
 def __getattr__(name: str) -> Any: ...
 
 _drop_gradients: Any
@@ -371,6 +373,7 @@ _set_anomaly_enabled: Any
 _init: Any
 _nn: Any
 _schedules: Any
+# A build may lack these two submodules, so the package uses them through _optional.py.
 _distributed: Any
 _gpu: Any
 
@@ -406,9 +409,9 @@ class _ProfileSession:
     is_started: bool
     is_recording: bool
     def __init__(
-        self, shapes: bool, memory: bool, stacks: bool, flops: bool, accumulates: bool, most: int, /
+        self, shapes: bool, memory: bool, stacks: bool, flops: bool, accumulates: bool, max_events: int, /
     ) -> None: ...
-    def begin_step(self, action: int, numbered: int | None, /) -> None: ...
+    def begin_step(self, action: int, step_number: int | None, /) -> None: ...
     def end_step(self, next: int, /) -> bool: ...
     def collect(self, enable: bool, /) -> None: ...
     def events(self) -> list[_Event]: ...

@@ -6,7 +6,7 @@
 Tensors, operators and autograd have PyTorch's names and arguments.
 """
 
-# This module's names hide some builtins, such as `bool` and `sum`, so it holds no logic.
+# This module's names, such as `bool` and `sum`, hide Python's builtins, so all logic is in other modules.
 import math as _math
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -84,13 +84,18 @@ if _TYPE_CHECKING:
     from ._operators import *  # noqa: F403
     from ._quantize import quantize as quantize
 else:
-    globals().update(_support.public_functions(), **_functions.IN_PLACE_OF_OPERATORS)
+    globals().update(_support.public_functions(), **_functions.OPERATOR_REPLACEMENTS)
     __getattr__ = _support.import_on_first_use
 
 _tensor.add_methods()
 
-numel, is_floating_point, is_complex = Tensor.numel, Tensor.is_floating_point, Tensor.is_complex
-e, pi, inf, nan = _math.e, _math.pi, _math.inf, _math.nan
+numel = Tensor.numel
+is_floating_point = Tensor.is_floating_point
+is_complex = Tensor.is_complex
+e = _math.e
+pi = _math.pi
+inf = _math.inf
+nan = _math.nan
 
 bool = dtype.bool
 uint8 = dtype.uint8

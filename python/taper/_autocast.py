@@ -1,4 +1,4 @@
-"""taper.autocast."""
+"""Automatic mixed precision: `taper.autocast` and the functions that query it."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ import threading
 from . import _C
 
 
-class _Entered(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.outer: list[tuple[_C.dtype | None, _C.dtype | None]] = []
+        # The dtypes for the CPU and for GPUs that were in force before each open block, innermost last.
+        self.previous: list[tuple[_C.dtype | None, _C.dtype | None]] = []
 
 
-_entered = _Entered()
+_thread = _ThreadState()
 
 
 def _is_gpu(device_type: str) -> bool:
-    """A block for a GPU holds for all GPUs, and leaves the CPU's operators alone."""
+    """Checks a device type. A block for one kind of GPU applies to all GPUs, but not to the CPU."""
     if device_type not in ("cpu", "cuda", "hip", "opencl"):
         raise _C.Error(f"autocast is for 'cpu' or 'cuda', 'hip' or 'opencl', not {device_type!r}")
     return device_type != "cpu"
@@ -39,22 +40,30 @@ class autocast(contextlib.ContextDecorator):
         self._is_gpu = _is_gpu(device_type)
         if enabled and dtype not in (None, _C.dtype.bfloat16, _C.dtype.float16):
             raise _C.Error(f"autocast takes bfloat16 or float16, not {dtype}")
-        self._dtype = (dtype or get_autocast_dtype(device_type)) if enabled else None
+        self._dtype: _C.dtype | None = None
+        if enabled:
+            self._dtype = dtype or get_autocast_dtype(device_type)
 
     def __enter__(self) -> autocast:
         cpu, gpu = _C._autocast_types()
-        _entered.outer.append((cpu, gpu))
-        _C._set_autocast_types(*((cpu, self._dtype) if self._is_gpu else (self._dtype, gpu)))
+        _thread.previous.append((cpu, gpu))
+        if self._is_gpu:
+            _C._set_autocast_types(cpu, self._dtype)
+        else:
+            _C._set_autocast_types(self._dtype, gpu)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _C._set_autocast_types(*_entered.outer.pop())
+        _C._set_autocast_types(*_thread.previous.pop())
 
 
 def is_autocast_enabled(device_type: str = "cpu") -> bool:
-    return _C._autocast_types()[_is_gpu(device_type)] is not None
+    cpu, gpu = _C._autocast_types()
+    return (gpu if _is_gpu(device_type) else cpu) is not None
 
 
 def get_autocast_dtype(device_type: str) -> _C.dtype:
-    is_gpu = _is_gpu(device_type)
-    return _C._autocast_types()[is_gpu] or (_C.dtype.float16 if is_gpu else _C.dtype.bfloat16)
+    cpu, gpu = _C._autocast_types()
+    if _is_gpu(device_type):
+        return gpu or _C.dtype.float16
+    return cpu or _C.dtype.bfloat16

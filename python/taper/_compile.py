@@ -1,4 +1,4 @@
-"""taper.compile."""
+"""`taper.compile`, which records the operators that Python code calls, and runs them as optimized graphs."""
 
 from __future__ import annotations
 
@@ -12,8 +12,11 @@ from .nn._module import Module, as_module
 
 
 def _refuse_pytorch(item: Any) -> None:
-    """Taper cannot see PyTorch's operators, so it would run them as they are."""
-    if (torch := sys.modules.get("torch")) is None:
+    """Refuses PyTorch's tensors and modules. Taper cannot record their operators, so it would optimize
+    nothing.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:
         return
     if isinstance(item, (list, tuple, dict)):
         for part in item.values() if isinstance(item, dict) else item:
@@ -32,15 +35,16 @@ def _run(compiler: _C._Compiler, function: Callable[..., Any], args: Any, kwargs
 
 
 class _Compiled(Module):
-    """The same module, down to its attributes, but for how it is called."""
+    """A compiled module. It shares the original module's attributes, and differs only in how it is called."""
 
     __slots__ = ("_compiler", "_orig_mod")
     _compiler: _C._Compiler
     _orig_mod: Module
 
     def __init__(self, module: Module, compiler: _C._Compiler) -> None:
-        for name, value in (("__dict__", vars(module)), ("_orig_mod", module), ("_compiler", compiler)):
-            object.__setattr__(self, name, value)
+        object.__setattr__(self, "__dict__", vars(module))
+        object.__setattr__(self, "_orig_mod", module)
+        object.__setattr__(self, "_compiler", compiler)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self._compiler, self._orig_mod, args, kwargs)
@@ -63,6 +67,9 @@ class _Compiled(Module):
 
 
 def _forwarded(name: str, compiled: _Compiled) -> Any:
+    """Returns a member of the original module. A method that returns that module returns `compiled`
+    instead.
+    """
     member = getattr(compiled._orig_mod, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -72,7 +79,7 @@ def _forwarded(name: str, compiled: _Compiled) -> Any:
     return call if callable(member) else member
 
 
-# The module's own methods stand in for Module's, as its class may override them.
+# The original module's class may override any method of Module, so each one is forwarded to the original.
 for _name in vars(Module):
     if not _name.startswith("__") and _name != "forward":
         setattr(_Compiled, _name, property(functools.partial(_forwarded, _name)))

@@ -1,4 +1,4 @@
-"""Making tensors from Python's data."""
+"""Makes tensors from Python numbers, nested lists and arrays."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from . import _C
 from ._C import Tensor, dtype
 from .ops import aten
 
+# The dtype that a tensor gets from each of Python's types of number.
 _DTYPES = {bool: dtype.bool, int: dtype.int64, float: dtype.float32, complex: dtype.complex64}
+_MAX_DIMS = 64
 
 
 def promote_types(type1: dtype, type2: dtype) -> dtype:
@@ -23,11 +25,11 @@ def _is_list(item: object) -> bool:
 
 
 def _flattened(data: Any) -> tuple[list[int], list[Any]]:
-    """The shape of nested lists, and what is inside them."""
+    """Returns the shape of nested lists, and their innermost items in order."""
     shape: list[int] = []
     items = [data]
     while items and all(map(_is_list, items)):
-        if len({len(item) for item in items}) > 1 or len(shape) == 64:
+        if len({len(item) for item in items}) > 1 or len(shape) == _MAX_DIMS:
             raise ValueError(f"the lists at depth {len(shape)} differ in length, or are nested too deep")
         shape.append(len(items[0]))
         items = [inner for item in items for inner in item]
@@ -35,26 +37,41 @@ def _flattened(data: Any) -> tuple[list[int], list[Any]]:
 
 
 def _check_range(numbers: list[Any], target: dtype) -> None:
-    """As in PyTorch, an unsigned type takes a negative number, which wraps around."""
+    """Refuses numbers that an integer dtype cannot hold.
+
+    As in PyTorch, an unsigned dtype accepts a negative number, which wraps around.
+    """
     if not numbers:
         return
     bits = 8 * target.itemsize
-    low, high = (
-        (1 - 2**bits, 2**bits) if target.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1))
-    )
+    if target.name.startswith("u"):
+        low = 1 - 2**bits
+        high = 2**bits
+    else:
+        low = -(2 ** (bits - 1))
+        high = 2 ** (bits - 1)
     for number in (min(numbers), max(numbers)):
         if not low <= number < high:
             raise _C.Error(f"{number} does not fit in {target.name}")
 
 
-def _packed(code: str, numbers: Iterable[Any], target: dtype) -> Tensor:
-    return aten.to.dtype(_C.from_dlpack(array.array(code, numbers)), target, False, True)
+def _packed(type_code: str, numbers: Iterable[Any], target: dtype) -> Tensor:
+    """Packs numbers into an `array.array` with the given type code, and copies that to a tensor."""
+    return aten.to.dtype(_C.from_dlpack(array.array(type_code, numbers)), target, False, True)
+
+
+def _default_dtype(kinds: set[type]) -> dtype:
+    """Returns the dtype for the widest of the given types of number."""
+    for kind in (complex, float, int, bool):
+        if kind in kinds:
+            return _DTYPES[kind]
+    return dtype.float32
 
 
 def _from_numbers(numbers: list[Any], kinds: set[type], target: dtype | None) -> Tensor:
-    """Python's own numbers, which need no NumPy."""
+    """Makes a vector from Python numbers, whose types are `kinds`, without importing NumPy."""
     if target is None:
-        target = next((_DTYPES[kind] for kind in (complex, float, int, bool) if kind in kinds), dtype.float32)
+        target = _default_dtype(kinds)
     if complex in kinds:
         if not target.is_complex:
             raise TypeError(f"a complex number cannot be converted to {target.name}")
@@ -68,7 +85,7 @@ def _from_numbers(numbers: list[Any], kinds: set[type], target: dtype | None) ->
 
 
 def _from_array(data: Any) -> Tensor:
-    """It may share the memory of `data`."""
+    """Converts an array or a tensor. The result may share the memory of `data`."""
     if isinstance(data, Tensor):
         return data.detach()
     if hasattr(data, "__dlpack__") and not hasattr(data, "__array_interface__"):
@@ -79,29 +96,32 @@ def _from_array(data: Any) -> Tensor:
 
 
 def _from_lists(data: Any, target: dtype | None) -> Tensor:
+    """Converts nested lists, whose items may be numbers, arrays or tensors."""
     shape, items = _flattened(data)
     kinds = {type(item) for item in items}
     if kinds <= _DTYPES.keys():
         return _from_numbers(items, kinds, target).view(shape)
-    # Arrays and their scalars keep their dtypes, which take part in the promotion.
+    # Arrays and NumPy scalars have dtypes of their own, which take part in type promotion.
     are_scalars = all(hasattr(kind, "__array_interface__") and not hasattr(kind, "__len__") for kind in kinds)
     if are_scalars and len(kinds) == 1:
         return _from_array(items).to(dtype=target, copy=True).view(shape)
     parts = [_from_item(item, target) for item in items]
     if target is None:
-        # Python's numbers are read again, so that they are rounded only once.
         target = functools.reduce(promote_types, (part.dtype for part in parts))
-        parts = [
-            part if hasattr(item, "dtype") else _from_item(item, target) for item, part in zip(items, parts)
-        ]
+        # Python's numbers are converted again, to the final dtype, so that they are rounded only once.
+        for i, item in enumerate(items):
+            if not hasattr(item, "dtype"):
+                parts[i] = _from_item(item, target)
     if len({part.shape for part in parts}) > 1:
         raise ValueError(f"the items at depth {len(shape)} differ in shape")
     return aten.stack([part.to("cpu", target) for part in parts]).view([*shape, *parts[0].shape])
 
 
 def _from_item(item: Any, target: dtype | None) -> Tensor:
+    """Converts one item of a list that holds more than plain numbers."""
     if _is_list(item):
         return _from_lists(item, target)
+    # A subclass of a number, such as an IntEnum, counts as that number. NumPy's scalars keep their dtypes.
     kind = next((kind for kind in _DTYPES if isinstance(item, kind)), None)
     if kind is not None and not hasattr(item, "dtype"):
         return _from_lists(kind(item), target)
@@ -118,7 +138,8 @@ def tensor(
         result = _from_array(data).to(dtype=dtype, device=device, copy=True)
     else:
         result = _from_lists(data, None if dtype is None else _C._as_dtype(dtype))
-        result = result if device is None else result.to(device)
+        if device is not None:
+            result = result.to(device)
     return result.requires_grad_(bool(requires_grad))
 
 
@@ -131,9 +152,11 @@ def as_tensor(data: Any, dtype: dtype | None = None, device: str | None = None) 
     return shared.to(dtype=dtype, device=device)
 
 
-def _typed(target: dtype) -> Callable[..., Tensor]:
+def _legacy_constructor(target: dtype) -> Callable[..., Tensor]:
+    """Returns a constructor such as `FloatTensor`."""
+
     def make(*args: Any) -> Tensor:
-        """Takes sizes or a Size, and leaves the values unset, or takes the values."""
+        """Makes an uninitialized tensor from sizes or a `Size`, or a tensor from a sequence of values."""
         if len(args) == 1 and isinstance(args[0], Tensor):
             return args[0].to(target).alias()
         if len(args) == 1 and isinstance(args[0], _C.Size):
@@ -146,4 +169,5 @@ def _typed(target: dtype) -> Callable[..., Tensor]:
     return make
 
 
-FloatTensor, LongTensor = _typed(dtype.float32), _typed(dtype.int64)
+FloatTensor = _legacy_constructor(dtype.float32)
+LongTensor = _legacy_constructor(dtype.int64)

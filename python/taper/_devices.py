@@ -1,4 +1,4 @@
-"""What taper.cuda, taper.hip and taper.opencl each offer, under the names of torch.cuda."""
+"""The functions and classes of `torch.cuda`, written once for taper.cuda, taper.hip and taper.opencl."""
 
 from __future__ import annotations
 
@@ -7,26 +7,30 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from . import _C, _support
-from ._C import _gpu
+from ._optional import gpu as _gpu
+from ._optional import gpu_count
 
-Named = str | int | None  # A device, an index, or the current one.
+DeviceLike = str | int | None  # A device's name, an index, or None for the current device.
 
 
-def _name(kind: str, device: Named) -> str:
-    name = kind if device is None else f"{kind}:{device}" if isinstance(device, int) else device
+def _device_name(kind: str, device: DeviceLike) -> str:
+    """Returns a name such as "cuda:1", and checks that the device is of the given kind."""
+    if device is None:
+        return kind
+    name = f"{kind}:{device}" if isinstance(device, int) else device
     if name.partition(":")[0] != kind:
         raise ValueError(f"expected a device of the type '{kind}', not '{name}'")
     return name
 
 
 class Stream:
-    """Work on one stream runs in order. In a `with` block, it is the current one."""
+    """A queue of GPU work, which runs in order. Inside a `with` block, the stream is the current stream."""
 
     _kind: ClassVar[str]
 
-    def __init__(self, device: Named = None, *, _native: _gpu.Stream | None = None) -> None:
-        self._native = _native or _gpu.Stream(_name(self._kind, device))
-        self._outer: list[_gpu.Stream] = []
+    def __init__(self, device: DeviceLike = None, *, _native: _gpu.Stream | None = None) -> None:
+        self._native = _native or _gpu.Stream(_device_name(self._kind, device))
+        self._previous_streams: list[_gpu.Stream] = []
         self.device = _support.device(self._native.device)
         self.stream_id = self._native.id
 
@@ -48,12 +52,12 @@ class Stream:
         return event
 
     def __enter__(self) -> Stream:
-        self._outer.append(_gpu.current_stream(self.device))
+        self._previous_streams.append(_gpu.current_stream(self.device))
         _gpu.set_stream(self._native)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _gpu.set_stream(self._outer.pop())
+        _gpu.set_stream(self._previous_streams.pop())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
@@ -72,11 +76,13 @@ class Event:
         self._last_kind = getattr(self, "_kind", "")
 
     def _stream(self, stream: Stream | None) -> _gpu.Stream:
+        """Returns the given stream, or the current stream of the kind of GPU that the event last used."""
         return stream._native if stream else _gpu.current_stream(self._last_kind)
 
     def record(self, stream: Stream | None = None) -> None:
         self._native.record(self._stream(stream))
-        self._last_kind = stream.device.type if stream else self._last_kind
+        if stream:
+            self._last_kind = stream.device.type
 
     def wait(self, stream: Stream | None = None) -> None:
         self._stream(stream).wait_event(self._native)
@@ -88,12 +94,12 @@ class Event:
         self._native.synchronize()
 
     def elapsed_time(self, end_event: Event) -> float:
-        """In milliseconds."""
+        """Returns the time from this event to `end_event`, in milliseconds."""
         return self._native.elapsed_time(end_event._native)
 
 
-class Kind:
-    """Each public member becomes one of a module's."""
+class DeviceModule:
+    """The contents of the module for one kind of GPU. Each public member becomes a member of that module."""
 
     def __init__(self, kind: str) -> None:
         self._kind = kind
@@ -107,17 +113,17 @@ class Kind:
         return self.device_count() > 0
 
     def device_count(self) -> int:
-        return _gpu.device_count(self._kind)
+        return gpu_count(self._kind)
 
     def current_device(self) -> int:
         return _gpu.index_of(self._kind)
 
-    def set_device(self, device: Named) -> None:
+    def set_device(self, device: DeviceLike) -> None:
         """Chooses the GPU that a name without an index means, on the calling thread."""
-        _gpu.set_device(_name(self._kind, device))
+        _gpu.set_device(_device_name(self._kind, device))
 
     @contextlib.contextmanager
-    def device(self, device: Named) -> Iterator[None]:
+    def device(self, device: DeviceLike) -> Iterator[None]:
         before = self.current_device()
         self.set_device(device)
         try:
@@ -125,20 +131,20 @@ class Kind:
         finally:
             self.set_device(before)
 
-    def get_device_properties(self, device: Named = None) -> _gpu.DeviceProperties:
-        return _gpu.get_device_properties(_name(self._kind, device))
+    def get_device_properties(self, device: DeviceLike = None) -> _gpu.DeviceProperties:
+        return _gpu.get_device_properties(_device_name(self._kind, device))
 
-    def get_device_name(self, device: Named = None) -> str:
+    def get_device_name(self, device: DeviceLike = None) -> str:
         return self.get_device_properties(device).name
 
-    def synchronize(self, device: Named = None) -> None:
-        _gpu.synchronize(_name(self._kind, device))
+    def synchronize(self, device: DeviceLike = None) -> None:
+        _gpu.synchronize(_device_name(self._kind, device))
 
-    def default_stream(self, device: Named = None) -> Any:
-        return self.Stream(_native=_gpu.default_stream(_name(self._kind, device)))
+    def default_stream(self, device: DeviceLike = None) -> Any:
+        return self.Stream(_native=_gpu.default_stream(_device_name(self._kind, device)))
 
-    def current_stream(self, device: Named = None) -> Any:
-        return self.Stream(_native=_gpu.current_stream(_name(self._kind, device)))
+    def current_stream(self, device: DeviceLike = None) -> Any:
+        return self.Stream(_native=_gpu.current_stream(_device_name(self._kind, device)))
 
     def set_stream(self, stream: Any) -> None:
         _gpu.set_stream(stream._native)
@@ -146,17 +152,17 @@ class Kind:
     def stream(self, stream: Any) -> Any:
         return stream or contextlib.nullcontext()
 
-    def memory_allocated(self, device: Named = None) -> int:
-        return _gpu.memory_allocated(_name(self._kind, device))
+    def memory_allocated(self, device: DeviceLike = None) -> int:
+        return _gpu.memory_allocated(_device_name(self._kind, device))
 
-    def max_memory_allocated(self, device: Named = None) -> int:
-        return _gpu.max_memory_allocated(_name(self._kind, device))
+    def max_memory_allocated(self, device: DeviceLike = None) -> int:
+        return _gpu.max_memory_allocated(_device_name(self._kind, device))
 
-    def memory_reserved(self, device: Named = None) -> int:
-        return _gpu.memory_reserved(_name(self._kind, device))
+    def memory_reserved(self, device: DeviceLike = None) -> int:
+        return _gpu.memory_reserved(_device_name(self._kind, device))
 
-    def reset_peak_memory_stats(self, device: Named = None) -> None:
-        _gpu.reset_peak_memory_stats(_name(self._kind, device))
+    def reset_peak_memory_stats(self, device: DeviceLike = None) -> None:
+        _gpu.reset_peak_memory_stats(_device_name(self._kind, device))
 
     def empty_cache(self) -> None:
         if self.is_available():

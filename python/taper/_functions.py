@@ -1,5 +1,7 @@
-"""The functions that PyTorch writes in Python, and whose arguments or results therefore differ from those of
-the operator of the same name."""
+"""The functions that PyTorch writes in Python.
+
+Their arguments or results differ from those of the operator of the same name, if there is one.
+"""
 
 from __future__ import annotations
 
@@ -14,75 +16,81 @@ from .ops import aten
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-IN_PLACE_OF_OPERATORS: dict[str, Callable[..., Any]] = {}
+# The functions that `taper` exports instead of the operators of the same names.
+OPERATOR_REPLACEMENTS: dict[str, Callable[..., Any]] = {}
 
 
-def _in_place_of_operator(function: _Function) -> _Function:
-    """The operator's overloads stay within reach, as attributes."""
+def _replaces_operator(function: _Function) -> _Function:
+    """Exports a function instead of its operator. The operator's overloads become the function's
+    attributes.
+    """
     vars(function).update(vars(getattr(aten, function.__name__)))
-    IN_PLACE_OF_OPERATORS[function.__name__] = function
+    OPERATOR_REPLACEMENTS[function.__name__] = function
     return function
 
 
-def _listed(tensors: tuple[Any, ...], by_name: Sequence[Tensor] | None = None) -> Any:
-    """Tensors may be given one by one, or as a list."""
+def _tensor_list(tensors: tuple[Any, ...], by_name: Sequence[Tensor] | None = None) -> Any:
+    """Returns the tensors of a call that may pass them one by one, as a list, or by keyword."""
     if by_name is not None:
         return by_name
     return tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors
 
 
-def _into(out: Tensor | None, result: Tensor) -> Tensor:
+def _copy_to_out(out: Tensor | None, result: Tensor) -> Tensor:
+    """Copies `result` into `out`, which is resized if necessary. Without `out`, returns `result`."""
     if out is None:
         return result
     if out.dtype != result.dtype:
         raise _C.Error(f"the result is {result.dtype.name}, but `out` is {out.dtype.name}")
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    if out.shape != result.shape:
+        out.resize_(result.shape)
+    return out.copy_(result)
 
 
 def is_tensor(obj: object) -> bool:
     return isinstance(obj, Tensor)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def atleast_1d(*tensors: Any) -> Any:
     return aten.atleast_1d(tensors[0] if len(tensors) == 1 else tensors)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def atleast_2d(*tensors: Any) -> Any:
     return aten.atleast_2d(tensors[0] if len(tensors) == 1 else tensors)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def atleast_3d(*tensors: Any) -> Any:
     return aten.atleast_3d(tensors[0] if len(tensors) == 1 else tensors)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def block_diag(*args: Any, tensors: Sequence[Tensor] | None = None) -> Tensor:
-    return aten.block_diag(_listed(args, tensors))
+    return aten.block_diag(_tensor_list(args, tensors))
 
 
-@_in_place_of_operator
+@_replaces_operator
 def broadcast_tensors(*args: Any, tensors: Sequence[Tensor] | None = None) -> tuple[Tensor, ...]:
-    return aten.broadcast_tensors(_listed(args, tensors))
+    return aten.broadcast_tensors(_tensor_list(args, tensors))
 
 
-@_in_place_of_operator
+@_replaces_operator
 def cartesian_prod(*args: Any, tensors: Sequence[Tensor] | None = None) -> Tensor:
-    return aten.cartesian_prod(_listed(args, tensors))
+    return aten.cartesian_prod(_tensor_list(args, tensors))
 
 
-@_in_place_of_operator
+@_replaces_operator
 def meshgrid(
     *args: Any, tensors: Sequence[Tensor] | None = None, indexing: str | None = None
 ) -> tuple[Tensor, ...]:
-    return aten.meshgrid(_listed(args, tensors), indexing=indexing or "ij")
+    return aten.meshgrid(_tensor_list(args, tensors), indexing=indexing or "ij")
 
 
 def broadcast_shapes(*shapes: int | Sequence[int]) -> _C.Size:
-    outlines = [aten.empty(shape, device="meta") for shape in ((), *shapes)]
-    return aten.broadcast_tensors(outlines)[0].shape
+    meta_tensors = [aten.empty(shape, device="meta") for shape in ((), *shapes)]
+    return aten.broadcast_tensors(meta_tensors)[0].shape
 
 
 _CDIST_MODES = {
@@ -92,7 +100,7 @@ _CDIST_MODES = {
 }
 
 
-@_in_place_of_operator
+@_replaces_operator
 def cdist(
     x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = "use_mm_for_euclid_dist_if_necessary"
 ) -> Tensor:
@@ -102,19 +110,23 @@ def cdist(
 
 
 def _subscripts(numbers: Sequence[Any]) -> str:
+    """Converts einsum's numeric subscripts to letters."""
     letters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
     if not all(n is ... or 0 <= n < len(letters) for n in numbers):
         raise ValueError(f"each subscript must be ... or from 0 to {len(letters) - 1}, unlike in {numbers}")
     return "".join("..." if n is ... else letters[n] for n in numbers)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def einsum(*args: Any, **options: Any) -> Tensor:
-    """Takes an equation and the operands, or each operand and its subscripts and then the result's."""
+    """Takes an equation and the operands, or else each operand followed by a list of its subscripts.
+
+    In the second form, a last list may give the subscripts of the result.
+    """
     if options and len(args) < 2:
         return aten.einsum(*args, **options)
     if len(args) < 2 or isinstance(args[0], str):
-        return aten.einsum(*args[:1], _listed(args[1:]), **options)
+        return aten.einsum(*args[:1], _tensor_list(args[1:]), **options)
     equation = ",".join(map(_subscripts, args[1::2]))
     if len(args) % 2:
         equation += f"->{_subscripts(args[-1])}"
@@ -123,18 +135,21 @@ def einsum(*args: Any, **options: Any) -> Tensor:
 
 def lu(A: Tensor, pivot: bool = True, get_infos: bool = False, out: Any = None) -> tuple[Tensor, ...]:
     results = aten._lu_with_info(A, pivot, not get_infos)
-    results = results if get_infos else results[:2]
-    return results if out is None else tuple(itertools.starmap(_into, zip(out, results, strict=True)))
+    if not get_infos:
+        results = results[:2]
+    if out is None:
+        return results
+    return tuple(_copy_to_out(target, result) for target, result in zip(out, results, strict=True))
 
 
-@_in_place_of_operator
+@_replaces_operator
 def nonzero(input: Tensor, *, out: Tensor | None = None, as_tuple: bool = False) -> Any:
     if as_tuple and out is not None:
         raise TypeError("`out` cannot take a tuple of results")
     return aten.nonzero_numpy(input) if as_tuple else aten.nonzero(input, out=out)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def norm(
     input: Tensor,
     p: Any = "fro",
@@ -143,7 +158,7 @@ def norm(
     out: Tensor | None = None,
     dtype: _C.dtype | None = None,
 ) -> Tensor:
-    """The norm of the elements as one vector, unless `p` is "nuc"."""
+    """Returns the norm of the elements as one vector, or with `p="nuc"` a matrix's nuclear norm."""
     if p is None or p == "fro":
         p = 2
     if not isinstance(p, str):
@@ -152,46 +167,47 @@ def norm(
     return aten.linalg_matrix_norm(input, p, dims, keepdim, dtype=dtype, out=out)
 
 
-def _unset_like(input: Tensor, options: dict[str, Any]) -> tuple[Tensor, bool]:
+def _empty_like(input: Tensor, options: dict[str, Any]) -> tuple[Tensor, bool]:
+    """Returns an uninitialized tensor, and the `requires_grad` to set once the tensor is filled."""
     requires_grad = bool(options.pop("requires_grad", False))
     return aten.empty_like(input, **options), requires_grad
 
 
-@_in_place_of_operator
+@_replaces_operator
 def rand_like(input: Tensor, *, generator: _C.Generator | None = None, **options: Any) -> Tensor:
     if generator is None:
         return aten.rand_like(input, **options)
-    result, requires_grad = _unset_like(input, options)
+    result, requires_grad = _empty_like(input, options)
     return result.uniform_(generator=generator).requires_grad_(requires_grad)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def randn_like(input: Tensor, *, generator: _C.Generator | None = None, **options: Any) -> Tensor:
     if generator is None:
         return aten.randn_like(input, **options)
-    result, requires_grad = _unset_like(input, options)
+    result, requires_grad = _empty_like(input, options)
     return result.normal_(generator=generator).requires_grad_(requires_grad)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def split(
     tensor: Tensor, split_size_or_sections: Any = None, dim: int = 0, *, split_size: Any = None
 ) -> tuple[Tensor, ...]:
     return aten.split(tensor, split_size_or_sections if split_size is None else split_size, dim)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def stft(*args: Any, **kwargs: Any) -> Any:
-    """As in PyTorch, the function centres its frames unless told not to, though the operator does not."""
+    """As in PyTorch, this function centres its frames by default, although the default operator does not."""
     try:
         return aten.stft.center(*args, **kwargs)
     except TypeError:
         return aten.stft(*args, **kwargs)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Any = None, **lists: Sequence[int]) -> Tensor:
-    """`dims` is a count, or a list of dimensions for each tensor. The operator's two lists are taken too."""
+    """`dims` is a count, or a list of dimensions for each tensor. The operator's own arguments work too."""
     if lists:
         return aten.tensordot(a, b, out=out, **lists)
     if isinstance(out, (list, tuple)):
@@ -205,7 +221,7 @@ def tensordot(a: Tensor, b: Tensor, dims: Any = 2, out: Any = None, **lists: Seq
     return aten.tensordot(a, b, *dims, out=out)
 
 
-def _wanted(results: tuple[Tensor, ...], return_inverse: bool, return_counts: bool) -> Any:
+def _requested_results(results: tuple[Tensor, ...], return_inverse: bool, return_counts: bool) -> Any:
     wanted = tuple(itertools.compress(results, (True, return_inverse, return_counts)))
     return wanted if len(wanted) > 1 else wanted[0]
 
@@ -217,18 +233,18 @@ def unique(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> Any:
-    """The distinct values or slices in order, and then what else is asked for."""
+    """Returns the distinct values or slices in order, and on request the inverse indices and the counts."""
     flags = (sorted, return_inverse, return_counts)
     results = aten._unique2(input, *flags) if dim is None else aten.unique_dim(input, dim, *flags)
-    return _wanted(results, return_inverse, return_counts)
+    return _requested_results(results, return_inverse, return_counts)
 
 
-@_in_place_of_operator
+@_replaces_operator
 def unique_consecutive(
     input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
     results = aten.unique_consecutive(input, return_inverse, return_counts, dim)
-    return _wanted(results, return_inverse, return_counts)
+    return _requested_results(results, return_inverse, return_counts)
 
 
 def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:
@@ -237,4 +253,5 @@ def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, 
         raise TypeError(f"the indices must be integers, not {indices.dtype.name}")
     if any(size < 0 for size in sizes):
         raise ValueError(f"the shape {sizes} has a negative size")
-    return tuple(indices.long() // math.prod(sizes[d + 1 :]) % size for d, size in enumerate(sizes))
+    strides = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+    return tuple(indices.long() // stride % size for stride, size in zip(strides, sizes))

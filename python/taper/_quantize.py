@@ -1,4 +1,4 @@
-"""taper.quantize."""
+"""`taper.quantize`, and the helpers that quantization-aware training shares with it."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ from . import _C
 
 
 def as_call(item: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Converts one item of calibration data to the positional and keyword arguments of a call."""
     if isinstance(item, Mapping):
         return (), dict(item)
-    return tuple(item) if isinstance(item, (tuple, list)) else (item,), {}
+    if isinstance(item, (tuple, list)):
+        return tuple(item), {}
+    return (item,), {}
 
 
 def run(
@@ -23,6 +26,9 @@ def run(
     max_error: float | None,
     convert: bool,
 ) -> _C.Program:
+    """Returns the quantized program, or without `convert` a program that keeps float weights but rounds
+    them.
+    """
     if not isinstance(program, _C.Program):
         raise TypeError(f"only a program from taper.load() can be quantized, not a {type(program).__name__}")
     calls = map(as_call, () if calibration is None else calibration)

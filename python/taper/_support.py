@@ -1,4 +1,4 @@
-"""Small helpers for the package and its extension module."""
+"""Small helpers that the package and the extension module share. C++ looks up several of them by name."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _IncompatibleKeys = collections.namedtuple("_IncompatibleKeys", ["missing_keys",
 
 
 def public_functions() -> dict[str, Any]:
-    """ATen's operators by their bare names, but for those that begin with an underscore."""
+    """Returns ATen's operators by their bare names, except those whose names begin with an underscore."""
     return {
         name.removeprefix("aten::"): function
         for name, function in _C.functions.items()
@@ -25,7 +25,7 @@ def public_functions() -> dict[str, Any]:
 
 
 def family(prefix: str) -> dict[str, _C.Operator]:
-    """Such as `svd` for "linalg"."""
+    """Returns the operators with a prefix, by the rest of their names: `linalg_svd` is "svd" for "linalg"."""
     return {
         name.partition("_")[2]: function
         for name, function in _C.functions.items()
@@ -33,7 +33,8 @@ def family(prefix: str) -> dict[str, _C.Operator]:
     }
 
 
-# The module that holds each, or None for one that is a module itself.
+# The names that `taper` imports on first use. Each maps to the module that defines it, or to None if the name
+# is itself a submodule.
 LATE_NAMES = {
     **dict.fromkeys(
         """ao backends cuda distributed export fft func gpu hip hipify library linalg nn opencl optim profiler
@@ -46,11 +47,13 @@ LATE_NAMES = {
 
 
 def import_on_first_use(name: str) -> Any:
-    """A program that only runs a model does not wait for these."""
+    """Implements `taper.__getattr__`, so that a script that only runs a model does not import the rest."""
     if name not in LATE_NAMES:
         raise AttributeError(f"module 'taper' has no attribute {name!r}")
-    module = importlib.import_module(f"taper.{LATE_NAMES[name] or name}")
-    return getattr(module, name) if LATE_NAMES[name] else module
+    home = LATE_NAMES[name]
+    if home is None:
+        return importlib.import_module(f"taper.{name}")
+    return getattr(importlib.import_module(f"taper.{home}"), name)
 
 
 class device(str):
@@ -67,15 +70,16 @@ class device(str):
 
     @property
     def index(self) -> int | None:  # type: ignore[override]
-        return int(number) if (number := str(self).partition(":")[2]) else None
+        number = str(self).partition(":")[2]
+        return int(number) if number else None
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.cancel_tests: list[Callable[[], object]] = []
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 @contextlib.contextmanager
@@ -97,19 +101,22 @@ def cancel_when(should_stop: Callable[[], object]) -> Iterator[None]:
 
 
 def is_cancelled() -> bool:
+    """Runs this thread's tests from `cancel_when`. The extension module calls it during long work."""
     return any(test() for test in _thread.cancel_tests)
 
 
 def tensors_in(tree: Any) -> list[_C.Tensor]:
-    """Those in nested lists, tuples and dicts."""
+    """Returns the tensors in nested lists, tuples and dicts."""
     if isinstance(tree, (list, tuple, dict)):
-        return [t for item in (tree.values() if isinstance(tree, dict) else tree) for t in tensors_in(item)]
+        items = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for item in items for tensor in tensors_in(item)]
     return [tree] if isinstance(tree, _C.Tensor) else []
 
 
 def zero_grad(parameters: Iterable[_C.Tensor], set_to_none: bool) -> None:
     if set_to_none:
-        return _C._drop_gradients(list(parameters))
+        _C._drop_gradients(list(parameters))
+        return
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad.detach_().zero_()
@@ -117,11 +124,12 @@ def zero_grad(parameters: Iterable[_C.Tensor], set_to_none: bool) -> None:
 
 @functools.cache
 def result_type(schema: str) -> Any:
-    """The class of an operator's results, such as `values` and `indices`."""
-    return named_tuple(tuple(part.split()[-1] for part in schema.rpartition("-> (")[2][:-1].split(",")))
+    """Returns the named tuple class for an operator's results, with fields such as `values` and `indices`."""
+    results = schema.rpartition("-> (")[2][:-1].split(",")
+    return named_tuple(tuple(result.split()[-1] for result in results))
 
 
 @functools.cache
 def named_tuple(fields: tuple[str, ...]) -> Any:
-    """The class of a result that was exported as a named tuple."""
+    """Returns the class for a result that the model returned as a named tuple with these fields."""
     return collections.namedtuple("Output", fields, rename=True)

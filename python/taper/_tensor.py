@@ -1,4 +1,6 @@
-"""The parts of Tensor that follow Python's protocols: conversion, copying and in-place arithmetic."""
+"""The members of Tensor that are defined in Python: operators as methods, conversions and Python's
+protocols.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +11,7 @@ from typing import Any
 from . import _C, _functions, autograd
 from ._C import Tensor, dtype
 from ._creation import tensor as tensor
+from ._optional import gpu as _gpu
 from .ops import aten
 
 
@@ -43,6 +46,9 @@ def _iterate(self: Tensor) -> Iterator[Tensor]:
 
 
 def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Converts PyTorch's several signatures of `to`, in which an int names a CUDA device, to the
+    operator's.
+    """
     if len(args) == 1 and not kwargs and isinstance(args[0], str):
         return aten.to.device(self, args[0], self.dtype)
     if args and (args[0] is None or isinstance(args[0], str) or type(args[0]) is int):
@@ -56,7 +62,10 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def cuda_device(device: str | int | None) -> str:
-    return "cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device
+    """Returns a device's name. An int is the index of a CUDA device, and None is the current CUDA device."""
+    if device is None:
+        return "cuda"
+    return f"cuda:{device}" if isinstance(device, int) else device
 
 
 def _new_tensor(
@@ -66,17 +75,18 @@ def _new_tensor(
     device: str | None = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    return tensor(
-        data, dtype or self.dtype, device or (None if self.device == "meta" else self.device), requires_grad
-    )
+    if not device:
+        device = None if self.device == "meta" else self.device
+    return tensor(data, dtype or self.dtype, device, requires_grad)
 
 
 def _format(self: Tensor, spec: str) -> str:
-    return format(self.item(), spec) if spec or (self.ndim == 0 and not self.is_meta) else repr(self)
+    is_scalar = self.ndim == 0 and not self.is_meta
+    return format(self.item(), spec) if spec or is_scalar else repr(self)
 
 
 def _type(self: Tensor, dtype: Any, non_blocking: bool = False) -> Tensor:
-    """It takes a dtype, or a constructor such as FloatTensor."""
+    """Converts to a dtype, or to the dtype of a constructor such as `FloatTensor`."""
     return aten.to.dtype(self, getattr(dtype, "dtype", dtype))
 
 
@@ -86,20 +96,34 @@ def _to_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Any:
 
 
 def _caster(target: dtype) -> Any:
+    """Returns a method such as `float`, which converts to one dtype."""
     return lambda self, memory_format=None: aten.to.dtype(self, target, False, False, memory_format)
 
 
+_CASTS = {
+    "bool": dtype.bool,
+    "byte": dtype.uint8,
+    "char": dtype.int8,
+    "short": dtype.int16,
+    "int": dtype.int32,
+    "long": dtype.int64,
+    "half": dtype.float16,
+    "bfloat16": dtype.bfloat16,
+    "float": dtype.float32,
+    "double": dtype.float64,
+    "cfloat": dtype.complex64,
+    "cdouble": dtype.complex128,
+}
+
+
 def add_methods() -> None:
+    """Adds every public operator whose first argument is `self` to Tensor, and then the members below."""
     members: dict[str, Any] = {
         name.removeprefix("aten::"): _C.functions[name]
         for name in _C.methods
         if name.startswith("aten::") and not name.startswith("aten::_")
     }
-    casts = {"bool": dtype.bool, "int": dtype.int32, "long": dtype.int64, "half": dtype.float16}
-    casts |= {"bfloat16": dtype.bfloat16, "float": dtype.float32, "double": dtype.float64}
-    casts |= {"cfloat": dtype.complex64, "cdouble": dtype.complex128}
-    casts |= {"byte": dtype.uint8, "char": dtype.int8, "short": dtype.int16}
-    members |= {name: _caster(target) for name, target in casts.items()}
+    members |= {name: _caster(target) for name, target in _CASTS.items()}
     members |= {name: property(getattr(aten, name)) for name in ("mT", "mH", "real", "imag")}
     members |= {
         "T": property(aten.numpy_T),
@@ -115,7 +139,7 @@ def add_methods() -> None:
         "to": _to,
         "where": lambda self, condition, other: aten.where(condition, self, other),
         "__array__": _to_array,
-        "__array_priority__": 1000,
+        "__array_priority__": 1000,  # NumPy then leaves `array + tensor` to the tensor.
         "__deepcopy__": _deep_copy,
         "backward": _backward,
         "cpu": lambda self, memory_format=None: self.to("cpu", memory_format=memory_format),
@@ -132,7 +156,7 @@ def add_methods() -> None:
         "cuda": lambda self, device=None, non_blocking=False: self.to(cuda_device(device)),
         "is_cuda": property(lambda self: self.device.type == "cuda"),
         "is_cpu": property(lambda self: self.device.type == "cpu"),
-        "record_stream": lambda self, stream: _C._gpu.record_stream(self, stream._native),
+        "record_stream": lambda self, stream: _gpu.record_stream(self, stream._native),
         "is_meta": property(lambda self: str(self.device) == "meta"),
         "new_tensor": _new_tensor,
         "__len__": _length,

@@ -14,12 +14,19 @@ from .gpu import settings as _settings
 __all__ = ["cuda", "cudnn", "miopen"]
 
 
-def _alias(own: str, fallback: str | None = None) -> property:
-    def get(_: object) -> _Any:
-        value = getattr(_settings, own)
-        return getattr(_settings, fallback) if value is None and fallback else value
+def _alias(setting: str, fallback: str | None = None) -> property:
+    """Returns a property for a GPU setting. While that setting is None, the property reads `fallback`."""
 
-    return property(get, lambda _, value: setattr(_settings, own, value))
+    def read(_: object) -> _Any:
+        value = getattr(_settings, setting)
+        if value is None and fallback:
+            return getattr(_settings, fallback)
+        return value
+
+    def write(_: object, value: _Any) -> None:
+        setattr(_settings, setting, value)
+
+    return property(read, write)
 
 
 class _Cudnn:

@@ -1,4 +1,4 @@
-"""Calling a module or a program as a function of its weights."""
+"""Calls a module or a program as a function of its weights, as in `torch.func`."""
 
 from __future__ import annotations
 
@@ -28,34 +28,37 @@ def functional_call(
     parts = [given] if isinstance(given, Mapping) else given
     tensors = {name: t for part in parts for name, t in part.items()}
     if len(tensors) < sum(map(len, parts)):
-        raise ValueError("a name stands in more than one of the dicts")
-    args = () if args is None else args if isinstance(args, tuple) else (args,)
+        raise ValueError("a name appears in more than one of the dicts")
+    if args is None:
+        args = ()
+    elif not isinstance(args, tuple):
+        args = (args,)
     if strict:
-        missing = [
-            name for name, _ in (*module.named_parameters(), *module.named_buffers()) if name not in tensors
-        ]
+        weights = (*module.named_parameters(), *module.named_buffers())
+        missing = [name for name, _ in weights if name not in tensors]
         if missing:
             raise _C.Error(f"these weights were not given: {', '.join(missing)}")
     if isinstance(module, _C.Program):
         return module._call_with(tensors, tie_weights, args, kwargs or {})
 
-    places = {
-        f"{prefix}.{name}" if prefix else name: (group, name, t)
-        for prefix, part in module.named_modules(remove_duplicate=False)
-        for group in (part._parameters, part._buffers)
-        for name, t in group.items()
-    }
-    tied: dict[Tensor, Tensor] = {}
+    # For each weight's full name: the dict that holds the weight, its key in that dict, and its own tensor.
+    slots = {}
+    for prefix, submodule in module.named_modules(remove_duplicate=False):
+        for group in (submodule._parameters, submodule._buffers):
+            for name, t in group.items():
+                slots[f"{prefix}.{name}" if prefix else name] = (group, name, t)
+    tied: dict[Tensor, Tensor] = {}  # The replacement for an original tensor, under all of its names.
     for name, t in tensors.items():
-        if name not in places:
+        if name not in slots:
             raise _C.Error(f"there is no parameter or buffer {name!r}")
-        original = places[name][2]
+        original = slots[name][2]
         if tie_weights and original is not None and tied.setdefault(original, t) is not t:
             raise _C.Error(f"{name!r} is tied to a weight that was given another value")
     try:
-        for path, (group, name, original) in places.items():
-            group[name] = tensors.get(path, None if original is None else tied.get(original, original))
+        for path, (group, name, original) in slots.items():
+            default = None if original is None else tied.get(original, original)
+            group[name] = tensors.get(path, default)
         return module(*args, **(kwargs or {}))
     finally:
-        for group, name, original in places.values():
+        for group, name, original in slots.values():
             group[name] = original

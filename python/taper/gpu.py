@@ -14,11 +14,11 @@ from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
 from ._C import Tensor as _Tensor
-from ._C import _gpu
+from ._optional import gpu as _gpu
 
 __all__ = ["compile", "flags", "get_statistics", "jiterator", "settings"]
 
-# Setting `allow_tf32` decides for every kind of work, so it clears these.
+# `allow_tf32` applies to every kind of work, so setting it clears the settings that override it for one kind.
 _OVERRIDES = {"allow_tf32": ("matmul_tf32", "convolution_tf32")}
 
 
@@ -26,6 +26,8 @@ class _Settings:
     """The process's settings, as attributes. docs/gpu.md lists them."""
 
     def __getattr__(self, name: str) -> _Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
         value = getattr(_gpu.get_settings(), name)
         return value.name if name == "attention" else value
 
@@ -48,7 +50,8 @@ class _Settings:
         return [name for name in dir(_gpu.Settings) if not name.startswith("_")]
 
     def __repr__(self) -> str:
-        return f"settings({', '.join(f'{name}={getattr(self, name)!r}' for name in dir(self))})"
+        items = [f"{name}={getattr(self, name)!r}" for name in dir(self)]
+        return f"settings({', '.join(items)})"
 
 
 settings = _Settings()
@@ -59,11 +62,13 @@ get_statistics = _gpu.get_statistics
 def flags(**changes: _Any) -> _Iterator[None]:
     """Changes some of `settings` inside a `with` block, for every thread."""
     with _contextlib.ExitStack() as undo:
+        # A setting that clears others is applied first, so that the caller can set those others too.
         for name in sorted(changes, key=lambda name: name not in _OVERRIDES):
-            before = {each: getattr(settings, each, None) for each in (*_OVERRIDES.get(name, ()), name)}
+            affected = (*_OVERRIDES.get(name, ()), name)
+            previous = {setting: getattr(settings, setting, None) for setting in affected}
             setattr(settings, name, changes[name])
-            for each, value in before.items():
-                undo.callback(setattr, settings, each, value)
+            for setting, value in previous.items():
+                undo.callback(setattr, settings, setting, value)
         yield
 
 
@@ -78,7 +83,8 @@ def jiterator(code: str, outputs: int = 1, /, **defaults: float) -> _Callable[..
     native = _gpu.Jiterator(code, outputs)
 
     def operator(*tensors: _Tensor, **numbers: float) -> _Any:
-        if unknown := numbers.keys() - defaults.keys():
+        unknown = numbers.keys() - defaults.keys()
+        if unknown:
             raise TypeError(f"the function was not given a number named {min(unknown)!r}")
         results = native(tensors, list((defaults | numbers).values()))
         return results[0] if outputs == 1 else tuple(results)

@@ -76,10 +76,13 @@ class GeneratedFileCleaner:
     def __exit__(self, *exception: object) -> None:
         if self.keep_intermediates:
             return
-        for remove, paths in ((os.unlink, self.files_to_clean), (os.rmdir, reversed(self.dirs_to_clean))):
-            for path in paths:
-                with contextlib.suppress(OSError):  # It has gone, or holds the caller's own files by now.
-                    remove(path)
+        # A path may be gone by now, and a folder may hold the caller's own files.
+        for file in self.files_to_clean:
+            with contextlib.suppress(OSError):
+                os.unlink(file)
+        for folder in reversed(self.dirs_to_clean):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
 
 
 def _encoded(text: str) -> bytes:
@@ -87,11 +90,14 @@ def _encoded(text: str) -> bytes:
 
 
 def _paths(paths: Iterable[_Path] | _Path) -> list[bytes]:
-    """A lone string is one path, and not a path for each of its letters."""
-    return [os.fsencode(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    """Encodes one path or several. A single string counts as one path."""
+    if isinstance(paths, str | os.PathLike):
+        return [os.fsencode(paths)]
+    return [os.fsencode(path) for path in paths]
 
 
 def _settings(custom_map: Mapping[str, str], **flags: object) -> dict[str, Any]:
+    """Returns the dict of options that python/src/hipify.cpp reads."""
     if not all(isinstance(text, str) for pair in custom_map.items() for text in pair):
         raise TypeError("a custom map's keys and values must be strings")
     encoded = {_encoded(key): _encoded(target) for key, target in custom_map.items()}
@@ -107,10 +113,13 @@ def _read_custom_map(path: _Path) -> dict[str, str]:
 
 
 def _show(text: str, stream: TextIO) -> None:
-    """A name from a file must not steer the terminal, nor fail in its encoding."""
+    """Prints text that may come from a file, replacing control characters and what the stream cannot
+    encode.
+    """
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    plain = re.sub(r"[\0-\t\v-\x1f\x7f]", "?", text).encode(encoding, "backslashreplace").decode(encoding)
-    print(plain, end="", file=stream, flush=True)
+    printable = re.sub(r"[\0-\t\v-\x1f\x7f]", "?", text)
+    encodable = printable.encode(encoding, "backslashreplace").decode(encoding)
+    print(encodable, end="", file=stream, flush=True)
 
 
 def translate(
@@ -203,23 +212,28 @@ def hipify(
         "extensions": _paths(extensions) + _paths(extra_extensions),
         "header_extensions": _paths(header_extensions),
     }
-    done = _C._hipify_project(settings)
+    project = _C._hipify_project(settings)
     if clean_ctx is not None:
         clean_ctx.files_to_clean.update(
-            os.fsdecode(file["output"]) for file in done["files"] if file["is_new"]
+            os.fsdecode(file["output"]) for file in project["files"] if file["is_new"]
         )
-        clean_ctx.dirs_to_clean.extend(map(os.fsdecode, done["new_folders"]))
-    if errors := [file["error"] for file in done["files"] if file["failed"]]:
+        clean_ctx.dirs_to_clean.extend(map(os.fsdecode, project["new_folders"]))
+    errors = [file["error"] for file in project["files"] if file["failed"]]
+    if errors:
         raise _C.Error("\n".join(errors))
-    results, progress, messages = {}, [], [done["messages"]]
-    for file in done["files"]:
-        source, output = os.fsdecode(file["source"]), os.fsdecode(file["output"]) or None
+    results = {}
+    progress = []
+    messages = [project["messages"]]
+    for file in project["files"]:
+        source = os.fsdecode(file["source"])
+        output = os.fsdecode(file["output"]) or None
         warnings = [PortingWarning(*fields) for fields in file["warnings"]]
         results[source] = HipifyResult(CurrentState.DONE, output, file["status"], warnings)
-        progress += [f"{source} -> {output} {file['status']}\n"] if output and show_progress else []
+        if output and show_progress:
+            progress.append(f"{source} -> {output} {file['status']}\n")
         messages.append(file["messages"])
         if file["error"]:
             messages.append(f"warning: Failed to save {file['error']}. {source} stays untranslated.\n")
     _show("".join(messages), sys.stderr)
-    _show("".join(progress) + (done["report"] if show_detailed else ""), sys.stdout)
+    _show("".join(progress) + (project["report"] if show_detailed else ""), sys.stdout)
     return results

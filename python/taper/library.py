@@ -27,19 +27,29 @@ _TYPES = {
 
 
 class _Context:
-    """What `setup_context` leaves for `backward`."""
+    """The `ctx` that carries information from `setup_context` to `backward`."""
 
     saved_tensors: tuple[_C.Tensor, ...] = ()
 
     def __init__(self, inputs: _Sequence[_Any]) -> None:
-        self.needs_input_grad = tuple(any(t.requires_grad for t in _support.tensors_in(x)) for x in inputs)
+        tensors_by_input = [_support.tensors_in(item) for item in inputs]
+        self.needs_input_grad = tuple(any(t.requires_grad for t in tensors) for tensors in tensors_by_input)
 
     def save_for_backward(self, *tensors: _C.Tensor) -> None:
         self.saved_tensors = tensors
 
 
+def _as_results(results: _Any) -> _Sequence[_Any]:
+    """Converts what a kernel returned, which is None, one result or several, to a sequence."""
+    if results is None:
+        return []
+    return results if isinstance(results, (list, tuple)) else [results]
+
+
 @_dataclasses.dataclass
 class _Definition:
+    """Everything that has been registered for one operator."""
+
     name: str
     schema: str
     kernel: _Function | None = None
@@ -48,48 +58,64 @@ class _Definition:
     setup_context: _Function | None = None
 
     def split(self, arguments: _Sequence[_Any]) -> tuple[tuple[_Any, ...], dict[str, _Any]]:
-        """Those that are given by place, and those that are given by name."""
+        """Splits a full list of arguments into the positional and the keyword-only arguments."""
         pairs = list(zip(_C._parameters(self.name), arguments))
         by_name = {name: value for (name, keyword_only), value in pairs if keyword_only}
         return tuple(arguments[: len(arguments) - len(by_name)]), by_name
 
-    def unpacking(self, function: _Function | None) -> _Function | None:
+    def wrap(self, function: _Function | None) -> _Function | None:
+        """Adapts a kernel or a shape function to C++, which passes a tuple and expects a list."""
         if function is None:
             return None
 
         def call(arguments: _Sequence[_Any]) -> list[_Any]:
             args, kwargs = self.split(arguments)
-            results = function(*args, **kwargs)
-            results = [] if results is None else results if isinstance(results, (list, tuple)) else [results]
+            results = _as_results(function(*args, **kwargs))
             return [t if isinstance(t, _C.Tensor) else _C.from_dlpack(t) for t in results]
 
         return call
 
     def gradient(self, arguments: _Sequence[_Any], results: _Any, grads: _Any) -> list[_C.Tensor | None]:
+        """Runs `setup_context` and `backward`, and returns one gradient for each tensor among the
+        arguments.
+        """
         assert self.backward
         args, kwargs = self.split(arguments)
         is_list = "[]" in self.schema.rpartition("->")[2]
         context = _Context(args)
         if self.setup_context:
-            output = results if is_list else tuple(results) if len(results) > 1 else results[0]
+            if is_list:
+                output = results
+            elif len(results) > 1:
+                output = tuple(results)
+            else:
+                output = results[0]
             extra = {"keyword_only_inputs": kwargs} if kwargs else {}
             self.setup_context(ctx=context, inputs=args, output=output, **extra)
-        found = self.backward(context, *([grads] if is_list else grads))
-        found = found if isinstance(found, tuple) else (found,)
-        if len(found) != len(args):
+        input_grads = self.backward(context, grads) if is_list else self.backward(context, *grads)
+        if not isinstance(input_grads, tuple):
+            input_grads = (input_grads,)
+        if len(input_grads) != len(args):
             raise _C.Error(
-                f"the backward of {self.name} returned {len(found)} gradients for {len(args)} inputs"
+                f"the backward of {self.name} returned {len(input_grads)} gradients for {len(args)} inputs"
             )
-        flat = []
-        for value, grad in zip(arguments, [*found, *[None] * len(kwargs)]):
-            values = value if isinstance(value, list) else [value]
-            each = [None] * len(values) if grad is None else grad if values is value else [grad]
-            flat += [g for v, g in zip(values, each, strict=True) if isinstance(v, _C.Tensor)]
+        flat: list[_C.Tensor | None] = []
+        keyword_grads = [None] * len(kwargs)
+        for value, grad in zip(arguments, [*input_grads, *keyword_grads]):
+            if grad is None:
+                values = value if isinstance(value, list) else [value]
+                pairs = [(item, None) for item in values]
+            elif isinstance(value, list):
+                pairs = list(zip(value, grad, strict=True))
+            else:
+                pairs = [(value, grad)]
+            flat += [item_grad for item, item_grad in pairs if isinstance(item, _C.Tensor)]
         return flat
 
     def install(self) -> None:
+        """Defines the operator in C++, replacing any earlier definition."""
         gradient = self.gradient if self.backward else None
-        _C._define(self.name + self.schema, self.unpacking(self.kernel), self.unpacking(self.fake), gradient)
+        _C._define(self.name + self.schema, self.wrap(self.kernel), self.wrap(self.fake), gradient)
         _definitions[self.name] = self
 
 
@@ -97,7 +123,7 @@ _definitions: dict[str, _Definition] = {}
 
 
 def _register(op: str | CustomOp, field: str, function: _Function | None, **others: _Any) -> _Any:
-    """Without `function`, a decorator."""
+    """Sets one field of an operator's definition. Without `function`, returns a decorator that does so."""
     name = op if isinstance(op, str) else op.name
     if name not in _definitions:
         raise _C.Error(f"{name} was not defined through taper.library")
@@ -159,38 +185,50 @@ class CustomOp:
         register_autograd(self, backward, setup_context=setup_context)
 
 
-def _type_name(hint: _Any, mark: str = "") -> str:
-    origin, inner = _typing.get_origin(hint), [x for x in _typing.get_args(hint) if x is not type(None)]
-    if origin in (_typing.Union, _types.UnionType, list, _Sequence) and len(inner) == 1:
-        return _type_name(inner[0], mark) + ("[]" if origin in (list, _Sequence) else "?")
+def _type_name(hint: _Any, alias: str = "") -> str:
+    """Returns the schema's type for a Python annotation. `alias`, such as "(a0!)", marks a written tensor."""
+    origin = _typing.get_origin(hint)
+    inner = [item for item in _typing.get_args(hint) if item is not type(None)]
+    if len(inner) == 1 and origin in (list, _Sequence):
+        return _type_name(inner[0], alias) + "[]"
+    if len(inner) == 1 and origin in (_typing.Union, _types.UnionType):
+        return _type_name(inner[0], alias) + "?"
     if hint not in _TYPES:
         raise TypeError(f"no schema has a type for {hint!r}. Annotate the function, or give a schema")
-    return _TYPES[hint] + mark
+    return _TYPES[hint] + alias
+
+
+def _default_text(parameter: _inspect.Parameter) -> str:
+    """Returns a parameter's default as a schema writes it, such as "=[1, 2]"."""
+    if parameter.default is parameter.empty:
+        return ""
+    if isinstance(parameter.default, tuple):
+        return f"={list(parameter.default)!r}"
+    return f"={parameter.default!r}"
+
+
+def _result_hints(hint: _Any) -> _Sequence[_Any]:
+    """Returns the annotation of each result, from a function's return annotation."""
+    if hint is type(None):
+        return ()
+    return _typing.get_args(hint) if _typing.get_origin(hint) is tuple else [hint]
 
 
 def _infer_schema(function: _Function, written: set[str]) -> str:
-    hints, items = _typing.get_type_hints(function), []
+    """Builds a schema from a function's annotations. `written` names the arguments that it mutates."""
+    hints = _typing.get_type_hints(function)
     parameters = _inspect.signature(function).parameters
-    if not written <= set(parameters):
-        raise ValueError(f"mutates_args names what is no parameter: {sorted(written - set(parameters))}")
-    for i, (name, p) in enumerate(parameters.items()):
-        if p.kind is p.KEYWORD_ONLY and "*" not in items:
+    unknown = sorted(written - set(parameters))
+    if unknown:
+        raise ValueError(f"mutates_args has names that are not parameters: {unknown}")
+    items = []
+    for i, (name, parameter) in enumerate(parameters.items()):
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in items:
             items.append("*")
-        default = (
-            ""
-            if p.default is p.empty
-            else f"={list(p.default) if isinstance(p.default, tuple) else p.default!r}"
-        )
-        items.append(f"{_type_name(hints.get(name), f'(a{i}!)' if name in written else '')} {name}{default}")
-    result = hints.get("return", object)
-    results = (
-        ()
-        if result is type(None)
-        else _typing.get_args(result)
-        if _typing.get_origin(result) is tuple
-        else [result]
-    )
-    return f"({', '.join(items)}) -> ({', '.join(map(_type_name, results))})"
+        alias = f"(a{i}!)" if name in written else ""
+        items.append(f"{_type_name(hints.get(name), alias)} {name}{_default_text(parameter)}")
+    results = [_type_name(hint) for hint in _result_hints(hints.get("return", object))]
+    return f"({', '.join(items)}) -> ({', '.join(results)})"
 
 
 def custom_op(

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from ._devices import Kind as _Kind
+from ._devices import DeviceModule as _DeviceModule
 
-globals().update(_Kind("opencl")._members())
+globals().update(_DeviceModule("opencl")._members())
 
 if _TYPE_CHECKING:
 

@@ -18,6 +18,7 @@ class _Namespace:
 
 
 def _by_namespace(functions: dict[str, _C.Operator]) -> dict[str, _Namespace]:
+    """Groups operators with names such as "aten::add" into one object for each namespace."""
     members: dict[str, dict[str, _C.Operator]] = _defaultdict(dict)
     for name, function in functions.items():
         prefix, _, bare = name.partition("::")
@@ -40,6 +41,7 @@ def load_library(path: str | _os.PathLike[str]) -> None:
 
 
 def __getattr__(name: str) -> _Namespace:
+    """Finds a namespace of custom operators. The lookup is repeated, because operators can be added later."""
     namespace = _by_namespace(_C._added_functions()).get(name)
     if namespace is None:
         raise AttributeError(f"no operator is defined in the namespace {name!r}")

@@ -1,3 +1,3 @@
-"""Making models smaller and faster."""
+"""Architecture optimization, as in `torch.ao`: tools that make models smaller and faster."""
 
 from . import quantization as quantization

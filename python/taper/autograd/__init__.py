@@ -29,84 +29,92 @@ __all__ = [
 ]
 
 _Tensors: TypeAlias = Tensor | Sequence[Tensor]
-_Seeds: TypeAlias = Tensor | Sequence[Tensor | None] | None
+_GradOutputs: TypeAlias = Tensor | Sequence[Tensor | None] | None
 
 
-class _Switch:
-    """Sets a flag inside a `with` block, or during each call of a function that it decorates."""
+class _ModeGuard:
+    """Sets a mode inside a `with` block, or during each call of a function that the guard decorates.
+
+    `_get` and `_set` read and write the mode, which by default is whether gradients are recorded. With
+    `immediately`, the constructor sets the mode, so that the guard also works as a plain call.
+    """
 
     _get: ClassVar[Callable[[], Any]] = staticmethod(_C.is_grad_enabled)
     _set: ClassVar[Any] = staticmethod(_C._set_grad_enabled)
 
-    def __init__(self, mode: bool, at_once: bool = False) -> None:
+    def __init__(self, mode: bool, immediately: bool = False) -> None:
         self._mode: Any = bool(mode)
-        self._before: list[Any] = []
-        self._is_set = False
-        if at_once:
+        self._previous: list[Any] = []
+        self._entered_early = False
+        if immediately:
             self.__enter__()
-            self._is_set = True
+            self._entered_early = True
 
     def __enter__(self) -> None:
-        if not self._is_set:
-            self._before.append(type(self)._get())
-        self._is_set = False
+        if not self._entered_early:
+            self._previous.append(type(self)._get())
+        self._entered_early = False
         type(self)._set(self._mode)
 
     def __exit__(self, *exception: object) -> None:
-        type(self)._set(self._before.pop())
+        type(self)._set(self._previous.pop())
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         import inspect
 
-        if self._is_set:
+        if self._entered_early:
             self.__exit__()
-        get, put, mode = type(self)._get, type(self)._set, self._mode
+        get_mode = type(self)._get
+        set_mode = type(self)._set
+        mode = self._mode
 
         def call(body: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            before = get()
-            put(mode)
+            previous = get_mode()
+            set_mode(mode)
             try:
                 return body(*args, **kwargs)
             finally:
-                put(before)
+                set_mode(previous)
 
         def generate(*args: Any, **kwargs: Any) -> Any:
-            steps, sent = function(*args, **kwargs), None
+            # The mode is set only while the generator runs, and not while it is suspended.
+            generator = function(*args, **kwargs)
+            sent = None
             try:
                 while True:
-                    sent = yield call(steps.send, sent)
+                    sent = yield call(generator.send, sent)
             except StopIteration as stop:
                 return stop.value
             finally:
-                call(steps.close)
+                call(generator.close)
 
         if inspect.isgeneratorfunction(function):
             return functools.wraps(function)(generate)
         return functools.wraps(function)(lambda *args, **kwargs: call(function, *args, **kwargs))
 
 
-class _Bare(_Switch):
-    """Also a decorator without parentheses."""
+class _BareDecorator(_ModeGuard):
+    """A guard that also works as a decorator without parentheses, as in `@no_grad`."""
 
     def __new__(cls, function: Any = None, **options: Any) -> Any:
         return cls()(function) if callable(function) else super().__new__(cls)
 
 
-class no_grad(_Bare):
+class no_grad(_BareDecorator):
     def __init__(self) -> None:
         super().__init__(False)
 
 
-class enable_grad(_Bare):
+class enable_grad(_BareDecorator):
     def __init__(self) -> None:
         super().__init__(True)
 
 
-class _Inference(threading.local):
+class _InferenceState(threading.local):
     is_on = False
 
 
-_inference = _Inference()
+_inference = _InferenceState()
 
 
 def is_inference_mode_enabled() -> bool:
@@ -118,7 +126,7 @@ def _set_inference_and_grad(modes: tuple[bool, bool]) -> None:
     _C._set_grad_enabled(modes[1])
 
 
-class inference_mode(_Bare):
+class inference_mode(_BareDecorator):
     """Acts like `no_grad`. Its results are ordinary tensors, which may later be written or differentiated."""
 
     _get = staticmethod(lambda: (_inference.is_on, _C.is_grad_enabled()))
@@ -126,56 +134,59 @@ class inference_mode(_Bare):
 
     def __init__(self, mode: bool = True) -> None:
         super().__init__(not mode)
-        self._mode = bool(mode), not mode
+        self._mode = (bool(mode), not mode)  # Whether inference mode is on, and whether gradients are.
 
 
-class set_grad_enabled(_Switch):
+class set_grad_enabled(_ModeGuard):
     def __init__(self, mode: bool) -> None:
-        super().__init__(mode, at_once=True)
+        super().__init__(mode, immediately=True)
 
 
-class _AnomalySwitch(_Switch):
+class _AnomalyGuard(_ModeGuard):
     _get = staticmethod(_C.is_anomaly_enabled)
     _set = staticmethod(_C._set_anomaly_enabled)
 
 
-class detect_anomaly(_AnomalySwitch):
+class detect_anomaly(_AnomalyGuard):
     """Makes a NaN in a gradient an error, which names the operator and the line that called it."""
 
     def __init__(self) -> None:
         super().__init__(True)
 
 
-class set_detect_anomaly(_AnomalySwitch):
+class set_detect_anomaly(_AnomalyGuard):
     def __init__(self, mode: bool) -> None:
-        super().__init__(mode, at_once=True)
+        super().__init__(mode, immediately=True)
 
 
-def _listed(tensors: Any) -> list[Any]:
-    return [] if tensors is None else [tensors] if isinstance(tensors, Tensor) else list(tensors)
+def _as_list(tensors: Any) -> list[Any]:
+    """Converts None, one tensor or an iterable of tensors to a list."""
+    if tensors is None:
+        return []
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
 def backward(
     tensors: _Tensors,
-    grad_tensors: _Seeds = None,
+    grad_tensors: _GradOutputs = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: _Tensors | None = None,
 ) -> None:
     """Adds to the `grad` of every leaf that `tensors` depend on, or of `inputs` alone."""
-    targets = _listed(inputs)
+    targets = _as_list(inputs)
     if inputs is not None and not targets:
         raise _C.Error("`inputs` is empty. Pass None to reach every leaf")
     retain = bool(create_graph if retain_graph is None else retain_graph)
     _C._differentiate(
-        _listed(tensors), targets, _listed(grad_tensors), retain, bool(create_graph), True, True
+        _as_list(tensors), targets, _as_list(grad_tensors), retain, bool(create_graph), True, True
     )
 
 
 def grad(
     outputs: _Tensors,
     inputs: _Tensors,
-    grad_outputs: _Seeds = None,
+    grad_outputs: _GradOutputs = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     only_inputs: bool = True,
@@ -184,16 +195,17 @@ def grad(
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """Returns the gradient of `outputs` with respect to each of `inputs`, and changes no tensor's `grad`."""
-    targets = _listed(inputs)
+    targets = _as_list(inputs)
     retain = bool(create_graph if retain_graph is None else retain_graph)
-    lenient = bool(allow_unused or materialize_grads)
-    found = _C._differentiate(
-        _listed(outputs), targets, _listed(grad_outputs), retain, bool(create_graph), lenient, False
+    may_be_unused = bool(allow_unused or materialize_grads)
+    gradients = _C._differentiate(
+        _as_list(outputs), targets, _as_list(grad_outputs), retain, bool(create_graph), may_be_unused, False
     )
-    return tuple(
-        t.new_zeros(t.shape).requires_grad_(bool(create_graph)) if g is None and materialize_grads else g
-        for g, t in zip(found, targets)
-    )
+    if materialize_grads:
+        for i, target in enumerate(targets):
+            if gradients[i] is None:
+                gradients[i] = target.new_zeros(target.shape).requires_grad_(bool(create_graph))
+    return tuple(gradients)
 
 
 class FunctionCtx:
@@ -203,23 +215,23 @@ class FunctionCtx:
     saved_tensors: tuple[Any, ...]
     _to_save: Sequence[Tensor | None] = ()
     _dirty: Sequence[Tensor] = ()
-    _constant: Sequence[Tensor] = ()
-    _materializes = True
+    _non_differentiable: Sequence[Tensor] = ()
+    _materialize_grads = True
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self._to_save = _checked(tensors, "save_for_backward takes")
+        self._to_save = _check_tensors(tensors, "save_for_backward takes")
 
     def mark_dirty(self, *inputs: Tensor) -> None:
-        self._dirty = _checked(inputs, "mark_dirty takes")
+        self._dirty = _check_tensors(inputs, "mark_dirty takes")
 
     def mark_non_differentiable(self, *outputs: Tensor) -> None:
-        self._constant = _checked(outputs, "mark_non_differentiable takes")
+        self._non_differentiable = _check_tensors(outputs, "mark_non_differentiable takes")
 
     def set_materialize_grads(self, value: bool) -> None:
-        self._materializes = bool(value)
+        self._materialize_grads = bool(value)
 
 
-def _checked(items: Sequence[Any], what: str) -> Sequence[Any]:
+def _check_tensors(items: Sequence[Any], what: str) -> Sequence[Any]:
     for item in items:
         if item is not None and not isinstance(item, Tensor):
             raise TypeError(f"{what} only tensors and None, not a {type(item).__name__}")
@@ -231,11 +243,14 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 def _only_tensors(items: Sequence[Any]) -> list[Tensor | None]:
+    """Replaces each item that is not a tensor with None, so that the tensors keep their positions."""
     return [item if isinstance(item, Tensor) else None for item in items]
 
 
-def _by_place(function: type[Function], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """`setup_context` is given all the arguments of `forward`, defaults included."""
+def _as_positional(
+    function: type[Function], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Returns all the arguments of `forward` by position, with defaults, as `setup_context` expects them."""
     import inspect
 
     if not hasattr(function, "setup_context"):
@@ -258,8 +273,10 @@ class Function:
     @classmethod
     def apply(cls, *args: Any, **kwargs: Any) -> Any:
         if kwargs or hasattr(cls, "setup_context"):
-            args = _by_place(cls, args, kwargs)
-        context, count, returned = FunctionCtx(), len(args), []
+            args = _as_positional(cls, args, kwargs)
+        context = FunctionCtx()
+        count = len(args)
+        returned = []  # Receives the result of `cls.forward`.
         context.needs_input_grad = tuple(isinstance(a, Tensor) and a.requires_grad for a in args)
 
         def forward() -> Any:
@@ -268,30 +285,41 @@ class Function:
                 cls.setup_context(context, args, returned[0])
             else:
                 returned.append(cls.forward(context, *args))
-            # The tape holds the context, which must not hold what has a place on the tape.
-            told = [vars(context).pop(name, ()) for name in ("_to_save", "_dirty", "_constant")]
-            return _only_tensors(_as_tuple(returned[0])), *told, context._materializes
+            # The autograd graph holds the context. If the context kept these tensors, which hold the graph,
+            # the cycle would never be freed.
+            to_save = vars(context).pop("_to_save", ())
+            dirty = vars(context).pop("_dirty", ())
+            non_differentiable = vars(context).pop("_non_differentiable", ())
+            outputs = _only_tensors(_as_tuple(returned[0]))
+            return outputs, to_save, dirty, non_differentiable, context._materialize_grads
 
         def backward(saved: list[Tensor | None], grads: list[Tensor | None]) -> Any:
             context.saved_tensors = tuple(saved)
             try:
-                found = (cls.vjp if hasattr(cls, "vjp") else cls.backward)(context, *grads)
+                function = cls.vjp if hasattr(cls, "vjp") else cls.backward
+                gradients = function(context, *grads)
             finally:
                 del context.saved_tensors
-            found = tuple(found) if isinstance(found, list) else _as_tuple(found)
-            _checked(found, f"the backward of {cls.__name__} may return")
-            return found[:count] if all(g is None for g in found[count:]) else found
+            gradients = tuple(gradients) if isinstance(gradients, list) else _as_tuple(gradients)
+            _check_tensors(gradients, f"the backward of {cls.__name__} may return")
+            # As in PyTorch, `backward` may return more gradients than there are inputs, if those are None.
+            return gradients[:count] if all(g is None for g in gradients[count:]) else gradients
 
-        made = _C._apply_function(cls.__name__, forward, backward, _only_tensors(args))
-        results = tuple(old if new is None else new for new, old in zip(made, _as_tuple(returned[0])))
+        tracked = _C._apply_function(cls.__name__, forward, backward, _only_tensors(args))
+        # The tensors are replaced by those that autograd tracks. Other results pass through.
+        results = tuple(old if new is None else new for new, old in zip(tracked, _as_tuple(returned[0])))
         return results if isinstance(returned[0], tuple) else results[0]
 
 
-def _check(check: Any, func: Callable[..., Any], inputs: Any, raise_exception: bool, *options: Any) -> bool:
-    args = _listed(inputs)
+def _run_check(
+    check: Any, func: Callable[..., Any], inputs: Any, raise_exception: bool, *options: Any
+) -> bool:
+    """Runs a gradient check from C++, which sees only the tensors among the inputs."""
+    args = _as_list(inputs)
 
     def call(tensors: list[Tensor | None]) -> list[Tensor]:
-        return tensors_in(func(*(old if new is None else new for new, old in zip(tensors, args))))
+        arguments = [old if new is None else new for new, old in zip(tensors, args)]
+        return tensors_in(func(*arguments))
 
     try:
         check(call, _only_tensors(args), *options)
@@ -316,13 +344,13 @@ def gradcheck(
 
     Every element is checked, whatever `fast_mode` says.
     """
-    return _check(_C._gradcheck, func, inputs, raise_exception, eps, atol, rtol)
+    return _run_check(_C._gradcheck, func, inputs, raise_exception, eps, atol, rtol)
 
 
 def gradgradcheck(
     func: Callable[..., Any],
     inputs: Any,
-    grad_outputs: _Seeds = None,
+    grad_outputs: _GradOutputs = None,
     *,
     eps: float = 1e-6,
     atol: float = 1e-5,
@@ -331,7 +359,9 @@ def gradgradcheck(
     fast_mode: bool = False,
 ) -> bool:
     """Checks second derivatives in the way that `gradcheck()` checks first derivatives."""
-    return _check(_C._gradgradcheck, func, inputs, raise_exception, eps, atol, rtol, _listed(grad_outputs))
+    return _run_check(
+        _C._gradgradcheck, func, inputs, raise_exception, eps, atol, rtol, _as_list(grad_outputs)
+    )
 
 
-from . import functional  # noqa: E402  It is written in the functions above.
+from . import functional  # noqa: E402  That module imports the functions above.

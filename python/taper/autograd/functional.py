@@ -1,4 +1,4 @@
-"""Whole matrices of derivatives, from one backward pass for each row."""
+"""Jacobians and Hessians, computed with one backward pass for each row."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from . import _as_tuple, enable_grad, grad
 __all__ = ["hessian", "jacobian"]
 
 
-def _rows(output: Tensor, inputs: list[Tensor], create_graph: bool) -> list[Tensor]:
-    """The derivatives of one output by each input."""
+def _jacobian_blocks(output: Tensor, inputs: list[Tensor], create_graph: bool) -> list[Tensor]:
+    """Returns the Jacobian of one output with respect to each input."""
     if not output.requires_grad or output.numel() == 0:
         return [x.new_zeros(output.shape + x.shape) for x in inputs]
     rows = [grad(y, inputs, None, True, create_graph, materialize_grads=True) for y in output.reshape(-1)]
@@ -26,12 +26,12 @@ def jacobian(func: Callable[..., Any], inputs: Any, create_graph: bool = False) 
 
     Where the inputs or the outputs are one tensor and not a tuple, that index is left out.
     """
-    given = [
+    tracked = [
         x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
         for x in _as_tuple(inputs)
     ]
-    outputs = func(*given)
-    blocks = [_rows(y, given, create_graph) for y in _as_tuple(outputs)]
+    outputs = func(*tracked)
+    blocks = [_jacobian_blocks(y, tracked, create_graph) for y in _as_tuple(outputs)]
     entries = [tuple(row) if isinstance(inputs, tuple) else row[0] for row in blocks]
     return tuple(entries) if isinstance(outputs, tuple) else entries[0]
 

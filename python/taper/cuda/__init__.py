@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from .._devices import Kind as _Kind
+from .._devices import DeviceModule as _DeviceModule
 from . import jiterator as jiterator
 
-globals().update(_Kind("cuda")._members())
+globals().update(_DeviceModule("cuda")._members())
 
 if _TYPE_CHECKING:
 

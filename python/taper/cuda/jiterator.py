@@ -1,4 +1,4 @@
-"""taper.gpu.jiterator under PyTorch's names."""
+"""`taper.gpu.jiterator`, under the names that `torch.cuda.jiterator` uses."""
 
 from typing import Any as _Any
 

@@ -1,6 +1,8 @@
-"""Collectives, sends and receives. A rank is one of the whole job, and a `group_src` or `group_dst` a place
-in the group. With `async_op` a collective returns a Work, and its tensors must be left alone until that is
-done."""
+"""Collectives, sends and receives.
+
+`src` and `dst` are global ranks, while `group_src` and `group_dst` are ranks within the group. With
+`async_op`, a collective returns a Work, and its tensors must not be used until that work is complete.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +12,8 @@ from datetime import timedelta
 from typing import Any
 
 from .._C import Tensor
-from .._C import _distributed as _core
-from ._groups import get_global_rank, member_of, milliseconds
+from .._optional import distributed as _core
+from ._groups import get_global_rank, milliseconds, resolve_group
 
 __all__ = [
     "P2POp",
@@ -67,25 +69,30 @@ class Work:
 
 
 def _run(start: Callable[..., Any], group: Any, async_op: bool, *arguments: Any) -> Work | None:
-    if (own := member_of(group)) is None:
+    """Starts a collective, and waits for it unless `async_op`. A rank outside the group does nothing."""
+    resolved = resolve_group(group)
+    if resolved is None:
         return None
-    work = start(*arguments, own)
-    return Work(work) if async_op else work.wait(None)
+    work = start(*arguments, resolved)
+    if async_op:
+        return Work(work)
+    work.wait(None)
+    return None
 
 
-def peer(group: Any, rank: int | None, place: int | None, default: int | None = None) -> int | None:
-    """The rank of the job that either names."""
-    if rank is not None and place is not None:
-        raise ValueError("give a rank or a place in the group, but not both")
-    if place is not None and member_of(group):
-        return get_global_rank(group, place)
+def peer(group: Any, rank: int | None, group_rank: int | None, default: int | None = None) -> int | None:
+    """Returns the global rank that is given either directly or as a rank within the group."""
+    if rank is not None and group_rank is not None:
+        raise ValueError("give either a global rank or a rank within the group, but not both")
+    if group_rank is not None and resolve_group(group):
+        return get_global_rank(group, group_rank)
     return default if rank is None else rank
 
 
-def _root(group: Any, rank: int | None, place: int | None) -> int | None:
-    if rank is None and place is None:
+def _required_peer(group: Any, rank: int | None, group_rank: int | None) -> int | None:
+    if rank is None and group_rank is None:
         raise ValueError("the rank at the other end is missing: give `src` or `dst`")
-    return peer(group, rank, place)
+    return peer(group, rank, group_rank)
 
 
 def all_reduce(
@@ -103,7 +110,7 @@ def reduce(
     group_dst: int | None = None,
 ) -> Work | None:
     """Combines `tensor` over all ranks. Only the tensor of rank `dst` changes."""
-    return _run(_core.reduce, group, async_op, tensor, _root(group, dst, group_dst), op)
+    return _run(_core.reduce, group, async_op, tensor, _required_peer(group, dst, group_dst), op)
 
 
 def broadcast(
@@ -113,7 +120,7 @@ def broadcast(
     async_op: bool = False,
     group_src: int | None = None,
 ) -> Work | None:
-    return _run(_core.broadcast, group, async_op, tensor, _root(group, src, group_src))
+    return _run(_core.broadcast, group, async_op, tensor, _required_peer(group, src, group_src))
 
 
 def gather(
@@ -167,7 +174,8 @@ def reduce_scatter_single(
     return _run(_core.reduce_scatter_single, group, async_op, output, input, op)
 
 
-all_gather_into_tensor, reduce_scatter_tensor = all_gather_single, reduce_scatter_single
+all_gather_into_tensor = all_gather_single
+reduce_scatter_tensor = reduce_scatter_single
 
 
 def all_to_all(
@@ -189,8 +197,9 @@ def all_to_all_single(
     async_op: bool = False,
 ) -> Work | None:
     """Exchanges parts of one tensor, split along its first dimension. The splits are even by default."""
-    sizes = ([] if each is None else list(each) for each in (output_split_sizes, input_split_sizes))
-    return _run(_core.all_to_all_single, group, async_op, output, input, *sizes)
+    output_sizes = [] if output_split_sizes is None else list(output_split_sizes)
+    input_sizes = [] if input_split_sizes is None else list(input_split_sizes)
+    return _run(_core.all_to_all_single, group, async_op, output, input, output_sizes, input_sizes)
 
 
 def barrier(group: Any = None, async_op: bool = False, device_ids: Any = None) -> Work | None:
@@ -203,14 +212,15 @@ def monitored_barrier(
 ) -> None:
     """A barrier with a time-out of its own. As for any collective, the error names all ranks that are
     missing."""
-    if own := member_of(group):
-        _core.monitored_barrier(milliseconds(timeout), own).wait(None)
+    resolved = resolve_group(group)
+    if resolved:
+        _core.monitored_barrier(milliseconds(timeout), resolved).wait(None)
 
 
 def isend(
     tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 0, group_dst: int | None = None
 ) -> Work | None:
-    return _run(_core.send, group, True, tensor, _root(group, dst, group_dst), tag)
+    return _run(_core.send, group, True, tensor, _required_peer(group, dst, group_dst), tag)
 
 
 def irecv(
@@ -223,7 +233,8 @@ def irecv(
 def send(
     tensor: Tensor, dst: int | None = None, group: Any = None, tag: int = 0, group_dst: int | None = None
 ) -> None:
-    if work := isend(tensor, dst, group, tag, group_dst):
+    work = isend(tensor, dst, group, tag, group_dst)
+    if work:
         work.wait()
 
 
@@ -231,7 +242,8 @@ def recv(
     tensor: Tensor, src: int | None = None, group: Any = None, tag: int = 0, group_src: int | None = None
 ) -> int:
     """Receives a tensor, and returns the sender's rank."""
-    return work.source_rank() if (work := irecv(tensor, src, group, tag, group_src)) else -1
+    work = irecv(tensor, src, group, tag, group_src)
+    return work.source_rank() if work else -1
 
 
 @dataclasses.dataclass
@@ -247,7 +259,7 @@ class P2POp:
 
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
-    if not all(each.op in (isend, irecv) for each in p2p_op_list):
+    if not all(p2p.op in (isend, irecv) for p2p in p2p_op_list):
         raise ValueError("each operation must be isend or irecv")
-    works = [each.op(each.tensor, each.peer, each.group, each.tag, each.group_peer) for each in p2p_op_list]
+    works = [p2p.op(p2p.tensor, p2p.peer, p2p.group, p2p.tag, p2p.group_peer) for p2p in p2p_op_list]
     return [work for work in works if work]

@@ -1,4 +1,4 @@
-"""Joining a job, and its groups."""
+"""Joins and leaves a job, and creates and queries its process groups."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from .._C import _distributed as _core
+from .._optional import HAS_DISTRIBUTED
+from .._optional import distributed as _core
 
 __all__ = [
     "Backend",
@@ -38,10 +39,14 @@ ProcessGroup = _core.ProcessGroup
 
 
 class Backend:
-    GLOO, MPI, NCCL = "gloo", "mpi", "nccl"
+    GLOO = "gloo"
+    MPI = "mpi"
+    NCCL = "nccl"
 
 
 class _HasWorld(type):
+    """A metaclass that makes `WORLD` a property of the class itself."""
+
     @property
     def WORLD(cls) -> Any:
         return _core.world() if is_initialized() else None
@@ -52,12 +57,12 @@ class group(metaclass=_HasWorld):
 
 
 class GroupMember(group):
-    # What new_group() gives a rank that is not in it. Collectives on that do nothing.
+    # What new_group() returns on a rank outside the group. A collective on this value does nothing.
     NON_GROUP_MEMBER = -100
 
 
-def member_of(group: Any) -> Any:
-    """The group, which by default is all ranks, or None if this rank is not in it."""
+def resolve_group(group: Any) -> Any:
+    """Returns the group, which by default has all ranks, or None if this rank is not a member of it."""
     if group is None or isinstance(group, ProcessGroup):
         return group or _core.world()
     if group != GroupMember.NON_GROUP_MEMBER:
@@ -65,34 +70,43 @@ def member_of(group: Any) -> Any:
     return None
 
 
-def own(group: Any) -> Any:
-    if (found := member_of(group)) is None:
+def require_group(group: Any) -> Any:
+    """Like `resolve_group`, but raises an error if this rank is not a member."""
+    resolved = resolve_group(group)
+    if resolved is None:
         raise ValueError("this rank is not in the process group")
-    return found
+    return resolved
 
 
 def milliseconds(timeout: timedelta | None) -> int | None:
-    if timeout is not None and not isinstance(timeout, timedelta):
+    """Converts a timeout to whole milliseconds, rounding up."""
+    if timeout is None:
+        return None
+    if not isinstance(timeout, timedelta):
         raise TypeError(f"a time-out must be a datetime.timedelta, not a {type(timeout).__name__}")
-    return None if timeout is None else -(-timeout // timedelta(milliseconds=1))
+    return -(-timeout // timedelta(milliseconds=1))
+
+
+def _available_backends() -> list[str]:
+    return _core.available_backends() if HAS_DISTRIBUTED else []
 
 
 def is_available() -> bool:
-    """Returns whether Taper was built with a back end."""
-    return bool(_core.available_backends())
+    """Returns whether Taper was built with the distributed library and a back end."""
+    return bool(_available_backends())
 
 
 def is_gloo_available() -> bool:
-    return Backend.GLOO in _core.available_backends()
+    return Backend.GLOO in _available_backends()
 
 
 def is_mpi_available() -> bool:
-    return Backend.MPI in _core.available_backends()
+    return Backend.MPI in _available_backends()
 
 
 def is_nccl_available() -> bool:
     """Returns whether there is a GPU, and its vendor's NCCL or RCCL."""
-    return is_available() and _core.has_rings()
+    return is_available() and _core.has_nccl()
 
 
 def is_torchelastic_launched() -> bool:
@@ -100,16 +114,24 @@ def is_torchelastic_launched() -> bool:
 
 
 def is_initialized() -> bool:
-    return _core.is_initialized()
+    return HAS_DISTRIBUTED and _core.is_initialized()
 
 
 def _backend_name(backend: str | None) -> str:
-    """Of PyTorch's "cpu:gloo,cuda:nccl", that for the GPU if it is there, and otherwise that for the CPU."""
+    """Returns one back end's name.
+
+    PyTorch also accepts a back end for each device, as in "cpu:gloo,cuda:nccl". The GPU's back end is then
+    chosen if it is available, and otherwise the CPU's.
+    """
     name = (backend or "").lower()
-    parts = dict(part.partition(":")[::2] for part in name.split(","))
-    on_gpu = parts.get("cuda", parts.get("hip", name))
-    has_rings = on_gpu in ("nccl", "rccl") and parts.get("cpu") != Backend.MPI and is_nccl_available()
-    return on_gpu if has_rings else parts.get("cpu", on_gpu)
+    by_device = {}
+    for part in name.split(","):
+        device, _, device_backend = part.partition(":")
+        by_device[device] = device_backend
+    gpu_backend = by_device.get("cuda", by_device.get("hip", name))
+    if gpu_backend in ("nccl", "rccl") and by_device.get("cpu") != Backend.MPI and is_nccl_available():
+        return gpu_backend
+    return by_device.get("cpu", gpu_backend)
 
 
 def init_process_group(
@@ -137,14 +159,21 @@ def destroy_process_group(group: Any = None) -> None:
         _core.destroy_process_group()
 
 
-@atexit.register
-def _leave() -> None:
-    """While the interpreter can still free what the job's threads hold."""
-    if (error := getattr(sys, "last_value", None)) is not None and not hasattr(sys, "ps1"):
-        _core.abandon_job(
-            f"the program raised {type(error).__name__}: {error}".encode(errors="replace").decode()
-        )
+def _leave_job_at_exit() -> None:
+    """Leaves the job while the interpreter can still free the objects that the job's threads hold.
+
+    If the script died of an exception, the other ranks are told why.
+    """
+    error = getattr(sys, "last_value", None)
+    is_interactive = hasattr(sys, "ps1")
+    if error is not None and not is_interactive:
+        reason = f"the program raised {type(error).__name__}: {error}"
+        _core.abandon_job(reason.encode(errors="replace").decode())
     _core.destroy_process_group()
+
+
+if HAS_DISTRIBUTED:
+    atexit.register(_leave_job_at_exit)
 
 
 def new_group(
@@ -155,36 +184,42 @@ def new_group(
     allowed = ("gloo", "nccl", "rccl") if get_backend() in ("nccl", "rccl") else (get_backend(),)
     if _backend_name(backend) not in ("", *allowed):
         raise ValueError(f"a group has the job's back end, {get_backend()}, and not {backend}")
-    made = _core.new_group(list(range(get_world_size()) if ranks is None else ranks), milliseconds(timeout))
-    return made if made.rank() >= 0 else GroupMember.NON_GROUP_MEMBER
+    created = _core.new_group(
+        list(range(get_world_size()) if ranks is None else ranks), milliseconds(timeout)
+    )
+    return created if created.rank() >= 0 else GroupMember.NON_GROUP_MEMBER
 
 
 def get_rank(group: Any = None) -> int:
     """Returns this process's rank within the group, or -1 if the process is not a member."""
-    return found.rank() if (found := member_of(group)) else -1
+    resolved = resolve_group(group)
+    return resolved.rank() if resolved else -1
 
 
 def get_world_size(group: Any = None) -> int:
-    return found.size() if (found := member_of(group)) else -1
+    resolved = resolve_group(group)
+    return resolved.size() if resolved else -1
 
 
 def get_backend(group: Any = None) -> str:
-    return own(group).backend()
+    return require_group(group).backend()
 
 
 def get_process_group_ranks(group: Any) -> list[int]:
-    return own(group).ranks()
+    return require_group(group).ranks()
 
 
 def get_group_rank(group: Any, global_rank: int) -> int:
-    if global_rank not in (ranks := own(group).ranks()):
+    ranks = require_group(group).ranks()
+    if global_rank not in ranks:
         raise ValueError(f"rank {global_rank} is not in the group of {ranks}")
     return ranks.index(global_rank)
 
 
 def get_global_rank(group: Any, group_rank: int) -> int:
-    if not 0 <= group_rank < len(ranks := own(group).ranks()):
-        raise ValueError(f"a group of {len(ranks)} has no place {group_rank}")
+    ranks = require_group(group).ranks()
+    if not 0 <= group_rank < len(ranks):
+        raise ValueError(f"a group of {len(ranks)} ranks has no rank {group_rank}")
     return ranks[group_rank]
 
 

@@ -1,6 +1,9 @@
-"""Collectives on plain objects: None, numbers, strings, bytes, tensors and arrays, in lists, tuples, sets and
-dicts. They travel as data, and not as pickles, so no rank runs code from another. Tensors arrive on the
-CPU."""
+"""Collectives on Python objects.
+
+An object may hold None, numbers, strings, bytes, tensors and arrays, in lists, tuples, sets and dicts.
+Objects are sent as JSON and raw bytes instead of pickles, so no rank runs code from another rank. Tensors
+arrive on the CPU.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from .._C import Tensor
 from .._tensor import tensor
 from ..ops import aten
 from ._collectives import all_to_all, all_to_all_single, broadcast, peer
-from ._groups import get_group_rank, member_of
+from ._groups import get_group_rank, resolve_group
 
 __all__ = ["all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list"]
 
@@ -28,61 +31,64 @@ def _bytes_tensor(data: bytes) -> Tensor:
 
 
 def _encode(root: Any) -> Tensor:
-    """The length of a tree in JSON, that tree, and the bytes of its tensors."""
+    """Serializes an object as a vector of bytes.
+
+    The vector holds the length of a JSON text as 8 bytes, that text, and then the data of each tensor. In
+    the JSON, a list begins with a tag such as "tuple" or "tensor".
+    """
     blocks: list[Tensor] = []
 
-    def tree(item: Any) -> Any:
+    def to_json(item: Any) -> Any:
         if item is None or isinstance(item, (bool, int, float, str)):
             return item
         if isinstance(item, bytes):
-            return ["bytes", tree(_bytes_tensor(item))]
+            return ["bytes", to_json(_bytes_tensor(item))]
         if isinstance(item, Tensor):
-            blocks.append(
-                item.detach()
-                .cpu()
-                .flatten()
-                .clone(memory_format=_C.memory_format.contiguous_format)
-                .view(_BYTE)
-            )
+            flat = item.detach().cpu().flatten()
+            blocks.append(flat.clone(memory_format=_C.memory_format.contiguous_format).view(_BYTE))
             return ["tensor", item.dtype.name, item.shape]
         if hasattr(item, "__array_interface__"):
-            return ["array", tree(tensor(item))]
+            return ["array", to_json(tensor(item))]
         for name, kind in _CONTAINERS.items():
             if isinstance(item, kind):
-                return [name, *map(tree, item.items() if kind is dict else item)]
+                children = item.items() if kind is dict else item
+                return [name, *map(to_json, children)]
         raise TypeError(
             f"cannot send a {type(item).__name__}: only numbers, strings, bytes, tensors and arrays, in "
             "lists, tuples, sets and dicts"
         )
 
-    text = json.dumps(tree(root)).encode()
+    text = json.dumps(to_json(root)).encode()
     return aten.cat([_bytes_tensor(len(text).to_bytes(8, "little") + text), *blocks])
 
 
 def _decode(data: Tensor) -> Any:
-    used = 0
+    """Rebuilds the object that `_encode` serialized."""
+    offset = 0
 
     def take(count: int) -> Tensor:
-        nonlocal used
-        used += count
-        return data[used - count : used].clone()
+        nonlocal offset
+        offset += count
+        return data[offset - count : offset].clone()
 
     def build(tree: Any) -> Any:
         if not isinstance(tree, list):
             return tree
         if tree[0] == "tensor":
-            outline = aten.empty(tree[2], dtype=_C.dtype[tree[1]], device="meta")
-            return take(outline.numel() * outline.dtype.itemsize).view(outline.dtype).view(outline.shape)
+            meta = aten.empty(tree[2], dtype=_C.dtype[tree[1]], device="meta")
+            return take(meta.numel() * meta.dtype.itemsize).view(meta.dtype).view(meta.shape)
         if tree[0] in ("bytes", "array"):
             array = build(tree[1]).numpy()
             return array.tobytes() if tree[0] == "bytes" else array[()]
         return _CONTAINERS[tree[0]](map(build, tree[1:]))
 
-    return build(json.loads(take(int(take(8).view(_C.dtype.int64))).numpy().tobytes()))
+    text_length = int(take(8).view(_C.dtype.int64))
+    text = take(text_length).numpy().tobytes()
+    return build(json.loads(text))
 
 
 def _exchange(outgoing: Iterable[Tensor | None], group: Any) -> list[Any]:
-    """What each member has sent this one, or None."""
+    """Sends an encoded object or None to each member, and returns what each member sent."""
     blocks = [aten.empty(0, dtype=_BYTE) if block is None else block for block in outgoing]
     sizes = aten.empty(len(blocks), dtype=_C.dtype.int64)
     all_to_all_single(sizes, tensor([len(block) for block in blocks]), group=group)
@@ -91,16 +97,18 @@ def _exchange(outgoing: Iterable[Tensor | None], group: Any) -> list[Any]:
     return [_decode(block) if len(block) else None for block in incoming]
 
 
-def _checked(objects: Any, count: int) -> Any:
+def _check_length(objects: Any, count: int) -> Any:
     if objects is None or len(objects) != count:
-        raise ValueError(f"the list must have {count} places, not {objects and len(objects)}")
+        raise ValueError(f"the list must have {count} items, not {objects and len(objects)}")
     return objects
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Any = None) -> None:
-    if own := member_of(group):
-        _checked(object_list, own.size())
-        object_list[:] = _exchange([_encode(obj)] * own.size(), own)
+    resolved = resolve_group(group)
+    if not resolved:
+        return
+    _check_length(object_list, resolved.size())
+    object_list[:] = _exchange([_encode(obj)] * resolved.size(), resolved)
 
 
 def gather_object(
@@ -110,10 +118,13 @@ def gather_object(
     group: Any = None,
     group_dst: int | None = None,
 ) -> None:
-    if own := member_of(group):
-        root = get_group_rank(own, peer(own, dst, group_dst) or 0)
-        found = _checked(object_gather_list, own.size()) if own.rank() == root else []
-        found[:] = _exchange((_encode(obj) if place == root else None for place in range(own.size())), own)
+    resolved = resolve_group(group)
+    if not resolved:
+        return
+    root = get_group_rank(resolved, peer(resolved, dst, group_dst) or 0)
+    gathered = _check_length(object_gather_list, resolved.size()) if resolved.rank() == root else []
+    outgoing = [_encode(obj) if rank == root else None for rank in range(resolved.size())]
+    gathered[:] = _exchange(outgoing, resolved)
 
 
 def scatter_object_list(
@@ -123,15 +134,15 @@ def scatter_object_list(
     group: Any = None,
     group_src: int | None = None,
 ) -> None:
-    """This rank's object becomes the first of the output list."""
-    if own := member_of(group):
-        root = get_group_rank(own, peer(own, src, group_src) or 0)
-        given = (
-            map(_encode, _checked(scatter_object_input_list, own.size()))
-            if own.rank() == root
-            else [None] * own.size()
-        )
-        scatter_object_output_list[:1] = [_exchange(given, own)[root]]
+    """Sends one object to each rank, where the object becomes the first item of the output list."""
+    resolved = resolve_group(group)
+    if not resolved:
+        return
+    root = get_group_rank(resolved, peer(resolved, src, group_src) or 0)
+    outgoing: list[Tensor | None] = [None] * resolved.size()
+    if resolved.rank() == root:
+        outgoing = [_encode(item) for item in _check_length(scatter_object_input_list, resolved.size())]
+    scatter_object_output_list[:1] = [_exchange(outgoing, resolved)[root]]
 
 
 def broadcast_object_list(
@@ -141,12 +152,14 @@ def broadcast_object_list(
     device: Any = None,
     group_src: int | None = None,
 ) -> None:
-    if own := member_of(group):
-        root = peer(own, src, group_src) or 0
-        sent = _encode(object_list) if own.rank() == get_group_rank(own, root) else None
-        size = tensor(0 if sent is None else len(sent))
-        broadcast(size, root, own)
-        data = aten.empty(size.item(), dtype=_BYTE) if sent is None else sent
-        broadcast(data, root, own)
-        if sent is None:
-            object_list[:] = _checked(_decode(data), len(object_list))
+    resolved = resolve_group(group)
+    if not resolved:
+        return
+    root = peer(resolved, src, group_src) or 0
+    sent = _encode(object_list) if resolved.rank() == get_group_rank(resolved, root) else None
+    size = tensor(0 if sent is None else len(sent))
+    broadcast(size, root, resolved)
+    data = aten.empty(size.item(), dtype=_BYTE) if sent is None else sent
+    broadcast(data, root, resolved)
+    if sent is None:
+        object_list[:] = _check_length(_decode(data), len(object_list))

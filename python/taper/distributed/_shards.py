@@ -1,7 +1,7 @@
-"""How a checkpoint's nested dicts are divided among its shards, and put together again.
+"""Divides a checkpoint's nested dicts among its shards, and puts the dicts together again.
 
-A shard is {"common": tree, "own": tree}. The first shard's common tree has all that the ranks had alike, and
-each own tree has the rest of one rank's state.
+Each rank writes one shard, which is {"common": tree, "own": tree}. The common tree of the first shard holds
+every value that was equal on all ranks. The own tree of each shard holds the rest of that rank's state.
 """
 
 from __future__ import annotations
@@ -13,54 +13,58 @@ from typing import Any
 
 from .. import _C
 from .._C import Tensor
-from .._C import _distributed as _core
+from .._optional import distributed as _core
 from .._tensor import tensor
 
 # The key that marks a dict whose whole is the union of all ranks' entries.
 SHARED_OUT = "taper.shared_out"
-# In a dict of an own tree that has a common counterpart: all of that rank's keys, in order.
+# A dict that is split between the common tree and an own tree lists all of that rank's keys, in order, under
+# this key in the own tree.
 _KEYS = "taper.keys"
-_ABSENT: Any = object()
+_ABSENT: Any = object()  # Marks a missing value, since None is a valid value.
 
 
-def _described(value: Any, tensors: list[Tensor]) -> str:
-    """All of a value but its tensors, which are added to the list."""
+def _describe(value: Any, tensors: list[Tensor]) -> str:
+    """Describes a value apart from its tensors, and appends those tensors to `tensors`."""
     if hasattr(value, "__dlpack__"):
         tensors.append(value if isinstance(value, Tensor) else tensor(value))
         return "tensor"
     if isinstance(value, Mapping | list | tuple):
         items = value.items() if isinstance(value, Mapping) else value
-        return f"{type(value).__name__}({', '.join(_described(item, tensors) for item in items)})"
+        return f"{type(value).__name__}({', '.join(_describe(item, tensors) for item in items)})"
     return ascii(value)
 
 
 def entries_of(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[str, list[Tensor]]]:
-    """What the ranks compare: a description and the tensors of each dict and each value, outermost first."""
+    """Yields what ranks compare: a description and the tensors of each dict and value, outermost first."""
     if isinstance(value, Mapping):
         yield f"{path!a} is a dict", []
         for key, item in value.items():
             yield from entries_of(item, (*path, key))
     else:
         tensors: list[Tensor] = []
-        yield f"{path!a} = {_described(value, tensors)}", tensors
+        yield f"{path!a} = {_describe(value, tensors)}", tensors
 
 
-def _divided(value: Any, parts: Iterator[Any]) -> tuple[Any, Any]:
-    """Its common tree and its own tree."""
+def _split(value: Any, parts: Iterator[Any]) -> tuple[Any, Any]:
+    """Returns the value's share of the common tree and of the own tree. Either may be `_ABSENT`."""
     part = next(parts)
     common = own = value
+    has_own = part == _core.Part.OWN
     if isinstance(value, Mapping):
-        trees = {key: _divided(item, parts) for key, item in value.items()}
+        trees = {key: _split(item, parts) for key, item in value.items()}
         common = {key: tree for key, (tree, _) in trees.items() if tree is not _ABSENT}
         own = {key: tree for key, (_, tree) in trees.items() if tree is not _ABSENT}
-        if own and part != _core.Part.OWN:
-            return common if part == _core.Part.COMMON else _ABSENT, own | {_KEYS: list(value)}
-    return common if part == _core.Part.COMMON else _ABSENT, own if part == _core.Part.OWN else _ABSENT
+        if own and not has_own:  # All ranks have this dict, but some of its entries are this rank's own.
+            own[_KEYS] = list(value)
+            has_own = True
+    has_common = part == _core.Part.COMMON
+    return (common if has_common else _ABSENT), (own if has_own else _ABSENT)
 
 
 def shard_of(state: Any, parts: Iterable[Any]) -> dict[str, Any]:
-    """`parts` says where each of entries_of(state) belongs."""
-    trees = zip(("common", "own"), _divided(state, iter(parts)))
+    """Returns this rank's shard. `parts` says which tree each entry of `entries_of(state)` belongs to."""
+    trees = zip(("common", "own"), _split(state, iter(parts)))
     return {name: tree for name, tree in trees if tree is not _ABSENT}
 
 
@@ -69,42 +73,43 @@ def _item(tree: Any, key: Any) -> Any:
 
 
 def _part(shard: dict[str, Any], part: str) -> Any:
-    """C++ has no nested dicts, and joins the part to each name with a dot."""
+    """Returns a shard's "common" or "own" tree. A shard from C++ is flat, with names such as "own.weight"."""
     if part in shard:
         return shard[part]
     return {name.partition(".")[2]: t for name, t in shard.items() if name.startswith(f"{part}.")}
 
 
 def _names(trees: Iterable[Any]) -> list[Any]:
+    """Returns the keys of all the trees that are dicts, in order, without duplicates or marker keys."""
     keys = (key for tree in trees if isinstance(tree, dict) for key in tree)
     return [key for key in dict.fromkeys(keys) if key not in (SHARED_OUT, _KEYS)]
 
 
 def _union(trees: list[Any]) -> Any:
-    """Of the shards of version 1, in which the first one with an entry counts."""
+    """Merges the shards of a version 1 checkpoint. The first shard that has an entry provides its value."""
     present = [tree for tree in trees if tree is not _ABSENT]
     if len(present) == 1 or not isinstance(present[0], dict):
         return present[0]
     return {key: _union([_item(tree, key) for tree in present]) for key in _names(present)}
 
 
-def _are_alike(first: Any, second: Any) -> bool:
+def _are_equal(first: Any, second: Any) -> bool:
     ours: list[Tensor] = []
     theirs: list[Tensor] = []
-    if _described(first, ours) != _described(second, theirs):
+    if _describe(first, ours) != _describe(second, theirs):
         return False
     return all(a.dtype == b.dtype and a.equal(b) for a, b in zip(ours, theirs))
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """One place in a checkpoint's nested dicts."""
+    """One node of a checkpoint's nested dicts, with its value in the common tree and in each own tree."""
 
     folder: str | os.PathLike[str]
     saver: int | None  # The rank whose own values this process takes.
     name: str
     common: Any
-    own: list[Any]  # By rank.
+    own: list[Any]  # One for each rank that saved.
 
     @classmethod
     def read(cls, folder: str | os.PathLike[str], rank: int | None, group: Any) -> Saved:
@@ -116,17 +121,19 @@ class Saved:
         return cls(folder, saver, "", _part(shards[0], "common"), [_part(shard, "own") for shard in shards])
 
     def names(self) -> list[Any]:
-        """The keys that any rank has here."""
+        """Returns the keys that any rank has in this node."""
         return _names([self.common, *self.own])
 
     def child(self, key: Any) -> Saved:
         name = f"{self.name}.{key}" if self.name else str(key)
-        common, own = _item(self.common, key), [_item(tree, key) for tree in self.own]
+        common = _item(self.common, key)
+        own = [_item(tree, key) for tree in self.own]
         if all(tree is _ABSENT for tree in (common, *own)):
             raise KeyError(f"the checkpoint has no '{name}'")
         return dataclasses.replace(self, name=name, common=common, own=own)
 
     def value(self) -> Any:
+        """Returns the value that this process loads. A value that differed between ranks needs a `saver`."""
         own = _ABSENT if self.saver is None else self.own[self.saver]
         if isinstance(self.common, dict):
             return {key: self.child(key).value() for key in self._keys(own)}
@@ -135,14 +142,14 @@ class Saved:
         if self.common is not _ABSENT:
             return self.common
         first, *others = (tree for tree in self.own if tree is not _ABSENT)
-        if all(_are_alike(first, other) for other in others):
+        if all(_are_equal(first, other) for other in others):
             return first
         if self.saver is None:
             _core.refuse_entry(self.folder, self.name, len(self.own))
         raise KeyError(f"the checkpoint has no '{self.name}' for rank {self.saver}")
 
     def _keys(self, own: Any) -> list[Any]:
-        """Those of the dict that this process is to have."""
+        """Returns the keys of the dict that this process loads."""
         if SHARED_OUT in self.common:
             return sorted(self.names())
         if self.saver is not None:

@@ -14,15 +14,15 @@ from typing import Any
 
 from .. import _C
 from .._C import Tensor
-from .._C import _distributed as _core
+from .._optional import distributed as _core
 from ..nn import Module
-from ._groups import is_initialized, member_of, own
+from ._groups import is_initialized, require_group, resolve_group
 from ._shards import SHARED_OUT, Saved, entries_of, shard_of
 from .optim import ZeroRedundancyOptimizer
 
 __all__ = ["load", "save"]
 
-_WRAPPER = "module."  # What DistributedDataParallel puts before the names of its model.
+_DDP_PREFIX = "module."  # DistributedDataParallel puts this before the names of its model's weights.
 
 
 def _has_state(value: Any) -> bool:
@@ -30,10 +30,11 @@ def _has_state(value: Any) -> bool:
 
 
 def _as_data(value: Any) -> Any:
-    """With each object's state in its place."""
+    """Replaces each object that has a `state_dict()` with that dict, at any depth."""
     if isinstance(value, ZeroRedundancyOptimizer):
-        share = value.optim.state_dict()
-        return share | {"state": {SHARED_OUT: True} | share["state"]}
+        local = value.optim.state_dict()
+        local_state = {SHARED_OUT: True} | local["state"]
+        return local | {"state": local_state}
     if _has_state(value):
         return value.state_dict()
     return {key: _as_data(item) for key, item in value.items()} if isinstance(value, Mapping) else value
@@ -48,13 +49,15 @@ def save(
     value that is equal on all ranks is stored once, and any other value once for each rank. The folder's
     old checkpoint stays until the new one is complete.
     """
-    group = own(process_group) if is_initialized() else None
+    group = require_group(process_group) if is_initialized() else None
     failure = None
     try:
         data = _as_data(state_dict)
         entries = list(entries_of(data))
-    except Exception as error:  # The other ranks wait for this one, and learn of it when they write.
-        failure, entries = error, []
+    except Exception as error:
+        # The other ranks wait for this one. They learn of the failure when the shards are written.
+        failure = error
+        entries = []
     parts = _core.parts_of(entries, group)
 
     def write(file: bytes) -> None:
@@ -65,45 +68,51 @@ def save(
     _core.write_shards(checkpoint_id, group, write)
 
 
-def _unwrapped(name: str) -> str:
+def _without_ddp_prefixes(name: str) -> str:
     *path, last = name.split(".")
-    return ".".join([*(part for part in path if f"{part}." != _WRAPPER), last])
+    kept = [part for part in path if f"{part}." != _DDP_PREFIX]
+    return ".".join([*kept, last])
 
 
-def _renamed(saved: Collection[Any], wanted: Collection[Any]) -> dict[Any, Any]:
-    """The saved names, by what they are called once DistributedDataParallel is put on or taken off, around
-    the whole model or around parts of it."""
+def _match_names(saved: Collection[Any], wanted: Collection[Any]) -> dict[Any, Any]:
+    """Returns a dict from the names that the model has now to the saved names.
+
+    DistributedDataParallel may have been added or removed since the save, around the whole model or around
+    parts of it. Of the ways to account for that, the one that matches most of `wanted` is chosen.
+    """
     choices = [{name: name for name in saved}]
     if all(isinstance(name, str) for name in (*saved, *wanted)):
-        # A model may have a part called `module` of its own, so the whole model's prefix is tried first.
-        choices.append({_WRAPPER + name: name for name in saved})
-        choices.append({name.removeprefix(_WRAPPER): name for name in saved})
-        plain = {_unwrapped(name): name for name in wanted}
+        # A model may have a submodule called `module` of its own, so the whole model's prefix is tried first.
+        choices.append({_DDP_PREFIX + name: name for name in saved})
+        choices.append({name.removeprefix(_DDP_PREFIX): name for name in saved})
+        plain = {_without_ddp_prefixes(name): name for name in wanted}
         if len(plain) == len(wanted):
-            choices.append({plain.get(_unwrapped(name), name): name for name in saved})
+            choices.append({plain.get(_without_ddp_prefixes(name), name): name for name in saved})
     distinct = (names for names in choices if len(names) == len(saved))
     return max(distinct, key=lambda names: sum(name in names for name in wanted))
 
 
-def _plan(state: MutableMapping[Any, Any], saved: Saved) -> Iterator[Callable[[], object]]:
-    """The steps that fill `state`."""
-    names = _renamed(saved.names(), state)
+def _load_actions(state: MutableMapping[Any, Any], saved: Saved) -> Iterator[Callable[[], object]]:
+    """Yields the actions that fill `state`. All are collected before any runs, so a missing entry changes
+    nothing.
+    """
+    names = _match_names(saved.names(), state)
     for key, value in state.items():
         entry = saved.child(names.get(key, key))
         if isinstance(value, MutableMapping) and value and not _has_state(value):
-            yield from _plan(value, entry)
+            yield from _load_actions(value, entry)
             continue
-        found = entry.value()
-        if isinstance(value, Module | _C.Program) and isinstance(found, dict):
-            found = {new: found[old] for new, old in _renamed(found, value.state_dict()).items()}
+        loaded = entry.value()
+        if isinstance(value, Module | _C.Program) and isinstance(loaded, dict):
+            loaded = {new: loaded[old] for new, old in _match_names(loaded, value.state_dict()).items()}
         if _has_state(value):
-            yield partial(value.load_state_dict, found)
+            yield partial(value.load_state_dict, loaded)
         elif not isinstance(value, Tensor):
-            yield partial(state.__setitem__, key, found)
-        elif isinstance(found, Tensor) and found.shape == value.shape:
-            yield partial(value.detach().copy_, found)
+            yield partial(state.__setitem__, key, loaded)
+        elif isinstance(loaded, Tensor) and loaded.shape == value.shape:
+            yield partial(value.detach().copy_, loaded)
         else:
-            shape = getattr(found, "shape", None)
+            shape = getattr(loaded, "shape", None)
             raise ValueError(f"'{entry.name}' has shape {value.shape}, but {shape} in the checkpoint")
 
 
@@ -118,9 +127,10 @@ def load(
     replacing them. Each rank reads by itself, so no job is needed.
 
     A model may have been saved with DistributedDataParallel around it and be loaded without, or the reverse.
-    Of a value that differed by rank it takes that of `rank`, a place in the group that saved. By default that
-    is this process's own, if the group is as large. With neither, such a value is refused.
+    Where a value differed between ranks, `rank` chooses the rank of the saving group to take it from. The
+    default is this process's rank, if the groups are equally large. Otherwise such a value is refused.
     """
-    group = member_of(process_group) if is_initialized() else None
-    for step in list(_plan(state_dict, Saved.read(checkpoint_id, rank, group))):
-        step()
+    group = resolve_group(process_group) if is_initialized() else None
+    saved = Saved.read(checkpoint_id, rank, group)
+    for action in list(_load_actions(state_dict, saved)):
+        action()

@@ -1,22 +1,23 @@
-"""An optimizer whose state is shared out among ranks."""
+"""An optimizer whose state is sharded across the ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._C import _distributed as _core
+from .._optional import distributed as _core
 from ..autograd import enable_grad
 from ..optim import Optimizer
-from ._groups import own
+from ._groups import require_group
 from ._objects import gather_object
 
 __all__ = ["ZeroRedundancyOptimizer"]
 
 
-def _joined(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """The whole state dict, from each rank's part."""
-    return parts[0] | {"state": dict(sorted(item for part in parts for item in part["state"].items()))}
+def _merge_state_dicts(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the whole state dict, given each rank's part of it."""
+    entries = [entry for part in parts for entry in part["state"].items()]
+    return parts[0] | {"state": dict(sorted(entries))}
 
 
 class ZeroRedundancyOptimizer(Optimizer):
@@ -34,17 +35,15 @@ class ZeroRedundancyOptimizer(Optimizer):
         process_group: Any = None,
         **defaults: Any,
     ) -> None:
-        self.process_group = own(process_group)
+        self.process_group = require_group(process_group)
         self.optim = optimizer_class(params, **defaults)
-        self._whole: dict[str, Any] | None = None
-        self._share()
+        self._consolidated: dict[str, Any] | None = None
+        self._mirror_inner_optimizer()
 
-    def _share(self) -> None:
-        self.defaults, self.state, self.param_groups = (
-            self.optim.defaults,
-            self.optim.state,
-            self.optim.param_groups,
-        )
+    def _mirror_inner_optimizer(self) -> None:
+        self.defaults = self.optim.defaults
+        self.state = self.optim.state
+        self.param_groups = self.optim.param_groups
 
     def _params(self) -> list[list[Any]]:
         return [group["params"] for group in self.param_groups]
@@ -54,7 +53,7 @@ class ZeroRedundancyOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
-        self._whole = None
+        self._consolidated = None
         _core.sharded_step(self._params(), self.process_group, self.optim.step)
         return loss
 
@@ -65,26 +64,26 @@ class ZeroRedundancyOptimizer(Optimizer):
         """
         parts: list[Any] = [None] * self.process_group.size()
         gather_object(self.optim.state_dict(), parts, group=self.process_group, group_dst=to)
-        self._whole = _joined(parts) if self.process_group.rank() == to else None
+        self._consolidated = _merge_state_dicts(parts) if self.process_group.rank() == to else None
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the state dict of a plain `optimizer_class`, which any number of ranks can load."""
-        if self._whole is None:
+        if self._consolidated is None:
             raise RuntimeError(
                 "this rank has only a part of the state. Call consolidate_state_dict() on all ranks "
                 "first, or save the optimizer with taper.distributed.checkpoint.save()"
             )
-        return self._whole
+        return self._consolidated
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes the whole state, and keeps this rank's share."""
-        places = (place for group in state_dict["param_groups"] for place in group["params"])
-        owners = dict(zip(places, _core.owners_of(self._params(), self.process_group.size())))
+        indices = (index for group in state_dict["param_groups"] for index in group["params"])
+        owners = dict(zip(indices, _core.owners_of(self._params(), self.process_group.size())))
         kept = {
-            place: state
-            for place, state in state_dict["state"].items()
-            if owners.get(place) == self.process_group.rank()
+            index: state
+            for index, state in state_dict["state"].items()
+            if owners.get(index) == self.process_group.rank()
         }
         self.optim.load_state_dict(state_dict | {"state": kept})
-        self._whole = None
-        self._share()
+        self._consolidated = None
+        self._mirror_inner_optimizer()

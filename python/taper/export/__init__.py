@@ -48,7 +48,7 @@ def _export(
     dynamic: Sequence[int],
     extra_files: Mapping[str, str],
 ) -> list[str]:
-    """Returns what the program will refuse."""
+    """Exports a model, and returns a sentence for each thing that the loaded program will refuse."""
     if not isinstance(model, _import_torch().nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
     from ._exporter import Exporter

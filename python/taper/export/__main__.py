@@ -1,4 +1,4 @@
-"""python -m taper.export NAME -o model.pt2"""
+"""The command `python -m taper.export NAME -o model.pt2`, which exports a model by its name."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Putting the graphs of both modes into one archive. src/formats/pt2/manifest.h describes the result."""
+"""Writes the graphs of eval and training mode into one archive. src/formats/pt2/manifest.h has the format."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ import torch
 
 @dataclass
 class ModeRecord:
-    """What the checks found out about one mode."""
+    """What the checks found out about the graph of eval mode or of training mode."""
 
-    guards: list[str] = field(default_factory=list)
-    lost_gradients: set[str] = field(default_factory=set)
-    reason: str = ""
-    refusal: str = ""
+    guards: list[str] = field(default_factory=list)  # Conditions on the inputs' sizes, in PyTorch's syntax.
+    lost_gradients: set[str] = field(default_factory=set)  # Parameters and inputs with no reliable gradient.
+    reason: str = ""  # Why the first of those gradients was lost.
+    refusal: str = ""  # Why the mode cannot be used at all, or "" if it can.
 
     def lose_gradients(self, names: set[str], reason: str) -> None:
         if names - self.lost_gradients:
@@ -33,6 +33,8 @@ class ModeRecord:
 
 @dataclass
 class Manifest:
+    """The contents of taper/export.json. `defaults` describes the inputs that a caller may omit."""
+
     eval: ModeRecord = field(default_factory=ModeRecord)
     training: ModeRecord = field(default_factory=ModeRecord)
     defaults: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -43,25 +45,28 @@ class Manifest:
 
 
 def _is_same_tensor(a: Any, b: Any) -> bool:
-    return isinstance(b, torch.Tensor) and (a.data_ptr(), a.shape, a.stride(), a.dtype) == (
-        b.data_ptr(),
-        b.shape,
-        b.stride(),
-        b.dtype,
-    )
+    if not isinstance(b, torch.Tensor):
+        return False
+    has_same_layout = a.shape == b.shape and a.stride() == b.stride() and a.dtype == b.dtype
+    return has_same_layout and a.data_ptr() == b.data_ptr()
 
 
 def training_graph(training: Any, main: Any, folder: str) -> str:
-    """The JSON of an export in training mode. `main` gains the constants that only that mode has."""
+    """Returns the JSON of the export in training mode. Constants that only that mode has are added to
+    `main`.
+    """
     with tempfile.TemporaryFile(dir=folder) as file:
         torch.export.save(training, file)
         with zipfile.ZipFile(file) as archive:
             endings = ("models/model.json", "serialized_exported_program.json")
-            graph = json.loads(archive.read(next(n for n in archive.namelist() if n.endswith(endings))))
+            member = next(name for name in archive.namelist() if name.endswith(endings))
+            graph = json.loads(archive.read(member))
     for spec in graph["graph_module"]["signature"]["input_specs"]:
         constant = spec.get("tensor_constant")
-        name = constant and constant["tensor_constant_name"]
-        if constant and not _is_same_tensor(training.constants[name], main.constants.get(name)):
+        if not constant:
+            continue
+        name = constant["tensor_constant_name"]
+        if not _is_same_tensor(training.constants[name], main.constants.get(name)):
             constant["tensor_constant_name"] = f"{name}_in_training"
             main.constants[f"{name}_in_training"] = training.constants[name]
     return json.dumps(graph)
@@ -70,12 +75,16 @@ def training_graph(training: Any, main: Any, folder: str) -> str:
 def write_draft(
     file: IO[bytes], main: Any, training: str, manifest: Manifest, extra_files: Mapping[str, str]
 ) -> str:
-    """Returns a path to `file`, which has no name, so that a killed export leaves nothing behind."""
-    own = {"taper/export.json": manifest.text(), "taper/training.json": training}
-    if taken := own.keys() & extra_files.keys():
+    """Writes the archive that the checks will load, and returns a path to it.
+
+    `file` has no name in any folder, so that an export that is killed leaves nothing behind.
+    """
+    taper_files = {"taper/export.json": manifest.text(), "taper/training.json": training}
+    taken = taper_files.keys() & extra_files.keys()
+    if taken:
         raise ValueError(f"the name of the extra file '{taken.pop()}' is Taper's own")
     file.seek(0)
     file.truncate()
-    torch.export.save(main, file, extra_files={**extra_files, **own})
+    torch.export.save(main, file, extra_files={**extra_files, **taper_files})
     file.flush()
     return f"/dev/fd/{file.fileno()}"

@@ -1,4 +1,4 @@
-"""What torchvision's detectors need in order to export."""
+"""Patches that let torchvision's detection models be exported."""
 
 from __future__ import annotations
 
@@ -10,19 +10,24 @@ from unittest import mock
 
 
 def is_detector(module: Any) -> bool:
+    """Returns whether the module contains the transform that all of torchvision's detectors use."""
     kinds = (kind for part in module.modules() for kind in type(part).__mro__)
     return any(kind.__name__ == "GeneralizedRCNNTransform" for kind in kinds)
 
 
 @contextlib.contextmanager
 def without_branches_on_counts() -> Iterator[None]:
-    """`batched_nms` branches on the number of boxes, and `len()` would fix the number of proposals."""
-    torch, boxes, poolers = map(
-        importlib.import_module, ("torch", "torchvision.ops.boxes", "torchvision.ops.poolers")
-    )
+    """Replaces the two calls in torchvision that would fix a count in the graph.
+
+    `batched_nms` branches on the number of boxes, and the poolers call `len()` on the proposals.
+    """
+    torch = importlib.import_module("torch")
+    boxes = importlib.import_module("torchvision.ops.boxes")
+    poolers = importlib.import_module("torchvision.ops.poolers")
 
     def batched_nms(corners: Any, scores: Any, labels: Any, threshold: float) -> Any:
-        # Each class moves to a region of its own. The zero gives a maximum where there are no boxes.
+        # The boxes of each class are shifted to a region of their own, so that one NMS handles all classes.
+        # Padding with a zero keeps max() defined when there are no boxes.
         width = torch.nn.functional.pad(corners.flatten(), (0, 1)).max() + 1
         return boxes.nms(corners + labels.to(corners)[:, None] * width, scores, threshold)
 

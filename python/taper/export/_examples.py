@@ -26,7 +26,10 @@ def has_axis(tensor: Any, axis: int) -> bool:
 
 
 def resized(inputs: Any, sizes: Mapping[int, Callable[[int], int]]) -> Any:
-    """Copies of the inputs in which each axis has size sizes[axis](size), by repeating their entries."""
+    """Returns copies of the inputs in which each axis in `sizes` has the size `sizes[axis](old_size)`.
+
+    An axis grows by repeating its entries. With no sizes, the result is a plain copy.
+    """
 
     def resize(tensor: Any) -> Any:
         result = tensor.detach().clone()
@@ -40,10 +43,10 @@ def resized(inputs: Any, sizes: Mapping[int, Callable[[int], int]]) -> Any:
 
 
 def varied(inputs: Any) -> Any:
-    """The inputs with some noise in their floats.
+    """Returns the inputs with noise in their floating-point tensors.
 
-    Rows that repeat, and examples of zeros, make a norm divide rounding errors by each other, and hide
-    differences between two gradients.
+    With repeated rows or all zeros, a normalization layer divides one rounding error by another, and
+    differences between two gradients stay hidden.
     """
     generator = torch.Generator().manual_seed(0)
 

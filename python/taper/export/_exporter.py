@@ -1,4 +1,4 @@
-"""Exports a model in both modes, and finds out by running it what the archive does and does not reproduce."""
+"""Exports a model in both modes, and runs the archive to find out which of the model's behaviour it keeps."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from . import _archive, _detectors, _draws, _outcomes, _patches
 from ._examples import has_axis, resized, shapes_of, tensors_in, varied
 from ._outcomes import Mismatch, Outcome
 
-# What transformers' models use where their tokenizer's other results are not given.
+# The values that transformers' models assume for these inputs when the caller omits them.
 _DEFAULTS = {"token_type_ids": 0, "attention_mask": 1}
-# The model may take only some sizes, such as even ones or none past its positions.
+# The sizes to try besides the example's. A model may accept only some sizes, such as even ones, or lengths
+# that its position embedding covers.
 _OTHER_SIZES: tuple[Callable[[int], int], ...] = (
     lambda n: n + 1,
     lambda n: 2 * n,
@@ -30,23 +31,29 @@ _OTHER_SIZES: tuple[Callable[[int], int], ...] = (
 
 
 def _first_line(error: Exception) -> str:
-    """Without PyTorch's tracebacks, which hold this machine's paths."""
+    """Returns a short form of an error to store in the archive, without the exporting machine's paths."""
     line = str(error).strip().partition("\n")[0]
-    return " ".join(
-        os.path.basename(word) if word.lstrip("\"'(").startswith("/") else word for word in line.split()
-    )[:300]
+    words = []
+    for word in line.split():
+        is_path = word.lstrip("\"'(").startswith("/")
+        words.append(os.path.basename(word) if is_path else word)
+    return " ".join(words)[:300]
 
 
 @contextlib.contextmanager
 def _in_mode(model: Any, training: bool) -> Iterator[None]:
-    modes = [(part, part.training) for part in model.modules()]
+    """Puts the model in a mode, and afterwards restores its modes and `requires_grad` flags."""
+    modes = [(module, module.training) for module in model.modules()]
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
-        model.train() if training else model.eval()
+        if training:
+            model.train()
+        else:
+            model.eval()
         yield
     finally:
-        for part, mode in modes:
-            part.training = mode
+        for module, mode in modes:
+            module.training = mode
         for parameter, flag in flags:
             parameter.requires_grad_(flag)
 
@@ -59,18 +66,22 @@ class _ModeCheck:
     """
 
     def __init__(self, model: Any, exported: Any, draft: str, training: bool) -> None:
-        self.model, self.graph, self.draft = model, exported.module(), draft
+        self.model = model
+        self.graph = exported.module()
+        self.draft = draft
         self.is_random = _draws.is_random(exported)
-        # The optimizer may leave out a draw that nothing reads.
+        # Optimization may remove a random operator whose result is unused, which would shift later draws.
         program = taper.load(draft, mmap=True, optimize=not self.is_random, approximate_training=True)
         self.program = program.train(training)
         inputs = (spec for spec in exported.graph_signature.input_specs if spec.kind.name == "USER_INPUT")
         self.input_names = [spec.arg.name for spec in inputs]
         self.written = [name for name in program._written_weights() if name in dict(model.named_parameters())]
-        is_narrow = any(p.is_floating_point() and p.itemsize <= 2 for p in model.parameters())
-        self.strict, self.loose = (
-            (_outcomes.IN_16_BITS,) * 2 if is_narrow else (_outcomes.IN_PYTORCH, _outcomes.IN_TAPER)
-        )
+        # `strict` is for two runs in PyTorch, and `loose` is for Taper against PyTorch.
+        if any(p.is_floating_point() and p.itemsize <= 2 for p in model.parameters()):
+            self.strict = self.loose = _outcomes.IN_16_BITS
+        else:
+            self.strict = _outcomes.IN_PYTORCH
+            self.loose = _outcomes.IN_TAPER
 
     def in_pytorch(self, module: Any, inputs: Any, with_gradients: bool) -> Outcome:
         return _outcomes.run_in_pytorch(module, inputs, self.input_names, self.written, with_gradients)
@@ -88,7 +99,7 @@ class _ModeCheck:
             return self.in_pytorch(self.graph, inputs, with_gradients)
 
     def check_values(self, inputs: Any) -> None:
-        """Raises Mismatch, or taper.Error if the program refuses the inputs."""
+        """Raises Mismatch if the results differ, or taper.Error if the program refuses the inputs."""
         actual = self.in_taper(inputs, False)
         expected = self.in_pytorch(self.model, inputs, False)
         if self.is_random:
@@ -97,10 +108,14 @@ class _ModeCheck:
         _outcomes.check_values(actual, expected, self.loose)
 
     def check_another_shape(self, examples: Any, dynamic: Sequence[int]) -> None:
+        """Checks the values at the first of `_OTHER_SIZES` that the program accepts."""
+        if not dynamic:
+            return
         refusal = None
-        for new_size in _OTHER_SIZES if dynamic else ():
+        for new_size in _OTHER_SIZES:
             try:
-                return self.check_values(resized(examples, dict.fromkeys(dynamic, new_size)))
+                self.check_values(resized(examples, dict.fromkeys(dynamic, new_size)))
+                return
             except Mismatch:
                 raise
             except taper.Error as error:
@@ -109,7 +124,7 @@ class _ModeCheck:
             raise taper.Error(f"the export takes no shape but the example's: {refusal}")
 
     def is_wrong_on(self, inputs: Any) -> bool:
-        """Whether the program gives an answer where the model gives another, or none."""
+        """Returns whether the program gives a result where the model gives a different result or an error."""
         try:
             self.check_values(inputs)
         except Exception as error:
@@ -117,7 +132,10 @@ class _ModeCheck:
         return False
 
     def guards_against_size_one(self, examples: Any, dynamic: Sequence[int]) -> list[str]:
-        """Export assumes that a size which varies is never 1, and records no branch on that."""
+        """Returns guards that refuse a size of 1 on each axis where the program would then be wrong.
+
+        torch.export assumes that a dynamic size is never 1, and so records no branch for that case.
+        """
         guards = []
         for axis in dynamic:
             if not self.is_wrong_on(resized(examples, {axis: lambda _: 1})):
@@ -130,9 +148,9 @@ class _ModeCheck:
         return guards
 
     def check_gradients(self, inputs: Any, record: _archive.ModeRecord) -> None:
-        everything = {name for name, _ in self.model.named_parameters(remove_duplicate=False)} | {
-            *self.input_names
-        }
+        """Notes in `record` each parameter and input whose gradient the archive does not reproduce."""
+        parameter_names = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
+        everything = parameter_names | set(self.input_names)
         try:
             eager = self.in_pytorch(self.model, inputs, True)
             for function, names in eager.custom_functions.items():
@@ -144,7 +162,7 @@ class _ModeCheck:
                 _outcomes.differing_gradients(traced, eager, self.strict, everything),
                 "the exported graph's differs from eager's, as where the model uses hooks or inference_mode",
             )
-            del eager
+            del eager  # Frees one set of gradients before the next is computed.
             expected = self.with_tapers_draws(inputs, True) if self.is_random else traced
             actual = self.in_taper(inputs, True)
             record.lose_gradients(
@@ -156,28 +174,35 @@ class _ModeCheck:
 
 
 class Exporter:
+    """Exports one model: traces both modes, writes a draft archive, checks the draft, and finishes it."""
+
     def __init__(self, model: Any, inputs: tuple[Any, ...], dynamic: Sequence[int]) -> None:
-        self.model, self.inputs = model, inputs
+        self.model = model
+        self.inputs = inputs
         self.dynamic = tuple(axis for axis in dynamic if axis != 0 or not _detectors.is_detector(model))
-        # Export fixes an axis of size 1. The copies also keep one tensor from standing for two inputs.
+        # torch.export makes an axis of size 1 static, so such axes grow to 2. Copying also separates a tensor
+        # that was passed as two inputs.
         self.examples = resized(inputs, dict.fromkeys(self.dynamic, lambda n: max(n, 2)))
         self.manifest = _archive.Manifest()
 
     def export(self, training: bool) -> Any:
-        examples, shapes = resized(self.examples, {}), torch.export.ShapesCollection()
+        """Traces the model in one mode, and returns the ExportedProgram."""
+        examples = resized(self.examples, {})
+        shapes = torch.export.ShapesCollection()
         for tensor in tensors_in(examples):
             axes = (axis % tensor.dim() for axis in self.dynamic if has_axis(tensor, axis))
             shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
         # With gradients off, the model's own no_grad blocks would leave no trace.
         with (
             _in_mode(self.model, training),
-            _outcomes.kept_as_it_is(self.model),
+            _outcomes.preserving_state(self.model),
             _patches.exportable(self.model),
             torch.enable_grad(),
         ):
             return torch.export.export(self.model, examples, dynamic_shapes=shapes if self.dynamic else None)
 
     def check(self, exported: Any, draft: str, training: bool) -> None:
+        """Checks one mode of the draft, and records the findings in the manifest."""
         record = self.manifest.training if training else self.manifest.eval
         with _in_mode(self.model, training):
             check = _ModeCheck(self.model, exported, draft, training)
@@ -193,7 +218,7 @@ class Exporter:
                 self.find_defaults(check)
 
     def find_defaults(self, check: _ModeCheck) -> None:
-        """An input may be omitted if the model does the same without it as with its default."""
+        """Records the inputs that a caller may omit, because the model then behaves as with a constant."""
         given = dict(zip(check.input_names, self.examples))
         parameters = inspect.signature(self.model.forward).parameters
         if len(check.input_names) != len(self.examples) or "input_ids" not in given:
@@ -203,10 +228,9 @@ class Exporter:
                 continue
             filled = given | {name: torch.full_like(given[name], _DEFAULTS[name])}
             if parameters[name].default is None:
-                without, with_default = (
-                    check.in_pytorch(self.model, tuple(x.values()), False)
-                    for x in (given | {name: None}, filled)
-                )
+                omitted = given | {name: None}
+                without = check.in_pytorch(self.model, tuple(omitted.values()), False)
+                with_default = check.in_pytorch(self.model, tuple(filled.values()), False)
                 try:
                     _outcomes.check_values(with_default, without, check.strict)
                 except Mismatch:
@@ -216,9 +240,11 @@ class Exporter:
             self.manifest.defaults[name] = {"like": "input_ids", "value": _DEFAULTS[name]}
 
     def write(self, path: str | os.PathLike[str], extra_files: Mapping[str, str]) -> list[str]:
-        """Returns what the program will refuse."""
+        """Writes the archive, and returns a sentence for each thing that the loaded program will refuse."""
         folder = os.path.dirname(os.path.realpath(path))
-        main, training, graph = self.export(False), None, ""
+        main = self.export(False)
+        training = None
+        graph = ""
         try:
             training = self.export(True)
             graph = _archive.training_graph(training, main, folder)
@@ -236,17 +262,19 @@ class Exporter:
             finally:
                 taper.set_rng_state(state)
             taper._C._finish_export(draft, path, self.manifest.text())
-        records = {"eval": self.manifest.eval, "training": self.manifest.training}
-        notes = (
-            [f"train() is refused: {self.manifest.training.refusal}"]
-            if self.manifest.training.refusal
-            else []
-        )
-        return notes + [
-            f"in {mode} mode, a gradient is refused: {r.reason}" for mode, r in records.items() if r.reason
-        ]
+        return self.refusals()
+
+    def refusals(self) -> list[str]:
+        sentences = []
+        if self.manifest.training.refusal:
+            sentences.append(f"train() is refused: {self.manifest.training.refusal}")
+        for mode, record in (("eval", self.manifest.eval), ("training", self.manifest.training)):
+            if record.reason:
+                sentences.append(f"in {mode} mode, a gradient is refused: {record.reason}")
+        return sentences
 
     def check_training(self, exported: Any, draft: str) -> None:
+        """Checks training mode. A failure only disables that mode, and the archive is still written."""
         try:
             self.check(exported, draft, True)
         except Exception as error:

@@ -15,21 +15,23 @@ import taper
 
 
 @dataclass
-class Found:
+class NamedModel:
+    """A model from a library, with example inputs and the axes of those inputs that may vary."""
+
     library: str
     module: Any
     inputs: tuple[Any, ...]
     dynamic: tuple[int, ...] = (0,)
 
 
-def _timm(name: str, pretrained: bool) -> Found:
+def _timm(name: str, pretrained: bool) -> NamedModel:
     import timm
 
     model = timm.create_model(name, pretrained=pretrained)
-    return Found("timm", model, (torch.randn(2, *model.pretrained_cfg["input_size"]),))
+    return NamedModel("timm", model, (torch.randn(2, *model.pretrained_cfg["input_size"]),))
 
 
-def _torchvision(name: str, pretrained: bool) -> Found:
+def _torchvision(name: str, pretrained: bool) -> NamedModel:
     from torchvision import models
 
     if name not in models.list_models(models):
@@ -38,7 +40,7 @@ def _torchvision(name: str, pretrained: bool) -> Found:
         )
     weights = models.get_model_weights(name).DEFAULT
     side = weights.transforms().crop_size[0]
-    return Found(
+    return NamedModel(
         "torchvision",
         models.get_model(name, weights=weights if pretrained else None),
         (torch.randn(2, 3, side, side),),
@@ -46,7 +48,7 @@ def _torchvision(name: str, pretrained: bool) -> Found:
 
 
 def _with_plain_forward(model: Any, names: Sequence[str], **options: Any) -> Any:
-    """Has a transformers model take those tensors by position, and return tensors.
+    """Makes a transformers model take the inputs in `names` by position, and return plain tensors.
 
     The model itself is changed, and not wrapped, so that its weights keep their names.
     """
@@ -58,17 +60,18 @@ def _with_plain_forward(model: Any, names: Sequence[str], **options: Any) -> Any
             return outputs.start_logits, outputs.end_logits
         return outputs["logits" if "logits" in outputs else "last_hidden_state"]
 
-    def of_images(pixel_values: Any) -> Any:
+    def image_forward(pixel_values: Any) -> Any:
         return run(pixel_values=pixel_values)
 
-    def of_text(input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None) -> Any:
+    def text_forward(input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None) -> Any:
         return run(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
 
-    model.forward = of_images if "pixel_values" in names else of_text
+    model.forward = image_forward if "pixel_values" in names else text_forward
     return model
 
 
 def _takes_token_types(name: str, model: Any) -> bool:
+    """Returns whether a text model's config or tokenizer says that the model uses `token_type_ids`."""
     import transformers
 
     if "token_type_ids" not in inspect.signature(model.forward).parameters:
@@ -82,7 +85,7 @@ def _takes_token_types(name: str, model: Any) -> bool:
     return "token_type_ids" in tokenizer.model_input_names
 
 
-def _transformers(name: str, pretrained: bool, token_types: bool) -> Found:
+def _transformers(name: str, pretrained: bool, token_types: bool) -> NamedModel:
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -95,34 +98,40 @@ def _transformers(name: str, pretrained: bool, token_types: bool) -> Found:
     causal = architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     # A checkpoint that was only pretrained, such as a masked language model, is wanted as an encoder.
     has_head = causal or architecture.endswith(("Classification", "QuestionAnswering"))
-    kind = getattr(transformers, architecture) if has_head else transformers.AutoModel
+    model_class = getattr(transformers, architecture) if has_head else transformers.AutoModel
     if pretrained:
-        model = kind.from_pretrained(name, dtype=torch.float32)
+        model = model_class.from_pretrained(name, dtype=torch.float32)
+    elif has_head:
+        model = model_class(config).float()
     else:
-        model = (kind(config) if has_head else kind.from_config(config)).float()
+        model = model_class.from_config(config).float()
     if model.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 224)
         size = (side, side) if isinstance(side, int) else tuple(side)
         images = torch.randn(2, getattr(config, "num_channels", 3), *size)
-        return Found("transformers", _with_plain_forward(model, ["pixel_values"]), (images,))
+        return NamedModel("transformers", _with_plain_forward(model, ["pixel_values"]), (images,))
     if model.main_input_name != "input_ids":
         raise taper.Error(
             f"'{name}' takes {model.main_input_name}. Export it with taper.export.module and an example input"
         )
+    # The example has two sequences of 8 tokens, the second of which ends in 2 tokens of padding.
     ids = torch.randint(model.get_input_embeddings().num_embeddings, (2, 8))
     mask = (torch.arange(8) < torch.tensor([[8], [6]])).long()
     inputs = {"input_ids": ids, "attention_mask": mask}
     if token_types or _takes_token_types(name, model):
-        inputs["token_type_ids"] = (
-            (torch.arange(8) >= 4).long() * mask * (getattr(config, "type_vocab_size", 2) > 1)
-        )
+        has_several_types = getattr(config, "type_vocab_size", 2) > 1
+        second_half = (torch.arange(8) >= 4).long()
+        inputs["token_type_ids"] = second_half * mask * has_several_types
     options = {"use_cache": False} if causal else {}
-    return Found(
-        "transformers", _with_plain_forward(model, list(inputs), **options), (*inputs.values(),), (0, 1)
+    return NamedModel(
+        "transformers", _with_plain_forward(model, list(inputs), **options), tuple(inputs.values()), (0, 1)
     )
 
 
 def _library_of(name: str) -> str:
+    """Returns the first library that has a model of this name. Folders and hub names belong to
+    transformers.
+    """
     if os.path.isdir(name) or "/" in name:
         return "transformers"
     if importlib.util.find_spec("timm") and importlib.import_module("timm").is_model(name):
@@ -135,11 +144,15 @@ def _library_of(name: str) -> str:
     return "transformers"
 
 
-def find(name: str, pretrained: bool, token_types: bool) -> Found:
-    """`name` may start with its library, as in "timm:resnet18"; otherwise the first that has it is used."""
-    library, _, bare = (name.replace("/", ":", 1) if name.startswith("timm/") else name).partition(":")
+def find(name: str, pretrained: bool, token_types: bool) -> NamedModel:
+    """Loads a model. `name` may start with its library, as in "timm:resnet18" or "timm/resnet18"."""
+    qualified = name.replace("/", ":", 1) if name.startswith("timm/") else name
+    library, _, bare = qualified.partition(":")
     if library not in ("timm", "torchvision", "transformers") or not bare:
-        library, bare = _library_of(name), name
+        library = _library_of(name)
+        bare = name
     if library == "transformers":
         return _transformers(bare, pretrained, token_types)
-    return (_timm if library == "timm" else _torchvision)(bare, pretrained)
+    if library == "timm":
+        return _timm(bare, pretrained)
+    return _torchvision(bare, pretrained)

@@ -1,4 +1,4 @@
-"""Stand-ins, during an export, for the parts of PyTorch that it cannot trace as they are."""
+"""Temporary replacements for the parts of PyTorch that torch.export cannot trace as they are."""
 
 from __future__ import annotations
 
@@ -25,16 +25,23 @@ def _recurrent_shapes(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Any, ...]:
+    """Returns empty results of the right shapes for aten.lstm, aten.gru and the plain RNN operators."""
     states = hidden if isinstance(hidden, (list, tuple)) else [hidden]
-    steps = input.transpose(0, 1) if batch_first else input
-    output = states[0].new_empty(*steps.shape[:2], states[0].shape[-1] * (2 if bidirectional else 1))
-    return (output.transpose(0, 1) if batch_first else output, *(s.new_empty(s.shape) for s in states))
+    time_major = input.transpose(0, 1) if batch_first else input
+    directions = 2 if bidirectional else 1
+    output = states[0].new_empty(*time_major.shape[:2], states[0].shape[-1] * directions)
+    if batch_first:
+        output = output.transpose(0, 1)
+    return (output, *(state.new_empty(state.shape) for state in states))
 
 
 @contextlib.contextmanager
 def _recurrent_layers_of_any_length() -> Iterator[None]:
-    """To find a recurrent layer's shapes, PyTorch unrolls it, which fixes its length. The graph keeps the
-    operator whole, so the shapes are all that the export needs."""
+    """Keeps the sequence length of recurrent layers dynamic.
+
+    To find a recurrent layer's shapes, PyTorch unrolls the layer, which fixes its length. The exported
+    graph keeps the operator whole, so a function that gives only the shapes is enough.
+    """
     aten = torch.ops.aten
     operators = [aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input]
     with contextlib.ExitStack() as stack:
@@ -48,30 +55,35 @@ def _recurrent_layers_of_any_length() -> Iterator[None]:
 
 
 def _cumulative_batch_norm(norm: Any, input: Any) -> Any:
-    """PyTorch's own makes a Python number of the count of batches."""
+    """The forward of a batch norm with `momentum=None`.
+
+    PyTorch's version converts the count of batches to a Python number, which cannot be traced.
+    """
     norm._check_input_dim(input)
-    mean, variance = torch.zeros_like(norm.running_mean), torch.zeros_like(norm.running_var)
+    mean = torch.zeros_like(norm.running_mean)
+    variance = torch.zeros_like(norm.running_var)
     output = torch.nn.functional.batch_norm(
         input, mean, variance, norm.weight, norm.bias, True, 1.0, norm.eps
     )
     norm.num_batches_tracked.add_(1)
-    share = norm.num_batches_tracked.to(mean.dtype).reciprocal()
-    norm.running_mean.lerp_(mean, share)
-    norm.running_var.lerp_(variance, share)
+    batch_weight = norm.num_batches_tracked.to(mean.dtype).reciprocal()
+    norm.running_mean.lerp_(mean, batch_weight)
+    norm.running_var.lerp_(variance, batch_weight)
     return output
 
 
-def _is_cumulative_batch_norm(part: Any) -> bool:
+def _is_cumulative_batch_norm(module: Any) -> bool:
     return (
-        type(part).forward is torch.nn.modules.batchnorm._BatchNorm.forward
-        and part.training
-        and part.track_running_stats
-        and part.momentum is None
+        type(module).forward is torch.nn.modules.batchnorm._BatchNorm.forward
+        and module.training
+        and module.track_running_stats
+        and module.momentum is None
     )
 
 
 @contextlib.contextmanager
 def exportable(model: Any) -> Iterator[None]:
+    """Applies every patch that the model needs, inside a `with` block."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_recurrent_layers_of_any_length())
         if _detectors.is_detector(model):

@@ -9,11 +9,11 @@ from .._C import Error
 
 
 class ArgumentError(Error, ValueError):
-    """PyTorch raises a ValueError for these, and the rest of Taper an Error."""
+    """A bad argument. It is a ValueError, as in PyTorch, and an Error, as in the rest of Taper."""
 
 
 def choice(what: str, given: str, *choices: str) -> int:
-    """The place of `given` among the choices, which is how operators take it."""
+    """Checks that `given` is one of the choices, and returns its index, which is what operators take."""
     if given not in choices:
         listed = ", ".join(map(repr, choices[:-1]))
         raise ArgumentError(f"the {what} must be {listed} or {choices[-1]!r}, not {given!r}")
@@ -32,13 +32,13 @@ def check_rank(who: str, input: Any, *ranks: int) -> None:
 
 
 def repeated(value: Any, count: int) -> tuple[Any, ...]:
-    """One number stands for that many."""
+    """Returns a tuple of the given values, or of one number repeated `count` times."""
     is_several = isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
     return tuple(value) if is_several else (value,) * count
 
 
 def reduction_of(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
-    """A loss's two older arguments take precedence over `reduction`."""
+    """Returns a loss's reduction. The older `size_average` and `reduce` take precedence if given."""
     if size_average is None and reduce is None:
         return reduction
     if any(flag not in (None, False, True) for flag in (size_average, reduce)):

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class _OfModules(Module):
+    """The base of the containers. `_items` and `_put` store the items as child modules."""
+
     @property
     def _items(self) -> dict[str, Any]:
         return self._modules
@@ -26,18 +28,21 @@ class _OfModules(Module):
 
 
 class _OfParameters(_OfModules):
+    """Makes a container store its items as parameters."""
+
     @property
     def _items(self) -> dict[str, Any]:
         return self._parameters
 
     def _put(self, name: str, item: Any) -> None:
-        self.register_parameter(
-            name, Parameter(item) if isinstance(item, Tensor) and not item._is_parameter else item
-        )
+        if isinstance(item, Tensor) and not item._is_parameter:
+            item = Parameter(item)
+        self.register_parameter(name, item)
 
 
 class _List(_OfModules, MutableSequence[Any]):
     def _refill(self, items: Iterable[tuple[Any, Any]]) -> Self:
+        """Replaces the contents with the given pairs of a name and an item."""
         items = list(items)
         self._items.clear()
         for name, item in items:
@@ -74,7 +79,9 @@ class _List(_OfModules, MutableSequence[Any]):
 
 
 class _Dict(_OfModules, MutableMapping[str, Any]):
-    __hash__, __eq__ = object.__hash__, object.__eq__
+    # Modules are compared by identity, whereas a Mapping would compare its contents.
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -116,7 +123,9 @@ class ModuleDict(_Dict):
 class ParameterDict(_OfParameters, _Dict):
     def __init__(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]] | None = None) -> None:
         super().__init__()
-        self.update(sorted(parameters.items()) if type(parameters) is dict else parameters or ())
+        if type(parameters) is dict:  # As in PyTorch, a plain dict's keys are sorted.
+            parameters = sorted(parameters.items())
+        self.update(parameters or ())
 
 
 class Sequential(_List):
@@ -124,7 +133,8 @@ class Sequential(_List):
 
     def __init__(self, *args: Any) -> None:
         super().__init__()
-        self._refill(args[0].items() if len(args) == 1 and isinstance(args[0], dict) else enumerate(args))
+        is_named = len(args) == 1 and isinstance(args[0], dict)
+        self._refill(args[0].items() if is_named else enumerate(args))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

@@ -1,4 +1,4 @@
-"""The functions that a module calls around its own work."""
+"""Hooks, which are functions that a module calls before or after its own work."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ class Hook:
         with_kwargs: bool = False,
         always_call: bool = False,
     ) -> None:
-        self.hooks, self.function = hooks, function
-        self.with_kwargs, self.always_call = with_kwargs, always_call
+        self.hooks = hooks
+        self.function = function
+        self.with_kwargs = with_kwargs
+        self.always_call = always_call
         hooks.insert(0 if prepend else len(hooks), self)
 
     def remove(self) -> None:
@@ -36,24 +38,31 @@ class Hook:
 
 
 def call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    waiting, result = list(module._hooks), None
+    """Calls a module's pre-hooks, `forward` and hooks. After an error, the `always_call` hooks still run."""
+    pending = list(module._hooks)
+    result = None
 
     def call(hook: Hook) -> Any:
-        changed = hook.function(module, args, *([kwargs] if hook.with_kwargs else []), result)
+        if hook.with_kwargs:
+            changed = hook.function(module, args, kwargs, result)
+        else:
+            changed = hook.function(module, args, result)
         return result if changed is None else changed
 
     try:
         for hook in tuple(module._pre_hooks):
             if hook.with_kwargs:
                 args, kwargs = hook.function(module, args, kwargs) or (args, kwargs)
-            elif (changed := hook.function(module, args)) is not None:
-                args = changed if isinstance(changed, tuple) else (changed,)
+            else:
+                changed = hook.function(module, args)
+                if changed is not None:
+                    args = changed if isinstance(changed, tuple) else (changed,)
         result = module.forward(*args, **kwargs)
-        waiting = list(module._hooks)
-        while waiting:
-            result = call(waiting.pop(0))
+        pending = list(module._hooks)
+        while pending:
+            result = call(pending.pop(0))
     except Exception:
-        for hook in waiting:
+        for hook in pending:
             if hook.always_call:
                 call(hook)
         raise

@@ -1,4 +1,4 @@
-"""Module and Parameter."""
+"""`Module`, the base class of all models, and `Parameter`."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ from ._hooks import Hook, call_with_hooks
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+# The attributes of a module that hold its parameters, buffers and children by name, and its lists of hooks.
 _GROUPS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_pre_hooks", "_hooks", "_pre_save_hooks", "_save_hooks", "_pre_load_hooks", "_load_hooks")
 _EXTRA_STATE = "_extra_state"
 
 
 class _IsParameter(type):
+    """Makes `isinstance(tensor, Parameter)` read the tensor's flag, because Tensor has no subclasses."""
+
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Tensor) and instance._is_parameter
 
@@ -55,8 +58,8 @@ class Module:
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
-    _version = 1  # Of the class's state, for a `_load_from_state_dict` that reads older ones.
-    _optional_state: tuple[str, ...] = ()  # A state dict may lack these.
+    _version = 1  # Saved with the state, so that `_load_from_state_dict` can recognize older versions.
+    _optional_state: tuple[str, ...] = ()  # The names that a loaded state dict may lack.
 
     def __init__(self) -> None:
         own = vars(self)
@@ -104,6 +107,7 @@ class Module:
         return Hook(self._load_hooks, hook)
 
     def _group_of(self, name: str) -> Any:
+        """Returns the dict of parameters, buffers or children that has `name`, or None."""
         own = vars(self)
         for group in _GROUPS:
             if name in own.get(group, ()):
@@ -135,22 +139,24 @@ class Module:
         elif value is None or (group is self._buffers and isinstance(value, Tensor)):
             group[name] = value
         else:
-            kind = (
-                "a Parameter"
-                if group is self._parameters
-                else "a tensor"
-                if group is self._buffers
-                else "a module"
-            )
+            if group is self._parameters:
+                kind = "a Parameter"
+            elif group is self._buffers:
+                kind = "a tensor"
+            else:
+                kind = "a module"
             raise TypeError(f"{name!r} must be {kind} or None, not a {type(value).__name__}")
 
     def __delattr__(self, name: str) -> None:
-        if (group := self._group_of(name)) is None:
-            return object.__delattr__(self, name)
+        group = self._group_of(name)
+        if group is None:
+            object.__delattr__(self, name)
+            return
         del group[name]
         self._non_persistent_buffers_set.discard(name)
 
     def _register(self, group: str, name: str, value: Any, kind: type) -> None:
+        """Stores a value in one of `_GROUPS`, and removes any other attribute of that name."""
         if group not in vars(self):
             raise AttributeError(f"call super().__init__() before assigning {name!r}")
         if value is not None and not isinstance(value, kind):
@@ -158,7 +164,8 @@ class Module:
         if not name or "." in name:
             raise KeyError(f"{name!r} is empty or has a dot, and so cannot name a part of a module")
         vars(self).pop(name, None)
-        if (other := self._group_of(name)) is not None and other is not vars(self)[group]:
+        other = self._group_of(name)
+        if other is not None and other is not vars(self)[group]:
             del other[name]
             self._non_persistent_buffers_set.discard(name)
         vars(self)[group][name] = value
@@ -220,10 +227,12 @@ class Module:
                 yield name, child
 
     def _named(self, group: str, prefix: str, recurse: bool, distinct: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yields the names and tensors of the parameters or the buffers, as `group` says."""
         seen = set()
-        for path, module in (
+        modules = (
             self.named_modules(prefix=prefix, remove_duplicate=distinct) if recurse else [(prefix, self)]
-        ):
+        )
+        for path, module in modules:
             for name, tensor in vars(module)[group].items():
                 if tensor is not None and not (distinct and tensor in seen):
                     seen.add(tensor)
@@ -252,7 +261,9 @@ class Module:
         return (tensor for _, tensor in self.named_buffers(recurse=recurse))
 
     def _own_state(self) -> dict[str, Tensor]:
-        tensors, left_out = self._parameters | self._buffers, self._non_persistent_buffers_set
+        """Returns the tensors that this module, without its children, puts in a state dict."""
+        tensors = self._parameters | self._buffers
+        left_out = self._non_persistent_buffers_set
         return {name: t for name, t in tensors.items() if t is not None and name not in left_out}
 
     def get_extra_state(self) -> Any:
@@ -285,7 +296,8 @@ class Module:
                 child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         for hook in tuple(self._save_hooks):
             changed = hook.function(self, destination, prefix, metadata)
-            destination = destination if changed is None else changed
+            if changed is not None:
+                destination = changed
         return destination
 
     def _load_from_state_dict(
@@ -299,23 +311,27 @@ class Module:
         error_msgs: list[str],
     ) -> None:
         """Loads this module's own state, and not its children's."""
-        reports = missing_keys, unexpected_keys, error_msgs
         for hook in tuple(self._pre_load_hooks):
-            hook.function(self, state_dict, prefix, local_metadata, strict, *reports)
+            hook.function(
+                self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
         own = self._own_state()
         targets = {}
         for name, tensor in own.items():
             key = prefix + name
             if key not in state_dict:
-                missing_keys += [key] if strict and name not in self._optional_state else []
+                if strict and name not in self._optional_state:
+                    missing_keys.append(key)
             elif not hasattr(state_dict[key], "shape"):
                 error_msgs.append(f"{key!r} must be a tensor, not a {type(state_dict[key]).__name__}")
-            elif (shape := list(state_dict[key].shape)) != list(tensor.shape):
+            elif list(state_dict[key].shape) != list(tensor.shape):
+                shape = list(state_dict[key].shape)
                 error_msgs.append(f"{key!r} must hold data of shape {list(tensor.shape)}, not {shape}")
             elif local_metadata.get("assign_to_params_buffers"):
                 self._assign(name, state_dict[key])
             else:
                 targets[key] = tensor
+        # load_state_dict() may put off the copies until the whole state dict has been checked.
         if "deferred_targets" in local_metadata:
             local_metadata["deferred_targets"].update(targets)
         else:
@@ -327,20 +343,23 @@ class Module:
                 self.set_extra_state(state_dict[prefix + _EXTRA_STATE])
             elif strict:
                 missing_keys.append(prefix + _EXTRA_STATE)
-        for key in state_dict if strict else ():
-            child, dot, _ = key[len(prefix) :].partition(".")
-            is_known = key[len(prefix) :] in known or (dot and self._modules.get(child) is not None)
-            if key.startswith(prefix) and not is_known:
+        if not strict:
+            return
+        for key in state_dict:
+            local_name = key[len(prefix) :]
+            child, dot, _ = local_name.partition(".")
+            belongs_to_child = bool(dot) and self._modules.get(child) is not None
+            if key.startswith(prefix) and local_name not in known and not belongs_to_child:
                 unexpected_keys.append(key)
 
     def _assign(self, name: str, value: Any) -> None:
+        """Replaces a parameter or a buffer with a loaded tensor. A parameter keeps its `requires_grad`."""
         tensor: Any = as_tensor(value)
-        if (old := self._parameters.get(name)) is not None:
-            tensor = (
-                tensor.requires_grad_(old.requires_grad)
-                if tensor._is_parameter
-                else Parameter(tensor, old.requires_grad)
-            )
+        old = self._parameters.get(name)
+        if old is not None and tensor._is_parameter:
+            tensor.requires_grad_(old.requires_grad)
+        elif old is not None:
+            tensor = Parameter(tensor, old.requires_grad)
         setattr(self, name, tensor)
 
     def load_state_dict(
@@ -353,7 +372,8 @@ class Module:
         """
         if not hasattr(state_dict, "items"):
             raise TypeError(f"expected a dict of tensors, not a {type(state_dict).__name__}")
-        keys, problems = _IncompatibleKeys([], []), list[str]()
+        keys = _IncompatibleKeys([], [])
+        problems: list[str] = []
         targets: dict[str, Tensor] = {}
         options: dict[str, Any] = {"assign_to_params_buffers": True} if assign else {}
         if not any(module._has_own_loading() for module in self.modules()):
@@ -381,6 +401,7 @@ class Module:
         return keys
 
     def _has_own_loading(self) -> bool:
+        """Returns whether a hook or an override takes part in loading this module's state."""
         has_hooks = bool(self._pre_load_hooks or self._load_hooks)
         return has_hooks or _overrides(self, "_load_from_state_dict") or _overrides(self, "set_extra_state")
 
@@ -403,16 +424,21 @@ class Module:
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         for parameter in self.parameters():
-            parameter.requires_grad_(requires_grad and parameter.is_floating_point() | parameter.is_complex())
+            is_differentiable = parameter.is_floating_point() or parameter.is_complex()
+            parameter.requires_grad_(requires_grad and is_differentiable)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         _support.zero_grad(self.parameters(), set_to_none)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Every move and conversion comes here. A parameter stays the object that its optimizer has."""
-        for child in self.children() if recurse else ():
-            child._apply(fn)
+        """Applies a move or a conversion to every tensor.
+
+        A parameter is changed in place, so that it stays the object that its optimizer holds.
+        """
+        if recurse:
+            for child in self.children():
+                child._apply(fn)
         for parameter in self._parameters.values():
             if parameter is not None:
                 _convert_in_place(parameter, fn)
@@ -421,7 +447,7 @@ class Module:
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Moves all parameters and buffers, and converts those that are floating-point or complex."""
-        device, dtype, memory_format = _conversion(*args, **kwargs)
+        device, dtype, memory_format = _parse_to(*args, **kwargs)
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
             raise TypeError(f"a module cannot be converted to {dtype}")
 
@@ -445,11 +471,13 @@ class Module:
         return ""
 
     def __repr__(self) -> str:
-        lines = [self.extra_repr()] * bool(self.extra_repr()) + [
-            f"({name}): {child}" for name, child in self._modules.items()
-        ]
-        inside = "".join(lines) if not self._modules else "\n".join(["", *lines]).replace("\n", "\n  ") + "\n"
-        return f"{self._get_name()}({inside})"
+        extra = self.extra_repr()
+        if not self._modules:
+            return f"{self._get_name()}({extra})"
+        lines = [extra] if extra else []
+        lines += [f"({name}): {child}" for name, child in self._modules.items()]
+        indented = "\n".join(lines).replace("\n", "\n  ")
+        return f"{self._get_name()}(\n  {indented}\n)"
 
     def _cast(self, dtype: _C.dtype) -> Self:
         return self._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
@@ -468,6 +496,7 @@ class Module:
 
 
 def _overrides(module: Module, method: str) -> bool:
+    """Returns whether the module's class, or the module itself, replaces one of Module's methods."""
     return getattr(type(module), method) is not getattr(Module, method) or method in vars(module)
 
 
@@ -487,7 +516,7 @@ def _convert_in_place(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> No
         tensor.grad = convert(grad)
 
 
-def _conversion(
+def _parse_to(
     *args: Any,
     device: Any = None,
     dtype: Any = None,
@@ -495,21 +524,27 @@ def _conversion(
     non_blocking: bool = False,
     memory_format: Any = None,
 ) -> tuple[Any, Any, Any]:
-    """The device, dtype and memory format that the arguments of `to` ask for."""
+    """Returns the device, dtype and memory format that the arguments of `to` ask for."""
     for arg in (*args, tensor):
         if isinstance(arg, Tensor):
-            device, dtype = arg.device, arg.dtype
+            device = arg.device
+            dtype = arg.dtype
         elif isinstance(arg, _C.dtype):
             dtype = arg
         elif isinstance(arg, str) or type(arg) is int:
             device = arg
         elif arg not in (None, False, True):
             raise TypeError(f"expected a device, a dtype or a tensor, not a {type(arg).__name__}")
-    return None if device is None else cuda_device(device), dtype, memory_format
+    if device is not None:
+        device = cuda_device(device)
+    return device, dtype, memory_format
 
 
 class Exported(Module):
-    """A program as a part of a larger model. The names of its own tensors have dots."""
+    """Wraps a loaded program, so that it can be a child of a module.
+
+    The wrapper has no children, so the names of its own parameters and buffers contain dots.
+    """
 
     def __init__(self, program: _C.Program) -> None:
         super().__init__()
@@ -521,16 +556,12 @@ class Exported(Module):
         self._optional_state = tuple(name for name in self._buffers if name.endswith("num_batches_tracked"))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        changed = {
-            name: t
-            for name, t in (self._parameters | self._buffers).items()
-            if t is not self._originals[name]
-        }
-        return (
-            self._program._call_with(changed, True, args, kwargs)
-            if changed
-            else self._program(*args, **kwargs)
-        )
+        # func.functional_call replaces weights for the length of one call.
+        weights = self._parameters | self._buffers
+        replaced = {name: t for name, t in weights.items() if t is not self._originals[name]}
+        if replaced:
+            return self._program._call_with(replaced, True, args, kwargs)
+        return self._program(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_program"), name)
@@ -548,6 +579,7 @@ class Exported(Module):
         super().__delattr__(name)
 
     def _is_part(self, name: str) -> bool:
+        """Returns whether `name` is a weight of the program, or a submodule that has weights."""
         return any(key.partition(".")[0] == name for key in self._originals)
 
     def _register(self, group: str, name: str, value: Any, kind: type) -> None:
@@ -579,4 +611,5 @@ class Exported(Module):
 
 
 def as_module(module: Any) -> Any:
+    """Wraps a program as a module, and returns anything else unchanged."""
     return Exported(module) if isinstance(module, _C.Program) else module

@@ -19,8 +19,12 @@ class SDPBackend(_enum.Enum):
 
 
 def sdpa_kernel(backends: SDPBackend | _Sequence[SDPBackend]) -> _Block[None]:
-    """In the block, attention on a GPU takes one of these. Of several, Taper's own come first."""
-    allowed = {backend.value for backend in ([backends] if isinstance(backends, SDPBackend) else backends)}
+    """Restricts attention on a GPU to these back ends inside a `with` block. Taper's own kernels come
+    first.
+    """
+    choices = [backends] if isinstance(backends, SDPBackend) else backends
+    allowed = {backend.value for backend in choices}
     if not allowed:
         raise ValueError("at least one back end must be allowed")
+    # The alphabetical order of the settings, "flash", "plain" and "vendor", is also the order of preference.
     return _flags(attention="automatic" if {"flash", "plain"} <= allowed else min(allowed))

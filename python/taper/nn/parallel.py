@@ -1,4 +1,4 @@
-"""Training one model on several ranks, each with a part of the batch."""
+"""Data-parallel training: one model on several ranks, each of which has a part of the batch."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import _C, _support
+from .. import _C, _optional, _support
 from ._module import Module
 
 __all__ = ["DistributedDataParallel"]
 
 
 def _device_of(module: Module, named: Sequence[Any]) -> Any:
-    """The GPU that has all of the module, which each of `named` must be, or be the index of."""
+    """Returns the one GPU that holds the module, and checks that each of `named` is that GPU or its index."""
     devices = {parameter.device for parameter in module.parameters()}
-    if len(devices) != 1 or (device := devices.pop()).type == "cpu":
+    device = devices.pop() if len(devices) == 1 else None
+    if device is None or device.type == "cpu":
         raise ValueError("the model is not on one GPU, so device_ids and output_device must be None")
     for name in named:
         if _support.device(f"{device.type}:{name}" if isinstance(name, int) else str(name)) != device:
@@ -23,14 +24,17 @@ def _device_of(module: Module, named: Sequence[Any]) -> Any:
     return device
 
 
-def _moved(item: Any, device: Any) -> Any:
+def _to_device(item: Any, device: Any) -> Any:
+    """Moves the tensors in nested dicts, lists and tuples."""
     if isinstance(item, _C.Tensor):
         return item.to(device)
     if type(item) is dict:
-        return {key: _moved(value, device) for key, value in item.items()}
+        return {key: _to_device(value, device) for key, value in item.items()}
     if isinstance(item, tuple) and hasattr(item, "_fields"):
-        return type(item)(*(_moved(value, device) for value in item))
-    return type(item)(_moved(value, device) for value in item) if type(item) in (list, tuple) else item
+        return type(item)(*(_to_device(value, device) for value in item))
+    if type(item) in (list, tuple):
+        return type(item)(_to_device(value, device) for value in item)
+    return item
 
 
 class DistributedDataParallel(Module):
@@ -56,14 +60,17 @@ class DistributedDataParallel(Module):
         gradient_as_bucket_view: bool = False,
         static_graph: bool = False,
     ) -> None:
-        from ..distributed._groups import own
+        from ..distributed._groups import require_group
 
         super().__init__()
         self.add_module("module", module)
-        named = [*(device_ids or ()), *([] if output_device is None else [output_device])]
+        named = list(device_ids or ())
+        if output_device is not None:
+            named.append(output_device)
         self._device = _device_of(self.module, named) if named else None
-        self.training, self.process_group = self.module.training, own(process_group)
-        self._replica = _C._distributed.Replica(
+        self.training = self.module.training
+        self.process_group = require_group(process_group)
+        self._replica = _optional.distributed.Replica(
             dict(self.module.named_parameters()),
             dict(self.module.named_buffers()),
             self.process_group,
@@ -74,7 +81,7 @@ class DistributedDataParallel(Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._device is not None:
-            args, kwargs = _moved((args, kwargs), self._device)
+            args, kwargs = _to_device((args, kwargs), self._device)
         self._replica.before_forward(list(self.module.buffers()))
         result = self.module(*args, **kwargs)
         self._replica.after_forward(_support.tensors_in(result))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from .. import _C
 from .._C import Tensor
-from ..autograd import _listed
+from ..autograd import _as_list
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 
@@ -17,10 +17,10 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """Scales the gradients so that their joint norm is at most `max_norm`, and returns what it was."""
-    return _C._clip_grad_norm(_listed(parameters), float(max_norm), float(norm_type), error_if_nonfinite)
+    return _C._clip_grad_norm(_as_list(parameters), float(max_norm), float(norm_type), error_if_nonfinite)
 
 
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
-    _C._clip_grad_value(_listed(parameters), float(clip_value))
+    _C._clip_grad_value(_as_list(parameters), float(clip_value))

@@ -28,19 +28,23 @@ class Optimizer:
         groups = list(params)
         if not groups:
             raise ValueError("the optimizer was given no parameters")
-        for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
+        if not isinstance(groups[0], dict):
+            groups = [{"params": groups}]
+        for group in groups:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         given = param_group["params"]
         if isinstance(given, set):
             raise TypeError("a set's order differs between runs, and so would the state dict. Pass a list")
-        params = (
-            [given] if isinstance(given, Tensor) else [p[1] if isinstance(p, tuple) else p for p in given]
-        )
+        if isinstance(given, Tensor):
+            given = [given]
+        # An item may be a pair of a name and a parameter, from named_parameters().
+        params = [item[1] if isinstance(item, tuple) else item for item in given]
         if not all(isinstance(p, Tensor) and p.is_leaf for p in params):
             raise ValueError("each parameter must be a tensor that is a leaf")
-        if not set(params).isdisjoint(p for group in self.param_groups for p in group["params"]):
+        existing = (p for group in self.param_groups for p in group["params"])
+        if not set(params).isdisjoint(existing):
             raise ValueError("a parameter is in more than one group")
         param_group.update(self.defaults | param_group, params=list(dict.fromkeys(params)))
         self._check(param_group)
@@ -57,27 +61,30 @@ class Optimizer:
             _support.zero_grad(group["params"], set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        places = {p: i for i, p in enumerate(p for group in self.param_groups for p in group["params"])}
-        return {
-            "state": {i: self.state[p] for p, i in places.items() if self.state.get(p)},
-            "param_groups": [
-                group | {"params": [places[p] for p in group["params"]]} for group in self.param_groups
-            ],
-        }
+        params = [p for group in self.param_groups for p in group["params"]]
+        indices = {p: i for i, p in enumerate(params)}
+        state = {i: self.state[p] for p, i in indices.items() if self.state.get(p)}
+        groups = []
+        for group in self.param_groups:
+            groups.append(group | {"params": [indices[p] for p in group["params"]]})
+        return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies the state in, or on any mismatch changes nothing."""
         groups = copy.deepcopy(state_dict["param_groups"])
-        sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
-        if sizes[0] != sizes[1]:
+        saved_sizes = [len(group["params"]) for group in groups]
+        own_sizes = [len(group["params"]) for group in self.param_groups]
+        if saved_sizes != own_sizes:
             raise ValueError(
-                f"the state has groups of {sizes[0]} parameters, and the optimizer of {sizes[1]}"
+                f"the state has groups of {saved_sizes} parameters, and the optimizer of {own_sizes}"
             )
         state = {}
         for saved, own in zip(groups, self.param_groups):
-            for place, param in zip(saved["params"], own["params"]):
-                kept = state_dict["state"].get(place, {})
-                state[param] = {key: self._copied(key, value, param) for key, value in kept.items()}
+            for index, param in zip(saved["params"], own["params"]):
+                saved_state = state_dict["state"].get(index, {})
+                state[param] = {
+                    key: self._copy_state_value(key, value, param) for key, value in saved_state.items()
+                }
             saved.update(self.defaults | saved, params=own["params"])
             self._check(saved)
         self.__setstate__({"state": collections.defaultdict(dict, state), "param_groups": groups})
@@ -86,11 +93,14 @@ class Optimizer:
         """A subclass overrides it to bring a loaded state up to date."""
         vars(self).update(state)
 
-    def _copied(self, key: str, value: Any, param: Tensor) -> Any:
+    def _copy_state_value(self, key: str, value: Any, param: Tensor) -> Any:
+        """Copies one entry of a loaded state. A tensor other than `step` follows its parameter's dtype and
+        device.
+        """
         if type(value) in (list, tuple):
-            return type(value)(self._copied(key, item, param) for item in value)
+            return type(value)(self._copy_state_value(key, item, param) for item in value)
         if type(value) is dict:
-            return {name: self._copied(name, item, param) for name, item in value.items()}
+            return {name: self._copy_state_value(name, item, param) for name, item in value.items()}
         if not hasattr(value, "__dlpack__"):
             return copy.deepcopy(value)
         if key == "step":
@@ -99,6 +109,8 @@ class Optimizer:
 
 
 class _Fused(Optimizer):
+    """An optimizer whose step runs in C++."""
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else enable_grad()(closure)()
         for group in self.param_groups:
@@ -111,9 +123,11 @@ class _Fused(Optimizer):
         except _C.Error as error:
             raise ValueError(error) from None
 
-    def _copied(self, key: str, value: Any, param: Tensor) -> Any:
-        if value is None or key == "step":
-            return value if value is None else tensor(value, _C.dtype.float32, "cpu")
+    def _copy_state_value(self, key: str, value: Any, param: Tensor) -> Any:
+        if value is None:
+            return None
+        if key == "step":
+            return tensor(value, _C.dtype.float32, "cpu")
         if tuple(value.shape) != param.shape:
             raise ValueError(f"{key} has shape {tuple(value.shape)}, but its parameter has {param.shape}")
         return _C.functions["aten::empty_like"](param).copy_(tensor(value))

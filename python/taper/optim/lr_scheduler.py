@@ -28,10 +28,12 @@ __all__ = [
     "StepLR",
 ]
 
+# Takes an epoch and the base learning rate, and returns the learning rate of that epoch.
 _Schedule = Callable[[int, float], float]
 
 
 def _for_each_group(optimizer: Any, value: Any) -> list[Any]:
+    """Returns one value for each parameter group, given such a list or one value for all groups."""
     count = len(optimizer.param_groups)
     values = list(value) if isinstance(value, (list, tuple)) else [value] * count
     if len(values) != count:
@@ -51,12 +53,14 @@ class LRScheduler:
             raise KeyError(
                 "to resume at `last_epoch`, each group needs its 'initial_lr'. Load the optimizer first"
             )
-        self.optimizer, self.last_epoch = optimizer, last_epoch
+        self.optimizer = optimizer
+        self.last_epoch = last_epoch
         self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
         self._initial_step()
 
     def _initial_step(self) -> None:
-        self._step_count, self._is_initial = 0, True
+        self._step_count = 0
+        self._is_initial = True
         try:
             self.step()
         finally:
@@ -76,7 +80,7 @@ class LRScheduler:
         self._update_lr(epoch)
 
     def _update_lr(self, epoch: Any = None) -> None:
-        """Goes to the next epoch, or jumps to the one given."""
+        """Advances to the next epoch, or jumps to the given epoch, and sets the optimizer's rates."""
         self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
         compute = self.get_lr if epoch is None else getattr(self, "_get_closed_form_lr", self.get_lr)
         self._get_lr_called_within_step = True
@@ -100,9 +104,12 @@ _LRScheduler = LRScheduler
 
 
 class _Chainable(LRScheduler):
-    """One of the library's schedules. Each step keeps what else has been done to the rates."""
+    """A schedule that is computed in C++.
 
-    _steps_on_resuming = False
+    Each step scales the present rates, so it keeps any change that another scheduler has made to them.
+    """
+
+    _steps_on_resuming = False  # Whether the constructor's step changes the rates when `last_epoch` is given.
 
     def _schedule(self) -> _Schedule:
         raise NotImplementedError
@@ -110,10 +117,10 @@ class _Chainable(LRScheduler):
     def get_lr(self) -> list[float]:
         if self._is_initial and self.last_epoch > 0 and not self._steps_on_resuming:
             return self._rates()
-        return [self._next_rate(base, now) for base, now in zip(self.base_lrs, self._rates())]
+        return [self._next_rate(base, current) for base, current in zip(self.base_lrs, self._rates())]
 
-    def _next_rate(self, base: float, now: float) -> float:
-        return _schedules.rate(self._schedule(), self.last_epoch, base, now)
+    def _next_rate(self, base: float, current: float) -> float:
+        return _schedules.rate(self._schedule(), self.last_epoch, base, current)
 
     def _get_closed_form_lr(self) -> list[float]:
         return [self._schedule()(self.last_epoch, base) for base in self.base_lrs]
@@ -123,7 +130,8 @@ class StepLR(_Chainable):
     _steps_on_resuming = True
 
     def __init__(self, optimizer: Any, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
-        self.step_size, self.gamma = step_size, gamma
+        self.step_size = step_size
+        self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
     def _schedule(self) -> _Schedule:
@@ -136,11 +144,12 @@ class MultiStepLR(_Chainable):
     def __init__(
         self, optimizer: Any, milestones: Sequence[int], gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
-        self.milestones, self.gamma = list(milestones), gamma
+        self.milestones = list(milestones)
+        self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
     def _schedule(self) -> _Schedule:
-        # A state from PyTorch has each milestone with its count.
+        # A state dict from PyTorch holds the milestones as a Counter.
         return _schedules.multi_step(list(collections.Counter(self.milestones).elements()), self.gamma)
 
 
@@ -152,10 +161,10 @@ class ExponentialLR(_Chainable):
     def _schedule(self) -> _Schedule:
         return _schedules.exponential(self.gamma)
 
-    def _next_rate(self, base: float, now: float) -> float:
-        # In a chain that begins a sequence, PyTorch's decays at step 0 too.
+    def _next_rate(self, base: float, current: float) -> float:
+        # Inside a ChainedScheduler that begins a SequentialLR, PyTorch's scheduler also decays at epoch 0.
         is_repeated_start = self.last_epoch == 0 and not self._is_initial
-        return now * self.gamma if is_repeated_start else super()._next_rate(base, now)
+        return current * self.gamma if is_repeated_start else super()._next_rate(base, current)
 
 
 class ConstantLR(_Chainable):
@@ -164,7 +173,8 @@ class ConstantLR(_Chainable):
     def __init__(
         self, optimizer: Any, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1
     ) -> None:
-        self.factor, self.total_iters = factor, total_iters
+        self.factor = factor
+        self.total_iters = total_iters
         super().__init__(optimizer, last_epoch)
 
     def _schedule(self) -> _Schedule:
@@ -180,7 +190,9 @@ class LinearLR(_Chainable):
         total_iters: int = 5,
         last_epoch: int = -1,
     ) -> None:
-        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        self.start_factor = start_factor
+        self.end_factor = end_factor
+        self.total_iters = total_iters
         super().__init__(optimizer, last_epoch)
 
     def _schedule(self) -> _Schedule:
@@ -191,7 +203,8 @@ class PolynomialLR(_Chainable):
     def __init__(
         self, optimizer: Any, total_iters: int = 5, power: float = 1.0, last_epoch: int = -1
     ) -> None:
-        self.total_iters, self.power = total_iters, power
+        self.total_iters = total_iters
+        self.power = power
         super().__init__(optimizer, last_epoch)
 
     def _schedule(self) -> _Schedule:
@@ -200,16 +213,18 @@ class PolynomialLR(_Chainable):
 
 class CosineAnnealingLR(_Chainable):
     def __init__(self, optimizer: Any, T_max: float, eta_min: float = 0.0, last_epoch: int = -1) -> None:
-        self.T_max, self.eta_min = T_max, eta_min
+        self.T_max = T_max
+        self.eta_min = eta_min
         super().__init__(optimizer, last_epoch)
 
     def _schedule(self) -> _Schedule:
         return _schedules.cosine_annealing(self.T_max, self.eta_min)
 
-    def _next_rate(self, base: float, now: float) -> float:
-        """What shrinks is the height above the floor."""
-        height, floor = _schedules.cosine_annealing(self.T_max, 0), self.eta_min
-        return floor + _schedules.rate(height, self.last_epoch, base - floor, now - floor)
+    def _next_rate(self, base: float, current: float) -> float:
+        """Scales the distance between the rate and `eta_min`, rather than the rate itself."""
+        height = _schedules.cosine_annealing(self.T_max, 0)
+        floor = self.eta_min
+        return floor + _schedules.rate(height, self.last_epoch, base - floor, current - floor)
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
@@ -222,7 +237,9 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     ) -> None:
         if min(T_0, T_mult) < 1:
             raise ValueError(f"T_0 and T_mult must be at least 1, not {T_0} and {T_mult}")
-        self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        self.T_0 = T_0
+        self.T_mult = T_mult
+        self.eta_min = eta_min
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
@@ -251,9 +268,10 @@ class LambdaLR(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         functions = (types.FunctionType, types.MethodType)
-        states = [
-            None if isinstance(f, functions) else dict(getattr(f, "__dict__", {})) for f in self.lr_lambdas
-        ]
+        states: list[dict[str, Any] | None] = []
+        for function in self.lr_lambdas:
+            is_function = isinstance(function, functions)
+            states.append(None if is_function else dict(getattr(function, "__dict__", {})))
         return super().state_dict() | {"lr_lambdas": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -283,42 +301,59 @@ class OneCycleLR(LRScheduler):
     ) -> None:
         if anneal_strategy not in ("cos", "linear"):
             raise ValueError(f"the strategy must be 'cos' or 'linear', not {anneal_strategy!r}")
-        columns = (_for_each_group(optimizer, value) for value in (max_lr, base_momentum, max_momentum))
-        for group, peak, low, high in zip(optimizer.param_groups, *columns) if last_epoch == -1 else ():
-            start = peak / div_factor
-            group.update(initial_lr=start, max_lr=peak, min_lr=start / final_div_factor)
-            group.update(base_momentum=low, max_momentum=high)
+        if last_epoch == -1:
+            columns = [_for_each_group(optimizer, value) for value in (max_lr, base_momentum, max_momentum)]
+            for group, peak, low, high in zip(optimizer.param_groups, *columns):
+                start = peak / div_factor
+                group.update(initial_lr=start, max_lr=peak, min_lr=start / final_div_factor)
+                group.update(base_momentum=low, max_momentum=high)
         self.total_steps = total_steps or (epochs or 0) * (steps_per_epoch or 0)
-        self.pct_start, self.cosine, self.cycle_momentum = pct_start, anneal_strategy == "cos", cycle_momentum
-        self.peak, self.end = div_factor, 1 / final_div_factor
+        self.pct_start = pct_start
+        self.cosine = anneal_strategy == "cos"
+        self.cycle_momentum = cycle_momentum
+        self.peak = div_factor
+        self.end = 1 / final_div_factor
         super().__init__(optimizer, last_epoch)
 
     def _cycle(self, peak: float, end: float) -> _Schedule:
+        """Returns the cycle whose peak and end are these multiples of the initial rate."""
         return _schedules.one_cycle(self.total_steps, self.pct_start, peak, end, self.cosine)
 
     def get_lr(self) -> list[float]:
-        for group in self.optimizer.param_groups if self.cycle_momentum else ():
-            height = self._cycle(2, 1)(self.last_epoch, 1) - 1
-            momentum = group["max_momentum"] + height * (group["base_momentum"] - group["max_momentum"])
-            group.update(
-                {"betas": (momentum, *group["betas"][1:])} if "betas" in group else {"momentum": momentum}
-            )
+        if self.cycle_momentum:
+            for group in self.optimizer.param_groups:
+                self._update_momentum(group)
         return [self._rate_of(group) for group in self.optimizer.param_groups]
+
+    def _update_momentum(self, group: dict[str, Any]) -> None:
+        """Lowers the momentum while the learning rate rises, and raises it again while the rate falls."""
+        # A cycle from 1 up to 2 and back gives the position between the two momenta.
+        height = self._cycle(2, 1)(self.last_epoch, 1) - 1
+        momentum = group["max_momentum"] + height * (group["base_momentum"] - group["max_momentum"])
+        if "betas" in group:
+            group["betas"] = (momentum, *group["betas"][1:])
+        else:
+            group["momentum"] = momentum
 
     def _rate_of(self, group: dict[str, Any]) -> float:
         start = group["initial_lr"]
-        has_ends = "max_lr" in group and start != 0
-        peak, end = (group["max_lr"] / start, group["min_lr"] / start) if has_ends else (self.peak, self.end)
-        return self._cycle(peak, end)(self.last_epoch, start)
+        if "max_lr" in group and start != 0:
+            cycle = self._cycle(group["max_lr"] / start, group["min_lr"] / start)
+        else:
+            cycle = self._cycle(self.peak, self.end)
+        return cycle(self.last_epoch, start)
 
 
 class _Combined(LRScheduler):
+    """The base of the schedulers that are made of other schedulers."""
+
     def __init__(self, optimizer: Any, schedulers: Sequence[LRScheduler]) -> None:
         if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers):
             raise ValueError("ReduceLROnPlateau needs a metric at each step, so it cannot be combined")
         if not schedulers or any(scheduler.optimizer is not optimizer for scheduler in schedulers):
             raise ValueError("there must be at least one scheduler, and all must have the same optimizer")
-        self.optimizer, self._schedulers = optimizer, list(schedulers)
+        self.optimizer = optimizer
+        self._schedulers = list(schedulers)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_schedulers": [inner.state_dict() for inner in self._schedulers]}
@@ -360,9 +395,11 @@ class SequentialLR(_Combined):
 
 
 def _rewind(scheduler: LRScheduler) -> None:
+    """Returns a scheduler, and any schedulers inside it, to the state before the first step."""
     scheduler.last_epoch = -1
-    for inner in scheduler._schedulers if isinstance(scheduler, _Combined) else ():
-        _rewind(inner)
+    if isinstance(scheduler, _Combined):
+        for inner in scheduler._schedulers:
+            _rewind(inner)
 
 
 class ChainedScheduler(_Combined):
@@ -392,9 +429,15 @@ class ReduceLROnPlateau(LRScheduler):
             raise ValueError(
                 "the mode must be 'min' or 'max', the threshold mode 'rel' or 'abs', and the factor below 1"
             )
-        self.optimizer, self.min_lrs, self.eps = optimizer, _for_each_group(optimizer, min_lr), eps
-        self.mode, self.threshold, self.threshold_mode = mode, threshold, threshold_mode
-        self.factor, self.patience, self.cooldown = factor, patience, cooldown
+        self.optimizer = optimizer
+        self.min_lrs = _for_each_group(optimizer, min_lr)
+        self.eps = eps
+        self.mode = mode
+        self.threshold = threshold
+        self.threshold_mode = threshold_mode
+        self.factor = factor
+        self.patience = patience
+        self.cooldown = cooldown
         self.last_epoch = 0
         self._reset()
 
@@ -411,7 +454,8 @@ class ReduceLROnPlateau(LRScheduler):
 
     def _reduce_lr(self, epoch: int) -> None:
         for group, lowest in zip(self.optimizer.param_groups, self.min_lrs, strict=True):
-            if group["lr"] - (rate := max(group["lr"] * self.factor, lowest)) > self.eps:
+            rate = max(group["lr"] * self.factor, lowest)
+            if group["lr"] - rate > self.eps:
                 group["lr"] = rate
 
     def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]

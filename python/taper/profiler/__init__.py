@@ -18,7 +18,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 
-from .. import _C
+from .. import _C, _optional
 from . import _events
 from ._events import Allocation, DeviceType, EventList, FunctionEvent, Interval, Origin
 
@@ -54,7 +54,7 @@ class ProfilerAction(enum.Enum):
 
 def supported_activities() -> set[ProfilerActivity]:
     """Returns what can be recorded. `CUDA` stands for any GPU, and work on a GPU is always recorded."""
-    has_gpu = any(_C._gpu.device_count(kind) for kind in ("cuda", "hip", "opencl"))
+    has_gpu = any(_optional.gpu_count(kind) for kind in ("cuda", "hip", "opencl"))
     return {ProfilerActivity.CPU, ProfilerActivity.CUDA} if has_gpu else {ProfilerActivity.CPU}
 
 
@@ -92,7 +92,9 @@ class record_function(_C._Range, contextlib.ContextDecorator):
         self.args = args
 
     def _recreate_cm(self) -> record_function:
-        """Threads may be in the function at once."""
+        """Gives each call of a decorated function its own range, since several threads may be in it at
+        once.
+        """
         return record_function(self.name, self.args)
 
 
@@ -121,10 +123,13 @@ class profile:
         self.activities = set(activities or {ProfilerActivity.CPU})
         if not all(isinstance(activity, ProfilerActivity) for activity in self.activities):
             raise TypeError(f"activities must be of taper.profiler.ProfilerActivity, not {self.activities}")
-        beyond = self.activities - {ProfilerActivity.CPU}  # Asking opens the drivers.
-        if beyond and (missing := sorted(activity.name for activity in beyond - supported_activities())):
-            warnings.warn(f"there is no {' or '.join(missing)} to profile, only the CPU", stacklevel=2)
-        self.schedule, self.on_trace_ready = schedule, on_trace_ready
+        other_activities = self.activities - {ProfilerActivity.CPU}
+        if other_activities:  # supported_activities() opens the GPU drivers, so it is called only if needed.
+            missing = sorted(activity.name for activity in other_activities - supported_activities())
+            if missing:
+                warnings.warn(f"there is no {' or '.join(missing)} to profile, only the CPU", stacklevel=2)
+        self.schedule = schedule
+        self.on_trace_ready = on_trace_ready
         self.step_num = 0
         self.current_action = self._action_of(0)
         self._session = _C._ProfileSession(
@@ -148,13 +153,14 @@ class profile:
 
     def start(self) -> None:
         self._session.begin_step(self.current_action.value, self.step_num if self.schedule else None)
-        self._follow_session()
+        self._sync_with_session()
 
     def step(self) -> None:
         """Ends a step of the schedule, and begins the next."""
         action = self._action_of(self.step_num + 1)
         is_ready = self._session.end_step(action.value)
-        self.step_num, self.current_action = self.step_num + 1, action
+        self.step_num = self.step_num + 1
+        self.current_action = action
         if is_ready:
             self._end_cycle()
         self.start()
@@ -167,11 +173,11 @@ class profile:
         """Pauses or resumes recording. A range that is open at a pause ends there."""
         if ProfilerActivity.CPU in activities:
             self._session.collect(bool(enable))
-            self._follow_session()
+            self._sync_with_session()
 
     def events(self) -> EventList:
         if self._events is None:
-            self._events = _events.linked(self._session.events(), self._session.dropped())
+            self._events = _events.link_events(self._session.events(), self._session.dropped())
         return self._events
 
     def key_averages(
@@ -234,8 +240,11 @@ class profile:
             raise TypeError(f"a schedule must return a taper.profiler.ProfilerAction, not {action!r}")
         return action
 
-    def _follow_session(self) -> None:
-        """Python's calls are traced while it records, unless another profiler has the thread's one hook."""
+    def _sync_with_session(self) -> None:
+        """Starts or stops the tracing of Python calls, to match whether the session is recording.
+
+        A thread has only one profiling hook, so calls are not traced if another profiler has that hook.
+        """
         if self._session.is_recording:
             self._events = None
         if self._tracer and not self._session.is_recording:
@@ -251,6 +260,6 @@ class profile:
                 )
 
     def _end_cycle(self) -> None:
-        self._follow_session()
+        self._sync_with_session()
         if self.on_trace_ready:
             self.on_trace_ready(self)

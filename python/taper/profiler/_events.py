@@ -1,4 +1,4 @@
-"""What a profile holds, with the attributes that PyTorch gives it. Times are in microseconds."""
+"""The events of a profile, with the attributes that PyTorch gives them. Times are in microseconds."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class FunctionEvent(_C._Event):
 
     id = -1
     cpu_parent: FunctionEvent | None = None
-    forward: FunctionEvent | None = None  # Of backward work: the event whose gradient it computes.
+    forward: FunctionEvent | None = None
 
     def __init__(self, event: _C._Event) -> None:
         super().__init__(event)
@@ -107,12 +107,17 @@ class FunctionEvent(_C._Event):
         )
 
 
+def _width_limit(width: int | None) -> int:
+    """C++ takes -1 for a column of unlimited width."""
+    return -1 if width is None else width
+
+
 class EventList(list[FunctionEvent]):
     """A list of events, or of the rows that `key_averages()` made from them."""
 
     def __init__(self, events: Iterable[FunctionEvent] = (), dropped: str = "") -> None:
         super().__init__(events)
-        self.dropped = dropped  # A sentence on what the profile lacks, or nothing.
+        self.dropped = dropped  # A sentence about the events that were dropped, or "" if none were.
 
     def __str__(self) -> str:
         return self.table()
@@ -147,10 +152,9 @@ class EventList(list[FunctionEvent]):
         time_unit: str | None = None,
     ) -> str:
         """Formats the list as a table. `sort_by` names an attribute, such as "self_cpu_time_total"."""
-        source, name, shapes = (
-            -1 if width is None else width
-            for width in (max_src_column_width, max_name_column_width, max_shapes_column_width)
-        )
+        source = _width_limit(max_src_column_width)
+        name = _width_limit(max_name_column_width)
+        shapes = _width_limit(max_shapes_column_width)
         top_level = bool(top_level_events_only)
         return _C._table(
             self,
@@ -166,14 +170,14 @@ class EventList(list[FunctionEvent]):
         )
 
 
-def linked(events: Iterable[_C._Event], dropped: str) -> EventList:
-    """All of a profile's events, each of which knows its parent, children and forward event."""
-    made = EventList(map(FunctionEvent, events), dropped)
-    for index, event in enumerate(made):
+def link_events(events: Iterable[_C._Event], dropped: str) -> EventList:
+    """Wraps a profile's events, and links each to its parent, its children and its forward event."""
+    linked = EventList(map(FunctionEvent, events), dropped)
+    for index, event in enumerate(linked):
         event.id = index
         if event._parent >= 0:
-            event.cpu_parent = made[event._parent]
+            event.cpu_parent = linked[event._parent]
             event.cpu_parent.cpu_children.append(event)
         if event._forward >= 0:
-            event.forward = made[event._forward]
-    return made
+            event.forward = linked[event._forward]
+    return linked

@@ -1,8 +1,9 @@
-"""Trading time for memory by hand. `taper.compile(memory_budget=...)` chooses by itself."""
+"""Activation checkpointing, which trades time for memory. `taper.compile` can choose the checkpoints
+itself.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -24,7 +25,7 @@ def checkpoint(
     The backward pass computes them again, with the same random numbers and no effect on running
     statistics.
     """
-    results: list[Any] | None = []
+    results: list[Any] | None = []  # Receives the result of the first call. It is None during recomputation.
 
     def call(inputs: object) -> list[_C.Tensor]:
         result = function(*args, **kwargs)
@@ -34,7 +35,8 @@ def checkpoint(
 
     _C._checkpoint(call, tensors_in((args, kwargs)))
     assert results is not None
-    result, results = results[0], None  # The tape holds `call`, which must not hold the result.
+    result = results[0]
+    results = None  # The autograd graph holds `call`, so `call` must not hold the result.
     return result
 
 
@@ -45,8 +47,10 @@ def checkpoint_sequential(
     steps = list(functions)
     length = len(steps) // segments
 
-    def run(part: list[Callable[[Any], Any]], x: Any) -> Any:
-        return functools.reduce(lambda value, step: step(value), part, x)
+    def run(segment: list[Callable[[Any], Any]], x: Any) -> Any:
+        for function in segment:
+            x = function(x)
+        return x
 
     for i in range(segments - 1):
         input = checkpoint(run, steps[i * length : (i + 1) * length], input)

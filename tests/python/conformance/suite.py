@@ -94,7 +94,7 @@ def _public_cases(entry):
     yield from each(public.check_values, entry.sample_inputs("cpu", usual))
     for dtype in sorted({torch.int64, torch.complex64} & entry.supported_dtypes("cpu") - {usual}, key=str):
         yield from each(public.check_values, itertools.islice(entry.sample_inputs("cpu", dtype), 10))
-    if entry.name.startswith("nn.functional") or entry.name in taper._functions.IN_PLACE_OF_OPERATORS:
+    if entry.name.startswith("nn.functional") or entry.name in taper._functions.OPERATOR_REPLACEMENTS:
         if entry.supports_autograd and torch.float64 in entry.supported_backward_dtypes("cpu"):
             yield from each(compare.check_gradients, entry.sample_inputs("cpu", torch.float64))
         refused = entry.error_inputs("cpu") if entry.error_inputs_func else ()

@@ -1,4 +1,4 @@
-"""Looking inside a model."""
+"""Finds the inputs that each submodule of a model receives."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ def get_fqn_to_example_inputs(
     args, kwargs = _quantize.as_call(example_inputs)
     if isinstance(model, _C.Program):
         return model._inputs_by_module(args, kwargs)
-    found = {}
+    inputs_by_name = {}
 
-    def note(name: str, _: _module.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
-        found[name] = (*given, *named.values())
+    def record(name: str, _: _module.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs_by_name[name] = (*args, *kwargs.values())
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
-            hook = module.register_forward_pre_hook(functools.partial(note, name), with_kwargs=True)
+            hook = module.register_forward_pre_hook(functools.partial(record, name), with_kwargs=True)
             hooks.callback(hook.remove)
         model(*args, **kwargs)
-    return found
+    return inputs_by_name

@@ -101,7 +101,7 @@ def tanhshrink(input: Tensor) -> Tensor:
 
 
 def _softmax_dim(input: Tensor, dim: int | None) -> int:
-    """Without a `dim`, PyTorch takes the channels of an image or a vector, which may have a batch."""
+    """Returns `dim`, or PyTorch's default: the channel dimension, which follows any batch dimension."""
     if dim is not None:
         return dim
     return 0 if input.ndim in (0, 1, 3) else 1
@@ -122,10 +122,12 @@ def softmin(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
 def _drop(
     operator: Any, input: Tensor, p: float, training: bool, inplace: bool, is_batched: bool = True
 ) -> Tensor:
+    """Runs a dropout operator. An input without a batch dimension is given one for the call."""
     check_probability(p)
-    result = (
-        operator(input, p, training) if is_batched else operator(input.unsqueeze(0), p, training).squeeze(0)
-    )
+    if is_batched:
+        result = operator(input, p, training)
+    else:
+        result = operator(input.unsqueeze(0), p, training).squeeze(0)
     return input.copy_(result) if inplace and result is not input else result
 
 

@@ -1,4 +1,4 @@
-"""Looking up rows: by index in an embedding, and by attention."""
+"""Embeddings and multi-head attention."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ __all__ = ["embedding", "embedding_bag", "multi_head_attention_forward"]
 
 
 def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    """Checks `padding_idx`, and converts a negative index to the row that it names."""
     if padding_idx is None:
         return None
     if not -rows <= padding_idx < rows:
@@ -53,7 +54,7 @@ def embedding_bag(
 ) -> Tensor:
     """The gradient has the same values whatever `sparse` says, and is always dense."""
     check_rank("embedding_bag", input, 1, 2)
-    how = choice("mode", mode, "sum", "mean", "max")
+    mode_code = choice("mode", mode, "sum", "mean", "max")
     if (offsets is None) != (input.ndim == 2):
         raise ArgumentError("give either a matrix of indices, or a vector with `offsets`")
     if per_sample_weights is not None and (per_sample_weights.shape != input.shape or mode != "sum"):
@@ -65,7 +66,15 @@ def embedding_bag(
     factors = None if per_sample_weights is None else per_sample_weights.reshape(-1)
     row = padding_row(padding_idx, len(weight))
     return aten.embedding_bag(
-        weight, input.reshape(-1), offsets, scale_grad_by_freq, how, False, factors, include_last_offset, row
+        weight,
+        input.reshape(-1),
+        offsets,
+        scale_grad_by_freq,
+        mode_code,
+        False,
+        factors,
+        include_last_offset,
+        row,
     )[0]
 
 
@@ -96,13 +105,13 @@ def multi_head_attention_forward(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The sequence comes before the batch."""
+    """The inputs have the sequence dimension before the batch dimension."""
     if query.size(-1) != embed_dim_to_check:
         raise ArgumentError(
             f"the query must have a width of {embed_dim_to_check}, but has shape {query.shape}"
         )
     separate = [q_proj_weight, k_proj_weight, v_proj_weight]
-    mixed, weights = _C._nn.attend(
+    attended, weights = _C._nn.attend(
         inputs=[query, key, value],
         weights=separate if use_separate_proj_weight else [in_proj_weight],
         bias=in_proj_bias,
@@ -118,4 +127,4 @@ def multi_head_attention_forward(
         average_weights=bool(average_attn_weights),
         is_causal=bool(is_causal),
     )
-    return aten.linear(mixed, out_proj_weight, out_proj_bias), weights
+    return aten.linear(attended, out_proj_weight, out_proj_bias), weights

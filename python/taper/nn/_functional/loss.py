@@ -1,4 +1,4 @@
-"""Losses."""
+"""Loss functions."""
 
 from __future__ import annotations
 
@@ -35,12 +35,15 @@ __all__ = [
 ]
 
 
-def _code(reduction: str, size_average: bool | None = None, reduce: bool | None = None) -> int:
+def _reduction_code(reduction: str, size_average: bool | None = None, reduce: bool | None = None) -> int:
+    """Returns the number by which operators take a reduction: 0 for "none", 1 for "mean" and 2 for "sum"."""
     return choice("reduction", reduction_of(size_average, reduce, reduction), "none", "mean", "sum")
 
 
 def _reduced(losses: Tensor, code: int) -> Tensor:
-    return losses if code == 0 else losses.mean() if code == 1 else losses.sum()
+    if code == 0:
+        return losses
+    return losses.mean() if code == 1 else losses.sum()
 
 
 def _weighted(losses: Tensor, weight: Tensor) -> Tensor:
@@ -68,8 +71,10 @@ def mse_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     if weight is None:
-        return aten.mse_loss(input, target, _code(reduction, size_average, reduce))
-    return _weighted_mean(aten.mse_loss(input, target, 0), weight, _code(reduction, size_average, reduce))
+        return aten.mse_loss(input, target, _reduction_code(reduction, size_average, reduce))
+    return _weighted_mean(
+        aten.mse_loss(input, target, 0), weight, _reduction_code(reduction, size_average, reduce)
+    )
 
 
 def l1_loss(
@@ -81,8 +86,10 @@ def l1_loss(
     weight: Tensor | None = None,
 ) -> Tensor:
     if weight is None:
-        return aten.l1_loss(input, target, _code(reduction, size_average, reduce))
-    return _weighted_mean(aten.l1_loss(input, target, 0), weight, _code(reduction, size_average, reduce))
+        return aten.l1_loss(input, target, _reduction_code(reduction, size_average, reduce))
+    return _weighted_mean(
+        aten.l1_loss(input, target, 0), weight, _reduction_code(reduction, size_average, reduce)
+    )
 
 
 def smooth_l1_loss(
@@ -93,7 +100,7 @@ def smooth_l1_loss(
     reduction: str = "mean",
     beta: float = 1.0,
 ) -> Tensor:
-    code = _code(reduction, size_average, reduce)
+    code = _reduction_code(reduction, size_average, reduce)
     return aten.l1_loss(input, target, code) if beta == 0 else aten.smooth_l1_loss(input, target, code, beta)
 
 
@@ -101,8 +108,8 @@ def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
     if weight is None:
-        return aten.huber_loss(input, target, _code(reduction), delta)
-    return _reduced(_weighted(aten.huber_loss(input, target, 0, delta), weight), _code(reduction))
+        return aten.huber_loss(input, target, _reduction_code(reduction), delta)
+    return _reduced(_weighted(aten.huber_loss(input, target, 0, delta), weight), _reduction_code(reduction))
 
 
 def cross_entropy(
@@ -116,7 +123,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     return aten.cross_entropy_loss(
-        input, target, weight, _code(reduction, size_average, reduce), ignore_index, label_smoothing
+        input, target, weight, _reduction_code(reduction, size_average, reduce), ignore_index, label_smoothing
     )
 
 
@@ -129,7 +136,9 @@ def nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.nll_loss_nd(input, target, weight, _code(reduction, size_average, reduce), ignore_index)
+    return aten.nll_loss_nd(
+        input, target, weight, _reduction_code(reduction, size_average, reduce), ignore_index
+    )
 
 
 def binary_cross_entropy(
@@ -141,7 +150,7 @@ def binary_cross_entropy(
     reduction: str = "mean",
 ) -> Tensor:
     _check_same_shape(input, target)
-    return aten.binary_cross_entropy(input, target, weight, _code(reduction, size_average, reduce))
+    return aten.binary_cross_entropy(input, target, weight, _reduction_code(reduction, size_average, reduce))
 
 
 def binary_cross_entropy_with_logits(
@@ -155,7 +164,7 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     _check_same_shape(input, target)
     return aten.binary_cross_entropy_with_logits(
-        input, target, weight, pos_weight, _code(reduction, size_average, reduce)
+        input, target, weight, pos_weight, _reduction_code(reduction, size_average, reduce)
     )
 
 
@@ -169,6 +178,7 @@ def kl_div(
 ) -> Tensor:
     reduction = reduction_of(size_average, reduce, reduction)
     code = choice("reduction", reduction, "none", "mean", "sum", "batchmean")
+    # "batchmean" is the sum, divided by the size of the batch.
     loss = aten.kl_div(input, target, min(code, 2), log_target=log_target)
     return loss / len(input) if reduction == "batchmean" and input.ndim > 0 else loss
 
@@ -183,7 +193,9 @@ def poisson_nll_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.poisson_nll_loss(input, target, log_input, full, eps, _code(reduction, size_average, reduce))
+    return aten.poisson_nll_loss(
+        input, target, log_input, full, eps, _reduction_code(reduction, size_average, reduce)
+    )
 
 
 def gaussian_nll_loss(
@@ -201,11 +213,13 @@ def gaussian_nll_loss(
         variance = variance.unsqueeze(-1)
     if variance.ndim != input.ndim or any(n not in (1, m) for n, m in zip(variance.shape, input.shape)):
         raise ArgumentError(f"variances of shape {variance.shape} do not fit an input of shape {input.shape}")
-    # The floor changes the value, and leaves the gradient as it is.
+    # Clamping through detach() changes the values, but lets the gradient pass as if nothing were clamped.
     variance = variance.clone()
     variance.detach().clamp_(min=eps)
     losses = (variance.log() + (input - target) ** 2 / variance) / 2
-    return _reduced(losses + math.log(2 * math.pi) / 2 if full else losses, _code(reduction))
+    if full:
+        losses = losses + math.log(2 * math.pi) / 2
+    return _reduced(losses, _reduction_code(reduction))
 
 
 def ctc_loss(
@@ -220,7 +234,7 @@ def ctc_loss(
     lengths = [
         n.reshape(-1).tolist() if isinstance(n, Tensor) else n for n in (input_lengths, target_lengths)
     ]
-    return aten.ctc_loss(log_probs, targets, *lengths, blank, _code(reduction), zero_infinity)
+    return aten.ctc_loss(log_probs, targets, *lengths, blank, _reduction_code(reduction), zero_infinity)
 
 
 def margin_ranking_loss(
@@ -232,7 +246,9 @@ def margin_ranking_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.margin_ranking_loss(input1, input2, target, margin, _code(reduction, size_average, reduce))
+    return aten.margin_ranking_loss(
+        input1, input2, target, margin, _reduction_code(reduction, size_average, reduce)
+    )
 
 
 def cosine_embedding_loss(
@@ -244,7 +260,9 @@ def cosine_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.cosine_embedding_loss(input1, input2, target, margin, _code(reduction, size_average, reduce))
+    return aten.cosine_embedding_loss(
+        input1, input2, target, margin, _reduction_code(reduction, size_average, reduce)
+    )
 
 
 def hinge_embedding_loss(
@@ -255,7 +273,7 @@ def hinge_embedding_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.hinge_embedding_loss(input, target, margin, _code(reduction, size_average, reduce))
+    return aten.hinge_embedding_loss(input, target, margin, _reduction_code(reduction, size_average, reduce))
 
 
 def soft_margin_loss(
@@ -265,7 +283,7 @@ def soft_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.soft_margin_loss(input, target, _code(reduction, size_average, reduce))
+    return aten.soft_margin_loss(input, target, _reduction_code(reduction, size_average, reduce))
 
 
 def multi_margin_loss(
@@ -278,7 +296,9 @@ def multi_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.multi_margin_loss(input, target, p, margin, weight, _code(reduction, size_average, reduce))
+    return aten.multi_margin_loss(
+        input, target, p, margin, weight, _reduction_code(reduction, size_average, reduce)
+    )
 
 
 def multilabel_margin_loss(
@@ -288,7 +308,7 @@ def multilabel_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    return aten.multilabel_margin_loss(input, target, _code(reduction, size_average, reduce))
+    return aten.multilabel_margin_loss(input, target, _reduction_code(reduction, size_average, reduce))
 
 
 def multilabel_soft_margin_loss(
@@ -300,8 +320,9 @@ def multilabel_soft_margin_loss(
     reduction: str = "mean",
 ) -> Tensor:
     losses = (target - 1) * aten.log_sigmoid(-input) - target * aten.log_sigmoid(input)
-    losses = losses if weight is None else losses * weight
-    return _reduced(losses.mean(input.ndim - 1), _code(reduction, size_average, reduce))
+    if weight is not None:
+        losses = losses * weight
+    return _reduced(losses.mean(input.ndim - 1), _reduction_code(reduction, size_average, reduce))
 
 
 def _check_margin(margin: float) -> None:
@@ -323,7 +344,7 @@ def triplet_margin_loss(
 ) -> Tensor:
     _check_margin(margin)
     return aten.triplet_margin_loss(
-        anchor, positive, negative, margin, p, eps, swap, _code(reduction, size_average, reduce)
+        anchor, positive, negative, margin, p, eps, swap, _reduction_code(reduction, size_average, reduce)
     )
 
 
@@ -339,7 +360,8 @@ def triplet_margin_with_distance_loss(
 ) -> Tensor:
     _check_margin(margin)
     distance = aten.pairwise_distance if distance_function is None else distance_function
-    near, far = distance(anchor, positive), distance(anchor, negative)
+    near = distance(anchor, positive)
+    far = distance(anchor, negative)
     if swap:
         far = far.minimum(distance(positive, negative))
-    return _reduced((margin + near - far).clamp_min(0), _code(reduction))
+    return _reduced((margin + near - far).clamp_min(0), _reduction_code(reduction))

@@ -1,4 +1,4 @@
-"""Norms."""
+"""Normalization functions."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ def normalize(
 
 
 def _check_several_values(input: Tensor, groups: int) -> None:
+    """Refuses an input with only one value for each of its `groups` sets of statistics."""
     if input.numel() == groups > 0:
         raise ArgumentError(
             f"a norm needs more than one value for each channel in training, but the shape is {input.shape}"

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Pooling functions."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ __all__ = [
 ]
 
 
-def _or_kernel(stride: Any) -> Any:
-    """An operator takes an empty stride for the kernel's size."""
+def _stride_argument(stride: Any) -> Any:
+    """Converts None to the empty stride, which an operator reads as the kernel's size."""
     return () if stride is None else stride
 
 
 def _output_size(input: Tensor, output_size: Any, dims: int) -> Any:
-    """None keeps that size of the input."""
+    """Returns the output size of an adaptive pool, where None stands for the input's size."""
     if isinstance(output_size, int):
         return output_size
     return [
@@ -52,7 +52,7 @@ def _lp_pool(
 ) -> Tensor:
     if norm_type == 0:
         raise ArgumentError("norm_type must not be 0")
-    window = kernel_size, _or_kernel(stride)
+    window = kernel_size, _stride_argument(stride)
     if math.isinf(norm_type):
         sign = math.copysign(1, norm_type)
         return getattr(aten, f"max_pool{dims}d")(input.abs() * sign, *window, ceil_mode=ceil_mode) * sign
@@ -79,23 +79,26 @@ def _fractional_pool(
     if samples is None:
         batch = input.size(0) if input.ndim == dims + 2 else 1
         samples = aten.rand([batch, input.size(-dims - 1), dims], dtype=input.dtype, device=input.device)
-    both = getattr(aten, f"fractional_max_pool{dims}d")(input, kernel_size, output_size, samples)
-    return both if return_indices else both[0]
+    output_and_indices = getattr(aten, f"fractional_max_pool{dims}d")(
+        input, kernel_size, output_size, samples
+    )
+    return output_and_indices if return_indices else output_and_indices[0]
 
 
 def _unpooled_size(
     dims: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, output_size: Any
 ) -> list[int]:
+    """Returns an unpooling's output size. A given size must be within a stride of the default."""
     strides = repeated(kernel_size if stride is None else stride, dims)
     columns = zip(
         input.shape[-dims:], repeated(kernel_size, dims), strides, repeated(padding, dims), strict=True
     )
-    usual = [(n - 1) * step + kernel - 2 * pad for n, kernel, step, pad in columns]
+    default_size = [(n - 1) * step + kernel - 2 * pad for n, kernel, step, pad in columns]
     if output_size is None:
-        return usual
+        return default_size
     given = list(output_size)[2:] if len(output_size) == dims + 2 else list(output_size)
-    if len(given) != dims or any(abs(a - b) >= step for a, b, step in zip(given, usual, strides)):
-        raise ArgumentError(f"the output_size {given} is not within a stride of {usual}")
+    if len(given) != dims or any(abs(a - b) >= step for a, b, step in zip(given, default_size, strides)):
+        raise ArgumentError(f"the output_size {given} is not within a stride of {default_size}")
     return given
 
 
@@ -109,7 +112,7 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     pool = aten.max_pool1d_with_indices if return_indices else aten.max_pool1d
-    return pool(input, kernel_size, _or_kernel(stride), padding, dilation, ceil_mode)
+    return pool(input, kernel_size, _stride_argument(stride), padding, dilation, ceil_mode)
 
 
 def max_pool2d(
@@ -122,7 +125,7 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     pool = aten.max_pool2d_with_indices if return_indices else aten.max_pool2d
-    return pool(input, kernel_size, _or_kernel(stride), padding, dilation, ceil_mode)
+    return pool(input, kernel_size, _stride_argument(stride), padding, dilation, ceil_mode)
 
 
 def max_pool3d(
@@ -135,7 +138,7 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> Any:
     pool = aten.max_pool3d_with_indices if return_indices else aten.max_pool3d
-    return pool(input, kernel_size, _or_kernel(stride), padding, dilation, ceil_mode)
+    return pool(input, kernel_size, _stride_argument(stride), padding, dilation, ceil_mode)
 
 
 def avg_pool1d(
@@ -146,7 +149,9 @@ def avg_pool1d(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    return aten.avg_pool1d(input, kernel_size, _or_kernel(stride), padding, ceil_mode, count_include_pad)
+    return aten.avg_pool1d(
+        input, kernel_size, _stride_argument(stride), padding, ceil_mode, count_include_pad
+    )
 
 
 def avg_pool2d(
@@ -159,7 +164,7 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     return aten.avg_pool2d(
-        input, kernel_size, _or_kernel(stride), padding, ceil_mode, count_include_pad, divisor_override
+        input, kernel_size, _stride_argument(stride), padding, ceil_mode, count_include_pad, divisor_override
     )
 
 
@@ -173,7 +178,7 @@ def avg_pool3d(
     divisor_override: int | None = None,
 ) -> Tensor:
     return aten.avg_pool3d(
-        input, kernel_size, _or_kernel(stride), padding, ceil_mode, count_include_pad, divisor_override
+        input, kernel_size, _stride_argument(stride), padding, ceil_mode, count_include_pad, divisor_override
     )
 
 
@@ -190,18 +195,18 @@ def adaptive_avg_pool3d(input: Tensor, output_size: Any) -> Tensor:
 
 
 def adaptive_max_pool1d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    both = aten.adaptive_max_pool1d(input, _output_size(input, output_size, 1))
-    return both if return_indices else both[0]
+    output_and_indices = aten.adaptive_max_pool1d(input, _output_size(input, output_size, 1))
+    return output_and_indices if return_indices else output_and_indices[0]
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    both = aten.adaptive_max_pool2d(input, _output_size(input, output_size, 2))
-    return both if return_indices else both[0]
+    output_and_indices = aten.adaptive_max_pool2d(input, _output_size(input, output_size, 2))
+    return output_and_indices if return_indices else output_and_indices[0]
 
 
 def adaptive_max_pool3d(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    both = aten.adaptive_max_pool3d(input, _output_size(input, output_size, 3))
-    return both if return_indices else both[0]
+    output_and_indices = aten.adaptive_max_pool3d(input, _output_size(input, output_size, 3))
+    return output_and_indices if return_indices else output_and_indices[0]
 
 
 def lp_pool1d(

@@ -45,18 +45,19 @@ def interpolate(
     scales = [float(scale) for scale in given] if size is None else None
     size = None if size is None else given
     if scales is not None and (recompute_scale_factor or mode == "area"):
-        size, scales = [math.floor(n * scale) for n, scale in zip(input.shape[2:], scales)], None
-    name = {"area": "adaptive_avg_pool", "nearest-exact": "_upsample_nearest_exact"}.get(
-        mode, f"upsample_{mode}"
-    )
+        size = [math.floor(n * scale) for n, scale in zip(input.shape[2:], scales)]
+        scales = None
+    special_names = {"area": "adaptive_avg_pool", "nearest-exact": "_upsample_nearest_exact"}
+    name = special_names.get(mode, f"upsample_{mode}")
     function = getattr(aten, f"_{name}{dims}d_aa" if antialias else f"{name}{dims}d", None)
     if function is None:
-        raise ArgumentError(
-            f"the mode {mode!r}{' with antialias' * antialias} cannot resize a tensor of shape {input.shape}"
-        )
+        detail = " with antialias" if antialias else ""
+        raise ArgumentError(f"the mode {mode!r}{detail} cannot resize a tensor of shape {input.shape}")
     if mode == "area":
         return function(input, size)
-    return function.vec(input, size, *([bool(align_corners)] if has_corners else []), scales)
+    if has_corners:
+        return function.vec(input, size, bool(align_corners), scales)
+    return function.vec(input, size, scales)
 
 
 def upsample(
@@ -84,9 +85,9 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    how = choice("mode", mode, "bilinear", "nearest", "bicubic")
-    outside = choice("padding mode", padding_mode, "zeros", "border", "reflection")
-    return aten.grid_sampler(input, grid, how, outside, bool(align_corners))
+    mode_code = choice("mode", mode, "bilinear", "nearest", "bicubic")
+    padding_code = choice("padding mode", padding_mode, "zeros", "border", "reflection")
+    return aten.grid_sampler(input, grid, mode_code, padding_code, bool(align_corners))
 
 
 def affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Tensor:

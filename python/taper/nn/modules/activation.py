@@ -61,7 +61,8 @@ class LeakyReLU(_Layer):
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         super().__init__()
-        self.negative_slope, self.inplace = negative_slope, inplace
+        self.negative_slope = negative_slope
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return F.leaky_relu(input, self.negative_slope, self.inplace)
@@ -72,7 +73,9 @@ class Threshold(_Layer):
 
     def __init__(self, threshold: float, value: float, inplace: bool = False) -> None:
         super().__init__()
-        self.threshold, self.value, self.inplace = threshold, value, inplace
+        self.threshold = threshold
+        self.value = value
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return F.threshold(input, self.threshold, self.value, self.inplace)
@@ -83,7 +86,9 @@ class Hardtanh(_Layer):
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
-        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
+        self.min_val = min_val
+        self.max_val = max_val
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return F.hardtanh(input, self.min_val, self.max_val, self.inplace)
@@ -99,7 +104,9 @@ class RReLU(_Layer):
 
     def __init__(self, lower: float = 1 / 8, upper: float = 1 / 3, inplace: bool = False) -> None:
         super().__init__()
-        self.lower, self.upper, self.inplace = lower, upper, inplace
+        self.lower = lower
+        self.upper = upper
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return F.rrelu(input, self.lower, self.upper, self.training, self.inplace)
@@ -112,7 +119,8 @@ class PReLU(_Layer):
         self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__()
-        self.num_parameters, self.init = num_parameters, init
+        self.num_parameters = num_parameters
+        self.init = init
         _add_parameter(self, "weight", (num_parameters,), device, dtype)
         self.reset_parameters()
 
@@ -128,7 +136,8 @@ class ELU(_Layer):
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
-        self.alpha, self.inplace = alpha, inplace
+        self.alpha = alpha
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return F.elu(input, self.alpha, self.inplace)
@@ -139,7 +148,8 @@ class CELU(_Layer):
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__()
-        self.alpha, self.inplace = alpha, inplace
+        self.alpha = alpha
+        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return F.celu(input, self.alpha, self.inplace)
@@ -227,7 +237,8 @@ class Softplus(_Layer):
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         super().__init__()
-        self.beta, self.threshold = beta, threshold
+        self.beta = beta
+        self.threshold = threshold
 
     def forward(self, input: Tensor) -> Tensor:
         return F.softplus(input, self.beta, self.threshold)
@@ -337,11 +348,17 @@ class MultiheadAttention(_Layer):
         super().__init__()
         if num_heads <= 0 or embed_dim % num_heads:
             raise ArgumentError(f"a width of {embed_dim} cannot be shared among {num_heads} heads")
-        self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
-        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+        self.embed_dim = embed_dim
+        self.num_heads = num_heads
+        self.head_dim = embed_dim // num_heads
+        self.dropout = dropout
+        self.add_zero_attn = add_zero_attn
+        self.batch_first = batch_first
         self.kdim = embed_dim if kdim is None else kdim
         self.vdim = embed_dim if vdim is None else vdim
-        self._qkv_same_embed_dim = is_joined = self.kdim == self.vdim == embed_dim
+        # If the three projections have one shape, a single weight holds all of them.
+        is_joined = self.kdim == self.vdim == embed_dim
+        self._qkv_same_embed_dim = is_joined
         _add_parameter(self, "in_proj_weight", (3 * embed_dim, embed_dim), device, dtype, is_joined)
         for letter, width in zip("qkv", (embed_dim, self.kdim, self.vdim)):
             _add_parameter(self, f"{letter}_proj_weight", (embed_dim, width), device, dtype, not is_joined)
@@ -369,12 +386,13 @@ class MultiheadAttention(_Layer):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        separate = not self._qkv_same_embed_dim
-        mixed, weights = _C._nn.attend(
+        if self._qkv_same_embed_dim:
+            projections = [self.in_proj_weight]
+        else:
+            projections = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        attended, weights = _C._nn.attend(
             inputs=[query, key, value],
-            weights=[self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
-            if separate
-            else [self.in_proj_weight],
+            weights=projections,
             bias=self.in_proj_bias,
             bias_kv=[self.bias_k, self.bias_v],
             static_kv=[None, None],
@@ -388,5 +406,5 @@ class MultiheadAttention(_Layer):
             average_weights=bool(average_attn_weights),
             is_causal=bool(is_causal),
         )
-        # As in PyTorch, `out_proj` lends its weights and is not called.
-        return F.linear(mixed, self.out_proj.weight, self.out_proj.bias), weights
+        # As in PyTorch, the weights of `out_proj` are used directly, so its hooks do not run.
+        return F.linear(attended, self.out_proj.weight, self.out_proj.bias), weights

@@ -1,4 +1,4 @@
-"""Batch norms."""
+"""Batch normalization layers."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class _NormBase(_Layer):
     __constants__ = ("num_features", "eps", "momentum", "affine", "track_running_stats")
     _version = 2
     _optional_state = ("num_batches_tracked",)  # Older checkpoints have no such count.
-    _ranks: tuple[int, ...] = ()
+    _ranks: tuple[int, ...] = ()  # The numbers of dimensions that an input may have.
 
     def __init__(
         self,
@@ -34,8 +34,11 @@ class _NormBase(_Layer):
         bias: bool = True,
     ) -> None:
         super().__init__()
-        self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self.affine, self.track_running_stats = affine, track_running_stats
+        self.num_features = num_features
+        self.eps = eps
+        self.momentum = momentum
+        self.affine = affine
+        self.track_running_stats = track_running_stats
         _add_parameter(self, "weight", (num_features,), device, dtype, affine)
         _add_parameter(self, "bias", (num_features,), device, dtype, affine and bias)
         buffers = {
@@ -68,16 +71,18 @@ class _NormBase(_Layer):
 class _BatchNorm(_NormBase):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
-        mean, variance, momentum = self.running_mean, self.running_var, self.momentum
+        mean = self.running_mean
+        variance = self.running_var
+        momentum = self.momentum
         if self.training and not self.track_running_stats:
             mean = variance = None
         elif self.training and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
             if momentum is None:
                 momentum = 1 / float(self.num_batches_tracked)
-        from_input = self.training or (mean is None and variance is None)
+        use_input_stats = self.training or (mean is None and variance is None)
         return F.batch_norm(
-            input, mean, variance, self.weight, self.bias, from_input, momentum or 0.0, self.eps
+            input, mean, variance, self.weight, self.bias, use_input_stats, momentum or 0.0, self.eps
         )
 
 

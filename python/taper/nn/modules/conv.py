@@ -50,20 +50,27 @@ class _ConvNd(_Layer):
         if transposed and (padding_mode != "zeros" or isinstance(padding, str)):
             raise ArgumentError("a transposed convolution takes only a number of zeros as padding")
         dims = len(kernel_size)
-        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, kernel_size
-        self.transposed, self.groups, self.padding_mode = transposed, groups, padding_mode
-        self.stride, self.dilation = repeated(stride, dims), repeated(dilation, dims)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.kernel_size = kernel_size
+        self.transposed = transposed
+        self.groups = groups
+        self.padding_mode = padding_mode
+        self.stride = repeated(stride, dims)
+        self.dilation = repeated(dilation, dims)
         self.padding: Any = padding if isinstance(padding, str) else repeated(padding, dims)
         self.output_padding = repeated(output_padding, dims)
-        self._reversed_padding_repeated_twice = [
-            n for total in reversed(self._total_padding()) for n in (total // 2, total - total // 2)
-        ]
+        # F.pad takes the padding before and after each dimension, starting with the last dimension.
+        self._reversed_padding_repeated_twice: list[int] = []
+        for total in reversed(self._total_padding()):
+            self._reversed_padding_repeated_twice += [total // 2, total - total // 2]
         rows, columns = (in_channels, out_channels) if transposed else (out_channels, in_channels)
         _add_parameter(self, "weight", (rows, columns // groups, *kernel_size), device, dtype)
         _add_parameter(self, "bias", (out_channels,), device, dtype, bias)
         self.reset_parameters()
 
     def _total_padding(self) -> list[int]:
+        """Returns the padding of each spatial dimension, with both sides added together."""
         if not isinstance(self.padding, str):
             return [2 * n for n in self.padding]
         is_same = choice("padding", self.padding, "valid", "same") == 1
@@ -212,16 +219,21 @@ class _ConvTransposeNd(_ConvNd):
         num_spatial_dims: int,
         dilation: Sequence[int] | None = None,
     ) -> Sequence[int]:
+        """Returns the output padding that gives `output_size`, or the layer's own if no size is given."""
         if output_size is None:
             return self.output_padding
         dims = num_spatial_dims
         if len(output_size) not in (dims, input.ndim):
             raise ArgumentError(f"output_size must have {dims} or {input.ndim} numbers, not {output_size}")
         columns = zip(input.shape[-dims:], stride, padding, kernel_size, dilation or [1] * dims)
-        least = [(n - 1) * step - 2 * pad + gap * (kernel - 1) + 1 for n, step, pad, kernel, gap in columns]
-        extra = [wanted - n for wanted, n in zip(output_size[-dims:], least)]
+        minimum = [
+            (n - 1) * step - 2 * pad + spacing * (kernel - 1) + 1 for n, step, pad, kernel, spacing in columns
+        ]
+        extra = [wanted - n for wanted, n in zip(output_size[-dims:], minimum)]
         if not all(0 <= n < step for n, step in zip(extra, stride)):
-            raise ArgumentError(f"output_size must be {least}, or less than a stride more, not {output_size}")
+            raise ArgumentError(
+                f"output_size must be {minimum}, or less than a stride more, not {output_size}"
+            )
         return extra
 
     def _convolve_transposed(self, function: Any, input: Tensor, output_size: Sequence[int] | None) -> Tensor:

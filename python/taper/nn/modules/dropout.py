@@ -16,7 +16,8 @@ class _DropoutNd(_Layer):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
         check_probability(p)
-        self.p, self.inplace = p, inplace
+        self.p = p
+        self.inplace = inplace
 
 
 class Dropout(_DropoutNd):

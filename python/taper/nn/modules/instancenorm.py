@@ -1,4 +1,4 @@
-"""Instance norms."""
+"""Instance normalization layers."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ class _InstanceNorm(_NormBase):
         return self._ranks[0]
 
     def _apply_instance_norm(self, input: Tensor) -> Tensor:
-        from_input = self.training or not self.track_running_stats
+        use_input_stats = self.training or not self.track_running_stats
         return F.instance_norm(
             input,
             self.running_mean,
             self.running_var,
             self.weight,
             self.bias,
-            from_input,
+            use_input_stats,
             self.momentum or 0.0,
             self.eps,
         )

@@ -27,7 +27,8 @@ class Linear(_Layer):
         self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
         _add_parameter(self, "weight", (out_features, in_features), device, dtype)
         _add_parameter(self, "bias", (out_features,), device, dtype, bias)
         self.reset_parameters()
@@ -55,7 +56,9 @@ class Bilinear(_Layer):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        self.in1_features = in1_features
+        self.in2_features = in2_features
+        self.out_features = out_features
         _add_parameter(self, "weight", (out_features, in1_features, in2_features), device, dtype)
         _add_parameter(self, "bias", (out_features,), device, dtype, bias)
         self.reset_parameters()

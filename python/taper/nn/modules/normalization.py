@@ -1,4 +1,4 @@
-"""Norms that keep no statistics."""
+"""Normalization layers that keep no running statistics."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class LayerNorm(_Affine):
     ) -> None:
         super().__init__()
         self.normalized_shape = _single(normalized_shape)
-        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
         _add_parameter(self, "weight", self.normalized_shape, device, dtype, elementwise_affine)
         _add_parameter(self, "bias", self.normalized_shape, device, dtype, elementwise_affine and bias)
         self.reset_parameters()
@@ -58,7 +59,8 @@ class RMSNorm(_Affine):
     ) -> None:
         super().__init__()
         self.normalized_shape = _single(normalized_shape)
-        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.eps = eps
+        self.elementwise_affine = elementwise_affine
         _add_parameter(self, "weight", self.normalized_shape, device, dtype, elementwise_affine)
         self.reset_parameters()
 
@@ -83,7 +85,10 @@ class GroupNorm(_Affine):
         super().__init__()
         if num_groups <= 0 or num_channels % num_groups:
             raise ArgumentError(f"{num_channels} channels cannot form {num_groups} groups")
-        self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
+        self.num_groups = num_groups
+        self.num_channels = num_channels
+        self.eps = eps
+        self.affine = affine
         _add_parameter(self, "weight", (num_channels,), device, dtype, affine)
         _add_parameter(self, "bias", (num_channels,), device, dtype, affine and bias)
         self.reset_parameters()
@@ -97,7 +102,10 @@ class LocalResponseNorm(_Layer):
 
     def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
         super().__init__()
-        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
+        self.size = size
+        self.alpha = alpha
+        self.beta = beta
+        self.k = k
 
     def forward(self, input: Tensor) -> Tensor:
         return F.local_response_norm(input, self.size, self.alpha, self.beta, self.k)

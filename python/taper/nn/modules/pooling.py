@@ -1,4 +1,4 @@
-"""Pools."""
+"""Pooling layers."""
 
 from __future__ import annotations
 
@@ -47,9 +47,12 @@ class _MaxPoolNd(_Layer):
         ceil_mode: bool = False,
     ) -> None:
         super().__init__()
-        self.kernel_size, self.padding, self.dilation = kernel_size, padding, dilation
+        self.kernel_size = kernel_size
+        self.padding = padding
+        self.dilation = dilation
         self.stride = kernel_size if stride is None else stride
-        self.return_indices, self.ceil_mode = return_indices, ceil_mode
+        self.return_indices = return_indices
+        self.ceil_mode = ceil_mode
 
 
 class MaxPool1d(_MaxPoolNd):
@@ -102,7 +105,8 @@ class _MaxUnpoolNd(_Layer):
         padding: int | Sequence[int] = 0,
     ) -> None:
         super().__init__()
-        self.kernel_size, self.padding = repeated(kernel_size, self._dims), repeated(padding, self._dims)
+        self.kernel_size = repeated(kernel_size, self._dims)
+        self.padding = repeated(padding, self._dims)
         self.stride = repeated(kernel_size if stride is None else stride, self._dims)
 
 
@@ -140,9 +144,12 @@ class _AvgPoolNd(_Layer):
         divisor_override: int | None = None,
     ) -> None:
         super().__init__()
-        self.kernel_size, self.padding, self.ceil_mode = kernel_size, padding, ceil_mode
+        self.kernel_size = kernel_size
+        self.padding = padding
+        self.ceil_mode = ceil_mode
         self.stride = kernel_size if stride is None else stride
-        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+        self.count_include_pad = count_include_pad
+        self.divisor_override = divisor_override
 
 
 class AvgPool1d(_AvgPoolNd):
@@ -200,8 +207,10 @@ class _LPPoolNd(_Layer):
         ceil_mode: bool = False,
     ) -> None:
         super().__init__()
-        self.norm_type, self.kernel_size = norm_type, kernel_size
-        self.stride, self.ceil_mode = stride, ceil_mode
+        self.norm_type = norm_type
+        self.kernel_size = kernel_size
+        self.stride = stride
+        self.ceil_mode = ceil_mode
 
 
 class LPPool1d(_LPPoolNd):
@@ -247,7 +256,8 @@ class _AdaptiveMaxPoolNd(_Layer):
 
     def __init__(self, output_size: int | Sequence[int | None] | None, return_indices: bool = False) -> None:
         super().__init__()
-        self.output_size, self.return_indices = output_size, return_indices
+        self.output_size = output_size
+        self.return_indices = return_indices
 
 
 class AdaptiveMaxPool1d(_AdaptiveMaxPoolNd):
@@ -280,7 +290,8 @@ class _FractionalMaxPoolNd(_Layer):
         super().__init__()
         if (output_size is None) == (output_ratio is None):
             raise ArgumentError("give either an output_size or an output_ratio")
-        self.kernel_size, self.return_indices = repeated(kernel_size, self._dims), return_indices
+        self.kernel_size = repeated(kernel_size, self._dims)
+        self.return_indices = return_indices
         self.output_size = None if output_size is None else repeated(output_size, self._dims)
         self.output_ratio = None if output_ratio is None else repeated(output_ratio, self._dims)
         self.register_buffer("_random_samples", _random_samples)

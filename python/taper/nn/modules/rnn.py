@@ -12,6 +12,7 @@ from .utils import _add_parameter, _Layer
 
 __all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNBase", "RNNCell", "RNNCellBase"]
 
+# The number of gates in each kind of layer. A weight stacks one block of `hidden_size` rows for each gate.
 _GATES = {"RNN_TANH": 1, "RNN_RELU": 1, "GRU": 3, "LSTM": 4}
 
 
@@ -25,7 +26,7 @@ class _Recurrent(_Layer):
         _C._nn.reset_uniformly(list(self.parameters()), self.hidden_size)
 
     def flatten_parameters(self) -> None:
-        """Taper's kernels read the weights where they lie."""
+        """Does nothing, because Taper's kernels do not need the weights in one buffer."""
 
 
 class RNNBase(_Recurrent):
@@ -60,12 +61,18 @@ class RNNBase(_Recurrent):
             raise ArgumentError(
                 "hidden_size and num_layers must be positive, and proj_size less than hidden_size"
             )
-        self.mode, self.input_size = mode, input_size
-        self.hidden_size, self.num_layers = hidden_size, num_layers
-        self.bias, self.batch_first, self.dropout = bias, batch_first, dropout
-        self.bidirectional, self.proj_size = bidirectional, proj_size
+        self.mode = mode
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.num_layers = num_layers
+        self.bias = bias
+        self.batch_first = batch_first
+        self.dropout = dropout
+        self.bidirectional = bidirectional
+        self.proj_size = proj_size
         self._all_weights: list[list[str]] = []
-        rows, width = _GATES[mode] * hidden_size, proj_size or hidden_size
+        rows = _GATES[mode] * hidden_size
+        width = proj_size or hidden_size
         directions = ("", "_reverse") if bidirectional else ("",)
         for layer in range(num_layers):
             inputs = width * len(directions) if layer else input_size
@@ -85,7 +92,7 @@ class RNNBase(_Recurrent):
         return [[getattr(self, name) for name in names] for names in self._all_weights]
 
     def _run(self, input: Tensor, given: list[Tensor] | None) -> tuple[Tensor, ...]:
-        """Returns the output, and then the parts of the state."""
+        """Returns the output, followed by the final hidden state and, for an LSTM, the final cell state."""
         check_rank(type(self).__name__, input, 2, 3)
         batch_dim = 0 if self.batch_first else 1
         if input.ndim == 2:
@@ -96,7 +103,8 @@ class RNNBase(_Recurrent):
         widths = (self.proj_size or self.hidden_size, self.hidden_size) if is_lstm else (self.hidden_size,)
         shapes = [(len(self._all_weights), input.size(batch_dim), width) for width in widths]
         state = [input.new_zeros(shape) for shape in shapes] if given is None else given
-        if (found := [t.shape for t in state]) != shapes:
+        found = [t.shape for t in state]
+        if found != shapes:
             raise ArgumentError(f"the {self.mode.lower()}'s state must have shapes {shapes}, not {found}")
         weights = [weight for group in self.all_weights for weight in group]
         options = (
@@ -185,7 +193,9 @@ class RNNCellBase(_Recurrent):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        self.input_size = input_size
+        self.hidden_size = hidden_size
+        self.bias = bias
         rows = num_chunks * hidden_size
         _add_parameter(self, "weight_ih", (rows, input_size), device, dtype)
         _add_parameter(self, "weight_hh", (rows, hidden_size), device, dtype)
@@ -194,13 +204,14 @@ class RNNCellBase(_Recurrent):
         self.reset_parameters()
 
     def _batched(self, input: Tensor, state: Tensor | None) -> Tensor:
-        """A part of the state as a matrix, which is zero if none is given."""
+        """Returns the hidden or cell state with a batch dimension. A state that is not given is zero."""
         check_rank(type(self).__name__, input, 1, 2)
         if state is None:
             return input.new_zeros((input.size(0) if input.ndim == 2 else 1, self.hidden_size))
         return state if input.ndim == 2 else state.unsqueeze(0)
 
     def _step(self, cell: Any, input: Tensor, state: Any) -> Any:
+        """Runs a cell operator. An input without a batch dimension is given one for the call."""
         weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
         if input.ndim == 2:
             return cell(input, state, *weights)

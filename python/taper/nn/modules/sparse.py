@@ -15,7 +15,7 @@ from .utils import _add_parameter, _Layer
 __all__ = ["Embedding", "EmbeddingBag"]
 
 
-class _Table(_Layer):
+class _EmbeddingBase(_Layer):
     __constants__ = ("num_embeddings", "embedding_dim", "padding_idx", "max_norm")
 
     def __init__(
@@ -33,10 +33,13 @@ class _Table(_Layer):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.num_embeddings = num_embeddings
+        self.embedding_dim = embedding_dim
         self.padding_idx = padding_row(padding_idx, num_embeddings)
-        self.max_norm, self.norm_type = max_norm, norm_type
-        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        self.max_norm = max_norm
+        self.norm_type = norm_type
+        self.scale_grad_by_freq = scale_grad_by_freq
+        self.sparse = sparse
         shape = (num_embeddings, embedding_dim)
         if _weight is None:
             _add_parameter(self, "weight", shape, device, dtype)
@@ -56,7 +59,7 @@ class _Table(_Layer):
             self.weight.detach()[self.padding_idx].zero_()
 
 
-class Embedding(_Table):
+class Embedding(_EmbeddingBase):
     def forward(self, input: Tensor) -> Tensor:
         return F.embedding(
             input,
@@ -85,7 +88,7 @@ class Embedding(_Table):
         )
 
 
-class EmbeddingBag(_Table):
+class EmbeddingBag(_EmbeddingBase):
     def __init__(
         self,
         num_embeddings: int,
@@ -114,7 +117,8 @@ class EmbeddingBag(_Table):
             device,
             dtype,
         )
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode = mode
+        self.include_last_offset = include_last_offset
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

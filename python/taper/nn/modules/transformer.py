@@ -30,16 +30,22 @@ __all__ = [
 
 
 def _activation(given: str | Callable[[Tensor], Tensor]) -> Any:
-    return (F.relu, F.gelu)[choice("activation", given, "relu", "gelu")] if isinstance(given, str) else given
+    if not isinstance(given, str):
+        return given
+    choice("activation", given, "relu", "gelu")
+    return F.relu if given == "relu" else F.gelu
 
 
-def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
-    """A mask of bools as what it adds to the scores, which is how a subclass's blocks expect it."""
+def _as_float_mask(mask: Tensor | None, like: Tensor) -> Tensor | None:
+    """Converts a mask of bools to the floats that it adds to the scores, as a subclass's blocks expect."""
     return mask if mask is None or mask.is_floating_point() else _C._nn.mask_as_bias(mask, like.dtype)
 
 
 def _is_causal(mask: Tensor | None, hint: bool | None, layers: ModuleList) -> bool:
-    """Taper's own layers give the same result without the hint, so only others have the mask read."""
+    """Returns the hint, or without a hint whether the mask is the causal mask.
+
+    Taper's own layers give the same result either way, so the mask is read only for other classes of layer.
+    """
     is_own = all(type(layer) in (TransformerEncoderLayer, TransformerDecoderLayer) for layer in layers)
     if hint is not None or mask is None or is_own:
         return bool(hint)
@@ -63,14 +69,17 @@ class TransformerEncoderLayer(Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        where: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
-        self.self_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **where)
-        self.linear1 = Linear(d_model, dim_feedforward, **where)
+        options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
+        self.self_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options)
+        self.linear1 = Linear(d_model, dim_feedforward, **options)
         self.dropout = Dropout(dropout)
-        self.linear2 = Linear(dim_feedforward, d_model, **where)
-        self.norm1, self.norm2 = (LayerNorm(d_model, layer_norm_eps, **where) for _ in range(2))
-        self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
-        self.norm_first, self.activation = norm_first, _activation(activation)
+        self.linear2 = Linear(dim_feedforward, d_model, **options)
+        self.norm1 = LayerNorm(d_model, layer_norm_eps, **options)
+        self.norm2 = LayerNorm(d_model, layer_norm_eps, **options)
+        self.dropout1 = Dropout(dropout)
+        self.dropout2 = Dropout(dropout)
+        self.norm_first = norm_first
+        self.activation = _activation(activation)
 
     def forward(
         self,
@@ -79,7 +88,7 @@ class TransformerEncoderLayer(Module):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        masks = _additive(src_mask, src), _additive(src_key_padding_mask, src)
+        masks = _as_float_mask(src_mask, src), _as_float_mask(src_key_padding_mask, src)
         if self.norm_first:
             x = src + self._sa_block(self.norm1(src), *masks, is_causal=is_causal)
             return x + self._ff_block(self.norm2(x))
@@ -119,15 +128,20 @@ class TransformerDecoderLayer(Module):
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        where: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
-        self.self_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **where)
-        self.multihead_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **where)
-        self.linear1 = Linear(d_model, dim_feedforward, **where)
+        options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
+        self.self_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options)
+        self.multihead_attn = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options)
+        self.linear1 = Linear(d_model, dim_feedforward, **options)
         self.dropout = Dropout(dropout)
-        self.linear2 = Linear(dim_feedforward, d_model, **where)
-        self.norm1, self.norm2, self.norm3 = (LayerNorm(d_model, layer_norm_eps, **where) for _ in range(3))
-        self.dropout1, self.dropout2, self.dropout3 = (Dropout(dropout) for _ in range(3))
-        self.norm_first, self.activation = norm_first, _activation(activation)
+        self.linear2 = Linear(dim_feedforward, d_model, **options)
+        self.norm1 = LayerNorm(d_model, layer_norm_eps, **options)
+        self.norm2 = LayerNorm(d_model, layer_norm_eps, **options)
+        self.norm3 = LayerNorm(d_model, layer_norm_eps, **options)
+        self.dropout1 = Dropout(dropout)
+        self.dropout2 = Dropout(dropout)
+        self.dropout3 = Dropout(dropout)
+        self.norm_first = norm_first
+        self.activation = _activation(activation)
 
     def forward(
         self,
@@ -140,14 +154,14 @@ class TransformerDecoderLayer(Module):
         tgt_is_causal: bool = False,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        own = tgt_mask, tgt_key_padding_mask, tgt_is_causal
-        other = memory, memory_mask, memory_key_padding_mask, memory_is_causal
+        self_args = tgt_mask, tgt_key_padding_mask, tgt_is_causal
+        cross_args = memory, memory_mask, memory_key_padding_mask, memory_is_causal
         if self.norm_first:
-            x = tgt + self._sa_block(self.norm1(tgt), *own)
-            x = x + self._mha_block(self.norm2(x), *other)
+            x = tgt + self._sa_block(self.norm1(tgt), *self_args)
+            x = x + self._mha_block(self.norm2(x), *cross_args)
             return x + self._ff_block(self.norm3(x))
-        x = self.norm1(tgt + self._sa_block(tgt, *own))
-        x = self.norm2(x + self._mha_block(x, *other))
+        x = self.norm1(tgt + self._sa_block(tgt, *self_args))
+        x = self.norm2(x + self._mha_block(x, *cross_args))
         return self.norm3(x + self._ff_block(x))
 
     def _sa_block(
@@ -170,6 +184,7 @@ class TransformerDecoderLayer(Module):
 
 
 def _takes_nested_tensors(layer: Module) -> bool:
+    """Returns whether PyTorch's fast path for inference, which uses nested tensors, accepts this layer."""
     if not isinstance(layer, TransformerEncoderLayer) or not isinstance(layer.self_attn, MultiheadAttention):
         return False
     attention = layer.self_attn
@@ -193,8 +208,10 @@ class TransformerEncoder(Module):
     ) -> None:
         super().__init__()
         self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
-        self.num_layers, self.norm = num_layers, norm
-        self.enable_nested_tensor, self.mask_check = enable_nested_tensor, mask_check
+        self.num_layers = num_layers
+        self.norm = norm
+        self.enable_nested_tensor = enable_nested_tensor
+        self.mask_check = mask_check
         self.use_nested_tensor = enable_nested_tensor and _takes_nested_tensors(encoder_layer)
 
     def forward(
@@ -204,19 +221,20 @@ class TransformerEncoder(Module):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        mask, padding = _additive(mask, src), _additive(src_key_padding_mask, src)
+        mask = _as_float_mask(mask, src)
+        padding = _as_float_mask(src_key_padding_mask, src)
         is_causal = _is_causal(mask, is_causal, self.layers)
         x = src
         for layer in self.layers:
             x = layer(x, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)
         if padding is not None and mask is None and self._zeroes_padding(src):
-            is_hidden = padding != 0
-            is_at_the_ends = (is_hidden[:, :-1] <= is_hidden[:, 1:]).all()
-            x = x.masked_fill((is_hidden & is_at_the_ends).unsqueeze(-1), 0)
+            is_padding = padding != 0
+            is_only_trailing = (is_padding[:, :-1] <= is_padding[:, 1:]).all()
+            x = x.masked_fill((is_padding & is_only_trailing).unsqueeze(-1), 0)
         return x if self.norm is None else self.norm(x)
 
     def _zeroes_padding(self, src: Tensor) -> bool:
-        """For inference PyTorch cuts the padding off each sequence's end, and gives zeros in its place."""
+        """Returns whether PyTorch would take its fast path, which gives zeros at padded positions."""
         if (
             not self.use_nested_tensor
             or self.layers[0].training
@@ -224,16 +242,17 @@ class TransformerEncoder(Module):
             or is_autocast_enabled("cuda")
         ):
             return False
-        return not _C.is_grad_enabled() or not any(
-            t.requires_grad for t in (src, *self.layers[0].parameters())
-        )
+        if not _C.is_grad_enabled():
+            return True
+        return not any(t.requires_grad for t in (src, *self.layers[0].parameters()))
 
 
 class TransformerDecoder(Module):
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__()
         self.layers = ModuleList(copy.deepcopy(decoder_layer) for _ in range(num_layers))
-        self.num_layers, self.norm = num_layers, norm
+        self.num_layers = num_layers
+        self.norm = norm
 
     def forward(
         self,
@@ -286,19 +305,25 @@ class Transformer(Module):
         options = layer_norm_eps, batch_first, norm_first, bias, device, dtype
 
         def stacked(stack_type: Any, layer_type: Any, count: int) -> Module:
-            """Each layer draws values of its own, as in C++, so that a seed gives one model in both."""
+            """Builds a stack whose layers are initialized one by one, as in C++, so a seed gives the same
+            model.
+            """
             layers = [layer_type(*sizes, copy.deepcopy(activation), *options) for _ in range(count)]
             norm = LayerNorm(d_model, layer_norm_eps, True, bias, device, dtype)
             stack = stack_type(layers[0] if layers else Identity(), 0, norm)
-            stack.layers, stack.num_layers = ModuleList(layers), count
+            stack.layers = ModuleList(layers)
+            stack.num_layers = count
             return stack
 
         if custom_encoder is None:
             custom_encoder = stacked(TransformerEncoder, TransformerEncoderLayer, num_encoder_layers)
         if custom_decoder is None:
             custom_decoder = stacked(TransformerDecoder, TransformerDecoderLayer, num_decoder_layers)
-        self.encoder, self.decoder = custom_encoder, custom_decoder
-        self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
+        self.encoder = custom_encoder
+        self.decoder = custom_decoder
+        self.d_model = d_model
+        self.nhead = nhead
+        self.batch_first = batch_first
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:

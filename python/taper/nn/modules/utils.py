@@ -1,4 +1,4 @@
-"""What the layers share."""
+"""Helpers that the layers share."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ def _triple(value: Any) -> tuple[Any, ...]:
 def _add_parameter(
     module: Module, name: str, shape: Sequence[int], device: Any, dtype: Any, present: bool = True
 ) -> None:
-    """Its values are not yet set. One that is not present is None."""
+    """Registers an uninitialized parameter, or None if the parameter is not `present`."""
     parameter: Any = Parameter(aten.empty(shape, device=device, dtype=dtype)) if present else None
     module.register_parameter(name, parameter)
 
 
 class _Layer(Module):
-    """Prints the attributes that `__constants__` names."""
+    """A module whose `repr` shows the attributes that `__constants__` names."""
 
     __constants__: Sequence[str] = ()
 

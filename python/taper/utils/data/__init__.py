@@ -1,4 +1,4 @@
-"""Datasets, and going through them in batches. Examples are loaded on the calling thread."""
+"""Data sets, and loaders that go through them in batches. Examples are loaded on the calling thread."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ class Dataset(Generic[_T]):
 
 
 def _fetch(dataset: Any, indices: Sequence[Any]) -> Any:
+    """Returns the examples at `indices`, with one call of `__getitems__` if the data set has that method."""
     fetch_all = getattr(dataset, "__getitems__", None)
     return fetch_all(indices) if fetch_all else [dataset[i] for i in indices]
 
@@ -52,7 +53,7 @@ class IterableDataset(Dataset[_T]):
 class TensorDataset(Dataset[tuple[Tensor, ...]]):
     def __init__(self, *tensors: Tensor) -> None:
         if len({len(t) for t in tensors}) != 1:
-            raise ValueError(f"the shapes {[t.shape for t in tensors]} must have one first size")
+            raise ValueError(f"the shapes {[t.shape for t in tensors]} must all have the same first size")
         self.tensors = tensors
 
     def __len__(self) -> int:
@@ -64,15 +65,16 @@ class TensorDataset(Dataset[tuple[Tensor, ...]]):
 
 class Subset(Dataset[Any]):
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
-        self.dataset, self.indices = dataset, indices
+        self.dataset = dataset
+        self.indices = indices
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, index: Any) -> Any:
-        return self.dataset[
-            [self.indices[i] for i in index] if isinstance(index, list) else self.indices[index]
-        ]
+        if isinstance(index, list):
+            return self.dataset[[self.indices[i] for i in index]]
+        return self.dataset[self.indices[index]]
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
         if type(self).__getitem__ is not Subset.__getitem__:
@@ -89,9 +91,10 @@ class ConcatDataset(Dataset[Any]):
         return self.cumulative_sizes[-1] if self.datasets else 0
 
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[index]
+        index = range(len(self))[index]  # Checks the bounds, and resolves a negative index.
         part = bisect.bisect_right(self.cumulative_sizes, index)
-        return self.datasets[part][index - (self.cumulative_sizes[part - 1] if part else 0)]
+        start = self.cumulative_sizes[part - 1] if part else 0
+        return self.datasets[part][index - start]
 
 
 def random_split(
@@ -105,14 +108,15 @@ def random_split(
         counts = [count + (i < spare) for i, count in enumerate(counts)]
     if sum(counts) != len(dataset):
         raise ValueError(f"the lengths {list(lengths)} do not add up to the dataset's {len(dataset)}")
-    return [
-        Subset(dataset, part.tolist())
-        for part in aten.randperm(len(dataset), generator=generator).split(counts)
-    ]
+    order = aten.randperm(len(dataset), generator=generator)
+    return [Subset(dataset, part.tolist()) for part in order.split(counts)]
 
 
-def _like(original: Any, parts: Any) -> Any:
-    """A container of the original's type, if a dict or a list can make one. A tuple gives a list."""
+def _same_container(original: Any, parts: Any) -> Any:
+    """Puts `parts`, a dict or a list, into the type of `original` if that type accepts them.
+
+    As in PyTorch, a plain tuple becomes a list.
+    """
     if isinstance(original, tuple):
         return type(original)(*parts) if hasattr(original, "_fields") else parts
     with contextlib.suppress(TypeError):
@@ -123,11 +127,12 @@ def _like(original: Any, parts: Any) -> Any:
 def default_convert(data: Any) -> Any:
     """Makes a tensor of each array of numbers in one example."""
     if hasattr(data, "dtype"):
-        return data if getattr(data.dtype, "kind", "f") in "OSU" else as_tensor(data)
+        holds_objects_or_strings = getattr(data.dtype, "kind", "f") in "OSU"
+        return data if holds_objects_or_strings else as_tensor(data)
     if isinstance(data, Mapping):
-        return _like(data, {key: default_convert(value) for key, value in data.items()})
+        return _same_container(data, {key: default_convert(value) for key, value in data.items()})
     if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):
-        return _like(data, [default_convert(item) for item in data])
+        return _same_container(data, [default_convert(item) for item in data])
     return data
 
 
@@ -141,10 +146,14 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, (int, float)):
         return tensor(list(batch), _C.dtype.float64 if isinstance(first, float) else None)
     if isinstance(first, Mapping):
-        return _like(first, {key: default_collate([item[key] for item in batch]) for key in first})
+        return _same_container(first, {key: default_collate([item[key] for item in batch]) for key in first})
     if not isinstance(first, Sequence):
         raise TypeError(f"examples that hold a {type(first).__name__} need a collate_fn")
-    return _like(first, [default_collate(column) for column in zip(*batch, strict=True)])
+    return _same_container(first, [default_collate(column) for column in zip(*batch, strict=True)])
+
+
+def _select_rows(tensors: Iterable[Tensor], indices: Tensor) -> list[Tensor]:
+    return [t.index_select(0, indices.to(t.device)) for t in tensors]
 
 
 class DataLoader(Generic[_T]):
@@ -180,40 +189,50 @@ class DataLoader(Generic[_T]):
             raise ValueError("an IterableDataset gives its own order, so it cannot have a sampler")
         if batch_size is not None and batch_size < 1:
             raise ValueError(f"the batch size must be positive, not {batch_size}")
-        self.dataset, self.batch_size, self.shuffle, self.drop_last = (
-            dataset,
-            batch_size,
-            bool(shuffle),
-            drop_last,
-        )
-        self.sampler, self.batch_sampler, self.generator = sampler, batch_sampler, generator
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.shuffle = bool(shuffle)
+        self.drop_last = drop_last
+        self.sampler = sampler
+        self.batch_sampler = batch_sampler
+        self.generator = generator
         self.collate_fn = collate_fn or (default_collate if batch_size else default_convert)
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
             return len(self.batch_sampler)
-        count, size = len(self.dataset if self.sampler is None else self.sampler), self.batch_size or 1
+        count = len(self.dataset if self.sampler is None else self.sampler)
+        size = self.batch_size or 1
         return count // size if self.drop_last else -(-count // size)
 
     def _chunks(self, items: Iterable[Any]) -> Iterator[list[Any]]:
-        rest, size = iter(items), self.batch_size or 1
-        while (chunk := list(itertools.islice(rest, size))) and (len(chunk) == size or not self.drop_last):
+        """Groups items into lists of the batch size."""
+        rest = iter(items)
+        size = self.batch_size or 1
+        while True:
+            chunk = list(itertools.islice(rest, size))
+            if not chunk or (self.drop_last and len(chunk) < size):
+                return
             yield chunk
 
     def __iter__(self) -> Iterator[Any]:
-        dataset, order = self.dataset, self.batch_sampler
-        if order is None and self.sampler is not None:
-            order = self._chunks(self.sampler)
-        elif order is None and not isinstance(dataset, IterableDataset):
+        dataset = self.dataset
+        index_batches = self.batch_sampler  # It stays None for a data set that gives its own order.
+        if index_batches is None and self.sampler is not None:
+            index_batches = self._chunks(self.sampler)
+        elif index_batches is None and not isinstance(dataset, IterableDataset):
             parts = _C._batch_indices(
                 len(dataset), self.batch_size or 1, self.shuffle, self.drop_last, self.generator
             )
             if type(dataset) is TensorDataset and self.collate_fn is default_collate:
-                return ([t.index_select(0, part.to(t.device)) for t in dataset.tensors] for part in parts)
-            order = (part.tolist() for part in parts)
-        if self.batch_size is None:
-            return map(self.collate_fn, dataset if order is None else (dataset[i] for (i,) in order))
-        return map(
-            self.collate_fn,
-            self._chunks(dataset) if order is None else (_fetch(dataset, part) for part in order),
-        )
+                # One index_select for each tensor is much faster than stacking single examples.
+                return (_select_rows(dataset.tensors, part) for part in parts)
+            index_batches = (part.tolist() for part in parts)
+
+        if index_batches is None:
+            items = dataset if self.batch_size is None else self._chunks(dataset)
+        elif self.batch_size is None:
+            items = (dataset[i] for (i,) in index_batches)
+        else:
+            items = (_fetch(dataset, indices) for indices in index_batches)
+        return map(self.collate_fn, items)

@@ -1,10 +1,10 @@
-"""Sharing a data set's examples among ranks."""
+"""Divides a data set's examples among the ranks of a job."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sized
 
-from ... import _C
+from ..._optional import distributed as _core
 
 __all__ = ["DistributedSampler"]
 
@@ -25,27 +25,34 @@ class DistributedSampler:
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        self.num_replicas = _C._distributed.ProcessGroup().size() if num_replicas is None else num_replicas
-        self.rank = _C._distributed.ProcessGroup().rank() if rank is None else rank
+        self.num_replicas = _core.ProcessGroup().size() if num_replicas is None else num_replicas
+        self.rank = _core.ProcessGroup().rank() if rank is None else rank
         if not 0 <= self.rank < self.num_replicas:
             raise ValueError(f"the rank is {self.rank}, but must be from 0 to {self.num_replicas - 1}")
-        self.dataset, self.shuffle, self.seed, self.drop_last, self.epoch = (
-            dataset,
-            shuffle,
-            seed,
-            drop_last,
-            0,
-        )
+        self.dataset = dataset
+        self.shuffle = shuffle
+        self.seed = seed
+        self.drop_last = drop_last
+        self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return (len(self.dataset) + (0 if self.drop_last else self.num_replicas - 1)) // self.num_replicas
+        padding = 0 if self.drop_last else self.num_replicas - 1
+        return (len(self.dataset) + padding) // self.num_replicas
 
     def __iter__(self) -> Iterator[int]:
-        options = self.num_replicas, self.rank, bool(self.shuffle), self.seed, bool(self.drop_last)
-        return iter(_C._distributed.sample_indices(len(self.dataset), self.epoch, *options).tolist())
+        indices = _core.sample_indices(
+            len(self.dataset),
+            self.epoch,
+            self.num_replicas,
+            self.rank,
+            bool(self.shuffle),
+            self.seed,
+            bool(self.drop_last),
+        )
+        return iter(indices.tolist())
 
     @property
     def num_samples(self) -> int:

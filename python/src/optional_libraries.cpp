@@ -1,0 +1,12 @@
+// This is the only file of the module that reads the options TAPER_DISTRIBUTED and TAPER_GPU. A function that
+// is called only in a discarded branch of `if constexpr` needs no definition.
+#include "optional_libraries.h"
+
+namespace taper::python {
+
+void bind_optional_libraries([[maybe_unused]] nanobind::module_& module) {
+  if constexpr (TAPER_HAS_DISTRIBUTED) bind_distributed(module.def_submodule("_distributed"));
+  if constexpr (TAPER_HAS_GPU) bind_gpu(module.def_submodule("_gpu"));
+}
+
+}  // namespace taper::python
