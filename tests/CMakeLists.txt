@@ -36,14 +36,17 @@ endforeach()
 
 add_subdirectory(hipify)
 
-if(NOT TAPER_SANITIZE)  # Apart, as all calls take another road once a GPU is open. PoCL leaks.
+# The GPU tests are a program of their own, and are left out of sanitized builds because PoCL leaks.
+if(TAPER_GPU AND NOT TAPER_SANITIZE)
   add_executable(gpu_tests gpu/gpu_test.cpp)
   target_link_libraries(gpu_tests PRIVATE taper_testing taper_gpu)
   add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
 endif()
 
-add_executable(ranks distributed/ranks.cpp)
-target_link_libraries(ranks PRIVATE taper_testing taper_distributed)
+if(TAPER_DISTRIBUTED)
+  add_executable(ranks distributed/ranks.cpp)
+  target_link_libraries(ranks PRIVATE taper_testing taper_distributed)
+endif()
 
 if(NOT TAPER_SANITIZE)
   add_executable(failing_allocations capi/failing_allocations.cpp)

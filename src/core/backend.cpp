@@ -40,7 +40,9 @@ Backend* find_backend(Device::Type type) {
 
 Backend& require_backend(Device device) {
   Backend* backend = find_backend(device.type());
-  if (!backend) fail("device '{}' is not available: this build lacks libtaper_gpu.so", device);
+  if (!backend)
+    fail("device '{}' is not available: this build lacks libtaper_gpu.so, which -DTAPER_GPU=ON builds",
+         device);
   return *backend;
 }
 

@@ -68,7 +68,7 @@ Device::Device(std::string_view name) {
   detail::Backend* backend = detail::find_backend(type);
   check(backend != nullptr,
         "device '{}' is not available: GPUs need libtaper_gpu.so beside the shared libtaper.so, which this "
-        "build lacks",
+        "build lacks. Build Taper with -DTAPER_GPU=ON",
         name);
   *this = named_(type, backend->open(type, index));
 }
