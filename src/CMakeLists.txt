@@ -33,9 +33,9 @@ add_custom_command(
 add_custom_target(taper_generate DEPENDS ${TAPER_GENERATED}/stamp ${TAPER_GENERATED}/program_generated.h)
 
 # The profile's page is compiled in as text.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS profiler/page.html profiler/page.js)
-file(READ profiler/page.html page_html)
-file(READ profiler/page.js page_js)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS profiler/report/page.html profiler/report/page.js)
+file(READ profiler/report/page.html page_html)
+file(READ profiler/report/page.js page_js)
 file(CONFIGURE OUTPUT ${TAPER_GENERATED}/page.inc @ONLY CONTENT [[
 constexpr std::string_view kPage = R"page(@page_html@)page", kScript = R"page(@page_js@)page";
 ]])

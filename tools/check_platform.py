@@ -9,7 +9,7 @@ SYSTEM_FILES = [
     # The monitor reads /proc, and takes over its process's signals and children.
     r"src/profiler/monitor/.*",
     # The ranks of a job find each other through a socket or a locked file, and dump their state on a signal.
-    r"src/distributed/(tcp_store|file_store|signals)\.cpp",
+    r"src/distributed/(rendezvous/(tcp_store|file_store)|job/signals)\.cpp",
     # The back ends wrap Gloo and MPI, and set how those libraries' threads are scheduled.
     r"src/distributed/plugins/.*",
 ]

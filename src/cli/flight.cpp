@@ -6,8 +6,8 @@
 namespace taper::cli {
 
 int explain_flight(const Options& options) {
-  const detail::flight::Flight flight = detail::flight::read_flight(options.paths);
-  const detail::flight::Diagnosis diagnosis(flight);
+  const detail::flight::JobDumps job = detail::flight::read_job_dumps(options.paths);
+  const detail::flight::Diagnosis diagnosis(job);
   if (options.json) {
     print_json(diagnosis.json());
     return 0;

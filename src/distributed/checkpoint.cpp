@@ -1,12 +1,12 @@
-// A checkpoint is a folder: a file from each rank, and an index that names them. New files have new names, so
-// replacing the index is the one step that changes what the folder means.
+// Distributed checkpoints. A checkpoint is a folder with one shard file from each rank, and an index that
+// names the shards. Each save uses new file names, so it takes effect atomically when the index is replaced.
 #include <taper/data_parallel.h>
 
 #include <filesystem>
 #include <unordered_set>
 
-#include "distributed/flight/words.h"
-#include "distributed/operands.h"
+#include "distributed/collectives/operands.h"
+#include "distributed/flight/common.h"
 #include "distributed/sharding.h"
 #include "formats/containers/json.h"
 
@@ -28,7 +28,7 @@ bool is_shard_name(std::string_view name) {
 std::string index_of(const std::string& folder) { return fs::path(folder) / "checkpoint.json"; }
 
 void remove_other_shards(const std::string& folder, const std::vector<std::string>& kept) {
-  std::error_code error;  // What cannot be removed does no harm.
+  std::error_code error;  // A stale shard that cannot be removed does no harm.
   for (fs::directory_iterator file(folder, error); !error && file != fs::directory_iterator();
        file.increment(error)) {
     const std::string name = file->path().filename();
@@ -41,7 +41,7 @@ void check_is_index(const Json& root) {
   check(kind && kind->string() == kIndexFormat, "this is not the index of a checkpoint");
 }
 
-// Other programs have files of that name too.
+// Other programs also write files named checkpoint.json, and those must not be overwritten.
 void check_is_replaceable(const std::string& index) {
   if (std::error_code error; !fs::exists(index, error) || fs::is_empty(index, error)) return;
   try {
@@ -57,7 +57,7 @@ void write_index(const std::string& folder, const std::vector<std::string>& shar
   for (size_t i = 0; i < shards.size(); ++i) {
     std::error_code error;
     check(fs::exists(fs::path(folder) / shards[i], error),
-          "it cannot see shard {}. All ranks must share the folder", i);
+          "it cannot see the shard of rank {}. All ranks must share the folder", i);
   }
   AtomicFile file(index_of(folder));
   file.write(
@@ -72,33 +72,35 @@ int64_t hash_of(std::string_view bytes) { return static_cast<int64_t>(std::hash<
 int64_t hash_of(const StateEntry& entry) {
   std::string text = entry.description;
   for (const Tensor& t : entry.tensors) {
-    if (!t.defined() || is_meta(t)) continue;  // Writing it is an error, which all ranks then get.
-    const Tensor flat = flat_on(bare(t), {});
+    // Writing such a tensor fails later, in a way that gives all ranks the error.
+    if (!t.defined() || is_meta(t)) continue;
+    const Tensor flat = contiguous_on(bare(t), {});
     text += format(" {} {} {}", t.dtype(), t.shape(), t.numel() == 0 ? 0 : hash_of(bytes_of(flat).text()));
   }
   return hash_of(text);
 }
 
-// Those of the keys that every member has.
+// Returns the keys that every member has. The first member broadcasts its keys, and all members vote on each.
 std::unordered_set<int64_t> common_keys(const std::vector<int64_t>& keys,
                                         const distributed::ProcessGroup& group, const Site& site) {
   const Tensor count = tensor<int64_t>({std::ssize(keys)});
   distributed::broadcast(count, group.ranks()[0], {group}, site);
   const Tensor first = group.rank() == 0 ? tensor(keys) : empty({count.item<int64_t>()}, DType::int64);
   distributed::broadcast(first, group.ranks()[0], {group}, site);
-  const std::vector<int64_t> offered = first.to_vector<int64_t>();
+  const std::vector<int64_t> candidates = first.to_vector<int64_t>();
   const std::unordered_set<int64_t> own(keys.begin(), keys.end());
   const Tensor is_held = empty({first.numel()}, DType::bool_);
-  for (size_t i = 0; i < offered.size(); ++i) pointer<bool>(is_held)[i] = own.contains(offered[i]);
+  for (size_t i = 0; i < candidates.size(); ++i) pointer<bool>(is_held)[i] = own.contains(candidates[i]);
   distributed::all_reduce(is_held, ReduceOp::band, {group}, site);
   std::unordered_set<int64_t> common;
-  for (size_t i = 0; i < offered.size(); ++i) {
-    if (pointer<bool>(is_held)[i]) common.insert(offered[i]);
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    if (pointer<bool>(is_held)[i]) common.insert(candidates[i]);
   }
   return common;
 }
 
-// By their memory, so that they are found in any state dict, however it was made.
+// Returns the addresses of the buffers that DistributedDataParallel broadcasts among the saving ranks. An
+// address identifies a buffer in any state dict, whatever it is named there.
 std::unordered_set<const void*> broadcast_buffers_of(const Group& savers) {
   std::vector<std::shared_ptr<const TensorList>> lists;
   Lock lock = savers.job->lock();
@@ -136,7 +138,8 @@ std::vector<Part> parts_of(const std::vector<StateEntry>& entries,
   const Eagerly eagerly;
   const NoGrad no_grad;
   const std::unordered_set<const void*> buffers = broadcast_buffers_of(*group->group_());
-  // Two for each entry: that of its value, and one that leaves out the value of a broadcast buffer.
+  // Each entry has two keys. The first is the hash of the whole entry. The second is the same, except that it
+  // ignores the value of a broadcast buffer.
   std::vector<int64_t> keys;
   for (const StateEntry& entry : entries) {
     const int64_t whole = hash_of(entry);
@@ -161,10 +164,11 @@ void write_shards(const std::string& folder, const std::optional<distributed::Pr
   const int rank = group ? group->rank() : 0;
   check(rank >= 0, "this rank is not in the process group");
   const auto gather = [&](const std::string& text) {
-    return group ? gather_texts(text, *group, site.on_behalf(flight::kCheckpointSave)) : std::vector{text};
+    return group ? all_gather_strings(text, *group, site.on_behalf(flight::kCheckpointSave))
+                 : std::vector{text};
   };
-  // What fails on one rank is an Error on all.
-  const auto together = [&](FunctionRef<void()> part) {
+  // Runs a step on every rank. If it fails on one rank, all ranks raise that Error.
+  const auto run_on_all_ranks = [&](FunctionRef<void()> part) {
     std::string own;
     try {
       part();
@@ -176,14 +180,14 @@ void write_shards(const std::string& folder, const std::optional<distributed::Pr
   };
   const std::string own = format("taper-shard-{}-{}.pt", rank, new_job_name());
   const std::vector<std::string> shards = gather(own);
-  together([&] {
+  run_on_all_ranks([&] {
     std::error_code error;
     fs::create_directories(folder, error);
     check(fs::is_directory(folder), "cannot make the folder: {}", error.message());
     if (rank == 0) check_is_replaceable(index_of(folder));
     write(fs::path(folder) / own);
   });
-  together([&] {
+  run_on_all_ranks([&] {
     if (rank == 0) write_index(folder, shards);
   });
 }
@@ -217,9 +221,8 @@ std::optional<int> saver_for(int savers, std::optional<int> chosen,
 
 void refuse_entry(const std::string& folder, const std::string& name, int savers) {
   fail(
-      "{0}: '{1}' differs among the {2} ranks that saved it, and none of them is this process's own. Load it "
-      "on "
-      "{2} ranks, or pass `rank` to say whose values to take",
+      "{0}: '{1}' differs among the {2} ranks that saved it, and this process matches none of them. Load it "
+      "on {2} ranks, or pass `rank` to say whose values to take",
       folder, name, savers);
 }
 
@@ -261,9 +264,10 @@ TensorDict load_checkpoint(const std::string& folder, std::optional<int> rank) {
   if (saver) {
     for (const auto& [name, tensor] : own[*saver]) state[name] = tensor;
   }
-  // What other ranks alone have, such as their share of an optimizer's state.
+  // Add the entries that only other ranks saved, such as their shards of an optimizer's state, unless those
+  // ranks disagree on the value.
   TensorDict others;
-  std::unordered_set<std::string> disputed;
+  std::unordered_set<std::string> conflicting;
   for (const TensorDict& part : own) {
     for (const auto& [name, tensor] : part) {
       if (state.contains(name)) continue;
@@ -271,12 +275,12 @@ TensorDict load_checkpoint(const std::string& folder, std::optional<int> rank) {
         others[name] = tensor;
       } else if (hash_of(StateEntry{name, {tensor}}) != hash_of(StateEntry{name, {others[name]}})) {
         if (!saver) refuse_entry(folder, name, savers);
-        disputed.insert(name);
+        conflicting.insert(name);
       }
     }
   }
   for (const auto& [name, tensor] : others) {
-    if (!disputed.contains(name)) state[name] = tensor;
+    if (!conflicting.contains(name)) state[name] = tensor;
   }
   return state;
 }

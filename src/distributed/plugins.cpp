@@ -12,10 +12,11 @@
 namespace taper::detail::cluster {
 namespace {
 
+// The Debian package that each plug-in needs.
 const std::map<std::string, const char*> kPackages = {{"gloo", "libgloo-dev"}, {"mpi", "libopenmpi-dev"}};
 
-// Never destroyed, as a thread may be stuck in one.
-auto& opened = *new std::map<std::string, Backend*>;
+// The transports are never destroyed, because a thread may be stuck in one.
+auto& opened = *new std::map<std::string, Transport*>;
 
 std::string path_of(const std::string& backend) { return platform::path_beside_taper("taper_" + backend); }
 
@@ -23,11 +24,11 @@ bool is_built(const std::string& backend) { return platform::file_status(path_of
 
 }  // namespace
 
-Backend& open_backend(const std::string& name, void (*at_exit)()) {
-  if (uses_rings(name)) {
+Transport& open_transport(const std::string& name, void (*at_exit)()) {
+  if (is_ring_backend(name)) {
     about(format("cannot start the {} back end", name), require_rings);
     const std::vector<std::string> built = distributed::available_backends();
-    return open_backend(built.empty() ? "gloo" : built[0], at_exit);
+    return open_transport(built.empty() ? "gloo" : built[0], at_exit);
   }
   if (opened.contains(name)) return *opened[name];
   check(kPackages.contains(name), "there is no back end '{}', only 'gloo', 'mpi', 'nccl' and 'rccl'", name);
@@ -42,11 +43,11 @@ Backend& open_backend(const std::string& name, void (*at_exit)()) {
   auto* const make = library.find_function<decltype(taper_new_backend_1)>("taper_new_backend_1");
   check(make != nullptr, "{} is from another release of Taper", path);
   try {
-    const platform::SignalsBlocked for_its_threads;
-    Backend* backend = make();
-    opened[name] = backend;
+    const platform::SignalsBlocked blocked;  // The transport's threads inherit the mask.
+    Transport* transport = make();
+    opened[name] = transport;
     check(std::atexit(at_exit) == 0, "out of memory");
-    return *backend;
+    return *transport;
   } catch (const std::runtime_error& error) {
     fail("cannot start the {} back end: {}", name, error.what());
   }
@@ -59,8 +60,8 @@ void require_rings() {
   gpus->links()->require_rings();
 }
 
-void finish_backends() {
-  for (const auto& [name, backend] : std::exchange(opened, {})) backend->finish();
+void finish_transports() {
+  for (const auto& [name, transport] : std::exchange(opened, {})) transport->finish();
 }
 
 }  // namespace taper::detail::cluster

@@ -1,16 +1,19 @@
-// Opening the back ends' plug-ins.
+// Loads the plug-ins that implement the transports.
 #pragma once
 
-#include "distributed/backend.h"
+#include "distributed/transport.h"
 
 namespace taper::detail::cluster {
 
-// It lasts as long as the process. `at_exit` is registered to run before its libraries are shut down.
-Backend& open_backend(const std::string& name, void (*at_exit)());
-void finish_backends();
+// Loads the transport of the back end `name`, once for the process. `at_exit` is registered to run before the
+// transport's libraries shut down.
+Transport& open_transport(const std::string& name, void (*at_exit)());
+// Calls finish() on every transport that has been loaded.
+void finish_transports();
 
-// Whether that is NCCL or RCCL, which run beside the first plug-in.
-inline bool uses_rings(const std::string& backend) { return backend == "nccl" || backend == "rccl"; }
+// Whether the back end is NCCL or RCCL. These move only GPU tensors, and run beside the first installed
+// plug-in.
+inline bool is_ring_backend(const std::string& backend) { return backend == "nccl" || backend == "rccl"; }
 // Raises an Error that says what is missing, unless NCCL or RCCL can run on this host.
 void require_rings();
 

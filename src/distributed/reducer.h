@@ -1,12 +1,13 @@
-// Averages a model's gradients over a group while the backward pass runs. Gradients are gathered into buckets
-// in the order in which they come, and each bucket is reduced once it and all before it are full.
+// Averages a model's gradients over a group while the backward pass runs, as PyTorch's Reducer does.
+// Gradients are packed into buckets in the order in which they arrive. A bucket's all-reduce starts once that
+// bucket and all earlier buckets are full.
 #pragma once
 
 #include <taper/io.h>
 
 #include "autograd/tape.h"
 #include "base/memory.h"
-#include "distributed/collectives.h"
+#include "distributed/collectives/collectives.h"
 
 namespace taper::detail::cluster {
 
@@ -14,15 +15,18 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
  public:
   Reducer(const TensorDict& parameters, distributed::ProcessGroup group, int64_t bucket_bytes, Site site);
 
-  // After a forward pass that records: whether its backward pass is to be reduced.
+  // Call this for each forward pass that autograd records. `reduces` says whether its backward pass is
+  // reduced.
   void prepare(bool reduces, Site site);
-  // So is any later one that reaches these.
+  // Also reduces any later backward pass that reaches these outputs.
   void watch(const TensorList& outputs);
 
   const distributed::ProcessGroup group;
-  // What a Replica keeps.
-  bool syncs = true, broadcasts_buffers = true, has_stale_buffers = true;
-  // The buffers that it broadcasts, which the group can find for as long as the model lives.
+  // The next four members are the state of the Replica that owns this object.
+  bool syncs = true;  // False inside no_sync().
+  bool broadcasts_buffers = true;
+  bool has_stale_buffers = true;
+  // The buffers that are broadcast. The group refers to this list for as long as the model lives.
   const std::shared_ptr<TensorList> buffers = std::make_shared<TensorList>();
 
  private:
@@ -33,40 +37,54 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
     bool is_trained = false;
     size_t bucket = 0;
     int64_t offset = 0;  // In the bucket, in elements.
-    // In this pass.
-    bool has_come = false, is_new = false;
+    // The state of the current backward pass.
+    bool has_arrived = false;
+    bool is_new = false;  // This pass created the gradient, instead of adding to an older one.
   };
   struct Bucket {
-    std::vector<size_t> members;
+    std::vector<size_t> members;  // Indices into `parameters_`.
     DType dtype;
     Device device;
     int64_t elements = 0;
-    // In this pass.
-    size_t awaited = 0;
+    // The state of the current backward pass.
+    size_t pending = 0;  // How many gradients have not arrived.
     Tensor flat = {};
-    bool is_in_place = false;
+    bool is_in_place = false;  // `flat` is a view of the only member's gradient.
     distributed::Work work = {};
   };
 
-  void fill_buckets(const std::vector<size_t>& order);
+  // Assigns the parameters to buckets, in the given order.
+  void assign_buckets(const std::vector<size_t>& order);
+  // Clears the state of the last backward pass.
   void reset();
+  // Starts a reduced backward pass, unless one is running.
   void begin();
   void on_gradient(size_t index, bool is_new);
+  // Packs a bucket, and starts its all-reduce.
   void launch(Bucket& bucket);
+  // Returns, for each parameter, whether any rank has a gradient for it. Undefined if all buckets are on the
+  // CPU.
   Tensor used_anywhere() const;
+  // Gives a reduced bucket's values to its parameters' gradients.
   void unpack(const Bucket& bucket, const Tensor& used) const;
+  // Runs at the end of the backward pass: reduces the remaining buckets, and waits for all of them.
   void finish();
-  void follow_first_rank();
+  // Rebuilds the buckets in the order in which the first member's gradients arrived.
+  void rebuild_buckets();
 
   std::vector<Parameter> parameters_;
   std::vector<Bucket> buckets_;
   int64_t bucket_bytes_;
   Site site_;
-  int number_;  // Among the group's, so that two models' buckets are never taken for each other.
-  std::optional<CacheAllowance> allowance_;  // So that each pass finds the last one's buckets still mapped.
-  bool is_ordered_ = false, is_armed_ = false, is_running_ = false;
-  size_t launched_ = 0;
-  std::vector<size_t> arrivals_;
+  // The model's number within the group, so that the handshake never confuses two models' buckets.
+  int number_;
+  // Keeps the buckets' memory in the allocator's cache from one pass to the next.
+  std::optional<CacheAllowance> allowance_;
+  bool is_ordered_ = false;  // The buckets follow the measured order of the gradients.
+  bool is_armed_ = false;    // The next backward pass will be reduced.
+  bool is_running_ = false;
+  size_t launched_ = 0;           // How many buckets have started their all-reduce in this pass.
+  std::vector<size_t> arrivals_;  // The parameters, in the order in which their gradients arrived.
 };
 
 }  // namespace taper::detail::cluster

@@ -1,8 +1,9 @@
-// Keeps the copies of a model alike.
+// The core of DistributedDataParallel, which C++ and Python share. It keeps the ranks' copies of a model
+// equal.
 #include <taper/data_parallel.h>
 
-#include "distributed/flight/words.h"
-#include "distributed/operands.h"
+#include "distributed/collectives/operands.h"
+#include "distributed/flight/common.h"
 #include "distributed/reducer.h"
 
 namespace taper::detail::cluster {
@@ -14,14 +15,15 @@ TensorList values_of(const TensorDict& tensors) {
   return values;
 }
 
-void take_from_first_rank(const TensorList& tensors, const distributed::ProcessGroup& group,
-                          const Site& site) {
-  broadcast_all(tensors, std::vector<int>(tensors.size()), true, group, site);
+void broadcast_from_first_rank(const TensorList& tensors, const distributed::ProcessGroup& group,
+                               const Site& site) {
+  broadcast_coalesced(tensors, std::vector<int>(tensors.size()), true, group, site);
 }
 
-// Every rank gives the same Error.
-void check_alike(const TensorDict& parameters, const TensorDict& buffers,
-                 const distributed::ProcessGroup& group, const Site& site) {
+// Checks that all ranks have the same parameters and buffers. Every rank raises the same Error, which names
+// the first difference.
+void check_same_model(const TensorDict& parameters, const TensorDict& buffers,
+                      const distributed::ProcessGroup& group, const Site& site) {
   std::string lines;
   for (const auto& [name, t] : parameters) {
     lines += format("'{}', {} of shape {}{}{}{}\n", name, t.dtype(), t.shape(),
@@ -31,7 +33,7 @@ void check_alike(const TensorDict& parameters, const TensorDict& buffers,
   }
   for (const auto& [name, t] : buffers)
     lines += format("the buffer '{}', {} of shape {}\n", name, t.dtype(), t.shape());
-  const std::vector<std::string> all = gather_texts(lines, group, site);
+  const std::vector<std::string> all = all_gather_strings(lines, group, site);
   for (size_t i = 1; i < all.size(); ++i) {
     if (all[i] == all[0]) continue;
     const auto differs = static_cast<size_t>(std::ranges::mismatch(all[0], all[i]).in1 - all[0].begin());
@@ -54,11 +56,12 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
   check(group.rank() >= 0, "this rank is not in the process group");
   check(options.bucket_cap_mb >= 0, "bucket_cap_mb must not be negative, but is {}", options.bucket_cap_mb);
   if (options.init_sync)
-    check_alike(parameters, options.broadcast_buffers ? buffers : TensorDict(), group, site);
+    check_same_model(parameters, options.broadcast_buffers ? buffers : TensorDict(), group, site);
   check(std::ranges::any_of(values_of(parameters), &Tensor::requires_grad),
         "no parameter of the model requires grad. For a loaded program, call requires_grad_() first");
-  if (options.init_sync) take_from_first_rank(values_of(parameters), group, site);
-  if (options.init_sync && options.broadcast_buffers) take_from_first_rank(values_of(buffers), group, site);
+  if (options.init_sync) broadcast_from_first_rank(values_of(parameters), group, site);
+  if (options.init_sync && options.broadcast_buffers)
+    broadcast_from_first_rank(values_of(buffers), group, site);
   reducer_ = std::make_shared<Reducer>(parameters, group,
                                        static_cast<int64_t>(std::min(options.bucket_cap_mb, 1e9) * (1 << 20)),
                                        std::move(site));
@@ -71,8 +74,8 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
   known.emplace_back(reducer_->buffers);
 }
 
-// As in PyTorch, buffers are sent by the first call, and by each one after a call whose gradients are
-// reduced.
+// As in PyTorch, buffers are broadcast by the first call, and by each call that follows one whose gradients
+// are reduced.
 void Replica::before_forward(const TensorList& buffers, Site site) const {
   const Eagerly eagerly;
   Reducer& reducer = *reducer_;
@@ -80,7 +83,8 @@ void Replica::before_forward(const TensorList& buffers, Site site) const {
       std::exchange(reducer.has_stale_buffers, dispatch_state().grad_enabled && reducer.syncs);
   if (reducer.broadcasts_buffers && !buffers.empty()) {
     *reducer.buffers = buffers;
-    if (are_stale) take_from_first_rank(buffers, reducer.group, site.on_behalf(flight::kBufferBroadcast));
+    if (are_stale)
+      broadcast_from_first_rank(buffers, reducer.group, site.on_behalf(flight::kBufferBroadcast));
   }
   if (dispatch_state().grad_enabled) reducer.prepare(reducer.syncs, std::move(site));
 }

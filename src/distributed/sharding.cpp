@@ -1,4 +1,4 @@
-// Dividing an optimizer's work, and a data set's examples.
+// ZeroRedundancyOptimizer, which shards an optimizer's state, and the sampler that shards a data set.
 #include "distributed/sharding.h"
 
 #include <taper/data_parallel.h>
@@ -6,8 +6,8 @@
 #include <charconv>
 #include <numeric>
 
-#include "distributed/flight/words.h"
-#include "distributed/operands.h"
+#include "distributed/collectives/operands.h"
+#include "distributed/flight/common.h"
 
 namespace taper::detail::cluster {
 namespace {
@@ -20,7 +20,8 @@ std::vector<TensorList> params_of(const optim::Optimizer& optimizer) {
 
 }  // namespace
 
-// The largest first, each to whoever has least.
+// The assignment is greedy: the largest parameter comes first, and each goes to the rank with the fewest
+// elements so far.
 std::vector<int> owners_of(const std::vector<TensorList>& param_groups, int size) {
   std::vector<int> owners;
   std::vector<int64_t> loads(size);
@@ -31,9 +32,9 @@ std::vector<int> owners_of(const std::vector<TensorList>& param_groups, int size
     const size_t first = owners.size();
     owners.resize(first + params.size());
     for (const size_t i : order) {
-      const auto least = std::ranges::min_element(loads);
-      *least += params[i].numel();
-      owners[first + i] = static_cast<int>(least - loads.begin());
+      const auto lightest = std::ranges::min_element(loads);
+      *lightest += params[i].numel();
+      owners[first + i] = static_cast<int>(lightest - loads.begin());
     }
   }
   return owners;
@@ -45,18 +46,20 @@ void sharded_step(const std::vector<TensorList>& param_groups, const distributed
   const std::vector<int> owners = owners_of(param_groups, group.size());
   TensorList trained;
   std::vector<int> sources;
-  std::vector<std::pair<Tensor, Tensor>> hidden;
+  std::vector<std::pair<Tensor, Tensor>> hidden;  // The other ranks' parameters, with their gradients.
   const auto restore = [&] {
     for (const auto& [param, grad] : hidden) param.set_grad(grad);
   };
   try {
-    for (auto owner = owners.begin(); const TensorList& params : param_groups) {
+    size_t index = 0;
+    for (const TensorList& params : param_groups) {
       for (const Tensor& param : params) {
+        const int owner = owners[index++];
         if (param.requires_grad() || param.grad().defined()) {
           trained.push_back(param);
-          sources.push_back(*owner);
+          sources.push_back(owner);
         }
-        if (*owner++ != group.rank()) {
+        if (owner != group.rank()) {
           hidden.emplace_back(param, param.grad());
           param.set_grad({});
         }
@@ -68,7 +71,7 @@ void sharded_step(const std::vector<TensorList>& param_groups, const distributed
     throw;
   }
   restore();
-  broadcast_all(trained, sources, false, group, site.on_behalf(flight::kShardedStep));
+  broadcast_coalesced(trained, sources, false, group, site.on_behalf(flight::kShardedStep));
 }
 
 }  // namespace taper::detail::cluster
@@ -81,7 +84,7 @@ using namespace detail::cluster;
 ZeroRedundancyOptimizer::ZeroRedundancyOptimizer(optim::Optimizer optimizer, ProcessGroup process_group)
     : Optimizer(std::move(optimizer)), group_(std::move(process_group)) {
   check(group_.rank() >= 0, "this rank is not in the process group");
-  load_state_dict(state_dict());
+  load_state_dict(state_dict());  // Drops the state of the other ranks' parameters.
 }
 
 void ZeroRedundancyOptimizer::step(const Site& site) {
@@ -93,10 +96,11 @@ void ZeroRedundancyOptimizer::load_state_dict(const TensorDict& state) {
   const std::vector<int> owners = owners_of(params_of(*this), group_.size());
   TensorDict own;
   for (const auto& [name, tensor] : state) {
-    size_t place = owners.size();
+    // Keep the entries "state.N..." of this rank's parameters, and all entries that belong to no parameter.
+    size_t param_index = owners.size();
     if (name.starts_with(kPrefix))
-      std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), place);
-    if (place >= owners.size() || owners[place] == group_.rank()) own[name] = tensor;
+      std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), param_index);
+    if (param_index >= owners.size() || owners[param_index] == group_.rank()) own[name] = tensor;
   }
   Optimizer::load_state_dict(own);
 }
@@ -107,11 +111,11 @@ Tensor sample_indices(int64_t count, int64_t epoch, const SamplerOptions& option
   check(rank >= 0 && rank < replicas, "the rank is {}, but must be from 0 to one less than the {} replicas",
         rank, replicas);
   check(count >= 0, "the number of examples must not be negative, but is {}", count);
-  const int64_t share = options.drop_last ? count / replicas : ceil_div(count, replicas);
-  const Tensor places = (arange(share) * replicas + rank).remainder(std::max<int64_t>(count, 1));
+  const int64_t per_rank = options.drop_last ? count / replicas : ceil_div(count, replicas);
+  const Tensor positions = (arange(per_rank) * replicas + rank).remainder(std::max<int64_t>(count, 1));
   return options.shuffle
-             ? randperm(count, Generator(options.seed + epoch), DType::int64).index_select(0, places)
-             : places;
+             ? randperm(count, Generator(options.seed + epoch), DType::int64).index_select(0, positions)
+             : positions;
 }
 
 }  // namespace taper::distributed

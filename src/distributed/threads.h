@@ -1,4 +1,4 @@
-// The threads that serve a job.
+// Starts the background threads of a job.
 #pragma once
 
 #include <taper/error.h>
@@ -11,6 +11,7 @@
 
 namespace taper::detail::cluster {
 
+// Starts a named thread with all signals blocked, so that signals go to the program's own threads.
 template <class Body>
 std::thread start_thread(const char* name, Body body) {
   const platform::SignalsBlocked blocked;

@@ -1,15 +1,15 @@
-// Turns what the library does into events.
+// The implementation of ProfilerHooks, which turns the library's work into recorded events.
 #pragma once
 
 #include "profiler/log.h"
 
 namespace taper::detail::profiling {
 
-// close_recording() takes what it returns.
-uint32_t start_watching(const Detail& detail, const Room& room);
+// Opens a recording, and returns the id to pass to close_recording().
+uint32_t start_recording(const RecordingOptions& options, const RecordingBudget& budget);
 
-// The operator, kernel, program or backward step that this thread is in, which is what launches work on a
-// device.
+// Returns the operator, kernel, program or backward node that this thread is inside of. A device's back end
+// takes it as the launcher of its work.
 Mark innermost_event();
 
 }  // namespace taper::detail::profiling

@@ -9,80 +9,91 @@
 namespace taper::detail::profiling {
 namespace {
 
-// Only its own thread adds to one, but any may end an event in it, and the one that closes the recording
-// takes its log. Slots are never freed, so a mark that outlives its recording is safe to use.
+// One thread's buffer. Only that thread begins events in it, but any thread may end them, and the thread that
+// closes the recording takes the log. Slots are never freed, so a mark that outlives its recording is safe to
+// use.
 struct Slot {
   std::mutex mutex;
   uint32_t recording = 0;
   int64_t latest = 0;
-  Log log;
-  std::unordered_map<std::string, uint32_t> sites;
-  std::string key;
+  ThreadLog log;
+  std::unordered_map<std::string, uint32_t> infos;  // Indices into log.infos, by key.
+  std::string key;                                  // Reused, so that building a key seldom allocates.
 
-  // No two times in a log are equal, so events nest without doubt however coarse the clock is.
-  int64_t tick() { return latest = std::max(now(), latest + 1); }
+  // Returns a time later than any in the log, so that the nesting of events is clear however coarse the clock
+  // is.
+  int64_t tick() {
+    latest = std::max(now(), latest + 1);
+    return latest;
+  }
 };
 
-struct Slots {
+struct SlotPool {
   std::mutex mutex;
   std::vector<Slot*> all;
-  size_t used = 0;
+  size_t used = 0;  // How many slots the open recording has handed out.
   int64_t start = 0;
 };
 
-// The state of the one recording, which every thread must see.
-constinit std::atomic<uint32_t> open_one{0};
-constinit uint32_t recordings = 0;
-constinit std::atomic<int64_t> event_room{0}, site_room{0}, full_since{0};
+// The state of the open recording, which all threads share.
+constinit std::atomic<uint32_t> open_recording_id{0};  // 0 if none is open.
+constinit uint32_t recording_count = 0;
+constinit std::atomic<int64_t> event_budget{0};
+constinit std::atomic<int64_t> info_budget{0};
+constinit std::atomic<int64_t> full_since{0};  // When the budget ran out, or 0.
 constinit std::array<std::atomic<int64_t>, kKinds> dropped{};
 constinit thread_local Mark own_slot;
 
-Slots*& slots() {
-  // The child of a fork starts afresh, as a thread that it lacks may have held any lock.
-  static Slots* current = [] {
+SlotPool*& slot_pool() {
+  // The child of a fork starts with a new pool, because a thread of the parent may have held any of the
+  // locks.
+  static SlotPool* current = [] {
     const auto start_afresh = [] {
       active_profiler_hooks = nullptr;
       profiler_reads_arguments = false;
-      open_one = 0;
-      slots() = new Slots;
+      open_recording_id = 0;
+      slot_pool() = new SlotPool;
     };
     platform::add_fork_handlers({.in_child = start_afresh});
-    return new Slots;
+    return new SlotPool;
   }();
   return current;
 }
 
-void run_out() {
+void mark_budget_spent() {
   int64_t never = 0;
   full_since.compare_exchange_strong(never, now());
-  event_room = 0;
+  event_budget = 0;
 }
 
-bool take_room() {
-  if (event_room.load(std::memory_order_relaxed) > 0 &&
-      event_room.fetch_sub(1, std::memory_order_relaxed) > 0)
+// Takes one event from the budget, and returns false if there is none left.
+bool take_from_budget() {
+  if (event_budget.load(std::memory_order_relaxed) > 0 &&
+      event_budget.fetch_sub(1, std::memory_order_relaxed) > 0)
     return true;
-  if (full_since.load(std::memory_order_relaxed) == 0) run_out();
+  if (full_since.load(std::memory_order_relaxed) == 0) mark_budget_spent();
   return false;
 }
 
-// Calls body(slot) under its lock, if the mark is of the open recording.
+// Calls body(slot) under the slot's lock, if the mark belongs to the open recording. Running out of memory
+// counts as running out of budget.
 template <class Body>
 void with_slot(const Mark& mark, Body body) noexcept {
-  if (!mark.log || mark.recording != open_one.load(std::memory_order_acquire)) return;
+  if (!mark.log || mark.recording != open_recording_id.load(std::memory_order_acquire)) return;
   auto& slot = *static_cast<Slot*>(mark.log);
   const std::lock_guard lock(slot.mutex);
   try {
     if (slot.recording == mark.recording) body(slot);
   } catch (const std::exception&) {
-    run_out();
+    mark_budget_spent();
   }
 }
 
+// Gives this thread a slot in the recording.
 void claim_slot(uint32_t recording) noexcept try {
-  Slots& pool = *slots();
+  SlotPool& pool = *slot_pool();
   const std::lock_guard lock(pool.mutex);
-  if (open_one != recording) return;
+  if (open_recording_id != recording) return;
   pool.all.reserve(pool.used + 1);
   if (pool.used == pool.all.size()) pool.all.push_back(new Slot);
   Slot& slot = *pool.all[pool.used++];
@@ -91,62 +102,68 @@ void claim_slot(uint32_t recording) noexcept try {
   slot.log.thread = platform::thread_id();
   slot.log.thread_name = platform::thread_name();
   own_slot = {&slot, recording};
-  site_room -= 4096;
+  info_budget -= 4096;  // The slot's own cost, which bounds the memory of a program with very many threads.
 } catch (const std::exception&) {
-  run_out();
+  mark_budget_spent();
 }
 
 // Calls body(slot) to add one record to this thread's log.
 template <class Body>
 void add_record(Kind kind, Body body) noexcept {
-  const uint32_t recording = open_one.load(std::memory_order_acquire);
+  const uint32_t recording = open_recording_id.load(std::memory_order_acquire);
   if (recording == 0) return;
   bool is_added = false;
-  if (take_room()) {
+  if (take_from_budget()) {
     if (own_slot.recording != recording) claim_slot(recording);
     with_slot(own_slot, [&](Slot& slot) {
       body(slot);
       is_added = true;
     });
   }
-  // Otherwise the recording has just been closed.
+  // If the budget is not spent, the recording has just been closed, and the event does not count as dropped.
   if (!is_added && full_since != 0)
     dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed);
 }
 
-int64_t size_of(const Site& site) {
+// Estimates the memory that an EventInfo takes.
+int64_t size_of(const EventInfo& info) {
   size_t bytes =
-      sizeof site + 128 + site.name.size() + site.fused.size() +
-      (site.input_shapes.size() + site.output_shapes.size()) * (sizeof(Shape) + sizeof(std::string));
-  for (const auto& [op, module, source, share] : site.origins) bytes += 160 + module.size() + source.size();
-  for (const std::string& frame : site.stack) bytes += 48 + frame.size();
+      sizeof info + 128 + info.name.size() + info.fused.size() +
+      (info.input_shapes.size() + info.output_shapes.size()) * (sizeof(Shape) + sizeof(std::string));
+  for (const auto& [op, module, source, share] : info.origins) bytes += 160 + module.size() + source.size();
+  for (const std::string& frame : info.stack) bytes += 48 + frame.size();
   return static_cast<int64_t>(bytes);
 }
 
-uint32_t index_of(Slot& slot, const SiteName& name) {
+// Returns the index of the description in the slot's log, and adds the description if it is new.
+uint32_t intern_info(Slot& slot, const EventInfoFactory& factory) {
   slot.key.clear();
-  name.key(slot.key);
-  if (const auto found = slot.sites.find(slot.key); found != slot.sites.end()) return found->second;
-  const auto site = std::make_shared<const Site>(name.make());
-  site_room -= size_of(*site) + std::ssize(slot.key);
-  if (site_room < 0) run_out();
-  slot.log.sites.push_back(site);
-  return slot.sites[slot.key] = static_cast<uint32_t>(slot.log.sites.size() - 1);
+  factory.key(slot.key);
+  if (const auto found = slot.infos.find(slot.key); found != slot.infos.end()) return found->second;
+  const auto info = std::make_shared<const EventInfo>(factory.make());
+  info_budget -= size_of(*info) + std::ssize(slot.key);
+  if (info_budget < 0) mark_budget_spent();
+  slot.log.infos.push_back(info);
+  const auto index = static_cast<uint32_t>(slot.log.infos.size() - 1);
+  slot.infos[slot.key] = index;
+  return index;
 }
 
-uint32_t index_of(Slot& slot, Kind kind, std::string_view name, int device = 0) {
+uint32_t intern_info(Slot& slot, Kind kind, std::string_view name, int device = 0) {
   const auto key = [&](std::string& bytes) {
-    ((bytes += static_cast<char>(kind)) += static_cast<char>(device)) += name;
+    bytes += static_cast<char>(kind);
+    bytes += static_cast<char>(device);
+    bytes += name;
   };
-  return index_of(slot, {key, [&] { return Site{{kind, std::string(name)}, {}, {}, device}; }});
+  return intern_info(slot, {key, [&] { return EventInfo{{kind, std::string(name)}, {}, {}, device}; }});
 }
 
 template <class Index>
 Mark begin_with(Kind kind, int64_t tag, Index index) noexcept {
   Mark mark;
   add_record(kind, [&](Slot& slot) {
-    const uint32_t site = index(slot);
-    slot.log.records.push_back({slot.tick(), Record::kOpen, tag, site});
+    const uint32_t info = index(slot);
+    slot.log.records.push_back({slot.tick(), Record::kOpen, tag, info});
     mark = {&slot, slot.recording, static_cast<uint32_t>(slot.log.records.size() - 1)};
   });
   return mark;
@@ -158,70 +175,74 @@ int64_t now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-uint32_t open_recording(const Room& room, ProfilerHooks& profiler_hooks, FunctionRef<void()> prepare) {
-  Slots& pool = *slots();
+uint32_t open_recording(const RecordingBudget& budget, ProfilerHooks& profiler_hooks,
+                        FunctionRef<void()> prepare) {
+  SlotPool& pool = *slot_pool();
   const std::lock_guard lock(pool.mutex);
-  check(open_one == 0, "another profile is recording, and it sees every thread. Stop that one first");
+  check(open_recording_id == 0,
+        "another profile is recording, and it sees every thread. Stop that one first");
   prepare();
   pool.start = now();
-  const bool is_full = room.events <= 0 || room.site_bytes <= 0;
-  event_room = is_full ? 0 : room.events;
-  site_room = room.site_bytes;
+  const bool is_full = budget.events <= 0 || budget.info_bytes <= 0;
+  event_budget = is_full ? 0 : budget.events;
+  info_budget = budget.info_bytes;
   full_since = is_full ? pool.start : 0;
   for (auto& count : dropped) count = 0;
-  open_one = ++recordings;
+  open_recording_id = ++recording_count;
   active_profiler_hooks = &profiler_hooks;
-  return recordings;
+  return recording_count;
 }
 
 constinit std::atomic<void (*)()> finish_device_events{nullptr};
 
-Recording close_recording(uint32_t recording, Room& room) {
+Recording close_recording(uint32_t recording, RecordingBudget& budget) {
   if (void (*finish)() = finish_device_events) finish();
-  Slots& pool = *slots();
+  SlotPool& pool = *slot_pool();
   const std::lock_guard lock(pool.mutex);
-  Recording made;
-  if (open_one != recording) return made;
+  Recording result;
+  if (open_recording_id != recording) return result;
   active_profiler_hooks = nullptr;
   profiler_reads_arguments = false;
-  open_one = 0;
+  open_recording_id = 0;
   const size_t used = std::exchange(pool.used, 0);
   for (Slot* slot : std::span(pool.all).first(used)) {
     const std::lock_guard own(slot->mutex);
     slot->recording = 0;
-    slot->sites = decltype(slot->sites)();
-    made.logs.push_back(std::exchange(slot->log, Log()));
+    slot->infos = decltype(slot->infos)();
+    result.logs.push_back(std::exchange(slot->log, ThreadLog()));
   }
   const int64_t end = now();
-  made.start = pool.start;
-  made.end = full_since != 0 ? full_since.load() : end;
-  made.dropped_time = end - made.end;
-  std::ranges::copy(dropped, made.dropped.begin());
-  room = {event_room, site_room};
-  return made;
+  result.start = pool.start;
+  result.end = full_since != 0 ? full_since.load() : end;
+  result.dropped_time = end - result.end;
+  std::ranges::copy(dropped, result.dropped.begin());
+  budget = {event_budget, info_budget};
+  return result;
 }
 
-Mark begin_event(Kind kind, const SiteName& site, int64_t tag) noexcept {
-  return begin_with(kind, tag, [&](Slot& slot) { return index_of(slot, site); });
+Mark begin_event(Kind kind, const EventInfoFactory& info, int64_t tag) noexcept {
+  return begin_with(kind, tag, [&](Slot& slot) { return intern_info(slot, info); });
 }
 
 Mark begin_event(Kind kind, std::string_view name, int64_t tag) noexcept {
-  return begin_with(kind, tag, [&](Slot& slot) { return index_of(slot, kind, name); });
+  return begin_with(kind, tag, [&](Slot& slot) { return intern_info(slot, kind, name); });
 }
 
 void end_event(const Mark& mark) noexcept {
   with_slot(mark, [&](Slot& slot) { slot.log.records[mark.index].end = slot.tick(); });
 }
 
-void set_site(const Mark& mark, const SiteName& site) noexcept {
-  with_slot(mark, [&](Slot& slot) { slot.log.records[mark.index].site = index_of(slot, site); });
+void set_event_info(const Mark& mark, const EventInfoFactory& info) noexcept {
+  with_slot(mark, [&](Slot& slot) { slot.log.records[mark.index].info = intern_info(slot, info); });
 }
 
-void add_step(const Mark& maker, int64_t sequence) noexcept {
-  with_slot(maker, [&](Slot& slot) {
-    // An event seldom makes more than one, so only the others take up room.
-    auto& steps = slot.log.steps;
-    if (steps.size() < slot.log.records.size() || take_room()) steps.emplace_back(sequence, maker.index);
+void add_backward_node(const Mark& creator, int64_t sequence) noexcept {
+  with_slot(creator, [&](Slot& slot) {
+    // An event seldom creates more than one node, so only the nodes beyond that rate are charged to the
+    // budget.
+    auto& nodes = slot.log.backward_nodes;
+    if (nodes.size() < slot.log.records.size() || take_from_budget())
+      nodes.emplace_back(sequence, creator.index);
   });
 }
 
@@ -236,9 +257,9 @@ void add_device_event(const Mark& launcher, std::string_view name, int device, i
                       int64_t end) noexcept {
   bool is_added = false;
   with_slot(launcher, [&](Slot& slot) {
-    if (!take_room()) return;
+    if (!take_from_budget()) return;
     slot.log.records.push_back(
-        {start, std::max(start, end), launcher.index, index_of(slot, Kind::device, name, device), stream});
+        {start, std::max(start, end), launcher.index, intern_info(slot, Kind::device, name, device), stream});
     is_added = true;
   });
   if (!is_added) ++dropped[static_cast<size_t>(Kind::device)];

@@ -1,74 +1,92 @@
-// The per-thread buffers that events go into while a profile is recorded. Adding to one never fails: what
-// finds no room is counted.
+// The per-thread buffers into which events are recorded. Adding an event never fails: an event that exceeds
+// the budget is dropped and counted.
 #pragma once
 
 #include <deque>
 #include <unordered_map>
 
-#include "profiler/site.h"
+#include "profiler/event_info.h"
 
 namespace taper::detail::profiling {
 
-// In nanoseconds, on the clock of all records.
+// Returns the time in nanoseconds, on the clock that all records use.
 int64_t now();
 
+// One event or one allocation, in the compact form in which it is recorded.
 struct Record {
-  // In place of a site. A claim gives memory that is already allocated to the event that first writes it.
-  static constexpr uint32_t kAllocation = UINT32_MAX, kClaim = kAllocation - 1;
-  static constexpr int64_t kOpen = INT64_MAX;
+  // The values of `info` for memory records. A claim attributes memory that is already allocated to the event
+  // that first writes it.
+  static constexpr uint32_t kAllocation = UINT32_MAX;
+  static constexpr uint32_t kClaim = kAllocation - 1;
+  static constexpr int64_t kOpen = INT64_MAX;  // The `end` of an event that has not ended.
 
   int64_t start;
-  int64_t end;  // Or the bytes of an allocation.
-  // A backward step's sequence number, an allocation's address, or the record that launched work on a device.
+  int64_t end;  // For a memory record, the number of bytes, which is negative for a release.
+  // A backward node's sequence number, an allocation's address, or the index of the record that launched a
+  // device's event.
   int64_t tag;
-  uint32_t site;
+  uint32_t info;  // An index into ThreadLog::infos.
   int32_t stream = 0;
 };
 
-struct Log {
+// What one thread has recorded.
+struct ThreadLog {
   int64_t thread = 0;
   std::string thread_name;
-  std::deque<Record> records;  // But for a device's, in the order of their starts, which all differ.
-  std::vector<std::shared_ptr<const Site>> sites;
-  std::vector<std::pair<int64_t, uint32_t>> steps;  // A sequence number, and the record that made that step.
+  // Apart from a device's events, the records are in order of their start times, which are all different.
+  std::deque<Record> records;
+  std::vector<std::shared_ptr<const EventInfo>> infos;
+  // Each backward node's sequence number, with the index of the record that created the node.
+  std::vector<std::pair<int64_t, uint32_t>> backward_nodes;
 };
 
-// How much more a profile may keep. Once either is spent, it keeps nothing more.
-struct Room {
-  int64_t events = 0, site_bytes = int64_t{64} << 20;
+// How much more a profile may keep. Once either budget is spent, nothing more is recorded.
+struct RecordingBudget {
+  int64_t events = 0;
+  int64_t info_bytes = int64_t{64} << 20;
 };
 
-// What was recorded without a pause.
+// Everything that was recorded in one stretch, without a pause.
 struct Recording {
-  int64_t start = 0, end = 0;  // It ends early if the room ran out.
-  std::vector<Log> logs;
-  std::array<int64_t, kKinds> dropped = {};
-  int64_t dropped_time = 0;
-  int64_t idle_time = 0;  // Of the recordings after it in which nothing happened.
+  int64_t start = 0;
+  int64_t end = 0;  // If the budget ran out, this is when it did.
+  std::vector<ThreadLog> logs;
+  std::array<int64_t, kKinds> dropped = {};  // The number of dropped events, by Kind.
+  int64_t dropped_time = 0;                  // How long the recording went on after the budget ran out.
+  int64_t idle_time = 0;                     // The length of the empty recordings that followed this one.
 };
 
-// One may be open at a time. In the child of a fork, an open one is closed and has nothing.
-uint32_t open_recording(const Room& room, ProfilerHooks& profiler_hooks, FunctionRef<void()> prepare);
-Recording close_recording(uint32_t recording, Room& room);
+// Calls `prepare`, installs the hooks and returns the recording's id. Only one recording may be open at a
+// time. In the child of a fork, the parent's recording is closed and empty.
+uint32_t open_recording(const RecordingBudget& budget, ProfilerHooks& profiler_hooks,
+                        FunctionRef<void()> prepare);
+// Removes the hooks, returns the logs, and sets `budget` to what remains.
+Recording close_recording(uint32_t recording, RecordingBudget& budget);
 
-// Names a site: `key` is equal only for equal ones, and `make` is called for a new one.
-struct SiteName {
+// Describes an event lazily. `key` appends bytes that are equal only for equal EventInfos, and `make` is
+// called only for a key that this thread has not seen.
+struct EventInfoFactory {
   FunctionRef<void(std::string&)> key;
-  FunctionRef<Site()> make;
+  FunctionRef<EventInfo()> make;
 };
 
-// With no recording or no room, the mark is empty.
-Mark begin_event(Kind kind, const SiteName& site, int64_t tag = -1) noexcept;
+// Returns the mark to pass to end_event(). The mark is empty if nothing is being recorded or the budget is
+// spent.
+Mark begin_event(Kind kind, const EventInfoFactory& info, int64_t tag = -1) noexcept;
 Mark begin_event(Kind kind, std::string_view name, int64_t tag = -1) noexcept;
 void end_event(const Mark& mark) noexcept;
-void set_site(const Mark& mark, const SiteName& site) noexcept;
-void add_step(const Mark& maker, int64_t sequence) noexcept;
+// Replaces an event's description, once more is known about the event.
+void set_event_info(const Mark& mark, const EventInfoFactory& info) noexcept;
+// Notes that the event `creator` created the backward node with that sequence number.
+void add_backward_node(const Mark& creator, int64_t sequence) noexcept;
+// Records an allocation, or a release if `bytes` is negative.
 void add_allocation(const void* address, int64_t bytes, bool is_claim = false) noexcept;
-// For a device's back end, which gives times on the clock of now(). Any thread may call it.
+// Records work on a device. Its back end gives the times on the clock of now(). Any thread may call this.
 void add_device_event(const Mark& launcher, std::string_view name, int device, int stream, int64_t start,
                       int64_t end) noexcept;
 
-// Its way to add the events that are still running, before a recording closes.
+// A device's back end sets this to a function that adds its outstanding events. It is called before a
+// recording closes.
 extern constinit std::atomic<void (*)()> finish_device_events;
 
 }  // namespace taper::detail::profiling

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "base/function_ref.h"
-#include "profiler/summary.h"
+#include "profiler/report/summary.h"
 
 namespace taper::detail::profiling {
 

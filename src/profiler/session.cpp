@@ -9,10 +9,11 @@ namespace taper {
 namespace detail::profiling {
 
 Session::Session(const profiler::Options& options)
-    : detail_{options.record_shapes, options.with_flops, options.with_stack, options.profile_memory},
+    : recording_options_{options.record_shapes, options.with_flops, options.with_stack,
+                         options.profile_memory},
       accumulates_(options.acc_events),
       max_events_(options.max_events),
-      room_{max_events_} {
+      budget_{max_events_} {
   check(max_events_ >= 1 && max_events_ <= INT32_MAX, "max_events must be from 1 to {}, not {}", INT32_MAX,
         max_events_);
 }
@@ -24,20 +25,21 @@ Session::~Session() {
   }
 }
 
-void Session::begin_step(Action action, std::optional<int64_t> numbered) {
+void Session::begin_step(Action action, std::optional<int64_t> step_number) {
   check(!action_, "the profile has already started");
   if (action >= Action::record && !in_cycle_) {
     const int64_t start = now();
-    const Room room = accumulates_ ? room_ : Room{max_events_};
+    const RecordingBudget budget = accumulates_ ? budget_ : RecordingBudget{max_events_};
     threads_ = get_num_threads();
-    recording_ = start_watching(detail_, room);
+    recording_ = start_recording(recording_options_, budget);
     if (!accumulates_) recordings_.clear();
     in_cycle_ = true;
     cycle_start_ = start;
     timeline_ = nullptr;
   }
   action_ = action;
-  if (numbered && recording_ != 0) step_ = begin_event(Kind::range, format("{}{}", kStepPrefix, *numbered));
+  if (step_number && recording_ != 0)
+    step_ = begin_event(Kind::range, format("{}{}", kStepPrefix, *step_number));
 }
 
 bool Session::end_step(Action next) {
@@ -52,23 +54,23 @@ bool Session::end_step(Action next) {
 
 void Session::collect(bool enable) {
   if (enable && in_cycle_ && recording_ == 0) {
-    recording_ = start_watching(detail_, room_);
+    recording_ = start_recording(recording_options_, budget_);
     timeline_ = nullptr;
   }
   if (enable || recording_ == 0) return;
-  Recording made = close_recording(std::exchange(recording_, 0), room_);
-  if (!made.logs.empty() || recordings_.empty()) return recordings_.push_back(std::move(made));
-  // Empty ones take up no memory, however many there are.
+  Recording result = close_recording(std::exchange(recording_, 0), budget_);
+  if (!result.logs.empty() || recordings_.empty()) return recordings_.push_back(std::move(result));
+  // An empty recording is merged into the previous one, so that any number of them take no memory.
   Recording& last = recordings_.back();
-  last.idle_time += made.end - made.start;
-  last.dropped_time += made.dropped_time;
-  for (size_t kind = 0; kind < kKinds; ++kind) last.dropped[kind] += made.dropped[kind];
+  last.idle_time += result.end - result.start;
+  last.dropped_time += result.dropped_time;
+  for (size_t kind = 0; kind < kKinds; ++kind) last.dropped[kind] += result.dropped[kind];
 }
 
 std::shared_ptr<const Timeline> Session::results() {
   check(recording_ == 0, "the profile is still recording. Read it once it has stopped, or in on_trace_ready");
   if (!timeline_)
-    timeline_ = std::make_shared<const Timeline>(build_timeline(recordings_, detail_, threads_));
+    timeline_ = std::make_shared<const Timeline>(build_timeline(recordings_, recording_options_, threads_));
   return timeline_;
 }
 
@@ -78,7 +80,7 @@ double Session::cycle_start() const {
 
 void Session::add_metadata(const std::string& key, const std::string& json) {
   about(format("the metadata '{}'", key), [&] {
-    check(!is_own_key(key), "the trace has an entry of that name already");
+    check(!is_reserved_key(key), "the trace already has an entry of that name");
     check(is_strict_json(json), "its value is not JSON");
   });
   metadata_[key] = json;
@@ -89,11 +91,11 @@ void Session::add_metadata(const std::string& key, const std::string& json) {
 namespace profiler {
 
 std::function<Action(int64_t)> schedule(const Schedule& cycle) {
-  constexpr int64_t kMost = int64_t{1} << 60;
+  constexpr int64_t kMaxSteps = int64_t{1} << 60;
   const auto& [wait, warmup, active, repeat, skip_first, skip_first_wait] = cycle;
   detail::check(
       std::min({wait, warmup, active - 1, repeat, skip_first}) >= 0 &&
-          std::max({wait, warmup, active, skip_first}) <= kMost,
+          std::max({wait, warmup, active, skip_first}) <= kMaxSteps,
       "a schedule needs active of 1 or more, and wait, warmup, repeat and skip_first of 0 or more, not "
       "{}, {}, {}, {} and {}",
       active, wait, warmup, repeat, skip_first);
@@ -117,8 +119,11 @@ Profile& Profile::operator=(Profile&& other) noexcept = default;
 Profile::~Profile() = default;
 
 void Profile::start() {
-  options_.schedule ? state_->begin_step(options_.schedule(step_), step_)
-                    : state_->begin_step(Action::record, std::nullopt);
+  if (options_.schedule) {
+    state_->begin_step(options_.schedule(step_), step_);
+  } else {
+    state_->begin_step(Action::record, std::nullopt);
+  }
 }
 
 void Profile::step() {
@@ -130,8 +135,9 @@ void Profile::step() {
 }
 
 void Profile::stop() {
-  if (state_->is_started() && state_->end_step(Action::none) && options_.on_trace_ready)
-    options_.on_trace_ready(*this);
+  if (!state_->is_started()) return;
+  const bool is_ready = state_->end_step(Action::none);
+  if (is_ready && options_.on_trace_ready) options_.on_trace_ready(*this);
 }
 
 const EventList& Profile::events() const { return state_->results()->events; }
@@ -155,9 +161,9 @@ void Profile::export_chrome_trace(const std::string& path) const {
 void Profile::export_html(const std::string& path) const { detail::profiling::export_page(*state_, path); }
 
 Profile profile(Options options) {
-  Profile made(std::move(options));
-  made.start();
-  return made;
+  Profile result(std::move(options));
+  result.start();
+  return result;
 }
 
 }  // namespace profiler

@@ -152,10 +152,11 @@ CASES = {
     "Rank 1 sent float32 [3] to rank 3, which expected float32 [8].": lambda job: job.call(
         [1], "send 1->3", 3, **OPEN
     ).call([3], "recv 3<-1", **OPEN),
-    "All ranks called all_reduce #11 alike, but it has not started on rank 1.": lambda job: job.call(
-        [0, 2, 3], **OPEN
-    ).call([1], state="scheduled"),
-    "All ranks called all_reduce #11 alike, but it has not completed.": lambda job: job.call(ALL, **OPEN),
+    "All ranks called all_reduce #11 with matching arguments, "
+    "but it has not started on rank 1.": lambda job: job.call([0, 2, 3], **OPEN).call([1], state="scheduled"),
+    "All ranks called all_reduce #11 with matching arguments, but it has not completed.": lambda job: (
+        job.call(ALL, **OPEN)
+    ),
 }
 
 
@@ -285,7 +286,7 @@ def test_a_damaged_dump_counts_as_missing_and_names_stay_text(tmp_path):
     (folder / "trace_2").write_bytes(whole[:-50])
     result = command("flight", folder)
     assert result.stdout.startswith(
-        'Rank 2 left no dump, and may have been killed or stopped in or before ?[2J" #11'
+        'Rank 2 wrote no dump. It was probably killed or paused in or before ?[2J" #11'
     )
     assert "warning: " in result.stderr and report("flight", folder)["operation"] == '\x1b[2J"'
     draw = random.Random(0)

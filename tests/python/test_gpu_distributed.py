@@ -43,7 +43,7 @@ def test_collectives_and_replicas(tmp_path, kind, version, backend, size, scenar
             "unfinished",
         ),
         ({"MOCK_NCCL_FAULT": "hangs", "SECONDS": 2}, "timed out after 2 s", "unfinished"),
-        ({"MOCK_NCCL_FAULT": "dies"}, "rank 1 has gone, and has not finished it", "missing_dump"),
+        ({"MOCK_NCCL_FAULT": "dies"}, "rank 1 has left or died, and has not finished it", "missing_dump"),
     ],
 )
 def test_a_failure_ends_the_wait_of_every_rank(tmp_path, odd, message, verdict):

@@ -239,15 +239,15 @@ def test_the_page_in_a_browser(browser):
     find("#table th button")[2].click()
     assert find("#table td")[0].text == "0"  # The largest total.
 
-    product = find("#flame rect[fill='var(--product)']")[3]
-    webdriver.ActionChains(browser).move_to_element(product).perform()
+    matmul = find("#flame rect[fill='var(--matmul)']")[3]
+    webdriver.ActionChains(browser).move_to_element(matmul).perform()
     assert "0.</script>.0" in find("#tip")[0].text and "of the machine's limit" in find("#tip")[0].text
-    product.click()
+    matmul.click()
     assert "</script>" in [label.text for label in find("#flame text.label")]
-    (zoomed,) = find("#flame rect[fill='var(--product)']")
+    (zoomed,) = find("#flame rect[fill='var(--matmul)']")
     assert zoomed.size["width"] > 1000
     find("#unzoom")[0].click()
-    assert len(find("#flame rect[fill='var(--product)']")) == 4
+    assert len(find("#flame rect[fill='var(--matmul)']")) == 4
 
     assert (len(find("script")), find("img"), browser.execute_script("return window.fell")) == (2, [], None)
     assert browser.get_log("browser") == []

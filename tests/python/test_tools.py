@@ -54,7 +54,7 @@ def test_the_projects_rules(path, text, message):
         ("src/base/platform/a.cpp", "#include <pthread.h>\n", "is a system header"),
         ("src/base/platform/a_posix.cpp", "#include <unistd.h>\nint a = getpid();\n", None),
         ("src/profiler/monitor/a.cpp", "#include <unistd.h>\n", None),
-        ("src/distributed/tcp_store.cpp", "#include <poll.h>\n", None),
+        ("src/distributed/rendezvous/tcp_store.cpp", "#include <poll.h>\n", None),
         ("src/distributed/reducer.cpp", "#include <poll.h>\n", "is a system header"),
         ("src/core/a.cpp", "#include <cstdio>\n#include <fmt/format.h>\n#include <zlib.h>\n", None),
         ("src/core/a.cpp", '// After fork().\nauto a = f("dlsym(") + b.mmap() + c->fork();\n', None),

@@ -20,7 +20,7 @@ std::string side_json(const Side& side) {
 
 JsonObject finding_json(const Finding& finding) {
   JsonObject json;
-  json.add("summary", finding.sentence)
+  json.add("summary", finding.summary)
       .add("kind", to_string(finding.kind))
       .encoded("ranks", json_integers(finding.ranks));
   if (finding.operation.empty()) return json;
@@ -50,16 +50,16 @@ void describe_call_sites(const Finding& finding, std::vector<std::string>& lines
   const std::vector<Side>& sides = finding.sides;
   if (sides.empty()) describe_call_site("The call", finding.site, finding.purpose, lines);
   for (size_t i = 0; i < std::min(sides.size(), kMaxShownItems); ++i)
-    describe_call_site("The call of " + name_ranks(sides[i].ranks), sides[i].site, sides[i].purpose, lines);
+    describe_call_site("The call of " + format_ranks(sides[i].ranks), sides[i].site, sides[i].purpose, lines);
   if (sides.size() > kMaxShownItems)
     lines.push_back(format("  And {} more places, which --json lists.", sides.size() - kMaxShownItems));
 }
 
 }  // namespace
 
-Diagnosis::Diagnosis(const Flight& flight) : flight_(flight), findings_(examine(flight)) {
-  for (int rank = 0; rank < std::ssize(flight.dumps); ++rank) {
-    const Dump* dump = flight.dumps[rank].get();
+Diagnosis::Diagnosis(const JobDumps& job_dumps) : job_dumps_(job_dumps), findings_(analyze(job_dumps)) {
+  for (int rank = 0; rank < std::ssize(job_dumps.dumps); ++rank) {
+    const Dump* dump = job_dumps.dumps[rank].get();
     if (!dump) {
       ranks_without_dumps_.push_back(rank);
       continue;
@@ -70,8 +70,8 @@ Diagnosis::Diagnosis(const Flight& flight) : flight_(flight), findings_(examine(
 }
 
 std::string Diagnosis::no_stall_sentence() const {
-  return format("No stall: the dumps of {} agree on every collective, and none is waited for.",
-                name_ranks(ranks_with_dumps_));
+  return format("No stall: the dumps of {} agree on every collective, and no rank is waiting.",
+                format_ranks(ranks_with_dumps_));
 }
 
 std::vector<std::string> Diagnosis::lines() const {
@@ -79,11 +79,11 @@ std::vector<std::string> Diagnosis::lines() const {
   if (findings_.empty()) {
     lines.push_back(no_stall_sentence());
   } else {
-    lines.push_back(findings_[0].sentence);
+    lines.push_back(findings_[0].summary);
     describe_call_sites(findings_[0], lines);
   }
   for (size_t i = 1; i < std::min(findings_.size(), kMaxShownItems); ++i)
-    lines.push_back("  Also: " + findings_[i].sentence);
+    lines.push_back("  Also: " + findings_[i].summary);
   if (findings_.size() > kMaxShownItems)
     lines.push_back(format("  And {} more, which --json lists.", findings_.size() - kMaxShownItems));
   if (first_dump_)
@@ -93,7 +93,7 @@ std::vector<std::string> Diagnosis::lines() const {
 }
 
 std::vector<std::string> Diagnosis::warning_lines() const {
-  const std::vector<std::string>& warnings = flight_.warnings;
+  const std::vector<std::string>& warnings = job_dumps_.warnings;
   std::vector<std::string> lines;
   for (size_t i = 0; i < std::min(warnings.size(), kMaxShownItems); ++i)
     lines.push_back("warning: " + warnings[i]);
@@ -112,11 +112,11 @@ std::string Diagnosis::json() const {
   }
   const auto finding_text = [](const Finding& finding) { return finding_json(finding).text(); };
   return json.add("stalled", !findings_.empty())
-      .add("world_size", flight_.dumps.size())
+      .add("world_size", job_dumps_.dumps.size())
       .encoded("missing_dumps", json_integers(ranks_without_dumps_))
       .encoded("findings", json_array(findings_, finding_text))
       .add("reason", first_dump_ ? first_dump_->reason : "")
-      .add("warnings", flight_.warnings)
+      .add("warnings", job_dumps_.warnings)
       .text();
 }
 

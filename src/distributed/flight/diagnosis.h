@@ -10,19 +10,19 @@ namespace taper::detail::flight {
 
 class Diagnosis {
  public:
-  // The flight must outlive this object.
-  explicit Diagnosis(const Flight& flight);
+  // The dumps must outlive this object.
+  explicit Diagnosis(const JobDumps& job_dumps);
 
   // The lines for a person to read. Long lists are cut short.
   std::vector<std::string> lines() const;
   std::vector<std::string> warning_lines() const;
-  // One object, which has everything.
+  // Returns the whole report as one JSON object.
   std::string json() const;
 
  private:
   std::string no_stall_sentence() const;
 
-  const Flight& flight_;
+  const JobDumps& job_dumps_;
   std::vector<Finding> findings_;  // The likeliest cause comes first.
   std::vector<int> ranks_with_dumps_;
   std::vector<int> ranks_without_dumps_;

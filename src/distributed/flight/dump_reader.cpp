@@ -1,19 +1,19 @@
-// Reading one dump. A pickle and JSON hold the same tree.
+// Reads one dump. A pickle and a JSON file hold the same tree, so one reader serves both.
 #include <charconv>
 #include <set>
 #include <unordered_map>
 
 #include "base/dtype_names.h"
 #include "base/text.h"
+#include "distributed/flight/common.h"
 #include "distributed/flight/dumps.h"
-#include "distributed/flight/words.h"
 #include "formats/containers/json.h"
 #include "formats/containers/unpickler.h"
 
 namespace taper::detail::flight {
 namespace {
 
-// With the interface of Json.
+// A node of a pickle, with the same interface as Json.
 class PickleNode {
  public:
   PickleNode(const Pickled& object, std::string_view name) : object_(&object), name_(name) {}
@@ -49,12 +49,11 @@ class PickleNode {
   std::optional<PickleNode> find(std::string_view key) const {
     expect(is_object(), "a dict");
     for (size_t i = 0; i + 1 < object_->items.size(); i += 2) {
-      const PickleNode own(*object_->items[i], "");
+      const PickleNode own_key(*object_->items[i], "");
+      if (!own_key.is_string() || own_key.object_->value.get<std::string>() != key) continue;
       const Pickled& value = *object_->items[i + 1];
-      if (own.is_string() && own.object_->value.get<std::string>() == key)
-        return value.kind == Pickled::Kind::plain && value.value.is_none()
-                   ? std::nullopt
-                   : std::optional(PickleNode(value, key));
+      if (value.kind == Pickled::Kind::plain && value.value.is_none()) return std::nullopt;
+      return PickleNode(value, key);
     }
     return std::nullopt;
   }
@@ -65,13 +64,14 @@ class PickleNode {
   }
 
  private:
-  void expect(bool ok, const char* what) const { check(ok, "'{}' must be {}", name_, what); }
+  void expect(bool ok, const char* expected) const { check(ok, "'{}' must be {}", name_, expected); }
 
   const Pickled* object_;
   std::string_view name_;
 };
 
-// Back ends spell one collective in many ways: _all_gather_base, ALLGATHER_coalesced, all_reduce_barrier.
+// Normalizes a collective's name, which back ends spell in many ways, such as _all_gather_base,
+// ALLGATHER_coalesced or all_reduce_barrier.
 std::string family_of(const std::string& name) {
   std::string letters;
   for (const char c : name) {
@@ -95,20 +95,22 @@ std::string dtype_name(std::string_view name) {
   return result;
 }
 
-// The whole numbers in a text such as "[0, 1]" or "0<--1".
+// Returns the ranks in a text such as "[0, 1]" or "0<--1". The second text is a receive from any rank, and
+// gives 0 and -1.
 std::vector<int> numbers_in(std::string_view text) {
   std::vector<int> numbers;
-  for (size_t at = 0; (at = text.find_first_of("0123456789", at)) != std::string_view::npos;) {
+  size_t at = text.find_first_of("0123456789");
+  while (at != std::string_view::npos) {
     int number = 0;
     const auto [end, error] = std::from_chars(text.data() + at, text.data() + text.size(), number);
-    check(error == std::errc() && number < kMostRanks, "a rank is past the limit of {}", kMostRanks);
+    check(error == std::errc() && number < kMaxRanks, "a rank is past the limit of {}", kMaxRanks);
     numbers.push_back(text.substr(0, at).ends_with("--") ? -1 : number);
-    at = end - text.data();
+    at = text.find_first_of("0123456789", end - text.data());
   }
   return numbers;
 }
 
-// That of "trace_rank_12" or "12.json".
+// Returns the last number in a file's name, such as 12 for "trace_rank_12" or "12.json".
 std::optional<int> rank_in_name(std::string_view path) {
   path.remove_prefix(path.rfind('/') + 1);
   const size_t last = path.find_last_of("0123456789");
@@ -117,7 +119,8 @@ std::optional<int> rank_in_name(std::string_view path) {
   return numbers_in(path.substr(first, last + 1 - first))[0];
 }
 
-// What a collective is for, if it was made inside that frame of PyTorch's.
+// Returns the purpose of a collective that was called inside this frame of PyTorch's own code, or an empty
+// string.
 std::string_view purpose_in_pytorch(std::string_view file, std::string_view function, bool is_innermost) {
   // The reducer is written in C++, so no frame lies between the backward pass and its calls.
   if (file.ends_with("/autograd/graph.py") || file.ends_with("/autograd/__init__.py"))
@@ -129,20 +132,23 @@ std::string_view purpose_in_pytorch(std::string_view file, std::string_view func
   return function == "_pre_forward" && is_innermost ? kBucketOrder : "";
 }
 
-// Moves the purpose out of a detail of Taper's. Some dumps name a bucket, and no purpose.
-void split_detail(Form& what) {
-  if (const size_t open = what.detail.rfind('('); open != std::string::npos && what.detail.ends_with(')')) {
-    what.purpose = what.detail.substr(open + 1, what.detail.size() - open - 2);
-    what.detail.resize(open > 0 ? open - 1 : 0);
-  } else if (what.detail.find(" of model ") != std::string::npos) {
-    what.purpose = kGradientReduction;
+// Moves the purpose out of the brackets at the end of Taper's `detail`. Some dumps name only a bucket "of
+// model N", which implies a gradient reduction.
+void split_detail(CallSignature& signature) {
+  if (const size_t open = signature.detail.rfind('(');
+      open != std::string::npos && signature.detail.ends_with(')')) {
+    signature.purpose = signature.detail.substr(open + 1, signature.detail.size() - open - 2);
+    signature.detail.resize(open > 0 ? open - 1 : 0);
+  } else if (signature.detail.find(" of model ") != std::string::npos) {
+    signature.purpose = kGradientReduction;
   }
 }
 
+// Fills a Dump from a tree. Node is Json or PickleNode.
 template <class Node>
-class Reader {
+class DumpReader {
  public:
-  explicit Reader(Dump& dump) : dump_(dump) {}
+  explicit DumpReader(Dump& dump) : dump_(dump) {}
 
   void read(const Node& root) {
     check(root.is_object() && (root.find("entries") || root.find("pg_config")),
@@ -150,7 +156,7 @@ class Reader {
     const std::optional<Node> kind = root.find("format");
     dump_.is_taper = kind && kind->string() == kFormat;
     if (dump_.is_taper) {
-      read_facts(root);
+      read_taper_header(root);
     } else {
       const std::optional<int> rank = rank_in_name(dump_.path);
       check(rank.has_value(), "the name of PyTorch's dump must end in its rank, as trace_3 does");
@@ -163,6 +169,7 @@ class Reader {
   }
 
  private:
+  // These three read a member that may be absent.
   static std::vector<Node> list(const Node& node, std::string_view key) {
     const std::optional<Node> found = node.find(key);
     return found ? found->items() : std::vector<Node>();
@@ -176,15 +183,16 @@ class Reader {
     return found ? found->string() : "";
   }
   static int rank_of(const Node& node) {
-    check(node.integer() >= 0 && node.integer() < kMostRanks, "'{}' must be a rank below {}, not {}",
-          node.name(), kMostRanks, node.integer());
+    check(node.integer() >= 0 && node.integer() < kMaxRanks, "'{}' must be a rank below {}, not {}",
+          node.name(), kMaxRanks, node.integer());
     return static_cast<int>(node.integer());
   }
   static void add_ranks(std::vector<int>& ranks, const std::vector<Node>& nodes) {
     for (const Node& node : nodes) ranks.push_back(rank_of(node));
   }
 
-  void read_facts(const Node& root) {
+  // Reads the members that only Taper's dumps have.
+  void read_taper_header(const Node& root) {
     const int64_t version = root["version"].integer();
     check(version == kVersion, "the dump has version {}, and this release of Taper reads version {}", version,
           kVersion);
@@ -198,34 +206,42 @@ class Reader {
     add_ranks(dump_.left, list(root, "left"));
   }
 
-  // PyTorch's Gloo files all groups under one empty name, which tells only how many ranks there are at least.
+  // PyTorch's Gloo lists all groups under one empty name, which gives only a lower bound on the world size.
   void read_group(const Node& group) {
     std::vector<int> ranks;
-    if (const std::optional<Node> given = group.find("ranks"))
-      given->is_string() ? void(ranks = numbers_in(given->string())) : add_ranks(ranks, given->items());
+    if (const std::optional<Node> given = group.find("ranks")) {
+      if (given->is_string()) {
+        ranks = numbers_in(given->string());
+      } else {
+        add_ranks(ranks, given->items());
+      }
+    }
     std::ranges::sort(ranks);
     ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
     check(ranks.empty() || ranks[0] >= 0, "a group has a negative rank");
     if (!ranks.empty()) dump_.world_size = std::max(dump_.world_size, ranks.back() + 1);
     if (group.name().empty()) return;
-    Log& log = dump_.groups[std::string(group.name())];
+    GroupLog& log = dump_.groups[std::string(group.name())];
     log.ranks = std::move(ranks);
     log.is_default = text(group, "desc") == "default_pg";
     if (dump_.is_taper) log.count = group["collectives"].integer();
   }
 
+  // Taper's state "failed" counts as started.
+  static Call::State parse_state(std::string_view state) {
+    if (state == "completed") return Call::State::completed;
+    return state == "scheduled" ? Call::State::scheduled : Call::State::started;
+  }
+
   void read_entry(const Node& entry) {
     const std::vector<Node> group = entry["process_group"].items();
     check(!group.empty(), "an entry names no process group");
-    Log& log = dump_.groups[std::string(group[0].string())];
+    GroupLog& log = dump_.groups[std::string(group[0].string())];
     log.is_default = log.is_default || (group.size() > 1 && group[1].string() == "default_pg");
-    const std::string_view state = text(entry, "state");
-    const Call::State progress = state == "completed"   ? Call::State::completed
-                                 : state == "scheduled" ? Call::State::scheduled
-                                                        : Call::State::started;
+    const Call::State progress = parse_state(text(entry, "state"));
     const std::optional<Node> retired = entry.find("retired");
     const std::optional<Node> sequence = entry.find("collective_seq_id");
-    Call call{&form_of(entry),
+    Call call{&signature_of(entry),
               (sequence ? *sequence : entry["seq_id"]).integer(),
               number(entry, "time_created_ns", 0),
               dump_.is_taper ? number(entry, "message", -1) : -1,
@@ -237,15 +253,16 @@ class Reader {
       dump_.oldest_time = call.time;
     }
 
-    // The calls of a batch share a number, and only the last has their state.
+    // The calls of a batch share a sequence number, and only the batch's last entry has their state.
     const std::optional<Node> is_p2p = entry.find("is_p2p");
-    if (call.what->family == "send" || call.what->family == "recv" || (is_p2p && is_p2p->boolean())) {
+    if (call.signature->family == "send" || call.signature->family == "recv" ||
+        (is_p2p && is_p2p->boolean())) {
       call.sequence = number(entry, "p2p_seq_id", 0);
-      if (call.what->own >= 0) return log.messages.push_back(call);
+      if (call.signature->own >= 0) return log.messages.push_back(call);
       for (auto earlier = log.messages.rbegin();
            earlier != log.messages.rend() && earlier->sequence == call.sequence; ++earlier) {
         earlier->state = call.state;
-        earlier->is_open = call.is_open;
+        earlier->is_pending = call.is_pending;
       }
       return;
     }
@@ -255,8 +272,8 @@ class Reader {
   }
 
   struct Caller {
-    std::optional<Node> frame;  // The innermost of the user's own.
-    std::string_view purpose;   // As far as PyTorch's frames inside that one tell it.
+    std::optional<Node> frame;  // The innermost frame of the user's own code.
+    std::string_view purpose;   // What PyTorch's frames inside that frame say of the call's purpose.
   };
 
   static Caller caller_of(const Node& entry) {
@@ -276,8 +293,8 @@ class Reader {
     return caller;
   }
 
-  // A job repeats a few calls, so each is read in full only once.
-  const Form& form_of(const Node& entry) {
+  // A job repeats a few distinct calls, so signatures are cached under a key that is cheap to build.
+  const CallSignature& signature_of(const Node& entry) {
     key_.clear();
     const auto add_text = [&](std::string_view part) { key_.append(part).push_back('\0'); };
     const auto add_number = [&](int64_t part) {
@@ -308,66 +325,77 @@ class Reader {
       add_text(text(*frame, "filename"));
       add_number(number(*frame, "line", 0));
     }
-    // A pickle can name one large list many times.
-    check((work_ += key_.size()) < (size_t{1} << 30), "its entries are too large");
-    const Form*& known = forms_[key_];
-    if (!known) known = &dump_.forms.emplace_back(describe(entry, frame, purpose));
+    // A small pickle can refer to one large list many times, so the total work needs a limit.
+    total_key_bytes_ += key_.size();
+    check(total_key_bytes_ < (size_t{1} << 30), "its entries are too large");
+    const CallSignature*& known = signatures_[key_];
+    if (!known) known = &dump_.signatures.emplace_back(read_signature(entry, frame, purpose));
     return *known;
   }
 
-  Form describe(const Node& entry, const std::optional<Node>& frame, std::string_view purpose) const {
-    Form what;
+  CallSignature read_signature(const Node& entry, const std::optional<Node>& frame,
+                               std::string_view purpose) const {
+    CallSignature signature;
     const std::string_view whole = entry["profiling_name"].string();
     const std::string_view name = whole.substr(whole.find(':') + 1);
-    what.name = name.substr(0, name.find(' '));
-    what.family = family_of(what.name);
-    if (what.family == "send" || what.family == "recv") {
-      const std::vector<int> places = numbers_in(name.substr(what.name.size()));
-      if (places.size() == 2) {
-        what.own = places[0];
-        what.peer = places[1];
+    signature.name = name.substr(0, name.find(' '));
+    signature.family = family_of(signature.name);
+    if (signature.family == "send" || signature.family == "recv") {
+      const std::vector<int> group_ranks = numbers_in(name.substr(signature.name.size()));
+      if (group_ranks.size() == 2) {
+        signature.own = group_ranks[0];
+        signature.peer = group_ranks[1];
       }
     }
     if (frame)
-      what.site = name_site(text(*frame, "filename"), number(*frame, "line", 0), text(*frame, "name"));
+      signature.site = format_site(text(*frame, "filename"), number(*frame, "line", 0), text(*frame, "name"));
     // Other collectives in a backward pass are those of operators, such as a sharded tensor's.
-    if (purpose != kGradientReduction || what.family == "all_reduce") what.purpose = purpose;
+    if (purpose != kGradientReduction || signature.family == "all_reduce") signature.purpose = purpose;
     if (dump_.is_taper) {
-      what.detail = text(entry, "detail");
-      what.tag = static_cast<int>(number(entry, "tag", 0));
-      split_detail(what);
-      for (const Node& count : list(entry, "sends")) what.sends.push_back(count.integer());
-      for (const Node& count : list(entry, "receives")) what.receives.push_back(count.integer());
+      signature.detail = text(entry, "detail");
+      signature.tag = static_cast<int>(number(entry, "tag", 0));
+      split_detail(signature);
+      for (const Node& count : list(entry, "sends")) signature.sends.push_back(count.integer());
+      for (const Node& count : list(entry, "receives")) signature.receives.push_back(count.integer());
     }
-    // The side that all ranks have alike. The other is the root's alone, or follows from it.
-    const bool is_output = what.family == "scatter" || what.family == "recv" ||
-                           (what.family == "reduce_scatter" && dump_.is_taper);
-    const bool is_uneven = what.family == "all_to_all" || what.name.ends_with("_v") ||
-                           what.name.find("_v_") != std::string::npos;
-    if (what.family == "barrier") return what;
+    if (signature.family != "barrier") read_operands(entry, signature);
+    return signature;
+  }
+
+  void read_operands(const Node& entry, CallSignature& signature) const {
+    // Whether the outputs, and not the inputs, must be the same on all ranks. The other side exists only on
+    // the root, or follows from this side.
+    const bool compares_outputs = signature.family == "scatter" || signature.family == "recv" ||
+                                  (signature.family == "reduce_scatter" && dump_.is_taper);
+    // In these collectives, the ranks may use different sizes.
+    const bool is_uneven = signature.family == "all_to_all" || signature.name.ends_with("_v") ||
+                           signature.name.find("_v_") != std::string::npos;
     std::set<std::string> dtypes;
-    for (const Node& dtype : list(entry, is_output ? "output_dtypes" : "input_dtypes"))
+    for (const Node& dtype : list(entry, compares_outputs ? "output_dtypes" : "input_dtypes"))
       dtypes.insert(dtype_name(dtype.string()));
-    what.dtypes = join(dtypes, " and ");
+    signature.dtypes = join(dtypes, " and ");
     for (const bool of_output : {false, true}) {
+      const bool is_compared = of_output == compares_outputs && !is_uneven;
       std::vector<std::string> shapes;
       for (const Node& shape : list(entry, of_output ? "output_sizes" : "input_sizes")) {
         std::vector<int64_t> sizes;
         int64_t count = 1;
-        for (const Node& size : shape.items()) count *= sizes.emplace_back(size.integer());
-        (of_output ? what.output_elements : what.input_elements) += count;
+        for (const Node& size : shape.items()) {
+          sizes.push_back(size.integer());
+          count *= sizes.back();
+        }
+        (of_output ? signature.output_elements : signature.input_elements) += count;
         shapes.push_back("[" + join(sizes) + "]");
-        if (of_output == is_output && !is_uneven) what.counts.push_back(count);
+        if (is_compared) signature.counts.push_back(count);
       }
-      if (of_output == is_output && !is_uneven) what.shapes = join(shapes);
+      if (is_compared) signature.shapes = join(shapes);
     }
-    return what;
   }
 
   Dump& dump_;
-  std::unordered_map<std::string, const Form*> forms_;
+  std::unordered_map<std::string, const CallSignature*> signatures_;
   std::string key_;
-  size_t work_ = 0;
+  size_t total_key_bytes_ = 0;
   bool is_first_ = true;
 };
 
@@ -382,14 +410,14 @@ std::unique_ptr<Dump> read_dump(const std::string& path) {
     check(!text.starts_with("\x1F\x8B"), "a compressed dump cannot be read. Unpack it with gunzip");
     if (text.starts_with('\x80')) {
       Unpickler unpickler(bytes);
-      Reader<PickleNode>(*dump).read({unpickler.load(), "the dump"});
+      DumpReader<PickleNode>(*dump).read({unpickler.load(), "the dump"});
       return dump;
     }
     text = without_byte_order_mark(text);
     check(starts_like_json_object(text),
           "this is not the dump of a flight recorder, which is JSON or a pickle");
     const JsonDocument document(text);
-    Reader<Json>(*dump).read(document.root());
+    DumpReader<Json>(*dump).read(document.root());
     return dump;
   });
 }

@@ -1,19 +1,27 @@
-// Finding a job's dumps among files and folders.
+// Finds a job's dumps among files and folders.
 #include "distributed/flight/dumps.h"
 
 #include <filesystem>
 
 #include "base/context.h"
-#include "distributed/flight/words.h"
+#include "distributed/flight/common.h"
 
 namespace taper::detail::flight {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMostFiles = 1'000'000;
+constexpr size_t kMaxFiles = 1'000'000;
 
-// In a folder, a dump's name ends in a digit, but for an extension.
+// A dump's name ends in a digit, apart from a known extension.
+bool is_named_like_dump(const fs::path& path) {
+  const std::string extension = path.extension();
+  const bool is_known = extension == ".json" || extension == ".pkl" || extension == ".pickle";
+  const std::string name = is_known ? path.stem() : path.filename();
+  return name[0] != '.' && name.back() >= '0' && name.back() <= '9';
+}
+
+// Returns the given files, and the files in the given folders that are named like dumps.
 std::vector<std::string> files_in(const std::vector<std::string>& paths) {
   std::vector<std::string> files;
   for (const std::string& path : paths) {
@@ -24,21 +32,17 @@ std::vector<std::string> files_in(const std::vector<std::string>& paths) {
       continue;
     }
     size_t seen = 0;
-    for (fs::recursive_directory_iterator each(path, fs::directory_options::skip_permission_denied, error),
-         end;
-         !error && each != end; each.increment(error)) {
-      check(++seen <= kMostFiles, "{}: the folder holds more than {} files", path, kMostFiles);
-      const std::string extension = each->path().extension();
-      const bool is_known = extension == ".json" || extension == ".pkl" || extension == ".pickle";
-      const std::string name = is_known ? each->path().stem() : each->path().filename();
-      if (std::error_code ignored;
-          name[0] != '.' && name.back() >= '0' && name.back() <= '9' && each->is_regular_file(ignored))
-        files.push_back(each->path());
+    fs::recursive_directory_iterator each(path, fs::directory_options::skip_permission_denied, error);
+    for (; !error && each != fs::recursive_directory_iterator(); each.increment(error)) {
+      ++seen;
+      check(seen <= kMaxFiles, "{}: the folder holds more than {} files", path, kMaxFiles);
+      std::error_code ignored;
+      if (is_named_like_dump(each->path()) && each->is_regular_file(ignored)) files.push_back(each->path());
     }
     check(!error, "{}: cannot read the folder: {}", path, error.message());
   }
   check(!files.empty(),
-        "{}: there is no dump here. The name of one ends in its rank, as rank_3.json and trace_3 do",
+        "{}: there is no dump here. A dump's name must end in its rank, as rank_3.json and trace_3 do",
         join(paths));
   std::ranges::sort(files);
   files.erase(std::ranges::unique(files).begin(), files.end());
@@ -47,7 +51,7 @@ std::vector<std::string> files_in(const std::vector<std::string>& paths) {
 
 }  // namespace
 
-Flight read_flight(const std::vector<std::string>& paths) {
+JobDumps read_job_dumps(const std::vector<std::string>& paths) {
   const std::vector<std::string> files = files_in(paths);
   std::vector<std::unique_ptr<Dump>> dumps(files.size());
   std::vector<std::string> errors(files.size());
@@ -65,20 +69,24 @@ Flight read_flight(const std::vector<std::string>& paths) {
   std::erase(errors, "");
   if (dumps.empty()) fail("{}", errors[0]);
 
-  Flight flight{{}, std::move(errors)};
+  JobDumps job_dumps{{}, std::move(errors)};
   std::ranges::stable_sort(dumps, std::greater(), [](const auto& dump) { return dump->time; });
   const std::string job = dumps[0]->job;
   if (std::erase_if(dumps, [&](const auto& dump) { return dump->job != job; }) > 0)
-    flight.warnings.push_back(
+    job_dumps.warnings.push_back(
         format("there are dumps of several jobs, and only those of the latest, {}, are used", job));
   for (std::unique_ptr<Dump>& dump : dumps) {
-    flight.dumps.resize(std::max<size_t>(flight.dumps.size(), std::max(dump->world_size, dump->rank + 1)));
-    std::unique_ptr<Dump>& place = flight.dumps[dump->rank];
-    place ? flight.warnings.push_back(
-                format("{}: rank {} has a dump already, {}", dump->path, dump->rank, place->path))
-          : void(place = std::move(dump));
+    job_dumps.dumps.resize(
+        std::max<size_t>(job_dumps.dumps.size(), std::max(dump->world_size, dump->rank + 1)));
+    std::unique_ptr<Dump>& slot = job_dumps.dumps[dump->rank];
+    if (slot) {
+      job_dumps.warnings.push_back(
+          format("{}: rank {} already has the dump {}", dump->path, dump->rank, slot->path));
+    } else {
+      slot = std::move(dump);
+    }
   }
-  return flight;
+  return job_dumps;
 }
 
 }  // namespace taper::detail::flight

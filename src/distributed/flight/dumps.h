@@ -1,4 +1,4 @@
-// The flight recorders of a job's ranks, as Taper or PyTorch dumped them.
+// The flight recorder dumps of a job's ranks, as read from Taper's or PyTorch's files.
 #pragma once
 
 #include <deque>
@@ -10,65 +10,81 @@
 
 namespace taper::detail::flight {
 
-// What calls that are alike have in common.
-struct Form {
-  std::string name;    // As it was recorded, without the back end: "all_reduce_barrier".
-  std::string family;  // "barrier".
-  std::string detail;
-  // Of the operands that all ranks must agree on.
-  std::string dtypes, shapes;
+// Everything about a call except when it was made. Repeated calls share one object.
+struct CallSignature {
+  std::string name;    // As recorded, without the back end's prefix, such as "all_reduce_barrier".
+  std::string family;  // The name without a back end's variations, such as "barrier".
+  std::string detail;  // Taper's other arguments, such as "by max to rank 0".
+  // The dtypes, shapes and numbers of elements of the operands on which all ranks must agree.
+  std::string dtypes;
+  std::string shapes;
   std::vector<int64_t> counts;
-  int64_t input_elements = 0, output_elements = 0;
-  std::vector<int64_t> sends, receives;  // Of Taper's all_to_all, by member.
-  // Of a send or a receive: places in the group. The other's is -1 for any.
-  int own = -1, peer = -1, tag = 0;
+  int64_t input_elements = 0;
+  int64_t output_elements = 0;
+  // For Taper's all_to_all, the numbers of elements, by group rank.
+  std::vector<int64_t> sends;
+  std::vector<int64_t> receives;
+  // For a send or a receive, the group ranks of the caller and of its peer. A peer of -1 is any rank.
+  int own = -1;
+  int peer = -1;
+  int tag = 0;
   std::string site;
-  std::string
-      purpose;  // Such as "DistributedDataParallel's buffer broadcast". Empty for a program's own call.
+  // Such as "DistributedDataParallel's buffer broadcast". It is empty for the program's own call.
+  std::string purpose;
 };
 
 struct Call {
   enum class State : uint8_t { scheduled, started, completed };
 
-  const Form* what;
-  int64_t sequence, time, message;  // The last is Taper's number for it between its two ranks, or -1.
+  const CallSignature* signature;
+  int64_t sequence;
+  int64_t time;     // When the call was made, in nanoseconds since 1970.
+  int64_t message;  // Taper's number for a message among those between its two ranks, or -1.
   State state;
-  bool is_open;  // PyTorch's Gloo marks no call as completed, but only retires it.
+  // The rank is still waiting for the call. The state cannot tell this, because PyTorch's Gloo only retires
+  // calls and never marks them as completed.
+  bool is_pending;
 };
 
 // One rank's calls in one group.
-struct Log {
-  std::vector<int> ranks;         // Empty if the dump does not say.
+struct GroupLog {
+  std::vector<int> ranks;         // The group's members. It is empty if the dump does not list them.
   std::vector<Call> collectives;  // One for each sequence number, in ascending order.
   std::vector<Call> messages;
-  std::optional<int64_t> count;  // Of all its collectives, where that is known.
+  std::optional<int64_t> count;  // How many collectives the rank has ever called, if the dump says.
   bool is_default = false;
 };
 
+// One rank's dump.
 struct Dump {
   std::string path;
-  int rank = 0, world_size = 0;
-  std::map<std::string, Log> groups;
-  std::deque<Form> forms;
-  bool is_wrapped = false;
+  int rank = 0;
+  int world_size = 0;
+  std::map<std::string, GroupLog> groups;  // By name.
+  std::deque<CallSignature> signatures;    // The calls point into this.
+  bool is_wrapped = false;                 // The ring buffer has overwritten its oldest entries.
   int64_t oldest_time = 0;
 
-  bool is_taper = false;  // The rest is only in Taper's own.
-  std::string job, reason;
+  // The remaining members are set only for a dump that Taper wrote.
+  bool is_taper = false;
+  std::string job;
+  std::string reason;  // Why the dump was written: a signal's name, or the cause of a failure.
   int64_t time = 0;
-  int reporter = -1;
-  std::vector<int> lost, left;  // Ranks that it found dead or silent, and that had said that they left.
+  int reporter = -1;      // The rank that detected the failure.
+  std::vector<int> lost;  // The ranks that this rank found dead or unresponsive.
+  std::vector<int> left;  // The ranks that told this rank that they were leaving.
 };
 
-// An Error for a file that is none.
+// Raises an Error if the file is not a dump.
 std::unique_ptr<Dump> read_dump(const std::string& path);
 
-struct Flight {
-  std::vector<std::unique_ptr<Dump>> dumps;  // By rank. Null where there is none.
+struct JobDumps {
+  std::vector<std::unique_ptr<Dump>> dumps;  // By rank, with null for a rank that has no dump.
   std::vector<std::string> warnings;
 };
 
-// From files and folders. Of several jobs it takes the latest. It is an Error only if no file can be read.
-Flight read_flight(const std::vector<std::string>& paths);
+// Reads the dumps in the given files and folders. If they come from several jobs, it keeps the latest job's.
+// A file that cannot be read becomes a warning, unless no file can be read.
+JobDumps read_job_dumps(const std::vector<std::string>& paths);
 
 }  // namespace taper::detail::flight

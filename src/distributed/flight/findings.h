@@ -1,15 +1,15 @@
-// What went wrong in a job, from its ranks' dumps.
+// Works out from the ranks' dumps what went wrong in a job.
 #pragma once
 
 #include <set>
 
+#include "distributed/flight/common.h"
 #include "distributed/flight/dumps.h"
-#include "distributed/flight/words.h"
 
 namespace taper::detail::flight {
 
 struct Finding {
-  // The earlier, the surer it is to be the cause.
+  // An earlier kind is more likely to be the root cause.
   enum class Kind : uint8_t {
     different_operation,
     different_size,
@@ -23,49 +23,57 @@ struct Finding {
   };
 
   Kind kind;
-  std::string sentence;
-  std::vector<int> ranks;         // To blame. None where ranks disagree and there is no majority.
-  std::vector<int> waiting = {};  // That made the call.
+  std::string summary;
+  std::vector<int> ranks;         // The ranks to blame. It is empty if ranks disagree with no majority.
+  std::vector<int> waiting = {};  // The ranks that made the call.
   std::string group = {};
   std::vector<int> members = {};
   std::string operation = {};
   int64_t sequence = -1;
-  std::string call = {};                // Such as "all_reduce #5 in group 1 (ranks 0 and 2)".
-  std::string site = {}, purpose = {};  // Of the call that is meant. Empty where no side is to blame.
-  std::vector<Side> sides = {};  // Where ranks disagree: all of them, with any that are to blame first.
+  std::string call = {};  // Such as "all_reduce #5 in group 1 (ranks 0 and 2)".
+  // The site and purpose of the call in question. They are empty if no side is to blame.
+  std::string site = {};
+  std::string purpose = {};
+  std::vector<Side> sides = {};  // All sides of a mismatch, with those to blame first.
 };
 std::string to_string(Finding::Kind kind);
 
-// The likeliest cause comes first. There are none if all ranks agree, and none waits.
-std::vector<Finding> examine(const Flight& flight);
+// Returns the findings, with the likeliest cause first. There are none if all ranks agree and no rank is
+// waiting.
+std::vector<Finding> analyze(const JobDumps& job_dumps);
 
-// The rest is shared by the files that examine.
+// The rest of this header is shared by the files that implement analyze().
 
 // One group of the job, and what the dumps say of its ranks.
-struct Scene {
-  const Log* log_of(int rank) const;
-  // Blames the right ones for a call that `waiting` have made, and `behind` have not, though they have dumps.
-  // `others` are all that the call needs. Nothing if none is to blame.
+struct GroupContext {
+  // Returns null if the rank has no dump, or its dump lacks this group.
+  const GroupLog* log_of(int rank) const;
+  // Decides which ranks to blame for a call that `finding.waiting` have made. `behind` are the ranks whose
+  // dumps show that they have not made it, and `others` are all the ranks that the call needs. Returns
+  // nothing if no rank is to blame.
   std::optional<Finding> blame(Finding finding, const std::vector<int>& behind,
                                const std::vector<int>& others) const;
-  // Without its kind, sentence and ranks.
+  // Starts a finding about a call. The caller sets its kind, summary and ranks.
   Finding finding_for(const Call& call, std::string name, std::vector<int> waiting) const;
 
-  const Flight& flight;
+  const JobDumps& job_dumps;
   bool is_taper;
-  std::map<int, std::string> fates;  // Of the ranks that are known to have ended or stopped.
-  std::set<int> left;
-  std::string group = {}, where = {};
+  // For each rank that is known to have ended or stopped, a phrase such as "ended by SIGSEGV".
+  std::map<int, std::string> exit_reasons;
+  std::set<int> left;  // The ranks that left the job normally.
+  std::string group = {};
+  std::string where = {};  // The group's group_suffix().
   std::vector<int> members = {};
 };
 
-// With `by_shape`, operands with as many elements but other shapes differ too, which stalls nothing.
-void examine_collectives(const Scene& scene, bool by_shape, std::vector<Finding>& findings);
-void examine_messages(const Scene& scene, std::vector<Finding>& findings);
-inline Side side_of(std::vector<int> ranks, const Form& what) {
-  return {std::move(ranks), what.site, what.purpose};
+// Each of these appends its findings in one group. With `by_shape`, operands with equal numbers of elements
+// but different shapes also count as a mismatch, although they stall nothing.
+void analyze_collectives(const GroupContext& context, bool by_shape, std::vector<Finding>& findings);
+void analyze_messages(const GroupContext& context, std::vector<Finding>& findings);
+inline Side side_of(std::vector<int> ranks, const CallSignature& signature) {
+  return {std::move(ranks), signature.site, signature.purpose};
 }
-// Such as "float32 [2, 3]".
-std::string operands_of(const Form& what);
+// Returns a text such as "float32 [2, 3]".
+std::string format_operands(const CallSignature& signature);
 
 }  // namespace taper::detail::flight

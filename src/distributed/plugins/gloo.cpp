@@ -13,19 +13,19 @@
 #include <future>
 #include <map>
 
-#include "distributed/backend.h"
 #include "distributed/threads.h"
+#include "distributed/transport.h"
 
 namespace taper::detail::cluster {
 namespace {
 
 namespace tcp = gloo::transport::tcp;
 
-// Gloo's own collectives have prefixes up to 8.
+// Gloo's own collectives use slot prefixes up to 8, so 0x40 cannot collide with them.
 uint64_t slot_of(int tag) { return gloo::Slot::build(0x40, static_cast<uint32_t>(tag)); }
 
-// Gloo closes every connection when one of its own waits runs out. So they are given no end, and this thread
-// breaks them off.
+// Gloo closes every connection when one of its own waits times out. So its waits are given no timeout, and
+// this timer's thread interrupts them instead.
 class Timer {
  public:
   // Runs `wait`, and meanwhile calls `interrupt` once the limit has passed.
@@ -44,13 +44,14 @@ class Timer {
   }
 
  private:
-  // A forked one lacks the thread of its parent's.
+  // A forked process lacks its parent's timer thread, so each process has its own timer.
   static Timer& of_this_process() {
     static std::mutex mutex;
     static auto& timers = *new std::map<pid_t, Timer*>;
     const std::lock_guard lock(mutex);
     Timer*& timer = timers[getpid()];
-    return *(timer = timer ? timer : new Timer);
+    if (!timer) timer = new Timer;
+    return *timer;
   }
 
   Timer() {
@@ -77,45 +78,56 @@ class GlooTransfer : public Transfer {
  public:
   GlooTransfer(gloo::Context& context, const Bytes& bytes, bool is_send)
       : bytes_(bytes), buffer_(context.createUnboundBuffer(bytes.data, bytes.size)), is_send_(is_send) {
-    if (has_mark()) std::memcpy(bytes.data + bytes.size - kMark.size(), kMark.data(), kMark.size());
+    if (has_marker()) std::memcpy(bytes.data + bytes.size - kMarker.size(), kMarker.data(), kMarker.size());
   }
 
   gloo::transport::UnboundBuffer& buffer() const { return *buffer_; }
 
   bool wait(Milliseconds limit) override {
     if (is_done_) return true;
-    const auto interrupt = [&] { is_send_ ? buffer_->abortWaitSend() : buffer_->abortWaitRecv(); };
+    const auto interrupt = [&] {
+      if (is_send_) {
+        buffer_->abortWaitSend();
+      } else {
+        buffer_->abortWaitRecv();
+      }
+    };
     const auto wait = [&] { return is_send_ ? buffer_->waitSend(kForEver) : buffer_->waitRecv(kForEver); };
-    // A wait that is broken off beforehand tells only of a lost peer, but takes no time.
-    if (limit == Milliseconds(0) && has_mark() && bytes_.text().ends_with(kMark)) {
+    // The marker shows that nothing has arrived. A wait that is aborted beforehand returns at once, and still
+    // throws if the peer is lost.
+    if (limit == Milliseconds(0) && has_marker() && bytes_.text().ends_with(kMarker)) {
       interrupt();
       return wait();
     }
-    return is_done_ = Timer::within(std::max(limit, Milliseconds(1)), interrupt, wait);
+    is_done_ = Timer::within(std::max(limit, Milliseconds(1)), interrupt, wait);
+    return is_done_;
   }
 
  private:
   static constexpr Milliseconds kForEver = std::chrono::days(3650);
-  // A receive has not finished while its bytes still end in this.
-  static constexpr std::string_view kMark = "\x9D\x41\xF7\x0B\xC2\x6E\x38\xA5";
+  // Gloo cannot test a transfer without waiting. So this marker is written at the end of a receive's buffer,
+  // and a poll takes the receive as unfinished while the marker is still there.
+  static constexpr std::string_view kMarker = "\x9D\x41\xF7\x0B\xC2\x6E\x38\xA5";
 
-  bool has_mark() const { return !is_send_ && bytes_.size >= std::ssize(kMark); }
+  bool has_marker() const { return !is_send_ && bytes_.size >= std::ssize(kMarker); }
 
   Bytes bytes_;
-  std::unique_ptr<gloo::transport::UnboundBuffer>
-      buffer_;  // Once this has gone, Gloo leaves the bytes alone.
-  bool is_send_, is_done_ = false;
+  // Declared after `bytes_`, so that it is destroyed first. From then on Gloo does not touch the bytes.
+  std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;
+  bool is_send_;
+  bool is_done_ = false;
 };
 
+// Presents the job's store to Gloo, with the keys under the communicator's name.
 class GlooStore : public gloo::rendezvous::Store {
  public:
-  explicit GlooStore(Membership membership) : own_(std::move(membership)) {}
+  explicit GlooStore(GroupSpec spec) : spec_(std::move(spec)) {}
 
   void set(const std::string& key, const std::vector<char>& data) override {
-    own_.store->set(own_.name + "/" + key, {data.begin(), data.end()});
+    spec_.store->set(spec_.name + "/" + key, {data.begin(), data.end()});
   }
   std::vector<char> get(const std::string& key) override {
-    const std::string value = own_.store->get(own_.name + "/" + key, own_.timeout);
+    const std::string value = spec_.store->get(spec_.name + "/" + key, spec_.timeout);
     return {value.begin(), value.end()};
   }
   using Store::wait;
@@ -124,21 +136,32 @@ class GlooStore : public gloo::rendezvous::Store {
   }
 
  private:
-  Membership own_;
+  GroupSpec spec_;
 };
 
-// Gloo learns the size of an element from a type.
+// Gloo takes the element size from a C++ type. Any type of the right size will do, because the reduce
+// function is Taper's.
 template <class Options>
 void set_operand(Options& options, const Bytes& bytes, const Reduction& reduction) {
-  const auto as = [&]<class T>(T) {
+  const auto set_output_as = [&]<class T>(T) {
     options.setOutput(reinterpret_cast<T*>(bytes.data), bytes.size / sizeof(T));
   };
-  const int64_t width = itemsize(reduction.dtype);
-  width == 1   ? as(uint8_t{})
-  : width == 2 ? as(uint16_t{})
-  : width == 4 ? as(uint32_t{})
-  : width == 8 ? as(uint64_t{})
-               : as(std::array<uint64_t, 2>{});
+  switch (itemsize(reduction.dtype)) {
+    case 1:
+      set_output_as(uint8_t{});
+      break;
+    case 2:
+      set_output_as(uint16_t{});
+      break;
+    case 4:
+      set_output_as(uint32_t{});
+      break;
+    case 8:
+      set_output_as(uint64_t{});
+      break;
+    default:
+      set_output_as(std::array<uint64_t, 2>{});
+  }
   options.setReduceFunction(reduction.combine);
 }
 
@@ -154,12 +177,12 @@ void connect_all(Context& context, const std::shared_ptr<GlooStore>& store,
 
 class GlooCommunicator : public Communicator {
  public:
-  GlooCommunicator(const Membership& membership, std::shared_ptr<gloo::transport::Device> device)
-      : store_(std::make_shared<GlooStore>(membership)) {
-    const auto context = std::make_shared<gloo::rendezvous::Context>(
-        membership.rank, static_cast<int>(membership.ranks.size()));
-    // The caller's own deadline comes first, and tells more.
-    context->setTimeout(membership.timeout + std::chrono::seconds(10));
+  GlooCommunicator(const GroupSpec& spec, std::shared_ptr<gloo::transport::Device> device)
+      : store_(std::make_shared<GlooStore>(spec)) {
+    const auto context =
+        std::make_shared<gloo::rendezvous::Context>(spec.rank, static_cast<int>(spec.ranks.size()));
+    // Gloo's timeout is longer than the task's, because the task's error says more.
+    context->setTimeout(spec.timeout + std::chrono::seconds(10));
     connect_all(*context, store_, device);
     context_ = context;
   }
@@ -207,8 +230,9 @@ class GlooCommunicator : public Communicator {
     gloo::broadcast(options);
   }
 
-  // A wait that runs out wakes all others, which closing the connections would not.
-  void break_off() override {
+  // When one of Gloo's waits times out, all its other waits wake up. Closing the connections would not wake
+  // them.
+  void abort_calls() override {
     try {
       context_->createUnboundBuffer(nullptr, 0)->waitRecv(Milliseconds(1));
     } catch (const gloo::IoException&) {
@@ -222,38 +246,39 @@ class GlooCommunicator : public Communicator {
   uint32_t next_tag_ = 0;
 };
 
-// Gloo's thread spins while another holds a connection's lock. If it could push that thread off its core,
-// both would lose a whole time slice, which made a small step seven times as slow. So it inherits a policy
-// that does not.
-std::shared_ptr<gloo::transport::Device> create_device(const tcp::attr& where) {
+// Gloo's thread spins while another thread holds a connection's lock. If it could preempt that thread, both
+// would lose a whole time slice, which made a small training step seven times as slow. So the device is
+// created from a thread with the SCHED_BATCH policy, which Gloo's thread inherits and which does not preempt.
+std::shared_ptr<gloo::transport::Device> create_device(const tcp::attr& attributes) {
   return std::async(std::launch::async,
                     [&] {
                       const sched_param none{};
                       pthread_setschedparam(pthread_self(), SCHED_BATCH, &none);
                       pthread_setname_np(pthread_self(), "taper-gloo");
-                      return tcp::CreateDevice(where);
+                      return tcp::CreateDevice(attributes);
                     })
       .get();
 }
 
-class GlooBackend : public Backend {
+class GlooTransport : public Transport {
  public:
-  std::optional<RankInfo> place() const override { return std::nullopt; }
-  int highest_tag() const override { return std::numeric_limits<int>::max(); }
+  std::optional<RankInfo> launcher_rank() const override { return std::nullopt; }
+  int max_tag() const override { return std::numeric_limits<int>::max(); }
 
   // A job's communicators share one device, and so one thread.
-  std::unique_ptr<Communicator> connect(const Membership& membership) override {
+  std::unique_ptr<Communicator> connect(const GroupSpec& spec) override {
     std::shared_ptr<gloo::transport::Device> device = device_.lock();
-    if (!device || store_.lock() != membership.store) {
-      tcp::attr where;
-      const std::string interfaces =
-          std::getenv("GLOO_SOCKET_IFNAME") ? std::getenv("GLOO_SOCKET_IFNAME") : "";
-      where.iface = interfaces.substr(0, interfaces.find(','));
-      if (where.iface.empty()) where.hostname = membership.address;
-      device_ = device = create_device(where);
-      store_ = membership.store;
+    if (!device || store_.lock() != spec.store) {
+      tcp::attr attributes;
+      const char* setting = std::getenv("GLOO_SOCKET_IFNAME");
+      const std::string interfaces = setting ? setting : "";
+      attributes.iface = interfaces.substr(0, interfaces.find(','));
+      if (attributes.iface.empty()) attributes.hostname = spec.address;
+      device = create_device(attributes);
+      device_ = device;
+      store_ = spec.store;
     }
-    return std::make_unique<GlooCommunicator>(membership, device);
+    return std::make_unique<GlooCommunicator>(spec, device);
   }
 
   void finish() override {}
@@ -266,4 +291,4 @@ class GlooBackend : public Backend {
 }  // namespace
 }  // namespace taper::detail::cluster
 
-taper::detail::cluster::Backend* taper_new_backend_1() { return new taper::detail::cluster::GlooBackend; }
+taper::detail::cluster::Transport* taper_new_backend_1() { return new taper::detail::cluster::GlooTransport; }

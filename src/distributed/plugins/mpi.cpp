@@ -1,4 +1,4 @@
-// The MPI back end. It uses whichever network its library does, UCX and UCC included.
+// The MPI back end. It uses whichever network the MPI library does, including UCX and UCC.
 #include <mpi.h>
 
 #include <array>
@@ -6,15 +6,15 @@
 #include <mutex>
 #include <thread>
 
-#include "distributed/backend.h"
+#include "distributed/transport.h"
 
 namespace taper::detail::cluster {
 namespace {
 
-// MPI counts in an int.
+// MPI's counts are ints, so larger buffers are sent in pieces of this size.
 constexpr int64_t kPieceBytes = int64_t{1} << 30;
 
-void succeed(int status) {
+void check_mpi(int status) {
   if (status == MPI_SUCCESS) return;
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
@@ -22,14 +22,16 @@ void succeed(int status) {
   throw std::runtime_error(text.data());
 }
 
+// Calls body(data, count) for each piece, where `count` is in elements of `width` bytes, and checks the
+// status that it returns.
 template <class Body>
 void for_pieces(const Bytes& bytes, int64_t width, Body body) {
   for (int64_t at = 0; at < bytes.size; at += kPieceBytes)
-    succeed(body(bytes.data + at, static_cast<int>(std::min(bytes.size - at, kPieceBytes) / width)));
+    check_mpi(body(bytes.data + at, static_cast<int>(std::min(bytes.size - at, kPieceBytes) / width)));
 }
 
-// The memory of transfers that were given up, which MPI may still touch.
-auto& kept = *new std::pair<std::mutex, std::vector<std::shared_ptr<void>>>;
+// Keeps the memory of abandoned transfers alive, because MPI may still touch it.
+auto& abandoned_memory = *new std::pair<std::mutex, std::vector<std::shared_ptr<void>>>;
 
 class MpiTransfer : public Transfer {
  public:
@@ -47,23 +49,25 @@ class MpiTransfer : public Transfer {
       if (request != MPI_REQUEST_NULL && !is_send_) MPI_Cancel(&request);
       if (MPI_Test(&request, &is_done, MPI_STATUS_IGNORE) != MPI_SUCCESS || is_done != 0) continue;
       MPI_Request_free(&request);
-      const std::lock_guard lock(kept.first);
-      kept.second.push_back(owner_);
+      const std::lock_guard lock(abandoned_memory.first);
+      abandoned_memory.second.push_back(owner_);
     }
   }
 
-  // MPI moves data only while it is asked, but its own waits take a whole core. So this asks without a pause
-  // for as long as the bytes should take, and after that only now and then.
+  // MPI makes progress only while it is polled, but its own waits take a whole core. So this polls without
+  // pause for as long as the transfer should take, about 64 KiB a millisecond, and then backs off.
   bool wait(Milliseconds limit) override {
     for (const auto end = Clock::now() + limit;;) {
       int is_done = 0;
-      succeed(
+      check_mpi(
           MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &is_done, MPI_STATUSES_IGNORE));
       const auto now = Clock::now();
       if (is_done != 0 || now >= end) return is_done != 0;
-      now < busy_until_
-          ? std::this_thread::yield()
-          : std::this_thread::sleep_for(std::min<Clock::duration>((now - busy_until_) / 8, Milliseconds(1)));
+      if (now < busy_until_) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(std::min<Clock::duration>((now - busy_until_) / 8, Milliseconds(1)));
+      }
     }
   }
 
@@ -74,8 +78,10 @@ class MpiTransfer : public Transfer {
   std::vector<MPI_Request> requests_;
 };
 
-// Sums of floats are MPI's own, which a network may speed up. For the rest, MPI lacks the type or PyTorch's
-// rule for NaN. Its callback is told only the datatype, so each function has one to itself.
+// Maps a Reduction to an MPI datatype and operation. Sums of floats are MPI's own, which a network may
+// accelerate. For the others, MPI lacks either the dtype or PyTorch's rule for NaN, so they share one
+// user-defined operation. Its callback is told only the datatype, so each reduction gets a datatype of its
+// own.
 class Reductions {
  public:
   static std::pair<MPI_Datatype, MPI_Op> find(const Reduction& reduction) {
@@ -83,13 +89,13 @@ class Reductions {
     if (reduction.op == ReduceOp::sum && reduction.dtype == DType::float64) return {MPI_DOUBLE, MPI_SUM};
     Reductions& all = instance();
     const std::lock_guard lock(all.mutex_);
-    if (all.op_ == MPI_OP_NULL) succeed(MPI_Op_create(apply, 1, &all.op_));
+    if (all.op_ == MPI_OP_NULL) check_mpi(MPI_Op_create(apply, 1, &all.op_));
     for (const auto& [type, known] : all.types_) {
       if (known.dtype == reduction.dtype && known.op == reduction.op) return {type, all.op_};
     }
     MPI_Datatype type{};
-    succeed(MPI_Type_contiguous(static_cast<int>(itemsize(reduction.dtype)), MPI_BYTE, &type));
-    succeed(MPI_Type_commit(&type));
+    check_mpi(MPI_Type_contiguous(static_cast<int>(itemsize(reduction.dtype)), MPI_BYTE, &type));
+    check_mpi(MPI_Type_commit(&type));
     all.types_.emplace(type, reduction);
     return {type, all.op_};
   }
@@ -111,107 +117,110 @@ class Reductions {
   std::map<MPI_Datatype, Reduction> types_;
 };
 
-// It is never freed, as that is a collective, and a peer may have gone.
+// The MPI communicator is never freed, because freeing is a collective and a peer may have exited.
 class MpiCommunicator : public Communicator {
  public:
-  MpiCommunicator(MPI_Comm world, const Membership& membership) : rank_(membership.rank) {
+  MpiCommunicator(MPI_Comm world, const GroupSpec& spec) : rank_(spec.rank) {
     MPI_Group all{};
     MPI_Group members{};
-    succeed(MPI_Comm_group(world, &all));
-    succeed(
-        MPI_Group_incl(all, static_cast<int>(membership.ranks.size()), membership.ranks.data(), &members));
-    succeed(MPI_Comm_create_group(world, members, 0, &own_));
-    succeed(MPI_Comm_set_errhandler(own_, MPI_ERRORS_RETURN));
+    check_mpi(MPI_Comm_group(world, &all));
+    check_mpi(MPI_Group_incl(all, static_cast<int>(spec.ranks.size()), spec.ranks.data(), &members));
+    check_mpi(MPI_Comm_create_group(world, members, 0, &communicator_));
+    check_mpi(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
     MPI_Group_free(&members);
     MPI_Group_free(&all);
   }
 
   std::unique_ptr<Transfer> send(const Bytes& bytes, int peer, int tag) override {
     return std::make_unique<MpiTransfer>(bytes, true, [&](void* data, int count, MPI_Request* request) {
-      return MPI_Isend(data, count, MPI_BYTE, peer, tag, own_, request);
+      return MPI_Isend(data, count, MPI_BYTE, peer, tag, communicator_, request);
     });
   }
 
   std::unique_ptr<Transfer> receive(const Bytes& bytes, int peer, int tag) override {
     return std::make_unique<MpiTransfer>(bytes, false, [&](void* data, int count, MPI_Request* request) {
-      return MPI_Irecv(data, count, MPI_BYTE, peer == kAnyRank ? MPI_ANY_SOURCE : peer, tag, own_, request);
+      return MPI_Irecv(data, count, MPI_BYTE, peer == kAnyRank ? MPI_ANY_SOURCE : peer, tag, communicator_,
+                       request);
     });
   }
 
   void all_reduce(const Bytes& bytes, const Reduction& reduction) override {
-    const auto how = Reductions::find(reduction);
+    const auto type_and_op = Reductions::find(reduction);
     for_pieces(bytes, itemsize(reduction.dtype), [&](void* data, int count) {
-      return MPI_Allreduce(MPI_IN_PLACE, data, count, how.first, how.second, own_);
+      return MPI_Allreduce(MPI_IN_PLACE, data, count, type_and_op.first, type_and_op.second, communicator_);
     });
   }
 
   void reduce(const Bytes& bytes, const Reduction& reduction, int root) override {
-    const auto how = Reductions::find(reduction);
+    const auto type_and_op = Reductions::find(reduction);
     for_pieces(bytes, itemsize(reduction.dtype), [&](void* data, int count) {
-      return rank_ == root ? MPI_Reduce(MPI_IN_PLACE, data, count, how.first, how.second, root, own_)
-                           : MPI_Reduce(data, nullptr, count, how.first, how.second, root, own_);
+      return rank_ == root ? MPI_Reduce(MPI_IN_PLACE, data, count, type_and_op.first, type_and_op.second,
+                                        root, communicator_)
+                           : MPI_Reduce(data, nullptr, count, type_and_op.first, type_and_op.second, root,
+                                        communicator_);
     });
   }
 
   void broadcast(const Bytes& bytes, int root) override {
-    for_pieces(bytes, 1, [&](void* data, int count) { return MPI_Bcast(data, count, MPI_BYTE, root, own_); });
+    for_pieces(bytes, 1,
+               [&](void* data, int count) { return MPI_Bcast(data, count, MPI_BYTE, root, communicator_); });
   }
 
-  // MPI_Abort would end the process before it could report.
-  void break_off() override {}
+  // MPI_Abort would end the process before it could report the error.
+  void abort_calls() override {}
 
  private:
-  MPI_Comm own_{};
+  MPI_Comm communicator_{};
   int rank_;
 };
 
-class MpiBackend : public Backend {
+class MpiTransport : public Transport {
  public:
-  MpiBackend() {
+  MpiTransport() {
     int is_started = 0;
     int is_finished = 0;
     int level = 0;
     MPI_Initialized(&is_started);
     MPI_Finalized(&is_finished);
     if (is_finished != 0) throw std::runtime_error("MPI has been finalized in this process");
-    is_ours_ = is_started == 0;
-    succeed(is_ours_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level)
-                     : MPI_Query_thread(&level));
+    owns_mpi_ = is_started == 0;
+    check_mpi(owns_mpi_ ? MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level)
+                        : MPI_Query_thread(&level));
     if (level < MPI_THREAD_MULTIPLE) throw std::runtime_error("MPI must be started with MPI_THREAD_MULTIPLE");
-    succeed(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
-    succeed(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
+    check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
+    check_mpi(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
   }
 
-  std::optional<RankInfo> place() const override {
-    RankInfo place{};
-    succeed(MPI_Comm_rank(world_, &place.rank));
-    succeed(MPI_Comm_size(world_, &place.size));
-    return place;
+  std::optional<RankInfo> launcher_rank() const override {
+    RankInfo info{};
+    check_mpi(MPI_Comm_rank(world_, &info.rank));
+    check_mpi(MPI_Comm_size(world_, &info.size));
+    return info;
   }
 
-  int highest_tag() const override {
+  int max_tag() const override {
     int* highest = nullptr;
     int is_known = 0;
-    succeed(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest), &is_known));
+    check_mpi(MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, static_cast<void*>(&highest), &is_known));
     return is_known != 0 ? *highest : 32767;
   }
 
-  std::unique_ptr<Communicator> connect(const Membership& membership) override {
-    return std::make_unique<MpiCommunicator>(world_, membership);
+  std::unique_ptr<Communicator> connect(const GroupSpec& spec) override {
+    return std::make_unique<MpiCommunicator>(world_, spec);
   }
 
   void finish() override {
     int is_finished = 0;
     MPI_Finalized(&is_finished);
-    if (is_ours_ && is_finished == 0) MPI_Finalize();
+    if (owns_mpi_ && is_finished == 0) MPI_Finalize();
   }
 
  private:
   MPI_Comm world_{};
-  bool is_ours_;
+  bool owns_mpi_;  // Taper initialized MPI, and so must finalize it.
 };
 
 }  // namespace
 }  // namespace taper::detail::cluster
 
-taper::detail::cluster::Backend* taper_new_backend_1() { return new taper::detail::cluster::MpiBackend; }
+taper::detail::cluster::Transport* taper_new_backend_1() { return new taper::detail::cluster::MpiTransport; }
