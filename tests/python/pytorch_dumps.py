@@ -5,9 +5,11 @@ by its time-out, or by the connection that the one before has closed.
 """
 
 import contextlib
+import json
 import multiprocessing
 import os
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -44,6 +46,10 @@ def run_rank(folder, case, rank, turns):
         if pair and rank > 0:
             dist.all_reduce(t, group=pair)
     dist.barrier()
+    # Gloo's thread retires a call only after its wait has returned. Until then the call looks unfinished.
+    recorder = torch._C._distributed_c10d
+    while not all(entry["retired"] for entry in json.loads(recorder._dump_fr_trace_json())["entries"]):
+        time.sleep(0.01)
     for turn in range(SIZE):
         turns.wait()
         if turn == rank and case != "healthy":
@@ -53,7 +59,6 @@ def run_rank(folder, case, rank, turns):
                 last_collective(case, rank, pair)
     turns.wait()
     if (case, rank) != ("killed", 2):
-        recorder = torch._C._distributed_c10d
         (folder / case / "pickle" / f"trace_{rank}").write_bytes(recorder._dump_fr_trace())
         (folder / case / "json" / f"trace_{rank}.json").write_bytes(recorder._dump_fr_trace_json())
 
