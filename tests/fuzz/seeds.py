@@ -22,10 +22,10 @@ from torch import nn
 
 import taper
 from cases import CASES
+from operator_checks import TABLE
+from quantized_calls import CALLS, own
 from random_graphs import RandomGraph
 from samples import Sampler
-from test_operators import TABLE
-from test_quantized_operators import CALLS, own
 from training_table import ROWS
 
 DATA = Path(__file__).parent.parent / "data"

@@ -8,12 +8,13 @@ import scipy.stats
 import torch
 
 import architectures
+import operator_checks
 import taper
-import test_operators
-import test_random_graphs
 from gpu_device import DEVICE, on_device, on_the_device_alone  # noqa: F401
 from oracle import assert_close_to_largest, data, save, to_taper, to_torch
+from random_graph_checks import check_call
 from random_graphs import RandomGraph
+from training_table import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -154,18 +155,16 @@ def test_random_graph(seed, tmp_path):
             inputs = graph.inputs()
             given, state = on_device(inputs), to_torch(there.state_dict()["state"])
             actual = to_torch([*there(*given), *given, there.state_dict()["state"]])
-            test_random_graphs.check_call(graph, inputs, state, actual, DEVICE)
+            check_call(graph, inputs, state, actual, DEVICE)
             del given
 
 
-@pytest.mark.parametrize(
-    "name", sorted(name for name in test_operators.ROWS if test_operators.TABLE[name][1])
-)
+@pytest.mark.parametrize("name", sorted(name for name in ROWS if operator_checks.TABLE[name][1]))
 def test_operator(name, monkeypatch):
     """The CPU's test of each operator that has a kernel there. PoCL compiles slowly, and gets fewer types."""
     left_out = (torch.float16, torch.int32, torch.int16, torch.int8) if DEVICE.startswith("opencl") else ()
-    samplers = [sampler for sampler in test_operators.samplers() if sampler.dtype not in left_out]
-    monkeypatch.setattr(test_operators, "samplers", lambda: samplers)
-    monkeypatch.setattr(test_operators, "to_taper", on_device)
+    samplers = [sampler for sampler in operator_checks.samplers() if sampler.dtype not in left_out]
+    monkeypatch.setattr(operator_checks, "samplers", lambda: samplers)
+    monkeypatch.setattr(operator_checks, "to_taper", on_device)
     with taper.gpu.flags(allow_fallback=True):
-        test_operators.test_operator(name)
+        operator_checks.check_operator(name)

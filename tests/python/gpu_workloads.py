@@ -10,10 +10,10 @@ import architectures
 import generate
 import taper
 import workloads
+from decoders import LENGTH, MODELS, step
 from gpu_device import DEVICE, Counted, on_device, on_the_device_alone  # noqa: F401
+from model_gradients import worst_error
 from oracle import assert_close_to_largest, data, is_compiled, save, to_torch
-from test_generation import LENGTH, MODELS, step
-from test_models import worst_error
 
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)

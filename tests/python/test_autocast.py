@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import taper
+from operator_checks import ask_pytorch, taper_operator
 from oracle import (
     assert_close_to_largest,
     assert_same_in_both,
@@ -20,7 +21,6 @@ from oracle import (
 )
 from samples import Sampler
 from taper import _C
-from test_operators import ask_pytorch, taper_operator
 from training_table import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

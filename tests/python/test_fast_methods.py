@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from test_operators import pack, taper_operator
+from operator_checks import pack, taper_operator
 from trial import Net, call, check, load, ours, same, theirs
 
 pytestmark = pytest.mark.usefixtures("scratch")

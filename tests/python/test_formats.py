@@ -1,7 +1,6 @@
 """Reading and writing files, and refusing the wrong ones."""
 
 import contextlib
-import io
 import json
 import os
 import pickle
@@ -18,6 +17,7 @@ import write_archive
 from torch import nn
 
 import taper
+from archives import rezip, saved_bytes, zipped
 from cases import assert_same
 from oracle import save, to_torch
 
@@ -41,31 +41,10 @@ DTYPES = [
 ]
 
 
-def rezip(source, target, change=lambda name, data: data, **options):
-    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w", **options) as new:
-        for name in old.namelist():
-            new.writestr(name, change(name, old.read(name)))
-    return target
-
-
 def safetensors_file(header, data=b""):
     text = json.dumps(header).encode()
     text += b" " * (len(text) % 2 == 0)
     return struct.pack("<Q", len(text)) + text + data
-
-
-def saved_bytes(writer, *args, **options):
-    stream = io.BytesIO()
-    writer(*args, stream, **options)
-    return stream.getvalue()
-
-
-def zipped(entries):
-    stream = io.BytesIO()
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, data in entries.items():
-            archive.writestr(name, data)
-    return stream.getvalue()
 
 
 def test_there_is_an_archive_of_each_layout():

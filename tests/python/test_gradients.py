@@ -9,9 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 import taper
+from operator_checks import REFUSALS, TABLE, ask_pytorch, assert_matches, overload, taper_operator
 from oracle import copy_exactly, data, to_taper, to_torch
 from samples import Sampler, samplers
-from test_operators import REFUSALS, TABLE, ask_pytorch, assert_matches, overload, taper_operator
 from training_table import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

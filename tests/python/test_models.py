@@ -8,24 +8,9 @@ from torch.utils import _pytree as pytree
 import architectures
 import taper
 import workloads
+from model_gradients import gradients, worst_error
 from onnx_runner import open_checked, run
-from oracle import ISAS, assert_close_to_largest, command, is_compiled, loss_of, save, to_torch
-
-
-def gradients(library, model, inputs):
-    named = dict(model.requires_grad_().named_parameters())
-    found = library.autograd.grad(loss_of(library, model(*inputs)), list(named.values()), allow_unused=True)
-    return {name: to_torch(grad) for name, grad in zip(named, found) if grad is not None}
-
-
-def worst_error(actual, expected):
-    """Relative to each parameter's gradient, or to the largest where that one is only rounding."""
-    assert actual.keys() == expected.keys()
-    floor = 1e-4 * max(grad.abs().max() for grad in expected.values())
-    return max(
-        (((actual[name] - want).norm() / (want.norm() + floor * want.numel() ** 0.5)).item(), name)
-        for name, want in expected.items()
-    )
+from oracle import ISAS, assert_close_to_largest, command, is_compiled, save, to_torch
 
 
 def check_gradients(module, inputs, path):

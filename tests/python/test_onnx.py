@@ -15,7 +15,7 @@ import taper
 from cases import CASES
 from onnx_runner import open_checked, operator_types, run, weight_bytes
 from oracle import command, save, to_torch
-from test_quantization import SCHEMES, error, text
+from quantized_models import SCHEMES, error, text
 
 
 def exported(folder, module, *inputs, **options):

@@ -8,10 +8,10 @@ from torch.utils import _pytree as pytree
 
 import taper
 from onnx_runner import open_checked, run
+from operator_checks import ask_pytorch, assert_matches
 from oracle import to_taper
 from samples import Sampler
 from taper import _C
-from test_operators import ask_pytorch, assert_matches
 from training_table import ROWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import taper
 from conformance import compare, suite
 from conformance.calls import Call
-from test_operators import PACKED, TABLE, overload
-from test_quantized_operators import CALLS, OWN
+from operator_checks import PACKED, TABLE, overload
+from quantized_calls import CALLS, OWN
 from training_table import ROWS
 
 x, y = torch.rand(2, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * 0.8 + 0.1

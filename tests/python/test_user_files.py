@@ -19,8 +19,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import taper
+from archives import rezip, saved_bytes, zipped
 from oracle import command, report, save, to_torch
-from test_formats import rezip, saved_bytes, zipped
 
 DATA = Path(write_state.__file__).parent
 X = torch.tensor([[1.0, -2.0, 3.0]])
