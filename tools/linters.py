@@ -1,31 +1,20 @@
 """Runs every linter on the chosen files. tools/lint first installs and builds what they need."""
 
 import argparse
-import json
 import os
-import shlex
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import check_commas
 import check_layers
+import clang_tidy
 import lint_rules
 from check_layers import ROOT
 
 MOST_ARGUMENT_BYTES = 100_000  # Of one command. Linux allows at least 128 KB.
-# Clang 19 warns inside libstdc++ 12's stable_sort, and rejects a template that RapidJSON 1.1 never uses.
-TIDY_FLAGS = [
-    "-fno-caret-diagnostics",
-    "-Wcomma",  # For the code that the parser of check_commas.py cannot follow.
-    "-Wno-unknown-warning-option",
-    "-Wno-ignored-optimization-argument",
-    "-Wno-deprecated-declarations",
-]
-JSON_FLAGS = ["-fdelayed-template-parsing", "-Wno-delayed-template-parsing-in-cxx20"]
 
 
 def git_files(*arguments: str) -> list[str]:
@@ -110,53 +99,17 @@ def mypy(files: Sequence[str], fix: bool) -> bool:
     )
 
 
-def units_with(files: Sequence[str]) -> list[str]:
-    """The units of the build that read any of the files. Most units join several."""
-    build, wanted = ROOT / "build", {str(ROOT / name) for name in files}
-    reading = set()
-    for record in subprocess.check_output(["ninja", "-t", "deps"], cwd=build, text=True).split("\n\n"):
-        head, *read = record.strip().split("\n")
-        if any(os.path.normpath(build / line.strip()) in wanted for line in read):
-            reading.add(build / head.partition(": #deps")[0])
-    units = {str(ROOT / name) for name in files if name.startswith("bench/") and name.endswith(".cpp")}
-    for entry in json.loads((build / "compile_commands.json").read_text()):
-        words = shlex.split(entry["command"])
-        is_ours = not any(part in entry["file"] for part in ("/generated/", "/nanobind/", ".f90"))
-        if is_ours and Path(entry["directory"], words[words.index("-o") + 1]) in reading:
-            units.add(entry["file"])
-    return sorted(units)
+def tidy(files: Sequence[str], fix: bool) -> bool:
+    return clang_tidy.check(files, fix, passes)
 
 
-def clang_tidy(files: Sequence[str], fix: bool) -> bool:
-    # Units share headers, so their fixes are gathered, and applied once.
-    with tempfile.TemporaryDirectory() as fixes, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-
-        def check(index: int, unit: str) -> bool:
-            flags = [f"--extra-arg={flag}" for flag in TIDY_FLAGS + JSON_FLAGS * unit.endswith("/json.cpp")]
-            options = [
-                "-p",
-                "build",
-                "--quiet",
-                "--config-file=.clang-tidy",
-                f"--export-fixes={fixes}/{index}.yaml",
-            ]
-            return passes("clang-tidy-19", *options, *flags, unit)
-
-        units = units_with(files)
-        results = list(pool.map(check, range(len(units)), units))
-        if all(results) or not fix:
-            return all(results)
-        print("clang-tidy: applying its fixes, and checking again")
-        return passes("clang-apply-replacements-19", fixes) and clang_tidy(files, False)
-
-
-# Each reads the files as those before it left them. The formatters come after what may add code.
+# With --fix they run in this order, so the formatters come after the linters that may add code.
 LINTERS: dict[str, Callable[[Sequence[str], bool], bool]] = {
     "rules": rules,
     "ruff": ruff_check,
     "ruff-format": ruff_format,
     "mypy": mypy,
-    "clang-tidy": clang_tidy,
+    "clang-tidy": tidy,
     "clang-format": clang_format,
 }
 
@@ -174,11 +127,11 @@ def main(arguments: Sequence[str]) -> int:
         if not path.exists() or not path.resolve().is_relative_to(ROOT):
             parser.error(f"{path} is not in the project")
     files = chosen_files(options.paths, options.changed)
-    failed = [
-        name
-        for name, run in LINTERS.items()
-        if name in (options.only or LINTERS) and not run(files, options.fix)
-    ]
+    names = [name for name in LINTERS if name in (options.only or LINTERS)]
+    # Linters that only read the files run side by side.
+    with ThreadPoolExecutor(1 if options.fix else len(names)) as pool:
+        results = list(pool.map(lambda name: LINTERS[name](files, options.fix), names))
+    failed = [name for name, has_passed in zip(names, results) if not has_passed]
     print(f"lint: failed: {', '.join(failed)}" if failed else f"lint: {len(files)} files are clean")
     return 1 if failed else 0
 
