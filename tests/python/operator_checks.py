@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 import torchvision  # noqa: F401  It registers its operators.
-from torch.utils import _pytree as pytree
 
 import taper
 from oracle import copy_exactly, to_taper, to_torch
 from samples import samplers
 from taper import _C
 from training_table import ROWS
+from trees import tree_leaves, tree_map_only
 
 TABLE = _C._operator_table()
 PACKED = {
@@ -77,7 +77,7 @@ def ask_pytorch(name, row, sampler):
 
 
 def assert_matches(name, row, actual, expected, coarsest):
-    actual, expected = pytree.tree_leaves(to_torch(actual)), pytree.tree_leaves(expected)
+    actual, expected = tree_leaves(to_torch(actual)), tree_leaves(expected)
     assert len(actual) == len(expected)
     for i, (got, want) in enumerate(zip(actual, expected)):
         if (name, i) in NAN_OR_INFINITY:
@@ -92,13 +92,15 @@ def assert_matches(name, row, actual, expected, coarsest):
             continue
         if want.is_complex():
             got, want = torch.view_as_real(got), torch.view_as_real(want.resolve_conj())
+        if torch.equal(got, want):  # This is the usual case, and assert_close is slow.
+            continue
         rtol = max(TOLERANCE[want.dtype], TOLERANCE.get(coarsest, 0)) if want.is_floating_point() else 0
         largest = want.double().nan_to_num(0, 0, 0).abs().max().item()
         torch.testing.assert_close(got, want, rtol=rtol, atol=rtol * max(largest, 1) / 10, equal_nan=True)
 
 
 def tensors_in(value):
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, (torch.Tensor, taper.Tensor))]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, (torch.Tensor, taper.Tensor))]
 
 
 def sharing(results, arguments):
@@ -111,14 +113,14 @@ def sharing(results, arguments):
 
 
 def check_shape_function(name, call, result):
-    meta = pytree.tree_map_only(taper.Tensor, lambda t: t.to("meta"), to_taper(call))
+    meta = tree_map_only(taper.Tensor, lambda t: t.to("meta"), to_taper(call))
     try:
         shapes = taper_operator(name)(*meta[0], **meta[1])
     except taper.Error as error:
         assert "meta tensor has none" in str(error) or "view" in name, error
         return
     describe = lambda t: (t.shape, t.dtype) if isinstance(t, taper.Tensor) else None  # noqa: E731
-    assert list(map(describe, pytree.tree_leaves(shapes))) == list(map(describe, pytree.tree_leaves(result)))
+    assert list(map(describe, tree_leaves(shapes))) == list(map(describe, tree_leaves(result)))
 
 
 def check_sample(name, row, sampler):

@@ -6,9 +6,9 @@ import subprocess
 from pathlib import Path
 
 import torch
-from torch.utils import _pytree as pytree
 
 import taper
+from trees import tree_leaves, tree_map, tree_map_only
 
 COMMAND = Path(os.environ.get("TAPER_TEST_COMMAND", Path(taper.__file__).parent / "bin" / "taper"))
 BUILD = Path(taper.__file__).parent.parent.parent
@@ -23,7 +23,7 @@ def whole_storage(tensor):
 
 def copy_exactly(value):
     """A deep copy whose tensors keep their strides and offsets, gaps and overlaps included."""
-    return pytree.tree_map_only(
+    return tree_map_only(
         torch.Tensor,
         lambda t: t.new_empty(0).set_(t.untyped_storage().clone(), t.storage_offset(), t.shape, t.stride()),
         value,
@@ -39,18 +39,16 @@ def to_taper(value, device="cpu"):
             return storage.as_strided(list(leaf.shape), leaf.stride(), leaf.storage_offset())
         return getattr(taper, str(leaf).removeprefix("torch.")) if isinstance(leaf, ENUMS) else leaf
 
-    return pytree.tree_map(convert, value)
+    return tree_map(convert, value)
 
 
 def to_torch(value):
-    return pytree.tree_map_only(
-        taper.Tensor, lambda t: torch.from_dlpack(t.detach().to("cpu", copy=True)), value
-    )
+    return tree_map_only(taper.Tensor, lambda t: torch.from_dlpack(t.detach().to("cpu", copy=True)), value)
 
 
 def assert_close_to_largest(actual, expected, tolerance=1e-4):
     """The bar for whole models: the largest error is under `tolerance` of the largest value."""
-    actual, expected = pytree.tree_leaves(to_torch(actual)), pytree.tree_leaves(expected)
+    actual, expected = tree_leaves(to_torch(actual)), tree_leaves(expected)
     assert len(actual) == len(expected)
     for got, want in zip(actual, expected):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
@@ -91,7 +89,7 @@ def assert_same_in_both(script, *args, rtol=1e-4, atol=1e-5):
     """Runs `script(torch, *args)`, and again with Taper in PyTorch's place."""
 
     def plain(result):
-        leaves = pytree.tree_leaves(to_torch(result))
+        leaves = tree_leaves(to_torch(result))
         return [x.detach() if isinstance(x, torch.Tensor) else x for x in leaves]
 
     expected, actual = plain(script(torch, *args)), plain(script(taper, *args))
@@ -117,5 +115,5 @@ def is_compiled():
 
 
 def loss_of(library, outputs):
-    floats = [t for t in pytree.tree_leaves(outputs) if getattr(t, "requires_grad", False)]
+    floats = [t for t in tree_leaves(outputs) if getattr(t, "requires_grad", False)]
     return sum((t * data(library, *t.shape)).sum() for t in floats)

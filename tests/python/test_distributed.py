@@ -15,7 +15,7 @@ from oracle import BUILD, command, report
 pytestmark = pytest.mark.unsanitized
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.repeat)])
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])
 def test_every_collective(tmp_path, backend, size):
     all_passed(job(scenario("collectives"), tmp_path, size, backend), size)

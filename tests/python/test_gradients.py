@@ -13,6 +13,7 @@ from operator_checks import REFUSALS, TABLE, ask_pytorch, assert_matches, overlo
 from oracle import copy_exactly, data, to_taper, to_torch
 from samples import Sampler, samplers
 from training_table import ROWS
+from trees import tree_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -58,7 +59,7 @@ def as_function(operator, call, places, written):
         args, kwargs = pytree.tree_unflatten(
             [t.clone() if written and is_float(t) else t for t in own], structure
         )
-        return [t for t in pytree.tree_leaves(operator(*args, **kwargs)) if is_float(t)]
+        return [t for t in tree_leaves(operator(*args, **kwargs)) if is_float(t)]
 
     return function, [leaves[i].detach().requires_grad_() for i in places]
 
@@ -108,7 +109,7 @@ class Call:
         self.name, self.call = name, call
         self.oracle = row.oracle or overload(torch.ops.aten, name)
         self.floats = [
-            i for i, t in enumerate(pytree.tree_leaves(call)) if isinstance(t, torch.Tensor) and is_float(t)
+            i for i, t in enumerate(tree_leaves(call)) if isinstance(t, torch.Tensor) and is_float(t)
         ]
         self.outputs = None
         self.places = [place for place in self.floats if self.works([place], [0])]

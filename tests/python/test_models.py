@@ -1,16 +1,23 @@
 """Whole models against eager PyTorch, on every instruction set that this machine has."""
 
+import functools
+
 import pytest
 import torch
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from torch.utils import _pytree as pytree
 
 import architectures
+import oracle
 import taper
 import workloads
+from export_cache import cached_archive, cached_value
 from model_gradients import gradients, worst_error
 from onnx_runner import open_checked, run
 from oracle import ISAS, assert_close_to_largest, command, is_compiled, save, to_torch
+
+# The files that decide how a model is exported.
+SOURCES = [__file__, oracle.__file__]
 
 
 def check_gradients(module, inputs, path):
@@ -48,8 +55,15 @@ def check_low_precision(path, inputs, expected):
         assert 0 < error(taper.load(packed)) < 2 * error(taper.load(packed, optimize=False)), form
 
 
-def check(module, inputs, folder, decompose=False, low_precision=True):
-    path = save(folder / "model.pt2", module, *inputs, decompose=decompose)
+def build(name):
+    return (architectures if "/" in name else workloads).build(name)
+
+
+def check(name, folder, decompose=False, low_precision=True):
+    module, inputs = build(name)
+    path = folder / "model.pt2"
+    write = functools.partial(save, path, module, *inputs, decompose=decompose)
+    cached_archive(f"{name}.decomposed" if decompose else name, module, inputs, path, write, SOURCES)
     with torch.no_grad():
         expected = module(*inputs)
     assert_close_to_largest(taper.load(path, optimize=False)(*inputs), expected)
@@ -67,12 +81,12 @@ def check(module, inputs, folder, decompose=False, low_precision=True):
 
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_workload(name, tmp_path):
-    check(*workloads.build(name), tmp_path, low_precision=False)
+    check(name, tmp_path, low_precision=False)
 
 
 @pytest.mark.parametrize("name", architectures.ARCHITECTURES)
 def test_architecture(name, tmp_path):
-    check(*architectures.build(name), tmp_path)
+    check(name, tmp_path)
 
 
 # PyTorch cannot save the first two with a height and width that vary, and the others' exports take only one.
@@ -91,44 +105,62 @@ GUARDED_SHAPES = {
 }
 
 
-def grown(x, declared):
+def export_with_varying_sizes(module, inputs, only_the_batch):
+    shapes = torch.export.ShapesCollection()
+    for x in inputs:
+        shapes[x] = dict.fromkeys(range(1 if only_the_batch else x.dim()), torch.export.Dim.AUTO)
+    return torch.export.export(module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs))
+
+
+def varying_dimensions(exported):
+    """For each input, the dimensions that PyTorch has not fixed."""
+
+    def varies(size):
+        return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+    nodes = [node for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs]
+    return [[dim for dim, size in enumerate(node.meta["val"].shape) if varies(size)] for node in nodes]
+
+
+def grown(x, dimensions):
     """With one more in the batch, and twice any other size that varies."""
-    for dim, size in enumerate(declared.shape):
-        if isinstance(size, torch.SymInt) and not size.node.expr.is_number and (dim != 1 or x.dim() == 2):
+    for dim in dimensions:
+        if dim != 1 or x.dim() == 2:
             x = x.index_select(dim, torch.arange(2 * x.shape[dim] if dim else len(x) + 1) % x.shape[dim])
     return x
 
 
 @pytest.mark.parametrize("name", [*architectures.ARCHITECTURES, "minilm-8x128", "t5-small"])
 def test_onnx_at_a_second_shape(name, tmp_path):
-    module, inputs = (architectures if "/" in name else workloads).build(name)
+    module, inputs = build(name)
     inputs = tuple(torch.cat([x, x.flip(-1)]) if len(x) == 1 else x for x in inputs)
-    shapes = torch.export.ShapesCollection()
-    for x in inputs:
-        shapes[x] = dict.fromkeys(
-            range(1 if name in ONLY_THE_BATCH_VARIES else x.dim()), torch.export.Dim.AUTO
-        )
-    exported = torch.export.export(module, inputs, dynamic_shapes=shapes.dynamic_shapes(module, inputs))
-    declared = [
-        node.meta["val"] for node in exported.graph.nodes if node.name in exported.graph_signature.user_inputs
-    ]
-    doubled = list(map(grown, inputs, declared))
+    exported = functools.cache(
+        lambda: export_with_varying_sizes(module, inputs, name in ONLY_THE_BATCH_VARIES)
+    )
+    dimensions = cached_value(
+        f"{name}.dimensions", module, inputs, lambda: varying_dimensions(exported()), SOURCES
+    )
+    doubled = list(map(grown, inputs, dimensions))
     others = [torch.randn(GUARDED_SHAPES[name])] if name in GUARDED_SHAPES else doubled
     assert others[0].shape != inputs[0].shape
     # With the first size's statistics, EfficientNet explodes, and PyTorch itself is 2e-4 from float64.
     workloads.calibrate(module, others[0].shape[1:])  # The export shares the module's buffers.
     module.eval()
-    torch.export.save(exported, tmp_path / "m.pt2")
-    command("convert", tmp_path / "m.pt2", tmp_path / "m.onnx")
+    path = tmp_path / "m.pt2"
+    cached_archive(
+        f"{name}.varying", module, inputs, path, lambda: torch.export.save(exported(), path), SOURCES
+    )
+    command("convert", path, tmp_path / "m.onnx")
     session = open_checked(tmp_path / "m.onnx")
     with torch.no_grad():
         assert_close_to_largest(run(session, *others), module(*others))
     if name in GUARDED_SHAPES:
         with pytest.raises(AssertionError, match="Guard failed"):
-            exported.module()(*doubled)
+            exported().module()(*doubled)
         with pytest.raises(InvalidArgument, match="outside the export's conditions"):
             run(session, *doubled)
-    (tmp_path / "m.pt2").unlink(), (tmp_path / "m.onnx").unlink()
+    path.unlink()
+    (tmp_path / "m.onnx").unlink()
 
 
 @pytest.mark.parametrize(
@@ -143,4 +175,4 @@ def test_onnx_at_a_second_shape(name, tmp_path):
     ],
 )
 def test_decomposed_architecture(name, tmp_path):
-    check(*architectures.build(name), tmp_path, decompose=True)
+    check(name, tmp_path, decompose=True)

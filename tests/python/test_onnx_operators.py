@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
 
 import taper
 from onnx_runner import open_checked, run
@@ -13,6 +12,7 @@ from oracle import to_taper
 from samples import Sampler
 from taper import _C
 from training_table import ROWS
+from trees import tree_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -32,10 +32,8 @@ def converts(name, row, first, second, path):
     first, second = ask_pytorch(name, row, first), ask_pytorch(name, row, second)
     if not first or not second:
         return None
-    expected = [x for x in pytree.tree_leaves(second[2]) if x is not None]
-    if not expected or any(
-        isinstance(x, torch.Tensor) and x.is_complex() for x in pytree.tree_leaves(second)
-    ):
+    expected = [x for x in tree_leaves(second[2]) if x is not None]
+    if not expected or any(isinstance(x, torch.Tensor) and x.is_complex() for x in tree_leaves(second)):
         return None
     try:
         inputs = _C._export_call(name, *to_taper(first[0]), *to_taper(second[0]), str(path))

@@ -138,6 +138,7 @@ def test_packed_recurrence_matches_its_ref(cell, gates):
     )
 
 
+@pytest.mark.repeat
 @pytest.mark.parametrize("isa", ISAS[:-1])
 def test_operators_on_other_instruction_sets(isa):
     """The rest of this file runs on the best one. These are the operators that reach SIMD kernels."""

@@ -4,7 +4,6 @@ It is run optimized and interpreted, and some are run as ONNX.
 SEEDS=1000:5000 tools/test -k random_graph tries more of them.
 """
 
-import gc
 import io
 import os
 from unittest import mock
@@ -20,14 +19,16 @@ from oracle import data, to_taper, to_torch
 from random_graph_checks import assert_agree, check_call, observe
 from random_graphs import RandomGraph
 
-SEEDS = range(*map(int, os.environ.get("SEEDS", "0:400").split(":")))
+SEEDS = [
+    pytest.param(seed, marks=pytest.mark.repeat if seed >= 200 else ())
+    for seed in range(*map(int, os.environ.get("SEEDS", "0:400").split(":")))
+]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_exports():
-    """Half of an export's time goes to source code, stack traces, sorting and collecting garbage."""
-    gc.freeze()
+    """Much of an export's time goes to source code, stack traces and sorting."""
     with (
         _use_lazy_graph_module(True),
         mock.patch("torch.fx.config.do_not_emit_stack_traces", True),
@@ -36,7 +37,6 @@ def quick_exports():
         torch.backends.nnpack.flags(enabled=False),  # Its convolution spreads a NaN beyond its windows.
     ):
         yield
-    gc.unfreeze()
 
 
 def archive_of(graph, decomposed):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import clang_tidy
 import lint_rules
 import linters
 import pytest
@@ -95,10 +96,9 @@ def test_all_fixes_reach_a_changed_file_and_no_other(tmp_path, monkeypatch, caps
 
 @pytest.mark.unsanitized
 def test_a_header_brings_the_units_that_read_it():
-    assert [
-        unit.rpartition("/src/")[2] for unit in linters.units_with(["src/backends/cpu/kernels/samplers.cpp"])
-    ] == ["backends/cpu/kernels/samplers.cpp"]
-    assert len(linters.units_with(["src/backends/cpu/kernels/samplers.h"])) == 2
+    source = "src/backends/cpu/kernels/samplers.cpp"
+    assert [unit.path for unit in clang_tidy.units_with([source])] == [str(ROOT / source)]
+    assert len(clang_tidy.units_with(["src/backends/cpu/kernels/samplers.h"])) == 2
 
 
 def configure(folder, *options):

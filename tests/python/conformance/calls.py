@@ -4,12 +4,12 @@ import contextlib
 from dataclasses import dataclass
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import taper
 from oracle import ENUMS
 from taper import _C
+from trees import tree_leaves, tree_map
 
 
 class Mismatch(AssertionError):
@@ -17,7 +17,7 @@ class Mismatch(AssertionError):
 
 
 def tensors_in(tree):
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, (torch.Tensor, taper.Tensor))]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, (torch.Tensor, taper.Tensor))]
 
 
 def in_taper(constant):
@@ -59,7 +59,7 @@ def copied(tree, device=None):
             return "meta" if leaf.type == "meta" else device
         return in_taper(leaf) if device and isinstance(leaf, ENUMS) else leaf
 
-    return pytree.tree_map(convert, tree)
+    return tree_map(convert, tree)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 import taper
 from oracle import to_torch
 from taper import _C
+from trees import tree_leaves, tree_map, tree_map_only
 
 from .calls import Mismatch, copied, tensors_in
 
@@ -79,8 +80,8 @@ INVARIANTS = {
 def invariants(call, arguments, results):
     for pattern, function in INVARIANTS.items():
         if re.fullmatch(rf"aten::({pattern})([._]\w+)?", call.name):
-            return list(function(arguments[0], *pytree.tree_leaves(results)))
-    return pytree.tree_leaves(results)
+            return list(function(arguments[0], *tree_leaves(results)))
+    return tree_leaves(results)
 
 
 def _parts(value):
@@ -122,10 +123,7 @@ def assert_same_values(call, actual, expected, exact=None):
 
 
 def outlines(tree):
-    return [
-        (tuple(x.shape), str(x.dtype)[6:]) if hasattr(x, "shape") else type(x)
-        for x in pytree.tree_leaves(tree)
-    ]
+    return [(tuple(x.shape), str(x.dtype)[6:]) if hasattr(x, "shape") else type(x) for x in tree_leaves(tree)]
 
 
 def assert_same_outlines(actual, expected):
@@ -164,7 +162,7 @@ class Answer:
         return [x for x in found if x is not None] + to_torch([t for t in written if id(t) not in returned])
 
     def exact(self):
-        wide = pytree.tree_map(_widened, copied(self.call.arguments))
+        wide = tree_map(_widened, copied(self.call.arguments))
         try:
             return self.comparable(self.call.theirs(wide), wide)
         except RuntimeError:
@@ -208,17 +206,15 @@ def check_compiled(call, device):
     if not TABLE[call.name][2] or call.writes or "strided" in call.name:
         return
     ours = copied(call.arguments, device)
-    larger = pytree.tree_map_only(
-        taper.Tensor, lambda t: t.new_ones([n + 6 * (n > 1) for n in t.shape]), ours
-    )
+    larger = tree_map_only(taper.Tensor, lambda t: t.new_ones([n + 6 * (n > 1) for n in t.shape]), ours)
     if (results := _C._replay_ref(call.name, *larger, *ours)) is not NotImplemented:
         answer.check(results, ours)
 
 
 def check_meta(call, _device):
     """Taper may ask for data only where PyTorch does, and must refuse what PyTorch refuses without data."""
-    on_meta = pytree.tree_map_only(torch.device, lambda _: torch.device("meta"), call.arguments)
-    refusal = _refusal(call, pytree.tree_map_only(torch.Tensor, lambda t: t.to("meta"), on_meta))
+    on_meta = tree_map_only(torch.device, lambda _: torch.device("meta"), call.arguments)
+    refusal = _refusal(call, tree_map_only(torch.Tensor, lambda t: t.to("meta"), on_meta))
     if call.raises:
         return check_refusal(call, "meta") if refusal == _refusal(call, copied(call.arguments)) else None
     try:
@@ -276,7 +272,7 @@ def check_gradients(call, device):
         except (RuntimeError, NotImplementedError):  # It has no gradient for one of these.
             return None
 
-    places = [i for i, leaf in enumerate(pytree.tree_leaves(call.arguments)) if _is_inexact(leaf)]
+    places = [i for i, leaf in enumerate(tree_leaves(call.arguments)) if _is_inexact(leaf)]
     if not (answer := places and theirs(places)):
         places = [i for i in places if theirs([i])]
     if answer := answer or (places and theirs(places)):

@@ -5,9 +5,9 @@ import types
 from dataclasses import dataclass
 
 import torch
-from torch.utils import _pytree as pytree
 
 import taper
+from trees import tree_map
 
 from . import compare
 from .calls import Mismatch, copied, tensors_in
@@ -82,7 +82,7 @@ class PublicCall:
         return self.spelling(torch)(*arguments[0], **arguments[1])
 
     def ours(self, arguments):
-        args, kwargs = pytree.tree_map(in_taper, arguments)
+        args, kwargs = tree_map(in_taper, arguments)
         try:
             return self.spelling(taper)(*args, **kwargs)
         except (AttributeError, ValueError) as error:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core as opinfo_core
 from torch.utils import _pytree as pytree
 
 import taper
@@ -27,7 +28,7 @@ def _seed(seed):
 
 
 # PyTorch's own format the whole stack for each sample: to find a unittest method, and to seed absent GPUs.
-common_utils.extract_test_fn = lambda: None
+common_utils.extract_test_fn = opinfo_core.extract_test_fn = lambda: None
 common_utils.set_rng_seed = _seed
 
 DTYPES = ("float32", "float64", "int64", "bool", "bfloat16", "complex64")
