@@ -62,6 +62,11 @@ RULES = [
         "a test that cannot run must fail",
     ),
     Rule(
+        r"tests/.*\.py",
+        r"^ *(from|import) test_",
+        "no file imports a test file: put what they share in tests/support",
+    ),
+    Rule(
         r"(?!tests/).*\.py",
         r"\bshell\s*=\s*True|\bos\.system\(",
         "users' text must not reach a shell: pass a list",
@@ -99,7 +104,7 @@ def own_modules(path: str) -> set[str]:
     """What the package, a script or a test finds in the project."""
     folders = [] if path.startswith("python/") else [(ROOT / path).parent]
     if path.startswith(("tests/", "bench/")):
-        folders += [ROOT / name for name in ("bench", "examples", "tests/data", "tests/python", "tools")]
+        folders += [ROOT / name for name in ("bench", "examples", "tests/data", "tests/support", "tools")]
     return {
         entry.stem
         for folder in folders

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <thread>
 
-#include "handles.h"
+#include "support/c_handles.h"
 
 namespace handles {
 namespace {

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "base/memory.h"
-#include "handles.h"
+#include "support/c_handles.h"
 
 extern "C" {
 void* __libc_malloc(size_t size);

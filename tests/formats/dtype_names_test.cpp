@@ -1,5 +1,5 @@
 // The table of dtype names.
-#include "helpers.h"
+#include "support/format_testing.h"
 
 namespace taper::detail::format_tests {
 namespace {

@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "formats/containers/json.h"
-#include "helpers.h"
+#include "support/format_testing.h"
 
 namespace taper::detail::format_tests {
 namespace {

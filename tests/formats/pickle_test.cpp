@@ -2,7 +2,7 @@
 #include "formats/containers/pickle.h"
 
 #include "formats/containers/unpickler.h"
-#include "helpers.h"
+#include "support/format_testing.h"
 
 namespace taper::detail::format_tests {
 namespace {

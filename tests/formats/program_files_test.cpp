@@ -2,7 +2,7 @@
 #include "formats/containers/zip.h"
 #include "formats/packed/packed_file.h"
 #include "formats/pt2/pt2.h"
-#include "helpers.h"
+#include "support/format_testing.h"
 
 namespace taper::detail::format_tests {
 namespace {

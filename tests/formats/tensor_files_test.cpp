@@ -1,5 +1,5 @@
 // The files that hold only tensors: .npy, .npz, safetensors, .pt and shards.
-#include "helpers.h"
+#include "support/format_testing.h"
 
 namespace taper::detail::format_tests {
 namespace {

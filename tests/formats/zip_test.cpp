@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "helpers.h"
+#include "support/format_testing.h"
 
 namespace taper::detail::format_tests {
 namespace {

@@ -1,7 +1,7 @@
 """The reference for Python, from the imported package and from the stub of its native module.
 
 A name is described by its docstring, or by the docstring of its module or class if that names it in
-backticks. Every other name is said to be PyTorch's, which tests/python/test_manual.py checks.
+backticks. Every other name is said to be PyTorch's, which tests/tools/test_manual.py checks.
 """
 
 import ast

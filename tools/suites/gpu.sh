@@ -24,8 +24,8 @@ if [[ $device == opencl ]]; then
   install_packages oclgrind  # It is not safe for threads.
   mkdir -p build/oclgrind && echo /usr/lib/oclgrind/liboclgrind-rt-icd.so >build/oclgrind/oclgrind.icd
   OCL_ICD_VENDORS=build/oclgrind OCLGRIND_DATA_RACES=1 OCLGRIND_CHECK_API=1 TAPER_KERNEL_CACHE='' OMP_NUM_THREADS=1 \
-    python -m pytest --numprocesses=auto --maxprocesses=4 tests/python/test_gpu.py -k 'not threads' || status=1
+    python -m pytest --numprocesses=auto --maxprocesses=4 tests/backends/gpu/test_gpu.py -k 'not threads' || status=1
   echo "== other dialects"
-  PYTHONPATH+=:tests/python python tests/python/gpu_kernels.py build/kernels sm_90 gfx90a || status=1
+  PYTHONPATH+=:tests/support python tests/support/gpu_kernels.py build/kernels sm_90 gfx90a || status=1
 fi
 ((status == 0)) || { echo "Some parts failed. See above" >&2; exit 1; }

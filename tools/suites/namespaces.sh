@@ -3,4 +3,4 @@
 build_everything
 options=(--net --mount)
 ((EUID == 0)) || options+=(--map-root-user)
-unshare "${options[@]}" sh -c 'mount -t tmpfs none /run && exec python tests/python/namespaces.py'
+unshare "${options[@]}" sh -c 'mount -t tmpfs none /run && exec python tests/support/namespaces.py'

@@ -12,4 +12,4 @@ done
 
 printf '#!/bin/sh\nexec qemu-aarch64 "$(dirname "$0")/bin/taper" "$@"\n' >build-neon/emulated
 chmod +x build-neon/emulated
-TAPER_TEST_COMMAND=$PWD/build-neon/emulated python -m pytest tests/python/test_models.py -k architecture "$@"
+TAPER_TEST_COMMAND=$PWD/build-neon/emulated python -m pytest tests/models/test_models.py -k architecture "$@"

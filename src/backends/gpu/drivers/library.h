@@ -1,6 +1,6 @@
 // Opens a vendor's shared library at run time, and calls its functions. The *_api.h files declare those
-// functions, so Taper builds without the vendors' headers. tests/python/test_gpu_headers.py compares the
-// declarations with the real headers. It finds each constant's official name in the comment after it.
+// functions, so Taper builds without the vendors' headers. tests/backends/gpu/test_gpu_headers.py compares
+// the declarations with the real headers. It finds each constant's official name in the comment after it.
 #pragma once
 
 #include <initializer_list>

@@ -1,4 +1,4 @@
-"""The host code for CUDA and HIP, on the mocks of tests/gpu, and on the real compilers."""
+"""The host code for CUDA and HIP, on the mocks of tests/support/vendors, and on the real compilers."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Building the mocks of tests/gpu, and the environments in which Taper finds them."""
+"""Building the mocks of tests/support/vendors, and the environments in which Taper finds them."""
 
 import fcntl
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from oracle import CUDA
 
-SOURCES = Path(__file__).parents[1] / "gpu"
+SOURCES = Path(__file__).with_name("vendors")
 SCENARIOS = Path(__file__).with_name("gpu_scenarios.py")
 # The libraries' files in each release.
 NVIDIA = "cuda.so.1 cudnn.so.9 nccl.so.2"

@@ -24,6 +24,7 @@ from check_layers import ROOT
         ("src/backends/gpu/a.cpp", "bool a = t.device().is_gpu();\n", None),
         ("cmake/A.cmake", "add_compile_options(-Of" + "ast)\n", "every CPU"),
         ("tests/python/test_a.py", "import pytest\npytest." + "skip()\n", "must fail"),
+        ("tests/ops/test_a.py", "from test_operators import TABLE\n", "in tests/support"),
         ("python/taper/a.py", "def f():\n    import torch.nn\n", "a.py:2: torch.nn is not among"),
         ("python/taper/a.py", "from pickle import load\n", "pickle is not among"),
         ("python/taper/a.py", "import os, numpy\nfrom . import ops\n", None),

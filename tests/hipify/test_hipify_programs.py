@@ -8,7 +8,7 @@ import pytest
 
 from oracle import CUDA, command
 
-PROGRAMS = Path(__file__).parent.parent / "hipify/programs"
+PROGRAMS = Path(__file__).with_name("programs")
 pytestmark = pytest.mark.unsanitized  # The compilers would inherit the preloaded runtime.
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.cu"))
 

@@ -1,6 +1,6 @@
 """Runs the examples in the manual, and compares their output with what the pages show.
 
-    python tests/python/manual_examples.py [--update] [PAGE]...
+    python tests/support/manual_examples.py [--update] [PAGE]...
 
 Each page runs from top to bottom in a new folder, which holds the digit reader as model.pt2 and a link to
 examples/. A block's language says how it runs:

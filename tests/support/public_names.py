@@ -17,7 +17,7 @@ import taper
 from oracle import BUILD, command
 
 ROOT = Path(__file__).parent.parent.parent
-LIST = Path(__file__).with_suffix(".txt")
+LIST = ROOT / "tests/python/public_names.txt"
 PACKAGE = Path(taper.__file__).parent
 
 # Names that a program can reach, but that may change in any release. Each pattern also covers the members and

@@ -1,5 +1,7 @@
-"""What the tests run on the mocks of tests/gpu: `gpu_scenarios.py SCENARIO...`. It does not import PyTorch,
-so the CPU gives the expected values. Those for ranks also run on OpenCL."""
+"""What the tests run on the mocks of tests/support/vendors: `gpu_scenarios.py SCENARIO...`.
+
+It does not import PyTorch, so the CPU gives the expected values. The scenarios for ranks also run on OpenCL.
+"""
 
 import contextlib
 import ctypes

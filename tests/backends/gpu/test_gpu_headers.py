@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CUDA = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 # By vendor: how each library's names begin, its header, and its file if this machine has that.
 LIBRARIES = {
@@ -102,7 +102,7 @@ def complaints(vendor, text, folder=None):
     lacking = [names for release, names in AFTER_ROCM.items() if rocm <= release]
     lacking += ["hipblasGemmStridedBatchedEx_v2"] * (rocm > 6)
     rows = [row for row in LIBRARIES[vendor] if row[2] or folder]
-    lines = [f'#include "{ROOT}/tests/gpu/agreement.h"', text]
+    lines = [f'#include "{ROOT}/tests/support/vendors/agreement.h"', text]
     for _, header, _ in rows:
         is_moved = header == "amd_comgr.h" and folder and Path(folder, "amd_comgr").is_dir()
         lines += [f"#include <{'amd_comgr/' if is_moved else ''}{header}>", SEQUELS.get(header, "")]
