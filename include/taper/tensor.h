@@ -37,9 +37,9 @@ class Device {
   Device(std::string_view name);
   Device(const char* name) : Device(std::string_view(name)) {}
   // Returns the kind of device.
-  Type type() const { return static_cast<Type>(code_ / kMost_); }
+  Type type() const { return static_cast<Type>(code_ / kMax_); }
   // Returns the number of a GPU among those of its kind.
-  int index() const { return code_ % kMost_; }
+  int index() const { return code_ % kMax_; }
   // Returns whether this is the meta device.
   bool is_meta() const { return type() == Type::meta; }
   // Returns whether this is a CUDA, HIP or OpenCL device.
@@ -49,10 +49,10 @@ class Device {
 
   // The members that end in an underscore are for Taper's own use. This is the maximum number of devices of
   // one kind.
-  static constexpr int kMost_ = 32;
+  static constexpr int kMax_ = 32;
   static Device named_(Type type, int index) {
     Device device;
-    device.code_ = static_cast<uint8_t>(static_cast<int>(type) * kMost_ + index);
+    device.code_ = static_cast<uint8_t>(static_cast<int>(type) * kMax_ + index);
     return device;
   }
 

@@ -153,7 +153,7 @@ struct ExportedStorage {
 
 // Checks that the tensor can be shared. Returns a capsule that keeps the storage alive and marked as shared.
 nb::capsule export_storage(const Tensor& t) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   check(!is_meta(t), "a meta tensor has no data");
   require_cpu(t);
   check(!dispatch_state().grad_enabled || !is_tracked(t),

@@ -69,8 +69,8 @@ HookHandle register_hook(const Tensor& t, const nb::callable& hook) {
 std::span<const std::shared_ptr<Hook>> hooks_owned_by(PyObject* object) {
   const Tensor* t = tensor_in(object);
   if (!t || t->impl_().references != 1 || t->impl_().tracking.use_count() != 1) return {};
-  const Variable& variable = variable_of(*t);
-  const std::shared_ptr<Backward>& node = variable.edge.node;
+  const AutogradMeta& variable = variable_of(*t);
+  const std::shared_ptr<BackwardNode>& node = variable.edge.node;
   // A leaf tensor refers to its node twice, through `edge` and through `leaf`.
   if (!node || node.use_count() != (node == variable.leaf ? 2 : 1)) return {};
   return node->hooks;

@@ -52,7 +52,7 @@ Stored to_stored(nb::handle object, int depth, nb::handle key = {}) {
 }
 
 // Converts a checkpoint's tree to Python objects. `move` brings each tensor to the target device.
-nb::object from_stored(const Stored& stored, Mover& move) {
+nb::object from_stored(const Stored& stored, DeviceCopier& move) {
   using enum Stored::Kind;
   if (stored.value.is<Tensor>()) return to_python(move(stored.value.get<Tensor>()));
   if (stored.kind == plain) return to_python(stored.value);
@@ -76,10 +76,10 @@ nb::object from_stored(const Stored& stored, Mover& move) {
 }
 
 void save(nb::handle object, nb::handle path) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const NoGrad no_grad;
   const std::string name = path_of(path);
-  about(name, [&] {
+  with_error_context(name, [&] {
     const Stored root = to_stored(object, 0);
     const nb::gil_scoped_release unlocked;
     AtomicFile file(name);
@@ -114,7 +114,7 @@ void finish_export(nb::handle draft, nb::handle path, const std::string& manifes
   const std::string source = path_of(draft);
   const std::string target = path_of(path);
   const Exported model = read_exported(source, {.mmap = true});
-  about(target, [&] {
+  with_error_context(target, [&] {
     AtomicFile file(target);
     write_pt2(model, weights_of(model), file, {{kManifestFile, manifest}});
     file.commit();
@@ -126,21 +126,21 @@ nb::object load_any(nb::handle path, const std::optional<std::string>& model, bo
                     const std::optional<std::string>& precision, const std::string& device, bool mmap,
                     bool verify, int threads, bool approximate_training,
                     const std::optional<std::string>& map_location, std::optional<bool> weights_only) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const bool is_stream = nb::hasattr(path, "read");
   const std::string file = is_stream ? "the file object" : path_of(path);
   check(!Device(map_location.value_or("cpu")).is_meta(), "tensors cannot be loaded onto the meta device");
   const Device target(map_location.value_or(device));
-  const Bytes bytes = about(file, [&] {
+  const Bytes bytes = with_error_context(file, [&] {
     if (is_stream) return read_stream(path);
     return maybe_interruptibly(true, [&] {
       const ThreadScope thread_scope(checked_threads(threads, 0));
       return open_data_file(file, mmap, verify);
     });
   });
-  if (map_location || weights_only || about(file, [&] { return is_checkpoint(bytes); })) {
-    Mover move(target.is_meta() ? Device() : target);
-    return from_stored(about(file, [&] { return read_stored(bytes, verify); }), move);
+  if (map_location || weights_only || with_error_context(file, [&] { return is_checkpoint(bytes); })) {
+    DeviceCopier move(target.is_meta() ? Device() : target);
+    return from_stored(with_error_context(file, [&] { return read_stored(bytes, verify); }), move);
   }
   LoadOptions options{model.value_or(""), optimize, mmap, Device(device), verify, threads};
   options.approximate_training = approximate_training;

@@ -86,7 +86,7 @@ bool try_out_variant(const Op& op, std::vector<Argument> arguments, Match match,
     given.push_back(name.empty() ? value.kind() : format("{}={}", name, value.kind()));
   std::vector<std::string_view> schemas;
   for (const Op* op : ops) {
-    if (has_out == op->is_out_form() || ops.size() == 1) schemas.push_back(op->schema);
+    if (has_out == op->is_out_variant() || ops.size() == 1) schemas.push_back(op->schema);
   }
   fail_type("no overload takes ({}). There are:\n  {}", join(given), join(schemas, "\n  "));
 }
@@ -105,7 +105,7 @@ const Op& resolve(std::span<const Op* const> ops, std::vector<Argument>& argumen
     for (size_t i = 0; i < ops.size(); ++i) {
       const Op& op = *ops[i < defaults ? 0 : ops.size() - 1 - i + defaults];
       if (has_out && try_out_variant(op, arguments, match, bound)) return op;
-      if ((has_names || !op.is_out_form()) && try_bind(op, arguments, match, bound)) return op;
+      if ((has_names || !op.is_out_variant()) && try_bind(op, arguments, match, bound)) return op;
     }
   }
   for (const Op* op : ops) {

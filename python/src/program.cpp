@@ -122,7 +122,8 @@ nb::object call_program(ProgramSession& session, const nb::tuple& args, const nb
                         const TensorList& substitutes) {
   const Exported& model = session.model();
   const bool training = session.is_training();
-  Values leaves = about(session.path(), [&] { return Flattener(model.signature).flatten(args, kwargs); });
+  Values leaves =
+      with_error_context(session.path(), [&] { return Flattener(model.signature).flatten(args, kwargs); });
   Values results;
   interruptibly([&] { results = session.run(std::move(leaves), substitutes, training); });
   const Value* next = results.data();
@@ -132,10 +133,10 @@ nb::object call_program(ProgramSession& session, const nb::tuple& args, const nb
 // Converts one call's arguments to a calibration sample. The tensors are copied, because a data loader may
 // reuse one buffer for every batch.
 Sample sample_of(const Program& program, const nb::tuple& args, const nb::dict& kwargs) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const ProgramSession& session = program.session_();
-  Sample leaves =
-      about(session.path(), [&] { return Flattener(session.model().signature).flatten(args, kwargs); });
+  Sample leaves = with_error_context(
+      session.path(), [&] { return Flattener(session.model().signature).flatten(args, kwargs); });
   for (Value& leaf : leaves) for_tensors(leaf, [](Tensor& t) { t = t.detach().clone(); });
   return completed_leaves(session, std::move(leaves));
 }
@@ -240,7 +241,7 @@ void bind_program(nb::module_& module) {
       .def("_call_with",
            [](const Program& p, nb::handle tensors, bool tie_weights, const nb::tuple& args,
               const nb::dict& kwargs) {
-             const Eagerly eagerly;
+             const EagerScope eagerly;
              return call_program(
                  p.session_(), args, kwargs,
                  p.session_().own_weights().substitutes_for(from_mapping(tensors), tie_weights));

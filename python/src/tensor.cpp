@@ -28,7 +28,7 @@ nb::object nested_list(const Shape& shape, int64_t dim, const T*& next) {
 
 nb::object to_list(const Tensor& t) {
   const auto as = [&]<class T>(T) {
-    const Eagerly eagerly;
+    const EagerScope eagerly;
     const Tensor flat = t.detach().to(Device(), dtype_of<T>()).contiguous();
     const T* next = flat.data<const T>();
     return nested_list(t.shape(), 0, next);
@@ -215,7 +215,7 @@ void bind_tensor(nb::module_& module) {
            nb::arg("memory_format") = MemoryFormat::contiguous_format)
       .def("data_ptr",
            [](const Tensor& t) {
-             const Eagerly eagerly;
+             const EagerScope eagerly;
              return is_meta(t) ? 0 : reinterpret_cast<uintptr_t>(address(t));
            })
       .def("tolist", to_list)

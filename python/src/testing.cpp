@@ -89,7 +89,7 @@ nb::object run_compiled(const std::string& name, const nb::tuple& args, const nb
   GraphInputs inputs;
   for (size_t i = 0; i < arguments.size(); ++i) {
     const Value given = arguments[i];
-    for_tensors(arguments[i], [](Tensor& t) { t = Mover({})(t); });
+    for_tensors(arguments[i], [](Tensor& t) { t = DeviceCopier({})(t); });
     if (i < first_weight || op.parameters[i].written || op.has(Tag::updates_statistics))
       inputs.add(arguments[i], given);
   }
@@ -156,7 +156,7 @@ void bind_testing(nb::module_& module) {
   module.def("_operators_run", [](const Program& program) {
     nb::list names;
     for (const auto& entry : program.session_().plan().entries)
-      names.append(to_str(entry.formula.empty() ? entry.op : entry.op + " " + entry.formula));
+      names.append(to_str(entry.fused_ops.empty() ? entry.op : entry.op + " " + entry.fused_ops));
     return names;
   });
 }

@@ -144,7 +144,7 @@ TensorDict from_mapping(nb::handle mapping) {
     if (!nb::isinstance<nb::str>(item[0]))
       fail_type("a tensor's name must be a string, not a {}", class_of(item[0]));
     const auto name = nb::cast<std::string>(item[0]);
-    tensors[name] = about(format("'{}'", name), [&] {
+    tensors[name] = with_error_context(format("'{}'", name), [&] {
       return tensor_in(item[1]) ? *tensor_in(item[1]) : import_array(item[1], true);
     });
   }

@@ -37,16 +37,17 @@ class Recomputation {
   }
 
  private:
-  // Saved::unpack() names a node in its error, and this one stands for the checkpoint.
-  struct CheckpointName : Leaf {
+  // SavedTensor::unpack() names a node in its error, and this one stands for the checkpoint.
+  struct CheckpointName : AccumulateGrad {
     std::string name() const override { return "a checkpoint"; }
   };
 
   void recompute() {
     const DispatchGuard recording(dispatch_state().with_grad(true));
     TensorList inputs;
-    for (const Saved& saved : inputs_) inputs.push_back(saved.unpack(make_step<CheckpointName>()));
-    std::vector<Saved> collected;
+    for (const SavedTensor& saved : inputs_)
+      inputs.push_back(saved.unpack(make_backward_node<CheckpointName>()));
+    std::vector<SavedTensor> collected;
     const SavedTensorPacker collect = [&](const Tensor& t) {
       collected.emplace_back(t);
       return [t] { return t; };
@@ -60,14 +61,15 @@ class Recomputation {
       function_(inputs);
     }
     tensors_.clear();
-    for (const Saved& saved : collected) tensors_.push_back(saved.unpack(make_step<CheckpointName>()));
+    for (const SavedTensor& saved : collected)
+      tensors_.push_back(saved.unpack(make_backward_node<CheckpointName>()));
   }
 
   TensorFunction function_;
   RandomEngine draws_;
   std::optional<DType> autocast_ = dispatch_state().autocast_type;
   AutocastBlocks blocks_ = dispatch_state().autocast_blocks;
-  std::vector<Saved> inputs_;
+  std::vector<SavedTensor> inputs_;
   TensorList outlines_;  // What the first run saved, without data.
   TensorList tensors_;   // What the latest rerun saved.
 };
@@ -76,7 +78,7 @@ class Recomputation {
 
 TensorList checkpoint(const TensorFunction& function, const TensorList& inputs) {
   if (!dispatch_state().grad_enabled) return function(inputs);
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const auto recomputation = std::make_shared<Recomputation>(function, inputs);
   const SavedTensorPacker save_position = [&](const Tensor& t) {
     return [recomputation, index = recomputation->add(t)] { return recomputation->take(index); };

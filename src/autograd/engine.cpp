@@ -19,7 +19,7 @@ constinit thread_local FinalCallbacks* final_callbacks = nullptr;
 constinit thread_local bool is_for_all_leaves = false;
 
 // Gives a gradient the shape, type and device of the tensor that it belongs to. `from` computed it.
-Tensor conform_gradient(Tensor grad, const Tensor& like, const Backward& from) {
+Tensor conform_gradient(Tensor grad, const Tensor& like, const BackwardNode& from) {
   if (grad.shape() != like.shape()) {
     bool is_broadcast = grad.dim() >= like.dim();
     for (int64_t d = 1; is_broadcast && d <= like.dim(); ++d)
@@ -83,7 +83,7 @@ class BackwardPass {
   struct Task {
     bool is_needed() const { return runs || !targets.empty(); }
 
-    std::shared_ptr<Backward> node;
+    std::shared_ptr<BackwardNode> node;
     // By output: the sum of the gradients that have arrived.
     TensorList grads;
     // By input: the task that the gradient goes to, or null if none is wanted.
@@ -170,8 +170,8 @@ class BackwardPass {
   }
 
   void run_task(Task& task, bool retain_graph) {
-    const Backward& node = *task.node;
-    const DispatchGuard guard(dispatch_state().with_sources(node.is_leaf() ? nullptr : &node.places));
+    const BackwardNode& node = *task.node;
+    const DispatchGuard guard(dispatch_state().with_sources(node.is_leaf() ? nullptr : &node.sources));
     const Span span(profiler::Kind::backward, profiler_hooks() ? node.name() : "",
                     node.is_leaf() ? -1 : static_cast<int64_t>(node.sequence));
     run_hooks(task);
@@ -201,14 +201,14 @@ class BackwardPass {
       return;
     }
     for (const auto& [output, keeper] : task.node->retained) {
-      const std::shared_ptr<Leaf> leaf = keeper.lock();
+      const std::shared_ptr<AccumulateGrad> leaf = keeper.lock();
       if (leaf && task.grads[output].defined()) leaf->apply({task.grads[output]}, {}, leaf);
     }
   }
 
   // Sends the gradient of one of the node's inputs to `next`. Returns whether `next` now has all its
   // gradients.
-  static bool send_gradient(const Backward& node, size_t input, Task& next, Tensor grad) {
+  static bool send_gradient(const BackwardNode& node, size_t input, Task& next, Tensor grad) {
     if (grad.defined()) {
       const bool can_inspect = detects_anomalies && !is_meta(grad) && !dispatch_state().mode;
       if (can_inspect && any(grad != grad).item<bool>()) {
@@ -226,12 +226,13 @@ class BackwardPass {
   // lets data parallelism overlap its reduction with the rest of a long node.
   static bool wants_gradient_early(const Task* task) {
     return task && task->runs && task->dependencies == 1 && task->node->is_leaf() &&
-           !dispatch_state().grad_enabled && !static_cast<const Leaf&>(*task->node).listeners.empty();
+           !dispatch_state().grad_enabled &&
+           !static_cast<const AccumulateGrad&>(*task->node).listeners.empty();
   }
 
   // Applies the node, and sends its inputs' gradients on.
   void propagate(Task& task, bool retain_graph) {
-    Backward& node = *task.node;
+    BackwardNode& node = *task.node;
     std::vector<bool> needs;
     for (const Task* next : task.next) needs.push_back(next != nullptr);
     std::vector<bool> wanted_early;
@@ -259,7 +260,7 @@ class BackwardPass {
 
   bool accumulates_;
   std::vector<Edge> roots_;
-  std::unordered_map<const Backward*, Task> tasks_;
+  std::unordered_map<const BackwardNode*, Task> tasks_;
   std::priority_queue<Task*, std::vector<Task*>, RunsLater> ready_;
   TensorList target_grads_;
 };
@@ -288,7 +289,7 @@ TensorList seed_gradients(const TensorList& outputs, TensorList seeds) {
 
 TensorList run_backward(const TensorList& outputs, const TensorList& inputs, const autograd::Options& options,
                         bool accumulates) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const DispatchGuard guard(dispatch_state().for_backward(options.create_graph));
   const ThreadScope threads;
   BackwardPass pass(outputs, inputs, accumulates);

@@ -6,13 +6,13 @@
 
 namespace taper::detail {
 
-class FunctionBackward : public Backward {
+class FunctionBackward : public BackwardNode {
  public:
   explicit FunctionBackward(const autograd::Function& function)
       : name_(function.name), backward_(function.backward) {}
 
   TensorList apply(TensorList grads, const std::vector<bool>& /*needs*/,
-                   const std::shared_ptr<Backward>& /*self*/) override {
+                   const std::shared_ptr<BackwardNode>& /*self*/) override {
     for (size_t i = 0; materializes_grads && i < grads.size(); ++i) {
       if (!grads[i].defined() && results[i].defined())
         grads[i] = zeros(results[i].shape(), results[i].dtype());
@@ -30,7 +30,7 @@ class FunctionBackward : public Backward {
 
   std::string name() const override { return name_; }
 
-  std::weak_ptr<Backward> self;
+  std::weak_ptr<BackwardNode> self;
   // What forward() has told its context. They are emptied when it returns, as they would keep this node
   // alive.
   TensorList to_save;
@@ -38,7 +38,7 @@ class FunctionBackward : public Backward {
   TensorList non_differentiable;
   // All results, without data. Unlike `outputs`, this includes those that have no gradient.
   TensorList results;
-  std::vector<Saved> saved;
+  std::vector<SavedTensor> saved;
   bool materializes_grads = true;
   bool is_released = false;
 
@@ -70,7 +70,7 @@ bool FunctionContext::needs_input_grad(size_t index) const {
 TensorList FunctionContext::saved_tensors() const {
   check_not_released(node_.is_released, node_);
   TensorList tensors;
-  for (const Saved& saved : node_.saved) tensors.push_back(saved.unpack(node_.self.lock()));
+  for (const SavedTensor& saved : node_.saved) tensors.push_back(saved.unpack(node_.self.lock()));
   return tensors;
 }
 
@@ -89,11 +89,11 @@ bool is_among(const TensorList& list, const Tensor& t) { return position_in(list
 }  // namespace
 
 TensorList Function::operator()(const TensorList& inputs) const {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const bool records = dispatch_state().grad_enabled && is_tracked(inputs);
   std::vector<Edge> edges;
   for (const Tensor& t : inputs) edges.push_back(records ? edge_of(t) : Edge());
-  const auto node = make_step<FunctionBackward>(*this);
+  const auto node = make_backward_node<FunctionBackward>(*this);
   node->self = node;
   node->inputs = std::move(edges);
   TensorList results;
@@ -128,7 +128,7 @@ TensorList Function::operator()(const TensorList& inputs) const {
     const std::optional<size_t> output = position_in(returned, t);
     const bool is_unchanged_input = is_among(inputs, t) && !is_among(dirty, t);
     if (output && !is_unchanged_input && node->outputs[*output].defined())
-      node->saved.push_back(Saved::output(t, *output));
+      node->saved.push_back(SavedTensor::output(t, *output));
     else
       node->saved.emplace_back(t);
   }

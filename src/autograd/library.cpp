@@ -149,7 +149,7 @@ DType Argument::dtype() const { return shared_->get<DType>(); }
 void define(Definition definition) {
   // A replaced definition is swapped into this variable, so that it is destroyed after the lock is released.
   auto shared = std::make_shared<const Definition>(std::move(definition));
-  about(format("cannot define '{}'", shared->schema), [&] {
+  with_error_context(format("cannot define '{}'", shared->schema), [&] {
     auto parsed = std::make_unique<Schema>(shared->schema);
     check(!parsed->name.starts_with("aten::") && !parsed->name.starts_with("taper::"),
           "that namespace is reserved");

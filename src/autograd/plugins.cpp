@@ -14,7 +14,7 @@ namespace taper::library {
 
 std::vector<std::string> load(const std::string& path) {
   using namespace detail;
-  return about(path, [&] {
+  return with_error_context(path, [&] {
     platform::check_path(path);
     std::vector<std::string> names;
     const Scoped noting(names_defined(), &names);

@@ -20,7 +20,7 @@ void for_input_tensors(Arguments& arguments, Body body) {
   for (size_t i = 0; i < arguments.size(); ++i) for_tensors(arguments[i], [&](auto& t) { body(1U << i, t); });
 }
 
-class OperatorBackward : public Backward {
+class OperatorBackward : public BackwardNode {
  public:
   OperatorBackward(const Op& op, std::span<const Value> arguments, std::vector<Edge> edges)
       : op_(op), arguments_(arguments.begin(), arguments.end()) {
@@ -42,11 +42,11 @@ class OperatorBackward : public Backward {
     if ((reads_ & kResult) == 0) return;
     const bool reads_first = (reads_ & kResult) == kResult;
     for (size_t i = 0; i < results.size(); ++i)
-      saved_.push_back(Saved::output(i == 0 && !reads_first ? outline(results[0]) : results[i], i));
+      saved_.push_back(SavedTensor::output(i == 0 && !reads_first ? outline(results[0]) : results[i], i));
   }
 
   TensorList apply(TensorList grads, const std::vector<bool>& needs,
-                   const std::shared_ptr<Backward>& self) override {
+                   const std::shared_ptr<BackwardNode>& self) override {
     if (!op_.has_gradient()) fail("{} has no gradient", name());
     check_not_released(released_, *this);
     Values arguments = arguments_;
@@ -135,16 +135,16 @@ class OperatorBackward : public Backward {
   }
 
   const Op& op_;
-  Values arguments_;          // Their tensors have no data.
-  uint32_t reads_ = 0;        // The bits of the arguments and results that the rules will read.
-  std::vector<Saved> saved_;  // Those arguments, and then the results.
+  Values arguments_;                // Their tensors have no data.
+  uint32_t reads_ = 0;              // The bits of the arguments and results that the rules will read.
+  std::vector<SavedTensor> saved_;  // Those arguments, and then the results.
   bool released_ = false;
 };
 
 std::shared_ptr<OperatorBackward> node_for(const Op& op, std::span<const Value> arguments) {
   std::vector<Edge> edges;
   for_input_tensors(arguments, [&](uint32_t, const Tensor& t) { edges.push_back(edge_of(t)); });
-  return make_step<OperatorBackward>(op, arguments, std::move(edges));
+  return make_backward_node<OperatorBackward>(op, arguments, std::move(edges));
 }
 
 // Runs the call without recording it. A mode may keep the tensors that it sees, so it gets them without their
@@ -215,7 +215,7 @@ void record_functional(const Op& op, std::span<const Value> arguments, Values& r
 
 }  // namespace
 
-std::shared_ptr<Backward> make_operator_step(const Op& op, std::span<const Value> arguments) {
+std::shared_ptr<BackwardNode> make_operator_node(const Op& op, std::span<const Value> arguments) {
   return node_for(op, arguments);
 }
 
@@ -239,7 +239,7 @@ void call_tracked(const Op& op, std::span<const Value> arguments, Values& result
     const Value& target = is_in_place ? arguments[0] : arguments.back();
     const Scoped overwriting(storage_to_overwrite,
                              target.is<Tensor>() ? storage_of(target.get<Tensor>()) : nullptr);
-    return call_as(op, [&] { call_functional_form(op, arguments, results); });
+    return call_as(op, [&] { call_as_functional(op, arguments, results); });
   }
   // Without gradient rules, the calls inside the ref are recorded.
   if (!op.has_gradient() && op.rules->has_ref) return call_ref(op, arguments, results);

@@ -2,7 +2,7 @@
 
 namespace taper::detail {
 
-Saved::Saved(const Tensor& t, Edge edge) : data_(bare(t)), edge_(std::move(edge)) {
+SavedTensor::SavedTensor(const Tensor& t, Edge edge) : data_(bare(t)), edge_(std::move(edge)) {
   if (!t.defined() || is_meta(t)) return;
   version_ = storage_of(t)->writes;
   if (const SavedTensorPacker* pack = dispatch_state().packer; pack && !is_wrapped(t)) {
@@ -12,13 +12,13 @@ Saved::Saved(const Tensor& t, Edge edge) : data_(bare(t)), edge_(std::move(edge)
   }
 }
 
-Saved Saved::output(const Tensor& t, size_t index) {
-  Saved saved(t, {nullptr, index});
+SavedTensor SavedTensor::output(const Tensor& t, size_t index) {
+  SavedTensor saved(t, {nullptr, index});
   saved.is_output_ = t.defined() && !is_integral(t.dtype());
   return saved;
 }
 
-Tensor Saved::unpack(const std::shared_ptr<Backward>& node) const {
+Tensor SavedTensor::unpack(const std::shared_ptr<BackwardNode>& node) const {
   if (data_.defined() && !is_meta(data_) && storage_of(data_)->writes != version_) {
     fail(
         "a {} tensor of shape {} that the gradient of {} needs was modified by an in-place operation after "
@@ -30,7 +30,7 @@ Tensor Saved::unpack(const std::shared_ptr<Backward>& node) const {
   return with_history(t, is_output_ ? Edge{node, edge_.index} : edge_);
 }
 
-void check_not_released(bool released, const Backward& node) {
+void check_not_released(bool released, const BackwardNode& node) {
   if (released) {
     fail(
         "cannot go backward through {} a second time, as its saved tensors were freed by the first. Pass "

@@ -7,17 +7,17 @@ namespace taper::detail {
 
 // The data and the history are kept apart. A saved output's history is the very node that saves it, so
 // keeping the tensor whole would make a cycle of references.
-class Saved {
+class SavedTensor {
  public:
-  Saved() = default;
-  explicit Saved(const Tensor& input) : Saved(input, edge_of(input)) {}
-  Saved(const Tensor& t, Edge edge);
+  SavedTensor() = default;
+  explicit SavedTensor(const Tensor& input) : SavedTensor(input, edge_of(input)) {}
+  SavedTensor(const Tensor& t, Edge edge);
   // Saves output `index` of the node that will unpack it.
-  static Saved output(const Tensor& t, size_t index);
+  static SavedTensor output(const Tensor& t, size_t index);
 
   // Returns the tensor, with its history if gradients are being recorded. `node` is the node that saved it.
   // It raises an Error if the tensor has been written since.
-  Tensor unpack(const std::shared_ptr<Backward>& node) const;
+  Tensor unpack(const std::shared_ptr<BackwardNode>& node) const;
 
  private:
   Tensor data_;
@@ -28,6 +28,6 @@ class Saved {
 };
 
 // Raises the Error for a second backward pass through a node that has freed its saved tensors.
-void check_not_released(bool released, const Backward& node);
+void check_not_released(bool released, const BackwardNode& node);
 
 }  // namespace taper::detail

@@ -9,7 +9,7 @@ namespace {
 
 // The history of a base that was never returned itself, but only through some views. Each element's gradient
 // is divided evenly among the view elements that show it, since they all lead back to the same value.
-class SpreadOverViews : public Backward {
+class SpreadOverViews : public BackwardNode {
  public:
   explicit SpreadOverViews(const TensorList& views) {
     for (const Tensor& view : views) {
@@ -20,7 +20,7 @@ class SpreadOverViews : public Backward {
   }
 
   TensorList apply(TensorList grads, const std::vector<bool>& /*needs*/,
-                   const std::shared_ptr<Backward>& /*self*/) override {
+                   const std::shared_ptr<BackwardNode>& /*self*/) override {
     const Tensor& grad = grads[0];
     const Tensor offsets = arange(grad.numel(), DType::int64, std::nullopt, grad.device());
     TensorList shown = views_of(offsets);
@@ -47,7 +47,7 @@ Tensor base_under(const TensorList& views) {
   const std::shared_ptr<Storage>& storage = views[0].impl_().storage;
   const DType dtype = as_real(bare(views[0])).dtype();
   const Tensor base = make_tensor(storage, {{storage->size / itemsize(dtype)}, dtype});
-  const auto node = make_step<SpreadOverViews>(views);
+  const auto node = make_backward_node<SpreadOverViews>(views);
   node->outputs = {outline(base)};
   return with_history(base, {node, 0});
 }

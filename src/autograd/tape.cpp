@@ -8,7 +8,7 @@
 namespace taper::detail {
 namespace {
 
-Variable* find_variable(const TensorImpl& t) { return static_cast<Variable*>(t.tracking.get()); }
+AutogradMeta* find_variable(const TensorImpl& t) { return static_cast<AutogradMeta*>(t.tracking.get()); }
 
 // Returns a counted handle to the base of a view.
 Tensor base_of(const Tensor& view) {
@@ -46,16 +46,16 @@ bool is_sole_owner(const Tensor& tensor) {
 
 std::string (*describe_caller)() = nullptr;
 
-Backward::Backward() {
+BackwardNode::BackwardNode() {
   static std::atomic<uint64_t> count{0};
   sequence = count.fetch_add(1, std::memory_order_relaxed);
-  if (dispatch_state().sources) places = *dispatch_state().sources;
-  if (ProfilerHooks* hooks = profiler_hooks()) hooks->made_step(static_cast<int64_t>(sequence));
+  if (dispatch_state().sources) sources = *dispatch_state().sources;
+  if (ProfilerHooks* hooks = profiler_hooks()) hooks->created_backward_node(static_cast<int64_t>(sequence));
   if (describe_caller && autograd::is_anomaly_enabled()) origin = describe_caller();
 }
 
-TensorList Leaf::apply(TensorList grads, const std::vector<bool>& /*needs*/,
-                       const std::shared_ptr<Backward>& /*self*/) {
+TensorList AccumulateGrad::apply(TensorList grads, const std::vector<bool>& /*needs*/,
+                                 const std::shared_ptr<BackwardNode>& /*self*/) {
   const bool is_new = accumulate(std::move(grads[0]));
   for (size_t i = 0; i < listeners.size(); ++i) {  // A listener may add another.
     if (const std::shared_ptr<Listener> listener = listeners[i].lock()) (*listener)(is_new);
@@ -63,12 +63,12 @@ TensorList Leaf::apply(TensorList grads, const std::vector<bool>& /*needs*/,
   return {};
 }
 
-void Leaf::listen(const std::shared_ptr<Listener>& listener) {
+void AccumulateGrad::listen(const std::shared_ptr<Listener>& listener) {
   std::erase_if(listeners, [](const auto& other) { return other.expired(); });
   listeners.push_back(listener);
 }
 
-bool Leaf::accumulate(Tensor added) {
+bool AccumulateGrad::accumulate(Tensor added) {
   const Tensor& like = outputs[0];
   // With create_graph, the sum is itself recorded, so it cannot be made in place.
   const bool is_recording = dispatch_state().grad_enabled;
@@ -88,31 +88,31 @@ bool Leaf::accumulate(Tensor added) {
 
 // Deleting a node releases the nodes of its inputs, which calls this function again. Such a nested call only
 // adds its node to the outermost call's list.
-void dispose(Backward* node) noexcept {
-  static constinit thread_local Backward** list = nullptr;
+void dispose(BackwardNode* node) noexcept {
+  static constinit thread_local BackwardNode** list = nullptr;
   if (list) {
     node->next_to_dispose = *list;
     *list = node;
     return;
   }
-  Backward* head = node;
+  BackwardNode* head = node;
   const Scoped outermost(list, &head);
   while (head) {
-    const Backward* first = head;
+    const BackwardNode* first = head;
     head = first->next_to_dispose;
     delete first;
   }
 }
 
-Variable& variable_of(const Tensor& t) {
-  if (!t.impl_().tracking) t.impl_().tracking = std::make_shared<Variable>();
+AutogradMeta& variable_of(const Tensor& t) {
+  if (!t.impl_().tracking) t.impl_().tracking = std::make_shared<AutogradMeta>();
   return *find_variable(t.impl_());
 }
 
-const std::shared_ptr<Leaf>& leaf_of(const Tensor& t) {
-  std::shared_ptr<Leaf>& leaf = variable_of(t).leaf;
+const std::shared_ptr<AccumulateGrad>& leaf_of(const Tensor& t) {
+  std::shared_ptr<AccumulateGrad>& leaf = variable_of(t).leaf;
   if (!leaf) {
-    leaf = make_step<Leaf>();
+    leaf = make_backward_node<AccumulateGrad>();
     leaf->outputs = {outline(t)};
   }
   return leaf;
@@ -120,7 +120,7 @@ const std::shared_ptr<Leaf>& leaf_of(const Tensor& t) {
 
 Edge edge_of(const Tensor& t) {
   if (!is_tracked(t)) return {};
-  Variable& variable = variable_of(t);
+  AutogradMeta& variable = variable_of(t);
   if (const TensorImpl* base = t.impl_().base; base && is_tracked(*base)) {
     const Edge& base_edge = find_variable(*base)->edge;
     if (variable.base_edge != base_edge) set_history(t, derive_view_history(t, base_edge));
@@ -137,7 +137,7 @@ Edge watched_edge(const Tensor& t) {
 }
 
 void set_history(const Tensor& t, Edge edge) {
-  Variable& variable = variable_of(t);
+  AutogradMeta& variable = variable_of(t);
   // retain_grad() follows the tensor to its new node.
   if (const Edge& old = variable.edge; variable.leaf && old.node && edge.node) {
     const auto is_own = [&](const auto& entry) { return entry.second.lock() == variable.leaf; };
@@ -181,16 +181,16 @@ void rebase(const Tensor& t, const Edge& edge) {
   const Tensor base = base_of(t);
   const Tensor whole = as_real(with_history(base, edge_of(base)));
   const Tensor part = as_real(with_history(t, edge));
-  const auto node = make_operator_step(
+  const auto node = make_operator_node(
       op_as_strided_scatter::op, Values{whole, part, part.shape(), part.strides(), part.storage_offset()});
   node->outputs = {outline(whole)};
   set_history(base, edge_as(with_history(whole, {node, 0}), base));
 }
 
 void set_data(const Tensor& t, const Tensor& data) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   if (storage_of(t) == storage_of(data) && !is_meta(t) && view_key(t) == view_key(data)) return;
-  const Variable* variable = find_variable(t.impl_());
+  const AutogradMeta* variable = find_variable(t.impl_());
   check(!variable || !variable->anchored,
         "a program's weight cannot be given other memory. Copy into it with .data.copy_()");
   check(!is_tracked(t) || !is_integral(data.dtype()), "a tensor that requires grad cannot hold {}",
@@ -207,7 +207,7 @@ void set_data(const Tensor& t, const Tensor& data) {
     return;
   }
   // Nodes that were recorded earlier keep the old leaf, whose shape they expect.
-  const std::shared_ptr<Leaf> old = std::exchange(variable_of(t).leaf, nullptr);
+  const std::shared_ptr<AccumulateGrad> old = std::exchange(variable_of(t).leaf, nullptr);
   leaf_of(t)->hooks = old->hooks;
   leaf_of(t)->listeners = old->listeners;
   if (old->grad.defined() && old->grad.shape() == t.shape())

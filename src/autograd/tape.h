@@ -14,14 +14,14 @@
 
 namespace taper::detail {
 
-class Backward;
-class Leaf;
+class BackwardNode;
+class AccumulateGrad;
 
 // Names one output of the forward call that `node` differentiates. Without a node, no gradient is wanted.
 struct Edge {
   bool operator==(const Edge&) const = default;
 
-  std::shared_ptr<Backward> node;
+  std::shared_ptr<BackwardNode> node;
   size_t index = 0;
 };
 
@@ -32,20 +32,20 @@ struct Hook {
 };
 
 // A node of the backward pass, like PyTorch's grad_fn. "Inputs" and "outputs" are those of the forward call.
-class Backward {
+class BackwardNode {
  public:
-  Backward();
-  Backward(const Backward&) = delete;
-  Backward& operator=(const Backward&) = delete;
-  virtual ~Backward() = default;
+  BackwardNode();
+  BackwardNode(const BackwardNode&) = delete;
+  BackwardNode& operator=(const BackwardNode&) = delete;
+  virtual ~BackwardNode() = default;
 
   // Takes a gradient for each output, of which some may be undefined. Returns one for each input, which may
   // be left undefined where `needs` is false. `self` is this node.
   virtual TensorList apply(TensorList grads, const std::vector<bool>& needs,
-                           const std::shared_ptr<Backward>& self) = 0;
+                           const std::shared_ptr<BackwardNode>& self) = 0;
   // Like apply(). A long-running node overrides this to hand some gradients to `early` as they are finished.
   virtual TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
-                                 const std::shared_ptr<Backward>& self,
+                                 const std::shared_ptr<BackwardNode>& self,
                                  const OutputReadyCallback* /*early*/) {
     return apply(std::move(grads), needs, self);
   }
@@ -55,7 +55,7 @@ class Backward {
   virtual bool is_leaf() const { return false; }
   // A node that stands for a whole graph may itself read one of its outputs, and then only part of that
   // output's gradient arrives from outside. It returns an edge that gets all of the gradient.
-  virtual Edge inner_edge(size_t /*index*/, const std::shared_ptr<Backward>& /*self*/) { return {}; }
+  virtual Edge inner_edge(size_t /*index*/, const std::shared_ptr<BackwardNode>& /*self*/) { return {}; }
 
   std::vector<Edge> inputs;
   // The outputs' shapes and types, without data. An entry is undefined if that output has no gradient.
@@ -64,20 +64,20 @@ class Backward {
   uint64_t sequence;
   std::vector<std::shared_ptr<Hook>> hooks;
   // For retain_grad(): an output's index, and where its gradient is kept.
-  std::vector<std::pair<size_t, std::weak_ptr<Leaf>>> retained;
+  std::vector<std::pair<size_t, std::weak_ptr<AccumulateGrad>>> retained;
   // Under anomaly detection, the user's stack when the node was created.
   std::string origin;
   // The source of the graph node whose call created this node, if there was one.
-  SourceInfos places;
+  SourceInfos sources;
   // Links the list that dispose() works through.
-  Backward* next_to_dispose = nullptr;
+  BackwardNode* next_to_dispose = nullptr;
 };
 
 // The node that accumulates a tensor's `grad`.
-class Leaf : public Backward {
+class AccumulateGrad : public BackwardNode {
  public:
   TensorList apply(TensorList grads, const std::vector<bool>& needs,
-                   const std::shared_ptr<Backward>& self) override;
+                   const std::shared_ptr<BackwardNode>& self) override;
   std::string name() const override { return "AccumulateGrad"; }
   bool is_leaf() const override { return true; }
 
@@ -102,32 +102,32 @@ bool reaches_all_leaves();
 void after_backward(std::function<void(bool has_succeeded)> callback);
 
 // What autograd keeps for a tensor.
-struct Variable : Tracking {
+struct AutogradMeta : Tracking {
   Edge edge;
   // For a view: its base's edge at the time `edge` was set. If the two no longer match, the base has been
   // written since, and the view's history must be derived again.
   Edge base_edge;
   // Holds the `grad` of a leaf, or of another tensor after retain_grad().
-  std::shared_ptr<Leaf> leaf;
+  std::shared_ptr<AccumulateGrad> leaf;
   // A program reads this tensor's memory, so set_data() must not replace that memory.
   bool anchored = false;
 };
 
 // The deleter of all nodes. It frees a chain in a loop, since recursion would overflow the stack on a long
 // one.
-void dispose(Backward* node) noexcept;
+void dispose(BackwardNode* node) noexcept;
 template <class T, class... Arguments>
-std::shared_ptr<T> make_step(Arguments&&... arguments) {
+std::shared_ptr<T> make_backward_node(Arguments&&... arguments) {
   return std::shared_ptr<T>(new T(std::forward<Arguments>(arguments)...), dispose);
 }
 
 // These two create what they return on first use.
-Variable& variable_of(const Tensor& t);
-const std::shared_ptr<Leaf>& leaf_of(const Tensor& t);
+AutogradMeta& variable_of(const Tensor& t);
+const std::shared_ptr<AccumulateGrad>& leaf_of(const Tensor& t);
 
 // The history of `t`, which is empty unless `t` requires grad.
 Edge edge_of(const Tensor& t);
-// Like edge_of(), for a caller that must see all of the gradient of `t`. See Backward::inner_edge().
+// Like edge_of(), for a caller that must see all of the gradient of `t`. See BackwardNode::inner_edge().
 Edge watched_edge(const Tensor& t);
 void set_history(const Tensor& t, Edge edge);
 // Another handle to the elements of `t`, with the given history.
@@ -145,7 +145,7 @@ void check_writable(const Tensor& t);
 void rebase(const Tensor& t, const Edge& edge);
 
 // Creates the node for a call of `op`. The caller fills in its `outputs`.
-std::shared_ptr<Backward> make_operator_step(const Op& op, std::span<const Value> arguments);
+std::shared_ptr<BackwardNode> make_operator_node(const Op& op, std::span<const Value> arguments);
 
 // Points `t` at the memory of `data`, as assigning to `t.data` does in Python.
 void set_data(const Tensor& t, const Tensor& data);

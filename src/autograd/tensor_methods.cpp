@@ -12,7 +12,7 @@ void set_grad_enabled(bool enabled) { dispatch_state().grad_enabled = enabled; }
 
 bool Tensor::requires_grad() const {
   if (impl_().symbol != kNoSymbol) {
-    const Eagerly flush;  // The result of a postponed call has no history until the call has run.
+    const EagerScope flush;  // The result of a postponed call has no history until the call has run.
   }
   return is_tracked(*this);
 }
@@ -20,7 +20,7 @@ bool Tensor::requires_grad() const {
 bool Tensor::is_leaf() const { return !requires_grad() || edge_of(*this).node->is_leaf(); }
 
 const Tensor& Tensor::requires_grad_(bool requires_grad) const {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   if (requires_grad == is_tracked(*this)) return *this;
   check(is_leaf(), "requires_grad can be turned off only for a leaf. Use detach() for this tensor");
   check(!is_integral(dtype()), "only floating-point and complex tensors can require grad, not {}", dtype());
@@ -31,7 +31,7 @@ const Tensor& Tensor::requires_grad_(bool requires_grad) const {
 }
 
 Tensor Tensor::grad() const {
-  Leaf* leaf = impl_().tracking ? variable_of(*this).leaf.get() : nullptr;
+  AccumulateGrad* leaf = impl_().tracking ? variable_of(*this).leaf.get() : nullptr;
   if (!leaf) return {};
   const std::lock_guard lock(leaf->mutex);
   return leaf->grad;
@@ -39,13 +39,13 @@ Tensor Tensor::grad() const {
 
 void Tensor::set_grad(const Tensor& grad) const {
   if (!grad.defined() && !this->grad().defined()) return;
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   if (grad.defined()) {
     check(grad.shape() == shape() && grad.dtype() == dtype() && !is_same(grad, *this),
           "the gradient must be another {} tensor of shape {}, but is {} of shape {}", dtype(), shape(),
           grad.dtype(), grad.shape());
   }
-  Leaf& leaf = *leaf_of(*this);
+  AccumulateGrad& leaf = *leaf_of(*this);
   Tensor old;  // Declared before the lock, so that it is freed after the lock is released.
   const std::lock_guard lock(leaf.mutex);
   old = std::exchange(leaf.grad, grad);

@@ -87,7 +87,7 @@ Error caught_error();
 
 // Runs `body`, and puts "subject: " before the message of any Error that `body` throws.
 template <class Body>
-decltype(auto) about(std::string_view subject, Body&& body) {
+decltype(auto) with_error_context(std::string_view subject, Body&& body) {
   try {
     return body();
   } catch (const std::exception&) {

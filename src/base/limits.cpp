@@ -66,7 +66,7 @@ std::optional<int64_t> value_in_environment(Limit limit) {
 [[gnu::noinline]] int64_t initialize_limit(Limit limit) {
   int64_t value = info_of(limit).default_value;
   if (value == kHostMemory) value = platform::usable_memory();
-  value = about("TAPER_LIMITS", [&] { return value_in_environment(limit); }).value_or(value);
+  value = with_error_context("TAPER_LIMITS", [&] { return value_in_environment(limit); }).value_or(value);
   // Another thread may have set the limit meanwhile, and its value wins.
   int64_t current = 0;
   return stored_value(limit).compare_exchange_strong(current, value) ? value : current;

@@ -137,7 +137,7 @@ Report describe_model(const Exported& model) {
 }
 
 PlanSummary plan_of(const Exported& model, const std::string& path) {
-  const Program program = about(path, [&] { return make_program(model, path, {}); });
+  const Program program = with_error_context(path, [&] { return make_program(model, path, {}); });
   return program.session_().plan();
 }
 
@@ -145,7 +145,7 @@ PlanSummary plan_of(const Exported& model, const std::string& path) {
 std::vector<PassLog::Entry> log_passes(Exported model, const std::string& path) {
   model.optimized.reset();  // No pass would run on the graph that a .taper file caches.
   PassLog log(model);       // NOLINT(misc-const-correctness): the passes change it.
-  about(path, [&] { make_program(std::move(model), path, {}); });
+  with_error_context(path, [&] { make_program(std::move(model), path, {}); });
   return log.entries();
 }
 

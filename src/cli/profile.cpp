@@ -25,11 +25,11 @@ profiler::Profile profile_model(const Options& options, const std::string& path)
 class OptionalOutput {
  public:
   explicit OptionalOutput(const std::string& path) {
-    if (!path.empty()) detail::about(path, [&] { file_.emplace(path); });
+    if (!path.empty()) detail::with_error_context(path, [&] { file_.emplace(path); });
   }
 
   void write(detail::FunctionRef<void(detail::AtomicFile&)> body) {
-    if (file_) detail::about(file_->path(), [&] { body(*file_); });
+    if (file_) detail::with_error_context(file_->path(), [&] { body(*file_); });
   }
 
  private:

@@ -71,7 +71,8 @@ Report& Report::add(const std::string& key, double value, const std::string& uni
 }
 
 Report& Report::add_file_size(const std::string& key, const std::string& path) {
-  const int64_t size = detail::about(path, [&] { return detail::read_file(path, /*map=*/true).size; });
+  const int64_t size =
+      detail::with_error_context(path, [&] { return detail::read_file(path, /*map=*/true).size; });
   return add(key, static_cast<double>(size), "MB", 1e-6);
 }
 

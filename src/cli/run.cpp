@@ -57,7 +57,7 @@ std::string outputs_json(const TensorDict& outputs, bool with_values) {
 
 int run(const Options& options) {
   const bool saves = !options.output.empty();
-  if (saves) about(options.output, [&] { check_tensor_file_name(options.output); });
+  if (saves) with_error_context(options.output, [&] { check_tensor_file_name(options.output); });
   const Program program = options.open_program();
   const Values results = program.session_().run(read_input_files(program, options.inputs));
   const TensorDict outputs = named_outputs(program, results);

@@ -101,18 +101,18 @@ struct Training {
 
 namespace {
 
-// Values that are kept for the backward pass. Tensors go through Saved, which detects writes and applies the
-// hooks.
+// Values that are kept for the backward pass. Tensors go through SavedTensor, which detects writes and
+// applies the hooks.
 class SavedValues {
  public:
   void add(const Value& value) {
     if (value.is<Tensor>())
-      values_.emplace_back(Value(), Saved(value.get<Tensor>()));
+      values_.emplace_back(Value(), SavedTensor(value.get<Tensor>()));
     else
-      values_.emplace_back(value, Saved());
+      values_.emplace_back(value, SavedTensor());
   }
 
-  Values unpack(const std::shared_ptr<Backward>& step) const {
+  Values unpack(const std::shared_ptr<BackwardNode>& step) const {
     Values values;
     values.reserve(values_.size() + step->outputs.size());  // The tangents are appended later.
     for (const auto& [number, tensor] : values_)
@@ -121,11 +121,11 @@ class SavedValues {
   }
 
  private:
-  std::vector<std::pair<Value, Saved>> values_;
+  std::vector<std::pair<Value, SavedTensor>> values_;
 };
 
 // The one node that a whole compiled graph adds to autograd.
-class CompiledBackward : public Backward {
+class CompiledBackward : public BackwardNode {
  public:
   CompiledBackward(std::shared_ptr<Training> training, std::span<const Value> given, std::vector<Edge> edges)
       : training_(std::move(training)),
@@ -141,7 +141,7 @@ class CompiledBackward : public Backward {
   void save(const Value& value) { saved_.add(value); }
 
   TensorList apply(TensorList grads, const std::vector<bool>& needs,
-                   const std::shared_ptr<Backward>& self) override {
+                   const std::shared_ptr<BackwardNode>& self) override {
     return apply_early(std::move(grads), needs, self, nullptr);
   }
 
@@ -150,7 +150,7 @@ class CompiledBackward : public Backward {
   // of the inputs, and for outputs that an earlier backward pass did not reach before it released the saved
   // values.
   TensorList apply_early(TensorList grads, const std::vector<bool>& needs,
-                         const std::shared_ptr<Backward>& self,
+                         const std::shared_ptr<BackwardNode>& self,
                          const OutputReadyCallback* on_ready) override {
     if (is_expanded_) return grads;
     check_not_released(!training_, *this);
@@ -189,9 +189,9 @@ class CompiledBackward : public Backward {
   // The user wants the gradient of an output from which another output is computed. Part of that gradient
   // arises inside the graph. So the graph runs again, unoptimized and recorded operator by operator, and from
   // then on this node only passes its gradients on to that recording.
-  Edge inner_edge(size_t index, const std::shared_ptr<Backward>& self) override {
+  Edge inner_edge(size_t index, const std::shared_ptr<BackwardNode>& self) override {
     if (!is_expanded_ && training_ && training_->joint.is_inner[index]) {
-      const Eagerly eagerly;
+      const EagerScope eagerly;
       const DispatchGuard guard(dispatch_state().with_grad(true).with_packer(nullptr));
       const Values arguments = unpack_original_inputs(self);
       std::optional<Replay> replay;
@@ -216,7 +216,7 @@ class CompiledBackward : public Backward {
           "Call backward first");
   }
 
-  Values unpack_original_inputs(const std::shared_ptr<Backward>& self) const {
+  Values unpack_original_inputs(const std::shared_ptr<BackwardNode>& self) const {
     check_not_written(training_->joint_constants, joint_writes_);
     Values arguments = original_inputs_.unpack(self);
     for (size_t i = 0; i < arguments.size(); ++i) {
@@ -304,8 +304,9 @@ Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* o
   if (!training) return runner(unoptimized_, false).run(inputs);
 
   const Joint& joint = training->joint;
-  const auto step =
-      joint.tangents.empty() ? nullptr : make_step<CompiledBackward>(training, inputs, std::move(edges));
+  const auto step = joint.tangents.empty()
+                        ? nullptr
+                        : make_backward_node<CompiledBackward>(training, inputs, std::move(edges));
   Values outputs;
   {
     const NoGrad no_grad;

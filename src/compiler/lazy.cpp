@@ -326,17 +326,17 @@ LazyCompiler::LazyCompiler(double budget) : budget_(budget) {
 }
 
 void LazyCompiler::run(FunctionRef<void()> body) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const DispatchGuard guard(dispatch_state().with_memory_budget(budget_));
   if (dispatch_state().mode) return body();  // A mode must see each operator call.
   const LazyMode lazy(*this);
   try {
     body();
   } catch (...) {
-    const Eagerly flush;  // What ran before the exception takes effect, as it would have in eager mode.
+    const EagerScope flush;  // What ran before the exception takes effect, as it would have in eager mode.
     throw;
   }
-  const Eagerly flush;
+  const EagerScope flush;
 }
 
 std::shared_ptr<Compiled> LazyCompiler::find(const std::string& key, Device device,

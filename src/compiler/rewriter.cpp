@@ -87,7 +87,7 @@ void Rewriter::run(FunctionRef<bool(Node&)> visit) {
 // their work too.
 void Rewriter::hand_on_source_info(const Node& replaced, size_t first_added) {
   const std::span added = std::span(nodes_).subspan(first_added);
-  if (added.empty() || !replaced.places) return;
+  if (added.empty() || !replaced.sources) return;
   std::map<int64_t, int64_t, std::greater<>> lost_reads;  // By the index of the producer, latest first.
   const auto count_reads = [&](const Node& reader, int change) {
     for_symbols(reader.inputs, [&](Symbol symbol) {
@@ -98,17 +98,17 @@ void Rewriter::hand_on_source_info(const Node& replaced, size_t first_added) {
   count_reads(replaced, 1);
   for (const Node& node : added) count_reads(node, -1);
 
-  SourceInfos sources = replaced.places;
+  SourceInfos sources = replaced.sources;
   for (size_t steps = 0; !lost_reads.empty() && steps < 4 * kMaxSources; ++steps) {
     const auto [index, reads] = *lost_reads.begin();
     lost_reads.erase(lost_reads.begin());
     const Node& node = nodes_[index];
     const bool is_dead = has_one_tensor_result(node) && reads >= std::max<int64_t>(readers(node.result()), 1);
     if (!is_dead) continue;
-    sources = joined(node.places, sources);
+    sources = merge_sources(node.sources, sources);
     count_reads(node, 1);
   }
-  for (Node& node : added) node.places = joined(node.places, sources);
+  for (Node& node : added) node.sources = merge_sources(node.sources, sources);
 }
 
 void Rewriter::add(Node node) {
@@ -203,7 +203,7 @@ bool Rewriter::replace(const Node& node, FunctionRef<Values()> body, Capture::De
   for (Node& part : added) {
     substitute_all(part.inputs, replacements_);
     substitute_all(part.outputs, replacements_);
-    part.places = nullptr;
+    part.sources = nullptr;
     part.is_exact = is_exact;
     inherit(part, node);
     add(std::move(part));

@@ -26,7 +26,7 @@ void copy_bytes(std::byte* to, Device to_device, const std::byte* from, Device f
   backend.copy(to, to_device, from, from_device, bytes);
 }
 
-Tensor Mover::operator()(const Tensor& t) {
+Tensor DeviceCopier::operator()(const Tensor& t) {
   if (needs_no_copy(t, device_)) return t;
   const std::shared_ptr<Storage>& source = t.impl_().storage;
   std::shared_ptr<Storage>& copy = copies_[source];

@@ -12,9 +12,9 @@ namespace taper::detail {
 void copy_bytes(std::byte* to, Device to_device, const std::byte* from, Device from_device, int64_t bytes);
 
 // Copies tensors to a device. It copies whole storages, each once, so tensors that shared memory still do.
-class Mover {
+class DeviceCopier {
  public:
-  explicit Mover(Device device) : device_(device) {}
+  explicit DeviceCopier(Device device) : device_(device) {}
 
   // Returns `t` itself if it is already on the device, is a wrapped number, or has no data.
   Tensor operator()(const Tensor& t);

@@ -43,7 +43,7 @@ std::string device_suffix(const Tensor& tensor) {
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "None";
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   const detail::NoGrad no_grad;
   const bool shown = !detail::is_meta(tensor) && tensor.numel() > 0 &&
                      (tensor.dim() <= 8 || tensor.numel() <= kShortenAbove);

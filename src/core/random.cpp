@@ -35,13 +35,13 @@ Generator::Generator(uint64_t seed) : shared_(std::make_shared<detail::RandomSta
 }
 
 void Generator::manual_seed(uint64_t seed) const {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   const std::lock_guard lock(shared_->mutex);
   shared_->engine.seed(seed);
 }
 
 Tensor Generator::get_state() const {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   std::vector<uint8_t> bytes(kStateBytes);
   std::ranges::copy(kStateTag, bytes.begin());
   const std::lock_guard lock(shared_->mutex);
@@ -50,7 +50,7 @@ Tensor Generator::get_state() const {
 }
 
 void Generator::set_state(const Tensor& state) const {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   const bool fits =
       state.dtype() == DType::uint8 && state.shape() == Shape{kStateBytes} && !detail::is_meta(state);
   const Tensor bytes = state.contiguous();

@@ -16,6 +16,6 @@ enum class ResizeMethod : uint8_t {
 };
 
 // `nearest` acts as `nearest_by_size` if the output's height and width add up to at most this.
-inline constexpr int64_t kMostResizedBySize = 128;
+inline constexpr int64_t kMaxResizedBySize = 128;
 
 }  // namespace taper::detail

@@ -5,12 +5,12 @@
 
 namespace taper::detail {
 
-SourceInfos only(SourceInfo source) {
+SourceInfos single_source(SourceInfo source) {
   return std::make_shared<SourceInfos::element_type>(1,
                                                      std::make_shared<const SourceInfo>(std::move(source)));
 }
 
-SourceInfos joined(const SourceInfos& a, const SourceInfos& b) {
+SourceInfos merge_sources(const SourceInfos& a, const SourceInfos& b) {
   if (!a || !b || a == b) return a ? a : b;
   auto all = *a;
   for (const auto& source : *b) {

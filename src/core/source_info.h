@@ -24,8 +24,8 @@ using SourceInfos = std::shared_ptr<const std::vector<std::shared_ptr<const Sour
 inline constexpr size_t kMaxSources = 128;
 
 // A list of one.
-SourceInfos only(SourceInfo source);
+SourceInfos single_source(SourceInfo source);
 // The sources of `a`, and then those of `b` that are new, up to kMaxSources in all.
-SourceInfos joined(const SourceInfos& a, const SourceInfos& b);
+SourceInfos merge_sources(const SourceInfos& a, const SourceInfos& b);
 
 }  // namespace taper::detail

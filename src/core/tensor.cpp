@@ -272,7 +272,7 @@ bool Tensor::is_contiguous(MemoryFormat memory_format) const {
 }
 
 void* Tensor::checked_data(DType dtype, bool writable) const {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   if (dtype != this->dtype()) detail::fail_type("the tensor holds {}, not {}", this->dtype(), dtype);
   check(!detail::is_meta(*this) && (storage_of(*this)->data || numel() == 0), "a meta tensor has no data");
   void* const first = detail::pointer(*this);

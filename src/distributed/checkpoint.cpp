@@ -135,7 +135,7 @@ std::vector<Part> parts_of(const std::vector<StateEntry>& entries,
   check(!group || group->rank() >= 0, "this rank is not in the process group");
   std::vector<Part> parts(entries.size(), Part::common);
   if (!group || group->size() == 1) return parts;
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const NoGrad no_grad;
   const std::unordered_set<const void*> buffers = broadcast_buffers_of(*group->group_());
   // Each entry has two keys. The first is the hash of the whole entry. The second is the same, except that it
@@ -193,7 +193,7 @@ void write_shards(const std::string& folder, const std::optional<distributed::Pr
 }
 
 CheckpointIndex read_index(const std::string& folder) {
-  return about(index_of(folder), [&] {
+  return with_error_context(index_of(folder), [&] {
     const JsonDocument index(read_file(index_of(folder), false).text());
     check_is_index(index.root());
     const int64_t version = index.root()["version"].integer();

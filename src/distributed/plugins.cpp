@@ -26,7 +26,7 @@ bool is_built(const std::string& backend) { return platform::file_status(path_of
 
 Transport& open_transport(const std::string& name, void (*at_exit)()) {
   if (is_ring_backend(name)) {
-    about(format("cannot start the {} back end", name), require_rings);
+    with_error_context(format("cannot start the {} back end", name), require_rings);
     const std::vector<std::string> built = distributed::available_backends();
     return open_transport(built.empty() ? "gloo" : built[0], at_exit);
   }

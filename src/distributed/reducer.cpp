@@ -152,7 +152,7 @@ void Reducer::prepare(bool reduces, Site site) {
     p.is_trained = p.tensor.requires_grad();
     if (!p.is_trained) continue;
     order.push_back(index);
-    p.listener = std::make_shared<Leaf::Listener>([weak = weak_from_this(), index](bool is_new) {
+    p.listener = std::make_shared<AccumulateGrad::Listener>([weak = weak_from_this(), index](bool is_new) {
       if (const std::shared_ptr<Reducer> self = weak.lock()) self->on_gradient(index, is_new);
     });
     leaf_of(p.tensor)->listen(p.listener);

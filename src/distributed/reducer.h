@@ -33,7 +33,7 @@ class Reducer : public std::enable_shared_from_this<Reducer> {
   struct Parameter {
     std::string name;
     Tensor tensor;
-    std::shared_ptr<Leaf::Listener> listener = {};
+    std::shared_ptr<AccumulateGrad::Listener> listener = {};
     bool is_trained = false;
     size_t bucket = 0;
     int64_t offset = 0;  // In the bucket, in elements.

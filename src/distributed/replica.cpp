@@ -50,7 +50,7 @@ void check_same_model(const TensorDict& parameters, const TensorDict& buffers,
 
 Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
                  const nn::parallel::Options& options, Site site) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const distributed::ProcessGroup group(options.process_group.group_());
   site.purpose = flight::kReplicaSetup;
   check(group.rank() >= 0, "this rank is not in the process group");
@@ -77,7 +77,7 @@ Replica::Replica(const TensorDict& parameters, const TensorDict& buffers,
 // As in PyTorch, buffers are broadcast by the first call, and by each call that follows one whose gradients
 // are reduced.
 void Replica::before_forward(const TensorList& buffers, Site site) const {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   Reducer& reducer = *reducer_;
   const bool are_stale =
       std::exchange(reducer.has_stale_buffers, dispatch_state().grad_enabled && reducer.syncs);
@@ -90,7 +90,7 @@ void Replica::before_forward(const TensorList& buffers, Site site) const {
 }
 
 void Replica::after_forward(const TensorList& outputs) const {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   if (dispatch_state().grad_enabled && reducer_->syncs) reducer_->watch(outputs);
 }
 

@@ -42,7 +42,7 @@ std::vector<int> owners_of(const std::vector<TensorList>& param_groups, int size
 
 void sharded_step(const std::vector<TensorList>& param_groups, const distributed::ProcessGroup& group,
                   const Site& site, FunctionRef<void()> step) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const std::vector<int> owners = owners_of(param_groups, group.size());
   TensorList trained;
   std::vector<int> sources;

@@ -68,7 +68,7 @@ bool Capture::try_inline(const Op& op, std::span<const Value> arguments, Values&
 
 void Capture::record(const Op& op, std::span<const Value> arguments, Values& results) {
   Node node{&op, {arguments.begin(), arguments.end()}};
-  if (dispatch_state().sources) node.places = *dispatch_state().sources;
+  if (dispatch_state().sources) node.sources = *dispatch_state().sources;
   call_meta(op, examples_of(arguments), node.outputs);
   const bool is_dynamic = std::ranges::any_of(arguments, varies);
   if (is_dynamic && op.returns == Returns::tensors) throw_undecided();  // The list's length may vary too.

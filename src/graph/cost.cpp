@@ -76,7 +76,7 @@ Cost estimate_cost(const Graph& graph) {
 }  // namespace taper::detail
 
 double taper::count_flops(const std::function<void()>& work) {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   detail::FlopCounter counter;  // NOLINT(misc-const-correctness): the calls change it.
   work();
   return counter.total;

@@ -89,12 +89,12 @@ Scalar Graph::add_number(const Scalar& example) {
   return example.with_id_(static_cast<Symbol>(symbol_count() - 1));
 }
 
-SourceInfos place_of(const Node& node, std::shared_ptr<const std::string> stack) {
+SourceInfos source_info_of(const Node& node, std::shared_ptr<const std::string> stack) {
   const std::string_view op = node.op ? node.op->name.substr(0, node.op->name.find('.')) : "control flow";
   const bool has_result = !node.outputs.empty() && node.outputs[0].is<Tensor>();
   const int64_t elements = has_result ? node.result().numel() : 0;
   const bool is_matmul = node.op && (node.op->rules->flops || node.op->has(Tag::autocast_low));
-  return only({node.module, std::string(op), std::move(stack), elements, is_matmul});
+  return single_source({node.module, std::string(op), std::move(stack), elements, is_matmul});
 }
 
 bool is_random(const Node& node) {
@@ -117,7 +117,7 @@ void on_behalf_of(const Node& node, FunctionRef<void()> body) {
     call_as(node.origin ? *node.origin : *node.op, body);
   };
   if (node.module.empty()) return naming_operator();
-  about(node.module, naming_operator);
+  with_error_context(node.module, naming_operator);
 }
 
 Symbol symbol_of(const Value& value) {

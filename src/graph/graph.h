@@ -60,7 +60,7 @@ struct Node {
   bool is_exact = false;               // Whether it came from a block that turns autocast off.
 
   const Op* origin = nullptr;  // If a pass made the node, the model's own operator. Errors name that one.
-  SourceInfos places = {};     // The exported nodes whose work this node does. Profiles name them.
+  SourceInfos sources = {};    // The exported nodes whose work this node does. Profiles name them.
 
   Control control = Control::none;
   int64_t carried = 0;             // How many inputs a loop carries from one iteration to the next.
@@ -83,7 +83,7 @@ bool has_expected_blocks(const Node& node);
 void check_node(const Node& node);
 
 // The source info of an exported node. `stack` is its Python stack trace, or null.
-SourceInfos place_of(const Node& node, std::shared_ptr<const std::string> stack);
+SourceInfos source_info_of(const Node& node, std::shared_ptr<const std::string> stack);
 
 // Whether the node draws random numbers. Dropout does so only in training, and with a probability above 0.
 bool is_random(const Node& node);

@@ -117,7 +117,7 @@ void Interpreter::run_node(size_t index, Frame& frame) const {
   const PreparedNode& prepared = prepared_[index];
   Values& arguments = frame.arguments;
   Values& results = frame.results;
-  const DispatchGuard here(dispatch_state().with_sources(&node.places));
+  const DispatchGuard here(dispatch_state().with_sources(&node.sources));
   on_behalf_of(node, [&] {
     for (size_t j = 0; j < node.inputs.size(); ++j) {
       if (prepared.is_constant[j])

@@ -199,8 +199,8 @@ Tensor add_parameter(const Module& module, const std::string& name, const Shape&
 }
 
 void build_layer(std::string_view name, const nn::Placement& placement, const std::function<void()>& build) {
-  const Eagerly eagerly;
-  about(name, [&] {
+  const EagerScope eagerly;
+  with_error_context(name, [&] {
     check(!placement.device || !placement.device->is_meta(), "a layer cannot be made on the meta device");
     build();
   });
@@ -294,7 +294,7 @@ TensorDict Module::named_buffers(bool remove_duplicate) const {
 }
 
 TensorDict Module::state_dict() const {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const TensorDict tensors =
       gather_tensors(*this, {TensorKind::parameter, TensorKind::buffer}, &Program::state_dict, false);
   TensorDict state;

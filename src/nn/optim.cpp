@@ -113,7 +113,7 @@ void for_options(Options& options, Method method, Body body) {
 }
 
 TensorList gradients_of(const TensorList& parameters) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   TensorList grads;
   for (const Tensor& t : parameters) grads.push_back(t.grad());
   std::erase_if(grads, [](const Tensor& t) { return !t.defined(); });
@@ -147,14 +147,14 @@ optim::Options with_option(optim::Options options, Method method, std::string_vi
 
 std::function<void()> prepare_step(Method method, const TensorList& params, const optim::Options& options,
                                    const GroupState& state) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const NoGrad no_grad;
   const Uninterrupted whole;
   std::function<void()> update = method == Method::sgd
                                      ? prepare_sgd(params, options, state)
                                      : prepare_adam(params, options, state, method == Method::adamw);
   return [update = std::move(update)] {
-    const Eagerly now;
+    const EagerScope now;
     const NoGrad unrecorded;
     const Uninterrupted to_the_end;
     update();
@@ -262,7 +262,7 @@ namespace taper::nn::utils {
 
 Tensor clip_grad_norm_(const TensorList& parameters, double max_norm, double norm_type,
                        bool error_if_nonfinite) {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   const detail::NoGrad no_grad;
   const TensorList grads = detail::gradients_of(parameters);
   if (grads.empty()) return zeros({});

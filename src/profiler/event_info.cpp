@@ -91,7 +91,7 @@ bool is_view(const std::string& name) {
 
 void OpInvocation::add_key(std::string& key, bool with_shapes) const {
   append_bytes(key, std::array{static_cast<uintptr_t>(kind), reinterpret_cast<uintptr_t>(&op),
-                               reinterpret_cast<uintptr_t>(places.get())});
+                               reinterpret_cast<uintptr_t>(sources.get())});
   if (cost.bytes > 0 || cost.flops > 0) {
     append_bytes(key,
                  std::array{cost.flops, cost.bytes, cost.cold_bytes, cost.plan_cold_bytes, cost.weight_bits});
@@ -124,9 +124,9 @@ EventInfo OpInvocation::info(bool with_shapes, bool with_stack) const {
   const size_t dot = std::min(op.name.find('.'), op.name.size());
   EventInfo info{{kind, std::string(op.name.substr(0, dot)),
                   std::string(op.name.substr(std::min(dot + 1, op.name.size())))}};
-  if (kind == Kind::kernel) info.fused = formula_of(op, arguments);
+  if (kind == Kind::kernel) info.fused = fused_op_names(op, arguments);
   info.cost = cost;
-  set_sources(info, places, with_stack);
+  set_sources(info, sources, with_stack);
   if (!with_shapes) return info;
   for_each_tensor(arguments, [&](const Tensor& t) {
     info.input_shapes.push_back(t.defined() ? t.shape() : Shape());
@@ -187,21 +187,22 @@ OpCost cost_of(const Op& op, std::span<const Value> arguments, std::span<const V
   return cost;
 }
 
-void set_sources(EventInfo& info, const SourceInfos& places, bool with_stack) {
-  info.places = places;
-  if (!places) return;
+void set_sources(EventInfo& info, const SourceInfos& sources, bool with_stack) {
+  info.sources = sources;
+  if (!sources) return;
   // If a kernel has matmuls, they bear all of its time. The time is divided by the origins' numbers of
   // elements.
-  const bool has_matmul = std::ranges::any_of(*places, [](const auto& source) { return source->is_product; });
+  const bool has_matmul =
+      std::ranges::any_of(*sources, [](const auto& source) { return source->is_product; });
   double total = 0;
-  for (const auto& source : *places) {
+  for (const auto& source : *sources) {
     const double weight =
         has_matmul && !source->is_product ? 0 : static_cast<double>(std::max<int64_t>(source->elements, 1));
     info.origins.push_back({source->op, source->module, source_line_of(*source), weight});
     total += weight;
   }
   for (profiler::Origin& origin : info.origins) origin.share /= total;
-  if (with_stack) info.stack = stack_frames_of(*(*places)[costliest_origin(info) - info.origins.data()]);
+  if (with_stack) info.stack = stack_frames_of(*(*sources)[costliest_origin(info) - info.origins.data()]);
 }
 
 const Origin* costliest_origin(const profiler::Description& description) {

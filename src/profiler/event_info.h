@@ -31,7 +31,7 @@ struct OpCost {
 
 // The public description of an event, with what only the profiler needs.
 struct EventInfo : profiler::Description {
-  SourceInfos places = {};
+  SourceInfos sources = {};
   OpCost cost = {};
   int device = 0;
 };
@@ -55,7 +55,7 @@ struct OpInvocation {
   const Op& op;
   std::span<const Value> arguments;
   std::span<const Value> results;
-  const SourceInfos& places;
+  const SourceInfos& sources;
   OpCost cost = {};
 
   // Appends bytes that are equal only for calls whose info() is equal.
@@ -72,7 +72,7 @@ OpCost cost_of(const Op& op, std::span<const Value> arguments, std::span<const V
 
 // Sets the source info of an event, and the origins among which its time is divided. With `with_stack`, it
 // also sets the stack to that of the costliest origin.
-void set_sources(EventInfo& info, const SourceInfos& places, bool with_stack);
+void set_sources(EventInfo& info, const SourceInfos& sources, bool with_stack);
 
 // Returns the origin with the largest share of the time, or null if there is none.
 const profiler::Origin* costliest_origin(const profiler::Description& description);

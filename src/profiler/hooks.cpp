@@ -166,9 +166,9 @@ class EventHooks final : public ProfilerHooks {
     }
     for (size_t i = 0; const Call& call : calls) {
       costs[i].plan_cold_bytes = plan_cold_bytes;
-      const OpInvocation invocation{Kind::kernel, *call.op,          call.arguments,
-                                    results[i],   call.node->places, costs[i]};
-      const DispatchGuard here(dispatch_state().with_sources(&call.node->places));
+      const OpInvocation invocation{Kind::kernel, *call.op,           call.arguments,
+                                    results[i],   call.node->sources, costs[i]};
+      const DispatchGuard here(dispatch_state().with_sources(&call.node->sources));
       const OpenEvent event(begin(invocation, options.shapes, options.stacks), *call.op, true);
       if (options.memory) lifetimes.before(call);
       run(call);
@@ -194,7 +194,7 @@ class EventHooks final : public ProfilerHooks {
 
   void leave(const Nest& outer) noexcept override { end_event(std::exchange(nesting, outer).innermost); }
 
-  void made_step(int64_t sequence) noexcept override {
+  void created_backward_node(int64_t sequence) noexcept override {
     if (!nesting.is_muted) add_backward_node(nesting.innermost, sequence);
   }
 

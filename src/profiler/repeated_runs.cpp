@@ -38,7 +38,7 @@ profiler::Profile profile_runs(FunctionRef<void()> run, int runs, double seconds
 }
 
 std::optional<Summary> read_saved_profile(const std::string& path) {
-  return about(path, [&]() -> std::optional<Summary> {
+  return with_error_context(path, [&]() -> std::optional<Summary> {
     const Bytes bytes = read_file(path, /*map=*/true);  // The file may be a large model.
     check(!bytes.text().starts_with("\x1F\x8B"), "a compressed trace cannot be read. Unpack it with gunzip");
     const std::string_view text = without_byte_order_mark(bytes.text());

@@ -79,7 +79,7 @@ double Session::cycle_start() const {
 }
 
 void Session::add_metadata(const std::string& key, const std::string& json) {
-  about(format("the metadata '{}'", key), [&] {
+  with_error_context(format("the metadata '{}'", key), [&] {
     check(!is_reserved_key(key), "the trace already has an entry of that name");
     check(is_strict_json(json), "its value is not JSON");
   });

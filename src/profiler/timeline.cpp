@@ -143,16 +143,16 @@ class TimelineBuilder {
     std::map<std::pair<int64_t, const SourceInfo*>, int64_t> kernels;
     for (int64_t i = 0; i < std::ssize(events_); ++i) {
       const EventInfo& info = info_of(events_[i]);
-      if (info.kind != Kind::kernel || !info.places) continue;
-      for (const auto& source : *info.places) kernels.try_emplace({events_[i].parent, source.get()}, i);
+      if (info.kind != Kind::kernel || !info.sources) continue;
+      for (const auto& source : *info.sources) kernels.try_emplace({events_[i].parent, source.get()}, i);
     }
     for (Event& event : events_) {
       const EventInfo& info = info_of(event);
       if (event.parent < 0 || info.kind == Kind::backward) continue;
       event.forward = events_[event.parent].forward;
-      if (info.kind != Kind::kernel || !info.places) continue;
+      if (info.kind != Kind::kernel || !info.sources) continue;
       const auto found =
-          kernels.find({event.forward, (*info.places)[costliest_origin(info) - info.origins.data()].get()});
+          kernels.find({event.forward, (*info.sources)[costliest_origin(info) - info.origins.data()].get()});
       if (found != kernels.end()) event.forward = found->second;
     }
   }

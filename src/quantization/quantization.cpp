@@ -17,7 +17,7 @@ namespace {
 // While it lives, the caller's modes, autograd and default dtype do not affect the weights that are made
 // here.
 struct QuantizationScope {
-  Eagerly eagerly;
+  EagerScope eagerly;
   DispatchGuard guard{dispatch_state().for_internal_work()};
   DefaultFloats floats;
 };
@@ -133,9 +133,10 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
   for (Sample& sample : samples_) {
     for (Value& input : sample) for_tensors(input, [](Tensor& t) { t = moved(t, {}); });
   }
-  about(program.session_().path(), [&] {
+  with_error_context(program.session_().path(), [&] {
     for (size_t i = 0; i < samples_.size(); ++i)
-      about(format("calibration sample {}", i), [&] { model_.signature.check_inputs(samples_[i]); });
+      with_error_context(format("calibration sample {}", i),
+                         [&] { model_.signature.check_inputs(samples_[i]); });
     layers_ = find_layers(model_);
     check(!layers_.empty(),
           "the model has no linear layer, convolution or embedding with constant float weights. Is it "
@@ -159,7 +160,7 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
 void Quantization::observe(bool clip) {
   check_samples();
   progress_("calibrating", 0, 1);
-  about(source_.session_().path(), [&] { observe_ranges(model_, samples_, layers_, clip); });
+  with_error_context(source_.session_().path(), [&] { observe_ranges(model_, samples_, layers_, clip); });
   const auto is_unobserved = [](const Layer& layer) {
     return std::ranges::any_of(layer.uses, [](const WeightUse& use) {
       return use.kind != WeightUse::Kind::embedding && use.input_range.low == use.input_range.high;
@@ -287,7 +288,7 @@ void Quantization::keep_until(double max_error) {
 
 std::map<std::string, TensorList> example_inputs_of(const Program& program, const Sample& sample) {
   const QuantizationScope scope;
-  return about(program.session_().path(), [&] {
+  return with_error_context(program.session_().path(), [&] {
     program.session_().model().signature.check_inputs(sample);
     return inputs_by_module(snapshot_of(program.session_()), sample);
   });
@@ -310,7 +311,7 @@ Program ao::quantization::convert(const Program& prepared) {
   using namespace detail;
   const QuantizationScope scope;
   const ProgramSession& source = prepared.session_();
-  Exported model = about(source.path(), [&] {
+  Exported model = with_error_context(source.path(), [&] {
     return with_own_weights(with_quantized_weights(in_eval_mode(snapshot_of(source))));
   });
   const LoadOptions options{.optimize = source.is_optimized(), .threads = source.threads};

@@ -100,7 +100,7 @@ class FakeQuantizer {
   Node& add_node(const Node& user, Node node) {
     node.module = user.module;
     node.is_exact = user.is_exact;
-    node.places = user.places;
+    node.sources = user.sources;
     return graph_.nodes.emplace_back(std::move(node));
   }
 

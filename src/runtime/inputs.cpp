@@ -64,7 +64,7 @@ Values read_sample_inputs(const Exported& model) {
   Values leaves;
   if (inputs.empty()) return leaves;
   check(model.sample_inputs.size > 0, "the archive holds no sample inputs, so inputs must be given");
-  const TorchFile file = about("the sample inputs", [&] {
+  const TorchFile file = with_error_context("the sample inputs", [&] {
     return if_built<kLoadsPt>(".pt files", [&] { return read_torch_file(model.sample_inputs); });
   });
   check(file.leaves.size() == inputs.size(),
@@ -84,17 +84,19 @@ Values read_sample_inputs(const Exported& model) {
 }  // namespace
 
 Values leaves_for(const ProgramSession& session, const TensorList& inputs) {
-  return about(session.path(),
-               [&] { return completed_leaves(session, bind_inputs(session.model().signature, inputs)); });
+  return with_error_context(session.path(), [&] {
+    return completed_leaves(session, bind_inputs(session.model().signature, inputs));
+  });
 }
 
 Values leaves_for(const ProgramSession& session, const TensorDict& inputs) {
-  return about(session.path(),
-               [&] { return completed_leaves(session, bind_inputs(session.model().signature, inputs)); });
+  return with_error_context(session.path(), [&] {
+    return completed_leaves(session, bind_inputs(session.model().signature, inputs));
+  });
 }
 
 Values sample_leaves(const ProgramSession& session) {
-  return about(session.path(), [&] { return read_sample_inputs(session.model()); });
+  return with_error_context(session.path(), [&] { return read_sample_inputs(session.model()); });
 }
 
 Values completed_leaves(const ProgramSession& session, Values leaves) {

@@ -35,7 +35,8 @@ void set_precision(Exported& model, DType precision) {
 }
 
 Bytes open_program_file(const std::string& path, const LoadOptions& options) {
-  return about(path, [&] { return open_data_file(path, options.mmap.value_or(false), options.verify); });
+  return with_error_context(
+      path, [&] { return open_data_file(path, options.mmap.value_or(false), options.verify); });
 }
 
 Exported read_program_file(const Bytes& bytes, const LoadOptions& options) {
@@ -53,7 +54,7 @@ Exported read_program_file(const Bytes& bytes, const LoadOptions& options) {
 }
 
 Program load_copy(const void* data, size_t size, const char* name, const LoadOptions& options) {
-  Bytes bytes = about(name, [&] {
+  Bytes bytes = with_error_context(name, [&] {
     check(data && size > 0, "it is empty");
     return Bytes::copy_of({static_cast<const char*>(data), size});
   });
@@ -71,7 +72,7 @@ void print_warning(const std::string& subject, const std::string& warning) {
 
 Exported read_exported(const std::string& path, const LoadOptions& options) {
   const Bytes bytes = open_program_file(path, options);
-  return about(path, [&] { return read_program_file(bytes, options); });
+  return with_error_context(path, [&] { return read_program_file(bytes, options); });
 }
 
 Program make_program(Exported model, const std::string& name, const LoadOptions& options) {
@@ -95,7 +96,7 @@ Program make_program(Exported model, const std::string& name, const LoadOptions&
 Program load_bytes(Bytes bytes, const std::string& name, const LoadOptions& options) {
   const Span span(profiler::Kind::compilation, "taper::load");
   bytes.verify = bytes.verify || options.verify;
-  Program program = about(name, [&] {
+  Program program = with_error_context(name, [&] {
     const ThreadScope thread_scope(checked_threads(options.threads, 0));
     Exported model = read_program_file(bytes, options);
     check_has_checksums(!options.verify || !model.lacks_checksums);
@@ -116,7 +117,8 @@ Program load_in_place(void* data, size_t size, const LoadOptions& options) {
 }  // namespace detail
 
 Program load(const std::string& path, const LoadOptions& options) {
-  const int threads = detail::about(path, [&] { return detail::checked_threads(options.threads, 0); });
+  const int threads =
+      detail::with_error_context(path, [&] { return detail::checked_threads(options.threads, 0); });
   const detail::ThreadScope thread_scope(threads);
   return load_bytes(detail::open_program_file(path, options), path, options);
 }

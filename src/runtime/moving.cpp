@@ -6,14 +6,14 @@ namespace taper::detail {
 
 void move_session(ProgramSession& session, Device device) {
   if (device == session.device()) return;
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   check(!device.is_meta() && !session.own_weights().is_meta(),
         "a loaded program cannot move to or from the meta device");
   check(!session.has_clones(), "a program cannot move while it has clones. Move it first, and then clone it");
   const auto lock = session.lock_state();
 
   // Everything is copied before the session changes, so that a failure leaves the session where it was.
-  Mover move(device);
+  DeviceCopier move(device);
   TensorList weights;
   for (const Tensor& weight : session.weights()) weights.push_back(move(weight));
   TensorDict extra_state;

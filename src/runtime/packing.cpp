@@ -5,7 +5,7 @@
 
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/lowering/pack_weights.h"
-#include "compiler/passes/packed_matmuls.h"
+#include "backends/cpu/lowering/packed_matmuls.h"
 #include "formats/containers/zip.h"
 #include "graph/pass.h"
 

@@ -77,7 +77,8 @@ TensorDict Program::state_dict() const {
 }
 
 IncompatibleKeys Program::load_state_dict(const TensorDict& state, bool strict) const {
-  return detail::about(shared_->path(), [&] { return detail::copy_state_dict(state_dict(), state, strict); });
+  return detail::with_error_context(shared_->path(),
+                                    [&] { return detail::copy_state_dict(state_dict(), state, strict); });
 }
 
 const Program& Program::requires_grad_(bool requires_grad) const {
@@ -97,7 +98,7 @@ const Program& Program::train(bool mode) const {
 bool Program::training() const { return shared_->is_training(); }
 
 void Program::save(const std::string& path) const {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   detail::save_session(*shared_, path);
 }
 
@@ -114,7 +115,7 @@ void Program::reset() const { shared_->reset(); }
 
 TensorList func::functional_call(const Program& program, const TensorDict& tensors,
                                  const TensorList& inputs) {
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   ProgramSession& session = program.session_();
   return call_with(session, inputs, session.own_weights().substitutes_for(tensors, true));
 }

@@ -56,7 +56,7 @@ Exported snapshot_of(const ProgramSession& session) {
   snapshot.payloads.clear();
   warn_of_training(snapshot, training);
 
-  Mover to_cpu{Device()};
+  DeviceCopier to_cpu{Device()};
   std::map<std::shared_ptr<Storage>, std::shared_ptr<Storage>> external;
   const TensorList& weights = session.weights();
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -75,7 +75,7 @@ Exported snapshot_of(const ProgramSession& session) {
 }
 
 void save_session(const ProgramSession& session, const std::string& path) {
-  about(path, [&] {
+  with_error_context(path, [&] {
     const DispatchGuard guard(dispatch_state().for_internal_work());
     const auto lock = session.lock_state();
     save_model(snapshot_of(session), path);

@@ -60,9 +60,9 @@ void ProgramSession::prepare(std::optional<Graph> optimized) {
 }
 
 Values ProgramSession::run(Values leaves, const TensorList& substitutes, bool training) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const Span span(profiler::Kind::program, path());
-  return about(path(), [&] {
+  return with_error_context(path(), [&] {
     const DefaultFloats floats;
     // The caller's autocast block overrides the precision that the program was loaded with.
     const std::optional<DType> autocast = AutocastBlocks::current().on(shared_->device);
@@ -121,7 +121,7 @@ Values ProgramSession::run_on_shapes(const Values& inputs, const TensorList& sub
 }
 
 PlanSummary ProgramSession::plan() const {
-  return about(path(), [&] {
+  return with_error_context(path(), [&] {
     const auto chosen =
         executable({is_training_, model().precision, shared_->device}, {}, {shared_->optimize});
     const Runner& runner = chosen->compiled().inference();
@@ -131,7 +131,7 @@ PlanSummary ProgramSession::plan() const {
 }
 
 void ProgramSession::set_training(bool training) {
-  about(path(), [&] {
+  with_error_context(path(), [&] {
     check_mode(model(), training);
     // Making the graph of eval mode throws if the model would stay random.
     if (!training && is_training_ && model().is_training) graph_in_mode(model(), training);

@@ -4,7 +4,7 @@
 
 #include "backends/cpu/kernels/matmul/gemm.h"
 #include "backends/cpu/lowering/pack_weights.h"
-#include "compiler/passes/packed_matmuls.h"
+#include "backends/cpu/lowering/packed_matmuls.h"
 #include "core/dispatch/autocast.h"
 #include "graph/pass.h"
 #include "runtime/packing.h"

@@ -43,7 +43,7 @@ class PathCounter final : public detail::ProfilerHooks {
     return {};
   }
   void leave(const Nest& /*outer*/) noexcept override {}
-  void made_step(int64_t /*sequence*/) noexcept override {}
+  void created_backward_node(int64_t /*sequence*/) noexcept override {}
   void allocated(const void* /*data*/, int64_t /*bytes*/) noexcept override {}
 };
 

@@ -7,12 +7,12 @@ namespace taper::gpu {
 
 using namespace detail::gpu;
 using detail::check;
-using detail::Eagerly;
+using detail::EagerScope;
 
 int device_count(Device::Type type) {
   Platform& platform = platform_of(type);
   try {
-    return std::min(platform.count(), Device::kMost_);
+    return std::min(platform.count(), Device::kMax_);
   } catch (const Error& error) {
     detail::rethrow_if_interrupted(error);
     return 0;
@@ -26,7 +26,7 @@ DeviceProperties get_device_properties(Device device) {
 }
 
 void synchronize(Device device) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   gpu_of(device).synchronize_all();
   raise_faults();
 }
@@ -44,7 +44,7 @@ int Stream::id() const { return queue_->id; }
 bool Stream::query() const { return gpu_of(device()).driver().is_idle(queue_->stream); }
 
 void Stream::synchronize() const {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   gpu_of(device()).driver().synchronize(queue_->stream);
   raise_faults();
 }
@@ -69,7 +69,7 @@ Stream default_stream(Device device) { return Stream(gpu_of(device).default_queu
 Stream current_stream(Device device) { return Stream(gpu_of(device).current_queue()); }
 
 void set_stream(const Stream& stream) {
-  const Eagerly eagerly;  // Postponed calls belong on the old stream.
+  const EagerScope eagerly;  // Postponed calls belong on the old stream.
   Gpu& gpu = gpu_of(stream.device());
   // Faults are read on the current stream, which must therefore come after the kernels that may write them.
   if (std::ranges::count(expected_faults(), stream.device()) > 0)
@@ -78,14 +78,14 @@ void set_stream(const Stream& stream) {
 }
 
 void record_stream(const Tensor& tensor, const Stream& stream) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   check(tensor.device() == stream.device(), "the tensor is on {}, but the stream on {}", tensor.device(),
         stream.device());
   gpu_of(stream.device()).allocator().share(detail::storage_of(tensor)->data, stream.queue_->stream);
 }
 
 void Event::record(const Stream& stream) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   gpu_of(stream.device());  // Raises an error in the child of a fork().
   marker_ = std::make_shared<Marker>(*stream.queue_);
 }

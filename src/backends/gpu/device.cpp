@@ -15,7 +15,7 @@ constexpr size_t kMaxTables = 256;
 // The arrays of this length are indexed by Device::Type.
 constexpr size_t kDeviceTypes = 5;
 
-using Slots = std::array<std::atomic<Gpu*>, Device::kMost_>;
+using Slots = std::array<std::atomic<Gpu*>, Device::kMax_>;
 constinit std::array<Slots, kDeviceTypes> open_gpus{};
 // How many stand-ins each type has. They take the highest indices.
 constinit std::array<int, kDeviceTypes> stand_ins{};
@@ -76,8 +76,8 @@ void check_not_forked() {
 
 constinit Counters counters{};
 
-Rehearsal*& rehearsal() {
-  static constinit thread_local Rehearsal* current = nullptr;
+CaptureState*& capture_state() {
+  static constinit thread_local CaptureState* current = nullptr;
   return current;
 }
 
@@ -96,9 +96,9 @@ void quietly(FunctionRef<void()> work) noexcept {
 }
 
 void note_host_work() {
-  if (!rehearsal()) return;
-  rehearsal()->needs_host = true;
-  check(!rehearsal()->capturing, "a graph cannot hold work on the CPU");
+  if (!capture_state()) return;
+  capture_state()->needs_host = true;
+  check(!capture_state()->capturing, "a graph cannot hold work on the CPU");
 }
 
 Marker::Marker(const Queue& queue) : gpu(queue.gpu), event(gpu.driver().record_event(queue.stream)) {}
@@ -141,7 +141,7 @@ std::shared_ptr<Queue>& Gpu::current_queue() {
   return queues.all.try_emplace(this, default_).first->second;
 }
 
-Handle Gpu::stream() { return is_capturing() ? rehearsal()->capturing : current_queue()->stream; }
+Handle Gpu::stream() { return is_capturing() ? capture_state()->capturing : current_queue()->stream; }
 
 void Gpu::synchronize_all() {
   std::unique_lock lock(mutex_);
@@ -152,7 +152,7 @@ void Gpu::synchronize_all() {
 
 Bytes Gpu::allocate(int64_t bytes) {
   Bytes block = allocator_.allocate(bytes, current_queue()->stream);
-  if (is_capturing()) rehearsal()->held.push_back(block.owner);
+  if (is_capturing()) capture_state()->held.push_back(block.owner);
   return block;
 }
 
@@ -166,7 +166,7 @@ Tensor Gpu::table(const std::vector<int64_t>& words) {
     if (tables_.size() == kMaxTables) tables_.clear();
     found = tables_.emplace(key, made).first;
   }
-  if (is_capturing()) rehearsal()->held.push_back(found->second.impl_().storage);
+  if (is_capturing()) capture_state()->held.push_back(found->second.impl_().storage);
   return found->second;
 }
 
@@ -200,17 +200,18 @@ int open_device(Device::Type type, int index) {
   check_not_forked();
   const bool has_index = index >= 0;
   if (!has_index) index = current_indices[static_cast<size_t>(type)];
-  const Device device = Device::named_(type, std::min(index, Device::kMost_ - 1));
+  const Device device = Device::named_(type, std::min(index, Device::kMax_ - 1));
   if (device.index() == index && slot_of(device)) return index;
   const std::string name = to_string(device);
   const std::string kind = name.substr(0, name.find(':'));
-  about(format("device '{}' is not available", has_index ? format("{}:{}", kind, index) : kind), [&] {
-    const std::lock_guard lock(opening_mutex);
-    const int count =
-        std::min(platform_of(type).count(), Device::kMost_ - stand_ins[static_cast<size_t>(type)]);
-    check(index < count, "there {} only {}", count == 1 ? "is" : "are", count);
-    if (!slot_of(device)) slot_of(device) = new Gpu(device, platform_of(type).open(index));
-  });
+  with_error_context(
+      format("device '{}' is not available", has_index ? format("{}:{}", kind, index) : kind), [&] {
+        const std::lock_guard lock(opening_mutex);
+        const int count =
+            std::min(platform_of(type).count(), Device::kMax_ - stand_ins[static_cast<size_t>(type)]);
+        check(index < count, "there {} only {}", count == 1 ? "is" : "are", count);
+        if (!slot_of(device)) slot_of(device) = new Gpu(device, platform_of(type).open(index));
+      });
   return index;
 }
 
@@ -229,7 +230,7 @@ Device add_stand_in(Device::Type type, std::unique_ptr<Driver> driver) {
   const std::lock_guard lock(opening_mutex);
   int& count = stand_ins[static_cast<size_t>(type)];
   ++count;
-  const Device device = Device::named_(type, Device::kMost_ - count);
+  const Device device = Device::named_(type, Device::kMax_ - count);
   check(!slot_of(device), "there are too many devices");
   slot_of(device) = new Gpu(device, std::move(driver));
   return device;

@@ -46,7 +46,7 @@ struct Marker {
 
 // Watches a run of a plan, to learn whether the run can be captured as a graph, or while it is being
 // captured.
-struct Rehearsal {
+struct CaptureState {
   // The run did something that a graph cannot repeat, such as a copy to the host or a draw of random numbers.
   bool needs_host = false;
   // During a capture: the stream that records the graph, and the memory that the graph must keep alive.
@@ -54,8 +54,8 @@ struct Rehearsal {
   std::vector<std::shared_ptr<void>> held = {};
 };
 // Null unless this thread is running a plan that may be captured.
-Rehearsal*& rehearsal();
-inline bool is_capturing() { return rehearsal() && rehearsal()->capturing; }
+CaptureState*& capture_state();
+inline bool is_capturing() { return capture_state() && capture_state()->capturing; }
 // Call this before work that a replay could not repeat. During a capture it raises an Error, which ends that.
 void note_host_work();
 

@@ -46,8 +46,8 @@ struct Recordings {
 // No kernel runs during a capture, so if the capture fails the calls can still be run.
 void capture(Gpu& gpu, Recording& recording, FunctionRef<void()> calls) {
   const std::shared_ptr<Queue> own = gpu.new_queue();  // Other threads may be using the current one.
-  Rehearsal capturing{.capturing = own->stream};
-  const Scoped active(rehearsal(), &capturing);
+  CaptureState capturing{.capturing = own->stream};
+  const Scoped active(capture_state(), &capturing);
   const Scoped no_faults(expected_faults(), {});
   gpu.driver().begin_capture(own->stream);
   try {
@@ -67,7 +67,7 @@ void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std:
                    FunctionRef<void()> calls) {
   const std::shared_ptr<const Settings> now = settings();
   // A profile should show each kernel, and a plan inside another is part of the outer plan's graph.
-  if (addresses.empty() || !now->graph_warmup || profiler_hooks() || rehearsal()) return calls();
+  if (addresses.empty() || !now->graph_warmup || profiler_hooks() || capture_state()) return calls();
   if (!recordings || static_cast<Recordings*>(recordings.get())->settings != now)
     recordings = std::make_shared<Recordings>(Recordings{now});
   Recordings& kept = *static_cast<Recordings*>(recordings.get());
@@ -100,9 +100,9 @@ void run_or_replay(Gpu& gpu, std::shared_ptr<void>& recordings, std::vector<std:
     ++counters.graph_replays;
     return;
   }
-  Rehearsal watched;
+  CaptureState watched;
   {
-    const Scoped active(rehearsal(), &watched);
+    const Scoped active(capture_state(), &watched);
     calls();
   }
   ++kept.runs;

@@ -54,8 +54,8 @@ bool is_reshape_in_disguise(const Node& node) {
 
 // For each root, whether another root is computed from it. See Joint::is_inner.
 std::vector<bool> find_inner_outputs(const TensorList& roots) {
-  std::vector<const Backward*> steps;
-  std::unordered_map<const Backward*, int> readers;
+  std::vector<const BackwardNode*> steps;
+  std::unordered_map<const BackwardNode*, int> readers;
   const auto reach = [&](const Edge& edge) {
     if (!edge.node) return;
     int& count = readers[edge.node.get()];
@@ -132,7 +132,7 @@ class Differentiator {
   // Adds the work of one node of the source to the joint graph.
   void replay(int64_t index, Graph& graph) {
     const Node& node = source_.nodes[index];
-    const DispatchGuard here(dispatch_state().with_sources(&node.places));
+    const DispatchGuard here(dispatch_state().with_sources(&node.sources));
     Values arguments = without_history(node.inputs);
     substitute_all(arguments, replayed_);
     const bool needs_gradient =

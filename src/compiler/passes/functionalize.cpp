@@ -198,7 +198,7 @@ class Functionalizer {
     base.current = value;
     for (Node& added : std::span(nodes_).subspan(first_added)) {
       inherit(added, node);
-      added.places = node.places;
+      added.sources = node.sources;
     }
   }
 

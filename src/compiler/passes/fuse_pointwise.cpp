@@ -199,10 +199,10 @@ class PointwiseFuser {
     SourceInfos sources;
     for (const int64_t member : region) {
       nodes_[member].is_fused = true;
-      sources = joined(sources, graph_.nodes[member].places);
+      sources = merge_sources(sources, graph_.nodes[member].sources);
     }
     Node& node = graph_.nodes[root];
-    node.places = sources;
+    node.sources = sources;
     remember_origin(node);
     set_call(node,
              nodes::fused{

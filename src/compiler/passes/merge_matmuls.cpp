@@ -53,7 +53,7 @@ class MatmulMerger {
     const Tensor& weight = assembly->weights[0];
     const bool has_scale = assembly->scale.defined();
     MergeGroup& group = groups_[{symbol_of(linear->input), weight.dtype(), has_scale, node.is_exact}];
-    group.sources = joined(group.sources, node.places);
+    group.sources = merge_sources(group.sources, node.sources);
     group.weights.push_back(weight);
     if (has_scale) group.scales.push_back(assembly->scale);
     group.biases.push_back(linear->bias.defined() ? linear->bias : zeros({node.result().size(-1)}));
@@ -76,7 +76,7 @@ class MatmulMerger {
     Node merged = first;
     set_call(merged, linear);
     merged.outputs = {result};
-    merged.places = group.sources;
+    merged.sources = group.sources;
     rewriter_.add(std::move(merged));
     return result;
   }

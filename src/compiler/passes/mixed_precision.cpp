@@ -24,7 +24,7 @@ void cast_in_graph(Graph& graph, std::vector<Node>& added, Tensor& t, DType dtyp
   Node cast = make_node(nodes::_to_copy{.self = t, .dtype = dtype});
   t = add_retyped(graph, t, dtype);
   cast.outputs = {t};
-  cast.places = sources;
+  cast.sources = sources;
   added.push_back(std::move(cast));
 }
 
@@ -84,7 +84,7 @@ class Autocaster {
     if (auto convolution = match<nodes::convolution>(node); convolution && !node.is_exact) {
       for (Tensor* t : {&convolution->input, &convolution->weight, &convolution->bias}) {
         if (t->defined() && t->dtype() != DType::float64)
-          cast_in_graph(graph_, nodes_, *t, node.autocast.value_or(low_), node.places);
+          cast_in_graph(graph_, nodes_, *t, node.autocast.value_or(low_), node.sources);
       }
       set_call(node, *convolution);
     }
@@ -115,7 +115,7 @@ class Autocaster {
       size_t next = 0;
       for_tensors(node.inputs[i], [&](Tensor& t) {
         const DType dtype = has_target ? self_tensor(node).dtype() : exported[next++];
-        cast_in_graph(graph_, nodes_, t, dtype, node.places);
+        cast_in_graph(graph_, nodes_, t, dtype, node.sources);
       });
     }
   }

@@ -99,7 +99,7 @@ PlanSummary summarize_plans(const Interpreter& interpreter) {
     const Plan plan(interpreter, first, examples, /*from_examples=*/true);
     summary.arena_bytes = std::max(summary.arena_bytes, plan.arena_bytes());
     for (const Call& call : plan.calls()) {
-      summary.entries.push_back({std::string(call.op->name), formula_of(*call.op, call.arguments),
+      summary.entries.push_back({std::string(call.op->name), fused_op_names(*call.op, call.arguments),
                                  describe_result(call.results.empty() ? call.arguments[0] : call.results[0]),
                                  call.node->module, true});
     }

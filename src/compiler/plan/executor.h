@@ -46,8 +46,8 @@ class Executor {
 struct PlanSummary {
   struct Entry {
     std::string op;
-    std::string formula;  // The pointwise ops that are fused into the call.
-    std::string result;   // The dtype and the shape of the first result.
+    std::string fused_ops;  // The pointwise ops that are fused into the call.
+    std::string result;     // The dtype and the shape of the first result.
     std::string module;
     bool planned;  // False for a node that the interpreter runs.
   };

@@ -35,7 +35,7 @@ void Call::run(const Context& context, Values& ignored) const {
   });
 }
 
-std::string formula_of(const Op& op, std::span<const Value> arguments) {
+std::string fused_op_names(const Op& op, std::span<const Value> arguments) {
   std::vector<std::string_view> names;
   for (const char* parameter : {"expansion_epilogue", "epilogue", "program"}) {
     if (op.find(parameter) < 0) continue;

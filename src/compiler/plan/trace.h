@@ -57,7 +57,7 @@ struct Call {
 };
 
 // The names of the pointwise ops that are fused into a call, such as "mul tanh". Empty if there are none.
-std::string formula_of(const Op& op, std::span<const Value> arguments);
+std::string fused_op_names(const Op& op, std::span<const Value> arguments);
 
 struct Trace {
   Trace() = default;

@@ -52,22 +52,22 @@ class Mode {
 
  private:
   friend void call(const Op& op, std::span<const Value> arguments, Values& results);
-  friend class Eagerly;
+  friend class EagerScope;
   Mode* outer_;
   ModeOrder order_;
 };
 
 // Code that needs tensors' data or autograd history right away holds one of these. If a deferring mode is
 // active, its postponed calls run now, and the mode is off for this object's lifetime.
-class Eagerly {
+class EagerScope {
  public:
-  Eagerly() {
+  EagerScope() {
     const Mode* mode = dispatch_state().mode;
     if (mode && mode->order_ == Mode::ModeOrder::deferring) suspend();
   }
-  Eagerly(const Eagerly&) = delete;
-  Eagerly& operator=(const Eagerly&) = delete;
-  ~Eagerly() {
+  EagerScope(const EagerScope&) = delete;
+  EagerScope& operator=(const EagerScope&) = delete;
+  ~EagerScope() {
     if (suspended_) dispatch_state().mode = suspended_;
   }
 

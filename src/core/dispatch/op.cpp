@@ -159,7 +159,7 @@ void run(const Op& op, std::span<const Value> arguments, Route route, Values& re
   const DefaultFloats floats;
   const auto run_own_rules = [&](bool use_ref) {
     route.use_ref = use_ref;
-    if (op.is_derived()) return call_functional_form(op, arguments, results);
+    if (op.is_derived()) return call_as_functional(op, arguments, results);
     check(!op.custom || !route.meta, "the result depends on data, and a meta tensor has none");
     if (op.custom) return op.custom(op, arguments, results);
     if (op.has(Tag::widen_half)) return run_widened(op, arguments, route, results);
@@ -191,7 +191,7 @@ void Mode::look_inside(const Op& op, std::span<const Value> arguments, Values& r
   run(op, arguments, {}, results);
 }
 
-void Eagerly::suspend() {
+void EagerScope::suspend() {
   Mode* mode = dispatch_state().mode;
   {
     // Autocast's casts are already among the postponed calls.

@@ -191,7 +191,7 @@ struct Op {
   bool has(Tag tag) const { return (static_cast<uint32_t>(rules->tags) & static_cast<uint32_t>(tag)) != 0; }
   // Whether it is a variant from variants.txt, which has no block. It runs as `functional` and a copy.
   bool is_derived() const { return !rules->has_kernel && !rules->has_ref; }
-  bool is_out_form() const { return parameters.back().keyword_only && parameters.back().written; }
+  bool is_out_variant() const { return parameters.back().keyword_only && parameters.back().written; }
   bool has_gradient() const { return rules->vjp[0].function != nullptr; }
   // The index of a parameter, or -1.
   int find(std::string_view parameter) const;
@@ -229,7 +229,7 @@ void call_meta(const Op& op, std::span<const Value> arguments, Values& results);
 void call_ref(const Op& op, std::span<const Value> arguments, Values& results);
 
 // Runs an in-place or `out` variant as its functional operator and a copy.
-void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results);
+void call_as_functional(const Op& op, std::span<const Value> arguments, Values& results);
 // Calls begin_write() for each tensor that the operator writes.
 [[nodiscard]] std::vector<Write> begin_writes(const Op& op, std::span<const Value> arguments);
 // Whether the operator has a kernel that takes these arguments, on dispatch_state().device.

@@ -36,7 +36,7 @@ class ProfilerHooks {
   virtual Nest enter(profiler::Kind kind, std::string_view name, int64_t step) noexcept = 0;
   virtual void leave(const Nest& outer) noexcept = 0;
   // Autograd has created the backward node with that sequence number.
-  virtual void made_step(int64_t sequence) noexcept = 0;
+  virtual void created_backward_node(int64_t sequence) noexcept = 0;
   // Host memory has been allocated, or freed if `bytes` is negative.
   virtual void allocated(const void* data, int64_t bytes) noexcept = 0;
 

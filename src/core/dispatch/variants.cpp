@@ -56,7 +56,7 @@ void check_fits_target(const Op& op, const Tensor& result, const Tensor& target)
   const bool is_exact = from == to || (from == DType::bool_ && to == DType::uint8);
   check(op.functional->has(Tag::writes_exact) ? is_exact : can_cast(from, to),
         "the result is {}, which cannot be written to a tensor of {}", from, to);
-  check(op.is_out_form() || target.shape() == result.shape(),
+  check(op.is_out_variant() || target.shape() == result.shape(),
         "the result has shape {}, but the tensor to write has {}", result.shape(), target.shape());
 }
 
@@ -94,8 +94,8 @@ std::vector<Write> begin_writes(const Op& op, std::span<const Value> arguments) 
   return writes;
 }
 
-void call_functional_form(const Op& op, std::span<const Value> arguments, Values& results) {
-  const bool is_out = op.is_out_form();
+void call_as_functional(const Op& op, std::span<const Value> arguments, Values& results) {
+  const bool is_out = op.is_out_variant();
   const TensorList targets = targets_of(op, arguments);
   std::span inputs = arguments.first(
       std::ranges::count_if(op.parameters, [](const Parameter& p) { return !p.keyword_only || !p.written; }));

@@ -6,7 +6,7 @@
 namespace taper::detail {
 
 ConvParams ConvParams::parse(std::string_view text) {
-  return about("the convolution's parameters cannot be read", [&] {
+  return with_error_context("the convolution's parameters cannot be read", [&] {
     Scanner scanner(text);
     const auto read_list = [&](std::string_view label) {
       std::vector<int64_t> list;

@@ -56,7 +56,7 @@ FusedProgram::FusedProgram(int64_t input_count) : input_count_(input_count) {
 }
 
 FusedProgram FusedProgram::parse(std::string_view text) {
-  return about("the fused program cannot be read", [&] {
+  return with_error_context("the fused program cannot be read", [&] {
     Scanner scanner(text);
     int64_t value_count = 0;
     scanner.expect("(");

@@ -6,7 +6,7 @@
 namespace taper::detail {
 
 QuantParams QuantParams::parse(std::string_view text) {
-  return about("the quantization parameters cannot be read", [&] {
+  return with_error_context("the quantization parameters cannot be read", [&] {
     Scanner scanner(text);
     const auto read_byte = [&](std::string_view label) {
       scanner.expect(",");

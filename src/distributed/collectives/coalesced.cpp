@@ -39,7 +39,7 @@ void broadcast_bucket(const TensorList& tensors, int source, bool if_changed,
 
 std::vector<std::string> all_gather_strings(const std::string& text, const distributed::ProcessGroup& group,
                                             const Site& site) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const Tensor lengths = empty({group.size()}, DType::int64);
   distributed::all_gather_single(lengths, tensor<int64_t>({std::ssize(text)}), {group}, site);
   const std::vector<int64_t> sizes = lengths.to_vector<int64_t>();
@@ -57,7 +57,7 @@ std::vector<std::string> all_gather_strings(const std::string& text, const distr
 void broadcast_coalesced(const TensorList& tensors, const std::vector<int>& sources, bool if_changed,
                          const distributed::ProcessGroup& group, const Site& site) {
   if (group.size() == 1) return;
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const NoGrad no_grad;
   std::vector<distributed::Work> works;
   // The open bucket of each source, with its size in bytes.

@@ -19,11 +19,11 @@ class CollectiveBuilder {
   // Calls build(collective) and submits the result. An Error from `build` is prefixed with `name`.
   template <class Build>
   static Work start(const char* name, const Options& options, Site site, Build build) {
-    const Eagerly eagerly;
+    const EagerScope eagerly;
     const NoGrad no_grad;
     CollectiveBuilder call(name, options.group.group_(), std::move(site));
     if (call.group->rank < 0) return {};
-    const bool on_device_ring = about(name, [&] {
+    const bool on_device_ring = with_error_context(name, [&] {
       build(call);
       return uses_device_ring(*call.group, call.device.value_or(Device()), call.reduction);
     });

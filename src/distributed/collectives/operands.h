@@ -12,7 +12,7 @@ namespace taper::detail::cluster {
 // collectives are not differentiated.
 inline Tensor operand(const Tensor& t, bool is_written) {
   check(t.defined(), "a tensor is missing");
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   check(!is_meta(t), "a tensor has no data, as it is on the meta device or its function is being traced");
   if (is_written) {
     check_can_write(t);

@@ -74,12 +74,12 @@ using namespace detail;
 using namespace detail::cluster;
 
 Work send(const Tensor& tensor, int dst, int tag, const Options& options, Site site) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const std::shared_ptr<Group> group = options.group.group_();
   if (group->rank < 0) return {};
-  const Tensor t = about("send", [&] { return contiguous_on(operand(tensor, false), {}); });
+  const Tensor t = with_error_context("send", [&] { return contiguous_on(operand(tensor, false), {}); });
   FlightEntry entry =
-      about("send", [&] { return message_entry("send", *group, dst, tag, t, std::move(site)); });
+      with_error_context("send", [&] { return message_entry("send", *group, dst, tag, t, std::move(site)); });
   const auto posted = std::make_shared<PostedTransfers>(
       *group, entry.peer, [&](Communicator& communicator, const auto& keep) {
         const SharedArray<MessageHeader> header;
@@ -96,12 +96,12 @@ Work send(const Tensor& tensor, int dst, int tag, const Options& options, Site s
 }
 
 Work recv(const Tensor& tensor, std::optional<int> src, int tag, const Options& options, Site site) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const std::shared_ptr<Group> group = options.group.group_();
   if (group->rank < 0) return {};
-  const Tensor t = about("recv", [&] { return operand(tensor, true); });
+  const Tensor t = with_error_context("recv", [&] { return operand(tensor, true); });
   FlightEntry entry =
-      about("recv", [&] { return message_entry("recv", *group, src, tag, t, std::move(site)); });
+      with_error_context("recv", [&] { return message_entry("recv", *group, src, tag, t, std::move(site)); });
   const SharedArray<MessageHeader> header;
   const auto posted = std::make_shared<PostedTransfers>(
       *group, entry.peer, [&](Communicator& communicator, const auto& keep) {

@@ -402,7 +402,7 @@ class DumpReader {
 }  // namespace
 
 std::unique_ptr<Dump> read_dump(const std::string& path) {
-  return about(path, [&] {
+  return with_error_context(path, [&] {
     auto dump = std::make_unique<Dump>();
     dump->path = path;
     const Bytes bytes = read_file(path);

@@ -110,7 +110,7 @@ std::string FlightRecorder::dump(JsonObject header) const {
 }
 
 void FlightRecorder::write(const std::string& dump) const {
-  about(path_, [&] {
+  with_error_context(path_, [&] {
     std::error_code error;
     fs::create_directories(fs::path(path_).parent_path(), error);
     check(!error, "cannot make its folder: {}", error.message());

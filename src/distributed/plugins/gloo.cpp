@@ -197,7 +197,7 @@ class GlooCommunicator : public Communicator {
     auto transfer = std::make_unique<GlooTransfer>(*context_, bytes, false);
     if (peer != kAnyRank) {
       transfer->buffer().recv(peer, slot_of(tag));
-      return std::move(transfer);
+      return transfer;
     }
     std::vector<int> peers;
     for (int other = 0; other < context_->size; ++other) {

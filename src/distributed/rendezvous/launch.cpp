@@ -122,8 +122,8 @@ bool is_on_one_host(int size) {
 
 // mpirun does not name rank 0's host, so rank 0 starts the store and broadcasts its endpoint through MPI.
 Endpoint endpoint_through_mpi(Launch& launch, Milliseconds timeout, void (*at_exit)()) {
-  Transport& mpi = about("MASTER_ADDR is not set, and MPI cannot be used to find rank 0",
-                         [&]() -> Transport& { return open_transport("mpi", at_exit); });
+  Transport& mpi = with_error_context("MASTER_ADDR is not set, and MPI cannot be used to find rank 0",
+                                      [&]() -> Transport& { return open_transport("mpi", at_exit); });
   check(mpi.launcher_rank()->size == launch.size,
         "MASTER_ADDR is not set, and the launcher is not that of Taper's MPI library");
   Endpoint endpoint{host_name(), env_number("MASTER_PORT").value_or(0)};

@@ -152,8 +152,8 @@ class ObjectReader {
     if (object.kind == Kind::dict || maker.starts_with("collections."))
       return visit_dict(object, name, depth);
 
-    Stored stored = about(name.empty() ? "the saved object" : "'" + name + "'",
-                          [&] { return leaf(object, maker, depth); });
+    Stored stored = with_error_context(name.empty() ? "the saved object" : "'" + name + "'",
+                                       [&] { return leaf(object, maker, depth); });
     const bool is_long_text =
         stored.value.is<std::string>() && stored.value.get<std::string>().size() > kMaxName;
     leaves_.emplace_back(name, stored.kind != Stored::Kind::plain || is_long_text ? Value() : stored.value);

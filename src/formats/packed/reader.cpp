@@ -342,7 +342,7 @@ class PackedReader {
         result.origin = find_op(entry.origin()->string_view().substr(0, 1024));
     }
     check_node(result);
-    result.places = sources_.empty() ? place_of(result, nullptr) : node_sources(entry);
+    result.sources = sources_.empty() ? source_info_of(result, nullptr) : node_sources(entry);
     return result;
   }
 

@@ -252,8 +252,8 @@ class PackedWriter {
       const auto results = values(node.outputs, &source);
       const auto blocks = node.op ? 0 : list(node.blocks, [&](const Graph& block) { return graph(block); });
       const auto places =
-          node.places ? list(*node.places, [&](const auto& info) { return sources_.index_of(info.get()); })
-                      : 0;
+          node.sources ? list(*node.sources, [&](const auto& info) { return sources_.index_of(info.get()); })
+                       : 0;
       return stored::CreateNode(builder_, op, arguments, results, text(node.module), origin,
                                 code_of(node.autocast), node.is_exact,
                                 static_cast<stored::Control>(node.control), node.carried, node.scanned,

@@ -80,7 +80,7 @@ class GraphReader {
   Values read_body() {
     for (const Json& node : json_["nodes"].items()) {
       const std::string target = operator_name(node["target"].string());
-      about(target, [&] { read_node(node, target); });
+      with_error_context(target, [&] { read_node(node, target); });
     }
     Values outputs;
     for (const Json& output : json_["outputs"].items()) outputs.push_back(value(output));

@@ -67,7 +67,7 @@ void read_manifest(std::string_view manifest, std::string_view training_graph, F
   out.training_refusal = root["training"]["refusal"].string();
   read_mode_entry(root["eval"], out.signature, out.lost_gradients);
   if (!training_graph.empty())
-    about(kTrainingGraphFile, [&] { read_training_graph(training_graph, find_weight, out); });
+    with_error_context(kTrainingGraphFile, [&] { read_training_graph(training_graph, find_weight, out); });
   if (out.training) read_mode_entry(root["training"], out.training->signature, out.training->lost_gradients);
   check(out.training || !out.training_refusal.empty(), "the archive lacks {}", kTrainingGraphFile);
   for (const Json& entry : root["defaults"].members()) {

@@ -87,7 +87,7 @@ void NodeLocator::locate(Node& node, const Json& json) {
   node.module = innermost_module(metadata_of(json, "nn_module_stack"));
   const auto [known, is_new] = stacks_.try_emplace(metadata_of(json, "stack_trace"));
   if (is_new && !known->first.empty()) known->second = std::make_shared<std::string>(frames_of(known->first));
-  node.places = place_of(node, known->second);
+  node.sources = source_info_of(node, known->second);
 }
 
 }  // namespace taper::detail

@@ -157,7 +157,7 @@ class ProgramReader {
     const std::optional<Json> formula = size.find("as_expr");
     if (!formula) return std::nullopt;
     const std::string_view text = (*formula)["expr_str"].string();
-    return about(format("size '{}'", text), [&] { return out_.signature.parse_size(text); });
+    return with_error_context(format("size '{}'", text), [&] { return out_.signature.parse_size(text); });
   }
 
   void read_user_input(const Json& spec, const Value& declared) {
@@ -257,13 +257,13 @@ void read_conditions(const Json& root, Exported& out) {
       const std::optional<Json> value = range.find(key);
       return value ? std::optional(value->integer()) : std::nullopt;
     };
-    about(format("range '{}'", range.name()),
-          [&] { out.signature.add_range(range.name(), limit("min_val"), limit("max_val")); });
+    with_error_context(format("range '{}'", range.name()),
+                       [&] { out.signature.add_range(range.name(), limit("min_val"), limit("max_val")); });
   }
   const std::optional<Json> guards = root.find("guards_code");
   for (const Json& guard : guards ? guards->items() : std::vector<Json>()) {
-    about(format("inputs cannot be checked against the export's condition {}", guard.string()),
-          [&] { out.signature.add_guard(std::string(guard.string())); });
+    with_error_context(format("inputs cannot be checked against the export's condition {}", guard.string()),
+                       [&] { out.signature.add_guard(std::string(guard.string())); });
   }
 }
 

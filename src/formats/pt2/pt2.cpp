@@ -22,7 +22,8 @@ class ArchiveWeights {
     const auto note = [&](const Storage* storage, const std::string& inner) {
       out_.payloads[storage] = {entry, inner};
     };
-    for (const auto& [name, value] : about(entry, [&] { return read_torch_file(bytes, note).leaves; })) {
+    for (const auto& [name, value] :
+         with_error_context(entry, [&] { return read_torch_file(bytes, note).leaves; })) {
       if (value.is<Tensor>()) tensors_[name] = value.get<Tensor>();
     }
   }
@@ -34,7 +35,7 @@ class ArchiveWeights {
     const JsonDocument document(zip_.read(folder + config).text());
     for (const Json& entry : document.root()["config"].members()) {
       tensors_[std::string(entry.name())] =
-          about(format("weight '{}'", entry.name()), [&] { return view(folder, entry); });
+          with_error_context(format("weight '{}'", entry.name()), [&] { return view(folder, entry); });
     }
   }
 
@@ -182,7 +183,8 @@ void read_contents(ZipReader& zip, const EntryNames& entries, FindWeight find_we
   }
   if (zip.has(manifest)) {
     const Bytes graph = zip.has(training) ? zip.read(training) : Bytes();
-    about(kManifestFile, [&] { read_manifest(zip.read(manifest).text(), graph.text(), find_weight, out); });
+    with_error_context(kManifestFile,
+                       [&] { read_manifest(zip.read(manifest).text(), graph.text(), find_weight, out); });
   } else if (out.missing_operators.empty()) {
     find_twin_inputs(out);
   }

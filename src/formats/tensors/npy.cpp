@@ -87,7 +87,8 @@ TensorDict read_npz(ZipReader& zip) {
   for (const std::string& name : zip.names()) {
     if (!name.ends_with(".npy"))
       fail("this zip archive is neither a PyTorch file nor .npz{}", describe_foreign_zip(zip));
-    tensors[name.substr(0, name.size() - 4)] = about(name, [&] { return read_npy(zip.read_payload(name)); });
+    tensors[name.substr(0, name.size() - 4)] =
+        with_error_context(name, [&] { return read_npy(zip.read_payload(name)); });
   }
   return tensors;
 }

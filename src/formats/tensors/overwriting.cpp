@@ -26,7 +26,8 @@ void check_no_overwriting(const std::vector<std::string>& outputs, const std::ve
   for (auto output = outputs.begin(); output != outputs.end(); ++output) {
     if (output->empty()) continue;
     const auto is_this_output = [&](const std::string& path) {
-      return !path.empty() && about(*output, [&] { return platform::is_same_file(*output, path); });
+      return !path.empty() &&
+             with_error_context(*output, [&] { return platform::is_same_file(*output, path); });
     };
     check(std::none_of(outputs.begin(), output, is_this_output),
           "{}: two outputs would go to this file. Give each a name of its own", *output);

@@ -39,7 +39,7 @@ TensorDict read_safetensors(const Bytes& bytes) {
     if (entry.name() == "__metadata__") continue;
     check(!tensors.contains(entry.name()), "tensor '{}' appears twice", entry.name());
     tensors[entry.name()] =
-        about(format("tensor '{}'", entry.name()), [&] { return read_entry(entry, data); });
+        with_error_context(format("tensor '{}'", entry.name()), [&] { return read_entry(entry, data); });
   }
   return tensors;
 }

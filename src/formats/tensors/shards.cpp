@@ -32,7 +32,8 @@ TensorDict read_shards(const Bytes& index, FunctionRef<TensorDict(const std::str
     // Each shard is opened once, when the index first names it.
     const auto [shard, is_new] = shards.try_emplace(file);
     if (is_new)
-      shard->second = about(format("shard '{}', which must lie beside it", file), [&] { return open(file); });
+      shard->second = with_error_context(format("shard '{}', which must lie beside it", file),
+                                         [&] { return open(file); });
     check(shard->second.contains(entry.name()),
           "shard '{}' has no tensor '{}'. Download the index and the shards of one revision", file,
           entry.name());

@@ -19,7 +19,7 @@ bool fits_dtype(const Tensor& source, DType dtype) {
 }  // namespace
 
 IncompatibleKeys copy_state_dict(const TensorDict& own, const TensorDict& state, bool strict) {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const NoGrad no_grad;
   const Uninterrupted whole;
   IncompatibleKeys keys;
@@ -41,7 +41,7 @@ IncompatibleKeys copy_state_dict(const TensorDict& own, const TensorDict& state,
       problems.push_back(format("'{}' is {}, which cannot hold these {} values{}", name, target.dtype(),
                                 source.dtype(), cure));
     } else {
-      about(name, [&] { check_can_write(target); });
+      with_error_context(name, [&] { check_can_write(target); });
       copies.emplace_back(target, source);
     }
   }

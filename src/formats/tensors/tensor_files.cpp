@@ -139,7 +139,7 @@ const Tensor& TensorDict::at(std::string_view name) const {
 TensorDict load_tensors(const std::string& path, bool mmap, bool verify) {
   using namespace detail;
   const DefaultFloats floats;
-  return about(path, [&] {
+  return with_error_context(path, [&] {
     const Bytes bytes = open_data_file(path, mmap, verify);
     if (!is_shard_index(bytes)) return read_tensors(bytes, verify);
     const auto open = [&](const std::string& name) {
@@ -152,9 +152,9 @@ TensorDict load_tensors(const std::string& path, bool mmap, bool verify) {
 
 void save_tensors(const TensorDict& tensors, const std::string& path) {
   using namespace detail;
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const NoGrad no_grad;
-  about(path, [&] {
+  with_error_context(path, [&] {
     for (const auto& [name, tensor] : tensors)
       check(tensor.defined() && !is_meta(tensor), "tensor '{}' has no data", name);
     check_tensor_file_name(path);

@@ -78,7 +78,7 @@ std::vector<Backup> write_dump_file(const std::string& path, const Job& job,
     json.add(file.source, entry);
   }
   const std::string dump = absolute_path(path);
-  const std::string backup = about(path, [&] {
+  const std::string backup = with_error_context(path, [&] {
     check_is_no_input(dump, job, files);
     return write_output(dump, json.text() + "\n");
   });

@@ -17,7 +17,7 @@ namespace {
 constexpr const char* kDefaultCustomMap = "custom_hipify_mappings.json";
 
 void read_json_file(const std::string& path, FunctionRef<void(const Json&)> read) {
-  about(path, [&] {
+  with_error_context(path, [&] {
     const std::string contents = read_source(absolute_path(path));
     read(JsonDocument(without_byte_order_mark(contents)).root());
   });
@@ -142,7 +142,7 @@ RequestResult run_job(const Request& request, Job job) {
   if (job.output == "-") job.output.clear();
   const std::string path = is_piped ? "stdin.cu" : shown_path(job.files[0]);
   const std::string source =
-      is_piped ? read_standard_input() : about(path, [&] { return read_source(job.files[0]); });
+      is_piped ? read_standard_input() : with_error_context(path, [&] { return read_source(job.files[0]); });
   std::string translation;
   RequestResult result;
   result.files.push_back(translate_single_file(job, path, source, translation));

@@ -64,7 +64,7 @@ class FolderSearch {
     stop_if_cancelled();
     const std::optional<FileId> id = file_id(folder);
     if (std::ranges::count(ancestors_, id) > 0) return;
-    std::vector<Entry> entries = about(folder, [&] { return sorted_entries(folder); });
+    std::vector<Entry> entries = with_error_context(folder, [&] { return sorted_entries(folder); });
     ancestors_.push_back(id);
     for (Entry& entry : entries) {
       if (!entry.is_folder) {

@@ -19,7 +19,7 @@ std::string_view to_string(FileResult::Status status) {
 void record_error(FileResult& file, FileResult::Status status_on_error, const std::string& subject,
                   FunctionRef<void()> body) {
   try {
-    about(subject, body);
+    with_error_context(subject, body);
   } catch (const Error& error) {
     rethrow_if_interrupted(error);
     file.status = status_on_error;

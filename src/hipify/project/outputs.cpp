@@ -57,7 +57,7 @@ std::string back_up(const std::string& path) {
     if (fs::is_regular_file(taken) && has_contents(name, contents.text())) return name;
     if (fs::exists(taken)) continue;
     write_file_atomically(name, contents.text());
-    about(name, [&] { copy_permissions(path, name); });
+    with_error_context(name, [&] { copy_permissions(path, name); });
     return name;
   }
 }
@@ -81,7 +81,7 @@ std::string update_copy(const std::string& source, const FileStatus& status, con
   // A copy that has been translated in place stays until its source changes.
   if (old && author == Author::translation && old->modified_nanoseconds > status.modified_nanoseconds)
     return "";
-  const Bytes contents = about(source, [&] { return contents_of(source); });
+  const Bytes contents = with_error_context(source, [&] { return contents_of(source); });
   const bool makes_backup = author == Author::user && !has_contents(copy, contents.text());
   if (old && !makes_backup) {
     // The old copy has its source's permissions, so it may be read-only.
@@ -134,7 +134,7 @@ std::vector<Backup> copy_tree(const std::string& from, const std::string& to) {
     const std::string copy = absolute_path(relative_path(source, from), to);
     const std::optional<FileStatus> status = platform::file_status(source);
     if (status && status->type != FileStatus::Type::regular) continue;
-    about(copy, [&] {
+    with_error_context(copy, [&] {
       check(is_inside(to, from) || !is_inside(copy, from),
             "the copy of {} would lie in the project itself. Choose another output folder", source);
       make_folder(parent_path(copy), created);

@@ -341,7 +341,7 @@ FileResult translate_single_file(const Job& job, const std::string& path, std::s
     return is_quoted && is_file(format("{}/{}", parent_path(file.source), name));
   };
   const NameMap names(job.options);
-  file.changes = about(path, [&] { return find_changes(source, path, names, is_local); });
+  file.changes = with_error_context(path, [&] { return find_changes(source, path, names, is_local); });
   translation = apply_edits(source, file.changes.edits);
   if (job.diffs) {
     file.diff = unified_diff(source, file.changes.edits, shown_path(file.source),

@@ -40,10 +40,10 @@ TAPER_OP(_local_scalar_dense, "aten::_local_scalar_dense(Tensor self) -> Scalar"
         first.shape = {};
         first.strides = {};
         if (is_complex(first.dtype))
-          return Scalar(*pointer<Complex>(dense(make_view(first), DType::complex128)));
+          return Scalar(*pointer<Complex>(as_dense(make_view(first), DType::complex128)));
         if (!is_integral(first.dtype))
-          return Scalar(*pointer<double>(dense(make_view(first), DType::float64)));
-        const int64_t value = *pointer<int64_t>(dense(make_view(first), DType::int64));
+          return Scalar(*pointer<double>(as_dense(make_view(first), DType::float64)));
+        const int64_t value = *pointer<int64_t>(as_dense(make_view(first), DType::int64));
         check(value >= 0 || first.dtype != DType::uint64, "the value does not fit in int64");
         return first.dtype == DType::bool_ ? Scalar(value != 0) : Scalar(value);
       },

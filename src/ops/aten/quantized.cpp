@@ -19,11 +19,11 @@ void check_quant_range(const Args& a) {
 
 // Views one value for each index of `axis` so that it broadcasts over `like`.
 Tensor per_channel_view(const Tensor& values, int64_t axis, const Tensor& like) {
-  return values.defined() ? along(values, wrap_dim(axis, like.dim()), like.dim()) : values;
+  return values.defined() ? broadcast_along(values, wrap_dim(axis, like.dim()), like.dim()) : values;
 }
 
 Tensor unclamped_levels(const Tensor& x, const Tensor& scale, const Tensor& zero) {
-  return round(widened(x) * reciprocal(scale).to(wide_type(x.dtype()))) + zero.to(wide_type(x.dtype()));
+  return round(upcast_half(x) * reciprocal(scale).to(wide_type(x.dtype()))) + zero.to(wide_type(x.dtype()));
 }
 
 Tensor to_integers(const Tensor& levels, const Tensor& low, const Tensor& high, DType dtype) {
@@ -106,7 +106,7 @@ TAPER_OP(quantize_per_tensor,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor x = dense(a.input, DType::float32, order_of(out));
+        const Tensor x = as_dense(a.input, DType::float32, order_of(out));
         const cpu::Quantizer q{static_cast<float>(1 / a.scale), static_cast<int32_t>(a.zero_point),
                                static_cast<int32_t>(a.quant_min), static_cast<int32_t>(a.quant_max)};
         c.parallel_for(ceil_div(x.numel(), 64), 16, [&](int64_t begin, int64_t end) {
@@ -117,7 +117,7 @@ TAPER_OP(quantize_per_tensor,
   .ref =
       [](const Args& a) {
         check_quant_range(a);
-        return clamp(round(widened(a.input) * (1 / a.scale)) + a.zero_point, a.quant_min, a.quant_max)
+        return clamp(round(upcast_half(a.input) * (1 / a.scale)) + a.zero_point, a.quant_min, a.quant_max)
             .to(a.dtype);
       },
 };
@@ -153,7 +153,7 @@ TAPER_OP(quantize_per_channel,
       [](const Args& a) {
         check_quant_range(a);
         const Tensor levels =
-            round(widened(a.input) * reciprocal(per_channel_view(a.scales, a.axis, a.input)));
+            round(upcast_half(a.input) * reciprocal(per_channel_view(a.scales, a.axis, a.input)));
         return clamp(levels + per_channel_view(a.zero_points, a.axis, a.input), a.quant_min, a.quant_max)
             .to(a.dtype);
       },
@@ -262,7 +262,7 @@ TAPER_OP(choose_qparams_tensor,
         check_quant_range(a);
         const auto [low, high] = range_including_zero(a.input);
         const Tensor scale =
-            clamp_min(widened((high - low) / static_cast<double>(a.quant_max - a.quant_min)), a.eps);
+            clamp_min(upcast_half((high - low) / static_cast<double>(a.quant_max - a.quant_min)), a.eps);
         const Tensor zero = clamp(a.quant_min - round(low / scale), a.quant_min, a.quant_max);
         return std::array{scale.to(DType::float64), zero.to(DType::int64)};
       },
@@ -277,7 +277,7 @@ TAPER_OP(choose_qparams_symmetric_tensor,
         check_quant_range(a);
         const auto [low, high] = range_including_zero(a.input);
         const Tensor scale = clamp_min(
-            widened(maximum(-low, high) / (static_cast<double>(a.quant_max - a.quant_min) / 2)), a.eps);
+            upcast_half(maximum(-low, high) / (static_cast<double>(a.quant_max - a.quant_min) / 2)), a.eps);
         return std::array{scale.to(DType::float64),
                           full_like(scale, a.dtype == DType::uint8 ? 128 : 0, DType::int64)};
       },
@@ -292,7 +292,7 @@ TAPER_OP(
         check(a.dtype == DType::int8, "expected int8, not {}", a.dtype);
         const Tensor largest = amax(abs(a.input), {-1}, true);
         const Tensor scales =
-            clamp_min(largest.dtype() == DType::float16 ? widened(largest) : largest, 1e-5) / 127;
+            clamp_min(largest.dtype() == DType::float16 ? upcast_half(largest) : largest, 1e-5) / 127;
         return std::array{scales, zeros_like(scales)};
       },
 };

@@ -37,7 +37,7 @@ TAPER_OP(assemble_weight,
           check(a.scale.defined(), "4-bit weights need their scales");
           weight = dequantize_int4(weight, a.scale, DType::float32);
         } else if (a.scale.defined()) {
-          weight = weight * along(a.scale, 0, shape.size());
+          weight = weight * broadcast_along(a.scale, 0, shape.size());
         }
         return weight.to(a.dtype);
       },

@@ -113,7 +113,7 @@ Spec low_precision_spec(const Args& a, DType dtype) {
 
 template <class Args>
 Tensor unfused_matmul(const Args& a, const Tensor& input, const Tensor& weight) {
-  const Tensor scaled = a.scales.defined() ? weight * along(a.scales, 0, weight.dim()) : weight;
+  const Tensor scaled = a.scales.defined() ? weight * broadcast_along(a.scales, 0, weight.dim()) : weight;
   return is_linear(a) ? linear(input, scaled, a.bias) : unfused_convolution(input, scaled, a.bias, a.conv);
 }
 
@@ -258,7 +258,7 @@ TAPER_OP(low_precision_matmul,
           weight = dequantize_int4(
               weight, unpack_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16),
               DType::float32);
-        return after_epilogue(unfused_matmul(a, widened(a.input), weight.to(DType::float32)), a.operands,
+        return after_epilogue(unfused_matmul(a, upcast_half(a.input), weight.to(DType::float32)), a.operands,
                               a.epilogue)
             .to(a.input.dtype());
       },
@@ -297,14 +297,14 @@ TAPER_OP(quantized_matmul,
         const bool is_signed = a.input.dtype() == DType::int8;
         const Tensor input = pad_to_words(c, a.input, channel_dim(a), a.conv.groups, a.input.dtype());
         for (uint8_t& byte : std::span(pointer<uint8_t>(input), is_signed ? input.numel() : 0)) byte ^= 0x80;
-        const Tensor scales = dense(a.input_scale, DType::float32);
-        const Tensor zeros =
-            dense(is_signed ? a.input_zero_point.to(DType::int32) + 128 : a.input_zero_point, DType::int32);
+        const Tensor scales = as_dense(a.input_scale, DType::float32);
+        const Tensor zeros = as_dense(
+            is_signed ? a.input_zero_point.to(DType::int32) + 128 : a.input_zero_point, DType::int32);
         check(is_linear(a) || (*pointer<int32_t>(zeros) >= 0 && *pointer<int32_t>(zeros) <= 255),
               "the zero point lies outside {}", a.input.dtype());
         const Shape order = order_with_last(out.dim(), channel_dim(a));
         const Tensor residual =
-            a.residual.defined() ? dense(a.residual.expand(out.shape()), DType::uint8, order) : Tensor();
+            a.residual.defined() ? as_dense(a.residual.expand(out.shape()), DType::uint8, order) : Tensor();
         const int64_t n = a.weight_shape[0];
         const QuantParams residual_params = a.residual_params.value_or(QuantParams());
         const cpu::QuantizedEpilogue quantized{

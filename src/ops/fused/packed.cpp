@@ -30,7 +30,7 @@ Tensor scaled_floats(const Tensor& weight, const Tensor& scale) {
   if (weight.dtype() == DType::uint8 && scale.defined())
     return dequantize_int4(weight, scale, DType::float32);
   check(weight.dtype() != DType::uint8, "4-bit weights need their scales");
-  return scale.defined() ? weight * along(scale, 0, weight.dim()) : weight;
+  return scale.defined() ? weight * broadcast_along(scale, 0, weight.dim()) : weight;
 }
 
 // Returns the stride between the values of one filter, taken with its channels innermost, if they are evenly
@@ -42,7 +42,7 @@ std::optional<int64_t> filter_stride(const Tensor& weight) {
 
 void pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups) {
   const bool usable = source.dtype() == DType::float32 && filter_stride(source);
-  const Tensor weight = usable ? source : dense(source, DType::float32, channels_last_order(source.dim()));
+  const Tensor weight = usable ? source : as_dense(source, DType::float32, channels_last_order(source.dim()));
   const int64_t n = weight.size(0) / groups;
   const int64_t k = weight.numel() / weight.size(0);
   const int64_t row = weight.stride(0);
@@ -89,7 +89,7 @@ bool reads_unpacked_weights() { return !backend_of(dispatch_state().device).capa
 
 template <class Args>
 void check_plain_weight(const Args& a) {
-  same_dtype(a.input, a.weight);
+  check_same_dtype(a.input, a.weight);
   check(!a.bias.defined() || a.bias.shape() == Shape{a.weight.size(0)}, "the bias must have {} elements",
         a.weight.size(0));
 }
@@ -110,9 +110,9 @@ void convolve_directly(const Context& c, const op_winograd_convolution::Args& a,
                        std::span<const int64_t> pixels) {
   const std::optional<int64_t> by_channels =
       a.weight.dtype() == DType::float32 ? filter_stride(a.weight) : kNone;
-  const Tensor weight = by_channels ? a.weight : dense(a.weight, DType::float32);
+  const Tensor weight = by_channels ? a.weight : as_dense(a.weight, DType::float32);
   const Tensor scales =
-      a.scale.defined() ? dense(a.scale.expand({weight.size(0)}), DType::float32) : Tensor();
+      a.scale.defined() ? as_dense(a.scale.expand({weight.size(0)}), DType::float32) : Tensor();
   const cpu::StridedMatrix matrix{cpu::as_words(pointer(weight)), by_channels.value_or(1), weight.stride(0)};
   cpu::convolve_at(c, winograd_plan(a), result, image, {matrix, !by_channels, pointer<float>(scales)},
                    pixels);
@@ -196,8 +196,8 @@ TAPER_OP(packed_linear,
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a,
-                             linear(widened(a.input), unpacked(a.packed, a.weight_shape), widened(a.bias)));
+        return with_epilogue(
+            a, linear(upcast_half(a.input), unpacked(a.packed, a.weight_shape), upcast_half(a.bias)));
       },
   .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight_shape[0]; },
 };
@@ -217,8 +217,8 @@ TAPER_OP(packed_convolution,
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a, unfused_convolution(widened(a.input), unpacked(a.packed, a.weight_shape),
-                                                    widened(a.bias), a.conv));
+        return with_epilogue(a, unfused_convolution(upcast_half(a.input), unpacked(a.packed, a.weight_shape),
+                                                    upcast_half(a.bias), a.conv));
       },
   .flops = [](const Args& a) { return flops_of(packed_plan(a), a.weight_shape); },
 };
@@ -241,7 +241,7 @@ TAPER_OP(fused_linear,
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a, linear(widened(a.input), widened(a.weight), widened(a.bias)));
+        return with_epilogue(a, linear(upcast_half(a.input), upcast_half(a.weight), upcast_half(a.bias)));
       },
   .flops = [](const Args& a) { return 2 * a.input.numel() * a.weight.size(0); },
 };
@@ -260,7 +260,7 @@ TAPER_OP(fused_convolution,
   .ref =
       [](const Args& a) {
         return with_epilogue(
-            a, unfused_convolution(widened(a.input), widened(a.weight), widened(a.bias), a.conv));
+            a, unfused_convolution(upcast_half(a.input), upcast_half(a.weight), upcast_half(a.bias), a.conv));
       },
   .flops = [](const Args& a) { return flops_of(fused_plan(a), a.weight.shape()); },
 };
@@ -291,8 +291,8 @@ TAPER_OP(winograd_convolution,
       },
   .ref =
       [](const Args& a) {
-        return with_epilogue(a, conv2d(widened(a.input), scaled_floats(widened(a.weight), a.scale),
-                                       widened(a.bias), {1}, a.padding));
+        return with_epilogue(a, conv2d(upcast_half(a.input), scaled_floats(upcast_half(a.weight), a.scale),
+                                       upcast_half(a.bias), {1}, a.padding));
       },
   .flops = [](const Args& a) { return flops_of(winograd_plan(a), a.weight.shape()); },
 };
@@ -318,7 +318,7 @@ TAPER_OP(expanded_depthwise,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor bias = dense(a.expansion_bias, DType::float32);
+        const Tensor bias = as_dense(a.expansion_bias, DType::float32);
         const cpu::Evaluator evaluator(a.expansion_epilogue);
         const cpu::Epilogue epilogue(pointer<float>(bias), a.expansion_epilogue, evaluator, {});
         const cpu::Expansion expansion{as_packed_weight(a.expansion_packed), epilogue};

@@ -127,8 +127,8 @@ TAPER_OP(dequantize_bytes,
         // The case that quantized activations have gets a SIMD loop of its own.
         if (a.self.dtype() == DType::uint8 && a.dtype == DType::float32 && a.scale.numel() == 1 &&
             zero.numel() == 1 && zero.dtype() == DType::int32) {
-          const Tensor bytes = dense(a.self, DType::uint8, order_of(out));
-          const float scale = *pointer<float>(dense(a.scale, DType::float32));
+          const Tensor bytes = as_dense(a.self, DType::uint8, order_of(out));
+          const float scale = *pointer<float>(as_dense(a.scale, DType::float32));
           return c.parallel_for(ceil_div(bytes.numel(), 64), 16, [&](int64_t begin, int64_t end) {
             cpu::kernels().dequantize(pointer<float>(out) + begin * 64, pointer<uint8_t>(bytes) + begin * 64,
                                       std::min(end * 64, bytes.numel()) - begin * 64, scale,
@@ -160,7 +160,7 @@ TAPER_OP(quantize_rows, "taper::quantize_rows(Tensor self) -> (Tensor, Tensor, T
       },
   .cpu =
       [](const Context& c, const Args& a, const std::array<Tensor, 3>& out) {
-        const Tensor x = dense(a.self, DType::float32);
+        const Tensor x = as_dense(a.self, DType::float32);
         const int64_t n = x.shape().back();
         const cpu::Kernels& simd = cpu::kernels();
         c.parallel_for(out[1].numel(), n / 2 + 16, [&](int64_t begin, int64_t end) {
@@ -195,7 +195,7 @@ TAPER_OP(quantize_weight, "taper::quantize_weight(Tensor self, int bits) -> (Ten
       },
   .cpu =
       [](const Context& c, const Args& a, const std::array<Tensor, 2>& out) {
-        const Tensor x = dense(a.self, DType::float32);
+        const Tensor x = as_dense(a.self, DType::float32);
         const int64_t n = x.numel() / out[1].numel();  // How many values share a scale.
         c.parallel_for(out[1].numel(), a.bits == 4 ? n * 16 : n, [&](int64_t begin, int64_t end) {
           for (int64_t i = begin; i < end; ++i) {
@@ -226,9 +226,9 @@ TAPER_OP(dequantize_int4, "taper::dequantize_int4(Tensor self, Tensor scales, Sc
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor bytes = dense(a.self, DType::uint8);
-        const Tensor scales = dense(a.scales, DType::float32);
-        write_as(c, out, DType::float32, row_major_order(2), [&](const Tensor& result) {
+        const Tensor bytes = as_dense(a.self, DType::uint8);
+        const Tensor scales = as_dense(a.scales, DType::float32);
+        fill_as_dense(c, out, DType::float32, row_major_order(2), [&](const Tensor& result) {
           c.parallel_for(scales.numel(), kInt4Group, [&](int64_t begin, int64_t end) {
             const auto* in = pointer<int8_t>(bytes);
             const auto* scale = pointer<float>(scales);
@@ -262,7 +262,7 @@ TAPER_OP(fake_quantize_weight, "taper::fake_quantize_weight(Tensor self, int bit
       [](const Args& a) {
         const auto [values, scales] = quantize_weight(a.self, a.bits);
         if (a.bits == 4) return dequantize_int4(values, scales, a.self.dtype());
-        return dequantize_bytes(values, along(scales, 0, values.dim()), Tensor(), a.self.dtype());
+        return dequantize_bytes(values, broadcast_along(scales, 0, values.dim()), Tensor(), a.self.dtype());
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
 };

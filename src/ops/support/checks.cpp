@@ -7,7 +7,7 @@
 
 namespace taper::detail {
 
-DType same_dtype(const Tensor& a, const Tensor& b) {
+DType check_same_dtype(const Tensor& a, const Tensor& b) {
   check(a.dtype() == b.dtype(), "the tensors must have one dtype, but have {} and {}", a.dtype(), b.dtype());
   return a.dtype();
 }

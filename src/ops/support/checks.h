@@ -8,7 +8,7 @@
 namespace taper::detail {
 
 // Checks that the two tensors have the same dtype, and returns that dtype.
-DType same_dtype(const Tensor& a, const Tensor& b);
+DType check_same_dtype(const Tensor& a, const Tensor& b);
 void check_floating(const Tensor& t);
 void check_floating_or_complex(const Tensor& t);
 // Refuses a complex tensor.

@@ -11,22 +11,22 @@ void copy_into(const Context& context, const Tensor& to, const Tensor& from) {
   cpu::copy(context, to.shape(), operand(to), operand(from, to.shape()));
 }
 
-Tensor dense(const Tensor& t, DType dtype, const Shape& order) {
+Tensor as_dense(const Tensor& t, DType dtype, const Shape& order) {
   if (!t.defined() || (t.dtype() == dtype && is_dense(t, order))) return t;
   Tensor copy = allocate({t.shape(), dtype, dense_strides(t.shape(), order)});
   copy_into(Context(), copy, t);
   return copy;
 }
 
-Tensor dense(const Tensor& t, DType dtype) {
+Tensor as_dense(const Tensor& t, DType dtype) {
   if (!t.defined() || (t.dtype() == dtype && t.is_contiguous())) return t;
-  return dense(t, dtype, row_major_order(t.dim()));
+  return as_dense(t, dtype, row_major_order(t.dim()));
 }
 
-Tensor as_compute_type(const Tensor& t) { return dense(t, compute_type(t.dtype())); }
+Tensor as_compute_type(const Tensor& t) { return as_dense(t, compute_type(t.dtype())); }
 
-void write_as(const Context& context, const Tensor& out, DType dtype, const Shape& order,
-              FunctionRef<void(const Tensor&)> fill) {
+void fill_as_dense(const Context& context, const Tensor& out, DType dtype, const Shape& order,
+                   FunctionRef<void(const Tensor&)> fill) {
   if (out.dtype() == dtype && is_dense(out, order)) return fill(out);
   const Tensor temporary = allocate({out.shape(), dtype, dense_strides(out.shape(), order)});
   fill(temporary);

@@ -32,15 +32,15 @@ inline cpu::Operand operand(const Tensor& t, const Shape& shape) {
 void copy_into(const Context& context, const Tensor& to, const Tensor& from);
 // Returns `t` with the given dtype and dense in `order`, copying only if needed. An undefined `t` stays
 // undefined.
-Tensor dense(const Tensor& t, DType dtype, const Shape& order);
+Tensor as_dense(const Tensor& t, DType dtype, const Shape& order);
 // Uses the contiguous order.
-Tensor dense(const Tensor& t, DType dtype);
+Tensor as_dense(const Tensor& t, DType dtype);
 // Returns `t` contiguous and in its compute type: float32, float64, int64 or complex128.
 Tensor as_compute_type(const Tensor& t);
 // Lets a kernel that writes only one dtype and order fill any `out`. It calls `fill` on `out` itself if `out`
 // has that dtype and order, and otherwise on a temporary that it then copies to `out`.
-void write_as(const Context& context, const Tensor& out, DType dtype, const Shape& order,
-              FunctionRef<void(const Tensor&)> fill);
+void fill_as_dense(const Context& context, const Tensor& out, DType dtype, const Shape& order,
+                   FunctionRef<void(const Tensor&)> fill);
 // The contiguous order, but with `dim` innermost.
 Shape order_with_last(int64_t rank, int64_t dim);
 

@@ -23,10 +23,10 @@ void for_each_line(const Context& c, const Tensor& t, int64_t dim, const Tensor&
   const int64_t length = line_length(t, dim);
   const int64_t lines = t.numel() / length;
   const int64_t results_per_line = out.numel() / lines;
-  const Tensor in = dense(t, compute_type(t.dtype()), order);
+  const Tensor in = as_dense(t, compute_type(t.dtype()), order);
   const auto run = [&]<class T>(T) {
     using Result = std::conditional_t<std::is_void_v<Out>, T, Out>;
-    write_as(c, out, dtype_of<Result>(), order, [&](const Tensor& result) {
+    fill_as_dense(c, out, dtype_of<Result>(), order, [&](const Tensor& result) {
       c.parallel_for(lines, length * cost, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i)
           kernel(pointer<const T>(in) + i * length, length, pointer<Result>(result) + i * results_per_line);

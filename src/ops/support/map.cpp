@@ -115,7 +115,7 @@ void fill_map(const Context& context, const Map& map, const Tensor& out) {
     // type. The exception is a Python number in arithmetic on 16-bit floats, which keeps its precision.
     const bool skip_rounding = common == compute || t.dtype() == DType::bool_ ||
                                (is_wrapped(t) && is_half(common) && out.dtype() == common);
-    converted[i] = skip_rounding || t.dtype() == common ? t : dense(t, common);
+    converted[i] = skip_rounding || t.dtype() == common ? t : as_dense(t, common);
     operands[i + 1] = operand(converted[i], shape);
   }
   cpu::map(context, map.step, constants_of(map), compute, shape,

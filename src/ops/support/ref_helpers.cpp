@@ -29,7 +29,7 @@ Size reduced_numel(const Tensor& t, const Shape& dims) {
   return product(sizes);
 }
 
-Tensor along(const Tensor& vector, int64_t dim, int64_t rank) {
+Tensor broadcast_along(const Tensor& vector, int64_t dim, int64_t rank) {
   if (!vector.defined()) return vector;
   Tensor result = vector;
   for (int64_t d = dim + 1; d < rank; ++d) result = result.unsqueeze(-1);

@@ -23,12 +23,12 @@ TensorList map_tensors(const TensorList& tensors, Function function) {
 Size reduced_numel(const Tensor& t, const Shape& dims);
 
 // Converts float16 and bfloat16 to float32, and returns any other tensor as it is.
-inline Tensor widened(const Tensor& t) { return t.defined() ? t.to(wide_type(t.dtype())) : t; }
+inline Tensor upcast_half(const Tensor& t) { return t.defined() ? t.to(wide_type(t.dtype())) : t; }
 // PyTorch accepts `dim` 0 or -1 for a 0-d tensor. This gives such a tensor a dimension to work along.
 inline Tensor unsqueeze_if_0d(const Tensor& t) { return t.dim() == 0 ? t.unsqueeze(0) : t; }
 // Views a vector so that it broadcasts along dimension `dim` of a tensor of `rank` dimensions. For example, a
 // bias of shape [C] becomes [C, 1, 1] for dimension 1 of 4. An undefined vector stays undefined.
-Tensor along(const Tensor& vector, int64_t dim, int64_t rank);
+Tensor broadcast_along(const Tensor& vector, int64_t dim, int64_t rank);
 // Contiguous zeros with the shape and dtype of `like`. Unlike zeros_like(), it gives real data even if `like`
 // has none, as an argument that a gradient rule did not save has none.
 Tensor zeros_shaped_like(const Tensor& like);

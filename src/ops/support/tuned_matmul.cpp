@@ -53,7 +53,7 @@ Tensor after_epilogue(const Tensor& result, const TensorList& operands, const Fu
 
 void as_matrices(const Context& context, const Tensor& out, int64_t dim, const EpilogueArgs& epilogue,
                  FunctionRef<void(const cpu::ResultMatrix&)> run) {
-  const Tensor bias = dense(epilogue.bias, DType::float32);
+  const Tensor bias = as_dense(epilogue.bias, DType::float32);
   std::array<Tensor, FusedProgram::kMaxInputs> copies;
   std::array<cpu::StridedOperand, FusedProgram::kMaxInputs> operands;
   const size_t count = epilogue.operands.size();
@@ -67,8 +67,8 @@ void as_matrices(const Context& context, const Tensor& out, int64_t dim, const E
   if (epilogue.quantized && epilogue.quantized->out) return run({pointer<float>(out), 0, prepared});
   if (const auto view = view_as_rows(out, out.shape(), dim))
     return run({pointer<float>(out), view->stride, prepared});
-  write_as(context, out, DType::float32, order_with_last(out.dim(), dim),
-           [&](const Tensor& result) { run({pointer<float>(result), out.shape()[dim], prepared}); });
+  fill_as_dense(context, out, DType::float32, order_with_last(out.dim(), dim),
+                [&](const Tensor& result) { run({pointer<float>(result), out.shape()[dim], prepared}); });
 }
 
 cpu::Operand channels_innermost(const Tensor& input) {

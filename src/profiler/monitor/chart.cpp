@@ -274,7 +274,7 @@ std::string Chart::svg(std::string_view title) const {
 
 void chart_log(const std::string& log, const std::string& chart) {
   check_does_not_replace(chart, log);
-  write_file_atomically(chart, about(log, [&] { return read_log(log); }).svg(log));
+  write_file_atomically(chart, with_error_context(log, [&] { return read_log(log); }).svg(log));
 }
 
 void check_does_not_replace(const std::string& output, const std::string& other) {
@@ -283,7 +283,7 @@ void check_does_not_replace(const std::string& output, const std::string& other)
   std::error_code ignored;
   if (std::filesystem::is_character_file(output, ignored) || std::filesystem::is_fifo(output, ignored))
     return;
-  const bool is_same = about(output, [&] { return platform::is_same_file(output, other); });
+  const bool is_same = with_error_context(output, [&] { return platform::is_same_file(output, other); });
   check(!is_same, "{}: this output would replace {}. Choose another name", output, other);
 }
 

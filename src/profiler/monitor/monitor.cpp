@@ -144,7 +144,8 @@ void check_outputs(const Options& options) {
     check_does_not_replace(options.log, word);
     check_does_not_replace(options.chart, word);
   }
-  if (!options.chart.empty()) about(options.chart, [&] { const AtomicFile never_committed(options.chart); });
+  if (!options.chart.empty())
+    with_error_context(options.chart, [&] { const AtomicFile never_committed(options.chart); });
 }
 
 // The first multiple of `period` after `time`. After a pause, this skips the multiples that were missed.

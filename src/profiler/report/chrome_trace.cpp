@@ -244,7 +244,7 @@ void write_trace(Session& session, const Summary& summary, AtomicFile& file) {
 
 void export_trace(Session& session, const std::string& path) {
   const Summary summary = summarize(*session.results(), path.substr(path.rfind('/') + 1));
-  about(path, [&] {
+  with_error_context(path, [&] {
     AtomicFile file(path);
     write_trace(session, summary, file);
   });

@@ -140,7 +140,7 @@ void write_page(const Timeline& timeline, const Summary& summary, const Comparis
 void export_page(Session& session, const std::string& path) {
   const auto timeline = session.results();
   const Summary summary = summarize(*timeline, path.substr(path.rfind('/') + 1));
-  about(path, [&] {
+  with_error_context(path, [&] {
     AtomicFile file(path);
     write_page(*timeline, summary, nullptr, file);
   });

@@ -3,7 +3,7 @@
 // always the fastest.
 #include "backends/cpu/kernels/convolution/convolution.h"
 #include "backends/cpu/lowering/cpu_passes.h"
-#include "compiler/passes/packed_matmuls.h"
+#include "backends/cpu/lowering/packed_matmuls.h"
 
 namespace taper::detail {
 namespace {
@@ -58,7 +58,7 @@ void fuse_expansion(Rewriter& rewriter, Node& node, const nodes::packed_convolut
   const Node* producer = rewriter.sole_producer(depthwise.input);
   const auto expansion = match<nodes::packed_convolution>(producer);
   if (!expansion || !is_expansion(*expansion, producer->result())) return;
-  node.places = joined(producer->places, node.places);
+  node.sources = merge_sources(producer->sources, node.sources);
   set_call(node, nodes::expanded_depthwise{.input = expansion->input,
                                            .packed = depthwise.packed,
                                            .weight_shape = depthwise.weight_shape,

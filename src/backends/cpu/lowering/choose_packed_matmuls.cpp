@@ -1,7 +1,7 @@
 // The CPU's matmul kernels read a weight as panels that are a tile wide. The packing does the work of the
 // weight's assemble_weight node too, so the assembled weight never exists in memory.
 #include "backends/cpu/lowering/cpu_passes.h"
-#include "compiler/passes/packed_matmuls.h"
+#include "backends/cpu/lowering/packed_matmuls.h"
 
 namespace taper::detail {
 

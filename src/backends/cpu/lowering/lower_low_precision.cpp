@@ -8,8 +8,8 @@
 
 #include "backends/cpu/kernels/convolution/convolution.h"
 #include "backends/cpu/lowering/cpu_passes.h"
+#include "backends/cpu/lowering/packed_matmuls.h"
 #include "compiler/node_kinds.h"
-#include "compiler/passes/packed_matmuls.h"
 
 namespace taper::detail {
 namespace {

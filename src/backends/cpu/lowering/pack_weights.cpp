@@ -5,7 +5,7 @@
 #include <map>
 
 #include "backends/cpu/lowering/cpu_passes.h"
-#include "compiler/passes/packed_matmuls.h"
+#include "backends/cpu/lowering/packed_matmuls.h"
 
 namespace taper::detail {
 namespace {

@@ -114,7 +114,7 @@ std::vector<std::string> taper::gpu::compile(const std::string& model, const std
   using namespace detail::gpu;
   const Device::Type dialect = dialect_of(architecture);
   detail::check(!directory.empty(), "the directory has no name");
-  const detail::Eagerly eagerly;
+  const detail::EagerScope eagerly;
   const detail::NoGrad no_grad;
   std::vector<std::string> names;
   for (auto& [function, source] : collect_kernels(model, dialect, inputs, std::move(options))) {

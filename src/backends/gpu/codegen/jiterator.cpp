@@ -182,7 +182,7 @@ class Translation {
 }  // namespace
 
 Jiterator::Jiterator(const std::string& code, int outputs) : outputs_(outputs) {
-  about("jiterator", [&] {
+  with_error_context("jiterator", [&] {
     check(code.size() <= kMaxCodeBytes && code.find('\0') == std::string::npos,
           "the code must be text of at most {} bytes", kMaxCodeBytes);
     const Translation translation(tokenize(code));
@@ -199,9 +199,9 @@ Jiterator::Jiterator(const std::string& code, int outputs) : outputs_(outputs) {
 }
 
 TensorList Jiterator::operator()(const TensorList& tensors, const std::vector<Scalar>& numbers) const {
-  const Eagerly eagerly;
+  const EagerScope eagerly;
   const Span span(profiler::Kind::op, name_);
-  return about(name_, [&] {
+  return with_error_context(name_, [&] {
     check(std::cmp_equal(tensors.size() + numbers.size(), parameters_),
           "it takes {} tensors and numbers, but was given {}", parameters_, tensors.size() + numbers.size());
     check(tensors.size() <= kMaxTensors, "at most {} tensors can be given, not {}", kMaxTensors,

@@ -297,7 +297,7 @@ class OpenClPlatform final : public Platform {
       platform_count = 0;
     std::vector<Handle> all;
     for (Handle platform : std::span(platforms).first(std::min<size_t>(platform_count, platforms.size()))) {
-      std::array<Handle, Device::kMost_> listed{};
+      std::array<Handle, Device::kMax_> listed{};
       uint32_t found = 0;
       if (cl().get_devices(platform, OpenClApi::kAnyType, listed.size(), listed.data(), &found) ==
           OpenClApi::kSuccess)

@@ -58,7 +58,7 @@ class RuntimePlatform final : public Platform {
     api_.library.require(api_.either("Install NVIDIA's driver", kInstallRocm));
     if (api_.is_amd) check_rocm_can_load();
     int devices = 0;
-    about(format("{} finds no GPU", api_.either("CUDA", "HIP")), [&] {
+    with_error_context(format("{} finds no GPU", api_.either("CUDA", "HIP")), [&] {
       call_runtime(api_, api_.init, 0);
       call_runtime(api_, api_.device_count, &devices);
       check(devices > 0, "none is visible to this process");

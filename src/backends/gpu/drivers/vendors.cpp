@@ -209,7 +209,7 @@ class VendorLibraries final : public Vendor {
       const int status = has_run ? 0 : run(*algorithm);
       check(status == 0, "{} failed with the status {}", runtime_.is_amd() ? "MIOpen" : "cuDNN", status);
       // The algorithm may own kernels that the graph launches.
-      if (is_capturing()) rehearsal()->held.push_back(algorithm);
+      if (is_capturing()) capture_state()->held.push_back(algorithm);
       if (!is_same(staged[0], tensors[0])) copy_elements(tensors[0], staged[0]);
       return true;
     });

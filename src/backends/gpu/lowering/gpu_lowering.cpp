@@ -47,7 +47,7 @@ void assemble_weights(Graph& graph) {
 }
 
 // Copies the constants to the device, and makes each node that names a device name that one.
-void place_on_device(Graph& graph, Device device, Mover& move) {
+void place_on_device(Graph& graph, Device device, DeviceCopier& move) {
   const auto place_values = [&](Values& values) {
     for (Value& value : values) {
       if (value.is<Device>() && !value.get<Device>().is_meta()) value = device;
@@ -70,7 +70,7 @@ class GpuLowering final : public GraphLowering {
   void prepare_constants(Graph& graph, bool is_optimized, Device device) const override {
     // The ref of a recurrent layer packs its weight on any device. For a constant, that is done once, here.
     cpu_lowering().prepare_constants(graph, is_optimized, Device());
-    Mover move(device);
+    DeviceCopier move(device);
     run_pass(graph, "place_on_device", [&](Graph& g) { place_on_device(g, device, move); });
     backend_of(device).synchronize(device);  // Any stream may read the constants.
   }

@@ -33,9 +33,9 @@ double sample(cpu::Distribution distribution, Draws& draws, double a, double b =
 // thread in row-major order, so that a seed always gives the same result.
 void draw_each(const Context& c, const std::optional<Generator>& generator, const Tensor& first,
                const Tensor& second, const Tensor& out, FunctionRef<double(Draws&, double, double)> draw) {
-  const Tensor x = dense(first.expand_as(out), DType::float64);
-  const Tensor y = dense(second.expand_as(out), DType::float64);
-  write_as(c, out, DType::float64, row_major_order(out.dim()), [&](const Tensor& result) {
+  const Tensor x = as_dense(first.expand_as(out), DType::float64);
+  const Tensor y = as_dense(second.expand_as(out), DType::float64);
+  fill_as_dense(c, out, DType::float64, row_major_order(out.dim()), [&](const Tensor& result) {
     Draws draws(generator);
     for (int64_t i = 0; i < out.numel(); ++i)
       pointer<double>(result)[i] = draw(draws, pointer<double>(x)[i], pointer<double>(y)[i]);
@@ -136,7 +136,7 @@ TAPER_OP(binomial, "aten::binomial(Tensor count, Tensor prob, Generator? generat
   .meta =
       [](const Args& a) {
         check_floating(a.count);
-        return Spec{broadcast_shapes(a.count.shape(), a.prob.shape()), same_dtype(a.count, a.prob)};
+        return Spec{broadcast_shapes(a.count.shape(), a.prob.shape()), check_same_dtype(a.count, a.prob)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {

@@ -12,13 +12,13 @@ DType default_dtype(const Scalar& value) {
 }
 
 void fill_with(const Context& c, const Tensor& out, const Scalar& value) {
-  copy_into(c, out, dense(wrap(check_fits(value, out.dtype())), out.dtype()));
+  copy_into(c, out, as_dense(wrap(check_fits(value, out.dtype())), out.dtype()));
 }
 
 // Sets out[i] = element(i) for a vector, computing in the type T.
 template <class T, class Element>
 void tabulate(const Context& c, const Tensor& out, Element element) {
-  write_as(c, out, dtype_of<T>(), {0}, [&](const Tensor& t) {
+  fill_as_dense(c, out, dtype_of<T>(), {0}, [&](const Tensor& t) {
     T* data = pointer<T>(t);
     for (int64_t i = 0; i < t.numel(); ++i) data[i] = element(i);
   });

@@ -17,7 +17,7 @@ Tensor fill_blocks(const Args& a, DType dtype, Fill fill) {
   const Tensor& t = a.self;
   const Write write = begin_write(t);
   if (a.meta) return t;
-  write_as(Context(), t, dtype, row_major_order(t.dim()), [&](const Tensor& out) {
+  fill_as_dense(Context(), t, dtype, row_major_order(t.dim()), [&](const Tensor& out) {
     Draws draws(a.generator);
     for (int64_t done = 0; done < out.numel(); done += Draws::kBlock) {
       if (done > 0 && done % (Draws::kBlock << 10) == 0) stop_if_cancelled();
@@ -89,7 +89,7 @@ int significand_bits(DType dtype) {
 // The Fisher-Yates shuffle.
 void permute_randomly(const Context& c, const Tensor& out, const std::optional<Generator>& generator) {
   check_fits(out.numel() - 1, out.dtype());
-  write_as(c, out, DType::int64, {0}, [&](const Tensor& t) {
+  fill_as_dense(c, out, DType::int64, {0}, [&](const Tensor& t) {
     auto* order = pointer<int64_t>(t);
     std::iota(order, order + t.numel(), 0);
     Draws draws(generator);

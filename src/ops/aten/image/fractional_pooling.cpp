@@ -9,7 +9,7 @@ template <class Args>
 std::array<Tensor, 2> fractional_max_pool_ref(const Args& a, int64_t dims) {
   check_rank(a.self, dims + 1, dims + 2);
   check_floating(a.self);
-  same_dtype(a.self, a.random_samples);
+  check_same_dtype(a.self, a.random_samples);
   const Shape kernel = expand_int_list(a.kernel_size, dims, "the kernel size", 1);
   const Shape output = expand_int_list(a.output_size, dims, "the output size", 1);
   const Tensor x = a.self.dim() == dims + 1 ? a.self.unsqueeze(0) : a.self;

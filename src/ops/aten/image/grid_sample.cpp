@@ -67,7 +67,7 @@ struct GridAxis {
 template <class T, class Args>
 void sample_grid(const Context& c, const Args& a, const Tensor& out) {
   const Tensor image = a.input.to(out.dtype());
-  const Tensor grid = dense(a.grid, out.dtype());
+  const Tensor grid = as_dense(a.grid, out.dtype());
   const int64_t dims = image.dim() - 2;
   const int64_t channels = image.size(1);
   const int64_t points = out.numel() / (out.size(0) * channels);
@@ -110,7 +110,7 @@ template <class Args>
 int64_t check_grid_sample(const Args& a) {
   check_rank(a.input, 4, 5);
   check_floating(a.input);
-  same_dtype(a.input, a.grid);
+  check_same_dtype(a.input, a.grid);
   const int64_t dims = a.input.dim() - 2;
   check(a.grid.dim() == a.input.dim() && a.grid.size(0) == a.input.size(0) && a.grid.size(-1) == dims,
         "a grid of shape {} does not match an input of shape {}", a.grid.shape(), a.input.shape());
@@ -181,7 +181,7 @@ template <class Args>
 std::array<Tensor, 2> grid_sample_backward(const Args& a, const Tensor& grad) {
   check_grid_sample(a);
   const TensorList grads = pull_back([&](const TensorList& x) { return sample_by_gathering(a, x[0], x[1]); },
-                                     {widened(a.input), widened(a.grid)}, widened(grad));
+                                     {upcast_half(a.input), upcast_half(a.grid)}, upcast_half(grad));
   return {grads[0].to(grad.dtype()), grads[1].to(grad.dtype())};
 }
 
@@ -200,8 +200,8 @@ TAPER_OP(grid_sampler,
       [](const Context& c, const Args& a, const Tensor& out) {
         const auto sample =
             out.dtype() == DType::float64 ? sample_grid<double, Args> : sample_grid<float, Args>;
-        write_as(c, out, compute_type(out.dtype()), row_major_order(out.dim()),
-                 [&](const Tensor& result) { sample(c, a, result); });
+        fill_as_dense(c, out, compute_type(out.dtype()), row_major_order(out.dim()),
+                      [&](const Tensor& result) { sample(c, a, result); });
       },
   .vjp = {Arg::input | Arg::grid, Arg::input | Arg::grid,
           [](const Args& a, const Back& b) { return grid_sample_backward(a, b.grad); }},
@@ -234,7 +234,8 @@ TAPER_OP(affine_grid_generator,
         for (int64_t d = dims - 1; d >= 0; --d) {
           const Tensor doubled = arange(size[d], wide_type(a.theta.dtype())) * 2 - (size[d] - 1);
           coordinates.push_back(
-              along(doubled / max_size(size[d] - (a.align_corners ? 1 : 0), 1), d, dims).expand(size));
+              broadcast_along(doubled / max_size(size[d] - (a.align_corners ? 1 : 0), 1), d, dims)
+                  .expand(size));
         }
         coordinates.push_back(ones_like(coordinates[0]));
         return matmul(stack(coordinates, -1).flatten(0, -2).to(a.theta.dtype()), a.theta.mT())

@@ -120,7 +120,7 @@ void max_indices_into(const Context& c, const Tensor& t, const TapsPerDim& taps,
   const int64_t dims = std::ssize(taps);
   const Shape sizes = in.shape().slice(in.dim() - dims, in.dim());
   const int64_t plane = product(sizes);
-  write_as(c, out, DType::int64, row_major_order(out.dim()), [&](const Tensor& result) {
+  fill_as_dense(c, out, DType::int64, row_major_order(out.dim()), [&](const Tensor& result) {
     with_real_type(in.dtype(), [&]<class T>(T) {
       c.parallel_for(out.numel(), 32, [&](int64_t begin, int64_t end) {
         Shape window = sizes;
@@ -186,7 +186,7 @@ Tensor scatter_to_maxima(const Tensor& grad, const Tensor& image, const Tensor& 
 
 template <class Args>
 Tensor avg_pool_backward_ref(const Args& a, int64_t dims) {
-  same_dtype(a.grad_output, a.self);
+  check_same_dtype(a.grad_output, a.self);
   return avg_pool_backward(a.grad_output, last_sizes(a.self, dims), pool_kernel_size(a.kernel_size, dims),
                            a.stride, a.padding, a.ceil_mode, a.count_include_pad, a.divisor_override);
 }
@@ -409,14 +409,14 @@ TAPER_OP(max_pool_backward,
         const Shape expected = filtered_spec(a.self, max_pool_windows(a).output).shape;
         check(a.grad.shape() == expected, "the gradient must have shape {}, not {}", expected,
               a.grad.shape());
-        return like_spec(a.self, same_dtype(a.grad, a.self));
+        return like_spec(a.self, check_same_dtype(a.grad, a.self));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const Shape order = channels_last_order(4);
-        const Tensor image = dense(a.self, DType::float32, order);
-        const Tensor grad = dense(a.grad, DType::float32, order);
-        write_as(c, out, DType::float32, order, [&](const Tensor& result) {
+        const Tensor image = as_dense(a.self, DType::float32, order);
+        const Tensor grad = as_dense(a.grad, DType::float32, order);
+        fill_as_dense(c, out, DType::float32, order, [&](const Tensor& result) {
           cpu::route_to_maxima(c, image.shape(), max_pool_windows(a).taps(), pointer<float>(result),
                                pointer<float>(image), pointer<float>(grad));
         });

@@ -78,7 +78,7 @@ std::vector<cpu::Taps> resize_taps(const Tensor& in, const Tensor& out, const Fl
   std::vector<cpu::Taps> all(in.dim() - 2);
   const bool ignores_scale =
       method == ResizeMethod::nearest_by_size ||
-      (method == ResizeMethod::nearest && in.dim() == 4 && out.size(2) + out.size(3) <= kMostResizedBySize);
+      (method == ResizeMethod::nearest && in.dim() == 4 && out.size(2) + out.size(3) <= kMaxResizedBySize);
   for (size_t d = 0; d < all.size(); ++d) {
     const int64_t from = in.size(2 + static_cast<int64_t>(d));
     const int64_t to = out.size(2 + static_cast<int64_t>(d));

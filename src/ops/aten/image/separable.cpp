@@ -25,14 +25,14 @@ void filter_image(const Context& context, PointwiseOp step, const Tensor& in,
   // innermost one, whose loop is the slowest, is filtered while the image is smallest.
   Shape dims;
   for (int64_t d = in.dim() - 1; d >= lead; --d) dims.insert(out.size(d) <= in.size(d) ? 0 : dims.size(), d);
-  Tensor x = dense(in, compute, order);
+  Tensor x = as_dense(in, compute, order);
   for (const int64_t dim : dims) {
     const auto run = [&](const Tensor& result) {
       const int64_t inner = dense_strides(x.shape(), order)[dim];
       const cpu::Axis axis{x.numel() / (inner * x.size(dim)), x.size(dim), inner};
       cpu::filter(context, step, compute, axis, taps[dim - lead], pointer(result), pointer(x));
     };
-    if (dim == dims.back()) return write_as(context, out, compute, order, run);
+    if (dim == dims.back()) return fill_as_dense(context, out, compute, order, run);
     Shape shape = x.shape();
     shape[dim] = out.size(dim);
     const Tensor next = allocate({shape, compute, dense_strides(shape, order)});

@@ -32,7 +32,7 @@ std::vector<int64_t> suppress_overlaps(const Tensor& boxes, double threshold) {
 template <class Args>
 void check_regions(const Args& a, const Tensor& values) {
   check_floating(values);
-  same_dtype(values, a.rois);
+  check_same_dtype(values, a.rois);
   check(a.rois.dim() == 2 && a.rois.size(1) == 5, "the regions must have shape [n, 5], not {}",
         a.rois.shape());
 }
@@ -71,7 +71,7 @@ cpu::Taps bin_taps(const Args& a, T from, T to, int64_t bins, int64_t size) {
 template <class T, class Args>
 void roi_align_typed(const Context& c, const Args& a, const Tensor& image, const Tensor& pooled,
                      bool backward) {
-  const Tensor rois = dense(a.rois, image.dtype());
+  const Tensor rois = as_dense(a.rois, image.dtype());
   const Shape& size = image.shape();
   const int64_t channels = size[1];
   const cpu::PointwiseFunction add = cpu::pointwise_function(PointwiseOp::add, image.dtype());
@@ -119,7 +119,7 @@ TAPER_OP(nms, "torchvision::nms(Tensor dets, Tensor scores, float iou_threshold)
               "expected boxes of shape [n, 4] and n scores, not shapes {} and {}", a.dets.shape(),
               a.scores.shape());
         check_floating(a.dets);
-        same_dtype(a.dets, a.scores);
+        check_same_dtype(a.dets, a.scores);
         const Tensor order = argsort(a.scores, 0, true);
         const Tensor boxes = as_compute_type(a.dets.index_select(0, order).t());
         const auto suppress =
@@ -141,9 +141,9 @@ TAPER_OP(roi_align,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor image = dense(a.input, compute_type(out.dtype()), channels_last_order(4));
-        write_as(c, out, image.dtype(), channels_last_order(4),
-                 [&](const Tensor& pooled) { roi_align_kernel(c, a, image, pooled, false); });
+        const Tensor image = as_dense(a.input, compute_type(out.dtype()), channels_last_order(4));
+        fill_as_dense(c, out, image.dtype(), channels_last_order(4),
+                      [&](const Tensor& pooled) { roi_align_kernel(c, a, image, pooled, false); });
       },
   .vjp = {Arg::input, Arg::rois,
           [](const Args& a, const Back& b) {
@@ -166,10 +166,11 @@ TAPER_OP(_roi_align_backward,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor pooled = dense(a.grad, compute_type(out.dtype()), channels_last_order(4));
+        const Tensor pooled = as_dense(a.grad, compute_type(out.dtype()), channels_last_order(4));
         // Regions may overlap, so the backward pass runs on one thread.
-        write_as(c, out, pooled.dtype(), channels_last_order(4),
-                 [&](const Tensor& image) { roi_align_kernel(Context::serial(), a, image, pooled, true); });
+        fill_as_dense(c, out, pooled.dtype(), channels_last_order(4), [&](const Tensor& image) {
+          roi_align_kernel(Context::serial(), a, image, pooled, true);
+        });
       },
   .vjp = {Arg::grad, Arg::rois,
           [](const Args& a, const Back& b) {
@@ -204,8 +205,8 @@ TAPER_OP(deform_conv2d,
             a.offset.reshape(SizeList{batch * a.offset_groups, a.weight.size(2), a.weight.size(3), 2} + out);
         // Every tap's position along dimension d, scaled to the range of -1 to 1 that grid_sampler takes.
         const auto coordinate = [&](int64_t d) {
-          const Tensor regular = along(arange(a.weight.size(2 + d)) * s.dilation[d], d, 4) +
-                                 along(arange(out[d]) * s.stride[d] - s.padding[d], 2 + d, 4);
+          const Tensor regular = broadcast_along(arange(a.weight.size(2 + d)) * s.dilation[d], d, 4) +
+                                 broadcast_along(arange(out[d]) * s.stride[d] - s.padding[d], 2 + d, 4);
           return ((offsets.select(3, d) + regular) * 2 + 1) / size_of(a.input, 2 + d) - 1;
         };
         const Tensor planes =

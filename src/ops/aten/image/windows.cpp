@@ -65,7 +65,7 @@ TAPER_OP(fold,
       [](const Context& c, const Args& a, const Tensor& out) {
         const int64_t dims = a.size.size();
         const WindowSteps s(dims, a.stride, a.padding, a.dilation);
-        write_as(c, out, compute_type(out.dtype()), image_order(a.self, dims), [&](const Tensor& image) {
+        fill_as_dense(c, out, compute_type(out.dtype()), image_order(a.self, dims), [&](const Tensor& image) {
           copy_into(c, image, wrap(0));
           // One tap of all the windows lands on a strided slice of the image, so each tap is a single
           // addition.

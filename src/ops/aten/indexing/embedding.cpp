@@ -33,7 +33,7 @@ std::array<Tensor, 4> embedding_bag_ref(const Args& a, int64_t padding, bool for
         .scatter_reduce(0, slot.unsqueeze(1).expand_as(values), values, how, false);
   };
   const Tensor position = arange(count).unsqueeze(1);
-  Tensor rows = widened(embedding(a.weight, a.indices, -1, a.scale_grad_by_freq));
+  Tensor rows = upcast_half(embedding(a.weight, a.indices, -1, a.scale_grad_by_freq));
   if (a.per_sample_weights.defined()) rows = rows * a.per_sample_weights.view({count, 1});
   // PyTorch's maximum ignores a NaN, unless the NaN comes first in its bag.
   if (a.mode == kBagMax) {

@@ -14,7 +14,7 @@ Tensor as_int64(const Tensor& index) {
   for (int64_t d = 0; d < index.dim(); ++d) {
     if (distinct.strides[d] == 0) distinct.shape[d] = std::min<int64_t>(distinct.shape[d], 1);
   }
-  return dense(make_view(distinct), DType::int64);
+  return as_dense(make_view(distinct), DType::int64);
 }
 
 // With `from_end`, a negative index counts from the end. Otherwise it is an error.
@@ -120,7 +120,7 @@ IndexedElements select_by_indices(const Tensor& base, const TensorList& indices,
     const Tensor offsets = element_offsets(indices[d], indexed_dimension(base, d, true));
     s.index = s.index.defined() ? s.index + offsets : offsets;
   }
-  s.index = along(s.index, insert_at, s.shape.size() + 1);
+  s.index = broadcast_along(s.index, insert_at, s.shape.size() + 1);
   for (int64_t d = common.size() - 1; d >= 0; --d) {
     s.shape.insert(insert_at, common[d]);
     s.base_strides.insert(insert_at, 0);
@@ -310,7 +310,7 @@ TAPER_OP(combine_at_,
         check(step == PointwiseOp::identity || step == PointwiseOp::add || step == PointwiseOp::mul ||
                   step == PointwiseOp::maximum || step == PointwiseOp::minimum,
               "step {} cannot combine values", a.step);
-        same_dtype(a.self, a.src);
+        check_same_dtype(a.self, a.src);
         check_index_fits(a.self, a.index, dim, "the input");
         check_index_fits(a.src, a.index, -1, "the source");
         const Write write = begin_write(a.self);
@@ -329,7 +329,7 @@ TAPER_OP(combine_at_,
 
 TAPER_OP(nonzero, "aten::nonzero(Tensor self) -> Tensor"){
   .tags = Tag::data_dependent,
-  .direct = [](const Args& a) { return nonzero_coordinates(dense(a.self, DType::bool_)); },
+  .direct = [](const Args& a) { return nonzero_coordinates(as_dense(a.self, DType::bool_)); },
 };
 
 TAPER_OP(nonzero_numpy, "aten::nonzero_numpy(Tensor self) -> Tensor[]"){

@@ -22,7 +22,7 @@ Tensor expand_index(const Tensor& target, int64_t dim, const Tensor& index, cons
   expected[dim] = index.numel();
   check(unsqueeze_if_0d(source).shape() == expected, "the source must have shape {}, not {}", expected,
         source.shape());
-  return along(index, dim, source.dim()).expand_as(unsqueeze_if_0d(source));
+  return broadcast_along(index, dim, source.dim()).expand_as(unsqueeze_if_0d(source));
 }
 
 // A scatter's source may be larger than its index. This pads the gradient of the used part with zeros.
@@ -211,7 +211,7 @@ TAPER_OP(masked_scatter, "aten::masked_scatter(Tensor self, Tensor mask, Tensor 
   .ref =
       [](const Args& a) {
         check(a.mask.dtype() == DType::bool_, "the mask must be bool, not {}", a.mask.dtype());
-        same_dtype(a.self, a.source);
+        check_same_dtype(a.self, a.source);
         const Tensor mask = broadcast_tensors({a.self, a.mask})[1];
         // The running count of true elements is a 1-based index into the source, so pad the source at the
         // front.
@@ -261,7 +261,7 @@ TAPER_OP(index_fill_int_Tensor,
 TAPER_OP(put, "aten::put(Tensor self, Tensor index, Tensor source, bool accumulate=False) -> Tensor"){
   .ref =
       [](const Args& a) {
-        same_dtype(a.self, a.source);
+        check_same_dtype(a.self, a.source);
         check(a.index.dtype() == DType::int64 && a.index.numel() == a.source.numel(),
               "expected an int64 index for each of the {} values", a.source.numel());
         return index_put(a.self.flatten(), {a.index.flatten()}, a.source.flatten(), a.accumulate)
@@ -295,13 +295,13 @@ TAPER_OP(segment_reduce,
         sizes[axis] = size_of(lengths, -1) + 2;
         const std::string_view how = segment_reduce_name(a.reduce);
         const Scalar initial = a.initial.value_or(scatter_reduction(how, a.data.dtype()).identity);
-        const Tensor index = along(segment, axis, a.data.dim()).expand_as(a.data);
+        const Tensor index = broadcast_along(segment, axis, a.data.dim()).expand_as(a.data);
         Tensor result = a.data.new_full(sizes, initial)
                             .scatter_reduce(axis, index, a.data, how)
                             .slice(axis, 1, -1)
                             .contiguous();
         if (a.reduce != "mean") return result;
-        return result / along(a.initial ? clamp_min(lengths, 1) : lengths, axis, a.data.dim());
+        return result / broadcast_along(a.initial ? clamp_min(lengths, 1) : lengths, axis, a.data.dim());
       },
 };
 

@@ -230,7 +230,7 @@ TAPER_OP(searchsorted_Tensor,
         const DType common = result_type(a.sorted_sequence, a.self);
         const DType compute = compute_type(common);
         const auto comparable = [&](const Tensor& t) {
-          return dense(is_half(common) ? dense(t, common) : t, compute);
+          return as_dense(is_half(common) ? as_dense(t, common) : t, compute);
         };
         const Tensor sorted =
             comparable(a.sorter.defined() ? a.sorted_sequence.gather(-1, a.sorter) : a.sorted_sequence);
@@ -238,7 +238,7 @@ TAPER_OP(searchsorted_Tensor,
         const int64_t length = sorted.size(-1);
         const int64_t per_line = sorted.dim() == 1 ? out.numel() : out.size(-1);
         const bool right = a.right || a.side == "right";
-        write_as(c, out, DType::int64, row_major_order(out.dim()), [&](const Tensor& result) {
+        fill_as_dense(c, out, DType::int64, row_major_order(out.dim()), [&](const Tensor& result) {
           with_real_type(compute, [&]<class T>(T) {
             for (int64_t i = 0; i < out.numel(); ++i) {
               const T* line = pointer<T>(sorted) + i / per_line * length;

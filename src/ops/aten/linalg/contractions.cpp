@@ -120,7 +120,7 @@ TAPER_OP(linalg_vecdot, "aten::linalg_vecdot(Tensor x, Tensor y, *, int dim=-1) 
   .ref =
       [](const Args& a) {
         check_floating_or_complex(a.x);
-        same_dtype(a.x, a.y);
+        check_same_dtype(a.x, a.y);
         return sum(conjugate(a.x) * a.y, {a.dim});
       },
 };

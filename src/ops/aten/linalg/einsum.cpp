@@ -93,7 +93,7 @@ EinsumOperand contract(const EinsumOperand& a, const EinsumOperand& b, const Lab
     // With nothing to sum over, a broadcast multiplication does the job.
     Tensor wide = right;
     for (int64_t i = 0; i < rows.size(); ++i) wide = wide.unsqueeze(n);
-    return {along(left, 0, columns.size() + 1) * wide, batch + rows + columns};
+    return {broadcast_along(left, 0, columns.size() + 1) * wide, batch + rows + columns};
   }
   SizeList left_sizes = sizes_of(left);
   SizeList right_sizes = sizes_of(right);

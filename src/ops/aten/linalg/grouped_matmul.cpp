@@ -12,7 +12,7 @@ void check_group_offsets(const Tensor& ends) {
 
 // Calls body(group, start, end) for each group that has rows. Rows after the last offset belong to no group.
 void for_each_group(const Tensor& ends, int64_t rows, FunctionRef<void(int64_t, int64_t, int64_t)> body) {
-  const Tensor list = dense(ends, DType::int64);
+  const Tensor list = as_dense(ends, DType::int64);
   for (int64_t group = 0, start = 0; group < list.numel(); ++group) {
     const int64_t end = pointer<int64_t>(list)[group];
     check(end >= start && end <= rows, "offset {} is {}, but must lie between {} and {}", group, end, start,
@@ -34,7 +34,7 @@ TAPER_OP(grouped_mm_fallback,
                   a.weight.size(1) == a.input.size(1),
               "shapes {} and {} cannot be multiplied in {} groups", a.input.shape(), a.weight.shape(),
               a.offs.numel());
-        return Spec{{a.input.size(0), a.weight.size(2)}, same_dtype(a.input, a.weight)};
+        return Spec{{a.input.size(0), a.weight.size(2)}, check_same_dtype(a.input, a.weight)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
@@ -57,7 +57,7 @@ TAPER_OP(grouped_outer, "taper::grouped_outer(Tensor left, Tensor right, Tensor 
         check_group_offsets(a.offs);
         check(a.left.dim() == 2 && a.right.dim() == 2 && a.left.size(0) == a.right.size(0),
               "expected matrices with the same rows, not shapes {} and {}", a.left.shape(), a.right.shape());
-        return Spec{{a.offs.numel(), a.left.size(1), a.right.size(1)}, same_dtype(a.left, a.right)};
+        return Spec{{a.offs.numel(), a.left.size(1), a.right.size(1)}, check_same_dtype(a.left, a.right)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {

@@ -87,7 +87,7 @@ TAPER_OP(row_order, "taper::row_order(Tensor pivots, SymInt rows) -> Tensor"){
       },
   .cpu =
       [](const Context&, const Args& a, const Tensor& out) {
-        const Tensor pivots = dense(a.pivots, DType::int64);
+        const Tensor pivots = as_dense(a.pivots, DType::int64);
         const int64_t rows = out.size(-1);
         const int64_t* next = pointer<int64_t>(pivots);
         for (int64_t start = 0; start < out.numel(); start += rows) {
@@ -386,7 +386,7 @@ TAPER_OP(linalg_ldl_solve,
         const LapackBatch batch(out);
         const Tensor ld =
             column_major_copy(c, a.LD.expand(batch_shape(out) + Shape{batch.m, batch.m}), batch.dtype);
-        const Tensor pivots = dense(a.pivots.expand(batch_shape(out) + Shape{batch.m}), DType::int32);
+        const Tensor pivots = as_dense(a.pivots.expand(batch_shape(out) + Shape{batch.m}), DType::int32);
         copy_into(c, out, a.B);
         for (int64_t i = 0; i < batch.count; ++i) {
           const int* p = batch.at<int>(pivots, i);

@@ -26,7 +26,7 @@ struct BatchOffsets {
 
 void matmul_float32(const Context& c, const Tensor& out, const Tensor& left, const Tensor& right) {
   const bool has_dense_rows = left.dtype() == DType::float32 && (left.stride(-1) == 1 || left.size(-1) == 1);
-  const Tensor a = has_dense_rows ? left : dense(left, DType::float32);
+  const Tensor a = has_dense_rows ? left : as_dense(left, DType::float32);
   const Tensor b = right.to(DType::float32);
   const BatchOffsets a_batch(a, batch_shape(out));
   const BatchOffsets b_batch(b, batch_shape(out));
@@ -95,7 +95,7 @@ void matmul_untuned(const Context& c, const Tensor& out, const Tensor& left, con
 
 // beta * self + alpha * product. As in BLAS, a beta of 0 ignores `self`, even if it holds a NaN.
 Tensor scaled_sum(const Tensor& self, const Tensor& product, const Scalar& beta, const Scalar& alpha) {
-  same_dtype(self, product);
+  check_same_dtype(self, product);
   broadcast_strides(self, product.shape());  // Checks that `self` broadcasts to the product's shape.
   const auto scaled = [](const Tensor& t, const Scalar& by) {
     return is_constant(by, 1) ? t : t * (is_integral(t.dtype()) ? Scalar(by.to<int64_t>()) : by);
@@ -158,10 +158,10 @@ TAPER_OP(linear, "aten::linear(Tensor input, Tensor weight, Tensor? bias=None) -
       [](const Args& a) {
         check(a.input.dim() > 0 && a.input.size(-1) == a.weight.size(1), "inner sizes differ: {} times {}",
               a.input.shape(), Shape{a.weight.size(1), a.weight.size(0)});
-        if (a.bias.defined()) same_dtype(a.input, a.bias);
+        if (a.bias.defined()) check_same_dtype(a.input, a.bias);
         Shape shape = a.input.shape();
         shape.back() = a.weight.size(0);
-        return Spec{shape, same_dtype(a.input, a.weight)};
+        return Spec{shape, check_same_dtype(a.input, a.weight)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
@@ -224,12 +224,12 @@ TAPER_OP(batched_matmul, "taper::batched_matmul(Tensor self, Tensor other) -> Te
         check(a.self.dtype() != DType::bool_, "bool tensors are not supported");
         return Spec{broadcast_shapes(batch_shape(a.self), batch_shape(a.other)) +
                         Shape{a.self.size(-2), a.other.size(-1)},
-                    same_dtype(a.self, a.other)};
+                    check_same_dtype(a.self, a.other)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const DType compute = compute_type(out.dtype());
-        write_as(c, out, compute, row_major_order(out.dim()), [&](const Tensor& result) {
+        fill_as_dense(c, out, compute, row_major_order(out.dim()), [&](const Tensor& result) {
           if (compute == DType::float32) return matmul_float32(c, result, a.self, a.other);
           if (compute == DType::float64) return matmul_float64(c, result, a.self, a.other);
           if (compute == DType::int64) return matmul_untuned<int64_t>(c, result, a.self, a.other);

@@ -25,7 +25,7 @@ inline void check_square(const Tensor& t) {
 // Checks the system A X = B, or X A = B if `left` is false, and returns the shape of X.
 inline Shape solution_shape(const Tensor& a, const Tensor& b, bool left = true) {
   check_square(a);
-  same_dtype(a, b);
+  check_same_dtype(a, b);
   check(b.dim() >= 2 && b.size(left ? -2 : -1) == a.size(-1),
         "matrices of shape {} cannot solve for shape {}", a.shape(), b.shape());
   return broadcast_shapes(batch_shape(a), batch_shape(b)) + Shape{b.size(-2), b.size(-1)};

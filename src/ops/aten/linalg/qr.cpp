@@ -8,7 +8,7 @@ namespace {
 // Returns Q x, or Q^H x, where Q is the product of the reflections that geqrf stored in `packed` and `tau`.
 // It uses the compact WY form, Q = I - V T V^H with a triangular T, so it needs no loop over the reflections.
 Tensor apply_reflections(const Tensor& packed, const Tensor& tau, const Tensor& x, bool adjoint) {
-  same_dtype(packed, tau);
+  check_same_dtype(packed, tau);
   check(tau.dim() == packed.dim() - 1 && tau.shape().slice(0, tau.dim() - 1) == batch_shape(packed) &&
             tau.size(-1) <= shorter_side(packed).example_(),
         "tau of shape {} does not belong to reflections of shape {}", tau.shape(), packed.shape());

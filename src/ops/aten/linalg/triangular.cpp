@@ -74,8 +74,8 @@ TAPER_OP(linalg_solve_triangular,
         const int64_t n = out.size(-2);
         const DType dtype = should_use_lapack(n) ? wide_type(out.dtype()) : widest_type(out.dtype());
         const Tensor triangles =
-            dense(a.self.expand(batch_shape(out) + Shape{n, n}), dtype, column_major_order(out.dim()));
-        write_as(c, out, dtype, column_major_order(out.dim()), [&](const Tensor& x) {
+            as_dense(a.self.expand(batch_shape(out) + Shape{n, n}), dtype, column_major_order(out.dim()));
+        fill_as_dense(c, out, dtype, column_major_order(out.dim()), [&](const Tensor& x) {
           copy_into(c, x, a.B);
           if (should_use_lapack(n)) return solve_by_blas(triangles, x, a.upper, a.unitriangular);
           const auto solve =

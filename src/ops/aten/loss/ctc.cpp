@@ -73,7 +73,7 @@ void check_ctc_arguments(const Args& a) {
 // Checks the lengths and targets, and calls body(index, item) for each item of the batch, in parallel.
 template <class Args>
 void for_each_ctc_item(const Context& c, const Args& a, FunctionRef<void(int64_t, const CtcItem&)> body) {
-  const Tensor logs = dense(a.log_probs, DType::float64);
+  const Tensor logs = as_dense(a.log_probs, DType::float64);
   const std::vector<int64_t> targets = a.targets.template to_vector<int64_t>();
   const std::vector<int64_t> frames = a.input_lengths.template to_vector<int64_t>();
   const int64_t classes = logs.size(2);

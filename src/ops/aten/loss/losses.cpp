@@ -94,8 +94,8 @@ bool has_cross_entropy_kernel(const Args& a) {
 // Calls body(row, scores, target) for each row in parallel. An ignored target is passed as -1.
 template <class Args, class Body>
 void for_each_target(const Context& c, const Args& a, Body body) {
-  const Tensor scores = dense(a.self, DType::float32);
-  const Tensor targets = dense(a.target, DType::int64);
+  const Tensor scores = as_dense(a.self, DType::float32);
+  const Tensor targets = as_dense(a.target, DType::int64);
   const int64_t classes = scores.size(1);
   c.parallel_for(scores.size(0), 4 * classes, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
@@ -321,7 +321,8 @@ TAPER_OP(cross_entropy_loss,
               "the label smoothing must be from 0 to 1, not {}", a.label_smoothing);
         const int64_t dim = class_dim(a.self);
         const auto weighted_logs = [&] {
-          return scale_and_shift(log_softmax(a.self, dim), along(a.weight, dim, a.self.dim()), Tensor());
+          return scale_and_shift(log_softmax(a.self, dim), broadcast_along(a.weight, dim, a.self.dim()),
+                                 Tensor());
         };
         // Label smoothing mixes in the loss against a uniform distribution.
         const auto smoothed = [&](const Tensor& loss, const Tensor& uniform) {
@@ -381,7 +382,7 @@ TAPER_OP(softmax_loss_backward,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor grad = dense(a.grad, DType::float32);
+        const Tensor grad = as_dense(a.grad, DType::float32);
         for_each_target(c, a, [&, classes = a.self.size(1)](int64_t i, const float* scores, int64_t target) {
           float* row = pointer<float>(out) + i * classes;
           if (target < 0) {
@@ -401,7 +402,7 @@ TAPER_OP(softmax_loss_backward,
       [](const Args& a) {
         const int64_t dim = class_dim(a.self);
         const Tensor is_target =
-            along(arange(size_of(a.self, dim)), dim, a.self.dim()) == a.target.unsqueeze(dim);
+            broadcast_along(arange(size_of(a.self, dim)), dim, a.self.dim()) == a.target.unsqueeze(dim);
         return (softmax(a.self, dim) - is_target.to(a.self.dtype())) *
                where(a.target == a.ignore_index, 0, a.grad).unsqueeze(dim);
       },

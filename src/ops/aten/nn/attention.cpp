@@ -13,8 +13,8 @@ void check_attention(const Args& a) {
         "query, key and value of shapes {}, {} and {} do not match", a.query.shape(), a.key.shape(),
         a.value.shape());
   check_floating(a.query);
-  same_dtype(a.query, a.key);
-  same_dtype(a.query, a.value);
+  check_same_dtype(a.query, a.key);
+  check_same_dtype(a.query, a.value);
   if (!a.attn_mask.defined()) return;
   const DType mask = a.attn_mask.dtype();
   check(mask == DType::bool_ || mask == DType::float32 || mask == a.query.dtype(),
@@ -25,10 +25,10 @@ void check_attention(const Args& a) {
 // head.
 template <class Args>
 Tensor repeat_kv_heads(const Args& a, const Tensor& t) {
-  if (!a.enable_gqa) return widened(t);
+  if (!a.enable_gqa) return upcast_half(t);
   check(t.size(-3) > 0 && a.query.size(-3) % t.size(-3) == 0,
         "{} query heads cannot share {} key or value heads", a.query.size(-3), t.size(-3));
-  return repeat_interleave(widened(t), size_of(a.query, -3) / size_of(t, -3), -3);
+  return repeat_interleave(upcast_half(t), size_of(a.query, -3) / size_of(t, -3), -3);
 }
 
 // The scaled and masked scores, before the softmax. Where `keep` is false, a score is replaced by `fill`.
@@ -37,7 +37,7 @@ Tensor attention_scores(const Args& a, const Tensor& keep = {}, double fill = 0)
   check_attention(a);
   const Scalar scale =
       a.scale ? Scalar(*a.scale) : scalar_op(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
-  Tensor scores = matmul(widened(a.query), repeat_kv_heads(a, a.key).mT()) * scale;
+  Tensor scores = matmul(upcast_half(a.query), repeat_kv_heads(a, a.key).mT()) * scale;
   const auto as_additive = [](const Tensor& mask) {
     return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
   };
@@ -104,7 +104,7 @@ template <class Args, class Body>
 void with_kernel_operands(const Args& a, const Tensor& out, Body body) {
   const auto with_dense_rows = [](const Tensor& t) {
     const bool is_ready = t.dtype() == DType::float32 && (t.stride(-1) == 1 || t.size(-1) == 1);
-    return is_ready ? t : dense(t, DType::float32);
+    return is_ready ? t : as_dense(t, DType::float32);
   };
   const std::array heads{with_dense_rows(a.query), with_dense_rows(a.key), with_dense_rows(a.value),
                          with_dense_rows(out)};
@@ -113,7 +113,7 @@ void with_kernel_operands(const Args& a, const Tensor& out, Body body) {
   const auto mask_operand = [&](const Tensor& t) {
     return t.defined() ? operand(t, {q[0], q[1], q[2], v[2]}) : cpu::Operand{};
   };
-  const Tensor mask = widened(a.attn_mask);
+  const Tensor mask = upcast_half(a.attn_mask);
   const std::array masks{mask_operand(mask), mask_operand(a.keep)};
   const auto scale = static_cast<float>(a.scale.value_or(1 / std::sqrt(static_cast<double>(q[3]))));
   body({q[0], q[1], v[1], q[2], v[2], q[3], v[3], heads_of(heads[0]), heads_of(heads[1]), heads_of(heads[2]),
@@ -183,7 +183,7 @@ TAPER_OP(attention,
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        write_as(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
+        fill_as_dense(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
           with_kernel_operands(a, result, [&](cpu::Attention attention) {
             attention.may_round = a.may_round;
             cpu::attend(c, attention);

@@ -86,7 +86,7 @@ Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const SizeList
 
 void check_bias(const Tensor& bias, const Tensor& input, int64_t channels) {
   if (!bias.defined()) return;
-  same_dtype(input, bias);
+  check_same_dtype(input, bias);
   check(bias.shape() == Shape{channels}, "the bias has shape {}, but there are {} output channels",
         bias.shape(), channels);
 }
@@ -140,8 +140,8 @@ template <class Args>
 Tensor input_gradient(const Args& a, const Tensor& grad) {
   const WindowSteps s(a.input.dim() - 2, values(a.stride), values(a.padding), values(a.dilation));
   if (!a.transposed)
-    return spread_windows(widened(grad), conjugate(widened(a.weight)), spatial_sizes(a.input), s.stride,
-                          s.padding, s.dilation, a.groups.value());
+    return spread_windows(upcast_half(grad), conjugate(upcast_half(a.weight)), spatial_sizes(a.input),
+                          s.stride, s.padding, s.dilation, a.groups.value());
   return crop_like(
       convolution(grad, conjugate(a.weight), Tensor(), s.stride, s.padding, s.dilation, false, {0}, a.groups),
       a.input);
@@ -216,7 +216,7 @@ TAPER_OP(convolution,
   .meta =
       [](const Args& a) {
         const Shape shape = output_shape(convolution_plan(a));
-        same_dtype(a.input, a.weight);
+        check_same_dtype(a.input, a.weight);
         check_bias(a.bias, a.input, shape[1]);
         return image_spec(shape, is_channels_last(a.weight) ? a.weight : a.input);
       },
@@ -233,7 +233,7 @@ TAPER_OP(convolution,
         const int64_t groups = a.groups.value();
         const WindowSteps s(dims, values(a.stride), values(a.padding), values(a.dilation));
         const Shape kernel = values(spatial_sizes(a.weight));
-        const DType dtype = same_dtype(a.input, a.weight);
+        const DType dtype = check_same_dtype(a.input, a.weight);
         SizeList size;
         Tensor result;
         if (a.transposed) {
@@ -247,19 +247,19 @@ TAPER_OP(convolution,
             size.push_back((size_of(a.input, 2 + d) - 1) * s.stride[d] - 2 * s.padding[d] +
                            s.span(d, kernel[d]) + extra[d]);
           }
-          result = spread_windows(widened(a.input), widened(a.weight), size, s.stride, s.padding, s.dilation,
-                                  groups);
+          result = spread_windows(upcast_half(a.input), upcast_half(a.weight), size, s.stride, s.padding,
+                                  s.dilation, groups);
           result = result.contiguous(memory_format_of(a.input));
         } else {
           convolution_plan(a);  // Checks the shapes.
           for (int64_t d = 0; d < dims; ++d) size.push_back(s.count(d, size_of(a.input, 2 + d), kernel[d]));
           // n: batch, g: group, o: output channel, c: input channel, p: output pixel, k: tap.
-          result = einsum("gock,ngcpk->ngop", {split_weight_groups(widened(a.weight), groups),
-                                               grouped_windows(widened(a.input), kernel, s, groups)});
+          result = einsum("gock,ngcpk->ngop", {split_weight_groups(upcast_half(a.weight), groups),
+                                               grouped_windows(upcast_half(a.input), kernel, s, groups)});
           result = result.reshape(SizeList{size_of(a.input, 0), size_of(a.weight, 0)} + size).contiguous();
         }
         check_bias(a.bias, a.input, result.size(1));
-        return scale_and_shift(result, Tensor(), along(a.bias, 1, result.dim())).to(dtype);
+        return scale_and_shift(result, Tensor(), broadcast_along(a.bias, 1, result.dim())).to(dtype);
       },
   .vjp = {{Arg::input, Arg::weight, [](const Args& a, const Back& b) { return input_gradient(a, b.grad); }},
           {Arg::weight, Arg::input, [](const Args& a, const Back& b) { return weight_gradient(a, b.grad); }},
@@ -371,12 +371,12 @@ TAPER_OP(correlate,
       [](const Args& a) {
         const cpu::Convolution plan = correlation_plan(a);
         return Spec{Shape{plan.out_channels, plan.in_channels / a.groups} + a.kernel,
-                    same_dtype(a.small, a.large)};
+                    check_same_dtype(a.small, a.large)};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor small = dense(a.small, DType::float32, channels_last_order(out.dim()));
-        write_as(c, out, DType::float32, channels_last_order(out.dim()), [&](const Tensor& result) {
+        const Tensor small = as_dense(a.small, DType::float32, channels_last_order(out.dim()));
+        fill_as_dense(c, out, DType::float32, channels_last_order(out.dim()), [&](const Tensor& result) {
           cpu::correlate(c, correlation_plan(a), pointer<float>(result), pointer<float>(small),
                          operand(a.large.movedim(1, -1)));
         });
@@ -414,7 +414,7 @@ TAPER_OP(turn_kernel, "taper::turn_kernel(Tensor self, int groups) -> Tensor"){
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        const Tensor in = dense(a.self, DType::float32);
+        const Tensor in = as_dense(a.self, DType::float32);
         const int64_t pairs = in.size(0) * in.size(1);
         const int64_t taps = in.numel() / pairs;
         c.parallel_for(

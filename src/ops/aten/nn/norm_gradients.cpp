@@ -38,7 +38,7 @@ std::array<Spec, 2> per_channel_specs(const Tensor& t) {
   return {Spec{{t.size(1)}, t.dtype()}, Spec{{t.size(1)}, t.dtype()}};
 }
 
-Tensor along_channels(const Tensor& vector, const Tensor& t) { return along(vector, 1, t.dim()); }
+Tensor along_channels(const Tensor& vector, const Tensor& t) { return broadcast_along(vector, 1, t.dim()); }
 
 }  // namespace
 
@@ -71,7 +71,7 @@ TAPER_OP(channel_moments, "taper::channel_moments(Tensor self) -> (Tensor, Tenso
   .meta = [](const Args& a) { return per_channel_specs(a.self); },
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
-        const Tensor x = dense(a.self, DType::float32, channel_kernel_order(a.self));
+        const Tensor x = as_dense(a.self, DType::float32, channel_kernel_order(a.self));
         cpu::channel_moments(c, channel_axis(a.self), pointer<float>(x), pointer<float>(out[0]),
                              pointer<float>(out[1]));
       },
@@ -114,8 +114,8 @@ TAPER_OP(channel_sums, "taper::channel_sums(Tensor self, Tensor other, Tensor ce
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
         const Shape order = channel_kernel_order(a.other);
-        const std::array in{dense(a.self, DType::float32, order), dense(a.other, DType::float32, order),
-                            dense(a.center, DType::float32)};
+        const std::array in{as_dense(a.self, DType::float32, order), as_dense(a.other, DType::float32, order),
+                            as_dense(a.center, DType::float32)};
         cpu::channel_sums(c, channel_axis(a.other), pointer<float>(in[0]), pointer<float>(in[1]),
                           pointer<float>(in[2]), pointer<float>(out[0]), pointer<float>(out[1]));
       },
@@ -176,7 +176,7 @@ TAPER_OP(row_norm_backward,
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
         std::array in{a.grad, a.input, a.mean, a.rstd, a.weight};
-        for (Tensor& t : in) t = dense(t, DType::float32);
+        for (Tensor& t : in) t = as_dense(t, DType::float32);
         const auto at = [](const Tensor& t) { return pointer<float>(t); };
         cpu::normalize_backward(c, {a.rstd.numel(), out[1].numel(), at(in[0]), at(in[1]), at(in[2]),
                                     at(in[3]), at(in[4]), at(out[0]), at(out[1]), at(out[2])});

@@ -27,7 +27,7 @@ DType statistics_type(const Tensor& input, std::initializer_list<const Tensor*> 
   DType dtype = input.dtype();
   for (const Tensor* p : parameters) {
     if (!p->defined()) continue;
-    if (p->dtype() != wide_type(input.dtype())) same_dtype(input, *p);
+    if (p->dtype() != wide_type(input.dtype())) check_same_dtype(input, *p);
     dtype = promote_types(dtype, p->dtype());
   }
   return dtype;
@@ -39,12 +39,12 @@ bool has_norm_kernel(const Tensor& t) { return fits_float32(t.dtype()) && t.nume
 // null for RMS norm.
 void normalize_rows(const Context& c, const Tensor& input, int64_t length, const Tensor& weight,
                     const Tensor& bias, double eps, const Tensor& out, const Tensor* statistics) {
-  const Tensor x = dense(input, DType::float32);
-  const Tensor w = dense(weight, DType::float32);
-  const Tensor b = dense(bias, DType::float32);
+  const Tensor x = as_dense(input, DType::float32);
+  const Tensor w = as_dense(weight, DType::float32);
+  const Tensor b = as_dense(bias, DType::float32);
   const int64_t rows = x.numel() / length;
   const Scratch<cpu::Moments> moments(rows);
-  write_as(c, out, DType::float32, row_major_order(out.dim()), [&](const Tensor& y) {
+  fill_as_dense(c, out, DType::float32, row_major_order(out.dim()), [&](const Tensor& y) {
     c.parallel_for(rows, 2 * length, [&](int64_t begin, int64_t end) {
       cpu::NormRow row{pointer<float>(y) + begin * length,
                        pointer<float>(x) + begin * length,
@@ -99,7 +99,7 @@ void update_running_average(const Tensor& average, const Tensor& value, double m
 template <class Args>
 Tensor reciprocal_rms(const Args& a) {
   const Shape dims = normalized_dims(a.input, a.normalized_shape, {&a.weight});
-  return rsqrt(mean(square(widened(a.input)), dims, true) + rms_epsilon(a.input, a.eps));
+  return rsqrt(mean(square(upcast_half(a.input)), dims, true) + rms_epsilon(a.input, a.eps));
 }
 
 }  // namespace
@@ -125,7 +125,7 @@ TAPER_OP(native_layer_norm,
       [](const Args& a) {
         const Shape dims = normalized_dims(a.input, a.normalized_shape, {&a.weight, &a.bias});
         const DType dtype = statistics_type(a.input, {&a.weight, &a.bias});
-        const Tensor x = widened(a.input).contiguous();
+        const Tensor x = upcast_half(a.input).contiguous();
         const auto [variance, center] = var_mean(x, dims, Scalar(0), true);
         const Tensor rstd = rsqrt(variance + a.eps);
         return std::array{scale_and_shift((x - center) * rstd, a.weight, a.bias).to(a.input.dtype()),
@@ -171,7 +171,8 @@ TAPER_OP(rms_norm,
       },
   .ref =
       [](const Args& a) {
-        return scale_and_shift(widened(a.input) * reciprocal_rms(a), a.weight, Tensor()).to(a.input.dtype());
+        return scale_and_shift(upcast_half(a.input) * reciprocal_rms(a), a.weight, Tensor())
+            .to(a.input.dtype());
       },
   .vjp = {Arg::input | Arg::weight, Arg::input | Arg::weight,
           [](const Args& a, const Back& b) {
@@ -192,9 +193,10 @@ TAPER_OP(native_group_norm,
         // Group norm is a layer norm over each group's channels and pixels.
         const Size length = a.C / a.group * a.HxW;
         const auto [normalized, center, rstd] = native_layer_norm(
-            widened(a.input).reshape({a.N, a.group, length}), {length}, Tensor(), Tensor(), a.eps);
-        const Tensor result = scale_and_shift(normalized.view_as(a.input), along(a.weight, 1, a.input.dim()),
-                                              along(a.bias, 1, a.input.dim()));
+            upcast_half(a.input).reshape({a.N, a.group, length}), {length}, Tensor(), Tensor(), a.eps);
+        const Tensor result =
+            scale_and_shift(normalized.view_as(a.input), broadcast_along(a.weight, 1, a.input.dim()),
+                            broadcast_along(a.bias, 1, a.input.dim()));
         return std::array{result.to(a.input.dtype()), center.squeeze(-1).to(dtype),
                           rstd.squeeze(-1).to(dtype)};
       },
@@ -224,9 +226,10 @@ TAPER_OP(native_batch_norm,
         check(a.training || (a.running_mean.defined() && a.running_var.defined()),
               "running_mean and running_var are needed outside training");
         const DType dtype = statistics_type(a.input, {&a.weight, &a.bias, &a.running_mean, &a.running_var});
-        const Tensor x = widened(a.input);
+        const Tensor x = upcast_half(a.input);
         const auto [variance, center] =
-            a.training ? channel_moments(x) : std::array{widened(a.running_var), widened(a.running_mean)};
+            a.training ? channel_moments(x)
+                       : std::array{upcast_half(a.running_var), upcast_half(a.running_mean)};
         const Tensor rstd = rsqrt(variance + a.eps);
         if (a.training) {
           check(x.numel() > 0, "training needs at least one value in each channel, but the shape is {}",
@@ -239,7 +242,7 @@ TAPER_OP(native_batch_norm,
           update_running_average(a.running_var, variance.detach() * count / (count - 1), a.momentum);
         }
         const Tensor result =
-            scale_channels(x, center, scale_and_shift(rstd, a.weight, Tensor()), widened(a.bias))
+            scale_channels(x, center, scale_and_shift(rstd, a.weight, Tensor()), upcast_half(a.bias))
                 .to(a.input.dtype());
         if (!a.training) return std::array{result, rstd.new_zeros({0}, dtype), rstd.new_zeros({0}, dtype)};
         return std::array{result, center.to(dtype), rstd.to(dtype)};
@@ -319,12 +322,13 @@ TAPER_OP(instance_norm,
         const SizeList spatial = sizes_of(a.input).slice(2, a.input.dim());
         check_several_values(product(spatial));
         if (a.running_mean.defined() || a.running_var.defined()) {
-          const auto [variance, center] = var_mean(widened(a.input).flatten(2), {2}, Scalar(1), false);
+          const auto [variance, center] = var_mean(upcast_half(a.input).flatten(2), {2}, Scalar(1), false);
           update_running_average(a.running_mean, mean(center, {0}), a.momentum);
           update_running_average(a.running_var, mean(variance, {0}), a.momentum);
         }
-        const Tensor normalized = layer_norm(widened(a.input), spatial, Tensor(), Tensor(), a.eps);
-        return scale_and_shift(normalized, along(a.weight, 1, a.input.dim()), along(a.bias, 1, a.input.dim()))
+        const Tensor normalized = layer_norm(upcast_half(a.input), spatial, Tensor(), Tensor(), a.eps);
+        return scale_and_shift(normalized, broadcast_along(a.weight, 1, a.input.dim()),
+                               broadcast_along(a.bias, 1, a.input.dim()))
             .to(a.input.dtype());
       },
 };
@@ -346,7 +350,7 @@ TAPER_OP(_weight_norm_interface,
         // The added dimension keeps `others` from being empty for a vector, which would mean all dimensions.
         Shape others = row_major_order(a.v.dim() + 1);
         others.erase(wrap_dim(a.dim, a.v.dim()));
-        const Tensor norms = linalg_vector_norm(widened(a.v).unsqueeze(-1), 2, others, true).squeeze(-1);
+        const Tensor norms = linalg_vector_norm(upcast_half(a.v).unsqueeze(-1), 2, others, true).squeeze(-1);
         return std::array{(a.v * (a.g / norms)).to(a.v.dtype()), norms};
       },
 };

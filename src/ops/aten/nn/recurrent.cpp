@@ -63,7 +63,7 @@ Tensor run_direction(Cell cell, const Tensor& input, std::span<const Tensor> wei
   if (has_projection || gates.dtype() != DType::float32)
     return run_steps(cell, gates, weights[1], bias, has_projection ? weights.back() : Tensor(), reverse,
                      state);
-  same_dtype(gates, weights[1]);
+  check_same_dtype(gates, weights[1]);
   check(weights[1].shape() == Shape{gates.size(-1), state.hidden.size(-1)},
         "a hidden weight of shape {} does not match a state of shape {}", weights[1].shape(),
         state.hidden.shape());
@@ -145,14 +145,15 @@ TAPER_OP(recur,
                   a.packed.numel() == round_up(width, cpu::panel_width(width)) * a.hidden.size(1) &&
                   (!a.bias.defined() || a.bias.shape() == Shape{width}),
               "the weight or the bias does not suit {} gates", width);
-        return std::array{Spec{Shape{a.gates.size(0)} + a.hidden.shape(), same_dtype(a.packed, a.hidden)},
-                          Spec{cell == Cell::lstm ? a.hidden.shape() : Shape{0}, DType::float32}};
+        return std::array{
+          Spec{Shape{a.gates.size(0)} + a.hidden.shape(), check_same_dtype(a.packed, a.hidden)},
+          Spec{cell == Cell::lstm ? a.hidden.shape() : Shape{0}, DType::float32}};
       },
   .cpu =
       [](const Context& c, const Args& a, const Result& out) {
-        const Tensor gates = dense(a.gates, DType::float32);
-        const Tensor bias = dense(a.bias, DType::float32);
-        const Tensor hidden = dense(a.hidden, DType::float32);
+        const Tensor gates = as_dense(a.gates, DType::float32);
+        const Tensor bias = as_dense(a.bias, DType::float32);
+        const Tensor hidden = as_dense(a.hidden, DType::float32);
         if (out[1].numel() > 0) copy_into(c, out[1], a.memory);
         const cpu::PackedWeight weight =
             cpu::packed_weight(pointer(a.packed), cpu::NumberFormat::float32, hidden.size(1), gates.size(2));

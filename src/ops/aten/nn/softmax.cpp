@@ -11,9 +11,9 @@ bool has_softmax_kernel(const Tensor& t, int64_t dim) {
 }
 
 void softmax_rows(const Context& c, const Tensor& t, bool log, const Tensor& out) {
-  const Tensor in = dense(t, DType::float32);
+  const Tensor in = as_dense(t, DType::float32);
   const int64_t length = in.size(-1);
-  write_as(c, out, DType::float32, row_major_order(out.dim()), [&](const Tensor& result) {
+  fill_as_dense(c, out, DType::float32, row_major_order(out.dim()), [&](const Tensor& result) {
     c.parallel_for(in.numel() / length, 4 * length, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin * length; i < end * length; i += length)
         cpu::kernels().softmax(pointer<float>(result) + i, pointer<float>(in) + i, length, log);
@@ -31,7 +31,7 @@ DType checked_softmax_dtype(const Args& a) {
 template <class Args>
 Tensor softmax_ref(const Args& a, bool logarithm) {
   const DType dtype = checked_softmax_dtype(a);
-  const Tensor x = widened(a.self).contiguous();
+  const Tensor x = upcast_half(a.self).contiguous();
   if (x.numel() == 0) return x.to(dtype, false, true);
   // Subtracting the maximum keeps exp from overflowing.
   const Tensor shifted = x - amax(x, {a.dim}, true);

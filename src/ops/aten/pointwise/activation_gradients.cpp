@@ -178,9 +178,9 @@ TAPER_OP(logit_backward, "aten::logit_backward(Tensor grad_output, Tensor self, 
       [](const Args& a) {
         // As in PyTorch, the limits are rounded to the input's type.
         const Tensor low = a.self.new_full({}, a.eps.value_or(0));
-        const Tensor x = widened(a.self);
+        const Tensor x = upcast_half(a.self);
         // Outside the limits, the input was clamped if `eps` is given, and logit is undefined if not.
-        const Tensor slope = widened(a.grad_output) / (x * (1 - x));
+        const Tensor slope = upcast_half(a.grad_output) / (x * (1 - x));
         return where((a.self < low) | (a.self > 1 - low), a.eps ? 0 : std::nan(""), slope)
             .to(result_type(a.grad_output, a.self));
       },
@@ -214,7 +214,7 @@ TAPER_OP(_softmax_backward_data,
          "-> Tensor"){
   .ref =
       [](const Args& a) {
-        const Tensor y = widened(a.output);
+        const Tensor y = upcast_half(a.output);
         return (y * (a.grad_output - sum(y * a.grad_output, {a.dim}, true))).to(a.input_dtype);
       },
 };
@@ -224,8 +224,8 @@ TAPER_OP(_log_softmax_backward_data,
          "input_dtype) -> Tensor"){
   .ref =
       [](const Args& a) {
-        const Tensor grad = widened(a.grad_output);
-        return addcmul(grad, exp(widened(a.output)), sum(grad, {a.dim}, true), -1).to(a.input_dtype);
+        const Tensor grad = upcast_half(a.grad_output);
+        return addcmul(grad, exp(upcast_half(a.output)), sum(grad, {a.dim}, true), -1).to(a.input_dtype);
       },
 };
 

@@ -205,8 +205,9 @@ TAPER_OP(prelu, "aten::prelu(Tensor self, Tensor weight) -> Tensor"){
         check_rank(a.weight, 0, 1, "the weight");
         check(a.weight.numel() == 1 || a.weight.numel() == channels,
               "the weight has {} values for {} channels", a.weight.numel(), channels);
-        same_dtype(a.self, a.weight);
-        const Tensor slope = a.self.dim() > 1 ? along(a.weight, 1, a.self.dim()) : a.weight.reshape({});
+        check_same_dtype(a.self, a.weight);
+        const Tensor slope =
+            a.self.dim() > 1 ? broadcast_along(a.weight, 1, a.self.dim()) : a.weight.reshape({});
         return where(a.self > 0, a.self, a.self * slope);
       },
 };

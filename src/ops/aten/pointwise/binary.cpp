@@ -342,7 +342,7 @@ TAPER_OP(heaviside, "aten::heaviside(Tensor self, Tensor values) -> Tensor"){
   .tags = Tag::no_gradient,
   .ref =
       [](const Args& a) {
-        return where(a.self == 0, a.values, (a.self > 0).to(same_dtype(a.self, a.values)));
+        return where(a.self == 0, a.values, (a.self > 0).to(check_same_dtype(a.self, a.values)));
       },
 };
 

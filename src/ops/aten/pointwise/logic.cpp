@@ -145,7 +145,7 @@ TAPER_OP(isclose,
          "equal_nan=False) -> Tensor"){
   .ref =
       [](const Args& a) {
-        same_dtype(a.self, a.other);
+        check_same_dtype(a.self, a.other);
         check(a.rtol >= 0 && a.atol >= 0, "the tolerances {} and {} must not be negative", a.rtol, a.atol);
         const DType dtype = float_type(a.self.dtype());
         const Tensor error = abs(a.self.to(dtype) - a.other.to(dtype));

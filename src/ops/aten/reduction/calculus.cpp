@@ -12,7 +12,7 @@ Tensor trapezoid_areas(const Tensor& y, const Tensor& x, int64_t dim) {
   if (is_wrapped(x)) return heights * x / 2;
   check(x.dim() != 1 || x.size(0) == y.size(dim), "there are {} coordinates for {} values", x.numel(),
         y.size(dim));
-  Tensor coordinates = x.dim() == 1 ? along(x, dim, y.dim()) : x;
+  Tensor coordinates = x.dim() == 1 ? broadcast_along(x, dim, y.dim()) : x;
   while (coordinates.dim() < y.dim()) coordinates = coordinates.unsqueeze(0);
   return heights * diff(coordinates, 1, dim) / 2;
 }
@@ -24,7 +24,7 @@ Tensor finite_difference(const Tensor& y, const Tensor& spacing, int64_t dim, in
         "dimension {} of shape {} needs more than {} points, and a coordinate for each", dim, y.shape(),
         edge_order);
   const bool is_uniform = is_wrapped(spacing);
-  const Tensor gaps = is_uniform ? spacing : along(diff(spacing), dim, y.dim());
+  const Tensor gaps = is_uniform ? spacing : broadcast_along(diff(spacing), dim, y.dim());
   // Slices along `dim`, counting from the last dimension because `gaps` may have fewer dimensions than `y`.
   const auto part = [&](const Tensor& t, int64_t start, std::optional<Size> end) {
     return is_wrapped(t) ? t : t.slice(dim - y.dim(), start, end);
@@ -56,7 +56,7 @@ TensorList gradient_along_dims(const Args& a, const Shape& dims, const TensorLis
   for (int64_t i = 0; i < dims.size(); ++i) {
     const Tensor& spacing = spacings[is_shared ? 0 : i];
     const Tensor result =
-        finite_difference(widened(a.self), spacing, wrap_dim(dims[i], a.self.dim()), a.edge_order);
+        finite_difference(upcast_half(a.self), spacing, wrap_dim(dims[i], a.self.dim()), a.edge_order);
     results.push_back(is_half(a.self.dtype()) ? result.to(a.self.dtype()) : result);
   }
   return results;

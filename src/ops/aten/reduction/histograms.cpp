@@ -102,7 +102,7 @@ TAPER_OP(_histogramdd_from_bin_tensors,
         check(std::ssize(a.bins) == points.size(1),
               "points of {} dimensions need as many lists of edges, not {}", points.size(1), a.bins.size());
         if (a.weight.defined()) {
-          same_dtype(a.self, a.weight);
+          check_same_dtype(a.self, a.weight);
           check(a.weight.shape() == a.self.shape().slice(0, a.self.dim() - 1),
                 "the weights have shape {}, but the points have {}", a.weight.shape(), a.self.shape());
         }
@@ -112,7 +112,7 @@ TAPER_OP(_histogramdd_from_bin_tensors,
         Tensor volumes = wrap(1);
         SizeList sizes;
         for (const Tensor& edges : a.bins) {
-          same_dtype(a.self, edges);
+          check_same_dtype(a.self, edges);
           check(edges.dim() == 1 && edges.numel() > 0,
                 "the edges must be a list of numbers, but have shape {}", edges.shape());
           const Tensor x = points.select(1, sizes.size());

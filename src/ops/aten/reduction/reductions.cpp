@@ -71,17 +71,17 @@ void reduce_into(const Context& c, PointwiseOp op, const Tensor& t, const Shape&
       t.dtype() == DType::bool_ && op == PointwiseOp::add && compute == DType::int64 && axis.inner == 1;
   // The kernel converts as it reads. The input is converted first only if the result's dtype would round it.
   const DType stored = can_cast(t.dtype(), out.dtype()) && !is_half(out.dtype()) ? t.dtype() : out.dtype();
-  const Tensor in = dense(t, stored, order);
-  write_as(c, out.view(reduction_spec(t, dims, true, compute).shape), compute, order,
-           [&](const Tensor& result) {
-             if (!counts_bools)
-               return cpu::reduce(c, op, compute, axis, pointer(result), pointer(in), stored);
-             c.parallel_for(axis.outer, ceil_div(axis.length, 8), [&](int64_t begin, int64_t end) {
-               for (int64_t i = begin; i < end; ++i)
-                 pointer<int64_t>(result)[i] =
-                     cpu::count_flags(pointer<uint8_t>(in) + i * axis.length, axis.length);
-             });
-           });
+  const Tensor in = as_dense(t, stored, order);
+  fill_as_dense(c, out.view(reduction_spec(t, dims, true, compute).shape), compute, order,
+                [&](const Tensor& result) {
+                  if (!counts_bools)
+                    return cpu::reduce(c, op, compute, axis, pointer(result), pointer(in), stored);
+                  c.parallel_for(axis.outer, ceil_div(axis.length, 8), [&](int64_t begin, int64_t end) {
+                    for (int64_t i = begin; i < end; ++i)
+                      pointer<int64_t>(result)[i] =
+                          cpu::count_flags(pointer<uint8_t>(in) + i * axis.length, axis.length);
+                  });
+                });
 }
 
 // The ref of any() and all(). As in PyTorch, uint8 gives uint8, and an empty list of dimensions reduces none.

@@ -38,7 +38,7 @@ Tensor quantiles(const Args& a, const Tensor& q, bool skip_nan) {
   check(a.self.numel() > 0 && (a.self.dtype() == DType::float32 || a.self.dtype() == DType::float64),
         "expected some float32 or float64 values, not {} of shape {}", a.self.dtype(), a.self.shape());
   check_rank(q, 0, 1, "q");
-  same_dtype(a.self, q);
+  check_same_dtype(a.self, q);
   _assert_async(all((q >= 0) & (q <= 1)), "q must be from 0 to 1");
   const std::string_view how = a.interpolation;
   check(how == "linear" || how == "lower" || how == "higher" || how == "nearest" || how == "midpoint",

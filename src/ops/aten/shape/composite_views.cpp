@@ -190,12 +190,12 @@ TAPER_OP(meshgrid_indexing, "aten::meshgrid.indexing(Tensor[] tensors, *, str in
         SizeList sizes;
         for (const Tensor& t : a.tensors) {
           check_rank(t, 0, 1);
-          same_dtype(t, a.tensors[0]);
+          check_same_dtype(t, a.tensors[0]);
           sizes.push_back(numel_of(t));
         }
         TensorList grids;
         for (int64_t d = 0; d < rank; ++d) {
-          const Tensor grid = along(a.tensors[d], d, rank).expand(sizes);
+          const Tensor grid = broadcast_along(a.tensors[d], d, rank).expand(sizes);
           grids.push_back(a.indexing == "xy" && rank > 1 ? grid.transpose(0, 1) : grid);
         }
         return grids;

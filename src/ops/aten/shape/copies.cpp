@@ -257,7 +257,7 @@ TAPER_OP(complex, "aten::complex(Tensor real, Tensor imag) -> Tensor"){
   .tags = Tag::writes_exact,
   .ref =
       [](const Args& a) {
-        same_dtype(a.real, a.imag);
+        check_same_dtype(a.real, a.imag);
         return view_as_complex(stack(broadcast_tensors({a.real, a.imag}), -1).contiguous());
       },
 };
@@ -342,7 +342,7 @@ TAPER_OP(_chunk_cat, "aten::_chunk_cat(Tensor[] tensors, int dim, int num_chunks
         const int64_t dim = wrap_dim(a.dim, a.tensors[0].dim());
         // Pads a tensor to a multiple of the number of chunks, and flattens each chunk.
         const auto chunked = [&](const Tensor& t) {
-          same_dtype(t, a.tensors[0]);
+          check_same_dtype(t, a.tensors[0]);
           check(t.numel() > 0 && (a.dim >= 0 || t.dim() == a.tensors[0].dim()),
                 "shape {} cannot be cut along dimension {}", t.shape(), a.dim);
           const Size length = (size_of(t, dim) + a.num_chunks - 1) / a.num_chunks;

@@ -56,7 +56,7 @@ Spec triangle_spec(const Tensor& t) {
 // The kernel of tril and triu. It copies each row on one side of column `row + edge`, and zeroes the other
 // side.
 void copy_triangle(const Context& c, const Tensor& t, int64_t edge, bool lower, const Tensor& out) {
-  const Tensor in = dense(t, t.dtype());
+  const Tensor in = as_dense(t, t.dtype());
   const int64_t rows = t.size(-2);
   const int64_t columns = t.size(-1);
   const int64_t size = itemsize(t.dtype());
@@ -202,7 +202,7 @@ TAPER_OP(constant_pad_nd, "aten::constant_pad_nd(Tensor self, SymInt[] pad, Scal
         // For each padded dimension, fill the two borders, and then narrow both tensors to what is left.
         Tensor from = a.self;
         Tensor inside = out;
-        const Tensor value = dense(wrap(a.value), out.dtype());
+        const Tensor value = as_dense(wrap(a.value), out.dtype());
         for (int64_t i = 0; i < a.pad.size(); i += 2) {
           const int64_t dim = out.dim() - 1 - i / 2;
           const int64_t before = a.pad[i].value();

@@ -90,7 +90,7 @@ TAPER_OP(_fft_c2c, "aten::_fft_c2c(Tensor self, SymInt[] dim, int normalization,
         Tensor x = a.self;
         for (const int64_t dim : values(a.dim)) {
           const Shape order = order_with_last(x.dim(), wrap_dim(dim, x.dim()));
-          const Tensor in = dense(x, DType::complex128, order);
+          const Tensor in = as_dense(x, DType::complex128, order);
           x = allocate({x.shape(), DType::complex128, dense_strides(x.shape(), order)});
           const int64_t length = x.size(dim);
           const double scale =

@@ -30,7 +30,7 @@ Tensor resize_dimension(const op_resize::Args& a, const Tensor& x, int64_t d) {
   Tensor by_size = scalar_tensor(a.scales[d] == 0, DType::bool_);
   if (method == nearest_by_size || (method == nearest && a.size.size() == 2))
     by_size = by_size | (((output_size == input_size) | (output_size == 2 * input_size)) &
-                         (number(method == nearest ? a.size[0] + a.size[1] : 0) <= kMostResizedBySize));
+                         (number(method == nearest ? a.size[0] + a.size[1] : 0) <= kMaxResizedBySize));
   if (method == linear || method >= linear_antialiased) by_size = by_size | (output_size == input_size);
   const Tensor step =
       a.align_corners && method >= linear_antialiased

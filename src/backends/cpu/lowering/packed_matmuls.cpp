@@ -1,4 +1,4 @@
-#include "compiler/passes/packed_matmuls.h"
+#include "backends/cpu/lowering/packed_matmuls.h"
 
 namespace taper::detail {
 namespace {
