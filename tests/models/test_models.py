@@ -122,6 +122,13 @@ def varying_dimensions(exported):
     return [[dim for dim, size in enumerate(node.meta["val"].shape) if varies(size)] for node in nodes]
 
 
+def refusal_of(exported, inputs):
+    """PyTorch's message for inputs that the export does not allow."""
+    with pytest.raises(AssertionError) as caught:
+        exported.module()(*inputs)
+    return str(caught.value)
+
+
 def grown(x, dimensions):
     """With one more in the batch, and twice any other size that varies."""
     for dim in dimensions:
@@ -155,8 +162,10 @@ def test_onnx_at_a_second_shape(name, tmp_path):
     with torch.no_grad():
         assert_close_to_largest(run(session, *others), module(*others))
     if name in GUARDED_SHAPES:
-        with pytest.raises(AssertionError, match="Guard failed"):
-            exported().module()(*doubled)
+        refusal = cached_value(
+            f"{name}.refusal", module, doubled, lambda: refusal_of(exported(), doubled), SOURCES
+        )
+        assert "Guard failed" in refusal
         with pytest.raises(InvalidArgument, match="outside the export's conditions"):
             run(session, *doubled)
     path.unlink()
