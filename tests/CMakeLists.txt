@@ -38,7 +38,7 @@ add_subdirectory(hipify)
 
 # The GPU tests are a program of their own, and are left out of sanitized builds because PoCL leaks.
 if(TAPER_GPU AND NOT TAPER_SANITIZE)
-  add_executable(gpu_tests gpu/gpu_test.cpp)
+  add_executable(gpu_tests backends/gpu/gpu_test.cpp)
   target_link_libraries(gpu_tests PRIVATE taper_testing taper_gpu)
   add_test(NAME gpu COMMAND gpu_tests --gtest_brief=1)
 endif()
