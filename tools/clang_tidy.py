@@ -31,17 +31,6 @@ FLAGS = [
     "-Wno-deprecated-declarations",
 ]
 JSON_FLAGS = ["-fdelayed-template-parsing", "-Wno-delayed-template-parsing-in-cxx20"]
-# .clang-tidy's bugprone-* also names these in this release. They refuse what the project does by design, such
-# as tables in static variables and seeded generators.
-CHECKS_LEFT_OUT = [
-    "bugprone-derived-method-shadowing-base-method",
-    "bugprone-exception-copy-constructor-throws",
-    "bugprone-invalid-enum-default-initialization",
-    "bugprone-random-generator-seed",
-    "bugprone-std-namespace-modification",
-    "bugprone-throwing-static-initialization",
-    "bugprone-unchecked-string-to-number-conversion",
-]
 RECORD_LIFETIME_SECONDS = 30 * 24 * 3600  # Since the record was last used.
 
 
@@ -123,7 +112,6 @@ def check(files: Sequence[str], fix: bool, passes: Callable[..., bool]) -> bool:
     def is_clean(unit: Unit, fixes: str) -> bool:
         flags = FLAGS + JSON_FLAGS if unit.path.endswith("/json.cpp") else FLAGS
         command = [CLANG_TIDY, "-p", "build", "--quiet", "--config-file=.clang-tidy", unit.path]
-        command.append("--checks=" + ",".join(f"-{name}" for name in CHECKS_LEFT_OUT))
         command += [f"--extra-arg={flag}" for flag in flags]
         key = key_of(unit, command, version)
         if not (records / key).exists() and not passes(*command, f"--export-fixes={fixes}/{key}.yaml"):
