@@ -31,7 +31,7 @@ std::string elements_json(const Tensor& tensor) {
 
 // A number becomes a tensor with no dimensions. Results that are neither numbers nor tensors are left out.
 TensorDict named_outputs(const Program& program, const Values& results) {
-  const std::vector<std::string> names = program.output_names();
+  const std::vector<std::string>& names = program.output_names();
   TensorDict outputs;
   for (size_t i = 0; i < results.size(); ++i) {
     if (results[i].is<Tensor>()) outputs[names[i]] = results[i].get<Tensor>();

@@ -350,7 +350,7 @@ class GraphParser {
       lexer_.list("}", [&] { elements.push_back(number(lexer_.word()).to<double>()); });
       return tensor(elements).to(example.dtype()).view(example.shape());
     }
-    const Tensor made = arbitrary_tensor(example, ++constant_count_);
+    Tensor made = arbitrary_tensor(example, ++constant_count_);
     if (!lexer_.take("@")) return made;
     const std::string name = lexer_.word();
     const Tensor& shared = named_constants_.try_emplace(name, made).first->second;

@@ -77,12 +77,14 @@ struct X86Dot {
   static HWY_INLINE IntVector left(IntVector a) { return a; }
   static HWY_INLINE void add(IntVector& sum, IntVector a, IntVector b) {
     auto raw = sum.raw;
+    // NOLINTBEGIN(bugprone-branch-clone): the check does not compare the instructions.
     if constexpr (kFormat == NumberFormat::bfloat16)
       asm volatile("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
     else if constexpr (kLanes == 16)
       asm volatile("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
     else
       asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
+    // NOLINTEND(bugprone-branch-clone)
     sum.raw = raw;
   }
 };
@@ -281,9 +283,10 @@ constexpr std::array<DotTileFunction, sizeof...(kIndex)> dot_tiles(
 // Prefetches a panel's width of some rows of a matrix, which may be null.
 template <class T>
 HWY_INLINE void prefetch_rows(const T* matrix, int64_t stride, int64_t first_row, int64_t rows) {
-  constexpr int kLines = (kTileColumns * sizeof(T) + kCacheLine - 1) / kCacheLine;
+  constexpr int kElementsInLine = kCacheLine / sizeof(T);
+  constexpr int kLines = (kTileColumns + kElementsInLine - 1) / kElementsInLine;
   for (int64_t row = first_row; matrix && row < first_row + rows; ++row)
-    unrolled<kLines>([&](auto i) { __builtin_prefetch(matrix + row * stride + i * kCacheLine / sizeof(T)); });
+    unrolled<kLines>([&](auto i) { __builtin_prefetch(matrix + row * stride + i * kElementsInLine); });
 }
 
 template <class Dot>

@@ -124,6 +124,7 @@ template <class X>
 HWY_INLINE void accumulate(X& sum, X a, X b) {
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   auto raw = sum.raw;
+  // NOLINTNEXTLINE(bugprone-branch-clone): the check does not compare the instructions.
   if constexpr (std::is_same_v<X, V>)
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
   else
