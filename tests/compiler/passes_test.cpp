@@ -209,5 +209,27 @@ TEST(ApplyAutocast, MarksAndRetypesAllButTheNodesThatTurnItOff) {
                        /*tolerance=*/0.02));
 }
 
+TEST(CastOutputs, ConvertsOnlyTheOutputsWhoseDtypeHasChanged) {
+  const auto autocast_inside = [](Graph& graph) {
+    const Values original_outputs = graph.outputs;
+    apply_autocast(graph, DType::bfloat16);
+    cast_outputs(graph, original_outputs);
+  };
+  EXPECT_TRUE(rewrites({autocast_inside}, R"(
+    graph(%x: float32[2, 4]):
+      %a = aten.linear(%x, const float32[4, 4])
+      %b = aten.relu(%x)
+      return %a, %b
+  )",
+                       R"(
+    graph(%x: float32[2, 4]):
+      %0: bfloat16[2, 4] = aten.linear(%x, const float32[4, 4]) [autocast=bfloat16]
+      %1: float32[2, 4] = aten.relu(%x)
+      %2: float32[2, 4] = aten._to_copy(%0, dtype=float32)
+      return %2, %1
+  )",
+                       /*tolerance=*/0.02));
+}
+
 }  // namespace
 }  // namespace taper::detail
