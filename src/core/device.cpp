@@ -4,7 +4,7 @@
 #include <taper/ops.h>
 
 #include <algorithm>
-#include <charconv>
+#include "base/text.h"
 
 namespace taper {
 namespace detail {
@@ -57,9 +57,8 @@ Device::Device(std::string_view name) {
   int index = -1;
   bool is_valid = known != detail::kDeviceNames.end();
   if (kind != name) {
-    const auto [end, error] = std::from_chars(name.begin() + kind.size() + 1, name.end(), index);
-    const bool is_number = error == std::errc() && end == name.end() && index >= 0;
-    is_valid = is_valid && is_number && (type >= Type::cuda || name == "cpu:0");
+    index = detail::parse_decimal<int>(name.substr(kind.size() + 1)).value_or(-1);
+    is_valid = is_valid && index >= 0 && (type >= Type::cuda || name == "cpu:0");
   }
   check(is_valid,
         "device '{}' is not available: there are 'cpu', 'meta', 'cuda', 'hip' and 'opencl', and the last "

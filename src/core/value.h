@@ -1,4 +1,4 @@
-// The boxed form of any argument or result.
+// A Value holds any argument or result of an operator, as PyTorch's IValue does.
 #pragma once
 
 #include <string>
@@ -16,7 +16,7 @@ using Floats = std::vector<double>;
 
 class Value {
  public:
-  // None. The special members are out of line because the variant's are slow to compile.
+  // Makes None. The special members are out of line because the variant's are slow to compile.
   Value();
   Value(const Value& other);
   Value(Value&& other) noexcept;
@@ -24,7 +24,7 @@ class Value {
   Value& operator=(Value&& other) noexcept;
   ~Value();
 
-  Value(Tensor tensor);  // None if undefined.
+  Value(Tensor tensor);  // An undefined tensor becomes None.
   Value(TensorList tensors);
   Value(Scalar number);
   Value(Size size) : Value(Scalar(size)) {}
@@ -52,6 +52,7 @@ class Value {
   bool is() const {
     return std::holds_alternative<T>(data_);
   }
+  // Throws an Error if the value has another type.
   template <class T>
   const T& get() const {
     if (!is<T>()) wrong_type();
@@ -62,7 +63,7 @@ class Value {
     return const_cast<T&>(std::as_const(*this).get<T>());
   }
 
-  // As a parameter of that type. None gives an undefined tensor.
+  // Converts the value to the C++ type of an operator's parameter. None gives an undefined tensor.
   template <class T>
   decltype(auto) as() const {
     if constexpr (std::is_same_v<T, Tensor>)
@@ -78,12 +79,13 @@ class Value {
     else
       return get<T>();
   }
+  // Does the same for a parameter whose type is a std::optional.
   template <class Optional>
   [[gnu::noinline]] Optional maybe() const {
     return is_none() ? Optional() : Optional(as<typename Optional::value_type>());
   }
 
-  // Such as "a tensor" or "an int".
+  // Describes the value's type for an error message, such as "a tensor" or "an int".
   std::string kind() const;
 
  private:
@@ -97,7 +99,7 @@ class Value {
 
 using Values = std::vector<Value>;
 
-// Lists are spread out, a number becomes a tensor, and anything else an undefined one.
+// Flattens the values into tensors. A number becomes a tensor, and any other non-tensor an undefined tensor.
 TensorList as_tensors(const Values& values);
 
 // Returns the text form of a FusedProgram, a ConvParams or a QuantParams, and nothing for any other value.

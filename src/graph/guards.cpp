@@ -3,10 +3,10 @@
 #include <taper/ops.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <utility>
 
+#include "base/text.h"
 #include "graph/signature.h"
 
 namespace taper::detail {
@@ -16,11 +16,7 @@ using Path = std::span<const NameStep>;
 
 // The index, if the step is a subscript such as [0].
 std::optional<size_t> index_in(const NameStep& step) {
-  size_t index = 0;
-  const char* const last = step.text.data() + step.text.size();
-  const auto [end, error] = std::from_chars(step.text.data(), last, index);
-  if (step.kind != NameStep::Kind::index || error != std::errc() || end != last) return std::nullopt;
-  return index;
+  return step.kind == NameStep::Kind::index ? parse_decimal<size_t>(step.text) : std::nullopt;
 }
 
 // The position of the child that `step` selects. A dataclass is stored as a dict, so an attribute is a key
@@ -91,8 +87,10 @@ int Signature::add_input_variable(const VariableName& name) {
   using enum NameStep::Kind;
   Variable variable{Property::value};
   Path path = Path(name).subspan(1);
-  const bool ends_in_index = path.size() > 2 && index_in(path.back());
-  const size_t dim = ends_in_index ? index_in(path.back()).value() : 0;
+  constexpr size_t kNoIndex = SIZE_MAX;
+  const size_t last_index = path.size() > 2 ? index_in(path.back()).value_or(kNoIndex) : kNoIndex;
+  const bool ends_in_index = last_index != kNoIndex;
+  const size_t dim = ends_in_index ? last_index : 0;
   const size_t property_steps = ends_in_index ? 2 : 1;
   const NameStep& method = name[name.size() - property_steps];
   if (ends_in_index && (method == NameStep{call, "size"} || method == NameStep{attribute, "shape"}))

@@ -7,7 +7,8 @@
 
 namespace taper::detail::platform {
 
-// Returns nothing if there is no such file. These files report a size of 0, so read_file() cannot read them.
+// Reads a file that the kernel formats as one record, such as /proc/self/status. It returns an empty string
+// if the file cannot be read. These files report a size of 0, so read_file() cannot read them.
 std::string read_kernel_file(const std::string& path);
 
 // The integer that `text` starts with, after any white space. A word such as "max" gives 0.

@@ -1,8 +1,7 @@
 #include "core/dispatch/schema.h"
 
-#include <charconv>
-
 #include "base/scanner.h"
+#include "base/text.h"
 #include "core/dispatch/bind.h"
 
 namespace taper::detail {
@@ -13,14 +12,10 @@ constexpr size_t kMaxParameters = 30;
 Scalar read_number(Scanner& scanner) {
   const std::string_view text = scanner.word("+-.");
   if (text == "True" || text == "False") return text == "True";
-  const auto parses = [&](auto& number) {
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-    return end == text.end() && error == std::errc();
-  };
-  if (int64_t whole = 0; parses(whole)) return whole;
-  double real = 0;
-  check(parses(real), "'{}' is no default that can be read", text);
-  return real;
+  if (const std::optional<int64_t> whole = parse_decimal<int64_t>(text)) return *whole;
+  const std::optional<double> real = parse_decimal<double>(text);
+  if (!real) fail("the default '{}' is not a number", text);
+  return *real;
 }
 
 Value read_default(Scanner& scanner, const Parameter& p) {

@@ -7,7 +7,7 @@
 
 namespace taper::detail {
 
-// The parameters point into its own members.
+// A parsed schema. It cannot be copied, because `name` and `parameters` point into `text` and `defaults`.
 struct Schema {
   explicit Schema(std::string source);
   Schema(const Schema&) = delete;

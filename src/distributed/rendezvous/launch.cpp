@@ -1,11 +1,11 @@
 #include "distributed/rendezvous/launch.h"
 
-#include <charconv>
 #include <ctime>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include "base/text.h"
 #include "distributed/flight/common.h"
 #include "distributed/plugins.h"
 #include "distributed/rendezvous/stores.h"
@@ -49,10 +49,8 @@ bool is_batch_script() {
 }
 
 int parse_number(std::string_view text, std::string_view what) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  check(error == std::errc() && end == text.end() && number >= 0,
-        "{} is '{}', but must be a whole number of 0 or more", what, text);
+  const int number = parse_decimal<int>(text).value_or(-1);
+  check(number >= 0, "{} is '{}', but must be a whole number of 0 or more", what, text);
   return number;
 }
 

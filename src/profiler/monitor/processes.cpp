@@ -1,14 +1,12 @@
 #include "profiler/monitor/processes.h"
 
 #include <dirent.h>
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <chrono>
 #include <ctime>
 #include <memory>
@@ -16,7 +14,7 @@
 #include <vector>
 
 #include "base/check.h"
-#include "base/platform/file_descriptor_posix.h"
+#include "base/platform/kernel_files_linux.h"
 #include "base/platform/pages.h"
 #include "base/text.h"
 
@@ -25,20 +23,11 @@ namespace {
 
 // Returns an empty string if the process has gone, or belongs to another user.
 std::string read_proc_file(pid_t pid, const char* name) {
-  const std::string path = "/proc/" + std::to_string(pid) + "/" + name;
-  const detail::platform::FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  if (!file.is_open()) return "";
-  std::array<char, 4096> text;
-  const ssize_t size = read(file.get(), text.data(), text.size());
-  return {text.data(), static_cast<size_t>(std::max<ssize_t>(size, 0))};
+  return detail::platform::read_kernel_file("/proc/" + std::to_string(pid) + "/" + name);
 }
 
-// The integer at the start of the text, after any spaces. It is 0 if there is none.
 double leading_integer(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-  int64_t value = 0;
-  std::from_chars(text.data(), text.data() + text.size(), value);
-  return static_cast<double>(value);
+  return static_cast<double>(detail::platform::leading_number(text));
 }
 
 // The number after a label, in lines such as "rchar: 12".
