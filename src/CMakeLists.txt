@@ -8,7 +8,7 @@ endforeach()
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)
 file(GLOB cpu_backend_sources CONFIGURE_DEPENDS backends/cpu/*.cpp backends/cpu/lowering/*.cpp)
 list(APPEND sources ${cpu_sources} ${cpu_backend_sources})
-set_source_files_properties(${cpu_sources} core/random.cpp ops/aten/linalg/matmul.cpp ops/aten/creation/random.cpp runtime/residue.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(${cpu_sources} core/random.cpp ops/aten/linalg/matmul.cpp ops/aten/creation/random.cpp runtime/weights/residue.cpp PROPERTIES COMPILE_OPTIONS
                             $<$<NOT:$<CONFIG:Debug>>:$<IF:$<CONFIG:MinSizeRel>,-O2,-O3>>)
 # A small build keeps only the kernels fast. These are for the types and functions that models seldom use.
 set_source_files_properties(backends/cpu/kernels/pointwise/pointwise_ops.cpp ops/aten/linalg/matmul.cpp PROPERTIES COMPILE_OPTIONS

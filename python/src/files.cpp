@@ -6,7 +6,7 @@
 #include "formats/containers/pickle.h"
 #include "formats/pt2/manifest.h"
 #include "formats/tensors/tensor_files.h"
-#include "runtime/loading.h"
+#include "runtime/files/loading.h"
 
 namespace taper::python {
 namespace {

@@ -4,7 +4,7 @@
 #include "base/optional_parts.h"
 #include "cli/commands.h"
 #include "cli/report.h"
-#include "runtime/input_files.h"
+#include "runtime/files/input_files.h"
 #include "runtime/session.h"
 
 namespace taper::cli {

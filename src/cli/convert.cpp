@@ -2,7 +2,7 @@
 #include "cli/commands.h"
 #include "cli/report.h"
 #include "formats/tensors/tensor_files.h"
-#include "runtime/saving.h"
+#include "runtime/files/saving.h"
 
 namespace taper::cli {
 namespace {

@@ -14,7 +14,7 @@
 #include "graph/cost.h"
 #include "graph/model_text.h"
 #include "runtime/build_info.h"
-#include "runtime/loading.h"
+#include "runtime/files/loading.h"
 #include "runtime/session.h"
 
 namespace taper::cli {

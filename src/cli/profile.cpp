@@ -5,7 +5,7 @@
 #include "profiler/exports.h"
 #include "profiler/repeated_runs.h"
 #include "runtime/benchmark.h"
-#include "runtime/input_files.h"
+#include "runtime/files/input_files.h"
 
 namespace taper::cli {
 namespace {

@@ -12,7 +12,7 @@
 #include "cli/report.h"
 #include "formats/tensors/tensor_files.h"
 #include "runtime/benchmark.h"
-#include "runtime/input_files.h"
+#include "runtime/files/input_files.h"
 #include "runtime/session.h"
 
 namespace taper::cli {

@@ -6,7 +6,7 @@
 #include <exception>
 
 #include "base/atomic_file.h"
-#include "runtime/selective_build.h"
+#include "runtime/files/selective_build.h"
 
 int main(int argc, char** argv) {
   std::vector<std::string> arguments(argv + 1, argv + argc);

@@ -172,6 +172,15 @@ void substitute_all(Values& values, const Values& table) {
   }
 }
 
+void set_device_arguments(Graph& graph, Device device) {
+  for (Node& node : graph.nodes) {
+    for (Value& input : node.inputs) {
+      if (input.is<Device>() && !input.get<Device>().is_meta()) input = device;
+    }
+    for (Graph& block : node.blocks) set_device_arguments(block, device);
+  }
+}
+
 Value example_of(const Value& value) {
   if (value.is<Scalar>()) return value.get<Scalar>().example_();
   if (value.is<SizeList>()) return examples(value.get<SizeList>());

@@ -112,6 +112,9 @@ bool varies(const Value& value);
 Value substitute(const Value& value, const Values& table);
 void substitute_all(Values& values, const Values& table);
 
+// Makes each node that names a device, such as that of `x.to(y.device)`, name this one. Meta stays meta.
+void set_device_arguments(Graph& graph, Device device);
+
 // `value` as a shape function sees it: with no symbols, numbers at their examples' values, and meta tensors.
 Value example_of(const Value& value);
 Values examples_of(std::span<const Value> values);

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/input_files.h"
+#include "runtime/files/input_files.h"
 #include "runtime/session.h"
 
 namespace taper::detail {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <set>
 
-#include "runtime/loading.h"
+#include "runtime/files/loading.h"
 #include "runtime/modes.h"
 #include "runtime/session.h"
 

@@ -5,9 +5,9 @@
 #include <cmath>
 
 #include "core/dispatch/autocast.h"
+#include "runtime/files/loading.h"
+#include "runtime/files/saving.h"
 #include "runtime/inputs.h"
-#include "runtime/loading.h"
-#include "runtime/saving.h"
 #include "runtime/session.h"
 
 namespace taper {
@@ -53,6 +53,9 @@ Program on_device_of(const Program& source, const Program& made) {
 
 double squared_norm(const Tensor& t) { return sum(square(abs(t).to(DType::float64))).item<double>(); }
 
+// Compares elements, and counts two NaNs as equal.
+Tensor is_same_value(const Tensor& a, const Tensor& b) { return (a == b) | (isnan(a) & isnan(b)); }
+
 // Returns the error of one of the model's outputs, over all samples. For floats it is the norm of the
 // difference over the norm of the expected values. Otherwise it is the fraction of the elements that differ.
 // Only outputs of the one kind are compared, and the error of the others is 0. It returns nothing if the
@@ -67,7 +70,7 @@ std::optional<double> output_error(const std::vector<TensorList>& actual,
     const Tensor& b = expected[sample][output];
     if (!b.defined() || is_integral(b.dtype()) == compares_floats) continue;
     if (a.shape() != b.shape()) return std::nullopt;
-    const Tensor is_same = (a == b) | (isnan(a) & isnan(b));
+    const Tensor is_same = is_same_value(a, b);
     if (compares_floats) {
       difference += squared_norm(masked_fill(a - b, is_same, 0));
       total += squared_norm(masked_fill(b, ~isfinite(b), 0));
@@ -80,11 +83,21 @@ std::optional<double> output_error(const std::vector<TensorList>& actual,
   return compares_floats ? std::sqrt(difference / total) : difference / total;
 }
 
+bool is_float_output(const Tensor& t) { return t.defined() && !is_integral(t.dtype()); }
+
+bool has_finite_float(const TensorList& outputs) {
+  return std::ranges::any_of(
+      outputs, [](const Tensor& t) { return is_float_output(t) && any(isfinite(t)).item<bool>(); });
+}
+
 // Returns the error of the worst output. Both lists have the outputs for each sample. Outputs that are not
 // floats count only in a model that has no others.
 double relative_error(const std::vector<TensorList>& actual, const std::vector<TensorList>& expected) {
-  const auto is_float = [](const Tensor& t) { return t.defined() && !is_integral(t.dtype()); };
-  const bool has_floats = std::ranges::any_of(expected[0], is_float);
+  const bool has_floats = std::ranges::any_of(expected[0], is_float_output);
+  check(
+      !has_floats || std::ranges::any_of(expected, has_finite_float),
+      "the float model gives no finite result for the samples, so the error cannot be measured on them. Give "
+      "real inputs as calibration data");
   double worst = 0;
   for (size_t output = 0; output < expected[0].size(); ++output) {
     const std::optional<double> error = output_error(actual, expected, output, has_floats);
@@ -101,7 +114,7 @@ bool is_uniform(std::span<const Sample> samples, size_t input) {
     const auto& t = sample[input].get<Tensor>();
     if (t.numel() == 0) continue;
     if (!value.defined()) value = t.flatten()[0];
-    if (any(t != value).item<bool>()) return false;
+    if (!all(is_same_value(t, value)).item<bool>()) return false;
   }
   return true;
 }

@@ -7,7 +7,7 @@
 
 #include "compiler/compiled.h"
 #include "runtime/state.h"
-#include "runtime/weight_store.h"
+#include "runtime/weights/weight_store.h"
 
 namespace taper::detail {
 

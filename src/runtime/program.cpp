@@ -2,9 +2,9 @@
 #include <set>
 
 #include "formats/tensors/state_dict.h"
+#include "runtime/files/saving.h"
 #include "runtime/inputs.h"
 #include "runtime/moving.h"
-#include "runtime/saving.h"
 
 namespace taper {
 namespace {

@@ -117,6 +117,7 @@ Values ProgramSession::run_on_shapes(const Values& inputs, const TensorList& sub
   const DispatchGuard without_data(dispatch_state().with_shapes_only(true));
   Graph graph = graph_in_mode(model(), key.training);
   if (key.precision) run_pass(graph, "apply_autocast", [&](Graph& g) { apply_autocast(g, *key.precision); });
+  set_device_arguments(graph, Device("meta"));
   return Interpreter(std::move(graph)).run(arguments);
 }
 

@@ -10,7 +10,7 @@
 #include <mutex>
 
 #include "compiler/plan/executor.h"
-#include "runtime/session_weights.h"
+#include "runtime/weights/session_weights.h"
 
 namespace taper::detail {
 

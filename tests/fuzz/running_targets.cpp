@@ -8,7 +8,7 @@
 #include "formats/pt2/json_readers.h"
 #include "graph/capture.h"
 #include "graph/cost.h"
-#include "runtime/loading.h"
+#include "runtime/files/loading.h"
 #include "runtime/session.h"
 #include "targets.h"
 

@@ -10,8 +10,8 @@
 #include "formats/packed/packed_file.h"
 #include "formats/tensors/tensor_files.h"
 #include "graph/expression.h"
+#include "runtime/files/loading.h"
 #include "runtime/inputs.h"
-#include "runtime/loading.h"
 #include "runtime/session.h"
 
 namespace taper::detail::fuzz {

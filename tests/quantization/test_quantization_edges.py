@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -42,7 +43,7 @@ def two_layers():
     return nn.Sequential(nn.Linear(64, 128, bias=False), nn.ReLU(), nn.Linear(128, 10, bias=False))
 
 
-@pytest.mark.parametrize("value", [0.0, 1.0])
+@pytest.mark.parametrize("value", [0.0, 1.0, float("nan")])
 def test_no_error_is_promised_from_a_dummy_example(value):
     dummy = torch.full((16, 64), value)
     path = export(two_layers(), dummy)
@@ -53,6 +54,15 @@ def test_no_error_is_promised_from_a_dummy_example(value):
             taper.quantize(taper.load(path), scheme, [(dummy,)], **options)
     done = command("quantize", path, "q.taper", "--scheme", "int4-weight", "--json")
     assert done.returncode == 0 and '"error"' not in done.stdout and "--calibration" in done.stderr
+
+
+def test_no_error_is_promised_from_samples_whose_results_are_all_nan():
+    x = torch.randn(16, 64)
+    path = export(two_layers(), x)
+    x[:, 0] = float("nan")
+    np.save("x.npy", x.numpy())
+    done = command("quantize", path, "q.taper", "--scheme", "int8-weight", "--calibration", "x.npy")
+    assert done.returncode == 1 and "no finite result" in done.stderr
 
 
 def test_a_layer_that_calibration_gives_only_zeros_stays_in_float():

@@ -41,6 +41,22 @@ def test_a_program_runs_on_shapes_and_keeps_its_state(optimize, tmp_path):
     assert flops(taper, lambda: program(to_taper(x)).sum().backward()) == expected
 
 
+class NamesDevices(torch.nn.Module):
+    """Names its input's device in a move, a copy and a factory, as transformers' models do."""
+
+    def forward(self, x):
+        positions = torch.arange(x.shape[1], device=x.device).to(x.device)
+        return x.to(x.device, torch.float64) + positions + x.to(device=x.device, copy=True)
+
+
+@pytest.mark.parametrize("decompose", [False, True])
+def test_a_program_that_names_a_device_runs_on_shapes(decompose, tmp_path):
+    exported = torch.export.export(NamesDevices(), (data(torch, 2, 3),))
+    torch.export.save(exported.run_decompositions() if decompose else exported, tmp_path / "m.pt2")
+    result = taper.load(tmp_path / "m.pt2")(taper.empty(2, 3, device="meta"))
+    assert (result.shape, result.dtype, result.is_meta) == ((2, 3), taper.float64, True)
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 @pytest.mark.parametrize(
     ("function", "shapes"),

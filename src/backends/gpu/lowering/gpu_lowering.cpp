@@ -46,19 +46,21 @@ void assemble_weights(Graph& graph) {
   }
 }
 
-// Copies the constants to the device, and makes each node that names a device name that one.
-void place_on_device(Graph& graph, Device device, DeviceCopier& move) {
-  const auto place_values = [&](Values& values) {
-    for (Value& value : values) {
-      if (value.is<Device>() && !value.get<Device>().is_meta()) value = device;
-      for_tensors(value, [&](Tensor& t) { t = move(t); });
-    }
+void copy_constants(Graph& graph, DeviceCopier& copier) {
+  const auto copy_values = [&](Values& values) {
+    for (Value& value : values) for_tensors(value, [&](Tensor& t) { t = copier(t); });
   };
   for (Node& node : graph.nodes) {
-    place_values(node.inputs);
-    for (Graph& block : node.blocks) place_on_device(block, device, move);
+    copy_values(node.inputs);
+    for (Graph& block : node.blocks) copy_constants(block, copier);
   }
-  place_values(graph.outputs);
+  copy_values(graph.outputs);
+}
+
+void place_on_device(Graph& graph, Device device) {
+  set_device_arguments(graph, device);
+  DeviceCopier copier(device);
+  copy_constants(graph, copier);
 }
 
 class GpuLowering final : public GraphLowering {
@@ -70,8 +72,7 @@ class GpuLowering final : public GraphLowering {
   void prepare_constants(Graph& graph, bool is_optimized, Device device) const override {
     // The ref of a recurrent layer packs its weight on any device. For a constant, that is done once, here.
     cpu_lowering().prepare_constants(graph, is_optimized, Device());
-    DeviceCopier move(device);
-    run_pass(graph, "place_on_device", [&](Graph& g) { place_on_device(g, device, move); });
+    run_pass(graph, "place_on_device", [&](Graph& g) { place_on_device(g, device); });
     backend_of(device).synchronize(device);  // Any stream may read the constants.
   }
 };

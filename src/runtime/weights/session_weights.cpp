@@ -1,4 +1,4 @@
-#include "runtime/session_weights.h"
+#include "runtime/weights/session_weights.h"
 
 #include "autograd/tape.h"
 

@@ -1,9 +1,9 @@
-#include "runtime/selective_build.h"
+#include "runtime/files/selective_build.h"
 
 #include <algorithm>
 #include <set>
 
-#include "runtime/loading.h"
+#include "runtime/files/loading.h"
 
 namespace taper::detail {
 namespace {

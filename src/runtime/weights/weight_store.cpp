@@ -1,4 +1,4 @@
-#include "runtime/weight_store.h"
+#include "runtime/weights/weight_store.h"
 
 #include <taper/ops.h>
 
@@ -7,7 +7,7 @@
 #include "backends/cpu/lowering/packed_matmuls.h"
 #include "core/dispatch/autocast.h"
 #include "graph/pass.h"
-#include "runtime/packing.h"
+#include "runtime/weights/packing.h"
 
 namespace taper::detail {
 namespace {

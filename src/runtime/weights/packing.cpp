@@ -1,4 +1,4 @@
-#include "runtime/packing.h"
+#include "runtime/weights/packing.h"
 
 #include <taper/ops.h>
 #include <taper/settings.h>

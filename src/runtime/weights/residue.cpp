@@ -1,4 +1,4 @@
-#include "runtime/residue.h"
+#include "runtime/weights/residue.h"
 
 #include <bit>
 

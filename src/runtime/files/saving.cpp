@@ -1,4 +1,4 @@
-#include "runtime/saving.h"
+#include "runtime/files/saving.h"
 
 #include "core/device.h"
 #include "formats/onnx/export/export.h"
@@ -7,7 +7,7 @@
 #include "formats/pt2/pt2.h"
 #include "runtime/executable.h"
 #include "runtime/modes.h"
-#include "runtime/packing.h"
+#include "runtime/weights/packing.h"
 
 namespace taper::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/input_files.h"
+#include "runtime/files/input_files.h"
 
 #include <algorithm>
 

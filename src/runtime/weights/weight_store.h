@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/mutex.h"
-#include "runtime/residue.h"
+#include "runtime/weights/residue.h"
 
 namespace taper::detail {
 

@@ -1,4 +1,4 @@
-#include "runtime/loading.h"
+#include "runtime/files/loading.h"
 
 #include <taper/embedded.h>
 
@@ -6,7 +6,7 @@
 #include "formats/pt2/pt2.h"
 #include "formats/tensors/tensor_files.h"
 #include "runtime/moving.h"
-#include "runtime/packing.h"
+#include "runtime/weights/packing.h"
 
 namespace taper {
 namespace detail {
