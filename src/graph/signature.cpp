@@ -43,9 +43,11 @@ void check_fixed_properties(const Signature::Input& input, const Value& given) {
         t.shape(), example.dim(), example.shape());
   for (int64_t d = 0; d < t.dim(); ++d) {
     if (input.sizes[d] || t.shape()[d] == example.shape()[d]) continue;
-    fail("input '{}' has shape {}, but dimension {} was fixed at {} on export. Export with dynamic_shapes{}",
-         input.name, t.shape(), d, example.shape()[d],
-         example.shape()[d] == 1 ? " and an example size of 2 or more" : " to let it vary");
+    fail(
+        "input '{}' has shape {}, but dimension {} was fixed at {} on export. Name it in taper.export's "
+        "`dynamic`, or in torch.export's `dynamic_shapes`{}",
+        input.name, t.shape(), d, example.shape()[d],
+        example.shape()[d] == 1 ? " with an example size of 2 or more" : "");
   }
 }
 

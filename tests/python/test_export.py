@@ -51,6 +51,25 @@ def test_weights_keep_their_names():
     same(call(taper.load("m.pt2"), ids), model.eval()(ids).logits)
 
 
+def test_each_input_may_have_its_own_dynamic_axes():
+    model = Net(lambda tokens, side: tokens.sum(1, keepdim=True) + side @ torch.ones(5, 2))
+    program = exported(model, randn(1, 4), randn(1, 5), dynamic=[(0, 1), (0,)])
+    tokens, side = randn(3, 9), randn(3, 5)
+    same(call(program, tokens, side), model(tokens, side))
+    with pytest.raises(taper.Error, match="dimension 1 was fixed at 5"):
+        program(tokens, randn(3, 6))
+    for dynamic in ([(0, 1)], [0, (0,)]):
+        with pytest.raises(TypeError, match="a tuple of axes for each of the 2 inputs"):
+            exported(model, tokens, side, dynamic=dynamic)
+
+
+def test_a_size_of_one_is_checked_where_it_lies_on_different_axes():
+    model = Net(lambda a, b: a + b.T if a.shape[0] > 1 else a - b.T)
+    program = exported(model, randn(3, 4), randn(4, 3), dynamic=[(0,), (1,)])
+    with pytest.raises(taper.Error, match="holds only where"):
+        program(randn(1, 4), randn(4, 1))
+
+
 def test_the_example_itself_is_checked():
     model, x = Net(lambda x: x / x.norm(dim=0) if x.shape[0] > 1 else x), randn(1, 4)
     with pytest.raises(taper.Error, match=r"differs from eager for inputs of shapes \[\(1, 4\)\]"):

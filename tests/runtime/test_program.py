@@ -47,7 +47,7 @@ class Counter(nn.Module):
             (ones(2, 8),),
             {},
             taper.Error,
-            "dimension 0 was fixed at 1 on export. Export with dynamic_shapes and an example size of 2",
+            "dimension 0 was fixed at 1 on export. Name it in .*`dynamic_shapes` with an example size of 2",
         ),
         ((ones(8),), {}, taper.Error, "exported for 2 dimensions"),
         ((np.ones((1, 8)),), {}, taper.Error, "has dtype float64, but the model was exported for float32"),

@@ -26,15 +26,18 @@ def module(
     module: Any,
     *inputs: Any,
     path: str | os.PathLike[str],
-    dynamic: Sequence[int] = (0,),
+    dynamic: Sequence[int] | Sequence[Sequence[int]] = (0,),
     extra_files: Mapping[str, str] | None = None,
 ) -> None:
     """Writes `module`, with the graphs of eval and training mode, to the .pt2 archive `path`.
 
     `inputs` are example arguments. The axes in `dynamic` may vary in every input tensor that has them,
-    even where the example's size is 1. The archive is run beside the module, on the example and at other
-    shapes. If they disagree in eval mode, this raises taper.Error and writes nothing. If only training or a
-    gradient cannot be reproduced, the loaded program refuses those, and says why.
+    even where the example's size is 1. For inputs that differ, give a tuple of axes for each, as in
+    `[(0, 1), (0,)]`.
+
+    The archive is run beside the module, on the example and at other shapes. If they disagree in eval mode,
+    this raises taper.Error and writes nothing. If only training or a gradient cannot be reproduced, the
+    loaded program refuses those, and says why.
 
     A torchvision detector takes a list of images. Their number is fixed, and so is axis 0, the channels.
     """
@@ -45,7 +48,7 @@ def _export(
     model: Any,
     inputs: tuple[Any, ...],
     path: str | os.PathLike[str],
-    dynamic: Sequence[int],
+    dynamic: Sequence[int] | Sequence[Sequence[int]],
     extra_files: Mapping[str, str],
 ) -> list[str]:
     """Exports a model, and returns a sentence for each thing that the loaded program will refuse."""

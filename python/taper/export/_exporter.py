@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from torch.utils import _pytree as pytree
 import taper
 
 from . import _archive, _detectors, _draws, _outcomes, _patches
-from ._examples import has_axis, resized, shapes_of, tensors_in, varied
+from ._examples import Axis, copied, dynamic_axes, group_by_size, resized, shapes_of, varied
 from ._outcomes import Mismatch, Outcome
 
 # The values that transformers' models assume for these inputs when the caller omits them.
@@ -107,14 +108,14 @@ class _ModeCheck:
             expected = self.with_tapers_draws(inputs, False)
         _outcomes.check_values(actual, expected, self.loose)
 
-    def check_another_shape(self, examples: Any, dynamic: Sequence[int]) -> None:
+    def check_another_shape(self, examples: Any, dynamic: Sequence[Axis]) -> None:
         """Checks the values at the first of `_OTHER_SIZES` that the program accepts."""
         if not dynamic:
             return
         refusal = None
         for new_size in _OTHER_SIZES:
             try:
-                self.check_values(resized(examples, dict.fromkeys(dynamic, new_size)))
+                self.check_values(resized(examples, dynamic, new_size))
                 return
             except Mismatch:
                 raise
@@ -131,21 +132,21 @@ class _ModeCheck:
             return isinstance(error, Mismatch) or not isinstance(error, taper.Error)
         return False
 
-    def guards_against_size_one(self, examples: Any, dynamic: Sequence[int]) -> list[str]:
-        """Returns guards that refuse a size of 1 on each axis where the program would then be wrong.
+    def guards_against_size_one(self, examples: Any, groups: Sequence[list[Axis]]) -> list[str]:
+        """Returns guards that refuse a size of 1 on each group of axes where the program would then be wrong.
 
         torch.export assumes that a dynamic size is never 1, and so records no branch for that case.
         """
-        guards = []
-        for axis in dynamic:
-            if not self.is_wrong_on(resized(examples, {axis: lambda _: 1})):
-                continue
-            guards += [
-                f"L['flat_args'][{index}].size()[{axis % leaf.dim()}] != 1"
-                for index, leaf in enumerate(pytree.tree_leaves(examples))
-                if isinstance(leaf, torch.Tensor) and has_axis(leaf, axis)
-            ]
-        return guards
+        guarded: list[Axis] = []
+        for axes in groups:
+            if self.is_wrong_on(resized(examples, axes, lambda _: 1)):
+                guarded += axes
+        # One size, such as the batch's, may lie on different axes of two inputs. Those must change together.
+        for axes in group_by_size(examples, sorted(set(itertools.chain(*groups)))):
+            is_new = axes not in groups and not any(axis in guarded for axis in axes)
+            if is_new and self.is_wrong_on(resized(examples, axes, lambda _: 1)):
+                guarded += axes
+        return [f"L['flat_args'][{leaf}].size()[{dim}] != 1" for leaf, dim in guarded]
 
     def check_gradients(self, inputs: Any, record: _archive.ModeRecord) -> None:
         """Notes in `record` each parameter and input whose gradient the archive does not reproduce."""
@@ -176,22 +177,27 @@ class _ModeCheck:
 class Exporter:
     """Exports one model: traces both modes, writes a draft archive, checks the draft, and finishes it."""
 
-    def __init__(self, model: Any, inputs: tuple[Any, ...], dynamic: Sequence[int]) -> None:
+    def __init__(self, model: Any, inputs: tuple[Any, ...], dynamic: Sequence[Any]) -> None:
         self.model = model
         self.inputs = inputs
-        self.dynamic = tuple(axis for axis in dynamic if axis != 0 or not _detectors.is_detector(model))
+        groups = dynamic_axes(inputs, dynamic)
+        if _detectors.is_detector(model):
+            groups.pop(0, None)
+        self.groups = list(groups.values())
+        self.dynamic = [axis for axes in self.groups for axis in axes]
         # torch.export makes an axis of size 1 static, so such axes grow to 2. Copying also separates a tensor
         # that was passed as two inputs.
-        self.examples = resized(inputs, dict.fromkeys(self.dynamic, lambda n: max(n, 2)))
+        self.examples = resized(inputs, self.dynamic, lambda n: max(n, 2))
         self.manifest = _archive.Manifest()
 
     def export(self, training: bool) -> Any:
         """Traces the model in one mode, and returns the ExportedProgram."""
-        examples = resized(self.examples, {})
+        examples = copied(self.examples)
         shapes = torch.export.ShapesCollection()
-        for tensor in tensors_in(examples):
-            axes = (axis % tensor.dim() for axis in self.dynamic if has_axis(tensor, axis))
-            shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+        for index, leaf in enumerate(pytree.tree_leaves(examples)):
+            if isinstance(leaf, torch.Tensor):
+                dims = (axis.dim for axis in self.dynamic if axis.leaf == index)
+                shapes[leaf] = dict.fromkeys(dims, torch.export.Dim.DYNAMIC)
         # With gradients off, the model's own no_grad blocks would leave no trace.
         with (
             _in_mode(self.model, training),
@@ -212,7 +218,7 @@ class Exporter:
             if not training and shapes_of(self.inputs) != shapes_of(self.examples):
                 check.check_values(self.inputs)
             check.check_another_shape(examples, self.dynamic)
-            record.guards = check.guards_against_size_one(examples, self.dynamic)
+            record.guards = check.guards_against_size_one(examples, self.groups)
             check.check_gradients(varied(self.examples), record)
             if not training:
                 self.find_defaults(check)

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import taper
 
 from ._draws import to_taper, to_torch
-from ._examples import map_tensors, resized, shapes_of, tensors_in
+from ._examples import copied, map_tensors, shapes_of, tensors_in
 
 
 class Mismatch(taper.Error):
@@ -129,7 +129,7 @@ def run_in_pytorch(
 ) -> Outcome:
     """Calls the model and leaves it unchanged. `written` names the parameters that a call writes."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    inputs = resized(inputs, {})
+    inputs = copied(inputs)
     leaves = _differentiable(parameters | dict(zip(input_names, pytree.tree_leaves(inputs))))
     frozen = [t for t in leaves.values() if with_gradients and not t.requires_grad]
     with contextlib.ExitStack() as stack:
