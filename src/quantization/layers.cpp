@@ -111,6 +111,16 @@ void add_skip_connections(const Graph& graph, std::vector<Layer>& layers) {
   }
 }
 
+// A module that uses several weights, as nn.MultiheadAttention does, has several layers. Those take the names
+// of their weights.
+void make_names_distinct(std::vector<Layer>& layers) {
+  std::map<std::string, int> counts;
+  for (const Layer& layer : layers) ++counts[layer.name];
+  for (Layer& layer : layers) {
+    if (counts[layer.name] > 1) layer.name = layer.paths[1];
+  }
+}
+
 }  // namespace
 
 bool is_tensor_sum(const Node& node) {
@@ -147,6 +157,7 @@ std::vector<Layer> find_layers(const Exported& model) {
     layer.paths.push_back(source->name);
     layer.uses.push_back(*use);
   }
+  make_names_distinct(layers);
   for (Layer& layer : layers) equalize_embedding(constants, layer);
   add_skip_connections(model.graph, layers);
   return layers;

@@ -1,5 +1,6 @@
 """Quantization rounds only what it was asked to, trusts no dummy sample, and hides no NaN."""
 
+import json
 import math
 
 import numpy as np
@@ -63,6 +64,18 @@ def test_no_error_is_promised_from_samples_whose_results_are_all_nan():
     np.save("x.npy", x.numpy())
     done = command("quantize", path, "q.taper", "--scheme", "int8-weight", "--calibration", "x.npy")
     assert done.returncode == 1 and "no finite result" in done.stderr
+
+
+def test_the_layers_of_one_module_have_distinct_names():
+    model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)).eval()
+    path = export(model, torch.randn(2, 5, 16))
+    done = command("quantize", path, "q.taper", "--scheme", "int8-weight", "--json")
+    assert {entry["layer"] for entry in json.loads(done.stdout)["sensitive_layers"]} == {
+        "0.self_attn.in_proj_weight",
+        "0.self_attn.out_proj.weight",
+        "0.linear1",
+        "0.linear2",
+    }
 
 
 def test_a_layer_that_calibration_gives_only_zeros_stays_in_float():
