@@ -92,9 +92,10 @@ build_everything() {
   install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
   use_oracle
   [[ -f build/CMakeCache.txt ]] || export CMAKE_GENERATOR=Ninja
-  cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${TAPER_WERROR:-ON}" \
+  mkdir -p build # It is locked, so that a second build waits for the first.
+  flock build cmake -S . -B build -DTAPER_PYTHON=ON -DTAPER_TESTS=ON -DTAPER_WERROR="${TAPER_WERROR:-ON}" \
     -DPython_EXECUTABLE="$(command -v python)"
-  cmake --build build --parallel "$(nproc)"
+  flock build cmake --build build --parallel "$(nproc)"
   export PYTHONPATH=$PWD/build/python
 }
 

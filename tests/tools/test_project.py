@@ -60,7 +60,9 @@ def test_a_project_outside_uses_the_installed_library(tmp_path):
 def test_public_names_are_those_on_the_list():
     present, listed = public_names.present(), public_names.listed()
     assert sorted(listed - present) == [], "a promised name must keep working"
-    assert sorted(present - listed) == [], "run tests/support/public_names.py, or add these to NOT_PROMISED"
+    assert sorted(present - listed) == [], (
+        "run `PYTHONPATH=build/python python tests/support/public_names.py`, or add these to NOT_PROMISED"
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@
 namespace taper::detail {
 namespace {
 
-// Raise this when one of Taper's own operators changes its meaning but not its schema, or a pass is
-// corrected.
+// Raise this when one of Taper's own operators changes its meaning but not its schema, or a pass is added
+// or corrected.
 constexpr int kOptimizerRevision = 2;
 
 // Whether unpacking alone gives the weights back, with no Residue. Packing turns subnormal floats into 0.
