@@ -121,7 +121,9 @@ def main(arguments: Sequence[str]) -> int:
         "--changed", nargs="?", const="HEAD", metavar="COMMIT", help="only what differs from it"
     )
     parser.add_argument("--fix", action="store_true", help="apply the fixes that the linters offer")
-    parser.add_argument("--only", action="append", choices=LINTERS, help="run only these linters; may be repeated")
+    parser.add_argument(
+        "--only", action="append", choices=LINTERS, help="run only these linters; may be repeated"
+    )
     options = parser.parse_args(arguments)
     for path in options.paths:
         if not path.exists() or not path.resolve().is_relative_to(ROOT):
