@@ -14,7 +14,7 @@ import torch
 import taper
 import workloads
 
-MOST_BYTES = 2_500_000
+MOST_BYTES = 3_000_000  # The budget in docs/benchmark.md.
 FULL, SMALL = Path("build").absolute(), Path("build-small").absolute()
 WORK, ROOT = SMALL / "embedding", SMALL / "root"
 

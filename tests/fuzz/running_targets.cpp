@@ -55,8 +55,10 @@ Tensor tensor_from(const Json& json) {
   check(flat.numel() <= 1 << 16, "it is too large");
   for (int64_t i = 0; i < flat.numel(); ++i) {
     const Json& item = items[i % items.size()];
-    is_whole ? void(pointer<int64_t>(flat)[i] = item.integer())
-             : void(pointer<double>(flat)[i] = item.real());
+    if (is_whole)
+      pointer<int64_t>(flat)[i] = item.integer();
+    else
+      pointer<double>(flat)[i] = item.real();
   }
   flat = flat.to(dtype);
   Shape strides = dense_strides(shape);
@@ -82,9 +84,12 @@ Value argument_from(const Json& json, Type type) {
   if (type != Type::tensors && type != Type::floats) return integers_in(json);
   TensorList tensors;
   Floats floats;
-  for (const Json& item : json.items())
-    type == Type::floats ? floats.push_back(item.real())
-                         : tensors.push_back(item.is_null() ? Tensor() : tensor_from(item));
+  for (const Json& item : json.items()) {
+    if (type == Type::floats)
+      floats.push_back(item.real());
+    else
+      tensors.push_back(item.is_null() ? Tensor() : tensor_from(item));
+  }
   return type == Type::floats ? Value(floats) : Value(tensors);
 }
 
@@ -149,7 +154,10 @@ void feed_operator(std::string_view text) {
   }
   const Values arguments = bind_arguments(*op, given);
   Values results;
-  how < 2 ? call(*op, arguments, results) : void(results = run_compiled(*op, arguments, how == 3));
+  if (how < 2)
+    call(*op, arguments, results);
+  else
+    results = run_compiled(*op, arguments, how == 3);
   use_results(results);
 }
 

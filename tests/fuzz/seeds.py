@@ -178,10 +178,12 @@ def calls():
     for how, (name, arguments) in enumerate(call for call in found for _ in range(2)):
         given = list(arguments)
         named = given.pop() if isinstance(given[-1], dict) else {}
-        given += [
-            named.get(p.name, None if "MemoryFormat" in str(p.real_type) else p.default_value)
-            for p in torch._C.parse_schema(TABLE[name][0]).arguments[len(given) :]
-        ]
+        # PyTorch cannot parse the types in Taper's own schemas. The fuzzer fills in their defaults.
+        if named or not name.startswith("taper::"):
+            given += [
+                named.get(p.name, None if "MemoryFormat" in str(p.real_type) else p.default_value)
+                for p in torch._C.parse_schema(TABLE[name][0]).arguments[len(given) :]
+            ]
         call = {"op": name, "how": (how + len(name)) % 4, "args": argument(given)}
         yield json.dumps(call, separators=(",", ":")).encode()
 

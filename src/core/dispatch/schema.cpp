@@ -27,8 +27,10 @@ Value read_default(Scanner& scanner, const Parameter& p) {
   Floats floats;
   SizeList sizes;
   scanner.list("]", [&] {
-    p.type == Type::floats ? floats.push_back(read_number(scanner).to<double>())
-                           : sizes.push_back(read_number(scanner).to<int64_t>());
+    if (p.type == Type::floats)
+      floats.push_back(read_number(scanner).to<double>());
+    else
+      sizes.push_back(read_number(scanner).to<int64_t>());
   });
   return p.type == Type::floats ? Value(floats) : Value(sizes);
 }
@@ -71,13 +73,16 @@ Parameter read_type(Scanner& scanner) {
 
 Returns read_results(Scanner& scanner) {
   std::vector<Type> types;
-  const auto one = [&] {
+  const auto read_result = [&] {
     const Parameter p = read_type(scanner);
     scanner.word();
     check(p.type <= Type::tensors && !p.aliased && !p.optional, "the results must be new tensors");
     types.push_back(p.type);
   };
-  scanner.take("(") ? scanner.list(")", one) : one();
+  if (scanner.take("("))
+    scanner.list(")", read_result);
+  else
+    read_result();
   if (types == std::vector{Type::tensors}) return Returns::tensors;
   check(types.size() <= 5 && std::ranges::count(types, Type::tensors) == 0,
         "the results must be one list, or at most 5 tensors");
