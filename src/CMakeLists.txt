@@ -70,6 +70,8 @@ foreach(isa ${TAPER_ISAS})
   target_link_libraries(taper_${isa} PRIVATE taper_internal)
   target_compile_options(taper_${isa} PRIVATE $<$<CONFIG:MinSizeRel>:-O2>)
   target_compile_definitions(taper_${isa} PRIVATE TAPER_ISA=${isa} HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES)
+  # Only Highway's headers are used. In debug and sanitized builds, its assertions would need its library.
+  target_compile_definitions(taper_${isa} PRIVATE HWY_IS_DEBUG_BUILD=0)
   if(TAPER_HIGHWAY_${isa})
     target_compile_definitions(taper_${isa} PRIVATE HWY_BASELINE_TARGETS=${TAPER_HIGHWAY_${isa}})
   endif()
