@@ -65,6 +65,7 @@ def main(isa: str = json.loads(run(FULL / "bin/taper", "config", "--json"))["ins
     if refusal.returncode != 1 or "aten::conv2d" not in refusal.stderr:
         sys.exit(f"another model was not refused: {refusal.stderr}")
 
+    os.environ["TAPER_ISA"] = isa  # The full build is timed with the same instruction set.
     os.chdir(ROOT)
     small = ["unshare", *([] if os.geteuid() == 0 else ["--map-root-user"]), "--root=.", "--wd=/", "/minilm"]
     for batch, length in ((1, 16), (8, 128)):
