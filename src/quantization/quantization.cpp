@@ -53,8 +53,7 @@ Program on_device_of(const Program& source, const Program& made) {
 
 double squared_norm(const Tensor& t) { return sum(square(abs(t).to(DType::float64))).item<double>(); }
 
-// Compares elements, and counts two NaNs as equal.
-Tensor is_same_value(const Tensor& a, const Tensor& b) { return (a == b) | (isnan(a) & isnan(b)); }
+Tensor equal_or_both_nan(const Tensor& a, const Tensor& b) { return (a == b) | (isnan(a) & isnan(b)); }
 
 // Returns the error of one of the model's outputs, over all samples. For floats it is the norm of the
 // difference over the norm of the expected values. Otherwise it is the fraction of the elements that differ.
@@ -70,7 +69,7 @@ std::optional<double> output_error(const std::vector<TensorList>& actual,
     const Tensor& b = expected[sample][output];
     if (!b.defined() || is_integral(b.dtype()) == compares_floats) continue;
     if (a.shape() != b.shape()) return std::nullopt;
-    const Tensor is_same = is_same_value(a, b);
+    const Tensor is_same = equal_or_both_nan(a, b);
     if (compares_floats) {
       difference += squared_norm(masked_fill(a - b, is_same, 0));
       total += squared_norm(masked_fill(b, ~isfinite(b), 0));
@@ -90,14 +89,18 @@ bool has_finite_float(const TensorList& outputs) {
       outputs, [](const Tensor& t) { return is_float_output(t) && any(isfinite(t)).item<bool>(); });
 }
 
+// Returns the float model's outputs for each sample, unless no error can be measured against them.
+std::vector<TensorList> checked_reference(std::vector<TensorList> outputs) {
+  check(std::ranges::none_of(outputs[0], is_float_output) || std::ranges::any_of(outputs, has_finite_float),
+        "the float model gives no finite result for the samples, so the error cannot be measured on them. "
+        "Give real inputs as calibration data");
+  return outputs;
+}
+
 // Returns the error of the worst output. Both lists have the outputs for each sample. Outputs that are not
 // floats count only in a model that has no others.
 double relative_error(const std::vector<TensorList>& actual, const std::vector<TensorList>& expected) {
   const bool has_floats = std::ranges::any_of(expected[0], is_float_output);
-  check(
-      !has_floats || std::ranges::any_of(expected, has_finite_float),
-      "the float model gives no finite result for the samples, so the error cannot be measured on them. Give "
-      "real inputs as calibration data");
   double worst = 0;
   for (size_t output = 0; output < expected[0].size(); ++output) {
     const std::optional<double> error = output_error(actual, expected, output, has_floats);
@@ -114,7 +117,7 @@ bool is_uniform(std::span<const Sample> samples, size_t input) {
     const auto& t = sample[input].get<Tensor>();
     if (t.numel() == 0) continue;
     if (!value.defined()) value = t.flatten()[0];
-    if (!all(is_same_value(t, value)).item<bool>()) return false;
+    if (!all(equal_or_both_nan(t, value)).item<bool>()) return false;
   }
   return true;
 }
@@ -255,7 +258,7 @@ std::vector<TensorList> Quantization::outputs_of(Exported model, size_t count, b
 double Quantization::error_of(const Program& quantized) {
   const QuantizationScope scope;
   check_samples();
-  if (expected_.empty()) expected_ = outputs_of(model_, samples().size(), true);
+  if (expected_.empty()) expected_ = checked_reference(outputs_of(model_, samples().size(), true));
   return relative_error(outputs_of(snapshot_of(quantized.session_()), samples().size(), true), expected_);
 }
 
@@ -263,7 +266,7 @@ const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
   if (sensitivities_.size() == layers_.size()) return sensitivities_;
   const QuantizationScope scope;
   check_samples();
-  const std::vector<TensorList> expected = outputs_of(model_, 1, false);
+  const std::vector<TensorList> expected = checked_reference(outputs_of(model_, 1, false));
   Exported in_eval = model_;
   in_eval.training.reset();
   std::vector<std::pair<double, Layer>> ranked;
