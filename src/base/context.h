@@ -1,9 +1,11 @@
-// The thread pool, as kernels and their callers see it. thread_pool.cpp implements it.
+// The thread pool, as kernels and their callers see it. thread_pool.cpp has the workers, and context.cpp
+// divides work among them.
 #pragma once
 
 #include <taper/settings.h>
 
 #include <cstdint>
+#include <optional>
 
 #include "base/floats.h"
 #include "base/function_ref.h"
@@ -34,6 +36,18 @@ class ThreadScope {
   bool is_outermost_;
 };
 
+// The items from `begin` up to `end`.
+struct ItemRange {
+  int64_t size() const { return end - begin; }
+
+  int64_t begin;
+  int64_t end;
+};
+
+// Gives one thread its next range of items, or nothing once all items have been given out. A thread's own
+// part comes first and in order. Then come ranges from the ends of the slower threads' parts.
+using NextRange = FunctionRef<std::optional<ItemRange>()>;
+
 // What a kernel may use besides its operands: a number of threads.
 class Context {
  public:
@@ -46,12 +60,18 @@ class Context {
 
   int threads() const { return threads_; }
 
-  // Calls body(begin, end) on ranges that cover [0, count). `cost` is the work of one item, in simple element
-  // operations. If the work is cut into more than one range for each thread, the cuts fall on multiples of
-  // `granule`. A nested call runs all the work on the calling thread, and so does a call that finds no idle
-  // worker. An exception from any range is rethrown here. Long work can be cancelled between ranges.
-  void parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body,
-                    int64_t granule = 1) const;
+  // Returns how many threads that much work is worth. `cost` is the work of one item, in simple element
+  // operations.
+  int threads_for(int64_t count, int64_t cost) const;
+
+  // Calls body(begin, end) on ranges that cover [0, count). A nested call runs all the work on the calling
+  // thread, and so does a call that finds no idle worker. An exception from any range is rethrown here. Long
+  // work can be cancelled between ranges.
+  void parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body) const;
+
+  // The same for work with state that is costly to make, such as a packed operand. It calls `body` once for
+  // each thread, which must take ranges until there are none.
+  void share(int64_t count, int64_t cost, FunctionRef<void(NextRange)> body) const;
 
  private:
   explicit Context(int threads) : threads_(threads) {}

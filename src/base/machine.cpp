@@ -7,6 +7,10 @@
 #include "base/optional_parts.h"
 #include "base/platform/host.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace taper::detail {
 namespace {
 
@@ -25,6 +29,23 @@ std::vector<Isa> isas_of_cpu() {
 #endif
   return isas;
 }
+
+#ifdef __x86_64__
+// No flag of CPUID tells this, so it goes by the family. Zen 3 is the first of family 0x19. Intel's cores add
+// whole vectors on the ports of their FMA units.
+bool has_separate_adders() {
+  if (const char* chosen = std::getenv("TAPER_PAIRED_MATMUL"); chosen && *chosen != '\0') {
+    const std::string_view text = chosen;
+    check(text == "0" || text == "1", "TAPER_PAIRED_MATMUL is '{}', but must be 0 or 1", text);
+    return text == "1";
+  }
+  unsigned signature = 0;
+  unsigned unused = 0;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+  return __builtin_cpu_is("amd") && family >= 0x19;
+}
+#endif
 
 bool is_built(Isa isa) {
   return std::array{kHasBaseline, kHasAvx2, kHasAvx512, kHasNeon}[static_cast<size_t>(isa)];
@@ -60,15 +81,17 @@ Isa active_isa() {
   return active;
 }
 
-DotProducts dot_products(Isa isa) {
+CpuFeatures cpu_features(Isa isa) {
 #ifdef __x86_64__
   if (isa == Isa::avx512) {
-    return {.bytes = __builtin_cpu_supports("avx512vnni") != 0,
-            .bfloat16 = __builtin_cpu_supports("avx512bf16") != 0};
+    return {.byte_dots = __builtin_cpu_supports("avx512vnni") != 0,
+            .bfloat16_dots = __builtin_cpu_supports("avx512bf16") != 0,
+            .separate_adders = has_separate_adders()};
   }
-  if (isa == Isa::avx2) return {.bytes = __builtin_cpu_supports("avxvnni") != 0};
+  if (isa == Isa::avx2)
+    return {.byte_dots = __builtin_cpu_supports("avxvnni") != 0, .separate_adders = has_separate_adders()};
 #endif
-  if (isa == Isa::neon) return {.bytes = platform::has_arm_dot_product()};
+  if (isa == Isa::neon) return {.byte_dots = platform::has_arm_dot_product()};
   return {};
 }
 

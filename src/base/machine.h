@@ -17,13 +17,20 @@ std::vector<Isa> available_isas();
 // The instruction set that kernels use: the best available one, or the one that TAPER_ISA names.
 Isa active_isa();
 
-// The instructions that multiply several low-precision numbers and add them up in each 32-bit lane.
-struct DotProducts {
-  bool bytes = false;     // VNNI on x86, and SDOT on Arm.
-  bool bfloat16 = false;  // AVX-512 BF16.
+// What a CPU may have beyond its instruction set, and a micro-kernel may need.
+struct CpuFeatures {
+  // Instructions that multiply several low-precision numbers and add them up in each 32-bit lane.
+  bool byte_dots = false;      // VNNI on x86, and SDOT on Arm.
+  bool bfloat16_dots = false;  // AVX-512 BF16.
+  // Instructions that multiply whole matrices of such numbers.
+  bool byte_matrices = false;      // AMX-INT8 on x86, and I8MM on Arm.
+  bool bfloat16_matrices = false;  // AMX-BF16 on x86, and BF16 on Arm.
+  // Two vector adders that work beside the two FMA units, as on AMD's Zen 3 and later. TAPER_PAIRED_MATMUL
+  // overrides what the CPU says.
+  bool separate_adders = false;
 };
-// The dot product instructions that this CPU has at the vector width of `isa`, which must be available.
-DotProducts dot_products(Isa isa);
+// The features that this CPU has at the vector width of `isa`, which must be available.
+CpuFeatures cpu_features(Isa isa);
 
 // The size of one core's L2 cache. It is a typical size if the system does not report one.
 int64_t l2_cache_bytes();

@@ -25,6 +25,9 @@ namespace {
 constexpr size_t kCacheLineBytes = 64;
 // A block of at least this size gets pages of its own. A smaller block comes from the heap.
 constexpr size_t kMinPagedBytes = kExactBlocks ? SIZE_MAX : size_t{128} << 10;
+// A block of at least this size, such as a model's weights, comes from main memory on every call, and all
+// threads read it. On one NUMA node it would have only that node's bandwidth.
+constexpr size_t kMinSpreadBytes = size_t{32} << 20;
 constexpr size_t kMaxCachedBytes = size_t{256} << 20;
 constexpr size_t kMaxCachedBlocks = 128;
 constexpr int64_t kAddressSpaceBytes = int64_t{1} << 47;
@@ -55,6 +58,8 @@ std::byte* allocate_block(size_t capacity) {
   if (!is_within_limit(capacity)) return nullptr;
   std::byte* data = capacity < kMinPagedBytes ? platform::allocate_aligned(capacity, kCacheLineBytes)
                                               : platform::allocate_pages(capacity);
+  if (data && !kExactBlocks && capacity >= kMinSpreadBytes)
+    platform::spread_over_memory_nodes(data, capacity);
   if (data) held_bytes += static_cast<int64_t>(capacity);
   return data;
 }

@@ -1,42 +1,35 @@
-// The process's worker threads, and parallel_for() on top of them.
+// The process's worker threads.
 //
-// There is no queue. A caller borrows the workers that are idle, gives each one part of its job, and runs a
-// part itself. It never waits for a busy worker, so nested and concurrent callers cannot deadlock. After a
-// job, a worker spins for a short time in case another job follows, and then sleeps.
+// There is no queue. A caller borrows the workers that are idle as its team, gives each one part of its job,
+// and runs a part itself. It never waits for a busy worker, so nested and concurrent callers cannot deadlock.
+// After a job, a worker spins for a short time in case another job follows, and then sleeps.
+#include "base/thread_pool.h"
+
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <cfenv>
 #include <chrono>
 #include <cstdlib>
-#include <exception>
 #include <memory>
+#include <span>
 #include <thread>
 #include <utility>
 
-#include "base/cancel.h"
 #include "base/check.h"
 #include "base/context.h"
 #include "base/machine.h"
-#include "base/memory.h"
 #include "base/platform/host.h"
 #include "base/platform/process.h"
 #include "base/platform/threads.h"
+#include "base/scaling_model.h"
 #include "base/text.h"
 
 namespace taper::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-// Runs part number `part` of a job that has been divided among `parts` threads. It must not throw.
-using JobPart = FunctionRef<void(int part, int parts)>;
 
-// A long part is cut into chunks, which other threads may steal. A chunk is at least about 20 microseconds of
-// work, so that stealing it is worth the cost.
-constexpr int64_t kMinGrainsPerChunk = 8;
-constexpr int64_t kChunksPerPart = 12;
-// Work that can be cancelled checks for that after about 20 milliseconds.
-constexpr int64_t kMaxCostBetweenCancelChecks = Context::kGrain << 13;
 // A worker spins for long enough to bridge the serial steps between two kernels of a model.
 constexpr auto kSpinTime = std::chrono::microseconds(400);
 // A caller that has just finished is likely to come back, so its share of the cores is kept for this long.
@@ -54,6 +47,7 @@ constinit std::atomic<Clock::rep> recent_until{0};
 constinit thread_local int scope_threads = 0;  // What this thread's ThreadScopes have asked for, or 0.
 constinit thread_local bool is_caller = false;
 constinit thread_local bool is_in_job = false;
+constinit thread_local Team* current_team = nullptr;
 
 // Tells the CPU that this thread is in a spin loop.
 void cpu_relax() {
@@ -74,8 +68,8 @@ int competing_callers() {
   return present;
 }
 
-// One thread of the pool. A caller calls try_borrow(), offer(), run_if_not_started(), wait_until_done() and
-// give_back(), in that order.
+// One thread of the pool. A caller calls try_borrow() first and give_back() last. For each job in between it
+// calls offer(), wake() if the worker is asleep, run_if_not_started() and wait_until_done().
 class Worker {
  public:
   // Starts the thread on first use. If the thread cannot be started, jobs simply run on fewer threads.
@@ -90,14 +84,20 @@ class Worker {
   void give_back() { is_borrowed_.store(false, std::memory_order_release); }
 
   // After this part, the worker spins only while there are at most `max_callers` callers. More callers than
-  // that need its core.
+  // that need its core. There is no locked instruction here, so the offers to a whole team overlap in time.
   void offer(const JobPart& body, int part, int parts, int max_callers) {
     body_ = &body;
     part_ = part;
     parts_ = parts;
     max_callers_ = max_callers;
-    if (state_.exchange(offered, std::memory_order_acq_rel) == asleep) platform::futex_wake(state_);
+    state_.store(offered, std::memory_order_release);
   }
+
+  // A fence must stand between offer() and this.
+  bool is_asleep() const { return is_asleep_.load(std::memory_order_relaxed); }
+  void wake() { platform::futex_wake(state_); }
+  // Has this worker wake another one as soon as it wakes itself. It can take two such requests.
+  void pass_wake_on(Worker& other, size_t request) { to_wake_[request].store(&other); }
 
   // Takes the offer back and runs the part on the calling thread, unless the worker has begun it.
   void run_if_not_started() {
@@ -120,7 +120,7 @@ class Worker {
   }
 
  private:
-  enum State : uint8_t { idle, asleep, offered, running };
+  enum State : uint8_t { idle, offered, running };
 
   bool start() {
     const auto main = [](void* self) -> void* { static_cast<Worker*>(self)->serve(); };
@@ -148,9 +148,18 @@ class Worker {
         max_callers = max_callers_;
         run_part();
         state_.store(idle, std::memory_order_release);
-      } else if (state == asleep || (!may_spin() && state_.compare_exchange_strong(state, asleep))) {
-        platform::futex_wait(state_, asleep);
+      } else if (!may_spin()) {
+        sleep();
       }
+    }
+  }
+
+  void sleep() {
+    is_asleep_ = true;
+    if (state_ == idle) platform::futex_wait(state_, idle);
+    is_asleep_ = false;
+    for (std::atomic<Worker*>& request : to_wake_) {
+      if (Worker* other = request.exchange(nullptr)) other->wake();
     }
   }
 
@@ -160,8 +169,10 @@ class Worker {
   int parts_ = 0;
   int max_callers_ = 0;
   const JobPart* body_ = nullptr;
-  // Only callers touch this cache line.
+  // A worker that stays awake does not touch this cache line.
   alignas(64) std::atomic<bool> is_borrowed_{false};
+  std::atomic<bool> is_asleep_{false};
+  std::array<std::atomic<Worker*>, 2> to_wake_{};
   bool is_started_ = false;
 };
 
@@ -171,6 +182,7 @@ constinit std::array<Worker, kMaxThreads - 1> workers;
 // The child of a fork has none of the workers' threads, and may have another affinity mask.
 void reset_pool_in_child() {
   std::construct_at(&workers);
+  if (current_team) current_team->forget_workers();
   callers = is_caller ? 1 : 0;
   recent_callers = 0;
   cached_default_threads = 0;
@@ -180,34 +192,23 @@ void reset_pool_in_child() {
   platform::add_fork_handlers({.in_child = reset_pool_in_child});
 }
 
-// Divides `body` among at most `wanted` threads, the calling one included, and returns when all parts are
-// done. `pool_size` is the number of threads that all callers may use together.
-void run_job(int wanted, int pool_size, const JobPart& body) {
-  wanted = is_in_job ? 1 : std::min(wanted, pool_size / competing_callers());
-  const Scoped nested(is_in_job, true);
-  std::array<int16_t, kMaxThreads> borrowed;  // Indices into `workers`.
-  int helpers = 0;
-  for (int i = 0; i < pool_size - 1 && helpers < wanted - 1; ++i) {
-    if (workers[i].try_borrow()) borrowed[helpers++] = static_cast<int16_t>(i);
+// Wakes those of the workers that sleep. Waking one takes microseconds, so the caller wakes two, and each of
+// those wakes two more.
+void wake_sleepers(std::span<const int16_t> team) {
+  std::array<int16_t, kMaxThreads> sleepers;
+  size_t count = 0;
+  for (const int16_t index : team) {
+    if (!workers[index].is_asleep()) continue;
+    if (count >= 2) workers[sleepers[count / 2 - 1]].pass_wake_on(workers[index], count % 2);
+    sleepers[count++] = index;
   }
-  const int parts = helpers + 1;
-  for (int i = 0; i < helpers; ++i) {
-    // As callers arrive, the workers with the highest indices are the first to give up their cores.
-    const int max_callers = pool_size - 1 - borrowed[i];
-    workers[borrowed[i]].offer(body, i + 1, parts, max_callers);
-  }
-  body(0, parts);
-  for (int i = helpers - 1; i >= 0; --i) workers[borrowed[i]].run_if_not_started();
-  for (int i = 0; i < helpers; ++i) {
-    workers[borrowed[i]].wait_until_done();
-    workers[borrowed[i]].give_back();
-  }
+  for (size_t i = 0; i < std::min<size_t>(count, 2); ++i) workers[sleepers[i]].wake();
 }
 
 int default_threads() {
   const char* text = std::getenv("TAPER_NUM_THREADS");
   if (!text || *text == '\0')
-    return std::clamp(platform::usable_cpus() / processes_sharing_cpus, 1, kMaxThreads);
+    return std::clamp(platform::usable_cores() / processes_sharing_cpus, 1, kMaxThreads);
   const int count = parse_decimal<int>(text).value_or(0);
   check(count >= 1 && count <= kMaxThreads,
         "TAPER_NUM_THREADS is '{}', but must be a whole number from 1 to {}", text, kMaxThreads);
@@ -215,6 +216,52 @@ int default_threads() {
 }
 
 }  // namespace
+
+Team::Team() : is_outermost_(!current_team) {
+  if (is_outermost_) current_team = this;
+}
+
+Team::~Team() {
+  if (!is_outermost_) return;
+  shrink_to(0);
+  current_team = nullptr;
+}
+
+void Team::shrink_to(int size) {
+  for (; size_ > size; --size_) workers[members_[size_ - 1]].give_back();
+}
+
+void Team::grow_to(int size, int pool_size) {
+  for (int i = 0; i < pool_size - 1 && size_ < size; ++i) {
+    if (workers[i].try_borrow()) members_[size_++] = static_cast<int16_t>(i);
+  }
+}
+
+void Team::run(int wanted, int pool_size, const JobPart& body) {
+  const int allowed = std::max(pool_size / competing_callers() - 1, 0);
+  shrink_to(allowed);
+  grow_to(std::min(wanted - 1, allowed), pool_size);
+  const std::span helpers(members_.data(), std::min(wanted - 1, size_));
+  const auto parts = static_cast<int>(helpers.size()) + 1;
+  for (int part = 1; part < parts; ++part) {
+    // As callers arrive, the workers with the highest indices are the first to give up their cores.
+    const int index = helpers[part - 1];
+    workers[index].offer(body, part, parts, pool_size - 1 - index);
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  wake_sleepers(helpers);
+  body(0, parts);
+  for (int part = parts - 1; part > 0; --part) workers[helpers[part - 1]].run_if_not_started();
+  for (const int16_t index : helpers) workers[index].wait_until_done();
+}
+
+void run_job(int wanted, int pool_size, const JobPart& body) {
+  if (is_in_job) return body(0, 1);
+  const Scoped nested(is_in_job, true);
+  if (ScalingModel* model = ScalingModel::current()) return model->run_job(wanted, body);
+  Team for_this_job;
+  current_team->run(wanted, pool_size, body);
+}
 
 void share_cpus(int processes) {
   processes_sharing_cpus = processes;
@@ -246,65 +293,6 @@ ThreadScope::~ThreadScope() {
 int ThreadScope::threads() { return scope_threads; }
 
 Context::Context() : threads_(scope_threads > 0 ? scope_threads : get_num_threads()) {}
-
-void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body,
-                           int64_t granule) const {
-  if (count <= 0) return;
-  cost = std::max<int64_t>(cost, 1);
-  const int64_t items_per_grain = std::max<int64_t>(1, kGrain / cost);
-  if (count < 2 * items_per_grain) return body(0, count);
-  const auto wanted = static_cast<int>(std::min<int64_t>(threads_, count / items_per_grain));
-  // The most items that may run without a check for cancelling.
-  const int64_t max_chunk =
-      cancel_guard() ? round_up(std::max<int64_t>(1, kMaxCostBetweenCancelChecks / cost), granule) : count;
-  const bool checks_cancel = count > max_chunk;
-  if (wanted == 1 && !checks_cancel) return body(0, count);
-
-  // Cores differ in speed, and have other work to do. So a long part is cut into chunks, and a thread that
-  // has finished its own part steals the chunks that are left in the others. Each part counts its taken
-  // chunks.
-  struct alignas(64) ChunkCounter {
-    int64_t taken;
-  };
-  const int64_t even_chunk = std::max(items_per_grain * kMinGrainsPerChunk, count / wanted / kChunksPerPart);
-  const int64_t chunk = std::min(max_chunk, round_up(even_chunk, granule));
-  const bool is_chunked = count / wanted >= 2 * chunk || checks_cancel;
-  const int counter_count = is_chunked ? wanted : 0;
-  const Scratch<ChunkCounter> counters(counter_count);
-  std::fill_n(counters.data(), counter_count, ChunkCounter{});
-
-  std::atomic<bool> has_failed = false;
-  const auto run_part = [&](int own_part, int parts) {
-    const auto part_begin = [&](int64_t part) {
-      return count / parts * part + std::min(part, count % parts);
-    };
-    if (!is_chunked || (parts == 1 && !checks_cancel))
-      return body(part_begin(own_part), part_begin(own_part + 1));
-    // A chunk starts at a multiple of `step`, and belongs to the part in which it starts.
-    const int64_t step = parts == 1 ? max_chunk : chunk;
-    for (int i = 0; i < parts; ++i) {
-      const int part = (own_part + i) % parts;
-      const int64_t first_chunk = ceil_div(part_begin(part), step);
-      const int64_t part_end = part_begin(part + 1);
-      while (!has_failed) {
-        const int64_t begin = (first_chunk + std::atomic_ref(counters[part].taken).fetch_add(1)) * step;
-        if (begin >= part_end) break;
-        if (checks_cancel) stop_if_cancelled();
-        body(begin, std::min(begin + step, count));
-      }
-    }
-  };
-
-  std::exception_ptr first_error;
-  run_job(wanted, std::max(threads_, get_num_threads()), [&](int part, int parts) {
-    try {
-      run_part(part, parts);
-    } catch (...) {
-      if (!has_failed.exchange(true)) first_error = std::current_exception();
-    }
-  });
-  if (first_error) std::rethrow_exception(first_error);
-}
 
 }  // namespace taper::detail
 

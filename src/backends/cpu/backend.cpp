@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/thread_pool.h"
 #include "core/dispatch/op.h"
 
 namespace taper::detail {
@@ -90,6 +91,7 @@ class CpuBackend final : public Backend {
       run.host_arena = Buffer(needed);
     }
     run.bind(run.host_arena.data());
+    Team team;
     run.run_calls();
   }
 

@@ -9,6 +9,9 @@ namespace taper::detail::platform {
 // The number of CPUs that the affinity mask and the container's quota leave to this process. At least 1.
 int usable_cpus();
 
+// The same in whole cores: the hardware threads of one core count as one.
+int usable_cores();
+
 // The affinity mask as opaque bytes. Two processes on one host get equal bytes if they run on the same CPUs.
 std::string cpu_affinity_mask();
 

@@ -9,6 +9,7 @@
 
 #include "base/platform/cgroups_linux.h"
 #include "base/platform/host.h"
+#include "base/platform/topology_linux.h"
 
 namespace taper::detail::platform {
 
@@ -17,6 +18,11 @@ int usable_cpus() {
   const bool has_mask = sched_getaffinity(0, sizeof mask, &mask) == 0;
   const int64_t cpus = has_mask ? CPU_COUNT(&mask) : std::thread::hardware_concurrency();
   return static_cast<int>(std::max<int64_t>(std::min(cpus, own_cgroup_cpu_limit()), 1));
+}
+
+int usable_cores() {
+  const int cores = count_cores(kSystemDevices, allowed_cpus());
+  return cores > 0 ? std::min(cores, usable_cpus()) : usable_cpus();
 }
 
 std::string cpu_affinity_mask() {

@@ -18,6 +18,10 @@ void free_aligned(std::byte* data);
 std::byte* allocate_pages(size_t size);
 void free_pages(std::byte* data, size_t size);
 
+// On a machine with several NUMA nodes, asks for these untouched pages to be spread evenly over the nodes
+// that the process may run on. A policy that the user has set, as with numactl, is left alone.
+void spread_over_memory_nodes(std::byte* data, size_t size);
+
 // Gives the physical memory of these whole pages back to the system. The addresses stay valid: a later read
 // finds the file's contents in a mapped file, and zeros in other memory.
 void discard_pages(std::byte* data, size_t size);

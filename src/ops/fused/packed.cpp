@@ -11,18 +11,22 @@ namespace {
 // Returns the shape that a weight of [outputs, inputs, kernel...] has when packed. It is [groups, panels,
 // taps * inputs, width], where a panel holds `width` outputs and a tap is one position in the kernel. A
 // depthwise weight counts as one group. If `side` is not 0, the taps are those of Winograd's transform for
-// tiles of side x side results.
-Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0) {
+// tiles of side x side results. Each panel of a `balanced` weight has the paired kernel's header too.
+Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0, bool balanced = false) {
   check(weight.size() >= 2 && groups > 0 && weight[0] % groups == 0,
         "a weight of shape {} cannot be packed in {} groups", weight, groups);
   check(
       side == 0 || ((side == 2 || side == 4) && groups == 1 && weight.slice(2, weight.size()) == Shape{3, 3}),
       "a weight of shape {} in {} groups has no Winograd form of side {}", weight, groups, side);
+  check(
+      !balanced || (side == 0 && !cpu::is_depthwise(weight, groups) && cpu::kernels().paired_micro_kernel()),
+      "a weight of shape {} cannot be balanced on this CPU", weight);
   if (cpu::is_depthwise(weight, groups)) groups = 1;
   const int64_t width = cpu::panel_width(weight[0] / groups);
   const int64_t depth =
       side == 0 ? product(weight.slice(1, weight.size())) : (side + 2) * (side + 2) * weight[1];
-  return {groups, ceil_div(weight[0] / groups, width), depth, width};
+  return {groups, ceil_div(weight[0] / groups, width), depth + (balanced ? cpu::kBalancedPanelRows : 0),
+          width};
 }
 
 // Returns the floats that pack_weight packs.
@@ -40,7 +44,9 @@ std::optional<int64_t> filter_stride(const Tensor& weight) {
   return cpu::even_stride(filter.shape(), filter.strides());
 }
 
-void pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups) {
+// Returns the end of what it has written.
+float* pack_groups(const Context& c, float* out, const Tensor& source, int64_t groups,
+                   bool balanced = false) {
   const bool usable = source.dtype() == DType::float32 && filter_stride(source);
   const Tensor weight = usable ? source : as_dense(source, DType::float32, channels_last_order(source.dim()));
   const int64_t n = weight.size(0) / groups;
@@ -49,14 +55,16 @@ void pack_groups(const Context& c, float* out, const Tensor& source, int64_t gro
   for (int64_t group = 0; group < groups; ++group) {
     const cpu::StridedMatrix matrix{cpu::as_words(pointer(weight)) + group * n * row, *filter_stride(weight),
                                     row};
-    cpu::pack_weight(c, cpu::as_words(out) + group * k * round_up(n, cpu::panel_width(n)), matrix, k, n);
+    const cpu::PackedWeight packed = cpu::pack_weight(c, cpu::as_words(out), matrix, k, n, balanced);
+    out += ceil_div(n, packed.layout.width) * packed.panel_words();
   }
+  return out;
 }
 
 void check_weight(const Tensor& packed, const Tensor& bias, const Shape& weight, int64_t groups,
-                  int64_t side = 0) {
+                  int64_t side = 0, bool balanced = false) {
   check(packed.dtype() == DType::float32 && packed.is_contiguous() &&
-            packed.shape() == packed_shape(weight, groups, side),
+            packed.shape() == packed_shape(weight, groups, side, balanced),
         "the packed weight is not what pack_weight gives for shape {}", weight);
   check(!bias.defined() || bias.shape() == Shape{weight[0]}, "the bias must have {} elements", weight[0]);
 }
@@ -137,15 +145,17 @@ int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
 }  // namespace
 
 // Concatenates the weights along their first dimension, multiplies each output channel by its `scale`, and
-// packs the result as float32. A uint8 weight and its scale are the arguments of dequantize_int4.
+// packs the result as float32. A uint8 weight and its scale are the arguments of dequantize_int4. A
+// `balanced` weight is for the paired kernel.
 
 TAPER_OP(pack_weight,
-         "taper::pack_weight(Tensor[] weights, Tensor? scale=None, int groups=1, int side=0) -> Tensor"){
+         "taper::pack_weight(Tensor[] weights, Tensor? scale=None, int groups=1, int side=0, "
+         "bool balanced=False) -> Tensor"){
   .meta =
       [](const Args& a) {
         Shape shape = joined_shape(a.weights);
         if (a.weights[0].dtype() == DType::uint8) shape[1] *= 2;
-        return Spec{packed_shape(shape, a.groups, a.side), DType::float32};
+        return Spec{packed_shape(shape, a.groups, a.side, a.balanced), DType::float32};
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
@@ -157,12 +167,14 @@ TAPER_OP(pack_weight,
         if (!a.scale.defined() && a.groups == 1 && a.side == 0 &&
             std::ranges::all_of(a.weights, fills_panels)) {
           auto* next = pointer<float>(out);
-          for (const Tensor& weight : a.weights)
-            pack_groups(c, std::exchange(next, next + weight.numel()), weight, 1);
+          for (const Tensor& weight : a.weights) next = pack_groups(c, next, weight, 1, a.balanced);
           return;
         }
         const Tensor weight = scaled_floats(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale);
-        if (a.side == 0) return pack_groups(c, pointer<float>(out), weight, out.size(0));
+        if (a.side == 0) {
+          pack_groups(c, pointer<float>(out), weight, out.size(0), a.balanced);
+          return;
+        }
         const Scratch<float> plain(out.size(1) * 9 * weight.size(1) * width);
         pack_groups(c, plain.data(), weight, 1);
         const cpu::PackedWeight taps =
@@ -171,7 +183,7 @@ TAPER_OP(pack_weight,
       },
   .vjp = {Arg::weights | Arg::scale, kNothing,
           [](const Args& a, const Back& b) {
-            check(a.weights.size() == 1 && !a.scale.defined() && a.side == 0,
+            check(a.weights.size() == 1 && !a.scale.defined() && a.side == 0 && !a.balanced,
                   "only the packing of one plain weight has a gradient");
             return std::array{unpacked(b.grad, a.weights[0].shape()), Tensor()};
           }},
@@ -185,14 +197,15 @@ TAPER_OP(packed_linear,
       [](const Args& a) {
         check(a.weight_shape.size() == 2 && a.input.size(-1) == a.weight_shape[1],
               "an input of shape {} does not match a weight of shape {}", a.input.shape(), a.weight_shape);
-        check_weight(a.packed, a.bias, a.weight_shape, 1);
+        check_weight(a.packed, a.bias, a.weight_shape, 1, 0, is_balanced(a.packed, a.weight_shape));
         Shape shape = a.input.shape();
         shape.back() = a.weight_shape[0];
         return matmul_spec(a, shape, row_major_order(shape.size()));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        run_linear(c, out, a.input, as_packed_weight(a.packed), {a.bias, a.operands, a.epilogue});
+        run_linear(c, out, a.input, as_float_weight(a.packed, a.weight_shape[1]),
+                   {a.bias, a.operands, a.epilogue});
       },
   .ref =
       [](const Args& a) {
@@ -208,7 +221,8 @@ TAPER_OP(packed_convolution,
   .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
-        check_weight(a.packed, a.bias, a.weight_shape, a.conv.groups);
+        check_weight(a.packed, a.bias, a.weight_shape, a.conv.groups, 0,
+                     is_balanced(a.packed, a.weight_shape));
         return convolution_spec(a, packed_plan(a));
       },
   .cpu =

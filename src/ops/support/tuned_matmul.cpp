@@ -96,10 +96,25 @@ cpu::PackedWeight as_packed_weight(const Tensor& packed, cpu::NumberFormat forma
   return {.data = cpu::as_words(pointer(packed)), .layout = {format, shape[3]}, .depth = shape[2]};
 }
 
+cpu::PackedWeight as_float_weight(const Tensor& packed, int64_t depth) {
+  cpu::PackedWeight weight = as_packed_weight(packed);
+  weight.layout.header_words = weight.depth - depth;
+  weight.depth = depth;
+  return weight;
+}
+
+bool is_balanced(const Tensor& packed, const Shape& weight) {
+  return packed.dim() == 4 && weight.size() >= 2 &&
+         packed.size(2) == product(weight.slice(1, weight.size())) + cpu::kBalancedPanelRows;
+}
+
 Tensor unpacked(const Tensor& packed, const Shape& weight) {
   const int64_t outputs_in_group = weight[0] / std::max<int64_t>(packed.size(0), 1);
+  const Tensor values = is_balanced(packed, weight) ? packed.slice(2, cpu::kBalancedPanelRows) *
+                                                          packed.narrow(2, cpu::kColumnScales, 1)
+                                                    : packed;
   // [groups, outputs, depth], without the columns that pad the last panel.
-  const Tensor filters = packed.mT().flatten(1, 2).slice(1, 0, outputs_in_group);
+  const Tensor filters = values.mT().flatten(1, 2).slice(1, 0, outputs_in_group);
   const Shape channels_last = Shape{weight[0]} + weight.slice(2, weight.size()) + Shape{weight[1]};
   return filters.reshape(channels_last).movedim(-1, 1);
 }
@@ -122,7 +137,8 @@ void run_convolution(const Context& context, const Tensor& out, const Tensor& in
                      const EpilogueArgs& epilogue) {
   // pack_weight puts all the groups of a depthwise weight in one matrix.
   const bool is_depthwise = packed.shape()[0] != convolution.groups;
-  const cpu::PackedWeight weight = as_packed_weight(packed);
+  const cpu::PackedWeight weight = as_float_weight(
+      packed, product(convolution.window.kernel) * convolution.in_channels / convolution.groups);
   as_matrices(context, out, 1, epilogue, [&](const cpu::ResultMatrix& result) {
     if (is_depthwise)
       cpu::convolve_depthwise(context, convolution, result, channels_innermost(input), weight);

@@ -47,6 +47,11 @@ Shape joined_shape(const TensorList& weights);
 // Returns the first group as the kernels take it.
 cpu::PackedWeight as_packed_weight(const Tensor& packed,
                                    cpu::NumberFormat format = cpu::NumberFormat::float32);
+// The same for a float32 weight with `depth` values in a column, which may be balanced.
+cpu::PackedWeight as_float_weight(const Tensor& packed, int64_t depth);
+// Whether the packed tensor of a weight of that shape is balanced for the paired kernel. Its depth then
+// includes the rows of a header.
+bool is_balanced(const Tensor& packed, const Shape& weight);
 // Returns the words of a packed tensor in the order of a weight of that shape. The panels may have any width.
 Tensor unpacked(const Tensor& packed, const Shape& weight);
 

@@ -116,7 +116,7 @@ std::vector<Advice> advise(const Timeline& timeline, const Summary& summary) {
         "{} of the time is float32 matmuls, and this CPU multiplies bfloat16 {} times as fast. Try "
         "`--precision bfloat16`.",
         show_fixed(bfloat16_speedup, 1));
-    const int cpus = platform::usable_cpus();
+    const int cpus = platform::usable_cores();
     add(times.parallel, times.parallel * (1 - static_cast<double>(machine->threads) / cpus),
         "{} of the time is kernels that could run on more threads, but they use {} of the {} CPUs. Raise "
         "`--threads`.",

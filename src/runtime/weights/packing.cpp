@@ -14,7 +14,7 @@ namespace {
 
 // Raise this when one of Taper's own operators changes its meaning but not its schema, or a pass is added
 // or corrected.
-constexpr int kOptimizerRevision = 2;
+constexpr int kOptimizerRevision = 3;
 
 // Whether unpacking alone gives the weights back, with no Residue. Packing turns subnormal floats into 0.
 bool unpacks_exactly(const Node& node) {
@@ -43,8 +43,8 @@ std::string optimizer_fingerprint() {
   std::string own(own_schemas());
   for (int step = 0; step <= static_cast<int>(PointwiseOp::row_min); ++step)
     own += name_of(static_cast<PointwiseOp>(step));
-  return format("{} {} {} {}x{}", version(), kOptimizerRevision, checksum_of(own), cpu::kernels().lanes,
-                cpu::kernels().max_panel_width);
+  return format("{} {} {} {}x{}{}", version(), kOptimizerRevision, checksum_of(own), cpu::kernels().lanes,
+                cpu::kernels().max_panel_width, cpu::kernels().paired_micro_kernel() ? " paired" : "");
 }
 
 bool keeps_elements(const Node& packing) {

@@ -13,7 +13,7 @@ namespace {
 // It runs the kernel with the CPU's dot product instruction, and the kernel without.
 TEST(ByteMatmuls, AreExactAndNeverSaturate) {
   std::mt19937 random(0);
-  for (const DotProducts& has : {DotProducts(), dot_products(active_isa())}) {
+  for (const CpuFeatures& has : {CpuFeatures(), cpu_features(active_isa())}) {
     const Kernels simd = kernels_for(active_isa(), has);
     for (int trial = 0; trial < 60; ++trial) {
       const int64_t rows = 1 + trial % 13;

@@ -161,7 +161,7 @@ void expect_plain_results(const MicroKernel& kernel) {
 }
 
 TEST(MicroKernels, EachRowMatchesAPlainMatmul) {
-  const Kernels simd = kernels_for(active_isa(), dot_products(active_isa()));
+  const Kernels simd = kernels_for(active_isa(), cpu_features(active_isa()));
   int rows_run = 0;
   for (const MicroKernel& kernel : simd.micro_kernels) {
     if (!kernel.runs_on(simd.cpu_features)) continue;
@@ -179,83 +179,8 @@ TEST(MicroKernels, DefaultRowsReadTheStoredLayout) {
     for (const int64_t n : {1, 17, 100, 1000})
       EXPECT_TRUE(panel_layout(kernel, n) == weight_layout(kernel.right, n)) << kernel.name;
   }
-  EXPECT_NE(kernels_for(active_isa(), DotProducts()).default_micro_kernel(NumberFormat::uint8), nullptr);
-  EXPECT_EQ(kernels_for(active_isa(), DotProducts()).default_micro_kernel(NumberFormat::bfloat16), nullptr);
-}
-
-// A scalar kernel that uses what no row of the table does yet: a tile of 5 rows, steps of 3 along K, and a
-// packer for A. With a header, each packer subtracts the first value of a row or column from the others, and
-// the kernel adds the header back.
-template <int64_t kHeader>
-struct PackingKernel {
-  static constexpr int64_t kRows = 5;
-  static constexpr int64_t kDepth = 3;
-
-  static float value(const Word* word) { return std::bit_cast<float>(*word); }
-
-  // Writes the header, the values and the padding of one row or column, `stride` apart.
-  static void pack_line(Word* out, int64_t stride, std::vector<float> line) {
-    const float header = kHeader > 0 ? line[0] : 0;
-    line.resize(round_up(std::ssize(line), kDepth));
-    if (kHeader > 0) *out = std::bit_cast<Word>(header);
-    for (int64_t k = 0; k < std::ssize(line); ++k)
-      out[(kHeader + k) * stride] = std::bit_cast<Word>(line[k] - header);
-  }
-
-  // A is packed as [tiles, K, kRows].
-  static void pack_left(Word* out, const Strip& strip) {
-    for (int64_t row = 0; row < strip.rows; ++row) {
-      std::vector<float> line;
-      for (const Segment& segment : strip.segments) {
-        for (int64_t i = 0; i < segment.length; ++i)
-          line.push_back(value(strip.row_of_a(row) + segment.offset + i));
-      }
-      const int64_t lda = kHeader + round_up(std::ssize(line), kDepth);
-      pack_line(out + row / kRows * kRows * lda + row % kRows, kRows, line);
-    }
-  }
-
-  static void pack_right(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns) {
-    for (int64_t column = 0; column < width; ++column) {
-      std::vector<float> line(depth);
-      for (int64_t k = 0; k < depth && column < columns; ++k) line[k] = value(b.from(k, column).data);
-      pack_line(out + column, width, line);
-    }
-  }
-
-  static void multiply(const Strip& strip) {
-    const auto unpacked = [](const Word* line, int64_t stride, int64_t k) {
-      return value(line + (kHeader + k) * stride) + (kHeader > 0 ? value(line) : 0);
-    };
-    const TileEpilogue& epilogue = strip.epilogue;
-    for (int64_t row = 0; row < strip.rows; ++row) {
-      const Word* a = strip.a + row / kRows * kRows * strip.lda + row % kRows;
-      for (int64_t j = 0; j < strip.columns; ++j) {
-        float sum = strip.partial ? strip.partial[row * strip.ldp + j] : 0;
-        for (int64_t k = 0; k < round_up(strip.segments[0].length, kDepth); ++k)
-          sum += unpacked(a, kRows, k) * unpacked(strip.b + j, strip.ldb, k);
-        if (epilogue.bias) sum += epilogue.bias[j];
-        if (epilogue.residual) sum += epilogue.residual[row * epilogue.residual_stride + j];
-        strip.c[row * strip.ldc + j] = epilogue.clamp ? std::clamp(sum, epilogue.low, epilogue.high) : sum;
-      }
-    }
-  }
-
-  static MicroKernel row() {
-    return {.name = kHeader > 0 ? "with headers" : "without headers",
-            .left = NumberFormat::float32,
-            .right = NumberFormat::float32,
-            .tile = {kRows, 2 * kernels().lanes, kDepth},
-            .multiply = multiply,
-            .left_packer = {pack_left, kHeader},
-            .right_packer = {pack_right, kHeader},
-            .suits = [](const GemmShape&) { return true; }};
-  }
-};
-
-TEST(MicroKernels, TheDriverServesAKernelThatPacksBothOperands) {
-  expect_plain_results(PackingKernel<0>::row());
-  expect_plain_results(PackingKernel<1>::row());
+  EXPECT_NE(kernels_for(active_isa(), CpuFeatures()).default_micro_kernel(NumberFormat::uint8), nullptr);
+  EXPECT_EQ(kernels_for(active_isa(), CpuFeatures()).default_micro_kernel(NumberFormat::bfloat16), nullptr);
 }
 
 TEST(MicroKernels, TheStrategyFollowsTheOperandsAndTheRows) {

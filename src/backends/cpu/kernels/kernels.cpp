@@ -6,29 +6,31 @@ namespace taper::detail::cpu {
 
 // simd/table.cpp defines one of these each time that it is compiled.
 namespace baseline {
-Kernels make_kernels(const DotProducts& cpu_features);
+Kernels make_kernels(const CpuFeatures& cpu_features);
 }
 namespace avx2 {
-Kernels make_kernels(const DotProducts& cpu_features);
+Kernels make_kernels(const CpuFeatures& cpu_features);
 }
 namespace avx512 {
-Kernels make_kernels(const DotProducts& cpu_features);
+Kernels make_kernels(const CpuFeatures& cpu_features);
 }
 namespace neon {
-Kernels make_kernels(const DotProducts& cpu_features);
+Kernels make_kernels(const CpuFeatures& cpu_features);
 }
 
 namespace {
 
-// An instruction set below the machine's best stands for an older CPU, which has no dot products.
-DotProducts active_features() {
-  const bool is_best = active_isa() == available_isas().back();
-  return is_best ? dot_products(active_isa()) : DotProducts();
+// An instruction set below the machine's best stands for an older CPU, which has no low-precision
+// instructions.
+CpuFeatures active_features() {
+  const CpuFeatures features = cpu_features(active_isa());
+  if (active_isa() == available_isas().back()) return features;
+  return {.separate_adders = features.separate_adders};
 }
 
 }  // namespace
 
-Kernels kernels_for(Isa isa, const DotProducts& cpu_features) {
+Kernels kernels_for(Isa isa, const CpuFeatures& cpu_features) {
   if constexpr (kHasAvx512) {
     if (isa == Isa::avx512) return avx512::make_kernels(cpu_features);
   }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "backends/cpu/kernels/inner_loops/attention.h"
 #include "backends/cpu/kernels/inner_loops/convolution.h"
 #include "backends/cpu/kernels/inner_loops/matmul.h"
 #include "backends/cpu/kernels/inner_loops/quantization.h"
@@ -22,12 +23,18 @@ struct ProbeLoops {
   void (*read_through)(const float* in, int64_t count);
 };
 
-struct Kernels : RowLoops, MatmulLoops, ConvolutionLoops, QuantizationLoops, TrainingLoops, ProbeLoops {
+struct Kernels : RowLoops,
+                 MatmulLoops,
+                 AttentionLoops,
+                 ConvolutionLoops,
+                 QuantizationLoops,
+                 TrainingLoops,
+                 ProbeLoops {
   int64_t lanes;  // The floats in a vector.
 };
 
 // Returns the table of an instruction set that this CPU has, as it would be on a CPU with those features.
-Kernels kernels_for(Isa isa, const DotProducts& cpu_features);
+Kernels kernels_for(Isa isa, const CpuFeatures& cpu_features);
 // Returns the table of the active instruction set.
 const Kernels& kernels();
 

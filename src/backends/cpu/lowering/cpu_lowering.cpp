@@ -22,6 +22,8 @@ class CpuLowering final : public GraphLowering {
       all.push_back({"round_to_bfloat16", [](Graph& graph) { lower_low_precision(graph, true); }});
       all.push_back({"remove_dead_code", remove_dead_code});
     }
+    all.push_back({"balance_weights", balance_weights});
+    all.push_back({"remove_dead_code", remove_dead_code});
     return all;
   }
 

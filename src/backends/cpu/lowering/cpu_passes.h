@@ -13,6 +13,8 @@ void choose_packed_matmuls(Graph& graph);
 void lower_low_precision(Graph& graph, bool round);
 // Picks Winograd's method where it is faster, and fuses a 1 x 1 convolution into the depthwise one after it.
 void choose_convolutions(Graph& graph);
+// On a CPU that has the paired kernel, has the float32 weights that gain from it packed for it.
+void balance_weights(Graph& graph);
 // Runs the packing nodes of constant weights. All their results share one block of huge pages.
 void pack_weights(Graph& graph);
 

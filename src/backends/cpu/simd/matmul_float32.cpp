@@ -10,17 +10,6 @@ namespace {
 constexpr int kPanelsForOneRow = 4;
 constexpr int kPanelsForTwoRows = 2;
 
-// The loops have no lambdas, because GCC drops a call to a lambda that only prefetches.
-template <int kRows, int kVectors>
-HWY_INLINE void prefetch_tile(const float* first, int64_t stride) {
-  constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
-#pragma GCC unroll 16
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 16
-    for (int64_t i = 0; i < kVectors * kLanes; i += kLineFloats) __builtin_prefetch(first + row * stride + i);
-  }
-}
-
 // Vectors past kTileVectors belong to the following panels. kIsFull says that the last vector has no spare
 // lanes.
 template <int kRows, int kVectors, bool kIsFull>

@@ -96,7 +96,7 @@ void add_quantization_loops(Kernels& table) {
   table.range = range;
   table.to_bfloat16 = to_bfloat16;
 #if HWY_TARGET == HWY_AVX3
-  if (table.cpu_features.bfloat16) {
+  if (table.cpu_features.bfloat16_dots) {
     table.round_to_bfloat16 = round_to_bfloat16;
     table.interleave_as_bfloat16 = interleave_as_bfloat16;
   }

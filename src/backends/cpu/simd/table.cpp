@@ -15,6 +15,18 @@ constexpr MicroKernel kMicroKernels[] = {
    .multiply = multiply_grouped,
    .right_packer = {pack_plain_panel},
    .suits = suits_grouped_convolution},
+#if TAPER_HAS_PAIRED_KERNEL
+  {.name = "float32_paired",
+   .left = NumberFormat::float32,
+   .right = NumberFormat::float32,
+   .tile = {kPairedTileRows, kTileColumns, kPairedChunk},
+   .multiply = multiply_paired,
+   .left_packer = {pack_balanced_rows, sizeof(BalancedRow<float>) / sizeof(Word)},
+   .right_packer = {pack_balanced_panel, kBalancedPanelRows},
+   .is_paired = true,
+   .needs = &CpuFeatures::separate_adders,
+   .suits = repays_balancing_both},
+#endif
   {.name = "float32",
    .left = NumberFormat::float32,
    .right = NumberFormat::float32,
@@ -29,7 +41,7 @@ constexpr MicroKernel kMicroKernels[] = {
    .tile = {kTileRows, kTileColumns},
    .multiply = multiply_bfloat16,
    .right_packer = {pack_plain_panel},
-   .needs = &DotProducts::bfloat16},
+   .needs = &CpuFeatures::bfloat16_dots},
 #endif
 #if TAPER_HAS_BYTE_DOT_PRODUCTS
   {.name = "int8_dot",
@@ -38,7 +50,7 @@ constexpr MicroKernel kMicroKernels[] = {
    .tile = {kTileRows, kTileColumns},
    .multiply = multiply_bytes_by_dot_products,
    .right_packer = {pack_plain_panel},
-   .needs = &DotProducts::bytes},
+   .needs = &CpuFeatures::byte_dots},
 #endif
   {.name = "int8",
    .left = NumberFormat::uint8,
@@ -50,18 +62,22 @@ constexpr MicroKernel kMicroKernels[] = {
 
 }  // namespace
 
-Kernels make_kernels(const DotProducts& cpu_features) {
+Kernels make_kernels(const CpuFeatures& cpu_features) {
   Kernels table{};
   table.lanes = kLanes;
   table.micro_kernels = kMicroKernels;
   table.cpu_features = cpu_features;
   table.max_panel_width = kTileColumns;
+#if TAPER_HAS_PAIRED_KERNEL
+  table.balance_panel = balance_float_panel;
+#endif
   add_pointwise_loops(table);
   add_copy_loops(table);
   add_row_loops(table);
   add_float32_matmul_loops(table);
   add_widening_loops(table);
   add_float64_loops(table);
+  add_attention_loops(table);
   add_convolution_loops(table);
   add_quantization_loops(table);
   add_training_loops(table);

@@ -8,6 +8,8 @@
 #define TAPER_IS_NEON (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_EMU128)
 // Whether some CPUs with this instruction set have an instruction for the dot product of four bytes.
 #define TAPER_HAS_BYTE_DOT_PRODUCTS (TAPER_IS_NEON || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
+// Whether some CPUs with this instruction set have adders beside their FMA units.
+#define TAPER_HAS_PAIRED_KERNEL (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
@@ -27,6 +29,10 @@ inline constexpr int kPlainByteTileRows = TAPER_IS_NEON ? kTileRows : 4;
 // by the general registers, which hold a pointer to each row of A.
 inline constexpr int kGroupedTileRows = kRegisters == 32 ? 10 : 6;
 
+// The paired tile is as wide as the default one. It holds two rows of B, two values of A and two factors at
+// once, which leaves room for one row less.
+inline constexpr int kPairedTileRows = 5;
+
 // The steps along K in one iteration of the inner loop.
 inline constexpr int kUnroll = 4;
 inline constexpr int64_t kCacheLine = 64;
@@ -40,6 +46,11 @@ void multiply_bytes(const Strip& strip);
 void multiply_bytes_by_dot_products(const Strip& strip);  // Only with TAPER_HAS_BYTE_DOT_PRODUCTS.
 void multiply_bfloat16(const Strip& strip);               // Only for AVX-512.
 void pack_plain_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
+// These are only with TAPER_HAS_PAIRED_KERNEL.
+void multiply_paired(const Strip& strip);
+void pack_balanced_rows(const PackedLeft& out, const Strip& strip);
+void pack_balanced_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
+void balance_float_panel(Word* panel, int64_t width, int64_t depth);
 
 HWY_INLINE const float* as_floats(const Word* words) { return reinterpret_cast<const float*>(words); }
 
@@ -52,6 +63,17 @@ struct Prefetcher {
 // The address may be invalid, which is why it is not a pointer.
 HWY_INLINE void prefetch_to_l2(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// The loops have no lambdas, because GCC drops a call to a lambda that only prefetches.
+template <int kRows, int kVectors>
+HWY_INLINE void prefetch_tile(const float* first, int64_t stride) {
+  constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 16
+    for (int64_t i = 0; i < kVectors * kLanes; i += kLineFloats) __builtin_prefetch(first + row * stride + i);
+  }
 }
 
 // Calls body(r, v) for each row and vector of a tile. Both indices are compile-time constants.
@@ -89,6 +111,17 @@ void for_depth(const Strip& strip, Prefetcher& prefetcher, Step step) {
   prefetcher.next = ahead;
 }
 
+// Cuts rows into tiles of at most kMaxRows, and calls tile(first_row, rows) for each. The rows are shared out
+// evenly, as a last tile of one or two rows would have too few sums to fill the pipeline.
+template <int kMaxRows, class Tile>
+HWY_INLINE void for_row_tiles(int64_t all_rows, Tile tile) {
+  const int64_t tiles = (all_rows + kMaxRows - 1) / kMaxRows;
+  const int64_t rows = all_rows / tiles;
+  const int64_t taller_tiles = all_rows % tiles;
+  for (int64_t i = 0; i < tiles; ++i)
+    tile(i * rows + std::min(i, taller_tiles), rows + (i < taller_tiles ? 1 : 0));
+}
+
 // Cuts the strip into tiles of at most kMaxRows rows, and calls tile(first_row, rows, prefetcher) for each.
 template <int kMaxRows, class Tile>
 void for_tiles(const Strip& strip, Tile tile) {
@@ -102,19 +135,15 @@ void for_tiles(const Strip& strip, Tile tile) {
     prefetcher.next = reinterpret_cast<uintptr_t>(strip.prefetch.data());
     prefetcher.step = static_cast<int64_t>(strip.prefetch.size_bytes()) / (iterations + 1) + 1;
   }
-  // The rows are shared out evenly, as a last tile of one or two rows would have too few sums to fill the
-  // pipeline.
-  const int64_t rows = strip.rows / tiles;
-  const int64_t taller_tiles = strip.rows % tiles;
-  for (int64_t i = 0; i < tiles; ++i)
-    tile(i * rows + std::min(i, taller_tiles), rows + (i < taller_tiles ? 1 : 0), prefetcher);
+  for_row_tiles<kMaxRows>(strip.rows,
+                          [&](int64_t first_row, int64_t rows) { tile(first_row, rows, prefetcher); });
 }
 
-// Adds the partial sums to a tile of float32 sums, applies the epilogue, and stores the tile in C. Only the
-// first `last_lanes` lanes of each row's last vector are read and written.
+// Applies the epilogue to a tile of complete float32 sums, and stores the tile in C. Only the first
+// `last_lanes` lanes of each row's last vector are read and written.
 template <int kRows, int kVectors>
-HWY_INLINE void store_tile(const Strip& strip, int64_t first_row, V (&sums)[kRows][kVectors],
-                           int64_t last_lanes) {
+HWY_INLINE void store_results(const Strip& strip, int64_t first_row, V (&sums)[kRows][kVectors],
+                              int64_t last_lanes) {
   const auto lanes = [&](auto v) { return v == kVectors - 1 ? last_lanes : kLanes; };
   const auto add_rows = [&](const float* matrix, int64_t stride) {
     for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
@@ -122,7 +151,6 @@ HWY_INLINE void store_tile(const Strip& strip, int64_t first_row, V (&sums)[kRow
     });
   };
   const TileEpilogue& epilogue = strip.epilogue;
-  if (strip.partial) add_rows(strip.partial, strip.ldp);
   if (epilogue.bias) add_rows(epilogue.bias, 0);
   if (epilogue.residual) add_rows(epilogue.residual, epilogue.residual_stride);
   if (epilogue.clamp) {
@@ -133,6 +161,19 @@ HWY_INLINE void store_tile(const Strip& strip, int64_t first_row, V (&sums)[kRow
   float* const c = strip.c + first_row * ldc;
   for_tile_vectors<kRows, kVectors>(
       [&](auto r, auto v) { store(sums[r][v], c + r * ldc + v * kLanes, lanes(v)); });
+}
+
+// The same for sums that still lack the strip's partial sums.
+template <int kRows, int kVectors>
+HWY_INLINE void store_tile(const Strip& strip, int64_t first_row, V (&sums)[kRows][kVectors],
+                           int64_t last_lanes) {
+  if (strip.partial) {
+    for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
+      const float* row = strip.partial + (first_row + r) * strip.ldp;
+      sums[r][v] += load(row + v * kLanes, v == kVectors - 1 ? last_lanes : kLanes);
+    });
+  }
+  store_results(strip, first_row, sums, last_lanes);
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA

@@ -178,6 +178,7 @@ void add_row_loops(Kernels& table);
 void add_float32_matmul_loops(Kernels& table);
 void add_widening_loops(Kernels& table);
 void add_float64_loops(Kernels& table);
+void add_attention_loops(Kernels& table);
 void add_convolution_loops(Kernels& table);
 void add_quantization_loops(Kernels& table);
 void add_training_loops(Kernels& table);

@@ -1,5 +1,5 @@
 // Scaled dot-product attention and its gradient.
-#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/attention/attention.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
 

@@ -417,14 +417,13 @@ TAPER_OP(turn_kernel, "taper::turn_kernel(Tensor self, int groups) -> Tensor"){
         const Tensor in = as_dense(a.self, DType::float32);
         const int64_t pairs = in.size(0) * in.size(1);
         const int64_t taps = in.numel() / pairs;
-        c.parallel_for(
-            pairs, taps,
-            [&](int64_t begin, int64_t end) {
-              // Transpose [channel pairs, taps]. The negative row stride reverses the taps.
-              cpu::kernels().transpose(pointer<float>(out) + (taps - 1) * pairs + begin, -pairs,
-                                       pointer<float>(in) + begin * taps, taps, end - begin, taps);
-            },
-            cpu::kSplat);
+        c.parallel_for(ceil_div(pairs, cpu::kSplat), taps * cpu::kSplat, [&](int64_t begin, int64_t end) {
+          const int64_t first = begin * cpu::kSplat;
+          // Transpose [channel pairs, taps]. The negative row stride reverses the taps.
+          cpu::kernels().transpose(pointer<float>(out) + (taps - 1) * pairs + first, -pairs,
+                                   pointer<float>(in) + first * taps, taps,
+                                   std::min(end * cpu::kSplat, pairs) - first, taps);
+        });
       },
   .ref =
       [](const Args& a) {

@@ -357,7 +357,7 @@ std::vector<int64_t> convolve_winograd(const Context& context, const Convolution
       }
     }
   };
-  context.parallel_for(blocks * panels, max_tiles * grid.points * c.in_channels * width / 16, run, panels);
+  context.parallel_for(blocks * panels, max_tiles * grid.points * c.in_channels * width / 16, run);
   return rejected.pixels(grid, c.window.output);
 }
 

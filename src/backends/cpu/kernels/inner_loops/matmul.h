@@ -5,6 +5,7 @@
 #include <span>
 
 #include "backends/cpu/kernels/inner_loops/micro_kernel.h"
+#include "backends/cpu/kernels/inner_loops/paired.h"
 #include "core/fused/quant_params.h"
 
 namespace taper::detail::cpu {
@@ -45,11 +46,23 @@ struct MatmulLoops {
     return nullptr;
   }
 
+  // Returns the paired float32 micro-kernel, or null if it would not be faster on this CPU.
+  const MicroKernel* paired_micro_kernel() const {
+    for (const MicroKernel& kernel : micro_kernels) {
+      if (kernel.is_paired && kernel.runs_on(cpu_features)) return &kernel;
+    }
+    return nullptr;
+  }
+
   // All the rows of this instruction set's table, in order of preference. `cpu_features` says which can run.
   std::span<const MicroKernel> micro_kernels;
-  DotProducts cpu_features;
+  CpuFeatures cpu_features;
   // The columns in the tile of every default micro-kernel.
   int64_t max_panel_width;
+
+  // The second half of the paired kernel's right packer, for a panel whose values are in place after its
+  // header.
+  void (*balance_panel)(Word* panel, int64_t width, int64_t depth);
 
   // out[j] = dot(a, b + j * ldb) for j below `count`, where each vector has `length` values.
   void (*dot_products)(float* out, int64_t count, const float* a, const float* b, int64_t ldb,

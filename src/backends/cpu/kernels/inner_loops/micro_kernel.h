@@ -88,10 +88,14 @@ struct Strip {
   int64_t lda;
   const int64_t* row_offsets = nullptr;  // If not null, these take the place of the multiples of `lda`.
   std::span<const Segment> segments;
+  // For a kernel that packs A, `a` is the first chunk of the block, and there is one segment. See PackedLeft.
+  int64_t chunk_stride = 0;
+  const Word* row_headers = nullptr;
 
   const Word* b;  // Each row must be readable up to a whole number of vectors.
   int64_t ldb;
-  int64_t panel_stride = 0;  // The distance to the next panel, if the strip has several.
+  int64_t panel_stride = 0;              // The distance to the next panel, if the strip has several.
+  const Word* column_headers = nullptr;  // The start of the panel, if its packer writes a header.
 
   float* c;
   int64_t ldc;
@@ -116,26 +120,31 @@ struct Strip {
 struct TileShape {
   int64_t rows;
   int64_t columns;  // A whole number of vectors. No panel is wider.
-  // The kernel takes this many words of K at once. The driver cuts K only at multiples of it, and the packers
-  // pad K to a multiple with zeros.
+  // The driver cuts K only at multiples of this. It is also the length of a chunk of a packed A.
   int64_t depth = 1;
 };
 
 // Copies an operand into the order in which a micro-kernel reads it.
 //
 // A packer may also write a header of some words for each row of A or column of B, such as a scale. A header
-// describes a whole row or column, so the driver does not cut K into blocks for a kernel that has one.
+// describes a whole row or column, so such a packer is always given all of K.
 template <class Function>
 struct Packer {
   Function* pack = nullptr;
   int64_t header_words = 0;
 };
 
-// Packs the rows and segments of A that `strip` names. `out` has room for the rows padded to whole tiles,
-// each with its header and its padded K. The kernel is then given `out` as A, with one segment.
-using PackLeft = void(Word* out, const Strip& strip);
-// Packs the first `depth` rows and `columns` columns of `b` as one panel. `out` has room for `width` columns,
-// each with its header and its padded K. The columns past `columns` must become zeros.
+// The memory of a packed A, which is [chunks, rows, TileShape::depth]. Any run of its rows is a packed A too.
+struct PackedLeft {
+  Word* data;
+  int64_t chunk_stride;
+  Word* headers;  // [rows, header_words]
+};
+
+// Packs the rows and segments of A that `strip` names.
+using PackLeft = void(const PackedLeft& out, const Strip& strip);
+// Packs the first `depth` rows and `columns` columns of `b` as one panel of [header_words + depth, width].
+// The columns past `columns` must become zeros.
 using PackRight = void(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
 
 // One row of the table: a kernel, with all that the driver must know to use it.
@@ -143,7 +152,7 @@ struct MicroKernel {
   // A default kernel serves any sizes. It reads A in place, and its panels are plain: [K, width]. Attention,
   // Winograd's method and others that do their own blocking call it directly.
   bool is_default() const { return suits == nullptr; }
-  bool runs_on(const DotProducts& cpu) const { return needs == nullptr || cpu.*needs; }
+  bool runs_on(const CpuFeatures& cpu) const { return needs == nullptr || cpu.*needs; }
 
   std::string_view name;
   NumberFormat left;   // The format of A.
@@ -152,8 +161,10 @@ struct MicroKernel {
   void (*multiply)(const Strip&);
   Packer<PackLeft> left_packer = {};  // With no function, the kernel reads A in place.
   Packer<PackRight> right_packer;
+  // Whether this is the paired kernel, which some rows and panels may not take. See paired.h.
+  bool is_paired = false;
   // The feature that the CPU must have beyond the instruction set, or null.
-  bool DotProducts::* needs = nullptr;
+  bool CpuFeatures::* needs = nullptr;
   // Says whether the kernel should take a matmul of these sizes. It is null for a default kernel.
   bool (*suits)(const GemmShape&) = nullptr;
   // Returns how many full panels a strip of that many rows may have. Null stands for one.

@@ -65,22 +65,23 @@ void multiply_block(const DoubleOperands& operands, int64_t n, int64_t k, int64_
 
 void gemm(const Context& context, int64_t m, int64_t n, int64_t k, int64_t batch,
           FunctionRef<DoubleOperands(int64_t)> operands) {
-  // The unit of work is one row of one block of columns.
+  // The unit of work is some rows of one block of columns. Each range packs B anew, so a unit should have
+  // enough tiles to repay that.
+  constexpr int64_t kMinTilesInUnit = 11;
   const int64_t column_blocks = ceil_div(n, kBlockColumns);
+  const int64_t row_blocks = std::max<int64_t>(1, m / (kMinTilesInUnit * kernels().double_tile.rows));
   const auto run = [&](int64_t unit, int64_t end) {
     while (unit < end) {
-      const int64_t row = unit % m;
-      const int64_t rows = std::min(m - row, end - unit);
-      const int64_t column = unit / m % column_blocks * kBlockColumns;
-      const int64_t item = unit / m / column_blocks;
-      multiply_block(operands(item), n, k, row, row + rows, column, std::min(kBlockColumns, n - column));
-      unit += rows;
+      const int64_t first = unit % row_blocks;
+      const int64_t count = std::min(row_blocks - first, end - unit);
+      const int64_t column = unit / row_blocks % column_blocks * kBlockColumns;
+      multiply_block(operands(unit / row_blocks / column_blocks), n, k, m * first / row_blocks,
+                     m * (first + count) / row_blocks, column, std::min(kBlockColumns, n - column));
+      unit += count;
     }
   };
-  // Each range packs B anew, so it should have enough tiles to repay that.
-  constexpr int64_t kMinTilesInRange = 11;
-  const int64_t granule = std::clamp<int64_t>(m, 1, kMinTilesInRange * kernels().double_tile.rows);
-  context.parallel_for(batch * column_blocks * m, (k / 8 + 1) * std::min(n, kBlockColumns), run, granule);
+  const int64_t cost = m / row_blocks * (k / 8 + 1) * std::min(n, kBlockColumns);
+  context.parallel_for(batch * column_blocks * row_blocks, cost, run);
 }
 
 }  // namespace taper::detail::cpu

@@ -11,124 +11,21 @@
 #include <span>
 #include <utility>
 
+#include "backends/cpu/kernels/matmul/gemm_tasks.h"
+#include "backends/cpu/kernels/matmul/packed_rows.h"
+#include "backends/cpu/kernels/matmul/unpaired.h"
 #include "base/memory.h"
 #include "core/fused/quant_params.h"
 
 namespace taper::detail::cpu {
 namespace {
 
-// K cut into blocks of equal length, each of which is a list of segments.
-class DepthBlocks {
- public:
-  explicit DepthBlocks(const GemmPlan& plan)
-      : max_count_(std::max<int64_t>(1, ceil_div(plan.shape.k, plan.max_block_depth))),
-        segments_(std::ssize(plan.shape.segments) + max_count_),
-        starts_(max_count_ + 1) {
-    const GemmShape& shape = plan.shape;
-    // A group of int4 values is also a whole number of words in every other format.
-    const bool widens = plan.strategy == GemmStrategy::widen_each_block;
-    const int64_t multiple = widens ? kInt4Group : plan.kernel->tile.depth;
-    const int64_t block_length = round_up(ceil_div(shape.k, max_count_), multiple);
-
-    const Segment whole{0, shape.k};
-    Start next{0, 0};
-    starts_[0] = next;
-    for (Segment rest : shape.segments.empty() ? std::span(&whole, 1) : shape.segments) {
-      while (rest.length > 0) {
-        const int64_t block_end = starts_[count_].k + block_length;
-        const int64_t length = std::min(rest.length, block_end - next.k);
-        segments_[next.segment] = {rest.offset, length};
-        rest = {rest.offset + length, rest.length - length};
-        next = {next.k + length, next.segment + 1};
-        if (next.k == block_end && next.k < shape.k) end_block(next);
-      }
-    }
-    end_block(next);
-  }
-
-  int64_t count() const { return count_; }
-  int64_t first_k(int64_t block) const { return starts_[block].k; }
-  // No block is longer than the first.
-  int64_t length(int64_t block) const { return starts_[block + 1].k - starts_[block].k; }
-  std::span<const Segment> segments(int64_t block) const {
-    return {segments_.data() + starts_[block].segment, segments_.data() + starts_[block + 1].segment};
-  }
-
- private:
-  struct Start {
-    int64_t k;
-    int64_t segment;
-  };
-
-  void end_block(Start next) {
-    ++count_;
-    starts_[count_] = next;
-  }
-
-  int64_t max_count_;
-  int64_t count_ = 0;
-  Scratch<Segment> segments_;
-  Scratch<Start> starts_;
-};
-
-// Some rows of one panel of C, or of several panels if the plan joins them.
-struct Task {
-  int64_t item;
-  int64_t row;
-  int64_t rows;
-  int64_t panel;
-  int64_t columns;
-  int64_t next_panel;  // The panel that this thread takes next, or -1.
-};
-
-// One thread's packed copy of some rows of A, for a kernel that has a left packer. The copy serves every
-// panel that those rows meet.
-class PackedRows {
- public:
-  PackedRows(const GemmPlan& plan, const DepthBlocks& blocks)
-      : kernel_(*plan.kernel),
-        blocks_(blocks),
-        words_(plan.block_rows *
-               (kernel_.left_packer.header_words + round_up(plan.shape.k, kernel_.tile.depth))) {}
-
-  // Packs the rows that `strip` names, unless the last task had the same ones.
-  void pack(const Task& task, Strip strip) {
-    if (task.item == last_.item && task.row == last_.row && task.rows == last_.rows) return;
-    last_ = task;
-    for (int64_t block = 0; block < blocks_.count(); ++block) {
-      strip.segments = blocks_.segments(block);
-      kernel_.left_packer.pack(block_data(block), strip);
-    }
-  }
-
-  // Makes `strip` read one block of the copy.
-  void select(int64_t block, Strip& strip) {
-    segment_ = {0, blocks_.length(block)};
-    strip.a = block_data(block);
-    strip.lda = kernel_.left_packer.header_words + round_up(segment_.length, kernel_.tile.depth);
-    strip.row_offsets = nullptr;
-    strip.segments = {&segment_, 1};
-  }
-
- private:
-  // Where there are several blocks, they have no headers.
-  Word* block_data(int64_t block) const {
-    return words_.data() + round_up(last_.rows, kernel_.tile.rows) * blocks_.first_k(block);
-  }
-
-  const MicroKernel& kernel_;
-  const DepthBlocks& blocks_;
-  Scratch<Word> words_;
-  Task last_{};
-  Segment segment_{};
-};
-
 // Computes one task, by the plan's strategy.
 class TaskRunner {
  public:
   // `packed_rows` is null if the kernel reads A in place.
-  TaskRunner(const GemmPlan& plan, const DepthBlocks& blocks, const GemmOperands& operands, const Task& task,
-             PackedRows* packed_rows)
+  TaskRunner(const GemmPlan& plan, const DepthBlocks& blocks, const GemmOperands& operands,
+             const GemmTask& task, PackedRows* packed_rows)
       : plan_(plan),
         blocks_(blocks),
         operands_(operands),
@@ -142,19 +39,19 @@ class TaskRunner {
         sums_(needs_sums() ? task.rows * sums_stride_ : 0),
         strip_{.rows = task.rows,
                .columns = task.columns,
-               .a = operands.a.data + (plan.shape.row_offsets ? 0 : task.row * operands.a.stride),
-               .lda = operands.a.stride,
-               .row_offsets = plan.shape.row_offsets ? plan.shape.row_offsets + task.row : nullptr,
+               .a = nullptr,
+               .lda = 0,
                .segments = {},
                .b = nullptr,
                .ldb = width_,
                .c = sums_.data(),
                .ldc = sums_stride_,
                .ldp = sums_stride_} {
+    select_rows(strip_, plan.shape, operands.a, task.row);
     if (const auto* weight = std::get_if<PackedWeight>(&operands.b); weight && weight->column_scales)
       strip_.column_scales = weight->column_scales + operands.first_column + column_;
     if (epilogue_.quantized) select_quantized_part();
-    if (packed_rows_) packed_rows_->pack(task, strip_);
+    if (packed_rows_) packed_rows_->pack(task, operands.a);
   }
 
   void run() {
@@ -165,6 +62,12 @@ class TaskRunner {
         break;
       case GemmStrategy::pack_each_block:
         run_packing_each_block();
+        break;
+      case GemmStrategy::pack_each_panel:
+        run_packing_the_panel();
+        break;
+      case GemmStrategy::rescale_sums:
+        run_rescaling_sums();
         break;
       case GemmStrategy::read_in_place:
         run_in_place();
@@ -191,7 +94,7 @@ class TaskRunner {
   // and so would push each other out of L1.
   bool needs_sums() const {
     return epilogue_.program || blocks_.count() > 1 || plan_.strategy == GemmStrategy::dot_products ||
-           plan_.strategy == GemmStrategy::widen_in_registers;
+           plan_.strategy == GemmStrategy::widen_in_registers || !plan_.layout.is_plain();
   }
 
   float* results() const { return operands_.c + task_.row * operands_.ldc + column_; }
@@ -219,37 +122,96 @@ class TaskRunner {
     strip_.ldc = operands_.ldc;
   }
 
-  // Calls the kernel on one block of K, whose part of B starts at `b`.
-  void multiply_block(int64_t block, const Word* b) {
+  // Calls the kernel on one block of K, whose part of B starts at `b`. If it `finishes`, the last block
+  // applies the epilogue. Otherwise that block leaves complete sums in the buffer.
+  void multiply_block(int64_t block, const Word* b, bool finishes = true) {
     strip_.b = b;
     strip_.segments = blocks_.segments(block);
-    if (packed_rows_) packed_rows_->select(block, strip_);
+    if (packed_rows_) packed_rows_->select(strip_, first_row_, blocks_.first_k(block), blocks_.length(block));
+    strip_.partial = block > 0 ? sums_.data() + (first_row_ - task_.row) * sums_stride_ : nullptr;
     strip_.raw_sums = block + 1 < blocks_.count();
-    if (!strip_.raw_sums) prepare_last_call();
+    if (!strip_.raw_sums && finishes) prepare_last_call();
     plan_.kernel->multiply(strip_);
-    strip_.partial = sums_.data();
   }
 
-  // Applies the tile's part of the epilogue to complete sums, by calling the kernel with no segments.
+  // Applies the tile's part of the epilogue to complete sums, by calling the default kernel with no segments.
   void finish_sums() {
-    strip_.partial = sums_.data();
+    select_rows(strip_, plan_.shape, operands_.a, task_.row);
+    strip_.rows = task_.rows;
+    strip_.segments = {};
+    strip_.prefetch = {};
+    strip_.partial = strip_.c = sums_.data();
     prepare_last_call();
-    plan_.kernel->multiply(strip_);
+    simd_.default_micro_kernel(NumberFormat::float32)->multiply(strip_);
+  }
+
+  // Multiplies by all the blocks of a packed panel, and prefetches the start of `next_panel` unless it is
+  // null.
+  void multiply_panel(const Word* panel, const Word* next_panel, bool finishes = true) {
+    const Word* const values = panel + plan_.layout.header_words * width_;
+    strip_.column_headers = panel;
+    for (int64_t block = 0; block < blocks_.count(); ++block) {
+      if (block + 1 < blocks_.count())
+        strip_.prefetch =
+            std::span(values + blocks_.first_k(block + 1) * width_, blocks_.length(block + 1) * width_);
+      else
+        strip_.prefetch = std::span(next_panel, next_panel ? block_words(0) : 0);
+      multiply_block(block, values + blocks_.first_k(block) * width_, finishes);
+    }
+  }
+
+  // Gives the paired kernel the rows that may take it with this panel, and the default kernel the others.
+  void multiply_checked_panel(const Word* panel, const Word* next_panel) {
+    const BalancedPanel balanced{reinterpret_cast<const float*>(panel), width_};
+    if (!plan_.kernel->is_paired || packed_rows_->all_pair_with(balanced))
+      return multiply_panel(panel, next_panel);
+    const std::span<const BalancedRow<float>> rows = packed_rows_->balanced_rows(task_);
+    for_paired_runs(rows, balanced, [&](ItemRange run) {
+      first_row_ = task_.row + run.begin;
+      strip_.rows = run.size();
+      strip_.c = sums_.data() + run.begin * sums_stride_;
+      multiply_panel(panel, nullptr, /*finishes=*/false);
+    });
+    multiply_unpaired(unpaired_work(0, task_.columns), balanced, rows);
+    finish_sums();
+  }
+
+  UnpairedWork unpaired_work(int64_t first_column, int64_t columns) const {
+    return {plan_.shape, blocks_,
+            operands_.a, {task_.row, task_.row + task_.rows},
+            columns,     sums_.data() + first_column,
+            sums_stride_};
   }
 
   void run_prepacked() {
     const auto& weight = std::get<PackedWeight>(operands_.b);
-    const Word* const panel = weight.panel(task_.panel);
     strip_.panel_stride = weight.panel_words();
-    for (int64_t block = 0; block < blocks_.count(); ++block) {
-      if (block + 1 < blocks_.count())
-        strip_.prefetch = std::span(panel + blocks_.first_k(block + 1) * width_, block_words(block + 1));
-      else if (task_.next_panel >= 0)
-        strip_.prefetch = std::span(weight.panel(task_.next_panel), block_words(0));
+    multiply_checked_panel(weight.panel(task_.panel),
+                           task_.next_panel < 0 ? nullptr : weight.panel(task_.next_panel));
+  }
+
+  void run_packing_the_panel() {
+    const Scratch<Word> panel(plan_.layout.panel_words(plan_.shape.k));
+    plan_.kernel->right_packer.pack(panel.data(), width_, strided_block(0), plan_.shape.k, task_.columns);
+    multiply_checked_panel(panel.data(), nullptr);
+  }
+
+  void run_rescaling_sums() {
+    const auto& weight = std::get<PackedWeight>(operands_.b);
+    const bool is_safe = can_meet_balanced_values(plan_.shape, strip_);
+    strip_.panel_stride = weight.panel_words();
+    if (is_safe) multiply_panel(weight.panel(task_.panel), nullptr, /*finishes=*/false);
+    for (int64_t column = 0; column < task_.columns; column += width_) {
+      const Word* const panel = weight.panel(task_.panel + column / width_);
+      const BalancedPanel balanced{reinterpret_cast<const float*>(panel), width_};
+      const int64_t columns = std::min(width_, task_.columns - column);
+      float* const sums = sums_.data() + column;
+      if (is_safe)
+        balanced.scale_back(sums, sums_stride_, sums, sums_stride_, task_.rows, columns);
       else
-        strip_.prefetch = {};
-      multiply_block(block, panel + blocks_.first_k(block) * width_);
+        multiply_unpaired(unpaired_work(column, columns), balanced, {});
     }
+    finish_sums();
   }
 
   void run_packing_each_block() {
@@ -325,10 +287,11 @@ class TaskRunner {
   const GemmPlan& plan_;
   const DepthBlocks& blocks_;
   const GemmOperands& operands_;
-  const Task& task_;
+  const GemmTask& task_;
   PackedRows* packed_rows_;
   int64_t width_;
-  int64_t column_;  // The task's first column.
+  int64_t column_;                 // The task's first column.
+  int64_t first_row_ = task_.row;  // The first row of the strip.
   Epilogue epilogue_;
   int64_t sums_stride_;
   Scratch<float> sums_;
@@ -336,91 +299,23 @@ class TaskRunner {
   uint8_t* bytes_after_program_ = nullptr;
 };
 
-// Numbers the work so that threads can share it. A unit is one row of one panel, which is fine enough to give
-// the threads equal shares of any shape.
-//
-// A sweep is one pass down the rows of A. Units are ordered by sweep, block of rows, panel and row. With
-// items_then_rows each item has its own sweep. With rows_then_items there is one sweep, which has the panels
-// of all items.
-class WorkUnits {
- public:
-  explicit WorkUnits(const GemmPlan& plan)
-      : plan_(plan),
-        panels_(ceil_div(plan.shape.n, plan.layout.width)),
-        items_in_sweep_(plan.order == LoopOrder::rows_then_items ? plan.shape.batch : 1),
-        panels_in_sweep_(items_in_sweep_ * panels_),
-        units_in_sweep_(panels_in_sweep_ * plan.shape.m) {}
-
-  int64_t count() const { return plan_.shape.batch * panels_ * plan_.shape.m; }
-
-  // Returns the cost of a unit for parallel_for. With up to three rows, reading B takes longer than
-  // multiplying.
-  int64_t cost() const {
-    const int64_t width = plan_.layout.width;
-    const int64_t products_per_operation = plan_.shape.m <= 3 ? 4 : 16;
-    return plan_.shape.k * width / products_per_operation + width;
-  }
-
-  // Returns the units that should stay on one thread. Cutting a panel's rows makes two threads stream its
-  // weights, which only many rows repay.
-  int64_t granule() const {
-    constexpr int64_t kMaxUncutRows = 132;
-    return plan_.shape.m <= kMaxUncutRows ? plan_.shape.m * plan_.panels_at_once : 1;
-  }
-
-  // Returns the largest task that starts at `unit` and stays below `end`, and moves `unit` past it.
-  Task take_task(int64_t& unit, int64_t end) const {
-    const GemmShape& shape = plan_.shape;
-    const int64_t width = plan_.layout.width;
-    const int64_t in_sweep = unit % units_in_sweep_;
-    const int64_t block_start = in_sweep / (plan_.block_rows * panels_in_sweep_) * plan_.block_rows;
-    const int64_t block_rows = std::min(plan_.block_rows, shape.m - block_start);
-    const int64_t in_block = in_sweep - block_start * panels_in_sweep_;
-    const int64_t row_in_block = in_block % block_rows;
-    const int64_t panel_in_sweep = in_block / block_rows;
-    const int64_t panel = panel_in_sweep % panels_;
-    const int64_t rows = std::min(block_rows - row_in_block, end - unit);
-
-    const int64_t joined = plan_.panels_at_once;
-    const bool joins_panels = plan_.strategy == GemmStrategy::prepacked && rows == shape.m &&
-                              unit + joined * rows <= end && (panel + joined) * width <= shape.n;
-    const int64_t panels = joins_panels ? joined : 1;
-    const bool item_goes_on =
-        items_in_sweep_ == 1 ? in_sweep + rows * panels < units_in_sweep_ : panel + panels < panels_;
-    const Task task{.item = unit / units_in_sweep_ * items_in_sweep_ + panel_in_sweep / panels_,
-                    .row = block_start + row_in_block,
-                    .rows = rows,
-                    .panel = panel,
-                    .columns = std::min(panels * width, shape.n - panel * width),
-                    .next_panel = item_goes_on && panels_ > 1 ? (panel + 1) % panels_ : -1};
-    unit += rows * panels;
-    return task;
-  }
-
- private:
-  const GemmPlan& plan_;
-  int64_t panels_;  // In one item.
-  int64_t items_in_sweep_;
-  int64_t panels_in_sweep_;
-  int64_t units_in_sweep_;
-};
-
 void run_tasks(const Context& context, const GemmPlan& plan, GemmBatch operands) {
   const DepthBlocks blocks(plan);
-  const WorkUnits units(plan);
-  const auto run_range = [&](int64_t unit, int64_t end, PackedRows* packed_rows) {
-    while (unit < end) {
-      const Task task = units.take_task(unit, end);
-      const GemmOperands item = operands(task.item);
-      TaskRunner(plan, blocks, item, task, packed_rows).run();
+  const WorkUnits units(context, plan);
+  const auto run_ranges = [&](NextRange next_range, PackedRows* packed_rows) {
+    while (std::optional<ItemRange> range = next_range()) {
+      while (range->size() > 0) {
+        const GemmTask task = units.take_task(*range);
+        const GemmOperands item = operands(task.item);
+        TaskRunner(plan, blocks, item, task, packed_rows).run();
+      }
     }
   };
-  const auto run_thread = [&](int64_t begin, int64_t end) {
-    if (!plan.kernel->left_packer.pack) return run_range(begin, end, nullptr);
-    PackedRows packed_rows(plan, blocks);
-    run_range(begin, end, &packed_rows);
-  };
-  context.parallel_for(units.count(), units.cost(), run_thread, units.granule());
+  context.share(units.count(), units.cost(), [&](NextRange next_range) {
+    if (!plan.kernel->left_packer.pack) return run_ranges(next_range, nullptr);
+    PackedRows packed_rows(plan, units.max_block_rows());
+    run_ranges(next_range, &packed_rows);
+  });
 }
 
 }  // namespace

@@ -38,13 +38,18 @@ using GemmBatch = FunctionRef<GemmOperands(int64_t item)>;
 // How the values of B reach the registers.
 enum class GemmStrategy : uint8_t {
   // B is a packed weight. Each block is prefetched during the work on the one before it, so a weight streams
-  // from
-  // main memory at no extra cost.
+  // from main memory at no extra cost.
   prepacked,
   // B is strided. Each block is packed into a buffer just before it is used.
   pack_each_block,
+  // The same for a kernel whose right packer writes a header, and so takes a whole panel at a time.
+  pack_each_panel,
   // B is strided, and A has several blocks of rows, each of which would pack B again. So B is packed first.
   pack_once,
+  // B is a balanced weight, and A has too few rows for the paired kernel. The default kernel reads the
+  // balanced
+  // values, and its sums are scaled back.
+  rescale_sums,
   // A has too few rows to repay packing, and the rows of B are contiguous. The kernel reads B where it lies.
   read_in_place,
   // A has too few rows to repay packing, and the columns of B are contiguous. Each result is one dot product.
@@ -62,8 +67,8 @@ enum class LoopOrder : uint8_t {
   // memory.
   items_then_rows,
   // Each block of rows is finished for all items before the next one starts. This suits the groups of a
-  // convolution,
-  // which lie side by side in each pixel: the block's pixels stay in cache while all the groups read them.
+  // convolution, which lie side by side in each pixel: the block's pixels stay in cache while all the groups
+  // read them.
   rows_then_items,
 };
 
@@ -74,8 +79,8 @@ struct GemmPlan {
   GemmStrategy strategy;
   LoopOrder order;
   PanelLayout layout;  // The layout of the panels that the kernel reads.
-  // The rows of A that share one pass over B. It is a multiple of the tile's rows.
-  int64_t block_rows;
+  // The most rows of A that share one pass over B.
+  int64_t max_block_rows;
   // K is cut into even blocks of about this many words at most.
   int64_t max_block_depth;
   // The full panels that one call to the kernel may take.

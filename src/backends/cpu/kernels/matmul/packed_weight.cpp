@@ -80,23 +80,27 @@ class WeightPacker {
 }  // namespace
 
 PanelLayout panel_layout(const MicroKernel& kernel, int64_t n) {
-  return {kernel.right, even_panel_width(n, kernel.tile.columns), kernel.tile.depth,
-          kernel.right_packer.header_words};
+  return {kernel.right, even_panel_width(n, kernel.tile.columns), kernel.right_packer.header_words};
 }
 
-PanelLayout weight_layout(NumberFormat format, int64_t n) { return {format, panel_width(n)}; }
+PanelLayout weight_layout(NumberFormat format, int64_t n, bool balanced) {
+  return {format, panel_width(n), balanced ? kBalancedPanelRows : 0};
+}
 
 int64_t panel_width(int64_t n) { return even_panel_width(n, kernels().max_panel_width); }
 
-PackedWeight pack_weight(const Context& context, Word* out, const StridedMatrix& b, int64_t k, int64_t n) {
-  const PackedWeight packed = packed_weight(out, b.format, k, n);
+PackedWeight pack_weight(const Context& context, Word* out, const StridedMatrix& b, int64_t k, int64_t n,
+                         bool balanced) {
+  const PackedWeight packed{out, weight_layout(b.format, n, balanced), k};
   const int64_t width = packed.layout.width;
   context.parallel_for(ceil_div(n, width), packed.panel_words(), [&](int64_t begin, int64_t end) {
     const WeightPacker packer(width);
     for (int64_t panel = begin; panel < end; ++panel) {
       const int64_t column = panel * width;
-      packer.pack_panel(out + panel * packed.panel_words(), b.from(0, column), k,
+      Word* const start = out + panel * packed.panel_words();
+      packer.pack_panel(start + packed.layout.header_words * width, b.from(0, column), k,
                         std::min(width, n - column));
+      if (balanced) kernels().balance_panel(start, width, k);
     }
   });
   return packed;

@@ -13,27 +13,24 @@ namespace taper::detail::cpu {
 // panel is padded with columns of zeros.
 struct PanelLayout {
   // Returns the words in one panel of a matrix whose columns have `depth` words.
-  int64_t panel_words(int64_t depth) const {
-    const int64_t padded = depth_multiple == 1 ? depth : round_up(depth, depth_multiple);
-    return (header_words + padded) * width;
-  }
+  int64_t panel_words(int64_t depth) const { return (header_words + depth) * width; }
   // A plain panel is [depth, width] and nothing else.
-  bool is_plain() const { return depth_multiple == 1 && header_words == 0; }
+  bool is_plain() const { return header_words == 0; }
   bool operator==(const PanelLayout&) const = default;
 
   NumberFormat format;
   int64_t width;  // The columns in a panel.
-  // These come from the row of the micro-kernel: its tile's depth, and its right packer's header.
-  int64_t depth_multiple = 1;
+  // The rows that the micro-kernel's right packer puts before the values.
   int64_t header_words = 0;
 };
 
 // Returns the layout in which `kernel` reads a matrix of `n` columns.
 PanelLayout panel_layout(const MicroKernel& kernel, int64_t n);
 
-// Returns the layout in which a weight of `n` columns is stored. A .taper file holds weights in this layout,
-// so a change to it needs a new kOptimizerRevision, and unpack_words must still read the old one.
-PanelLayout weight_layout(NumberFormat format, int64_t n);
+// Returns the layout in which a weight of `n` columns is stored. A `balanced` one is for the paired kernel. A
+// .taper file holds weights in these layouts, so a change to them needs a new kOptimizerRevision, and
+// unpack_words must still read the old ones.
+PanelLayout weight_layout(NumberFormat format, int64_t n, bool balanced = false);
 
 // Returns the width of the default micro-kernels' panels for `n` columns.
 int64_t panel_width(int64_t n);
@@ -61,7 +58,8 @@ inline PackedWeight packed_weight(const void* data, NumberFormat format, int64_t
 //
 // In a float32 column that also has ordinary numbers, subnormal values become 0. They slow a multiplication a
 // hundredfold on some CPUs, and add nothing to its sum. Other formats are copied exactly.
-PackedWeight pack_weight(const Context& context, Word* out, const StridedMatrix& b, int64_t k, int64_t n);
+PackedWeight pack_weight(const Context& context, Word* out, const StridedMatrix& b, int64_t k, int64_t n,
+                         bool balanced = false);
 
 // Counts the panels in which pack_weight() has met subnormal values, in the whole process. While the count
 // stands still, packing has changed no value, and a caller who cares need not search the weights.

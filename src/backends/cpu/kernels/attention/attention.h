@@ -42,6 +42,8 @@ struct Attention {
   float scale;
   bool safe;               // Whether a query whose keys are all masked gives zeros, and not NaN.
   bool may_round = false;  // Whether the operands of the two matmuls may be rounded to bfloat16.
+  // Unless this is 0, each scaled score becomes cap * tanh(score / cap) before the masks apply.
+  float cap = 0;
 };
 
 // Returns the start of one query's row of a mask.
@@ -52,6 +54,10 @@ inline const std::byte* mask_row(const Operand& mask, int64_t batch, int64_t hea
 // Keys at either end that the masks hide from a whole block of queries are not read. So decoding pays only
 // for the filled part of a cache.
 void attend(const Context& context, const Attention& attention);
+
+// What attend() does for up to that many queries, if the values are whole vectors.
+inline constexpr int64_t kMaxDecodingQueries = 2;
+void attend_by_keys(const Context& context, const Attention& a);
 
 // Writes the gradients of the query, the key and the value. `a.out` holds the gradient of the result.
 void attend_backward(const Context& context, const Attention& a, const std::array<Heads, 3>& grads);

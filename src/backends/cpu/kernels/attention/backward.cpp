@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/attention/attention.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "base/memory.h"
 

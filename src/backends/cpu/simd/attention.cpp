@@ -1,0 +1,232 @@
+// The inner loops of attention for a block of queries.
+#include "backends/cpu/simd/math.h"
+#include "backends/cpu/simd/tile.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace taper::detail::cpu::TAPER_ISA {
+namespace {
+
+// Adds the product of two words to the sum, in each lane.
+template <NumberFormat kFormat>
+HWY_INLINE void accumulate_words(V& sum, V a, V b) {
+  if constexpr (kFormat == NumberFormat::float32) {
+    accumulate(sum, a, b);
+  } else {
+    auto raw = sum.raw;
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+    sum.raw = raw;
+  }
+}
+
+// One step along the summed dimension. `value(r)` is the address of the word of row r.
+template <NumberFormat kFormat, int kRows, int kVectors, class Value>
+HWY_INLINE void add_step(V (&sums)[kRows][kVectors], const float* row_of_vectors, Value value) {
+  V vectors[kVectors];
+  unrolled<kVectors>([&](auto v) { vectors[v] = load(row_of_vectors + v * kLanes); });
+  unrolled<kRows>([&](auto r) {
+    const V word = splat(*value(r));
+    unrolled<kVectors>([&](auto v) { accumulate_words<kFormat>(sums[r][v], word, vectors[v]); });
+  });
+}
+
+// The scores of `tiles` times kRows keys.
+template <NumberFormat kFormat, int kRows, int kVectors>
+struct ScoreTiles {
+  static HWY_FLATTEN void run(const ScoreBlock& block, int64_t first_key, int64_t tiles) {
+    const int64_t stride = block.key_stride;
+    const int64_t words = block.words;
+    const float* const queries = as_floats(block.transposed_queries);
+    const float* keys = as_floats(block.key_rows) + first_key * stride;
+    float* scores = block.scores + first_key * kTileColumns;
+    for (; tiles > 0; --tiles, keys += kRows * stride, scores += kRows * kTileColumns) {
+      V sums[kRows][kVectors];
+      for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { sums[r][v] = splat(0); });
+      // The keys of one head are short rows that lie far apart, which the hardware does not prefetch.
+      for (int64_t i = 0; i < words; i += kCacheLine / sizeof(float)) {
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r) __builtin_prefetch(keys + (2 * kRows + r) * stride + i);
+      }
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < words; ++i)
+        add_step<kFormat>(sums, queries + i * kTileColumns, [&](auto r) { return keys + r * stride + i; });
+      for_tile_vectors<kRows, kVectors>(
+          [&](auto r, auto v) { store(sums[r][v], scores + r * kTileColumns + v * kLanes); });
+    }
+  }
+};
+
+// The results of `tiles` times kRows queries, in up to kVectors vectors of features.
+template <NumberFormat kFormat, int kRows, int kVectors>
+struct ValueTiles {
+  static HWY_FLATTEN void run(const ValueBlock& block, int64_t query, int64_t tiles) {
+    const int64_t stride = block.value_stride;
+    const int64_t last_lanes = block.features - (kVectors - 1) * kLanes;
+    const auto lanes = [&](auto v) { return v == kVectors - 1 ? last_lanes : kLanes; };
+    for (; tiles > 0; --tiles, query += kRows) {
+      V sums[kRows][kVectors];
+      for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { sums[r][v] = splat(0); });
+      if (block.normalizer)
+        prefetch_tile<kRows, kVectors>(block.out + query * block.out_stride, block.out_stride);
+      const float* values = as_floats(block.values);
+      const float* weights = as_floats(block.weights) + query;
+#pragma GCC unroll 2
+      for (int64_t key = block.key_words; key > 0; --key, values += stride, weights += kTileColumns)
+        add_step<kFormat>(sums, values, [&](auto r) { return weights + r; });
+      if (block.earlier) {
+        for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
+          const V earlier = load(block.earlier + (query + r) * block.earlier_stride + v * kLanes);
+          sums[r][v] = hn::MulAdd(earlier, splat(block.rescale[query + r]), sums[r][v]);
+        });
+      }
+      if (block.normalizer)
+        for_tile_vectors<kRows, kVectors>(
+            [&](auto r, auto v) { sums[r][v] *= splat(block.normalizer[query + r]); });
+      const int64_t ldo = block.out_stride;
+      float* const out = block.out + query * ldo;
+      for_tile_vectors<kRows, kVectors>(
+          [&](auto r, auto v) { store(sums[r][v], out + r * ldo + v * kLanes, lanes(v)); });
+    }
+  }
+};
+
+// The tiles have 6, 4 or 1 rows. A last tile of 2 rows would leave the pipeline half empty, so two of 4 take
+// the place of one of 6 and one of 2.
+template <template <NumberFormat, int, int> class Tiles, NumberFormat kFormat, int kVectors = kTileVectors,
+          class Block>
+void cover_with_tiles(const Block& block, int64_t rows, int64_t columns) {
+  if constexpr (kVectors > 1) {
+    if (columns <= (kVectors - 1) * kLanes)
+      return cover_with_tiles<Tiles, kFormat, kVectors - 1>(block, rows, columns);
+  }
+  static_assert(kTileRows == 6);
+  const int64_t even_rows = rows < 4 ? 0 : rows / 2 * 2;
+  const int64_t short_tiles = (3 - even_rows / 2 % 3) % 3;
+  const int64_t tall_rows = even_rows - 4 * short_tiles;
+  if (tall_rows > 0) Tiles<kFormat, 6, kVectors>::run(block, 0, tall_rows / 6);
+  if (short_tiles > 0) Tiles<kFormat, 4, kVectors>::run(block, tall_rows, short_tiles);
+  if (rows > even_rows) Tiles<kFormat, 1, kVectors>::run(block, even_rows, rows - even_rows);
+}
+
+template <NumberFormat kFormat>
+void score(const ScoreBlock& block) {
+  cover_with_tiles<ScoreTiles, kFormat>(block, block.keys, block.queries);
+}
+
+template <NumberFormat kFormat>
+void add_values(const ValueBlock& all) {
+  for (int64_t first = 0; first < all.features; first += kTileColumns) {
+    ValueBlock block = all;
+    block.features = std::min(kTileColumns, all.features - first);
+    block.values += first;
+    block.out += first;
+    if (block.earlier) block.earlier += first;
+    cover_with_tiles<ValueTiles, kFormat>(block, block.queries, block.features);
+  }
+}
+
+// Replaces each score of one vector of queries with change(score, key).
+template <class Change>
+HWY_INLINE void change_scores(float* scores, int64_t keys, Change change) {
+#pragma GCC unroll 2
+  for (int64_t key = 0; key < keys; ++key)
+    store(change(load(scores + key * kTileColumns), key), scores + key * kTileColumns);
+}
+
+// Applies the steps of the block to one vector of queries. It returns the factor that the scores still lack.
+HWY_INLINE float apply_masks(const SoftmaxBlock& block, int64_t query) {
+  float* const scores = block.scores + query;
+  const int64_t keys = block.keys;
+  const auto term = [&](const KeyTerms& terms, int64_t key) {
+    return terms.has_lanes ? load(terms.data + key * kTileColumns + query) : splat(terms.data[key]);
+  };
+  float factor = block.scale;
+  if (block.cap != 0) {
+    const V inner = splat(factor / block.cap);
+    change_scores(scores, keys, [&](V x, int64_t /*key*/) { return tanh(x * inner); });
+    factor = block.cap;
+  }
+  if (const KeyTerms bias = block.bias; bias.data) {
+    change_scores(scores, keys,
+                  [&](V x, int64_t key) { return hn::MulAdd(x, splat(factor), term(bias, key)); });
+    factor = 1;
+  }
+  // The softmax can take only a positive factor.
+  if (factor != 1 && (block.keep.data || !(factor > 0))) {
+    change_scores(scores, keys, [&](V x, int64_t /*key*/) { return x * splat(factor); });
+    factor = 1;
+  }
+  if (const KeyTerms keep = block.keep; keep.data) {
+    const V fill = splat(block.fill);
+    change_scores(scores, keys,
+                  [&](V x, int64_t key) { return hn::IfThenElse(term(keep, key) == splat(0), fill, x); });
+  }
+  if (block.first_visible) {
+    const auto before = load(block.first_visible + query) - splat<int32_t>(1);
+    const auto end = load(block.end_visible + query);
+    change_scores(scores, keys, [&](V x, int64_t key) {
+      const auto index = splat<int32_t>(static_cast<int32_t>(key));
+      return hn::IfThenElse(hn::RebindMask(kF, hn::And(index > before, index < end)), x, splat(-kInfinity));
+    });
+  }
+  return factor;
+}
+
+HWY_FLATTEN void weigh_scores(const SoftmaxBlock& block) {
+  // Several keys go through the exponential together, as in store_all().
+  constexpr int kGroup = kRegisters / 8;
+  const int64_t keys = block.keys;
+  for (int64_t query = 0; query < block.queries; query += kLanes) {
+    // exp(factor * x) is exp2(to_binary * x).
+    const V to_binary = splat(apply_masks(block, query) * std::numbers::log2e_v<float>);
+    float* const scores = block.scores + query;
+    const auto at = [&](int64_t key) { return scores + key * kTileColumns; };
+
+    // The maximum may or may not be NaN if a score is. The exponentials bring the NaN back.
+    const V earlier_max = load(block.max + query);
+    V maxima[4] = {earlier_max, earlier_max, earlier_max, earlier_max};
+    int64_t key = 0;
+    for (; key + 4 <= keys; key += 4)
+      unrolled<4>([&](auto g) { maxima[g] = hn::Max(maxima[g], load(at(key + g))); });
+    for (; key < keys; ++key) maxima[0] = hn::Max(maxima[0], load(at(key)));
+    const V max = hn::Max(hn::Max(maxima[0], maxima[1]), hn::Max(maxima[2], maxima[3]));
+    // While every key so far is masked, subtracting -inf would give NaN where 0 is meant.
+    const V shift = hn::IfThenZeroElse(max == splat(-kInfinity), max);
+    const auto weight = [&](V x) { return exp2_nonpositive((x - shift) * to_binary); };
+
+    V totals[kGroup];
+    unrolled<kGroup>([&](auto g) { totals[g] = splat(0); });
+    for (key = 0; key + kGroup <= keys; key += kGroup) {
+      V weights[kGroup];
+      unrolled<kGroup>([&](auto g) { weights[g] = weight(load(at(key + g))); });
+      unrolled<kGroup>([&](auto g) {
+        totals[g] += weights[g];
+        store(weights[g], at(key + g));
+      });
+    }
+    V total = splat(0);
+    for (; key < keys; ++key) {
+      const V last = weight(load(at(key)));
+      total += last;
+      store(last, at(key));
+    }
+    unrolled<kGroup>([&](auto g) { total += totals[g]; });
+    const V rescale = weight(earlier_max);
+    store(max, block.max + query);
+    store(rescale, block.rescale + query);
+    store(hn::MulAdd(load(block.sum + query), rescale, total), block.sum + query);
+  }
+}
+
+}  // namespace
+
+void add_attention_loops(Kernels& table) {
+  table.float32_attention = {score<NumberFormat::float32>, add_values<NumberFormat::float32>};
+#if HWY_TARGET == HWY_AVX3
+  if (table.cpu_features.bfloat16_dots)
+    table.bfloat16_attention = {score<NumberFormat::bfloat16>, add_values<NumberFormat::bfloat16>};
+#endif
+  table.weigh_scores = weigh_scores;
+}
+
+}  // namespace taper::detail::cpu::TAPER_ISA
+HWY_AFTER_NAMESPACE();
