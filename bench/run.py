@@ -17,6 +17,7 @@ from pathlib import Path
 
 import report
 import taper
+from draw import draw
 from measure import Limits, measure_limits, time_engines
 from prepare import prepare
 from scenarios import SCENARIOS
@@ -74,6 +75,9 @@ def parse_options() -> argparse.Namespace:
     known = [*WORKLOADS, *OTHERS, *SCENARIOS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
+    parser.add_argument(
+        "--draw", type=int, metavar="SEED", help="time only 20 architectures drawn by this seed"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
     parser.add_argument("--threads", type=int, default=taper.get_num_threads())
@@ -93,6 +97,10 @@ def main() -> None:
     has_wider = "avx512" in subprocess.check_output([PACKAGE / "bin/taper", "config"], text=True)
 
     engines = list(report.LABELS)
+    if options.draw is not None:
+        rows = time_models(options, draw(folder, options.draw), ["taper", "onnxruntime", "openvino"], threads)
+        table = report.speed_table(f"Draw {options.draw}", rows, limits[threads])
+        return print(as_text(describe_machine(limits), [table]))
     workloads = time_models(options, WORKLOADS, engines + ["taper-avx2"] * has_wider, threads)
     others = time_models(options, OTHERS, ["taper", "eager", "onnxruntime"], threads)
     alone = time_models(options, WORKLOADS, engines, 1) if threads > 1 and not options.names else []

@@ -6,6 +6,7 @@ import torchvision.models as tv
 import transformers as hf
 from torch import nn
 
+from pool import randomized
 from workloads import First, encoder, ids, vision
 
 ARCHITECTURES = {}
@@ -21,15 +22,6 @@ def timm_model(name, side=64, **options):
 
 def transformers_model(name, build):
     ARCHITECTURES[f"transformers/{name}"] = build
-
-
-def randomized(module):
-    """Some libraries start a head or a residual branch at zero, which would hide every error."""
-    with torch.no_grad():
-        for parameter in module.parameters():
-            if not parameter.any():
-                parameter.normal_(std=0.05)
-    return module
 
 
 def build(name):

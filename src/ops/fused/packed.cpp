@@ -22,11 +22,11 @@ Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0, bool b
       !balanced || (side == 0 && !cpu::is_depthwise(weight, groups) && cpu::kernels().paired_micro_kernel()),
       "a weight of shape {} cannot be balanced on this CPU", weight);
   if (cpu::is_depthwise(weight, groups)) groups = 1;
-  const int64_t width = cpu::panel_width(weight[0] / groups);
+  const cpu::PanelLayout layout =
+      cpu::weight_layout(cpu::NumberFormat::float32, weight[0] / groups, balanced);
   const int64_t depth =
       side == 0 ? product(weight.slice(1, weight.size())) : (side + 2) * (side + 2) * weight[1];
-  return {groups, ceil_div(weight[0] / groups, width), depth + (balanced ? cpu::kBalancedPanelRows : 0),
-          width};
+  return {groups, ceil_div(weight[0] / groups, layout.width), layout.header_words + depth, layout.width};
 }
 
 // Returns the floats that pack_weight packs.

@@ -1,33 +1,27 @@
 """Compares Taper with eager on architectures that a rule chooses. A whole run writes docs/coverage.md."""
 
 import argparse
-import collections
 import fnmatch
 import os
-import re
 import signal
 import sys
 import tempfile
 import warnings
 from pathlib import Path
 
-import timm
 import torch
-import torchvision.models as tv
 import transformers as hf
 from torch.utils import _pytree as pytree
 from tqdm import tqdm
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
+import pool
 import taper
-from architectures import randomized
 from onnx_runner import open_checked, run
 from oracle import assert_close_to_largest, save
 
 from .running import in_processes, write_section
 
 MOST_PARAMETERS, MOST_SECONDS = 120e6, 120
-SMALLNESS = "atto femto pico nano xxs xs tiny _t$ small _s$ b0 s0 ".split(" ")
 SHALLOW = {
     "num_hidden_layers": 2,
     "num_layers": 2,
@@ -37,43 +31,6 @@ SHALLOW = {
 }
 NARROW = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "head_dim": 16}
 NARROW |= {"num_attention_heads": 4, "num_key_value_heads": 2, "ffn_dim": 96}
-
-
-def chosen():
-    """By name, in a fixed order."""
-    families = collections.defaultdict(list)
-    for name in tv.list_models():
-        families[tv.get_model_builder(name).__module__].append(name)
-    for family, names in sorted(families.items()):
-        if not re.search("quantization|detection", family):
-            yield "torchvision/" + min(
-                names, key=lambda name: tv.get_model_weights(name).DEFAULT.meta["num_params"]
-            )
-    for family in timm.list_modules()[::2]:
-        if names := timm.list_models(module=family):
-            yield "timm/" + next(name for word in SMALLNESS for name in names if re.search(word, name))
-    yield from (f"transformers/{kind}" for kind in sorted(MODEL_MAPPING_NAMES)[::4])
-
-
-def within_limit(build):
-    with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in build().parameters())
-    assert count <= MOST_PARAMETERS, f"{count} parameters"
-    return randomized(build()).float().eval()
-
-
-def from_torchvision(name):
-    family = tv.get_model_builder(name).__module__
-    options = {"weights_backbone": None} if "segmentation" in family else {}
-    model = randomized(tv.get_model(name, **options)).eval()
-    side = 299 if "inception" in family else 224
-    shape = (1, 3, 16, side, side) if "video" in family else (1, 3, side, side)
-    return model, tuple(torch.randn(shape) for _ in range(1 + ("optical_flow" in family))), {}
-
-
-def from_timm(name):
-    model = within_limit(lambda: timm.create_model(name))
-    return model, (torch.randn(1, *model.default_cfg.get("input_size", (3, 224, 224))),), {}
 
 
 def shrunk(config, sizes):
@@ -91,21 +48,9 @@ def shrunk(config, sizes):
 
 def from_transformers(kind, sizes):
     config = shrunk(hf.AutoConfig.for_model(kind), sizes)
-    model = within_limit(lambda: hf.AutoModel.from_config(config))
-    side = getattr(getattr(config, "vision_config", config), "image_size", None) or 224
-    inputs = {
-        "input_ids": torch.randint(3, 20, (1, 12)),
-        "pixel_values": torch.randn(1, 3, *([side] * 2 if isinstance(side, int) else side)),
-        "input_values": torch.randn(1, 4000),
-    }
-    names = [model.main_input_name, *["pixel_values"] * hasattr(model, "get_text_features")]
-    kwargs = {name: inputs[name] for name in names}
-    kwargs |= {"decoder_input_ids": torch.randint(3, 20, (1, 5))} if config.is_encoder_decoder else {}
-    return (
-        Tensors(model, {"use_cache": False} if hasattr(config.get_text_config(), "use_cache") else {}),
-        (),
-        kwargs,
-    )
+    model = pool.within_limit(lambda: hf.AutoModel.from_config(config), MOST_PARAMETERS)
+    inputs = pool.inputs_of(model, tokens=12, decoder_tokens=5, samples=4000)
+    return Tensors(model, pool.without_cache(config)), (), inputs
 
 
 class Tensors(torch.nn.Module):
@@ -122,7 +67,9 @@ def attempts(name):
     library, bare = name.split("/")
     if library == "transformers":
         return [lambda sizes=sizes: from_transformers(bare, sizes) for sizes in (SHALLOW | NARROW, SHALLOW)]
-    return [lambda: (from_timm if library == "timm" else from_torchvision)(bare)]
+    if library == "timm":
+        return [lambda: (*pool.from_timm(bare, MOST_PARAMETERS), {})]
+    return [lambda: (*pool.from_torchvision(bare), {})]
 
 
 @torch.no_grad()
@@ -162,7 +109,7 @@ def main():
     patterns = parser.parse_args().names
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity(hf.logging.CRITICAL)
-    names = [name for name in chosen() if any(fnmatch.fnmatchcase(name, p) for p in patterns or "*")]
+    names = [name for name in pool.chosen() if any(fnmatch.fnmatchcase(name, p) for p in patterns or "*")]
     results = {}
     for name, found, status in tqdm(in_processes(examine, names), total=len(names), disable=None):
         if found:

@@ -18,21 +18,22 @@ HWY_INLINE void accumulate_words(V& sum, V a, V b) {
   }
 }
 
-// One step along the summed dimension. `value(r)` is the address of the word of row r.
-template <NumberFormat kFormat, int kRows, int kVectors, class Value>
-HWY_INLINE void add_step(V (&sums)[kRows][kVectors], const float* row_of_vectors, Value value) {
+// One step along the summed dimension. Row r takes the word at words[r * stride].
+template <NumberFormat kFormat, int kRows, int kVectors>
+HWY_INLINE void add_step(V (&sums)[kRows][kVectors], const float* row_of_vectors, const float* words,
+                         int64_t stride) {
   V vectors[kVectors];
-  unrolled<kVectors>([&](auto v) { vectors[v] = load(row_of_vectors + v * kLanes); });
-  unrolled<kRows>([&](auto r) {
-    const V word = splat(*value(r));
-    unrolled<kVectors>([&](auto v) { accumulate_words<kFormat>(sums[r][v], word, vectors[v]); });
-  });
+  TAPER_UNROLLED_FOR (v, kVectors) vectors[v] = load(row_of_vectors + v * kLanes);
+  TAPER_UNROLLED_FOR (r, kRows) {
+    const V word = splat(words[r * stride]);
+    TAPER_UNROLLED_FOR (v, kVectors) accumulate_words<kFormat>(sums[r][v], word, vectors[v]);
+  }
 }
 
 // The scores of `tiles` times kRows keys.
 template <NumberFormat kFormat, int kRows, int kVectors>
 struct ScoreTiles {
-  static HWY_FLATTEN void run(const ScoreBlock& block, int64_t first_key, int64_t tiles) {
+  static HWY_NOINLINE void run(const ScoreBlock& block, int64_t first_key, int64_t tiles) {
     const int64_t stride = block.key_stride;
     const int64_t words = block.words;
     const float* const queries = as_floats(block.transposed_queries);
@@ -40,17 +41,14 @@ struct ScoreTiles {
     float* scores = block.scores + first_key * kTileColumns;
     for (; tiles > 0; --tiles, keys += kRows * stride, scores += kRows * kTileColumns) {
       V sums[kRows][kVectors];
-      for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { sums[r][v] = splat(0); });
+      clear_tile(sums);
       // The keys of one head are short rows that lie far apart, which the hardware does not prefetch.
       for (int64_t i = 0; i < words; i += kCacheLine / sizeof(float)) {
-#pragma GCC unroll 8
-        for (int r = 0; r < kRows; ++r) __builtin_prefetch(keys + (2 * kRows + r) * stride + i);
+        TAPER_UNROLLED_FOR (r, kRows) __builtin_prefetch(keys + (2 * kRows + r) * stride + i);
       }
-#pragma GCC unroll 2
       for (int64_t i = 0; i < words; ++i)
-        add_step<kFormat>(sums, queries + i * kTileColumns, [&](auto r) { return keys + r * stride + i; });
-      for_tile_vectors<kRows, kVectors>(
-          [&](auto r, auto v) { store(sums[r][v], scores + r * kTileColumns + v * kLanes); });
+        add_step<kFormat>(sums, queries + i * kTileColumns, keys + i, stride);
+      store_rows(sums, scores, kTileColumns, kLanes);
     }
   }
 };
@@ -58,33 +56,30 @@ struct ScoreTiles {
 // The results of `tiles` times kRows queries, in up to kVectors vectors of features.
 template <NumberFormat kFormat, int kRows, int kVectors>
 struct ValueTiles {
-  static HWY_FLATTEN void run(const ValueBlock& block, int64_t query, int64_t tiles) {
+  static HWY_NOINLINE void run(const ValueBlock& block, int64_t query, int64_t tiles) {
     const int64_t stride = block.value_stride;
-    const int64_t last_lanes = block.features - (kVectors - 1) * kLanes;
-    const auto lanes = [&](auto v) { return v == kVectors - 1 ? last_lanes : kLanes; };
     for (; tiles > 0; --tiles, query += kRows) {
       V sums[kRows][kVectors];
-      for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { sums[r][v] = splat(0); });
-      if (block.normalizer)
-        prefetch_tile<kRows, kVectors>(block.out + query * block.out_stride, block.out_stride);
+      clear_tile(sums);
+      float* const out = block.out + query * block.out_stride;
+      if (block.normalizer) prefetch_tile<kRows, kVectors>(out, block.out_stride);
       const float* values = as_floats(block.values);
       const float* weights = as_floats(block.weights) + query;
-#pragma GCC unroll 2
       for (int64_t key = block.key_words; key > 0; --key, values += stride, weights += kTileColumns)
-        add_step<kFormat>(sums, values, [&](auto r) { return weights + r; });
+        add_step<kFormat>(sums, values, weights, 1);
       if (block.earlier) {
-        for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
-          const V earlier = load(block.earlier + (query + r) * block.earlier_stride + v * kLanes);
-          sums[r][v] = hn::MulAdd(earlier, splat(block.rescale[query + r]), sums[r][v]);
-        });
+        TAPER_UNROLLED_FOR (r, kRows) {
+          const float* const earlier = block.earlier + (query + r) * block.earlier_stride;
+          TAPER_UNROLLED_FOR (v, kVectors)
+            sums[r][v] = hn::MulAdd(load(earlier + v * kLanes), splat(block.rescale[query + r]), sums[r][v]);
+        }
       }
-      if (block.normalizer)
-        for_tile_vectors<kRows, kVectors>(
-            [&](auto r, auto v) { sums[r][v] *= splat(block.normalizer[query + r]); });
-      const int64_t ldo = block.out_stride;
-      float* const out = block.out + query * ldo;
-      for_tile_vectors<kRows, kVectors>(
-          [&](auto r, auto v) { store(sums[r][v], out + r * ldo + v * kLanes, lanes(v)); });
+      if (block.normalizer) {
+        TAPER_UNROLLED_FOR (r, kRows) {
+          TAPER_UNROLLED_FOR (v, kVectors) sums[r][v] *= splat(block.normalizer[query + r]);
+        }
+      }
+      store_rows(sums, out, block.out_stride, block.features - (kVectors - 1) * kLanes);
     }
   }
 };

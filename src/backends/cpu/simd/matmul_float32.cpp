@@ -18,7 +18,7 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t first_ro
   const int64_t ldb = strip.ldb;
   const int64_t panel_stride = strip.panel_stride;
   V sums[kRows][kVectors];
-  for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { sums[r][v] = splat(0); });
+  clear_tile(sums);
   const float* a[kRows];
   unrolled<kRows>([&](auto r) { a[r] = as_floats(strip.row_of_a(first_row + r)); });
   // The rows of C and of the residual are too short and too far apart for the hardware to prefetch.

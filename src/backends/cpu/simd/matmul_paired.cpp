@@ -23,7 +23,7 @@ HWY_FLATTEN HWY_NOINLINE void paired_tile(const Strip& strip, int64_t first_row,
 
   V sums[kRows][kVectors];
   const PairedBlock<float> block{as_floats(strip.a) + first_row * kPairedChunk, strip.chunk_stride,
-                                 as_floats(strip.b), strip.ldb, strip.segments[0].length};
+                                 as_floats(strip.b), strip.segments[0].length};
   uintptr_t ahead = prefetch.next;
   const int64_t bytes_in_step = prefetch.bytes_in_step;
   sum_pairs(sums, block, [&] {
@@ -36,14 +36,10 @@ HWY_FLATTEN HWY_NOINLINE void paired_tile(const Strip& strip, int64_t first_row,
   });
   prefetch.next = ahead;
 
-  if (strip.partial) {
-    for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
-      sums[r][v] += load(strip.partial + (first_row + r) * strip.ldp + v * kLanes);
-    });
-  }
+  if (strip.partial) add_to_tile(sums, strip.partial + first_row * strip.ldp, strip.ldp, kLanes);
   if (!strip.raw_sums) {
     const auto* rows = reinterpret_cast<const BalancedRow<float>*>(strip.row_headers);
-    finish_pairs(sums, rows + first_row, as_floats(strip.column_headers), strip.ldb);
+    finish_pairs(sums, rows + first_row, as_floats(strip.column_headers));
   }
   store_results(strip, first_row, sums, strip.raw_sums ? kLanes : strip.columns - (kVectors - 1) * kLanes);
 }
@@ -64,7 +60,7 @@ void multiply_paired(const Strip& strip) {
   if (!strip.prefetch.empty()) {
     const int64_t steps = ceil_div(strip.rows, kPairedTileRows) * (strip.segments[0].length / kPairedSteps);
     // A short block must not bring in a long one all at once.
-    const int64_t max_bytes = kPairedSteps * strip.ldb * int64_t{sizeof(Word)};
+    const int64_t max_bytes = kPairedSteps * kTileColumns * int64_t{sizeof(Word)};
     const auto bytes = static_cast<int64_t>(strip.prefetch.size_bytes());
     prefetch = {reinterpret_cast<uintptr_t>(strip.prefetch.data()),
                 std::min(ceil_div(bytes, std::max<int64_t>(steps, 1)), max_bytes)};
@@ -89,18 +85,20 @@ HWY_FLATTEN void pack_balanced_rows(const PackedLeft& out, const Strip& strip) {
                   [&](int64_t i, int64_t n) { store(load(start + segment.offset + i, n), to + i); });
       to += segment.length;
     }
-    headers[row] = balancer.balance(reinterpret_cast<float*>(out.data) + row * kPairedChunk, out.chunk_stride,
-                                    gathers ? gathered.data() : start + strip.segments[0].offset);
+    const float* const in = gathers ? gathered.data() : start + strip.segments[0].offset;
+    const float* const next = gathers || row + 1 == strip.rows ? in : as_floats(strip.row_of_a(row + 1));
+    headers[row] =
+        balancer.balance(reinterpret_cast<float*>(out.data) + row * kPairedChunk, out.chunk_stride, in, next);
   }
 }
 
-void balance_float_panel(Word* panel, int64_t width, int64_t depth) {
-  balance_panel(reinterpret_cast<float*>(panel), width, depth);
+void balance_float_panel(Word* panel, int64_t depth) {
+  balance_panel(reinterpret_cast<float*>(panel), depth);
 }
 
 void pack_balanced_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns) {
   pack_plain_panel(out + kBalancedPanelRows * width, width, b, depth, columns);
-  balance_float_panel(out, width, depth);
+  balance_float_panel(out, depth);
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA

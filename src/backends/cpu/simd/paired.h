@@ -2,6 +2,11 @@
 // inner_loops/paired.h explains the method.
 #pragma once
 
+// The tile needs every vector register. Without these, GCC moves some of its sums about, and spills one.
+#ifndef __clang__
+#pragma GCC optimize("no-tree-coalesce-vars", "ira-region=one")
+#endif
+
 #include <bit>
 
 #include "backends/cpu/kernels/inner_loops/paired.h"
@@ -23,77 +28,101 @@ constexpr int sign_of_pair(int64_t k) {
   return k % kPairedSteps == 3 ? -1 : 0;
 }
 
-// These are assembly for the same reason as accumulate(). The tile needs every register.
-#define TAPER_VECTOR_INSTRUCTION(name, result_constraint, result, left, right)                       \
-  auto raw = (result).raw;                                                                           \
-  if constexpr (std::is_same_v<X, V>)                                                                \
-    asm volatile(name "ps %2, %1, %0" : result_constraint(raw) : "v"((left).raw), "v"((right).raw)); \
-  else                                                                                               \
-    asm volatile(name "pd %2, %1, %0" : result_constraint(raw) : "v"((left).raw), "v"((right).raw)); \
-  (result).raw = raw
+// A balanced panel is always as wide as the tile, so the kernel's addresses need no registers but their
+// bases.
+template <class T>
+inline constexpr int64_t kPairedWidth = kTileVectors * kLanesOf<T>;
 
-// NOLINTBEGIN(bugprone-branch-clone): the check does not compare the instructions.
-template <bool kSubtracts, class X>
-HWY_INLINE X add_or_subtract(X a, X b) {
-  X sum = a;
-  if constexpr (kSubtracts) {
-    TAPER_VECTOR_INSTRUCTION("vsub", "=v", sum, a, b);
-  } else {
-    TAPER_VECTOR_INSTRUCTION("vadd", "=v", sum, a, b);
-  }
-  return sum;
+// The tile needs every vector register, and GCC spills some unless each instruction stays where it is
+// written. NOLINTBEGIN(bugprone-branch-clone): the check does not compare the instructions.
+template <class T>
+HWY_INLINE Vector<T> load_in_order(const T* from) {
+  decltype(Vector<T>::raw) raw;
+  asm volatile("vmovups %1, %0" : "=v"(raw) : "m"(*reinterpret_cast<const T(*)[kLanesOf<T>]>(from)));
+  return {raw};
 }
 
-template <bool kSubtracts, class X>
-HWY_INLINE void accumulate_signed(X& sum, X a, X b) {
-  if constexpr (kSubtracts) {
-    TAPER_VECTOR_INSTRUCTION("vfnmadd231", "+v", sum, a, b);
-  } else {
-    accumulate(sum, a, b);
-  }
+template <class T>
+HWY_INLINE Vector<T> splat_in_order(const T* from) {
+  decltype(Vector<T>::raw) raw;
+  if constexpr (std::is_same_v<T, float>)
+    asm volatile("vbroadcastss %1, %0" : "=v"(raw) : "m"(*from));
+  else
+    asm volatile("vbroadcastsd %1, %0" : "=v"(raw) : "m"(*from));
+  return {raw};
 }
+
+// Runs TEXT(add, multiply_add), with the names of those instructions for that sign and that type of vector.
+#define TAPER_PAIR_ASSEMBLY(TEXT, ...)                            \
+  if constexpr (std::is_same_v<X, V> && kTurned)                  \
+    asm volatile(TEXT("vsubps ", "vfnmadd231ps ") : __VA_ARGS__); \
+  else if constexpr (std::is_same_v<X, V>)                        \
+    asm volatile(TEXT("vaddps ", "vfmadd231ps ") : __VA_ARGS__);  \
+  else if constexpr (kTurned)                                     \
+    asm volatile(TEXT("vsubpd ", "vfnmadd231pd ") : __VA_ARGS__); \
+  else                                                            \
+    asm volatile(TEXT("vaddpd ", "vfmadd231pd ") : __VA_ARGS__)
+#define TAPER_PAIR(add, multiply_add) add "%6, %3, %1\n" add "%5, %4, %2\n" multiply_add "%2, %1, %0"
+#define TAPER_PAIR_IN_PLACE(add, multiply_add) add "%4, %1, %1\n" add "%3, %2, %2\n" multiply_add "%2, %1, %0"
+
+// sum += (a0 + b1) * (a1 + b0), or with the signs turned. With kInPlace, a0 and a1 become the two factors.
+template <bool kTurned, bool kInPlace, class X>
+HWY_INLINE void accumulate_pair(X& sum, X& a0, X& a1, X b0, X b1) {
+  auto total = sum.raw;
+  auto left = a0.raw;
+  auto right = a1.raw;
+  if constexpr (kInPlace) {
+    TAPER_PAIR_ASSEMBLY(TAPER_PAIR_IN_PLACE, "+v"(total), "+v"(left), "+v"(right) : "v"(b0.raw), "v"(b1.raw));
+    a0.raw = left;
+    a1.raw = right;
+  } else {
+    TAPER_PAIR_ASSEMBLY(TAPER_PAIR, "+v"(total), "=&v"(left), "=&v"(right) : "v"(a0.raw), "v"(a1.raw),
+                        "v"(b0.raw), "v"(b1.raw));
+  }
+  sum.raw = total;
+}
+#undef TAPER_PAIR_IN_PLACE
+#undef TAPER_PAIR
+#undef TAPER_PAIR_ASSEMBLY
 // NOLINTEND(bugprone-branch-clone)
-#undef TAPER_VECTOR_INSTRUCTION
 
 // Adds two steps along K to the sums. The rows of `a` are kPairedChunk apart.
 template <bool kTurned, int kRows, int kVectors, class T>
-HWY_INLINE void add_pair(Vector<T> (&sums)[kRows][kVectors], const T* a, const T* b, int64_t ldb) {
+HWY_INLINE void add_pair(Vector<T> (&sums)[kRows][kVectors], const T* a, const T* b) {
   // With 16 registers, none is left for the two factors. So they take the places of the values of A, and go
   // from one vector of columns to the next by the difference between the two.
   constexpr bool kInPlace = kRegisters == 16 && kVectors == 2;
   Vector<T> b0[kVectors];
   Vector<T> b1[kVectors];
-  unrolled<kVectors>([&](auto v) {
-    b0[v] = load(b + v * kLanesOf<T>);
-    b1[v] = load(b + ldb + v * kLanesOf<T>);
-  });
-  if constexpr (kInPlace) {
-    b0[1] = add_or_subtract<true>(b0[1], b0[0]);
-    b1[1] = add_or_subtract<true>(b1[1], b1[0]);
+  TAPER_UNROLLED_FOR (v, kVectors) {
+    b0[v] = load_in_order(b + v * kLanesOf<T>);
+    b1[v] = load_in_order(b + kPairedWidth<T> + v * kLanesOf<T>);
   }
-  unrolled<kRows>([&](auto r) {
-    Vector<T> a0 = splat<T>(a[r * kPairedChunk]);
-    Vector<T> a1 = splat<T>(a[r * kPairedChunk + 1]);
-    unrolled<kVectors>([&](auto v) {
-      const Vector<T> left = add_or_subtract<kTurned>(a0, b1[v]);
-      const Vector<T> right = add_or_subtract<kTurned>(a1, b0[v]);
-      accumulate_signed<kTurned>(sums[r][v], left, right);
-      if constexpr (kInPlace) {
-        a0 = left;
-        a1 = right;
-      }
-    });
-  });
+  if constexpr (kInPlace) {
+    b0[1] -= b0[0];
+    b1[1] -= b1[0];
+  }
+  TAPER_UNROLLED_FOR (r, kRows) {
+    Vector<T> a0 = splat_in_order(a + r * kPairedChunk);
+    Vector<T> a1 = splat_in_order(a + r * kPairedChunk + 1);
+    TAPER_UNROLLED_FOR (v, kVectors) {
+      accumulate_pair<kTurned, kInPlace>(sums[r][v], a0, a1, b0[v], b1[v]);
+    }
+  }
 }
 
 template <int kRows, int kVectors, class T>
 HWY_INLINE void add_single(Vector<T> (&sums)[kRows][kVectors], const T* a, const T* b) {
   Vector<T> weights[kVectors];
-  unrolled<kVectors>([&](auto v) { weights[v] = load(b + v * kLanesOf<T>); });
-  unrolled<kRows>([&](auto r) {
-    const Vector<T> value = splat<T>(a[r * kPairedChunk]);
-    unrolled<kVectors>([&](auto v) { accumulate(sums[r][v], value, weights[v]); });
-  });
+  TAPER_UNROLLED_FOR (v, kVectors) {
+    weights[v] = load_in_order(b + v * kLanesOf<T>);
+  }
+  TAPER_UNROLLED_FOR (r, kRows) {
+    const Vector<T> value = splat_in_order(a + r * kPairedChunk);
+    TAPER_UNROLLED_FOR (v, kVectors) {
+      accumulate(sums[r][v], value, weights[v]);
+    }
+  }
 }
 
 // One block of K for one tile. The block starts at a whole chunk of the packed A.
@@ -102,7 +131,6 @@ struct PairedBlock {
   const T* a;
   int64_t chunk_stride;
   const T* b;
-  int64_t ldb;
   int64_t depth;
 };
 
@@ -113,43 +141,53 @@ HWY_INLINE void sum_pairs(Vector<T> (&sums)[kRows][kVectors], const PairedBlock<
   constexpr int kLinesInChunk = kRows * kPairedChunk * sizeof(T) / kCacheLine;
   constexpr int kStepsInChunk = kPairedChunk / kPairedSteps;
   constexpr int kPrefetches = (kLinesInChunk + kStepsInChunk - 1) / kStepsInChunk;
-  for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { sums[r][v] = splat<T>(0); });
-  const int64_t ldb = block.ldb;
+  constexpr int64_t kWidth = kPairedWidth<T>;
+  clear_tile(sums);
+  const T* a = block.a;
   const T* b = block.b;
-  const T* chunk = block.a;
-  for (int64_t rest = block.depth; rest > 0; rest -= kPairedChunk, chunk += block.chunk_stride) {
-    const T* a = chunk;
-    const T* const end = chunk + std::min(rest, kPairedChunk);
-    // The chunks are too far apart for the hardware to prefetch. After the last comes the next tile's first.
-    auto ahead = rest > kPairedChunk ? reinterpret_cast<uintptr_t>(chunk + block.chunk_stride)
-                                     : reinterpret_cast<uintptr_t>(block.a + kRows * kPairedChunk);
-    for (; end - a >= kPairedSteps; a += kPairedSteps, b += kPairedSteps * ldb) {
-      on_step();
-      for (int i = 0; i < kPrefetches; ++i, ahead += kCacheLine)
-        __builtin_prefetch(reinterpret_cast<void*>(ahead));
-      add_pair<false>(sums, a, b, ldb);
-      add_single(sums, a + 2, b + 2 * ldb);
-      add_pair<true>(sums, a + 3, b + 3 * ldb, ldb);
-      add_single(sums, a + 5, b + 5 * ldb);
-    }
-    for (; a < end; ++a, b += ldb) add_single(sums, a, b);
+  // The steps that are left over at the end are all single. Taking them first keeps the main loop simple.
+  const int64_t paired_depth = block.depth / kPairedSteps * kPairedSteps;
+  const T* const end = b + paired_depth * kWidth;
+  const T* const rest = a + paired_depth / kPairedChunk * block.chunk_stride + paired_depth % kPairedChunk;
+#pragma GCC unroll 1
+  for (int64_t k = 0; k < block.depth - paired_depth; ++k) add_single(sums, rest + k, end + k * kWidth);
+  const int64_t to_next_chunk = block.chunk_stride - kPairedChunk;
+  // The chunks are too far apart for the hardware to prefetch.
+  auto ahead = reinterpret_cast<uintptr_t>(a + block.chunk_stride);
+  int steps_left = kStepsInChunk;
+  for (; b != end; b += kPairedSteps * kWidth) {
+    on_step();
+    for (int i = 0; i < kPrefetches; ++i, ahead += kCacheLine)
+      __builtin_prefetch(reinterpret_cast<void*>(ahead));
+    add_pair<false>(sums, a, b);
+    add_single(sums, a + 2, b + 2 * kWidth);
+    add_pair<true>(sums, a + 3, b + 3 * kWidth);
+    add_single(sums, a + 5, b + 5 * kWidth);
+    a += kPairedSteps;
+    if (--steps_left > 0) continue;
+    steps_left = kStepsInChunk;
+    a += to_next_chunk;
+    // After the last chunk comes the next tile's first.
+    const bool is_last = end - b <= (kPairedSteps + kPairedChunk) * kWidth;
+    ahead = reinterpret_cast<uintptr_t>(is_last ? block.a + kRows * kPairedChunk : a + block.chunk_stride);
   }
 }
 
 // Takes the rows' and the columns' own products out of complete sums, and undoes the balancing.
 template <int kRows, int kVectors, class T>
-HWY_INLINE void finish_pairs(Vector<T> (&sums)[kRows][kVectors], const BalancedRow<T>* rows, const T* header,
-                             int64_t width) {
-  unrolled<kRows>([&](auto r) {
+HWY_INLINE void finish_pairs(Vector<T> (&sums)[kRows][kVectors], const BalancedRow<T>* rows,
+                             const T* header) {
+  constexpr int64_t kWidth = kPairedWidth<T>;
+  TAPER_UNROLLED_FOR (r, kRows) {
     const Vector<T> scale = splat<T>(rows[r].scale);
     const Vector<T> term = splat<T>(rows[r].term);
-    unrolled<kVectors>([&](auto v) {
+    TAPER_UNROLLED_FOR (v, kVectors) {
       const T* column = header + v * kLanesOf<T>;
-      const Vector<T> sum = (sums[r][v] - (term + load(column + kColumnTerms * width))) * scale;
+      const Vector<T> sum = (sums[r][v] - (term + load(column + kColumnTerms * kWidth))) * scale;
       // Adding 0 keeps a scale of 0 from making a negative zero.
-      sums[r][v] = hn::MulAdd(sum, load(column + kColumnScales * width), splat<T>(0));
-    });
-  });
+      sums[r][v] = hn::MulAdd(sum, load(column + kColumnScales * kWidth), splat<T>(0));
+    }
+  }
 }
 
 // The balanced values have about this root mean square. It is above that of any row or column that can be
@@ -186,7 +224,8 @@ class RowBalancer {
         // The second bound keeps the values that a few others dwarf a thousandfold from counting as large.
         large_(kBalancedSize * std::max(T{1} / 8, std::sqrt(static_cast<T>(depth)) / 512)) {}
 
-  HWY_INLINE BalancedRow<T> balance(T* out, int64_t chunk_stride, const T* in) const {
+  // It prefetches the row at `next`.
+  HWY_INLINE BalancedRow<T> balance(T* out, int64_t chunk_stride, const T* in, const T* next) const {
     Vector<T> squares[kPhases];
     unrolled<kPhases>([&](auto p) { squares[p] = splat<T>(0); });
     Vector<T> bits = splat<T>(0);
@@ -213,6 +252,7 @@ class RowBalancer {
     int64_t large_values = 0;
     int64_t in_chunk = 0;
     for_phases([&](auto p, int64_t k, auto load_at) {
+      __builtin_prefetch(next + k);
       const Vector<T> x = load_at(in, k, depth_) * up;
       products[p] = hn::MulAdd(x, load_at(in, k + 1, paired_depth_), products[p]);
       large_values += static_cast<int64_t>(hn::CountTrue(kTag, hn::Abs(x) >= large));
@@ -270,16 +310,13 @@ class RowBalancer {
 
 // Balances the columns of a panel in place, and writes its header. The values follow the header.
 template <class T>
-HWY_FLATTEN void balance_panel(T* header, int64_t width, int64_t depth) {
+HWY_FLATTEN void balance_panel(T* header, int64_t depth) {
+  constexpr int64_t kWidth = kPairedWidth<T>;
   constexpr int64_t kEach = kLanesOf<T>;
   constexpr T kNever = std::numeric_limits<T>::infinity();
-  T* const values = header + kBalancedPanelRows * width;
+  T* const values = header + kBalancedPanelRows * kWidth;
   // Calls body(v, column) for each vector of a row. The panel's rows are then read in order.
-  const auto for_columns = [&](auto body) {
-    unrolled<kTileVectors>([&](auto v) {
-      if (v * kEach < width) body(v, v * kEach);
-    });
-  };
+  const auto for_columns = [&](auto body) { unrolled<kTileVectors>([&](auto v) { body(v, v * kEach); }); };
   Vector<T> squares[kTileVectors];
   Vector<T> magnitudes[kTileVectors];
   Vector<T> terms[kTileVectors];
@@ -287,7 +324,7 @@ HWY_FLATTEN void balance_panel(T* header, int64_t width, int64_t depth) {
   Vector<T> up[kTileVectors];
   unrolled<kTileVectors>(
       [&](auto v) { squares[v] = magnitudes[v] = terms[v] = small_values[v] = up[v] = splat<T>(0); });
-  for (const T* row = values; row < values + depth * width; row += width) {
+  for (const T* row = values; row < values + depth * kWidth; row += kWidth) {
     for_columns([&](auto v, int64_t j) {
       const Vector<T> x = load(row + j);
       squares[v] = hn::MulAdd(x, x, squares[v]);
@@ -295,15 +332,15 @@ HWY_FLATTEN void balance_panel(T* header, int64_t width, int64_t depth) {
     });
   }
 
-  T* const scales = header + kColumnScales * width;
-  T first[kTileVectors * kEach];
-  T second[kTileVectors * kEach];
+  T* const scales = header + kColumnScales * kWidth;
+  T first[kWidth];
+  T second[kWidth];
   for_columns([&](auto v, int64_t j) {
     store(squares[v], first + j);
     store(magnitudes[v], second + j);
   });
   T needed = 0;
-  for (int64_t j = 0; j < width; ++j) {
+  for (int64_t j = 0; j < kWidth; ++j) {
     const T mean_square = first[j] / static_cast<T>(depth);
     const bool is_zero = second[j] == 0;
     first[j] = 1;
@@ -326,23 +363,23 @@ HWY_FLATTEN void balance_panel(T* header, int64_t width, int64_t depth) {
     return x;
   };
   T* row = values;
-  for (int64_t k = 0; k + kPairedSteps <= depth; k += kPairedSteps, row += kPairedSteps * width) {
+  for (int64_t k = 0; k + kPairedSteps <= depth; k += kPairedSteps, row += kPairedSteps * kWidth) {
     for_columns([&](auto v, int64_t j) {
       Vector<T> x[kPairedSteps];
-      unrolled<kPairedSteps>([&](auto i) { x[i] = scale(v, row + i * width + j); });
+      unrolled<kPairedSteps>([&](auto i) { x[i] = scale(v, row + i * kWidth + j); });
       terms[v] += hn::NegMulAdd(x[3], x[4], x[0] * x[1]);
     });
   }
-  for (; row < values + depth * width; row += width)
+  for (; row < values + depth * kWidth; row += kWidth)
     for_columns([&](auto v, int64_t j) { scale(v, row + j); });
 
   for_columns([&](auto v, int64_t j) {
-    store(terms[v], header + kColumnTerms * width + j);
+    store(terms[v], header + kColumnTerms * kWidth + j);
     store(small_values[v], first + j);
   });
   const auto margin = static_cast<T>(8 + (depth >> 7));
-  for (int64_t j = 0; j < width; ++j) needed = std::max(needed, scales[j] == 0 ? 0 : first[j] + margin);
-  std::fill_n(header + kLargeValuesNeeded * width, width, needed);
+  for (int64_t j = 0; j < kWidth; ++j) needed = std::max(needed, scales[j] == 0 ? 0 : first[j] + margin);
+  std::fill_n(header + kLargeValuesNeeded * kWidth, kWidth, needed);
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA

@@ -11,6 +11,12 @@
 // Whether some CPUs with this instruction set have adders beside their FMA units.
 #define TAPER_HAS_PAIRED_KERNEL (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
 
+// A loop that is always unrolled whole. In a large tile, GCC gives up on the nested lambdas of unrolled(),
+// and leaves the sums in memory. NOLINTNEXTLINE(bugprone-macro-parentheses): `index` is a name that is
+// declared.
+#define TAPER_UNROLLED_FOR(index, count) \
+  _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
+
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 
@@ -50,7 +56,7 @@ void pack_plain_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t 
 void multiply_paired(const Strip& strip);
 void pack_balanced_rows(const PackedLeft& out, const Strip& strip);
 void pack_balanced_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
-void balance_float_panel(Word* panel, int64_t width, int64_t depth);
+void balance_float_panel(Word* panel, int64_t depth);
 
 HWY_INLINE const float* as_floats(const Word* words) { return reinterpret_cast<const float*>(words); }
 
@@ -139,40 +145,69 @@ void for_tiles(const Strip& strip, Tile tile) {
                           [&](int64_t first_row, int64_t rows) { tile(first_row, rows, prefetcher); });
 }
 
+template <int kRows, int kVectors, class X>
+HWY_INLINE void clear_tile(X (&sums)[kRows][kVectors]) {
+  TAPER_UNROLLED_FOR (r, kRows) {
+    TAPER_UNROLLED_FOR (v, kVectors) sums[r][v] = hn::Zero(hn::DFromV<X>());
+  }
+}
+
+// These two touch only the first `last_lanes` lanes of each row's last vector. One test serves the whole
+// tile.
+template <int kRows, int kVectors, class T>
+HWY_INLINE void add_to_tile(Vector<T> (&sums)[kRows][kVectors], const T* rows, int64_t stride,
+                            int64_t last_lanes) {
+  constexpr int kLast = kVectors - 1;
+  TAPER_UNROLLED_FOR (r, kRows) {
+    TAPER_UNROLLED_FOR (v, kLast) sums[r][v] += load(rows + r * stride + v * kLanesOf<T>);
+  }
+  rows += kLast * kLanesOf<T>;
+  if (last_lanes >= kLanesOf<T>) {
+    TAPER_UNROLLED_FOR (r, kRows) sums[r][kLast] += load(rows + r * stride);
+  } else {
+    TAPER_UNROLLED_FOR (r, kRows) sums[r][kLast] += load(rows + r * stride, last_lanes);
+  }
+}
+
+template <int kRows, int kVectors, class T>
+HWY_INLINE void store_rows(const Vector<T> (&sums)[kRows][kVectors], T* rows, int64_t stride,
+                           int64_t last_lanes) {
+  constexpr int kLast = kVectors - 1;
+  TAPER_UNROLLED_FOR (r, kRows) {
+    TAPER_UNROLLED_FOR (v, kLast) store(sums[r][v], rows + r * stride + v * kLanesOf<T>);
+  }
+  rows += kLast * kLanesOf<T>;
+  if (last_lanes >= kLanesOf<T>) {
+    TAPER_UNROLLED_FOR (r, kRows) store(sums[r][kLast], rows + r * stride);
+  } else {
+    TAPER_UNROLLED_FOR (r, kRows) store(sums[r][kLast], rows + r * stride, last_lanes);
+  }
+}
+
 // Applies the epilogue to a tile of complete float32 sums, and stores the tile in C. Only the first
 // `last_lanes` lanes of each row's last vector are read and written.
 template <int kRows, int kVectors>
 HWY_INLINE void store_results(const Strip& strip, int64_t first_row, V (&sums)[kRows][kVectors],
                               int64_t last_lanes) {
-  const auto lanes = [&](auto v) { return v == kVectors - 1 ? last_lanes : kLanes; };
-  const auto add_rows = [&](const float* matrix, int64_t stride) {
-    for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
-      sums[r][v] += load(matrix + (first_row + r) * stride + v * kLanes, lanes(v));
-    });
-  };
   const TileEpilogue& epilogue = strip.epilogue;
-  if (epilogue.bias) add_rows(epilogue.bias, 0);
-  if (epilogue.residual) add_rows(epilogue.residual, epilogue.residual_stride);
+  if (epilogue.bias) add_to_tile(sums, epilogue.bias, 0, last_lanes);
+  if (epilogue.residual)
+    add_to_tile(sums, epilogue.residual + first_row * epilogue.residual_stride, epilogue.residual_stride,
+                last_lanes);
   if (epilogue.clamp) {
-    for_tile_vectors<kRows, kVectors>(
-        [&](auto r, auto v) { sums[r][v] = clamp(sums[r][v], splat(epilogue.low), splat(epilogue.high)); });
+    TAPER_UNROLLED_FOR (r, kRows) {
+      TAPER_UNROLLED_FOR (v, kVectors)
+        sums[r][v] = clamp(sums[r][v], splat(epilogue.low), splat(epilogue.high));
+    }
   }
-  const int64_t ldc = strip.ldc;
-  float* const c = strip.c + first_row * ldc;
-  for_tile_vectors<kRows, kVectors>(
-      [&](auto r, auto v) { store(sums[r][v], c + r * ldc + v * kLanes, lanes(v)); });
+  store_rows(sums, strip.c + first_row * strip.ldc, strip.ldc, last_lanes);
 }
 
 // The same for sums that still lack the strip's partial sums.
 template <int kRows, int kVectors>
 HWY_INLINE void store_tile(const Strip& strip, int64_t first_row, V (&sums)[kRows][kVectors],
                            int64_t last_lanes) {
-  if (strip.partial) {
-    for_tile_vectors<kRows, kVectors>([&](auto r, auto v) {
-      const float* row = strip.partial + (first_row + r) * strip.ldp;
-      sums[r][v] += load(row + v * kLanes, v == kVectors - 1 ? last_lanes : kLanes);
-    });
-  }
+  if (strip.partial) add_to_tile(sums, strip.partial + first_row * strip.ldp, strip.ldp, last_lanes);
   store_results(strip, first_row, sums, last_lanes);
 }
 

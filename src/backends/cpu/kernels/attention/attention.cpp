@@ -4,7 +4,6 @@
 #include "backends/cpu/kernels/attention/attention.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 
 #include "backends/cpu/kernels/attention/masks.h"
@@ -13,11 +12,11 @@
 namespace taper::detail::cpu {
 namespace {
 
-// A block of scores takes half of L1 at most. It is even, as a word of bfloat16 holds two keys.
-const int64_t kKeyBlock = getenv("KB") ? atoi(getenv("KB")) : 96;
+// A block of scores fits L1. The number is even, as a word of bfloat16 holds two keys.
+constexpr int64_t kKeyBlock = 128;
 constexpr int64_t kMaxQueryBlock = 4 * kSplat;
 // With more blocks of queries than this, a head's keys and values are worth copying close together.
-const int64_t kMaxBlocksWithoutCopy = getenv("CP") ? atoi(getenv("CP")) : 2;
+constexpr int64_t kMaxBlocksWithoutCopy = 4;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // The queries of a head, cut into blocks of whole vectors that are as even as they can be.

@@ -62,7 +62,7 @@ struct MatmulLoops {
 
   // The second half of the paired kernel's right packer, for a panel whose values are in place after its
   // header.
-  void (*balance_panel)(Word* panel, int64_t width, int64_t depth);
+  void (*balance_panel)(Word* panel, int64_t depth);
 
   // out[j] = dot(a, b + j * ldb) for j below `count`, where each vector has `length` values.
   void (*dot_products)(float* out, int64_t count, const float* a, const float* b, int64_t ldb,

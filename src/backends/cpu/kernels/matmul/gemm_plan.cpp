@@ -1,7 +1,6 @@
 // The choices of the matmul driver: the micro-kernel, the strategy, the loop order and the sizes of the
 // blocks.
 #include <algorithm>
-#include <cstdlib>
 
 #include "backends/cpu/kernels/matmul/gemm.h"
 #include "base/check.h"
@@ -62,12 +61,15 @@ GemmStrategy choose_strategy(const GemmShape& shape, const MicroKernel& kernel, 
 
 int64_t choose_block_rows(const GemmShape& shape, const MicroKernel& kernel) {
   if (!kernel.left_packer.pack) return kMaxBlockRows;
-  return std::clamp(kMaxPackedRowWords / std::max<int64_t>(shape.k, 1), kMinPackedRows, kMaxBlockRows);
+  return std::clamp(
+      kMaxPackedRowWords / std::max<int64_t>(shape.k, 1),
+      kMinPackedRows, kMaxBlockRows);
 }
 
 int64_t choose_block_depth(const MicroKernel& kernel, int64_t width) {
-  static const char* knob = std::getenv("KC");
-  if (kernel.is_paired) return knob ? atoi(knob) : 384;
+  // The paired tile reads B faster than L2 delivers it, so its block must stay in L1.
+  constexpr int64_t kPairedBlockBytes = 24 << 10;
+  if (kernel.is_paired) return kPairedBlockBytes / (width * int64_t{sizeof(Word)});
   // A block of B and the one being prefetched take a quarter of L2, which a sibling thread may share.
   const int64_t fitting = l2_cache_bytes() / 8 / (width * int64_t{sizeof(Word)});
   return std::clamp<int64_t>(fitting, 256, 1024);

@@ -80,11 +80,13 @@ class WeightPacker {
 }  // namespace
 
 PanelLayout panel_layout(const MicroKernel& kernel, int64_t n) {
+  if (kernel.is_paired) return weight_layout(kernel.right, n, /*balanced=*/true);
   return {kernel.right, even_panel_width(n, kernel.tile.columns), kernel.right_packer.header_words};
 }
 
 PanelLayout weight_layout(NumberFormat format, int64_t n, bool balanced) {
-  return {format, panel_width(n), balanced ? kBalancedPanelRows : 0};
+  if (balanced) return {format, kernels().max_panel_width, kBalancedPanelRows};
+  return {format, panel_width(n)};
 }
 
 int64_t panel_width(int64_t n) { return even_panel_width(n, kernels().max_panel_width); }
@@ -100,7 +102,7 @@ PackedWeight pack_weight(const Context& context, Word* out, const StridedMatrix&
       Word* const start = out + panel * packed.panel_words();
       packer.pack_panel(start + packed.layout.header_words * width, b.from(0, column), k,
                         std::min(width, n - column));
-      if (balanced) kernels().balance_panel(start, width, k);
+      if (balanced) kernels().balance_panel(start, k);
     }
   });
   return packed;

@@ -1,0 +1,62 @@
+"""Draws architectures from the survey's pool by a seed, and exports them for each engine."""
+
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import pool
+from prepare import prepare
+
+MOST_SECONDS = 240
+
+
+def can_export(folder: Path, name: str) -> bool:
+    """Whether PyTorch can build and run the model, and export it for Taper and for ONNX. Taper is not asked."""
+
+    def give_up(*_: object) -> None:
+        raise KeyboardInterrupt  # The exporters catch any Exception.
+
+    refusal = folder / f"{name}.refused"
+    if refusal.exists():
+        return False
+    warnings.simplefilter("ignore")
+    for stream in (1, 2):  # An export that fails prints its whole graph.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(MOST_SECONDS)
+    try:
+        prepare(folder, name, [])
+        if not 0 < np.abs(np.load(folder / f"{name}.expected.npy")).max() < np.inf:
+            raise ValueError("the result is zero or not finite")
+    except (Exception, KeyboardInterrupt) as error:
+        refusal.write_text(repr(error)[:1000])
+    finally:
+        signal.alarm(0)
+    return not refusal.exists()
+
+
+def draw(folder: Path, seed: int, count: int = 20) -> list[str]:
+    """The first `count` that export, of the pool in the seed's order."""
+    names = [name.replace("/", "-") for name in pool.chosen()]
+    random.Random(seed).shuffle(names)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["draw", "onnxscript"])
+    drawn: list[str] = []
+    with context.Pool(maxtasksperchild=1) as processes:
+        for name, exports in zip(names, processes.imap(partial(can_export, folder), names)):
+            if exports:
+                drawn.append(name)
+                print(f"drew {name}", file=sys.stderr)
+            if len(drawn) == count:
+                break
+    return drawn
