@@ -13,13 +13,26 @@ import numpy as np
 import torch
 
 import pool
-from prepare import prepare
+from prepare import prepare, write_once
+from workloads import build
 
 MOST_SECONDS = 240
 
 
+def write_rounding_noise(folder: Path, name: str, path: Path) -> None:
+    """How far eager's answer moves when each weight moves by one rounding. Some deep networks with random
+    weights magnify that past the benchmark's tolerance, in every engine."""
+    module, inputs = build(name)
+    with torch.no_grad():
+        for weight in module.parameters():
+            weight.mul_(1 + torch.randn_like(weight) * 2**-23)
+        moved = module(*inputs).numpy()
+    expected = np.load(folder / f"{name}.expected.npy")
+    path.write_text(str(np.abs(moved - expected).max() / np.abs(expected).max()))
+
+
 def can_export(folder: Path, name: str) -> bool:
-    """Whether PyTorch can build and run the model, and export it for Taper and for ONNX. Taper is not asked."""
+    """Whether PyTorch can build and run the model, and export it in both formats. Taper is not asked."""
 
     def give_up(*_: object) -> None:
         raise KeyboardInterrupt  # The exporters catch any Exception.
@@ -37,6 +50,7 @@ def can_export(folder: Path, name: str) -> bool:
         prepare(folder, name, [])
         if not 0 < np.abs(np.load(folder / f"{name}.expected.npy")).max() < np.inf:
             raise ValueError("the result is zero or not finite")
+        write_once(folder / f"{name}.noise", partial(write_rounding_noise, folder, name))
     except (Exception, KeyboardInterrupt) as error:
         refusal.write_text(repr(error)[:1000])
     finally:

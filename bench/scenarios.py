@@ -22,6 +22,7 @@ import precision
 import profiling
 import sweep
 import taper
+import thread_scaling
 import training
 import workloads
 from engines import median_time, memory
@@ -129,6 +130,7 @@ SCENARIOS = {
     "operators": sweep.operators,
     "decoding": decoding,
     "new-lengths": new_lengths,
+    "threads": thread_scaling.scaling,
     "callers": hosting.callers,
     "load-scaling": hosting.load_scaling,
     "cold-start": cold_start,

@@ -31,6 +31,12 @@ foreach(isa ${TAPER_ISAS})
   if(isa MATCHES "baseline|neon" OR cpu_flags MATCHES " ${flag}")
     add_test(NAME ${isa} COMMAND taper_tests --gtest_brief=1 --gtest_filter=-Host.*)
     set_tests_properties(${isa} PROPERTIES ENVIRONMENT TAPER_ISA=${isa})
+    if(isa MATCHES "avx")  # Whatever this CPU is, both matmul kernels are tested.
+      foreach(paired 0 1)
+        add_test(NAME ${isa}_paired_${paired} COMMAND taper_tests --gtest_brief=1 --gtest_filter=PairedKernel.*:MicroKernels.*)
+        set_tests_properties(${isa}_paired_${paired} PROPERTIES ENVIRONMENT "TAPER_ISA=${isa};TAPER_PAIRED_MATMUL=${paired}")
+      endforeach()
+    endif()
   endif()
 endforeach()
 

@@ -1,7 +1,9 @@
 // The entry point of the extension module taper._C, and its exceptions, enumerations and global settings.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
+#include "base/scaling_model.h"
 #include "bindings.h"
 #include "core/dispatch/autocast.h"
 #include "core/promotion.h"
@@ -109,6 +111,15 @@ void bind_generators(nb::module_& module) {
 void bind_global_settings(nb::module_& module) {
   module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::arg("count"));
+  module.def("_time_barrier", ScalingModel::time_barrier);
+  module.def("_run_in_turn", [](const nb::callable& function) {
+    ScalingModel model;
+    function();
+    const int64_t total = model.elapsed();
+    nb::list jobs;
+    for (const ScalingModel::Job& job : model.jobs()) jobs.append(nb::make_tuple(job.start, job.part_times));
+    return nb::make_tuple(total, jobs);
+  });
   module.def(
       "get_limit", [](const std::string& name) { return get_limit(find_limit(name)); }, nb::arg("name"));
   module.def(

@@ -155,17 +155,60 @@ class BlockCache {
 
 constexpr int64_t kMaxKeptScratchBytes = kExactBlocks ? 0 : int64_t{4} << 20;
 
-// The scratch buffers that this thread keeps. A ThreadExitHook frees them.
-using KeptScratch = std::array<Buffer, 8>;
-constinit thread_local KeptScratch* kept_scratch = nullptr;
+// A block of up to this size goes to its thread's own cache first. Beside the work on a larger one, the
+// shared cache's lock costs nothing.
+constexpr size_t kMaxRecentBytes = kExactBlocks ? 0 : size_t{1} << 20;
 
-// Returns false if memory runs out.
-bool start_keeping_scratch() noexcept {
-  static const platform::ThreadExitHook exit_hook([](void*) { delete std::exchange(kept_scratch, nullptr); });
-  if (!exit_hook.enable_for_this_thread(static_cast<void*>(&kept_scratch))) return false;
-  kept_scratch = new (std::nothrow) KeptScratch;
-  return kept_scratch != nullptr;
-}
+// What one thread keeps, so that it can allocate without a lock. A ThreadExitHook frees it.
+class ThreadCache {
+ public:
+  // Returns the calling thread's cache, or null if it has none yet.
+  static ThreadCache* current() { return current_; }
+
+  // Returns null if memory runs out.
+  static ThreadCache* current_or_new() noexcept {
+    if (current_) return current_;
+    static const platform::ThreadExitHook exit_hook([](void*) {
+      current_->scratch = {};
+      current_->release_recent();
+      delete std::exchange(current_, nullptr);
+    });
+    if (exit_hook.enable_for_this_thread(static_cast<void*>(&current_)))
+      current_ = new (std::nothrow) ThreadCache;
+    return current_;
+  }
+
+  // Takes the newest block that can serve. If there is none, the result's data is null.
+  Block take_recent(size_t capacity) {
+    for (size_t i = recent_count_; i-- > 0;) {
+      if (can_serve(recent_[i].capacity, capacity)) return remove_recent(i);
+    }
+    return {nullptr, capacity};
+  }
+
+  void put_recent(Block block) {
+    if (recent_count_ == recent_.size()) BlockCache::get().put(remove_recent(0));
+    recent_[recent_count_++] = block;
+  }
+
+  void release_recent() {
+    while (recent_count_ > 0) BlockCache::get().put(remove_recent(0));
+  }
+
+  std::array<Buffer, 12> scratch;
+
+ private:
+  Block remove_recent(size_t index) {
+    const Block block = recent_[index];
+    std::shift_left(recent_.begin() + index, recent_.begin() + recent_count_, 1);
+    --recent_count_;
+    return block;
+  }
+
+  static constinit inline thread_local ThreadCache* current_ = nullptr;
+  std::array<Block, 8> recent_{};  // Freed blocks, oldest first.
+  size_t recent_count_ = 0;
+};
 
 [[noreturn]] void fail_allocation(int64_t bytes) {
   raise(Error::Kind::memory, "out of memory: cannot allocate {} bytes", {bytes});
@@ -181,9 +224,10 @@ bool start_keeping_scratch() noexcept {
 }  // namespace
 
 Buffer take_scratch(int64_t bytes) {
-  if (!kept_scratch || bytes <= 0) return Buffer(bytes);
+  ThreadCache* const cache = ThreadCache::current();
+  if (!cache || bytes <= 0) return Buffer(bytes);
   Buffer* best = nullptr;
-  for (Buffer& buffer : *kept_scratch) {
+  for (Buffer& buffer : cache->scratch) {
     if (buffer.capacity() >= bytes && (!best || buffer.capacity() < best->capacity())) best = &buffer;
   }
   return best ? std::move(*best) : Buffer(bytes);
@@ -191,8 +235,9 @@ Buffer take_scratch(int64_t bytes) {
 
 void keep_scratch(Buffer& buffer) noexcept {
   if (buffer.capacity() > kMaxKeptScratchBytes) return;
-  if (!kept_scratch && !start_keeping_scratch()) return;
-  Buffer& smallest = *std::ranges::min_element(*kept_scratch, {}, &Buffer::capacity);
+  ThreadCache* const cache = ThreadCache::current_or_new();
+  if (!cache) return;
+  Buffer& smallest = *std::ranges::min_element(cache->scratch, {}, &Buffer::capacity);
   if (buffer.capacity() > smallest.capacity()) std::swap(smallest, buffer);
 }
 
@@ -201,7 +246,9 @@ Buffer::Buffer(int64_t bytes) {
   if (bytes < 0 || bytes >= kAddressSpaceBytes) fail_allocation(bytes);
   if (bytes > get_limit(Limit::allocation_bytes))
     fail_allocation_past(Limit::allocation_bytes, bytes, "at a time");
-  Block block = BlockCache::get().take(size_class(static_cast<size_t>(bytes)));
+  Block block{nullptr, size_class(static_cast<size_t>(bytes))};
+  if (ThreadCache* cache = ThreadCache::current()) block = cache->take_recent(block.capacity);
+  if (!block.data) block = BlockCache::get().take(block.capacity);
   if (!block.data) block.data = allocate_block(block.capacity);
   if (!block.data) {
     release_cached_memory();
@@ -215,7 +262,12 @@ Buffer::Buffer(int64_t bytes) {
   capacity_ = block.capacity;
 }
 
-void Buffer::release() noexcept { BlockCache::get().put({data_, capacity_}); }
+void Buffer::release() noexcept {
+  if (ThreadCache* cache = capacity_ <= kMaxRecentBytes ? ThreadCache::current_or_new() : nullptr)
+    cache->put_recent({data_, capacity_});
+  else
+    BlockCache::get().put({data_, capacity_});
+}
 
 CacheAllowance::CacheAllowance(int64_t bytes, int64_t blocks) : bytes_(bytes), blocks_(blocks) {
   BlockCache::get().raise_limits(bytes, blocks);
@@ -225,7 +277,10 @@ CacheAllowance::~CacheAllowance() { BlockCache::get().raise_limits(-bytes_, -blo
 
 int64_t held_memory() { return held_bytes; }
 
-void release_cached_memory() { BlockCache::get().clear(); }
+void release_cached_memory() {
+  if (ThreadCache* cache = ThreadCache::current()) cache->release_recent();
+  BlockCache::get().clear();
+}
 
 void lock_memory_cache() { cache_mutex.lock(); }
 void unlock_memory_cache() { cache_mutex.unlock(); }

@@ -22,6 +22,7 @@ constexpr int kMillisecondsBetweenCancelChecks = 20;
 constinit std::atomic<int> threads_inside{0};
 constinit std::atomic<int> forks_waiting{0};
 constinit thread_local int locks_held = 0;
+constinit thread_local int64_t locks_taken = 0;
 // Goes up in each child, which can then recognize a lock that a thread of its parent took.
 constinit uint32_t fork_generation = 1;
 
@@ -77,6 +78,7 @@ void after_fork_in_child() {
 void (*while_blocked)(FunctionRef<void()>) = [](FunctionRef<void()> wait) { wait(); };
 
 void Mutex::lock() {
+  ++locks_taken;
   enter_gate();
   try {
     while (true) {
@@ -103,6 +105,8 @@ void Mutex::unlock() {
   if (waiters_ > 0) platform::futex_wake(holder_);
   leave_gate();
 }
+
+int64_t mutexes_locked() { return locks_taken; }
 
 bool holds_a_mutex() { return locks_held > 0; }
 

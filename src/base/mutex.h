@@ -29,6 +29,9 @@ class Mutex {
 // Whether the calling thread holds any Mutex.
 bool holds_a_mutex();
 
+// How many times the calling thread has locked a Mutex. Tests use it.
+int64_t mutexes_locked();
+
 // Every wait for a Mutex runs through this hook. The Python module sets it to release the GIL during the
 // wait, because the holder of the Mutex may be waiting for the GIL.
 extern void (*while_blocked)(FunctionRef<void()> wait);

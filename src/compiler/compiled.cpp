@@ -267,7 +267,12 @@ std::optional<Graph> Compiled::optimized_graph() const {
   }
 }
 
-const Runner& Compiled::inference() { return runner(inference_, optimized_); }
+const Runner& Compiled::inference() {
+  if (const Runner* ready = ready_inference_.load(std::memory_order_acquire)) return *ready;
+  const Runner& made = runner(inference_, optimized_);
+  ready_inference_.store(&made, std::memory_order_release);
+  return made;
+}
 
 std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   const std::lock_guard lock(mutex_);

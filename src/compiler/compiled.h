@@ -3,6 +3,7 @@
 // autograd.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <optional>
@@ -56,6 +57,8 @@ class Compiled {
   bool optimized_;
   Device device_;
   Inference for_inference_;
+  std::atomic<const Runner*> ready_inference_ =
+      nullptr;   // Lets a warm call find `inference_` without the lock.
   Mutex mutex_;  // It guards the members below.
   std::unique_ptr<Runner> inference_;
   std::unique_ptr<Runner> unoptimized_;  // For calls that autograd records operator by operator.

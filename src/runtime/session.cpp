@@ -46,12 +46,13 @@ std::shared_ptr<ProgramSession> ProgramSession::clone() const {
 std::shared_ptr<Executable> ProgramSession::executable(const ExecutableKey& key,
                                                        const TensorList& substitutes,
                                                        Executable::Options options) const {
-  return shared_->executables.find_or_make(executables_, key, weights_.without_values(), substitutes, [&] {
-    // The optimizer reads the weights' values. A graph that is already optimized has them packed.
-    const TensorList& weights = options.optimized ? weights_.without_values() : weights_.values();
-    return std::make_shared<Executable>(model(), key, shared_->state, weights, substitutes,
-                                        std::move(options));
-  });
+  return shared_->executables.find_or_make(
+      executables_, recent_executables_, key, weights_.without_values(), substitutes, [&] {
+        // The optimizer reads the weights' values. A graph that is already optimized has them packed.
+        const TensorList& weights = options.optimized ? weights_.without_values() : weights_.values();
+        return std::make_shared<Executable>(model(), key, shared_->state, weights, substitutes,
+                                            std::move(options));
+      });
 }
 
 void ProgramSession::prepare(std::optional<Graph> optimized) {
@@ -166,6 +167,7 @@ Device ProgramSession::device() const {
 
 void ProgramSession::rebind(Device device, const TensorList& weights) {
   executables_.clear();
+  recent_executables_.clear();
   shared_->device = device;
   weights_.rebind(weights);
 }

@@ -85,6 +85,7 @@ class ProgramSession {
   std::shared_ptr<SharedProgram> shared_;
   SessionWeights weights_;
   mutable ExecutableCache::InUse executables_;
+  mutable ExecutableCache::Recent recent_executables_;
   std::atomic<bool> is_training_;
   mutable Mutex state_mutex_;
   TensorDict extra_state_;

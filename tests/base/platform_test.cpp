@@ -13,6 +13,7 @@
 #include "base/platform/process.h"
 #include "base/platform/shared_library.h"
 #include "base/platform/threads.h"
+#include "base/platform/topology_linux.h"
 
 namespace taper::detail {
 namespace {
@@ -42,6 +43,25 @@ TEST_F(Platform, TheTightestCgroupQuotaCounts) {
   EXPECT_EQ(platform::cgroup_memory_limit(path(""), "/outer/inner"), 3000);
   EXPECT_EQ(platform::cgroup_memory_limit(path(""), "/other"), 5000);
   EXPECT_EQ(platform::cgroup_cpu_limit(path(""), "/"), 8);
+}
+
+// Two nodes with memory and one without. CPU i and CPU i + 4 are threads of one core.
+TEST_F(Platform, CoresAndMemoryNodesAreThoseOfTheAllowedCpus) {
+  const auto write = [&](const std::string& name, const std::string& text) {
+    std::filesystem::create_directories(std::filesystem::path(path(name)).parent_path());
+    std::ofstream(path(name)) << text << "\n";
+  };
+  EXPECT_EQ(platform::count_cores(path(""), {0, 1}), 0);
+  for (int cpu = 0; cpu < 8; ++cpu)
+    write(format("/cpu/cpu{}/topology/thread_siblings_list", cpu), format("{},{}", cpu % 4, cpu % 4 + 4));
+  EXPECT_EQ(platform::count_cores(path(""), {0, 1, 2, 3, 4, 5, 6, 7}), 4);
+  EXPECT_EQ(platform::count_cores(path(""), {1, 5, 6}), 2);
+  write("/node/has_memory", "0,2");
+  write("/node/node0/cpulist", "0-1,4-5");
+  write("/node/node1/cpulist", "2,6");
+  write("/node/node2/cpulist", "3,7");
+  EXPECT_EQ(platform::memory_nodes_of(path(""), {2, 5, 7}), (std::vector{0, 2}));
+  EXPECT_EQ(platform::memory_nodes_of(path(""), {1, 6}), std::vector{0});
 }
 
 TEST_F(Platform, AnUnfinishedWriteLeavesTheOldFile) {

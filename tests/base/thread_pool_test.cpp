@@ -3,11 +3,14 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <latch>
 #include <thread>
 
 #include "base/context.h"
 #include "base/memory.h"
+#include "base/scaling_model.h"
 
 namespace taper::detail {
 namespace {
@@ -32,6 +35,49 @@ class Pool : public testing::Test {
 
 TEST_F(Pool, CoversEachItemOnce) {
   for (int64_t count = 0; count < 600; ++count) EXPECT_EQ(parallel_sum(count), count * (count - 1) / 2);
+}
+
+TEST_F(Pool, AThreadKeepsItsStateOverAllItsRanges) {
+  constexpr int64_t kCount = 5000;
+  std::vector<std::atomic<int>> visits(kCount);
+  std::atomic<int> states = 0;
+  Team team;
+  for (int job = 0; job < 20; ++job) {
+    Context().share(kCount, Context::kGrain, [&](NextRange next) {
+      ++states;
+      while (const std::optional<ItemRange> range = next()) {
+        for (int64_t i = range->begin; i < range->end; ++i) ++visits[i];
+      }
+    });
+  }
+  EXPECT_LE(states, 20 * 4);
+  EXPECT_TRUE(std::ranges::all_of(visits, [](const std::atomic<int>& count) { return count == 20; }));
+}
+
+// Each part waits for all the others, so the job ends only if every sleeping worker is woken.
+TEST_F(Pool, WakesAWholeTeam) {
+  constexpr int kThreads = 11;
+  for (int round = 0; round < 3; ++round) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    std::latch all_running(kThreads);
+    run_job(kThreads, kThreads, [&](int /*part*/, int parts) {
+      EXPECT_EQ(parts, kThreads);
+      if (parts == kThreads) all_running.arrive_and_wait();
+    });
+  }
+}
+
+TEST_F(Pool, TheScalingModelRunsEachShareOnTheCaller) {
+  const auto model = std::make_unique<ScalingModel>();
+  std::vector<int64_t> begins;
+  Context().share(400, Context::kGrain, [&](NextRange next) {
+    begins.push_back(next().value_or(ItemRange{-1, -1}).begin);
+    while (next()) {
+    }
+  });
+  EXPECT_EQ(begins, (std::vector<int64_t>{0, 100, 200, 300}));
+  ASSERT_EQ(model->jobs().size(), 1U);
+  EXPECT_EQ(model->jobs()[0].part_times.size(), 4U);
 }
 
 TEST_F(Pool, NestedAndConcurrentCallersFinish) {

@@ -34,5 +34,19 @@ TEST(ProgramSession, ExtraStateIsCopiedByCloneAndDroppedByReset) {
   EXPECT_EQ(clone.session_().extra_state().at("cache").sum().item<int>(), 6);
 }
 
+TEST(ProgramSession, AWarmCallTakesNoSharedLock) {
+  const Program program = load(DIGITS_MODEL);
+  const Tensor images = ones({1, 1, 16, 16});
+  const float expected = program({images})[0].sum().item<float>();
+  program({images});
+  const int64_t before = mutexes_locked();
+  // A call that needed the cache of blocks would wait for ever. Only the sanitizer's exact blocks do.
+  if (!kExactBlocks) lock_memory_cache();
+  const float again = program({images})[0].sum().item<float>();
+  if (!kExactBlocks) unlock_memory_cache();
+  EXPECT_EQ(mutexes_locked(), before);
+  EXPECT_EQ(again, expected);
+}
+
 }  // namespace
 }  // namespace taper::detail

@@ -1,6 +1,6 @@
-// Recognizes attention that a model spells out: softmax(q @ k.T * scale + biases) @ v, where a mask may
-// replace some scores with a constant. Between the steps, models often regroup the batch, as from [batch,
-// heads, ...] to [batch * heads, ...], and the pattern looks through that.
+// Recognizes attention that a model spells out: softmax(q @ k.T * scale + biases) @ v, where a tanh may cap
+// the scores, and a mask may replace some scores with a constant. Between the steps, models often regroup the
+// batch, as from [batch, heads, ...] to [batch * heads, ...], and the pattern looks through that.
 //
 // It also recognizes grouped-query attention, in which each head of the keys and values is repeated. The
 // kernel then reads those heads where they lie.
@@ -99,8 +99,12 @@ struct Scores {
   std::vector<double> factors = {};  // Those other than 1 whose product is `scale`.
   std::vector<ScoreBias> biases = {};
   std::optional<ScoreMask> mask = {};
+  double cap = 0;             // The scale after a tanh of the scores, or 0 if there is no tanh.
   bool is_regrouped = false;  // Whether the batch is regrouped anywhere in the pattern.
 };
+
+// Whether multiplying by the factor can neither overflow nor lose much to underflow.
+bool is_safe_factor(double factor) { return std::abs(factor) <= 1 && std::abs(factor) >= 0x1p-16; }
 
 // Searches back from `t` for the matmul. `found` holds what lies between `t` and the softmax.
 std::optional<Scores> find_scores(const Matcher& m, const Tensor& t, Scores found, int nodes_left) {
@@ -125,6 +129,15 @@ std::optional<Scores> find_scores(const Matcher& m, const Tensor& t, Scores foun
   const std::optional<PointwiseCall> call = m.pointwise_of(t);
   if (!call) return std::nullopt;
   const TensorList& x = call->operands;
+  // A cap is a tanh between two scales. The kernel applies it before the bias and the mask.
+  if (call->op == PointwiseOp::tanh) {
+    if (found.cap != 0 || found.factors.size() > 1 || !is_safe_factor(1 / found.scale) || m.keeps_gradients())
+      return std::nullopt;
+    found.cap = found.scale;
+    found.factors.clear();
+    return find_scores(m, x[0], found, nodes_left - 1);
+  }
+  if (found.cap != 0) return std::nullopt;
   const bool is_sum = call->op == PointwiseOp::add && call->p == 1;
   // The kernel applies its one mask after the bias.
   const bool may_be_mask =
@@ -145,9 +158,6 @@ std::optional<Scores> find_scores(const Matcher& m, const Tensor& t, Scores foun
   }
   return std::nullopt;
 }
-
-// Whether multiplying by the factor can neither overflow nor lose much to underflow.
-bool is_safe_factor(double factor) { return std::abs(factor) <= 1 && std::abs(factor) >= 0x1p-16; }
 
 // Returns the tensor from which `t` takes all its elements, such as the table behind a relative position
 // bias.
@@ -337,7 +347,7 @@ class AttentionMatch {
     const Tensor value = values_.scaled(has_grouped_heads_ ? values_.tensor : regroup(values_.tensor));
     const double fill = scores_.mask ? scores_.mask->fill : 1;
     return with_result_shape(attention(query, keys_.scaled(key), value, bias, false, scores_.scale,
-                                       has_grouped_heads_, keep, fill, is_safe_softmax_));
+                                       has_grouped_heads_, keep, fill, is_safe_softmax_, false, scores_.cap));
   }
 
  private:

@@ -67,6 +67,25 @@ Replacement match_reduction_without_keepdim(const Matcher& m, const Node& node) 
   return [op = reduction->op, x = reduction->input] { return reduce_last_dim(op, x).squeeze(-1); };
 }
 
+// max(dim) gathers its values at the indices that it finds. If only the values are read, amax is much faster.
+// Its gradient differs, as it is shared among equal values.
+template <class FindIndices>
+bool gathers_extremes(const Matcher& m, const nodes::gather& gather) {
+  const auto indices = m.has_one_reader(gather.index) ? m.made_by<FindIndices>(gather.index) : std::nullopt;
+  const int64_t rank = gather.self.dim();
+  return indices && !m.keeps_gradients() && rank > 0 && is_same_value(indices->self, gather.self) &&
+         indices->dim && indices->keepdim.value() &&
+         wrap_dim(indices->dim->value(), rank) == wrap_dim(gather.dim.value(), rank);
+}
+
+Replacement match_gathered_extremes(const Matcher& m, const nodes::gather& gather) {
+  const bool is_maximum = gathers_extremes<nodes::argmax>(m, gather);
+  if (!is_maximum && !gathers_extremes<nodes::argmin>(m, gather)) return {};
+  return [is_maximum, x = gather.self, dim = gather.dim.value()] {
+    return is_maximum ? amax(x, {dim}, true) : amin(x, {dim}, true);
+  };
+}
+
 // A quantization to int8 and its inverse become ones to uint8, which the kernels take without a copy.
 Replacement match_signed_quantization(const Matcher& m, nodes::dequantize_bytes dequantize) {
   auto quantize = m.made_by<nodes::quantize_per_tensor>(dequantize.self);
@@ -106,6 +125,7 @@ Replacement match_simplification(const Matcher& m, const Node& node) {
   if (const auto call = match<nodes::cat>(node)) return match_growing_cat(m, *call, node.result());
   if (const auto call = match<nodes::batched_matmul>(node))
     return match_expanded_weight(m, *call, node.result());
+  if (const auto call = match<nodes::gather>(node)) return match_gathered_extremes(m, *call);
   if (const auto call = match<nodes::dequantize_bytes>(node)) return match_signed_quantization(m, *call);
   if (const auto call = match<nodes::quantize_per_tensor>(node))
     return match_quantized_max_pool(m, *call, node.result());

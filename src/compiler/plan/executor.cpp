@@ -7,8 +7,9 @@
 namespace taper::detail {
 namespace {
 
-// The cache drops its least recently used plans while it exceeds both of these limits.
-constexpr size_t kPlansAlwaysKept = 4;
+// The cache drops its least recently used plans while it exceeds both of these limits. Each workspace holds
+// its latest plans besides.
+constexpr size_t kPlansAlwaysKept = 3;
 constexpr int64_t kMaxPlanBytes = int64_t{8} << 20;
 
 std::string describe_result(const Value& value) {
@@ -21,7 +22,9 @@ std::string describe_result(const Value& value) {
 Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) {
   if (dispatch_state().mode) return interpreter_.run(inputs);  // A mode must see each operator call.
   const NoGrad no_grad;
-  std::unique_ptr<Workspace> workspace = take_workspace();
+  std::unique_ptr<Workspace> workspace = workspaces_.take();
+  if (!workspace)
+    workspace = std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
   std::vector<size_t> handed_over;
   const auto hand_over = [&](size_t output, Tensor t) {
     handed_over.push_back(output);
@@ -34,18 +37,8 @@ Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* o
   });
   for (const size_t output : handed_over) outputs[output] = Value();
   // A run that throws does not get here. Its workspace, which may still hold values, is destroyed.
-  const std::lock_guard lock(mutex_);
-  workspaces_.push_back(std::move(workspace));
+  workspaces_.put(std::move(workspace));
   return outputs;
-}
-
-std::unique_ptr<Executor::Workspace> Executor::take_workspace() {
-  if (const std::lock_guard lock(mutex_); !workspaces_.empty()) {
-    std::unique_ptr<Workspace> workspace = std::move(workspaces_.back());
-    workspaces_.pop_back();
-    return workspace;
-  }
-  return std::make_unique<Workspace>(Workspace{Interpreter::Frame(interpreter_.graph())});
 }
 
 std::unique_ptr<Plan> Executor::take_plan(size_t first, const Values& slots) {
@@ -75,12 +68,12 @@ void Executor::put_back(std::unique_ptr<Plan> plan) {
 
 size_t Executor::run_plan(size_t first, Workspace& workspace, const OutputReadyCallback* on_ready) {
   Values& slots = workspace.frame.slots;
-  std::unique_ptr<Plan> plan = take_plan(first, slots);
+  std::unique_ptr<Plan>& plan = workspace.plans[first];
+  if (plan && !plan->suits(first, slots)) put_back(std::move(plan));
+  if (!plan) plan = take_plan(first, slots);
   if (on_ready) plan->find_early_outputs(interpreter_.graph());
   plan->run(slots, workspace.arena, on_ready);
-  const size_t end = plan->end();
-  put_back(std::move(plan));
-  return end;
+  return plan->end();
 }
 
 PlanSummary summarize_plans(const Interpreter& interpreter) {

@@ -2,11 +2,13 @@
 // cache.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/caller_slots.h"
 #include "base/mutex.h"
 #include "compiler/plan/plan.h"
 
@@ -25,9 +27,10 @@ class Executor {
   struct Workspace {
     Interpreter::Frame frame;
     Buffer arena = {};
+    // The plans that its runs used last, one for each starting node. A run at the same sizes takes no lock.
+    std::map<size_t, std::unique_ptr<Plan>> plans = {};
   };
 
-  std::unique_ptr<Workspace> take_workspace();
   // Takes a suitable plan out of the cache, or makes one. No other thread can get that plan until it is put
   // back.
   std::unique_ptr<Plan> take_plan(size_t first, const Values& slots);
@@ -36,8 +39,8 @@ class Executor {
   size_t run_plan(size_t first, Workspace& workspace, const OutputReadyCallback* on_ready);
 
   const Interpreter& interpreter_;
-  Mutex mutex_;  // It guards the members below, and is never held during a run.
-  std::vector<std::unique_ptr<Workspace>> workspaces_;
+  CallerSlots<Workspace> workspaces_;
+  Mutex mutex_;                               // It guards the members below, and is never held during a run.
   std::vector<std::unique_ptr<Plan>> plans_;  // The most recently used is last.
   int64_t plan_bytes_ = 0;
 };

@@ -326,7 +326,10 @@ TAPER_OP(expanded_depthwise,
         check(cpu::is_depthwise(a.weight_shape, a.conv.groups), "a weight of shape {} is not depthwise",
               a.weight_shape);
         check_weight(a.packed, a.bias, a.weight_shape, a.conv.groups);
-        check_weight(a.expansion_packed, a.expansion_bias, expansion_shape(a), 1);
+        check_weight(a.expansion_packed, a.expansion_bias, expansion_shape(a), 1, 0,
+                     is_balanced(a.expansion_packed, expansion_shape(a)));
+        check(a.expansion_packed.size(3) == a.packed.size(3),
+              "the two weights have panels of different widths");
         check_epilogue(a.expansion_epilogue, {}, {});
         return convolution_spec(a, plan);
       },
@@ -335,7 +338,7 @@ TAPER_OP(expanded_depthwise,
         const Tensor bias = as_dense(a.expansion_bias, DType::float32);
         const cpu::Evaluator evaluator(a.expansion_epilogue);
         const cpu::Epilogue epilogue(pointer<float>(bias), a.expansion_epilogue, evaluator, {});
-        const cpu::Expansion expansion{as_packed_weight(a.expansion_packed), epilogue};
+        const cpu::Expansion expansion{as_float_weight(a.expansion_packed, a.input.size(1)), epilogue};
         as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::ResultMatrix& result) {
           cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input),
                                   as_packed_weight(a.packed), &expansion);

@@ -220,7 +220,7 @@ TEST(MicroKernels, GroupsOfFewChannelsTakeTheGroupedTile) {
   EXPECT_EQ(chosen(lanes, 8, taps), "float32_grouped");
   EXPECT_EQ(chosen(lanes / 2, 8, taps), "float32_grouped");
   EXPECT_EQ(chosen(lanes + 1, 8, taps), "float32");
-  EXPECT_EQ(chosen(lanes, 1, taps), "float32");
+  EXPECT_EQ(chosen(lanes, 1, taps), "float32_grouped");
   EXPECT_EQ(chosen(lanes, 8, {}), "float32");
 }
 

@@ -91,15 +91,21 @@ void reduce_typed(const Context& context, PointwiseOp op, Axis axis, T* out, std
     return Run{in + first * itemsize(stored), stored, axis.inner};
   };
   // A few tall matrices are cut into bands of rows, which is also how the threads that wrote them shared
-  // them. The number of bands is fixed, so the result does not depend on the number of threads.
-  constexpr int64_t kParts = 8;
-  if (axis.outer < kParts && axis.length >= (axis.inner > 1 ? 16 : Context::kGrain) * kParts) {
-    const Scratch<T> partial(axis.outer * kParts * axis.inner);
-    context.parallel_for(axis.outer * kParts, axis.length / kParts * axis.inner,
+  // them. The number of bands goes by the sizes alone, so the result does not depend on the number of
+  // threads.
+  constexpr int64_t kFewestParts = 8;
+  const int64_t fitting_parts = axis.length / (axis.inner > 1 ? 16 : Context::kGrain);
+  if (axis.outer < kFewestParts && fitting_parts >= kFewestParts) {
+    const int64_t parts =
+        std::clamp<int64_t>(
+            std::min(fitting_parts, axis.length * axis.inner / (4 * Context::kGrain)) / kFewestParts, 1, 8) *
+        kFewestParts;
+    const Scratch<T> partial(axis.outer * parts * axis.inner);
+    context.parallel_for(axis.outer * parts, axis.length / parts * axis.inner,
                          [&](int64_t begin, int64_t end) {
                            for (int64_t part = begin; part < end; ++part) {
-                             const int64_t first = part * axis.length / kParts;
-                             const int64_t length = (part + 1) * axis.length / kParts - first;
+                             const int64_t first = part * axis.length / parts;
+                             const int64_t length = (part + 1) * axis.length / parts - first;
                              for (int64_t column = 0; column < axis.inner; column += kColumns) {
                                reduce_converting(op, function, &partial[part * axis.inner + column],
                                                  rows_from(first * axis.inner + column), length,
@@ -107,7 +113,7 @@ void reduce_typed(const Context& context, PointwiseOp op, Axis axis, T* out, std
                              }
                            }
                          });
-    return reduce_typed(context, op, {axis.outer, kParts, axis.inner}, out,
+    return reduce_typed(context, op, {axis.outer, parts, axis.inner}, out,
                         reinterpret_cast<std::byte*>(partial.data()), dtype_of<T>());
   }
   context.parallel_for(axis.outer * axis.inner, axis.length, [&](int64_t begin, int64_t end) {
@@ -223,6 +229,38 @@ void filter(const Context& context, PointwiseOp op, DType compute, Axis axis, co
     run(uint8_t{});
   else
     with_real_type(compute, run);
+}
+
+bool repays_filtering_pixels(const Taps& rows, const Taps& columns, int64_t channels) {
+  if (rows.outputs() == 0 || columns.outputs() == 0 || channels < 8) return false;
+  const auto mean_taps = [](const Taps& taps) { return ceil_div(std::ssize(taps.index), taps.outputs()); };
+  return mean_taps(rows) * mean_taps(columns) <= 25;
+}
+
+void filter_pixels(const Context& context, PointwiseOp op, const ChannelsLastImage& image, const Taps& rows,
+                   const Taps& columns) {
+  const auto filter_row = op == PointwiseOp::add ? kernels().sum_taps : kernels().maximum_of_taps;
+  const int64_t row_size = image.width * image.channels;
+  const int64_t taps_in_row = std::ssize(columns.index) * ceil_div(std::ssize(rows.index), rows.outputs());
+  context.parallel_for(image.batch * rows.outputs(), taps_in_row * image.channels / 2,
+                       [&](int64_t begin, int64_t end) {
+                         for (int64_t row = begin; row < end; ++row) {
+                           const float* const in = image.in + row / rows.outputs() * image.height * row_size;
+                           const int64_t first = rows.first[row % rows.outputs()];
+                           const int64_t count = rows.first[row % rows.outputs() + 1] - first;
+                           const Scratch<WeightedRow> inputs(count);
+                           for (int64_t i = 0; i < count; ++i)
+                             inputs[i] = {in + rows.index[first + i] * row_size, rows.weight[first + i]};
+                           filter_row({.rows = std::span(inputs.data(), count),
+                                       .channels = image.channels,
+                                       .first_tap = columns.first.data(),
+                                       .tap_pixels = columns.index.data(),
+                                       .tap_weights = columns.weight.data(),
+                                       .outputs = columns.outputs(),
+                                       .out = image.out + row * columns.outputs() * image.out_stride,
+                                       .out_stride = image.out_stride});
+                         }
+                       });
 }
 
 }  // namespace taper::detail::cpu

@@ -42,4 +42,21 @@ struct Taps {
 void filter(const Context& context, PointwiseOp op, DType compute, Axis axis, const Taps& taps, void* out,
             const void* in);
 
+// A float32 image whose channels are innermost. The pixels of the input are contiguous.
+struct ChannelsLastImage {
+  int64_t batch;
+  int64_t height;
+  int64_t width;
+  int64_t channels;
+  const float* in;
+  float* out;
+  int64_t out_stride;  // The distance between two pixels of the output.
+};
+
+// Whether filter_pixels() is faster than two calls of filter(). It reads every tap of each window.
+bool repays_filtering_pixels(const Taps& rows, const Taps& columns, int64_t channels);
+// Both dimensions at once, with no image in between.
+void filter_pixels(const Context& context, PointwiseOp op, const ChannelsLastImage& image, const Taps& rows,
+                   const Taps& columns);
+
 }  // namespace taper::detail::cpu

@@ -24,7 +24,7 @@ class SequenceRunner {
     if (rows_ == 0 || n_ == 0) return;
     const GemmShape shape{rows_, width_, n_};
     const RightMatrix weight = r_.weight;
-    const GemmPlan plan = plan_gemm(shape, choose_micro_kernel(shape, NumberFormat::float32, weight), weight);
+    GemmPlan plan = plan_gemm(shape, choose_micro_kernel(shape, NumberFormat::float32, weight), weight);
     const float* hidden = r_.initial + first_row_ * n_;
     for (int64_t i = 0; i < r_.steps; ++i) {
       const int64_t step = r_.reverse ? r_.steps - 1 - i : i;
@@ -37,6 +37,7 @@ class SequenceRunner {
         epilogue.tile.residual = from_input;
         epilogue.tile.residual_stride = width_;
       }
+      plan.reuse = i % 2 == 0 ? WeightReuse::forwards : WeightReuse::backwards;
       run_gemm(context, plan, [&](int64_t /*item*/) {
         return GemmOperands{{as_words(hidden), n_}, weight, gates_.data(), width_, &epilogue};
       });

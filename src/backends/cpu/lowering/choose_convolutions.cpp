@@ -8,21 +8,6 @@
 namespace taper::detail {
 namespace {
 
-// Describes the convolution as the kernels would see it for the example's input.
-cpu::Convolution example_convolution(const nodes::packed_convolution& convolution, const Tensor& result) {
-  const auto spatial = [](const Shape& shape) { return shape.slice(2, shape.size()); };
-  const Shape& input = convolution.input.shape();
-  const Shape weight = values(convolution.weight_shape);
-  const ConvParams& conv = convolution.conv;
-  const cpu::Window window{spatial(input),
-                           spatial(weight),
-                           for_each_spatial_dim(conv.stride, result),
-                           for_each_spatial_dim(conv.padding, result),
-                           for_each_spatial_dim(conv.dilation, result),
-                           spatial(result.shape())};
-  return {window, input[0], input[1], weight[0], conv.groups};
-}
-
 // Changes the node in place if the cost model favours Winograd's method, and returns whether it did.
 bool use_winograd(Rewriter& rewriter, Node& node, const nodes::packed_convolution& convolution,
                   nodes::pack_weight packing) {

@@ -43,6 +43,20 @@ void set_packed_matmul(Node& node, const PackedMatmul& matmul) {
   }
 }
 
+cpu::Convolution example_convolution(const nodes::packed_convolution& convolution, const Tensor& result) {
+  const auto spatial = [](const Shape& shape) { return shape.slice(2, shape.size()); };
+  const Shape& input = convolution.input.shape();
+  const Shape weight = values(convolution.weight_shape);
+  const ConvParams& conv = convolution.conv;
+  const cpu::Window window{spatial(input),
+                           spatial(weight),
+                           for_each_spatial_dim(conv.stride, result),
+                           for_each_spatial_dim(conv.padding, result),
+                           for_each_spatial_dim(conv.dilation, result),
+                           spatial(result.shape())};
+  return {window, input[0], input[1], weight[0], conv.groups};
+}
+
 Packings::Packings(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (auto packing = match<nodes::pack_weight>(node))

@@ -5,6 +5,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "backends/cpu/kernels/convolution/convolution.h"
 #include "compiler/passes/fused_matmuls.h"
 
 namespace taper::detail {
@@ -29,6 +30,9 @@ inline bool is_packed_matmul(const Node* node) {
 std::optional<PackedMatmul> match_packed_matmul(const Node* node);
 // Makes the node a packed_linear or a packed_convolution, as set_call() does for one operator.
 void set_packed_matmul(Node& node, const PackedMatmul& matmul);
+
+// Describes the convolution as the kernels would see it for the example's input.
+cpu::Convolution example_convolution(const nodes::packed_convolution& convolution, const Tensor& result);
 
 inline bool is_packing(const Node& node) { return calls<nodes::pack_weight, nodes::pack_words>(node); }
 

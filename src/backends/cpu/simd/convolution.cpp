@@ -1,6 +1,6 @@
 // Loops over small windows of an image, with the channels in the lanes: depthwise convolution, and the
 // transforms and error measures of Winograd's method.
-#include "backends/cpu/simd/vector.h"
+#include "backends/cpu/simd/tile.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
@@ -13,55 +13,72 @@ HWY_INLINE V add_residual_and_clamp(V sum, const TileEpilogue& epilogue, int64_t
   return epilogue.clamp ? clamp(sum, splat(epilogue.low), splat(epilogue.high)) : sum;
 }
 
+// What a pixel of the padding reads.
+alignas(kCacheLine) constexpr float kZeros[kLanes] = {};
+
 // Computes kPixels neighbouring outputs, for one vector of channels. If kTaps and kStride are not 0, they are
-// the kernel's width and stride, and each input is loaded once for all the outputs that read it.
+// the kernel's width and stride, and each input is loaded once for all the outputs that read it. The padding
+// must then be at most half of the kernel.
 template <int kPixels, int kTaps, int kStride>
 HWY_INLINE void depthwise_tile(const DepthwiseRows& d, int64_t y, int64_t x, int64_t channel, int64_t lanes) {
   const int64_t pixel_stride = d.pixel_stride;
+  const int64_t pixel = y * d.width + x;
+  const int64_t left = x * d.stride - d.padding;
   const V bias = d.epilogue.bias ? load(d.epilogue.bias + channel, lanes) : splat(0);
-  V sum[kPixels];
-  unrolled<kPixels>([&](auto p) { sum[p] = bias; });
-  const float* corner = d.in + y * d.row_step + x * d.stride * pixel_stride + channel;
-  const float* weight = d.weight + channel;
-  for (const int64_t tap_row : d.tap_rows) {
-    const float* in = corner + tap_row;
+  V sum[kPixels][1];
+  TAPER_UNROLLED_FOR (p, kPixels) sum[p][0] = bias;
+  prefetch_tile<kPixels, 1>(d.final_out.data + pixel * d.final_out.stride + channel, d.final_out.stride);
+  const auto is_inside = [&](int64_t i) {
+    return static_cast<uint64_t>(left + i) < static_cast<uint64_t>(d.input_width);
+  };
+  for (int64_t row = 0; row < d.kernel_rows; ++row) {
+    const float* const in = d.tap_rows[y * d.kernel_rows + row];
+    if (!in) continue;
+    const float* const weight = d.weight + row * d.taps * d.weight_stride + channel;
+    int64_t offset = left * pixel_stride + channel;
     if constexpr (kTaps == 0) {
-      for (int64_t t = 0; t < d.taps; ++t, weight += pixel_stride, in += d.dilation * pixel_stride) {
-        const V w = load(weight);
-        unrolled<kPixels>(
-            [&](auto p) { sum[p] = hn::MulAdd(load(in + p * d.stride * pixel_stride), w, sum[p]); });
+      for (int64_t t = 0; t < d.taps; ++t, offset += d.dilation * pixel_stride) {
+        const V w = load(weight + t * d.weight_stride);
+        TAPER_UNROLLED_FOR (p, kPixels) {
+          const bool reads = is_inside(p * d.stride + t * d.dilation);
+          sum[p][0] =
+              hn::MulAdd(load(reads ? in + offset + p * d.stride * pixel_stride : kZeros), w, sum[p][0]);
+        }
       }
     } else {
+      constexpr int kInputs = (kPixels - 1) * kStride + kTaps;
       V w[kTaps];
-      unrolled<kTaps>([&](auto t) {
-        w[t] = load(weight);
-        weight += pixel_stride;
-      });
-      unrolled<(kPixels - 1) * kStride + kTaps>([&](auto i) {
-        const V value = load(in);
-        in += pixel_stride;
-        unrolled<kPixels>([&](auto p) {
-          constexpr int kTap = decltype(i)::value - decltype(p)::value * kStride;
-          if constexpr (kTap >= 0 && kTap < kTaps) accumulate(sum[p], value, w[kTap]);
-        });
-      });
+      TAPER_UNROLLED_FOR (t, kTaps) w[t] = load(weight + t * d.weight_stride);
+      TAPER_UNROLLED_FOR (i, kInputs) {
+        const bool may_be_padding = i < kTaps / 2 || i >= kInputs - kTaps / 2;
+        const V value = load(!may_be_padding || is_inside(i) ? in + offset : kZeros);
+        offset += pixel_stride;
+        TAPER_UNROLLED_FOR (p, kPixels) {
+          const int tap = i - p * kStride;
+          if (tap >= 0 && tap < kTaps) accumulate(sum[p][0], value, w[tap]);
+        }
+      }
     }
   }
-  const int64_t pixel = y * d.width + x;
-  unrolled<kPixels>([&](auto p) {
-    store(add_residual_and_clamp(sum[p], d.epilogue, pixel + p, channel, lanes),
-          d.out + (pixel + p) * d.ldo + channel, lanes);
-  });
+  const TileEpilogue& epilogue = d.epilogue;
+  if (epilogue.residual)
+    add_to_tile(sum, epilogue.residual + pixel * epilogue.residual_stride + channel, epilogue.residual_stride,
+                lanes);
+  if (epilogue.clamp) {
+    TAPER_UNROLLED_FOR (p, kPixels) sum[p][0] = clamp(sum[p][0], splat(epilogue.low), splat(epilogue.high));
+  }
+  store_rows(sum, d.out + pixel * d.ldo + channel, d.ldo, lanes);
 }
 
+// A column of tiles is finished before the next, so the input rows that two tiles share are still in L1.
 template <int kPixels, int kTaps, int kStride>
 HWY_FLATTEN HWY_NOINLINE void depthwise_rows(const DepthwiseRows& rows) {
   const DepthwiseRows d = rows;  // No store can alias a local copy.
-  for (int64_t y = 0; y < d.rows; ++y) {
-    for (int64_t x = 0; x < d.width; x += kPixels) {
-      for_vectors(d.channels, [&](int64_t channel, int64_t lanes) {
-        depthwise_tile<kPixels, kTaps, kStride>(d, y, std::min(x, d.width - kPixels), channel, lanes);
-      });
+  for (int64_t x = 0; x < d.width; x += kPixels) {
+    for (int64_t y = 0; y < d.rows; ++y) {
+      for (int64_t channel = 0; channel < d.channels; channel += kLanes)
+        depthwise_tile<kPixels, kTaps, kStride>(d, y, std::min(x, d.width - kPixels), channel,
+                                                d.channels - channel);
     }
   }
 }
@@ -78,9 +95,10 @@ void depthwise_by_width(const DepthwiseRows& d) {
 }
 
 void depthwise(const DepthwiseRows& d) {
-  if (d.width < 7) return depthwise_rows<1, 0, 0>(d);
+  if (d.width < 4) return depthwise_rows<1, 0, 0>(d);
+  if (d.width < 7) return depthwise_rows<4, 0, 0>(d);
   const auto has_kernel = [&](int taps, int stride) {
-    return d.taps == taps && d.stride == stride && d.dilation == 1;
+    return d.taps == taps && d.stride == stride && d.dilation == 1 && d.padding <= taps / 2;
   };
   if (has_kernel(3, 1)) return depthwise_by_width<3, 1>(d);
   if (has_kernel(3, 2)) return depthwise_by_width<3, 2>(d);

@@ -35,25 +35,36 @@ HWY_INLINE void transpose_columns(Tag tag, float* out, int64_t ldo, const float*
   hn::StoreU(hn::InterleaveUpper(tag, high02, high13), tag, out + 3 * ldo);
 }
 
-void transpose(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns) {
+// Transposes a matrix of at least 4 columns, and at least as many rows as the vector has lanes. The last
+// blocks overlap the ones before them.
+template <class Tag>
+HWY_INLINE void transpose_blocks(Tag tag, float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
+                                 int64_t columns) {
+  constexpr int64_t kBlockRows = hn::MaxLanes(Tag());
   // A band of input rows fills one cache line in each output row, while that line is in L1.
   constexpr int64_t kBandRows = kCacheLine / sizeof(float);
-  const int64_t tiled_rows = rows / 4 * 4;
-  const int64_t tiled_columns = columns / 4 * 4;
-  for (int64_t band = 0; band < tiled_rows; band += kBandRows) {
-    for (int64_t j = 0; j < tiled_columns; j += 4) {
-      const int64_t end = std::min(band + kBandRows, tiled_rows);
-      int64_t i = band;
-      for (; i + kLanes <= end; i += kLanes)
-        transpose_columns(kF, out + j * ldo + i, ldo, in + i * ldi + j, ldi);
-      for (; i < end; i += 4)
-        transpose_columns(hn::FixedTag<float, 4>(), out + j * ldo + i, ldo, in + i * ldi + j, ldi);
+  for (int64_t band = 0; band < rows; band += kBandRows) {
+    for (int64_t column = 0; column < columns; column += 4) {
+      const int64_t j = std::min(column, columns - 4);
+      for (int64_t row = band; row < std::min(band + kBandRows, rows); row += kBlockRows) {
+        const int64_t i = std::min(row, rows - kBlockRows);
+        transpose_columns(tag, out + j * ldo + i, ldo, in + i * ldi + j, ldi);
+      }
     }
   }
-  // The last rows and columns, which do not fill a 4 x 4 block, move one value at a time.
-  for (int64_t i = tiled_columns == columns ? tiled_rows : 0; i < rows; ++i) {
-    for (int64_t j = i < tiled_rows ? tiled_columns : 0; j < columns; ++j)
-      std::memcpy(out + j * ldo + i, in + i * ldi + j, sizeof(float));
+}
+
+void transpose(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows, int64_t columns) {
+  if (rows >= kLanes && columns >= 4) return transpose_blocks(kF, out, ldo, in, ldi, rows, columns);
+  if (rows >= 4 && columns >= 4)
+    return transpose_blocks(hn::FixedTag<float, 4>(), out, ldo, in, ldi, rows, columns);
+  int64_t done = 0;
+  // The three planes of a colour image become its pixels.
+  for (; rows == 3 && ldo == 3 && done + kLanes <= columns; done += kLanes)
+    hn::StoreInterleaved3(load(in + done), load(in + ldi + done), load(in + 2 * ldi + done), kF,
+                          out + 3 * done);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = done; j < columns; ++j) std::memcpy(out + j * ldo + i, in + i * ldi + j, sizeof(float));
   }
 }
 

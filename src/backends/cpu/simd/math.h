@@ -21,7 +21,7 @@ HWY_INLINE X polynomial(X x, hn::TFromV<X> c0, Rest... rest) {
     return hn::MulAdd(polynomial(x, rest...), x, splat<hn::TFromV<X>>(c0));
 }
 
-// Returns 2^n for n in [-127, 127], except that -127 gives 0.
+// Returns 2^n for n in [-127, 128], except that -127 gives 0 and 128 gives infinity.
 HWY_INLINE V power_of_two(hn::Vec<Ints> n) {
   return hn::BitCast(kF, hn::ShiftLeft<23>(n + hn::Set(kI, 127)));
 }
@@ -99,10 +99,15 @@ HWY_INLINE V tanh(V x) {
   return hn::CopySignToAbs(hn::IfThenElse(a < splat(0.62F), small, (splat(1) - e) / (splat(1) + e)), x);
 }
 
-HWY_INLINE V sigmoid(V x) {
-  const V e = exp_nonpositive(hn::Neg(hn::Abs(x)));
-  return hn::IfThenElse(x < splat(0), e, splat(1)) / (splat(1) + e);
+// Returns 1 + exp(-x). It is infinite for x below -88.4, where 2^n has the exponent of an infinity.
+HWY_INLINE V sigmoid_denominator(V x) {
+  auto n = hn::Zero(kI);
+  const V mantissa = exp_mantissa(hn::Neg(clamp(x, splat(-88.5F), splat(20))), n);
+  return hn::MulAdd(mantissa, power_of_two(n), splat(1));
 }
+
+HWY_INLINE V sigmoid(V x) { return splat(1) / sigmoid_denominator(x); }
+HWY_INLINE V silu(V x) { return x / sigmoid_denominator(x); }
 
 // Returns the probability that a standard normal variable exceeds a >= 0. The polynomial fits its binary
 // logarithm on [0, 6]. Beyond 6 the probability is under 1e-9, and the result is 0.
@@ -140,7 +145,9 @@ HWY_INLINE V gelu(V x) {
 }
 
 // x (1 + tanh u) / 2 is x sigmoid(2 u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
-HWY_INLINE V gelu_tanh(V x) { return x * sigmoid(x * polynomial(x * x, 1.59576912F, 0.0713548163F)); }
+HWY_INLINE V gelu_tanh(V x) {
+  return x / sigmoid_denominator(x * polynomial(x * x, 1.59576912F, 0.0713548163F));
+}
 
 // A function's slope is its derivative.
 HWY_INLINE V gelu_slope(V x) {

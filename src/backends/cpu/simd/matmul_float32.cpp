@@ -21,12 +21,7 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t first_ro
   clear_tile(sums);
   const float* a[kRows];
   unrolled<kRows>([&](auto r) { a[r] = as_floats(strip.row_of_a(first_row + r)); });
-  // The rows of C and of the residual are too short and too far apart for the hardware to prefetch.
-  const TileEpilogue& epilogue = strip.epilogue;
-  prefetch_tile<kRows, kVectors>(strip.c + first_row * strip.ldc, strip.ldc);
-  if (epilogue.residual)
-    prefetch_tile<kRows, kVectors>(epilogue.residual + first_row * epilogue.residual_stride,
-                                   epilogue.residual_stride);
+  prefetch_results<kRows, kVectors>(strip, first_row);
 
   const float* b = as_floats(strip.b);
   for_depth<kVectors>(strip, prefetcher, [&](int64_t k) {

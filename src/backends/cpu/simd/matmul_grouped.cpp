@@ -114,8 +114,8 @@ HWY_FLATTEN HWY_NOINLINE void grouped_strip(const Strip& strip) {
 // Odd segments end in a half step, which with SSE makes the tile slower than the default one. The choice does
 // not depend on the rows, so an image has the same result in a batch of any size.
 bool suits_grouped_convolution(const GemmShape& shape) {
-  const bool is_grouped = shape.batch > 1 && !shape.segments.empty();
-  return is_grouped && shape.n <= kLanes && shape.segments[0].length % 2 == 0;
+  if (shape.segments.empty() || shape.n > kLanes) return false;
+  return shape.segments[0].length % 2 == 0 || (kLanes == 16 && shape.segments[0].length > 4);
 }
 
 void multiply_grouped(const Strip& strip) {

@@ -15,11 +15,8 @@ struct BlockPrefetch {
 
 template <int kRows, int kVectors>
 HWY_FLATTEN HWY_NOINLINE void paired_tile(const Strip& strip, int64_t first_row, BlockPrefetch& prefetch) {
-  const TileEpilogue& epilogue = strip.epilogue;
-  if (!strip.raw_sums) prefetch_tile<kRows, kVectors>(strip.c + first_row * strip.ldc, strip.ldc);
-  if (epilogue.residual)
-    prefetch_tile<kRows, kVectors>(epilogue.residual + first_row * epilogue.residual_stride,
-                                   epilogue.residual_stride);
+  prefetch_results<kRows, kVectors>(strip, first_row);
+  if (strip.partial) prefetch_tile<kRows, kVectors>(strip.partial + first_row * strip.ldp, strip.ldp);
 
   V sums[kRows][kVectors];
   const PairedBlock<float> block{as_floats(strip.a) + first_row * kPairedChunk, strip.chunk_stride,

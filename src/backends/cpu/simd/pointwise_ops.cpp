@@ -60,6 +60,9 @@ HWY_INLINE X hardsigmoid(X x) {
   return clamp(x + splat<T>(3), splat<T>(0), splat<T>(6)) * splat<T>(T{1} / 6);
 }
 
+HWY_INLINE Vector<double> silu(Vector<double> x) { return x * sigmoid(x); }
+using TAPER_ISA::silu;
+
 // Highway's emulated target loses the sign of a value that rounds to 0.
 template <class X>
 HWY_INLINE X with_sign_of(X rounded, X x) {
@@ -140,7 +143,7 @@ PointwiseFunction find_loop(PointwiseOp op) {
     case PointwiseOp::sigmoid:
       return loop<T>([](auto&, X x) { return sigmoid(x); });
     case PointwiseOp::silu:
-      return loop<T>([](auto&, X x) { return x * sigmoid(x); });
+      return loop<T>([](auto&, X x) { return silu(x); });
     case PointwiseOp::hardsigmoid:
       return loop<T>([](auto&, X x) { return hardsigmoid(x); });
     case PointwiseOp::hardswish:

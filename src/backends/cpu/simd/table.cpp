@@ -70,6 +70,7 @@ Kernels make_kernels(const CpuFeatures& cpu_features) {
   table.max_panel_width = kTileColumns;
 #if TAPER_HAS_PAIRED_KERNEL
   table.balance_panel = balance_float_panel;
+  if (cpu_features.separate_adders) table.paired_doubles = paired_double_loops();
 #endif
   add_pointwise_loops(table);
   add_copy_loops(table);
@@ -79,6 +80,7 @@ Kernels make_kernels(const CpuFeatures& cpu_features) {
   add_float64_loops(table);
   add_attention_loops(table);
   add_convolution_loops(table);
+  add_filter_loops(table);
   add_quantization_loops(table);
   add_training_loops(table);
   add_probe_loops(table);

@@ -15,7 +15,7 @@
 // and leaves the sums in memory. NOLINTNEXTLINE(bugprone-macro-parentheses): `index` is a name that is
 // declared.
 #define TAPER_UNROLLED_FOR(index, count) \
-  _Pragma("GCC unroll 16") for (int index = 0; index < (count); ++index)
+  _Pragma("GCC unroll 32") for (int index = 0; index < (count); ++index)
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
@@ -56,6 +56,7 @@ void pack_plain_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t 
 void multiply_paired(const Strip& strip);
 void pack_balanced_rows(const PackedLeft& out, const Strip& strip);
 void pack_balanced_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
+PairedDoubleLoops paired_double_loops();
 void balance_float_panel(Word* panel, int64_t depth);
 
 HWY_INLINE const float* as_floats(const Word* words) { return reinterpret_cast<const float*>(words); }
@@ -80,6 +81,19 @@ HWY_INLINE void prefetch_tile(const float* first, int64_t stride) {
 #pragma GCC unroll 16
     for (int64_t i = 0; i < kVectors * kLanes; i += kLineFloats) __builtin_prefetch(first + row * stride + i);
   }
+}
+
+// Prefetches what a float32 tile touches after its loop along K. Those rows are too short and too far apart
+// for the hardware to prefetch.
+template <int kRows, int kVectors>
+HWY_INLINE void prefetch_results(const Strip& strip, int64_t first_row) {
+  if (strip.raw_sums) return;
+  const UpcomingRows written = strip.final_c.data ? strip.final_c : UpcomingRows{strip.c, strip.ldc};
+  const TileEpilogue& epilogue = strip.epilogue;
+  const UpcomingRows read =
+      epilogue.residual ? UpcomingRows{epilogue.residual, epilogue.residual_stride} : strip.program_operand;
+  prefetch_tile<kRows, kVectors>(written.data + first_row * written.stride, written.stride);
+  if (read.data) prefetch_tile<kRows, kVectors>(read.data + first_row * read.stride, read.stride);
 }
 
 // Calls body(r, v) for each row and vector of a tile. Both indices are compile-time constants.

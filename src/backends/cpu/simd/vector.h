@@ -180,6 +180,7 @@ void add_widening_loops(Kernels& table);
 void add_float64_loops(Kernels& table);
 void add_attention_loops(Kernels& table);
 void add_convolution_loops(Kernels& table);
+void add_filter_loops(Kernels& table);
 void add_quantization_loops(Kernels& table);
 void add_training_loops(Kernels& table);
 void add_probe_loops(Kernels& table);

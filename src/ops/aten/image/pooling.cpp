@@ -196,6 +196,7 @@ Tensor avg_pool_backward_ref(const Args& a, int64_t dims) {
 TAPER_OP(max_pool,
          "taper::max_pool(Tensor self, int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool "
          "ceil_mode) -> Tensor"){
+  .tags = Tag::writes_strided,
   .meta = [](const Args& a) { return filtered_spec(a.self, max_pool_windows(a).output); },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
@@ -221,6 +222,7 @@ TAPER_OP(max_pool_places,
 TAPER_OP(avg_pool,
          "taper::avg_pool(Tensor self, int[] kernel_size, int[] stride, int[] padding, bool ceil_mode, bool "
          "count_include_pad, int? divisor_override) -> Tensor"){
+  .tags = Tag::writes_strided,
   .accepts = [](const Args& a) { return a.self.dtype() != DType::int64; },
   .meta =
       [](const Args& a) {

@@ -185,6 +185,7 @@ Tensor resize_backward_ref(const Args& a, ResizeMethod method, bool align_corner
 TAPER_OP(resize,
          "taper::resize(Tensor self, SymInt[] size, float[] scales, int method, bool align_corners) -> "
          "Tensor"){
+  .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
         const Shape size = values(a.size);

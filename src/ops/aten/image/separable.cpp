@@ -1,6 +1,26 @@
 #include "ops/aten/image/separable.h"
 
 namespace taper::detail {
+namespace {
+
+// Filters a float32 image in one pass, and returns true, if it is channels-last and its windows are small.
+bool filter_in_one_pass(const Context& context, PointwiseOp step, const Tensor& in,
+                        const std::vector<cpu::Taps>& taps, const Tensor& out) {
+  if (in.dim() != 4 || taps.size() != 2 || in.dtype() != DType::float32 || out.dtype() != DType::float32 ||
+      !is_dense(in, channels_last_order(4)) || out.stride(1) != 1 ||
+      !cpu::repays_filtering_pixels(taps[0], taps[1], in.size(1)))
+    return false;
+  const std::optional<int64_t> out_stride = cpu::even_stride({out.size(0), out.size(2), out.size(3)},
+                                                             {out.stride(0), out.stride(2), out.stride(3)});
+  if (!out_stride) return false;
+  cpu::filter_pixels(
+      context, step,
+      {in.size(0), in.size(2), in.size(3), in.size(1), pointer<float>(in), pointer<float>(out), *out_stride},
+      taps[0], taps[1]);
+  return true;
+}
+
+}  // namespace
 
 Spec filtered_spec(const Tensor& t, const Shape& size) {
   check_rank(t, size.size() + 1, size.size() + 2);
@@ -15,6 +35,7 @@ void filter_image(const Context& context, PointwiseOp step, const Tensor& in,
                   const std::vector<cpu::Taps>& taps, const Tensor& out) {
   const Filter filter = step == PointwiseOp::add ? Filter::weighted_sum : Filter::maximum;
   if (backend_of(out.device()).run_filter(filter, in, taps, out)) return;
+  if (filter_in_one_pass(context, step, in, taps, out)) return;
   // A weighted sum of integers needs fractions. A maximum of bytes needs no conversion.
   DType compute = compute_type(in.dtype());
   if (in.dtype() == DType::uint8) compute = DType::uint8;

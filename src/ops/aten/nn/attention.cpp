@@ -33,11 +33,12 @@ Tensor repeat_kv_heads(const Args& a, const Tensor& t) {
 
 // The scaled and masked scores, before the softmax. Where `keep` is false, a score is replaced by `fill`.
 template <class Args>
-Tensor attention_scores(const Args& a, const Tensor& keep = {}, double fill = 0) {
+Tensor attention_scores(const Args& a, const Tensor& keep = {}, double fill = 0, double cap = 0) {
   check_attention(a);
   const Scalar scale =
       a.scale ? Scalar(*a.scale) : scalar_op(Arithmetic::pow, max_size(size_of(a.query, -1), 1), -0.5);
   Tensor scores = matmul(upcast_half(a.query), repeat_kv_heads(a, a.key).mT()) * scale;
+  if (cap != 0) scores = tanh(scores / cap) * cap;
   const auto as_additive = [](const Tensor& mask) {
     return mask.dtype() == DType::bool_ ? where(mask, 0.0, -kInfinity) : mask;
   };
@@ -123,13 +124,13 @@ void with_kernel_operands(const Args& a, const Tensor& out, Body body) {
 
 template <class Args>
 Tensor attention_ref(const Args& a) {
-  const Tensor scores = attention_scores(a, a.keep, a.fill);
+  const Tensor scores = attention_scores(a, a.keep, a.fill, a.cap);
   return weighted_values(a, a.safe ? _safe_softmax(scores, -1) : softmax(scores, -1));
 }
 
 // Differentiates the ref. It returns the gradients of the query, the key, the value and, if asked, the mask.
 template <class Args>
-TensorList attention_ref_backward(const Args& a, const Tensor& grad, bool with_mask) {
+TensorList attention_ref_backward(const Args& a, const Tensor& grad, bool with_mask, double cap = 0) {
   const auto forward = [&](const TensorList& x) {
     return attention_ref(op_attention::Args{{},
                                             x[0],
@@ -142,7 +143,8 @@ TensorList attention_ref_backward(const Args& a, const Tensor& grad, bool with_m
                                             a.keep,
                                             a.fill,
                                             a.safe,
-                                            false});
+                                            false,
+                                            cap});
   };
   return pull_back(forward, {a.query, a.key, a.value, with_mask ? a.attn_mask : Tensor()}, grad);
 }
@@ -170,11 +172,13 @@ TAPER_OP(scaled_dot_product_attention,
 // scaled_dot_product_attention without dropout, widened so that it can also stand for attention that a model
 // spells out in matmuls and a softmax:
 //   keep, fill  Where `keep` is false, the score is replaced by `fill`.
-//   safe        A query whose keys are all masked gives zeros. Otherwise it gives NaN, as a plain softmax
-//   does. may_round   The kernel may round the operands of its matmuls to bfloat16.
+//   safe        A query whose keys are all masked gives zeros. Otherwise it gives NaN, as a softmax does.
+//   may_round   The kernel may round the operands of its matmuls to bfloat16.
+//   cap         Unless it is 0, each scaled score becomes cap * tanh(score / cap) before the masks apply.
 TAPER_OP(attention,
          "taper::attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float? "
-         "scale, bool enable_gqa, Tensor? keep, float fill, bool safe, bool may_round=False) -> Tensor"){
+         "scale, bool enable_gqa, Tensor? keep, float fill, bool safe, bool may_round=False, float cap=0.) "
+         "-> Tensor"){
   .accepts = [](const Args& a) { return has_attention_kernel(a); },
   .meta =
       [](const Args& a) {
@@ -186,6 +190,7 @@ TAPER_OP(attention,
         fill_as_dense(c, out, DType::float32, order_of(out), [&](const Tensor& result) {
           with_kernel_operands(a, result, [&](cpu::Attention attention) {
             attention.may_round = a.may_round;
+            attention.cap = static_cast<float>(a.cap);
             cpu::attend(c, attention);
           });
         });
@@ -194,8 +199,9 @@ TAPER_OP(attention,
   .vjp = {Arg::query | Arg::key | Arg::value | Arg::attn_mask,
           Arg::query | Arg::key | Arg::value | Arg::attn_mask | Arg::keep,
           [](const Args& a, const Back& b) {
-            // The backward kernel gives no gradient for the mask.
-            if (b.needs(Arg::attn_mask)) return attention_ref_backward(a, b.grad, true);
+            // The backward kernel gives no gradient for the mask, and knows no cap.
+            if (b.needs(Arg::attn_mask) || a.cap != 0)
+              return attention_ref_backward(a, b.grad, b.needs(Arg::attn_mask), a.cap);
             const auto [query, key, value] =
                 attention_backward(b.grad, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale,
                                    a.enable_gqa, a.keep, a.fill, a.safe);
@@ -253,8 +259,8 @@ TAPER_OP(_scaled_dot_product_flash_attention_for_cpu,
       [](const Args& a) {
         check_no_dropout(a);
         const Tensor none;
-        const op_attention::Args args{{},      a.query, a.key, a.value, a.attn_mask, a.is_causal,
-                                      a.scale, true,    none,  0,       true,        false};
+        const op_attention::Args args{
+          {}, a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true, false, 0};
         const Tensor total = logsumexp(attention_scores(args).detach(), {-1});
         return std::array{
           attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, true, none, 0, true),

@@ -24,16 +24,16 @@ void fill_offsets(int64_t* out, const Shape& counts, const Shape& steps) {
   }
 }
 
-// Fills the padding of one image, from spatial dimension `d` inwards. `size` is the image's without the
-// padding.
+// Fills the padding around some slices of spatial dimension `d` of one image, and inside them. `size` is the
+// image's without the padding.
 void fill_border(float* image, const Shape& size, const Shape& padding, const Shape& strides, int64_t d,
-                 float fill) {
+                 ItemRange slices, float fill) {
   const int64_t stride = strides[d + 1];
-  std::fill_n(image, padding[d] * stride, fill);
-  std::fill_n(image + (padding[d] + size[d]) * stride, padding[d] * stride, fill);
+  if (slices.begin == 0) std::fill_n(image, padding[d] * stride, fill);
+  if (slices.end == size[d]) std::fill_n(image + (padding[d] + size[d]) * stride, padding[d] * stride, fill);
   if (d + 1 == size.size()) return;
-  for (int64_t i = 0; i < size[d]; ++i)
-    fill_border(image + (padding[d] + i) * stride, size, padding, strides, d + 1, fill);
+  for (int64_t i = slices.begin; i < slices.end; ++i)
+    fill_border(image + (padding[d] + i) * stride, size, padding, strides, d + 1, {0, size[d + 1]}, fill);
 }
 
 // The matrix that im2col would write, described by offsets into the padded image. It has a row for each
@@ -134,18 +134,36 @@ Image::Image(const Context& context, const Convolution& c, const Operand& in, co
   }
   strides[0] = image_size;
   float* const copied = storage.emplace(checked_mul(image_size, c.batch)).data();
-  if (is_padded) {
-    for (int64_t n = 0; n < c.batch; ++n)
-      fill_border(copied + n * image_size, input, padding, strides, 0, std::bit_cast<float>(c.padding_word));
-  }
-  copy(context, Shape{c.batch} + input + Shape{c.in_channels},
-       {reinterpret_cast<std::byte*>(copied + first_pixel), DType::float32, strides}, in);
   data = copied;
+  const auto fill = std::bit_cast<float>(c.padding_word);
+  const Shape whole = Shape{c.batch} + input + Shape{c.in_channels};
+  const Operand inside{reinterpret_cast<std::byte*>(copied + first_pixel), DType::float32, strides};
+  if (!is_padded || product(input) == 0) {
+    if (is_padded) std::fill_n(copied, image_size * c.batch, fill);
+    copy(context, whole, inside, in);
+    return;
+  }
+  // Each thread pads the slices of the first spatial dimension that it copies.
+  context.parallel_for(c.batch * input[0], strides[1], [&](int64_t slice, int64_t end) {
+    while (slice < end) {
+      const int64_t n = slice / input[0];
+      const int64_t first = slice % input[0];
+      Shape part = whole;
+      part[0] = 1;
+      part[1] = std::min(input[0] - first, end - slice);
+      fill_border(copied + n * image_size, input, padding, strides, 0, {first, first + part[1]}, fill);
+      copy(Context::serial(), part, {inside.at(n * strides[0] + first * strides[1]), DType::float32, strides},
+           {in.at(n * in.strides[0] + first * in.strides[1]), in.dtype, in.strides});
+      slice += part[1];
+    }
+  });
 }
 
 void convolve(const Context& context, const Convolution& c, const ResultMatrix& out, const Operand& in,
               const PackedWeight& weight) {
   if (c.batch * product(c.window.output) == 0 || c.out_channels == 0) return;
+  const bool is_plain_float32 = weight.layout.is_plain() && weight.layout.format == NumberFormat::float32;
+  if (is_plain_float32 && has_sparse_taps(c)) return convolve_sparse_taps(context, c, out, in, weight);
   const Patches patches(context, c, in);
   const int64_t inputs = c.in_channels / c.groups;
   const int64_t outputs = c.out_channels / c.groups;

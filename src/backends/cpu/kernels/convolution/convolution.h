@@ -56,6 +56,16 @@ struct Image {
 void convolve(const Context& context, const Convolution& convolution, const ResultMatrix& out,
               const Operand& in, const PackedWeight& weight);
 
+// Whether so many of the taps fall on the padding that convolve_sparse_taps() is faster. convolve() calls
+// that for a plain float32 weight.
+bool has_sparse_taps(const Convolution& convolution);
+void convolve_sparse_taps(const Context& context, const Convolution& convolution, const ResultMatrix& out,
+                          const Operand& in, const PackedWeight& weight);
+
+// Scales the sums of one pixel unless `scales` is null, applies the epilogue, and writes the results. It
+// overwrites `sums`.
+void store_pixel(const ResultMatrix& out, int64_t pixel, float* sums, const float* scales, int64_t channels);
+
 // Writes the gradient of the weight, as [outputs, kernel..., inputs]. `grad` is the contiguous gradient of
 // the result.
 void correlate(const Context& context, const Convolution& convolution, float* out, const float* grad,

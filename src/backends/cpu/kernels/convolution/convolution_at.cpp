@@ -26,7 +26,8 @@ void gather_window(float* out, const Convolution& c, const Image& image, int64_t
   }
 }
 
-// Scales the sums of one pixel, applies the epilogue, and writes the results. It overwrites `sums`.
+}  // namespace
+
 void store_pixel(const ResultMatrix& out, int64_t pixel, float* sums, const float* scales, int64_t channels) {
   const Epilogue epilogue = out.epilogue.at(pixel, 0);
   const TileEpilogue tile = epilogue.tile;
@@ -42,8 +43,6 @@ void store_pixel(const ResultMatrix& out, int64_t pixel, float* sums, const floa
   else
     std::copy_n(sums, channels, results);
 }
-
-}  // namespace
 
 void convolve_at(const Context& context, const Convolution& c, const ResultMatrix& out, const Image& image,
                  const PlainFilters& filters, std::span<const int64_t> pixels) {

@@ -257,7 +257,14 @@ int64_t count_blocks(const Convolution& c, const TileGrid& grid, int64_t width, 
   const int64_t tile_bytes = grid.points * (c.in_channels + width) * int64_t{sizeof(float)};
   const int64_t block_tiles = std::clamp<int64_t>(l2_cache_bytes() / 2 / tile_bytes, 24, 48);
   const int64_t blocks = std::max<int64_t>(1, (grid.count + block_tiles / 2) / block_tiles);
-  return blocks > threads ? round_up(blocks, threads) : blocks;
+  if (blocks > threads) return round_up(blocks, threads);
+  // Threads that share a block each transform its input, so the blocks shrink before many do. A block keeps
+  // enough tiles to fill the matmul's tile.
+  constexpr int64_t kMinTiles = 6;
+  const int64_t panels = ceil_div(c.out_channels, width);
+  int64_t sharers = std::min(panels, threads / blocks);
+  while (threads % sharers != 0 || panels % sharers != 0) --sharers;
+  return std::max(blocks, std::min(threads / sharers, grid.count / kMinTiles));
 }
 
 }  // namespace
@@ -334,30 +341,27 @@ std::vector<int64_t> convolve_winograd(const Context& context, const Convolution
   const int64_t max_tiles = ceil_div(grid.count, blocks);
   const RejectedResults rejected(grid.count);
   // The unit of work is one panel of one block. A thread transforms a block's input once for all its panels.
-  const auto run = [&](int64_t unit, int64_t end) {
-    WinogradWorker worker(c, grid, weight, rejected, max_tiles);
-    while (unit < end) {
-      const int64_t index = unit / panels;
-      const int64_t first_tile = index * grid.count / blocks;
-      const TileBlock block{first_tile, (index + 1) * grid.count / blocks - first_tile};
-      const int64_t first_panel = unit % panels;
-      const int64_t end_panel = std::min(panels, first_panel + end - unit);
-      unit += end_panel - first_panel;
-      if (block.count == 0) continue;
-      if (first_panel == 0) worker.screen(image, block);
-      worker.transform_inputs(image, block);
-      for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-        worker.multiply(block, panel);
-        worker.transform_outputs(out, block, panel);
-      }
-      if (out.epilogue.program) {
-        const int64_t channel = first_panel * width;
-        worker.run_epilogue_program(out, block, channel,
-                                    std::min(end_panel * width, c.out_channels) - channel);
-      }
-    }
-  };
-  context.parallel_for(blocks * panels, max_tiles * grid.points * c.in_channels * width / 16, run);
+  context.share(blocks * panels, max_tiles * grid.points * c.in_channels * width / 16,
+                [&](NextRange next_range) {
+                  WinogradWorker worker(c, grid, weight, rejected, max_tiles);
+                  int64_t transformed = -1;
+                  while (const std::optional<ItemRange> range = next_range()) {
+                    for (int64_t unit = range->begin; unit < range->end; ++unit) {
+                      const int64_t index = unit / panels;
+                      const int64_t panel = unit % panels;
+                      const int64_t first_tile = index * grid.count / blocks;
+                      const TileBlock block{first_tile, (index + 1) * grid.count / blocks - first_tile};
+                      if (block.count == 0) continue;
+                      if (panel == 0) worker.screen(image, block);
+                      if (std::exchange(transformed, index) != index) worker.transform_inputs(image, block);
+                      worker.multiply(block, panel);
+                      worker.transform_outputs(out, block, panel);
+                      if (out.epilogue.program)
+                        worker.run_epilogue_program(out, block, panel * width,
+                                                    std::min(width, c.out_channels - panel * width));
+                    }
+                  }
+                });
   return rejected.pixels(grid, c.window.output);
 }
 

@@ -8,24 +8,46 @@
 
 namespace taper::detail::cpu {
 
-// Some output rows of a depthwise convolution, for some channels. The input has its padding written out.
+// Some output rows of a depthwise convolution, for some channels.
 struct DepthwiseRows {
   int64_t rows;
   int64_t width;  // The output pixels in a row.
   int64_t channels;
-  // The floats that one pixel of the input, or one tap of the weight, takes. It is a whole number of vectors.
+  // [rows, kernel_rows]: the input row that each row of the kernel reads, or null for a row of the padding.
+  // Each pixel must be readable up to a whole number of vectors.
+  const float* const* tap_rows;
+  int64_t kernel_rows;
+  int64_t input_width;
   int64_t pixel_stride;
-  const float* in;
-  int64_t row_step;                   // The distance from the input of one output row to that of the next.
-  std::span<const int64_t> tap_rows;  // The offset at which each row of the kernel reads.
   // The kernel along a row.
   int64_t taps;
   int64_t stride;
   int64_t dilation;
+  int64_t padding;
   const float* weight;
+  int64_t weight_stride;  // The distance between two taps. It is a whole number of vectors.
   float* out;
   int64_t ldo;  // The distance between two output pixels.
   TileEpilogue epilogue;
+  UpcomingRows final_out;
+};
+
+struct WeightedRow {
+  const float* data;
+  double weight;
+};
+
+// One output row of pooling or resizing. Each pixel combines the same taps in all of `rows`, which
+// are [pixels, channels]. The three arrays are those of a Taps.
+struct FilterRow {
+  std::span<const WeightedRow> rows;
+  int64_t channels;
+  const int64_t* first_tap;
+  const int64_t* tap_pixels;
+  const double* tap_weights;
+  int64_t outputs;
+  float* out;
+  int64_t out_stride;
 };
 
 // In Winograd's method F(side x side, 3 x 3), a tile of (side + 2)^2 pixels gives side^2 results. The side is
@@ -61,6 +83,8 @@ struct WinogradOutput {
 
 struct ConvolutionLoops {
   void (*depthwise)(const DepthwiseRows&);
+  void (*sum_taps)(const FilterRow&);
+  void (*maximum_of_taps)(const FilterRow&);
   void (*winograd_input)(const WinogradInput&);
   // Returns false if a sum is not finite.
   bool (*winograd_output)(const WinogradOutput&);

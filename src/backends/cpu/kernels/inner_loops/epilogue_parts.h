@@ -18,6 +18,13 @@ struct TileEpilogue {
   float high = 0;
 };
 
+// A matrix of the result's shape that an epilogue's program will read or write. The kernel prefetches it
+// along with its own work, unless it is null.
+struct UpcomingRows {
+  const float* data = nullptr;
+  int64_t stride = 0;
+};
+
 // The part that a matmul of bytes adds. Before the TileEpilogue, each integer sum becomes the float
 //
 //   (sum - input_zero * column_sum) * input_scale * column_scale + (residual - residual_zero) *

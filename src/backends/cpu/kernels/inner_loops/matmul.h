@@ -36,6 +36,30 @@ struct DoubleTile {
   int64_t ldc;
 };
 
+// C = start + A * B in float64, for one tile of the paired kernel. A whole tile of A and of the headers must
+// be readable, however few rows are stored.
+struct PairedDoubleTile {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  const double* a;
+  int64_t chunk_stride;
+  const BalancedRow<double>* row_headers;
+  const double* panel;  // It is as wide as the plain tile.
+  const double* start;  // Null stands for zeros.
+  int64_t start_stride;
+  double* c;
+  int64_t ldc;
+};
+
+struct PairedDoubleLoops {
+  int64_t tile_rows;
+  // Writes one row of a packed A, and returns its header.
+  BalancedRow<double> (*balance_row)(double* out, int64_t chunk_stride, const double* in, int64_t depth);
+  void (*balance_panel)(double* panel, int64_t depth);
+  void (*multiply)(const PairedDoubleTile&);
+};
+
 struct MatmulLoops {
   // Returns the default micro-kernel for an A of that format. It is null if this CPU has none, as most have
   // none for bfloat16.
@@ -86,6 +110,7 @@ struct MatmulLoops {
 
   TileShape double_tile;
   void (*multiply_doubles)(const DoubleTile&);
+  PairedDoubleLoops paired_doubles;  // Its functions are null where they would not be faster.
 };
 
 }  // namespace taper::detail::cpu

@@ -114,6 +114,9 @@ struct Strip {
 
   // Memory that the next call will read. The kernel prefetches it evenly through its work.
   std::span<const Word> prefetch = {};
+  // If C only waits for a program: where the results go after it, and an operand that it reads.
+  UpcomingRows final_c = {};
+  UpcomingRows program_operand = {};
 };
 
 // The block of C that a micro-kernel keeps in registers, and its step along K.

@@ -55,10 +55,21 @@ Epilogue Epilogue::at(int64_t row, int64_t column) const {
   return part;
 }
 
+UpcomingRows Epilogue::full_operand() const {
+  for (int64_t i = 1; i < input_count_; ++i) {
+    if (inputs_[i].wide && inputs_[i].stride != 0)
+      return {static_cast<const float*>(inputs_[i].data), inputs_[i].stride};
+  }
+  return {};
+}
+
 void Epilogue::run_program(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
                            int64_t columns) const {
   std::array inputs = inputs_;
   inputs[0] = {in, ldi};
+  // Rows that follow each other in both matrices are one long row.
+  if (input_count_ == 1 && ldo == columns && ldi == columns && program->is_one_instruction())
+    return program->run(inputs.data(), out, 0, 1, rows * columns, rows * columns);
   program->run(inputs.data(), out, ldo, rows, columns, columns);
 }
 

@@ -31,6 +31,9 @@ class Epilogue {
   // Returns the epilogue of the results from that row and column on. `quantized` is not moved.
   Epilogue at(int64_t row, int64_t column) const;
 
+  // Returns an operand of `program` that has a value for each result, if there is one.
+  UpcomingRows full_operand() const;
+
   // Runs `program`, which must not be null, on results that have had the tile's part. `out` may be `in`.
   void run_program(float* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
                    int64_t columns) const;

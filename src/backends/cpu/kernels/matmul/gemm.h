@@ -72,6 +72,10 @@ enum class LoopOrder : uint8_t {
   rows_then_items,
 };
 
+// A caller that multiplies by one weight again and again, as a recurrent layer does, goes through its panels
+// forwards and backwards in turn. Each call then starts with the panels that are still in the cache.
+enum class WeightReuse : uint8_t { none, forwards, backwards };
+
 // The choices for one shape. A plan can be run many times, on any operands of the same formats and strides.
 struct GemmPlan {
   GemmShape shape;
@@ -85,6 +89,7 @@ struct GemmPlan {
   int64_t max_block_depth;
   // The full panels that one call to the kernel may take.
   int64_t panels_at_once;
+  WeightReuse reuse = WeightReuse::none;
 };
 
 // Returns the first row of the table that this CPU can run, that reads these formats and, if B is packed, its

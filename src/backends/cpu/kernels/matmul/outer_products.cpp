@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "backends/cpu/kernels/matmul/packed_weight.h"
+#include "backends/cpu/kernels/matmul/gemm.h"
 #include "base/machine.h"
 #include "base/memory.h"
 
@@ -13,21 +13,14 @@ namespace {
 
 constexpr int64_t kBlockDepth = 256;
 
-struct Range {
-  int64_t size() const { return end - begin; }
-
-  int64_t begin;
-  int64_t end;
-};
-
 // Returns one of `parts` even ranges of [0, count), cut at multiples of `granule`.
-Range part_of(int64_t count, int64_t part, int64_t parts, int64_t granule) {
+ItemRange part_of(int64_t count, int64_t part, int64_t parts, int64_t granule) {
   const int64_t granules = ceil_div(count, granule);
   return {granules * part / parts * granule, std::min(count, granules * (part + 1) / parts * granule)};
 }
 
 // Copies a block of B into a panel. Its columns may come from several segments.
-void gather_panel(float* out, int64_t width, const OuterProducts& p, Range rows, Range columns) {
+void gather_panel(float* out, int64_t width, const OuterProducts& p, ItemRange rows, ItemRange columns) {
   const Segment whole{0, p.n};
   const float* const b = p.row_offsets ? p.b : p.b + rows.begin * p.ldb;
   const int64_t* const row_offsets = p.row_offsets ? p.row_offsets + rows.begin : nullptr;
@@ -45,8 +38,8 @@ void gather_panel(float* out, int64_t width, const OuterProducts& p, Range rows,
 }
 
 // Writes a block of `c`, summed over a range of K.
-void multiply_block(const OuterProducts& p, const MicroKernel& kernel, float* c, int64_t width, Range rows,
-                    Range columns, Range depth) {
+void multiply_block(const OuterProducts& p, const MicroKernel& kernel, float* c, int64_t width,
+                    ItemRange rows, ItemRange columns, ItemRange depth) {
   const Kernels& simd = kernels();
   const int64_t step = ceil_div(depth.size(), ceil_div(depth.size(), kBlockDepth));
   // Rows an odd number of cache lines apart spread over all the sets of the cache.
@@ -58,7 +51,7 @@ void multiply_block(const OuterProducts& p, const MicroKernel& kernel, float* c,
     const Segment segment{0, std::min(step, depth.end - k)};
     simd.transpose(transposed.data(), lda, p.a + k * p.lda + rows.begin, p.lda, segment.length, rows.size());
     for (int64_t j = columns.begin; j < columns.end; j += width) {
-      const Range panel_columns{j, std::min(j + width, columns.end)};
+      const ItemRange panel_columns{j, std::min(j + width, columns.end)};
       gather_panel(panel.data(), width, p, {k, k + segment.length}, panel_columns);
       float* const out = c + rows.begin * p.n + j;
       kernel.multiply({.rows = rows.size(),
@@ -76,6 +69,30 @@ void multiply_block(const OuterProducts& p, const MicroKernel& kernel, float* c,
   }
 }
 
+// The same with the paired kernel, for a B that is a plain matrix. Each slab of K is a matmul of its own,
+// whose operands are balanced over that slab.
+void multiply_block_paired(const OuterProducts& p, const MicroKernel& kernel, float* c, ItemRange rows,
+                           ItemRange columns, ItemRange depth) {
+  constexpr int64_t kSlabDepth = 384;
+  const int64_t step = ceil_div(depth.size(), ceil_div(depth.size(), kSlabDepth));
+  const int64_t lda = round_up(step, 2 * kSplat) + kSplat;
+  const Scratch<float> transposed(rows.size() * lda);
+  float* const out = c + rows.begin * p.n + columns.begin;
+  for (int64_t k = depth.begin; k < depth.end; k += step) {
+    const GemmShape shape{rows.size(), columns.size(), std::min(step, depth.end - k)};
+    kernels().transpose(transposed.data(), lda, p.a + k * p.lda + rows.begin, p.lda, shape.k, shape.m);
+    const StridedMatrix b{as_words(p.b + k * p.ldb + columns.begin), p.ldb, 1};
+    Epilogue epilogue;
+    if (k > depth.begin) epilogue.tile = {.residual = out, .residual_stride = p.n};
+    GemmPlan plan = plan_gemm(shape, kernel, b);
+    plan.strategy = GemmStrategy::pack_each_panel;
+    plan.max_block_rows = shape.m;
+    run_gemm(Context::serial(), plan, [&](int64_t /*item*/) {
+      return GemmOperands{{as_words(transposed.data()), lda}, b, out, p.n, &epilogue};
+    });
+  }
+}
+
 // Into how many parts each dimension is cut. A task takes one part of each.
 struct Partition {
   int64_t tasks() const { return depth_parts * row_parts * column_parts; }
@@ -90,7 +107,7 @@ Partition choose_partition(const OuterProducts& p, int64_t threads, int64_t row_
   // A small result is summed in parts. Their number follows from the shape alone, so that the result does not
   // depend on the number of threads.
   if (p.m * p.n <= (1 << 16)) {
-    const int64_t wanted = std::clamp<int64_t>(p.k / (2 * kBlockDepth), 1, 8);
+    const int64_t wanted = std::clamp<int64_t>(p.k / (2 * kBlockDepth), 1, 32);
     parts.depth_parts = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
   }
   // The transposed block of A takes half of L2.
@@ -114,7 +131,10 @@ Partition choose_partition(const OuterProducts& p, int64_t threads, int64_t row_
 
 void sum_outer_products(const Context& context, const OuterProducts& p) {
   const MicroKernel& kernel = *kernels().default_micro_kernel(NumberFormat::float32);
-  const int64_t width = panel_width(p.n);
+  // An image is left to the plain kernel. After a ReLU, it has too many zeros for the paired one.
+  const bool may_pair = p.segments.empty() && repays_balancing_both({p.m, p.n, p.k});
+  const MicroKernel* const paired = may_pair ? kernels().paired_micro_kernel() : nullptr;
+  const int64_t width = paired ? paired->tile.columns : panel_width(p.n);
   const int64_t row_granule = 2 * kernel.tile.rows;
   const Partition parts = choose_partition(p, context.threads(), row_granule, width);
   const int64_t size = p.m * p.n;
@@ -126,9 +146,13 @@ void sum_outer_products(const Context& context, const OuterProducts& p) {
       const int64_t row_part = task / parts.column_parts % parts.row_parts;
       const int64_t column_part = task % parts.column_parts;
       float* const c = depth_part == 0 ? p.c : partial.data() + (depth_part - 1) * size;
-      multiply_block(p, kernel, c, width, part_of(p.m, row_part, parts.row_parts, row_granule),
-                     part_of(p.n, column_part, parts.column_parts, width),
-                     part_of(p.k, depth_part, parts.depth_parts, 1));
+      const ItemRange rows = part_of(p.m, row_part, parts.row_parts, row_granule);
+      const ItemRange columns = part_of(p.n, column_part, parts.column_parts, width);
+      const ItemRange depth = part_of(p.k, depth_part, parts.depth_parts, 1);
+      if (paired)
+        multiply_block_paired(p, *paired, c, rows, columns, depth);
+      else
+        multiply_block(p, kernel, c, width, rows, columns, depth);
     }
   });
   // With an output stride of 0, each row of `partial` is added to C in turn.

@@ -142,6 +142,16 @@ bool bring_transposed_forward(ProgramLoop& loop, size_t operand_count) {
   return false;
 }
 
+// If the two innermost dimensions make only a small tile, as the heads and features of one token do, this
+// makes the longest other dimension the second.
+void bring_longest_forward(ProgramLoop& loop) {
+  for (int64_t d = 2; d < loop.sizes.size(); ++d) {
+    if (loop.sizes[0] * loop.sizes[1] > kBlock / 2 || loop.sizes[d] <= loop.sizes[1]) continue;
+    std::swap(loop.sizes[1], loop.sizes[d]);
+    std::swap(loop.strides[1], loop.strides[d]);
+  }
+}
+
 }  // namespace
 
 void check_program(const FusedProgram& program, int64_t input_count, DType compute) {
@@ -265,6 +275,7 @@ void evaluate(const Context& context, const Evaluator& evaluator, const Shape& s
   }
   // The two innermost dimensions form matrices, which are cut into tiles. A reduction needs whole rows.
   const bool transposes = bring_transposed_forward(loop, operands.size());
+  if (!transposes) bring_longest_forward(loop);
   const int64_t columns = loop.sizes[0];
   const int64_t rows = loop.sizes[1];
   const int64_t max_tile_columns = transposes ? kTransposedColumns : kBlock;

@@ -27,6 +27,7 @@ class Evaluator {
 
   DType compute() const { return compute_; }
   bool reduces() const { return reduces_; }
+  bool is_one_instruction() const { return length_ == 1; }
   // Returns a rough count of the simple operations for each element.
   int64_t cost() const { return cost_; }
 

@@ -77,6 +77,9 @@ constexpr std::string_view kFlash = R"(
         T score = -INF;
         if (k < keys) {
           score = scores[i][j] * scale;
+#ifdef CAPPED
+          score = cap * tanh(score / cap);
+#endif
 #ifdef mask
           score += MASKED(mask(mask_head + q * mask_row + k * mask_by));
 #endif
@@ -190,6 +193,7 @@ void launch_flash_attention(const op_attention::Args& a, const AttentionTensors&
       .size("is_safe", a.safe ? 1 : 0)
       .number("scale", tensors.scale)
       .number("fill", a.fill);
+  if (a.cap != 0) kernel.define("CAPPED", 1).number("cap", a.cap);
   kernel.launch(kFlash, heads.count() * ceil_div(scores[2], 64));
 }
 
@@ -202,12 +206,12 @@ void attend(const op_attention::Args& a, const Tensor& out) {
       return vendor.attend(tensors.out, tensors.query, tensors.key, tensors.value, tensors.scale,
                            a.is_causal);
     };
-    const bool has_mask = a.attn_mask.defined() || a.keep.defined();
+    const bool has_mask = a.attn_mask.defined() || a.keep.defined() || a.cap != 0;
     const bool is_done =
         !has_mask &&
         by_vendor("attention", {&tensors.out, &tensors.query, &tensors.key, &tensors.value}, work);
     check(is_done, "the vendor's attention was chosen, but {} has none for {} of shape {}{}", out.device(),
-          out.dtype(), a.query.shape(), has_mask ? " with a mask" : "");
+          out.dtype(), a.query.shape(), has_mask ? " with a mask or a cap" : "");
   } else if (chosen == Attention::flash ||
              (chosen == Attention::automatic && fits_flash && tensors.query.size(2) > kFewQueries)) {
     check(fits_flash, "flash attention was chosen, but it takes values of at most {} features, not {}",

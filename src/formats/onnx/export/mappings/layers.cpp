@@ -126,7 +126,7 @@ constexpr Mapping kLayers[] = {
       [](const auto& a, const Tensor& out) { return lower_softmax("LogSoftmax", a.self, a.dim, out); }),
   // Without a mask no row can be fully masked, so the call is repeated without the guard against such rows.
   rule<op_attention>([](const auto& a) {
-    require(a.safe && !a.attn_mask.defined() && !a.keep.defined());
+    require(a.safe && !a.attn_mask.defined() && !a.keep.defined() && a.cap == 0);
     return attention(a.query, a.key, a.value, Tensor(), a.is_causal, a.scale, a.enable_gqa, Tensor(), 0,
                      false);
   }),

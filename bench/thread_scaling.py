@@ -1,0 +1,102 @@
+"""How speed grows with the number of threads.
+
+Where the machine has the cores, the threads really run. Otherwise the figure is a model: one core runs the
+workers' shares of each kernel in turn. A kernel then takes as long as its slowest share, or as its bytes take
+at BANDWIDTH, and a barrier is added. Work outside kernels counts in full.
+"""
+
+import bisect
+import math
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import taper
+import training
+from engines import Call, median_time
+from prepare import prepare
+from report import Table, milliseconds
+from taper import _C
+from trainers import training_step
+
+# In bytes a second, for all workers together. That is about five channels of DDR5-6000.
+BANDWIDTH = 200e9
+COUNTS = (2, 4, 8, 16, 32)
+RUNS = 9
+
+
+def calls(folder: Path) -> Iterator[tuple[str, Call]]:
+    def load(name: str) -> tuple[taper.Program, list[taper.Tensor]]:
+        inputs = np.load(folder / f"{name}.inputs.npz").values()
+        return taper.load(folder / f"{name}.pt2"), [taper.from_numpy(value) for value in inputs]
+
+    def inference(name: str) -> Call:
+        prepare(folder, name, [])
+        program, inputs = load(name)
+        return lambda: program(*inputs)
+
+    for name in ("bert-base-1x128", "minilm-8x128", "resnet50-batch-8"):
+        yield name, inference(name)
+    training.prepare(folder, "train-minilm-8x128")
+    program, inputs = load("train-minilm-8x128")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield "A training step of minilm-8x128", training_step(taper, program.requires_grad_(), inputs)
+
+
+def bytes_of_jobs(call: Call) -> list[tuple[str, float]]:
+    """Each job's operator, and its share of that operator's bytes, as if none of them were in a cache."""
+    with taper.profiler.profile() as profile, taper.profiler.record_function("all"):
+        _, jobs = _C._run_in_turn(call)
+    origin = next(event.time_range.start for event in profile.events() if event.name == "all")
+    kernels = sorted((e for e in profile.events() if e.bytes), key=lambda event: event.time_range.start)
+    starts = [event.time_range.start for event in kernels]
+    found = []
+    for start, shares in jobs:
+        middle = origin + (start + sum(shares) / 2) / 1e3
+        kernel = kernels[max(bisect.bisect(starts, middle) - 1, 0)]
+        found.append((kernel.name, kernel.bytes * min(sum(shares) / 1e3 / kernel.cpu_time_total, 1)))
+    return found
+
+
+def critical_path(call: Call, workers: int, barrier: float) -> dict[str, float]:
+    """The modelled seconds, by operator. Each share's time is its median over several runs."""
+    taper.set_num_threads(workers)
+    _C._run_in_turn(call)
+    described = bytes_of_jobs(call)
+    runs = [_C._run_in_turn(call) for _ in range(RUNS)]
+    serial = np.median([total - sum(sum(shares) for _, shares in jobs) for total, jobs in runs])
+    path = {"Outside the threads": float(serial) / 1e9}
+    for index, (name, moved) in enumerate(described):
+        shares = np.median([jobs[index][1] for _, jobs in runs], axis=0) / 1e9
+        # The barrier was measured between two threads. It is taken to grow as a tree's depth does.
+        cost = max(shares.max(), moved / BANDWIDTH) + barrier * math.log2(len(shares))
+        path[name] = path.get(name, 0) + cost
+    return path
+
+
+def measured(call: Call, threads: int) -> float:
+    taper.set_num_threads(threads)
+    return median_time(call, 1)
+
+
+def scaling(folder: Path, threads: int) -> Table:
+    cores = min(threads, len(os.sched_getaffinity(0)))
+    barrier = _C._time_barrier() / 1e9
+    heads = [f"{count} threads" if count <= cores else f"{count} workers, a model" for count in COUNTS]
+    title = f"Times one thread's speed ({barrier * 1e6:.2f} µs a barrier, {BANDWIDTH / 1e9:.0f} GB/s)"
+    table = [[title, "One thread, ms", *heads]]
+    for name, call in calls(folder):
+        gains, alone = [], []
+        for count in COUNTS:
+            time.sleep(0.01)  # Until the workers stop spinning.
+            alone.append(measured(call, 1))
+            together = measured(call, count) if count <= cores else sum(critical_path(call, count, barrier).values())
+            gains.append(f"{alone[-1] / together:.1f}")
+        table.append([name, milliseconds(float(np.median(alone))), *gains])
+    taper.set_num_threads(threads)
+    return table
