@@ -50,7 +50,7 @@ def calls(folder: Path) -> Iterator[tuple[str, Call]]:
 
 def bytes_of_jobs(call: Call) -> list[tuple[str, float]]:
     """Each job's operator, and its share of that operator's bytes, as if none of them were in a cache."""
-    with taper.profiler.profile() as profile, taper.profiler.record_function("all"):
+    with taper.profiler.profile(with_flops=True) as profile, taper.profiler.record_function("all"):
         _, jobs = _C._run_in_turn(call)
     origin = next(event.time_range.start for event in profile.events() if event.name == "all")
     kernels = sorted((e for e in profile.events() if e.bytes), key=lambda event: event.time_range.start)
