@@ -275,18 +275,21 @@ int64_t winograd_side(const Convolution& c, bool varies) {
     return 0;
   // The costs count multiplications. These two are the costs of reading a weight from memory, and of moving a
   // value through a transform.
-  constexpr double kReadCost = 16;
+  constexpr double kReadCost = 26;
   constexpr double kTransformCost = 24;
   // Winograd's matmuls are smaller than the plain one, and so run slower.
   constexpr double kSmallMatmulCost = 1.15;
   const auto weights = static_cast<double>(c.in_channels) * static_cast<double>(c.out_channels);
   const auto channels = static_cast<double>(c.in_channels + c.out_channels);
-  double best_cost = 9 * weights * std::max(kReadCost, static_cast<double>(c.batch * product(w.output)));
+  const bool pairs =
+      kernels().paired_micro_kernel() && repays_balancing_rows(9 * c.in_channels, c.out_channels);
+  const double plain_rows = static_cast<double>(c.batch * product(w.output)) * (pairs ? 0.85 : 1);
+  double best_cost = 9 * weights * std::max(kReadCost, plain_rows);
   int64_t best_side = 0;
   for (const int64_t side : {2, 4}) {
     const TileGrid grid(c, side);
     const auto tiles = static_cast<double>(grid.count);
-    const double matmul_cost = kSmallMatmulCost * weights * std::max(kReadCost, tiles);
+    const double matmul_cost = weights * std::max(kReadCost, kSmallMatmulCost * tiles);
     const double weight_cost = varies ? kTransformCost * weights : 0;
     const double tile_cost = kTransformCost * tiles * channels;
     const double cost = static_cast<double>(grid.points) * (matmul_cost + weight_cost + tile_cost);

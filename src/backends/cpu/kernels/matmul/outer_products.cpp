@@ -12,6 +12,8 @@ namespace taper::detail::cpu {
 namespace {
 
 constexpr int64_t kBlockDepth = 256;
+// A result of up to this many values is too small for threads to share, so they share K.
+constexpr int64_t kMaxSmallResult = 1 << 16;
 
 // Returns one of `parts` even ranges of [0, count), cut at multiples of `granule`.
 ItemRange part_of(int64_t count, int64_t part, int64_t parts, int64_t granule) {
@@ -69,27 +71,26 @@ void multiply_block(const OuterProducts& p, const MicroKernel& kernel, float* c,
   }
 }
 
-// The same with the paired kernel, for a B that is a plain matrix. Each slab of K is a matmul of its own,
-// whose operands are balanced over that slab.
-void multiply_block_paired(const OuterProducts& p, const MicroKernel& kernel, float* c, ItemRange rows,
-                           ItemRange columns, ItemRange depth) {
-  constexpr int64_t kSlabDepth = 384;
-  const int64_t step = ceil_div(depth.size(), ceil_div(depth.size(), kSlabDepth));
+// For the paired kernel, which packs both operands anyway. Each slab of K is an ordinary matmul, with a
+// transposed copy of A.
+void multiply_transposed_copy(const Context& context, const OuterProducts& p) {
+  constexpr int64_t kSlabDepth = 1024;
+  const int64_t step = ceil_div(p.k, ceil_div(p.k, kSlabDepth));
   const int64_t lda = round_up(step, 2 * kSplat) + kSplat;
-  const Scratch<float> transposed(rows.size() * lda);
-  float* const out = c + rows.begin * p.n + columns.begin;
-  for (int64_t k = depth.begin; k < depth.end; k += step) {
-    const GemmShape shape{rows.size(), columns.size(), std::min(step, depth.end - k)};
-    kernels().transpose(transposed.data(), lda, p.a + k * p.lda + rows.begin, p.lda, shape.k, shape.m);
-    const StridedMatrix b{as_words(p.b + k * p.ldb + columns.begin), p.ldb, 1};
-    Epilogue epilogue;
-    if (k > depth.begin) epilogue.tile = {.residual = out, .residual_stride = p.n};
-    GemmPlan plan = plan_gemm(shape, kernel, b);
-    plan.strategy = GemmStrategy::pack_each_panel;
-    plan.max_block_rows = shape.m;
-    run_gemm(Context::serial(), plan, [&](int64_t /*item*/) {
-      return GemmOperands{{as_words(transposed.data()), lda}, b, out, p.n, &epilogue};
+  const Scratch<float> transposed(p.m * lda);
+  for (int64_t k = 0; k < p.k; k += step) {
+    const GemmShape shape{p.m, p.n, std::min(step, p.k - k)};
+    context.parallel_for(ceil_div(p.m, kSplat), kSplat * shape.k, [&](int64_t begin, int64_t end) {
+      // A few cache lines of each row at a time, so that the rows being written stay in the cache.
+      const int64_t last = std::min(end * kSplat, p.m);
+      for (int64_t i = begin * kSplat; i < last; i += 4 * kSplat)
+        kernels().transpose(&transposed[i * lda], lda, p.a + k * p.lda + i, p.lda, shape.k,
+                            std::min(4 * kSplat, last - i));
     });
+    Epilogue epilogue;
+    if (k > 0) epilogue.tile = {.residual = p.c, .residual_stride = p.n};
+    const StridedMatrix b{as_words(p.b + k * p.ldb), p.ldb, 1};
+    gemm(context, shape, GemmOperands{{as_words(transposed.data()), lda}, b, p.c, p.n, &epilogue});
   }
 }
 
@@ -106,7 +107,7 @@ Partition choose_partition(const OuterProducts& p, int64_t threads, int64_t row_
   Partition parts{1, 1, 1};
   // A small result is summed in parts. Their number follows from the shape alone, so that the result does not
   // depend on the number of threads.
-  if (p.m * p.n <= (1 << 16)) {
+  if (p.m * p.n <= kMaxSmallResult) {
     const int64_t wanted = std::clamp<int64_t>(p.k / (2 * kBlockDepth), 1, 32);
     parts.depth_parts = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
   }
@@ -132,9 +133,10 @@ Partition choose_partition(const OuterProducts& p, int64_t threads, int64_t row_
 void sum_outer_products(const Context& context, const OuterProducts& p) {
   const MicroKernel& kernel = *kernels().default_micro_kernel(NumberFormat::float32);
   // An image is left to the plain kernel. After a ReLU, it has too many zeros for the paired one.
-  const bool may_pair = p.segments.empty() && repays_balancing_both({p.m, p.n, p.k});
-  const MicroKernel* const paired = may_pair ? kernels().paired_micro_kernel() : nullptr;
-  const int64_t width = paired ? paired->tile.columns : panel_width(p.n);
+  if (kernels().paired_micro_kernel() && p.segments.empty() && p.m * p.n > kMaxSmallResult &&
+      repays_balancing_both({p.m, p.n, p.k}))
+    return multiply_transposed_copy(context, p);
+  const int64_t width = panel_width(p.n);
   const int64_t row_granule = 2 * kernel.tile.rows;
   const Partition parts = choose_partition(p, context.threads(), row_granule, width);
   const int64_t size = p.m * p.n;
@@ -149,10 +151,8 @@ void sum_outer_products(const Context& context, const OuterProducts& p) {
       const ItemRange rows = part_of(p.m, row_part, parts.row_parts, row_granule);
       const ItemRange columns = part_of(p.n, column_part, parts.column_parts, width);
       const ItemRange depth = part_of(p.k, depth_part, parts.depth_parts, 1);
-      if (paired)
-        multiply_block_paired(p, *paired, c, rows, columns, depth);
-      else
-        multiply_block(p, kernel, c, width, rows, columns, depth);
+
+      multiply_block(p, kernel, c, width, rows, columns, depth);
     }
   });
   // With an output stride of 0, each row of `partial` is added to C in turn.
