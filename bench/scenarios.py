@@ -20,6 +20,7 @@ import hosting
 import language
 import precision
 import profiling
+import rounding
 import sweep
 import taper
 import thread_scaling
@@ -135,6 +136,7 @@ SCENARIOS = {
     "load-scaling": hosting.load_scaling,
     "cold-start": cold_start,
     "packed-start": precision.packed_start,
+    "paired-error": rounding.paired_error,
     "int8": precision.int8,
     "bfloat16": precision.bfloat16,
     "quantized-decoding": language.quantized_decoding,

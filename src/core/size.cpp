@@ -6,6 +6,8 @@
 #include <cmath>
 #include <utility>
 
+#include "base/optional_parts.h"
+
 namespace taper {
 namespace detail {
 namespace {
@@ -53,12 +55,19 @@ double round_to_decimals(double value, double decimals) {
 }
 
 double apply_transcendental(Arithmetic function, double a) {
-  using Function = double (*)(double);
-  // In the order of Arithmetic.
-  static constexpr Function kFunctions[] = {std::sin,  std::cos,  std::tan,  std::asin, std::acos,
-                                            std::atan, std::sinh, std::cosh, std::tanh, std::asinh,
-                                            std::exp,  std::log,  std::log2};
-  return kFunctions[static_cast<int>(function) - static_cast<int>(sin)](a);
+  if (function == sin) return std::sin(a);
+  if (function == cos) return std::cos(a);
+  if (function == tanh) return std::tanh(a);
+  if (function == exp) return std::exp(a);
+  if (function == log) return std::log(a);
+  if (function == log2) return std::log2(a);
+  return if_built<kHasRareMath>("rare functions (TAPER_RARE_MATH)", [&] {
+    using Function = double (*)(double);
+    // In the order of Arithmetic.
+    static constexpr Function kFunctions[] = {std::tan,  std::asin, std::acos, std::atan,
+                                              std::sinh, std::cosh, std::tanh, std::asinh};
+    return kFunctions[static_cast<int>(function) - static_cast<int>(tan)](a);
+  });
 }
 
 Scalar apply_real(Arithmetic function, double a, double b) {
