@@ -1,6 +1,6 @@
 """The rounding error of the paired matmul kernel, on pretrained transformers and real text.
 
-    rounding.py STEM    prints one model's error, with the kernel that TAPER_PAIRED_MATMUL chooses
+rounding.py STEM    prints one model's error, with the kernel that TAPER_PAIRED_MATMUL chooses
 """
 
 import os
@@ -13,7 +13,11 @@ import numpy as np
 
 import taper
 
-NAMES = ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+NAMES = [
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilgpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]
 
 
 def export(stem: Path, name: str) -> None:
@@ -22,7 +26,9 @@ def export(stem: Path, name: str) -> None:
 
     from workloads import First
 
-    ids = hf.AutoTokenizer.from_pretrained(name)(topics["types"][:2000], return_tensors="pt").input_ids[:, :128]
+    ids = hf.AutoTokenizer.from_pretrained(name)(topics["types"][:2000], return_tensors="pt").input_ids[
+        :, :128
+    ]
     model = hf.AutoModel.from_pretrained(name, dtype=torch.float32)
     module = First(model, ["input_ids"], use_cache=False).eval()
     torch.export.save(torch.export.export(module, (ids,)), f"{stem}.pt2")

@@ -95,7 +95,9 @@ def scaling(folder: Path, threads: int) -> Table:
         for count in COUNTS:
             time.sleep(0.01)  # Until the workers stop spinning.
             alone.append(measured(call, 1))
-            together = measured(call, count) if count <= cores else sum(critical_path(call, count, barrier).values())
+            together = (
+                measured(call, count) if count <= cores else sum(critical_path(call, count, barrier).values())
+            )
             gains.append(f"{alone[-1] / together:.1f}")
         table.append([name, milliseconds(float(np.median(alone))), *gains])
     taper.set_num_threads(threads)

@@ -1,6 +1,7 @@
 // Small rewrites that save a copy, or that let a later pass fuse more.
 #include <taper/ops.h>
 
+#include "compiler/passes/fused_matmuls.h"
 #include "compiler/patterns/patterns.h"
 
 namespace taper::detail {
@@ -67,6 +68,28 @@ Replacement match_reduction_without_keepdim(const Matcher& m, const Node& node) 
   return [op = reduction->op, x = reduction->input] { return reduce_last_dim(op, x).squeeze(-1); };
 }
 
+// Models that come from TensorFlow pad with zeros before each convolution. The convolution can do that
+// itself, if both ends get the same.
+Replacement match_padded_convolution(const Matcher& m, nodes::convolution convolution) {
+  const auto pad = m.made_by<nodes::constant_pad_nd>(convolution.input);
+  const int64_t dims = convolution.weight.dim() - 2;
+  const std::optional<ConvParams> conv = pad ? conv_params_of(convolution) : std::nullopt;
+  if (!pad || !conv || !are_constant(pad->pad, pad->value) || pad->value.is_complex() ||
+      pad->value.to<double>() != 0)
+    return {};
+  Shape padding = for_each_spatial_dim(conv->padding, convolution.input);
+  const Shape amounts = values(pad->pad);
+  // A convolution refuses an empty image, even with padding.
+  if (padding.size() != dims || amounts.size() > 2 * dims || pad->self.numel() == 0) return {};
+  for (int64_t i = 0; i < amounts.size(); i += 2) {
+    if (amounts[i] != amounts[i + 1] || amounts[i] < 0) return {};
+    padding[dims - 1 - i / 2] += amounts[i];
+  }
+  convolution.input = pad->self;
+  convolution.padding = padding;
+  return [convolution] { return call_with(convolution); };
+}
+
 // max(dim) gathers its values at the indices that it finds. If only the values are read, amax is much faster.
 // Its gradient differs, as it is shared among equal values.
 template <class FindIndices>
@@ -125,6 +148,7 @@ Replacement match_simplification(const Matcher& m, const Node& node) {
   if (const auto call = match<nodes::cat>(node)) return match_growing_cat(m, *call, node.result());
   if (const auto call = match<nodes::batched_matmul>(node))
     return match_expanded_weight(m, *call, node.result());
+  if (const auto call = match<nodes::convolution>(node)) return match_padded_convolution(m, *call);
   if (const auto call = match<nodes::gather>(node)) return match_gathered_extremes(m, *call);
   if (const auto call = match<nodes::dequantize_bytes>(node)) return match_signed_quantization(m, *call);
   if (const auto call = match<nodes::quantize_per_tensor>(node))

@@ -60,9 +60,13 @@ def test_attention(queries):
         k = torch.randn(batch, keys, key_heads, features).transpose(1, 2)
         v = torch.randn(batch, keys, key_heads, chance.choice([5, 16, 64, 144])).transpose(1, 2)
         mask = draw_mask(chance, batch, key_heads * group, queries, keys)
-        options = dict(is_causal=mask is None and seed % 2 == 0, scale=chance.choice([None, -0.1]), enable_gqa=True)
+        options = dict(
+            is_causal=mask is None and seed % 2 == 0, scale=chance.choice([None, -0.1]), enable_gqa=True
+        )
         given = [None if x is None else ours(x) for x in (q, k, v, mask)]
-        got = on_any_threads(lambda: theirs(taper.nn.functional.scaled_dot_product_attention(*given, **options)))
+        got = on_any_threads(
+            lambda: theirs(taper.nn.functional.scaled_dot_product_attention(*given, **options))
+        )
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             same(got, F.scaled_dot_product_attention(q, k, v, mask, **options))
 
@@ -92,7 +96,9 @@ def test_depthwise_convolution(dims):
         stride, dilation = chance.choice([1, 1, 2, 3]), chance.choice([1, 1, 1, 2])
         padding = chance.choice([0, taps // 2, taps // 2, taps + 1])
         least = max(dilation * (taps - 1) + 1 - 2 * padding, 1)
-        x = torch.randn(2, *(least + chance.randrange(36 // dims) for _ in range(dims)), channels).movedim(-1, 1)
+        x = torch.randn(2, *(least + chance.randrange(36 // dims) for _ in range(dims)), channels).movedim(
+            -1, 1
+        )
         weight, bias = torch.randn(channels, 1, *[taps] * dims), torch.randn(channels)
         name, options = f"conv{dims}d", (stride, padding, dilation, channels)
         convolve, given = getattr(taper.nn.functional, name), [ours(t) for t in (x, weight, bias)]
@@ -149,6 +155,26 @@ def test_resampling_writes_into_a_concatenation(resample):
     same(call(load(module, x), x), module(x))
 
 
+@pytest.mark.parametrize(
+    ("amounts", "value", "stays"),
+    [
+        ((1, 1, 2, 2), 0, False),
+        ((0, 0), 0, False),
+        ((0, 1, 0, 1), 0, True),
+        ((1, 1), 2, True),
+        ((-1, -1), 0, True),
+    ],
+)
+def test_even_padding_moves_into_the_convolution(amounts, value, stays):
+    module = Net(
+        lambda self, x: self.conv(F.pad(x, amounts, value=value)), conv=nn.Conv2d(3, 5, 3, 2, (0, 1))
+    )
+    x = torch.randn(2, 3, 9, 12)
+    program = load(module, x)
+    same(call(program, x), module(x))
+    assert ("constant_pad_nd" in operators_of(program)) == stays
+
+
 @pytest.mark.parametrize("find", [torch.max, torch.min])
 def test_extremes_without_their_indices_need_no_search(find):
     x = torch.randn(3, 4, 50)
@@ -165,4 +191,6 @@ def test_a_balanced_weight_is_given_back_bit_for_bit():
     layer.weight.data[9, :3] = torch.tensor([1.2e-38, -0.0, 3e4])
     load(layer, x).save("m.taper")
     for program in (load(layer, x), taper.load("m.taper")):
-        assert torch.equal(theirs(program.state_dict()["weight"]).view(torch.int32), layer.weight.view(torch.int32))
+        assert torch.equal(
+            theirs(program.state_dict()["weight"]).view(torch.int32), layer.weight.view(torch.int32)
+        )

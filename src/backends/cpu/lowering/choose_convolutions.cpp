@@ -31,7 +31,10 @@ bool use_winograd(Rewriter& rewriter, Node& node, const nodes::packed_convolutio
 // Whether it is a plain 1 x 1 convolution, like that which expands the channels in an inverted residual
 // block.
 bool is_expansion(const nodes::packed_convolution& convolution, const Tensor& result) {
-  if (!convolution.operands.empty()) return false;
+  // Each band computes some rows of its neighbours again. With more inputs than this, that costs more than
+  // the trip through memory that fusing saves.
+  constexpr int64_t kMaxInputs = 192;
+  if (!convolution.operands.empty() || convolution.input.size(1) > kMaxInputs) return false;
   const cpu::Convolution example = example_convolution(convolution, result);
   return example.groups == 1 && product(example.window.kernel) == 1 && product(example.window.stride) == 1 &&
          std::ranges::max(example.window.padding) == 0;
