@@ -352,7 +352,7 @@ def _time_barrier() -> float:
     """Returns the nanoseconds that it takes to hand work to another thread and to learn that it is done."""
 
 def _run_in_turn(function: Callable[[], object], /) -> tuple[int, list[tuple[int, list[int]]]]:
-    """Runs all threads' shares on this one. Returns the total nanoseconds, and each job's start and shares."""
+    """Runs all threads' shares on this one. Returns the nanoseconds, and each job's start and shares."""
 
 def get_limit(name: str) -> int:
     """Returns a limit on what a file may ask for, such as "memory_bytes"."""

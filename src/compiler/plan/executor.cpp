@@ -69,7 +69,7 @@ void Executor::put_back(std::unique_ptr<Plan> plan) {
 size_t Executor::run_plan(size_t first, Workspace& workspace, const OutputReadyCallback* on_ready) {
   Values& slots = workspace.frame.slots;
   std::unique_ptr<Plan>& plan = workspace.plans[first];
-  if (plan && !plan->suits(first, slots)) put_back(std::move(plan));
+  if (plan && !plan->suits(first, slots)) put_back(std::exchange(plan, nullptr));
   if (!plan) plan = take_plan(first, slots);
   if (on_ready) plan->find_early_outputs(interpreter_.graph());
   plan->run(slots, workspace.arena, on_ready);

@@ -15,13 +15,13 @@ from trial import Net, call, load, ours, same, theirs
 pytestmark = pytest.mark.usefixtures("scratch")
 
 
-def on_any_threads(compute):
+def on_any_threads(compute, *arguments, **options):
     """The result on one thread, which every other number of threads must give bit for bit."""
     before, results = taper.get_num_threads(), []
     try:
         for count in (1, 3, 16):
             taper.set_num_threads(count)
-            results.append(compute())
+            results.append(theirs(compute(*arguments, **options)))
     finally:
         taper.set_num_threads(before)
     for other in results[1:]:
@@ -64,9 +64,7 @@ def test_attention(queries):
             is_causal=mask is None and seed % 2 == 0, scale=chance.choice([None, -0.1]), enable_gqa=True
         )
         given = [None if x is None else ours(x) for x in (q, k, v, mask)]
-        got = on_any_threads(
-            lambda: theirs(taper.nn.functional.scaled_dot_product_attention(*given, **options))
-        )
+        got = on_any_threads(taper.nn.functional.scaled_dot_product_attention, *given, **options)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             same(got, F.scaled_dot_product_attention(q, k, v, mask, **options))
 
@@ -102,7 +100,7 @@ def test_depthwise_convolution(dims):
         weight, bias = torch.randn(channels, 1, *[taps] * dims), torch.randn(channels)
         name, options = f"conv{dims}d", (stride, padding, dilation, channels)
         convolve, given = getattr(taper.nn.functional, name), [ours(t) for t in (x, weight, bias)]
-        got = on_any_threads(lambda: theirs(convolve(*given, *options)))
+        got = on_any_threads(convolve, *given, *options)
         same(got, getattr(F, name)(x, weight, bias, *options), atol=1e-4)
 
 
@@ -131,7 +129,7 @@ def test_a_network_gives_one_result_on_any_number_of_threads(name):
     torch.manual_seed(0)
     module, x = NETWORKS[name][0]().eval(), torch.randn(NETWORKS[name][1])
     program = load(module, x)
-    same(on_any_threads(lambda: call(program, x)), module(x))
+    same(on_any_threads(program, ours(x)), module(x))
 
 
 @pytest.mark.parametrize(

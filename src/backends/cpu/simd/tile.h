@@ -12,10 +12,11 @@
 #define TAPER_HAS_PAIRED_KERNEL (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
 
 // A loop that is always unrolled whole. In a large tile, GCC gives up on the nested lambdas of unrolled(),
-// and leaves the sums in memory. NOLINTNEXTLINE(bugprone-macro-parentheses): `index` is a name that is
+// and leaves the sums in memory. NOLINTBEGIN(bugprone-macro-parentheses): `index` is a name that is
 // declared.
 #define TAPER_UNROLLED_FOR(index, count) \
   _Pragma("GCC unroll 32") for (int index = 0; index < (count); ++index)
+// NOLINTEND(bugprone-macro-parentheses)
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {

@@ -61,9 +61,7 @@ GemmStrategy choose_strategy(const GemmShape& shape, const MicroKernel& kernel, 
 
 int64_t choose_block_rows(const GemmShape& shape, const MicroKernel& kernel) {
   if (!kernel.left_packer.pack) return kMaxBlockRows;
-  return std::clamp(
-      kMaxPackedRowWords / std::max<int64_t>(shape.k, 1),
-      kMinPackedRows, kMaxBlockRows);
+  return std::clamp(kMaxPackedRowWords / std::max<int64_t>(shape.k, 1), kMinPackedRows, kMaxBlockRows);
 }
 
 int64_t choose_block_depth(const MicroKernel& kernel, int64_t width) {
