@@ -17,7 +17,7 @@ import numpy as np
 
 import taper
 import training
-from engines import Call, median_time
+from engines import Call
 from prepare import prepare
 from report import Table, milliseconds
 from taper import _C
@@ -26,7 +26,7 @@ from trainers import training_step
 # In bytes a second, for all workers together. That is about five channels of DDR5-6000.
 BANDWIDTH = 200e9
 COUNTS = (2, 4, 8, 16, 32)
-RUNS = 9
+RUNS = 11
 
 
 def calls(folder: Path) -> Iterator[tuple[str, Call]]:
@@ -48,8 +48,8 @@ def calls(folder: Path) -> Iterator[tuple[str, Call]]:
         yield "A training step of minilm-8x128", training_step(taper, program.requires_grad_(), inputs)
 
 
-def bytes_of_jobs(call: Call) -> list[tuple[str, float]]:
-    """Each job's operator, and its share of that operator's bytes, as if none of them were in a cache."""
+def bytes_of_jobs(call: Call) -> list[float]:
+    """Each job's share of its operator's bytes, as if none of them were in a cache."""
     with taper.profiler.profile(with_flops=True) as profile, taper.profiler.record_function("all"):
         _, jobs = _C._run_in_turn(call)
     origin = next(event.time_range.start for event in profile.events() if event.name == "all")
@@ -59,29 +59,41 @@ def bytes_of_jobs(call: Call) -> list[tuple[str, float]]:
     for start, shares in jobs:
         middle = origin + (start + sum(shares) / 2) / 1e3
         kernel = kernels[max(bisect.bisect(starts, middle) - 1, 0)]
-        found.append((kernel.name, kernel.bytes * min(sum(shares) / 1e3 / kernel.cpu_time_total, 1)))
+        found.append(kernel.bytes * min(sum(shares) / 1e3 / kernel.cpu_time_total, 1))
     return found
 
 
-def critical_path(call: Call, workers: int, barrier: float) -> dict[str, float]:
-    """The modelled seconds, by operator. Each share's time is its median over several runs."""
+def time_call(call: Call, threads: int) -> float:
+    taper.set_num_threads(threads)
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def measured_times(call: Call, threads: int) -> tuple[float, float]:
+    """On one thread and on that many. They take turns, so that a slow spell of the machine falls on both."""
+    alone, together = np.median(
+        [[time_call(call, count) for count in (1, threads)] for _ in range(RUNS)], axis=0
+    )
+    return alone, together
+
+
+def modelled_times(call: Call, workers: int, barrier: float) -> tuple[float, float]:
+    """The time on one thread, and the critical path. Each share's time is its median over the runs."""
     taper.set_num_threads(workers)
     _C._run_in_turn(call)
-    described = bytes_of_jobs(call)
-    runs = [_C._run_in_turn(call) for _ in range(RUNS)]
-    serial = np.median([total - sum(sum(shares) for _, shares in jobs) for total, jobs in runs])
-    path = {"Outside the threads": float(serial) / 1e9}
-    for index, (name, moved) in enumerate(described):
+    moved = bytes_of_jobs(call)
+    alone, runs = [], []
+    for _ in range(RUNS):
+        alone.append(time_call(call, 1))
+        taper.set_num_threads(workers)
+        runs.append(_C._run_in_turn(call))
+    path = np.median([total - sum(sum(shares) for _, shares in jobs) for total, jobs in runs]) / 1e9
+    for index, job_bytes in enumerate(moved):
         shares = np.median([jobs[index][1] for _, jobs in runs], axis=0) / 1e9
         # The barrier was measured between two threads. It is taken to grow as a tree's depth does.
-        cost = max(shares.max(), moved / BANDWIDTH) + barrier * math.log2(len(shares))
-        path[name] = path.get(name, 0) + cost
-    return path
-
-
-def measured(call: Call, threads: int) -> float:
-    taper.set_num_threads(threads)
-    return median_time(call, 1)
+        path += max(shares.max(), job_bytes / BANDWIDTH) + barrier * math.log2(len(shares))
+    return float(np.median(alone)), float(path)
 
 
 def scaling(folder: Path, threads: int) -> Table:
@@ -91,14 +103,12 @@ def scaling(folder: Path, threads: int) -> Table:
     title = f"Times one thread's speed ({barrier * 1e6:.2f} µs a barrier, {BANDWIDTH / 1e9:.0f} GB/s)"
     table = [[title, "One thread, ms", *heads]]
     for name, call in calls(folder):
-        gains, alone = [], []
-        for count in COUNTS:
-            time.sleep(0.01)  # Until the workers stop spinning.
-            alone.append(measured(call, 1))
-            together = (
-                measured(call, count) if count <= cores else sum(critical_path(call, count, barrier).values())
-            )
-            gains.append(f"{alone[-1] / together:.1f}")
-        table.append([name, milliseconds(float(np.median(alone))), *gains])
+        call()
+        times = [
+            measured_times(call, count) if count <= cores else modelled_times(call, count, barrier)
+            for count in COUNTS
+        ]
+        one = float(np.median([alone for alone, _ in times]))
+        table.append([name, milliseconds(one), *(f"{alone / together:.1f}" for alone, together in times)])
     taper.set_num_threads(threads)
     return table
