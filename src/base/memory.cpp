@@ -169,6 +169,7 @@ class ThreadCache {
   static ThreadCache* current_or_new() noexcept {
     if (current_) return current_;
     static const platform::ThreadExitHook exit_hook([](void*) {
+      if (!current_) return;  // Memory ran out before the cache was made.
       current_->scratch = {};
       current_->release_recent();
       delete std::exchange(current_, nullptr);

@@ -79,8 +79,7 @@ Replacement match_padded_convolution(const Matcher& m, nodes::convolution convol
     return {};
   Shape padding = for_each_spatial_dim(conv->padding, convolution.input);
   const Shape amounts = values(pad->pad);
-  // A convolution refuses an empty image, even with padding.
-  if (padding.size() != dims || amounts.size() > 2 * dims || pad->self.numel() == 0) return {};
+  if (padding.size() != dims || amounts.size() > 2 * dims) return {};
   for (int64_t i = 0; i < amounts.size(); i += 2) {
     if (amounts[i] != amounts[i + 1] || amounts[i] < 0) return {};
     padding[dims - 1 - i / 2] += amounts[i];

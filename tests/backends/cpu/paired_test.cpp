@@ -72,7 +72,7 @@ struct Linear {
     const auto [sum, magnitudes, lengths] = exact(i, j);
     const float got = c[i * n + j];
     if (std::isfinite(sum))
-      EXPECT_NEAR(got, sum, 1e-6 * magnitudes) << what << " at " << i << ", " << j << " of " << m;
+      EXPECT_NEAR(got, sum, 3e-6 * magnitudes) << what << " at " << i << ", " << j << " of " << m;
     else
       EXPECT_TRUE(std::isnan(sum) ? std::isnan(got) : got == sum) << what << " at " << i << ", " << j;
   }

@@ -104,6 +104,15 @@ def test_depthwise_convolution(dims):
         same(got, getattr(F, name)(x, weight, bias, *options), atol=1e-4)
 
 
+@pytest.mark.parametrize("groups", [1, 64])
+@pytest.mark.parametrize("size", [(4, 0), (0, 4)])
+def test_an_empty_image_with_padding_gives_the_bias(size, groups):
+    bias = torch.randn(64)
+    given = [ours(t) for t in (torch.ones(1, 64, *size), torch.ones(64, 64 // groups, 1, 1), bias)]
+    got = theirs(taper.nn.functional.conv2d(*given, padding=1, groups=groups))
+    same(got, bias[:, None, None].expand(1, 64, size[0] + 2, size[1] + 2))
+
+
 def inverted_residual(inputs, expanded, taps, stride):
     depthwise = nn.Conv2d(expanded, expanded, taps, stride, taps // 2, groups=expanded)
     return nn.Sequential(nn.Conv2d(inputs, expanded, 1), nn.SiLU(), depthwise, nn.Hardswish())

@@ -41,7 +41,7 @@ struct BandLayout {
     }
     // A small kernel reads each input too seldom to repay a copy, but it reads whole vectors.
     has_buffer = expansion || x.kernel * y.kernel > 9 || c.out_channels % kernels().lanes != 0;
-    row_size = checked_mul(x.input, panel_width);
+    row_size = checked_mul(std::max<int64_t>(x.input, 1), panel_width);
     choose_bands(c.batch * z.output, expansion ? expansion->weight.depth : 0, threads);
     max_input_rows = std::min(y.inputs_for(band_rows), y.input);
     plane_size = checked_mul(max_input_rows, row_size);
@@ -121,7 +121,7 @@ class BandWorker {
     const ItemRange rows{std::max<int64_t>(top, 0), std::min(top + l_.y.inputs_for(band.rows), l_.y.input)};
     for (int64_t tap_z = 0; tap_z < l_.z.kernel; ++tap_z) {
       const int64_t z = band.z * l_.z.stride - l_.z.padding + tap_z * l_.z.dilation;
-      const bool is_inside = z >= 0 && z < l_.z.input && rows.size() > 0;
+      const bool is_inside = z >= 0 && z < l_.z.input && rows.size() > 0 && l_.x.input > 0;
       const float* first =
           is_inside ? image + z * l_.z.image_stride + rows.begin * l_.y.image_stride : nullptr;
       if (is_inside)

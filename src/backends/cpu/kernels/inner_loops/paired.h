@@ -44,7 +44,11 @@ inline constexpr int64_t kLargeValuesNeeded = 2;
 
 // Whether a weight of these sizes should be balanced when it is packed. Balancing a row of A on each call
 // must be repaid by the columns that it meets, and the longer epilogue by K.
-inline bool repays_balancing_rows(int64_t k, int64_t n) { return k >= 64 && n >= 96 && k * n >= 16384 + 1; }
+inline bool repays_balancing_rows(int64_t k, int64_t n) {
+  // Each thread packs dozens of whole rows, which a longer K would make too large.
+  constexpr int64_t kMaxDepth = 1 << 15;
+  return k >= 64 && k <= kMaxDepth && n >= 96 && k * n > int64_t{128} * 128;
+}
 
 // Whether the paired kernel is faster even if B too must be balanced on each call.
 inline bool repays_balancing_both(const GemmShape& shape) {

@@ -12,6 +12,7 @@ namespace taper::detail::cpu {
 namespace {
 
 constexpr int64_t kBlockDepth = 256;
+constexpr int64_t kSlabDepth = 1024;  // For the paired kernel.
 // A result of up to this many values is too small for threads to share, so they share K.
 constexpr int64_t kMaxSmallResult = 1 << 16;
 
@@ -74,7 +75,6 @@ void multiply_block(const OuterProducts& p, const MicroKernel& kernel, float* c,
 // For the paired kernel, which packs both operands anyway. Each slab of K is an ordinary matmul, with a
 // transposed copy of A.
 void multiply_transposed_copy(const Context& context, const OuterProducts& p) {
-  constexpr int64_t kSlabDepth = 1024;
   const int64_t step = ceil_div(p.k, ceil_div(p.k, kSlabDepth));
   const int64_t lda = round_up(step, 2 * kSplat) + kSplat;
   const Scratch<float> transposed(p.m * lda);
@@ -134,7 +134,7 @@ void sum_outer_products(const Context& context, const OuterProducts& p) {
   const MicroKernel& kernel = *kernels().default_micro_kernel(NumberFormat::float32);
   // An image is left to the plain kernel. After a ReLU, it has too many zeros for the paired one.
   if (kernels().paired_micro_kernel() && p.segments.empty() && p.m * p.n > kMaxSmallResult &&
-      repays_balancing_both({p.m, p.n, p.k}))
+      repays_balancing_both({p.m, p.n, std::min(p.k, kSlabDepth)}))
     return multiply_transposed_copy(context, p);
   const int64_t width = panel_width(p.n);
   const int64_t row_granule = 2 * kernel.tile.rows;
