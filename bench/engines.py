@@ -100,14 +100,13 @@ def openvino_loader(stem: str, inputs: list[Any], threads: int) -> Loader:
     import openvino as ov
 
     def load() -> Call:
-        request = ov.Core().compile_model(f"{stem}.onnx", "CPU", options).create_infer_request()
+        model = f"{stem.removesuffix('.default')}.onnx"
+        request = ov.Core().compile_model(model, "CPU", options).create_infer_request()
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
 
-    options = {
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": threads,
-    }
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if not stem.endswith(".default"):  # By default it takes bfloat16 on a CPU that has the instructions.
+        options["INFERENCE_PRECISION_HINT"] = "f32"
     return load
 
 

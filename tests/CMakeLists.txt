@@ -19,7 +19,7 @@ endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)
 list(FILTER test_sources EXCLUDE REGEX "/gpu_test.cpp$")
-add_executable(taper_tests ${test_sources} support/graph_text.cpp support/pass_testing.cpp)
+add_executable(taper_tests ${test_sources} support/amx_stand_in.cpp support/graph_text.cpp support/pass_testing.cpp)
 set_target_properties(taper_tests PROPERTIES UNITY_BUILD ${TAPER_UNITY} UNITY_BUILD_BATCH_SIZE 5)
 target_link_libraries(taper_tests PRIVATE taper_testing taper_fuzz_targets)
 

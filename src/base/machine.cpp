@@ -31,6 +31,15 @@ std::vector<Isa> isas_of_cpu() {
 }
 
 #ifdef __x86_64__
+// Returns EDX of CPUID's leaf 7, which has the bits of AMX. Clang's __builtin_cpu_supports does not know
+// them.
+unsigned structured_feature_flags() {
+  unsigned unused = 0;
+  unsigned flags = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &flags);
+  return flags;
+}
+
 // No flag of CPUID tells this, so it goes by the family. Zen 3 is the first of family 0x19. Intel's cores add
 // whole vectors on the ports of their FMA units.
 bool has_separate_adders() {
@@ -84,15 +93,23 @@ Isa active_isa() {
 CpuFeatures cpu_features(Isa isa) {
 #ifdef __x86_64__
   if (isa == Isa::avx512) {
+    const unsigned flags = structured_feature_flags();
+    const bool has_tiles = (flags >> 24 & 1) != 0;
     return {.byte_dots = __builtin_cpu_supports("avx512vnni") != 0,
             .bfloat16_dots = __builtin_cpu_supports("avx512bf16") != 0,
+            .byte_matrices = has_tiles && (flags >> 25 & 1) != 0,
+            .bfloat16_matrices = has_tiles && (flags >> 22 & 1) != 0,
             .separate_adders = has_separate_adders()};
   }
   if (isa == Isa::avx2)
     return {.byte_dots = __builtin_cpu_supports("avxvnni") != 0, .separate_adders = has_separate_adders()};
 #endif
-  if (isa == Isa::neon) return {.byte_dots = platform::has_arm_dot_product()};
-  return {};
+  if (isa != Isa::neon) return {};
+  const platform::ArmFeatures arm = platform::arm_features();
+  return {.byte_dots = arm.dot_product,
+          .bfloat16_dots = arm.bf16,
+          .byte_matrices = arm.i8mm,
+          .bfloat16_matrices = arm.bf16};
 }
 
 int64_t l2_cache_bytes() {

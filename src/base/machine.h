@@ -21,10 +21,10 @@ Isa active_isa();
 struct CpuFeatures {
   // Instructions that multiply several low-precision numbers and add them up in each 32-bit lane.
   bool byte_dots = false;      // VNNI on x86, and SDOT on Arm.
-  bool bfloat16_dots = false;  // AVX-512 BF16.
+  bool bfloat16_dots = false;  // AVX-512 BF16 on x86, and BFDOT on Arm.
   // Instructions that multiply whole matrices of such numbers.
   bool byte_matrices = false;      // AMX-INT8 on x86, and I8MM on Arm.
-  bool bfloat16_matrices = false;  // AMX-BF16 on x86, and BF16 on Arm.
+  bool bfloat16_matrices = false;  // AMX-BF16 on x86, and BFMMLA on Arm.
   // Two vector adders that work beside the two FMA units, as on AMD's Zen 3 and later. TAPER_PAIRED_MATMUL
   // overrides what the CPU says.
   bool separate_adders = false;

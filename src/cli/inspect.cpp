@@ -212,7 +212,8 @@ int config(const Options& options) {
   report.add("version", version())
       .add("compiler", compiler())
       .add("instruction_sets", isas)
-      .add("instruction_set", to_string(active_isa()));
+      .add("instruction_set", to_string(active_isa()))
+      .add("matrix_units", matrix_unit_dtypes());
   JsonObject limits;
   std::vector<std::string> lines;
   for (int i = 0; i < kLimitCount; ++i) {

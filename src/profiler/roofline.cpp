@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/matmul/matrix_units.h"
 #include "base/mutex.h"
 #include "profiler/log.h"
 
@@ -32,30 +32,32 @@ double best_rate(int rounds, FunctionRef<double(int64_t)> work) {
 // Returns the peak FLOP rate of a low-precision format, or 0 if this CPU has no micro-kernel for it. Only the
 // micro-kernel uses those instructions, so it is timed on operands that fit in the L1 cache.
 double tile_rate(cpu::NumberFormat format) {
-  constexpr int64_t kRows = 24;
   constexpr int64_t kWords = 96;
   constexpr int64_t kRepeats = 100;
-  const cpu::MicroKernel* kernel = cpu::kernels().default_micro_kernel(format);
+  const cpu::MicroKernel* kernel = cpu::matrix_unit_for(format);
+  if (!kernel) kernel = cpu::kernels().default_micro_kernel(format);
   if (!kernel) return 0;
+  const int64_t rows = round_up(24, kernel->tile.rows);
   const int64_t width = kernel->tile.columns;
   return best_rate(20, [&](int64_t) {
-    const int64_t count = kRows * kWords + (kWords + kRows) * width;
+    const int64_t count = rows * kWords + (kWords + rows) * width;
     const Scratch<float> memory(count);
     std::fill_n(memory.data(), count, 0.0F);
     const cpu::Segment all{0, kWords};
     float* const sums = memory.data() + kWords * width;
-    const cpu::Strip strip{.rows = kRows,
+    const cpu::Strip strip{.rows = rows,
                            .columns = width,
-                           .a = cpu::as_words(sums + kRows * width),
+                           .a = cpu::as_words(sums + rows * width),
                            .lda = kWords,
                            .segments = {&all, 1},
+                           .chunk_stride = rows * kernel->tile.depth,
                            .b = cpu::as_words(memory.data()),
                            .ldb = width,
                            .c = sums,
                            .ldc = width,
                            .raw_sums = true};
     for (int64_t i = 0; i < kRepeats; ++i) kernel->multiply(strip);
-    return static_cast<double>(2 * kRepeats * kRows * width * kWords * cpu::values_per_word(format));
+    return static_cast<double>(2 * kRepeats * rows * width * kWords * cpu::values_per_word(format));
   });
 }
 

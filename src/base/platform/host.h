@@ -21,8 +21,17 @@ int64_t usable_memory();
 // The size of one core's L2 cache, or 0 if the system does not report it.
 int64_t reported_l2_cache_bytes();
 
-// Whether this is an Arm CPU with the SDOT and UDOT instructions. An x86 program can ask the CPU about its
-// features, but an Arm program must ask the system.
-bool has_arm_dot_product();
+// An x86 program can ask the CPU about its features, but an Arm program must ask the system. All are false on
+// other CPUs.
+struct ArmFeatures {
+  bool dot_product = false;
+  bool i8mm = false;
+  bool bf16 = false;
+};
+ArmFeatures arm_features();
+
+// Lets the process use the matrix units that its CPU has, and returns whether the system agrees. With AMX,
+// Linux then refuses signal stacks that are too small for the registers, so ask only when there is work.
+bool enable_matrix_units();
 
 }  // namespace taper::detail::platform

@@ -1,6 +1,7 @@
 // The machine and its limits, as Linux reports them.
 #include <sched.h>
 #include <sys/auxv.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -46,11 +47,24 @@ int64_t reported_l2_cache_bytes() {
 #endif
 }
 
-bool has_arm_dot_product() {
+ArmFeatures arm_features() {
 #ifdef __aarch64__
-  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  return {.dot_product = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0,
+          .i8mm = (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0,
+          .bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0};
 #else
-  return false;
+  return {};
+#endif
+}
+
+bool enable_matrix_units() {
+#ifdef __x86_64__
+  // The headers of kernels before 5.16 lack these numbers.
+  constexpr int kRequestPermission = 0x1023;
+  constexpr int kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return true;
 #endif
 }
 

@@ -9,8 +9,8 @@
 
 namespace taper::detail::platform {
 
-// Starts a thread that runs `main(argument)` and is never joined. The thread receives no signals, since those
-// are meant for the host program's own threads. Returns false if the system refuses.
+// Starts a thread that runs `main(argument)` and is never joined. As under SignalsBlocked, the thread
+// receives no signals except its own faults. Returns false if the system refuses.
 bool start_background_thread(const char* name, void* (*main)(void*), void* argument);
 
 // These are about the calling thread. The id and the name are the ones that debuggers and profilers show. A

@@ -14,17 +14,13 @@ namespace taper::detail::platform {
 
 bool start_background_thread(const char* name, void* (*main)(void*), void* argument) {
   // A new thread inherits the signal mask of the thread that starts it.
-  sigset_t all;
-  sigset_t previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, &previous);
+  const SignalsBlocked blocked;
   pthread_t thread{};
   const bool started = pthread_create(&thread, nullptr, main, argument) == 0;
   if (started) {
     pthread_setname_np(thread, name);
     pthread_detach(thread);
   }
-  pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   return started;
 }
 

@@ -5,12 +5,15 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 #include <random>
 #include <string>
 #include <vector>
 
 #include "backends/cpu/kernels/matmul/gemm.h"
+#include "backends/cpu/kernels/matmul/matrix_units.h"
+#include "support/amx_stand_in.h"
 
 namespace taper::detail::cpu {
 namespace {
@@ -165,10 +168,64 @@ TEST(MicroKernels, EachRowMatchesAPlainMatmul) {
   int rows_run = 0;
   for (const MicroKernel& kernel : simd.micro_kernels) {
     if (!kernel.runs_on(simd.cpu_features)) continue;
+    ASSERT_TRUE(!kernel.is_matrix_unit || is_verified(kernel)) << kernel.name;
     expect_plain_results(kernel);
     ++rows_run;
   }
   EXPECT_GE(rows_run, 2);
+}
+
+#ifdef __x86_64__
+// On a CPU that has AMX, the test above runs these rows, and the stand-in would never be called.
+std::vector<const MicroKernel*> rows_for_the_stand_in() {
+  std::vector<const MicroKernel*> rows;
+  for (const MicroKernel& kernel : kernels().micro_kernels) {
+    if (kernel.is_matrix_unit && !kernel.runs_on(cpu_features(active_isa()))) rows.push_back(&kernel);
+  }
+  EXPECT_EQ(rows.size(), active_isa() == Isa::avx512 && !cpu_features(active_isa()).byte_matrices ? 2 : 0);
+  return rows;
+}
+
+TEST(MatrixUnits, AmxMatchesAPlainMatmulOnItsStandIn) {
+  const AmxStandIn stand_in;
+  for (const MicroKernel* kernel : rows_for_the_stand_in()) {
+    const int64_t before = AmxStandIn::multiplications();
+    EXPECT_TRUE(matches_plain_matmul(*kernel)) << kernel->name;
+    EXPECT_GT(AmxStandIn::multiplications(), before);
+    expect_plain_results(*kernel);
+  }
+}
+
+TEST(MatrixUnits, AFaultyUnitFailsItsCheck) {
+  const AmxStandIn stand_in(/*faulty=*/true);
+  for (const MicroKernel* kernel : rows_for_the_stand_in())
+    EXPECT_FALSE(matches_plain_matmul(*kernel)) << kernel->name;
+}
+#endif
+
+// The rows of a panel that pad its last chunk would be those of the next panel.
+TEST(MatrixUnits, ANanInOnePanelDoesNotReachAnother) {
+#ifdef __x86_64__
+  const AmxStandIn stand_in;
+#endif
+  constexpr Word kOnes{0x3F803F80};
+  constexpr Word kNans{0x7FC07FC0};
+  for (const MicroKernel& kernel : kernels().micro_kernels) {
+    if (!kernel.is_matrix_unit || kernel.left != NumberFormat::bfloat16) continue;
+    if (kernel.runs_on(cpu_features(active_isa())) ? !is_verified(kernel) : active_isa() != Isa::avx512)
+      continue;
+    const int64_t width = kernel.tile.columns;
+    const GemmShape shape{2, 2 * width, 3};
+    const std::vector a{kOnes, kOnes, kOnes, kNans, kNans, kNans};
+    std::vector b(shape.k * width, kOnes);
+    b.resize(2 * b.size(), kNans);
+    const PackedWeight weight = packed_weight(b.data(), kernel.right, shape.k, shape.n);
+    std::vector<float> c(shape.m * shape.n);
+    run_gemm(Context(), plan_gemm(shape, kernel, weight), [&](int64_t) {
+      return GemmOperands{{a.data(), shape.k, kernel.left}, weight, c.data(), shape.n};
+    });
+    for (int64_t i = 0; i < std::ssize(c); ++i) ASSERT_TRUE(i < width ? c[i] == 6 : std::isnan(c[i])) << i;
+  }
 }
 
 // Those who call a default kernel directly, and the weights in a file, rely on this.

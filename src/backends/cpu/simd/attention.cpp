@@ -1,22 +1,10 @@
 // The inner loops of attention for a block of queries.
+#include "backends/cpu/simd/dot_products.h"
 #include "backends/cpu/simd/math.h"
-#include "backends/cpu/simd/tile.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 namespace {
-
-// Adds the product of two words to the sum, in each lane.
-template <NumberFormat kFormat>
-HWY_INLINE void accumulate_words(V& sum, V a, V b) {
-  if constexpr (kFormat == NumberFormat::float32) {
-    accumulate(sum, a, b);
-  } else {
-    auto raw = sum.raw;
-    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
-    sum.raw = raw;
-  }
-}
 
 // One step along the summed dimension. Row r takes the word at words[r * stride].
 template <NumberFormat kFormat, int kRows, int kVectors>
@@ -216,7 +204,7 @@ HWY_FLATTEN void weigh_scores(const SoftmaxBlock& block) {
 
 void add_attention_loops(Kernels& table) {
   table.float32_attention = {score<NumberFormat::float32>, add_values<NumberFormat::float32>};
-#if HWY_TARGET == HWY_AVX3
+#if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
   if (table.cpu_features.bfloat16_dots)
     table.bfloat16_attention = {score<NumberFormat::bfloat16>, add_values<NumberFormat::bfloat16>};
 #endif

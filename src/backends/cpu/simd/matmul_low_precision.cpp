@@ -1,7 +1,7 @@
 // The micro-kernels in which each lane takes the dot product of a word of A and a word of B: four bytes, or
 // two bfloat16 values.
 #include "backends/cpu/simd/bytes.h"
-#include "backends/cpu/simd/tile.h"
+#include "backends/cpu/simd/dot_products.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
@@ -16,25 +16,27 @@ namespace {
 
 #if TAPER_IS_NEON
 // NEON multiplies signed bytes by signed bytes, so A is moved into their range.
-template <bool kHasDotInstruction>
-struct NeonBytes {
+struct SignedBytes {
   static constexpr int kRows = kTileRows;
   static constexpr int kLeftOffset = 128;
-  static HWY_INLINE int8x16_t right(IntVector b) { return vreinterpretq_s8_s32(b.raw); }
-  static HWY_INLINE int8x16_t left(IntVector a) { return veorq_s8(right(a), vdupq_n_s8(-128)); }
-  static HWY_INLINE void add(IntVector& sum, int8x16_t a, int8x16_t b) {
-    int32x4_t raw = sum.raw;
-    if constexpr (kHasDotInstruction) {
-      asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(raw) : "w"(a), "w"(b));
-    } else {
-      raw = vaddq_s32(raw, vpaddq_s32(vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b))),
-                                      vpaddlq_s16(vmull_high_s8(a, b))));
-    }
-    sum = IntVector(raw);
+  static HWY_INLINE IntVector right(IntVector b) { return b; }
+  static HWY_INLINE IntVector left(IntVector a) { return hn::Xor(a, splat<int32_t>(~0x7F7F7F7F)); }
+};
+
+struct PlainBytes : SignedBytes {
+  static HWY_INLINE void add(IntVector& sum, IntVector left, IntVector right) {
+    const int8x16_t a = vreinterpretq_s8_s32(left.raw);
+    const int8x16_t b = vreinterpretq_s8_s32(right.raw);
+    sum += IntVector(
+        vpaddq_s32(vpaddlq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b))), vpaddlq_s16(vmull_high_s8(a, b))));
   }
 };
-using PlainBytes = NeonBytes<false>;
-using DotBytes = NeonBytes<true>;
+
+struct DotBytes : SignedBytes {
+  static HWY_INLINE void add(IntVector& sum, IntVector a, IntVector b) {
+    accumulate_words<NumberFormat::int8>(sum, a, b);
+  }
+};
 #else
 // Multiplies the even and the odd bytes apart, as 16-bit numbers. The one x86 instruction that multiplies
 // bytes would saturate on two products of 255 and 127.
@@ -66,29 +68,19 @@ struct PlainBytes {
 };
 #endif
 
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-// As assembly, these instructions need no compiler target of their own, and each sum stays in its register.
-// The bfloat16 sums are the bits of floats.
+// One instruction that takes the words as they are. The bfloat16 sums are the bits of floats.
 template <NumberFormat kFormat>
-struct X86Dot {
+struct DotInstruction {
   static constexpr int kRows = kTileRows;
   static constexpr int kLeftOffset = 0;
   static HWY_INLINE IntVector right(IntVector b) { return b; }
   static HWY_INLINE IntVector left(IntVector a) { return a; }
   static HWY_INLINE void add(IntVector& sum, IntVector a, IntVector b) {
-    auto raw = sum.raw;
-    // NOLINTBEGIN(bugprone-branch-clone): the check does not compare the instructions.
-    if constexpr (kFormat == NumberFormat::bfloat16)
-      asm volatile("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
-    else if constexpr (kLanes == 16)
-      asm volatile("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
-    else
-      asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(raw) : "x"(a.raw), "x"(b.raw));
-    // NOLINTEND(bugprone-branch-clone)
-    sum.raw = raw;
+    accumulate_words<kFormat>(sum, a, b);
   }
 };
-using DotBytes = X86Dot<NumberFormat::int8>;
+#if !TAPER_IS_NEON
+using DotBytes = DotInstruction<NumberFormat::int8>;
 #endif
 
 // Stores the tile's raw sums in `out`, in whole vectors.
@@ -316,14 +308,19 @@ HWY_FLATTEN void multiply_words(const Strip& strip) {
 
 }  // namespace
 
+void finish_word_sums(const Strip& strip, int64_t first_row, int64_t rows, const float* sums) {
+  const EpilogueLoop loop(strip, 0);
+  (loop.*loop.specialization())(first_row, rows, sums);
+}
+
 void multiply_bytes(const Strip& strip) { multiply_words<PlainBytes>(strip); }
 
 #if TAPER_HAS_BYTE_DOT_PRODUCTS
 void multiply_bytes_by_dot_products(const Strip& strip) { multiply_words<DotBytes>(strip); }
 #endif
 
-#if HWY_TARGET == HWY_AVX3
-void multiply_bfloat16(const Strip& strip) { multiply_words<X86Dot<NumberFormat::bfloat16>>(strip); }
+#if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
+void multiply_bfloat16(const Strip& strip) { multiply_words<DotInstruction<NumberFormat::bfloat16>>(strip); }
 #endif
 
 }  // namespace taper::detail::cpu::TAPER_ISA

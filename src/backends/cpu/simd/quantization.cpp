@@ -1,5 +1,6 @@
 // Conversions between float32 and the low-precision types: bytes and bfloat16.
 #include "backends/cpu/simd/bytes.h"
+#include "backends/cpu/simd/tile.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
@@ -58,13 +59,19 @@ int64_t to_bfloat16(uint16_t* out, const float* in, int64_t count) {
   return i;
 }
 
-#if HWY_TARGET == HWY_AVX3
+#if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
 // Returns the values of both vectors as bfloat16, one vector after the other. As assembly, the instruction
 // needs no compiler target of its own.
 HWY_INLINE V round_two_vectors(V first, V second) {
-  __m512 both;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(first.raw), "v"(second.raw));
-  return V{both};
+  V both;
+#if TAPER_IS_NEON
+  asm(".arch armv8.6-a\n bfcvtn %0.4h, %1.4s\n bfcvtn2 %0.8h, %2.4s"
+      : "=&w"(both.raw)
+      : "w"(first.raw), "w"(second.raw));
+#else
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both.raw) : "v"(first.raw), "v"(second.raw));
+#endif
+  return both;
 }
 
 HWY_FLATTEN void round_to_bfloat16(Word* out, const float* in, int64_t count) {
@@ -81,9 +88,13 @@ HWY_FLATTEN void interleave_as_bfloat16(Word* out, const float* first, const flo
     const V a = load(first + i);
     const V b = second ? load(second + i) : splat(0);
     const V pairs = round_two_vectors(hn::InterleaveLower(kF, a, b), hn::InterleaveUpper(kF, a, b));
+#if TAPER_IS_NEON
+    store(pairs, reinterpret_cast<float*>(out + i));
+#else
     // Interleaving works within 128-bit blocks, so the columns must be put back in order.
     const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
     _mm512_storeu_si512(out + i, _mm512_permutexvar_epi64(order, _mm512_castps_si512(pairs.raw)));
+#endif
   }
 }
 #endif
@@ -95,7 +106,7 @@ void add_quantization_loops(Kernels& table) {
   table.dequantize = dequantize;
   table.range = range;
   table.to_bfloat16 = to_bfloat16;
-#if HWY_TARGET == HWY_AVX3
+#if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
   if (table.cpu_features.bfloat16_dots) {
     table.round_to_bfloat16 = round_to_bfloat16;
     table.interleave_as_bfloat16 = interleave_as_bfloat16;

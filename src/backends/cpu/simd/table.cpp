@@ -5,6 +5,10 @@ HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 namespace {
 
+// On Arm, a block of B and a tile of A share L1. AMX's block stays in L2, since each block more costs a pass
+// over the sums.
+[[maybe_unused]] constexpr int64_t kMatrixBlockBytes = TAPER_IS_NEON ? 16 << 10 : 0;
+
 // The driver takes the first row that fits, so a special kernel stands before the default one for its
 // formats.
 constexpr MicroKernel kMicroKernels[] = {
@@ -23,6 +27,7 @@ constexpr MicroKernel kMicroKernels[] = {
    .multiply = multiply_paired,
    .left_packer = {pack_balanced_rows, sizeof(BalancedRow<float>) / sizeof(Word)},
    .right_packer = {pack_balanced_panel, kBalancedPanelRows},
+   .block_bytes = 24 << 10,  // The tile reads B faster than L2 delivers it, so the block stays in L1.
    .is_paired = true,
    .needs = &CpuFeatures::separate_adders,
    .suits = repays_balancing_both},
@@ -34,7 +39,31 @@ constexpr MicroKernel kMicroKernels[] = {
    .multiply = multiply_float32,
    .right_packer = {pack_plain_panel},
    .panels_at_once = float32_panels_at_once},
-#if HWY_TARGET == HWY_AVX3
+#if TAPER_HAS_MATRIX_UNITS
+  {.name = "bfloat16_matrix",
+   .left = NumberFormat::bfloat16,
+   .right = NumberFormat::bfloat16,
+   .tile = {kMatrixTileRows, kTileColumns, kMatrixChunk},
+   .multiply = multiply_bfloat16_by_matrices,
+   .left_packer = {pack_chunks},
+   .right_packer = {pack_plain_panel},
+   .block_bytes = kMatrixBlockBytes,
+   .is_matrix_unit = true,
+   .needs = &CpuFeatures::bfloat16_matrices,
+   .suits = suits_matrix_units},
+  {.name = "int8_matrix",
+   .left = NumberFormat::uint8,
+   .right = NumberFormat::int8,
+   .tile = {kMatrixTileRows, kTileColumns, kMatrixChunk},
+   .multiply = multiply_bytes_by_matrices,
+   .left_packer = {pack_chunks},
+   .right_packer = {pack_plain_panel},
+   .block_bytes = kMatrixBlockBytes,
+   .is_matrix_unit = true,
+   .needs = &CpuFeatures::byte_matrices,
+   .suits = suits_matrix_units},
+#endif
+#if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
   {.name = "bfloat16_dot",
    .left = NumberFormat::bfloat16,
    .right = NumberFormat::bfloat16,

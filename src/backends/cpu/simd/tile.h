@@ -8,6 +8,9 @@
 #define TAPER_IS_NEON (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_EMU128)
 // Whether some CPUs with this instruction set have an instruction for the dot product of four bytes.
 #define TAPER_HAS_BYTE_DOT_PRODUCTS (TAPER_IS_NEON || HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
+// The same for two bfloat16 values, and for instructions that multiply whole matrices.
+#define TAPER_HAS_BFLOAT16_DOT_PRODUCTS (TAPER_IS_NEON || HWY_TARGET == HWY_AVX3)
+#define TAPER_HAS_MATRIX_UNITS (TAPER_IS_NEON || HWY_TARGET == HWY_AVX3)
 // Whether some CPUs with this instruction set have adders beside their FMA units.
 #define TAPER_HAS_PAIRED_KERNEL (HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3)
 
@@ -40,6 +43,10 @@ inline constexpr int kGroupedTileRows = kRegisters == 32 ? 10 : 6;
 // once, which leaves room for one row less.
 inline constexpr int kPairedTileRows = 5;
 
+// The tile of the matrix units, and the words of K that one instruction takes.
+inline constexpr int kMatrixTileRows = TAPER_IS_NEON ? 12 : 32;
+inline constexpr int64_t kMatrixChunk = TAPER_IS_NEON ? 2 : 16;
+
 // The steps along K in one iteration of the inner loop.
 inline constexpr int kUnroll = 4;
 inline constexpr int64_t kCacheLine = 64;
@@ -51,8 +58,15 @@ void multiply_grouped(const Strip& strip);
 bool suits_grouped_convolution(const GemmShape& shape);
 void multiply_bytes(const Strip& strip);
 void multiply_bytes_by_dot_products(const Strip& strip);  // Only with TAPER_HAS_BYTE_DOT_PRODUCTS.
-void multiply_bfloat16(const Strip& strip);               // Only for AVX-512.
+void multiply_bfloat16(const Strip& strip);               // Only with TAPER_HAS_BFLOAT16_DOT_PRODUCTS.
 void pack_plain_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
+// Applies the strip's epilogues to complete raw sums of bytes or bfloat16, whose rows are kTileColumns apart.
+void finish_word_sums(const Strip& strip, int64_t first_row, int64_t rows, const float* sums);
+// These are only with TAPER_HAS_MATRIX_UNITS.
+void multiply_bytes_by_matrices(const Strip& strip);
+void multiply_bfloat16_by_matrices(const Strip& strip);
+void pack_chunks(const PackedLeft& out, const Strip& strip);
+bool suits_matrix_units(const GemmShape& shape);
 // These are only with TAPER_HAS_PAIRED_KERNEL.
 void multiply_paired(const Strip& strip);
 void pack_balanced_rows(const PackedLeft& out, const Strip& strip);

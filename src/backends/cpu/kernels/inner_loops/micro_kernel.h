@@ -138,6 +138,7 @@ struct Packer {
 };
 
 // The memory of a packed A, which is [chunks, rows, TileShape::depth]. Any run of its rows is a packed A too.
+// A kernel may read a whole tile of rows, however few of them it stores.
 struct PackedLeft {
   Word* data;
   int64_t chunk_stride;
@@ -164,8 +165,12 @@ struct MicroKernel {
   void (*multiply)(const Strip&);
   Packer<PackLeft> left_packer = {};  // With no function, the kernel reads A in place.
   Packer<PackRight> right_packer;
+  // The most bytes in a block of B. With 0, the driver sizes the blocks for L2.
+  int64_t block_bytes = 0;
   // Whether this is the paired kernel, which some rows and panels may not take. See paired.h.
   bool is_paired = false;
+  // Whether it must check itself before it is used. See matrix_units.h.
+  bool is_matrix_unit = false;
   // The feature that the CPU must have beyond the instruction set, or null.
   bool CpuFeatures::* needs = nullptr;
   // Says whether the kernel should take a matmul of these sizes. It is null for a default kernel.

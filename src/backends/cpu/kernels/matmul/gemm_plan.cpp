@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/cpu/kernels/matmul/gemm.h"
+#include "backends/cpu/kernels/matmul/matrix_units.h"
 #include "base/check.h"
 #include "base/machine.h"
 
@@ -65,9 +66,7 @@ int64_t choose_block_rows(const GemmShape& shape, const MicroKernel& kernel) {
 }
 
 int64_t choose_block_depth(const MicroKernel& kernel, int64_t width) {
-  // The paired tile reads B faster than L2 delivers it, so its block must stay in L1.
-  constexpr int64_t kPairedBlockBytes = 24 << 10;
-  if (kernel.is_paired) return kPairedBlockBytes / (width * int64_t{sizeof(Word)});
+  if (kernel.block_bytes > 0) return kernel.block_bytes / (width * int64_t{sizeof(Word)});
   // A block of B and the one being prefetched take a quarter of L2, which a sibling thread may share.
   const int64_t fitting = l2_cache_bytes() / 8 / (width * int64_t{sizeof(Word)});
   return std::clamp<int64_t>(fitting, 256, 1024);
@@ -83,7 +82,8 @@ const MicroKernel& choose_micro_kernel(const GemmShape& shape, NumberFormat a, c
   }
   for (const MicroKernel& kernel : simd.micro_kernels) {
     if (kernel.left != a || !kernel.runs_on(simd.cpu_features)) continue;
-    if ((kernel.is_default() || kernel.suits(shape)) && can_read(kernel, shape, b)) return kernel;
+    const bool fits = (kernel.is_default() || kernel.suits(shape)) && can_read(kernel, shape, b);
+    if (fits && (!kernel.is_matrix_unit || is_verified(kernel))) return kernel;
   }
   fail("no micro-kernel reads this weight on this CPU. It was probably packed for another instruction set");
 }

@@ -17,7 +17,8 @@ class PackedRows {
         kernel_(*plan.kernel),
         // With an odd number of rows, the chunks of one row spread over the sets of the cache.
         chunk_stride_((max_rows | 1) * kernel_.tile.depth),
-        words_(ceil_div(shape_.k, kernel_.tile.depth) * chunk_stride_),
+        words_(ceil_div(shape_.k, kernel_.tile.depth) * chunk_stride_ +
+               kernel_.tile.rows * kernel_.tile.depth),
         headers_(max_rows * kernel_.left_packer.header_words) {}
 
   // Packs the task's block of rows, unless the last task had the same one.
