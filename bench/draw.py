@@ -17,6 +17,8 @@ from prepare import prepare, write_once
 from workloads import build
 
 MOST_SECONDS = 240
+# The draw that the manual reports. After profiling its models, add them to profiled.txt and take a new seed.
+REPORTED_SEED = 5
 
 
 def write_rounding_noise(folder: Path, name: str, path: Path) -> None:
@@ -59,9 +61,11 @@ def can_export(folder: Path, name: str) -> bool:
 
 
 def draw(folder: Path, seed: int, count: int = 20) -> list[str]:
-    """The first `count` that export, of the pool in the seed's order."""
+    """The first `count` that export, of the pool in the seed's order, without those in profiled.txt."""
     names = [name.replace("/", "-") for name in pool.chosen()]
     random.Random(seed).shuffle(names)
+    profiled = Path(__file__).with_name("profiled.txt").read_text().splitlines()
+    names = [name for name in names if name not in profiled]
     os.environ["HF_HUB_OFFLINE"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["draw", "onnxscript"])

@@ -157,7 +157,7 @@ def checked_call(engine: str, stem: str, threads: int) -> Call:
     error = np.abs(difference).max() / np.abs(expected).max()
     noise = Path(f"{stem}.noise")  # Only a drawn model has this file.
     tolerance = max(TOLERANCE, 10 * float(noise.read_text())) if noise.exists() else TOLERANCE
-    if not form and not error < tolerance:
+    if form in ("", "dynamic") and not error < tolerance:
         sys.exit(f"{engine} is wrong on {Path(stem).name}: its error is {error:.2g} of the largest value")
     relative = float(np.linalg.norm(difference) / np.linalg.norm(expected))
     print(json.dumps({"load": load_time, "error": relative}), flush=True)

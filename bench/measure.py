@@ -5,6 +5,7 @@ import signal
 import statistics
 import subprocess
 import sys
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,17 +44,18 @@ class Result:
 
 
 def time_engines(
-    stem: Path, engines: list[str], threads: int, rounds: int, seconds: float, script: str = "engines.py"
+    stem: Path, engines: list[str], threads: int, rounds: int, seconds: float, script: str = "engines.py", may_fail: Collection[str] = ()
 ) -> dict[str, Result]:
     """The engines take short turns, so that a slow spell of the machine falls on all of them. Each is
-    stopped between its turns, or its idle workers would spin."""
+    stopped between its turns, or its idle workers would spin. An engine in `may_fail` that cannot load the
+    model, or answers wrongly, is left out of the results."""
 
     def answer(engine: str) -> dict[str, Any]:
         process = processes[engine]
         assert process.stdout
         line = process.stdout.readline()
         if not line:
-            sys.exit(f"{engine} failed on {stem.name}")
+            raise ChildProcessError(f"{engine} failed on {stem.name}")
         process.send_signal(signal.SIGSTOP)
         return dict(json.loads(line))
 
@@ -65,7 +67,12 @@ def time_engines(
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             processes[engine] = stack.enter_context(process)
             stack.callback(process.kill)
-            results[engine] = Result(answer(engine))
+            try:
+                results[engine] = Result(answer(engine))
+            except ChildProcessError:
+                if engine not in may_fail:
+                    raise
+                del processes[engine]
         for turn in range(rounds + 1):
             for engine, process in processes.items():
                 process.send_signal(signal.SIGCONT)

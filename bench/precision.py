@@ -1,4 +1,4 @@
-"""Low precision: int8 beside ONNX Runtime's, bfloat16 beside float32, and the start of a packed file."""
+"""Low precision: int8 beside ONNX Runtime's, bfloat16 beside OpenVINO's, and the start of a packed file."""
 
 import statistics
 import subprocess
@@ -14,7 +14,8 @@ from onnxruntime import quantization as ort
 import taper
 from measure import time_engines
 from prepare import prepare, write_once
-from report import Table
+from report import Table, milliseconds
+from workloads import WORKLOADS
 
 COMMAND = Path(taper.__file__).parent / "bin/taper"
 ENCODERS = ("minilm-1x16", "minilm-8x128", "bert-base-1x128", "vit-base", "whisper-tiny-encoder")
@@ -83,12 +84,15 @@ def int8(folder: Path, threads: int) -> Table:
 
 
 def bfloat16(folder: Path, threads: int) -> Table:
-    rows = [['`precision="bfloat16"`', "float32", "bfloat16", "Speed-up", "Error"]]
-    for name in (*ENCODERS, "distilgpt2-1x64", "llama-135m-1x32", "t5-small", "resnet50"):
+    """OpenVINO has its default precision, which is bfloat16 on a CPU with those instructions."""
+    rows = [['`precision="bfloat16"`, ms', "Taper in float32", "Taper", "OpenVINO", "Lead", "Taper's error", "OpenVINO's"]]
+    for name in WORKLOADS:
         prepare(folder, name, [])
-        plain, low = time_engines(folder / name, ["taper", "taper:bfloat16"], threads, 7, 0.3).values()
-        times = [f"{result.time * 1e3:.2f} ms" for result in (plain, low)]
-        rows.append([name, *times, f"{plain.time / low.time:.2f}", f"{low.facts['error']:.2%}"])
+        engines = ["taper", "taper:bfloat16", "openvino:default"]
+        plain, ours, peer = time_engines(folder / name, engines, threads, 11, 0.2).values()
+        times = [milliseconds(result.time) for result in (plain, ours, peer)]
+        errors = [f"{result.facts['error']:.2%}" for result in (ours, peer)]
+        rows.append([name, *times, f"{peer.time / ours.time:.2f}", *errors])
     return rows
 
 

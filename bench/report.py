@@ -51,10 +51,10 @@ def milliseconds(seconds: float) -> str:
 
 
 def speed_table(title: str, rows: list[Row], limits: Limits) -> Table:
-    engines = [engine for engine in LABELS if engine in rows[0].results]
+    engines = [engine for engine in LABELS if any(engine in row.results for row in rows)]
     table = [[f"{title}, ms", *map(LABELS.__getitem__, engines), "Lead", "Share of limit", "Best peer's"]]
     for row in rows:
-        times = [milliseconds(row.results[engine].time) for engine in engines]
+        times = [milliseconds(row.results[e].time) if e in row.results else "Fails" for e in engines]
         shares = [row.share(engine, limits) for engine in ("taper", row.best_peer)]
         table.append([row.name, *times, f"{row.lead:.2f}", *shares])
     if leads := [row.lead for row in rows if row.name != "mlp"]:
@@ -94,7 +94,7 @@ def draw_chart(groups: dict[str, list[Row]], path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "taper"})
     heights = [len(rows) for rows in groups.values()]
     figure, charts = plt.subplots(
-        len(groups), figsize=(8, 8), sharex=True, height_ratios=heights, layout="constrained"
+        len(groups), figsize=(8, 13), sharex=True, height_ratios=heights, layout="constrained"
     )
     for axes, (title, rows) in zip(charts, groups.items()):
         colours = ["#2b6cb0" if row.lead >= 1 else "#c53030" for row in rows]

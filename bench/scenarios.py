@@ -17,6 +17,7 @@ import torch
 import cluster
 import generate
 import hosting
+import interfaces
 import language
 import precision
 import profiling
@@ -131,6 +132,7 @@ SCENARIOS = {
     "operators": sweep.operators,
     "decoding": decoding,
     "new-lengths": new_lengths,
+    "interfaces": interfaces.interfaces,
     "threads": thread_scaling.scaling,
     "callers": hosting.callers,
     "load-scaling": hosting.load_scaling,

@@ -48,6 +48,14 @@ struct ItemRange {
 // part comes first and in order. Then come ranges from the ends of the slower threads' parts.
 using NextRange = FunctionRef<std::optional<ItemRange>()>;
 
+// Calls body(item) for each item of each range that the thread gets.
+template <class Body>
+void for_each_item(NextRange next_range, Body body) {
+  while (const std::optional<ItemRange> range = next_range()) {
+    for (int64_t item = range->begin; item < range->end; ++item) body(item);
+  }
+}
+
 // What a kernel may use besides its operands: a number of threads.
 class Context {
  public:

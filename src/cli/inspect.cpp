@@ -85,13 +85,14 @@ void add_weights(const Exported& model, Report& report) {
 void add_plan(const PlanSummary& plan, Report& report) {
   std::vector<std::string> json;
   std::vector<std::string> text;
-  for (const auto& [op, fused_ops, result, module, planned] : plan.entries) {
+  for (const auto& [op, fused_ops, result, module, planned, chain] : plan.entries) {
     JsonObject entry;
     entry.add("operator", op).add("fused", fused_ops).add("result", result).add("module", module);
-    json.push_back(entry.add("planned", planned).text());
+    json.push_back(entry.add("planned", planned).add("chain", chain).text());
     std::string line = op;
     if (!fused_ops.empty()) line += " (" + fused_ops + ")";
     if (!planned) line += ", interpreted";
+    if (chain != 0) line += format(", in chain {}", chain);
     line += " -> " + result;
     if (!module.empty()) line += "  " + module;
     text.push_back(line);

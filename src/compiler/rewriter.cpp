@@ -54,6 +54,10 @@ void inherit(Node& made, const Node& source) {
   made.is_exact = made.is_exact || source.is_exact || is_shielded;
 }
 
+Tensor add_retyped(Graph& graph, const Tensor& like, DType dtype) {
+  return graph.add_tensor(allocate({like.shape(), dtype, like.strides()}, true), like.impl_().dynamic_dims);
+}
+
 Tensor add_tensor_like(Graph& graph, const Tensor& like, const Shape& shape, DType dtype) {
   return graph.add_tensor(allocate({shape, dtype}, true), like.impl_().dynamic_dims);
 }
@@ -111,10 +115,39 @@ void Rewriter::hand_on_source_info(const Node& replaced, size_t first_added) {
   for (Node& node : added) node.sources = merge_sources(node.sources, sources);
 }
 
+int64_t Rewriter::earliest_maker(const Value& value) const {
+  int64_t earliest = std::ssize(nodes_);
+  for_tensors(value, [&](const Tensor& t) {
+    earliest = std::min(earliest, symbol_of(t) == kNoSymbol ? 0 : makers_[symbol_of(t)]);
+  });
+  return earliest;
+}
+
+// Notes whose memory the results of the next node have, and which nodes its writes make stale.
+void Rewriter::note_memory(const Node& node) {
+  const int64_t index = std::ssize(nodes_);
+  makers_.resize(graph_.symbol_count());
+  int64_t maker = node.op && !node.op->custom ? index : 0;
+  if (node.op && !node.inputs.empty() && may_alias(*node.op))
+    maker = std::min(maker, earliest_maker(self_of(node)));
+  if (node.op)
+    for_written(node, [&](const Value& target) { maker = std::min(maker, earliest_maker(target)); });
+  for_symbols(node.outputs, [&](Symbol symbol) { makers_[symbol] = maker; });
+  if (!writes(node)) return;
+  for (; !stale_.empty() && stale_.back().end >= maker; stale_.pop_back())
+    maker = std::min(maker, stale_.back().begin);
+  stale_.push_back({maker, index + 1});
+}
+
+bool Rewriter::is_stale(int64_t index) const {
+  const auto run = std::ranges::upper_bound(stale_, index, {}, &ItemRange::end);
+  return run != stale_.end() && run->begin <= index;
+}
+
 void Rewriter::add(Node node) {
   producers_.resize(graph_.symbol_count(), -1);
   for_symbols(node.outputs, [&](Symbol symbol) { producers_[symbol] = std::ssize(nodes_); });
-  if (writes(node)) last_write_ = std::ssize(nodes_);
+  note_memory(node);
   nodes_.push_back(std::move(node));
 }
 
@@ -229,7 +262,8 @@ const Sizes& Rewriter::sizes() {
 
 Node* Rewriter::producer(const Tensor& t) {
   const Symbol symbol = t.defined() ? symbol_of(t) : kNoSymbol;
-  if (symbol == kNoSymbol || symbol >= std::ssize(producers_) || producers_[symbol] <= last_write_)
+  if (symbol == kNoSymbol || symbol >= std::ssize(producers_) || producers_[symbol] < 0 ||
+      is_stale(producers_[symbol]))
     return nullptr;
   Node& node = nodes_[producers_[symbol]];
   if (!node.op || node.autocast || !node.outputs[0].is<Tensor>() || !is_same_value(node.result(), t))
@@ -246,7 +280,7 @@ Node* Rewriter::producer(const Tensor& t, const Op& op) {
 Node* Rewriter::sole_producer(const Tensor& t) { return readers(t) == 1 ? producer(t) : nullptr; }
 
 Node* Rewriter::last(const Op& op) {
-  const int64_t too_early = std::max(last_write_, std::ssize(nodes_) - kMaxLookBack);
+  const int64_t too_early = std::max<int64_t>(-1, std::ssize(nodes_) - kMaxLookBack);
   for (int64_t i = std::ssize(nodes_) - 1; i > too_early; --i) {
     if (nodes_[i].op == &op) return nodes_[i].outputs.size() == 1 ? producer(nodes_[i].result()) : nullptr;
   }

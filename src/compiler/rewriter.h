@@ -24,6 +24,8 @@ inline void remember_origin(Node& node) {
 
 // Makes a new, contiguous value of the graph. The sizes that vary are those that vary in `like`.
 Tensor add_tensor_like(Graph& graph, const Tensor& like, const Shape& shape, DType dtype);
+// Makes a new value of the graph that is like `like` in all but its dtype.
+Tensor add_retyped(Graph& graph, const Tensor& like, DType dtype);
 
 class Rewriter {
  public:
@@ -48,9 +50,9 @@ class Rewriter {
   // a view or a copy, so this also returns false if the node is a view that could be told from a copy.
   bool rewrite(const Node& node, FunctionRef<Tensor()> body);
 
-  // Returns the node whose first result is `t`. It returns null if any node has written a tensor since,
-  // because the producer's own inputs may then have changed. The pointer is valid until the next node is
-  // added.
+  // Returns the node whose first result is `t`. It returns null if a node has since written memory
+  // that existed then, because the producer's own inputs may have changed. The pointer is valid until the
+  // next node is added.
   Node* producer(const Tensor& t);
   // Returns the producer only if it calls `op`.
   Node* producer(const Tensor& t, const Op& op);
@@ -71,18 +73,23 @@ class Rewriter {
   void copy_if_shared(const Value& declared, Value& result, const std::vector<Node>& added) const;
   bool absorbs_exact_node(const Node& replaced, const std::vector<Node>& added) const;
   void bind_results(const Values& declared, const Values& results, Symbol first_new_symbol);
+  int64_t earliest_maker(const Value& value) const;
+  void note_memory(const Node& node);
+  bool is_stale(int64_t index) const;
   void hand_on_source_info(const Node& replaced, size_t first_added);
 
   Graph& graph_;
   Aliases aliases_;
   std::vector<Node> nodes_;  // The rebuilt graph so far.
   const Node* visited_ = nullptr;
-  int64_t last_write_ = -1;         // The index in `nodes_` of the latest node that writes a tensor.
+  // The runs of `nodes_` between the making of some memory and a write to it. They are in order, and apart.
+  std::vector<ItemRange> stale_;
   std::vector<int64_t> consulted_;  // The nodes that producer() has returned during this visit.
 
-  // These three are indexed by symbol.
+  // These four are indexed by symbol.
   Values replacements_;
   std::vector<int64_t> producers_;
+  std::vector<int64_t> makers_;  // The node that made the value's memory, or 0 if it may be older than that.
   std::vector<int64_t> readers_;
 
   // Sizes are inferred only on demand, as most passes never ask for them.

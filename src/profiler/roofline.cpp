@@ -34,8 +34,7 @@ double best_rate(int rounds, FunctionRef<double(int64_t)> work) {
 double tile_rate(cpu::NumberFormat format) {
   constexpr int64_t kWords = 96;
   constexpr int64_t kRepeats = 100;
-  const cpu::MicroKernel* kernel = cpu::matrix_unit_for(format);
-  if (!kernel) kernel = cpu::kernels().default_micro_kernel(format);
+  const cpu::MicroKernel* kernel = cpu::fastest_micro_kernel(format);
   if (!kernel) return 0;
   const int64_t rows = round_up(24, kernel->tile.rows);
   const int64_t width = kernel->tile.columns;

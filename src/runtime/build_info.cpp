@@ -11,8 +11,11 @@ const char* detail::compiler() { return TAPER_COMPILER; }
 
 std::vector<std::string> detail::matrix_unit_dtypes() {
   std::vector<std::string> dtypes;
-  if (cpu::matrix_unit_for(cpu::NumberFormat::bfloat16)) dtypes.emplace_back("bfloat16");
-  if (cpu::matrix_unit_for(cpu::NumberFormat::uint8)) dtypes.emplace_back("int8");
+  for (const auto& [name, format] :
+       {std::pair("bfloat16", cpu::NumberFormat::bfloat16), {"int8", cpu::NumberFormat::uint8}}) {
+    const cpu::MicroKernel* kernel = cpu::fastest_micro_kernel(format);
+    if (kernel && kernel->is_matrix_unit) dtypes.emplace_back(name);
+  }
   return dtypes;
 }
 

@@ -55,8 +55,11 @@ def net(tmp_path, monkeypatch):
 
 def test_a_packed_program_is_the_whole_program(net):
     (module, ids), original, packed = net, taper.load("m.pt2"), taper.load("m.taper", mmap=True)
-    headers = 3 / 256  # For the paired kernel, each column of 256 weights has three more values.
-    assert os.path.getsize("m.taper") < (1.03 + headers) * sum(p.nbytes for p in module.parameters())
+    # On a CPU with the paired kernel, a panel of a balanced weight starts with three more rows.
+    passes = report("inspect", "m.pt2", "--passes")["passes"]
+    balanced = re.findall(r"float32\[1, (\d+), \d+, (\d+)\] = taper.pack_weight.*balanced=True", passes[-2]["graph"])
+    headers = sum(3 * 4 * int(panels) * int(width) for panels, width in balanced)
+    assert os.path.getsize("m.taper") - headers < 1.03 * sum(p.nbytes for p in module.parameters())
     longer = ids.repeat(1, 3)
     torch.testing.assert_close(to_torch(packed(longer)), to_torch(original(longer)), rtol=0, atol=0)
     assert report("inspect", "m.taper", "--plan") == report("inspect", "m.pt2", "--plan")

@@ -5,16 +5,12 @@
 #include <cmath>
 
 #include "compiler/passes/passes.h"
+#include "compiler/rewriter.h"
 #include "core/dispatch/autocast.h"
 #include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
-
-// Makes a new value of the graph that is like `like` in all but its dtype.
-Tensor add_retyped(Graph& graph, const Tensor& like, DType dtype) {
-  return graph.add_tensor(allocate({like.shape(), dtype, like.strides()}, true), like.impl_().dynamic_dims);
-}
 
 // Adds a cast of `t` to `added`, and replaces `t` with its result. Only floating-point tensors are cast.
 void cast_in_graph(Graph& graph, std::vector<Node>& added, Tensor& t, DType dtype,

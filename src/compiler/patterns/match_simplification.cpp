@@ -89,6 +89,14 @@ Replacement match_padded_convolution(const Matcher& m, nodes::convolution convol
   return [convolution] { return call_with(convolution); };
 }
 
+// Models pad an image to a whole number of windows, which most images already are.
+Replacement match_empty_padding(const nodes::constant_pad_nd& pad) {
+  if (!is_constant(pad.pad) ||
+      std::ranges::any_of(values(pad.pad), [](int64_t amount) { return amount != 0; }))
+    return {};
+  return [x = pad.self] { return x; };
+}
+
 // max(dim) gathers its values at the indices that it finds. If only the values are read, amax is much faster.
 // Its gradient differs, as it is shared among equal values.
 template <class FindIndices>
@@ -148,6 +156,7 @@ Replacement match_simplification(const Matcher& m, const Node& node) {
   if (const auto call = match<nodes::batched_matmul>(node))
     return match_expanded_weight(m, *call, node.result());
   if (const auto call = match<nodes::convolution>(node)) return match_padded_convolution(m, *call);
+  if (const auto call = match<nodes::constant_pad_nd>(node)) return match_empty_padding(*call);
   if (const auto call = match<nodes::gather>(node)) return match_gathered_extremes(m, *call);
   if (const auto call = match<nodes::dequantize_bytes>(node)) return match_signed_quantization(m, *call);
   if (const auto call = match<nodes::quantize_per_tensor>(node))

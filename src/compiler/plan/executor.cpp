@@ -88,13 +88,20 @@ PlanSummary summarize_plans(const Interpreter& interpreter) {
   declare(graph.inputs);
   for (const Node& node : graph.nodes) declare(node.outputs);
   PlanSummary summary;
+  int64_t chains = 0;
   for (size_t first = 0; first < graph.nodes.size(); ++first) {
     const Plan plan(interpreter, first, examples, /*from_examples=*/true);
     summary.arena_bytes = std::max(summary.arena_bytes, plan.arena_bytes());
+    const size_t first_entry = summary.entries.size();
     for (const Call& call : plan.calls()) {
       summary.entries.push_back({std::string(call.op->name), fused_op_names(*call.op, call.arguments),
                                  describe_result(call.results.empty() ? call.arguments[0] : call.results[0]),
                                  call.node->module, true});
+    }
+    for (const BandChain& chain : plan.chains()) {
+      ++chains;
+      for (size_t i = 0; i < chain.size(); ++i)
+        summary.entries[first_entry + chain.first() + i].chain = chains;
     }
     first = plan.end();
     if (first == graph.nodes.size()) break;

@@ -52,7 +52,8 @@ struct PlanSummary {
     std::string fused_ops;  // The pointwise ops that are fused into the call.
     std::string result;     // The dtype and the shape of the first result.
     std::string module;
-    bool planned;  // False for a node that the interpreter runs.
+    bool planned;       // False for a node that the interpreter runs.
+    int64_t chain = 0;  // The number, from 1, of the chain that may run it band by band, or 0.
   };
   std::vector<Entry> entries;
   int64_t arena_bytes = 0;  // The largest that any of the plans needs.

@@ -57,6 +57,7 @@ Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bo
   backend_of(device_).synchronize(device_);  // A run on any stream may read the folded constants.
   restore_in_place(trace_);
   join_in_place(trace_);
+  if (has_host_memory(device_)) chains_ = find_band_chains(trace_);
   arena_bytes_ = lay_out_arena(trace_);
   std::erase_if(trace_.regions, [](const auto& region) { return region->uses.empty(); });
   trace_.forget_uses();
@@ -75,6 +76,7 @@ int64_t Plan::estimate_bytes() const {
   }
   for (const Call& call : trace_.calls)
     bytes += (std::ssize(call.arguments) + kValuesPerCall) * int64_t{sizeof(Value)};
+  for (const BandChain& chain : chains_) bytes += static_cast<int64_t>(chain.size()) * kFixedBytes;
   return bytes;
 }
 
@@ -192,7 +194,14 @@ void Plan::run_calls(const Values& slots, const OutputReadyCallback* on_ready) {
   const Context context;
   ProfilerHooks* hooks = profiler_hooks();
   if (!hooks && !on_ready) [[likely]] {
-    for (const Call& call : trace_.calls) call.run(context, ignored_);
+    size_t next = 0;
+    for (const BandChain& chain : chains_) {
+      if (!chain.suits(context)) continue;
+      for (; next < chain.first(); ++next) trace_.calls[next].run(context, ignored_);
+      chain.run(context);
+      next += chain.size();
+    }
+    for (; next < trace_.calls.size(); ++next) trace_.calls[next].run(context, ignored_);
     return;
   }
   std::span<const EarlyOutput> waiting;

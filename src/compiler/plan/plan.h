@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "compiler/plan/trace.h"
+#include "compiler/plan/bands.h"
 #include "core/dispatch/output_ready.h"
 #include "graph/interpreter.h"
 
@@ -32,6 +32,7 @@ class Plan {
   // The index of the first node that the plan does not cover.
   size_t end() const { return end_; }
   const std::vector<Call>& calls() const { return trace_.calls; }
+  const std::vector<BandChain>& chains() const { return chains_; }
   int64_t arena_bytes() const { return arena_bytes_; }
   // An estimate of the memory that the plan itself holds, including its folded constants.
   int64_t bytes() const { return bytes_; }
@@ -75,6 +76,7 @@ class Plan {
   size_t first_;
   size_t end_;
   Trace trace_;
+  std::vector<BandChain> chains_;  // In the order of the calls.
   std::vector<Port> inputs_;
   std::vector<bool> is_input_written_;
   std::vector<Symbol> released_inputs_;  // The inputs whose last use is in this plan.

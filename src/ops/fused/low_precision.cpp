@@ -4,66 +4,10 @@
 #include "ops/fused/fused_program.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
+#include "ops/support/words.h"
 
 namespace taper::detail {
 namespace {
-
-int64_t values_per_word(DType dtype) {
-  check(itemsize(dtype) <= 4, "a word cannot hold {}", dtype);
-  return 4 / itemsize(dtype);
-}
-
-// Returns the weight's shape with its input channels counted in words.
-Shape shape_in_words(Shape weight, DType dtype) {
-  check(weight.size() >= 2 && std::ranges::min(weight) > 0, "a weight of shape {} cannot be packed", weight);
-  weight[1] = ceil_div(weight[1], values_per_word(dtype));
-  return weight;
-}
-
-Shape packed_words_shape(const Shape& weight, DType dtype, int64_t groups) {
-  const Shape words = shape_in_words(weight, dtype);
-  check(groups > 0 && weight[0] % groups == 0, "a weight of shape {} cannot be packed in {} groups", weight,
-        groups);
-  const int64_t width = cpu::panel_width(weight[0] / groups);
-  return {groups, ceil_div(weight[0] / groups, width), product(words.slice(1, words.size())), width};
-}
-
-// Returns `t` as a dense tensor of `dtype` with `dim` innermost, and with each group of channels padded to
-// whole words. An int8 input is always copied, so that the caller may make it unsigned in place.
-Tensor pad_to_words(const Context& c, const Tensor& t, int64_t dim, int64_t groups, DType dtype,
-                    bool is_input = true) {
-  const int64_t channels = t.size(dim) / groups;
-  const int64_t padded = round_up(channels, values_per_word(dtype));
-  const Shape order = order_with_last(t.dim(), dim);
-  if (!(is_input && dtype == DType::int8) && padded == channels && t.dtype() == dtype && is_dense(t, order) &&
-      reinterpret_cast<uintptr_t>(pointer(t)) % 4 == 0)
-    return t;
-  Shape shape = t.shape();
-  shape[dim] = groups * padded;
-  Tensor words = allocate({shape, dtype, dense_strides(shape, order)});
-  if (padded == channels && dtype == DType::bfloat16 && t.dtype() == DType::float32 && is_input &&
-      is_dense(t, order)) {
-    c.parallel_for(ceil_div(t.numel(), 64), 16, [&](int64_t begin, int64_t end) {
-      cpu::kernels().round_to_bfloat16(cpu::as_words(pointer(words)) + begin * 32,
-                                       pointer<float>(t) + begin * 64,
-                                       std::min(end * 64, t.numel()) - begin * 64);
-    });
-    return words;
-  }
-  if (padded == channels) {
-    copy_into(c, words, t);
-    return words;
-  }
-  std::memset(pointer(words), 0, nbytes(words));
-  const Tensor to = words.unflatten(dim, {groups, padded});
-  const Tensor from = t.unflatten(dim, {groups, channels});
-  // If there are few channels, as in an image, they are copied one at a time, which makes the inner loops
-  // long.
-  const int64_t step = channels < 8 ? 1 : channels;
-  for (int64_t i = 0; i < channels; i += step)
-    copy_into(c, to.narrow(dim + 1, i, step), from.narrow(dim + 1, i, step));
-  return words;
-}
 
 template <class Args>
 bool is_linear(const Args& a) {
@@ -88,18 +32,6 @@ Shape result_shape(const Args& a) {
   Shape shape = a.input.shape();
   shape.back() = a.weight_shape[0];
   return shape;
-}
-
-void check_packed_words(const Tensor& packed, const Shape& weight, DType dtype, int64_t groups) {
-  check(packed.defined() && packed.dtype() == DType::float32 && packed.is_contiguous() &&
-            packed.shape() == packed_words_shape(weight, dtype, groups),
-        "the packed weight is not what pack_words gives for {} of shape {}", dtype, weight);
-}
-
-// Checks an optional tensor that has one value for each output channel.
-void check_per_channel(const Tensor& t, DType dtype, int64_t count) {
-  check(!t.defined() || (t.dtype() == dtype && t.shape() == Shape{count} && t.is_contiguous()),
-        "expected {} contiguous values of {}, one for each output", count, dtype);
 }
 
 template <class Args>
@@ -135,25 +67,26 @@ cpu::PackedWeight scaled_weight(const Args& a, DType dtype) {
 // bfloat16. `input` comes from pad_to_words().
 template <class Args>
 void multiply_words(const Context& c, const Args& a, const Tensor& out, const Tensor& input,
-                    const cpu::QuantizedEpilogue* quantized = nullptr) {
+                    const cpu::QuantizedEpilogue* quantized, bool rounds_result = false) {
   const int64_t dim = channel_dim(a);
   const int64_t depth = input.shape()[dim] / values_per_word(input.dtype());
   const cpu::NumberFormat format = quantized ? cpu::NumberFormat::uint8 : cpu::NumberFormat::bfloat16;
   const cpu::PackedWeight weight = scaled_weight(a, quantized ? DType::int8 : DType::bfloat16);
-  as_matrices(c, out, dim, {a.bias, a.operands, a.epilogue, quantized}, [&](const cpu::ResultMatrix& result) {
-    if (is_linear(a)) {
-      const cpu::LeftMatrix rows{cpu::as_words(pointer(input)), depth, format};
-      return cpu::gemm(c, {out.numel() / a.weight_shape[0], a.weight_shape[0], depth},
-                       cpu::GemmOperands{rows, weight, result.data, result.stride, &result.epilogue});
-    }
-    cpu::Convolution plan = low_precision_plan(a);
-    plan.in_channels = depth;
-    plan.input_format = format;
-    if (quantized)
-      plan.padding_word = cpu::Word{static_cast<uint32_t>(*quantized->input_zeros) * 0x01010101U};
-    const Shape strides = dense_strides(Shape{plan.batch} + plan.window.input + Shape{depth});
-    cpu::convolve(c, plan, result, {pointer(input), DType::float32, strides}, weight);
-  });
+  as_matrices(c, out, dim, {a.bias, a.operands, a.epilogue, quantized, rounds_result},
+              [&](const cpu::ResultMatrix& result) {
+                if (is_linear(a)) {
+                  const cpu::LeftMatrix rows{cpu::as_words(pointer(input)), depth, format};
+                  return cpu::gemm(
+                      c, {out.numel() / a.weight_shape[0], a.weight_shape[0], depth},
+                      cpu::GemmOperands{rows, weight, result.data, result.stride, &result.epilogue});
+                }
+                cpu::Convolution plan = low_precision_plan(a);
+                plan.in_channels = depth;
+                plan.input_format = format;
+                if (quantized)
+                  plan.padding_word = cpu::Word{static_cast<uint32_t>(*quantized->input_zeros) * 0x01010101U};
+                cpu::convolve(c, plan, result, image_of_words(input), weight);
+              });
 }
 
 template <class Args>
@@ -164,6 +97,12 @@ int64_t low_precision_flops(const Args& a) {
 // Returns the shape of the tensor that was packed. A byte of a 4-bit weight holds two input channels.
 Shape stored_shape(const op_low_precision_matmul::Args& a) {
   return a.weight_dtype == DType::uint8 ? Shape{a.weight_shape[0], a.weight_shape[1] / 2} : a.weight_shape;
+}
+
+// Whether both operands go to the bfloat16 micro-kernel. Otherwise the weight is widened to float32.
+bool multiplies_bfloat16(const op_low_precision_matmul::Args& a) {
+  return a.weight_dtype == DType::bfloat16 && (a.round_input || a.input.dtype() == DType::bfloat16) &&
+         cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16);
 }
 
 Shape group_scales_shape(const Shape& weight) { return {weight[0], weight[1] / kInt4Group}; }
@@ -216,12 +155,14 @@ TAPER_OP(unpack_words, "taper::unpack_words(Tensor packed, int[] shape, ScalarTy
 
 // Multiplies an input of floats by a weight of `weight_dtype`, which may have a scale for each output
 // channel. The dtype uint8 stands for the 4-bit values of dequantize_int4, whose scales are packed in
-// `group_scales`. With `round_input`, the kernel may round the input to the weight's dtype.
+// `group_scales`. With `round_input`, the kernel may round the input to the weight's dtype. The result has
+// the input's dtype unless `dtype` gives another, in which case subnormal results may become 0.
 
 TAPER_OP(low_precision_matmul,
          "taper::low_precision_matmul(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
          "Tensor[] operands=[], FusedProgram epilogue={}, ConvParams conv={}, Tensor? scales=None, "
-         "ScalarType weight_dtype, Tensor? group_scales=None, bool round_input=False) -> Tensor"){
+         "ScalarType weight_dtype, Tensor? group_scales=None, bool round_input=False, ScalarType? "
+         "dtype=None) -> Tensor"){
   .tags = Tag::writes_strided | Tag::no_gradient,
   .meta =
       [](const Args& a) {
@@ -230,19 +171,26 @@ TAPER_OP(low_precision_matmul,
         check(fits_float32(a.input.dtype()) && (is_half(a.weight_dtype) || a.weight_dtype == DType::int8 ||
                                                 (has_nibbles && is_linear(a) && !a.scales.defined())),
               "{} cannot be multiplied by packed {}", a.input.dtype(), a.weight_dtype);
-        check(a.weight_shape[1] % (has_nibbles ? kInt4Group : values_per_word(a.weight_dtype)) == 0,
+        check(fits_float32(a.dtype.value_or(DType::float32)), "the result must be a float");
+        check(multiplies_bfloat16(a) ||
+                  a.weight_shape[1] % (has_nibbles ? kInt4Group : values_per_word(a.weight_dtype)) == 0,
               "a weight of shape {} does not fill its words", a.weight_shape);
         check_packed_words(a.packed, stored_shape(a), a.weight_dtype, a.conv.groups);
         if (has_nibbles)
           check_packed_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16, 1);
-        return low_precision_spec(a, a.input.dtype());
+        return low_precision_spec(a, a.dtype.value_or(a.input.dtype()));
       },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
         const DType dtype = a.weight_dtype;
-        if (dtype == DType::bfloat16 && (a.round_input || a.input.dtype() == dtype) &&
-            cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16))
-          return multiply_words(c, a, out, pad_to_words(c, a.input, channel_dim(a), a.conv.groups, dtype));
+        if (multiplies_bfloat16(a)) {
+          const int64_t dim = channel_dim(a);
+          const bool rounds_result = a.dtype == DType::bfloat16 &&
+                                     a.weight_shape[0] / a.conv.groups % 2 == 0 &&
+                                     is_word_aligned_matrix(out, dim);
+          const Tensor input = pad_to_words(c, a.input, dim, a.conv.groups, dtype);
+          return multiply_words(c, a, out, input, nullptr, rounds_result);
+        }
         cpu::PackedWeight weight = scaled_weight(a, dtype);
         if (dtype == DType::uint8) weight.group_scales = cpu::as_words(pointer(a.group_scales));
         const EpilogueArgs epilogue{a.bias, a.operands, a.epilogue};
@@ -260,7 +208,7 @@ TAPER_OP(low_precision_matmul,
               DType::float32);
         return after_epilogue(unfused_matmul(a, upcast_half(a.input), weight.to(DType::float32)), a.operands,
                               a.epilogue)
-            .to(a.input.dtype());
+            .to(a.dtype.value_or(a.input.dtype()));
       },
   .flops = [](const Args& a) { return low_precision_flops(a); },
 };

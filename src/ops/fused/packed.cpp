@@ -4,6 +4,7 @@
 #include "ops/fused/fused_program.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
+#include "ops/support/words.h"
 
 namespace taper::detail {
 namespace {
@@ -136,6 +137,38 @@ cpu::Convolution depthwise_plan(const op_expanded_depthwise::Args& a) {
 // Returns the shape of the 1 x 1 convolution's weight.
 Shape expansion_shape(const op_expanded_depthwise::Args& a) {
   return Shape{a.conv.groups, a.input.size(1)} + Shape::filled(a.input.dim() - 2, 1);
+}
+
+void check_expansion(const op_expanded_depthwise::Args& a) {
+  const Shape weight = expansion_shape(a);
+  if (!a.round_input) {
+    check(!a.expansion_scales.defined(), "only a bfloat16 expansion has scales");
+    return check_weight(a.expansion_packed, a.expansion_bias, weight, 1, 0,
+                        is_balanced(a.expansion_packed, weight));
+  }
+  check(cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16) != nullptr,
+        "this CPU cannot multiply in bfloat16");
+  check_packed_words(a.expansion_packed, weight, DType::bfloat16, 1);
+  check_per_channel(a.expansion_bias, DType::float32, weight[0]);
+  check_per_channel(a.expansion_scales, DType::float32, weight[0]);
+}
+
+cpu::PackedWeight expansion_weight(const op_expanded_depthwise::Args& a) {
+  if (!a.round_input) return as_float_weight(a.expansion_packed, a.input.size(1));
+  cpu::PackedWeight weight = as_packed_weight(a.expansion_packed, cpu::NumberFormat::bfloat16);
+  weight.column_scales = pointer<float>(a.expansion_scales);
+  return weight;
+}
+
+Tensor unfused_expansion(const op_expanded_depthwise::Args& a) {
+  const ConvParams plain{.stride = {1}, .padding = {0}, .dilation = {1}};
+  if (!a.round_input) {
+    return packed_convolution(a.input, a.expansion_packed, expansion_shape(a), a.expansion_bias, {},
+                              a.expansion_epilogue, plain);
+  }
+  return low_precision_matmul(a.input, a.expansion_packed, expansion_shape(a), a.expansion_bias, {},
+                              a.expansion_epilogue, plain, a.expansion_scales, DType::bfloat16, Tensor(),
+                              true);
 }
 
 int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
@@ -313,12 +346,14 @@ TAPER_OP(winograd_convolution,
 
 // The first two layers of an inverted residual block: a 1 x 1 convolution that expands the input to
 // `conv.groups` channels, and a depthwise convolution of that. The expanded tensor never reaches memory as a
-// whole.
+// whole. With `round_input`, the expansion multiplies in bfloat16, as a low_precision_matmul does, and may
+// have a scale for each channel.
 
 TAPER_OP(expanded_depthwise,
          "taper::expanded_depthwise(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
          "Tensor[] operands=[], FusedProgram epilogue={}, ConvParams conv, Tensor expansion_packed, Tensor?"
-         " expansion_bias, FusedProgram expansion_epilogue) -> Tensor"){
+         " expansion_bias, FusedProgram expansion_epilogue, bool round_input=False, Tensor? "
+         "expansion_scales=None) -> Tensor"){
   .tags = Tag::writes_strided,
   .meta =
       [](const Args& a) {
@@ -326,8 +361,7 @@ TAPER_OP(expanded_depthwise,
         check(cpu::is_depthwise(a.weight_shape, a.conv.groups), "a weight of shape {} is not depthwise",
               a.weight_shape);
         check_weight(a.packed, a.bias, a.weight_shape, a.conv.groups);
-        check_weight(a.expansion_packed, a.expansion_bias, expansion_shape(a), 1, 0,
-                     is_balanced(a.expansion_packed, expansion_shape(a)));
+        check_expansion(a);
         check(a.expansion_packed.size(3) == a.packed.size(3),
               "the two weights have panels of different widths");
         check_epilogue(a.expansion_epilogue, {}, {});
@@ -338,18 +372,18 @@ TAPER_OP(expanded_depthwise,
         const Tensor bias = as_dense(a.expansion_bias, DType::float32);
         const cpu::Evaluator evaluator(a.expansion_epilogue);
         const cpu::Epilogue epilogue(pointer<float>(bias), a.expansion_epilogue, evaluator, {});
-        const cpu::Expansion expansion{as_float_weight(a.expansion_packed, a.input.size(1)), epilogue};
+        const cpu::Expansion expansion{expansion_weight(a), epilogue};
+        const Tensor input = a.round_input ? pad_to_words(c, a.input, 1, 1, DType::bfloat16) : a.input;
+        const cpu::Operand image = a.round_input ? image_of_words(input) : channels_innermost(input);
         as_matrices(c, out, 1, {a.bias, a.operands, a.epilogue}, [&](const cpu::ResultMatrix& result) {
-          cpu::convolve_depthwise(c, depthwise_plan(a), result, channels_innermost(a.input),
-                                  as_packed_weight(a.packed), &expansion);
+          cpu::convolve_depthwise(c, depthwise_plan(a), result, image, as_packed_weight(a.packed),
+                                  &expansion);
         });
       },
   .ref =
       [](const Args& a) {
-        const Tensor expanded = packed_convolution(
-            a.input, a.expansion_packed, expansion_shape(a), a.expansion_bias, {}, a.expansion_epilogue,
-            ConvParams{.stride = {1}, .padding = {0}, .dilation = {1}});
-        return packed_convolution(expanded, a.packed, a.weight_shape, a.bias, a.operands, a.epilogue, a.conv);
+        return packed_convolution(unfused_expansion(a), a.packed, a.weight_shape, a.bias, a.operands,
+                                  a.epilogue, a.conv);
       },
   .flops =
       [](const Args& a) {

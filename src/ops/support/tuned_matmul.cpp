@@ -62,9 +62,11 @@ void as_matrices(const Context& context, const Tensor& out, int64_t dim, const E
   const cpu::Evaluator evaluator(epilogue.program);
   cpu::Epilogue prepared(pointer<float>(bias), epilogue.program, evaluator, std::span(operands).first(count));
   prepared.quantized = epilogue.quantized;
+  if (epilogue.rounds_result) prepared.rounded = {cpu::as_words(pointer(out)), out.shape()[dim] / 2};
 
-  // Quantized results go to the epilogue's own output, so the matrix of floats is never written.
-  if (epilogue.quantized && epilogue.quantized->out) return run({pointer<float>(out), 0, prepared});
+  // Quantized and rounded results go to the epilogue's own output, so the matrix of floats is never written.
+  if (epilogue.rounds_result || (epilogue.quantized && epilogue.quantized->out))
+    return run({pointer<float>(out), 0, prepared});
   if (const auto view = view_as_rows(out, out.shape(), dim))
     return run({pointer<float>(out), view->stride, prepared});
   fill_as_dense(context, out, DType::float32, order_with_last(out.dim(), dim),

@@ -22,6 +22,8 @@ struct EpilogueArgs {
   std::span<const Tensor> operands = {};
   const FusedProgram& program = kNoProgram;
   const cpu::QuantizedEpilogue* quantized = nullptr;
+  // Whether the matmul driver writes `out` itself, as dense bfloat16. See cpu::Epilogue::rounded.
+  bool rounds_result = false;
 };
 
 // Checks that the program can be the epilogue of a result of that shape.

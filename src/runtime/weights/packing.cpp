@@ -43,8 +43,10 @@ std::string optimizer_fingerprint() {
   std::string own(own_schemas());
   for (int step = 0; step <= static_cast<int>(PointwiseOp::row_min); ++step)
     own += name_of(static_cast<PointwiseOp>(step));
-  return format("{} {} {} {}x{}{}", version(), kOptimizerRevision, checksum_of(own), cpu::kernels().lanes,
-                cpu::kernels().max_panel_width, cpu::kernels().paired_micro_kernel() ? " paired" : "");
+  const cpu::Kernels& simd = cpu::kernels();
+  return format("{} {} {} {}x{}{}{}", version(), kOptimizerRevision, checksum_of(own), simd.lanes,
+                simd.max_panel_width, simd.paired_micro_kernel() ? " paired" : "",
+                simd.default_micro_kernel(cpu::NumberFormat::bfloat16) ? " bfloat16" : "");
 }
 
 bool keeps_elements(const Node& packing) {

@@ -3,6 +3,7 @@
 #include "backends/cpu/lowering/cpu_passes.h"
 #include "base/text.h"
 #include "compiler/passes/passes.h"
+#include "graph/node_builder.h"
 #include "support/pass_testing.h"
 
 namespace taper::detail {
@@ -55,8 +56,29 @@ TEST(LowerLowPrecision, RoundsAWeightToBFloat16OnRequest) {
                        /*tolerance=*/0.02));
 }
 
+TEST(LowerLowPrecision, KeepsAValueBetweenTwoMatmulsInBFloat16WhereTheKernelReadsThat) {
+  Graph graph = parse_graph(R"(
+    graph(%x: float32[2, 8]):
+      %a = aten.linear(%x, const float32[64, 8] @first)
+      %b = aten.linear(%a, const float32[64, 64] @second)
+      %y = aten.linear(%b, const float32[64, 64] @third)
+      return %y, %b
+  )")
+                    .graph;
+  for (const auto& pass : after_packing([](Graph& g) { lower_low_precision(g, true); })) pass(graph);
+  std::vector<DType> results;
+  for (const Node& node : graph.nodes) {
+    if (calls<nodes::low_precision_matmul>(node)) results.push_back(node.result().dtype());
+  }
+  const bool has_kernel = cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16) != nullptr;
+  EXPECT_EQ(results,
+            std::vector({has_kernel ? DType::bfloat16 : DType::float32, DType::float32, DType::float32}));
+}
+
+void choose_for_float32(Graph& graph) { choose_convolutions(graph, /*round=*/false); }
+
 TEST(ChooseConvolutions, TakesWinogradsMethodForManyChannelsAndPixels) {
-  EXPECT_TRUE(rewrites(after_packing(choose_convolutions), R"(
+  EXPECT_TRUE(rewrites(after_packing(choose_for_float32), R"(
     graph(%x: float32[1, 64, 32, 32]):
       %y = aten.convolution(%x, const float32[64, 64, 3, 3] @weight, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)
       return %y
@@ -71,7 +93,7 @@ TEST(ChooseConvolutions, TakesWinogradsMethodForManyChannelsAndPixels) {
 }
 
 TEST(ChooseConvolutions, FusesAnExpansionIntoItsDepthwiseConvolution) {
-  EXPECT_TRUE(rewrites(after_packing(choose_convolutions), R"(
+  EXPECT_TRUE(rewrites(after_packing(choose_for_float32), R"(
     graph(%x: float32[1, 4, 6, 6]):
       %wide = aten.convolution(%x, const float32[64, 4, 1, 1] @expand, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
       %y = aten.convolution(%wide, const float32[64, 1, 3, 3] @depthwise, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 64)

@@ -201,3 +201,85 @@ def test_a_balanced_weight_is_given_back_bit_for_bit():
         assert torch.equal(
             theirs(program.state_dict()["weight"]).view(torch.int32), layer.weight.view(torch.int32)
         )
+
+
+def rounded_like_the_kernels(module):
+    """Each layer but a depthwise one rounds its weight and its input to bfloat16."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.in_channels > layer.groups):
+            layer.weight.data = layer.weight.data.bfloat16().float()
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16().float())
+    return module
+
+
+ROUNDED_NETWORKS = {
+    "linear layers": (lambda: nn.Sequential(nn.Linear(40, 130), nn.GELU(), nn.Linear(130, 70)), (67, 40)),
+    "an odd width": (lambda: nn.Sequential(nn.Linear(40, 131), nn.ReLU(), nn.Linear(131, 7)), (9, 40)),
+    "one row": (lambda: nn.Sequential(nn.Linear(1200, 600), nn.ReLU(), nn.Linear(600, 8)), (1, 1200)),
+    "a stem": (lambda: nn.Sequential(nn.Conv2d(3, 20, 7, 2, 3), nn.ReLU(), nn.Conv2d(20, 9, 3, 2)), (2, 3, 30, 27)),
+    "groups": (
+        lambda: nn.Sequential(nn.Conv2d(8, 30, 1, groups=2), nn.Conv2d(30, 36, 3, 2, 1, groups=3), nn.Conv2d(36, 5, 1)),
+        (1, 8, 9, 8),
+    ),
+    "an expansion": (lambda: inverted_residual(25, 72, 3, 2), (2, 25, 21, 17)),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED_NETWORKS)
+def test_bfloat16_rounds_no_more_than_the_operands_of_matmuls(name):
+    torch.manual_seed(0)
+    module, x = ROUNDED_NETWORKS[name][0]().eval(), torch.randn(ROUNDED_NETWORKS[name][1])
+    program = load(module, x, precision="bfloat16")
+    result, exact = on_any_threads(lambda: program(ours(x)).float()), module(x)
+    expected = rounded_like_the_kernels(module)(x).bfloat16().float()
+    assert (result - exact).norm() < 1.2 * (expected - exact).norm()
+
+
+def test_a_mask_that_is_written_between_the_scores_and_the_softmax_is_fused():
+    def attend(q, k, v):
+        scores = q @ k.mT
+        mask = q.new_zeros(5, 5)
+        mask[:2, 3:] = -100
+        return (scores + mask).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 2, 3, 5, 16)
+    program = load(attend, q, k, v)
+    same(call(program, q, k, v), attend(q, k, v))
+    assert "attention" in operators_of(program)
+
+
+def test_keys_that_are_written_after_the_scores_are_read_before_that():
+    def attend(q, k, v):
+        k = k * 2
+        scores = q @ k.mT
+        k[:, :, 1:3].fill_(0)
+        return scores.softmax(-1) @ v + k
+
+    q, k, v = torch.randn(3, 2, 3, 5, 16)
+    same(call(load(attend, q, k, v), q, k, v), attend(q, k, v))
+
+
+@pytest.mark.parametrize(("key_batch", "is_fused"), [((2, 3, 4), True), ((2, 3, 1), True), ((1, 3, 4), False)])
+def test_attention_over_windows(key_batch, is_fused):
+    q, (k, v), bias = torch.randn(2, 3, 4, 6, 16), torch.randn(2, *key_batch, 9, 16), torch.randn(4, 6, 9)
+    program = load(F.scaled_dot_product_attention, q, k, v, bias)
+    same(call(program, q, k, v, bias), F.scaled_dot_product_attention(q, k, v, bias))
+    assert ("attention" in operators_of(program)) == is_fused
+
+
+def test_padding_by_nothing_is_no_copy_unless_that_shows():
+    x = torch.randn(2, 5, 6, 3)
+    program = load(lambda x: F.pad(x.mT, (0, 0, 0, 0)).reshape(2, -1).sin(), x)
+    same(call(program, x), x.mT.reshape(2, -1).sin())
+    assert "constant_pad_nd" not in operators_of(program)
+    given = ours(x)
+    load(lambda x: F.pad(x, (0, 0)), x)(given).zero_()
+    same(theirs(given), x)
+
+
+def test_copies_of_short_runs():
+    for seed in range(200):
+        chance = random.Random(seed)
+        shape = [chance.choice([1, 2, 3, 40]) for _ in range(3)] + [chance.choice([2, 8, 17, 100])]
+        x, order = torch.randn(shape), [*chance.sample(range(3), 3), 3]
+        same(on_any_threads(ours(x).permute(order)[..., 1:].contiguous), x.permute(order)[..., 1:], 0, 0)

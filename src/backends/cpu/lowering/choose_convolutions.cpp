@@ -10,9 +10,10 @@ namespace {
 
 // Changes the node in place if the cost model favours Winograd's method, and returns whether it did.
 bool use_winograd(Rewriter& rewriter, Node& node, const nodes::packed_convolution& convolution,
-                  nodes::pack_weight packing) {
+                  nodes::pack_weight packing, bool round) {
   const cpu::Convolution example = example_convolution(convolution, node.result());
-  const int64_t side = cpu::winograd_side(example, !is_constant(packing.weights));
+  const bool varies = !is_constant(packing.weights);
+  const int64_t side = cpu::winograd_side(example, varies, round && !node.is_exact && !varies);
   // The kernel reads the original weight too, which must still be what was packed.
   if (side == 0 || rewriter.aliases().is_written(packing.weights)) return false;
   packing.side = side;
@@ -47,6 +48,7 @@ void fuse_expansion(Rewriter& rewriter, Node& node, const nodes::packed_convolut
   const auto expansion = match<nodes::packed_convolution>(producer);
   if (!expansion || !is_expansion(*expansion, producer->result())) return;
   node.sources = merge_sources(producer->sources, node.sources);
+  node.is_exact = node.is_exact || producer->is_exact;
   set_call(node, nodes::expanded_depthwise{.input = expansion->input,
                                            .packed = depthwise.packed,
                                            .weight_shape = depthwise.weight_shape,
@@ -61,14 +63,15 @@ void fuse_expansion(Rewriter& rewriter, Node& node, const nodes::packed_convolut
 
 }  // namespace
 
-void choose_convolutions(Graph& graph) {
+void choose_convolutions(Graph& graph, bool round) {
   const Packings packings(graph);
   Rewriter rewriter(graph);
   rewriter.run([&](Node& node) {
     const auto convolution = match<nodes::packed_convolution>(node);
     const nodes::pack_weight* packing = convolution ? packings.find(convolution->packed) : nullptr;
     if (!convolution || !packing) return false;
-    if (!use_winograd(rewriter, node, *convolution, *packing)) fuse_expansion(rewriter, node, *convolution);
+    if (!use_winograd(rewriter, node, *convolution, *packing, round))
+      fuse_expansion(rewriter, node, *convolution);
     return false;
   });
 }

@@ -13,11 +13,11 @@ class CpuLowering final : public GraphLowering {
       {"choose_packed_matmuls", choose_packed_matmuls},
       {"remove_dead_code", remove_dead_code},
       {"lower_low_precision", [](Graph& graph) { lower_low_precision(graph, false); }},
-      {"choose_convolutions", choose_convolutions},
+      {"choose_convolutions", [round](Graph& graph) { choose_convolutions(graph, round); }},
       {"remove_dead_code", remove_dead_code},
     };
-    // Winograd's method and fused depthwise convolutions gain more than rounding does, so rounding comes
-    // last.
+    // Winograd's method and fused depthwise convolutions can gain more than rounding does, so they come
+    // first.
     if (round) {
       all.push_back({"round_to_bfloat16", [](Graph& graph) { lower_low_precision(graph, true); }});
       all.push_back({"remove_dead_code", remove_dead_code});

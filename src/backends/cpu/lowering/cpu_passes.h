@@ -12,7 +12,8 @@ void choose_packed_matmuls(Graph& graph);
 // turns float32 weights into bfloat16.
 void lower_low_precision(Graph& graph, bool round);
 // Picks Winograd's method where it is faster, and fuses a 1 x 1 convolution into the depthwise one after it.
-void choose_convolutions(Graph& graph);
+// `round` says that the other convolutions will take bfloat16.
+void choose_convolutions(Graph& graph, bool round);
 // On a CPU that has the paired kernel, has the float32 weights that gain from it packed for it.
 void balance_weights(Graph& graph);
 // Runs the packing nodes of constant weights. All their results share one block of huge pages.

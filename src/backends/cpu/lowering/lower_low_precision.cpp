@@ -132,6 +132,23 @@ Tensor channel_scales_of(const nodes::pack_weight& packing) {
   return packing.scale.defined() ? packing.scale.contiguous() : Tensor();
 }
 
+bool has_bfloat16_kernel() { return cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16); }
+
+// If another such matmul makes the input for this one alone, has that one round it. No result changes, and
+// the tensor between the two takes half the memory.
+void take_rounded_input(Rewriter& rewriter, nodes::low_precision_matmul& matmul) {
+  const Node* producer = rewriter.sole_producer(matmul.input);
+  auto source = match<nodes::low_precision_matmul>(producer);
+  if (!source || !source->round_input.value() || matmul.input.dtype() != DType::float32) return;
+  source->dtype = DType::bfloat16;
+  Node moved = *producer;
+  set_call(moved, *source);
+  matmul.input = add_retyped(rewriter.graph(), matmul.input, DType::bfloat16);
+  matmul.dtype = DType::float32;
+  moved.outputs = {matmul.input};
+  rewriter.add(std::move(moved));
+}
+
 // A `dtype` of uint8 stands for 4-bit values. If it differs from the weight's own, the weight is rounded to
 // it.
 void use_low_precision_matmul(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
@@ -150,6 +167,7 @@ void use_low_precision_matmul(Rewriter& rewriter, Node& node, const PackedMatmul
     lowered.group_scales = add_word_packing(rewriter, {packing.scale}, DType::bfloat16, packing.groups);
   else
     lowered.scales = channel_scales_of(packing);
+  if (lowered.round_input.value() && has_bfloat16_kernel()) take_rounded_input(rewriter, lowered);
   set_call(node, lowered);
 }
 
@@ -183,6 +201,19 @@ void use_quantized_matmul(Rewriter& rewriter, Node& node, const PackedMatmul& ma
   set_call(node, nodes::_to_copy{.self = floats, .dtype = result.dtype()});
 }
 
+void round_expansion(Rewriter& rewriter, Node& node, nodes::expanded_depthwise fused,
+                     const nodes::pack_weight& packing) {
+  // With fewer inputs, the multiplications take less time than rounding the input does.
+  constexpr int64_t kMinInputs = 16;
+  if (packing.weights[0].dtype() != DType::float32 || !are_constant(packing.weights, fused.expansion_bias) ||
+      fused.input.size(1) < kMinInputs || !has_bfloat16_kernel())
+    return;
+  fused.expansion_packed = add_word_packing(rewriter, packing.weights, DType::bfloat16, 1);
+  fused.round_input = true;
+  fused.expansion_scales = channel_scales_of(packing);
+  set_call(node, fused);
+}
+
 void choose_matmul_kernel(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
                           const nodes::pack_weight& packing, bool round) {
   DType dtype = packing.weights[0].dtype();
@@ -195,8 +226,11 @@ void choose_matmul_kernel(Rewriter& rewriter, Node& node, const PackedMatmul& ma
     if (const auto input = take_quantized_input(rewriter, matmul))
       return use_quantized_matmul(rewriter, node, matmul, packing, *input);
   }
-  // These kernels read the input channels in whole 32-bit words.
-  if (shape[1] * itemsize(dtype) % 4 == 0) use_low_precision_matmul(rewriter, node, matmul, packing, dtype);
+  // These kernels read the input channels in whole 32-bit words. An input that is rounded can be padded too,
+  // which pays from an image's three channels on.
+  const bool pads = dtype != packing.weights[0].dtype() && has_bfloat16_kernel() && shape[1] >= 3;
+  if (pads || shape[1] * itemsize(dtype) % 4 == 0)
+    use_low_precision_matmul(rewriter, node, matmul, packing, dtype);
 }
 
 }  // namespace
@@ -210,6 +244,10 @@ void lower_low_precision(Graph& graph, bool round) {
     if (auto attention = match<nodes::attention>(node); attention && round && !node.is_exact) {
       attention->may_round = true;
       set_call(node, *attention);
+    }
+    if (const auto fused = match<nodes::expanded_depthwise>(node); fused && round && !node.is_exact) {
+      if (const nodes::pack_weight* packing = packings.find(fused->expansion_packed))
+        round_expansion(rewriter, node, *fused, *packing);
     }
     if (const std::optional<PackedMatmul> matmul = match_packed_matmul(&node)) {
       if (const nodes::pack_weight* packing = packings.find(matmul->packed))

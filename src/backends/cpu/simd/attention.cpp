@@ -154,7 +154,18 @@ HWY_INLINE float apply_masks(const SoftmaxBlock& block, int64_t query) {
   return factor;
 }
 
+// Rounds two vectors of weights to bfloat16, and joins them into words. A NaN may be lost, but stays in the
+// sum of the weights.
+HWY_INLINE V join_weights(V first, V second) {
+  const hn::RebindToUnsigned<Floats> words;
+  const auto rounded = [&](V x) { return hn::BitCast(words, x) + hn::Set(words, 0x8000); };
+  return hn::BitCast(
+      kF, hn::OrAnd(hn::ShiftRight<16>(rounded(first)), rounded(second), hn::Set(words, 0xFFFF0000)));
+}
+
+template <NumberFormat kFormat>
 HWY_FLATTEN void weigh_scores(const SoftmaxBlock& block) {
+  constexpr bool kRounds = kFormat == NumberFormat::bfloat16;
   // Several keys go through the exponential together, as in store_all().
   constexpr int kGroup = kRegisters / 8;
   const int64_t keys = block.keys;
@@ -174,7 +185,7 @@ HWY_FLATTEN void weigh_scores(const SoftmaxBlock& block) {
     const V max = hn::Max(hn::Max(maxima[0], maxima[1]), hn::Max(maxima[2], maxima[3]));
     // While every key so far is masked, subtracting -inf would give NaN where 0 is meant.
     const V shift = hn::IfThenZeroElse(max == splat(-kInfinity), max);
-    const auto weight = [&](V x) { return exp2_nonpositive((x - shift) * to_binary); };
+    const auto weight = [&](V x) { return exp2_nonpositive<kRounds>((x - shift) * to_binary); };
 
     V totals[kGroup];
     unrolled<kGroup>([&](auto g) { totals[g] = splat(0); });
@@ -183,32 +194,40 @@ HWY_FLATTEN void weigh_scores(const SoftmaxBlock& block) {
       unrolled<kGroup>([&](auto g) { weights[g] = weight(load(at(key + g))); });
       unrolled<kGroup>([&](auto g) {
         totals[g] += weights[g];
-        store(weights[g], at(key + g));
+        if constexpr (!kRounds)
+          store(weights[g], at(key + g));
+        else if constexpr (g % 2 == 1)
+          store(join_weights(weights[g - 1], weights[g]), at((key + g) / 2));
       });
     }
     V total = splat(0);
-    for (; key < keys; ++key) {
+    for (V before = splat(0); key < keys; ++key) {
       const V last = weight(load(at(key)));
       total += last;
-      store(last, at(key));
+      if constexpr (kRounds)
+        store(key % 2 == 0 ? join_weights(last, splat(0)) : join_weights(before, last), at(key / 2));
+      else
+        store(last, at(key));
+      before = last;
     }
     unrolled<kGroup>([&](auto g) { total += totals[g]; });
-    const V rescale = weight(earlier_max);
+    const V rescale = exp2_nonpositive((earlier_max - shift) * to_binary);
     store(max, block.max + query);
     store(rescale, block.rescale + query);
     store(hn::MulAdd(load(block.sum + query), rescale, total), block.sum + query);
   }
 }
 
+template <NumberFormat kFormat>
+constexpr AttentionSteps kSteps{score<kFormat>, weigh_scores<kFormat>, add_values<kFormat>};
+
 }  // namespace
 
 void add_attention_loops(Kernels& table) {
-  table.float32_attention = {score<NumberFormat::float32>, add_values<NumberFormat::float32>};
+  table.float32_attention = kSteps<NumberFormat::float32>;
 #if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
-  if (table.cpu_features.bfloat16_dots)
-    table.bfloat16_attention = {score<NumberFormat::bfloat16>, add_values<NumberFormat::bfloat16>};
+  if (table.cpu_features.bfloat16_dots) table.bfloat16_attention = kSteps<NumberFormat::bfloat16>;
 #endif
-  table.weigh_scores = weigh_scores;
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA

@@ -55,14 +55,28 @@ HWY_INLINE V exp_nonpositive(V x) {
   return hn::IfThenZeroElse(tiny, mantissa * power_of_two(n));
 }
 
-// 2^x for x <= 0, with a relative error of 2e-7. The result is 0 below -126.5.
+// 2^x for x <= 0, with a relative error of 2e-7. The result is 0 below -126.5. A coarse result is
+// about to be rounded to bfloat16, and has an error of 1e-4.
+template <bool kIsCoarse = false>
 HWY_INLINE V exp2_nonpositive(V x) {
+#if HWY_TARGET == HWY_AVX3
+  // One instruction takes x - floor(x), and another multiplies by 2^floor(x).
+  const V r{_mm512_reduce_ps(x.raw, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
+  const V mantissa = kIsCoarse ? polynomial(r, 1.0F, 0.695116825F, 0.227644822F, 0.0770671974F)
+                               : polynomial(r, 1.0F, 0.693151312F, 0.240164449F, 0.0557999155F, 0.0090170269F,
+                                            0.00186713169F);
+  return V{
+    _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x.raw, splat(-126).raw, _CMP_NLT_UQ), mantissa.raw, x.raw)};
+#else
   const V rounder = splat(0x1.8p23F + 127);  // Adding this leaves the biased exponent in the low bits.
   x = at_least(x, splat(-127));
   const V shifted = x + rounder;
-  const V mantissa = polynomial(x - (shifted - rounder), 1.0F, 0.693146978F, 0.240222421F, 0.055507336F,
-                                0.00967151135F, 0.00132647665F);
+  const V r = x - (shifted - rounder);
+  const V mantissa = kIsCoarse ? polynomial(r, 1.0F, 0.69328293F, 0.24221101F, 0.0550089512F)
+                               : polynomial(r, 1.0F, 0.693146978F, 0.240222421F, 0.055507336F, 0.00967151135F,
+                                            0.00132647665F);
   return mantissa * hn::BitCast(kF, hn::ShiftLeft<23>(hn::BitCast(kI, shifted)));
+#endif
 }
 
 // Corrects a logarithm where x is not positive and finite. For a negative x, NaN and infinity, the square

@@ -1,5 +1,5 @@
-// The micro-kernels in which each lane takes the dot product of a word of A and a word of B: four bytes, or
-// two bfloat16 values.
+// The micro-kernels in which each lane takes the dot product of four bytes of A and four of B, and the loop
+// that turns low-precision sums into results.
 #include "backends/cpu/simd/bytes.h"
 #include "backends/cpu/simd/dot_products.h"
 
@@ -68,19 +68,16 @@ struct PlainBytes {
 };
 #endif
 
-// One instruction that takes the words as they are. The bfloat16 sums are the bits of floats.
-template <NumberFormat kFormat>
-struct DotInstruction {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+struct DotBytes {
   static constexpr int kRows = kTileRows;
   static constexpr int kLeftOffset = 0;
   static HWY_INLINE IntVector right(IntVector b) { return b; }
   static HWY_INLINE IntVector left(IntVector a) { return a; }
   static HWY_INLINE void add(IntVector& sum, IntVector a, IntVector b) {
-    accumulate_words<kFormat>(sum, a, b);
+    accumulate_words<NumberFormat::int8>(sum, a, b);
   }
 };
-#if !TAPER_IS_NEON
-using DotBytes = DotInstruction<NumberFormat::int8>;
 #endif
 
 // Stores the tile's raw sums in `out`, in whole vectors.
@@ -308,19 +305,17 @@ HWY_FLATTEN void multiply_words(const Strip& strip) {
 
 }  // namespace
 
+#if TAPER_HAS_MATRIX_UNITS
 void finish_word_sums(const Strip& strip, int64_t first_row, int64_t rows, const float* sums) {
   const EpilogueLoop loop(strip, 0);
   (loop.*loop.specialization())(first_row, rows, sums);
 }
+#endif
 
 void multiply_bytes(const Strip& strip) { multiply_words<PlainBytes>(strip); }
 
 #if TAPER_HAS_BYTE_DOT_PRODUCTS
 void multiply_bytes_by_dot_products(const Strip& strip) { multiply_words<DotBytes>(strip); }
-#endif
-
-#if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
-void multiply_bfloat16(const Strip& strip) { multiply_words<DotInstruction<NumberFormat::bfloat16>>(strip); }
 #endif
 
 }  // namespace taper::detail::cpu::TAPER_ISA

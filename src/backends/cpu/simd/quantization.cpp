@@ -74,12 +74,17 @@ HWY_INLINE V round_two_vectors(V first, V second) {
   return both;
 }
 
-HWY_FLATTEN void round_to_bfloat16(Word* out, const float* in, int64_t count) {
-  for (int64_t i = 0; i < count; i += 2 * kLanes) {
-    const int64_t rest = count - i;
+HWY_FLATTEN void round_to_bfloat16(Word* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
+                                   int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row, out += ldo, in += ldi) {
+    auto* const words = reinterpret_cast<float*>(out);
+    int64_t i = 0;
+    for (; i + 2 * kLanes <= columns; i += 2 * kLanes)
+      store(round_two_vectors(load(in + i), load(in + i + kLanes)), words + i / 2);
+    const int64_t rest = columns - i;
+    if (rest == 0) continue;
     const V second = rest > kLanes ? load(in + i + kLanes, rest - kLanes) : splat(0);
-    store(round_two_vectors(load(in + i, rest), second), reinterpret_cast<float*>(out + i / 2),
-          (rest + 1) / 2);
+    store(round_two_vectors(load(in + i, rest), second), words + i / 2, (rest + 1) / 2);
   }
 }
 

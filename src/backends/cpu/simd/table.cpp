@@ -38,7 +38,7 @@ constexpr MicroKernel kMicroKernels[] = {
    .tile = {kTileRows, kTileColumns},
    .multiply = multiply_float32,
    .right_packer = {pack_plain_panel},
-   .panels_at_once = float32_panels_at_once},
+   .panels_at_once = float_panels_at_once},
 #if TAPER_HAS_MATRIX_UNITS
   {.name = "bfloat16_matrix",
    .left = NumberFormat::bfloat16,
@@ -49,6 +49,7 @@ constexpr MicroKernel kMicroKernels[] = {
    .right_packer = {pack_plain_panel},
    .block_bytes = kMatrixBlockBytes,
    .is_matrix_unit = true,
+   .speed = TAPER_IS_NEON ? 3 : 8,
    .needs = &CpuFeatures::bfloat16_matrices,
    .suits = suits_matrix_units},
   {.name = "int8_matrix",
@@ -70,7 +71,9 @@ constexpr MicroKernel kMicroKernels[] = {
    .tile = {kTileRows, kTileColumns},
    .multiply = multiply_bfloat16,
    .right_packer = {pack_plain_panel},
-   .needs = &CpuFeatures::bfloat16_dots},
+   .speed = 2,
+   .needs = &CpuFeatures::bfloat16_dots,
+   .panels_at_once = float_panels_at_once},
 #endif
 #if TAPER_HAS_BYTE_DOT_PRODUCTS
   {.name = "int8_dot",

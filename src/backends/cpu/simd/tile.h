@@ -53,20 +53,20 @@ inline constexpr int64_t kCacheLine = 64;
 
 // The micro-kernels and packers that the table in table.cpp names.
 void multiply_float32(const Strip& strip);
-int64_t float32_panels_at_once(int64_t rows);
+int64_t float_panels_at_once(int64_t rows);
 void multiply_grouped(const Strip& strip);
 bool suits_grouped_convolution(const GemmShape& shape);
 void multiply_bytes(const Strip& strip);
 void multiply_bytes_by_dot_products(const Strip& strip);  // Only with TAPER_HAS_BYTE_DOT_PRODUCTS.
 void multiply_bfloat16(const Strip& strip);               // Only with TAPER_HAS_BFLOAT16_DOT_PRODUCTS.
 void pack_plain_panel(Word* out, int64_t width, const StridedMatrix& b, int64_t depth, int64_t columns);
-// Applies the strip's epilogues to complete raw sums of bytes or bfloat16, whose rows are kTileColumns apart.
-void finish_word_sums(const Strip& strip, int64_t first_row, int64_t rows, const float* sums);
 // These are only with TAPER_HAS_MATRIX_UNITS.
 void multiply_bytes_by_matrices(const Strip& strip);
 void multiply_bfloat16_by_matrices(const Strip& strip);
 void pack_chunks(const PackedLeft& out, const Strip& strip);
 bool suits_matrix_units(const GemmShape& shape);
+// Applies the strip's epilogues to complete raw sums of bytes or bfloat16, whose rows are kTileColumns apart.
+void finish_word_sums(const Strip& strip, int64_t first_row, int64_t rows, const float* sums);
 // These are only with TAPER_HAS_PAIRED_KERNEL.
 void multiply_paired(const Strip& strip);
 void pack_balanced_rows(const PackedLeft& out, const Strip& strip);

@@ -69,6 +69,16 @@ bool has_attention_kernel(const Args& a) {
          (a.enable_gqa && a.query.size(-3) % a.key.size(-3) == 0);
 }
 
+// Whether several dimensions come before the heads, and nothing but the mask broadcasts along them.
+template <class Args>
+bool has_one_long_batch(const Args& a) {
+  const int64_t rank = a.query.dim();
+  const auto batch_of = [&](const Tensor& t) { return t.shape().slice(0, rank - 3); };
+  return rank > 4 && a.key.dim() == rank && a.value.dim() == rank &&
+         (!a.attn_mask.defined() || a.attn_mask.dim() <= 3) && batch_of(a.key) == batch_of(a.query) &&
+         batch_of(a.value) == batch_of(a.query);
+}
+
 Shape pad_to_rank_4(const Shape& list, int64_t fill) { return Shape::filled(4 - list.size(), fill) + list; }
 
 cpu::Heads heads_of(const Tensor& t) {
@@ -162,10 +172,17 @@ TAPER_OP(scaled_dot_product_attention,
   .tags = Tag::autocast_low | Tag::random,
   .ref =
       [](const Args& a) {
-        if (a.dropout_p == 0)
-          return attention(a.query, a.key, a.value, a.attn_mask, a.is_causal, a.scale, a.enable_gqa, Tensor(),
-                           0, true);
-        return weighted_values(a, dropout(_safe_softmax(attention_scores(a), -1), a.dropout_p, true));
+        if (a.dropout_p != 0)
+          return weighted_values(a, dropout(_safe_softmax(attention_scores(a), -1), a.dropout_p, true));
+        const auto attend = [&](const Tensor& query, const Tensor& key, const Tensor& value) {
+          return attention(query, key, value, a.attn_mask, a.is_causal, a.scale, a.enable_gqa, Tensor(), 0,
+                           true);
+        };
+        if (!has_one_long_batch(a)) return attend(a.query, a.key, a.value);
+        // The kernel has two dimensions for the batch.
+        const int64_t last = a.query.dim() - 4;
+        return attend(a.query.flatten(0, last), a.key.flatten(0, last), a.value.flatten(0, last))
+            .unflatten(0, sizes_of(a.query).slice(0, last + 1));
       },
 };
 

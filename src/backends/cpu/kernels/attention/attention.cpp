@@ -90,8 +90,8 @@ class KeysAndValues {
       return simd_.gather_rows(reinterpret_cast<float*>(keys_.data()) + keys.begin * key_words_, key_words_,
                                key_ + keys.begin * stride, stride, nullptr, keys.size(), a_.features);
     }
-    for (int64_t i = keys.begin; i < keys.end; ++i)
-      simd_.round_to_bfloat16(keys_.data() + i * key_words_, key_ + i * stride, a_.features);
+    simd_.round_to_bfloat16(keys_.data() + keys.begin * key_words_, key_words_, key_ + keys.begin * stride,
+                            stride, keys.size(), a_.features);
   }
 
   void copy_values(ItemRange keys) const {
@@ -128,7 +128,7 @@ class AttentionWorker {
   AttentionWorker(const Attention& a, bool rounds, bool is_read_often)
       : a_(a),
         rounds_(rounds),
-        matmuls_(rounds ? simd_.bfloat16_attention : simd_.float32_attention),
+        loops_(rounds ? simd_.bfloat16_attention : simd_.float32_attention),
         head_(a, rounds, is_read_often),
         masks_(a),
         results_stride_(round_up(a.value_features, simd_.lanes)),
@@ -190,8 +190,7 @@ class AttentionWorker {
     const int64_t stride = a_.query.row_stride();
     const int64_t words = head_.key_words();
     if (!rounds_) return transpose(transposed_queries_, rows, stride, words);
-    for (int64_t i = 0; i < queries_.size(); ++i)
-      simd_.round_to_bfloat16(as_words(rounded_queries_ + i * words), rows + i * stride, a_.features);
+    simd_.round_to_bfloat16(as_words(rounded_queries_), words, rows, stride, queries_.size(), a_.features);
     transpose(transposed_queries_, rounded_queries_, words, words);
   }
 
@@ -242,20 +241,14 @@ class AttentionWorker {
       block.first_visible = first_visible.data();
       block.end_visible = end_visible.data();
     }
-    simd_.weigh_scores(block);
+    loops_.weigh_scores(block);
   }
 
   void run_keys(ItemRange keys) {
     const HeadRows key_rows = head_.keys_from(keys.begin);
-    matmuls_.score({queries_.size(), keys.size(), head_.key_words(), as_words(transposed_queries_),
-                    key_rows.data, key_rows.stride, scores_});
+    loops_.score({queries_.size(), keys.size(), head_.key_words(), as_words(transposed_queries_),
+                  key_rows.data, key_rows.stride, scores_});
     weigh_scores(keys);
-    for (int64_t i = 0; rounds_ && i < keys.size(); i += 2) {
-      const float* row = scores_ + i * width_;
-      simd_.interleave_as_bfloat16(as_words(scores_ + i / 2 * width_), row,
-                                   i + 1 < keys.size() ? row + width_ : nullptr,
-                                   round_up(queries_.size(), simd_.lanes));
-    }
 
     const bool is_last = keys.end == seen_by_any_.end;
     if (is_last) {
@@ -264,25 +257,25 @@ class AttentionWorker {
       for (float& sum : sum_) sum = 1 / (sum == 0 ? least : sum);
     }
     const HeadRows value_rows = head_.values_from(keys.begin);
-    matmuls_.add_values({.queries = queries_.size(),
-                         .key_words = rounds_ ? ceil_div(keys.size(), 2) : keys.size(),
-                         .features = a_.value_features,
-                         .weights = as_words(scores_),
-                         .values = value_rows.data,
-                         .value_stride = value_rows.stride,
-                         .earlier = keys.begin > seen_by_any_.begin ? results_ : nullptr,
-                         .earlier_stride = results_stride_,
-                         .rescale = rescale_.data(),
-                         .normalizer = is_last ? sum_.data() : nullptr,
-                         .out = is_last ? a_.out.row(batch_, head_index_, queries_.begin) : results_,
-                         .out_stride = is_last ? a_.out.row_stride() : results_stride_});
+    loops_.add_values({.queries = queries_.size(),
+                       .key_words = rounds_ ? ceil_div(keys.size(), 2) : keys.size(),
+                       .features = a_.value_features,
+                       .weights = as_words(scores_),
+                       .values = value_rows.data,
+                       .value_stride = value_rows.stride,
+                       .earlier = keys.begin > seen_by_any_.begin ? results_ : nullptr,
+                       .earlier_stride = results_stride_,
+                       .rescale = rescale_.data(),
+                       .normalizer = is_last ? sum_.data() : nullptr,
+                       .out = is_last ? a_.out.row(batch_, head_index_, queries_.begin) : results_,
+                       .out_stride = is_last ? a_.out.row_stride() : results_stride_});
   }
 
   const Kernels& simd_ = kernels();
   const int64_t width_ = simd_.max_panel_width;
   const Attention& a_;
   bool rounds_;  // Whether the matmuls take bfloat16.
-  const AttentionMatmuls& matmuls_;
+  const AttentionSteps& loops_;
   KeysAndValues head_;
   MaskScanner masks_;
   int64_t results_stride_;
@@ -329,12 +322,10 @@ void attend(const Context& context, const Attention& a) {
       std::min(blocks.count * (a.heads / a.key_heads), blocks_of_thread) > kMaxBlocksWithoutCopy;
   context.share(heads * blocks.count, cost, [&](NextRange next_range) {
     AttentionWorker worker(a, rounds, is_read_often);
-    while (const std::optional<ItemRange> range = next_range()) {
-      for (int64_t unit = range->begin; unit < range->end; ++unit) {
-        const int64_t head = unit / blocks.count;
-        worker.run(head / a.heads, head % a.heads, blocks[unit % blocks.count]);
-      }
-    }
+    for_each_item(next_range, [&](int64_t unit) {
+      const int64_t head = unit / blocks.count;
+      worker.run(head / a.heads, head % a.heads, blocks[unit % blocks.count]);
+    });
   });
 }
 

@@ -73,7 +73,7 @@ void correlate(const Context& context, const Convolution& convolution, float* ou
 
 // A 1 x 1 convolution whose result is the input of a depthwise one, as in an inverted residual block.
 struct Expansion {
-  PackedWeight weight;       // Float32, with a row for each input channel.
+  PackedWeight weight;       // Float32 or bfloat16, as the input is.
   const Epilogue& epilogue;  // It must have no operands.
 };
 
@@ -83,8 +83,9 @@ void convolve_depthwise(const Context& context, const Convolution& convolution, 
                         const Operand& in, const PackedWeight& weight, const Expansion* expansion = nullptr);
 
 // Returns the side of the Winograd tile that a cost model finds fastest, which is 2 or 4, or 0 for the plain
-// method. A weight that `varies` must be transformed on each call.
-int64_t winograd_side(const Convolution& convolution, bool varies);
+// method. A weight that `varies` must be transformed on each call. With `may_round`, the plain method would
+// take bfloat16.
+int64_t winograd_side(const Convolution& convolution, bool varies, bool may_round);
 
 // Transforms a packed float32 weight of 3 x 3 taps and `outputs` columns for Winograd's method. The result
 // has the same layout, with (side + 2)^2 points in place of the 9 taps.

@@ -184,7 +184,7 @@ class BandWorker {
   void expand(float* to, const float* pixels, int64_t count, const Band& band, int64_t id) {
     PackedWeight weight = expansion_->weight;
     weight.data = weight.panel(band.first_channel / l_.panel_width);
-    const GemmOperands operands{{as_words(pixels), l_.x.image_stride},
+    const GemmOperands operands{{as_words(pixels), l_.x.image_stride, weight.layout.format},
                                 weight,
                                 to,
                                 l_.panel_width,
@@ -220,7 +220,8 @@ void convolve_depthwise(const Context& context, const Convolution& c, const Resu
     const GemmShape shape{std::max(product(c.window.input), kMinRowsOfWorker), c.out_channels,
                           source.in_channels};
     const RightMatrix right = expansion->weight;
-    expansion_plan = plan_gemm(shape, choose_micro_kernel(shape, NumberFormat::float32, right), right);
+    expansion_plan =
+        plan_gemm(shape, choose_micro_kernel(shape, expansion->weight.layout.format, right), right);
   }
   const Image image(context, source, in, Shape::filled(c.window.input.size(), 0));
   const BandLayout l(c, image, weight.layout.width, expansion, context.threads());
@@ -229,25 +230,23 @@ void convolve_depthwise(const Context& context, const Convolution& c, const Resu
   context.share(c.batch * l.z.output * l.bands * l.panels, cost, [&](NextRange next_range) {
     BandWorker worker(l, expansion, expansion_plan ? &*expansion_plan : nullptr,
                       out.epilogue.program != nullptr);
-    while (const std::optional<ItemRange> range = next_range()) {
-      for (int64_t task = range->begin; task < range->end; ++task) {
-        const int64_t panel = task % l.panels;
-        const int64_t first_channel = panel * l.panel_width;
-        const int64_t in_slice = task / l.panels % l.bands;
-        const int64_t first_row = l.y.output * in_slice / l.bands;
-        const int64_t slice = task / l.panels / l.bands;  // It counts the z of all images.
-        const Band band{.index = task / l.panels,
-                        .z = slice % l.z.output,
-                        .first_row = first_row,
-                        .rows = l.y.output * (in_slice + 1) / l.bands - first_row,
-                        .first_channel = first_channel,
-                        .channels = std::min(l.panel_width, c.out_channels - first_channel)};
-        const int64_t pixel = (slice * l.y.output + first_row) * l.x.output;
-        worker.load_input(image.data + slice / l.z.output * image.strides[0], band);
-        worker.filter(out.data + pixel * out.stride + first_channel, out.stride,
-                      out.epilogue.at(pixel, first_channel), weight.panel(panel), band);
-      }
-    }
+    for_each_item(next_range, [&](int64_t task) {
+      const int64_t panel = task % l.panels;
+      const int64_t first_channel = panel * l.panel_width;
+      const int64_t in_slice = task / l.panels % l.bands;
+      const int64_t first_row = l.y.output * in_slice / l.bands;
+      const int64_t slice = task / l.panels / l.bands;  // It counts the z of all images.
+      const Band band{.index = task / l.panels,
+                      .z = slice % l.z.output,
+                      .first_row = first_row,
+                      .rows = l.y.output * (in_slice + 1) / l.bands - first_row,
+                      .first_channel = first_channel,
+                      .channels = std::min(l.panel_width, c.out_channels - first_channel)};
+      const int64_t pixel = (slice * l.y.output + first_row) * l.x.output;
+      worker.load_input(image.data + slice / l.z.output * image.strides[0], band);
+      worker.filter(out.data + pixel * out.stride + first_channel, out.stride,
+                    out.epilogue.at(pixel, first_channel), weight.panel(panel), band);
+    });
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "backends/cpu/kernels/convolution/convolution.h"
 #include "backends/cpu/kernels/convolution/winograd_screen.h"
+#include "backends/cpu/kernels/matmul/matrix_units.h"
 #include "base/machine.h"
 
 namespace taper::detail::cpu {
@@ -269,7 +270,7 @@ int64_t count_blocks(const Convolution& c, const TileGrid& grid, int64_t width, 
 
 }  // namespace
 
-int64_t winograd_side(const Convolution& c, bool varies) {
+int64_t winograd_side(const Convolution& c, bool varies, bool may_round) {
   const Window& w = c.window;
   if (w.kernel != Shape{3, 3} || w.stride != Shape{1, 1} || w.dilation != Shape{1, 1} || c.groups != 1)
     return 0;
@@ -283,8 +284,10 @@ int64_t winograd_side(const Convolution& c, bool varies) {
   const auto channels = static_cast<double>(c.in_channels + c.out_channels);
   const bool pairs =
       kernels().paired_micro_kernel() && repays_balancing_rows(9 * c.in_channels, c.out_channels);
-  const double plain_rows = static_cast<double>(c.batch * product(w.output)) * (pairs ? 0.85 : 1);
-  double best_cost = 9 * weights * std::max(kReadCost, plain_rows);
+  const auto pixels = static_cast<double>(c.batch * product(w.output));
+  double best_cost = 9 * weights * std::max(kReadCost, pixels * (pairs ? 0.85 : 1));
+  if (const MicroKernel* rounding = may_round ? fastest_micro_kernel(NumberFormat::bfloat16) : nullptr)
+    best_cost = 9 * weights * std::max(kReadCost / 2, pixels / (kSmallMatmulCost * rounding->speed));
   int64_t best_side = 0;
   for (const int64_t side : {2, 4}) {
     const TileGrid grid(c, side);
@@ -348,22 +351,20 @@ std::vector<int64_t> convolve_winograd(const Context& context, const Convolution
                 [&](NextRange next_range) {
                   WinogradWorker worker(c, grid, weight, rejected, max_tiles);
                   int64_t transformed = -1;
-                  while (const std::optional<ItemRange> range = next_range()) {
-                    for (int64_t unit = range->begin; unit < range->end; ++unit) {
-                      const int64_t index = unit / panels;
-                      const int64_t panel = unit % panels;
-                      const int64_t first_tile = index * grid.count / blocks;
-                      const TileBlock block{first_tile, (index + 1) * grid.count / blocks - first_tile};
-                      if (block.count == 0) continue;
-                      if (panel == 0) worker.screen(image, block);
-                      if (std::exchange(transformed, index) != index) worker.transform_inputs(image, block);
-                      worker.multiply(block, panel);
-                      worker.transform_outputs(out, block, panel);
-                      if (out.epilogue.program)
-                        worker.run_epilogue_program(out, block, panel * width,
-                                                    std::min(width, c.out_channels - panel * width));
-                    }
-                  }
+                  for_each_item(next_range, [&](int64_t unit) {
+                    const int64_t index = unit / panels;
+                    const int64_t panel = unit % panels;
+                    const int64_t first_tile = index * grid.count / blocks;
+                    const TileBlock block{first_tile, (index + 1) * grid.count / blocks - first_tile};
+                    if (block.count == 0) return;
+                    if (panel == 0) worker.screen(image, block);
+                    if (std::exchange(transformed, index) != index) worker.transform_inputs(image, block);
+                    worker.multiply(block, panel);
+                    worker.transform_outputs(out, block, panel);
+                    if (out.epilogue.program)
+                      worker.run_epilogue_program(out, block, panel * width,
+                                                  std::min(width, c.out_channels - panel * width));
+                  });
                 });
   return rejected.pixels(grid, c.window.output);
 }

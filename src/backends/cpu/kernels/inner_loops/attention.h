@@ -32,7 +32,8 @@ struct KeyTerms {
 //
 //   score *= scale;  score = cap * tanh(score / cap);  score += bias;  score = keep ? score : fill;
 //
-// and becomes -inf unless the key's index is in [first_visible, end_visible) for that query.
+// and becomes -inf unless the key's index is in [first_visible, end_visible) for that query. In bfloat16,
+// the weights of two keys share one row of words.
 struct SoftmaxBlock {
   int64_t queries;
   int64_t keys;
@@ -69,16 +70,16 @@ struct ValueBlock {
   int64_t out_stride;
 };
 
-// The two matmuls, for operands of one format.
-struct AttentionMatmuls {
+// The three steps, for operands of one format.
+struct AttentionSteps {
   void (*score)(const ScoreBlock&);
+  void (*weigh_scores)(const SoftmaxBlock&);
   void (*add_values)(const ValueBlock&);
 };
 
 struct AttentionLoops {
-  AttentionMatmuls float32_attention;
-  AttentionMatmuls bfloat16_attention;  // Null where the CPU has no dot product of bfloat16.
-  void (*weigh_scores)(const SoftmaxBlock&);
+  AttentionSteps float32_attention;
+  AttentionSteps bfloat16_attention;  // Null where the CPU has no dot product of bfloat16.
 };
 
 }  // namespace taper::detail::cpu

@@ -51,9 +51,8 @@ struct FilterRow {
 };
 
 // In Winograd's method F(side x side, 3 x 3), a tile of (side + 2)^2 pixels gives side^2 results. The side is
-// 2 or
-// 4. F(4 x 4) interpolates at 0, at these two points and their negatives, and at infinity. These points cause
-// less rounding error than the usual 1 and 2.
+// 2 or 4. F(4 x 4) interpolates at 0, at these two points and their negatives, and at infinity. These points
+// cause less rounding error than the usual 1 and 2.
 inline constexpr float kWinogradNear = 0.625F;
 inline constexpr float kWinogradFar = 1.5F;
 

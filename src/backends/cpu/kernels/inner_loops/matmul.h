@@ -102,9 +102,10 @@ struct MatmulLoops {
 
   // These two make the operands of the bfloat16 micro-kernel, and are null where the CPU cannot run that.
   //
-  // Rounds `count` floats to bfloat16, and pads the last word with 0. Subnormal values may become 0, as they
-  // would in the kernel. `out` may be `in`.
-  void (*round_to_bfloat16)(Word* out, const float* in, int64_t count);
+  // Rounds rows of floats to bfloat16, and pads each row's last word with 0. Subnormal values may become 0,
+  // as they would in the kernel.
+  void (*round_to_bfloat16)(Word* out, int64_t ldo, const float* in, int64_t ldi, int64_t rows,
+                            int64_t columns);
   // Rounds two rows of whole vectors, and writes a word for each column. A null second row stands for zeros.
   void (*interleave_as_bfloat16)(Word* out, const float* first, const float* second, int64_t count);
 

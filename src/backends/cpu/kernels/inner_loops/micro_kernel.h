@@ -171,6 +171,8 @@ struct MicroKernel {
   bool is_paired = false;
   // Whether it must check itself before it is used. See matrix_units.h.
   bool is_matrix_unit = false;
+  // For a bfloat16 kernel, about how many times as fast it is as the default float32 one.
+  int speed = 1;
   // The feature that the CPU must have beyond the instruction set, or null.
   bool CpuFeatures::* needs = nullptr;
   // Says whether the kernel should take a matmul of these sizes. It is null for a default kernel.

@@ -179,7 +179,7 @@ void gemm_paired(const Context& context, int64_t m, int64_t n, int64_t k, int64_
 
 void gemm(const Context& context, int64_t m, int64_t n, int64_t k, int64_t batch,
           FunctionRef<DoubleOperands(int64_t)> operands) {
-  if (kernels().paired_doubles.multiply && m >= 128 && n >= 128 && k >= 128)
+  if (kernels().paired_doubles.multiply && batch > 0 && m >= 128 && n >= 128 && k >= 128)
     return gemm_paired(context, m, n, k, batch, operands);
   // The unit of work is some rows of one block of columns. Each range packs B anew, so a unit should have
   // enough tiles to repay that.

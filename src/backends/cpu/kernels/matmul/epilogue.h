@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <span>
 
-#include "backends/cpu/kernels/inner_loops/epilogue_parts.h"
+#include "backends/cpu/kernels/inner_loops/micro_kernel.h"
 #include "backends/cpu/kernels/pointwise/evaluator.h"
 
 namespace taper::detail::cpu {
@@ -18,7 +18,8 @@ namespace taper::detail::cpu {
 //   `tile` adds a bias and a residual, and clamps, inside the kernel;
 //   `program` does anything else, to a block of results that the kernel has just stored.
 //
-// If `quantized` has an output, the results are then quantized into that.
+// If `quantized` has an output, the results are then quantized into that. If `rounded` has one, they are
+// rounded into that.
 class Epilogue {
  public:
   explicit Epilogue(const float* bias = nullptr) : tile{bias} {}
@@ -41,6 +42,12 @@ class Epilogue {
   const QuantizedEpilogue* quantized = nullptr;
   TileEpilogue tile;
   const Evaluator* program = nullptr;
+  // A matrix of bfloat16 that takes the place of C. Only the matmul driver writes it. Each item of the batch
+  // must have an even number of columns.
+  struct {
+    Word* data = nullptr;
+    int64_t stride = 0;
+  } rounded;
 
  private:
   // The program's inputs. The first is the matmul's result, which run_program() fills in.

@@ -47,8 +47,7 @@ enum class GemmStrategy : uint8_t {
   // B is strided, and A has several blocks of rows, each of which would pack B again. So B is packed first.
   pack_once,
   // B is a balanced weight, and A has too few rows for the paired kernel. The default kernel reads the
-  // balanced
-  // values, and its sums are scaled back.
+  // balanced values, and its sums are scaled back.
   rescale_sums,
   // A has too few rows to repay packing, and the rows of B are contiguous. The kernel reads B where it lies.
   read_in_place,

@@ -66,7 +66,6 @@ class WorkUnits {
   int64_t count() const { return plan_.shape.batch * blocks_ * panel_groups_ * halves_; }
   // The cost of a unit, for Context::share().
   int64_t cost() const { return cost_; }
-  int64_t blocks() const { return blocks_; }
   int64_t max_block_rows() const { return ceil_div(plan_.shape.m, blocks_); }
 
   // Returns the largest task at the front of `units`, and removes it from there.

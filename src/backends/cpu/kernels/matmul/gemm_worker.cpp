@@ -73,7 +73,7 @@ class TaskRunner {
         run_widening_in_registers();
         break;
     }
-    if (epilogue_.program) run_epilogue_program();
+    if (has_second_pass()) run_second_pass();
   }
 
  private:
@@ -81,10 +81,13 @@ class TaskRunner {
     return plan_.strategy == GemmStrategy::widen_in_registers ? width_ : round_up(task_.columns, simd_.lanes);
   }
 
+  // Whether the kernel's results still need a program, or rounding.
+  bool has_second_pass() const { return epilogue_.program || epilogue_.rounded.data; }
+
   // Sums that are not yet results wait in a compact buffer. The rows of C are often a multiple of 4 KB apart,
   // and so would push each other out of L1.
   bool needs_sums() const {
-    return epilogue_.program || blocks_.count() > 1 || plan_.strategy == GemmStrategy::dot_products ||
+    return has_second_pass() || blocks_.count() > 1 || plan_.strategy == GemmStrategy::dot_products ||
            plan_.strategy == GemmStrategy::widen_in_registers || !plan_.layout.is_plain();
   }
 
@@ -108,8 +111,11 @@ class TaskRunner {
   // Makes the next call to the kernel apply the epilogue.
   void prepare_last_call() {
     strip_.epilogue = epilogue_.tile;
-    if (epilogue_.program) {
-      if (!bytes_after_program_) strip_.final_c = {results(), operands_.ldc};
+    if (has_second_pass()) {
+      if (const auto [words, stride] = epilogue_.rounded; words)
+        strip_.final_c = {reinterpret_cast<const float*>(words), stride};
+      else if (!bytes_after_program_)
+        strip_.final_c = {results(), operands_.ldc};
       strip_.program_operand = epilogue_.full_operand();
       return;
     }
@@ -251,11 +257,14 @@ class TaskRunner {
     finish_sums();
   }
 
-  void run_epilogue_program() const {
+  void run_second_pass() const {
     float* const sums = sums_.data();
-    if (!bytes_after_program_)
+    const auto [words, stride] = epilogue_.rounded;
+    if (!bytes_after_program_ && !words)
       return epilogue_.run_program(results(), operands_.ldc, sums, sums_stride_, task_.rows, task_.columns);
-    epilogue_.run_program(sums, sums_stride_, sums, sums_stride_, task_.rows, task_.columns);
+    if (epilogue_.program)
+      epilogue_.run_program(sums, sums_stride_, sums, sums_stride_, task_.rows, task_.columns);
+    if (words) return simd_.round_to_bfloat16(words, stride, sums, sums_stride_, task_.rows, task_.columns);
     simd_.quantize(bytes_after_program_, strip_.quantized.out_stride, sums, sums_stride_, task_.rows,
                    task_.columns, strip_.quantized.quantizer);
   }

@@ -70,12 +70,14 @@ bool is_verified(const MicroKernel& kernel) {
   return verdict == Verdict::right;
 }
 
-const MicroKernel* matrix_unit_for(NumberFormat left) {
-  for (const MicroKernel& kernel : kernels().micro_kernels) {
-    if (kernel.is_matrix_unit && kernel.left == left && kernel.runs_on(kernels().cpu_features))
-      return is_verified(kernel) ? &kernel : nullptr;
+const MicroKernel* fastest_micro_kernel(NumberFormat left) {
+  const Kernels& simd = kernels();
+  for (const MicroKernel& kernel : simd.micro_kernels) {
+    if (kernel.is_matrix_unit && kernel.left == left && kernel.runs_on(simd.cpu_features) &&
+        is_verified(kernel))
+      return &kernel;
   }
-  return nullptr;
+  return simd.default_micro_kernel(left);
 }
 
 }  // namespace taper::detail::cpu

@@ -13,8 +13,8 @@ bool matches_plain_matmul(const MicroKernel& kernel);
 // Asks the system for the matrix units and checks the kernel, on the first call for that kernel's format.
 bool is_verified(const MicroKernel& kernel);
 
-// Returns the kernel that large matmuls with an A of that format take, if it is a matrix unit's. Otherwise it
-// returns null.
-const MicroKernel* matrix_unit_for(NumberFormat left);
+// Returns the kernel that large matmuls of bytes or of bfloat16 take on this machine. It is a matrix unit's
+// if there is one, and null if the format has no kernel.
+const MicroKernel* fastest_micro_kernel(NumberFormat left);
 
 }  // namespace taper::detail::cpu

@@ -6,6 +6,8 @@
 namespace taper::detail::cpu {
 namespace {
 
+constexpr int64_t kShortRun = 48;
+
 // Copies 4-byte elements by tiles, where `to` is contiguous along dimension 0 and `from` along `across`.
 void copy_transposed(const Context& context, const Loop& loop, int64_t across, const Operand& to,
                      const Operand& from) {
@@ -29,6 +31,27 @@ void copy_transposed(const Context& context, const Loop& loop, int64_t across, c
       kernels().transpose(reinterpret_cast<float*>(to.at(at[0])), to_stride,
                           reinterpret_cast<const float*>(from.at(at[1])), from_stride, height,
                           std::min(tile_columns, columns - at[3]));
+    });
+  });
+}
+
+// Copies 4-byte elements whose innermost runs are contiguous, but too short to repay a call for each.
+void copy_short_runs(const Context& context, const Loop& loop, const Operand& to, const Operand& from) {
+  const int64_t columns = loop.sizes[0];
+  Loop rows = loop;
+  rows.sizes.erase(0);
+  rows.strides.erase(0);
+  // One call takes the rows of a dimension, so that should not be a short one too.
+  const int64_t longest = std::ranges::max_element(rows.sizes) - rows.sizes.begin();
+  if (rows.sizes[0] * columns < kShortRun) {
+    std::swap(rows.sizes[0], rows.sizes[longest]);
+    std::swap(rows.strides[0], rows.strides[longest]);
+  }
+  context.parallel_for(loop.count / columns, columns, [&](int64_t begin, int64_t end) {
+    rows.for_runs(begin, end, [&](const Loop::Offsets& at, int64_t count) {
+      kernels().gather_rows(reinterpret_cast<float*>(to.at(at[0])), rows.strides[0][0],
+                            reinterpret_cast<const float*>(from.at(at[1])), rows.strides[0][1], nullptr,
+                            count, columns);
     });
   });
 }
@@ -98,6 +121,9 @@ void copy(const Context& context, const Shape& shape, const Operand& to, const O
       if (loop.strides[d][1] == 1) return copy_transposed(context, loop, d, to, from);
     }
   }
+  if (to.dtype == from.dtype && itemsize(to.dtype) == sizeof(float) && stride[0] == 1 && stride[1] == 1 &&
+      loop.sizes.size() > 1 && loop.sizes[0] <= 4 * kShortRun)
+    return copy_short_runs(context, loop, to, from);
   context.parallel_for(loop.count, 1, [&](int64_t begin, int64_t end) {
     loop.for_runs(begin, end, [&](const Loop::Offsets& at, int64_t length) {
       convert({to.at(at[0]), to.dtype, stride[0]}, {from.at(at[1]), from.dtype, stride[1]}, length);

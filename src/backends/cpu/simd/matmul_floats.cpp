@@ -1,5 +1,6 @@
-// The default float32 micro-kernel, and the dot products that serve a matmul with very few rows.
-#include "backends/cpu/simd/tile.h"
+// The default micro-kernels for float32 and bfloat16, and the dot products that serve a matmul with very few
+// rows.
+#include "backends/cpu/simd/dot_products.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
@@ -12,7 +13,7 @@ constexpr int kPanelsForTwoRows = 2;
 
 // Vectors past kTileVectors belong to the following panels. kIsFull says that the last vector has no spare
 // lanes.
-template <int kRows, int kVectors, bool kIsFull>
+template <NumberFormat kFormat, int kRows, int kVectors, bool kIsFull>
 HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t first_row, Prefetcher& prefetcher) {
   const int64_t last_lanes = kIsFull ? kLanes : strip.columns - (kVectors - 1) * kLanes;
   const int64_t ldb = strip.ldb;
@@ -31,26 +32,52 @@ HWY_FLATTEN HWY_NOINLINE void multiply_tile(const Strip& strip, int64_t first_ro
     b += ldb;
     unrolled<kRows>([&](auto r) {
       const V value = splat(a[r][k]);
-      unrolled<kVectors>([&](auto v) { accumulate(sums[r][v], value, weights[v]); });
+      unrolled<kVectors>([&](auto v) { accumulate_words<kFormat>(sums[r][v], value, weights[v]); });
     });
   });
-  store_tile(strip, first_row, sums, last_lanes);
+  if (strip.partial) add_to_tile(sums, strip.partial + first_row * strip.ldp, strip.ldp, last_lanes);
+  if (kFormat != NumberFormat::float32 && strip.column_scales && !strip.raw_sums) {
+    TAPER_UNROLLED_FOR (v, kVectors) {
+      const V scale = load(strip.column_scales + v * kLanes, v + 1 < kVectors ? kLanes : last_lanes);
+      TAPER_UNROLLED_FOR (r, kRows) sums[r][v] *= scale;
+    }
+  }
+  store_results(strip, first_row, sums, last_lanes);
 }
 
 using TileFunction = void (*)(const Strip&, int64_t, Prefetcher&);
 using TilesByRows = std::array<TileFunction, kTileRows>;
 
 // Entry i is the tile of i + 1 rows.
-template <int kVectors, bool kIsFull, int... kIndex>
+template <NumberFormat kFormat, int kVectors, bool kIsFull, int... kIndex>
 constexpr TilesByRows tiles_by_rows(std::integer_sequence<int, kIndex...> /*unused*/) {
-  return {multiply_tile<kIndex + 1, kVectors, kIsFull>...};
+  return {multiply_tile<kFormat, kIndex + 1, kVectors, kIsFull>...};
 }
 
 // Entry i holds the tiles of i + 1 vectors, the last of which may have spare lanes.
-template <int... kIndex>
+template <NumberFormat kFormat, int... kIndex>
 constexpr std::array<TilesByRows, kTileVectors> tiles_by_vectors(
     std::integer_sequence<int, kIndex...> /*unused*/) {
-  return {tiles_by_rows<kIndex + 1, false>(std::make_integer_sequence<int, kTileRows>())...};
+  return {tiles_by_rows<kFormat, kIndex + 1, false>(std::make_integer_sequence<int, kTileRows>())...};
+}
+
+template <NumberFormat kFormat>
+void multiply_floats(const Strip& strip) {
+  if (strip.columns > kTileColumns) {
+    Prefetcher unused{};
+    if (strip.rows == 1)
+      return multiply_tile<kFormat, 1, kPanelsForOneRow * kTileVectors, true>(strip, 0, unused);
+    return multiply_tile<kFormat, 2, kPanelsForTwoRows * kTileVectors, true>(strip, 0, unused);
+  }
+  static constexpr auto kFullTiles =
+      tiles_by_rows<kFormat, kTileVectors, true>(std::make_integer_sequence<int, kTileRows>());
+  static constexpr auto kPartialTiles =
+      tiles_by_vectors<kFormat>(std::make_integer_sequence<int, kTileVectors>());
+  const TilesByRows& tiles =
+      strip.columns == kTileColumns ? kFullTiles : kPartialTiles[(strip.columns - 1) / kLanes];
+  for_tiles<kTileRows>(strip, [&](int64_t first_row, int64_t rows, Prefetcher& prefetcher) {
+    tiles[rows - 1](strip, first_row, prefetcher);
+  });
 }
 
 template <int kCount>
@@ -74,26 +101,16 @@ HWY_FLATTEN void dot_products(float* out, int64_t count, const float* a, const f
 
 }  // namespace
 
-int64_t float32_panels_at_once(int64_t rows) {
+int64_t float_panels_at_once(int64_t rows) {
   if (rows == 1) return kPanelsForOneRow;
   return rows == 2 ? kPanelsForTwoRows : 1;
 }
 
-void multiply_float32(const Strip& strip) {
-  if (strip.columns > kTileColumns) {
-    Prefetcher unused{};
-    if (strip.rows == 1) return multiply_tile<1, kPanelsForOneRow * kTileVectors, true>(strip, 0, unused);
-    return multiply_tile<2, kPanelsForTwoRows * kTileVectors, true>(strip, 0, unused);
-  }
-  static constexpr auto kFullTiles =
-      tiles_by_rows<kTileVectors, true>(std::make_integer_sequence<int, kTileRows>());
-  static constexpr auto kPartialTiles = tiles_by_vectors(std::make_integer_sequence<int, kTileVectors>());
-  const TilesByRows& tiles =
-      strip.columns == kTileColumns ? kFullTiles : kPartialTiles[(strip.columns - 1) / kLanes];
-  for_tiles<kTileRows>(strip, [&](int64_t first_row, int64_t rows, Prefetcher& prefetcher) {
-    tiles[rows - 1](strip, first_row, prefetcher);
-  });
-}
+void multiply_float32(const Strip& strip) { multiply_floats<NumberFormat::float32>(strip); }
+
+#if TAPER_HAS_BFLOAT16_DOT_PRODUCTS
+void multiply_bfloat16(const Strip& strip) { multiply_floats<NumberFormat::bfloat16>(strip); }
+#endif
 
 void add_float32_matmul_loops(Kernels& table) { table.dot_products = dot_products; }
 
