@@ -14,6 +14,11 @@ from trial import Net, export, ours, same, theirs
 pytestmark = pytest.mark.usefixtures("scratch")
 
 
+@pytest.fixture(autouse=True)
+def bands_at_any_size(monkeypatch):
+    monkeypatch.setenv("TAPER_BAND_BYTES", "0")
+
+
 def results_on(threads, program, x):
     program.set_num_threads(threads)
     return [theirs(result.float()) for result in program(ours(x))]
@@ -98,3 +103,14 @@ def test_random_chains():
         check_bands(RandomRows(seed), torch.randn(2, 467, RandomRows.WIDTH))
         chained += len(chained_operators("m.pt2"))
     assert chained > 60
+
+
+def test_the_threshold_is_a_number_of_bytes(monkeypatch):
+    x = torch.randn(400, 8)
+    path = export(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), x)
+    assert chained_operators(path)
+    monkeypatch.setenv("TAPER_BAND_BYTES", "20000")
+    assert not chained_operators(path)
+    monkeypatch.setenv("TAPER_BAND_BYTES", "1MB")
+    with pytest.raises(taper.Error, match="TAPER_BAND_BYTES is '1MB'"):
+        taper.load(path)(ours(x))

@@ -1,10 +1,12 @@
 #include "compiler/plan/bands.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <optional>
 #include <string_view>
 
 #include "base/machine.h"
+#include "base/text.h"
 #include "core/fused/conv_params.h"
 #include "core/fused/fused_program.h"
 #include "op_args.h"
@@ -18,6 +20,18 @@ constexpr int64_t kMinRowsOfThread = 300;
 // A band of wider rows would leave the cache anyway.
 constexpr int64_t kMaxWrittenRowBytes = 16 << 10;
 constexpr size_t kMaxChainCalls = 16;
+// Bands start at multiples of this, which the heights of the matmuls' tiles divide.
+constexpr int64_t kRowMultiple = 30;
+
+// Bands pay when the values that a thread hands on from call to call take more bytes than this. Below it they
+// stay in that thread's share of the caches anyway, and bands cost 2% to 3%.
+int64_t min_handed_bytes() {
+  const char* const text = std::getenv("TAPER_BAND_BYTES");
+  if (!text || *text == '\0') return 3 * l2_cache_bytes();
+  const std::optional<int64_t> bytes = parse_decimal<int64_t>(text);
+  check(bytes && *bytes >= 0, "TAPER_BAND_BYTES is '{}', but must be a number of bytes", text);
+  return *bytes;
+}
 
 const Value& argument(const Call& call, std::string_view name) { return call.arguments[call.op->find(name)]; }
 
@@ -171,16 +185,19 @@ class ChainFinder {
     });
   }
 
-  // Whether the calls hand on to each other more than would stay in the cache anyway.
-  bool gains() const {
+  // Returns the most threads for which the members gain from bands.
+  int64_t most_threads() const {
     int64_t row_bytes = 0;
     for (auto write = accesses_.begin(); write != accesses_.end(); ++write) {
       const auto reads = [&](const Access& later) {
         return !later.writes && later.region() == write->region();
       };
-      if (write->writes && std::any_of(write, accesses_.end(), reads)) row_bytes += write->row_bytes;
+      if (write->writes && std::any_of(write, accesses_.end(), reads))
+        row_bytes += write->tensor.size(write->dim) * itemsize(write->tensor.dtype());
     }
-    return row_bytes > 0 && row_bytes * members_[0].rows > l2_cache_bytes() / 4;
+    if (row_bytes == 0) return 0;
+    const int64_t rows = members_[0].rows;
+    return rows / std::max(kMinRowsOfThread, min_handed_bytes() / row_bytes);
   }
 
   bool is_local(const Region* region) const {
@@ -200,8 +217,9 @@ class ChainFinder {
 
   // `end` is the position of the call after the members.
   void finish(size_t end) {
-    if (gains()) {
+    if (const int64_t threads = most_threads(); threads > 0) {
       BandChain& chain = chains.emplace_back();
+      chain.most_threads_ = threads;
       chain.first_ = end - members_.size();
       chain.rows_ = members_[0].rows;
       chain.written_row_bytes_ = written_row_bytes_;
@@ -283,12 +301,6 @@ class BandWorker {
   Values ignored_;
 };
 
-bool BandChain::suits(const Context& context) const {
-  static const bool off = std::getenv("NOBAND");
-  if (off) return false;
-  return rows_ / context.threads() >= kMinRowsOfThread;
-}
-
 void BandChain::run(const Context& context) const {
   const int64_t parts = context.threads();
   const int64_t fitting = l2_cache_bytes() / 2 / (kBandRows * written_row_bytes_);
@@ -300,9 +312,11 @@ void BandChain::run(const Context& context) const {
   const auto first_row = [&](int64_t band) {
     const int64_t in_part = band % bands;
     const int64_t quarters = in_part < whole_bands ? 4 * in_part : 3 * whole_bands - 2 + in_part;
-    return rows_ * (band / bands * 4 * whole_bands + quarters) / (parts * 4 * whole_bands);
+    const int64_t row = rows_ * (band / bands * 4 * whole_bands + quarters) / (parts * 4 * whole_bands);
+    // No band is left with so few rows that a matmul would choose another kernel, which may round otherwise.
+    return row == rows_ ? row : (row + kRowMultiple / 2) / kRowMultiple * kRowMultiple;
   };
-  const int64_t max_rows = ceil_div(rows_, parts * whole_bands);
+  const int64_t max_rows = ceil_div(rows_, parts * whole_bands) + kRowMultiple;
   context.share(
       parts * bands, std::max(max_rows * written_row_bytes_, 8 * Context::kGrain), [&](NextRange next_range) {
         const NoGrad no_grad;

@@ -27,7 +27,7 @@ class BandChain {
   size_t size() const { return calls_.size(); }
 
   // With too few rows for each thread, it is faster for the threads to share each call.
-  bool suits(const Context& context) const;
+  bool suits(const Context& context) const { return context.threads() <= most_threads_; }
   void run(const Context& context) const;
 
  private:
@@ -36,6 +36,7 @@ class BandChain {
 
   size_t first_ = 0;
   int64_t rows_ = 0;
+  int64_t most_threads_ = 0;
   int64_t written_row_bytes_ = 0;  // The bytes that the calls write for one row.
   std::vector<Call> calls_;        // Copies of the trace's calls, with views in place of their tensors.
   std::vector<RowTensor> row_tensors_;

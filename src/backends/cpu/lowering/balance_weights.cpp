@@ -32,7 +32,11 @@ void balance_weights(Graph& graph) {
   rewriter.run([&](Node& node) {
     if (std::optional<PackedMatmul> matmul = match_packed_matmul(&node)) {
       const auto convolution = match<nodes::packed_convolution>(node);
-      if (convolution && cpu::has_sparse_taps(example_convolution(*convolution, node.result()))) return false;
+      const Tensor& result = node.result();
+      // On a tiny example's image, most taps of any convolution fall on the padding.
+      if (convolution && (is_static(result, -1) || std::ranges::max(convolution->conv.dilation) > 1) &&
+          cpu::has_sparse_taps(example_convolution(*convolution, result)))
+        return false;
       const Shape& weight = matmul->weight_shape;
       const cpu::GemmShape shape{.m = node.result().numel() / std::max<int64_t>(weight[0], 1),
                                  .n = weight[0] / (matmul->conv ? matmul->conv->groups : 1),

@@ -1,6 +1,6 @@
 // Chooses a faster algorithm for some packed convolutions: Winograd's, or one kernel for a 1 x 1 convolution
-// and the depthwise one after it. The choices go by the example's sizes. They are correct at any size, if not
-// always the fastest.
+// and the depthwise one after it. The choices go by the sizes that a run is likely to have. They are correct
+// at any size, if not always the fastest.
 #include "backends/cpu/kernels/convolution/convolution.h"
 #include "backends/cpu/lowering/cpu_passes.h"
 #include "backends/cpu/lowering/packed_matmuls.h"
@@ -8,10 +8,23 @@
 namespace taper::detail {
 namespace {
 
+// An example is often tiny, and says little about the sizes that vary. Those count as at least what image
+// networks usually have: 56 pixels on a side at 64 channels, and half as many each time that the channels
+// double.
+cpu::Convolution likely_convolution(const nodes::packed_convolution& convolution, const Tensor& result) {
+  constexpr int64_t kSideTimesChannels = int64_t{56} * 64;
+  cpu::Convolution likely = example_convolution(convolution, result);
+  const int64_t usual_side = kSideTimesChannels / std::max<int64_t>(likely.out_channels, 1);
+  for (int64_t d = 0; d < likely.window.output.size(); ++d) {
+    if (!is_static(result, d + 2)) likely.window.output[d] = std::max(likely.window.output[d], usual_side);
+  }
+  return likely;
+}
+
 // Changes the node in place if the cost model favours Winograd's method, and returns whether it did.
 bool use_winograd(Rewriter& rewriter, Node& node, const nodes::packed_convolution& convolution,
                   nodes::pack_weight packing, bool round) {
-  const cpu::Convolution example = example_convolution(convolution, node.result());
+  const cpu::Convolution example = likely_convolution(convolution, node.result());
   const bool varies = !is_constant(packing.weights);
   const int64_t side = cpu::winograd_side(example, varies, round && !node.is_exact && !varies);
   // The kernel reads the original weight too, which must still be what was packed.

@@ -227,8 +227,8 @@ void choose_matmul_kernel(Rewriter& rewriter, Node& node, const PackedMatmul& ma
       return use_quantized_matmul(rewriter, node, matmul, packing, *input);
   }
   // These kernels read the input channels in whole 32-bit words. An input that is rounded can be padded too,
-  // which pays from an image's three channels on.
-  const bool pads = dtype != packing.weights[0].dtype() && has_bfloat16_kernel() && shape[1] >= 3;
+  // which does not pay for an image's few channels.
+  const bool pads = dtype != packing.weights[0].dtype() && has_bfloat16_kernel() && shape[1] > 16;
   if (pads || shape[1] * itemsize(dtype) % 4 == 0)
     use_low_precision_matmul(rewriter, node, matmul, packing, dtype);
 }

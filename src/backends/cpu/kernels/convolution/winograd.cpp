@@ -160,7 +160,7 @@ class WinogradWorker {
   // Transforms the products back, applies the tile's part of the epilogue, and writes the panel's channels.
   void transform_outputs(const ResultMatrix& out, TileBlock block, int64_t panel) const {
     const int64_t channel = panel * width_;
-    const TileEpilogue epilogue = out.epilogue.at(0, channel).tile;
+    const TileEpilogue epilogue = out.epilogue.tile_at(0, channel);
     WinogradOutput results{.side = grid_.side,
                            .channels = std::min(width_, c_.out_channels - channel),
                            .in = nullptr,
@@ -287,7 +287,7 @@ int64_t winograd_side(const Convolution& c, bool varies, bool may_round) {
   const auto pixels = static_cast<double>(c.batch * product(w.output));
   double best_cost = 9 * weights * std::max(kReadCost, pixels * (pairs ? 0.85 : 1));
   if (const MicroKernel* rounding = may_round ? fastest_micro_kernel(NumberFormat::bfloat16) : nullptr)
-    best_cost = 9 * weights * std::max(kReadCost / 2, pixels / (kSmallMatmulCost * rounding->speed));
+    best_cost = 9 * weights * std::max(kReadCost / 2, pixels / rounding->speed);
   int64_t best_side = 0;
   for (const int64_t side : {2, 4}) {
     const TileGrid grid(c, side);

@@ -46,8 +46,7 @@ Epilogue::Epilogue(const float* bias, const FusedProgram& fused, const Evaluator
 Epilogue Epilogue::at(int64_t row, int64_t column) const {
   Epilogue part = *this;
   if (rounded.data) part.rounded.data += row * rounded.stride + column / 2;
-  if (tile.bias) part.tile.bias += column;
-  if (tile.residual) part.tile.residual += row * tile.residual_stride + column;
+  part.tile = tile_at(row, column);
   for (int64_t i = 1; i < input_count_; ++i) {
     const StridedOperand& input = inputs_[i];
     const int64_t offset = row * input.stride + (input.wide ? column : 0);

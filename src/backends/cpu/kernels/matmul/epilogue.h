@@ -31,6 +31,12 @@ class Epilogue {
 
   // Returns the epilogue of the results from that row and column on. `quantized` is not moved.
   Epilogue at(int64_t row, int64_t column) const;
+  TileEpilogue tile_at(int64_t row, int64_t column) const {
+    TileEpilogue part = tile;
+    if (part.bias) part.bias += column;
+    if (part.residual) part.residual += row * part.residual_stride + column;
+    return part;
+  }
 
   // Returns an operand of `program` that has a value for each result, if there is one.
   UpcomingRows full_operand() const;

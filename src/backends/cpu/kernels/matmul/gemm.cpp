@@ -45,6 +45,45 @@ void run_tasks(const Context& context, const GemmPlan& plan, GemmBatch operands)
   });
 }
 
+// Returns B if it is a plain float32 weight, and the matmul is so small that planning it would take as long
+// as its arithmetic.
+const PackedWeight* tiny_weight(const GemmShape& shape, const GemmOperands& operands) {
+  // No plan cuts a K of this length into blocks, so both ways round alike.
+  constexpr int64_t kMaxDepth = 256;
+  constexpr int64_t kMaxProducts = 65536;
+  const auto* weight = std::get_if<PackedWeight>(&operands.b);
+  const bool is_small = shape.batch == 1 && shape.segments.empty() && !shape.row_offsets &&
+                        shape.k <= kMaxDepth &&
+                        shape.m * shape.n <= kMaxProducts / std::max<int64_t>(shape.k, 16);
+  const bool is_plain = weight && weight->layout.format == NumberFormat::float32 && weight->layout.is_plain();
+  return is_small && is_plain && operands.epilogue && operands.first_column == 0 ? weight : nullptr;
+}
+
+void multiply_tiny(const GemmShape& shape, const GemmOperands& operands, const PackedWeight& weight) {
+  static const MicroKernel& kernel = *kernels().default_micro_kernel(NumberFormat::float32);
+  const Epilogue& epilogue = *operands.epilogue;
+  const int64_t width = weight.layout.width;
+  const Scratch<float> sums(epilogue.program ? shape.m * shape.n : 0);
+  const Segment whole{0, shape.k};
+  Strip strip{.rows = shape.m,
+              .columns = 0,
+              .a = operands.a.data,
+              .lda = operands.a.stride,
+              .segments = {&whole, 1},
+              .b = weight.data,
+              .ldb = width,
+              .c = epilogue.program ? sums.data() : operands.c,
+              .ldc = epilogue.program ? shape.n : operands.ldc};
+  for (int64_t column = 0; column < shape.n; column += width, strip.b += weight.panel_words()) {
+    strip.columns = std::min(width, shape.n - column);
+    strip.epilogue = epilogue.tile_at(0, column);
+    kernel.multiply(strip);
+    strip.c += strip.columns;
+  }
+  if (epilogue.program)
+    epilogue.run_program(operands.c, operands.ldc, sums.data(), shape.n, shape.m, shape.n);
+}
+
 }  // namespace
 
 void run_gemm(const Context& context, const GemmPlan& plan, GemmBatch operands) {
@@ -60,6 +99,7 @@ void run_gemm(const Context& context, const GemmPlan& plan, GemmBatch operands) 
 void gemm(const Context& context, const GemmShape& shape, GemmBatch operands) {
   if (shape.batch == 0 || shape.m == 0 || shape.n == 0) return;
   const GemmOperands first = operands(0);
+  if (const PackedWeight* weight = tiny_weight(shape, first)) return multiply_tiny(shape, first, *weight);
   const MicroKernel& kernel = choose_micro_kernel(shape, first.a.format, first.b);
   run_gemm(context, plan_gemm(shape, kernel, first.b), operands);
 }

@@ -60,7 +60,9 @@ WorkUnits::WorkUnits(const Context& context, const GemmPlan& plan)
   const int64_t row_cost = shape.k * plan.layout.width / products_per_operation + plan.layout.width;
   const int64_t threads = context.threads_for(shape.batch * panels_ * shape.m, row_cost);
   if (const int64_t joined = plan.panels_at_once; joined > 1) {
-    if (panels_ % (joined * threads) == 0 || panels_ >= 8 * joined * threads) panels_in_group_ = joined;
+    // The panels that fill no group are units too, and would leave the last thread with less to do.
+    const bool divides_evenly = shape.n % (joined * threads * plan.layout.width) == 0;
+    if (divides_evenly || panels_ >= 8 * joined * threads) panels_in_group_ = joined;
     whole_groups_ = shape.n / (panels_in_group_ * plan.layout.width);
     panel_groups_ = panels_ - whole_groups_ * (panels_in_group_ - 1);
   } else if (threads > 1) {
