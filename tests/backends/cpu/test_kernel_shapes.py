@@ -113,6 +113,21 @@ def test_an_empty_image_with_padding_gives_the_bias(size, groups):
     same(got, bias[:, None, None].expand(1, 64, size[0] + 2, size[1] + 2))
 
 
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_narrow_groups(dims):
+    for seed in range(40):
+        chance = random.Random(f"{dims} {seed}")
+        torch.manual_seed(seed)
+        size, groups, taps = chance.choice([2, 4, 8]), chance.choice([2, 3, 9, 21]), chance.choice([1, 2, 3, 3, 3, 5])
+        options = (chance.choice([1, 1, 2]), chance.randint(0, taps // 2 + 1), chance.choice([1, 1, 1, 2]), groups)
+        x = torch.randn(2, size * groups, *[9] * (dims - 1), chance.choice([9, 14, 16, 31]))
+        x[0, chance.randrange(size * groups), ..., 4] = math.nan  # It must stay in its group.
+        weight, bias = torch.randn(size * groups, size, *[taps] * dims), torch.randn(size * groups)
+        name = f"conv{dims}d"
+        result = on_any_threads(getattr(taper, name), *map(ours, (x, weight, bias)), *options)
+        same(result, getattr(torch, name)(x, weight, bias, *options), atol=1e-4)
+
+
 def inverted_residual(inputs, expanded, taps, stride):
     depthwise = nn.Conv2d(expanded, expanded, taps, stride, taps // 2, groups=expanded)
     return nn.Sequential(nn.Conv2d(inputs, expanded, 1), nn.SiLU(), depthwise, nn.Hardswish())
@@ -123,6 +138,7 @@ NETWORKS = {
     "a paired expansion": (lambda: inverted_residual(112, 200, 5, 1), (1, 112, 14, 9)),
     "a paired convolution": (lambda: nn.Conv2d(21, 150, 3, 2, 1), (2, 21, 19, 23)),
     "paired groups": (lambda: nn.Conv2d(96, 200, 3, 2, 1, groups=2), (1, 96, 12, 12)),
+    "narrow groups": (lambda: nn.Sequential(nn.Conv2d(72, 72, 3, 1, 1, groups=18), nn.SiLU()), (1, 72, 30, 15)),
     "a stem": (lambda: nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.Hardswish()), (2, 3, 67, 50)),
     "Winograd's method": (lambda: nn.Sequential(nn.Conv2d(64, 130, 3, 1, 1), nn.GELU()), (1, 64, 28, 30)),
     "a wide dilation": (lambda: nn.Sequential(nn.Conv2d(64, 70, 3, 1, 12, 12), nn.Tanh()), (2, 64, 14, 9)),

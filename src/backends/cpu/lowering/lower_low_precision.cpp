@@ -217,8 +217,10 @@ void round_expansion(Rewriter& rewriter, Node& node, nodes::expanded_depthwise f
 void choose_matmul_kernel(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
                           const nodes::pack_weight& packing, bool round) {
   DType dtype = packing.weights[0].dtype();
-  if (round && !node.is_exact && dtype == DType::float32) dtype = DType::bfloat16;
   const Shape& shape = matmul.weight_shape;
+  if (round && !node.is_exact && dtype == DType::float32 &&
+      !cpu::has_narrow_groups(shape, packing.groups.value()))
+    dtype = DType::bfloat16;
   if (itemsize(dtype) > 2 || !are_constant(packing.weights, matmul.bias) ||
       cpu::is_depthwise(shape, packing.groups.value()))
     return;

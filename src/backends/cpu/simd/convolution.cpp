@@ -16,90 +16,116 @@ HWY_INLINE V add_residual_and_clamp(V sum, const TileEpilogue& epilogue, int64_t
 // What a pixel of the padding reads.
 alignas(kCacheLine) constexpr float kZeros[kLanes] = {};
 
-// Computes kPixels neighbouring outputs, for one vector of channels. If kTaps and kStride are not 0, they are
-// the kernel's width and stride, and each input is loaded once for all the outputs that read it. The padding
-// must then be at most half of the kernel.
-template <int kPixels, int kTaps, int kStride>
-HWY_INLINE void depthwise_tile(const DepthwiseRows& d, int64_t y, int64_t x, int64_t channel, int64_t lanes) {
+// Adds one row of the kernel to the sums of kPixels neighbouring outputs, for one vector of channels. The
+// first tap reads pixel `left`, which would lie at `offset` in the input's `row`. read(address) loads a
+// pixel.
+//
+// If kTaps and kStride are not 0, they are the kernel's width and stride, and each input is loaded once for
+// all the outputs that read it. The padding must then be at most half of the kernel.
+template <int kTaps, int kStride, int kPixels, class Read>
+HWY_INLINE void add_kernel_row(V (&sum)[kPixels][1], const DepthwiseRows& d, const float* row, int64_t offset,
+                               int64_t left, const float* weight, int64_t tap_stride, Read read) {
   const int64_t pixel_stride = d.pixel_stride;
+  const auto is_inside = [&](int64_t i) {
+    return static_cast<uint64_t>(left + i) < static_cast<uint64_t>(d.input_width);
+  };
+  if constexpr (kTaps == 0) {
+    for (int64_t t = 0; t < d.taps; ++t, offset += d.dilation * pixel_stride) {
+      const V w = load(weight + t * tap_stride);
+      TAPER_UNROLLED_FOR (p, kPixels) {
+        const bool reads = is_inside(p * d.stride + t * d.dilation);
+        sum[p][0] =
+            hn::MulAdd(read(reads ? row + offset + p * d.stride * pixel_stride : kZeros), w, sum[p][0]);
+      }
+    }
+  } else {
+    constexpr int kInputs = (kPixels - 1) * kStride + kTaps;
+    V w[kTaps];
+    TAPER_UNROLLED_FOR (t, kTaps) w[t] = load(weight + t * tap_stride);
+    TAPER_UNROLLED_FOR (i, kInputs) {
+      const bool may_be_padding = i < kTaps / 2 || i >= kInputs - kTaps / 2;
+      const V value = read(!may_be_padding || is_inside(i) ? row + offset : kZeros);
+      offset += pixel_stride;
+      TAPER_UNROLLED_FOR (p, kPixels) {
+        const int tap = i - p * kStride;
+        if (tap >= 0 && tap < kTaps) accumulate(sum[p][0], value, w[tap]);
+      }
+    }
+  }
+}
+
+// Computes kPixels neighbouring outputs, for one vector of channels. With kHasGroups, it goes through each
+// row of the kernel once for each channel of a group, which it copies to all the lanes of that group.
+template <int kPixels, int kTaps, int kStride, bool kHasGroups>
+HWY_INLINE void depthwise_tile(const DepthwiseRows& d, int64_t y, int64_t x, int64_t channel, int64_t lanes) {
   const int64_t pixel = y * d.width + x;
   const int64_t left = x * d.stride - d.padding;
+  const int64_t offset = left * d.pixel_stride + channel;
+  const int64_t tap_stride = kHasGroups ? d.group_size * d.weight_stride : d.weight_stride;
   const V bias = d.epilogue.bias ? load(d.epilogue.bias + channel, lanes) : splat(0);
   V sum[kPixels][1];
   TAPER_UNROLLED_FOR (p, kPixels) sum[p][0] = bias;
   prefetch_tile<kPixels, 1>(d.final_out.data + pixel * d.final_out.stride + channel, d.final_out.stride);
-  const auto is_inside = [&](int64_t i) {
-    return static_cast<uint64_t>(left + i) < static_cast<uint64_t>(d.input_width);
-  };
   for (int64_t row = 0; row < d.kernel_rows; ++row) {
     const float* const in = d.tap_rows[y * d.kernel_rows + row];
     if (!in) continue;
-    const float* const weight = d.weight + row * d.taps * d.weight_stride + channel;
-    int64_t offset = left * pixel_stride + channel;
-    if constexpr (kTaps == 0) {
-      for (int64_t t = 0; t < d.taps; ++t, offset += d.dilation * pixel_stride) {
-        const V w = load(weight + t * d.weight_stride);
-        TAPER_UNROLLED_FOR (p, kPixels) {
-          const bool reads = is_inside(p * d.stride + t * d.dilation);
-          sum[p][0] =
-              hn::MulAdd(load(reads ? in + offset + p * d.stride * pixel_stride : kZeros), w, sum[p][0]);
-        }
+    const float* weight = d.weight + row * d.taps * tap_stride + channel;
+    if constexpr (kHasGroups) {
+      auto sources = hn::And(hn::Iota(kI, 0), splat<int32_t>(static_cast<int32_t>(-d.group_size)));
+      for (int64_t i = 0; i < d.group_size; ++i, weight += d.weight_stride, sources += splat<int32_t>(1)) {
+        const auto indices = hn::IndicesFromVec(kF, sources);
+        add_kernel_row<kTaps, kStride>(sum, d, in, offset, left, weight, tap_stride, [&](const auto* from) {
+          return hn::TableLookupLanes(load(from), indices);
+        });
       }
     } else {
-      constexpr int kInputs = (kPixels - 1) * kStride + kTaps;
-      V w[kTaps];
-      TAPER_UNROLLED_FOR (t, kTaps) w[t] = load(weight + t * d.weight_stride);
-      TAPER_UNROLLED_FOR (i, kInputs) {
-        const bool may_be_padding = i < kTaps / 2 || i >= kInputs - kTaps / 2;
-        const V value = load(!may_be_padding || is_inside(i) ? in + offset : kZeros);
-        offset += pixel_stride;
-        TAPER_UNROLLED_FOR (p, kPixels) {
-          const int tap = i - p * kStride;
-          if (tap >= 0 && tap < kTaps) accumulate(sum[p][0], value, w[tap]);
-        }
-      }
+      add_kernel_row<kTaps, kStride>(sum, d, in, offset, left, weight, tap_stride,
+                                     [](const auto* from) { return load(from); });
     }
   }
   const TileEpilogue& epilogue = d.epilogue;
   if (epilogue.residual)
     add_to_tile(sum, epilogue.residual + pixel * epilogue.residual_stride + channel, epilogue.residual_stride,
                 lanes);
-  if (epilogue.clamp) {
-    TAPER_UNROLLED_FOR (p, kPixels) sum[p][0] = clamp(sum[p][0], splat(epilogue.low), splat(epilogue.high));
-  }
+  clamp_tile(sum, epilogue);
   store_rows(sum, d.out + pixel * d.ldo + channel, d.ldo, lanes);
 }
 
 // A column of tiles is finished before the next, so the input rows that two tiles share are still in L1.
-template <int kPixels, int kTaps, int kStride>
+template <int kPixels, int kTaps, int kStride, bool kHasGroups = false>
 HWY_FLATTEN HWY_NOINLINE void depthwise_rows(const DepthwiseRows& rows) {
   const DepthwiseRows d = rows;  // No store can alias a local copy.
   for (int64_t x = 0; x < d.width; x += kPixels) {
     for (int64_t y = 0; y < d.rows; ++y) {
       for (int64_t channel = 0; channel < d.channels; channel += kLanes)
-        depthwise_tile<kPixels, kTaps, kStride>(d, y, std::min(x, d.width - kPixels), channel,
-                                                d.channels - channel);
+        depthwise_tile<kPixels, kTaps, kStride, kHasGroups>(d, y, std::min(x, d.width - kPixels), channel,
+                                                            d.channels - channel);
     }
   }
 }
 
 // Tiles are 7 or 8 pixels wide, as one of the two divides each of the usual image sizes. The last tile of a
 // row may overlap the one before it.
-template <int kTaps, int kStride>
+template <int kTaps, int kStride, bool kHasGroups = false>
 void depthwise_by_width(const DepthwiseRows& d) {
   const bool prefers_seven = d.width == 7 || (d.width + 6) / 7 == (d.width + 7) / 8;
   if (prefers_seven)
-    depthwise_rows<7, kTaps, kStride>(d);
+    depthwise_rows<7, kTaps, kStride, kHasGroups>(d);
   else
-    depthwise_rows<8, kTaps, kStride>(d);
+    depthwise_rows<8, kTaps, kStride, kHasGroups>(d);
 }
 
 void depthwise(const DepthwiseRows& d) {
-  if (d.width < 4) return depthwise_rows<1, 0, 0>(d);
-  if (d.width < 7) return depthwise_rows<4, 0, 0>(d);
   const auto has_kernel = [&](int taps, int stride) {
     return d.taps == taps && d.stride == stride && d.dilation == 1 && d.padding <= taps / 2;
   };
+  if (d.group_size > 1) {
+    if (has_kernel(3, 1)) return depthwise_by_width<3, 1, true>(d);
+    if (has_kernel(3, 2)) return depthwise_by_width<3, 2, true>(d);
+    return depthwise_rows<7, 0, 0, true>(d);
+  }
+  if (d.width < 4) return depthwise_rows<1, 0, 0>(d);
+  if (d.width < 7) return depthwise_rows<4, 0, 0>(d);
   if (has_kernel(3, 1)) return depthwise_by_width<3, 1>(d);
   if (has_kernel(3, 2)) return depthwise_by_width<3, 2>(d);
   if (has_kernel(5, 1)) return depthwise_by_width<5, 1>(d);

@@ -213,6 +213,15 @@ HWY_INLINE void store_rows(const Vector<T> (&sums)[kRows][kVectors], T* rows, in
   }
 }
 
+template <int kRows, int kVectors>
+HWY_INLINE void clamp_tile(V (&sums)[kRows][kVectors], const TileEpilogue& epilogue) {
+  if (!epilogue.clamp) return;
+  TAPER_UNROLLED_FOR (r, kRows) {
+    TAPER_UNROLLED_FOR (v, kVectors)
+      sums[r][v] = clamp(sums[r][v], splat(epilogue.low), splat(epilogue.high));
+  }
+}
+
 // Applies the epilogue to a tile of complete float32 sums, and stores the tile in C. Only the first
 // `last_lanes` lanes of each row's last vector are read and written.
 template <int kRows, int kVectors>
@@ -223,12 +232,7 @@ HWY_INLINE void store_results(const Strip& strip, int64_t first_row, V (&sums)[k
   if (epilogue.residual)
     add_to_tile(sums, epilogue.residual + first_row * epilogue.residual_stride, epilogue.residual_stride,
                 last_lanes);
-  if (epilogue.clamp) {
-    TAPER_UNROLLED_FOR (r, kRows) {
-      TAPER_UNROLLED_FOR (v, kVectors)
-        sums[r][v] = clamp(sums[r][v], splat(epilogue.low), splat(epilogue.high));
-    }
-  }
+  clamp_tile(sums, epilogue);
   store_rows(sums, strip.c + first_row * strip.ldc, strip.ldc, last_lanes);
 }
 

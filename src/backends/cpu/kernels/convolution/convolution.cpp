@@ -116,7 +116,33 @@ void correlate_depthwise(const Context& context, const Convolution& c, float* ou
   kernels().transpose(out, taps, sums.data(), channels, taps, channels);
 }
 
+// Puts the groups of the weight side by side, as the depthwise kernel reads them.
+void convolve_narrow_groups(const Context& context, const Convolution& c, const ResultMatrix& out,
+                            const Operand& in, const PackedWeight& groups) {
+  const int64_t size = c.out_channels / c.groups;
+  const int64_t width = panel_width(c.out_channels);
+  const int64_t count = ceil_div(c.out_channels, width) * groups.depth * width;
+  const Scratch<float> joined(count);
+  if (c.out_channels % width != 0) std::fill_n(joined.data(), count, 0.0F);
+  context.parallel_for(c.groups, 4 * groups.depth, [&](int64_t begin, int64_t end) {
+    for (int64_t group = begin; group < end; ++group) {
+      const int64_t channel = group * size;
+      kernels().gather_rows(&joined[channel / width * groups.depth * width + channel % width], width,
+                            reinterpret_cast<const float*>(groups.panel(group)), groups.layout.width, nullptr,
+                            groups.depth, size);
+    }
+  });
+  convolve_depthwise(context, c, out, in,
+                     packed_weight(joined.data(), NumberFormat::float32, groups.depth, c.out_channels));
+}
+
 }  // namespace
+
+bool has_narrow_groups(const Shape& weight, int64_t groups) {
+  const int64_t size = weight[1];
+  return groups > 1 && weight.size() > 2 && weight.size() <= 5 && weight[0] == groups * size && size > 1 &&
+         size < kernels().lanes && kernels().lanes % size == 0;
+}
 
 Image::Image(const Context& context, const Convolution& c, const Operand& in, const Shape& padding)
     : data(reinterpret_cast<const float*>(in.data)), strides(in.strides) {
@@ -164,9 +190,12 @@ void convolve(const Context& context, const Convolution& c, const ResultMatrix& 
   if (c.batch * product(c.window.output) == 0 || c.out_channels == 0) return;
   const bool is_plain_float32 = weight.layout.is_plain() && weight.layout.format == NumberFormat::float32;
   if (is_plain_float32 && has_sparse_taps(c)) return convolve_sparse_taps(context, c, out, in, weight);
-  const Patches patches(context, c, in);
   const int64_t inputs = c.in_channels / c.groups;
   const int64_t outputs = c.out_channels / c.groups;
+  if (is_plain_float32 && has_narrow_groups(Shape{c.out_channels, inputs} + c.window.kernel, c.groups) &&
+      c.window.output.back() >= 7)
+    return convolve_narrow_groups(context, c, out, in, weight);
+  const Patches patches(context, c, in);
   const int64_t panels_in_group = ceil_div(outputs, weight.layout.width);
   const GemmShape shape{.m = patches.pixels,
                         .n = outputs,

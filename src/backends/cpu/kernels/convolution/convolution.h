@@ -78,9 +78,14 @@ struct Expansion {
 };
 
 // For up to three spatial dimensions. The weight is float32, with a row for each tap and a column for each
-// channel.
+// channel. With narrow groups, it has a row for each tap and channel of a group.
 void convolve_depthwise(const Context& context, const Convolution& convolution, const ResultMatrix& out,
                         const Operand& in, const PackedWeight& weight, const Expansion* expansion = nullptr);
+
+// Whether a weight of that shape has groups of so few channels that several fit one vector. The depthwise
+// kernel then fills its vectors, where a matmul for each group would not. convolve() chooses it for a plain
+// float32 weight.
+bool has_narrow_groups(const Shape& weight, int64_t groups);
 
 // Returns the side of the Winograd tile that a cost model finds fastest, which is 2 or 4, or 0 for the plain
 // method. A weight that `varies` must be transformed on each call. With `may_round`, the plain method would

@@ -31,7 +31,7 @@ struct Dimension {
 struct BandLayout {
   BandLayout(const Convolution& c, const Image& image, int64_t width, const Expansion* expansion,
              int64_t threads)
-      : panel_width(width), panels(ceil_div(c.out_channels, width)) {
+      : panel_width(width), panels(ceil_div(c.out_channels, width)), group_size(c.out_channels / c.groups) {
     const Window& w = c.window;
     const std::array dimensions{&z, &y, &x};
     const int64_t rank = w.input.size();
@@ -40,7 +40,7 @@ struct BandLayout {
                                    w.dilation[d], w.output[d], image.strides[d + 1]};
     }
     // A small kernel reads each input too seldom to repay a copy, but it reads whole vectors.
-    has_buffer = expansion || x.kernel * y.kernel > 9 || c.out_channels % kernels().lanes != 0;
+    has_buffer = expansion || x.kernel * y.kernel * group_size > 9 || c.out_channels % kernels().lanes != 0;
     row_size = checked_mul(std::max<int64_t>(x.input, 1), panel_width);
     choose_bands(c.batch * z.output, expansion ? expansion->weight.depth : 0, threads);
     max_input_rows = std::min(y.inputs_for(band_rows), y.input);
@@ -50,7 +50,7 @@ struct BandLayout {
   // Returns the rough cost of one panel of a band of that many rows.
   int64_t band_cost(int64_t rows, int64_t expansion_depth) const {
     const int64_t inputs = std::min(y.inputs_for(rows), y.input) * x.input * z.kernel;
-    const int64_t filtering = rows * x.output * (z.kernel * y.kernel * x.kernel + 8);
+    const int64_t filtering = rows * x.output * (z.kernel * y.kernel * x.kernel * group_size + 8);
     return panel_width * (inputs * (expansion_depth + 8) + filtering) / 8;
   }
 
@@ -78,6 +78,7 @@ struct BandLayout {
   Dimension x;
   int64_t panel_width;
   int64_t panels;
+  int64_t group_size;
   bool has_buffer;  // Otherwise the kernel reads the image where it lies.
   int64_t bands = 1;
   int64_t band_rows = 0;  // The most output rows in a band.
@@ -152,6 +153,7 @@ class BandWorker {
                      .padding = l_.x.padding,
                      .weight = reinterpret_cast<const float*>(weight),
                      .weight_stride = l_.panel_width,
+                     .group_size = l_.group_size,
                      .out = epilogue.program ? sums_.data() : out,
                      .ldo = epilogue.program ? l_.panel_width : ldo,
                      .epilogue = epilogue.tile,

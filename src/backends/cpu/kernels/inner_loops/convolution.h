@@ -25,7 +25,10 @@ struct DepthwiseRows {
   int64_t dilation;
   int64_t padding;
   const float* weight;
-  int64_t weight_stride;  // The distance between two taps. It is a whole number of vectors.
+  int64_t weight_stride;  // The distance between two rows of the weight. It is a whole number of vectors.
+  // Each output reads this many channels, which are neighbours in one vector. The weight has as many rows for
+  // each tap. Groups need rows of at least 7 outputs.
+  int64_t group_size;
   float* out;
   int64_t ldo;  // The distance between two output pixels.
   TileEpilogue epilogue;
