@@ -44,9 +44,11 @@ void serve_through_c(const std::string& path, const taper::TensorList& inputs) {
   require(taper_load(path.c_str(), nullptr, &program));
   std::vector<taper_tensor*> handles;
   for (const taper::Tensor& t : inputs) {
-    const taper_dtype dtype = t.dtype() == taper::DType::int64 ? TAPER_INT64 : TAPER_FLOAT32;
-    require(taper_tensor_wrap_const(t.data_ptr(), dtype, static_cast<int32_t>(t.dim()), t.shape().data(),
-                                    nullptr, &handles.emplace_back()));
+    const bool has_ids = t.dtype() == taper::DType::int64;
+    const void* data = has_ids ? static_cast<const void*>(t.data<const int64_t>()) : t.data<const float>();
+    require(taper_tensor_wrap_const(data, has_ids ? TAPER_INT64 : TAPER_FLOAT32,
+                                    static_cast<int32_t>(t.dim()), t.shape().data(), nullptr,
+                                    &handles.emplace_back()));
   }
   serve([&] {
     taper_tensor* output = nullptr;

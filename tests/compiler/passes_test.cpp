@@ -189,6 +189,25 @@ TEST(TraceSizes, TakesASizeFromTheEarliestValueThatHasIt) {
   )"));
 }
 
+TEST(TraceSizes, GivesAConvolutionNoNewReader) {
+  EXPECT_TRUE(rewrites({trace_sizes}, R"(
+    graph(%x: float32[2?, 3, 8?]):
+      %a: float32[2?, 4, 6?] = aten.convolution(%x, const float32[4, 3, 3], None, [1], [0], [1], False, [0], 1)
+      %b = aten.tanh(%a)
+      %batch = aten.sym_size.int(%b, 0)
+      %length = aten.sym_size.int(%b, 2)
+      return %b, %batch, %length
+  )",
+                       R"(
+    graph(%x: float32[2?, 3, 8?]):
+      %0: float32[2?, 4, 6?] = aten.convolution(%x, const float32[4, 3, 3], bias=None, stride=[1], padding=[0], dilation=[1], transposed=False, output_padding=[0], groups=1)
+      %1: float32[2?, 4, 6?] = aten.tanh(%0)
+      %2: int(2?) = aten.sym_size.int(%x, dim=0)
+      %3: int(6?) = aten.sym_size.int(%1, dim=2)
+      return %1, %2, %3
+  )"));
+}
+
 TEST(ApplyAutocast, MarksAndRetypesAllButTheNodesThatTurnItOff) {
   const auto to_bfloat16 = [](Graph& graph) { apply_autocast(graph, DType::bfloat16); };
   EXPECT_TRUE(rewrites({to_bfloat16}, R"(

@@ -22,6 +22,8 @@ std::optional<TensorDim> source_of_size(const Node& node, int64_t dim) {
   if (const auto linear = match<nodes::linear>(node)) {
     if (dim + 1 < result.dim() && result.dim() == linear->input.dim()) return TensorDim{linear->input, dim};
   }
+  if (const auto convolution = match<nodes::convolution>(node); convolution && dim == 0)
+    return TensorDim{convolution->input, 0};
   // If a pointwise operand's size is not 1 in the example, the export's guards keep it equal to the result's.
   if (!node.op->rules->map || result.size(dim) == 1) return std::nullopt;
   for (const Value& input : node.inputs) {
@@ -50,6 +52,8 @@ void trace_sizes(Graph& graph) {
       if (!source) break;
       earliest = *source;
     }
+    // Only the convolution has the size of its image, and another reader would cost it its epilogue.
+    if (calls<nodes::convolution>(rewriter.producer(earliest.tensor))) return false;
     set_call(node, nodes::sym_size_int{.self = earliest.tensor, .dim = earliest.dim});
     return false;
   });
