@@ -71,7 +71,7 @@ def write_results(page: Path, machine: str, tables: list[report.Table], keeps_ot
     if keeps_others and old_machine.splitlines()[0] != machine.splitlines()[0]:
         sys.exit(f"{page.name} is from another CPU or other peers, so only a whole run can rewrite it")
     texts = [*(old_tables if keeps_others else []), *map(report.markdown, tables)]
-    by_heading = {text.split("|")[1]: text for text in texts}
+    by_heading = {re.split(r"[|(]", text)[1]: text for text in texts}
     page.write_text(before + start + "\n\n".join([machine, *by_heading.values()]) + "\n" + end + after)
 
 

@@ -200,7 +200,7 @@ TEST(TraceSizes, GivesAConvolutionNoNewReader) {
   )",
                        R"(
     graph(%x: float32[2?, 3, 8?]):
-      %0: float32[2?, 4, 6?] = aten.convolution(%x, const float32[4, 3, 3], bias=None, stride=[1], padding=[0], dilation=[1], transposed=False, output_padding=[0], groups=1)
+      %0: float32[2?, 4, 6?] = aten.convolution(%x, const float32[4, 3, 3], stride=[1], padding=[0], dilation=[1], transposed=False, output_padding=[0], groups=1)
       %1: float32[2?, 4, 6?] = aten.tanh(%0)
       %2: int(2?) = aten.sym_size.int(%x, dim=0)
       %3: int(6?) = aten.sym_size.int(%1, dim=2)

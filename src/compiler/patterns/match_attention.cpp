@@ -46,7 +46,7 @@ Tensor unrepeated_heads(const Matcher& m, const Tensor& t) {
   if (!sizes.is_fixed(t, 1) || !sizes.is_fixed(expanded, 1) || !sizes.is_fixed(expanded, 2)) return {};
 
   // The expand must repeat only dimension 2, in every run.
-  Tensor single = expand->self;
+  const Tensor& single = expand->self;
   Shape single_shape = expanded.shape();
   single_shape[2] = 1;
   if (single.shape() != single_shape) return {};
@@ -54,12 +54,6 @@ Tensor unrepeated_heads(const Matcher& m, const Tensor& t) {
     if (single_shape[d] == 1 && !sizes.are_equal(single, d, expanded, d)) return {};
   }
 
-  // Older releases of PyTorch record a slice of everything for each `:`.
-  while (const auto slice = m.made_by<nodes::slice_Tensor>(single)) {
-    if (slice->self.shape() != single_shape || !has_static_shape(single) || !has_static_shape(slice->self))
-      break;
-    single = slice->self;
-  }
   const auto unsqueeze = m.made_by<nodes::unsqueeze>(single);
   return unsqueeze && wrap_dim(unsqueeze->dim.value(), 5) == 2 ? unsqueeze->self : Tensor();
 }

@@ -1,6 +1,8 @@
 // Small rewrites that save a copy, or that let a later pass fuse more.
 #include <taper/ops.h>
 
+#include <limits>
+
 #include "compiler/passes/fused_matmuls.h"
 #include "compiler/patterns/patterns.h"
 
@@ -97,6 +99,16 @@ Replacement match_empty_padding(const nodes::constant_pad_nd& pad) {
   return [x = pad.self] { return x; };
 }
 
+// Where a size varies, PyTorch records a slice for a plain `:`. It would hide the other patterns.
+Replacement match_whole_slice(const nodes::slice_Tensor& slice) {
+  const auto is = [](const std::optional<Size>& size, int64_t value) {
+    return !size || (is_constant(*size) && size->value() == value);
+  };
+  if (!is(slice.start, 0) || !is(slice.end, std::numeric_limits<int64_t>::max()) || !is(slice.step, 1))
+    return {};
+  return [x = slice.self] { return x; };
+}
+
 // max(dim) gathers its values at the indices that it finds. If only the values are read, amax is much faster.
 // Its gradient differs, as it is shared among equal values.
 template <class FindIndices>
@@ -157,6 +169,7 @@ Replacement match_simplification(const Matcher& m, const Node& node) {
     return match_expanded_weight(m, *call, node.result());
   if (const auto call = match<nodes::convolution>(node)) return match_padded_convolution(m, *call);
   if (const auto call = match<nodes::constant_pad_nd>(node)) return match_empty_padding(*call);
+  if (const auto call = match<nodes::slice_Tensor>(node)) return match_whole_slice(*call);
   if (const auto call = match<nodes::gather>(node)) return match_gathered_extremes(m, *call);
   if (const auto call = match<nodes::dequantize_bytes>(node)) return match_signed_quantization(m, *call);
   if (const auto call = match<nodes::quantize_per_tensor>(node))

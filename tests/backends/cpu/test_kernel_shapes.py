@@ -299,3 +299,16 @@ def test_copies_of_short_runs():
         shape = [chance.choice([1, 2, 3, 40]) for _ in range(3)] + [chance.choice([2, 8, 17, 100])]
         x, order = torch.randn(shape), [*chance.sample(range(3), 3), 3]
         same(on_any_threads(ours(x).permute(order)[..., 1:].contiguous), x.permute(order)[..., 1:], 0, 0)
+
+
+def test_repeated_heads_are_not_copied_where_sizes_vary():
+    def attend(q, k, v):
+        k, v = (t[:, :, None, :, :].expand(-1, 2, 3, -1, 16).flatten(1, 2) for t in (k, v))
+        return F.scaled_dot_product_attention(q, k, v)
+
+    def inputs(batch, length):
+        return torch.randn(batch, 6, length, 16), *torch.randn(2, batch, 2, length, 16)
+
+    program, others = load(attend, *inputs(2, 5), vary=[(0, 2)] * 3), inputs(3, 9)
+    same(call(program, *others), attend(*others))
+    assert operators_of(program) == ["attention"]
