@@ -213,8 +213,7 @@ int config(const Options& options) {
   report.add("version", version())
       .add("compiler", compiler())
       .add("instruction_sets", isas)
-      .add("instruction_set", to_string(active_isa()))
-      .add("matrix_units", matrix_unit_dtypes());
+      .add("instruction_set", to_string(active_isa()));
   JsonObject limits;
   std::vector<std::string> lines;
   for (int i = 0; i < kLimitCount; ++i) {
@@ -223,6 +222,7 @@ int config(const Options& options) {
     lines.push_back(format("{}={}", limit, get_limit(limit)));
   }
   report.add("threads", get_num_threads())
+      .add("fastest_kernels", low_precision_kernels())
       .add("limits", limits.text(), lines)
       .add("optional_parts", optional_parts())
       .print(options.json);

@@ -9,7 +9,7 @@ namespace taper::detail {
 // Returns the name and version of the C++ compiler.
 const char* compiler();
 
-// Returns the dtypes whose large matmuls take the CPU's matrix units.
-std::vector<std::string> matrix_unit_dtypes();
+// Returns the names of the micro-kernels that large matmuls of bytes and of bfloat16 take.
+std::vector<std::string> low_precision_kernels();
 
 }  // namespace taper::detail

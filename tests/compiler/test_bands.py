@@ -113,4 +113,4 @@ def test_the_threshold_is_a_number_of_bytes(monkeypatch):
     assert not chained_operators(path)
     monkeypatch.setenv("TAPER_BAND_BYTES", "1MB")
     with pytest.raises(taper.Error, match="TAPER_BAND_BYTES is '1MB'"):
-        taper.load(path)(ours(x))
+        taper.load(export(nn.Linear(8, 8), x[:1]))(ours(x[:1]))

@@ -70,6 +70,16 @@ def test_a_size_of_one_is_checked_where_it_lies_on_different_axes():
         program(randn(1, 4), randn(4, 1))
 
 
+def test_an_example_that_caps_a_size_is_warned_of():
+    model = Net(lambda x: x + 1 if x.shape[0] <= 6 else x)
+    with pytest.warns(UserWarning, match="refuses sizes above the example's") as caught:
+        exported(model, randn(6, 4))
+    assert __file__ in [warning.filename for warning in caught]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "the export refuses sizes")
+        exported(model, randn(4, 4))
+
+
 def test_the_example_itself_is_checked():
     model, x = Net(lambda x: x / x.norm(dim=0) if x.shape[0] > 1 else x), randn(1, 4)
     with pytest.raises(taper.Error, match=r"differs from eager for inputs of shapes \[\(1, 4\)\]"):

@@ -7,6 +7,7 @@ import inspect
 import itertools
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -108,21 +109,21 @@ class _ModeCheck:
             expected = self.with_tapers_draws(inputs, False)
         _outcomes.check_values(actual, expected, self.loose)
 
-    def check_another_shape(self, examples: Any, dynamic: Sequence[Axis]) -> None:
-        """Checks the values at the first of `_OTHER_SIZES` that the program accepts."""
+    def check_another_shape(self, examples: Any, dynamic: Sequence[Axis]) -> taper.Error | None:
+        """Checks the values at the first of `_OTHER_SIZES` that the program accepts. If that is smaller than
+        the example, this returns the program's refusal of a larger size."""
         if not dynamic:
-            return
+            return None
         refusal = None
         for new_size in _OTHER_SIZES:
             try:
                 self.check_values(resized(examples, dynamic, new_size))
-                return
+                return refusal if new_size(2) < 2 else None
             except Mismatch:
                 raise
             except taper.Error as error:
                 refusal = refusal or error
-        if refusal:
-            raise taper.Error(f"the export takes no shape but the example's: {refusal}")
+        raise taper.Error(f"the export takes no shape but the example's: {refusal}")
 
     def is_wrong_on(self, inputs: Any) -> bool:
         """Returns whether the program gives a result where the model gives a different result or an error."""
@@ -217,7 +218,12 @@ class Exporter:
             # In training, the guards against a size of 1 cover the caller's own example.
             if not training and shapes_of(self.inputs) != shapes_of(self.examples):
                 check.check_values(self.inputs)
-            check.check_another_shape(examples, self.dynamic)
+            if (refusal := check.check_another_shape(examples, self.dynamic)) and not training:
+                warnings.warn(
+                    f"the export refuses sizes above the example's: {refusal}. If the model itself takes them, "
+                    "export from a larger example, in which no layer shrinks a varying size to 1",
+                    stacklevel=5,
+                )
             record.guards = check.guards_against_size_one(examples, self.groups)
             check.check_gradients(varied(self.examples), record)
             if not training:

@@ -197,7 +197,7 @@ class ChainFinder {
     }
     if (row_bytes == 0) return 0;
     const int64_t rows = members_[0].rows;
-    return rows / std::max(kMinRowsOfThread, min_handed_bytes() / row_bytes);
+    return rows / std::max(kMinRowsOfThread, min_handed_bytes_ / row_bytes);
   }
 
   bool is_local(const Region* region) const {
@@ -244,6 +244,7 @@ class ChainFinder {
     written_row_bytes_ = 0;
   }
 
+  int64_t min_handed_bytes_ = min_handed_bytes();  // Every plan reads it, so a wrong setting shows at once.
   std::vector<RowCall> members_;
   std::vector<Access> accesses_;  // Those of all the members, in order.
   int64_t written_row_bytes_ = 0;
