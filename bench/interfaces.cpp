@@ -19,7 +19,7 @@ double now() {
 }
 
 void serve(const std::function<void()>& call) {
-  std::cout << "{}" << std::endl;
+  std::cout << "{}" << '\n';
   for (double seconds = 0; std::cin >> seconds;) {
     call();  // Another engine has had the caches.
     std::vector<double> times;
@@ -30,7 +30,7 @@ void serve(const std::function<void()>& call) {
     }
     std::ranges::sort(times);
     const double median = (times[times.size() / 2] + times[(times.size() - 1) / 2]) / 2;
-    std::cout << R"({"memory": 0, "time": )" << median << "}" << std::endl;
+    std::cout << R"({"memory": 0, "time": )" << median << "}" << '\n';
   }
 }
 

@@ -14,8 +14,8 @@ from engines import checked_call, serve
 
 HERE = Path(__file__).resolve().parent
 LABELS = {"c++": "C++", "c": "C", "command": "`taper bench`", "taper:dynamic": "Dynamic shapes"}
-# The axes that vary. The batch of the others does.
-DYNAMIC_AXES = {"resnet50": (0, 2, 3), "mobilenet-v3": (0, 2, 3)}
+# The axes of an image that vary. For the models that are not listed, only the batch does.
+DYNAMIC_AXES: dict[str, tuple[int, ...]] = {"resnet50": (0, 2, 3), "mobilenet-v3": (0, 2, 3)}
 
 
 def build_folder() -> Path:
@@ -47,16 +47,25 @@ def interfaces(folder: Path, threads: int) -> list[list[str]]:
     from workloads import WORKLOADS
 
     build = build_folder()
-    flags = ["-O2", "-std=c++20", f"-I{HERE.parent}/include", f"-I{build}/generated", f"-Wl,-rpath,{build}/src"]
+    flags = [
+        "-O2",
+        "-std=c++20",
+        f"-I{HERE.parent}/include",
+        f"-I{build}/generated",
+        f"-Wl,-rpath,{build}/src",
+    ]
     subprocess.run(
-        ["c++", *flags, HERE / "interfaces.cpp", build / "src/libtaper.so", "-o", folder / "interfaces"], check=True
+        ["c++", *flags, HERE / "interfaces.cpp", build / "src/libtaper.so", "-o", folder / "interfaces"],
+        check=True,
     )
     table = [["Speed as a multiple of that from Python", "Python, ms", *LABELS.values()]]
     ratios: dict[str, list[float]] = {}
     for name in WORKLOADS:
         prepare(folder, name, [])
         write_once(folder / f"{name}.dynamic.pt2", partial(export_small, name))
-        python, *others = time_engines(folder / name, ["taper", *LABELS], threads, 9, 0.15, "interfaces.py").values()
+        python, *others = time_engines(
+            folder / name, ["taper", *LABELS], threads, 9, 0.15, "interfaces.py"
+        ).values()
         ratios[name] = [statistics.median(a / b for a, b in zip(python.rounds, o.rounds)) for o in others]
         table.append([name, milliseconds(python.time), *(f"{ratio:.2f}" for ratio in ratios[name])])
     del ratios["mlp"]
@@ -66,7 +75,7 @@ def interfaces(folder: Path, threads: int) -> list[list[str]]:
 
 def serve_by_command(stem: str, threads: str) -> None:
     """Each turn is a new process."""
-    command = [build_folder() / "bin/taper", "bench", f"{stem}.pt2", "--threads", threads, "--json"]
+    command = [f"{build_folder()}/bin/taper", "bench", f"{stem}.pt2", "--threads", threads, "--json"]
     print("{}", flush=True)
     for line in sys.stdin:
         report = json.loads(subprocess.check_output([*command, "--seconds", line.strip()]))

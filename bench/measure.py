@@ -44,7 +44,13 @@ class Result:
 
 
 def time_engines(
-    stem: Path, engines: list[str], threads: int, rounds: int, seconds: float, script: str = "engines.py", may_fail: Collection[str] = ()
+    stem: Path,
+    engines: list[str],
+    threads: int,
+    rounds: int,
+    seconds: float,
+    script: str = "engines.py",
+    may_fail: Collection[str] = (),
 ) -> dict[str, Result]:
     """The engines take short turns, so that a slow spell of the machine falls on all of them. Each is
     stopped between its turns, or its idle workers would spin. An engine in `may_fail` that cannot load the

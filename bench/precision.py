@@ -85,7 +85,17 @@ def int8(folder: Path, threads: int) -> Table:
 
 def bfloat16(folder: Path, threads: int) -> Table:
     """OpenVINO has its default precision, which is bfloat16 on a CPU with those instructions."""
-    rows = [['`precision="bfloat16"`, ms', "Taper in float32", "Taper", "OpenVINO", "Lead", "Taper's error", "OpenVINO's"]]
+    rows = [
+        [
+            '`precision="bfloat16"`, ms',
+            "Taper in float32",
+            "Taper",
+            "OpenVINO",
+            "Lead",
+            "Taper's error",
+            "OpenVINO's",
+        ]
+    ]
     for name in WORKLOADS:
         prepare(folder, name, [])
         engines = ["taper", "taper:bfloat16", "openvino:default"]

@@ -1,7 +1,8 @@
 """Times Taper beside its peers, and rewrites the results in docs/benchmark.md and benchmark-tables.md.
 
 docs/benchmark-method.md gives the method.
-Naming models or parts prints only their tables. With --write, the tables of the named parts replace those in the docs.
+Naming models or parts prints only their tables. With --write, the tables of the named parts replace
+those in the docs.
 """
 
 import argparse
@@ -29,7 +30,11 @@ PARTS = ["main", "one-thread", *SCENARIOS]
 
 
 def time_models(
-    options: argparse.Namespace, names: Iterable[str], engines: list[str], threads: int, may_fail: Collection[str] = ()
+    options: argparse.Namespace,
+    names: Iterable[str],
+    engines: list[str],
+    threads: int,
+    may_fail: Collection[str] = (),
 ) -> list[report.Row]:
     rows = []
     for name in names:
@@ -97,7 +102,9 @@ def parse_options() -> argparse.Namespace:
 
 def time_draw(options: argparse.Namespace, seed: int) -> list[report.Row]:
     peers = ["onnxruntime", "openvino"]
-    return time_models(options, draw(options.folder, seed), ["taper", "eager", *peers], options.threads, may_fail=peers)
+    return time_models(
+        options, draw(options.folder, seed), ["taper", "eager", *peers], options.threads, may_fail=peers
+    )
 
 
 def main() -> None:
@@ -125,7 +132,9 @@ def main() -> None:
     workloads = time_models(options, chosen(WORKLOADS), engines + ["taper-avx2"] * has_wider, threads)
     groups = {
         report.threads_of(threads): workloads,
-        "Other architectures": time_models(options, chosen(OTHERS), [e for e in engines if e != "aotinductor"], threads),
+        "Other architectures": time_models(
+            options, chosen(OTHERS), [e for e in engines if e != "aotinductor"], threads
+        ),
         "Never profiled": time_draw(options, REPORTED_SEED) if "main" in names else [],
     }
     if tables := [report.speed_table(title, rows, limits[threads]) for title, rows in groups.items() if rows]:
@@ -135,7 +144,9 @@ def main() -> None:
 
     tables = []
     if "one-thread" in names and threads > 1:
-        tables.append(report.speed_table("One thread", time_models(options, WORKLOADS, engines, 1), limits[1]))
+        tables.append(
+            report.speed_table("One thread", time_models(options, WORKLOADS, engines, 1), limits[1])
+        )
     if workloads and has_wider:
         tables.append(report.avx2_table(workloads, measure_limits(folder, threads, avx2=True)))
     if workloads:

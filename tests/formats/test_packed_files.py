@@ -57,7 +57,9 @@ def test_a_packed_program_is_the_whole_program(net):
     (module, ids), original, packed = net, taper.load("m.pt2"), taper.load("m.taper", mmap=True)
     # On a CPU with the paired kernel, a panel of a balanced weight starts with three more rows.
     passes = report("inspect", "m.pt2", "--passes")["passes"]
-    balanced = re.findall(r"float32\[1, (\d+), \d+, (\d+)\] = taper.pack_weight.*balanced=True", passes[-2]["graph"])
+    balanced = re.findall(
+        r"float32\[1, (\d+), \d+, (\d+)\] = taper.pack_weight.*balanced=True", passes[-2]["graph"]
+    )
     headers = sum(3 * 4 * int(panels) * int(width) for panels, width in balanced)
     assert os.path.getsize("m.taper") - headers < 1.03 * sum(p.nbytes for p in module.parameters())
     longer = ids.repeat(1, 3)

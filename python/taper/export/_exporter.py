@@ -220,8 +220,8 @@ class Exporter:
                 check.check_values(self.inputs)
             if (refusal := check.check_another_shape(examples, self.dynamic)) and not training:
                 warnings.warn(
-                    f"the export refuses sizes above the example's: {refusal}. If the model itself takes them, "
-                    "export from a larger example, in which no layer shrinks a varying size to 1",
+                    f"the export refuses sizes above the example's: {refusal}. If the model itself takes "
+                    "them, export from a larger example, in which no layer shrinks a varying size to 1",
                     stacklevel=5,
                 )
             record.guards = check.guards_against_size_one(examples, self.groups)

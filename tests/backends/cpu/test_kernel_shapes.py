@@ -118,8 +118,17 @@ def test_narrow_groups(dims):
     for seed in range(40):
         chance = random.Random(f"{dims} {seed}")
         torch.manual_seed(seed)
-        size, groups, taps = chance.choice([2, 4, 8]), chance.choice([2, 3, 9, 21]), chance.choice([1, 2, 3, 3, 3, 5])
-        options = (chance.choice([1, 1, 2]), chance.randint(0, taps // 2 + 1), chance.choice([1, 1, 1, 2]), groups)
+        size, groups, taps = (
+            chance.choice([2, 4, 8]),
+            chance.choice([2, 3, 9, 21]),
+            chance.choice([1, 2, 3, 3, 3, 5]),
+        )
+        options = (
+            chance.choice([1, 1, 2]),
+            chance.randint(0, taps // 2 + 1),
+            chance.choice([1, 1, 1, 2]),
+            groups,
+        )
         x = torch.randn(2, size * groups, *[9] * (dims - 1), chance.choice([9, 14, 16, 31]))
         x[0, chance.randrange(size * groups), ..., 4] = math.nan  # It must stay in its group.
         weight, bias = torch.randn(size * groups, size, *[taps] * dims), torch.randn(size * groups)
@@ -138,7 +147,10 @@ NETWORKS = {
     "a paired expansion": (lambda: inverted_residual(112, 200, 5, 1), (1, 112, 14, 9)),
     "a paired convolution": (lambda: nn.Conv2d(21, 150, 3, 2, 1), (2, 21, 19, 23)),
     "paired groups": (lambda: nn.Conv2d(96, 200, 3, 2, 1, groups=2), (1, 96, 12, 12)),
-    "narrow groups": (lambda: nn.Sequential(nn.Conv2d(72, 72, 3, 1, 1, groups=18), nn.SiLU()), (1, 72, 30, 15)),
+    "narrow groups": (
+        lambda: nn.Sequential(nn.Conv2d(72, 72, 3, 1, 1, groups=18), nn.SiLU()),
+        (1, 72, 30, 15),
+    ),
     "a stem": (lambda: nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.Hardswish()), (2, 3, 67, 50)),
     "Winograd's method": (lambda: nn.Sequential(nn.Conv2d(64, 130, 3, 1, 1), nn.GELU()), (1, 64, 28, 30)),
     "a wide dilation": (lambda: nn.Sequential(nn.Conv2d(64, 70, 3, 1, 12, 12), nn.Tanh()), (2, 64, 14, 9)),
@@ -222,7 +234,9 @@ def test_a_balanced_weight_is_given_back_bit_for_bit():
 def rounded_like_the_kernels(module):
     """Each layer but a depthwise one rounds its weight and its input to bfloat16."""
     for layer in module.modules():
-        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.in_channels > layer.groups):
+        if isinstance(layer, nn.Linear) or (
+            isinstance(layer, nn.Conv2d) and layer.in_channels > layer.groups
+        ):
             layer.weight.data = layer.weight.data.bfloat16().float()
             layer.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16().float())
     return module
@@ -232,9 +246,14 @@ ROUNDED_NETWORKS = {
     "linear layers": (lambda: nn.Sequential(nn.Linear(40, 130), nn.GELU(), nn.Linear(130, 70)), (67, 40)),
     "an odd width": (lambda: nn.Sequential(nn.Linear(40, 131), nn.ReLU(), nn.Linear(131, 7)), (9, 40)),
     "one row": (lambda: nn.Sequential(nn.Linear(1200, 600), nn.ReLU(), nn.Linear(600, 8)), (1, 1200)),
-    "a stem": (lambda: nn.Sequential(nn.Conv2d(3, 20, 7, 2, 3), nn.ReLU(), nn.Conv2d(20, 9, 3, 2)), (2, 3, 30, 27)),
+    "a stem": (
+        lambda: nn.Sequential(nn.Conv2d(3, 20, 7, 2, 3), nn.ReLU(), nn.Conv2d(20, 9, 3, 2)),
+        (2, 3, 30, 27),
+    ),
     "groups": (
-        lambda: nn.Sequential(nn.Conv2d(8, 30, 1, groups=2), nn.Conv2d(30, 36, 3, 2, 1, groups=3), nn.Conv2d(36, 5, 1)),
+        lambda: nn.Sequential(
+            nn.Conv2d(8, 30, 1, groups=2), nn.Conv2d(30, 36, 3, 2, 1, groups=3), nn.Conv2d(36, 5, 1)
+        ),
         (1, 8, 9, 8),
     ),
     "an expansion": (lambda: inverted_residual(25, 72, 3, 2), (2, 25, 21, 17)),
@@ -275,7 +294,9 @@ def test_keys_that_are_written_after_the_scores_are_read_before_that():
     same(call(load(attend, q, k, v), q, k, v), attend(q, k, v))
 
 
-@pytest.mark.parametrize(("key_batch", "is_fused"), [((2, 3, 4), True), ((2, 3, 1), True), ((1, 3, 4), False)])
+@pytest.mark.parametrize(
+    ("key_batch", "is_fused"), [((2, 3, 4), True), ((2, 3, 1), True), ((1, 3, 4), False)]
+)
 def test_attention_over_windows(key_batch, is_fused):
     q, (k, v), bias = torch.randn(2, 3, 4, 6, 16), torch.randn(2, *key_batch, 9, 16), torch.randn(4, 6, 9)
     program = load(F.scaled_dot_product_attention, q, k, v, bias)

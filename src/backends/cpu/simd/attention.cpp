@@ -156,7 +156,7 @@ HWY_INLINE float apply_masks(const SoftmaxBlock& block, int64_t query) {
 
 // Rounds two vectors of weights to bfloat16, and joins them into words. A NaN may be lost, but stays in the
 // sum of the weights.
-HWY_INLINE V join_weights(V first, V second) {
+[[maybe_unused]] HWY_INLINE V join_weights(V first, V second) {
   const hn::RebindToUnsigned<Floats> words;
   const auto rounded = [&](V x) { return hn::BitCast(words, x) + hn::Set(words, 0x8000); };
   return hn::BitCast(
