@@ -88,8 +88,8 @@ def parse_options() -> argparse.Namespace:
         "--draw", type=int, metavar="SEED", help="time only 20 architectures drawn by this seed"
     )
     parser.add_argument("--write", action="store_true", help="put the tables of the named parts in the docs")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.25, help="for each engine in each round")
     parser.add_argument("--threads", type=int, default=taper.get_num_threads())
     parser.add_argument("--folder", type=Path, default=ROOT / "build/bench", help="keeps the exported models")
     options = parser.parse_args()

@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -96,6 +97,8 @@ def modelled_times(call: Call, workers: int, barrier: float) -> tuple[float, flo
     return float(np.median(alone)), float(path)
 
 
+# The model takes each job's bytes from a profile, in which no chain runs in bands.
+@patch.dict(os.environ, TAPER_BAND_BYTES=str(2**62))
 def scaling(folder: Path, threads: int) -> Table:
     cores = min(threads, len(os.sched_getaffinity(0)))
     barrier = _C._time_barrier() / 1e9
