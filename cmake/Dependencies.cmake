@@ -37,6 +37,13 @@ taper_find_header(libdeflate.h libdeflate-dev)
 find_library(TAPER_LIBDEFLATE NAMES libdeflate.a deflate)
 find_package(Threads REQUIRED)
 
+if(TAPER_TEXT)
+  taper_find_header(pcre2.h libpcre2-dev)
+  find_library(TAPER_PCRE2 NAMES libpcre2-8.a pcre2-8)
+  taper_find_header(utf8proc.h libutf8proc-dev)
+  find_library(TAPER_UTF8PROC NAMES libutf8proc.a utf8proc)
+endif()
+
 # Only their plug-ins link these. -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON leaves one out.
 set(TAPER_BACKENDS "")
 if(TAPER_DISTRIBUTED)

@@ -14,15 +14,16 @@ nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources
 taper_join(_C 8 ${module_sources})
 target_link_libraries(_C PRIVATE taper taper_hipify_objects taper_internal Python::NumPy)
 
-# The bindings of the optional libraries form a unit of their own, and only optional_libraries.cpp is told which
-# of them are built. Changing TAPER_DISTRIBUTED or TAPER_GPU therefore recompiles no other part of the module.
-foreach(library distributed gpu)
+# The bindings of the optional libraries form units of their own, and only optional_libraries.cpp is told which
+# of them are built. Changing one of their options therefore recompiles no other part of the module.
+foreach(library distributed gpu text)
   string(TOUPPER ${library} option)
   set_property(SOURCE src/optional_libraries.cpp APPEND PROPERTY COMPILE_DEFINITIONS
                TAPER_HAS_${option}=$<IF:$<BOOL:${TAPER_${option}}>,true,false>)
   if(TAPER_${option})
-    target_sources(_C PRIVATE src/${library}.cpp)
-    set_source_files_properties(src/${library}.cpp PROPERTIES UNITY_GROUP optional_libraries)
+    file(GLOB library_sources CONFIGURE_DEPENDS src/${library}.cpp src/${library}/*.cpp)
+    target_sources(_C PRIVATE ${library_sources})
+    set_source_files_properties(${library_sources} PROPERTIES UNITY_GROUP ${library})
     target_link_libraries(_C PRIVATE taper_${library})
   endif()
 endforeach()
@@ -33,7 +34,7 @@ target_link_options(_C PRIVATE -Wl,--disable-new-dtags)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
 file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/ao taper/autograd taper/cuda taper/distributed
-     taper/export taper/nn taper/optim taper/profiler taper/utils)
+     taper/export taper/nn taper/optim taper/profiler taper/text taper/utils)
 file(MAKE_DIRECTORY ${package}/bin)
 foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)
   cmake_path(GET file FILENAME name)

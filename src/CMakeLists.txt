@@ -129,6 +129,10 @@ if(TAPER_GPU)
   add_subdirectory(backends/gpu)
 endif()
 
+if(TAPER_TEXT)
+  add_subdirectory(text)
+endif()
+
 add_subdirectory(hipify)
 
 set(running cli/progress.cpp cli/report.cpp cli/run.cpp)

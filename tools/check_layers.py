@@ -31,11 +31,12 @@ ALLOWED = {
     "profiler/monitor": {"formats"},
     "distributed": {"distributed/flight", "nn", "runtime", "formats", "autograd", "core"},
     "distributed/flight": {"formats", "core"},
+    "text": {"quantization", "capi", "runtime", "compiler", "formats", "graph", "autograd", "core"} | CPU_KERNELS,
     "hipify": set(),
     "hipify/command": {"hipify", "formats"},
     "cli": FRONT_ENDS
-    | {"distributed/flight", "backends/gpu", "hipify", "hipify/command", "profiler/monitor"},
-    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn"},
+    | {"distributed/flight", "backends/gpu", "hipify", "hipify/command", "profiler/monitor", "text"},
+    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn", "text"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -54,6 +55,7 @@ PUBLIC |= {
     "gpu.h": "backends/gpu",
     "hipify.h": "hipify",
     "c_api.h": "capi",
+    "text.h": "text",
 }
 PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "optim.h": "nn", "data.h": "nn"}
 
@@ -61,7 +63,7 @@ PUBLIC |= {"autograd.h": "autograd", "compile.h": "runtime", "nn.h": "nn", "opti
 def layer_of(header: str) -> str | None:
     folder, _, name = header.partition("/")
     if folder == "taper" or header in ("op_args.h", "op_nodes.h"):
-        return "nn" if name.startswith("nn/") else PUBLIC.get(name, "core")
+        return name.partition("/")[0] if "/" in name else PUBLIC.get(name, "core")
     return max((layer for layer in ALLOWED if header.startswith(f"{layer}/")), key=len, default=None)
 
 

@@ -5,12 +5,13 @@
 
 namespace taper::python {
 
-// Adds the submodule `_gpu` if the build has the GPU library, and `_distributed` if it has the distributed
-// library. taper/_optional.py stands in for a submodule that is absent.
+// Adds the submodules `_gpu`, `_distributed` and `_text`, each if the build has that library.
+// taper/_optional.py stands in for a submodule that is absent.
 void bind_optional_libraries(nanobind::module_& module);
 
 // Each of these functions is defined only in a build that has its library.
 void bind_distributed(nanobind::module_ module);
 void bind_gpu(nanobind::module_ module);
+void bind_text(nanobind::module_ module);
 
 }  // namespace taper::python

@@ -76,6 +76,7 @@ if _TYPE_CHECKING:
     from . import optim as optim
     from . import profiler as profiler
     from . import special as special
+    from . import text as text
     from . import utils as utils
     from ._autocast import autocast as autocast
     from ._autocast import get_autocast_dtype as get_autocast_dtype

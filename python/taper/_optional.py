@@ -1,4 +1,4 @@
-"""The bindings of the GPU and distributed libraries, which a build can leave out.
+"""The bindings of the GPU, distributed and text libraries, which a build can leave out.
 
 The package reaches those bindings only through this module. In a build without a library, every module of the
 package can still be imported, and a call that needs the library raises an error that names the CMake option.
@@ -33,6 +33,7 @@ gpu: Any = _C._gpu if HAS_GPU else _Missing("the GPU library", "TAPER_GPU")
 distributed: Any = (
     _C._distributed if HAS_DISTRIBUTED else _Missing("the distributed library", "TAPER_DISTRIBUTED")
 )
+text: Any = _C._text if hasattr(_C, "_text") else _Missing("the text library", "TAPER_TEXT")
 
 
 def gpu_count(kind: str) -> int:

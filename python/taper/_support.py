@@ -38,7 +38,7 @@ def family(prefix: str) -> dict[str, _C.Operator]:
 LATE_NAMES = {
     **dict.fromkeys(
         """ao backends cuda distributed export fft func gpu hip hipify library linalg nn opencl optim profiler
-        special utils""".split()
+        special text utils""".split()
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",

@@ -1,0 +1,26 @@
+// Conversations, as a model's chat template takes them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace taper::text {
+
+// One turn of a conversation.
+struct Message {
+  // Such as "system", "user" or "assistant".
+  std::string role;
+  std::string content;
+  // A JSON object of further members for the template, such as "tool_calls", or empty.
+  std::string extra = {};
+};
+
+// Options of a chat template.
+struct ChatOptions {
+  // Ends the text with the start of the assistant's turn.
+  bool add_generation_prompt = true;
+  // A JSON object of further variables for the template, such as "tools", or empty.
+  std::string variables = {};
+};
+
+}  // namespace taper::text

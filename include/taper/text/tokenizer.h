@@ -1,0 +1,99 @@
+// Text to token ids and back, as the `tokenizers` library does it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace taper::text {
+
+// A token's id.
+using Token = int32_t;
+
+// The bytes of a text from `begin` up to `end`.
+struct Offsets {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
+// Options of Tokenizer::encode_fully().
+struct EncodeOptions {
+  // Adds the tokens that the model expects around a text, such as [CLS] and [SEP].
+  bool add_special_tokens = true;
+  // Cuts the text, or the longer of a pair first, to this many tokens in all. 0 cuts nothing.
+  size_t max_length = 0;
+  // Cuts from the start of a text, and not from its end.
+  bool truncate_left = false;
+  // Fills Encoding::offsets.
+  bool with_offsets = false;
+  // Parts of the first text, in order, inside which a special token's name is ordinary text.
+  std::vector<Offsets> literal = {};
+};
+
+// The tokens of a text or a pair of texts.
+struct Encoding {
+  std::vector<Token> ids;
+  // For each token, its `token_type_ids` entry.
+  std::vector<int32_t> type_ids;
+  // For each token, 1 if the post-processor added it, and otherwise 0.
+  std::vector<uint8_t> special_tokens_mask;
+  // For each token, the bytes of its own text that it stands for.
+  std::vector<Offsets> offsets;
+  // How many tokens `max_length` cut off.
+  size_t truncated = 0;
+};
+
+class TokenizerPipeline;
+
+// A tokenizer from a tokenizer.json. It never changes, so copies are cheap and threads may share one.
+class Tokenizer {
+ public:
+  // Reads a tokenizer.json. It throws an Error that names any part that Taper cannot reproduce.
+  static Tokenizer from_file(const std::string& path);
+  // Does the same for the file's text.
+  static Tokenizer from_str(std::string_view json);
+
+  // Returns the ids of a text in UTF-8, or of a pair of texts.
+  std::vector<Token> encode(std::string_view text, std::optional<std::string_view> pair = {},
+                            bool add_special_tokens = true) const;
+  // Also gives type ids and offsets, and can truncate.
+  Encoding encode_fully(std::string_view text, std::optional<std::string_view> pair = {},
+                        const EncodeOptions& options = {}) const;
+  // Returns the text of some ids, in valid UTF-8.
+  std::string decode(std::span<const Token> ids, bool skip_special_tokens = true) const;
+
+  // Returns the id of a token's name, if there is such a token.
+  std::optional<Token> token_to_id(std::string_view token) const;
+  // Returns the name of a token, if there is such an id.
+  std::optional<std::string> id_to_token(Token id) const;
+  // Returns whether a token is one that decode() can skip.
+  bool is_special(Token id) const;
+  // Returns the number of tokens, with the added ones.
+  size_t get_vocab_size() const;
+
+ private:
+  std::shared_ptr<const TokenizerPipeline> pipeline_;
+};
+
+// Decodes one token at a time. The pieces are valid UTF-8, and join to what decode() gives for all the ids.
+class DecodeStream {
+ public:
+  // `context` holds earlier ids whose text is not wanted, such as a prompt. They decide about a first space.
+  explicit DecodeStream(Tokenizer tokenizer, bool skip_special_tokens = true,
+                        std::span<const Token> context = {});
+
+  // Returns the text that this token completes, which may be empty.
+  std::string step(Token id);
+  // Returns what is still held back, such as an unfinished character.
+  std::string finish();
+
+ private:
+  Tokenizer tokenizer_;
+};
+
+}  // namespace taper::text

@@ -1,0 +1,7 @@
+#include "text_bindings.h"
+
+namespace taper::python {
+
+void bind_speech(nb::module_& /*module*/, ModelClass& /*model*/) {}
+
+}  // namespace taper::python

@@ -1,0 +1,10 @@
+"""Models that take text or sound and give the answer.
+
+model = taper.text.load("model.pt2")  # a file that `python -m taper.export NAME` wrote
+print(model.chat([{"role": "user", "content": "Hello"}]))
+"""
+
+from ._model import Model, load
+from ._tokenizer import *  # noqa: F403
+
+__all__ = ["Model", "load"]
