@@ -52,6 +52,8 @@ struct ModelOptions {
   int64_t max_batch = 32;
   // Lets a prompt that starts like an earlier one reuse its keys and values.
   bool share_prefixes = true;
+  // The most memory for keys and values. Past it, conversations wait. 0 means a quarter of the machine's.
+  int64_t max_cache_bytes = 0;
 };
 
 struct ModelParts;
@@ -86,6 +88,12 @@ class Model {
   // Returns the new text for each prompt. The prompts run as one batch.
   std::vector<std::string> generate(const std::vector<std::string>& prompts,
                                     const GenerateOptions& options = {}) const;
+  // Does the same, and also gives the tokens and the reason for each text's end.
+  std::vector<Completion> complete(const std::vector<std::string>& prompts,
+                                   const GenerateOptions& options = {}) const;
+  // Does the same for prompts that are token ids. If the model has an encoder, the encoder reads them.
+  std::vector<Completion> complete_tokens(const std::vector<std::vector<Token>>& prompts,
+                                          const GenerateOptions& options = {}) const;
   // Returns the assistant's next message.
   std::string chat(const std::vector<Message>& messages, const GenerateOptions& options = {},
                    const ChatOptions& chat_options = {}) const;
@@ -93,11 +101,17 @@ class Model {
   Stream stream(const std::string& prompt, const GenerateOptions& options = {}) const;
   Stream stream(const std::vector<Message>& messages, const GenerateOptions& options = {},
                 const ChatOptions& chat_options = {}) const;
+  // Does the same for a prompt that is token ids.
+  Stream stream_tokens(std::vector<Token> prompt, const GenerateOptions& options = {}) const;
+  // Returns the state of the running batch. It does not wait for a step to end.
+  GenerationStatistics generation_statistics() const;
   // Returns the text that the model's chat template makes of a conversation.
   std::string apply_chat_template(const std::vector<Message>& messages,
                                   const ChatOptions& options = {}) const;
   // Returns the perplexity over the second half of each whole chunk of `context` tokens.
   double perplexity(const std::string& text, int64_t context = 512) const;
+  // Does the same for the ids that Tokenizer::encode() gives.
+  double perplexity(std::span<const Token> tokens, int64_t context = 512) const;
 
   // Returns what is said in a sound of any length and rate.
   Transcript transcribe(const Audio& audio, const TranscribeOptions& options = {}) const;
