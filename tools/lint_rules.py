@@ -76,7 +76,7 @@ RULES = [
 PEERS = "numpy taper torch torchvision timm transformers"
 # Beside the standard library and the project's own modules. The first folder that holds the file counts.
 IMPORTS = {
-    "python/taper/export/": PEERS,
+    "python/taper/export/": f"{PEERS} tokenizers",
     "python/": "numpy typing_extensions",  # The second only for type checkers.
     "tools/manual/": "taper tree_sitter tree_sitter_cpp",
     "tools/": "tree_sitter tree_sitter_cpp",

@@ -28,12 +28,13 @@ class _Missing:
 
 HAS_GPU = hasattr(_C, "_gpu")
 HAS_DISTRIBUTED = hasattr(_C, "_distributed")
+HAS_TEXT = hasattr(_C, "_text")
 
 gpu: Any = _C._gpu if HAS_GPU else _Missing("the GPU library", "TAPER_GPU")
 distributed: Any = (
     _C._distributed if HAS_DISTRIBUTED else _Missing("the distributed library", "TAPER_DISTRIBUTED")
 )
-text: Any = _C._text if hasattr(_C, "_text") else _Missing("the text library", "TAPER_TEXT")
+text: Any = _C._text if HAS_TEXT else _Missing("the text library", "TAPER_TEXT")
 
 
 def gpu_count(kind: str) -> int:

@@ -17,7 +17,11 @@
 //   activation   What makes scores of a classifier's logits: "softmax", "sigmoid" or "none".
 //   generation   The members of transformers' GenerationConfig that are set.
 //   audio        The configuration of transformers' feature extractor.
-//   state        For "stepwise" execution, a description of the state that the program carries.
+//   image        For "object-detection", the configuration of transformers' image processor.
+//   state        For "stepwise" execution: {"max_tokens": the most new tokens of a sequence in one call,
+//                 "mixes_lengths": whether sequences of different lengths can share a call, "tensors": a list
+//                 of {"shape", "dtype", "fill": what one sequence starts with, "batch_axis", "length_axis":
+//                 the axis along which keys and values grow, or null}}
 //
 // Beside it are the extra files tokenizer.json and, for a model that chats, chat_template.jinja.
 //
@@ -29,6 +33,12 @@
 //   text2text-generation   input_ids, attention_mask, decoder_input_ids -> logits
 //   speech-to-text         input_features float32 [batch, mels, frames], decoder_input_ids -> logits
 //   ctc                    input_values float32 [batch, samples] -> logits [batch, frames, vocabulary]
+//
+// A detector takes pixel_values float32 [batch, channels, height, width], and returns logits and boxes.
+//
+// A "stepwise" program takes input_ids and position_ids [batch, new tokens]. If any tensor of its state
+// grows, it then takes past_mask [batch, past tokens], which is 0 where a shorter sequence's state is padded
+// on the left. The last inputs are the state's tensors. The results are the logits, and then the next state.
 #pragma once
 
 #include <taper/text.h>

@@ -29,7 +29,7 @@ def module(
     dynamic: Sequence[int] | Sequence[Sequence[int]] = (0,),
     extra_files: Mapping[str, str] | None = None,
 ) -> None:
-    """Writes `module`, with the graphs of eval and training mode, to the .pt2 archive `path`.
+    """Writes `module`, with the graphs of eval and training mode, to the .pt2 or .taper file `path`.
 
     `inputs` are example arguments. The axes in `dynamic` may vary in every input tensor that has them,
     even where the example's size is 1. For inputs that differ, give a tuple of axes for each, as in
@@ -41,19 +41,8 @@ def module(
 
     A torchvision detector takes a list of images. Their number is fixed, and so is axis 0, the channels.
     """
-    _export(module, inputs, path, dynamic, extra_files or {})
-
-
-def _export(
-    model: Any,
-    inputs: tuple[Any, ...],
-    path: str | os.PathLike[str],
-    dynamic: Sequence[int] | Sequence[Sequence[int]],
-    extra_files: Mapping[str, str],
-) -> list[str]:
-    """Exports a model, and returns a sentence for each thing that the loaded program will refuse."""
-    if not isinstance(model, _import_torch().nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not a {type(model).__name__}")
+    if not isinstance(module, _import_torch().nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not a {type(module).__name__}")
     from ._exporter import Exporter
 
-    return Exporter(model, inputs, dynamic).write(path, extra_files)
+    Exporter(module, inputs, dynamic).write(path, extra_files or {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 import torch
+
+import taper
 
 
 @dataclass
@@ -51,6 +54,15 @@ def _is_same_tensor(a: Any, b: Any) -> bool:
     return has_same_layout and a.data_ptr() == b.data_ptr()
 
 
+# Stands for the JSON of a training graph that is the same as the graph of eval mode.
+SAME_GRAPH = "the same graph"
+
+
+def _graph_in(archive: zipfile.ZipFile) -> bytes:
+    endings = ("models/model.json", "serialized_exported_program.json")
+    return archive.read(next(name for name in archive.namelist() if name.endswith(endings)))
+
+
 def training_graph(training: Any, main: Any, folder: str) -> str:
     """Returns the JSON of the export in training mode. Constants that only that mode has are added to
     `main`.
@@ -58,9 +70,7 @@ def training_graph(training: Any, main: Any, folder: str) -> str:
     with tempfile.TemporaryFile(dir=folder) as file:
         torch.export.save(training, file)
         with zipfile.ZipFile(file) as archive:
-            endings = ("models/model.json", "serialized_exported_program.json")
-            member = next(name for name in archive.namelist() if name.endswith(endings))
-            graph = json.loads(archive.read(member))
+            graph = json.loads(_graph_in(archive))
     for spec in graph["graph_module"]["signature"]["input_specs"]:
         constant = spec.get("tensor_constant")
         if not constant:
@@ -83,8 +93,25 @@ def write_draft(
     taken = taper_files.keys() & extra_files.keys()
     if taken:
         raise ValueError(f"the name of the extra file '{taken.pop()}' is Taper's own")
+    if training == SAME_GRAPH:
+        del taper_files["taper/training.json"]
     file.seek(0)
     file.truncate()
     torch.export.save(main, file, extra_files={**extra_files, **taper_files})
+    if training == SAME_GRAPH:  # Copying the JSON takes much less time than making it again.
+        with zipfile.ZipFile(file, "a") as archive:
+            beside = next(name for name in archive.namelist() if name.endswith("taper/export.json"))
+            archive.writestr(beside.removesuffix("export.json") + "training.json", _graph_in(archive))
     file.flush()
     return f"/dev/fd/{file.fileno()}"
+
+
+def finish(draft: str, path: str | os.PathLike[str], manifest: Manifest) -> None:
+    """Copies the checked draft to its path, as a .taper file if the name says so."""
+    if not os.fspath(path).endswith(".taper"):
+        taper._C._finish_export(draft, path, manifest.text())
+        return
+    with tempfile.TemporaryDirectory(dir=os.path.dirname(os.path.realpath(path))) as folder:
+        archive = os.path.join(folder, "model.pt2")
+        taper._C._finish_export(draft, archive, manifest.text())
+        taper.load(archive, mmap=True).save(path)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import gc
 import inspect
 import itertools
 import os
@@ -32,7 +34,7 @@ _OTHER_SIZES: tuple[Callable[[int], int], ...] = (
 )
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     """Returns a short form of an error to store in the archive, without the exporting machine's paths."""
     line = str(error).strip().partition("\n")[0]
     words = []
@@ -43,7 +45,7 @@ def _first_line(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _in_mode(model: Any, training: bool) -> Iterator[None]:
+def in_mode(model: Any, training: bool) -> Iterator[None]:
     """Puts the model in a mode, and afterwards restores its modes and `requires_grad` flags."""
     modes = [(module, module.training) for module in model.modules()]
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
@@ -60,6 +62,17 @@ def _in_mode(model: Any, training: bool) -> Iterator[None]:
             parameter.requires_grad_(flag)
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Tracing makes millions of objects that live on, and the garbage collector would search them too often."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(max(thresholds[0], 200_000), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class _ModeCheck:
     """Compares one mode of an archive with the model, which is in that mode.
 
@@ -69,7 +82,7 @@ class _ModeCheck:
 
     def __init__(self, model: Any, exported: Any, draft: str, training: bool) -> None:
         self.model = model
-        self.graph = exported.module()
+        self.exported = exported
         self.draft = draft
         self.is_random = _draws.is_random(exported)
         # Optimization may remove a random operator whose result is unused, which would shift later draws.
@@ -84,6 +97,10 @@ class _ModeCheck:
         else:
             self.strict = _outcomes.IN_PYTORCH
             self.loose = _outcomes.IN_TAPER
+
+    @functools.cached_property
+    def graph(self) -> Any:
+        return self.exported.module()
 
     def in_pytorch(self, module: Any, inputs: Any, with_gradients: bool) -> Outcome:
         return _outcomes.run_in_pytorch(module, inputs, self.input_names, self.written, with_gradients)
@@ -172,14 +189,20 @@ class _ModeCheck:
                 "on the example, Taper's differs from PyTorch's",
             )
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
-            record.lose_gradients(everything, f"it could not be compared with eager's ({_first_line(error)})")
+            record.lose_gradients(everything, f"it could not be compared with eager's ({first_line(error)})")
 
 
 class Exporter:
-    """Exports one model: traces both modes, writes a draft archive, checks the draft, and finishes it."""
+    """Exports one model: traces both modes, writes a draft archive, checks the draft, and finishes it.
 
-    def __init__(self, model: Any, inputs: tuple[Any, ...], dynamic: Sequence[Any]) -> None:
+    With `only_inference`, a reason, the archive refuses train() and gradients, and they are not checked.
+    """
+
+    def __init__(
+        self, model: Any, inputs: tuple[Any, ...], dynamic: Sequence[Any], only_inference: str = ""
+    ) -> None:
         self.model = model
+        self.only_inference = only_inference
         self.inputs = inputs
         groups = dynamic_axes(inputs, dynamic)
         if _detectors.is_detector(model):
@@ -201,17 +224,47 @@ class Exporter:
                 shapes[leaf] = dict.fromkeys(dims, torch.export.Dim.DYNAMIC)
         # With gradients off, the model's own no_grad blocks would leave no trace.
         with (
-            _in_mode(self.model, training),
+            in_mode(self.model, training),
             _outcomes.preserving_state(self.model),
             _patches.exportable(self.model),
             torch.enable_grad(),
+            _rare_collections(),
         ):
             return torch.export.export(self.model, examples, dynamic_shapes=shapes if self.dynamic else None)
+
+    @functools.cached_property
+    def main(self) -> Any:
+        """The ExportedProgram of eval mode."""
+        return self.export(False)
+
+    def has_one_mode(self) -> bool:
+        """Returns whether the model is known to do the same in training mode as in eval mode."""
+        return False
+
+    def trace_training(self, folder: str) -> tuple[Any, str]:
+        """Returns the ExportedProgram of training mode, if that needs a check of its own, and its JSON."""
+        if self.only_inference:
+            self.manifest.training.refusal = self.only_inference
+            inputs = set(self.main.graph_signature.user_inputs)
+            parameters = {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
+            self.manifest.eval.lose_gradients(parameters | inputs, self.only_inference)
+            return None, ""
+        try:
+            if self.has_one_mode():
+                self.manifest.training = self.manifest.eval
+                return None, _archive.SAME_GRAPH
+            training = self.export(True)
+            return training, _archive.training_graph(training, self.main, folder)
+        except Exception as error:  # The model's own code may raise anything.
+            self.manifest.training.refusal = (
+                f"the model does not export in training mode ({first_line(error)})"
+            )
+            return None, ""
 
     def check(self, exported: Any, draft: str, training: bool) -> None:
         """Checks one mode of the draft, and records the findings in the manifest."""
         record = self.manifest.training if training else self.manifest.eval
-        with _in_mode(self.model, training):
+        with in_mode(self.model, training):
             check = _ModeCheck(self.model, exported, draft, training)
             examples = varied(self.examples) if training else self.examples
             check.check_values(examples)
@@ -222,10 +275,11 @@ class Exporter:
                 warnings.warn(
                     f"the export refuses sizes above the example's: {refusal}. If the model itself takes "
                     "them, export from a larger example, in which no layer shrinks a varying size to 1",
-                    stacklevel=5,
+                    stacklevel=4,
                 )
             record.guards = check.guards_against_size_one(examples, self.groups)
-            check.check_gradients(varied(self.examples), record)
+            if not self.only_inference:
+                check.check_gradients(varied(self.examples), record)
             if not training:
                 self.find_defaults(check)
 
@@ -254,29 +308,23 @@ class Exporter:
     def write(self, path: str | os.PathLike[str], extra_files: Mapping[str, str]) -> list[str]:
         """Writes the archive, and returns a sentence for each thing that the loaded program will refuse."""
         folder = os.path.dirname(os.path.realpath(path))
-        main = self.export(False)
-        training = None
-        graph = ""
-        try:
-            training = self.export(True)
-            graph = _archive.training_graph(training, main, folder)
-        except Exception as error:  # The model's own code may raise anything.
-            self.manifest.training.refusal = (
-                f"the model does not export in training mode ({_first_line(error)})"
-            )
+        main = self.main
         state = taper.get_rng_state()
-        with tempfile.TemporaryFile(dir=folder) as file:
+        with _rare_collections(), tempfile.TemporaryFile(dir=folder) as file:
+            training, graph = self.trace_training(folder)
             try:
                 draft = _archive.write_draft(file, main, graph, self.manifest, extra_files)
                 self.check(main, draft, False)
-                if graph:
+                if training:
                     self.check_training(training, draft)
             finally:
                 taper.set_rng_state(state)
-            taper._C._finish_export(draft, path, self.manifest.text())
+            _archive.finish(draft, path, self.manifest)
         return self.refusals()
 
     def refusals(self) -> list[str]:
+        if self.only_inference:
+            return []
         sentences = []
         if self.manifest.training.refusal:
             sentences.append(f"train() is refused: {self.manifest.training.refusal}")
@@ -290,4 +338,4 @@ class Exporter:
         try:
             self.check(exported, draft, True)
         except Exception as error:
-            self.manifest.training.refusal = f"in training mode, {_first_line(error)}"
+            self.manifest.training.refusal = f"in training mode, {first_line(error)}"

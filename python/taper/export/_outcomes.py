@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -187,7 +188,7 @@ def run_in_taper(
     return outcome
 
 
-def _check_value(what: str, actual: Any, expected: Any, tolerance: Tolerance) -> None:
+def check_value(what: str, actual: Any, expected: Any, tolerance: Tolerance) -> None:
     try:
         if not isinstance(expected, torch.Tensor):
             assert actual == expected, f"{actual} is not {expected}"
@@ -206,13 +207,17 @@ def check_values(actual: Outcome, expected: Outcome, tolerance: Tolerance) -> No
     if len(actual.outputs) != len(expected.outputs):
         raise Mismatch(f"the number of outputs of the export {where}")
     for index, pair in enumerate(zip(actual.outputs, expected.outputs)):
-        _check_value(f"output {index} of the export {where}", *pair, tolerance)
+        check_value(f"output {index} of the export {where}", *pair, tolerance)
     for name in sorted(actual.state.keys() & expected.state.keys()):
-        _check_value(f"after a call, '{name}' {where}", actual.state[name], expected.state[name], tolerance)
+        check_value(f"after a call, '{name}' {where}", actual.state[name], expected.state[name], tolerance)
 
 
 def _norm(tensor: Any) -> float:
-    return torch.linalg.vector_norm(tensor.float().nan_to_num(0, 0, 0)).item()
+    """Returns the norm of the finite elements."""
+    norm: float = torch.linalg.vector_norm(tensor.float()).item()
+    return (
+        norm if math.isfinite(norm) else torch.linalg.vector_norm(tensor.float().nan_to_num(0, 0, 0)).item()
+    )
 
 
 def differing_gradients(
@@ -227,7 +232,7 @@ def differing_gradients(
     def differs(name: str) -> bool:
         got = actual.gradients.get(name, zero)
         wanted = expected.gradients.get(name, zero)
-        is_lost = bool((wanted.isfinite() & ~got.isfinite()).any())
+        is_lost = not got.sum().isfinite() and bool((wanted.isfinite() & ~got.isfinite()).any())
         return is_lost or _norm(got - wanted) > tolerance.gradients * max(_norm(wanted), floor)
 
     return set(filter(differs, names))

@@ -2,7 +2,8 @@
 
 namespace taper::text {
 
-std::shared_ptr<Decoder> make_decoder(const Program& program, const Manifest& /*manifest*/) {
+std::shared_ptr<Decoder> make_decoder(const Program& program, const Manifest& manifest) {
+  if (manifest.execution == Execution::stepwise) return make_stepwise_decoder(program, manifest);
   return make_whole_decoder(program);
 }
 

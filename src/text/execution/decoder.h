@@ -67,5 +67,6 @@ std::shared_ptr<Decoder> make_decoder(const Program& program, const Manifest& ma
 
 // Each kind of decoder has a file of its own.
 std::shared_ptr<Decoder> make_whole_decoder(const Program& program);
+std::shared_ptr<Decoder> make_stepwise_decoder(const Program& program, const Manifest& manifest);
 
 }  // namespace taper::text
