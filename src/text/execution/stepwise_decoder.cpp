@@ -110,7 +110,7 @@ class StepwiseDecoder : public Decoder {
 
   int64_t bytes_of(const Sequence& sequence) const override {
     int64_t bytes = Decoder::bytes_of(sequence);
-    for (const Tensor& tensor : sequence.state) bytes += tensor.nbytes();
+    for (const Tensor& tensor : sequence.state) bytes += tensor.numel() * itemsize(tensor.dtype());
     return bytes;
   }
 
