@@ -11,7 +11,8 @@ struct Message {
   // Such as "system", "user" or "assistant".
   std::string role;
   std::string content;
-  // A JSON object of further members for the template, such as "tool_calls", or empty.
+  // A JSON object of further members for the template, such as "tool_calls", or empty. A "content" in it,
+  // which may be a list of parts or null, takes the place of `content`.
   std::string extra = {};
 };
 
@@ -21,6 +22,8 @@ struct ChatOptions {
   bool add_generation_prompt = true;
   // A JSON object of further variables for the template, such as "tools", or empty.
   std::string variables = {};
+  // Ends the text inside the last message, so that the model goes on with it. No new turn is then started.
+  bool continue_final_message = false;
 };
 
 }  // namespace taper::text

@@ -13,6 +13,9 @@ namespace taper::python {
 
 using ModelClass = nb::class_<text::Model>;
 
+// Converts a list of dicts. All that a dict holds beside a role and a string of content goes to `extra`.
+std::vector<text::Message> messages_of(nb::handle messages);
+
 // Each function adds one file's classes and functions to the submodule `_text`, and its methods to the model.
 void bind_tokenizer(nb::module_& module, ModelClass& model);
 void bind_chat(nb::module_& module, ModelClass& model);

@@ -4,7 +4,8 @@ model = taper.text.load("model.pt2")  # a file that `python -m taper.export NAME
 print(model.chat([{"role": "user", "content": "Hello"}]))
 """
 
+from ._chat import render_chat_template
 from ._model import Model, load
 from ._tokenizer import *  # noqa: F403
 
-__all__ = ["Model", "load"]
+__all__ = ["Model", "load", "render_chat_template"]
