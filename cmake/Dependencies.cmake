@@ -42,6 +42,9 @@ if(TAPER_TEXT)
   find_library(TAPER_PCRE2 NAMES libpcre2-8.a pcre2-8)
   taper_find_header(utf8proc.h libutf8proc-dev)
   find_library(TAPER_UTF8PROC NAMES libutf8proc.a utf8proc)
+  # These two are opened at run time.
+  taper_find_header(sndfile.h libsndfile1-dev)
+  taper_find_header(soxr.h libsoxr-dev)
 endif()
 
 # Only their plug-ins link these. -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON leaves one out.

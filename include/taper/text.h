@@ -115,6 +115,9 @@ class Model {
 
   // Returns what is said in a sound of any length and rate.
   Transcript transcribe(const Audio& audio, const TranscribeOptions& options = {}) const;
+  // Does the same for several sounds, which share a batch.
+  std::vector<Transcript> transcribe(std::span<const Audio> sounds,
+                                     const TranscribeOptions& options = {}) const;
 
   // For Taper's own use.
   ModelParts& parts_() const { return *parts_of_model_; }
