@@ -4,6 +4,18 @@
 #include "text/model_parts.h"
 
 namespace taper::text {
+namespace {
+
+// As in transformers, what the file says about truncation and padding does not count.
+std::optional<Tokenizer> tokenizer_of(const Program& program) {
+  const auto file = program.extra_files().find("tokenizer.json");
+  if (file == program.extra_files().end()) return std::nullopt;
+  return with_error_context(program.session_().path() + ": tokenizer.json", [&] {
+    return Tokenizer::from_str(file->second).without_truncation_or_padding();
+  });
+}
+
+}  // namespace
 
 void ModelParts::check_task(const char* job, std::initializer_list<Task> tasks) const {
   check(std::ranges::count(tasks, manifest.task) > 0,
@@ -18,7 +30,7 @@ Model::Model(const Program& program, const ModelOptions& options) {
   const Manifest manifest(program);
   const int64_t length =
       options.max_length == 0 ? manifest.max_length : std::min(options.max_length, manifest.max_length);
-  parts_of_model_.reset(new ModelParts{program, manifest, options, length});
+  parts_of_model_.reset(new ModelParts{program, manifest, options, length, tokenizer_of(program)});
 }
 
 const Program& Model::program() const { return parts_().program; }

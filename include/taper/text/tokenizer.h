@@ -33,6 +33,11 @@ struct EncodeOptions {
   bool with_offsets = false;
   // Parts of the first text, in order, inside which a special token's name is ordinary text.
   std::vector<Offsets> literal = {};
+  // Counts the offsets in characters, as Python indexes a string, and not in bytes.
+  bool offsets_in_characters = false;
+  // If this is false, a long text is read only as far as `max_length` needs. Encoding::truncated is then
+  // above 0 if tokens were cut, but may be less than their number.
+  bool count_truncated = true;
 };
 
 // The tokens of a text or a pair of texts.
@@ -48,7 +53,10 @@ struct Encoding {
   size_t truncated = 0;
 };
 
-class TokenizerPipeline;
+namespace tokenization {
+class Pipeline;
+struct DecoderState;
+}  // namespace tokenization
 
 // A tokenizer from a tokenizer.json. It never changes, so copies are cheap and threads may share one.
 class Tokenizer {
@@ -57,14 +65,22 @@ class Tokenizer {
   static Tokenizer from_file(const std::string& path);
   // Does the same for the file's text.
   static Tokenizer from_str(std::string_view json);
+  // Returns the text that the tokenizer was read from.
+  const std::string& to_str() const;
+  // Returns a copy whose encode() and encode_batch() ignore the file's sections `truncation` and `padding`.
+  Tokenizer without_truncation_or_padding() const;
 
-  // Returns the ids of a text in UTF-8, or of a pair of texts.
+  // Returns the ids of a text in UTF-8, or of a pair of texts. It truncates and pads if the file says so.
   std::vector<Token> encode(std::string_view text, std::optional<std::string_view> pair = {},
                             bool add_special_tokens = true) const;
-  // Also gives type ids and offsets, and can truncate.
+  // Encodes many texts on Taper's threads. `pairs` is empty, or has a second text for each.
+  std::vector<std::vector<Token>> encode_batch(std::span<const std::string_view> texts,
+                                               std::span<const std::string_view> pairs = {},
+                                               bool add_special_tokens = true) const;
+  // Also gives type ids and offsets. It truncates only as `options` says, and never pads.
   Encoding encode_fully(std::string_view text, std::optional<std::string_view> pair = {},
                         const EncodeOptions& options = {}) const;
-  // Returns the text of some ids, in valid UTF-8.
+  // Returns the text of some ids, in valid UTF-8. An id past the vocabulary has no text.
   std::string decode(std::span<const Token> ids, bool skip_special_tokens = true) const;
 
   // Returns the id of a token's name, if there is such a token.
@@ -77,7 +93,11 @@ class Tokenizer {
   size_t get_vocab_size() const;
 
  private:
-  std::shared_ptr<const TokenizerPipeline> pipeline_;
+  friend class DecodeStream;
+  const tokenization::Pipeline& parts() const;
+
+  std::shared_ptr<const tokenization::Pipeline> pipeline_;
+  bool truncates_and_pads_ = true;
 };
 
 // Decodes one token at a time. The pieces are valid UTF-8, and join to what decode() gives for all the ids.
@@ -86,6 +106,12 @@ class DecodeStream {
   // `context` holds earlier ids whose text is not wanted, such as a prompt. They decide about a first space.
   explicit DecodeStream(Tokenizer tokenizer, bool skip_special_tokens = true,
                         std::span<const Token> context = {});
+  // A copy goes on from the same point by itself.
+  DecodeStream(const DecodeStream& other);
+  DecodeStream(DecodeStream&& other) noexcept;
+  DecodeStream& operator=(const DecodeStream& other);
+  DecodeStream& operator=(DecodeStream&& other) noexcept;
+  ~DecodeStream();
 
   // Returns the text that this token completes, which may be empty.
   std::string step(Token id);
@@ -93,7 +119,12 @@ class DecodeStream {
   std::string finish();
 
  private:
+  std::string without_context(const std::string& text);
+
   Tokenizer tokenizer_;
+  bool skip_special_tokens_;
+  std::vector<tokenization::DecoderState> state_;
+  size_t unwanted_characters_ = 0;  // Those of the context that are still held back.
 };
 
 }  // namespace taper::text

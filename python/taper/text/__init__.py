@@ -7,6 +7,6 @@ print(model.chat([{"role": "user", "content": "Hello"}]))
 from ._chat import render_chat_template
 from ._model import Model, load
 from ._speech import Segment, Transcript, read_audio
-from ._tokenizer import *  # noqa: F403
+from ._tokenizer import DecodeStream, Encoding, Tokenizer
 
-__all__ = ["Model", "Segment", "Transcript", "load", "read_audio", "render_chat_template"]
+__all__ = ["DecodeStream", "Encoding", "Model", "Segment", "Tokenizer", "Transcript", "load", "read_audio", "render_chat_template"]

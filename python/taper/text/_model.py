@@ -12,6 +12,7 @@ from ._chat import ChatMethods
 from ._encoding import EncodingMethods
 from ._generation import GenerationMethods
 from ._speech import SpeechMethods
+from ._tokenizer import Tokenizer
 
 
 class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):
@@ -33,6 +34,11 @@ class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):
     def program(self) -> taper.Program:
         """The network. A change to its weights changes the model's later answers."""
         return self._program
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer. As in transformers, it neither truncates nor pads unless it is asked to."""
+        return Tokenizer(self._model.tokenizer, truncates_and_pads=False)
 
     @property
     def task(self) -> str:
