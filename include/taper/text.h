@@ -37,6 +37,16 @@ struct EmbedOptions {
   std::optional<std::string> prompt_name = {};
 };
 
+// Options of Model::classify().
+struct ClassifyOptions {
+  // A second text for each text, as a model of entailment takes, or empty.
+  std::vector<std::string> text_pairs = {};
+  // How many of the likeliest labels each text gets. 0 means all.
+  int64_t top_k = 1;
+  // For a model of tokens: "none" labels each token, and "simple" joins the tokens of each entity.
+  std::string aggregation_strategy = "none";
+};
+
 // A label with its probability. For a model of tokens, `span` has the bytes of the text that it applies to.
 struct Label {
   std::string label;
@@ -83,6 +93,10 @@ class Model {
                 std::vector<Usage>* usage = nullptr) const;
   // Returns each text's likeliest label, or for a model of tokens, the labelled spans of each text.
   std::vector<std::vector<Label>> classify(const std::vector<std::string>& texts,
+                                           std::vector<Usage>* usage = nullptr) const;
+  // Does the same with options.
+  std::vector<std::vector<Label>> classify(const std::vector<std::string>& texts,
+                                           const ClassifyOptions& options,
                                            std::vector<Usage>* usage = nullptr) const;
 
   // Returns the new text for each prompt. The prompts run as one batch.

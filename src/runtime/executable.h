@@ -46,6 +46,8 @@ class Executable {
   // Whether a session with these weights and substitutes may run this executable.
   bool suits(const TensorList& weights, const TensorList& substitutes) const;
   bool writes_weights() const { return writes_weights_; }
+  // The weights that are the graph's first inputs.
+  const std::vector<size_t>& variable_weights() const { return variable_weights_; }
   Compiled& compiled() { return *compiled_; }
 
   Values run(const TensorList& weights, const TensorList& substitutes, Values inputs);
@@ -71,7 +73,7 @@ class Executable {
   std::vector<Role> roles_;                                  // By weight.
   std::vector<std::pair<const Storage*, uint64_t>> stamps_;  // The versions of the fixed weights.
   std::vector<FoldedState> folded_state_;
-  std::vector<size_t> variable_weights_;  // The weights that are the graph's first inputs.
+  std::vector<size_t> variable_weights_;
   bool writes_weights_ = false;
   std::optional<Compiled> compiled_;
 };

@@ -60,6 +60,11 @@ void ProgramSession::prepare(std::optional<Graph> optimized) {
   executable(key, {}, {shared_->optimize, std::move(optimized), &shared_->store})->compiled().inference();
 }
 
+std::shared_ptr<Executable> ProgramSession::executable_for_eval() const {
+  check_mode(model(), false);
+  return executable({false, model().precision, shared_->device}, {}, {shared_->optimize});
+}
+
 Values ProgramSession::run(Values leaves, const TensorList& substitutes, bool training) {
   const EagerScope eagerly;
   const Span span(profiler::Kind::program, path());

@@ -38,6 +38,8 @@ class ProgramSession {
   // come before any other use of the weights. `optimized` is a file's cached graph, if that suits this
   // session.
   void prepare(std::optional<Graph> optimized);
+  // What a call in eval mode runs, with the present weights and outside any autocast block.
+  std::shared_ptr<Executable> executable_for_eval() const;
   // Describes the plans for the example inputs.
   PlanSummary plan() const;
 

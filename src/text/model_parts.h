@@ -35,6 +35,7 @@ class LazyPart {
 
 class ChatTemplate;
 class Encoder;
+class Pooling;
 class Scheduler;
 class Transcriber;
 
@@ -50,6 +51,7 @@ struct ModelParts {
 
   LazyPart<const ChatTemplate> chat_template = {};
   LazyPart<const Encoder> encoder = {};
+  LazyPart<const Pooling> pooling = {};
   LazyPart<Scheduler> scheduler = {};
   LazyPart<const Transcriber> transcriber = {};
 };

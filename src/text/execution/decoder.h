@@ -66,6 +66,7 @@ class Decoder {
 std::shared_ptr<Decoder> make_decoder(const Program& program, const Manifest& manifest);
 
 // Each kind of decoder has a file of its own.
+std::shared_ptr<Decoder> make_packed_decoder(const Program& program, const Manifest& manifest);
 std::shared_ptr<Decoder> make_whole_decoder(const Program& program);
 std::shared_ptr<Decoder> make_stepwise_decoder(const Program& program, const Manifest& manifest);
 

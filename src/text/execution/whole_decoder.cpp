@@ -1,8 +1,8 @@
 // The decoder for a program that can have no cache. Each step reads each sequence again from its start.
-#include <taper/autograd.h>
 #include <taper/ops.h>
 
 #include "text/execution/decoder.h"
+#include "text/execution/network.h"
 
 namespace taper::text {
 namespace {
@@ -24,7 +24,7 @@ class WholeDecoder : public Decoder {
   }
 
   Tensor step(std::span<const Feed> feeds) override {
-    const NoGradGuard no_grad;
+    const InferenceScope scope(program_);
     TensorList rows;
     for (const Feed& feed : feeds) {
       if (feed.logits > 0) rows.push_back(logits_of(feed));
@@ -49,7 +49,7 @@ class WholeDecoder : public Decoder {
     } else {
       inputs["input_ids"] = ids;
     }
-    return program_(inputs).at(0).select(0, 0).narrow(0, length - feed.logits, feed.logits);
+    return run_in_eval_mode(program_, inputs).at(0).select(0, 0).narrow(0, length - feed.logits, feed.logits);
   }
 
   Program program_;
