@@ -40,7 +40,7 @@ std::vector<Token> chat_tokens(const Model& model, const std::vector<Message>& m
                                const ChatOptions& options) {
   RenderedChat chat = chat_template_of(model)->render(messages, options);
   const EncodeOptions as_written{.add_special_tokens = false, .literal = std::move(chat.literal)};
-  fail("this build has no tokenizer to encode a conversation with");
+  return model.tokenizer().encode_fully(chat.text, {}, as_written).ids;
 }
 
 }  // namespace taper::text
