@@ -1,28 +1,25 @@
-"""A pretrained language model with quantized weights, beside llama.cpp with the same weights."""
+"""llama.cpp as a peer with the same weights, and a quantized language model's perplexity beside it."""
 
 import json
-import math
 import os
 import pydoc_data.topics
 import re
-import statistics
 import subprocess
-import time
+import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 import transformers as hf
 
-import generate
 import taper
+import taper.text
 from prepare import write_once
 from report import Table
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMS = {"float32": "F32", "int8-weight": "Q8_0", "int4-weight": "Q4_0"}
-CONTEXT, CHUNKS, TOKENS = 512, 24, 64
+STEM = "smollm2-text"
+CONTEXT, CHUNKS = 512, 24
 # conda-forge's build uses no more than SSE3. LLAMA_CPP may name another's folder, which holds bin/.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 PEER = Path(os.environ.get("LLAMA_CPP", CACHE / "taper/llama"))
@@ -66,71 +63,44 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
     file.close()
 
 
-def perplexity(program: taper.Program, ids: list[int]) -> float:
-    """As llama.cpp measures it: on the second half of each chunk."""
-    losses = []
-    for chunk in np.array(ids[: CHUNKS * CONTEXT]).reshape(CHUNKS, CONTEXT):
-        logits = torch.from_dlpack(program(input_ids=chunk[None], cache_position=np.arange(CONTEXT)))
-        half = CONTEXT // 2
-        losses.append(
-            torch.nn.functional.cross_entropy(logits[0, half:-1], torch.tensor(chunk[half + 1 :])).item()
-        )
-    return math.exp(statistics.mean(losses))
+def gguf_of(name: str, stem: Path, form: str) -> Path:
+    """Returns llama.cpp's file of a Llama in a form such as Q8_0, which it writes on first use."""
+
+    def write_floats(path: Path) -> None:
+        model = hf.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        write_gguf(model, hf.AutoTokenizer.from_pretrained(name), path)
+
+    file, floats = Path(f"{stem}.{form}.gguf"), Path(f"{stem}.F32.gguf")
+    if not file.exists():
+        write_once(floats, write_floats)
+        write_once(file, lambda path: peer("quantize", floats, path, form))
+    return file
 
 
-def tokens_a_second(program: taper.Program) -> float:
-    token, start = np.ones((1, 1), np.int64), time.perf_counter()
-    for position in np.arange(TOKENS)[:, None]:
-        program(input_ids=token, cache_position=position)
-    return TOKENS / (time.perf_counter() - start)
+def export(name: str, path: Path) -> None:
+    command = [sys.executable, "-m", "taper.export", name, "-o", str(path), "--inference-only"]
+    subprocess.run(command, check=True, stdout=sys.stderr)
 
 
-def quantized_decoding(folder: Path, threads: int) -> Table:
-    model = hf.AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
-    tokenizer, stem = hf.AutoTokenizer.from_pretrained(NAME), folder / "smollm2"
-    text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:100_000]
-    Path(f"{stem}.txt").write_text(text)
-    write_once(Path(f"{stem}.pt2"), lambda path: generate.export(model, path, 1024))
-    write_once(Path(f"{stem}.F32.gguf"), lambda path: write_gguf(model, tokenizer, path))
+def prose() -> str:
+    """The start of Python's language reference."""
+    return " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:100_000]
+
+
+def quantized_perplexity(folder: Path, threads: int) -> Table:
+    stem = folder / STEM
+    Path(f"{stem}.txt").write_text(prose())
+    write_once(Path(f"{stem}.pt2"), lambda path: export(NAME, path))
     taper.set_num_threads(threads)
-    rows = [["SmolLM2-135M", "Taper, tokens a second", "llama.cpp", "Taper's perplexity", "llama.cpp's"]]
+    rows = [["SmolLM2-135M", "Taper's perplexity", "llama.cpp's"]]
     first: list[float] = []
     for scheme, form in FORMS.items():
-        file = Path(f"{stem}.{form}.gguf")
-        write_once(file, lambda path, form=form: peer("quantize", f"{stem}.F32.gguf", path, form))  # type: ignore[misc]
         program = taper.load(f"{stem}.pt2")
-        program = program if scheme == "float32" else taper.quantize(program, scheme)
-        tokens_a_second(program)
-        ours, theirs = [], []
-        for _ in range(5):
-            ours.append(statistics.median(tokens_a_second(program) for _ in range(3)))
-            runs = json.loads(
-                peer(
-                    "bench",
-                    "-m",
-                    file,
-                    "-t",
-                    threads,
-                    "-p",
-                    0,
-                    "-n",
-                    TOKENS,
-                    "-r",
-                    3,
-                    "-fa",
-                    "0,1",
-                    "-o",
-                    "json",
-                )
-            )
-            theirs.append(max(statistics.median(run["samples_ts"]) for run in runs))
-        log = peer(
-            "perplexity", "-m", file, "-t", threads, "-f", f"{stem}.txt", "-c", CONTEXT, "--chunks", CHUNKS
-        )
-        scores = [perplexity(program, tokenizer.encode(text)), float(re.findall(r"PPL = ([\d.]+)", log)[0])]
+        model = taper.text.Model(program if scheme == "float32" else taper.quantize(program, scheme))
+        ours = model.perplexity(model.tokenizer.encode(prose())[: CHUNKS * CONTEXT], CONTEXT)
+        work = ["-f", f"{stem}.txt", "-c", CONTEXT, "--chunks", CHUNKS]
+        log = peer("perplexity", "-m", gguf_of(NAME, stem, form), "-t", threads, *work)
+        scores = [ours, float(re.findall(r"PPL = ([\d.]+)", log)[0])]
         first = first or scores
-        rates = [f"{statistics.median(each):.0f}" for each in (ours, theirs)]
-        rows.append(
-            [f"{scheme}, {form}", *rates, *(f"{s:.2f} ({s / f - 1:+.1%})" for s, f in zip(scores, first))]
-        )
+        rows.append([f"{scheme}, {form}", *(f"{s:.2f} ({s / f - 1:+.1%})" for s, f in zip(scores, first))])
     return rows

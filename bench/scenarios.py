@@ -1,6 +1,5 @@
 """Measurements other than a model's steady speed. Each returns a table, with its heading first."""
 
-import math
 import random
 import statistics
 import subprocess
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 
 import cluster
-import generate
+import generating
 import hosting
 import interfaces
 import language
@@ -27,10 +26,9 @@ import taper
 import thread_scaling
 import training
 import workloads
-from engines import median_time, memory
-from measure import measure_limits
-from prepare import prepare, streamed_bytes, write_once
-from report import Table, threads_of
+from engines import memory
+from prepare import prepare, write_once
+from report import Table
 
 # The shortest program that gets an answer from each. ONNX Runtime always imports NumPy; Taper need not.
 FIRST_ANSWERS = {
@@ -81,27 +79,6 @@ def small_addition(folder: Path, threads: int) -> Table:
     return [["`a + a` on 4 floats, from Python", "Time"], *rows]
 
 
-def decoding(folder: Path, threads: int) -> Table:
-    model, path = workloads.llama(), folder / "llama-135m-cached.pt2"
-    write_once(path, lambda file: generate.export(model, file, 2048))
-    program, weights = taper.load(path), streamed_bytes(model)
-    rows = [["One token of llama-135m, with a cache of 2048", "Time", "Weights read", "Bandwidth", "Share"]]
-    for count in sorted({threads, 1}, reverse=True):
-        taper.set_num_threads(count)
-        for filled in (32, 1024):
-            program(input_ids=np.ones((1, filled), np.int64), cache_position=np.arange(filled))
-            step = partial(program, input_ids=np.ones((1, 1), np.int64), cache_position=np.array([filled]))
-            rounds = [
-                (median_time(step, 1), measure_limits(folder, count).median_bandwidth) for _ in range(5)
-            ]
-            # The round with the median share, since the bandwidth changes from one to the next.
-            seconds, bandwidth = sorted(rounds, key=math.prod)[len(rounds) // 2]
-            rates = [f"{rate / 1e9:.1f} GB/s" for rate in (weights / seconds, bandwidth)]
-            label = f"After {filled} tokens, on {threads_of(count)}"
-            rows.append([label, f"{seconds * 1e3:.1f} ms", *rates, f"{weights / seconds / bandwidth:.0%}"])
-    return rows
-
-
 def new_lengths(folder: Path, threads: int) -> Table:
     """Each length is called twice, so the first call makes a plan and the second finds it."""
     module, inputs = workloads.build("minilm-8x128")
@@ -130,7 +107,9 @@ SCENARIOS = {
     "memory-budget": training.memory_budget,
     "forces": training.forces,
     "operators": sweep.operators,
-    "decoding": decoding,
+    "decoding": generating.smollm2,
+    "decoding-billion": generating.billion,
+    "decoding-t5": generating.t5,
     "new-lengths": new_lengths,
     "interfaces": interfaces.interfaces,
     "threads": thread_scaling.scaling,
@@ -141,7 +120,7 @@ SCENARIOS = {
     "paired-error": rounding.paired_error,
     "int8": precision.int8,
     "bfloat16": precision.bfloat16,
-    "quantized-decoding": language.quantized_decoding,
+    "quantized-perplexity": language.quantized_perplexity,
     "profiler": profiling.profiler,
     "profiler-events": profiling.events,
     "monitor": profiling.monitor,

@@ -81,7 +81,7 @@ IMPORTS = {
     "tools/manual/": "taper tree_sitter tree_sitter_cpp",
     "tools/": "tree_sitter tree_sitter_cpp",
     "examples/": f"{PEERS} PIL huggingface_hub tokenizers tqdm",
-    "bench/": f"{PEERS} gguf huggingface_hub matplotlib onnx onnxruntime openvino tokenizers",
+    "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
     " hta selenium tokenizers tqdm",
 }

@@ -6,9 +6,8 @@ import pytest
 import torch
 import transformers as hf
 
-import generate
 import taper
-from decoders import LENGTH, MODELS, step
+from decoders import LENGTH, MODELS, export, step
 from oracle import assert_close_to_largest, report
 
 
@@ -20,7 +19,7 @@ def test_conversations_keep_their_own_caches_and_never_copy_them(name, strict, t
     texts = torch.randint(99, (2, 1, 90))
     with torch.no_grad():
         expected = [model(text, use_cache=False).logits for text in texts]
-    generate.export(model, path, LENGTH, strict)
+    export(model, path, LENGTH, strict)
 
     taper.load(path).save(path := tmp_path / "m.taper")
     assert bytes(LENGTH * 16 * 4) not in path.read_bytes()

@@ -20,7 +20,7 @@ enum class EarlyStopping : uint8_t { heuristic, once_full, never };
 struct GenerateOptions {
   // The most new tokens. If the configuration has no limit either, only a full context ends the text.
   std::optional<int64_t> max_new_tokens = {};
-  // Draws each token at random, instead of taking the likeliest.
+  // Draws each token at random, instead of taking the likeliest. The next four apply only to draws.
   std::optional<bool> do_sample = {};
   // Divides the logits before a draw. 0 takes the likeliest token.
   std::optional<double> temperature = {};
@@ -51,8 +51,12 @@ struct GenerateOptions {
   std::optional<double> length_penalty = {};
   // When beam search ends.
   std::optional<EarlyStopping> early_stopping = {};
+  // Makes beam search's probabilities add up to 1 again after penalties and bans.
+  std::optional<bool> renormalize_logits = {};
   // No run of this many tokens comes twice.
   std::optional<int64_t> no_repeat_ngram_size = {};
+  // No run of this many tokens is copied from the prompt.
+  std::optional<int64_t> encoder_no_repeat_ngram_size = {};
   // The tokens that end the text. With an empty list, none does.
   std::optional<std::vector<Token>> eos_token_id = {};
   // Runs of tokens that never come.
@@ -121,7 +125,7 @@ struct Completion {
   double log_probability = 0;
 };
 
-// The state of a model's running batch, and its work since the model was loaded.
+// The state of a model's running batch, and its work since the model's weights last changed.
 struct GenerationStatistics {
   // The conversations in the batch.
   int64_t running = 0;

@@ -30,6 +30,13 @@ _TOKENIZER_FILES = (
 _LENGTH_KEYS = ("max_target_positions", "max_position_embeddings", "max_seq_len", "n_positions")
 
 
+def _cleans_up_spaces(tokenizer: Any) -> bool:
+    """transformers ignores the setting for a BPE tokenizer, unless a second setting insists."""
+    insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    is_bpe = type(getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)).__name__ == "BPE"
+    return bool(tokenizer.clean_up_tokenization_spaces and (not is_bpe or getattr(tokenizer, insists, False)))
+
+
 def load_tokenizer(name: str, subfolder: str) -> Any:
     """Returns None for a checkpoint of weights alone, for which transformers would make an empty tokenizer."""
     if not any(find_file(name, subfolder, file) for file in _TOKENIZER_FILES):
@@ -113,7 +120,7 @@ def manifest_of(name: str, model: Any, task: str, tokenizer: Any, extractor: Any
         manifest["tokenizer"] = {
             "special_tokens": {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)},
             "truncation_side": tokenizer.truncation_side,
-            "clean_up_tokenization_spaces": bool(tokenizer.clean_up_tokenization_spaces),
+            "clean_up_tokenization_spaces": _cleans_up_spaces(tokenizer),
         }
     if task in ("reranking", "text-classification", "token-classification", "object-detection"):
         manifest["labels"] = [str(config.id2label[index]) for index in range(config.num_labels)]

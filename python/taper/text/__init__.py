@@ -5,8 +5,21 @@ print(model.chat([{"role": "user", "content": "Hello"}]))
 """
 
 from ._chat import render_chat_template
+from ._generation import Completion, Stream
 from ._model import Model, load
 from ._speech import Segment, Transcript, read_audio
 from ._tokenizer import DecodeStream, Encoding, Tokenizer
 
-__all__ = ["DecodeStream", "Encoding", "Model", "Segment", "Tokenizer", "Transcript", "load", "read_audio", "render_chat_template"]
+__all__ = [
+    "Completion",
+    "DecodeStream",
+    "Encoding",
+    "Model",
+    "Segment",
+    "Stream",
+    "Tokenizer",
+    "Transcript",
+    "load",
+    "read_audio",
+    "render_chat_template",
+]

@@ -20,14 +20,26 @@ class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):
 
     `max_length` lowers the most tokens in one input or conversation. `max_batch` is the most conversations in
     one step. With `share_prefixes`, a prompt that starts like an earlier one reuses its keys and values.
+    `max_cache_bytes` is the budget for keys and values, where 0 means a quarter of the machine's memory.
     Any number of threads may call a model at once.
     """
 
     def __init__(
-        self, program: taper.Program, *, max_length: int = 0, max_batch: int = 32, share_prefixes: bool = True
+        self,
+        program: taper.Program,
+        *,
+        max_length: int = 0,
+        max_batch: int = 32,
+        share_prefixes: bool = True,
+        max_cache_bytes: int = 0,
     ) -> None:
         self._program = program
-        self._options = {"max_length": max_length, "max_batch": max_batch, "share_prefixes": share_prefixes}
+        self._options = {
+            "max_length": max_length,
+            "max_batch": max_batch,
+            "share_prefixes": share_prefixes,
+            "max_cache_bytes": max_cache_bytes,
+        }
         self._model = bindings.Model(program, **self._options)
 
     @property
@@ -69,10 +81,17 @@ def load(
     max_length: int = 0,
     max_batch: int = 32,
     share_prefixes: bool = True,
+    max_cache_bytes: int = 0,
     **options: Any,
 ) -> Model:
     """Loads a .pt2 or .taper file that `python -m taper.export` wrote. `options` are those of taper.load."""
     program = taper.load(path, **options)
     if not isinstance(program, taper.Program):
         raise taper.Error(f"{path}: the file holds tensors, and not a model")
-    return Model(program, max_length=max_length, max_batch=max_batch, share_prefixes=share_prefixes)
+    return Model(
+        program,
+        max_length=max_length,
+        max_batch=max_batch,
+        share_prefixes=share_prefixes,
+        max_cache_bytes=max_cache_bytes,
+    )

@@ -27,6 +27,8 @@ struct Request {
   std::vector<LogitsProcessor> processors = {};
   // Whether to decode the new tokens into Completion::text.
   bool with_text = true;
+  // Whether that text goes on from the prompt's, so that a space at its start is kept.
+  bool continues_text = false;
 };
 
 }  // namespace taper::text

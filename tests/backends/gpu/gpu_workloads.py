@@ -7,10 +7,9 @@ import torch
 import transformers
 
 import architectures
-import generate
 import taper
 import workloads
-from decoders import LENGTH, MODELS, step
+from decoders import LENGTH, MODELS, export, step
 from gpu_device import DEVICE, Counted, on_device, on_the_device_alone  # noqa: F401
 from model_gradients import worst_error
 from oracle import assert_close_to_largest, data, is_compiled, save, to_torch
@@ -50,7 +49,7 @@ def test_decoding_with_a_cache(tmp_path):
         torch.randint(99, (1, 20)),
     )
     expected = model(text, use_cache=False).logits.detach()
-    generate.export(model, tmp_path / "m.pt2", LENGTH, False)
+    export(model, tmp_path / "m.pt2", LENGTH, False)
     program, counted = taper.load(tmp_path / "m.pt2", device=DEVICE).clone(), Counted()
     for start, end in [(0, 9), *((i, i + 1) for i in range(9, 20))]:
         assert_close_to_largest(step(program, text, start, end), expected[:, start:end])
