@@ -91,6 +91,9 @@ class Model {
   // Returns a logit for each passage. A higher one means a better answer to the query.
   Tensor rerank(const std::string& query, const std::vector<std::string>& passages,
                 std::vector<Usage>* usage = nullptr) const;
+  // Does the same with a query of its own for each passage.
+  Tensor rerank_pairs(const std::vector<std::string>& queries, const std::vector<std::string>& passages,
+                      std::vector<Usage>* usage = nullptr) const;
   // Returns each text's likeliest label, or for a model of tokens, the labelled spans of each text.
   std::vector<std::vector<Label>> classify(const std::vector<std::string>& texts,
                                            std::vector<Usage>* usage = nullptr) const;

@@ -84,21 +84,32 @@ std::vector<Label> label_tokens(const Classes& classes, const Encoding& tokens, 
   return labels;
 }
 
+Tensor score_pairs(const Model& model, const Reading& pairs, std::vector<Usage>* usage) {
+  model.parts_().check_task("rerank", {Task::reranking});
+  std::vector<float> relevance(pairs.count);
+  read_texts(model, pairs, usage, [&](size_t i, const Encoding&, const Tensor& logits) {
+    check(logits.dim() == 1 && (logits.numel() == 1 || logits.numel() == 2),
+          "a reranker must give one logit, or one each for no and yes, but this one gives the shape {}",
+          logits.shape());
+    relevance[i] = (logits.numel() == 1 ? logits[0] : logits[1] - logits[0]).item<float>();
+  });
+  return tensor(std::move(relevance));
+}
+
 }  // namespace
 
 Tensor Model::rerank(const std::string& query, const std::vector<std::string>& passages,
                      std::vector<Usage>* usage) const {
-  parts_().check_task("rerank", {Task::reranking});
-  std::vector<float> relevance(passages.size());
-  read_texts(
-      *this, {passages.size(), [&](size_t i) { return TextInput{query, passages[i]}; }}, usage,
-      [&](size_t i, const Encoding&, const Tensor& logits) {
-        check(logits.dim() == 1 && (logits.numel() == 1 || logits.numel() == 2),
-              "a reranker must give one logit, or one each for no and yes, but this one gives the shape {}",
-              logits.shape());
-        relevance[i] = (logits.numel() == 1 ? logits[0] : logits[1] - logits[0]).item<float>();
-      });
-  return tensor(std::move(relevance));
+  return score_pairs(*this, {passages.size(), [&](size_t i) { return TextInput{query, passages[i]}; }},
+                     usage);
+}
+
+Tensor Model::rerank_pairs(const std::vector<std::string>& queries, const std::vector<std::string>& passages,
+                           std::vector<Usage>* usage) const {
+  check(queries.size() == passages.size(), "there are {} queries but {} passages", queries.size(),
+        passages.size());
+  const auto pair = [&](size_t i) { return TextInput{queries[i], passages[i]}; };
+  return score_pairs(*this, {passages.size(), pair}, usage);
 }
 
 std::vector<std::vector<Label>> Model::classify(const std::vector<std::string>& texts,
