@@ -11,7 +11,7 @@ import torchvision.models as tv
 import transformers as hf
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 SMALLNESS = "atto femto pico nano xxs xs tiny _t$ small _s$ b0 s0 ".split(" ")
 MOST_PARAMETERS = 400e6
@@ -31,6 +31,12 @@ def chosen() -> Iterator[str]:
         if names := timm.list_models(module=family):
             yield "timm/" + next(name for word in SMALLNESS for name in names if re.search(word, name))
     yield from (f"transformers/{kind}" for kind in sorted(MODEL_MAPPING_NAMES)[::4])
+
+
+def causal() -> list[str]:
+    """The chosen kinds of transformers that have a class for causal language modeling."""
+    kinds = (name.removeprefix("transformers/") for name in chosen() if name.startswith("transformers/"))
+    return [kind for kind in kinds if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 
 
 def randomized(module: nn.Module) -> nn.Module:

@@ -19,9 +19,9 @@
 //   audio        The configuration of transformers' feature extractor.
 //   image        For "object-detection", the configuration of transformers' image processor.
 //   state        For "stepwise" execution: {"max_tokens": the most new tokens of a sequence in one call,
-//                 "mixes_lengths": whether sequences of different lengths can share a call, "tensors": a list
-//                 of {"shape", "dtype", "fill": what one sequence starts with, "batch_axis", "length_axis":
-//                 the axis along which keys and values grow, or null}}
+//                 "batching": which sequences can share a call: "any", "equal_lengths" or "none",
+//                 "tensors": a list of {"shape", "dtype", "fill": what one sequence starts with,
+//                 "batch_axis", "length_axis": the axis along which keys and values grow, or null}}
 //
 // Beside it are the extra files tokenizer.json and, for a model that chats, chat_template.jinja.
 //

@@ -19,6 +19,9 @@ SIZES = {
     r"attn_layer_period|expert_layer_period|full_attention_interval|sliding_window_pattern": 2,
     r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers": 0,
     r"(sliding_window|window|attention_window)(_size)?|attention_chunk_size|local_attention": WINDOW,
+    r"index(er)?_(topk|budget)": 8,
+    r"index(er)?_kv_heads": 1,
+    r"index(er)?_(n_heads|num_heads|compress_ratio)": 2,
     r"(mamba|ssm)_(n|num)_heads|n_mamba_heads": 8,
     r".*(key_value|kv|key)_heads|kv_n_heads": 2,
     r".*heads|n_head": 4,
@@ -29,6 +32,19 @@ SIZES = {
     r"mamba_d_ssm": 128,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|n_inner|d_inner|hidden_dim": 96,
     r".*(hidden|embedding)_size|d_model|n_embd|dim|emb_dim|embed(ding)?_dim|lru_width|word_embed_proj_dim": 64,
+    r"adapter_(in_dim|out_dim|input_size|output_size)": 64,
+}
+# The defaults leave these unset for some models, which then do not run.
+UNSET = r"head_dim|num_key_value_heads|num_experts_per_tok|n_(routed|shared)_experts|index(er)?_.*"
+# The kinds whose default configuration does not run, or lacks a type of layer that their checkpoints have.
+REPAIRS = {
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "xlstm": {"qk_dim_factor": 1.0},
+    "xmod": {"default_language": "en_XX"},
 }
 LAYERS = r"(num_hidden|num|n|encoder|decoder|num_decoder|num_encoder)_layers?|num_blocks|depth"
 TOKENS = {"pad": 0, "bos": 1, "eos": 2, "decoder_start": 1}
@@ -45,15 +61,17 @@ def _layers_of_every_type(settings, count):
     return sorted({0, min(1, count - 1), *sorted(firsts.values())[:6]})
 
 
-def _shrunk(config, layers, derive):
+def _shrunk(config, layers, derive, fill_unset=False):
     """Returns the settings to change. With `derive`, the class computes its per-layer lists itself."""
     settings = config.to_dict()
     changed = {}
     for key, value in settings.items():
         size = next((size for pattern, size in SIZES.items() if re.fullmatch(pattern, key)), None)
+        if value is None and fill_unset and re.fullmatch(UNSET, key):
+            changed[key] = size
         if key in config.sub_configs and getattr(config, key, None) is not None:
             part = getattr(config, key)
-            changed[key] = type(part)(**_shrunk(part, layers, derive))
+            changed[key] = type(part)(**_shrunk(part, layers, derive, fill_unset))
         elif key.endswith(("token_id", "token_index")) and value is not None:
             changed[key] = TOKENS.get(key.partition("_token")[0], VOCABULARY - 1)
         elif _is_count(value) and size is not None and value > size and key != "type_vocab_size":
@@ -77,17 +95,14 @@ def _shrunk(config, layers, derive):
     return changed
 
 
-def _attempts(kind):
+def _attempts(default):
     """Yields settings to try, the smallest first."""
-    default = hf.AutoConfig.for_model(kind)
     for layers, derive in ((2, False), (2, True), (4, True), (6, True)):
         changed = _shrunk(default, layers, derive)
-        yield default, changed
+        yield changed
         # The class may derive these from the others.
-        yield (
-            default,
-            {k: v for k, v in changed.items() if not re.search("head_dim|head_size|attention_hidden", k)},
-        )
+        yield {k: v for k, v in changed.items() if not re.search("head_dim|head_size|attention_hidden", k)}
+        yield _shrunk(default, layers, derive, fill_unset=True)
 
 
 def _layer_types(config):
@@ -108,7 +123,9 @@ def _enlivened(model):
 def small_model(kind, auto_class, **settings):
     """Returns a model in eval mode that runs, has every type of layer of the default one, and is small."""
     errors = []
-    for default, changed in _attempts(kind):
+    default = hf.AutoConfig.for_model(kind)
+    settings = REPAIRS.get(kind, {}) | settings
+    for changed in _attempts(default):
         if auto_class is hf.AutoModelForCausalLM and hasattr(default, "is_decoder"):
             changed["is_decoder"] = True
         if default.is_encoder_decoder and auto_class is not hf.AutoModelForCausalLM:
@@ -131,4 +148,4 @@ def small_model(kind, auto_class, **settings):
             return model
         except Exception as error:
             errors.append(error)
-    raise ValueError(f"{kind} does not shrink: {errors[0]!r}") from errors[0]
+    raise ValueError(f"{kind} does not shrink: {errors[2]!r}") from errors[2]

@@ -147,7 +147,7 @@ class Checkpoint:
             manifest["max_length"] = self.sentence.max_length or manifest["max_length"]
         self.limit_lengths(manifest, exporter)
         check = _text_checks.ModelCheck(self.model, self.tokenizer, self.extractor, manifest)
-        exporter.check_text = lambda draft: check.run(draft, exporter.main.graph_signature.user_inputs)
+        exporter.check_text = check.run
         self.report.notes += exporter.write(path, self.files | {_text_files.MANIFEST: json.dumps(manifest)})
         self.report.execution = manifest["execution"]
         return self.report
@@ -181,7 +181,7 @@ class Checkpoint:
             for state in stepper.descriptions():
                 self.model.forward = stepper.forward()
                 exporter = _StepExporter(
-                    self.model, *stepper.example(state["max_tokens"]), _STEP_DOES_NOT_TRAIN
+                    self.model, *stepper.example(state), _STEP_DOES_NOT_TRAIN
                 )
                 try:
                     return self.write(exporter, path, execution="stepwise", state=state)

@@ -121,6 +121,7 @@ class Stepper:
         self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
         if self.cache_name is None:
             raise taper.Error("the model takes no cache")
+        self.first_position = 0
         self.tensors: list[StateTensor] = []
         self.lengths: set[Path] = set()  # The numbers that count the tokens so far.
         self.batches: set[Path] = set()  # The numbers that count the sequences.
@@ -233,9 +234,6 @@ class Stepper:
         )
         return (logits, *self.state_in(memory))
 
-    # What the model's own first position is. Some leave the first rows of their table to padding.
-    first_position = 0
-
     def forward(self) -> Callable[..., Any]:
         """Returns the function to export."""
 
@@ -280,66 +278,85 @@ class Stepper:
             else:
                 tensor.fill = 0.0
 
-    def takes_several_tokens(self, ids: Any, expected: Any) -> bool:
+    def agrees(self, read: Callable[[], tuple[Any, Sequence[Any]]], logits: Any, state: Sequence[Any]) -> bool:
+        """Returns whether another way of reading gives these logits and this state."""
+        try:
+            actual_logits, actual_state = read()
+        except Exception:  # The model's own code may raise anything.
+            return False
+        return _is_close(actual_logits, logits) and all(map(_is_close, actual_state, state))
+
+    def takes_several_tokens(self, ids: Any) -> bool:
         """Returns whether one graph for any number of new tokens is right, and no dearer for a few tokens.
 
         Recurrent layers often have a second algorithm for prompts, which pads them to large chunks.
         """
-        try:
-            with _Work() as one_at_a_time:
-                self.read(ids[:, :2], 1)
-            with _Work() as together:
-                self.read(ids[:, :2], 2)
-            is_cheap = together.elements < 1.2 * one_at_a_time.elements
-            return is_cheap and _is_close(self.read(ids, 4)[0], expected)
-        except Exception:  # The model's own code may raise anything.
+        if not self.agrees(lambda: self.read(ids, 4), *self.read(ids, 1)):
             return False
+        with _Work() as one_at_a_time:
+            self.read(ids[:, :2], 1)
+        with _Work() as together:
+            self.read(ids[:, :2], 2)
+        return together.elements < 1.2 * one_at_a_time.elements
 
-    def mixes_lengths(self, ids: Any, expected: Any) -> bool:
-        """Returns whether sequences of different lengths can share a step."""
-        pasts = [3, ids.shape[1] - 1]
-        states = [self.read(ids[:, :past], 1)[1] for past in pasts]
-        joined = [
-            torch.cat([tensor.padded(part, max(pasts)) for part in parts], tensor.batch_axis)
-            for tensor, *parts in zip(self.tensors, *states)
-        ]
-        try:
-            logits = self.advance(ids[0, pasts][:, None], pasts, joined)[0]
-        except Exception:
-            return False
-        return _is_close(logits[:, 0], expected[0, pasts])
+    def shares_a_step(self, ids: Any, pasts: Sequence[int]) -> bool:
+        """Returns whether the rows of `ids` can be one batch, when they have these lengths."""
+
+        def joined(states: Sequence[Sequence[Any]], length: int) -> list[Any]:
+            return [
+                torch.cat([tensor.padded(part, length) for part in parts], tensor.batch_axis)
+                for tensor, *parts in zip(self.tensors, *states)
+            ]
+
+        def together() -> tuple[Any, list[Any]]:
+            before = [self.read(row[None, :past], 1)[1] for row, past in zip(ids, pasts)]
+            tokens = ids.gather(1, torch.tensor(pasts)[:, None])
+            logits, *state = self.advance(tokens, pasts, joined(before, max(pasts)))
+            return logits[:, 0], state
+
+        alone = [self.read(row[None, : past + 1], 1) for row, past in zip(ids, pasts)]
+        logits = torch.cat([logits[:, -1] for logits, _ in alone])
+        return self.agrees(together, logits, joined([state for _, state in alone], max(pasts) + 1))
 
     @torch.no_grad()
     def descriptions(self) -> list[dict[str, Any]]:
         """Returns the values of the manifest's `state` under which steps give the model's logits, best first."""
-        ids = token_ids(self.model, 1, 10)
-        expected = type(self.model).forward(self.model, input_ids=ids, use_cache=False).logits
-        padding = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
-        for self.first_position in (0, padding + 1):  # noqa: B020
+        ids = token_ids(self.model, 2, 10)
+        expected = type(self.model).forward(self.model, input_ids=ids[:1], use_cache=False).logits
+        # Some models leave the first rows of their table of positions to padding.
+        after_padding = (getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0) + 1
+        for first_position in (0, after_padding):
+            self.first_position = first_position
             self.find_initial_state()
-            if _is_close(self.read(ids, 1)[0], expected):
+            if _is_close(self.read(ids[:1], 1)[0], expected):
                 break
         else:
             raise taper.Error("the model's logits with its cache differ from those without")
-        common = {
-            "mixes_lengths": self.mixes_lengths(ids, expected),
-            "tensors": [tensor.entry() for tensor in self.tensors],
-        }
-        counts = (_MOST_TOKENS, 1) if self.takes_several_tokens(ids, expected) else (1,)
-        return [{"max_tokens": count} | common for count in counts]
+        if self.shares_a_step(ids, [2, 8]):
+            batching = "any"
+        else:
+            batching = "equal_lengths" if self.shares_a_step(ids, [2, 2]) else "none"
+        counts = (_MOST_TOKENS, 1) if self.takes_several_tokens(ids[:1]) else (1,)
+        tensors = [tensor.entry() for tensor in self.tensors]
+        return [{"max_tokens": count, "batching": batching, "tensors": tensors} for count in counts]
 
     @torch.no_grad()
-    def example(self, max_tokens: int) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
+    def example(self, description: dict[str, Any]) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
         """Returns the inputs of `forward()`, and for each input the axes that may vary."""
-        batch, past, count = 2, 11, min(max_tokens, 3)
-        ids = token_ids(self.model, batch, count)
-        inputs = [ids, (past + torch.arange(count)).repeat(batch, 1)]
-        axes: list[tuple[int, ...]] = [(0, 1) if count > 1 else (0,)] * 2
+        batch = 1 if description["batching"] == "none" else 2
+        count = min(description["max_tokens"], 3)
+        past = 11
+
+        def varying(batch_axis: int, length_axis: int | None) -> tuple[int, ...]:
+            axes = (batch_axis if batch > 1 else None, length_axis)
+            return tuple(axis for axis in axes if axis is not None)
+
+        inputs = [token_ids(self.model, batch, count), (past + torch.arange(count)).repeat(batch, 1)]
+        axes = [varying(0, 1 if count > 1 else None)] * 2
         if self.grows:
             inputs.append(torch.ones(batch, past, dtype=torch.int64))
-            axes.append((0, 1))
+            axes.append(varying(0, 1))
         state = self.state_in(self.after_prompt(token_ids(self.model, batch, past)))
-        for tensor, value in zip(self.tensors, state):
-            inputs.append(value.contiguous())
-            axes.append(tuple(axis for axis in (tensor.batch_axis, tensor.length_axis) if axis is not None))
+        inputs += [value.contiguous() for value in state]
+        axes += [varying(tensor.batch_axis, tensor.length_axis) for tensor in self.tensors]
         return tuple(inputs), axes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -117,10 +117,18 @@ def token_ids(model: Any, *shape: int, seed: int = 0) -> Any:
     return ordinary[torch.randint(len(ordinary), shape, generator=torch.Generator().manual_seed(seed))]
 
 
+def text_ids(model: Any, batch: int, length: int, seed: int = 0) -> Any:
+    """Returns random ids for the model's main input. An encoder-decoder's classifier reads at the end token."""
+    ids = token_ids(model, batch, length, seed=seed)
+    if model.config.is_encoder_decoder and not model.can_generate() and hasattr(model, "classification_head"):
+        ids[:, max(length - 3, 0)] = model.config.eos_token_id
+    return ids
+
+
 def _text_example(model: Any, length: int, token_types: bool) -> dict[str, Any]:
     """Returns two sequences, the second of which ends in 2 tokens of padding."""
     mask = (torch.arange(length) < torch.tensor([[length], [length - 2]])).long()
-    inputs = {"input_ids": token_ids(model, _BATCH, length), "attention_mask": mask}
+    inputs = {"input_ids": text_ids(model, _BATCH, length), "attention_mask": mask}
     if token_types:
         has_several_types = getattr(model.config, "type_vocab_size", 2) > 1
         inputs["token_type_ids"] = (torch.arange(length) >= length // 2) * mask * has_several_types
@@ -162,24 +170,27 @@ def example_of(
     return inputs, [(0, 1)] * len(inputs)
 
 
+def plain_result(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """Calls the model's own `forward` with no cache, and returns a tensor or a pair of tensors."""
+    forward = type(model).forward
+    takes_flag = "use_cache" in inspect.signature(forward).parameters
+    has_cache = takes_flag or hasattr(model.config.get_text_config(), "use_cache")
+    outputs = forward(model, **inputs, **({"use_cache": False} if has_cache else {}))
+    if "start_logits" in outputs:
+        return outputs.start_logits, outputs.end_logits
+    if "pred_boxes" in outputs:
+        return outputs.logits, outputs.pred_boxes
+    return outputs["logits" if "logits" in outputs else "last_hidden_state"]
+
+
 def plain_forward(model: Any, names: Sequence[str]) -> Callable[..., Any]:
     """Returns a `forward` that takes the inputs in `names` by position, and returns plain tensors.
 
     It takes the place of the model's own `forward`. A wrapper around the model would rename the weights.
     """
-    original = type(model).forward
-    has_cache = "use_cache" in inspect.signature(original).parameters
-    options = (
-        {"use_cache": False} if has_cache or hasattr(model.config.get_text_config(), "use_cache") else {}
-    )
 
     def run(**inputs: Any) -> Any:
-        outputs = original(model, **{name: inputs[name] for name in names}, **options)
-        if "start_logits" in outputs:
-            return outputs.start_logits, outputs.end_logits
-        if "pred_boxes" in outputs:
-            return outputs.logits, outputs.pred_boxes
-        return outputs["logits" if "logits" in outputs else "last_hidden_state"]
+        return plain_result(model, {name: inputs[name] for name in names})
 
     def of_images(pixel_values: Any) -> Any:
         return run(pixel_values=pixel_values)

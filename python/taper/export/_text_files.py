@@ -46,15 +46,25 @@ def load_tokenizer(name: str, subfolder: str) -> Any:
 
 def _ctc_tokenizer(tokenizer: Any) -> Any:
     """transformers' CTC tokenizer is Python code. This one decodes as that one does."""
-    delimiter = str(tokenizer.word_delimiter_token)
-    built = tokenizers.Tokenizer(tokenizers.models.WordLevel(tokenizer.get_vocab(), str(tokenizer.unk_token)))
-    built.decoder = tokenizers.decoders.CTC(str(tokenizer.pad_token), delimiter, cleanup=True)
+    spelled = str.lower if getattr(tokenizer, "do_lower_case", False) else str
+    vocabulary = {spelled(token): index for token, index in tokenizer.get_vocab().items()}
+    blank, delimiter = spelled(str(tokenizer.pad_token)), spelled(str(tokenizer.word_delimiter_token))
+    built = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, spelled(str(tokenizer.unk_token))))
+    built.decoder = tokenizers.decoders.CTC(blank, delimiter, cleanup=True)
     # The blank separates repeated letters, so skipping special tokens must leave it to the decoder.
-    kept = (delimiter, str(tokenizer.pad_token))
-    built.add_special_tokens([token for token in tokenizer.all_special_tokens if token not in kept])
-    if getattr(tokenizer, "do_lower_case", False):
-        raise taper.Error("Taper cannot reproduce the CTC tokenizer's setting do_lower_case")
+    special = map(spelled, tokenizer.all_special_tokens)
+    built.add_special_tokens([token for token in special if token not in (blank, delimiter)])
     return built
+
+
+def _chat_template(tokenizer: Any) -> str:
+    """Returns one template, even if the model has a second one for conversations with tools."""
+    plain: str = tokenizer.get_chat_template()
+    with_tools = tokenizer.get_chat_template(tools=[])
+    if with_tools == plain:
+        return plain
+    first, second = (template.removesuffix("\n") for template in (with_tools, plain))
+    return f"{{% if tools is defined and tools is not none %}}\n{first}{{% else %}}\n{second}{{% endif %}}"
 
 
 def tokenizer_files(tokenizer: Any, task: str) -> dict[str, str]:
@@ -72,7 +82,7 @@ def tokenizer_files(tokenizer: Any, task: str) -> dict[str, str]:
         )
     files = {TOKENIZER: backend.to_str()}
     if tokenizer.chat_template and task in ("text-generation", "text2text-generation"):
-        files[CHAT_TEMPLATE] = tokenizer.get_chat_template()
+        files[CHAT_TEMPLATE] = _chat_template(tokenizer)
     return files
 
 

@@ -61,7 +61,9 @@ class StepwiseDecoder : public Decoder {
   StepwiseDecoder(Program program, const Json& description)
       : program_(std::move(program)),
         max_tokens_(description["max_tokens"].integer()),
-        mixes_lengths_(description["mixes_lengths"].boolean()) {
+        batching_(description["batching"].string()) {
+    check(batching_ == "any" || batching_ == "equal_lengths" || batching_ == "none",
+          "the batching '{}' is unknown", batching_);
     check(max_tokens_ > 0, "max_tokens must be positive, not {}", max_tokens_);
     const std::vector<Json> entries = description["tensors"].items();
     const size_t results = program_.output_names().size();
@@ -116,7 +118,7 @@ class StepwiseDecoder : public Decoder {
 
  private:
   using Batch = std::vector<FeedInProgress*>;
-  // By the number of new tokens, and then by the length if different lengths cannot share a call.
+  // By the number of new tokens, and then by a number that the feeds of one call have in common.
   using Batches = std::map<std::pair<int64_t, int64_t>, Batch>;
 
   TensorList initial_state() const {
@@ -129,7 +131,10 @@ class StepwiseDecoder : public Decoder {
     Batches batches;
     for (FeedInProgress& part : all) {
       if (part.remaining() == 0) continue;
-      batches[{std::min(part.remaining(), max_tokens_), mixes_lengths_ ? 0 : part.length()}].push_back(&part);
+      int64_t group = 0;
+      if (batching_ == "equal_lengths") group = part.length();
+      if (batching_ == "none") group = std::ssize(batches);
+      batches[{std::min(part.remaining(), max_tokens_), group}].push_back(&part);
     }
     return batches;
   }
@@ -191,7 +196,7 @@ class StepwiseDecoder : public Decoder {
 
   Program program_;
   int64_t max_tokens_;
-  bool mixes_lengths_;
+  std::string batching_;
   std::vector<StateTensor> tensors_;
   bool grows_ = false;
   bool is_recurrent_ = false;

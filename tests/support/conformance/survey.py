@@ -19,6 +19,7 @@ import taper
 from onnx_runner import open_checked, run
 from oracle import assert_close_to_largest, save
 
+from . import generation_survey
 from .running import in_processes, write_section
 
 MOST_PARAMETERS, MOST_SECONDS = 120e6, 120
@@ -106,9 +107,17 @@ def examine(name):
 def main():
     parser = argparse.ArgumentParser(prog="tools/survey", description=__doc__)
     parser.add_argument("names", nargs="*", help="such as timm/*")
-    patterns = parser.parse_args().names
+    parser.add_argument(
+        "--generation",
+        action="store_true",
+        help="generate with the pool's causal models. Names such as 'qwen*' choose among all causal models",
+    )
+    options = parser.parse_args()
+    patterns = options.names
     warnings.simplefilter("ignore")
     hf.logging.set_verbosity(hf.logging.CRITICAL)
+    if options.generation:
+        sys.exit(generation_survey.main(patterns))
     names = [name for name in pool.chosen() if any(fnmatch.fnmatchcase(name, p) for p in patterns or "*")]
     results = {}
     for name, found, status in tqdm(in_processes(examine, names), total=len(names), disable=None):
