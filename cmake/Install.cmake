@@ -52,3 +52,13 @@ Cflags: -I${includedir}
 Libs: -L${libdir} -ltaper
 ]])
 install(FILES ${PROJECT_BINARY_DIR}/taper.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+if(TAPER_TEXT)
+  file(CONFIGURE OUTPUT taper-text.pc @ONLY CONTENT [[
+Name: taper-text
+Description: Taper's models for text and speech
+Version: @PROJECT_VERSION@
+Requires: taper
+Libs: -L${pcfiledir}/.. -ltaper_text
+]])
+  install(FILES ${PROJECT_BINARY_DIR}/taper-text.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()

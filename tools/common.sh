@@ -4,7 +4,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 BUILD_PACKAGES=(g++ cmake make ninja-build ccache python3 libhwy-dev libfmt-dev rapidjson-dev
   zlib1g-dev libdeflate-dev libcli11-dev libkissfft-dev libboost-dev libflatbuffers-dev flatbuffers-compiler
-  libprotozero-dev libpcre2-dev libutf8proc-dev libcpp-httplib-dev libsndfile1-dev libsoxr-dev)
+  libprotozero-dev libpcre2-dev libutf8proc-dev libsndfile1-dev libsoxr-dev)
 TEST_PACKAGES=(git libgtest-dev libopenblas0-pthread espeak-ng pkg-config gfortran zip patch
   universal-ctags chromium chromium-driver fonts-dejavu-core libgloo-dev libopenmpi-dev openmpi-bin iproute2
   pocl-opencl-icd ocl-icd-opencl-dev hipcc libamdhip64-dev libamd-comgr-dev rocm-device-libs llvm-15)

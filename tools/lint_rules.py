@@ -83,7 +83,7 @@ IMPORTS = {
     "examples/": f"{PEERS} PIL huggingface_hub tokenizers tqdm",
     "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
-    " hta selenium tokenizers tqdm",
+    " hta openai selenium tokenizers tqdm",
 }
 # Loading a file never runs code from it.
 NOT_IN_THE_PACKAGE = {"pickle", "marshal", "shelve"}

@@ -57,8 +57,33 @@ taper_status guarded(FunctionRef<void()> body) noexcept {
   return run_reporting(body);
 }
 
-void check_flags(uint32_t flags, uint32_t known) {
+void check_flags(uint64_t flags, uint64_t known) {
   check((flags & ~known) == 0, "flags {} are unknown to Taper {}", flags & ~known, version());
+}
+
+void check_options_size(const void* options, size_t size, size_t known_size, const char* type) {
+  check(size >= known_size && size <= 4096, "the options' size is {}. Set it to sizeof({})", size, type);
+  const auto* bytes = static_cast<const char*>(options);
+  check(std::all_of(bytes + known_size, bytes + size, std::logical_not()),
+        "the options set a field that is unknown to Taper {}", version());
+}
+
+LoadOptions to_load_options(const taper_load_options* options) {
+  if (!options) return {};
+  check_options_size(options, options->size, sizeof *options, "taper_load_options");
+  check_flags(options->flags, TAPER_LOAD_UNOPTIMIZED | TAPER_LOAD_NO_MMAP | TAPER_LOAD_VERIFY |
+                                  TAPER_LOAD_BFLOAT16 | TAPER_LOAD_MMAP | TAPER_LOAD_APPROXIMATE_TRAINING |
+                                  TAPER_LOAD_QUIET);
+  const auto has = [&](uint32_t flag) { return (options->flags & flag) != 0; };
+  check(!has(TAPER_LOAD_MMAP) || !has(TAPER_LOAD_NO_MMAP), "the flags ask both to map the file and not to");
+  return {.model = options->model ? options->model : "",
+          .optimize = !has(TAPER_LOAD_UNOPTIMIZED),
+          .mmap = has(TAPER_LOAD_MMAP),
+          .verify = has(TAPER_LOAD_VERIFY),
+          .threads = options->threads,
+          .precision = has(TAPER_LOAD_BFLOAT16) ? std::optional(DType::bfloat16) : std::nullopt,
+          .approximate_training = has(TAPER_LOAD_APPROXIMATE_TRAINING),
+          .quiet = has(TAPER_LOAD_QUIET)};
 }
 
 DType to_dtype(int64_t code) {

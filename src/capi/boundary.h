@@ -2,7 +2,7 @@
 #pragma once
 
 #include <taper/c_api.h>
-#include <taper/tensor.h>
+#include <taper/program.h>
 
 #include <span>
 
@@ -40,7 +40,21 @@ T*& cleared(T** slot, const char* name) {
 }
 
 // Throws if `flags` has a bit that is not in `known`.
-void check_flags(uint32_t flags, uint32_t known);
+void check_flags(uint64_t flags, uint64_t known);
+
+// A caller that was compiled against a newer header has a longer struct. That is allowed if its new fields
+// are zero.
+void check_options_size(const void* options, size_t size, size_t known_size, const char* type);
+
+// Returns a copy of a struct of options, which is all zeros for a null pointer. `type` is the struct's name.
+template <class Options>
+Options read_options(const Options* options, const char* type) {
+  if (!options) return {};
+  check_options_size(options, options->size, sizeof *options, type);
+  return *options;
+}
+
+LoadOptions to_load_options(const taper_load_options* options);
 DType to_dtype(int64_t code);
 
 // A tensor's handle is one reference to the tensor itself, so making a handle allocates nothing and cannot

@@ -76,31 +76,6 @@ namespace {
 
 const Program& program_of(const taper_program* handle) { return given(handle, "program")->program; }
 
-// A caller that was compiled against a newer header has a longer struct. That is allowed if its new fields
-// are zero.
-LoadOptions to_load_options(const taper_load_options* options) {
-  if (!options) return {};
-  constexpr size_t kKnown = sizeof *options;
-  check(options->size >= kKnown && options->size <= 4096,
-        "the options' size is {}. Set it to sizeof(taper_load_options)", options->size);
-  const auto* bytes = reinterpret_cast<const char*>(options);
-  check(std::all_of(bytes + kKnown, bytes + options->size, std::logical_not()),
-        "the options set a field that is unknown to Taper {}", version());
-  check_flags(options->flags, TAPER_LOAD_UNOPTIMIZED | TAPER_LOAD_NO_MMAP | TAPER_LOAD_VERIFY |
-                                  TAPER_LOAD_BFLOAT16 | TAPER_LOAD_MMAP | TAPER_LOAD_APPROXIMATE_TRAINING |
-                                  TAPER_LOAD_QUIET);
-  const auto has = [&](uint32_t flag) { return (options->flags & flag) != 0; };
-  check(!has(TAPER_LOAD_MMAP) || !has(TAPER_LOAD_NO_MMAP), "the flags ask both to map the file and not to");
-  return {.model = options->model ? options->model : "",
-          .optimize = !has(TAPER_LOAD_UNOPTIMIZED),
-          .mmap = has(TAPER_LOAD_MMAP),
-          .verify = has(TAPER_LOAD_VERIFY),
-          .threads = options->threads,
-          .precision = has(TAPER_LOAD_BFLOAT16) ? std::optional(DType::bfloat16) : std::nullopt,
-          .approximate_training = has(TAPER_LOAD_APPROXIMATE_TRAINING),
-          .quiet = has(TAPER_LOAD_QUIET)};
-}
-
 taper_status create(taper_program** slot, FunctionRef<Program()> make) {
   return guarded([&] {
     taper_program*& result = cleared(slot, "program");

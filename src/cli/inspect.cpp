@@ -108,6 +108,7 @@ std::vector<std::string> optional_parts() {
   for (const auto& [name, is_built] : {std::pair("all-operators", !is_selective()),
                                        {"training", kHasTraining},
                                        {"gpu", TAPER_HAS_GPU},
+                                       {"text", TAPER_HAS_TEXT},
                                        {"rare-math", kHasRareMath},
                                        {"pt2", kLoadsPt2},
                                        {"taper", kLoadsTaper},

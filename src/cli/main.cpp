@@ -9,6 +9,7 @@
 #include "base/check.h"
 #include "cli/commands.h"
 #include "cli/report.h"
+#include "cli/text_options.h"
 #include "formats/tensors/overwriting.h"
 #include "profiler/monitor/chart.h"
 #include "profiler/monitor/monitor.h"
@@ -23,6 +24,7 @@ class CommandLine {
     app_.require_subcommand(1);
     // --help lists the subcommands in this order.
     declare_run();
+    for (const TextCommand& command : text_commands()) declare_text_command(command);
     declare_inspect();
     declare_bench();
     declare_profile();
@@ -52,7 +54,7 @@ class CommandLine {
   }
 
  private:
-  using Command = int (*)(const Options&);
+  using Command = std::function<int(const Options&)>;
 
   int run_monitor() const {
     if (old_log_.empty()) return monitor::run(monitor_options_);
@@ -77,7 +79,7 @@ class CommandLine {
 
   CLI::App& add_command(const char* name, const char* description, Command command) {
     CLI::App& sub = *app_.add_subcommand(name, description);
-    sub.callback([this, command] { chosen_ = command; });
+    sub.callback([this, command = std::move(command)] { chosen_ = command; });
     sub.add_flag("--json", options_.json, "Print the report as JSON");
     return sub;
   }
@@ -121,6 +123,11 @@ class CommandLine {
                  "Check a mapped file's checksums too, and refuse a file that has none");
   }
 
+  void add_no_optimize(CLI::App& sub) {
+    sub.add_flag_callback(
+        "--no-optimize", [this] { options_.load.optimize = false; }, "Run the graph as it was exported");
+  }
+
   // For a subcommand that calls a model.
   void add_calling_options(CLI::App& sub) {
     add_model(sub);
@@ -131,8 +138,7 @@ class CommandLine {
                    "archive's samples)")
         ->type_name("FILE")
         ->allow_extra_args(false);
-    sub.add_flag_callback(
-        "--no-optimize", [this] { options_.load.optimize = false; }, "Run the graph as it was exported");
+    add_no_optimize(sub);
   }
 
   // The subcommands.
@@ -143,6 +149,27 @@ class CommandLine {
     add_device(sub);
     sub.add_option("-o,--output", options_.output, "Write the outputs to .npz, .safetensors, .pt or .npy")
         ->type_name("FILE");
+  }
+
+  // These have many options, which are declared only once the subcommand is chosen. That keeps the start of
+  // the other subcommands short.
+  void declare_text_command(const TextCommand& command) {
+    CLI::App& sub = add_command(command.name, command.description, [this, &command](const Options& options) {
+      return command.run(options, text_options_);
+    });
+    sub.preparse_callback([this, &sub, &command](size_t /*remaining*/) {
+      if (command.takes_several_models) {
+        sub.add_option("MODEL", options_.paths, "Files from `python -m taper.export`")->required();
+      } else {
+        sub.add_option("MODEL", options_.path, "A file from `python -m taper.export`")->required();
+      }
+      command.declare(sub, options_, text_options_);
+      add_loading_options(sub);
+      add_precision(sub);
+      add_threads_and_verify(sub);
+      add_no_optimize(sub);
+      add_device(sub);
+    });
   }
 
   void declare_inspect() {
@@ -281,8 +308,9 @@ class CommandLine {
   }
 
   CLI::App app_{"Runs models exported by PyTorch, without PyTorch.", "taper"};
-  Command chosen_ = nullptr;
+  Command chosen_;
   Options options_;
+  TextOptions text_options_;
   int threads_ = 0;
   std::string device_ = "cpu";
   monitor::Options monitor_options_;

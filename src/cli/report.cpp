@@ -18,6 +18,25 @@ std::string label_of(std::string key) {
   return key;
 }
 
+// Puts replace(code) in the place of each control character. Besides those of ASCII, they are U+0080 to
+// U+009F, of which U+009B starts a terminal's command just as an escape does.
+template <class Replace>
+std::string replace_controls(std::string_view text, Replace replace) {
+  std::string result;
+  result.reserve(text.size());
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    const bool takes_two_bytes = byte == 0xC2 && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
+    if (takes_two_bytes) ++i;
+    if (takes_two_bytes || byte < ' ' || byte == 0x7F) {
+      result += replace(text[i]);
+    } else {
+      result += text[i];
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 int run_main(detail::FunctionRef<int()> command) {
@@ -33,13 +52,27 @@ int run_main(detail::FunctionRef<int()> command) {
   }
 }
 
-void print_line(std::FILE* stream, std::string text) {
-  const auto is_control = [](unsigned char c) { return (c < ' ' && c != '\n') || c == 0x7F; };
-  std::ranges::replace_if(text, is_control, '?');
-  std::fputs((text + "\n").c_str(), stream);
+void print_line(std::FILE* stream, const std::string& text) {
+  const auto replace = [](char c) { return c == '\n' ? "\n" : "?"; };
+  std::fputs(replace_controls(text + "\n", replace).c_str(), stream);
 }
 
-void print_json(const std::string& json) { std::puts(json.c_str()); }
+void print_piece(std::string_view text) {
+  const auto replace = [](char c) {
+    return c == '\r' ? std::string() : std::string(1, c == '\n' || c == '\t' ? c : '?');
+  };
+  std::fputs(replace_controls(text, replace).c_str(), stdout);
+  detail::check(std::fflush(stdout) == 0, "cannot write to standard output");
+}
+
+std::string printable_json(std::string_view json) {
+  return replace_controls(json, [](char c) {
+    constexpr std::string_view kDigits = "0123456789abcdef";
+    return c == '\n' ? "\n" : std::string("\\u00") + kDigits[(c >> 4) & 15] + kDigits[c & 15];
+  });
+}
+
+void print_json(const std::string& json) { std::puts(printable_json(json).c_str()); }
 
 Report& Report::add(const std::string& key, std::string json, std::vector<std::string> text) {
   json_.encoded(key, std::move(json));

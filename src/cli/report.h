@@ -19,7 +19,13 @@ inline constexpr int kWrongUsage = 2;
 int run_main(detail::FunctionRef<int()> command);
 
 // Replaces control characters with '?', so that a name from a file cannot steer the terminal.
-void print_line(std::FILE* stream, std::string text);
+void print_line(std::FILE* stream, const std::string& text);
+// Prints a piece of a model's text to standard output at once. It keeps tabs, drops carriage returns, and
+// replaces other control characters as print_line() does. `text` must not end inside a character.
+void print_piece(std::string_view text);
+// Returns encoded JSON with an escape for each control character, also for those that JSON allows in a
+// string.
+std::string printable_json(std::string_view json);
 // Prints encoded JSON and a line break to standard output.
 void print_json(const std::string& json);
 

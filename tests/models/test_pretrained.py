@@ -1,20 +1,14 @@
 """The examples, on pretrained weights and real inputs, against eager. These download five models."""
 
-import concurrent.futures
-import json
 import math
 import os
 import pydoc_data.topics
-import random
 import re
 import statistics
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 from matplotlib import cbook
@@ -26,7 +20,7 @@ import generate
 import taper
 import train_gpt
 import transcribe
-from oracle import EXAMPLES, assert_close_to_largest
+from oracle import assert_close_to_largest
 
 SENTENCES = ["A cat sits on the mat.", "A kitten is lying on the rug by the door.", "Stocks fell."]
 
@@ -71,61 +65,6 @@ def test_minilm_in_int8(minilm):
     for scheme in ("int8-dynamic", "int8-weight"):
         cosines = (embed.embed(taper.quantize(program, scheme), sentences) * expected).sum(1)
         assert len(cosines) == 103 and 0.99 < cosines.mean() < 1 - 1e-6, scheme
-
-
-@pytest.mark.unsanitized
-def test_minilm_behind_http(minilm):
-    """The service has its own tokenizer, which must give the ids that `tokenizers` gives."""
-    program, chance = taper.load(minilm), random.Random(0)
-    tokenizer = tokenizers.Tokenizer.from_str(program.extra_files["tokenizer.json"])
-    tokenizer.no_padding(), tokenizer.enable_truncation(256)
-    texts = [
-        *SENTENCES,
-        "",
-        " ".join(SENTENCES * 30),
-        "a" * 100,
-        "a" * 101,
-        "x[SEP]y [mask] [MASK][PAD] [CLS",
-    ]
-    texts += [
-        "Crème brûlée, İSTANBUL ΟΔΟΣ Straße",
-        "中文と日本語 한국어 हिन्दी عربي 🙂",
-        'a\0b\x7f\x85\u200b\ufffd\tc\r\n"$1+`^"',
-    ]
-    blocks = [
-        (0, 0x250),
-        (0x370, 0x530),
-        (0x1E00, 0x2065),
-        (0x3000, 0x3100),
-        (0x4DB0, 0x4E40),
-        (0xFF00, 0xFF60),
-    ]
-    texts += [
-        "".join(
-            chr(chance.randrange(*chance.choice(blocks))) + chance.choice(["", "a", " "]) for _ in range(20)
-        )
-        for _ in range(60)
-    ]
-
-    with subprocess.Popen([EXAMPLES / "serve", minilm, "0"], stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().split()[-1]
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-            def ask(body):
-                request = urllib.request.Request(url, body, {"Content-Type": "text/plain"})
-                return json.load(opener.open(request, timeout=120))
-
-            with pytest.raises(urllib.error.HTTPError, match="400"):
-                ask(b"\xff")
-            with concurrent.futures.ThreadPoolExecutor(4) as clients:
-                answers = list(clients.map(ask, map(str.encode, texts)))
-        finally:
-            server.kill()
-    for text, answer in zip(texts, answers):
-        assert answer["ids"] == tokenizer.encode(text).ids, ascii(text)
-    vectors = torch.tensor([answer["vector"] for answer in answers[:8]])
-    assert_close_to_largest(taper.from_numpy(embed.embed(program, texts[:8])), vectors)
 
 
 def test_distilgpt2(tmp_path):

@@ -116,7 +116,7 @@ def compile_examples(examples, language, prefix):
     source = prefix / f"examples.{language}"
     source.write_text("\n".join([*lines, "}\n"]))
     libraries = next(prefix.rglob("libtaper.so")).parent
-    flags = [f"-I{prefix}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltaper"]
+    flags = [f"-I{prefix}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltaper_text", "-ltaper"]
     run_command(*COMPILERS[language], source, *flags, "-o", prefix / language)
 
 

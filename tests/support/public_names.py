@@ -67,9 +67,8 @@ def tags(*files):
 
 def c_names():
     """The C API's declarations, with their types, values and order, because the ABI is promised too."""
-    text = re.sub(
-        r"(?s)/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", (ROOT / "include/taper/c_api.h").read_text()
-    )
+    headers = "".join(path.read_text() for path in sorted((ROOT / "include").rglob("c_api.h")))
+    text = re.sub(r"(?s)/\*.*?\*/|#ifdef __cplusplus.*?#endif|#[^\n]*", "", headers)
     yield from re.findall(r"TAPER_\w+ = -?\d+", text)
     for statement in re.findall(r"(?s)typedef struct (\w+) (\{.*?\}) \1;|([^;{}]*\)|typedef [\w ]+);", text):
         yield " ".join(" ".join(statement).split())

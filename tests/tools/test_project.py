@@ -1,5 +1,6 @@
 """The installed library from outside the checkout, and the project's own tools."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,8 +11,10 @@ import torch
 from check_layers import ROOT, violations
 
 import public_names
+import taper.text
 from forces import energy
 from oracle import BUILD
+from serving import tiny_model
 
 
 def run(*arguments, **environment):
@@ -33,6 +36,7 @@ def test_a_project_outside_uses_the_installed_library(tmp_path):
         "teach_digit",
         "helix",
         "fit_together",
+        "ask",
     )
     model, drawing = project / "digits/digits.pt2", project / "digits/three.txt"
     assert "This is a 3 (" in run(tmp_path / "build/read_digit", model, drawing)
@@ -52,6 +56,24 @@ def test_a_project_outside_uses_the_installed_library(tmp_path):
     flags = run("pkg-config", "--cflags", "--libs", "taper", PKG_CONFIG_PATH=str(folder)).split()
     run("g++", "-std=c++20", project / "digits/read_digit.cpp", *flags, "-o", tmp_path / "plain")
     assert "This is a 3 (" in run(tmp_path / "plain", model, drawing, LD_LIBRARY_PATH=str(folder.parent))
+
+    talker = tiny_model("talker")
+    answer = taper.text.load(talker).chat([{"role": "user", "content": "Hello"}], max_new_tokens=100)
+    flags = run("pkg-config", "--cflags", "--libs", "taper-text", PKG_CONFIG_PATH=str(folder)).split()
+    run(
+        "g++",
+        "-std=c++20",
+        project / "chat/ask.cpp",
+        *flags,
+        f"-Wl,-rpath,{folder.parent}",
+        "-o",
+        tmp_path / "ask",
+    )
+    for program in (tmp_path / "build/ask", tmp_path / "ask"):
+        assert subprocess.check_output([program, talker, "Hello"]).decode() == answer + "\n"
+    assert (
+        json.loads(run(prefix / "bin/taper", "chat", talker, "Hello", "-n", 100, "--json"))["text"] == answer
+    )
 
     run("strip", folder.parent / "libtaper.so")
     assert (folder.parent / "libtaper.so").stat().st_size < 15e6

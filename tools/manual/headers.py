@@ -185,9 +185,12 @@ def header_page(page: Page, name: str, language: str, is_promised: Callable[[str
     return page
 
 
-def c_page() -> Page:
-    """Everything in the C header is promised."""
-    return header_page(Page("c.md", "C API"), "c_api.h", "c", lambda name: True)
+def c_pages() -> list[Page]:
+    """Everything in the C headers is promised."""
+    return [
+        header_page(Page("c.md", "C API"), "c_api.h", "c", lambda name: True),
+        header_page(Page("c-text.md", "C API for text"), "text/c_api.h", "c", lambda name: True),
+    ]
 
 
 def page_file(header: str) -> str:
@@ -201,7 +204,7 @@ def cpp_pages() -> list[Page]:
     pages = [
         header_page(Page(page_file(name), f"taper/{name}"), name, "cpp", names.__contains__)
         for name in headers
-        if name != "c_api.h"
+        if not name.endswith("c_api.h")
     ]
     for page in pages:
         # A namespace is accounted for by its members.

@@ -30,7 +30,7 @@ CODE_OR_LINK = re.compile(r"(?ms)^```.*?^```|`[^`\n]*`|(?<=\]\()(?P<target>(?!\w
 def reference() -> dict[str, list[Page]]:
     """Returns the pages of the reference, by the section that they belong to."""
     return {
-        "C": [headers.c_page()],
+        "C": headers.c_pages(),
         "C++": headers.cpp_pages(),
         "Python": python_package.pages(),
         "Operators": [operators.page()],

@@ -14,6 +14,7 @@ check() {
   readelf -h "$1/bin/taper" >/dev/null  # It is no script.
   "$1/bin/taper" convert digits.pt2 digits.onnx
   "$1/bin/taper" run digits.pt2
+  { "$1/bin/taper" serve digits.pt2 2>&1 || true; } | grep 'python -m taper.export'  # The text library has answered.
   TAPER_EXTENSIONS_DIR=$1 "$1/bin/python" -c '
 import numpy as np, taper, taper.utils.cpp_extension as extension
 image = np.zeros((1, 1, 16, 16), np.float32)
@@ -23,8 +24,8 @@ assert model(image).argmax().item() == 1
 model(image).sum().backward()
 assert extension.load("snake", "snake.cpp").snake(taper.zeros(1, 1), taper.ones(1)).item() == 0'
   # It needs nothing from its host but the C and C++ libraries, and zlib.
-  ! readelf -d "$1"/lib/*/site-packages/taper/{_C*.so,lib/libtaper{,_distributed}.so,bin/taper} | grep NEEDED |
-    grep -Ev 'lib(taper|taper_distributed|taper_gpu|c|m|z|gcc_s|stdc\+\+)\.so|ld-linux' || exit 1
+  ! readelf -d "$1"/lib/*/site-packages/taper/{_C*.so,lib/libtaper{,_distributed,_text}.so,bin/taper} | grep NEEDED |
+    grep -Ev 'lib(taper|taper_distributed|taper_gpu|taper_text|c|m|z|gcc_s|stdc\+\+)\.so|ld-linux' || exit 1
   printf '%s\n' 'project(user CXX)' 'find_package(taper REQUIRED)' 'add_executable(user read_digit.cpp)' \
     'target_link_libraries(user taper::taper)' >CMakeLists.txt
   cmake -Wno-dev -B "$1/user" -DCMAKE_PREFIX_PATH="$("$1/bin/python" -c 'import taper.utils as u; print(u.cmake_prefix_path)')"
