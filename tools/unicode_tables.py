@@ -7,7 +7,6 @@ The parts of `tokenizers` follow different versions of Unicode, and ids are equa
 import itertools
 import struct
 import textwrap
-import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -58,13 +57,38 @@ def changed_by_normal_forms() -> set[str]:
     return found | {part for c, parts in decomposed if compose(parts) == c for part in parts[1:]}
 
 
-def a_to_b() -> normalizers.Normalizer:
-    """Replaces a short grapheme cluster that starts with "a" by "b", and so shows where clusters end."""
-    units = [0] * 1024
+def replacing(key: str) -> normalizers.Normalizer:
+    """Replaces a short grapheme cluster that starts with `key` by "b", and so shows where clusters end."""
+    units = [0] * 2048
     units[0] = 256 << 10
-    units[256 ^ ord("a")] = 512 << 10 | 1 << 8 | ord("a")
-    units[768 ^ ord("a")] = 1 << 31
-    return normalizers.Precompiled(struct.pack("<1025I", 4096, *units) + b"b\0")
+    for depth, byte in enumerate(key.encode(), 1):
+        index, children = 256 * depth ^ byte, 256 * (depth + 1)
+        units[index] = (index ^ children) << 10 | byte
+    units[index] |= 1 << 8
+    units[children] = 1 << 31
+    return normalizers.Precompiled(struct.pack("<2049I", 8192, *units) + b"b\0")
+
+
+def grapheme_roles() -> dict[str, int]:
+    """The values of the enumeration GraphemeRole."""
+
+    def joining(before: str, key: str) -> set[str]:
+        results = normalized(replacing(key), f"{before}{key}\u0300")
+        return {c for c, result in results.items() if result.endswith("\u0300")}
+
+    consonant, linker, joiner = "\u0915", "\u094d", "\u200d"
+    extenders = {c for c, result in normalized(replacing("a"), "a{}").items() if result == "b"}
+    roles = [
+        set(CHARACTERS) - joining("{}", "\u0301"),
+        joining("{}", "a"),
+        joining("{}" + linker, consonant),
+        joining("{}" + joiner, "©"),
+        joining(consonant + "{}", consonant),
+        joining(consonant + linker + "{}", consonant),
+        joining("©{}" + joiner, "©"),
+        extenders,
+    ]
+    return {c: value for value, found in reversed([*enumerate(roles, 1)]) for c in found}
 
 
 def script_groups() -> dict[str, int]:
@@ -102,10 +126,8 @@ def numbered(names: str) -> str:
 
 
 def lowercase_pairs() -> str:
-    """The letters whose lower case is newer than Unicode 14, as "letter:lower"."""
-    old = unicodedata.ucd_3_2_0
-    pairs = [(c, lower) for c, lower in normalized(normalizers.Lowercase()).items() if lower != c]
-    new = [(c, lower) for c, lower in pairs if lower != c.lower() and old.category(c) == "Cn"]
+    """The capitals that are newer than Python's Unicode, as "capital:lower". utf8proc may lack them too."""
+    new = [(c, lower) for c, lower in normalized(normalizers.Lowercase()).items() if lower != c.lower()]
     return " ".join(f"{ord(c):x}:{ord(lower):x}" for c, lower in new)
 
 
@@ -132,10 +154,7 @@ def tables() -> dict[str, str]:
         "kChangedByNormalForms": members(changed_by_normal_forms()),
         "kChangedByLowercase": members(c for c, to in normalized(normalizers.Lowercase()).items() if to != c),
         "kNewLowercase": lowercase_pairs(),
-        "kGraphemeExtenders": members(c for c, to in normalized(a_to_b(), "a{}").items() if to == "b"),
-        "kGraphemePrefixes": members(
-            c for c, to in normalized(a_to_b(), "{}a\u0300").items() if to[-1] != "b"
-        ),
+        "kGraphemeRoles": runs(grapheme_roles()),
         "kScriptGroups": runs(script_groups()),
     }
 

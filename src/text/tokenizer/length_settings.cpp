@@ -33,7 +33,7 @@ size_t truncate(std::span<TextTokens> texts, size_t room, TruncationStrategy str
   } else if (texts.size() == 1) {
     texts[0].truncate(room, cut_left);
   } else {
-    const size_t longer = texts[0].compared_length > texts[1].compared_length ? 0 : 1;
+    const size_t longer = texts[0].ids.size() > texts[1].ids.size() ? 0 : 1;
     texts[1 - longer].truncate(room / 2, cut_left);
     texts[longer].truncate(room - texts[1 - longer].ids.size(), cut_left);
   }

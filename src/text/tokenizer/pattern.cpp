@@ -7,6 +7,7 @@
 #include <array>
 #include <new>
 
+#include "base/cancel.h"
 #include "text/tokenizer/regex_translation.h"
 
 namespace taper::text::tokenization {
@@ -31,26 +32,63 @@ std::string pcre2_message(int code) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-// Each thread keeps one, because making it would cost more than a short search.
-pcre2_match_data* match_data() {
-  thread_local const Owned<pcre2_match_data, pcre2_match_data_free> data(
-      allocated(pcre2_match_data_create(1, nullptr)));
-  return data.get();
-}
-
-// Limits that grow with the text, for a search that PCRE2's usual limits ended.
-struct WideLimits {
-  explicit WideLimits(size_t text_size) {
-    constexpr size_t kPerByte = 64;
-    const size_t limit = std::min<size_t>((1 << 24) + kPerByte * text_size, UINT32_MAX);
-    stack.reset(pcre2_jit_stack_create(1 << 15, limit, nullptr));
-    pcre2_jit_stack_assign(context.get(), nullptr, stack.get());
-    pcre2_set_match_limit(context.get(), static_cast<uint32_t>(limit));
-  }
-
+// Each thread keeps these, because making them would cost more than a short search.
+struct ThreadMatchData {
+  Owned<pcre2_match_data, pcre2_match_data_free> data{allocated(pcre2_match_data_create(1, nullptr))};
   Owned<pcre2_match_context, pcre2_match_context_free> context{
     allocated(pcre2_match_context_create(nullptr))};
-  Owned<pcre2_jit_stack, pcre2_jit_stack_free> stack;
+};
+
+// Finds matches in one subject. A match that backtracks far is tried again with higher limits, which are
+// charged to a budget in proportion to the subject's size. So an expression cannot backtrack for quadratic or
+// exponential time.
+class Search {
+ public:
+  Search(const pcre2_code* code, bool has_machine_code, std::string_view subject)
+      : code_(code),
+        match_(has_machine_code ? pcre2_jit_match : pcre2_match),
+        subject_(subject),
+        budget_(kFreeSteps + kStepsPerByte * subject.size()) {}
+
+  // The result is that of pcre2_match(). An error means that the budget is spent.
+  int match_from(size_t at) {
+    for (size_t steps = kUsualSteps;; steps *= 4) {
+      pcre2_set_match_limit(own_.context.get(), static_cast<uint32_t>(std::min<size_t>(steps, UINT32_MAX)));
+      pcre2_jit_stack_assign(own_.context.get(), nullptr, stack_.get());
+      const int result = match_(code_, reinterpret_cast<PCRE2_SPTR>(subject_.data()), subject_.size(), at, 0,
+                                own_.data.get(), own_.context.get());
+      if (result >= PCRE2_ERROR_NOMATCH || 4 * steps > budget_) return result;
+      budget_ -= 4 * steps;
+      stop_if_cancelled();
+      if (result == PCRE2_ERROR_JIT_STACKLIMIT) {
+        if (stack_) return result;
+        stack_.reset(allocated(
+            pcre2_jit_stack_create(kUsualSteps, kStackPerByte * subject_.size() + (1 << 20), nullptr)));
+      }
+    }
+  }
+
+  size_t match_begin() const { return found_[0]; }
+  size_t match_end() const { return found_[1]; }
+
+ private:
+  static constexpr size_t kUsualSteps = 1 << 12;
+  static constexpr size_t kFreeSteps = 1 << 28;
+  static constexpr size_t kStepsPerByte = 256;
+  static constexpr size_t kStackPerByte = 64;
+
+  static const ThreadMatchData& thread_match_data() {
+    thread_local const ThreadMatchData data;
+    return data;
+  }
+
+  const ThreadMatchData& own_ = thread_match_data();
+  const PCRE2_SIZE* found_ = pcre2_get_ovector_pointer(own_.data.get());
+  const pcre2_code* code_;
+  decltype(&pcre2_match) match_;
+  std::string_view subject_;
+  size_t budget_;
+  Owned<pcre2_jit_stack, pcre2_jit_stack_free> stack_;  // Null while the usual 32 KiB are enough.
 };
 
 }  // namespace
@@ -70,7 +108,7 @@ class CompiledRegex {
   }
 
   bool for_each_match(std::string_view text, MatchVisitor visit) const {
-    if (skip_ascii(text) == text.size()) return search(text, visit);
+    if (skip_ascii(text) == text.size()) return visit_matches(text, visit);
     std::string subject(count_characters(text), 0);
     size_t at = 0;
     for (char& byte : subject) byte = static_cast<char>(bytes_[read_character(text, at)]);
@@ -80,30 +118,22 @@ class CompiledRegex {
       for (; character < wanted; ++character) at += character_size(text[at]);
       return at;
     };
-    return search(subject, [&](size_t begin, size_t end) {
+    return visit_matches(subject, [&](size_t begin, size_t end) {
       const size_t first = byte_position(begin);
       return visit(first, byte_position(end));
     });
   }
 
  private:
-  bool search(std::string_view subject, MatchVisitor visit) const {
-    pcre2_match_data* const data = match_data();
-    const PCRE2_SIZE* const found = pcre2_get_ovector_pointer(data);
-    const auto match = has_machine_code_ ? pcre2_jit_match : pcre2_match;
-    std::optional<WideLimits> limits;
+  bool visit_matches(std::string_view subject, MatchVisitor visit) const {
+    Search search(code_.get(), has_machine_code_, subject);
     size_t last_end = std::string_view::npos;
     for (size_t at = 0; at <= subject.size();) {
-      const int result = match(code_.get(), reinterpret_cast<PCRE2_SPTR>(subject.data()), subject.size(), at,
-                               0, data, limits ? limits->context.get() : nullptr);
+      const int result = search.match_from(at);
       if (result == PCRE2_ERROR_NOMATCH) break;
-      if (result < 0) {
-        if (limits) fail("the regular expression '{}' backtracks too much on this text", source_);
-        limits.emplace(subject.size());
-        continue;
-      }
-      const size_t begin = found[0];
-      const size_t end = found[1];
+      check(result >= 0, "the regular expression '{}' backtracks too much on this text", source_);
+      const size_t begin = search.match_begin();
+      const size_t end = search.match_end();
       if (begin == end && end == last_end) {  // An empty match does not count right after another match.
         ++at;
         continue;

@@ -16,12 +16,11 @@ constexpr size_t kWordsBetweenCancelChecks = 1 << 12;
 class TextEncoder {
  public:
   TextEncoder(const Pipeline& pipeline, Workspace& workspace, const EncodeOptions& options,
-              std::span<const Offsets> literal)
-      : pipeline_(pipeline),
+              std::span<const Offsets> literal, size_t enough) : pipeline_(pipeline),
         cache_(workspace.cache),
         buffers_(workspace.buffers),
         options_(options),
-        literal_(literal) {}
+        literal_(literal), enough_(enough) {}
 
   TextTokens encode(std::string_view text) {
     result_.ids.reserve(std::min(text.size(), kMaxKeptTextBytes) / 3 + 4);
@@ -30,9 +29,9 @@ class TextEncoder {
       const std::string_view part = text.substr(begin, end - begin);
       if (id == kNoToken) return add_segment(part, begin);
       add_token(id, part, {begin, end});
-      return true;
+ count_word();
+ return result_.ids.size() < enough_;
     });
-    finish_compared_length();
     return std::move(result_);
   }
 
@@ -74,34 +73,19 @@ class TextEncoder {
   }
 
   bool add_word(Piece word) {
-    const size_t start = result_.ids.size();
+    
     if (options_.with_offsets) {
       add_with_offsets(word);
     } else if (word.text.size() <= WordCache::kMaxWordBytes || pipeline_.pre_tokenizer.ends_in_byte_level()) {
       add_ids(word.text);
     } else {
-      for (std::string_view rest = word.text; !rest.empty();) {
+      for (std::string_view rest = word.text; !rest.empty() && result_.ids.size() < enough_;) {
         const size_t size = pipeline_.model->independent_prefix(rest);
         add_ids(rest.substr(0, size));
         rest.remove_prefix(size);
       }
     }
-    if (options_.max_length == 0) return true;
-    if (options_.truncate_left) {
-      word_starts_.push_back(start);
-    } else if (result_.ids.size() >= options_.max_length) {
-      if (result_.compared_length == 0) result_.compared_length = result_.ids.size();
-      return options_.count_truncated || result_.ids.size() == options_.max_length;
-    }
-    return true;
-  }
-
-  void finish_compared_length() {
-    const size_t size = result_.ids.size();
-    if (result_.compared_length == 0) result_.compared_length = size;
-    for (const size_t start : word_starts_) {
-      if (size - start >= options_.max_length) result_.compared_length = size - start;
-    }
+    return result_.ids.size() < enough_;
   }
 
   void count_word() {
@@ -162,9 +146,10 @@ class TextEncoder {
   Workspace::Buffers& buffers_;
   const EncodeOptions& options_;
   std::span<const Offsets> literal_;
-  Avoided avoided_;
+  size_t enough_;
+Avoided avoided_;
   TextTokens result_;
-  std::vector<size_t> word_starts_;  // Kept only when the start of the text is cut.
+  
   size_t words_ = 0;
 };
 
@@ -197,14 +182,14 @@ std::unique_ptr<Workspace> Pipeline::take_workspace() const {
 }
 
 TextTokens Pipeline::tokenize(std::string_view text, const EncodeOptions& options,
-                              std::span<const Offsets> literal) const {
+                              std::span<const Offsets> literal, size_t enough) const {
   check(text.size() <= kMaxTextBytes, "a text may have {} bytes, and this one has {}", kMaxTextBytes,
         text.size());
   check_utf8(text, "the text");
   std::unique_ptr<Workspace> workspace = take_workspace();
   if (!workspace->buffers.model) workspace->buffers.model = model->make_scratch();
   workspace->cache.expect_text(text.size());
-  TextTokens result = TextEncoder(*this, *workspace, options, literal).encode(text);
+  TextTokens result = TextEncoder(*this, *workspace, options, literal, enough).encode(text);
   if (options.with_offsets && options.offsets_in_characters)
     count_offsets_in_characters(text, result.offsets);
   if (text.size() > kMaxKeptTextBytes) std::exchange(workspace->buffers, {});

@@ -31,10 +31,8 @@ class Pipeline {
  public:
   Pipeline(std::string_view json, const Json& root);
 
-  // Returns the tokens of one text, not yet truncated. With `max_length` it may leave out some that are cut
-  // anyway.
-  TextTokens tokenize(std::string_view text, const EncodeOptions& options,
-                      std::span<const Offsets> literal) const;
+  // Returns the tokens of one text. It may leave out those after the first `enough`.
+  TextTokens tokenize(std::string_view text, const EncodeOptions& options, std::span<const Offsets> literal, size_t enough) const;
 
   const std::string json;
   const Normalizer normalizer;

@@ -22,9 +22,7 @@ struct TextTokens {
   std::vector<Token> ids;
   std::vector<Offsets> offsets;  // Empty unless they are wanted.
   std::vector<Margins> margins;  // Empty unless the offsets are to be trimmed.
-  // The length by which the longer text of a pair is chosen. `tokenizers` stops at the first word that
-  // reaches max_length, and compares what it has by then.
-  size_t compared_length = 0;
+  
 };
 
 class PostProcessor {

@@ -1,10 +1,8 @@
 // The normalizer Precompiled: SentencePiece's table of replacements, applied as `tokenizers` applies it.
-#include <utf8proc.h>
-
 #include <bitset>
 #include <cstring>
 
-#include "text/tokenizer/characters.h"
+#include "text/tokenizer/graphemes.h"
 #include "text/tokenizer/normalizers.h"
 
 namespace taper::text::tokenization {
@@ -27,40 +25,6 @@ std::string from_base64(std::string_view text) {
   return bytes;
 }
 
-// Finds the ends of the extended grapheme clusters of a text.
-class GraphemeClusters {
- public:
-  explicit GraphemeClusters(std::string_view text) : text_(text) {}
-
-  // The end of the cluster that starts at `at`.
-  size_t end_of(size_t at) const {
-    int32_t state = 0;
-    int32_t before = stand_in(read_character(text_, at));
-    for (; at < text_.size(); at += character_size(text_[at])) {
-      const int32_t c = stand_in(character_at(text_, at));
-      if (utf8proc_grapheme_break_stateful(before, c, &state)) break;
-      before = c;
-    }
-    return at;
-  }
-
- private:
-  // A character that joins its neighbors in utf8proc's version of Unicode as `c` does in that of
-  // `tokenizers`.
-  int32_t stand_in(char32_t c) const {
-    const unsigned kind = utf8proc_get_property(static_cast<int32_t>(c))->boundclass;
-    const bool extends = kind == UTF8PROC_BOUNDCLASS_EXTEND || kind == UTF8PROC_BOUNDCLASS_ZWJ ||
-                         kind == UTF8PROC_BOUNDCLASS_SPACINGMARK;
-    if (extenders_[c]) return extends ? static_cast<int32_t>(c) : 0x300;
-    if (prefixes_[c]) return 0x600;
-    return extends || kind == UTF8PROC_BOUNDCLASS_PREPEND ? 'a' : static_cast<int32_t>(c);
-  }
-
-  std::string_view text_;
-  const CharacterMap& extenders_ = character_table<kGraphemeExtenders>();
-  const CharacterMap& prefixes_ = character_table<kGraphemePrefixes>();
-};
-
 // The table is the size of a trie in bytes, that trie as a double array, and the replacements, each ending in
 // 0.
 class Precompiled {
@@ -80,7 +44,6 @@ class Precompiled {
 
   Piece operator()(Piece piece, Rewriter& rewriter) const {
     const std::string_view text = piece.text;
-    const GraphemeClusters clusters(text);
     size_t copied = 0;
     const auto try_replacing = [&](size_t begin, size_t end) {
       const std::string_view old = text.substr(begin, end - begin);
@@ -97,7 +60,7 @@ class Precompiled {
         ++at;
         continue;
       }
-      const size_t end = clusters.end_of(at);
+      const size_t end = end_of_grapheme_cluster(text, at);
       const bool is_one_character = end - at == character_size(text[at]);
       if (!is_one_character && end - at <= kMaxClusterBytes && try_replacing(at, end)) at = end;
       for (; at < end; at += character_size(text[at])) try_replacing(at, at + character_size(text[at]));

@@ -33,8 +33,15 @@ Encoding encode_texts(const Pipeline& pipeline, std::string_view text, std::opti
   const size_t added = options.add_special_tokens ? pipeline.post_processor.added_count(texts.size()) : 0;
   check(options.max_length == 0 || options.max_length >= added,
         "max_length is {}, but the special tokens alone are {}", options.max_length, added);
-  both[0] = pipeline.tokenize(text, options, checked_literal_ranges(options.literal, text.size()));
-  if (pair) both[1] = pipeline.tokenize(*pair, options, {});
+  // The last text can end early, once it is known to be too long and to be the longer one.
+  const bool ends_early = options.max_length > 0 && options.max_length < kMaxTextBytes &&
+                          !options.count_truncated && !options.truncate_left;
+  const auto enough = [&](bool is_last) {
+    return ends_early && is_last ? std::max(options.max_length, both[0].ids.size()) + 1 : SIZE_MAX;
+  };
+  both[0] =
+      pipeline.tokenize(text, options, checked_literal_ranges(options.literal, text.size()), enough(!pair));
+  if (pair) both[1] = pipeline.tokenize(*pair, options, {}, enough(true));
   const size_t truncated = options.max_length == 0
                                ? 0
                                : truncate(texts, options.max_length - added, strategy, options.truncate_left);

@@ -21,8 +21,8 @@ extern const std::string_view kChangedByNormalForms;
 extern const std::string_view kChangedByLowercase;
 // Pairs of a recent capital and its lower case, which utf8proc may not know.
 extern const std::string_view kNewLowercase;
-// The characters that join the grapheme cluster before them, and those that join the one after them.
-extern const std::string_view kGraphemeExtenders, kGraphemePrefixes;
+// The part that each character plays in a grapheme cluster, as a GraphemeRole. Hangul and flags are left out.
+extern const std::string_view kGraphemeRoles;
 // A number for each script of the pre-tokenizer UnicodeScripts. 0 goes with any script.
 extern const std::string_view kScriptGroups;
 
