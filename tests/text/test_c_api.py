@@ -8,8 +8,8 @@ import pytest
 from check_layers import ROOT
 
 import taper.text
+from front_ends import SPOKEN, TINY, speak, tiny_model
 from oracle import LIBRARY
-from serving import SPOKEN, TINY, speak, tiny_model
 from text_models import exported
 
 PROGRAM = Path(__file__).with_name("c_program.c")

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import taper.text
-from serving import SPOKEN, TINY, form, raw_post, serving, speak, tiny_model
+from front_ends import SPOKEN, TINY, form, raw_post, serving, speak, tiny_model
 from text_models import exported
 
 HELLO = [{"role": "user", "content": 'Héllo, "world"\n🙂'}]

@@ -8,8 +8,8 @@ import signal
 import openai
 import pytest
 
+from front_ends import form, raw_post, read_response, serving, speak, tiny_model, wait_until
 from oracle import command
-from serving import form, raw_post, read_response, serving, speak, tiny_model, wait_until
 from text_models import exported
 
 EMBED = b"POST /v1/embeddings HTTP/1.1\r\n"

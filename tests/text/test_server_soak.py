@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import taper.text
-from serving import TINY, form, raw_post, read_response, serving, speak, tiny_model, wait_until
+from front_ends import TINY, form, raw_post, read_response, serving, speak, tiny_model, wait_until
 from text_models import exported
 
 CLIENTS = 32

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import taper.text
+from front_ends import SPOKEN, speak, tiny_model
 from oracle import COMMAND, command, report
-from serving import SPOKEN, speak, tiny_model
 from text_models import exported
 
 LINES = ["A cat sits on the mat.", "", "Crème brûlée 中文", "-5 degrees"]

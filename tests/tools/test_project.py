@@ -13,8 +13,8 @@ from check_layers import ROOT, violations
 import public_names
 import taper.text
 from forces import energy
+from front_ends import tiny_model
 from oracle import BUILD
-from serving import tiny_model
 
 
 def run(*arguments, **environment):
