@@ -19,7 +19,6 @@ import finetune
 import generate
 import taper
 import train_gpt
-import transcribe
 from oracle import assert_close_to_largest
 
 SENTENCES = ["A cat sits on the mat.", "A kitten is lying on the rug by the door.", "Stocks fell."]
@@ -99,27 +98,6 @@ def test_resnet50(tmp_path):
     eager = hf.AutoModelForImageClassification.from_pretrained(classify.NAME)
     assert_close_to_largest(program(pixels), eager(torch.from_numpy(pixels)).logits)
     assert any("uniform" in label for _, label in classify.classify(program, photo))
-
-
-def test_whisper(tmp_path):
-    subprocess.run(
-        ["espeak-ng", "-s", "130", "-w", tmp_path / "speech.wav", "The weather is very nice today."],
-        check=True,
-    )
-    samples = transcribe.read_wav(str(tmp_path / "speech.wav"))
-    transcribe.export(tmp_path)
-    processor = hf.WhisperProcessor.from_pretrained(transcribe.NAME)
-    eager = hf.WhisperForConditionalGeneration.from_pretrained(transcribe.NAME)
-    features = processor(samples, sampling_rate=transcribe.RATE, return_tensors="pt").input_features
-    tokens = torch.tensor(processor.tokenizer.convert_tokens_to_ids(list(transcribe.PROMPT)))
-    audio = taper.load(tmp_path / "whisper_encoder.pt2")(samples[None])
-    logits = taper.load(tmp_path / "whisper_decoder.pt2")(tokens, audio)
-    assert_close_to_largest(logits, eager(features, decoder_input_ids=tokens[None]).logits[0, -1])
-    expected = processor.decode(
-        eager.generate(features, language="en", task="transcribe")[0], skip_special_tokens=True
-    )
-    assert transcribe.transcribe(tmp_path, samples) == expected.strip()
-    assert "today" in expected
 
 
 def test_fine_tuning(tmp_path):

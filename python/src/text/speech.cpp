@@ -1,4 +1,5 @@
 // The bindings of sound and of transcribing.
+#include "text/speech/samples.h"
 #include "text/speech/transcriber.h"
 #include "text_bindings.h"
 
@@ -22,6 +23,14 @@ nb::list transcribe_sounds(const text::Model& model, const std::vector<text::Aud
         nb::make_tuple(to_str(transcript.text), to_str(transcript.language), transcript.duration, segments));
   }
   return results;
+}
+
+Tensor audio_features(const text::Model& model, const Tensor& samples, int64_t sampling_rate) {
+  const std::shared_ptr<const text::Transcriber> transcriber = text::transcriber_of(model.parts_());
+  const std::vector<float> sound = text::Audio::from_tensor(samples).samples;
+  if (sampling_rate == 0) return transcriber->features(sound);
+  text::check_sampling_rate(sampling_rate);
+  return transcriber->features(text::resample(sound, sampling_rate, transcriber->sampling_rate()));
 }
 
 }  // namespace
@@ -71,10 +80,8 @@ void bind_speech(nb::module_& module, ModelClass& model) {
           "prompt"_a = nb::none(), "num_beams"_a = nb::none(), "max_new_tokens"_a = nb::none(),
           "temperature"_a = 0.0, "condition_on_prev_tokens"_a = nb::none(),
           "no_speech_threshold"_a = nb::none(), "logprob_threshold"_a = nb::none())
-      // The program's input for one sound at the model's rate, without the axis of the batch.
-      .def("_audio_features", [](const text::Model& self, const Tensor& samples) {
-        return text::transcriber_of(self.parts_())->features(Audio::from_tensor(samples).samples);
-      });
+      // The program's input for one sound, without the axis of the batch.
+      .def("_audio_features", &audio_features, "samples"_a, "sampling_rate"_a = 0);
 }
 
 }  // namespace taper::python
