@@ -81,9 +81,10 @@ IMPORTS = {
     "tools/manual/": "taper tree_sitter tree_sitter_cpp",
     "tools/": "tree_sitter tree_sitter_cpp",
     "examples/": f"{PEERS} PIL huggingface_hub tokenizers tqdm",
-    "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino tokenizers",
+    "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino scipy"
+    " soundfile tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
-    " hta openai selenium tokenizers tqdm",
+    " hta openai selenium soundfile tokenizers tqdm",
 }
 # Loading a file never runs code from it.
 NOT_IN_THE_PACKAGE = {"pickle", "marshal", "shelve"}
