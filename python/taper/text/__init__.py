@@ -5,6 +5,7 @@ print(model.chat([{"role": "user", "content": "Hello"}]))
 """
 
 from ._chat import render_chat_template
+from ._encoding import Usage
 from ._generation import Completion, Stream
 from ._model import Model, load
 from ._speech import Segment, Transcript, read_audio
@@ -19,6 +20,7 @@ __all__ = [
     "Stream",
     "Tokenizer",
     "Transcript",
+    "Usage",
     "load",
     "read_audio",
     "render_chat_template",

@@ -83,6 +83,10 @@ Network::Network(const Program& program) : program_(program) {
   const std::shared_ptr<Executable> executable = session.executable_for_eval();
   executable_ = executable;
   graph_ = executable->compiled().inference().interpreter().graph();
+  has_low_precision_ =
+      session.model().precision || std::ranges::any_of(session.model().weights, [](const Weight& weight) {
+        return weight.kind == Weight::Kind::parameter && itemsize(weight.tensor.dtype()) == 1;
+      });
 
   Values constants(graph_.symbol_count());
   for (const size_t index : executable->variable_weights()) {
@@ -97,10 +101,32 @@ Network::Network(const Program& program) : program_(program) {
   flags_.resize(graph_.symbol_count());
   producers_.resize(graph_.symbol_count(), -1);
   find_inputs(program.input_names());
+  std::vector<int64_t> readers(graph_.symbol_count());
+  for (const Node& node : graph_.nodes) {
+    if (!calls<nodes::sym_size_int>(node))
+      for_symbols(node.inputs, [&](Symbol symbol) { ++readers[symbol]; });
+  }
+  // Parts of the graph are cut out by the flow of values, so a write must be seen only through the node's
+  // result.
+  const auto writes_own_value = [&](const Node& node) {
+    bool is_own = has_one_tensor_result(node);
+    for_written(node, [&](const Value& target) {
+      const Node* maker = producer(target);
+      is_own = is_own && &target == &self_of(node) && maker && maker->op && readers[symbol_of(target)] == 1 &&
+               (!may_alias(*maker->op) || writes(*maker));
+    });
+    return is_own;
+  };
   for (size_t i = 0; i < graph_.nodes.size(); ++i) {
     Node& node = graph_.nodes[i];
-    require_for_packing(!writes(node), &node, "it writes in place");
+    require_for_packing(!writes(node) || (node.op && writes_own_value(node)), &node,
+                        "it writes a value that has other readers");
     if (!variables_.empty()) substitute_all(node.inputs, constants);
+    if (std::optional<nodes::attention> attention = match<nodes::attention>(node);
+        attention && has_low_precision_) {
+      attention->may_round = true;
+      set_call(node, *attention);
+    }
     read_size_from_input(node);
     follow(i);
   }
@@ -150,13 +176,16 @@ void Network::find_inputs(const std::vector<std::string>& names) {
 // A mask or a table of positions must not need the layers to run, just to learn the length.
 void Network::read_size_from_input(Node& node) const {
   const std::optional<nodes::sym_size_int> size = match<nodes::sym_size_int>(node);
-  if (!size || !is_constant(size->dim) || (flags_of(size->self) & kSizedByData) != 0) return;
+  if (!size || !is_constant(size->dim) || !reads_content(size->self) ||
+      (flags_of(size->self) & kSizedByData) != 0)
+    return;
   const int64_t dim = wrap_dim(size->dim.value(), size->self.dim());
   if (!is_dynamic_dim(size->self, dim)) return;
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const auto& input = graph_.inputs[i].get<Tensor>();
     for (const int64_t axis : {0, 1}) {
-      if (inputs_[i].role == Input::Role::ids && input.size(axis) == size->self.size(dim))
+      if (inputs_[i].role == Input::Role::ids && input.size(axis) == size->self.size(dim) &&
+          (axis == 1 || dim == 0))
         return set_call(node, nodes::sym_size_int{.self = input, .dim = axis});
     }
   }

@@ -41,6 +41,10 @@ class Network {
   bool is_current() const;
   const Program& program() const { return program_; }
 
+  // Whether the program is quantized or runs in bfloat16. Its attention then works in bfloat16, which adds
+  // little to the error that it has anyway.
+  bool has_low_precision() const { return has_low_precision_; }
+
   const Graph& graph() const { return graph_; }
   const std::vector<Input>& inputs() const { return inputs_; }
   bool has_input(Side side, Input::Role role) const;
@@ -78,6 +82,7 @@ class Network {
   std::weak_ptr<Executable> executable_;
   // The weights that are being trained or are lent, which the executable does not watch, with their stamps.
   std::vector<std::pair<Tensor, uint64_t>> variables_;
+  bool has_low_precision_ = false;
   Graph graph_;
   std::vector<Input> inputs_;
   int64_t example_batch_ = 0;

@@ -88,7 +88,7 @@ void attend_to_copy(const Context& context, const AttentionOperands& a, const Qu
                            visible.begin};
   const int64_t first_page = (copied > 0 ? visible.begin : added.begin) / kPageTokens;
   const int64_t pages = ceil_div(group.keys, kPageTokens) - first_page;
-  context.parallel_for(cache.heads * pages, cache.head_size() / 2, [&](int64_t begin, int64_t end) {
+  context.parallel_for(cache.heads * pages, cache.head_words() / 2, [&](int64_t begin, int64_t end) {
     for (int64_t unit = begin; unit < end; ++unit) {
       const int64_t start = (first_page + unit % pages) * kPageTokens;
       const auto in_page = [&](ItemRange tokens) {

@@ -132,7 +132,7 @@ void PackedLayers::replace_attention(Node& node, const Tensor& step) {
   require_for_packing(heads > 0 && key_features > 0 && value_features > 0, &node,
                       "its attention has no heads");
   AttentionLayer layer{.kind = AttentionLayer::Kind::uncached,
-                       .cache = {heads, key_features, value_features},
+                       .cache = {heads, key_features, value_features, network_.has_low_precision()},
                        .scale = static_cast<float>(a.scale ? a.scale->value() : 1 / std::sqrt(key_features)),
                        .cap = static_cast<float>(a.cap.value()),
                        .may_round = a.may_round.value(),
@@ -142,13 +142,13 @@ void PackedLayers::replace_attention(Node& node, const Tensor& step) {
     require_for_packing(AttentionMask(network_, side_, mask, max_length_).is_neutral(), &node,
                         "its cross-attention has a bias");
     layer.kind = AttentionLayer::Kind::cross;
-    layer.cache = source_layout_.add(heads, key_features, value_features);
+    layer.cache = source_layout_.add(layer.cache);
     source_values_.insert(source_values_.end(), {a.key, a.value});
   } else {
     layer.mask = mask_index(mask);
     if (is_cached_) {
       layer.kind = AttentionLayer::Kind::cached;
-      layer.cache = cache_layout_.add(heads, key_features, value_features);
+      layer.cache = cache_layout_.add(layer.cache);
     }
   }
   make_packed_attention(node, step, std::ssize(layers_), is_cross ? Tensor() : a.key,

@@ -16,7 +16,8 @@ namespace {
 
 constexpr int64_t kSpanTokens = 2 * kPageTokens;
 // Rows that lie a multiple of 512 bytes apart would crowd into a few sets of L1.
-constexpr int64_t kScoreStride = kSpanTokens + 16;
+constexpr int64_t kScoreMargin = 16;
+constexpr int64_t kScoreStride = kSpanTokens + kScoreMargin;
 constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
 class PagedAttention {
@@ -35,12 +36,11 @@ class PagedAttention {
     // A key that comes from memory costs about as much as its arithmetic for three queries.
     const int64_t cost = totals_.keys / totals_.units * (features + 32) * (totals_.most_rows + 3) / 8;
     context.parallel_for(totals_.units, cost, [&](int64_t begin, int64_t end) {
-      const Scratch<float> scores((totals_.most_rows + 1) * kScoreStride);
-      const Scratch<int64_t> query_offsets(totals_.most_rows);
+      const Scratch<float> memory(floats_of_thread());
       const GroupWork* work = work_.data();
       for (int64_t unit = begin; unit < end; ++unit) {
         while (unit >= work->first_unit + cache_.heads * work->spans) ++work;
-        run_span(*work, unit - work->first_unit, scores.data(), query_offsets.data());
+        run_span(*work, unit - work->first_unit, memory.data());
       }
     });
     const int64_t heads = totals_.groups * cache_.heads;
@@ -94,19 +94,6 @@ class PagedAttention {
     return {key_head * sharing_ + row % sharing_, row / sharing_};
   }
 
-  // Multiplies a strip of any width.
-  void multiply(cpu::Strip strip) const {
-    const int64_t width = kernel_.tile.columns;
-    for (int64_t left = strip.columns; left > 0; left -= width) {
-      strip.columns = std::min(left, width);
-      kernel_.multiply(strip);
-      strip.prefetch = {};
-      strip.b += width;
-      strip.c += width;
-      if (strip.partial) strip.partial += width;
-    }
-  }
-
   // Scales the scores, and applies the cap and the mask. It returns the scale that is left for the softmax.
   float adjust_scores(const GroupWork& work, int64_t head, ItemRange keys, float* scores) const {
     const AttentionLayer& layer = a_.layer;
@@ -134,56 +121,121 @@ class PagedAttention {
     return 1;
   }
 
-  void run_span(const GroupWork& work, int64_t unit, float* scores, int64_t* query_offsets) const {
+  // One span of one head.
+  struct Unit {
+    const Pages& pages;
+    int64_t head;
+    ItemRange keys;
+    int64_t rows;
+    const float* queries;  // [rows, features]
+    float* scores;         // [rows, keys]. The value before each row and the one after it may be written.
+    float* results;        // [rows, features]
+    float* panel_sums;     // Room for [rows, max_panel_width].
+  };
+
+  void score(const Unit& unit) const {
+    const int64_t features = cache_.key_features;
+    const cpu::Segment all_features{0, features};
+    for_page_parts(unit.pages, unit.keys, simd_.max_panel_width, [&](const Page& page, ItemRange part) {
+      const int64_t slot = part.begin % kPageTokens;
+      float* const scores = unit.scores + (part.begin - unit.keys.begin);
+      if (cache_.is_bfloat16) {
+        const cpu::LowPrecisionPanel panel = page.key_panel(cache_, unit.head, slot);
+        simd_.multiply_widening(unit.panel_sums, unit.queries, features, unit.rows, panel, features);
+        return simd_.gather_rows(scores, kScoreStride, unit.panel_sums + slot % panel.width, panel.width,
+                                 nullptr, unit.rows, part.size());
+      }
+      kernel_.multiply({.rows = unit.rows,
+                        .columns = part.size(),
+                        .a = cpu::as_words(unit.queries),
+                        .lda = features,
+                        .segments = {&all_features, 1},
+                        .b = cpu::as_words(page.keys(cache_, unit.head) + slot),
+                        .ldb = kPageTokens,
+                        .c = scores,
+                        .ldc = kScoreStride});
+    });
+  }
+
+  // Adds the values of some tokens of a page, for the features from `feature` on that fill a panel.
+  void add_values(const Unit& unit, const Page& page, ItemRange tokens, int64_t feature) const {
+    const int64_t features = cache_.value_features;
+    const int64_t slot = tokens.begin % kPageTokens;
+    const float* const weights = unit.scores + (tokens.begin - unit.keys.begin);
+    float* const results = unit.results + feature;
+    if (cache_.is_bfloat16) {
+      cpu::LowPrecisionPanel panel = page.value_panel(cache_, unit.head, feature);
+      panel.data += slot / 2 * panel.width;
+      simd_.multiply_widening(unit.panel_sums, weights - slot % 2, kScoreStride, unit.rows, panel,
+                              round_up(slot % 2 + tokens.size(), 2));
+      for (int64_t row = 0; row < unit.rows; ++row) {
+        float* __restrict const out = results + row * features;
+        const float* __restrict const sums = unit.panel_sums + row * panel.width;
+        for (int64_t j = 0; j < panel.width; ++j) out[j] += sums[j];
+      }
+      return;
+    }
+    const cpu::Segment all_tokens{0, tokens.size()};
+    kernel_.multiply({.rows = unit.rows,
+                      .columns = std::min(features - feature, simd_.max_panel_width),
+                      .a = cpu::as_words(weights),
+                      .lda = kScoreStride,
+                      .segments = {&all_tokens, 1},
+                      .b = cpu::as_words(page.values(cache_, unit.head) + slot * features + feature),
+                      .ldb = features,
+                      .c = results,
+                      .ldc = features,
+                      .partial = results,
+                      .ldp = features});
+  }
+
+  int64_t floats_of_thread() const {
+    return kScoreMargin + (totals_.most_rows + 1) * kScoreStride +
+           totals_.most_rows * (simd_.max_panel_width + cache_.key_features);
+  }
+
+  void run_span(const GroupWork& work, int64_t index, float* memory) const {
     const QueryGroup& group = *work.group;
-    const int64_t head = unit / work.spans;
-    const int64_t start = (work.first_key / kSpanTokens + unit % work.spans) * kSpanTokens;
+    const int64_t head = index / work.spans;
+    const int64_t start = (work.first_key / kSpanTokens + index % work.spans) * kSpanTokens;
     const ItemRange keys{std::max(start, work.first_key), std::min(start + kSpanTokens, group.keys)};
     if (a_.layer.kind == AttentionLayer::Kind::cached)
       write_pages(*group.pages, cache_, head,
                   {std::max(keys.begin, group.keys - group.rows.size()), keys.end}, a_.new_rows(group));
 
+    float* const scores = memory + kScoreMargin;
+    float* const panel_sums = scores + (work.rows + 1) * kScoreStride;
+    float* const queries = panel_sums + work.rows * simd_.max_panel_width;
     for (int64_t row = 0; row < work.rows; ++row) {
       const auto [query_head, query] = query_of(head, row);
-      query_offsets[row] = a_.query.row(0, query_head, group.rows.begin + query) - a_.query.data;
+      std::copy_n(a_.query.row(0, query_head, group.rows.begin + query), cache_.key_features,
+                  queries + row * cache_.key_features);
     }
-    const cpu::Segment features{0, cache_.key_features};
-    for_pages(*group.pages, keys, [&](const Page& page, ItemRange part) {
-      const int64_t slot = part.begin % kPageTokens;
-      multiply({.rows = work.rows,
-                .columns = part.size(),
-                .a = cpu::as_words(a_.query.data),
-                .lda = 0,
-                .row_offsets = query_offsets,
-                .segments = {&features, 1},
-                .b = cpu::as_words(page.keys(cache_, head) + slot),
-                .ldb = kPageTokens,
-                .c = scores + (part.begin - keys.begin),
-                .ldc = kScoreStride});
-    });
+    const int64_t first_result = work.first_result + index * work.rows;
+    const Unit unit{*group.pages,
+                    head,
+                    keys,
+                    work.rows,
+                    queries,
+                    scores,
+                    results_.data() + first_result * cache_.value_features,
+                    panel_sums};
+    score(unit);
 
-    const int64_t first_result = work.first_result + unit * work.rows;
     const std::span states(states_.data() + first_result, work.rows);
     std::ranges::fill(states, cpu::RunningSoftmax{kNoScore, 0, 1});
     const float scale = adjust_scores(work, head, keys, scores);
     simd_.softmax_block(scores, kScoreStride, keys.size(), scale, states);
-    for (cpu::RunningSoftmax& state : states) state.max *= scale;
+    for (int64_t row = 0; row < work.rows; ++row) {
+      states[row].max *= scale;
+      // A word of bfloat16 values may hold a token from outside the span.
+      scores[row * kScoreStride - 1] = scores[row * kScoreStride + keys.size()] = 0;
+    }
 
-    float* const results = results_.data() + first_result * cache_.value_features;
-    for_pages(*group.pages, keys, [&](const Page& page, ItemRange part) {
-      const cpu::Segment tokens{0, part.size()};
-      multiply(
-          {.rows = work.rows,
-           .columns = cache_.value_features,
-           .a = cpu::as_words(scores + (part.begin - keys.begin)),
-           .lda = kScoreStride,
-           .segments = {&tokens, 1},
-           .b = cpu::as_words(page.values(cache_, head) + part.begin % kPageTokens * cache_.value_features),
-           .ldb = cache_.value_features,
-           .c = results,
-           .ldc = cache_.value_features,
-           .partial = part.begin > keys.begin ? results : nullptr,
-           .ldp = cache_.value_features});
+    std::fill_n(unit.results, work.rows * cache_.value_features, 0.0F);
+    for_page_parts(unit.pages, keys, kPageTokens, [&](const Page& page, ItemRange part) {
+      for (int64_t feature = 0; feature < cache_.value_features; feature += simd_.max_panel_width)
+        add_values(unit, page, part, feature);
     });
   }
 
