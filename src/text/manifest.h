@@ -7,9 +7,9 @@
 //   max_source_length   For "text2text-generation", the most tokens that the encoder reads.
 //   execution    A name of Execution, below. The export has checked that way against transformers.
 //   tokenizer    {"special_tokens": {"bos_token": "<s>", ...}, "truncation_side": "left" or "right",
-//                 "clean_up_tokenization_spaces": bool}
+//                 "clean_up_tokenization_spaces": bool, "token_type_ids": whether the model gets them}
 //   embedding    {"pooling": a list of "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean" and
-//                 "lasttoken", whose results are joined, "normalize": bool, "lower_case": bool,
+//                 "lasttoken", whose results are joined, "normalize": bool,
 //                 "prompts": {name: text}, "default_prompt_name": text, "include_prompt": bool,
 //                 "dense": a list of {"weight": rows of numbers, "bias": numbers, "activation": "identity",
 //                 "tanh", "relu" or "gelu"}}

@@ -1,7 +1,9 @@
 """Embedding, reranking and classifying, against sentence-transformers and transformers."""
 
+import json
 import pydoc_data.topics
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -85,6 +87,10 @@ def test_pooling_prompts_and_dense_layers(tmp_path, kind, modes, include_prompt)
         device="cpu",
     )
     oracle.save(str(tmp_path / "whole"), create_model_card=False)
+    # Older releases saved the tokenizer as it was, and the lower case only as a setting.
+    shutil.copy(tmp_path / "bare/tokenizer.json", tmp_path / "whole")
+    settings = tmp_path / "whole/sentence_bert_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"do_lower_case": True}))
     text_models.export(tmp_path / "whole", tmp_path / "m.pt2")
     model = taper.text.load(tmp_path / "m.pt2")
     for name in (None, "query"):

@@ -55,7 +55,7 @@ def test_encoder_and_decoder(tmp_path):
     expected = [
         eager(source[None], decoder_input_ids=ids[None]).logits[0] for source, ids in zip(sources, sequences)
     ]
-    assert_right_in_any_chunks(model, sequences, expected, map(taper.from_dlpack, sources))
+    assert_right_in_any_chunks(model, sequences, expected, [taper.from_dlpack(ids) for ids in sources])
 
 
 @pytest.mark.parametrize("head_dim", [16, 80, 10])

@@ -98,6 +98,8 @@ class Checkpoint:
         self.tokenizer = self.load_tokenizer(subfolder)
         self.files = {}
         if self.tokenizer is not None and self.task != "tensors":
+            if self.sentence.lower_case:
+                _text_files.add_lower_casing(self.tokenizer)
             self.files = _text_files.tokenizer_files(self.tokenizer, self.task)
             _text_checks.check_tokenizer(self.tokenizer, self.files, self.task)
         self.extractor = self.load_extractor()
@@ -180,9 +182,7 @@ class Checkpoint:
         try:
             for state in stepper.descriptions():
                 self.model.forward = stepper.forward()
-                exporter = _StepExporter(
-                    self.model, *stepper.example(state), _STEP_DOES_NOT_TRAIN
-                )
+                exporter = _StepExporter(self.model, *stepper.example(state), _STEP_DOES_NOT_TRAIN)
                 try:
                     return self.write(exporter, path, execution="stepwise", state=state)
                 except OSError:

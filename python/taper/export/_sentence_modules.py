@@ -36,7 +36,6 @@ def _by_the_mean() -> dict[str, Any]:
     return {
         "pooling": ["mean"],
         "normalize": False,
-        "lower_case": False,
         "prompts": {},
         "include_prompt": True,
         "dense": [],
@@ -48,6 +47,7 @@ class SentenceModules:
     """`embedding` is the manifest's member of that name. The defaults are those of a bare encoder."""
 
     embedding: dict[str, Any] = field(default_factory=_by_the_mean)
+    lower_case: bool = False
     max_length: int | None = None
 
 
@@ -125,7 +125,7 @@ def read(name: str, modules: list[tuple[str, str]]) -> SentenceModules:
         if (index, kind) == (0, "Transformer"):
             settings = _read_settings(name, folder, "sentence_bert_config.json")
             found.max_length = settings.get("max_seq_length")
-            embedding["lower_case"] = bool(settings.get("do_lower_case"))
+            found.lower_case = bool(settings.get("do_lower_case"))
         elif (index, kind) == (1, "Pooling"):
             settings = _read_settings(name, folder, "config.json")
             embedding["pooling"] = _pooling(settings)

@@ -63,7 +63,9 @@ def _check_chat_template(tokenizer: Any, template: str) -> None:
             expected = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
         except Exception:  # A template may refuse a conversation, such as one with a system message.
             continue
-        actual = taper.text.render_chat_template(template, messages, **options, **tokenizer.special_tokens_map)
+        actual = taper.text.render_chat_template(
+            template, messages, **options, **tokenizer.special_tokens_map
+        )
         _check_same("the text of a conversation", actual, expected)
 
 
@@ -168,7 +170,9 @@ class ModelCheck:
             shape = (self.extractor.feature_size, self.extractor.nb_max_frames)
             sources = list(torch.randn(len(sequences), *shape, generator=torch.Generator().manual_seed(0)))
         elif self.task == "text2text-generation":
-            sources = [torch.tensor(ids) for ids in self.sequences(self.manifest["max_source_length"], 1)[::-1]]
+            sources = [
+                torch.tensor(ids) for ids in self.sequences(self.manifest["max_source_length"], 1)[::-1]
+            ]
         if sources:
             pairs = zip(sources, sequences)
             logits = [self.expected(**{self.model.main_input_name: s}, decoder_input_ids=t) for s, t in pairs]
@@ -178,7 +182,9 @@ class ModelCheck:
         # cache need not be causal, so it reads each sequence whole.
         is_whole = self.manifest["execution"] == "whole"
         for count, chunk in [(len(sequences), max(_LENGTHS))] if is_whole else [(len(sequences), 9), (1, 1)]:
-            actual = loaded._model._step_logits(sequences[:count], chunk, list(map(to_taper, sources[:count])))
+            actual = loaded._model._step_logits(
+                sequences[:count], chunk, list(map(to_taper, sources[:count]))
+            )
             for pair in zip(actual, logits):
                 _check_close("the logits", *pair)
 
@@ -193,7 +199,7 @@ class ModelCheck:
 
     def read(self, loaded: taper.text.Model, *texts: str) -> Any:
         """Returns transformers' result for a text or a pair."""
-        has_types = "token_type_ids" in loaded.program.input_names
+        has_types = "token_type_ids" in {*loaded.program.input_names} & {*self.tokenizer.model_input_names}
         tokens = self.tokenizer(
             *texts, truncation=True, max_length=loaded.max_length, return_token_type_ids=has_types
         )
@@ -204,9 +210,9 @@ class ModelCheck:
         prompt = settings["prompts"].get(settings.get("default_prompt_name"), "")
         first = 0
         if prompt and not settings["include_prompt"]:
-            ids = self.tokenizer(prompt.lower() if settings["lower_case"] else prompt).input_ids
+            ids = self.tokenizer(prompt).input_ids
             first = len(ids) - (ids[-1] in self.tokenizer.all_special_ids)
-        features = self.read(loaded, (prompt + text).lower() if settings["lower_case"] else prompt + text)
+        features = self.read(loaded, prompt + text)
         vector = torch.cat([_pooled(features, mode, first) for mode in settings["pooling"]])
         for layer in settings["dense"]:
             vector = torch.tensor(layer["weight"]) @ vector + torch.tensor(layer["bias"])
@@ -220,7 +226,9 @@ class ModelCheck:
             _check_close("the embeddings", loaded.embed(texts, return_usage=True)[0], expected)
         elif self.task == "reranking":
             expected = torch.cat([self.read(loaded, texts[0], text) for text in texts])
-            _check_close("the passages' logits", loaded.rerank(texts[0], texts, return_usage=True)[0], expected)
+            _check_close(
+                "the passages' logits", loaded.rerank(texts[0], texts, return_usage=True)[0], expected
+            )
         elif self.task == "text-classification":
             logits = torch.stack([self.read(loaded, text) for text in texts])
             scores = {"softmax": logits.softmax(1), "sigmoid": logits.sigmoid(), "none": logits}

@@ -44,6 +44,13 @@ def load_tokenizer(name: str, subfolder: str) -> Any:
     return transformers.AutoTokenizer.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
 
 
+def add_lower_casing(tokenizer: Any) -> None:
+    """Makes the tokenizer read all text in lower case, as sentence-transformers' `do_lower_case` does."""
+    backend = tokenizer.backend_tokenizer
+    steps = [tokenizers.normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+    backend.normalizer = tokenizers.normalizers.Sequence(steps)
+
+
 def _ctc_tokenizer(tokenizer: Any) -> Any:
     """transformers' CTC tokenizer is Python code. This one decodes as that one does."""
     spelled = str.lower if getattr(tokenizer, "do_lower_case", False) else str
@@ -129,6 +136,7 @@ def manifest_of(name: str, model: Any, task: str, tokenizer: Any, extractor: Any
     if tokenizer is not None:
         manifest["tokenizer"] = {
             "special_tokens": {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)},
+            "token_type_ids": "token_type_ids" in tokenizer.model_input_names,
             "truncation_side": tokenizer.truncation_side,
             "clean_up_tokenization_spaces": _cleans_up_spaces(tokenizer),
         }

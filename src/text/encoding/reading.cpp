@@ -12,10 +12,9 @@ constexpr size_t kTextsAtOnce = 1024;
 // Tokenizing a byte takes about as long as this many simple element operations.
 constexpr int64_t kCostOfByte = 64;
 
-bool cuts_from_the_left(const Manifest& manifest) {
+std::optional<Json> tokenizer_setting(const Manifest& manifest, std::string_view name) {
   const std::optional<Json> settings = manifest.find("tokenizer");
-  const std::optional<Json> side = settings ? settings->find("truncation_side") : std::nullopt;
-  return side && side->string() == "left";
+  return settings ? settings->find(name) : std::nullopt;
 }
 
 }  // namespace
@@ -28,8 +27,10 @@ void read_texts(const Model& model, const Reading& reading, std::vector<Usage>* 
       parts.encoder.get([&] { return make_encoder(parts.program, parts.manifest); },
                         [](const Encoder& made) { return made.is_current(); });
   const Tokenizer& tokenizer = model.tokenizer();
+  const std::optional<Json> side = tokenizer_setting(parts.manifest, "truncation_side");
+  const std::optional<Json> gives_types = tokenizer_setting(parts.manifest, "token_type_ids");
   const EncodeOptions options{.max_length = static_cast<size_t>(parts.max_length),
-                              .truncate_left = cuts_from_the_left(parts.manifest),
+                              .truncate_left = side && side->string() == "left",
                               .with_offsets = reading.with_offsets};
   if (usage) usage->assign(reading.count, {});
   for (size_t first = 0; first < reading.count; first += kTextsAtOnce) {
@@ -48,6 +49,7 @@ void read_texts(const Model& model, const Reading& reading, std::vector<Usage>* 
                   reading.prefix.empty() ? "" : std::string(reading.prefix).append(input.first);
               tokens[i] =
                   tokenizer.encode_fully(joined.empty() ? input.first : joined, input.second, options);
+              if (gives_types && !gives_types->boolean()) tokens[i].type_ids.clear();
               check(!tokens[i].ids.empty(), "it has no tokens, and this model's tokenizer adds none");
             });
             if (usage)

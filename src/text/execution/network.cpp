@@ -85,7 +85,8 @@ Network::Network(const Program& program) : program_(program) {
   graph_ = executable->compiled().inference().interpreter().graph();
   has_low_precision_ =
       session.model().precision || std::ranges::any_of(session.model().weights, [](const Weight& weight) {
-        return weight.kind == Weight::Kind::parameter && itemsize(weight.tensor.dtype()) == 1;
+        const DType dtype = weight.tensor.dtype();
+        return weight.tensor.dim() == 2 && (dtype == DType::int8 || dtype == DType::uint8);
       });
 
   Values constants(graph_.symbol_count());
@@ -108,12 +109,19 @@ Network::Network(const Program& program) : program_(program) {
   }
   // Parts of the graph are cut out by the flow of values, so a write must be seen only through the node's
   // result.
+  const auto has_no_other_reader = [&](const Value* value) {
+    for (const Node* maker = producer(*value); maker && maker->op && readers[symbol_of(*value)] == 1;
+         maker = producer(*value)) {
+      if (!may_alias(*maker->op)) return true;
+      if (!has_one_tensor_result(*maker)) break;
+      value = &self_of(*maker);
+    }
+    return false;
+  };
   const auto writes_own_value = [&](const Node& node) {
     bool is_own = has_one_tensor_result(node);
     for_written(node, [&](const Value& target) {
-      const Node* maker = producer(target);
-      is_own = is_own && &target == &self_of(node) && maker && maker->op && readers[symbol_of(target)] == 1 &&
-               (!may_alias(*maker->op) || writes(*maker));
+      is_own = is_own && &target == &self_of(node) && has_no_other_reader(&target);
     });
     return is_own;
   };
