@@ -18,6 +18,7 @@ import embed
 import finetune
 import generate
 import taper
+import text_models
 import train_gpt
 from oracle import assert_close_to_largest
 
@@ -35,21 +36,12 @@ def export_by_name(name, path, *options):
     return taper.load(path)
 
 
-@pytest.fixture(scope="module")
-def minilm(tmp_path_factory):
-    embed.export(path := tmp_path_factory.mktemp("minilm") / "m.pt2")
-    return path
-
-
-def test_minilm(minilm):
-    program = taper.load(minilm)
-    tokenizer, eager = hf.AutoTokenizer.from_pretrained(embed.NAME), hf.AutoModel.from_pretrained(embed.NAME)
-    for sentences in (SENTENCES[:1], [" ".join(SENTENCES * 8)] * 5, SENTENCES):
-        batch = tokenizer(sentences, padding=True, return_tensors="pt")
-        pooled = (eager(**batch)[0] * batch.attention_mask[..., None]).sum(1)
-        vectors = embed.embed(program, sentences)
-        assert_close_to_largest(taper.from_numpy(vectors), torch.nn.functional.normalize(pooled))
-    assert vectors[0] @ vectors[1] > 0.4 > vectors[0] @ vectors[2]
+def test_minilm(tmp_path):
+    """tests/text compares this model with sentence-transformers."""
+    (tmp_path / "minilm.text.pt2").symlink_to(text_models.exported("minilm"))
+    lines = subprocess.check_output([sys.executable, embed.__file__, *SENTENCES], cwd=tmp_path, text=True)
+    same, related, unrelated = (float(line.split()[0]) for line in lines.splitlines())
+    assert same == 1 > related > 0.4 > unrelated
 
 
 def prose():
@@ -57,12 +49,13 @@ def prose():
     return " ".join(" ".join(pydoc_data.topics.topics.values()).split())
 
 
-def test_minilm_in_int8(minilm):
+def test_minilm_in_int8():
     sentences = SENTENCES + re.findall(r"[A-Z][a-z ,]{40,200}\.", prose())[:100]
-    program = taper.load(minilm)
-    expected = embed.embed(program, sentences)
+    model = taper.text.load(text_models.exported("minilm"))
+    expected = model.embed(sentences)
     for scheme in ("int8-dynamic", "int8-weight"):
-        cosines = (embed.embed(taper.quantize(program, scheme), sentences) * expected).sum(1)
+        quantized = taper.text.Model(taper.quantize(model.program, scheme))
+        cosines = (quantized.embed(sentences) * expected).sum(1).numpy()
         assert len(cosines) == 103 and 0.99 < cosines.mean() < 1 - 1e-6, scheme
 
 

@@ -5,8 +5,10 @@ import pydoc_data.topics
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers as hf
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -167,3 +169,27 @@ def test_answers_follow_the_weights_in_any_mode(tmp_path):
     model = taper.text.Model(taper.load(tmp_path / "m.pt2", optimize=False))
     model.program.load_state_dict(eager.state_dict())
     check()
+
+
+def test_settings_of_version_1_keep_their_meaning(tmp_path):
+    class Table(torch.nn.Module):
+        def forward(self, input_ids):
+            return torch.stack([input_ids, 2 * input_ids], -1).float()
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "c": 2}, "a"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    settings = (Path(__file__).parents[1] / "data/text-1.json").read_text()
+
+    def load(manifest):
+        files = {"taper/text.json": manifest, "tokenizer.json": tokenizer.to_str()}
+        ids = torch.ones(2, 5, dtype=torch.long)
+        taper.export.module(Table(), ids, path=tmp_path / "m.pt2", dynamic=(0, 1), extra_files=files)
+        return taper.text.load(tmp_path / "m.pt2")
+
+    model = load(settings)
+    assert model.embed(["c c a b c", "b"]).tolist() == [[1, 6], [1, 8]]
+    assert model.embed("b", prompt_name="query").tolist() == [1.5, 8]
+    with pytest.raises(taper.Error, match="text 1: it has no tokens"):
+        model.embed(["a", ""])
+    with pytest.raises(taper.Error, match="it has version 2, and this release of Taper reads version 1"):
+        load(settings.replace('"version": 1', '"version": 2'))
