@@ -28,7 +28,7 @@ bool broadcasts_arguments(const Node& node) {
 bool keeps_input_shape(const Node& node) {
   return node.op->has(Tag::identity) ||
          calls<nodes::_to_copy, nodes::_softmax, nodes::native_layer_norm, nodes::rms_norm, nodes::full_like,
-               nodes::quantize_rows, nodes::dequantize_bytes>(node);
+               nodes::quantize_rows, nodes::dequantize_bytes, nodes::fake_quantize_groups>(node);
 }
 
 }  // namespace

@@ -34,6 +34,7 @@ nodes::assemble_weight assembly_for(const Tensor& weight, const QuantizedWeights
   if (!found) return assembly;
   assembly.scale = found->is_int4() ? found->scales : found->row_scales();
   if (assembly.scale.defined()) assembly.weights = {found->values};
+  assembly.uneven = found->is_uneven;
   return assembly;
 }
 

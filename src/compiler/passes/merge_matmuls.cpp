@@ -16,13 +16,15 @@ struct MergeGroup {
   TensorList weights;
   TensorList scales;  // Empty, or one for each weight.
   TensorList biases;
+  bool is_uneven = false;
   SourceInfos sources;
   Tensor merged_result;        // Undefined until the merged layer has been added.
   int64_t sliced_columns = 0;  // How many of its columns the layers so far have taken.
 };
 
-// Layers merge if they agree in their input, their weight's dtype, having scales, and being exact.
-using MergeKey = std::tuple<Symbol, DType, bool, bool>;
+// Layers merge if they agree in their input, their weight's dtype, having scales, being exact, and their
+// levels.
+using MergeKey = std::tuple<Symbol, DType, bool, bool, bool>;
 
 class MatmulMerger {
  public:
@@ -52,7 +54,9 @@ class MatmulMerger {
 
     const Tensor& weight = assembly->weights[0];
     const bool has_scale = assembly->scale.defined();
-    MergeGroup& group = groups_[{symbol_of(linear->input), weight.dtype(), has_scale, node.is_exact}];
+    MergeGroup& group = groups_[{symbol_of(linear->input), weight.dtype(), has_scale, node.is_exact,
+                                 assembly->uneven.value()}];
+    group.is_uneven = assembly->uneven.value();
     group.sources = merge_sources(group.sources, node.sources);
     group.weights.push_back(weight);
     if (has_scale) group.scales.push_back(assembly->scale);
@@ -67,7 +71,7 @@ class MatmulMerger {
     const int64_t columns = linear.bias.numel();
     const Tensor scale = group.scales.empty() ? Tensor() : cat(group.scales);
     const nodes::assemble_weight joined_weights{
-      .weights = group.weights, .scale = scale, .dtype = linear.weight.dtype()};
+      .weights = group.weights, .scale = scale, .dtype = linear.weight.dtype(), .uneven = group.is_uneven};
     linear.weight = add_weight_node(rewriter_, make_node(joined_weights));
 
     Shape shape = first.result().shape();

@@ -19,14 +19,18 @@ QuantizedWeight weight_dequantized_by(const Node& node) {
   // Running the shape function raises an Error if the arguments do not fit together.
   const Tensor floats = call_on(node, example_of(self_of(node)).get<Tensor>());
   if (const auto int4 = match<nodes::dequantize_int4>(node))
-    return {.values = int4->self, .scales = int4->scales, .int4_view = floats};
+    return {
+      .values = int4->self, .scales = int4->scales, .int4_view = floats, .is_uneven = int4->uneven.value()};
   const auto int8 = arguments_of<nodes::dequantize_bytes>(node);
   return {.values = int8.self, .scales = int8.scale.to(DType::float32).expand(int8.self.shape())};
 }
 
 QuantizedWeight view_of_weight(const Node& view, const QuantizedWeight& base) {
   if (base.is_int4())
-    return {.values = base.values, .scales = base.scales, .int4_view = call_on(view, base.int4_view)};
+    return {.values = base.values,
+            .scales = base.scales,
+            .int4_view = call_on(view, base.int4_view),
+            .is_uneven = base.is_uneven};
   return {.values = call_on(view, base.values), .scales = call_on(view, base.scales)};
 }
 

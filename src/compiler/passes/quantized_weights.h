@@ -20,6 +20,7 @@ struct QuantizedWeight {
   // A view cannot be taken of packed 4-bit values. So it is taken of this meta tensor of the dequantized
   // floats.
   Tensor int4_view = {};
+  bool is_uneven = false;
 };
 
 // Whether the node dequantizes a constant weight whose zero point is 0. Folding such a node would undo the

@@ -22,25 +22,26 @@ Shape assembled_shape(const TensorList& weights) {
 }  // namespace
 
 // Joins the weights along their first dimension, multiplies each output's row by its scale, and casts the
-// result. A uint8 weight and its scale are those of dequantize_int4. Lowering replaces this operator, so it
-// needs no kernel: the shape function serves the passes, and the ref serves a back end that wants the plain
-// weight.
+// result. A uint8 weight, its scale and `uneven` are those of dequantize_int4. Lowering replaces this
+// operator, so it needs no kernel: the shape function serves the passes, and the ref serves a back end that
+// wants the plain weight.
 TAPER_OP(assemble_weight,
-         "taper::assemble_weight(Tensor[] weights, Tensor? scale, ScalarType dtype) -> Tensor"){
-  .accepts = [](const Args& a) { return a.meta; },
-  .meta = [](const Args& a) { return Spec{assembled_shape(a.weights), a.dtype}; },
-  .ref =
-      [](const Args& a) {
-        const Shape shape = assembled_shape(a.weights);
-        Tensor weight = a.weights.size() == 1 ? a.weights[0] : cat(a.weights);
-        if (weight.dtype() == DType::uint8) {
-          check(a.scale.defined(), "4-bit weights need their scales");
-          weight = dequantize_int4(weight, a.scale, DType::float32);
-        } else if (a.scale.defined()) {
-          weight = weight * broadcast_along(a.scale, 0, shape.size());
-        }
-        return weight.to(a.dtype);
-      },
+         "taper::assemble_weight(Tensor[] weights, Tensor? scale, ScalarType dtype, bool uneven=False) -> Tensor")
+    {
+      .accepts = [](const Args& a) { return a.meta; },
+      .meta = [](const Args& a) { return Spec{assembled_shape(a.weights), a.dtype}; },
+      .ref =
+          [](const Args& a) {
+            const Shape shape = assembled_shape(a.weights);
+            Tensor weight = a.weights.size() == 1 ? a.weights[0] : cat(a.weights);
+            if (weight.dtype() == DType::uint8) {
+              check(a.scale.defined(), "4-bit weights need their scales");
+              weight = dequantize_int4(weight, a.scale, DType::float32, a.uneven);
+            } else if (a.scale.defined()) {
+              weight = weight * broadcast_along(a.scale, 0, shape.size());
+            }
+            return weight.to(a.dtype);
+          },
 };
 
 }  // namespace taper::detail

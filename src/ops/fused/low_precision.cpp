@@ -1,6 +1,7 @@
 // Linear layers and convolutions whose packed weights have 16, 8 or 4 bits. Such a weight is packed in 32-bit
 // words, each of which holds several input channels, and is stored as a float32 tensor. If `weight_shape` has
 // two dimensions, the operator is a linear layer and `conv` is the default.
+#include "backends/cpu/kernels/matmul/group_matmul.h"
 #include "ops/fused/fused_program.h"
 #include "ops/support/define.h"
 #include "ops/support/tuned_matmul.h"
@@ -107,6 +108,29 @@ bool multiplies_bfloat16(const op_low_precision_matmul::Args& a) {
 
 Shape group_scales_shape(const Shape& weight) { return {weight[0], weight[1] / kInt4Group}; }
 
+void check_input_groups(const op_low_precision_matmul::Args& a) {
+  check(a.quantize_input || (!a.uneven && !a.input_factors.defined()),
+        "uneven levels and factors need an input that is quantized");
+  if (!a.quantize_input) return;
+  check(is_linear(a) && is_byte(a.weight_dtype) && a.weight_shape[1] % kInt4Group == 0,
+        "only a linear layer with an integer weight and groups of {} inputs can quantize them", kInt4Group);
+  check_per_channel(a.input_factors, DType::float32, a.weight_shape[1]);
+}
+
+void multiply_input_groups(const Context& c, const op_low_precision_matmul::Args& a, const Tensor& out,
+                           const cpu::PackedWeight& weight) {
+  const Tensor input = as_dense(a.input, DType::float32);
+  const cpu::GroupMatmul matmul{.m = input.numel() / a.weight_shape[1],
+                                .n = a.weight_shape[0],
+                                .k = a.weight_shape[1],
+                                .a = pointer<float>(input),
+                                .factors = pointer<float>(a.input_factors),
+                                .b = weight,
+                                .levels = &int4_levels(a.uneven)};
+  as_matrices(c, out, out.dim() - 1, {a.bias, a.operands, a.epilogue},
+              [&](const cpu::ResultMatrix& result) { cpu::multiply_groups(c, matmul, result); });
+}
+
 cpu::Quantizer quantizer_of(const QuantParams& params) {
   return {static_cast<float>(1 / params.scale), params.zero_point, params.quant_min, params.quant_max};
 }
@@ -157,12 +181,15 @@ TAPER_OP(unpack_words, "taper::unpack_words(Tensor packed, int[] shape, ScalarTy
 // channel. The dtype uint8 stands for the 4-bit values of dequantize_int4, whose scales are packed in
 // `group_scales`. With `round_input`, the kernel may round the input to the weight's dtype. The result has
 // the input's dtype unless `dtype` gives another, in which case subnormal results may become 0.
+//
+// With `quantize_input`, the input goes through fake_quantize_groups with `input_factors`, and the kernel
+// multiplies integers.
 
 TAPER_OP(low_precision_matmul,
          "taper::low_precision_matmul(Tensor input, Tensor packed, int[] weight_shape, Tensor? bias=None, "
          "Tensor[] operands=[], FusedProgram epilogue={}, ConvParams conv={}, Tensor? scales=None, "
          "ScalarType weight_dtype, Tensor? group_scales=None, bool round_input=False, ScalarType? "
-         "dtype=None) -> Tensor"){
+         "dtype=None, bool quantize_input=False, Tensor? input_factors=None, bool uneven=False) -> Tensor"){
   .tags = Tag::writes_strided | Tag::no_gradient,
   .meta =
       [](const Args& a) {
@@ -178,6 +205,7 @@ TAPER_OP(low_precision_matmul,
         check_packed_words(a.packed, stored_shape(a), a.weight_dtype, a.conv.groups);
         if (has_nibbles)
           check_packed_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16, 1);
+        check_input_groups(a);
         return low_precision_spec(a, a.dtype.value_or(a.input.dtype()));
       },
   .cpu =
@@ -193,6 +221,7 @@ TAPER_OP(low_precision_matmul,
         }
         cpu::PackedWeight weight = scaled_weight(a, dtype);
         if (dtype == DType::uint8) weight.group_scales = cpu::as_words(pointer(a.group_scales));
+        if (a.quantize_input) return multiply_input_groups(c, a, out, weight);
         const EpilogueArgs epilogue{a.bias, a.operands, a.epilogue};
         if (is_linear(a)) return run_linear(c, out, a.input, weight, epilogue);
         as_matrices(c, out, 1, epilogue, [&](const cpu::ResultMatrix& result) {
@@ -205,9 +234,10 @@ TAPER_OP(low_precision_matmul,
         if (a.weight_dtype == DType::uint8)
           weight = dequantize_int4(
               weight, unpack_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16),
-              DType::float32);
-        return after_epilogue(unfused_matmul(a, upcast_half(a.input), weight.to(DType::float32)), a.operands,
-                              a.epilogue)
+              DType::float32, a.uneven);
+        Tensor input = upcast_half(a.input);
+        if (a.quantize_input) input = fake_quantize_groups(input, a.input_factors);
+        return after_epilogue(unfused_matmul(a, input, weight.to(DType::float32)), a.operands, a.epilogue)
             .to(a.dtype.value_or(a.input.dtype()));
       },
   .flops = [](const Args& a) { return low_precision_flops(a); },

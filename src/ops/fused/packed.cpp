@@ -31,9 +31,9 @@ Shape packed_shape(const Shape& weight, int64_t groups, int64_t side = 0, bool b
 }
 
 // Returns the floats that pack_weight packs.
-Tensor scaled_floats(const Tensor& weight, const Tensor& scale) {
+Tensor scaled_floats(const Tensor& weight, const Tensor& scale, bool uneven = false) {
   if (weight.dtype() == DType::uint8 && scale.defined())
-    return dequantize_int4(weight, scale, DType::float32);
+    return dequantize_int4(weight, scale, DType::float32, uneven);
   check(weight.dtype() != DType::uint8, "4-bit weights need their scales");
   return scale.defined() ? weight * broadcast_along(scale, 0, weight.dim()) : weight;
 }
@@ -178,12 +178,12 @@ int64_t flops_of(const cpu::Convolution& c, const Shape& weight) {
 }  // namespace
 
 // Concatenates the weights along their first dimension, multiplies each output channel by its `scale`, and
-// packs the result as float32. A uint8 weight and its scale are the arguments of dequantize_int4. A
+// packs the result as float32. A uint8 weight, its scale and `uneven` are the arguments of dequantize_int4. A
 // `balanced` weight is for the paired kernel.
 
 TAPER_OP(pack_weight,
          "taper::pack_weight(Tensor[] weights, Tensor? scale=None, int groups=1, int side=0, "
-         "bool balanced=False) -> Tensor"){
+         "bool balanced=False, bool uneven=False) -> Tensor"){
   .meta =
       [](const Args& a) {
         Shape shape = joined_shape(a.weights);
@@ -203,7 +203,8 @@ TAPER_OP(pack_weight,
           for (const Tensor& weight : a.weights) next = pack_groups(c, next, weight, 1, a.balanced);
           return;
         }
-        const Tensor weight = scaled_floats(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale);
+        const Tensor weight =
+            scaled_floats(a.weights.size() == 1 ? a.weights[0] : cat(a.weights), a.scale, a.uneven);
         if (a.side == 0) {
           pack_groups(c, pointer<float>(out), weight, out.size(0), a.balanced);
           return;

@@ -1,5 +1,9 @@
 // Taper's own operators that convert between floats and quantized integers. Saved programs hold
-// dequantize_int4 and the two fake quantizers, so those must keep their schemas and their meaning.
+// dequantize_int4 and the fake quantizers, so those must keep their meaning, and a new argument needs a
+// default.
+#include <cmath>
+#include <functional>
+
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/kernels/pointwise/evaluator.h"
 #include "ops/support/define.h"
@@ -66,6 +70,27 @@ BFloat16 quantize_int4_group(uint8_t* out, const float* x) {
   for (int64_t i = 0; i < kInt4Group / 2; ++i)
     out[i] = static_cast<uint8_t>(nibble(2 * i) | nibble(2 * i + 1) << 4);
   return scale;
+}
+
+// The same for the uneven levels.
+BFloat16 quantize_uneven_group(uint8_t* out, const float* x) {
+  const cpu::Int4Choice choice = cpu::kernels().choose_int4_group(x, {&int4_levels(true)});
+  for (int64_t i = 0; i < kInt4Group / 2; ++i)
+    out[i] = static_cast<uint8_t>(choice.nibbles[2 * i] | choice.nibbles[2 * i + 1] << 4);
+  return BFloat16::from(choice.scale);
+}
+
+// Rounds one group of an input in place, as fake_quantize_groups does.
+void round_input_group(float* x) {
+  const float peak = std::abs(extreme_of(x, kInt4Group));
+  const int largest = peak > 0 ? std::max(std::ilogb(peak), kMinGroupExponent) : kMinGroupExponent;
+  if (!std::isfinite(peak) || largest > kMaxGroupExponent) {
+    std::fill_n(x, kInt4Group, std::numeric_limits<float>::quiet_NaN());
+    return;
+  }
+  const float scale = std::ldexp(1.0F, largest - kGroupLevelBits);
+  for (int64_t i = 0; i < kInt4Group; ++i)
+    x[i] = static_cast<float>(round_clamped(x[i] / scale, -127, 127)) * scale;
 }
 
 // Rounds the other way the few values that lie nearest to halfway, until the row's rounding errors sum to
@@ -181,7 +206,8 @@ TAPER_OP(quantize_rows, "taper::quantize_rows(Tensor self) -> (Tensor, Tensor, T
 // float32 scale for each index of the first dimension. With 4 bits, they are the arguments of
 // dequantize_int4.
 
-TAPER_OP(quantize_weight, "taper::quantize_weight(Tensor self, int bits) -> (Tensor, Tensor)"){
+TAPER_OP(quantize_weight,
+         "taper::quantize_weight(Tensor self, int bits, bool uneven=False) -> (Tensor, Tensor)"){
   .tags = Tag::no_gradient,
   .meta =
       [](const Args& a) {
@@ -189,6 +215,7 @@ TAPER_OP(quantize_weight, "taper::quantize_weight(Tensor self, int bits) -> (Ten
         check(fits_float32(a.self.dtype()) && shape.size() >= 2 && a.self.numel() > 0 &&
                   (a.bits == 8 || (a.bits == 4 && shape.size() == 2 && shape[1] % kInt4Group == 0)),
               "cannot quantize {} of shape {} to {} bits", a.self.dtype(), shape, a.bits);
+        check(a.bits == 4 || !a.uneven, "only 4 bits have uneven levels");
         if (a.bits == 8) return std::array{Spec{shape, DType::int8}, Spec{{shape[0]}, DType::float32}};
         return std::array{Spec{with_last(shape, shape[1] / 2), DType::uint8},
                           Spec{with_last(shape, shape[1] / kInt4Group), DType::bfloat16}};
@@ -197,11 +224,12 @@ TAPER_OP(quantize_weight, "taper::quantize_weight(Tensor self, int bits) -> (Ten
       [](const Context& c, const Args& a, const std::array<Tensor, 2>& out) {
         const Tensor x = as_dense(a.self, DType::float32);
         const int64_t n = x.numel() / out[1].numel();  // How many values share a scale.
+        const auto quantize_group = a.uneven ? quantize_uneven_group : quantize_int4_group;
         c.parallel_for(out[1].numel(), a.bits == 4 ? n * 16 : n, [&](int64_t begin, int64_t end) {
           for (int64_t i = begin; i < end; ++i) {
             const float* row = pointer<float>(x) + i * n;
             if (a.bits == 4)
-              pointer<BFloat16>(out[1])[i] = quantize_int4_group(pointer<uint8_t>(out[0]) + i * n / 2, row);
+              pointer<BFloat16>(out[1])[i] = quantize_group(pointer<uint8_t>(out[0]) + i * n / 2, row);
             else
               pointer<float>(out[1])[i] = quantize_int8_row(pointer<int8_t>(out[0]) + i * n, row, n);
           }
@@ -210,9 +238,10 @@ TAPER_OP(quantize_weight, "taper::quantize_weight(Tensor self, int bits) -> (Ten
 };
 
 // Each byte of a row holds two signed 4-bit values, the first in its low half. Each group of kInt4Group
-// values has one bfloat16 scale.
+// values has one bfloat16 scale. The values stand for int4_levels(uneven).
 
-TAPER_OP(dequantize_int4, "taper::dequantize_int4(Tensor self, Tensor scales, ScalarType dtype) -> Tensor"){
+TAPER_OP(dequantize_int4,
+         "taper::dequantize_int4(Tensor self, Tensor scales, ScalarType dtype, bool uneven=False) -> Tensor"){
   .tags = Tag::no_gradient,
   .meta =
       [](const Args& a) {
@@ -228,15 +257,15 @@ TAPER_OP(dequantize_int4, "taper::dequantize_int4(Tensor self, Tensor scales, Sc
       [](const Context& c, const Args& a, const Tensor& out) {
         const Tensor bytes = as_dense(a.self, DType::uint8);
         const Tensor scales = as_dense(a.scales, DType::float32);
+        const Int4Levels& levels = int4_levels(a.uneven);
         fill_as_dense(c, out, DType::float32, row_major_order(2), [&](const Tensor& result) {
           c.parallel_for(scales.numel(), kInt4Group, [&](int64_t begin, int64_t end) {
-            const auto* in = pointer<int8_t>(bytes);
+            const auto* in = pointer<uint8_t>(bytes);
             const auto* scale = pointer<float>(scales);
             auto* to = pointer<float>(result);
             for (int64_t i = begin * kInt4Group / 2; i < end * kInt4Group / 2; ++i) {
-              // Shifting right extends the sign of each half.
-              const int first = static_cast<int8_t>(in[i] << 4) >> 4;
-              const int second = in[i] >> 4;
+              const int first = int4_level(levels, in[i]);
+              const int second = int4_level(levels, in[i] >> 4);
               to[2 * i] = static_cast<float>(first) * scale[2 * i / kInt4Group];
               to[2 * i + 1] = static_cast<float>(second) * scale[2 * i / kInt4Group];
             }
@@ -257,11 +286,65 @@ TAPER_OP(fake_quantize_rows, "taper::fake_quantize_rows(Tensor self) -> Tensor")
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},
 };
 
-TAPER_OP(fake_quantize_weight, "taper::fake_quantize_weight(Tensor self, int bits) -> Tensor"){
+// Multiplies each column by its factor, and rounds each group of kInt4Group neighbours in a row to signed
+// bytes times a power of two. See kGroupLevelBits. A group that is not finite becomes NaN.
+
+TAPER_OP(fake_quantize_groups, "taper::fake_quantize_groups(Tensor self, Tensor? factors=None) -> Tensor"){
+  .meta =
+      [](const Args& a) {
+        check(fits_float32(a.self.dtype()) && a.self.dim() > 0 && a.self.size(-1) % kInt4Group == 0,
+              "expected rows of floats in groups of {}, not {} of shape {}", kInt4Group, a.self.dtype(),
+              a.self.shape());
+        check(!a.factors.defined() ||
+                  (fits_float32(a.factors.dtype()) && a.factors.shape() == Shape{a.self.size(-1)}),
+              "expected {} floats as factors, one for each column", a.self.size(-1));
+        return Spec{a.self.shape(), a.self.dtype()};
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor x = as_dense(a.self, DType::float32);
+        const Tensor factors = as_dense(a.factors, DType::float32);
+        const int64_t n = x.shape().back();
+        fill_as_dense(c, out, DType::float32, row_major_order(out.dim()), [&](const Tensor& result) {
+          c.parallel_for(x.numel() / kInt4Group, 4 * kInt4Group, [&](int64_t begin, int64_t end) {
+            for (int64_t first = begin * kInt4Group; first < end * kInt4Group; first += kInt4Group) {
+              float* const group = pointer<float>(result) + first;
+              std::copy_n(pointer<float>(x) + first, kInt4Group, group);
+              if (factors.defined())
+                std::transform(group, group + kInt4Group, pointer<float>(factors) + first % n, group,
+                               std::multiplies());
+              round_input_group(group);
+            }
+          });
+        });
+      },
   .ref =
       [](const Args& a) {
-        const auto [values, scales] = quantize_weight(a.self, a.bits);
-        if (a.bits == 4) return dequantize_int4(values, scales, a.self.dtype());
+        const Tensor floats = a.self.to(DType::float32);
+        const Tensor x = (a.factors.defined() ? floats * a.factors.to(DType::float32) : floats)
+                             .unflatten(-1, {a.self.size(-1) / kInt4Group, kInt4Group});
+        const Tensor peak = clamp_min(amax(abs(x), {-1}, true), std::ldexp(1.0, kMinGroupExponent));
+        // A logarithm may round across a power of two, so the nearest one is compared with the peak.
+        const Tensor nearest = exp2(round(log2(peak)));
+        const Tensor scale = where(nearest > peak, nearest / 2, nearest) / (1 << kGroupLevelBits);
+        const Tensor rounded = clamp(round(x / scale), -127, 127) * scale;
+        return masked_fill(rounded, ~(peak < std::ldexp(2.0, kMaxGroupExponent)),
+                           std::numeric_limits<double>::quiet_NaN())
+            .flatten(-2)
+            .to(a.self.dtype());
+      },
+  .vjp = {Arg::self, Arg::factors,
+          [](const Args& a, const Back& b) {
+            return a.factors.defined() ? b.grad * a.factors.to(b.grad.dtype()) : b.grad;
+          }},
+};
+
+TAPER_OP(fake_quantize_weight,
+         "taper::fake_quantize_weight(Tensor self, int bits, bool uneven=False) -> Tensor"){
+  .ref =
+      [](const Args& a) {
+        const auto [values, scales] = quantize_weight(a.self, a.bits, a.uneven);
+        if (a.bits == 4) return dequantize_int4(values, scales, a.self.dtype(), a.uneven);
         return dequantize_bytes(values, broadcast_along(scales, 0, values.dim()), Tensor(), a.self.dtype());
       },
   .vjp = {Arg::self, kNothing, [](const Args&, const Back& b) { return b.grad; }},

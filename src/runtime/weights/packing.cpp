@@ -14,7 +14,7 @@ namespace {
 
 // Raise this when one of Taper's own operators changes its meaning but not its schema, or a pass is added
 // or corrected.
-constexpr int kOptimizerRevision = 3;
+constexpr int kOptimizerRevision = 4;
 
 // Whether unpacking alone gives the weights back, with no Residue. Packing turns subnormal floats into 0.
 bool unpacks_exactly(const Node& node) {

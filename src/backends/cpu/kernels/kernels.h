@@ -7,6 +7,7 @@
 
 #include "backends/cpu/kernels/inner_loops/attention.h"
 #include "backends/cpu/kernels/inner_loops/convolution.h"
+#include "backends/cpu/kernels/inner_loops/group_matmul.h"
 #include "backends/cpu/kernels/inner_loops/matmul.h"
 #include "backends/cpu/kernels/inner_loops/quantization.h"
 #include "backends/cpu/kernels/inner_loops/rows.h"
@@ -25,6 +26,7 @@ struct ProbeLoops {
 
 struct Kernels : RowLoops,
                  MatmulLoops,
+                 GroupMatmulLoops,
                  AttentionLoops,
                  ConvolutionLoops,
                  QuantizationLoops,

@@ -12,7 +12,8 @@ void choose_packed_matmuls(Graph& graph) {
     const std::optional<FusedMatmul> matmul = match_fused_matmul(&node);
     const nodes::assemble_weight* assembly = matmul ? assemblies.find(matmul->weight) : nullptr;
     if (!matmul || !assembly) return false;
-    nodes::pack_weight packing{.weights = assembly->weights, .scale = assembly->scale};
+    nodes::pack_weight packing{
+      .weights = assembly->weights, .scale = assembly->scale, .uneven = assembly->uneven};
     if (matmul->conv) packing.groups = matmul->conv->groups;
     set_packed_matmul(node, {.input = matmul->input,
                              .packed = add_weight_node(rewriter, make_node(packing)),

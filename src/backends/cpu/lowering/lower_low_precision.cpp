@@ -3,7 +3,8 @@
 //
 // If the weight is int8 and the input is dequantized from bytes, the matmul becomes a quantized_matmul, which
 // multiplies integers. It also takes in a residual of bytes, and the quantization of its result. Any other
-// becomes a low_precision_matmul, whose input stays in floating point.
+// becomes a low_precision_matmul, whose input stays in floating point, unless it takes in a
+// fake_quantize_groups.
 #include <taper/ops.h>
 
 #include "backends/cpu/kernels/convolution/convolution.h"
@@ -49,6 +50,30 @@ std::optional<nodes::dequantize_bytes> take_quantized_input(Rewriter& rewriter, 
   if (!fits_uint8(as_number(source->zero).value_or(0) + sign_offset)) return std::nullopt;
 
   if (is_constant(source->scale)) source->scale = source->scale.to(DType::float32);
+  if (const std::optional<Reshape> reshape = match_reshape(last)) {
+    Node node = *last;
+    set_call(node, nodes::reshape{.self = source->self, .shape = reshape->sizes});
+    source->self =
+        add_tensor_like(rewriter.graph(), matmul.input, matmul.input.shape(), source->self.dtype());
+    node.outputs = {source->self};
+    rewriter.add(std::move(node));
+  }
+  return source;
+}
+
+// Returns the rounding in groups that makes the matmul's input, if the kernel can do it instead. If reshapes
+// lie between the two, this adds a reshape of the floats.
+std::optional<nodes::fake_quantize_groups> take_input_groups(Rewriter& rewriter, const PackedMatmul& matmul) {
+  const Node* const last = rewriter.producer(matmul.input);
+  const Node* first = last;
+  while (calls<nodes::view, nodes::reshape>(first)) first = rewriter.producer(self_tensor(*first));
+  std::optional<nodes::fake_quantize_groups> source = match<nodes::fake_quantize_groups>(first);
+  if (!source || !matmul.is_linear() || !is_constant(source->factors) || !is_static(source->self, -1) ||
+      source->self.size(-1) != matmul.weight_shape[1] || rewriter.aliases().may_change(source->self) ||
+      rewriter.aliases().may_change(matmul.input))
+    return std::nullopt;
+
+  if (source->factors.defined()) source->factors = source->factors.to(DType::float32).contiguous();
   if (const std::optional<Reshape> reshape = match_reshape(last)) {
     Node node = *last;
     set_call(node, nodes::reshape{.self = source->self, .shape = reshape->sizes});
@@ -153,6 +178,9 @@ void take_rounded_input(Rewriter& rewriter, nodes::low_precision_matmul& matmul)
 // it.
 void use_low_precision_matmul(Rewriter& rewriter, Node& node, const PackedMatmul& matmul,
                               const nodes::pack_weight& packing, DType dtype) {
+  const auto groups = itemsize(dtype) == 1 ? take_input_groups(rewriter, matmul) : std::nullopt;
+  // Only the integer kernel reads uneven levels. Without it, the weight is packed as floats.
+  if (packing.uneven.value() && !groups) return;
   nodes::low_precision_matmul lowered{
     .input = matmul.input,
     .packed = add_word_packing(rewriter, packing.weights, dtype, packing.groups),
@@ -167,6 +195,12 @@ void use_low_precision_matmul(Rewriter& rewriter, Node& node, const PackedMatmul
     lowered.group_scales = add_word_packing(rewriter, {packing.scale}, DType::bfloat16, packing.groups);
   else
     lowered.scales = channel_scales_of(packing);
+  if (groups) {
+    lowered.input = groups->self;
+    lowered.quantize_input = true;
+    lowered.input_factors = groups->factors;
+    lowered.uneven = packing.uneven;
+  }
   if (lowered.round_input.value() && has_bfloat16_kernel()) take_rounded_input(rewriter, lowered);
   set_call(node, lowered);
 }

@@ -72,7 +72,8 @@ std::string packing_key(const Node& packing) {
     key = format("{} {}", words->groups.value(), words->dtype);
   } else {
     const auto floats = arguments_of<nodes::pack_weight>(packing);
-    key = format("{} {} {}", floats.groups.value(), floats.side.value(), floats.balanced.value());
+    key = format("{} {} {} {}", floats.groups.value(), floats.side.value(), floats.balanced.value(),
+                 floats.uneven.value());
   }
   for (const Value& input : packing.inputs)
     for_tensors(input, [&](const Tensor& t) { key += " " + view_key(t); });

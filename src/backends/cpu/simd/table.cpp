@@ -109,6 +109,8 @@ Kernels make_kernels(const CpuFeatures& cpu_features) {
   add_row_loops(table);
   add_float32_matmul_loops(table);
   add_widening_loops(table);
+  add_group_matmul_loops(table);
+  add_int4_search(table);
   add_float64_loops(table);
   add_attention_loops(table);
   add_convolution_loops(table);

@@ -177,6 +177,8 @@ void add_copy_loops(Kernels& table);
 void add_row_loops(Kernels& table);
 void add_float32_matmul_loops(Kernels& table);
 void add_widening_loops(Kernels& table);
+void add_group_matmul_loops(Kernels& table);
+void add_int4_search(Kernels& table);
 void add_float64_loops(Kernels& table);
 void add_attention_loops(Kernels& table);
 void add_convolution_loops(Kernels& table);

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "core/fused/quant_params.h"
+
 namespace taper::detail::cpu {
 
 // byte = clamp(round(x * inverse_scale) + zero, low, high). A NaN becomes `low`.
@@ -12,6 +14,23 @@ struct Quantizer {
   int32_t zero = 0;
   int32_t low = 0;
   int32_t high = 0;
+};
+
+// How one group of a weight is rounded to 4 bits. The values are rounded in order. Value i aims at
+//
+//   target[i] = values[i] - the sum over j < i of feedback[i * kInt4Group + j] * errors[j],
+//
+// and errors[i] is that target less what the value becomes.
+struct Int4Search {
+  const Int4Levels* levels;
+  const float* feedback = nullptr;    // Null stands for zeros.
+  const float* importance = nullptr;  // What each squared error costs. Null stands for ones.
+};
+
+struct Int4Choice {
+  float scale;  // It is a bfloat16 number. It is not finite if a value is not.
+  std::array<uint8_t, kInt4Group> nibbles;
+  std::array<float, kInt4Group> errors;
 };
 
 struct QuantizationLoops {
@@ -24,6 +43,8 @@ struct QuantizationLoops {
   std::array<float, 2> (*range)(const float* in, int64_t count);
   // Converts the whole vectors among `count` values, and returns how many values it converted.
   int64_t (*to_bfloat16)(uint16_t* out, const float* in, int64_t count);
+  // Rounds kInt4Group values with each of many scales, and returns the result whose errors cost least.
+  Int4Choice (*choose_int4_group)(const float* values, const Int4Search&);
 };
 
 }  // namespace taper::detail::cpu

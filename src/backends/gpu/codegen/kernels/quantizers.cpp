@@ -1,4 +1,6 @@
 // Kernels that quantize and dequantize, for quantized programs.
+#include <bit>
+
 #include "backends/gpu/codegen/kernels/rows.h"
 #include "backends/gpu/codegen/kernels/table.h"
 
@@ -22,11 +24,15 @@ void launch_dequantize_bytes(const op_dequantize_bytes::Args& a, const Tensor& o
 }
 
 // Each byte holds two signed 4-bit values, the low one first, and each group of values has a scale. The
-// iteration space is [rows, groups, bytes in a group, 2]. (x ^ 8) - 8 extends the sign.
+// iteration space is [rows, groups, bytes in a group, 2]. x ^ 8 is the index of a value's level, and each
+// level is a byte of one of two 64-bit numbers.
 void launch_dequantize_int4(const op_dequantize_int4::Args& a, const Tensor& out) {
   constexpr int64_t kGroupBytes = kInt4Group / 2;
   const int64_t byte_stride = a.self.stride(1);
+  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(int4_levels(a.uneven));
   Kernel("dequantize_int4", out.device(), DType::float32, out.numel())
+      .define("LEVEL(i)", format("((int)((((i) < 8 ? {}UL : {}UL) >> ((i) & 7) * 8 & 255) ^ 128) - 128)",
+                                 halves[0], halves[1]))
       .reads("in", a.self, DType::int64)
       .reads("scale", a.scales)
       .writes("out", out)
@@ -34,7 +40,7 @@ void launch_dequantize_int4(const op_dequantize_int4::Args& a, const Tensor& out
                     .with("in", Shape{a.self.stride(0), kGroupBytes * byte_stride, byte_stride, 0})
                     .with("scale", a.scales.strides() + Shape{0, 0})
                     .with("shift", coordinate_strides(4, 3, 4)),
-                "  set_out(index, (((in(in_at) >> shift_at & 15) ^ 8) - 8) * scale(scale_at));");
+                "  set_out(index, LEVEL((in(in_at) >> shift_at & 15) ^ 8) * scale(scale_at));");
 }
 
 // Dynamic quantization to uint8, with a scale and a zero point for each row. A row's range always includes 0,

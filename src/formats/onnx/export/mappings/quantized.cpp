@@ -71,7 +71,24 @@ OnnxValue lower_dequantize(const op_dequantize_bytes::Args& a) {
   return emit("DequantizeLinear", inputs, {{"axis", axes.empty() ? 0 : axes[0]}}, DType::float32);
 }
 
+// Returns a table with the two levels of each byte.
+Tensor uneven_level_pairs() {
+  const DispatchGuard no_mode(dispatch_state().with_mode(nullptr));
+  Tensor table = empty({256, 2}, DType::float32);
+  for (int i = 0; i < 512; ++i)
+    pointer<float>(table)[i] = static_cast<float>(int4_level(int4_levels(true), i / 2 >> i % 2 * 4));
+  return table;
+}
+
+// ONNX's 4-bit integers have even levels. So the file keeps the bytes, and looks their levels up.
+Tensor look_up_uneven_levels(const op_dequantize_int4::Args& a) {
+  const Tensor levels = embedding(uneven_level_pairs(), a.self.to(DType::int64));
+  const Tensor groups = levels.reshape({a.scales.size(0), a.scales.size(1), kInt4Group});
+  return (groups * a.scales.to(DType::float32).unsqueeze(-1)).flatten(1);
+}
+
 OnnxValue lower_dequantize_int4(const op_dequantize_int4::Args& a) {
+  if (a.uneven) return look_up_uneven_levels(a);
   const Tensor bytes = builder().value_of(a.self);
   require(bytes.defined());
   const OnnxValue nibbles(builder().claim(OnnxValue(a.self).text + ".int4"), DType::int8);
