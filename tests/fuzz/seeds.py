@@ -138,12 +138,14 @@ def packed_calls():
         "low_precision_matmul",
         (rows, words, [4, 32], None, [], no_epilogue, conv, None, torch.uint8, groups, False),
     )
+    in_groups = (None, torch.uint8, groups, False, None, True, torch.ones(32), True)
+    yield "low_precision_matmul", (rows, words, [4, 32], None, [], no_epilogue, conv, *in_groups)
     yield "dequantize_int4", (nibbles, scales, torch.float32)
     yield "dequantize_bytes", (nibbles, ones[0], ones[0].int(), torch.float32)
     yield from (
         (name, (matrix, bits)) for name in ("quantize_weight", "fake_quantize_weight") for bits in (4, 8)
     )
-    yield from ((name, (rows,)) for name in ("quantize_rows", "fake_quantize_rows"))
+    yield from ((name, (rows,)) for name in ("quantize_rows", "fake_quantize_rows", "fake_quantize_groups"))
     yield (
         "winograd_convolution",
         (image, own("pack_weight", [kernel], None, 1, 2), kernel, ones, [], no_epilogue, None, [1], 2),
@@ -192,7 +194,7 @@ def packed(archives):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "m.taper")
         for archive in archives:
-            for form in (None, "bfloat16", "int8-dynamic", "int8-static", "int4-weight"):
+            for form in (None, "bfloat16", "int8-dynamic", "int8-static", "int4-weight", "int4-dynamic"):
                 with contextlib.suppress(RuntimeError, TypeError):  # Most have nothing to quantize.
                     program = taper.load(io.BytesIO(archive), precision=form if form == "bfloat16" else None)
                     if form and "int" in form:

@@ -78,6 +78,77 @@ def test_weights_are_rounded_so_that_their_errors_cancel():
     assert ((restored[1:].view(39, 3, 32) - groups) / step).square().sum() < 0.95 * plain
 
 
+def test_uneven_levels_keep_their_meaning_and_lose_less():
+    levels = torch.tensor([0, 5, 11, 17, 23, 31, 40, 53, -64, -50, -39, -30, -23, -17, -11, -5])
+    torch.manual_seed(0)
+    w = torch.randn(400, 96) * torch.logspace(-30, 30, 400)[:, None]
+    w[0] = 0
+    nibbles, scale = own("quantize_weight", w, 4, True)
+    indices = torch.stack([nibbles & 15, nibbles >> 4], -1).view(400, 3, 32).long()
+    restored = (levels[indices] * scale.float()[..., None]).flatten(1)
+    assert torch.equal(own("dequantize_int4", nibbles, scale, f32, True), restored) and not restored[0].any()
+    assert torch.equal(own("fake_quantize_weight", w, 4, True), restored)
+    uneven, even = (
+        ((t - w)[1:].double() / w[1:].double().norm(dim=1, keepdim=True)).square().sum()
+        for t in (restored, own("fake_quantize_weight", w, 4))
+    )
+    assert uneven < 0.87 * even
+
+
+def test_each_group_of_an_input_has_its_own_scale():
+    torch.manual_seed(0)
+    x = torch.randn(9, 4, 32) * torch.logspace(-33, 30, 36).view(9, 4, 1)
+    x[1, 1], x[2, 2, 0], x[3, 3] = 0, 2.0**-3, torch.linspace(-1.999, 1.999, 32)
+    factors = torch.rand(128) + 0.5
+    for given in (None, factors):
+        scaled = x if given is None else x * factors.view(4, 32)
+        step = torch.ldexp(torch.ones(()), torch.frexp(scaled.abs().amax(2, keepdim=True)).exponent - 7)
+        expected = ((scaled / step).round().clamp(-127, 127) * step).flatten(1)
+        call = (x.flatten(1), given)
+        assert torch.equal(own("fake_quantize_groups", *call), expected)
+        by_ref = to_torch(_C._call_ref("taper::fake_quantize_groups", to_taper(call), {}))
+        torch.testing.assert_close(by_ref, expected, rtol=1e-5, atol=0)
+    packed = own("pack_words", [torch.ones(3, 128, dtype=i8)], i8, 1)
+    in_groups = (None, [], NO_EPILOGUE, conv_params(([], [], [], 1)), None, i8, None, False, None, True)
+    for bad in (math.nan, math.inf, -math.inf, 1e38):
+        x[2, 1, 3] = bad
+        for result in (
+            own("fake_quantize_groups", x.flatten(1)),
+            own("low_precision_matmul", x.flatten(1), packed, (3, 128), *in_groups),
+        ):
+            assert result.isnan().any(1).tolist() == [i == 2 for i in range(9)]
+
+
+@pytest.mark.parametrize(("dtype", "uneven"), [(u8, True), (u8, False), (i8, False)])
+def test_matmul_of_input_groups(dtype, uneven):
+    torch.manual_seed(0)
+    for index, (n, k) in enumerate(itertools.product((3, 64, 80, 200), (32, 96, 928))):
+        x, bias, factors = torch.randn(300, k), torch.randn(n), torch.rand(k) if index % 2 else None
+        stored, scales = own("quantize_weight", torch.randn(n, k), 4 if dtype == u8 else 8, uneven)
+        if dtype == u8:
+            weight = own("dequantize_int4", stored, scales, f32, uneven)
+            weight_options = (None, dtype, own("pack_words", [scales], torch.bfloat16, 1))
+        else:
+            weight, weight_options = stored * scales[:, None], (scales, dtype, None)
+        packed, residual = own("pack_words", [stored], dtype, 1), torch.randn(300, n)
+        epilogue = (NO_EPILOGUE, ADD, ADD_ABS)[index // 2 % 3]
+        calls = {
+            rows: (
+                *(x[-rows:], packed, (n, k), bias, [residual[-rows:]] * (epilogue != NO_EPILOGUE), epilogue),
+                *(conv_params(([], [], [], 1)), *weight_options, False, None, True, factors, uneven),
+            )
+            for rows in (1, 2, 3, 5, 8, 9, 50, 300)
+        }
+        expected = product(own("fake_quantize_groups", x, factors), weight, None) + bias
+        expected = expected + residual * (epilogue != NO_EPILOGUE)
+        expected = expected.abs() if epilogue == ADD_ABS else expected
+        whole = own("low_precision_matmul", *calls[300])
+        for actual in (whole, to_torch(_C._call_ref("taper::low_precision_matmul", to_taper(calls[300]), {}))):
+            assert (actual - expected).abs().max() < 1e-5 * expected.abs().max(), (n, k)
+        for rows, call in calls.items():
+            assert torch.equal(own("low_precision_matmul", *call), whole[-rows:]), (rows, n, k)
+
+
 def shapes():
     """Inputs, weights and the options of a convolution, across the sizes at which the kernels change."""
     chance = random.Random(0)

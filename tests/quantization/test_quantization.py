@@ -44,7 +44,7 @@ def test_schemes_on_a_text_model(form, tmp_path):
             assert error(ours, theirs) < (1e-5 if "weight" in scheme and form[1] == torch.float32 else 0.02)
             assert torch.equal(*to_torch([quantized(x), taper.load(tmp_path / "q.taper")(x)]))
         layers = [call for call in calls(quantized) if re.search("(?<!batched)_matmul|linear", call)]
-        assert layers == ["low_precision_matmul" if "weight" in scheme else "quantized_matmul"] * 6
+        assert layers == ["quantized_matmul" if scheme in ("int8-dynamic", "int8-static") else "low_precision_matmul"] * 6
         state = quantized.state_dict()
         assert state["block.linear1.weight"].dtype == (taper.uint8 if "int4" in scheme else taper.int8)
         assert [t.dtype for t in state.values() if t.shape == (50, 64)] == [taper.int8]
@@ -189,7 +189,7 @@ def test_refusals(fragile):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_training_wins_back_what_rounding_loses(scheme, fragile):
     (module, _), program = fragile, taper.load("m.pt2")
-    if scheme == "int4-weight":  # Which would have no level left for the other columns.
+    if "int4" in scheme:  # Which would have no level left for the other columns.
         module[2][0].weight.data[:, 0] = 1
         program.load_state_dict(module.state_dict())
     batches = torch.randn(30, 4, 32)

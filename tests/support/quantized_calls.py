@@ -81,7 +81,7 @@ OWN = {
     for name in """
         pack_words unpack_words low_precision_matmul quantized_matmul quantize_rows quantize_weight
         dequantize_bytes
-        dequantize_int4 fake_quantize_rows fake_quantize_weight
+        dequantize_int4 fake_quantize_rows fake_quantize_groups fake_quantize_weight
     """.split()
 }
 

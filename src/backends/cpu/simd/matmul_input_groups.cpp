@@ -1,6 +1,6 @@
 // The group matmul: a weight of 4 or 8 bits times an input of bytes, with a scale for each group of values.
 //
-// A tile sums one group in integer registers, and adds the scaled sums to float totals in L1. The integer
+// A tile sums one group in integer registers, and adds the scaled sums to float totals. The integer
 // sums are exact, and the groups are added in order, so every tile gives a row the same result.
 #include <bit>
 
@@ -171,10 +171,39 @@ struct UnpackedGroups {
   } groups[kBufferedGroups];
 };
 
-// Adds one group's products to kRows rows of `totals`, for kVectors vectors from `column` on.
-template <class Dot, int kRows, int kVectors, class Panel>
-HWY_INLINE void add_group(float* totals, const InputGroup* a, const Panel& panel, int64_t group,
-                          int64_t column) {
+// The totals of a tile, where they lie in L1.
+struct StoredTotals {
+  HWY_INLINE void add(int row, int vector, V sum, V scale) const {
+    float* const total = data + row * kTileColumns + vector * kLanes;
+    store(hn::MulAdd(sum, scale, load(total)), total);
+  }
+
+  float* data;
+};
+
+// The same in registers, for as long as this object lives.
+template <int kRows, int kVectors>
+class HeldTotals {
+ public:
+  HWY_INLINE explicit HeldTotals(float* data) : data_(data) {
+    TAPER_UNROLLED_FOR (r, kRows) {
+      TAPER_UNROLLED_FOR (v, kVectors) totals_[r][v] = load(data + r * kTileColumns + v * kLanes);
+    }
+  }
+  HeldTotals(const HeldTotals&) = delete;
+  HeldTotals& operator=(const HeldTotals&) = delete;
+  HWY_INLINE ~HeldTotals() { store_rows(totals_, data_, kTileColumns, kLanes); }
+
+  HWY_INLINE void add(int row, int vector, V sum, V scale) { accumulate(totals_[row][vector], sum, scale); }
+
+ private:
+  V totals_[kRows][kVectors];
+  float* data_;
+};
+
+// Adds one group's products to the totals of kRows rows, for kVectors vectors from `column` on.
+template <class Dot, int kRows, int kVectors, class Totals, class Panel>
+HWY_INLINE void add_group(Totals&& totals, const InputGroup* a, const Panel& panel, int64_t group, int64_t column) {
   IntVector sums[kRows][kVectors];
   TAPER_UNROLLED_FOR (r, kRows) {
     TAPER_UNROLLED_FOR (v, kVectors) sums[r][v] = splat<int32_t>(a[r].start);
@@ -193,10 +222,7 @@ HWY_INLINE void add_group(float* totals, const InputGroup* a, const Panel& panel
   TAPER_UNROLLED_FOR (v, kVectors) scales[v] = panel.scales(group, column + v * kLanes);
   TAPER_UNROLLED_FOR (r, kRows) {
     const V bias = splat(a[r].bias);
-    TAPER_UNROLLED_FOR (v, kVectors) {
-      float* const total = totals + r * kTileColumns + column + v * kLanes;
-      store(hn::MulAdd(hn::BitCast(kF, sums[r][v]) - bias, scales[v], load(total)), total);
-    }
+    TAPER_UNROLLED_FOR (v, kVectors) totals.add(r, v, hn::BitCast(kF, sums[r][v]) - bias, scales[v]);
   }
 }
 
@@ -219,22 +245,26 @@ HWY_FLATTEN HWY_NOINLINE void multiply_in_registers(const GroupStrip& strip) {
     scales_ahead += kScaleBytes;
 #pragma GCC unroll 1
     for (int64_t column = 0; column < kTileColumns; column += kVectors * kLanes)
-      add_group<Dot, kRows, kVectors>(totals, a + group * kRows, panel, group, column);
+      add_group<Dot, kRows, kVectors>(StoredTotals{totals + column}, a + group * kRows, panel, group, column);
   }
 }
 
-constexpr int kPrefetchesInGroup = 8;
+// The tile is two vectors wide. With 32 registers that leaves room for its totals, and is a quarter faster than
+// a tile of twice the sums.
+constexpr int kBufferedVectors = 2;
+constexpr int kPrefetchesInGroup = 4;
 
 template <class Dot>
-HWY_FLATTEN HWY_NOINLINE void buffered_tile(float* totals, const InputGroup* a, const UnpackedGroups& buffer,
-                                            int64_t groups, Prefetcher& prefetcher) {
+HWY_FLATTEN HWY_NOINLINE void buffered_tile(float* sums, const InputGroup* a, const UnpackedGroups& buffer,
+                                            int64_t groups, int64_t column, Prefetcher& prefetcher) {
+  std::conditional_t<kRegisters == 32, HeldTotals<kBufferedRows, kBufferedVectors>, StoredTotals> totals{sums + column};
   uintptr_t ahead = prefetcher.next;
   const int64_t step = prefetcher.step;
   for (int64_t group = 0; group < groups; ++group) {
     TAPER_UNROLLED_FOR (i, kPrefetchesInGroup) prefetch_to_l2(ahead + i * step);
     ahead += kPrefetchesInGroup * step;
-    add_group<Dot, kBufferedRows, kTileVectors>(totals, a + group * kBufferedRows, buffer, group, 0);
-    // Without this, GCC tries to hold the totals in registers too.
+    add_group<Dot, kBufferedRows, kBufferedVectors>(totals, a + group * kBufferedRows, buffer, group, column);
+    // Without this, GCC tries to hold stored totals in registers too.
     asm volatile("" ::: "memory");
   }
   prefetcher.next = ahead;
@@ -261,10 +291,11 @@ HWY_FLATTEN HWY_NOINLINE void multiply_buffered(const GroupStrip& strip, int64_t
     }
     // The next block follows in memory, even if it is the next panel's.
     Prefetcher prefetcher{reinterpret_cast<uintptr_t>(strip.b.data) + (first + count) * group_bytes,
-                          std::min(kCacheLine, group_bytes / (tiles * kPrefetchesInGroup) + 1)};
+                          std::min(kCacheLine, group_bytes / (tiles * kPrefetchesInGroup * kTileVectors / kBufferedVectors) + 1)};
     for (int64_t tile = 0; tile < tiles; ++tile) {
+      for (int64_t column = 0; column < strip.b.columns; column += kBufferedVectors * kLanes)
       buffered_tile<Dot>(strip.sums + tile * kBufferedRows * kTileColumns,
-                         strip.a + (tile * strip.groups + first) * kBufferedRows, buffer, count, prefetcher);
+                         strip.a + (tile * strip.groups + first) * kBufferedRows, buffer, count, column, prefetcher);
     }
   }
 }
