@@ -24,14 +24,15 @@ ALLOWED = {
     "formats": {"graph", "core"},
     "formats/onnx": {"formats", "graph", "core"},
     "runtime": {"formats/onnx", "compiler", "formats", "graph", "autograd", "core"} | CPU,
-    "quantization": {"runtime", "compiler", "formats", "graph", "core"},
+    "quantization": {"runtime", "compiler", "formats", "graph", "core", "backends/cpu/kernels"},
     "nn": {"runtime", "formats", "autograd", "core"},
     "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
     "profiler": {"compiler", "formats", "graph", "core"} | CPU_KERNELS,
     "profiler/monitor": {"formats"},
     "distributed": {"distributed/flight", "nn", "runtime", "formats", "autograd", "core"},
     "distributed/flight": {"formats", "core"},
-    "text": {"quantization", "capi", "runtime", "compiler", "formats", "graph", "autograd", "core"} | CPU_KERNELS,
+    "text": {"quantization", "capi", "runtime", "compiler", "formats", "graph", "autograd", "core"}
+    | CPU_KERNELS,
     "hipify": set(),
     "hipify/command": {"hipify", "formats"},
     "cli": FRONT_ENDS

@@ -15,9 +15,10 @@ struct QuantizeOptions {
   std::optional<double> max_error = {};
 };
 
-// Returns a quantized copy of a program. `scheme` is "int8-dynamic", "int8-static", "int8-weight" or
-// "int4-weight". Each item of `calibration` holds the inputs of one call. "int8-static" needs calibration
-// data. Without any, the other schemes measure `max_error` on the archive's sample inputs.
+// Returns a quantized copy of a program. `scheme` is "int8-dynamic", "int8-static", "int8-weight",
+// "int4-dynamic" or "int4-weight". Each item of `calibration` holds the inputs of one call. "int8-static"
+// needs calibration data, and the 4-bit schemes lose far less with it. Without any, `max_error` is measured
+// on the archive's sample inputs.
 Program quantize(const Program& program, const std::string& scheme,
                  const std::vector<TensorList>& calibration = {}, const QuantizeOptions& options = {});
 

@@ -149,7 +149,9 @@ Program quantize_program(const Program& program, const std::string& scheme, nb::
     samples.push_back(sample_of(program, nb::borrow<nb::tuple>(call[0]), nb::borrow<nb::dict>(call[1])));
   Program result = program;
   interruptibly([&] {
-    const Quantization quantization(program, scheme, std::move(samples), {exclude, observer, max_error});
+    const Quantization quantization(
+        program, scheme, std::move(samples), {exclude, observer, max_error}, {},
+        convert ? Quantization::Purpose::inference : Quantization::Purpose::training);
     result = convert ? quantization.quantized() : quantization.prepared();
   });
   return result;

@@ -259,7 +259,7 @@ class CommandLine {
     add_threads_and_verify(sub);
     sub.add_option("--scheme", options_.scheme)
         ->required()
-        ->check(CLI::IsMember({"int8-dynamic", "int8-static", "int8-weight", "int4-weight"}));
+        ->check(CLI::IsMember({"int8-dynamic", "int8-static", "int8-weight", "int4-weight", "int4-dynamic"}));
     sub.add_option("--calibration", options_.inputs,
                    "Real inputs, as for `run`, with any number of rows (default: the archive's samples)")
         ->type_name("FILE")

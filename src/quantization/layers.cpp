@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "core/fused/quant_params.h"
 #include "graph/node_builder.h"
 #include "quantization/constants.h"
 
@@ -129,6 +130,13 @@ bool is_tensor_sum(const Node& node) {
 
 bool is_batch_norm(const Node& node) { return node.op && node.op->find("running_mean") >= 0; }
 
+bool WeightUse::has_whole_groups() const { return kind == Kind::linear && input_count() % kInt4Group == 0; }
+
+// An embedding's errors go straight into every later layer. So it, and any layer tied to it, keeps 8 bits.
+int64_t weight_bits(const Layer& layer, Scheme scheme) {
+  return has_int4_weights(scheme) && std::ranges::all_of(layer.uses, &WeightUse::has_whole_groups) ? 4 : 8;
+}
+
 bool Layer::is_inside(const std::string& module) const {
   return std::ranges::any_of(paths, [&](const std::string& path) { return detail::is_inside(path, module); });
 }
@@ -150,6 +158,7 @@ std::vector<Layer> find_layers(const Exported& model) {
     const auto [entry, is_new] = layer_by_storage.try_emplace(storage_of(source->tensor), layers.size());
     if (is_new) layers.emplace_back();
     Layer& layer = layers[entry->second];
+    layer.storage = entry->first;
     // An embedding that is tied to an output layer goes by the name of that layer.
     if (is_new || layer.uses.back().kind == WeightUse::Kind::embedding)
       layer.name = node.module.empty() ? source->name : node.module;
@@ -182,6 +191,7 @@ std::optional<std::vector<Layer>> same_layers_in_training(const Exported& model,
     for (size_t i = 0; i < uses.size(); ++i) {
       if (uses[i].kind != layer.uses[i].kind) return std::nullopt;
       uses[i].input_range = layer.uses[i].input_range;
+      uses[i].has_outliers = layer.uses[i].has_outliers;
     }
   }
   return found;

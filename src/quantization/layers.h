@@ -11,6 +11,12 @@
 
 namespace taper::detail {
 
+enum class Scheme : uint8_t { int8_dynamic, int8_static, int8_weight, int4_weight, int4_dynamic };
+
+inline bool has_int4_weights(Scheme scheme) {
+  return scheme == Scheme::int4_weight || scheme == Scheme::int4_dynamic;
+}
+
 // The lowest and the highest value of an activation.
 struct ValueRange {
   float low = 0;
@@ -22,6 +28,11 @@ struct ValueRange {
 struct WeightUse {
   enum class Kind : uint8_t { linear, convolution, embedding, skip_connection };
 
+  // Returns the size of a linear layer's input.
+  int64_t input_count() const { return matrix.size(is_transposed ? 0 : 1); }
+  // Whether it is a linear layer whose inputs make whole groups of kInt4Group.
+  bool has_whole_groups() const;
+
   size_t node;  // Its index in the graph.
   Kind kind;
   // The names of two of the node's arguments. `input` is the activation, or an embedding's indices.
@@ -31,9 +42,16 @@ struct WeightUse {
   Tensor matrix = {};
   bool is_transposed = false;  // Whether `matrix` is [in, out], and not [out, in].
   // If this is defined, the weight's columns are divided by it before quantizing, and activations are
-  // multiplied by it. That gives the columns equal magnitudes.
+  // multiplied by it. That gives an embedding's columns equal magnitudes, and a 4-bit layer's equal costs.
   Tensor column_scales = {};
   ValueRange input_range = {};  // observe_ranges() sets it.
+  bool has_outliers = false;    // observe_outliers() sets it.
+};
+
+// What quantize_weight returns.
+struct IntegerWeight {
+  Tensor values = {};
+  Tensor scales = {};
 };
 
 // The uses of one stored weight. They are quantized together or not at all.
@@ -44,8 +62,13 @@ struct Layer {
   std::string name;
   // For each use of the weight, the path of its module and then the name of the weight.
   std::vector<std::string> paths;
-  std::vector<WeightUse> uses;  // Skip connections come last.
+  std::vector<WeightUse> uses;       // Skip connections come last.
+  const Storage* storage = nullptr;  // That of the weight.
+  // If these are defined, they were chosen on calibration data. Otherwise the weight is rounded by itself.
+  IntegerWeight integers = {};
 };
+
+int64_t weight_bits(const Layer& layer, Scheme scheme);
 
 // Returns the layers whose weights are constant, finite and floats of at most 32 bits. Depthwise convolutions
 // are left out, as they have too few weights to gain.

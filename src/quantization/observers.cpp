@@ -154,6 +154,39 @@ void observe_ranges(const Exported& model, std::span<const Sample> samples, std:
   for (auto& [symbol, observed] : by_result) observed.use->input_range = observed.observer.best_range();
 }
 
+void observe_outliers(const Exported& model, std::span<const Sample> samples, std::span<Layer> layers) {
+  // Groups take longer, so they must leave this many times less squared error.
+  constexpr double kMinGain = 6;
+  constexpr size_t kMaxSamples = 4;
+  struct Errors {
+    WeightUse* use = nullptr;
+    double by_rows = 0;
+    double by_groups = 0;
+  };
+  std::map<Symbol, Errors> by_result;
+  for (Layer& layer : layers) {
+    for (WeightUse& use : layer.uses) {
+      if (use.has_whole_groups()) by_result[symbol_of(model.graph.nodes[use.node].result())].use = &use;
+    }
+  }
+  run_and_visit(
+      model, samples.first(std::min(samples.size(), kMaxSamples)),
+      [&](const Node& node, const Values& alive) {
+        const auto found = by_result.find(node.outputs.empty() ? kNoSymbol : symbol_of(node.outputs[0]));
+        if (found == by_result.end()) return;
+        Errors& errors = found->second;
+        Tensor input = substitute(node.input(errors.use->input), alive).get<Tensor>().to(DType::float32);
+        if (errors.use->column_scales.defined()) input = input * errors.use->column_scales;
+        // Each row counts alike, however long it is.
+        input = input /
+                clamp_min(linalg_vector_norm(input, 2, Shape{-1}, true), std::numeric_limits<float>::min());
+        errors.by_rows += sum(square(fake_quantize_rows(input) - input)).item<double>();
+        errors.by_groups += sum(square(fake_quantize_groups(input) - input)).item<double>();
+      });
+  for (auto& [symbol, errors] : by_result)
+    errors.use->has_outliers = errors.by_rows > kMinGain * errors.by_groups;
+}
+
 std::map<std::string, TensorList> inputs_by_module(const Exported& model, const Sample& sample) {
   // For each value that depends on the model's inputs, the module that made it.
   std::map<Symbol, std::string> makers;

@@ -17,6 +17,10 @@ using Sample = Values;
 void observe_ranges(const Exported& model, std::span<const Sample> samples, std::span<Layer> layers,
                     bool clip);
 
+// Marks the linear layers whose inputs lose much more with one range for each row than with one for each
+// group.
+void observe_outliers(const Exported& model, std::span<const Sample> samples, std::span<Layer> layers);
+
 // Returns, by each module's path, the tensors that enter it when the model runs on the sample.
 std::map<std::string, TensorList> inputs_by_module(const Exported& model, const Sample& sample);
 

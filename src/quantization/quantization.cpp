@@ -4,7 +4,9 @@
 
 #include <cmath>
 
+#include "base/context.h"
 #include "core/dispatch/autocast.h"
+#include "quantization/error_feedback.h"
 #include "runtime/files/loading.h"
 #include "runtime/files/saving.h"
 #include "runtime/inputs.h"
@@ -21,14 +23,6 @@ struct QuantizationScope {
   DispatchGuard guard{dispatch_state().for_internal_work()};
   DefaultFloats floats;
 };
-
-Scheme find_scheme(const std::string& name) {
-  constexpr std::array<std::string_view, 4> kNames{"int8-dynamic", "int8-static", "int8-weight",
-                                                   "int4-weight"};
-  const auto* found = std::ranges::find(kNames, name);
-  check(found != kNames.end(), "there is no scheme '{}', only: {}", name, join(kNames));
-  return static_cast<Scheme>(found - kNames.begin());
-}
 
 // Copies the weights that lie in a file's memory or in the user's. Writes to the new program then never reach
 // the old one, and the old one's file may be replaced.
@@ -97,19 +91,6 @@ std::vector<TensorList> checked_reference(std::vector<TensorList> outputs) {
   return outputs;
 }
 
-// Returns the error of the worst output. Both lists have the outputs for each sample. Outputs that are not
-// floats count only in a model that has no others.
-double relative_error(const std::vector<TensorList>& actual, const std::vector<TensorList>& expected) {
-  const bool has_floats = std::ranges::any_of(expected[0], is_float_output);
-  double worst = 0;
-  for (size_t output = 0; output < expected[0].size(); ++output) {
-    const std::optional<double> error = output_error(actual, expected, output, has_floats);
-    if (!error) return 1;
-    worst = std::max(worst, std::isfinite(*error) ? *error : std::numeric_limits<float>::max());
-  }
-  return worst;
-}
-
 // Whether all elements of that input are equal, throughout the samples.
 bool is_uniform(std::span<const Sample> samples, size_t input) {
   Tensor value;
@@ -131,8 +112,28 @@ std::vector<Sample> samples_of(const Program& program, const std::vector<TensorL
 
 }  // namespace
 
+Scheme find_scheme(const std::string& name) {
+  constexpr std::array<std::string_view, 5> kNames{"int8-dynamic", "int8-static", "int8-weight",
+                                                   "int4-weight", "int4-dynamic"};
+  const auto* found = std::ranges::find(kNames, name);
+  check(found != kNames.end(), "there is no scheme '{}', only: {}", name, join(kNames));
+  return static_cast<Scheme>(found - kNames.begin());
+}
+
+// Outputs that are not floats count only in a model that has no others.
+double relative_error(const std::vector<TensorList>& actual, const std::vector<TensorList>& expected) {
+  const bool has_floats = std::ranges::any_of(expected[0], is_float_output);
+  double worst = 0;
+  for (size_t output = 0; output < expected[0].size(); ++output) {
+    const std::optional<double> error = output_error(actual, expected, output, has_floats);
+    if (!error) return 1;
+    worst = std::max(worst, std::isfinite(*error) ? *error : std::numeric_limits<float>::max());
+  }
+  return worst;
+}
+
 Quantization::Quantization(const Program& program, const std::string& scheme, std::vector<Sample> calibration,
-                           const QuantizeOptions& options, Progress progress)
+                           const QuantizeOptions& options, Progress progress, Purpose purpose)
     : source_(program),
       scheme_(find_scheme(scheme)),
       samples_(std::move(calibration)),
@@ -168,7 +169,20 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
   });
   if (scheme_ == Scheme::int8_static || options.max_error)
     observe(scheme_ == Scheme::int8_static && options.observer == "histogram");
+  if (has_calibration_ && has_real_samples()) {
+    if (scheme_ == Scheme::int8_dynamic)
+      with_error_context(source_.session_().path(), [&] { observe_outliers(model_, samples_, layers_); });
+    if (has_int4_weights(scheme_) && purpose == Purpose::inference) calibrate_weights();
+  }
   if (options.max_error) keep_until(*options.max_error);
+}
+
+void Quantization::calibrate_weights() {
+  const ThreadScope threads(source_.session_().threads);
+  with_error_context(source_.session_().path(), [&] {
+    round_on_samples(model_, samples_, layers_, scheme_,
+                     [&](size_t done, size_t total) { progress_("rounding layers", done, total); });
+  });
 }
 
 // A layer that the samples give only zeros, or never reach, has no known range or error. So it stays in
@@ -235,7 +249,7 @@ Program Quantization::prepared() const {
 Program Quantization::quantized() const {
   const QuantizationScope scope;
   Exported faked = with_fake_quantization(model_, quantized_layers(), scheme_, excluded_);
-  if (!quantized_layers().empty()) faked = with_quantized_weights(std::move(faked));
+  if (!quantized_layers().empty()) faked = with_quantized_weights(std::move(faked), quantized_layers());
   return on_device_of(source_, program_of(with_own_weights(std::move(faked))));
 }
 
@@ -246,11 +260,15 @@ const std::vector<Sample>& Quantization::samples() {
 
 std::vector<TensorList> Quantization::outputs_of(Exported model, size_t count, bool optimize) {
   const Program program = program_of(in_eval_mode(std::move(model)), optimize);
+  constexpr int64_t kMaxBytes = int64_t{1} << 30;
   std::vector<TensorList> outputs;
+  int64_t bytes = 0;
   for (Sample sample : std::span(samples()).first(count)) {
     // The model may write to its inputs.
     for (Value& input : sample) for_tensors(input, [](Tensor& t) { t = t.clone(); });
     outputs.push_back(as_tensors(program.session_().run(sample)));
+    for (const Tensor& t : outputs.back()) bytes += t.defined() ? nbytes(t) : 0;
+    if (bytes > kMaxBytes) break;
   }
   return outputs;
 }
@@ -259,7 +277,7 @@ double Quantization::error_of(const Program& quantized) {
   const QuantizationScope scope;
   check_samples();
   if (expected_.empty()) expected_ = checked_reference(outputs_of(model_, samples().size(), true));
-  return relative_error(outputs_of(snapshot_of(quantized.session_()), samples().size(), true), expected_);
+  return relative_error(outputs_of(snapshot_of(quantized.session_()), expected_.size(), true), expected_);
 }
 
 const std::vector<Quantization::Sensitivity>& Quantization::sensitivities() {
@@ -320,7 +338,10 @@ Program quantize(const Program& program, const std::string& scheme,
 Program ao::quantization::prepare_qat(const Program& program, const std::string& scheme,
                                       const std::vector<TensorList>& calibration,
                                       const QuantizeOptions& options) {
-  return detail::Quantization(program, scheme, detail::samples_of(program, calibration), options).prepared();
+  using detail::Quantization;
+  return Quantization(program, scheme, detail::samples_of(program, calibration), options, {},
+                      Quantization::Purpose::training)
+      .prepared();
 }
 
 Program ao::quantization::convert(const Program& prepared) {

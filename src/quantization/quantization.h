@@ -21,9 +21,12 @@ class Quantization {
     double error;
   };
 
+  // Training rounds each weight by itself, so the result for it does without error feedback.
+  enum class Purpose : uint8_t { inference, training };
+
   // Finds the layers, calibrates them if the scheme needs it, and chooses those that meet options.max_error.
   Quantization(const Program& program, const std::string& scheme, std::vector<Sample> calibration,
-               const QuantizeOptions& options, Progress progress = {});
+               const QuantizeOptions& options, Progress progress = {}, Purpose purpose = Purpose::inference);
 
   // Returns the program with fake quantization in floats, for quantization-aware training.
   Program prepared() const;
@@ -34,7 +37,7 @@ class Quantization {
   const std::vector<Sample>& samples();
   // It is false if there are no samples, or if they are a dummy such as zeros, on which any error may vanish.
   bool has_real_samples();
-  // Compares a quantized program with the source on all the samples, in eval mode. It returns the relative
+  // Compares a quantized program with the source on the samples, in eval mode. It returns the relative
   // error of the worst output: the norm of the difference over the norm of the source's result.
   double error_of(const Program& quantized);
   // Measures each layer's sensitivity on the first sample. The largest comes first.
@@ -47,10 +50,11 @@ class Quantization {
 
  private:
   Program program_of(Exported model, bool optimize = true) const;
-  // Returns the model's outputs for each of the first `count` samples.
+  // Returns the model's outputs for each of the first `count` samples, or for as many as fit in memory.
   std::vector<TensorList> outputs_of(Exported model, size_t count, bool optimize);
   void check_samples();
   void observe(bool clip);
+  void calibrate_weights();
   void keep_until(double max_error);
 
   Program source_;
@@ -66,6 +70,13 @@ class Quantization {
   std::vector<TensorList> expected_;  // The source's outputs, once they have been needed.
   std::vector<Sensitivity> sensitivities_;
 };
+
+// Throws if there is no scheme of that name.
+Scheme find_scheme(const std::string& name);
+
+// Returns the error of the worst output, as Quantization::error_of() does. Both lists have the outputs for
+// each sample.
+double relative_error(const std::vector<TensorList>& actual, const std::vector<TensorList>& expected);
 
 // Checks the sample, and returns the inputs that each of the program's modules gets from it.
 std::map<std::string, TensorList> example_inputs_of(const Program& program, const Sample& sample);

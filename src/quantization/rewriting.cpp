@@ -39,7 +39,7 @@ class FakeQuantizer {
         finiteness_(graph_, model.weights.size(), aliases_),
         layers_(layers.size()) {
     for (size_t i = 0; i < layers.size(); ++i) {
-      layers_[i].bits = weight_bits(layers[i]);
+      layers_[i].bits = weight_bits(layers[i], scheme);
       if (const std::optional<size_t> input = column_scale_inputs[i])
         layers_[i].column_scales = graph_.inputs[*input].get<Tensor>();
       for (const WeightUse& use : layers[i].uses) uses_[use.node] = {&use, &layers_[i]};
@@ -82,18 +82,14 @@ class FakeQuantizer {
     bool may_feed_sums = false;
   };
 
-  // An embedding's errors go straight into every later layer. So it, and any layer tied to it, keeps 8 bits.
-  int64_t weight_bits(const Layer& layer) const {
-    const auto can_take_int4 = [](const WeightUse& use) {
-      return use.kind == WeightUse::Kind::linear &&
-             use.matrix.size(use.is_transposed ? 0 : 1) % kInt4Group == 0;
-    };
-    return scheme_ == Scheme::int4_weight && std::ranges::all_of(layer.uses, can_take_int4) ? 4 : 8;
-  }
-
   bool quantizes_input(const WeightUse& use) const {
     if (scheme_ == Scheme::int8_static) return use.kind != WeightUse::Kind::embedding;
-    return scheme_ == Scheme::int8_dynamic && use.kind == WeightUse::Kind::linear;
+    return is_dynamic() && use.kind == WeightUse::Kind::linear;
+  }
+  bool is_dynamic() const { return scheme_ == Scheme::int8_dynamic || scheme_ == Scheme::int4_dynamic; }
+  // Whether each group of the input gets a scale, and not each row.
+  bool quantizes_groups(const WeightUse& use) const {
+    return use.has_whole_groups() && (scheme_ == Scheme::int4_dynamic || (is_dynamic() && use.has_outliers));
   }
 
   // Adds a node that works for `user`, and so has its module, source info and precision.
@@ -138,9 +134,14 @@ class FakeQuantizer {
       set_call(node, nodes::matmul{.self = bmm->self, .other = bmm->mat2});
 
     Tensor input = node.input(use.input).get<Tensor>();
-    if (use.kind == WeightUse::Kind::linear && layer.column_scales.defined())
-      input = add_call(node, nodes::mul_Tensor{.self = input, .other = layer.column_scales});
-    if (has_quantized_input) input = quantize_input(node, use, input, needs_assertion);
+    // The optimizer merges the equal nodes of layers that share their input and their column scales.
+    if (quantizes_groups(use)) {
+      input = add_call(node, nodes::fake_quantize_groups{.self = input, .factors = layer.column_scales});
+    } else {
+      if (use.kind == WeightUse::Kind::linear && layer.column_scales.defined())
+        input = add_call(node, nodes::mul_Tensor{.self = input, .other = layer.column_scales});
+      if (has_quantized_input) input = quantize_input(node, use, input, needs_assertion);
+    }
     node.input(use.input) = input;
   }
 
@@ -150,7 +151,8 @@ class FakeQuantizer {
       return use.is_transposed ? add_call(node, nodes::t{.self = t}) : t;
     };
     const auto fake_quantize = [&](const Tensor& t) {
-      return add_call(node, nodes::fake_quantize_weight{.self = t, .bits = layer.bits});
+      const bool uneven = layer.bits == 4 && scheme_ == Scheme::int4_dynamic;
+      return add_call(node, nodes::fake_quantize_weight{.self = t, .bits = layer.bits, .uneven = uneven});
     };
     if (!layer.column_scales.defined())
       return transpose_if_needed(fake_quantize(transpose_if_needed(use.matrix)));
@@ -167,7 +169,7 @@ class FakeQuantizer {
     if (is_constant(x)) return x;
     QuantizedInput& quantized = quantized_input(symbol_of(x));
     if (quantized.value.defined()) return quantized.value;
-    if (scheme_ == Scheme::int8_dynamic) {
+    if (is_dynamic()) {
       quantized.value = add_call(node, nodes::fake_quantize_rows{.self = x});
       return quantized.value;
     }
@@ -309,7 +311,11 @@ void make_weight_names_unique(Exported& model) {
 // Turns each fake-quantized weight into a dequantization of integers and scales, which both modes share.
 class WeightQuantizer {
  public:
-  explicit WeightQuantizer(Exported& model) : model_(model) {}
+  WeightQuantizer(Exported& model, std::span<const Layer> layers) : model_(model) {
+    for (const Layer& layer : layers) {
+      if (layer.integers.values.defined()) chosen_[layer.storage] = layer.integers;
+    }
+  }
 
   void rewrite_graph() {
     // Adding buffers moves the model's weights, so the constants are those of a copy.
@@ -320,12 +326,13 @@ class WeightQuantizer {
       const Tensor weight = fake ? constants.value_of(fake->self) : Tensor();
       if (!fake || !weight.defined()) continue;
       const int64_t bits = fake->bits.value();
-      const size_t index = find_or_add(weight, *constants.source_of(fake->self), bits);
+      const size_t index = find_or_add(weight, *constants.source_of(fake->self), bits, fake->uneven.value());
       const auto& values = model_.graph.inputs[index].get<Tensor>();
       const auto& scales = model_.graph.inputs[index + 1].get<Tensor>();
       Node& node = model_.graph.nodes[i];
       if (bits == 4) {
-        set_call(node, nodes::dequantize_int4{.self = values, .scales = scales, .dtype = weight.dtype()});
+        set_call(node, nodes::dequantize_int4{
+                         .self = values, .scales = scales, .dtype = weight.dtype(), .uneven = fake->uneven});
       } else {
         set_call(node, nodes::dequantize_per_channel{.input = values,
                                                      .scales = scales,
@@ -342,14 +349,17 @@ class WeightQuantizer {
 
  private:
   // Returns the index of the buffer that holds the weight's integers. Its scales are the next buffer.
-  size_t find_or_add(const Tensor& weight, const Weight& source, int64_t bits) {
+  size_t find_or_add(const Tensor& weight, const Weight& source, int64_t bits, bool uneven) {
     // A stored weight is known by its address. A computed one may reuse the address of an earlier one, so it
     // is known by its values.
     const bool is_stored = storage_of(weight) == storage_of(source.tensor);
     std::vector<size_t>& candidates =
         added_[format("{} {}", is_stored ? view_key(weight) : source.name, bits)];
     if (is_stored && !candidates.empty()) return candidates[0];
-    const auto [values, scales] = quantize_weight(weight, bits);
+    const auto chosen = chosen_.find(storage_of(source.tensor));
+    const auto [values, scales] = chosen == chosen_.end()
+                                      ? quantize_weight(weight, bits, uneven)
+                                      : std::array{chosen->second.values, chosen->second.scales};
     check(all(isfinite(scales)).item<bool>(), "weight '{}' is not finite", source.name);
     for (const size_t index : candidates) {
       if (equal(model_.weights[index].tensor, values) && equal(model_.weights[index + 1].tensor, scales))
@@ -361,6 +371,7 @@ class WeightQuantizer {
   }
 
   Exported& model_;
+  std::map<const Storage*, IntegerWeight> chosen_;
   std::map<std::string, std::vector<size_t>> added_;
 };
 
@@ -376,10 +387,14 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
         "the model uses a quantized weight in another way in training mode. Exclude that layer";
   }
   std::vector<std::optional<size_t>> column_scale_inputs(layers.size());
+  std::map<const Storage*, size_t> added_scales;  // Layers that read one value may share theirs.
   for (size_t i = 0; i < layers.size(); ++i) {
     const Tensor& scales = layers[i].uses[0].column_scales;
     const std::string& weight_name = layers[i].paths[1];
-    if (scales.defined()) column_scale_inputs[i] = add_buffer(model, weight_name + "_balance", scales);
+    if (!scales.defined()) continue;
+    const auto [entry, is_new] = added_scales.try_emplace(storage_of(scales));
+    if (is_new) entry->second = add_buffer(model, weight_name + "_balance", scales);
+    column_scale_inputs[i] = entry->second;
   }
   for_each_mode(model, [&](bool training) {
     const std::span<const Layer> mode_layers = training ? std::span<const Layer>(*in_training) : layers;
@@ -394,9 +409,9 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
   return model;
 }
 
-Exported with_quantized_weights(Exported model) {
+Exported with_quantized_weights(Exported model, std::span<const Layer> layers) {
   const std::vector<bool> was_read = find_read_weights(model);
-  WeightQuantizer quantizer(model);
+  WeightQuantizer quantizer(model, layers);
   for_each_mode(model, [&](bool) {
     run_pass(model.graph, "quantize_weights", [&](Graph&) { quantizer.rewrite_graph(); });
   });

@@ -12,15 +12,13 @@
 
 namespace taper::detail {
 
-enum class Scheme : uint8_t { int8_dynamic, int8_static, int8_weight, int4_weight };
-
 // Inserts fake quantization of the layers' weights, and of their inputs if the scheme quantizes activations.
 // Nodes in the `excluded` modules are left as they are.
 Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme,
                                 std::span<const std::string> excluded);
 
 // Replaces each fake-quantized weight with integers and scales, and drops the float weights that become
-// unused.
-Exported with_quantized_weights(Exported model);
+// unused. The `layers` that have their integers already get those.
+Exported with_quantized_weights(Exported model, std::span<const Layer> layers = {});
 
 }  // namespace taper::detail

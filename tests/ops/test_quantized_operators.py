@@ -102,7 +102,7 @@ def test_each_group_of_an_input_has_its_own_scale():
     factors = torch.rand(128) + 0.5
     for given in (None, factors):
         scaled = x if given is None else x * factors.view(4, 32)
-        step = torch.ldexp(torch.ones(()), torch.frexp(scaled.abs().amax(2, keepdim=True)).exponent - 7)
+        step = (2 ** (torch.frexp(scaled.abs().amax(2, keepdim=True)).exponent.double() - 7)).float()
         expected = ((scaled / step).round().clamp(-127, 127) * step).flatten(1)
         call = (x.flatten(1), given)
         assert torch.equal(own("fake_quantize_groups", *call), expected)
@@ -143,7 +143,10 @@ def test_matmul_of_input_groups(dtype, uneven):
         expected = expected + residual * (epilogue != NO_EPILOGUE)
         expected = expected.abs() if epilogue == ADD_ABS else expected
         whole = own("low_precision_matmul", *calls[300])
-        for actual in (whole, to_torch(_C._call_ref("taper::low_precision_matmul", to_taper(calls[300]), {}))):
+        for actual in (
+            whole,
+            to_torch(_C._call_ref("taper::low_precision_matmul", to_taper(calls[300]), {})),
+        ):
             assert (actual - expected).abs().max() < 1e-5 * expected.abs().max(), (n, k)
         for rows, call in calls.items():
             assert torch.equal(own("low_precision_matmul", *call), whole[-rows:]), (rows, n, k)

@@ -44,7 +44,11 @@ def test_schemes_on_a_text_model(form, tmp_path):
             assert error(ours, theirs) < (1e-5 if "weight" in scheme and form[1] == torch.float32 else 0.02)
             assert torch.equal(*to_torch([quantized(x), taper.load(tmp_path / "q.taper")(x)]))
         layers = [call for call in calls(quantized) if re.search("(?<!batched)_matmul|linear", call)]
-        assert layers == ["quantized_matmul" if scheme in ("int8-dynamic", "int8-static") else "low_precision_matmul"] * 6
+        assert (
+            layers
+            == ["quantized_matmul" if scheme in ("int8-dynamic", "int8-static") else "low_precision_matmul"]
+            * 6
+        )
         state = quantized.state_dict()
         assert state["block.linear1.weight"].dtype == (taper.uint8 if "int4" in scheme else taper.int8)
         assert [t.dtype for t in state.values() if t.shape == (50, 64)] == [taper.int8]

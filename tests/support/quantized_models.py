@@ -6,7 +6,13 @@ from torch import nn
 
 from oracle import save, to_torch
 
-SCHEMES = {"int8-dynamic": 0.03, "int8-static": 0.05, "int8-weight": 0.02, "int4-weight": 0.25, "int4-dynamic": 0.25}
+SCHEMES = {
+    "int8-dynamic": 0.03,
+    "int8-static": 0.05,
+    "int8-weight": 0.02,
+    "int4-weight": 0.25,
+    "int4-dynamic": 0.25,
+}
 
 
 def error(actual, expected):

@@ -13,11 +13,11 @@
 namespace taper::detail::cpu {
 namespace {
 
-// Each group of the input is bytes times a power of two, and the weight's scales are powers of two. So nothing
-// rounds, and the results must be equal. In an `extreme` case all values are the largest, which would saturate
-// a careless kernel.
-void expect_exact_groups(const Kernels& simd, NumberFormat format, int64_t rows, int64_t columns, int64_t groups,
-                         bool is_extreme) {
+// Each group of the input is bytes times a power of two, and the weight's scales are powers of two. So
+// nothing rounds, and the results must be equal. In an `extreme` case all values are the largest, which would
+// saturate a careless kernel.
+void expect_exact_groups(const Kernels& simd, NumberFormat format, int64_t rows, int64_t columns,
+                         int64_t groups, bool is_extreme) {
   std::mt19937 random(rows * 100 + columns);
   const int64_t depth = groups * kInt4Group;
   const int64_t width = round_up(columns, simd.lanes);
@@ -48,8 +48,8 @@ void expect_exact_groups(const Kernels& simd, NumberFormat format, int64_t rows,
   const int64_t tile_rows = simd.group_tile_rows(rows, width);
   std::vector<InputGroup> input(round_up(rows, tile_rows) * groups);
   for (int64_t row = 0; row < rows; ++row) {
-    simd.quantize_groups(&input[row / tile_rows * tile_rows * groups + row % tile_rows], tile_rows, &a[row * depth],
-                         nullptr, groups, format);
+    simd.quantize_groups(&input[row / tile_rows * tile_rows * groups + row % tile_rows], tile_rows,
+                         &a[row * depth], nullptr, groups, format);
   }
   std::vector<float> sums(round_up(rows, tile_rows) * simd.max_panel_width);
   std::vector<float> c(rows * columns);
@@ -57,7 +57,8 @@ void expect_exact_groups(const Kernels& simd, NumberFormat format, int64_t rows,
                         .groups = groups,
                         .a = input.data(),
                         .tile_rows = tile_rows,
-                        .b = {format, as_words(words.data()), width, columns, nullptr, is_int4 ? as_words(scales.data()) : nullptr},
+                        .b = {format, as_words(words.data()), width, columns, nullptr,
+                              is_int4 ? as_words(scales.data()) : nullptr},
                         .levels = &levels,
                         .epilogue = {},
                         .sums = sums.data(),
@@ -66,7 +67,8 @@ void expect_exact_groups(const Kernels& simd, NumberFormat format, int64_t rows,
   for (int64_t i = 0; i < std::ssize(c); ++i) {
     double expected = 0;
     for (int64_t k = 0; k < depth; ++k) expected += a[i / columns * depth + k] * b[k * width + i % columns];
-    ASSERT_EQ(c[i], expected) << rows << " x " << columns << " x " << depth << (is_int4 ? ", int4" : ", int8");
+    ASSERT_EQ(c[i], expected) << rows << " x " << columns << " x " << depth
+                              << (is_int4 ? ", int4" : ", int8");
   }
 }
 

@@ -51,7 +51,9 @@ def test_a_module_trains_and_resumes_as_in_pytorch(way, tmp_path):
     assert_close_to_largest(ours.state_dict()["1.running_var"], theirs[1].running_var)
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "int8-dynamic", "int8-static", "int8-weight", "int4-weight", "int4-dynamic"])
+@pytest.mark.parametrize(
+    "form", ["bfloat16", "int8-dynamic", "int8-static", "int8-weight", "int4-weight", "int4-dynamic"]
+)
 def test_low_precision(form, tmp_path):
     """It is no further from float32 than twice what the CPU's plain operators are."""
     module, inputs = architectures.build("transformers/qwen3")

@@ -203,7 +203,8 @@ class HeldTotals {
 
 // Adds one group's products to the totals of kRows rows, for kVectors vectors from `column` on.
 template <class Dot, int kRows, int kVectors, class Totals, class Panel>
-HWY_INLINE void add_group(Totals&& totals, const InputGroup* a, const Panel& panel, int64_t group, int64_t column) {
+HWY_INLINE void add_group(Totals&& totals, const InputGroup* a, const Panel& panel, int64_t group,
+                          int64_t column) {
   IntVector sums[kRows][kVectors];
   TAPER_UNROLLED_FOR (r, kRows) {
     TAPER_UNROLLED_FOR (v, kVectors) sums[r][v] = splat<int32_t>(a[r].start);
@@ -249,15 +250,16 @@ HWY_FLATTEN HWY_NOINLINE void multiply_in_registers(const GroupStrip& strip) {
   }
 }
 
-// The tile is two vectors wide. With 32 registers that leaves room for its totals, and is a quarter faster than
-// a tile of twice the sums.
+// The tile is two vectors wide. With 32 registers that leaves room for its totals, and is a quarter faster
+// than a tile of twice the sums.
 constexpr int kBufferedVectors = 2;
 constexpr int kPrefetchesInGroup = 4;
 
 template <class Dot>
 HWY_FLATTEN HWY_NOINLINE void buffered_tile(float* sums, const InputGroup* a, const UnpackedGroups& buffer,
                                             int64_t groups, int64_t column, Prefetcher& prefetcher) {
-  std::conditional_t<kRegisters == 32, HeldTotals<kBufferedRows, kBufferedVectors>, StoredTotals> totals{sums + column};
+  std::conditional_t<kRegisters == 32, HeldTotals<kBufferedRows, kBufferedVectors>, StoredTotals> totals{
+    sums + column};
   uintptr_t ahead = prefetcher.next;
   const int64_t step = prefetcher.step;
   for (int64_t group = 0; group < groups; ++group) {
@@ -290,12 +292,14 @@ HWY_FLATTEN HWY_NOINLINE void multiply_buffered(const GroupStrip& strip, int64_t
       }
     }
     // The next block follows in memory, even if it is the next panel's.
-    Prefetcher prefetcher{reinterpret_cast<uintptr_t>(strip.b.data) + (first + count) * group_bytes,
-                          std::min(kCacheLine, group_bytes / (tiles * kPrefetchesInGroup * kTileVectors / kBufferedVectors) + 1)};
+    Prefetcher prefetcher{
+      reinterpret_cast<uintptr_t>(strip.b.data) + (first + count) * group_bytes,
+      std::min(kCacheLine, group_bytes / (tiles * kPrefetchesInGroup * kTileVectors / kBufferedVectors) + 1)};
     for (int64_t tile = 0; tile < tiles; ++tile) {
       for (int64_t column = 0; column < strip.b.columns; column += kBufferedVectors * kLanes)
-      buffered_tile<Dot>(strip.sums + tile * kBufferedRows * kTileColumns,
-                         strip.a + (tile * strip.groups + first) * kBufferedRows, buffer, count, column, prefetcher);
+        buffered_tile<Dot>(strip.sums + tile * kBufferedRows * kTileColumns,
+                           strip.a + (tile * strip.groups + first) * kBufferedRows, buffer, count, column,
+                           prefetcher);
     }
   }
 }
