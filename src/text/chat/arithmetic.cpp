@@ -1,4 +1,5 @@
 // Python's arithmetic operators. An integer has 64 bits here, so a larger one is refused.
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -78,12 +79,11 @@ Value add_strings(const Value& a, const Value& b) {
 Value repeat(const Value& value, int64_t count) {
   if (value.is_string()) return {std::move(Text().append_repeated(value.as_text(), count)), value.kind()};
   const std::span<const Value> once = value.items();
-  MemoryCharge charge;
+  count = once.empty() ? 0 : std::clamp<int64_t>(count, 0, INT32_MAX);
+  const MemoryCharge charge(count * once.size_bytes());
   Values items;
-  for (int64_t i = 0; i < count && !once.empty(); ++i) {
-    charge.add(once.size_bytes());
-    items.insert(items.end(), once.begin(), once.end());
-  }
+  items.reserve(count * once.size());
+  for (int64_t i = 0; i < count; ++i) items.insert(items.end(), once.begin(), once.end());
   return Value::list(std::move(items), value.kind());
 }
 

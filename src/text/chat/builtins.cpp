@@ -6,6 +6,7 @@
 #include <chrono>
 #include <ctime>
 
+#include "base/platform/local_time.h"
 #include "base/text.h"
 #include "text/chat/printing.h"
 
@@ -19,6 +20,7 @@ class BoundBuiltin : public Object {
   Value call(const Arguments& arguments) override { return builtin_.call(self_, arguments); }
 
  private:
+  MemoryCharge charge_{2 * sizeof(BoundBuiltin)};
   const Builtin& builtin_;
   Value self_;
 };
@@ -59,8 +61,7 @@ Value format_local_time(const Value&, const Arguments& a) {
   spend(1000);
   const auto now = std::chrono::system_clock::now();
   const std::time_t seconds = std::chrono::system_clock::to_time_t(now);
-  std::tm local{};
-  localtime_r(&seconds, &local);
+  const std::tm local = platform::local_time(seconds);
   // Python fills in the microseconds itself, and its local time has no zone.
   const int64_t microseconds = now.time_since_epoch() / std::chrono::microseconds(1) % 1'000'000;
   const std::string_view bytes = pattern.view();

@@ -115,9 +115,14 @@ Value with_continue_tag(const Value& content) {
   return Value::list(std::move(parts));
 }
 
-Text cut_at_continue_tag(const Text& text) {
+Text cut_at_continue_tag(const Text& text, const Value& last_message) {
+  Value content = get_item(last_message, Value::string("content"));
+  if (content.is_sequence()) content = get_item(content.items().back(), Value::string("text"));
+  const Text continued =
+      strip(content.as_text().part(0, content.as_text().size() - kContinueTag.size()), Side::both);
   const size_t at = text.view().rfind(kContinueTag.substr(0, kContinueTag.size() - 1));
-  check(at != kNowhere, "the last message cannot be continued, because the template leaves it out");
+  check(at != kNowhere && find_first(text.view(), continued.view()) != kNowhere,
+        "the last message cannot be continued, because the template changes it or leaves it out");
   // A template that trims the tag's space would have trimmed the message's too.
   return text.view().substr(at).starts_with(kContinueTag) ? text.part(0, at)
                                                           : strip(text.part(0, at), Side::right);
@@ -162,11 +167,11 @@ RenderedChat ChatTemplate::render(const std::vector<Message>& messages, const Ch
     variables.insert(variables.end(), given.begin(), given.end());
     const bool continues = switch_of(given, "continue_final_message", options.continue_final_message);
     const bool starts_turn = switch_of(given, "add_generation_prompt", options.add_generation_prompt);
-    variables.emplace_back(Value::string("messages"),
-                           conversation_of(messages, parsed_->reads_content_parts, continues));
+    const Value conversation = conversation_of(messages, parsed_->reads_content_parts, continues);
+    variables.emplace_back(Value::string("messages"), conversation);
     variables.emplace_back(Value::string("add_generation_prompt"), Value::boolean(starts_turn && !continues));
     Text text = jinja::render(*parsed_, variables);
-    if (continues) text = cut_at_continue_tag(text);
+    if (continues) text = cut_at_continue_tag(text, conversation.items().back());
     return RenderedChat{std::string(text.view()), text.marked_ranges()};
   });
 }

@@ -117,7 +117,7 @@ Value count_words(const Value& self, const Arguments&) {
   int64_t words = 0;
   bool is_in_word = false;
   for (size_t at = 0; at < text.as_view().size();) {
-    const char32_t c = next_character(text.as_view(), at);
+    const char32_t c = read_character(text.as_view(), at);
     const bool was_in_word = std::exchange(is_in_word, c == '_' || is_letter(c) || is_decimal(c));
     if (is_in_word && !was_in_word) ++words;
   }

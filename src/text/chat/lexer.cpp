@@ -51,7 +51,7 @@ class Lexer {
   }
 
   size_t after_spaces(size_t at) const {
-    for (size_t next = at; at < source_.size() && is_space(next_character(source_, next));) at = next;
+    for (size_t next = at; at < source_.size() && is_space(read_character(source_, next));) at = next;
     return at;
   }
 
@@ -128,7 +128,7 @@ class Lexer {
   bool read_name() {
     size_t end = at_;
     for (size_t next = end; next < source_.size(); end = next) {
-      const char32_t character = next_character(source_, next);
+      const char32_t character = read_character(source_, next);
       if (character != '_' && !is_letter(character) && !is_decimal(character)) break;
     }
     if (end == at_) return false;
@@ -147,7 +147,7 @@ class Lexer {
       return;
     }
     size_t next = at_;
-    fail("line {}: unexpected character '{}'", line(), encode_character(next_character(source_, next)));
+    fail("line {}: unexpected character '{}'", line(), encode_character(read_character(source_, next)));
   }
 
   size_t after_digits(size_t at, std::string_view digits = "0123456789") const {

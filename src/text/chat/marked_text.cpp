@@ -8,7 +8,6 @@
 namespace taper::text::jinja {
 namespace {
 
-bool is_continuation(char byte) { return (static_cast<uint8_t>(byte) & 0xc0) == 0x80; }
 utf8proc_category_t category_of(char32_t character) {
   return utf8proc_category(static_cast<int32_t>(character));
 }
@@ -46,7 +45,7 @@ std::vector<Offsets> split_at_spaces(std::string_view text, int64_t limit, bool 
   size_t at = from_right ? text.size() : 0;
   const auto skip = [&](bool spaces) {
     for (size_t next = at; at != stop; at = next)
-      if (is_space(from_right ? previous_character(text, next) : next_character(text, next)) != spaces) break;
+      if (is_space(from_right ? previous_character(text, next) : read_character(text, next)) != spaces) break;
   };
   std::vector<Offsets> parts;
   for (skip(true); at != stop; skip(true)) {
@@ -117,35 +116,25 @@ Text Text::part(size_t begin, size_t end) const {
   return result;
 }
 
-char32_t next_character(std::string_view text, size_t& at) {
-  const auto first = static_cast<uint8_t>(text[at++]);
-  if (first < 0x80) return first;
-  char32_t character = first & (first >= 0xf0 ? 0x07 : first >= 0xe0 ? 0x0f : 0x1f);
-  while (at < text.size() && is_continuation(text[at])) character = character << 6 | (text[at++] & 0x3f);
-  return character;
-}
-
 char32_t previous_character(std::string_view text, size_t& at) {
-  --at;
-  while (at > 0 && is_continuation(text[at])) --at;
-  size_t start = at;
-  return next_character(text, start);
+  at = tokenization::previous_character(text, at);
+  return tokenization::character_at(text, at);
 }
 
 std::string encode_character(char32_t character) {
-  std::array<uint8_t, 4> bytes{};
-  const auto size = utf8proc_encode_char(static_cast<int32_t>(character), bytes.data());
-  return {bytes.begin(), bytes.begin() + size};
+  std::string text;
+  tokenization::append_character(text, character);
+  return text;
 }
 
 int64_t count_characters(std::string_view text) {
   spend_on_bytes(text.size());
-  return std::ranges::count_if(text, [](char byte) { return !is_continuation(byte); });
+  return static_cast<int64_t>(tokenization::count_characters(text));
 }
 
 size_t character_offset(std::string_view text, int64_t index) {
   size_t at = 0;
-  for (; index > 0 && at < text.size(); --index) next_character(text, at);
+  for (; index > 0 && at < text.size(); --index) read_character(text, at);
   spend(at / 8);
   return at;
 }
@@ -191,7 +180,7 @@ Text strip(const Text& text, Side side, const Text* characters) {
   size_t begin = 0;
   size_t end = text.size();
   if (side != Side::right)
-    for (size_t at = begin; at < end && is_stripped(next_character(text.view(), at));) begin = at;
+    for (size_t at = begin; at < end && is_stripped(read_character(text.view(), at));) begin = at;
   if (side != Side::left)
     for (size_t at = end; at > begin && is_stripped(previous_character(text.view(), at));) end = at;
   return text.part(begin, end);
@@ -219,7 +208,7 @@ Text replace(const Text& text, std::string_view from, const Text& to, int64_t co
     if (!from.empty()) continue;
     // The empty string is found between all characters.
     if (search == text.size()) break;
-    next_character(text.view(), search);
+    read_character(text.view(), search);
   }
   result.append(text, copied);
   return result;
@@ -241,7 +230,7 @@ std::vector<Offsets> split_lines(std::string_view text, bool keep_ends) {
   size_t begin = 0;
   for (size_t at = 0; at < text.size();) {
     const size_t end = at;
-    if (kLineEnds.find(next_character(text, at)) == kNowhere) continue;
+    if (kLineEnds.find(read_character(text, at)) == kNowhere) continue;
     if (text.substr(end, 2) == "\r\n") ++at;
     spend(8);
     lines.push_back({begin, keep_ends ? at : end});
@@ -257,12 +246,12 @@ Text change_case(const Text& text, Case to) {
   char32_t before = ' ';
   for (size_t at = 0; at < bytes.size();) {
     const size_t start = at;
-    const char32_t character = next_character(bytes, at);
+    const char32_t character = read_character(bytes, at);
     const bool is_first = (to == Case::capitalized && start == 0) || (to == Case::title && !is_cased(before));
     const bool follows_break = is_space(before) || std::u32string_view(U"-({[<").find(before) != kNowhere;
     size_t after = at;
     const bool ends_word =
-        is_cased(before) && (at == bytes.size() || !is_cased(next_character(bytes, after)));
+        is_cased(before) && (at == bytes.size() || !is_cased(read_character(bytes, after)));
     const bool is_capital = is_first || to == Case::upper || (to == Case::title_of_jinja && follows_break);
     result.append(is_capital ? to_capital(character, is_first) : to_small(character, ends_word),
                   text.is_marked(start));

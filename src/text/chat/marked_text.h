@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "text/chat/budget.h"
+#include "text/tokenizer/utf8.h"
 
 namespace taper::text::jinja {
 
@@ -37,8 +38,7 @@ class Text {
   std::string marks_;  // One for each byte.
 };
 
-// Returns the character that starts at `at`, and moves `at` past it.
-char32_t next_character(std::string_view text, size_t& at);
+using tokenization::read_character;
 // Returns the character that ends at `at`, and moves `at` to its start.
 char32_t previous_character(std::string_view text, size_t& at);
 std::string encode_character(char32_t character);

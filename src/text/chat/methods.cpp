@@ -105,7 +105,7 @@ int64_t count_characters_if(const Value& self, bool (*predicate)(char32_t)) {
   const std::string_view text = self.as_view();
   spend(text.size() / 2);
   int64_t count = 0;
-  for (size_t at = 0; at < text.size();) count += predicate(next_character(text, at)) ? 1 : 0;
+  for (size_t at = 0; at < text.size();) count += predicate(read_character(text, at)) ? 1 : 0;
   return count;
 }
 
@@ -161,6 +161,7 @@ constexpr Builtin kStringMethods[]{
   {"partition", "sep", partition_method<Side::left>},
   {"removeprefix", "prefix",
    [](const Value& self, const Arguments& a) -> Value {
+     spend_on_bytes(a[0].as_view().size());
      return self.as_text().part(self.as_view().starts_with(a[0].as_view()) ? a[0].as_view().size() : 0);
    }},
   {"removesuffix", "suffix",

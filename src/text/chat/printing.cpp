@@ -22,7 +22,7 @@ void print_quoted(const Text& text, std::string_view quote, Text& out, Escape es
   size_t copied = 0;
   for (size_t at = 0; at < text.size();) {
     const size_t start = at;
-    const std::string escaped = escape(next_character(text.view(), at));
+    const std::string escaped = escape(read_character(text.view(), at));
     if (escaped.empty()) continue;
     out.append(text, copied, start).append(escaped, text.is_marked(start));
     copied = at;
@@ -223,6 +223,8 @@ void print_field(const Value& value, const FieldFormat& field, Text& out) {
 
 // `specification` is what follows the colon.
 FieldFormat brace_format(std::string_view specification, const Value& value) {
+  if (!specification.empty() && !value.is_number() && !value.is_string())
+    value.fail_expecting("a number or a string");
   FieldFormat field;
   const size_t align = specification.substr(0, 2).find_last_of("<>^");
   if (align != kNowhere) {
@@ -262,6 +264,7 @@ Text to_json(const Value& value, const JsonStyle& style) {
 
 Text format_with_percent(const Text& pattern, const Value& values) {
   const std::span<const Value> items = values.is(Value::Kind::tuple) ? values.items() : std::span(&values, 1);
+  spend(pattern.size() / 4);
   Text out;
   size_t used = 0;
   size_t copied = 0;

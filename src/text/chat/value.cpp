@@ -239,7 +239,7 @@ Value iterate(const Value& value) {
   } else if (value.is_string()) {
     for (size_t at = 0; at < value.as_text().size();) {
       const size_t start = at;
-      next_character(value.as_view(), at);
+      read_character(value.as_view(), at);
       items.emplace_back(value.as_text().part(start, at));
     }
   }
