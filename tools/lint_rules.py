@@ -80,7 +80,7 @@ IMPORTS = {
     "python/": "numpy typing_extensions",  # The second only for type checkers.
     "tools/manual/": "taper tree_sitter tree_sitter_cpp",
     "tools/": "tree_sitter tree_sitter_cpp",
-    "examples/": f"{PEERS} PIL huggingface_hub tokenizers tqdm",
+    "examples/": f"{PEERS} PIL distributed huggingface_hub tokenizers tqdm",
     "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino scipy"
     " soundfile tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"

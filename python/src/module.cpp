@@ -8,6 +8,7 @@
 #include "core/dispatch/autocast.h"
 #include "core/promotion.h"
 #include "optional_libraries.h"
+#include "pickling.h"
 
 namespace taper::python {
 namespace {
@@ -168,6 +169,7 @@ NB_MODULE(_C, module) {
   bind_operators(module);
   bind_program(module);
   bind_files(module);
+  bind_pickling(module);
   bind_autograd(module);
   bind_library(module);
   bind_layers(module);

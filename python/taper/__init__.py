@@ -10,7 +10,7 @@ Tensors, operators and autograd have PyTorch's names and arguments.
 import math as _math
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _functions, _support, _tensor
+from . import _functions, _pickling, _support, _tensor
 from . import autograd as autograd
 from . import ops as ops
 from ._C import CancelledError as CancelledError
@@ -89,6 +89,7 @@ else:
     __getattr__ = _support.import_on_first_use
 
 _tensor.add_methods()
+_pickling.add_methods()
 
 numel = Tensor.numel
 is_floating_point = Tensor.is_floating_point

@@ -132,4 +132,11 @@ def result_type(schema: str) -> Any:
 @functools.cache
 def named_tuple(fields: tuple[str, ...]) -> Any:
     """Returns the class for a result that the model returned as a named tuple with these fields."""
-    return collections.namedtuple("Output", fields, rename=True)
+    output: Any = collections.namedtuple("Output", fields, rename=True)
+    # The class has no name that a pickle could find.
+    output.__reduce__ = lambda self: (rebuild_named_tuple, (fields, tuple(self)))
+    return output
+
+
+def rebuild_named_tuple(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return named_tuple(fields)(*values)

@@ -3,6 +3,7 @@
 // every compiler.
 #include "base/dtype_names.h"
 #include "formats/containers/zip.h"
+#include "formats/packed/in_memory.h"
 #include "formats/packed/packed_file.h"
 #include "formats/pt2/metadata.h"
 #include "formats/pt2/pt2.h"
@@ -30,13 +31,26 @@ struct Numbering {
   std::vector<const T*> items;
 };
 
+// Fills `bytes`, which must have room for all that is written.
+struct MemoryFile {
+  void write(std::string_view part) {
+    std::ranges::copy(part, reinterpret_cast<char*>(bytes.data) + size);
+    size += std::ssize(part);
+  }
+
+  Bytes bytes;
+  int64_t size = 0;
+};
+
 class PackedWriter {
  public:
   explicit PackedWriter(const std::vector<Tiling>& tilings) {
     for (const Tiling& tiling : tilings) tiled_storages_.insert(storage_of(tiling.weight));
   }
 
-  void write(const Exported& model, const OptimizedForFile& optimized, AtomicFile& file) {
+  // `File` is an AtomicFile or a MemoryFile.
+  template <class File>
+  void write(const Exported& model, const OptimizedForFile& optimized, File& file) {
     const auto weights = list(model.weights, [&](const Weight& weight) {
       return stored::CreateWeight(builder_, text(weight.name), static_cast<stored::WeightKind>(weight.kind),
                                   constant(weight.tensor));
@@ -92,13 +106,20 @@ class PackedWriter {
                                         model.starts_training.value_or(model.is_training), false, false,
                                         code_of(model.precision), cached, text(optimized.fingerprint), places,
                                         stack_list, training, refusal, lost));
-    write_finished_buffer(file);
+    const std::string header = finished_header();
+    if constexpr (std::same_as<File, MemoryFile>)
+      file.bytes = Bytes::allocate(std::ssize(header) + data_size_);
+    file.write(header);
+    for (const std::string_view part : data_) {
+      file.write(part);
+      file.write(std::string(round_up(std::ssize(part), kPackedBlobAlignment) - std::ssize(part), 0));
+    }
   }
 
  private:
   using Symbols = std::map<Symbol, int64_t>;
 
-  void write_finished_buffer(AtomicFile& file) {
+  std::string finished_header() {
     // The buffer records its own size, which is known only now.
     auto* sizes = const_cast<stored::Sizes*>(stored::GetProgram(builder_.GetBufferPointer())->sizes());
     *sizes = stored::Sizes(builder_.GetSize());
@@ -107,11 +128,7 @@ class PackedWriter {
     const uint32_t checksum = checksum_of(header);
     header.append(reinterpret_cast<const char*>(&checksum), sizeof checksum);
     header.resize(round_up(std::ssize(header), kPackedDataAlignment));
-    file.write(header);
-    for (const std::string_view part : data_) {
-      file.write(part);
-      file.write(std::string(round_up(std::ssize(part), kPackedBlobAlignment) - std::ssize(part), 0));
-    }
+    return header;
   }
 
   // Writes a vector of what `write_one` makes of each item.
@@ -324,6 +341,12 @@ class PackedWriter {
 
 void write_packed_file(const Exported& model, const OptimizedForFile& optimized, AtomicFile& file) {
   PackedWriter(optimized.tilings).write(model, optimized, file);
+}
+
+Bytes packed_file_in_memory(const Exported& model) {
+  MemoryFile file;
+  PackedWriter({}).write(model, {}, file);
+  return file.bytes;
 }
 
 }  // namespace taper::detail

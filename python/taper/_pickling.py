@@ -1,0 +1,89 @@
+"""Lets Python's pickle carry tensors, programs and their kin to another process.
+
+Pickles refer to the `rebuild_` functions by name, so those names and their parameters must stay. Taper itself
+never unpickles: taper.load reads a file as data.
+"""
+
+from __future__ import annotations
+
+import copyreg
+from typing import Any
+
+from . import _C, ops
+
+_Reduced = tuple[Any, ...]
+
+
+def rebuild_storage(contents: Any, device: str) -> Any:
+    return _C._storage_from(contents, device)
+
+
+def rebuild_tensor(
+    storage: Any,
+    dtype: _C.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    offset: int,
+    requires_grad: bool,
+    is_parameter: bool,
+) -> _C.Tensor:
+    tensor = _C._tensor_over(storage, dtype, shape, strides, offset)
+    tensor._is_parameter = is_parameter
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _reduce_tensor(self: _C.Tensor) -> _Reduced:
+    """As in PyTorch, the copy is a leaf with no gradient and no hooks, and `copy.copy` shares the storage."""
+    view = self.dtype, tuple(self.shape), self.stride(), self.storage_offset()
+    return rebuild_tensor, (_C._storage_of(self), *view, self.requires_grad, self._is_parameter)
+
+
+def rebuild_program(parts: dict[str, Any]) -> _C.Program:
+    return _C._program_from(**parts)
+
+
+def _users_attributes(program: _C.Program) -> dict[str, Any]:
+    return {name: value for name, value in vars(program).items() if not name.startswith("_kept_")}
+
+
+def _reduce_program(self: _C.Program) -> _Reduced:
+    return rebuild_program, (_C._parts_of_program(self),), _users_attributes(self) or None
+
+
+def _copy_program(self: _C.Program) -> _C.Program:
+    """A shallow copy shares the weights."""
+    copy = self.clone()
+    vars(copy).update(_users_attributes(self))
+    return copy
+
+
+def rebuild_generator(state: _C.Tensor) -> _C.Generator:
+    return _C.Generator().set_state(state)
+
+
+def _reduce_generator(self: _C.Generator) -> _Reduced:
+    return rebuild_generator, (self.get_state(),)
+
+
+def rebuild_operator(namespace: str, name: str, overload: str | None) -> _C.Operator:
+    function = getattr(getattr(ops, namespace), name)
+    return function if overload is None else getattr(function, overload)
+
+
+def _reduce_operator(self: _C.Operator) -> _Reduced:
+    """An operator goes by its name, which starts its schema. A layer may hold one, as its activation."""
+    namespace, _, name = repr(self).partition("(")[0].rpartition("::")
+    name, _, overload = name.partition(".")
+    has_overloads = any(isinstance(member, _C.Operator) for member in vars(self).values())
+    return rebuild_operator, (namespace or "aten", name, None if has_overloads else overload or "default")
+
+
+def add_methods() -> None:
+    for owner, name, method in (
+        (_C.Tensor, "__reduce__", _reduce_tensor),
+        (_C.Program, "__reduce__", _reduce_program),
+        (_C.Program, "__copy__", _copy_program),
+        (_C.Generator, "__reduce__", _reduce_generator),
+    ):
+        setattr(owner, name, method)
+    copyreg.pickle(_C.Operator, _reduce_operator)  # This class takes no new attributes.
