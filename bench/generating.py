@@ -1,8 +1,8 @@
 """Generating text, beside llama.cpp and CTranslate2 with the same weights at the same number of bits.
 
-    python bench/generating.py [smollm2] [billion] [t5] [--prepare] [--folder FOLDER] [--threads N] [--rounds N]
+    python bench/generating.py [smollm2] [billion] [t5] [--prepare] [--folder FOLDER]
 
-The files are made once and kept in the folder. --prepare only makes them. Speculation and shared prefixes are off.
+The files are made once and kept in the folder. Speculation and shared prefixes are off.
 """
 
 import argparse
@@ -186,7 +186,7 @@ def smollm2(folder: Path, threads: int, rounds: int = 3) -> Table:
 
 
 def billion(folder: Path, threads: int, rounds: int = 3) -> Table:
-    """The head is tied to the embeddings, so each token reads all the weights, which are nearly the whole file."""
+    """The head is tied to the embeddings, so each token reads all the weights: nearly the whole file."""
     stem = prepare_billion(folder)
     table = [
         [

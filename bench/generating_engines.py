@@ -1,6 +1,8 @@
-"""One round of bench/generating.py for one engine, in a process of its own. It prints tokens a second as JSON.
+"""One round of bench/generating.py for one engine, in a process of its own.
 
 python generating_engines.py ENGINE MODEL ORACLE.json THREADS
+
+It prints each row's tokens a second as JSON.
 """
 
 import json

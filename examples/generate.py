@@ -17,7 +17,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 if __name__ == "__main__":
     text = " ".join(sys.argv[1:]) or sys.exit(__doc__)
     name = os.environ.get("MODEL", NAME)
-    path = Path(f"{Path(name).name}.text.pt2")
+    path = Path(f"{Path(name).name}.pt2")
     if not path.exists():
         export = ["-m", "taper.export", name, "-o", str(path), "--inference-only"]
         subprocess.run([sys.executable, *export], check=True, stdout=sys.stderr)

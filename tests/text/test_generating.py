@@ -135,7 +135,7 @@ def assert_drawn_from(counts, probabilities):
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "min_p"),
     [(1.0, 0, 1.0, 0), (0.5, 7, 1.0, 0), (0.4, 0, 0.6, 0), (2.0, 0, 0.1, 0), (0.6, 0, 1.0, 0.3), (0.5, 40, 0.8, 0.1), (1.0, 0, 0.0, 0)],
-)  # fmt: skip
+)
 def test_draws_have_the_distribution_of_transformers(llama, temperature, top_k, top_p, min_p):
     scores = logits_after(llama, [40, 41])[-1:] / temperature
     warpers = [hf.TopKLogitsWarper(top_k or 300), hf.TopPLogitsWarper(top_p), hf.MinPLogitsWarper(min_p)]
@@ -350,7 +350,7 @@ def test_closing_or_dropping_a_stream_cancels_it(llama):
 
 
 def test_ctrl_c_ends_only_the_callers_work(llama):
-    other = llama.model.stream("a", **ENDLESS | {"max_new_tokens": 3000})
+    other = llama.model.stream("a", **ENDLESS | {"max_new_tokens": 300})
     timer = threading.Timer(0.05, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):
         timer.start()

@@ -36,7 +36,7 @@ class Completion:
 
 
 class Stream:
-    """An iterator over the pieces of a text as the model writes it. Closing or dropping it cancels the work."""
+    """An iterator over the pieces of a new text. Closing or dropping it cancels the work."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -110,8 +110,8 @@ class GenerationMethods:
 
         A prompt is a text or a list of token ids. The options have transformers' names and meanings, and the
         model's generation configuration has their defaults. The main ones are `max_new_tokens`, `do_sample`,
-        `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`, `num_beams`, `seed` and `stop_strings`.
-        docs/generating.md lists all.
+        `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty`, `num_beams`, `seed` and
+        `stop_strings`. docs/generating.md lists all.
         """
         batch, is_single = _as_batch(prompts)
         texts = [result[0] for result in self._model.complete(batch, *self._settings(options))]
@@ -145,8 +145,8 @@ class GenerationMethods:
         return self._model.perplexity(_as_prompt(text), context)
 
     def generation_statistics(self) -> dict[str, int]:
-        """Returns the numbers of `running` and `waiting` conversations and their `cache_bytes`, and the `steps`,
-        `prompt_tokens`, `cached_tokens` and `generated_tokens` since the weights last changed."""
+        """Returns the numbers of `running` and `waiting` conversations and their `cache_bytes`, and the
+        `steps`, `prompt_tokens`, `cached_tokens` and `generated_tokens` since the weights last changed."""
         return self._model.generation_statistics()
 
     def _settings(self, options: dict[str, Any]) -> tuple[dict[str, Any], str, bool]:

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 
 #include "backends/cpu/kernels/kernels.h"
 #include "base/check.h"
@@ -16,13 +15,15 @@ namespace {
 
 // SIMD loops sum up each block of a row, so that scalar code reads only the few blocks that matter.
 constexpr int64_t kScoreBlock = 128;
+constexpr int64_t kMinScoreBlock = 8;
 
-template <class T>
-std::span<T> block_of(std::span<T> row, int64_t block) {
-  return row.subspan(block * kScoreBlock, std::min(kScoreBlock, std::ssize(row) - block * kScoreBlock));
+std::span<const float> block_of(std::span<const float> row, int64_t block, int64_t size = kScoreBlock) {
+  return row.subspan(block * size, std::min(size, std::ssize(row) - block * size));
 }
 
-int64_t blocks_in(std::span<const float> row) { return (std::ssize(row) + kScoreBlock - 1) / kScoreBlock; }
+int64_t blocks_in(std::span<const float> row, int64_t size = kScoreBlock) {
+  return (std::ssize(row) + size - 1) / size;
+}
 
 // The count-th greatest of the values, or kBanned if there are fewer.
 float greatest(std::vector<float> values, int64_t count) {
@@ -91,9 +92,11 @@ double Noise::uniform() {
 
 std::vector<Candidate> best_tokens(std::span<const float> scores, int64_t count) {
   const cpu::Kernels& loops = cpu::kernels();
-  std::vector<float> maxima(blocks_in(scores));
+  // The bound below is tight only if there are several times more blocks than wanted tokens.
+  const int64_t size = std::clamp(std::ssize(scores) / (4 * count), kMinScoreBlock, kScoreBlock);
+  std::vector<float> maxima(blocks_in(scores, size));
   for (int64_t block = 0; block < std::ssize(maxima); ++block) {
-    const std::span<const float> part = block_of(scores, block);
+    const std::span<const float> part = block_of(scores, block, size);
     maxima[block] = loops.reduce(PointwiseOp::maximum, part.data(), std::ssize(part));
     check(maxima[block] < -kBanned, "the model gave a logit of {}. Its weights may be damaged",
           maxima[block]);
@@ -103,8 +106,8 @@ std::vector<Candidate> best_tokens(std::span<const float> scores, int64_t count)
   std::vector<Candidate> found;
   for (int64_t block = 0; block < std::ssize(maxima); ++block) {
     if (maxima[block] < bound) continue;
-    auto token = static_cast<Token>(block * kScoreBlock);
-    for (const float score : block_of(scores, block)) {
+    auto token = static_cast<Token>(block * size);
+    for (const float score : block_of(scores, block, size)) {
       if (score >= bound) found.push_back({token, score});
       ++token;
     }

@@ -178,6 +178,7 @@ void Scheduler::wait(Job& job, bool for_the_end) {
     const Lock lock(*this);
     if (turn_process_ == 0) wake_one();
   });
+  bool has_yielded = false;
   while (true) {
     std::vector<Conversation*> conversations;
     {
@@ -185,7 +186,7 @@ void Scheduler::wait(Job& job, bool for_the_end) {
       job.last_interest = statistics_.steps;
       if (job.is_ready(for_the_end)) return;
       job.wants_pieces = !for_the_end;
-      if (is_turn_free() && (waiting_to_step_ == 0 || !was_last_turn_for_batch_)) {
+      if (claims_turn(waiting_to_step_ > 0 && was_last_turn_for_batch_, has_yielded)) {
         conversations = queue();
         take_turn(true);
       } else {
@@ -213,10 +214,11 @@ std::vector<std::shared_ptr<const Source>> Scheduler::encode(const TensorList& i
 }
 
 Tensor Scheduler::step(std::span<const Feed> feeds) {
+  bool has_yielded = false;
   while (true) {
     stop_if_cancelled();
     Lock lock(*this);
-    if (is_turn_free() && (was_last_turn_for_batch_ || !has_sleepers())) {
+    if (claims_turn(!was_last_turn_for_batch_ && has_sleepers(), has_yielded)) {
       take_turn(false);
       break;
     }
@@ -237,6 +239,13 @@ bool Scheduler::is_turn_free() const {
         "the process was forked while another thread was generating. Submit the prompt again");
   check(turn_thread_ != std::this_thread::get_id(), "a model cannot generate from inside its own step");
   return false;
+}
+
+// A thread leaves a free turn to the other side only once. That side's threads may be gone after a fork.
+bool Scheduler::claims_turn(bool is_for_other_side, bool& has_yielded) const {
+  const bool is_free = is_turn_free();
+  has_yielded = is_free && is_for_other_side && !has_yielded;
+  return is_free && !has_yielded;
 }
 
 void Scheduler::take_turn(bool is_for_batch) {

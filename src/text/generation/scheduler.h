@@ -54,6 +54,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   // These need the lock.
   bool is_turn_free() const;
+  bool claims_turn(bool is_for_other_side, bool& has_yielded) const;
   void take_turn(bool is_for_batch);
   void pass_turn();
   bool has_sleepers() const;
