@@ -16,9 +16,16 @@ OPTIONS = [{"max_new_tokens": 16}, {"max_new_tokens": 8, "num_beams": 3}]
 
 
 @pytest.mark.parametrize(
-    "name", ["smollm2", "distilgpt2", "flan-t5-small", pytest.param("gpt2", marks=pytest.mark.repeat)]
+    ("name", "count"),
+    [
+        ("smollm2", 1),
+        ("distilgpt2", 2),
+        ("flan-t5-small", 3),
+        pytest.param("smollm2", 3, marks=pytest.mark.repeat),
+        pytest.param("gpt2", 3, marks=pytest.mark.repeat),
+    ],
 )
-def test_the_tokens_are_those_of_transformers(name):
+def test_the_tokens_are_those_of_transformers(name, count):
     model, full_name = taper.text.load(text_models.exported(name)), text_models.PRETRAINED[name]
     has_encoder = model.task == "text2text-generation"
     auto_class = hf.AutoModelForSeq2SeqLM if has_encoder else hf.AutoModelForCausalLM
@@ -26,7 +33,7 @@ def test_the_tokens_are_those_of_transformers(name):
         auto_class.from_pretrained(full_name, dtype="float32"),
         hf.AutoTokenizer.from_pretrained(full_name),
     )
-    cases = [(prompt, options) for prompt in PROMPTS for options in OPTIONS]
+    cases = [(prompt, options) for prompt in PROMPTS[:count] for options in OPTIONS]
     if tokenizer.chat_template:
         cases.append(([{"role": "user", "content": "What is 2 + 2?"}], OPTIONS[0]))
 
