@@ -15,7 +15,7 @@ import taper
 
 from .._optional import HAS_TEXT
 from . import _sentence_modules, _tasks, _text_checks, _text_files
-from ._exporter import Exporter, first_line, in_mode
+from ._exporter import DEFAULTS, Exporter, first_line, in_mode
 from ._options import Options, Report
 from ._outcomes import preserving_state
 from ._steps import Stepper
@@ -60,6 +60,11 @@ class _NetworkExporter(Exporter):
             self.check_text(draft)
         super().check(exported, draft, training)
 
+    def assume_defaults(self) -> None:
+        """Lets the draft's caller omit the mask and the token types, as the text library does."""
+        for name in sorted(DEFAULTS.keys() & self.main.graph_signature.user_inputs):
+            self.manifest.defaults[name] = {"like": "input_ids", "value": DEFAULTS[name]}
+
     def longest(self, name: str) -> int | None:
         """Returns the greatest length of an input for which the traced graph holds, if it has a limit."""
         node = next((node for node in self.main.graph.nodes if node.name == name), None)
@@ -102,8 +107,8 @@ class Checkpoint:
                 _text_files.add_lower_casing(self.tokenizer)
             self.files = _text_files.tokenizer_files(self.tokenizer, self.task)
             _text_checks.check_tokenizer(self.tokenizer, self.files, self.task)
-        self.extractor = self.load_extractor()
         self.model = _tasks.load(name, config, self.inputs_task, options, subfolder)
+        self.extractor = self.load_extractor()
         if self.task == "reranking" and config.num_labels != 1:
             raise taper.Error(f"a reranker has one label, and this model has {config.num_labels}")
         self.report = Report("transformers", self.task)
@@ -148,6 +153,7 @@ class Checkpoint:
             manifest["embedding"] = self.sentence.embedding
             manifest["max_length"] = self.sentence.max_length or manifest["max_length"]
         self.limit_lengths(manifest, exporter)
+        exporter.assume_defaults()
         check = _text_checks.ModelCheck(self.model, self.tokenizer, self.extractor, manifest)
         exporter.check_text = check.run
         self.report.notes += exporter.write(path, self.files | {_text_files.MANIFEST: json.dumps(manifest)})
@@ -200,6 +206,7 @@ class Checkpoint:
 
     def export_decoder(self, path: str | os.PathLike[str]) -> Report:
         """Tries packed execution, then stepwise execution, and last the model with no cache."""
+        _text_checks.check_reads_its_prompt(self.model)
         stepper = None
         no_state = None
         try:

@@ -23,7 +23,7 @@ from ._examples import Axis, copied, dynamic_axes, group_by_size, resized, shape
 from ._outcomes import Mismatch, Outcome
 
 # The values that transformers' models assume for these inputs when the caller omits them.
-_DEFAULTS = {"token_type_ids": 0, "attention_mask": 1}
+DEFAULTS = {"token_type_ids": 0, "attention_mask": 1}
 # The sizes to try besides the example's. A model may accept only some sizes, such as even ones, or lengths
 # that its position embedding covers.
 _OTHER_SIZES: tuple[Callable[[int], int], ...] = (
@@ -289,10 +289,10 @@ class Exporter:
         parameters = inspect.signature(self.model.forward).parameters
         if len(check.input_names) != len(self.examples) or "input_ids" not in given:
             return
-        for name in _DEFAULTS.keys() & given.keys() & parameters.keys():
+        for name in sorted(DEFAULTS.keys() & given.keys() & parameters.keys()):
             if getattr(given[name], "shape", None) != given["input_ids"].shape:
                 continue
-            filled = given | {name: torch.full_like(given[name], _DEFAULTS[name])}
+            filled = given | {name: torch.full_like(given[name], DEFAULTS[name])}
             if parameters[name].default is None:
                 omitted = given | {name: None}
                 without = check.in_pytorch(self.model, tuple(omitted.values()), False)
@@ -303,7 +303,7 @@ class Exporter:
                     continue
             elif name != "token_type_ids":
                 continue
-            self.manifest.defaults[name] = {"like": "input_ids", "value": _DEFAULTS[name]}
+            self.manifest.defaults[name] = {"like": "input_ids", "value": DEFAULTS[name]}
 
     def write(self, path: str | os.PathLike[str], extra_files: Mapping[str, str]) -> list[str]:
         """Writes the archive, and returns a sentence for each thing that the loaded program will refuse."""

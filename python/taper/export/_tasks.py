@@ -72,6 +72,9 @@ def task_of(config: Any, num_labels: int | None) -> str:
 def _class_for(task: str, config: Any, num_labels: int | None) -> Any:
     if task == "embedding" and config.model_type in modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES:
         return transformers.AutoModelForTextEncoding  # Of a model such as T5, this loads the encoder alone.
+    is_causal = _architecture(config) in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    if task == "text-generation" and is_causal:
+        return getattr(transformers, _architecture(config))
     if task != "tensors":
         return getattr(transformers, AUTO_CLASSES[task])
     if _architecture(config).endswith(("Classification", "QuestionAnswering")):

@@ -98,6 +98,20 @@ def check_tokenizer(tokenizer: Any, files: Mapping[str, str], task: str) -> None
         ) from None
 
 
+def check_reads_its_prompt(model: Any) -> None:
+    """Refuses a model for which transformers adds tokens, such as a mask token, before it predicts the next."""
+    ids = _tasks.token_ids(model, 1, 5)
+    try:
+        given = model.prepare_inputs_for_generation(ids, attention_mask=torch.ones_like(ids))["input_ids"]
+    except Exception:  # Some models need more of generate()'s arguments.
+        return
+    if given is not None and given.shape[-1] > ids.shape[-1]:
+        raise taper.Error(
+            f"Taper cannot reproduce {type(model).__name__}.prepare_inputs_for_generation, which adds tokens to "
+            "the prompt. `--task tensors` exports the network alone"
+        )
+
+
 def _pooled(features: Any, mode: str, first: int) -> Any:
     """Pools one text's features, from the token `first` on, as sentence-transformers does."""
     weights = torch.arange(1, len(features) + 1)[first:, None]
