@@ -48,7 +48,11 @@ nb::tuple encode_fully(const text::Tokenizer& tokenizer, nb::handle first, nb::h
   const text::Encoding encoding = maybe_interruptibly(
       is_long_work(text, pair), [&] { return tokenizer.encode_fully(text, pair, options); });
   nb::list offsets;
-  for (const text::Offsets& range : encoding.offsets) offsets.append(nb::make_tuple(range.begin, range.end));
+  for (const text::Offsets& range : encoding.offsets) {
+    const nb::tuple bounds = nb::make_tuple(range.begin, range.end);
+    PyObject_GC_UnTrack(bounds.ptr());  // Or the garbage collector would take longer than the tokenizer.
+    offsets.append(bounds);
+  }
   return nb::make_tuple(encoding.ids, encoding.type_ids, encoding.special_tokens_mask, offsets,
                         encoding.truncated);
 }

@@ -23,19 +23,29 @@ struct Merge {
 
 class MergeTable {
  public:
-  explicit MergeTable(size_t count) : slots_(std::bit_ceil(count + count / 2 + 1)) {}
+  explicit MergeTable(size_t count) : slots_(std::bit_ceil(count + count / 2 + 1)), filter_(slots_.size()) {}
 
-  void add(const Merge& merge) { slots_[slot_of(merge.left, merge.right)] = merge; }
+  void add(const Merge& merge) {
+    const uint64_t hash = hash_of(merge.left, merge.right);
+    filter_[home_of(hash)] |= filter_bit(hash);
+    slots_[slot_of(hash, merge.left, merge.right)] = merge;
+  }
   // The rank is kNoRank if the two do not merge.
-  const Merge& find(Token left, Token right) const { return slots_[slot_of(left, right)]; }
+  Merge find(Token left, Token right) const {
+    const uint64_t hash = hash_of(left, right);
+    return (filter_[home_of(hash)] & filter_bit(hash)) == 0 ? Merge() : slots_[slot_of(hash, left, right)];
+  }
 
  private:
-  size_t slot_of(Token left, Token right) const {
-    uint64_t hash =
+  uint64_t hash_of(Token left, Token right) const {
+    const uint64_t hash =
         ((static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right)) ^ seed_) * 0x9E3779B97F4A7C15;
-    hash = (hash ^ hash >> 32) * 0xD6E8FEB86659FD93;
-    for (size_t index = hash >> 32;; ++index) {
-      index &= slots_.size() - 1;
+    return (hash ^ hash >> 32) * 0xD6E8FEB86659FD93;
+  }
+  size_t home_of(uint64_t hash) const { return hash >> 32 & (slots_.size() - 1); }
+  static uint8_t filter_bit(uint64_t hash) { return 1U << (hash >> 61); }
+  size_t slot_of(uint64_t hash, Token left, Token right) const {
+    for (size_t index = home_of(hash);; index = (index + 1) & (slots_.size() - 1)) {
       const Merge& slot = slots_[index];
       if (slot.rank == kNoRank || (slot.left == left && slot.right == right)) return index;
     }
@@ -43,6 +53,8 @@ class MergeTable {
 
   uint64_t seed_ = unforeseeable_seed();
   std::vector<Merge> slots_;
+  // Most pairs do not merge. This Bloom filter says so, and is small enough to stay in the processor's cache.
+  std::vector<uint8_t> filter_;
 };
 
 // Merges the symbols of one word, which form a linked list.
@@ -89,7 +101,7 @@ class Merger : public WordModel::Scratch {
     Symbol& symbol = symbols_[index];
     symbol.rank = kNoRank;
     if (symbol.next >= symbols_.size()) return;
-    const Merge& merge = table_.find(symbol.id, symbols_[symbol.next].id);
+    const Merge merge = table_.find(symbol.id, symbols_[symbol.next].id);
     if (avoided_.contains(merge.merged)) return;
     symbol.rank = merge.rank;
     symbol.merged = merge.merged;
@@ -274,8 +286,9 @@ class Bpe final : public WordModel {
         affixed.assign(at > 0 ? prefix_ : "").append(name).append(at + size == word.size() ? suffix_ : "");
         name = affixed;
       }
-      const Token id = avoided.filter(has_affixes ? vocabulary_.find(name) : character_token(word, at));
-      if (id != kNoToken) {
+      const Token id = has_affixes ? vocabulary_.find(name) : character_token(word, at);
+      // A special token of one character may be the only way to write that character.
+      if (id != kNoToken && !(avoided.contains(id) && can_spell(name))) {
         add_unknown();
         merger.add(id, size);
       } else if (can_spell(name)) {

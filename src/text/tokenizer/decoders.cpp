@@ -167,7 +167,7 @@ TokenDecoder::TokenDecoder(const Json& root) {
     add(type, settings);
     if (type != "Replace") return;
     // An expression can match on both sides of each character.
-    growth *= text_of(settings["content"]).size() + (Pattern(settings["pattern"]).can_be_empty() ? 1 : 0);
+    growth *= text_of(settings["content"]).size() + (Pattern(settings["pattern"]).is_regex() ? 1 : 0);
     growth = std::max<size_t>(growth, 1);
     check(growth <= kMaxDecodedGrowth, "the replacements can make a text more than {} times as long",
           kMaxDecodedGrowth);

@@ -24,7 +24,7 @@ class Pattern {
   bool for_each_match(std::string_view text, MatchVisitor visit) const;
 
   bool is_one_character() const { return count_characters(string_) == 1; }
-  bool can_be_empty() const { return regex_ != nullptr; }
+  bool is_regex() const { return regex_ != nullptr; }
 
  private:
   Pattern() = default;

@@ -16,11 +16,13 @@ constexpr size_t kWordsBetweenCancelChecks = 1 << 12;
 class TextEncoder {
  public:
   TextEncoder(const Pipeline& pipeline, Workspace& workspace, const EncodeOptions& options,
-              std::span<const Offsets> literal, size_t enough) : pipeline_(pipeline),
+              std::span<const Offsets> literal, size_t enough)
+      : pipeline_(pipeline),
         cache_(workspace.cache),
         buffers_(workspace.buffers),
         options_(options),
-        literal_(literal), enough_(enough) {}
+        literal_(literal),
+        enough_(enough) {}
 
   TextTokens encode(std::string_view text) {
     result_.ids.reserve(std::min(text.size(), kMaxKeptTextBytes) / 3 + 4);
@@ -29,8 +31,7 @@ class TextEncoder {
       const std::string_view part = text.substr(begin, end - begin);
       if (id == kNoToken) return add_segment(part, begin);
       add_token(id, part, {begin, end});
- count_word();
- return result_.ids.size() < enough_;
+      return wants_more();
     });
     return std::move(result_);
   }
@@ -68,73 +69,82 @@ class TextEncoder {
                                                      [&](Piece word) { return add_word(word); });
       }
       add_token(id, part.text, options_.with_offsets ? offsets_of(piece, begin, end) : Offsets());
-      return true;
+      return wants_more();
     });
   }
 
   bool add_word(Piece word) {
-    
-    if (options_.with_offsets) {
-      add_with_offsets(word);
-    } else if (word.text.size() <= WordCache::kMaxWordBytes || pipeline_.pre_tokenizer.ends_in_byte_level()) {
-      add_ids(word.text);
-    } else {
-      for (std::string_view rest = word.text; !rest.empty() && result_.ids.size() < enough_;) {
-        const size_t size = pipeline_.model->independent_prefix(rest);
-        add_ids(rest.substr(0, size));
-        rest.remove_prefix(size);
-      }
+    if (word.text.size() <= WordCache::kMaxWordBytes || options_.with_offsets ||
+        pipeline_.pre_tokenizer.ends_in_byte_level())
+      return add_tokens_of(word);
+    for (std::string_view rest = word.text; !rest.empty();) {
+      const size_t size = pipeline_.model->independent_prefix(rest);
+      if (!add_tokens_of({rest.substr(0, size)})) return false;
+      rest.remove_prefix(size);
     }
+    return true;
+  }
+
+  bool wants_more() {
+    if (++words_ % kWordsBetweenCancelChecks == 0) stop_if_cancelled();
     return result_.ids.size() < enough_;
   }
 
-  void count_word() {
-    if (++words_ % kWordsBetweenCancelChecks == 0) stop_if_cancelled();
-  }
-
-  // Fills buffers_.word, and returns the word as the model saw it.
-  Piece run_model(Piece word, Avoided avoided) {
-    if (pipeline_.pre_tokenizer.ends_in_byte_level()) word = to_byte_level(word, buffers_.byte_level);
-    buffers_.word.clear();
-    pipeline_.model->tokenize(word.text, avoided, *buffers_.model, buffers_.word);
-    return word;
-  }
-
-  void add_ids(std::string_view word) {
-    count_word();
-    if (word.size() <= WordCache::kMaxWordBytes) {
-      const WordCache::Key key = WordCache::key_of(word);
+  bool add_tokens_of(Piece word) {
+    const WordTokens* tokens = nullptr;
+    if (word.text.size() <= WordCache::kMaxWordBytes) {
+      const WordCache::Key key = WordCache::key_of(word.text);
       WordCache::Entry& entry = cache_.entry_for(key);
-      std::span<const Token> ids(entry.ids.data(), entry.count);
-      if (!entry.holds(key)) {
-        run_model({word}, {});
-        ids = buffers_.word.ids;
-        entry.store(key, ids);
-      }
-      if (!has_avoided(ids)) {
-        for (const Token id : ids) result_.ids.push_back(id);
-        return;
+      if (!entry.holds(key)) tokens = &run_model(word.text, {});
+      if ((!tokens || entry.store(key, *tokens)) && !has_avoided({entry.ids.data(), entry.count})) {
+        for (size_t i = 0; i < entry.count; ++i)
+          add_model_token(entry.ids[i], word, {entry.bounds[i], entry.bounds[i + 1]});
+        return wants_more();
       }
     }
-    run_model({word}, avoided_);
-    result_.ids.insert(result_.ids.end(), buffers_.word.ids.begin(), buffers_.word.ids.end());
+    if (!tokens || has_avoided(tokens->ids)) tokens = &run_model(word.text, avoided_);
+    for (size_t i = 0; i < tokens->ids.size(); ++i) add_model_token(tokens->ids[i], word, tokens->spans[i]);
+    return wants_more();
   }
 
   bool has_avoided(std::span<const Token> ids) const {
     return avoided_.ids && std::ranges::any_of(ids, [&](Token id) { return avoided_.contains(id); });
   }
 
-  void add_with_offsets(Piece word) {
-    count_word();
-    word = run_model(word, avoided_);
-    const WordTokens& tokens = buffers_.word;
-    for (size_t i = 0; i < tokens.ids.size(); ++i) {
-      // Bytes that fall back can take more room than their character, if it has a prefix or a suffix.
-      const size_t end = std::min<size_t>(tokens.spans[i].end, word.text.size());
-      const size_t begin = std::min<size_t>(tokens.spans[i].begin, end - 1);
-      add_token(tokens.ids[i], pipeline_.model->vocabulary().name(tokens.ids[i]),
-                offsets_of(word, begin, end));
+  void add_model_token(Token id, Piece word, Span span) {
+    if (!options_.with_offsets) return result_.ids.push_back(id);
+    add_token(id, pipeline_.model->vocabulary().name(id), offsets_of(word, span.begin, span.end));
+  }
+
+  // The spans of the result are not empty, and lie within `word`.
+  const WordTokens& run_model(std::string_view word, Avoided avoided) {
+    const bool is_byte_level = pipeline_.pre_tokenizer.ends_in_byte_level();
+    if (is_byte_level) word = spell_bytes(word);
+    WordTokens& tokens = buffers_.word;
+    tokens.clear();
+    pipeline_.model->tokenize(word, avoided, *buffers_.model, tokens);
+    for (Span& span : tokens.spans) {
+      // Bytes that fall back take more room than their character, if it has a prefix or a suffix.
+      span.end = std::min(span.end, static_cast<uint32_t>(word.size()));
+      span.begin = std::min(span.begin, span.end - 1);
+      if (is_byte_level) span = {buffers_.byte_of[span.begin], buffers_.byte_of[span.end - 1] + 1};
     }
+    return tokens;
+  }
+
+  std::string_view spell_bytes(std::string_view word) {
+    if (buffers_.byte_level.size() < 2 * word.size()) {
+      buffers_.byte_level.resize(2 * word.size());
+      buffers_.byte_of.resize(2 * word.size());
+    }
+    size_t size = 0;
+    for (uint32_t at = 0; at < word.size(); ++at) {
+      for (const char byte : byte_level_character(word[at])) {
+        buffers_.byte_level[size] = byte;
+        buffers_.byte_of[size++] = at;
+      }
+    }
+    return {buffers_.byte_level.data(), size};
   }
 
   static Offsets offsets_of(Piece piece, size_t begin, size_t end) {
@@ -147,9 +157,9 @@ class TextEncoder {
   const EncodeOptions& options_;
   std::span<const Offsets> literal_;
   size_t enough_;
-Avoided avoided_;
+  Avoided avoided_;
   TextTokens result_;
-  
+
   size_t words_ = 0;
 };
 

@@ -18,7 +18,8 @@ struct Workspace {
     std::vector<Span> spans;
     Normalizer::Scratch normalizer;
     PreTokenizer::Scratch pre_tokenizer;
-    Rewriter byte_level;
+    std::string byte_level;         // A word, with a character for each byte.
+    std::vector<uint32_t> byte_of;  // For each byte of `byte_level`, its byte in the word.
     std::unique_ptr<WordModel::Scratch> model;
     WordTokens word;
   };
@@ -32,7 +33,8 @@ class Pipeline {
   Pipeline(std::string_view json, const Json& root);
 
   // Returns the tokens of one text. It may leave out those after the first `enough`.
-  TextTokens tokenize(std::string_view text, const EncodeOptions& options, std::span<const Offsets> literal, size_t enough) const;
+  TextTokens tokenize(std::string_view text, const EncodeOptions& options, std::span<const Offsets> literal,
+                      size_t enough) const;
 
   const std::string json;
   const Normalizer normalizer;

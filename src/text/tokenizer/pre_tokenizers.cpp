@@ -9,6 +9,9 @@ namespace {
 constexpr std::string_view kByteLevelRegex =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
+// Each such step can multiply the length of a text.
+constexpr int kMaxLengtheningSteps = 4;
+
 // What becomes of the delimiters.
 enum class Behavior : uint8_t { removed, isolated, merged_with_previous, merged_with_next, contiguous };
 
@@ -170,8 +173,13 @@ PrependScheme prepend_scheme_of(const Json& metaspace) {
 }
 
 PreTokenizer::PreTokenizer(const Json& root) {
-  for_each_step(root, "pre_tokenizer", "pretokenizers",
-                [&](std::string_view type, const Json& settings) { add(type, settings); });
+  int lengthening = 0;
+  for_each_step(root, "pre_tokenizer", "pretokenizers", [&](std::string_view type, const Json& settings) {
+    if (type == "ByteLevel" || type == "Metaspace") ++lengthening;
+    check(lengthening <= kMaxLengtheningSteps, "at most {} steps may be ByteLevel or Metaspace",
+          kMaxLengtheningSteps);
+    add(type, settings);
+  });
 }
 
 void PreTokenizer::add(std::string_view type, const Json& settings) {

@@ -27,7 +27,8 @@ class PreTokenizer {
   // Returns false as soon as `visit` does.
   bool for_each_word(Piece piece, Scratch& scratch, PieceVisitor visit) const;
 
-  // Whether the words must still go through to_byte_level(). A word that is found in a cache never needs to.
+  // Whether each byte of the words is still to become its byte-level character. That is left to the caller,
+  // because a word that is found in a cache never needs it.
   bool ends_in_byte_level() const { return ends_in_byte_level_; }
   // Whether the start of the original text is treated apart, so that a piece from there needs its alignment.
   bool marks_first_word() const { return marks_first_word_; }

@@ -11,6 +11,9 @@ namespace {
 
 constexpr size_t kMaxRegexBytes = 1 << 14;
 constexpr int kMaxRegexDepth = 64;
+// These two bound the time that a translation takes.
+constexpr size_t kMaxSets = 512;
+constexpr int kMaxClassEscapes = 256;
 constexpr char32_t kAsciiCount = 0x80;
 // Until the bytes are assigned, a set stands in the translation as its index between two of these.
 constexpr char kSetMark = '@';
@@ -61,6 +64,7 @@ class RegexParser {
   std::string placeholder(const CharacterSet& set) {
     const size_t index = std::ranges::find(sets_, set) - sets_.begin();
     if (index == sets_.size()) sets_.push_back(set);
+    check(index < kMaxSets, "it has more than {} different characters and classes", kMaxSets);
     return kSetMark + std::to_string(index) + kSetMark;
   }
 
@@ -130,7 +134,13 @@ class RegexParser {
     return placeholder(with_both_cases(CharacterSet(c)));
   }
 
+  void count_class_escape() {
+    ++class_escapes_;
+    check(class_escapes_ <= kMaxClassEscapes, "it has more than {} escapes such as \\w", kMaxClassEscapes);
+  }
+
   std::string word_boundary(std::string_view form) {
+    count_class_escape();
     return replace_all(form, "W", placeholder(word_characters(kOtherRegexWordCharacters)));
   }
 
@@ -203,6 +213,7 @@ class RegexParser {
     const char letter = source_[at_ + 1];
     if (std::string_view("dDhHsSwWpP").find(letter) == std::string_view::npos) return std::nullopt;
     at_ += 2;
+    count_class_escape();
     bool is_negated = letter < 'a';
     std::optional<CharacterSet> set;
     switch (letter | 0x20) {
@@ -275,6 +286,7 @@ class RegexParser {
   std::string_view source_;
   size_t at_ = 0;
   int depth_ = 0;
+  int class_escapes_ = 0;
   char32_t last_folded_ = 0;  // The atom before, if it was a letter under (?i).
   std::vector<CharacterSet> sets_;
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/cancel.h"
+
 namespace taper::text::tokenization {
 namespace {
 
@@ -60,6 +62,7 @@ void for_each_step(const Json& root, std::string_view key, std::string_view list
   std::vector<Json> steps;
   if (const std::optional<Json> section = root.find(key)) collect_steps(*section, list, steps);
   for (const Json& step : steps) {
+    stop_if_cancelled();
     const std::string_view type = step["type"].string();
     with_error_context(format("the {} {}", key, type), [&] { visit(type, step); });
   }

@@ -12,7 +12,7 @@
 namespace taper::text::tokenization {
 
 // Ids index tables, so they are limited. The largest vocabularies have about a million tokens.
-inline constexpr Token kMaxTokenId = (1 << 24) - 1;
+inline constexpr Token kMaxTokenId = (1 << 22) - 1;
 // Limits the work at each position of a text.
 inline constexpr size_t kMaxTokenBytes = 1 << 14;
 // The most normalizers in one tokenizer, and likewise pre-tokenizers, post-processors and decoders.

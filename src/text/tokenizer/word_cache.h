@@ -1,13 +1,12 @@
-// The ids of recent words. Most words of a text have been seen before.
+// The tokens of recent words. Most words of a text have been seen before.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <span>
 #include <vector>
 
-#include "text/tokenizer/settings.h"
+#include "text/tokenizer/models.h"
 
 namespace taper::text::tokenization {
 
@@ -16,31 +15,51 @@ class WordCache {
  public:
   static constexpr size_t kMaxWordBytes = 31;
 
-  // A word, padded with zeros, with its size in the last byte.
+  // All the bytes of a word, and its size.
   using Key = std::array<uint64_t, 4>;
 
+  // One cache line.
   struct alignas(64) Entry {
+    static constexpr size_t kMaxTokens = 6;
+
     bool holds(const Key& word) const {
       return ((key[0] ^ word[0]) | (key[1] ^ word[1]) | (key[2] ^ word[2]) | (key[3] ^ word[3])) == 0;
     }
-    // Does nothing if there are too many ids.
-    void store(const Key& word, std::span<const Token> tokens) {
-      if (tokens.size() > ids.size()) return;
+    // Returns false, and holds no word, if the tokens are too many or do not follow each other in the word.
+    bool store(const Key& word, const WordTokens& tokens) {
+      if (tokens.ids.size() > kMaxTokens) return false;
+      key = {};
+      for (count = 0; count < tokens.ids.size(); ++count) {
+        if (tokens.spans[count].begin != bounds[count]) return false;
+        ids[count] = tokens.ids[count];
+        bounds[count + 1] = static_cast<uint8_t>(tokens.spans[count].end);
+      }
       key = word;
-      count = static_cast<uint32_t>(tokens.size());
-      std::ranges::copy(tokens, ids.begin());
+      return true;
     }
 
     Key key{};
-    uint32_t count = 0;
-    std::array<Token, 7> ids{};
+    std::array<Token, kMaxTokens> ids{};
+    std::array<uint8_t, kMaxTokens + 1>
+        bounds{};  // Where each token starts in the word, and where the last ends.
+    uint8_t count = 0;
   };
 
+  // Short words are read with loads that overlap, which is much faster than copying them into zeros.
   static Key key_of(std::string_view word) {
-    Key key{};
-    std::memcpy(key.data(), word.data(), word.size());
-    key[3] |= uint64_t{word.size()} << 56;
-    return key;
+    const size_t size = word.size();
+    const auto load = [&]<class T>(T value, size_t at) -> uint64_t {
+      std::memcpy(&value, word.data() + at, sizeof value);
+      return value;
+    };
+    const uint64_t mark = uint64_t{size} << 56;
+    if (size < 4)
+      return {load(uint8_t(), 0) | load(uint8_t(), size / 2) << 8 | load(uint8_t(), size - 1) << 16, 0, 0,
+              mark};
+    if (size < 8) return {load(uint32_t(), 0) | load(uint32_t(), size - 4) << 32, 0, 0, mark};
+    const auto eight = [&](size_t at) { return load(uint64_t(), std::min(at, size - 8)); };
+    // The first of the last eight bytes is always among the 24 before.
+    return {eight(0), eight(8), eight(16), eight(size) >> 8 | mark};
   }
 
   Entry& entry_for(const Key& key) {
@@ -52,15 +71,16 @@ class WordCache {
   // Grows with the text that it has served, so that a program that encodes one prompt does not pay for it.
   void expect_text(size_t bytes) {
     served_bytes_ += bytes;
-    if (entries_.size() < kMaxEntries && served_bytes_ > entries_.size() * sizeof(Entry))
-      entries_.assign(
-          entries_.size() < kMaxEntries / 8 && served_bytes_ < (1 << 18) ? kMaxEntries / 8 : kMaxEntries, {});
+    size_t size = entries_.size();
+    while (size < kMaxEntries && size * kServedBytesPerEntry < served_bytes_) size *= 8;
+    if (size > entries_.size()) entries_.assign(size, {});
   }
 
  private:
   static constexpr size_t kMaxEntries = 1 << 15;
+  static constexpr size_t kServedBytesPerEntry = 32;
 
-  std::vector<Entry> entries_ = std::vector<Entry>(1 << 8);
+  std::vector<Entry> entries_ = std::vector<Entry>(kMaxEntries / 64);
   size_t served_bytes_ = 0;
 };
 
