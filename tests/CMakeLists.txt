@@ -11,10 +11,15 @@ target_compile_definitions(taper_testing INTERFACE "DIGITS_MODEL=\"${PROJECT_SOU
 add_library(taper_fuzz_targets STATIC fuzz/targets.cpp fuzz/running_targets.cpp fuzz/main.cpp)
 taper_join(taper_fuzz_targets 2 fuzz/targets.cpp fuzz/running_targets.cpp)
 target_link_libraries(taper_fuzz_targets PUBLIC taper taper_internal)
+if(TAPER_TEXT)
+  target_sources(taper_fuzz_targets PRIVATE fuzz/tokenizer_target.cpp)
+  target_compile_definitions(taper_fuzz_targets PRIVATE TAPER_FUZZ_TEXT)
+  target_link_libraries(taper_fuzz_targets PUBLIC taper_text)
+endif()
 if(TAPER_SANITIZE STREQUAL address)
   add_executable(taper_fuzz $<TARGET_OBJECTS:taper_fuzz_targets>)
   # Clang would put the C++ library before the sanitizers' runtime, which must come first.
-  target_link_libraries(taper_fuzz PRIVATE taper -fsanitize=fuzzer -nostdlib++ stdc++)
+  target_link_libraries(taper_fuzz PRIVATE taper $<TARGET_NAME_IF_EXISTS:taper_text> -fsanitize=fuzzer -nostdlib++ stdc++)
 endif()
 
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *_test.cpp)

@@ -57,20 +57,23 @@ def changed_by_normal_forms() -> set[str]:
     return found | {part for c, parts in decomposed if compose(parts) == c for part in parts[1:]}
 
 
-def replacing(key: str) -> normalizers.Normalizer:
-    """Replaces a short grapheme cluster that starts with `key` by "b", and so shows where clusters end."""
-    units = [0] * 2048
+def table_replacing(key: str) -> bytes:
+    """A table for Precompiled. It replaces a short grapheme cluster that starts with `key` by "b"."""
+    units = [0] * (256 * (len(key.encode()) + 2))
     units[0] = 256 << 10
     for depth, byte in enumerate(key.encode(), 1):
         index, children = 256 * depth ^ byte, 256 * (depth + 1)
         units[index] = (index ^ children) << 10 | byte
     units[index] |= 1 << 8
     units[children] = 1 << 31
-    return normalizers.Precompiled(struct.pack("<2049I", 8192, *units) + b"b\0")
+    return struct.pack(f"<{len(units) + 1}I", 4 * len(units), *units) + b"b\0"
 
 
 def grapheme_roles() -> dict[str, int]:
-    """The values of the enumeration GraphemeRole."""
+    """The values of the enumeration GraphemeRole. What a table replaces shows where clusters end."""
+
+    def replacing(key: str) -> normalizers.Normalizer:
+        return normalizers.Precompiled(table_replacing(key))
 
     def joining(before: str, key: str) -> set[str]:
         results = normalized(replacing(key), f"{before}{key}\u0300")

@@ -158,7 +158,7 @@ class Mutator {
   std::minstd_rand random_;
 };
 
-bool takes_json() { return target() == "graph" || target() == "operator"; }
+bool takes_json() { return target() == "graph" || target() == "operator" || target() == "tokenizer"; }
 std::string_view as_text(const uint8_t* data, size_t size) {
   return {reinterpret_cast<const char*>(data), size};
 }
@@ -174,6 +174,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
 extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
   Mutator mutator(seed);
+  if (target() == "tokenizer" && mutator.one_in(2)) {
+    // Mostly the text, which follows the first 0.
+    const size_t start = mutator.one_in(4) ? 0 : as_text(data, size).find('\0') + 1;
+    if (start < most) return start + LLVMFuzzerMutate(data + start, size - start, most - start);
+  }
   if (!takes_json() || mutator.one_in(50)) return LLVMFuzzerMutate(data, size, most);
   static std::string donor;  // An earlier input.
   const std::string text(as_text(data, size));

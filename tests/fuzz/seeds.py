@@ -26,6 +26,7 @@ from operator_checks import TABLE
 from quantized_calls import CALLS, own
 from random_graphs import RandomGraph
 from samples import Sampler
+from tokenizer_seeds import tokenizer_seeds
 from training_table import ROWS
 
 DATA = Path(__file__).parent.parent / "data"
@@ -268,6 +269,7 @@ def seeds():
         [safetensors.torch.save(tensors, {"format": "pt"}), b'{"weight_map": {"weight": "a"}}'],
     )
     yield "schema", [str(schema).encode() for schema in torch._C._jit_get_all_schemas()[::20]]
+    yield "tokenizer", tokenizer_seeds()
 
 
 if __name__ == "__main__":

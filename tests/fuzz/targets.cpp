@@ -79,6 +79,9 @@ constexpr Target kTargets[] = {
   {"pickle", [](std::string_view input) { read_all(read_tensors(Bytes::copy_of(input), false)); }},
   {"safetensors", feed_safetensors},
   {"schema", [](std::string_view input) { Schema{std::string(input)}; }},
+#ifdef TAPER_FUZZ_TEXT
+  {"tokenizer", feed_tokenizer},
+#endif
 };
 
 }  // namespace

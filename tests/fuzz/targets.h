@@ -17,5 +17,7 @@ void feed_operator(std::string_view text);
 void feed_graph(std::string_view text);
 // A byte whose bits are the options, and then CUDA source.
 void feed_hipify(std::string_view input);
+// A tokenizer.json, a byte 0, and then a text.
+void feed_tokenizer(std::string_view input);
 
 }  // namespace taper::detail::fuzz

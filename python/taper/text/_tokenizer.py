@@ -66,9 +66,10 @@ class Tokenizer:
         """The ids of many texts, found on Taper's threads. `pairs` has a second text for each."""
         if isinstance(texts, str) or isinstance(pairs, str):
             raise TypeError("encode_batch() takes a list of texts. For one text, use encode()")
-        return self._tokenizer.encode_batch(
-            tuple(texts), () if pairs is None else tuple(pairs), add_special_tokens
-        )
+        firsts, seconds = tuple(texts), () if pairs is None else tuple(pairs)
+        if pairs is not None and firsts and not seconds:
+            raise ValueError("`pairs` holds no second texts. For single texts, leave it None")
+        return self._tokenizer.encode_batch(firsts, seconds, add_special_tokens)
 
     def encode_fully(
         self,
