@@ -49,7 +49,9 @@ def write_json(value: Any, path: Path) -> None:
 
 
 def write_quantized(source: Path, scheme: str, path: Path) -> None:
-    taper.quantize(taper.load(source, mmap=True), scheme).save(path)
+    # Calibrating a billion random weights would take long, and would not change their speed.
+    tokens = 0 if source.stat().st_size > 2**30 else None
+    taper.quantize(taper.load(source, mmap=True), scheme, calibration_tokens=tokens).save(path)
 
 
 def write_decoder_oracle(name: str, settings: dict[str, Any], path: Path) -> None:

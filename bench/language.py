@@ -1,9 +1,8 @@
-"""llama.cpp as a peer with the same weights, and a quantized language model's perplexity beside it."""
+"""llama.cpp as a peer with the same weights, and the text on which the two are compared."""
 
 import json
 import os
 import pydoc_data.topics
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,15 +10,10 @@ from typing import Any
 
 import transformers as hf
 
-import taper
-import taper.text
 from prepare import write_once
-from report import Table
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMS = {"float32": "F32", "int8-weight": "Q8_0", "int4-weight": "Q4_0"}
 STEM = "smollm2-text"
-CONTEXT, CHUNKS = 512, 24
 # conda-forge's build uses no more than SSE3. LLAMA_CPP may name another's folder, which holds bin/.
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 PEER = Path(os.environ.get("LLAMA_CPP", CACHE / "taper/llama"))
@@ -85,22 +79,3 @@ def export(name: str, path: Path) -> None:
 def prose() -> str:
     """The start of Python's language reference."""
     return " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:100_000]
-
-
-def quantized_perplexity(folder: Path, threads: int) -> Table:
-    stem = folder / STEM
-    Path(f"{stem}.txt").write_text(prose())
-    write_once(Path(f"{stem}.pt2"), lambda path: export(NAME, path))
-    taper.set_num_threads(threads)
-    rows = [["SmolLM2-135M", "Taper's perplexity", "llama.cpp's"]]
-    first: list[float] = []
-    for scheme, form in FORMS.items():
-        program = taper.load(f"{stem}.pt2")
-        model = taper.text.Model(program if scheme == "float32" else taper.quantize(program, scheme))
-        ours = model.perplexity(model.tokenizer.encode(prose())[: CHUNKS * CONTEXT], CONTEXT)
-        work = ["-f", f"{stem}.txt", "-c", CONTEXT, "--chunks", CHUNKS]
-        log = peer("perplexity", "-m", gguf_of(NAME, stem, form), "-t", threads, *work)
-        scores = [ours, float(re.findall(r"PPL = ([\d.]+)", log)[0])]
-        first = first or scores
-        rows.append([f"{scheme}, {form}", *(f"{s:.2f} ({s / f - 1:+.1%})" for s, f in zip(scores, first))])
-    return rows

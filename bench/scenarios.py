@@ -17,7 +17,7 @@ import cluster
 import generating
 import hosting
 import interfaces
-import language
+import perplexity
 import precision
 import profiling
 import rounding
@@ -120,7 +120,7 @@ SCENARIOS = {
     "paired-error": rounding.paired_error,
     "int8": precision.int8,
     "bfloat16": precision.bfloat16,
-    "quantized-perplexity": language.quantized_perplexity,
+    "quantized-perplexity": perplexity.quantized_perplexity,
     "profiler": profiling.profiler,
     "profiler-events": profiling.events,
     "monitor": profiling.monitor,

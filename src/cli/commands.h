@@ -41,7 +41,9 @@ struct Options {
   // For `quantize`.
   std::string scheme;
   QuantizeOptions quantize;
-  size_t sensitive_layers = 5;
+  std::optional<size_t> sensitive_layers;
+  std::optional<int64_t> calibration_tokens;
+  std::vector<std::string> evaluation;  // Files of text.
 
   // For `compile`.
   std::string architecture;

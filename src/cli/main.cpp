@@ -261,7 +261,14 @@ class CommandLine {
         ->required()
         ->check(CLI::IsMember({"int8-dynamic", "int8-static", "int8-weight", "int4-weight", "int4-dynamic"}));
     sub.add_option("--calibration", options_.inputs,
-                   "Real inputs, as for `run`, with any number of rows (default: the archive's samples)")
+                   "Real inputs, as for `run`, with any number of rows, or for a text model a .txt file")
+        ->type_name("FILE")
+        ->allow_extra_args(false);
+    sub.add_option("--calibration-tokens", options_.calibration_tokens,
+                   "For a text model, the most tokens to calibrate on")
+        ->check(CLI::NonNegativeNumber);
+    sub.add_option("--evaluation", options_.evaluation,
+                   "For a text model, other text on which to measure the loss")
         ->type_name("FILE")
         ->allow_extra_args(false);
     sub.add_option("--observer", options_.quantize.observer, "How int8-static finds ranges")
@@ -274,8 +281,8 @@ class CommandLine {
                    "Leave sensitive layers in float until the relative error is no larger")
         ->check(CLI::NonNegativeNumber);
     sub.add_option("--sensitive", options_.sensitive_layers,
-                   "How many of the most sensitive layers to list. 0 saves a run for each layer")
-        ->capture_default_str();
+                   "How many of the most sensitive layers to list, at a run for each layer (default: 5, or "
+                   "with text 0)");
   }
 
   void declare_compile() {

@@ -258,8 +258,9 @@ class ModelRounder {
         weight, moments, sums_results ? drift : mm(weight, drift), is_uneven_, use.matrix.dtype());
     if (!rounded) return;
     for (int64_t i = 0, first = 0; i < std::ssize(layers); first += matrices[i++].size(0)) {
-      const auto own_rows = [&](const Tensor& t) { return t.narrow(0, first, matrices[i].size(0)).clone(); };
-      layers[i]->integers = {own_rows(rounded->integers.values), own_rows(rounded->integers.scales)};
+      const auto own_rows = [&](const Tensor& t) { return t.narrow(0, first, matrices[i].size(0)); };
+      // The scales stay in one storage, so that merging the layers copies none, and a file holds them once.
+      layers[i]->integers = {own_rows(rounded->integers.values).clone(), own_rows(rounded->integers.scales)};
       for (WeightUse& each : layers[i]->uses) each.column_scales = rounded->column_scales;
     }
   }

@@ -60,10 +60,12 @@ Tensor damped_inverse_factor(const Tensor& products, int64_t rows) {
 // Returns what each column is divided by. All columns of a group get one step, so a column whose errors cost
 // more is enlarged, until the coarser step costs the others as much as it gains.
 Tensor balancing_scales(const Tensor& weight, const Tensor& costs) {
+  // A quarter would be best if a group's step followed its mean square, but it follows its extreme.
+  constexpr double kPower = 0.18;
   constexpr double kMaxLog = 2.5;
   const Tensor squares = square(weight / clamp_min(amax(abs(weight)), std::numeric_limits<float>::min()));
   const Tensor sizes = mean(squares / clamp_min(mean(squares, {1}, true), 1e-30), {0}) + 1e-3;
-  const Tensor logs = log(sizes) * 0.25 - log(costs) * 0.25;
+  const Tensor logs = log(sizes / costs) * kPower;
   return exp(clamp(logs - median(logs), -kMaxLog, kMaxLog));
 }
 

@@ -156,7 +156,7 @@ void observe_ranges(const Exported& model, std::span<const Sample> samples, std:
 
 void observe_outliers(const Exported& model, std::span<const Sample> samples, std::span<Layer> layers) {
   // Groups take longer, so they must leave this many times less squared error.
-  constexpr double kMinGain = 6;
+  constexpr double kMinGain = 2.5;
   constexpr size_t kMaxSamples = 4;
   struct Errors {
     WeightUse* use = nullptr;

@@ -18,7 +18,8 @@ void bind_text(nb::module_ module) {
       .def_prop_ro("task", [](const text::Model& m) { return to_string(m.task()); })
       .def_prop_ro("name", [](const text::Model& m) { return to_str(m.name()); })
       .def_prop_ro("max_length", &text::Model::max_length);
-  for (const auto bind : {bind_tokenizer, bind_chat, bind_encoding, bind_generation, bind_speech})
+  for (const auto bind :
+       {bind_tokenizer, bind_chat, bind_encoding, bind_generation, bind_speech, bind_text_quantization})
     bind(module, model);
 }
 

@@ -22,5 +22,6 @@ void bind_chat(nb::module_& module, ModelClass& model);
 void bind_encoding(nb::module_& module, ModelClass& model);
 void bind_generation(nb::module_& module, ModelClass& model);
 void bind_speech(nb::module_& module, ModelClass& model);
+void bind_text_quantization(nb::module_& module, ModelClass& model);
 
 }  // namespace taper::python

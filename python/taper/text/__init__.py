@@ -8,10 +8,12 @@ from ._chat import render_chat_template
 from ._encoding import Usage
 from ._generation import Completion, Stream
 from ._model import Model, load
+from ._quantization import Comparison, compare
 from ._speech import Segment, Transcript, read_audio
 from ._tokenizer import DecodeStream, Encoding, Tokenizer
 
 __all__ = [
+    "Comparison",
     "Completion",
     "DecodeStream",
     "Encoding",
@@ -21,6 +23,7 @@ __all__ = [
     "Tokenizer",
     "Transcript",
     "Usage",
+    "compare",
     "load",
     "read_audio",
     "render_chat_template",

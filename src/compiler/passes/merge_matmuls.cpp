@@ -26,6 +26,21 @@ struct MergeGroup {
 // levels.
 using MergeKey = std::tuple<Symbol, DType, bool, bool, bool>;
 
+// Concatenates the scales. If they already follow each other in one storage, the result is a view.
+Tensor joined_scales(const TensorList& parts) {
+  const Tensor& first = parts[0];
+  Shape shape = first.shape();
+  shape[0] = 0;
+  for (const Tensor& part : parts) {
+    const bool follows = storage_of(part) == storage_of(first) && part.dtype() == first.dtype() &&
+                         part.is_contiguous() &&
+                         part.storage_offset() == first.storage_offset() + product(shape);
+    if (!follows) return cat(parts);
+    shape[0] += part.size(0);
+  }
+  return first.as_strided(shape, dense_strides(shape));
+}
+
 class MatmulMerger {
  public:
   explicit MatmulMerger(Graph& graph) : assemblies_(graph), rewriter_(graph) {
@@ -69,7 +84,7 @@ class MatmulMerger {
     auto linear = arguments_of<nodes::fused_linear>(first);
     linear.bias = cat(group.biases);
     const int64_t columns = linear.bias.numel();
-    const Tensor scale = group.scales.empty() ? Tensor() : cat(group.scales);
+    const Tensor scale = group.scales.empty() ? Tensor() : joined_scales(group.scales);
     const nodes::assemble_weight joined_weights{
       .weights = group.weights, .scale = scale, .dtype = linear.weight.dtype(), .uneven = group.is_uneven};
     linear.weight = add_weight_node(rewriter_, make_node(joined_weights));

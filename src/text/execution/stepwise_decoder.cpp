@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "base/dtype_names.h"
-#include "text/execution/decoder.h"
+#include "text/execution/stepwise_decoder.h"
 
 namespace taper::text {
 namespace {
@@ -116,6 +116,13 @@ class StepwiseDecoder : public Decoder {
     return bytes;
   }
 
+  TensorList first_inputs(std::span<const Token> tokens) const {
+    Sequence sequence;
+    const Feed feed{&sequence, tokens};
+    FeedInProgress part{&feed, initial_state()};
+    return inputs_of({&part}, std::ssize(tokens), 0);
+  }
+
  private:
   using Batch = std::vector<FeedInProgress*>;
   // By the number of new tokens, and then by a number that the feeds of one call have in common.
@@ -203,6 +210,11 @@ class StepwiseDecoder : public Decoder {
 };
 
 }  // namespace
+
+TensorList first_stepwise_inputs(const Program& program, const Manifest& manifest,
+                                 std::span<const Token> tokens) {
+  return static_cast<const StepwiseDecoder&>(*make_stepwise_decoder(program, manifest)).first_inputs(tokens);
+}
 
 std::shared_ptr<Decoder> make_stepwise_decoder(const Program& program, const Manifest& manifest) {
   return with_error_context(kTextManifestFile, [&] {
