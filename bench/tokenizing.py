@@ -1,4 +1,4 @@
-"""Taper's tokenizer beside `tokenizers`: loading, encoding short and long texts, batches, offsets and decoding.
+"""Taper's tokenizer beside `tokenizers`: loading, short and long texts, batches, offsets and decoding.
 
     python bench/tokenizing.py [--threads N] [--seconds S] [MODEL]...
 
@@ -28,7 +28,16 @@ MODELS = [
     "FacebookAI/xlm-roberta-base",
 ]
 # The first letter and the number of letters of some scripts.
-ALPHABETS = [(0x61, 26), (0xE0, 23), (0x3B1, 24), (0x430, 32), (0x5D0, 27), (0x627, 20), (0x915, 37), (0xE01, 46)]
+ALPHABETS = [
+    (0x61, 26),
+    (0xE0, 23),
+    (0x3B1, 24),
+    (0x430, 32),
+    (0x5D0, 27),
+    (0x627, 20),
+    (0x915, 37),
+    (0xE01, 46),
+]
 ALPHABETS += [(0x3041, 86), (0x4E00, 3000), (0xAC00, 2000), (0x1F600, 64)]
 
 
@@ -123,13 +132,17 @@ def main() -> None:
     parser.add_argument("--engine", choices=engines, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.engine:
-        print(json.dumps(measure(engines[options.engine](options.models[0], options.threads), options.seconds)))
+        print(
+            json.dumps(measure(engines[options.engine](options.models[0], options.threads), options.seconds))
+        )
         return
     print("| Tokenizer | Case | Taper, ms | tokenizers, ms | Ratio |\n| --- | --- | --- | --- | --- |")
     for model in options.models:
         command = [sys.executable, __file__, hf_hub_download(model, "tokenizer.json")]
         command += [f"--threads={options.threads}", f"--seconds={options.seconds}"]
-        ours, theirs = (json.loads(subprocess.check_output([*command, f"--engine={name}"])) for name in engines)
+        ours, theirs = (
+            json.loads(subprocess.check_output([*command, f"--engine={name}"])) for name in engines
+        )
         for case, (seconds, digest) in ours.items():
             peer_seconds, peer_digest = theirs[case]
             if digest != peer_digest:

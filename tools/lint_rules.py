@@ -78,6 +78,7 @@ PEERS = "numpy taper torch torchvision timm transformers"
 IMPORTS = {
     "python/taper/export/": f"{PEERS} tokenizers",
     "python/": "numpy typing_extensions",  # The second only for type checkers.
+    "tools/unicode_tables.py": "tokenizers",
     "tools/manual/": "taper tree_sitter tree_sitter_cpp",
     "tools/": "tree_sitter tree_sitter_cpp",
     "examples/": f"{PEERS} PIL distributed huggingface_hub tokenizers tqdm",

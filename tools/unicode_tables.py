@@ -108,7 +108,7 @@ def script_groups() -> dict[str, int]:
 
 
 def runs(values: dict[str, int]) -> str:
-    """Each run of equal values, as "length:value" in hexadecimal. A value that is as two runs ago is left out."""
+    """Each run of equal values, as "length:value" in hexadecimal. The value of two runs ago is left out."""
     starts = [
         (ord(next(run)), value) for value, run in itertools.groupby(CHARACTERS, lambda c: values.get(c, 0))
     ]

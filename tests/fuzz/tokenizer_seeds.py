@@ -1,8 +1,10 @@
-"""The first inputs of the tokenizer's fuzzer: small files with every part, each followed by a 0 and a text."""
+"""The seeds of the tokenizer's fuzzer: small files with every part, each followed by a 0 and a text."""
 
 import base64
 import json
 import random
+
+from unicode_tables import table_replacing
 
 from tokenizer_cases import random_text
 from tokenizer_parts import (
@@ -15,7 +17,6 @@ from tokenizer_parts import (
     part,
     split,
 )
-from unicode_tables import table_replacing
 
 VOCAB = {name: i for i, name in enumerate([*TOKENS, "##b", "aaa", "<s>"])}
 MERGES = [["a", "a"], ["b", "a"], ["aa", "a"]]

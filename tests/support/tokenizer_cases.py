@@ -41,11 +41,85 @@ BLOCKS = [
     ).split()
 ]
 FRAGMENTS = [
-    *(" ", " ", " ", " ", "  ", "     ", "\n", "\n\n", "\r\n", "\t", " \n ", "\xa0", "\u3000", "\u2028", "\x85"),
-    *("'s", "'S", "'ll", "'RE", "'ſ", "n't", " ' ", " do not", "...", "?!", "--", "_", "##", "▁", "▁▁", "Ġ"),
-    *("1234567", "3.14", "½", "٣", "aaaaaaa", "İ", "ΟΔΟΣ", "ß", "ﬁ", "ﷺ", "™", "©", "ｶﾞ", "\ufeff", "\ufffd", "\0"),
-    *("e\u0301", "\u0301", "a\u0323\u0302", "\u0302\u0323", "\u200d", "\ufe0f", "👨‍👩‍👧", "👍🏽", "🇩🇪", "क्षि", "\u0958"),
-    *("한국어", "\u1112\u1161\u11ab", "日本語のテキスト", "привет", "مرحبا", "สวัสดี", "\u0600", "<0x41>", "</w>", "<|", "<"),
+    *(
+        " ",
+        " ",
+        " ",
+        " ",
+        "  ",
+        "     ",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        " \n ",
+        "\xa0",
+        "\u3000",
+        "\u2028",
+        "\x85",
+    ),
+    *(
+        "'s",
+        "'S",
+        "'ll",
+        "'RE",
+        "'\u017f",
+        "n't",
+        " ' ",
+        " do not",
+        "...",
+        "?!",
+        "--",
+        "_",
+        "##",
+        "▁",
+        "▁▁",
+        "Ġ",
+    ),
+    *(
+        "1234567",
+        "3.14",
+        "½",
+        "٣",
+        "aaaaaaa",
+        "İ",
+        "ΟΔΟΣ",
+        "ß",
+        "ﬁ",
+        "ﷺ",
+        "™",
+        "©",
+        "ｶﾞ",
+        "\ufeff",
+        "\ufffd",
+        "\0",
+    ),
+    *(
+        "e\u0301",
+        "\u0301",
+        "a\u0323\u0302",
+        "\u0302\u0323",
+        "\u200d",
+        "\ufe0f",
+        "👨‍👩‍👧",
+        "👍🏽",
+        "🇩🇪",
+        "क्षि",
+        "\u0958",
+    ),
+    *(
+        "한국어",
+        "\u1112\u1161\u11ab",
+        "日本語のテキスト",
+        "привет",
+        "مرحبا",
+        "สวัสดี",
+        "\u0600",
+        "<0x41>",
+        "</w>",
+        "<|",
+        "<",
+    ),
 ]
 
 
@@ -99,7 +173,7 @@ O200K = (
 )
 DEEPSEEK = [
     r"\p{N}{1,3}",
-    "[一-龥぀-ゟ゠-ヿ]+",
+    "[一-龥぀-ゟ\u30a0-ヿ]+",
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     + r"| ?[\p{P}\p{S}]+[\r\n]*|"
     + SPACES,
@@ -167,8 +241,17 @@ def byte_level(patterns, options=None, **parts):
 
 def sentence_piece(normalizer, pre_tokenizer, strip):
     tokenizer = train_bpe({"unk_token": "<unk>", "fuse_unk": True}, pre_tokenizer=pre_tokenizers.Metaspace())
-    tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.post_processor = normalizer, pre_tokenizer, template()
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", strip, 0)]
+    tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.post_processor = (
+        normalizer,
+        pre_tokenizer,
+        template(),
+    )
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", strip, 0),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     return with_byte_tokens(tokenizer)
 
@@ -189,8 +272,15 @@ def clip():
 def albert():
     """A Unigram, which is quicker to cut from T5's than to train."""
     vocab = json.loads(public_path("t5").read_text())["model"]["vocab"]
-    tokenizer = tokenizers.Tokenizer(models.Unigram([(name, 0.0) for name in SPECIAL] + [*map(tuple, vocab[3:2000])], 0))
-    steps = [normalizers.Replace("``", '"'), normalizers.NFKD(), normalizers.StripAccents(), normalizers.Lowercase()]
+    tokenizer = tokenizers.Tokenizer(
+        models.Unigram([(name, 0.0) for name in SPECIAL] + [*map(tuple, vocab[3:2000])], 0)
+    )
+    steps = [
+        normalizers.Replace("``", '"'),
+        normalizers.NFKD(),
+        normalizers.StripAccents(),
+        normalizers.Lowercase(),
+    ]
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Strip(left=False)])
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tokenizer.add_special_tokens(SPECIAL)
@@ -210,7 +300,9 @@ def letters():
 SPACES_TO_MARKS = normalizers.Replace(" ", "▁")
 # Small tokenizers with the pipelines of well-known models.
 TRAINED = {
-    "llama2": lambda: sentence_piece(normalizers.Sequence([normalizers.Prepend("▁"), SPACES_TO_MARKS]), None, 1),
+    "llama2": lambda: sentence_piece(
+        normalizers.Sequence([normalizers.Prepend("▁"), SPACES_TO_MARKS]), None, 1
+    ),
     "mistral": lambda: sentence_piece(None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False), 1),
     "gemma": lambda: sentence_piece(SPACES_TO_MARKS, pre_tokenizers.Split(" ", "merged_with_previous"), 0),
     "llama3": lambda: byte_level([LLAMA3], {"ignore_merges": True}),

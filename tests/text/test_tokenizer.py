@@ -64,7 +64,7 @@ def test_only_the_special_tokens_that_overlap_literal_text_stay_text():
     ("name", "text"),
     [
         ("t5", "a </s> b"),
-        ("t5", "a ＜/s＞ b"),
+        ("t5", "a \uff1c/s\uff1e b"),
         ("albert", "a <S> b"),
         ("albert", "a [SEP] b"),
         ("llama2", "a [Sep]"),

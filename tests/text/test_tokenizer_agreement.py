@@ -8,7 +8,9 @@ import pytest
 from tokenizer_cases import PROSE, PUBLIC, TRAINED, both, fields, json_of, random_texts, streamed
 
 # The second of the two largest vocabularies adds only time.
-NAMES = [pytest.param(name, marks=[pytest.mark.repeat] * (name == "paraphrase")) for name in [*PUBLIC, *TRAINED]]
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.repeat] * (name == "paraphrase")) for name in [*PUBLIC, *TRAINED]
+]
 
 
 @functools.lru_cache(1)
@@ -25,7 +27,9 @@ def pair_of_tokenizers(request):
 
 
 def check_ids(ours, oracle, texts):
-    for text, ids, expected in zip(texts, ours.encode_batch(texts), oracle.encode_batch_fast(texts), strict=True):
+    for text, ids, expected in zip(
+        texts, ours.encode_batch(texts), oracle.encode_batch_fast(texts), strict=True
+    ):
         assert ids == expected.ids, ascii(text)
 
 

@@ -64,7 +64,9 @@ def test_a_pre_tokenizer(pre_tokenizer):
 
 @pytest.mark.parametrize("pattern", REGULAR_EXPRESSIONS)
 def test_a_regular_expression(pattern):
-    texts = ["THE tHE Kk\u212a ſ's' AaAA ’E aab aaa eee x{ {,} ]a- .-\x1b a\n\nbc\n 1234567 fF0g aΩ\n"]
+    texts = [
+        "THE tHE Kk\u212a \u017f's' AaAA \u2019E aab aaa eee x{ {,} ]a- .-\x1b a\n\nbc\n 1234567 fF0g aΩ\n"
+    ]
     check_words(revealing([], [split(pattern)]), texts + random_texts(60))
 
 
@@ -80,7 +82,7 @@ def test_chains_of_normalizers_and_pre_tokenizers(seed):
 
 
 def sweep(settings, form, step):
-    """Puts each code point into a form, but for those of the empty and the private planes, which stand alone."""
+    """Puts each code point into a form, but those of the empty and the private planes stand alone."""
     ours, oracle = both(json.dumps(settings))
     assigned = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE1000)]
     texts = [form.format(chr(c)) for c in assigned[::step]]
@@ -110,7 +112,7 @@ SWEEPS = {
     "BertPreTokenizer": ([], [part("BertPreTokenizer")], "a{}a"),
     "Whitespace": ([], [part("Whitespace")], "a{}a"),
     "Digits": ([], [part("Digits", individual_digits=True)], "a{}a"),
-    "UnicodeScripts": ([], [part("UnicodeScripts")], "a{0}一{0}α"),
+    "UnicodeScripts": ([], [part("UnicodeScripts")], "a{0}一{0}\u03b1"),
     "categories": ([], [split(CLASSES)], "{0}{0}{0}{0}"),
     "words": ([], [split(r"a\w|b[\w]|c\b|d\p{Han}")], "a{0}.b{0}.c{0}.d{0}."),
 }

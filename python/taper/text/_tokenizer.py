@@ -14,9 +14,9 @@ from .._optional import text as bindings
 class Encoding:
     """The tokens of a text or a pair of texts.
 
-    Each list has an entry for each token. `special_tokens_mask` is 1 for the tokens that were put around the text.
-    `offsets` are the start and the end of the characters that a token stands for, in its own text. `truncated` is
-    the number of tokens that `max_length` cut off.
+    Each list has an entry for each token. `special_tokens_mask` is 1 for the tokens that were put around the
+    text. `offsets` are the start and the end of the characters that a token stands for, in its own text.
+    `truncated` is the number of tokens that `max_length` cut off.
     """
 
     ids: list[int]
@@ -96,7 +96,7 @@ class Tokenizer:
         )
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """The text of some ids, which may be in a tensor or an array. An id past the vocabulary has no text."""
+        """The text of some ids, in a list, a tensor or an array. An id past the vocabulary has no text."""
         return self._tokenizer.decode(_as_list(ids), skip_special_tokens)
 
     def token_to_id(self, token: str) -> int | None:

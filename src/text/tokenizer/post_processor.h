@@ -22,7 +22,6 @@ struct TextTokens {
   std::vector<Token> ids;
   std::vector<Offsets> offsets;  // Empty unless they are wanted.
   std::vector<Margins> margins;  // Empty unless the offsets are to be trimmed.
-  
 };
 
 class PostProcessor {
