@@ -80,6 +80,20 @@ def test_flac_of_unknown_length():
     assert read_audio(flac_of_length(data, 0))[0].equal(read_audio(data)[0])
 
 
+def test_tag_after_a_flac():
+    data = encoded(SOUND, kind="FLAC")
+    assert read_audio(data + b"TAG" + bytes(125))[0].equal(read_audio(data)[0])
+
+
+def test_chained_ogg():
+    links = [encoded(SOUND, RATE, "OGG", "VORBIS"), encoded(SOUND[:9000], RATE, "OGG", "OPUS")]
+    assert read_audio(b"".join(links))[0].equal(taper.cat([read_audio(link)[0] for link in links]))
+    with pytest.raises(taper.Error, match="raise max_seconds"):
+        read_audio(links[0] * 3, max_seconds=8)
+    with pytest.raises(taper.Error, match="rate changes"):
+        read_audio(links[0] + encoded(SOUND, 8000, "OGG"))
+
+
 def test_file_with_no_samples():
     data = encoded(SOUND[:0])
     with_comment = patched(data, 4, struct.pack("<I", 48)) + b"LIST\4\0\0\0INFO"

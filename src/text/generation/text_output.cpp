@@ -23,13 +23,13 @@ size_t cleanable_size(std::string_view text) {
   return 0;
 }
 
+}  // namespace
+
 std::string cleaned_up(std::string text) {
   for (const std::string_view loose : kLoosePunctuation)
     text = replace_all(text, loose, replace_all(loose, " ", ""));
   return text;
 }
-
-}  // namespace
 
 TextOutput::TextOutput(const Settings& settings, const ModelTraits& model)
     : options_(&settings.options), model_(&model) {

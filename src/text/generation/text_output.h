@@ -5,6 +5,9 @@
 
 namespace taper::text {
 
+// Removes the spaces that transformers' `clean_up_tokenization_spaces` removes.
+std::string cleaned_up(std::string text);
+
 // A copy can go another way. If the request wants no text, the text stays empty.
 class TextOutput {
  public:

@@ -113,15 +113,27 @@ void append_mean_of_channels(std::vector<float>& samples, std::span<const float>
     samples.push_back(std::accumulate(frame, frame + channels, 0.0F) / static_cast<float>(channels));
 }
 
-}  // namespace
+// An Ogg file may be a chain of whole streams, of which libsndfile reads only the first. This returns the
+// size of the first, which for any other file is all of it.
+size_t size_of_first_stream(std::string_view bytes) {
+  constexpr size_t kPageHeader = 27;
+  constexpr uint8_t kStartsStream = 2;
+  bool is_past_start = false;
+  for (size_t at = 0; at + kPageHeader <= bytes.size() && bytes.substr(at, 4) == "OggS";) {
+    const bool starts_stream = (bytes[at + 5] & kStartsStream) != 0;
+    if (starts_stream && is_past_start) return at;
+    is_past_start = !starts_stream;
+    const std::string_view sizes =
+        bytes.substr(at + kPageHeader, static_cast<uint8_t>(bytes[at + kPageHeader - 1]));
+    at += kPageHeader + sizes.size();
+    for (const char size : sizes) at += static_cast<uint8_t>(size);
+  }
+  return bytes.size();
+}
 
-Audio Audio::from_bytes(std::string_view bytes, double max_seconds) {
-  check(max_seconds > 0, "max_seconds must be positive, not {}", max_seconds);
-  check_sound_format(bytes);
+void append_stream(Audio& audio, std::string_view bytes, double max_seconds) {
   static Sndfile sndfile;
-
-  const std::optional<std::string> mended = with_open_ended_size(bytes);
-  MemoryFile memory{mended ? *mended : bytes};
+  MemoryFile memory{bytes};
   SF_VIRTUAL_IO io{MemoryFile::length, MemoryFile::seek, MemoryFile::read, nullptr, MemoryFile::tell};
   SF_INFO info{};
   std::unique_lock lock(sndfile.opening);
@@ -131,30 +143,49 @@ Audio Audio::from_bytes(std::string_view bytes, double max_seconds) {
     fail("the sound is damaged, or in an encoding that libsndfile lacks: {}", sndfile.message(nullptr));
   lock.unlock();
   check_sampling_rate(info.samplerate);
+  check(audio.sampling_rate == 0 || audio.sampling_rate == info.samplerate,
+        "the sound's rate changes from {} to {} samples a second. Convert it to one rate",
+        audio.sampling_rate, info.samplerate);
+  audio.sampling_rate = info.samplerate;
 
   // A stream does not say how long it is, and an MP3 file's length is a guess.
   const bool knows_length =
       info.frames != SF_COUNT_MAX && (info.format & SF_FORMAT_TYPEMASK) != SF_FORMAT_MPEG;
-  Audio audio{{}, info.samplerate};
-  if (knows_length) {
-    check_sound_length(info, info.frames, max_seconds);
-    // The header may lie, so it is believed only as far as good compression goes.
+  if (knows_length) check_sound_length(info, info.frames, max_seconds);
+  // The header may lie, so it is believed only as far as good compression goes.
+  if (knows_length && audio.samples.empty())
     audio.samples.reserve(std::clamp<sf_count_t>(info.frames, 0, 64 * std::ssize(bytes)));
-  }
 
+  // It reads no further than the promised length, since a tag may follow the sound.
   const sf_count_t block_frames = std::max(1, (1 << 16) / info.channels);
   std::vector<float> block(block_frames * info.channels);
-  for (sf_count_t frames = 1; frames > 0;) {
+  for (sf_count_t left = knows_length ? info.frames : SF_COUNT_MAX; left > 0;) {
     stop_if_cancelled();
-    frames = std::max<sf_count_t>(0, sndfile.read(file.get(), block.data(), block_frames));
+    const sf_count_t frames = sndfile.read(file.get(), block.data(), std::min(left, block_frames));
     if (sndfile.error(file.get()) != SF_ERR_NO_ERROR)
       fail("the sound is damaged: {}", sndfile.message(file.get()));
+    check(frames > 0 || !knows_length,
+          "the sound is damaged: it lacks {} of the {} samples that its header promises", left, info.frames);
+    if (frames <= 0) break;
     check_sound_length(info, std::ssize(audio.samples) + frames, max_seconds);
     append_mean_of_channels(audio.samples, std::span(block).first(frames * info.channels), info.channels);
+    left -= frames;
   }
-  check(!knows_length || std::ssize(audio.samples) >= info.frames,
-        "the sound is damaged: it has {} of the {} samples that its header promises", audio.samples.size(),
-        info.frames);
+}
+
+}  // namespace
+
+Audio Audio::from_bytes(std::string_view bytes, double max_seconds) {
+  check(max_seconds > 0, "max_seconds must be positive, not {}", max_seconds);
+  check_sound_format(bytes);
+  const std::optional<std::string> mended = with_open_ended_size(bytes);
+  Audio audio;
+  for (std::string_view rest = mended ? *mended : bytes; !rest.empty();) {
+    stop_if_cancelled();
+    const size_t size = size_of_first_stream(rest);
+    append_stream(audio, rest.substr(0, size), max_seconds);
+    rest.remove_prefix(size);
+  }
   check_samples(audio.samples);
   return audio;
 }

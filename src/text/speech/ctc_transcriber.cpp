@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "text/execution/network.h"
 #include "text/speech/features.h"
 #include "text/speech/transcriber.h"
 
@@ -56,7 +57,8 @@ class CtcTranscriber : public Transcriber {
     Tensor input = extractor_(samples);
     const int64_t missing = round_to_even(kShortestSeconds * sampling_rate()) - input.numel();
     if (missing > 0) input = input.constant_pad_nd({0, missing});
-    return program_({input.unsqueeze(0)}).at(0).select(0, 0).argmax(-1).to_vector<Token>();
+    const Tensor logits = run_in_eval_mode(program_, {{"input_values", input.unsqueeze(0)}}).at(0);
+    return logits.select(0, 0).argmax(-1).to_vector<Token>();
   }
 
   // The program's stride shows in the frames that it gives for two lengths. The usual strides divide both.

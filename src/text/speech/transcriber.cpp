@@ -4,10 +4,18 @@
 
 #include <algorithm>
 
+#include "text/generation/text_output.h"
 #include "text/speech/samples.h"
 
 namespace taper::text {
 namespace {
+
+bool wants_spaces_cleaned(const Manifest& manifest) {
+  const std::optional<Json> tokenizer = manifest.find("tokenizer");
+  const std::optional<Json> setting =
+      tokenizer ? tokenizer->find("clean_up_tokenization_spaces") : std::nullopt;
+  return setting && setting->boolean();
+}
 
 // A model may place a segment in the padding after the sound's end.
 void tidy_transcript(Transcript& transcript, bool with_segments) {
@@ -66,7 +74,10 @@ std::vector<Transcript> Model::transcribe(std::span<const Audio> sounds,
     return resampled;
   };
   transcriber->transcribe(parts_(), samples_of, options, transcripts);
-  for (Transcript& transcript : transcripts) tidy_transcript(transcript, options.timestamps);
+  for (Transcript& transcript : transcripts) {
+    if (wants_spaces_cleaned(parts_().manifest)) transcript.text = cleaned_up(std::move(transcript.text));
+    tidy_transcript(transcript, options.timestamps);
+  }
   return transcripts;
 }
 
