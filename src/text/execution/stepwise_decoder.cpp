@@ -37,7 +37,7 @@ struct StateTensor {
     }
     const std::optional<DType> dtype = find_dtype(&DTypeNames::torch, entry["dtype"].string());
     if (!dtype) fail("the dtype '{}' is unknown", entry["dtype"].string());
-    initial = full({}, entry["fill"].real(), *dtype).expand(shape);
+    initial = full({}, entry["fill"].real(), dtype).expand(shape);
   }
 
   Tensor initial;
