@@ -85,7 +85,7 @@ IMPORTS = {
     "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino scipy"
     " soundfile tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"
-    " hta openai selenium soundfile tokenizers tqdm",
+    " hta openai selenium sentence_transformers soundfile tokenizers tqdm",
 }
 # Loading a file never runs code from it.
 NOT_IN_THE_PACKAGE = {"pickle", "marshal", "shelve"}
