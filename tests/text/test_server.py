@@ -13,6 +13,8 @@ import taper.text
 from front_ends import SPOKEN, TINY, form, raw_post, serving, speak, tiny_model
 from text_models import exported
 
+pytestmark = pytest.mark.filterwarnings("ignore:texts of over")
+
 HELLO = [{"role": "user", "content": 'Héllo, "world"\n🙂'}]
 TEXTS = ["A cat sits on the mat.", "", "中文 \x00 \\ 🙂", "word " * 200]
 
@@ -233,7 +235,8 @@ GOOD = {
         (CHAT, "stop", ["a"] * 33, "at most 32"),
         (CHAT, "logit_bias", {"a": 1}, "token ids"),
         (TEXT, "prompt", [-1], "not a token id"),
-        (TEXT, "prompt", ["a"] * 2049, "at most 2048"),
+        (TEXT, "prompt", ["a"] * 129, "at most 128"),
+        (TEXT, "logit_bias", dict.fromkeys(range(1025), 1), "at most 1024"),
         (TEXT, "suffix", "end", "not supported"),
         (TEXT, "best_of", 2, "not supported"),
         (TEXT, "logprobs", 0, "not supported"),

@@ -203,6 +203,7 @@ def test_what_is_refused_at_the_start(server, monkeypatch):
         ([model], "two models are named 'embedder'"),
         ([exported("sst2")], "no route"),
         (["--name", "a", "--name", "b"], "once for each"),
+        (["--timeout", "nan"], "positive number"),
         ([], "cannot listen on port"),
     ]:
         assert words in command("serve", model, *arguments, "--port", server.port, status=1).stderr

@@ -13,6 +13,8 @@ import taper.text
 from front_ends import TINY, form, raw_post, read_response, serving, speak, tiny_model, wait_until
 from text_models import exported
 
+pytestmark = pytest.mark.filterwarnings("ignore:texts of over")
+
 CLIENTS = 32
 ROUNDS = 10
 MAX_JSON = 1_000_000

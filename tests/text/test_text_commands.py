@@ -120,10 +120,10 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat():
             read_until(chat.stderr, b"\n> ")
             for _ in range(2):
                 os.write(keyboard, b"Go on.\n")
-                output = chat.stdout.read(1)
+                output = os.read(chat.stdout.fileno(), 10_000)
                 chat.send_signal(signal.SIGINT)
                 read_until(chat.stderr, b"\n> ")
-                output += chat.stdout.read1()
+                output += os.read(chat.stdout.fileno(), 10_000)
                 assert output.endswith(b"\n") and len(output) < 1000
             os.write(keyboard, b"\x04")
             assert chat.wait(60) == 0

@@ -11,6 +11,7 @@
 namespace taper::text::server {
 namespace {
 
+// The choices of all prompts of a request together. They wait in one line with those of other requests.
 constexpr int64_t kMaxChoices = 128;
 
 // What the two routes have in common.
@@ -42,12 +43,14 @@ std::vector<std::string> read_stop_strings(const Json& value) {
 }
 
 std::map<Token, double> read_logit_bias(const Json& value) {
+  constexpr size_t kMaxTokens = 1024;
   std::map<Token, double> biases;
   for (const Json& member : value.members()) {
     const std::optional<Token> token = parse_decimal<Token>(member.name());
     check(token.has_value(), "the keys of 'logit_bias' must be token ids, not {}", excerpt(member.name()));
     check(std::abs(member.real()) <= 100, "the values of 'logit_bias' must be from -100 to 100");
     biases[*token] = member.real();
+    check(biases.size() <= kMaxTokens, "'logit_bias' may have at most {} tokens", kMaxTokens);
   }
   return biases;
 }
@@ -90,7 +93,7 @@ GenerationRequest read_generation_request(const Service& service, JsonParameters
       &service.models.choose(parameters.text("model"), {Task::text_generation, Task::text2text_generation});
   request.options = read_generate_options(parameters);
   request.choices_per_prompt =
-      parameters.integer("n", 1, std::min(kMaxChoices, service.options.max_inputs)).value_or(1);
+      parameters.integer("n", 1, kMaxChoices).value_or(1);
   request.streams = parameters.flag("stream");
   request.streams_usage = parameters.take("stream_options", read_stream_options).value_or(false);
   parameters.ignore({"user"});
@@ -314,7 +317,7 @@ void answer_completions(Service& service, Connection& connection) {
   GenerationRequest request = read_generation_request(service, parameters);
   if (!request.options.max_new_tokens) request.options.max_new_tokens = kOpenAiMaxTokens;
   const std::vector<Prompt> prompts = parameters.require("prompt", [&](const Json& value) {
-    return read_prompts(value, service.options.max_inputs / request.choices_per_prompt);
+    return read_prompts(value, kMaxChoices / request.choices_per_prompt);
   });
   const bool echoes = parameters.flag("echo");
   parameters.allow_only("best_of", {json_integer(request.choices_per_prompt)});

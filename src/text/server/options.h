@@ -16,7 +16,7 @@ struct ServerOptions {
   int64_t max_json_bytes = int64_t{8} << 20;
   int64_t max_audio_bytes = int64_t{64} << 20;
   int64_t max_audio_seconds = 3600;
-  // The most texts, documents or choices in one request.
+  // The most texts or documents in one request.
   int64_t max_inputs = 2048;
   // The most requests that are being read, waiting or running.
   int64_t max_queue = 256;

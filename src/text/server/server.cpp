@@ -80,6 +80,7 @@ std::string new_response_id(std::string_view prefix) {
 
 Server::Server(const std::vector<NamedModel>& models, const ServerOptions& options)
     : service_{options, ServedModels(models)} {
+  check(options.timeout_seconds > 0, "the timeout must be a positive number, not {}", options.timeout_seconds);
   check_access_options(options);
   listener_ = platform::Socket::listen(options.host, options.port);
 }
