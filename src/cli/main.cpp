@@ -17,25 +17,26 @@
 namespace taper::cli {
 namespace {
 
+// CLI11 splits an argument such as "[a,b]" into a list, and ends a subcommand at "++". A user's text must
+// stay whole, so such an argument gets a null character at its end, which no real argument can have.
+void protect_text(std::string& word) {
+  if (word.ends_with(']') || word == "++" || word == "{}") word += '\0';
+}
+
+std::string unprotected_text(std::string word) {
+  if (word.ends_with('\0')) word.pop_back();
+  return word;
+}
+
 class CommandLine {
  public:
-  CommandLine() {
+  // Declaring options takes much of a short command's time. So if the first argument names a subcommand, only
+  // that one is declared.
+  explicit CommandLine(std::string_view first_argument) {
     app_.set_version_flag("--version", version());
     app_.require_subcommand(1);
-    // --help lists the subcommands in this order.
-    declare_run();
-    for (const TextCommand& command : text_commands()) declare_text_command(command);
-    declare_inspect();
-    declare_bench();
-    declare_profile();
-    declare_monitor();
-    declare_convert();
-    declare_quantize();
-    declare_compile();
-    declare_ops();
-    declare_flight();
-    declare_hipify();
-    add_command("config", "Describe this build and machine", config);
+    declare_subcommands(first_argument);
+    if (app_.get_subcommands({}).empty()) declare_subcommands("");
   }
 
   int parse_and_run(int argc, char** argv) {
@@ -46,15 +47,39 @@ class CommandLine {
       argc = static_cast<int>(dashes - argv);
     }
     try {
-      app_.parse(argc, argv);
+      std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
+      if (takes_texts_) std::ranges::for_each(words, protect_text);
+      std::ranges::reverse(words);  // CLI11 takes them from the end.
+      app_.parse(std::move(words));
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kWrongUsage;
     }
-    return app_.got_subcommand("monitor") ? run_monitor() : run_chosen_command();
+    return app_.get_subcommands().at(0)->check_name("monitor") ? run_monitor() : run_chosen_command();
   }
 
  private:
   using Command = std::function<int(const Options&)>;
+
+  // Declares the subcommand of that name, or for an empty name all. --help lists them in this order.
+  void declare_subcommands(std::string_view name) {
+    const auto is_wanted = [&](std::string_view candidate) { return name.empty() || name == candidate; };
+    if (is_wanted("run")) declare_run();
+    for (const TextCommand& command : text_commands()) {
+      if (is_wanted(command.name)) declare_text_command(command);
+      if (name == command.name) takes_texts_ = true;
+    }
+    if (is_wanted("inspect")) declare_inspect();
+    if (is_wanted("bench")) declare_bench();
+    if (is_wanted("profile")) declare_profile();
+    if (is_wanted("monitor")) declare_monitor();
+    if (is_wanted("convert")) declare_convert();
+    if (is_wanted("quantize")) declare_quantize();
+    if (is_wanted("compile")) declare_compile();
+    if (is_wanted("ops")) declare_ops();
+    if (is_wanted("flight")) declare_flight();
+    if (is_wanted("hipify")) declare_hipify();
+    if (is_wanted("config")) add_command("config", "Describe this build and machine", config);
+  }
 
   int run_monitor() const {
     if (old_log_.empty()) return monitor::run(monitor_options_);
@@ -151,25 +176,22 @@ class CommandLine {
         ->type_name("FILE");
   }
 
-  // These have many options, which are declared only once the subcommand is chosen. That keeps the start of
-  // the other subcommands short.
   void declare_text_command(const TextCommand& command) {
     CLI::App& sub = add_command(command.name, command.description, [this, &command](const Options& options) {
       return command.run(options, text_options_);
     });
-    sub.preparse_callback([this, &sub, &command](size_t /*remaining*/) {
-      if (command.takes_several_models) {
-        sub.add_option("MODEL", options_.paths, "Files from `python -m taper.export`")->required();
-      } else {
-        sub.add_option("MODEL", options_.path, "A file from `python -m taper.export`")->required();
-      }
-      command.declare(sub, options_, text_options_);
-      add_loading_options(sub);
-      add_precision(sub);
-      add_threads_and_verify(sub);
-      add_no_optimize(sub);
-      add_device(sub);
-    });
+    if (command.takes_several_models) {
+      sub.add_option("MODEL", options_.paths, "Files from `python -m taper.export`")->required();
+    } else {
+      sub.add_option("MODEL", options_.path, "A file from `python -m taper.export`")->required();
+    }
+    command.declare(sub, options_, text_options_);
+    add_loading_options(sub);
+    add_precision(sub);
+    add_threads_and_verify(sub);
+    add_no_optimize(sub);
+    add_device(sub);
+    for (CLI::Option* option : sub.get_options()) option->transform(unprotected_text);
   }
 
   void declare_inspect() {
@@ -318,6 +340,7 @@ class CommandLine {
   Command chosen_;
   Options options_;
   TextOptions text_options_;
+  bool takes_texts_ = false;
   int threads_ = 0;
   std::string device_ = "cpu";
   monitor::Options monitor_options_;
@@ -331,6 +354,6 @@ int main(int argc, char** argv) {
   using namespace taper::cli;
   return run_main([&] {
     if (argc > 1 && std::string_view(argv[1]) == "hipify") return translate_to_hip(argc - 1, argv + 1);
-    return CommandLine().parse_and_run(argc, argv);
+    return CommandLine(argc > 1 ? argv[1] : "").parse_and_run(argc, argv);
   });
 }

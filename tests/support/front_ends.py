@@ -23,7 +23,7 @@ TINY = {
     "embedder": ("bert", "embedding", {"max_position_embeddings": 128}),
     "ranker": ("bert", "reranking", {"max_position_embeddings": 128, "initializer_range": 0.2}),
 }
-SPOKEN = "The weather is very nice today."
+SPOKEN = "Hello, how are you today?"
 
 
 @functools.cache

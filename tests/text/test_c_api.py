@@ -22,6 +22,7 @@ def test_the_program_calls_every_function():
 
 
 @pytest.mark.unsanitized
+@pytest.mark.filterwarnings("ignore:texts of over")
 def test_results_from_c(scratch):
     talker = taper.text.load(tiny_model("talker"))
     Path("tokenizer.json").write_text(talker.program.extra_files["tokenizer.json"])

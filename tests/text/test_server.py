@@ -194,7 +194,7 @@ def test_transcriptions(client, speech):
     assert (verbose.language, [segment.text for segment in verbose.segments]) == ("en", [SPOKEN])
     assert 0 <= verbose.segments[0].start < verbose.segments[0].end <= verbose.duration + 0.5
     subtitles = client.audio.translations.create(**request, response_format="vtt")
-    assert re.fullmatch(r"WEBVTT\n\n00:00:00\.\d{3} --> 00:00:0\d\.\d{3}\n.*weather.*\n\n", subtitles)
+    assert re.fullmatch(r"WEBVTT\n\n00:00:00\.\d{3} --> 00:00:0\d\.\d{3}\n.*how are you.*\n\n", subtitles)
     events = client.audio.transcriptions.create(**request, language="en", stream=True)
     assert [(event.type, getattr(event, "text", None)) for event in events] == [
         ("transcript.text.delta", None),

@@ -136,7 +136,7 @@ def test_ctrl_c_stops_an_answer_and_not_the_chat():
 def test_embed(scratch):
     model = tiny_model("embedder")
     expected = taper.text.load(model).embed(LINES).numpy()
-    for text in ("\n".join(LINES), "\ufeff" + "\r\n".join(LINES) + "\r\n\r\n", "\r".join(LINES) + "\r"):
+    for text in ("\n".join(LINES), "\ufeff" + "\r\n".join(LINES) + "\r\n \r\n\r\n", "\r".join(LINES) + "\r"):
         output, messages = piped(text, "embed", model)
         assert messages == ""
         np.testing.assert_array_equal(np.float32(json_lines(output)), expected)
@@ -169,6 +169,14 @@ def test_rerank():
     assert output == f"{logits[best[0]]:8.4f}  {LINES[best[0]]}\n"
 
 
+def test_arguments_stay_whole():
+    texts = ["[a,b]", "[CLS] a [SEP]", "++", "{}", "%%", "run", "-5", "a=b", ""]
+    results = report("rerank", tiny_model("ranker"), "[q]", *texts)["results"]
+    assert [each["text"] for each in sorted(results, key=lambda each: each["index"])] == texts
+    logits = taper.text.load(tiny_model("ranker")).rerank("[q]", texts).tolist()
+    assert [each["logit"] for each in results] == pytest.approx(sorted(logits, reverse=True))
+
+
 def test_classify():
     texts = ["A wonderful film.", "A dull film."]
     assert re.fullmatch(r"POSITIVE \S+\nNEGATIVE \S+\n", command("classify", exported("sst2"), *texts).stdout)
@@ -197,12 +205,13 @@ def test_transcribe(scratch):
         ("embedder", "chat", b"", 1, "a model for embedding cannot generate"),
         ("embedder", "embed", b"", 1, "standard input has no text"),
         ("embedder", "embed", b"a\n\xe9\n", 1, "line 2 is not text in UTF-8"),
-        ("embedder", "embed", "a\n".encode("utf-16-le"), 1, "line 1 is not text in UTF-8"),
+        ("embedder", "embed", "a\n".encode("utf-16-le"), 1, "line 1 has a null byte"),
         ("embedder", "embed --file missing.txt", b"", 1, "missing.txt: No such file"),
         ("embedder", "embed --file .", b"", 1, ".: Is a directory"),
         ("embedder", "embed a --file b", b"", 2, "excludes"),
         ("embedder", "embed a -o vectors.xyz", b"", 1, "vectors.xyz"),
         ("embedder", "embed a --prompt-name unknown", b"", 1, "unknown"),
+        ("talker", "generate", b"\n", 1, "standard input has no text"),
         ("talker", "generate a --greedy --temperature 1", b"", 2, "excludes"),
         ("talker", "generate a --temperature nan", b"", 1, "temperature"),
         ("talker", "generate a -n 99999", b"", 1, "16384"),

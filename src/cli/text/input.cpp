@@ -42,7 +42,9 @@ std::optional<std::string> InputStream::next_line() {
   follows_carriage_return_ = c == '\r';
   ++line_number_;
   if (line_number_ == 1) line = std::string(without_byte_order_mark(line));
-  check(c != '\0' && to_valid_utf8(line) == line, "{}: line {} is not text in UTF-8. Save the file as UTF-8",
+  check(to_valid_utf8(line) == line, "{}: line {} is not text in UTF-8. Save the file as UTF-8", name_,
+        line_number_);
+  check(c != '\0', "{}: line {} has a null byte, as UTF-16 and binary files do. Save the file as UTF-8",
         name_, line_number_);
   if (c == EOF && line.empty()) return std::nullopt;
   return line;
@@ -51,7 +53,8 @@ std::optional<std::string> InputStream::next_line() {
 std::vector<std::string> InputStream::lines() {
   std::vector<std::string> all;
   while (std::optional<std::string> line = next_line()) all.push_back(std::move(*line));
-  while (!all.empty() && all.back().empty()) all.pop_back();
+  while (!all.empty() && all.back().find_first_not_of(" \t") == std::string::npos) all.pop_back();
+  check(!all.empty(), "{} has no text", name_);
   return all;
 }
 
@@ -64,9 +67,7 @@ std::vector<std::string> text_sources(const Options& options, const TextOptions&
 std::vector<std::string> read_texts(const Options& options, const TextOptions& text_options) {
   std::vector<std::string> texts = text_options.texts;
   for (const std::string& path : text_sources(options, text_options)) {
-    InputStream input(path);
-    std::vector<std::string> lines = input.lines();
-    check(!lines.empty(), "{} has no text", input.name());
+    std::vector<std::string> lines = InputStream(path).lines();
     std::ranges::move(lines, std::back_inserter(texts));
   }
   return texts;

@@ -20,7 +20,7 @@ class InputStream {
   // Returns the next line without its end, which may be LF, CRLF or CR. It drops a byte-order mark, and
   // refuses what is not UTF-8. It reads no further than the line, so a person may be typing.
   std::optional<std::string> next_line();
-  // Returns the lines that are left, without the empty ones at the end.
+  // Returns the lines that are left, without the blank ones at the end. It throws if that leaves none.
   std::vector<std::string> lines();
 
  private:
