@@ -2,8 +2,8 @@
 set(layers base core ops autograd graph compiler formats runtime quantization nn profiler capi)
 foreach(layer ${layers})
   file(GLOB_RECURSE ${layer}_sources CONFIGURE_DEPENDS ${layer}/*.cpp)
-  # Only the command has the monitor, sockets and signal handlers.
-  list(FILTER ${layer}_sources EXCLUDE REGEX "/(profiler/monitor/|platform/(sockets|console)_)[^/]*$")
+  # Only the command has the monitor, sockets, signal handlers and the heap's settings.
+  list(FILTER ${layer}_sources EXCLUDE REGEX "/(profiler/monitor/|platform/(sockets|console|heap)_)[^/]*$")
   list(APPEND sources ${${layer}_sources})
 endforeach()
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS backends/cpu/kernels/*.cpp)

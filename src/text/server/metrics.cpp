@@ -1,5 +1,6 @@
 #include "text/server/metrics.h"
 
+#include "base/memory.h"
 #include "base/platform/process.h"
 #include "base/text.h"
 #include "text/server/api_error.h"
@@ -103,6 +104,8 @@ std::string Metrics::text(const Load& load, const ServedModels& models) const {
          single_gauge("requests_in_progress", "Requests that are being read, waiting or running.",
                       load.requests) +
          single_gauge("body_bytes", "Memory of those requests' bodies.", load.body_bytes) +
+         single_gauge("tensor_bytes", "Memory of tensors, and of freed ones that is kept for reuse.",
+                      held_memory()) +
          single_gauge("peak_resident_bytes", "The most memory that the process has held.",
                       platform::peak_resident_bytes()) +
          models_text(models);

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/cancel.h"
+#include "base/platform/heap.h"
 #include "base/platform/threads.h"
 #include "formats/containers/json_writer.h"
 #include "text/server/access.h"
@@ -80,7 +81,8 @@ std::string new_response_id(std::string_view prefix) {
 
 Server::Server(const std::vector<NamedModel>& models, const ServerOptions& options)
     : service_{options, ServedModels(models)} {
-  check(options.timeout_seconds > 0, "the timeout must be a positive number, not {}", options.timeout_seconds);
+  check(options.timeout_seconds > 0, "the timeout must be a positive number, not {}",
+        options.timeout_seconds);
   check_access_options(options);
   listener_ = platform::Socket::listen(options.host, options.port);
 }
@@ -98,7 +100,15 @@ std::string Server::url() const {
 
 void Server::run(FunctionRef<int()> stop_requests, void (*log)(const std::string&)) {
   log_ = log;
+  platform::limit_free_heap();
+  Clock::time_point last_trim = Clock::now();
   while (stop_requests() == 0) {
+    // Any thread may extend the cache of keys and values, so in time every arena of the heap would keep room
+    // for it.
+    if (Clock::now() - last_trim > std::chrono::seconds(1) && has_served_.exchange(false)) {
+      platform::trim_heap();
+      last_trim = Clock::now();
+    }
     std::optional<platform::Socket> socket = listener_->accept(100);
     join_finished_clients();
     if (socket) admit(std::move(*socket));
@@ -143,6 +153,7 @@ void Server::serve_connection(platform::Socket socket) {
     while (connection.wait_for_request()) {
       serve_request(connection);
       connection.forget_request();
+      has_served_ = true;
     }
     connection.linger();
   } catch (const std::exception& error) {

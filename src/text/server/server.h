@@ -46,6 +46,7 @@ class Server {
   std::atomic<int64_t> connections_ = 0;
   std::atomic<int64_t> requests_ = 0;
   std::atomic<int64_t> body_bytes_ = 0;
+  std::atomic<bool> has_served_ = false;  // Since the heap was last trimmed.
   std::list<Client> clients_;
 };
 
