@@ -71,8 +71,12 @@ def served_vectors(port: int, texts: list[str], each: int, clients: int) -> Any:
 
 def served_texts(port: int, prompts: list[str], stream: bool) -> list[str]:
     options = {"max_tokens": NEW_TOKENS, "temperature": 0, "stream": stream}
-    answers = post_all(port, "/v1/completions", [{"prompt": prompt, **options} for prompt in prompts], len(prompts))
-    parts = [answer.removeprefix(b"data: ").split(b"\n\ndata: ")[:-1] if stream else [answer] for answer in answers]
+    answers = post_all(
+        port, "/v1/completions", [{"prompt": prompt, **options} for prompt in prompts], len(prompts)
+    )
+    parts = [
+        answer.removeprefix(b"data: ").split(b"\n\ndata: ")[:-1] if stream else [answer] for answer in answers
+    ]
     return ["".join(json.loads(part)["choices"][0]["text"] for part in events) for events in parts]
 
 
@@ -85,7 +89,9 @@ def compare(title: str, amount: int, ways: dict[str, Callable[[], Any]], seconds
     """Prints a table. The first way is the library's. The ways take turns, so that noise hits them alike."""
     expected, *others = (way() for way in ways.values())
     for name, result in zip(list(ways)[1:], others):
-        is_same = result == expected if isinstance(expected, list) else np.allclose(result, expected, atol=1e-4)
+        is_same = (
+            result == expected if isinstance(expected, list) else np.allclose(result, expected, atol=1e-4)
+        )
         assert is_same, f"{title}: '{name}' differs from the library"
     times: dict[str, list[float]] = {name: [] for name in ways}
     end = time.perf_counter() + seconds
@@ -110,7 +116,9 @@ def compare_embedding(path: str, port: int, seconds: float) -> None:
         "The server, one request": lambda: served_vectors(port, texts, len(texts), 1),
         "The server, one text a request, 1 client": lambda: served_vectors(port, texts, 1, 1),
         "The server, one text a request, 32 clients": lambda: served_vectors(port, texts, 1, 32),
-        "`taper embed`, with its start": lambda: np.array(command_output("embed", path, text="\n".join(texts))),
+        "`taper embed`, with its start": lambda: np.array(
+            command_output("embed", path, text="\n".join(texts))
+        ),
     }
     compare("Paragraphs embedded", len(texts), ways, seconds)
 

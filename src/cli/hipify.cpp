@@ -140,7 +140,7 @@ void print_bytes(std::string_view text) { std::fwrite(text.data(), 1, text.size(
 void print_lines(std::FILE* stream, std::string lines) {
   if (lines.empty()) return;
   lines.pop_back();
-  print_line(stream, std::move(lines));
+  print_line(stream, lines);
 }
 
 bool fails_check(const HipifyFlags& flags, const hip::FileResult& file) {

@@ -1,4 +1,4 @@
-"""Starts `taper serve` on the loopback for a test, and has the small models that the front ends' tests share."""
+"""What the tests of the text library's front ends share: small models, and a server on the loopback."""
 
 import contextlib
 import fcntl

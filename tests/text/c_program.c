@@ -8,12 +8,12 @@
 #include <string.h>
 #include <taper/text/c_api.h>
 
-#define EXPECT(condition)                                                            \
-  do {                                                                               \
-    if (!(condition)) {                                                              \
+#define EXPECT(condition)                                                              \
+  do {                                                                                 \
+    if (!(condition)) {                                                                \
       fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, taper_last_error()); \
-      exit(1);                                                                       \
-    }                                                                                \
+      exit(1);                                                                         \
+    }                                                                                  \
   } while (0)
 #define OK(call) EXPECT((call) == TAPER_OK)
 #define REFUSED(call, words) EXPECT((call) != TAPER_OK && strstr(taper_last_error(), words))
@@ -155,7 +155,8 @@ static void encode(const char* embedder, const char* ranker, const char* classif
   taper_labels* labels = NULL;
   OK(taper_classify(model, kTexts, 2, &classify, &labels, NULL));
   EXPECT(labels->count == 4 && labels->labels[2].text == 1);
-  EXPECT(strcmp(labels->labels[0].label, "POSITIVE") == 0 && strcmp(labels->labels[2].label, "NEGATIVE") == 0);
+  EXPECT(strcmp(labels->labels[0].label, "POSITIVE") == 0 &&
+         strcmp(labels->labels[2].label, "NEGATIVE") == 0);
   printf("scores %.9g %.9g\n", labels->labels[0].score, labels->labels[2].score);
   taper_labels_free(labels);
   taper_text_model_free(model);

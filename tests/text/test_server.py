@@ -1,4 +1,4 @@
-"""`taper serve` through the `openai` package: its answers are the library's, and it refuses as OpenAI does."""
+"""`taper serve` through the `openai` package: it answers as the library does, and refuses as OpenAI does."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""32 clients send mixed requests, good and bad. Every answer must be the library's, and memory must stay flat."""
+"""32 clients send mixed requests, good and bad. Each answer must be the library's, in flat memory."""
 
 import base64
 import collections
@@ -47,7 +47,7 @@ def logits(body):
 
 
 class Cases:
-    """Each method draws a request, and returns it with a status, a reader of the body and the right result."""
+    """Each method draws a request. It also returns a status, a reader of the body and the right result."""
 
     def __init__(self, speech):
         self.talker, self.embedder, self.ranker = (taper.text.load(tiny_model(name)) for name in TINY)

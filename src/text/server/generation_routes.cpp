@@ -92,8 +92,7 @@ GenerationRequest read_generation_request(const Service& service, JsonParameters
   request.served =
       &service.models.choose(parameters.text("model"), {Task::text_generation, Task::text2text_generation});
   request.options = read_generate_options(parameters);
-  request.choices_per_prompt =
-      parameters.integer("n", 1, kMaxChoices).value_or(1);
+  request.choices_per_prompt = parameters.integer("n", 1, kMaxChoices).value_or(1);
   request.streams = parameters.flag("stream");
   request.streams_usage = parameters.take("stream_options", read_stream_options).value_or(false);
   parameters.ignore({"user"});
