@@ -134,7 +134,15 @@ def assert_drawn_from(counts, probabilities):
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "min_p"),
-    [(1.0, 0, 1.0, 0), (0.5, 7, 1.0, 0), (0.4, 0, 0.6, 0), (2.0, 0, 0.1, 0), (0.6, 0, 1.0, 0.3), (0.5, 40, 0.8, 0.1), (1.0, 0, 0.0, 0)],
+    [
+        (1.0, 0, 1.0, 0),
+        (0.5, 7, 1.0, 0),
+        (0.4, 0, 0.6, 0),
+        (2.0, 0, 0.1, 0),
+        (0.6, 0, 1.0, 0.3),
+        (0.5, 40, 0.8, 0.1),
+        (1.0, 0, 0.0, 0),
+    ],
 )
 def test_draws_have_the_distribution_of_transformers(llama, temperature, top_k, top_p, min_p):
     scores = logits_after(llama, [40, 41])[-1:] / temperature
