@@ -210,14 +210,16 @@ def billion(folder: Path, threads: int, rounds: int = 3) -> Table:
 
 
 def t5(folder: Path, threads: int, rounds: int = 3) -> Table:
-    """CTranslate2 gets the best of its ways to multiply: its default, and MKL with packed weights."""
+    """In float32, CTranslate2 gets the better of its default and of MKL with packed weights.
+
+    In int8 it keeps its default, because MKL is several times slower on a CPU where that is not the default.
+    """
     stem, table = prepare_t5(folder), [["flan-t5-small, tokens a second", "Taper", "CTranslate2", "Ratio"]]
     for precision, file in {"float32": f"{stem}.pt2", "int8": f"{stem}.int8-dynamic.taper"}.items():
         peer = partial(run_engine, "ctranslate2", f"{stem}.ctranslate2:{precision}", stem, threads)
         packed = partial(peer, CT2_USE_MKL="1", CT2_USE_EXPERIMENTAL_PACKED_GEMM="1")
-        ours, *theirs = alternate(
-            [partial(run_engine, "taper-seq2seq", file, stem, threads), peer, packed], rounds
-        )
+        peers = [peer, packed] if precision == "float32" else [peer]
+        ours, *theirs = alternate([partial(run_engine, "taper-seq2seq", file, stem, threads), *peers], rounds)
         for row in SEQ2SEQ_WORK:
             if precision == "float32" and ours[f"{row}-equal"] < 1:
                 sys.exit(f"{LABELS[row]}: Taper's tokens differ from transformers'")
