@@ -43,7 +43,7 @@ ALPHABETS += [(0x3041, 86), (0x4E00, 3000), (0xAC00, 2000), (0x1F600, 64)]
 
 class Engine(NamedTuple):
     load: Callable[[], Any]
-    encode: Callable[[str], list[int]]
+    encoders: list[Callable[[str], list[int]]]  # Each way to encode one text. The fastest counts.
     encode_batch: Callable[[list[str]], list[list[int]]]
     offsets: Callable[[str], list[tuple[int, int]]]
     decode: Callable[[list[int]], str]
@@ -56,7 +56,7 @@ def taper_engine(path: str, threads: int) -> Engine:
     tokenizer = taper.text.Tokenizer.from_file(path).without_truncation_or_padding()
     return Engine(
         lambda: taper.text.Tokenizer.from_file(path),
-        tokenizer.encode,
+        [tokenizer.encode],
         tokenizer.encode_batch,
         lambda text: tokenizer.encode_fully(text).offsets,
         tokenizer.decode,
@@ -64,7 +64,6 @@ def taper_engine(path: str, threads: int) -> Engine:
 
 
 def peer_engine(path: str, threads: int) -> Engine:
-    """encode_batch_fast() finds no offsets, so for all but short texts it is faster than encode()."""
     os.environ |= {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "true"}
     import tokenizers
 
@@ -73,7 +72,7 @@ def peer_engine(path: str, threads: int) -> Engine:
     tokenizer.no_padding()
     return Engine(
         lambda: tokenizers.Tokenizer.from_file(path),
-        lambda text: tokenizer.encode_batch_fast([text])[0].ids,
+        [lambda text: tokenizer.encode(text).ids, lambda text: tokenizer.encode_batch_fast([text])[0].ids],
         lambda texts: [each.ids for each in tokenizer.encode_batch_fast(texts)],
         lambda text: tokenizer.encode(text).offsets,
         tokenizer.decode,
@@ -95,32 +94,33 @@ def measure(engine: Engine, seconds: float) -> dict[str, tuple[float, str]]:
     """For each case, the seconds that it takes and a digest of its result."""
     prose = " ".join(" ".join(text for _, text in sorted(pydoc_data.topics.topics.items())).split())
     sentences = prose.split(". ")
-    mixed = random_words(10_000)
+    mixed = random_words(5_000)
     ids = engine.encode_batch(sentences)
 
     def each(work: Callable[[Any], Any], inputs: Sequence[Any]) -> Callable[[], list[Any]]:
         return lambda: [work(item) for item in inputs]
 
-    cases: dict[str, Callable[[], Any]] = {
-        "load": lambda: engine.load().get_vocab_size(),
-        "sentences, one by one": each(engine.encode, sentences),
-        "sentences, a batch": lambda: engine.encode_batch(sentences),
-        "one long text": lambda: engine.encode(prose),
-        "all scripts, one by one": each(engine.encode, mixed),
-        "all scripts, a batch": lambda: engine.encode_batch(mixed),
-        "sentences with offsets": each(engine.offsets, sentences),
-        "decoding sentences": each(engine.decode, ids),
+    cases: dict[str, list[Callable[[], Any]]] = {
+        "load": [lambda: engine.load().get_vocab_size()],
+        "sentences, one by one": [each(encode, sentences) for encode in engine.encoders],
+        "sentences, a batch": [lambda: engine.encode_batch(sentences)],
+        "one long text": [each(encode, [prose]) for encode in engine.encoders],
+        "all scripts, one by one": [each(encode, mixed) for encode in engine.encoders],
+        "all scripts, a batch": [lambda: engine.encode_batch(mixed)],
+        "sentences with offsets": [each(engine.offsets, sentences)],
+        "decoding sentences": [each(engine.decode, ids)],
     }
-    results = {}
-    for name, work in cases.items():
+
+    def timed(work: Callable[[], Any]) -> tuple[float, str]:
         digest = hashlib.sha256(ascii(work()).encode()).hexdigest()
         times: list[float] = []
         while len(times) < 3 or sum(times) < seconds:
             start = time.perf_counter()
             work()
             times.append(time.perf_counter() - start)
-        results[name] = statistics.median(times), digest
-    return results
+        return statistics.median(times), digest
+
+    return {name: min(map(timed, ways)) for name, ways in cases.items()}
 
 
 def main() -> None:

@@ -16,7 +16,8 @@ SYSTEM_FILES = [
 # A C++ standard header has no extension. Any header with one is the system's, unless it matches this pattern.
 PORTABLE_HEADERS = (
     r"(taper|boost|CLI|flatbuffers|fmt|hwy|kissfft|nanobind|numpy|protozero|rapidjson|sanitizer)/.*"
-    r"|(libdeflate|zlib|pcre2|utf8proc|stddef|stdint|Python|frameobject|structmember|\w*intrin|arm_neon|cpuid)\.h"
+    r"|(libdeflate|zlib|pcre2|utf8proc|stddef|stdint|Python|frameobject|structmember"
+    r"|\w*intrin|arm_neon|cpuid)\.h"
 )
 # Python's and the standard library's headers bring many system headers along, so the calls are checked too. A
 # name that is also a usual one for Taper's own functions, such as `open`, `read` or `stat`, cannot be.

@@ -25,15 +25,16 @@ class WordCache {
     bool holds(const Key& word) const {
       return ((key[0] ^ word[0]) | (key[1] ^ word[1]) | (key[2] ^ word[2]) | (key[3] ^ word[3])) == 0;
     }
-    // Returns false, and holds no word, if the tokens are too many or do not follow each other in the word.
+    // Stores nothing, and returns false, if the tokens are too many or do not follow each other in the word.
     bool store(const Key& word, const WordTokens& tokens) {
       if (tokens.ids.size() > kMaxTokens) return false;
       key = {};
-      for (count = 0; count < tokens.ids.size(); ++count) {
-        if (tokens.spans[count].begin != bounds[count]) return false;
-        ids[count] = tokens.ids[count];
-        bounds[count + 1] = static_cast<uint8_t>(tokens.spans[count].end);
+      for (size_t i = 0; i < tokens.ids.size(); ++i) {
+        if (tokens.spans[i].begin != bounds[i]) return false;
+        ids[i] = tokens.ids[i];
+        bounds[i + 1] = static_cast<uint8_t>(tokens.spans[i].end);
       }
+      count = static_cast<uint8_t>(tokens.ids.size());
       key = word;
       return true;
     }
