@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from distributed import Client, LocalCluster
+from dask.distributed import Client, LocalCluster
 
 import taper.text
 
@@ -34,7 +34,7 @@ def embed_chunk(model: taper.text.Model, texts: list[str]) -> tuple[Any, int]:
 def embed_chunks(
     client: Client, model: taper.text.Model, texts: Iterator[str], size: int
 ) -> Iterator[tuple[Any, int]]:
-    """Gives the chunks' results in order. Only a few are under way at once, so the corpus need not fit in memory."""
+    """Gives the chunks' results in order. Few are under way at once, so a corpus need not fit in memory."""
     client.wait_for_workers(1)
     # Each worker unpickles the model once, and its tasks share that copy.
     [shared] = client.scatter([model], broadcast=True, hash=False)
@@ -60,7 +60,7 @@ def embed_corpus(client: Client, model: taper.text.Model, corpus: Path, output: 
         too_long += cut
     rows.flush()
     partial.replace(output)
-    return f"{output}: {done} vectors of {shape[1]} numbers. {too_long} texts were cut to {model.max_length} tokens"
+    return f"{done} vectors of {shape[1]} numbers. Texts cut to {model.max_length} tokens: {too_long}"
 
 
 def main() -> None:

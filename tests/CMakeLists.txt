@@ -12,7 +12,7 @@ add_library(taper_fuzz_targets STATIC fuzz/targets.cpp fuzz/running_targets.cpp 
 taper_join(taper_fuzz_targets 2 fuzz/targets.cpp fuzz/running_targets.cpp)
 target_link_libraries(taper_fuzz_targets PUBLIC taper taper_internal)
 if(TAPER_TEXT)
-  target_sources(taper_fuzz_targets PRIVATE fuzz/tokenizer_target.cpp)
+  target_sources(taper_fuzz_targets PRIVATE fuzz/chat_template_target.cpp fuzz/tokenizer_target.cpp)
   target_compile_definitions(taper_fuzz_targets PRIVATE TAPER_FUZZ_TEXT)
   target_link_libraries(taper_fuzz_targets PUBLIC taper_text)
 endif()

@@ -81,7 +81,7 @@ IMPORTS = {
     "tools/unicode_tables.py": "tokenizers",
     "tools/manual/": "taper tree_sitter tree_sitter_cpp",
     "tools/": "tree_sitter tree_sitter_cpp",
-    "examples/": f"{PEERS} PIL distributed huggingface_hub tokenizers tqdm",
+    "examples/": f"{PEERS} PIL dask huggingface_hub tokenizers tqdm",
     "bench/": f"{PEERS} ctranslate2 gguf huggingface_hub matplotlib onnx onnxruntime openvino scipy"
     " soundfile tokenizers",
     "tests/": f"{PEERS} PIL huggingface_hub matplotlib onnx onnxruntime pytest safetensors scipy"

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "core/backend.h"
 #include "core/device.h"
 #include "formats/packed/in_memory.h"
 #include "runtime/files/loading.h"
@@ -20,7 +21,7 @@ using StoragePointer = std::shared_ptr<Storage>;
 // A storage lends its memory as a read-only buffer. The loan keeps resize_() from moving that memory.
 int lend_storage(PyObject* object, Py_buffer* view, int flags) {
   Storage& storage = *nb::inst_ptr<Storage>(object);
-  if (storage.device != Device()) {
+  if (!has_host_memory(storage.device)) {
     view->obj = nullptr;
     PyErr_SetString(PyExc_BufferError, "the storage is not in CPU memory");
     return -1;
@@ -33,7 +34,7 @@ int lend_storage(PyObject* object, Py_buffer* view, int flags) {
 void end_storage_loan(PyObject* object, Py_buffer* /*view*/) { nb::inst_ptr<Storage>(object)->end_loan(); }
 
 StoragePointer on_cpu(const StoragePointer& storage) {
-  return storage->device == Device() ? storage : storage->copy(Device());
+  return has_host_memory(storage->device) ? storage : storage->copy(Device());
 }
 
 // Protocol 5 takes the memory where it is, and can pass it on out of band. Older protocols need a copy.
@@ -52,9 +53,9 @@ StoragePointer storage_from(nb::handle buffer, const std::string& device) {
   const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> held(&view, PyBuffer_Release);
   check(!Device(device).is_meta(), "a storage cannot be on the meta device");
   return maybe_unlocked(view.len > Context::kGrain, [&] {
-    auto storage = std::make_shared<Storage>(view.len);
-    std::copy_n(static_cast<const std::byte*>(view.buf), view.len, storage->data);
-    return Device(device) == Device() ? storage : storage->copy(Device(device));
+    auto storage = std::make_shared<Storage>(view.len, Device(device));
+    copy_bytes(storage->data, storage->device, static_cast<const std::byte*>(view.buf), Device(), view.len);
+    return storage;
   });
 }
 
@@ -156,8 +157,7 @@ void bind_pickling(nb::module_& module) {
   const PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(lend_storage)},
                                {Py_bf_releasebuffer, reinterpret_cast<void*>(end_storage_loan)},
                                {0, nullptr}};
-  // A storage has at most one Python object at a time. A pickle's memo therefore stores it once for all
-  // views.
+  // A storage has at most one Python object at a time, so a pickle holds it once for all its views.
   nb::class_<Storage>(module, "_Storage", nb::type_slots(slots))
       .def("__reduce_ex__", [](const StoragePointer& storage, int protocol) {
         return nb::make_tuple(nb::module_::import_("taper._pickling").attr("rebuild_storage"),

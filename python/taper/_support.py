@@ -132,7 +132,8 @@ def result_type(schema: str) -> Any:
 @functools.cache
 def named_tuple(fields: tuple[str, ...]) -> Any:
     """Returns the class for a result that the model returned as a named tuple with these fields."""
-    output: Any = collections.namedtuple("Output", fields, rename=True)
+    make_class: Any = collections.namedtuple  # Type checkers understand only fields that are literals.
+    output = make_class("Output", fields, rename=True)
     # The class has no name that a pickle could find.
     output.__reduce__ = lambda self: (rebuild_named_tuple, (fields, tuple(self)))
     return output

@@ -18,15 +18,16 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
+from tokenizer_seeds import tokenizer_seeds
 from torch import nn
 
 import taper
 from cases import CASES
+from chat_templates import TEMPLATES, random_template
 from operator_checks import TABLE
 from quantized_calls import CALLS, own
 from random_graphs import RandomGraph
 from samples import Sampler
-from tokenizer_seeds import tokenizer_seeds
 from training_table import ROWS
 
 DATA = Path(__file__).parent.parent / "data"
@@ -248,6 +249,10 @@ def seeds():
         + [b"max(a, 2) // b ** 2 % 3 >= -1.5e3 and not (a if b else math.floor(c / 2) << 1) != 2"],
     )
     yield "graph", graphs
+    yield (
+        "chat_template",
+        [text.encode() for text in (*TEMPLATES.values(), *map(random_template, range(400)))],
+    )
     sources = [path.read_bytes() for path in sorted(DATA.parent.glob("hipify/programs/*"))]
     yield (
         "hipify",

@@ -80,6 +80,7 @@ constexpr Target kTargets[] = {
   {"safetensors", feed_safetensors},
   {"schema", [](std::string_view input) { Schema{std::string(input)}; }},
 #ifdef TAPER_FUZZ_TEXT
+  {"chat_template", feed_chat_template},
   {"tokenizer", feed_tokenizer},
 #endif
 };

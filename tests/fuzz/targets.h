@@ -19,5 +19,7 @@ void feed_graph(std::string_view text);
 void feed_hipify(std::string_view input);
 // A tokenizer.json, a byte 0, and then a text.
 void feed_tokenizer(std::string_view input);
+// The source of a chat template.
+void feed_chat_template(std::string_view source);
 
 }  // namespace taper::detail::fuzz

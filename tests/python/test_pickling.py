@@ -227,7 +227,9 @@ def test_a_program_on_the_meta_device_stays_there(archive):
     assert twin(X).is_meta
 
 
-@pytest.mark.parametrize("scheme", ["int8-dynamic", "int8-static", "int8-weight", "int4-weight"])
+@pytest.mark.parametrize(
+    "scheme", ["int8-dynamic", "int8-static", "int8-weight", "int4-weight", "int4-dynamic"]
+)
 def test_a_quantized_program(scratch, scheme):
     program = taper.quantize(
         taper.load(export(torch.nn.Linear(64, 64).eval(), torch.ones(2, 64))), scheme, [X]
@@ -270,5 +272,5 @@ def test_multiprocessing(archive, method):
     with multiprocessing.get_context(method).Pool(1) as pool:
         result = pool.apply_async(operator.methodcaller("__call__", X), (program,)).get(60)
         assert result.tolist() == output(program)
-        with pytest.raises(taper.Error, match="shape|dimension"):
+        with pytest.raises(taper.Error, match=r"shape|dimension"):
             pool.apply_async(program, (X[0],)).get(60)

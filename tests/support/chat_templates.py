@@ -28,8 +28,12 @@ TEMPLATES = {
         {%- set thought = content.split('</think>')[0].rstrip('\\n').split('<think>')[-1].lstrip('\\n') %}
         {%- set content = content.split('</think>')[-1].lstrip('\\n') %}
     {%- endif %}
-    {%- if loop.first or loop.previtem.role != message.role %}{{ '<|im_start|>' + message.role + '\\n' }}{% endif %}
-    {%- if loop.index0 >= ns.last_question %}{{ message.reasoning_content or thought | default('-') }}{% endif %}
+    {%- if loop.first or loop.previtem.role != message.role %}
+        {{- '<|im_start|>' + message.role + '\\n' }}
+    {%- endif %}
+    {%- if loop.index0 >= ns.last_question %}
+        {{- message.reasoning_content or thought | default('-') }}
+    {%- endif %}
     {{- content }}
     {%- for call in message.tool_calls | default([]) | map(attribute='function') %}
         {{- '{"name": "%s", "arguments": ' % call.name }}
@@ -81,14 +85,17 @@ TEMPLATES = {
     {{ '?' if optional }}{% if 'default' in schema %} = {{ schema.default }}{% endif %}
 {%- endmacro -%}
 {%- set header | trim %}
-  {% for tool in tools or [] %}{{ tool.function.name | replace('_', ' ') | title }}: {{ type_of(tool.function.parameters) }}
+  {% for tool in tools or [] %}
+    {{ tool.function.name | replace('_', ' ') | title }}: {{ type_of(tool.function.parameters) }}
   {% endfor %}
 {% endset -%}
 {{ header }}{{ strftime_now('%Y') | length }}
 {% for message in messages %}
     {% if message.role == 'system' %}{% continue %}{% endif %}
     {{ '<|' + message.role + '|>' }}{{ message.get('thinking', '') }}{{ message }}
-    {% for key, value in message.items() if key not in ('role', 'content') %}{{ key }}={{ value | string }}{% endfor %}
+    {% for key, value in message.items() if key not in ('role', 'content') %}
+        {{ key }}={{ value | string }}
+    {% endfor %}
     {% if loop.index > 4 %}{% break %}{% endif %}
 {% endfor %}
 """,
@@ -165,34 +172,41 @@ VARIABLES = {
 
 # A hole of a type is replaced by one of that type's patterns. The first three of each type have no holes.
 _GRAMMAR = {
-    "S": r"""s ; 'a b' ; "é\tΣ\x41'" ; '' ; ',' ; messages[0].content ; '12' ; ' -2.5 ' ; S + S ; A ~ A ; S * I
-        ; S[I:I] ; S[::I] ; S[I] ; A|string ; S|trim ; S|trim(S) ; S|upper ; S|lower ; S|title ; S|capitalize
-        ; S.title() ; S.strip(S) ; S.lstrip() ; S.rstrip(S) ; S.replace(S, S) ; S|replace(S, S, I) ; L|join(S)
-        ; S.join(L) ; A|tojson ; A|tojson(indent=I, sort_keys=B) ; A|tojson(true, separators=(S, S))
-        ; S|indent(I, B, B) ; S|center(I + 9) ; S.ljust(9, '.') ; S.rjust(I) ; S.zfill(I + 6) ; S|first ; S|last
-        ; S|reverse ; S|truncate(7, B, '..', 0) ; S.removeprefix(S) ; S.removesuffix(S) ; (S|e + S) ~ ''
-        ; '%s|%3d|%-4s|%r%%' % (A, I, S, A) ; '%05.2f %x %g'|format(F, I, F) ; '{} {:>5} {x!r}{{'.format(A, S, x=A)
-        ; '{0:03d}{1:*^6.2}{0}'.format(I, S) ; (S if B else S) ; A|default(S, B) ; rows|join(S, attribute='b')""",
-    "I": """n ; 1 ; -2 ; 0 ; 2 ; 7 ; I + I ; I - I ; I * I ; I // I ; I % I ; I ** 2 ; -I ; I|abs ; L|length
-        ; S|length ; D|count ; S.find(S) ; S.rfind(S, I) ; S.count(S, I, I) ; S.index(S) ; L.count(A) ; L.index(A)
-        ; S|int ; F|int ; A|int(5) ; numbers|sum ; rows|sum(attribute='a') ; S|wordcount ; B + I""",
-    "F": """0.5 ; 1e-5 ; 2.5e16 ; I / I ; F * I ; F + F ; F // I ; F % I ; S|float ; F|round ; F|round(1)
-        ; F|round(1, 'floor') ; F|round(0, 'ceil') ; 2 ** I ; -F""",
-    "B": """true ; false ; add_generation_prompt ; not A ; A == A ; A != A ; I < I <= I ; S > S ; L >= L ; F < I
-        ; S in S ; A in L ; S not in D ; A is string ; A is number ; A is mapping ; A is iterable ; A is sequence
-        ; A is defined ; A is not none ; A is boolean ; A is integer ; A is float ; A is true ; I is odd ; I is even
-        ; I is divisibleby(I) ; S is lower ; S is upper ; A is in(L) ; S.startswith(S) ; S.endswith((S, S), I)
-        ; S.isdigit() ; S.isalpha() ; S.isspace() ; S.isalnum() ; B and B ; B or B""",
-    "L": """numbers ; words ; [] ; rows ; [A, A] ; (A,) ; L + L ; L * I ; L[I:] ; L[I:I:I] ; S.split() ; S.split(S)
-        ; S.split(none, I) ; S.rsplit(S, I) ; S.rsplit(none, 1) ; S.splitlines(B) ; S.partition(S) ; S.rpartition(S)
-        ; S|list ; D|list ; D.items()|list ; D.values()|list ; D|items|list ; D|dictsort(B, reverse=B) ; L|sort
-        ; words|sort(B, B) ; rows|sort(attribute='a', reverse=B) ; words|unique(B)|list ; L|reverse|list
-        ; L|select|list ; L|reject('string')|list ; L|select('>', I)|list ; L|map('string')|list
-        ; rows|selectattr('b')|list ; rows|rejectattr('a', 'eq', I)|list ; rows|map(attribute='b', default=S)|list
-        ; range(I)|list ; range(I, I, I)|list ; L|batch(2, A)|list""",
+    "S": r"""s ; 'a b' ; "é\tΣ\x41'" ; '' ; ',' ; messages[0].content ; '12' ; ' -2.5 ' ; S + S ; A ~ A
+        ; S * I ; S[I:I] ; S[::I] ; S[I] ; A|string ; S|trim ; S|trim(S) ; S|upper ; S|lower ; S|title
+        ; S|capitalize ; S.title() ; S.strip(S) ; S.lstrip() ; S.rstrip(S) ; S.replace(S, S)
+        ; S|replace(S, S, I) ; L|join(S) ; S.join(L) ; A|tojson ; A|tojson(indent=I, sort_keys=B)
+        ; A|tojson(true, separators=(S, S)) ; S|indent(I, B, B) ; S|center(I + 9) ; S.ljust(9, '.')
+        ; S.rjust(I) ; S.zfill(I + 6) ; S|first ; S|last ; S|reverse ; S|truncate(7, B, '..', 0)
+        ; S.removeprefix(S) ; S.removesuffix(S) ; (S|e + S) ~ '' ; '%s|%3d|%-4s|%r%%' % (A, I, S, A)
+        ; '%05.2f %x %g'|format(F, I, F) ; '{} {:>5} {x!r}{{'.format(A, S, x=A)
+        ; '{0:03d}{1:*^6.2}{0}'.format(I, S) ; (S if B else S) ; A|default(S, B)
+        ; rows|join(S, attribute='b')""",
+    "I": """n ; 1 ; -2 ; 0 ; 2 ; 7 ; I + I ; I - I ; I * I ; I // I ; I % I ; I ** 2 ; -I ; I|abs
+        ; L|length ; S|length ; D|count ; S.find(S) ; S.rfind(S, I) ; S.count(S, I, I) ; S.index(S)
+        ; L.count(A) ; L.index(A) ; S|int ; F|int ; A|int(5) ; numbers|sum ; rows|sum(attribute='a')
+        ; S|wordcount ; B + I""",
+    "F": """0.5 ; 1e-5 ; 2.5e16 ; I / I ; F * I ; F + F ; F // I ; F % I ; S|float ; F|round
+        ; F|round(1) ; F|round(1, 'floor') ; F|round(0, 'ceil') ; 2 ** I ; -F""",
+    "B": """true ; false ; add_generation_prompt ; not A ; A == A ; A != A ; I < I <= I ; S > S ; L >= L
+        ; F < I ; S in S ; A in L ; S not in D ; A is string ; A is number ; A is mapping
+        ; A is iterable ; A is sequence ; A is defined ; A is not none ; A is boolean ; A is integer
+        ; A is float ; A is true ; I is odd ; I is even ; I is divisibleby(I) ; S is lower ; S is upper
+        ; A is in(L) ; S.startswith(S) ; S.endswith((S, S), I) ; S.isdigit() ; S.isalpha() ; S.isspace()
+        ; S.isalnum() ; B and B ; B or B""",
+    "L": """numbers ; words ; [] ; rows ; [A, A] ; (A,) ; L + L ; L * I ; L[I:] ; L[I:I:I] ; S.split()
+        ; S.split(S) ; S.split(none, I) ; S.rsplit(S, I) ; S.rsplit(none, 1) ; S.splitlines(B)
+        ; S.partition(S) ; S.rpartition(S) ; S|list ; D|list ; D.items()|list ; D.values()|list
+        ; D|items|list ; D|dictsort(B, reverse=B) ; L|sort ; words|sort(B, B)
+        ; rows|sort(attribute='a', reverse=B) ; words|unique(B)|list ; L|reverse|list ; L|select|list
+        ; L|reject('string')|list ; L|select('>', I)|list ; L|map('string')|list
+        ; rows|selectattr('b')|list ; rows|rejectattr('a', 'eq', I)|list
+        ; rows|map(attribute='b', default=S)|list ; range(I)|list ; range(I, I, I)|list
+        ; L|batch(2, A)|list""",
     "D": "d ; rows[0] ; {} ; {S: A, 'k': A} ; {I: A} ; dict(D, z=A) ; dict(D.items()) ; messages[-1]",
-    "A": """none ; missing ; x ; S ; S ; I ; I ; F ; B ; L ; D ; L[I] ; D.k ; D['B'] ; D.get(S) ; D.get('k', A)
-        ; L|first ; L|last ; L|max ; words|min(B) ; (A or A) ; (A and A) ; (A if B) ; ns.v""",
+    "A": """none ; missing ; x ; S ; S ; I ; I ; F ; B ; L ; D ; L[I] ; D.k ; D['B'] ; D.get(S)
+        ; D.get('k', A) ; L|first ; L|last ; L|max ; words|min(B) ; (A or A) ; (A and A) ; (A if B)
+        ; ns.v""",
 }
 _PATTERNS = {kind: [part.strip() for part in text.split(";")] for kind, text in _GRAMMAR.items()}
 _STATEMENTS = [
@@ -204,7 +218,10 @@ _STATEMENTS = [
     "<% set x %>T<% endset %><< x >>",
     "<% if A %>T<% elif B %>T<% else %>T<% endif %>",
     "<% for x in L %><< [loop.index, loop.revindex0, loop.last, loop.previtem] >>T<% else %>T<% endfor %>",
-    "<% for x in L if B %>T<% if B %><% break %><% elif B %><% continue %><% endif %><< loop.length >><% endfor %>",
+    (
+        "<% for x in L if B %>T<% if B %><% break %><% elif B %><% continue %>"
+        "<% endif %><< loop.length >><% endfor %>"
+    ),
     "<% for k, x in D.items() %><< loop.cycle(k, I) >><< loop.changed(x) >>T<% endfor %>",
     "<% macro m(x, y=S) %><< y >>T<% endmacro %><< m(A) >><< m(y=A)|length >>",
     "<% filter upper %>T<% endfilter %>",

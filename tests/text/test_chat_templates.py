@@ -1,4 +1,4 @@
-"""Chat templates give the text that transformers gives, and keep the caller's text from becoming special tokens."""
+"""Chat templates give the text that transformers gives, and a caller's text makes no special token."""
 
 import dataclasses
 import datetime
@@ -52,17 +52,32 @@ def test_conversations(oracle, name):
 
 CONSTRUCTS = [
     # White space.
-    "a\n  {% if true %}\n  b\n  {% endif %}\n\n  {# c #}\n {{ 1 }}\n d {%+ if 1 +%}\n {%- endif -%} \u00a0e\n\n",
+    (
+        "a\n  {% if true %}\n  b\n  {% endif %}\n\n  {# c #}\n {{ 1 }}"
+        "\n d {%+ if 1 +%}\n {%- endif -%} \u00a0e\n\n"
+    ),
     "  {% raw -%} {{ a }} {% endif %}\n {% endraw %}\nb\r\nc\rd{#- -#} {{- '}}' -}} {{ {'a': {'b': 1}}}}",
     # Constants, and how Python prints them.
     r"""{{ ['\u00e9\U0001F600\101\q\
 ', "it's", 'a"\'', 'a' "b", '\x00\x85\u2028'] }}""",
-    "{{ [1_000, 0x1F, 0o17, 0b11, 1e3, 1.5E-7, 1e15, 1e16, 0.0001, -0.0, 1e308 * 10, (), (1,), True, None] }}",
-    "{{ 1, 2 }}{{ [[1, 2]].0.1 }}{{ [missing] }}{{ ['<'|safe] }}{{ {1: 'a', 1.0: 'b', true: 'c', none: 'd'} }}",
+    (
+        "{{ [1_000, 0x1F, 0o17, 0b11, 1e3, 1.5E-7, 1e15, 1e16, 0.0001, "
+        "-0.0, 1e308 * 10, (), (1,), True, None] }}"
+    ),
+    (
+        "{{ 1, 2 }}{{ [[1, 2]].0.1 }}{{ [missing] }}{{ ['<'|safe] }}"
+        "{{ {1: 'a', 1.0: 'b', true: 'c', none: 'd'} }}"
+    ),
     "{{ {1: 'nan'|float, none: [], 2.5: {}, false: (1, '\x7f😀')}|tojson(ensure_ascii=true, indent='\t') }}",
     # Precedence.
-    "{{ [-2 ** 2, 2 ** 3 ** 2, 1 + 2 * 3 ~ '' if false else 7 // -2, -7 % 3, not 1 == 2, -n|abs, 1 < 2 > 0] }}",
-    "{{ 'a' if false else 'b' if false else 'c' }}{{ 'a' ~ 1 + 2 ~ 'b' }}{{ n is in numbers }}{{ n is eq 3 }}",
+    (
+        "{{ [-2 ** 2, 2 ** 3 ** 2, 1 + 2 * 3 ~ '' if false else 7 // -2, "
+        "-7 % 3, not 1 == 2, -n|abs, 1 < 2 > 0] }}"
+    ),
+    (
+        "{{ 'a' if false else 'b' if false else 'c' }}{{ 'a' ~ 1 + 2 ~ 'b' }}"
+        "{{ n is in numbers }}{{ n is eq 3 }}"
+    ),
     # A method hides a key, and stands in for a missing one.
     "{{ d.items is callable }}{{ d['items'] }}{{ rows[0]['items'] is defined }}{{ d.pop is defined }}",
     "{{ missing|length }}{{ missing|list }}{{ missing is iterable }}{{ none.a }}{{ words[9] }}{{ s['a'] }}",
@@ -74,17 +89,35 @@ CONSTRUCTS = [
     # Scopes.
     "{% set a = 0 %}{% for i in [1, 2] %}{% set a = a + i %}{{ a }}{% endfor %}{{ a }}{{ i }}",
     "{% macro m() %}{{ a }}{{ i }}{% endmacro %}{% set a = 1 %}{% for i in [2] %}{{ m() }}{% endfor %}",
-    "{% set a %}{% set b = 1 %}x{% endset %}{% generation %}{% set c = 1 %}{% endgeneration %}{{ [a, b, c] }}",
-    "{% set ns = namespace({'a': 1}, b=2) %}{% set ns.a, (c, e) = 3, 'xy' %}{{ [ns.a, ns['b'], ns.c, c, e] }}",
+    (
+        "{% set a %}{% set b = 1 %}x{% endset %}{% generation %}"
+        "{% set c = 1 %}{% endgeneration %}{{ [a, b, c] }}"
+    ),
+    (
+        "{% set ns = namespace({'a': 1}, b=2) %}{% set ns.a, (c, e) = 3, 'xy' %}"
+        "{{ [ns.a, ns['b'], ns.c, c, e] }}"
+    ),
     # Loops. A filter sees what earlier turns did.
-    "{% set ns = namespace(go=true) %}{% for i in numbers if ns.go %}{{ i }}{% set ns.go = i > 0 %}{% endfor %}",
+    (
+        "{% set ns = namespace(go=true) %}{% for i in numbers if ns.go %}"
+        "{{ i }}{% set ns.go = i > 0 %}{% endfor %}"
+    ),
     "{% for i in [1, [2, [3]]] recursive %}{{ loop(i) if i is iterable else (i, loop.depth) }}{% endfor %}",
-    "{% for i in 'ab' %}{% set outer = loop %}{% for j in d %}{{ outer.index }}{{ j }}{% endfor %}{% endfor %}",
+    (
+        "{% for i in 'ab' %}{% set outer = loop %}{% for j in d %}"
+        "{{ outer.index }}{{ j }}{% endfor %}{% endfor %}"
+    ),
     # Macros and functions.
-    "{% macro m(a, b=a + 1) %}{{ [a, b, varargs, kwargs] }}{% endmacro %}{{ m(1) }}{{ m(*[1, 2, 3], **{'z': 4}) }}",
+    (
+        "{% macro m(a, b=a + 1) %}{{ [a, b, varargs, kwargs] }}{% endmacro %}"
+        "{{ m(1) }}{{ m(*[1, 2, 3], **{'z': 4}) }}"
+    ),
     "{% macro m(a) %}<{{ caller(a) }}>{% endmacro %}{% call(b) m(1) %}{{ b + n }}{% endcall %}",
     "{% macro f(i) %}{{ 1 if i < 2 else i * f(i - 1)|int }}{% endmacro %}{{ f(20) }}",
-    "{% set comma = joiner() %}{% for i in range(3) %}{{ comma() }}{{ i }}{% endfor %}{{ tools }}{{ documents }}",
+    (
+        "{% set comma = joiner() %}{% for i in range(3) %}{{ comma() }}"
+        "{{ i }}{% endfor %}{{ tools }}{{ documents }}"
+    ),
     "{% if false %}{{ words.append(1) }}{% endif %}{{ strftime_now('%%f %z')  }}{{ d|attr('k') }}",
 ]
 
@@ -153,7 +186,10 @@ def never(text):
     return "\n{% if false %}" + text + "{% endif %}"
 
 
-FOREVER = "{% set ns = namespace(a='a') %}{% for i in range(99999) %}{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"
+FOREVER = (
+    "{% set ns = namespace(a='a') %}{% for i in range(99999) %}"
+    "{% for j in range(99999) %}BODY{% endfor %}{% endfor %}"
+)
 REFUSED = [
     (never("{{ a|from_json }}"), "line 2: Taper does not know the filter 'from_json'"),
     (never("{{ a|map('shout') }}"), "the filter 'shout'"),
@@ -235,7 +271,10 @@ def test_a_long_conversation_is_within_the_limits(oracle):
     ],
 )
 def test_the_callers_bytes_are_tracked(expression, expected):
-    template = "{% set c = messages[0].content %}{% macro m() %}{{ E }}{% endmacro %}{% set all %}{{ m() }}{% endset %}{{ all }}"
+    template = (
+        "{% set c = messages[0].content %}{% macro m() %}{{ E }}{% endmacro %}"
+        "{% set all %}{{ m() }}{% endset %}{{ all }}"
+    )
     messages = [user(" a,é "), {"role": "end", "content": "", "name": "Ann"}]
     variables = json.dumps({"v": {"key": ["<s>", 1]}})
     text, ranges = bindings.render_chat_template(template.replace("E", expression), messages, True, variables)
@@ -253,7 +292,8 @@ def chat_model(tmp_path_factory):
     tokenizer = text_models.tiny_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|user|>", "<|assistant|>", "<|end|>"]})
     tokenizer.chat_template = (
-        "{{ bos_token }}{{ note }}{% for m in messages %}{{ '<|' + m.role + '|>' + m.content|trim }}<|end|>{% endfor %}"
+        "{{ bos_token }}{{ note }}{% for m in messages %}"
+        "{{ '<|' + m.role + '|>' + m.content|trim }}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|assistant|>{% endif %}"
     )
     tokenizer.save_pretrained(folder)
@@ -297,5 +337,5 @@ def test_a_pretrained_template():
 
 
 def test_a_model_without_a_template_names_the_cure():
-    with pytest.raises(taper.Error, match="no chat template. Use generate"):
+    with pytest.raises(taper.Error, match=r"no chat template\. Use generate"):
         taper.text.load(text_models.exported("minilm")).apply_chat_template(HELLO)

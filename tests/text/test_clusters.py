@@ -66,6 +66,6 @@ def test_the_example_embeds_a_corpus_on_dask(tmp_path):
     command = [sys.executable, embed_corpus.__file__, model, corpus, output, "--chunk-size", "4"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
-    assert "42 vectors of 384 numbers. 1 texts were cut to 256 tokens" in run.stdout
+    assert "42 vectors of 384 numbers. Texts cut to 256 tokens: 1" in run.stdout
     expected, _ = taper.text.load(model).embed(TEXTS, return_usage=True)
     np.testing.assert_allclose(np.load(output), expected.numpy(), atol=1e-5)

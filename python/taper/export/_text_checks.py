@@ -58,7 +58,7 @@ def _check_same(what: str, actual: Any, expected: Any) -> None:
 def _check_chat_template(tokenizer: Any, template: str) -> None:
     cases = [(_CONVERSATION[1:2], None), (_CONVERSATION, None), (_CONVERSATION[1:], [_TOOL])]
     for messages, tools in cases:
-        options = {"add_generation_prompt": True, "tools": tools}
+        options: dict[str, Any] = {"add_generation_prompt": True, "tools": tools}
         try:
             expected = tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
         except Exception:  # A template may refuse a conversation, such as one with a system message.

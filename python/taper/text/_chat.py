@@ -78,10 +78,11 @@ class ChatMethods:
         tokenize: bool = False,
         **variables: Any,
     ) -> Any:
-        """Returns the text that the model's chat template makes of a conversation, or with `tokenize` its ids.
+        """Returns the text that the model's chat template makes of a conversation.
 
-        `variables` go to the template, such as `tools`. With `continue_final_message=True`, the text ends inside
-        the last message. In the ids, a special token's name inside a message or a variable stays text.
+        `variables` go to the template, such as `tools`. With `continue_final_message=True`, the text ends
+        inside the last message. With `tokenize`, the result is the ids, in which a special token's name
+        inside a message or a variable stays text.
         """
         return self._model.apply_chat_template(
             messages, add_generation_prompt, tokenize, encode_json(variables)

@@ -1,5 +1,4 @@
-// The limits on a template, which comes from an untrusted file, and the account of what one rendering has
-// used.
+// The limits on a template, which comes from an untrusted file, and what one rendering has used of them.
 #pragma once
 
 #include <cstddef>

@@ -1,5 +1,4 @@
-// Text that remembers which of its bytes the caller gave, and Python's operations on strings, which keep
-// that.
+// Text that remembers which of its bytes the caller gave, and Python's operations on such text.
 #pragma once
 
 #include <taper/text/tokenizer.h>

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 
 import pytest
 import scipy.stats
@@ -99,6 +100,7 @@ def test_what_takes_any_tensor_takes_one_that_is_there(tmp_path):
     with taper.gpu.flags(allow_fallback=True):
         copies = [batch, taper.tensor(x), copy.deepcopy(x), scale(x)]
     copies.append(taper.load(tmp_path / "x.pt", map_location=DEVICE)["x"])
+    copies.append(pickle.loads(pickle.dumps(x)))
     assert all(t.device == x.device and taper.equal(t, x) for t in copies)
 
 
