@@ -158,28 +158,26 @@ class ModelRounder {
       for_symbols(node.inputs, [&](Symbol symbol) { readers_[symbol].push_back(&node); });
   }
 
+  // The layer must have one use.
   void add(Layer& layer) {
-    const auto has_same_matrix = [&](const WeightUse& use) {
-      return layer.uses.size() == 1 || view_key(matrix_of(use)) == view_key(matrix_of(layer.uses[0]));
-    };
-    if (!std::ranges::all_of(layer.uses, has_same_matrix)) return;
-    for (const WeightUse& use : layer.uses) uses_[symbol_of(node_of(use).result())] = {&layer, &use};
+    layers_[symbol_of(node_of(layer.uses[0]).result())] = &layer;
     waiting_[input_key(layer.uses[0])].push_back(&layer);
   }
 
   void run(FunctionRef<void(size_t, size_t)> progress) {
     const std::vector<Node>& nodes = interpreter_.graph().nodes;
     for (size_t i = 0, done = 0; i < nodes.size() && !waiting_.empty(); ++i) {
-      const auto found = uses_.find(nodes[i].outputs.empty() ? kNoSymbol : symbol_of(nodes[i].outputs[0]));
-      if (found == uses_.end()) continue;
-      progress(done++, uses_.size());
-      const auto [layer, use] = found->second;
+      const auto found = layers_.find(nodes[i].outputs.empty() ? kNoSymbol : symbol_of(nodes[i].outputs[0]));
+      if (found == layers_.end()) continue;
+      progress(done++, layers_.size());
+      const Layer& layer = *found->second;
+      const WeightUse& use = layer.uses[0];
       exact_.run_until(i, weights_);
       rounded_.keep_first(exact_.size());
       rounded_.run_until(i, weights_);
       exact_.keep_first(rounded_.size());
-      if (auto siblings = waiting_.extract(input_key(*use))) round_layers(siblings.mapped(), *use);
-      if (layer->integers.values.defined()) use_rounded_weight(*layer, *use);
+      if (auto siblings = waiting_.extract(input_key(use))) round_layers(siblings.mapped(), use);
+      if (layer.integers.values.defined()) use_rounded_weight(layer, use);
     }
   }
 
@@ -246,8 +244,7 @@ class ModelRounder {
     TensorList matrices;
     for (const Layer* layer : layers) matrices.push_back(matrix_of(layer->uses[0]).to(DType::float32));
     const Tensor weight = cat(matrices);
-    const bool is_alone = layers.size() == 1 && layers[0]->uses.size() == 1 && &use == layers[0]->uses.data();
-    const Symbol residual = is_alone ? residual_of(use) : kNoSymbol;
+    const Symbol residual = layers.size() == 1 ? residual_of(use) : kNoSymbol;
     // The inputs' lacks can go through the weight before they are summed or after, whichever is less work.
     const bool sums_results = residual != kNoSymbol || 2 * weight.size(0) < weight.size(1);
     MomentSums sums(weight.size(1), weight.size(sums_results ? 0 : 1));
@@ -261,7 +258,7 @@ class ModelRounder {
       const auto own_rows = [&](const Tensor& t) { return t.narrow(0, first, matrices[i].size(0)); };
       // The scales stay in one storage, so that merging the layers copies none, and a file holds them once.
       layers[i]->integers = {own_rows(rounded->integers.values).clone(), own_rows(rounded->integers.scales)};
-      for (WeightUse& each : layers[i]->uses) each.column_scales = rounded->column_scales;
+      layers[i]->uses[0].column_scales = rounded->column_scales;
     }
   }
 
@@ -285,8 +282,8 @@ class ModelRounder {
   bool is_uneven_;
   Storages weights_;
   std::map<Symbol, std::vector<const Node*>> readers_;
-  std::map<Symbol, std::pair<Layer*, const WeightUse*>> uses_;  // By the result of the node.
-  std::map<InputKey, std::vector<Layer*>> waiting_;             // By the input of their first use.
+  std::map<Symbol, Layer*> layers_;                  // By the result of the node.
+  std::map<InputKey, std::vector<Layer*>> waiting_;  // By their input.
 };
 
 }  // namespace
@@ -295,7 +292,8 @@ void round_on_samples(const Exported& model, std::span<const Sample> samples, st
                       Scheme scheme, FunctionRef<void(size_t, size_t)> progress) {
   ModelRounder rounder(model, samples, scheme);
   for (Layer& layer : layers) {
-    if (weight_bits(layer, scheme) == 4) rounder.add(layer);
+    // Feedback that suits one use of a weight would add to the error of another, whose inputs differ.
+    if (weight_bits(layer, scheme) == 4 && layer.uses.size() == 1) rounder.add(layer);
   }
   rounder.run(progress);
 }

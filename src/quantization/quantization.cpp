@@ -144,6 +144,10 @@ Quantization::Quantization(const Program& program, const std::string& scheme, st
   check(options.observer == "histogram" || options.observer == "min-max",
         "the observer must be 'histogram' or 'min-max', not '{}'", options.observer);
   check(options.max_error.value_or(0) >= 0, "max_error must not be negative");
+  // Its search of many scales rounds a weight afresh after each step, so training cannot learn the rounding.
+  check(scheme_ != Scheme::int4_dynamic || purpose != Purpose::training,
+        "int4-dynamic has no quantization-aware training. Train first and then quantize with calibration "
+        "data, or train with int4-weight");
   check(scheme_ != Scheme::int8_static || !samples_.empty(),
         "int8-static needs calibration data: a few calls' worth of real inputs");
   model_ = snapshot_of(program.session_());

@@ -13,17 +13,17 @@ WIDTH = 64
 
 
 class Gated(nn.Module):
-    """Residual blocks with layers that share their input, and one layer that runs twice."""
+    """Residual blocks with layers that share their input, each after a transposed weight."""
 
     def __init__(self):
         super().__init__()
         self.gates, self.ups = (nn.ModuleList(nn.Linear(WIDTH, 96) for _ in range(2)) for _ in range(2))
         self.downs = nn.ModuleList(nn.Linear(96, WIDTH) for _ in range(2))
-        self.twice = nn.Parameter(torch.randn(WIDTH, WIDTH) / 8)
+        self.turns = nn.ParameterList(torch.randn(WIDTH, WIDTH) / 8 for _ in range(2))
 
     def forward(self, x):
-        for gate, up, down in zip(self.gates, self.ups, self.downs):
-            x = x @ self.twice
+        for turn, gate, up, down in zip(self.turns, self.gates, self.ups, self.downs):
+            x = x @ turn
             x = x + down(nn.functional.silu(gate(x)) * up(x))
         return x
 
@@ -55,6 +55,14 @@ def test_calibration_lowers_the_error_on_other_inputs(scheme, gated, tmp_path):
     assert torch.equal(*to_torch([calibrated(x), taper.load(tmp_path / "q.taper")(x)]))
     assert error(taper.load(tmp_path / "q.taper", optimize=False)(x), calibrated(x)) < 2e-3
     assert torch.equal(*to_torch([calibrated(x), taper.quantize(program, scheme, calibration)(x)]))
+
+
+def test_a_weight_with_several_uses_is_rounded_by_itself(tmp_path):
+    torch.manual_seed(0)
+    layer, calibration = nn.Linear(WIDTH, WIDTH), correlated(4)
+    program = taper.load(save(tmp_path / "m.pt2", nn.Sequential(layer, nn.Tanh(), layer), calibration[0]))
+    results = [taper.quantize(program, "int4-dynamic", data)(calibration[0]) for data in (calibration, None)]
+    assert torch.equal(*to_torch(results))
 
 
 @pytest.mark.parametrize("value", [0.0, float("nan"), float("inf"), 1e30])

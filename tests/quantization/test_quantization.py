@@ -166,6 +166,7 @@ def test_refusals(fragile):
     for attempt, message in [
         (lambda: taper.quantize(program, "int3"), "no scheme 'int3', only: int8-dynamic"),
         (lambda: taper.quantize(program, "int8-static"), "needs calibration"),
+        (lambda: prepare_qat(program, "int4-dynamic"), "int4-dynamic has no quantization-aware training"),
         (
             lambda: taper.quantize(program, "int8-static", [x[:2]]),
             "calibration sample 0: input 'input' has shape",
@@ -190,7 +191,7 @@ def test_refusals(fragile):
     command("quantize", "m.pt2", "q.taper", "--scheme", "int3", status=2)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme != "int4-dynamic"])
 def test_training_wins_back_what_rounding_loses(scheme, fragile):
     (module, _), program = fragile, taper.load("m.pt2")
     if "int4" in scheme:  # Which would have no level left for the other columns.
@@ -202,7 +203,8 @@ def test_training_wins_back_what_rounding_loses(scheme, fragile):
     def loss(model):
         return sum(error(model(x), module(x)) ** 2 for x in batches)
 
-    before = loss(taper.quantize(program, scheme, batches))
+    # Training rounds four bits without error feedback, as quantizing does without data.
+    before = loss(taper.quantize(program, scheme, None if "int4" in scheme else batches))
     assert loss(prepared) == pytest.approx(before, 0.02)
     optimizer = taper.optim.Adam(prepared.parameters(), 2e-3)
     for x in [*batches] * 10:

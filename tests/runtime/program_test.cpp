@@ -37,7 +37,8 @@ TEST(Program, RunsInLowPrecision) {
     quantize(model, scheme, {{x}}).save(path);
     EXPECT_GT(error(load(path)), 0) << scheme;
     EXPECT_LT(error(load(path)), scheme[3] == '4' ? 0.1 : 0.03) << scheme;
-    EXPECT_EQ(error(load(path)),
+    // Training rounds four bits without error feedback, as quantizing does without data.
+    EXPECT_EQ(error(scheme[3] == '4' ? quantize(model, scheme) : load(path)),
               error(ao::quantization::convert(ao::quantization::prepare_qat(model, scheme, {{x}}))));
   }
   std::remove(path.c_str());

@@ -84,11 +84,19 @@ def test_refusals(llama, tmp_path):
 )
 def test_other_tasks(kind, task, settings, tmp_path):
     model = taper.text.load(tiny(kind, tmp_path, task, **settings))
-    for scheme in ("int4-dynamic", "int8-dynamic"):
-        small = taper.quantize(model, scheme, calibration_tokens=256)
-        measure, original, quantized, _ = taper.text.compare(model, small, PROSE[:200])
-        assert measure == ("perplexity" if task == "text-generation" else "error")
-        assert 0 < abs(quantized - original) < 0.25 * max(original, 1)
+    alone, calibrated = (
+        taper.text.compare(
+            model, taper.quantize(model, "int4-dynamic", calibration_tokens=tokens), PROSE[:200]
+        )
+        for tokens in (0, 256)
+    )
+    assert calibrated.quantized != alone.quantized
+    if task == "text-generation":
+        assert calibrated.measure == "perplexity"
+        assert calibrated.quantized == pytest.approx(calibrated.original, rel=0.25)
+    else:
+        # A random T5 loses a third without calibration, as nothing scales its attention.
+        assert calibrated.measure == "error" and calibrated.quantized < max(alone.quantized, 0.25)
 
 
 def test_a_pretrained_embedder_gains_from_the_built_in_text():

@@ -26,7 +26,8 @@ def prepare_qat(
     """Returns a copy of a program that keeps float weights, but rounds as `taper.quantize()` would.
 
     The arguments are those of `taper.quantize()`. Gradients pass straight through the rounding. The ranges
-    of "int8-static" stay as calibrated.
+    of "int8-static" stay as calibrated, "int4-weight" rounds without error feedback, and "int4-dynamic" is
+    refused.
     """
     return _quantize.run(program, scheme, calibration, exclude, observer, max_error, False)
 
