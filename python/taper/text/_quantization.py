@@ -22,6 +22,6 @@ class Comparison(NamedTuple):
 
 
 def compare(original: Model, quantized: Model, texts: str | Iterable[str] = ()) -> Comparison:
-    """Compares a model with its quantized copy on the texts, or else on an English passage that Taper holds."""
+    """Compares a model with its quantized copy on the texts, or else on a passage that Taper holds."""
     listed = [texts] if isinstance(texts, str) else list(texts)
     return Comparison(*original._model.compare(quantized._model, listed))
