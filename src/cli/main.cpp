@@ -36,7 +36,7 @@ class CommandLine {
     app_.set_version_flag("--version", version());
     app_.require_subcommand(1);
     declare_subcommands(first_argument);
-    if (app_.get_subcommands({}).empty()) declare_subcommands("");
+    if (app_.get_subcommands({}).empty() && first_argument != "--version") declare_subcommands("");
   }
 
   int parse_and_run(int argc, char** argv) {
