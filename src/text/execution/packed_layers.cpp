@@ -8,6 +8,7 @@
 
 #include "base/thread_pool.h"
 #include "graph/node_builder.h"
+#include "text/execution/half_weights.h"
 
 namespace taper::text {
 namespace {
@@ -85,8 +86,17 @@ PackedLayers::PackedLayers(const Network& network, Side side, const TensorList& 
   Values handed_over;
   for (const RowValue& input : tail_inputs_) handed_over.emplace_back(input.value);
   inputs.emplace_back(step);
-  body_.emplace(slice_graph(graph, inputs, handed_over), /*optimized=*/true, Device());
-  tail_.emplace(slice_graph(graph, handed_over, graph.outputs), /*optimized=*/true, Device());
+  body_.emplace(slice_graph(graph, inputs, handed_over), is_cached);
+  tail_.emplace(slice_graph(graph, handed_over, graph.outputs), is_cached);
+}
+
+PackedLayers::Part::Part(const Graph& graph, bool decodes) : any_rows_(graph, /*optimized=*/true, Device()) {
+  if (std::optional<Graph> halved = decodes ? with_half_weights(graph) : std::nullopt)
+    few_rows_.emplace(std::move(*halved), /*optimized=*/true, Device());
+}
+
+Values PackedLayers::Part::run(const Values& inputs, int64_t rows) const {
+  return (few_rows_ && rows <= kMaxRowsForHalfWeights ? *few_rows_ : any_rows_).run(inputs);
 }
 
 // Decides about a value that the graph needs.
@@ -252,7 +262,7 @@ TensorList PackedLayers::run(std::span<const PackedSequence> sequences,
   const int64_t all_rows = step.sequences.back().rows.end;
   Values inputs = pack_inputs(sequences, all_rows);
   inputs.emplace_back(step_tensor(step));
-  Values across = body_->run(inputs);
+  Values across = body_->run(inputs, all_rows);
   if (rows && rows->empty()) return {};
   if (rows && std::ssize(*rows) < all_rows) {
     const Tensor index = as_index(*rows);
@@ -261,7 +271,7 @@ TensorList PackedLayers::run(std::span<const PackedSequence> sequences,
         across[i] = across[i].get<Tensor>().index_select(*axis, index);
     }
   }
-  return as_tensors(tail_->run(across));
+  return as_tensors(tail_->run(across, rows ? std::ssize(*rows) : all_rows));
 }
 
 }  // namespace taper::text

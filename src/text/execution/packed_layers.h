@@ -64,6 +64,17 @@ class PackedLayers {
     std::optional<int64_t> axis;
   };
 
+  // A part of the graph. In a decoder it may have a second form, for steps of few rows.
+  class Part {
+   public:
+    Part(const Graph& graph, bool decodes);
+    Values run(const Values& inputs, int64_t rows) const;
+
+   private:
+    Runner any_rows_;
+    std::optional<Runner> few_rows_;
+  };
+
   void replace_attention(Node& node, const Tensor& step);
   size_t mask_index(const AttentionMask::Arguments& arguments);
   bool becomes_input(const Node& node, const Tensor& result);
@@ -86,9 +97,9 @@ class PackedLayers {
   std::optional<PositionTables> tables_;
   std::optional<Interpreter> running_;
   // The body ends with the last attention, and gives the tail its inputs.
-  std::optional<Runner> body_;
+  std::optional<Part> body_;
   std::vector<RowValue> tail_inputs_;
-  std::optional<Runner> tail_;
+  std::optional<Part> tail_;
 };
 
 }  // namespace taper::text
