@@ -1,5 +1,6 @@
 """The paged cache gives the logits that transformers gives for each whole sequence alone."""
 
+import itertools
 import json
 
 import pytest
@@ -45,6 +46,22 @@ def test_causal_decoder(tmp_path, case):
     eager = hf.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     sequences = random_ids(LENGTHS)
     assert_right_in_any_chunks(model, sequences, [eager(ids[None]).logits[0] for ids in sequences])
+
+
+@torch.no_grad()
+def test_weights_that_fit_in_16_bits_lose_nothing(tmp_path):
+    """The weights are in turn exact in bfloat16, in float16 and in neither, and some take the paired kernel."""
+    eager = text_models.save_tiny("llama", tmp_path, hidden_size=160, intermediate_size=330)
+    dtypes = itertools.cycle([torch.bfloat16, torch.float16, torch.float32])
+    for layer in eager.model.layers:
+        for part in (layer.self_attn, layer.mlp):
+            part.to(next(dtypes)).float()
+    eager.lm_head.half().float()
+    eager.save_pretrained(tmp_path)
+    text_models.export(tmp_path, tmp_path / "m.pt2")
+    sequences = random_ids(LENGTHS)
+    logits = load_packed(tmp_path / "m.pt2")._model._step_logits([ids.tolist() for ids in sequences], 1)
+    assert_close_to_largest(logits, [eager(ids[None]).logits[0] for ids in sequences], 2e-5)
 
 
 @torch.no_grad()

@@ -26,12 +26,16 @@ Tensor exactly_as(const nodes::packed_linear& linear, DType dtype) {
   return halves;
 }
 
-bool use_half_weight(Node& node) {
+// The copies are beside the float32 weights, so a large model gets only some.
+constexpr int64_t kMaxCopyBytes = int64_t{1} << 30;
+
+void use_half_weight(Node& node, int64_t& copied_bytes) {
   const std::optional<nodes::packed_linear> linear = match<nodes::packed_linear>(node);
   // Two values fill a word.
   if (!linear || !are_constant(linear->packed, linear->bias) || linear->input.dtype() != DType::float32 ||
-      linear->packed.numel() == 0 || linear->weight_shape[1].value() % 2 != 0)
-    return false;
+      linear->packed.numel() == 0 || linear->weight_shape[1].value() % 2 != 0 ||
+      copied_bytes + nbytes(linear->packed) / 2 > kMaxCopyBytes)
+    return;
   for (const DType dtype : {DType::bfloat16, DType::float16}) {
     const Tensor halves = exactly_as(*linear, dtype);
     if (!halves.defined()) continue;
@@ -42,17 +46,17 @@ bool use_half_weight(Node& node) {
                                                .operands = linear->operands,
                                                .epilogue = linear->epilogue,
                                                .weight_dtype = dtype});
-    return true;
+    copied_bytes += nbytes(halves);
+    return;
   }
-  return false;
 }
 
 }  // namespace
 
 std::optional<Graph> with_half_weights(Graph graph) {
-  bool has_any = false;
-  for (Node& node : graph.nodes) has_any = use_half_weight(node) || has_any;
-  return has_any ? std::optional(std::move(graph)) : std::nullopt;
+  int64_t copied_bytes = 0;
+  for (Node& node : graph.nodes) use_half_weight(node, copied_bytes);
+  return copied_bytes > 0 ? std::optional(std::move(graph)) : std::nullopt;
 }
 
 }  // namespace taper::text
