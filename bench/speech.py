@@ -26,7 +26,8 @@ RATE = 16000
 SPEECH = (
     "Good morning, and welcome to the station. The next train leaves in ten minutes, and it stops in every "
     "village. Please keep your ticket with you at all times. You can buy coffee and water on the train. "
-    "The weather is very nice today, and we hope that you have a good time. Thank you very much for listening."
+    "The weather is very nice today, and we hope that you have a good time. Thank you very much for "
+    "listening."
 )
 START = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 # CTranslate2 chooses its libraries by the CPU's vendor, and another choice may be faster.
@@ -136,7 +137,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--beams", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=ROOT / "build/bench", help="keeps the prepared models")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -145,9 +146,7 @@ def main() -> None:
 
     seconds = len(np.load(f"{stem}.{options.beams}.npz")["samples"]) / RATE
     print(f"{stem.name}, {seconds:.1f} s of speech, threads: {options.threads}, beams: {options.beams}\n")
-    print(
-        "| Form | Taper, ms | CTranslate2, ms | Speed-up | Tokens | Words as transformers' | Peer's setting |"
-    )
+    print("| Form | Taper, ms | CTranslate2, ms | Speed-up | Tokens | Right words | Peer's mode |")
     print("| --- | ---: | ---: | ---: | ---: | ---: | --- |")
     for form in ("float32", "int8"):
         own = f"taper:{form}:{options.beams}:default"
@@ -160,7 +159,8 @@ def main() -> None:
         print(
             f"| {form} | {ours.time * 1e3:.0f} | {theirs.time * 1e3:.0f} | {theirs.time / ours.time:.2f} "
             f"| {ours.facts['tokens']} and {theirs.facts['tokens']} "
-            f"| {ours.facts['agreement']:.0%} and {theirs.facts['agreement']:.0%} | {best.rpartition(':')[2]} |"
+            f"| {ours.facts['agreement']:.0%} and {theirs.facts['agreement']:.0%} "
+            f"| {best.rpartition(':')[2]} |"
         )
 
 

@@ -18,6 +18,7 @@ PORTABLE_HEADERS = (
     r"(taper|boost|CLI|flatbuffers|fmt|hwy|kissfft|nanobind|numpy|protozero|rapidjson|sanitizer)/.*"
     r"|(libdeflate|zlib|pcre2|utf8proc|stddef|stdint|Python|frameobject|structmember"
     r"|\w*intrin|arm_neon|cpuid)\.h"
+    r"|(sndfile|soxr)\.h"
 )
 # Python's and the standard library's headers bring many system headers along, so the calls are checked too. A
 # name that is also a usual one for Taper's own functions, such as `open`, `read` or `stat`, cannot be.

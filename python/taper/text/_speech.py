@@ -8,8 +8,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import taper
-
+from .._C import Tensor
+from .._creation import as_tensor
 from .._optional import text as bindings
 
 _DECODING_OPTIONS = (
@@ -36,7 +36,7 @@ class Segment:
 
 @dataclasses.dataclass(frozen=True)
 class Transcript:
-    """All that transcribing finds. `language` is a code such as "en", or None for a model that knows only one."""
+    """All that transcribing finds. `language` is a code such as "en", or None if the model has only one."""
 
     text: str
     language: str | None
@@ -44,7 +44,7 @@ class Transcript:
     segments: list[Segment]
 
 
-def read_audio(file: Any, *, max_seconds: float | None = None) -> tuple[taper.Tensor, int]:
+def read_audio(file: Any, *, max_seconds: float | None = None) -> tuple[Tensor, int]:
     """Returns the samples and the sampling rate of a WAV, FLAC, Ogg or MP3 file, with its channels averaged.
 
     `file` is a path, the file's bytes or a binary file object. A sound that is longer than `max_seconds` is
@@ -84,7 +84,7 @@ def _as_audio(sound: Any, sampling_rate: int | None, max_seconds: float | None) 
         raise TypeError(f"a sound is a path, bytes, a binary file or samples, not {type(sound).__name__}")
     if sampling_rate is not None and (sampling_rate <= 0 or sampling_rate != int(sampling_rate)):
         raise ValueError(f"sampling_rate must be a positive whole number, not {sampling_rate}")
-    return bindings.Audio.from_tensor(taper.as_tensor(sound), int(sampling_rate or 0))
+    return bindings.Audio.from_tensor(as_tensor(sound), int(sampling_rate or 0))
 
 
 def _is_several(audio: Any) -> bool:
@@ -97,10 +97,11 @@ class SpeechMethods:
     def transcribe(self, audio: Any, sampling_rate: int | None = None, **options: Any) -> Any:
         """Returns what is said in a sound of any length: a string, or a list of them for a list of sounds.
 
-        A sound is a WAV, FLAC, Ogg or MP3 file (a path, bytes or a binary file object), or samples in an array or
-        a tensor. Samples are at `sampling_rate`, which by default is the model's own. The options are `language`,
-        `task`, `prompt`, `num_beams`, `max_new_tokens`, `temperature`, `condition_on_prev_tokens`,
-        `no_speech_threshold` and `logprob_threshold`, as in transformers, and read_audio()'s `max_seconds`.
+        A sound is a WAV, FLAC, Ogg or MP3 file (a path, bytes or a binary file object), or samples in an
+        array or a tensor. Samples are at `sampling_rate`, which by default is the model's own. The options
+        are `language`, `task`, `prompt`, `num_beams`, `max_new_tokens`, `temperature`,
+        `condition_on_prev_tokens`, `no_speech_threshold` and `logprob_threshold`, as in transformers, and
+        read_audio()'s `max_seconds`.
         """
         result = self.transcribe_fully(audio, sampling_rate, **{"timestamps": False, **options})
         return [transcript.text for transcript in result] if isinstance(result, list) else result.text
@@ -114,7 +115,7 @@ class SpeechMethods:
         max_seconds: float | None = None,
         **options: Any,
     ) -> Any:
-        """Does what transcribe() does, but returns a Transcript, with the language, the duration and the segments.
+        """Does what transcribe() does, but returns a Transcript, with the language, duration and segments.
 
         Without `timestamps` there are no segments, and the text is exactly that of transcribe().
         """

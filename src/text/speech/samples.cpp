@@ -33,7 +33,7 @@ struct Soxr {
 
 // The samples of PCM are fractions of their type's range.
 Tensor as_fractions(const Tensor& samples) {
-  const Tensor floats = samples.to(DType::float32);
+  Tensor floats = samples.to(DType::float32);
   switch (samples.dtype()) {
     case DType::uint8:
       return (floats - 128) / 128;
