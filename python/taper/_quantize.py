@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from . import _C, _optional
 
@@ -74,12 +74,13 @@ def quantize(
     """
     from .text import Model
 
-    network = program.program if isinstance(program, Model) else program
+    source: Any = program
+    network = source.program if isinstance(source, Model) else source
     # The items are read one by one, since a loader may give each batch in the same memory.
-    items = iter(
+    items: Iterator[Any] = iter(
         [calibration] if isinstance(calibration, str) else () if calibration is None else calibration
     )
-    first = list(itertools.islice(items, 1))
+    first: list[Any] = list(itertools.islice(items, 1))
     has_text = any(isinstance(item, str) for item in first)
     if calibration_tokens is not None and first and not has_text:
         raise ValueError("calibration_tokens counts tokens of text, so it cannot go with tensors")
@@ -88,11 +89,14 @@ def quantize(
         or calibration_tokens is not None
         or (not first and reads_text(network))
     ):
-        model = program if isinstance(program, Model) else Model(program)
+        model = source if isinstance(source, Model) else Model(source)
         texts = [*first, *items]
         result = model._model.quantize(
             scheme, texts, calibration_tokens, as_list(exclude), observer, max_error
         )
     else:
         result = run(network, scheme, itertools.chain(first, items), exclude, observer, max_error, True)
-    return Model(result, **program._options) if isinstance(program, Model) else result  # type: ignore[arg-type, no-any-return]
+    if isinstance(source, Model):
+        options: dict[str, Any] = source._options
+        result = Model(result, **options)
+    return cast(ProgramOrModel, result)

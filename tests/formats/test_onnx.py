@@ -194,7 +194,9 @@ def test_quantized_programs_keep_their_integers(scheme, tmp_path):
     quantized = taper.quantize(taper.load(path), scheme, [(x,) for x in ids])
     quantized.save(tmp_path / "q.onnx")
     types = operator_types(tmp_path / "q.onnx")
-    assert "DequantizeLinear" in types and ("QuantizeLinear" in types) == ("weight" not in scheme)
+    assert "DequantizeLinear" in types and ("QuantizeLinear" in types) == (
+        scheme in ("int8-dynamic", "int8-static")
+    )
     assert weight_bytes(tmp_path / "q.onnx") < 1.3 * sum(p.numel() for p in module.parameters())
     for x in (ids[0], torch.cat(list(ids), 1)):
         (plain,) = run(open_checked(tmp_path / "q.onnx", optimize=False), x).values()

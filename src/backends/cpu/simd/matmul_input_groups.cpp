@@ -31,12 +31,14 @@ constexpr uintptr_t kReadAhead = 4096;
 //   kOffset                   what is added to each value of the weight, to make it unsigned;
 //   add(sum, weight, input)   adds the dot product of four bytes to each lane of the sum.
 
+#if TAPER_HAS_BYTE_DOT_PRODUCTS
 struct InstructionDot {
   static constexpr int kOffset = TAPER_IS_NEON ? 0 : 128;
   static HWY_INLINE void add(IntVector& sum, IntVector weight, IntVector input) {
     accumulate_words<NumberFormat::int8>(sum, weight, input);
   }
 };
+#endif
 
 #if TAPER_HAS_BYTE_PAIR_PRODUCTS
 // The sum of two neighbouring products saturates at 16 bits, so the unsigned bytes must be at most 128.
