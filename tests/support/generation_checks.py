@@ -1,5 +1,7 @@
 """Compares an exported decoder's logits and greedy tokens with those of transformers' model."""
 
+import json
+
 import torch
 
 import taper
@@ -21,7 +23,7 @@ def assert_generates_like(model, path):
     for completion, prompt, sequence in zip(completions, PROMPTS * 2, sequences * 2):
         expected = sequence[len(prompt) :]
         assert completion.tokens == expected, f"the greedy tokens are {completion.tokens}, not {expected}"
-    if '"execution": "whole"' in loaded.program.extra_files["taper/text.json"]:
+    if json.loads(loaded.program.extra_files["taper/text.json"])["execution"] == "whole":
         return  # Such a model need not be causal, so its earlier logits may depend on the chunks.
     logits = [model(input_ids=torch.tensor([ids]), use_cache=False).logits[0] for ids in sequences]
     for chunk in (1, 9):

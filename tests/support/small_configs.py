@@ -31,7 +31,8 @@ SIZES = {
     r".*chunk_size": 8,
     r"mamba_d_ssm": 128,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|d_ff|dff|n_inner|d_inner|hidden_dim": 96,
-    r".*(hidden|embedding)_size|d_model|n_embd|dim|emb_dim|embed(ding)?_dim|lru_width|word_embed_proj_dim": 64,
+    r".*(hidden|embedding)_size|d_model|n_embd|dim|emb_dim|embed(ding)?_dim": 64,
+    r"lru_width|word_embed_proj_dim": 64,
     r"adapter_(in_dim|out_dim|input_size|output_size)": 64,
 }
 # The defaults leave these unset for some models, which then do not run.

@@ -1,8 +1,8 @@
 """Exported text models for tests: pretrained ones, and tiny ones with random weights.
 
-exported(name) keeps its files in ~/.cache/taper/text-models, or under $XDG_CACHE_HOME. They are made again when
-the exporter or a library changes. If TAPER_TEST_MODELS names a folder, a file there such as minilm.pt2 is used
-as it is.
+exported(name) keeps its files in ~/.cache/taper/text-models, or under $XDG_CACHE_HOME. They are made again
+when the exporter or a library changes. If TAPER_TEST_MODELS names a folder, a file there such as minilm.pt2
+is used as it is.
 """
 
 import fcntl

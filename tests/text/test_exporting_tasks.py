@@ -146,6 +146,7 @@ def with_a_residual():
     "spoil, options, message",
     [
         (lambda: with_modules(("Transformer", ""), ("LSTM", "1")), [], "module LSTM at position 1"),
+        (lambda: write_json("model/modules.json", [{"type": 1}]), [], "each with a type and a path"),
         (with_a_residual, [], "setting use_residual"),
         (with_a_python_tokenizer, [], "cannot reproduce ByT5Tokenizer"),
         (lambda: with_a_template("{{ messages[0].content | urlize }}"), [], "urlize"),

@@ -64,7 +64,7 @@ def in_mode(model: Any, training: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Tracing makes millions of objects that live on, and the garbage collector would search them too often."""
+    """Tracing makes millions of objects that live on, which the garbage collector searches too often."""
     thresholds = gc.get_threshold()
     gc.set_threshold(max(thresholds[0], 200_000), *thresholds[1:])
     try:

@@ -1,4 +1,4 @@
-"""Reads what sentence-transformers does around a model: its prompts, pooling, dense layers and normalization."""
+"""Reads what sentence-transformers does around a model: prompts, pooling, dense layers and normalization."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ def _read_json(name: str, *path: str) -> Any:
     if found is None:
         return {}
     with open(found, encoding="utf-8-sig") as file:
-        return json.load(file)
+        try:
+            return json.load(file)
+        except ValueError as error:
+            raise taper.Error(f"{posixpath.join(*path)} is not JSON: {error}") from None
 
 
 def _refusal(what: str) -> taper.Error:
@@ -110,13 +113,15 @@ def _dense(name: str, folder: str) -> dict[str, Any]:
 
 def listed(name: str) -> list[tuple[str, str]]:
     """Returns the class and the folder of each module of a sentence-transformers checkpoint."""
-    return [
-        (module["type"].rpartition(".")[2], module["path"]) for module in _read_json(name, "modules.json")
-    ]
+    try:
+        modules = _read_json(name, "modules.json")
+        return [(module["type"].rpartition(".")[2], module["path"]) for module in modules]
+    except (KeyError, TypeError, AttributeError):
+        raise taper.Error("modules.json must be a list of modules, each with a type and a path") from None
 
 
 def read(name: str, modules: list[tuple[str, str]]) -> SentenceModules:
-    """Takes what `listed` returned. The modules must be a model, pooling, dense layers and a normalization."""
+    """Takes what `listed` returned. The order must be a model, pooling, dense layers and a normalization."""
     found = SentenceModules()
     if not modules:
         return found

@@ -1,7 +1,7 @@
 """Makes one step of a decoder into a function of plain tensors, which takes its state and returns the next.
 
-The state is found by running the model at two sizes, and comparing what it remembers: the tensors in its cache,
-and those that its modules keep as attributes. src/text/manifest.h describes the result.
+The state is found by running the model at two sizes, and comparing what it remembers: the tensors in its
+cache, and those that its modules keep as attributes. src/text/manifest.h describes the result.
 """
 
 from __future__ import annotations
@@ -246,7 +246,7 @@ class Stepper:
         return with_a_past if self.grows else with_fixed_state
 
     def advance(self, ids: Any, pasts: Sequence[int], state: Sequence[Any]) -> tuple[Any, ...]:
-        """Feeds a row of `ids` to each sequence. `pasts` are their lengths, and `state` is padded on the left."""
+        """Feeds each sequence a row of `ids`. `pasts` are their lengths. `state` is padded on the left."""
         lengths = torch.tensor(pasts)[:, None]
         past_mask = (torch.arange(max(pasts)) >= max(pasts) - lengths).long() if self.grows else None
         return self.step(ids, lengths + torch.arange(ids.shape[1]), past_mask, state)
@@ -278,7 +278,9 @@ class Stepper:
             else:
                 tensor.fill = 0.0
 
-    def agrees(self, read: Callable[[], tuple[Any, Sequence[Any]]], logits: Any, state: Sequence[Any]) -> bool:
+    def agrees(
+        self, read: Callable[[], tuple[Any, Sequence[Any]]], logits: Any, state: Sequence[Any]
+    ) -> bool:
         """Returns whether another way of reading gives these logits and this state."""
         try:
             actual_logits, actual_state = read()
@@ -320,7 +322,7 @@ class Stepper:
 
     @torch.no_grad()
     def descriptions(self) -> list[dict[str, Any]]:
-        """Returns the values of the manifest's `state` under which steps give the model's logits, best first."""
+        """Returns each `state` of the manifest under which steps give the model's logits, best first."""
         ids = token_ids(self.model, 2, 10)
         expected = type(self.model).forward(self.model, input_ids=ids[:1], use_cache=False).logits
         # Some models leave the first rows of their table of positions to padding.

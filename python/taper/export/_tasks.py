@@ -13,6 +13,7 @@ from transformers.models.auto import modeling_auto
 import taper
 
 from ._options import Options
+from ._sentence_modules import find_file
 
 # The class that loads a model for each task. src/text/manifest.h has the tasks' inputs and results.
 AUTO_CLASSES = {
@@ -33,7 +34,7 @@ _TASKS_OF_HEADS = {
     "ForObjectDetection": "object-detection",
 }
 _MAIN_INPUTS = {"speech-to-text": "input_features", "ctc": "input_values", "object-detection": "pixel_values"}
-# Packed execution tells the axes apart by their sizes in the example, so these differ, and are rare in models.
+# Packed execution tells the axes apart by their sizes in the example, so these differ and are unusual.
 _BATCH = 2
 _LENGTH = 11
 _SOURCE_LENGTH = 13
@@ -83,7 +84,7 @@ def _class_for(task: str, config: Any, num_labels: int | None) -> Any:
 
 
 def load(name: str, config: Any, task: str, options: Options, subfolder: str) -> Any:
-    """Returns the model in float32 and in eval mode. With `num_labels`, a head of another size is made anew."""
+    """Returns the model in float32 and in eval mode. A head for other `num_labels` is made anew."""
     num_labels = options.num_labels
     settings: dict[str, Any] = {"dtype": torch.float32}
     # PyTorch's fused attention has no cap on the scores, and some releases of transformers drop it silently.
@@ -101,6 +102,8 @@ def load(name: str, config: Any, task: str, options: Options, subfolder: str) ->
     else:
         build = getattr(model_class, "from_config", None) or model_class._from_config
         model = build(config, **settings)
+        if model.can_generate() and find_file(name, subfolder, "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(name, subfolder=subfolder)
     wanted = _MAIN_INPUTS.get(task, "input_ids")
     if model.main_input_name != wanted and (task, model.main_input_name) != ("tensors", "pixel_values"):
         raise taper.Error(
@@ -121,7 +124,7 @@ def token_ids(model: Any, *shape: int, seed: int = 0) -> Any:
 
 
 def text_ids(model: Any, batch: int, length: int, seed: int = 0) -> Any:
-    """Returns random ids for the model's main input. An encoder-decoder's classifier reads at the end token."""
+    """Returns random ids for the main input. An encoder-decoder's classifier reads at the end token."""
     ids = token_ids(model, batch, length, seed=seed)
     if model.config.is_encoder_decoder and not model.can_generate() and hasattr(model, "classification_head"):
         ids[:, max(length - 3, 0)] = model.config.eos_token_id

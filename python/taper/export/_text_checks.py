@@ -99,7 +99,7 @@ def check_tokenizer(tokenizer: Any, files: Mapping[str, str], task: str) -> None
 
 
 def check_reads_its_prompt(model: Any) -> None:
-    """Refuses a model for which transformers adds tokens, such as a mask token, before it predicts the next."""
+    """Refuses a model for which transformers adds tokens, such as a mask token, to each prompt."""
     ids = _tasks.token_ids(model, 1, 5)
     try:
         given = model.prepare_inputs_for_generation(ids, attention_mask=torch.ones_like(ids))["input_ids"]
@@ -107,8 +107,8 @@ def check_reads_its_prompt(model: Any) -> None:
         return
     if given is not None and given.shape[-1] > ids.shape[-1]:
         raise taper.Error(
-            f"Taper cannot reproduce {type(model).__name__}.prepare_inputs_for_generation, which adds tokens to "
-            "the prompt. `--task tensors` exports the network alone"
+            f"Taper cannot reproduce {type(model).__name__}.prepare_inputs_for_generation, which adds "
+            "tokens to the prompt. `--task tensors` exports the network alone"
         )
 
 
@@ -234,7 +234,7 @@ class ModelCheck:
         return torch.nn.functional.normalize(vector, dim=0) if settings["normalize"] else vector
 
     def check_answers(self, loaded: taper.text.Model, texts: Sequence[str]) -> None:
-        """Goes all the way from texts. Asking for the usage keeps a text that is cut from giving a warning."""
+        """Starts from texts. Asking for the usage keeps a text that is cut from giving a warning."""
         if self.task == "embedding":
             expected = torch.stack([self.embedding(loaded, text) for text in texts])
             _check_close("the embeddings", loaded.embed(texts, return_usage=True)[0], expected)

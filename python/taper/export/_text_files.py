@@ -38,7 +38,7 @@ def _cleans_up_spaces(tokenizer: Any) -> bool:
 
 
 def load_tokenizer(name: str, subfolder: str) -> Any:
-    """Returns None for a checkpoint of weights alone, for which transformers would make an empty tokenizer."""
+    """Returns None for a checkpoint of weights alone, where transformers would make an empty tokenizer."""
     if not any(find_file(name, subfolder, file) for file in _TOKENIZER_FILES):
         return None
     return transformers.AutoTokenizer.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
@@ -84,8 +84,8 @@ def tokenizer_files(tokenizer: Any, task: str) -> dict[str, str]:
         backend = _ctc_tokenizer(tokenizer)
     else:
         raise taper.Error(
-            f"Taper cannot reproduce {type(tokenizer).__name__}, which is Python code with no tokenizer.json. "
-            "`--task tensors` exports the network alone"
+            f"Taper cannot reproduce {type(tokenizer).__name__}, which is Python code with no "
+            "tokenizer.json. `--task tensors` exports the network alone"
         )
     files = {TOKENIZER: backend.to_str()}
     if tokenizer.chat_template and task in ("text-generation", "text2text-generation"):

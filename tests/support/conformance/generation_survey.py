@@ -1,4 +1,4 @@
-"""Exports tiny causal models, and compares generation with transformers'. This is `tools/survey --generation`."""
+"""`tools/survey --generation`: exports tiny causal models, and compares generation with transformers'."""
 
 import fnmatch
 import os
@@ -47,6 +47,8 @@ def examine(kind):
 def main(patterns):
     """Returns the exit status."""
     hf.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as folder:
+        text_models.tiny("gpt2", folder)  # This imports what each process would otherwise import again.
     named = [k for k in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if any(fnmatch.fnmatchcase(k, p) for p in patterns)]
     kinds = named if patterns else pool.causal()
     executions, failures = {}, {}
@@ -64,7 +66,9 @@ def main(patterns):
         lines.append(f"| {execution or 'No export'} | {len(own)} | {matches} | {', '.join(own)} |")
     exported = [kind for kind in kinds if executions[kind]]
     cached = [kind for kind in exported if executions[kind] != "whole" and kind not in failures]
-    summary = f"Of {len(kinds)} kinds, {len(exported)} export, and {len(cached)} of those generate with a cache"
+    summary = (
+        f"Of {len(kinds)} kinds, {len(exported)} export, and {len(cached)} of those generate with a cache"
+    )
     lines += ["", f"{summary} and match ({len(cached) / max(len(exported), 1):.0%})."]
     lines += [f"- `{kind}`: {failure}" for kind, failure in sorted(failures.items())]
     print("\n".join(lines))
