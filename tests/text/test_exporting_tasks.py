@@ -150,6 +150,7 @@ def with_a_residual():
         (with_a_residual, [], "setting use_residual"),
         (with_a_python_tokenizer, [], "cannot reproduce ByT5Tokenizer"),
         (lambda: with_a_template("{{ messages[0].content | urlize }}"), [], "urlize"),
+        (lambda: None, ["-o", "missing/m.pt2"], "a file in a folder that exists"),
         (lambda: None, ["--task", "ctc"], "no gpt2 model for the task ctc"),
         (lambda: None, ["--task", "reranking"], "a reranker has one label"),
         (lambda: None, ["--task", "embedding", "--num-labels", "3"], "--num-labels does not apply"),

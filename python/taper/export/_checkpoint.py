@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -181,56 +183,50 @@ class Checkpoint:
     def note_failure(self, what: str, error: Exception) -> None:
         self.report.notes.append(f"{what}: {first_line(error)}")
 
-    def export_steps(self, stepper: Stepper, path: str | os.PathLike[str]) -> Report | None:
-        """Exports a decoder with explicit state, or notes why that cannot be done."""
-        network = vars(self.model).get("forward")
-        failure: Exception = taper.Error("")
+    @contextlib.contextmanager
+    def attempt(self, note: str | None) -> Iterator[None]:
+        """Turns a failure into a note, so that the next way can be tried. A failure to write is final."""
         try:
-            for state in stepper.descriptions():
-                self.model.forward = stepper.forward()
-                exporter = _StepExporter(self.model, *stepper.example(state), _STEP_DOES_NOT_TRAIN)
-                try:
-                    return self.write(exporter, path, execution="stepwise", state=state)
-                except OSError:
-                    raise
-                except Exception as error:  # The model's own code may raise anything.
-                    failure = error
+            yield
         except OSError:
             raise
-        except Exception as error:
-            failure = error
-        finally:
-            self.model.forward = network
-        self.note_failure("the execution cannot be stepwise", failure)
-        return None
+        except Exception as error:  # The model's own code may raise anything.
+            if note:
+                self.note_failure(note, error)
+
+    def write_step(self, stepper: Stepper, state: dict[str, Any], path: str | os.PathLike[str]) -> Report:
+        with torch.no_grad():
+            inputs, axes = stepper.example(state)
+        with mock.patch.object(self.model, "forward", stepper.forward()):
+            exporter = _StepExporter(self.model, inputs, axes, _STEP_DOES_NOT_TRAIN)
+            return self.write(exporter, path, execution="stepwise", state=state)
+
+    def export_steps(self, stepper: Stepper, path: str | os.PathLike[str]) -> Report:
+        """Exports a decoder with explicit state, for several tokens at once if that works."""
+        with torch.no_grad():
+            *better, last = stepper.descriptions()
+        for state in better:
+            with self.attempt(None):
+                return self.write_step(stepper, state, path)
+        return self.write_step(stepper, last, path)
 
     def export_decoder(self, path: str | os.PathLike[str]) -> Report:
         """Tries packed execution, then stepwise execution, and last the model with no cache."""
         _text_checks.check_reads_its_prompt(self.model)
         stepper = None
-        no_state = None
-        try:
+        with self.attempt(None):
             stepper = Stepper(self.model)
-        except Exception as error:
-            no_state = error
         exporter = self.network_exporter()
         if not (stepper and stepper.is_recurrent):
-            try:
+            with self.attempt("the execution cannot be packed"):
                 return self.write(exporter, path, execution="packed")
-            except OSError:
-                raise
-            except Exception as error:
-                self.note_failure("the execution cannot be packed", error)
-        if no_state:
-            self.note_failure("the execution cannot be stepwise", no_state)
-        report = self.export_steps(stepper, path) if stepper else None
-        return report or self.write(exporter, path, execution="whole")
+        with self.attempt("the execution cannot be stepwise"):
+            return self.export_steps(stepper or Stepper(self.model), path)
+        return self.write(exporter, path, execution="whole")
 
     def export_detector(self, path: str | os.PathLike[str]) -> Report:
-        try:
+        with self.attempt("the size of the images is fixed"):
             return self.write(self.network_exporter(), path, execution="whole")
-        except (RuntimeError, ValueError) as error:
-            self.note_failure("the size of the images is fixed", error)
         return self.write(self.network_exporter([(0,)]), path, execution="whole")
 
     def export(self, path: str | os.PathLike[str]) -> Report:

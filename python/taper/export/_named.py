@@ -60,6 +60,8 @@ def _library_of(name: str) -> str:
 
 def export(name: str, path: str | os.PathLike[str], options: Options) -> Report:
     """Exports a model. `name` may start with its library, as in "timm:resnet18" or "timm/resnet18"."""
+    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(os.path.abspath(path))):
+        raise taper.Error(f"{os.fspath(path)} must name a file in a folder that exists")
     qualified = name.replace("/", ":", 1) if name.startswith("timm/") else name
     library, _, bare = qualified.partition(":")
     if library not in ("timm", "torchvision", "transformers") or not bare:

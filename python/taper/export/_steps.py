@@ -199,7 +199,7 @@ class Stepper:
             for layer in cache.layers:
                 if getattr(layer, "sliding_window", None):
                     layer.sliding_window = _WIDE_WINDOW
-        memory = {"cache": cache, "attributes": {}}
+        memory: dict[str, Any] = {"cache": cache, "attributes": {}}
         return self.call(memory, input_ids=ids, attention_mask=torch.ones_like(ids))[1]
 
     def state_in(self, memory: dict[str, Any]) -> list[Any]:
@@ -320,7 +320,6 @@ class Stepper:
         logits = torch.cat([logits[:, -1] for logits, _ in alone])
         return self.agrees(together, logits, joined([state for _, state in alone], max(pasts) + 1))
 
-    @torch.no_grad()
     def descriptions(self) -> list[dict[str, Any]]:
         """Returns each `state` of the manifest under which steps give the model's logits, best first."""
         ids = token_ids(self.model, 2, 10)
@@ -342,7 +341,6 @@ class Stepper:
         tensors = [tensor.entry() for tensor in self.tensors]
         return [{"max_tokens": count, "batching": batching, "tensors": tensors} for count in counts]
 
-    @torch.no_grad()
     def example(self, description: dict[str, Any]) -> tuple[tuple[Any, ...], list[tuple[int, ...]]]:
         """Returns the inputs of `forward()`, and for each input the axes that may vary."""
         batch = 1 if description["batching"] == "none" else 2

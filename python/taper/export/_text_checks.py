@@ -147,19 +147,21 @@ class ModelCheck:
         self.manifest = manifest
         self.task = manifest["task"]
 
-    @torch.no_grad()
     def run(self, draft: str) -> None:
         """Raises Differs if the text library refuses the draft, or gives other results."""
         try:
-            loaded = taper.text.load(draft, mmap=True)
-            if self.task in ("speech-to-text", "ctc") and self.tokenizer is not None:
-                self.check_audio_features(loaded)
-            if "generation" in self.manifest:
-                self.check_decoder(loaded)
-            elif self.task not in ("ctc", "object-detection"):
-                self.check_encoder(loaded)
+            with torch.no_grad():
+                self.check_task(taper.text.load(draft, mmap=True))
         except taper.Error as error:
             raise Differs(str(error).replace(f"{draft}: ", "")) from None
+
+    def check_task(self, loaded: taper.text.Model) -> None:
+        if self.task in ("speech-to-text", "ctc") and self.tokenizer is not None:
+            self.check_audio_features(loaded)
+        if "generation" in self.manifest:
+            self.check_decoder(loaded)
+        elif self.task not in ("ctc", "object-detection"):
+            self.check_encoder(loaded)
 
     def expected(self, **inputs: Any) -> Any:
         """Returns transformers' result for one input, which has no axis for the batch."""
