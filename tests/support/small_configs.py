@@ -73,8 +73,6 @@ def _shrunk(config, layers, derive, fill_unset=False):
         if key in config.sub_configs and getattr(config, key, None) is not None:
             part = getattr(config, key)
             changed[key] = type(part)(**_shrunk(part, layers, derive, fill_unset))
-        elif key == "per_layer_config":  # It names layers that are gone.
-            changed[key] = None
         elif key.endswith(("token_id", "token_index")) and value is not None:
             changed[key] = TOKENS.get(key.partition("_token")[0], VOCABULARY - 1)
         elif _is_count(value) and size is not None and value > size and key != "type_vocab_size":
