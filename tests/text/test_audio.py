@@ -110,6 +110,7 @@ BAD_FILES = {
     "half a flac": (FLAC[: len(FLAC) // 2], "damaged"),
     "a hole in a flac": (patched(FLAC, len(FLAC) // 2, bytes(50)), "damaged"),
     "a hole in an ogg": (patched(OGG, len(OGG) // 2, bytes(50)), "damaged"),
+    "two mp3 files": (2 * encoded(chirps(10), kind="MP3"), "as joined files do"),
     "a false length": (flac_of_length(FLAC, 10 * len(SOUND)), "damaged"),
     "a huge length": (flac_of_length(FLAC, 2**36 - 1), "limit of 10800 seconds"),
     "one sample a second": (encoded(SOUND, 1), "sampling rate must be from"),
