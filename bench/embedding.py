@@ -2,7 +2,8 @@
 
 embedding.py FOLDER [--model NAME] [--threads N] [--seed N]
 
-Each peer gets the `tokenizers` library, and is timed with each way of batching. FOLDER keeps the exported files.
+Each peer gets the `tokenizers` library, and is timed with each way of batching.
+FOLDER keeps the exported files.
 """
 
 import argparse
@@ -42,7 +43,7 @@ def prepare(name: str, stem: Path, seed: int) -> None:
     from prepare import write_once
 
     oracle = SentenceTransformer(name, device="cpu")
-    oracle.max_seq_length = min(oracle.max_seq_length, MAX_LENGTH)
+    oracle.max_seq_length = min(oracle.max_seq_length or MAX_LENGTH, MAX_LENGTH)
 
     class MeanOfTokens(torch.nn.Module):
         def __init__(self) -> None:
@@ -169,9 +170,8 @@ def main() -> None:
     results = time_engines(stem, engines, options.threads, options.rounds, 0.1, script="embedding.py")
     print("| Engine | Seconds | Taper's lead | Peak memory, MB |\n| --- | ---: | ---: | ---: |")
     for engine, result in results.items():
-        print(
-            f"| {engine} | {result.time:.3f} | {result.time / results['taper'].time:.2f} | {result.memory / 1e6:.0f} |"
-        )
+        lead = result.time / results["taper"].time
+        print(f"| {engine} | {result.time:.3f} | {lead:.2f} | {result.memory / 1e6:.0f} |")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ file(GLOB module_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER module_sources EXCLUDE REGEX "/(distributed|gpu|optional_libraries)\\.cpp$")
 nanobind_add_module(_C NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${module_sources} src/optional_libraries.cpp)
 taper_join(_C 8 ${module_sources})
+target_include_directories(_C PRIVATE src)
 target_link_libraries(_C PRIVATE taper taper_hipify_objects taper_internal Python::NumPy)
 
 # The bindings of the optional libraries form units of their own, and only optional_libraries.cpp is told which

@@ -50,7 +50,7 @@ def test_causal_decoder(tmp_path, case):
 
 @torch.no_grad()
 def test_weights_that_fit_in_16_bits_lose_nothing(tmp_path):
-    """The weights are in turn exact in bfloat16, in float16 and in neither, and some take the paired kernel."""
+    """The weights are exact in bfloat16, in float16 or in neither. Some take the paired kernel."""
     eager = text_models.save_tiny("llama", tmp_path, hidden_size=160, intermediate_size=330)
     dtypes = itertools.cycle([torch.bfloat16, torch.float16, torch.float32])
     for layer in eager.model.layers:

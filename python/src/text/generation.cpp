@@ -49,7 +49,12 @@ text::GenerateOptions generate_options_of(const nb::dict& keywords) {
       if (!value.is_none() && !cast_option(value, options.*member))
         fail_type("{} cannot be the {} {}", name, class_of(value), nb::repr(value).c_str());
     });
-    if (!is_known) fail_type("'{}' is not an option of generating", key);
+    // Code for transformers often gives a token for padding, which changes nothing here.
+    if (is_known || key == "pad_token_id") continue;
+    const char* hint = key == "max_tokens" ? ". Use max_new_tokens"
+                       : key == "stop"     ? ". Use stop_strings"
+                                           : "";
+    fail_type("'{}' is not an option of generating{}", key, hint);
   }
   return options;
 }

@@ -1,5 +1,5 @@
 // The class behind taper.text.Model.
-#include "../optional_libraries.h"
+#include "optional_libraries.h"
 #include "text_bindings.h"
 
 namespace taper::python {

@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 #include <taper/text.h>
 
-#include "../bindings.h"
+#include "bindings.h"
 
 namespace taper::python {
 

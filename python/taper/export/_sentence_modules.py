@@ -143,7 +143,9 @@ def read(name: str, modules: list[tuple[str, str]]) -> SentenceModules:
         elif kind != "Dropout":
             raise _refusal(f"module {kind} at position {index}")
     settings = _read_settings(name, "config_sentence_transformers.json")
-    embedding["prompts"] = {key: text or "" for key, text in (settings.get("prompts") or {}).items()}
+    # sentence-transformers gives every model these two.
+    embedding["prompts"] = {"query": "", "document": ""}
+    embedding["prompts"] |= {key: text or "" for key, text in (settings.get("prompts") or {}).items()}
     if settings.get("default_prompt_name"):
         embedding["default_prompt_name"] = settings["default_prompt_name"]
     return found

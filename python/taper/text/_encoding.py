@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import taper
+from .._C import Error
 
 
 class Usage(NamedTuple):
@@ -26,7 +26,7 @@ def _text_list(texts: str | Iterable[str], name: str) -> list[str]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise taper.Error(f"item {index} of {name} is not valid Unicode: {error}") from None
+            raise Error(f"item {index} of {name} is not valid Unicode: {error}") from None
     return items
 
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import taper
-
+from .. import _C
 from .._optional import text as bindings
 from ._chat import ChatMethods
 from ._encoding import EncodingMethods
 from ._generation import GenerationMethods
 from ._speech import SpeechMethods
 from ._tokenizer import Tokenizer
+
+_PROGRAM_OPTIONS = "model device threads precision optimize mmap verify approximate_training".split()
 
 
 class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):
@@ -26,7 +27,7 @@ class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):
 
     def __init__(
         self,
-        program: taper.Program,
+        program: _C.Program,
         *,
         max_length: int = 0,
         max_batch: int = 32,
@@ -43,7 +44,7 @@ class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):
         self._model = bindings.Model(program, **self._options)
 
     @property
-    def program(self) -> taper.Program:
+    def program(self) -> _C.Program:
         """The network. A change to its weights changes the model's later answers."""
         return self._program
 
@@ -71,7 +72,7 @@ class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):
         return _restore, (self._program, self._options)
 
 
-def _restore(program: taper.Program, options: dict[str, Any]) -> Model:
+def _restore(program: _C.Program, options: dict[str, Any]) -> Model:
     return Model(program, **options)
 
 
@@ -85,9 +86,12 @@ def load(
     **options: Any,
 ) -> Model:
     """Loads a .pt2 or .taper file that `python -m taper.export` wrote. `options` are those of taper.load."""
-    program = taper.load(path, **options)
-    if not isinstance(program, taper.Program):
-        raise taper.Error(f"{path}: the file holds tensors, and not a model")
+    for name in options.keys() - _PROGRAM_OPTIONS:
+        known = ["max_length", "max_batch", "share_prefixes", "max_cache_bytes", *_PROGRAM_OPTIONS]
+        raise TypeError(f"'{name}' is not an option of loading. The options are {', '.join(known)}")
+    program = _C.load(path, **options)
+    if not isinstance(program, _C.Program):
+        raise _C.Error(f"{path}: the file holds tensors, and not a model")
     return Model(
         program,
         max_length=max_length,

@@ -66,6 +66,8 @@ class Conversation {
     const text::Completion completion = follow_until_interrupted(stream);
     if (as_json_) print_json(completion_json(completion));
     print_piece(as_json_ ? "" : "\n");
+    if (!as_json_ && completion.finish_reason == text::FinishReason::length && !options_.max_new_tokens)
+      print_line(stderr, "The answer ends early, at the model's limit of tokens.");
     messages.push_back({"assistant", completion.text});
     messages_ = std::move(messages);
     if (completion.finish_reason != text::FinishReason::cancelled) return true;
@@ -137,8 +139,8 @@ int chat(const Options& options, const TextOptions& text_options) {
       if (!conversation.answer(*line)) return kInterrupted;
     } catch (const text::RequestError& error) {
       if (!error.is_context_full()) throw;
+      if (!is_interactive) fail("{}. Run with --slide-context", error.what());
       print_line(stderr, format("{}\nType /clear to start anew, or run with --slide-context.", error.what()));
-      if (!is_interactive) return kFailure;
     }
   }
 }

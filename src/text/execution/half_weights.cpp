@@ -16,7 +16,7 @@ Tensor exactly_as(const nodes::packed_linear& linear, DType dtype) {
   constexpr int64_t kPanelsAtOnce = 4;
   const int64_t width = linear.packed.size(3);
   const int64_t outputs = linear.weight_shape[0].value();
-  const Tensor halves = empty(linear.weight_shape, dtype);
+  Tensor halves = empty(linear.weight_shape, dtype);
   for (int64_t panel = 0; panel * width < outputs; panel += kPanelsAtOnce) {
     const Tensor rows = halves.slice(0, panel * width, (panel + kPanelsAtOnce) * width);
     const Tensor floats =

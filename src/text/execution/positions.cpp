@@ -127,7 +127,8 @@ AttentionMask::Leaves AttentionMask::find_leaves(const Network& network, Side si
   return leaves;
 }
 
-AttentionMask::AttentionMask(const Network& network, Side side, Arguments arguments, int64_t max_length)
+AttentionMask::AttentionMask(const Network& network, Side side, const Arguments& arguments,
+                             int64_t max_length)
     : AttentionMask(network, side, arguments, max_length, find_leaves(network, side, arguments)) {}
 
 AttentionMask::AttentionMask(const Network& network, Side side, const Arguments& arguments,

@@ -45,7 +45,7 @@ class AttentionMask {
     bool is_causal;
   };
 
-  AttentionMask(const Network& network, Side side, Arguments arguments, int64_t max_length);
+  AttentionMask(const Network& network, Side side, const Arguments& arguments, int64_t max_length);
   const Arguments& arguments() const { return arguments_; }
 
   // Returns the mask of some queries for the keys before `queries.end`. It is bool or float32, and broadcasts

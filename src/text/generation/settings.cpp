@@ -126,11 +126,15 @@ int64_t max_size_of(const GenerateOptions& given, const ModelTraits& model, int6
                   "the prompt has {} tokens, which leaves no room in the model's context of {}. Shorten the "
                   "prompt, or set slide_context",
                   prompt_size, context);
+    const bool fits = !is_given || size <= context;
+    check_context(fits || !model.max_source_length,
+                  "{} new tokens do not fit in the decoder's context of {}. Ask for at most {}",
+                  size - prompt_size, context, context - prompt_size);
     check_context(
-        !is_given || size <= context,
+        fits,
         "the prompt's {} tokens and {} new ones do not fit in the model's context of {}. Shorten the "
-        "prompt, lower max_new_tokens, or set slide_context",
-        prompt_size, size - prompt_size, context);
+        "prompt, ask for at most {} new tokens, or set slide_context",
+        prompt_size, size - prompt_size, context, context - prompt_size);
     size = std::min(size, context);
   }
   check_request(size > prompt_size, "the prompt has {} tokens, and max_length is {}. Set max_new_tokens",

@@ -176,7 +176,10 @@ void Server::serve_request(Connection& connection) {
     if (request.path != "/health") check_access(request, service_.options);
     if (!route) {
       throw ApiError(404,
-                     format("there is no route {}. OpenAI's routes start with /v1/", excerpt(request.path)),
+                     format("there is no route {}. The routes are /v1/chat/completions, /v1/completions, "
+                            "/v1/embeddings, /v1/rerank, /v1/audio/transcriptions, /v1/audio/translations, "
+                            "/v1/models, /health and /metrics",
+                            excerpt(request.path)),
                      "unknown_url");
     }
     const std::string_view method = route->answer ? "POST" : "GET";

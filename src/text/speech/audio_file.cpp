@@ -175,11 +175,12 @@ void append_stream(Audio& audio, std::string_view bytes, double max_seconds) {
   // An MP3 file's first frame may give its length, and libsndfile stops there even if another file follows.
   constexpr size_t kMaxTrailerBytes = 2048;
   const std::string_view unread = bytes.substr(std::min<size_t>(memory.position, bytes.size()));
-  check((info.format & SF_FORMAT_TYPEMASK) != SF_FORMAT_MPEG || unread.size() <= kMaxTrailerBytes ||
-            unread.substr(0, kMaxTrailerBytes).find("APETAGEX") != std::string_view::npos,
-        "the MP3 file goes on for {} bytes past the length that it states, as joined files do. `ffmpeg -i FILE "
-        "sound.flac` converts it",
-        unread.size());
+  check(
+      (info.format & SF_FORMAT_TYPEMASK) != SF_FORMAT_MPEG || unread.size() <= kMaxTrailerBytes ||
+          unread.substr(0, kMaxTrailerBytes).find("APETAGEX") != std::string_view::npos,
+      "the MP3 file goes on for {} bytes past the length that it states, as joined files do. `ffmpeg -i FILE "
+      "sound.flac` converts it",
+      unread.size());
 }
 
 }  // namespace
