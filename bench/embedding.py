@@ -12,13 +12,14 @@ import pydoc_data.topics
 import random
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from engines import serve
+from engines import memory
 from measure import time_engines
 
 PARAGRAPHS = 256
@@ -147,7 +148,10 @@ def run_engine(engine: str, stem: str, threads: int) -> None:
     if not error < 1e-5:
         sys.exit(f"{engine} is wrong: its largest error is {error:.2g}")
     print(json.dumps({"error": error}), flush=True)
-    serve(lambda: embed(texts))
+    for _ in sys.stdin:  # A call takes about a second, so each turn is one call.
+        start = time.perf_counter()
+        embed(texts)
+        print(json.dumps({"time": time.perf_counter() - start, "memory": memory("VmHWM")}), flush=True)
 
 
 def main() -> None:
@@ -167,7 +171,7 @@ def main() -> None:
         return
     engines = ["taper", "taper:single", *(f"onnxruntime:{form}" for form in BATCHINGS)]
     engines += ["openvino:sorted-4", "openvino:single"]
-    results = time_engines(stem, engines, options.threads, options.rounds, 0.1, script="embedding.py")
+    results = time_engines(stem, engines, options.threads, options.rounds, 0, script="embedding.py")
     print("| Engine | Seconds | Taper's lead | Peak memory, MB |\n| --- | ---: | ---: | ---: |")
     for engine, result in results.items():
         lead = result.time / results["taper"].time

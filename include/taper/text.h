@@ -26,6 +26,7 @@ std::string to_string(Task task);
 
 // How much of one input a model read.
 struct Usage {
+  // The number of tokens that it read.
   int64_t tokens = 0;
   // The number of tokens that were cut off, because the input was longer than Model::max_length().
   int64_t truncated = 0;
@@ -47,10 +48,13 @@ struct ClassifyOptions {
   std::string aggregation_strategy = "none";
 };
 
-// A label with its probability. For a model of tokens, `span` has the bytes of the text that it applies to.
+// A class that a model finds.
 struct Label {
+  // The class's name.
   std::string label;
+  // Its probability, or for a regression its value.
   float score = 0;
+  // For a model of tokens, the bytes of the text that it applies to.
   Offsets span = {};
 };
 
@@ -77,7 +81,9 @@ class Model {
 
   // Returns the network. A change to its weights changes the model's later answers.
   const Program& program() const;
+  // Returns the model's tokenizer.
   const Tokenizer& tokenizer() const;
+  // Returns what the model was exported for.
   Task task() const;
   // Returns the name under which the model was exported.
   const std::string& name() const;

@@ -39,6 +39,7 @@ NOT_PROMISED = {
         r"taper::profiler::(Origin|Description::(origins|fused|output_shapes))",
         r"taper::profiler::(Event::(least_time|counted_time)|EventList::dropped)",
         r"taper::distributed::available_backends",
+        r"taper::text::tokenization",
     ],
     "python": [
         # PyTorch has nothing under these names.

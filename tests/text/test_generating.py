@@ -357,7 +357,10 @@ def test_closing_or_dropping_a_stream_cancels_it(llama):
     assert list(stream) == [] and open_conversations(llama.model) == 0
 
 
-def test_ctrl_c_ends_only_the_callers_work(llama):
+def test_ctrl_c_ends_only_the_callers_work(llama, request):
+    # A background job inherits the signal as ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     other = llama.model.stream("a", **ENDLESS | {"max_new_tokens": 300})
     timer = threading.Timer(0.05, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):

@@ -79,7 +79,7 @@ def test_refusals(llama, tmp_path):
     [
         ("bert", "reranking", WIDE),
         ("t5", "text2text-generation", {"d_model": 64, "d_ff": 128}),
-        ("mamba", "text-generation", {"hidden_size": 64}),
+        ("bloom", "text-generation", {"hidden_size": 64}),  # It runs stepwise.
     ],
 )
 def test_other_tasks(kind, task, settings, tmp_path):
@@ -118,3 +118,11 @@ def test_smollm2_at_four_bits(tmp_path):
     assert (tmp_path / "q.taper").stat().st_size - len(tokenizer) <= 92e6
     result = taper.text.compare(model, taper.text.load(tmp_path / "q.taper"), PROSE[:30_000])
     assert result.quantized <= 1.05 * result.original
+
+
+def test_a_model_that_reads_one_token_in_a_call_is_not_calibrated(tmp_path):
+    model = taper.text.load(tiny("mamba", tmp_path, hidden_size=64))
+    comparison = taper.text.compare(model, taper.quantize(model, "int4-dynamic"), PROSE[:200])
+    assert comparison.original != comparison.quantized == pytest.approx(comparison.original, rel=0.25)
+    with pytest.raises(taper.Error, match="reads one token in a call"):
+        taper.quantize(model, "int4-dynamic", [PROSE[:200]])

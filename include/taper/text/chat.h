@@ -10,6 +10,7 @@ namespace taper::text {
 struct Message {
   // Such as "system", "user" or "assistant".
   std::string role;
+  // What is said.
   std::string content;
   // A JSON object of further members for the template, such as "tool_calls", or empty. A "content" in it,
   // which may be a list of parts or null, takes the place of `content`.

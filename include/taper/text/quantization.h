@@ -27,7 +27,9 @@ struct Comparison {
   // original's. For any other model it is "error": the norm of the logits' change over the norm of the
   // logits.
   std::string measure;
+  // The measure for the original model.
   double original = 0;
+  // The measure for the quantized model.
   double quantized = 0;
   // The number of tokens that each model read.
   int64_t tokens = 0;

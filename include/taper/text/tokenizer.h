@@ -17,7 +17,9 @@ using Token = int32_t;
 
 // The bytes of a text from `begin` up to `end`.
 struct Offsets {
+  // The first byte.
   size_t begin = 0;
+  // The byte after the last.
   size_t end = 0;
 };
 
@@ -42,6 +44,7 @@ struct EncodeOptions {
 
 // The tokens of a text or a pair of texts.
 struct Encoding {
+  // The tokens' ids.
   std::vector<Token> ids;
   // For each token, its `token_type_ids` entry.
   std::vector<int32_t> type_ids;
