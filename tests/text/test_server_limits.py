@@ -140,7 +140,9 @@ def test_a_full_queue_refuses_and_recovers(server):
             server.client.embeddings.create(model="embedder", input="a")
         assert refusal.value.response.headers["Retry-After"] == "1"
     wait_until(lambda: server.metrics()["requests_in_progress"] == 0)
-    assert (server.exchange(GOOD)[0], server.metrics()["body_bytes"]) == (200, 0)
+    assert server.exchange(GOOD)[0] == 200
+    # The server sends its answer before it releases the request's body.
+    wait_until(lambda: server.metrics()["body_bytes"] == 0)
 
 
 def test_too_many_connections():
