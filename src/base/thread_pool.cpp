@@ -58,6 +58,20 @@ void cpu_relax() {
 #endif
 }
 
+// Prefetches the start of one part of a weight, for as long as the thread has nothing else to do.
+template <class IsIdle>
+void prefetch_part(AddressRange weight, int part, int parts, IsIdle is_idle) {
+  constexpr int64_t kBytesBetweenChecks = 8 * kCacheLine;
+  if (weight.bytes == 0) return;
+  const int64_t part_bytes = weight.bytes / parts;
+  const uintptr_t begin = weight.begin + part_bytes * part;
+  const int64_t bytes = std::min(part_bytes, l2_cache_bytes() / 4);
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    if (offset % kBytesBetweenChecks == 0 && !is_idle()) return;
+    prefetch_to_l2(begin + offset);
+  }
+}
+
 // The number of callers among which the cores are divided. It is at least 1.
 int competing_callers() {
   const int present = std::max(callers.load(std::memory_order_relaxed), 1);
@@ -85,11 +99,12 @@ class Worker {
 
   // After this part, the worker spins only while there are at most `max_callers` callers. More callers than
   // that need its core. There is no locked instruction here, so the offers to a whole team overlap in time.
-  void offer(const JobPart& body, int part, int parts, int max_callers) {
+  void offer(const JobPart& body, int part, int parts, int max_callers, AddressRange expected) {
     body_ = &body;
     part_ = part;
     parts_ = parts;
     max_callers_ = max_callers;
+    expected_ = expected;
     state_.store(offered, std::memory_order_release);
   }
 
@@ -105,6 +120,8 @@ class Worker {
     if (state_.load(std::memory_order_relaxed) == offered && state_.compare_exchange_strong(expected, idle))
       run_part();
   }
+
+  bool is_running() const { return state_.load(std::memory_order_relaxed) == running; }
 
   void wait_until_done() {
     constexpr int kSpinsBeforeYield = 4096;
@@ -129,6 +146,16 @@ class Worker {
 
   void run_part() { (*body_)(part_, parts_); }
 
+  void run_part_and_prefetch() {
+    // Once the worker is idle, the next offer may overwrite these.
+    const AddressRange expected = expected_;
+    const int part = part_;
+    const int parts = parts_;
+    run_part();
+    state_.store(idle, std::memory_order_release);
+    prefetch_part(expected, part, parts, [&] { return state_.load(std::memory_order_relaxed) == idle; });
+  }
+
   [[noreturn]] void serve() {
     constexpr int kSpinsBetweenClockReads = 64;
     std::fesetenv(FE_DFL_ENV);
@@ -146,8 +173,7 @@ class Worker {
       uint32_t state = offered;
       if (state_.compare_exchange_strong(state, running)) {
         max_callers = max_callers_;
-        run_part();
-        state_.store(idle, std::memory_order_release);
+        run_part_and_prefetch();
       } else if (!may_spin()) {
         sleep();
       }
@@ -169,6 +195,7 @@ class Worker {
   int parts_ = 0;
   int max_callers_ = 0;
   const JobPart* body_ = nullptr;
+  AddressRange expected_;
   // A worker that stays awake does not touch this cache line.
   alignas(64) std::atomic<bool> is_borrowed_{false};
   std::atomic<bool> is_asleep_{false};
@@ -227,6 +254,10 @@ Team::~Team() {
   current_team = nullptr;
 }
 
+void Team::expect(AddressRange weight) {
+  if (current_team) current_team->expected_ = weight;
+}
+
 void Team::shrink_to(int size) {
   for (; size_ > size; --size_) workers[members_[size_ - 1]].give_back();
 }
@@ -246,12 +277,13 @@ void Team::run(int wanted, int pool_size, const JobPart& body) {
   for (int part = 1; part < parts; ++part) {
     // As callers arrive, the workers with the highest indices are the first to give up their cores.
     const int index = helpers[part - 1];
-    workers[index].offer(body, part, parts, pool_size - 1 - index);
+    workers[index].offer(body, part, parts, pool_size - 1 - index, expected_);
   }
   std::atomic_thread_fence(std::memory_order_seq_cst);
   wake_sleepers(helpers);
   body(0, parts);
   for (int part = parts - 1; part > 0; --part) workers[helpers[part - 1]].run_if_not_started();
+  prefetch_part(expected_, 0, parts, [&] { return parts > 1 && workers[helpers.back()].is_running(); });
   for (const int16_t index : helpers) workers[index].wait_until_done();
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "base/context.h"
+#include "base/prefetch.h"
 
 namespace taper::detail {
 
@@ -25,6 +26,10 @@ class Team {
   Team& operator=(const Team&) = delete;
   ~Team();
 
+  // Tells this thread's team, if it has one, which weight a later job will read in equal parts. A thread that
+  // has finished its part of a job prefetches its part of that weight, so memory is busy while threads wait.
+  static void expect(AddressRange weight);
+
   // For run_job().
   void run(int wanted, int pool_size, const JobPart& body);
   // For the child of a fork, which has no workers.
@@ -36,6 +41,7 @@ class Team {
 
   bool is_outermost_;
   int size_ = 0;
+  AddressRange expected_;
   std::array<int16_t, kMaxThreads> members_;  // Indices of workers.
 };
 

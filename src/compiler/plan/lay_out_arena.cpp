@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/prefetch.h"
 #include "compiler/plan/trace.h"
 
 namespace taper::detail {
 
 int64_t lay_out_arena(Trace& trace) {
-  constexpr int64_t kCacheLine = 64;
   const auto first_use = [](const Region* region) { return region->uses.front().call; };
   std::vector<Region*> regions;
   for (const auto& region : trace.regions) {

@@ -62,6 +62,7 @@ Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bo
   std::erase_if(trace_.regions, [](const auto& region) { return region->uses.empty(); });
   trace_.forget_uses();
   std::erase_if(trace_.calls, [](const Call& call) { return !call.op; });
+  if (has_host_memory(device_) && !from_examples) read_ahead_ = ReadAhead(trace_.calls);
   bytes_ = estimate_bytes();
 }
 
@@ -69,7 +70,7 @@ int64_t Plan::estimate_bytes() const {
   constexpr int64_t kFixedBytes = 1024;
   constexpr int64_t kValuesPerCall =
       4;  // Besides its arguments, a call takes about as much room as this many.
-  int64_t bytes = kFixedBytes;
+  int64_t bytes = kFixedBytes + read_ahead_.bytes();
   for (const auto& region : trace_.regions) {
     const int64_t folded_bytes = region->owner ? region->size : region->buffer.capacity();
     bytes += folded_bytes + int64_t{sizeof(Region)};
@@ -195,14 +196,19 @@ void Plan::run_calls(const Values& slots, const OutputReadyCallback* on_ready) {
   ProfilerHooks* hooks = profiler_hooks();
   if (!hooks && !on_ready) [[likely]] {
     size_t next = 0;
+    const auto run_until = [&](size_t end) {
+      for (; next < end; ++next) {
+        read_ahead_.before(next);
+        trace_.calls[next].run(context, ignored_);
+      }
+    };
     for (const BandChain& chain : chains_) {
       if (!chain.suits(context)) continue;
-      for (; next < chain.first(); ++next) trace_.calls[next].run(context, ignored_);
+      run_until(chain.first());
       chain.run(context);
       next += chain.size();
     }
-    for (; next < trace_.calls.size(); ++next) trace_.calls[next].run(context, ignored_);
-    return;
+    return run_until(trace_.calls.size());
   }
   std::span<const EarlyOutput> waiting;
   if (on_ready && early_outputs_) waiting = *early_outputs_;

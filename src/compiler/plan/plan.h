@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "compiler/plan/bands.h"
+#include "compiler/plan/read_ahead.h"
 #include "core/dispatch/output_ready.h"
 #include "graph/interpreter.h"
 
@@ -77,6 +78,7 @@ class Plan {
   size_t end_;
   Trace trace_;
   std::vector<BandChain> chains_;  // In the order of the calls.
+  ReadAhead read_ahead_;
   std::vector<Port> inputs_;
   std::vector<bool> is_input_written_;
   std::vector<Symbol> released_inputs_;  // The inputs whose last use is in this plan.

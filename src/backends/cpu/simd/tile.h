@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/simd/vector.h"
+#include "base/prefetch.h"
 
 // Whether this is NEON, and not Highway's plain loops on an ARM machine.
 #define TAPER_IS_NEON (HWY_ARCH_ARM_A64 && HWY_TARGET != HWY_EMU128)
@@ -49,7 +50,6 @@ inline constexpr int64_t kMatrixChunk = TAPER_IS_NEON ? 2 : 16;
 
 // The steps along K in one iteration of the inner loop.
 inline constexpr int kUnroll = 4;
-inline constexpr int64_t kCacheLine = 64;
 
 // The micro-kernels and packers that the table in table.cpp names.
 void multiply_float32(const Strip& strip);
@@ -81,11 +81,6 @@ struct Prefetcher {
   uintptr_t next;
   int64_t step;  // The bytes to cover in each iteration of the inner loop.
 };
-
-// The address may be invalid, which is why it is not a pointer.
-HWY_INLINE void prefetch_to_l2(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
-}
 
 // The loops have no lambdas, because GCC drops a call to a lambda that only prefetches.
 template <int kRows, int kVectors>
