@@ -10,7 +10,7 @@ import openai
 import pytest
 
 import taper.text
-from front_ends import SPOKEN, TINY, form, raw_post, serving, speak, tiny_model
+from front_ends import SPOKEN, TINY, form, raw_post, serving, speak, tiny_model, wait_until
 from text_models import exported
 
 pytestmark = pytest.mark.filterwarnings("ignore:texts of over")
@@ -284,12 +284,19 @@ def test_a_bad_form_is_refused(server, speech, fields, words):
     assert words in answer.decode()
 
 
-def test_metrics_count_requests(server):
-    before = server.metrics()
-    server.post(EMBED, {"input": ["a", "b"]})
-    server.post(EMBED, {})
-    server.post("/unknown", {})
-    grown = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+def test_metrics_count_requests():
+    """A request is counted after its answer is sent, but before its connection closes."""
+
+    def settled_metrics():
+        wait_until(lambda: server.metrics()["connections"] == 1)
+        return server.metrics()
+
+    with serving(tiny_model("embedder")) as server:
+        before = settled_metrics()
+        server.post(EMBED, {"input": ["a", "b"]})
+        server.post(EMBED, {})
+        server.post("/unknown", {})
+        grown = {name: value - before.get(name, 0) for name, value in settled_metrics().items()}
     for name, count in {
         'requests_total{route="/v1/embeddings",status="400"}': 1,
         'requests_total{route="other",status="404"}': 1,
