@@ -56,6 +56,18 @@ def test_schemes_on_a_text_model(form, tmp_path):
     assert torch.equal(to_torch(program(ids[0])), before)
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_row_does_not_depend_on_a_few_others(scheme, tmp_path):
+    """So conversations that decode together get the tokens that they would get alone."""
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Linear(96, 160), nn.SiLU(), nn.Linear(160, 70)), torch.randn(6, 96)
+    path = save(tmp_path / "m.pt2", module, x, dynamic_shapes=({0: torch.export.Dim("rows")},))
+    quantized = taper.quantize(taper.load(path), scheme, [x])
+    alone = torch.cat([to_torch(quantized(row)) for row in x.split(1)])
+    for rows in range(2, 7):
+        assert torch.equal(to_torch(quantized(x[:rows])), alone[:rows]), rows
+
+
 def test_bytes_stay_bytes_through_a_residual_network(tmp_path):
     torch.manual_seed(0)
     blocks = [torchvision.models.resnet.BasicBlock(16, 16) for _ in range(3)]

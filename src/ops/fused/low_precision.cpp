@@ -131,6 +131,12 @@ void multiply_input_groups(const Context& c, const op_low_precision_matmul::Args
               [&](const cpu::ResultMatrix& result) { cpu::multiply_groups(c, matmul, result); });
 }
 
+// A single row that has its own scale counts too, so that it rounds as it would among others.
+bool has_row_scales(const op_quantized_matmul::Args& a) {
+  const int64_t count = a.input_scale.numel();
+  return count > 1 || (is_linear(a) && a.input_scale.dim() > 1 && a.input.numel() == a.weight_shape[1]);
+}
+
 cpu::Quantizer quantizer_of(const QuantParams& params) {
   return {static_cast<float>(1 / params.scale), params.zero_point, params.quant_min, params.quant_max};
 }
@@ -289,7 +295,7 @@ TAPER_OP(quantized_matmul,
           .column_sums = pointer<int32_t>(a.weight_sums),
           .input_scales = pointer<float>(scales),
           .input_zeros = pointer<int32_t>(zeros),
-          .per_row = scales.numel() > 1,
+          .per_row = has_row_scales(a),
           .residual = pointer<uint8_t>(residual),
           .residual_stride = n,
           .residual_scale = static_cast<float>(residual_params.scale),

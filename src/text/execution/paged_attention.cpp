@@ -4,6 +4,7 @@
 // The keys are cut into spans at fixed places. Each span gives each query a maximum, a sum and a result, and
 // those are merged in order. So a result depends neither on the threads nor on the other sequences.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -14,7 +15,8 @@
 namespace taper::text {
 namespace {
 
-constexpr int64_t kSpanTokens = 2 * kPageTokens;
+constexpr int64_t kSpanPages = 2;
+constexpr int64_t kSpanTokens = kSpanPages * kPageTokens;
 // Rows that lie a multiple of 512 bytes apart would crowd into a few sets of L1.
 constexpr int64_t kScoreMargin = 16;
 constexpr int64_t kScoreStride = kSpanTokens + kScoreMargin;
@@ -37,10 +39,14 @@ class PagedAttention {
     const int64_t cost = totals_.keys / totals_.units * (features + 32) * (totals_.most_rows + 3) / 8;
     context.parallel_for(totals_.units, cost, [&](int64_t begin, int64_t end) {
       const Scratch<float> memory(floats_of_thread());
-      const GroupWork* work = work_.data();
+      const Span first = span_of(work_.data(), begin);
+      Span span = first;
       for (int64_t unit = begin; unit < end; ++unit) {
-        while (unit >= work->first_unit + cache_.heads * work->spans) ++work;
-        run_span(*work, unit - work->first_unit, memory.data());
+        const bool is_last = unit + 1 == end;
+        const Span next = is_last ? first : span_of(span.work, unit + 1);
+        // The heads of the next layer follow those of this one, and this thread will get the same units.
+        run_span(span, next, next.head + (is_last ? cache_.heads : 0), memory.data());
+        span = next;
       }
     });
     const int64_t heads = totals_.groups * cache_.heads;
@@ -89,6 +95,42 @@ class PagedAttention {
     return totals;
   }
 
+  struct Span {
+    const GroupWork* work;
+    int64_t index;  // Among the units of its group.
+    int64_t head;
+    ItemRange keys;
+  };
+
+  // The unit belongs to `work`, or to a later group.
+  Span span_of(const GroupWork* work, int64_t unit) const {
+    while (unit >= work->first_unit + cache_.heads * work->spans) ++work;
+    const int64_t index = unit - work->first_unit;
+    const int64_t start = (work->first_key / kSpanTokens + index % work->spans) * kSpanTokens;
+    return {work,
+            index,
+            index / work->spans,
+            {std::max(start, work->first_key), std::min(start + kSpanTokens, work->group->keys)}};
+  }
+
+  // For each page of a span, how many bytes from its head of keys lies the one that is read in its place
+  // next.
+  using Distances = std::array<intptr_t, kSpanPages>;
+
+  Distances distances_to(const Span& span, const Span& next, int64_t next_head) const {
+    const auto address = [&](const Span& of, int64_t head, int64_t page) {
+      const int64_t token =
+          std::min(of.keys.begin / kSpanTokens * kSpanTokens + page * kPageTokens, of.keys.end - 1);
+      const Page& found = *(*of.work->group->pages)[token / kPageTokens];
+      return reinterpret_cast<intptr_t>(found.keys(cache_, 0)) +
+             head * cache_.head_words() * intptr_t{sizeof(float)};
+    };
+    Distances distances;
+    for (int64_t page = 0; page < kSpanPages; ++page)
+      distances[page] = address(next, next_head, page) - address(span, span.head, page);
+    return distances;
+  }
+
   // Returns the head and the index in its group of the query that a row stands for.
   std::pair<int64_t, int64_t> query_of(int64_t key_head, int64_t row) const {
     return {key_head * sharing_ + row % sharing_, row / sharing_};
@@ -123,6 +165,13 @@ class PagedAttention {
 
   // One span of one head.
   struct Unit {
+    intptr_t ahead_of(ItemRange tokens) const { return distances[tokens.begin / kPageTokens % kSpanPages]; }
+    // The words that take the place of these ones in the next unit. They may lie outside any page.
+    std::span<const cpu::Word> next_words(ItemRange tokens, const float* words, int64_t count) const {
+      return {reinterpret_cast<const cpu::Word*>(reinterpret_cast<intptr_t>(words) + ahead_of(tokens)),
+              static_cast<size_t>(count)};
+    }
+
     const Pages& pages;
     int64_t head;
     ItemRange keys;
@@ -131,6 +180,7 @@ class PagedAttention {
     float* scores;         // [rows, keys]. The value before each row and the one after it may be written.
     float* results;        // [rows, features]
     float* panel_sums;     // Room for [rows, max_panel_width].
+    Distances distances;
   };
 
   void score(const Unit& unit) const {
@@ -140,8 +190,10 @@ class PagedAttention {
       const int64_t slot = part.begin % kPageTokens;
       float* const scores = unit.scores + (part.begin - unit.keys.begin);
       if (cache_.is_bfloat16) {
-        const cpu::LowPrecisionPanel panel = page.key_panel(cache_, unit.head, slot);
-        simd_.multiply_widening(unit.panel_sums, unit.queries, features, unit.rows, panel, features);
+        cpu::LowPrecisionPanel panel = page.key_panel(cache_, unit.head, slot);
+        panel.columns = slot % panel.width + part.size();
+        simd_.multiply_widening(unit.panel_sums, unit.queries, features, unit.rows, panel, features,
+                                unit.ahead_of(part));
         return simd_.gather_rows(scores, kScoreStride, unit.panel_sums + slot % panel.width, panel.width,
                                  nullptr, unit.rows, part.size());
       }
@@ -153,7 +205,9 @@ class PagedAttention {
                         .b = cpu::as_words(page.keys(cache_, unit.head) + slot),
                         .ldb = kPageTokens,
                         .c = scores,
-                        .ldc = kScoreStride});
+                        .ldc = kScoreStride,
+                        .prefetch = unit.next_words(part, page.keys(cache_, unit.head) + slot * features,
+                                                    part.size() * features)});
     });
   }
 
@@ -167,7 +221,7 @@ class PagedAttention {
       cpu::LowPrecisionPanel panel = page.value_panel(cache_, unit.head, feature);
       panel.data += slot / 2 * panel.width;
       simd_.multiply_widening(unit.panel_sums, weights - slot % 2, kScoreStride, unit.rows, panel,
-                              round_up(slot % 2 + tokens.size(), 2));
+                              round_up(slot % 2 + tokens.size(), 2), unit.ahead_of(tokens));
       for (int64_t row = 0; row < unit.rows; ++row) {
         float* __restrict const out = results + row * features;
         const float* __restrict const sums = unit.panel_sums + row * panel.width;
@@ -176,17 +230,21 @@ class PagedAttention {
       return;
     }
     const cpu::Segment all_tokens{0, tokens.size()};
-    kernel_.multiply({.rows = unit.rows,
-                      .columns = std::min(features - feature, simd_.max_panel_width),
-                      .a = cpu::as_words(weights),
-                      .lda = kScoreStride,
-                      .segments = {&all_tokens, 1},
-                      .b = cpu::as_words(page.values(cache_, unit.head) + slot * features + feature),
-                      .ldb = features,
-                      .c = results,
-                      .ldc = features,
-                      .partial = results,
-                      .ldp = features});
+    const int64_t columns = std::min(features - feature, simd_.max_panel_width);
+    const float* const values = page.values(cache_, unit.head) + slot * features;
+    kernel_.multiply(
+        {.rows = unit.rows,
+         .columns = columns,
+         .a = cpu::as_words(weights),
+         .lda = kScoreStride,
+         .segments = {&all_tokens, 1},
+         .b = cpu::as_words(values + feature),
+         .ldb = features,
+         .c = results,
+         .ldc = features,
+         .partial = results,
+         .ldp = features,
+         .prefetch = unit.next_words(tokens, values + feature * tokens.size(), columns * tokens.size())});
   }
 
   int64_t floats_of_thread() const {
@@ -194,11 +252,12 @@ class PagedAttention {
            totals_.most_rows * (simd_.max_panel_width + cache_.key_features);
   }
 
-  void run_span(const GroupWork& work, int64_t index, float* memory) const {
+  // Meanwhile it prefetches the head `next_head` of the span `next`.
+  void run_span(const Span& span, const Span& next, int64_t next_head, float* memory) const {
+    const GroupWork& work = *span.work;
     const QueryGroup& group = *work.group;
-    const int64_t head = index / work.spans;
-    const int64_t start = (work.first_key / kSpanTokens + index % work.spans) * kSpanTokens;
-    const ItemRange keys{std::max(start, work.first_key), std::min(start + kSpanTokens, group.keys)};
+    const int64_t head = span.head;
+    const ItemRange keys = span.keys;
     if (a_.layer.kind == AttentionLayer::Kind::cached)
       write_pages(*group.pages, cache_, head,
                   {std::max(keys.begin, group.keys - group.rows.size()), keys.end}, a_.new_rows(group));
@@ -211,7 +270,7 @@ class PagedAttention {
       std::copy_n(a_.query.row(0, query_head, group.rows.begin + query), cache_.key_features,
                   queries + row * cache_.key_features);
     }
-    const int64_t first_result = work.first_result + index * work.rows;
+    const int64_t first_result = work.first_result + span.index * work.rows;
     const Unit unit{*group.pages,
                     head,
                     keys,
@@ -219,7 +278,8 @@ class PagedAttention {
                     queries,
                     scores,
                     results_.data() + first_result * cache_.value_features,
-                    panel_sums};
+                    panel_sums,
+                    distances_to(span, next, next_head)};
     score(unit);
 
     const std::span states(states_.data() + first_result, work.rows);

@@ -24,8 +24,6 @@ constexpr int kMaxRowsInRegisters = 8;
 constexpr int kBufferedRows = kRegisters == 32 ? kTileRows : 5;
 // The groups in that buffer, which stays in L1.
 constexpr int64_t kBufferedGroups = 12;
-// How many bytes ahead of its reads a tile of few rows prefetches the weight.
-constexpr uintptr_t kReadAhead = 4096;
 
 // The kernels differ in a `Dot` type, which has these members:
 //   kOffset                   what is added to each value of the weight, to make it unsigned;
@@ -203,15 +201,19 @@ class HeldTotals {
   float* data_;
 };
 
-// Adds one group's products to the totals of kRows rows, for kVectors vectors from `column` on.
-template <class Dot, int kRows, int kVectors, class Totals, class Panel>
+// Adds one group's products to the totals of kRows rows, for kVectors vectors from `column` on. It prefetches
+// kLines cache lines from `ahead` on, a few at a time, as a burst of prefetches would stall the arithmetic.
+template <class Dot, int kRows, int kVectors, int kLines = 0, class Totals, class Panel>
 HWY_INLINE void add_group(Totals&& totals, const InputGroup* a, const Panel& panel, int64_t group,
-                          int64_t column) {
+                          int64_t column, uintptr_t ahead = 0) {
   IntVector sums[kRows][kVectors];
   TAPER_UNROLLED_FOR (r, kRows) {
     TAPER_UNROLLED_FOR (v, kVectors) sums[r][v] = splat<int32_t>(a[r].start);
   }
   TAPER_UNROLLED_FOR (word, kGroupWords) {
+    const int first_line = kLines * word / kGroupWords;
+    const int lines = kLines * (word + 1) / kGroupWords - first_line;
+    TAPER_UNROLLED_FOR (i, lines) prefetch_to_l2(ahead + (first_line + i) * kCacheLine);
     IntVector weights[kVectors];
     TAPER_UNROLLED_FOR (v, kVectors) weights[v] = panel.bytes(group, word, column + v * kLanes);
     TAPER_UNROLLED_FOR (r, kRows) {
@@ -233,7 +235,7 @@ HWY_INLINE void add_group(Totals&& totals, const InputGroup* a, const Panel& pan
 template <class Dot, class Panel, int kRows>
 HWY_FLATTEN HWY_NOINLINE void multiply_in_registers(const GroupStrip& strip) {
   constexpr int kVectors = kRows <= 4 ? kTileVectors : kTileVectors / 2;
-  constexpr int kLines = Panel::kStoredWords * kTileColumns * sizeof(Word) / kCacheLine;
+  constexpr int kLines = Panel::kStoredWords * kVectors * kLanes * sizeof(Word) / kCacheLine;
   constexpr int kScaleBytes = kTileColumns * sizeof(uint16_t);
   const Panel panel(strip, kTileColumns);
   float* const totals = strip.sums;
@@ -242,13 +244,14 @@ HWY_FLATTEN HWY_NOINLINE void multiply_in_registers(const GroupStrip& strip) {
   uintptr_t ahead = reinterpret_cast<uintptr_t>(strip.b.data) + kReadAhead;
   uintptr_t scales_ahead = reinterpret_cast<uintptr_t>(strip.b.group_scales) + kReadAhead / 4;
   for (int64_t group = 0, groups = strip.groups; group < groups; ++group) {
-    TAPER_UNROLLED_FOR (line, kLines) prefetch_to_l2(ahead + line * kCacheLine);
     for (int i = 0; has_scales && i < kScaleBytes; i += kCacheLine) prefetch_to_l2(scales_ahead + i);
-    ahead += kLines * kCacheLine;
     scales_ahead += kScaleBytes;
 #pragma GCC unroll 1
-    for (int64_t column = 0; column < kTileColumns; column += kVectors * kLanes)
-      add_group<Dot, kRows, kVectors>(StoredTotals{totals + column}, a + group * kRows, panel, group, column);
+    for (int64_t column = 0; column < kTileColumns; column += kVectors * kLanes) {
+      add_group<Dot, kRows, kVectors, kLines>(StoredTotals{totals + column}, a + group * kRows, panel, group,
+                                              column, ahead);
+      ahead += kLines * kCacheLine;
+    }
   }
 }
 

@@ -8,11 +8,8 @@ HWY_BEFORE_NAMESPACE();
 namespace taper::detail::cpu::TAPER_ISA {
 namespace {
 
-// How many bytes ahead of its reads a loop prefetches the weight.
-constexpr uintptr_t kPrefetchDistance = 4096;
-
-HWY_INLINE void prefetch_ahead(const Word* words) {
-  prefetch_to_l2(reinterpret_cast<uintptr_t>(words) + kPrefetchDistance);
+HWY_INLINE void prefetch_ahead(const Word* words, intptr_t bytes) {
+  prefetch_to_l2(reinterpret_cast<uintptr_t>(words) + bytes);
 }
 
 // Loads a vector of words, and returns value number kIndex of each word as a float.
@@ -70,7 +67,7 @@ HWY_FLATTEN void widen_rows(float* out, const LowPrecisionPanel& given, int64_t 
   const Word* words = panel.data + first / kPerWord * panel.width;
   for (int64_t k = 0; k < count; k += kPerWord, words += panel.width, out += kPerWord * panel.width) {
     for (int64_t j = 0; j < panel.width; j += kLanes) {
-      prefetch_ahead(words + j);
+      prefetch_ahead(words + j, kReadAhead);
       const V scale = load_scales<kFormat>(panel, first + k, j);
       V values[kPerWord];
       unrolled<kPerWord>([&](auto i) { values[i] = load_widened<kFormat, i>(words + j) * scale; });
@@ -79,43 +76,49 @@ HWY_FLATTEN void widen_rows(float* out, const LowPrecisionPanel& given, int64_t 
   }
 }
 
-// Multiplies one or two rows of A by the panel. The scales are applied to the sums: once for each group of
-// int4 values, and otherwise once in all.
+// A line of int4 values takes so many FMAs that they would wait for each other. So a row has two sets of
+// sums, for the even and the odd k, which leaves registers for fewer rows.
+constexpr int sum_sets_for(NumberFormat format) { return format == NumberFormat::int4 ? 2 : 1; }
+constexpr int max_rows_for(NumberFormat format) { return 4 / sum_sets_for(format); }
+
+// Multiplies kRows rows of A by the first kVectors vectors of the panel. The scales are applied to the sums:
+// once for each group of int4 values, and otherwise once in all. A row's result is the same in every tile.
 template <NumberFormat kFormat, int kRows, int kVectors>
-HWY_FLATTEN void widening_tile(float* out, const float* a, int64_t lda, const LowPrecisionPanel& panel,
-                               int64_t depth) {
+HWY_FLATTEN void widening_tile(float* out, const float* a, int64_t lda, const LowPrecisionPanel& given,
+                               int64_t depth, intptr_t ahead) {
   constexpr int kPerWord = values_per_word(kFormat);
-  constexpr int64_t kWidth = kVectors * kLanes;
+  constexpr int kSets = sum_sets_for(kFormat);
+  const LowPrecisionPanel panel = given;  // No store can alias a local copy.
   V totals[kRows][kVectors];
-  for_tile_vectors<kRows, kVectors>([&](auto r, auto v) { totals[r][v] = splat(0); });
+  clear_tile(totals);
   const Word* words = panel.data;
   const int64_t group = kFormat == NumberFormat::int4 ? kInt4Group : depth;
   for (int64_t first = 0; first < depth; first += group) {
-    // A single row also keeps two sets of sums, for the even and the odd k, or each FMA would wait for the
-    // last.
-    V sums[2][kVectors];
-    for_tile_vectors<2, kVectors>([&](auto r, auto v) { sums[r][v] = splat(0); });
-    for (int64_t k = first; k < first + group; k += kPerWord, words += kWidth) {
-      for (int64_t j = 0; j < kWidth; j += kCacheLine / int64_t{sizeof(Word)}) prefetch_ahead(words + j);
+    V sums[kSets * kRows][kVectors];
+    clear_tile(sums);
+    for (int64_t k = first; k < first + group; k += kPerWord, words += panel.width) {
+      for (int64_t j = 0; j < kVectors * kLanes; j += kCacheLine / int64_t{sizeof(Word)})
+        prefetch_ahead(words + j, ahead);
       unrolled<kPerWord>([&](auto i) {
-        unrolled<kVectors>([&](auto v) {
-          const V weight = load_widened<kFormat, i>(words + v * kLanes);
-          unrolled<kRows>([&](auto r) {
-            accumulate(sums[kRows == 1 ? i % 2 : r][v], splat(a[r * lda + k + i]), weight);
-          });
-        });
+        V weights[kVectors];
+        TAPER_UNROLLED_FOR (v, kVectors) weights[v] = load_widened<kFormat, i>(words + v * kLanes);
+        TAPER_UNROLLED_FOR (r, kRows) {
+          const V value = splat(a[r * lda + k + i]);
+          TAPER_UNROLLED_FOR (v, kVectors) accumulate(sums[r * kSets + i % kSets][v], value, weights[v]);
+        }
       });
     }
-    unrolled<kVectors>([&](auto v) {
+    TAPER_UNROLLED_FOR (v, kVectors) {
       const V scale = load_scales<kFormat>(panel, first, v * kLanes);
-      unrolled<kRows>([&](auto r) {
-        const V sum = kRows == 1 ? sums[0][v] + sums[1][v] : sums[r][v];
-        totals[r][v] = hn::MulAdd(sum, scale, totals[r][v]);
-      });
-    });
+      TAPER_UNROLLED_FOR (r, kRows) {
+        if constexpr (kFormat == NumberFormat::int4)
+          totals[r][v] = hn::MulAdd(sums[2 * r][v] + sums[2 * r + 1][v], scale, totals[r][v]);
+        else
+          totals[r][v] = sums[r][v] * scale;
+      }
+    }
   }
-  for_tile_vectors<kRows, kVectors>(
-      [&](auto r, auto v) { store(totals[r][v], out + r * kWidth + v * kLanes); });
+  store_rows(totals, out, panel.width, kLanes);
 }
 
 // Calls body(format), with the format as a compile-time constant.
@@ -133,14 +136,16 @@ void widen(float* out, const LowPrecisionPanel& panel, int64_t first, int64_t co
 }
 
 void multiply_widening(float* out, const float* a, int64_t lda, int64_t rows, const LowPrecisionPanel& panel,
-                       int64_t depth) {
+                       int64_t depth, intptr_t ahead) {
   with_format(panel.format, [&](auto format) {
+    constexpr int kMaxRows = max_rows_for(format);
+    decltype(&widening_tile<format, 1, 1>) tiles[kMaxRows] = {};
     unrolled<kTileVectors>([&](auto v) {
-      if (panel.width != (v + 1) * kLanes) return;
-      for (int64_t row = 0; row < rows; row += 2) {
-        const auto tile = row + 1 < rows ? widening_tile<format, 2, v + 1> : widening_tile<format, 1, v + 1>;
-        tile(out + row * panel.width, a + row * lda, lda, panel, depth);
-      }
+      if (ceil_div(panel.columns, kLanes) != v + 1) return;
+      unrolled<kMaxRows>([&](auto r) { tiles[r] = widening_tile<format, r + 1, v + 1>; });
+    });
+    for_row_tiles<kMaxRows>(rows, [&](int64_t row, int64_t count) {
+      tiles[count - 1](out + row * panel.width, a + row * lda, lda, panel, depth, ahead);
     });
   });
 }

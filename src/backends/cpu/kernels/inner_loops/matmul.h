@@ -10,6 +10,9 @@
 
 namespace taper::detail::cpu {
 
+// How many bytes ahead of its reads a loop prefetches a weight that it reads straight through.
+inline constexpr intptr_t kReadAhead = 4096;
+
 // One panel of a low-precision weight, which is widened to float32 when it meets a float32 input.
 struct LowPrecisionPanel {
   NumberFormat format;
@@ -96,9 +99,9 @@ struct MatmulLoops {
   // or for int4 on whole groups.
   void (*widen)(float* out, const LowPrecisionPanel&, int64_t first, int64_t count);
   // Multiplies a few rows of A by the whole panel, which it widens in registers. The rows of `out` are as
-  // wide as the panel.
+  // wide as the panel. For each word that it reads, it prefetches the one that lies `ahead` bytes further.
   void (*multiply_widening)(float* out, const float* a, int64_t lda, int64_t rows, const LowPrecisionPanel&,
-                            int64_t depth);
+                            int64_t depth, intptr_t ahead);
 
   // These two make the operands of the bfloat16 micro-kernel, and are null where the CPU cannot run that.
   //

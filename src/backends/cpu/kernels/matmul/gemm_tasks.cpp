@@ -56,7 +56,7 @@ WorkUnits::WorkUnits(const Context& context, const GemmPlan& plan)
       blocks_(ceil_div(plan.shape.m, plan.max_block_rows)) {
   const GemmShape& shape = plan.shape;
   // With up to three rows, reading B takes longer than multiplying.
-  const int64_t products_per_operation = shape.m <= 3 ? 4 : 16;
+  const int64_t products_per_operation = shape.m <= 3 ? 2 : 16;
   const int64_t row_cost = shape.k * plan.layout.width / products_per_operation + plan.layout.width;
   const int64_t threads = context.threads_for(shape.batch * panels_ * shape.m, row_cost);
   if (const int64_t joined = plan.panels_at_once; joined > 1) {

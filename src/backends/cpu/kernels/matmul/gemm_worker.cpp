@@ -253,7 +253,7 @@ class TaskRunner {
 
   void run_widening_in_registers() {
     simd_.multiply_widening(sums_.data(), reinterpret_cast<const float*>(strip_.a), strip_.lda, task_.rows,
-                            low_precision_panel(), plan_.shape.k);
+                            low_precision_panel(), plan_.shape.k, kReadAhead);
     finish_sums();
   }
 
