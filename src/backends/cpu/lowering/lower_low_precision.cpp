@@ -34,13 +34,30 @@ bool has_supported_scales(const Sizes& sizes, const nodes::dequantize_bytes& sou
          (is_per_row(source.scale) && is_per_row(source.zero));
 }
 
+const Node* producer_before_reshapes(Rewriter& rewriter, const Tensor& t) {
+  const Node* node = rewriter.producer(t);
+  while (calls<nodes::view, nodes::reshape>(node)) node = rewriter.producer(self_tensor(*node));
+  return node;
+}
+
+// If a reshape makes `input`, this adds the same reshape of `source`.
+Tensor reshaped_like(Rewriter& rewriter, const Tensor& source, const Tensor& input) {
+  const Node* const producer = rewriter.producer(input);
+  const std::optional<Reshape> reshape = match_reshape(producer);
+  if (!reshape) return source;
+  Node node = *producer;
+  set_call(node, nodes::reshape{.self = source, .shape = reshape->sizes});
+  Tensor result = add_tensor_like(rewriter.graph(), input, input.shape(), source.dtype());
+  node.outputs = {result};
+  rewriter.add(std::move(node));
+  return result;
+}
+
 // Returns the dequantization that makes the matmul's input, if the kernel can take its arguments instead. If
 // reshapes lie between the two, this adds a reshape of the bytes.
 std::optional<nodes::dequantize_bytes> take_quantized_input(Rewriter& rewriter, const PackedMatmul& matmul) {
-  const Node* const last = rewriter.producer(matmul.input);
-  const Node* first = last;
-  while (calls<nodes::view, nodes::reshape>(first)) first = rewriter.producer(self_tensor(*first));
-  std::optional<nodes::dequantize_bytes> source = match<nodes::dequantize_bytes>(first);
+  std::optional<nodes::dequantize_bytes> source =
+      match<nodes::dequantize_bytes>(producer_before_reshapes(rewriter, matmul.input));
   if (!source || !source->zero.defined() || !is_integral(source->zero.dtype()) ||
       !has_supported_scales(rewriter.sizes(), *source, matmul))
     return std::nullopt;
@@ -50,38 +67,22 @@ std::optional<nodes::dequantize_bytes> take_quantized_input(Rewriter& rewriter, 
   if (!fits_uint8(as_number(source->zero).value_or(0) + sign_offset)) return std::nullopt;
 
   if (is_constant(source->scale)) source->scale = source->scale.to(DType::float32);
-  if (const std::optional<Reshape> reshape = match_reshape(last)) {
-    Node node = *last;
-    set_call(node, nodes::reshape{.self = source->self, .shape = reshape->sizes});
-    source->self =
-        add_tensor_like(rewriter.graph(), matmul.input, matmul.input.shape(), source->self.dtype());
-    node.outputs = {source->self};
-    rewriter.add(std::move(node));
-  }
+  source->self = reshaped_like(rewriter, source->self, matmul.input);
   return source;
 }
 
 // Returns the rounding in groups that makes the matmul's input, if the kernel can do it instead. If reshapes
 // lie between the two, this adds a reshape of the floats.
 std::optional<nodes::fake_quantize_groups> take_input_groups(Rewriter& rewriter, const PackedMatmul& matmul) {
-  const Node* const last = rewriter.producer(matmul.input);
-  const Node* first = last;
-  while (calls<nodes::view, nodes::reshape>(first)) first = rewriter.producer(self_tensor(*first));
-  std::optional<nodes::fake_quantize_groups> source = match<nodes::fake_quantize_groups>(first);
+  std::optional<nodes::fake_quantize_groups> source =
+      match<nodes::fake_quantize_groups>(producer_before_reshapes(rewriter, matmul.input));
   if (!source || !matmul.is_linear() || !is_constant(source->factors) || !is_static(source->self, -1) ||
       source->self.size(-1) != matmul.weight_shape[1] || rewriter.aliases().may_change(source->self) ||
       rewriter.aliases().may_change(matmul.input))
     return std::nullopt;
 
   if (source->factors.defined()) source->factors = source->factors.to(DType::float32).contiguous();
-  if (const std::optional<Reshape> reshape = match_reshape(last)) {
-    Node node = *last;
-    set_call(node, nodes::reshape{.self = source->self, .shape = reshape->sizes});
-    source->self =
-        add_tensor_like(rewriter.graph(), matmul.input, matmul.input.shape(), source->self.dtype());
-    node.outputs = {source->self};
-    rewriter.add(std::move(node));
-  }
+  source->self = reshaped_like(rewriter, source->self, matmul.input);
   return source;
 }
 
