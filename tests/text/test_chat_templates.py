@@ -1,5 +1,6 @@
 """Chat templates give the text that transformers gives, and a caller's text makes no special token."""
 
+import contextlib
 import dataclasses
 import datetime
 import json
@@ -17,6 +18,9 @@ from taper.text import render_chat_template
 
 HELLO = [user("hi there")]
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+OVERFLOWING_SEED = 5774  # Its random template squares 2.5e16.
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +134,12 @@ def test_constructs(oracle, template):
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @pytest.mark.parametrize("seeds", [range(600), pytest.param(range(600, 20_000), marks=pytest.mark.repeat)])
 def test_random_templates(oracle, seeds):
-    texts = [compare(oracle, random_template(seed), **VARIABLES) for seed in seeds]
+    texts = []
+    for seed in seeds:
+        # Python's integers have no limit, and Taper's have 64 bits.
+        overflows = seed == OVERFLOWING_SEED
+        with pytest.raises(taper.Error, match="64 bits") if overflows else contextlib.nullcontext():
+            texts.append(compare(oracle, random_template(seed), **VARIABLES))
     assert sum(text is not None for text in texts) > 0.8 * len(texts)
 
 
