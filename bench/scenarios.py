@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 import cluster
-import generating
 import hosting
 import interfaces
 import perplexity
@@ -107,9 +106,6 @@ SCENARIOS = {
     "memory-budget": training.memory_budget,
     "forces": training.forces,
     "operators": sweep.operators,
-    "decoding": generating.smollm2,
-    "decoding-billion": generating.billion,
-    "decoding-t5": generating.t5,
     "new-lengths": new_lengths,
     "interfaces": interfaces.interfaces,
     "threads": thread_scaling.scaling,
