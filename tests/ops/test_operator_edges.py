@@ -110,12 +110,12 @@ def test_narrow_reductions_take_no_copy():
     done = python(
         "-c",
         """import taper
-peak = lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) >> 10
+peak = lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])
 tensors = [taper.ones(2000, 10_000, dtype=dtype) for dtype in (taper.uint8, taper.bool, taper.bfloat16)]
 before = peak()
 for x in tensors:
     x.amax(), x.amin(0), x.argmax(), x.argmin(0), x.max(1), x.sum(), x.sum(0), x.prod(1)
 tensors[0].any(), tensors[0].all(), tensors[1].all(), tensors[1].count_nonzero(), tensors[2].mean()
-print(peak() - before)""",
+print((peak() - before) / 1024)""",
     )
-    assert int(done.stdout) < 10, done.stderr
+    assert float(done.stdout) < 10, done.stderr
