@@ -180,6 +180,21 @@ def test_a_fault_ends_the_job_and_is_explained(tmp_path, backend, fault):
         )
 
 
+def test_a_rank_that_leaves_a_failing_job_opens_no_fence_in_mpirun(tmp_path):
+    """mpirun can deadlock if it ends a job while a rank waits in the fence of MPI_Finalize. That is too rare
+    to wait for, so this reads from mpirun's log that all three ranks came to each fence."""
+    launch = [*MPIRUN, "-n", "3", *scenario("fault", "leave", 2)]
+    ((status, output),) = outcomes(
+        launch, tmp_path, [{"BACKEND": "mpi", "PMIX_MCA_pmix_server_fence_verbose": 2}]
+    )
+    assert status != 0 and "Rank 2 has left the job" in output, output
+    assert output.count("recvd FENCE") == 3 * output.count("fence LOCALLY complete") > 0, output
+
+
+def test_the_program_may_start_and_finalize_mpi_itself(tmp_path):
+    all_passed(job(scenario("own_mpi"), tmp_path, 3, "mpi"), 3)
+
+
 @pytest.mark.parametrize(
     ("kind", "size", "purpose"),
     [

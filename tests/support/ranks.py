@@ -1,6 +1,7 @@
 """What each rank of a test's job runs: `ranks.py SCENARIO [ARGUMENT]...`. It does not import PyTorch."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import re
@@ -310,6 +311,16 @@ def fault(kind, culprit, seconds=120):
         dist.broadcast(t, 0, group)
     elif wrong != "leave":
         dist.all_reduce({"size": t[:5], "dtype": t.int()}.get(wrong, t), group=group)
+
+
+def own_mpi():
+    """Rank 0 starts and finalizes MPI itself, as mpi4py would. The other ranks leave that to Taper."""
+    if os.environ["OMPI_COMM_WORLD_RANK"] != "0":
+        return hello()
+    mpi, thread_multiple = ctypes.CDLL("libmpi.so", ctypes.RTLD_GLOBAL), 3
+    assert mpi.MPI_Init_thread(None, None, thread_multiple, ctypes.byref(ctypes.c_int())) == 0
+    hello()
+    assert mpi.MPI_Finalize() == 0
 
 
 def dump_on_request():

@@ -174,6 +174,21 @@ class MpiCommunicator : public Communicator {
   int rank_;
 };
 
+// Runs at the start of MPI_Finalize, whoever calls it, and returns when every rank has come that far.
+//
+// Open MPI's MPI_Finalize waits for the other ranks in a PMIx fence. If another rank fails while that fence
+// is open, mpirun can deadlock as it shuts down (Open MPI 4.1.4: about 1 job in 100). A rank that waits here
+// instead is ended like any other.
+int await_all_ranks(MPI_Comm /*self*/, int /*key*/, void* world, void* /*state*/) {
+  MPI_Request request{};
+  int status = MPI_Ibarrier(*static_cast<MPI_Comm*>(world), &request);
+  for (int is_done = 0; status == MPI_SUCCESS && is_done == 0;) {
+    std::this_thread::sleep_for(Milliseconds(1));  // MPI_Wait would take a core from the ranks still at work.
+    status = MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+  }
+  return status;
+}
+
 class MpiTransport : public Transport {
  public:
   MpiTransport() {
@@ -189,6 +204,10 @@ class MpiTransport : public Transport {
     if (level < MPI_THREAD_MULTIPLE) throw std::runtime_error("MPI must be started with MPI_THREAD_MULTIPLE");
     check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &world_));
     check_mpi(MPI_Comm_set_errhandler(world_, MPI_ERRORS_RETURN));
+    // MPI_Finalize first deletes the attributes of MPI_COMM_SELF.
+    int key = 0;
+    check_mpi(MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, await_all_ranks, &key, nullptr));
+    check_mpi(MPI_Comm_set_attr(MPI_COMM_SELF, key, static_cast<void*>(&world_)));
   }
 
   std::optional<RankInfo> launcher_rank() const override {
