@@ -7,6 +7,8 @@
 
 namespace taper::detail {
 
+inline constexpr int64_t kCacheLine = 64;
+
 // The instruction sets that the SIMD kernels are compiled for. On x86, `baseline` is SSE4.2.
 enum class Isa : uint8_t { baseline, avx2, avx512, neon };
 

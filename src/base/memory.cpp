@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/limits.h"
+#include "base/machine.h"
 #include "base/platform/pages.h"
 #include "base/platform/threads.h"
 
@@ -22,7 +23,6 @@
 namespace taper::detail {
 namespace {
 
-constexpr size_t kCacheLineBytes = 64;
 // A block of at least this size gets pages of its own. A smaller block comes from the heap.
 constexpr size_t kMinPagedBytes = kExactBlocks ? SIZE_MAX : size_t{128} << 10;
 // A block of at least this size, such as a model's weights, comes from main memory on every call, and all
@@ -41,7 +41,7 @@ struct Block {
 // reuse a few blocks. A very large block, such as a model's packed weights, is only rounded to a huge page.
 size_t size_class(size_t bytes) {
   if (kExactBlocks) return bytes;
-  const size_t step = std::clamp(std::bit_floor(bytes) / 4, kCacheLineBytes, platform::kHugePageBytes);
+  const size_t step = std::clamp<size_t>(std::bit_floor(bytes) / 4, kCacheLine, platform::kHugePageBytes);
   return (bytes + step - 1) / step * step;
 }
 
@@ -56,7 +56,7 @@ bool is_within_limit(size_t capacity) {
 // Returns null if the limit or the system refuses.
 std::byte* allocate_block(size_t capacity) {
   if (!is_within_limit(capacity)) return nullptr;
-  std::byte* data = capacity < kMinPagedBytes ? platform::allocate_aligned(capacity, kCacheLineBytes)
+  std::byte* data = capacity < kMinPagedBytes ? platform::allocate_aligned(capacity, kCacheLine)
                                               : platform::allocate_pages(capacity);
   if (data && !kExactBlocks && capacity >= kMinSpreadBytes)
     platform::spread_over_memory_nodes(data, capacity);

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-namespace taper::detail {
+#include "base/machine.h"
 
-inline constexpr int64_t kCacheLine = 64;
+namespace taper::detail {
 
 struct AddressRange {
   uintptr_t begin = 0;

@@ -58,7 +58,7 @@ def test_schemes_on_a_text_model(form, tmp_path):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_row_does_not_depend_on_a_few_others(scheme, tmp_path):
-    """So conversations that decode together get the tokens that they would get alone."""
+    """A quantized linear layer gives a row the same bits alone as in a batch of up to six."""
     torch.manual_seed(0)
     module, x = nn.Sequential(nn.Linear(96, 160), nn.SiLU(), nn.Linear(160, 70)), torch.randn(6, 96)
     path = save(tmp_path / "m.pt2", module, x, dynamic_shapes=({0: torch.export.Dim("rows")},))

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/prefetch.h"
+#include "base/machine.h"
 #include "compiler/plan/trace.h"
 
 namespace taper::detail {

@@ -45,7 +45,7 @@ class PagedAttention {
         const bool is_last = unit + 1 == end;
         const Span next = is_last ? first : span_of(span.work, unit + 1);
         // The heads of the next layer follow those of this one, and this thread will get the same units.
-        run_span(span, next, next.head + (is_last ? cache_.heads : 0), memory.data());
+        run_span(span, distances_to(span, next, next.head + (is_last ? cache_.heads : 0)), memory.data());
         span = next;
       }
     });
@@ -252,8 +252,8 @@ class PagedAttention {
            totals_.most_rows * (simd_.max_panel_width + cache_.key_features);
   }
 
-  // Meanwhile it prefetches the head `next_head` of the span `next`.
-  void run_span(const Span& span, const Span& next, int64_t next_head, float* memory) const {
+  // Meanwhile it prefetches the words that lie at `distances` from those that it reads.
+  void run_span(const Span& span, const Distances& distances, float* memory) const {
     const GroupWork& work = *span.work;
     const QueryGroup& group = *work.group;
     const int64_t head = span.head;
@@ -279,7 +279,7 @@ class PagedAttention {
                     scores,
                     results_.data() + first_result * cache_.value_features,
                     panel_sums,
-                    distances_to(span, next, next_head)};
+                    distances};
     score(unit);
 
     const std::span states(states_.data() + first_result, work.rows);
