@@ -130,10 +130,10 @@ def test_the_default_intervals_and_streams():
     "number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGRTMIN + 1]
 )
 def test_signals_are_passed_on(number):
-    with started(f"signal.signal({number}, lambda *_: os._exit(42)); print(flush=True); time.sleep(60)") as (
-        process,
-        _,
-    ):
+    # If the signal comes just before a sleep begins, Python runs the handler only after that sleep.
+    script = f"signal.signal({number}, lambda *_: os._exit(42)); print(flush=True)\n"
+    script += "for _ in range(6000): time.sleep(0.01)"
+    with started(script) as (process, _):
         process.send_signal(number)
         assert process.wait(30) == 42 == log()[-1]["exit_status"]
 
