@@ -1,10 +1,12 @@
-// Integer helpers, the 16-bit float formats, and the classes of element types.
+// Arithmetic helpers, the 16-bit float formats, and the classes of element types.
 #pragma once
 
 #include <taper/dtype.h>
 #include <taper/shape.h>
 
 #include <bit>
+#include <cmath>
+#include <concepts>
 #include <cstdint>
 
 #include "base/check.h"
@@ -55,6 +57,24 @@ constexpr int64_t floor_div(int64_t a, int64_t b) {
 }
 constexpr int64_t floor_mod(int64_t a, int64_t b) {
   return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
+}
+
+// The same two for floats.
+template <std::floating_point T>
+T floor_div(T a, T b) {
+  if (b == 0) return a / b;
+  // This goes through the exact remainder, as floor(a / b) is one too high where the quotient rounds up.
+  const T rest = std::fmod(a, b);
+  const T nearly_whole = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0) ? 1 : 0);
+  if (nearly_whole == 0) return std::copysign(T{0}, a / b);
+  // A large quotient can lie halfway between two integers. Python and PyTorch then take the lower one.
+  const T below = std::floor(nearly_whole);
+  return nearly_whole - below > T{0.5} ? below + 1 : below;
+}
+template <std::floating_point T>
+T floor_mod(T a, T b) {
+  const T rest = std::fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 // The next three throw if the result overflows.

@@ -1,6 +1,5 @@
 """Chat templates give the text that transformers gives, and a caller's text makes no special token."""
 
-import contextlib
 import dataclasses
 import datetime
 import json
@@ -18,9 +17,9 @@ from taper.text import render_chat_template
 
 HELLO = [user("hi there")]
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
-
-
-OVERFLOWING_SEED = 5774  # Its random template squares 2.5e16.
+# The random templates of these seeds have 2.5e16 in a power of integers. Python's integers have no limit, so
+# the oracle would fill the memory with one of them.
+OVERFLOWING_SEEDS = {5774, 5840, 18714}
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +35,8 @@ def compare(oracle, template, messages=HELLO, starts_turn=True, **variables):
         )
     except Exception:
         expected = None
+    if expected and " object at 0x" in expected:
+        expected = None  # Python has printed an address. Taper must refuse that.
     try:
         actual = render_chat_template(template, messages, starts_turn, **TOKENS, **variables)
     except taper.Error:
@@ -55,6 +56,7 @@ def test_conversations(oracle, name):
 
 
 CONSTRUCTS = [
+    "{{ [-2.5e16 // 3, 1.229744984654521e16 // 3, -0.0 // 2, 4.0 % -2, 'a'|tojson(indent=1.0)] }}",
     # White space.
     (
         "a\n  {% if true %}\n  b\n  {% endif %}\n\n  {# c #}\n {{ 1 }}"
@@ -134,13 +136,15 @@ def test_constructs(oracle, template):
 @pytest.mark.filterwarnings("ignore::SyntaxWarning")
 @pytest.mark.parametrize("seeds", [range(600), pytest.param(range(600, 20_000), marks=pytest.mark.repeat)])
 def test_random_templates(oracle, seeds):
-    texts = []
-    for seed in seeds:
-        # Python's integers have no limit, and Taper's have 64 bits.
-        overflows = seed == OVERFLOWING_SEED
-        with pytest.raises(taper.Error, match="64 bits") if overflows else contextlib.nullcontext():
-            texts.append(compare(oracle, random_template(seed), **VARIABLES))
+    templates = [random_template(seed) for seed in seeds if seed not in OVERFLOWING_SEEDS]
+    texts = [compare(oracle, template, **VARIABLES) for template in templates]
     assert sum(text is not None for text in texts) > 0.8 * len(texts)
+
+
+@pytest.mark.parametrize("seed", sorted(OVERFLOWING_SEEDS))
+def test_random_templates_that_overflow(seed):
+    with pytest.raises(taper.Error, match="an integer does not fit in 64 bits"):
+        render_chat_template(random_template(seed), HELLO, True, **TOKENS, **VARIABLES)
 
 
 def test_the_date_is_todays():

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "base/numbers.h"
 #include "text/chat/printing.h"
 
 namespace taper::text::jinja {
@@ -53,10 +54,8 @@ double compute_reals(Arithmetic operation, double a, double b) {
   }
   check(b != 0, "division by zero");
   if (operation == Arithmetic::divide) return a / b;
-  double remainder = std::fmod(a, b);
-  if (remainder != 0 && (remainder < 0) != (b < 0)) remainder += b;
-  if (operation == Arithmetic::modulo) return std::copysign(remainder, b);
-  return std::copysign(std::round((a - remainder) / b), a / b);
+  if (operation == Arithmetic::modulo) return std::copysign(detail::floor_mod(a, b), b);
+  return detail::floor_div(a, b);
 }
 
 bool is_list_or_tuple(const Value& value) {

@@ -44,7 +44,8 @@ Value indent_filter(const Value& self, const Arguments& a) {
 
 Value tojson_filter(const Value& self, const Arguments& a) {
   JsonStyle style{.ensure_ascii = is_true(a[0]), .sort_keys = is_true(a[3])};
-  if (a[1].is_given()) {
+  // Python does not look at the indent if the value is a string.
+  if (a[1].is_given() && !self.is_string()) {
     style.indent = indentation(a[1]);
     style.item_separator = Text(",");
   }
