@@ -101,13 +101,11 @@ Scalar apply_real(Arithmetic function, double a, double b) {
     case truediv:
       return a / b;
     case floordiv:
-      return std::round((a - apply_real(mod, a, b).to<double>()) / b);
+      return floor_div(a, b);
     case ceildiv:
       return std::ceil(a / b);
-    case mod: {
-      const double rest = std::fmod(a, b);
-      return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-    }
+    case mod:
+      return floor_mod(a, b);
     case pow:
       return std::pow(a, b);
     case round_decimal:

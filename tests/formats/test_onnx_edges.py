@@ -9,7 +9,7 @@ from torch import nn
 
 import taper
 from onnx_runner import open_checked, run
-from trial import Net, call, call_onnx, load, ours, same
+from trial import Net, call, call_onnx, large_quotients, load, ours, same
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -59,6 +59,11 @@ def test_functions_of_two_floats():
     # PyTorch's own remainders are NaN where the quotient overflows.
     fits = (x / y).isfinite() | (y == 0)
     compare(named("remainder fmod"), x[fits], y[fits])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_floor_division_of_large_quotients(dtype):
+    compare(named("floor_divide"), *large_quotients(dtype), rtol=0)
 
 
 def test_functions_of_two_integers():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import taper
-from trial import check_gradient, load, ours, python, same, theirs
+from trial import check_gradient, large_quotients, load, ours, python, same, theirs
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -46,6 +46,12 @@ def test_a_limit_is_rounded_as_in_pytorch(name, dtype):
         if right.requires_grad:
             got.sum().backward(), right.sum().backward()
             same(theirs(mine.grad), other.grad, rtol=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_floor_division_of_large_quotients(dtype):
+    a, b = large_quotients(dtype)
+    assert torch.equal(theirs(ours(a) // ours(b)), a // b)
 
 
 def test_a_limit_is_rounded_so_in_a_compiled_gradient():

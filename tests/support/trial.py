@@ -65,6 +65,13 @@ def call_onnx(program, *inputs):
     )
 
 
+def large_quotients(dtype):
+    """Dividends and divisors whose quotients have one or two bits after the point, so that some are ties."""
+    generator = torch.Generator().manual_seed(0)
+    quotients, divisors = torch.randn(2, 2000, dtype=dtype, generator=generator)
+    return quotients / torch.finfo(dtype).eps / 2 * divisors, divisors
+
+
 def same(got, right, rtol=1e-4, atol=1e-5):
     tolerance = dict(rtol=rtol, atol=atol) if right.is_floating_point() else {}
     torch.testing.assert_close(got, right.detach(), equal_nan=True, **tolerance)

@@ -15,6 +15,7 @@ import taper
 from gpu_device import API, DEVICE, Counted, assert_same_on_device, on_device, on_the_device_alone  # noqa: F401
 from oracle import assert_close_to_largest, command, data, report, save, to_torch
 from taper.nn.attention import SDPBackend, sdpa_kernel
+from trial import large_quotients
 
 
 def x(*shape, seed=0):
@@ -51,6 +52,11 @@ KERNELS = {
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel(name):
     assert_same_on_device(*KERNELS[name], atol=1e-4)
+
+
+def test_floor_division_of_large_quotients():
+    """In float64, since OpenCL need not round a float32 division correctly."""
+    assert_same_on_device(lambda t, a, b: a // b, *large_quotients(torch.float64), rtol=0, atol=0)
 
 
 def test_tensors_move_and_keep_their_strides():

@@ -131,19 +131,9 @@ PointwiseFunction library_loop(PointwiseOp op) {
     case PointwiseOp::div_trunc:
       return loop<T>([](T a, T b) { return std::trunc(a / b); });
     case PointwiseOp::remainder:
-      return loop<T>([](T a, T b) {
-        const T rest = std::fmod(a, b);
-        return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
-      });
+      return loop<T>([](T a, T b) { return floor_mod(a, b); });
     case PointwiseOp::div_floor:
-      // This goes through the exact remainder, as floor(a / b) is one too high where the quotient rounds up.
-      return loop<T>([](T a, T b) {
-        if (b == 0) return a / b;
-        const T rest = std::fmod(a, b);
-        const bool signs_differ = rest != 0 && (rest < 0) != (b < 0);
-        const T whole = std::round((a - rest) / b) - (signs_differ ? 1 : 0);
-        return whole == 0 ? std::copysign(T{0}, a / b) : whole;
-      });
+      return loop<T>([](T a, T b) { return floor_div(a, b); });
     default:
       return is_rare(op) ? if_built<kHasRareMath>("rare functions (TAPER_RARE_MATH)",
                                                   [&] { return rare_loop<T>(op); })

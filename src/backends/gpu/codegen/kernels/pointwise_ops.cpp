@@ -125,8 +125,8 @@ std::string_view float_op_body(PointwiseOp op) {
       return "return trunc(a / b);";
     case PointwiseOp::div_floor:
       return "if (b == 0) return a / b; const T r = fmod(a, b), "
-             "whole = round((a - r) / b) - (r != 0 && (r < 0) != (b < 0)); "
-             "return whole == 0 ? copysign((T)0, a / b) : whole;";
+             "near_whole = (a - r) / b - (r != 0 && (r < 0) != (b < 0)), below = floor(near_whole); "
+             "return near_whole == 0 ? copysign((T)0, a / b) : below + (near_whole - below > (T)0.5);";
     case PointwiseOp::remainder:
       return "const T r = fmod(a, b); return r != 0 && (r < 0) != (b < 0) ? r + b : r;";
     case PointwiseOp::threshold_backward:

@@ -95,8 +95,11 @@ OnnxValue floor_quotient(const OnnxValue& x, const OnnxValue& y) {
   const OnnxValue remainder = truncated_remainder(x, y);
   const OnnxValue correction = cast(floor_needs_correction(remainder, y), x.dtype);
   if (is_integral(x.dtype)) return emit("Sub", {quotient, correction});
-  const OnnxValue whole =
-      emit("Sub", {emit("Round", {emit("Div", {emit("Sub", {x, remainder}), y})}), correction});
+  // As in floor_div(), a tie goes to the lower integer. ONNX's Round would take the even one.
+  const OnnxValue nearly_whole = emit("Sub", {emit("Div", {emit("Sub", {x, remainder}), y}), correction});
+  const OnnxValue below = emit("Floor", {nearly_whole});
+  const OnnxValue rounds_up = compare("Greater", emit("Sub", {nearly_whole, below}), constant_like(x, 0.5));
+  const OnnxValue whole = emit("Add", {below, cast(rounds_up, x.dtype)});
   // The quotient is the result of a division by 0, and gives its sign to a result of 0.
   const OnnxValue zero = constant_like(x, 0);
   return emit_where(
