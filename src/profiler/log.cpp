@@ -35,7 +35,9 @@ struct SlotPool {
   int64_t start = 0;
 };
 
-// The state of the open recording, which all threads share.
+// The state of the open recording, which all threads share. A thread changes the budgets and the counts only
+// under the lock of the pool or of a slot, after it has seen there that its recording is still open. Closing
+// takes all those locks, so a thread that is late cannot touch the next recording.
 constinit std::atomic<uint32_t> open_recording_id{0};  // 0 if none is open.
 constinit uint32_t recording_count = 0;
 constinit std::atomic<int64_t> event_budget{0};
@@ -89,40 +91,55 @@ void with_slot(const Mark& mark, Body body) noexcept {
   }
 }
 
-// Gives this thread a slot in the recording.
-void claim_slot(uint32_t recording) noexcept try {
+void count_dropped(Kind kind) { dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed); }
+
+// Gives this thread a slot in the recording, unless the recording is closed or full. If it is full, the event
+// of that kind counts as dropped.
+bool claim_slot(uint32_t recording, Kind kind) noexcept {
   SlotPool& pool = *slot_pool();
   const std::lock_guard lock(pool.mutex);
-  if (open_recording_id != recording) return;
-  pool.all.reserve(pool.used + 1);
-  if (pool.used == pool.all.size()) pool.all.push_back(new Slot);
-  Slot& slot = *pool.all[pool.used++];
-  const std::lock_guard own(slot.mutex);
-  slot.recording = recording;
-  slot.log.thread = platform::thread_id();
-  slot.log.thread_name = platform::thread_name();
-  own_slot = {&slot, recording};
-  info_budget -= 4096;  // The slot's own cost, which bounds the memory of a program with very many threads.
-} catch (const std::exception&) {
-  mark_budget_spent();
+  if (open_recording_id != recording) return false;
+  try {
+    if (event_budget > 0) {
+      pool.all.reserve(pool.used + 1);
+      if (pool.used == pool.all.size()) pool.all.push_back(new Slot);
+      Slot& slot = *pool.all[pool.used++];
+      const std::lock_guard own(slot.mutex);
+      slot.recording = recording;
+      slot.log.thread = platform::thread_id();
+      slot.log.thread_name = platform::thread_name();
+      own_slot = {&slot, recording};
+      info_budget -=
+          4096;  // The slot's own cost, which bounds the memory of a program with very many threads.
+      return true;
+    }
+    mark_budget_spent();
+  } catch (const std::exception&) {
+    mark_budget_spent();
+  }
+  count_dropped(kind);
+  return false;
 }
 
-// Calls body(slot) to add one record to this thread's log.
+// Calls body(slot) to add one record to the mark's log, or counts the record as dropped.
+template <class Body>
+void add_to_slot(const Mark& mark, Kind kind, Body body) noexcept {
+  with_slot(mark, [&](Slot& slot) {
+    try {
+      if (take_from_budget()) return body(slot);
+    } catch (const std::exception&) {
+      mark_budget_spent();
+    }
+    count_dropped(kind);
+  });
+}
+
+// The same for this thread's log.
 template <class Body>
 void add_record(Kind kind, Body body) noexcept {
   const uint32_t recording = open_recording_id.load(std::memory_order_acquire);
   if (recording == 0) return;
-  bool is_added = false;
-  if (take_from_budget()) {
-    if (own_slot.recording != recording) claim_slot(recording);
-    with_slot(own_slot, [&](Slot& slot) {
-      body(slot);
-      is_added = true;
-    });
-  }
-  // If the budget is not spent, the recording has just been closed, and the event does not count as dropped.
-  if (!is_added && full_since != 0)
-    dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed);
+  if (own_slot.recording == recording || claim_slot(recording, kind)) add_to_slot(own_slot, kind, body);
 }
 
 // Estimates the memory that an EventInfo takes.
@@ -255,14 +272,16 @@ void add_allocation(const void* address, int64_t bytes, bool is_claim) noexcept 
 
 void add_device_event(const Mark& launcher, std::string_view name, int device, int stream, int64_t start,
                       int64_t end) noexcept {
-  bool is_added = false;
-  with_slot(launcher, [&](Slot& slot) {
-    if (!take_from_budget()) return;
+  if (!launcher.log) {
+    // The launch was dropped, or lay outside any event.
+    const std::lock_guard lock(slot_pool()->mutex);
+    if (open_recording_id != 0) count_dropped(Kind::device);
+    return;
+  }
+  add_to_slot(launcher, Kind::device, [&](Slot& slot) {
     slot.log.records.push_back(
         {start, std::max(start, end), launcher.index, intern_info(slot, Kind::device, name, device), stream});
-    is_added = true;
   });
-  if (!is_added) ++dropped[static_cast<size_t>(Kind::device)];
 }
 
 }  // namespace taper::detail::profiling
