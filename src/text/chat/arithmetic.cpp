@@ -37,8 +37,7 @@ int64_t compute_integers(Arithmetic operation, int64_t a, int64_t b) {
     default:
       check(b != 0, "division by zero");
       if (b == -1) return operation == Arithmetic::modulo ? 0 : compute_integers(Arithmetic::subtract, 0, a);
-      const bool rounded_up = a % b != 0 && (a < 0) != (b < 0);
-      return operation == Arithmetic::modulo ? a % b + (rounded_up ? b : 0) : a / b - (rounded_up ? 1 : 0);
+      return operation == Arithmetic::modulo ? detail::floor_mod(a, b) : detail::floor_div(a, b);
   }
 }
 
