@@ -93,30 +93,31 @@ void with_slot(const Mark& mark, Body body) noexcept {
 
 void count_dropped(Kind kind) { dropped[static_cast<size_t>(kind)].fetch_add(1, std::memory_order_relaxed); }
 
+// Makes the pool's next slot this thread's own, and returns false if memory runs out. The caller holds the
+// pool's lock.
+bool take_next_slot(SlotPool& pool, uint32_t recording) noexcept try {
+  pool.all.reserve(pool.used + 1);
+  if (pool.used == pool.all.size()) pool.all.push_back(new Slot);
+  Slot& slot = *pool.all[pool.used++];
+  const std::lock_guard own(slot.mutex);
+  slot.recording = recording;
+  slot.log.thread = platform::thread_id();
+  slot.log.thread_name = platform::thread_name();
+  own_slot = {&slot, recording};
+  info_budget -= 4096;  // The slot's own cost, which bounds the memory of a program with very many threads.
+  return true;
+} catch (const std::exception&) {
+  return false;
+}
+
 // Gives this thread a slot in the recording, unless the recording is closed or full. If it is full, the event
 // of that kind counts as dropped.
 bool claim_slot(uint32_t recording, Kind kind) noexcept {
   SlotPool& pool = *slot_pool();
   const std::lock_guard lock(pool.mutex);
   if (open_recording_id != recording) return false;
-  try {
-    if (event_budget > 0) {
-      pool.all.reserve(pool.used + 1);
-      if (pool.used == pool.all.size()) pool.all.push_back(new Slot);
-      Slot& slot = *pool.all[pool.used++];
-      const std::lock_guard own(slot.mutex);
-      slot.recording = recording;
-      slot.log.thread = platform::thread_id();
-      slot.log.thread_name = platform::thread_name();
-      own_slot = {&slot, recording};
-      info_budget -=
-          4096;  // The slot's own cost, which bounds the memory of a program with very many threads.
-      return true;
-    }
-    mark_budget_spent();
-  } catch (const std::exception&) {
-    mark_budget_spent();
-  }
+  if (event_budget > 0 && take_next_slot(pool, recording)) return true;
+  mark_budget_spent();
   count_dropped(kind);
   return false;
 }
