@@ -5,6 +5,7 @@ from . import functional as functional
 from . import init as init
 from . import modules as modules
 from . import parallel as parallel
+from . import parameter as parameter
 from . import utils as utils
 from ._containers import ModuleDict as ModuleDict
 from ._containers import ModuleList as ModuleList
@@ -12,7 +13,6 @@ from ._containers import ParameterDict as ParameterDict
 from ._containers import ParameterList as ParameterList
 from ._containers import Sequential as Sequential
 from ._module import Module as Module
-from ._module import Parameter as Parameter
 from .modules.activation import *  # noqa: F403
 from .modules.batchnorm import *  # noqa: F403
 from .modules.conv import *  # noqa: F403
@@ -27,3 +27,4 @@ from .modules.reshaping import *  # noqa: F403
 from .modules.rnn import *  # noqa: F403
 from .modules.sparse import *  # noqa: F403
 from .modules.transformer import *  # noqa: F403
+from .parameter import Parameter as Parameter

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Mutable
 from typing import TYPE_CHECKING, Any
 
 from .._C import Tensor
-from ._module import Module, Parameter
+from ._module import Module
+from .parameter import Parameter
 
 if TYPE_CHECKING:
     from typing_extensions import Self

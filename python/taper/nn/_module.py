@@ -1,8 +1,7 @@
-"""`Module`, the base class of all models, and `Parameter`."""
+"""`Module`, the base class of all models."""
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -12,9 +11,10 @@ from .._C import Tensor
 from .._creation import as_tensor
 from .._support import _IncompatibleKeys
 from .._tensor import cuda_device
-from ..autograd import no_grad
-from ..ops import aten
+from . import _state_dict
+from ._conversion import convert_in_place, parse_to
 from ._hooks import Hook, call_with_hooks
+from .parameter import Parameter
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -22,28 +22,6 @@ if TYPE_CHECKING:
 # The attributes of a module that hold its parameters, buffers and children by name, and its lists of hooks.
 _GROUPS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_pre_hooks", "_hooks", "_pre_save_hooks", "_save_hooks", "_pre_load_hooks", "_load_hooks")
-_EXTRA_STATE = "_extra_state"
-
-
-class _IsParameter(type):
-    """Makes `isinstance(tensor, Parameter)` read the tensor's flag, because Tensor has no subclasses."""
-
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Tensor) and instance._is_parameter
-
-
-class Parameter(metaclass=_IsParameter):
-    """A tensor that a module takes as one of its parameters when it is assigned."""
-
-    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Tensor:  # type: ignore[misc]
-        parameter = (Tensor() if data is None else data).detach().requires_grad_(requires_grad)
-        parameter._is_parameter = True
-        return parameter
-
-    def __init_subclass__(cls) -> None:
-        raise TypeError(
-            "a parameter is a plain Tensor, so a subclass's methods would never be called. Use a Module"
-        )
 
 
 def _join(prefix: str, name: str) -> str:
@@ -274,31 +252,12 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no set_extra_state")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        for name, tensor in self._own_state().items():
-            destination[prefix + name] = tensor if keep_vars else tensor.detach()
-        if _overrides(self, "get_extra_state"):
-            destination[prefix + _EXTRA_STATE] = self.get_extra_state()
+        _state_dict.save_own(self, destination, prefix, keep_vars)
 
     def state_dict(
         self, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
-        if destination is None:
-            destination = collections.OrderedDict()
-            destination._metadata = {}
-        metadata = {"version": self._version}
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]] = metadata
-        for hook in tuple(self._pre_save_hooks):
-            hook.function(self, prefix, keep_vars)
-        self._save_to_state_dict(destination, prefix, keep_vars)
-        for name, child in self._modules.items():
-            if child is not None:
-                child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        for hook in tuple(self._save_hooks):
-            changed = hook.function(self, destination, prefix, metadata)
-            if changed is not None:
-                destination = changed
-        return destination
+        return _state_dict.save(self, destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -311,46 +270,9 @@ class Module:
         error_msgs: list[str],
     ) -> None:
         """Loads this module's own state, and not its children's."""
-        for hook in tuple(self._pre_load_hooks):
-            hook.function(
-                self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-            )
-        own = self._own_state()
-        targets = {}
-        for name, tensor in own.items():
-            key = prefix + name
-            if key not in state_dict:
-                if strict and name not in self._optional_state:
-                    missing_keys.append(key)
-            elif not hasattr(state_dict[key], "shape"):
-                error_msgs.append(f"{key!r} must be a tensor, not a {type(state_dict[key]).__name__}")
-            elif list(state_dict[key].shape) != list(tensor.shape):
-                shape = list(state_dict[key].shape)
-                error_msgs.append(f"{key!r} must hold data of shape {list(tensor.shape)}, not {shape}")
-            elif local_metadata.get("assign_to_params_buffers"):
-                self._assign(name, state_dict[key])
-            else:
-                targets[key] = tensor
-        # load_state_dict() may put off the copies until the whole state dict has been checked.
-        if "deferred_targets" in local_metadata:
-            local_metadata["deferred_targets"].update(targets)
-        else:
-            _copy_state(targets, state_dict)
-        known = set(own)
-        if _overrides(self, "set_extra_state"):
-            known.add(_EXTRA_STATE)
-            if prefix + _EXTRA_STATE in state_dict:
-                self.set_extra_state(state_dict[prefix + _EXTRA_STATE])
-            elif strict:
-                missing_keys.append(prefix + _EXTRA_STATE)
-        if not strict:
-            return
-        for key in state_dict:
-            local_name = key[len(prefix) :]
-            child, dot, _ = local_name.partition(".")
-            belongs_to_child = bool(dot) and self._modules.get(child) is not None
-            if key.startswith(prefix) and local_name not in known and not belongs_to_child:
-                unexpected_keys.append(key)
+        _state_dict.load_own(
+            self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
 
     def _assign(self, name: str, value: Any) -> None:
         """Replaces a parameter or a buffer with a loaded tensor. A parameter keeps its `requires_grad`."""
@@ -370,40 +292,7 @@ class Module:
         An override or a hook must see the values as they arrive. With one, or with `assign`, what was loaded
         before the mismatch stays, as in PyTorch.
         """
-        if not hasattr(state_dict, "items"):
-            raise TypeError(f"expected a dict of tensors, not a {type(state_dict).__name__}")
-        keys = _IncompatibleKeys([], [])
-        problems: list[str] = []
-        targets: dict[str, Tensor] = {}
-        options: dict[str, Any] = {"assign_to_params_buffers": True} if assign else {}
-        if not any(module._has_own_loading() for module in self.modules()):
-            options["deferred_targets"] = targets
-        metadata = getattr(state_dict, "_metadata", None) or {}
-
-        def load(module: Module, state: dict[str, Any], prefix: str) -> None:
-            module._load_from_state_dict(
-                state, prefix, metadata.get(prefix[:-1], {}) | options, True, *keys, problems
-            )
-            for name, child in module._modules.items():
-                if child is not None:
-                    inner = f"{prefix}{name}."
-                    load(child, {key: value for key, value in state.items() if key.startswith(inner)}, inner)
-            for hook in tuple(module._load_hooks):
-                hook.function(module, keys)
-
-        load(self, dict(state_dict.items()), "")
-        if strict:
-            problems += [f"{key!r} is missing" for key in keys.missing_keys]
-            problems += [f"{key!r} is not expected" for key in keys.unexpected_keys]
-        if problems:
-            raise _C.Error(f"cannot load the state dict: {'; '.join(problems)}")
-        _copy_state(targets, state_dict)
-        return keys
-
-    def _has_own_loading(self) -> bool:
-        """Returns whether a hook or an override takes part in loading this module's state."""
-        has_hooks = bool(self._pre_load_hooks or self._load_hooks)
-        return has_hooks or _overrides(self, "_load_from_state_dict") or _overrides(self, "set_extra_state")
+        return _state_dict.load(self, state_dict, strict, assign)
 
     def apply(self, fn: Callable[[Any], object]) -> Self:
         for child in self.children():
@@ -441,13 +330,13 @@ class Module:
                 child._apply(fn)
         for parameter in self._parameters.values():
             if parameter is not None:
-                _convert_in_place(parameter, fn)
+                convert_in_place(parameter, fn)
         self._buffers.update({name: fn(t) for name, t in self._buffers.items() if t is not None})
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """Moves all parameters and buffers, and converts those that are floating-point or complex."""
-        device, dtype, memory_format = _parse_to(*args, **kwargs)
+        device, dtype, memory_format = parse_to(*args, **kwargs)
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
             raise TypeError(f"a module cannot be converted to {dtype}")
 
@@ -495,121 +384,14 @@ class Module:
         return self._cast(_C.dtype.float64)
 
 
-def _overrides(module: Module, method: str) -> bool:
-    """Returns whether the module's class, or the module itself, replaces one of Module's methods."""
-    return getattr(type(module), method) is not getattr(Module, method) or method in vars(module)
-
-
 def _without_module(hook: Callable[..., Any], module: Module, *args: Any) -> None:
     hook(*args)
 
 
-def _copy_state(targets: dict[str, Tensor], state: Mapping[str, Any]) -> None:
-    _C._copy_state_dict(targets, {key: state[key] for key in targets})
-
-
-@no_grad()
-def _convert_in_place(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
-    grad = tensor.grad
-    tensor.data = convert(tensor)
-    if grad is not None and not tensor.is_meta:
-        tensor.grad = convert(grad)
-
-
-def _parse_to(
-    *args: Any,
-    device: Any = None,
-    dtype: Any = None,
-    tensor: Any = None,
-    non_blocking: bool = False,
-    memory_format: Any = None,
-) -> tuple[Any, Any, Any]:
-    """Returns the device, dtype and memory format that the arguments of `to` ask for."""
-    for arg in (*args, tensor):
-        if isinstance(arg, Tensor):
-            device = arg.device
-            dtype = arg.dtype
-        elif isinstance(arg, _C.dtype):
-            dtype = arg
-        elif isinstance(arg, str) or type(arg) is int:
-            device = arg
-        elif arg not in (None, False, True):
-            raise TypeError(f"expected a device, a dtype or a tensor, not a {type(arg).__name__}")
-    if device is not None:
-        device = cuda_device(device)
-    return device, dtype, memory_format
-
-
-class Exported(Module):
-    """Wraps a loaded program, so that it can be a child of a module.
-
-    The wrapper has no children, so the names of its own parameters and buffers contain dots.
-    """
-
-    def __init__(self, program: _C.Program) -> None:
-        super().__init__()
-        self._parameters.update(program.named_parameters())
-        self._buffers.update(program.named_buffers())
-        vars(self).update(
-            _program=program, _originals=self._parameters | self._buffers, training=program.training
-        )
-        self._optional_state = tuple(name for name in self._buffers if name.endswith("num_batches_tracked"))
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # func.functional_call replaces weights for the length of one call.
-        weights = self._parameters | self._buffers
-        replaced = {name: t for name, t in weights.items() if t is not self._originals[name]}
-        if replaced:
-            return self._program._call_with(replaced, True, args, kwargs)
-        return self._program(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_program"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._originals and value is self._originals[name]:
-            return
-        if isinstance(value, Tensor) or self._is_part(name):
-            self._refuse_change(name)
-        super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if self._is_part(name):
-            self._refuse_change(name)
-        super().__delattr__(name)
-
-    def _is_part(self, name: str) -> bool:
-        """Returns whether `name` is a weight of the program, or a submodule that has weights."""
-        return any(key.partition(".")[0] == name for key in self._originals)
-
-    def _register(self, group: str, name: str, value: Any, kind: type) -> None:
-        self._refuse_change(name)
-
-    def _refuse_change(self, name: str) -> None:
-        raise _C.Error(
-            f"a program runs the graph that was exported, so its {name!r} cannot be set or deleted. "
-            "Copy into its weights, or use func.functional_call"
-        )
-
-    def train(self, mode: bool = True) -> Self:
-        self._program.train(mode)
-        return super().train(mode)
-
-    def _own_state(self) -> dict[str, Tensor]:
-        return self._program.state_dict()
-
-    def _assign(self, name: str, value: Any) -> None:
-        raise _C.Error("a program's weight cannot be given other memory. Load it without `assign`")
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = fn(aten.empty(0, device=self._program.device)).device
-        if device != self._program.device:
-            self._program.to(device)
-        for tensor in self._originals.values():
-            _convert_in_place(tensor, fn)
-        return self
-
-
 def as_module(module: Any) -> Any:
     """Wraps a program as a module, and returns anything else unchanged."""
-    return Exported(module) if isinstance(module, _C.Program) else module
+    if not isinstance(module, _C.Program):
+        return module
+    from ._exported import Exported  # It is a subclass of Module.
+
+    return Exported(module)

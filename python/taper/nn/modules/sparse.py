@@ -9,7 +9,7 @@ from .. import functional as F
 from .. import init
 from .._checks import ArgumentError
 from .._functional.lookup import padding_row
-from .._module import Parameter
+from ..parameter import Parameter
 from .utils import _add_parameter, _Layer
 
 __all__ = ["Embedding", "EmbeddingBag"]

@@ -7,7 +7,8 @@ from typing import Any
 
 from ...ops import aten
 from .._checks import repeated
-from .._module import Module, Parameter
+from .._module import Module
+from ..parameter import Parameter
 
 __all__: list[str] = []
 
