@@ -23,7 +23,11 @@ constexpr int64_t kPiecesInRest = 3;
 // Work that can be cancelled checks for that after about 20 milliseconds.
 constexpr int64_t kMaxCostBetweenCancelChecks = Context::kGrain << 13;
 
-int64_t items_in_grain(int64_t cost) { return std::max<int64_t>(1, Context::kGrain / cost); }
+// How many whole grains the items make. An item is never divided, so it counts as one grain at most.
+int64_t count_grains(int64_t count, int64_t cost) {
+  const int64_t counted = std::clamp<int64_t>(cost, 1, Context::kGrain);
+  return count / Context::kGrain * counted + count % Context::kGrain * counted / Context::kGrain;
+}
 
 // Returns the most items that may run without a check for cancelling.
 int64_t max_items_unchecked(int64_t count, int64_t cost) {
@@ -95,8 +99,7 @@ void run_range(FunctionRef<void(NextRange)> body, ItemRange range) {
 }  // namespace
 
 int Context::threads_for(int64_t count, int64_t cost) const {
-  const int64_t grains = count / items_in_grain(std::max<int64_t>(cost, 1));
-  return static_cast<int>(std::clamp<int64_t>(grains, 1, threads_));
+  return static_cast<int>(std::clamp<int64_t>(count_grains(count, cost), 1, threads_));
 }
 
 void Context::share(int64_t count, int64_t cost, FunctionRef<void(NextRange)> body) const {
@@ -135,7 +138,7 @@ void Context::share(int64_t count, int64_t cost, FunctionRef<void(NextRange)> bo
 
 void Context::parallel_for(int64_t count, int64_t cost, FunctionRef<void(int64_t, int64_t)> body) const {
   if (count <= 0) return;
-  if (count < 2 * items_in_grain(std::max<int64_t>(cost, 1))) return body(0, count);
+  if (count_grains(count, cost) < 2) return body(0, count);
   share(count, cost, [&](NextRange next) {
     while (const std::optional<ItemRange> range = next()) body(range->begin, range->end);
   });
