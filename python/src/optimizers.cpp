@@ -6,17 +6,29 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <unordered_map>
+
 #include "bindings.h"
 #include "nn/optim.h"
 
 namespace taper::python {
 namespace {
 
+// Returns a null handle if the dict lacks the key, which must be a literal. Making a Python string for each
+// lookup would take a tenth of a small model's step, so the strings are kept. The GIL guards them.
+nb::handle entry_of(const nb::dict& dict, const char* key) {
+  static std::unordered_map<const char*, PyObject*> strings;
+  PyObject*& string = strings[key];
+  if (!string) string = PyUnicode_InternFromString(key);
+  if (!string) throw nb::python_error();
+  return PyDict_GetItem(dict.ptr(), string);
+}
+
 // Reads and checks the options of a parameter group. An option that the group lacks keeps its default.
 optim::Options options_of(const nb::dict& group) {
   optim::Options options;
   const auto read = [&]<class T>(const char* name, T& option) {
-    const nb::handle given = PyDict_GetItemString(group.ptr(), name);
+    const nb::handle given = entry_of(group, name);
     if (given.is_valid() && !nb::try_cast(given, option))
       fail_type("the option '{}' cannot be {}", name, nb::repr(given).c_str());
   };
@@ -36,8 +48,12 @@ optim::Options options_of(const nb::dict& group) {
 // Updates the parameters of one group. `state` is a defaultdict from each parameter to a dict of its state.
 void step_group(const nb::dict& group, nb::handle state, bool is_adam) {
   const nb::list params{nb::object{group["params"]}};
+  // A parameter's entries are read one after another, so its dict is looked up once.
+  size_t latest = params.size();
+  nb::dict entries;
   const auto get = [&](size_t i, const char* key) {
-    const nb::handle found = PyDict_GetItemString(nb::cast<nb::dict>(state[params[i]]).ptr(), key);
+    if (std::exchange(latest, i) != i) entries = nb::cast<nb::dict>(state[params[i]]);
+    const nb::handle found = entry_of(entries, key);
     return found.is_valid() ? to_value(found).as<Tensor>() : Tensor();
   };
   const auto set = [&](size_t i, const char* key, const Tensor& t) { state[params[i]][key] = t; };

@@ -2,6 +2,8 @@
 #include <taper/autograd.h>
 #include <taper/ops.h>
 
+#include <array>
+#include <memory_resource>
 #include <queue>
 #include <unordered_map>
 
@@ -74,6 +76,8 @@ class BackwardPass {
   }
 
  private:
+  static constexpr size_t kUsualTasks = 32;
+
   struct Target {
     size_t output;    // Of the node.
     size_t position;  // In the list of targets.
@@ -106,6 +110,7 @@ class BackwardPass {
   // Creates a task for each node that the roots reach, and counts the edges into each.
   std::vector<Task*> create_tasks() {
     std::vector<Task*> tasks;
+    tasks.reserve(kUsualTasks);
     const auto task_for = [&](const Edge& edge) {
       const auto [entry, is_new] = tasks_.try_emplace(edge.node.get());
       Task* task = &entry->second;
@@ -117,6 +122,7 @@ class BackwardPass {
     };
     for (const Edge& edge : roots_) task_for(edge);
     for (size_t i = 0; i < tasks.size(); ++i) {  // The list grows meanwhile.
+      tasks[i]->next.reserve(tasks[i]->node->inputs.size());
       for (const Edge& edge : tasks[i]->node->inputs) {
         Task* next = edge.node ? task_for(edge) : nullptr;
         tasks[i]->next.push_back(next);
@@ -260,7 +266,10 @@ class BackwardPass {
 
   bool accumulates_;
   std::vector<Edge> roots_;
-  std::unordered_map<const BackwardNode*, Task> tasks_;
+  // The tasks all end together, and those of a small model need no allocation.
+  std::array<std::byte, 4096> first_block_;
+  std::pmr::monotonic_buffer_resource memory_{first_block_.data(), first_block_.size()};
+  std::pmr::unordered_map<const BackwardNode*, Task> tasks_{kUsualTasks, &memory_};
   std::priority_queue<Task*, std::vector<Task*>, RunsLater> ready_;
   TensorList target_grads_;
 };

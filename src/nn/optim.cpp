@@ -69,6 +69,9 @@ std::function<void()> prepare_sgd(const TensorList& params, const optim::Options
 std::function<void()> prepare_adam(const TensorList& params, const optim::Options& options,
                                    const GroupState& state, bool decouples_decay) {
   StepOperands operands;
+  for (TensorList* list : {&operands.params, &operands.grads, &operands.exp_avgs, &operands.exp_avg_sqs})
+    list->reserve(params.size());
+  operands.steps.reserve(params.size());
   for (size_t i = 0; i < params.size(); ++i) {
     const Tensor grad = params[i].grad();
     if (!grad.defined()) continue;

@@ -189,3 +189,18 @@ def test_a_kill_during_a_save_leaves_the_earlier_checkpoint(tmp_path):
         process.kill()
     assert process.returncode == -signal.SIGKILL
     assert (taper.load(path)["step"], taper.load(path)["weight"].sum().item()) == (1, 9)
+
+
+@pytest.mark.parametrize("eps", [1e-8, 1e-30])
+def test_adam_after_its_gradients_vanish(eps):
+    """Averages that have decayed to subnormal values become zero, unless the update would show it."""
+    results = []
+    for library in (taper, torch):
+        weight = library.zeros(40, requires_grad=True)
+        optimizer = library.optim.Adam([weight], lr=1e-3, betas=(0.5, 0.5), eps=eps)
+        for step in range(120):
+            weight.grad = library.full((40,), 1e-3 if step == 0 else 0.0)
+            optimizer.step()
+        results.append((weight.tolist(), optimizer.state[weight]["exp_avg_sq"].tolist()))
+    assert results[0][0] == pytest.approx(results[1][0], rel=1e-5)
+    assert eps < 1e-12 or results[0][1] == [0] * 40

@@ -35,6 +35,9 @@ struct GemmOperands {
 // Returns the operands of an item of the batch.
 using GemmBatch = FunctionRef<GemmOperands(int64_t item)>;
 
+// Up to this many rows of A, packing B costs more than it saves.
+inline constexpr int64_t kMaxRowsWithoutPacking = 3;
+
 // How the values of B reach the registers.
 enum class GemmStrategy : uint8_t {
   // B is a packed weight. Each block is prefetched during the work on the one before it, so a weight streams

@@ -13,8 +13,6 @@ namespace {
 // The rows of A that share one pass over B, at most. A block of B is read from L2 once for each tile of rows,
 // and from main memory once for each block of rows.
 constexpr int64_t kMaxBlockRows = 264;
-// Up to this many rows of A, packing B costs more than it saves.
-constexpr int64_t kMaxRowsWithoutPacking = 3;
 // Up to this many rows of A, widening B into a buffer costs more than it saves.
 constexpr int64_t kMaxRowsWithoutWidening = 6;
 // Up to this many rows of A, reading B is all the cost, and the paired kernel would only add rounding error.
