@@ -6,6 +6,8 @@ import torch
 
 # Every graph is verified after every pass, here and in the processes that the tests start.
 os.environ.setdefault("TAPER_VERIFY_GRAPHS", "1")
+# The tests' tensors are small, and taper.compile would otherwise leave them to eager mode.
+os.environ.setdefault("TAPER_COMPILE_ALL", "1")
 # The assertions of these helpers then show their values, as those of a test file do.
 pytest.register_assert_rewrite("model_gradients", "operator_checks", "random_graph_checks")
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 
 #include "bindings.h"
+#include "compiler/lazy.h"
 
 namespace taper::python {
 namespace {
@@ -55,6 +56,8 @@ PyObject* binary(PyObject* left, PyObject* right) {
     const Term a = operand(left);
     const Term b = operand(right);
     if (!a.tensor.defined() || !b.tensor.defined()) return nb::not_implemented();
+    Mode*& mode = dispatch_state().mode;
+    const Scoped unless_small(mode, mode && would_skip_recording(a.tensor, b.tensor) ? nullptr : mode);
     return to_python(maybe_interruptibly(a.tensor.numel() + b.tensor.numel() > Context::kGrain,
                                          [&] { return kFunction(a, b); }));
   });

@@ -95,7 +95,8 @@ struct Training {
   std::unordered_set<const Storage*> joint_constants = constant_storages(joint.graph);
   std::vector<bool> is_written;  // For each input, whether the graph writes it in place.
   bool is_random;                // Whether the graph may draw random numbers.
-  Mutex mutex;                   // It guards `gradient_graphs`, whose keys are the arguments of gradients().
+  std::atomic<bool> has_higher_derivatives{false};
+  Mutex mutex;  // It guards `gradient_graphs`, whose keys are the arguments of gradients().
   std::map<std::tuple<std::vector<bool>, std::vector<bool>, bool>, std::unique_ptr<Compiled>> gradient_graphs;
 };
 
@@ -105,6 +106,8 @@ namespace {
 // applies the hooks.
 class SavedValues {
  public:
+  void reserve(size_t count) { values_.reserve(count); }
+
   void add(const Value& value) {
     if (value.is<Tensor>())
       values_.emplace_back(Value(), SavedTensor(value.get<Tensor>()));
@@ -132,6 +135,8 @@ class CompiledBackward : public BackwardNode {
         backward_writes_(count_writes(training_->backward_constants)),
         joint_writes_(count_writes(training_->joint_constants)) {
     inputs = std::move(edges);
+    original_inputs_.reserve(given.size());
+    saved_.reserve(training_->backward.inputs.size());
     // An input that the graph writes is copied, so that the graph can be run again from its old value.
     for (size_t i = 0; i < given.size(); ++i)
       original_inputs_.add(training_->is_written[i] ? Value(given[i].get<Tensor>().clone()) : given[i]);
@@ -156,6 +161,7 @@ class CompiledBackward : public BackwardNode {
     check_not_released(!training_, *this);
     const bool from_inputs = dispatch_state().grad_enabled || has_released_saved_;
     check_not_written(training_->backward_constants, backward_writes_);
+    if (dispatch_state().grad_enabled) training_->has_higher_derivatives = true;
     const ThreadScope thread_scope(threads_);
     Values arguments = from_inputs ? unpack_original_inputs(self) : saved_.unpack(self);
     has_unreached_outputs_ = !std::ranges::all_of(grads, &Tensor::defined);
@@ -172,6 +178,7 @@ class CompiledBackward : public BackwardNode {
     if (from_inputs && random_state_) replay.emplace(*random_state_);
     Compiled& graph = training_->gradients(given, needs, from_inputs);
     TensorList input_grads;
+    input_grads.reserve(needs.size());
     for (const Value& grad : graph.run(arguments, replay ? nullptr : on_ready))
       input_grads.push_back(grad.as<Tensor>());
     return input_grads;
@@ -293,11 +300,18 @@ std::shared_ptr<Training> Compiled::training(const std::vector<bool>& tracked) {
   return compiled;
 }
 
+bool Compiled::has_higher_derivatives() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      trainings_, [](const auto& entry) { return entry.second && entry.second->has_higher_derivatives; });
+}
+
 Values Compiled::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) {
   if (!dispatch_state().grad_enabled || !is_tracked(inputs)) return inference().run(inputs, on_ready);
   if constexpr (!kHasTraining) fail_not_built("training");
   std::vector<bool> tracked;
   std::vector<Edge> edges;
+  edges.reserve(inputs.size());
   for (const Value& input : inputs) {
     tracked.push_back(input.is<Tensor>() && is_tracked(input.get<Tensor>()));
     if (tracked.back()) edges.push_back(edge_of(input.get<Tensor>()));

@@ -46,6 +46,8 @@ class Compiled {
   const Runner& inference();
   // The graph optimized for inference, with its weights not yet packed. Nothing if it cannot be optimized.
   std::optional<Graph> optimized_graph() const;
+  // Whether a gradient of the graph has been computed with create_graph.
+  bool has_higher_derivatives();
 
  private:
   // Fills `cached` if it is empty.

@@ -3,30 +3,45 @@
 #include <taper/ops.h>
 
 #include <algorithm>
-#include <mutex>
+#include <cstdlib>
 #include <optional>
+#include <typeinfo>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "autograd/tape.h"
 #include "graph/aliases.h"
-#include "graph/key.h"
 #include "graph/node_builder.h"
 
 namespace taper::detail {
 namespace {
 
-constexpr size_t kMaxCachedGraphs = 64;
 // A loop that never needs data is compiled in pieces of this length.
 constexpr size_t kMaxRecordedNodes = 20000;
+
+// Recording an operator takes about as long as fusion saves on this many elements.
+constexpr int64_t kMinElementsToRecord = 16384;
+
+int64_t min_elements_to_record() {
+  const char* all = std::getenv("TAPER_COMPILE_ALL");
+  return all && std::string_view(all) == "1" ? 0 : kMinElementsToRecord;
+}
 
 // Records operator calls in a graph, and gives the caller deferred tensors for their results. A deferred
 // tensor has a symbol and no storage. flush() runs the graph, and fills in each deferred tensor that the
 // caller still holds.
-class LazyMode : public Mode {
+class LazyMode final : public Mode {
  public:
-  explicit LazyMode(LazyCompiler& compiler) : Mode(ModeOrder::deferring), compiler_(compiler) {}
+  LazyMode(RecordedGraphs& graphs, int64_t min_elements)
+      : Mode(ModeOrder::deferring), graphs_(graphs), min_elements_(min_elements) {}
+
+  // Whether an operator with this argument is recorded. On another device than the CPU, all operators are.
+  bool needs_recording(const Tensor& t) const {
+    const Storage* storage = storage_of(t);
+    return t.numel() >= min_elements_ || !recording_.graph.nodes.empty() || !storage ||
+           storage->device != Device();
+  }
 
  private:
   struct ValueFacts {
@@ -40,6 +55,7 @@ class LazyMode : public Mode {
     Device device;
     std::vector<ValueFacts> values;  // By symbol.
     Values inputs;                   // The real tensors for the graph's inputs.
+    std::vector<size_t> numbers;     // The positions of the inputs that are numbers. See RecordedGraph.
     TensorList deferred;             // The tensors that the caller was given, in the order of their symbols.
     // The graph's input for each real tensor.
     std::unordered_map<const TensorImpl*, Tensor> graph_inputs;
@@ -68,6 +84,9 @@ class LazyMode : public Mode {
   }
 
   void handle(const Op& op, std::span<const Value> arguments, Values& results) override {
+    const bool is_idle = min_elements_ > 0 && recording_.graph.nodes.empty();
+    if (is_idle && !any_tensor(arguments, [&](const Tensor& t) { return needs_recording(t); }))
+      return call(op, arguments, results);
     check(!any_tensor(arguments, [&](const Tensor& t) { return is_foreign(t); }),
           "the tensor has no data: the compiled call that made it failed, or is still running on another "
           "thread");
@@ -198,6 +217,23 @@ class LazyMode : public Mode {
     return detached;
   }
 
+  // In arithmetic on floats, a number becomes an input of the graph, so that it may change between calls.
+  void make_number_an_input(Node& node, const Values& outputs) {
+    if (!calls<nodes::add_Tensor, nodes::sub_Tensor, nodes::rsub_Tensor, nodes::mul_Tensor,
+               nodes::div_Tensor>(node))
+      return;
+    const DType dtype = outputs[0].get<Tensor>().dtype();
+    if (dtype != DType::float32 && dtype != DType::float64) return;
+    const Tensor& left = node.inputs[0].get<Tensor>();
+    const Tensor& right = node.inputs[1].get<Tensor>();
+    if (is_wrapped(left) == is_wrapped(right) || (is_wrapped(left) ? right : left).dtype() != dtype) return;
+    Value& number = node.inputs[is_wrapped(left) ? 0 : 1];
+    const Tensor input = add_value(allocate({{}, dtype}, true), {});
+    recording_.numbers.push_back(recording_.inputs.size());
+    recording_.inputs.push_back(std::exchange(number, input));
+    recording_.graph.inputs.emplace_back(input);
+  }
+
   // The arguments as the shape function is to see them.
   static Values shape_arguments(const Op& op, std::span<const Value> arguments) {
     Values examples = examples_of(arguments);
@@ -261,6 +297,7 @@ class LazyMode : public Mode {
       if (input.is<Device>()) input = Device();  // Compiling places the whole graph on its device.
       for_tensors(input, [&](Tensor& t) { t = value_of(t); });
     }
+    make_number_an_input(node, outputs);
     for (Value& output : outputs) {
       for_tensors(output, [&](Tensor& t) {
         t = add_value(t, {will_require_grad && !is_integral(t.dtype()), may_share_real_memory});
@@ -290,10 +327,8 @@ class LazyMode : public Mode {
     Graph& graph = recording.graph;
     for (const Tensor& t : alive) graph.outputs.emplace_back(as_graph_value(t));
     const DispatchGuard with_grad(dispatch_state().with_grad(true));
-    const std::string key = to_string(recording.device) + key_of(graph);
-    const std::shared_ptr<Compiled> compiled =
-        compiler_.find(key, recording.device, [&] { return std::move(graph); });
-    const Values outputs = compiled->run(recording.inputs);
+    const Values outputs = graphs_.run(RecordedGraph{
+      std::move(graph), recording.device, std::move(recording.inputs), std::move(recording.numbers)});
     for (size_t i = 0; i < alive.size(); ++i) {
       const Tensor& t = alive[i];
       const auto& result = outputs[i].get<Tensor>();
@@ -304,24 +339,22 @@ class LazyMode : public Mode {
     }
   }
 
-  static std::string key_of(const Graph& graph) {
-    Key key;
-    for (const Value& input : graph.inputs) {
-      const auto& t = input.get<Tensor>();
-      key.add(Values{t, t.shape(), t.strides(), t.dtype()});
-    }
-    for (const Node& node : graph.nodes) key.add(node);
-    key.add(graph.outputs);
-    return std::move(key.bytes);
-  }
-
-  LazyCompiler& compiler_;
+  RecordedGraphs& graphs_;
+  int64_t min_elements_;
   Recording recording_;
 };
 
 }  // namespace
 
-LazyCompiler::LazyCompiler(double budget) : budget_(budget) {
+bool would_skip_recording(const Tensor& a, const Tensor& b) {
+  const Mode* mode = dispatch_state().mode;
+  if (!mode || typeid(*mode) != typeid(LazyMode)) return false;
+  const auto& lazy = static_cast<const LazyMode&>(*mode);
+  return !lazy.needs_recording(a) && !lazy.needs_recording(b);
+}
+
+LazyCompiler::LazyCompiler(double budget)
+    : budget_(budget), min_elements_(budget < 1 ? 0 : min_elements_to_record()), graphs_(budget < 1) {
   check(budget >= 0 && budget <= 1, "the memory budget must be from 0 to 1, not {}", budget);
 }
 
@@ -329,7 +362,9 @@ void LazyCompiler::run(FunctionRef<void()> body) {
   const EagerScope eagerly;
   const DispatchGuard guard(dispatch_state().with_memory_budget(budget_));
   if (dispatch_state().mode) return body();  // A mode must see each operator call.
-  const LazyMode lazy(*this);
+  // Each derivative of a compiled graph's gradient runs the graph again, which costs more than fusion saves.
+  if (min_elements_ > 0 && dispatch_state().grad_enabled && graphs_.has_higher_derivatives()) return body();
+  const LazyMode lazy(graphs_, min_elements_);
   try {
     body();
   } catch (...) {
@@ -337,20 +372,6 @@ void LazyCompiler::run(FunctionRef<void()> body) {
     throw;
   }
   const EagerScope flush;
-}
-
-std::shared_ptr<Compiled> LazyCompiler::find(const std::string& key, Device device,
-                                             FunctionRef<Graph()> make) {
-  const std::lock_guard lock(mutex_);
-  const auto found = std::ranges::find(graphs_, key, &CachedGraph::key);
-  if (found != graphs_.end()) {
-    graphs_.splice(graphs_.begin(), graphs_, found);
-  } else {
-    graphs_.push_front(CachedGraph{key, std::make_shared<Compiled>(make(), /*optimized=*/true, device)});
-    ++compilations_;
-  }
-  if (graphs_.size() > kMaxCachedGraphs) graphs_.pop_back();
-  return graphs_.front().compiled;
 }
 
 }  // namespace taper::detail

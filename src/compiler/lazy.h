@@ -1,17 +1,14 @@
 // Lazy tracing, which is how taper.compile works.
 //
 // The user's code runs on every call, but its operators are only recorded. When the code needs data, or ends,
-// the recorded graph runs. It is compiled once, and cached by its operators, shapes and constants. A branch,
-// a size or a number that has changed thus makes another graph, and there are no guards that could be missed.
+// the recorded graph runs. It is compiled once, and cached by its operators, shapes and constants. A branch
+// or a size that has changed thus makes another graph, and there are no guards that could be missed.
+//
+// Work that would not repay its recording runs at once: operators on small tensors, and code whose gradient
+// is differentiated again. A memory budget, or TAPER_COMPILE_ALL=1, records that work too.
 #pragma once
 
-#include <atomic>
-#include <list>
-#include <memory>
-#include <string>
-
-#include "base/mutex.h"
-#include "compiler/compiled.h"
+#include "compiler/recorded_graphs.h"
 
 namespace taper::detail {
 
@@ -23,21 +20,17 @@ class LazyCompiler {
   // Runs `body` with lazy tracing. By the end, every tensor that is still alive has its data and its autograd
   // history.
   void run(FunctionRef<void()> body);
-  // The cached graph with this key. If there is none, `make` supplies it.
-  std::shared_ptr<Compiled> find(const std::string& key, Device device, FunctionRef<Graph()> make);
-  // How many graphs have been added to the cache so far.
-  int64_t compilations() const { return compilations_; }
+  // How many graphs have been compiled so far.
+  int64_t compilations() const { return graphs_.compilations(); }
 
  private:
-  struct CachedGraph {
-    std::string key;
-    std::shared_ptr<Compiled> compiled;
-  };
-
   double budget_;
-  Mutex mutex_;
-  std::list<CachedGraph> graphs_;  // The most recently used is first.
-  std::atomic<int64_t> compilations_{0};
+  int64_t min_elements_;  // A recording starts at an operator with an argument of this size. 0 records all.
+  RecordedGraphs graphs_;
 };
+
+// Whether lazy tracing is this thread's only mode, and would run an operator on these two tensors at once.
+// The caller may then turn the mode off for that operator, which saves boxing its arguments.
+bool would_skip_recording(const Tensor& a, const Tensor& b);
 
 }  // namespace taper::detail
