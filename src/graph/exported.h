@@ -45,12 +45,29 @@ struct TrainingGraph {
   LostGradients lost_gradients;
 };
 
+// One module of the model's tree.
+struct ModuleRecord {
+  std::string path;  // Such as "layer1.0.conv1". The root's is empty.
+  std::string type;  // Such as "torch.nn.modules.conv.Conv2d". It is empty if the export did not record it.
+};
+
+// One call of a module. The caller need not be the module's parent in the tree.
+struct ModuleCall {
+  std::string path;
+  int32_t caller = -1;  // The index of an earlier call, or -1 for the root.
+};
+
 struct Exported {
   // The graph's inputs are the weights, and then those of the signature's inputs that are not constants.
   Graph graph;
   std::vector<Weight> weights;
   Signature signature;
   LostGradients lost_gradients;
+
+  // The modules in the order of named_modules(), and their calls in both graphs. Either list may be
+  // incomplete, and runtime/modules/module_tree.h adds what the names of weights and nodes imply.
+  std::vector<ModuleRecord> modules;
+  std::vector<ModuleCall> calls;
 
   bool is_training = false;  // The mode in which `graph` was exported.
   // If there is no training graph, the other mode is made by setting the flags of dropout and batch norm.
@@ -68,7 +85,8 @@ struct Exported {
   std::string torch_version;
   bool lacks_checksums = false;
 
-  // What is needed to save the model as a .pt2 archive again.
+  // What is needed to save the model as a .pt2 archive again. `archive` is empty once the graph has been
+  // edited, and so differs from the archive's.
   Bytes archive;
   // For each storage, the name of the archive's entry that holds it. In older archives that entry is itself
   // an archive, and the second name is of the entry inside it.
@@ -78,6 +96,7 @@ struct Exported {
 
   // The rest is what a .taper file adds.
   std::optional<bool> starts_training;  // The mode in which the program was saved.
+  std::set<std::string> in_other_mode;  // The modules that were then in the other mode.
   std::optional<DType> precision;       // The autocast dtype with which it was saved.
   std::optional<Graph> optimized;       // The cached graph for that mode and precision, if it suits this CPU.
   std::set<std::string> optimized_operators;  // The operators of the cached graph, even if it does not.

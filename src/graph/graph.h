@@ -58,6 +58,9 @@ struct Node {
   std::optional<DType> autocast = {};  // If the node runs under autocast, the low-precision dtype.
   std::string module = {};             // The path of the module that it came from, such as "layers.0.mlp".
   bool is_exact = false;               // Whether it came from a block that turns autocast off.
+  // In an exported graph, the innermost call of a module that the node belongs to, as an index into
+  // Exported::calls. With -1, the call is inferred from `module` and from the nodes around this one.
+  int32_t call = -1;
 
   const Op* origin = nullptr;  // If a pass made the node, the model's own operator. Errors name that one.
   SourceInfos sources = {};    // The exported nodes whose work this node does. Profiles name them.

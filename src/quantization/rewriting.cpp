@@ -95,6 +95,7 @@ class FakeQuantizer {
   // Adds a node that works for `user`, and so has its module, source info and precision.
   Node& add_node(const Node& user, Node node) {
     node.module = user.module;
+    node.call = user.call;
     node.is_exact = user.is_exact;
     node.sources = user.sources;
     return graph_.nodes.emplace_back(std::move(node));

@@ -25,7 +25,7 @@ TensorList call_with(ProgramSession& session, const Inputs& inputs, const Tensor
 TensorDict distinct_handles(const ProgramSession& session, std::initializer_list<Weight::Kind> kinds) {
   TensorDict handles;
   std::set<std::string> seen;
-  const TensorList& tensors = session.weights();
+  const TensorList& tensors = session.own_weights().without_values();
   for (size_t i = 0; i < tensors.size(); ++i) {
     const Weight& weight = session.model().weights[i];
     if (std::ranges::count(kinds, weight.kind) == 0) continue;

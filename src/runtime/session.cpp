@@ -57,7 +57,9 @@ std::shared_ptr<Executable> ProgramSession::executable(const ExecutableKey& key,
 
 void ProgramSession::prepare(std::optional<Graph> optimized) {
   const ExecutableKey key{is_training_, model().precision, shared_->device};
-  executable(key, {}, {shared_->optimize, std::move(optimized), &shared_->store})->compiled().inference();
+  executable(key, {}, {shared_->optimize, std::move(optimized), shared_->store.get()})
+      ->compiled()
+      .inference();
 }
 
 std::shared_ptr<Executable> ProgramSession::executable_for_eval() const {
@@ -104,7 +106,7 @@ void ProgramSession::prepare_for_gradients(const Values& inputs, const TensorLis
     return is_tracked(has_substitute(substitutes, i) ? substitutes[i] : weights[i]);
   });
   // The graph of an input's gradient is optimized later, from the weights' values.
-  if (is_tracked(inputs)) shared_->store.restore();
+  if (is_tracked(inputs)) shared_->store->restore();
 }
 
 // Only the shapes of the arguments take part, so a tensor that has data keeps it, and keeps its gradient.
@@ -171,10 +173,20 @@ Device ProgramSession::device() const {
 }
 
 void ProgramSession::rebind(Device device, const TensorList& weights) {
-  executables_.clear();
-  recent_executables_.clear();
+  drop_executables();
   shared_->device = device;
   weights_.rebind(weights);
+}
+
+void ProgramSession::adopt(std::shared_ptr<SharedProgram> shared, const TensorList& handles) {
+  drop_executables();
+  weights_.adopt(*shared, handles);
+  shared_ = std::move(shared);
+}
+
+void ProgramSession::drop_executables() {
+  executables_.clear();
+  recent_executables_.clear();
 }
 
 }  // namespace taper::detail

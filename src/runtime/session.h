@@ -1,7 +1,7 @@
 // A session is what stands behind a Program. It owns a mode and a state, and runs the model on them.
 //
 // Other jobs are functions of a session: loading.h makes one, inputs.h prepares its inputs, moving.h takes it
-// to another device, and saving.h writes it to a file.
+// to another device, editing.h gives it another model, and saving.h writes it to a file.
 #pragma once
 
 #include <taper/program.h>
@@ -67,6 +67,8 @@ class ProgramSession {
   Device device() const;
   // Continues on `device`, where `weights` are copies of weights(). The caller holds lock_state().
   void rebind(Device device, const TensorList& weights);
+  // Continues with another model, for whose weights the user holds `handles`. See replace_model().
+  void adopt(std::shared_ptr<SharedProgram> shared, const TensorList& handles);
 
   const SharedProgram& shared() const { return *shared_; }
   const Exported& model() const { return shared_->model; }
@@ -79,6 +81,7 @@ class ProgramSession {
  private:
   ProgramSession(const ProgramSession& other, ExecutableCache::InUse executables);
 
+  void drop_executables();
   std::shared_ptr<Executable> executable(const ExecutableKey& key, const TensorList& substitutes,
                                          Executable::Options options) const;
   void prepare_for_gradients(const Values& inputs, const TensorList& substitutes, bool training) const;

@@ -48,6 +48,8 @@ void migrate_version_1(const ModeEvidence& evidence, Exported& model) {
   if (std::optional<Exported> again = read_archive_again(model)) {
     model.graph = std::move(again->graph);
     model.weights = std::move(again->weights);
+    model.modules = std::move(again->modules);
+    model.calls = std::move(again->calls);
     model.signature = std::move(again->signature);
     model.lost_gradients = std::move(again->lost_gradients);
     model.is_training = again->is_training;

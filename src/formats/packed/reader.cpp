@@ -3,6 +3,7 @@
 #include <taper/ops.h>
 
 #include "base/dtype_names.h"
+#include "build_options.h"
 #include "core/dispatch/bind.h"
 #include "formats/containers/zip.h"
 #include "formats/packed/migration.h"
@@ -92,6 +93,7 @@ class PackedReader {
       model_.payloads[storage(payload->storage()).get()] = {text(payload->entry()), text(payload->inner())};
 
     read_source_infos(program);
+    if constexpr (kHasTraining) read_modules(program);
     model_.graph = source_graph(*program.graph());
     model_.signature = signature(*program.signature(), model_.graph);
     model_.warnings = texts(*program.warnings());
@@ -301,6 +303,20 @@ class PackedReader {
     }
   }
 
+  void read_modules(const stored::Program& program) {
+    if (!program.modules() || !program.calls()) return;
+    spend(int64_t{program.modules()->size()} + program.calls()->size());
+    for (const stored::Module* module : *program.modules()) {
+      model_.modules.push_back({text(module->path()), text(module->type())});
+      if (module->is_in_other_mode()) model_.in_other_mode.insert(model_.modules.back().path);
+    }
+    for (const stored::Call* call : *program.calls()) {
+      expect(call->caller() >= -1 && call->caller() < std::ssize(model_.calls),
+             "a module's caller is not known");
+      model_.calls.push_back({text(call->path()), call->caller()});
+    }
+  }
+
   SourceInfos node_sources(const stored::Node& entry) {
     std::vector<std::shared_ptr<const SourceInfo>> result;
     for (const uint32_t index : numbers(entry.places())) {
@@ -317,6 +333,7 @@ class PackedReader {
                 .autocast = autocast_of_code(entry.autocast()),
                 .module = text(entry.module_path()),
                 .is_exact = entry.is_exact(),
+                .call = entry.call() >= 0 && entry.call() < std::ssize(model_.calls) ? entry.call() : -1,
                 .control = checked_enum<Control>(entry.control()),
                 .carried = entry.carried(),
                 .scanned = entry.scanned(),

@@ -99,13 +99,21 @@ class PackedWriter {
         list(stacks.items, [&](const std::string* stack) { return text(portable_stack(*stack)); });
     const auto refusal = text(model.training_refusal);
     const auto lost = lost_gradients(model.lost_gradients);
+    const auto modules = list(model.modules, [&](const ModuleRecord& module) {
+      const auto path = text(module.path);
+      return stored::CreateModule(builder_, path, text(module.type),
+                                  model.in_other_mode.contains(module.path));
+    });
+    const auto calls = list(model.calls, [&](const ModuleCall& call) {
+      return stored::CreateCall(builder_, text(call.path), call.caller);
+    });
     stored::FinishProgramBuffer(
         builder_, stored::CreateProgram(builder_, kPackedFileVersion, &sizes, storage_list, &samples,
                                         &archive, extra_list, names, archive_size, payloads, weights, tilings,
                                         source, stored_signature, warnings, torch_version, model.is_training,
                                         model.starts_training.value_or(model.is_training), false, false,
                                         code_of(model.precision), cached, text(optimized.fingerprint), places,
-                                        stack_list, training, refusal, lost));
+                                        stack_list, training, refusal, lost, modules, calls));
     const std::string header = finished_header();
     if constexpr (std::same_as<File, MemoryFile>)
       file.bytes = Bytes::allocate(std::ssize(header) + data_size_);
@@ -274,7 +282,7 @@ class PackedWriter {
       return stored::CreateNode(builder_, op, arguments, results, text(node.module), origin,
                                 code_of(node.autocast), node.is_exact,
                                 static_cast<stored::Control>(node.control), node.carried, node.scanned,
-                                node.reversed, blocks, places);
+                                node.reversed, blocks, places, node.call);
     });
     return stored::CreateGraph(builder_, inputs, nodes, values(source.outputs));
   }

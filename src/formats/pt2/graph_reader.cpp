@@ -6,6 +6,7 @@
 #include "formats/pt2/json_readers.h"
 #include "formats/pt2/metadata.h"
 #include "formats/pt2/modes.h"
+#include "formats/pt2/module_records.h"
 #include "formats/pt2/print_calls.h"
 #include "op_args.h"
 
@@ -47,8 +48,8 @@ struct BlockSettings {
 class GraphReader {
  public:
   GraphReader(const Json& json, Graph& graph, Exported& out, ModeEvidence& evidence,
-              const BlockSettings& around)
-      : json_(json), graph_(graph), out_(out), evidence_(evidence), around_(around) {
+              ModuleRecordReader& modules, const BlockSettings& around)
+      : json_(json), graph_(graph), out_(out), evidence_(evidence), modules_(modules), around_(around) {
     check_limit(Limit::nesting, around.depth, "graphs are nested more than {} deep");
     for (const char* table : {"tensor_values", "sym_int_values", "sym_bool_values", "sym_float_values"}) {
       const std::optional<Json> found = json.find(table);
@@ -231,6 +232,7 @@ class GraphReader {
     if (node.op == &op_alias::op && function.ends_with(".detach")) node.op = &op_detach::op;
     node.is_exact = around_.autocast == DType::float32;
     node.autocast = node.is_exact ? std::nullopt : around_.autocast;
+    modules_.locate(node, metadata_of(json, "nn_module_stack"));
     locator_.locate(node, json);
     evidence_.note_node(node,
                         {function, metadata_of(json, "stack_trace"), metadata_of(json, "nn_module_stack")});
@@ -251,6 +253,7 @@ class GraphReader {
           return;
         Node detaching{&op_detach::op, {t}, {graph_.add_tensor(t, t.impl_().dynamic_dims)}};
         detaching.module = node.module;
+        detaching.call = node.call;
         t = detaching.result();
         graph_.nodes.push_back(std::move(detaching));
       });
@@ -326,7 +329,7 @@ class GraphReader {
   void read_inline(const Json& block, std::span<const Json> operands, std::span<const Json> outputs,
                    const BlockSettings& around) {
     const Json json = block["arg"]["as_graph"]["graph"];
-    GraphReader inner(json, graph_, out_, evidence_, around.deeper());
+    GraphReader inner(json, graph_, out_, evidence_, modules_, around.deeper());
     inner.name_all(json["inputs"].items(), flattened(operands));
     name_all(outputs, inner.read_body());
   }
@@ -375,7 +378,7 @@ class GraphReader {
       // A block has symbols of its own. Under no_grad, the node's operands are what is detached.
       const Scoped own_symbols(evidence_.with_lost_gradient, std::vector<Symbol>());
       const BlockSettings around{around_.autocast, true, around_.depth + 1};
-      GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, evidence_, around).read_whole({});
+      GraphReader(block["arg"]["as_graph"]["graph"], graph, out_, evidence_, modules_, around).read_whole({});
     }
     add(std::move(node), json, outputs);
   }
@@ -463,6 +466,7 @@ class GraphReader {
   NodeLocator locator_;
   Exported& out_;
   ModeEvidence& evidence_;
+  ModuleRecordReader& modules_;
   BlockSettings around_;
   std::set<Symbol> without_history_;                     // Results under no_grad, which need no detach.
   std::unordered_map<std::string_view, Json> recorded_;  // The archive's description of each value, by name.
@@ -471,9 +475,10 @@ class GraphReader {
 
 }  // namespace
 
-void read_graph(const Json& graph, const TensorList& inputs, ModeEvidence& evidence, Exported& out) {
+void read_graph(const Json& module, const TensorList& inputs, ModeEvidence& evidence, Exported& out) {
   try {
-    GraphReader(graph, out.graph, out, evidence, {}).read_whole(inputs);
+    ModuleRecordReader modules(module, out);
+    GraphReader(module["graph"], out.graph, out, evidence, modules, {}).read_whole(inputs);
     if (clear_empty_tensors(out.graph)) out.operators.emplace(op_zero_::op.name);
     check_conjugates(out.graph);
     allow_few_boxes(out.graph);

@@ -11,9 +11,9 @@ struct ModeEvidence;
 // Reads a whole program: its graph, weights, signature and conditions.
 void read_program(const Json& root, FindWeight find_weight, Exported& out);
 
-// Fills in the graph of `out`, and the operators that it needs. `inputs` has an entry for each of the graph's
-// inputs: the weight's tensor, or an undefined one.
-void read_graph(const Json& graph, const TensorList& inputs, ModeEvidence& evidence, Exported& out);
+// Fills in the graph of `out`, its modules and the operators that it needs, from the JSON's "graph_module".
+// `inputs` has an entry for each of the graph's inputs: the weight's tensor, or an undefined one.
+void read_graph(const Json& module, const TensorList& inputs, ModeEvidence& evidence, Exported& out);
 
 // The example that is given to a size which depends on data. Sizes 0 and 1 would take special paths.
 inline constexpr int64_t kUnknownSize = 2;

@@ -1,6 +1,7 @@
 #include "formats/pt2/manifest.h"
 
 #include "formats/pt2/modes.h"
+#include "formats/pt2/module_records.h"
 
 namespace taper::detail {
 namespace {
@@ -49,6 +50,7 @@ void read_training_graph(std::string_view text, FindWeight find_weight, Exported
     return;
   }
   join_weights(training, out);
+  merge_module_records(training, out);
   out.operators.merge(training.operators);
   out.training = TrainingGraph{std::move(training.graph), std::move(training.signature), LostGradients()};
 }

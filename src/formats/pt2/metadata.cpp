@@ -3,13 +3,6 @@
 namespace taper::detail {
 namespace {
 
-// Returns the last path in a module stack, which has the form "key,path,class;key,path,class".
-std::string_view innermost_module(std::string_view text) {
-  text = text.substr(text.rfind(';') + 1);
-  text = text.substr(text.find(',') + 1);
-  return text.substr(0, text.find(','));
-}
-
 // Returns a source file's path from its package on, or only the file's name if it is in no package.
 // `backslash` is how the text spells Windows' separator, which JSON doubles.
 std::string_view portable_path(std::string_view path, std::string_view backslash) {
@@ -84,7 +77,6 @@ std::string portable_stack(std::string_view stack) {
 }
 
 void NodeLocator::locate(Node& node, const Json& json) {
-  node.module = innermost_module(metadata_of(json, "nn_module_stack"));
   const auto [known, is_new] = stacks_.try_emplace(metadata_of(json, "stack_trace"));
   if (is_new && !known->first.empty()) known->second = std::make_shared<std::string>(frames_of(known->first));
   node.sources = source_info_of(node, known->second);

@@ -19,7 +19,7 @@ std::string portable_stack(std::string_view stack);
 // locator.
 class NodeLocator {
  public:
-  // Gives a node that is otherwise completeits module and its source info.
+  // Gives a node that is otherwise complete its source info.
   void locate(Node& node, const Json& json);
 
  private:

@@ -119,7 +119,7 @@ class ProgramReader {
     const std::vector<Json> specs = module_["signature"]["input_specs"].items();
     TensorList weights;
     for (const Json& spec : specs) weights.push_back(read_weight(spec.choice(), find_weight));
-    read_graph(graph_json_, weights, evidence, out_);
+    read_graph(module_, weights, evidence, out_);
     // The graph's inputs are put in Taper's order: the weights, and then the user's inputs.
     const Values declared = std::exchange(graph_.inputs, {});
     for (size_t i = 0; i < specs.size(); ++i) {

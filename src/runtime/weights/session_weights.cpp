@@ -4,10 +4,10 @@
 
 namespace taper::detail {
 
-SessionWeights::SessionWeights(SharedProgram& shared) : shared_(shared) {
+SessionWeights::SessionWeights(SharedProgram& shared) : shared_(&shared) {
   // A file stores its state unpacked, unless the file is damaged.
   const auto has_values = [](const Storage* storage) { return storage->external || storage->size == 0; };
-  if (!std::ranges::all_of(shared.state.in_any_mode, has_values)) shared.store.restore();
+  if (!std::ranges::all_of(shared.state.in_any_mode, has_values)) shared.store->restore();
   for (const Weight& weight : shared.model.weights) tensors_.push_back(bare(weight.tensor));
   copy_state();
   make_autograd_leaves();
@@ -24,7 +24,7 @@ SessionWeights::SessionWeights(const SessionWeights& other)
 void SessionWeights::copy_state() {
   std::map<std::shared_ptr<Storage>, std::shared_ptr<Storage>> copies;
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    if (!shared_.state.in_any_mode.contains(storage_of(shared_.model.weights[i].tensor))) continue;
+    if (!shared_->state.in_any_mode.contains(storage_of(shared_->model.weights[i].tensor))) continue;
     const std::shared_ptr<Storage> source = tensors_[i].impl_().storage;
     std::shared_ptr<Storage>& copy = copies[source];
     if (!copy) copy = source->copy();
@@ -46,20 +46,25 @@ void SessionWeights::make_autograd_leaves() {
 }
 
 const TensorList& SessionWeights::values() const {
-  shared_.store.restore();
+  shared_->store->restore();
   return tensors_;
+}
+
+Tensor SessionWeights::handle(size_t index) const {
+  if (!is_meta()) shared_->store->restore_if_absent(*storage_of(tensors_[index]));
+  return handle_without_values(index);
 }
 
 // A handle is a second tensor over the weight's memory, so that changing its shape in place cannot change the
 // program. A handle that was changed in that way is replaced.
-Tensor SessionWeights::handle(size_t index) const {
-  const Tensor& weight = (is_meta() ? meta_tensors_ : values())[index];
+Tensor SessionWeights::handle_without_values(size_t index) const {
+  const Tensor& weight = shown()[index];
   const std::lock_guard lock(handles_mutex_);
   Tensor& handle = handles_[index];
   if (!handle.defined() || (!is_meta() && view_key(handle) != view_key(weight))) {
     handle = bare(weight);
     handle.impl_().tracking = weight.impl_().tracking;
-    handle.impl_().is_parameter = shared_.model.weights[index].kind == Weight::Kind::parameter;
+    handle.impl_().is_parameter = shared_->model.weights[index].kind == Weight::Kind::parameter;
   }
   return handle;
 }
@@ -72,8 +77,8 @@ void SessionWeights::show_as_meta() {
 }
 
 TensorList SessionWeights::substitutes_for(const TensorDict& tensors, bool tie_weights) const {
-  const std::vector<Weight>& weights = shared_.model.weights;
-  const std::string& path = shared_.path;
+  const std::vector<Weight>& weights = shared_->model.weights;
+  const std::string& path = shared_->path;
   TensorList substitutes(tensors_.size());
   for (const auto& [name, tensor] : tensors) {
     const auto index = static_cast<size_t>(std::ranges::find(weights, name, &Weight::name) - weights.begin());
@@ -101,11 +106,11 @@ TensorList SessionWeights::substitutes_for(const TensorDict& tensors, bool tie_w
 void SessionWeights::reset(const Storages& storages) {
   Storages done;
   for (size_t i = 0; i < tensors_.size(); ++i) {
-    const Storage* loaded = storage_of(shared_.model.weights[i].tensor);
+    const Storage* loaded = storage_of(shared_->model.weights[i].tensor);
     if (!storages.contains(loaded) || done.contains(loaded)) continue;
     done.insert(loaded);
     const Write write(tensors_[i].impl_().storage);
-    copy_bytes(storage_of(tensors_[i])->data, shared_.device, loaded->data, Device(), loaded->size);
+    copy_bytes(storage_of(tensors_[i])->data, shared_->device, loaded->data, Device(), loaded->size);
   }
 }
 
@@ -117,6 +122,19 @@ void SessionWeights::rebind(const TensorList& copies) {
     set_data(tensors_[i], copies[i]);
     if (handles_[i].defined()) become(handles_[i], copies[i]);
   }
+}
+
+void SessionWeights::adopt(SharedProgram& shared, const TensorList& handles) {
+  for (const Tensor& tensor : tensors_) variable_of(tensor).anchored = false;
+  tensors_.clear();
+  for (size_t i = 0; i < handles.size(); ++i) {
+    variable_of(handles[i]).anchored = true;
+    handles[i].impl_().is_parameter = shared.model.weights[i].kind == Weight::Kind::parameter;
+    tensors_.push_back(bare(handles[i]));
+    tensors_.back().impl_().tracking = handles[i].impl_().tracking;
+  }
+  handles_ = handles;
+  shared_ = &shared;
 }
 
 }  // namespace taper::detail

@@ -23,6 +23,8 @@ class SessionWeights {
   const TensorList& without_values() const { return tensors_; }
   // Returns the user's handle to a weight. It is the same tensor each time, and shares the weight's gradient.
   Tensor handle(size_t index) const;
+  // Returns that handle without unpacking the weight.
+  Tensor handle_without_values(size_t index) const;
 
   // A program that was loaded on the meta device shows its user tensors without data in place of its weights.
   void show_as_meta();
@@ -37,12 +39,14 @@ class SessionWeights {
   void reset(const Storages& storages);
   // Makes each weight, and its handle, show the memory of its copy on another device.
   void rebind(const TensorList& copies);
+  // Takes `handles` as the user's handles to the weights of another model, and their memory as its own.
+  void adopt(SharedProgram& shared, const TensorList& handles);
 
  private:
   void copy_state();
   void make_autograd_leaves();
 
-  SharedProgram& shared_;
+  SharedProgram* shared_;
   TensorList tensors_;
   TensorList meta_tensors_;
   mutable TensorList handles_;

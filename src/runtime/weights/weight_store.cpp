@@ -89,6 +89,15 @@ void WeightStore::pack_and_release(Graph& graph) {
   run_pass(graph, "pack_weights", [&](Graph& g) { pack_chosen_weights(g, every_weight, release); });
 }
 
+void WeightStore::restore_if_absent(const Storage& storage) {
+  if (is_whole_.load(std::memory_order_acquire)) return;
+  std::unique_lock lock(mutex_);
+  const auto is_in_storage = [&](const Absent& part) { return storage_of(part.tiling.weight) == &storage; };
+  if (std::ranges::none_of(absent_, is_in_storage)) return;
+  lock.unlock();
+  restore();
+}
+
 void WeightStore::restore() {
   if (is_whole_.load(std::memory_order_acquire)) return;
   const std::lock_guard lock(mutex_);

@@ -19,6 +19,8 @@ class WeightStore {
   // Gives every weight its values, for good. No version changes, as the values are those that the weights
   // always had. SessionWeights::values() calls this.
   void restore();
+  // Does so only if this storage is among those that have no values.
+  void restore_if_absent(const Storage& storage);
 
  private:
   // A weight that has no values, and how to rebuild them.
