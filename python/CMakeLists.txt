@@ -34,7 +34,7 @@ endforeach()
 target_link_options(_C PRIVATE -Wl,--disable-new-dtags)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 
-file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/ao taper/autograd taper/cuda taper/distributed
+file(GLOB package_files CONFIGURE_DEPENDS taper/*.py taper/*.pyi taper/py.typed taper/ao taper/autograd taper/backends taper/cpu taper/cuda taper/distributed
      taper/export taper/nn taper/optim taper/profiler taper/text taper/utils)
 file(MAKE_DIRECTORY ${package}/bin)
 foreach(file ${package_files} ${TAPER_GENERATED}/_operators.pyi)

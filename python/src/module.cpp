@@ -3,12 +3,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/machine.h"
 #include "base/scaling_model.h"
 #include "bindings.h"
 #include "core/dispatch/autocast.h"
 #include "core/promotion.h"
 #include "optional_libraries.h"
 #include "pickling.h"
+#include "shared_memory.h"
 
 namespace taper::python {
 namespace {
@@ -112,6 +114,11 @@ void bind_generators(nb::module_& module) {
 void bind_global_settings(nb::module_& module) {
   module.def("get_num_threads", get_num_threads);
   module.def("set_num_threads", set_num_threads, nb::arg("count"));
+  module.def("_active_isa", [] { return to_string(active_isa()); });
+  module.def("_run_eagerly", [](nb::handle body) {
+    const EagerScope eagerly;
+    return call_python(body);
+  });
   module.def("_time_barrier", ScalingModel::time_barrier);
   module.def("_run_in_turn", [](const nb::callable& function) {
     ScalingModel model;
@@ -170,6 +177,7 @@ NB_MODULE(_C, module) {
   bind_program(module);
   bind_files(module);
   bind_pickling(module);
+  bind_shared_memory(module);
   bind_autograd(module);
   bind_library(module);
   bind_layers(module);

@@ -1,4 +1,4 @@
-// Binds optimizer steps, learning rate schedules and batching, for taper.optim and taper.utils.data.
+// Binds optimizer steps, learning rate schedules and loss scaling, for taper.optim and taper.amp.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "bindings.h"
+#include "nn/loss_scaling.h"
 #include "nn/optim.h"
 
 namespace taper::python {
@@ -97,13 +98,13 @@ void bind_optimizers(nb::module_& module) {
   });
   module.def("_clip_grad_norm", nn::utils::clip_grad_norm_, unlocked);
   module.def("_clip_grad_value", nn::utils::clip_grad_value_, unlocked);
-  module.def(
-      "_batch_indices",
-      [](int64_t count, int64_t size, bool shuffle, bool drop_last,
-         const std::optional<Generator>& generator) {
-        return data::batch_indices(count, {size, shuffle, drop_last, generator});
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("_unscale_gradients", unscale_gradients, unlocked);
+  module.def("_update_loss_scale", [](bool overflowed, float scale, double growth_factor,
+                                      double backoff_factor, int64_t growth_interval, int64_t steps) {
+    LossScale state{scale, growth_factor, backoff_factor, growth_interval, steps};
+    state.update(overflowed);
+    return std::pair(state.scale, state.steps_without_overflow);
+  });
   bind_schedules(module.def_submodule("_schedules"));
 }
 

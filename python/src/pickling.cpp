@@ -159,6 +159,7 @@ void bind_pickling(nb::module_& module) {
                                {0, nullptr}};
   // A storage has at most one Python object at a time, so a pickle holds it once for all its views.
   nb::class_<Storage>(module, "_Storage", nb::type_slots(slots))
+      .def_ro("size", &Storage::size)
       .def("__reduce_ex__", [](const StoragePointer& storage, int protocol) {
         return nb::make_tuple(nb::module_::import_("taper._pickling").attr("rebuild_storage"),
                               nb::make_tuple(contents_of(storage, protocol), to_string(storage->device)));

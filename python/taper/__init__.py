@@ -59,8 +59,12 @@ from .autograd import no_grad as no_grad
 from .autograd import set_grad_enabled as set_grad_enabled
 
 if _TYPE_CHECKING:
+    from . import accelerator as accelerator
+    from . import amp as amp
     from . import ao as ao
     from . import backends as backends
+    from . import compiler as compiler
+    from . import cpu as cpu
     from . import cuda as cuda
     from . import distributed as distributed
     from . import export as export
@@ -69,9 +73,12 @@ if _TYPE_CHECKING:
     from . import gpu as gpu
     from . import hip as hip
     from . import hipify as hipify
+    from . import jit as jit
     from . import library as library
     from . import linalg as linalg
+    from . import multiprocessing as multiprocessing
     from . import nn as nn
+    from . import onnx as onnx
     from . import opencl as opencl
     from . import optim as optim
     from . import profiler as profiler
@@ -84,6 +91,7 @@ if _TYPE_CHECKING:
     from ._compile import compile as compile
     from ._operators import *  # noqa: F403
     from ._quantize import quantize as quantize
+    from .amp import GradScaler as GradScaler
 else:
     globals().update(_support.public_functions(), **_functions.OPERATOR_REPLACEMENTS)
     __getattr__ = _support.import_on_first_use

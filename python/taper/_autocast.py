@@ -16,10 +16,12 @@ class _ThreadState(threading.local):
 
 _thread = _ThreadState()
 
+DEVICE_TYPES = ("cpu", "cuda", "hip", "opencl")
+
 
 def _is_gpu(device_type: str) -> bool:
     """Checks a device type. A block for one kind of GPU applies to all GPUs, but not to the CPU."""
-    if device_type not in ("cpu", "cuda", "hip", "opencl"):
+    if device_type not in DEVICE_TYPES:
         raise _C.Error(f"autocast is for 'cpu' or 'cuda', 'hip' or 'opencl', not {device_type!r}")
     return device_type != "cpu"
 

@@ -137,6 +137,10 @@ class DeviceModule:
     def get_device_name(self, device: DeviceLike = None) -> str:
         return self.get_device_properties(device).name
 
+    def is_bf16_supported(self, including_emulation: bool = True) -> bool:
+        """Taper's kernels take bfloat16 on every GPU, and compute with it in float32."""
+        return self.is_available()
+
     def synchronize(self, device: DeviceLike = None) -> None:
         _gpu.synchronize(_device_name(self._kind, device))
 

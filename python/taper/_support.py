@@ -42,6 +42,8 @@ LATE_NAMES = {
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",
+    **dict.fromkeys("accelerator amp compiler cpu jit multiprocessing onnx".split()),
+    "GradScaler": "amp",
     "quantize": "_quantize",
 }
 

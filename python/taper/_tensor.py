@@ -80,6 +80,21 @@ def _new_tensor(
     return tensor(data, dtype or self.dtype, device, requires_grad)
 
 
+def _share_memory(self: Tensor) -> Tensor:
+    """Moves the storage to memory that other processes can map. A forked or spawned child then sees the same
+    elements.
+    """
+    from . import _sharing
+
+    _sharing.share([self])
+    return self
+
+
+def _is_shared(self: Tensor) -> bool:
+    storage = _C._storage_of(self)
+    return storage is not None and _C._place_in_shared(storage) is not None
+
+
 def _format(self: Tensor, spec: str) -> str:
     is_scalar = self.ndim == 0 and not self.is_meta
     return format(self.item(), spec) if spec or is_scalar else repr(self)
@@ -159,6 +174,8 @@ def add_methods() -> None:
         "record_stream": lambda self, stream: _gpu.record_stream(self, stream._native),
         "is_meta": property(lambda self: str(self.device) == "meta"),
         "new_tensor": _new_tensor,
+        "share_memory_": _share_memory,
+        "is_shared": _is_shared,
         "__len__": _length,
         "__iter__": _iterate,
         "__bool__": aten.is_nonzero,

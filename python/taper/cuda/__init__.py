@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from .._devices import DeviceModule as _DeviceModule
+from . import amp as amp
 from . import jiterator as jiterator
 
 globals().update(_DeviceModule("cuda")._members())

@@ -353,6 +353,20 @@ class Module:
     def cuda(self, device: str | int | None = None) -> Self:
         return self._apply(lambda t: t.to(cuda_device(device)))
 
+    def share_memory(self) -> Self:
+        """Moves the parameters, their gradients and the buffers to memory that other processes can map."""
+        from .._sharing import share
+
+        gradients = (parameter.grad for parameter in self.parameters() if parameter.grad is not None)
+        share([*self.parameters(), *gradients, *self.buffers()])
+        return self
+
+    def compile(self, **options: Any) -> None:
+        """Compiles this module's `forward` in place, with the options of `taper.compile`."""
+        from .._compile import compile_in_place
+
+        compile_in_place(self, options)
+
     def _get_name(self) -> str:
         return type(self).__name__
 

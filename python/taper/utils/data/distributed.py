@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sized
+from typing import Any, TypeVar
 
 from ..._optional import distributed as _core
+from .sampler import Sampler
 
 __all__ = ["DistributedSampler"]
 
+_T = TypeVar("_T")
 
-class DistributedSampler:
+
+class DistributedSampler(Sampler[_T]):
     """Yields this rank's share of each epoch. Call `set_epoch` before each, or all epochs have one order.
 
     Each rank gets `num_samples` of `total_size` examples. To make the count even, the first examples are
@@ -42,7 +46,7 @@ class DistributedSampler:
         padding = 0 if self.drop_last else self.num_replicas - 1
         return (len(self.dataset) + padding) // self.num_replicas
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         indices = _core.sample_indices(
             len(self.dataset),
             self.epoch,

@@ -1,0 +1,8 @@
+"""The setting `immediate`."""
+
+from ._settings import add_properties, alias
+
+__all__: list[str] = []
+
+immediate: bool
+add_properties(__name__, immediate=alias("immediate"))
