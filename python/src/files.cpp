@@ -17,43 +17,78 @@ struct UnreadObject {
   std::string class_name;
 };
 
-[[noreturn]] void fail_to_store(nb::handle object, nb::handle key) {
-  const std::string where = key ? format(" (under the key {})", nb::repr(key).c_str()) : "";
-  if (nb::isinstance<UnreadObject>(object))
-    fail_type("cannot save the {} that load() did not read{}. Remove that entry",
-              nb::cast<const UnreadObject&>(object).class_name, where);
-  fail_type("cannot save a {}{}: a file holds tensors, numbers and strings, in dicts, lists and tuples.{}",
-            class_of(object), where, nb::hasattr(object, "state_dict") ? " Save its state_dict()" : "");
+// How a file starts that save() wrote with Python's pickle: with a string that pickle.load() pushes and
+// drops. See taper/_whole_objects.py.
+constexpr std::string_view kPickleMark = "\x80\x05\x8c\x0ctaper.save ";
+
+nb::object namespace_class() { return nb::module_::import_("argparse").attr("Namespace"); }
+
+// Converts an object that is not a container, or returns nothing if PyTorch's format has no form for it.
+std::optional<Stored> to_stored_leaf(nb::handle object) {
+  PyObject* const o = object.ptr();
+  if (PyBytes_CheckExact(o))
+    return Stored{Stored::Kind::bytes, std::string_view(PyBytes_AS_STRING(o), PyBytes_GET_SIZE(o))};
+  if (int64_t small = 0; PyLong_CheckExact(o) && !nb::try_cast(object, small)) {
+    const auto size = nb::cast<int64_t>(object.attr("bit_length")()) / 8 + 1;
+    if (size > UINT8_MAX) return std::nullopt;
+    const auto data = nb::cast<nb::bytes>(object.attr("to_bytes")(size, "little", nb::arg("signed") = true));
+    return Stored{Stored::Kind::long_integer, std::string_view(data.c_str(), data.size())};
+  }
+  // These would come back as tensors, or as dtypes.
+  if (is_ndarray(object) || PyType_Check(o)) return std::nullopt;
+  const Value value = try_value(object).value_or(Value());
+  const bool fits = object.is_none() || value.is<std::string>() || value.is<DType>() ||
+                    (value.is<Tensor>() && !is_meta(value.get<Tensor>())) ||
+                    (value.is<Scalar>() && !value.get<Scalar>().is_complex());
+  return fits ? std::optional(Stored{.value = value}) : std::nullopt;
 }
 
-// Converts a Python object to the tree that a checkpoint stores. `key` is the key of the innermost dict
-// around the object, if there is one, and is used in error messages.
-Stored to_stored(nb::handle object, int depth, nb::handle key = {}) {
-  check_limit(Limit::nesting, depth, "the object is nested more than {} deep, or holds itself");
-  const bool is_tuple = PyTuple_Check(object.ptr());
-  Stored stored;
-  if (PyDict_Check(object.ptr())) {
-    stored.kind = Stored::Kind::dict;
-    for (const nb::handle item : object.attr("items")()) {
-      const Stored& stored_key = stored.items.emplace_back(to_stored(item[0], depth + 1));
-      if (!stored_key.value.is<std::string>() && !stored_key.value.is<Scalar>())
-        fail_type("a key must be a string or a number, not a {}", class_of(item[0]));
-      stored.items.push_back(to_stored(item[1], depth + 1, item[0]));
+// Converts Python objects to the tree that a checkpoint stores.
+class CheckpointBuilder {
+ public:
+  // `key` is the key of the innermost dict around the object, if there is one, and is used in error messages.
+  Stored build(nb::handle object, int depth = 0, nb::handle key = {}) {
+    check_limit(Limit::nesting, depth, "the object is nested more than {} deep, or holds itself");
+    PyObject* const o = object.ptr();
+    if (PyDict_Check(o)) return build_dict(Stored::Kind::dict, object, depth);
+    if (PyTuple_Check(o) || PyList_Check(o) || PySet_CheckExact(o)) {
+      Stored stored{PyList_Check(o) ? Stored::Kind::list : Stored::Kind::tuple};
+      if (PySet_CheckExact(o)) stored.kind = Stored::Kind::set;
+      for (const nb::handle item : object) stored.items.push_back(build(item, depth + 1, key));
+      return stored;
     }
-  } else if (is_tuple || PyList_Check(object.ptr())) {
-    stored.kind = is_tuple ? Stored::Kind::tuple : Stored::Kind::list;
-    for (const nb::handle item : object) stored.items.push_back(to_stored(item, depth + 1, key));
-  } else if (!object.is_none()) {
-    stored.value = try_value(object).value_or(Value());
-    if (!stored.value.is<Tensor>() && !stored.value.is<Scalar>() && !stored.value.is<std::string>())
-      fail_to_store(object, key);
+    if (nb::isinstance<UnreadObject>(object)) {
+      fail_type("cannot save the {} that load() did not read{}. Remove that entry",
+                nb::cast<const UnreadObject&>(object).class_name,
+                key ? format(" (under the key {})", nb::repr(key).c_str()) : "");
+    }
+    if (std::optional<Stored> leaf = to_stored_leaf(object)) return std::move(*leaf);
+    if (object.type().is(namespace_class()))
+      return build_dict(Stored::Kind::arguments, object.attr("__dict__"), depth);
+    is_complete_ = false;
+    return {};
   }
-  return stored;
-}
+
+  // Whether PyTorch's format had a form for every object.
+  bool is_complete() const { return is_complete_; }
+
+ private:
+  Stored build_dict(Stored::Kind kind, nb::handle dict, int depth) {
+    Stored stored{kind};
+    for (const nb::handle item : dict.attr("items")()) {
+      stored.items.push_back(build(item[0], depth + 1));
+      stored.items.push_back(build(item[1], depth + 1, item[0]));
+    }
+    return stored;
+  }
+
+  bool is_complete_ = true;
+};
 
 // Converts a checkpoint's tree to Python objects. `move` brings each tensor to the target device.
-nb::object from_stored(const Stored& stored, DeviceCopier& move) {
+nb::object from_stored(const Stored& stored, DeviceCopier& move, bool keeps_arrays) {
   using enum Stored::Kind;
+  if (stored.kind == array && keeps_arrays) return export_numpy(stored.value.get<Tensor>());
   if (stored.value.is<Tensor>()) return to_python(move(stored.value.get<Tensor>()));
   if (stored.kind == plain) return to_python(stored.value);
   if (stored.value.is<std::string>()) {
@@ -65,27 +100,78 @@ nb::object from_stored(const Stored& stored, DeviceCopier& move) {
     return nb::int_(0).attr("from_bytes")(data, "little", nb::arg("signed") = true);
   }
   nb::list items;
-  for (const Stored& item : stored.items) items.append(from_stored(item, move));
+  for (const Stored& item : stored.items) items.append(from_stored(item, move, keeps_arrays));
   if (stored.kind == list) return items;
   if (stored.kind == set) return nb::set(items);
-  if (stored.kind != dict) return nb::tuple(items);
+  if (stored.kind == tuple) return nb::tuple(items);
   // A dict's items alternate between keys and values.
   nb::dict result;
   for (size_t i = 0; i < items.size(); i += 2) result[items[i]] = items[i + 1];
-  return result;
+  return stored.kind == dict ? result : namespace_class()(**result);
 }
 
-void save(nb::handle object, nb::handle path) {
+// Passes the bytes to a Python file object. The caller need not hold the GIL.
+class StreamSink final : public ByteSink {
+ public:
+  explicit StreamSink(nb::handle file) : file_(file) {}
+
+  void write(std::string_view bytes) override {
+    constexpr size_t kMaxPiece = 1 << 22;  // The file gets copies, which it may keep.
+    const nb::gil_scoped_acquire locked;
+    while (!bytes.empty()) {
+      const size_t size = std::min(bytes.size(), kMaxPiece);
+      const nb::object written = call_python(file_.attr("write"), nb::bytes(bytes.data(), size));
+      // An unbuffered file may take only a part.
+      const size_t taken = PyLong_Check(written.ptr()) ? nb::cast<size_t>(written) : size;
+      check(taken > 0 && taken <= size, "the file took {} of {} bytes", taken, size);
+      bytes.remove_prefix(taken);
+    }
+  }
+
+ private:
+  nb::handle file_;
+};
+
+// Calls `write` with a sink for a path or a file object, and without the GIL.
+void write_to(nb::handle target, FunctionRef<void(ByteSink&)> write) {
+  if (!nb::hasattr(target, "write")) {
+    const std::string path = path_of(target);
+    const nb::gil_scoped_release unlocked;
+    AtomicFile file(path);
+    write(file);
+    return file.commit();
+  }
+  StreamSink stream(target);
+  maybe_unlocked(true, [&] { write(stream); });
+  if (nb::hasattr(target, "flush")) call_python(target.attr("flush"));
+}
+
+void write_pickle(nb::handle object, nb::handle pickle_module, ByteSink& file) {
+  const nb::gil_scoped_acquire locked;
+  const nb::object write =
+      nb::cpp_function([&](const nb::bytes& piece) { file.write({piece.c_str(), piece.size()}); });
+  call_python(nb::module_::import_("taper._whole_objects").attr("dump"), object, write, pickle_module);
+}
+
+// PyTorch's last three arguments choose among encodings that its load() reads alike, so they change nothing.
+void save(nb::handle object, nb::handle target, nb::handle pickle_module, int /*pickle_protocol*/,
+          bool /*use_new_zipfile_serialization*/, bool /*disable_byteorder_record*/) {
   const EagerScope eagerly;
   const NoGrad no_grad;
-  const std::string name = path_of(path);
-  with_error_context(name, [&] {
-    const Stored root = to_stored(object, 0);
-    const nb::gil_scoped_release unlocked;
-    AtomicFile file(name);
-    write_checkpoint(root, file);
-    file.commit();
+  std::exception_ptr from_python;  // It keeps its class, which with_error_context() would change.
+  with_error_context(nb::hasattr(target, "write") ? "the file object" : path_of(target), [&] {
+    try {
+      CheckpointBuilder builder;
+      const Stored root = builder.build(object);
+      write_to(target, [&](ByteSink& file) {
+        if (builder.is_complete()) return write_checkpoint(root, file);
+        write_pickle(object, pickle_module, file);
+      });
+    } catch (const nb::python_error&) {
+      from_python = std::current_exception();
+    }
   });
+  if (from_python) std::rethrow_exception(from_python);
 }
 
 // Reads the rest of a Python file object.
@@ -99,11 +185,11 @@ Bytes read_stream(nb::handle file) {
   return bytes;
 }
 
-Stored read_stored(const Bytes& bytes, bool needs_checksums) {
-  if (!needs_checksums) return read_torch_file(bytes).root;
+Stored read_stored(const Bytes& bytes, bool needs_checksums, bool reads_arguments) {
+  if (!needs_checksums) return read_torch_file(bytes, {}, reads_arguments).root;
   check_has_checksums(is_zip(bytes));
   ZipReader zip(bytes);
-  Stored root = read_torch_archive(zip).root;
+  Stored root = read_torch_archive(zip, {}, reads_arguments).root;
   check_has_checksums(!zip.lacks_checksums());
   return root;
 }
@@ -122,10 +208,15 @@ void finish_export(nb::handle draft, nb::handle path, const std::string& manifes
 }
 
 // Implements taper.load, which returns a Program for a model, and Python objects for a checkpoint.
-nb::object load_any(nb::handle path, const std::optional<std::string>& model, bool optimize,
-                    const std::optional<std::string>& precision, const std::string& device, bool mmap,
-                    bool verify, int threads, bool approximate_training,
-                    const std::optional<std::string>& map_location, std::optional<bool> weights_only) {
+nb::object load_any(nb::handle path, nb::handle location, const std::optional<std::string>& model,
+                    bool optimize, const std::optional<std::string>& precision, const std::string& device,
+                    std::optional<bool> maps_file, bool verify, int threads, bool approximate_training,
+                    std::optional<bool> weights_only) {
+  const bool mmap = maps_file.value_or(false);
+  std::optional<std::string> map_location;
+  if (!location.is_none())
+    map_location = nb::cast<std::string>(
+        call_python(nb::module_::import_("taper.serialization").attr("_device_for"), location));
   const EagerScope eagerly;
   const bool is_stream = nb::hasattr(path, "read");
   const std::string file = is_stream ? "the file object" : path_of(path);
@@ -138,9 +229,16 @@ nb::object load_any(nb::handle path, const std::optional<std::string>& model, bo
       return open_data_file(file, mmap, verify);
     });
   });
+  const Device data_device = target.is_meta() ? Device() : target;
+  if (bytes.text().starts_with(kPickleMark)) {
+    return call_python(nb::module_::import_("taper._whole_objects").attr("load"),
+                       nb::bytes(bytes.data, bytes.size), to_str(file), to_string(data_device));
+  }
   if (map_location || weights_only || with_error_context(file, [&] { return is_checkpoint(bytes); })) {
-    DeviceCopier move(target.is_meta() ? Device() : target);
-    return from_stored(with_error_context(file, [&] { return read_stored(bytes, verify); }), move);
+    DeviceCopier move(data_device);
+    const bool reads_objects = weights_only == false;
+    return from_stored(with_error_context(file, [&] { return read_stored(bytes, verify, reads_objects); }),
+                       move, reads_objects);
   }
   LoadOptions options{model.value_or(""), optimize, mmap, Device(device), verify, threads};
   options.approximate_training = approximate_training;
@@ -171,14 +269,15 @@ void bind_files(nb::module_& module) {
     return to_str(format("<a {} that was not read>", object.class_name));
   });
   module.def("_finish_export", finish_export);
-  module.def("load", load_any, "path"_a, nb::kw_only(), "model"_a = nb::none(), "optimize"_a = true,
-             "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a = false, "verify"_a = false,
-             "threads"_a = 0, "approximate_training"_a = false, "map_location"_a = nb::none(),
+  module.def("load", load_any, "path"_a, "map_location"_a = nb::none(), nb::kw_only(), "model"_a = nb::none(),
+             "optimize"_a = true, "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a.none() = false,
+             "verify"_a = false, "threads"_a = 0, "approximate_training"_a = false,
              "weights_only"_a = nb::none(),
              "Opens a .pt2 archive from torch.export.save, a .taper file, or what save() wrote. With "
              "`weights_only` or `map_location`, it opens what torch.save wrote.");
-  module.def("save", save, "obj"_a.none(), "f"_a,
-             "Writes tensors, numbers and strings, in dicts, lists and tuples, as torch.save does.");
+  module.def("save", save, "obj"_a.none(), "f"_a, "pickle_module"_a = nb::none(), "pickle_protocol"_a = 2,
+             "_use_new_zipfile_serialization"_a = true, "_disable_byteorder_record"_a = false,
+             "Writes data as torch.save does, and any other object with Python's pickle.");
   module.def(
       "load_tensors",
       [](nb::handle path, bool mmap, bool verify) {

@@ -132,6 +132,40 @@ std::vector<Index> as_key(nb::handle key) {
   return items;
 }
 
+// Makes `object`, which holds no tensor yet, the Python object of `tensor`.
+void construct(nb::handle object, Tensor tensor) {
+  new (nb::inst_ptr<Wrapper>(object)) Wrapper(std::move(tensor), object.ptr());
+  nb::inst_mark_ready(object);
+}
+
+// The tp_new slot, which only subclasses reach. As in PyTorch, `Tensor.__new__(cls, data)` gives a complete
+// tensor. Without arguments, it gives an object that holds no tensor until __init__ or _construct() runs.
+PyObject* new_of_subclass(PyTypeObject* type, PyObject* args, PyObject* /*keywords*/) {
+  return guarded([&] {
+    nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(type));
+    if (nb::len(args) > 0) nb::handle(tensor_type).attr("__init__")(object, *nb::handle(args));
+    return object;
+  });
+}
+
+// An attribute may refer back to the tensor, so the garbage collector must track a tensor that has one.
+int set_tensor_attribute(PyObject* tensor, PyObject* name, PyObject* value) {
+  const int status = PyObject_GenericSetAttr(tensor, name, value);
+  if (*_PyObject_GetDictPtr(tensor) && PyObject_GC_IsTracked(tensor) == 0) PyObject_GC_Track(tensor);
+  return status;
+}
+
+int traverse_tensor(PyObject* tensor, visitproc visit, void* arg) {
+  Py_VISIT(*_PyObject_GetDictPtr(tensor));
+  return visit_hooks(tensor, visit, arg);
+}
+
+int clear_tensor(PyObject* tensor) {
+  PyObject** attributes = _PyObject_GetDictPtr(tensor);
+  Py_CLEAR(*attributes);
+  return clear_hooks(tensor);
+}
+
 template <class Function>
 PyType_Slot slot(int id, Function* function) {
   return {id, reinterpret_cast<void*>(function)};
@@ -140,7 +174,7 @@ PyType_Slot slot(int id, Function* function) {
 }  // namespace
 
 const Tensor* tensor_in(nb::handle object) {
-  if (!Py_IS_TYPE(object.ptr(), tensor_type) || !nb::inst_ready(object)) return nullptr;
+  if (!PyObject_TypeCheck(object.ptr(), tensor_type) || !nb::inst_ready(object)) return nullptr;
   return nb::inst_ptr<Wrapper>(object);
 }
 
@@ -150,11 +184,13 @@ nb::object to_python(Tensor tensor) {
   // reused.
   auto* existing = static_cast<PyObject*>(tensor.impl_().wrapper);
   if (existing && Py_REFCNT(existing) > 0) return nb::borrow(existing);
-  nb::object object = nb::inst_alloc(reinterpret_cast<PyObject*>(tensor_type));
-  // Only a tensor with a hook can be part of a cycle, so the garbage collector ignores the others.
+  nb::object object = tensor.impl_().is_parameter
+                          ? nb::inst_alloc(nb::module_::import_("taper._subclasses").attr("Parameter"))
+                          : nb::inst_alloc(reinterpret_cast<PyObject*>(tensor_type));
+  // Only a tensor with a hook or an attribute can be part of a cycle, so the garbage collector ignores the
+  // others.
   PyObject_GC_UnTrack(object.ptr());
-  new (nb::inst_ptr<Wrapper>(object)) Wrapper(std::move(tensor), object.ptr());
-  nb::inst_mark_ready(object);
+  construct(object, std::move(tensor));
   return object;
 }
 
@@ -171,11 +207,13 @@ void bind_tensor(nb::module_& module) {
                                slot(Py_nb_matrix_multiply, binary<matmul_of>),
                                slot(Py_tp_richcompare, compare),
                                slot(Py_tp_hash, PyBaseObject_Type.tp_hash),
-                               slot(Py_tp_traverse, visit_hooks),
-                               slot(Py_tp_clear, clear_hooks),
+                               slot(Py_tp_new, new_of_subclass),
+                               slot(Py_tp_setattro, set_tensor_attribute),
+                               slot(Py_tp_traverse, traverse_tensor),
+                               slot(Py_tp_clear, clear_tensor),
                                {0, nullptr}};
   using Dim = std::optional<int64_t>;
-  nb::class_<Wrapper> type(module, "Tensor", nb::type_slots(slots), nb::is_final(),
+  nb::class_<Wrapper> type(module, "Tensor", nb::type_slots(slots), nb::dynamic_attr(),
                            nb::is_weak_referenceable());
   tensor_type = reinterpret_cast<PyTypeObject*>(type.ptr());
   type.def_prop_ro("shape", [](const Tensor& t) { return to_size(t.shape()); })
@@ -183,10 +221,13 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("device",
                    [](const Tensor& t) { return call_python(support("device"), to_string(t.device())); })
       .def("__init__",
-           [](nb::handle self, const nb::args& args) {
+           [](nb::handle self, const nb::args& args, const nb::kwargs& keywords) {
+             if (!PyObject_TypeCheck(self.ptr(), tensor_type))
+               fail_type("a {} is not a tensor", class_of(self));
+             if (nb::inst_ready(self)) return;  // The __new__ of a subclass has made the tensor.
+             if (keywords.size() > 0) fail_type("Tensor() takes no keyword arguments. Call taper.tensor()");
              const nb::object created = nb::module_::import_("taper._creation").attr("FloatTensor")(*args);
-             new (nb::inst_ptr<Wrapper>(self)) Wrapper(nb::cast<Tensor>(created), self.ptr());
-             nb::inst_mark_ready(self);
+             construct(self, nb::cast<Tensor>(created));
            })
       .def(
           "__getitem__", [](const Tensor& t, nb::handle key) { return t.at(as_key(key)); },
@@ -233,6 +274,11 @@ void bind_tensor(nb::module_& module) {
            })
       .def("__dlpack_device__", [](const Tensor&) { return nb::make_tuple(1, 0); })  // CPU number 0.
       .def("__repr__", [](const Tensor& t) { return to_string(t); });
+  module.def("_construct", [](nb::handle object, const Tensor& tensor) {
+    check(PyObject_TypeCheck(object.ptr(), tensor_type) && !nb::inst_ready(object),
+          "expected a new object of a subclass of Tensor");
+    construct(object, tensor);
+  });
   module.def(
       "from_numpy", [](nb::handle array) { return import_array(array, false); }, nb::arg("ndarray"),
       "A tensor that shares the array's memory.");

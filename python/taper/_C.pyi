@@ -88,7 +88,6 @@ class Operator:
 functions: dict[str, Operator]
 methods: set[str]
 
-@final
 class Tensor(_Methods):
     """A strided view of shared storage, like `torch.Tensor`. Every operator whose first argument is `self` is
     also a method.
@@ -106,6 +105,7 @@ class Tensor(_Methods):
     @property
     def grad_fn(self) -> Node | None: ...
     def requires_grad_(self, requires_grad: _Bool = True) -> Tensor: ...
+    def as_subclass(self, cls: Any) -> Any: ...
     def retain_grad(self) -> None: ...
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> HookHandle: ...
     def backward(
@@ -318,18 +318,31 @@ def load(
 @overload
 def load(
     path: _Path | IO[bytes],
+    map_location: Any = None,
     *,
-    mmap: bool = False,
+    mmap: bool | None = False,
     verify: bool = False,
-    map_location: str | None = None,
     weights_only: bool | None = None,
 ) -> Any:
     """Opens a checkpoint that `save()` or `torch.save` wrote, and runs no code from it."""
 
 def _autocast_types() -> tuple[dtype | None, dtype | None]: ...
 def _set_autocast_types(cpu: dtype | None, gpu: dtype | None, /) -> None: ...
-def save(obj: Any, f: _Path) -> None:
-    """Writes tensors, numbers and strings, in dicts, lists and tuples, in the format of `torch.save`."""
+def _construct(empty: Tensor, fresh: Tensor, /) -> None: ...
+def save(
+    obj: Any,
+    f: _Path | IO[bytes],
+    pickle_module: Any = None,
+    pickle_protocol: int = 2,
+    _use_new_zipfile_serialization: bool = True,
+    _disable_byteorder_record: bool = False,
+) -> None:
+    """Writes an object to a path or to a file object.
+
+    Tensors, numbers, strings, bytes and dtypes, in dicts, lists, tuples, sets and an `argparse.Namespace`,
+    are written in the format of `torch.save`. Anything else, such as a module, makes the file a pickle, which
+    Python's `pickle.load` opens. `pickle_module` writes that pickle. The arguments after it change nothing.
+    """
 
 def load_tensors(path: _Path, *, mmap: bool = False, verify: bool = False) -> dict[str, Tensor]:
     """Reads a PyTorch state dict, a safetensors, .npz or .npy file, or the index of a sharded checkpoint.

@@ -10,7 +10,7 @@ Tensors, operators and autograd have PyTorch's names and arguments.
 import math as _math
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _functions, _pickling, _support, _tensor
+from . import _functions, _pickling, _subclasses, _support, _tensor
 from . import autograd as autograd
 from . import ops as ops
 from ._C import CancelledError as CancelledError
@@ -82,6 +82,7 @@ if _TYPE_CHECKING:
     from . import opencl as opencl
     from . import optim as optim
     from . import profiler as profiler
+    from . import serialization as serialization
     from . import special as special
     from . import text as text
     from . import utils as utils
@@ -97,6 +98,7 @@ else:
     __getattr__ = _support.import_on_first_use
 
 _tensor.add_methods()
+_subclasses.add_methods()
 _pickling.add_methods()
 
 numel = Tensor.numel

@@ -1,7 +1,7 @@
 """Lets Python's pickle carry tensors, programs and their kin to another process.
 
-Pickles refer to the `rebuild_` functions by name, so those names and their parameters must stay. Taper itself
-never unpickles: taper.load reads a file as data.
+Pickles refer to the `rebuild_` functions by name, so those names and their parameters must stay. taper.load
+may call them for a file that it does not trust, so they must only make data.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import copyreg
 from typing import Any
 
-from . import _C, ops
+from . import _C, _subclasses, ops
 
 _Reduced = tuple[Any, ...]
 
@@ -28,14 +28,24 @@ def rebuild_tensor(
     is_parameter: bool,
 ) -> _C.Tensor:
     tensor = _C._tensor_over(storage, dtype, shape, strides, offset)
-    tensor._is_parameter = is_parameter
+    if is_parameter:
+        return _subclasses.Parameter(tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def rebuild_tensor_of_class(cls: type[_C.Tensor], *arguments: Any) -> _C.Tensor:
+    """`arguments` are those of `rebuild_tensor`. As in PyTorch, the subclass's constructor is not called."""
+    tensor = rebuild_tensor(*arguments)
+    return _subclasses.make_subclass(cls, tensor, tensor.requires_grad)
 
 
 def _reduce_tensor(self: _C.Tensor) -> _Reduced:
     """As in PyTorch, the copy is a leaf with no gradient and no hooks, and `copy.copy` shares the storage."""
     view = self.dtype, tuple(self.shape), self.stride(), self.storage_offset()
-    return rebuild_tensor, (_C._storage_of(self), *view, self.requires_grad, self._is_parameter)
+    arguments = _C._storage_of(self), *view, self.requires_grad, type(self) is _subclasses.Parameter
+    if type(self) in (_C.Tensor, _subclasses.Parameter):
+        return rebuild_tensor, arguments, vars(self) or None
+    return rebuild_tensor_of_class, (type(self), *arguments), vars(self) or None
 
 
 def rebuild_program(parts: dict[str, Any]) -> _C.Program:
@@ -67,7 +77,10 @@ def _reduce_generator(self: _C.Generator) -> _Reduced:
 
 def rebuild_operator(namespace: str, name: str, overload: str | None) -> _C.Operator:
     function = getattr(getattr(ops, namespace), name)
-    return function if overload is None else getattr(function, overload)
+    operator = function if overload is None else getattr(function, overload)
+    if not isinstance(operator, _C.Operator):
+        raise _C.Error(f"{namespace}::{name} is not an operator")
+    return operator
 
 
 def _reduce_operator(self: _C.Operator) -> _Reduced:

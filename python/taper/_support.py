@@ -38,7 +38,7 @@ def family(prefix: str) -> dict[str, _C.Operator]:
 LATE_NAMES = {
     **dict.fromkeys(
         """ao backends cuda distributed export fft func gpu hip hipify library linalg nn opencl optim profiler
-        special text utils""".split()
+        serialization special text utils""".split()
     ),
     **dict.fromkeys(("autocast", "get_autocast_dtype", "is_autocast_enabled"), "_autocast"),
     "compile": "_compile",
@@ -117,7 +117,12 @@ def tensors_in(tree: Any) -> list[_C.Tensor]:
 
 def zero_grad(parameters: Iterable[_C.Tensor], set_to_none: bool) -> None:
     if set_to_none:
-        _C._drop_gradients(list(parameters))
+        parameters = list(parameters)
+        try:
+            _C._drop_gradients(parameters)
+        except TypeError:  # A lazy layer's parameter holds no tensor yet.
+            for parameter in parameters:
+                parameter.grad = None
         return
     for parameter in parameters:
         if parameter.grad is not None:

@@ -25,16 +25,6 @@ def _backward(
     autograd.backward(self, gradient, retain_graph, create_graph, inputs)
 
 
-def _deep_copy(self: Tensor, memo: Any) -> Tensor:
-    if not self.is_leaf:
-        raise _C.Error("only a leaf can be deep-copied. Detach the tensor first")
-    copy = self.detach().clone().requires_grad_(self.requires_grad)
-    copy._is_parameter = self._is_parameter
-    if self.grad is not None and not self._is_parameter:
-        copy.grad = self.grad.detach().clone()
-    return copy
-
-
 def _length(self: Tensor) -> int:
     if self.ndim == 0:
         raise TypeError("a tensor with no dimensions has no length")
@@ -155,7 +145,6 @@ def add_methods() -> None:
         "where": lambda self, condition, other: aten.where(condition, self, other),
         "__array__": _to_array,
         "__array_priority__": 1000,  # NumPy then leaves `array + tensor` to the tensor.
-        "__deepcopy__": _deep_copy,
         "backward": _backward,
         "cpu": lambda self, memory_format=None: self.to("cpu", memory_format=memory_format),
         "type": _type,

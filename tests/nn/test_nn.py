@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import taper
+from layer_calls import gradients, names_for
 from oracle import assert_same_in_both, data, to_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -123,28 +124,6 @@ LAYERS = [
     ),
     ("Transformer(8, 2, 1, 2, 16, 0.0, batch_first=True)", f"x(2, 3, 8), x(2, 5, 8), None, {CAUSAL}"),
 ]
-
-
-def names_for(library):
-    made = []
-
-    def x(*shape):
-        made.append(data(library, *shape, seed=len(made), grad=True))
-        return made[-1]
-
-    def i(high, *shape):
-        return (data(library, *shape).abs() * 100).long() % high
-
-    def m(*shape):
-        return (data(library, *shape) > 0.3) & (library.arange(shape[-1]) > 0)
-
-    return {"torch": library, "nn": library.nn, "F": library.nn.functional, "x": x, "i": i, "m": m}, made
-
-
-def gradients(library, outputs, inputs):
-    outputs = [t for t in torch.utils._pytree.tree_leaves(outputs) if t is not None and t.requires_grad]
-    total = sum((t * data(library, *t.shape)).sum() for t in outputs)
-    return library.autograd.grad(total, inputs, allow_unused=True)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -159,13 +159,8 @@ def test_what_cannot_be_saved_leaves_the_old_file(tmp_path):
     path, loop = tmp_path / "c.pt", []
     loop.append(loop)
     taper.save(1, path)
-    for bad, message in [
-        (taper.nn.ReLU(), r"Save its state_dict"),
-        ({(1, 2): 3}, "a key"),
-        (loop, "holds itself"),
-    ]:
-        with pytest.raises((TypeError, taper.Error), match=message):
-            taper.save([taper.ones(3), bad], path)
+    with pytest.raises(taper.Error, match="holds itself"):
+        taper.save([taper.ones(3), loop], path)
     assert taper.load(path) == 1 and list(tmp_path.iterdir()) == [path]
     with pytest.raises(taper.Error, match="One from PyTorch cannot be used"):
         taper.set_rng_state(taper.from_dlpack(torch.get_rng_state()))

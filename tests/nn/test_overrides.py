@@ -245,11 +245,6 @@ def test_a_program_in_a_module_refuses_changes_that_it_would_not_follow(compiled
     assert part.float().cpu() is part and not part.eval().training
 
 
-def test_a_subclass_of_parameter_is_refused():
-    with pytest.raises(TypeError, match="never be called"):
-        type("Scaled", (taper.nn.Parameter,), {})
-
-
 def test_an_optimizers_setstate_sees_a_loaded_state():
     def run(t):
         class Upgraded(t.optim.Optimizer):

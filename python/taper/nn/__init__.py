@@ -13,6 +13,7 @@ from ._containers import ParameterDict as ParameterDict
 from ._containers import ParameterList as ParameterList
 from ._containers import Sequential as Sequential
 from ._module import Module as Module
+from .modules._lazy_layers import *  # noqa: F403
 from .modules.activation import *  # noqa: F403
 from .modules.batchnorm import *  # noqa: F403
 from .modules.conv import *  # noqa: F403
@@ -27,4 +28,7 @@ from .modules.reshaping import *  # noqa: F403
 from .modules.rnn import *  # noqa: F403
 from .modules.sparse import *  # noqa: F403
 from .modules.transformer import *  # noqa: F403
+from .parameter import Buffer as Buffer
 from .parameter import Parameter as Parameter
+from .parameter import UninitializedBuffer as UninitializedBuffer
+from .parameter import UninitializedParameter as UninitializedParameter

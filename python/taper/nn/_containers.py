@@ -36,7 +36,7 @@ class _OfParameters(_OfModules):
         return self._parameters
 
     def _put(self, name: str, item: Any) -> None:
-        if isinstance(item, Tensor) and not item._is_parameter:
+        if isinstance(item, Tensor) and not isinstance(item, Parameter):
             item = Parameter(item)
         self.register_parameter(name, item)
 

@@ -9,12 +9,25 @@ from .. import _C
 from .._C import Tensor
 from .._tensor import cuda_device
 from ..autograd import no_grad
+from .parameter import is_lazy
+
+
+def convert_own_tensors(module: Any, convert: Callable[[Tensor], Tensor]) -> None:
+    """Converts the parameters in place, and replaces the buffers."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            convert_in_place(parameter, convert)
+    for name, buffer in module._buffers.items():
+        if is_lazy(buffer):
+            convert_in_place(buffer, convert)
+        elif buffer is not None:
+            module._buffers[name] = convert(buffer)
 
 
 @no_grad()
 def convert_in_place(tensor: Tensor, convert: Callable[[Tensor], Tensor]) -> None:
     grad = tensor.grad
-    tensor.data = convert(tensor)
+    tensor.data = convert(tensor.data if is_lazy(tensor) else tensor)
     if grad is not None and not tensor.is_meta:
         tensor.grad = convert(grad)
 

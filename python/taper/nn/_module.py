@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,15 +12,25 @@ from .._C import Tensor
 from .._creation import as_tensor
 from .._support import _IncompatibleKeys
 from .._tensor import cuda_device
+from ..ops import aten
 from . import _state_dict
-from ._conversion import convert_in_place, parse_to
-from ._hooks import Hook, call_with_hooks
-from .parameter import Parameter
+from ._conversion import convert_own_tensors, parse_to
+from ._hooks import (
+    Event,
+    Hook,
+    add_backward_hook,
+    call_with_hooks,
+    global_hooks,
+    hook_dict,
+    registration_hooks,
+)
+from .parameter import Buffer, Parameter
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 # The attributes of a module that hold its parameters, buffers and children by name, and its lists of hooks.
+# `_hooks` has the backward hooks too.
 _GROUPS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_pre_hooks", "_hooks", "_pre_save_hooks", "_save_hooks", "_pre_load_hooks", "_load_hooks")
 
@@ -48,14 +59,14 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._pre_hooks or self._hooks:
+        if self._pre_hooks or self._hooks or global_hooks:
             return call_with_hooks(self, args, kwargs)
         return self.forward(*args, **kwargs)
 
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> Hook:
-        return Hook(self._pre_hooks, hook, prepend, with_kwargs)
+        return Hook(self._pre_hooks, hook, prepend, with_kwargs, event=Event.BEFORE_FORWARD)
 
     def register_forward_hook(
         self,
@@ -65,7 +76,23 @@ class Module:
         with_kwargs: bool = False,
         always_call: bool = False,
     ) -> Hook:
-        return Hook(self._hooks, hook, prepend, with_kwargs, always_call)
+        return Hook(self._hooks, hook, prepend, with_kwargs, always_call, Event.AFTER_FORWARD)
+
+    def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> Hook:
+        return add_backward_hook(self._hooks, hook, Event.BEFORE_BACKWARD, prepend)
+
+    def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> Hook:
+        return add_backward_hook(self._hooks, hook, Event.AFTER_BACKWARD, prepend)
+
+    def register_backward_hook(self, hook: Callable[..., Any]) -> Hook:
+        """Acts like a full backward hook, and so gets the gradients of the module's own inputs."""
+        return add_backward_hook(self._hooks, hook, Event.AFTER_BACKWARD_OLD_FORM, False)
+
+    # Scripts list and clear hooks through these names of PyTorch's.
+    _forward_pre_hooks = hook_dict("_pre_hooks", Event.BEFORE_FORWARD)
+    _forward_hooks = hook_dict("_hooks", Event.AFTER_FORWARD)
+    _backward_pre_hooks = hook_dict("_hooks", Event.BEFORE_BACKWARD)
+    _backward_hooks = hook_dict("_hooks", Event.AFTER_BACKWARD, Event.AFTER_BACKWARD_OLD_FORM)
 
     def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> Hook:
         return Hook(self._pre_save_hooks, hook)
@@ -108,14 +135,16 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         group = self._group_of(name)
-        if isinstance(value, Tensor) and value._is_parameter:
+        if isinstance(value, Parameter):
             self.register_parameter(name, value)
+        elif isinstance(value, Buffer) and group is not self.__dict__.get("_parameters", ()):
+            self.register_buffer(name, value, value.persistent)
         elif isinstance(value, (Module, _C.Program)):
             self._register("_modules", name, as_module(value), Module)
         elif group is None:
             object.__setattr__(self, name, value)
         elif value is None or (group is self._buffers and isinstance(value, Tensor)):
-            group[name] = value
+            group[name] = self._after_registration_hooks("_buffers", name, value)
         else:
             if group is self._parameters:
                 kind = "a Parameter"
@@ -133,7 +162,7 @@ class Module:
         del group[name]
         self._non_persistent_buffers_set.discard(name)
 
-    def _register(self, group: str, name: str, value: Any, kind: type) -> None:
+    def _register(self, group: str, name: str, value: Any, kind: builtins.type) -> None:
         """Stores a value in one of `_GROUPS`, and removes any other attribute of that name."""
         if group not in vars(self):
             raise AttributeError(f"call super().__init__() before assigning {name!r}")
@@ -146,7 +175,13 @@ class Module:
         if other is not None and other is not vars(self)[group]:
             del other[name]
             self._non_persistent_buffers_set.discard(name)
-        vars(self)[group][name] = value
+        vars(self)[group][name] = self._after_registration_hooks(group, name, value)
+
+    def _after_registration_hooks(self, group: str, name: str, value: Any) -> Any:
+        for hook in registration_hooks[group] if value is not None else ():
+            changed = hook.function(self, name, value)
+            value = value if changed is None else changed
+        return value
 
     def register_parameter(self, name: str, param: Tensor | None) -> None:
         self._register("_parameters", name, param, Parameter)
@@ -171,6 +206,16 @@ class Module:
             if not isinstance(module, Module):
                 raise AttributeError(f"{name!r} is not a module")
         return module
+
+    def set_submodule(self, target: str, module: Module | _C.Program, strict: bool = False) -> None:
+        """Replaces the submodule of that dotted name or, unless `strict`, adds it to its parent."""
+        path, _, name = target.rpartition(".")
+        if not name or not isinstance(module, (Module, _C.Program)):
+            raise ValueError(f"expected a name and a module, not {target!r} and a {type(module).__name__}")
+        parent = self.get_submodule(path)
+        if strict or hasattr(parent, name):
+            parent.get_submodule(name)
+        setattr(parent, name, module)
 
     def get_parameter(self, target: str) -> Tensor:
         return self._find("_parameters", target)
@@ -278,7 +323,7 @@ class Module:
         """Replaces a parameter or a buffer with a loaded tensor. A parameter keeps its `requires_grad`."""
         tensor: Any = as_tensor(value)
         old = self._parameters.get(name)
-        if old is not None and tensor._is_parameter:
+        if old is not None and isinstance(tensor, Parameter):
             tensor.requires_grad_(old.requires_grad)
         elif old is not None:
             tensor = Parameter(tensor, old.requires_grad)
@@ -328,10 +373,7 @@ class Module:
         if recurse:
             for child in self.children():
                 child._apply(fn)
-        for parameter in self._parameters.values():
-            if parameter is not None:
-                convert_in_place(parameter, fn)
-        self._buffers.update({name: fn(t) for name, t in self._buffers.items() if t is not None})
+        convert_own_tensors(self, fn)
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -346,6 +388,15 @@ class Module:
             return t.to(device=device, dtype=dtype if is_inexact else None, memory_format=layout)
 
         return self._apply(convert)
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """Gives the parameters and buffers new memory on a device, without copying their values."""
+
+        def empty(t: Tensor) -> Tensor:
+            strides = aten.empty_like(t, device="meta").stride()
+            return aten.empty_strided(t.shape, strides, dtype=t.dtype, device=device or t.device)
+
+        return self._apply(empty, recurse)
 
     def cpu(self) -> Self:
         return self._apply(lambda t: t.cpu())
@@ -384,6 +435,10 @@ class Module:
 
     def _cast(self, dtype: _C.dtype) -> Self:
         return self._apply(lambda t: t.to(dtype) if t.is_floating_point() else t)
+
+    def type(self, dst_type: Any) -> Self:
+        """Converts all parameters and buffers, whatever their dtypes."""
+        return self._apply(lambda t: t.type(dst_type))
 
     def half(self) -> Self:
         return self._cast(_C.dtype.float16)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _C
 from .._C import Tensor
 from .._support import _IncompatibleKeys
+from .parameter import is_lazy
 
 if TYPE_CHECKING:
     from ._module import Module
@@ -18,7 +19,7 @@ _EXTRA_STATE = "_extra_state"
 
 def save_own(module: Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     for name, tensor in module._own_state().items():
-        destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        destination[prefix + name] = tensor if keep_vars or is_lazy(tensor) else tensor.detach()
     if _overrides(module, "get_extra_state"):
         destination[prefix + _EXTRA_STATE] = module.get_extra_state()
 
@@ -64,9 +65,12 @@ def load_own(
         if key not in state_dict:
             if strict and name not in module._optional_state:
                 missing_keys.append(key)
+        elif is_lazy(state_dict[key]):
+            if not is_lazy(tensor):
+                error_msgs.append(f"{key!r} is uninitialized, but the module's tensor has a shape")
         elif not hasattr(state_dict[key], "shape"):
             error_msgs.append(f"{key!r} must be a tensor, not a {type(state_dict[key]).__name__}")
-        elif list(state_dict[key].shape) != list(tensor.shape):
+        elif not is_lazy(tensor) and list(state_dict[key].shape) != list(tensor.shape):
             shape = list(state_dict[key].shape)
             error_msgs.append(f"{key!r} must hold data of shape {list(tensor.shape)}, not {shape}")
         elif local_metadata.get("assign_to_params_buffers"):
@@ -141,4 +145,7 @@ def _overrides(module: Module, method: str) -> bool:
 
 
 def _copy_state(targets: dict[str, Tensor], state: Mapping[str, Any]) -> None:
+    for key, target in targets.items():
+        if is_lazy(target):
+            target.materialize(tuple(state[key].shape))  # type: ignore[attr-defined]
     _C._copy_state_dict(targets, {key: state[key] for key in targets})

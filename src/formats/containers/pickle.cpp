@@ -127,7 +127,8 @@ bool is_numpy(const std::string& maker, const char* function) {
 class ObjectReader {
  public:
   using OpenStorage = std::function<std::shared_ptr<Storage>(const std::string& key, DType dtype)>;
-  explicit ObjectReader(OpenStorage open) : open_(std::move(open)) {}
+  ObjectReader(OpenStorage open, bool reads_arguments)
+      : open_(std::move(open)), reads_arguments_(reads_arguments) {}
 
   TorchFile walk(const Pickled& root) && {
     Stored stored = visit(root, "", 0);
@@ -151,12 +152,19 @@ class ObjectReader {
       return visit_items(Stored::Kind::set, item(object.arguments, 0).items, name, depth);
     if (object.kind == Kind::dict || maker.starts_with("collections."))
       return visit_dict(object, name, depth);
+    if (reads_arguments_ && maker == "argparse.Namespace" &&
+        (!object.state || object.state->kind == Kind::dict)) {
+      Stored arguments = object.state ? visit_dict(*object.state, name, depth) : Stored();
+      arguments.kind = Stored::Kind::arguments;
+      return arguments;
+    }
 
     Stored stored = with_error_context(name.empty() ? "the saved object" : "'" + name + "'",
                                        [&] { return leaf(object, maker, depth); });
     const bool is_long_text =
         stored.value.is<std::string>() && stored.value.get<std::string>().size() > kMaxName;
-    leaves_.emplace_back(name, stored.kind != Stored::Kind::plain || is_long_text ? Value() : stored.value);
+    const bool has_value = stored.kind == Stored::Kind::plain || stored.kind == Stored::Kind::array;
+    leaves_.emplace_back(name, has_value && !is_long_text ? stored.value : Value());
     return stored;
   }
 
@@ -224,7 +232,8 @@ class ObjectReader {
                                 (is_numpy(maker, "_reconstruct") && !holds_numbers(item(object.state, 2)));
     if (depth > 0 && (is_other_numpy || makes_a_plain_object(maker)) && !holds_a_tensor(object))
       return unread(is_other_numpy ? "numpy.ndarray" : maker);
-    return {.value = rebuild(object, depth)};
+    return {is_numpy(maker, "_reconstruct") ? Stored::Kind::array : Stored::Kind::plain,
+            rebuild(object, depth)};
   }
 
   // No object is searched twice: had it held a tensor, the file would have been refused the first time.
@@ -319,6 +328,7 @@ class ObjectReader {
   }
 
   OpenStorage open_;
+  bool reads_arguments_;
   std::map<std::string, std::shared_ptr<Storage>> storages_;
   std::unordered_set<const Pickled*> searched_;
   Leaves leaves_;
@@ -328,15 +338,18 @@ class ObjectReader {
 // A legacy file is five pickles (a magic number, a version, the system, the object and the storages' keys),
 // and then each storage as its length and its data. A length counts elements, whose size only the object
 // tells, so the object is walked twice: first for the dtypes, and then with the data.
-TorchFile read_legacy(const Bytes& bytes) {
+TorchFile read_legacy(const Bytes& bytes, bool reads_arguments) {
   Unpickler unpickler(bytes);
   for (int i = 0; i < 3; ++i) unpickler.load();
   const Pickled& root = unpickler.load();
   std::map<std::string, DType> dtypes;
-  ObjectReader([&](const std::string& key, DType dtype) {
-    dtypes.emplace(key, dtype);
-    return nullptr;
-  }).walk(root);
+  ObjectReader(
+      [&](const std::string& key, DType dtype) {
+        dtypes.emplace(key, dtype);
+        return nullptr;
+      },
+      reads_arguments)
+      .walk(root);
   const Pickled& keys = unpickler.load();
   std::map<std::string, Bytes> payloads;
   int64_t position = unpickler.position();
@@ -348,20 +361,21 @@ TorchFile read_legacy(const Bytes& bytes) {
     payloads[dtype->first] = data;
     position += 8 + data.size;
   }
-  return ObjectReader([&](const std::string& key, DType dtype) { return storage_over(payloads[key], dtype); })
+  return ObjectReader([&](const std::string& key, DType dtype) { return storage_over(payloads[key], dtype); },
+                      reads_arguments)
       .walk(root);
 }
 
 }  // namespace
 
-TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note) {
-  if (is_legacy_torch_file(bytes)) return read_legacy(bytes);
+TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note, bool reads_arguments) {
+  if (is_legacy_torch_file(bytes)) return read_legacy(bytes, reads_arguments);
   if (!is_zip(bytes)) fail("this is not a file of torch.save: {}", describe_foreign_file(bytes));
   ZipReader zip(bytes);
-  return read_torch_archive(zip, note);
+  return read_torch_archive(zip, note, reads_arguments);
 }
 
-TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note) {
+TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note, bool reads_arguments) {
   check(zip.enter_folder_of("data.pkl"), "this zip archive is not a PyTorch file: it has no data.pkl");
   check(!zip.has("constants.pkl"),
         "this is a TorchScript archive. Export the original model with torch.export.save");
@@ -375,7 +389,7 @@ TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note) {
     if (note) note(storage.get(), "data/" + key);
     return storage;
   };
-  return ObjectReader(open_storage).walk(unpickler.load());
+  return ObjectReader(open_storage, reads_arguments || zip.has(kCheckpointMark)).walk(unpickler.load());
 }
 
 bool is_checkpoint(const Bytes& bytes) {

@@ -16,18 +16,20 @@ inline bool is_legacy_torch_file(const Bytes& bytes) {
          bytes.text().substr(0, 20).find("\x8a\x0a\x6c\xfc") != std::string_view::npos;
 }
 
-// A saved object: a tensor, number, string or None, or a container of such objects.
+// A saved object: a tensor, number, string, dtype or None, or a container of such objects.
 struct Stored {
   enum class Kind : uint8_t {
     plain,
     list,
     tuple,
     dict,
-    // The kinds below can be read but not written.
     set,
     bytes,         // `value` is a string that holds the bytes.
-    long_integer,  // `value` is a string of its bytes, least significant first.
-    unread,        // An object without tensors, such as a script's arguments. `value` names its class.
+    long_integer,  // `value` is a string of its bytes, least significant first. At most 255 are written.
+    arguments,     // An argparse.Namespace. `items` are those of the dict of its attributes.
+    // The kinds below can be read but not written.
+    array,   // A NumPy array. `value` is a tensor.
+    unread,  // An object without tensors, such as a script's path. `value` names its class.
   };
 
   Kind kind = Kind::plain;
@@ -43,8 +45,10 @@ struct TorchFile {
 
 // A callback that is told which entry of the archive each storage came from.
 using NoteEntry = std::function<void(const Storage*, const std::string&)>;
-TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note = {});
-TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note = {});
+// An argparse.Namespace is left unread, unless `reads_arguments` is set or the file is a checkpoint of
+// Taper's.
+TorchFile read_torch_file(const Bytes& bytes, const NoteEntry& note = {}, bool reads_arguments = false);
+TorchFile read_torch_archive(ZipReader& zip, const NoteEntry& note = {}, bool reads_arguments = false);
 
 void write_torch_file(const TensorDict& tensors, ByteSink& file);
 void write_torch_file(const Stored& root, ByteSink& file);

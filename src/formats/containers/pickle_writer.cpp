@@ -25,6 +25,8 @@ constexpr const char* kAppends = "e";
 constexpr const char* kEmptyDict = "}";
 constexpr const char* kSetItems = "u";
 constexpr const char* kReduce = "R";
+constexpr const char* kNewObj = "\x81";
+constexpr const char* kBuild = "b";
 constexpr const char* kBinPersId = "Q";
 }  // namespace opcodes
 
@@ -59,6 +61,18 @@ std::string pickled_number(const Scalar& number) {
   if (number.is_bool()) return number.to<bool>() ? opcodes::kNewTrue : opcodes::kNewFalse;
   const uint64_t big_endian = __builtin_bswap64(std::bit_cast<uint64_t>(number.to<double>()));
   return opcodes::kBinFloat + little_endian(big_endian, 8);
+}
+
+// Protocol 2 has no opcode for bytes. It holds a text with one character for each byte, and a call that
+// encodes the text as Latin-1.
+std::string pickled_bytes(std::string_view bytes) {
+  std::string text;
+  for (const uint8_t byte : bytes) {
+    if (byte >= 0x80) text += static_cast<char>(0xC0 | byte >> 6);
+    text += static_cast<char>(byte >= 0x80 ? 0x80 | (byte & 0x3F) : byte);
+  }
+  return pickled_global("_codecs", "encode") + pickled_tuple({pickled(text), pickled("latin1")}) +
+         opcodes::kReduce;
 }
 
 // Returns a call that rebuilds a contiguous tensor like `t` over the storage `key`. A dtype that has no class
@@ -102,21 +116,32 @@ class Pickler {
     check_limit(Limit::nesting, depth, "a file is nested at most {} deep");
     ++count_;
     check_limit(Limit::pickle_values, count_, "a file holds at most {} values");
-    if (stored.kind == Stored::Kind::plain) return add(stored.value);
-    check(stored.kind <= Stored::Kind::dict,
-          "a file holds only tensors, numbers and strings, in dicts, lists and tuples");
-    // A dict or a list is made empty and then filled. A tuple is made from its items.
-    const char* finish = opcodes::kTuple;
-    if (stored.kind == Stored::Kind::dict) {
-      text_ += opcodes::kEmptyDict;
-      finish = opcodes::kSetItems;
-    } else if (stored.kind == Stored::Kind::list) {
-      text_ += opcodes::kEmptyList;
-      finish = opcodes::kAppends;
+    using enum Stored::Kind;
+    check(stored.kind <= arguments, "an object that was not read cannot be written");
+    if (stored.kind == plain) return add(stored.value);
+    if (stored.kind == bytes || stored.kind == long_integer) {
+      const auto& data = stored.value.get<std::string>();
+      text_ +=
+          stored.kind == bytes ? pickled_bytes(data) : opcodes::kLong1 + little_endian(data.size(), 1) + data;
+      return;
     }
-    text_ += opcodes::kMark;
+    const auto [start, finish] = brackets_of(stored.kind);
+    text_ += start + opcodes::kMark;
     for (const Stored& item : stored.items) add(item, depth + 1);
     text_ += finish;
+  }
+
+  // Returns the opcodes before and after a container's items. A dict or a list is made empty and then filled.
+  static std::pair<std::string, std::string> brackets_of(Stored::Kind kind) {
+    using namespace opcodes;
+    if (kind == Stored::Kind::dict) return {kEmptyDict, kSetItems};
+    if (kind == Stored::Kind::list) return {kEmptyList, kAppends};
+    if (kind == Stored::Kind::tuple) return {"", kTuple};
+    if (kind == Stored::Kind::set)
+      return {pickled_global("builtins", "set") + kMark + kEmptyList,
+              std::string(kAppends) + kTuple + kReduce};
+    return {pickled_global("argparse", "Namespace") + kEmptyTuple + kNewObj + kEmptyDict,
+            std::string(kSetItems) + kBuild};
   }
 
   void add(const Value& value) {
@@ -129,6 +154,8 @@ class Pickler {
       text_ += pickled_tensor(t, key);
     } else if (value.is<std::string>()) {
       text_ += pickled(std::string_view(value.get<std::string>()));
+    } else if (value.is<DType>()) {
+      text_ += pickled_global("torch", names_of(value.get<DType>()).torch);
     } else if (value.is_none()) {
       text_ += opcodes::kNone;
     } else {
