@@ -26,7 +26,8 @@ ALLOWED = {
     "runtime": {"formats/onnx", "compiler", "formats", "graph", "autograd", "core"} | CPU,
     "quantization": {"runtime", "compiler", "formats", "graph", "core", "backends/cpu/kernels"},
     "nn": {"runtime", "formats", "autograd", "core"},
-    "capi": {"nn", "runtime", "formats", "graph", "autograd", "core"},
+    "lora": {"nn", "quantization", "runtime", "compiler", "formats", "graph", "autograd", "core"},
+    "capi": {"lora", "nn", "runtime", "formats", "graph", "autograd", "core"},
     "profiler": {"compiler", "formats", "graph", "core"} | CPU_KERNELS,
     "profiler/monitor": {"formats"},
     "distributed": {"distributed/flight", "nn", "runtime", "formats", "autograd", "core"},
@@ -37,7 +38,7 @@ ALLOWED = {
     "hipify/command": {"hipify", "formats"},
     "cli": FRONT_ENDS
     | {"distributed/flight", "backends/gpu", "hipify", "hipify/command", "profiler/monitor", "text"},
-    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn", "text"},
+    "python": FRONT_ENDS | {"distributed", "backends/gpu", "hipify", "formats/onnx", "nn", "lora", "text"},
 }
 # The layer of each public or generated header that is not part of `core`.
 PUBLIC = dict.fromkeys(("error.h", "dtype.h", "shape.h", "settings.h", "limits.h", "cancel.h"), "base")
@@ -48,6 +49,7 @@ PUBLIC |= {
     "embedded.h": "runtime",
     "extension.h": "python",
     "quantize.h": "quantization",
+    "lora.h": "lora",
     "flops.h": "graph",
     "profiler.h": "profiler",
     "distributed.h": "distributed",

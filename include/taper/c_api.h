@@ -134,7 +134,8 @@ enum {
   TAPER_LOAD_BFLOAT16 = 8,    /* Runs under autocast. */
   TAPER_LOAD_MMAP = 16,       /* Maps the file, which must not change while the program lives. */
   TAPER_LOAD_APPROXIMATE_TRAINING = 32, /* Allows training without what the export lost. */
-  TAPER_LOAD_QUIET = 64                 /* Does not print the program's warnings on standard error. */
+  TAPER_LOAD_QUIET = 64,                /* Does not print the program's warnings on standard error. */
+  TAPER_LOAD_TRAINABLE = 128 /* Makes each parameter require grad, unless the file has it frozen. */
 };
 
 /* Options of taper_load(). Zero is the default of every field but `size`. A NULL pointer in place of the
@@ -216,7 +217,7 @@ taper_status taper_program_reset(taper_program* program);
  * The two modes may have different outputs. */
 taper_status taper_program_train(taper_program* program, int32_t training);
 
-/* Sets requires_grad on all parameters. After loading, no parameter requires grad. */
+/* Sets requires_grad on all parameters. After loading, none requires grad without TAPER_LOAD_TRAINABLE. */
 taper_status taper_program_set_requires_grad(taper_program* program, int32_t requires_grad);
 
 /* Copies weights from a .pt, safetensors or .npz file. On any mismatch it fails and changes nothing. */
@@ -275,6 +276,9 @@ enum {
 /* Sets whether autograd records operators on this tensor. */
 taper_status taper_tensor_set_requires_grad(taper_tensor* tensor, int32_t requires_grad);
 
+/* Returns 1 if autograd records operators on this tensor, and otherwise 0, as it does for NULL. */
+int32_t taper_tensor_requires_grad(const taper_tensor* tensor);
+
 /* Gives the accumulated gradient as a row-major tensor, or NULL if there is none. */
 taper_status taper_tensor_grad(const taper_tensor* tensor, taper_tensor** grad);
 
@@ -314,6 +318,41 @@ taper_status taper_optimizer_load(taper_optimizer* optimizer, const char* path);
 
 /* Frees an optimizer. */
 void taper_optimizer_free(taper_optimizer* optimizer);
+
+/* Adapters, as in <taper/lora.h>. Each function that gives a program leaves the one that it was given without
+ * the change. The two share the frozen weights, so one base model can serve many sets of adapters. */
+
+/* Options of taper_lora_add(). Zero is the default of every field but `size`. A NULL pointer in place of the
+ * options means all defaults. */
+typedef struct taper_lora_options {
+  size_t size;        /* Must be sizeof(taper_lora_options). */
+  int64_t rank;       /* The rank of each adapter. The default is 8. */
+  double alpha;       /* An update is scaled by alpha / rank. The default is 16. */
+  double dropout;     /* The probability of dropping an adapter's input in training mode. */
+  int64_t use_rslora; /* Divides alpha by the square root of the rank instead. */
+} taper_lora_options;
+
+/* Gives a program with an adapter on each layer whose name ends in one of the targets. Only the adapters
+ * require grad afterwards. */
+taper_status taper_lora_add(const taper_program* program, const char* const* targets, size_t target_count,
+                            const taper_lora_options* options, taper_program** adapted);
+
+/* Gives a program with the adapters of a folder in PEFT's format. They require grad if `trainable` is
+ * nonzero. If the program has the same adapters already, both programs get the folder's values. */
+taper_status taper_lora_load(const taper_program* program, const char* folder, int32_t trainable,
+                             taper_program** adapted);
+
+/* Writes the program's adapters into a folder, in PEFT's format. */
+taper_status taper_lora_save(const taper_program* program, const char* folder);
+
+/* Gives a program whose weights include the adapters' updates. A quantized layer is rounded to 8 bits, or
+ * becomes a float layer if `dequantize` is nonzero. */
+taper_status taper_lora_merge(const taper_program* program, int32_t dequantize, taper_program** merged);
+
+/* Gives a program that shares the parameters, takes the target classes as its last input, and returns the
+ * mean cross entropy of the logits. Targets that equal `ignore_index` do not count. */
+taper_status taper_lora_with_cross_entropy(const taper_program* program, int64_t ignore_index,
+                                           taper_program** with_loss);
 
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
 

@@ -41,6 +41,8 @@ struct LoadOptions {
   bool approximate_training = false;
   // Keeps Program::warnings() from being printed on standard error.
   bool quiet = false;
+  // Makes each parameter require grad, unless it was frozen when the model was exported or saved.
+  bool trainable = false;
 };
 
 // A loaded model. Copies of a Program refer to the same program. Any number of threads may call a program at
@@ -80,7 +82,7 @@ class Program {
   // names must be exactly those of state_dict().
   IncompatibleKeys load_state_dict(const TensorDict& state, bool strict = true) const;
 
-  // Sets requires_grad on all parameters. After loading, no parameter requires grad.
+  // Sets requires_grad on all parameters. After loading, none requires grad without `trainable`.
   const Program& requires_grad_(bool requires_grad = true) const;
   // Removes the gradients of all parameters.
   void zero_grad() const;

@@ -12,6 +12,7 @@
 #include <taper/io.h>
 #include <taper/library.h>
 #include <taper/limits.h>
+#include <taper/lora.h>
 #include <taper/nn.h>
 #include <taper/ops.h>
 #include <taper/optim.h>

@@ -17,6 +17,7 @@ void bind_size(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_operators(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_lora(nb::module_& module);
 void bind_files(nb::module_& module);
 void bind_interrupts(nb::module_& module);
 void bind_autograd(nb::module_& module);

@@ -211,7 +211,7 @@ void finish_export(nb::handle draft, nb::handle path, const std::string& manifes
 nb::object load_any(nb::handle path, nb::handle location, const std::optional<std::string>& model,
                     bool optimize, const std::optional<std::string>& precision, const std::string& device,
                     std::optional<bool> maps_file, bool verify, int threads, bool approximate_training,
-                    std::optional<bool> weights_only) {
+                    bool trainable, std::optional<bool> weights_only) {
   const bool mmap = maps_file.value_or(false);
   std::optional<std::string> map_location;
   if (!location.is_none())
@@ -235,6 +235,7 @@ nb::object load_any(nb::handle path, nb::handle location, const std::optional<st
                        nb::bytes(bytes.data, bytes.size), to_str(file), to_string(data_device));
   }
   if (map_location || weights_only || with_error_context(file, [&] { return is_checkpoint(bytes); })) {
+    check(!trainable, "{}: `trainable` is for a model, and this file is read as a checkpoint", file);
     DeviceCopier move(data_device);
     const bool reads_objects = weights_only == false;
     return from_stored(with_error_context(file, [&] { return read_stored(bytes, verify, reads_objects); }),
@@ -242,6 +243,7 @@ nb::object load_any(nb::handle path, nb::handle location, const std::optional<st
   }
   LoadOptions options{model.value_or(""), optimize, mmap, Device(device), verify, threads};
   options.approximate_training = approximate_training;
+  options.trainable = trainable;
   options.quiet = true;
   if (precision) options.precision = precision == "bfloat16" ? DType::bfloat16 : DType::float32;
   check(!precision || precision == to_string(*options.precision),
@@ -271,7 +273,7 @@ void bind_files(nb::module_& module) {
   module.def("_finish_export", finish_export);
   module.def("load", load_any, "path"_a, "map_location"_a = nb::none(), nb::kw_only(), "model"_a = nb::none(),
              "optimize"_a = true, "precision"_a = nb::none(), "device"_a = "cpu", "mmap"_a.none() = false,
-             "verify"_a = false, "threads"_a = 0, "approximate_training"_a = false,
+             "verify"_a = false, "threads"_a = 0, "approximate_training"_a = false, "trainable"_a = false,
              "weights_only"_a = nb::none(),
              "Opens a .pt2 archive from torch.export.save, a .taper file, or what save() wrote. With "
              "`weights_only` or `map_location`, it opens what torch.save wrote.");

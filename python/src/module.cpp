@@ -175,6 +175,7 @@ NB_MODULE(_C, module) {
   bind_tensor(module);
   bind_operators(module);
   bind_program(module);
+  bind_lora(module);
   bind_files(module);
   bind_pickling(module);
   bind_shared_memory(module);

@@ -10,7 +10,7 @@
 #include "formats/onnx/writer.h"
 #include "graph/capture.h"
 #include "graph/interpreter.h"
-#include "runtime/session.h"
+#include "runtime/editing.h"
 
 namespace taper::python {
 namespace {
@@ -152,6 +152,10 @@ void bind_testing(nb::module_& module) {
       table[to_str(op->name)] = nb::make_tuple(to_str(op->schema), op->rules->has_kernel, has_ref);
     }
     return table;
+  });
+  // The next save as .pt2 then writes the graph anew, as it does for a program that was changed.
+  module.def("_forget_archive", [](const Program& program) {
+    replace_model(program.session_(), editable_model(program.session_()));
   });
   module.def("_operators_run", [](const Program& program) {
     nb::list names;

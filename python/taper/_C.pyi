@@ -306,13 +306,15 @@ def load(
     verify: bool = False,
     threads: int = 0,
     approximate_training: bool = False,
+    trainable: bool = False,
 ) -> Program:
     """Opens a model: a .pt2 archive from `torch.export.save`, or a .taper file.
 
     `model` chooses among an archive's several programs. `optimize=False` runs the graph as exported.
     `precision="bfloat16"` runs it under autocast. `mmap` maps the file, which must then stay unchanged.
     `verify` checks a mapped file's checksums too. `threads` limits the threads of one call.
-    `approximate_training` allows training without what the export lost.
+    `approximate_training` allows training without what the export lost. With `trainable`, each parameter
+    requires grad, unless it was frozen when the model was exported or saved.
     """
 
 @overload
@@ -326,6 +328,14 @@ def load(
 ) -> Any:
     """Opens a checkpoint that `save()` or `torch.save` wrote, and runs no code from it."""
 
+def _lora_add(
+    program: Program, targets: list[str], rank: int, alpha: float, dropout: float, use_rslora: bool, /
+) -> None: ...
+def _lora_merge(program: Program, dequantize: bool, /) -> None: ...
+def _lora_remove(program: Program, /) -> None: ...
+def _lora_save(program: Program, folder: _Path, /) -> None: ...
+def _lora_load(program: Program, folder: _Path, trainable: bool, /) -> None: ...
+def _with_cross_entropy(program: Program, ignore_index: int, /) -> Program: ...
 def _autocast_types() -> tuple[dtype | None, dtype | None]: ...
 def _set_autocast_types(cpu: dtype | None, gpu: dtype | None, /) -> None: ...
 def _construct(empty: Tensor, fresh: Tensor, /) -> None: ...

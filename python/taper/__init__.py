@@ -76,6 +76,7 @@ if _TYPE_CHECKING:
     from . import jit as jit
     from . import library as library
     from . import linalg as linalg
+    from . import lora as lora
     from . import multiprocessing as multiprocessing
     from . import nn as nn
     from . import onnx as onnx

@@ -73,7 +73,7 @@ LoadOptions to_load_options(const taper_load_options* options) {
   check_options_size(options, options->size, sizeof *options, "taper_load_options");
   check_flags(options->flags, TAPER_LOAD_UNOPTIMIZED | TAPER_LOAD_NO_MMAP | TAPER_LOAD_VERIFY |
                                   TAPER_LOAD_BFLOAT16 | TAPER_LOAD_MMAP | TAPER_LOAD_APPROXIMATE_TRAINING |
-                                  TAPER_LOAD_QUIET);
+                                  TAPER_LOAD_QUIET | TAPER_LOAD_TRAINABLE);
   const auto has = [&](uint32_t flag) { return (options->flags & flag) != 0; };
   check(!has(TAPER_LOAD_MMAP) || !has(TAPER_LOAD_NO_MMAP), "the flags ask both to map the file and not to");
   return {.model = options->model ? options->model : "",
@@ -83,7 +83,8 @@ LoadOptions to_load_options(const taper_load_options* options) {
           .threads = options->threads,
           .precision = has(TAPER_LOAD_BFLOAT16) ? std::optional(DType::bfloat16) : std::nullopt,
           .approximate_training = has(TAPER_LOAD_APPROXIMATE_TRAINING),
-          .quiet = has(TAPER_LOAD_QUIET)};
+          .quiet = has(TAPER_LOAD_QUIET),
+          .trainable = has(TAPER_LOAD_TRAINABLE)};
 }
 
 DType to_dtype(int64_t code) {

@@ -57,6 +57,10 @@ Options read_options(const Options* options, const char* type) {
 LoadOptions to_load_options(const taper_load_options* options);
 DType to_dtype(int64_t code);
 
+const Program& program_of(const taper_program* handle);
+// Stores a handle to the program that `make` returns, or null if `make` throws.
+taper_status create_program(taper_program** slot, FunctionRef<Program()> make);
+
 // A tensor's handle is one reference to the tensor itself, so making a handle allocates nothing and cannot
 // fail. Null is the undefined tensor.
 taper_tensor* to_handle(const Tensor& tensor) noexcept;

@@ -45,7 +45,7 @@ struct taper_program {
     // Asking for any parameter's values would unpack all weights, so only their indices are kept here.
     std::set<std::string> seen;
     for (size_t i = 0; i < model.weights.size(); ++i) {
-      const auto& [name, kind, tensor] = model.weights[i];
+      const auto& [name, kind, tensor, is_frozen] = model.weights[i];
       if (kind != Weight::Kind::parameter) continue;
       const bool is_tied_to_earlier = tensor.numel() > 0 && !seen.insert(view_key(tensor)).second;
       if (is_tied_to_earlier) continue;
@@ -72,16 +72,20 @@ struct taper_program {
   std::vector<size_t> parameter_indices;  // Among the model's weights.
 };
 
-namespace {
+namespace taper::detail::capi {
 
 const Program& program_of(const taper_program* handle) { return given(handle, "program")->program; }
 
-taper_status create(taper_program** slot, FunctionRef<Program()> make) {
+taper_status create_program(taper_program** slot, FunctionRef<Program()> make) {
   return guarded([&] {
     taper_program*& result = cleared(slot, "program");
     result = new taper_program(make());
   });
 }
+
+}  // namespace taper::detail::capi
+
+namespace {
 
 template <class T>
 const T& at_index(const std::vector<T>& items, size_t index) {
@@ -118,16 +122,16 @@ void check_target(const TensorDescription& output, const Shape& shape, const Ten
 }  // namespace
 
 taper_status taper_load(const char* path, const taper_load_options* options, taper_program** program) {
-  return create(program, [&] { return load(given(path, "path"), to_load_options(options)); });
+  return create_program(program, [&] { return load(given(path, "path"), to_load_options(options)); });
 }
 
 taper_status taper_load_from_memory(const void* data, size_t size, const taper_load_options* options,
                                     taper_program** program) {
-  return create(program, [&] { return load_from_memory(data, size, to_load_options(options)); });
+  return create_program(program, [&] { return load_from_memory(data, size, to_load_options(options)); });
 }
 
 taper_status taper_program_clone(const taper_program* program, taper_program** clone) {
-  return create(clone, [&] { return program_of(program).clone(); });
+  return create_program(clone, [&] { return program_of(program).clone(); });
 }
 
 void taper_program_free(taper_program* program) { delete program; }

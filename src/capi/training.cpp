@@ -38,6 +38,10 @@ taper_status taper_tensor_set_requires_grad(taper_tensor* tensor, int32_t requir
   return guarded([&] { from_handle(given(tensor, "tensor")).requires_grad_(requires_grad != 0); });
 }
 
+int32_t taper_tensor_requires_grad(const taper_tensor* tensor) {
+  return tensor && from_handle(tensor).requires_grad() ? 1 : 0;
+}
+
 taper_status taper_tensor_grad(const taper_tensor* tensor, taper_tensor** grad) {
   return guarded([&] {
     const std::span slot = cleared(grad, 1, "grad");

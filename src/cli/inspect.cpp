@@ -74,7 +74,7 @@ void add_weights(const Exported& model, Report& report) {
   std::set<const Storage*> stored;
   double parameters = 0;
   double bytes = 0;
-  for (const auto& [name, kind, t] : model.weights) {
+  for (const auto& [name, kind, t, is_frozen] : model.weights) {
     if (kind == Weight::Kind::parameter && counted.insert(pointer(t)).second)
       parameters += static_cast<double>(t.numel());
     if (stored.insert(storage_of(t)).second) bytes += static_cast<double>(storage_of(t)->size);

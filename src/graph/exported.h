@@ -19,9 +19,13 @@ struct Weight {
   // and a constant is a plain tensor attribute or a literal.
   enum class Kind : uint8_t { parameter, buffer, transient_buffer, constant };
 
+  // Whether it requires grad in a program that is loaded with `trainable`.
+  bool is_trainable() const { return kind == Kind::parameter && !is_frozen && !is_integral(tensor.dtype()); }
+
   std::string name;
   Kind kind;
   Tensor tensor;
+  bool is_frozen = false;  // Whether the file records that this parameter does not require grad.
 };
 
 // A weight that a .taper file stores only in packed form. Several weights may be packed into one tensor.

@@ -23,6 +23,9 @@ struct Tree {
   Kind kind = Kind::leaf;
   std::vector<Tree> children;
   Values keys;  // For a dict or a named tuple, the key of each child.
+  // For a class other than tuple, list and dict, the type and the context by which PyTorch rebuilds it.
+  std::string python_type = {};
+  std::string python_context = {};
 };
 
 class Signature {

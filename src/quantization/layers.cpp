@@ -22,9 +22,8 @@ bool is_untransposed_convolution(const Node& node) {
          !node.input("transposed").as<bool>();
 }
 
-// `index` is the node's position in the graph.
-std::optional<WeightUse> match_weight_use(const Node& node, size_t index) {
-  if (!node.op || node.autocast || !has_one_tensor_result(node)) return std::nullopt;
+std::optional<WeightUse> match_weight_argument(const Node& node, size_t index) {
+  if (!node.op || !has_one_tensor_result(node)) return std::nullopt;
   using Kind = WeightUse::Kind;
   const auto use = [&](Kind kind, std::string_view input, std::string_view weight, bool is_transposed) {
     return WeightUse{index, kind, input, weight, node.input(weight).get<Tensor>(), is_transposed};
@@ -124,6 +123,13 @@ void make_names_distinct(std::vector<Layer>& layers) {
 
 }  // namespace
 
+std::optional<WeightUse> match_weight_use(const Graph& graph, size_t index, const ConstantValues& constants) {
+  const Node& node = graph.nodes[index];
+  std::optional<WeightUse> use = match_weight_argument(node, index);
+  if (use && calls<nodes::bmm>(node)) use->matrix = repeated_matrix(constants, use->matrix);
+  return use && use->matrix.defined() ? use : std::nullopt;
+}
+
 bool is_tensor_sum(const Node& node) {
   return calls<nodes::add_Tensor>(node) || node.op == &form_add__Tensor;
 }
@@ -147,10 +153,9 @@ std::vector<Layer> find_layers(const Exported& model) {
   std::map<const Storage*, size_t> layer_by_storage;
   for (size_t i = 0; i < model.graph.nodes.size(); ++i) {
     const Node& node = model.graph.nodes[i];
-    std::optional<WeightUse> use = match_weight_use(node, i);
-    if (!use) continue;
-    if (calls<nodes::bmm>(node)) use->matrix = repeated_matrix(constants, use->matrix);
-    const Weight* source = use->matrix.defined() ? constants.source_of(use->matrix) : nullptr;
+    const std::optional<WeightUse> use = match_weight_use(model.graph, i, constants);
+    if (!use || node.autocast) continue;
+    const Weight* source = constants.source_of(use->matrix);
     if (!source || !is_floating_point(source->tensor.dtype())) continue;
     const bool is_prepared = calls<nodes::fake_quantize_weight>(constants.producer(use->matrix));
     if (is_prepared || !can_quantize(*use, node, constants.value_of(use->matrix))) continue;

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/exported.h"
+#include "quantization/constants.h"
 
 namespace taper::detail {
 
@@ -67,6 +67,10 @@ struct Layer {
   // If these are defined, they were chosen on calibration data. Otherwise the weight is rounded by itself.
   IntegerWeight integers = {};
 };
+
+// Returns how the node at that index uses a weight, if it is a matmul, a convolution or a lookup. The weight
+// may be any value of the graph.
+std::optional<WeightUse> match_weight_use(const Graph& graph, size_t index, const ConstantValues& constants);
 
 int64_t weight_bits(const Layer& layer, Scheme scheme);
 

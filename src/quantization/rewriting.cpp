@@ -13,6 +13,8 @@
 #include "graph/pass.h"
 #include "quantization/constants.h"
 #include "quantization/finiteness.h"
+#include "runtime/editing.h"
+#include "runtime/weight_editing.h"
 
 namespace taper::detail {
 namespace {
@@ -237,66 +239,9 @@ class FakeQuantizer {
   std::set<Symbol> convolution_results_;  // Of quantized convolutions, before or after a batch norm.
 };
 
-// Calls `body` once for each mode, while model.graph is that mode's graph.
-void for_each_mode(Exported& model, FunctionRef<void(bool training)> body) {
-  body(false);
-  if (!model.training) return;
-  std::swap(model.graph, model.training->graph);
-  body(true);
-  std::swap(model.graph, model.training->graph);
-}
-
-// Adds a buffer to the model. It returns the buffer's index among the weights, and so among each graph's
-// inputs.
+// Returns the buffer's index among the weights.
 size_t add_buffer(Exported& model, const std::string& name, const Tensor& t) {
-  for_each_mode(model, [&](bool) {
-    const Tensor value = model.graph.add_tensor(t, 0);
-    model.graph.inputs.insert(model.graph.inputs.begin() + std::ssize(model.weights), value);
-  });
-  model.weights.push_back({name, Weight::Kind::buffer, t});
-  return model.weights.size() - 1;
-}
-
-// Adds the operators that the rewriting has brought in to the model's list of those that it needs.
-void update_operator_list(Exported& model) {
-  for_each_mode(model, [&](bool) {
-    for (const Node& node : model.graph.nodes) {
-      if (node.op && !node.op->name.starts_with("taper::")) model.operators.emplace(node.op->name);
-    }
-  });
-}
-
-// Returns, for each weight, whether the graph of either mode reads it.
-std::vector<bool> find_read_weights(Exported& model) {
-  std::vector<bool> is_read(model.weights.size());
-  for_each_mode(model, [&](bool) {
-    std::set<Symbol> read;
-    const auto note = [&](Symbol symbol) { read.insert(symbol); };
-    for (const Node& node : model.graph.nodes) for_symbols(node.inputs, note);
-    for_symbols(model.graph.outputs, note);
-    for (size_t i = 0; i < is_read.size(); ++i) {
-      if (read.contains(symbol_of(model.graph.inputs[i]))) is_read[i] = true;
-    }
-  });
-  return is_read;
-}
-
-// Drops the weights that were read before the rewriting, and are not now. Those that were never read stay,
-// such as the counters that training adds to.
-void drop_unread_weights(Exported& model, const std::vector<bool>& was_read) {
-  const std::vector<bool> is_read = find_read_weights(model);
-  // This goes by storage, so that a tied weight is dropped under all its names or none.
-  std::map<const Storage*, bool> is_needed;
-  for (size_t i = 0; i < model.weights.size(); ++i) {
-    if (is_read[i] || (i < was_read.size() && was_read[i]))
-      is_needed[storage_of(model.weights[i].tensor)] |= is_read[i];
-  }
-  for (auto i = std::ssize(model.weights) - 1; i >= 0; --i) {
-    const auto found = is_needed.find(storage_of(model.weights[i].tensor));
-    if (found == is_needed.end() || found->second) continue;
-    model.weights.erase(model.weights.begin() + i);
-    for_each_mode(model, [&](bool) { model.graph.inputs.erase(model.graph.inputs.begin() + i); });
-  }
+  return add_weight(model, {name, Weight::Kind::buffer, t});
 }
 
 // A weight that is quantized in two ways, such as whole and transposed, gives two buffers of one name.
@@ -330,20 +275,7 @@ class WeightQuantizer {
       const size_t index = find_or_add(weight, *constants.source_of(fake->self), bits, fake->uneven.value());
       const auto& values = model_.graph.inputs[index].get<Tensor>();
       const auto& scales = model_.graph.inputs[index + 1].get<Tensor>();
-      Node& node = model_.graph.nodes[i];
-      if (bits == 4) {
-        set_call(node, nodes::dequantize_int4{
-                         .self = values, .scales = scales, .dtype = weight.dtype(), .uneven = fake->uneven});
-      } else {
-        set_call(node, nodes::dequantize_per_channel{.input = values,
-                                                     .scales = scales,
-                                                     .zero_points = {},
-                                                     .axis = 0,
-                                                     .quant_min = -127,
-                                                     .quant_max = 127,
-                                                     .dtype = DType::int8,
-                                                     .out_dtype = weight.dtype()});
-      }
+      set_dequantization(model_.graph.nodes[i], {values, scales}, weight.dtype(), fake->uneven.value());
     }
     remove_dead_code(model_.graph);
   }
@@ -367,7 +299,7 @@ class WeightQuantizer {
         return index;
     }
     candidates.push_back(add_buffer(model_, source.name, values));
-    add_buffer(model_, source.name + "_scale", scales);
+    add_buffer(model_, source.name + kScaleSuffix, scales);
     return candidates.back();
   }
 
@@ -377,6 +309,22 @@ class WeightQuantizer {
 };
 
 }  // namespace
+
+void set_dequantization(Node& node, const IntegerWeight& weight, DType dtype, bool uneven) {
+  if (weight.values.dtype() == DType::uint8) {
+    set_call(node, nodes::dequantize_int4{
+                     .self = weight.values, .scales = weight.scales, .dtype = dtype, .uneven = uneven});
+    return;
+  }
+  set_call(node, nodes::dequantize_per_channel{.input = weight.values,
+                                               .scales = weight.scales,
+                                               .zero_points = {},
+                                               .axis = 0,
+                                               .quant_min = -127,
+                                               .quant_max = 127,
+                                               .dtype = DType::int8,
+                                               .out_dtype = dtype});
+}
 
 Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme,
                                 std::span<const std::string> excluded) {
@@ -394,7 +342,7 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
     const std::string& weight_name = layers[i].paths[1];
     if (!scales.defined()) continue;
     const auto [entry, is_new] = added_scales.try_emplace(storage_of(scales));
-    if (is_new) entry->second = add_buffer(model, weight_name + "_balance", scales);
+    if (is_new) entry->second = add_buffer(model, weight_name + kBalanceSuffix, scales);
     column_scale_inputs[i] = entry->second;
   }
   for_each_mode(model, [&](bool training) {
@@ -406,7 +354,7 @@ Exported with_fake_quantization(Exported model, std::span<const Layer> layers, S
   model.archive = {};
   model.deflated_archive_size = 0;
   model.payloads.clear();
-  update_operator_list(model);
+  list_operators(model);
   return model;
 }
 
@@ -420,7 +368,7 @@ Exported with_quantized_weights(Exported model, std::span<const Layer> layers) {
         "the program has no fake-quantized weight. Call prepare_qat() first");
   drop_unread_weights(model, was_read);
   make_weight_names_unique(model);
-  update_operator_list(model);
+  list_operators(model);
   return model;
 }
 

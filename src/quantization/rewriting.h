@@ -12,6 +12,13 @@
 
 namespace taper::detail {
 
+// What a weight's name gets at its end, to name the buffer of its scales and that of its column scales.
+inline constexpr const char* kScaleSuffix = "_scale";
+inline constexpr const char* kBalanceSuffix = "_balance";
+
+// Makes `node` dequantize those values of the graph to `dtype`. `uneven` is as for quantize_weight.
+void set_dequantization(Node& node, const IntegerWeight& weight, DType dtype, bool uneven);
+
 // Inserts fake quantization of the layers' weights, and of their inputs if the scheme quantizes activations.
 // Nodes in the `excluded` modules are left as they are.
 Exported with_fake_quantization(Exported model, std::span<const Layer> layers, Scheme scheme,

@@ -69,7 +69,7 @@ TensorDict Program::state_dict() const {
   TensorDict state;
   const TensorList& tensors = shared_->weights();
   for (size_t i = 0; i < tensors.size(); ++i) {
-    const auto& [name, kind, loaded] = shared_->model().weights[i];
+    const auto& [name, kind, loaded, is_frozen] = shared_->model().weights[i];
     if (kind == Weight::Kind::parameter || kind == Weight::Kind::buffer)
       state[name] = detail::bare(tensors[i]);
   }

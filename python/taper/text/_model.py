@@ -13,7 +13,9 @@ from ._generation import GenerationMethods
 from ._speech import SpeechMethods
 from ._tokenizer import Tokenizer
 
-_PROGRAM_OPTIONS = "model device threads precision optimize mmap verify approximate_training".split()
+_PROGRAM_OPTIONS = (
+    "model device threads precision optimize mmap verify approximate_training trainable".split()
+)
 
 
 class Model(EncodingMethods, ChatMethods, GenerationMethods, SpeechMethods):

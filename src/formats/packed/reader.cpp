@@ -196,7 +196,7 @@ class PackedReader {
     for (const stored::Weight* weight : *program.weights()) {
       storage(weight->tensor()->storage());
       model_.weights.push_back({text(weight->name()), checked_enum<Weight::Kind>(weight->kind()),
-                                tensor(*weight->tensor(), true)});
+                                tensor(*weight->tensor(), true), weight->is_frozen()});
     }
     std::vector<Tiling> tilings;
     std::vector<bool> is_tiled(storages_.size());
@@ -416,6 +416,10 @@ class PackedReader {
     check_limit(Limit::nesting, depth, "the arguments or results are nested more than {} deep");
     Tree result{checked_enum<Tree::Kind>(stored.kind()), {}, values(stored.keys())};
     for (const stored::Tree* child : *stored.children()) result.children.push_back(tree(*child, depth + 1));
+    if (kHasTraining && stored.python_type() && stored.python_context()) {
+      result.python_type = text(stored.python_type());
+      result.python_context = text(stored.python_context());
+    }
     const bool has_keys = result.kind == Tree::Kind::dict || result.kind == Tree::Kind::named_tuple;
     expect((result.keys.size() == result.children.size() || (!has_keys && result.keys.empty())) &&
                (result.kind != Tree::Kind::leaf || result.children.empty()) &&

@@ -53,7 +53,7 @@ class PackedWriter {
   void write(const Exported& model, const OptimizedForFile& optimized, File& file) {
     const auto weights = list(model.weights, [&](const Weight& weight) {
       return stored::CreateWeight(builder_, text(weight.name), static_cast<stored::WeightKind>(weight.kind),
-                                  constant(weight.tensor));
+                                  constant(weight.tensor), weight.is_frozen);
     });
     const auto tilings = list(optimized.tilings, [&](const Tiling& tiling) {
       const auto weight = constant(tiling.weight);
@@ -290,7 +290,7 @@ class PackedWriter {
   Offset<stored::Tree> tree(const Tree& source) {
     const auto children = list(source.children, [&](const Tree& child) { return tree(child); });
     return stored::CreateTree(builder_, static_cast<stored::TreeKind>(source.kind), children,
-                              values(source.keys));
+                              values(source.keys), text(source.python_type), text(source.python_context));
   }
 
   Offset<stored::Signature> signature(const Signature& source) {

@@ -26,6 +26,7 @@ std::optional<Shape> read_examples(const Json& list);
 DType read_dtype(const Json& code);
 // Reads a tensor's dtype, sizes and strides. A symbolic size is replaced by its example.
 Spec read_spec(const Json& meta);
+bool read_requires_grad(const Json& meta);
 // Reads a constant argument from the one member of its tagged union, such as "as_int".
 Value read_literal(const Json& choice);
 

@@ -1,12 +1,13 @@
 #include "formats/pt2/manifest.h"
 
+#include "formats/containers/json_writer.h"
 #include "formats/pt2/modes.h"
 #include "formats/pt2/module_records.h"
 
 namespace taper::detail {
 namespace {
 
-constexpr int64_t kManifestVersion = 1;
+constexpr int64_t kManifestVersion = 2;
 
 void read_mode_entry(const Json& entry, Signature& signature, LostGradients& lost) {
   for (const Json& guard : entry["guards"].items()) signature.add_guard(std::string(guard.string()));
@@ -61,21 +62,51 @@ void read_manifest(std::string_view manifest, std::string_view training_graph, F
                    Exported& out) {
   const JsonDocument document(manifest);
   const Json root = document.root();
-  check(root["version"].integer() == kManifestVersion, "it has version {}, and this Taper reads version {}",
-        root["version"].integer(), kManifestVersion);
-  // The manifest overrides what infer_modes() guessed. The main graph is of eval mode, even if it is random.
-  out.is_training = false;
-  warn_of_training(out, false);
+  const int64_t version = root["version"].integer();
+  check(version >= 1 && version <= kManifestVersion,
+        "it has version {}, and this Taper reads up to version {}", version, kManifestVersion);
+  // The manifest overrides what infer_modes() guessed. A graph of eval mode is one even if it is random.
+  out.is_training = version > 1 && root["is_training"].boolean();
+  warn_of_training(out, out.is_training);
   out.training_refusal = root["training"]["refusal"].string();
   read_mode_entry(root["eval"], out.signature, out.lost_gradients);
   if (!training_graph.empty())
     with_error_context(kTrainingGraphFile, [&] { read_training_graph(training_graph, find_weight, out); });
   if (out.training) read_mode_entry(root["training"], out.training->signature, out.training->lost_gradients);
-  check(out.training || !out.training_refusal.empty(), "the archive lacks {}", kTrainingGraphFile);
+  check(out.training || !out.training_refusal.empty() || version > 1, "the archive lacks {}",
+        kTrainingGraphFile);
   for (const Json& entry : root["defaults"].members()) {
     out.signature.add_default(out.signature.index_of(entry.name()),
                               {out.signature.index_of(entry["like"].string()), entry["value"].integer()});
   }
+  for (const Json& entry : version > 1 ? root["twins"].members() : std::vector<Json>())
+    out.signature.add_twins(out.signature.index_of(entry.name()), out.signature.index_of(entry.string()));
+}
+
+std::string write_manifest(const Exported& model) {
+  const auto mode_entry = [](const LostGradients& lost) {
+    const JsonObject gradients =
+        JsonObject().encoded("names", json_array(lost.names, json_string)).add("reason", lost.reason);
+    return JsonObject().encoded("guards", json_list({})).add("lost_gradients", gradients);
+  };
+  const std::vector<Signature::Input>& inputs = model.signature.inputs;
+  JsonObject defaults;
+  for (const auto& [input, fill] : model.signature.defaults())
+    defaults.add(inputs[input].name,
+                 JsonObject().add("like", inputs[fill.like].name).add("value", fill.value));
+  JsonObject twins;
+  for (const auto& [unread, read] : model.signature.twins())
+    twins.add(inputs[unread].name, inputs[read].name);
+  const LostGradients& lost_in_training =
+      model.training ? model.training->lost_gradients : model.lost_gradients;
+  return JsonObject()
+      .add("version", kManifestVersion)
+      .add("is_training", model.is_training)
+      .add("defaults", defaults)
+      .add("twins", twins)
+      .add("eval", mode_entry(model.lost_gradients))
+      .add("training", mode_entry(lost_in_training).add("refusal", model.training_refusal))
+      .text();
 }
 
 }  // namespace taper::detail

@@ -41,6 +41,10 @@ Tree read_tree(const Json& json, const std::optional<Json>& named_tuples, int de
   const std::string_view name = type->string();
   tree.kind = name.ends_with("list") || name == "collections.deque" ? Tree::Kind::list : Tree::Kind::tuple;
   const std::optional<Json> context = json.find("context");
+  if (!name.starts_with("builtins.") && context && context->is_string()) {
+    tree.python_type = name;
+    tree.python_context = context->string();
+  }
   if (name == "builtins.tuple" || tree.kind == Tree::Kind::list || !context) return tree;
   const bool named = name == "collections.namedtuple";
   const std::optional<Json> fields =
@@ -149,7 +153,8 @@ class ProgramReader {
     if (kind == "parameter") weight_kind = Weight::Kind::parameter;
     if (kind == "buffer")
       weight_kind = spec["persistent"].boolean() ? Weight::Kind::buffer : Weight::Kind::transient_buffer;
-    out_.weights.push_back({name, weight_kind, find_weight(name)});
+    const std::optional<Json> meta = graph_json_["tensor_values"].find(spec["arg"]["name"].string());
+    out_.weights.push_back({name, weight_kind, find_weight(name), meta && !read_requires_grad(*meta)});
     return out_.weights.back().tensor;
   }
 

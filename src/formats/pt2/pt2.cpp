@@ -36,6 +36,7 @@ class ArchiveWeights {
     for (const Json& entry : document.root()["config"].members()) {
       tensors_[std::string(entry.name())] =
           with_error_context(format("weight '{}'", entry.name()), [&] { return view(folder, entry); });
+      is_frozen_[std::string(entry.name())] = !read_requires_grad(entry["tensor_meta"]);
     }
   }
 
@@ -43,6 +44,12 @@ class ArchiveWeights {
     const auto found = tensors_.find(name);
     check(found != tensors_.end(), "the archive holds no data for weight '{}'", name);
     return found->second;
+  }
+
+  // Where the archive describes its weights, that is what PyTorch goes by, and not the graph's description.
+  void mark_frozen(Weight& weight) const {
+    if (const auto found = is_frozen_.find(weight.name); found != is_frozen_.end())
+      weight.is_frozen = found->second;
   }
 
  private:
@@ -65,6 +72,7 @@ class ArchiveWeights {
   Exported& out_;
   std::map<std::string, std::shared_ptr<Storage>> storages_;
   std::map<std::string, Tensor> tensors_;
+  std::map<std::string, bool> is_frozen_;
 };
 
 // Returns the name of the program to read. `wanted` is the user's choice, or empty.
@@ -209,6 +217,7 @@ Exported read_pt2(const Bytes& bytes, const std::string& model) {
     }
   }
   read_contents(zip, entries, [&](const std::string& name) { return weights.find(name); }, out);
+  for (Weight& weight : out.weights) weights.mark_frozen(weight);
   // A storage that no graph reads is freed on return, so its entry must be forgotten. Saving copies that
   // entry.
   std::set<const Storage*> taken;

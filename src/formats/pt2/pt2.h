@@ -13,6 +13,12 @@ using FindWeight = FunctionRef<Tensor(const std::string&)>;
 // Reads the one program of an archive whose weights are stored elsewhere.
 Exported read_pt2_without_weights(const Bytes& bytes, FindWeight find_weight);
 
+// Whether the model has the archive that it came from, with an entry for each weight.
+bool has_own_archive(const Exported& model);
+
+// Writes a model that has no such archive. It must use only PyTorch's operators, and no constant tensors.
+void write_new_pt2(const Exported& model, ByteSink& file);
+
 // Writes the archive that `model` came from, with `weights` as the values of its weights, and with
 // `extra_files` in place of the files of their names. Two things that may be private are left out: the
 // folders in tracebacks, and the rest of any tensor that an example input was a view of.

@@ -45,6 +45,11 @@ Spec read_spec(const Json& meta) {
   return spec;
 }
 
+bool read_requires_grad(const Json& meta) {
+  const std::optional<Json> flag = meta.find("requires_grad");
+  return !flag || flag->boolean();
+}
+
 Value read_literal(const Json& choice) {
   const std::string_view tag = choice.name();
   if (tag == "as_none") return {};

@@ -79,6 +79,35 @@ void write_with(const Bytes& archive, NewContents contents,
   copy_entries(zip, has_folder ? "archive/" : "", contents, zip.has(extra + kManifestFile), file);
 }
 
+// Returns the name of the entry that describes the weights, and its text with the model's record of which are
+// frozen. Both are empty for an archive of several programs, or from before PyTorch 2.9.
+std::pair<std::string, std::string> describe_weights_again(const Bytes& archive, const Exported& model) {
+  ZipReader zip(archive);
+  zip.enter_folder_of("archive_format");
+  std::vector<std::string> names = zip.names();
+  std::erase_if(names, [](const std::string& name) {
+    return !name.starts_with("data/weights/") || !name.ends_with("_weights_config.json");
+  });
+  if (names.size() != 1) return {};
+  std::map<std::string_view, bool> requires_grad;
+  for (const Weight& weight : model.weights) {
+    if (weight.kind == Weight::Kind::parameter) requires_grad[weight.name] = weight.is_trainable();
+  }
+  std::string text(zip.read(names[0]).text());
+  const JsonDocument document(text);
+  // Each weight has the key once, so the text has them in the order of the weights.
+  constexpr std::string_view kKey = R"("requires_grad":)";
+  size_t start = 0;
+  for (const Json& entry : document.root()["config"].members()) {
+    const size_t key = text.find(kKey, start);
+    if (key == std::string::npos) return {};
+    start = key + kKey.size();
+    if (const auto flag = requires_grad.find(entry.name()); flag != requires_grad.end())
+      text.replace(start, text.find_first_of(",}", start) - start, flag->second ? " true" : " false");
+  }
+  return {names[0], text};
+}
+
 }  // namespace
 
 Bytes own_elements_only(const Bytes& sample_inputs) {
@@ -130,19 +159,23 @@ std::pair<Bytes, int64_t> deflate_without_weights(const Exported& model) {
   return {deflated.slice(0, static_cast<int64_t>(size)), std::ssize(whole.text)};
 }
 
+bool has_own_archive(const Exported& model) {
+  const auto has_entry = [&](const Weight& w) { return model.payloads.contains(storage_of(w.tensor)); };
+  return model.archive.size > 0 && std::ranges::all_of(model.weights, has_entry);
+}
+
 void write_pt2(const Exported& model, const TensorList& weights, ByteSink& file,
                const std::map<std::string, std::string>& extra_files) {
-  const auto has_entry = [&](const Weight& w) { return model.payloads.contains(storage_of(w.tensor)); };
-  check(model.archive.size > 0 && std::ranges::all_of(model.weights, has_entry),
-        "the program was quantized, or packed from an archive of several, and so has no .pt2 form. Save it "
-        "as .taper");
   NewContents contents;
   for (size_t i = 0; i < weights.size(); ++i) {
     const auto& [entry, inner] = model.payloads.at(storage_of(model.weights[i].tensor));
     const Storage& storage = *storage_of(weights[i]);
     contents[entry][inner] = {reinterpret_cast<const char*>(storage.data), static_cast<size_t>(storage.size)};
   }
-  write_with(inflated_archive(model), std::move(contents), extra_files, file);
+  const Bytes archive = inflated_archive(model);
+  const auto [config_name, config] = describe_weights_again(archive, model);
+  if (!config.empty()) contents[config_name][""] = config;
+  write_with(archive, std::move(contents), extra_files, file);
 }
 
 }  // namespace taper::detail

@@ -53,6 +53,15 @@ Exported read_program_file(const Bytes& bytes, const LoadOptions& options) {
   return model;
 }
 
+// Returns whether any parameter then requires grad.
+bool require_grad_as_recorded(const ProgramSession& session) {
+  const std::vector<Weight>& weights = session.model().weights;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (weights[i].is_trainable()) session.own_weights().shown()[i].requires_grad_();
+  }
+  return std::ranges::any_of(weights, &Weight::is_trainable);
+}
+
 Program load_copy(const void* data, size_t size, const char* name, const LoadOptions& options) {
   Bytes bytes = with_error_context(name, [&] {
     check(data && size > 0, "it is empty");
@@ -84,12 +93,13 @@ Program make_program(Exported model, const std::string& name, const LoadOptions&
   auto shared = std::make_shared<SharedProgram>(std::move(model), name, options.optimize);
   auto session = std::make_shared<ProgramSession>(std::move(shared));
   session->threads = options.threads;
-  if (options.device.is_meta()) {
+  if (options.device.is_meta())
     session->own_weights().show_as_meta();
-  } else {
+  else
     move_session(*session, options.device);
-    session->prepare(std::move(optimized));
-  }
+  // A graph that was optimized for fixed weights would never run in a program that is to be trained.
+  const bool is_trained = options.trainable && require_grad_as_recorded(*session);
+  if (!options.device.is_meta() && !is_trained) session->prepare(std::move(optimized));
   return Program(std::move(session));
 }
 

@@ -6,6 +6,7 @@
 #include "formats/pt2/modes.h"
 #include "formats/pt2/pt2.h"
 #include "runtime/executable.h"
+#include "runtime/files/pt2_lowering.h"
 #include "runtime/modes.h"
 #include "runtime/weights/packing.h"
 
@@ -29,13 +30,20 @@ OptimizedForFile optimize_for_file(const Exported& model, bool training) {
   return optimized ? pack_for_file(std::move(*optimized), model, state.in_any_mode) : OptimizedForFile();
 }
 
+// The archive that the model came from is copied if it still describes the model, as it records more.
+void save_pt2(Exported model, AtomicFile& file) {
+  if (has_own_archive(model)) return write_pt2(model, weights_of(model), file);
+  lower_for_pt2(model);
+  write_new_pt2(model, file);
+}
+
 void save_model(const Exported& model, const std::string& path) {
   check(is_program_file_name(path), "the name must end in .pt2, .taper or .onnx");
   const bool training = model.starts_training.value_or(model.is_training);
   if (extension_of(path) == ".onnx") return save_onnx(model, training, path);
   AtomicFile file(path);
   if (extension_of(path) == ".pt2")
-    write_pt2(model, weights_of(model), file);
+    save_pt2(model, file);
   else
     write_packed_file(model, optimize_for_file(model, training), file);
   file.commit();
@@ -59,7 +67,10 @@ Exported snapshot_of(const ProgramSession& session) {
   DeviceCopier to_cpu{Device()};
   std::map<std::shared_ptr<Storage>, std::shared_ptr<Storage>> external;
   const TensorList& weights = session.weights();
+  // A program that is not being trained keeps what its file recorded.
+  const bool is_trained = std::ranges::any_of(weights, &Tensor::requires_grad);
   for (size_t i = 0; i < weights.size(); ++i) {
+    if (is_trained) snapshot.weights[i].is_frozen = !weights[i].requires_grad();
     const Tensor on_cpu = to_cpu(weights[i]);
     const std::shared_ptr<Storage>& storage = on_cpu.impl_().storage;
     std::shared_ptr<Storage>& shown = external[storage];

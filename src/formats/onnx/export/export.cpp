@@ -129,7 +129,7 @@ class Exporter {
       if (aliases.is_written(graph_.inputs[i])) state.try_emplace(storage_of(model_.weights[i].tensor));
     }
     for (size_t i = 0; i < model_.weights.size(); ++i) {
-      const auto& [name, kind, t] = model_.weights[i];
+      const auto& [name, kind, t, is_frozen] = model_.weights[i];
       const auto found = state.find(storage_of(t));
       if (found == state.end() || t.numel() == 0) {
         inputs[i] = lowering_.define(graph_.inputs[i], builder().constant(t, builder().claim(name)));
