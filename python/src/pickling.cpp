@@ -26,7 +26,7 @@ int lend_storage(PyObject* object, Py_buffer* view, int flags) {
     PyErr_SetString(PyExc_BufferError, "the storage is not in CPU memory");
     return -1;
   }
-  if (PyBuffer_FillInfo(view, object, storage.data, storage.size, 1, flags) != 0) return -1;
+  if (PyBuffer_FillInfo(view, object, storage.elements(), storage.size, 1, flags) != 0) return -1;
   storage.lend();
   return 0;
 }

@@ -252,6 +252,7 @@ class BackwardPass {
     const OutputReadyCallback early{wanted_early, accumulate_now};
     TensorList grads(needs.size());
     if (std::ranges::any_of(task.grads, &Tensor::defined)) {
+      if (!retain_graph) node.expect_release();
       grads =
           node.apply_early(std::move(task.grads), needs, task.node, wanted_early.empty() ? nullptr : &early);
     }

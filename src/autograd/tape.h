@@ -49,6 +49,8 @@ class BackwardNode {
                                  const OutputReadyCallback* /*early*/) {
     return apply(std::move(grads), needs, self);
   }
+  // Says that release() will follow the next apply(), which may therefore free saved tensors as it goes.
+  virtual void expect_release() {}
   // Frees the saved tensors.
   virtual void release() {}
   virtual std::string name() const = 0;

@@ -47,6 +47,7 @@ size_t size_class(size_t bytes) {
 
 constinit std::atomic<int64_t> held_bytes{0};  // This includes the blocks in the cache.
 constinit std::mutex cache_mutex;
+constinit thread_local bool is_thread_frugal = false;  // See FrugalScope.
 
 bool is_within_limit(size_t capacity) {
   const int64_t room = get_limit(Limit::memory_bytes) - held_bytes.load(std::memory_order_relaxed);
@@ -104,6 +105,9 @@ class BlockCache {
     // The block that the caller will allocate can serve in place of this slightly smaller one. Freeing the
     // smaller one means that sizes which creep upwards leave no trail of useless blocks.
     if (outgrown != blocks_.end()) free_block(remove(outgrown));
+    if (is_thread_frugal && capacity >= kMinPagedBytes) {
+      for (const size_t before = bytes_; !blocks_.empty() && before - bytes_ < capacity;) free_oldest();
+    }
     return {nullptr, capacity};
   }
 
@@ -275,6 +279,10 @@ CacheAllowance::CacheAllowance(int64_t bytes, int64_t blocks) : bytes_(bytes), b
 }
 
 CacheAllowance::~CacheAllowance() { BlockCache::get().raise_limits(-bytes_, -blocks_); }
+
+FrugalScope::FrugalScope(bool is_frugal) : was_frugal_(std::exchange(is_thread_frugal, is_frugal)) {}
+
+FrugalScope::~FrugalScope() { is_thread_frugal = was_frugal_; }
 
 int64_t held_memory() { return held_bytes; }
 

@@ -91,6 +91,20 @@ class CacheAllowance {
   int64_t blocks_;
 };
 
+// While this object lives, a request of this thread that no cached block can serve first returns as many
+// cached bytes to the system. The process then grows only as the memory in use does, at the price of page
+// faults.
+class FrugalScope {
+ public:
+  explicit FrugalScope(bool is_frugal);
+  FrugalScope(const FrugalScope&) = delete;
+  FrugalScope& operator=(const FrugalScope&) = delete;
+  ~FrugalScope();
+
+ private:
+  bool was_frugal_;
+};
+
 // The bytes in all buffers, including the freed ones in the cache.
 int64_t held_memory();
 // Returns the cached blocks to the system.

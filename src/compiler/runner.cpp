@@ -37,9 +37,10 @@ Runner::Runner(Graph graph, bool optimized, Device device)
       executor_(optimized ? std::make_unique<Executor>(interpreter_) : nullptr),
       constants_(constant_storages(interpreter_.graph())) {}
 
-Values Runner::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) const {
+Values Runner::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready,
+                   std::span<Value> donated) const {
   const DispatchGuard on_device(dispatch_state().on_device(device_));
-  Values outputs = executor_ ? executor_->run(inputs, on_ready) : interpreter_.run(inputs);
+  Values outputs = executor_ ? executor_->run(inputs, on_ready, donated) : interpreter_.run(inputs);
   // An output that is a constant is copied. If several lie in one storage, the whole storage is copied once,
   // so that they remain views of one another.
   std::map<const Storage*, std::shared_ptr<Storage>> copies;

@@ -19,7 +19,9 @@ class Runner {
   Runner(Graph graph, bool optimized, Device device);
 
   // The outputs never share memory with the graph's constants, so the caller may write to them.
-  Values run(std::span<const Value> inputs, const OutputReadyCallback* on_ready = nullptr) const;
+  // See Executor::run() for the other arguments.
+  Values run(std::span<const Value> inputs, const OutputReadyCallback* on_ready = nullptr,
+             std::span<Value> donated = {}) const;
   const Interpreter& interpreter() const { return interpreter_; }
 
  private:

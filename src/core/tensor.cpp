@@ -82,13 +82,13 @@ void Storage::allocate_memory() {
 
 std::shared_ptr<Storage> Storage::copy(Device to) const {
   auto result = std::make_shared<Storage>(size, to);
-  copy_bytes(result->data, to, data, device, size);
+  copy_bytes(result->data, to, elements(), device, size);
   return result;
 }
 
 void Storage::grow(int64_t bytes) {
   Allocation larger = backend_of(device).allocate(device, bytes);
-  copy_bytes(larger.data, device, data, device, size);
+  copy_bytes(larger.data, device, elements(), device, size);
   // A graph from a file can resize a tensor, and must not see what the memory held before.
   if (has_host_memory(device)) std::fill(larger.data + size, larger.data + bytes, std::byte{});
   data = larger.data;
@@ -175,14 +175,14 @@ void fail_not_on_cpu(const Tensor& t) {
 }
 
 std::string view_key(const Tensor& t) {
-  return format("{} {} {} {}", reinterpret_cast<uintptr_t>(address(t)), t.dtype(), t.shape(), t.strides());
+  return format("{} {} {} {}", reinterpret_cast<uintptr_t>(location(t)), t.dtype(), t.shape(), t.strides());
 }
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
   const auto end = [](const Tensor& t) {
-    return address(t) + extent(t.shape(), t.strides()) * itemsize(t.dtype());
+    return location(t) + extent(t.shape(), t.strides()) * itemsize(t.dtype());
   };
-  return std::less()(address(a), end(b)) && std::less()(address(b), end(a));
+  return std::less()(location(a), end(b)) && std::less()(location(b), end(a));
 }
 
 void check_can_write(const Tensor& t) {
@@ -203,6 +203,7 @@ Write begin_write(const Tensor& t) {
 }
 
 Write::Write(const std::shared_ptr<Storage>& storage) : storage_(storage.get()) {
+  storage->elements();  // A write may change only a part of the contents.
   if (Replay* replay = dispatch_state().replay) replay->before_write(storage);
   storage->writes.fetch_add(1, std::memory_order_relaxed);
 }

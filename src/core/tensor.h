@@ -10,6 +10,7 @@
 namespace taper::detail {
 
 struct Conjugates;
+struct PackedForms;
 
 // The memory that a tensor and its views share.
 struct Storage {
@@ -25,6 +26,13 @@ struct Storage {
         mapped(bytes.mapped),
         is_private(bytes.is_private) {}
   ~Storage();
+
+  // Returns `data`, for a caller that will read or write the contents. See `refill`.
+  std::byte* elements() const {
+    if (const auto fill = refill.load(std::memory_order_acquire)) [[unlikely]]
+      fill(*this);
+    return data;
+  }
 
   std::shared_ptr<Storage> copy() const { return copy(device); }
   std::shared_ptr<Storage> copy(Device to) const;
@@ -57,6 +65,11 @@ struct Storage {
   // Unless the device has host memory, only its back end can dereference this.
   std::byte* data;
   int64_t size;  // In bytes.
+  // A weight that is held only in packed form has nothing in `data`. This function then puts the contents
+  // back, and clears this pointer. Any number of threads may call it at once.
+  mutable std::atomic<void (*)(const Storage&)> refill{nullptr};
+  // What has been packed from this storage. See backends/cpu/lowering/packed_forms.h.
+  std::shared_ptr<PackedForms> packed_forms;
   // Unless `data` points to `small`, one of these two keeps it alive.
   Buffer buffer;
   std::shared_ptr<void> owner;
@@ -142,6 +155,10 @@ inline Device home_of(const Tensor& t) { return storage_of(t) ? storage_of(t)->d
 
 // The address of the first element, on any device.
 inline std::byte* address(const Tensor& t) {
+  return storage_of(t)->elements() + t.storage_offset() * itemsize(t.dtype());
+}
+// The same address, for a caller that only compares it. A weight that is held only in packed form stays so.
+inline const std::byte* location(const Tensor& t) {
   return storage_of(t)->data + t.storage_offset() * itemsize(t.dtype());
 }
 

@@ -19,7 +19,8 @@ std::string describe_result(const Value& value) {
 
 }  // namespace
 
-Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready) {
+Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* on_ready,
+                     std::span<Value> donated) {
   if (dispatch_state().mode) return interpreter_.run(inputs);  // A mode must see each operator call.
   const NoGrad no_grad;
   std::unique_ptr<Workspace> workspace = workspaces_.take();
@@ -33,6 +34,7 @@ Values Executor::run(std::span<const Value> inputs, const OutputReadyCallback* o
   std::optional<OutputReadyCallback> recording;
   if (on_ready) recording.emplace(OutputReadyCallback{on_ready->is_wanted, hand_over});
   Values outputs = interpreter_.run(inputs, workspace->frame, [&](size_t first) {
+    std::ranges::fill(std::exchange(donated, {}), Value());  // The frame holds them by now.
     return run_plan(first, *workspace, recording ? &*recording : nullptr);
   });
   for (const size_t output : handed_over) outputs[output] = Value();

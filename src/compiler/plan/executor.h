@@ -20,7 +20,9 @@ class Executor {
   explicit Executor(const Interpreter& interpreter) : interpreter_(interpreter) {}
 
   // Any number of threads may call this at once. An output that has gone to `on_ready` is None in the result.
-  Values run(std::span<const Value> inputs, const OutputReadyCallback* on_ready = nullptr);
+  // `donated` is empty, or is `inputs` again. It is then emptied, and the run frees each after its last use.
+  Values run(std::span<const Value> inputs, const OutputReadyCallback* on_ready = nullptr,
+             std::span<Value> donated = {});
 
  private:
   // The memory for one run. Concurrent runs each have their own.

@@ -4,7 +4,10 @@
 #include <array>
 #include <bit>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
+
+#include "base/optional_parts.h"
 
 namespace taper::detail {
 namespace {
@@ -59,11 +62,42 @@ Plan::Plan(const Interpreter& interpreter, size_t first, const Values& slots, bo
   join_in_place(trace_);
   if (has_host_memory(device_)) chains_ = find_band_chains(trace_);
   arena_bytes_ = lay_out_arena(trace_);
+  if constexpr (kHasTraining) find_turnovers();
   std::erase_if(trace_.regions, [](const auto& region) { return region->uses.empty(); });
   trace_.forget_uses();
   std::erase_if(trace_.calls, [](const Call& call) { return !call.op; });
   if (has_host_memory(device_) && !from_examples) read_ahead_ = ReadAhead(trace_.calls);
   bytes_ = estimate_bytes();
+}
+
+// A device that replays its plans needs all addresses before the first call.
+void Plan::find_turnovers() {
+  constexpr int64_t kMinBytes = int64_t{64} << 10;  // Smaller tensors are not worth a look between calls.
+  const auto is_large = [](const Region* region) {
+    return region && region->size >= kMinBytes && !region->uses.empty();
+  };
+  if (!has_host_memory(device_)) return;
+  std::unordered_set<const Region*> returned;
+  for (const Port& output : outputs_) returned.insert(region_in(output.value));
+  const std::unordered_set<Symbol> released(released_inputs_.begin(), released_inputs_.end());
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const Region* region = region_in(inputs_[i].value);
+    if (is_large(region) && released.contains(inputs_[i].symbol) && !is_input_written_[i] &&
+        !returned.contains(region))
+      early_inputs_.push_back({region->uses.back().call, i});
+  }
+  for (size_t i = 0; i < output_buffers_.size() && !early_inputs_.empty(); ++i) {
+    OutputBuffer& buffer = output_buffers_[i];
+    buffer.is_late = is_large(buffer.region);
+    if (buffer.is_late) late_outputs_.push_back({buffer.region->uses.front().call, i});
+  }
+  // The uses count the dropped calls too, which are about to be erased.
+  std::vector<size_t> kept_before{0};
+  for (const Call& call : trace_.calls) kept_before.push_back(kept_before.back() + (call.op ? 1 : 0));
+  for (std::vector<Turnover>* turnovers : {&early_inputs_, &late_outputs_}) {
+    for (Turnover& turnover : *turnovers) turnover.call = kept_before[turnover.call];
+    std::ranges::stable_sort(*turnovers, {}, &Turnover::call);
+  }
 }
 
 int64_t Plan::estimate_bytes() const {
@@ -184,20 +218,34 @@ std::vector<Write> Plan::bind(const Values& slots, std::byte* arena) {
     region->read_only = storage_of(given)->read_only;
     if (is_input_written_[i]) writes.emplace_back(given.impl_().storage);
   }
-  for (auto& [region, storage] : output_buffers_) {
-    storage = std::make_shared<Storage>(region->size, device_);
-    region->data = storage->data;
+  for (OutputBuffer& buffer : output_buffers_) {
+    if (!buffer.is_late) allocate_output(buffer);
   }
   return writes;
 }
 
-void Plan::run_calls(const Values& slots, const OutputReadyCallback* on_ready) {
+void Plan::allocate_output(OutputBuffer& buffer) const {
+  buffer.storage = std::make_shared<Storage>(buffer.region->size, device_);
+  buffer.region->data = buffer.storage->data;
+}
+
+void Plan::run_calls(Values& slots, const OutputReadyCallback* on_ready) {
   const Context context;
+  std::span<const Turnover> to_drop = early_inputs_;
+  std::span<const Turnover> to_allocate = late_outputs_;
+  const auto prepare_memory = [&](size_t first_call, size_t end_call) {
+    if constexpr (!kHasTraining) return;
+    for (; !to_drop.empty() && to_drop[0].call < first_call; to_drop = to_drop.subspan(1))
+      slots[inputs_[to_drop[0].position].symbol] = Value();
+    for (; !to_allocate.empty() && to_allocate[0].call < end_call; to_allocate = to_allocate.subspan(1))
+      allocate_output(output_buffers_[to_allocate[0].position]);
+  };
   ProfilerHooks* hooks = profiler_hooks();
   if (!hooks && !on_ready) [[likely]] {
     size_t next = 0;
     const auto run_until = [&](size_t end) {
       for (; next < end; ++next) {
+        prepare_memory(next, next + 1);
         read_ahead_.before(next);
         trace_.calls[next].run(context, ignored_);
       }
@@ -205,6 +253,7 @@ void Plan::run_calls(const Values& slots, const OutputReadyCallback* on_ready) {
     for (const BandChain& chain : chains_) {
       if (!chain.suits(context)) continue;
       run_until(chain.first());
+      prepare_memory(next, next + chain.size());
       chain.run(context);
       next += chain.size();
     }
@@ -213,6 +262,8 @@ void Plan::run_calls(const Values& slots, const OutputReadyCallback* on_ready) {
   std::span<const EarlyOutput> waiting;
   if (on_ready && early_outputs_) waiting = *early_outputs_;
   const auto run_call = [&](const Call& call) {
+    const auto index = static_cast<size_t>(&call - trace_.calls.data());
+    prepare_memory(index, index + 1);
     call.run(context, ignored_);
     while (!waiting.empty() && &trace_.calls[waiting.front().call] == &call) {
       hand_over(waiting.front(), slots, *on_ready);
@@ -248,7 +299,7 @@ void Plan::run(Values& slots, Buffer& arena, const OutputReadyCallback* on_ready
   backend_of(device_).run_plan({device_, arena_bytes_, arena, backend_data_, bind_to, addresses, calls});
   writes.clear();
   for (const Port& output : outputs_) slots[output.symbol] = result_of(output.value, slots);
-  for (auto& [region, storage] : output_buffers_) storage.reset();
+  for (OutputBuffer& buffer : output_buffers_) buffer.storage.reset();
   for (const Symbol symbol : released_inputs_) slots[symbol] = Value();
 }
 

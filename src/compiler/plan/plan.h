@@ -49,6 +49,13 @@ class Plan {
   struct OutputBuffer {
     Region* region;
     std::shared_ptr<Storage> storage = {};
+    bool is_late = false;  // Whether `late_outputs_` has it.
+  };
+
+  // A large input or output, with the last call that reads it or the first call that writes it.
+  struct Turnover {
+    size_t call;
+    size_t position;  // In `inputs_` or in `output_buffers_`.
   };
 
   // An output of the graph that is complete before the plan ends.
@@ -61,13 +68,15 @@ class Plan {
   // Making the plan.
   void record(const Interpreter& interpreter, const Values& slots, bool from_examples);
   void add_input(Symbol symbol, const Value& live, bool is_example, Values& traced);
+  void find_turnovers();
   int64_t estimate_bytes() const;
 
   // Running it.
 
   // Gives each region its address. It returns the writes to the plan's inputs, which have then begun.
   std::vector<Write> bind(const Values& slots, std::byte* arena);
-  void run_calls(const Values& slots, const OutputReadyCallback* on_ready);
+  void allocate_output(OutputBuffer& buffer) const;
+  void run_calls(Values& slots, const OutputReadyCallback* on_ready);
   // For PlanRun::addresses.
   std::vector<std::byte*> replay_addresses(std::byte* arena) const;
   void hand_over(const EarlyOutput& ready, const Values& slots, const OutputReadyCallback& on_ready);
@@ -84,6 +93,11 @@ class Plan {
   std::vector<Symbol> released_inputs_;  // The inputs whose last use is in this plan.
   std::vector<Port> outputs_;
   std::vector<OutputBuffer> output_buffers_;
+  // A run drops these inputs after their last use, and allocates these outputs only before their first, so
+  // that the gradients of a backward pass can take the memory of its activations. Both are in the order of
+  // the calls.
+  std::vector<Turnover> early_inputs_;
+  std::vector<Turnover> late_outputs_;
   std::optional<std::vector<EarlyOutput>> early_outputs_;  // In the order of the calls.
   int64_t arena_bytes_ = 0;
   int64_t bytes_ = 0;

@@ -22,26 +22,32 @@ Shape assembled_shape(const TensorList& weights) {
 }  // namespace
 
 // Joins the weights along their first dimension, multiplies each output's row by its scale, and casts the
-// result. A uint8 weight, its scale and `uneven` are those of dequantize_int4. Lowering replaces this
-// operator, so it needs no kernel: the shape function serves the passes, and the ref serves a back end that
-// wants the plain weight.
+// result. A uint8 weight, its scale and `uneven` are those of dequantize_int4. With `transposed`, the result
+// is the transpose of that matrix, which a back end may read from the stored form of the matrix itself.
+// Lowering replaces this operator, so it needs no kernel: the shape function serves the passes, and the ref
+// serves a back end that wants the plain weight.
 TAPER_OP(assemble_weight,
-         "taper::assemble_weight(Tensor[] weights, Tensor? scale, ScalarType dtype, bool uneven=False) -> Tensor")
-    {
-      .accepts = [](const Args& a) { return a.meta; },
-      .meta = [](const Args& a) { return Spec{assembled_shape(a.weights), a.dtype}; },
-      .ref =
-          [](const Args& a) {
-            const Shape shape = assembled_shape(a.weights);
-            Tensor weight = a.weights.size() == 1 ? a.weights[0] : cat(a.weights);
-            if (weight.dtype() == DType::uint8) {
-              check(a.scale.defined(), "4-bit weights need their scales");
-              weight = dequantize_int4(weight, a.scale, DType::float32, a.uneven);
-            } else if (a.scale.defined()) {
-              weight = weight * broadcast_along(a.scale, 0, shape.size());
-            }
-            return weight.to(a.dtype);
-          },
+         "taper::assemble_weight(Tensor[] weights, Tensor? scale, ScalarType dtype, bool uneven=False, "
+         "bool transposed=False) -> Tensor"){
+  .accepts = [](const Args& a) { return a.meta; },
+  .meta =
+      [](const Args& a) {
+        const Shape shape = assembled_shape(a.weights);
+        check(!a.transposed || shape.size() == 2, "only a matrix can be transposed");
+        return Spec{a.transposed ? Shape{shape[1], shape[0]} : shape, a.dtype};
+      },
+  .ref =
+      [](const Args& a) {
+        const Shape shape = assembled_shape(a.weights);
+        Tensor weight = a.weights.size() == 1 ? a.weights[0] : cat(a.weights);
+        if (weight.dtype() == DType::uint8) {
+          check(a.scale.defined(), "4-bit weights need their scales");
+          weight = dequantize_int4(weight, a.scale, DType::float32, a.uneven);
+        } else if (a.scale.defined()) {
+          weight = weight * broadcast_along(a.scale, 0, shape.size());
+        }
+        return (a.transposed ? weight.t() : weight).to(a.dtype);
+      },
 };
 
 }  // namespace taper::detail

@@ -50,13 +50,6 @@ Tensor unfused_matmul(const Args& a, const Tensor& input, const Tensor& weight) 
   return is_linear(a) ? linear(input, scaled, a.bias) : unfused_convolution(input, scaled, a.bias, a.conv);
 }
 
-// A uint8 weight holds two int4 values in each byte.
-cpu::NumberFormat weight_format(DType dtype) {
-  if (dtype == DType::bfloat16) return cpu::NumberFormat::bfloat16;
-  if (dtype == DType::float16) return cpu::NumberFormat::float16;
-  return dtype == DType::uint8 ? cpu::NumberFormat::int4 : cpu::NumberFormat::int8;
-}
-
 template <class Args>
 cpu::PackedWeight scaled_weight(const Args& a, DType dtype) {
   cpu::PackedWeight weight = as_packed_weight(a.packed, weight_format(dtype));
@@ -95,18 +88,11 @@ int64_t low_precision_flops(const Args& a) {
   return 2 * product(result_shape(a)) * product(a.weight_shape.slice(1, a.weight_shape.size()));
 }
 
-// Returns the shape of the tensor that was packed. A byte of a 4-bit weight holds two input channels.
-Shape stored_shape(const op_low_precision_matmul::Args& a) {
-  return a.weight_dtype == DType::uint8 ? Shape{a.weight_shape[0], a.weight_shape[1] / 2} : a.weight_shape;
-}
-
 // Whether both operands go to the bfloat16 micro-kernel. Otherwise the weight is widened to float32.
 bool multiplies_bfloat16(const op_low_precision_matmul::Args& a) {
   return a.weight_dtype == DType::bfloat16 && (a.round_input || a.input.dtype() == DType::bfloat16) &&
          cpu::kernels().default_micro_kernel(cpu::NumberFormat::bfloat16);
 }
-
-Shape group_scales_shape(const Shape& weight) { return {weight[0], weight[1] / kInt4Group}; }
 
 void check_input_groups(const op_low_precision_matmul::Args& a) {
   check(a.quantize_input || (!a.uneven && !a.input_factors.defined()),
@@ -208,7 +194,8 @@ TAPER_OP(low_precision_matmul,
         check(multiplies_bfloat16(a) ||
                   a.weight_shape[1] % (has_nibbles ? kInt4Group : values_per_word(a.weight_dtype)) == 0,
               "a weight of shape {} does not fill its words", a.weight_shape);
-        check_packed_words(a.packed, stored_shape(a), a.weight_dtype, a.conv.groups);
+        check_packed_words(a.packed, stored_shape(a.weight_shape, a.weight_dtype), a.weight_dtype,
+                           a.conv.groups);
         if (has_nibbles)
           check_packed_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16, 1);
         check_input_groups(a);
@@ -236,14 +223,11 @@ TAPER_OP(low_precision_matmul,
       },
   .ref =
       [](const Args& a) {
-        Tensor weight = unpack_words(a.packed, stored_shape(a), a.weight_dtype);
-        if (a.weight_dtype == DType::uint8)
-          weight = dequantize_int4(
-              weight, unpack_words(a.group_scales, group_scales_shape(a.weight_shape), DType::bfloat16),
-              DType::float32, a.uneven);
+        const Tensor weight =
+            unpack_weight(a.packed, a.weight_shape, a.weight_dtype, a.group_scales, a.uneven);
         Tensor input = upcast_half(a.input);
         if (a.quantize_input) input = fake_quantize_groups(input, a.input_factors);
-        return after_epilogue(unfused_matmul(a, input, weight.to(DType::float32)), a.operands, a.epilogue)
+        return after_epilogue(unfused_matmul(a, input, weight), a.operands, a.epilogue)
             .to(a.dtype.value_or(a.input.dtype()));
       },
   .flops = [](const Args& a) { return low_precision_flops(a); },

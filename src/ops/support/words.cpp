@@ -26,6 +26,27 @@ Shape packed_words_shape(const Shape& weight, DType dtype, int64_t groups) {
   return {groups, ceil_div(weight[0] / groups, width), product(words.slice(1, words.size())), width};
 }
 
+cpu::NumberFormat weight_format(DType dtype) {
+  if (dtype == DType::float32) return cpu::NumberFormat::float32;
+  if (dtype == DType::bfloat16) return cpu::NumberFormat::bfloat16;
+  if (dtype == DType::float16) return cpu::NumberFormat::float16;
+  return dtype == DType::uint8 ? cpu::NumberFormat::int4 : cpu::NumberFormat::int8;
+}
+
+Shape stored_shape(const Shape& weight, DType dtype) {
+  return dtype == DType::uint8 ? Shape{weight[0], weight[1] / 2} : weight;
+}
+
+Shape group_scales_shape(const Shape& weight) { return {weight[0], weight[1] / kInt4Group}; }
+
+Tensor unpack_weight(const Tensor& packed, const Shape& weight, DType dtype, const Tensor& group_scales,
+                     bool uneven) {
+  const Tensor values = unpack_words(packed, stored_shape(weight, dtype), dtype);
+  if (dtype != DType::uint8) return values.to(DType::float32);
+  return dequantize_int4(values, unpack_words(group_scales, group_scales_shape(weight), DType::bfloat16),
+                         DType::float32, uneven);
+}
+
 void check_packed_words(const Tensor& packed, const Shape& weight, DType dtype, int64_t groups) {
   check(packed.defined() && packed.dtype() == DType::float32 && packed.is_contiguous() &&
             packed.shape() == packed_words_shape(weight, dtype, groups),

@@ -2,6 +2,7 @@
 // channels.
 #pragma once
 
+#include "backends/cpu/kernels/inner_loops/micro_kernel.h"
 #include "ops/support/support.h"
 
 namespace taper::detail {
@@ -11,6 +12,16 @@ int64_t values_per_word(DType dtype);
 Shape shape_in_words(Shape weight, DType dtype);
 // Returns the shape that pack_words gives a weight.
 Shape packed_words_shape(const Shape& weight, DType dtype, int64_t groups);
+
+// Returns the format of a weight's words. A uint8 weight holds two int4 values in each byte.
+cpu::NumberFormat weight_format(DType dtype);
+// Returns the shape of the tensor that was packed, for a weight of that shape and dtype.
+Shape stored_shape(const Shape& weight, DType dtype);
+// Returns the shape of a 4-bit weight's scales.
+Shape group_scales_shape(const Shape& weight);
+// Returns a packed weight as float32, by ordinary operators. The last two arguments are for 4-bit weights.
+Tensor unpack_weight(const Tensor& packed, const Shape& weight, DType dtype, const Tensor& group_scales,
+                     bool uneven);
 
 void check_packed_words(const Tensor& packed, const Shape& weight, DType dtype, int64_t groups);
 // Checks an optional tensor that has one value for each output channel.

@@ -2,6 +2,7 @@
 // in a buffer that stays in cache, so main memory is read at their small size.
 #include "backends/cpu/simd/tile.h"
 #include "base/numbers.h"
+#include "build_options.h"
 #include "core/fused/quant_params.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -150,11 +151,84 @@ void multiply_widening(float* out, const float* a, int64_t lda, int64_t rows, co
   });
 }
 
+// Loads a vector of values that follow each other in memory. int4 values must have become bytes.
+template <NumberFormat kFormat>
+HWY_INLINE V load_in_a_row(const Word* row, int64_t first) {
+  if constexpr (kFormat == NumberFormat::float32) {
+    return load(as_floats(row) + first);
+  } else if constexpr (kFormat == NumberFormat::bfloat16) {
+    const auto halves =
+        hn::LoadU(hn::Rebind<uint16_t, Floats>(), reinterpret_cast<const uint16_t*>(row) + first);
+    return hn::BitCast(kF, hn::ShiftLeft<16>(hn::PromoteTo(kI, halves)));
+  } else if constexpr (kFormat == NumberFormat::float16) {
+    const Word* const words = row + first / 2;
+    float lanes[2 * kLanes];
+    hn::StoreInterleaved2(load_widened<kFormat, 0>(words), load_widened<kFormat, 1>(words), kF, lanes);
+    return load(lanes);
+  } else {
+    const auto bytes = hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(row) + first);
+    return hn::ConvertTo(kF, hn::PromoteTo(kI, bytes));
+  }
+}
+
+// Replaces each 4-bit value in `count` words by a byte that holds its level.
+HWY_INLINE void look_up_levels(Word* out, const Word* in, int64_t count, const Int4Levels& levels) {
+  constexpr hn::ScalableTag<uint8_t> kBytes;
+  alignas(16) uint8_t by_nibble[16];
+  for (int i = 0; i < 16; ++i) by_nibble[i] = static_cast<uint8_t>(int4_level(levels, i));
+  const auto table = hn::LoadDup128(kBytes, by_nibble);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto pairs = hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(in + i));
+    hn::StoreInterleaved2(hn::TableLookupBytes(table, pairs & hn::Set(kBytes, 15)),
+                          hn::TableLookupBytes(table, hn::ShiftRight<4>(pairs)), kBytes,
+                          reinterpret_cast<uint8_t*>(out + 2 * i));
+  }
+}
+
+// The words are transposed before they are widened, as there are fewer of them than values.
+template <NumberFormat kFormat>
+HWY_FLATTEN void widen_columns(float* out, int64_t width, const LowPrecisionPanel& given,
+                               const Int4Levels& levels, int64_t first, int64_t count) {
+  constexpr int kPerWord = values_per_word(kFormat);
+  constexpr bool kIsInt4 = kFormat == NumberFormat::int4;
+  const LowPrecisionPanel panel = given;  // No store can alias a local copy.
+  const int64_t row_words = width / kPerWord;
+  // A load may reach one vector past the last row.
+  alignas(64) Word transposed[kTileColumns * kTileColumns / kPerWord + kLanes];
+  alignas(64) Word bytes[kIsInt4 ? kTileColumns * kTileColumns / 4 + 2 * kLanes : 1];
+  const Word* const block = panel.data + first / kPerWord * panel.width;
+  const int64_t block_words = count / kPerWord;
+  if (block_words < row_words || kIsInt4 || kFormat == NumberFormat::float16)
+    std::fill_n(transposed, panel.columns * row_words + kLanes, Word{});
+  kernels().transpose(reinterpret_cast<float*>(transposed), row_words, as_floats(block), panel.width,
+                      block_words, panel.columns);
+  if constexpr (kIsInt4) look_up_levels(bytes, transposed, panel.columns * row_words, levels);
+
+  for (int64_t k = 0; k < width; k += kLanes) {
+    alignas(64) float scales[kTileColumns];
+    for (int64_t j = 0; j < panel.columns; j += kLanes)
+      store(k < count ? load_scales<kFormat>(panel, first + k, j) : splat(0), scales + j);
+    for (int64_t j = 0; j < panel.columns; ++j) {
+      const Word* const row = kIsInt4 ? bytes + 2 * j * row_words : transposed + j * row_words;
+      store(load_in_a_row<kFormat>(row, k) * splat(scales[j]), out + j * width + k);
+    }
+  }
+}
+
+[[maybe_unused]] void widen_transposed(float* out, int64_t width, const LowPrecisionPanel& panel,
+                                       const Int4Levels& levels, int64_t first, int64_t count) {
+  if (panel.format == NumberFormat::float32)
+    return widen_columns<NumberFormat::float32>(out, width, panel, levels, first, count);
+  with_format(panel.format,
+              [&](auto format) { widen_columns<format>(out, width, panel, levels, first, count); });
+}
+
 }  // namespace
 
 void add_widening_loops(Kernels& table) {
   table.widen = widen;
   table.multiply_widening = multiply_widening;
+  if constexpr (kHasTraining) table.widen_transposed = widen_transposed;
 }
 
 }  // namespace taper::detail::cpu::TAPER_ISA

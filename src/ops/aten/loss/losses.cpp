@@ -9,11 +9,6 @@
 namespace taper::detail {
 namespace {
 
-// As in PyTorch, a mean divides by the sum of the weights, and not by the number of losses.
-Tensor apply_weighted_reduction(const Tensor& losses, int64_t reduction, const Tensor& weights) {
-  return reduction == kReduceMean ? sum(losses) / sum(weights) : apply_reduction(losses, reduction);
-}
-
 // The gradient of each element's loss, given that of the reduced loss.
 template <class Args>
 Tensor grad_per_element(const Args& a) {

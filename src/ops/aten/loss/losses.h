@@ -16,4 +16,9 @@ inline Tensor apply_reduction(const Tensor& losses, int64_t reduction) {
   return reduction == kReduceMean ? mean(losses) : sum(losses);
 }
 
+// As in PyTorch, a mean divides by the sum of the weights, and not by the number of losses.
+inline Tensor apply_weighted_reduction(const Tensor& losses, int64_t reduction, const Tensor& weights) {
+  return reduction == kReduceMean ? sum(losses) / sum(weights) : apply_reduction(losses, reduction);
+}
+
 }  // namespace taper::detail

@@ -103,6 +103,12 @@ struct MatmulLoops {
   void (*multiply_widening)(float* out, const float* a, int64_t lda, int64_t rows, const LowPrecisionPanel&,
                             int64_t depth, intptr_t ahead);
 
+  // Writes the transpose of rows [first, first + count) of the panel as scaled floats, with a row of `width`
+  // floats for each column, padded with zeros. The panel may be of float32 too. `first` must be a whole
+  // number of vectors and of words, and `count` at most `width`, which is a panel's. `levels` is for int4.
+  void (*widen_transposed)(float* out, int64_t width, const LowPrecisionPanel&, const Int4Levels& levels,
+                           int64_t first, int64_t count);
+
   // These two make the operands of the bfloat16 micro-kernel, and are null where the CPU cannot run that.
   //
   // Rounds rows of floats to bfloat16, and pads each row's last word with 0. Subnormal values may become 0,
