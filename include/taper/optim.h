@@ -8,6 +8,8 @@
 namespace taper::optim {
 
 // The options of all optimizers. Each optimizer reads the options that PyTorch's optimizer of that name has.
+// The defaults here are those of SGD, Adam and AdamW. Each other optimizer has a struct with its own options
+// and defaults, such as RMSpropOptions, which describes them and converts to this one.
 struct Options {
   // The learning rate.
   double lr = 1e-3;
@@ -22,6 +24,22 @@ struct Options {
   // `nesterov` is for SGD, and `amsgrad` for Adam and AdamW. `maximize` climbs the gradient instead of
   // descending it.
   bool nesterov = false, amsgrad = false, maximize = false;
+  // The options that only RMSprop, Adagrad, Adadelta, NAdam, RAdam, ASGD and Rprop have.
+  double alpha = 0, lr_decay = 0, initial_accumulator_value = 0, rho = 0, momentum_decay = 0, lambd = 0,
+         t0 = 0;
+  bool centered = false, decoupled_weight_decay = false;
+  std::array<double, 2> etas{}, step_sizes{};
+  // The options that only Adafactor has.
+  double beta2_decay = 0, eps2 = 0, d = 0;
+  std::optional<double> eps1 = {};
+  // The options that only Muon has.
+  std::array<double, 3> ns_coefficients{};
+  int64_t ns_steps = 0;
+  bool match_rms_adamw = false;
+  // The options that only LBFGS has.
+  int64_t max_iter = 0, max_eval = 0, history_size = 0;
+  double tolerance_grad = 0, tolerance_change = 0;
+  bool strong_wolfe = false;
 };
 
 // Parameters that share their options.
@@ -32,11 +50,14 @@ struct ParamGroup {
   Options options;
 };
 
-// The base of SGD, Adam and AdamW.
+// The base of the optimizers.
 class Optimizer {
  public:
   // Updates every parameter that has a gradient, in one pass.
   void step();
+  // Calls `closure`, which computes the loss and its gradients, takes a step, and returns that loss. LBFGS
+  // needs this form, and calls `closure` several times.
+  Tensor step(const std::function<Tensor()>& closure);
   // Removes the gradients of all parameters.
   void zero_grad() const;
   // Adds parameters that have their own options.
@@ -50,7 +71,23 @@ class Optimizer {
   // The parameters and their options. The constructor makes the first group.
   std::vector<ParamGroup> param_groups;
 
-  enum class Method_ : uint8_t { sgd, adam, adamw };
+  enum class Method_ : uint8_t {
+    sgd,
+    adam,
+    adamw,
+    rmsprop,
+    adagrad,
+    adadelta,
+    adamax,
+    nadam,
+    radam,
+    asgd,
+    rprop,
+    sparse_adam,
+    adafactor,
+    muon,
+    lbfgs
+  };
 
  protected:
   Optimizer(Method_ method, TensorList params, const Options& options);
@@ -80,6 +117,322 @@ struct AdamW : Optimizer {
   explicit AdamW(TensorList params, const Options& options = {})
       : Optimizer(Method_::adamw, std::move(params), options) {}
 };
+
+// The options of RMSprop.
+struct RMSpropOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1e-2;
+  // The decay rate of the averages.
+  double alpha = 0.99;
+  // The number that is added to the denominator.
+  double eps = 1e-8;
+  // The weight decay, which is added to the gradient.
+  double weight_decay = 0;
+  // The momentum factor.
+  double momentum = 0;
+  // Whether to divide by the gradient's standard deviation instead.
+  bool centered = false;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Divides the gradient by the root of a moving average of its square.
+struct RMSprop : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit RMSprop(TensorList params, const RMSpropOptions& options = {})
+      : Optimizer(Method_::rmsprop, std::move(params), options) {}
+};
+
+// The options of Adagrad.
+struct AdagradOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1e-2;
+  // After n steps, the rate is divided by 1 + n * lr_decay.
+  double lr_decay = 0;
+  // The weight decay, which is added to the gradient.
+  double weight_decay = 0;
+  // The value at which the sum starts.
+  double initial_accumulator_value = 0;
+  // The number that is added to the denominator.
+  double eps = 1e-10;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Divides the gradient by the root of the sum of its squares so far.
+struct Adagrad : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit Adagrad(TensorList params, const AdagradOptions& options = {})
+      : Optimizer(Method_::adagrad, std::move(params), options) {}
+};
+
+// The options of Adadelta.
+struct AdadeltaOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1;
+  // The decay rate of the averages.
+  double rho = 0.9;
+  // The number that is added to both averages.
+  double eps = 1e-6;
+  // The weight decay, which is added to the gradient.
+  double weight_decay = 0;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Scales the gradient by the size of recent steps over the size of recent gradients.
+struct Adadelta : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit Adadelta(TensorList params, const AdadeltaOptions& options = {})
+      : Optimizer(Method_::adadelta, std::move(params), options) {}
+};
+
+// The options of Adamax.
+struct AdamaxOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 2e-3;
+  // The decay rates of the gradient's average and of its maximum.
+  std::array<double, 2> betas{0.9, 0.999};
+  // The number that is added to the denominator.
+  double eps = 1e-8;
+  // The weight decay, which is added to the gradient.
+  double weight_decay = 0;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Adam with a decaying maximum of the gradient's size in place of its root mean square.
+struct Adamax : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit Adamax(TensorList params, const AdamaxOptions& options = {})
+      : Optimizer(Method_::adamax, std::move(params), options) {}
+};
+
+// The options of NAdam.
+struct NAdamOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 2e-3;
+  // The decay rates of the averages of the gradient and of its square.
+  std::array<double, 2> betas{0.9, 0.999};
+  // The number that is added to the denominator.
+  double eps = 1e-8;
+  // The weight decay, which is added to the gradient.
+  double weight_decay = 0;
+  // The speed at which the momentum warms up.
+  double momentum_decay = 4e-3;
+  // Whether the weight decay shrinks the parameters directly, as AdamW's does.
+  bool decoupled_weight_decay = false;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Adam with Nesterov momentum.
+struct NAdam : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit NAdam(TensorList params, const NAdamOptions& options = {})
+      : Optimizer(Method_::nadam, std::move(params), options) {}
+};
+
+// The options of RAdam.
+struct RAdamOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1e-3;
+  // The decay rates of the averages of the gradient and of its square.
+  std::array<double, 2> betas{0.9, 0.999};
+  // The number that is added to the denominator.
+  double eps = 1e-8;
+  // The weight decay, which is added to the gradient.
+  double weight_decay = 0;
+  // Whether the weight decay shrinks the parameters directly, as AdamW's does.
+  bool decoupled_weight_decay = false;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Adam with a correction for the variance of its early steps.
+struct RAdam : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit RAdam(TensorList params, const RAdamOptions& options = {})
+      : Optimizer(Method_::radam, std::move(params), options) {}
+};
+
+// The options of ASGD.
+struct ASGDOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1e-2;
+  // The decay of the parameters and of the rate, and the power of the rate's decay.
+  double lambd = 1e-4, alpha = 0.75;
+  // The step at which averaging starts.
+  double t0 = 1e6;
+  // The weight decay, which is added to the gradient.
+  double weight_decay = 0;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Stochastic gradient descent that keeps an average of the parameters, as its state "ax".
+struct ASGD : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit ASGD(TensorList params, const ASGDOptions& options = {})
+      : Optimizer(Method_::asgd, std::move(params), options) {}
+};
+
+// The options of Rprop.
+struct RpropOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The first step size.
+  double lr = 1e-2;
+  // The factors by which a step shrinks and grows.
+  std::array<double, 2> etas{0.5, 1.2};
+  // The smallest and the largest step.
+  std::array<double, 2> step_sizes{1e-6, 50};
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Moves each element by a step of its own, which grows while the gradient keeps its sign.
+struct Rprop : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit Rprop(TensorList params, const RpropOptions& options = {})
+      : Optimizer(Method_::rprop, std::move(params), options) {}
+};
+
+// The options of SparseAdam.
+struct SparseAdamOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1e-3;
+  // The decay rates of the averages of the gradient and of its square.
+  std::array<double, 2> betas{0.9, 0.999};
+  // The number that is added to the denominator.
+  double eps = 1e-8;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Adam for tables of embeddings. It updates only the rows whose gradient is not all zero.
+struct SparseAdam : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit SparseAdam(TensorList params, const SparseAdamOptions& options = {})
+      : Optimizer(Method_::sparse_adam, std::move(params), options) {}
+};
+
+// The options of Adafactor.
+struct AdafactorOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The largest step, as a fraction of the parameter's root mean square.
+  double lr = 1e-2;
+  // Step n has the weight n^beta2_decay in the averages.
+  double beta2_decay = -0.8;
+  // The smallest denominator. The default is the epsilon of the parameter's dtype.
+  std::optional<double> eps1 = {};
+  // The smallest root mean square that a parameter is taken to have.
+  double eps2 = 1e-3;
+  // The root mean square at which an update is clipped.
+  double d = 1;
+  // The weight decay, which shrinks the parameters directly.
+  double weight_decay = 0;
+  // Whether to climb the gradient instead of descending it.
+  bool maximize = false;
+};
+
+// Keeps the average squares of a matrix's rows and columns, in place of one for each element.
+struct Adafactor : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit Adafactor(TensorList params, const AdafactorOptions& options = {})
+      : Optimizer(Method_::adafactor, std::move(params), options) {}
+};
+
+// The options of Muon.
+struct MuonOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1e-3;
+  // The weight decay, which shrinks the parameters directly.
+  double weight_decay = 0.1;
+  // The momentum factor.
+  double momentum = 0.95;
+  // Whether the momentum is Nesterov's.
+  bool nesterov = true;
+  // The polynomial of the Newton-Schulz iteration.
+  std::array<double, 3> ns_coefficients{3.4445, -4.775, 2.0315};
+  // The smallest norm by which the momentum is divided.
+  double eps = 1e-7;
+  // The number of Newton-Schulz iterations.
+  int64_t ns_steps = 5;
+  // Whether a step is scaled to the size of AdamW's, like `adjust_lr_fn="match_rms_adamw"`.
+  bool match_rms_adamw = false;
+};
+
+// Momentum that is made nearly orthogonal before each step. Every parameter must be a matrix.
+struct Muon : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit Muon(TensorList params, const MuonOptions& options = {})
+      : Optimizer(Method_::muon, std::move(params), options) {}
+};
+
+// The options of LBFGS.
+struct LBFGSOptions {
+  // Converts them for a ParamGroup.
+  operator Options() const;
+
+  // The learning rate.
+  double lr = 1;
+  // The most iterations in one step.
+  int64_t max_iter = 20;
+  // The most calls of the closure in one step. The default is 5/4 of `max_iter`.
+  std::optional<int64_t> max_eval = {};
+  // A step ends when the gradient is this small, or when the loss or the parameters change this little.
+  double tolerance_grad = 1e-7, tolerance_change = 1e-9;
+  // The number of past iterations from which the curvature is estimated.
+  int64_t history_size = 100;
+  // Whether to search along each direction, like `line_search_fn="strong_wolfe"`.
+  bool strong_wolfe = false;
+};
+
+// The limited-memory BFGS method. It has one group of parameters, and its step() needs a closure.
+struct LBFGS : Optimizer {
+  // Makes an optimizer with one group of parameters.
+  explicit LBFGS(TensorList params, const LBFGSOptions& options = {})
+      : Optimizer(Method_::lbfgs, std::move(params), options) {}
+};
+
+namespace swa_utils {
+
+// Moves each average by the fraction `weight` of the way to its tensor, in one pass. A weight of 1 - decay
+// gives an exponential moving average, and 1 / (n + 1) adds a term to the plain average of n.
+void update_averages(const TensorList& averages, const TensorList& tensors, double weight);
+
+}  // namespace swa_utils
 
 namespace lr_scheduler {
 
@@ -113,9 +466,14 @@ Schedule cosine_annealing(double t_max, double eta_min = 0);
 Schedule cosine_annealing_warm_restarts(int64_t t_0, int64_t t_mult = 1, double eta_min = 0);
 
 // Raises the rate to `peak` times its initial value over the fraction `pct_start` of the steps, and then
-// lowers it to `end` times its initial value.
+// lowers it to `end` times its initial value. With `three_phase`, it first falls back as fast as it rose.
 Schedule one_cycle(int64_t total_steps, double pct_start = 0.3, double peak = 25, double end = 1e-4,
-                   bool cosine = true);
+                   bool cosine = true, bool three_phase = false);
+
+// Climbs from the initial rate to `max_lr` over `step_size_up` steps, returns over `step_size_down` steps,
+// and repeats. Each cycle is `decay` times as high as the one before.
+Schedule cyclic(double max_lr, double step_size_up = 2000, std::optional<double> step_size_down = {},
+                double decay = 1);
 
 // Switches to the next schedule at each milestone. Each schedule starts from its own step 0.
 Schedule sequential(std::vector<Schedule> schedules, std::vector<int64_t> milestones);

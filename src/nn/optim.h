@@ -37,6 +37,8 @@ double along_cosine(double start, double end, double progress);
 // Returns the steps since the latest restart, and the length of the present cycle. Each cycle is `growth`
 // times as long as the one before.
 std::pair<int64_t, int64_t> place_in_cycle(int64_t step, int64_t first_length, int64_t growth);
+// For a triangular wave, returns the number of whole cycles before `step`, and the height there, from 0 to 1.
+std::pair<int64_t, double> place_in_triangle(int64_t step, double period, double rising_share);
 
 // Plateau::step() is these two in turn. count_epoch() returns whether the rates are due to fall.
 bool improves(const optim::lr_scheduler::Plateau& plateau, double metric);

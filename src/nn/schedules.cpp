@@ -30,6 +30,14 @@ std::pair<int64_t, int64_t> place_in_cycle(int64_t step, int64_t first_length, i
   return {step % length, length};
 }
 
+std::pair<int64_t, double> place_in_triangle(int64_t step, double period, double rising_share) {
+  check(period > 0, "a schedule's length must be positive, not {}", period);
+  const double cycles = static_cast<double>(step) / period;
+  const double x = cycles - std::floor(cycles);
+  const bool rises = x <= rising_share && rising_share > 0;
+  return {static_cast<int64_t>(cycles), rises ? x / rising_share : (1 - x) / (1 - rising_share)};
+}
+
 bool improves(const optim::lr_scheduler::Plateau& plateau, double metric) {
   if (!plateau.best) return !std::isnan(metric);
   const double sign = plateau.maximize ? -1 : 1;
@@ -106,19 +114,33 @@ Schedule cosine_annealing_warm_restarts(int64_t t_0, int64_t t_mult, double eta_
   };
 }
 
-Schedule one_cycle(int64_t total_steps, double pct_start, double peak, double end, bool cosine) {
+Schedule one_cycle(int64_t total_steps, double pct_start, double peak, double end, bool cosine,
+                   bool three_phase) {
   check_positive(static_cast<double>(total_steps));
   check(pct_start >= 0 && pct_start <= 1, "pct_start must be from 0 to 1, not {}", pct_start);
   return [=](int64_t at, double base) {
     check(at <= total_steps, "step {} is past the cycle's {}", at, total_steps);
     const double peak_step = pct_start * static_cast<double>(total_steps) - 1;
     const auto now = static_cast<double>(at);
-    const bool rises = now <= peak_step;
-    const double phase_length = rises ? peak_step : static_cast<double>(total_steps - 1) - peak_step;
-    const double elapsed = rises ? now : now - peak_step;
-    const double progress = phase_length > 0 ? elapsed / phase_length : 1;
-    const auto [from, to] = rises ? std::pair(1.0, peak) : std::pair(peak, end);
+    // The steps at which the phases end, and the factors there.
+    std::vector<std::pair<double, double>> corners{{0, 1}, {peak_step, peak}};
+    if (three_phase) corners.emplace_back(2 * peak_step, 1);
+    corners.emplace_back(total_steps - 1, end);
+    size_t phase = 1;
+    while (phase + 1 < corners.size() && now > corners[phase].first) ++phase;
+    const auto [first_step, from] = corners[phase - 1];
+    const auto [last_step, to] = corners[phase];
+    const double progress = last_step > first_step ? (now - first_step) / (last_step - first_step) : 1;
     return base * (cosine ? along_cosine(from, to, progress) : std::lerp(from, to, progress));
+  };
+}
+
+Schedule cyclic(double max_lr, double step_size_up, std::optional<double> step_size_down, double decay) {
+  const double period = step_size_up + step_size_down.value_or(step_size_up);
+  check_positive(period);
+  return [=](int64_t at, double base) {
+    const auto [cycles, height] = detail::place_in_triangle(at, period, step_size_up / period);
+    return base + (max_lr - base) * height * std::pow(decay, cycles);
   };
 }
 

@@ -296,7 +296,7 @@ class OneCycleLR(LRScheduler):
         max_momentum: Any = 0.95,
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
-        *,
+        three_phase: bool = False,
         last_epoch: int = -1,
     ) -> None:
         if anneal_strategy not in ("cos", "linear"):
@@ -311,13 +311,14 @@ class OneCycleLR(LRScheduler):
         self.pct_start = pct_start
         self.cosine = anneal_strategy == "cos"
         self.cycle_momentum = cycle_momentum
+        self.three_phase = three_phase
         self.peak = div_factor
         self.end = 1 / final_div_factor
         super().__init__(optimizer, last_epoch)
 
     def _cycle(self, peak: float, end: float) -> _Schedule:
         """Returns the cycle whose peak and end are these multiples of the initial rate."""
-        return _schedules.one_cycle(self.total_steps, self.pct_start, peak, end, self.cosine)
+        return _schedules.one_cycle(self.total_steps, self.pct_start, peak, end, self.cosine, self.three_phase)
 
     def get_lr(self) -> list[float]:
         if self.cycle_momentum:

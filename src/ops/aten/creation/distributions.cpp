@@ -1,6 +1,8 @@
 // Sampling from distributions other than the uniform and the normal one.
 #include <numbers>
+#include <numeric>
 
+#include "backends/cpu/kernels/sample_slopes.h"
 #include "backends/cpu/kernels/samplers.h"
 #include "core/random.h"
 #include "ops/support/define.h"
@@ -39,6 +41,56 @@ void draw_each(const Context& c, const std::optional<Generator>& generator, cons
     Draws draws(generator);
     for (int64_t i = 0; i < out.numel(); ++i)
       pointer<double>(result)[i] = draw(draws, pointer<double>(x)[i], pointer<double>(y)[i]);
+  });
+}
+
+// As in PyTorch, a gamma or Dirichlet sample is never 0, so that its logarithm is finite.
+double smallest_sample(DType dtype) {
+  if (dtype == DType::float16) return 0x1p-14;
+  return dtype == DType::float64 ? std::numeric_limits<double>::min() : std::numeric_limits<float>::min();
+}
+
+double checked_shape(double shape) {
+  check(shape > 0 && shape < kMaxCount, "a shape must be between 0 and {}, not {}", kMaxCount, shape);
+  return shape;
+}
+
+// Normalizes gamma samples. Those of small shapes underflow, so a row that has such a shape is drawn as
+// logarithms.
+void draw_dirichlet(Draws& draws, const double* concentration, std::span<double> out, DType dtype) {
+  const bool as_logs = *std::min_element(concentration, concentration + out.size()) < 0.25;
+  const auto kind = as_logs ? cpu::Distribution::log_gamma : cpu::Distribution::gamma;
+  for (size_t i = 0; i < out.size(); ++i) out[i] = sample(kind, draws, checked_shape(concentration[i]));
+  if (as_logs) {
+    const double largest = std::ranges::max(out);
+    for (double& x : out) x = std::exp(x - largest);
+  }
+  const double total = std::accumulate(out.begin(), out.end(), 0.0);
+  const double lowest = smallest_sample(dtype);
+  const double highest = 1 - epsilon_of(dtype) / 2;
+  for (double& x : out) x = std::clamp(x / total, lowest, highest);
+}
+
+// The first tensor's dtype, and the shape to which all broadcast.
+Spec broadcast_spec(std::initializer_list<Tensor> tensors) {
+  Shape shape;
+  for (const Tensor& t : tensors) shape = broadcast_shapes(shape, floating_spec_like(t).shape);
+  return {shape, tensors.begin()->dtype()};
+}
+
+// Sets each element of `out` to slope(operands, tolerance), with the operands broadcast.
+template <size_t kCount, class Slope>
+void fill_slopes(const Context& c, std::array<Tensor, kCount> operands, const Tensor& out, Slope slope) {
+  for (Tensor& t : operands) t = as_dense(t.expand_as(out), DType::float64);
+  const double tolerance = out.dtype() == DType::float64 ? 1e-13 : 1e-7;
+  fill_as_dense(c, out, DType::float64, row_major_order(out.dim()), [&](const Tensor& result) {
+    c.parallel_for(out.numel(), 100, [&](int64_t begin, int64_t end) {
+      std::array<double, kCount> at{};
+      for (int64_t i = begin; i < end; ++i) {
+        for (size_t k = 0; k < kCount; ++k) at[k] = pointer<double>(operands[k])[i];
+        pointer<double>(result)[i] = slope(at, tolerance);
+      }
+    });
   });
 }
 
@@ -152,45 +204,80 @@ TAPER_OP(_standard_gamma, "aten::_standard_gamma(Tensor self, Generator? generat
   .meta = [](const Args& a) { return floating_spec_like(a.self); },
   .cpu =
       [](const Context& c, const Args& a, const Tensor& out) {
-        // As in PyTorch, a sample is never 0, so that its logarithm is finite.
-        const double smallest = out.dtype() == DType::float64 ? std::numeric_limits<double>::min()
-                                                              : std::numeric_limits<float>::min();
+        const double smallest = smallest_sample(out.dtype());
         draw_each(c, a.generator, a.self, a.self, out, [&](Draws& draws, double shape, double) {
-          check(shape > 0 && shape < kMaxCount, "a shape must be between 0 and {}, not {}", kMaxCount, shape);
-          return std::max(sample(cpu::Distribution::gamma, draws, shape), smallest);
+          return std::max(sample(cpu::Distribution::gamma, draws, checked_shape(shape)), smallest);
         });
       },
   .vjp = {Arg::self, Arg::self | kResult,
           [](const Args& a, const Back& b) { return b.grad * _standard_gamma_grad(a.self, b.result); }},
 };
 
-// The reparameterization gradient: how a sample x moves with the shape parameter while its quantile stays
-// fixed. That is
-// -(d cdf / d shape) / pdf(x). The derivative is a central difference of the log of the smaller tail, which
-// is accurate.
+// The reparameterization gradient: how a sample moves with the shape parameter while its quantile stays
+// fixed.
 TAPER_OP(_standard_gamma_grad, "aten::_standard_gamma_grad(Tensor self, Tensor output) -> Tensor"){
   .tags = Tag::no_gradient,
-  .ref =
-      [](const Args& a) {
-        const Tensor shape = a.self.to(DType::float64);
-        const Tensor x = a.output.to(DType::float64);
-        const Tensor is_low = x < shape;
-        const auto log_tail = [&](const Tensor& at) {
-          return log(where(is_low, igamma(at, x), igammac(at, x)));
-        };
-        const Tensor step = minimum(shape, sqrt(shape)) * 1e-5;
-        const Tensor slope = (log_tail(shape + step) - log_tail(shape - step)) / (step * 2);
-        const Tensor tail_over_density = exp(log_tail(shape) - (shape - 1) * log(x) + x + lgamma(shape));
-        return (where(is_low, -slope, slope) * tail_over_density).to(a.self.dtype());
+  .meta = [](const Args& a) { return broadcast_spec({a.self, a.output}); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        fill_slopes(c, std::array{a.self, a.output}, out, [](const auto& at, double tolerance) {
+          return cpu::gamma_sample_slope(at[0], at[1], tolerance);
+        });
+      },
+};
+
+// The same for a sample x of Beta(alpha, total - alpha), divided by 1 - x. That is how a component of a
+// Dirichlet sample moves with its own concentration.
+TAPER_OP(_dirichlet_grad, "aten::_dirichlet_grad(Tensor x, Tensor alpha, Tensor total) -> Tensor"){
+  .tags = Tag::no_gradient,
+  .meta = [](const Args& a) { return broadcast_spec({a.x, a.alpha, a.total}); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        fill_slopes(c, std::array{a.x, a.alpha, a.total}, out, [](const auto& at, double tolerance) {
+          // The other concentrations may have been lost in rounding the total.
+          const double others = std::max(at[2] - at[1], at[1] * 1e-9);
+          return cpu::beta_sample_slope(at[1], others, at[0], tolerance);
+        });
       },
 };
 
 TAPER_OP(_sample_dirichlet, "aten::_sample_dirichlet(Tensor self, Generator? generator=None) -> Tensor"){
   .tags = Tag::random,
-  .ref =
+  .meta =
       [](const Args& a) {
-        const Tensor parts = _standard_gamma(a.self.to(DType::float64), a.generator);
-        return (parts / sum(parts, {-1}, true)).to(floating_spec_like(a.self).dtype);
+        check_rank(a.self, 1, kMaxRank);
+        return floating_spec_like(a.self);
+      },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        const Tensor concentration = as_dense(a.self, DType::float64);
+        fill_as_dense(c, out, DType::float64, row_major_order(out.dim()), [&](const Tensor& result) {
+          Draws draws(a.generator);
+          const int64_t length = out.size(-1);
+          for (int64_t row = 0; row < out.numel(); row += length) {
+            draw_dirichlet(draws, pointer<double>(concentration) + row,
+                           std::span(pointer<double>(result) + row, length), out.dtype());
+          }
+        });
+      },
+  .vjp = {Arg::self, Arg::self | kResult,
+          [](const Args& a, const Back& b) {
+            const Tensor slopes = _dirichlet_grad(b.result, a.self, sum(a.self, {-1}, true));
+            return slopes * (b.grad - sum(b.result * b.grad, {-1}, true));
+          }},
+};
+
+// Draws angles from -pi to pi, around 0.
+TAPER_OP(sample_von_mises,
+         "taper::sample_von_mises(Tensor concentration, Generator? generator=None) -> Tensor"){
+  .tags = Tag::random | Tag::no_gradient,
+  .meta = [](const Args& a) { return floating_spec_like(a.concentration); },
+  .cpu =
+      [](const Context& c, const Args& a, const Tensor& out) {
+        draw_each(c, a.generator, a.concentration, a.concentration, out, [](Draws& draws, double k, double) {
+          check(k >= 0, "a concentration must not be negative, but is {}", k);
+          return sample(cpu::Distribution::von_mises, draws, k);
+        });
       },
 };
 

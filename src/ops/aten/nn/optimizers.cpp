@@ -1,11 +1,19 @@
-// The update steps of Adam and SGD. In float32, each is one parallel pass over all the parameters.
+// The update steps of the optimizers. Each is one parallel pass over all the parameters. Adam and SGD have
+// loops of their own for float32, and the others are fused programs.
 #include "backends/cpu/kernels/kernels.h"
+#include "backends/cpu/kernels/pointwise/evaluator.h"
+#include "backends/cpu/kernels/pointwise/updater.h"
 #include "ops/support/define.h"
 
 namespace taper::detail {
 namespace {
 
 using TensorLists = std::initializer_list<const TensorList*>;
+
+// Whether both tensors, which have one shape, are dense in the same order.
+bool is_laid_out_as(const Tensor& t, const Tensor& param) {
+  return param.is_contiguous() ? t.is_contiguous() : is_dense(t) && t.strides() == param.strides();
+}
 
 // Checks that each list is empty, or has the shapes of the first list, which holds the parameters. Returns
 // whether the kernels can treat them all as flat arrays: each tensor is float32, dense, and laid out as its
@@ -20,9 +28,7 @@ bool check_and_match_layouts(TensorLists lists) {
       const Tensor& t = (*list)[i];
       check(t.shape() == params[i].shape(), "parameter {} has shape {}, but its gradient or state has {}", i,
             params[i].shape(), t.shape());
-      const bool has_same_layout =
-          params[i].is_contiguous() ? t.is_contiguous() : is_dense(t) && t.strides() == params[i].strides();
-      layouts_match = layouts_match && t.dtype() == DType::float32 && has_same_layout;
+      layouts_match = layouts_match && t.dtype() == DType::float32 && is_laid_out_as(t, params[i]);
     }
   }
   return layouts_match;
@@ -70,6 +76,57 @@ std::pair<double, double> bias_corrections(const op_adam_step_::Args& a, size_t 
   check(a.steps.size() == a.params.size() && !a.grads.empty() && !a.averages.empty() && !a.squares.empty(),
         "each parameter needs a step count, a gradient and two averages");
   return {a.lr / (1 - std::pow(a.beta1, a.steps[i])), 1 / std::sqrt(1 - std::pow(a.beta2, a.steps[i]))};
+}
+
+// The tensors of a fused update, which come in sets. A set has one tensor for each input of the program.
+struct UpdateSets {
+  explicit UpdateSets(const op_fused_update_::Args& args)
+      : a(args), written(a.results.size()), read(a.program.input_count() - written) {
+    check(written > 0 && read >= 0, "the program has {} inputs, so it cannot have {} results",
+          a.program.input_count(), written);
+    count = std::ssize(a.written) / written;
+    check(std::ssize(a.written) == count * written && std::ssize(a.read) == count * read,
+          "{} written and {} read tensors do not make sets of {} and {}", a.written.size(), a.read.size(),
+          written, read);
+  }
+
+  const Tensor& at(int64_t set, int64_t input) const {
+    return input < written ? a.written[set * written + input] : a.read[set * read + input - written];
+  }
+
+  // Checks the program and the shapes. Returns whether all tensors can be treated as flat arrays of one
+  // dtype.
+  bool check_and_match() const {
+    cpu::check_program(a.program, written + read);
+    check(!a.program.has_reduction(), "the program must have no reduction");
+    for (const int64_t value : a.results)
+      check(value >= written + read && value <= a.program.result() && !a.program.empty(),
+            "no instruction computes value {}", value);
+    bool all_match = true;
+    for (int64_t set = 0; set < count; ++set) {
+      for (int64_t input = 0; input < written + read; ++input) {
+        const Tensor& t = at(set, input);
+        check_floating(t);
+        check(t.shape() == at(set, 0).shape(), "parameter {} has shape {}, but its gradient or state has {}",
+              set, at(set, 0).shape(), t.shape());
+        all_match = all_match && t.dtype() == at(0, 0).dtype() && is_laid_out_as(t, at(set, 0));
+      }
+    }
+    return all_match;
+  }
+
+  const op_fused_update_::Args& a;
+  int64_t written;
+  int64_t read;
+  int64_t count = 0;
+};
+
+// Returns the program that ends with `value`.
+FusedProgram program_up_to(const FusedProgram& program, int64_t value) {
+  FusedProgram start(program.input_count());
+  for (const auto& instruction : program.instructions().first(value - program.input_count() + 1))
+    start.append(instruction);
+  return start;
 }
 
 }  // namespace
@@ -146,6 +203,45 @@ TAPER_OP(sgd_step_,
             grad = a.nesterov ? add(grad, velocity, a.momentum) : velocity;
           }
           a.params[i].add_(grad, -a.lr);
+        }
+      },
+};
+
+// Runs the program on each set of tensors. Its first inputs are the set's part of `written`, and its others
+// the set's part of `read`. Then input k is replaced by the program's value results[k].
+TAPER_OP(fused_update_,
+         "taper::fused_update_(Tensor(a!)[] written, Tensor[] read, FusedProgram program, int[] results) -> "
+         "()"){
+  .accepts = [](const Args& a) { return UpdateSets(a).check_and_match(); },
+  .direct =
+      [](const Args& a) {
+        const UpdateSets sets(a);
+        if (a.meta || sets.count == 0) return;
+        const DType dtype = sets.at(0, 0).dtype();
+        const cpu::Updater updater(a.program, {a.results.begin(), a.results.end()}, dtype);
+        TensorList params;
+        TensorList states;
+        for (int64_t i = 0; i < std::ssize(a.written); ++i)
+          (i % sets.written == 0 ? params : states).push_back(a.written[i]);
+        for_each_chunk({&params, &states}, [&](size_t set, int64_t first, int64_t count) {
+          std::array<std::byte*, FusedProgram::kMaxInputs> arrays{};
+          for (int64_t input = 0; input < a.program.input_count(); ++input)
+            arrays[input] = pointer(sets.at(set, input)) + first * itemsize(dtype);
+          updater.run(arrays, count);
+        });
+      },
+  .ref =
+      [](const Args& a) {
+        const UpdateSets sets(a);
+        sets.check_and_match();
+        for (int64_t set = 0; set < sets.count; ++set) {
+          TensorList inputs;
+          for (int64_t input = 0; input < a.program.input_count(); ++input)
+            inputs.push_back(sets.at(set, input));
+          TensorList values;
+          for (int64_t k = 0; k < sets.written; ++k)
+            values.push_back(fused(inputs, program_up_to(a.program, a.results[k]), inputs[k].dtype()));
+          for (int64_t k = 0; k < sets.written; ++k) inputs[k].copy_(values[k]);
         }
       },
 };

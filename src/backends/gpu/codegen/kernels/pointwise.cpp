@@ -1,4 +1,4 @@
-// Kernels for pointwise operators, for fused programs, and for the fused steps of Adam and SGD.
+// Kernels for pointwise operators, for fused programs, and for the fused steps of the optimizers.
 #include <cmath>
 
 #include "backends/gpu/codegen/kernels/pointwise_ops.h"
@@ -160,9 +160,32 @@ void step_sgd(const op_sgd_step_::Args& a) {
   }
 }
 
-template <class Args>
-bool is_on_one_device(const Args& a) {
-  return std::ranges::all_of(a.params, [](const Tensor& t) { return t.device() == dispatch_state().device; });
+// The tensors of a set have one layout, so one index serves them all.
+void run_fused_update(const op_fused_update_::Args& a) {
+  const int64_t written = a.results.size();
+  const int64_t read = a.program.input_count() - written;
+  for (int64_t set = 0; set * written < std::ssize(a.written); ++set) {
+    const Tensor& first = a.written[set * written];
+    Kernel kernel("fused_update", first.device(), program_compute_type(first.dtype()), INT64_MAX);
+    std::vector<std::string> values;
+    std::string code;
+    for (int64_t input = 0; input < written + read; ++input) {
+      const std::string name = text("in", input);
+      if (input < written)
+        kernel.writes(name, a.written[set * written + input]);
+      else
+        kernel.reads(name, a.read[set * read + input - written]);
+      values.push_back(text(name, "(index)"));
+    }
+    code += print_program(kernel, a.program, values);
+    for (int64_t k = 0; k < written; ++k)
+      code += text("  set_in", k, "(index, ", values[a.results[k]], ");\n");
+    kernel.for_each({{first.numel()}}, code);
+  }
+}
+
+bool is_on_one_device(const TensorList& params) {
+  return std::ranges::all_of(params, [](const Tensor& t) { return t.device() == dispatch_state().device; });
 }
 
 }  // namespace
@@ -200,9 +223,15 @@ void add_pointwise(KernelTable& table) {
       [](const auto& a, const Tensor& out) { run_fused(a, out); },
       [](const auto& a) { return supports_program(a.program, program_compute_type(a.dtype)); });
   table.add<op_adam_step_>([](const auto& a) { step_adam(a); },
-                           [](const auto& a) { return is_on_one_device(a); });
+                           [](const auto& a) { return is_on_one_device(a.params); });
   table.add<op_sgd_step_>([](const auto& a) { step_sgd(a); },
-                          [](const auto& a) { return is_on_one_device(a); });
+                          [](const auto& a) { return is_on_one_device(a.params); });
+  table.add<op_fused_update_>([](const auto& a) { run_fused_update(a); },
+                              [](const auto& a) {
+                                return !a.written.empty() && is_on_one_device(a.written) &&
+                                       supports_program(a.program,
+                                                        program_compute_type(a.written[0].dtype()));
+                              });
 }
 
 }  // namespace taper::detail::gpu
