@@ -147,6 +147,7 @@ def call_expression(op: Operator) -> str:
         return boxed
     is_tracked = " || ".join(f"is_tracked({p.name})" for p in op.parameters if p.holds_tensors) or "false"
     needs_backend = for_any_device_argument(op, "needs_backend_dispatch")
+    needs_backend += "".join(f" || is_transformed({p.name})" for p in op.parameters if p.holds_tensors)
     args = f"op_{op.identifier}::Args{{{{{for_any_device_argument(op, 'is_meta')}}}, {names}}}"
     direct = f"evaluate<{op.result.in_block}>({op.symbol}, {args})"
     return f"needs_boxing({op.symbol}, {is_tracked}, {needs_backend})\n      ? {boxed}\n      : {direct}"

@@ -68,6 +68,7 @@ namespace detail {
 struct RandomState;
 struct Storage;
 struct Tracking;
+struct Transformed;
 struct Hook;
 
 // The reference-counted object that copies of a Tensor share.
@@ -84,6 +85,7 @@ struct TensorImpl {
   Shape shape, strides;
   std::shared_ptr<Storage> storage;  // Null on the meta device.
   std::shared_ptr<Tracking> tracking;
+  std::shared_ptr<Transformed> transformed;  // What function transforms, such as vmap, know of the tensor.
   TensorImpl* base = nullptr;  // For a view that autograd may have to follow: its base. It holds a reference.
   void* wrapper = nullptr;     // The Python object, while there is one.
 };

@@ -91,6 +91,9 @@ struct Storage {
   bool read_only = false;
   bool is_private = false;  // The memory is external, but no other library can reach it.
   bool planned = false;     // This is a Region of a plan, which has memory only while the plan runs.
+  // It has no memory, and stands for that of a tensor inside a function transform, such as an example of
+  // vmap.
+  bool is_placeholder = false;
   // Holds the elements of a tiny tensor, which saves an allocation.
   alignas(16) std::byte small[64];
 };
@@ -165,7 +168,7 @@ inline const std::byte* location(const Tensor& t) {
 [[noreturn]] void fail_not_on_cpu(const Tensor& t);
 // The CPU's kernels, and the libraries that Taper lends memory to, can only read a tensor on the CPU.
 inline void require_cpu(const Tensor& t) {
-  if (storage_of(t)->device != Device()) [[unlikely]]
+  if (storage_of(t)->device != Device() || storage_of(t)->is_placeholder) [[unlikely]]
     fail_not_on_cpu(t);
 }
 

@@ -12,6 +12,7 @@ namespace taper::detail {
 
 class Mode;
 class Replay;
+class Transform;
 
 // Takes a tensor that autograd would save, and returns a function that gives the tensor back.
 using SavedTensorPacker = std::function<std::function<Tensor()>(const Tensor&)>;
@@ -36,7 +37,9 @@ struct AutocastBlocks {
 };
 
 struct DispatchState {
-  // The innermost mode, which sees each call first.
+  // The innermost function transform, such as vmap. Transforms see a call before autograd and the modes do.
+  Transform* transform = nullptr;
+  // The innermost mode, which sees each call before the other modes do.
   Mode* mode = nullptr;
   // The source of the graph node or backward node that is running. New nodes and profiles are labelled with
   // it.
@@ -77,10 +80,13 @@ struct DispatchState {
   // outside.
   DispatchState for_callback() const { return on_device(Device()); }
   // For a kernel or a shape function that calls other operators. Those calls are invisible to the caller.
-  DispatchState for_kernel() const { return with_mode(nullptr).with_grad(false).without_autocast(); }
+  DispatchState for_kernel() const {
+    return with_transform(nullptr).with_mode(nullptr).with_grad(false).without_autocast();
+  }
 
   // Copies of this state with one setting changed.
 
+  DispatchState with_transform(Transform* value) const { return with(&DispatchState::transform, value); }
   DispatchState with_mode(Mode* value) const { return with(&DispatchState::mode, value); }
   DispatchState with_sources(const SourceInfos* value) const { return with(&DispatchState::sources, value); }
   DispatchState with_replay(Replay* value) const { return with(&DispatchState::replay, value); }

@@ -259,11 +259,13 @@ template <class Result>
 Result call_boxed(const Op& op, std::initializer_list<Boxer> arguments);
 
 // Whether a typed call must take the boxed path, because something other than the CPU's kernel has to see it.
-// `tracked` says that an argument requires grad, and `for_backend` that one needs_backend_dispatch().
+// `tracked` says that an argument requires grad, and `for_backend` that one needs_backend_dispatch() or
+// is_transformed().
 inline bool needs_boxing(const Op& op, bool tracked, bool for_backend) {
   const DispatchState& state = dispatch_state();
-  return for_backend || (tracked && state.grad_enabled) || state.mode != nullptr || state.autocast_type ||
-         needs_backend_dispatch(state.device) || op.is_derived() || op.has(Tag::widen_half) ||
+  return for_backend || (tracked && state.grad_enabled) || state.mode != nullptr ||
+         state.transform != nullptr || state.autocast_type || needs_backend_dispatch(state.device) ||
+         op.is_derived() || op.has(Tag::widen_half) ||
          profiler_reads_arguments.load(std::memory_order_relaxed);
 }
 inline bool is_meta(const std::optional<Device>& device) { return device && device->is_meta(); }

@@ -15,6 +15,10 @@ bool is_tracked(std::span<const Value> values) {
   return found;
 }
 
+bool is_transformed(const TensorList& tensors) {
+  return std::ranges::any_of(tensors, [](const Tensor& t) { return is_transformed(t); });
+}
+
 Tensor bare(const Tensor& t) {
   if (!t.defined()) return t;
   Tensor result = make_view(Geometry(t));

@@ -25,6 +25,10 @@ inline bool is_tracked(const Tensor& t) {
 bool is_tracked(const TensorList& tensors);
 bool is_tracked(std::span<const Value> values);
 
+// Whether a function transform, such as vmap, has wrapped the tensor or given it a tangent.
+inline bool is_transformed(const Tensor& t) { return t.defined() && t.impl_().transformed != nullptr; }
+bool is_transformed(const TensorList& tensors);
+
 // Returns a new tensor over the same elements, or for the same graph value, without history. It is detach()
 // without the operator call.
 Tensor bare(const Tensor& t);
