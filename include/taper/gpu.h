@@ -159,6 +159,9 @@ struct Settings {
   int benchmark_limit = 10;
   // Takes the vendor's first choice of algorithm and times nothing, whatever `benchmark` says.
   bool immediate = false;
+  // Makes results repeat from run to run. Sums at colliding indices then run on the CPU, and convolutions use
+  // Taper's kernels.
+  bool deterministic = false;
   // The implementation of attention.
   Attention attention = Attention::automatic;
   // How many times a plan runs before it is captured as a GPU graph. With no value, plans are never captured.

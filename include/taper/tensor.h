@@ -37,27 +37,33 @@ class Device {
   Device(std::string_view name);
   Device(const char* name) : Device(std::string_view(name)) {}
   // Returns the kind of device.
-  Type type() const { return static_cast<Type>(code_ / kMax_); }
+  Type type() const { return static_cast<Type>(code_ % kFake / kMax_); }
   // Returns the number of a GPU among those of its kind.
   int index() const { return code_ % kMax_; }
   // Returns whether this is the meta device.
   bool is_meta() const { return type() == Type::meta; }
   // Returns whether this is a CUDA, HIP or OpenCL device.
   bool is_gpu() const { return type() >= Type::cuda; }
+  // Returns whether the device was named under a FakeTensorMode. Its tensors then take no memory, and have no
+  // values.
+  bool is_fake() const { return code_ >= kFake; }
   // Returns whether both are the same device.
   bool operator==(const Device&) const = default;
 
   // The members that end in an underscore are for Taper's own use. This is the maximum number of devices of
   // one kind.
   static constexpr int kMax_ = 32;
-  static Device named_(Type type, int index) {
+  static Device named_(Type type, int index, bool is_fake = false) {
     Device device;
-    device.code_ = static_cast<uint8_t>(static_cast<int>(type) * kMax_ + index);
+    device.code_ = static_cast<uint16_t>((is_fake ? kFake : 0) + static_cast<int>(type) * kMax_ + index);
     return device;
   }
+  bool is_gpu_or_fake_() const { return code_ >= static_cast<int>(Type::cuda) * kMax_; }
 
  private:
-  uint8_t code_ = 0;
+  static constexpr int kFake = 256;
+
+  uint16_t code_ = 0;
 };
 
 // Returns the device's name, such as "cpu" or "cuda:1".
@@ -102,6 +108,8 @@ class Generator {
   explicit Generator(uint64_t seed = 0);
   // Restarts the stream from a seed.
   void manual_seed(uint64_t seed) const;
+  // Returns the seed that the stream last started from.
+  uint64_t initial_seed() const;
   // Returns the stream's position, as a tensor of bytes.
   Tensor get_state() const;
   // Continues from a position that get_state() returned.

@@ -66,6 +66,7 @@ void bind_settings(nb::module_& module) {
       .def_rw("immediate", &Settings::immediate)
       .def_rw("attention", &Settings::attention)
       .def_rw("graph_warmup", &Settings::graph_warmup, nb::for_setter(nb::arg().none()))
+      .def_rw("deterministic", &Settings::deterministic)
       .def_rw("allow_fallback", &Settings::allow_fallback)
       .def_rw("defer_errors", &Settings::defer_errors)
       .def_rw("debug", &Settings::debug)

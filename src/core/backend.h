@@ -125,7 +125,7 @@ class Backend {
 
 // The typed operator functions run the CPU's kernels directly. These say whether an argument makes the call
 // go through Backend::dispatch() instead.
-inline bool needs_backend_dispatch(Device device) { return device.type() > Device::Type::meta; }
+inline bool needs_backend_dispatch(Device device) { return device.is_gpu_or_fake_(); }
 inline bool needs_backend_dispatch(const std::optional<Device>& device) {
   return device && needs_backend_dispatch(*device);
 }

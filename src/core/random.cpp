@@ -32,12 +32,19 @@ const Generator& default_generator() {
 
 Generator::Generator(uint64_t seed) : shared_(std::make_shared<detail::RandomState>()) {
   shared_->engine.seed(seed);
+  shared_->initial_seed = seed;
 }
 
 void Generator::manual_seed(uint64_t seed) const {
   const detail::EagerScope eagerly;
   const std::lock_guard lock(shared_->mutex);
   shared_->engine.seed(seed);
+  shared_->initial_seed = seed;
+}
+
+uint64_t Generator::initial_seed() const {
+  const std::lock_guard lock(shared_->mutex);
+  return shared_->initial_seed;
 }
 
 Tensor Generator::get_state() const {

@@ -26,6 +26,7 @@ struct RandomEngine {
 struct RandomState {
   Mutex mutex;
   RandomEngine engine;
+  uint64_t initial_seed = 0;
 };
 
 // A copy of the engine that this thread's next draw without a generator would use.

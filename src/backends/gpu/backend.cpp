@@ -23,7 +23,7 @@ bool is_device_neutral(const Op& op) {
 
 // No GPU kernel computes with complex numbers, and some devices lack float64.
 bool supports_types(std::span<const Value> arguments, Device device) {
-  const bool has_float64 = gpu_of(device).driver().properties().has_float64;
+  const bool has_float64 = device.is_fake() || gpu_of(device).driver().properties().has_float64;
   bool is_supported = true;
   const auto note = [&](DType dtype) {
     if (is_complex(dtype) || (dtype == DType::float64 && !has_float64)) is_supported = false;

@@ -58,6 +58,8 @@ struct DispatchState {
   // Whether factories create meta tensors. A ref that was given a meta tensor sets this, so that the masks
   // and zeros that it creates take no memory.
   bool shapes_only = false;
+  // Whether a device's name means a fake device. A FakeTensorMode sets this.
+  bool fake_devices = false;
   // Autocast's low-precision type. Inside a user's block it only says that autocast is on for some device,
   // and `autocast_blocks` has the types. Otherwise it comes from a graph node, and holds on every device.
   std::optional<DType> autocast_type;
@@ -69,7 +71,7 @@ struct DispatchState {
   // The results must be real tensors on the CPU, whatever the caller was doing.
   DispatchState for_internal_work() const {
     DispatchState state = for_kernel().on_device(Device()).with_shapes_only(false).with_sources(nullptr);
-    return state.with_packer(nullptr);
+    return state.with_packer(nullptr).with_fake_devices(false);
   }
   // For a call of a program. The program has chosen its graph by the caller's autocast type, and the casts
   // are part of that graph.
@@ -78,7 +80,7 @@ struct DispatchState {
   DispatchState for_backward(bool create_graph) const { return without_autocast().with_grad(create_graph); }
   // For a user's function that an operator calls. Its factories create tensors on the CPU, as they do
   // outside.
-  DispatchState for_callback() const { return on_device(Device()); }
+  DispatchState for_callback() const { return on_device(Device::named_(Device::Type::cpu, 0, fake_devices)); }
   // For a kernel or a shape function that calls other operators. Those calls are invisible to the caller.
   DispatchState for_kernel() const {
     return with_transform(nullptr).with_mode(nullptr).with_grad(false).without_autocast();
@@ -97,6 +99,7 @@ struct DispatchState {
   DispatchState on_device(Device value) const { return with(&DispatchState::device, value); }
   DispatchState with_grad(bool value) const { return with(&DispatchState::grad_enabled, value); }
   DispatchState with_shapes_only(bool value) const { return with(&DispatchState::shapes_only, value); }
+  DispatchState with_fake_devices(bool value) const { return with(&DispatchState::fake_devices, value); }
   DispatchState with_autocast_type(std::optional<DType> value) const {
     return with(&DispatchState::autocast_type, value);
   }

@@ -149,7 +149,7 @@ class VendorLibraries final : public Vendor {
   // input, which is at `input_index`.
   bool run_convolution(DnnProblem::Kind kind, TensorList tensors, size_t input_index, Window window) {
     const std::shared_ptr<const Settings> config = settings();
-    if (!config->vendor_convolutions) return false;
+    if (!config->vendor_convolutions || config->deterministic) return false;
     // The libraries have no 1-D convolution, so it runs as a 2-D one of height 1.
     if (window.stride.size() == 1) {
       for (Tensor& t : tensors) t = t.unsqueeze(2);

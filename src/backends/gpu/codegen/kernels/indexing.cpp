@@ -176,6 +176,9 @@ void scatter_into(const Tensor& target, const Tensor& values, PointwiseOp combin
 
 // Whether the device has atomics for the tensor's compute type. has_float64 also stands for 64-bit atomics.
 bool has_atomics_for(const Tensor& t) {
+  if (settings()->deterministic && !is_integral(t.dtype()))
+    return false;  // Their order decides the rounding.
+  if (dispatch_state().device.is_fake()) return !is_complex(t.dtype());
   return !is_complex(t.dtype()) && (compute_type(t.dtype()) == DType::float32 ||
                                     gpu_of(dispatch_state().device).driver().properties().has_float64);
 }
